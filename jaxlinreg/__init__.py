@@ -1,0 +1,54 @@
+"""Linear basis-function regression and active selection in pure-functional JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ._base.errors import ConvergenceWarning, NumericalError, PrecisionWarning
+
+if TYPE_CHECKING:
+    from . import basis, criteria, design, diagnostics, gaussian, stream
+    from . import plot as plot
+    from . import sklearn as sklearn
+    from ._regression.beliefs import Model, Posterior
+    from ._regression.conditioning import condition, log_evidence
+    from ._regression.least_squares import LeastSquaresFit, estimator_distribution, least_squares
+    from ._regression.prediction import Prediction, predict, sample
+    from ._regression.ridge_path import RidgePath, ridge_path
+    from ._regression.tuning import TuneResult, tune
+    from ._selection.api import Selection, score, select
+    from ._storage import load, save
+
+__version__ = "0.1.0"
+__all__ = [
+    "ConvergenceWarning", "LeastSquaresFit", "Model", "NumericalError", "Posterior", "PrecisionWarning", "Prediction",
+    "RidgePath", "Selection", "TuneResult", "basis", "condition", "criteria", "design", "diagnostics",
+    "estimator_distribution", "gaussian", "least_squares", "load", "log_evidence", "predict", "ridge_path", "sample",
+    "save", "score", "select", "stream", "tune",
+]  # fmt: skip
+
+# Names load on first use: `jaxlinreg --help` then needs no JAX, and the core needs none of the extras.
+_MODULES = ("basis", "criteria", "design", "diagnostics", "gaussian", "plot", "sklearn", "stream")
+_HOMES = {
+    "_regression.beliefs": ("Model", "Posterior"),
+    "_regression.conditioning": ("condition", "log_evidence"),
+    "_regression.least_squares": ("LeastSquaresFit", "estimator_distribution", "least_squares"),
+    "_regression.prediction": ("Prediction", "predict", "sample"),
+    "_regression.ridge_path": ("RidgePath", "ridge_path"),
+    "_regression.tuning": ("TuneResult", "tune"),
+    "_selection.api": ("Selection", "score", "select"),
+    "_storage": ("load", "save"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f".{name}", __name__)
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f".{home}", __name__), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, "__version__"})

@@ -1,0 +1,1 @@
+"""Pytrees, errors, input checks, chunking and the Cholesky factor."""

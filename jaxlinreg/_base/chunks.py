@@ -1,0 +1,89 @@
+"""Loops over row chunks, so that no n × m matrix exists in the forward or the backward pass."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .devices import Axes, first_row, smallest, total
+from .status import NO_ROW
+
+# Entries in one chunk of features: a CPU wants it in cache, an accelerator wants few launches.
+CPU_ENTRIES = 2**20
+ACCELERATOR_ENTRIES = 2**24
+
+
+def _plan(n: int, width: int, max_rows: int) -> tuple[int, int]:
+    """The number and size of equal chunks. The last one overlaps its neighbour, since padding would copy the rows."""
+    entries = CPU_ENTRIES if jax.default_backend() == "cpu" else ACCELERATOR_ENTRIES
+    count = max(1, -(-n // min(max(entries // width, 256), max_rows)))
+    return count, -(-n // count)
+
+
+def _chunk(rows: Any, start: Array, size: int) -> Any:
+    return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size), rows)
+
+
+def first_flagged(flags: Array, start: Array | int = 0) -> Array:
+    """The row number of the first True, or NO_ROW."""
+    return jnp.where(flags, start + jnp.arange(len(flags), dtype=jnp.int32), NO_ROW).min(initial=NO_ROW)
+
+
+def first_bad_row(flags: Array, axes: Axes) -> Array:
+    """Like first_flagged, over all devices."""
+    return smallest(first_flagged(flags, first_row(len(flags), axes)), axes)
+
+
+def map_rows(fn: Callable[..., Any], *rows: Any, width: int) -> Any:
+    """Apply a row-wise function to chunks of `rows`. `width` is the number of features that it works on."""
+    n = len(jax.tree.leaves(rows)[0])
+    count, size = _plan(n, width, max_rows=2**17)
+    if count == 1:
+        return fn(*rows)
+
+    def stitch(parts: Array) -> Array:
+        if count * size == n:
+            return parts.reshape(n, *parts.shape[2:])
+        return jnp.concatenate([parts[:-1].reshape(-1, *parts.shape[2:]), parts[-1, count * size - n :]])
+
+    one = jax.checkpoint(lambda start: fn(*_chunk(rows, start, size)), prevent_cse=False)
+    return jax.tree.map(stitch, lax.map(one, jnp.minimum(jnp.arange(count, dtype=jnp.int32) * size, n - size)))
+
+
+def fold_rows(step: Callable[[Any, Any, Array | None, Array], Any], carry: Any, rows: Any, width: int) -> Any:
+    """Fold step(carry, chunk, fresh, start) over chunks. `fresh` marks rows not seen before, or is None for all."""
+    n = len(jax.tree.leaves(rows)[0])
+    # A short sum inside each product keeps float32 accurate.
+    count, size = _plan(n, width, max_rows=2**12 if jax.default_backend() == "cpu" else 2**15)
+    if count == 1:
+        return step(carry, rows, None, jnp.int32(0))
+
+    def body(carry: Any, nominal: Array) -> tuple[Any, None]:
+        start = jnp.minimum(nominal, n - size)
+        fresh = None if count * size == n else start + jnp.arange(size, dtype=jnp.int32) >= nominal
+        return step(carry, _chunk(rows, start, size), fresh, start), None
+
+    return lax.scan(jax.checkpoint(body, prevent_cse=False), carry, jnp.arange(count, dtype=jnp.int32) * size)[0]
+
+
+def sum_rows(
+    fn: Callable[[Any, Array | None], tuple[Any, Array | None]], rows: Any, width: int, axes: Axes
+) -> tuple[Any, Array]:
+    """Add up fn(chunk, fresh) = (sums, bad rows or None) over all chunks and devices; also give the first bad row."""
+    n = len(jax.tree.leaves(rows)[0])
+    offset = first_row(n, axes)
+
+    def step(carry: Any, chunk: Any, fresh: Array | None, start: Array) -> Any:
+        sums, lost, bad_row = carry
+        terms, bad = fn(chunk, fresh)
+        # Kahan summation: the error does not grow with the number of chunks.
+        terms = jax.tree.map(jnp.subtract, terms, lost)
+        new = jax.tree.map(jnp.add, sums, terms)
+        lost = jax.tree.map(lambda after, before, term: lax.stop_gradient((after - before) - term), new, sums, terms)
+        return new, lost, bad_row if bad is None else jnp.minimum(bad_row, first_flagged(bad, offset + start))
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda rows: fn(rows, None)[0], rows))
+    sums, _, bad_row = fold_rows(step, (zeros, zeros, jnp.int32(NO_ROW)), rows, width)
+    return total(sums, axes), smallest(bad_row, axes)

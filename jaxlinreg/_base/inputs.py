@@ -1,0 +1,167 @@
+"""Turn what users pass into checked arrays."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .errors import USE_FLOAT64, PrecisionWarning, warn
+from .pytree import pytree
+from .status import NO_ROW
+
+
+def default_float() -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(float)
+
+
+def working_dtype(*arrays: Any) -> np.dtype:
+    """The widest floating type among the arrays, and at least float32. Integers follow the others."""
+    floats = [a.dtype for a in arrays if a is not None and jnp.issubdtype(a.dtype, jnp.floating)]
+    if not floats:
+        return default_float()
+    return default_float() if any(dtype.itemsize == 8 for dtype in floats) else np.dtype("float32")
+
+
+def is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def host_array(value: Any, name: str) -> np.ndarray:
+    """Read a list, array or data frame as real numbers, without a copy where it already is an array."""
+    if value is None:
+        raise TypeError(f"Expected an array for {name}; got None.")
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries. Fill them in, or leave their rows out.")
+    try:
+        array = np.asarray(value)
+        if array.dtype == object:
+            array = array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"Expected a rectangular array of numbers for {name}: {error}") from None
+    _require_real(array.dtype, name)
+    return array
+
+
+def _require_real(dtype: Any, name: str) -> None:
+    if np.dtype(dtype).kind not in "biuf" and not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"Expected real numbers for {name}; got dtype {dtype}. Encode it as numbers first.")
+
+
+def _warn_if_rounding_erases(array: np.ndarray, name: str) -> None:
+    """Warn when a column varies so little about its size that float32 keeps under three digits of the variation."""
+    if array.ndim not in (1, 2) or array.size < 2:
+        return
+    sample = array[:: max(1, len(array) // 1024)].reshape(-1, 1 if array.ndim == 1 else array.shape[1]).astype(float)
+    with np.errstate(all="ignore"):
+        spread = np.ptp(sample, axis=0)
+        varies = spread > 1e-13 * np.abs(sample).max(0)
+        lost = varies & (np.abs(sample.astype(np.float32) - sample).max(0) > 1e-3 * spread)
+    if lost.any():
+        column = int(lost.argmax())
+        warn(
+            f"Column {column} of {name} varies by {spread[column]:.3g} around {sample[0, column]:.3g}, which float32 "
+            f"precision cannot carry. Subtract the offset or rescale before you pass it, or {USE_FLOAT64}.",
+            PrecisionWarning,
+        )
+
+
+def as_array(value: Any, name: str) -> Array:
+    """Put data on the device. Half-precision and integer arrays stay narrow; kernels widen them by chunks."""
+    if isinstance(value, jax.Array) or is_traced(value):
+        array = jnp.asarray(value)
+        _require_real(array.dtype, name)
+        return array
+    host = host_array(value, name)
+    if host.dtype.itemsize >= 8 and default_float() == np.float32:
+        _warn_if_rounding_erases(host, name)
+        host = host.astype(np.float32)  # JAX would wrap int64 around
+    return jax.device_put(host.astype(host.dtype.newbyteorder("="), copy=False) if not host.dtype.isnative else host)
+
+
+def as_inputs(value: Any, name: str = "x") -> Array:
+    """Return (n, d) inputs; (n,) means n scalar inputs."""
+    array = as_array(value, name)
+    if array.ndim not in (1, 2) or array.shape[1:] == (0,):
+        raise ValueError(f"Expected {name} of shape (n, d) with d >= 1, or (n,) for scalar inputs; got {array.shape}.")
+    if len(array) >= NO_ROW:
+        raise ValueError(f"{name} has {len(array)} rows; the limit is {NO_ROW - 1}.")
+    return array[:, None] if array.ndim == 1 else array
+
+
+def as_matching_inputs(value: Any, name: str, n_inputs: int) -> Array | None:
+    """Return optional inputs that must have the pool's columns, or None if there are none."""
+    if value is None or (array := as_inputs(value, name)).shape[0] == 0:
+        return None
+    if array.shape[1] != n_inputs:
+        raise ValueError(f"Expected {name} with {n_inputs} columns, like the candidates; got shape {array.shape}.")
+    return array
+
+
+def as_parameter(value: Any, name: str, *, ndim: tuple[int, ...], must_be: str = "finite") -> Array:
+    """Copy a hyperparameter into a floating array. Its values are checked unless it is traced."""
+    if not is_traced(value):
+        host = host_array(value, name).astype(float)
+        allowed = {"finite": True, "positive": host > 0, "zero or positive": host >= 0, "nonzero": host != 0}[must_be]
+        if (bad := ~(np.isfinite(host) & allowed)).any():
+            rule = must_be if must_be == "finite" else f"finite and {must_be}"
+            raise ValueError(f"Expected {name} to be {rule}; got {host[bad][0]}.")
+        if not isinstance(value, jax.Array | float | int):
+            value = np.array(value, dtype=working_dtype(host_array(value, name)))
+    array = jnp.asarray(float(value) if isinstance(value, int) else value)
+    if array.ndim not in ndim:
+        shapes = " or ".join(("a scalar", "a vector", "a matrix")[rank] for rank in ndim)
+        raise ValueError(f"Expected {name} to be {shapes}; got shape {array.shape}.")
+    return array if array.dtype == working_dtype(array) else array.astype(working_dtype(array))
+
+
+def as_count(value: Any, name: str, minimum: int = 0) -> int:
+    """Check an integer that sets a shape."""
+    if is_traced(value):
+        raise TypeError(f"{name} sets a shape, so it must be a Python integer. Under jit, make it a static argument.")
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"Expected an integer for {name}; got {value!r}.")
+    if (count := operator.index(value)) < minimum:
+        raise ValueError(f"Expected {name} >= {minimum}; got {count}.")
+    return count
+
+
+def one_or_each(value: Array, size: int, name: str, unit: str, dtype: Any) -> Array:
+    """Broadcast a scalar, or check that a vector has one entry for each input or feature."""
+    if value.shape not in ((), (size,)):
+        raise ValueError(f"Expected {name} to be a scalar or one value per {unit} ({size}); got shape {value.shape}.")
+    return jnp.broadcast_to(value.astype(dtype), (size,))
+
+
+@pytree
+class Data:
+    """Labelled rows: x (n, d), y (n,) or (n, t), and optional repeat counts (n,)."""
+
+    x: Array
+    y: Array
+    weight: Array | None
+
+    @property
+    def n_outputs(self) -> int:
+        return 1 if self.y.ndim == 1 else self.y.shape[1]
+
+    def like_y(self, per_output: Array) -> Array:
+        """Drop the last axis, which runs over outputs, if y came without one."""
+        return per_output[..., 0] if self.y.ndim == 1 else per_output
+
+
+def as_data(x: Any, y: Any, sample_weight: Any) -> Data:
+    """Check labelled rows. A scalar y marks x as a single row, as lax.scan hands it over."""
+    y = as_array(y, "y")
+    weight = None if sample_weight is None else as_array(sample_weight, "sample_weight")
+    if y.ndim == 0:
+        x, y = as_array(x, "x"), y[None]
+        x = x.reshape(1, -1) if x.ndim < 2 else x
+    x = as_inputs(x)
+    if y.ndim > 2 or len(y) != len(x) or y.shape[1:] == (0,):
+        raise ValueError(f"Expected y of shape ({len(x)},) or ({len(x)}, t), one row per row of x; got {y.shape}.")
+    if weight is not None:
+        weight = one_or_each(weight, len(x), "sample_weight", "row", weight.dtype)
+    return Data(x, y, weight)

@@ -1,0 +1,152 @@
+"""Failure as data. Kernels return a Status; wrappers raise from it when it is concrete."""
+
+import enum
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .errors import USE_FLOAT64, NumericalError, PrecisionWarning, warn
+from .pytree import pytree, replace
+
+T = TypeVar("T")
+NO_ROW = 2**31 - 1
+# Thresholds on the condition number times the machine epsilon, which is about the relative error of a result.
+SINGULAR = 1 / 16
+FEW_DIGITS = 5e-3
+
+
+class Fault(enum.IntEnum):
+    NONE = 0
+    SETTINGS = enum.auto()
+    FAILED_BELIEF = enum.auto()
+    FLAT_PRIOR = enum.auto()
+    COVARIANCE = enum.auto()
+    DATA_ROW = enum.auto()
+    INPUT_ROW = enum.auto()
+    POOL_ROW = enum.auto()
+    EXTRA_ROW = enum.auto()
+    CRITERION_ROW = enum.auto()
+    TOO_FEW_ROWS = enum.auto()
+    OVERFLOW = enum.auto()
+    DEPENDENT = enum.auto()
+    NO_EVIDENCE = enum.auto()
+    BAD_START = enum.auto()
+
+
+TOO_FEW_ROWS = "Asked for k={k} picks, but only {detail} rows are eligible. Lower k, widen the mask, or pass replace=True."
+_NOT_FINITE = "has a NaN or an infinity, in its values or its {dtype} features"
+_MESSAGES: dict[int, tuple[type[Exception], str]] = {
+    Fault.SETTINGS: (
+        ValueError,
+        "Expected alpha, ridge and noise_variance >= 0 and beta > 0, all finite in {dtype}; one of them is not.",
+    ),
+    Fault.FAILED_BELIEF: (
+        ValueError,
+        "This posterior or fit has ok=False. Repeat the call that made it outside jit to see the cause.",
+    ),
+    Fault.FLAT_PRIOR: (
+        ValueError,
+        "The prior is flat (alpha=0) in feature {detail}, so its variance is infinite and it has no evidence. "
+        "Use alpha > 0, or first condition on inputs that determine the weights.",
+    ),
+    Fault.COVARIANCE: (
+        NumericalError,
+        "Expected a finite mean and a symmetric positive definite covariance; this one has no Cholesky factor in "
+        "{dtype}. Remove variables that are constant or depend on the others.{float64}",
+    ),
+    Fault.DATA_ROW: (
+        ValueError,
+        f"Row {{detail}} of x, y or sample_weight {_NOT_FINITE}, or a negative weight. "
+        "Correct it, or give it sample_weight 0.",
+    ),
+    Fault.INPUT_ROW: (ValueError, f"Row {{detail}} of {{name}} {_NOT_FINITE}. Correct it or remove it."),
+    Fault.POOL_ROW: (
+        ValueError,
+        f"Row {{detail}} of the pool {_NOT_FINITE}. Correct it, or leave it out of select with mask=.",
+    ),
+    Fault.EXTRA_ROW: (
+        ValueError,
+        f"Row {{detail}} of the criterion's targets or labelled inputs {_NOT_FINITE}. Correct it or remove it.",
+    ),
+    Fault.CRITERION_ROW: (
+        ValueError,
+        "The criterion returned NaN for row {detail} of the pool. Correct it, or leave the row out with mask=.",
+    ),
+    Fault.TOO_FEW_ROWS: (ValueError, TOO_FEW_ROWS),
+    Fault.OVERFLOW: (
+        NumericalError,
+        "Sums of squares of the features or targets overflow {dtype}. Rescale them, as with basis.Rescaled.{float64}",
+    ),
+    Fault.DEPENDENT: (
+        NumericalError,
+        "The inputs do not determine the weights: feature column {detail} is zero or a linear combination of the "
+        "columns before it, to {dtype} precision. Remove it, add inputs, centre the inputs, or {remedy}.{float64}",
+    ),
+    Fault.NO_EVIDENCE: (ValueError, "Expected at least one row with a positive weight; got none."),
+    Fault.BAD_START: (
+        NumericalError,
+        "The log evidence or its gradient is NaN or infinite at the starting values. Check that the basis and its "
+        "derivative are finite there, or leave the parameter out of trainable=.",
+    ),
+}
+
+
+@pytree
+class Status:
+    """The first fault found, the row, column or count that goes with it, and the factor's condition number."""
+
+    fault: Array
+    detail: Array
+    condition: Array
+
+    @classmethod
+    def clean(cls, dtype: Any) -> "Status":
+        return cls(jnp.int32(Fault.NONE), jnp.int32(0), jnp.ones((), dtype))
+
+    @property
+    def ok(self) -> Array:
+        return self.fault == int(Fault.NONE)
+
+    def flag(self, failed: Any, fault: Any, detail: Any = 0) -> "Status":
+        """Record a fault, unless an earlier one stands."""
+        first = self.ok & failed
+        return replace(
+            self,
+            fault=jnp.where(first, jnp.int32(fault), self.fault),
+            detail=jnp.where(first, jnp.int32(detail), self.detail),
+        )
+
+    def flag_row(self, row: Array, fault: Fault) -> "Status":
+        return self.flag(row != NO_ROW, fault, row)
+
+    def then(self, later: "Status") -> "Status":
+        """Combine with the status of a later stage."""
+        merged = self.flag(~later.ok, later.fault, later.detail)
+        return replace(merged, condition=jnp.maximum(self.condition, later.condition))
+
+    def poison(self, tree: T) -> T:
+        """Turn a result into NaN after a fault. A product, not a select, so that its gradient is NaN too."""
+        return jax.tree.map(lambda leaf: leaf * jnp.where(self.ok, 1, jnp.nan).astype(leaf.dtype), tree)
+
+    def report(self, *, first_row: int = 0, quiet: bool = False, **words: Any) -> None:
+        """Raise the fault, or warn of lost digits. Under jit or vmap there is nothing to read, so do nothing."""
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in (self.fault, self.detail)):
+            return
+        dtype = self.condition.dtype
+        float64 = f" For more precision, {USE_FLOAT64}." if dtype == jnp.float32 else ""
+        if fault := int(self.fault):
+            error, text = _MESSAGES[fault]
+            words = {"name": "x", "remedy": "use a stronger prior (raise alpha)", **words}
+            is_row = fault in (Fault.DATA_ROW, Fault.INPUT_ROW, Fault.POOL_ROW, Fault.CRITERION_ROW)
+            detail = int(self.detail) + (first_row if is_row else 0)
+            raise error(text.format(detail=detail, dtype=dtype, float64=float64, **words))
+        if quiet or isinstance(self.condition, jax.core.Tracer):
+            return
+        if (condition := float(self.condition)) * float(jnp.finfo(dtype).eps) > FEW_DIGITS:
+            warn(
+                f"The features have condition number {condition:.1e}, so {dtype} leaves about two correct digits. "
+                f"Centre and scale the inputs, or regularise more.{float64}",
+                PrecisionWarning,
+            )

@@ -1,0 +1,1 @@
+"""Least squares, the posterior, prediction, evidence and tuning."""

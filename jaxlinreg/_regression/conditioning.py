@@ -1,0 +1,98 @@
+"""Bayesian updates and the evidence."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._base.chunks import first_flagged
+from .._base.devices import Axes, run
+from .._base.inputs import Data, as_data
+from .._base.linalg import add_row, back_substitute, dot, factor_status, squared_norms, whiten
+from .._base.solve import Solution, load_chunk, solve, unusable
+from .._base.status import Fault, Status
+from .beliefs import Belief, Posterior, Weights, check_belief, dtype_of, featurizer, model_of, weights_for
+
+
+def condition(belief: Belief, x: Any, y: Any, *, sample_weight: Any = None) -> Posterior:
+    """Update a Model or a Posterior with labelled rows: S⁻¹ = S₀⁻¹ + βΦᵀΦ, mean = S (S₀⁻¹m₀ + βΦᵀy).
+
+    x is (n, d) or (n,), and y is (n,) or (n, t). `sample_weight` counts repeats of a row, and 0 removes it.
+    One row added to a Posterior costs O(m²); it may be given as x of shape (d,) with a scalar y.
+
+    >>> posterior = jlr.condition(jlr.Model(jlr.basis.Identity()), [1.0], [2.0])
+    >>> round(float(posterior.mean[0]), 3), round(float(posterior.covariance[0, 0]), 3)
+    (1.0, 0.5)
+    """
+    posterior, status = update(belief, as_data(x, y, sample_weight))
+    status.report()
+    return posterior
+
+
+def log_evidence(belief: Belief, x: Any, y: Any, *, sample_weight: Any = None) -> Array:
+    """log p(y | x) = log N(y | Φm₀, I/β + ΦS₀Φᵀ), summed over outputs, without forming the n × n matrix.
+
+    For a Posterior this is the evidence of the new rows given the old. It is differentiable to any order in the
+    hyperparameters, the basis and the data. A flat prior has no evidence.
+    """
+    check_belief(belief)
+    value, status = run(evidence_kernel, (belief,), (as_data(x, y, sample_weight),))
+    status.report()
+    return value
+
+
+def update(belief: Belief, data: Data) -> tuple[Posterior, Status]:
+    """`condition` on checked data, with the status left to the caller."""
+    check_belief(belief)
+    (mean, factor, ok), status = run(condition_kernel, (belief,), (data,))
+    return Posterior(model_of(belief), mean, factor, ok), status
+
+
+def _prior_for(belief: Belief, data: Data) -> Weights:
+    if isinstance(belief, Posterior) and belief.mean.shape[1:] != data.y.shape[1:]:
+        expected = (len(data.y), *belief.mean.shape[1:])
+        raise ValueError(f"Expected y of shape {expected}, with the posterior's outputs; got {data.y.shape}.")
+    return weights_for(belief, data.x.shape[1], dtype_of(belief, data.x, data.y))
+
+
+def _solve(belief: Belief, prior: Weights, data: Data, axes: Axes) -> Solution:
+    return solve(featurizer(model_of(belief).basis, prior.mean.dtype), data, prior.penalty(data.n_outputs), axes)
+
+
+def _add_one_row(belief: Posterior, prior: Weights, data: Data) -> tuple[Array, Array, Status]:
+    dtype, (factor, _) = prior.mean.dtype, prior.proper()
+    phi, y, weight = load_chunk(featurizer(belief.model.basis, dtype), data, None, dtype)
+    mean, whitened, strength = prior.penalty(data.n_outputs).mean, whiten(factor, phi[0]), prior.beta * weight[0]
+    errors = y - dot(phi, mean)
+    gain = back_substitute(factor, whitened) * (strength / (1 + strength * squared_norms(whitened)))
+    factor = add_row(factor, whitened, strength)
+    status = Status.clean(dtype).flag_row(first_flagged(unusable(errors, weight)), Fault.DATA_ROW)
+    status = status.flag(~jnp.isfinite(factor).all(), Fault.OVERFLOW)
+    return mean + gain[:, None] * errors, factor, status.then(factor_status(factor))
+
+
+def condition_kernel(belief: Belief, data: Data, *, axes: Axes) -> tuple[tuple[Array, Array, Array], Status]:
+    prior = _prior_for(belief, data)
+    if isinstance(belief, Posterior) and len(data.x) == 1 and not axes:
+        mean, factor, status = _add_one_row(belief, prior, data)
+    else:
+        solution = _solve(belief, prior, data, axes)
+        mean, factor, status = solution.mean, solution.factor * jnp.sqrt(prior.beta), solution.status
+    status = prior.status.then(status)
+    return (*status.poison((data.like_y(mean), factor)), status.ok), status
+
+
+def evidence_kernel(belief: Belief, data: Data, *, axes: Axes) -> tuple[Array, Status]:
+    value, _, status = evidence_and_count(belief, data, axes)
+    return status.poison(value), status
+
+
+def evidence_and_count(belief: Belief, data: Data, axes: Axes) -> tuple[Array, Array, Status]:
+    """The log evidence and the total weight of the rows."""
+    prior = _prior_for(belief, data)
+    prior_factor, status = prior.proper()
+    solution = _solve(belief, prior, data, axes)
+    shrinkage = 2 * jnp.log(jnp.diagonal(solution.factor) * jnp.sqrt(prior.beta) / jnp.diagonal(prior_factor)).sum()
+    per_output = solution.count * jnp.log(prior.beta / (2 * jnp.pi)) - shrinkage
+    value = (data.n_outputs * per_output - prior.beta * (solution.residual + solution.penalty).sum()) / 2
+    return value, solution.count, status.then(solution.status)

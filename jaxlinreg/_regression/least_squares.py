@@ -1,0 +1,171 @@
+"""Least squares and ridge regression, with their sampling distributions."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._base.chunks import sum_rows
+from .._base.devices import Axes, run, total
+from .._base.factor import gram
+from .._base.inputs import Data, as_data, as_inputs, as_parameter, one_or_each, working_dtype
+from .._base.linalg import cholesky, dot, epsilon, invert, solve_precision, squared_norms, whiten
+from .._base.pytree import build, pytree
+from .._base.solve import Featurize, Penalty, Solution, load_chunk, solve
+from .._base.status import Fault, Status
+from ..basis._core import Basis, as_basis, count_features
+from ..gaussian import Gaussian
+from .beliefs import featurizer
+
+USE_RIDGE = "pass a positive ridge="
+
+
+@pytree
+class LeastSquaresFit:
+    """The result of `least_squares`. With t outputs, `weights` is (m, t) and each statistic is (t,).
+
+    `noise_variance` is the residual sum of squares over its degrees of freedom: n − m with no ridge. It is infinite
+    when there are none left. `rms_error` is √(RSS / n). `r_squared` is centred if some combination of the features
+    is constant over the rows, and uncentred otherwise; it is 1 for targets that do not vary.
+    """
+
+    basis: Basis
+    weights: Array
+    noise_variance: Array
+    rms_error: Array
+    r_squared: Array
+    ok: Array
+    # The covariance is noise_variance × root · middle · rootᵀ. With no ridge the middle is the identity, and None.
+    _root: Array
+    _middle: Array | None
+
+    @property
+    def covariance(self) -> Array:
+        """The weights' sampling covariance σ²A⁻¹ΦᵀΦA⁻¹, with A = ΦᵀΦ + ridge: (m, m), or (t, m, m)."""
+        unit = dot(self._root if self._middle is None else dot(self._root, self._middle), self._root.mT)
+        several = self.weights.ndim == self._root.ndim
+        return scaled(unit[..., None, :, :] if several else unit, self.noise_variance[..., None, None])
+
+    @property
+    def standard_errors(self) -> Array:
+        """The square roots of the covariance's diagonal, shaped like `weights`."""
+        unit = sandwiched(self._root, self._middle)
+        if self.weights.ndim == self._root.ndim:
+            return jnp.sqrt(scaled(unit[..., None], self.noise_variance[..., None, :]))
+        return jnp.sqrt(scaled(unit, self.noise_variance[..., None]))
+
+
+def sandwiched(rows: Array, middle: Array | None) -> Array:
+    """zᵀ middle z for each row z."""
+    return squared_norms(rows) if middle is None else jnp.maximum((dot(rows, middle) * rows).sum(-1), 0)
+
+
+def scaled(unit: Array, noise: Array) -> Array:
+    """unit × noise, where an exact zero stays zero under an infinite noise variance."""
+    return unit * jnp.where((unit == 0) & jnp.isinf(noise), 0, noise)
+
+
+def _as_ridge(ridge: Any) -> Array | None:
+    """None for a plain zero, which saves a pass over the data."""
+    if isinstance(ridge, int | float) and ridge == 0:
+        return None
+    return as_parameter(ridge, "ridge", ndim=(0, 1), must_be="zero or positive")
+
+
+def least_squares(basis: Any, x: Any, y: Any, *, ridge: Any = 0.0, sample_weight: Any = None) -> LeastSquaresFit:
+    """Fit w = (ΦᵀΦ + ridge·I)⁻¹Φᵀy. `ridge` is a scalar or one per feature, and penalises an intercept too.
+
+    >>> fit = jlr.least_squares(jlr.basis.Polynomial(1), [0.0, 1.0, 2.0], [1.0, 3.0, 5.0])
+    >>> [round(float(w), 3) for w in fit.weights]
+    [1.0, 2.0]
+    """
+    basis = as_basis(basis)
+    fields, status = run(_least_squares, (basis, _as_ridge(ridge)), (as_data(x, y, sample_weight),))
+    status.report(remedy=USE_RIDGE)
+    return LeastSquaresFit(basis, *fields)
+
+
+def estimator_distribution(basis: Any, x: Any, true_weights: Any, noise_variance: Any, *, ridge: Any = 0.0) -> Gaussian:
+    """The distribution of the fitted weights at fixed x, when y = Φw* + noise.
+
+    With A = ΦᵀΦ + ridge·I its mean is A⁻¹ΦᵀΦw*, so the bias is mean − w*, and its covariance is σ²A⁻¹ΦᵀΦA⁻¹.
+    """
+    truth = as_parameter(true_weights, "true_weights", ndim=(1,))
+    noise = as_parameter(noise_variance, "noise_variance", ndim=(0,), must_be="zero or positive")
+    distribution, status = run(_estimator, (as_basis(basis), _as_ridge(ridge), truth, noise), (as_inputs(x),))
+    status.report(remedy=USE_RIDGE)
+    return distribution
+
+
+def solve_ridge(basis: Basis, ridge: Array | None, data: Data, axes: Axes) -> tuple[Solution, Array, Status]:
+    """The solution, the ridge for each feature, and a status."""
+    dtype = working_dtype(data.x, data.y)
+    m = count_features(basis, data.x.shape[1], dtype)
+    ridge = jnp.zeros(m, dtype) if ridge is None else one_or_each(ridge, m, "ridge", "feature", dtype)
+    solution = solve(featurizer(basis, dtype), data, Penalty(ridge, None, jnp.zeros((m, data.n_outputs), dtype)), axes)
+    status = Status.clean(dtype).flag(~(jnp.isfinite(ridge) & (ridge >= 0)).all(), Fault.SETTINGS)
+    return solution, ridge, status.flag(solution.count == 0, Fault.NO_EVIDENCE).then(solution.status)
+
+
+def whitened_gram(featurize: Featurize, data: Data, root: Array, axes: Axes) -> Array:
+    """QᵀWQ for Q = Φ root. Under ridge, its eigenvalues are the hat matrix's."""
+
+    def terms(chunk: Data, fresh: Array | None) -> Any:
+        phi, _, weight = load_chunk(featurize, chunk, fresh, root.dtype)
+        rows = dot(phi, root)
+        return gram(rows, rows * weight[:, None]), None
+
+    return sum_rows(terms, data, len(root), axes)[0]
+
+
+def _spans_a_constant(solution: Solution, middle: Array | None) -> Array:
+    """Whether the features can reproduce the last target, a column of ones, when they are not penalised."""
+    solution, middle = lax.stop_gradient((solution, middle))
+    eps = epsilon(solution.factor)
+    if middle is None:
+        return solution.residual[-1] <= eps * solution.count
+    diagonal = jnp.diagonal(middle)
+    root = cholesky(middle + jnp.diag(jnp.where(diagonal > 0, eps**0.75 * diagonal, 1)))
+    explained = squared_norms(whiten(root, dot(solution.factor, solution.mean[:, -1])))
+    return explained >= (1 - eps**0.5) * solution.count
+
+
+def _variation(y: Array, weight: Array, centred: Array, axes: Axes) -> Array:
+    """The sum of squares that R² compares the residuals with."""
+    y, weight = jnp.where((weight[:, None] != 0) | jnp.isfinite(y), y, 0), weight[:, None]
+    count = total(weight.sum(), axes)
+    for _ in range(2):  # the second round removes the first one's rounding, so that constant targets give zero
+        y -= jnp.where(centred, total((weight * y).sum(0), axes) / count, 0)
+    return total((weight * jnp.square(y)).sum(0), axes)
+
+
+def _least_squares(basis: Basis, ridge: Array | None, data: Data, *, axes: Axes) -> tuple[tuple[Any, ...], Status]:
+    dtype, n = working_dtype(data.x, data.y), len(data.y)
+    y = data.y.astype(dtype).reshape(n, data.n_outputs)
+    with_ones = Data(data.x, jnp.concatenate([y, jnp.ones((n, 1), dtype)], axis=1), data.weight)
+    solution, _, status = solve_ridge(basis, ridge, with_ones, axes)
+    root, count, residual = invert(solution.factor), solution.count, solution.residual[:-1]
+    middle = None if ridge is None else whitened_gram(featurizer(basis, dtype), with_ones, root, axes)
+    freedom = count - (len(root) if middle is None else 2 * jnp.trace(middle) - jnp.square(middle).sum())
+    spare = freedom > 8 * epsilon(root) * len(root)
+    noise = jnp.where(spare, residual / jnp.where(spare, freedom, 1), jnp.inf)
+    weight = jnp.ones(n, dtype) if data.weight is None else data.weight.astype(dtype)
+    variation = _variation(y, weight, _spans_a_constant(solution, middle), axes)
+    r_squared = jnp.where(variation > 0, 1 - residual / jnp.where(variation > 0, variation, 1), 1)
+    per_output = [data.like_y(a) for a in (solution.mean[:, :-1], noise, jnp.sqrt(residual / count), r_squared)]
+    return (*status.poison(per_output), status.ok, *status.poison((root, middle))), status
+
+
+def _estimator(
+    basis: Basis, ridge: Array | None, truth: Array, noise: Array, x: Array, *, axes: Axes
+) -> tuple[Gaussian, Status]:
+    dtype = working_dtype(x)
+    data = Data(x, jnp.zeros(len(x), dtype), None)
+    solution, ridges, status = solve_ridge(basis, ridge, data, axes)
+    if truth.shape != ridges.shape:
+        raise ValueError(f"Expected {len(ridges)} true_weights, one per feature; got {len(truth)}.")
+    root, truth = invert(solution.factor), truth.astype(dtype)
+    middle = root if ridge is None else dot(root, whitened_gram(featurizer(basis, dtype), data, root, axes))
+    mean = truth - solve_precision(solution.factor, ridges * truth)
+    status = status.flag(~(noise >= 0), Fault.SETTINGS)
+    return status.poison(build(Gaussian, mean=mean, covariance=noise.astype(dtype) * dot(middle, root.T))), status

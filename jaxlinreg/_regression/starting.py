@@ -1,0 +1,60 @@
+"""Starting values for tuning: the best α and β for a fixed basis, from its spectrum."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._base.compress import Compressed, spectrum
+from .._base.linalg import dot, epsilon, squared_norms, whiten
+from .._base.pytree import replace
+from .beliefs import Model, weights_of
+
+_GRID = 129
+
+
+def noise_floor(small: Compressed) -> Array:
+    """A sum of squares added to the residuals, so that an exact fit gets a large β and not an infinite one."""
+    energy = jnp.square(small.targets).sum() + small.rest.sum()
+    return epsilon(energy) ** (4 / 3) * jnp.where(energy > 0, energy, small.count)
+
+
+def best_precisions(model: Model, small: Compressed, free_alpha: bool, free_beta: bool) -> tuple[Array, Array, Array]:
+    """Return α, β and their log evidence, up to a constant.
+
+    α keeps its proportions between features. Given λ = α/β the evidence costs O(m) and the best β has a closed form,
+    so a grid over λ, narrowed three times, finds the global optimum in any units.
+    """
+    dtype, t = small.rows.dtype, small.targets.shape[1]
+    shape, beta = model.alpha.astype(dtype), model.beta.astype(dtype)
+    if free_alpha:
+        shape = jnp.where((shape > 0).all(), shape / shape.max(), 1)
+    prior = weights_of(replace(model, alpha=shape), small.rows.shape[1], dtype)
+    rows = whiten(prior.proper()[0], small.rows)
+    values, projected, _ = spectrum(rows, small.targets - dot(small.rows, prior.mean)[:, None])
+    top = jnp.where(values[0] > 0, values[0], 1)
+    rest, relative = small.rest.sum() + noise_floor(small), jnp.square(values / top)
+
+    def evaluate(log_ratio: Array) -> tuple[Array, Array, Array]:
+        """log_ratio is log λ less the log of the largest eigenvalue."""
+        gain = relative * jnp.exp(-log_ratio)[:, None]
+        misfit, ridge = rest + (squared_norms(projected) / (1 + gain)).sum(1), jnp.square(top * jnp.exp(log_ratio / 2))
+        if not free_beta:
+            betas = jnp.full_like(ridge, beta)
+        else:
+            betas = t * small.count / misfit if free_alpha else 1 / ridge
+        value = (t * (small.count * jnp.log(betas) - jnp.log1p(gain).sum(1)) - betas * misfit) / 2
+        return ridge * betas, betas, jnp.where(jnp.isnan(value), -jnp.inf, value)
+
+    def narrow(_: Array, ends: Array) -> Array:
+        grid = jnp.linspace(ends[0], ends[1], _GRID, dtype=dtype)
+        best = evaluate(grid)[2].argmax()
+        return jnp.stack([grid[jnp.maximum(best - 1, 0)], grid[jnp.minimum(best + 1, _GRID - 1)]])
+
+    if free_alpha or free_beta:
+        # Below this a ridge is lost in the rounding of even the smallest column.
+        norms, eps = jnp.sqrt(squared_norms(rows.T)) / top, epsilon(rows)
+        lowest = 2 * jnp.log(1e3 * eps * jnp.where(norms > 1e-6, norms, 1).min())
+        log_ratio = lax.fori_loop(0, 4, narrow, jnp.stack([lowest, jnp.full_like(lowest, 12)])).mean()
+    else:
+        log_ratio = -jnp.log(beta) - 2 * jnp.log(top)
+    scale, beta, value = (result[0] for result in evaluate(log_ratio[None]))
+    return shape * scale if free_alpha else shape, beta, value

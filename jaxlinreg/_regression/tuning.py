@@ -1,0 +1,167 @@
+"""Hyperparameters by gradient on the evidence."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from .._base.compress import Compressed, compress
+from .._base.devices import Axes, run
+from .._base.errors import ConvergenceWarning, warn
+from .._base.inputs import Data, as_count, as_data, default_float, is_traced, working_dtype
+from .._base.minimise import Iterate, minimise
+from .._base.pytree import pytree, replace
+from .._base.status import Fault, Status
+from ..basis import Identity
+from .beliefs import Model, featurizer, weights_for
+from .conditioning import evidence_and_count
+from .starting import best_precisions, noise_floor
+
+# The evidence is flat where widths are far off, so these multiples of them are tried before the first step.
+_WIDTH_FACTORS = (1, 1 / 3, 3, 1 / 10, 10, 1 / 30, 30)
+# A positive parameter stays within e^±this of its start, which keeps a useless feature's α finite.
+_LOG_RANGE = 25.0
+
+
+@pytree
+class TuneResult:
+    """The best model found and its log evidence. `ok` is False, and they are NaN, after a fault under jit or vmap."""
+
+    model: Model
+    log_evidence: Array
+    converged: Array
+    num_steps: Array
+    ok: Array
+
+
+def tune(
+    model: Model,
+    x: Any,
+    y: Any,
+    *,
+    trainable: Iterable[str] | None = None,
+    optimizer: Any = None,
+    max_steps: int = 200,
+    sample_weight: Any = None,
+) -> TuneResult:
+    """Maximise the log evidence over the parameters that `trainable` names; by default alpha, beta and every width.
+
+    A path such as "basis.width", "basis.bases.0.centers" or "basis.params" selects every array under it. Trainable α
+    and β start from the data, and trainable widths from the best of seven multiples of their given values.
+    `optimizer` is any optax optimizer, by default L-BFGS; it sees the negative log evidence per observation.
+    """
+    if not isinstance(model, Model):
+        raise TypeError(f"Expected a Model; got {type(model).__name__}. For a Posterior, tune its .model on all rows.")
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"Expected an optax optimizer, such as optax.adam(0.1); got {optimizer!r}.")
+    shared, data = (model, as_count(max_steps, "max_steps")), as_data(x, y, sample_weight)
+    result, status = run(_tune, shared, (data,), trained=_resolve(model, trainable), optimizer=optimizer)
+    status.report()
+    if not is_traced(result.converged) and not result.converged:
+        warn(
+            f"tune stopped after {int(result.num_steps)} of at most {max_steps} steps without converging; the result "
+            "is the best model found. Raise max_steps, train fewer parameters, or use float64.",
+            ConvergenceWarning,
+        )
+    return result
+
+
+def _by_path(model: Model) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(model)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+def _with(model: Model, changes: dict[str, Array]) -> Model:
+    return jax.tree.unflatten(jax.tree.structure(model), list({**_by_path(model), **changes}.values()))
+
+
+def _is(path: str, *names: str) -> bool:
+    """Whether the path ends in one of the library's own fields, as against a user's parameter of that name."""
+    parts = path.split(".")
+    return parts[-1] in names and not {"params", "fn"} & set(parts)
+
+
+def _resolve(model: Model, trainable: Iterable[str] | None) -> tuple[str, ...]:
+    paths = [
+        path
+        for path, leaf in _by_path(model).items()
+        if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and not path.startswith("prior.")
+    ]
+    if trainable is None:
+        return tuple(path for path in paths if _is(path, "alpha", "beta", "width"))
+    chosen: set[str] = set()
+    for name in [trainable] if isinstance(trainable, str) else trainable:
+        prefix = re.sub(r"\[(\d+)\]", r".\1", name) + "."
+        if not (matches := {path for path in paths if (path + ".").startswith(prefix)}):
+            raise ValueError(f"This model has no parameter {name!r} to train. It has: {', '.join(paths)}.")
+        chosen |= matches
+    if not chosen:
+        raise ValueError(f"Expected at least one path in trainable; this model has: {', '.join(paths)}.")
+    return tuple(path for path in paths if path in chosen)
+
+
+def _start(model: Model, data: Data, trained: tuple[str, ...], axes: Axes) -> tuple[Model, Compressed]:
+    dtype = working_dtype(data.x, data.y)
+    m = len(weights_for(model, data.x.shape[1], dtype).mean)
+    widths = {path: leaf for path, leaf in _by_path(model).items() if path in trained and _is(path, "width")}
+
+    def attempt(factor: Array) -> tuple[dict[str, Array], Compressed, Array]:
+        changes = {path: width * factor.astype(width.dtype) for path, width in widths.items()}
+        small = compress(featurizer(_with(model, changes).basis, dtype), data, m, dtype, axes)
+        alpha, beta, value = best_precisions(model, small, "alpha" in trained, "beta" in trained)
+        changes |= {path: best for path, best in (("alpha", alpha), ("beta", beta)) if path in trained}
+        return changes, small, value
+
+    changes, small, values = lax.map(attempt, jnp.array(_WIDTH_FACTORS if widths else (1,), dtype))
+    best_changes = jax.tree.map(lambda stacked: stacked[values.argmax()], changes)
+    return _with(model, best_changes), jax.tree.map(lambda stacked: stacked[0], small)
+
+
+def _tune(
+    model: Model, max_steps: Array, data: Data, *, axes: Axes, trained: tuple[str, ...], optimizer: Any
+) -> tuple[TuneResult, Status]:
+    dtype = working_dtype(data.x, data.y)
+    given = weights_for(model, data.x.shape[1], dtype).status
+    first, small = _start(model, data, trained, axes)
+    starts, floor = {path: _by_path(first)[path] for path in trained}, noise_floor(small)
+    size = small.count * data.n_outputs
+    # The optimizer moves an offset from the start, in the default precision because optax's state assumes it.
+    origin, unravel = ravel_pytree({path: jnp.zeros(jnp.shape(leaf), default_float()) for path, leaf in starts.items()})
+
+    def model_at(point: Array) -> Model:
+        def moved(path: str, offset: Array) -> Array:
+            if _is(path, "alpha", "beta", "width", "period"):
+                return starts[path] * jnp.exp(jnp.clip(offset, -_LOG_RANGE, _LOG_RANGE)).astype(starts[path].dtype)
+            return starts[path] + offset.astype(starts[path].dtype)
+
+        return _with(first, {path: moved(path, offset) for path, offset in unravel(point).items()})
+
+    def loss(point: Array) -> tuple[Array, Status]:
+        # The mean of equal values changes nothing, but its transpose adds up the devices' gradients.
+        candidate = model_at(lax.pmean(point, axes) if axes else point)
+        beta = candidate.beta.astype(dtype)
+        if any(path.startswith("basis.") for path in trained):
+            value, _, status = evidence_and_count(candidate, data, axes)
+        else:
+            summary = Data(small.rows, small.targets, None)
+            value, count, status = evidence_and_count(replace(candidate, basis=Identity()), summary, ())
+            value += (data.n_outputs * (small.count - count) * jnp.log(beta / (2 * jnp.pi)) - beta * small.rest.sum()) / 2
+        value = jnp.where(jnp.isfinite(value), status.poison(value - beta * floor / 2), jnp.nan)
+        return (-value / size).astype(point.dtype), status
+
+    (value, status), gradient = jax.value_and_grad(loss, has_aux=True)(origin)
+    start = Iterate(origin, value, gradient)
+    status = given.then(small.status).then(status).flag(~start.finite, Fault.BAD_START)
+    # Stop at a gain of a millionth of a nat, or at what rounding lets the value and its gradient show.
+    eps = float(jnp.finfo(dtype).eps)
+    tolerance = jnp.maximum(1e-5 / size, 100 * eps).astype(value.dtype)
+    noise = jnp.maximum((1e-6 / size).astype(value.dtype), 8 * eps * (1 + jnp.abs(value)))
+    best, converged, steps = minimise(lambda point: loss(point)[0], start, optimizer, max_steps, tolerance, noise)
+    tuned = model_at(best.point)
+    evidence = -best.value.astype(dtype) * size + tuned.beta.astype(dtype) * floor / 2
+    tuned = _with(tuned, status.poison({path: _by_path(tuned)[path] for path in trained}))
+    return TuneResult(tuned, status.poison(evidence), converged & status.ok, steps, status.ok), status

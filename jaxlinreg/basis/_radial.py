@@ -1,0 +1,151 @@
+"""Bases of the Gaussian kernel."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._base.chunks import first_flagged, map_rows
+from .._base.inputs import as_count, as_inputs, as_parameter, default_float, one_or_each, working_dtype
+from .._base.linalg import dot, epsilon, squared_norms
+from .._base.pytree import assign, pytree
+from .._base.status import Fault, Status
+from ._core import Basis, check_feature_count
+
+# Up to this many inputs, float32 distances come from exact differences.
+_FEW_INPUTS = 16
+
+
+def _scaled_by_width(x: Array, width: Array, n_inputs: int, name: str) -> Array:
+    """1 / width for each input; NaN for a traced width that is not positive."""
+    if x.shape[1] != n_inputs:
+        raise ValueError(f"This {name} basis takes {n_inputs} inputs; got shape {x.shape}.")
+    width = one_or_each(width, n_inputs, "width", "input", x.dtype)
+    return jnp.where(width > 0, 1 / width, jnp.nan)
+
+
+@jax.custom_jvp
+def _distances(x: Array, centers: Array, weight: Array) -> Array:
+    """Σⱼ weightⱼ (xⱼ − cⱼ)² for each row and centre."""
+
+    def by_differences() -> Array:
+        if x.shape[1] > _FEW_INPUTS:
+            return (jnp.square(x[:, None, :] - centers) * weight).sum(-1)
+        return functools.reduce(
+            jnp.add, (weight[j] * jnp.square(x[:, j, None] - centers[:, j]) for j in range(x.shape[1]))
+        )
+
+    if x.shape[1] <= _FEW_INPUTS:
+        return by_differences()
+    # A matrix product is much faster, but cancels when centres lie many widths from their middle.
+    rows, others = x - centers.mean(0), centers - centers.mean(0)
+    reach = (jnp.square(others) * weight).sum(1)
+
+    def by_product() -> Array:
+        return (jnp.square(rows) * weight).sum(1)[:, None] - 2 * dot(rows * weight, others.T) + reach
+
+    return lax.cond(reach.max() < epsilon(x) ** -(1 / 3), by_product, by_differences)
+
+
+@_distances.defjvp
+def _distances_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    # The expanded square makes the backward pass two thin matrix products, with no (n, m, d) array.
+    def expanded(x: Array, centers: Array, weight: Array) -> Array:
+        middle = lax.stop_gradient(centers.mean(0))
+        rows, others = x - middle, centers - middle
+        left = [-2 * rows, (jnp.square(rows) * weight).sum(1, keepdims=True), jnp.ones_like(rows[:, :1])]
+        right = [others * weight, jnp.ones_like(others[:, :1]), (jnp.square(others) * weight).sum(1, keepdims=True)]
+        return dot(jnp.concatenate(left, axis=1), jnp.concatenate(right, axis=1).T)
+
+    return _distances(*primals), jax.jvp(expanded, primals, tangents)[1]
+
+
+@pytree
+class RBF(Basis):
+    """φⱼ(x) = exp(−½ ‖(x − cⱼ) / width‖²).
+
+    `centers` is (m, d), or (m,) for scalar inputs. `width` is a scalar or one per input. Far from every centre the
+    features vanish, and so do the prediction and its latent variance: add a Polynomial there with Concat.
+    """
+
+    centers: Array
+    width: Array
+
+    def __init__(self, centers: Any, width: Any) -> None:
+        centers = as_inputs(as_parameter(centers, "centers", ndim=(1, 2)), "centers")
+        check_feature_count(as_count(len(centers), "the number of centers", 1), "This RBF basis")
+        assign(self, centers=centers, width=as_parameter(width, "width", ndim=(0, 1), must_be="positive"))
+
+    def _features(self, x: Array) -> Array:
+        inverse = _scaled_by_width(x, self.width, self.centers.shape[1], "RBF")
+        return jnp.exp(-0.5 * _distances(x, self.centers.astype(x.dtype), jnp.square(inverse)))
+
+    def _n_inputs(self) -> int:
+        return self.centers.shape[1]
+
+
+@pytree
+class RandomFourier(Basis):
+    """φⱼ(x) = √(2/m) cos(ωⱼ·x / width + bⱼ), with random ω and b.
+
+    φ(x)·φ(x′) approaches exp(−½ ‖(x − x′) / width‖²) as m grows, for all x. `width` is a scalar or one per input.
+    """
+
+    frequencies: Array
+    phases: Array
+    width: Array
+
+    def __init__(self, key: Array, n_inputs: int, n_features: int, width: Any) -> None:
+        check_feature_count(as_count(n_features, "n_features", 1), "This RandomFourier basis")
+        first, second = jax.random.split(key)
+        # Drawn in float32 so that a key gives the same basis in either precision.
+        frequencies = jax.random.normal(first, (as_count(n_inputs, "n_inputs", 1), n_features), jnp.float32)
+        phases = jax.random.uniform(second, (n_features,), jnp.float32, maxval=2 * jnp.pi)
+        assign(
+            self,
+            frequencies=frequencies.astype(default_float()),
+            phases=phases.astype(default_float()),
+            width=as_parameter(width, "width", ndim=(0, 1), must_be="positive"),
+        )
+
+    def _features(self, x: Array) -> Array:
+        scaled = x * _scaled_by_width(x, self.width, len(self.frequencies), "RandomFourier")
+        angles = dot(scaled, self.frequencies.astype(x.dtype)) + self.phases.astype(x.dtype)
+        return (2 / len(self.phases)) ** 0.5 * jnp.cos(angles)
+
+    def _n_inputs(self) -> int:
+        return len(self.frequencies)
+
+
+def place_centers(key: Array, x: Any, n: int) -> Array:
+    """Choose n rows of x as RBF centres, (n, d), by k-means++ seeding.
+
+    Each is drawn with probability proportional to its squared distance from those before it, so the centres follow
+    the data and still reach its edges. Distances are Euclidean: standardise x first. A row repeats only when x has
+    fewer than n distinct rows.
+    """
+    x = as_inputs(x)
+    check_feature_count(as_count(n, "n", 1), "An RBF basis with these centres")
+    if n > len(x):
+        raise ValueError(f"Asked for {n} centres from {len(x)} rows. Ask for fewer.")
+    centers, status = _place_centers(key, x, n)
+    status.report()
+    return centers
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _place_centers(key: Array, x: Array, n: int) -> tuple[Array, Status]:
+    dtype = working_dtype(x)
+
+    def draw(nearest: Array, uniform: Array) -> tuple[Array, Array]:
+        odds = jnp.cumsum(jnp.where(jnp.isinf(nearest), 1, lax.stop_gradient(nearest)))
+        center = x[jnp.argmax((odds >= (1 - uniform) * odds[-1]) & (nearest > 0))].astype(dtype)
+        distances = map_rows(lambda rows: squared_norms(rows.astype(dtype) - center), x, width=x.shape[1])
+        return jnp.minimum(nearest, distances), center
+
+    uniforms = jax.random.uniform(key, (n,), jnp.float32).astype(dtype)
+    centers = lax.scan(draw, jnp.full(len(x), jnp.inf, dtype), uniforms)[1]
+    status = Status.clean(dtype).flag_row(first_flagged(~jnp.isfinite(x).all(1)), Fault.INPUT_ROW)
+    return status.poison(centers), status
