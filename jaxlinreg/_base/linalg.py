@@ -62,8 +62,20 @@ def add_row(factor: Array, whitened: Array, weight: Array) -> Array:
     """
     after = jnp.sqrt(1 + weight * jnp.cumsum(jnp.square(whitened)))
     before = jnp.concatenate([jnp.ones_like(after[:1]), after[:-1]])
-    tails = lax.cumsum(whitened[:, None] * factor, axis=0, reverse=True)
-    return (before / after)[:, None] * factor + (weight * whitened / after / before)[:, None] * tails
+    parts = factor, whitened, before / after, weight * whitened / after / before
+
+    def at_once(factor: Array, z: Array, keep: Array, mix: Array) -> Array:
+        return keep[:, None] * factor + mix[:, None] * lax.cumsum(z[:, None] * factor, axis=0, reverse=True)
+
+    def one_row(tail: Array, part: tuple[Array, ...]) -> tuple[Array, Array]:
+        row, z, keep, mix = part
+        tail += z * row
+        return tail, keep * row + mix * tail
+
+    def row_by_row(*parts: Array) -> Array:  # five times faster on a CPU
+        return lax.scan(one_row, jnp.zeros_like(whitened), parts, reverse=True)[1]
+
+    return lax.platform_dependent(*parts, cpu=row_by_row, default=at_once)
 
 
 def condition_number(factor: Array) -> Array:

@@ -27,10 +27,12 @@ class Fault(enum.IntEnum):
     INPUT_ROW = enum.auto()
     POOL_ROW = enum.auto()
     EXTRA_ROW = enum.auto()
+    EXISTING_ROW = enum.auto()
     CRITERION_ROW = enum.auto()
     TOO_FEW_ROWS = enum.auto()
     OVERFLOW = enum.auto()
     DEPENDENT = enum.auto()
+    SINGULAR_DESIGN = enum.auto()
     NO_EVIDENCE = enum.auto()
     BAD_START = enum.auto()
 
@@ -62,6 +64,7 @@ _MESSAGES: dict[int, tuple[type[Exception], str]] = {
         "Correct it, or give it sample_weight 0.",
     ),
     Fault.INPUT_ROW: (ValueError, f"Row {{detail}} of {{name}} {_NOT_FINITE}. Correct it or remove it."),
+    Fault.EXISTING_ROW: (ValueError, f"Row {{detail}} of existing {_NOT_FINITE}. Correct it or remove it."),
     Fault.POOL_ROW: (
         ValueError,
         f"Row {{detail}} of the pool {_NOT_FINITE}. Correct it, or leave it out of select with mask=.",
@@ -83,6 +86,10 @@ _MESSAGES: dict[int, tuple[type[Exception], str]] = {
         NumericalError,
         "The inputs do not determine the weights: feature column {detail} is zero or a linear combination of the "
         "columns before it, to {dtype} precision. Remove it, add inputs, centre the inputs, or {remedy}.{float64}",
+    ),
+    Fault.SINGULAR_DESIGN: (
+        NumericalError,
+        "The best design found does not determine all the weights in {dtype}. Ask for more runs, or {remedy}.",
     ),
     Fault.NO_EVIDENCE: (ValueError, "Expected at least one row with a positive weight; got none."),
     Fault.BAD_START: (

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._base.chunks import sum_rows
-from .._base.devices import gathered, smallest
+from .._base.devices import Axes, gathered, smallest
 from .._base.factor import gram
 from .._base.linalg import cross, dot, invert, solve_precision, squared_norms
 from .._base.pytree import pytree
+from .._base.solve import Featurize
 from .._base.status import Fault, Status
 from ..criteria import AOptimal, IOptimal
 from .pool import Picks, Pool, allowed_fall
@@ -45,18 +46,29 @@ class Anchor:
     terms: Terms
 
 
-def target_weighting(pool: Pool, targets: Array | None, root: Array) -> tuple[Array, Array, Status]:
-    """The sum of zzᵀ over whitened targets, and their number. By default they are the pool's finite rows."""
+def whitened_moments(featurize: Featurize, x: Array, root: Array, axes: Axes) -> tuple[Array, Array, Array]:
+    """The sum of zzᵀ over the finite rows of x, for z = φ root; their number; and the first row that is not finite."""
 
     def terms(chunk: Array, fresh: Array | None) -> Any:
-        finite = jnp.isfinite(lax.stop_gradient(phi := pool.features(chunk))).all(1)
+        finite = jnp.isfinite(lax.stop_gradient(phi := featurize(chunk))).all(1)
         used = finite if fresh is None else finite & fresh
         rows = dot(jnp.where(used[:, None], phi, 0), root)
-        return (gram(rows, rows), used.sum(dtype=root.dtype)), None if targets is None else ~finite
+        return (gram(rows, rows), used.sum(dtype=root.dtype)), ~finite
 
-    x, axes = (pool.x, pool.axes) if targets is None else (targets, ())
-    (weighting, count), bad_row = sum_rows(terms, x, pool.m, axes)
-    return weighting, count, Status.clean(pool.dtype).flag_row(bad_row, Fault.EXTRA_ROW)
+    (moments, count), bad_row = sum_rows(terms, x, len(root), axes)
+    return moments, count, bad_row
+
+
+def weighting_for(pool: Pool, root: Array, criterion: AOptimal | IOptimal) -> tuple[Array, Status]:
+    """rootᵀ B root."""
+    status = Status.clean(pool.dtype)
+    if isinstance(criterion, AOptimal):
+        return cross(root, root), status
+    if criterion.targets is None:
+        moments, count, _ = whitened_moments(pool.features, pool.x, root, pool.axes)
+        return moments / jnp.maximum(count, 1), status
+    moments, _, bad_row = whitened_moments(pool.features, criterion.targets, root, ())
+    return moments / len(criterion.targets), status.flag_row(bad_row, Fault.EXTRA_ROW)
 
 
 def terms_from_factor(pool: Pool, root: Array, weighting: Array) -> Terms:
@@ -69,11 +81,7 @@ def terms_from_factor(pool: Pool, root: Array, weighting: Array) -> Terms:
 
 def anchor_at(pool: Pool, factor: Array, criterion: AOptimal | IOptimal) -> tuple[Anchor, Status]:
     root = invert(factor)
-    if isinstance(criterion, AOptimal):
-        weighting, status = cross(root, root), Status.clean(pool.dtype)
-    else:
-        weighting, count, status = target_weighting(pool, criterion.targets, root)
-        weighting /= jnp.maximum(count, 1)
+    weighting, status = weighting_for(pool, root, criterion)
     terms = terms_from_factor(pool, root, weighting)
     return Anchor(factor, weighting, terms), status.then(pool.check(terms.variance + terms.gain))
 

@@ -6,6 +6,7 @@ above is brought up to date with one matrix product for all the picks since, and
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -50,11 +51,13 @@ def _shortlist_sizes(n: int, m: int, sharded: bool) -> tuple[int, ...]:
 def _lowered(phi: Array, scores: Array, progress: Progress, since: Array, until: Array) -> Array:
     """Apply the picks from `since` to `until`, the last so far. Directions past the last pick are zero."""
 
-    def apply(block: Array, drop: Array) -> Array:
-        directions = lax.dynamic_slice_in_dim(progress.directions, since + block * BLOCK, BLOCK)
-        return drop + squared_norms(dot(phi, directions.T))
+    def apply(width: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        directions = lax.dynamic_slice_in_dim(progress.directions, state[0], width)
+        return state[0] + width, state[1] + squared_norms(dot(phi, directions.T))
 
-    drop = lax.fori_loop(jnp.int32(0), (until - since + BLOCK - 1) // BLOCK, apply, jnp.zeros_like(scores))
+    # Wide products are more efficient, and a narrow one wastes less on the remainder.
+    state = lax.while_loop(lambda s: until - s[0] > BLOCK, partial(apply, 2 * BLOCK), (since, jnp.zeros_like(scores)))
+    drop = lax.while_loop(lambda s: until > s[0], partial(apply, BLOCK), state)[1]
     return jnp.where(scores > -jnp.inf, scores - drop, scores)
 
 
@@ -126,19 +129,23 @@ def select_by_variance(
         scores, peak, since, progress, status, _ = carry
         count = progress.picks.count
         # The factor gives scores for the price of about m picks' drops, and loses no digits.
-        stale = (count == began) | (count - since + BLOCK > 0.8 * pool.m)
+        stale = (count == began) | (count - since + BLOCK > 0.9 * pool.m)
         stale |= progress.picks.scores[count - 1] < 4 * peak / fall
-        scores = lax.cond(
-            stale, lambda: scores, lambda: pool.map(lambda phi, old: _lowered(phi, old, progress, since, count), scores)
-        )
+
+        def lowered() -> Array:
+            return pool.map(lambda phi, old: _lowered(phi, old, progress, since, count), scores)
 
         def rescored() -> tuple[Array, Array, Status]:
             fresh = variances(pool, progress.picks.factor)
             usable = jnp.where(scores > -jnp.inf, fresh, -jnp.inf)
             return usable, largest(usable.max(), pool.axes), status.then(pool.check(fresh))
 
-        stale |= largest(scores.max(), pool.axes) < 2 * peak / fall
-        scores, peak, status = lax.cond(stale, rescored, lambda: (scores, peak, status))
+        if len(sizes) == 1:  # a small pool: spare the compiler the second way
+            scores, peak, status = rescored()
+        else:
+            scores = lax.cond(stale, lambda: scores, lowered)
+            stale |= largest(scores.max(), pool.axes) < 2 * peak / fall
+            scores, peak, status = lax.cond(stale, rescored, lambda: (scores, peak, status))
         going = status.ok & ((count == began) | Leader.of(scores, pool.ids, pool.axes).beats(outside))
         floor = outside.joined(Leader(peak / fall, jnp.int32(NO_ROW)))
         scores, after = lax.cond(
@@ -148,7 +155,7 @@ def select_by_variance(
         )
         return scores, peak, count, after, status, going & after.picks.unfinished
 
-    progress = Progress(picks, jnp.zeros((len(picks.indices) + BLOCK, pool.m), pool.dtype))
+    progress = Progress(picks, jnp.zeros((len(picks.indices) + 2 * BLOCK, pool.m), pool.dtype))
     scores = jnp.where(pool.eligible, 0, -jnp.inf).astype(pool.dtype)
     start = scores, jnp.zeros((), pool.dtype), began, progress, status, status.ok & picks.unfinished
     _, _, _, progress, status, _ = lax.while_loop(lambda carry: carry[-1], one_round, start)

@@ -1,0 +1,109 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from sklearn.linear_model import BayesianRidge
+
+import jaxlinreg as jlr
+from jaxlinreg.basis import RBF, Function, Identity, Polynomial
+
+from .reference import LINE_X, LINE_Y, close
+
+LINE = jlr.Model(Polynomial(1))
+
+
+def sine(rng, dtype):
+    x = rng.random(60)
+    return x.astype(dtype), (np.sin(12 * x) + 0.1 * rng.normal(size=60)).astype(dtype)
+
+
+def bumps(width):
+    return jlr.Model(RBF(np.linspace(0, 1, 15), width))
+
+
+def bayesian_ridge(x, y):
+    off = dict.fromkeys(["alpha_1", "alpha_2", "lambda_1", "lambda_2"], 0)
+    peer = BayesianRidge(fit_intercept=False, tol=1e-12, max_iter=5000, **off).fit(x.astype(float), y.astype(float))
+    return [peer.lambda_, peer.alpha_]
+
+
+def test_precisions_match_bayesian_ridge(dtype, rng):
+    x = rng.normal(size=(5000, 6)).astype(dtype)
+    y = (x @ rng.normal(size=6) + 0.5 * rng.normal(size=5000)).astype(dtype)
+    result = jlr.tune(jlr.Model(Identity()), x, y)
+    assert result.converged
+    np.testing.assert_allclose([result.model.alpha, result.model.beta], bayesian_ridge(x, y), rtol=2e-3)
+    close(result.log_evidence, jlr.log_evidence(result.model, x, y))
+
+
+def test_many_data_sets_under_jit_and_vmap(x64, rng):
+    x = rng.normal(size=(3, 30, 4))
+    y = x @ rng.normal(size=4) + rng.normal(size=(3, 30)) * [[0.1], [1], [np.nan]]
+    results = jax.jit(jax.vmap(lambda x, y: jlr.tune(jlr.Model(Identity()), x, y)))(x, y)
+    assert results.ok.tolist() == results.converged.tolist() == [True, True, False]
+    for i in range(2):
+        found = [results.model.alpha[i], results.model.beta[i]]
+        np.testing.assert_allclose(found, bayesian_ridge(x[i], y[i]), rtol=1e-3)
+
+
+def test_units_and_constant_targets(dtype):
+    def fitted(y):
+        return jlr.predict(jlr.condition(jlr.tune(LINE, LINE_X, y).model, LINE_X, y), LINE_X)
+
+    plain = fitted(LINE_Y)
+    np.testing.assert_allclose(plain.mean, LINE_Y, atol=0.5)
+    for scale in (1e6, 1e-4):
+        scaled = fitted(scale * LINE_Y)
+        np.testing.assert_allclose(scaled.mean / scale, plain.mean, rtol=1e-5)
+        np.testing.assert_allclose(scaled.variance / scale**2, plain.variance, rtol=2e-2)
+    for level in (7.0, 0.0):
+        flat = fitted(np.full(10, level))
+        np.testing.assert_allclose(flat.mean, level, atol=1e-3)
+        assert np.isfinite(flat.variance).all()
+
+
+def test_weights_count_repeats(x64):
+    weighted = jlr.tune(LINE, LINE_X, LINE_Y, sample_weight=np.full(10, 20)).model
+    expected = bayesian_ridge(np.vander(np.repeat(LINE_X, 20), 2), np.repeat(LINE_Y, 20))
+    np.testing.assert_allclose([weighted.alpha, weighted.beta], expected, rtol=1e-3)
+
+
+def test_a_width_ten_times_off_finds_the_same_fit(dtype, rng):
+    x, y = sine(rng, dtype)
+    results = [jlr.tune(bumps(width), x, y) for width in (0.12, 1.2, 0.012)]
+    for result in results:
+        assert result.converged
+        assert float(result.model.beta) ** -0.5 == pytest.approx(0.1, rel=0.25)
+        assert result.log_evidence == pytest.approx(float(results[0].log_evidence), abs=0.05)
+    with pytest.warns(jlr.ConvergenceWarning, match="without converging"):
+        assert not jlr.tune(bumps(0.05), x, y, max_steps=1).converged
+
+
+def test_adam_trains_only_the_named_paths(x64, rng):
+    x, y = sine(rng, float)
+    model = jlr.Model(bumps(0.1).basis, alpha=3.0)
+    result = jlr.tune(model, x, y, trainable=("beta", "basis.width"), optimizer=optax.adam(0.02), max_steps=2000)
+    slopes = jax.grad(jlr.log_evidence)(result.model, x, y)
+    assert result.model.alpha == 3.0
+    assert abs(slopes.beta * result.model.beta) < 0.05
+    assert abs(slopes.basis.width * result.model.basis.width) < 0.05
+    assert abs(slopes.alpha) > 0.1
+
+
+def test_one_alpha_per_feature_switches_off_useless_features(x64, rng):
+    x = rng.normal(size=(200, 4))
+    alpha = jlr.tune(jlr.Model(Identity(), alpha=np.ones(4)), x, 2 * x[:, 0] + 0.1 * rng.normal(size=200)).model.alpha
+    assert alpha[0] == pytest.approx(0.25, rel=0.05)
+    assert alpha[1:].min() > 1e3
+
+
+def test_a_first_gradient_of_nan_is_an_error():
+    model = jlr.Model(Function(lambda p, x: x + jnp.sqrt(p), jnp.zeros(())))
+    with pytest.raises(jlr.NumericalError, match="starting values"):
+        jlr.tune(model, LINE_X, LINE_Y, trainable=["basis.params"])
+
+
+def test_an_unknown_path_lists_the_known_ones():
+    with pytest.raises(ValueError, match="no parameter 'width'.*basis.width"):
+        jlr.tune(bumps(0.1), LINE_X, LINE_Y, trainable=["width"])
