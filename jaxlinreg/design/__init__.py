@@ -1,0 +1,12 @@
+"""Optimal designs, each with a lower bound on its efficiency.
+
+With p features, N runs and M = XᵀX / N, a design's `value` is D = det(M)^(1/p), which is maximised, or
+A = trace(M⁻¹) / p or I = the mean of φᵀM⁻¹φ, which are minimised. X includes the runs that already exist. Given a
+belief in place of a basis, its precision divided by β is added to XᵀX.
+"""
+
+from ._approximate import ApproximateDesign, approximate
+from ._continuous import ContinuousDesign, continuous
+from ._exact import ExactDesign, exact
+
+__all__ = ["ApproximateDesign", "ContinuousDesign", "ExactDesign", "approximate", "continuous", "exact"]
