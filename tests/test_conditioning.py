@@ -170,5 +170,7 @@ def test_bad_input_names_its_cause(call, error, message):
 def test_a_negative_alpha_under_jit_is_not_ok_and_cannot_be_used():
     posterior = jax.jit(lambda alpha: jlr.condition(jlr.Model(Identity(), alpha=alpha), [5.0, 2.0], [1.0, 2.0]))(-1.0)
     assert not posterior.ok
-    with pytest.raises(ValueError, match="ok=False"):
+    with pytest.raises(ValueError, match="Expected alpha"):
         jlr.predict(posterior, [1.0, 2.0])
+    with pytest.raises(ValueError, match="ok=False"):
+        jlr.predict(jax.jit(jlr.condition)(MODEL, np.array([np.nan, 1]), np.ones(2)), [1.0, 2.0])

@@ -88,7 +88,7 @@ def test_adam_trains_only_the_named_paths(x64, rng):
     assert result.model.alpha == 3.0
     assert abs(slopes.beta * result.model.beta) < 0.05
     assert abs(slopes.basis.width * result.model.basis.width) < 0.05
-    assert abs(slopes.alpha) > 0.1
+    assert abs(slopes.alpha * result.model.alpha) > 0.1
 
 
 def test_one_alpha_per_feature_switches_off_useless_features(x64, rng):

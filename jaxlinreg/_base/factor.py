@@ -23,7 +23,7 @@ def gram(rows: Array, weighted: Array) -> Array:
 
 
 def scaled_cholesky(matrix: Array) -> tuple[Array, Array]:
-    """Factor a Gram matrix with its columns scaled, and say whether that one factor is accurate.
+    """Factor a Gram matrix with its columns scaled, and say whether it needed no shift.
 
     If it breaks down, a shifted factor comes back. That is only ever used to precondition another pass.
     """
@@ -38,8 +38,7 @@ def scaled_cholesky(matrix: Array) -> tuple[Array, Array]:
 
     start = jnp.full_like(unit, jnp.nan), jnp.zeros((), unit.dtype)
     factor, tries = lax.while_loop(lambda s: jnp.isnan(s[0]).any() & (s[1] < 5), attempt, start)
-    # One Cholesky loses the square of the condition number. Accept it while that leaves over half the digits.
-    return factor * scale, (tries == 1) & (8 * condition_number(factor) ** 2 < eps**-0.5)
+    return factor * scale, tries == 1
 
 
 def repeated_cholesky(
@@ -50,21 +49,26 @@ def repeated_cholesky(
     moments(R) makes one pass and returns QᵀQ and Qᵀb for Q = AR⁻¹, or for Q = A when R is None.
     """
 
+    eps = float(jnp.finfo(dtype).eps)
+
     def unfinished(state: tuple[Array, ...]) -> Array:
-        factor, _, accurate, overflow, passes = state
-        hopeless = overflow | (condition_number(factor) * epsilon(factor) > SINGULAR)
-        return ~accurate & ~hopeless & (passes < MAX_PASSES)
+        _, _, condition, accurate, overflow, passes = state
+        return ~accurate & ~overflow & (condition * eps <= SINGULAR) & (passes < MAX_PASSES)
 
     def another_pass(state: tuple[Array, ...]) -> tuple[Array, ...]:
         factor, passes = state[0], state[-1]
         matrix, right = lax.cond(passes == 0, lambda: moments(None), lambda: moments(factor))
-        correction, accurate = scaled_cholesky(matrix)
-        overflow = (passes == 0) & ~jnp.isfinite(matrix).all()
-        return dot(correction, factor), whiten(correction, right.T).T, accurate, overflow, passes + 1
+        correction, unshifted = scaled_cholesky(matrix)
+        factor = dot(correction, factor)
+        own, overall = jax.vmap(condition_number)(jnp.stack([correction, factor]))
+        # One Cholesky loses the square of the condition number. Accept it while that leaves over half the digits.
+        accurate, overflow = unshifted & (8 * own**2 < eps**-0.5), (passes == 0) & ~jnp.isfinite(matrix).all()
+        return factor, whiten(correction, right.T).T, overall, accurate, overflow, passes + 1
 
-    start = jnp.eye(m, dtype=dtype), jnp.zeros((m, t), dtype), jnp.bool(False), jnp.bool(False), jnp.int32(0)
-    factor, right, accurate, overflow, passes = lax.while_loop(unfinished, another_pass, start)
-    status = Status.clean(dtype).flag(overflow, Fault.OVERFLOW).then(factor_status(factor, accurate))
+    no = jnp.bool(False)
+    start = jnp.eye(m, dtype=dtype), jnp.zeros((m, t), dtype), jnp.ones((), dtype), no, no, jnp.int32(0)
+    factor, right, condition, accurate, overflow, passes = lax.while_loop(unfinished, another_pass, start)
+    status = Status.clean(dtype).flag(overflow, Fault.OVERFLOW).then(factor_status(factor, condition, accurate))
     return factor, back_substitute(factor, right), passes > 1, status
 
 

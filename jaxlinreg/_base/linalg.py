@@ -91,10 +91,10 @@ def condition_number(factor: Array) -> Array:
     return jnp.where(jnp.isnan(estimate), jnp.inf, estimate)
 
 
-def factor_status(factor: Array, converged: Array | bool = True) -> Status:
+def factor_status(factor: Array, condition: Array | None = None, converged: Array | bool = True) -> Status:
     """Judge a factor, and name the column that is closest to depending on those before it."""
     factor = lax.stop_gradient(factor)
-    condition = condition_number(factor)
+    condition = condition_number(factor) if condition is None else condition
     pivots = jnp.nan_to_num(jnp.diagonal(factor) / jnp.sqrt(squared_norms(factor.T)))
     singular = (condition * epsilon(factor) > SINGULAR) | ~jnp.asarray(converged)
     status = Status(jnp.int32(Fault.NONE), jnp.int32(0), condition)

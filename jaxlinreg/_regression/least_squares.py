@@ -11,6 +11,7 @@ from .._base.factor import gram
 from .._base.inputs import Data, as_data, as_inputs, as_parameter, one_or_each, working_dtype
 from .._base.linalg import cholesky, dot, epsilon, invert, solve_precision, squared_norms, whiten
 from .._base.pytree import build, pytree
+from .._base.refine import refined_mean
 from .._base.solve import Featurize, Penalty, Solution, load_chunk, solve
 from .._base.status import Fault, Status
 from ..basis._core import Basis, as_basis, count_features
@@ -143,7 +144,8 @@ def _least_squares(basis: Basis, ridge: Array | None, data: Data, *, axes: Axes)
     dtype, n = working_dtype(data.x, data.y), len(data.y)
     y = data.y.astype(dtype).reshape(n, data.n_outputs)
     with_ones = Data(data.x, jnp.concatenate([y, jnp.ones((n, 1), dtype)], axis=1), data.weight)
-    solution, _, status = solve_ridge(basis, ridge, with_ones, axes)
+    solution, ridges, status = solve_ridge(basis, ridge, with_ones, axes)
+    weights = refined_mean(featurizer(basis, dtype), with_ones, ridges, solution, axes)[:, :-1]
     root, count, residual = invert(solution.factor), solution.count, solution.residual[:-1]
     middle = None if ridge is None else whitened_gram(featurizer(basis, dtype), with_ones, root, axes)
     freedom = count - (len(root) if middle is None else 2 * jnp.trace(middle) - jnp.square(middle).sum())
@@ -152,7 +154,7 @@ def _least_squares(basis: Basis, ridge: Array | None, data: Data, *, axes: Axes)
     weight = jnp.ones(n, dtype) if data.weight is None else data.weight.astype(dtype)
     variation = _variation(y, weight, _spans_a_constant(solution, middle), axes)
     r_squared = jnp.where(variation > 0, 1 - residual / jnp.where(variation > 0, variation, 1), 1)
-    per_output = [data.like_y(a) for a in (solution.mean[:, :-1], noise, jnp.sqrt(residual / count), r_squared)]
+    per_output = [data.like_y(a) for a in (weights, noise, jnp.sqrt(residual / count), r_squared)]
     return (*status.poison(per_output), status.ok, *status.poison((root, middle))), status
 
 

@@ -1,5 +1,6 @@
 """Starting values for tuning: the best α and β for a fixed basis, from its spectrum."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -18,7 +19,7 @@ def noise_floor(small: Compressed) -> Array:
 
 
 def best_precisions(model: Model, small: Compressed, free_alpha: bool, free_beta: bool) -> tuple[Array, Array, Array]:
-    """Return α, β and their log evidence, up to a constant.
+    """Return α, β and their log evidence, less β/2 times the noise floor.
 
     α keeps its proportions between features. Given λ = α/β the evidence costs O(m) and the best β has a closed form,
     so a grid over λ, narrowed three times, finds the global optimum in any units.
@@ -41,12 +42,14 @@ def best_precisions(model: Model, small: Compressed, free_alpha: bool, free_beta
             betas = jnp.full_like(ridge, beta)
         else:
             betas = t * small.count / misfit if free_alpha else 1 / ridge
-        value = (t * (small.count * jnp.log(betas) - jnp.log1p(gain).sum(1)) - betas * misfit) / 2
+        value = (t * (small.count * jnp.log(betas / (2 * jnp.pi)) - jnp.log1p(gain).sum(1)) - betas * misfit) / 2
         return ridge * betas, betas, jnp.where(jnp.isnan(value), -jnp.inf, value)
 
-    def narrow(_: Array, ends: Array) -> Array:
+    def narrow(level: Array, ends: Array) -> Array:
         grid = jnp.linspace(ends[0], ends[1], _GRID, dtype=dtype)
-        best = evaluate(grid)[2].argmax()
+        values, slopes = jax.jvp(lambda grid: evaluate(grid)[2], (grid,), (jnp.ones_like(grid),))
+        # Near the top, rounding hides differences in value long before it hides the slope's sign.
+        best = jnp.where(level == 0, values.argmax(), (slopes[:-1] > 0).sum())
         return jnp.stack([grid[jnp.maximum(best - 1, 0)], grid[jnp.minimum(best + 1, _GRID - 1)]])
 
     if free_alpha or free_beta:

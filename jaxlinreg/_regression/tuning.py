@@ -12,8 +12,9 @@ from jax.flatten_util import ravel_pytree
 from .._base.compress import Compressed, compress
 from .._base.devices import Axes, run
 from .._base.errors import ConvergenceWarning, warn
-from .._base.inputs import Data, as_count, as_data, default_float, is_traced, working_dtype
-from .._base.minimise import Iterate, minimise
+from .._base.inputs import Data, as_count, as_data, as_parameter, default_float, is_traced, working_dtype
+from .._base.linalg import epsilon
+from .._base.minimise import minimise
 from .._base.pytree import pytree, replace
 from .._base.status import Fault, Status
 from ..basis import Identity
@@ -38,6 +39,12 @@ class TuneResult:
     ok: Array
 
 
+@pytree
+class _Settings:
+    max_steps: int
+    width_spread: Array | float
+
+
 def tune(
     model: Model,
     x: Any,
@@ -47,18 +54,23 @@ def tune(
     optimizer: Any = None,
     max_steps: int = 200,
     sample_weight: Any = None,
+    width_spread: Any = None,
 ) -> TuneResult:
     """Maximise the log evidence over the parameters that `trainable` names; by default alpha, beta and every width.
 
     A path such as "basis.width", "basis.bases.0.centers" or "basis.params" selects every array under it. Trainable α
     and β start from the data, and trainable widths from the best of seven multiples of their given values.
     `optimizer` is any optax optimizer, by default L-BFGS; it sees the negative log evidence per observation.
+
+    One width per input overfits a few labels. `width_spread` puts a normal prior, with this standard deviation, on
+    how far each log width moves from the mean move of its basis's widths; 1 is a good value.
     """
     if not isinstance(model, Model):
         raise TypeError(f"Expected a Model; got {type(model).__name__}. For a Posterior, tune its .model on all rows.")
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"Expected an optax optimizer, such as optax.adam(0.1); got {optimizer!r}.")
-    shared, data = (model, as_count(max_steps, "max_steps")), as_data(x, y, sample_weight)
+    spread = jnp.inf if width_spread is None else as_parameter(width_spread, "width_spread", ndim=(0,), must_be="positive")
+    shared, data = (model, _Settings(as_count(max_steps, "max_steps"), spread)), as_data(x, y, sample_weight)
     result, status = run(_tune, shared, (data,), trained=_resolve(model, trainable), optimizer=optimizer)
     status.report()
     if not is_traced(result.converged) and not result.converged:
@@ -104,7 +116,8 @@ def _resolve(model: Model, trainable: Iterable[str] | None) -> tuple[str, ...]:
     return tuple(path for path in paths if path in chosen)
 
 
-def _start(model: Model, data: Data, trained: tuple[str, ...], axes: Axes) -> tuple[Model, Compressed]:
+def _start(model: Model, data: Data, trained: tuple[str, ...], axes: Axes) -> tuple[Model, Compressed, Array]:
+    """The best α, β and multiple of the widths; the compressed data at the given widths; and the log evidence."""
     dtype = working_dtype(data.x, data.y)
     m = len(weights_for(model, data.x.shape[1], dtype).mean)
     widths = {path: leaf for path, leaf in _by_path(model).items() if path in trained and _is(path, "width")}
@@ -118,17 +131,15 @@ def _start(model: Model, data: Data, trained: tuple[str, ...], axes: Axes) -> tu
 
     changes, small, values = lax.map(attempt, jnp.array(_WIDTH_FACTORS if widths else (1,), dtype))
     best_changes = jax.tree.map(lambda stacked: stacked[values.argmax()], changes)
-    return _with(model, best_changes), jax.tree.map(lambda stacked: stacked[0], small)
+    return _with(model, best_changes), jax.tree.map(lambda stacked: stacked[0], small), values.max()
 
 
-def _tune(
-    model: Model, max_steps: Array, data: Data, *, axes: Axes, trained: tuple[str, ...], optimizer: Any
-) -> tuple[TuneResult, Status]:
-    dtype = working_dtype(data.x, data.y)
-    given = weights_for(model, data.x.shape[1], dtype).status
-    first, small = _start(model, data, trained, axes)
-    starts, floor = {path: _by_path(first)[path] for path in trained}, noise_floor(small)
-    size = small.count * data.n_outputs
+def _descend(
+    first: Model, data: Data, small: Compressed, settings: _Settings, trained: tuple[str, ...], optimizer: Any, axes: Axes
+) -> tuple[Model, Array, Array, Array]:
+    """Return the tuned model, its log evidence less the noise floor's part, whether it converged, and the steps."""
+    dtype, starts = small.rows.dtype, {path: _by_path(first)[path] for path in trained}
+    size, floor = small.count * data.n_outputs, noise_floor(small)
     # The optimizer moves an offset from the start, in the default precision because optax's state assumes it.
     origin, unravel = ravel_pytree({path: jnp.zeros(jnp.shape(leaf), default_float()) for path, leaf in starts.items()})
 
@@ -140,28 +151,50 @@ def _tune(
 
         return _with(first, {path: moved(path, offset) for path, offset in unravel(point).items()})
 
-    def loss(point: Array) -> tuple[Array, Status]:
+    def disparity(point: Array) -> Array:
+        """−log of the prior that keeps the widths of one basis in their given proportions."""
+        offsets = [offset for path, offset in unravel(point).items() if _is(path, "width")]
+        squares = sum((jnp.square(offset - offset.mean()).sum() for offset in offsets), jnp.zeros((), point.dtype))
+        return (squares / (2 * jnp.square(settings.width_spread))).astype(dtype)
+
+    def loss(point: Array) -> Array:
         # The mean of equal values changes nothing, but its transpose adds up the devices' gradients.
-        candidate = model_at(lax.pmean(point, axes) if axes else point)
+        point = lax.pmean(point, axes) if axes else point
+        candidate = model_at(point)
         beta = candidate.beta.astype(dtype)
         if any(path.startswith("basis.") for path in trained):
             value, _, status = evidence_and_count(candidate, data, axes)
         else:
             summary = Data(small.rows, small.targets, None)
             value, count, status = evidence_and_count(replace(candidate, basis=Identity()), summary, ())
-            value += (data.n_outputs * (small.count - count) * jnp.log(beta / (2 * jnp.pi)) - beta * small.rest.sum()) / 2
-        value = jnp.where(jnp.isfinite(value), status.poison(value - beta * floor / 2), jnp.nan)
-        return (-value / size).astype(point.dtype), status
+            missing = data.n_outputs * (small.count - count)
+            value += (missing * jnp.log(beta / (2 * jnp.pi)) - beta * small.rest.sum()) / 2
+        value = jnp.where(jnp.isfinite(value), status.poison(value - beta * floor / 2 - disparity(point)), jnp.nan)
+        return (-value / size).astype(point.dtype)
 
-    (value, status), gradient = jax.value_and_grad(loss, has_aux=True)(origin)
-    start = Iterate(origin, value, gradient)
-    status = given.then(small.status).then(status).flag(~start.finite, Fault.BAD_START)
+    def noise(value: Array) -> Array:
+        return jnp.maximum((1e-6 / size).astype(value.dtype), 8 * epsilon(size) * (1 + jnp.abs(value)))
+
     # Stop at a gain of a millionth of a nat, or at what rounding lets the value and its gradient show.
-    eps = float(jnp.finfo(dtype).eps)
-    tolerance = jnp.maximum(1e-5 / size, 100 * eps).astype(value.dtype)
-    noise = jnp.maximum((1e-6 / size).astype(value.dtype), 8 * eps * (1 + jnp.abs(value)))
-    best, converged, steps = minimise(lambda point: loss(point)[0], start, optimizer, max_steps, tolerance, noise)
-    tuned = model_at(best.point)
-    evidence = -best.value.astype(dtype) * size + tuned.beta.astype(dtype) * floor / 2
+    tolerance = jnp.maximum(1e-5 / size, 100 * epsilon(size)).astype(origin.dtype)
+    best, converged, steps = minimise(loss, origin, optimizer, settings.max_steps, tolerance, noise)
+    value = jnp.where(best.finite, disparity(best.point) - best.value.astype(dtype) * size, jnp.nan)
+    return model_at(best.point), value, converged, steps
+
+
+def _tune(
+    model: Model, settings: _Settings, data: Data, *, axes: Axes, trained: tuple[str, ...], optimizer: Any
+) -> tuple[TuneResult, Status]:
+    dtype = working_dtype(data.x, data.y)
+    given = weights_for(model, data.x.shape[1], dtype)
+    tuned, small, value = _start(model, data, trained, axes)
+    status = (given.status if "alpha" in trained else given.proper()[1]).then(small.status)
+    if optimizer is None and set(trained) <= ({"beta"} if model.alpha.ndim else {"alpha", "beta"}):
+        # The start is then the global optimum, and no optimizer need be compiled.
+        converged, steps = jnp.bool(True), jnp.int32(0)
+    else:
+        tuned, value, converged, steps = _descend(tuned, data, small, settings, trained, optimizer, axes)
+    status = status.flag(~jnp.isfinite(value), Fault.BAD_START)
+    evidence = value + tuned.beta.astype(dtype) * noise_floor(small) / 2
     tuned = _with(tuned, status.poison({path: _by_path(tuned)[path] for path in trained}))
     return TuneResult(tuned, status.poison(evidence), converged & status.ok, steps, status.ok), status

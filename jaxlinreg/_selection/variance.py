@@ -129,7 +129,7 @@ def select_by_variance(
         scores, peak, since, progress, status, _ = carry
         count = progress.picks.count
         # The factor gives scores for the price of about m picks' drops, and loses no digits.
-        stale = (count == began) | (count - since + BLOCK > 0.9 * pool.m)
+        stale = (count == began) | (count - since + BLOCK > 9 * pool.m // 10)
         stale |= progress.picks.scores[count - 1] < 4 * peak / fall
 
         def lowered() -> Array:
