@@ -5,6 +5,10 @@ import numpy as np
 import pytest
 
 os.environ["MPLBACKEND"] = "Agg"
+# The suite's time is nearly all compilation. The examples and the command run in their own processes, without this.
+PLAIN_ENVIRONMENT = dict(os.environ)
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+jax.config.update("jax_num_cpu_devices", 4)
 
 
 @pytest.fixture(params=["float32", "float64"])

@@ -48,7 +48,7 @@ def update(belief: Belief, data: Data) -> tuple[Posterior, Status]:
     return Posterior(model_of(belief), mean, factor, ok), status
 
 
-def _prior_for(belief: Belief, data: Data) -> Weights:
+def prior_for(belief: Belief, data: Data) -> Weights:
     if isinstance(belief, Posterior) and belief.mean.shape[1:] != data.y.shape[1:]:
         expected = (len(data.y), *belief.mean.shape[1:])
         raise ValueError(f"Expected y of shape {expected}, with the posterior's outputs; got {data.y.shape}.")
@@ -72,7 +72,7 @@ def _add_one_row(belief: Posterior, prior: Weights, data: Data) -> tuple[Array, 
 
 
 def condition_kernel(belief: Belief, data: Data, *, axes: Axes) -> tuple[tuple[Array, Array, Array], Status]:
-    prior = _prior_for(belief, data)
+    prior = prior_for(belief, data)
     if isinstance(belief, Posterior) and len(data.x) == 1 and not axes:
         mean, factor, status = _add_one_row(belief, prior, data)
     else:
@@ -89,7 +89,7 @@ def evidence_kernel(belief: Belief, data: Data, *, axes: Axes) -> tuple[Array, S
 
 def evidence_and_count(belief: Belief, data: Data, axes: Axes) -> tuple[Array, Array, Status]:
     """The log evidence and the total weight of the rows."""
-    prior = _prior_for(belief, data)
+    prior = prior_for(belief, data)
     prior_factor, status = prior.proper()
     solution = _solve(belief, prior, data, axes)
     shrinkage = 2 * jnp.log(jnp.diagonal(solution.factor) * jnp.sqrt(prior.beta) / jnp.diagonal(prior_factor)).sum()

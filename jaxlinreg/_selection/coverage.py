@@ -19,6 +19,7 @@ from .pool import Picks, Pool
 from .ranking import Leader, shortlist
 
 LIKELY = 32
+NEARER_ULPS = 64
 
 
 @pytree
@@ -30,7 +31,7 @@ class Clusters:
 
     def nearer(self, distance: Array, centre: Array, first: Any) -> "Clusters":
         """Move rows to a new centre. At equal distances, to rounding, the earlier centre keeps them."""
-        moves = first | (distance < (1 - 64 * epsilon(distance)) * self.distance)
+        moves = first | (distance < (1 - NEARER_ULPS * epsilon(distance)) * self.distance)
         return Clusters(jnp.where(moves, distance, self.distance), jnp.where(moves, centre, self.centre))
 
 
@@ -57,7 +58,7 @@ def first_clusters(pool: Pool, given: Array | None) -> tuple[Clusters, Array, St
         def closer(clusters: Clusters, chunk: Array, _: Any, start: Array) -> Clusters:
             distances = _distances(phi, pool.features(chunk), origin)
             best = distances.min(1, keepdims=True)
-            nearest = (distances <= best * (1 + 64 * epsilon(phi))).argmax(1).astype(jnp.int32)
+            nearest = (distances <= best * (1 + NEARER_ULPS * epsilon(phi))).argmax(1).astype(jnp.int32)
             return clusters.nearer(best[:, 0], start + nearest, start == 0)
 
         alone = Clusters(squared_norms(phi), jnp.zeros(len(phi), jnp.int32))

@@ -1,0 +1,6 @@
+"""Checks on the two dangers of active selection: picks that are invalid inputs, and a model that is wrong."""
+
+from ._backtest import Backtest, backtest
+from ._outliers import outliers
+
+__all__ = ["Backtest", "backtest", "outliers"]

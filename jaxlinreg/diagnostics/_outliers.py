@@ -1,0 +1,76 @@
+"""Robust distances from the bulk of a pool. This runs in NumPy, a slice at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._base.inputs import as_parameter
+from .._base.sources import Source
+
+SAMPLE_ROWS = 20_000
+MAX_COLUMNS = 4096
+# The standard deviation of a normal vector's length, in any dimension.
+_NORMAL_SPREAD = 0.5**0.5
+_MAD_TO_DEVIATION = 1.4826
+
+
+def outliers(pool: Any, *, threshold: float = 8.0) -> np.ndarray:
+    """One boolean per row: True for a row far from the rest, or with a NaN or an infinity. Pass `mask=~flags`.
+
+    A row is far if its Mahalanobis distance is more than `threshold` robust deviations above the median distance.
+    The mean and covariance come from the central half of the rows, so a cluster of outliers cannot hide itself.
+    Constant columns are ignored, and a rare level of a one-hot column is no outlier. A pool of more than 20,000 rows
+    is judged against a fixed random sample of that many. It may be on disk, as for `stream`.
+
+    >>> jlr.diagnostics.outliers([1.0, 2.0, 3.0, 2.5, 1.5, 90.0]).tolist()
+    [False, False, False, False, False, True]
+    """
+    source = Source(pool, "pool")
+    threshold = float(as_parameter(threshold, "threshold", ndim=(0,), must_be="positive"))
+    n, d = source.shape
+    if d > MAX_COLUMNS:
+        raise ValueError(f"The pool has {d:,} columns; the limit for outliers is {MAX_COLUMNS:,}.")
+    size = max(1, 2**22 // d)
+    starts, drawn = range(0, n, size), np.sort(np.random.RandomState(0).permutation(n)[:SAMPLE_ROWS])
+    parts = [source.read(i, i + size)[drawn[(drawn >= i) & (drawn < i + size)] - i] for i in starts]
+    sample = np.concatenate([np.zeros((0, d)), *parts], dtype=float)
+    sample = sample[np.isfinite(sample).all(1)]
+    if len(sample) == 0:
+        return np.ones(n, bool)
+    with np.errstate(invalid="ignore", over="ignore"):
+        distance, limit = _fit(sample, threshold)
+        return np.concatenate([~(distance(source.read(i, i + size).astype(float)) <= limit) for i in starts])
+
+
+def _fit(sample: np.ndarray, threshold: float) -> tuple[Callable[[np.ndarray], np.ndarray], float]:
+    """Return the distance function and the largest distance of an ordinary row."""
+    centre = np.quantile(sample, 0.5, axis=0, method="lower")
+    deviations = np.abs(sample - centre)
+    tied = deviations <= 1e-12 * np.abs(centre)
+    # Leaving out the ties gives a one-hot column the scale of its step, where the plain MAD would be zero.
+    typical = np.ma.median(np.ma.masked_array(deviations, tied), axis=0)
+    scale = _MAD_TO_DEVIATION * np.ma.filled(typical, np.inf)
+    standard = (sample - centre) / scale
+
+    def distance_from(core: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        mean = core.mean(0)
+        # A floor under the variances, for columns that are mostly one value and for cores with few rows.
+        floor = 1e-3 + tied.mean(0) + min(1, 4 * core.shape[1] / len(core))
+        root = np.linalg.inv(np.linalg.cholesky((core - mean).T @ (core - mean) / len(core) + np.diag(floor))).T
+        return lambda rows: np.linalg.norm(((rows - centre) / scale - mean) @ root, axis=1)
+
+    def limit_of(distances: np.ndarray) -> float:
+        middle = np.median(distances)
+        return middle + threshold * max(_MAD_TO_DEVIATION * np.median(np.abs(distances - middle)), _NORMAL_SPREAD)
+
+    distances = np.linalg.norm(standard, axis=1)
+    for _ in range(3):  # concentrate on the central half
+        core = distances <= np.median(distances)
+        distance = distance_from(standard[core])
+        distances = distance(sample)
+    # Let ordinary rows back in until no more come. A long tail gets in step by step; a cluster beyond a gap does not.
+    while ((grown := core | (distances <= limit_of(distances))) != core).any():
+        core, distance = grown, distance_from(standard[grown])
+        distances = distance(sample)
+    return distance, limit_of(distances)

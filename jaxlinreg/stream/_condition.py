@@ -1,0 +1,136 @@
+"""Conditioning on a stream: each chunk shrinks to m rows, and those are merged in float64."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._base.compress import Compressed, compress
+from .._base.devices import Axes, run
+from .._base.inputs import Data, as_data, host_array
+from .._base.pytree import replace
+from .._base.sources import Source
+from .._base.status import Fault
+from .._regression import conditioning
+from .._regression.beliefs import Belief, Posterior, check_belief, featurizer, model_of
+from ..basis import Identity
+from ._passes import one_ahead, rows_per_chunk
+from ._progress import counting
+
+Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+def condition(
+    belief: Belief,
+    x: Any,
+    y: Any = None,
+    *,
+    sample_weight: Any = None,
+    chunk_size: int | None = None,
+    progress: Any = False,
+) -> Posterior:
+    """`jaxlinreg.condition` in one pass over the sources x and y.
+
+    With y left out, x is an iterable of (x, y) or (x, y, sample_weight) batches of any sizes.
+    """
+    check_belief(belief)
+    if y is not None:
+        total, batches = _slices(x, y, sample_weight, chunk_size)
+    elif hasattr(x, "shape") or not isinstance(x, Iterable):
+        raise TypeError("Expected y beside x, or an iterable of (x, y) batches in place of both.")
+    elif sample_weight is not None:
+        raise ValueError("With an iterable, give the weights in its batches, as (x, y, sample_weight).")
+    else:
+        total, batches = None, _checked(x)
+
+    def launch(chunk: tuple[int, Batch]) -> Compressed:
+        return run(_compress, (belief,), (as_data(*chunk[1]),))
+
+    done, merged = 0, []
+    with counting(progress, total) as counter:
+        counter.start_pass()
+        for (count, batch), small in one_ahead(_equal_chunks(batches, chunk_size), launch):
+            if small.status.fault != int(Fault.NO_EVIDENCE):
+                small.status.report(first_row=done, quiet=True)
+            block = np.column_stack([small.rows, small.targets]).astype(float)
+            merged = [np.linalg.qr(np.concatenate([*merged, block]), mode="r")]
+            done, one_output = done + count, batch[1].ndim == 1
+            counter.update(rows=done)
+    if not merged:
+        raise ValueError("Expected at least one labelled row; the stream has none.")
+    rows, targets = np.split(merged[0].astype(small.rows.dtype), [small.rows.shape[1]], axis=1)
+    bare = replace(model_of(belief), basis=Identity())
+    bare_belief = replace(belief, model=bare) if isinstance(belief, Posterior) else bare
+    posterior = conditioning.condition(bare_belief, rows, targets[:, 0] if one_output else targets)
+    return replace(posterior, model=model_of(belief))
+
+
+def _compress(belief: Belief, data: Data, *, axes: Axes) -> Compressed:
+    mean = conditioning.prior_for(belief, data).mean
+    return compress(featurizer(model_of(belief).basis, mean.dtype), data, len(mean), mean.dtype, axes)
+
+
+def _slices(x: Any, y: Any, sample_weight: Any, chunk_size: int | None) -> tuple[int, Iterator[Batch]]:
+    inputs, targets = Source(x, "x"), Source(y, "y")
+    n, weight = inputs.shape[0], 1.0 if sample_weight is None else sample_weight
+    weights = Source(np.broadcast_to(weight, n) if np.ndim(weight) == 0 else weight, "sample_weight")
+    if targets.shape[0] != n or weights.shape != (n, 1):
+        raise ValueError(
+            f"Expected y and sample_weight with one row per row of x ({n}); "
+            f"got shapes {targets.given_shape} and {weights.given_shape}."
+        )
+    size = rows_per_chunk(chunk_size, inputs.read(0, 1))
+
+    def batch(start: int) -> Batch:
+        x, y, weight = (source.read(start, start + size) for source in (inputs, targets, weights))
+        return x, y.reshape(-1, *targets.given_shape[1:]), weight[:, 0]
+
+    return n, map(batch, range(0, n, size))
+
+
+def _checked(batches: Iterable[Any]) -> Iterator[Batch]:
+    first, row = None, 0
+    for number, batch in enumerate(batches):
+        where = f"batch {number} (from row {row})"
+        if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
+            raise TypeError(f"Expected (x, y) or (x, y, sample_weight) as {where}; got {type(batch).__name__}.")
+        x, y, weight = (host_array(part, where) for part in (*batch, 1.0)[:3])
+        if x.ndim not in (1, 2) or y.ndim not in (1, 2) or len(y) != len(x) or weight.shape not in ((), (len(x),)):
+            raise ValueError(
+                f"Expected x (n, d), y (n,) or (n, t), and sample_weight (n,) in {where}; "
+                f"got shapes {x.shape}, {y.shape} and {weight.shape}."
+            )
+        x = x[:, None] if x.ndim == 1 else x
+        first = first or (x.shape[1], y.shape[1:])
+        if (x.shape[1], y.shape[1:]) != first:
+            raise ValueError(
+                f"Expected x with {first[0]} columns and y of shape {(len(y), *first[1])} in {where}, like the "
+                f"first batch; got shapes {x.shape} and {y.shape}."
+            )
+        row += len(x)
+        yield x, y, np.broadcast_to(weight, len(x))
+
+
+def _equal_chunks(batches: Iterator[Batch], chunk_size: int | None) -> Iterator[tuple[int, Batch]]:
+    """Regroup batches so that one compilation serves them all. Yields the number of real rows, and the chunk."""
+    if (first := next(batches, None)) is None:
+        return
+    size, held, count, several = rows_per_chunk(chunk_size, first[0]), [], 0, False
+
+    def joined(padding: int) -> Batch:
+        filler = tuple(np.zeros((padding, *part.shape[1:]), part.dtype) for part in held[0])
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *held, filler)
+
+    for batch in itertools.chain([first], batches):
+        start = 0
+        while start < len(batch[0]):
+            # A copy, since an iterable may reuse its buffers.
+            held.append(tuple(np.array(part[start : start + size - count]) for part in batch))
+            start, count = start + len(held[-1][0]), count + len(held[-1][0])
+            if count == size:
+                yield count, joined(0)
+                held, count, several = [], 0, True
+    if count:
+        yield count, joined(size - count if several else 0)
