@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 os.environ["MPLBACKEND"] = "Agg"
+os.environ["SCIPY_ARRAY_API"] = "1"  # or scikit-learn skips one of its checks
 # The suite's time is nearly all compilation. The examples and the command run in their own processes, without this.
 PLAIN_ENVIRONMENT = dict(os.environ)
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")

@@ -1,0 +1,104 @@
+"""Pictures of fits and selections. It needs the `plot` extra. Each function draws on `ax`, or on a new figure."""
+
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+
+import jaxlinreg as jlr
+
+__all__ = ["backtest", "predictive", "selection", "weights"]
+
+_MAX_DOTS = 20_000
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return plt.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def predictive(belief_or_fit: Any, x: Any, *, data: tuple[Any, Any] | None = None, ax: Axes | None = None) -> Axes:
+    """The mean over scalar inputs x, with bands of two standard deviations: dark for the function, light with noise.
+
+    `data` is an (x, y) pair to draw as dots.
+    """
+    x = np.asarray(x)
+    if x.shape[1:] not in ((), (1,)):
+        raise ValueError(f"Expected scalar inputs, of shape (n,), to plot against; got {x.shape}.")
+    x = np.sort(x.ravel())
+    prediction, ax = jlr.predict(belief_or_fit, x), _axes(ax)
+    parts = (np.reshape(part, (len(x), -1)).T for part in (prediction.mean, prediction.latent_variance, prediction.variance))
+    for mean, *variances in zip(*parts, strict=True):
+        colour = ax.plot(x, mean)[0].get_color()
+        for variance, opacity in zip(variances, (0.25, 0.12), strict=True):
+            ax.fill_between(x, mean - 2 * variance**0.5, mean + 2 * variance**0.5, color=colour, alpha=opacity, lw=0)
+    if data is not None:
+        ax.plot(*map(np.asarray, data), "o", color="black", markersize=4)
+    ax.set(xlabel="x", ylabel="y")
+    return ax
+
+
+def weights(result: Any, *, ax: Axes | None = None) -> Axes:
+    """The weights of a Posterior, a LeastSquaresFit, a Gaussian or a RidgePath, for one output.
+
+    Two weights get ellipses at one, two and three standard deviations, and any other number get bars of two.
+    A RidgePath gets a line for each weight.
+    """
+    if not isinstance(result, jlr.Posterior | jlr.LeastSquaresFit | jlr.gaussian.Gaussian | jlr.RidgePath):
+        raise TypeError(f"Expected a Posterior, a fit, a Gaussian or a RidgePath; got {type(result).__name__}.")
+    mean = np.asarray(result.weights if isinstance(result, jlr.LeastSquaresFit | jlr.RidgePath) else result.mean)
+    if mean.ndim != 1 + isinstance(result, jlr.RidgePath):
+        raise ValueError(f"Expected the weights of one output; got shape {mean.shape}.")
+    ax = _axes(ax)
+    if isinstance(result, jlr.RidgePath):
+        ridges = np.asarray(result.ridges)
+        ax.plot(np.sort(ridges), mean[ridges.argsort()])
+        ax.set(xscale="log", xlabel="ridge", ylabel="weight")
+    elif len(mean) == 2:
+        angles, (values, vectors) = np.linspace(0, 2 * np.pi, 200), np.linalg.eigh(result.covariance)
+        circle = (vectors * np.sqrt(np.maximum(values, 0))) @ np.stack([np.cos(angles), np.sin(angles)])
+        for radius in (1, 2, 3):
+            ax.fill(*(mean[:, None] + radius * circle), color="C0", alpha=0.22, lw=0)
+        ax.set(xlabel="weight 0", ylabel="weight 1")
+    else:
+        ax.errorbar(np.arange(len(mean)), mean, 2 * np.sqrt(np.diagonal(result.covariance)), fmt="o")
+        ax.axhline(0, color="grey", lw=0.8)
+        ax.set(xlabel="feature", ylabel="weight")
+    return ax
+
+
+def selection(
+    pool: Any, picks: Any, *, labelled: Any = None, columns: tuple[int, int] = (0, 1), ax: Axes | None = None
+) -> Axes:
+    """A Selection, or row numbers, among the pool and the `labelled` inputs, in two of the columns.
+
+    With one column the height is the order of the picks. At most 20,000 evenly spaced rows of the pool are drawn.
+    """
+    pool, indices, ax = np.asarray(pool), np.asarray(getattr(picks, "indices", picks)), _axes(ax)
+    scalar = pool.shape[1:] in ((), (1,))
+
+    def place(rows: np.ndarray, heights: Any = 0) -> tuple[np.ndarray, np.ndarray]:
+        if scalar:
+            return rows.ravel(), np.broadcast_to(heights, len(rows))
+        return rows[:, columns[0]], rows[:, columns[1]]
+
+    ax.scatter(*place(pool[:: -(-len(pool) // _MAX_DOTS)]), s=6, color="0.8", lw=0, label="pool")
+    if labelled is not None:
+        ax.scatter(*place(np.asarray(labelled)), s=22, color="black", marker="x", lw=1, label="labelled")
+    ax.scatter(*place(pool[indices], 1 + np.arange(len(indices))), s=30, color="C3", edgecolor="white", label="picked")
+    ax.set(xlabel=f"input {columns[0]}", ylabel="pick" if scalar else f"input {columns[1]}")
+    ax.legend()
+    return ax
+
+
+def backtest(result: "jlr.diagnostics.Backtest", *, relative: bool = True, ax: Axes | None = None) -> Axes:
+    """Each criterion's error relative to random, with its 95% interval; or the mean learning curves themselves."""
+    ax = _axes(ax)
+    for name, errors in result.errors.items():
+        style: dict[str, Any] = {"color": "grey", "ls": "--"} if name == "random" else {"marker": "o"}
+        line = ax.plot(result.n_labels, result.relative[name] if relative else errors.mean(0), label=name, **style)[0]
+        if relative:
+            ax.fill_between(result.n_labels, *result.interval[name].T, color=line.get_color(), alpha=0.15, lw=0)
+    ax.set(xlabel="labels", ylabel="test error relative to random" if relative else "test error (RMS)")
+    ax.legend()
+    return ax

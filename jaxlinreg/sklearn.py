@@ -1,0 +1,156 @@
+"""A scikit-learn estimator. It needs the `sklearn` extra."""
+
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+import jaxlinreg as jlr
+from jaxlinreg.basis import Concat, Constant, Function, Identity
+
+__all__ = ["BayesianRegressor"]
+
+_SLICE_ROWS = 4096
+
+
+class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
+    """Bayesian linear regression on a basis, by default the inputs themselves.
+
+    `alpha` and `beta` are the precisions of the weights and of the noise, both scalars; None tunes them by the
+    evidence. `tune_widths` does so for the basis's widths. The intercept has a flat prior, and its uncertainty is part
+    of every prediction's. Several outputs share alpha and beta. `dtype` is "float64" or "float32".
+
+    After fitting it has `coef_` (one per feature), `intercept_`, `alpha_`, `beta_` and `posterior_`, a Posterior whose
+    first weight is the intercept. BayesianRidge calls `alpha_` and `beta_` `lambda_` and `alpha_`.
+    """
+
+    def __init__(
+        self,
+        basis: Any = None,
+        *,
+        alpha: float | None = None,
+        beta: float | None = None,
+        fit_intercept: bool = True,
+        tune_widths: bool = True,
+        dtype: str = "float64",
+    ) -> None:
+        self.basis = basis
+        self.alpha = alpha
+        self.beta = beta
+        self.fit_intercept = fit_intercept
+        self.tune_widths = tune_widths
+        self.dtype = dtype
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Tune, then condition. `sample_weight` counts repeats of a row."""
+        with self._precision():
+            x, y, weight = self._labelled(X, y, sample_weight, reset=True)
+            if not weight.any():
+                raise ValueError("Expected at least one positive sample_weight; all weights are zero.")
+            model = self._tuned(x, y, weight)
+            self.alpha_, self.beta_ = float(model.alpha), float(model.beta)
+            if self.fit_intercept:
+                alpha = np.append(0, np.full(model.basis(x[:1]).shape[1], self.alpha_))
+                model = jlr.Model(Concat(Constant(), model.basis), alpha=alpha, beta=self.beta_)
+            return self._keep(jlr.condition(model, x, y, sample_weight=weight))
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Add rows exactly. The first call is `fit`, and later ones keep the hyperparameters that it tuned."""
+        if not hasattr(self, "posterior_"):
+            return self.fit(X, y, sample_weight)
+        with self._precision():
+            x, y, weight = self._labelled(X, y, sample_weight, reset=False)
+            return self._keep(jlr.condition(self.posterior_, x, y, sample_weight=weight))
+
+    def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
+        """The mean, and if asked the standard deviation or the (n, n) covariance of new labels, noise included.
+
+        With t outputs each has a last axis of length t.
+        """
+        if return_std and return_cov:
+            raise ValueError("Expected at most one of return_std and return_cov; got both.")
+        x = self._inputs(X)
+        with self._precision():
+            prediction = jax.tree.map(lambda a: np.array(a)[: len(x)], jlr.predict(self.posterior_, _padded(x)))
+            if not return_cov:
+                return (prediction.mean, np.sqrt(prediction.variance)) if return_std else prediction.mean
+            whitened = np.linalg.solve(self.posterior_.factor.T, np.asarray(self.posterior_.model.basis(x)).T)
+        covariance = whitened.T @ whitened + np.eye(len(x), dtype=x.dtype) / self.beta_
+        outputs = prediction.mean.shape[1:]
+        return prediction.mean, np.stack([covariance] * outputs[0], axis=-1) if outputs else covariance
+
+    def select(self, X: Any, k: int, *, pending: Any = None, **options: Any) -> np.ndarray:
+        """The positions of the k rows of X to label next. The options are those of `jaxlinreg.select`."""
+        x, pending = self._inputs(X), None if pending is None or len(pending) == 0 else self._inputs(pending)
+        with self._precision():
+            return np.array(jlr.select(self.posterior_, x, k, pending=pending, **options).indices)
+
+    def _precision(self) -> Any:
+        if self.dtype not in ("float64", "float32"):
+            raise ValueError(f"Expected dtype 'float64' or 'float32'; got {self.dtype!r}.")
+        return jax.enable_x64(self.dtype == "float64")
+
+    def _inputs(self, X: Any) -> np.ndarray:
+        check_is_fitted(self, "posterior_")
+        return validate_data(self, X, dtype=self.dtype, reset=False)
+
+    def _labelled(self, X: Any, y: Any, sample_weight: Any, reset: bool) -> tuple[np.ndarray, ...]:
+        x, y = validate_data(self, X, y, dtype=self.dtype, multi_output=True, y_numeric=True, reset=reset)
+        weight = 1.0 if sample_weight is None else sample_weight
+        weight = np.full(len(x), weight) if np.isscalar(weight) else weight
+        weight = check_array(weight, dtype=self.dtype, ensure_2d=False, input_name="sample_weight")
+        if weight.shape != (len(x),) or (weight < 0).any():
+            raise ValueError(f"Expected sample_weight of shape ({len(x)},) with no negative entry; got {weight.shape}.")
+        x, y = _padded(x), _padded(y.astype(self.dtype))
+        return x, y, np.pad(weight, (0, len(x) - len(weight)))
+
+    def _tuned(self, x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> "jlr.Model":
+        given = {name: value for name, value in (("alpha", self.alpha), ("beta", self.beta)) if value is not None}
+        if any(np.ndim(value) for value in given.values()):
+            raise ValueError(f"Expected a scalar or None for alpha and beta; got {given}.")
+        model = jlr.Model(Identity() if self.basis is None else self.basis, **given)
+        free = [name for name in ("alpha", "beta") if name not in given]
+        if self.fit_intercept:
+            y = y - np.average(y, 0, weight)
+        if self.tune_widths and _widths(model):
+            wide = jlr.Model(Concat(model.basis, *[Constant()] * bool(self.fit_intercept)), **given)
+            tuned = jlr.tune(wide, x, y, sample_weight=weight, trainable=free + _widths(wide)).model
+            model = jlr.Model(tuned.basis.bases[0], **given)  # type: ignore[attr-defined]
+        if not free:
+            return model
+        if np.count_nonzero(weight) == 1 and self.fit_intercept:
+            raise ValueError("Cannot tune on 1 sample. Give more rows, or set alpha and beta.")
+        basis, share = model.basis, 1.0
+        if self.fit_intercept:
+            # Integrating out a flat intercept centres the features and takes one from the number of rows.
+            slices = [slice(start, start + _SLICE_ROWS) for start in range(0, len(x), _SLICE_ROWS)]
+            mean = sum(weight[rows] @ np.asarray(basis(x[rows])) for rows in slices) / weight.sum()
+            basis, share = Function(_centred, (basis, mean)), max(1 - 1 / float(weight.sum()), 0.5)
+        start = jlr.Model(basis, alpha=model.alpha, beta=model.beta / share)
+        tuned = jlr.tune(start, x, y, sample_weight=weight * share, trainable=free).model
+        return jlr.Model(model.basis, alpha=tuned.alpha, beta=tuned.beta * share)
+
+    def _keep(self, posterior: "jlr.Posterior") -> Self:
+        # NumPy arrays stay float64 through pickling, whatever JAX's setting is then.
+        self.posterior_ = jax.tree.map(np.array, posterior)
+        mean = self.posterior_.mean
+        self.intercept_ = mean[0] if self.fit_intercept else 0 * mean[0]
+        self.coef_ = (mean[1:] if self.fit_intercept else mean).T
+        return self
+
+
+def _centred(params: tuple[Any, Any], x: Any) -> Any:
+    return params[0](x) - params[1]
+
+
+def _widths(model: "jlr.Model") -> list[str]:
+    paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(model)]
+    return [path for path in paths if path.endswith(".width") and ".params." not in path]
+
+
+def _padded(rows: np.ndarray) -> np.ndarray:
+    """Repeat the first row up to a round count, so that folds and batches of nearby sizes share a compilation."""
+    step = max(256, 2 ** (len(rows).bit_length() - 5))
+    return np.concatenate([rows, np.repeat(rows[:1], -len(rows) % step, axis=0)])
