@@ -1,0 +1,105 @@
+"""The command's flags."""
+
+import argparse
+from collections.abc import Callable, Sequence
+
+import jaxlinreg as jlr
+
+CRITERIA = ("i-optimal", "variance", "d-optimal", "a-optimal", "coverage")
+POLYNOMIALS = ("quadratic", "interactions", "linear")
+BASES = ("smooth", "linear", "quadratic")
+
+
+def _integer(minimum: int, maximum: int = 2**31 - 1) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not minimum <= int(text) <= maximum:
+            raise argparse.ArgumentTypeError(f"expected {minimum} to {maximum:,}; got {text}")
+        return int(text)
+
+    return integer
+
+
+def _add_reading(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading tables", "Each applies to every table, or to one as FILE=VALUE.")
+    for flag, value, text in (
+        ("--skip-rows", "N", "lines above the header"),
+        ("--unit-rows", "N", "rows of units below the header"),
+        ("--delimiter", "CHAR", "default: whichever of comma, semicolon, tab and | fits"),
+        ("--decimal", "CHAR", "the decimal mark (default: .)"),
+        ("--thousands", "CHAR", "the thousands separator (default: none)"),
+        ("--encoding", "NAME", "such as cp1252 or utf-16 (default: utf-8)"),
+        ("--sheet", "NAME", "the worksheet, if there are several"),
+    ):
+        group.add_argument(flag, action="append", default=[], metavar=value, help=text)
+    parser.add_argument("--float32", action="store_true", help="compute in float32, not float64")
+
+
+def _add_columns(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("choosing columns", "Each takes names separated by commas, and may be repeated.")
+    for flag, text in (
+        ("--columns", "the inputs (default: all but the target, identifiers and notes)"),
+        ("--ignore", "columns that are not inputs"),
+        ("--categorical", "inputs whose values are levels, even if they look like numbers or identifiers"),
+    ):
+        group.add_argument(flag, action="append", default=[], metavar="NAMES", help=text)
+    parser.add_argument("--seed", type=_integer(0), default=0, help="the same seed gives the same output (default: 0)")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    # With no abbreviations, a new flag can never break a script.
+    parser = argparse.ArgumentParser(
+        "jaxlinreg",
+        description="Choose the next experiments. Tables are CSV, TSV, xlsx, Parquet or .npy.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"jaxlinreg {jlr.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, text: str, output: str = "a .csv, .tsv or .xlsx file (default: standard output)") -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=f"{text.capitalize()}.", allow_abbrev=False)
+        sub.add_argument("-o", "--output", metavar="FILE", help=output)
+        sub.add_argument("--plot", metavar="FILE", help="also draw a picture: .png, .svg or .pdf")
+        return sub
+
+    select = command("select", "say which candidates to run next")
+    select.add_argument("--pool", required=True, metavar="FILE", help="the candidates")
+    select.add_argument("--labelled", metavar="FILE", help="past runs; one with an empty target is pending")
+    select.add_argument("--target", metavar="NAME", help="the measured column of the past runs")
+    select.add_argument("-k", type=_integer(1), required=True, help="how many to pick")
+    select.add_argument("--criterion", choices=CRITERIA, help="default: i-optimal, or variance for a streamed pool")
+    select.add_argument("--repeats", action="store_true", help="allow candidates that are already run or picked")
+    select.add_argument("--skip-outliers", action="store_true", help="never pick a candidate far from all the others")
+
+    fit = command("fit", "fit a model to past runs and summarise it", "save the model here, for predict")
+
+    predict = command("predict", "predict new rows with a saved model")
+    predict.add_argument("model", help="a file written by fit -o")
+    predict.add_argument("table", help="the rows to predict")
+
+    design = command("design", "plan a set of runs that best determines a polynomial model")
+    source = design.add_mutually_exclusive_group(required=True)
+    source.add_argument("--factor", action="append", metavar="NAME=VALUES", help="LOW:HIGH, or levels A,B,C; repeat it")
+    source.add_argument("--candidates", metavar="FILE", help="a table of the possible runs")
+    design.add_argument("-n", type=_integer(1, 10_000), required=True, help="how many new runs")
+    design.add_argument("--existing", metavar="FILE", help="runs already made")
+    design.add_argument("--basis", choices=POLYNOMIALS, help="default: the first of these that the runs can determine")
+    design.add_argument("--criterion", choices=("d-optimal", "a-optimal", "i-optimal"), default="d-optimal")
+    design.add_argument("--no-repeats", action="store_true", help="use each candidate once at most")
+
+    backtest = command("backtest", "check on past runs whether selection beats random sampling")
+    backtest.add_argument("--criterion", choices=CRITERIA, action="append", help="repeat it (default: i-optimal)")
+    backtest.add_argument("--initial", type=_integer(2), help="random labels at the start (default: up to 30)")
+    backtest.add_argument("--batch-size", type=_integer(1), help="labels in each round (default: up to 25)")
+    backtest.add_argument("--rounds", type=_integer(1), default=4, help="default: 4")
+    backtest.add_argument("--trials", type=_integer(2), default=10, help="paired repeats (default: 10)")
+
+    for sub in (fit, backtest):
+        sub.add_argument("table", help="past runs")
+        sub.add_argument("--target", required=True, metavar="NAME", help="the measured column")
+    for sub in (select, fit, backtest):
+        sub.add_argument("--basis", choices=BASES, default="smooth", help="default: smooth, the best in our backtests")
+    for sub in (select, fit, design, backtest):
+        _add_columns(sub)
+    for sub in commands.choices.values():
+        _add_reading(sub)
+    return parser.parse_args(argv)

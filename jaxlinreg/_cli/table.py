@@ -1,0 +1,127 @@
+"""A table in memory, and its cells read as numbers or as levels."""
+
+import dataclasses
+import re
+import unicodedata
+
+import numpy as np
+import pandas as pd
+
+from .messages import UserError, listed
+
+MISSING = ("", "na", "n/a", "nan", "null")
+NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def tidy(text: str) -> str:
+    """Text as it is compared: no stray spaces, and none of the apostrophes that guard our own output."""
+    text = " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").replace("\ufeff", "").split())
+    return text[1:] if text[:1] == "'" and text[1:].startswith(FORMULA_STARTS) else text
+
+
+def key_of(name: str) -> str:
+    return tidy(name).casefold()
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Columns by key. Each is an array of text or of numbers. `lines` says where each row is in the file.
+
+    A .npy file also keeps its memory map, `array`, of which the columns are views.
+    """
+
+    path: str
+    names: dict[str, str]
+    columns: dict[str, np.ndarray]
+    lines: np.ndarray | None = None
+    decimal: str = "."
+    thousands: str = ""
+    array: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def find(self, name: str) -> str:
+        if key_of(name) not in self.columns:
+            raise UserError(
+                f"{self.path} has no column {name!r}. Its header is {listed(self.names.values())}. "
+                "If the header is further down, pass --skip-rows N; if it is not split, pass --delimiter."
+            )
+        return key_of(name)
+
+    def place(self, row: int, key: str) -> str:
+        line = "" if self.lines is None else f" (line {self.lines[row]})"
+        return f"{self.path}, row {row + 1}{line}, column {self.names[key]!r}"
+
+    def is_text(self, key: str) -> bool:
+        return self.columns[key].dtype == object
+
+    def distinct(self, key: str) -> tuple[np.ndarray, list[str]]:
+        """Each row's position in a list of the column's distinct cells, so that each is looked at once."""
+        codes, cells = pd.factorize(self.columns[key], use_na_sentinel=False)
+        if self.is_text(key):
+            return codes, [tidy(cell) for cell in cells]
+        return codes, ["" if np.isnan(cell) else str(cell) for cell in cells]
+
+    def plain_number(self, text: str, *, decimal: str | None = None) -> str | None:
+        """The cell with a decimal point and no thousands separators, or None if it is not a number."""
+        decimal, text = decimal or self.decimal, text.replace("\u2212", "-")
+        grouped = rf"[+-]?[0-9]{{1,3}}(?:{re.escape(self.thousands)}[0-9]{{3}})+(?:{re.escape(decimal)}[0-9]*)?"
+        if self.thousands and re.fullmatch(grouped, text):
+            text = text.replace(self.thousands, "")
+        if decimal != "." and "." in text:
+            return None
+        text = text.replace(decimal, ".")
+        return text if re.fullmatch(NUMBER, text) else None
+
+    def numbers(self, key: str, *, may_be_empty: bool = False, may_be_levels: bool = True) -> np.ndarray:
+        """The column as floats, with NaN for an empty cell."""
+        if self.is_text(key):
+            codes, cells = self.distinct(key)
+            plain = [self.plain_number(cell) for cell in cells]
+            stray = [number is None and cell.casefold() not in MISSING for cell, number in zip(cells, plain, strict=True)]
+            if any(stray):
+                row = int(np.array(stray)[codes].argmax())
+                advice = self._advice(row, key, cells[codes[row]], may_be_levels)
+                raise UserError(f"{self.place(row, key)}: {cells[codes[row]]!r} is not a number. {advice}")
+            values = np.array([float(number or "nan") for number in plain])[codes]
+        else:
+            values = self.columns[key].astype(float)
+        if (bad := np.isinf(values) | (np.isnan(values) & (not may_be_empty))).any():
+            row = int(bad.argmax())
+            raise UserError(
+                f"{self.place(row, key)}: expected a finite number; got {str(self.columns[key][row])!r}. "
+                "Fill it in, or remove the row."
+            )
+        return values
+
+    def _advice(self, row: int, key: str, cell: str, may_be_levels: bool) -> str:
+        other = "," if self.decimal == "." else "."
+        fixes = []
+        if self.plain_number(cell, decimal=other):
+            fixes.append(f"if {other!r} is the decimal mark, pass --decimal {other}")
+        if match := re.fullmatch(r"[+-]?[0-9]{1,3}([,.' ’])[0-9]{3}(?:\1[0-9]{3})*(?:[.,][0-9]+)?", cell):
+            fixes.append(f"if {match[1]!r} separates thousands, pass --thousands {match[1]!r}")
+        if not fixes and row == 0:
+            fixes.append("if this row holds units, pass --unit-rows 1")
+        if fixes:
+            fixes[-1] += f" (for this file alone, put {self.path}= before the value)"
+        elif may_be_levels:
+            fixes.append(f"if the column's values are levels, pass --categorical {self.names[key]!r}")
+        return "; ".join(["Correct it", *fixes]) + "."
+
+    def levels(self, key: str) -> tuple[np.ndarray, list[str]]:
+        """Like `distinct`, with numbers and truth values spelt one way whatever the file's type."""
+        codes, cells = self.distinct(key)
+        if "" in cells:
+            row = int(np.array([cell == "" for cell in cells])[codes].argmax())
+            raise UserError(f"{self.place(row, key)}: the cell is empty. Give it a level, such as 'none', or remove the row.")
+        numbers = [self.plain_number(cell) if self.is_text(key) else cell for cell in cells]
+        return codes, [spelling(cell, number) for cell, number in zip(cells, numbers, strict=True)]
+
+
+def spelling(level: str, number: str | None) -> str:
+    if number is not None and re.fullmatch(r"-?[0-9]+\.[0-9]+", number):
+        return number.rstrip("0").rstrip(".")
+    return level.lower() if level.lower() in ("true", "false") else level

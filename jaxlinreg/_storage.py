@@ -1,0 +1,170 @@
+"""Saved files: an .npz of plain arrays, and JSON that says how they fit together. See docs/files.md."""
+
+import json
+import math
+import os
+import zipfile
+from typing import IO, Any
+
+import jax
+import numpy as np
+
+from . import basis
+from ._base.errors import USE_FLOAT64, PrecisionWarning, warn
+from ._base.inputs import is_traced
+from ._base.pytree import build
+from ._files import written_atomically
+from ._regression.beliefs import Model, Posterior
+from ._regression.least_squares import LeastSquaresFit
+from ._regression.ridge_path import RidgePath
+from ._regression.tuning import TuneResult
+from .gaussian import Gaussian
+
+FORMAT, VERSION = "jaxlinreg", 1
+MAX_METADATA_BYTES = 2**26
+
+# This table is the file format. Renaming a field needs a new VERSION and a migration.
+_FIELDS: dict[type, tuple[str, ...]] = {
+    Model: ("basis", "alpha", "beta", "prior"),
+    Posterior: ("model", "mean", "factor", "ok"),
+    LeastSquaresFit: ("basis", "weights", "noise_variance", "rms_error", "r_squared", "ok", "_root", "_middle"),
+    RidgePath: ("ridges", "weights", "rms_error", "loo_error", "ok"),
+    TuneResult: ("model", "log_evidence", "converged", "num_steps", "ok"),
+    Gaussian: ("mean", "covariance"),
+    basis.Identity: (),
+    basis.Constant: (),
+    basis.Polynomial: ("degree",),
+    basis.Legendre: ("degree",),
+    basis.RBF: ("centers", "width"),
+    basis.Fourier: ("order", "period"),
+    basis.RandomFourier: ("frequencies", "phases", "width"),
+    basis.Wavelet: ("levels", "family"),
+    basis.Concat: ("bases",),
+    basis.Rescaled: ("basis", "shift", "scale"),
+}
+_CLASSES = {cls.__name__: cls for cls in _FIELDS}
+_SIZE_FIELDS = {"degree": 2**8, "order": 2**13, "levels": 14}
+
+
+def save(path: str | os.PathLike[str], obj: Any) -> None:
+    """Write a Model, a Posterior, a fit, a basis or a Gaussian to exactly this path, whole or not at all.
+
+    Dicts, lists and tuples of those, of arrays and of JSON values work too. A Function basis is code, and is refused.
+    """
+    if is_traced(obj):
+        raise TypeError("Cannot save traced values. Call save outside jit, vmap and grad.")
+    arrays: dict[str, Any] = {}
+    metadata = json.dumps({"format": FORMAT, "version": VERSION, "object": _encode(obj, arrays)}).encode()
+    if len(metadata) > MAX_METADATA_BYTES:
+        raise ValueError(f"The object's JSON has {len(metadata):,} bytes; the limit is {MAX_METADATA_BYTES:,}.")
+    with written_atomically(path) as file:
+        np.savez(file, metadata=np.frombuffer(metadata, np.uint8), **arrays)
+
+
+def _encode(value: Any, arrays: dict[str, Any]) -> Any:
+    if isinstance(value, np.integer | np.str_):
+        value = value.item()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        array = np.asarray(value)
+        if jax.dtypes.issubdtype(array.dtype, np.floating) and array.dtype.kind != "f":
+            array = array.astype(np.float32)  # .npy has no bfloat16
+        if array.dtype.kind in "biuf":
+            arrays[name := f"array_{len(arrays)}"] = array
+            return {"type": "array", "name": name}
+    elif type(value) in (list, tuple):
+        return {"type": type(value).__name__, "items": [_encode(item, arrays) for item in value]}
+    elif type(value) is dict and all(isinstance(key, str) for key in value):
+        return {"type": "dict", "fields": {key: _encode(item, arrays) for key, item in value.items()}}
+    elif type(value) in _FIELDS:
+        fields = {name.lstrip("_"): _encode(getattr(value, name), arrays) for name in _FIELDS[type(value)]}
+        return {"type": type(value).__name__, "fields": fields}
+    elif isinstance(value, basis.Function):
+        raise TypeError(
+            "Cannot save a Function basis, since saved files hold no code. Fit basis.Identity() on the function's "
+            "features and save that, beside the function's parameters."
+        )
+    raise TypeError(f"Cannot save this {type(value).__name__}. Expected a model, a posterior, a fit, or numbers.")
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Read what `save` wrote, in this release or an earlier one. Nothing in the file is executed."""
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                _check_sizes(archive, os.fstat(file.fileno()).st_size)
+                metadata = _read_metadata(archive)
+                if metadata["version"] == VERSION:
+                    arrays = {name.removesuffix(".npy"): _read_array(archive, name) for name in archive.namelist()}
+                    return _decode(metadata["object"], _on_device(arrays, path))
+        except (zipfile.BadZipFile, EOFError, OSError) as error:
+            raise ValueError(f"{path} is truncated or damaged, or is not a jaxlinreg file: {error}.") from None
+        except (ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{path} is not a sound jaxlinreg file: {cause}.") from None
+    raise ValueError(
+        f"{path} has format version {metadata['version']}, and this release reads up to {VERSION}. Upgrade jaxlinreg."
+    )
+
+
+def _check_sizes(archive: zipfile.ZipFile, file_size: int) -> None:
+    """With no compression allowed, loading never takes much more memory than the file has bytes."""
+    if "metadata.npy" not in archive.namelist():
+        raise ValueError("it has no metadata, so save did not write it")
+    if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
+        raise ValueError("its arrays are compressed, which save never does")
+    if (claimed := sum(member.file_size for member in archive.infolist())) > file_size:
+        raise ValueError(f"it claims {claimed:,} bytes of arrays and has {file_size:,}")
+
+
+def _read_metadata(archive: zipfile.ZipFile) -> dict[str, Any]:
+    if archive.getinfo("metadata.npy").file_size > MAX_METADATA_BYTES + 128:
+        raise ValueError(f"its metadata is over the limit of {MAX_METADATA_BYTES:,} bytes")
+    metadata = json.loads(_read_array(archive, "metadata.npy").tobytes())
+    if metadata["format"] != FORMAT or type(metadata["version"]) is not int or metadata["version"] < 1:
+        raise ValueError(f"its format is {metadata['format']!r}, version {metadata['version']!r}")
+    return metadata
+
+
+def _claimed_bytes(member: IO[bytes]) -> int:
+    if np.lib.format.read_magic(member) != (1, 0):
+        raise ValueError("one of its arrays is not in version 1.0 of the .npy format")
+    shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+    if dtype.kind not in "biuf":
+        raise ValueError(f"it has an array of {dtype}, not of numbers")
+    return math.prod(shape) * dtype.itemsize
+
+
+def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(name) as member:
+        if (claimed := _claimed_bytes(member)) != (held := archive.getinfo(name).file_size - member.tell()):
+            raise ValueError(f"{name} claims {claimed:,} bytes and holds {held:,}")
+        member.seek(0)
+        return np.lib.format.read_array(member, allow_pickle=False)
+
+
+def _on_device(arrays: dict[str, np.ndarray], path: Any) -> dict[str, jax.Array]:
+    placed = {name: jax.device_put(array) for name, array in arrays.items()}
+    if any(placed[name].dtype != array.dtype for name, array in arrays.items()):
+        warn(f"{path} holds 64-bit arrays, now cut to 32 bits. To keep them whole, {USE_FLOAT64}.", PrecisionWarning)
+    return placed
+
+
+def _decode(node: Any, arrays: dict[str, jax.Array]) -> Any:
+    if not isinstance(node, dict):
+        return node
+    if node["type"] == "array":
+        return arrays[node["name"]]
+    if node["type"] in ("list", "tuple"):
+        return {"list": list, "tuple": tuple}[node["type"]](_decode(item, arrays) for item in node["items"])
+    fields = {key: _decode(item, arrays) for key, item in node["fields"].items()}
+    if node["type"] == "dict":
+        return fields
+    if node["type"] not in _CLASSES:
+        raise ValueError(f"it holds an unknown type, {node['type']!r}")
+    cls = _CLASSES[node["type"]]
+    for name in _SIZE_FIELDS.keys() & fields.keys():
+        if type(fields[name]) is not int or not 0 <= fields[name] <= _SIZE_FIELDS[name]:
+            raise ValueError(f"its {cls.__name__} has {name} {fields[name]!r}")
+    return build(cls, **{name: fields[name.lstrip("_")] for name in _FIELDS[cls]})
