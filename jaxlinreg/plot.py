@@ -27,7 +27,9 @@ def predictive(belief_or_fit: Any, x: Any, *, data: tuple[Any, Any] | None = Non
         raise ValueError(f"Expected scalar inputs, of shape (n,), to plot against; got {x.shape}.")
     x = np.sort(x.ravel())
     prediction, ax = jlr.predict(belief_or_fit, x), _axes(ax)
-    parts = (np.reshape(part, (len(x), -1)).T for part in (prediction.mean, prediction.latent_variance, prediction.variance))
+    parts = (
+        np.reshape(part, (len(x), -1)).T for part in (prediction.mean, prediction.latent_variance, prediction.variance)
+    )
     for mean, *variances in zip(*parts, strict=True):
         colour = ax.plot(x, mean)[0].get_color()
         for variance, opacity in zip(variances, (0.25, 0.12), strict=True):

@@ -107,7 +107,8 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return x, y, np.pad(weight, (0, len(x) - len(weight)))
 
     def _tuned(self, x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> "jlr.Model":
-        given = {name: value for name, value in (("alpha", self.alpha), ("beta", self.beta)) if value is not None}
+        settings: dict[str, Any] = {"alpha": self.alpha, "beta": self.beta}
+        given = {name: value for name, value in settings.items() if value is not None}
         if any(np.ndim(value) for value in given.values()):
             raise ValueError(f"Expected a scalar or None for alpha and beta; got {given}.")
         model = jlr.Model(Identity() if self.basis is None else self.basis, **given)

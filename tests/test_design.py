@@ -40,11 +40,17 @@ def test_the_lectures_four_runs():
 
 @pytest.mark.parametrize(
     ("levels", "n", "criterion", "value"),
-    [((-1, 0, 1), 14, DOptimal(), 0.4630447), (range(-2, 3), 15, DOptimal(), 3.675919), (range(-2, 3), 15, IOptimal(), 7.877930)],
-)  # fmt: skip
+    [
+        ((-1, 0, 1), 14, DOptimal(), 0.4630447),
+        (range(-2, 3), 15, DOptimal(), 3.675919),
+        (range(-2, 3), 15, IOptimal(), 7.877930),
+    ],
+)
 def test_reference_quadratics_in_three_factors_from_any_key(levels, n, criterion, value):
     for key in (None, *jax.random.split(jax.random.key(1), 3)):
-        assert design.exact(QUADRATIC, grid(levels, 3), n, criterion=criterion, key=key).value == pytest.approx(value, 1e-5)
+        assert design.exact(QUADRATIC, grid(levels, 3), n, criterion=criterion, key=key).value == pytest.approx(
+            value, 1e-5
+        )
 
 
 @pytest.mark.parametrize(("n", "determinant"), [(7, 576), (8, 4096), (11, 327680), (12, 2985984)])
@@ -122,7 +128,9 @@ def test_approximate_design_for_a_quartic_sits_on_the_legendre_roots(dtype):
 def test_approximate_reference_weights(x64):
     square = design.approximate(QUADRATIC, grid((-1, 0, 1), 2), tol=1e-9)
     corner, edge, centre = 0.145791, 0.080161, 0.096193
-    np.testing.assert_allclose(square.weights, [corner, edge, corner, edge, centre, edge, corner, edge, corner], atol=1e-6)
+    np.testing.assert_allclose(
+        square.weights, [corner, edge, corner, edge, centre, edge, corner, edge, corner], atol=1e-6
+    )
     assert square.value == pytest.approx(0.474594, abs=1e-6)
     assert design.approximate(QUADRATIC, grid((-1, 0, 1), 3), tol=1e-7).value == pytest.approx(0.474478, abs=1e-6)
     line = design.approximate(QUADRATIC, LINE, criterion=AOptimal(), tol=1e-9)

@@ -55,7 +55,7 @@ def repeated_cholesky(
         _, _, condition, accurate, overflow, passes = state
         return ~accurate & ~overflow & (condition * eps <= SINGULAR) & (passes < MAX_PASSES)
 
-    def another_pass(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def another_pass(state: Any) -> Any:
         factor, passes = state[0], state[-1]
         matrix, right = lax.cond(passes == 0, lambda: moments(None), lambda: moments(factor))
         correction, unshifted = scaled_cholesky(matrix)

@@ -1,7 +1,7 @@
 """Immutable dataclasses that JAX can trace."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -69,7 +69,7 @@ class _Opaque:
         return self.fn(*args)
 
     def _key(self) -> Any:
-        return self.fn if type(self.fn).__hash__ else id(self.fn)
+        return self.fn if isinstance(self.fn, Hashable) else id(self.fn)
 
     def __hash__(self) -> int:
         return hash(self._key())

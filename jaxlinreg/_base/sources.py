@@ -42,10 +42,10 @@ class Source:
 
 def _require_whole_file(array: np.memmap, name: str) -> None:
     """Reading past the end of a file that shrank after it was mapped would kill the process."""
-    mapping = array.base
+    mapping: Any = array.base
     while isinstance(mapping, np.ndarray):
         array, mapping = mapping, mapping.base  # type: ignore[assignment]
-    if hasattr(mapping, "size") and (size := mapping.size()) < array.offset + array.nbytes:  # type: ignore[union-attr]
+    if hasattr(mapping, "size") and (size := mapping.size()) < array.offset + array.nbytes:
         raise OSError(
             f"The file of {name}, {array.filename}, is truncated: it has {size:,} of "
             f"{array.offset + array.nbytes:,} bytes."

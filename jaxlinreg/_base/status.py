@@ -37,7 +37,9 @@ class Fault(enum.IntEnum):
     BAD_START = enum.auto()
 
 
-TOO_FEW_ROWS = "Asked for k={k} picks, but only {detail} rows are eligible. Lower k, widen the mask, or pass replace=True."
+TOO_FEW_ROWS = (
+    "Asked for k={k} picks, but only {detail} rows are eligible. Lower k, widen the mask, or pass replace=True."
+)
 _NOT_FINITE = "has a NaN or an infinity, in its values or its {dtype} features"
 _MESSAGES: dict[int, tuple[type[Exception], str]] = {
     Fault.SETTINGS: (

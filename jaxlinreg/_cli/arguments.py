@@ -55,7 +55,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"jaxlinreg {jlr.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, text: str, output: str = "a .csv, .tsv or .xlsx file (default: standard output)") -> argparse.ArgumentParser:
+    def command(
+        name: str, text: str, output: str = "a .csv, .tsv or .xlsx file (default: standard output)"
+    ) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=f"{text.capitalize()}.", allow_abbrev=False)
         sub.add_argument("-o", "--output", metavar="FILE", help=output)
         sub.add_argument("--plot", metavar="FILE", help="also draw a picture: .png, .svg or .pdf")

@@ -10,7 +10,10 @@ from .table import MISSING, Table, key_of
 
 OUR_COLUMNS = ("row", "prediction", "std", "score")
 MAX_GUESSED_LEVELS = 100
-_IDENTIFIER = r"|#|no\.?|nr\.?|index|unnamed: 0|row|(.*[ _.-])?id|(run|sample|entry|exp(eriment)?|trial)[ _.-]?(id|no\.?|number|#|order)?"
+_IDENTIFIER = (
+    r"|#|no\.?|nr\.?|index|unnamed: 0|row|(.*[ _.-])?id"
+    r"|(run|sample|entry|exp(eriment)?|trial)[ _.-]?(id|no\.?|number|#|order)?"
+)
 _NOTES = r"(.*[ _])?(notes?|comments?|remarks?|observations?|description)"
 # A number in another notation, or with a unit or a currency.
 _QUANTITY = r"([^\w]{0,2})[0-9][0-9.,' ’]*(?:[eE][+-]?[0-9]+)?\s*([^\s0-9][^\s]{0,5})?"
@@ -76,7 +79,11 @@ def _why_not_an_input(key: str, holders: list[Table], lacking: list[Table], main
         return None
     if 2 * n_empty > len(longest):
         return f"it is text and mostly empty, like notes; {override}"
-    return f"its text differs in nearly every row, like an identifier; {override}" if unique and len(longest) >= 8 else None
+    return (
+        f"its text differs in nearly every row, like an identifier; {override}"
+        if unique and len(longest) >= 8
+        else None
+    )
 
 
 def _looks_numeric(key: str, tables: list[Table]) -> bool:

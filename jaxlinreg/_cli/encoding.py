@@ -35,7 +35,9 @@ def infer_inputs(tables: list[Table], target: str | None, options: argparse.Name
         levels = sorted({level for table in tables for level in table.levels(key)[1]}) if kinds[key] else None
         inputs.append(Input(tables[0].names[key], list(tables[0].columns).index(key), levels))
     if (width := sum(column.width for column in inputs)) > MAX_INPUTS:
-        raise UserError(f"The columns make {width:,} inputs; the limit is {MAX_INPUTS:,}. Leave some out with --ignore.")
+        raise UserError(
+            f"The columns make {width:,} inputs; the limit is {MAX_INPUTS:,}. Leave some out with --ignore."
+        )
     say(f"Inputs: {describe(inputs)}.")
     return inputs
 
@@ -62,7 +64,7 @@ def encode(table: Table, inputs: list[Input]) -> np.ndarray:
             continue
         codes, levels = table.levels(key)
         if new := sorted(set(levels) - set(column.levels)):
-            say(f"warning: The model has not seen {listed(new)} in column {column.name!r}; those predictions are guesses.")
+            say(f"warning: The model has not seen {listed(new)} for {column.name!r}, so it can only guess there.")
         blocks.append((np.array(levels, object)[:, None] == np.array(column.levels, object))[codes])
     return np.column_stack(blocks).astype(float)
 
@@ -81,7 +83,9 @@ def named_like(table: Table, names: list[str]) -> Table:
     if table.array is None or {key_of(name) for name in names} <= set(table.columns):
         return table
     if len(names) != len(table.columns):
-        raise UserError(f"Expected {len(names)} columns in {table.path}, for {listed(names)}; got {len(table.columns)}.")
+        raise UserError(
+            f"Expected {len(names)} columns in {table.path}, for {listed(names)}; got {len(table.columns)}."
+        )
     say(f"Taking the columns of {table.path} as {listed(names)}.")
     keys = [key_of(name) for name in names]
     columns = dict(zip(keys, table.columns.values(), strict=True))

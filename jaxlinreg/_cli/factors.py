@@ -30,7 +30,7 @@ def factor_table(specifications: list[str], seed: int) -> tuple[Table, list[str]
             listed_levels[key] = levels
         else:
             raise UserError(
-                f"Expected NAME=LOW:HIGH with LOW below HIGH, or NAME=A,B,C with different levels; got {specification!r}."
+                f"Expected NAME=LOW:HIGH with LOW < HIGH, or NAME=A,B,C with different levels; got {specification!r}."
             )
         names[key] = name
     combinations = math.prod(map(len, listed_levels.values()))
@@ -98,7 +98,7 @@ def model_matrix(basis: str, inputs: list[Input], x: np.ndarray, n_runs: int) ->
 
 def _independent(matrix: np.ndarray) -> np.ndarray:
     """Which columns are not combinations of those before them."""
-    remainder, sizes = np.linalg.qr(matrix, mode="r"), np.linalg.norm(matrix, axis=0)
+    remainder, sizes = np.asarray(np.linalg.qr(matrix, mode="r")), np.linalg.norm(matrix, axis=0)
     kept = np.zeros(len(sizes), bool)
     for j, size in enumerate(sizes):
         if (length := np.linalg.norm(remainder[:, j])) > 1e-6 * size:

@@ -68,7 +68,7 @@ def read_table(path: str, options: argparse.Namespace) -> Table:
 
 def _read_npy(path: str) -> Table:
     try:
-        array = np.lib.format.open_memmap(path, "r")
+        array: np.ndarray = np.lib.format.open_memmap(path, "r")
     except (ValueError, EOFError) as error:
         raise UserError(f"{path} is truncated, or is not a .npy file of numbers: {error}.") from None
     if array.ndim not in (1, 2) or array.size == 0 or array.dtype.kind not in "biuf":
@@ -117,7 +117,9 @@ def _text_cells(path: str, flags: _Flags) -> np.ndarray:
     hint = re.match(r"sep=(.)\n", body)  # Excel's way to name the delimiter
 
     def widths(delimiter: str) -> list[int]:
-        return [len(row) for row in itertools.islice(filter(None, csv.reader(io.StringIO(body), delimiter=delimiter)), 200)]
+        return [
+            len(row) for row in itertools.islice(filter(None, csv.reader(io.StringIO(body), delimiter=delimiter)), 200)
+        ]
 
     def fit(delimiter: str) -> tuple[int, int]:
         """How many lines have the commonest width above one. Decimal commas split the rows but not the header."""
@@ -137,7 +139,9 @@ def _text_cells(path: str, flags: _Flags) -> np.ndarray:
             skipinitialspace=delimiter != " ",
         )
     except (csv.Error, pd.errors.ParserError) as error:
-        raise UserError(f"{path} has a row that is too long or a quote that is not closed: {str(error).strip()}") from None
+        raise UserError(
+            f"{path} has a row that is too long or a quote that is not closed: {str(error).strip()}"
+        ) from None
     return frame.to_numpy(object)
 
 
@@ -164,12 +168,16 @@ def _sheet_cells(path: str, flags: _Flags, decimal: str) -> np.ndarray:
         raise UserError(f"{path} has the sheets {used}. Choose one with --sheet NAME." if used else f"{path} is empty.")
     rows = stored[wanted[0]]
     if len(rows) * (width := max(map(len, rows))) > MAX_SHEET_CELLS:
-        raise UserError(f"{path} spans over {MAX_SHEET_CELLS:,} cells, the limit for a sheet. Save it as CSV or Parquet.")
+        raise UserError(
+            f"{path} spans over {MAX_SHEET_CELLS:,} cells, the limit for a sheet. Save it as CSV or Parquet."
+        )
     cells = np.full((len(rows), width), "", object)
     for i, (row, formulas) in enumerate(zip(rows, typed[wanted[0]], strict=True)):
         for j, (cell, formula) in enumerate(zip(row, formulas, strict=True)):
             if cell.value is not None:
-                cells[i, j] = repr(cell.value).replace(".", decimal) if isinstance(cell.value, float) else str(cell.value)
+                cells[i, j] = (
+                    repr(cell.value).replace(".", decimal) if isinstance(cell.value, float) else str(cell.value)
+                )
             elif formula is not None and cell.data_type != "str":
                 raise UserError(
                     f"{path}, cell {cell.coordinate}: the formula {formula} has no saved value. "
@@ -179,7 +187,9 @@ def _sheet_cells(path: str, flags: _Flags, decimal: str) -> np.ndarray:
     return cells
 
 
-def _split_header(path: str, cells: np.ndarray, flags: _Flags) -> tuple[dict[str, str], dict[str, np.ndarray], np.ndarray]:
+def _split_header(
+    path: str, cells: np.ndarray, flags: _Flags
+) -> tuple[dict[str, str], dict[str, np.ndarray], np.ndarray]:
     filled = np.frompyfunc(str.strip, 1, 1)(cells) != ""
     rows = np.flatnonzero(filled.any(1))
     if len(rows) == 0:
@@ -217,7 +227,8 @@ def _keyed(path: str, names: list[str]) -> dict[str, str]:
     for name in names:
         if key_of(name) in keyed:
             raise UserError(
-                f"{path} has two columns called {name!r}. Rename one; or, if the header is further down, pass --skip-rows N."
+                f"{path} has two columns called {name!r}. Rename one; "
+                "or, if the header is further down, pass --skip-rows N."
             )
         keyed[key_of(name)] = name
     return keyed

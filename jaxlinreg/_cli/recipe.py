@@ -27,7 +27,7 @@ def prefer_quick_compilation(n_rows: int, n_inputs: int) -> None:
 
 
 def sample_of(x: np.ndarray) -> np.ndarray:
-    """Up to about 20,000 rows, for statistics. They are drawn at random since a stride can miss the levels of a grid."""
+    """Up to about 20,000 rows, for statistics. They are random, since a stride can miss the levels of a grid."""
     rows = slice(None) if len(x) <= 20_000 else np.unique(np.random.RandomState(0).randint(len(x), size=20_000))
     return np.asarray(x[rows], float)
 
@@ -69,5 +69,10 @@ def fitted(basis: Any, x: np.ndarray, y: np.ndarray) -> "jlr.Posterior":
 def criterion_named(name: str, labelled: np.ndarray | None = None) -> Any:
     if name == "coverage":
         return jlr.criteria.Coverage(labelled)
-    kinds = {"i": jlr.criteria.IOptimal, "v": jlr.criteria.Variance, "d": jlr.criteria.DOptimal, "a": jlr.criteria.AOptimal}
+    kinds = {
+        "i": jlr.criteria.IOptimal,
+        "v": jlr.criteria.Variance,
+        "d": jlr.criteria.DOptimal,
+        "a": jlr.criteria.AOptimal,
+    }
     return kinds[name[0]]()

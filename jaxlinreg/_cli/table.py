@@ -80,7 +80,9 @@ class Table:
         if self.is_text(key):
             codes, cells = self.distinct(key)
             plain = [self.plain_number(cell) for cell in cells]
-            stray = [number is None and cell.casefold() not in MISSING for cell, number in zip(cells, plain, strict=True)]
+            stray = [
+                number is None and cell.casefold() not in MISSING for cell, number in zip(cells, plain, strict=True)
+            ]
             if any(stray):
                 row = int(np.array(stray)[codes].argmax())
                 advice = self._advice(row, key, cells[codes[row]], may_be_levels)
@@ -116,7 +118,9 @@ class Table:
         codes, cells = self.distinct(key)
         if "" in cells:
             row = int(np.array([cell == "" for cell in cells])[codes].argmax())
-            raise UserError(f"{self.place(row, key)}: the cell is empty. Give it a level, such as 'none', or remove the row.")
+            raise UserError(
+                f"{self.place(row, key)}: the cell is empty. Give it a level, such as 'none', or remove the row."
+            )
         numbers = [self.plain_number(cell) if self.is_text(key) else cell for cell in cells]
         return codes, [spelling(cell, number) for cell, number in zip(cells, numbers, strict=True)]
 

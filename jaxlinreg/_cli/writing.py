@@ -36,7 +36,9 @@ def check_destinations(options: argparse.Namespace, *sources: str | None, table:
     written = [Path(path) for path in (options.output, options.plot) if path]
     for path in written:
         if path.is_dir() or not path.parent.is_dir():
-            raise UserError(f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}.")
+            raise UserError(
+                f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}."
+            )
         if path.exists() and any(source and os.path.exists(source) and path.samefile(source) for source in sources):
             raise UserError(f"{path} is one of the inputs. Write to another file.")
     if len({path.resolve() for path in written}) < len(written):
@@ -107,7 +109,9 @@ def _write_sheet(file: IO[bytes], rows: Iterable[Sequence[str]]) -> None:
                 try:
                     book.active.cell(i, j, str(text)).data_type = "s"
                 except IllegalCharacterError:
-                    raise UserError(f"A sheet cannot hold the control character in {text!r}. Write a .csv file.") from None
+                    raise UserError(
+                        f"A sheet cannot hold the control character in {text!r}. Write a .csv file."
+                    ) from None
     book.save(file)
 
 

@@ -96,7 +96,9 @@ def _by_spectrum_jvp(axes: Axes, primals: tuple[Any, ...], tangents: tuple[Any, 
     def by_fits(basis: Basis, ridges: Array, data: Data) -> tuple[Array, ...]:
         def one(ridge: Array) -> tuple[Array, ...]:
             fit = solve_ridge(basis, ridge, data, axes)[0]
-            errors = _errors(basis, data, fit.mean[None], lambda phi: squared_norms(whiten(fit.factor, phi))[None], axes)
+            errors = _errors(
+                basis, data, fit.mean[None], lambda phi: squared_norms(whiten(fit.factor, phi))[None], axes
+            )
             return fit.mean, errors[0][0], errors[1][0]
 
         return lax.map(jax.checkpoint(one, prevent_cse=False), ridges)

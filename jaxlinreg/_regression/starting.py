@@ -38,9 +38,8 @@ def best_precisions(model: Model, small: Compressed, free_alpha: bool, free_beta
         """log_ratio is log λ less the log of the largest eigenvalue."""
         gain = relative * jnp.exp(-log_ratio)[:, None]
         misfit, ridge = rest + (squared_norms(projected) / (1 + gain)).sum(1), jnp.square(top * jnp.exp(log_ratio / 2))
-        if not free_beta:
-            betas = jnp.full_like(ridge, beta)
-        else:
+        betas = jnp.full_like(ridge, beta)
+        if free_beta:
             betas = t * small.count / misfit if free_alpha else 1 / ridge
         value = (t * (small.count * jnp.log(betas / (2 * jnp.pi)) - jnp.log1p(gain).sum(1)) - betas * misfit) / 2
         return ridge * betas, betas, jnp.where(jnp.isnan(value), -jnp.inf, value)

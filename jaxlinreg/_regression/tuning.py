@@ -69,7 +69,9 @@ def tune(
         raise TypeError(f"Expected a Model; got {type(model).__name__}. For a Posterior, tune its .model on all rows.")
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"Expected an optax optimizer, such as optax.adam(0.1); got {optimizer!r}.")
-    spread = jnp.inf if width_spread is None else as_parameter(width_spread, "width_spread", ndim=(0,), must_be="positive")
+    spread = (
+        jnp.inf if width_spread is None else as_parameter(width_spread, "width_spread", ndim=(0,), must_be="positive")
+    )
     shared, data = (model, _Settings(as_count(max_steps, "max_steps"), spread)), as_data(x, y, sample_weight)
     result, status = run(_tune, shared, (data,), trained=_resolve(model, trainable), optimizer=optimizer)
     status.report()
@@ -135,7 +137,13 @@ def _start(model: Model, data: Data, trained: tuple[str, ...], axes: Axes) -> tu
 
 
 def _descend(
-    first: Model, data: Data, small: Compressed, settings: _Settings, trained: tuple[str, ...], optimizer: Any, axes: Axes
+    first: Model,
+    data: Data,
+    small: Compressed,
+    settings: _Settings,
+    trained: tuple[str, ...],
+    optimizer: Any,
+    axes: Axes,
 ) -> tuple[Model, Array, Array, Array]:
     """Return the tuned model, its log evidence less the noise floor's part, whether it converged, and the steps."""
     dtype, starts = small.rows.dtype, {path: _by_path(first)[path] for path in trained}

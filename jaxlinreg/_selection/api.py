@@ -118,8 +118,12 @@ def current_posterior(belief: Belief, pending: Array | None, n_inputs: int, dtyp
         factor, status = weights.proper()
     else:
         penalty = replace(weights, mean=jnp.zeros_like(weights.diagonal)).penalty(1)
-        solution = solve(featurizer(model.basis, dtype), Data(pending, jnp.zeros(len(pending), dtype), None), penalty, ())
-        status = weights.status.flag(solution.status.fault == int(Fault.DATA_ROW), Fault.INPUT_ROW, solution.status.detail)
+        solution = solve(
+            featurizer(model.basis, dtype), Data(pending, jnp.zeros(len(pending), dtype), None), penalty, ()
+        )
+        status = weights.status.flag(
+            solution.status.fault == int(Fault.DATA_ROW), Fault.INPUT_ROW, solution.status.detail
+        )
         factor, status = solution.factor * jnp.sqrt(weights.beta), status.then(solution.status)
     return Posterior(replace(model, beta=weights.beta), weights.mean, factor, status.ok), status
 
@@ -149,7 +153,9 @@ def in_units_of(criterion: Any, scores: Array, beta: Array) -> Array:
     return jnp.log1p(beta * scores) / 2 if isinstance(criterion, DOptimal) else scores
 
 
-def score_kernel(belief: Belief, criterion: Any, pending: Array | None, x: Array, *, axes: Axes) -> tuple[Array, Status]:
+def score_kernel(
+    belief: Belief, criterion: Any, pending: Array | None, x: Array, *, axes: Axes
+) -> tuple[Array, Status]:
     posterior, pool, status = prepare(belief, criterion, pending, x, None, axes)
     if isinstance(criterion, Variance | DOptimal):
         scores = variances(pool, posterior.factor)
@@ -170,7 +176,9 @@ def score_kernel(belief: Belief, criterion: Any, pending: Array | None, x: Array
 
 def no_picks(k: int, posterior: Posterior) -> Picks:
     if k * (m := len(posterior.mean)) > MAX_PICK_ENTRIES:
-        raise ValueError(f"k × features is {k:,} × {m:,}; the limit is {MAX_PICK_ENTRIES:,}. Select in several batches.")
+        raise ValueError(
+            f"k × features is {k:,} × {m:,}; the limit is {MAX_PICK_ENTRIES:,}. Select in several batches."
+        )
     return Picks.none(k, posterior.factor, posterior.model.beta)
 
 

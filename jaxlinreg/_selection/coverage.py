@@ -99,12 +99,16 @@ def select_by_coverage(
         def pick(carry: Any) -> Any:
             clusters, free, leader, _, picks = carry
             centre, chosen = n_given + picks.count, pool.ids == leader.index
-            clusters = clusters.nearer(jnp.where(chosen, 0, distances[(ids == leader.index).argmax()]), centre, centre == 0)
+            clusters = clusters.nearer(
+                jnp.where(chosen, 0, distances[(ids == leader.index).argmax()]), centre, centre == 0
+            )
             free = free if repeats else free & ~chosen
             return clusters, free, *survey(clusters, free), picks.record(leader.index, leader.score)
 
         began = carry[4].count
-        return lax.while_loop(lambda c: c[4].unfinished & ((c[4].count == began) | (ids == c[2].index).any()), pick, carry)
+        return lax.while_loop(
+            lambda c: c[4].unfinished & ((c[4].count == began) | (ids == c[2].index).any()), pick, carry
+        )
 
     start = clusters, pool.eligible, *survey(clusters, pool.eligible), picks
     return lax.while_loop(lambda carry: status.ok & carry[4].unfinished, one_round, start)[4], status

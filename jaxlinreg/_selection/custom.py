@@ -34,7 +34,13 @@ def custom_scores(
 
 
 def select_by_custom(
-    pool: Pool, picks: Picks, status: Status, repeats: bool, criterion: Callable[..., Any], posterior: Posterior, x: Array
+    pool: Pool,
+    picks: Picks,
+    status: Status,
+    repeats: bool,
+    criterion: Callable[..., Any],
+    posterior: Posterior,
+    x: Array,
 ) -> tuple[Picks, Status]:
     """Each pick is observed with its predicted label, so the posterior's mean stays and its covariance shrinks."""
 

@@ -46,9 +46,9 @@ def approximate(
     points = as_array(candidates, "candidates")
     x, tolerance = as_inputs(points, "candidates"), as_parameter(tol, "tol", ndim=(0,), must_be="positive")
     belief, criterion, _ = check_arguments(basis, criterion, None, None, x)
-    fields, status = run(_approximate, (belief, criterion, x, tolerance), (), n=as_count(n, "n", 1))
+    (weights, value, bound), status = run(_approximate, (belief, criterion, x, tolerance), (), n=as_count(n, "n", 1))
     status.report(name="candidates", remedy=REMEDY)
-    design = ApproximateDesign(points, *fields, status.ok)
+    design = ApproximateDesign(points, weights, value, bound, status.ok)
     if not is_traced(short := 1 - design.efficiency_bound > tolerance) and short:
         warn(
             f"The design's efficiency is certified only to 1 − {1 - float(design.efficiency_bound):.1e}, short of "
@@ -129,7 +129,9 @@ def optimal_weights(problem: Problem, rows: Rows, tolerance: Any, rounds: int) -
             z = rows.take(kept)
         counts = weights[kept] * (problem.n / weights[kept].sum())
         goal = jnp.where(1 - bound > tolerance, 1 - (1 - bound) / 8, 0)
-        counts = _exchange_weights(problem, z, counts, covariance_of(problem.information(z, counts)), goal, 10 * p + 100)
+        counts = _exchange_weights(
+            problem, z, counts, covariance_of(problem.information(z, counts)), goal, 10 * p + 100
+        )
         return kept, counts * (problem.n / counts.sum()), best, jnp.where(better, 0, stalls + 1), done + 1
 
     def unfinished(carry: Any) -> Array:

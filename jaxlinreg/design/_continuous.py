@@ -52,9 +52,9 @@ def continuous(
     if not is_traced(backward := box[:, 0] > box[:, 1]) and backward.any():
         raise ValueError(f"Expected low <= high in bounds; input {backward.argmax()} has {box[backward.argmax()]}.")
     shared = check_arguments(basis, criterion, existing, n, box.T)
-    fields, status = run(_continuous, (*shared, box, as_key(key)), (), n=n)
+    (points, value, bound), status = run(_continuous, (*shared, box, as_key(key)), (), n=n)
     status.report(name="the points tried inside bounds", remedy=REMEDY)
-    return ContinuousDesign(*fields, status.ok)
+    return ContinuousDesign(points, value, bound, status.ok)
 
 
 def _reference_points(d: int) -> np.ndarray:
@@ -105,7 +105,13 @@ def _refine(loss: Callable[[Array], Array], points: Array) -> tuple[Array, Array
         accept = value <= best_loss + 1e-3
         points, gradient = jnp.where(accept, trial, points), jnp.where(accept, new_gradient, gradient)
         length = jnp.where(accept, jnp.minimum(guess, 1e4), length / 4)
-        return (points, gradient, length, jnp.where(value < best_loss, trial, best), jnp.minimum(value, best_loss)), None
+        return (
+            points,
+            gradient,
+            length,
+            jnp.where(value < best_loss, trial, best),
+            jnp.minimum(value, best_loss),
+        ), None
 
     start = points, jnp.zeros_like(points), jnp.array(1e-2, points.dtype), points, jnp.array(jnp.inf, points.dtype)
     return lax.scan(step, start, None, length=_REFINING_STEPS)[0][3:]

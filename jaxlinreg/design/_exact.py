@@ -55,9 +55,11 @@ def exact(
     shared = check_arguments(basis, criterion, existing, n, x)
     if n > len(x) and not replace:
         raise ValueError(f"Asked for {n} distinct runs from {len(x)} candidates. Lower n, or pass replace=True.")
-    fields, status = run(_exact, (*shared, points, as_key(key)), (), n=n, repeats=bool(replace))
+    (chosen, indices, value, bound), status = run(
+        _exact, (*shared, points, as_key(key)), (), n=n, repeats=bool(replace)
+    )
     status.report(name="candidates", remedy=REMEDY)
-    return ExactDesign(*fields, status.ok)
+    return ExactDesign(chosen, indices, value, bound, status.ok)
 
 
 def _exact(*arguments: Any, axes: Axes, n: int, repeats: bool) -> tuple[tuple[Array, ...], Status]:

@@ -43,7 +43,9 @@ class Rows:
         return self.whitened(self.x[positions])
 
     def map(self, fn: Callable[[Array], Any]) -> Any:
-        return fn(self.x) if self.root is None else map_rows(lambda x: fn(self.whitened(x)), self.x, width=len(self.root))
+        return (
+            fn(self.x) if self.root is None else map_rows(lambda x: fn(self.whitened(x)), self.x, width=len(self.root))
+        )
 
     def times(self, vector: Array) -> Array:
         if self.root is None:
@@ -114,8 +116,9 @@ def check_arguments(basis: Any, criterion: Any, existing: Any, n: int | None, x:
     existing = as_matching_inputs(existing, "existing", x.shape[1])
     flat = count_features(model_of(belief).basis, x.shape[1], dtype_of(belief, x))
     if belief is basis:
-        known = isinstance(belief, Model) and not is_traced(belief.alpha)
-        flat = int((np.asarray(basis.alpha) == 0).mean() * flat + 0.5) if known else 0
+        alpha = model_of(belief).alpha
+        known = isinstance(belief, Model) and not is_traced(alpha)
+        flat = int((np.asarray(alpha) == 0).mean() * flat + 0.5) if known else 0
     if n is not None and (runs := n + (0 if existing is None else len(existing))) < flat:
         raise ValueError(
             f"{runs} runs cannot determine {flat} weights under a flat prior. "

@@ -96,7 +96,9 @@ def backtest(
                 if isinstance(criterion, Coverage):
                     criterion = Coverage(x[pool[np.resize(chosen, n_labels[-1])]])
                 mask = ~np.isin(np.arange(len(pool)), chosen)
-                chosen = np.append(chosen, select(posterior, x[pool], batch_size, criterion=criterion, mask=mask).indices)
+                chosen = np.append(
+                    chosen, select(posterior, x[pool], batch_size, criterion=criterion, mask=mask).indices
+                )
             posterior, error = fit(pool[chosen], test)
             errors.append(error)
         return errors

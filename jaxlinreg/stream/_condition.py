@@ -48,14 +48,15 @@ def condition(
     def launch(chunk: tuple[int, Batch]) -> Compressed:
         return run(_compress, (belief,), (as_data(*chunk[1]),))
 
-    done, merged = 0, []
+    merged: list[np.ndarray] = []
+    done = 0
     with counting(progress, total) as counter:
         counter.start_pass()
         for (count, batch), small in one_ahead(_equal_chunks(batches, chunk_size), launch):
             if small.status.fault != int(Fault.NO_EVIDENCE):
                 small.status.report(first_row=done, quiet=True)
             block = np.column_stack([small.rows, small.targets]).astype(float)
-            merged = [np.linalg.qr(np.concatenate([*merged, block]), mode="r")]
+            merged = [np.asarray(np.linalg.qr(np.concatenate([*merged, block]), mode="r"))]
             done, one_output = done + count, batch[1].ndim == 1
             counter.update(rows=done)
     if not merged:
@@ -117,7 +118,8 @@ def _equal_chunks(batches: Iterator[Batch], chunk_size: int | None) -> Iterator[
     """Regroup batches so that one compilation serves them all. Yields the number of real rows, and the chunk."""
     if (first := next(batches, None)) is None:
         return
-    size, held, count, several = rows_per_chunk(chunk_size, first[0]), [], 0, False
+    held: list[tuple[np.ndarray, ...]] = []
+    size, count, several = rows_per_chunk(chunk_size, first[0]), 0, False
 
     def joined(padding: int) -> Batch:
         filler = tuple(np.zeros((padding, *part.shape[1:]), part.dtype) for part in held[0])

@@ -59,7 +59,9 @@ class _Best:
         return rows, self.ids[order]
 
 
-def _best_of_pass(scan: Scan, posterior: Posterior, criterion: Any, weighting: Any, used: np.ndarray, size: int) -> _Best:
+def _best_of_pass(
+    scan: Scan, posterior: Posterior, criterion: Any, weighting: Any, used: np.ndarray, size: int
+) -> _Best:
     best = _Best(size, scan.source.read(0, 1), posterior.factor.dtype)
     for start, rows, scores in scan.over(chunk_scores, posterior, criterion, weighting):
         free = scan.mask[start : start + len(rows)].copy()

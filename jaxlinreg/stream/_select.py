@@ -79,7 +79,9 @@ def select(
         if isinstance(criterion, Variance | DOptimal):
             picks = by_shortlists(scan, posterior, picks, repeats)
         elif isinstance(criterion, Coverage):
-            picks = by_coverage(scan, posterior, picks, repeats, api.first_centres(criterion, pending, picks.factor.dtype))
+            picks = by_coverage(
+                scan, posterior, picks, repeats, api.first_centres(criterion, pending, picks.factor.dtype)
+            )
         else:
             picks = by_passes(scan, posterior, picks, repeats, criterion)
     selection, status = run(_finish, (criterion, picks), ())
@@ -93,7 +95,9 @@ def _posterior(belief: Belief, criterion: Any, pending: Array | None, source: So
     return posterior
 
 
-def _prepare(belief: Belief, criterion: Any, pending: Array | None, x: Array, *, axes: Axes) -> tuple[Posterior, Status]:
+def _prepare(
+    belief: Belief, criterion: Any, pending: Array | None, x: Array, *, axes: Axes
+) -> tuple[Posterior, Status]:
     posterior, _, status = api.prepare(belief, criterion, pending, x, None, axes)
     return posterior, status
 

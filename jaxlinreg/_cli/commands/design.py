@@ -1,6 +1,7 @@
 """jaxlinreg design: runs that best determine a polynomial model."""
 
 import argparse
+import itertools
 
 import jax
 import numpy as np
@@ -61,9 +62,9 @@ def run(options: argparse.Namespace) -> None:
 
 def _check_levels_are_offered(inputs: list[Input], x: np.ndarray, existing: np.ndarray) -> None:
     """A level that only the existing runs have is often a misspelling."""
-    levels = [(column.name, level) for column in inputs for level in column.levels or [None]]
-    for (name, level), offered, used in zip(levels, x.any(0), existing.any(0), strict=True):
-        if level is not None and used and not offered:
+    levels = [(column.name, level) for column in inputs for level in column.levels or [""]]
+    for name, level in itertools.compress(levels, np.asarray(existing.any(0) & ~x.any(0)).tolist()):
+        if level:
             say(f"warning: The existing runs have {level!r} for {name!r}, which no candidate has.")
 
 
@@ -77,7 +78,8 @@ def _richest_model(
             return basis, features
         if not options.basis and basis != POLYNOMIALS[-1]:
             say(f"{n_runs} runs are too few for the {basis} model, which has {n_terms:,} terms.")
+    otherwise = "" if basis == POLYNOMIALS[-1] else ", or choose a smaller --basis"
     raise UserError(
         f"{n_runs} runs cannot determine the {n_terms:,} terms of the {basis} model. "
-        f"Ask for at least -n {n_terms - n_existing}{'' if basis == POLYNOMIALS[-1] else ', or choose a smaller --basis'}."
+        f"Ask for at least -n {n_terms - n_existing}{otherwise}."
     )

@@ -30,7 +30,9 @@ def run(options: argparse.Namespace) -> None:
 
     write_picture(options.plot, draw)
     if options.output:
-        jlr.save(options.output, {"posterior": posterior, "target": target, "offset": offset, "inputs": to_json(inputs)})
+        jlr.save(
+            options.output, {"posterior": posterior, "target": target, "offset": offset, "inputs": to_json(inputs)}
+        )
     summary = {
         "Target": f"{target}, on {len(runs.y):,} runs",
         "Inputs": describe(inputs),

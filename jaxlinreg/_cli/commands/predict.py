@@ -22,7 +22,9 @@ def run(options: argparse.Namespace) -> None:
     with warnings.catch_warnings(action="ignore", category=jlr.PrecisionWarning):  # --float32 asks for the loss
         saved = jlr.load(options.model)
     if not isinstance(saved, dict) or not {"posterior", "target", "offset", "inputs"} <= set(saved):
-        raise UserError(f"{options.model} does not say how to read columns. Expected a file written by jaxlinreg fit -o.")
+        raise UserError(
+            f"{options.model} does not say how to read columns. Expected a file written by jaxlinreg fit -o."
+        )
     inputs = [Input(**column) for column in saved["inputs"]]
     table = named_like(table, [column.name for column in sorted(inputs, key=lambda column: column.position)])
     x = encode(table, inputs)

@@ -77,7 +77,9 @@ def _read(options: argparse.Namespace) -> tuple[Table, list[Input], Runs]:
     return table, inputs, runs_of(past, inputs, target, "they count as pending, and the picks avoid them")
 
 
-def _eligible(options: argparse.Namespace, pool: np.ndarray, past: np.ndarray, outliers: np.ndarray | None) -> np.ndarray:
+def _eligible(
+    options: argparse.Namespace, pool: np.ndarray, past: np.ndarray, outliers: np.ndarray | None
+) -> np.ndarray:
     mask = np.ones(len(pool), bool) if options.repeats else ~already_run(pool, past)
     if n_run := len(pool) - mask.sum():
         say(f"Skipping {n_run:,} candidates that are already run or pending.")
@@ -104,7 +106,13 @@ def _belief(basis: Any, posterior: "jlr.Posterior | None", runs: Runs) -> Any:
 
 
 def _select(
-    options: argparse.Namespace, belief: Any, pool: np.ndarray, runs: Runs, mask: np.ndarray, on_disk: bool, ordinary: np.ndarray
+    options: argparse.Namespace,
+    belief: Any,
+    pool: np.ndarray,
+    runs: Runs,
+    mask: np.ndarray,
+    on_disk: bool,
+    ordinary: np.ndarray,
 ) -> "jlr.Selection":
     streamed = on_disk and pool.nbytes > STREAMED_BYTES
     name = options.criterion or ("variance" if streamed else "i-optimal")
