@@ -6,8 +6,7 @@ import pytest
 
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["SCIPY_ARRAY_API"] = "1"  # or scikit-learn skips one of its checks
-# The suite's time is nearly all compilation. The examples and the command run in their own processes, without this.
-PLAIN_ENVIRONMENT = dict(os.environ)
+# The suite's time is nearly all compilation.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
 jax.config.update("jax_num_cpu_devices", 4)
 

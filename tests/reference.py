@@ -22,11 +22,15 @@ def shared(name):
     return SHARED / name
 
 
-def workloads():
-    spec = importlib.util.spec_from_file_location("workloads", shared("workloads.py"))
+def imported(path):
+    spec = importlib.util.spec_from_file_location(path.stem, path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def workloads():
+    return imported(shared("workloads.py"))
 
 
 def table(name):

@@ -1,0 +1,77 @@
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxlinreg as jlr
+from jaxlinreg.basis import Identity, Polynomial
+from jaxlinreg.criteria import Coverage, Variance
+from jaxlinreg.diagnostics import backtest, outliers
+
+from . import reference
+
+
+@pytest.mark.parametrize("spread", [0.01, 30], ids=["cluster", "scattered"])
+def test_gross_outliers_are_flagged_and_the_mask_keeps_them_out(rng, spread):
+    pool, planted = rng.normal(size=(3000, 6)).astype(np.float32), np.arange(0, 3000, 100)
+    pool[planted] = 40 + spread * rng.normal(size=(30, 6))
+    flags, model = outliers(pool), jlr.Model(Identity(), beta=100)
+    assert np.flatnonzero(flags).tolist() == planted.tolist()
+    assert np.isin(jlr.select(model, pool, 30, mask=np.ones(3000, bool)).indices[0], planted)
+    assert not np.isin(jlr.select(model, pool, 30, mask=~flags).indices, planted).any()
+
+
+def test_a_large_cluster_cannot_hide_and_a_broken_correlation_shows(rng):
+    pool = rng.normal(size=(2000, 5))
+    pool[:400] += 25
+    assert outliers(pool).tolist() == [True] * 400 + [False] * 1600
+    pair = rng.normal(size=(2000, 1)) + 0.05 * rng.normal(size=(2000, 2))
+    pair[7] = [1.5, -1.5]
+    assert np.flatnonzero(outliers(pair)).tolist() == [7]
+
+
+def test_constant_and_one_hot_columns_and_a_nan(rng):
+    levels = np.eye(4)[rng.choice(4, 3000, p=[0.9, 0.05, 0.048, 0.002])]
+    pool = np.column_stack([np.ones(3000), levels, rng.normal(size=3000)])
+    pool[5, -1], pool[9, 0] = 50, np.nan
+    assert np.flatnonzero(outliers(pool)).tolist() == [5, 9]
+    assert not outliers(np.ones((10, 3))).any()
+
+
+@pytest.mark.parametrize("name", ["concrete", "airfoil", "power_plant"])
+def test_real_tables_have_few_outliers(name):
+    assert outliers(reference.table(name)[0]).mean() < 0.01
+
+
+def test_backtest_against_a_plain_replay_without_recompiling(x64, rng, compilations):
+    x = rng.standard_t(3, size=(200, 2))
+    y = 1 + x @ [1, -2] + 0.3 * rng.normal(size=200)
+    key, model = jax.random.key(3), jlr.Model(Polynomial(1), alpha=1e-9)
+    settings = {"initial": 6, "criteria": [Variance(), Coverage()], "trainable": ["beta"]}
+    backtest(key, model, x, y, batch_size=4, rounds=3, repeats=2, **settings)
+    once = len(compilations)
+    result = backtest(key, model, x, y, batch_size=4, rounds=3, repeats=6, **settings)
+    assert len(compilations) == once
+    # tune, condition and predict, two selections, and a handful of small operations: fewer than one for each fit.
+    assert once < 2 * 3 * 3
+    assert result.n_labels.tolist() == [6, 10, 14, 18]
+
+    phi = np.column_stack([np.ones(200), x])
+    test, pool = np.split(np.asarray(jax.random.permutation(jax.random.fold_in(key, 0), 200)), [50])
+    greedy = list(pool[:6])
+    while len(greedy) < 18:
+        free = np.setdiff1d(pool, greedy)
+        greedy.append(free[reference.variances(phi[free], phi[greedy].T @ phi[greedy]).argmax()])
+    for name, order in (("random", pool), ("Variance", greedy)):
+        fits = [np.linalg.lstsq(phi[order[:n]], y[order[:n]])[0] for n in result.n_labels]
+        expected = [np.sqrt(np.mean(np.square(phi[test] @ weights - y[test]))) for weights in fits]
+        np.testing.assert_allclose(result.errors[name][0], expected, rtol=1e-5)
+    logs = np.log(result.errors["Coverage"][:, -1] / result.errors["random"][:, -1])
+    np.testing.assert_allclose(result.relative["Coverage"][-1], np.exp(logs.mean()))
+    paired = stats.ttest_1samp(logs, 0).confidence_interval()
+    np.testing.assert_allclose(result.interval["Coverage"][-1], np.exp(paired), rtol=1e-4)
+
+
+def test_a_backtest_on_too_few_rows_gives_both_numbers(rng):
+    with pytest.raises(ValueError, match="130 rows to label and 25 to test on; got 100"):
+        backtest(jax.random.key(0), jlr.Model(Identity()), rng.normal(size=(100, 2)), np.zeros(100))

@@ -1,0 +1,50 @@
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+import jaxlinreg as jlr
+from jaxlinreg.gaussian import Gaussian
+
+
+@pytest.fixture
+def ax():
+    yield plt.subplots()[1]
+    plt.close("all")
+
+
+def test_predictive_bands_are_two_standard_deviations(ax):
+    assert jlr.plot.predictive(jlr.Model(jlr.basis.Identity(), alpha=1 / 9, beta=1 / 16), [1.0, 0.0], ax=ax) is ax
+    assert ax.lines[0].get_xdata().tolist() == [0, 1]
+    np.testing.assert_allclose([band.get_paths()[0].vertices[:, 1].max() for band in ax.collections], [6, 10], 1e-5)
+    with pytest.raises(ValueError, match="scalar inputs"):
+        jlr.plot.predictive(jlr.Model(jlr.basis.Identity()), np.ones((3, 2)), ax=ax)
+
+
+def test_ellipses_lie_at_whole_mahalanobis_distances(ax):
+    covariance = np.array([[2.0, 1.0], [1.0, 1.0]])
+    jlr.plot.weights(Gaussian([1.0, 2.0], covariance), ax=ax)
+    assert len(ax.patches) == 3
+    for radius, ellipse in enumerate(ax.patches, 1):
+        offsets = ellipse.get_xy() - [1, 2]
+        np.testing.assert_allclose((offsets @ np.linalg.inv(covariance) * offsets).sum(1), radius**2, 1e-4)
+
+
+def test_other_numbers_of_weights_get_bars(ax):
+    jlr.plot.weights(Gaussian([1.0, 2.0, 3.0], np.diag([1.0, 4.0, 9.0])), ax=ax)
+    assert [bar[:, 1].tolist() for bar in ax.collections[0].get_segments()] == [[-1, 3], [-2, 6], [-3, 9]]
+
+
+def test_selection_marks_the_picked_rows(ax, rng):
+    pool = rng.random((9, 3))
+    jlr.plot.selection(pool, [4, 1], labelled=pool[:2], columns=(2, 0), ax=ax)
+    np.testing.assert_array_equal(ax.collections[-1].get_offsets(), pool[[4, 1]][:, [2, 0]])
+
+
+def test_backtest_draws_each_curve():
+    curves = {"random": np.array([1.0, 1.0]), "Variance": np.array([1.0, 0.8])}
+    errors = {name: np.stack([curve, 3 * curve]) for name, curve in curves.items()}
+    result = jlr.diagnostics.Backtest(np.array([5, 9]), errors, curves, {name: e.T for name, e in errors.items()})
+    for relative, last in ((True, 0.8), (False, 1.6)):
+        ax = jlr.plot.backtest(result, relative=relative)
+        assert (ax.lines[1].get_label(), ax.lines[1].get_ydata()[-1]) == ("Variance", pytest.approx(last))
+    plt.close("all")
