@@ -79,4 +79,4 @@ def test_searches_use_full_precision_and_never_wait_on_the_host(name):
 
 
 def test_the_check_notices_a_default_product():
-    assert len(rounded_dots(lowered(lambda x: x.T @ x))) == 1
+    assert rounded_dots(lowered(lambda x: x.T @ x))

@@ -3,15 +3,17 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._base.chunks import first_flagged
+from .._base.compress import triangle
 from .._base.devices import Axes, run
+from .._base.factor import follow_change, gram_change
 from .._base.inputs import Data, as_data
-from .._base.linalg import add_row, back_substitute, dot, factor_status, squared_norms, whiten
+from .._base.linalg import add_row, back_substitute, dot, factor_status, log_det, squared_norms, whiten
 from .._base.solve import Solution, load_chunk, solve, unusable
 from .._base.status import Fault, Status
-from .beliefs import Belief, Posterior, Weights, check_belief, dtype_of, featurizer, model_of, weights_for
+from .beliefs import Belief, Model, Posterior, Weights, check_belief, dtype_of, featurizer, model_of, weights_for
 
 
 def condition(belief: Belief, x: Any, y: Any, *, sample_weight: Any = None) -> Posterior:
@@ -96,3 +98,16 @@ def evidence_and_count(belief: Belief, data: Data, axes: Axes) -> tuple[Array, A
     per_output = solution.count * jnp.log(prior.beta / (2 * jnp.pi)) - shrinkage
     value = (data.n_outputs * per_output - prior.beta * (solution.residual + solution.penalty).sum()) / 2
     return value, solution.count, status.then(solution.status)
+
+
+def evidence_of_few_rows(model: Model, data: Data) -> Array:
+    """The log evidence from the rows' own n × n covariance. With fewer rows than features that is the cheaper one."""
+    prior = prior_for(model, data)
+    phi, y, weight = load_chunk(featurizer(model.basis, prior.mean.dtype), data, None, prior.mean.dtype)
+    scale = jnp.sqrt(prior.beta) * jnp.sqrt(weight)[:, None]
+    rows = scale * (phi / jnp.sqrt(prior.diagonal) if prior.root is None else whiten(prior.root, phi))
+    fixed = triangle(lax.stop_gradient(rows.T), jnp.eye(len(rows), dtype=rows.dtype))
+    factor = follow_change(fixed, fixed, gram_change(whiten(fixed, rows.T), jnp.ones_like(prior.diagonal)))
+    misfit = squared_norms(whiten(factor, (scale * (y - dot(phi, prior.mean)[:, None])).T)).sum()
+    per_output = weight.sum() * jnp.log(prior.beta / (2 * jnp.pi)) - log_det(jnp.abs(factor))
+    return (data.n_outputs * per_output - misfit) / 2

@@ -19,7 +19,7 @@ from .._base.pytree import pytree, replace
 from .._base.status import Fault, Status
 from ..basis import Identity
 from .beliefs import Model, featurizer, weights_for
-from .conditioning import evidence_and_count
+from .conditioning import evidence_and_count, evidence_of_few_rows
 from .starting import best_precisions, noise_floor
 
 # The evidence is flat where widths are far off, so these multiples of them are tried before the first step.
@@ -170,7 +170,9 @@ def _descend(
         point = lax.pmean(point, axes) if axes else point
         candidate = model_at(point)
         beta = candidate.beta.astype(dtype)
-        if any(path.startswith("basis.") for path in trained):
+        if len(data.x) < small.rows.shape[1] and not axes:
+            value, status = evidence_of_few_rows(candidate, data), Status.clean(dtype)
+        elif any(path.startswith("basis.") for path in trained):
             value, _, status = evidence_and_count(candidate, data, axes)
         else:
             summary = Data(small.rows, small.targets, None)
