@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from scipy import optimize, stats
 from sklearn.linear_model import BayesianRidge
 
 import jaxlinreg as jlr
@@ -107,3 +108,25 @@ def test_a_first_gradient_of_nan_is_an_error():
 def test_an_unknown_path_lists_the_known_ones():
     with pytest.raises(ValueError, match="no parameter 'width'.*basis.width"):
         jlr.tune(bumps(0.1), LINE_X, LINE_Y, trainable=["width"])
+
+
+def test_fewer_rows_than_features_with_weights_a_prior_and_a_spread_of_widths(dtype, rng):
+    x, centers, counts = np.tile(rng.random((14, 3)), (2, 1)), rng.random((40, 3)), rng.integers(0, 3, 28)
+    y = np.sin(4 * x[:, :1]) * [1, -1] + 0.1 * rng.normal(size=(28, 2))
+    prior, spread = jlr.gaussian.Gaussian(np.full(40, 0.01), np.eye(40) + 0.2), np.array([0.5, 0.5, 0.1])
+    model = jlr.Model(RBF(centers, [0.5, 0.5, 0.5]), prior=prior)
+    result = jlr.tune(model, x.astype(dtype), y.astype(dtype), sample_weight=counts, width_spread=spread)
+
+    def dense(logs):
+        (alpha, beta), rows = np.exp(logs[:2]), np.repeat(np.arange(28), counts)
+        phi = np.exp(-0.5 * np.square((x[rows, None] - centers) / np.exp(logs[2:])).sum(2))
+        covariance = np.eye(len(rows)) / beta + phi @ (np.eye(40) + 0.2) @ phi.T / alpha
+        return stats.multivariate_normal(0.01 * phi.sum(1), covariance).logpdf(y[rows].T).sum()
+
+    def penalised(logs):
+        return dense(logs) - np.square((logs[2:] - logs[2:].mean()) / spread).sum() / 2
+
+    best = np.log([result.model.alpha, result.model.beta, *result.model.basis.width]).astype(float)
+    assert result.converged
+    np.testing.assert_allclose(result.log_evidence, dense(best), atol=1e-3)
+    assert -optimize.minimize(lambda logs: -penalised(logs), best).fun - penalised(best) < 1e-2

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from .._base.compress import Compressed, compress
 from .._base.devices import Axes, run
 from .._base.errors import ConvergenceWarning, warn
-from .._base.inputs import Data, as_count, as_data, as_parameter, default_float, is_traced, working_dtype
+from .._base.inputs import Data, as_count, as_data, as_parameter, default_float, is_traced, one_or_each, working_dtype
 from .._base.linalg import epsilon
 from .._base.minimise import minimise
 from .._base.pytree import pytree, replace
@@ -63,15 +63,16 @@ def tune(
     `optimizer` is any optax optimizer, by default L-BFGS; it sees the negative log evidence per observation.
 
     One width per input overfits a few labels. `width_spread` puts a normal prior, with this standard deviation, on
-    how far each log width moves from the mean move of its basis's widths; 1 is a good value.
+    how far each log width moves from the mean move of its basis's widths. It is a scalar, such as 0.5, or one per
+    input.
     """
     if not isinstance(model, Model):
         raise TypeError(f"Expected a Model; got {type(model).__name__}. For a Posterior, tune its .model on all rows.")
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"Expected an optax optimizer, such as optax.adam(0.1); got {optimizer!r}.")
-    spread = (
-        jnp.inf if width_spread is None else as_parameter(width_spread, "width_spread", ndim=(0,), must_be="positive")
-    )
+    spread: Array | float = jnp.inf
+    if width_spread is not None:
+        spread = as_parameter(width_spread, "width_spread", ndim=(0, 1), must_be="positive")
     shared, data = (model, _Settings(as_count(max_steps, "max_steps"), spread)), as_data(x, y, sample_weight)
     result, status = run(_tune, shared, (data,), trained=_resolve(model, trainable), optimizer=optimizer)
     status.report()
@@ -161,9 +162,12 @@ def _descend(
 
     def disparity(point: Array) -> Array:
         """−log of the prior that keeps the widths of one basis in their given proportions."""
-        offsets = [offset for path, offset in unravel(point).items() if _is(path, "width")]
-        squares = sum((jnp.square(offset - offset.mean()).sum() for offset in offsets), jnp.zeros((), point.dtype))
-        return (squares / (2 * jnp.square(settings.width_spread))).astype(dtype)
+        cost = jnp.zeros((), dtype)
+        for path, offset in unravel(point).items():
+            if _is(path, "width") and offset.ndim:
+                spread = one_or_each(jnp.asarray(settings.width_spread), len(offset), "width_spread", "input", dtype)
+                cost += jnp.square((offset - offset.mean()).astype(dtype) / spread).sum() / 2
+        return cost
 
     def loss(point: Array) -> Array:
         # The mean of equal values changes nothing, but its transpose adds up the devices' gradients.

@@ -49,7 +49,7 @@ def backtest(
     test_fraction: float = 0.25,
     center: bool = False,
     trainable: Iterable[str] | None = None,
-    width_spread: float | None = None,
+    width_spread: Any = None,
 ) -> Backtest:
     """Find out whether selection would have beaten random sampling on these rows.
 

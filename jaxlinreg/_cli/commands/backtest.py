@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> None:
         criteria={name: recipe.criterion_named(name) for name in options.criterion or ["i-optimal"]},
         repeats=options.trials,
         center=True,
-        width_spread=recipe.WIDTH_SPREAD,
+        width_spread=recipe.width_spread(inputs),
     )
     rows = [["criterion", "labels", "error", "relative_to_random", "low", "high"]]
     for name, errors in result.errors.items():

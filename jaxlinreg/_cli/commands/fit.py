@@ -18,7 +18,7 @@ def run(options: argparse.Namespace) -> None:
     target, inputs, runs = read_runs(options)
     recipe.prefer_quick_compilation(*runs.x.shape)
     basis = recipe.make_basis(options.basis, inputs, runs.x, options.seed)
-    posterior, offset = recipe.fitted(basis, runs.x, runs.y), float(runs.y.mean())
+    posterior, offset = recipe.fitted(basis, inputs, runs.x, runs.y), float(runs.y.mean())
     prediction, beta = jlr.predict(posterior, runs.x), float(posterior.model.beta)
     residuals = runs.y - offset - np.asarray(prediction.mean)
     held_out = residuals / (1 - beta * np.asarray(prediction.latent_variance))

@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> None:
     sample = recipe.sample_of(pool)
     ordinary = sample[~jlr.diagnostics.outliers(sample)]
     basis = recipe.make_basis(options.basis, inputs, np.concatenate([runs.x, ordinary]), options.seed)
-    posterior = recipe.fitted(basis, runs.x, runs.y) if len(runs.y) else None
+    posterior = recipe.fitted(basis, inputs, runs.x, runs.y) if len(runs.y) else None
     selection = _select(options, _belief(basis, posterior, runs), pool, runs, mask, pool is table.array, ordinary)
     rows = np.asarray(selection.indices)
 
