@@ -1,0 +1,48 @@
+"""Print the benchmark tables for the devices that JAX finds."""
+
+import argparse
+import importlib
+import os
+import platform
+import re
+from pathlib import Path
+
+import jax
+
+from .measure import Unavailable
+
+SECTIONS = ("selection", "peers", "fitting", "design", "scale", "labels")
+
+
+def hardware():
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return (
+        f"{jax.device_count()} × {jax.devices()[0].device_kind}; {named[1] if named else platform.machine()}, "
+        f"{cores} cores; Python {platform.python_version()}, JAX {jax.__version__}"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
+    parser.add_argument("--shrink", type=int, default=1, help="divide the sizes by this, to try the code; no targets")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"no section is called {unknown.pop()!r}")
+    print(hardware())
+    for name in options.sections or SECTIONS:
+        section = importlib.import_module(f".{name}", __package__)
+        print(f"\n{section.__doc__.splitlines()[0]}\n")
+        print("| Workload | Time | Compile | Against | Result | Target |\n|---|---|---|---|---|---|", flush=True)
+        try:
+            for row in section.rows(options.shrink):
+                print(row.line(judged=options.shrink == 1), flush=True)
+        except Unavailable as reason:
+            print(f"\nThe rest is skipped: {reason}.")
+        jax.clear_caches()
+
+
+if __name__ == "__main__":
+    main()

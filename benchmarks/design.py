@@ -1,0 +1,54 @@
+"""Designs, in float64."""
+
+import contextlib
+import io
+
+import jax
+import numpy as np
+
+import jaxlinreg as jlr
+
+from .measure import Row, Unavailable, peer, run, speed_up, timed
+
+QUADRATIC = jlr.basis.Polynomial(2)
+
+
+def d_value(points):
+    phi = np.asarray(QUADRATIC(np.asarray(points, float)))
+    return np.exp(np.linalg.slogdet(phi.T @ phi / len(phi))[1] / phi.shape[1])
+
+
+def pyoptex_design(d, n):
+    """The time of ten tries, after a call to warm it up, and the best design."""
+    doe, terms = peer("pyoptex.doe.fixed_structure", "pyoptex"), peer("pyoptex.utils.model", "pyoptex")
+    factors = [doe.Factor(f"x{j}") for j in range(d)]
+    expand = terms.model2Y2X(terms.partial_rsm_names({factor.name: "quad" for factor in factors}), factors)
+    metric = peer("pyoptex.doe.fixed_structure.metric", "pyoptex").Dopt()
+    problem = doe.create_parameters(factors, doe.default_fn(factors, metric, expand), n)
+
+    def search(tries):
+        peer("pyoptex._seed", "pyoptex").set_seed(0)
+        return doe.create_fixed_structure_design(problem, n_tries=tries)[0].to_numpy(float)
+
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        search(1)
+        return timed(lambda: search(10))
+
+
+def rows(shrink):
+    with jax.enable_x64(True):
+        candidates = np.random.default_rng(0).normal(size=(100_000 // shrink, 50))
+        ours = run(lambda x: jlr.design.approximate(jlr.basis.Identity(), x, tol=1e-3), candidates, repeats=1)
+        bound = float(ours.result.efficiency_bound)
+        yield Row("`approximate` D, 100,000 × 50", ours, "", bound, "certified to {:.4f}", 0.999)
+        for d, n in ((6, 40), (8, 60)):
+            name = f"`continuous`, quadratic in {d} factors, {n} runs"
+            ours = run(lambda box, n=n: jlr.design.continuous(QUADRATIC, box, n), np.tile([-1.0, 1.0], (d, 1)))
+            value = d_value(ours.result.points)
+            try:
+                seconds, points = pyoptex_design(d, n)
+            except Unavailable as reason:
+                yield Row(name, ours, f"pyoptex: {reason}", value, "D = {:.4f}")
+                continue
+            yield speed_up(name, ours, "pyoptex, 10 tries", seconds, 1)
+            yield Row("its D", None, f"pyoptex {d_value(points):.4f}", value, "{:.4f}", d_value(points))

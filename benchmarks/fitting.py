@@ -1,0 +1,68 @@
+"""Fitting and tuning: 200,000 × 256, well conditioned, in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxlinreg as jlr
+
+from .measure import Row, Unavailable, compile_for, peer, run, speed_up, timed
+
+M = 256
+
+
+def weights_and_errors(x, y):
+    fit = jlr.least_squares(jlr.basis.Identity(), x, y)
+    return fit.weights, fit.standard_errors
+
+
+def our_evidence(width, centers, x, y):
+    return jlr.log_evidence(jlr.Model(jlr.basis.RBF(centers, width), beta=25.0), x, y)
+
+
+def textbook_evidence(width, centers, x, y):
+    x, centers = x / width, centers / width
+    phi = jnp.exp(x @ centers.T - (x * x).sum(1)[:, None] / 2 - (centers * centers).sum(1) / 2)
+    lower = jnp.linalg.cholesky(jnp.eye(M) + 25 * phi.T @ phi)
+    mean = 25 * jax.scipy.linalg.cho_solve((lower, True), phi.T @ y)
+    misfit = 25 * jnp.square(y - phi @ mean).sum() + mean @ mean
+    return (len(y) * jnp.log(25 / (2 * jnp.pi)) - misfit) / 2 - jnp.log(jnp.diagonal(lower)).sum()
+
+
+def linear_rows(n, rng):
+    x = rng.normal(size=(n, M))
+    y = x @ rng.normal(size=M) + rng.normal(size=n)
+    ours, name = run(weights_and_errors, x, y, repeats=5), "`least_squares` with standard errors"
+    seconds, solution = timed(lambda: np.linalg.lstsq(x, y)[0])
+    np.testing.assert_allclose(ours.result[0], solution, atol=1e-9)
+    yield speed_up(name, ours, "`numpy.linalg.lstsq`", seconds, 4)
+    models = peer("sklearn.linear_model", "scikit-learn")
+    yield speed_up(name, ours, "`Ridge`, weights only", timed(lambda: models.Ridge(fit_intercept=False).fit(x, y))[0])
+    try:
+        ols = peer("statsmodels.api", "statsmodels").OLS
+        yield speed_up(name, ours, "statsmodels `OLS`", timed(lambda: ols(y, x).fit().bse, 1)[0])
+    except Unavailable as reason:
+        yield Row(name, ours, f"statsmodels: {reason}", 0, "")
+    tuning = run(lambda x, y: jlr.tune(jlr.Model(jlr.basis.Identity()), x, y), x, y, repeats=5)
+    seconds, other = timed(lambda: models.BayesianRidge(fit_intercept=False).fit(x, y), 2)
+    np.testing.assert_allclose(tuning.result.model.beta, other.alpha_, rtol=1e-3)
+    yield speed_up("`tune` α and β", tuning, "`BayesianRidge`", seconds, 8)
+
+
+def evidence_rows(n, rng):
+    x = rng.random((n, 8))
+    arguments = np.full(8, 0.5), rng.random((M, 8)), x, np.sin(3 * x).sum(1) + 0.2 * rng.normal(size=n)
+    ours, plain = (run(jax.value_and_grad(fn), *arguments) for fn in (our_evidence, textbook_evidence))
+    np.testing.assert_allclose(ours.result[1], plain.result[1], rtol=1e-5)
+    yield speed_up("evidence and its gradient in 8 RBF widths", ours, "plain autodiff", plain.seconds, 1)
+    against = f"plain autodiff {plain.scratch_gb:.2f} GB"
+    yield Row("its temporaries", None, against, ours.scratch_gb, "{:.3f} GB", at_most=0.2)
+    taller = [jax.ShapeDtypeStruct((10 * n, *array.shape[1:]), float) for array in arguments[2:]]
+    scratch = compile_for(jax.value_and_grad(our_evidence), *arguments[:2], *taller)[2]
+    yield Row("its temporaries at ten times the rows", None, "", scratch, "{:.3f} GB", at_most=0.2)
+
+
+def rows(shrink):
+    with jax.enable_x64(True):
+        yield from evidence_rows(200_000 // shrink, np.random.default_rng(0))
+        yield from linear_rows(200_000 // shrink, np.random.default_rng(0))

@@ -1,0 +1,90 @@
+"""Timing, rows of a table, and the reference folder."""
+
+import dataclasses
+import importlib
+import math
+import sys
+import time
+from pathlib import Path
+
+import jax
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+class Unavailable(Exception):
+    """A peer or a workload is not on this machine."""
+
+
+def shared(name):
+    if not (SHARED / name).exists():
+        raise Unavailable(f"it needs ../shared/{name}")
+    return SHARED / name
+
+
+def workloads():
+    sys.path.append(str(shared("workloads.py").parent))
+    return importlib.import_module("workloads")
+
+
+def peer(module, package):
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise Unavailable(f"it needs `pip install {package}`") from None
+
+
+def timed(fn, repeats=3):
+    """The least time of several calls, and the result."""
+    seconds = math.inf
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = jax.block_until_ready(fn())
+        seconds = min(seconds, time.perf_counter() - start)
+    return seconds, result
+
+
+@dataclasses.dataclass
+class Run:
+    seconds: float
+    compile_seconds: float
+    scratch_gb: float
+    result: object
+
+
+def compile_for(fn, *args):
+    """The compile time, tracing included; the program; and the gigabytes of its temporaries."""
+    seconds, program = timed(lambda: jax.jit(fn).lower(*args).compile(), 1)
+    return seconds, program, program.memory_analysis().temp_size_in_bytes / 1e9
+
+
+def run(fn, *args, repeats=3):
+    args = jax.device_put(args)
+    compile_seconds, program, scratch = compile_for(fn, *args)
+    seconds, result = timed(lambda: program(*args), repeats)
+    return Run(seconds, compile_seconds, scratch, result)
+
+
+@dataclasses.dataclass
+class Row:
+    """`value` is what the target bounds, and `form` how both are written."""
+
+    workload: str
+    run: Run | None
+    against: str
+    value: float
+    form: str
+    at_least: float = -math.inf
+    at_most: float = math.inf
+
+    def line(self, judged):
+        target = ""
+        for sign, bound in (("≥", self.at_least), ("≤", self.at_most)):
+            if judged and math.isfinite(bound):
+                target = f"{sign} {bound:.4g}, {'met' if self.at_least <= self.value <= self.at_most else '**missed**'}"
+        times = [f"{self.run.seconds:.3g} s", f"{self.run.compile_seconds:.1f} s"] if self.run else ["", ""]
+        return f"| {' | '.join([self.workload, *times, self.against, self.form.format(self.value), target])} |"
+
+
+def speed_up(workload, ours, name, seconds, at_least=-math.inf):
+    return Row(workload, ours, f"{name} {seconds:.3g} s", seconds / ours.seconds, "{:.1f}× as fast", at_least)

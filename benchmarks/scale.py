@@ -1,0 +1,72 @@
+"""Scale: k = 1,000 from relu pools of 256 features, on disk and across devices."""
+
+import concurrent.futures
+import multiprocessing
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+import jaxlinreg as jlr
+
+from .measure import Row, Run, Unavailable, peer, speed_up, timed, workloads
+from .selection import K, posterior_for, selecting
+
+PIECE = 100_000
+
+
+def write_pool(path, n):
+    """The relu pool in pieces. Its recipe draws the inputs and then the network, so each piece needs the same network."""
+    rng = np.random.default_rng(0)
+    first, bias, second = (rng.standard_normal(shape, dtype=np.float32) for shape in ((16, 256), 256, (256, 256)))
+    pool = np.lib.format.open_memmap(path, "w+", np.float16, (n, 256))
+    for start in range(0, n, PIECE):
+        inputs = rng.standard_normal((min(PIECE, n - start), 16), dtype=np.float32)
+        hidden = (inputs @ first / 4 + 0.3 * bias).clip(0)
+        pool[start : start + PIECE] = (hidden @ second * (2**0.5 / 256)).clip(0)
+    pool.flush()
+
+
+def streamed(path):
+    """Run in a new process, so that its peak of anonymous memory is its own."""
+    process, pool = peer("psutil", "psutil").Process(), np.load(path, mmap_mode="r")
+    peak, counts, compiling, done = [0], [], [], threading.Event()
+
+    def watch():
+        while not done.wait(0.005):
+            memory = process.memory_info()
+            peak[0] = max(peak[0], memory.rss - getattr(memory, "shared", 0))
+
+    def listen(name, seconds, **_):
+        if name.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
+            compiling.append(seconds)
+
+    threading.Thread(target=watch, daemon=True).start()
+    posterior = posterior_for(pool)
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    seconds, _ = timed(lambda: jlr.stream.select(posterior, pool, K, progress=counts.append), 1)
+    done.set()
+    return Run(seconds - sum(compiling), sum(compiling), peak[0] / 1e9, counts[-1].passes)
+
+
+def rows(shrink):
+    n, pool = 10_000_000 // shrink, workloads().make_pool("relu", 1_000_000 // shrink)
+    whole = selecting(pool)
+    if (count := jax.device_count()) > 1:
+        by_rows = NamedSharding(jax.make_mesh((count,), ("rows",)), PartitionSpec("rows"))
+        split = selecting(jax.device_put(pool[: len(pool) - len(pool) % count], by_rows), posterior_for(pool))
+        yield speed_up(f"1,000,000 rows on {count} devices", split, "one device", whole.seconds)
+    with tempfile.TemporaryDirectory() as folder:
+        if shutil.disk_usage(folder).free < 1.1 * n * 512:
+            raise Unavailable(f"it needs {n * 512 / 1e9:.1f} GB in the temporary folder")
+        write_pool(path := Path(folder) / "pool.npy", n)
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+            ours = worker.submit(streamed, path).result()
+    name, against = "10,000,000 rows in a float16 file", f"1,000,000 in memory {whole.seconds:.3g} s"
+    yield Row(name, ours, against, ours.seconds / whole.seconds, "{:.1f} times as long", at_most=15)
+    yield Row("its peak of anonymous memory", None, "", ours.scratch_gb, "{:.2f} GB", at_most=1.5)
+    yield Row("its passes over the file", None, "", ours.result, "{}")
