@@ -19,15 +19,21 @@ from .selection import K, posterior_for, selecting
 PIECE = 100_000
 
 
-def write_pool(path, n):
-    """The relu pool in pieces. Its recipe draws the inputs and then the network, so each piece needs the same network."""
+def relu_pieces(n):
+    """The rows of make_pool("relu", n), which would need 30 GB to make ten million at once."""
     rng = np.random.default_rng(0)
-    first, bias, second = (rng.standard_normal(shape, dtype=np.float32) for shape in ((16, 256), 256, (256, 256)))
-    pool = np.lib.format.open_memmap(path, "w+", np.float16, (n, 256))
+    shapes = (n, 16), (16, 256), 256, (256, 256)
+    inputs, first, bias, second = (rng.standard_normal(shape, dtype=np.float32) for shape in shapes)
     for start in range(0, n, PIECE):
-        inputs = rng.standard_normal((min(PIECE, n - start), 16), dtype=np.float32)
-        hidden = (inputs @ first / 4 + 0.3 * bias).clip(0)
-        pool[start : start + PIECE] = (hidden @ second * (2**0.5 / 256)).clip(0)
+        hidden = (inputs[start : start + PIECE] @ first / 4 + 0.3 * bias).clip(0)
+        yield start, (hidden @ second * (2**0.5 / 256)).clip(0)
+
+
+def write_pool(path, n):
+    np.testing.assert_allclose(next(relu_pieces(100))[1], workloads().make_pool("relu", 100), atol=1e-6)
+    pool = np.lib.format.open_memmap(path, "w+", np.float16, (n, 256))
+    for start, piece in relu_pieces(n):
+        pool[start : start + PIECE] = piece
     pool.flush()
 
 

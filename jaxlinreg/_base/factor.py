@@ -18,7 +18,9 @@ def gram(rows: Array, weighted: Array) -> Array:
     half = rows.shape[1] // 2
     if half < 64 or len(rows) < 1024:
         return cross(rows, weighted)
-    top, corner = cross(rows[:, :half], weighted), cross(rows[:, half:], weighted[:, half:])
+    # A transpose of its own lets the CPU use its fastest product.
+    columns = lax.platform_dependent(rows, cpu=lambda rows: lax.optimization_barrier(rows.T), default=jnp.transpose)
+    top, corner = dot(columns[:half], weighted), dot(columns[half:], weighted[:, half:])
     return jnp.concatenate([top, jnp.concatenate([top[:, half:].T, corner], axis=1)])
 
 
