@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from .._base.devices import Axes, run, total
 from .._base.inputs import Data, as_count, as_inputs, as_matching_inputs, is_traced
-from .._base.linalg import factor_status
+from .._base.linalg import factor_status, invert
 from .._base.pytree import as_pytree_callable, pytree, replace
 from .._base.solve import solve
 from .._base.status import TOO_FEW_ROWS, Fault, Status
@@ -158,7 +158,7 @@ def score_kernel(
 ) -> tuple[Array, Status]:
     posterior, pool, status = prepare(belief, criterion, pending, x, None, axes)
     if isinstance(criterion, Variance | DOptimal):
-        scores = variances(pool, posterior.factor)
+        scores = variances(pool, invert(posterior.factor))
         sound = pool.check(scores)
     elif isinstance(criterion, AOptimal | IOptimal):
         anchor, sound = anchor_at(pool, posterior.factor, criterion)

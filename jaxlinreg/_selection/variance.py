@@ -5,10 +5,12 @@ shortlist beats the best bound outside it, that row is the best of the whole poo
 above is brought up to date with one matrix product for all the picks since, and a new shortlist is drawn.
 """
 
+import itertools
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -33,9 +35,13 @@ class Progress:
     directions: Array
 
 
-def variances(pool: Pool, factor: Array) -> Array:
-    root = invert(factor)
-    return pool.map(lambda phi: squared_norms(dot(phi, root)))
+def variances(pool: Pool, root: Array) -> Array:
+    """‖φ root‖² for each row, where root is the factor's inverse."""
+    # The root is triangular. A CPU gains by skipping its zeros, in blocks wide enough for a fast product.
+    count = max(1, min(pool.m // 64, 4)) if jax.default_backend() == "cpu" and len(pool.x) > 4 * INNERMOST else 1
+    edges = [pool.m * block // count for block in range(count + 1)]
+    blocks = [root[:stop, start:stop] for start, stop in itertools.pairwise(edges)]
+    return pool.map(lambda phi: reduce(jnp.add, (squared_norms(dot(phi[:, : len(part)], part)) for part in blocks)))
 
 
 def _shortlist_sizes(n: int, m: int, sharded: bool) -> tuple[int, ...]:
@@ -136,7 +142,7 @@ def select_by_variance(
             return pool.map(lambda phi, old: _lowered(phi, old, progress, since, count), scores)
 
         def rescored() -> tuple[Array, Array, Status]:
-            fresh = variances(pool, progress.picks.factor)
+            fresh = variances(pool, invert(progress.picks.factor))
             usable = jnp.where(scores > -jnp.inf, fresh, -jnp.inf)
             return usable, largest(usable.max(), pool.axes), status.then(pool.check(fresh))
 

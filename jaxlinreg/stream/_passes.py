@@ -1,6 +1,7 @@
 """One pass over chunks of rows, loading each while the one before it computes."""
 
 import math
+import mmap
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -20,17 +21,20 @@ def rows_per_chunk(chunk_size: int | None, block: np.ndarray) -> int:
     return int(np.clip(CHUNK_BYTES // (math.prod(block.shape[1:]) * block.itemsize), 1, MAX_CHUNK_ROWS))
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """A buffer that JAX on a CPU shares, where it would copy any other."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + 64, np.uint8)
+    raw = np.zeros(size + 64, np.uint8)
     return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def load(source: Source, start: int, stop: int) -> np.ndarray:
-    """Copy rows into memory, so that a memmap's pages are read now and not in the middle of the computation."""
+    """Bring rows into memory, so that a memmap's pages are read now and not in the middle of the computation."""
     block = source.read(start, stop)
-    loaded = aligned_empty(block.shape, block.dtype)
+    if block.flags.c_contiguous and block.ctypes.data % 64 == 0:
+        block.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max()  # one byte of each page, and no copy
+        return block
+    loaded = aligned_zeros(block.shape, block.dtype)
     loaded[...] = block
     return loaded
 

@@ -79,17 +79,31 @@ def _weighting(posterior: Posterior, criterion: Any, x: Array, eligible: Array, 
     return weighting_for(pool_of(posterior, x, eligible), invert(posterior.factor), criterion)
 
 
-def chunk_scores(
-    posterior: Posterior, criterion: Any, weighting: Any, x: Array, eligible: Array, *, axes: Axes
+def scores_of(
+    scan: Scan, posterior: Posterior, criterion: Any, weighting: Any
+) -> Iterator[tuple[int, np.ndarray, Any]]:
+    """One pass of scores, as `Scan.over` yields them."""
+    return scan.over(_chunk_scores, posterior, criterion, *run(_matrices, (posterior.factor, weighting), ()))
+
+
+def _matrices(factor: Array, weighting: Any, *, axes: Axes) -> tuple[Array, Array | None]:
+    """These are made once a pass. After a solve, LAPACK's idle threads spin and slow the products that follow."""
+    root = invert(factor)
+    if weighting is None:
+        return root, None
+    since = dot(weighting[0], root)
+    return root, cross(since, dot(weighting[1], since))
+
+
+def _chunk_scores(
+    posterior: Posterior, criterion: Any, root: Array, weighting: Array | None, x: Array, eligible: Array, *, axes: Axes
 ) -> tuple[Array, Status]:
     pool = pool_of(posterior, x, eligible)
     if isinstance(criterion, Variance | DOptimal):
-        scores = variances(pool, posterior.factor)
+        scores = variances(pool, root)
         return scores, pool.check(scores)
     if weighting is not None:
-        root = invert(posterior.factor)
-        since = dot(weighting[0], root)
-        terms = terms_from_factor(pool, root, cross(since, dot(weighting[1], since)))
+        terms = terms_from_factor(pool, root, weighting)
         return terms.scores(posterior.model.beta), pool.check(terms.variance + terms.gain)
     x, status = usable_inputs(pool)
     scores, sound = custom_scores(criterion, posterior, x, pool, eligible)

@@ -15,7 +15,7 @@ from ..criteria import Coverage, DOptimal, Variance
 from ._greedy import SHORTLIST_CHUNKS, by_coverage, by_passes, by_shortlists
 from ._passes import load, rows_per_chunk
 from ._progress import counting
-from ._scan import Scan, chunk_clusters, chunk_scores, weighting_of
+from ._scan import Scan, chunk_clusters, scores_of, weighting_of
 
 
 def score(
@@ -37,7 +37,7 @@ def score(
         if isinstance(criterion, Coverage):
             chunks = scan.over(chunk_clusters, posterior, api.first_centres(criterion, pending, scores.dtype))
         else:
-            chunks = scan.over(chunk_scores, posterior, criterion, weighting_of(scan, posterior, criterion))
+            chunks = scores_of(scan, posterior, criterion, weighting_of(scan, posterior, criterion))
         for start, rows, result in chunks:
             part = result.distance if isinstance(criterion, Coverage) else result
             scores[start : start + len(rows)] = api.in_units_of(criterion, part, posterior.model.beta)
