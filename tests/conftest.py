@@ -1,8 +1,12 @@
 import os
+import re
+import shlex
 
 import jax
 import numpy as np
 import pytest
+
+from jaxlinreg._cli import main
 
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["SCIPY_ARRAY_API"] = "1"  # or scikit-learn skips one of its checks
@@ -47,3 +51,20 @@ def compilations():
 def _release_compiled_programs():
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Run the jaxlinreg command in a scratch folder. It returns the output and the messages, or checks the error."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, error=None):
+        status = main(shlex.split(line))
+        output, messages = capsys.readouterr()
+        assert status == (0 if error is None else 1), messages
+        if error is not None:
+            assert output == ""
+            assert re.search(error, messages.splitlines()[-1]), messages
+        return output, messages
+
+    return run

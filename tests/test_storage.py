@@ -1,0 +1,132 @@
+import io
+import json
+import subprocess
+import sys
+import zipfile
+
+import jax
+import numpy as np
+import pytest
+
+import jaxlinreg as jlr
+from jaxlinreg import basis
+
+from . import reference
+from .reference import ROOT, close
+
+FIXTURES = ROOT / "tests" / "fixtures"
+X = np.linspace(0, 1, 12)
+Y = np.sin(5 * X)
+
+
+def every_basis():
+    return basis.Concat(
+        basis.Identity(),
+        basis.Constant(),
+        basis.Polynomial(2),
+        basis.Rescaled(basis.Legendre(2), 0.5, 0.5),
+        basis.RBF([0.2, 0.8], 0.3),
+        basis.Fourier(1, 2.0),
+        basis.RandomFourier(jax.random.key(0), 1, 3, 0.5),
+        basis.Wavelet(2, family="ricker"),
+    )
+
+
+def every_object():
+    """What the fixture of each format version holds."""
+    model = jlr.Model(every_basis(), alpha=0.5, beta=20.0)
+    return {
+        "posterior": jlr.condition(model, X, Y),
+        "model": jlr.Model(basis.Polynomial(1), prior=jlr.gaussian.Gaussian([1.0, 2.0], [[2.0, 1.0], [1.0, 2.0]])),
+        "fit": jlr.least_squares(basis.Polynomial(2), X, Y, ridge=0.1),
+        "path": jlr.ridge_path(basis.Polynomial(2), X, Y, [0.1, 1.0]),
+        "tuned": jlr.tune(jlr.Model(basis.Polynomial(3)), X, Y),
+        "notes": ("Ångström", 3, [None, True, 0.25]),
+    }
+
+
+def test_a_file_of_version_1_opens_whole(x64, tmp_path):
+    old, new = jlr.load(FIXTURES / "format_1.npz"), every_object()
+    jlr.save(tmp_path / "new", new)
+    again = jlr.load(tmp_path / "new")
+    assert jax.tree.structure(old) == jax.tree.structure(again) == jax.tree.structure(new)
+    for kept, reloaded, fresh in zip(*map(jax.tree.leaves, (old, again, new)), strict=True):
+        np.testing.assert_array_equal(reloaded, fresh, strict=True)
+        assert kept == fresh if isinstance(fresh, str) else np.allclose(kept, fresh, rtol=1e-5)
+    close(jlr.predict(old["fit"], X).mean, np.vander(X, 3, True) @ np.asarray(old["fit"].weights))
+
+
+def test_a_loaded_posterior_predicts_identically_and_learns_on(dtype, tmp_path):
+    x, y = X.astype(dtype), Y.astype(dtype)
+    posterior = jlr.condition(jlr.Model(basis.Polynomial(2), beta=20.0), x[:6], y[:6])
+    jlr.save(tmp_path / "model.npz", posterior)
+    loaded = jlr.load(tmp_path / "model.npz")
+    np.testing.assert_array_equal(jlr.predict(loaded, x).variance, jlr.predict(posterior, x).variance, strict=True)
+    close(jlr.condition(loaded, x[6:], y[6:]).mean, reference.posterior(np.vander(X, 3, True), Y, np.eye(3), 20)[0])
+
+
+def test_cutting_a_file_to_32_bits_warns():
+    with pytest.warns(jlr.PrecisionWarning, match="jax_enable_x64"):
+        jlr.load(FIXTURES / "format_1.npz")
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    path = tmp_path / "model.npz"
+    jlr.save(path, [1])
+    with pytest.raises(TypeError, match="Function"):
+        jlr.save(path, jlr.Model(basis.Function(abs)))
+
+    def disk_full(file, **_):
+        file.write(b"PK")
+        raise OSError("No space left")
+
+    monkeypatch.setattr(np, "savez", disk_full)
+    with pytest.raises(OSError, match="No space"):
+        jlr.save(path, [2])
+    assert (jlr.load(path), list(tmp_path.iterdir())) == ([1], [path])
+
+
+def metadata(**changes):
+    text = json.dumps({"format": "jaxlinreg", "version": 1, "object": {"type": "array", "name": "a"}, **changes})
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: path.write_bytes((FIXTURES / "format_1.npz").read_bytes()[:-300]), "truncated"),
+        (lambda path: path.write_text("a,b\n1,2\n"), "not a jaxlinreg file"),
+        (lambda path: np.savez(path, weights=X), "no metadata"),
+        (lambda path: np.savez(path, metadata=metadata(version=2)), "version 2.*Upgrade"),
+        (lambda path: np.savez(path, metadata=metadata()), "lacks 'a'"),
+        (lambda path: np.savez(path, metadata=metadata(), a=np.array([{}])), "not of numbers"),
+        (lambda path: np.savez_compressed(path, metadata=metadata(), a=X), "compressed"),
+    ],
+)
+def test_other_files_get_a_clear_error(tmp_path, write, message):
+    write(path := tmp_path / "file.npz")
+    with pytest.raises(ValueError, match=message):
+        jlr.load(path)
+
+
+CAPPED_LOAD = """
+import resource, sys, psutil
+from jaxlinreg import load
+cap = psutil.Process().memory_info().vms + 2**28
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+try:
+    load(sys.argv[1])
+except ValueError as error:
+    print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")
+def test_a_claim_of_a_huge_array_is_refused_under_a_cap_on_memory(tmp_path):
+    np.savez(path := tmp_path / "huge.npz", metadata=metadata())
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "<f8", "fortran_order": False, "shape": (10**5, 10**5)})
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("a.npy", header.getvalue() + bytes(8))
+    result = subprocess.run([sys.executable, "-c", CAPPED_LOAD, path], capture_output=True, text=True, timeout=120)
+    assert "claims 80,000,000,000 bytes and holds 8" in result.stdout
