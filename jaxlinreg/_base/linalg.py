@@ -31,12 +31,15 @@ def cholesky(matrix: Array) -> Array:
 
 def whiten(factor: Array, rows: Array) -> Array:
     """rows R⁻¹. The squared norm of a whitened row φ is φᵀ(RᵀR)⁻¹φ."""
-    return lax.linalg.triangular_solve(factor, jnp.atleast_2d(rows)).reshape(rows.shape)
+    # LAPACK and cuBLAS store matrices by columns, so these transposes save copies.
+    return lax.linalg.triangular_solve(factor.T, jnp.atleast_2d(rows).T, left_side=True, lower=True).T.reshape(
+        rows.shape
+    )
 
 
 def back_substitute(factor: Array, columns: Array) -> Array:
     """R⁻¹ columns."""
-    return lax.linalg.triangular_solve(factor, columns, left_side=True)
+    return lax.linalg.triangular_solve(factor.T, columns, left_side=True, lower=True, transpose_a=True)
 
 
 def solve_precision(factor: Array, columns: Array) -> Array:

@@ -22,7 +22,7 @@ from .._base.status import NO_ROW, Status
 from .pool import Picks, Pool, allowed_fall
 from .ranking import Leader, shortlist
 
-BLOCK = 32  # picks applied by one matrix product
+BLOCKS = (64, 32, 16)  # picks applied by one matrix product
 INNERMOST = 512  # rows rescored after every pick
 MAX_HELD = 2**25  # entries in the longest shortlist's features
 
@@ -57,14 +57,18 @@ def _shortlist_sizes(n: int, m: int, sharded: bool) -> tuple[int, ...]:
 def _lowered(phi: Array, scores: Array, progress: Progress, since: Array, until: Array) -> Array:
     """Apply the picks from `since` to `until`, the last so far. Directions past the last pick are zero."""
 
+    def fits(width: int, state: tuple[Array, Array]) -> Array:
+        return until - state[0] > width - BLOCKS[-1]
+
     def apply(width: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
         directions = lax.dynamic_slice_in_dim(progress.directions, state[0], width)
         return state[0] + width, state[1] + squared_norms(dot(phi, directions.T))
 
-    # Wide products are more efficient, and a narrow one wastes less on the remainder.
-    state = lax.while_loop(lambda s: until - s[0] > BLOCK, partial(apply, 2 * BLOCK), (since, jnp.zeros_like(scores)))
-    drop = lax.while_loop(lambda s: until > s[0], partial(apply, BLOCK), state)[1]
-    return jnp.where(scores > -jnp.inf, scores - drop, scores)
+    # Wide products are more efficient, and narrow ones waste less on the remainder.
+    state = since, jnp.zeros_like(scores)
+    for width in BLOCKS:
+        state = lax.while_loop(partial(fits, width), partial(apply, width), state)
+    return jnp.where(scores > -jnp.inf, scores - state[1], scores)
 
 
 def _pick_one_by_one(
@@ -84,7 +88,7 @@ def _pick_one_by_one(
         picks, variance, direction = progress.picks.observe(phi[chosen.argmax()])
         directions = lax.dynamic_update_index_in_dim(progress.directions, direction, picks.count, 0)
         free = scores > -jnp.inf if repeats else (scores > -jnp.inf) & ~chosen
-        scores = jnp.where(free, scores - jnp.square(dot(phi, direction)), -jnp.inf)
+        scores = jnp.where(free, scores - jnp.square((phi * direction).sum(1)), -jnp.inf)
         return scores, Leader.of(scores, ids), Progress(picks.record(leader.index, variance), directions)
 
     scores, _, progress = lax.while_loop(leads, pick, (scores, Leader.of(scores, ids), progress))
@@ -134,8 +138,8 @@ def select_by_variance(
     def one_round(carry: Any) -> Any:
         scores, peak, since, progress, status, _ = carry
         count = progress.picks.count
-        # The factor gives scores for the price of about m picks' drops, and loses no digits.
-        stale = (count == began) | (count - since + BLOCK > 9 * pool.m // 10)
+        # The factor gives scores for the price of nearly m picks' drops, and loses no digits.
+        stale = (count == began) | (count - since + BLOCKS[-1] > 7 * pool.m // 8)
         stale |= progress.picks.scores[count - 1] < 4 * peak / fall
 
         def lowered() -> Array:
@@ -161,7 +165,7 @@ def select_by_variance(
         )
         return scores, peak, count, after, status, going & after.picks.unfinished
 
-    progress = Progress(picks, jnp.zeros((len(picks.indices) + 2 * BLOCK, pool.m), pool.dtype))
+    progress = Progress(picks, jnp.zeros((len(picks.indices) + BLOCKS[0], pool.m), pool.dtype))
     scores = jnp.where(pool.eligible, 0, -jnp.inf).astype(pool.dtype)
     start = scores, jnp.zeros((), pool.dtype), began, progress, status, status.ok & picks.unfinished
     _, _, _, progress, status, _ = lax.while_loop(lambda carry: carry[-1], one_round, start)
