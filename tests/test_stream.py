@@ -179,4 +179,4 @@ def test_the_bar_is_drawn_only_on_a_terminal(pool, monkeypatch, terminal):
 def test_a_sorted_pool_is_picked_greedily(rng, direction):
     pool = rng.normal(size=(3000, 6)).astype(np.float32)
     pool = pool[np.linalg.norm(pool, axis=1).argsort()[::direction]]
-    assert_greedy(stream.select(MODEL, pool, 60, chunk_size=20), pool, np.eye(6), 100)
+    assert_greedy(jlr.stream.select(MODEL, pool, 60, **SMALL), pool, np.eye(6), 100)
