@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 import jaxlinreg as jlr
 
-from .arguments import parse
+from .arguments import make_parser
 from .messages import UserError, say
 
 _EXTRAS = {"pandas", "openpyxl", "pyarrow", "matplotlib"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = parse(argv)
+    options = make_parser().parse_args(argv)
     try:
         import jax
 

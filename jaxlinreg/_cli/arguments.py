@@ -1,7 +1,7 @@
 """The command's flags."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jaxlinreg as jlr
 
@@ -45,7 +45,7 @@ def _add_columns(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=_integer(0), default=0, help="the same seed gives the same output (default: 0)")
 
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     # With no abbreviations, a new flag can never break a script.
     parser = argparse.ArgumentParser(
         "jaxlinreg",
@@ -104,4 +104,4 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         _add_columns(sub)
     for sub in commands.choices.values():
         _add_reading(sub)
-    return parser.parse_args(argv)
+    return parser
