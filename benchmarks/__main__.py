@@ -25,6 +25,8 @@ def hardware():
 
 
 def main():
+    # Some sections start other processes, which need their share of a GPU's memory.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--shrink", type=int, default=1, help="divide the sizes by this, to try the code; no targets")

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxlinreg as jlr
+from jaxlinreg._selection import variance
 
 from .measure import Row, Run, Unavailable, peer, speed_up, timed, workloads
 from .selection import K, posterior_for, selecting
@@ -59,20 +60,49 @@ def streamed(path):
     return Run(seconds - sum(compiling), sum(compiling), peak[0] / 1e9, counts[-1].passes)
 
 
+def exchanged(n):
+    """The size in bytes of each gather of shortlists on eight simulated devices. Run in a new process."""
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 8)
+    sizes, gather = [], variance.gathered
+
+    def counted(tree, axes):
+        whole = gather(tree, axes)
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in whole)
+        jax.debug.callback(lambda device, _: device or sizes.append(size), jax.lax.axis_index(axes), whole[1])
+        return whole
+
+    variance.gathered, pool = counted, workloads().make_pool("relu", n - n % 8)
+    jlr.select(posterior_for(pool), by_rows(pool), K)
+    jax.effects_barrier()
+    return sizes
+
+
+def by_rows(pool):
+    mesh = jax.make_mesh((jax.device_count(),), ("rows",))
+    return jax.device_put(pool[: len(pool) - len(pool) % mesh.size], NamedSharding(mesh, PartitionSpec("rows")))
+
+
+def in_new_process(fn, argument):
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+        return worker.submit(fn, argument).result()
+
+
 def rows(shrink):
     n, pool = 10_000_000 // shrink, workloads().make_pool("relu", 1_000_000 // shrink)
     whole = selecting(pool)
     if (count := jax.device_count()) > 1:
-        by_rows = NamedSharding(jax.make_mesh((count,), ("rows",)), PartitionSpec("rows"))
-        split = selecting(jax.device_put(pool[: len(pool) - len(pool) % count], by_rows), posterior_for(pool))
+        split = selecting(by_rows(pool), posterior_for(pool))
         yield speed_up(f"1,000,000 rows on {count} devices", split, "one device", whole.seconds)
     with tempfile.TemporaryDirectory() as folder:
         if shutil.disk_usage(folder).free < 1.1 * n * 512:
             raise Unavailable(f"it needs {n * 512 / 1e9:.1f} GB in the temporary folder")
         write_pool(path := Path(folder) / "pool.npy", n)
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-            ours = worker.submit(streamed, path).result()
+        ours = in_new_process(streamed, path)
     name, against = "10,000,000 rows in a float16 file", f"1,000,000 in memory {whole.seconds:.3g} s"
     yield Row(name, ours, against, ours.seconds / whole.seconds, "{:.1f} times as long", at_most=15)
     yield Row("its peak of anonymous memory", None, "", ours.scratch_gb, "{:.2f} GB", at_most=1.5)
     yield Row("its passes over the file", None, "", ours.result, "{}")
+    sizes = in_new_process(exchanged, len(pool))
+    name, form = "1,000,000 rows on 8 simulated devices", f"{len(sizes)} gathers, {{:.0f}} MB to each device"
+    yield Row(name, None, "", sum(sizes) / 1e6, form)

@@ -160,3 +160,10 @@ def test_help_imports_nothing_heavy():
     result = subprocess.run(line, capture_output=True, text=True, check=True, timeout=60)
     assert "--labelled" in result.stdout
     assert not {"jax", "numpy", "pandas"} & {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+
+
+def test_copied_rows_do_not_hide_the_noise(command, tables):
+    pd.concat([tables[0], tables[0][:10]]).to_csv("runs.csv", index=False)
+    summary, messages = command("fit runs.csv --target yield")
+    assert "10 exact copies" in messages
+    assert 0.5 < float(summary.partition("Noise")[2].split()[0]) < 1.5

@@ -71,6 +71,10 @@ def fitted(basis: Any, inputs: list[Input], x: np.ndarray, y: np.ndarray) -> "jl
 
 def _tuned(model: "jlr.Model", inputs: list[Input], x: np.ndarray, y: np.ndarray) -> "jlr.Model":
     """Each step in the widths is a pass over the rows, where α and β need one pass in all."""
+    distinct = np.sort(np.unique(np.column_stack([x, y]), return_index=True, axis=0)[1])
+    if copies := len(y) - len(distinct):
+        say(f"Tuning leaves out {copies:,} exact copies of rows, which would suggest that there is no noise.")
+    x, y = x[distinct], y[distinct]
     sampled = (
         len(y) > MAX_ROWS_FOR_WIDTHS and isinstance(model.basis, Rescaled) and isinstance(model.basis.basis, Concat)
     )

@@ -56,7 +56,8 @@ def backtest(
     Each repeat holds out `test_fraction` of the rows and labels `initial` others at random, the same for every
     criterion. Each round then tunes `model`, with `trainable` and `width_spread` as in `tune`, and labels
     `batch_size` more. `criteria` is a list, or a dict that names them. With `center` each fit subtracts the mean of
-    the labels that it has. The interval covers the luck of the splits, not that of the data.
+    the labels that it has. Exact copies of a row count once in tuning, where they would suggest that there is no
+    noise. The interval covers the luck of the splits, not that of the data.
     """
     data, named = as_data(x, y, None), _by_name(criteria)
     x, y = np.asarray(data.x), np.asarray(data.y)
@@ -80,8 +81,9 @@ def backtest(
         padded, weight = np.resize(rows, n_labels[-1]), np.arange(n_labels[-1]) < len(rows)
         level = y[rows].mean(0) if center else 0
         labelled = x[padded], y[padded] - level
+        distinct = np.isin(np.arange(len(padded)), np.unique(np.column_stack(labelled), return_index=True, axis=0)[1])
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            tuned = tune(model, *labelled, sample_weight=weight, trainable=trainable, width_spread=width_spread)
+            tuned = tune(model, *labelled, sample_weight=distinct, trainable=trainable, width_spread=width_spread)
         converged.append(bool(tuned.converged))
         posterior = condition(tuned.model, *labelled, sample_weight=weight)
         return posterior, np.sqrt(np.mean(np.square(np.asarray(predict(posterior, x[test]).mean) + level - y[test])))
