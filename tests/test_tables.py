@@ -80,11 +80,12 @@ def test_workbooks_and_parquet_change_nothing(command, clean):
     [
         (text(delimiter=";").replace(".", ",").encode(), "--decimal ,"),
         (text(rows=[["°C", "-", "%"], *ROWS]).encode(), "--unit-rows 1"),
+        (text(rows=[["°C", "", "%"], *ROWS]).encode(), "--unit-rows 1"),
         (text().encode("cp1252"), "--encoding saved.csv=cp1252"),
         (text(delimiter="\t").encode("utf-16"), "--encoding saved.csv=utf-16"),
         (("Screen,May\n" + text()).encode(), "--skip-rows saved.csv=1"),
     ],
-    ids=["decimal commas", "units", "cp1252", "utf-16", "wide title"],
+    ids=["decimal commas", "units", "some units", "cp1252", "utf-16", "wide title"],
 )
 def test_an_ambiguous_file_names_the_flag_that_reads_it(command, clean, content, flags):
     Path("saved.csv").write_bytes(content)
@@ -121,3 +122,15 @@ def test_formulas_stay_text_negative_numbers_stay_numbers_and_new_levels_are_all
     command(f"{line} -o picks.xlsx")
     cells = [row[1:3] for row in openpyxl.load_workbook("picks.xlsx").active.iter_rows(min_row=2)]
     assert {(heat.value, level.value, level.data_type) for heat, level in cells} == {(-5.5, s, "s") for s in levels}
+
+
+def test_a_sheet_of_notes_is_passed_over_and_a_second_table_needs_a_flag(command, clean):
+    workbook("saved.xlsx", [HEADER, *ROWS])
+    book = openpyxl.load_workbook("saved.xlsx")
+    book.create_sheet("Read me", 0).append(["Measured in May"])
+    book.save("saved.xlsx")
+    assert command(f"fit saved.xlsx {FIT}")[0] == clean
+    book["Read me"].append(["heat", "yield"])
+    book.save("saved.xlsx")
+    command(f"fit saved.xlsx {FIT}", error="--sheet")
+    assert command(f"fit saved.xlsx {FIT} --sheet Sheet")[0] == clean

@@ -164,6 +164,10 @@ def _sheet_cells(path: str, flags: _Flags, decimal: str) -> np.ndarray:
         raise UserError(f"{path} is truncated, or is not an .xlsx workbook: {error}.") from None
     used = [title for title, rows in typed.items() if any(cell is not None for row in rows for cell in row)]
     wanted = [title for title in used if key_of(flags.text("sheet", title)) == key_of(title)]
+    tables = [title for title in wanted if any(len(row) - row.count(None) > 1 for row in typed[title])]
+    if len(wanted) > 1 and len(tables) == 1:
+        say(f"{path}: reading the sheet {tables[0]!r}, since the others have a single column.")
+        wanted = tables
     if len(wanted) != 1:
         raise UserError(f"{path} has the sheets {used}. Choose one with --sheet NAME." if used else f"{path} is empty.")
     rows = stored[wanted[0]]

@@ -118,9 +118,9 @@ class Table:
         codes, cells = self.distinct(key)
         if "" in cells:
             row = int(np.array([cell == "" for cell in cells])[codes].argmax())
-            raise UserError(
-                f"{self.place(row, key)}: the cell is empty. Give it a level, such as 'none', or remove the row."
-            )
+            advice = "Give it a level, such as 'none', or remove the row."
+            units = " If this row holds units, pass --unit-rows 1." * (row == 0)
+            raise UserError(f"{self.place(row, key)}: the cell is empty. {advice}{units}")
         numbers = [self.plain_number(cell) if self.is_text(key) else cell for cell in cells]
         return codes, [spelling(cell, number) for cell, number in zip(cells, numbers, strict=True)]
 

@@ -1,6 +1,8 @@
 """jaxlinreg fit: a model of past runs, and a summary of it."""
 
 import argparse
+import io
+import sys
 from typing import Any
 
 import numpy as np
@@ -44,6 +46,8 @@ def run(options: argparse.Namespace) -> None:
     }
     if np.ptp(runs.y):
         summary["Leave-one-out R2"] = f"{1 - np.mean(held_out**2) / runs.y.var():.3f}"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some letter of a column's name
     for label, value in summary.items():
         print(f"{label:<22}{value}")
     if options.basis == "linear":
