@@ -1,8 +1,10 @@
 """Label efficiency: test error relative to random, after 30 random labels and four rounds of 25."""
 
 import csv
+import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -19,14 +21,16 @@ def backtest(table, trials):
     target = path.read_text().partition("\n")[0].split(",")[-1]
     flags = f"--initial 30 --batch-size 25 --rounds 4 --trials {trials} --seed {SEED} --target {target}".split()
     command = [sys.executable, "-m", "jaxlinreg", "backtest", path, *flags, *(f"--criterion={c}" for c in CRITERIA)]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    alone = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}  # two tables run at once, and idle BLAS threads spin
+    output = subprocess.run(command, capture_output=True, text=True, check=True, env=alone).stdout
     return {row.pop("criterion"): {k: float(v) for k, v in row.items()} for row in csv.DictReader(output.splitlines())}
 
 
 def rows(shrink):
     ratios = {name: [] for name in CRITERIA}
-    for table in TABLES:
-        results = backtest(table, max(2, TRIALS // shrink))
+    with ThreadPoolExecutor(2) as workers:
+        backtests = list(workers.map(lambda table: backtest(table, max(2, TRIALS // shrink)), TABLES))
+    for table, results in zip(TABLES, backtests, strict=True):
         for name in CRITERIA:
             ratios[name].append(ratio := results[name]["relative_to_random"])
             form = "{{:.3f}} ({low:.3f} to {high:.3f})".format(**results[name])

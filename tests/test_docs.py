@@ -28,7 +28,7 @@ def output_of(*command, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES[1:]), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES[1:])), ids=lambda page: page.stem)
 def test_each_page_runs_and_its_own_assertions_hold(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "assert" in code_of(page)
