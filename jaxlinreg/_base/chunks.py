@@ -55,8 +55,8 @@ def map_rows(fn: Callable[..., Any], *rows: Any, width: int) -> Any:
 def fold_rows(step: Callable[[Any, Any, Array | None, Array], Any], carry: Any, rows: Any, width: int) -> Any:
     """Fold step(carry, chunk, fresh, start) over chunks. `fresh` marks rows not seen before, or is None for all."""
     n = len(jax.tree.leaves(rows)[0])
-    # A short sum inside each product keeps float32 accurate.
-    count, size = _plan(n, width, max_rows=2**12 if jax.default_backend() == "cpu" else 2**15)
+    # A short sum inside each product keeps float32 accurate, and the transposed chunk in cache.
+    count, size = _plan(n, width, max_rows=2**11 if jax.default_backend() == "cpu" else 2**15)
     if count == 1:
         return step(carry, rows, None, jnp.int32(0))
 

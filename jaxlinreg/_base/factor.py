@@ -13,14 +13,14 @@ from .status import SINGULAR, Fault, Status
 MAX_PASSES = 8
 
 
-def gram(rows: Array, weighted: Array) -> Array:
-    """rowsᵀ weighted, which must be symmetric. A large one skips the block below the diagonal."""
+def gram(weighted: Array, rows: Array) -> Array:
+    """weightedᵀ rows, which must be symmetric. A large one skips the block below the diagonal."""
     half = rows.shape[1] // 2
     if half < 64 or len(rows) < 1024:
-        return cross(rows, weighted)
-    # A transpose of its own lets the CPU use its fastest product.
-    columns = lax.platform_dependent(rows, cpu=lambda rows: lax.optimization_barrier(rows.T), default=jnp.transpose)
-    top, corner = dot(columns[:half], weighted), dot(columns[half:], weighted[:, half:])
+        return cross(weighted, rows)
+    # A transpose of its own lets the CPU use its fastest product, and applies the weights in the same copy.
+    columns = lax.platform_dependent(weighted, cpu=lambda a: lax.optimization_barrier(a.T), default=jnp.transpose)
+    top, corner = dot(columns[:half], rows), dot(columns[half:], rows[:, half:])
     return jnp.concatenate([top, jnp.concatenate([top[:, half:].T, corner], axis=1)])
 
 

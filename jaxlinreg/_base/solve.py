@@ -74,8 +74,7 @@ def _factorise(featurize: Featurize, data: Data, penalty: Penalty, axes: Axes) -
         def terms(chunk: Data, fresh: Array | None) -> Any:
             phi, y, weight = lax.stop_gradient(load_chunk(featurize, chunk, fresh, dtype))
             rows = phi if factor is None else whiten(factor, phi)
-            weighted = rows * weight[:, None]
-            return (gram(rows, weighted), cross(weighted, y)), None
+            return (gram(rows * weight[:, None], rows), cross(y * weight[:, None], rows).T), None
 
         (matrix, right), _ = sum_rows(terms, data, m, axes)
         ridge = jnp.sqrt(penalty.ridge)

@@ -114,7 +114,7 @@ def whitened_gram(featurize: Featurize, data: Data, root: Array, axes: Axes) -> 
     def terms(chunk: Data, fresh: Array | None) -> Any:
         phi, _, weight = load_chunk(featurize, chunk, fresh, root.dtype)
         rows = dot(phi, root)
-        return gram(rows, rows * weight[:, None]), None
+        return gram(rows * weight[:, None], rows), None
 
     return sum_rows(terms, data, len(root), axes)[0]
 
