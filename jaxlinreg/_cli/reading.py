@@ -194,7 +194,7 @@ def _sheet_cells(path: str, flags: _Flags, decimal: str) -> np.ndarray:
 def _split_header(
     path: str, cells: np.ndarray, flags: _Flags
 ) -> tuple[dict[str, str], dict[str, np.ndarray], np.ndarray]:
-    filled = np.frompyfunc(str.strip, 1, 1)(cells) != ""
+    filled = np.asarray(np.frompyfunc(str.strip, 1, 1)(cells) != "")
     rows = np.flatnonzero(filled.any(1))
     if len(rows) == 0:
         raise UserError(f"{path} is empty.")
