@@ -117,7 +117,7 @@ def test_continuous_i_design_in_real_units():
 
 
 def test_approximate_design_for_a_quartic_sits_on_the_legendre_roots(dtype):
-    roots = np.concatenate([[-1, 1], Legendre.basis(4).deriv().roots()])
+    roots = np.concatenate([[-1, 1], Legendre.basis(4).deriv().roots().real])
     result = design.approximate(Polynomial(4), np.concatenate([roots, np.linspace(-1, 1, 1000)]))
     near = np.abs(np.asarray(result.points) - roots[:, None]) < 0.03
     np.testing.assert_allclose(near @ np.asarray(result.weights), 0.2, atol=2e-3)
