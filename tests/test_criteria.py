@@ -51,6 +51,13 @@ def test_a_optimal_with_a_weak_prior_in_float32(rng):
     assert_greedy(selection, pool, 1e-2 * np.eye(8), 1e4, scorer=brute_force(np.eye(8), 1e4))
 
 
+def test_i_optimal_with_little_noise_and_some_duplicates(dtype, rng):
+    beta = 1e4 if dtype == np.float32 else 1e6  # the dense reference loses digits beyond that
+    phi = rng.normal(size=(300, 30)).astype(dtype).astype(float)[[*range(300), *range(100)]]
+    selection = jlr.select(jlr.Model(Identity(), beta=beta), phi.astype(dtype), 20, criterion=IOptimal())
+    assert_greedy(selection, phi, np.eye(30), beta, scorer=brute_force(phi.T @ phi / len(phi), beta))
+
+
 def test_i_optimal_score_has_a_gradient(x64, rng):
     pool = rng.normal(size=(4, 2))
     total = jax.jit(lambda pool: jlr.score(MODEL, pool, criterion=IOptimal()).sum())

@@ -139,6 +139,8 @@ def select_by_trace(
             beaten = outside[:, None] & Leader(now.scores(beta), ids[:, None]).beats(proposed)
             noise = old.gain[:, None] + proposed.score * old.variance[:, None]
             blurred = free[:, None] & (noise > fall * proposed.score * (1 / beta + now.variance))
+            if not repeats:  # a pick's own variance falls furthest, but it is out of the running
+                blurred &= steps <= jnp.where(ids[:, None] == proposed.index, steps, PROPOSALS).min(1, keepdims=True)
             stop = jnp.where(beaten | blurred, 2 * steps + ~blurred, 2 * PROPOSALS + 1).min(1)
             return stop, terms.variance - variance.sum(1), terms.gain - gain.sum(1)
 
