@@ -23,7 +23,10 @@ _SMALL_JOB_CELLS = 2_000_000
 def prefer_quick_compilation(n_rows: int, n_inputs: int) -> None:
     """A small job spends most of its time compiling. This must come before JAX first computes anything."""
     if n_rows * max(n_inputs, 64) <= _SMALL_JOB_CELLS:
-        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+        flags = "--xla_backend_optimization_level=0"
+        if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it has dropped
+            flags += " --xla_cpu_use_fusion_emitters=false"
+        os.environ.setdefault("XLA_FLAGS", flags)
 
 
 def sample_of(x: np.ndarray) -> np.ndarray:
