@@ -7,14 +7,12 @@ import numpy as np
 import pytest
 
 from jaxlinreg._cli import main
+from jaxlinreg._cli.compilation import QUICK_FLAGS
 
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["SCIPY_ARRAY_API"] = "1"  # or scikit-learn skips one of its checks
 # The suite's time is nearly all compilation.
-QUICK_COMPILATION = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
-if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it has dropped
-    QUICK_COMPILATION.append("--xla_cpu_use_fusion_emitters=false")
-os.environ["XLA_FLAGS"] = " ".join([*QUICK_COMPILATION, os.environ.get("XLA_FLAGS", "")])
+os.environ["XLA_FLAGS"] = f"{QUICK_FLAGS} --xla_cpu_parallel_codegen_split_count=1 {os.environ.get('XLA_FLAGS', '')}"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle BLAS threads spin, which starves the other workers
 jax.config.update("jax_num_cpu_devices", 4)
 

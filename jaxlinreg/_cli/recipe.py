@@ -1,6 +1,5 @@
 """The model that the command fits, and how it is tuned. docs/criteria.md has the backtests behind the default."""
 
-import os
 import warnings
 from typing import Any
 
@@ -17,16 +16,6 @@ N_FEATURES = 512
 MAX_ROWS_FOR_WIDTHS = 2000
 # With fewer labels than this the evidence cannot tell signal from noise.
 MIN_TO_TUNE = 6
-_SMALL_JOB_CELLS = 2_000_000
-
-
-def prefer_quick_compilation(n_rows: int, n_inputs: int) -> None:
-    """A small job spends most of its time compiling. This must come before JAX first computes anything."""
-    if n_rows * max(n_inputs, 64) <= _SMALL_JOB_CELLS:
-        flags = "--xla_backend_optimization_level=0"
-        if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it has dropped
-            flags += " --xla_cpu_use_fusion_emitters=false"
-        os.environ.setdefault("XLA_FLAGS", flags)
 
 
 def sample_of(x: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import jaxlinreg as jlr
 
 from .. import recipe
 from ..arguments import POLYNOMIALS
+from ..compilation import prefer_quick_compilation
 from ..encoding import Input, encode, infer_inputs, require_finite
 from ..factors import factor_table, model_matrix
 from ..messages import UserError, say
@@ -37,7 +38,7 @@ def run(options: argparse.Namespace) -> None:
         raise UserError(f"Asked for {options.n} runs with --no-repeats, but there are only {len(free)} new candidates.")
 
     basis, features = _richest_model(options, inputs, np.concatenate([x, existing], dtype=float), len(existing))
-    recipe.prefer_quick_compilation(len(x) * options.n, features.shape[1])
+    prefer_quick_compilation(len(x) * options.n, features.shape[1])
     design = jlr.design.exact(
         jlr.basis.Identity(),
         features[free],

@@ -10,6 +10,7 @@ import numpy as np
 import jaxlinreg as jlr
 
 from .. import recipe
+from ..compilation import prefer_quick_compilation
 from ..encoding import Input, describe, to_json
 from ..runs import read_runs
 from ..writing import check_destinations, write_picture
@@ -18,7 +19,7 @@ from ..writing import check_destinations, write_picture
 def run(options: argparse.Namespace) -> None:
     check_destinations(options, options.table, table=False)
     target, inputs, runs = read_runs(options)
-    recipe.prefer_quick_compilation(*runs.x.shape)
+    prefer_quick_compilation(*runs.x.shape)
     basis = recipe.make_basis(options.basis, inputs, runs.x, options.seed)
     posterior, offset = recipe.fitted(basis, inputs, runs.x, runs.y), float(runs.y.mean())
     prediction, beta = jlr.predict(posterior, runs.x), float(posterior.model.beta)

@@ -8,7 +8,7 @@ import numpy as np
 
 import jaxlinreg as jlr
 
-from .. import recipe
+from ..compilation import prefer_quick_compilation
 from ..encoding import Input, encode, named_like, require_finite
 from ..messages import UserError
 from ..reading import read_table
@@ -18,7 +18,7 @@ from ..writing import check_destinations, with_results, write_picture, write_row
 def run(options: argparse.Namespace) -> None:
     check_destinations(options, options.model, options.table)
     table = read_table(options.table, options)
-    recipe.prefer_quick_compilation(len(table), len(table.columns))
+    prefer_quick_compilation(len(table), len(table.columns))
     with warnings.catch_warnings(action="ignore", category=jlr.PrecisionWarning):  # --float32 asks for the loss
         saved = jlr.load(options.model)
     if not isinstance(saved, dict) or not {"posterior", "target", "offset", "inputs"} <= set(saved):

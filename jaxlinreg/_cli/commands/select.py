@@ -10,6 +10,7 @@ import jaxlinreg as jlr
 
 from .. import recipe
 from ..columns import choose_inputs
+from ..compilation import prefer_quick_compilation
 from ..encoding import Input, encode, infer_inputs, named_like, require_finite
 from ..messages import UserError, listed, say
 from ..pictures import draw_choice
@@ -31,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
     past = np.concatenate([runs.x, runs.pending])
     outliers = jlr.diagnostics.outliers(pool) if options.skip_outliers else None
     mask = _eligible(options, pool, past, outliers)
-    recipe.prefer_quick_compilation(len(pool) + len(past), pool.shape[1])
+    prefer_quick_compilation(len(pool) + len(past), pool.shape[1])
 
     sample = recipe.sample_of(pool)
     ordinary = sample[~jlr.diagnostics.outliers(sample)]
