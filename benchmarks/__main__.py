@@ -11,7 +11,7 @@ import jax
 
 from .measure import Unavailable
 
-SECTIONS = ("selection", "peers", "fitting", "design", "scale", "labels")
+SECTIONS = ("selection", "waits", "peers", "fitting", "design", "scale", "labels")
 
 
 def hardware():

@@ -3,7 +3,6 @@
 import dataclasses
 import importlib
 import math
-import sys
 import time
 from pathlib import Path
 
@@ -20,11 +19,6 @@ def shared(name):
     if not (SHARED / name).exists():
         raise Unavailable(f"it needs ../shared/{name}")
     return SHARED / name
-
-
-def workloads():
-    sys.path.append(str(shared("workloads.py").parent))
-    return importlib.import_module("workloads")
 
 
 def peer(module, package):

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxlinreg.criteria import Coverage, IOptimal, Variance
 
-from .measure import Row, Unavailable, peer, speed_up, timed, workloads
+from . import workloads
+from .measure import Row, Unavailable, peer, speed_up, timed
 from .selection import K, selecting
 
 
@@ -27,12 +28,12 @@ def bmdal_seconds(pool, labelled, method, transforms, **settings):
 
 
 def rows(shrink):
-    pool = workloads().make_pool("relu", 100_000 // shrink)
-    labelled, given_labels = pool[: workloads().LABELLED], [("train", [0.1, 1.0])]
+    pool = workloads.make_pool("relu", 100_000 // shrink)
+    labelled, given_labels = pool[: workloads.LABELLED], [("train", [0.1, 1.0])]
     for criterion, method, transforms, settings, target in (
         (Variance(), "maxdet", given_labels, {"maxdet_sigma": 0.1}, 30),
-        (IOptimal(), "bait", given_labels, {"bait_sigma": 0.1}, 8),
-        (Coverage(labelled), "lcmd", [], {}, 3),
+        (IOptimal(), "bait", given_labels, {"bait_sigma": 0.1}, 50),
+        (Coverage(labelled), "lcmd", [], {}, 10),
     ):
         name, ours = type(criterion).__name__, selecting(pool, criterion=criterion)
         try:

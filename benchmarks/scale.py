@@ -12,9 +12,10 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxlinreg as jlr
-from jaxlinreg._selection import variance
+from jaxlinreg.criteria import AOptimal, Coverage, IOptimal
 
-from .measure import Row, Run, Unavailable, peer, speed_up, timed, workloads
+from . import workloads
+from .measure import Row, Run, Unavailable, peer, speed_up, timed
 from .selection import K, posterior_for, selecting
 
 PIECE = 100_000
@@ -31,7 +32,7 @@ def relu_pieces(n):
 
 
 def write_pool(path, n):
-    np.testing.assert_allclose(next(relu_pieces(100))[1], workloads().make_pool("relu", 100), atol=1e-6)
+    np.testing.assert_allclose(next(relu_pieces(100))[1], workloads.make_pool("relu", 100), atol=1e-6)
     pool = np.lib.format.open_memmap(path, "w+", np.float16, (n, 256))
     for start, piece in relu_pieces(n):
         pool[start : start + PIECE] = piece
@@ -60,22 +61,15 @@ def streamed(path):
     return Run(seconds - sum(compiling), sum(compiling), peak[0] / 1e9, counts[-1].passes)
 
 
-def exchanged(n):
-    """The size in bytes of each gather of shortlists on eight simulated devices. Run in a new process."""
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 8)
-    sizes, gather = [], variance.gathered
-
-    def counted(tree, axes):
-        whole = gather(tree, axes)
-        size = sum(leaf.size * leaf.dtype.itemsize for leaf in whole)
-        jax.debug.callback(lambda device, _: device or sizes.append(size), jax.lax.axis_index(axes), whole[1])
-        return whole
-
-    variance.gathered, pool = counted, workloads().make_pool("relu", n - n % 8)
-    jlr.select(posterior_for(pool), by_rows(pool), K)
-    jax.effects_barrier()
-    return sizes
+def passes_from_disk(n):
+    """With chunks of 2,048 rows, so that the shortlist holds a sixth of the pool."""
+    for kind in workloads.KINDS:
+        pool = workloads.make_pool(kind, n)
+        for criterion in (IOptimal(), AOptimal(), Coverage(pool[: workloads.LABELLED])):
+            counts = []
+            jlr.stream.select(posterior_for(pool), pool, K, criterion=criterion, chunk_size=2048, progress=counts.append)
+            name = f"{type(criterion).__name__} on 100,000 {kind} rows"
+            yield Row(name, None, "", counts[-1].passes, "{} passes", at_most=K / 4)
 
 
 def by_rows(pool):
@@ -89,7 +83,7 @@ def in_new_process(fn, argument):
 
 
 def rows(shrink):
-    n, pool = 10_000_000 // shrink, workloads().make_pool("relu", 1_000_000 // shrink)
+    n, pool = 10_000_000 // shrink, workloads.make_pool("relu", 1_000_000 // shrink)
     whole = selecting(pool)
     if (count := jax.device_count()) > 1:
         split = selecting(by_rows(pool), posterior_for(pool))
@@ -103,6 +97,4 @@ def rows(shrink):
     yield Row(name, ours, against, ours.seconds / whole.seconds, "{:.1f} times as long", at_most=15)
     yield Row("its peak of anonymous memory", None, "", ours.scratch_gb, "{:.2f} GB", at_most=1.5)
     yield Row("its passes over the file", None, "", ours.result, "{}")
-    sizes = in_new_process(exchanged, len(pool))
-    name, form = "1,000,000 rows on 8 simulated devices", f"{len(sizes)} gathers, {{:.0f}} MB to each device"
-    yield Row(name, None, "", sum(sizes) / 1e6, form)
+    yield from passes_from_disk(100_000 // shrink)

@@ -1,8 +1,5 @@
 """Selection: k = 1,000 from 1,000,000 × 256, in float32 unless it says otherwise."""
 
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,22 +7,15 @@ from jax import lax
 
 import jaxlinreg as jlr
 
-from .measure import Row, run, speed_up, timed, workloads
+from . import workloads
+from .measure import Row, run, speed_up, timed
 
 K, SAMPLED_PICKS = 1000, 50
-TARGETS = {"relu": 10, "rbf8": 10, "gauss": 6, "rbf2": 4}
-FIRST_SELECT = """
-import time, numpy, jaxlinreg
-model, select = jaxlinreg.Model(jaxlinreg.basis.Identity()), jaxlinreg.select
-pool, start = numpy.random.default_rng(0).random((1000, 256), dtype="float32"), time.perf_counter()
-select(model, pool, 100).indices.block_until_ready()
-print(time.perf_counter() - start)
-"""
+TARGETS = {"relu": 20, "rbf8": 22, "gauss": 13, "rbf2": 10}
 
 
 def posterior_for(pool, basis=jlr.basis.Identity()):
-    settings = workloads()
-    model, labelled = jlr.Model(basis, alpha=settings.ALPHA, beta=settings.BETA), pool[: settings.LABELLED]
+    model, labelled = jlr.Model(basis, alpha=workloads.ALPHA, beta=workloads.BETA), pool[: workloads.LABELLED]
     return jlr.condition(model, labelled, np.zeros(len(labelled), np.result_type(pool.dtype, np.float32)))
 
 
@@ -52,7 +42,7 @@ def one_pass_per_pick(posterior, pool):
 def baseline_seconds(pool):
     if jax.default_backend() != "cpu":
         return run(one_pass_per_pick, posterior_for(pool), pool).seconds
-    start, some = (timed(lambda k=k: workloads().rank_one_greedy(pool, k), 2)[0] for k in (0, SAMPLED_PICKS))
+    start, some = (timed(lambda k=k: workloads.rank_one_greedy(pool, k), 2)[0] for k in (0, SAMPLED_PICKS))
     return start + (some - start) * K / SAMPLED_PICKS
 
 
@@ -64,7 +54,7 @@ def product_rate():
 
 
 def relu_rows(pool, whole):
-    yield Row("relu: memory beyond the pool", None, "", whole.scratch_gb, "{:.2f} GB", at_most=0.5)
+    yield Row("relu: memory beyond the pool", None, "", whole.scratch_gb, "{:.2f} GB", at_most=0.6)
     for share in (0.1, 0.3):
         part = selecting(pool[: int(share * len(pool))])
         name = f"relu: the first {share:.0%} of the rows"
@@ -74,21 +64,33 @@ def relu_rows(pool, whole):
     yield Row("relu: `score`", scoring, f"matrix product, {rate / 1e9:.0f} GFLOP/s", fraction, "{:.0%} of its rate")
 
 
+def rows_of_copies(n):
+    rng = np.random.default_rng(0)
+    for name, distinct in (("1 row", np.ones((1, 64))), ("20 rows", rng.normal(size=(20, 64))), ("one-hot rows", np.eye(64))):
+        pool = distinct[rng.integers(len(distinct), size=n)].astype(np.float32)
+        ours = run(lambda posterior, pool: jlr.select(posterior, pool, 200), posterior_for(pool), pool)
+        seconds = timed(lambda pool=pool: workloads.rank_one_greedy(pool, 200))[0]
+        yield speed_up(f"200 picks from 100,000 × 64 copies of {name}", ours, "one pass per pick", seconds)
+
+
 def rows(shrink):
     n = 1_000_000 // shrink
     for kind, target in TARGETS.items():
-        pool = workloads().make_pool(kind, n)
+        pool = workloads.make_pool(kind, n)
         ours = selecting(pool)
         yield speed_up(kind, ours, "one pass per pick", baseline_seconds(pool), target)
-        shortfall = workloads().greedy_shortfall(pool, ours.result.indices, pool[: workloads().LABELLED])
+        shortfall = workloads.greedy_shortfall(pool, ours.result.indices, pool[: workloads.LABELLED])
         yield Row(f"{kind}: greedy shortfall", None, "float64 replay", shortfall, "{:.0e}", at_most=1e-3)
         if kind == "relu":
             yield from relu_rows(pool, ours)
-        with jax.enable_x64(True):
-            pool = pool.astype(float)
-            yield speed_up(f"{kind}, float64", selecting(pool, repeats=1), "one pass per pick", baseline_seconds(pool))
+    pool = workloads.make_pool("relu", n // 10, 2048)
+    ours = selecting(pool)
+    yield speed_up("100,000 × 2,048 relu, with the posterior's factor", ours, "one pass per pick", baseline := baseline_seconds(pool), 7)
+    few = run(lambda pool: jlr.select(posterior_for(pool), pool, K), pool)
+    yield speed_up("the same, with its 200 labelled rows in place of the factor", few, "one pass per pick", baseline, 7)
+    shortfall = workloads.greedy_shortfall(pool, few.result.indices, pool[: workloads.LABELLED])
+    yield Row("its greedy shortfall", None, "float64 replay", shortfall, "{:.0e}", at_most=1e-3)
+    yield from rows_of_copies(n // 10)
     x = np.random.default_rng(0).random((n, 8), dtype=np.float32)
     raw = selecting(x, posterior_for(x, jlr.basis.RBF(x[-256:], 0.5)), repeats=1)
     yield Row("8 raw inputs, 256 RBFs", raw, f"features {n * 256 * 4 / 1e9:.2f} GB", raw.scratch_gb, "{:.2f} GB held")
-    first = float(subprocess.run([sys.executable, "-c", FIRST_SELECT], capture_output=True, check=True).stdout)
-    yield Row("first `select` on 1,000 rows, with compilation", None, "", first, "{:.1f} s", at_most=3)

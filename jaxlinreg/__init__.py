@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from ._regression.prediction import Prediction, predict, sample
     from ._regression.ridge_path import RidgePath, ridge_path
     from ._regression.tuning import TuneResult, tune
-    from ._selection.api import Selection, score, select
+    from ._selection.api import score, select
+    from ._selection.engine import Selection
     from ._storage import load, save
 
 __version__ = "0.1.0"
@@ -35,7 +36,8 @@ _HOMES = {
     "_regression.prediction": ("Prediction", "predict", "sample"),
     "_regression.ridge_path": ("RidgePath", "ridge_path"),
     "_regression.tuning": ("TuneResult", "tune"),
-    "_selection.api": ("Selection", "score", "select"),
+    "_selection.api": ("score", "select"),
+    "_selection.engine": ("Selection",),
     "_storage": ("load", "save"),
 }
 

@@ -11,10 +11,19 @@ from jaxlinreg._cli.compilation import QUICK_FLAGS
 
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["SCIPY_ARRAY_API"] = "1"  # or scikit-learn skips one of its checks
-# The suite's time is nearly all compilation.
-os.environ["XLA_FLAGS"] = f"{QUICK_FLAGS} --xla_cpu_parallel_codegen_split_count=1 {os.environ.get('XLA_FLAGS', '')}"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle BLAS threads spin, which starves the other workers
-jax.config.update("jax_num_cpu_devices", 4)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--as-user", action="store_true", help="use XLA's default flags and one device")
+
+
+def pytest_configure(config):
+    if not config.getoption("--as-user"):
+        # The suite's time is nearly all compilation.
+        flags = f"{QUICK_FLAGS} --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
+        jax.config.update("jax_num_cpu_devices", 4)
 
 
 @pytest.fixture(params=["float32", "float64"])

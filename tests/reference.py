@@ -1,6 +1,5 @@
 """Dense float64 formulas that share no code with the library, and access to the published reference data."""
 
-import importlib.util
 import os
 from pathlib import Path
 
@@ -20,17 +19,6 @@ def shared(name):
         missing = pytest.fail if os.environ.get("JAXLINREG_REQUIRE_SHARED") else pytest.skip
         missing(f"needs ../shared/{name}")
     return SHARED / name
-
-
-def imported(path):
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def workloads():
-    return imported(shared("workloads.py"))
 
 
 def table(name):

@@ -71,7 +71,7 @@ def test_values_and_gradients_use_full_precision(name):
 
 
 @pytest.mark.parametrize("name", DISCRETE)
-def test_searches_use_full_precision_and_never_wait_on_the_host(name):
+def test_searches_use_full_precision_and_call_no_host_code(name):
     text = lowered(DISCRETE[name])
     assert rounded_dots(text) == []
     assert "stablehlo.while" in text

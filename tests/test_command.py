@@ -2,6 +2,7 @@ import io
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,6 +12,8 @@ from sklearn.linear_model import BayesianRidge
 
 import jaxlinreg as jlr
 from jaxlinreg._cli.commands import select
+from jaxlinreg.stream import _passes
+from jaxlinreg.stream._pool import DiskPool
 
 from . import reference
 from .reference import ROOT
@@ -92,8 +95,10 @@ def test_a_streamed_npy_pool_gives_the_same_picks(command, tables, monkeypatch):
     np.save("pool.npy", tables[1].to_numpy())
     expected = command(f"{SELECT} -k 5 --criterion variance")[0]
     monkeypatch.setattr(select, "STREAMED_BYTES", 0)
-    output, messages = command(f"{SELECT} -k 5".replace("pool.csv", "pool.npy"))
-    assert "from disk" in messages
+    monkeypatch.setattr(_passes, "MAX_CHUNK_ROWS", 20)  # or the whole pool would fit in a shortlist
+    with mock.patch.object(DiskPool, "take", autospec=True, side_effect=DiskPool.take) as take:
+        output, messages = command(f"{SELECT} -k 5".replace("pool.csv", "pool.npy"))
+    assert "from disk" in messages and len(take.call_args_list[0].args[1]) == 160
     pd.testing.assert_frame_equal(frame(output), frame(expected))
     np.save("pool.npy", np.where(np.arange(200)[:, None] == 150, np.nan, tables[1]))
     command(f"{SELECT} -k 5".replace("pool.csv", "pool.npy"), error="pool.npy, row 151, column 'heat'")

@@ -73,6 +73,7 @@ def test_weights_count_repeats_and_zero_removes_a_row(x64):
     close(weighted.covariance, covariance, slack=100)
 
 
+@pytest.mark.numerical
 def test_many_rows_that_no_chunk_divides(dtype, rng):
     x, y = rng.normal(size=(10_007, 130)).astype(dtype), rng.normal(size=10_007).astype(dtype)
     close(jlr.condition(MODEL, x, y).mean, reference.posterior(x, y, 2 * np.eye(130), 5.0)[0])

@@ -16,6 +16,7 @@ NIST_DIGITS = {
 }  # fmt: skip
 
 
+@pytest.mark.numerical
 @pytest.mark.parametrize("name", NIST_DIGITS)
 def test_nist_certified_values(x64, name):
     case = json.loads(shared(f"reference/nist/{name}.json").read_text())
@@ -64,6 +65,7 @@ def test_the_intercepts_uncertainty_counts(dtype):
     close(jlr.predict(fit, [104.5]).latent_variance[0], fit.noise_variance / 10, slack=10)
 
 
+@pytest.mark.numerical
 def test_column_units_do_not_matter(rng):
     x = (rng.normal(size=(200_000, 2)) * [1, 0.01]).astype(np.float32)
     np.testing.assert_allclose(jlr.least_squares(Identity(), x, x @ np.float32([1, 100])).weights, [1, 100], rtol=1e-5)
@@ -71,6 +73,7 @@ def test_column_units_do_not_matter(rng):
     np.testing.assert_allclose(jlr.least_squares(Identity(), x, x @ [1e-4, 1e4]).weights, [1e-4, 1e4], rtol=1e-6)
 
 
+@pytest.mark.numerical
 def test_twenty_million_rows_in_float32():
     ones = np.ones(20_000_000, np.float32)
     assert jlr.least_squares(Identity(), ones, ones).weights[0] == pytest.approx(1, abs=1e-5)
@@ -90,6 +93,7 @@ def test_timestamps_need_float64():
         jlr.least_squares(Polynomial(1), x, y)
 
 
+@pytest.mark.numerical
 def test_float32_solves_what_one_cholesky_cannot():
     x = np.float32([[1, 1], [1e-4, 0], [0, 1e-4]])
     assert np.isnan(jax.numpy.linalg.cholesky(x.T @ x)).any()

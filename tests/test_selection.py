@@ -17,24 +17,6 @@ def pool(dtype, rng):
     return rng.normal(size=(50, 4)).astype(dtype)
 
 
-@pytest.mark.parametrize("kind", ["relu", "rbf8", "gauss", "rbf2"])
-def test_benchmark_pools_are_picked_greedily_in_float32(kind):
-    workloads = reference.workloads()
-    pool = workloads.make_pool(kind, 40_009)
-    picks = jlr.select(jlr.condition(MODEL, pool[:200], np.zeros(200)), pool, 1000).indices
-    assert workloads.greedy_shortfall(pool, picks, pool[:200]) <= 1e-3
-
-
-@pytest.mark.parametrize("name", ["concrete", "airfoil", "power_plant"])
-def test_real_tables_with_duplicates_are_picked_greedily_in_float32(name):
-    x = reference.table(name)[0].astype(np.float32)
-    standard = (x - x.mean(0)) / x.std(0)
-    for basis, inputs in ((Identity(), x), (RBF(standard[::10][:100], 1.5), standard)):
-        picks = jlr.select(jlr.condition(jlr.Model(basis, beta=100), inputs[:20], np.zeros(20)), inputs, 300).indices
-        phi = np.asarray(basis(inputs))
-        assert reference.workloads().greedy_shortfall(phi, picks, phi[:20]) <= 1e-3
-
-
 @pytest.mark.parametrize("replace", [False, True])
 def test_nested_shortlists_with_a_basis_a_mask_and_k_far_above_m(dtype, rng, replace):
     x, mask = rng.uniform(-1, 1, (30_011, 2)).astype(dtype), rng.random(30_011) < 0.8

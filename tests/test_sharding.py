@@ -7,6 +7,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxlinreg as jlr
+from benchmarks import workloads
 from jaxlinreg.basis import RBF, Identity
 from jaxlinreg.criteria import Coverage, IOptimal, Variance
 
@@ -19,7 +20,7 @@ COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|all-to-all|collective-p
 
 def by_rows(kind, shape=(4,)):
     names = ("rows", "more")[: len(shape)]
-    mesh = jax.make_mesh(shape, names, (kind,) * len(shape), devices=jax.devices("cpu"))
+    mesh = jax.make_mesh(shape, names, (kind,) * len(shape), devices=jax.devices("cpu")[: np.prod(shape)])
     return NamedSharding(mesh, PartitionSpec(names))
 
 
@@ -83,7 +84,6 @@ def test_tuned_precisions_match_one_device(split, data):
 
 
 def test_a_padded_pool_is_picked_greedily(split):
-    workloads = reference.workloads()
     pool = workloads.make_pool("relu", 80_001, 32)
     padded = np.pad(pool, ((0, 3), (0, 0)), constant_values=np.nan)
     posterior = jlr.condition(MODEL, pool[:200], np.zeros(200))
@@ -104,6 +104,12 @@ def test_the_other_criteria_on_a_mesh_of_two_axes(data):
     assert jlr.select(MODEL, pool, 20, criterion=Coverage(x[:3])).indices.tolist() == reference.lcmd(x, x[:3], 20)[0]
     own = jlr.select(MODEL, pool, 20, criterion=lambda posterior, x: jlr.predict(posterior, x).latent_variance)
     assert_greedy(own, x, np.eye(5), 100)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_mesh_of_one_device(data, kind):
+    pool, mask = jax.device_put((data[0], np.arange(400) > 4), by_rows(kind, (1,)))
+    assert_greedy(jlr.select(MODEL, pool, 10, mask=mask), data[0], np.eye(5), 100, eligible=mask)
 
 
 def test_a_pool_that_is_also_split_by_columns(data):

@@ -11,6 +11,7 @@ import pytest
 import zarr
 
 import jaxlinreg as jlr
+from benchmarks import workloads
 from jaxlinreg.basis import Identity, Polynomial
 from jaxlinreg.criteria import AOptimal, Coverage, DOptimal, IOptimal
 
@@ -32,7 +33,7 @@ def on_disk(path, array):
 
 
 def test_a_half_precision_file_is_picked_greedily_in_a_few_passes(tmp_path):
-    workloads, counts = reference.workloads(), []
+    counts = []
     stored = workloads.make_pool("relu", 40_009).astype(np.float16)
     posterior = jlr.condition(MODEL, stored[:200], np.zeros(200, np.float32))
     pool = on_disk(tmp_path / "pool", stored)
@@ -180,3 +181,32 @@ def test_a_sorted_pool_is_picked_greedily(rng, direction):
     pool = rng.normal(size=(3000, 6)).astype(np.float32)
     pool = pool[np.linalg.norm(pool, axis=1).argsort()[::direction]]
     assert_greedy(jlr.stream.select(MODEL, pool, 60, **SMALL), pool, np.eye(6), 100)
+
+
+class Counted:
+    """A source that only has slices, and counts the rows read from it."""
+
+    def __init__(self, rows):
+        self.rows, self.shape, self.read = rows, rows.shape, 0
+
+    def __getitem__(self, part):
+        self.read += len(block := self.rows[slice(part.start, part.stop)])
+        return block
+
+
+@pytest.mark.parametrize("kind", ["one row", "twenty rows", "one-hot"])
+def test_a_pool_of_copies_takes_a_few_passes(rng, kind):
+    distinct = {"one row": np.ones((1, 64)), "twenty rows": rng.normal(size=(20, 64)), "one-hot": np.eye(64)}[kind]
+    source = Counted(distinct[rng.integers(len(distinct), size=20_000)].astype(np.float32))
+    picks = jlr.stream.select(MODEL, source, 200, chunk_size=500).indices
+    assert workloads.greedy_shortfall(source.rows, picks, source.rows[:0]) <= 1e-3
+    assert source.read <= 8 * 20_000
+
+
+@pytest.mark.parametrize("criterion", [IOptimal(), AOptimal(), Coverage()], ids=repr)
+def test_scores_that_can_rise_take_far_fewer_passes_than_picks(criterion):
+    source = Counted(workloads.make_pool("relu", 10_000, 32))
+    posterior = jlr.condition(MODEL, source.rows[:200], np.zeros(200))
+    selection = jlr.stream.select(posterior, source, 200, criterion=criterion, chunk_size=500)
+    np.testing.assert_allclose(selection.scores, jlr.select(posterior, source.rows, 200, criterion=criterion).scores, 1e-3)
+    assert source.read <= 200 / 4 * 10_000

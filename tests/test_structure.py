@@ -3,9 +3,11 @@ import ast
 import dataclasses
 import importlib.util
 import inspect
+import operator
 import subprocess
 import sys
 import types
+from typing import Any
 
 import jaxlinreg as jlr
 from jaxlinreg._cli import arguments
@@ -14,9 +16,9 @@ from .reference import ROOT
 
 LAYERS = [
     {"_base", "_files"},
-    {"basis", "gaussian", "criteria"},
+    {"basis", "gaussian"},
     {"_regression"},
-    {"_selection"},
+    {"_selection", "criteria"},
     {"design"},
     {"stream", "diagnostics", "_storage"},
     {"sklearn", "plot", "_cli", "__main__", "__init__"},
@@ -73,6 +75,8 @@ def describe(name, value):
         is_result = fields and (value.__init__.__code__.co_filename == "<string>") and ".basis." not in name
         yield name if is_result else name + signature(value)
         members = {key: member for key, member in vars(value).items() if not key.endswith("_request")}
+        if dataclasses.is_dataclass(value) and issubclass(value, jlr.basis.Basis | jlr.criteria.Criterion):
+            members = {}  # those of its base
         for key in sorted(key for key in {*fields, *members} if not key.startswith("_")):
             yield f"{name}.{key}" + (signature(members[key]) if inspect.isfunction(members.get(key)) else "")
     else:
@@ -94,5 +98,26 @@ def surface():
     return [*describe("jlr", jlr), *modules[0], *modules[1], *flags("jaxlinreg", arguments.make_parser())]
 
 
+def still_holds(pinned, line):
+    """A signature may gain keyword arguments at its end, and a flag may gain choices."""
+    stem = pinned.rstrip(")}")
+    return line == pinned or (stem != pinned and line.startswith(stem + ",") and ("*" in line or "{" in line))
+
+
 def test_the_public_surface_is_pinned():
-    assert surface() == (ROOT / "tests" / "public_surface.txt").read_text().splitlines()
+    pinned, lines = (ROOT / "tests" / "public_surface.txt").read_text().splitlines(), surface()
+    assert [line for line in lines if line not in pinned] == []
+    assert [old for old in pinned if not any(still_holds(old, line) for line in lines)] == []
+
+
+def test_every_public_argument_is_typed_and_documented():
+    for line in surface():
+        name = line.partition("(")[0]
+        if "(" in line and not name.startswith("jlr.sklearn"):
+            value = operator.attrgetter(name.removeprefix("jlr."))(jlr)
+            is_method = "(self" in line
+            for parameter in inspect.signature(value).parameters.values():
+                if parameter.name not in ("self", "args", "kwargs"):
+                    assert parameter.annotation is not parameter.empty, (name, parameter.name)
+                    assert parameter.annotation is not Any or parameter.name == "params", (name, parameter.name)
+                    assert is_method or f"{parameter.name}: " in value.__doc__, (name, parameter.name)

@@ -1,7 +1,7 @@
 """Loops over row chunks, so that no n × m matrix exists in the forward or the backward pass."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +9,26 @@ from jax import Array, lax
 
 from .devices import Axes, first_row, smallest, total
 from .status import NO_ROW
+from .target import Target, for_target
 
+T = TypeVar("T")
 # Entries in one chunk of features: a CPU wants it in cache, an accelerator wants few launches.
-CPU_ENTRIES = 2**20
-ACCELERATOR_ENTRIES = 2**24
+_ENTRIES = {Target.CPU: 2**20, Target.ACCELERATOR: 2**24}
+_MAPPED_ROWS = dict.fromkeys(Target, 2**17)
+# A short sum inside each product keeps float32 accurate, and the transposed chunk in cache.
+_SUMMED_ROWS = {Target.CPU: 2**11, Target.ACCELERATOR: 2**15}
 
 
-def _plan(n: int, width: int, max_rows: int) -> tuple[int, int]:
-    """The number and size of equal chunks. The last one overlaps its neighbour, since padding would copy the rows."""
-    entries = CPU_ENTRIES if jax.default_backend() == "cpu" else ACCELERATOR_ENTRIES
-    count = max(1, -(-n // min(max(entries // width, 256), max_rows)))
-    return count, -(-n // count)
+def _in_chunks(loop: Callable[[int, int], T], n: int, width: int, max_rows: dict[Target, int]) -> T:
+    """loop(count, size) for equal chunks. The last one overlaps its neighbour, since padding would copy the rows."""
+
+    def split(target: Target) -> tuple[int, int]:
+        count = max(1, -(-n // min(max(_ENTRIES[target] // width, 256), max_rows[target])))
+        return count, -(-n // count)
+
+    if split(Target.CPU) == split(Target.ACCELERATOR):
+        return loop(*split(Target.CPU))
+    return for_target(lambda target: loop(*split(target)))
 
 
 def _chunk(rows: Any, start: Array, size: int) -> Any:
@@ -36,36 +45,41 @@ def first_bad_row(flags: Array, axes: Axes) -> Array:
     return smallest(first_flagged(flags, first_row(len(flags), axes)), axes)
 
 
-def map_rows(fn: Callable[..., Any], *rows: Any, width: int) -> Any:
+def map_rows(fn: Callable[..., T], *rows: object, width: int) -> T:
     """Apply a row-wise function to chunks of `rows`. `width` is the number of features that it works on."""
     n = len(jax.tree.leaves(rows)[0])
-    count, size = _plan(n, width, max_rows=2**17)
-    if count == 1:
-        return fn(*rows)
 
-    def stitch(parts: Array) -> Array:
-        if count * size == n:
-            return parts.reshape(n, *parts.shape[2:])
-        return jnp.concatenate([parts[:-1].reshape(-1, *parts.shape[2:]), parts[-1, count * size - n :]])
+    def loop(count: int, size: int) -> T:
+        if count == 1:
+            return fn(*rows)
 
-    one = jax.checkpoint(lambda start: fn(*_chunk(rows, start, size)), prevent_cse=False)
-    return jax.tree.map(stitch, lax.map(one, jnp.minimum(jnp.arange(count, dtype=jnp.int32) * size, n - size)))
+        def stitch(parts: Array) -> Array:
+            if count * size == n:
+                return parts.reshape(n, *parts.shape[2:])
+            return jnp.concatenate([parts[:-1].reshape(-1, *parts.shape[2:]), parts[-1, count * size - n :]])
+
+        one = jax.checkpoint(lambda start: fn(*_chunk(rows, start, size)), prevent_cse=False)
+        return jax.tree.map(stitch, lax.map(one, jnp.minimum(jnp.arange(count, dtype=jnp.int32) * size, n - size)))
+
+    return _in_chunks(loop, n, width, _MAPPED_ROWS)
 
 
-def fold_rows(step: Callable[[Any, Any, Array | None, Array], Any], carry: Any, rows: Any, width: int) -> Any:
+def fold_rows(step: Callable[[T, Any, Array | None, Array], T], carry: T, rows: object, width: int) -> T:
     """Fold step(carry, chunk, fresh, start) over chunks. `fresh` marks rows not seen before, or is None for all."""
     n = len(jax.tree.leaves(rows)[0])
-    # A short sum inside each product keeps float32 accurate, and the transposed chunk in cache.
-    count, size = _plan(n, width, max_rows=2**11 if jax.default_backend() == "cpu" else 2**15)
-    if count == 1:
-        return step(carry, rows, None, jnp.int32(0))
 
-    def body(carry: Any, nominal: Array) -> tuple[Any, None]:
-        start = jnp.minimum(nominal, n - size)
-        fresh = None if count * size == n else start + jnp.arange(size, dtype=jnp.int32) >= nominal
-        return step(carry, _chunk(rows, start, size), fresh, start), None
+    def loop(count: int, size: int) -> T:
+        if count == 1:
+            return step(carry, rows, None, jnp.int32(0))
 
-    return lax.scan(jax.checkpoint(body, prevent_cse=False), carry, jnp.arange(count, dtype=jnp.int32) * size)[0]
+        def body(carry: T, nominal: Array) -> tuple[T, None]:
+            start = jnp.minimum(nominal, n - size)
+            fresh = None if count * size == n else start + jnp.arange(size, dtype=jnp.int32) >= nominal
+            return step(carry, _chunk(rows, start, size), fresh, start), None
+
+        return lax.scan(jax.checkpoint(body, prevent_cse=False), carry, jnp.arange(count, dtype=jnp.int32) * size)[0]
+
+    return _in_chunks(loop, n, width, _SUMMED_ROWS)
 
 
 def sum_rows(

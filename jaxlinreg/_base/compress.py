@@ -8,7 +8,7 @@ from jax import Array, lax
 from .chunks import first_flagged, fold_rows
 from .devices import Axes, first_row, gathered, smallest, total
 from .inputs import Data
-from .linalg import cross, dot, squared_norms
+from .linalg import cross, dot, squared_norms, triangle
 from .pytree import pytree
 from .solve import Featurize, Penalty, load_chunk, solve, unusable
 from .status import NO_ROW, Fault, Status
@@ -26,10 +26,6 @@ class Compressed:
     rest: Array
     count: Array
     status: Status
-
-
-def triangle(*blocks: Array) -> Array:
-    return jnp.linalg.qr(jnp.concatenate(blocks), mode="r")
 
 
 def _by_householder(featurize: Featurize, data: Data, m: int, dtype: Any, axes: Axes) -> Compressed:

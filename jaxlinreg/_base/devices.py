@@ -6,13 +6,16 @@ collective here does nothing, so the same code serves one device, several, and s
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from .target import Target, target_of, tracing_for
+from .usercode import watching
 
 T = TypeVar("T")
 Axes = tuple[str, ...]
@@ -44,20 +47,19 @@ def row_numbers(n_local: int, axes: Axes) -> Array:
     return first_row(n_local, axes) + jnp.arange(n_local, dtype=jnp.int32)
 
 
-def fetch(x: Array, row: Array, axes: Axes) -> Array:
-    """One row of the whole array, on every device."""
-    local = row - first_row(len(x), axes)
-    return total(jnp.where((local >= 0) & (local < len(x)), x[local], jnp.zeros((), x.dtype)), axes)
-
-
-def _sharding(array: Any) -> NamedSharding | None:
+def _sharding(array: object) -> NamedSharding | None:
     sharding = jax.typeof(array).sharding if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
-    if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1 and not sharding.mesh.manual_axes:
+    # A mesh of one device counts too: its Explicit axes are part of the arrays' types.
+    if isinstance(sharding, NamedSharding) and not sharding.mesh.empty and not sharding.mesh.manual_axes:
         return sharding
     return None
 
 
-def _layout(shared: Any, rows: Any) -> tuple[Any, Axes]:
+def is_sharded(tree: object) -> bool:
+    return any(map(_sharding, jax.tree.leaves(tree)))
+
+
+def _layout(shared: object, rows: object) -> tuple[Mesh | AbstractMesh | None, Axes]:
     """The mesh that the arguments live on, if any, and its axes that split the rows."""
     x: Any = next(iter(jax.tree.leaves(rows)), None)
     if (sharding := _sharding(x)) is None:
@@ -72,27 +74,46 @@ def _layout(shared: Any, rows: Any) -> tuple[Any, Axes]:
     return mesh, (named,) if isinstance(named, str) else tuple(named or ())
 
 
-def run(kernel: Callable[..., Any], shared: Any, rows: Any, *, per_row: bool = False, **options: Any) -> Any:
+class _Program(NamedTuple):
+    """All that is static about a call."""
+
+    kernel: Callable[..., object]
+    options: tuple[tuple[str, Hashable], ...]
+    per_row: bool
+    mesh: Mesh | AbstractMesh | None
+    axes: Axes
+    target: Target | None
+
+
+def run(
+    kernel: Callable[..., T],
+    shared: tuple[object, ...],
+    rows: tuple[object, ...],
+    *,
+    per_row: bool = False,
+    **options: Hashable,
+) -> T:
     """Compile and call kernel(*shared, *rows, axes=..., **options).
 
     The leaves of `rows` run over rows, like the first of them. `options` are static. With `per_row` the kernel
     returns (results that run over rows, the rest); otherwise all of its result is the same on every device.
     """
-    return _compiled(kernel, *_layout(shared, rows), per_row, tuple(options.items()), shared, rows)
+    program = _Program(kernel, tuple(options.items()), per_row, *_layout(shared, rows), target_of((shared, rows)))
+    with watching((program, jax.tree.structure((shared, rows)))) as version:
+        return _compiled(program, version, shared, rows)
 
 
-@functools.partial(jax.jit, static_argnums=range(5))
-def _compiled(
-    kernel: Callable[..., Any], mesh: Any, axes: Axes, per_row: bool, options: Any, shared: Any, rows: Any
-) -> Any:
-    def local(shared: Any, rows: Any) -> Any:
-        return kernel(*shared, *rows, axes=axes, **dict(options))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compiled(program: _Program, version: int, shared: tuple[object, ...], rows: tuple[object, ...]) -> Any:
+    def local(shared: tuple[object, ...], rows: tuple[object, ...]) -> object:
+        with tracing_for(program.target):
+            return program.kernel(*shared, *rows, axes=program.axes, **dict(program.options))
 
-    if mesh is None:
+    if (mesh := program.mesh) is None:
         return local(shared, rows)
-    whole, split = PartitionSpec(), PartitionSpec(axes or None)
+    whole, split = PartitionSpec(), PartitionSpec(program.axes or None)
     if all(kind == AxisType.Explicit for kind in mesh.axis_types):
         shared = jax.sharding.reshard(shared, NamedSharding(mesh, whole))
         rows = jax.sharding.reshard(rows, NamedSharding(mesh, split))
-    results = (split, whole) if per_row else whole
+    results = (split, whole) if program.per_row else whole
     return jax.shard_map(local, mesh=mesh, in_specs=(whole, split), out_specs=results, check_vma=False)(shared, rows)

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .linalg import back_substitute, cholesky, condition_number, cross, dot, epsilon, factor_status, whiten
+from .linalg import back_substitute, cholesky, condition_number, cross, dot, epsilon, factor_status, triangle, whiten
 from .status import SINGULAR, Fault, Status
+from .target import Target, for_target
 
 MAX_PASSES = 8
 
@@ -19,7 +20,7 @@ def gram(weighted: Array, rows: Array) -> Array:
     if half < 64 or len(rows) < 1024:
         return cross(weighted, rows)
     # A transpose of its own lets the CPU use its fastest product, and applies the weights in the same copy.
-    columns = lax.platform_dependent(weighted, cpu=lambda a: lax.optimization_barrier(a.T), default=jnp.transpose)
+    columns = for_target(lambda target: lax.optimization_barrier(weighted.T) if target is Target.CPU else weighted.T)
     top, corner = dot(columns[:half], rows), dot(columns[half:], rows[:, half:])
     return jnp.concatenate([top, jnp.concatenate([top[:, half:].T, corner], axis=1)])
 
@@ -110,3 +111,15 @@ def _follow_change_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) 
     frame = whiten(factor, primals[1])
     inner = cross(frame, dot(tangents[2], frame))
     return factor, dot(jnp.triu(inner) - jnp.diag(jnp.diagonal(inner)) / 2, factor)
+
+
+def following(fixed: Array, *blocks: Array) -> Array:
+    """`fixed`, the factor of AᵀA for these blocks of A's rows, with that factor's derivatives."""
+    fixed = lax.stop_gradient(fixed)
+    rows = whiten(fixed, jnp.concatenate(blocks))
+    return follow_change(fixed, fixed, gram_change(rows, jnp.ones(len(rows), rows.dtype)))
+
+
+def factor_of(*blocks: Array) -> Array:
+    """`triangle`, with derivatives at full precision."""
+    return following(triangle(*lax.stop_gradient(blocks)), *blocks)

@@ -1,6 +1,7 @@
 """Turn what users pass into checked arrays."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax import Array
 from .errors import USE_FLOAT64, PrecisionWarning, warn
 from .pytree import pytree
 from .status import NO_ROW
+from .types import ArrayLike
 
 
 def default_float() -> np.dtype:
@@ -77,27 +79,31 @@ def as_array(value: Any, name: str) -> Array:
     host = host_array(value, name)
     if host.dtype.itemsize >= 8 and default_float() == np.float32:
         _warn_if_rounding_erases(host, name)
-        host = host.astype(np.float32)  # JAX would wrap int64 around
+        # JAX would wrap large integers around.
+        fits = host.dtype.kind in "iu" and max(-int(host.min(initial=0)), int(host.max(initial=0))) < 2**31
+        host = host.astype(np.int32 if fits else np.float32)
     return jax.device_put(host.astype(host.dtype.newbyteorder("="), copy=False) if not host.dtype.isnative else host)
 
 
-def as_inputs(value: Any, name: str = "x") -> Array:
-    """Return (n, d) inputs; (n,) means n scalar inputs."""
+def check_input_shape(shape: tuple[int, ...], name: str, any_shape: bool) -> None:
+    if not shape or (len(shape) > 2 and not any_shape) or 0 in shape[1:]:
+        raise ValueError(f"Expected {name} of shape (n, d) with d >= 1, or (n,) for scalar inputs; got {shape}.")
+    if shape[0] >= NO_ROW:
+        raise ValueError(f"{name} has {shape[0]:,} rows; the limit is {NO_ROW - 1:,}.")
+
+
+def as_inputs(value: ArrayLike, name: str = "x", *, any_shape: bool = False) -> Array:
+    """Return (n, d) inputs, or (n, ...) with `any_shape`. (n,) means n scalar inputs."""
     array = as_array(value, name)
-    if array.ndim not in (1, 2) or array.shape[1:] == (0,):
-        raise ValueError(f"Expected {name} of shape (n, d) with d >= 1, or (n,) for scalar inputs; got {array.shape}.")
-    if len(array) >= NO_ROW:
-        raise ValueError(f"{name} has {len(array)} rows; the limit is {NO_ROW - 1}.")
+    check_input_shape(array.shape, name, any_shape)
     return array[:, None] if array.ndim == 1 else array
 
 
-def as_matching_inputs(value: Any, name: str, n_inputs: int) -> Array | None:
-    """Return optional inputs that must have the pool's columns, or None if there are none."""
-    if value is None or (array := as_inputs(value, name)).shape[0] == 0:
-        return None
-    if array.shape[1] != n_inputs:
-        raise ValueError(f"Expected {name} with {n_inputs} columns, like the candidates; got shape {array.shape}.")
-    return array
+def round_count(n: int) -> int:
+    """One of a few sizes that n rows can be padded to, so that nearby counts share a compiled program."""
+    if n <= 256:
+        return 64 if n <= 64 else 256
+    return n + -n % max(256, 2 ** (n.bit_length() - 3))
 
 
 def as_parameter(value: Any, name: str, *, ndim: tuple[int, ...], must_be: str = "finite") -> Array:
@@ -152,14 +158,14 @@ class Data:
         return per_output[..., 0] if self.y.ndim == 1 else per_output
 
 
-def as_data(x: Any, y: Any, sample_weight: Any) -> Data:
+def as_data(read: Callable[[ArrayLike, str], Array], x: Any, y: Any, sample_weight: Any) -> Data:
     """Check labelled rows. A scalar y marks x as a single row, as lax.scan hands it over."""
     y = as_array(y, "y")
     weight = None if sample_weight is None else as_array(sample_weight, "sample_weight")
     if y.ndim == 0:
         x, y = as_array(x, "x"), y[None]
         x = x.reshape(1, -1) if x.ndim < 2 else x
-    x = as_inputs(x)
+    x = read(x, "x")
     if y.ndim > 2 or len(y) != len(x) or y.shape[1:] == (0,):
         raise ValueError(f"Expected y of shape ({len(x)},) or ({len(x)}, t), one row per row of x; got {y.shape}.")
     if weight is not None:

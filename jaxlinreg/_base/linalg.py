@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .status import SINGULAR, Fault, Status
+from .target import Target, for_target
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -27,6 +28,12 @@ def epsilon(array: Array) -> float:
 def cholesky(matrix: Array) -> Array:
     """The factor of a symmetric matrix; NaN where it has none."""
     return lax.linalg.cholesky(matrix).T
+
+
+def triangle(*blocks: Array) -> Array:
+    """The factor of AᵀA for these blocks of A's rows, by Householder QR. Heavy rows should come first."""
+    factor = jnp.linalg.qr(jnp.concatenate(blocks), mode="r")
+    return jnp.where(jnp.diagonal(factor)[:, None] < 0, -factor, factor)
 
 
 def whiten(factor: Array, rows: Array) -> Array:
@@ -78,7 +85,7 @@ def add_row(factor: Array, whitened: Array, weight: Array) -> Array:
     def row_by_row(*parts: Array) -> Array:  # five times faster on a CPU
         return lax.scan(one_row, jnp.zeros_like(whitened), parts, reverse=True)[1]
 
-    return lax.platform_dependent(*parts, cpu=row_by_row, default=at_once)
+    return for_target(lambda target: (row_by_row if target is Target.CPU else at_once)(*parts))
 
 
 def condition_number(factor: Array) -> Array:

@@ -56,9 +56,10 @@ def load_chunk(featurize: Featurize, chunk: Data, fresh: Array | None, dtype: An
         weight = chunk.weight.astype(dtype)
 
         def tamed(values: Array) -> Array:
-            return jnp.where((weight[:, None] != 0) | jnp.isfinite(values), values, 0)
+            used = (weight != 0).reshape(-1, *[1] * (values.ndim - 1))
+            return jnp.where(used | jnp.isfinite(values.astype(dtype)), values, jnp.zeros((), values.dtype))
 
-        phi, y = tamed(featurize(tamed(chunk.x.astype(dtype)))), tamed(y)
+        phi, y = tamed(featurize(tamed(chunk.x))), tamed(y)
     return phi, y, weight if fresh is None else jnp.where(fresh, weight, 0)
 
 
@@ -113,7 +114,7 @@ def solve(featurize: Featurize, data: Data, penalty: Penalty, axes: Axes) -> Sol
     (change, pull, residual, count), bad_row = sum_rows(terms, data, m, axes)
     change += change_of(identity, penalty.ridge)
     if penalty.root is not None:
-        change += change_of(penalty.root, jnp.ones(m, dtype))
+        change += change_of(penalty.root, jnp.ones(len(penalty.root), dtype))
     factor = follow_change(fixed, jnp.where(repeated, fixed, identity), change)
     step = solve_precision(factor, pull - penalty.times(guess - penalty.mean))
     residual += squared_norms(dot(factor, step).T) - penalty.size(step) - 2 * (step * pull).sum(0)

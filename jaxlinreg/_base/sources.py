@@ -4,22 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from .inputs import host_array
-from .status import NO_ROW
+from .inputs import check_input_shape, host_array
 
 
 class Source:
     """Reads (rows, d) slices of a memmap, an HDF5 dataset, a Zarr array, a data frame or a list. It never writes."""
 
-    def __init__(self, rows: Any, name: str) -> None:
+    def __init__(self, rows: Any, name: str, *, any_shape: bool = False) -> None:
         self.name = name
         self.rows = getattr(rows, "iloc", rows) if hasattr(rows, "shape") else host_array(rows, name)
         shape = tuple(map(int, (rows if hasattr(rows, "shape") else self.rows).shape))
-        if len(shape) not in (1, 2) or shape[1:] == (0,):
-            raise ValueError(f"Expected {name} of shape (n, d) with d >= 1, or (n,); got {shape}.")
-        if shape[0] >= NO_ROW:
-            raise ValueError(f"{name} has {shape[0]:,} rows; the limit is {NO_ROW - 1:,}.")
-        self.given_shape, self.shape = shape, (*shape, 1)[:2]
+        check_input_shape(shape, name, any_shape)
+        self.given_shape, self.shape = shape, (*shape, 1) if len(shape) == 1 else shape
+        self.is_array = isinstance(self.rows, np.ndarray)  # so that a slice reads only what is used of it
         if isinstance(rows, np.memmap):
             _require_whole_file(rows, name)
 
@@ -37,7 +34,7 @@ class Source:
                 f"{self.name} claims shape {self.given_shape}, but rows {start} to {stop - 1} came with shape "
                 f"{block.shape}. Its file may be truncated."
             )
-        return block.reshape(stop - start, self.shape[1])
+        return block.reshape(stop - start, *self.shape[1:])
 
 
 def _require_whole_file(array: np.memmap, name: str) -> None:

@@ -29,7 +29,10 @@ class Fault(enum.IntEnum):
     EXTRA_ROW = enum.auto()
     EXISTING_ROW = enum.auto()
     CRITERION_ROW = enum.auto()
+    COST_ROW = enum.auto()
+    NOISE_ROW = enum.auto()
     TOO_FEW_ROWS = enum.auto()
+    UNDERFLOW = enum.auto()
     OVERFLOW = enum.auto()
     DEPENDENT = enum.auto()
     SINGULAR_DESIGN = enum.auto()
@@ -78,6 +81,12 @@ _MESSAGES: dict[int, tuple[type[Exception], str]] = {
     Fault.CRITERION_ROW: (
         ValueError,
         "The criterion returned NaN for row {detail} of the pool. Correct it, or leave the row out with mask=.",
+    ),
+    Fault.COST_ROW: (ValueError, "Expected every cost to be finite and positive; that of row {detail} is not."),
+    Fault.NOISE_ROW: (ValueError, "Expected every noise_scale to be finite and positive; that of row {detail} is not."),
+    Fault.UNDERFLOW: (
+        NumericalError,
+        "The features are so small that their scores underflow {dtype}. Rescale them, as with basis.Rescaled.{float64}",
     ),
     Fault.TOO_FEW_ROWS: (ValueError, TOO_FEW_ROWS),
     Fault.OVERFLOW: (
@@ -134,6 +143,9 @@ class Status:
         """Combine with the status of a later stage."""
         merged = self.flag(~later.ok, later.fault, later.detail)
         return replace(merged, condition=jnp.maximum(self.condition, later.condition))
+
+    def with_condition(self, condition: Array) -> "Status":
+        return replace(self, condition=jnp.fmax(self.condition, condition))
 
     def poison(self, tree: T) -> T:
         """Turn a result into NaN after a fault. A product, not a select, so that its gradient is NaN too."""

@@ -3,17 +3,17 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from .._base.chunks import first_flagged
-from .._base.compress import triangle
 from .._base.devices import Axes, run
-from .._base.factor import follow_change, gram_change
+from .._base.factor import factor_of
 from .._base.inputs import Data, as_data
 from .._base.linalg import add_row, back_substitute, dot, factor_status, log_det, squared_norms, whiten
 from .._base.solve import Solution, load_chunk, solve, unusable
 from .._base.status import Fault, Status
-from .beliefs import Belief, Model, Posterior, Weights, check_belief, dtype_of, featurizer, model_of, weights_for
+from .beliefs import Belief, Model, Packed, Posterior, Weights, featurizer, packed, prior_for
+from .thin import conditioned_thinly
 
 
 def condition(belief: Belief, x: Any, y: Any, *, sample_weight: Any = None) -> Posterior:
@@ -26,7 +26,7 @@ def condition(belief: Belief, x: Any, y: Any, *, sample_weight: Any = None) -> P
     >>> round(float(posterior.mean[0]), 3), round(float(posterior.covariance[0, 0]), 3)
     (1.0, 0.5)
     """
-    posterior, status = update(belief, as_data(x, y, sample_weight))
+    posterior, status = update(belief, as_data(packed(belief).basis._read, x, y, sample_weight))
     status.report()
     return posterior
 
@@ -37,31 +37,26 @@ def log_evidence(belief: Belief, x: Any, y: Any, *, sample_weight: Any = None) -
     For a Posterior this is the evidence of the new rows given the old. It is differentiable to any order in the
     hyperparameters, the basis and the data. A flat prior has no evidence.
     """
-    check_belief(belief)
-    value, status = run(evidence_kernel, (belief,), (as_data(x, y, sample_weight),))
+    state = packed(belief)
+    value, status = run(evidence_kernel, (state,), (as_data(state.basis._read, x, y, sample_weight),))
     status.report()
     return value
 
 
 def update(belief: Belief, data: Data) -> tuple[Posterior, Status]:
     """`condition` on checked data, with the status left to the caller."""
-    check_belief(belief)
-    (mean, factor, ok), status = run(condition_kernel, (belief,), (data,))
-    return Posterior(model_of(belief), mean, factor, ok), status
+    if (thin := conditioned_thinly(belief, data, len(data.x))) is not None:
+        return thin
+    state = packed(belief)
+    (mean, factor, ok), status = run(condition_kernel, (state,), (data,))
+    return Posterior(state.model, mean, factor, ok), status
 
 
-def prior_for(belief: Belief, data: Data) -> Weights:
-    if isinstance(belief, Posterior) and belief.mean.shape[1:] != data.y.shape[1:]:
-        expected = (len(data.y), *belief.mean.shape[1:])
-        raise ValueError(f"Expected y of shape {expected}, with the posterior's outputs; got {data.y.shape}.")
-    return weights_for(belief, data.x.shape[1], dtype_of(belief, data.x, data.y))
+def _solve(belief: Model | Packed, prior: Weights, data: Data, axes: Axes) -> Solution:
+    return solve(featurizer(packed(belief).basis, prior.mean.dtype), data, prior.penalty(data.n_outputs), axes)
 
 
-def _solve(belief: Belief, prior: Weights, data: Data, axes: Axes) -> Solution:
-    return solve(featurizer(model_of(belief).basis, prior.mean.dtype), data, prior.penalty(data.n_outputs), axes)
-
-
-def _add_one_row(belief: Posterior, prior: Weights, data: Data) -> tuple[Array, Array, Status]:
+def _add_one_row(belief: Packed, prior: Weights, data: Data) -> tuple[Array, Array, Status]:
     dtype, (factor, _) = prior.mean.dtype, prior.proper()
     phi, y, weight = load_chunk(featurizer(belief.model.basis, dtype), data, None, dtype)
     mean, whitened, strength = prior.penalty(data.n_outputs).mean, whiten(factor, phi[0]), prior.beta * weight[0]
@@ -73,9 +68,9 @@ def _add_one_row(belief: Posterior, prior: Weights, data: Data) -> tuple[Array, 
     return mean + gain[:, None] * errors, factor, status.then(factor_status(factor))
 
 
-def condition_kernel(belief: Belief, data: Data, *, axes: Axes) -> tuple[tuple[Array, Array, Array], Status]:
+def condition_kernel(belief: Packed, data: Data, *, axes: Axes) -> tuple[tuple[Array, Array, Array], Status]:
     prior = prior_for(belief, data)
-    if isinstance(belief, Posterior) and len(data.x) == 1 and not axes:
+    if belief.mean is not None and len(data.x) == 1 and not axes:
         mean, factor, status = _add_one_row(belief, prior, data)
     else:
         solution = _solve(belief, prior, data, axes)
@@ -84,12 +79,12 @@ def condition_kernel(belief: Belief, data: Data, *, axes: Axes) -> tuple[tuple[A
     return (*status.poison((data.like_y(mean), factor)), status.ok), status
 
 
-def evidence_kernel(belief: Belief, data: Data, *, axes: Axes) -> tuple[Array, Status]:
+def evidence_kernel(belief: Model | Packed, data: Data, *, axes: Axes) -> tuple[Array, Status]:
     value, _, status = evidence_and_count(belief, data, axes)
     return status.poison(value), status
 
 
-def evidence_and_count(belief: Belief, data: Data, axes: Axes) -> tuple[Array, Array, Status]:
+def evidence_and_count(belief: Model | Packed, data: Data, axes: Axes) -> tuple[Array, Array, Status]:
     """The log evidence and the total weight of the rows."""
     prior = prior_for(belief, data)
     prior_factor, status = prior.proper()
@@ -106,8 +101,7 @@ def evidence_of_few_rows(model: Model, data: Data) -> Array:
     phi, y, weight = load_chunk(featurizer(model.basis, prior.mean.dtype), data, None, prior.mean.dtype)
     scale = jnp.sqrt(prior.beta) * jnp.sqrt(weight)[:, None]
     rows = scale * (phi / jnp.sqrt(prior.diagonal) if prior.root is None else whiten(prior.root, phi))
-    fixed = triangle(lax.stop_gradient(rows.T), jnp.eye(len(rows), dtype=rows.dtype))
-    factor = follow_change(fixed, fixed, gram_change(whiten(fixed, rows.T), jnp.ones_like(prior.diagonal)))
+    factor = factor_of(rows.T, jnp.eye(len(rows), dtype=rows.dtype))
     misfit = squared_norms(whiten(factor, (scale * (y - dot(phi, prior.mean)[:, None])).T)).sum()
-    per_output = weight.sum() * jnp.log(prior.beta / (2 * jnp.pi)) - log_det(jnp.abs(factor))
+    per_output = weight.sum() * jnp.log(prior.beta / (2 * jnp.pi)) - log_det(factor)
     return (data.n_outputs * per_output - misfit) / 2

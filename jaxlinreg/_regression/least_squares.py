@@ -8,13 +8,14 @@ from jax import Array, lax
 from .._base.chunks import sum_rows
 from .._base.devices import Axes, run, total
 from .._base.factor import gram
-from .._base.inputs import Data, as_data, as_inputs, as_parameter, one_or_each, working_dtype
+from .._base.inputs import Data, as_data, as_parameter, one_or_each, working_dtype
 from .._base.linalg import cholesky, dot, epsilon, invert, solve_precision, squared_norms, whiten
 from .._base.pytree import build, pytree
 from .._base.refine import refined_mean
 from .._base.solve import Featurize, Penalty, Solution, load_chunk, solve
 from .._base.status import Fault, Status
-from ..basis._core import Basis, as_basis, count_features
+from ..basis._core import Basis, count_features
+from ..basis._function import as_basis
 from ..gaussian import Gaussian
 from .beliefs import featurizer
 
@@ -81,7 +82,7 @@ def least_squares(basis: Any, x: Any, y: Any, *, ridge: Any = 0.0, sample_weight
     [1.0, 2.0]
     """
     basis = as_basis(basis)
-    fields, status = run(_least_squares, (basis, _as_ridge(ridge)), (as_data(x, y, sample_weight),))
+    fields, status = run(_least_squares, (basis, _as_ridge(ridge)), (as_data(basis._read, x, y, sample_weight),))
     status.report(remedy=USE_RIDGE)
     return LeastSquaresFit(basis, *fields)
 
@@ -93,7 +94,8 @@ def estimator_distribution(basis: Any, x: Any, true_weights: Any, noise_variance
     """
     truth = as_parameter(true_weights, "true_weights", ndim=(1,))
     noise = as_parameter(noise_variance, "noise_variance", ndim=(0,), must_be="zero or positive")
-    distribution, status = run(_estimator, (as_basis(basis), _as_ridge(ridge), truth, noise), (as_inputs(x),))
+    basis = as_basis(basis)
+    distribution, status = run(_estimator, (basis, _as_ridge(ridge), truth, noise), (basis._read(x, "x"),))
     status.report(remedy=USE_RIDGE)
     return distribution
 
@@ -101,7 +103,7 @@ def estimator_distribution(basis: Any, x: Any, true_weights: Any, noise_variance
 def solve_ridge(basis: Basis, ridge: Array | None, data: Data, axes: Axes) -> tuple[Solution, Array, Status]:
     """The solution, the ridge for each feature, and a status."""
     dtype = working_dtype(data.x, data.y)
-    m = count_features(basis, data.x.shape[1], dtype)
+    m = count_features(basis, data.x, dtype)
     ridge = jnp.zeros(m, dtype) if ridge is None else one_or_each(ridge, m, "ridge", "feature", dtype)
     solution = solve(featurizer(basis, dtype), data, Penalty(ridge, None, jnp.zeros((m, data.n_outputs), dtype)), axes)
     status = Status.clean(dtype).flag(~(jnp.isfinite(ridge) & (ridge >= 0)).all(), Fault.SETTINGS)

@@ -15,7 +15,8 @@ from .._base.linalg import dot, epsilon, squared_norms, whiten
 from .._base.pytree import pytree
 from .._base.solve import load_chunk
 from .._base.status import SINGULAR, Fault, Status
-from ..basis._core import Basis, as_basis, count_features
+from ..basis._core import Basis, count_features
+from ..basis._function import as_basis
 from .beliefs import featurizer
 from .least_squares import solve_ridge
 
@@ -42,7 +43,8 @@ def ridge_path(basis: Any, x: Any, y: Any, ridges: Any) -> RidgePath:
     ridges = jnp.atleast_1d(as_parameter(ridges, "ridges", ndim=(0, 1), must_be="zero or positive"))
     if len(ridges) == 0:
         raise ValueError("Expected at least one value in ridges; got none.")
-    path, status = run(_ridge_path, (as_basis(basis), ridges), (as_data(x, y, None),))
+    basis = as_basis(basis)
+    path, status = run(_ridge_path, (basis, ridges), (as_data(basis._read, x, y, None),))
     status.report(remedy="leave the smallest values out of ridges=")
     return path
 
@@ -74,7 +76,7 @@ def _errors(basis: Basis, data: Data, weights: Array, leverages: Any, axes: Axes
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _by_spectrum(axes: Axes, basis: Basis, ridges: Array, data: Data) -> tuple[tuple[Array, ...], Status]:
-    m = count_features(basis, data.x.shape[1], ridges.dtype)
+    m = count_features(basis, data.x, ridges.dtype)
     small = compress(featurizer(basis, ridges.dtype), data, m, ridges.dtype, axes)
     missing = ((0, m - len(small.rows)), (0, 0))
     rows = jnp.pad(small.rows, missing)

@@ -73,7 +73,7 @@ def tune(
     spread: Array | float = jnp.inf
     if width_spread is not None:
         spread = as_parameter(width_spread, "width_spread", ndim=(0, 1), must_be="positive")
-    shared, data = (model, _Settings(as_count(max_steps, "max_steps"), spread)), as_data(x, y, sample_weight)
+    shared, data = (model, _Settings(as_count(max_steps, "max_steps"), spread)), as_data(model.basis._read, x, y, sample_weight)
     result, status = run(_tune, shared, (data,), trained=_resolve(model, trainable), optimizer=optimizer)
     status.report()
     if not is_traced(result.converged) and not result.converged:
@@ -122,7 +122,7 @@ def _resolve(model: Model, trainable: Iterable[str] | None) -> tuple[str, ...]:
 def _start(model: Model, data: Data, trained: tuple[str, ...], axes: Axes) -> tuple[Model, Compressed, Array]:
     """The best α, β and multiple of the widths; the compressed data at the given widths; and the log evidence."""
     dtype = working_dtype(data.x, data.y)
-    m = len(weights_for(model, data.x.shape[1], dtype).mean)
+    m = len(weights_for(model, data.x, dtype).mean)
     widths = {path: leaf for path, leaf in _by_path(model).items() if path in trained and _is(path, "width")}
 
     def attempt(factor: Array) -> tuple[dict[str, Array], Compressed, Array]:
@@ -200,7 +200,7 @@ def _tune(
     model: Model, settings: _Settings, data: Data, *, axes: Axes, trained: tuple[str, ...], optimizer: Any
 ) -> tuple[TuneResult, Status]:
     dtype = working_dtype(data.x, data.y)
-    given = weights_for(model, data.x.shape[1], dtype)
+    given = weights_for(model, data.x, dtype)
     tuned, small, value = _start(model, data, trained, axes)
     status = (given.status if "alpha" in trained else given.proper()[1]).then(small.status)
     if optimizer is None and set(trained) <= ({"beta"} if model.alpha.ndim else {"alpha", "beta"}):

@@ -1,209 +1,171 @@
-"""score and select: check the arguments, and hand over to the criterion's kernel."""
-
-from typing import Any
+"""score and select: check the arguments, and run the engine on a pool in memory."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._base.devices import Axes, run, total
-from .._base.inputs import Data, as_count, as_inputs, as_matching_inputs, is_traced
-from .._base.linalg import factor_status, invert
-from .._base.pytree import as_pytree_callable, pytree, replace
-from .._base.solve import solve
-from .._base.status import TOO_FEW_ROWS, Fault, Status
-from .._regression.beliefs import Belief, Posterior, check_belief, dtype_of, featurizer, model_of, weights_for
-from ..criteria import AOptimal, Coverage, DOptimal, IOptimal, Variance
-from .coverage import first_clusters, select_by_coverage
-from .custom import custom_scores, select_by_custom, usable_inputs
-from .pool import Picks, Pool
-from .trace import anchor_at, select_by_trace
-from .variance import select_by_variance, variances
-
-# Selection by variance keeps one m-vector per pick.
-MAX_PICK_ENTRIES = 2**30
+from .._base.devices import Axes, row_numbers, run
+from .._base.inputs import as_array, as_count, as_parameter, is_traced
+from .._base.pytree import replace
+from .._base.status import TOO_FEW_ROWS, Status
+from .._base.types import ArrayLike
+from .._regression.beliefs import Belief, Weights, dtype_of, packed, weights_for
+from ..criteria import Variance
+from ..criteria._core import CriterionLike, as_criterion
+from .engine import Selection, scores_of, selection_of
+from .job import Job, Pending
+from .pool import Facts, HeldPool, Space
 
 
-@pytree
-class Selection:
-    """`indices` (k,) are rows of the pool in the order picked; `scores[i]` is pick i's score when it was picked.
+def score(
+    belief: Belief,
+    pool: ArrayLike,
+    *,
+    criterion: CriterionLike = Variance(),
+    pending: ArrayLike | None = None,
+    noise_scale: ArrayLike | None = None,
+) -> Array:
+    """Score each row of the pool as the next to label. Returns (n,).
 
-    After a fault under jit or vmap, `ok` is False, the indices are −1 and the scores NaN.
+    Args:
+        belief: a Model or a Posterior.
+        pool: the candidates' inputs, (n, d) or (n,).
+        criterion: a `criteria.Criterion`, or a function (posterior, x) -> (n,).
+        pending: inputs whose labels have not come yet, (p, d).
+        noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,).
     """
-
-    indices: Array
-    scores: Array
-    ok: Array
-
-
-def score(belief: Belief, pool: Any, *, criterion: Any = Variance(), pending: Any = None) -> Array:
-    """Score each row of the pool, (n,), as the next to label. `pending` are inputs whose labels have not come yet."""
-    pool = as_inputs(pool, "pool")
-    shared = check_arguments(belief, pool.shape, criterion, pending)
-    scores, status = run(score_kernel, shared, (pool,), per_row=True)
+    x = packed(belief).basis._read(pool, "pool")
+    job = as_job(belief, x.shape, criterion, pending)
+    scores, status = run(_score, (job,), (x, as_per_row(noise_scale, len(x), "noise_scale")), per_row=True)
     status.report(name="pending")
     return scores
 
 
 def select(
     belief: Belief,
-    pool: Any,
+    pool: ArrayLike,
     k: int,
     *,
-    criterion: Any = Variance(),
-    pending: Any = None,
-    mask: Any = None,
+    criterion: CriterionLike = Variance(),
+    pending: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     replace: bool = False,
+    noise_scale: ArrayLike | None = None,
+    cost: ArrayLike | None = None,
+    budget: ArrayLike | None = None,
 ) -> Selection:
     """Pick k rows of the pool greedily: each has the best score given the belief, `pending` and the picks before it.
 
-    `mask` is True where a row is eligible. With `replace` a row may be picked again. Scores that are equal to
-    rounding go to the lowest index. Under jit, k and `replace` are static.
+    Scores that are equal to rounding go to the lowest index.
+
+    Args:
+        belief: a Model or a Posterior.
+        pool: the candidates' inputs, (n, d) or (n,).
+        k: the number of picks, or with a budget the most. It is static under jit.
+        criterion: a `criteria.Criterion`, or a function (posterior, x) -> (n,).
+        pending: inputs whose labels have not come yet, (p, d). They count as earlier picks.
+        mask: True where a row is eligible, (n,).
+        replace: whether a row may be picked again. It is static under jit.
+        noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,).
+        cost: what each row costs, (n,). Picks then go by score per cost.
+        budget: the most to spend, a scalar. Each pick is the best that still fits.
 
     >>> model = jlr.Model(jlr.basis.Identity(), alpha=1.0, beta=100.0)
     >>> jlr.select(model, [[3.0, 0.0], [3.0, 0.0], [0.0, 1.0]], 2).indices.tolist()
     [0, 2]
     """
-    pool = as_inputs(pool, "pool")
-    shared, mask = check_arguments(belief, pool.shape, criterion, pending), as_mask(mask, len(pool))
-    k = check_k(k, len(pool), mask, replace)
-    selection, status = run(_select, shared, (pool, mask), k=k, repeats=bool(replace))
-    status.report(name="pending", k=k)
-    return selection
+    x = packed(belief).basis._read(pool, "pool")
+    job = as_job(belief, x.shape, criterion, pending)
+    job, *per_row = with_request(job, len(x), k, mask, replace, noise_scale, cost, budget)
+    return select_held(job, x, *per_row)
 
 
-def check_arguments(belief: Belief, shape: tuple[int, ...], criterion: Any, pending: Any) -> tuple[Any, ...]:
-    """Return the belief, the criterion and the pending inputs, ready for a kernel."""
-    check_belief(belief)
+def select_held(job: Job, x: Array, *per_row: Array | np.ndarray | None) -> Selection:
+    return delivered(job, *run(_select, (job,), (x, *per_row)))
+
+
+def as_job(belief: Belief, shape: tuple[int, ...], criterion: CriterionLike, pending: ArrayLike | None) -> Job:
     if shape[0] == 0:
         raise ValueError("The pool is empty. Expected at least one candidate row.")
-    if isinstance(criterion, IOptimal):
-        as_matching_inputs(criterion.targets, "targets", shape[1])
-    elif isinstance(criterion, Coverage):
-        criterion = replace(criterion, labelled=as_matching_inputs(criterion.labelled, "labelled", shape[1]))
-    elif not isinstance(criterion, Variance | DOptimal | AOptimal):
-        if not callable(criterion) or isinstance(criterion, type):
-            raise TypeError(
-                f"Expected a criterion such as criteria.Variance(), or a callable (posterior, x); got {criterion!r}."
-            )
-        criterion = as_pytree_callable(criterion)
-    return belief, criterion, as_matching_inputs(pending, "pending", shape[1])
+    state = packed(belief)
+    waiting = state.basis._read_like(pending, "pending", shape)
+    waiting_rows = None if waiting is None else Pending(waiting, np.ones(len(waiting), bool))
+    return Job(state, as_criterion(criterion)._checked(state, shape), waiting_rows, None, 0, False)
 
 
-def as_mask(mask: Any, n: int) -> Any:
+def with_request(
+    job: Job,
+    n: int,
+    k: int,
+    mask: ArrayLike | None,
+    repeats: bool,
+    noise_scale: ArrayLike | None,
+    cost: ArrayLike | None,
+    budget: ArrayLike | None,
+) -> tuple[Job, Array | np.ndarray | None, Array | None, Array | None]:
+    """The job for `select`, and the mask, the costs and the noise scales."""
+    k, eligible = as_count(k, "k"), _as_mask(mask, n)
+    if budget is not None and cost is None:
+        raise ValueError("A budget needs cost=, with one cost for each row of the pool.")
+    if cost is not None and job.criterion._refuses_costs:
+        raise ValueError(f"{type(job.criterion).__name__} takes no cost or budget: {job.criterion._refuses_costs}.")
+    if k > n and not repeats and budget is None:  # no mask could satisfy it
+        count = n if eligible is None or is_traced(eligible) or is_traced(total := eligible.sum()) else int(total)
+        raise ValueError(TOO_FEW_ROWS.format(k=k, detail=count))
+    limit = None if budget is None else as_parameter(budget, "budget", ndim=(0,), must_be="zero or positive")
+    job = replace(job, budget=limit, k=k, repeats=bool(repeats))
+    return job, eligible, as_per_row(cost, n, "cost"), as_per_row(noise_scale, n, "noise_scale")
+
+
+def delivered(job: Job, selection: Selection, status: Status) -> Selection:
+    """Raise any fault, and cut the arrays to the picks that the budget paid for."""
+    status.report(name="pending", k=job.k)
+    if job.budget is None or is_traced(selection):
+        return selection
+    indices, scores = (jnp.asarray(np.asarray(part)[: selection.count]) for part in (selection.indices, selection.scores))
+    return replace(selection, indices=indices, scores=scores)
+
+
+def _as_mask(mask: ArrayLike | None, n: int) -> Array | np.ndarray | None:
     if mask is None:
         return None
-    mask = jnp.asarray(mask) if isinstance(mask, jax.Array) or is_traced(mask) else np.asarray(mask)
-    if mask.dtype != bool:
-        raise TypeError(f"Expected a boolean mask, True where a row is eligible; got dtype {mask.dtype}.")
-    if mask.shape != (n,):
-        raise ValueError(f"Expected a mask of shape ({n},), one entry per row of the pool; got {mask.shape}.")
-    return mask
+    array = jnp.asarray(mask) if isinstance(mask, jax.Array) or is_traced(mask) else np.asarray(mask)
+    if array.dtype != bool:
+        raise TypeError(f"Expected a boolean mask, True where a row is eligible; got dtype {array.dtype}.")
+    if array.shape != (n,):
+        raise ValueError(f"Expected a mask of shape ({n},), one entry per row of the pool; got {array.shape}.")
+    return array
 
 
-def check_k(k: Any, n: int, mask: Any, repeats: bool) -> int:
-    """Refuse at once a k that no mask could satisfy."""
-    k = as_count(k, "k")
-    if k > n and not repeats:
-        eligible = n if mask is None or is_traced(mask) or is_traced(count := mask.sum()) else int(count)
-        raise ValueError(TOO_FEW_ROWS.format(k=k, detail=eligible))
-    return k
+def as_per_row(values: ArrayLike | None, n: int, name: str) -> Array | None:
+    if values is None:
+        return None
+    if (array := as_array(values, name)).shape not in ((n,), ()):
+        raise ValueError(f"Expected {name} of shape ({n},), one entry per row of the pool; got {array.shape}.")
+    return jnp.broadcast_to(array, (n,))
 
 
-def current_posterior(belief: Belief, pending: Array | None, n_inputs: int, dtype: Any) -> tuple[Posterior, Status]:
-    """The belief as a Posterior, after observing the pending inputs with their predicted labels."""
-    model, weights = model_of(belief), weights_for(belief, n_inputs, dtype)
-    if pending is None:
-        factor, status = weights.proper()
-    else:
-        penalty = replace(weights, mean=jnp.zeros_like(weights.diagonal)).penalty(1)
-        solution = solve(
-            featurizer(model.basis, dtype), Data(pending, jnp.zeros(len(pending), dtype), None), penalty, ()
-        )
-        status = weights.status.flag(
-            solution.status.fault == int(Fault.DATA_ROW), Fault.INPUT_ROW, solution.status.detail
-        )
-        factor, status = solution.factor * jnp.sqrt(weights.beta), status.then(solution.status)
-    return Posterior(replace(model, beta=weights.beta), weights.mean, factor, status.ok), status
+def weights_and_space(job: Job, x: Array, *, axes: Axes) -> tuple[Weights, Space]:
+    """The belief and its features, for a pool with rows like these."""
+    dtype = dtype_of(job.belief, x)
+    weights = weights_for(job.belief, x, dtype)
+    return weights, Space(job.belief.basis._prepared(dtype), len(weights.mean), dtype)
 
 
-def prepare(
-    belief: Belief, criterion: Any, pending: Array | None, x: Array, mask: Array | None, axes: Axes
-) -> tuple[Posterior, Pool, Status]:
-    dtype, model = dtype_of(belief, x), model_of(belief)
-    if isinstance(criterion, Coverage):
-        # Only the basis matters, so a flat prior is no fault.
-        weights = weights_for(belief, x.shape[1], dtype)
-        status, unused = weights.status, jnp.eye(len(weights.mean), dtype=dtype)
-        posterior = Posterior(replace(model, beta=weights.beta), weights.mean, unused, status.ok)
-    else:
-        posterior, status = current_posterior(belief, pending, x.shape[1], dtype)
-    eligible = jnp.ones(len(x), bool) if mask is None else mask
-    return posterior, Pool(x, eligible, model.basis, len(posterior.mean), dtype, axes), status
+def _held(
+    job: Job, x: Array, mask: Array | None, cost: Array | None, noise_scale: Array | None, axes: Axes
+) -> tuple[Job, Weights, HeldPool, Facts]:
+    weights, space = weights_and_space(job, x, axes=axes)
+    facts = Facts(row_numbers(len(x), axes), jnp.ones(len(x), bool) if mask is None else mask, cost, noise_scale)
+    return job, weights, HeldPool(x, space, axes), facts
 
 
-def first_centres(criterion: Coverage, pending: Array | None, dtype: Any) -> Array | None:
-    given = [x.astype(dtype) for x in (criterion.labelled, pending) if x is not None]
-    return jnp.concatenate(given) if given else None
+def _score(job: Job, x: Array, noise_scale: Array | None, *, axes: Axes) -> tuple[Array, Status]:
+    return scores_of(*_held(job, x, None, None, noise_scale, axes))
 
 
-def in_units_of(criterion: Any, scores: Array, beta: Array) -> Array:
-    """DOptimal ranks by variance, and reports information."""
-    return jnp.log1p(beta * scores) / 2 if isinstance(criterion, DOptimal) else scores
-
-
-def score_kernel(
-    belief: Belief, criterion: Any, pending: Array | None, x: Array, *, axes: Axes
-) -> tuple[Array, Status]:
-    posterior, pool, status = prepare(belief, criterion, pending, x, None, axes)
-    if isinstance(criterion, Variance | DOptimal):
-        scores = variances(pool, invert(posterior.factor))
-        sound = pool.check(scores)
-    elif isinstance(criterion, AOptimal | IOptimal):
-        anchor, sound = anchor_at(pool, posterior.factor, criterion)
-        scores = anchor.terms.scores(posterior.model.beta)
-    elif isinstance(criterion, Coverage):
-        clusters, _, sound = first_clusters(pool, first_centres(criterion, pending, pool.dtype))
-        scores = clusters.distance
-    else:
-        x, rows_sound = usable_inputs(pool)
-        scores, sound = custom_scores(criterion, posterior, x, pool, pool.eligible)
-        sound = rows_sound.then(sound)
-    status = status.then(sound)
-    return status.poison(in_units_of(criterion, scores, posterior.model.beta)), status
-
-
-def no_picks(k: int, posterior: Posterior) -> Picks:
-    if k * (m := len(posterior.mean)) > MAX_PICK_ENTRIES:
-        raise ValueError(
-            f"k × features is {k:,} × {m:,}; the limit is {MAX_PICK_ENTRIES:,}. Select in several batches."
-        )
-    return Picks.none(k, posterior.factor, posterior.model.beta)
-
-
-def finish(criterion: Any, picks: Picks, status: Status) -> tuple[Selection, Status]:
-    status = status.then(factor_status(picks.factor))
-    scores = status.poison(in_units_of(criterion, picks.scores, picks.beta))
-    return Selection(jnp.where(status.ok, picks.indices, -1), scores, status.ok), status
-
-
-def _select(*arguments: Any, axes: Axes, k: int, repeats: bool) -> tuple[Selection, Status]:
+def _select(job: Job, x: Array, *per_row: Array | None, axes: Axes) -> tuple[Selection, Status]:
     # Picks have no derivative. Stopping it here lets select sit inside a function that is differentiated.
-    belief, criterion, pending, x, mask = lax.stop_gradient(arguments)
-    posterior, pool, status = prepare(belief, criterion, pending, x, mask, axes)
-    eligible = total(pool.eligible.sum(dtype=jnp.int32), axes)
-    status = status.flag(eligible < (min(k, 1) if repeats else k), Fault.TOO_FEW_ROWS, eligible)
-    picks = no_picks(k, posterior)
-    if k == 0:
-        return finish(criterion, picks, status)
-    if isinstance(criterion, Variance | DOptimal):
-        picks, status = select_by_variance(pool, picks, status, repeats)
-    elif isinstance(criterion, AOptimal | IOptimal):
-        picks, status = select_by_trace(pool, picks, status, repeats, criterion)
-    elif isinstance(criterion, Coverage):
-        picks, status = select_by_coverage(pool, picks, status, repeats, first_centres(criterion, pending, pool.dtype))
-    else:
-        x, sound = usable_inputs(pool)
-        picks, status = select_by_custom(pool, picks, status.then(sound), repeats, criterion, posterior, x)
-    return finish(criterion, picks, status)
+    job, x, (mask, cost, noise_scale) = lax.stop_gradient((job, x, per_row))
+    return selection_of(*_held(job, x, mask, cost, noise_scale, axes))

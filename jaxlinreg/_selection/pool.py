@@ -1,85 +1,161 @@
-"""The candidates and the picks, as the selection kernels see them."""
+"""The candidates, as the greedy methods see them: on one device, sharded, or on disk."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from .._base.chunks import first_bad_row, map_rows
-from .._base.devices import Axes, row_numbers
-from .._base.linalg import add_row, back_substitute, squared_norms, whiten
-from .._base.pytree import pytree, replace
+from .._base.chunks import first_bad_row, map_rows, sum_rows
+from .._base.devices import Axes, gathered
+from .._base.pytree import pytree, replace, static
 from .._base.status import Fault, Status
 from ..basis._core import Basis, Identity, features
+from .plan import Plan
+
+T = TypeVar("T")
+_UNCHUNKED_ENTRIES = 2**26
 
 
-@dataclasses.dataclass(frozen=True)
-class Pool:
-    """One device's candidates. Their features are computed a chunk at a time."""
+class Chunk(NamedTuple):
+    """Some rows' inputs, as they are stored, and their features."""
 
     x: Array
-    eligible: Array
-    basis: Basis
-    m: int
-    dtype: Any
-    axes: Axes
+    phi: Array
 
-    @property
-    def ids(self) -> Array:
-        return row_numbers(len(self.x), self.axes)
+
+@pytree
+class Facts:
+    """What the caller said about each row, and its number in the whole pool."""
+
+    ids: Array
+    eligible: Array
+    cost: Array | None
+    noise_scale: Array | None
+
+    def check(self, values: Array, axes: Axes) -> Status:
+        """Name the first eligible row whose value, computed from its features, is not finite."""
+        bad_row = first_bad_row(self.eligible & ~jnp.isfinite(values), axes)
+        return Status.clean(values.dtype).flag_row(bad_row, Fault.POOL_ROW)
+
+
+def at(rows: T, positions: Array) -> T:
+    return jax.tree.map(lambda leaf: leaf[positions], rows)
+
+
+@pytree
+class Space:
+    """The m features that rows are turned into."""
+
+    basis: Basis
+    m: int = static()
+    dtype: np.dtype = static()
 
     def features(self, x: Array) -> Array:
         return features(self.basis, x, self.dtype)
 
-    def map(self, fn: Callable[..., Any], *per_row: Any) -> Any:
-        """Apply fn(features, *per_row) to every row."""
-        return map_rows(lambda x, *rest: fn(self.features(x), *rest), self.x, *per_row, width=self.m)
 
-    def take(self, positions: Array) -> Array:
-        """The features of a shortlist."""
-        if isinstance(self.basis, Identity):
-            return self.features(self.x[positions])
-        return map_rows(lambda chunk: self.features(self.x[chunk]), positions, width=self.m)
+class Pool(Protocol):
+    """The operations that every greedy method is written against.
 
-    def check(self, values: Array) -> Status:
-        """Name the first eligible row whose value, computed from its features, is not finite."""
-        bad_row = first_bad_row(self.eligible & ~jnp.isfinite(values), self.axes)
-        return Status.clean(self.dtype).flag_row(bad_row, Fault.POOL_ROW)
+    A method's own code is glue, which a pool on disk runs on the host. The functions that it passes in are compiled,
+    so they must be defined at the top of a module, and their arguments must be pytrees.
+    """
+
+    @property
+    def space(self) -> Space: ...
+
+    @property
+    def axes(self) -> Axes: ...
+
+    def __len__(self) -> int: ...
+
+    def map(self, fn: Callable[..., T], shared: object, *per_row: object, width: int = 0, whole: bool = False) -> T:
+        """One pass of fn(shared, chunk, *per_row), which returns arrays over rows.
+
+        `width` is how many numbers it holds for each row, if not m. With `whole`, chunks are as long as they can be.
+        """
+
+    def sum(self, fn: Callable[..., T], shared: object, *per_row: object) -> T:
+        """One pass that adds up fn(shared, chunk, fresh, *per_row), in which only the `fresh` rows may count."""
+
+    def take(self, positions: Array) -> "HeldPool":
+        """Hold these rows, whose positions rise."""
+
+    def shortlist_size(self, plan: Plan) -> int:
+        """The most rows that are worth taking at once."""
+
+    def proposing_size(self, plan: Plan) -> int:
+        """How many rows to propose picks from, when a pass must then test them."""
+
+    def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
+        """A step that reads no rows: fn(*arguments, axes=..., **options)."""
+
+    def loop(self, going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T: ...
+
+    def branch(self, choice: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T: ...
+
+    def announce(self, picks: Array) -> None:
+        """Say how many picks are made."""
 
 
 @pytree
-class Picks:
-    """The picks so far, and the factor of the precision once they are observed."""
+class HeldPool:
+    """One device's rows, inside a compiled program. Their features are computed a chunk at a time."""
 
-    indices: Array
-    scores: Array
-    count: Array
-    factor: Array
-    beta: Array
+    x: Array
+    space: Space
+    axes: Axes = static(default=())
 
-    @classmethod
-    def none(cls, k: int, factor: Array, beta: Array) -> "Picks":
-        return cls(jnp.full(k, -1, jnp.int32), jnp.zeros(k, factor.dtype), jnp.int32(0), factor, beta)
+    def __len__(self) -> int:
+        return len(self.x)
 
-    @property
-    def unfinished(self) -> Array:
-        return self.count < len(self.indices)
+    def _chunk(self, x: Array) -> Chunk:
+        return Chunk(x, self.space.features(x))
 
-    def record(self, index: Array, score: Array) -> "Picks":
-        indices = lax.dynamic_update_index_in_dim(self.indices, index, self.count, 0)
-        scores = lax.dynamic_update_index_in_dim(self.scores, score, self.count, 0)
-        return replace(self, indices=indices, scores=scores, count=self.count + 1)
+    def map(self, fn: Callable[..., T], shared: object, *per_row: object, width: int = 0, whole: bool = False) -> T:
+        def mapped(x: Array, *rest: object) -> T:
+            return fn(shared, self._chunk(x), *rest)
 
-    def observe(self, phi: Array) -> tuple["Picks", Array, Array]:
-        """Add a row to the factor. Also return its variance before, and u such that the covariance drops by uuᵀ."""
-        whitened = whiten(self.factor, phi)
-        variance = squared_norms(whitened)
-        direction = back_substitute(self.factor, whitened) / jnp.sqrt(1 / self.beta + variance)
-        return replace(self, factor=add_row(self.factor, whitened, self.beta)), variance, direction
+        # Slicing a chunk copies it, which on a CPU takes as long as a narrow product.
+        stored = self.space.basis._is_identity and self.x.dtype == self.space.dtype
+        if whole or (stored and 0 < width < self.space.m and len(self.x) * width <= _UNCHUNKED_ENTRIES):
+            return mapped(self.x, *per_row)
+        return map_rows(mapped, self.x, *per_row, width=max(width, self.space.m))
 
+    def sum(self, fn: Callable[..., T], shared: object, *per_row: object) -> T:
+        def terms(rows: tuple[Any, ...], fresh: Array | None) -> tuple[T, None]:
+            x, *rest = rows
+            return fn(shared, self._chunk(x), jnp.ones(len(x), bool) if fresh is None else fresh, *rest), None
 
-def allowed_fall(dtype: Any) -> float:
-    """How far scores may fall by subtraction, which loses digits, before they are computed again from the factor."""
-    return float(jnp.finfo(dtype).eps) ** -(1 / 3)
+        return sum_rows(terms, (self.x, *per_row), self.space.m, self.axes)[0]
+
+    def take(self, positions: Array) -> "HeldPool":
+        if self.space.basis._is_cheap:  # the inputs may be narrower than their features
+            return replace(self, x=self.x[positions])
+        phi = map_rows(lambda chunk: self.space.features(self.x[chunk]), positions, width=self.space.m)
+        return HeldPool(phi, replace(self.space, basis=Identity()), self.axes)
+
+    def whole(self) -> Array:
+        """The features of every device's rows. For shortlists only."""
+        return self.space.features(gathered(self.x, self.axes))
+
+    def shortlist_size(self, plan: Plan) -> int:
+        return plan.shortlist_size(len(self.x), self.space.m)
+
+    def proposing_size(self, plan: Plan) -> int:
+        return min(len(self.x), plan.proposing(self.space.m))
+
+    def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
+        return fn(*arguments, axes=self.axes, **options)
+
+    def loop(self, going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+        return lax.while_loop(going, step, state)
+
+    def branch(self, choice: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+        return lax.cond(choice, if_true, if_false)
+
+    def announce(self, picks: Array) -> None:
+        pass

@@ -13,7 +13,12 @@ TIE_ULPS = 16
 
 def at_least(score: Array, other: Array) -> Array:
     """score ≥ other, or equal to rounding."""
-    return (score >= other) | (score >= other - TIE_ULPS * epsilon(score) * jnp.abs(other))
+    return (score >= other) | ((score >= other - TIE_ULPS * epsilon(score) * jnp.abs(other)) & (score > -jnp.inf))
+
+
+def ranked(scores: Array, free: Array) -> Array:
+    """Scores to compare. A free row stays above −inf, and a NaN goes first, so that it is noticed."""
+    return jnp.where(free, jnp.where(jnp.isnan(scores), jnp.inf, scores.clip(jnp.finfo(scores.dtype).min)), -jnp.inf)
 
 
 @pytree
@@ -28,15 +33,20 @@ class Leader:
         best = largest(scores.max(), axes)
         return cls(best, smallest(jnp.where(at_least(scores, best), ids, NO_ROW).min(), axes))
 
+    @property
+    def exists(self) -> Array:
+        return self.score > -jnp.inf
+
     def beats(self, other: "Leader") -> Array:
-        return at_least(self.score, other.score) & (~at_least(other.score, self.score) | (self.index < other.index))
+        ahead = at_least(self.score, other.score) & (~at_least(other.score, self.score) | (self.index < other.index))
+        return self.exists & ahead
 
     def joined(self, other: "Leader") -> "Leader":
         return Leader.of(jnp.stack([self.score, other.score]), jnp.stack([self.index, other.index]))
 
 
 def shortlist(scores: Array, size: int) -> Array:
-    """The positions, in order, of about the `size` best of some non-negative scores, and always of the leader.
+    """The positions, in order, of about the `size` best scores, and always of the leader.
 
     It bisects for the threshold, which on a CPU is several times faster than lax.top_k for a long shortlist, and
     hundreds of times faster in float64.
@@ -44,18 +54,19 @@ def shortlist(scores: Array, size: int) -> Array:
     positions = jnp.arange(len(scores), dtype=jnp.int32)
     if size >= len(scores):
         return positions
-    leader = Leader.of(scores, positions)
-    relative = jnp.where(scores > 0, scores / leader.score, 0).astype(jnp.float32)
-    # Non-negative floats sort like their bits. Dropping the last four makes near ties equal.
-    keys = jnp.where(scores > -jnp.inf, 1 + (lax.bitcast_convert_type(relative, jnp.int32) >> 4), 0)
-    keys = keys.at[leader.index].set(2**26 - 1, mode="drop")
+    best = scores.max()
+    gaps = ((best - scores) / jnp.where(best == 0, 1, jnp.abs(best))).astype(jnp.float32)
+    # Positive floats sort like their bits, and the first fifteen tell gaps apart to a percent.
+    keys = lax.bitcast_convert_type(jnp.nan_to_num(gaps, nan=1e38).clip(1e-37, 1e38), jnp.int32) >> 16
+    keys = jnp.where(scores > -jnp.inf, jnp.where(at_least(scores, best), 0, keys), 2**15 - 1).astype(jnp.int16)
 
     def settle(bit: Array, threshold: Array) -> Array:
-        trial = threshold | (jnp.int32(2**25) >> bit)
-        return jnp.where((keys >= trial).sum(dtype=jnp.int32) >= size, trial, threshold)
+        trial = threshold | (jnp.int32(2**14) >> bit).astype(jnp.int16)
+        return jnp.where((keys < trial).sum(dtype=jnp.int32) < size, trial, threshold)
 
-    threshold = lax.fori_loop(jnp.int32(0), jnp.int32(26), settle, jnp.int32(0))
-    above, level = keys > threshold, keys == threshold
-    kept = above | (level & (jnp.cumsum(level, dtype=jnp.int32) <= size - above.sum(dtype=jnp.int32)))
-    slots = jnp.where(kept, jnp.cumsum(kept, dtype=jnp.int32) - 1, size)
+    threshold = lax.fori_loop(jnp.int32(0), jnp.int32(15), settle, jnp.int16(0))
+    inside, level = keys < threshold, keys == threshold
+    before, on_level = jnp.cumsum(jnp.stack([inside, level]), axis=1, dtype=jnp.int32)
+    room = size - before[-1]
+    slots = jnp.where(inside | (level & (on_level <= room)), before + jnp.minimum(on_level, room) - 1, size)
     return jnp.zeros(size, jnp.int32).at[slots].set(positions, mode="drop")

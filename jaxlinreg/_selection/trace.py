@@ -1,29 +1,25 @@
 """Greedy selection for the A and I criteria, which lower trace(BS) for a fixed matrix B.
 
-A row scores g / (1/β + v), with v = φᵀSφ and g = φᵀSBSφ. That can rise after a pick, so old scores bound nothing.
-Instead a shortlist proposes several picks, one matrix product tests them against the whole pool, and those before
+A row scores g / (noise + v), with v = φᵀSφ and g = φᵀSBSφ. That can rise after a pick, so old scores bound nothing.
+Instead a shortlist proposes a block of picks, one matrix product tests them against the whole pool, and those before
 the first miss are kept. They are exactly the greedy ones.
 """
-
-from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base.chunks import sum_rows
-from .._base.devices import Axes, gathered, smallest
-from .._base.factor import gram
-from .._base.linalg import cross, dot, invert, solve_precision, squared_norms
-from .._base.pytree import pytree
-from .._base.solve import Featurize
-from .._base.status import Fault, Status
-from ..criteria import AOptimal, IOptimal
-from .pool import Picks, Pool, allowed_fall
-from .ranking import Leader, shortlist
-
-PROPOSALS = 16
-SHORTLIST = 2048
+from .._base.devices import Axes, gathered, largest, smallest
+from .._base.linalg import dot, squared_norms
+from .._base.pytree import pytree, replace, static
+from .._base.root import Root, Update, only_first, put
+from .._base.status import Status
+from .._regression.beliefs import Weights
+from .copies import earlier_copies
+from .job import Job, Method, Picks, Start, allowed_fall, start_from
+from .plan import SPARE, Plan
+from .pool import Chunk, Facts, HeldPool, Pool, at
+from .ranking import Leader, ranked, shortlist
+from .weighting import Weighting
 
 
 @pytree
@@ -33,141 +29,285 @@ class Terms:
     variance: Array
     gain: Array
 
-    def scores(self, beta: Array) -> Array:
-        return jnp.maximum(self.gain, 0) / (1 / beta + jnp.maximum(self.variance, 0))
+    def scores(self, noise: Array) -> Array:
+        return jnp.maximum(self.gain, 0) / (noise + jnp.maximum(self.variance, 0))
 
 
 @pytree
-class Anchor:
-    """The last scoring from the factor R: R, R⁻ᵀBR⁻¹, and every row's terms then."""
+class Rows:
+    """What picks do not change about each row."""
 
-    factor: Array
-    weighting: Array
-    terms: Terms
+    ids: Array
+    noise: Array
+    cost: Array | None
 
-
-def whitened_moments(featurize: Featurize, x: Array, root: Array, axes: Axes) -> tuple[Array, Array, Array]:
-    """The sum of zzᵀ over the finite rows of x, for z = φ root; their number; and the first row that is not finite."""
-
-    def terms(chunk: Array, fresh: Array | None) -> Any:
-        finite = jnp.isfinite(lax.stop_gradient(phi := featurize(chunk))).all(1)
-        used = finite if fresh is None else finite & fresh
-        rows = dot(jnp.where(used[:, None], phi, 0), root)
-        return (gram(rows, rows), used.sum(dtype=root.dtype)), ~finite
-
-    (moments, count), bad_row = sum_rows(terms, x, len(root), axes)
-    return moments, count, bad_row
+    def ranks(self, terms: Terms, free: Array, left: Array) -> Array:
+        scores = terms.scores(self.noise)
+        return ranked(scores, free) if self.cost is None else ranked(scores / self.cost, free & (self.cost <= left))
 
 
-def weighting_for(pool: Pool, root: Array, criterion: AOptimal | IOptimal) -> tuple[Array, Status]:
-    """rootᵀ B root."""
-    status = Status.clean(pool.dtype)
-    if isinstance(criterion, AOptimal):
-        return cross(root, root), status
-    if criterion.targets is None:
-        moments, count, _ = whitened_moments(pool.features, pool.x, root, pool.axes)
-        return moments / jnp.maximum(count, 1), status
-    moments, _, bad_row = whitened_moments(pool.features, criterion.targets, root, ())
-    return moments / len(criterion.targets), status.flag_row(bad_row, Fault.EXTRA_ROW)
+@pytree
+class Progress:
+    """The picks and what they have changed. `observed` holds their features over their noise's deviation."""
+
+    picks: Picks
+    root: Root
+    weighting: Weighting
+    observed: Array
+    plan: Plan = static()
+    repeats: bool = static()
 
 
-def terms_from_factor(pool: Pool, root: Array, weighting: Array) -> Terms:
-    def terms(phi: Array) -> Terms:
-        rows = dot(phi, root)
-        return Terms(squared_norms(rows), (dot(rows, weighting) * rows).sum(1))
+@pytree
+class Proposals:
+    """A block of picks from a shortlist, with −inf for the unused. `left` is the budget before each.
 
-    return pool.map(terms)
-
-
-def anchor_at(pool: Pool, factor: Array, criterion: AOptimal | IOptimal) -> tuple[Anchor, Status]:
-    root = invert(factor)
-    weighting, status = weighting_for(pool, root, criterion)
-    terms = terms_from_factor(pool, root, weighting)
-    return Anchor(factor, weighting, terms), status.then(pool.check(terms.variance + terms.gain))
-
-
-def _propose(
-    phi: Array, terms: Terms, free: Array, ids: Array, picks: Picks, anchor: Anchor, repeats: bool
-) -> tuple[Leader, Array, Array]:
-    """Pick greedily inside a shortlist. Returns the picks, their features, and for each the directions (u, p).
-
-    A pick lowers v by (φ·u)² and g by (φ·u)(φ·p).
+    One lowers a whitened row z's variance by (z·drop)², and its gain by (z·drop)(z·pull).
     """
 
-    def step(carry: Any, _: None) -> Any:
-        terms, free, before = carry
-        leader = Leader.of(jnp.where(free, terms.scores(picks.beta), -jnp.inf), ids)
-        row = phi[(ids == leader.index).argmax()]
-        after, _, u = before.observe(row)
-        whitened = dot(anchor.factor, u)
-        weighted = dot(anchor.weighting, whitened)
-        p = 2 * solve_precision(before.factor, dot(weighted, anchor.factor)) - dot(whitened, weighted) * u
-        along = dot(phi, u)
-        terms = Terms(terms.variance - jnp.square(along), terms.gain - along * dot(phi, p))
-        return (terms, free if repeats else free & (ids != leader.index), after), (leader, row, jnp.stack([u, p]))
-
-    return lax.scan(step, (terms, free, picks), None, length=PROPOSALS)[1]
+    leaders: Leader
+    scores: Array
+    left: Array
+    chosen: Array
+    update: Update
+    pulls: Array
 
 
-def _dropper(directions: Array) -> Callable[[Array], tuple[Array, Array]]:
-    columns = jnp.concatenate([directions[:, 0], directions[:, 1]]).T
+@pytree
+class Block:
+    """The state of the loop over proposals."""
 
-    def drops(phi: Array) -> tuple[Array, Array]:
-        along, across = jnp.split(dot(phi, columns), 2, axis=1)
-        return jnp.square(along), along * across
+    terms: Terms
+    free: Array
+    left: Array
+    proposals: Proposals
+    going: Array
 
-    return drops
+
+@pytree
+class Trial:
+    """Proposals in the form that a pass needs: `columns` are their drops and then their pulls, on features."""
+
+    proposals: Proposals
+    columns: Array
+    observed: Array
+    costs: Array | None
+    counted: bool = static()
+
+    def drops(self, phi: Array) -> Terms:
+        along, across = jnp.split(dot(phi, self.columns.T), 2, axis=1)
+        return Terms(jnp.square(along), along * across)
 
 
-def select_by_trace(
-    pool: Pool, picks: Picks, status: Status, repeats: bool, criterion: AOptimal | IOptimal
-) -> tuple[Picks, Status]:
-    steps, fall, beta = jnp.arange(PROPOSALS, dtype=jnp.int32), allowed_fall(pool.dtype), picks.beta
-    earlier = (steps[:, None] < steps).astype(pool.dtype)
+def _terms_of(z: Array, root: Root, weighting: Weighting) -> Terms:
+    return Terms(squared_norms(z), weighting.sizes(root, z))
 
-    def one_round(carry: Any) -> Any:
-        terms, free, anchor, fresh, picks, status = carry
-        kept = shortlist(jnp.where(free, terms.scores(beta), -jnp.inf), SHORTLIST)
-        local = pool.take(kept), Terms(terms.variance[kept], terms.gain[kept]), free[kept], pool.ids[kept]
-        proposed, rows, directions = _propose(*gathered(local, pool.axes), picks, anchor, repeats)
-        drops = _dropper(directions)
 
-        def test(phi: Array, terms: Terms, old: Terms, free: Array, outside: Array, ids: Array) -> tuple[Array, ...]:
-            """For each row: the first proposal that it beats, the first that rounding hides, and its final terms."""
-            variance, gain = drops(phi)
-            now = Terms(terms.variance[:, None] - dot(variance, earlier), terms.gain[:, None] - dot(gain, earlier))
-            beaten = outside[:, None] & Leader(now.scores(beta), ids[:, None]).beats(proposed)
-            noise = old.gain[:, None] + proposed.score * old.variance[:, None]
-            blurred = free[:, None] & (noise > fall * proposed.score * (1 / beta + now.variance))
-            if not repeats:  # a pick's own variance falls furthest, but it is out of the running
-                blurred &= steps <= jnp.where(ids[:, None] == proposed.index, steps, PROPOSALS).min(1, keepdims=True)
-            stop = jnp.where(beaten | blurred, 2 * steps + ~blurred, 2 * PROPOSALS + 1).min(1)
-            return stop, terms.variance - variance.sum(1), terms.gain - gain.sum(1)
+def _fresh_terms(shared: tuple[Root, Weighting], chunk: Chunk) -> Terms:
+    return _terms_of(shared[0].whiten(chunk.phi), *shared)
 
-        stop, *final = pool.map(test, terms, anchor.terms, free, free.at[kept].set(False), pool.ids)
-        stop = smallest(stop.min(), pool.axes)
-        possible = jnp.minimum((proposed.score > -jnp.inf).sum(dtype=jnp.int32), len(picks.indices) - picks.count)
-        blurred = stop % 2 == 0
-        accepted = jnp.minimum(jnp.maximum(stop // 2, fresh | ~blurred), possible)
 
-        def commit(step: Array, carry: tuple[Picks, Array]) -> tuple[Picks, Array]:
-            picks = carry[0].observe(rows[step])[0].record(proposed.index[step], proposed.score[step])
-            return picks, carry[1] if repeats else carry[1] & (pool.ids != proposed.index[step])
+def _propose(pool: HeldPool, rows: Rows, free: Array, progress: Progress, peak: Array, *, axes: Axes) -> Trial:
+    """Pick greedily inside a shortlist, whose terms are computed afresh, until rounding would blur them."""
+    root, weighting, size = progress.root, progress.weighting, progress.plan.block
+    phi, (rows, free) = pool.whole(), gathered((rows, free), axes)
+    z = root.whiten(phi)
+    first, fall = _terms_of(z, root, weighting), allowed_fall(z.dtype)
 
-        def partly(phi: Array, terms: Terms) -> Terms:
-            variance, gain = (jnp.where(steps < accepted, drop, 0).sum(1) for drop in drops(phi))
-            return Terms(terms.variance - variance, terms.gain - gain)
+    def propose(slot: Array, block: Block) -> Block:
+        so_far, ranks = block.proposals, rows.ranks(block.terms, block.free, block.left)
+        leader = Leader.of(ranks, rows.ids)
+        position = (rows.ids == leader.index).argmax()
+        score = block.terms.scores(rows.noise)[position]
+        sharp = ~_blurred(first, block.terms, rows, ranks, leader.score).any() & (score * fall >= peak)
+        really = block.going & leader.exists & (slot < progress.picks.wanted) & (sharp | (slot == 0))
+        update, drop, _ = so_far.update.observing(z[position], rows.noise[position], slot, really)
+        weighted = weighting.times(root, drop)
+        pull = 2 * (weighted - dot(dot(so_far.update.drops, weighted), so_far.update.drops)) - dot(drop, weighted) * drop
+        along, across = dot(z, drop), dot(z, pull)
+        proposals = Proposals(
+            Leader(put(so_far.leaders.score, jnp.where(really, leader.score, -jnp.inf), slot), put(so_far.leaders.index, leader.index, slot)),
+            put(so_far.scores, score, slot),
+            put(so_far.left, block.left, slot),
+            put(so_far.chosen, position, slot),
+            update,
+            put(so_far.pulls, pull, slot),
+        )
+        return Block(
+            Terms(block.terms.variance - jnp.square(along), block.terms.gain - along * across),
+            block.free if progress.repeats else block.free & (rows.ids != leader.index),
+            block.left if rows.cost is None else block.left - rows.cost[position],
+            proposals,
+            really,
+        )
 
-        picks, free = lax.fori_loop(jnp.int32(0), accepted, commit, (picks, free))
-        terms = lax.cond(blurred | (accepted == PROPOSALS), lambda: Terms(*final), lambda: pool.map(partly, terms))
-        status = status.flag(possible == 0, Fault.OVERFLOW)
-        return terms, free, anchor, jnp.bool(False), picks, status, blurred
+    numbers, update = jnp.zeros(size, z.dtype), Update.empty(size, z)
+    positions = jnp.zeros(size, jnp.int32)
+    empty = Proposals(Leader(numbers - jnp.inf, positions), numbers, numbers, positions, update, update.drops)
+    block = Block(first, free, progress.picks.left, empty, jnp.bool(True))
+    proposals = progress.plan.steps(propose, block, lambda block: block.going).proposals
+    chosen = at(rows, proposals.chosen)
+    columns = root.unwhiten(jnp.concatenate([proposals.update.drops, proposals.pulls]))
+    return Trial(proposals, columns, phi[proposals.chosen] * lax.rsqrt(chosen.noise)[:, None], chosen.cost, progress.plan.counted)
 
-    def from_factor(carry: Any) -> Any:
-        free, picks, status = carry
-        anchor, sound = anchor_at(pool, picks.factor, criterion)
-        start = anchor.terms, free, anchor, jnp.bool(True), picks, status.then(sound), jnp.bool(False)
-        end = lax.while_loop(lambda c: c[4].unfinished & c[5].ok & ~c[6], lambda c: one_round(c[:6]), start)
-        return end[1], end[4], end[5]
 
-    return lax.while_loop(lambda c: c[1].unfinished & c[2].ok, from_factor, (pool.eligible, picks, status))[1:]
+def _blurred(first: Terms, now: Terms, rows: Rows, ranks: Array, best: Array) -> Array:
+    """Whether rounding in a row's terms, which have fallen from `first`, could decide if it beats the best."""
+    best_score = best if rows.cost is None else best * rows.cost
+    doubt = (first.gain + best_score * first.variance) / (rows.noise + jnp.maximum(now.variance, 0))
+    eps, fall = jnp.finfo(doubt.dtype).eps, allowed_fall(doubt.dtype)
+    return (ranks > -jnp.inf) & (doubt > fall * best_score) & (now.scores(rows.noise) + 16 * eps * doubt > best_score)
+
+
+def _tested(trial: Trial, chunk: Chunk, terms: Terms, first: Terms, rows: Rows, outside: Array) -> tuple[Array, Terms]:
+    """For each row: twice the first proposal that it might beat, plus one if that is certain; and its final terms."""
+    proposals, drops = trial.proposals, trial.drops(chunk.phi)
+    steps = jnp.arange(len(proposals.scores), dtype=jnp.int32)
+    final = Terms(terms.variance - drops.variance.sum(1), terms.gain - drops.gain.sum(1))
+
+    def step_by_step() -> Array:
+        earlier = (steps[:, None] < steps).astype(chunk.phi.dtype)
+        then, old, each, free = at((first, terms, rows, outside), (slice(None), None))
+        now = Terms(old.variance - dot(drops.variance, earlier), old.gain - dot(drops.gain, earlier))
+        ranks = each.ranks(now, free, proposals.left)
+        blurred = _blurred(then, now, each, ranks, proposals.leaders.score)
+        missed = proposals.leaders.exists & (blurred | Leader(ranks, each.ids).beats(proposals.leaders))
+        return jnp.where(missed, 2 * steps + ~blurred, 2 * len(steps) + 1).min(1)
+
+    if trial.counted:
+        return step_by_step(), final
+    # Most chunks have no row that comes near even the weakest proposal.
+    slack = 32 * jnp.finfo(terms.gain.dtype).eps
+    gain = terms.gain - jnp.minimum(drops.gain, 0).sum(1) + slack * first.gain
+    highest = rows.ranks(Terms(final.variance - slack * first.variance, gain), outside, proposals.left[0])
+    near = (highest >= jnp.where(proposals.leaders.exists, proposals.leaders.score, jnp.inf).min()).any()
+    return lax.cond(near, step_by_step, lambda: jnp.full(len(gain), 2 * len(steps) + 1, jnp.int32)), final
+
+
+def _lowered(shared: tuple[Trial, Array], chunk: Chunk, terms: Terms) -> Terms:
+    trial, accepted = shared
+    drops, used = trial.drops(chunk.phi), jnp.arange(len(trial.observed), dtype=jnp.int32) < accepted
+    return Terms(terms.variance - (drops.variance * used).sum(1), terms.gain - (drops.gain * used).sum(1))
+
+
+@pytree
+class Round:
+    """The state of the loop over blocks. `first` are the terms when they were last computed from the factor.
+
+    `peak` was the best score then, and `fresh` says that nothing has been picked since. `stale` ends the loop.
+    """
+
+    terms: Terms
+    first: Terms
+    free: Array
+    progress: Progress
+    peak: Array
+    fresh: Array
+    stale: Array
+    going: Array
+
+
+def _draw(state: Round, rows: Rows, copies: Array | None, *, axes: Axes, size: int) -> tuple[Array, Rows, Array, Array]:
+    """A shortlist's positions, rows and free rows, and the free rows outside it."""
+    ranks = rows.ranks(state.terms, state.free, state.progress.picks.left)
+    if copies is not None:  # a guess, which affects speed alone: later copies are needed later
+        ranks = jnp.where(rows.ids == Leader.of(ranks, rows.ids).index, ranks, ranks / (1 + copies / 2))
+    kept = shortlist(ranks, size)
+    return kept, at(rows, kept), state.free[kept], state.free.at[kept].set(False)
+
+
+def _commit(state: Round, rows: Rows, trial: Trial, stop: Array, *, axes: Axes) -> tuple[Round, Array, Array]:
+    """Keep the proposals before the first miss. Also returns their number, and whether that was not all."""
+    progress, proposals, stop = state.progress, trial.proposals, smallest(stop.min(), axes)
+    made, blurred = proposals.leaders.exists.sum(dtype=jnp.int32), stop % 2 == 0
+    accepted, since = jnp.minimum(jnp.maximum(stop // 2, state.fresh | ~blurred), made), progress.picks.count
+    picks = progress.picks.extended(proposals.leaders.index, proposals.scores, trial.costs, accepted)
+    update, size = proposals.update.first(accepted), progress.plan.block
+    progress = replace(
+        progress,
+        picks=picks,
+        root=progress.root.after(update, only_first(trial.columns[:size], accepted), since),
+        weighting=progress.weighting.after(update),
+        observed=put(progress.observed, only_first(trial.observed, accepted), since),
+    )
+    free = state.free if progress.repeats else picks.without(state.free, rows.ids, since, size)
+    going = (made > 0) & (picks.wanted > 0)
+    stale = blurred | ((accepted == made) & (made < size))
+    state = replace(state, free=free, progress=progress, fresh=jnp.bool(False), stale=stale, going=going)
+    return state, accepted, going & ~stale & (accepted < made)
+
+
+def _begin(job: Job, start: Start, facts: Facts, weighting: Weighting, terms: Terms, *, axes: Axes, plan: Plan) -> tuple[Rows, Round]:
+    dtype, rows = start.noise.dtype, Rows(facts.ids, start.noise_of(facts), facts.cost)
+    observed, root = jnp.zeros((job.k + SPARE, len(start.mean)), dtype), start.root
+    progress = Progress(Picks.none(job, dtype), root, weighting, observed, plan, job.repeats)
+    yes = jnp.bool(True)
+    return rows, _anchored(Round(terms, terms, facts.eligible, progress, start.noise, yes, yes, yes), rows, terms, axes=axes)
+
+
+def _anchored(state: Round, rows: Rows, terms: Terms, *, axes: Axes) -> Round:
+    peak = largest(jnp.where(state.progress.picks.open_to(rows.cost, state.free), terms.scores(rows.noise), 0).max(), axes)
+    return replace(state, terms=terms, first=terms, peak=peak, fresh=jnp.bool(True), stale=jnp.bool(False))
+
+
+def _survey(job: Job, pool: Pool, facts: Facts, root: Root) -> tuple[Weighting, Terms, Status]:
+    weighting, status = job.criterion._weighting(pool, root)
+    terms = pool.map(_fresh_terms, (root, weighting))
+    return weighting, terms, pool.call(_checked, status, facts, terms)
+
+
+def _checked(status: Status, facts: Facts, terms: Terms, *, axes: Axes) -> Status:
+    return status.then(facts.check(terms.variance + terms.gain, axes))
+
+
+def _scores(job: Job, weights: Weights, pool: Pool, facts: Facts) -> tuple[Array, Status]:
+    start = pool.call(start_from, weights, pool.space, job.pending)
+    _, terms, status = _survey(job, pool, facts, start.root)
+    return terms.scores(start.noise_of(facts)), start.status.then(status)
+
+
+def _with_room(start: Start, *, axes: Axes, k: int, spare: int) -> Start:
+    return replace(start, root=start.root.with_room(k, spare))
+
+
+def _renewed(progress: Progress, first: Root, *, axes: Axes) -> Root:
+    return progress.root.renewed(first, progress.observed)
+
+
+def _select(job: Job, weights: Weights, pool: Pool, facts: Facts, plan: Plan) -> tuple[Picks, Status]:
+    start = pool.call(start_from, weights, pool.space, job.pending)
+    start = pool.call(_with_room, start, k=job.k, spare=plan.block)
+    weighting, terms, status = _survey(job, pool, facts, start.root)
+    rows, state = pool.call(_begin, job, start, facts, weighting, terms, plan=plan)
+    size, status = pool.proposing_size(plan), start.status.then(status)
+    whole = size >= len(pool)
+    copies = None if whole else earlier_copies(pool, facts, terms.gain)
+
+    def anchored(state: Round) -> Round:
+        root = pool.call(_renewed, state.progress, start.root)
+        weighting, terms, _ = _survey(job, pool, facts, root)
+        return pool.call(_anchored, replace(state, progress=replace(state.progress, root=root, weighting=weighting)), rows, terms)
+
+    def one_round(state: Round) -> Round:
+        kept, inner, free, outside = pool.call(_draw, state, rows, copies, size=size)
+        trial = pool.call(_propose, pool.take(kept), inner, free, state.progress, state.peak)
+        if whole:  # nothing is outside the shortlist, and its terms are computed afresh
+            state = pool.call(_commit, state, rows, trial, jnp.full(1, 2 * plan.block + 1, jnp.int32))[0]
+        else:
+            old = state.terms
+            stop, final = pool.map(_tested, trial, old, state.first, rows, outside)
+            state, accepted, partly = pool.call(_commit, state, rows, trial, stop)
+            terms = pool.branch(partly, lambda: pool.map(_lowered, (trial, accepted), old), lambda: final)
+            state = replace(state, terms=terms)
+        pool.announce(state.progress.picks.count)
+        return pool.branch(state.stale & state.going, lambda: anchored(state), lambda: state)
+
+    progress = pool.loop(lambda state: state.going & status.ok, one_round, state).progress
+    return progress.picks, pool.call(_final_status, progress, status)
+
+
+def _final_status(progress: Progress, status: Status, *, axes: Axes) -> Status:
+    return status.then(progress.root.status(progress.observed))
+
+
+BY_TRACE = Method(_scores, _select)

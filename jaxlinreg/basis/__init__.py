@@ -1,13 +1,15 @@
 """Bases: callables from inputs (n, d) to features (n, m). None adds a hidden intercept."""
 
 from ._compose import Concat, Rescaled
-from ._core import Constant, Function, Identity
+from ._core import Basis, Constant, Identity
+from ._function import Function
 from ._polynomial import Legendre, Polynomial
 from ._radial import RBF, RandomFourier, place_centers
 from ._waves import Fourier, Wavelet
 
 __all__ = [
     "RBF",
+    "Basis",
     "Concat",
     "Constant",
     "Fourier",

@@ -1,42 +1,65 @@
 """Bases made from other bases."""
 
-from typing import Any
-
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._base.inputs import as_parameter, one_or_each
-from .._base.pytree import assign, pytree
-from ._core import Basis, as_basis
+from .._base.pytree import assign, pytree, replace
+from .._base.types import ArrayLike
+from ._core import Basis
+from ._function import BasisLike, as_basis
 
 
 @pytree
 class Concat(Basis):
-    """The features of several bases side by side. Each sees all the inputs."""
+    """The features of several bases side by side.
+
+    Args:
+        bases: the parts. Each sees all the inputs.
+    """
 
     bases: tuple[Basis, ...]
 
-    def __init__(self, *bases: Any) -> None:
+    def __init__(self, *bases: BasisLike) -> None:
         if not bases:
             raise ValueError("Expected at least one basis in Concat; got none.")
         assign(self, bases=tuple(map(as_basis, bases)))
 
-    def _features(self, x: Array) -> Array:
-        return jnp.concatenate([basis._features(x) for basis in self.bases], axis=1)
+    def features(self, x: Array) -> Array:
+        return self._apply(x, x.dtype)
+
+    def prepare(self, dtype: np.dtype) -> Basis:
+        return replace(self, bases=tuple(basis._prepared(dtype) for basis in self.bases))
+
+    def _apply(self, x: Array, dtype: np.dtype) -> Array:
+        return jnp.concatenate([basis._apply(x, dtype) for basis in self.bases], axis=1)
+
+    def _as_seen(self, x: Array, dtype: np.dtype) -> Array:
+        return x if any(basis._as_seen(x, dtype) is x for basis in self.bases) else x.astype(dtype)
 
     def _n_inputs(self) -> int | None:
         return next(filter(None, (basis._n_inputs() for basis in self.bases)), None)
 
+    def _takes_any_shape(self) -> bool:
+        return all(basis._takes_any_shape() for basis in self.bases)
+
 
 @pytree
 class Rescaled(Basis):
-    """φ(x) = basis((x − shift) / scale). `shift` and `scale` are scalars or one per input."""
+    """φ(x) = basis((x − shift) / scale).
+
+    Args:
+        basis: the basis of the rescaled inputs.
+        shift: a scalar, or one per input, (d,).
+        scale: a scalar, or one per input, (d,). None may be zero.
+    """
 
     basis: Basis
     shift: Array
     scale: Array
 
-    def __init__(self, basis: Any, shift: Any, scale: Any) -> None:
+    def __init__(self, basis: BasisLike, shift: ArrayLike, scale: ArrayLike) -> None:
         assign(
             self,
             basis=as_basis(basis),
@@ -44,9 +67,12 @@ class Rescaled(Basis):
             scale=as_parameter(scale, "scale", ndim=(0, 1), must_be="nonzero"),
         )
 
-    def _features(self, x: Array) -> Array:
+    def features(self, x: Array) -> Array:
         shift = one_or_each(self.shift, x.shape[1], "shift", "input", x.dtype)
-        return self.basis._features((x - shift) / one_or_each(self.scale, x.shape[1], "scale", "input", x.dtype))
+        return self.basis._apply((x - shift) / one_or_each(self.scale, x.shape[1], "scale", "input", x.dtype), x.dtype)
+
+    def prepare(self, dtype: np.dtype) -> Basis:
+        return replace(self, basis=self.basis._prepared(dtype))
 
     def _n_inputs(self) -> int | None:
         return next((len(vector) for vector in (self.shift, self.scale) if vector.ndim), self.basis._n_inputs())

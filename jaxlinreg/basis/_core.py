@@ -1,14 +1,17 @@
-"""What every basis shares, and the three that need nothing more."""
+"""What every basis shares, and the two that need nothing more."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._base.inputs import as_inputs, working_dtype
-from .._base.pytree import as_pytree_callable, assign, pytree
+from .._base.pytree import Extensible, pytree
+from .._base.sources import Source
+from .._base.types import ArrayLike, Sliceable
+from .._base.usercode import watched
 
 # The factor of this many features is 2 GB in float64, and a fit holds several matrices of that size.
 MAX_FEATURES = 16_384
@@ -22,26 +25,87 @@ def check_feature_count(count: int, what: str) -> None:
         )
 
 
-class Basis:
-    """Subclasses write `_features` for checked (n, d) floating inputs, and keep the inputs' dtype."""
+class Basis(Extensible):
+    """A map from inputs to features. A subclass writes `features`.
 
-    def __call__(self, x: Any) -> Array:
-        x = as_inputs(x)
-        return self._features(x.astype(working_dtype(x)))
+    Every subclass is a pytree, whose attributes that are floats or arrays are its parameters. Three class attributes
+    name some of them for `tune`: the `positive` move in log space, the `tuned` are trained by default, and the
+    `widths` are lengths, which start from the best of several multiples and come under `width_spread`.
 
-    def _features(self, x: Array) -> Array:
-        raise NotImplementedError
+    >>> class Wave(jlr.basis.Basis):
+    ...     positive = tuned = ("period",)
+    ...     def __init__(self, period):
+    ...         self.period = period
+    ...     def features(self, x):
+    ...         return x / self.period
+    >>> Wave(2.0)([1.0, 3.0]).tolist()
+    [[0.5], [1.5]]
+    """
+
+    positive: ClassVar[tuple[str, ...]] = ()
+    tuned: ClassVar[tuple[str, ...]] = ()
+    widths: ClassVar[tuple[str, ...]] = ()
+    # Whether features cost so little that a shortlist had better hold its inputs.
+    _is_cheap: ClassVar[bool] = False
+    _is_identity: ClassVar[bool] = False
+
+    def features(self, x: Array) -> Array:
+        """Map floating inputs (n, d) to features (n, m), each row alone. It is called on chunks of rows."""
+        raise NotImplementedError(f"{type(self).__name__} must define features(x).")
+
+    def prepare(self, dtype: np.dtype) -> "Basis":
+        """A basis with the same features, in which the work that every chunk of this dtype needs is already done."""
+        return self
+
+    def __call__(self, x: ArrayLike) -> Array:
+        """The features, (n, m), of inputs (n, d) or (n,)."""
+        inputs = self._read(x, "x")
+        return self._prepared(dtype := working_dtype(inputs))._apply(inputs, dtype)
+
+    def _prepared(self, dtype: np.dtype) -> "Basis":
+        return watched(type(self).prepare, self, dtype=dtype)
+
+    def _apply(self, x: Array, dtype: np.dtype) -> Array:
+        """The features of inputs as they are stored."""
+        return checked_features(watched(type(self).features, self, x.astype(dtype)), x, dtype)
+
+    def _as_seen(self, x: Array, dtype: np.dtype) -> Array:
+        """Stored inputs, as users' code should get them."""
+        return x.astype(dtype)
 
     def _n_inputs(self) -> int | None:
         """The number of inputs, where the basis fixes it."""
         return None
+
+    def _takes_any_shape(self) -> bool:
+        return False
+
+    def _read(self, value: ArrayLike, name: str) -> Array:
+        """Turn what a user passed into an array of inputs."""
+        return as_inputs(value, name, any_shape=self._takes_any_shape())
+
+    def _read_like(self, value: ArrayLike | None, name: str, shape: tuple[int, ...]) -> Array | None:
+        """Optional inputs that must have the pool's columns, or None if there are none."""
+        if value is None or (array := self._read(value, name)).shape[0] == 0:
+            return None
+        if array.shape[1:] != shape[1:]:
+            columns = " × ".join(map(str, shape[1:]))
+            raise ValueError(f"Expected {name} with {columns} columns, like the candidates; got shape {array.shape}.")
+        return array
+
+    def _source(self, rows: Sliceable | ArrayLike, name: str) -> Source:
+        """Like `_read`, for rows that may be on disk."""
+        return Source(rows, name, any_shape=self._takes_any_shape())
 
 
 @pytree
 class Identity(Basis):
     """φ(x) = x, for inputs that are already features."""
 
-    def _features(self, x: Array) -> Array:
+    _is_cheap: ClassVar[bool] = True
+    _is_identity: ClassVar[bool] = True
+
+    def features(self, x: Array) -> Array:
         return x
 
 
@@ -49,50 +113,35 @@ class Identity(Basis):
 class Constant(Basis):
     """φ(x) = 1, the intercept."""
 
-    def _features(self, x: Array) -> Array:
+    def features(self, x: Array) -> Array:
         return jnp.ones((len(x), 1), x.dtype)
 
-
-@pytree
-class Function(Basis):
-    """φ(x) = fn(x), or fn(params, x): a network's last layer, for example.
-
-    `fn` must be traceable by JAX and treat each row alone, because it is called on chunks of floating (n, d) inputs.
-    `params` is any pytree of arrays. Reuse one `fn`: a new function object means a new compilation.
-    """
-
-    fn: Callable[..., Any]
-    params: Any
-
-    def __init__(self, fn: Callable[..., Any], params: Any = None) -> None:
-        if not callable(fn) or isinstance(fn, type):
-            raise TypeError(f"Expected a basis such as basis.Polynomial(2), or a function of x; got {fn!r}.")
-        assign(self, fn=as_pytree_callable(fn), params=params)
-
-    def _features(self, x: Array) -> Array:
-        features = jnp.asarray(self.fn(x) if self.params is None else self.fn(self.params, x))
-        if features.ndim != 2 or len(features) != len(x) or features.shape[1] == 0 or jnp.iscomplexobj(features):
-            raise ValueError(
-                f"Expected the basis function to map shape {x.shape} to real features of shape ({len(x)}, m); "
-                f"got {features.dtype} of shape {features.shape}."
-            )
-        return features.astype(x.dtype)
+    def _takes_any_shape(self) -> bool:
+        return True
 
 
-def as_basis(basis: Any) -> Basis:
-    return basis if isinstance(basis, Basis) else Function(basis)
+def checked_features(result: Array, x: Array, dtype: np.dtype) -> Array:
+    phi = jnp.asarray(result)
+    if phi.ndim != 2 or len(phi) != len(x) or phi.shape[1] == 0 or jnp.iscomplexobj(phi):
+        raise ValueError(
+            f"Expected the basis function to map shape {x.shape} to real features of shape ({len(x)}, m); "
+            f"got {phi.dtype} of shape {phi.shape}."
+        )
+    return phi.astype(dtype)
 
 
-def count_features(basis: Basis, n_inputs: int, dtype: Any) -> int:
-    """The number of features, found without computing any."""
-    count = jax.eval_shape(lambda x: basis._features(x), jax.ShapeDtypeStruct((1, n_inputs), dtype)).shape[1]
+def count_features(basis: Basis, x: Array | jax.ShapeDtypeStruct, dtype: np.dtype) -> int:
+    """The number of features of inputs like x, found without computing any."""
+    row = jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype)
+    count = jax.eval_shape(lambda x: basis._prepared(dtype)._apply(x, dtype), row).shape[1]
     check_feature_count(count, "The basis")
     return count
 
 
-def features(basis: Basis, x: Array, dtype: Any) -> Array:
+def features(basis: Basis, x: Array, dtype: np.dtype) -> Array:
     """One chunk's features. A row with a NaN or an infinity gets features that are not finite, whatever the basis."""
-    x = x.astype(dtype)
-    if isinstance(basis, Identity):
-        return x
-    return basis._features(x) + jnp.where(jnp.isfinite(x).all(1, keepdims=True), 0, jnp.nan).astype(dtype)
+    phi = basis._apply(x, dtype)
+    if basis._is_identity or not jnp.issubdtype(x.dtype, jnp.floating):
+        return phi
+    finite = jnp.isfinite(x.astype(dtype)).all(range(1, x.ndim))
+    return phi + jnp.where(finite, 0, jnp.nan).astype(dtype)[:, None]

@@ -48,7 +48,7 @@ class Polynomial(Basis):
     def __post_init__(self) -> None:
         _check_degree(self.degree)
 
-    def _features(self, x: Array) -> Array:
+    def features(self, x: Array) -> Array:
         return _products([jnp.ones_like(x)] + [x**order for order in range(1, self.degree + 1)], self.degree)
 
 
@@ -64,7 +64,7 @@ class Legendre(Basis):
     def __post_init__(self) -> None:
         _check_degree(self.degree)
 
-    def _features(self, x: Array) -> Array:
+    def features(self, x: Array) -> Array:
         by_order = [jnp.ones_like(x), x]
         for j in range(1, self.degree):
             by_order.append(((2 * j + 1) * x * by_order[j] - j * by_order[j - 1]) / (j + 1))

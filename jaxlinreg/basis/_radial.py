@@ -78,7 +78,7 @@ class RBF(Basis):
         check_feature_count(as_count(len(centers), "the number of centers", 1), "This RBF basis")
         assign(self, centers=centers, width=as_parameter(width, "width", ndim=(0, 1), must_be="positive"))
 
-    def _features(self, x: Array) -> Array:
+    def features(self, x: Array) -> Array:
         inverse = _scaled_by_width(x, self.width, self.centers.shape[1], "RBF")
         return jnp.exp(-0.5 * _distances(x, self.centers.astype(x.dtype), jnp.square(inverse)))
 
@@ -110,7 +110,7 @@ class RandomFourier(Basis):
             width=as_parameter(width, "width", ndim=(0, 1), must_be="positive"),
         )
 
-    def _features(self, x: Array) -> Array:
+    def features(self, x: Array) -> Array:
         scaled = x * _scaled_by_width(x, self.width, len(self.frequencies), "RandomFourier")
         angles = dot(scaled, self.frequencies.astype(x.dtype)) + self.phases.astype(x.dtype)
         return (2 / len(self.phases)) ** 0.5 * jnp.cos(angles)

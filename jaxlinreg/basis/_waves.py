@@ -31,7 +31,7 @@ class Fourier(Basis):
         check_feature_count(1 + 2 * as_count(order, "order"), f"A Fourier basis of order {order}")
         assign(self, order=order, period=as_parameter(period, "period", ndim=(0, 1), must_be="positive"))
 
-    def _features(self, x: Array) -> Array:
+    def features(self, x: Array) -> Array:
         n, d = x.shape
         check_feature_count(1 + 2 * self.order * d, f"A Fourier basis of order {self.order} in {d} inputs")
         period = one_or_each(self.period, d, "period", "input", x.dtype)
@@ -61,7 +61,7 @@ class Wavelet(Basis):
             raise ValueError(f"Expected family 'haar' or 'ricker'; got {family!r}.")
         assign(self, levels=levels, family=family)
 
-    def _features(self, x: Array) -> Array:
+    def features(self, x: Array) -> Array:
         d = x.shape[1]
         check_feature_count(1 + (2**self.levels - 1) * d, f"A wavelet basis of {self.levels} levels in {d} inputs")
         position = np.arange(1, 2**self.levels)

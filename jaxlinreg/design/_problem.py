@@ -13,15 +13,17 @@ import numpy as np
 from jax import Array
 
 from .._base.chunks import first_flagged, map_rows
-from .._base.inputs import Data, as_matching_inputs, is_traced
+from .._base.inputs import Data, is_traced
 from .._base.linalg import cholesky, cross, dot, epsilon, factor_status, invert, log_det, squared_norms
 from .._base.pytree import replace
+from .._base.root import DenseRoot
 from .._base.solve import Featurize, solve
 from .._base.status import Fault, Status
-from .._regression.beliefs import Belief, Model, dtype_of, featurizer, model_of, weights_for
-from .._selection.trace import whitened_moments
+from .._regression.beliefs import Belief, Model, Packed, dtype_of, featurizer, packed, weights_for
+from .._selection.pool import HeldPool, Space
+from .._selection.weighting import over_pool
 from ..basis._core import count_features
-from ..criteria import AOptimal, DOptimal, IOptimal
+from ..criteria import Criterion
 
 REMEDY = "pass a Model with alpha > 0 for a Bayesian design"
 # Features up to this size, a few chunks' worth, are computed once and kept.
@@ -109,22 +111,20 @@ def check_arguments(basis: Any, criterion: Any, existing: Any, n: int | None, x:
     belief = basis if isinstance(basis, Belief) else Model(basis, alpha=0)
     if len(x) == 0:
         raise ValueError("Expected at least one row of candidates; got none.")
-    if not isinstance(criterion, DOptimal | AOptimal | IOptimal):
+    state = packed(belief)
+    if not isinstance(criterion, Criterion) or not criterion._plans_designs:
         raise TypeError(f"Expected criteria.DOptimal(), AOptimal() or IOptimal() for a design; got {criterion!r}.")
-    if isinstance(criterion, IOptimal):
-        as_matching_inputs(criterion.targets, "targets", x.shape[1])
-    existing = as_matching_inputs(existing, "existing", x.shape[1])
-    flat = count_features(model_of(belief).basis, x.shape[1], dtype_of(belief, x))
+    criterion, existing = criterion._checked(state, x.shape), state.basis._read_like(existing, "existing", x.shape)
+    flat = count_features(state.basis, x, dtype_of(state, x))
     if belief is basis:
-        alpha = model_of(belief).alpha
-        known = isinstance(belief, Model) and not is_traced(alpha)
-        flat = int((np.asarray(alpha) == 0).mean() * flat + 0.5) if known else 0
+        known = state.mean is None and not is_traced(state.model.alpha)
+        flat = int((np.asarray(state.model.alpha) == 0).mean() * flat + 0.5) if known else 0
     if n is not None and (runs := n + (0 if existing is None else len(existing))) < flat:
         raise ValueError(
             f"{runs} runs cannot determine {flat} weights under a flat prior. "
             f"Ask for at least {n + flat - runs} new runs, use a smaller basis, or {REMEDY}."
         )
-    return belief, criterion, existing
+    return state, criterion, existing
 
 
 def as_key(key: Array | None) -> Array:
@@ -132,13 +132,13 @@ def as_key(key: Array | None) -> Array:
 
 
 def pose(
-    belief: Belief, criterion: Any, existing: Array | None, x: Array, n: int, targets: Array
+    belief: Packed, criterion: Criterion, existing: Array | None, x: Array, n: int, targets: Array
 ) -> tuple[Problem, Status]:
     """Set up n runs from inputs like x. `targets` serve an I criterion that has none of its own."""
     dtype = dtype_of(belief, x)
-    prior, featurize = weights_for(belief, x.shape[1], dtype), featurizer(model_of(belief).basis, dtype)
+    prior, featurize = weights_for(belief, x, dtype), featurizer(belief.basis, dtype)
     penalty = replace(prior, mean=jnp.zeros_like(prior.diagonal)).penalty(1)
-    known = jnp.diag(jnp.sqrt(penalty.ridge)) if penalty.root is None else penalty.root
+    known = prior.proper()[0] / jnp.sqrt(prior.beta)
     status, inputs, counts = prior.status, x.astype(dtype), jnp.full(len(x), n / len(x), dtype)
     if existing is not None:
         sizes = map_rows(lambda chunk: squared_norms(featurize(chunk)), existing, width=len(known))
@@ -149,11 +149,9 @@ def pose(
     status = status.flag(even.status.fault == int(Fault.DATA_ROW), Fault.INPUT_ROW, even.status.detail)
     status, root = status.then(even.status), invert(even.factor)
     fixed = cross(dot(known, root), dot(known, root))
+    space, whitening = Space(belief.basis._prepared(dtype), len(root), dtype), DenseRoot(root, even.factor)
     if existing is not None:
-        fixed += whitened_moments(featurize, existing, root, ())[0]
-    weighting = cross(root, root) / len(root) if isinstance(criterion, AOptimal) else None
-    if isinstance(criterion, IOptimal):
-        targets = targets if criterion.targets is None else criterion.targets
-        moments, _, bad_row = whitened_moments(featurize, targets, root, ())
-        weighting, status = moments / len(targets), status.flag_row(bad_row, Fault.EXTRA_ROW)
+        fixed += len(existing) * over_pool(HeldPool(existing, space), whitening).matrix
+    weighting, sound = criterion._design_weighting(HeldPool(targets, space), whitening)
+    status = status.then(sound)
     return Problem(featurize, root, fixed, weighting, n, 0 if existing is None else len(existing)), status

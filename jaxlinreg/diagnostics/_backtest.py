@@ -17,6 +17,7 @@ from .._regression.prediction import predict
 from .._regression.tuning import tune
 from .._selection.api import select
 from ..criteria import Coverage, IOptimal, Variance
+from ..criteria._core import as_criterion
 
 RANDOM = "random"
 
@@ -59,7 +60,7 @@ def backtest(
     the labels that it has. Exact copies of a row count once in tuning, where they would suggest that there is no
     noise. The interval covers the luck of the splits, not that of the data.
     """
-    data, named = as_data(x, y, None), _by_name(criteria)
+    data, named = as_data(model.basis._read, x, y, None), _by_name(criteria)
     x, y = np.asarray(data.x), np.asarray(data.y)
     if (bad := ~np.isfinite(np.column_stack([x, y])).all(1)).any():
         raise ValueError(f"Row {bad.argmax()} of x or y has a NaN or an infinity. Correct it or remove it.")
@@ -95,8 +96,7 @@ def backtest(
             if criterion is None:
                 chosen = np.arange(count)
             else:
-                if isinstance(criterion, Coverage):
-                    criterion = Coverage(x[pool[np.resize(chosen, n_labels[-1])]])
+                criterion = as_criterion(criterion)._with_labelled(x[pool[np.resize(chosen, n_labels[-1])]])
                 mask = ~np.isin(np.arange(len(pool)), chosen)
                 chosen = np.append(
                     chosen, select(posterior, x[pool], batch_size, criterion=criterion, mask=mask).indices

@@ -14,7 +14,7 @@ from .._base.pytree import replace
 from .._base.sources import Source
 from .._base.status import Fault
 from .._regression import conditioning
-from .._regression.beliefs import Belief, Posterior, check_belief, featurizer, model_of
+from .._regression.beliefs import Belief, Packed, Posterior, featurizer, packed, prior_for
 from ..basis import Identity
 from ._passes import one_ahead, rows_per_chunk
 from ._progress import counting
@@ -35,7 +35,7 @@ def condition(
 
     With y left out, x is an iterable of (x, y) or (x, y, sample_weight) batches of any sizes.
     """
-    check_belief(belief)
+    state = packed(belief)
     if y is not None:
         total, batches = _slices(x, y, sample_weight, chunk_size)
     elif hasattr(x, "shape") or not isinstance(x, Iterable):
@@ -46,7 +46,7 @@ def condition(
         total, batches = None, _checked(x)
 
     def launch(chunk: tuple[int, Batch]) -> Compressed:
-        return run(_compress, (belief,), (as_data(*chunk[1]),))
+        return run(_compress, (state,), (as_data(state.basis._read, *chunk[1]),))
 
     merged: list[np.ndarray] = []
     done = 0
@@ -62,15 +62,15 @@ def condition(
     if not merged:
         raise ValueError("Expected at least one labelled row; the stream has none.")
     rows, targets = np.split(merged[0].astype(small.rows.dtype), [small.rows.shape[1]], axis=1)
-    bare = replace(model_of(belief), basis=Identity())
+    bare = replace(state.model, basis=Identity())
     bare_belief = replace(belief, model=bare) if isinstance(belief, Posterior) else bare
     posterior = conditioning.condition(bare_belief, rows, targets[:, 0] if one_output else targets)
-    return replace(posterior, model=model_of(belief))
+    return replace(posterior, model=state.model)
 
 
-def _compress(belief: Belief, data: Data, *, axes: Axes) -> Compressed:
-    mean = conditioning.prior_for(belief, data).mean
-    return compress(featurizer(model_of(belief).basis, mean.dtype), data, len(mean), mean.dtype, axes)
+def _compress(belief: Packed, data: Data, *, axes: Axes) -> Compressed:
+    mean = prior_for(belief, data).mean
+    return compress(featurizer(belief.basis, mean.dtype), data, len(mean), mean.dtype, axes)
 
 
 def _slices(x: Any, y: Any, sample_weight: Any, chunk_size: int | None) -> tuple[int, Iterator[Batch]]:

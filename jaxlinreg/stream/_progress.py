@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,8 +17,11 @@ class Progress:
     k: int = 0
 
 
+Listener = bool | None | Callable[[Progress], object]
+
+
 class Counter:
-    def __init__(self, listener: Callable[[Progress], Any], progress: Progress) -> None:
+    def __init__(self, listener: Callable[[Progress], object], progress: Progress) -> None:
         self.listener, self.progress = listener, progress
 
     def start_pass(self) -> None:
@@ -41,7 +43,7 @@ def _draw(progress: Progress) -> None:
 
 
 @contextlib.contextmanager
-def counting(progress: Any, total_rows: int | None, k: int = 0) -> Iterator[Counter]:
+def counting(progress: Listener, total_rows: int | None, k: int = 0) -> Iterator[Counter]:
     if not (callable(progress) or progress is None or isinstance(progress, bool)):
         raise TypeError(f"Expected True, False or a callable for progress; got {progress!r}.")
     bar = progress is True and sys.stderr.isatty()

@@ -1,106 +1,109 @@
 """score and select on a pool that is read in chunks."""
 
-from typing import Any
-
+import jax
 import numpy as np
 from jax import Array
 
-from .._base.devices import Axes, run
+from .._base.devices import run
 from .._base.inputs import as_array
 from .._base.sources import Source
-from .._base.status import TOO_FEW_ROWS, Status
-from .._regression.beliefs import Belief, Posterior
+from .._base.target import target_of, tracing_for
+from .._base.types import ArrayLike, Sliceable
+from .._regression.beliefs import Belief, Weights, packed
 from .._selection import api
-from ..criteria import Coverage, DOptimal, Variance
-from ._greedy import SHORTLIST_CHUNKS, by_coverage, by_passes, by_shortlists
+from .._selection.engine import Selection, scores_of, selection_of
+from .._selection.job import Job
+from .._selection.pool import Facts
+from ..criteria import Variance
+from ..criteria._core import CriterionLike
 from ._passes import load, rows_per_chunk
-from ._progress import counting
-from ._scan import Scan, chunk_clusters, scores_of, weighting_of
+from ._pool import SHORTLIST_CHUNKS, DiskPool
+from ._progress import Counter, Listener, counting
 
 
 def score(
     belief: Belief,
-    pool: Any,
+    pool: Sliceable | ArrayLike,
     *,
-    criterion: Any = Variance(),
-    pending: Any = None,
+    criterion: CriterionLike = Variance(),
+    pending: ArrayLike | None = None,
     chunk_size: int | None = None,
-    progress: Any = False,
+    progress: Listener = False,
+    noise_scale: ArrayLike | None = None,
 ) -> np.ndarray:
-    """`jaxlinreg.score` in one pass, or two for IOptimal over the pool itself. The scores are a NumPy array."""
-    source = Source(pool, "pool")
-    belief, criterion, pending = api.check_arguments(belief, source.shape, criterion, pending)
-    posterior, n = _posterior(belief, criterion, pending, source), source.shape[0]
-    scores = np.empty(n, posterior.factor.dtype)
-    with counting(progress, n) as counter:
-        scan = Scan(source, np.broadcast_to(True, n), rows_per_chunk(chunk_size, source.read(0, 1)), counter)
-        if isinstance(criterion, Coverage):
-            chunks = scan.over(chunk_clusters, posterior, api.first_centres(criterion, pending, scores.dtype))
-        else:
-            chunks = scores_of(scan, posterior, criterion, weighting_of(scan, posterior, criterion))
-        for start, rows, result in chunks:
-            part = result.distance if isinstance(criterion, Coverage) else result
-            scores[start : start + len(rows)] = api.in_units_of(criterion, part, posterior.model.beta)
-    return scores
+    """`jaxlinreg.score` in one pass, or two for IOptimal over the pool itself. Returns a NumPy array, (n,).
+
+    Args:
+        belief: a Model or a Posterior.
+        pool: a source of the candidates' inputs, (n, d) or (n,).
+        criterion: a `criteria.Criterion`, or a function (posterior, x) -> (n,).
+        pending: inputs whose labels have not come yet, (p, d).
+        chunk_size: the rows read at a time.
+        progress: True for a bar on a terminal, or a callable that receives a Progress.
+        noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,).
+    """
+    source = packed(belief).basis._source(pool, "pool")
+    job, n = api.as_job(belief, source.shape, criterion, pending), source.shape[0]
+    with counting(progress, n) as counter, tracing_for(target_of(job)):
+        per_row = None, None, api.as_per_row(noise_scale, n, "noise_scale")
+        scores, status = scores_of(*_on_disk(job, source, rows_per_chunk(chunk_size, source.read(0, 1)), counter, *per_row))
+    status.report(name="pending")
+    return np.array(scores)
 
 
 def select(
     belief: Belief,
-    pool: Any,
+    pool: Sliceable | ArrayLike,
     k: int,
     *,
-    criterion: Any = Variance(),
-    pending: Any = None,
-    mask: Any = None,
+    criterion: CriterionLike = Variance(),
+    pending: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     replace: bool = False,
     chunk_size: int | None = None,
-    progress: Any = False,
-) -> api.Selection:
-    """`jaxlinreg.select`, holding eight chunks' worth of rows at most.
+    progress: Listener = False,
+    noise_scale: ArrayLike | None = None,
+    cost: ArrayLike | None = None,
+    budget: ArrayLike | None = None,
+) -> Selection:
+    """`jaxlinreg.select`, holding eight chunks' worth of rows at most, and a few numbers for each row of the pool.
 
-    Variance and DOptimal read the pool a few times. Every other criterion reads it once for each pick, unless the
-    whole pool fits in eight chunks.
+    Args:
+        belief: a Model or a Posterior.
+        pool: a source of the candidates' inputs, (n, d) or (n,).
+        k: the number of picks, or with a budget the most.
+        criterion: a `criteria.Criterion`, or a function (posterior, x) -> (n,), which costs a pass for each pick.
+        pending: inputs whose labels have not come yet, (p, d).
+        mask: True where a row is eligible, (n,).
+        replace: whether a row may be picked again.
+        chunk_size: the rows read at a time.
+        progress: True for a bar on a terminal, or a callable that receives a Progress.
+        noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,).
+        cost: what each row costs, (n,). Picks then go by score per cost.
+        budget: the most to spend, a scalar.
     """
-    source, repeats = Source(pool, "pool"), bool(replace)
-    belief, criterion, pending = api.check_arguments(belief, source.shape, criterion, pending)
+    source = packed(belief).basis._source(pool, "pool")
+    job, n = api.as_job(belief, source.shape, criterion, pending), source.shape[0]
+    job, *per_row = api.with_request(job, n, k, mask, replace, noise_scale, cost, budget)
+    size = rows_per_chunk(chunk_size, source.read(0, 1))
+    with counting(progress, n, job.k) as counter, tracing_for(target_of(job)):
+        if n > SHORTLIST_CHUNKS * size:
+            return api.delivered(job, *selection_of(*_on_disk(job, source, size, counter, *per_row)))
+        selection = api.select_held(job, as_array(load(source, 0, n), "pool"), *per_row)
+        counter.update(rows=n, passes=1, picks=int(selection.count))
+        return selection
+
+
+def _on_disk(
+    job: Job,
+    source: Source,
+    chunk_size: int,
+    counter: Counter,
+    mask: Array | np.ndarray | None,
+    cost: Array | None,
+    noise_scale: Array | None,
+) -> tuple[Job, Weights, DiskPool, Facts]:
+    weights, space = run(api.weights_and_space, (job, as_array(load(source, 0, 1), "pool")), ())
     n = source.shape[0]
-    eligible = np.broadcast_to(True, n) if mask is None else np.asarray(api.as_mask(mask, n))
-    k, size = api.check_k(k, n, eligible, repeats), rows_per_chunk(chunk_size, source.read(0, 1))
-    if (count := np.count_nonzero(eligible)) < (min(k, 1) if repeats else k):
-        raise ValueError(TOO_FEW_ROWS.format(k=k, detail=count))
-    with counting(progress, n, k) as counter:
-        if n <= SHORTLIST_CHUNKS * size:
-            options = {"criterion": criterion, "pending": pending, "mask": mask, "replace": repeats}
-            selection = api.select(belief, load(source, 0, n), k, **options)
-            counter.update(rows=n, passes=1, picks=k)
-            return selection
-        scan, posterior = Scan(source, eligible, size, counter), _posterior(belief, criterion, pending, source)
-        picks = api.no_picks(k, posterior)
-        if isinstance(criterion, Variance | DOptimal):
-            picks = by_shortlists(scan, posterior, picks, repeats)
-        elif isinstance(criterion, Coverage):
-            picks = by_coverage(
-                scan, posterior, picks, repeats, api.first_centres(criterion, pending, picks.factor.dtype)
-            )
-        else:
-            picks = by_passes(scan, posterior, picks, repeats, criterion)
-    selection, status = run(_finish, (criterion, picks), ())
-    status.report()
-    return selection
-
-
-def _posterior(belief: Belief, criterion: Any, pending: Array | None, source: Source) -> Posterior:
-    posterior, status = run(_prepare, (belief, criterion, pending), (as_array(load(source, 0, 1), "pool"),))
-    status.report(name="pending")
-    return posterior
-
-
-def _prepare(
-    belief: Belief, criterion: Any, pending: Array | None, x: Array, *, axes: Axes
-) -> tuple[Posterior, Status]:
-    posterior, _, status = api.prepare(belief, criterion, pending, x, None, axes)
-    return posterior, status
-
-
-def _finish(criterion: Any, picks: Any, *, axes: Axes) -> tuple[api.Selection, Status]:
-    return api.finish(criterion, picks, Status.clean(picks.factor.dtype))
+    ids, eligible = jax.device_put((np.arange(n, dtype=np.int32), np.ones(n, bool) if mask is None else mask))
+    return job, weights, DiskPool(source, space, chunk_size, counter), Facts(ids, eligible, cost, noise_scale)

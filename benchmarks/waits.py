@@ -1,0 +1,48 @@
+"""The host's waits under the accelerator's plan: k = 1,000 by variance from 1,000,000 × 256.
+
+A GPU makes the host wait whenever a loop asks whether to go on, unless its count is fixed, and at every branch. The
+plan runs on any device, so they can be counted without a card.
+"""
+
+from unittest import mock
+
+import jax
+from jax import lax
+
+import jaxlinreg as jlr
+from jaxlinreg._base.target import Target, tracing_for
+
+from . import workloads
+from .measure import Row
+from .selection import K, posterior_for
+
+LIMITS = {"relu": 300, "rbf8": float("inf"), "gauss": float("inf"), "rbf2": 800}
+
+
+def counted(fn):
+    """The number of waits in fn(), and its result."""
+    waits, while_loop, cond = [], lax.while_loop, lax.cond
+
+    def noted(choice):
+        jax.debug.callback(waits.append, choice)
+        return choice
+
+    jax.clear_caches()
+    with (
+        mock.patch.object(lax, "while_loop", lambda going, *rest: while_loop(lambda state: noted(going(state)), *rest)),
+        mock.patch.object(lax, "cond", lambda choice, *rest: cond(noted(choice), *rest)),
+        tracing_for(Target.ACCELERATOR),
+    ):
+        result = jax.block_until_ready(fn())
+    jax.effects_barrier()
+    return len(waits), result
+
+
+def rows(shrink):
+    for kind, limit in LIMITS.items():
+        pool = workloads.make_pool(kind, 1_000_000 // shrink)
+        posterior = posterior_for(pool)
+        waits, selection = counted(lambda posterior=posterior, pool=pool: jlr.select(posterior, pool, K))
+        yield Row(kind, None, "", waits, "{} waits", at_most=limit)
+        shortfall = workloads.greedy_shortfall(pool, selection.indices, pool[: workloads.LABELLED])
+        yield Row(f"{kind}: greedy shortfall", None, "float64 replay", shortfall, "{:.0e}", at_most=1e-3)

@@ -1,0 +1,154 @@
+"""Users' functions inside compiled programs.
+
+jit knows a function by its identity, so a value that the function captures would go stale. Each call to user code is
+therefore noted while a kernel is traced. Before that kernel runs again the calls are traced afresh, and if what they
+compute has changed, the kernel gets a new version.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from .pytree import Fixed, is_data, pytree, static
+
+T = TypeVar("T")
+_versions = itertools.count(1)
+
+
+@dataclasses.dataclass
+class _Call:
+    fn: Callable[..., object]
+    shapes: tuple[object, ...]
+    digest: bytes | None = None
+
+    def fresh_digest(self) -> bytes:
+        digest = hashlib.sha1(usedforsecurity=False)
+        # The new lambda is what defeats JAX's cache of traces.
+        _digest(jax.make_jaxpr(lambda *arguments: self.fn(*arguments))(*self.shapes), digest.update, {})
+        return digest.digest()
+
+
+def _digest(node: Any, add: Callable[[Any], None], numbers: dict[int, int]) -> None:
+    """Feed a jaxpr's operations, wiring and constants to a hash. Its printed form leaves the constants out."""
+    if isinstance(node, jax.core.Tracer):
+        add(str(next(_versions)).encode())
+    elif hasattr(node, "invars") and hasattr(node, "eqns"):
+        for equation in node.eqns:
+            add(equation.primitive.name.encode())
+            _digest([*equation.invars, *equation.outvars, *equation.params.values()], add, numbers)
+        _digest([*node.invars, *node.outvars, *getattr(node, "consts", ())], add, numbers)
+    elif hasattr(node, "consts"):
+        _digest([node.jaxpr, *node.consts], add, numbers)
+    elif hasattr(node, "val"):
+        _digest(node.val, add, numbers)
+    elif hasattr(node, "dtype") and hasattr(node, "shape") and not isinstance(node, type):
+        is_key = jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key)
+        add(np.asarray(jax.random.key_data(node) if is_key else node).tobytes())
+    elif hasattr(node, "aval"):
+        add(f"{numbers.setdefault(id(node), len(numbers))}{node.aval}".encode())
+    elif isinstance(node, tuple | list):
+        for item in node:
+            _digest(item, add, numbers)
+    elif isinstance(node, int | float | str | np.dtype):
+        add(repr(node).encode())
+
+
+@dataclasses.dataclass
+class _Watch:
+    version: int = dataclasses.field(default_factory=lambda: next(_versions))
+    calls: dict[Hashable, _Call] = dataclasses.field(default_factory=dict)
+
+
+_active: contextvars.ContextVar[_Watch | None] = contextvars.ContextVar("watch", default=None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _watch_for(program: Hashable) -> _Watch:
+    return _Watch()
+
+
+@contextlib.contextmanager
+def watching(program: Hashable) -> Iterator[int]:
+    """Yield a program's version, which changes when the user code that it called last time has changed."""
+    watch = _watch_for(program)
+    if not all(map(_unchanged, watch.calls.values())):
+        watch.version, watch.calls = next(_versions), {}
+    token = _active.set(watch)
+    try:
+        yield watch.version
+    finally:
+        _active.reset(token)
+    for call in watch.calls.values():
+        call.digest = call.digest or call.fresh_digest()
+
+
+def _unchanged(call: _Call) -> bool:
+    try:
+        return call.digest == call.fresh_digest()
+    except (TypeError, ValueError):  # what it captures no longer fits the old shapes
+        return False
+
+
+def watched(fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
+    """Call a function that may be a user's. The arguments are pytrees of arrays, and the options are static."""
+    ours = getattr(fn, "__module__", "").startswith("jaxlinreg.") and hasattr(fn, "__code__")
+    if ours:
+        return fn(*arguments, **options)
+    watch, token = _active.get(), _active.set(None)  # what it calls in turn is part of its own trace
+    try:
+        result = fn(*arguments, **options)
+    finally:
+        _active.reset(token)
+    if watch is not None:
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf), jax.typeof(leaf).dtype), arguments)
+        watch.calls[fn, jax.tree.structure(arguments)] = _Call(functools.partial(fn, **options), shapes)
+    return result
+
+
+@pytree
+class Module:
+    """Any pytree, split so that it can cross a jit boundary: its arrays are traced, and the rest is structure."""
+
+    arrays: Any
+    rest: tuple[Fixed | None, ...] = static()
+    layout: Any = static()
+
+    @classmethod
+    def of(cls, tree: object) -> "Module":
+        leaves, layout = jax.tree.flatten(tree)
+        rest = tuple(None if hasattr(leaf, "dtype") else Fixed(leaf) for leaf in leaves)
+        return cls([leaf for leaf in leaves if hasattr(leaf, "dtype")], rest, layout)
+
+    def whole(self) -> Any:
+        arrays = iter(self.arrays)
+        return jax.tree.unflatten(self.layout, [next(arrays) if part is None else part.value for part in self.rest])
+
+    def __call__(self, *arguments: object) -> Any:
+        return self.whole()(*arguments)
+
+    def __repr__(self) -> str:
+        return getattr(whole := self.whole(), "__name__", type(whole).__name__)
+
+
+def traceable(tree: T) -> T | Module:
+    """A user's callable or parameters, in a form that can be passed to a kernel."""
+    return tree if is_data(tree) else Module.of(tree)
+
+
+class _Caller:
+    """Not one of our functions, to `watched`, since it runs whatever it is given."""
+
+    def __call__(self, fn: Any, *arguments: object) -> Any:
+        return fn(*(argument.whole() if isinstance(argument, Module) else argument for argument in arguments))
+
+
+#: Call what `traceable` returned.
+call = functools.partial(watched, _Caller())

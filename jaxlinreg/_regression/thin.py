@@ -1,0 +1,56 @@
+"""Conditioning in the space of the rows, which costs O(t²·m) for t labels where the factor would cost O(m³)."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._base.chunks import first_flagged
+from .._base.devices import Axes, is_sharded, run
+from .._base.inputs import Data, is_traced, round_count
+from .._base.linalg import cross, dot, squared_norms, whiten
+from .._base.root import WIDE, row_space
+from .._base.solve import load_chunk, unusable
+from .._base.status import Fault, Status
+from ..basis._core import count_features
+from .beliefs import (
+    Belief,
+    Observed,
+    Packed,
+    Posterior,
+    dtype_of,
+    featurizer,
+    observed_by,
+    packed,
+    prior_for,
+    thin_posterior,
+)
+
+
+def conditioned_thinly(belief: Belief, data: Data, n: int) -> tuple[Posterior, Status] | None:
+    """The posterior after n rows, of which `data` may hold more as padding; or None if the factor is the cheaper."""
+    state, observed = packed(belief), observed_by(belief)
+    # A weight's square root has no derivative at zero.
+    if not state.diagonal or is_traced(data.weight) or is_sharded(data):
+        return None
+    used, m = 0 if observed is None else observed.used, count_features(state.basis, data.x, dtype_of(state, data.x, data.y))
+    if m < WIDE or used + n > m // 2:
+        return None
+    (mean, rows, ok), status = run(_condition, (state, used), (data,), capacity=round_count(used + n))
+    return thin_posterior(state.model, mean, Observed(rows, used + n), ok), status
+
+
+def _condition(state: Packed, used: Array, data: Data, *, axes: Axes, capacity: int) -> tuple[tuple[Array, ...], Status]:
+    prior = prior_for(state, data)
+    dtype, mean = prior.mean.dtype, prior.penalty(data.n_outputs).mean
+    phi, y, weight = load_chunk(featurizer(state.basis, dtype), data, None, dtype)
+    errors, strength = y - dot(phi, mean), jnp.sqrt(prior.beta) * jnp.sqrt(weight)[:, None]
+    slots = used + jnp.arange(len(phi))
+    rows = jnp.pad(prior.rows, ((0, capacity - len(prior.rows)), (0, 0))).at[slots].set(phi * strength, mode="drop")
+    surprise = jnp.zeros((capacity, data.n_outputs), dtype).at[slots].set(errors * strength, mode="drop")
+    scale = lax.rsqrt(prior.diagonal)
+    drops, factor = row_space(rows * scale)
+    mean += cross(drops, whiten(factor, surprise.T).T) * scale[:, None]
+    status = prior.unless_flat(prior.diagonal).flag_row(first_flagged(unusable(errors, weight)), Fault.DATA_ROW)
+    status = status.flag(~(jnp.isfinite(mean).all() & jnp.isfinite(squared_norms(rows)).all()), Fault.OVERFLOW)
+    # Rows that nearly repeat others leave small pivots, and the digits lost are the ratio's.
+    status = status.with_condition(lax.stop_gradient(jnp.sqrt(squared_norms(factor.T)) / jnp.diagonal(factor)).max())
+    return (*status.poison((data.like_y(mean), rows)), status.ok), status

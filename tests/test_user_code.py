@@ -1,0 +1,114 @@
+"""Users' own criteria and functions: what they get, and that compiled programs never outlive their values."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxlinreg as jlr
+from jaxlinreg.basis import Function, Identity
+from jaxlinreg.criteria import Criterion
+
+from . import reference
+from .reference import assert_greedy, close
+
+MODEL = jlr.Model(Identity(), alpha=1.0, beta=100.0)
+
+
+class NearOrigin(Criterion):
+    """The deviation, discounted by the first input and by every pick so far."""
+
+    scores_can_rise = False
+
+    def __init__(self, discount):
+        self.discount, self.factor = discount, 1.0
+
+    def describe(self, belief, x):
+        return 1 / (1 + x[:, 0] ** 2)
+
+    def score(self, rows):
+        return self.factor * rows.details * jnp.sqrt(rows.variance)
+
+    def after_pick(self, row):
+        return self.replace(factor=self.factor * self.discount)
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_criterion_whose_scores_never_rise_gets_shortlists(rng, on_disk):
+    pool, counts = rng.normal(size=(20_011, 6)).astype(np.float32), []
+    if on_disk:
+        selection = jlr.stream.select(MODEL, pool, 100, criterion=NearOrigin(0.99), chunk_size=512, progress=counts.append)
+        assert counts[-1].passes < 12
+    else:
+        selection = jlr.select(MODEL, pool, 100, criterion=NearOrigin(0.99))
+    factors = iter(0.99 ** np.arange(100))
+
+    def dense(phi, precision):
+        return next(factors) * np.sqrt(reference.variances(phi, precision)) / (1 + phi[:, 0] ** 2)
+
+    assert_greedy(selection, pool, np.eye(6), 100, scorer=dense)
+
+
+def test_a_criterion_whose_scores_can_rise(rng):
+    class Surest(Criterion):
+        def score(self, rows):
+            return -rows.variance
+
+    pool = rng.normal(size=(3000, 3)).astype(np.float32) + 3
+    selection = jlr.select(MODEL, pool, 12, criterion=Surest())
+    assert_greedy(selection, pool, np.eye(3), 100, scorer=lambda *both: -reference.variances(*both))
+
+
+def test_new_attributes_do_not_compile_again_and_can_be_mapped(rng, compilations):
+    pool = rng.normal(size=(40, 3)).astype(np.float32)
+    slow = jlr.select(MODEL, pool, 3, criterion=NearOrigin(0.9)).scores
+    compilations.clear()
+    fast = jlr.select(MODEL, pool, 3, criterion=NearOrigin(0.3)).scores
+    assert not compilations
+    close(slow, np.asarray(fast) * [1, 3, 9])
+    both = jax.vmap(lambda rate: jlr.select(MODEL, pool, 3, criterion=NearOrigin(rate)).scores)(jnp.array([0.9, 0.3]))
+    close(both, np.stack([slow, fast]))
+    assert repr(NearOrigin(np.ones(3, np.float32))) == "NearOrigin(discount=f32[3], factor=1.0)"
+
+
+def test_a_nan_that_appears_after_a_pick_names_its_row():
+    class Fragile(Criterion):
+        def score(self, rows):
+            return jnp.sqrt(rows.variance - 0.5)
+
+    with pytest.raises(ValueError, match="NaN for row 0"):
+        jlr.select(MODEL, [1.0, 2.0], 2, criterion=Fragile())
+
+
+@pytest.mark.parametrize("kind", ["number", "array", "criterion", "class", "basis class"])
+def test_captured_values_are_read_again_at_each_call(kind, compilations):
+    held = {"scale": 1.0 if kind != "array" else np.ones(300, np.float32)}
+
+    class Scaled(Criterion):
+        def score(self, rows):
+            return held["scale"] ** 2 * rows.variance
+
+    class Stretched(jlr.basis.Basis):
+        def features(self, x):
+            return held["scale"] * x
+
+    basis = {"number": Function(lambda x: held["scale"] * x), "basis class": Stretched()}.get(kind, Identity())
+    basis = Function(lambda x: jax.nn.relu(held["scale"] * x)) if kind == "array" else basis
+    plain = lambda posterior, x: held["scale"] ** 2 * jlr.predict(posterior, x).latent_variance  # noqa: E731
+    criterion = {"criterion": plain, "class": Scaled()}.get(kind, jlr.criteria.Variance())
+    model, pool = jlr.Model(basis), np.ones((2, 300), np.float32)
+    close(jlr.score(model, pool, criterion=criterion), [300, 300])
+    compilations.clear()
+    jlr.score(model, pool, criterion=criterion)
+    assert not compilations
+    held["scale"] *= 10
+    close(jlr.score(model, pool, criterion=criterion), [30_000, 30_000])
+
+
+def test_objects_print_as_short_summaries(rng):
+    x = rng.normal(size=(300, 2)).astype(np.float32)
+    posterior = jlr.condition(jlr.Model(jlr.basis.RBF(x[:256], 0.5), beta=4.0), x, x[:, 0])
+    assert repr(posterior) == (
+        "Posterior(model=Model(basis=RBF(centers=f32[256,2], width=0.5), alpha=1, beta=4, prior=None), "
+        "mean=f32[256], factor=f32[256,256], ok=True)"
+    )
