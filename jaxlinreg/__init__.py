@@ -3,37 +3,44 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._base.errors import ConvergenceWarning, NumericalError, PrecisionWarning
+from ._base.errors import AssumptionWarning, ConvergenceWarning, NumericalError, PrecisionWarning
 
 if TYPE_CHECKING:
     from . import basis, criteria, design, diagnostics, gaussian, stream
     from . import plot as plot
     from . import sklearn as sklearn
-    from ._regression.beliefs import Model, Posterior
+    from ._fit.api import fit
+    from ._regression.beliefs import Model, Posterior, Separate
     from ._regression.conditioning import condition, log_evidence
+    from ._regression.held_out import leave_one_out
     from ._regression.least_squares import LeastSquaresFit, estimator_distribution, least_squares
-    from ._regression.prediction import Prediction, predict, sample
+    from ._regression.prediction import Prediction, predict, predict_joint, sample
     from ._regression.ridge_path import RidgePath, ridge_path
     from ._regression.tuning import TuneResult, tune
     from ._selection.api import score, select
     from ._selection.engine import Selection
     from ._storage import load, save
+    from .design._propose import Proposal, propose
 
 __version__ = "0.1.0"
 __all__ = [
-    "ConvergenceWarning", "LeastSquaresFit", "Model", "NumericalError", "Posterior", "PrecisionWarning", "Prediction",
-    "RidgePath", "Selection", "TuneResult", "basis", "condition", "criteria", "design", "diagnostics",
-    "estimator_distribution", "gaussian", "least_squares", "load", "log_evidence", "predict", "ridge_path", "sample",
-    "save", "score", "select", "stream", "tune",
+    "AssumptionWarning", "ConvergenceWarning", "LeastSquaresFit", "Model", "NumericalError", "Posterior",
+    "PrecisionWarning", "Prediction", "Proposal", "RidgePath", "Selection", "Separate", "TuneResult", "basis",
+    "condition", "criteria", "design", "diagnostics", "estimator_distribution", "fit", "gaussian", "least_squares",
+    "leave_one_out", "load", "log_evidence", "predict", "predict_joint", "propose", "ridge_path", "sample", "save",
+    "score", "select", "stream", "tune",
 ]  # fmt: skip
 
 # Names load on first use: `jaxlinreg --help` then needs no JAX, and the core needs none of the extras.
 _MODULES = ("basis", "criteria", "design", "diagnostics", "gaussian", "plot", "sklearn", "stream")
 _HOMES = {
-    "_regression.beliefs": ("Model", "Posterior"),
+    "_regression.beliefs": ("Model", "Posterior", "Separate"),
+    "_fit.api": ("fit",),
+    "_regression.held_out": ("leave_one_out",),
+    "design._propose": ("Proposal", "propose"),
     "_regression.conditioning": ("condition", "log_evidence"),
     "_regression.least_squares": ("LeastSquaresFit", "estimator_distribution", "least_squares"),
-    "_regression.prediction": ("Prediction", "predict", "sample"),
+    "_regression.prediction": ("Prediction", "predict", "predict_joint", "sample"),
     "_regression.ridge_path": ("RidgePath", "ridge_path"),
     "_regression.tuning": ("TuneResult", "tune"),
     "_selection.api": ("score", "select"),

@@ -1,9 +1,11 @@
 """Saved files: an .npz of plain arrays, and JSON that says how they fit together. See docs/files.md."""
 
+import itertools
 import json
 import math
 import os
 import zipfile
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 import jax
@@ -11,22 +13,26 @@ import numpy as np
 
 from . import basis
 from ._base.errors import USE_FLOAT64, PrecisionWarning, warn
-from ._base.inputs import is_traced
+from ._base.inputs import round_count
 from ._base.pytree import build
+from ._base.usercode import restored, traceable
 from ._files import written_atomically
-from ._regression.beliefs import Model, Posterior
+from ._fit.bases import Encoded, Smooth
+from ._fit.columns import Columns
+from ._regression.beliefs import Model, Observed, Posterior, Separate, observed_by, thin_posterior
 from ._regression.least_squares import LeastSquaresFit
 from ._regression.ridge_path import RidgePath
 from ._regression.tuning import TuneResult
 from .gaussian import Gaussian
 
-FORMAT, VERSION = "jaxlinreg", 1
+FORMAT, VERSION = "jaxlinreg", 2
 MAX_METADATA_BYTES = 2**26
 
 # This table is the file format. Renaming a field needs a new VERSION and a migration.
 _FIELDS: dict[type, tuple[str, ...]] = {
-    Model: ("basis", "alpha", "beta", "prior"),
-    Posterior: ("model", "mean", "factor", "ok"),
+    Model: ("basis", "alpha", "beta", "prior", "prior_mean"),
+    Posterior: ("model", "mean", "factor", "ok", "_remainder"),
+    Separate: ("outputs", "names", "lead"),
     LeastSquaresFit: ("basis", "weights", "noise_variance", "rms_error", "r_squared", "ok", "_root", "_middle"),
     RidgePath: ("ridges", "weights", "rms_error", "loo_error", "ok"),
     TuneResult: ("model", "log_evidence", "converged", "num_steps", "ok"),
@@ -41,18 +47,27 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     basis.Wavelet: ("levels", "family"),
     basis.Concat: ("bases",),
     basis.Rescaled: ("basis", "shift", "scale"),
+    basis.Nystrom: ("centers", "width", "nu"),
+    basis.Function: ("positive", "tokens"),
+    basis.Gradient: ("key", "n_features", "tokens"),
+    Columns: ("names", "levels"),
+    Encoded: ("basis", "columns", "n_inputs", "numeric", "shift", "scale", "owners", "codes", "shares"),
+    Smooth: ("low", "span", "bend", "width", "centers", "root", "frequencies"),
 }
+_WITH_CODE = (basis.Function, basis.Gradient)
+Code = Callable[..., object]
 _CLASSES = {cls.__name__: cls for cls in _FIELDS}
-_SIZE_FIELDS = {"degree": 2**8, "order": 2**13, "levels": 14}
+_SIZE_FIELDS = {"degree": 2**8, "order": 2**13, "levels": 14, "n_features": 2**14}
 
 
-def save(path: str | os.PathLike[str], obj: Any) -> None:
+def save(path: str | os.PathLike[str], obj: object) -> None:
     """Write a Model, a Posterior, a fit, a basis or a Gaussian to exactly this path, whole or not at all.
 
-    Dicts, lists and tuples of those, of arrays and of JSON values work too. A Function basis is code, and is refused.
+    Args:
+        path: the file to write.
+        obj: one of those, or dicts, lists and tuples of them, of arrays and of JSON values. Of a Function or Gradient
+            basis the arrays are saved, and the code is not.
     """
-    if is_traced(obj):
-        raise TypeError("Cannot save traced values. Call save outside jit, vmap and grad.")
     arrays: dict[str, Any] = {}
     metadata = json.dumps({"format": FORMAT, "version": VERSION, "object": _encode(obj, arrays)}).encode()
     if len(metadata) > MAX_METADATA_BYTES:
@@ -62,6 +77,8 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
 
 
 def _encode(value: Any, arrays: dict[str, Any]) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError("Cannot save traced values. Call save outside jit, vmap and grad.")
     if isinstance(value, np.integer | np.str_):
         value = value.item()
     if value is None or type(value) in (bool, int, float, str):
@@ -77,27 +94,83 @@ def _encode(value: Any, arrays: dict[str, Any]) -> Any:
         return {"type": type(value).__name__, "items": [_encode(item, arrays) for item in value]}
     elif type(value) is dict and all(isinstance(key, str) for key in value):
         return {"type": "dict", "fields": {key: _encode(item, arrays) for key, item in value.items()}}
+    elif type(value) is Posterior and (observed := observed_by(value)) is not None:
+        rows = np.asarray(observed.rows)[: observed.used]
+        parts = {"model": value.model, "mean": value.mean, "ok": value.ok, "alpha": observed.alpha, "rows": rows}
+        return {"type": "ThinPosterior", "fields": {name: _encode(part, arrays) for name, part in parts.items()}}
     elif type(value) in _FIELDS:
         fields = {name.lstrip("_"): _encode(getattr(value, name), arrays) for name in _FIELDS[type(value)]}
+        if isinstance(value, _WITH_CODE):
+            fields |= {name: _encode(_arrays_of(getattr(value, name)), arrays) for name in ("fn", "params")}
         return {"type": type(value).__name__, "fields": fields}
-    elif isinstance(value, basis.Function):
+    elif isinstance(value, basis.Basis):
         raise TypeError(
-            "Cannot save a Function basis, since saved files hold no code. Fit basis.Identity() on the function's "
-            "features and save that, beside the function's parameters."
+            f"Cannot save a {type(value).__name__} basis, since saved files hold no code. Use basis.Function, whose "
+            "function can be passed back to load."
         )
     raise TypeError(f"Cannot save this {type(value).__name__}. Expected a model, a posterior, a fit, or numbers.")
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """Read what `save` wrote, in this release or an earlier one. Nothing in the file is executed."""
+def _arrays_of(tree: Any) -> dict[str, Any]:
+    """Plain containers as they are. Of any other pytree, such as a module, only the leaves can be kept."""
+
+    def is_plain(node: Any) -> bool:
+        if type(node) in (dict, list, tuple):
+            keyed = type(node) is dict
+            return all(map(is_plain, node.values() if keyed else node)) and (not keyed or all(type(k) is str for k in node))
+        return node is None or isinstance(node, bool | int | float | str) or (hasattr(node, "dtype") and not _is_key(node))
+
+    if is_plain(whole := restored(tree)):
+        return {"whole": whole}
+    return {"leaves": [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in jax.tree.leaves(tree)]}
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+class _MissingCode(Exception):
+    """The file is sound, but what was passed with it does not fit."""
+
+
+def _with_code(saved: dict[str, Any], code: Iterator[Code]) -> dict[str, Any]:
+    """The `fn` and `params` of a basis, from what was saved of them and the next function that was passed back."""
+    if (given := next(code, None)) is None:
+        raise _MissingCode("holds a Function or Gradient basis, and no code. Pass each function back, in order, as load(path, fn)")
+    like = given if isinstance(given, _WITH_CODE) else basis.Function(given)
+
+    def filled(name: str) -> Any:
+        if "whole" in saved[name]:
+            return traceable(saved[name]["whole"])
+        leaves, layout = jax.tree.flatten(getattr(like, name))
+        found = [jax.random.wrap_key_data(new) if _is_key(old) else new for old, new in zip(leaves, saved[name]["leaves"], strict=False)]
+        if len(leaves) != len(saved[name]["leaves"]) or any(np.shape(a) != np.shape(b) for a, b in zip(leaves, found, strict=True)):
+            raise _MissingCode(f"holds other arrays in `{name}` than what was passed. Pass basis.Function(fn, params), with both like the saved ones")
+        return layout.unflatten(found)
+
+    params = filled("params")
+    return {"fn": basis.Function(filled("fn"), params).fn, "params": params}
+
+
+def load(path: str | os.PathLike[str], fn: Code | Sequence[Code] = ()) -> Any:
+    """Read what `save` wrote, in this release or an earlier one. Nothing in the file is executed.
+
+    Args:
+        path: the file to read.
+        fn: the function of the saved Function or Gradient basis, or a list if there are several. Where the parameters
+            are a module, pass Function(fn, like) with a module of the same shapes, whose arrays are then replaced.
+    """
+    code = itertools.repeat(fn) if callable(fn) else iter(fn)
     with open(path, "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 _check_sizes(archive, os.fstat(file.fileno()).st_size)
                 metadata = _read_metadata(archive)
-                if metadata["version"] == VERSION:
+                if metadata["version"] <= VERSION:
                     arrays = {name.removesuffix(".npy"): _read_array(archive, name) for name in archive.namelist()}
-                    return _decode(metadata["object"], _on_device(arrays, path))
+                    return _decode(metadata["object"], _on_device(arrays, path), code)
+        except _MissingCode as error:
+            raise ValueError(f"{path} {error}.") from None
         except (zipfile.BadZipFile, EOFError, OSError) as error:
             raise ValueError(f"{path} is truncated or damaged, or is not a jaxlinreg file: {error}.") from None
         except (ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
@@ -151,20 +224,29 @@ def _on_device(arrays: dict[str, np.ndarray], path: Any) -> dict[str, jax.Array]
     return placed
 
 
-def _decode(node: Any, arrays: dict[str, jax.Array]) -> Any:
+def _decode(node: Any, arrays: dict[str, jax.Array], code: Iterator[Code]) -> Any:
     if not isinstance(node, dict):
         return node
     if node["type"] == "array":
         return arrays[node["name"]]
     if node["type"] in ("list", "tuple"):
-        return {"list": list, "tuple": tuple}[node["type"]](_decode(item, arrays) for item in node["items"])
-    fields = {key: _decode(item, arrays) for key, item in node["fields"].items()}
+        return {"list": list, "tuple": tuple}[node["type"]](_decode(item, arrays, code) for item in node["items"])
+    fields = {key: _decode(item, arrays, code) for key, item in node["fields"].items()}
     if node["type"] == "dict":
         return fields
+    if node["type"] == "ThinPosterior":
+        used = len(rows := np.asarray(fields["rows"]))
+        observed = Observed(fields["alpha"], jax.device_put(np.pad(rows, ((0, round_count(used) - used), (0, 0)))), used)
+        return thin_posterior(fields["model"], fields["mean"], observed, fields["ok"])
     if node["type"] not in _CLASSES:
         raise ValueError(f"it holds an unknown type, {node['type']!r}")
     cls = _CLASSES[node["type"]]
-    for name in _SIZE_FIELDS.keys() & fields.keys():
+    for name in _SIZE_FIELDS.keys() & fields.keys() if issubclass(cls, basis.Basis) else ():
         if type(fields[name]) is not int or not 0 <= fields[name] <= _SIZE_FIELDS[name]:
             raise ValueError(f"its {cls.__name__} has {name} {fields[name]!r}")
-    return build(cls, **{name: fields[name.lstrip("_")] for name in _FIELDS[cls]})
+    # Version 1 lacks these two fields, and is otherwise the same.
+    fields.setdefault("prior_mean", None)
+    if cls is Posterior and "remainder" not in fields:
+        return Posterior(*(fields[name] for name in ("model", "mean", "factor", "ok")))
+    held = _with_code(fields, code) if cls in _WITH_CODE else {}
+    return build(cls, **{name: fields[name.lstrip("_")] for name in _FIELDS[cls]}, **held)

@@ -73,11 +73,12 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             raise ValueError("Expected at most one of return_std and return_cov; got both.")
         x = self._inputs(X)
         with self._precision():
-            prediction = jax.tree.map(lambda a: np.array(a)[: len(x)], jlr.predict(self.posterior_, _padded(x)))
+            prediction = jax.tree.map(np.array, jlr.predict(self.posterior_, x))
             if not return_cov:
                 return (prediction.mean, np.sqrt(prediction.variance)) if return_std else prediction.mean
-            whitened = np.linalg.solve(self.posterior_.factor.T, np.asarray(self.posterior_.model.basis(x)).T)
-        covariance = whitened.T @ whitened + np.eye(len(x), dtype=x.dtype) / self.beta_
+            output = 0 if prediction.mean.ndim > 1 else None  # they share their covariance
+            latent = np.asarray(jlr.predict_joint(self.posterior_, x, output=output).covariance)
+        covariance = latent + np.eye(len(x), dtype=x.dtype) / self.beta_
         outputs = prediction.mean.shape[1:]
         return prediction.mean, np.stack([covariance] * outputs[0], axis=-1) if outputs else covariance
 
@@ -103,8 +104,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         weight = check_array(weight, dtype=self.dtype, ensure_2d=False, input_name="sample_weight")
         if weight.shape != (len(x),) or (weight < 0).any():
             raise ValueError(f"Expected sample_weight of shape ({len(x)},) with no negative entry; got {weight.shape}.")
-        x, y = _padded(x), _padded(y.astype(self.dtype))
-        return x, y, np.pad(weight, (0, len(x) - len(weight)))
+        return x, y.astype(self.dtype), weight
 
     def _tuned(self, x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> "jlr.Model":
         settings: dict[str, Any] = {"alpha": self.alpha, "beta": self.beta}
@@ -149,9 +149,3 @@ def _centred(params: tuple[Any, Any], x: Any) -> Any:
 def _widths(model: "jlr.Model") -> list[str]:
     paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(model)]
     return [path for path in paths if path.endswith(".width") and ".params." not in path]
-
-
-def _padded(rows: np.ndarray) -> np.ndarray:
-    """Repeat the first row up to a round count, so that folds and batches of nearby sizes share a compilation."""
-    step = max(256, 2 ** (len(rows).bit_length() - 5))
-    return np.concatenate([rows, np.repeat(rows[:1], -len(rows) % step, axis=0)])

@@ -73,8 +73,8 @@ def test_cutting_a_file_to_32_bits_warns():
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     path = tmp_path / "model.npz"
     jlr.save(path, [1])
-    with pytest.raises(TypeError, match="Function"):
-        jlr.save(path, jlr.Model(basis.Function(abs)))
+    with pytest.raises(TypeError, match="Cannot save this set"):
+        jlr.save(path, {2})
 
     def disk_full(file, **_):
         file.write(b"PK")
@@ -97,7 +97,7 @@ def metadata(**changes):
         (lambda path: path.write_bytes((FIXTURES / "format_1.npz").read_bytes()[:-300]), "truncated"),
         (lambda path: path.write_text("a,b\n1,2\n"), "not a jaxlinreg file"),
         (lambda path: np.savez(path, weights=X), "no metadata"),
-        (lambda path: np.savez(path, metadata=metadata(version=2)), "version 2.*Upgrade"),
+        (lambda path: np.savez(path, metadata=metadata(version=3)), "version 3.*Upgrade"),
         (lambda path: np.savez(path, metadata=metadata()), "lacks 'a'"),
         (lambda path: np.savez(path, metadata=metadata(), a=np.array([{}])), "not of numbers"),
         (lambda path: np.savez_compressed(path, metadata=metadata(), a=X), "compressed"),

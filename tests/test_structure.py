@@ -20,7 +20,7 @@ LAYERS = [
     {"_regression"},
     {"_selection", "criteria"},
     {"design"},
-    {"stream", "diagnostics", "_storage"},
+    {"stream", "diagnostics", "_storage", "_fit"},
     {"sklearn", "plot", "_cli", "__main__", "__init__"},
 ]
 

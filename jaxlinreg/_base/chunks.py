@@ -13,7 +13,7 @@ from .target import Target, for_target
 
 T = TypeVar("T")
 # Entries in one chunk of features: a CPU wants it in cache, an accelerator wants few launches.
-_ENTRIES = {Target.CPU: 2**20, Target.ACCELERATOR: 2**24}
+_ENTRIES = {Target.CPU: 2**19, Target.ACCELERATOR: 2**24}
 _MAPPED_ROWS = dict.fromkeys(Target, 2**17)
 # A short sum inside each product keeps float32 accurate, and the transposed chunk in cache.
 _SUMMED_ROWS = {Target.CPU: 2**11, Target.ACCELERATOR: 2**15}

@@ -20,6 +20,10 @@ class ConvergenceWarning(UserWarning):
     """An iteration stopped before it met its tolerance."""
 
 
+class AssumptionWarning(UserWarning):
+    """The data did not settle something, and the result rests on an assumption about it."""
+
+
 def warn(message: str, category: type[Warning]) -> None:
     """Warn at the first line outside this package, so that each of the user's calls is reported."""
     frame, level = inspect.currentframe(), 1

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .errors import USE_FLOAT64, PrecisionWarning, warn
+from .errors import USE_FLOAT64, AssumptionWarning, PrecisionWarning, warn
 from .pytree import pytree
 from .status import NO_ROW
 from .types import ArrayLike
@@ -143,11 +143,12 @@ def one_or_each(value: Array, size: int, name: str, unit: str, dtype: Any) -> Ar
 
 @pytree
 class Data:
-    """Labelled rows: x (n, d), y (n,) or (n, t), and optional repeat counts (n,)."""
+    """Labelled rows: x (n, d), y (n,) or (n, t), and optionally repeat counts and noise scales, each (n,)."""
 
     x: Array
     y: Array
     weight: Array | None
+    scale: Array | None = None
 
     @property
     def n_outputs(self) -> int:
@@ -158,16 +159,50 @@ class Data:
         return per_output[..., 0] if self.y.ndim == 1 else per_output
 
 
-def as_data(read: Callable[[ArrayLike, str], Array], x: Any, y: Any, sample_weight: Any) -> Data:
+def warn_if_misaligned(x: object, **others: object) -> None:
+    """Rows are paired by position, which a pandas user may not expect."""
+    index: Any = getattr(x, "index", None)
+    for name, other in others.items() if hasattr(index, "equals") else ():
+        theirs: Any = getattr(other, "index", None)
+        if hasattr(theirs, "equals") and not index.equals(theirs) and len(index) == len(theirs) and index.isin(theirs).all():
+            warn(
+                f"The indexes of x and {name} are in different orders, and rows are paired by position. "
+                f"To pair them by index, pass {name}.loc[x.index].",
+                AssumptionWarning,
+            )
+
+
+def warn_if_cut(result: Array) -> None:
+    if result.dtype == np.float64 and default_float() == np.float32:
+        warn(
+            "This was fitted in float64, which is now off, so it and the inputs are cut to float32. "
+            "Make this call inside `with jax.enable_x64(True):` too.",
+            PrecisionWarning,
+        )
+
+
+def as_data(
+    read: Callable[[ArrayLike, str], Array],
+    x: ArrayLike,
+    y: ArrayLike,
+    sample_weight: ArrayLike | None,
+    noise_scale: ArrayLike | None = None,
+) -> Data:
     """Check labelled rows. A scalar y marks x as a single row, as lax.scan hands it over."""
-    y = as_array(y, "y")
-    weight = None if sample_weight is None else as_array(sample_weight, "sample_weight")
-    if y.ndim == 0:
-        x, y = as_array(x, "x"), y[None]
-        x = x.reshape(1, -1) if x.ndim < 2 else x
-    x = read(x, "x")
-    if y.ndim > 2 or len(y) != len(x) or y.shape[1:] == (0,):
-        raise ValueError(f"Expected y of shape ({len(x)},) or ({len(x)}, t), one row per row of x; got {y.shape}.")
-    if weight is not None:
-        weight = one_or_each(weight, len(x), "sample_weight", "row", weight.dtype)
-    return Data(x, y, weight)
+    warn_if_misaligned(x, y=y, sample_weight=sample_weight, noise_scale=noise_scale)
+    labels = as_array(y, "y")
+    if labels.ndim == 0:
+        labels = labels[None]
+        x = as_array(x, "x").reshape(1, -1) if np.ndim(x) < 2 else x
+    inputs = read(x, "x")
+    if labels.ndim > 2 or len(labels) != len(inputs) or labels.shape[1:] == (0,):
+        n = len(inputs)
+        raise ValueError(f"Expected y of shape ({n},) or ({n}, t), one row per row of x; got {labels.shape}.")
+
+    def per_row(value: ArrayLike | None, name: str) -> Array | None:
+        if value is None:
+            return None
+        array = as_array(value, name)
+        return array if array.shape == (len(inputs),) else one_or_each(array, len(inputs), name, "row", array.dtype)
+
+    return Data(inputs, labels, per_row(sample_weight, "sample_weight"), per_row(noise_scale, "noise_scale"))

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-import optax
 from jax import Array, lax, value_and_grad
 
 from .pytree import pytree
@@ -38,6 +37,8 @@ def minimise(
     It stops when no gradient entry exceeds `tolerance`, or when several steps in a row change the value by less than
     noise(value). The objective must return NaN, never −inf, where it fails.
     """
+    import optax  # slow to import, and only needed here
+
     default = optimizer is None
     optimizer = optax.with_extra_args_support(optax.lbfgs() if default else optimizer)
     first_state = optimizer.init(point)

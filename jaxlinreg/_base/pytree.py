@@ -49,7 +49,7 @@ def summary(value: object) -> str:
         return "{" + _some([f"{key!r}: {summary(item)}" for key, item in value.items()]) + "}"
     if isinstance(value, tuple | list):
         return f"({_some([summary(item) for item in value])})"
-    return repr(value)
+    return repr(value) if type(value).__module__.startswith("jaxlinreg") else repr(value)[:200]
 
 
 _UNKNOWN = (jax.core.Tracer, jax.ShapeDtypeStruct)
@@ -84,6 +84,9 @@ class Fixed:
             return tuple(self.value) if plain else id(self.value)
         return type(self.value), self.value
 
+    def __call__(self, *arguments: object, **options: object) -> Any:
+        return self.value(*arguments, **options)
+
     def __hash__(self) -> int:
         return hash(self._key())
 
@@ -91,7 +94,7 @@ class Fixed:
         return isinstance(other, Fixed) and self._key() == other._key()
 
     def __repr__(self) -> str:
-        return repr(self.value)
+        return getattr(self.value, "__name__", None) or repr(self.value)[:60]
 
 
 def _names(obj: object) -> tuple[tuple[str, ...], tuple[str, ...]]:

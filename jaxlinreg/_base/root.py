@@ -90,7 +90,7 @@ class DenseRoot:
             parts = (squared_norms(dot(phi[:, :stop], self.matrix[:stop, start:stop])) for start, stop in edges)
             return functools.reduce(jnp.add, parts)
 
-        if m < 128 or len(phi) * m < 2**19:
+        if m < 128 or len(phi) * m < 2**17:
             return in_blocks(1)
         # A CPU gains by skipping the zeros, in blocks wide enough for a fast product.
         return for_target(lambda target: in_blocks(min(max(m // 256, 2), 4) if target is Target.CPU else 1))

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .chunks import sum_rows
-from .devices import Axes
+from .devices import Axes, total
 from .factor import follow_change, gram, gram_change, repeated_cholesky
 from .inputs import Data
 from .linalg import cross, dot, solve_precision, squared_norms, whiten
@@ -60,7 +61,17 @@ def load_chunk(featurize: Featurize, chunk: Data, fresh: Array | None, dtype: An
             return jnp.where(used | jnp.isfinite(values.astype(dtype)), values, jnp.zeros((), values.dtype))
 
         phi, y = tamed(featurize(tamed(chunk.x))), tamed(y)
+    if chunk.scale is not None:
+        scale = jnp.where(weight == 0, 1, chunk.scale.astype(dtype))
+        weight = jnp.where((scale > 0) & (scale < jnp.inf), weight / scale, jnp.nan)
     return phi, y, weight if fresh is None else jnp.where(fresh, weight, 0)
+
+
+def tally(data: Data, dtype: np.dtype, axes: Axes) -> tuple[Array, Array]:
+    """The number of observations, and the sum of the logarithms of their noise scales."""
+    weight = jnp.ones(len(data.y), dtype) if data.weight is None else data.weight.astype(dtype)
+    logs = 0 if data.scale is None else jnp.log(jnp.where(weight == 0, 1, data.scale.astype(dtype)))
+    return total((weight.sum(), (weight * logs).sum()), axes)
 
 
 def unusable(values: Array, weight: Array) -> Array:

@@ -38,6 +38,8 @@ class Fault(enum.IntEnum):
     SINGULAR_DESIGN = enum.auto()
     NO_EVIDENCE = enum.auto()
     BAD_START = enum.auto()
+    LONE_ROW = enum.auto()
+    REGION_POINT = enum.auto()
 
 
 TOO_FEW_ROWS = (
@@ -65,7 +67,8 @@ _MESSAGES: dict[int, tuple[type[Exception], str]] = {
     ),
     Fault.DATA_ROW: (
         ValueError,
-        f"Row {{detail}} of x, y or sample_weight {_NOT_FINITE}, or a negative weight. "
+        f"Row {{detail}} of x, y or sample_weight {_NOT_FINITE}, a negative weight, or a noise_scale that is not "
+        "positive. "
         "Correct it, or give it sample_weight 0.",
     ),
     Fault.INPUT_ROW: (ValueError, f"Row {{detail}} of {{name}} {_NOT_FINITE}. Correct it or remove it."),
@@ -101,6 +104,15 @@ _MESSAGES: dict[int, tuple[type[Exception], str]] = {
     Fault.SINGULAR_DESIGN: (
         NumericalError,
         "The best design found does not determine all the weights in {dtype}. Ask for more runs, or {remedy}.",
+    ),
+    Fault.LONE_ROW: (
+        NumericalError,
+        "Without row {detail}, the other rows say nothing of its label, to {dtype} precision. Add rows, or {remedy}."
+        "{float64}",
+    ),
+    Fault.REGION_POINT: (
+        ValueError,
+        "The features or the criterion are NaN somewhere inside the bounds. Narrow them to where both are defined.",
     ),
     Fault.NO_EVIDENCE: (ValueError, "Expected at least one row with a positive weight; got none."),
     Fault.BAD_START: (

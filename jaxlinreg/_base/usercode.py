@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from .pytree import Fixed, is_data, pytree, static
+from .pytree import Fixed, is_data
 
 T = TypeVar("T")
 _versions = itertools.count(1)
@@ -113,42 +113,24 @@ def watched(fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
     return result
 
 
-@pytree
-class Module:
-    """Any pytree, split so that it can cross a jit boundary: its arrays are traced, and the rest is structure."""
-
-    arrays: Any
-    rest: tuple[Fixed | None, ...] = static()
-    layout: Any = static()
-
-    @classmethod
-    def of(cls, tree: object) -> "Module":
-        leaves, layout = jax.tree.flatten(tree)
-        rest = tuple(None if hasattr(leaf, "dtype") else Fixed(leaf) for leaf in leaves)
-        return cls([leaf for leaf in leaves if hasattr(leaf, "dtype")], rest, layout)
-
-    def whole(self) -> Any:
-        arrays = iter(self.arrays)
-        return jax.tree.unflatten(self.layout, [next(arrays) if part is None else part.value for part in self.rest])
-
-    def __call__(self, *arguments: object) -> Any:
-        return self.whole()(*arguments)
-
-    def __repr__(self) -> str:
-        return getattr(whole := self.whole(), "__name__", type(whole).__name__)
+def traceable(tree: T) -> T:
+    """A user's callable or parameters, with what is not an array or a float made part of the tree's structure."""
+    return tree if is_data(tree) else jax.tree.map(lambda leaf: leaf if is_data(leaf) else Fixed(leaf), tree)
 
 
-def traceable(tree: T) -> T | Module:
-    """A user's callable or parameters, in a form that can be passed to a kernel."""
-    return tree if is_data(tree) else Module.of(tree)
+def restored(tree: T) -> T:
+    def is_fixed(node: object) -> bool:
+        return isinstance(node, Fixed)
+
+    return jax.tree.map(lambda node: node.value if is_fixed(node) else node, tree, is_leaf=is_fixed)
 
 
 class _Caller:
     """Not one of our functions, to `watched`, since it runs whatever it is given."""
 
-    def __call__(self, fn: Any, *arguments: object) -> Any:
-        return fn(*(argument.whole() if isinstance(argument, Module) else argument for argument in arguments))
+    def __call__(self, fn: Any, first: object, *others: object) -> Any:
+        return restored(fn)(first if hasattr(first, "_declared") else restored(first), *others)
 
 
-#: Call what `traceable` returned.
+#: Call what `traceable` returned, on parameters from there too or on other arguments.
 call = functools.partial(watched, _Caller())

@@ -1,5 +1,7 @@
 """Model and Posterior, and their common form inside kernels."""
 
+import dataclasses
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -8,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from .._base.devices import Axes, run
-from .._base.inputs import Data, as_parameter, is_traced, one_or_each, working_dtype
+from .._base.inputs import Data, as_array, as_parameter, is_traced, one_or_each, warn_if_cut, working_dtype
 from .._base.linalg import dot, invert
-from .._base.pytree import assign, build, printed, pytree, static
+from .._base.pytree import assign, build, printed, pytree, replace, static
 from .._base.root import WIDE, DenseRoot, Root, ThinRoot, factor_of_rows
 from .._base.solve import Featurize, Penalty
 from .._base.status import Fault, Status
@@ -26,19 +28,23 @@ class Model:
 
     Args:
         basis: a `basis.Basis`, or a function of x.
-        alpha: the prior precision, a scalar or one per feature, (m,). 0 is the flat prior.
+        alpha: the prior precision, a scalar, one per feature, (m,), or one per part of a Concat. 0 is the flat prior.
         beta: the noise precision, a scalar.
         prior: a Gaussian N(m₀, S₀) over the m weights. The prior then has mean m₀ and precision √alpha S₀⁻¹ √alpha.
+        prior_mean: m₀ alone, (m,), in place of `prior`.
     """
 
     basis: Basis
     alpha: Array
     beta: Array
     prior: Gaussian | None
+    prior_mean: Array | None
 
     def __init__(
-        self, basis: BasisLike, *, alpha: ArrayLike = 1.0, beta: ArrayLike = 1.0, prior: Gaussian | None = None
+        self, basis: BasisLike, *, alpha: ArrayLike = 1.0, beta: ArrayLike = 1.0, prior: Gaussian | None = None, prior_mean: ArrayLike | None = None
     ) -> None:
+        if prior is not None and prior_mean is not None:
+            raise ValueError("Expected at most one of prior and prior_mean; got both. A prior has its own mean.")
         if prior is not None and not isinstance(prior, Gaussian):
             raise TypeError(f"Expected a gaussian.Gaussian or None for prior; got {type(prior).__name__}.")
         assign(
@@ -47,12 +53,14 @@ class Model:
             alpha=as_parameter(alpha, "alpha", ndim=(0, 1), must_be="zero or positive"),
             beta=as_parameter(beta, "beta", ndim=(0,), must_be="positive"),
             prior=prior,
+            prior_mean=None if prior_mean is None else as_parameter(prior_mean, "prior_mean", ndim=(1,)),
         )
 
 
 class Observed(NamedTuple):
-    """A few rows that stand in for a wide factor: precision = diag(α) + rowsᵀrows. Those after `used` are zero."""
+    """A few rows that stand in for a wide factor: precision = diag(alpha) + rowsᵀrows. After `used`, zeros."""
 
+    alpha: Array
     rows: Array
     used: int
 
@@ -75,6 +83,11 @@ class Posterior:
     mean: Array
     factor: Array
     ok: Array
+    # What rounding took from the mean. Without it, long runs of small updates would be lost.
+    _remainder: Array = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        assign(self, _remainder=_zeros_like(self.mean))
 
     if not TYPE_CHECKING:
 
@@ -104,7 +117,59 @@ class Posterior:
         return dot(root, root.mT)
 
 
-Belief = Model | Posterior
+def _zeros_like(mean: Array) -> Array:
+    """Anything but an array, such as an axis for vmap, stands for itself."""
+    if isinstance(mean, jax.core.Tracer):
+        return jnp.zeros_like(mean)
+    return jax.device_put(np.zeros(mean.shape, mean.dtype)) if isinstance(mean, jax.Array | np.ndarray) else mean
+
+
+@pytree
+class Separate:
+    """A belief for each of several outputs, as `fit` returns it. It works wherever a Posterior does.
+
+    Attributes:
+        outputs: a Posterior for each column of y, with its own noise.
+        names: the columns' names, if they had any.
+        lead: the output that a criterion for learning looks at: the one with the most left to learn.
+    """
+
+    outputs: tuple[Model | Posterior, ...]
+    names: tuple[str, ...] = static()
+    lead: int = static()
+
+    @property
+    def model(self) -> "Separate":
+        """The outputs' Models, before any label."""
+        return replace(self, outputs=tuple(packed(part).model for part in self.outputs))
+
+    @property
+    def ok(self) -> Array:
+        return jnp.stack([getattr(part, "ok", True) for part in self.outputs]).all()
+
+    def with_labels(self, y: ArrayLike) -> Iterator[tuple[Model | Posterior, Array]]:
+        if self.names and set(self.names) <= set(getattr(y, "columns", ())):
+            y = y[list(self.names)]  # type: ignore[index, call-overload]
+        if (labels := as_array(y, "y")).shape[1:] != (len(self.outputs),):
+            raise ValueError(f"Expected y of shape (n, {len(self.outputs)}), one column per output; got {labels.shape}.")
+        return zip(self.outputs, labels.T, strict=True)
+
+
+Belief = Model | Posterior | Separate
+
+
+def one_output(belief: Belief, output: int | str | None, asker: str) -> Model | Posterior:
+    """The belief about one output, which must be named if there are several."""
+    state, names = packed(belief), getattr(belief, "names", ())
+    count = len(belief.outputs) if isinstance(belief, Separate) else 1 if state.mean is None else state.mean[0].size
+    if (position := names.index(output) if output in names else 0 if count == 1 and output is None else output) not in range(count):
+        choices = f"0 to {count - 1}" + f", or one of {names}" * bool(names)
+        raise ValueError(f"This belief has {count} outputs. Say which {asker} is about with output= ({choices}); got {output!r}.")
+    if isinstance(belief, Separate):
+        return belief.outputs[position]
+    if isinstance(belief, Model) or belief.mean.ndim == 1:
+        return belief
+    return replace(belief, mean=belief.mean[:, position], _remainder=belief._remainder[:, position])
 
 
 def observed_by(belief: Belief) -> Observed | None:
@@ -112,12 +177,12 @@ def observed_by(belief: Belief) -> Observed | None:
 
 
 def thin_posterior(model: Model, mean: Array, observed: Observed, ok: Array) -> Posterior:
-    return build(Posterior, model=model, mean=mean, ok=ok, _observed=observed)
+    return build(Posterior, model=model, mean=mean, ok=ok, _remainder=_zeros_like(mean), _observed=observed)
 
 
 @pytree
 class Packed:
-    """A belief on its way into a kernel. A posterior has a `mean`, and either a `factor` or `rows`.
+    """A belief on its way into a kernel. A posterior has a `mean`, and either a `factor` or α and `rows`.
 
     `diagonal` says that the precision is diag(α) + rowsᵀrows, with no flat direction that rows could repair.
     """
@@ -125,7 +190,7 @@ class Packed:
     model: Model
     mean: Array | None
     factor: Array | None
-    rows: Array | None
+    rows: tuple[Array, Array] | None
     ok: Array | None
     diagonal: bool = static()
 
@@ -137,13 +202,16 @@ class Packed:
 def packed(belief: Belief | Packed) -> Packed:
     if isinstance(belief, Packed):
         return belief
+    if isinstance(belief, Separate):
+        return packed(belief.outputs[belief.lead])
     if isinstance(belief, Model):
         proper = belief.alpha.ndim == 0 if is_traced(belief.alpha) else bool((np.asarray(belief.alpha) > 0).all())
         return Packed(belief, None, None, None, None, proper and belief.prior is None)
     if not isinstance(belief, Posterior):
         raise TypeError(f"Expected a Model or a Posterior; got {type(belief).__name__}.")
+    warn_if_cut(belief.mean)
     if (observed := observed_by(belief)) is not None:
-        return Packed(belief.model, belief.mean, None, observed.rows, belief.ok, True)
+        return Packed(belief.model, belief.mean, None, (observed.alpha, observed.rows), belief.ok, True)
     if belief.factor.ndim > 2:
         raise ValueError(
             f"This is a batch of posteriors, of shape {belief.factor.shape[:-2]}, as vmap returns them. Call this "
@@ -152,12 +220,12 @@ def packed(belief: Belief | Packed) -> Packed:
     return Packed(belief.model, belief.mean, belief.factor, None, belief.ok, False)
 
 
-def unpacked(state: Packed) -> Belief:
+def unpacked(state: Packed) -> Model | Posterior:
     if state.mean is None or state.ok is None:
         return state.model
     if state.rows is not None:
-        return thin_posterior(state.model, state.mean, Observed(state.rows, len(state.rows)), state.ok)
-    return build(Posterior, model=state.model, mean=state.mean, factor=state.factor, ok=state.ok)
+        return thin_posterior(state.model, state.mean, Observed(*state.rows, len(state.rows[1])), state.ok)
+    return Posterior(state.model, state.mean, state.factor, state.ok)  # type: ignore[arg-type]
 
 
 def _factor(state: Packed, *, axes: Axes) -> Array:
@@ -167,7 +235,7 @@ def _factor(state: Packed, *, axes: Axes) -> Array:
 def dtype_of(belief: Belief | Packed, *arrays: Array) -> np.dtype:
     """Data and posteriors set the precision; hyperparameters follow them."""
     state = packed(belief)
-    return working_dtype(state.factor, state.rows, *arrays)
+    return working_dtype(state.factor, *(state.rows or ()), *arrays)
 
 
 def featurizer(basis: Basis, dtype: np.dtype) -> Featurize:
@@ -217,28 +285,39 @@ class Weights:
         return Penalty(self.diagonal / self.beta, None if root is None else root / jnp.sqrt(self.beta), mean)
 
 
-def weights_for(belief: Belief | Packed, x: Array, dtype: np.dtype) -> Weights:
+def weights_for(belief: Belief | Packed, x: Array | jax.ShapeDtypeStruct, dtype: np.dtype) -> Weights:
     """The belief about the weights that inputs like x need."""
     state = packed(belief)
     m = count_features(state.basis, x, dtype)
     if state.mean is not None:
         check_width(m, len(state.mean), x.shape[1])
-    return weights_of(state, m, dtype)
+    return weights_of(replace(state, model=per_feature(state.model, x, dtype)), m, dtype)
+
+
+def per_feature(model: Model, x: Array | jax.ShapeDtypeStruct, dtype: np.dtype) -> Model:
+    """The model with one α for each feature, if it has one for each part of its basis."""
+    groups = model.basis._groups()
+    if model.alpha.shape != (len(groups),) or len(groups) == 1:
+        return model
+    sizes = [count_features(group, x, dtype) for group in groups]
+    return replace(model, alpha=model.alpha[np.repeat(np.arange(len(sizes)), sizes)])
 
 
 def weights_of(belief: Belief | Packed, m: int, dtype: np.dtype) -> Weights:
     state = packed(belief)
     model, zeros = state.model, jnp.zeros(m, dtype)
-    alpha, beta = one_or_each(model.alpha, m, "alpha", "feature", dtype), model.beta.astype(dtype)
+    alpha = model.alpha if state.mean is not None else one_or_each(model.alpha, m, "alpha", "feature", dtype)
+    beta = model.beta.astype(dtype)
     valid = (jnp.isfinite(alpha) & (alpha >= 0)).all() & jnp.isfinite(beta) & (beta > 0)
     status = Status.clean(dtype).flag(~valid, Fault.SETTINGS)
     if state.mean is not None:
         mean, status = state.mean.astype(dtype), status.flag(~jnp.asarray(state.ok), Fault.FAILED_BELIEF)
         if state.rows is not None:
-            return Weights(mean, alpha, None, beta, status, state.rows.astype(dtype))
+            return Weights(mean, state.rows[0].astype(dtype), None, beta, status, state.rows[1].astype(dtype))
         return Weights(mean, zeros, jnp.asarray(state.factor, dtype), beta, status)
     if model.prior is None:
-        return Weights(zeros, alpha, None, beta, status, jnp.zeros((0, m), dtype) if state.diagonal and m >= WIDE else None)
+        mean = zeros if model.prior_mean is None else one_or_each(model.prior_mean, m, "prior_mean", "feature", dtype)
+        return Weights(mean, alpha, None, beta, status, jnp.zeros((0, m), dtype) if state.diagonal and m >= WIDE else None)
     if len(model.prior.mean) != m:
         raise ValueError(f"Expected a prior over {m} weights, one per feature; got {len(model.prior.mean)}.")
     # Factoring in reverse order gives S₀ = UUᵀ with U upper triangular, so U⁻¹ is the precision's factor.

@@ -1,82 +1,119 @@
 """Bayesian updates and the evidence."""
 
-from typing import Any
+from typing import overload
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._base.chunks import first_flagged
 from .._base.devices import Axes, run
 from .._base.factor import factor_of
 from .._base.inputs import Data, as_data
 from .._base.linalg import add_row, back_substitute, dot, factor_status, log_det, squared_norms, whiten
-from .._base.solve import Solution, load_chunk, solve, unusable
+from .._base.padding import padded_data
+from .._base.pytree import build, replace
+from .._base.solve import Solution, load_chunk, solve, tally, unusable
 from .._base.status import Fault, Status
-from .beliefs import Belief, Model, Packed, Posterior, Weights, featurizer, packed, prior_for
+from .._base.types import ArrayLike
+from .beliefs import Belief, Model, Packed, Posterior, Separate, Weights, featurizer, packed, prior_for
 from .thin import conditioned_thinly
 
 
-def condition(belief: Belief, x: Any, y: Any, *, sample_weight: Any = None) -> Posterior:
-    """Update a Model or a Posterior with labelled rows: S⁻¹ = S₀⁻¹ + βΦᵀΦ, mean = S (S₀⁻¹m₀ + βΦᵀy).
+@overload
+def condition(
+    belief: Model | Posterior, x: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None, noise_scale: ArrayLike | None = None
+) -> Posterior: ...
+@overload
+def condition(
+    belief: Separate, x: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None, noise_scale: ArrayLike | None = None
+) -> Separate: ...
+def condition(
+    belief: Belief, x: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None, noise_scale: ArrayLike | None = None
+) -> Posterior | Separate:
+    """Update a belief with labelled rows: S⁻¹ = S₀⁻¹ + βΦᵀΦ, mean = S (S₀⁻¹m₀ + βΦᵀy).
 
-    x is (n, d) or (n,), and y is (n,) or (n, t). `sample_weight` counts repeats of a row, and 0 removes it.
     One row added to a Posterior costs O(m²); it may be given as x of shape (d,) with a scalar y.
+
+    Args:
+        belief: a Model or a Posterior.
+        x: inputs, (n, d) or (n,).
+        y: labels, (n,) or (n, t).
+        sample_weight: how many times each row counts, (n,). 0 removes it.
+        noise_scale: row i has noise variance noise_scale[i] / β, (n,).
 
     >>> posterior = jlr.condition(jlr.Model(jlr.basis.Identity()), [1.0], [2.0])
     >>> round(float(posterior.mean[0]), 3), round(float(posterior.covariance[0, 0]), 3)
     (1.0, 0.5)
     """
-    posterior, status = update(belief, as_data(packed(belief).basis._read, x, y, sample_weight))
+    if isinstance(belief, Separate):
+        options = {"sample_weight": sample_weight, "noise_scale": noise_scale}
+        return replace(belief, outputs=tuple(condition(part, x, own, **options) for part, own in belief.with_labels(y)))
+    posterior, status = update(belief, as_data(packed(belief).basis._read, x, y, sample_weight, noise_scale))
     status.report()
     return posterior
 
 
-def log_evidence(belief: Belief, x: Any, y: Any, *, sample_weight: Any = None) -> Array:
+def log_evidence(
+    belief: Belief, x: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None, noise_scale: ArrayLike | None = None
+) -> Array:
     """log p(y | x) = log N(y | Φm₀, I/β + ΦS₀Φᵀ), summed over outputs, without forming the n × n matrix.
 
-    For a Posterior this is the evidence of the new rows given the old. It is differentiable to any order in the
-    hyperparameters, the basis and the data. A flat prior has no evidence.
+    It is differentiable to any order in the hyperparameters, the basis and the data. A flat prior has no evidence.
+
+    Args:
+        belief: a Model, or a Posterior for the evidence of the new rows given the old.
+        x: inputs, (n, d) or (n,).
+        y: labels, (n,) or (n, t).
+        sample_weight: how many times each row counts, (n,). 0 removes it.
+        noise_scale: row i has noise variance noise_scale[i] / β, (n,).
     """
+    if isinstance(belief, Separate):
+        options = {"sample_weight": sample_weight, "noise_scale": noise_scale}
+        return jnp.stack([log_evidence(part, x, own, **options) for part, own in belief.with_labels(y)]).sum()
     state = packed(belief)
-    value, status = run(evidence_kernel, (state,), (as_data(state.basis._read, x, y, sample_weight),))
+    value, status = run(evidence_kernel, (state,), (padded_data(as_data(state.basis._read, x, y, sample_weight, noise_scale), state),))
     status.report()
     return value
 
 
-def update(belief: Belief, data: Data) -> tuple[Posterior, Status]:
+def update(belief: Model | Posterior, data: Data) -> tuple[Posterior, Status]:
     """`condition` on checked data, with the status left to the caller."""
-    if (thin := conditioned_thinly(belief, data, len(data.x))) is not None:
+    state, n = packed(belief), len(data.x)
+    data = data if n == 1 else padded_data(data, state)
+    if (thin := conditioned_thinly(belief, data, n)) is not None:
         return thin
-    state = packed(belief)
-    (mean, factor, ok), status = run(condition_kernel, (state,), (data,))
-    return Posterior(state.model, mean, factor, ok), status
+    (mean, remainder, factor, ok), status = run(_condition, (state, getattr(belief, "_remainder", None)), (data,))
+    return build(Posterior, model=state.model, mean=mean, factor=factor, ok=ok, _remainder=remainder), status
 
 
 def _solve(belief: Model | Packed, prior: Weights, data: Data, axes: Axes) -> Solution:
     return solve(featurizer(packed(belief).basis, prior.mean.dtype), data, prior.penalty(data.n_outputs), axes)
 
 
-def _add_one_row(belief: Packed, prior: Weights, data: Data) -> tuple[Array, Array, Status]:
+def _add_one_row(belief: Packed, prior: Weights, remainder: Array, data: Data) -> tuple[Array, Array, Array, Status]:
     dtype, (factor, _) = prior.mean.dtype, prior.proper()
-    phi, y, weight = load_chunk(featurizer(belief.model.basis, dtype), data, None, dtype)
+    phi, y, weight = load_chunk(featurizer(belief.basis, dtype), data, None, dtype)
     mean, whitened, strength = prior.penalty(data.n_outputs).mean, whiten(factor, phi[0]), prior.beta * weight[0]
-    errors = y - dot(phi, mean)
+    remainder = remainder.astype(dtype).reshape(mean.shape)
+    errors = y - dot(phi, mean) - dot(phi, remainder)
     gain = back_substitute(factor, whitened) * (strength / (1 + strength * squared_norms(whitened)))
-    factor = add_row(factor, whitened, strength)
+    factor, step = add_row(factor, whitened, strength), gain[:, None] * errors + remainder
     status = Status.clean(dtype).flag_row(first_flagged(unusable(errors, weight)), Fault.DATA_ROW)
     status = status.flag(~jnp.isfinite(factor).all(), Fault.OVERFLOW)
-    return mean + gain[:, None] * errors, factor, status.then(factor_status(factor))
+    moved = lax.optimization_barrier(mean + step)
+    return moved, lax.stop_gradient(step - (moved - mean)), factor, status.then(factor_status(factor))
 
 
-def condition_kernel(belief: Packed, data: Data, *, axes: Axes) -> tuple[tuple[Array, Array, Array], Status]:
+def _condition(belief: Packed, remainder: Array | None, data: Data, *, axes: Axes) -> tuple[tuple[Array, ...], Status]:
     prior = prior_for(belief, data)
-    if belief.mean is not None and len(data.x) == 1 and not axes:
-        mean, factor, status = _add_one_row(belief, prior, data)
+    if remainder is not None and len(data.x) == 1 and not axes:
+        mean, remainder, factor, status = _add_one_row(belief, prior, remainder, data)
     else:
         solution = _solve(belief, prior, data, axes)
         mean, factor, status = solution.mean, solution.factor * jnp.sqrt(prior.beta), solution.status
+        remainder = jnp.zeros_like(mean)
     status = prior.status.then(status)
-    return (*status.poison((data.like_y(mean), factor)), status.ok), status
+    return (*status.poison((data.like_y(mean), data.like_y(remainder), factor)), status.ok), status
 
 
 def evidence_kernel(belief: Model | Packed, data: Data, *, axes: Axes) -> tuple[Array, Status]:
@@ -90,9 +127,10 @@ def evidence_and_count(belief: Model | Packed, data: Data, axes: Axes) -> tuple[
     prior_factor, status = prior.proper()
     solution = _solve(belief, prior, data, axes)
     shrinkage = 2 * jnp.log(jnp.diagonal(solution.factor) * jnp.sqrt(prior.beta) / jnp.diagonal(prior_factor)).sum()
-    per_output = solution.count * jnp.log(prior.beta / (2 * jnp.pi)) - shrinkage
+    count, log_scales = tally(data, prior.mean.dtype, axes)
+    per_output = count * jnp.log(prior.beta / (2 * jnp.pi)) - log_scales - shrinkage
     value = (data.n_outputs * per_output - prior.beta * (solution.residual + solution.penalty).sum()) / 2
-    return value, solution.count, status.then(solution.status)
+    return value, count, status.then(solution.status)
 
 
 def evidence_of_few_rows(model: Model, data: Data) -> Array:
@@ -103,5 +141,6 @@ def evidence_of_few_rows(model: Model, data: Data) -> Array:
     rows = scale * (phi / jnp.sqrt(prior.diagonal) if prior.root is None else whiten(prior.root, phi))
     factor = factor_of(rows.T, jnp.eye(len(rows), dtype=rows.dtype))
     misfit = squared_norms(whiten(factor, (scale * (y - dot(phi, prior.mean)[:, None])).T)).sum()
-    per_output = weight.sum() * jnp.log(prior.beta / (2 * jnp.pi)) - log_det(factor)
+    count, log_scales = tally(data, prior.mean.dtype, ())
+    per_output = count * jnp.log(prior.beta / (2 * jnp.pi)) - log_scales - log_det(factor)
     return (data.n_outputs * per_output - misfit) / 2

@@ -10,6 +10,7 @@ from .._base.devices import Axes, run, total
 from .._base.factor import gram
 from .._base.inputs import Data, as_data, as_parameter, one_or_each, working_dtype
 from .._base.linalg import cholesky, dot, epsilon, invert, solve_precision, squared_norms, whiten
+from .._base.padding import padded_data
 from .._base.pytree import build, pytree
 from .._base.refine import refined_mean
 from .._base.solve import Featurize, Penalty, Solution, load_chunk, solve
@@ -82,7 +83,8 @@ def least_squares(basis: Any, x: Any, y: Any, *, ridge: Any = 0.0, sample_weight
     [1.0, 2.0]
     """
     basis = as_basis(basis)
-    fields, status = run(_least_squares, (basis, _as_ridge(ridge)), (as_data(basis._read, x, y, sample_weight),))
+    shared = basis, _as_ridge(ridge)
+    fields, status = run(_least_squares, shared, (padded_data(as_data(basis._read, x, y, sample_weight), shared),))
     status.report(remedy=USE_RIDGE)
     return LeastSquaresFit(basis, *fields)
 

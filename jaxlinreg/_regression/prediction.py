@@ -1,21 +1,39 @@
 """Predictions and draws of the weights."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._base.chunks import first_bad_row, map_rows
 from .._base.devices import Axes, run
-from .._base.inputs import as_count, working_dtype
+from .._base.inputs import as_count, warn_if_cut, working_dtype
 from .._base.linalg import dot
-from .._base.pytree import pytree
+from .._base.padding import first_rows, padded, worth_padding
+from .._base.pytree import build, pytree
 from .._base.status import Fault, Status
+from .._base.types import ArrayLike
 from ..basis._core import Basis, count_features
-from .beliefs import Belief, Packed, Posterior, check_width, dtype_of, featurizer, packed, weights_for, weights_of
+from ..gaussian import Gaussian
+from .beliefs import (
+    Belief,
+    Packed,
+    Posterior,
+    Separate,
+    check_width,
+    dtype_of,
+    featurizer,
+    one_output,
+    packed,
+    per_feature,
+    weights_for,
+    weights_of,
+)
 from .least_squares import LeastSquaresFit, sandwiched, scaled
+
+MAX_JOINT_ROWS = 16_384
 
 
 @pytree
@@ -27,23 +45,36 @@ class Prediction:
     latent_variance: Array
 
 
-def predict(belief_or_fit: Belief | LeastSquaresFit, x: Any) -> Prediction:
+def side_by_side(predictions: list[Prediction]) -> Prediction:
+    return jax.tree.map(lambda *columns: jnp.stack(columns, axis=-1), *predictions)
+
+
+def predict(belief_or_fit: Belief | LeastSquaresFit, x: ArrayLike) -> Prediction:
     """Predict at x: mean φ·m, latent variance φᵀSφ, and variance φᵀSφ + 1/β.
 
-    For a LeastSquaresFit, S is the sampling covariance and 1/β the estimated noise variance.
+    Args:
+        belief_or_fit: a Model, a Posterior, or a LeastSquaresFit, for which S is the sampling covariance and 1/β the
+            estimated noise variance.
+        x: inputs, (n, d) or (n,).
     """
+    if isinstance(belief_or_fit, Separate):
+        return side_by_side([predict(part, x) for part in belief_or_fit.outputs])
     if isinstance(belief_or_fit, LeastSquaresFit):
-        prediction, status = run(_predict_fit, (belief_or_fit,), (belief_or_fit.basis._read(x, "x"),), per_row=True)
-    elif isinstance(belief_or_fit, Belief):
-        state = packed(belief_or_fit)
-        prediction, status = run(_predict, (state,), (state.basis._read(x, "x"),), per_row=True)
-    else:
+        warn_if_cut(belief_or_fit.weights)
+        return _predicted(_predict_fit, belief_or_fit, x)
+    if not isinstance(belief_or_fit, Belief):
         raise TypeError(f"Expected a Model, a Posterior or a LeastSquaresFit; got {type(belief_or_fit).__name__}.")
+    return _predicted(predict_kernel, packed(belief_or_fit), x)
+
+
+def _predicted(kernel: Callable[..., tuple[Prediction, Status]], source: Packed | LeastSquaresFit, x: ArrayLike) -> Prediction:
+    inputs = source.basis._read(x, "x")
+    prediction, status = run(kernel, (source,), (padded(inputs) if worth_padding(inputs, source) else inputs,), per_row=True)
     status.report()
-    return prediction
+    return first_rows(prediction, len(inputs))
 
 
-def _predict(state: Packed, x: Array, *, axes: Axes) -> tuple[Prediction, Status]:
+def predict_kernel(state: Packed, x: Array, *, axes: Axes) -> tuple[Prediction, Status]:
     weights = weights_for(state, x, dtype_of(state, x))
     root, status = weights.covariance_root()
     return _at_rows(state.basis, x, weights.mean, root.variances, 1 / weights.beta, status, axes)
@@ -76,22 +107,58 @@ def _at_rows(
     return status.poison(Prediction(centre, latent + noise, latent)), status
 
 
-def sample(key: Array, belief: Belief, n: int, *, n_inputs: int | None = None) -> Array:
-    """Draw n weight vectors, (n, m), or (n, m, t) for several outputs.
+def predict_joint(belief: Belief, x: ArrayLike, *, output: int | str | None = None) -> Gaussian:
+    """The joint distribution of the latent values at x: mean Φm, (n,), and covariance ΦSΦᵀ, (n, n).
 
-    A Model whose size depends on its inputs, such as a Polynomial's with a scalar alpha, needs `n_inputs`.
+    Args:
+        belief: a Model or a Posterior.
+        x: inputs, (n, d) or (n,), with n at most 16,384.
+        output: which one is meant, if the belief has several.
     """
+    state = packed(one_output(belief, output, "predict_joint"))
+    if len(inputs := state.basis._read(x, "x")) > MAX_JOINT_ROWS:
+        raise ValueError(f"x has {len(inputs):,} rows; the limit for a joint covariance is {MAX_JOINT_ROWS:,}.")
+    joint, status = run(_joint, (state, inputs), ())
+    status.report()
+    return joint
+
+
+def _joint(state: Packed, x: Array, *, axes: Axes) -> tuple[Gaussian, Status]:
+    weights = weights_for(state, x, dtype_of(state, x))
+    (root, status), phi = weights.covariance_root(), featurizer(state.basis, weights.mean.dtype)(x)
+    status = status.flag_row(first_bad_row(~jnp.isfinite(phi).all(1), ()), Fault.INPUT_ROW)
+    covariance = dot(z := root.whiten(phi), z.T)
+    return status.poison(build(Gaussian, mean=dot(phi, weights.mean), covariance=(covariance + covariance.T) / 2)), status
+
+
+def sample(key: Array, belief: Belief, n: int, *, n_inputs: int | None = None) -> Array:
+    """Draw weight vectors, (n, m), or (n, m, t) for several outputs.
+
+    Args:
+        key: a JAX random key.
+        belief: a Model or a Posterior.
+        n: the number of draws.
+        n_inputs: d, for a Model whose size depends on its inputs, such as a Polynomial's with a scalar alpha.
+    """
+    if isinstance(belief, Separate):
+        if len({len(getattr(part, "mean", ())) for part in belief.outputs}) > 1:
+            raise ValueError("These outputs have different numbers of weights. Sample each of belief.outputs alone.")
+        pairs = zip(jax.random.split(key, len(belief.outputs)), belief.outputs, strict=True)
+        return jnp.stack([sample(own, part, n, n_inputs=n_inputs) for own, part in pairs], axis=-1)
     state = packed(belief)
     if isinstance(belief, Posterior):
         m, dtype = len(belief.mean), dtype_of(belief)
     else:
-        prior_mean = None if belief.prior is None else belief.prior.mean
+        prior_mean = belief.prior_mean if belief.prior is None else belief.prior.mean
         dtype = working_dtype(belief.alpha if prior_mean is None else prior_mean)
         n_inputs = belief.basis._n_inputs() if n_inputs is None else as_count(n_inputs, "n_inputs", 1)
         if n_inputs is not None:
-            m = count_features(belief.basis, jax.ShapeDtypeStruct((1, n_inputs), dtype), dtype)
-        elif prior_mean is not None or belief.alpha.ndim:
+            row = jax.ShapeDtypeStruct((1, n_inputs), dtype)
+            m, state = count_features(belief.basis, row, dtype), packed(per_feature(belief, row, dtype))
+        elif prior_mean is not None or (belief.alpha.ndim and len(belief.alpha) != len(belief.basis._groups())):
             m = len(belief.alpha if prior_mean is None else prior_mean)
+        elif belief.alpha.shape == (1,):
+            m = 1
         else:
             raise ValueError("This model's number of weights depends on its inputs. Pass n_inputs= to sample.")
     draws, status = run(_sample, (state, key), (), n=as_count(n, "n"), m=m, dtype=dtype)
@@ -99,7 +166,7 @@ def sample(key: Array, belief: Belief, n: int, *, n_inputs: int | None = None) -
     return draws
 
 
-def _sample(belief: Packed, key: Array, *, axes: Axes, n: int, m: int, dtype: Any) -> tuple[Array, Status]:
+def _sample(belief: Packed, key: Array, *, axes: Axes, n: int, m: int, dtype: np.dtype) -> tuple[Array, Status]:
     weights = weights_of(belief, m, dtype)
     root, status = weights.covariance_root()
     noise = jax.random.normal(key, (m, n * weights.mean.size // m), dtype)

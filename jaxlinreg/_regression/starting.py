@@ -7,7 +7,7 @@ from jax import Array, lax
 from .._base.compress import Compressed, spectrum
 from .._base.linalg import dot, epsilon, squared_norms, whiten
 from .._base.pytree import replace
-from .beliefs import Model, weights_of
+from .beliefs import Model, weights_for
 
 _GRID = 129
 
@@ -15,10 +15,10 @@ _GRID = 129
 def noise_floor(small: Compressed) -> Array:
     """A sum of squares added to the residuals, so that an exact fit gets a large β and not an infinite one."""
     energy = jnp.square(small.targets).sum() + small.rest.sum()
-    return epsilon(energy) ** (4 / 3) * jnp.where(energy > 0, energy, small.count)
+    return (8 * epsilon(energy)) ** 2 * jnp.where(energy > 0, energy, small.count)
 
 
-def best_precisions(model: Model, small: Compressed, free_alpha: bool, free_beta: bool) -> tuple[Array, Array, Array]:
+def best_precisions(model: Model, x: Array, small: Compressed, free_alpha: bool, free_beta: bool) -> tuple[Array, Array, Array]:
     """Return α, β and their log evidence, less β/2 times the noise floor.
 
     α keeps its proportions between features. Given λ = α/β the evidence costs O(m) and the best β has a closed form,
@@ -28,7 +28,7 @@ def best_precisions(model: Model, small: Compressed, free_alpha: bool, free_beta
     shape, beta = model.alpha.astype(dtype), model.beta.astype(dtype)
     if free_alpha:
         shape = jnp.where((shape > 0).all(), shape / shape.max(), 1)
-    prior = weights_of(replace(model, alpha=shape), small.rows.shape[1], dtype)
+    prior = weights_for(replace(model, alpha=shape), x, dtype)
     rows = whiten(prior.proper()[0], small.rows)
     values, projected, _ = spectrum(rows, small.targets - dot(small.rows, prior.mean)[:, None])
     top = jnp.where(values[0] > 0, values[0], 1)
@@ -55,6 +55,8 @@ def best_precisions(model: Model, small: Compressed, free_alpha: bool, free_beta
         # Below this a ridge is lost in the rounding of even the smallest column.
         norms, eps = jnp.sqrt(squared_norms(rows.T)) / top, epsilon(rows)
         lowest = 2 * jnp.log(1e3 * eps * jnp.where(norms > 1e-6, norms, 1).min())
+        # Where the rows alone determine the weights, no ridge is too small.
+        lowest -= jnp.where((len(values) == rows.shape[1]) & (2 * jnp.log(values[-1] / top) > lowest), 30, 0)
         log_ratio = lax.fori_loop(0, 4, narrow, jnp.stack([lowest, jnp.full_like(lowest, 12)])).mean()
     else:
         log_ratio = -jnp.log(beta) - 2 * jnp.log(top)

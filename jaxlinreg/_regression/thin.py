@@ -34,8 +34,8 @@ def conditioned_thinly(belief: Belief, data: Data, n: int) -> tuple[Posterior, S
     used, m = 0 if observed is None else observed.used, count_features(state.basis, data.x, dtype_of(state, data.x, data.y))
     if m < WIDE or used + n > m // 2:
         return None
-    (mean, rows, ok), status = run(_condition, (state, used), (data,), capacity=round_count(used + n))
-    return thin_posterior(state.model, mean, Observed(rows, used + n), ok), status
+    (mean, alpha, rows, ok), status = run(_condition, (state, used), (data,), capacity=round_count(used + n))
+    return thin_posterior(state.model, mean, Observed(alpha, rows, used + n), ok), status
 
 
 def _condition(state: Packed, used: Array, data: Data, *, axes: Axes, capacity: int) -> tuple[tuple[Array, ...], Status]:
@@ -53,4 +53,4 @@ def _condition(state: Packed, used: Array, data: Data, *, axes: Axes, capacity: 
     status = status.flag(~(jnp.isfinite(mean).all() & jnp.isfinite(squared_norms(rows)).all()), Fault.OVERFLOW)
     # Rows that nearly repeat others leave small pivots, and the digits lost are the ratio's.
     status = status.with_condition(lax.stop_gradient(jnp.sqrt(squared_norms(factor.T)) / jnp.diagonal(factor)).max())
-    return (*status.poison((data.like_y(mean), rows)), status.ok), status
+    return (*status.poison((data.like_y(mean), prior.diagonal, rows)), status.ok), status

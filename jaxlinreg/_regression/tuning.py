@@ -1,8 +1,7 @@
 """Hyperparameters by gradient on the evidence."""
 
-import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +9,29 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from .._base.compress import Compressed, compress
-from .._base.devices import Axes, run
-from .._base.errors import ConvergenceWarning, warn
+from .._base.devices import Axes, largest, run, total
+from .._base.errors import AssumptionWarning, ConvergenceWarning, warn
 from .._base.inputs import Data, as_count, as_data, as_parameter, default_float, is_traced, one_or_each, working_dtype
 from .._base.linalg import epsilon
 from .._base.minimise import minimise
+from .._base.padding import padded_data
 from .._base.pytree import pytree, replace
+from .._base.solve import tally
 from .._base.status import Fault, Status
+from .._base.types import ArrayLike
+from .._base.usercode import call, traceable
 from ..basis import Identity
-from .beliefs import Model, featurizer, weights_for
+from .beliefs import Model, featurizer, per_feature, weights_for
 from .conditioning import evidence_and_count, evidence_of_few_rows
+from .parameters import by_path, declared, to_train, with_values
 from .starting import best_precisions, noise_floor
 
+if TYPE_CHECKING:
+    import optax
+
+T = TypeVar("T")
+# Noise below this share of the labels' range counts as none.
+_COLLAPSED = 1e-3
 # The evidence is flat where widths are far off, so these multiples of them are tried before the first step.
 _WIDTH_FACTORS = (1, 1 / 3, 3, 1 / 10, 10, 1 / 30, 30)
 # A positive parameter stays within e^±this of its start, which keeps a useless feature's α finite.
@@ -43,38 +53,52 @@ class TuneResult:
 class _Settings:
     max_steps: int
     width_spread: Array | float
+    log_prior: Callable[[Model], Array] | None
 
 
 def tune(
     model: Model,
-    x: Any,
-    y: Any,
+    x: ArrayLike,
+    y: ArrayLike,
     *,
     trainable: Iterable[str] | None = None,
-    optimizer: Any = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     max_steps: int = 200,
-    sample_weight: Any = None,
-    width_spread: Any = None,
+    sample_weight: ArrayLike | None = None,
+    width_spread: ArrayLike | None = None,
+    log_prior: Callable[[Model], Array] | None = None,
+    noise_scale: ArrayLike | None = None,
 ) -> TuneResult:
-    """Maximise the log evidence over the parameters that `trainable` names; by default alpha, beta and every width.
+    """Maximise the log evidence over a model's hyperparameters.
 
-    A path such as "basis.width", "basis.bases.0.centers" or "basis.params" selects every array under it. Trainable α
-    and β start from the data, and trainable widths from the best of seven multiples of their given values.
-    `optimizer` is any optax optimizer, by default L-BFGS; it sees the negative log evidence per observation.
+    Trainable α and β start from the data, and trainable widths from the best of seven multiples of their given values.
 
-    One width per input overfits a few labels. `width_spread` puts a normal prior, with this standard deviation, on
-    how far each log width moves from the mean move of its basis's widths. It is a scalar, such as 0.5, or one per
-    input.
+    Args:
+        model: the Model to start from.
+        x: inputs, (n, d) or (n,).
+        y: labels, (n,) or (n, t).
+        trainable: paths such as "basis.width", "basis.bases.0.centers" or "basis.params", each of which selects every
+            array under it. By default alpha, beta and what each basis lists as `tuned`, such as its width.
+        optimizer: any optax optimizer, by default L-BFGS. It sees the negative log evidence per observation.
+        max_steps: the most steps that it may take.
+        sample_weight: how many times each row counts, (n,). 0 removes it.
+        width_spread: a normal prior, with this standard deviation, on how far each log width moves from the mean move
+            of its basis's widths. A scalar, such as 0.5, or one per input, (d,).
+        log_prior: log_prior(model), a scalar, is added to the evidence. The result's `log_evidence` leaves it out.
+        noise_scale: row i has noise variance noise_scale[i] / β, (n,).
     """
     if not isinstance(model, Model):
         raise TypeError(f"Expected a Model; got {type(model).__name__}. For a Posterior, tune its .model on all rows.")
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"Expected an optax optimizer, such as optax.adam(0.1); got {optimizer!r}.")
+    if log_prior is not None and not callable(log_prior):
+        raise TypeError(f"Expected a function of the model for log_prior; got {log_prior!r}.")
     spread: Array | float = jnp.inf
     if width_spread is not None:
         spread = as_parameter(width_spread, "width_spread", ndim=(0, 1), must_be="positive")
-    shared, data = (model, _Settings(as_count(max_steps, "max_steps"), spread)), as_data(model.basis._read, x, y, sample_weight)
-    result, status = run(_tune, shared, (data,), trained=_resolve(model, trainable), optimizer=optimizer)
+    settings = _Settings(as_count(max_steps, "max_steps"), spread, traceable(log_prior))
+    data = padded_data(as_data(model.basis._read, x, y, sample_weight, noise_scale), model, settings)
+    (result, collapsed), status = run(_tune, (model, settings), (data,), trained=to_train(model, trainable), optimizer=optimizer)
     status.report()
     if not is_traced(result.converged) and not result.converged:
         warn(
@@ -82,59 +106,34 @@ def tune(
             "is the best model found. Raise max_steps, train fewer parameters, or use float64.",
             ConvergenceWarning,
         )
+    if not is_traced(collapsed) and collapsed:
+        warn(
+            f"The noise has collapsed to a standard deviation of {float(result.model.beta) ** -0.5:.2g}: with so few "
+            "rows the model can pass through every label, and its intervals will be too narrow. Put a prior on beta "
+            "with log_prior=, remove copied rows, or use jaxlinreg.fit.",
+            AssumptionWarning,
+        )
     return result
-
-
-def _by_path(model: Model) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(model)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
-
-
-def _with(model: Model, changes: dict[str, Array]) -> Model:
-    return jax.tree.unflatten(jax.tree.structure(model), list({**_by_path(model), **changes}.values()))
-
-
-def _is(path: str, *names: str) -> bool:
-    """Whether the path ends in one of the library's own fields, as against a user's parameter of that name."""
-    parts = path.split(".")
-    return parts[-1] in names and not {"params", "fn"} & set(parts)
-
-
-def _resolve(model: Model, trainable: Iterable[str] | None) -> tuple[str, ...]:
-    paths = [
-        path
-        for path, leaf in _by_path(model).items()
-        if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and not path.startswith("prior.")
-    ]
-    if trainable is None:
-        return tuple(path for path in paths if _is(path, "alpha", "beta", "width"))
-    chosen: set[str] = set()
-    for name in [trainable] if isinstance(trainable, str) else trainable:
-        prefix = re.sub(r"\[(\d+)\]", r".\1", name) + "."
-        if not (matches := {path for path in paths if (path + ".").startswith(prefix)}):
-            raise ValueError(f"This model has no parameter {name!r} to train. It has: {', '.join(paths)}.")
-        chosen |= matches
-    if not chosen:
-        raise ValueError(f"Expected at least one path in trainable; this model has: {', '.join(paths)}.")
-    return tuple(path for path in paths if path in chosen)
 
 
 def _start(model: Model, data: Data, trained: tuple[str, ...], axes: Axes) -> tuple[Model, Compressed, Array]:
     """The best α, β and multiple of the widths; the compressed data at the given widths; and the log evidence."""
     dtype = working_dtype(data.x, data.y)
     m = len(weights_for(model, data.x, dtype).mean)
-    widths = {path: leaf for path, leaf in _by_path(model).items() if path in trained and _is(path, "width")}
+    count, log_scales = tally(data, dtype, axes)
+    widths = {path: leaf for path, leaf in by_path(model).items() if path in declared(model, "widths") & set(trained)}
 
     def attempt(factor: Array) -> tuple[dict[str, Array], Compressed, Array]:
         changes = {path: width * factor.astype(width.dtype) for path, width in widths.items()}
-        small = compress(featurizer(_with(model, changes).basis, dtype), data, m, dtype, axes)
-        alpha, beta, value = best_precisions(model, small, "alpha" in trained, "beta" in trained)
+        small = compress(featurizer(with_values(model, changes).basis, dtype), data, m, dtype, axes)
+        small = replace(small, count=count)
+        alpha, beta, value = best_precisions(model, data.x, small, "alpha" in trained, "beta" in trained)
         changes |= {path: best for path, best in (("alpha", alpha), ("beta", beta)) if path in trained}
-        return changes, small, value
+        return changes, small, value - data.n_outputs * log_scales / 2
 
     changes, small, values = lax.map(attempt, jnp.array(_WIDTH_FACTORS if widths else (1,), dtype))
     best_changes = jax.tree.map(lambda stacked: stacked[values.argmax()], changes)
-    return _with(model, best_changes), jax.tree.map(lambda stacked: stacked[0], small), values.max()
+    return with_values(model, best_changes), jax.tree.map(lambda stacked: stacked[0], small), values.max()
 
 
 def _descend(
@@ -147,24 +146,29 @@ def _descend(
     axes: Axes,
 ) -> tuple[Model, Array, Array, Array]:
     """Return the tuned model, its log evidence less the noise floor's part, whether it converged, and the steps."""
-    dtype, starts = small.rows.dtype, {path: _by_path(first)[path] for path in trained}
+    dtype, starts = small.rows.dtype, {path: jnp.asarray(by_path(first)[path]) for path in trained}
+    positive, widths = {"alpha", "beta"} | declared(first, "positive"), declared(first, "widths")
     size, floor = small.count * data.n_outputs, noise_floor(small)
     # The optimizer moves an offset from the start, in the default precision because optax's state assumes it.
     origin, unravel = ravel_pytree({path: jnp.zeros(jnp.shape(leaf), default_float()) for path, leaf in starts.items()})
 
     def model_at(point: Array) -> Model:
         def moved(path: str, offset: Array) -> Array:
-            if _is(path, "alpha", "beta", "width", "period"):
+            if path in positive:
                 return starts[path] * jnp.exp(jnp.clip(offset, -_LOG_RANGE, _LOG_RANGE)).astype(starts[path].dtype)
             return starts[path] + offset.astype(starts[path].dtype)
 
-        return _with(first, {path: moved(path, offset) for path, offset in unravel(point).items()})
+        return with_values(first, {path: moved(path, offset) for path, offset in unravel(point).items()})
 
     def disparity(point: Array) -> Array:
-        """−log of the prior that keeps the widths of one basis in their given proportions."""
+        """−log of the user's prior, and of the one that keeps the widths of a basis in their given proportions."""
         cost = jnp.zeros((), dtype)
+        if settings.log_prior is not None:
+            if jnp.size(value := call(settings.log_prior, model_at(point))) != 1:
+                raise ValueError(f"Expected log_prior to return a scalar; got shape {jnp.shape(value)}.")
+            cost -= jnp.asarray(value, dtype).reshape(())
         for path, offset in unravel(point).items():
-            if _is(path, "width") and offset.ndim:
+            if path in widths and offset.ndim:
                 spread = one_or_each(jnp.asarray(settings.width_spread), len(offset), "width_spread", "input", dtype)
                 cost += jnp.square((offset - offset.mean()).astype(dtype) / spread).sum() / 2
         return cost
@@ -180,9 +184,10 @@ def _descend(
             value, _, status = evidence_and_count(candidate, data, axes)
         else:
             summary = Data(small.rows, small.targets, None)
-            value, count, status = evidence_and_count(replace(candidate, basis=Identity()), summary, ())
+            value, count, status = evidence_and_count(replace(per_feature(candidate, data.x, dtype), basis=Identity()), summary, ())
             missing = data.n_outputs * (small.count - count)
             value += (missing * jnp.log(beta / (2 * jnp.pi)) - beta * small.rest.sum()) / 2
+            value -= data.n_outputs * tally(data, dtype, axes)[1] / 2
         value = jnp.where(jnp.isfinite(value), status.poison(value - beta * floor / 2 - disparity(point)), jnp.nan)
         return (-value / size).astype(point.dtype)
 
@@ -196,19 +201,47 @@ def _descend(
     return model_at(best.point), value, converged, steps
 
 
+@jax.custom_vjp
+def _with_no_derivative(result: T, inputs: object) -> T:
+    return result
+
+
+def _refuse_derivative(*_: object) -> NoReturn:
+    raise TypeError(
+        "tune has no derivative where it runs an optimizer. Differentiate log_evidence at the tuned model, after "
+        "jax.lax.stop_gradient: at the optimum that is the derivative of the tuned evidence."
+    )
+
+
+_with_no_derivative.defvjp(lambda result, _: (result, None), _refuse_derivative)
+
+
+def _has_collapsed(model: Model, data: Data, small: Compressed, axes: Axes) -> Array:
+    """Whether the noise is next to nothing, with so few rows that this may be the features' doing."""
+    y = data.y.astype(small.rows.dtype).reshape(len(data.y), data.n_outputs)
+    used = jnp.ones_like(y, bool) if data.weight is None else data.weight[:, None] > 0
+    high, low = (largest(jnp.where(used, side, -jnp.inf).max(0), axes) for side in (y, -y))
+    few = total(used[:, 0].sum(), axes) <= 2 * small.rows.shape[1]
+    return few & (model.beta.astype(y.dtype) ** -0.5 < _COLLAPSED * (high + low).max())
+
+
 def _tune(
     model: Model, settings: _Settings, data: Data, *, axes: Axes, trained: tuple[str, ...], optimizer: Any
-) -> tuple[TuneResult, Status]:
-    dtype = working_dtype(data.x, data.y)
+) -> tuple[tuple[TuneResult, Array], Status]:
+    dtype, inputs = working_dtype(data.x, data.y), (model, settings, data)
+    # Where this holds the start is the global optimum, and no optimizer need be compiled.
+    solved = optimizer is None and settings.log_prior is None
+    solved &= set(trained) <= ({"beta"} if model.alpha.ndim else {"alpha", "beta"})
+    model, settings, data = inputs if solved else lax.stop_gradient(inputs)
     given = weights_for(model, data.x, dtype)
     tuned, small, value = _start(model, data, trained, axes)
     status = (given.status if "alpha" in trained else given.proper()[1]).then(small.status)
-    if optimizer is None and set(trained) <= ({"beta"} if model.alpha.ndim else {"alpha", "beta"}):
-        # The start is then the global optimum, and no optimizer need be compiled.
-        converged, steps = jnp.bool(True), jnp.int32(0)
-    else:
+    converged, steps = jnp.bool(True), jnp.int32(0)
+    if not solved:
         tuned, value, converged, steps = _descend(tuned, data, small, settings, trained, optimizer, axes)
     status = status.flag(~jnp.isfinite(value), Fault.BAD_START)
     evidence = value + tuned.beta.astype(dtype) * noise_floor(small) / 2
-    tuned = _with(tuned, status.poison({path: _by_path(tuned)[path] for path in trained}))
-    return TuneResult(tuned, status.poison(evidence), converged & status.ok, steps, status.ok), status
+    found = status.poison(({path: by_path(tuned)[path] for path in trained}, evidence))
+    values, evidence = found if solved else _with_no_derivative(found, inputs)
+    result = TuneResult(with_values(inputs[0], values), evidence, converged & status.ok, steps, status.ok)
+    return (result, _has_collapsed(tuned, data, small, axes) & ("beta" in trained)), status

@@ -1,5 +1,7 @@
 """score and select: check the arguments, and run the engine on a pool in memory."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,10 +9,11 @@ from jax import Array, lax
 
 from .._base.devices import Axes, row_numbers, run
 from .._base.inputs import as_array, as_count, as_parameter, is_traced
+from .._base.padding import first_rows, padded, real_rows, worth_padding
 from .._base.pytree import replace
 from .._base.status import TOO_FEW_ROWS, Status
 from .._base.types import ArrayLike
-from .._regression.beliefs import Belief, Weights, dtype_of, packed, weights_for
+from .._regression.beliefs import Belief, Weights, dtype_of, one_output, packed, weights_for
 from ..criteria import Variance
 from ..criteria._core import CriterionLike, as_criterion
 from .engine import Selection, scores_of, selection_of
@@ -37,9 +40,10 @@ def score(
     """
     x = packed(belief).basis._read(pool, "pool")
     job = as_job(belief, x.shape, criterion, pending)
-    scores, status = run(_score, (job,), (x, as_per_row(noise_scale, len(x), "noise_scale")), per_row=True)
+    real, rows = _padded_pool(job, x, None, None, as_per_row(noise_scale, len(x), "noise_scale"))
+    scores, status = run(_score, (job, real), rows, per_row=True)
     status.report(name="pending")
-    return scores
+    return first_rows(scores, len(x))
 
 
 def select(
@@ -82,16 +86,29 @@ def select(
 
 
 def select_held(job: Job, x: Array, *per_row: Array | np.ndarray | None) -> Selection:
-    return delivered(job, *run(_select, (job,), (x, *per_row)))
+    real, rows = _padded_pool(job, x, *per_row)
+    return delivered(job, per_row[1], *run(_select, (job, real), rows))
+
+
+def _padded_pool(job: Job, x: Array, mask: Array | np.ndarray | None, *others: object) -> tuple[np.int32 | None, tuple[object, ...]]:
+    """The number of real rows if some are padding, and the arrays over rows."""
+    if not (job.criterion._pool_may_be_padded and worth_padding(x, job, mask, others)):
+        return None, (x, mask, *others)
+    return np.int32(len(x)), (padded(x), real_rows(len(x)) if mask is None else padded(mask, False), *padded(others))
 
 
 def as_job(belief: Belief, shape: tuple[int, ...], criterion: CriterionLike, pending: ArrayLike | None) -> Job:
     if shape[0] == 0:
         raise ValueError("The pool is empty. Expected at least one candidate row.")
+    rule = as_criterion(criterion)
+    if rule.output is not None or rule._needs_one_output:
+        belief = one_output(belief, rule.output, type(rule).__name__)
     state = packed(belief)
     waiting = state.basis._read_like(pending, "pending", shape)
     waiting_rows = None if waiting is None else Pending(waiting, np.ones(len(waiting), bool))
-    return Job(state, as_criterion(criterion)._checked(state, shape), waiting_rows, None, 0, False)
+    if waiting is not None and worth_padding(waiting, state):
+        waiting_rows = Pending(padded(waiting), real_rows(len(waiting)))
+    return Job(state, rule._checked(state, shape), waiting_rows, None, 0, False)
 
 
 def with_request(
@@ -118,12 +135,15 @@ def with_request(
     return job, eligible, as_per_row(cost, n, "cost"), as_per_row(noise_scale, n, "noise_scale")
 
 
-def delivered(job: Job, selection: Selection, status: Status) -> Selection:
+def delivered(job: Job, cost: object, selection: Selection, status: Status) -> Selection:
     """Raise any fault, and cut the arrays to the picks that the budget paid for."""
     status.report(name="pending", k=job.k)
-    if job.budget is None or is_traced(selection):
+    if is_traced(selection):
         return selection
-    indices, scores = (jnp.asarray(np.asarray(part)[: selection.count]) for part in (selection.indices, selection.scores))
+    job.criterion._review(selection.scores, cost is not None)
+    if job.budget is None:
+        return selection
+    indices, scores = first_rows((selection.indices, selection.scores), int(selection.count))
     return replace(selection, indices=indices, scores=scores)
 
 
@@ -143,7 +163,7 @@ def as_per_row(values: ArrayLike | None, n: int, name: str) -> Array | None:
         return None
     if (array := as_array(values, name)).shape not in ((n,), ()):
         raise ValueError(f"Expected {name} of shape ({n},), one entry per row of the pool; got {array.shape}.")
-    return jnp.broadcast_to(array, (n,))
+    return array if array.ndim else jnp.broadcast_to(array, (n,))
 
 
 def weights_and_space(job: Job, x: Array, *, axes: Axes) -> tuple[Weights, Space]:
@@ -154,18 +174,17 @@ def weights_and_space(job: Job, x: Array, *, axes: Axes) -> tuple[Weights, Space
 
 
 def _held(
-    job: Job, x: Array, mask: Array | None, cost: Array | None, noise_scale: Array | None, axes: Axes
+    job: Job, real: Array | None, x: Array, mask: Array | None, cost: Array | None, noise_scale: Array | None, axes: Axes
 ) -> tuple[Job, Weights, HeldPool, Facts]:
     weights, space = weights_and_space(job, x, axes=axes)
     facts = Facts(row_numbers(len(x), axes), jnp.ones(len(x), bool) if mask is None else mask, cost, noise_scale)
-    return job, weights, HeldPool(x, space, axes), facts
+    return job, weights, HeldPool(x, space, axes, real), facts
 
 
-def _score(job: Job, x: Array, noise_scale: Array | None, *, axes: Axes) -> tuple[Array, Status]:
-    return scores_of(*_held(job, x, None, None, noise_scale, axes))
+def _score(*arguments: Any, axes: Axes) -> tuple[Array, Status]:
+    return scores_of(*_held(*arguments, axes=axes))  # type: ignore[misc]
 
 
-def _select(job: Job, x: Array, *per_row: Array | None, axes: Axes) -> tuple[Selection, Status]:
+def _select(*arguments: Any, axes: Axes) -> tuple[Selection, Status]:
     # Picks have no derivative. Stopping it here lets select sit inside a function that is differentiated.
-    job, x, (mask, cost, noise_scale) = lax.stop_gradient((job, x, per_row))
-    return selection_of(*_held(job, x, mask, cost, noise_scale, axes))
+    return selection_of(*_held(*lax.stop_gradient(arguments), axes=axes))  # type: ignore[misc]

@@ -6,7 +6,7 @@ does, the level above is brought up to date with one matrix product for all the 
 drawn.
 """
 
-import functools, os
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,9 +20,9 @@ from .._base.status import Status
 from .._regression.beliefs import Weights
 from .candidates import Candidates, after_pending, after_pick, described, rank_of, score_of
 from .copies import earlier_copies
-from .job import Job, Method, Picks, Start, allowed_fall, start_from
+from .job import Job, Method, Picks, Start, after_one, allowed_fall, start_from
 from .plan import SPARE, Plan
-from .pool import Chunk, Facts, HeldPool, Pool, at
+from .pool import Chunk, Facts, HeldPool, Pool, Space, at
 from .ranking import Leader, ranked, shortlist
 
 
@@ -137,36 +137,43 @@ def _pick_a_block(phi: Array, standing: Standing, rival: Leader, level: Level, c
     return Level(block.variance, block.free, progress, block.going & (block.picks.wanted > 0))
 
 
+@pytree
+class Lowering:
+    """The state of a loop that applies picks to variances: those before `done` are applied."""
+
+    done: Array
+    variance: Array
+
+
 def _lowered(shared: tuple[Progress, Array], chunk: Chunk, variance: Array) -> Array:
     """Apply the picks since a count. Directions past the last pick are zero."""
     progress, since = shared
     widths = progress.plan.widths
 
-    def fits(width: int, state: tuple[Array, Array]) -> Array:
-        return progress.picks.count - state[0] > width - widths[-1]
+    def drops(width: int, done: Array) -> Array:
+        return squared_norms(dot(chunk.phi, lax.dynamic_slice_in_dim(progress.directions, done, width).T))
 
-    def apply(width: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        done, drop = state
-        directions = lax.dynamic_slice_in_dim(progress.directions, done, width)
-        return done + width, drop + squared_norms(dot(chunk.phi, directions.T))
+    def apply(state: Lowering) -> Lowering:
+        # The narrowest product that holds the picks still to apply, or else the widest.
+        choice = (progress.picks.count - state.done > jnp.array(widths[:-1], jnp.int32)).sum(dtype=jnp.int32)
+        drop = lax.switch(choice, [functools.partial(drops, width) for width in widths], state.done)
+        return Lowering(state.done + widths[-1], state.variance - drop)
 
-    state = since, jnp.zeros_like(variance)
     if progress.plan.counted:
-        return variance - apply(widths[0], state)[1]
-    for width in widths:  # wide products are more efficient, and narrow ones waste less on the remainder
-        state = lax.while_loop(functools.partial(fits, width), functools.partial(apply, width), state)
-    return variance - state[1]
+        return variance - drops(widths[-1], since)
+    return lax.while_loop(lambda state: state.done < progress.picks.count, apply, Lowering(since, variance)).variance
 
 
 def _brought_up_to_date(pool: Pool, variance: Array, progress: Progress, since: Array) -> Array:
+    widest = progress.plan.widths[-1]
     if not progress.plan.counted:
-        return pool.map(_lowered, (progress, since), variance, width=int(os.environ.get("WH",0)))
+        return pool.map(_lowered, (progress, since), variance, width=widest)
 
-    def one_pass(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        done, variance = state
-        return done + progress.plan.widths[0], pool.map(_lowered, (progress, done), variance)
+    def one_pass(state: Lowering) -> Lowering:
+        return Lowering(state.done + widest, pool.map(_lowered, (progress, state.done), state.variance))
 
-    return pool.loop(lambda state: state[0] < progress.picks.count, one_pass, (since, variance))[1]
+    # Here the loop whose count depends on the data must be outside the loop over chunks.
+    return pool.loop(lambda state: state.done < progress.picks.count, one_pass, Lowering(since, variance)).variance
 
 
 def _work_through(
@@ -310,4 +317,31 @@ def _final_status(progress: Progress, status: Status, *, axes: Axes) -> Status:
     return status.then(progress.root.status(progress.observed))
 
 
-BY_BOUNDS = Method(_scores, _select)
+@pytree
+class _AtPoints:
+    job: Job
+    start: Start
+    space: Space
+    count: Array
+
+    def _rows(self, x: Array) -> tuple[Candidates, Array]:
+        chunk, facts = Chunk(x, self.space.features(x)), Facts(jnp.zeros(len(x), jnp.int32), jnp.ones(len(x), bool), None, None)
+        z = self.start.root.whiten(chunk.phi)
+        return replace(described((self.job, self.start), chunk, facts), variance=squared_norms(z)), z
+
+    def ranks(self, x: Array) -> Array:
+        return rank_of(self.job.criterion, self._rows(x)[0])
+
+    def after(self, x: Array) -> tuple["_AtPoints", Array]:
+        (row, z), criterion = self._rows(x), self.job.criterion
+        start = replace(self.start, root=after_one(self.start.root, z, self.start.noise, self.count)[0])
+        job = replace(self.job, criterion=after_pick(criterion, row, jnp.bool(True)))
+        return _AtPoints(job, start, self.space, self.count + 1), score_of(criterion, row)[0]
+
+
+def _at_points(job: Job, start: Start, pool: HeldPool) -> tuple[_AtPoints, Status]:
+    job = replace(job, criterion=after_pending(job, start, pool.space, axes=()))
+    return _AtPoints(job, replace(start, root=start.root.with_room(job.k, 1)), pool.space, jnp.int32(0)), start.status
+
+
+BY_BOUNDS = Method(_scores, _select, _at_points)

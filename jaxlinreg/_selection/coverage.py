@@ -92,12 +92,13 @@ def _assigned(given: HeldPool | None, chunk: Chunk) -> Clusters:
 
 def _given_centres(job: Job, space: Space, status: Status, *, axes: Axes) -> tuple[HeldPool | None, Status]:
     pending = None if job.pending is None else job.pending.x  # its padding repeats a row, which changes nothing
-    parts = [x for x in (job.criterion.labelled, pending) if x is not None]
-    if not parts:
-        return None, status
-    x = jnp.concatenate([space.basis._as_seen(part, space.dtype) for part in parts])
-    sizes = map_rows(lambda chunk: squared_norms(space.features(chunk)), x, width=space.m)
-    return HeldPool(x, space), status.flag_row(first_flagged(~jnp.isfinite(sizes)), Fault.EXTRA_ROW)
+    parts = []
+    for x, fault in ((job.criterion.labelled, Fault.EXTRA_ROW), (pending, Fault.INPUT_ROW)):
+        if x is not None:
+            sizes = map_rows(lambda chunk: squared_norms(space.features(chunk)), x, width=space.m)
+            status = status.flag_row(first_flagged(~jnp.isfinite(sizes)), fault)
+            parts.append(space.basis._as_seen(x, space.dtype))
+    return HeldPool(jnp.concatenate(parts), space) if parts else None, status
 
 
 def _checked(status: Status, facts: Facts, clusters: Clusters, *, axes: Axes) -> Status:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,11 +12,11 @@ from .._base.devices import Axes
 from .._base.factor import factor_of
 from .._base.linalg import factor_status, squared_norms
 from .._base.pytree import pytree, static
-from .._base.root import DenseRoot, Root, ThinRoot, only_first, put
+from .._base.root import DenseRoot, Root, ThinRoot, Update, only_first, put
 from .._base.status import Fault, Status
 from .._regression.beliefs import Packed, Weights
 from .plan import SPARE, Plan
-from .pool import Facts, Pool, Space
+from .pool import Facts, HeldPool, Pool, Space
 
 
 @pytree
@@ -114,12 +114,28 @@ class Picks:
         return free.at[jnp.where(recent < 0, len(free), recent)].set(False, mode="drop")
 
 
+class AtPoints(Protocol):
+    """A criterion as a smooth function of the inputs, for picks with no pool."""
+
+    def ranks(self, x: Array) -> Array: ...
+
+    def after(self, x: Array) -> tuple[Self, Array]:
+        """Pick the one row of x. Also returns its score."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """A greedy method: how it scores every row once, and how it picks."""
+    """A greedy method: how it scores every row once, how it picks, and how it would pick among all points."""
 
     scores: Callable[[Job, Weights, Pool, Facts], tuple[Array, Status]]
     select: Callable[[Job, Weights, Pool, Facts, Plan], tuple[Picks, Status]]
+    at_points: Callable[[Job, Start, HeldPool], tuple[AtPoints, Status]] | None = None
+
+
+def after_one(root: Root, z: Array, noise: Array, count: Array) -> tuple[Root, Update]:
+    """Observe one whitened row, (1, m), after `count` others."""
+    update = Update.empty(1, z).observing(z[0], noise, jnp.int32(0), jnp.bool(True))[0]
+    return root.after(update, root.unwhiten(update.drops), count), update
 
 
 def allowed_fall(dtype: jnp.dtype) -> float:

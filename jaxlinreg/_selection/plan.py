@@ -23,18 +23,18 @@ class Plan:
     block: int
     innermost_entries: int
     held_entries: int
-    widths: tuple[int, ...]  # picks applied by one matrix product
+    widths: tuple[int, ...]  # picks applied by one matrix product, from the narrowest
 
     def innermost(self, m: int) -> int:
         """Rows that are rescored after every pick. Their features stay in the cache."""
         return min(max(self.innermost_entries // m, 256), self.innermost_entries // 256)
 
     def proposing(self, m: int) -> int:
-        return self.innermost(m) * (1 if self.counted else int(os.environ.get("PROP", 4)))
+        return self.innermost(m) * (1 if self.counted else 4)
 
     def shortlist_size(self, n: int, m: int) -> int:
         """Each shortlist is a share of the rows above it, until that is nearly the innermost's size."""
-        size = min(n // (OUTER if n > 2**18 else INNER), self.held_entries // m)
+        size = min(n // (8 if n > 2**18 else 12), self.held_entries // m)
         return size if size >= 3 * self.innermost(m) else min(n, self.innermost(m))
 
     def steps(self, step: Callable[[Array, T], T], state: T, going: Callable[[T], Array]) -> T:
@@ -49,11 +49,9 @@ class Plan:
         return lax.while_loop(unfinished, lambda carry: (carry[0] + 1, step(*carry)), (jnp.int32(0), state))[1]
 
 
-import os
 
-OUTER, INNER = int(os.environ.get("OUTER", 6)), int(os.environ.get("INNER", 12))
 PLANS = {
-    Target.CPU: Plan(counted=False, block=int(os.environ.get("BLOCK",32)), innermost_entries=int(os.environ.get("INN", 2**17)), held_entries=2**26, widths=(64, 32)),
+    Target.CPU: Plan(counted=False, block=32, innermost_entries=2**17, held_entries=2**26, widths=(24, 48, 64, 96, 128)),
     Target.ACCELERATOR: Plan(counted=True, block=16, innermost_entries=2**23, held_entries=0, widths=(128,)),
 }
 # Buffers that are written or read a block at a time have this many rows to spare.

@@ -16,7 +16,7 @@ from ..basis._core import Basis, Identity, features
 from .plan import Plan
 
 T = TypeVar("T")
-_UNCHUNKED_ENTRIES = 2**26
+_UNCHUNKED_ENTRIES = 2**27
 
 
 class Chunk(NamedTuple):
@@ -103,11 +103,15 @@ class Pool(Protocol):
 
 @pytree
 class HeldPool:
-    """One device's rows, inside a compiled program. Their features are computed a chunk at a time."""
+    """One device's rows, inside a compiled program. Their features are computed a chunk at a time.
+
+    Rows after the first `real` are padding, and stay out of sums.
+    """
 
     x: Array
     space: Space
     axes: Axes = static(default=())
+    real: Array | None = None
 
     def __len__(self) -> int:
         return len(self.x)
@@ -127,14 +131,15 @@ class HeldPool:
 
     def sum(self, fn: Callable[..., T], shared: object, *per_row: object) -> T:
         def terms(rows: tuple[Any, ...], fresh: Array | None) -> tuple[T, None]:
-            x, *rest = rows
-            return fn(shared, self._chunk(x), jnp.ones(len(x), bool) if fresh is None else fresh, *rest), None
+            x, real, *rest = rows
+            return fn(shared, self._chunk(x), real if fresh is None else real & fresh, *rest), None
 
-        return sum_rows(terms, (self.x, *per_row), self.space.m, self.axes)[0]
+        real = jnp.arange(len(self.x), dtype=jnp.int32) < (len(self.x) if self.real is None else self.real)
+        return sum_rows(terms, (self.x, real, *per_row), self.space.m, self.axes)[0]
 
     def take(self, positions: Array) -> "HeldPool":
         if self.space.basis._is_cheap:  # the inputs may be narrower than their features
-            return replace(self, x=self.x[positions])
+            return HeldPool(self.x[positions], self.space, self.axes)
         phi = map_rows(lambda chunk: self.space.features(self.x[chunk]), positions, width=self.space.m)
         return HeldPool(phi, replace(self.space, basis=Identity()), self.axes)
 

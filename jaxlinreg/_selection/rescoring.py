@@ -101,4 +101,23 @@ def _final_status(state: Round, *, axes: Axes) -> Status:
     return state.status.then(factor_status(state.posterior.factor))
 
 
-BY_RESCORING = Method(_scores, _select)
+@pytree
+class _AtPoints:
+    job: Job
+    posterior: Posterior
+    space: Space
+
+    def ranks(self, x: Array) -> Array:
+        return _called((self.job, self.posterior, self.space), Chunk(x, self.space.features(x)))[0]
+
+    def after(self, x: Array) -> tuple["_AtPoints", Array]:
+        factor = self.posterior.factor
+        factor = add_row(factor, whiten(factor, self.space.features(x)[0]), self.posterior.model.beta)
+        return replace(self, posterior=replace(self.posterior, factor=factor)), self.ranks(x)[0]
+
+
+def _at_points(job: Job, start: Start, pool: HeldPool) -> tuple[_AtPoints, Status]:
+    return _AtPoints(job, _posterior(job, start, axes=()), pool.space), start.status
+
+
+BY_RESCORING = Method(_scores, _select, _at_points)

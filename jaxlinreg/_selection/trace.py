@@ -15,9 +15,9 @@ from .._base.root import Root, Update, only_first, put
 from .._base.status import Status
 from .._regression.beliefs import Weights
 from .copies import earlier_copies
-from .job import Job, Method, Picks, Start, allowed_fall, start_from
+from .job import Job, Method, Picks, Start, after_one, allowed_fall, start_from
 from .plan import SPARE, Plan
-from .pool import Chunk, Facts, HeldPool, Pool, at
+from .pool import Chunk, Facts, HeldPool, Pool, Space, at
 from .ranking import Leader, ranked, shortlist
 from .weighting import Weighting
 
@@ -119,12 +119,13 @@ def _propose(pool: HeldPool, rows: Rows, free: Array, progress: Progress, peak: 
         leader = Leader.of(ranks, rows.ids)
         position = (rows.ids == leader.index).argmax()
         score = block.terms.scores(rows.noise)[position]
-        sharp = ~_blurred(first, block.terms, rows, ranks, leader.score).any() & (score * fall >= peak)
+        sharp = ~_blurred(first, block.terms, rows, ranks, leader.score).any()
+        sharp &= block.terms.gain[position] * fall >= peak * block.terms.variance[position]
         really = block.going & leader.exists & (slot < progress.picks.wanted) & (sharp | (slot == 0))
         update, drop, _ = so_far.update.observing(z[position], rows.noise[position], slot, really)
         weighted = weighting.times(root, drop)
         pull = 2 * (weighted - dot(dot(so_far.update.drops, weighted), so_far.update.drops)) - dot(drop, weighted) * drop
-        along, across = dot(z, drop), dot(z, pull)
+        along, across = (z * drop).sum(1), (z * pull).sum(1)
         proposals = Proposals(
             Leader(put(so_far.leaders.score, jnp.where(really, leader.score, -jnp.inf), slot), put(so_far.leaders.index, leader.index, slot)),
             put(so_far.scores, score, slot),
@@ -194,7 +195,8 @@ def _lowered(shared: tuple[Trial, Array], chunk: Chunk, terms: Terms) -> Terms:
 class Round:
     """The state of the loop over blocks. `first` are the terms when they were last computed from the factor.
 
-    `peak` was the best score then, and `fresh` says that nothing has been picked since. `stale` ends the loop.
+    `peak` was the largest g / v then, which sizes the weighting's rounding, and
+    `fresh` says that nothing has been picked since. `stale` ends the loop.
     """
 
     terms: Terms
@@ -246,7 +248,7 @@ def _begin(job: Job, start: Start, facts: Facts, weighting: Weighting, terms: Te
 
 
 def _anchored(state: Round, rows: Rows, terms: Terms, *, axes: Axes) -> Round:
-    peak = largest(jnp.where(state.progress.picks.open_to(rows.cost, state.free), terms.scores(rows.noise), 0).max(), axes)
+    peak = largest(jnp.where(state.free & (terms.variance > 0), terms.gain / terms.variance, 0).max(), axes)
     return replace(state, terms=terms, first=terms, peak=peak, fresh=jnp.bool(True), stale=jnp.bool(False))
 
 
@@ -295,7 +297,7 @@ def _select(job: Job, weights: Weights, pool: Pool, facts: Facts, plan: Plan) ->
             state = pool.call(_commit, state, rows, trial, jnp.full(1, 2 * plan.block + 1, jnp.int32))[0]
         else:
             old = state.terms
-            stop, final = pool.map(_tested, trial, old, state.first, rows, outside)
+            stop, final = pool.map(_tested, trial, old, state.first, rows, outside, width=2 * plan.block)
             state, accepted, partly = pool.call(_commit, state, rows, trial, stop)
             terms = pool.branch(partly, lambda: pool.map(_lowered, (trial, accepted), old), lambda: final)
             state = replace(state, terms=terms)
@@ -310,4 +312,26 @@ def _final_status(progress: Progress, status: Status, *, axes: Axes) -> Status:
     return status.then(progress.root.status(progress.observed))
 
 
-BY_TRACE = Method(_scores, _select)
+@pytree
+class _AtPoints:
+    root: Root
+    weighting: Weighting
+    noise: Array
+    space: Space
+    count: Array
+
+    def ranks(self, x: Array) -> Array:
+        return _terms_of(self.root.whiten(self.space.features(x)), self.root, self.weighting).scores(self.noise)
+
+    def after(self, x: Array) -> tuple["_AtPoints", Array]:
+        root, update = after_one(self.root, self.root.whiten(self.space.features(x)), self.noise, self.count)
+        return replace(self, root=root, weighting=self.weighting.after(update), count=self.count + 1), self.ranks(x)[0]
+
+
+def _at_points(job: Job, start: Start, pool: HeldPool) -> tuple[_AtPoints, Status]:
+    root = start.root.with_room(job.k, 1)
+    weighting, status = job.criterion._weighting(pool, root)
+    return _AtPoints(root, weighting, start.noise, pool.space, jnp.int32(0)), start.status.then(status)
+
+
+BY_TRACE = Method(_scores, _select, _at_points)

@@ -2,7 +2,8 @@
 
 from ._compose import Concat, Rescaled
 from ._core import Basis, Constant, Identity
-from ._function import Function
+from ._function import Function, Gradient
+from ._nystrom import Nystrom
 from ._polynomial import Legendre, Polynomial
 from ._radial import RBF, RandomFourier, place_centers
 from ._waves import Fourier, Wavelet
@@ -14,8 +15,10 @@ __all__ = [
     "Constant",
     "Fourier",
     "Function",
+    "Gradient",
     "Identity",
     "Legendre",
+    "Nystrom",
     "Polynomial",
     "RandomFourier",
     "Rescaled",

@@ -13,7 +13,7 @@ from ._function import BasisLike, as_basis
 
 @pytree
 class Concat(Basis):
-    """The features of several bases side by side.
+    """The features of several bases side by side. A Model may give each of them its own α.
 
     Args:
         bases: the parts. Each sees all the inputs.
@@ -40,6 +40,9 @@ class Concat(Basis):
 
     def _n_inputs(self) -> int | None:
         return next(filter(None, (basis._n_inputs() for basis in self.bases)), None)
+
+    def _groups(self) -> tuple[Basis, ...]:
+        return self.bases
 
     def _takes_any_shape(self) -> bool:
         return all(basis._takes_any_shape() for basis in self.bases)
@@ -76,3 +79,6 @@ class Rescaled(Basis):
 
     def _n_inputs(self) -> int | None:
         return next((len(vector) for vector in (self.shift, self.scale) if vector.ndim), self.basis._n_inputs())
+
+    def _groups(self) -> tuple[Basis, ...]:
+        return self.basis._groups()

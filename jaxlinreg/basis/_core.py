@@ -1,5 +1,6 @@
 """What every basis shares, and the two that need nothing more."""
 
+from collections.abc import Iterator
 from typing import ClassVar
 
 import jax
@@ -76,6 +77,19 @@ class Basis(Extensible):
     def _n_inputs(self) -> int | None:
         """The number of inputs, where the basis fixes it."""
         return None
+
+    def _parts(self) -> Iterator[tuple[str, "Basis"]]:
+        """The bases inside this one, with their paths."""
+        for path, node in jax.tree.leaves_with_path(self, lambda node: node is not self and isinstance(node, Basis)):
+            if isinstance(node, Basis):
+                yield jax.tree_util.keystr(path, simple=True, separator="."), node
+
+    def _groups(self) -> tuple["Basis", ...]:
+        """Bases whose features, side by side, are as many as this one's. Each may have its own α."""
+        return (self,)
+
+    def _has_categories(self) -> bool:
+        return False
 
     def _takes_any_shape(self) -> bool:
         return False

@@ -1,28 +1,91 @@
 """Bases made from a user's function, such as a network."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from .._base.inputs import as_count
 from .._base.pytree import assign, pytree, static
 from .._base.usercode import call, traceable
-from ._core import Basis, checked_features
+from ._core import Basis, check_feature_count, checked_features
 
 BasisLike: TypeAlias = Basis | Callable[[Array], Array]
+# Entries of the Jacobian that exist at a time.
+_JACOBIAN_ENTRIES = 2**22
+
+
+class _Form(NamedTuple):
+    """How a function is called: on integers or floats, and on a batch or on one row at a time."""
+
+    tokens: bool
+    row_by_row: bool
+
+
+class _UserFunction(Basis):
+    fn: Callable[..., Array]
+    params: Any
+    tokens: bool | None
+
+    def _hold(self, fn: Callable[..., Array], params: Any, tokens: bool | None) -> None:
+        if not callable(fn) or isinstance(fn, type):
+            raise TypeError(f"Expected a basis such as basis.Polynomial(2), or a function of x; got {fn!r}.")
+        if _is_from(fn, "flax.linen") and params is not None:
+            fn = fn.apply  # type: ignore[attr-defined]
+        # New containers, and copies of NumPy's arrays. JAX's cannot change.
+        params = jax.tree.map(lambda leaf: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf, params)
+        assign(self, fn=traceable(fn), params=traceable(params), tokens=tokens)
+
+    def _called(self, params: Any, x: Array, form: _Form) -> Array:
+        def on(rows: Array) -> Array:
+            return call(self.fn, rows) if params is None else call(self.fn, params, rows)
+
+        return jax.vmap(on)(x) if form.row_by_row else on(x)
+
+    def _form(self, x: Array, dtype: np.dtype) -> _Form:
+        """The first form that the function accepts."""
+        integers = jnp.issubdtype(x.dtype, jnp.integer)
+        kinds = [False] if not integers else [False, True] if self.tokens is None else [self.tokens]
+        forms = [_Form(kind, by_row) for by_row in [False, True][: 1 + _is_from(self.fn, "equinox")] for kind in kinds]
+
+        def works(form: _Form) -> bool:
+            # A number of rows that no other axis has, so that a function of one row cannot pass by luck.
+            rows = jax.ShapeDtypeStruct((max(x.shape[1:]) + 1, *x.shape[1:]), x.dtype if form.tokens else dtype)
+            try:
+                return jax.eval_shape(lambda rows: self._called(self.params, rows, form), rows).shape[0] == len(rows)
+            except Exception:  # if no form is the cure, the first one raises its error again
+                return False
+
+        return forms[0] if len(forms) == 1 else next(filter(works, forms), forms[0])
+
+    def features(self, x: Array) -> Array:
+        return self._apply(x, x.dtype)
+
+    def _as_seen(self, x: Array, dtype: np.dtype) -> Array:
+        return x if self._form(x, dtype).tokens else x.astype(dtype)
+
+    def _takes_any_shape(self) -> bool:
+        return True
+
+    def _parts(self) -> Iterator[tuple[str, Basis]]:
+        return iter(())
+
+
+def _is_from(fn: object, package: str) -> bool:
+    return any(cls.__module__.startswith(package) for cls in type(fn).__mro__)
 
 
 @pytree
-class Function(Basis):
+class Function(_UserFunction):
     """φ(x) = fn(x), or fn(params, x): a network's last layer, for example.
 
     Reuse one `fn`: a new function object, or a new value captured by it, means a new compilation.
 
     Args:
-        fn: a function or a Flax or Equinox module. JAX must be able to trace it, and it must treat each row alone,
+        fn: a function, or a Flax or Equinox module. JAX must be able to trace it, and it must treat each row alone,
             because it is called on chunks (n, ...) of the inputs. It returns (n, m).
         params: any pytree, or a module. It is copied, so later changes to it do not reach the basis.
         positive: paths in `params`, such as "width", that `tune` must keep positive.
@@ -38,36 +101,67 @@ class Function(Basis):
     def __init__(
         self, fn: Callable[..., Array], params: Any = None, *, positive: Sequence[str] = (), tokens: bool | None = None
     ) -> None:
-        if not callable(fn) or isinstance(fn, type):
-            raise TypeError(f"Expected a basis such as basis.Polynomial(2), or a function of x; got {fn!r}.")
-        names = tuple(f"params.{name}".rstrip(".") for name in ([positive] if isinstance(positive, str) else positive))
-        assign(self, fn=traceable(fn), params=traceable(_copied(params)), positive=names, tokens=tokens)
-
-    def features(self, x: Array) -> Array:
-        return call(self.fn, x) if self.params is None else call(self.fn, self.params, x)
+        self._hold(fn, params, tokens)
+        names = [positive] if isinstance(positive, str) else positive
+        assign(self, positive=tuple(f"params.{name}".rstrip(".") for name in names))
 
     def _apply(self, x: Array, dtype: np.dtype) -> Array:
-        return checked_features(self.features(self._as_seen(x, dtype)), x, dtype)
-
-    def _as_seen(self, x: Array, dtype: np.dtype) -> Array:
-        if not jnp.issubdtype(x.dtype, jnp.integer) or self.tokens is False:
-            return x.astype(dtype)
-        return x if self.tokens or self._refuses(jax.ShapeDtypeStruct((1, *x.shape[1:]), dtype)) else x.astype(dtype)
-
-    def _refuses(self, row: jax.ShapeDtypeStruct) -> bool:
-        try:
-            jax.eval_shape(lambda x: self.features(x), row)
-        except Exception:  # if integers are not the cure, the same error comes again with them
-            return True
-        return False
-
-    def _takes_any_shape(self) -> bool:
-        return True
+        form = self._form(x, dtype)
+        return checked_features(self._called(self.params, x if form.tokens else x.astype(dtype), form), x, dtype)
 
 
-def _copied(params: Any) -> Any:
-    """New containers, and copies of NumPy's arrays. JAX's cannot change."""
-    return jax.tree.map(lambda leaf: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf, params)
+@pytree
+class Gradient(_UserFunction):
+    """A sketch of ∂fn(params, x)/∂params, whose inner products approach the network's tangent kernel.
+
+    Each parameter's derivative is added, with a random sign, to one random feature. An inner product's error is
+    about ‖g‖‖g′‖/√n_features. Gradients are taken for a few rows at a time.
+
+    Args:
+        fn: fn(params, x) gives one number for each row, (n,) or (n, 1).
+        params: any pytree, or a module. The gradient is taken in its floating arrays.
+        key: a JAX random key, which fixes the sketch.
+        n_features: the sketch's length.
+        tokens: as for `Function`.
+    """
+
+    fn: Callable[..., Array]
+    params: Any
+    key: Array
+    n_features: int = static()
+    tokens: bool | None = static()
+
+    def __init__(
+        self, fn: Callable[..., Array], params: Any, key: Array, n_features: int = 512, *, tokens: bool | None = None
+    ) -> None:
+        check_feature_count(as_count(n_features, "n_features", 1), "This Gradient basis")
+        self._hold(fn, params, tokens)
+        if not any(map(_is_floating, jax.tree.leaves(self.params))):
+            raise ValueError("Expected params with at least one floating array to take the gradient in; got none.")
+        assign(self, key=jax.random.bits(key, dtype=jnp.uint32), n_features=n_features)
+
+    def _apply(self, x: Array, dtype: np.dtype) -> Array:
+        form, (leaves, layout) = self._form(x, dtype), jax.tree.flatten(self.params)
+        free = {i: jnp.asarray(leaf) for i, leaf in enumerate(leaves) if _is_floating(leaf)}
+
+        def output(free: dict[int, Array], row: Array) -> Array:
+            value = self._called(layout.unflatten([free.get(i, leaf) for i, leaf in enumerate(leaves)]), row[None], form)
+            if value.size != 1:
+                raise ValueError(f"Expected fn to give one number for each row; one row gave shape {value.shape}.")
+            return value.reshape(())
+
+        def sketch(row: Array) -> Array:
+            gradient = jnp.concatenate([part.astype(dtype).ravel() for part in jax.grad(output)(free, row).values()])
+            return jax.ops.segment_sum(jnp.where(slots < 0, -gradient, gradient), jnp.abs(slots) - 1, self.n_features)
+
+        size = sum(leaf.size for leaf in free.values())
+        slots = jax.random.randint(jax.random.key(self.key), (size,), -self.n_features, self.n_features, jnp.int32)
+        slots += slots >= 0
+        return lax.map(sketch, x if form.tokens else x.astype(dtype), batch_size=max(1, _JACOBIAN_ENTRIES // size))
+
+
+def _is_floating(leaf: Any) -> bool:
+    return isinstance(leaf, float) or jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
 def as_basis(basis: BasisLike) -> Basis:

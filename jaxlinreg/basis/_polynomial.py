@@ -41,7 +41,11 @@ def _check_degree(degree: int) -> None:
 
 @pytree
 class Polynomial(Basis):
-    """Every monomial up to the total degree, the constant first, in the order of scikit-learn's PolynomialFeatures."""
+    """Every monomial up to the total degree, the constant first, in the order of scikit-learn's PolynomialFeatures.
+
+    Args:
+        degree: the highest total degree.
+    """
 
     degree: int = static()
 
@@ -57,6 +61,9 @@ class Legendre(Basis):
     """Polynomial's terms with each power xʲ replaced by the Legendre polynomial Pⱼ(x).
 
     They span the same functions and are far better conditioned on [−1, 1]. Outside it they grow like any polynomial.
+
+    Args:
+        degree: the highest total degree.
     """
 
     degree: int = static()

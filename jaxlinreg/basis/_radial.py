@@ -1,7 +1,7 @@
 """Bases of the Gaussian kernel."""
 
 import functools
-from typing import Any
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from .._base.inputs import as_count, as_inputs, as_parameter, default_float, one
 from .._base.linalg import dot, epsilon, squared_norms
 from .._base.pytree import assign, pytree
 from .._base.status import Fault, Status
+from .._base.types import ArrayLike
 from ._core import Basis, check_feature_count
 
 # Up to this many inputs, float32 distances come from exact differences.
@@ -62,42 +63,62 @@ def _distances_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> t
     return _distances(*primals), jax.jvp(expanded, primals, tangents)[1]
 
 
+def scaled_distances(x: Array, centers: Array, width: Array, name: str) -> Array:
+    """‖(x − c) / width‖² for each row and centre."""
+    return _distances(x, centers.astype(x.dtype), jnp.square(_scaled_by_width(x, width, centers.shape[1], name)))
+
+
+class HasWidth(Basis):
+    positive: ClassVar[tuple[str, ...]] = ("width",)
+    tuned: ClassVar[tuple[str, ...]] = ("width",)
+    widths: ClassVar[tuple[str, ...]] = ("width",)
+
+
 @pytree
-class RBF(Basis):
+class RBF(HasWidth):
     """φⱼ(x) = exp(−½ ‖(x − cⱼ) / width‖²).
 
-    `centers` is (m, d), or (m,) for scalar inputs. `width` is a scalar or one per input. Far from every centre the
-    features vanish, and so do the prediction and its latent variance: add a Polynomial there with Concat.
+    Far from every centre the features vanish, and so do the prediction and its latent variance: add a Polynomial
+    there with Concat.
+
+    Args:
+        centers: (m, d), or (m,) for scalar inputs.
+        width: a scalar or one per input, (d,).
     """
 
     centers: Array
     width: Array
 
-    def __init__(self, centers: Any, width: Any) -> None:
+    def __init__(self, centers: ArrayLike, width: ArrayLike) -> None:
         centers = as_inputs(as_parameter(centers, "centers", ndim=(1, 2)), "centers")
         check_feature_count(as_count(len(centers), "the number of centers", 1), "This RBF basis")
         assign(self, centers=centers, width=as_parameter(width, "width", ndim=(0, 1), must_be="positive"))
 
     def features(self, x: Array) -> Array:
-        inverse = _scaled_by_width(x, self.width, self.centers.shape[1], "RBF")
-        return jnp.exp(-0.5 * _distances(x, self.centers.astype(x.dtype), jnp.square(inverse)))
+        return jnp.exp(-0.5 * scaled_distances(x, self.centers, self.width, "RBF"))
 
     def _n_inputs(self) -> int:
         return self.centers.shape[1]
 
 
 @pytree
-class RandomFourier(Basis):
+class RandomFourier(HasWidth):
     """φⱼ(x) = √(2/m) cos(ωⱼ·x / width + bⱼ), with random ω and b.
 
-    φ(x)·φ(x′) approaches exp(−½ ‖(x − x′) / width‖²) as m grows, for all x. `width` is a scalar or one per input.
+    φ(x)·φ(x′) approaches exp(−½ ‖(x − x′) / width‖²) as m grows, for all x.
+
+    Args:
+        key: a JAX random key, for ω and b.
+        n_inputs: d, the number of inputs.
+        n_features: m, the number of features.
+        width: a scalar or one per input, (d,).
     """
 
     frequencies: Array
     phases: Array
     width: Array
 
-    def __init__(self, key: Array, n_inputs: int, n_features: int, width: Any) -> None:
+    def __init__(self, key: Array, n_inputs: int, n_features: int, width: ArrayLike) -> None:
         check_feature_count(as_count(n_features, "n_features", 1), "This RandomFourier basis")
         first, second = jax.random.split(key)
         # Drawn in float32 so that a key gives the same basis in either precision.
@@ -119,12 +140,17 @@ class RandomFourier(Basis):
         return len(self.frequencies)
 
 
-def place_centers(key: Array, x: Any, n: int) -> Array:
+def place_centers(key: Array, x: ArrayLike, n: int) -> Array:
     """Choose n rows of x as RBF centres, (n, d), by k-means++ seeding.
 
     Each is drawn with probability proportional to its squared distance from those before it, so the centres follow
     the data and still reach its edges. Distances are Euclidean: standardise x first. A row repeats only when x has
     fewer than n distinct rows.
+
+    Args:
+        key: a JAX random key.
+        x: inputs, (rows, d) or (rows,).
+        n: the number of centres.
     """
     x = as_inputs(x)
     check_feature_count(as_count(n, "n", 1), "An RBF basis with these centres")

@@ -1,6 +1,6 @@
 """Fourier and wavelet bases. With several inputs both are additive: one constant, then each input's features."""
 
-from typing import Any
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +8,7 @@ from jax import Array
 
 from .._base.inputs import as_count, as_parameter, one_or_each
 from .._base.pytree import assign, pytree, static
+from .._base.types import ArrayLike
 from ._core import Basis, check_feature_count
 
 
@@ -20,14 +21,18 @@ def _additive(per_input: Array) -> Array:
 class Fourier(Basis):
     """1, then cos(2πjx / period) and sin(2πjx / period) for j = 1 … order, for each input in turn.
 
-    There are 1 + 2·order·d features and no interactions. `period` is a scalar or one per input; the features repeat
-    with it for all x.
+    There are 1 + 2·order·d features and no interactions. They repeat with the period for all x.
+
+    Args:
+        order: the highest harmonic.
+        period: a scalar or one per input, (d,).
     """
 
     order: int = static()
     period: Array
+    positive: ClassVar[tuple[str, ...]] = ("period",)
 
-    def __init__(self, order: int, period: Any) -> None:
+    def __init__(self, order: int, period: ArrayLike) -> None:
         check_feature_count(1 + 2 * as_count(order, "order"), f"A Fourier basis of order {order}")
         assign(self, order=order, period=as_parameter(period, "period", ndim=(0, 1), must_be="positive"))
 
@@ -48,8 +53,11 @@ class Wavelet(Basis):
     """1, then 2^(j/2) ψ(2ʲx − k) for levels j < `levels` and shifts k < 2ʲ, for each input in turn.
 
     There are 1 + (2^levels − 1)·d features and no interactions. The domain is [0, 1]: use Rescaled for another.
-    family="haar" is orthonormal there, and its wavelets are zero outside. family="ricker" (the Mexican hat) is
-    smooth and not orthogonal, and decays to zero outside.
+
+    Args:
+        levels: the number of scales.
+        family: "haar" is orthonormal on the domain, and its wavelets are zero outside. "ricker" (the Mexican hat) is
+            smooth and not orthogonal, and decays to zero outside.
     """
 
     levels: int = static()

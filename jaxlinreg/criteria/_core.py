@@ -5,10 +5,12 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 from jax import Array
 
-from .._base.pytree import Extensible, pytree, replace
+from .._base.inputs import as_inputs
+from .._base.pytree import Extensible, Fixed, assign, pytree, replace
 from .._base.root import DenseRoot
 from .._base.status import Status
-from .._base.usercode import traceable
+from .._base.types import ArrayLike
+from .._base.usercode import restored, traceable
 from .._regression.beliefs import Belief, Packed, Posterior
 from .._selection.bounds import BY_BOUNDS
 from .._selection.candidates import Candidates, score_of
@@ -22,6 +24,7 @@ class Criterion(Extensible):
 
     Set `scores_can_rise = False` if a score never rises as the variance falls or as `after_pick` is applied. Selection
     then uses shortlists, in memory and from disk; otherwise it reads the pool once for each pick.
+    With several outputs, `output` says which one the criterion sees.
 
     Every subclass is a pytree. Attributes that are floats or arrays are traced, so new values do not compile again.
 
@@ -34,9 +37,12 @@ class Criterion(Extensible):
     """
 
     scores_can_rise: ClassVar[bool] = True
+    output: int | str | None = None
+    _needs_one_output: ClassVar[bool] = False
     _method: ClassVar[Method] = BY_BOUNDS
     _refuses_costs: ClassVar[str] = ""
     _plans_designs: ClassVar[bool] = False
+    _pool_may_be_padded: ClassVar[bool] = True
 
     def score(self, rows: Candidates) -> Array:
         """Each row's score, (n,), from that row alone."""
@@ -66,9 +72,27 @@ class Criterion(Extensible):
         """For a design: the whitened B of the mean variance trace(BS), or None for the determinant."""
         return None, Status.clean(pool.space.dtype)
 
-    def _with_labelled(self, x: Array) -> Self:
-        """For a replay, in which the labelled inputs change every round."""
+    def _review(self, scores: Array, cost: bool) -> None:
+        """Warn of anything doubtful in a finished selection."""
+
+    def _in_replay(self, number: int, x: ArrayLike, best: Callable[[int], float]) -> Self:
+        """For a replay's round of this number, given the labelled inputs and best(sign), their best predicted label."""
         return self
+
+    def _hold_inputs(self, name: str, value: ArrayLike | None) -> None:
+        """A data frame is kept as well, for a belief that matches columns by name or reads text."""
+        held: object = None
+        try:
+            held = None if value is None else as_inputs(value, name, any_shape=True)
+        except TypeError:
+            if not hasattr(value, "columns"):
+                raise
+            held = Fixed(value)
+        assign(self, **{name: held}, _frame=value if hasattr(value, "columns") else None)
+
+    def _read_inputs(self, name: str, belief: Packed, shape: tuple[int, ...]) -> Self:
+        frame, held = vars(self).get("_frame"), restored(getattr(self, name))
+        return self.replace(**{name: belief.basis._read_like(held if frame is None else frame, name, shape)})
 
 
 CriterionLike: TypeAlias = Criterion | Callable[[Posterior, Array], Array]
@@ -78,6 +102,7 @@ CriterionLike: TypeAlias = Criterion | Callable[[Posterior, Array], Array]
 class _Function(Criterion):
     fn: Any
     _method: ClassVar[Method] = BY_RESCORING
+    _pool_may_be_padded: ClassVar[bool] = False  # it may have captured an array with one entry per row
 
 
 def as_criterion(criterion: CriterionLike) -> Criterion:

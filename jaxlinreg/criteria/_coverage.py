@@ -1,11 +1,12 @@
 """A criterion that spreads the picks, with no trust in the model."""
 
+from collections.abc import Callable
 from typing import ClassVar, Self
 
 from jax import Array
 
-from .._base.inputs import as_inputs
-from .._base.pytree import assign, pytree
+from .._base.padding import padded, worth_padding
+from .._base.pytree import pytree
 from .._base.types import ArrayLike
 from .._regression.beliefs import Packed
 from .._selection.coverage import BY_CLUSTERS
@@ -30,10 +31,13 @@ class Coverage(Criterion):
     _refuses_costs: ClassVar[str] = "it chooses a cluster first, so a row's distance is not its worth"
 
     def __init__(self, labelled: ArrayLike | None = None) -> None:
-        assign(self, labelled=None if labelled is None else as_inputs(labelled, "labelled", any_shape=True))
+        self._hold_inputs("labelled", labelled)
 
     def _checked(self, belief: Packed, shape: tuple[int, ...]) -> Self:
-        return self.replace(labelled=belief.basis._read_like(self.labelled, "labelled", shape))
+        checked = self._read_inputs("labelled", belief, shape)
+        if checked.labelled is None or not worth_padding(checked.labelled, belief):
+            return checked
+        return checked.replace(labelled=padded(checked.labelled))  # copies of a centre get no rows
 
-    def _with_labelled(self, x: Array) -> Self:
-        return self.replace(labelled=x)
+    def _in_replay(self, number: int, x: ArrayLike, best: Callable[[int], float]) -> Self:
+        return type(self)(x)

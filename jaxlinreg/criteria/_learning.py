@@ -5,11 +5,11 @@ from typing import ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from .._base.inputs import as_inputs
-from .._base.pytree import assign, pytree
+from .._base.pytree import pytree
 from .._base.root import DenseRoot, Root
 from .._base.status import Status
 from .._base.types import ArrayLike
+from .._base.usercode import restored
 from .._regression.beliefs import Packed
 from .._selection.candidates import Candidates
 from .._selection.job import Method
@@ -80,12 +80,12 @@ class IOptimal(_Trace):
     targets: Array | None
 
     def __init__(self, targets: ArrayLike | None = None) -> None:
-        assign(self, targets=None if targets is None else as_inputs(targets, "targets", any_shape=True))
-        if self.targets is not None and len(self.targets) == 0:
+        self._hold_inputs("targets", targets)
+        if targets is not None and len(restored(self.targets)) == 0:  # type: ignore[arg-type]
             raise ValueError("Expected at least one row of targets; got none.")
 
     def _checked(self, belief: Packed, shape: tuple[int, ...]) -> Self:
-        return self.replace(targets=belief.basis._read_like(self.targets, "targets", shape))
+        return self._read_inputs("targets", belief, shape)
 
     def _weighting(self, pool: Pool, root: Root) -> tuple[Weighting, Status]:
         if self.targets is None:

@@ -8,5 +8,6 @@ belief in place of a basis, its precision divided by β is added to XᵀX.
 from ._approximate import ApproximateDesign, approximate
 from ._continuous import ContinuousDesign, continuous
 from ._exact import ExactDesign, exact
+from ._region import Region
 
-__all__ = ["ApproximateDesign", "ContinuousDesign", "ExactDesign", "approximate", "continuous", "exact"]
+__all__ = ["ApproximateDesign", "ContinuousDesign", "ExactDesign", "Region", "approximate", "continuous", "exact"]

@@ -1,128 +1,187 @@
-"""Replay active learning on labelled data, against random sampling."""
+"""Replay active learning or a search on labelled data, against random sampling."""
 
+import dataclasses
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from .._base.errors import ConvergenceWarning, warn
-from .._base.inputs import as_count, as_data
+from .._base.errors import AssumptionWarning, ConvergenceWarning, warn
+from .._base.inputs import as_count, as_data, host_array
+from .._base.progress import stage, tick
 from .._base.pytree import pytree
-from .._regression.beliefs import Model
+from .._base.types import ArrayLike
+from .._regression.beliefs import Belief, Model, one_output
 from .._regression.conditioning import condition
 from .._regression.prediction import predict
 from .._regression.tuning import tune
 from .._selection.api import select
-from ..criteria import Coverage, IOptimal, Variance
-from ..criteria._core import as_criterion
+from ..criteria import Coverage, Criterion, IOptimal, Variance
+from ..criteria._core import CriterionLike, as_criterion
 
 RANDOM = "random"
 
 
 @pytree
 class Backtest:
-    """Learning curves by criterion name, and under "random". `n_labels` is (rounds + 1,).
+    """Curves by criterion name, and under "random".
 
-    `errors[name]` is the root-mean-square test error, (repeats, rounds + 1). `relative[name]` is the geometric mean
-    over repeats of its ratio to random's, and `interval[name]`, (rounds + 1, 2), a 95% interval for that.
+    Attributes:
+        n_labels: the labels after each round, (rounds + 1,).
+        errors: the root-mean-square test error, (repeats, rounds + 1).
+        relative: the geometric mean over repeats of its ratio to random's, (rounds + 1,).
+        interval: a 95% interval for that, (rounds + 1, 2).
+        best: the best label found, (repeats, rounds + 1). It is the lowest if the criteria minimise.
+        hits: how many of the pool's top rows are found, (repeats, rounds + 1).
     """
 
     n_labels: np.ndarray
     errors: dict[str, np.ndarray]
     relative: dict[str, np.ndarray]
     interval: dict[str, np.ndarray]
+    best: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    hits: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tuner:
+    """Tunes and conditions a Model, and is called as `fit` is."""
+
+    model: Model
+    center: bool
+    trainable: Iterable[str] | None
+    width_spread: ArrayLike | None
+    converged: list[bool] = dataclasses.field(default_factory=list)
+
+    def __call__(self, x: np.ndarray, y: np.ndarray, *, pool: np.ndarray) -> tuple[Belief, np.ndarray]:
+        level = y.mean(0) if self.center else np.zeros(y.shape[1:], y.dtype)
+        firsts = np.unique(np.column_stack([x.reshape(len(x), -1), y]), return_index=True, axis=0)[1]
+        options: dict[str, Any] = {"trainable": self.trainable, "width_spread": self.width_spread}
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            tuned = tune(self.model, x, y - level, sample_weight=np.isin(np.arange(len(x)), firsts), **options)
+        self.converged.append(bool(tuned.converged))
+        return condition(tuned.model, x, y - level), level
 
 
 def backtest(
     key: Array,
-    model: Model,
-    x: Any,
-    y: Any,
+    model: Model | Callable[..., Belief],
+    x: ArrayLike,
+    y: ArrayLike,
     *,
     initial: int = 30,
     batch_size: int = 25,
     rounds: int = 4,
-    criteria: Mapping[str, Any] | Iterable[Any] = (Variance(), IOptimal(), Coverage()),
+    criteria: Mapping[str, CriterionLike] | Iterable[CriterionLike] = (Variance(), IOptimal(), Coverage()),
     repeats: int = 10,
     test_fraction: float = 0.25,
     center: bool = False,
     trainable: Iterable[str] | None = None,
-    width_spread: Any = None,
+    width_spread: ArrayLike | None = None,
+    top: float = 0.01,
 ) -> Backtest:
-    """Find out whether selection would have beaten random sampling on these rows.
+    """Find out whether selection would have beaten random sampling on these rows, to learn or to find the best.
 
-    Each repeat holds out `test_fraction` of the rows and labels `initial` others at random, the same for every
-    criterion. Each round then tunes `model`, with `trainable` and `width_spread` as in `tune`, and labels
-    `batch_size` more. `criteria` is a list, or a dict that names them. With `center` each fit subtracts the mean of
-    the labels that it has. Exact copies of a row count once in tuning, where they would suggest that there is no
-    noise. The interval covers the luck of the splits, not that of the data.
+    Each repeat gives every criterion the same test rows and the same first labels. Each round fits again, and gives
+    Coverage the labelled rows, ExpectedImprovement their best predicted label, and Thompson a new key. The interval
+    covers the luck of the splits, not that of the data.
+
+    Args:
+        key: a JAX random key, for the splits.
+        model: `jaxlinreg.fit`, or a function called like it as model(x, y, pool=...). Or a Model, which is tuned in
+            each round with exact copies of a row counted once.
+        x: inputs, (n, d) or (n,), or a data frame.
+        y: labels, (n,) or (n, t).
+        initial: the random labels at the start.
+        batch_size: the labels in each round.
+        rounds: the number of rounds.
+        criteria: a list, or a dict that names them.
+        repeats: the number of paired repeats.
+        test_fraction: the share of rows held out. With 0, which suits a search, the error is taken over all rows.
+        center: for a Model, whether each fit subtracts the mean of its labels.
+        trainable: for a Model, as in `tune`.
+        width_spread: for a Model, as in `tune`.
+        top: the share of the pool that counts as its top rows.
     """
-    data, named = as_data(model.basis._read, x, y, None), _by_name(criteria)
-    x, y = np.asarray(data.x), np.asarray(data.y)
-    if (bad := ~np.isfinite(np.column_stack([x, y])).all(1)).any():
-        raise ValueError(f"Row {bad.argmax()} of x or y has a NaN or an infinity. Correct it or remove it.")
-    if not 0 < test_fraction < 1:
-        raise ValueError(f"Expected test_fraction between 0 and 1; got {test_fraction}.")
-    steps = np.arange(as_count(rounds, "rounds", 1) + 1)
+    named, labels = _by_name(criteria), host_array(y, "y")
+    trainable = trainable if trainable is None or isinstance(trainable, str) else tuple(trainable)
+    tuner = _Tuner(model, center, trainable, width_spread) if isinstance(model, Model) else None
+    if tuner is not None:
+        data = as_data(tuner.model.basis._read, x, y, None)
+        x, labels = np.asarray(data.x), np.asarray(data.y)
+    elif not callable(model):
+        raise TypeError(f"Expected a Model, or a function such as jaxlinreg.fit; got {type(model).__name__}.")
+    inputs: Any = getattr(x, "iloc", None) or host_array(x, "x")
+    _check_rows(x, labels)
+    if not (0 <= test_fraction < 1 and 0 < top <= 1):
+        raise ValueError(f"Expected test_fraction and top between 0 and 1; got {test_fraction} and {top}.")
+    n, steps = len(labels), np.arange(as_count(rounds, "rounds", 1) + 1)
     n_labels = as_count(initial, "initial", 2) + as_count(batch_size, "batch_size", 1) * steps
-    n_test = max(1, round(test_fraction * len(x)))
-    if n_labels[-1] > len(x) - n_test:
+    n_test = max(test_fraction > 0, round(test_fraction * n))
+    if n_labels[-1] > n - n_test:
         raise ValueError(
-            f"The backtest needs {n_labels[-1]} rows to label and {n_test} to test on; got {len(x)} in all. "
+            f"The backtest needs {n_labels[-1]} rows to label and {n_test} to test on; got {n} in all. "
             "Lower the initial labels, the batch size or the rounds."
         )
-    trainable = trainable if trainable is None or isinstance(trainable, str) else tuple(trainable)
-    converged = []
+    sign, column = _aim(named, labels)
 
-    def fit(rows: np.ndarray, test: np.ndarray) -> tuple[Any, float]:
-        # Padding with rows of weight zero keeps every round's shapes the same, so nothing compiles twice.
-        padded, weight = np.resize(rows, n_labels[-1]), np.arange(n_labels[-1]) < len(rows)
-        level = y[rows].mean(0) if center else 0
-        labelled = x[padded], y[padded] - level
-        distinct = np.isin(np.arange(len(padded)), np.unique(np.column_stack(labelled), return_index=True, axis=0)[1])
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            tuned = tune(model, *labelled, sample_weight=distinct, trainable=trainable, width_spread=width_spread)
-        converged.append(bool(tuned.converged))
-        posterior = condition(tuned.model, *labelled, sample_weight=weight)
-        return posterior, np.sqrt(np.mean(np.square(np.asarray(predict(posterior, x[test]).mean) + level - y[test])))
+    def fitted(rows: np.ndarray, pool: np.ndarray, test: np.ndarray) -> tuple[Belief, float]:
+        with warnings.catch_warnings(action="ignore", category=AssumptionWarning):
+            found: Any = (tuner or model)(inputs[rows], labels[rows], pool=inputs[pool])  # type: ignore[operator]
+            belief, level = found if tuner else (found, 0)
+            errors = np.asarray(predict(belief, inputs[test]).mean) + level - labels[test]
+        tick()
+        return belief, float(np.sqrt(np.mean(np.square(errors))))
 
-    def curve(criterion: Any, pool: np.ndarray, test: np.ndarray, first: tuple[Any, float]) -> list[float]:
-        chosen, (posterior, error) = np.arange(initial), first
-        errors = [error]
-        for count in n_labels[1:]:
-            if criterion is None:
-                chosen = np.arange(count)
-            else:
-                criterion = as_criterion(criterion)._with_labelled(x[pool[np.resize(chosen, n_labels[-1])]])
-                mask = ~np.isin(np.arange(len(pool)), chosen)
-                chosen = np.append(
-                    chosen, select(posterior, x[pool], batch_size, criterion=criterion, mask=mask).indices
-                )
-            posterior, error = fit(pool[chosen], test)
-            errors.append(error)
-        return errors
+    def next_batch(criterion: Criterion, belief: Belief, pool: np.ndarray, chosen: np.ndarray, number: int) -> Array:
+        def best(sign: int) -> float:
+            own = one_output(belief, criterion.output, type(criterion).__name__)
+            return sign * float((sign * np.asarray(predict(own, inputs[pool[chosen]]).mean)).max())
 
-    curves: dict[str, list[list[float]]] = {name: [] for name in named}
-    for repeat in range(as_count(repeats, "repeats", 2)):
-        test, pool = np.split(np.asarray(jax.random.permutation(jax.random.fold_in(key, repeat), len(x))), [n_test])
-        first = fit(pool[:initial], test)
-        for name, criterion in named.items():
-            curves[name].append(curve(criterion, pool, test, first))
-    if missed := converged.count(False):
-        warn(f"{missed} of {len(converged)} tunings did not converge; each used its best model.", ConvergenceWarning)
-    return _compared(n_labels, {name: np.array(errors, float) for name, errors in curves.items()})
+        criterion, mask = criterion._in_replay(number, inputs[pool[chosen]], best), ~np.isin(np.arange(len(pool)), chosen)
+        return select(belief, inputs[pool], batch_size, criterion=criterion, mask=mask).indices
+
+    curves: dict[str, list[list[tuple[float, float, int]]]] = {name: [] for name in named}
+    with stage("Replaying", as_count(repeats, "repeats", 2) * (1 + rounds * len(named))):
+        for repeat in range(repeats):
+            test, pool = np.split(np.asarray(jax.random.permutation(jax.random.fold_in(key, repeat), n)), [n_test])
+            test, worth = test if n_test else pool, sign * column[pool]
+            first, is_top = fitted(pool[:initial], pool, test), worth >= np.quantile(worth, 1 - top)
+            for name, criterion in named.items():
+                chosen, (belief, error) = np.arange(initial), first
+                curve = [(error, sign * worth[chosen].max(), is_top[chosen].sum())]
+                for step, count in enumerate(n_labels[1:]):
+                    if criterion is None:
+                        chosen = np.arange(count)
+                    else:
+                        chosen = np.append(chosen, next_batch(criterion, belief, pool, chosen, repeat * rounds + step))
+                    belief, error = fitted(pool[chosen], pool, test)
+                    curve.append((error, sign * worth[chosen].max(), is_top[chosen].sum()))
+                curves[name].append(curve)
+    if tuner is not None and (missed := tuner.converged.count(False)):
+        warn(f"{missed} of {len(tuner.converged)} tunings did not converge; each used its best model.", ConvergenceWarning)
+    errors, best, hits = ({name: np.array(curve, float)[..., part] for name, curve in curves.items()} for part in range(3))
+    return Backtest(n_labels, errors, *_compared(errors), best, {name: found.astype(int) for name, found in hits.items()})
 
 
-def _by_name(criteria: Mapping[str, Any] | Iterable[Any]) -> dict[str, Any]:
+def _check_rows(x: Any, labels: np.ndarray) -> None:
+    if len(x) != len(labels):
+        raise ValueError(f"Expected y with one row per row of x ({len(x)}); got shape {labels.shape}.")
+    missing = np.asarray(x.isna()) if hasattr(x, "isna") else ~np.isfinite(host_array(x, "x"))
+    if (bad := np.column_stack([missing.reshape(len(x), -1), ~np.isfinite(labels)]).any(1)).any():
+        raise ValueError(f"Row {bad.argmax()} of x or y has a NaN or an infinity. Correct it or remove it.")
+
+
+def _by_name(criteria: Mapping[str, CriterionLike] | Iterable[CriterionLike]) -> dict[str, Criterion | None]:
     if isinstance(criteria, Mapping):
         pairs = list(criteria.items())
     else:
         listed = criteria if isinstance(criteria, Iterable) else [criteria]
         pairs = [(getattr(criterion, "__name__", type(criterion).__name__), criterion) for criterion in listed]
-    named = dict([(RANDOM, None), *pairs])
+    named = {RANDOM: None} | {name: as_criterion(criterion) for name, criterion in pairs}
     if len(named) != len(pairs) + 1:
         raise ValueError(
             f"Expected criteria with different names, other than {RANDOM!r}; got {[name for name, _ in pairs]}. "
@@ -131,18 +190,22 @@ def _by_name(criteria: Mapping[str, Any] | Iterable[Any]) -> dict[str, Any]:
     return named
 
 
-def _t_quantile(freedom: int) -> float:
-    """The 97.5% point of Student's t. For t = √ν tan θ, the density of θ is proportional to cos^(ν−1) θ."""
-    edges = np.linspace(0, np.pi / 2, 20_001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return freedom**0.5 * np.tan(np.interp(0.95, mass / mass[-1], edges[1:]))
+def _aim(named: dict[str, Criterion | None], labels: np.ndarray) -> tuple[int, np.ndarray]:
+    """1 to maximise or −1 to minimise, and the labels that this is about."""
+    aims = {(rule.minimize, rule.output or 0) for rule in named.values() if rule is not None and hasattr(rule, "minimize")}
+    minimize, output = next(iter(aims), (False, 0))
+    if len(aims) > 1 or isinstance(output, str):
+        raise ValueError("Expected criteria that all maximise, or all minimise, one output given by its position.")
+    return -1 if minimize else 1, labels.reshape(len(labels), -1)[:, output]
 
 
-def _compared(n_labels: np.ndarray, errors: dict[str, np.ndarray]) -> Backtest:
+def _compared(errors: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    from scipy.special import stdtrit  # slow to import, and the command imports this package for its outliers
+
     relative, interval = {}, {}
     for name, error in errors.items():
         tiny = np.finfo(float).tiny  # so that two exact fits tie
         logs = np.log(error + tiny) - np.log(errors[RANDOM] + tiny)
-        margin = _t_quantile(len(logs) - 1) * logs.std(0, ddof=1) / len(logs) ** 0.5
+        margin = stdtrit(len(logs) - 1, 0.975) * logs.std(0, ddof=1) / len(logs) ** 0.5
         relative[name], interval[name] = np.exp(logs.mean(0)), np.exp(logs.mean(0)[:, None] + margin[:, None] * [-1, 1])
-    return Backtest(n_labels, errors, relative, interval)
+    return relative, interval

@@ -13,37 +13,52 @@ from .._base.inputs import Data, as_data, host_array
 from .._base.pytree import replace
 from .._base.sources import Source
 from .._base.status import Fault
+from .._base.types import ArrayLike, Sliceable
 from .._regression import conditioning
-from .._regression.beliefs import Belief, Packed, Posterior, featurizer, packed, prior_for
-from ..basis import Identity
+from .._regression.beliefs import Belief, Packed, Posterior, Separate, featurizer, packed, per_feature, prior_for
+from ..basis import Basis, Identity
 from ._passes import one_ahead, rows_per_chunk
-from ._progress import counting
+from ._progress import Listener, counting
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 def condition(
     belief: Belief,
-    x: Any,
-    y: Any = None,
+    x: Sliceable | ArrayLike | Iterable[tuple[ArrayLike, ...]],
+    y: Sliceable | ArrayLike | None = None,
     *,
-    sample_weight: Any = None,
+    sample_weight: Sliceable | ArrayLike | None = None,
     chunk_size: int | None = None,
-    progress: Any = False,
-) -> Posterior:
+    progress: Listener = False,
+) -> Posterior | Separate:
     """`jaxlinreg.condition` in one pass over the sources x and y.
 
-    With y left out, x is an iterable of (x, y) or (x, y, sample_weight) batches of any sizes.
+    Args:
+        belief: a Model or a Posterior.
+        x: a source of inputs, (n, d) or (n,). With y left out, an iterable of (x, y) or (x, y, sample_weight)
+            batches of any sizes.
+        y: a source of labels, (n,) or (n, t).
+        sample_weight: how many times each row counts, (n,).
+        chunk_size: the rows read at a time.
+        progress: True for a bar on a terminal, or a callable that receives a Progress.
     """
     state = packed(belief)
     if y is not None:
-        total, batches = _slices(x, y, sample_weight, chunk_size)
+        total, batches = _slices(state.basis._source(x, "x"), y, sample_weight, chunk_size)  # type: ignore[arg-type]
     elif hasattr(x, "shape") or not isinstance(x, Iterable):
         raise TypeError("Expected y beside x, or an iterable of (x, y) batches in place of both.")
     elif sample_weight is not None:
         raise ValueError("With an iterable, give the weights in its batches, as (x, y, sample_weight).")
     else:
-        total, batches = None, _checked(x)
+        total, batches = None, _checked(x, state.basis)
+    if isinstance(belief, Separate):  # its outputs have different features, so no one summary serves them all
+        with counting(progress, total) as counter:
+            counter.start_pass()
+            for count, (inputs, labels, weight) in _equal_chunks(batches, chunk_size):
+                belief = conditioning.condition(belief, inputs, labels, sample_weight=weight)
+                counter.update(rows=counter.progress.rows + count)
+        return belief
 
     def launch(chunk: tuple[int, Batch]) -> Compressed:
         return run(_compress, (state,), (as_data(state.basis._read, *chunk[1]),))
@@ -62,7 +77,7 @@ def condition(
     if not merged:
         raise ValueError("Expected at least one labelled row; the stream has none.")
     rows, targets = np.split(merged[0].astype(small.rows.dtype), [small.rows.shape[1]], axis=1)
-    bare = replace(state.model, basis=Identity())
+    bare = replace(per_feature(state.model, batch[0], small.rows.dtype), basis=Identity())
     bare_belief = replace(belief, model=bare) if isinstance(belief, Posterior) else bare
     posterior = conditioning.condition(bare_belief, rows, targets[:, 0] if one_output else targets)
     return replace(posterior, model=state.model)
@@ -73,8 +88,8 @@ def _compress(belief: Packed, data: Data, *, axes: Axes) -> Compressed:
     return compress(featurizer(belief.basis, mean.dtype), data, len(mean), mean.dtype, axes)
 
 
-def _slices(x: Any, y: Any, sample_weight: Any, chunk_size: int | None) -> tuple[int, Iterator[Batch]]:
-    inputs, targets = Source(x, "x"), Source(y, "y")
+def _slices(inputs: Source, y: Any, sample_weight: Any, chunk_size: int | None) -> tuple[int, Iterator[Batch]]:
+    targets = Source(y, "y")
     n, weight = inputs.shape[0], 1.0 if sample_weight is None else sample_weight
     weights = Source(np.broadcast_to(weight, n) if np.ndim(weight) == 0 else weight, "sample_weight")
     if targets.shape[0] != n or weights.shape != (n, 1):
@@ -91,19 +106,19 @@ def _slices(x: Any, y: Any, sample_weight: Any, chunk_size: int | None) -> tuple
     return n, map(batch, range(0, n, size))
 
 
-def _checked(batches: Iterable[Any]) -> Iterator[Batch]:
+def _checked(batches: Iterable[Any], basis: Basis) -> Iterator[Batch]:
     first, row = None, 0
     for number, batch in enumerate(batches):
         where = f"batch {number} (from row {row})"
         if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
             raise TypeError(f"Expected (x, y) or (x, y, sample_weight) as {where}; got {type(batch).__name__}.")
-        x, y, weight = (host_array(part, where) for part in (*batch, 1.0)[:3])
-        if x.ndim not in (1, 2) or y.ndim not in (1, 2) or len(y) != len(x) or weight.shape not in ((), (len(x),)):
+        x = (source := basis._source(batch[0], where)).read(0, source.shape[0])
+        y, weight = (host_array(part, where) for part in (*batch, 1.0)[1:3])
+        if y.ndim not in (1, 2) or len(y) != len(x) or weight.shape not in ((), (len(x),)):
             raise ValueError(
                 f"Expected x (n, d), y (n,) or (n, t), and sample_weight (n,) in {where}; "
                 f"got shapes {x.shape}, {y.shape} and {weight.shape}."
             )
-        x = x[:, None] if x.ndim == 1 else x
         first = first or (x.shape[1], y.shape[1:])
         if (x.shape[1], y.shape[1:]) != first:
             raise ValueError(

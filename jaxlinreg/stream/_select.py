@@ -88,7 +88,7 @@ def select(
     size = rows_per_chunk(chunk_size, source.read(0, 1))
     with counting(progress, n, job.k) as counter, tracing_for(target_of(job)):
         if n > SHORTLIST_CHUNKS * size:
-            return api.delivered(job, *selection_of(*_on_disk(job, source, size, counter, *per_row)))
+            return api.delivered(job, per_row[1], *selection_of(*_on_disk(job, source, size, counter, *per_row)))
         selection = api.select_held(job, as_array(load(source, 0, n), "pool"), *per_row)
         counter.update(rows=n, passes=1, picks=int(selection.count))
         return selection

@@ -1,0 +1,51 @@
+"""Pad small arrays to a few row counts, so that a loop whose rows grow does not compile again every round."""
+
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+
+from .devices import is_sharded
+from .inputs import Data, is_traced, round_count
+
+T = TypeVar("T")
+# Past these, the copy or the wasted work would count, and the compilation would count for less.
+_MAX_ROWS, _MAX_BYTES = 2**16, 2**25
+
+
+def worth_padding(x: Array, *others: object) -> bool:
+    """Whether x, which goes into a kernel with these others, is small and on one device outside any transformation."""
+    return 0 < len(x) <= _MAX_ROWS and x.size * x.dtype.itemsize <= _MAX_BYTES and not (is_traced((x, others)) or is_sharded((x, others)))
+
+
+def _like(array: np.ndarray, original: object) -> Array:
+    committed = isinstance(original, jax.Array) and original.committed
+    return jax.device_put(array, original.sharding if committed else None)  # type: ignore[attr-defined]
+
+
+def padded(rows: T, filler: object = None) -> T:
+    """Each array with copies of its first row after it, or with a filler. It is done on the host, with no compiling."""
+
+    def pad(array: Array) -> Array:
+        host = np.asarray(array)
+        extra = np.repeat(host[:1] if filler is None else np.full_like(host[:1], filler), round_count(len(host)) - len(host), 0)
+        return _like(np.concatenate([host, extra]), array)
+
+    return jax.tree.map(pad, rows)
+
+
+def real_rows(n: int) -> np.ndarray:
+    return np.arange(round_count(n)) < n
+
+
+def first_rows(rows: T, n: int) -> T:
+    return jax.tree.map(lambda array: array if len(array) == n else _like(np.asarray(array)[:n], array), rows)
+
+
+def padded_data(data: Data, *others: object) -> Data:
+    """Rows of weight zero change no result."""
+    if not worth_padding(data.x, data, others):
+        return data
+    weight = np.ones(len(data.x), np.uint8) if data.weight is None else data.weight
+    return Data(padded(data.x), padded(data.y), padded(weight, 0), padded(data.scale))  # type: ignore[arg-type]

@@ -1,0 +1,52 @@
+"""Leave-one-out predictions, from one posterior."""
+
+import jax.numpy as jnp
+
+from .._base.chunks import first_bad_row
+from .._base.devices import Axes, largest, run
+from .._base.inputs import Data, as_data
+from .._base.linalg import epsilon
+from .._base.status import Fault, Status
+from .._base.types import ArrayLike
+from .beliefs import Belief, Packed, Separate, packed
+from .conditioning import update
+from .prediction import Prediction, predict_kernel, side_by_side
+
+
+def leave_one_out(
+    belief: Belief, x: ArrayLike, y: ArrayLike, *, noise_scale: ArrayLike | None = None
+) -> Prediction:
+    """Predict each row given the belief and all the other rows, in O(n·m²).
+
+    Args:
+        belief: a Model, or a Posterior that has not seen these rows. For one that has, pass its `model`.
+        x: inputs, (n, d) or (n,).
+        y: labels, (n,) or (n, t).
+        noise_scale: row i has noise variance noise_scale[i] / β, (n,).
+
+    >>> left_out = jlr.leave_one_out(jlr.Model(jlr.basis.Constant(), alpha=0), [0, 0, 0], [1.0, 2.0, 6.0])
+    >>> [round(float(mean), 3) for mean in left_out.mean]
+    [4.0, 3.5, 1.5]
+    """
+    if isinstance(belief, Separate):
+        return side_by_side([leave_one_out(part, x, own, noise_scale=noise_scale) for part, own in belief.with_labels(y)])
+    data = as_data(packed(belief).basis._read, x, y, None, noise_scale)
+    posterior, status = update(belief, data)
+    status.report(quiet=True)
+    prediction, status = run(_left_out, (packed(posterior),), (data,), per_row=True)
+    status.report()
+    return prediction
+
+
+def _left_out(state: Packed, data: Data, *, axes: Axes) -> tuple[Prediction, Status]:
+    fitted, status = predict_kernel(state, data.x, axes=axes)
+    noise = jnp.ones_like(fitted.mean) / state.model.beta.astype(fitted.mean.dtype)
+    if data.scale is not None:
+        noise *= data.scale.astype(noise.dtype).reshape(-1, *[1] * (noise.ndim - 1))
+    spare = 1 - fitted.latent_variance / noise  # one less the row's leverage
+    least = spare.reshape(len(spare), data.n_outputs).min(1)
+    status = status.flag_row(first_bad_row(least < 16 * epsilon(spare), axes), Fault.LONE_ROW)
+    status = status.with_condition(largest(1 / least.min(initial=1), axes))
+    y = data.y.astype(noise.dtype)
+    prediction = Prediction(y - (y - fitted.mean) / spare, noise / spare, fitted.latent_variance / spare)
+    return status.poison(prediction), status

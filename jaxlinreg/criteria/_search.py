@@ -1,0 +1,145 @@
+"""Criteria that look for the best rows, and not for the best model."""
+
+import math
+from collections.abc import Callable
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import ndtr
+
+from .._base.errors import AssumptionWarning, warn
+from .._base.inputs import as_parameter
+from .._base.pytree import assign, pytree, static
+from .._base.types import ArrayLike
+from .._selection.candidates import Candidates
+from .._selection.draws import BY_DRAWS
+from .._selection.job import Method
+from ._core import Criterion
+
+
+class _Search(Criterion):
+    minimize: bool
+    scores_can_rise: ClassVar[bool] = False
+    _needs_one_output: ClassVar[bool] = True
+
+    def _aim(self, minimize: bool, output: int | str | None) -> None:
+        assign(self, minimize=bool(minimize), output=output)
+
+    @property
+    def _sign(self) -> int:
+        return -1 if self.minimize else 1
+
+
+def _deviation(rows: Candidates) -> Array:
+    return jnp.sqrt(jnp.maximum(rows.variance, jnp.finfo(rows.variance.dtype).tiny))
+
+
+@pytree
+class UpperBound(_Search):
+    """mean + κ √(latent variance), or −mean + κ √(latent variance) to minimise.
+
+    Each pick is observed with its predicted label, so the mean stays and the variance falls. A bound per cost depends
+    on where the labels' zero is, and makes sense only while the bound is positive.
+
+    Args:
+        kappa: κ ≥ 0, a scalar. More explores more.
+        minimize: whether lower labels are better.
+        output: which one is meant, if the belief has several.
+    """
+
+    kappa: Array
+    minimize: bool = static()
+    output: int | str | None = static()
+
+    def __init__(self, kappa: ArrayLike = 1.0, *, minimize: bool = False, output: int | str | None = None) -> None:
+        assign(self, kappa=as_parameter(kappa, "kappa", ndim=(0,), must_be="zero or positive"))
+        self._aim(minimize, output)
+
+    def score(self, rows: Candidates) -> Array:
+        # A traced κ below zero would let scores rise, so it becomes a fault.
+        return self._sign * rows.mean + jnp.where(self.kappa >= 0, self.kappa, jnp.nan) * _deviation(rows)
+
+    def _review(self, scores: Array, cost: bool) -> None:
+        if cost and (np.asarray(scores) < 0).any():
+            warn(
+                "Some picks have a bound below zero, and per cost that favours the dearest rows. Shift the labels so "
+                "that zero means no gain, or use ExpectedImprovement.",
+                AssumptionWarning,
+            )
+
+
+def _log_improvement(z: Array) -> Array:
+    """log(φ(z) + zΦ(z)), which cancels and then underflows if it is computed as it is written."""
+    near, far = jnp.where(z > -3, z, -3), jnp.where(z > -3, 3, -z)
+    tail = jnp.zeros_like(z)
+    for term in range(12 if z.dtype == jnp.float32 else 40, 0, -1):  # Laplace's continued fraction for Mills' ratio
+        tail = term / (far + tail)
+    constant = math.log(2 * math.pi) / 2
+    direct = jnp.log(jnp.exp(-near * near / 2 - constant) + near * ndtr(near))
+    return jnp.where(z > -3, direct, -far * far / 2 - constant - jnp.log1p(far / tail))
+
+
+@pytree
+class ExpectedImprovement(_Search):
+    """The expected amount by which the latent value passes `best`. Rows are ranked by its logarithm.
+
+    Each pick is observed with its predicted label, and `best` moves to the pick's mean if that is better.
+
+    Args:
+        best: the value to beat, a scalar. With noisy labels, use the best predicted mean at the labelled rows.
+        minimize: whether lower labels are better.
+        output: which one is meant, if the belief has several.
+    """
+
+    best: Array
+    minimize: bool = static()
+    output: int | str | None = static()
+
+    def __init__(self, best: ArrayLike, *, minimize: bool = False, output: int | str | None = None) -> None:
+        assign(self, best=as_parameter(best, "best", ndim=(0,)))
+        self._aim(minimize, output)
+
+    def _log_score(self, rows: Candidates) -> Array:
+        deviation = _deviation(rows)
+        return jnp.log(deviation) + _log_improvement((self._sign * (rows.mean - self.best) / deviation).clip(-1e18, 1e30))
+
+    def score(self, rows: Candidates) -> Array:
+        return jnp.exp(self._log_score(rows))
+
+    def rank(self, rows: Candidates) -> Array:
+        return self._log_score(rows) - (0 if rows.cost is None else jnp.log(rows.cost))
+
+    def after_pick(self, row: Candidates) -> Self:
+        return self.replace(best=(jnp.minimum if self.minimize else jnp.maximum)(self.best, row.mean))
+
+    def _in_replay(self, number: int, x: ArrayLike, best: Callable[[int], float]) -> Self:
+        return type(self)(best(self._sign), minimize=self.minimize, output=self.output)
+
+
+@pytree
+class Thompson(_Search):
+    """Draw k weight vectors, as `sample` does, and let each take its best free row. A score is that draw's value.
+
+    Args:
+        key: a JAX random key. Use a new one for each batch.
+        minimize: whether lower labels are better. Scores are then minus the values.
+        output: which one is meant, if the belief has several.
+    """
+
+    key: Array
+    minimize: bool = static()
+    output: int | str | None = static()
+    _method: ClassVar[Method] = BY_DRAWS
+    _refuses_costs: ClassVar[str] = "each pick follows its own draw, so there is no score to divide by a cost"
+
+    def __init__(self, key: Array, *, minimize: bool = False, output: int | str | None = None) -> None:
+        if not isinstance(key, jax.Array):
+            raise TypeError(f"Expected a JAX random key, such as jax.random.key(0); got {key!r}.")
+        assign(self, key=key)
+        self._aim(minimize, output)
+
+    def _in_replay(self, number: int, x: ArrayLike, best: Callable[[int], float]) -> Self:
+        return self.replace(key=jax.random.fold_in(self.key, number))

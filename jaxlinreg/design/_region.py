@@ -1,0 +1,204 @@
+"""Where runs may be: a box, with linear limits and components that sum to a total."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._base.inputs import as_parameter, host_array, is_traced
+from .._base.linalg import dot
+from .._base.pytree import assign, pytree
+from .._base.types import ArrayLike
+
+SPREAD_POINTS = 4096
+GRID_POINTS = 3**8
+_WALK_STEPS, _PROJECTION_STEPS = 40, 60
+
+
+@functools.lru_cache(maxsize=8)
+def _spread_in_cube(d: int) -> np.ndarray:
+    """An additive recurrence and its mirror image. Importing SciPy's sequences takes longer than most designs."""
+    ratio = 2.0
+    for _ in range(64):  # the generalised golden ratio, whose powers are far from rational
+        ratio = (1 + ratio) ** (1 / (d + 1))
+    half = (0.5 + np.arange(1, SPREAD_POINTS // 2 + 1)[:, None] * ratio ** -np.arange(1.0, d + 1)) % 1
+    return np.concatenate([half, 1 - half])
+
+
+def _grid_in_cube(d: int) -> np.ndarray:
+    if 3**d <= GRID_POINTS:
+        return np.indices((3,) * d).reshape(d, -1).T / 2
+    return np.random.RandomState(0).choice(3, (GRID_POINTS, d), p=[0.4, 0.2, 0.4]) / 2
+
+
+@pytree
+class _Cube:
+    """The whole unit cube."""
+
+    def reference(self, d: int) -> np.ndarray:
+        return np.concatenate([_spread_in_cube(d), _grid_in_cube(d)])
+
+    def nearest(self, points: Array) -> Array:
+        return points.clip(0, 1)
+
+    def stopped(self, points: Array, targets: Array) -> Array:
+        return targets
+
+
+@pytree
+class _Polytope:
+    """Points centre + t·directions of the unit cube with walls·point ≤ heights. Each wall has unit length."""
+
+    centre: Array
+    directions: Array
+    walls: Array
+    heights: Array
+    points: Array
+
+    def reference(self, d: int) -> Array:
+        return self.points
+
+    def _level(self, moves: Array) -> Array:
+        directions = self.directions.astype(moves.dtype)
+        return dot(dot(moves, directions.T), directions)
+
+    def stopped(self, points: Array, targets: Array) -> Array:
+        """Go from points inside towards the targets, as far as the sums and the walls allow."""
+        moves, walls = self._level(targets - points), self.walls.astype(points.dtype)
+        room, speed = self.heights.astype(points.dtype) - dot(points, walls.T), dot(moves, walls.T)
+        grazing = speed <= 4 * jnp.finfo(speed.dtype).eps
+        return points + moves * jnp.where(grazing, 1, room.clip(0) / jnp.where(grazing, 1, speed)).min(-1, keepdims=True, initial=1)
+
+    def nearest(self, points: Array) -> Array:
+        """Accelerated ascent on the walls' multipliers, and then a step back inside for what is left."""
+        centre, walls, heights = (part.astype(points.dtype) for part in (self.centre, self.walls, self.heights))
+        flat = centre + self._level(points - centre)
+        rate = 1 / jnp.abs(dot(walls, walls.T)).sum(1)
+
+        def ascend(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            pushes, previous = state
+            ahead = pushes + (step / (step + 3)).astype(flat.dtype) * (pushes - previous)
+            return (ahead + rate * (dot(flat - dot(ahead, walls), walls.T) - heights)).clip(0), pushes
+
+        none = jnp.zeros((*points.shape[:-1], len(walls)), points.dtype)
+        pushes = lax.fori_loop(0, _PROJECTION_STEPS, ascend, (none, none))[0]
+        return self.stopped(jnp.broadcast_to(centre, points.shape), flat - dot(pushes, walls))
+
+
+@pytree
+class Region:
+    """A box, with linear limits and components that sum to a total. It is accepted wherever `bounds` is.
+
+    Args:
+        bounds: a low and a high for each input, (d, 2).
+        limits: (a, b), with shapes (l, d) and (l,): every run x has a·x ≤ b.
+        mixture: the positions of the inputs that sum to `total`.
+        total: their sum, a scalar.
+
+    >>> triangle = jlr.design.Region([[0, 1], [0, 1]], limits=([[1, 1]], [1]))
+    >>> triangle.contains([[0.5, 0.5], [0.6, 0.6]]).tolist()
+    [True, False]
+    """
+
+    bounds: Array
+    _shape: _Cube | _Polytope
+
+    def __init__(
+        self,
+        bounds: ArrayLike,
+        *,
+        limits: tuple[ArrayLike, ArrayLike] | None = None,
+        mixture: Sequence[int] = (),
+        total: float = 1.0,
+    ) -> None:
+        box = as_parameter(bounds, "bounds", ndim=(1, 2))
+        if box.ndim != 2 or box.shape[1] != 2 or len(box) == 0:
+            raise ValueError(f"Expected bounds of shape (d, 2), a low and a high for each input; got {box.shape}.")
+        if not is_traced(box) and (backward := np.diff(np.asarray(box))[:, 0] < 0).any():
+            raise ValueError(f"Expected low <= high in bounds; input {backward.argmax()} has {box[backward.argmax()]}.")
+        if limits is None and len(mixture) == 0:
+            assign(self, bounds=box, _shape=_Cube())
+        elif is_traced((box, limits, total)):
+            raise TypeError("A Region with limits or a mixture is worked out on the host. Make it outside jit, and pass it in.")
+        else:
+            assign(self, bounds=box, _shape=_polytope(host_array(bounds, "bounds").astype(float), limits, mixture, total))
+
+    def contains(self, x: ArrayLike, *, tolerance: float = 1e-6) -> np.ndarray:
+        """Whether each row of x, (n, d), is inside, give or take this share of each input's range."""
+        low, high = np.asarray(self.bounds, float).T
+        unit = (host_array(x, "x").reshape(-1, len(low)) - low) / np.where(high > low, high - low, 1)
+        inside = ((unit >= -tolerance) & (unit <= (high > low) + tolerance)).all(1)
+        unit = jnp.asarray(np.where(high > low, unit, 0))
+        return inside & (np.abs(self._shape.nearest(unit) - unit).max(1) <= tolerance * 4)
+
+    def _placed(self, unit: Array) -> Array:
+        """Points of the unit cube, in the inputs' own units."""
+        low, high = self.bounds.astype(unit.dtype).T
+        return low * (1 - unit) + high * unit
+
+    def _inside(self, unit: Array) -> Array:
+        return jnp.clip(self._placed(unit), *self.bounds.astype(unit.dtype).T)
+
+    def _reference(self, dtype: np.dtype) -> Array:
+        """In the unit cube: evenly spread points, and then the corners and the middles between them."""
+        return jnp.asarray(self._shape.reference(len(self.bounds)), dtype)
+
+
+def as_region(bounds: Region | ArrayLike) -> Region:
+    return bounds if isinstance(bounds, Region) else Region(bounds)
+
+
+def _polytope(box: np.ndarray, limits: tuple[ArrayLike, ArrayLike] | None, mixture: Sequence[int], total: float) -> _Polytope:
+    from scipy.linalg import null_space  # only a region with limits pays for importing these
+    from scipy.optimize import linprog
+
+    low, span, eye = box[:, 0], box[:, 1] - box[:, 0], np.eye(len(box))
+    a, b = (np.zeros((0, len(box))), np.zeros(0)) if limits is None else (host_array(part, "limits") for part in limits)
+    a, b = np.atleast_2d(a).astype(float), np.atleast_1d(b).astype(float)
+    if a.shape != (len(b), len(box)) or not np.isfinite(np.column_stack([a, b])).all():
+        raise ValueError(f"Expected finite limits (a, b) of shapes (l, {len(box)}) and (l,); got {a.shape} and {b.shape}.")
+    if len(set(mixture) & set(range(len(box)))) != len(mixture) or len(mixture) == 1:
+        raise ValueError(f"Expected two or more different positions below {len(box)} in mixture; got {list(mixture)}.")
+    summed = eye[list(mixture)].sum(0, keepdims=True)[: len(mixture)]
+    a, b = np.concatenate([a, summed, -summed]), np.concatenate([b, [total, -total][: 2 * len(summed)]])
+    walls, heights = np.concatenate([a * span, eye, -eye]), np.concatenate([b - a @ low, span > 0, 0 * low])
+    lengths = np.linalg.norm(walls, axis=1).clip(1e-300)
+    walls, heights = walls / lengths[:, None], (heights / lengths).clip(-1e6, 1e6)
+
+    def corner(direction: np.ndarray) -> np.ndarray:
+        found = linprog(direction, walls, heights, bounds=(None, None), method="highs-ds")
+        if found.x is None:
+            sums = f" The mixture's bounds allow sums from {low @ summed[0]:g} to {box[:, 1] @ summed[0]:g}." if len(summed) else ""
+            raise ValueError(f"The region is empty: no point within the bounds meets all the limits and sums.{sums}")
+        return found.x
+
+    rng = np.random.default_rng(0)
+    deepest = np.array([corner(wall) for wall in walls])
+    # A wall that no point can step back from is an equation.
+    tight = heights - (walls * deepest).sum(1) < 1e-9
+    directions = null_space(walls[tight]).T if tight.any() else eye
+    corners = np.concatenate([deepest, [corner(way) for way in rng.normal(size=(min(24 * 2 ** len(directions), 384), len(box)))]])
+    corners = corners[np.unique(corners.round(9) + 0.0, axis=0, return_index=True)[1]]
+    centre, level = corners.mean(0), walls[~tight] @ directions.T @ directions
+    room, lengths = heights[~tight] - walls[~tight] @ centre, np.linalg.norm(level, axis=1)
+    real = lengths > 1e-9
+    level, room = level[real] / lengths[real, None], room[real] / lengths[real]
+    pairs = np.array(list(itertools.combinations_with_replacement(range(len(corners)), 2)))
+    middles = corners[pairs[rng.permutation(len(pairs))[: GRID_POINTS - len(corners)]]].mean(1)
+    points = np.concatenate([_walked(corners, level, room + level @ centre, rng), corners, middles, centre[None]])
+    return _Polytope(*map(jnp.asarray, (centre, directions, level, room + level @ centre, points)))
+
+
+def _walked(corners: np.ndarray, walls: np.ndarray, heights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """About uniform points, by hit-and-run along the lines between corners, which suit a thin region too."""
+    points = rng.dirichlet(np.ones(len(corners)), SPREAD_POINTS) @ corners
+    for _ in range(_WALK_STEPS if len(corners) > 1 else 0):
+        ways = np.subtract(*corners[rng.integers(len(corners), size=(2, SPREAD_POINTS))])
+        speed = ways @ walls.T
+        reach = (heights - points @ walls.T).clip(0) / np.where(np.abs(speed) > 1e-12, speed, 1)
+        forward, back = reach.min(1, where=speed > 1e-12, initial=1), reach.max(1, where=speed < -1e-12, initial=-1)
+        points += rng.uniform(back, forward)[:, None] * ways
+    return points

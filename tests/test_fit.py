@@ -1,0 +1,175 @@
+"""jlr.fit, from raw inputs to a belief in the user's units."""
+
+import warnings
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.spatial.distance import cdist
+
+import jaxlinreg as jlr
+from benchmarks import campaigns
+from jaxlinreg._fit import process
+from jaxlinreg.criteria import Coverage, IOptimal, UpperBound
+
+from . import reference
+from .reference import close
+
+
+def wavy(x):
+    return 5000 + 40 * np.sin(x[:, 0] / 20) * np.cos(x[:, 1] * 3e3)
+
+
+@pytest.fixture
+def pool(rng):
+    return rng.random((200, 2)) * [100, 1e-3] + [300, 0]
+
+
+def is_linear(posterior):
+    return len(posterior.model.alpha) == 2
+
+
+def test_it_is_the_gaussian_process_with_its_own_hyperparameters(dtype, rng, pool):
+    y = wavy(pool[:50]) + rng.normal(size=50)
+    belief = jlr.fit(pool[:50], y, pool=pool)
+    asked = np.concatenate([pool, [[900, 0.5]]])
+    basis, variances, noise = belief.model.basis, 1 / np.asarray(belief.model.alpha, float), 1 / float(belief.model.beta)
+    z = (asked - np.asarray(basis.shift)) / np.asarray(basis.scale) / np.asarray(basis.basis.bases[2].width)
+    r = 5**0.5 * cdist(z, z)
+    kernel = variances[0] + variances[1] * z @ z.T + variances[2] * (1 + r + r * r / 3) * np.exp(-r)
+    gain = np.linalg.solve(kernel[:50, :50] + noise * np.eye(50), kernel[:50])
+    prediction = jlr.predict(belief, asked)
+    np.testing.assert_allclose(prediction.mean[:200], y.mean() + ((y - y.mean()) @ gain)[:200], atol=0.1)
+    np.testing.assert_allclose(prediction.latent_variance, kernel.diagonal() - (gain * kernel[:50]).sum(0), rtol=0.05)
+    assert np.sqrt(np.mean(np.square(prediction.mean[:200] - wavy(pool)))) < 3
+    np.testing.assert_array_equal(jlr.fit(pool[:50], y, pool=pool).mean, belief.mean)
+
+
+def test_the_tuned_process_is_at_the_peak_of_a_dense_formula(rng):
+    z, groups = rng.normal(size=(30, 3)), np.array([0, 1, 1])
+    y = np.sin(2 * z[:, 0]) + 0.1 * rng.normal(size=30)
+    found = process.most_probable(z, y, process.Bends.against_skew(z, 0), groups, 1.0, 0.0)
+    centre = np.array([0.2, 0.2, 0, -0.5, -3])
+    covariance = np.diag(np.square([0.8, 0.8, 1.5, 1.5, 2])) + 0.49 * np.outer(*[[1, 1, 0, 0, 0]] * 2)
+
+    def dense(logs):
+        u, (signal, linear, noise) = z / np.exp(logs[groups]), np.exp(logs[2:])
+        r = 5**0.5 * cdist(u, u)
+        kernel = 1 + linear * u @ u.T + signal * (1 + r + r * r / 3) * np.exp(-r) + noise * np.eye(30)
+        prior = (logs - centre) @ np.linalg.solve(covariance, logs - centre)
+        return -(y @ np.linalg.solve(kernel, y) + np.linalg.slogdet(kernel)[1] + prior) / 2
+
+    best = np.log([*found.width[:2], found.signal, found.linear, found.noise])
+    assert found.merit == pytest.approx(dense(best))
+    np.testing.assert_allclose(reference.finite_differences(dense, best), 0, atol=0.1)
+
+
+def test_frames_are_matched_by_name_and_text_is_a_category(rng, tmp_path):
+    frame = pd.DataFrame({"heat": rng.uniform(60, 100, 200), "solvent": rng.choice(["water", "ethanol", "oil"], 200)})
+    y = 0.5 * frame.heat + 10 * (frame.solvent == "oil") + 0.1 * rng.normal(size=200)
+    belief = jlr.fit(frame[:40], y[:40], pool=frame)
+    jlr.save(tmp_path / "belief", belief)
+    shuffled = frame.assign(note="x")[["note", "solvent", "heat"]]
+    np.testing.assert_allclose(jlr.predict(jlr.load(tmp_path / "belief"), shuffled).mean, y, atol=0.5)
+    more = jlr.condition(belief, shuffled[40:60], y[40:60])
+    for criterion in (IOptimal(shuffled[:9]), Coverage(shuffled[:60])):
+        picks = jlr.select(more, shuffled, 3, criterion=criterion, pending=frame[60:62]).indices
+        assert picks.tolist() == jlr.stream.select(more, frame, 3, criterion=criterion, pending=frame[60:62]).indices.tolist()
+    with pytest.warns(jlr.AssumptionWarning, match="'solvent' has the levels \\['brine'\\]"):
+        spread = jlr.predict(belief, pd.DataFrame({"heat": 80, "solvent": ["brine", "oil"]})).latent_variance
+    assert spread[0] > 100 * spread[1]
+    with pytest.raises(ValueError, match=r"lacks the columns \['heat'\]"):
+        jlr.predict(belief, frame[["solvent"]])
+    codes = np.column_stack([frame.heat, 7 * pd.factorize(frame.solvent)[0]])
+    close(jlr.predict(jlr.fit(codes[:40], y[:40], pool=codes, categorical=[1]), codes).mean, jlr.predict(belief, frame).mean, 9)
+
+
+def test_each_output_has_its_own_noise(rng, tmp_path):
+    x = rng.uniform(-1, 1, (200, 2))
+    y = pd.DataFrame({"clean": np.sin(3 * x[:, 0]), "noisy": 3 * np.sin(3 * x[:, 1])}) + rng.normal(size=(200, 2)) * [0.01, 1]
+    jlr.save(tmp_path / "both", jlr.fit(x[:150], y[:150], pool=x))
+    belief = jlr.condition(jlr.load(tmp_path / "both"), x[150:], y[150:][["noisy", "clean"]])
+    prediction = jlr.predict(belief, x)
+    np.testing.assert_allclose(np.sqrt(prediction.variance - prediction.latent_variance)[0], [0.01, 1], rtol=0.3)
+    close(jlr.stream.condition(belief.model, x, y.to_numpy()).outputs[1].mean, belief.outputs[1].mean, 100)
+    assert jlr.select(belief, x, 1, criterion=UpperBound(0, output="noisy")).indices[0] == prediction.mean[:, 1].argmax()
+    with pytest.raises(ValueError, match="2 outputs. Say which UpperBound is about with output="):
+        jlr.select(belief, x, 1, criterion=UpperBound())
+
+
+def test_evidence_chooses_a_line_for_a_line_and_many_rows_settle_the_noise(rng):
+    x = rng.normal(size=(3000, 3))
+    line = jlr.fit(x, x @ [1, -2, 0] + 0.1 * rng.normal(size=3000))
+    assert is_linear(line) and float(line.model.beta) ** -0.5 == pytest.approx(0.1, rel=0.07)
+    assert jlr.predict(line, [[30, 0, 0]]).mean[0] == pytest.approx(30, abs=0.2)
+    assert not is_linear(jlr.fit(x[:60], x[:60, 0] * x[:60, 1]))
+
+
+def test_thousands_of_inputs_give_a_small_file_and_skip_columns_that_never_vary(rng, tmp_path):
+    bits = (rng.random((300, 4096)) < 0.05 * (np.arange(4096) % 2)).astype(np.uint8)
+    belief = jlr.fit(bits[:100], bits[:100, 1:200].sum(1), pool=bits)
+    jlr.save(tmp_path / "wide", belief)
+    assert len(belief.mean) == 1 + 2048 and (tmp_path / "wide").stat().st_size < 2e6
+    close(jlr.predict(jlr.load(tmp_path / "wide"), bits).variance, jlr.predict(belief, bits).variance)
+
+
+def test_few_labels_give_a_plausible_noise(rng):
+    grid = np.array([[a, b] for a in (-1, 0, 1) for b in (-1, 0, 1)] + [[0.5, 0.5], [-0.5, 0.5], [0.5, -0.5], [-0.5, -0.5], [0, 0], [0, 0]])
+    truth = 60 + 8 * grid[:, 0] - 5 * grid[:, 1] ** 2
+    noises = [float(jlr.fit(grid, truth + 2 * rng.normal(size=15)).model.beta) ** -0.5 for _ in range(8)]
+    assert 0.7 < min(noises) and max(noises) < 5
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "message", "mean"),
+    [
+        ([[1.0, 2.0]], [7.0], "With 1 labels", 7),
+        (np.arange(8.0), np.full(8, 7.0), "Every label is the same", 7),
+        (np.c_[np.arange(8.0), [0.3, 0.1 + 0.2] * 4], np.arange(8.0), r"never vary in x.*\['1'\]", 0),
+        (np.arange(12.0) % 8, np.arange(12.0) % 8, "4 exact copies", 0),
+    ],
+)
+def test_what_it_assumes_is_a_warning(x, y, message, mean):
+    with warnings.catch_warnings(record=True, action="always", category=jlr.AssumptionWarning) as caught:
+        belief = jlr.fit(x, y)
+    assert any(pd.Series([str(warning.message) for warning in caught]).str.contains(message))
+    prediction = jlr.predict(belief, np.asarray(x)[:1] + 0.01)
+    assert prediction.mean[0] == pytest.approx(mean, abs=0.1) and 0 < prediction.variance[0] < np.inf
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: jlr.fit([1.0, np.nan], [1, 2]), ValueError, "Row 1 of x has a missing"),
+        (lambda: jlr.fit(pd.DataFrame({"a": ["u", None]}), [1, 2]), ValueError, "Row 1 of x has a missing"),
+        (lambda: jlr.fit([1, 2], [np.inf, 2]), ValueError, "Row 0 of y"),
+        (lambda: jlr.fit([], []), ValueError, "at least one label"),
+        (lambda: jlr.fit([1, 2], [1, 2], pool=[[1, 2]]), ValueError, "pool with 1 columns"),
+        (lambda: jlr.fit([1, 2], [1, 2], categorical=["a"]), ValueError, "positions below 1 in categorical"),
+        (lambda: jax.jit(jlr.fit)(np.ones(3), np.ones(3)), TypeError, "cannot be traced"),
+    ],
+)
+def test_bad_input_names_its_cause(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+@pytest.mark.filterwarnings("ignore::jaxlinreg.AssumptionWarning")
+def test_a_real_campaign_does_as_well_as_an_exact_process():
+    table = campaigns.load("concrete", reference.shared("data"))
+    ours, exact = (campaigns.learning(table, learner, range(2)) for learner in (campaigns.Fitted, campaigns.ReferenceGP))
+    assert ours["error chosen"] < exact["error chosen"]
+    assert min(ours[f"coverage {stage}"] for stage in ("12", "30", "130", "chosen")) > 0.8
+
+
+def test_a_loop_whose_rows_grow_compiles_in_few_of_its_rounds(rng, compilations):
+    x, compiling = rng.random((700, 3)), 0
+    y, free = np.sin(4 * x).prod(1) + 0.05 * rng.normal(size=700), np.arange(700) >= 30
+    for _ in range(8):
+        compilations.clear()
+        belief = jlr.fit(x[~free], y[~free], pool=x)
+        jlr.predict(belief, x[~free])
+        free[np.flatnonzero(free)[np.asarray(jlr.select(belief, x[free], 20, pending=x[: free.sum() // 20]).indices)]] = False
+        compiling += bool(compilations)
+    assert 0 < compiling <= 3
