@@ -67,7 +67,9 @@ def passes_from_disk(n):
         pool = workloads.make_pool(kind, n)
         for criterion in (IOptimal(), AOptimal(), Coverage(pool[: workloads.LABELLED])):
             counts = []
-            jlr.stream.select(posterior_for(pool), pool, K, criterion=criterion, chunk_size=2048, progress=counts.append)
+            jlr.stream.select(
+                posterior_for(pool), pool, K, criterion=criterion, chunk_size=2048, progress=counts.append
+            )
             name = f"{type(criterion).__name__} on 100,000 {kind} rows"
             yield Row(name, None, "", counts[-1].passes, "{} passes", at_most=K / 4)
 

@@ -66,7 +66,11 @@ def relu_rows(pool, whole):
 
 def rows_of_copies(n):
     rng = np.random.default_rng(0)
-    for name, distinct in (("1 row", np.ones((1, 64))), ("20 rows", rng.normal(size=(20, 64))), ("one-hot rows", np.eye(64))):
+    for name, distinct in (
+        ("1 row", np.ones((1, 64))),
+        ("20 rows", rng.normal(size=(20, 64))),
+        ("one-hot rows", np.eye(64)),
+    ):
         pool = distinct[rng.integers(len(distinct), size=n)].astype(np.float32)
         ours = run(lambda posterior, pool: jlr.select(posterior, pool, 200), posterior_for(pool), pool)
         seconds = timed(lambda pool=pool: workloads.rank_one_greedy(pool, 200))[0]
@@ -85,7 +89,13 @@ def rows(shrink):
             yield from relu_rows(pool, ours)
     pool = workloads.make_pool("relu", n // 10, 2048)
     ours = selecting(pool)
-    yield speed_up("100,000 × 2,048 relu, with the posterior's factor", ours, "one pass per pick", baseline := baseline_seconds(pool), 7)
+    yield speed_up(
+        "100,000 × 2,048 relu, with the posterior's factor",
+        ours,
+        "one pass per pick",
+        baseline := baseline_seconds(pool),
+        7,
+    )
     few = run(lambda pool: jlr.select(posterior_for(pool), pool, K), pool)
     yield speed_up("the same, with its 200 labelled rows in place of the factor", few, "one pass per pick", baseline, 7)
     shortfall = workloads.greedy_shortfall(pool, few.result.indices, pool[: workloads.LABELLED])

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+_unfinished: set[Path] = set()
+
 
 @contextlib.contextmanager
 def written_atomically(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
@@ -20,6 +22,7 @@ def written_atomically(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
     scratch = target.with_name(f".jaxlinreg-{secrets.token_hex(6)}.tmp")
+    _unfinished.add(scratch)
     try:
         with open(scratch, "xb") as file:
             yield file
@@ -29,4 +32,11 @@ def written_atomically(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
             shutil.copymode(target, scratch)
         os.replace(scratch, target)
     finally:
+        scratch.unlink(missing_ok=True)
+        _unfinished.discard(scratch)
+
+
+def discard_unfinished() -> None:
+    """For a process that is about to end without unwinding."""
+    for scratch in list(_unfinished):
         scratch.unlink(missing_ok=True)

@@ -23,6 +23,7 @@ from ._regression.beliefs import Model, Observed, Posterior, Separate, observed_
 from ._regression.least_squares import LeastSquaresFit
 from ._regression.ridge_path import RidgePath
 from ._regression.tuning import TuneResult
+from .design._terms import Terms
 from .gaussian import Gaussian
 
 FORMAT, VERSION = "jaxlinreg", 2
@@ -47,6 +48,8 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     basis.Wavelet: ("levels", "family"),
     basis.Concat: ("bases",),
     basis.Rescaled: ("basis", "shift", "scale"),
+    basis.Mixture: ("degree",),
+    Terms: ("names", "levels", "mixture", "pairs", "owners", "codes", "shift", "coding"),
     basis.Nystrom: ("centers", "width", "nu"),
     basis.Function: ("positive", "tokens"),
     basis.Gradient: ("key", "n_features", "tokens"),
@@ -117,8 +120,14 @@ def _arrays_of(tree: Any) -> dict[str, Any]:
     def is_plain(node: Any) -> bool:
         if type(node) in (dict, list, tuple):
             keyed = type(node) is dict
-            return all(map(is_plain, node.values() if keyed else node)) and (not keyed or all(type(k) is str for k in node))
-        return node is None or isinstance(node, bool | int | float | str) or (hasattr(node, "dtype") and not _is_key(node))
+            return all(map(is_plain, node.values() if keyed else node)) and (
+                not keyed or all(type(k) is str for k in node)
+            )
+        return (
+            node is None
+            or isinstance(node, bool | int | float | str)
+            or (isinstance(node, jax.Array | np.ndarray | np.generic) and not _is_key(node))
+        )
 
     if is_plain(whole := restored(tree)):
         return {"whole": whole}
@@ -136,16 +145,25 @@ class _MissingCode(Exception):
 def _with_code(saved: dict[str, Any], code: Iterator[Code]) -> dict[str, Any]:
     """The `fn` and `params` of a basis, from what was saved of them and the next function that was passed back."""
     if (given := next(code, None)) is None:
-        raise _MissingCode("holds a Function or Gradient basis, and no code. Pass each function back, in order, as load(path, fn)")
+        raise _MissingCode(
+            "holds a Function or Gradient basis, and no code. Pass each function back, in order, as load(path, fn)"
+        )
     like = given if isinstance(given, _WITH_CODE) else basis.Function(given)
 
     def filled(name: str) -> Any:
         if "whole" in saved[name]:
             return traceable(saved[name]["whole"])
         leaves, layout = jax.tree.flatten(getattr(like, name))
-        found = [jax.random.wrap_key_data(new) if _is_key(old) else new for old, new in zip(leaves, saved[name]["leaves"], strict=False)]
-        if len(leaves) != len(saved[name]["leaves"]) or any(np.shape(a) != np.shape(b) for a, b in zip(leaves, found, strict=True)):
-            raise _MissingCode(f"holds other arrays in `{name}` than what was passed. Pass basis.Function(fn, params), with both like the saved ones")
+        found = [
+            jax.random.wrap_key_data(new) if _is_key(old) else new
+            for old, new in zip(leaves, saved[name]["leaves"], strict=False)
+        ]
+        if len(leaves) != len(saved[name]["leaves"]) or any(
+            np.shape(a) != np.shape(b) for a, b in zip(leaves, found, strict=True)
+        ):
+            raise _MissingCode(
+                f"holds other arrays in `{name}` than what was passed. Pass basis.Function(fn, params), with both like the saved ones"
+            )
         return layout.unflatten(found)
 
     params = filled("params")
@@ -236,7 +254,9 @@ def _decode(node: Any, arrays: dict[str, jax.Array], code: Iterator[Code]) -> An
         return fields
     if node["type"] == "ThinPosterior":
         used = len(rows := np.asarray(fields["rows"]))
-        observed = Observed(fields["alpha"], jax.device_put(np.pad(rows, ((0, round_count(used) - used), (0, 0)))), used)
+        observed = Observed(
+            fields["alpha"], jax.device_put(np.pad(rows, ((0, round_count(used) - used), (0, 0)))), used
+        )
         return thin_posterior(fields["model"], fields["mean"], observed, fields["ok"])
     if node["type"] not in _CLASSES:
         raise ValueError(f"it holds an unknown type, {node['type']!r}")

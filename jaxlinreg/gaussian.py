@@ -13,18 +13,24 @@ from ._base.linalg import cholesky, cross, dot, epsilon, log_det, squared_norms,
 from ._base.pytree import assign, build, pytree
 from ._base.solve import Penalty, solve
 from ._base.status import Fault, Status
+from ._base.types import ArrayLike
 
 __all__ = ["Gaussian", "conditional", "fit", "linear_marginal", "linear_posterior", "log_pdf", "marginal"]
 
 
 @pytree
 class Gaussian:
-    """N(mean, covariance), with shapes (m,) and (m, m). Two scalars make a Gaussian with m = 1."""
+    """N(mean, covariance). Two scalars make a Gaussian with m = 1.
+
+    Args:
+        mean: (m,).
+        covariance: (m, m).
+    """
 
     mean: Array
     covariance: Array
 
-    def __init__(self, mean: Any, covariance: Any) -> None:
+    def __init__(self, mean: ArrayLike, covariance: ArrayLike) -> None:
         mean = jnp.atleast_1d(as_parameter(mean, "mean", ndim=(0, 1)))
         covariance = jnp.atleast_2d(as_parameter(covariance, "covariance", ndim=(0, 2)))
         if covariance.shape != (len(mean), len(mean)):
@@ -65,7 +71,7 @@ def _result(mean: Array, covariance: Array) -> Gaussian:
     return build(Gaussian, mean=mean, covariance=(covariance + covariance.T) / 2)
 
 
-def _positions(indices: Any, size: int) -> np.ndarray:
+def _positions(indices: ArrayLike, size: int) -> np.ndarray:
     if is_traced(indices):
         raise TypeError("indices set the result's shape, so they must be concrete. Under jit, pass a list or tuple.")
     given = np.atleast_1d(host_array(indices, "indices"))
@@ -77,8 +83,12 @@ def _positions(indices: Any, size: int) -> np.ndarray:
     return positions
 
 
-def fit(samples: Any) -> Gaussian:
-    """The maximum-likelihood Gaussian of samples (n, m) or (n,): their mean, and their covariance divided by n."""
+def fit(samples: ArrayLike) -> Gaussian:
+    """The maximum-likelihood Gaussian of samples (n, m) or (n,): their mean, and their covariance divided by n.
+
+    Args:
+        samples: (n, m) or (n,).
+    """
     samples = as_inputs(samples, "samples")
     (n, m), dtype = samples.shape, working_dtype(samples)
     if n == 0:
@@ -99,8 +109,13 @@ def fit(samples: Any) -> Gaussian:
     return status.poison(_result(mean + drift, scatter - drift * drift[:, None]))
 
 
-def log_pdf(g: Gaussian, x: Any) -> Array:
-    """log N(x | mean, covariance) for x of shape (..., m). With m = 1, (n,) means n points."""
+def log_pdf(g: Gaussian, x: ArrayLike) -> Array:
+    """log N(x | mean, covariance) for x of shape (..., m). With m = 1, (n,) means n points.
+
+    Args:
+        g: a Gaussian over m variables.
+        x: points, (..., m).
+    """
     mean, covariance, x = _parts(g, as_array(x, "x"))
     if len(mean) == 1 and x.shape[-1:] != (1,):
         x = x[..., None]
@@ -113,15 +128,26 @@ def log_pdf(g: Gaussian, x: Any) -> Array:
     return -0.5 * (distances + log_det(root) + len(mean) * math.log(2 * math.pi))
 
 
-def marginal(g: Gaussian, indices: Any) -> Gaussian:
-    """The distribution of the variables at `indices`, in that order."""
+def marginal(g: Gaussian, indices: ArrayLike) -> Gaussian:
+    """The distribution of the variables at `indices`, in that order.
+
+    Args:
+        g: a Gaussian over m variables.
+        indices: distinct positions, (k,).
+    """
     mean, covariance = _parts(g)
     keep = _positions(indices, len(mean))
     return _result(mean[keep], covariance[np.ix_(keep, keep)])
 
 
-def conditional(g: Gaussian, indices: Any, values: Any) -> Gaussian:
-    """The other variables a, given x_b = values: N(μ_a + Σ_ab Σ_bb⁻¹ (x_b − μ_b), Σ_aa − Σ_ab Σ_bb⁻¹ Σ_ba)."""
+def conditional(g: Gaussian, indices: ArrayLike, values: ArrayLike) -> Gaussian:
+    """The other variables a, given x_b = values: N(μ_a + Σ_ab Σ_bb⁻¹ (x_b − μ_b), Σ_aa − Σ_ab Σ_bb⁻¹ Σ_ba).
+
+    Args:
+        g: a Gaussian over m variables.
+        indices: the distinct positions b, (k,).
+        values: theirs, (k,).
+    """
     mean, covariance, values = _parts(g, jnp.atleast_1d(as_parameter(values, "values", ndim=(0, 1))))
     seen = _positions(indices, len(mean))
     if values.shape != seen.shape:
@@ -133,7 +159,7 @@ def conditional(g: Gaussian, indices: Any, values: Any) -> Gaussian:
     return _result(mean[rest] + shift, covariance[np.ix_(rest, rest)] - dot(gain, gain.T))
 
 
-def _system(prior: Gaussian, a: Any, b: Any, noise_covariance: Any, *more: Array) -> list[Array]:
+def _system(prior: Gaussian, a: ArrayLike, b: ArrayLike, noise_covariance: ArrayLike, *more: Array) -> list[Array]:
     a = as_parameter(a, "a", ndim=(2,))
     b, noise = as_parameter(b, "b", ndim=(0, 1)), as_parameter(noise_covariance, "noise_covariance", ndim=(0, 1, 2))
     mean, covariance, a, b, noise, *rest = _parts(prior, a, b, noise, *more)
@@ -145,17 +171,31 @@ def _system(prior: Gaussian, a: Any, b: Any, noise_covariance: Any, *more: Array
     return [mean, covariance, a, offset.mean, offset.covariance, *rest]
 
 
-def linear_marginal(prior: Gaussian, a: Any, b: Any, noise_covariance: Any) -> Gaussian:
+def linear_marginal(prior: Gaussian, a: ArrayLike, b: ArrayLike, noise_covariance: ArrayLike) -> Gaussian:
     """The distribution of y = a x + b + noise, for x ~ prior: N(aμ + b, Σ_y + aΣaᵀ).
 
-    `a` is (p, m). `noise_covariance` is (p, p), its diagonal, or one variance.
+    Args:
+        prior: a Gaussian over x, (m,).
+        a: (p, m).
+        b: a scalar or (p,).
+        noise_covariance: (p, p), its diagonal, (p,), or one variance.
     """
     mean, covariance, a, b, noise = _system(prior, a, b, noise_covariance)
     return _result(dot(a, mean) + b, noise + dot(dot(a, covariance), a.T))
 
 
-def linear_posterior(prior: Gaussian, a: Any, b: Any, noise_covariance: Any, y: Any) -> Gaussian:
-    """The distribution of x given y = a x + b + noise. Its precision is Σ⁻¹ + aᵀΣ_y⁻¹a."""
+def linear_posterior(
+    prior: Gaussian, a: ArrayLike, b: ArrayLike, noise_covariance: ArrayLike, y: ArrayLike
+) -> Gaussian:
+    """The distribution of x given y = a x + b + noise. Its precision is Σ⁻¹ + aᵀΣ_y⁻¹a.
+
+    Args:
+        prior: a Gaussian over x, (m,).
+        a: (p, m).
+        b: a scalar or (p,).
+        noise_covariance: (p, p), its diagonal, (p,), or one variance.
+        y: what was observed, (p,).
+    """
     y = jnp.atleast_1d(as_parameter(y, "y", ndim=(0, 1)))
     mean, covariance, a, b, noise, y = _system(prior, a, b, noise_covariance, y)
     if y.shape != b.shape:

@@ -5,6 +5,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
 
 import jaxlinreg as jlr
 
@@ -17,10 +18,20 @@ def _axes(ax: Axes | None) -> Axes:
     return plt.subplots(layout="constrained")[1] if ax is None else ax
 
 
-def predictive(belief_or_fit: Any, x: Any, *, data: tuple[Any, Any] | None = None, ax: Axes | None = None) -> Axes:
+def predictive(
+    belief_or_fit: "jlr.Model | jlr.Posterior | jlr.Separate | jlr.LeastSquaresFit",
+    x: ArrayLike,
+    *,
+    data: tuple[ArrayLike, ArrayLike] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
     """The mean over scalar inputs x, with bands of two standard deviations: dark for the function, light with noise.
 
-    `data` is an (x, y) pair to draw as dots.
+    Args:
+        belief_or_fit: what predicts.
+        x: inputs, (n,).
+        data: an (x, y) pair to draw as dots.
+        ax: where to draw.
     """
     x = np.asarray(x)
     if x.shape[1:] not in ((), (1,)):
@@ -40,11 +51,17 @@ def predictive(belief_or_fit: Any, x: Any, *, data: tuple[Any, Any] | None = Non
     return ax
 
 
-def weights(result: Any, *, ax: Axes | None = None) -> Axes:
+def weights(
+    result: "jlr.Posterior | jlr.LeastSquaresFit | jlr.gaussian.Gaussian | jlr.RidgePath", *, ax: Axes | None = None
+) -> Axes:
     """The weights of a Posterior, a LeastSquaresFit, a Gaussian or a RidgePath, for one output.
 
     Two weights get ellipses at one, two and three standard deviations, and any other number get bars of two.
     A RidgePath gets a line for each weight.
+
+    Args:
+        result: one of those.
+        ax: where to draw.
     """
     if not isinstance(result, jlr.Posterior | jlr.LeastSquaresFit | jlr.gaussian.Gaussian | jlr.RidgePath):
         raise TypeError(f"Expected a Posterior, a fit, a Gaussian or a RidgePath; got {type(result).__name__}.")
@@ -70,11 +87,23 @@ def weights(result: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def selection(
-    pool: Any, picks: Any, *, labelled: Any = None, columns: tuple[int, int] = (0, 1), ax: Axes | None = None
+    pool: ArrayLike,
+    picks: "jlr.Selection | ArrayLike",
+    *,
+    labelled: ArrayLike | None = None,
+    columns: tuple[int, int] = (0, 1),
+    ax: Axes | None = None,
 ) -> Axes:
     """A Selection, or row numbers, among the pool and the `labelled` inputs, in two of the columns.
 
     With one column the height is the order of the picks. At most 20,000 evenly spaced rows of the pool are drawn.
+
+    Args:
+        pool: the candidates, (n, d) or (n,).
+        picks: a Selection, or row numbers, (k,).
+        labelled: inputs, (t, d).
+        columns: the positions of the two to draw.
+        ax: where to draw.
     """
     pool, indices, ax = np.asarray(pool), np.asarray(getattr(picks, "indices", picks)), _axes(ax)
     scalar = pool.shape[1:] in ((), (1,))
@@ -93,14 +122,26 @@ def selection(
     return ax
 
 
-def backtest(result: "jlr.diagnostics.Backtest", *, relative: bool = True, ax: Axes | None = None) -> Axes:
-    """Each criterion's error relative to random, with its 95% interval; or the mean learning curves themselves."""
-    ax = _axes(ax)
-    for name, errors in result.errors.items():
+def backtest(
+    result: "jlr.diagnostics.Backtest", *, relative: bool = True, ax: Axes | None = None, best: bool = False
+) -> Axes:
+    """Each criterion's error relative to random, with its 95% interval.
+
+    Args:
+        result: what `diagnostics.backtest` returned.
+        relative: False draws the mean learning curves themselves.
+        ax: where to draw.
+        best: True draws the mean of the best label found, for a search.
+    """
+    ax, relative = _axes(ax), relative and not best
+    for name, values in (result.best if best else result.errors).items():
         style: dict[str, Any] = {"color": "grey", "ls": "--"} if name == "random" else {"marker": "o"}
-        line = ax.plot(result.n_labels, result.relative[name] if relative else errors.mean(0), label=name, **style)[0]
+        line = ax.plot(result.n_labels, result.relative[name] if relative else values.mean(0), label=name, **style)[0]
         if relative:
             ax.fill_between(result.n_labels, *result.interval[name].T, color=line.get_color(), alpha=0.15, lw=0)
-    ax.set(xlabel="labels", ylabel="test error relative to random" if relative else "test error (RMS)")
+    ax.set(
+        xlabel="labels",
+        ylabel="best label" if best else "test error relative to random" if relative else "test error (RMS)",
+    )
     ax.legend()
     return ax

@@ -1,9 +1,11 @@
 """A scikit-learn estimator. It needs the `sklearn` extra."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
@@ -22,19 +24,21 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     evidence. `tune_widths` does so for the basis's widths. The intercept has a flat prior, and its uncertainty is part
     of every prediction's. Several outputs share alpha and beta. `dtype` is "float64" or "float32".
 
+    With basis="auto" the model is `jaxlinreg.fit`'s, for one output and with no weights, alpha or beta.
+
     After fitting it has `coef_` (one per feature), `intercept_`, `alpha_`, `beta_` and `posterior_`, a Posterior whose
     first weight is the intercept. BayesianRidge calls `alpha_` and `beta_` `lambda_` and `alpha_`.
     """
 
     def __init__(
         self,
-        basis: Any = None,
+        basis: "jlr.basis.Basis | Callable[[jax.Array], jax.Array] | str | None" = None,
         *,
         alpha: float | None = None,
         beta: float | None = None,
         fit_intercept: bool = True,
         tune_widths: bool = True,
-        dtype: str = "float64",
+        dtype: DTypeLike = "float64",
     ) -> None:
         self.basis = basis
         self.alpha = alpha
@@ -43,12 +47,24 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.tune_widths = tune_widths
         self.dtype = dtype
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Tune, then condition. `sample_weight` counts repeats of a row."""
         with self._precision():
             x, y, weight = self._labelled(X, y, sample_weight, reset=True)
             if not weight.any():
                 raise ValueError("Expected at least one positive sample_weight; all weights are zero.")
+            if isinstance(self.basis, str):
+                if (
+                    self.basis != "auto"
+                    or y.ndim > 1
+                    or any(v is not None for v in (sample_weight, self.alpha, self.beta))
+                ):
+                    raise ValueError(
+                        'The only named basis is "auto", for one output and with no weights, alpha or beta.'
+                    )
+                posterior = jlr.fit(x, y)
+                self.alpha_, self.beta_ = float(posterior.model.alpha[-1]), float(posterior.model.beta)
+                return self._keep(posterior)
             model = self._tuned(x, y, weight)
             self.alpha_, self.beta_ = float(model.alpha), float(model.beta)
             if self.fit_intercept:
@@ -56,7 +72,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 model = jlr.Model(Concat(Constant(), model.basis), alpha=alpha, beta=self.beta_)
             return self._keep(jlr.condition(model, x, y, sample_weight=weight))
 
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def partial_fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Add rows exactly. The first call is `fit`, and later ones keep the hyperparameters that it tuned."""
         if not hasattr(self, "posterior_"):
             return self.fit(X, y, sample_weight)
@@ -64,7 +80,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             x, y, weight = self._labelled(X, y, sample_weight, reset=False)
             return self._keep(jlr.condition(self.posterior_, x, y, sample_weight=weight))
 
-    def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
+    def predict(self, X: ArrayLike, return_std: bool = False, return_cov: bool = False) -> Any:
         """The mean, and if asked the standard deviation or the (n, n) covariance of new labels, noise included.
 
         With t outputs each has a last axis of length t.
@@ -82,22 +98,24 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         outputs = prediction.mean.shape[1:]
         return prediction.mean, np.stack([covariance] * outputs[0], axis=-1) if outputs else covariance
 
-    def select(self, X: Any, k: int, *, pending: Any = None, **options: Any) -> np.ndarray:
+    def select(self, X: ArrayLike, k: int, *, pending: ArrayLike | None = None, **options: Any) -> np.ndarray:
         """The positions of the k rows of X to label next. The options are those of `jaxlinreg.select`."""
-        x, pending = self._inputs(X), None if pending is None or len(pending) == 0 else self._inputs(pending)
+        x, pending = self._inputs(X), None if pending is None or np.shape(pending)[0] == 0 else self._inputs(pending)
         with self._precision():
             return np.array(jlr.select(self.posterior_, x, k, pending=pending, **options).indices)
 
     def _precision(self) -> Any:
-        if self.dtype not in ("float64", "float32"):
+        if self.dtype not in ("float64", "float32", float, np.float64, np.float32):
             raise ValueError(f"Expected dtype 'float64' or 'float32'; got {self.dtype!r}.")
-        return jax.enable_x64(self.dtype == "float64")
+        return jax.enable_x64(np.dtype(self.dtype) == np.float64)
 
-    def _inputs(self, X: Any) -> np.ndarray:
+    def _inputs(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "posterior_")
         return validate_data(self, X, dtype=self.dtype, reset=False)
 
-    def _labelled(self, X: Any, y: Any, sample_weight: Any, reset: bool) -> tuple[np.ndarray, ...]:
+    def _labelled(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None, reset: bool
+    ) -> tuple[np.ndarray, ...]:
         x, y = validate_data(self, X, y, dtype=self.dtype, multi_output=True, y_numeric=True, reset=reset)
         weight = 1.0 if sample_weight is None else sample_weight
         weight = np.full(len(x), weight) if np.isscalar(weight) else weight
@@ -115,9 +133,9 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         free = [name for name in ("alpha", "beta") if name not in given]
         if self.fit_intercept:
             y = y - np.average(y, 0, weight)
-        if self.tune_widths and _widths(model):
-            wide = jlr.Model(Concat(model.basis, *[Constant()] * bool(self.fit_intercept)), **given)
-            tuned = jlr.tune(wide, x, y, sample_weight=weight, trainable=free + _widths(wide)).model
+        wide = jlr.Model(Concat(model.basis, *[Constant()] * bool(self.fit_intercept)), **given)
+        if self.tune_widths and (widths := [f"basis.{path}" for path in wide.basis.declared("tuned")]):
+            tuned = jlr.tune(wide, x, y, sample_weight=weight, trainable=free + widths).model
             model = jlr.Model(tuned.basis.bases[0], **given)  # type: ignore[attr-defined]
         if not free:
             return model
@@ -144,8 +162,3 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
 def _centred(params: tuple[Any, Any], x: Any) -> Any:
     return params[0](x) - params[1]
-
-
-def _widths(model: "jlr.Model") -> list[str]:
-    paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(model)]
-    return [path for path in paths if path.endswith(".width") and ".params." not in path]

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from jaxlinreg._cli import main
-from jaxlinreg._cli.compilation import QUICK_FLAGS
 
+os.environ["JAXLINREG_NO_CACHE"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["SCIPY_ARRAY_API"] = "1"  # or scikit-learn skips one of its checks
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle BLAS threads spin, which starves the other workers
@@ -21,7 +21,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("--as-user"):
         # The suite's time is nearly all compilation.
-        flags = f"{QUICK_FLAGS} --xla_cpu_parallel_codegen_split_count=1"
+        flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+        flags += " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
         os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
         jax.config.update("jax_num_cpu_devices", 4)
 

@@ -10,7 +10,7 @@ import pytest
 import jaxlinreg as jlr
 from jaxlinreg import basis, criteria, design, gaussian
 
-X = np.random.default_rng(0).random((5000, 2), dtype=np.float32)
+X = np.random.default_rng(0).random((6000, 2), dtype=np.float32)
 
 
 def model(x):

@@ -21,7 +21,7 @@ def brute_force(weighting, beta=100):
 @pytest.fixture
 def pool(dtype, rng):
     """Longer than the shortlists, so that some proposals are wrong."""
-    return (rng.normal(size=(5003, 5)) * [1, 2, 3, 0.5, 1]).astype(dtype)
+    return (rng.normal(size=(6007, 5)) * [1, 2, 3, 0.5, 1]).astype(dtype)
 
 
 def test_a_optimal_equals_brute_force(pool):

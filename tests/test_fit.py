@@ -34,7 +34,11 @@ def test_it_is_the_gaussian_process_with_its_own_hyperparameters(dtype, rng, poo
     y = wavy(pool[:50]) + rng.normal(size=50)
     belief = jlr.fit(pool[:50], y, pool=pool)
     asked = np.concatenate([pool, [[900, 0.5]]])
-    basis, variances, noise = belief.model.basis, 1 / np.asarray(belief.model.alpha, float), 1 / float(belief.model.beta)
+    basis, variances, noise = (
+        belief.model.basis,
+        1 / np.asarray(belief.model.alpha, float),
+        1 / float(belief.model.beta),
+    )
     z = (asked - np.asarray(basis.shift)) / np.asarray(basis.scale) / np.asarray(basis.basis.bases[2].width)
     r = 5**0.5 * cdist(z, z)
     kernel = variances[0] + variances[1] * z @ z.T + variances[2] * (1 + r + r * r / 3) * np.exp(-r)
@@ -75,25 +79,37 @@ def test_frames_are_matched_by_name_and_text_is_a_category(rng, tmp_path):
     more = jlr.condition(belief, shuffled[40:60], y[40:60])
     for criterion in (IOptimal(shuffled[:9]), Coverage(shuffled[:60])):
         picks = jlr.select(more, shuffled, 3, criterion=criterion, pending=frame[60:62]).indices
-        assert picks.tolist() == jlr.stream.select(more, frame, 3, criterion=criterion, pending=frame[60:62]).indices.tolist()
+        assert (
+            picks.tolist()
+            == jlr.stream.select(more, frame, 3, criterion=criterion, pending=frame[60:62]).indices.tolist()
+        )
     with pytest.warns(jlr.AssumptionWarning, match="'solvent' has the levels \\['brine'\\]"):
         spread = jlr.predict(belief, pd.DataFrame({"heat": 80, "solvent": ["brine", "oil"]})).latent_variance
     assert spread[0] > 100 * spread[1]
     with pytest.raises(ValueError, match=r"lacks the columns \['heat'\]"):
         jlr.predict(belief, frame[["solvent"]])
     codes = np.column_stack([frame.heat, 7 * pd.factorize(frame.solvent)[0]])
-    close(jlr.predict(jlr.fit(codes[:40], y[:40], pool=codes, categorical=[1]), codes).mean, jlr.predict(belief, frame).mean, 9)
+    close(
+        jlr.predict(jlr.fit(codes[:40], y[:40], pool=codes, categorical=[1]), codes).mean,
+        jlr.predict(belief, frame).mean,
+        9,
+    )
 
 
 def test_each_output_has_its_own_noise(rng, tmp_path):
     x = rng.uniform(-1, 1, (200, 2))
-    y = pd.DataFrame({"clean": np.sin(3 * x[:, 0]), "noisy": 3 * np.sin(3 * x[:, 1])}) + rng.normal(size=(200, 2)) * [0.01, 1]
+    y = pd.DataFrame({"clean": np.sin(3 * x[:, 0]), "noisy": 3 * np.sin(3 * x[:, 1])}) + rng.normal(size=(200, 2)) * [
+        0.01,
+        1,
+    ]
     jlr.save(tmp_path / "both", jlr.fit(x[:150], y[:150], pool=x))
     belief = jlr.condition(jlr.load(tmp_path / "both"), x[150:], y[150:][["noisy", "clean"]])
     prediction = jlr.predict(belief, x)
     np.testing.assert_allclose(np.sqrt(prediction.variance - prediction.latent_variance)[0], [0.01, 1], rtol=0.3)
     close(jlr.stream.condition(belief.model, x, y.to_numpy()).outputs[1].mean, belief.outputs[1].mean, 100)
-    assert jlr.select(belief, x, 1, criterion=UpperBound(0, output="noisy")).indices[0] == prediction.mean[:, 1].argmax()
+    assert (
+        jlr.select(belief, x, 1, criterion=UpperBound(0, output="noisy")).indices[0] == prediction.mean[:, 1].argmax()
+    )
     with pytest.raises(ValueError, match="2 outputs. Say which UpperBound is about with output="):
         jlr.select(belief, x, 1, criterion=UpperBound())
 
@@ -115,7 +131,10 @@ def test_thousands_of_inputs_give_a_small_file_and_skip_columns_that_never_vary(
 
 
 def test_few_labels_give_a_plausible_noise(rng):
-    grid = np.array([[a, b] for a in (-1, 0, 1) for b in (-1, 0, 1)] + [[0.5, 0.5], [-0.5, 0.5], [0.5, -0.5], [-0.5, -0.5], [0, 0], [0, 0]])
+    grid = np.array(
+        [[a, b] for a in (-1, 0, 1) for b in (-1, 0, 1)]
+        + [[0.5, 0.5], [-0.5, 0.5], [0.5, -0.5], [-0.5, -0.5], [0, 0], [0, 0]]
+    )
     truth = 60 + 8 * grid[:, 0] - 5 * grid[:, 1] ** 2
     noises = [float(jlr.fit(grid, truth + 2 * rng.normal(size=15)).model.beta) ** -0.5 for _ in range(8)]
     assert 0.7 < min(noises) and max(noises) < 5
@@ -158,7 +177,9 @@ def test_bad_input_names_its_cause(call, error, message):
 @pytest.mark.filterwarnings("ignore::jaxlinreg.AssumptionWarning")
 def test_a_real_campaign_does_as_well_as_an_exact_process():
     table = campaigns.load("concrete", reference.shared("data"))
-    ours, exact = (campaigns.learning(table, learner, range(2)) for learner in (campaigns.Fitted, campaigns.ReferenceGP))
+    ours, exact = (
+        campaigns.learning(table, learner, range(2)) for learner in (campaigns.Fitted, campaigns.ReferenceGP)
+    )
     assert ours["error chosen"] < exact["error chosen"]
     assert min(ours[f"coverage {stage}"] for stage in ("12", "30", "130", "chosen")) > 0.8
 
@@ -170,6 +191,8 @@ def test_a_loop_whose_rows_grow_compiles_in_few_of_its_rounds(rng, compilations)
         compilations.clear()
         belief = jlr.fit(x[~free], y[~free], pool=x)
         jlr.predict(belief, x[~free])
-        free[np.flatnonzero(free)[np.asarray(jlr.select(belief, x[free], 20, pending=x[: free.sum() // 20]).indices)]] = False
+        free[
+            np.flatnonzero(free)[np.asarray(jlr.select(belief, x[free], 20, pending=x[: free.sum() // 20]).indices)]
+        ] = False
         compiling += bool(compilations)
     assert 0 < compiling <= 3

@@ -68,7 +68,7 @@ def test_trace_criteria(name, rng):
 
 @pytest.mark.parametrize("offset", [0, 1e4])
 def test_coverage_of_rows_that_are_far_from_the_origin(rng, offset):
-    pool = rng.normal(size=(2500, 12)).astype(np.float32)
+    pool = rng.normal(size=(6000, 12)).astype(np.float32)
     pool[::2] += offset
     selection = jlr.select(MODEL, pool, 40, criterion=Coverage(pool[:3]))
     picks, scores = reference.lcmd(pool, pool[:3], 40)
@@ -77,7 +77,7 @@ def test_coverage_of_rows_that_are_far_from_the_origin(rng, offset):
 
 
 def test_a_weak_prior_and_little_noise(rng):
-    pool = rng.normal(size=(5000, 8)).astype(np.float32)
+    pool = rng.normal(size=(6000, 8)).astype(np.float32)
     selection = jlr.select(jlr.Model(Identity(), alpha=1e-4, beta=1e4), pool, 40)
     assert_greedy(selection, pool, 1e-4 * np.eye(8), 1e4)
 

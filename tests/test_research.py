@@ -21,7 +21,9 @@ MODEL = jlr.Model(Identity(), alpha=2.0, beta=5.0)
 
 @pytest.fixture
 def data(dtype, rng):
-    return tuple(part.astype(dtype) for part in (rng.normal(size=(20, 3)), rng.normal(size=20), rng.uniform(0.2, 5, 20)))
+    return tuple(
+        part.astype(dtype) for part in (rng.normal(size=(20, 3)), rng.normal(size=20), rng.uniform(0.2, 5, 20))
+    )
 
 
 def test_noise_scales_joint_and_left_out_predictions(data):
@@ -46,7 +48,7 @@ def test_noise_scales_joint_and_left_out_predictions(data):
 def test_tuning_with_noise_scales_a_prior_and_one_alpha_per_part(x64, rng, with_prior):
     x, scale = rng.normal(size=(25, 3)), rng.uniform(0.2, 5, 25)
     y = 4 + x @ [1, 0, -1] + scale**0.5 * rng.normal(size=25)
-    prior = (lambda model: -jnp.log(model.beta / 10) ** 2) if with_prior else None
+    prior = (lambda model: -(jnp.log(model.beta / 10) ** 2)) if with_prior else None
     model = jlr.Model(Concat(Constant(), Identity()), alpha=[1.0, 1.0] if with_prior else 1.0)
     result = jlr.tune(model, x, y, noise_scale=scale, log_prior=prior)
 
@@ -54,7 +56,9 @@ def test_tuning_with_noise_scales_a_prior_and_one_alpha_per_part(x64, rng, with_
         first, second, beta = np.exp(logs[[0, -2, -1]])
         return stats.multivariate_normal(cov=1 / first + x @ x.T / second + np.diag(scale) / beta).logpdf(y)
 
-    best = optimize.minimize(lambda logs: with_prior * (logs[-1] - np.log(10)) ** 2 - dense(logs), np.zeros(2 + with_prior)).x
+    best = optimize.minimize(
+        lambda logs: with_prior * (logs[-1] - np.log(10)) ** 2 - dense(logs), np.zeros(2 + with_prior)
+    ).x
     np.testing.assert_allclose(np.log(np.append(result.model.alpha, result.model.beta)), best, atol=5e-3)
     np.testing.assert_allclose(result.log_evidence, dense(best), atol=1e-2)
 
@@ -71,7 +75,9 @@ def test_nystrom_on_the_labelled_rows_is_the_gaussian_process(data, rng, nu):
     def dense(width):
         return stats.multivariate_normal(cov=Matern(width, nu=nu)(x) + np.eye(20) / 5).logpdf(y)
 
-    np.testing.assert_allclose(slopes.basis.width, reference.finite_differences(dense, width, 1e-4), rtol=2e-2, atol=1e-3)
+    np.testing.assert_allclose(
+        slopes.basis.width, reference.finite_differences(dense, width, 1e-4), rtol=2e-2, atol=1e-3
+    )
 
 
 def test_a_basis_of_ones_own_and_a_function_keep_a_width_positive(x64, rng):
@@ -134,7 +140,10 @@ def test_networks_are_fitted_saved_and_loaded(rng, tmp_path, kind):
         table, code, x = x, lambda table, tokens: table[tokens].mean(1), rng.integers(12, size=(12, 7))
         basis, phi = Function(code, table), table[x].mean(1)
     else:
-        code, x = lambda images: (images * images).mean((1, 2)) / 1e4, rng.integers(256, size=(12, 2, 3, 4), dtype=np.uint8)
+        code, x = (
+            lambda images: (images * images).mean((1, 2)) / 1e4,
+            rng.integers(256, size=(12, 2, 3, 4), dtype=np.uint8),
+        )
         basis, phi = Function(code), np.square(x.astype(float)).mean((1, 2)) / 1e4
     y = rng.normal(size=12)
     jlr.save(tmp_path / "net", jlr.condition(jlr.Model(basis), x, y))

@@ -8,7 +8,16 @@ from scipy import special, stats
 
 import jaxlinreg as jlr
 from jaxlinreg.basis import RBF, Identity, Polynomial
-from jaxlinreg.criteria import AOptimal, Coverage, DOptimal, ExpectedImprovement, IOptimal, Thompson, UpperBound, Variance
+from jaxlinreg.criteria import (
+    AOptimal,
+    Coverage,
+    DOptimal,
+    ExpectedImprovement,
+    IOptimal,
+    Thompson,
+    UpperBound,
+    Variance,
+)
 
 from . import reference
 from .reference import close
@@ -35,7 +44,9 @@ def problem(rng):
 
 def log_improvement(gap, deviation):
     z = gap / deviation
-    tail = stats.norm.logpdf(z) + np.log1p(z * (np.pi / 2) ** 0.5 * special.erfcx(np.abs(z) / 2**0.5).clip(max=-1 / np.minimum(z, -1e-9)))
+    tail = stats.norm.logpdf(z) + np.log1p(
+        z * (np.pi / 2) ** 0.5 * special.erfcx(np.abs(z) / 2**0.5).clip(max=-1 / np.minimum(z, -1e-9))
+    )
     with np.errstate(all="ignore"):
         return np.log(deviation) + np.where(z < 0, tail, np.log(stats.norm.pdf(z) + z * stats.norm.cdf(z)))
 
@@ -43,9 +54,13 @@ def log_improvement(gap, deviation):
 def dense_picks(pool, precision, k, rank, cost=1.0, budget=np.inf, noise_scale=None):
     """Greedy picks in float64. rank(precision, picks so far) gives every row's rank."""
     pool, precision, picks, cost = pool.astype(float), precision.copy(), [], np.broadcast_to(cost, len(pool))
-    while len(picks) < k and (free := (cost <= budget - cost[picks].sum()) & ~np.isin(np.arange(len(pool)), picks)).any():
+    while (
+        len(picks) < k and (free := (cost <= budget - cost[picks].sum()) & ~np.isin(np.arange(len(pool)), picks)).any()
+    ):
         picks.append(int(np.where(free, rank(precision, picks), -np.inf).argmax()))
-        precision += 25 * np.outer(pool[picks[-1]], pool[picks[-1]]) / (1 if noise_scale is None else noise_scale[picks[-1]])
+        precision += (
+            25 * np.outer(pool[picks[-1]], pool[picks[-1]]) / (1 if noise_scale is None else noise_scale[picks[-1]])
+        )
     return picks
 
 
@@ -58,7 +73,9 @@ def test_upper_bounds_equal_a_dense_replay(problem, place, sign):
 
 
 @pytest.mark.filterwarnings("ignore:invalid value", "ignore:divide by zero")
-@pytest.mark.parametrize(("best", "sign", "costs"), [(1.0, 1, False), (1.0, -1, True), (300.0, 1, False), (300.0, 1, True)])
+@pytest.mark.parametrize(
+    ("best", "sign", "costs"), [(1.0, 1, False), (1.0, -1, True), (300.0, 1, False), (300.0, 1, True)]
+)
 def test_expected_improvement_equals_a_dense_replay_also_where_it_underflows(dtype, problem, rng, best, sign, costs):
     _, pool, mean, precision = problem
     weights = np.linalg.lstsq(pool.astype(float), mean)[0]
@@ -73,7 +90,9 @@ def test_expected_improvement_equals_a_dense_replay_also_where_it_underflows(dty
     selection = jlr.select(posterior, pool, 15, criterion=criterion, cost=cost if costs else None)
     assert selection.indices.tolist() == dense_picks(pool, precision, 15, rank, cost)
     first = selection.indices[0]
-    np.testing.assert_allclose(selection.scores[0], np.exp(rank(precision, [])[first]) * cost[first], rtol=1e-4, atol=1e-300)
+    np.testing.assert_allclose(
+        selection.scores[0], np.exp(rank(precision, [])[first]) * cost[first], rtol=1e-4, atol=1e-300
+    )
 
 
 @pytest.mark.parametrize("name", ["bound", "information", "trace", "function", "disk"])
@@ -106,12 +125,18 @@ def test_under_jit_and_vmap_the_arrays_end_in_minus_one(problem):
     assert batch.indices[:2].tolist() == [[*batch.indices[2, :3].tolist(), -1], [-1] * 4]
 
 
-@pytest.mark.parametrize(("place", "replace"), [("memory", False), ("memory", True), ("disk", False), ("shards", False)])
+@pytest.mark.parametrize(
+    ("place", "replace"), [("memory", False), ("memory", True), ("disk", False), ("shards", False)]
+)
 def test_each_of_thompsons_draws_takes_its_best_free_row(problem, rng, place, replace):
     (posterior, pool, *_), key = problem, jax.random.key(1)
     free = rng.random(len(pool)) < 0.9
-    selection = PLACES[place](posterior, pool, 70, criterion=Thompson(key, minimize=True), mask=free.copy(), replace=replace)
-    for pick, score, draw in zip(np.asarray(selection.indices), selection.scores, np.asarray(jlr.sample(key, posterior, 70)), strict=True):
+    selection = PLACES[place](
+        posterior, pool, 70, criterion=Thompson(key, minimize=True), mask=free.copy(), replace=replace
+    )
+    for pick, score, draw in zip(
+        np.asarray(selection.indices), selection.scores, np.asarray(jlr.sample(key, posterior, 70)), strict=True
+    ):
         assert pick == np.where(free, pool @ draw, np.inf).argmin()
         assert score == pytest.approx(-pool[pick] @ draw, rel=1e-4)
         free[pick] = replace
@@ -122,7 +147,9 @@ def test_thompsons_first_pick_follows_each_rows_chance_of_being_best(problem, rn
     rows, keys = pool[10:15], jax.random.split(jax.random.key(0), 4000)
     firsts = jax.vmap(lambda key: jlr.select(posterior, rows, 1, criterion=Thompson(key)).indices[0])(keys)
     draws = rng.multivariate_normal(mean[10:15], rows @ np.linalg.solve(precision, rows.T), 200_000)
-    np.testing.assert_allclose(np.bincount(firsts, minlength=5) / 4000, np.bincount(draws.argmax(1), minlength=5) / 2e5, atol=0.025)
+    np.testing.assert_allclose(
+        np.bincount(firsts, minlength=5) / 4000, np.bincount(draws.argmax(1), minlength=5) / 2e5, atol=0.025
+    )
 
 
 def test_new_settings_do_not_compile_again(problem, compilations):
@@ -158,7 +185,13 @@ def test_a_negative_bound_per_cost_is_doubted():
 
 @pytest.mark.parametrize(
     "criterion",
-    [Variance(), ExpectedImprovement(0.9), IOptimal(np.linspace(0, 2, 30)), Thompson(jax.random.key(2)), lambda p, x: jlr.predict(p, x).variance],
+    [
+        Variance(),
+        ExpectedImprovement(0.9),
+        IOptimal(np.linspace(0, 2, 30)),
+        Thompson(jax.random.key(2)),
+        lambda p, x: jlr.predict(p, x).variance,
+    ],
     ids=lambda criterion: type(criterion).__name__,
 )
 def test_proposals_match_picks_from_a_fine_grid(criterion):
@@ -185,8 +218,14 @@ def test_a_backtest_replays_a_search_with_fit(rng):
     x = rng.uniform(-1, 1, (400, 2))
     y = np.square(x - 0.3).sum(1)
     settings = {"initial": 8, "batch_size": 4, "rounds": 3, "repeats": 2, "test_fraction": 0}
-    result = jlr.diagnostics.backtest(jax.random.key(0), jlr.fit, x, y, criteria=[ExpectedImprovement(0, minimize=True)], **settings)
+    result = jlr.diagnostics.backtest(
+        jax.random.key(0), jlr.fit, x, y, criteria=[ExpectedImprovement(0, minimize=True)], **settings
+    )
     close(result.best["ExpectedImprovement"][:, -1], [y.min()] * 2)
     order = np.asarray(jax.random.permutation(jax.random.fold_in(jax.random.key(0), 0), 400))
     close(result.best["random"][0], [y[order[:n]].min() for n in result.n_labels])
-    assert result.hits["random"][0, -1] == (y[order[:20]] <= np.sort(y)[3]).sum() < result.hits["ExpectedImprovement"][0, -1]
+    assert (
+        result.hits["random"][0, -1]
+        == (y[order[:20]] <= np.sort(y)[3]).sum()
+        < result.hits["ExpectedImprovement"][0, -1]
+    )

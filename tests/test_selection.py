@@ -36,7 +36,7 @@ def test_duplicates_and_ties_go_to_the_lowest_index():
     assert jlr.select(MODEL, pool, 3).indices.tolist() == [0, 2, 1]
     assert jlr.select(MODEL, pool, 0).indices.shape == (0,)
     for level in (0, 1):
-        assert jlr.select(MODEL, np.full((5000, 2), level), 600).indices.tolist() == list(range(600))
+        assert jlr.select(MODEL, np.full((6000, 2), level), 600).indices.tolist() == list(range(600))
 
 
 def test_a_weak_prior_and_little_noise_in_float32(rng):

@@ -208,5 +208,7 @@ def test_scores_that_can_rise_take_far_fewer_passes_than_picks(criterion):
     source = Counted(workloads.make_pool("relu", 10_000, 32))
     posterior = jlr.condition(MODEL, source.rows[:200], np.zeros(200))
     selection = jlr.stream.select(posterior, source, 200, criterion=criterion, chunk_size=500)
-    np.testing.assert_allclose(selection.scores, jlr.select(posterior, source.rows, 200, criterion=criterion).scores, 1e-3)
+    np.testing.assert_allclose(
+        selection.scores, jlr.select(posterior, source.rows, 200, criterion=criterion).scores, 1e-3
+    )
     assert source.read <= 200 / 4 * 10_000

@@ -1,14 +1,21 @@
 """Tables as people save them. Each must give the clean file's fit, or a message that names the cause."""
 
 import csv
+import datetime
 import io
 import re
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import xlsxwriter
 
 HEADER = ["heat", "solvent", "yield"]
 ROWS = [[60.5 + 3 * i, ["water", "éthanol, dry"][i % 2], 31.25 + i + 10 * (i % 2) + i % 3 / 4] for i in range(12)]
@@ -134,3 +141,119 @@ def test_a_sheet_of_notes_is_passed_over_and_a_second_table_needs_a_flag(command
     book.save("saved.xlsx")
     command(f"fit saved.xlsx {FIT}", error="--sheet")
     assert command(f"fit saved.xlsx {FIT} --sheet Sheet")[0] == clean
+
+
+@pytest.mark.parametrize(
+    ("content", "error"),
+    [
+        (text(rows=[*ROWS, ["Mean", "", 40], ["SD", "", 5], ["n", "", 12]]), "'SD' looks like a summary"),
+        (text(rows=[[f"{row[0]} °C" if i != 3 else "-", *row[1:]] for i, row in enumerate(ROWS)]), "unit '°C'"),
+        (text(rows=[[f"{row[0]}%", *row[1:]] for row in ROWS]), "unit '%'"),
+        (text(rows=[[f"{i}:30:00", *row[1:]] for i, row in enumerate(ROWS)]), "time or a duration"),
+        (text(rows=with_cell("NA", column=1)), "'NA' looks like a missing value.*--categorical"),
+        (text(rows=with_cell("failed", row=0, column=2)), "'failed' is not a number. Correct it, or empty the cell"),
+    ],
+)
+def test_summaries_units_and_gaps_are_named(command, content, error):
+    test_a_faulty_cell_is_named(command, content, error)
+
+
+@pytest.mark.parametrize("word", ["PENDING", "#N/A", "<NA>"])
+def test_a_target_that_is_not_in_yet_is_pending(command, clean, word):
+    Path("saved.csv").write_text(text(rows=[[70, "water", word], *ROWS]), "utf-8")
+    assert command(f"fit saved.csv {FIT}")[0] == clean
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_column_that_counts_the_rows_brings_a_warning(command, first):
+    Path("saved.csv").write_text(with_column("StdOrder", first + np.arange(12) * 5 % 12), "utf-8")
+    assert "pass --ignore 'StdOrder'" in command(f"fit saved.csv {FIT}")[1]
+
+
+def test_formulas_that_were_never_calculated_and_those_that_were(command, clean):
+    for calculated in (False, True):
+        with xlsxwriter.Workbook("saved.xlsx") as book:
+            (sheet := book.add_worksheet()).write_row(0, 0, HEADER)
+            for i, row in enumerate(ROWS, 1):
+                sheet.write_row(i, 0, row[:2])
+                sheet.write_formula(i, 2, f"={row[2]}", value=row[2] * calculated)
+        output = command(f"fit saved.xlsx {FIT}", error=None if calculated else "never calculated.*save it")[0]
+    assert output == clean
+
+
+CAPPED_READ = """
+import resource, sys, openpyxl, psutil, pyarrow.dataset
+from jaxlinreg._cli import arguments, messages, reading
+cap = psutil.Process().memory_info().vms + 2**30
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+for path in sys.argv[1:]:
+    try:
+        print(len(reading.read_table(path, arguments.make_parser().parse_args(["predict", "-", path]))))
+    except messages.UserError as error:
+        print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")
+def test_formatted_blanks_are_skipped_and_huge_files_refused_under_a_cap_on_memory(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "blanks.xlsx") as book:
+        sheet, bold = book.add_worksheet(), book.add_format({"bold": True})
+        for i, row in enumerate([HEADER, *ROWS]):
+            sheet.write_row(i, 0, row)
+        for place in [(1_048_575, 29), *((i, 16_383) for i in range(20_000))]:
+            sheet.write_blank(*place, None, bold)
+    with (
+        zipfile.ZipFile(tmp_path / "huge.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        archive.open("xl/worksheets/sheet1.xml", "w") as sheet,
+    ):
+        for _ in range(21):
+            sheet.write(b"<c><v>1</v></c>" * 10**6)
+    zeros = pa.table({"x": np.zeros(2**24, bool)})
+    with pq.ParquetWriter(tmp_path / "huge.parquet", zeros.schema) as writer:
+        for _ in range(17):
+            writer.write_table(zeros)
+    line = [sys.executable, "-c", CAPPED_READ, "blanks.xlsx", "huge.xlsx", "huge.parquet"]
+    rows, *refusals = subprocess.run(
+        line, cwd=tmp_path, capture_output=True, text=True, timeout=120
+    ).stdout.splitlines()
+    assert rows == "12" and ["limit" in refusal for refusal in refusals] == [True, True]
+
+
+def written_back(command, path, output="picks.csv", flags=""):
+    command(f"design --candidates {path} -n 4 --no-repeats --basis linear --columns heat {flags} -o {output}")
+    return pd.read_csv(output, dtype=str).sort_values("row").drop(columns="row") if output.endswith("csv") else None
+
+
+def test_parquet_keeps_long_ids_and_every_kind_of_index(command):
+    ids = pd.array([1234567890123456789, None, 1234567890123456787, -1234567890123456781], "Int64")
+    table = pd.DataFrame({"code": ids, "heat": [1.5, 2, 3, 4], "vial": list("wxyz")})
+    for saved, columns in (
+        (table.set_index("vial", drop=False), ["code", "heat", "vial"]),
+        (table.set_index("vial").rename_axis(None), ["Unnamed: 0", "code", "heat"]),
+        (table.set_index([np.array([9, 7, 8, 5]), "vial"]), ["Unnamed: 0", "vial", "code", "heat"]),
+    ):
+        saved.to_parquet("saved.parquet")
+        back = written_back(command, "saved.parquet")
+        assert back.columns.tolist() == columns and list("wxyz") in back.T.to_numpy().tolist()
+        assert back.code.dropna().tolist() == [str(code) for code in ids.dropna()]
+
+
+def test_parquet_lists_folders_and_integer_categories(command, clean, rng):
+    pd.DataFrame(ROWS, columns=HEADER).to_parquet("folder", partition_cols=["solvent"])
+    assert command(f"fit folder {FIT}")[0] == clean
+    vectors = rng.random((12, 2))
+    table = pd.DataFrame({"vector": list(vectors), "lot": pd.Categorical([3, 7, 9] * 4), "yield": vectors @ [1, 2]})
+    table.to_parquet("saved.parquet")
+    assert "Inputs: lot (3 levels), vector_0, vector_1." in command(f"fit saved.parquet {FIT}")[1]
+    table.assign(vector=[[1.0]] + list(vectors[1:])).to_parquet("saved.parquet")
+    command(f"fit saved.parquet {FIT}", error="row 2, column 'vector': its list has 2 numbers")
+
+
+def test_a_written_sheet_keeps_dates_and_long_ids_or_says_what_it_cannot_hold(command):
+    day = datetime.datetime(2024, 3, 1)
+    workbook("saved.xlsx", [["heat", "day", "code"], *([heat, day, "-1234567890123456789"] for heat in (1.5, 2, 3, 4))])
+    written_back(command, "saved.xlsx", "picks.xlsx")
+    assert [cell.value for cell in openpyxl.load_workbook("picks.xlsx").active[2]][2:] == [day, "-1234567890123456789"]
+    for note, error in (("a\uffff", "U\\+FFFF"), ("a" * 40_000, "32,767 characters")):
+        Path("saved.csv").write_text(text(["heat", "note"], [[heat, note] for heat in (1.5, 2, 3, 4)]), "utf-8")
+        command("design --candidates saved.csv -n 4 --no-repeats --basis linear -o picks.xlsx", error=error)

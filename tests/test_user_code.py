@@ -37,7 +37,9 @@ class NearOrigin(Criterion):
 def test_a_criterion_whose_scores_never_rise_gets_shortlists(rng, on_disk):
     pool, counts = rng.normal(size=(20_011, 6)).astype(np.float32), []
     if on_disk:
-        selection = jlr.stream.select(MODEL, pool, 100, criterion=NearOrigin(0.99), chunk_size=512, progress=counts.append)
+        selection = jlr.stream.select(
+            MODEL, pool, 100, criterion=NearOrigin(0.99), chunk_size=512, progress=counts.append
+        )
         assert counts[-1].passes < 12
     else:
         selection = jlr.select(MODEL, pool, 100, criterion=NearOrigin(0.99))
@@ -54,7 +56,7 @@ def test_a_criterion_whose_scores_can_rise(rng):
         def score(self, rows):
             return -rows.variance
 
-    pool = rng.normal(size=(3000, 3)).astype(np.float32) + 3
+    pool = rng.normal(size=(6000, 3)).astype(np.float32) + 3
     selection = jlr.select(MODEL, pool, 12, criterion=Surest())
     assert_greedy(selection, pool, np.eye(3), 100, scorer=lambda *both: -reference.variances(*both))
 

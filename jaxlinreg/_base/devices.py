@@ -4,7 +4,6 @@ A kernel is written for one device's rows and takes `axes`, the mesh axes that s
 collective here does nothing, so the same code serves one device, several, and several processes.
 """
 
-import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
@@ -14,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from .target import Target, target_of, tracing_for
+from .target import Target, is_staging, target_of, tracing_for
 from .usercode import watching
 
 T = TypeVar("T")
@@ -91,20 +90,25 @@ def run(
     rows: tuple[object, ...],
     *,
     per_row: bool = False,
+    work: float = math.inf,
     **options: Hashable,
 ) -> T:
     """Compile and call kernel(*shared, *rows, axes=..., **options).
 
     The leaves of `rows` run over rows, like the first of them. `options` are static. With `per_row` the kernel
     returns (results that run over rows, the rest); otherwise all of its result is the same on every device.
+    `work` is a rough count of its operations, where that is known and might be small.
     """
     program = _Program(kernel, tuple(options.items()), per_row, *_layout(shared, rows), target_of((shared, rows)))
     with watching((program, jax.tree.structure((shared, rows)))) as version:
-        return _compiled(program, version, shared, rows)
+        eager = not is_staging() and not any(
+            isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((shared, rows))
+        )
+        effort = sum(work > limit for limit in _WORK_LIMITS) if eager and program.target is Target.CPU else -1
+        return _COMPILED[effort](program, version, shared, rows)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled(program: _Program, version: int, shared: tuple[object, ...], rows: tuple[object, ...]) -> Any:
+def _on_devices(program: _Program, version: int, shared: tuple[object, ...], rows: tuple[object, ...]) -> Any:
     def local(shared: tuple[object, ...], rows: tuple[object, ...]) -> object:
         with tracing_for(program.target):
             return program.kernel(*shared, *rows, axes=program.axes, **dict(program.options))
@@ -117,3 +121,14 @@ def _compiled(program: _Program, version: int, shared: tuple[object, ...], rows:
         rows = jax.sharding.reshard(rows, NamedSharding(mesh, split))
     results = (split, whole) if program.per_row else whole
     return jax.shard_map(local, mesh=mesh, in_specs=(whole, split), out_specs=results, check_vma=False)(shared, rows)
+
+
+# A small job on a CPU waits longer for the optimiser than it gains from it. These options reach only our own programs.
+_WORK_LIMITS = (3e9, 1e11)
+_OLD_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_OPTIONS = (
+    {"xla_backend_optimization_level": 0, **_OLD_EMITTERS},
+    {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True, **_OLD_EMITTERS},
+    None,
+)
+_COMPILED = [jax.jit(_on_devices, static_argnums=(0, 1), compiler_options=options) for options in _OPTIONS]

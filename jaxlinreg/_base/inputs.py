@@ -116,7 +116,8 @@ def as_parameter(value: Any, name: str, *, ndim: tuple[int, ...], must_be: str =
             raise ValueError(f"Expected {name} to be {rule}; got {host[bad][0]}.")
         if not isinstance(value, jax.Array | float | int):
             value = np.array(value, dtype=working_dtype(host_array(value, name)))
-    array = jnp.asarray(float(value) if isinstance(value, int) else value)
+    value = float(value) if isinstance(value, int) else value
+    array = jnp.asarray(value) if is_traced(value) else jax.device_put(value)  # which compiles nothing
     if array.ndim not in ndim:
         shapes = " or ".join(("a scalar", "a vector", "a matrix")[rank] for rank in ndim)
         raise ValueError(f"Expected {name} to be {shapes}; got shape {array.shape}.")
@@ -164,7 +165,12 @@ def warn_if_misaligned(x: object, **others: object) -> None:
     index: Any = getattr(x, "index", None)
     for name, other in others.items() if hasattr(index, "equals") else ():
         theirs: Any = getattr(other, "index", None)
-        if hasattr(theirs, "equals") and not index.equals(theirs) and len(index) == len(theirs) and index.isin(theirs).all():
+        if (
+            hasattr(theirs, "equals")
+            and not index.equals(theirs)
+            and len(index) == len(theirs)
+            and index.isin(theirs).all()
+        ):
             warn(
                 f"The indexes of x and {name} are in different orders, and rows are paired by position. "
                 f"To pair them by index, pass {name}.loc[x.index].",

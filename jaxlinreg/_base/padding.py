@@ -8,6 +8,7 @@ from jax import Array
 
 from .devices import is_sharded
 from .inputs import Data, is_traced, round_count
+from .target import is_staging
 
 T = TypeVar("T")
 # Past these, the copy or the wasted work would count, and the compilation would count for less.
@@ -16,7 +17,11 @@ _MAX_ROWS, _MAX_BYTES = 2**16, 2**25
 
 def worth_padding(x: Array, *others: object) -> bool:
     """Whether x, which goes into a kernel with these others, is small and on one device outside any transformation."""
-    return 0 < len(x) <= _MAX_ROWS and x.size * x.dtype.itemsize <= _MAX_BYTES and not (is_traced((x, others)) or is_sharded((x, others)))
+    return (
+        0 < len(x) <= _MAX_ROWS
+        and x.size * x.dtype.itemsize <= _MAX_BYTES
+        and not (is_staging() or is_traced((x, others)) or is_sharded((x, others)))
+    )
 
 
 def _like(array: np.ndarray, original: object) -> Array:
@@ -29,7 +34,9 @@ def padded(rows: T, filler: object = None) -> T:
 
     def pad(array: Array) -> Array:
         host = np.asarray(array)
-        extra = np.repeat(host[:1] if filler is None else np.full_like(host[:1], filler), round_count(len(host)) - len(host), 0)
+        extra = np.repeat(
+            host[:1] if filler is None else np.full_like(host[:1], filler), round_count(len(host)) - len(host), 0
+        )
         return _like(np.concatenate([host, extra]), array)
 
     return jax.tree.map(pad, rows)

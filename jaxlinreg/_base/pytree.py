@@ -66,7 +66,10 @@ def printed(obj: object, values: dict[str, object]) -> str:
 
 def is_data(value: object) -> bool:
     """Whether this is a floating number, an array, or a pytree of those. Integers and text set a program's shape."""
-    return all(isinstance(leaf, float) or hasattr(leaf, "dtype") for leaf in jax.tree.leaves(value))
+    return all(
+        isinstance(leaf, float | jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+        for leaf in jax.tree.leaves(value)
+    )
 
 
 @jax.tree_util.register_static

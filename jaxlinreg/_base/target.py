@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import jax
+import numpy as np
 from jax import lax
 
 T = TypeVar("T")
@@ -31,12 +32,17 @@ def tracing_for(target: Target | None) -> Iterator[None]:
         _known.reset(token)
 
 
+def is_staging() -> bool:
+    """Whether a program is being built, as under jit, even if the arrays at hand are constants."""
+    return isinstance(jax.device_put(np.int32(0)), jax.core.Tracer)
+
+
 def target_of(arguments: object) -> Target | None:
     """Where a call with these arguments will run, or None under a transformation, where only lowering can tell."""
     if (target := _known.get()) is not None:
         return target
     arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
-    if any(isinstance(array, jax.core.Tracer) for array in arrays):
+    if any(isinstance(array, jax.core.Tracer) for array in arrays) or is_staging():
         return None
     placed = (next(iter(array.devices())) for array in arrays if array.committed)
     device = next(placed, None) or jax.default_device.value or jax.local_devices()[0]  # type: ignore[attr-defined]

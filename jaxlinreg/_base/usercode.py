@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .pytree import Fixed, is_data
@@ -129,7 +130,11 @@ class _Caller:
     """Not one of our functions, to `watched`, since it runs whatever it is given."""
 
     def __call__(self, fn: Any, first: object, *others: object) -> Any:
-        return restored(fn)(first if hasattr(first, "_declared") else restored(first), *others)
+        if not hasattr(first, "_declared"):  # parameters, whose NumPy arrays could not be indexed by a tracer
+            first = restored(
+                jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, first)
+            )
+        return restored(fn)(first, *others)
 
 
 #: Call what `traceable` returned, on parameters from there too or on other arguments.

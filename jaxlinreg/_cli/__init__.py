@@ -1,5 +1,6 @@
 """The `jaxlinreg` command. Nothing heavy is imported until the arguments are parsed, so --help is quick."""
 
+import argparse
 import importlib
 import os
 import sys
@@ -9,27 +10,37 @@ from collections.abc import Sequence
 import jaxlinreg as jlr
 
 from .arguments import make_parser
+from .cache import keeping_compiled_programs
 from .messages import UserError, say
+from .waiting import note_progress, wait_for
 
-_EXTRAS = {"pandas", "openpyxl", "pyarrow", "matplotlib"}
+_EXTRAS = ("pandas", "openpyxl", "pyarrow", "matplotlib")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(argv)
+    # JAX's cache is a setting of the whole process, which is ours only when the arguments are the process's own.
+    return wait_for(lambda: _run(options, cached=argv is None and not options.no_cache), alone=argv is None)
+
+
+def _run(options: argparse.Namespace, cached: bool) -> int:
     try:
         import jax
 
         command = importlib.import_module(f".commands.{options.command}", __name__)
-        with warnings.catch_warnings(), jax.enable_x64(not options.float32):
+        with warnings.catch_warnings(), jax.enable_x64(not options.float32), jlr.diagnostics.listening(note_progress):
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
-            for category in (jlr.ConvergenceWarning, jlr.PrecisionWarning):
+            for category in (jlr.AssumptionWarning, jlr.ConvergenceWarning, jlr.PrecisionWarning):
                 warnings.simplefilter("default", category)
-            command.run(options)
+            # The command says these in the table's own terms.
+            warnings.filterwarnings("ignore", r"Column '\d+' has the levels|\d+ of the columns never vary")
+            with keeping_compiled_programs(cached):
+                command.run(options)
         return 0
     except ModuleNotFoundError as error:
         if (error.name or "").split(".")[0] not in _EXTRAS:
             raise
-        say(f"error: The command needs {error.name}. Install jaxlinreg with its cli extra: pip install '.[cli]'")
+        say(f"error: The command needs {error.name}. Install it with: python -m pip install {' '.join(_EXTRAS)}")
     except BrokenPipeError:  # the reader, such as head, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError, ValueError, jlr.NumericalError) as error:
@@ -37,7 +48,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(f"error: {error.filename}: {error.strerror}." if named else f"error: {error}")  # type: ignore[union-attr]
     except MemoryError:
         say("error: Out of memory. Use fewer rows or columns, or store the pool as .npy, which is streamed.")
-    except KeyboardInterrupt:
-        say("Interrupted.")
-        return 130
     return 1

@@ -2,12 +2,13 @@
 
 import argparse
 from collections.abc import Callable
+from typing import Any
 
 import jaxlinreg as jlr
 
 CRITERIA = ("i-optimal", "variance", "d-optimal", "a-optimal", "coverage")
 POLYNOMIALS = ("quadratic", "interactions", "linear")
-BASES = ("smooth", "linear", "quadratic")
+BASES = ("smooth", "linear", "quadratic", "interactions")
 
 
 def _integer(minimum: int, maximum: int = 2**31 - 1) -> Callable[[str], int]:
@@ -32,6 +33,7 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     ):
         group.add_argument(flag, action="append", default=[], metavar=value, help=text)
     parser.add_argument("--float32", action="store_true", help="compute in float32, not float64")
+    parser.add_argument("--no-cache", action="store_true", help="do not keep compiled programs between runs")
 
 
 def _add_columns(parser: argparse.ArgumentParser) -> None:
@@ -40,9 +42,31 @@ def _add_columns(parser: argparse.ArgumentParser) -> None:
         ("--columns", "the inputs (default: all but the target, identifiers and notes)"),
         ("--ignore", "columns that are not inputs"),
         ("--categorical", "inputs whose values are levels, even if they look like numbers or identifiers"),
+        ("--log", "inputs or responses to model by their logarithms"),
     ):
         group.add_argument(flag, action="append", default=[], metavar="NAMES", help=text)
     parser.add_argument("--seed", type=_integer(0), default=0, help="the same seed gives the same output (default: 0)")
+
+
+def _add_region(parser: argparse.ArgumentParser, table: str, text: str) -> None:
+    group = parser.add_argument_group("the possible runs")
+    source = group.add_mutually_exclusive_group()
+    source.add_argument(table, metavar="FILE", help=text)
+    for home, flag, value, text in (
+        (source, "--factor", "NAME=VALUES", "LOW:HIGH, LOW:HIGH:log, or levels A,B,C; repeat it"),
+        (group, "--where", "LIMIT", 'a linear limit, such as "2*u+v<=4"; repeat it'),
+        (group, "--forbid", "NAME=LEVEL,...", "a combination of levels that cannot be run; repeat it"),
+    ):
+        home.add_argument(flag, action="append", default=[], metavar=value, help=text)
+    group.add_argument("--mixture", metavar="A,B,C=TOTAL", help="components that sum to a total; --factor bounds one")
+
+
+def _add_aim(parser: argparse.ArgumentParser, several: bool) -> None:
+    aim = parser.add_mutually_exclusive_group(required=not several)
+    repeated: dict[str, Any] = {"action": "append", "default": []} if several else {}
+    aim.add_argument("--target", metavar="NAME", help="a measured column to learn about", **repeated)
+    aim.add_argument("--maximize", metavar="NAME", help="the measured column to make as high as possible")
+    aim.add_argument("--minimize", metavar="NAME", help="the measured column to make as low as possible")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -64,25 +88,36 @@ def make_parser() -> argparse.ArgumentParser:
         return sub
 
     select = command("select", "say which candidates to run next")
-    select.add_argument("--pool", required=True, metavar="FILE", help="the candidates")
-    select.add_argument("--labelled", metavar="FILE", help="past runs; one with an empty target is pending")
-    select.add_argument("--target", metavar="NAME", help="the measured column of the past runs")
+    _add_region(select, "--pool", "a table of the candidates")
+    select.add_argument(
+        "--labelled", action="append", default=[], metavar="FILE", help="past runs, pending if empty; repeat it"
+    )
+    _add_aim(select, several=True)
+    select.add_argument(
+        "--require", action="append", default=[], metavar="LIMIT", help='on another response, such as "impurity<0.5"'
+    )
+    select.add_argument("--cost", metavar="NAME", help="the candidates' column of costs; picks go by score per cost")
+    select.add_argument("--budget", type=float, help="the most to spend; -k is then the most picks")
     select.add_argument("-k", type=_integer(1), required=True, help="how many to pick")
     select.add_argument("--criterion", choices=CRITERIA, help="default: i-optimal, or variance for a streamed pool")
     select.add_argument("--repeats", action="store_true", help="allow candidates that are already run or picked")
     select.add_argument("--skip-outliers", action="store_true", help="never pick a candidate far from all the others")
 
     fit = command("fit", "fit a model to past runs and summarise it", "save the model here, for predict")
+    fit.add_argument("--target", action="append", required=True, metavar="NAME", help="a measured column; repeat it")
+    fit.add_argument("--report", metavar="FILE", help="also write an HTML page of the effects and checks")
 
     predict = command("predict", "predict new rows with a saved model")
     predict.add_argument("model", help="a file written by fit -o")
     predict.add_argument("table", help="the rows to predict")
 
     design = command("design", "plan a set of runs that best determines a polynomial model")
-    source = design.add_mutually_exclusive_group(required=True)
-    source.add_argument("--factor", action="append", metavar="NAME=VALUES", help="LOW:HIGH, or levels A,B,C; repeat it")
-    source.add_argument("--candidates", metavar="FILE", help="a table of the possible runs")
-    design.add_argument("-n", type=_integer(1, 10_000), required=True, help="how many new runs")
+    _add_region(design, "--candidates", "a table of the possible runs")
+    design.add_argument("-n", type=_integer(1, 10_000), required=True, help="how many new runs, centre points included")
+    design.add_argument("--blocks", type=_integer(1, 100), default=1, metavar="N", help="split the runs into N blocks")
+    design.add_argument(
+        "--center-points", type=_integer(0), default=0, metavar="N", help="make N of them centre points"
+    )
     design.add_argument("--existing", metavar="FILE", help="runs already made")
     design.add_argument("--basis", choices=POLYNOMIALS, help="default: the first of these that the runs can determine")
     design.add_argument("--criterion", choices=("d-optimal", "a-optimal", "i-optimal"), default="d-optimal")
@@ -97,9 +132,9 @@ def make_parser() -> argparse.ArgumentParser:
 
     for sub in (fit, backtest):
         sub.add_argument("table", help="past runs")
-        sub.add_argument("--target", required=True, metavar="NAME", help="the measured column")
+    _add_aim(backtest, several=False)
     for sub in (select, fit, backtest):
-        sub.add_argument("--basis", choices=BASES, default="smooth", help="default: smooth, the best in our backtests")
+        sub.add_argument("--basis", choices=BASES, default="smooth", help="default: smooth, which is jaxlinreg.fit")
     for sub in (select, fit, design, backtest):
         _add_columns(sub)
     for sub in commands.choices.values():

@@ -1,17 +1,19 @@
 """Decide which columns are inputs, and whether each is numeric or categorical."""
 
 import argparse
+import collections
 import re
 
 import numpy as np
 
 from .messages import UserError, listed, say
-from .table import MISSING, Table, key_of
+from .table import DURATION, FACTORS, MISSING, Table, key_of
 
-OUR_COLUMNS = ("row", "prediction", "std", "score")
+BLOCK = "block"
+_OURS = r"(row|score|chance|(prediction|std|low|high)(_.*)?)(_new)*"
 MAX_GUESSED_LEVELS = 100
 _IDENTIFIER = (
-    r"|#|no\.?|nr\.?|index|unnamed: 0|row|(.*[ _.-])?id"
+    r"|#|no\.?|nr\.?|index|unnamed: [0-9]+|row|(.*[ _.-])?id"
     r"|(run|sample|entry|exp(eriment)?|trial)[ _.-]?(id|no\.?|number|#|order)?"
 )
 _NOTES = r"(.*[ _])?(notes?|comments?|remarks?|observations?|description)"
@@ -19,24 +21,33 @@ _NOTES = r"(.*[ _])?(notes?|comments?|remarks?|observations?|description)"
 _QUANTITY = r"([^\w]{0,2})[0-9][0-9.,' ’]*(?:[eE][+-]?[0-9]+)?\s*([^\s0-9][^\s]{0,5})?"
 
 
-def named(flags: list[str], tables: list[Table]) -> list[str]:
+def named(flags: list[str], tables: list[Table], missing_ok: bool = False) -> list[str]:
     """The keys of the columns that a flag names. A name may itself contain a comma."""
 
     def exists(name: str) -> bool:
         return any(key_of(name) in table.columns for table in tables)
 
     names = [name for flag in flags for name in ([flag] if exists(flag) else flag.split(","))]
-    return list(dict.fromkeys(key_of(name) if exists(name) else tables[0].find(name) for name in names))
+    return list(dict.fromkeys(key_of(name) if exists(name) or missing_ok else tables[0].find(name) for name in names))
 
 
-def choose_inputs(tables: list[Table], target: str | None, options: argparse.Namespace) -> dict[str, bool]:
+def choose_inputs(tables: list[Table], targets: list[str], options: argparse.Namespace) -> dict[str, bool]:
     """The inputs' keys, each with whether it is categorical. All the tables must have them."""
     chosen, ignored, forced = (named(flags, tables) for flags in (options.columns, options.ignore, options.categorical))
-    if target in chosen + forced:
-        raise UserError(f"The target, {target!r}, cannot also be an input.")
+    if both := set(targets) & {*chosen, *forced}:
+        raise UserError(f"The target, {both.pop()!r}, cannot also be an input.")
+    # Factors are inputs whatever they are called, and nothing else is.
+    factors = [key for table in tables if table.path == FACTORS for key in table.columns]
+    if unknown := [
+        name
+        for key, name in tables[0].names.items()
+        if factors and key not in (*factors, *targets, *ignored) and _looks_like_an_input(key, tables)
+    ]:
+        say(f"warning: {listed(unknown)} in {tables[0].path} is not a --factor, so the model leaves it out.")
+    chosen, cost = factors or chosen, key_of(getattr(options, "cost", None) or "\0")
     inputs = {}
     for key in chosen or dict.fromkeys(key for table in tables for key in table.columns):
-        if key == target or key in ignored:
+        if key in targets or key in ignored or (key == cost and key not in chosen):
             continue
         holders, lacking = [t for t in tables if key in t.columns], [t for t in tables if key not in t.columns]
         name, wanted = holders[0].names[key], key in chosen or key in forced
@@ -49,17 +60,37 @@ def choose_inputs(tables: list[Table], target: str | None, options: argparse.Nam
                 f"{listed(lacking[0].names.values())}. Give it the same name in both, or pass --ignore {name!r}. "
                 "If that is not the header, pass --skip-rows FILE=N."
             )
-        inputs[key] = key in forced or not _looks_numeric(key, holders)
-        if inputs[key] and key not in forced:
+        declared = key in forced or any(key in table.categorical for table in holders)
+        inputs[key] = declared or not _looks_numeric(key, holders)
+        if inputs[key] and not declared:
             _check_levels(key, holders)
+        if not inputs[key] and not wanted and any(_counts_the_rows(table, key) for table in holders):
+            say(f"warning: Column {name!r} just counts the rows. If it is an order or a label, pass --ignore {name!r}.")
     if not inputs:
         raise UserError("No input columns are left. Name them with --columns, or with --categorical for levels.")
     return inputs
 
 
+def _looks_like_an_input(key: str, tables: list[Table]) -> bool:
+    return _why_not_an_input(key, tables[:1], tables[1:], tables[0]) is None
+
+
+def _counts_the_rows(table: Table, key: str) -> bool:
+    """Whether the column is 1 to n, or 0 to n − 1, in any order."""
+    if len(table) < 5 or table.array is not None or len(cells := table.distinct(key)[1]) < len(table):
+        return False
+    numbers = np.sort([float(table.plain_number(cell) or "nan") for cell in cells])
+    return bool(numbers[0] in (0, 1) and (np.diff(numbers) == 1).all())
+
+
 def _why_not_an_input(key: str, holders: list[Table], lacking: list[Table], main: Table) -> str | None:
-    if lacking and key in OUR_COLUMNS:
+    from_us = any({"prediction", "std"} <= set(table.columns) for table in holders)
+    ours = re.fullmatch(_OURS, key) if from_us else lacking and key in ("row", "prediction", "std", "score")
+    # Where the table had a column of that name already, ours came with a suffix.
+    if ours and not any(f"{key}_new" in table.columns for table in holders):
         return "it comes from an earlier output"
+    if key == BLOCK and (lacking or len(holders) == 1) and _numbers_blocks(holders[0]):
+        return "it numbers a design's blocks, whose shifts count as noise in predictions; pass --categorical to use it"
     if key not in main.columns:
         return f"{main.path} does not have it"
     if all(table.array is not None for table in holders):
@@ -86,21 +117,30 @@ def _why_not_an_input(key: str, holders: list[Table], lacking: list[Table], main
     )
 
 
+def _numbers_blocks(table: Table) -> bool:
+    cells = {cell.removesuffix(".0") for cell in table.distinct(BLOCK)[1]} - {""}
+    return cells == {str(number + 1) for number in range(len(cells))}
+
+
 def _looks_numeric(key: str, tables: list[Table]) -> bool:
     """One number is enough. A stray cell in a numeric column must be an error, not a reason to call it categorical."""
-    shapes = set()
+    shapes: list[object] = []
     for table in tables:
         if not table.is_text(key):
             return True
         for cell in table.distinct(key)[1]:
             if table.plain_number(cell):
                 return True
-            if cell.casefold() not in MISSING:
+            if re.fullmatch(DURATION, cell):  # a few like 70:30 are more likely ratios
+                shapes.append(cell.count(":") == 2 or len(table.distinct(key)[1]) > 10)
+            elif cell.casefold() not in MISSING and not re.fullmatch(r"[-–—?]+", cell):
                 quantity = re.fullmatch(_QUANTITY, cell.replace("\u2212", "-").replace("-", "", 1))
                 if quantity and not quantity[2] and "-" not in cell[1:] and not re.search("[#<>]", cell):
                     return True
-                shapes.add(quantity and not re.search("[0-9]-", cell) and quantity.groups())
-    return len(shapes) == 1 and all(shapes)
+                shapes.append(quantity and not re.search("[0-9]-", cell) and quantity.groups())
+    # Numbers with one unit, perhaps with a few stray cells among many.
+    shape, count = collections.Counter(shapes).most_common(1)[0] if shapes else (None, 0)
+    return bool(shape) and (count == len(shapes) or count >= max(8, 0.8 * len(shapes)))
 
 
 def _check_levels(key: str, tables: list[Table]) -> None:
@@ -110,6 +150,8 @@ def _check_levels(key: str, tables: list[Table]) -> None:
         for code, level in enumerate(levels):
             if re.fullmatch(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)", level):
                 problem = f"{level!r} is a spreadsheet error. Correct it"
+            elif level in ("NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null"):
+                problem = f"{level!r} looks like a missing value. Give the run its level or remove it"
             elif key_of(level) == key and len(levels) > 1:
                 problem = f"{level!r} repeats the header. Remove the row"
             elif seen.setdefault(level.casefold(), level) != level:

@@ -6,20 +6,20 @@ import io
 import itertools
 import os
 import re
-import warnings
-import zipfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from .messages import UserError, say
-from .table import Table, key_of, tidy
+from .parquet import read_parquet
+from .table import Table, key_of, keyed, tidy
+from .workbooks import sheet_cells
 
 _DELIMITERS = (",", ";", "\t", "|")
-_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
-MAX_SHEET_CELLS = 20_000_000
+_SUMMARY = r"(grand )?totals?|sum|average|avg|mean|median|variance|s\.?d|s\.?e\.?m|%? ?rsd|st(d|andard)?\.? ?(dev(iation)?|err(or)?)"
+# These may follow a summary, and alone may be a level.
+_LESSER_SUMMARY = r"min(imum)?|max(imum)?|n|count|range|std|se|cv"
 
 
 class _Flags:
@@ -56,10 +56,15 @@ def read_table(path: str, options: argparse.Namespace) -> Table:
         raise UserError(f"--decimal and --thousands are both {decimal!r} for {path}. They must differ.")
     if suffix in (".xls", ".ods", ".numbers"):
         raise UserError(f"{path} is a {suffix} file, which this command cannot read. Save it as .xlsx or CSV.")
-    if suffix in (".parquet", ".pq"):
-        table = _read_parquet(path)
+    if suffix in (".parquet", ".pq") or os.path.isdir(path):
+        table = read_parquet(path)
     else:
-        cells = _sheet_cells(path, flags, decimal) if suffix in (".xlsx", ".xlsm") else _text_cells(path, flags)
+        cells = (
+            sheet_cells(path, flags.text("sheet"), decimal)
+            if suffix in (".xlsx", ".xlsm")
+            else _text_cells(path, flags)
+        )
+        cells[: flags.count("skip_rows")] = ""
         table = Table(path, *_split_header(path, cells, flags), decimal, thousands)
     if len(table) == 0:
         raise UserError(f"{path} has a header and no rows.")
@@ -76,25 +81,6 @@ def _read_npy(path: str) -> Table:
     array = array.reshape(len(array), -1)
     columns = {f"x{j + 1}": array[:, j] for j in range(array.shape[1])}
     return Table(path, {key: key for key in columns}, columns, array=array)
-
-
-def _read_parquet(path: str) -> Table:
-    with open(path, "rb") as file:
-        try:
-            frame = pd.read_parquet(file)
-        except (ValueError, OSError) as error:
-            raise UserError(f"{path} is truncated, or is not a Parquet file: {error}") from None
-    if frame.shape[1] == 0:
-        raise UserError(f"{path} has no columns.")
-    frame = frame.reset_index(drop=not any(frame.index.names)).dropna(how="all")
-
-    def cells(column: Any) -> np.ndarray:
-        if column.dtype.kind in "iuf":
-            return column.to_numpy(float, na_value=np.nan) if column.hasnans else column.to_numpy()
-        return np.where(column.isna(), "", column.astype(object).map(str).to_numpy(object))
-
-    names = _keyed(path, [str(name) for name in frame.columns])
-    return Table(path, names, {key: cells(frame.iloc[:, j]) for j, key in enumerate(names)})
 
 
 def _text_cells(path: str, flags: _Flags) -> np.ndarray:
@@ -145,52 +131,6 @@ def _text_cells(path: str, flags: _Flags) -> np.ndarray:
     return frame.to_numpy(object)
 
 
-def _sheet_cells(path: str, flags: _Flags, decimal: str) -> np.ndarray:
-    import openpyxl
-
-    def sheets(values: bool) -> dict[str, list[Any]]:
-        # pandas would turn an error such as #DIV/0! into an empty cell.
-        book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=values)
-        shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible" or flags.text("sheet")]
-        for sheet in shown:
-            sheet.reset_dimensions()
-        return {sheet.title: list(sheet.iter_rows(values_only=not values)) for sheet in shown}
-
-    content = Path(path).read_bytes()
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which we do not read
-            stored, typed = sheets(True), sheets(False)
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError, TypeError) as error:
-        raise UserError(f"{path} is truncated, or is not an .xlsx workbook: {error}.") from None
-    used = [title for title, rows in typed.items() if any(cell is not None for row in rows for cell in row)]
-    wanted = [title for title in used if key_of(flags.text("sheet", title)) == key_of(title)]
-    tables = [title for title in wanted if any(len(row) - row.count(None) > 1 for row in typed[title])]
-    if len(wanted) > 1 and len(tables) == 1:
-        say(f"{path}: reading the sheet {tables[0]!r}, since the others have a single column.")
-        wanted = tables
-    if len(wanted) != 1:
-        raise UserError(f"{path} has the sheets {used}. Choose one with --sheet NAME." if used else f"{path} is empty.")
-    rows = stored[wanted[0]]
-    if len(rows) * (width := max(map(len, rows))) > MAX_SHEET_CELLS:
-        raise UserError(
-            f"{path} spans over {MAX_SHEET_CELLS:,} cells, the limit for a sheet. Save it as CSV or Parquet."
-        )
-    cells = np.full((len(rows), width), "", object)
-    for i, (row, formulas) in enumerate(zip(rows, typed[wanted[0]], strict=True)):
-        for j, (cell, formula) in enumerate(zip(row, formulas, strict=True)):
-            if cell.value is not None:
-                cells[i, j] = (
-                    repr(cell.value).replace(".", decimal) if isinstance(cell.value, float) else str(cell.value)
-                )
-            elif formula is not None and cell.data_type != "str":
-                raise UserError(
-                    f"{path}, cell {cell.coordinate}: the formula {formula} has no saved value. "
-                    "Open the workbook in a spreadsheet and save it."
-                )
-    cells[: flags.count("skip_rows")] = ""
-    return cells
-
-
 def _split_header(
     path: str, cells: np.ndarray, flags: _Flags
 ) -> tuple[dict[str, str], dict[str, np.ndarray], np.ndarray]:
@@ -216,23 +156,19 @@ def _split_header(
             f"{header + 1}. If that line is a title, pass --skip-rows {path}=N with the number of lines above the "
             "header. Otherwise name the column, quote cells that hold the delimiter, or pass --delimiter."
         )
-    for row in body[-1:]:
-        label = tidy(cells[row, filled[row].argmax()])
-        if key_of(label).rstrip(":") in _TOTALS and (cells[body, filled[row].argmax()] == label).sum() == 1:
-            raise UserError(f"{path}, line {row + 1}: {label!r} looks like a summary, not a run. Remove that row.")
-    names = _keyed(path, [tidy(name) for name in cells[header, used]])
+    for row in body[:-9:-1]:
+        column = filled[row].argmax()
+        label = tidy(cells[row, column])
+        if (
+            re.fullmatch(rf"({_SUMMARY})\W*(\(.*\)|± ?\w+)?", key_of(label))
+            and (cells[body, column] == label).sum() == 1
+        ):
+            raise UserError(
+                f"{path}, line {row + 1}: {label!r} looks like a summary, not a run. Remove the summary rows."
+            )
+        if not re.fullmatch(rf"({_LESSER_SUMMARY})\W*", key_of(label)):
+            break
+    names = keyed(path, [tidy(name) for name in cells[header, used]])
     if all(re.fullmatch(r"[-+]?[0-9]*[.,]?[0-9]+", key) for key in names) and not all(map(str.isdecimal, names)):
         raise UserError(f"{path}, line {header + 1}: expected the columns' names; got numbers. Add a header row.")
     return names, {key: cells[body, column] for key, column in zip(names, used, strict=True)}, body + 1
-
-
-def _keyed(path: str, names: list[str]) -> dict[str, str]:
-    keyed: dict[str, str] = {}
-    for name in names:
-        if key_of(name) in keyed:
-            raise UserError(
-                f"{path} has two columns called {name!r}. Rename one; "
-                "or, if the header is further down, pass --skip-rows N."
-            )
-        keyed[key_of(name)] = name
-    return keyed

@@ -9,9 +9,16 @@ import pandas as pd
 
 from .messages import UserError, listed
 
-MISSING = ("", "na", "n/a", "nan", "null")
+FACTORS = "--factor"  # in place of a path, for a table of candidates made from flags
+MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "<na>")
+PENDING = ("pending", "tbd")
+DURATION = r"([0-9]+ days?,? )?[0-9]+:[0-5][0-9](:[0-5][0-9](\.[0-9]+)?)?"
 NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+class Date(str):
+    """The text of a date, which a spreadsheet should get back as one."""
 
 
 def tidy(text: str) -> str:
@@ -24,11 +31,24 @@ def key_of(name: str) -> str:
     return tidy(name).casefold()
 
 
+def keyed(path: str, names: list[str]) -> dict[str, str]:
+    by_key: dict[str, str] = {}
+    for name in names:
+        if key_of(name) in by_key:
+            raise UserError(
+                f"{path} has two columns called {name!r}. Rename one; "
+                "or, if the header is further down, pass --skip-rows N."
+            )
+        by_key[key_of(name)] = name
+    return by_key
+
+
 @dataclasses.dataclass(frozen=True)
 class Table:
     """Columns by key. Each is an array of text or of numbers. `lines` says where each row is in the file.
 
-    A .npy file also keeps its memory map, `array`, of which the columns are views.
+    A .npy file also keeps its memory map, `array`, of which the columns are views. Some sources say which
+    columns are `categorical`, or `logs`, on a log scale.
     """
 
     path: str
@@ -38,6 +58,15 @@ class Table:
     decimal: str = "."
     thousands: str = ""
     array: np.ndarray | None = None
+    categorical: frozenset[str] = frozenset()
+    logs: frozenset[str] = frozenset()
+
+    def only(self, rows: np.ndarray) -> "Table":
+        return dataclasses.replace(self, columns={key: column[rows] for key, column in self.columns.items()})
+
+    def with_rows_of(self, other: "Table") -> "Table":
+        columns = {key: np.concatenate([column, other.columns[key]]) for key, column in self.columns.items()}
+        return dataclasses.replace(self, columns=columns)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -80,8 +109,9 @@ class Table:
         if self.is_text(key):
             codes, cells = self.distinct(key)
             plain = [self.plain_number(cell) for cell in cells]
+            blanks = MISSING + PENDING * may_be_empty
             stray = [
-                number is None and cell.casefold() not in MISSING for cell, number in zip(cells, plain, strict=True)
+                number is None and cell.casefold() not in blanks for cell, number in zip(cells, plain, strict=True)
             ]
             if any(stray):
                 row = int(np.array(stray)[codes].argmax())
@@ -105,13 +135,23 @@ class Table:
             fixes.append(f"if {other!r} is the decimal mark, pass --decimal {other}")
         if match := re.fullmatch(r"[+-]?[0-9]{1,3}([,.' ’])[0-9]{3}(?:\1[0-9]{3})*(?:[.,][0-9]+)?", cell):
             fixes.append(f"if {match[1]!r} separates thousands, pass --thousands {match[1]!r}")
-        if not fixes and row == 0:
+        if not fixes and self._may_be_units(row):
             fixes.append("if this row holds units, pass --unit-rows 1")
         if fixes:
             fixes[-1] += f" (for this file alone, put {self.path}= before the value)"
         elif may_be_levels:
             fixes.append(f"if the column's values are levels, pass --categorical {self.names[key]!r}")
-        return "; ".join(["Correct it", *fixes]) + "."
+        first = "Correct it" if may_be_levels else "Correct it, or empty the cell if it is not measured yet"
+        if re.fullmatch(DURATION, cell):
+            first = "It is a time or a duration: write the column as plain numbers, such as minutes"
+        elif unit := re.fullmatch(rf"{NUMBER} ?([^\s0-9.,' ’].{{0,5}})", cell):
+            first = f"It has the unit {unit[1]!r}: move that to the header, and leave plain numbers"
+        return "; ".join([first, *fixes]) + "."
+
+    def _may_be_units(self, row: int) -> bool:
+        return row == 0 and not any(
+            not self.is_text(key) or self.plain_number(tidy(column[0])) for key, column in self.columns.items()
+        )
 
     def levels(self, key: str) -> tuple[np.ndarray, list[str]]:
         """Like `distinct`, with numbers and truth values spelt one way whatever the file's type."""
@@ -119,7 +159,7 @@ class Table:
         if "" in cells:
             row = int(np.array([cell == "" for cell in cells])[codes].argmax())
             advice = "Give it a level, such as 'none', or remove the row."
-            units = " If this row holds units, pass --unit-rows 1." * (row == 0)
+            units = " If this row holds units, pass --unit-rows 1." * self._may_be_units(row)
             raise UserError(f"{self.place(row, key)}: the cell is empty. {advice}{units}")
         numbers = [self.plain_number(cell) if self.is_text(key) else cell for cell in cells]
         return codes, [spelling(cell, number) for cell, number in zip(cells, numbers, strict=True)]

@@ -2,29 +2,42 @@
 
 import argparse
 import csv
+import datetime
 import io
+import math
 import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from .._files import written_atomically
-from .messages import UserError
-from .table import FORMULA_STARTS, NUMBER, Table, key_of, tidy
+from .messages import UserError, undisturbed
+from .table import FORMULA_STARTS, NUMBER, Date, Table, key_of, tidy
 
-MAX_SHEET_ROWS = 2**20
+MAX_SHEET_ROWS, MAX_CELL_CHARACTERS = 2**20, 32_767
 
 
 class Number(str):
     """The text of a number, which a spreadsheet should read as one."""
 
 
-def figure(value: float) -> str:
-    return "" if np.isnan(value) else Number(f"{value:.8g}")
+class Result(NamedTuple):
+    """A column of ours, and the standard deviations that its digits must be able to show."""
+
+    values: np.ndarray
+    spread: np.ndarray | None = None
+
+    def cell(self, row: int) -> str:
+        return figure(self.values[row], np.nan if self.spread is None else self.spread[row])
+
+
+def figure(value: float, spread: float = np.nan) -> str:
+    digits = math.ceil(math.log10(abs(value) / spread)) + 4 if 0 < spread < abs(value) < math.inf else 0
+    return "" if np.isnan(value) else Number(f"{value:.{min(max(8, digits), 17)}g}")
 
 
 def check_destinations(options: argparse.Namespace, *sources: str | None, table: bool = True) -> None:
@@ -33,7 +46,7 @@ def check_destinations(options: argparse.Namespace, *sources: str | None, table:
         raise UserError(f"Expected a .png, .svg or .pdf file after --plot; got {options.plot!r}.")
     if table and options.output and Path(options.output).suffix.lower() in (".parquet", ".npy", ".npz", ".xls", ".ods"):
         raise UserError(f"Expected a .csv, .tsv or .xlsx file after -o; got {options.output!r}.")
-    written = [Path(path) for path in (options.output, options.plot) if path]
+    written = [Path(path) for path in (options.output, options.plot, getattr(options, "report", None)) if path]
     for path in written:
         if path.is_dir() or not path.parent.is_dir():
             raise UserError(
@@ -42,7 +55,7 @@ def check_destinations(options: argparse.Namespace, *sources: str | None, table:
         if path.exists() and any(source and os.path.exists(source) and path.samefile(source) for source in sources):
             raise UserError(f"{path} is one of the inputs. Write to another file.")
     if len({path.resolve() for path in written}) < len(written):
-        raise UserError("-o and --plot name the same file.")
+        raise UserError("Two of -o, --plot and --report name the same file.")
 
 
 def own_cells(table: Table, row: int) -> list[str]:
@@ -51,6 +64,8 @@ def own_cells(table: Table, row: int) -> list[str]:
     def cell(value: Any) -> str:
         if not isinstance(value, str):
             return "" if np.isnan(value) else Number(value)
+        if isinstance(value, Date):
+            return value
         number = table.plain_number(tidy(value))
         if number is None or re.match(r"\+|-?0[0-9]", number):  # 007 and +44 are codes
             return tidy(value) if value.startswith("'") else value.strip()
@@ -70,8 +85,9 @@ def beside(table: Table, *ours: str) -> list[str]:
 
 def write_rows(path: str | None, rows: Iterable[Sequence[str]]) -> None:
     if path is None:
-        sys.stdout.flush()
-        _write_text(sys.stdout.buffer, rows, ",")
+        with undisturbed():
+            sys.stdout.flush()
+            _write_text(sys.stdout.buffer, rows, ",")
         return
     suffix = Path(path).suffix.lower()
     with written_atomically(path) as file:
@@ -93,34 +109,52 @@ def _write_text(file: IO[bytes], rows: Iterable[Sequence[str]], delimiter: str) 
         text.detach().flush()
 
 
+def _sheet_value(text: str) -> float | datetime.datetime | str:
+    # A spreadsheet keeps 15 digits, so a longer whole number is a code.
+    if isinstance(text, Number) and not re.fullmatch(r"-?[0-9]{16,}", text) and math.isfinite(float(text)):
+        return float(text)
+    if isinstance(text, Date) and (date := datetime.datetime.fromisoformat(text)).tzinfo is None and date.year >= 1900:
+        return date
+    if illegal := re.search("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", text):
+        raise UserError(
+            f"A sheet cannot hold the character U+{ord(illegal[0]):04X} in {text[:80]!r}. Write a .csv file."
+        )
+    if len(text) > MAX_CELL_CHARACTERS:
+        raise UserError(
+            f"A cell holds {MAX_CELL_CHARACTERS:,} characters at most, and {text[:40]!r}… has {len(text):,}. Write a .csv file."
+        )
+    return str(text)
+
+
 def _write_sheet(file: IO[bytes], rows: Iterable[Sequence[str]]) -> None:
     import openpyxl
-    from openpyxl.utils.exceptions import IllegalCharacterError
 
     book = openpyxl.Workbook()
     for i, row in enumerate(rows, 1):
         if i > MAX_SHEET_ROWS:
             raise UserError(f"A sheet holds {MAX_SHEET_ROWS:,} rows at most. Write a .csv file.")
         for j, text in enumerate(row, 1):
-            # A spreadsheet keeps 15 digits, so a longer whole number is a code.
-            if isinstance(text, Number) and not re.fullmatch(r"[0-9]{16,}", text):
-                book.active.cell(i, j, float(text))
-            elif text:
-                try:
-                    book.active.cell(i, j, str(text)).data_type = "s"
-                except IllegalCharacterError:
-                    raise UserError(
-                        f"A sheet cannot hold the control character in {text!r}. Write a .csv file."
-                    ) from None
+            if text:
+                cell = book.active.cell(i, j, value := _sheet_value(text))
+                if isinstance(value, str):
+                    cell.data_type = "s"
+                elif isinstance(value, datetime.datetime) and value.time() == datetime.time():
+                    cell.number_format = "yyyy-mm-dd"
     book.save(file)
 
 
-def with_results(table: Table, rows: Iterable[int], results: dict[str, np.ndarray]) -> Iterator[list[str]]:
+def with_results(
+    table: Table, rows: Iterable[int], results: dict[str, Result], numbered: bool = True
+) -> Iterator[list[str]]:
     """`row`, the table's own columns, and then the results, for each of these rows."""
     first, *last = beside(table, "row", *results)
-    yield [first, *table.names.values(), *last]
+    yield [*[first] * numbered, *table.names.values(), *last]
     for position, row in enumerate(rows):
-        yield [Number(row + 1), *own_cells(table, row), *(figure(values[position]) for values in results.values())]
+        yield [
+            *[Number(row + 1)] * numbered,
+            *own_cells(table, row),
+            *(result.cell(position) for result in results.values()),
+        ]
 
 
 def write_picture(path: str | None, draw: Callable[[Any], Any]) -> None:

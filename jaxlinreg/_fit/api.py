@@ -57,7 +57,9 @@ def fit(
     17
     """
     if is_traced((x, y, key)):
-        raise TypeError("fit chooses a model from the data's values, so it cannot be traced. Under jit, use tune and condition.")
+        raise TypeError(
+            "fit chooses a model from the data's values, so it cannot be traced. Under jit, use tune and condition."
+        )
     warn_if_misaligned(x, y=y)
     columns = Columns.of(x, pool)
     inputs, labels = _labelled(columns.encoded(x, "x"), y)
@@ -66,10 +68,14 @@ def fit(
         raise ValueError(f"Expected a pool with {inputs.shape[1]} columns, like x; got shape {source.given_shape}.")
     dtype, seed = working_dtype(inputs, labels), 0 if key is None else int(jax.random.bits(key, dtype=np.uint32))
     rng, coded = np.random.default_rng(seed), columns.positions(categorical, inputs.shape[1])
-    setting = _Setting(survey(inputs, source, columns, coded, dtype, rng), 0 if source is None else source.shape[0], dtype, seed)
+    setting = _Setting(
+        survey(inputs, source, columns, coded, dtype, rng), 0 if source is None else source.shape[0], dtype, seed
+    )
     if len(labels) < _FEW_LABELS:
         warn(f"With {len(labels)} labels, the noise and the widths rest mostly on their priors.", AssumptionWarning)
-    outputs = tuple(condition(_model_for(setting, inputs, own), inputs, own) for own in labels.reshape(len(labels), -1).T)
+    outputs = tuple(
+        condition(_model_for(setting, inputs, own), inputs, own) for own in labels.reshape(len(labels), -1).T
+    )
     if labels.ndim == 1:
         return outputs[0]
     rows = inputs[:256] if source is None else source.read(0, 256)
@@ -86,7 +92,9 @@ def _labelled(x: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         raise ValueError(f"Expected y of shape ({n},) or ({n}, t), with at least one label; got {labels.shape}.")
     for name, values in (("x", inputs), ("y", labels)):
         if (bad := ~np.isfinite(values).reshape(len(values), -1).all(1)).any():
-            raise ValueError(f"Row {bad.argmax()} of {name} has a missing value or an infinity. Correct it or remove it.")
+            raise ValueError(
+                f"Row {bad.argmax()} of {name} has a missing value or an infinity. Correct it or remove it."
+            )
     return inputs.reshape(len(inputs), -1), labels
 
 
@@ -127,7 +135,9 @@ def _distinct(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> np.ndar
     first: dict[tuple[bytes, float], int] = {}
     copies = [row for row in rows[counts[inverse] > 1] if first.setdefault((x[row].tobytes(), y[row]), row) != row]
     if copies:
-        warn(f"{len(copies):,} exact copies of rows, labels included, count once in tuning the noise.", AssumptionWarning)
+        warn(
+            f"{len(copies):,} exact copies of rows, labels included, count once in tuning the noise.", AssumptionWarning
+        )
     return np.setdiff1d(rows, copies)
 
 
@@ -159,7 +169,9 @@ def _model_for(setting: _Setting, x: np.ndarray, labels: np.ndarray) -> Model:
             parts, noise = _smooth_parts(setting, process, x, rng), process.noise
             variances = np.array([1, process.linear, process.signal])
         basis, variances = setting.placed(Constant(), *parts), variances[: 1 + len(parts)]
-        sizes = [1, len(found.groups), *(len(part.root) + 2 * part.frequencies.shape[1] for part in parts[1:])][: len(variances)]
+        sizes = [1, len(found.groups), *(len(part.root) + 2 * part.frequencies.shape[1] for part in parts[1:])][
+            : len(variances)
+        ]
         if len(parts) == 2 and len(rows) > len(few):
             # Many labels see what the features leave out as noise.
             deviations = np.repeat(variances, sizes) ** 0.5
@@ -167,7 +179,9 @@ def _model_for(setting: _Setting, x: np.ndarray, labels: np.ndarray) -> Model:
             variances, noise = variances * line.signal, line.noise
     # The hyperparameters are estimates, and intervals that took them as known would be too narrow.
     scale, prior_mean = unit**2 * (1 + 3 / len(rows) ** 0.5), np.pad([level], (0, sum(sizes) - 1))
-    alpha, beta, prior_mean = (np.asarray(v, setting.dtype) for v in (1 / (scale * variances), 1 / (scale * noise), prior_mean))
+    alpha, beta, prior_mean = (
+        np.asarray(v, setting.dtype) for v in (1 / (scale * variances), 1 / (scale * noise), prior_mean)
+    )
     return Model(basis, alpha=alpha, beta=beta, prior_mean=prior_mean)
 
 
@@ -179,7 +193,9 @@ def _process_for(setting: _Setting, x: np.ndarray, y: np.ndarray, radius: float,
     bends, z = Bends.against_skew(found.sample, len(found.encoding.numeric)), setting.coordinates(x)
     choices = [bends, bends.straight()] if bends.bend.any() else [bends]
     floor, steps = max(8 * setting.eps, 1e-9), 60 * tuned
-    return max((most_probable(z, y, own, found.groups, radius, floor, steps) for own in choices), key=lambda own: own.merit)
+    return max(
+        (most_probable(z, y, own, found.groups, radius, floor, steps) for own in choices), key=lambda own: own.merit
+    )
 
 
 def _smooth_parts(setting: _Setting, process: Process, x: np.ndarray, rng: np.random.Generator) -> list[Any]:

@@ -46,7 +46,9 @@ def _numbers(column: Any, label: str, name: str) -> np.ndarray:
     if values.dtype.kind in "biuf":
         return values
     if values.dtype != object or _is_text(column):
-        raise TypeError(f"Expected numbers in column {label!r} of {name}; got {values.dtype}. Convert it or leave it out.")
+        raise TypeError(
+            f"Expected numbers in column {label!r} of {name}; got {values.dtype}. Convert it or leave it out."
+        )
     try:
         return np.where(_cells(column) == "", np.nan, values).astype(float)
     except (TypeError, ValueError) as error:

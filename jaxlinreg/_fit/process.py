@@ -29,7 +29,11 @@ class Bends:
     @classmethod
     def against_skew(cls, sample: np.ndarray, n_numeric: int) -> "Bends":
         """Bend skewed columns, such as ages or concentrations, until their values are spread about evenly."""
-        low, span, bend = sample.min(0), np.where(np.ptp(sample, axis=0) > 0, np.ptp(sample, axis=0), 1), np.zeros(sample.shape[1])
+        low, span, bend = (
+            sample.min(0),
+            np.where(np.ptp(sample, axis=0) > 0, np.ptp(sample, axis=0), 1),
+            np.zeros(sample.shape[1]),
+        )
         grid, rows = np.linspace(-5, 5, 21), sample[:: max(1, len(sample) // 1000)]
         for column in range(n_numeric):
             if len(np.unique(rows[:, column])) > 2:
@@ -104,7 +108,11 @@ def most_probable(
 
     # In these coordinates the prior is a standard normal, so the search is well scaled.
     start, options = np.zeros(len(centre)), {"maxiter": steps, "ftol": 1e-5}
-    found = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=[(-8, 8)] * len(start), options=options) if steps else None
+    found = (
+        minimize(loss, start, jac=True, method="L-BFGS-B", bounds=[(-8, 8)] * len(start), options=options)
+        if steps
+        else None
+    )
     width, signal, linear, noise = unpack(start if found is None else found.x)
     noise += floor * (1 + signal + linear * np.square(z / width).mean(0).sum())
     return Process(bends, width, signal, linear, noise, 0 if found is None else -found.fun)

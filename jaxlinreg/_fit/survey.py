@@ -29,7 +29,9 @@ def some_rows(n: int, size: int, rng: np.random.Generator) -> np.ndarray:
     return np.arange(n) if n <= size else np.sort(rng.choice(n, size, replace=False))
 
 
-def _scan(source: Source, coded: list[int], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+def _scan(
+    source: Source, coded: list[int], rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
     """One pass for each column's least and greatest finite value, a sample of the finite rows, and the codes."""
     n, d = source.shape
     drawn, size = some_rows(n, min(_SAMPLE_ROWS, max(_SAMPLE_ENTRIES // d, 256)), rng), max(1, 2**23 // d)
@@ -79,10 +81,14 @@ def survey(
     check_feature_count(len(numeric) + len(owners) + 1, "A linear model of these columns and levels")
     for column, own in zip(coded, levels, strict=True):
         if len(np.unique(own[:-1].astype(dtype))) < len(own) - 1:
-            raise ValueError(f"The codes in column {columns.label(column)!r} are too long for {dtype}. Number them 0, 1, 2.")
+            raise ValueError(
+                f"The codes in column {columns.label(column)!r} are too long for {dtype}. Number them 0, 1, 2."
+            )
     codes = np.concatenate([np.zeros(0), *levels])
     shares = (sample[:, owners] == codes).mean(0)
-    encoding = Encoded(Identity(), columns, x.shape[1], numeric.astype(np.int32), values.mean(0), scale, owners, codes, shares)
+    encoding = Encoded(
+        Identity(), columns, x.shape[1], numeric.astype(np.int32), values.mean(0), scale, owners, codes, shares
+    )
     sample[:, numeric] = values
     groups = np.unique(np.concatenate([numeric, owners + x.shape[1]]), return_inverse=True)[1]
     return Survey(encoding, encoding.coordinates(sample, np.dtype(float), np), groups)

@@ -1,6 +1,7 @@
 """Model and Posterior, and their common form inside kernels."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,6 +17,7 @@ from .._base.pytree import assign, build, printed, pytree, replace, static
 from .._base.root import WIDE, DenseRoot, Root, ThinRoot, factor_of_rows
 from .._base.solve import Featurize, Penalty
 from .._base.status import Fault, Status
+from .._base.target import is_staging
 from .._base.types import ArrayLike
 from ..basis._core import Basis, count_features, features
 from ..basis._function import BasisLike, as_basis
@@ -41,7 +43,13 @@ class Model:
     prior_mean: Array | None
 
     def __init__(
-        self, basis: BasisLike, *, alpha: ArrayLike = 1.0, beta: ArrayLike = 1.0, prior: Gaussian | None = None, prior_mean: ArrayLike | None = None
+        self,
+        basis: BasisLike,
+        *,
+        alpha: ArrayLike = 1.0,
+        beta: ArrayLike = 1.0,
+        prior: Gaussian | None = None,
+        prior_mean: ArrayLike | None = None,
     ) -> None:
         if prior is not None and prior_mean is not None:
             raise ValueError("Expected at most one of prior and prior_mean; got both. A prior has its own mean.")
@@ -94,7 +102,7 @@ class Posterior:
         def __getattr__(self, name: str) -> Array:
             if name != "factor" or observed_by(self) is None:
                 raise AttributeError(f"'Posterior' object has no attribute {name!r}")
-            factor = run(_factor, (packed(self),), ())
+            factor = run(_factor, (packed(self),), (), work=len(self.mean) ** 3)
             if not is_traced(factor):
                 assign(self, factor=factor)
             return factor
@@ -151,7 +159,9 @@ class Separate:
         if self.names and set(self.names) <= set(getattr(y, "columns", ())):
             y = y[list(self.names)]  # type: ignore[index, call-overload]
         if (labels := as_array(y, "y")).shape[1:] != (len(self.outputs),):
-            raise ValueError(f"Expected y of shape (n, {len(self.outputs)}), one column per output; got {labels.shape}.")
+            raise ValueError(
+                f"Expected y of shape (n, {len(self.outputs)}), one column per output; got {labels.shape}."
+            )
         return zip(self.outputs, labels.T, strict=True)
 
 
@@ -162,9 +172,13 @@ def one_output(belief: Belief, output: int | str | None, asker: str) -> Model | 
     """The belief about one output, which must be named if there are several."""
     state, names = packed(belief), getattr(belief, "names", ())
     count = len(belief.outputs) if isinstance(belief, Separate) else 1 if state.mean is None else state.mean[0].size
-    if (position := names.index(output) if output in names else 0 if count == 1 and output is None else output) not in range(count):
+    if (
+        position := names.index(output) if output in names else 0 if count == 1 and output is None else output
+    ) not in range(count):
         choices = f"0 to {count - 1}" + f", or one of {names}" * bool(names)
-        raise ValueError(f"This belief has {count} outputs. Say which {asker} is about with output= ({choices}); got {output!r}.")
+        raise ValueError(
+            f"This belief has {count} outputs. Say which {asker} is about with output= ({choices}); got {output!r}."
+        )
     if isinstance(belief, Separate):
         return belief.outputs[position]
     if isinstance(belief, Model) or belief.mean.ndim == 1:
@@ -238,6 +252,16 @@ def dtype_of(belief: Belief | Packed, *arrays: Array) -> np.dtype:
     return working_dtype(state.factor, *(state.rows or ()), *arrays)
 
 
+def work_of(state: Belief | Packed | Basis, x: Array, passes: float = 1, picks: int = 0) -> float:
+    """A rough count of the operations in some passes over these rows, and in some picks from them."""
+    mean = getattr(state, "mean", None)
+    if is_staging():  # the count is of no use then
+        return math.inf
+    basis = state if isinstance(state, Basis) else packed(state).basis
+    m = count_features(basis, x, working_dtype(x)) if mean is None else len(mean)
+    return (len(x) + m) * m * (passes * (m + 20 * x.shape[1]) + 4 * picks)
+
+
 def featurizer(basis: Basis, dtype: np.dtype) -> Featurize:
     ready = basis._prepared(dtype)
     return lambda x: features(ready, x, dtype)
@@ -266,7 +290,9 @@ class Weights:
         """The factor of the precision, and a fault if it is flat in some direction."""
         factor = self.root
         if factor is None:
-            factor = jnp.diag(jnp.sqrt(self.diagonal)) if self.rows is None else factor_of_rows(self.diagonal, self.rows)
+            factor = (
+                jnp.diag(jnp.sqrt(self.diagonal)) if self.rows is None else factor_of_rows(self.diagonal, self.rows)
+            )
         return factor, self.unless_flat(jnp.diagonal(factor))
 
     def unless_flat(self, diagonal: Array) -> Status:
@@ -317,7 +343,9 @@ def weights_of(belief: Belief | Packed, m: int, dtype: np.dtype) -> Weights:
         return Weights(mean, zeros, jnp.asarray(state.factor, dtype), beta, status)
     if model.prior is None:
         mean = zeros if model.prior_mean is None else one_or_each(model.prior_mean, m, "prior_mean", "feature", dtype)
-        return Weights(mean, alpha, None, beta, status, jnp.zeros((0, m), dtype) if state.diagonal and m >= WIDE else None)
+        return Weights(
+            mean, alpha, None, beta, status, jnp.zeros((0, m), dtype) if state.diagonal and m >= WIDE else None
+        )
     if len(model.prior.mean) != m:
         raise ValueError(f"Expected a prior over {m} weights, one per feature; got {len(model.prior.mean)}.")
     # Factoring in reverse order gives S₀ = UUᵀ with U upper triangular, so U⁻¹ is the precision's factor.

@@ -15,20 +15,35 @@ from .._base.pytree import build, replace
 from .._base.solve import Solution, load_chunk, solve, tally, unusable
 from .._base.status import Fault, Status
 from .._base.types import ArrayLike
-from .beliefs import Belief, Model, Packed, Posterior, Separate, Weights, featurizer, packed, prior_for
+from .beliefs import Belief, Model, Packed, Posterior, Separate, Weights, featurizer, packed, prior_for, work_of
 from .thin import conditioned_thinly
 
 
 @overload
 def condition(
-    belief: Model | Posterior, x: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None, noise_scale: ArrayLike | None = None
+    belief: Model | Posterior,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    sample_weight: ArrayLike | None = None,
+    noise_scale: ArrayLike | None = None,
 ) -> Posterior: ...
 @overload
 def condition(
-    belief: Separate, x: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None, noise_scale: ArrayLike | None = None
+    belief: Separate,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    sample_weight: ArrayLike | None = None,
+    noise_scale: ArrayLike | None = None,
 ) -> Separate: ...
 def condition(
-    belief: Belief, x: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None, noise_scale: ArrayLike | None = None
+    belief: Belief,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    sample_weight: ArrayLike | None = None,
+    noise_scale: ArrayLike | None = None,
 ) -> Posterior | Separate:
     """Update a belief with labelled rows: S⁻¹ = S₀⁻¹ + βΦᵀΦ, mean = S (S₀⁻¹m₀ + βΦᵀy).
 
@@ -54,7 +69,12 @@ def condition(
 
 
 def log_evidence(
-    belief: Belief, x: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None, noise_scale: ArrayLike | None = None
+    belief: Belief,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    sample_weight: ArrayLike | None = None,
+    noise_scale: ArrayLike | None = None,
 ) -> Array:
     """log p(y | x) = log N(y | Φm₀, I/β + ΦS₀Φᵀ), summed over outputs, without forming the n × n matrix.
 
@@ -71,7 +91,8 @@ def log_evidence(
         options = {"sample_weight": sample_weight, "noise_scale": noise_scale}
         return jnp.stack([log_evidence(part, x, own, **options) for part, own in belief.with_labels(y)]).sum()
     state = packed(belief)
-    value, status = run(evidence_kernel, (state,), (padded_data(as_data(state.basis._read, x, y, sample_weight, noise_scale), state),))
+    data = padded_data(as_data(state.basis._read, x, y, sample_weight, noise_scale), state)
+    value, status = run(evidence_kernel, (state,), (data,), work=work_of(state, data.x, 2))
     status.report()
     return value
 
@@ -82,7 +103,9 @@ def update(belief: Model | Posterior, data: Data) -> tuple[Posterior, Status]:
     data = data if n == 1 else padded_data(data, state)
     if (thin := conditioned_thinly(belief, data, n)) is not None:
         return thin
-    (mean, remainder, factor, ok), status = run(_condition, (state, getattr(belief, "_remainder", None)), (data,))
+    (mean, remainder, factor, ok), status = run(
+        _condition, (state, getattr(belief, "_remainder", None)), (data,), work=work_of(state, data.x, 2)
+    )
     return build(Posterior, model=state.model, mean=mean, factor=factor, ok=ok, _remainder=remainder), status
 
 

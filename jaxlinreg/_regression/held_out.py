@@ -8,14 +8,12 @@ from .._base.inputs import Data, as_data
 from .._base.linalg import epsilon
 from .._base.status import Fault, Status
 from .._base.types import ArrayLike
-from .beliefs import Belief, Packed, Separate, packed
+from .beliefs import Belief, Packed, Separate, packed, work_of
 from .conditioning import update
 from .prediction import Prediction, predict_kernel, side_by_side
 
 
-def leave_one_out(
-    belief: Belief, x: ArrayLike, y: ArrayLike, *, noise_scale: ArrayLike | None = None
-) -> Prediction:
+def leave_one_out(belief: Belief, x: ArrayLike, y: ArrayLike, *, noise_scale: ArrayLike | None = None) -> Prediction:
     """Predict each row given the belief and all the other rows, in O(n·m²).
 
     Args:
@@ -29,11 +27,13 @@ def leave_one_out(
     [4.0, 3.5, 1.5]
     """
     if isinstance(belief, Separate):
-        return side_by_side([leave_one_out(part, x, own, noise_scale=noise_scale) for part, own in belief.with_labels(y)])
+        return side_by_side(
+            [leave_one_out(part, x, own, noise_scale=noise_scale) for part, own in belief.with_labels(y)]
+        )
     data = as_data(packed(belief).basis._read, x, y, None, noise_scale)
     posterior, status = update(belief, data)
     status.report(quiet=True)
-    prediction, status = run(_left_out, (packed(posterior),), (data,), per_row=True)
+    prediction, status = run(_left_out, (packed(posterior),), (data,), per_row=True, work=work_of(posterior, data.x))
     status.report()
     return prediction
 

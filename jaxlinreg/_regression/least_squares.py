@@ -15,10 +15,11 @@ from .._base.pytree import build, pytree
 from .._base.refine import refined_mean
 from .._base.solve import Featurize, Penalty, Solution, load_chunk, solve
 from .._base.status import Fault, Status
+from .._base.types import ArrayLike
 from ..basis._core import Basis, count_features
-from ..basis._function import as_basis
+from ..basis._function import BasisLike, as_basis
 from ..gaussian import Gaussian
-from .beliefs import featurizer
+from .beliefs import featurizer, work_of
 
 USE_RIDGE = "pass a positive ridge="
 
@@ -68,15 +69,24 @@ def scaled(unit: Array, noise: Array) -> Array:
     return unit * jnp.where((unit == 0) & jnp.isinf(noise), 0, noise)
 
 
-def _as_ridge(ridge: Any) -> Array | None:
+def _as_ridge(ridge: ArrayLike) -> Array | None:
     """None for a plain zero, which saves a pass over the data."""
     if isinstance(ridge, int | float) and ridge == 0:
         return None
     return as_parameter(ridge, "ridge", ndim=(0, 1), must_be="zero or positive")
 
 
-def least_squares(basis: Any, x: Any, y: Any, *, ridge: Any = 0.0, sample_weight: Any = None) -> LeastSquaresFit:
-    """Fit w = (ΦᵀΦ + ridge·I)⁻¹Φᵀy. `ridge` is a scalar or one per feature, and penalises an intercept too.
+def least_squares(
+    basis: BasisLike, x: ArrayLike, y: ArrayLike, *, ridge: ArrayLike = 0.0, sample_weight: ArrayLike | None = None
+) -> LeastSquaresFit:
+    """Fit w = (ΦᵀΦ + ridge·I)⁻¹Φᵀy.
+
+    Args:
+        basis: a `basis.Basis`, or a function of x.
+        x: inputs, (n, d) or (n,).
+        y: labels, (n,) or (n, t).
+        ridge: a scalar or one per feature, (m,). It penalises an intercept too.
+        sample_weight: how many times each row counts, (n,). 0 removes it.
 
     >>> fit = jlr.least_squares(jlr.basis.Polynomial(1), [0.0, 1.0, 2.0], [1.0, 3.0, 5.0])
     >>> [round(float(w), 3) for w in fit.weights]
@@ -84,15 +94,25 @@ def least_squares(basis: Any, x: Any, y: Any, *, ridge: Any = 0.0, sample_weight
     """
     basis = as_basis(basis)
     shared = basis, _as_ridge(ridge)
-    fields, status = run(_least_squares, shared, (padded_data(as_data(basis._read, x, y, sample_weight), shared),))
+    data = padded_data(as_data(basis._read, x, y, sample_weight), shared)
+    fields, status = run(_least_squares, shared, (data,), work=work_of(basis, data.x, 4))
     status.report(remedy=USE_RIDGE)
     return LeastSquaresFit(basis, *fields)
 
 
-def estimator_distribution(basis: Any, x: Any, true_weights: Any, noise_variance: Any, *, ridge: Any = 0.0) -> Gaussian:
+def estimator_distribution(
+    basis: BasisLike, x: ArrayLike, true_weights: ArrayLike, noise_variance: ArrayLike, *, ridge: ArrayLike = 0.0
+) -> Gaussian:
     """The distribution of the fitted weights at fixed x, when y = Φw* + noise.
 
     With A = ΦᵀΦ + ridge·I its mean is A⁻¹ΦᵀΦw*, so the bias is mean − w*, and its covariance is σ²A⁻¹ΦᵀΦA⁻¹.
+
+    Args:
+        basis: a `basis.Basis`, or a function of x.
+        x: inputs, (n, d) or (n,).
+        true_weights: w*, (m,).
+        noise_variance: σ², a scalar.
+        ridge: a scalar or one per feature, (m,). It penalises an intercept too.
     """
     truth = as_parameter(true_weights, "true_weights", ndim=(1,))
     noise = as_parameter(noise_variance, "noise_variance", ndim=(0,), must_be="zero or positive")

@@ -1,13 +1,12 @@
 """A model's parameters by path, such as "basis.bases.0.width", and what their bases say about them."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..basis._core import Basis
 from .beliefs import Model
 
 
@@ -37,13 +36,7 @@ def _under(model: Model, name: str, purpose: str) -> set[str]:
 
 def declared(model: Model, kind: str) -> set[str]:
     """The paths that the bases list as "positive", "tuned" or "widths"."""
-
-    def names(basis: Basis, prefix: str) -> Iterator[str]:
-        yield from (f"{prefix}.{name}" for name in getattr(basis, kind))
-        for name, part in basis._parts():
-            yield from names(part, f"{prefix}.{name}")
-
-    return {path for name in names(model.basis, "basis") for path in _under(model, name, f"count as {kind}")}
+    return {path for name in model.basis.declared(kind) for path in _under(model, f"basis.{name}", f"count as {kind}")}
 
 
 def to_train(model: Model, trainable: Iterable[str] | None) -> tuple[str, ...]:

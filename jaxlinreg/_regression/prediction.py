@@ -30,6 +30,7 @@ from .beliefs import (
     per_feature,
     weights_for,
     weights_of,
+    work_of,
 )
 from .least_squares import LeastSquaresFit, sandwiched, scaled
 
@@ -67,9 +68,17 @@ def predict(belief_or_fit: Belief | LeastSquaresFit, x: ArrayLike) -> Prediction
     return _predicted(predict_kernel, packed(belief_or_fit), x)
 
 
-def _predicted(kernel: Callable[..., tuple[Prediction, Status]], source: Packed | LeastSquaresFit, x: ArrayLike) -> Prediction:
+def _predicted(
+    kernel: Callable[..., tuple[Prediction, Status]], source: Packed | LeastSquaresFit, x: ArrayLike
+) -> Prediction:
     inputs = source.basis._read(x, "x")
-    prediction, status = run(kernel, (source,), (padded(inputs) if worth_padding(inputs, source) else inputs,), per_row=True)
+    prediction, status = run(
+        kernel,
+        (source,),
+        (padded(inputs) if worth_padding(inputs, source) else inputs,),
+        per_row=True,
+        work=work_of(source.basis, inputs),
+    )
     status.report()
     return first_rows(prediction, len(inputs))
 
@@ -118,7 +127,7 @@ def predict_joint(belief: Belief, x: ArrayLike, *, output: int | str | None = No
     state = packed(one_output(belief, output, "predict_joint"))
     if len(inputs := state.basis._read(x, "x")) > MAX_JOINT_ROWS:
         raise ValueError(f"x has {len(inputs):,} rows; the limit for a joint covariance is {MAX_JOINT_ROWS:,}.")
-    joint, status = run(_joint, (state, inputs), ())
+    joint, status = run(_joint, (state, inputs), (), work=work_of(state, inputs, picks=len(inputs)))
     status.report()
     return joint
 
@@ -128,7 +137,9 @@ def _joint(state: Packed, x: Array, *, axes: Axes) -> tuple[Gaussian, Status]:
     (root, status), phi = weights.covariance_root(), featurizer(state.basis, weights.mean.dtype)(x)
     status = status.flag_row(first_bad_row(~jnp.isfinite(phi).all(1), ()), Fault.INPUT_ROW)
     covariance = dot(z := root.whiten(phi), z.T)
-    return status.poison(build(Gaussian, mean=dot(phi, weights.mean), covariance=(covariance + covariance.T) / 2)), status
+    return status.poison(
+        build(Gaussian, mean=dot(phi, weights.mean), covariance=(covariance + covariance.T) / 2)
+    ), status
 
 
 def sample(key: Array, belief: Belief, n: int, *, n_inputs: int | None = None) -> Array:

@@ -15,8 +15,9 @@ from .._base.linalg import dot, epsilon, squared_norms, whiten
 from .._base.pytree import pytree
 from .._base.solve import load_chunk
 from .._base.status import SINGULAR, Fault, Status
+from .._base.types import ArrayLike
 from ..basis._core import Basis, count_features
-from ..basis._function import as_basis
+from ..basis._function import BasisLike, as_basis
 from .beliefs import featurizer
 from .least_squares import solve_ridge
 
@@ -35,10 +36,16 @@ class RidgePath:
     ok: Array
 
 
-def ridge_path(basis: Any, x: Any, y: Any, ridges: Any) -> RidgePath:
+def ridge_path(basis: BasisLike, x: ArrayLike, y: ArrayLike, ridges: ArrayLike) -> RidgePath:
     """Fit every ridge in `ridges` from one factorisation, with the exact leave-one-out error from one more pass.
 
     Row i's leave-one-out residual is rᵢ / (1 − hᵢ), where hᵢ = φᵢᵀ(ΦᵀΦ + ridge·I)⁻¹φᵢ.
+
+    Args:
+        basis: a `basis.Basis`, or a function of x.
+        x: inputs, (n, d) or (n,).
+        y: labels, (n,) or (n, t).
+        ridges: the values to try, (r,).
     """
     ridges = jnp.atleast_1d(as_parameter(ridges, "ridges", ndim=(0, 1), must_be="zero or positive"))
     if len(ridges) == 0:

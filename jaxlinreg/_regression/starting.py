@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._base.compress import Compressed, spectrum
-from .._base.linalg import dot, epsilon, squared_norms, whiten
+from .._base.linalg import dot, epsilon, squared_norms
 from .._base.pytree import replace
 from .beliefs import Model, weights_for
 
@@ -18,7 +18,9 @@ def noise_floor(small: Compressed) -> Array:
     return (8 * epsilon(energy)) ** 2 * jnp.where(energy > 0, energy, small.count)
 
 
-def best_precisions(model: Model, x: Array, small: Compressed, free_alpha: bool, free_beta: bool) -> tuple[Array, Array, Array]:
+def best_precisions(
+    model: Model, x: Array, small: Compressed, free_alpha: bool, free_beta: bool
+) -> tuple[Array, Array, Array]:
     """Return α, β and their log evidence, less β/2 times the noise floor.
 
     α keeps its proportions between features. Given λ = α/β the evidence costs O(m) and the best β has a closed form,
@@ -29,7 +31,7 @@ def best_precisions(model: Model, x: Array, small: Compressed, free_alpha: bool,
     if free_alpha:
         shape = jnp.where((shape > 0).all(), shape / shape.max(), 1)
     prior = weights_for(replace(model, alpha=shape), x, dtype)
-    rows = whiten(prior.proper()[0], small.rows)
+    rows = prior.covariance_root()[0].whiten(small.rows)
     values, projected, _ = spectrum(rows, small.targets - dot(small.rows, prior.mean)[:, None])
     top = jnp.where(values[0] > 0, values[0], 1)
     rest, relative = small.rest.sum() + noise_floor(small), jnp.square(values / top)

@@ -31,14 +31,21 @@ def conditioned_thinly(belief: Belief, data: Data, n: int) -> tuple[Posterior, S
     # A weight's square root has no derivative at zero.
     if not state.diagonal or is_traced(data.weight) or is_sharded(data):
         return None
-    used, m = 0 if observed is None else observed.used, count_features(state.basis, data.x, dtype_of(state, data.x, data.y))
+    used, m = (
+        0 if observed is None else observed.used,
+        count_features(state.basis, data.x, dtype_of(state, data.x, data.y)),
+    )
     if m < WIDE or used + n > m // 2:
         return None
-    (mean, alpha, rows, ok), status = run(_condition, (state, used), (data,), capacity=round_count(used + n))
+    (mean, alpha, rows, ok), status = run(
+        _condition, (state, used), (data,), capacity=round_count(used + n), work=4 * m * (used + n) ** 2
+    )
     return thin_posterior(state.model, mean, Observed(alpha, rows, used + n), ok), status
 
 
-def _condition(state: Packed, used: Array, data: Data, *, axes: Axes, capacity: int) -> tuple[tuple[Array, ...], Status]:
+def _condition(
+    state: Packed, used: Array, data: Data, *, axes: Axes, capacity: int
+) -> tuple[tuple[Array, ...], Status]:
     prior = prior_for(state, data)
     dtype, mean = prior.mean.dtype, prior.penalty(data.n_outputs).mean
     phi, y, weight = load_chunk(featurizer(state.basis, dtype), data, None, dtype)

@@ -21,7 +21,7 @@ from .._base.status import Fault, Status
 from .._base.types import ArrayLike
 from .._base.usercode import call, traceable
 from ..basis import Identity
-from .beliefs import Model, featurizer, per_feature, weights_for
+from .beliefs import Model, featurizer, per_feature, weights_for, work_of
 from .conditioning import evidence_and_count, evidence_of_few_rows
 from .parameters import by_path, declared, to_train, with_values
 from .starting import best_precisions, noise_floor
@@ -98,7 +98,14 @@ def tune(
         spread = as_parameter(width_spread, "width_spread", ndim=(0, 1), must_be="positive")
     settings = _Settings(as_count(max_steps, "max_steps"), spread, traceable(log_prior))
     data = padded_data(as_data(model.basis._read, x, y, sample_weight, noise_scale), model, settings)
-    (result, collapsed), status = run(_tune, (model, settings), (data,), trained=to_train(model, trainable), optimizer=optimizer)
+    (result, collapsed), status = run(
+        _tune,
+        (model, settings),
+        (data,),
+        trained=to_train(model, trainable),
+        optimizer=optimizer,
+        work=work_of(model, data.x, 50),
+    )
     status.report()
     if not is_traced(result.converged) and not result.converged:
         warn(
@@ -184,7 +191,9 @@ def _descend(
             value, _, status = evidence_and_count(candidate, data, axes)
         else:
             summary = Data(small.rows, small.targets, None)
-            value, count, status = evidence_and_count(replace(per_feature(candidate, data.x, dtype), basis=Identity()), summary, ())
+            value, count, status = evidence_and_count(
+                replace(per_feature(candidate, data.x, dtype), basis=Identity()), summary, ()
+            )
             missing = data.n_outputs * (small.count - count)
             value += (missing * jnp.log(beta / (2 * jnp.pi)) - beta * small.rest.sum()) / 2
             value -= data.n_outputs * tally(data, dtype, axes)[1] / 2
@@ -235,7 +244,7 @@ def _tune(
     model, settings, data = inputs if solved else lax.stop_gradient(inputs)
     given = weights_for(model, data.x, dtype)
     tuned, small, value = _start(model, data, trained, axes)
-    status = (given.status if "alpha" in trained else given.proper()[1]).then(small.status)
+    status = (given.status if "alpha" in trained else given.covariance_root()[1]).then(small.status)
     converged, steps = jnp.bool(True), jnp.int32(0)
     if not solved:
         tuned, value, converged, steps = _descend(tuned, data, small, settings, trained, optimizer, axes)

@@ -13,7 +13,7 @@ from .._base.padding import first_rows, padded, real_rows, worth_padding
 from .._base.pytree import replace
 from .._base.status import TOO_FEW_ROWS, Status
 from .._base.types import ArrayLike
-from .._regression.beliefs import Belief, Weights, dtype_of, one_output, packed, weights_for
+from .._regression.beliefs import Belief, Weights, dtype_of, one_output, packed, weights_for, work_of
 from ..criteria import Variance
 from ..criteria._core import CriterionLike, as_criterion
 from .engine import Selection, scores_of, selection_of
@@ -41,7 +41,7 @@ def score(
     x = packed(belief).basis._read(pool, "pool")
     job = as_job(belief, x.shape, criterion, pending)
     real, rows = _padded_pool(job, x, None, None, as_per_row(noise_scale, len(x), "noise_scale"))
-    scores, status = run(_score, (job, real), rows, per_row=True)
+    scores, status = run(_score, (job, real), rows, per_row=True, work=work_of(job.belief, x))
     status.report(name="pending")
     return first_rows(scores, len(x))
 
@@ -87,10 +87,12 @@ def select(
 
 def select_held(job: Job, x: Array, *per_row: Array | np.ndarray | None) -> Selection:
     real, rows = _padded_pool(job, x, *per_row)
-    return delivered(job, per_row[1], *run(_select, (job, real), rows))
+    return delivered(job, per_row[1], *run(_select, (job, real), rows, work=work_of(job.belief, x, picks=job.k)))
 
 
-def _padded_pool(job: Job, x: Array, mask: Array | np.ndarray | None, *others: object) -> tuple[np.int32 | None, tuple[object, ...]]:
+def _padded_pool(
+    job: Job, x: Array, mask: Array | np.ndarray | None, *others: object
+) -> tuple[np.int32 | None, tuple[object, ...]]:
     """The number of real rows if some are padding, and the arrays over rows."""
     if not (job.criterion._pool_may_be_padded and worth_padding(x, job, mask, others)):
         return None, (x, mask, *others)
@@ -174,11 +176,17 @@ def weights_and_space(job: Job, x: Array, *, axes: Axes) -> tuple[Weights, Space
 
 
 def _held(
-    job: Job, real: Array | None, x: Array, mask: Array | None, cost: Array | None, noise_scale: Array | None, axes: Axes
+    job: Job,
+    real: Array | None,
+    x: Array,
+    mask: Array | None,
+    cost: Array | None,
+    noise_scale: Array | None,
+    axes: Axes,
 ) -> tuple[Job, Weights, HeldPool, Facts]:
     weights, space = weights_and_space(job, x, axes=axes)
     facts = Facts(row_numbers(len(x), axes), jnp.ones(len(x), bool) if mask is None else mask, cost, noise_scale)
-    return job, weights, HeldPool(x, space, axes, real), facts
+    return job, weights, HeldPool(x, space, axes, real).kept_if_small(), facts
 
 
 def _score(*arguments: Any, axes: Axes) -> tuple[Array, Status]:

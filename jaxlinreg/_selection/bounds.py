@@ -46,7 +46,9 @@ class Standing:
     def ranks(self, criterion: Any, picks: Picks) -> Array:
         variance = jnp.maximum(self.rows.variance, self.floor)
         variance = variance if self.ceiling is None else jnp.minimum(variance, self.ceiling)
-        return ranked(rank_of(criterion, replace(self.rows, variance=variance)), picks.open_to(self.rows.cost, self.free))
+        return ranked(
+            rank_of(criterion, replace(self.rows, variance=variance)), picks.open_to(self.rows.cost, self.free)
+        )
 
     def leader(self, criterion: Any, picks: Picks, axes: Axes = ()) -> tuple[Leader, Array]:
         """The best row, and whether its score can be trusted."""
@@ -124,7 +126,10 @@ def _pick_a_block(phi: Array, standing: Standing, rival: Leader, level: Level, c
     unused = Update.empty(size, z), jnp.zeros(size, jnp.int32), jnp.bool(True)
     block = Block(squared_norms(z), level.free, progress.picks, progress.criterion, *unused)
     block = progress.plan.steps(pick, block, lambda block: block.going)
-    directions, made = progress.root.unwhiten(block.update.drops), jnp.arange(size, dtype=jnp.int32) < block.picks.count - began
+    directions, made = (
+        progress.root.unwhiten(block.update.drops),
+        jnp.arange(size, dtype=jnp.int32) < block.picks.count - began,
+    )
     observed = phi[block.chosen] * lax.rsqrt(standing.rows.noise_variance[block.chosen])[:, None]
     progress = replace(
         progress,
@@ -181,7 +186,7 @@ def _work_through(
 ) -> tuple[Array, Progress]:
     """Pick a shortlist's leader, and go on while it beats the rival. Returns which rows are still free."""
     size, began = len(pool), progress.picks.count
-    if size <= progress.plan.innermost(pool.space.m):
+    if pool.shortlist_size(progress.plan) == size:
         # Every device makes the same picks from all the devices' shortlists.
         phi, standing = pool.whole(), gathered(standing, axes)
 
@@ -195,7 +200,9 @@ def _work_through(
             free, after = _pick_from(pool, now, rival, level.progress)
             since = jnp.where(after.picks.wanted > 0, level.progress.picks.count, after.picks.count)
             variance = _brought_up_to_date(pool, level.variance, after, since)
-            return Level(variance, free, after, after.may_go_on(replace(now.with_variance(variance), free=free), rival, axes))
+            return Level(
+                variance, free, after, after.may_go_on(replace(now.with_variance(variance), free=free), rival, axes)
+            )
 
     level = Level(standing.rows.variance, standing.free, progress, jnp.bool(True))
     level = lax.while_loop(lambda level: level.going, one_round, level)
@@ -214,7 +221,9 @@ def _draw(
 
 def _pick_from(pool: Pool, standing: Standing, rival: Leader, progress: Progress) -> tuple[Array, Progress]:
     """Make at least one pick from rows whose standing is up to date."""
-    kept, inner, rival = pool.call(_draw, standing, rival, progress, size=pool.shortlist_size(progress.plan))
+    if (size := pool.shortlist_size(progress.plan)) == len(pool):
+        return pool.call(_work_through, pool.take(jnp.arange(size)), standing, rival, progress)
+    kept, inner, rival = pool.call(_draw, standing, rival, progress, size=size)
     free, progress = pool.call(_work_through, pool.take(kept), inner, rival, progress)
     return standing.free.at[kept].set(free), progress
 
@@ -252,7 +261,15 @@ def _scored(criterion: Any, rows: Candidates, *, axes: Axes) -> Array:
 
 
 def _begin(
-    job: Job, start: Start, criterion: Any, facts: Facts, rows: Candidates, copies: Array | None, *, axes: Axes, plan: Plan
+    job: Job,
+    start: Start,
+    criterion: Any,
+    facts: Facts,
+    rows: Candidates,
+    copies: Array | None,
+    *,
+    axes: Axes,
+    plan: Plan,
 ) -> tuple[Standing, Progress, Leader]:
     dtype, ceiling = rows.variance.dtype, None
     if copies is not None:
@@ -281,7 +298,7 @@ def _variances(root: Root, chunk: Chunk) -> Array:
 
 def _select(job: Job, weights: Weights, pool: Pool, facts: Facts, plan: Plan) -> tuple[Picks, Status]:
     start, criterion, rows, status = _survey(job, weights, pool, facts)
-    small = len(pool) <= 4 * plan.innermost(pool.space.m) and pool.shortlist_size(plan) <= plan.innermost(pool.space.m)
+    small = pool.shortlist_size(plan) == len(pool)
     bounded = not small and not criterion.scores_can_rise
     copies = earlier_copies(pool, facts, rows.variance) if bounded else None
     first, progress, rival = pool.call(_begin, job, start, criterion, facts, rows, copies, plan=plan)
@@ -299,17 +316,24 @@ def _select(job: Job, weights: Weights, pool: Pool, facts: Facts, plan: Plan) ->
         since = state.progress.picks.count
         free, progress = _pick_from(pool, standing_at(state), rival, state.progress)
         pool.announce(progress.picks.count)
+        if small:  # it stopped for good, or because digits were lost
+            state = replace(state, free=free, progress=progress)
+            going = pool.call(_outlook, standing_at(state), progress)[0]
+            return replace(pool.branch(going, lambda: rescored(state), lambda: state), going=going)
         # Rescoring loses no digits, so it is used whenever it costs no more.
         wanted, cheaper = progress.picks.wanted > 0, progress.picks.count - since > max(root.rescoring_cost, 16)
-        since = jnp.where(wanted & ~cheaper, since, progress.picks.count)
-        variance = state.variance
-        variance = pool.branch(wanted & ~cheaper, lambda: _brought_up_to_date(pool, variance, progress, since), lambda: variance)
+        old = state.variance
+        variance = pool.branch(wanted & ~cheaper, lambda: _brought_up_to_date(pool, old, progress, since), lambda: old)
         lowered = Round(variance, state.floor, free, progress, wanted)
         going, trusted = pool.call(_outlook, standing_at(lowered), progress)
-        return replace(pool.branch(going & (cheaper | ~trusted), lambda: rescored(lowered), lambda: lowered), going=going)
+        return replace(
+            pool.branch(going & (cheaper | ~trusted), lambda: rescored(lowered), lambda: lowered), going=going
+        )
 
     going = status.ok & pool.call(_outlook, first, progress)[0]
-    state = pool.loop(lambda state: state.going, one_round, Round(rows.variance, first.floor, first.free, progress, going))
+    state = pool.loop(
+        lambda state: state.going, one_round, Round(rows.variance, first.floor, first.free, progress, going)
+    )
     return state.progress.picks, pool.call(_final_status, state.progress, status)
 
 
@@ -325,7 +349,10 @@ class _AtPoints:
     count: Array
 
     def _rows(self, x: Array) -> tuple[Candidates, Array]:
-        chunk, facts = Chunk(x, self.space.features(x)), Facts(jnp.zeros(len(x), jnp.int32), jnp.ones(len(x), bool), None, None)
+        chunk, facts = (
+            Chunk(x, self.space.features(x)),
+            Facts(jnp.zeros(len(x), jnp.int32), jnp.ones(len(x), bool), None, None),
+        )
         z = self.start.root.whiten(chunk.phi)
         return replace(described((self.job, self.start), chunk, facts), variance=squared_norms(z)), z
 

@@ -67,7 +67,9 @@ def after_pick(criterion: Any, row: Candidates, really: Array) -> Any:
         raise TypeError(
             f"Expected after_pick to change only attributes that are floats or arrays; {criterion!r} became {changed!r}."
         )
-    return jax.tree.map(lambda new, old: new if new is old else jnp.where(really, new, old).astype(old.dtype), changed, criterion)
+    return jax.tree.map(
+        lambda new, old: new if new is old else jnp.where(really, new, old).astype(old.dtype), changed, criterion
+    )
 
 
 def after_pending(job: Job, start: Start, space: Space, *, axes: Axes) -> Any:

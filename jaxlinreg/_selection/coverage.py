@@ -179,7 +179,16 @@ def _from_likely(shared: tuple[Array, Array], chunk: Chunk, reach: Array) -> Arr
 
 
 def _pick_among(
-    state: Round, held: Held, new: Held, slots: Array, ids: Array, *, axes: Axes, plan: Plan, n_given: int, repeats: bool
+    state: Round,
+    held: Held,
+    new: Held,
+    slots: Array,
+    ids: Array,
+    *,
+    axes: Axes,
+    plan: Plan,
+    n_given: int,
+    repeats: bool,
 ) -> tuple[Round, Held]:
     held = Held(held.ids.at[slots].set(new.ids), held.distances.at[slots].set(new.distances.T))
 
@@ -219,7 +228,9 @@ def _select(job: Job, weights: Weights, pool: Pool, facts: Facts, plan: Plan) ->
         return state, held
 
     nothing = Held(jnp.full(slots, -1, jnp.int32), jnp.zeros((slots, len(pool)), pool.space.dtype))
-    return pool.loop(going, one_round, (pool.call(_begin, job, clusters, facts, n_given=n_given), nothing))[0].picks, status
+    return pool.loop(going, one_round, (pool.call(_begin, job, clusters, facts, n_given=n_given), nothing))[
+        0
+    ].picks, status
 
 
 BY_CLUSTERS = Method(_scores, _select)

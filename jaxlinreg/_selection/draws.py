@@ -69,7 +69,9 @@ def _draw(state: Round, ids: Array, *, axes: Axes, size: int) -> tuple[Array, Ar
     return kept, ids[kept], state.free[kept], state.free.at[kept].set(False)
 
 
-def _propose(pool: HeldPool, ids: Array, free: Array, draws: Array, state: Round, *, axes: Axes, plan: Plan, repeats: bool) -> Picks:
+def _propose(
+    pool: HeldPool, ids: Array, free: Array, draws: Array, state: Round, *, axes: Axes, plan: Plan, repeats: bool
+) -> Picks:
     phi, (ids, free), draws = pool.whole(), gathered((ids, free), axes), jnp.pad(draws, ((0, SPARE), (0, 0)))
 
     def one_block(block: Block) -> Block:
@@ -97,7 +99,9 @@ def _tested(shared: tuple[Array, Picks, Array], chunk: Chunk, ids: Array, outsid
     return first, jnp.take_along_axis(values, first[:, None], 1, mode="clip")[:, 0], margin
 
 
-def _commit(state: Round, picks: Picks, ids: Array, first: Array, value: Array, margin: Array, *, axes: Axes, repeats: bool) -> Round:
+def _commit(
+    state: Round, picks: Picks, ids: Array, first: Array, value: Array, margin: Array, *, axes: Axes, repeats: bool
+) -> Round:
     settled, k = smallest(first.min(), axes), len(picks.indices) - SPARE
     # The row that the first missed draw wants must be in the next shortlist, and the other proposals should be.
     wanted = Leader.of(jnp.where(first == settled, value, -jnp.inf), ids, axes)

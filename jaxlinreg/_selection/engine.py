@@ -68,13 +68,17 @@ def selection_of(job: Job, weights: Weights, pool: Pool, facts: Facts) -> tuple[
     if job.k == 0:
         picks, status = Picks.none(job, pool.space.dtype), weights.status
     else:
-        picks, status = for_target(lambda target: job.criterion._method.select(job, weights, pool, facts, PLANS[target]))
+        picks, status = for_target(
+            lambda target: job.criterion._method.select(job, weights, pool, facts, PLANS[target])
+        )
     position = jnp.clip(picks.indices[:1] - facts.ids[0], 0, len(pool) - 1)
     mine = facts.ids[position][0] == picks.indices[0]
     return pool.call(_finished, job, picks, status, pool.take(position), mine)
 
 
-def _finished(job: Job, picks: Picks, status: Status, first: HeldPool, mine: Array, *, axes: Axes) -> tuple[Selection, Status]:
+def _finished(
+    job: Job, picks: Picks, status: Status, first: HeldPool, mine: Array, *, axes: Axes
+) -> tuple[Selection, Status]:
     indices, scores, limits = picks.indices[: job.k], picks.scores[: job.k], jnp.finfo(picks.scores.dtype)
     if job.k:
         status = status.flag(jnp.isnan(scores).any(), Fault.CRITERION_ROW, indices[jnp.isnan(scores).argmax()])

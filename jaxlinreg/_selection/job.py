@@ -141,5 +141,3 @@ def after_one(root: Root, z: Array, noise: Array, count: Array) -> tuple[Root, U
 def allowed_fall(dtype: jnp.dtype) -> float:
     """How far scores may fall by subtraction, which loses digits, before they are computed again from the factor."""
     return float(jnp.finfo(dtype).eps) ** -(1 / 3)
-
-

@@ -49,9 +49,10 @@ class Plan:
         return lax.while_loop(unfinished, lambda carry: (carry[0] + 1, step(*carry)), (jnp.int32(0), state))[1]
 
 
-
 PLANS = {
-    Target.CPU: Plan(counted=False, block=32, innermost_entries=2**17, held_entries=2**26, widths=(24, 48, 64, 96, 128)),
+    Target.CPU: Plan(
+        counted=False, block=32, innermost_entries=2**17, held_entries=2**26, widths=(24, 48, 64, 96, 128)
+    ),
     Target.ACCELERATOR: Plan(counted=True, block=16, innermost_entries=2**23, held_entries=0, widths=(128,)),
 }
 # Buffers that are written or read a block at a time have this many rows to spare.

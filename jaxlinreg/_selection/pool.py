@@ -16,7 +16,7 @@ from ..basis._core import Basis, Identity, features
 from .plan import Plan
 
 T = TypeVar("T")
-_UNCHUNKED_ENTRIES = 2**27
+_UNCHUNKED_ENTRIES, _SMALL_ENTRIES = 2**27, 5 * 2**20
 
 
 class Chunk(NamedTuple):
@@ -41,7 +41,7 @@ class Facts:
         return Status.clean(values.dtype).flag_row(bad_row, Fault.POOL_ROW)
 
 
-def at(rows: T, positions: Array) -> T:
+def at(rows: T, positions: Array | tuple[slice, None]) -> T:
     return jax.tree.map(lambda leaf: leaf[positions], rows)
 
 
@@ -105,13 +105,19 @@ class Pool(Protocol):
 class HeldPool:
     """One device's rows, inside a compiled program. Their features are computed a chunk at a time.
 
-    Rows after the first `real` are padding, and stay out of sums.
+    Rows after the first `real` are padding, and stay out of sums. A small pool keeps its features, `phi`, and is its
+    own shortlist, which makes a far smaller program.
     """
 
     x: Array
     space: Space
     axes: Axes = static(default=())
     real: Array | None = None
+    phi: Array | None = None
+
+    def kept_if_small(self) -> "HeldPool":
+        small = len(self.x) * max(self.space.m, 1024) <= _SMALL_ENTRIES and not self.axes
+        return replace(self, phi=self.space.features(self.x)) if small else self
 
     def __len__(self) -> int:
         return len(self.x)
@@ -123,6 +129,8 @@ class HeldPool:
         def mapped(x: Array, *rest: object) -> T:
             return fn(shared, self._chunk(x), *rest)
 
+        if self.phi is not None:
+            return fn(shared, Chunk(self.x, self.phi), *per_row)
         # Slicing a chunk copies it, which on a CPU takes as long as a narrow product.
         stored = self.space.basis._is_identity and self.x.dtype == self.space.dtype
         if whole or (stored and 0 < width < self.space.m and len(self.x) * width <= _UNCHUNKED_ENTRIES):
@@ -135,9 +143,14 @@ class HeldPool:
             return fn(shared, self._chunk(x), real if fresh is None else real & fresh, *rest), None
 
         real = jnp.arange(len(self.x), dtype=jnp.int32) < (len(self.x) if self.real is None else self.real)
+        if self.phi is not None:
+            return fn(shared, Chunk(self.x, self.phi), real, *per_row)
         return sum_rows(terms, (self.x, real, *per_row), self.space.m, self.axes)[0]
 
     def take(self, positions: Array) -> "HeldPool":
+        if self.phi is not None:
+            phi = self.phi if len(positions) == len(self) else self.phi[positions]
+            return HeldPool(phi, replace(self.space, basis=Identity()), phi=phi)
         if self.space.basis._is_cheap:  # the inputs may be narrower than their features
             return HeldPool(self.x[positions], self.space, self.axes)
         phi = map_rows(lambda chunk: self.space.features(self.x[chunk]), positions, width=self.space.m)
@@ -148,10 +161,10 @@ class HeldPool:
         return self.space.features(gathered(self.x, self.axes))
 
     def shortlist_size(self, plan: Plan) -> int:
-        return plan.shortlist_size(len(self.x), self.space.m)
+        return len(self) if self.phi is not None else plan.shortlist_size(len(self), self.space.m)
 
     def proposing_size(self, plan: Plan) -> int:
-        return min(len(self.x), plan.proposing(self.space.m))
+        return len(self) if self.phi is not None else min(len(self), plan.proposing(self.space.m))
 
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         return fn(*arguments, axes=self.axes, **options)

@@ -65,16 +65,32 @@ def _local_best(state: Round, facts: Facts, scores: Array, *, axes: Axes) -> tup
 
 
 def _observed(
-    state: Round, best: HeldPool, facts: Facts, scores: Array, position: Array, rank: Array, *, axes: Axes, repeats: bool
+    state: Round,
+    best: HeldPool,
+    facts: Facts,
+    scores: Array,
+    position: Array,
+    rank: Array,
+    *,
+    axes: Axes,
+    repeats: bool,
 ) -> Round:
     """Pick the best of each device's best row."""
     ids, rank, score, cost, scale = gathered(
-        (facts.ids[position], rank, scores[position], *(None if v is None else v[position] for v in (facts.cost, facts.noise_scale))), axes
+        (
+            facts.ids[position],
+            rank,
+            scores[position],
+            *(None if v is None else v[position] for v in (facts.cost, facts.noise_scale)),
+        ),
+        axes,
     )
     leader, posterior = Leader.of(rank, ids), state.posterior
     slot = (ids == leader.index).argmax()[None]
     strength = posterior.model.beta if scale is None else posterior.model.beta / scale[slot][0]
-    factor = add_row(posterior.factor, whiten(posterior.factor, best.whole()[slot][0]), jnp.where(leader.exists, strength, 0))
+    factor = add_row(
+        posterior.factor, whiten(posterior.factor, best.whole()[slot][0]), jnp.where(leader.exists, strength, 0)
+    )
     picks = state.picks.extended(ids[slot], score[slot], None if cost is None else cost[slot], jnp.int32(leader.exists))
     free = state.free if repeats else state.free & (facts.ids != leader.index)
     return Round(replace(posterior, factor=factor), free, picks, state.status, leader.exists & (picks.wanted > 0))

@@ -5,6 +5,8 @@ Instead a shortlist proposes a block of picks, one matrix product tests them aga
 the first miss are kept. They are exactly the greedy ones.
 """
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -124,10 +126,15 @@ def _propose(pool: HeldPool, rows: Rows, free: Array, progress: Progress, peak: 
         really = block.going & leader.exists & (slot < progress.picks.wanted) & (sharp | (slot == 0))
         update, drop, _ = so_far.update.observing(z[position], rows.noise[position], slot, really)
         weighted = weighting.times(root, drop)
-        pull = 2 * (weighted - dot(dot(so_far.update.drops, weighted), so_far.update.drops)) - dot(drop, weighted) * drop
+        pull = (
+            2 * (weighted - dot(dot(so_far.update.drops, weighted), so_far.update.drops)) - dot(drop, weighted) * drop
+        )
         along, across = (z * drop).sum(1), (z * pull).sum(1)
         proposals = Proposals(
-            Leader(put(so_far.leaders.score, jnp.where(really, leader.score, -jnp.inf), slot), put(so_far.leaders.index, leader.index, slot)),
+            Leader(
+                put(so_far.leaders.score, jnp.where(really, leader.score, -jnp.inf), slot),
+                put(so_far.leaders.index, leader.index, slot),
+            ),
             put(so_far.scores, score, slot),
             put(so_far.left, block.left, slot),
             put(so_far.chosen, position, slot),
@@ -149,7 +156,9 @@ def _propose(pool: HeldPool, rows: Rows, free: Array, progress: Progress, peak: 
     proposals = progress.plan.steps(propose, block, lambda block: block.going).proposals
     chosen = at(rows, proposals.chosen)
     columns = root.unwhiten(jnp.concatenate([proposals.update.drops, proposals.pulls]))
-    return Trial(proposals, columns, phi[proposals.chosen] * lax.rsqrt(chosen.noise)[:, None], chosen.cost, progress.plan.counted)
+    return Trial(
+        proposals, columns, phi[proposals.chosen] * lax.rsqrt(chosen.noise)[:, None], chosen.cost, progress.plan.counted
+    )
 
 
 def _blurred(first: Terms, now: Terms, rows: Rows, ranks: Array, best: Array) -> Array:
@@ -209,11 +218,11 @@ class Round:
     going: Array
 
 
-def _draw(state: Round, rows: Rows, copies: Array | None, *, axes: Axes, size: int) -> tuple[Array, Rows, Array, Array]:
+def _draw(state: Round, rows: Rows, copies: Array, *, axes: Axes, size: int) -> tuple[Array, Rows, Array, Array]:
     """A shortlist's positions, rows and free rows, and the free rows outside it."""
     ranks = rows.ranks(state.terms, state.free, state.progress.picks.left)
-    if copies is not None:  # a guess, which affects speed alone: later copies are needed later
-        ranks = jnp.where(rows.ids == Leader.of(ranks, rows.ids).index, ranks, ranks / (1 + copies / 2))
+    # A guess, which affects speed alone: later copies are needed later.
+    ranks = jnp.where(rows.ids == Leader.of(ranks, rows.ids).index, ranks, ranks / (1 + copies / 2))
     kept = shortlist(ranks, size)
     return kept, at(rows, kept), state.free[kept], state.free.at[kept].set(False)
 
@@ -239,17 +248,28 @@ def _commit(state: Round, rows: Rows, trial: Trial, stop: Array, *, axes: Axes) 
     return state, accepted, going & ~stale & (accepted < made)
 
 
-def _begin(job: Job, start: Start, facts: Facts, weighting: Weighting, terms: Terms, *, axes: Axes, plan: Plan) -> tuple[Rows, Round]:
-    dtype, rows = start.noise.dtype, Rows(facts.ids, start.noise_of(facts), facts.cost)
-    observed, root = jnp.zeros((job.k + SPARE, len(start.mean)), dtype), start.root
-    progress = Progress(Picks.none(job, dtype), root, weighting, observed, plan, job.repeats)
-    yes = jnp.bool(True)
-    return rows, _anchored(Round(terms, terms, facts.eligible, progress, start.noise, yes, yes, yes), rows, terms, axes=axes)
+@pytree
+class Epoch:
+    """The state of the outer loop, each turn of which computes the root and every row's terms from the factor."""
+
+    picks: Picks
+    root: Root
+    observed: Array
+    free: Array
+    status: Status
+    going: Array
 
 
-def _anchored(state: Round, rows: Rows, terms: Terms, *, axes: Axes) -> Round:
-    peak = largest(jnp.where(state.free & (terms.variance > 0), terms.gain / terms.variance, 0).max(), axes)
-    return replace(state, terms=terms, first=terms, peak=peak, fresh=jnp.bool(True), stale=jnp.bool(False))
+def _begin(job: Job, start: Start, facts: Facts, *, axes: Axes, spare: int) -> tuple[Rows, Epoch]:
+    dtype, root = start.noise.dtype, start.root.with_room(job.k, spare)
+    observed = jnp.zeros((job.k + SPARE, len(start.mean)), dtype)
+    epoch = Epoch(Picks.none(job, dtype), root, observed, facts.eligible, start.status, start.status.ok)
+    return Rows(facts.ids, start.noise_of(facts), facts.cost), epoch
+
+
+def _first_round(progress: Progress, free: Array, terms: Terms, status: Status, *, axes: Axes) -> Round:
+    peak = largest(jnp.where(free & (terms.variance > 0), terms.gain / terms.variance, 0).max(), axes)
+    return Round(terms, terms, free, progress, peak, jnp.bool(True), jnp.bool(False), status.ok)
 
 
 def _survey(job: Job, pool: Pool, facts: Facts, root: Root) -> tuple[Weighting, Terms, Status]:
@@ -268,48 +288,49 @@ def _scores(job: Job, weights: Weights, pool: Pool, facts: Facts) -> tuple[Array
     return terms.scores(start.noise_of(facts)), start.status.then(status)
 
 
-def _with_room(start: Start, *, axes: Axes, k: int, spare: int) -> Start:
-    return replace(start, root=start.root.with_room(k, spare))
-
-
-def _renewed(progress: Progress, first: Root, *, axes: Axes) -> Root:
-    return progress.root.renewed(first, progress.observed)
+def _renewed(epoch: Epoch, first: Root, *, axes: Axes) -> tuple[Root, Status]:
+    root = epoch.root.renewed(first, epoch.observed)
+    return root, epoch.status.then(root.status(epoch.observed))
 
 
 def _select(job: Job, weights: Weights, pool: Pool, facts: Facts, plan: Plan) -> tuple[Picks, Status]:
-    start = pool.call(start_from, weights, pool.space, job.pending)
-    start = pool.call(_with_room, start, k=job.k, spare=plan.block)
-    weighting, terms, status = _survey(job, pool, facts, start.root)
-    rows, state = pool.call(_begin, job, start, facts, weighting, terms, plan=plan)
-    size, status = pool.proposing_size(plan), start.status.then(status)
-    whole = size >= len(pool)
-    copies = None if whole else earlier_copies(pool, facts, terms.gain)
+    rows, first = pool.call(
+        _begin, job, pool.call(start_from, weights, pool.space, job.pending), facts, spare=plan.block
+    )
+    size = pool.proposing_size(plan)
 
-    def anchored(state: Round) -> Round:
-        root = pool.call(_renewed, state.progress, start.root)
-        weighting, terms, _ = _survey(job, pool, facts, root)
-        return pool.call(_anchored, replace(state, progress=replace(state.progress, root=root, weighting=weighting)), rows, terms)
+    def whole_round(state: Round) -> Round:
+        """Nothing is outside the shortlist, so there is nothing to test."""
+        trial = pool.call(_propose, pool.take(jnp.arange(size)), rows, state.free, state.progress, state.peak)
+        return pool.call(_commit, state, rows, trial, jnp.full(1, 2 * plan.block + 1, jnp.int32))[0]
 
-    def one_round(state: Round) -> Round:
+    def tested_round(copies: Array, state: Round) -> Round:
         kept, inner, free, outside = pool.call(_draw, state, rows, copies, size=size)
-        trial = pool.call(_propose, pool.take(kept), inner, free, state.progress, state.peak)
-        if whole:  # nothing is outside the shortlist, and its terms are computed afresh
-            state = pool.call(_commit, state, rows, trial, jnp.full(1, 2 * plan.block + 1, jnp.int32))[0]
-        else:
-            old = state.terms
-            stop, final = pool.map(_tested, trial, old, state.first, rows, outside, width=2 * plan.block)
-            state, accepted, partly = pool.call(_commit, state, rows, trial, stop)
-            terms = pool.branch(partly, lambda: pool.map(_lowered, (trial, accepted), old), lambda: final)
-            state = replace(state, terms=terms)
+        trial, old = pool.call(_propose, pool.take(kept), inner, free, state.progress, state.peak), state.terms
+        stop, final = pool.map(_tested, trial, old, state.first, rows, outside, width=2 * plan.block)
+        state, accepted, partly = pool.call(_commit, state, rows, trial, stop)
         pool.announce(state.progress.picks.count)
-        return pool.branch(state.stale & state.going, lambda: anchored(state), lambda: state)
+        return replace(
+            state, terms=pool.branch(partly, lambda: pool.map(_lowered, (trial, accepted), old), lambda: final)
+        )
 
-    progress = pool.loop(lambda state: state.going & status.ok, one_round, state).progress
-    return progress.picks, pool.call(_final_status, progress, status)
+    def one_epoch(epoch: Epoch) -> Epoch:
+        root, status = pool.call(_renewed, epoch, first.root)
+        weighting, terms, sound = _survey(job, pool, facts, root)
+        progress, status = Progress(epoch.picks, root, weighting, epoch.observed, plan, job.repeats), status.then(sound)
+        step = (
+            whole_round
+            if size == len(pool)
+            else functools.partial(tested_round, earlier_copies(pool, facts, terms.gain))
+        )
+        end = pool.loop(
+            lambda state: state.going & ~state.stale, step, pool.call(_first_round, progress, epoch.free, terms, status)
+        )
+        return Epoch(end.progress.picks, end.progress.root, end.progress.observed, end.free, status, end.going)
 
-
-def _final_status(progress: Progress, status: Status, *, axes: Axes) -> Status:
-    return status.then(progress.root.status(progress.observed))
+    last = pool.loop(lambda epoch: epoch.going, one_epoch, first)
+    pool.announce(last.picks.count)
+    return last.picks, last.status
 
 
 @pytree

@@ -4,7 +4,7 @@ from ._compose import Concat, Rescaled
 from ._core import Basis, Constant, Identity
 from ._function import Function, Gradient
 from ._nystrom import Nystrom
-from ._polynomial import Legendre, Polynomial
+from ._polynomial import Legendre, Mixture, Polynomial
 from ._radial import RBF, RandomFourier, place_centers
 from ._waves import Fourier, Wavelet
 
@@ -18,6 +18,7 @@ __all__ = [
     "Gradient",
     "Identity",
     "Legendre",
+    "Mixture",
     "Nystrom",
     "Polynomial",
     "RandomFourier",

@@ -63,6 +63,13 @@ class Basis(Extensible):
         inputs = self._read(x, "x")
         return self._prepared(dtype := working_dtype(inputs))._apply(inputs, dtype)
 
+    def declared(self, kind: str) -> list[str]:
+        """The paths that this basis and those inside it list as "positive", "tuned" or "widths"."""
+        return [
+            *getattr(self, kind),
+            *(f"{name}.{path}" for name, part in self._parts() for path in part.declared(kind)),
+        ]
+
     def _prepared(self, dtype: np.dtype) -> "Basis":
         return watched(type(self).prepare, self, dtype=dtype)
 

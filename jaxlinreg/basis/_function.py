@@ -145,7 +145,9 @@ class Gradient(_UserFunction):
         free = {i: jnp.asarray(leaf) for i, leaf in enumerate(leaves) if _is_floating(leaf)}
 
         def output(free: dict[int, Array], row: Array) -> Array:
-            value = self._called(layout.unflatten([free.get(i, leaf) for i, leaf in enumerate(leaves)]), row[None], form)
+            value = self._called(
+                layout.unflatten([free.get(i, leaf) for i, leaf in enumerate(leaves)]), row[None], form
+            )
             if value.size != 1:
                 raise ValueError(f"Expected fn to give one number for each row; one row gave shape {value.shape}.")
             return value.reshape(())

@@ -76,3 +76,28 @@ class Legendre(Basis):
         for j in range(1, self.degree):
             by_order.append(((2 * j + 1) * x * by_order[j] - j * by_order[j - 1]) / (j + 1))
         return _products(by_order, self.degree)
+
+
+@pytree
+class Mixture(Basis):
+    """Scheffé's polynomial for components with a fixed sum: each component, then the products of different ones.
+
+    There is no constant and no square, since the sum makes them redundant.
+
+    Args:
+        degree: the most components in a product: 1 is linear, 2 quadratic, and 3 the special cubic.
+    """
+
+    degree: int = static()
+
+    def __post_init__(self) -> None:
+        _check_degree(as_count(self.degree, "degree", 1))
+
+    def features(self, x: Array) -> Array:
+        d, sizes = x.shape[1], range(1, min(self.degree, x.shape[1]) + 1)
+        check_feature_count(
+            sum(math.comb(d, size) for size in sizes), f"A mixture model of degree {self.degree} in {d} components"
+        )
+        return jnp.concatenate(
+            [x[:, np.array(list(itertools.combinations(range(d), size)))].prod(2) for size in sizes], axis=1
+        )

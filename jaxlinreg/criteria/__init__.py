@@ -8,9 +8,9 @@ from .._selection.candidates import Candidates
 from ._core import Criterion
 from ._coverage import Coverage
 from ._learning import AOptimal, DOptimal, IOptimal, Variance
-from ._search import ExpectedImprovement, Thompson, UpperBound
+from ._search import ExpectedImprovement, Requirement, Thompson, UpperBound
 
 __all__ = [
-    "AOptimal", "Candidates", "Coverage", "Criterion", "DOptimal", "ExpectedImprovement", "IOptimal", "Thompson",
-    "UpperBound", "Variance",
+    "AOptimal", "Candidates", "Coverage", "Criterion", "DOptimal", "ExpectedImprovement", "IOptimal",
+    "Requirement", "Thompson", "UpperBound", "Variance",
 ]  # fmt: skip

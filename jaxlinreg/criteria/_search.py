@@ -1,19 +1,21 @@
 """Criteria that look for the best rows, and not for the best model."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import ndtr
+from jax.scipy.special import log_ndtr, ndtr
 
 from .._base.errors import AssumptionWarning, warn
 from .._base.inputs import as_parameter
 from .._base.pytree import assign, pytree, static
 from .._base.types import ArrayLike
+from .._regression.beliefs import Belief, Packed, one_output, packed, unpacked
+from .._regression.prediction import predict
 from .._selection.candidates import Candidates
 from .._selection.draws import BY_DRAWS
 from .._selection.job import Method
@@ -83,6 +85,44 @@ def _log_improvement(z: Array) -> Array:
 
 
 @pytree
+class Requirement:
+    """A limit on another response, for `ExpectedImprovement(..., requiring=...)`.
+
+    Args:
+        belief: the belief about that response, which takes the same inputs.
+        below: its label must be less than this, a scalar.
+        above: its label must be more than this, a scalar.
+        output: which one is meant, if the belief has several.
+    """
+
+    _belief: Packed
+    below: Array | None
+    above: Array | None
+
+    def __init__(
+        self,
+        belief: Belief,
+        *,
+        below: ArrayLike | None = None,
+        above: ArrayLike | None = None,
+        output: int | str | None = None,
+    ) -> None:
+        if (below is None) == (above is None):
+            raise ValueError("Expected one of below and above. For a range, make two requirements.")
+        limits = {
+            name: None if v is None else as_parameter(v, name, ndim=(0,))
+            for name, v in (("below", below), ("above", above))
+        }
+        assign(self, _belief=packed(one_output(belief, output, "Requirement")), **limits)
+
+    def log_chance(self, x: ArrayLike) -> Array:
+        """The logarithm of the chance that a label at each of the inputs, (n, d), meets the limit. Returns (n,)."""
+        label = predict(unpacked(self._belief), x)
+        room = label.mean - self.above if self.below is None else self.below - label.mean
+        return log_ndtr(room / jnp.sqrt(label.variance)).astype(label.mean.dtype)
+
+
+@pytree
 class ExpectedImprovement(_Search):
     """The expected amount by which the latent value passes `best`. Rows are ranked by its logarithm.
 
@@ -92,19 +132,36 @@ class ExpectedImprovement(_Search):
         best: the value to beat, a scalar. With noisy labels, use the best predicted mean at the labelled rows.
         minimize: whether lower labels are better.
         output: which one is meant, if the belief has several.
+        requiring: Requirements. The improvement is weighted by the chance of meeting them all, which picks do not
+            change, and `best` then moves only to a pick that is more likely to meet them than not.
     """
 
     best: Array
+    requiring: tuple[Requirement, ...]
     minimize: bool = static()
     output: int | str | None = static()
 
-    def __init__(self, best: ArrayLike, *, minimize: bool = False, output: int | str | None = None) -> None:
-        assign(self, best=as_parameter(best, "best", ndim=(0,)))
+    def __init__(
+        self,
+        best: ArrayLike,
+        *,
+        minimize: bool = False,
+        output: int | str | None = None,
+        requiring: Iterable[Requirement] = (),
+    ) -> None:
+        assign(self, best=as_parameter(best, "best", ndim=(0,)), requiring=tuple(requiring))
         self._aim(minimize, output)
 
+    def describe(self, belief: Belief, x: Array) -> Array | None:
+        return jnp.stack([limit.log_chance(x) for limit in self.requiring]).sum(0) if self.requiring else None
+
     def _log_score(self, rows: Candidates) -> Array:
-        deviation = _deviation(rows)
-        return jnp.log(deviation) + _log_improvement((self._sign * (rows.mean - self.best) / deviation).clip(-1e18, 1e30))
+        deviation, log_chance = _deviation(rows), 0 if rows.details is None else rows.details
+        return (
+            log_chance
+            + jnp.log(deviation)
+            + _log_improvement((self._sign * (rows.mean - self.best) / deviation).clip(-1e18, 1e30))
+        )
 
     def score(self, rows: Candidates) -> Array:
         return jnp.exp(self._log_score(rows))
@@ -113,10 +170,15 @@ class ExpectedImprovement(_Search):
         return self._log_score(rows) - (0 if rows.cost is None else jnp.log(rows.cost))
 
     def after_pick(self, row: Candidates) -> Self:
-        return self.replace(best=(jnp.minimum if self.minimize else jnp.maximum)(self.best, row.mean))
+        better = self._sign * (row.mean - self.best) > 0
+        return self.replace(
+            best=jnp.where(
+                better if row.details is None else better & (row.details > -math.log(2)), row.mean, self.best
+            )
+        )
 
     def _in_replay(self, number: int, x: ArrayLike, best: Callable[[int], float]) -> Self:
-        return type(self)(best(self._sign), minimize=self.minimize, output=self.output)
+        return self.replace(best=as_parameter(best(self._sign), "best", ndim=(0,)))
 
 
 @pytree

@@ -8,6 +8,19 @@ belief in place of a basis, its precision divided by β is added to XᵀX.
 from ._approximate import ApproximateDesign, approximate
 from ._continuous import ContinuousDesign, continuous
 from ._exact import ExactDesign, exact
+from ._limits import linear_limits
 from ._region import Region
+from ._terms import Terms, find_mixture
 
-__all__ = ["ApproximateDesign", "ContinuousDesign", "ExactDesign", "Region", "approximate", "continuous", "exact"]
+__all__ = [
+    "ApproximateDesign",
+    "ContinuousDesign",
+    "ExactDesign",
+    "Region",
+    "Terms",
+    "approximate",
+    "continuous",
+    "exact",
+    "find_mixture",
+    "linear_limits",
+]

@@ -1,20 +1,25 @@
 """Optimal weights on candidates, and the equivalence theorem's bound on any design's efficiency."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._base.devices import Axes, run
 from .._base.errors import USE_FLOAT64, ConvergenceWarning, warn
 from .._base.inputs import as_array, as_count, as_inputs, as_parameter, is_traced
-from .._base.linalg import dot, epsilon
+from .._base.linalg import epsilon
 from .._base.pytree import pytree
 from .._base.status import Fault, Status
+from .._base.types import ArrayLike
+from .._regression.beliefs import Belief, work_of
 from .._selection.ranking import shortlist
-from ..criteria import DOptimal
-from ._exchange import Exchange, Leverage, added, greedy_start, trace_of
-from ._problem import REMEDY, Problem, Rows, check_arguments, covariance_of, pose
+from ..basis._function import BasisLike
+from ..criteria import Criterion, DOptimal
+from ._exchange import Standing, greedy_start
+from ._problem import REMEDY, SEARCH_WORK, Problem, Rows, check_arguments, covariance_of, pose
 
 _MAX_ROUNDS = 2000
 _STALLED_ROUNDS = 40
@@ -33,11 +38,21 @@ class ApproximateDesign:
 
 
 def approximate(
-    basis: Any, candidates: Any, *, criterion: Any = DOptimal(), tol: float = 1e-4, n: int = 1
+    basis: BasisLike | Belief,
+    candidates: ArrayLike,
+    *,
+    criterion: Criterion = DOptimal(),
+    tol: float = 1e-4,
+    n: int = 1,
 ) -> ApproximateDesign:
     """Find the share of runs for each candidate, and go on until its efficiency is certified to be 1 − tol or more.
 
-    `basis` may be a belief. Then `n`, the number of runs to be shared out, sets their weight against the prior's.
+    Args:
+        basis: a basis, for a flat prior, or a belief, for a Bayesian design.
+        candidates: inputs, (rows, d) or (rows,).
+        criterion: `criteria.DOptimal()`, `AOptimal()` or `IOptimal()`.
+        tol: the shortfall in efficiency that is accepted.
+        n: the number of runs to be shared out, which sets their weight against a prior's.
 
     >>> best = jlr.design.approximate(jlr.basis.Polynomial(1), [-1.0, 0.0, 1.0])
     >>> [round(float(weight), 2) for weight in best.weights]
@@ -45,8 +60,14 @@ def approximate(
     """
     points = as_array(candidates, "candidates")
     x, tolerance = as_inputs(points, "candidates"), as_parameter(tol, "tol", ndim=(0,), must_be="positive")
-    belief, criterion, _ = check_arguments(basis, criterion, None, None, x)
-    (weights, value, bound), status = run(_approximate, (belief, criterion, x, tolerance), (), n=as_count(n, "n", 1))
+    belief, criterion, _ = check_arguments(basis, criterion, None, (), x)
+    (weights, value, bound), status = run(
+        _approximate,
+        (belief, criterion, x, tolerance),
+        (),
+        n=as_count(n, "n", 1),
+        work=max(SEARCH_WORK, work_of(belief, x, 100)),
+    )
     status.report(name="candidates", remedy=REMEDY)
     design = ApproximateDesign(points, weights, value, bound, status.ok)
     if not is_traced(short := 1 - design.efficiency_bound > tolerance) and short:
@@ -66,45 +87,70 @@ def _approximate(*arguments: Any, axes: Axes, n: int) -> tuple[tuple[Array, Arra
     return status.poison((weights, problem.value(loss), bound)), status
 
 
-def efficiency_bound(problem: Problem, rows: Rows, loss: Array, rounds: int) -> Array:
+def efficiency_bound(problem: Problem, rows: Rows, first: Array, loss: Array, rounds: int) -> Array:
     """Bound an exact design's efficiency against every design on `rows`, through weights that are nearly optimal."""
-    _, relaxed_loss, bound = optimal_weights(problem, rows, 1e-4, rounds)
+    _, relaxed_loss, bound = optimal_weights(problem, rows, 1e-4, rounds, first)
     return jnp.minimum(bound * jnp.exp(relaxed_loss - loss), 1)
 
 
 def _certificate(problem: Problem, covariance: Array, slopes: Array) -> Array:
-    """No design has more efficiency than tr(G fixed) + n max zᵀGz over tr(GH) times this one's, for G = S or SBS."""
-    if problem.weighting is None:
-        return len(covariance) / ((covariance * problem.fixed).sum() + problem.n * slopes.max())
-    pulled = dot(problem.weighting, covariance)
-    return jnp.trace(pulled) / ((dot(covariance, pulled) * problem.fixed).sum() + problem.n * slopes.max())
+    """No design has more efficiency than tr(G fixed) + n max zᵀGz over tr(GH) times this one's."""
+    objective = problem.objective
+    return objective.level(covariance) / (
+        (objective.gradient(covariance) * problem.fixed).sum() + problem.n * slopes.max()
+    )
+
+
+class _Shifting(NamedTuple):
+    counts: Array
+    standing: Standing
+    steps: Array
+    going: Array
 
 
 def _exchange_weights(problem: Problem, z: Array, counts: Array, covariance: Array, goal: Array, steps: int) -> Array:
     """Move weight to the row that the criterion wants most, from the row and by the amount that gain most."""
-    rows, weighting = Rows(z), problem.weighting
+    rows, objective = Rows(z), problem.objective
 
-    def step(carry: Any) -> Any:
-        counts, state, taken, _ = carry
-        covariance, leverage = state
+    def step(state: _Shifting) -> _Shifting:
+        covariance, leverage = state.standing
         to = leverage.slope.argmax()
-        both = Leverage.between(rows, z[to], covariance, weighting)
-        exchange = Exchange.of(leverage.at(to), leverage, both, trace_of(problem, covariance))
-        amounts = jnp.clip(jnp.nan_to_num(exchange.best_amount()), 0, counts)
+        exchange = objective.exchange(
+            leverage.at(to), leverage, state.standing.between(rows, objective, z[to]), covariance
+        )
+        amounts = jnp.clip(jnp.nan_to_num(exchange.best_amount()), 0, state.counts)
         amounts = jnp.where(exchange.gain(amounts) > -jnp.inf, amounts, amounts / 2)
         gains = exchange.gain(amounts)
         source = gains.argmax()
         amount = jnp.where(gains[source] > 0, amounts[source], 0)
-        state = added(rows, weighting, added(rows, weighting, state, z[to], amount), z[source], -amount)
-        going = (amount > 0) & (_certificate(problem, state[0], state[1].slope) < goal)
-        return counts.at[to].add(amount).at[source].add(-amount), state, taken + 1, going
+        standing = state.standing.added(rows, objective, z[to], amount).added(rows, objective, z[source], -amount)
+        going = (amount > 0) & (_certificate(problem, standing.covariance, standing.leverage.slope) < goal)
+        return _Shifting(state.counts.at[to].add(amount).at[source].add(-amount), standing, state.steps + 1, going)
 
-    start = counts, (covariance, Leverage.of(z, covariance, weighting)), jnp.int32(0), jnp.bool(True)
-    return lax.while_loop(lambda carry: carry[3] & (carry[2] < steps), step, start)[0]
+    start = _Shifting(counts, Standing.of(rows, objective, covariance), jnp.int32(0), jnp.bool(True))
+    return lax.while_loop(lambda state: state.going & (state.steps < steps), step, start).counts
 
 
-def optimal_weights(problem: Problem, rows: Rows, tolerance: Any, rounds: int) -> tuple[Array, Array, Array]:
-    """Return weights, their loss and their efficiency bound: the best certified in at most this many rounds.
+class Certified(NamedTuple):
+    weights: Array
+    loss: Array
+    bound: Array
+
+
+class _Round(NamedTuple):
+    """The working set's positions and counts, the best weights so far, and the rounds since them and in all."""
+
+    kept: Array
+    counts: Array
+    best: Certified
+    stalls: Array
+    done: Array
+
+
+def optimal_weights(
+    problem: Problem, rows: Rows, tolerance: Array | float, rounds: int, first: Array | None = None
+) -> Certified:
+    """The best weights certified in at most this many rounds, from a design at the positions `first`, if there is one.
 
     Each round exchanges weight inside a working set, the support and the most wanted rows, and then scores all rows.
     """
@@ -113,31 +159,36 @@ def optimal_weights(problem: Problem, rows: Rows, tolerance: Any, rounds: int) -
     size = min(count, max(4 * p, min(p * (p + 1) // 2 + 4 * p + 128, _MAX_WORKING_ROWS)))
     margin = 4 * epsilon(problem.root)
 
-    def one_round(carry: Any) -> Any:
-        kept, counts, best, stalls, done = carry
-        z = rows.take(kept)
-        information = problem.information(z, counts)
-        covariance = covariance_of(information)
-        slopes = rows.map(lambda z: Leverage.of(z, covariance, problem.weighting).slope)
+    def one_round(state: _Round) -> _Round:
+        kept, counts = state.kept, state.counts
+        information = problem.information(rows.take(kept), counts)
+        covariance, slopes = (
+            (standing := Standing.of(rows, problem.objective, covariance_of(information))).covariance,
+            standing.leverage.slope,
+        )
         bound = jnp.minimum(_certificate(problem, covariance, slopes), 1) - margin
-        weights, better = jnp.zeros(count, dtype).at[kept].add(counts / problem.n), bound > best[2]
-        best = lax.cond(better, lambda: (weights, problem.loss(information), bound), lambda: best)
-        if size < count:
-            # Keep room for newcomers even if the support has spread over the whole working set.
-            support = weights > jnp.sort(counts)[size // 16] / problem.n
-            kept = shortlist(jnp.where(support, 2, jnp.nan_to_num(jnp.maximum(slopes, 0) / slopes.max())), size)
-            z = rows.take(kept)
-        counts = weights[kept] * (problem.n / weights[kept].sum())
+        weights, better = jnp.zeros(count, dtype).at[kept].add(counts / problem.n), bound > state.best.bound
+        best = jax.tree.map(
+            functools.partial(jnp.where, better), Certified(weights, problem.loss(information), bound), state.best
+        )
+        # Keep room for newcomers even if the support has spread over the whole working set.
+        support = weights > (jnp.sort(counts)[size // 16] if size < count else 0) / problem.n
+        kept = shortlist(jnp.where(support, 2, jnp.nan_to_num(jnp.maximum(slopes, 0) / slopes.max())), size)
+        z, counts = rows.take(kept), weights[kept] * (problem.n / weights[kept].sum())
         goal = jnp.where(1 - bound > tolerance, 1 - (1 - bound) / 8, 0)
         counts = _exchange_weights(
             problem, z, counts, covariance_of(problem.information(z, counts)), goal, 10 * p + 100
         )
-        return kept, counts * (problem.n / counts.sum()), best, jnp.where(better, 0, stalls + 1), done + 1
+        return _Round(
+            kept, counts * (problem.n / counts.sum()), best, jnp.where(better, 0, state.stalls + 1), state.done + 1
+        )
 
-    def unfinished(carry: Any) -> Array:
-        return (1 - carry[2][2] > tolerance) & (carry[3] < _STALLED_ROUNDS) & (carry[4] < rounds)
+    def unfinished(state: _Round) -> Array:
+        return (1 - state.best.bound > tolerance) & (state.stalls < _STALLED_ROUNDS) & (state.done < rounds)
 
-    first = greedy_start(problem, rows, jnp.ones(count, dtype), 2 * p, True)
-    counts = jnp.zeros(count, dtype).at[first].add(problem.n / (2 * p))
-    kept, nothing = shortlist(counts, size), (counts, jnp.array(jnp.inf, dtype), jnp.zeros((), dtype))
-    return lax.while_loop(unfinished, one_round, (kept, counts[kept], nothing, jnp.int32(0), jnp.int32(0)))[2]
+    if first is None or len(first) > size:
+        first = greedy_start(problem, rows, jnp.ones(count, dtype), min(2 * p, size), True)
+    counts = jnp.where(jnp.arange(size) < len(first), problem.n / len(first), 0).astype(dtype)
+    nothing = Certified(jnp.zeros(count, dtype), jnp.array(jnp.inf, dtype), jnp.zeros((), dtype))
+    start = _Round(jnp.resize(first, size).astype(jnp.int32), counts, nothing, jnp.int32(0), jnp.int32(0))
+    return lax.while_loop(unfinished, one_round, start).best

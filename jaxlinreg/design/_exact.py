@@ -1,5 +1,6 @@
 """Exact designs from a list of candidates."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,10 +13,13 @@ from .._base.inputs import as_array, as_count, as_inputs
 from .._base.linalg import epsilon
 from .._base.pytree import pytree
 from .._base.status import Status
-from ..criteria import DOptimal
+from .._base.types import ArrayLike
+from .._regression.beliefs import Belief
+from ..basis._function import BasisLike
+from ..criteria import Criterion, DOptimal
 from ._approximate import efficiency_bound
-from ._exchange import Exchange, Leverage, added, search, trace_of, varied_starts
-from ._problem import REMEDY, as_key, check_arguments, covariance_of, pose
+from ._exchange import Standing, interchanged, search, uniforms, varied_starts
+from ._problem import REMEDY, SEARCH_WORK, as_seed, block_numbers, block_sizes, check_arguments, covariance_of, pose
 
 # The search tries about this many exchanges: a second or two on a CPU, and less for a small problem.
 _EFFORT = 2e8
@@ -23,82 +27,101 @@ _EFFORT = 2e8
 
 @pytree
 class ExactDesign:
-    """`points` are the candidates at `indices`, which are sorted. No n candidates beat `efficiency_bound`."""
+    """`points` are the candidates at `indices`, sorted within each of the `blocks`. No n candidates beat the bound."""
 
     points: Array
     indices: Array
     value: Array
     efficiency_bound: Array
     ok: Array
+    blocks: Array = None  # type: ignore[assignment]
 
 
 def exact(
-    basis: Any,
-    candidates: Any,
+    basis: BasisLike | Belief,
+    candidates: ArrayLike,
     n: int,
     *,
-    criterion: Any = DOptimal(),
-    existing: Any = None,
+    criterion: Criterion = DOptimal(),
+    existing: ArrayLike | None = None,
     replace: bool = True,
     key: Array | None = None,
+    blocks: int | Sequence[int] | None = None,
 ) -> ExactDesign:
     """Choose n new runs from the candidates, by exchange from many starts.
 
-    `basis` may be a belief, for a Bayesian design. `existing` are inputs already run. With `replace` a candidate may
-    be run more than once. The same `key`, or none, gives the same design.
+    Args:
+        basis: a basis, for a flat prior, or a belief, for a Bayesian design.
+        candidates: inputs, (rows, d) or (rows,).
+        n: the number of new runs.
+        criterion: `criteria.DOptimal()`, `AOptimal()` or `IOptimal()`.
+        existing: inputs already run, (runs, d).
+        replace: whether a candidate may be run more than once.
+        key: a JAX random key, for the starts. The same key, or none, gives the same design.
+        blocks: a number of blocks of about equal size, or their sizes. Each has an unknown shift, and so have the
+            existing runs. The bound then compares with designs that need no blocks.
 
     >>> jlr.design.exact(jlr.basis.Polynomial(1), [-1.0, 0.0, 1.0], 4).points.tolist()
     [-1.0, -1.0, 1.0, 1.0]
     """
-    points, n = as_array(candidates, "candidates"), as_count(n, "n", 1)
+    points, sizes = as_array(candidates, "candidates"), block_sizes(blocks, n := as_count(n, "n", 1))
     x = as_inputs(points, "candidates")
-    shared = check_arguments(basis, criterion, existing, n, x)
+    shared = check_arguments(basis, criterion, existing, sizes, x)
     if n > len(x) and not replace:
         raise ValueError(f"Asked for {n} distinct runs from {len(x)} candidates. Lower n, or pass replace=True.")
-    (chosen, indices, value, bound), status = run(
-        _exact, (*shared, points, as_key(key)), (), n=n, repeats=bool(replace)
+    results, status = run(
+        _exact, (*shared, points, as_seed(key)), (), sizes=sizes, repeats=bool(replace), work=SEARCH_WORK
     )
     status.report(name="candidates", remedy=REMEDY)
-    return ExactDesign(chosen, indices, value, bound, status.ok)
+    return ExactDesign(*results, status.ok, jax.device_put(block_numbers(sizes)))
 
 
-def _exact(*arguments: Any, axes: Axes, n: int, repeats: bool) -> tuple[tuple[Array, ...], Status]:
-    belief, criterion, existing, points, key = lax.stop_gradient(arguments)
-    x = points.reshape(len(points), -1)
-    problem, status = pose(belief, criterion, existing, x, n, x)
-    rows, weighting, (start_key, search_key) = problem.rows(x), problem.weighting, jax.random.split(key)
-    tolerance, numbers = 64 * epsilon(problem.root), jnp.arange(len(x), dtype=jnp.int32)
+def _exact(
+    *arguments: Any, axes: Axes, sizes: tuple[int, ...], repeats: bool
+) -> tuple[tuple[Array, Array, Array, Array], Status]:
+    belief, criterion, existing, points, seed = lax.stop_gradient(arguments)
+    x, n = points.reshape(len(points), -1), sum(sizes)
+    unblocked, status = pose(belief, criterion, existing, x, n, x)
+    problem = unblocked.in_blocks(sizes)
+    rows, objective, dtype = problem.rows(problem.in_every_block(x)), problem.objective, problem.root.dtype
+    tolerance, numbers = 64 * epsilon(problem.root), jnp.arange(len(rows.x), dtype=jnp.int32)
+    offsets = block_numbers(sizes) * np.int32(len(x))  # of each run's own copy of the candidates
 
-    def sweep(key: Array, indices: Array, kicked: Array) -> Array:
-        def exchange_run(carry: Any, run: tuple[Array, ...]) -> Any:
-            (state, taken), (index, row, kick, chance) = carry, run
-            covariance, leverage = state
-            both = Leverage.between(rows, row, covariance, weighting)
-            gains = Exchange.of(leverage, leverage.at(index), both, trace_of(problem, covariance)).gain()
-            gains = gains if repeats else jnp.where(taken, -jnp.inf, gains)
+    def sweep(luck: Array, indices: Array, kicked: Array) -> Array:
+        def exchange_run(carry: tuple[Standing, Array], run: tuple[Array, ...]) -> tuple[tuple[Standing, Array], Array]:
+            (standing, taken), (index, row, kick, chance) = carry, run
+            both, leverage = standing.between(rows, objective, row), standing.leverage
+            gains = objective.exchange(leverage, leverage.at(index), both, standing.covariance).gain()
+            barred = taken if len(sizes) == 1 else jnp.tile(taken, len(sizes)) | (numbers // len(x) != index // len(x))
+            gains = jnp.where(barred, -jnp.inf, gains)
             new = jnp.where(kick, chance, gains.argmax().astype(jnp.int32))
             moves = gains[new] > jnp.where(kick, -jnp.inf, tolerance)
-            new, amount = jnp.where(moves, new, index), moves.astype(gains.dtype)
-            state = added(rows, weighting, state, rows.take(new[None])[0], amount)
-            state = added(rows, weighting, state, row, -amount)
-            return (state, taken if repeats else (taken & (numbers != index)) | (numbers == new)), new
+            new, amount = jnp.where(moves, new, index), moves.astype(dtype)
+            standing = standing.added(rows, objective, rows.take(new[None])[0], amount).added(
+                rows, objective, row, -amount
+            )
+            return (standing, taken if repeats else taken.at[index % len(x)].set(False).at[new % len(x)].set(True)), new
 
-        z = rows.take(indices)
-        covariance = covariance_of(problem.information(z))
-        state = covariance, rows.map(lambda z: Leverage.of(z, covariance, weighting))
-        taken = None if repeats else jnp.zeros(len(x), bool).at[indices].set(True)
-        chances = jax.random.randint(key, (n,), 0, len(x), jnp.int32)
-        return lax.scan(exchange_run, (state, taken), (indices, z, kicked, chances))[1]
+        if len(sizes) > 1:
+            indices = indices[interchanged(problem, rows.take(indices))] % len(x) + offsets
+        z, taken = rows.take(indices), jnp.zeros(len(x), bool)
+        start = Standing.of(rows, objective, covariance_of(problem.information(z)))
+        chances = (luck[:, 0] * len(x)).astype(jnp.int32).clip(max=len(x) - 1) + offsets
+        return lax.scan(
+            exchange_run,
+            (start, taken if repeats else taken.at[indices % len(x)].set(True)),
+            (indices, z, kicked, chances),
+        )[1]
 
     def loss(indices: Array) -> Array:
         return problem.loss(problem.information(rows.take(indices)))
 
-    affordable = _EFFORT / (n * (len(x) + len(problem.root) ** 2) * (1 + len(problem.root) / 50))
+    affordable = _EFFORT / (n * (len(rows.x) + len(problem.root) ** 2) * (1 + len(problem.root) / 50))
     starts = int(np.clip(affordable / 40, 2, 64))
-    designs = varied_starts(start_key, problem, rows, starts, repeats)
-    designs, losses = search(search_key, designs, sweep, loss, int(np.clip(affordable / starts, 2, 80)), tolerance)
-    indices = jnp.sort(designs[losses.argmin()])
-    status = status.then(problem.judge(problem.information(rows.take(indices))))
-    results = points[indices].astype(losses.dtype), problem.value(losses.min())
-    chosen, value, bound = status.poison((*results, efficiency_bound(problem, rows, losses.min(), 30)))
+    designs = varied_starts(uniforms(seed, 0, (starts, len(rows.x)), dtype), problem, rows, repeats)
+    designs, losses = search(seed, designs, sweep, loss, int(np.clip(affordable / starts, 2, 80)), tolerance, 1)
+    best = jnp.sort(designs[losses.argmin()])
+    status, indices = status.then(problem.judge(problem.information(rows.take(best)))), best % len(x)
+    bound = efficiency_bound(unblocked, unblocked.rows(x), indices, losses.min(), 30)
+    chosen, value, bound = status.poison((points[indices].astype(dtype), problem.value(losses.min()), bound))
     return (chosen, jnp.where(status.ok, indices, -1), value, bound), status

@@ -1,151 +1,151 @@
-"""What every design search shares: the effect of exchanging one row for another, and a search over many starts."""
+"""What every design search shares: rank-one changes, starts, and a search over many of them."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base.linalg import dot
-from .._base.pytree import pytree
+from .._base.linalg import dot, epsilon
+from ._objective import Determinant, Leverage, Objective
 from ._problem import Problem, Rows, covariance_of
 
-# An exchange may shrink the determinant by this factor at most, so that no step reaches a singular design.
-MIN_RATIO = 0.02
 
+class Standing(NamedTuple):
+    """A design's covariance, and every candidate's leverage under it."""
 
-@pytree
-class Leverage:
-    """zᵀSw and, for a trace criterion, zᵀSBSw, where S = H⁻¹. `slope` is how much the criterion wants more of z = w."""
-
-    plain: Array
-    weighted: Array | None
+    covariance: Array
+    leverage: Leverage
 
     @classmethod
-    def of(cls, rows: Array, covariance: Array, weighting: Array | None) -> "Leverage":
-        pulled = dot(rows, covariance)
-        return cls((pulled * rows).sum(-1), None if weighting is None else (dot(pulled, weighting) * pulled).sum(-1))
+    def of(cls, rows: Rows, objective: Objective, covariance: Array) -> "Standing":
+        return cls(covariance, rows.map(lambda z: objective.of(z, covariance)))
 
-    @classmethod
-    def between(cls, rows: Rows, row: Array, covariance: Array, weighting: Array | None) -> "Leverage":
-        pulled = dot(covariance, row)
-        weighted = None if weighting is None else rows.times(dot(covariance, dot(weighting, pulled)))
-        return cls(rows.times(pulled), weighted)
+    def between(self, rows: Rows, objective: Objective, row: Array) -> Leverage:
+        return Leverage(*map(rows.times, objective.pulls(row, self.covariance)))
 
-    @property
-    def slope(self) -> Array:
-        return self.plain if self.weighted is None else self.weighted
-
-    def at(self, position: Array) -> "Leverage":
-        return jax.tree.map(lambda values: values[position], self)
+    def added(self, rows: Rows, objective: Objective, row: Array, amount: Array | float) -> "Standing":
+        """After adding amount · row rowᵀ to the information."""
+        own, both = objective.of(row, self.covariance), self.between(rows, objective, row)
+        leverage = objective.lowered(self.leverage, own, both, both.plain * (amount / (1 + amount * own.plain)))
+        return Standing(covariance_after(self.covariance, row, amount), leverage)
 
 
-@pytree
-class Exchange:
-    """Moving an amount a from one row to another multiplies det H by 1 + a·rise − a²·bend.
-
-    It improves the criterion by the fraction (a·slope + a²·curve), divided for a trace criterion by that ratio.
-    """
-
-    rise: Array
-    bend: Array
-    slope: Array | None
-    curve: Array | None
-
-    @classmethod
-    def of(cls, new: Leverage, old: Leverage, both: Leverage, trace: Array | None) -> "Exchange":
-        rise, bend = new.plain - old.plain, jnp.maximum(new.plain * old.plain - jnp.square(both.plain), 0)
-        if trace is None:
-            return cls(rise, bend, None, None)
-        curve = 2 * both.plain * both.slope - old.plain * new.slope - new.plain * old.slope
-        return cls(rise, bend, (new.slope - old.slope) / trace, curve / trace)
-
-    def gain(self, amount: Any = 1) -> Array:
-        """The relative improvement, or −inf where the design would come close to singular."""
-        growth = amount * (self.rise - amount * self.bend)
-        gain = growth if self.slope is None else amount * (self.slope + amount * self.curve) / (1 + growth)
-        return jnp.where((1 + growth > MIN_RATIO) & ~jnp.isnan(gain), gain, -jnp.inf)
-
-    def best_amount(self) -> Array:
-        if self.slope is None or self.curve is None:
-            return self.rise / (2 * self.bend)
-        discriminant = jnp.square(self.curve) - self.slope * (self.slope * self.bend + self.curve * self.rise)
-        return self.slope / jnp.maximum(jnp.sqrt(jnp.maximum(discriminant, 0)) - self.curve, 0)
-
-
-def trace_of(problem: Problem, covariance: Array) -> Array | None:
-    return None if problem.weighting is None else (problem.weighting * covariance).sum()
-
-
-def covariance_after(covariance: Array, row: Array, amount: Any) -> Array:
+def covariance_after(covariance: Array, row: Array, amount: Array | float) -> Array:
     pulled = dot(covariance, row)
     return covariance - pulled[:, None] * pulled * (amount / (1 + amount * dot(pulled, row)))
 
 
-def added(
-    rows: Rows, weighting: Array | None, state: tuple[Array, Leverage], row: Array, amount: Any
-) -> tuple[Array, Leverage]:
-    """The covariance and every row's leverage after adding amount · row rowᵀ to the information."""
-    covariance, leverage = state
-    own, both = Leverage.of(row, covariance, weighting), Leverage.between(rows, row, covariance, weighting)
-    share = both.plain * (amount / (1 + amount * own.plain))
-    weighted = None if weighting is None else leverage.slope + share * (share * own.slope - 2 * both.slope)
-    return covariance_after(covariance, row, amount), Leverage(leverage.plain - share * both.plain, weighted)
-
-
 def greedy_start(problem: Problem, rows: Rows, handicap: Array, count: int, repeats: bool) -> Array:
-    """Positions of rows of high variance times `handicap`. They span the features, where random rows may not."""
+    """Positions of rows of high variance times `handicap`. They span the features, where random rows may not.
+
+    With blocks, the rows are the candidates once for each block in turn.
+    """
+    plain, size = Determinant(len(problem.root)), len(handicap) // problem.n_blocks
+    numbers = jnp.arange(len(handicap), dtype=jnp.int32)
+
+    def pick(carry: tuple[Standing, Array], block: Array | None) -> tuple[tuple[Standing, Array], Array]:
+        standing, free = carry
+        allowed = free if block is None else free & (numbers // size == block)
+        position = (
+            jnp.where(allowed, jnp.nan_to_num(standing.leverage.plain) * handicap, -jnp.inf).argmax().astype(jnp.int32)
+        )
+        standing = standing.added(rows, plain, rows.take(position[None])[0], problem.n / count)
+        return (standing, free if repeats else free & (numbers % size != position % size)), position
+
     ridge = jnp.eye(len(problem.root), dtype=problem.root.dtype) * (1e-3 / problem.n)
-
-    def pick(carry: Any, _: None) -> Any:
-        state, free = carry
-        position = jnp.where(free, jnp.nan_to_num(state[1].plain) * handicap, -jnp.inf).argmax().astype(jnp.int32)
-        state = added(rows, None, state, rows.take(position[None])[0], problem.n / count)
-        return (state, free.at[position].set(repeats)), position
-
-    covariance = covariance_of(problem.fixed + ridge)
-    state = covariance, rows.map(lambda z: Leverage.of(z, covariance, None))
-    return lax.scan(pick, (state, jnp.ones(len(handicap), bool)), None, length=count)[1]
+    start = Standing.of(rows, plain, covariance_of(problem.fixed + ridge)), jnp.ones(len(handicap), bool)
+    return lax.scan(pick, start, problem.blocks, length=count)[1]
 
 
-def varied_starts(key: Array, problem: Problem, rows: Rows, starts: int, repeats: bool) -> Array:
-    """Greedy starts, (starts, n), from the plain one to some that are mostly chance."""
-    luck = jax.random.uniform(key, (starts, len(rows.x)), problem.root.dtype)
-    handicaps = 1 - jnp.linspace(0, 0.9, starts, dtype=luck.dtype)[:, None] * luck
+def varied_starts(luck: Array, problem: Problem, rows: Rows, repeats: bool) -> Array:
+    """For uniform numbers (starts, rows): greedy starts, (starts, n), from the plain one to some that are mostly chance."""
+    handicaps = 1 - jnp.linspace(0, 0.9, len(luck), dtype=luck.dtype)[:, None] * luck
     return jax.vmap(lambda handicap: greedy_start(problem, rows, handicap, problem.n, repeats))(handicaps)
 
 
+def interchanged(problem: Problem, z: Array) -> Array:
+    """The order of these runs' settings once each has changed places with the run of another block that gains most."""
+    is_setting = jnp.arange(z.shape[1]) < z.shape[1] - problem.contrasts.shape[1]
+    settings, contrasts, objective = jnp.where(is_setting, z, 0), jnp.where(is_setting, 0, z), problem.objective
+
+    def swap(carry: tuple[Array, Array], run: Array) -> tuple[tuple[Array, Array], None]:
+        order, covariance = carry
+        a, b = settings[order[run]] - settings[order], contrasts[run] - contrasts
+        # The information changes by −abᵀ − baᵀ, which is one row more and one row less.
+        more, less = (a - b) / 2**0.5, (a + b) / 2**0.5
+        both = Leverage(
+            (dot(more, covariance) * less).sum(1), (dot(more, objective.gradient(covariance)) * less).sum(1)
+        )
+        gains = objective.exchange(
+            objective.of(more, covariance), objective.of(less, covariance), both, covariance
+        ).gain()
+        other = jnp.where(gains.max() > 64 * epsilon(z), gains.argmax(), run)
+        covariance = covariance_after(covariance_after(covariance, more[other], 1), less[other], -1)
+        return (order.at[run].set(order[other]).at[other].set(order[run]), covariance), None
+
+    runs = jnp.arange(len(z), dtype=jnp.int32)
+    return lax.scan(swap, (runs, covariance_of(problem.information(z))), runs)[0][0]
+
+
+class Walk(NamedTuple):
+    """One start's design and best design, with their losses. `stuck` says that the last sweep gained nothing."""
+
+    now: Array
+    now_loss: Array
+    best: Array
+    best_loss: Array
+    stuck: Array
+
+
+class Search(NamedTuple):
+    sweeps: Array
+    settled: Array
+    walks: Walk
+
+
 def search(
-    key: Array,
+    seed: Array,
     designs: Array,
     sweep: Callable[[Array, Array, Array], Array],
     loss: Callable[[Array], Array],
     sweeps: int,
     tolerance: float,
+    draws: int,
 ) -> tuple[Array, Array]:
     """Iterated local search from each of `designs`. Returns each one's best design and its loss.
 
-    sweep(key, design, kicked) gives each run its best exchange, or a random one where `kicked`. Once a design stops
-    improving, the search returns to its best so far and kicks a few runs. It goes on past `sweeps` until every start
-    has reached a local optimum.
+    sweep(luck, design, kicked) gives each run its best exchange, or a random one where `kicked`, with `draws` uniform
+    numbers for each run. Once a design stops improving, the search returns to its best so far and kicks a few runs.
+    It goes on past `sweeps` until every start has reached a local optimum.
     """
-    starts, n = designs.shape[:2]
+    (starts, n), dtype = designs.shape[:2], jax.eval_shape(loss, designs[0]).dtype
 
-    def advance(key: Array, now: Array, now_loss: Array, best: Array, best_loss: Array, stuck: Array) -> Any:
-        sweep_key, kick_key = jax.random.split(key)
-        luck = jax.random.uniform(kick_key, (n,), jnp.float32)
-        new = sweep(sweep_key, jnp.where(stuck, best, now), stuck & ((luck < 2.5 / n) | (luck == luck.min())))
+    def advance(luck: Array, walk: Walk) -> Walk:
+        kicked = walk.stuck & ((luck[:, 0] < 2.5 / n) | (luck[:, 0] == luck[:, 0].min()))
+        new = sweep(luck[:, 1:], jnp.where(walk.stuck, walk.best, walk.now), kicked)
         new_loss = loss(new)
-        best, best_loss = jnp.where(new_loss < best_loss, new, best), jnp.minimum(new_loss, best_loss)
-        return new, new_loss, best, best_loss, ~stuck & ~(new_loss < now_loss - tolerance)
+        best, best_loss = jnp.where(new_loss < walk.best_loss, new, walk.best), jnp.minimum(new_loss, walk.best_loss)
+        return Walk(new, new_loss, best, best_loss, ~walk.stuck & ~(new_loss < walk.now_loss - tolerance))
 
-    def step(carry: Any) -> Any:
-        count, settled, state = carry
-        state = jax.vmap(advance)(jax.random.split(jax.random.fold_in(key, count), starts), *state)
-        return count + 1, settled | state[-1], state
+    def step(state: Search) -> Search:
+        walks = jax.vmap(advance)(uniforms(seed, state.sweeps + 1, (starts, n, 1 + draws), dtype), state.walks)
+        return Search(state.sweeps + 1, state.settled | walks.stuck, walks)
 
-    unknown, no = jnp.full(starts, jnp.inf, jax.eval_shape(loss, designs[0]).dtype), jnp.zeros(starts, bool)
-    start = jnp.int32(0), no, (designs, unknown, designs, unknown, no)
-    state = lax.while_loop(lambda c: (c[0] < sweeps) | (~c[1].all() & (c[0] < sweeps + 50)), step, start)[2]
-    return state[2], state[3]
+    def going(state: Search) -> Array:
+        return (state.sweeps < sweeps) | (~state.settled.all() & (state.sweeps < sweeps + 50))
+
+    unknown, no = jnp.full(starts, jnp.inf, dtype), jnp.zeros(starts, bool)
+    walks = lax.while_loop(going, step, Search(jnp.int32(0), no, Walk(designs, unknown, designs, unknown, no))).walks
+    return walks.best, walks.best_loss
+
+
+def uniforms(seed: Array, stream: Array | int, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
+    """Numbers in [0, 1) from a hash of their positions. JAX's generator takes longer to compile than a search to run."""
+    bits = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + seed
+    for salt in (jnp.asarray(stream).astype(jnp.uint32), seed):
+        bits = (bits ^ (bits >> 16)) * jnp.uint32(0x7FEB352D) + salt
+        bits = (bits ^ (bits >> 15)) * jnp.uint32(0x846CA68B)
+    return ((bits ^ (bits >> 16)) >> 8).astype(dtype) / 2**24

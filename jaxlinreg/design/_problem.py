@@ -4,7 +4,7 @@ Good designs are well conditioned there whatever the units, so the searches can 
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,20 +12,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._base.chunks import first_flagged, map_rows
-from .._base.inputs import Data, is_traced
-from .._base.linalg import cholesky, cross, dot, epsilon, factor_status, invert, log_det, squared_norms
-from .._base.pytree import replace
+from .._base.chunks import first_flagged, fold_rows, map_rows
+from .._base.inputs import as_count, is_traced
+from .._base.linalg import cholesky, cross, dot, epsilon, factor_status, invert, squared_norms, triangle
 from .._base.root import DenseRoot
-from .._base.solve import Featurize, solve
-from .._base.status import Fault, Status
+from .._base.solve import Featurize
+from .._base.status import NO_ROW, Fault, Status
+from .._base.types import ArrayLike
 from .._regression.beliefs import Belief, Model, Packed, dtype_of, featurizer, packed, weights_for
 from .._selection.pool import HeldPool, Space
-from .._selection.weighting import over_pool
 from ..basis._core import count_features
+from ..basis._function import BasisLike
 from ..criteria import Criterion
+from ._objective import Determinant, Objective, Trace
 
 REMEDY = "pass a Model with alpha > 0 for a Bayesian design"
+# A search limits its own effort, and its loops need some optimising but not all.
+SEARCH_WORK = 1e10
 # Features up to this size, a few chunks' worth, are computed once and kept.
 _HELD_ENTRIES = 2**22
 
@@ -58,14 +61,62 @@ class Rows:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """Choose n rows Z to maximise det H, or with a `weighting` B to minimise trace(BH⁻¹), for H = fixed + ZᵀZ."""
+    """Choose n rows Z for the objective of H = fixed + ZᵀZ. `existing_sum` adds up the rows of the existing runs.
+
+    With `blocks`, each run's block, an input ends in its block's `contrasts`, and so does its row.
+    """
 
     featurize: Featurize
     root: Array
     fixed: Array
-    weighting: Array | None
+    objective: Objective
     n: int
     n_existing: int
+    existing_sum: Array
+    blocks: Array | None
+    contrasts: Array
+
+    @property
+    def n_blocks(self) -> int:
+        return len(self.contrasts)
+
+    def in_blocks(self, sizes: tuple[int, ...]) -> "Problem":
+        """The same problem when each block, and the existing runs as one more, has an unknown shift of its own."""
+        if len(sizes) == 1:
+            return self
+        counts = np.array([*sizes, *[self.n_existing] * (self.n_existing > 0)])[:, None]
+        # Orthonormal over the runs, and orthogonal to a constant: they then add nothing to det H by themselves.
+        spanning = np.linalg.qr(np.sqrt(counts) * np.column_stack([np.ones(len(counts)), np.eye(len(counts))[:, :-1]]))[
+            0
+        ]
+        contrasts, extra = jnp.asarray(spanning[:, 1:] / np.sqrt(counts), self.root.dtype), len(counts) - 1
+        beside = self.existing_sum[:, None] * contrasts[-1]
+        return dataclasses.replace(
+            self,
+            featurize=lambda x: jnp.concatenate([self.featurize(x[:, :-extra]), x[:, -extra:]], axis=1),
+            root=jnp.pad(self.root, (0, extra)).at[-extra:, -extra:].set(jnp.eye(extra, dtype=self.root.dtype)),
+            fixed=jnp.block(
+                [[self.fixed, beside], [beside.T, self.n_existing * jnp.outer(contrasts[-1], contrasts[-1])]]
+            ),
+            objective=self.objective.padded(extra),
+            blocks=jnp.asarray(block_numbers(sizes)),
+            contrasts=contrasts[: len(sizes)],
+        )
+
+    def in_every_block(self, x: Array) -> Array:
+        """Candidates, once for each block in turn."""
+        if self.blocks is None:
+            return x
+        return jnp.concatenate(
+            [jnp.tile(x.astype(self.root.dtype), (self.n_blocks, 1)), jnp.repeat(self.contrasts, len(x), 0)], axis=1
+        )
+
+    def of_runs(self, x: Array) -> Array:
+        """The rows of inputs (n, ..., d), whose first axis is the runs."""
+        if self.blocks is not None:
+            own = self.contrasts[self.blocks].reshape(len(x), *[1] * (x.ndim - 2), -1)
+            x = jnp.concatenate([x, jnp.broadcast_to(own, (*x.shape[:-1], own.shape[-1]))], axis=-1)
+        return self.whitened(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
 
     def whitened(self, x: Array) -> Array:
         return dot(self.featurize(x), self.root)
@@ -79,25 +130,19 @@ class Problem:
 
     def loss(self, information: Array) -> Array:
         """−log of the efficiency, up to a constant. Infinite for a singular design."""
-        factor = cholesky(information)
-        if self.weighting is None:
-            loss = -log_det(factor) / len(factor)
-        else:
-            root = invert(factor)
-            loss = jnp.log((dot(self.weighting, root) * root).sum())
-        return jnp.where(jnp.isfinite(loss), loss, jnp.inf)
+        return jnp.where(jnp.isfinite(loss := self.objective.loss(information)), loss, jnp.inf)
 
     def value(self, loss: Array) -> Array:
-        runs = self.n + self.n_existing
-        if self.weighting is None:
-            return jnp.exp(-loss - log_det(self.root) / len(self.root)) / runs
-        return runs * jnp.exp(loss)
+        return self.objective.value(loss, self.root, self.n + self.n_existing)
 
     def judge(self, information: Array) -> Status:
         """A fault if the design leaves some weight undetermined."""
         factor = cholesky(information)
-        status = factor_status(factor)
-        singular = ~status.ok | (jnp.square(status.condition) * epsilon(factor) > 0.1)
+        singular = ~(
+            squared_norms(invert(factor).ravel() * jnp.repeat(jnp.sqrt(jnp.diagonal(information)), len(factor)))
+            * epsilon(factor)
+            < 0.1
+        )
         return Status.clean(factor.dtype).flag(singular, Fault.SINGULAR_DESIGN)
 
 
@@ -106,29 +151,47 @@ def covariance_of(information: Array) -> Array:
     return dot(root, root.T)
 
 
-def check_arguments(basis: Any, criterion: Any, existing: Any, n: int | None, x: Array) -> tuple[Any, ...]:
+def block_sizes(blocks: int | Sequence[int] | None, n: int) -> tuple[int, ...]:
+    if isinstance(blocks, Sequence | np.ndarray):
+        if sum(sizes := tuple(as_count(size, "a block's size", 1) for size in blocks)) != n:
+            raise ValueError(f"Expected sizes in blocks that add up to n={n}; got {list(sizes)}.")
+        return sizes
+    if (count := 1 if blocks is None else as_count(blocks, "blocks", 1)) > n:
+        raise ValueError(f"Asked for {count} blocks of {n} runs in all. Ask for fewer blocks, or more runs.")
+    return tuple(n // count + (block < n % count) for block in range(count))
+
+
+def block_numbers(sizes: tuple[int, ...]) -> np.ndarray:
+    return np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+
+
+def check_arguments(
+    basis: BasisLike | Belief, criterion: Criterion, existing: ArrayLike | None, sizes: tuple[int, ...], x: Array
+) -> tuple[Packed, Criterion, Array | None]:
     """Return the belief, the criterion and the existing runs. `x` has the inputs' width and type."""
     belief = basis if isinstance(basis, Belief) else Model(basis, alpha=0)
-    if len(x) == 0:
+    if x.shape[0] == 0:
         raise ValueError("Expected at least one row of candidates; got none.")
     state = packed(belief)
     if not isinstance(criterion, Criterion) or not criterion._plans_designs:
         raise TypeError(f"Expected criteria.DOptimal(), AOptimal() or IOptimal() for a design; got {criterion!r}.")
-    criterion, existing = criterion._checked(state, x.shape), state.basis._read_like(existing, "existing", x.shape)
+    criterion, made = criterion._checked(state, x.shape), state.basis._read_like(existing, "existing", x.shape)
     flat = count_features(state.basis, x, dtype_of(state, x))
     if belief is basis:
         known = state.mean is None and not is_traced(state.model.alpha)
         flat = int((np.asarray(state.model.alpha) == 0).mean() * flat + 0.5) if known else 0
-    if n is not None and (runs := n + (0 if existing is None else len(existing))) < flat:
+    n, n_made = sum(sizes), 0 if made is None else len(made)
+    shifts = len(sizes) - (n_made == 0) if len(sizes) > 1 else 0
+    if sizes and (runs := n + n_made) < flat + shifts:
         raise ValueError(
-            f"{runs} runs cannot determine {flat} weights under a flat prior. "
-            f"Ask for at least {n + flat - runs} new runs, use a smaller basis, or {REMEDY}."
+            f"{runs} runs cannot determine {flat} weights{f' and {shifts} shifts between blocks' * bool(shifts)} under "
+            f"a flat prior. Ask for at least {n + flat + shifts - runs} new runs, use a smaller basis, or {REMEDY}."
         )
-    return state, criterion, existing
+    return state, criterion, made
 
 
-def as_key(key: Array | None) -> Array:
-    return jax.random.key(0) if key is None else key
+def as_seed(key: Array | None) -> Array | np.uint32:
+    return np.uint32(0) if key is None else jax.random.bits(key, dtype=jnp.uint32)
 
 
 def pose(
@@ -137,21 +200,36 @@ def pose(
     """Set up n runs from inputs like x. `targets` serve an I criterion that has none of its own."""
     dtype = dtype_of(belief, x)
     prior, featurize = weights_for(belief, x, dtype), featurizer(belief.basis, dtype)
-    penalty = replace(prior, mean=jnp.zeros_like(prior.diagonal)).penalty(1)
-    known = prior.proper()[0] / jnp.sqrt(prior.beta)
-    status, inputs, counts = prior.status, x.astype(dtype), jnp.full(len(x), n / len(x), dtype)
+    known, status = prior.proper()[0] / jnp.sqrt(prior.beta), prior.status
+    space = Space(belief.basis._prepared(dtype), len(known), dtype)
+
+    def absorbed(factor: Array, rows: Array, weight: float, fault: Fault) -> tuple[Array, Status]:
+        def absorb(carry: tuple[Array, Array], chunk: Array, fresh: Array | None, start: Array) -> tuple[Array, Array]:
+            phi = featurize(chunk) * weight**0.5
+            bad_row = jnp.minimum(carry[1], first_flagged(~jnp.isfinite(phi).all(1), start))
+            return triangle(phi if fresh is None else jnp.where(fresh[:, None], phi, 0), carry[0]), bad_row
+
+        factor, bad_row = fold_rows(absorb, (factor, jnp.int32(NO_ROW)), rows, len(known))
+        return factor, status.flag_row(bad_row, fault)
+
+    existing_sum = jnp.zeros(len(known), dtype)
     if existing is not None:
-        sizes = map_rows(lambda chunk: squared_norms(featurize(chunk)), existing, width=len(known))
-        status = status.flag_row(first_flagged(~jnp.isfinite(sizes)), Fault.EXISTING_ROW)
-        inputs = jnp.concatenate([inputs, existing.astype(dtype)])
-        counts = jnp.concatenate([counts, jnp.ones(len(existing), dtype)])
-    even = solve(featurize, Data(inputs, jnp.zeros_like(counts), counts), penalty, ())
-    status = status.flag(even.status.fault == int(Fault.DATA_ROW), Fault.INPUT_ROW, even.status.detail)
-    status, root = status.then(even.status), invert(even.factor)
-    fixed = cross(dot(known, root), dot(known, root))
-    space, whitening = Space(belief.basis._prepared(dtype), len(root), dtype), DenseRoot(root, even.factor)
-    if existing is not None:
-        fixed += len(existing) * over_pool(HeldPool(existing, space), whitening).matrix
-    weighting, sound = criterion._design_weighting(HeldPool(targets, space), whitening)
-    status = status.then(sound)
-    return Problem(featurize, root, fixed, weighting, n, 0 if existing is None else len(existing)), status
+        known, status = absorbed(known, existing, 1.0, Fault.EXISTING_ROW)
+        existing_sum = map_rows(featurize, existing, width=len(known)).sum(0)
+    even, status = absorbed(known, x, n / len(x), Fault.INPUT_ROW)
+    root = DenseRoot.of(even)
+    weighting, sound = criterion._design_weighting(HeldPool(targets, space), root)
+    objective = Determinant(len(known)) if weighting is None else Trace(weighting)
+    fixed, n_existing = cross(whitened := root.whiten(known), whitened), 0 if existing is None else len(existing)
+    problem = Problem(
+        featurize,
+        root.matrix,
+        fixed,
+        objective,
+        n,
+        n_existing,
+        root.whiten(existing_sum),
+        None,
+        jnp.zeros((1, 0), dtype),
+    )
+    return problem, status.then(factor_status(even)).then(sound)

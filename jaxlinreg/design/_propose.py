@@ -19,6 +19,7 @@ from .._selection.engine import selection_of
 from .._selection.job import AtPoints, Job, start_from
 from .._selection.pool import Facts, HeldPool
 from ..criteria._core import CriterionLike
+from ._problem import SEARCH_WORK
 from ._region import SPREAD_POINTS, Region, as_region
 
 MAX_PROPOSALS = SPREAD_POINTS
@@ -69,9 +70,11 @@ def propose(
     if as_count(k, "k", 1) > MAX_PROPOSALS:
         raise ValueError(f"Asked for {k:,} points; the limit is {MAX_PROPOSALS:,}. For more, use select on a pool.")
     if packed(belief).basis._has_categories():
-        raise ValueError("This belief has categorical inputs, and a region has none. Use select on a pool of the settings.")
+        raise ValueError(
+            "This belief has categorical inputs, and a region has none. Use select on a pool of the settings."
+        )
     job = replace(as_job(belief, (1, len(region.bounds)), criterion, pending), k=k)
-    proposal, status = run(_propose, (job, region, jax.random.key(0) if key is None else key), ())
+    proposal, status = run(_propose, (job, region, jax.random.key(0) if key is None else key), (), work=SEARCH_WORK)
     status.report(name="pending")
     return proposal
 
@@ -97,7 +100,11 @@ def _climbed(ranks_at: Callable[[Array], Array], region: Region, starts: Array) 
         slopes = jnp.nan_to_num(pull_back(jnp.ones_like(ranks))[0], posinf=0, neginf=0)
         curvature = ((points - old.points) * (old.slopes - slopes)).sum(1)
         guess = jnp.where(curvature > 0, squared_norms(points - old.points) / curvature, 4 * lengths.clip(max=1e30))
-        new, shorter, gains = _Climb(points, ranks, slopes, guess), replace(old, lengths=lengths / 4), ranks >= old.ranks
+        new, shorter, gains = (
+            _Climb(points, ranks, slopes, guess),
+            replace(old, lengths=lengths / 4),
+            ranks >= old.ranks,
+        )
         return jax.tree.map(lambda a, b: jnp.where(gains.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, shorter)
 
     unknown = jnp.full(len(starts), jnp.inf, starts.dtype)
@@ -118,7 +125,9 @@ def _propose(*arguments: object, axes: Axes) -> tuple[Proposal, Status]:
     else:
         state, status = method.at_points(job, start_from(weights, space, job.pending, axes=axes), pool)
 
-        def pick(carry: tuple[AtPoints, Array], key: Array) -> tuple[tuple[AtPoints, Array], tuple[Array, Array, Array]]:
+        def pick(
+            carry: tuple[AtPoints, Array], key: Array
+        ) -> tuple[tuple[AtPoints, Array], tuple[Array, Array, Array]]:
             state, peaks = carry
 
             def ranks_at(unit: Array) -> Array:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -38,14 +39,19 @@ def _grid_in_cube(d: int) -> np.ndarray:
 class _Cube:
     """The whole unit cube."""
 
+    longest_step: ClassVar[float] = 1e4
+
     def reference(self, d: int) -> np.ndarray:
         return np.concatenate([_spread_in_cube(d), _grid_in_cube(d)])
 
     def nearest(self, points: Array) -> Array:
         return points.clip(0, 1)
 
-    def stopped(self, points: Array, targets: Array) -> Array:
-        return targets
+    def moves(self, points: Array, luck: Array) -> Array:
+        """For each point, every change of one input to an end, the middle or a random level: (n, 4d, d)."""
+        (n, d), fixed = points.shape, jnp.array([[0], [0.5], [1]], points.dtype)
+        levels = jnp.concatenate([jnp.broadcast_to(fixed, (n, 3, d)), luck[:, None, :d]], axis=1)
+        return jnp.where(jnp.eye(d, dtype=bool), levels[:, :, None, :], points[:, None, None, :]).reshape(n, 4 * d, d)
 
 
 @pytree
@@ -57,9 +63,16 @@ class _Polytope:
     walls: Array
     heights: Array
     points: Array
+    longest_step: ClassVar[float] = 10.0  # from far away, `nearest` is rough
 
     def reference(self, d: int) -> Array:
         return self.points
+
+    def moves(self, points: Array, luck: Array) -> Array:
+        """For each point, 4d landmarks, and the places halfway to some of them."""
+        targets = self.points[SPREAD_POINTS + (jnp.square(luck) * (len(self.points) - SPREAD_POINTS)).astype(jnp.int32)]
+        halfway = jnp.arange(luck.shape[1])[:, None] % 4 == 3
+        return jnp.where(halfway, (targets + points[:, None]) / 2, targets).astype(points.dtype)
 
     def _level(self, moves: Array) -> Array:
         directions = self.directions.astype(moves.dtype)
@@ -70,7 +83,9 @@ class _Polytope:
         moves, walls = self._level(targets - points), self.walls.astype(points.dtype)
         room, speed = self.heights.astype(points.dtype) - dot(points, walls.T), dot(moves, walls.T)
         grazing = speed <= 4 * jnp.finfo(speed.dtype).eps
-        return points + moves * jnp.where(grazing, 1, room.clip(0) / jnp.where(grazing, 1, speed)).min(-1, keepdims=True, initial=1)
+        return points + moves * jnp.where(grazing, 1, room.clip(0) / jnp.where(grazing, 1, speed)).min(
+            -1, keepdims=True, initial=1
+        )
 
     def nearest(self, points: Array) -> Array:
         """Accelerated ascent on the walls' multipliers, and then a step back inside for what is left."""
@@ -122,9 +137,29 @@ class Region:
         if limits is None and len(mixture) == 0:
             assign(self, bounds=box, _shape=_Cube())
         elif is_traced((box, limits, total)):
-            raise TypeError("A Region with limits or a mixture is worked out on the host. Make it outside jit, and pass it in.")
+            raise TypeError(
+                "A Region with limits or a mixture is worked out on the host. Make it outside jit, and pass it in."
+            )
         else:
-            assign(self, bounds=box, _shape=_polytope(host_array(bounds, "bounds").astype(float), limits, mixture, total))
+            assign(
+                self, bounds=box, _shape=_polytope(host_array(bounds, "bounds").astype(float), limits, mixture, total)
+            )
+
+    def spread(self) -> np.ndarray:
+        """4,096 points spread evenly over the region, (4096, d)."""
+        return self._on_host()[:SPREAD_POINTS]
+
+    def landmarks(self) -> np.ndarray:
+        """Where polynomial models want their runs, 6,562 points at most.
+
+        For a box, the grid of each input's ends and middle. Otherwise the corners that a search by linear programs
+        finds, the middles between pairs of them, and last their mean.
+        """
+        return self._on_host()[SPREAD_POINTS:]
+
+    def _on_host(self) -> np.ndarray:
+        low, high = np.asarray(self.bounds, float).T
+        return low + (high - low) * np.asarray(self._shape.reference(len(low)), float)
 
     def contains(self, x: ArrayLike, *, tolerance: float = 1e-6) -> np.ndarray:
         """Whether each row of x, (n, d), is inside, give or take this share of each input's range."""
@@ -132,7 +167,7 @@ class Region:
         unit = (host_array(x, "x").reshape(-1, len(low)) - low) / np.where(high > low, high - low, 1)
         inside = ((unit >= -tolerance) & (unit <= (high > low) + tolerance)).all(1)
         unit = jnp.asarray(np.where(high > low, unit, 0))
-        return inside & (np.abs(self._shape.nearest(unit) - unit).max(1) <= tolerance * 4)
+        return inside & (np.abs(np.asarray(self._shape.nearest(unit) - unit)).max(1) <= 4 * tolerance)
 
     def _placed(self, unit: Array) -> Array:
         """Points of the unit cube, in the inputs' own units."""
@@ -151,7 +186,9 @@ def as_region(bounds: Region | ArrayLike) -> Region:
     return bounds if isinstance(bounds, Region) else Region(bounds)
 
 
-def _polytope(box: np.ndarray, limits: tuple[ArrayLike, ArrayLike] | None, mixture: Sequence[int], total: float) -> _Polytope:
+def _polytope(
+    box: np.ndarray, limits: tuple[ArrayLike, ArrayLike] | None, mixture: Sequence[int], total: float
+) -> _Polytope:
     from scipy.linalg import null_space  # only a region with limits pays for importing these
     from scipy.optimize import linprog
 
@@ -159,7 +196,9 @@ def _polytope(box: np.ndarray, limits: tuple[ArrayLike, ArrayLike] | None, mixtu
     a, b = (np.zeros((0, len(box))), np.zeros(0)) if limits is None else (host_array(part, "limits") for part in limits)
     a, b = np.atleast_2d(a).astype(float), np.atleast_1d(b).astype(float)
     if a.shape != (len(b), len(box)) or not np.isfinite(np.column_stack([a, b])).all():
-        raise ValueError(f"Expected finite limits (a, b) of shapes (l, {len(box)}) and (l,); got {a.shape} and {b.shape}.")
+        raise ValueError(
+            f"Expected finite limits (a, b) of shapes (l, {len(box)}) and (l,); got {a.shape} and {b.shape}."
+        )
     if len(set(mixture) & set(range(len(box)))) != len(mixture) or len(mixture) == 1:
         raise ValueError(f"Expected two or more different positions below {len(box)} in mixture; got {list(mixture)}.")
     summed = eye[list(mixture)].sum(0, keepdims=True)[: len(mixture)]
@@ -171,7 +210,11 @@ def _polytope(box: np.ndarray, limits: tuple[ArrayLike, ArrayLike] | None, mixtu
     def corner(direction: np.ndarray) -> np.ndarray:
         found = linprog(direction, walls, heights, bounds=(None, None), method="highs-ds")
         if found.x is None:
-            sums = f" The mixture's bounds allow sums from {low @ summed[0]:g} to {box[:, 1] @ summed[0]:g}." if len(summed) else ""
+            sums = (
+                f" The mixture's bounds allow sums from {low @ summed[0]:g} to {box[:, 1] @ summed[0]:g}."
+                if len(summed)
+                else ""
+            )
             raise ValueError(f"The region is empty: no point within the bounds meets all the limits and sums.{sums}")
         return found.x
 
@@ -180,13 +223,15 @@ def _polytope(box: np.ndarray, limits: tuple[ArrayLike, ArrayLike] | None, mixtu
     # A wall that no point can step back from is an equation.
     tight = heights - (walls * deepest).sum(1) < 1e-9
     directions = null_space(walls[tight]).T if tight.any() else eye
-    corners = np.concatenate([deepest, [corner(way) for way in rng.normal(size=(min(24 * 2 ** len(directions), 384), len(box)))]])
+    corners = np.concatenate(
+        [deepest, [corner(way) for way in rng.normal(size=(min(24 * 2 ** len(directions), 384), len(box)))]]
+    )
     corners = corners[np.unique(corners.round(9) + 0.0, axis=0, return_index=True)[1]]
     centre, level = corners.mean(0), walls[~tight] @ directions.T @ directions
     room, lengths = heights[~tight] - walls[~tight] @ centre, np.linalg.norm(level, axis=1)
     real = lengths > 1e-9
     level, room = level[real] / lengths[real, None], room[real] / lengths[real]
-    pairs = np.array(list(itertools.combinations_with_replacement(range(len(corners)), 2)))
+    pairs = np.array(list(itertools.combinations(range(len(corners)), 2)), int).reshape(-1, 2)
     middles = corners[pairs[rng.permutation(len(pairs))[: GRID_POINTS - len(corners)]]].mean(1)
     points = np.concatenate([_walked(corners, level, room + level @ centre, rng), corners, middles, centre[None]])
     return _Polytope(*map(jnp.asarray, (centre, directions, level, room + level @ centre, points)))

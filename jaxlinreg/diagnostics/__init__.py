@@ -2,6 +2,12 @@
 
 from .._base.progress import listening
 from ._backtest import Backtest, backtest
+from ._effects import Effects, effects, importance
+from ._findings import Findings, findings
 from ._outliers import outliers
+from ._report import as_text, report
 
-__all__ = ["Backtest", "backtest", "listening", "outliers"]
+__all__ = [
+    "Backtest", "Effects", "Findings", "as_text", "backtest", "effects", "findings", "importance", "listening",
+    "outliers", "report",
+]  # fmt: skip

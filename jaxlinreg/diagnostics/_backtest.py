@@ -141,7 +141,10 @@ def backtest(
             own = one_output(belief, criterion.output, type(criterion).__name__)
             return sign * float((sign * np.asarray(predict(own, inputs[pool[chosen]]).mean)).max())
 
-        criterion, mask = criterion._in_replay(number, inputs[pool[chosen]], best), ~np.isin(np.arange(len(pool)), chosen)
+        criterion, mask = (
+            criterion._in_replay(number, inputs[pool[chosen]], best),
+            ~np.isin(np.arange(len(pool)), chosen),
+        )
         return select(belief, inputs[pool], batch_size, criterion=criterion, mask=mask).indices
 
     curves: dict[str, list[list[tuple[float, float, int]]]] = {name: [] for name in named}
@@ -162,9 +165,16 @@ def backtest(
                     curve.append((error, sign * worth[chosen].max(), is_top[chosen].sum()))
                 curves[name].append(curve)
     if tuner is not None and (missed := tuner.converged.count(False)):
-        warn(f"{missed} of {len(tuner.converged)} tunings did not converge; each used its best model.", ConvergenceWarning)
-    errors, best, hits = ({name: np.array(curve, float)[..., part] for name, curve in curves.items()} for part in range(3))
-    return Backtest(n_labels, errors, *_compared(errors), best, {name: found.astype(int) for name, found in hits.items()})
+        warn(
+            f"{missed} of {len(tuner.converged)} tunings did not converge; each used its best model.",
+            ConvergenceWarning,
+        )
+    errors, best, hits = (
+        {name: np.array(curve, float)[..., part] for name, curve in curves.items()} for part in range(3)
+    )
+    return Backtest(
+        n_labels, errors, *_compared(errors), best, {name: found.astype(int) for name, found in hits.items()}
+    )
 
 
 def _check_rows(x: Any, labels: np.ndarray) -> None:
@@ -192,7 +202,9 @@ def _by_name(criteria: Mapping[str, CriterionLike] | Iterable[CriterionLike]) ->
 
 def _aim(named: dict[str, Criterion | None], labels: np.ndarray) -> tuple[int, np.ndarray]:
     """1 to maximise or −1 to minimise, and the labels that this is about."""
-    aims = {(rule.minimize, rule.output or 0) for rule in named.values() if rule is not None and hasattr(rule, "minimize")}
+    aims = {
+        (rule.minimize, rule.output or 0) for rule in named.values() if rule is not None and hasattr(rule, "minimize")
+    }
     minimize, output = next(iter(aims), (False, 0))
     if len(aims) > 1 or isinstance(output, str):
         raise ValueError("Expected criteria that all maximise, or all minimise, one output given by its position.")

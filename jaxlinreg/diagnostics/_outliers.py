@@ -1,12 +1,13 @@
 """Robust distances from the bulk of a pool. This runs in NumPy, a slice at a time."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from .._base.inputs import as_parameter
 from .._base.sources import Source
+from .._base.types import ArrayLike, Sliceable
+from ..design._terms import find_mixture
 
 SAMPLE_ROWS = 20_000
 MAX_COLUMNS = 4096
@@ -15,13 +16,17 @@ _NORMAL_SPREAD = 0.5**0.5
 _MAD_TO_DEVIATION = 1.4826
 
 
-def outliers(pool: Any, *, threshold: float = 8.0) -> np.ndarray:
+def outliers(pool: Sliceable | ArrayLike, *, threshold: float = 8.0) -> np.ndarray:
     """One boolean per row: True for a row far from the rest, or with a NaN or an infinity. Pass `mask=~flags`.
 
     A row is far if its Mahalanobis distance is more than `threshold` robust deviations above the median distance.
     The mean and covariance come from the central half of the rows, so a cluster of outliers cannot hide itself.
-    Constant columns are ignored, and a rare level of a one-hot column is no outlier. A pool of more than 20,000 rows
-    is judged against a fixed random sample of that many. It may be on disk, as for `stream`.
+    Constant columns are ignored, and a rare level of a one-hot column is no outlier. A column that runs over decades
+    is judged by its logarithm, and the components of a mixture only by their sum.
+
+    Args:
+        pool: inputs, (n, d) or (n,), in memory or on disk. Past 20,000 rows they are judged against a fixed sample.
+        threshold: the robust deviations that count as far.
 
     >>> jlr.diagnostics.outliers([1.0, 2.0, 3.0, 2.5, 1.5, 90.0]).tolist()
     [False, False, False, False, False, True]
@@ -39,8 +44,29 @@ def outliers(pool: Any, *, threshold: float = 8.0) -> np.ndarray:
     if len(sample) == 0:
         return np.ones(n, bool)
     with np.errstate(invalid="ignore", over="ignore"):
-        distance, limit = _fit(sample, threshold)
-        return np.concatenate([~(distance(source.read(i, i + size).astype(float)) <= limit) for i in starts])
+        convert = _natural_scales(sample)
+        distance, limit = _fit(convert(sample), threshold)
+        return np.concatenate([~(distance(convert(source.read(i, i + size).astype(float))) <= limit) for i in starts])
+
+
+def _natural_scales(sample: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Take logarithms of columns that run over decades, and judge a blend only by whether it is one."""
+    low, high = np.quantile(sample, [0.1, 0.9], axis=0)
+    least = sample.min(0, where=sample > 0, initial=np.inf)
+    decades, parts = (sample.min(0) >= 0) & (high >= 300 * np.maximum(low, least)), find_mixture(sample, share=0.9)
+    if decades.any():  # a sparse column is not one of them: its values must be far apart, zeros aside
+        positive = np.nanquantile(np.where(sample > 0, sample, np.nan)[:, decades], [0.1, 0.9], axis=0)
+        decades[decades] = positive[1] >= 100 * positive[0]
+    total = np.median(sample[:, parts].sum(1))
+
+    def convert(rows: np.ndarray) -> np.ndarray:
+        blends, rows = rows[:, parts], rows.copy()
+        rows[:, decades] = np.log(np.where(rows[:, decades] == 0, least[decades] / 10, rows[:, decades]))
+        valid = (np.abs(blends.sum(1) - total) <= 0.05 * total) & (blends >= 0).all(1)
+        rows[:, parts] = np.where(valid, 0, np.nan)[:, None]
+        return rows
+
+    return convert
 
 
 def _fit(sample: np.ndarray, threshold: float) -> tuple[Callable[[np.ndarray], np.ndarray], float]:

@@ -33,7 +33,9 @@ class DiskPool:
     def __len__(self) -> int:
         return self.source.shape[0]
 
-    def _pass(self, kernel: Callable[..., T], shared: object, per_row: object, **options: Hashable) -> Iterator[tuple[slice, T]]:
+    def _pass(
+        self, kernel: Callable[..., T], shared: object, per_row: object, **options: Hashable
+    ) -> Iterator[tuple[slice, T]]:
         on_host = jax.tree.map(np.asarray, per_row)
 
         def launch(chunk: tuple[slice, np.ndarray]) -> T:
@@ -43,7 +45,9 @@ class DiskPool:
 
         self.counter.start_pass()
         parts = (slice(start, start + self.chunk_size) for start in range(0, len(self), self.chunk_size))
-        for (part, rows), result in one_ahead(((part, load(self.source, part.start, part.stop)) for part in parts), launch):
+        for (part, rows), result in one_ahead(
+            ((part, load(self.source, part.start, part.stop)) for part in parts), launch
+        ):
             yield part, jax.tree.map(np.asarray, result)
             self.counter.update(rows=part.start + len(rows))
 
@@ -99,10 +103,20 @@ class DiskPool:
 
 
 def _mapped(
-    space: Space, shared: object, x: Array, per_row: tuple[object, ...], *, axes: Axes, fn: Callable[..., T], width: int, whole: bool
+    space: Space,
+    shared: object,
+    x: Array,
+    per_row: tuple[object, ...],
+    *,
+    axes: Axes,
+    fn: Callable[..., T],
+    width: int,
+    whole: bool,
 ) -> T:
     return HeldPool(x, space).map(fn, shared, *per_row, width=width, whole=whole)
 
 
-def _summed(space: Space, shared: object, x: Array, per_row: tuple[object, ...], *, axes: Axes, fn: Callable[..., T]) -> T:
+def _summed(
+    space: Space, shared: object, x: Array, per_row: tuple[object, ...], *, axes: Axes, fn: Callable[..., T]
+) -> T:
     return HeldPool(x, space).sum(fn, shared, *per_row)

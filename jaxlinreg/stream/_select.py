@@ -46,7 +46,9 @@ def score(
     job, n = api.as_job(belief, source.shape, criterion, pending), source.shape[0]
     with counting(progress, n) as counter, tracing_for(target_of(job)):
         per_row = None, None, api.as_per_row(noise_scale, n, "noise_scale")
-        scores, status = scores_of(*_on_disk(job, source, rows_per_chunk(chunk_size, source.read(0, 1)), counter, *per_row))
+        scores, status = scores_of(
+            *_on_disk(job, source, rows_per_chunk(chunk_size, source.read(0, 1)), counter, *per_row)
+        )
     status.report(name="pending")
     return np.array(scores)
 

@@ -3,21 +3,23 @@
 import argparse
 
 import jax
+import numpy as np
 
 import jaxlinreg as jlr
 
-from .. import recipe
 from ..messages import UserError, say
+from ..recipe import MIN_TO_TUNE, Recipe, criterion_named
 from ..runs import read_runs
 from ..writing import check_destinations, figure, write_picture, write_rows
 
 
 def run(options: argparse.Namespace) -> None:
     check_destinations(options, options.table)
-    _, inputs, runs = read_runs(options)
+    aim = options.maximize or options.minimize
+    _, inputs, (runs,) = read_runs(options, [aim or options.target])
     # Label two fifths of the rows at most, or every criterion would end up with much the same rows.
     budget = 2 * len(runs.y) // 5
-    initial = options.initial or min(30, max(recipe.MIN_TO_TUNE, budget // 4))
+    initial = options.initial or min(30, max(MIN_TO_TUNE, budget // 4))
     batch_size = options.batch_size or min(25, (budget - initial) // options.rounds)
     if batch_size < 1:
         raise UserError(
@@ -25,19 +27,26 @@ def run(options: argparse.Namespace) -> None:
             "Lower --rounds, or set --initial and --batch-size."
         )
     say(f"Replaying {initial} random labels and then {options.rounds} rounds of {batch_size}, {options.trials} times.")
+    criteria = {name: criterion_named(name) for name in options.criterion or ["i-optimal"][: not aim]}
+    if aim:
+        criteria["improvement"] = jlr.criteria.ExpectedImprovement(0.0, minimize=bool(options.minimize))
     result = jlr.diagnostics.backtest(
         jax.random.key(options.seed),
-        jlr.Model(recipe.make_basis(options.basis, inputs, runs.x, options.seed)),
+        Recipe.of(options, inputs, runs.x, []),
         runs.x,
         runs.y,
         initial=initial,
         batch_size=batch_size,
         rounds=options.rounds,
-        criteria={name: recipe.criterion_named(name) for name in options.criterion or ["i-optimal"]},
+        criteria=criteria,
         repeats=options.trials,
-        center=True,
-        width_spread=recipe.width_spread(inputs),
+        test_fraction=0 if aim else 0.25,
     )
+    write_picture(options.plot, lambda ax: jlr.plot.backtest(result, ax=ax, best=bool(aim)))
+    write_rows(options.output, _search_rows(result, runs.log) if aim else _learning_rows(result))
+
+
+def _learning_rows(result: "jlr.diagnostics.Backtest") -> list[list[str]]:
     rows = [["criterion", "labels", "error", "relative_to_random", "low", "high"]]
     for name, errors in result.errors.items():
         columns = result.n_labels, errors.mean(0), result.relative[name], *result.interval[name].T
@@ -47,5 +56,15 @@ def run(options: argparse.Namespace) -> None:
         if name != "random":
             ratio = f"{result.relative[name][-1]:.3f} times its error, 95% interval {low:.3f} to {high:.3f}"
             say(f"With {result.n_labels[-1]} labels, {name} is {verdict} random: {ratio}.")
-    write_picture(options.plot, lambda ax: jlr.plot.backtest(result, ax=ax))
-    write_rows(options.output, rows)
+    return rows
+
+
+def _search_rows(result: "jlr.diagnostics.Backtest", log: bool) -> list[list[str]]:
+    rows = [["criterion", "labels", "best", "top_rows_found"]]
+    for name, found in result.best.items():
+        best, hits = (np.exp(found) if log else found).mean(0), result.hits[name].mean(0)
+        rows += [[name, *map(figure, values)] for values in zip(result.n_labels, best, hits, strict=True)]
+        say(
+            f"With {result.n_labels[-1]} labels, {name} reaches {best[-1]:.4g} and finds {hits[-1]:.3g} of the top 1% of rows."
+        )
+    return rows

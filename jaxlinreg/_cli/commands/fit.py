@@ -1,64 +1,90 @@
 """jaxlinreg fit: a model of past runs, and a summary of it."""
 
 import argparse
+import dataclasses
 import io
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 import jaxlinreg as jlr
 
-from .. import recipe
-from ..compilation import prefer_quick_compilation
-from ..encoding import Input, describe, to_json
-from ..runs import read_runs
+from ..._files import written_atomically
+from ..columns import BLOCK
+from ..encoding import Input, describe, levels_of, to_json
+from ..messages import listed, say, undisturbed
+from ..recipe import Recipe
+from ..runs import Response, read_runs
+from ..table import Table
 from ..writing import check_destinations, write_picture
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 def run(options: argparse.Namespace) -> None:
     check_destinations(options, options.table, table=False)
-    target, inputs, runs = read_runs(options)
-    prefer_quick_compilation(*runs.x.shape)
-    basis = recipe.make_basis(options.basis, inputs, runs.x, options.seed)
-    posterior, offset = recipe.fitted(basis, inputs, runs.x, runs.y), float(runs.y.mean())
-    prediction, beta = jlr.predict(posterior, runs.x), float(posterior.model.beta)
-    residuals = runs.y - offset - np.asarray(prediction.mean)
-    held_out = residuals / (1 - beta * np.asarray(prediction.latent_variance))
+    table, inputs, responses = read_runs(options, options.target)
+    if flat := [
+        column.name
+        for column, values in zip(inputs, responses[0].x.T, strict=True)
+        if np.ptp(values) <= 1e-13 * np.abs(values).max()
+    ]:
+        say(f"warning: {listed(flat)} never varies in these runs, so the model ignores it.")
+    recipe = Recipe.of(options, inputs, responses[0].x, [])
+    posteriors = [recipe.fitted(response, None) for response in responses]
+    found = [_findings(table, recipe, *pair) for pair in zip(responses, posteriors, strict=True)]
 
-    def draw(ax: Any) -> None:
-        ax.plot(runs.y, runs.y - held_out, "o", markersize=3)
-        ax.axline((offset, offset), slope=1, color="grey")
-        ax.set(xlabel=f"measured {target}", ylabel="predicted with this run left out")
+    def draw(ax: "Axes") -> None:
+        ax.plot(found[0].y, found[0].left_out, "o", markersize=3)
+        ax.axline((found[0].y.mean(),) * 2, slope=1, color="grey")
+        ax.set(xlabel=f"measured {found[0].name}", ylabel="predicted with this run left out")
 
     write_picture(options.plot, draw)
+    if options.report:
+        with written_atomically(options.report) as file:
+            file.write(jlr.diagnostics.report(found, title=f"Fit of {table.path}").encode())
     if options.output:
-        jlr.save(
-            options.output, {"posterior": posterior, "target": target, "offset": offset, "inputs": to_json(inputs)}
+        first, *others = (
+            {"posterior": p, "target": r.name, "offset": 0.0, "log": r.log}
+            for r, p in zip(responses, posteriors, strict=True)
         )
-    summary = {
-        "Target": f"{target}, on {len(runs.y):,} runs",
-        "Inputs": describe(inputs),
-        "Basis": f"{options.basis}, {len(posterior.mean):,} features",
-        "Spread of the target": f"{runs.y.std():.4g} (standard deviation)",
-        "Noise": f"{beta**-0.5:.4g} (standard deviation)",
-        "Training error": f"{np.sqrt(np.mean(residuals**2)):.4g} (root mean square)",
-        "Leave-one-out error": f"{np.sqrt(np.mean(held_out**2)):.4g} (root mean square, at the tuned settings)",
-    }
-    if np.ptp(runs.y):
-        summary["Leave-one-out R2"] = f"{1 - np.mean(held_out**2) / runs.y.var():.3f}"
+        jlr.save(options.output, {**first, "others": others, "inputs": to_json(inputs), "codes": True})
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some letter of a column's name
-    for label, value in summary.items():
-        print(f"{label:<22}{value}")
-    if options.basis == "linear":
-        _print_slopes(posterior, inputs)
+    with undisturbed():
+        print("\n\n".join(jlr.diagnostics.as_text(own) for own in found))
 
 
-def _print_slopes(posterior: Any, inputs: list[Input]) -> None:
-    scale = np.asarray(posterior.model.basis.scale)
-    slopes, errors = np.asarray(posterior.mean)[1:] / scale, np.sqrt(np.diagonal(posterior.covariance))[1:] / scale
-    names = [c.name if level is None else f"{c.name} = {level}" for c in inputs for level in c.levels or [None]]  # type: ignore[list-item]
-    print("\nEffect of one unit or level, and its standard deviation")
-    for name, slope, error in zip(names, slopes, errors, strict=True):
-        print(f"  {name:<{max(map(len, names))}}  {slope:>11.4g}  {error:>10.3g}")
+def _effects(table: Table, recipe: Recipe, response: Response) -> "jlr.diagnostics.Effects | None":
+    """A block column has its shifts fitted here, though it is no input to predictions."""
+    x, blocks = response.x, ()
+    if (
+        BLOCK in table.columns
+        and BLOCK not in [column.key for column in recipe.inputs]
+        and "" not in table.distinct(BLOCK)[1]
+    ):
+        codes, levels = table.levels(BLOCK)
+        recipe = dataclasses.replace(recipe, inputs=[*recipe.inputs, Input(table.names[BLOCK], 0, levels)])
+        x, blocks = np.column_stack([x, codes[response.rows]]), (x.shape[1],)
+    if (terms := recipe.terms(x, additive=blocks)).size() > 2000:
+        say(f"The {recipe.basis} model has {terms.size():,} terms, too many to list. Predictions rest on its prior.")
+        return None
+    return jlr.diagnostics.effects(terms, x, response.y)
+
+
+def _findings(
+    table: Table, recipe: Recipe, response: Response, posterior: "jlr.Posterior"
+) -> "jlr.diagnostics.Findings":
+    effects = None if recipe.basis == "smooth" else _effects(table, recipe, response)
+    names, levels = [column.label for column in recipe.inputs], levels_of(recipe.inputs)
+    found = jlr.diagnostics.findings(
+        posterior, response.x, response.y, name=response.label, names=names, levels=levels, effects=effects
+    )
+    lines = {
+        "Target": f"{response.label}, on {len(response.y):,} runs",
+        "Inputs": describe(recipe.inputs),
+        "Basis": f"{recipe.basis}{' mixture' * bool(recipe.mixture)}, {len(posterior.mean):,} features",
+    }
+    return dataclasses.replace(found, summary=lines | found.summary)

@@ -1,0 +1,97 @@
+"""A Parquet file, or a folder of them, as a table."""
+
+import datetime
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .messages import UserError
+from .table import Date, Table, key_of, keyed
+
+MAX_CELLS, MAX_BYTES = 2**28, 2**32
+
+
+def _check_size(path: str, dataset: Any) -> None:
+    """From the files' metadata, before any value is read."""
+    files = [fragment.metadata for fragment in dataset.get_fragments()]
+    groups = [file.row_group(number) for file in files for number in range(file.num_row_groups)]
+    cells = sum(group.column(number).num_values for group in groups for number in range(group.num_columns))
+    if cells > MAX_CELLS or sum(group.total_byte_size for group in groups) > MAX_BYTES:
+        raise UserError(
+            f"{path} has {cells:,} values; the limits in memory are {MAX_CELLS:,} values and {MAX_BYTES:,} bytes. "
+            "Save just the numeric inputs as .npy, which is streamed."
+        )
+
+
+def _cells(column: Any) -> np.ndarray:
+    import pyarrow as pa
+
+    # Integers with a gap would become floats, and long ones would be rounded.
+    if pa.types.is_floating(column.type) or (pa.types.is_integer(column.type) and not column.null_count):
+        return column.to_numpy()
+    values = column.to_pylist()
+    return np.array([Date(v) if isinstance(v, datetime.date) else "" if v is None else str(v) for v in values], object)
+
+
+def _spread(path: str, name: str, column: Any) -> Iterator[tuple[str, np.ndarray]]:
+    """A column of lists of numbers, such as embeddings, becomes one column for each position."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    kind = column.type
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    if not (
+        is_list and (pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type)) and len(column)
+    ):
+        yield name, _cells(column)
+        return
+    lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+    if (odd := lengths != lengths[0]).any():
+        raise UserError(
+            f"{path}, row {odd.argmax() + 1}, column {name!r}: its list has {lengths[odd.argmax()]} numbers, and the "
+            f"first has {lengths[0]}. Make them equally long, or remove the column."
+        )
+    for position, values in enumerate(pc.list_flatten(column).to_numpy().reshape(len(column), -1).T):
+        yield f"{name}_{position}", values
+
+
+def read_parquet(path: str) -> Table:
+    import pyarrow as pa
+    import pyarrow.dataset
+
+    os.stat(path)  # for the usual message if it is missing
+    try:
+        partitioning = "hive" if os.path.isdir(path) else None
+        _check_size(
+            path, dataset := pyarrow.dataset.dataset(os.path.abspath(path), format="parquet", partitioning=partitioning)
+        )
+        data = dataset.to_table()
+    except (ValueError, OSError, pa.ArrowException) as error:
+        raise UserError(f"{path} is truncated, or is not a Parquet file or a folder of them: {error}") from None
+    notes = data.schema.pandas_metadata or {"index_columns": [], "columns": []}
+    described, columns = {note["field_name"]: note for note in notes["columns"]}, list[tuple[str, np.ndarray]]()
+    others = [field for field in data.column_names if field not in notes["index_columns"]]
+    for level, index in enumerate(notes["index_columns"]):
+        name = index["name"] if isinstance(index, dict) else described[index]["name"]
+        if isinstance(index, dict):  # a range, of which only the ends are stored
+            values = np.arange(index["start"], index["stop"], index["step"])
+            columns += [(str(name), values)] * (name is not None and name not in others and len(values) == len(data))
+        elif name not in others:
+            columns.append((f"Unnamed: {level}" if name is None else str(name), _cells(data[index])))
+    columns += [
+        pair
+        for position, field in enumerate(data.column_names)
+        if field in others
+        for pair in _spread(path, field, data.column(position))
+    ]
+    if not columns:
+        raise UserError(f"{path} has no columns.")
+    names = keyed(path, [name for name, _ in columns])
+    coded = {key_of(field) for field in others if described.get(field, {}).get("pandas_type") == "categorical"}
+    table = Table(
+        path, names, dict(zip(names, (values for _, values in columns), strict=True)), categorical=frozenset(coded)
+    )
+    values = [table.columns[key] for key in names if not key.startswith("unnamed: ")]
+    return table.only(~np.all([cells == "" if cells.dtype == object else np.isnan(cells) for cells in values], axis=0))

@@ -1,0 +1,114 @@
+"""The cells of an .xlsx sheet, as text."""
+
+import datetime
+import io
+import itertools
+import re
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .messages import UserError, say
+from .table import Date, key_of
+
+MAX_SHEET_CELLS = 20_000_000
+_MAX_TEXT_BYTES = 2**28
+Cells = dict[int, list[tuple[int, Any]]]
+
+
+def _too_large(path: str) -> UserError:
+    return UserError(f"{path} spans over {MAX_SHEET_CELLS:,} cells, the limit for a sheet. Save it as CSV or Parquet.")
+
+
+def _check_size(path: str, archive: zipfile.ZipFile) -> None:
+    """Refuse from the archive's own sizes, or by counting cells, before any is parsed."""
+    for member in archive.infolist():
+        if "worksheets/" not in member.filename:
+            if member.filename.endswith(".xml") and member.file_size > _MAX_TEXT_BYTES:
+                raise UserError(f"{path} holds over {_MAX_TEXT_BYTES:,} bytes of text, the limit. Save it as CSV.")
+        elif member.file_size > 100 * MAX_SHEET_CELLS:
+            raise _too_large(path)
+        elif member.file_size > 10 * MAX_SHEET_CELLS:
+            with archive.open(member) as file:
+                counts = itertools.accumulate(block.count(b"</c>") for block in iter(lambda: file.read(2**24), b""))
+                if any(count > MAX_SHEET_CELLS for count in counts):
+                    raise _too_large(path)
+
+
+def _filled(sheet: Any) -> Cells:
+    """The cells that hold something, by row. Blanks that are only formatted may reach the sheet's far corner."""
+    sheet.reset_dimensions()
+    rows = {}
+    for number, row in enumerate(sheet.iter_rows(values_only=True)):
+        if count := len(row) - row.count(None):
+            rows[number] = list(itertools.islice((pair for pair in enumerate(row) if pair[1] is not None), count))
+    return rows
+
+
+def _chosen(path: str, sheets: dict[str, Cells], name: str) -> str:
+    used = [title for title, rows in sheets.items() if rows]
+    wanted = [title for title in used if key_of(name or title) == key_of(title)]
+    tables = [title for title in wanted if any(len(row) > 1 for row in sheets[title].values())]
+    if len(wanted) > 1 and len(tables) == 1:
+        say(f"{path}: reading the sheet {tables[0]!r}, since the others have a single column.")
+        wanted = tables
+    if len(wanted) != 1:
+        raise UserError(f"{path} has the sheets {used}. Choose one with --sheet NAME." if used else f"{path} is empty.")
+    return wanted[0]
+
+
+def _is_formula(value: object) -> bool:
+    return value.startswith("=") if isinstance(value, str) else type(value).__name__.endswith("Formula")
+
+
+def _calculate(path: str, cells: np.ndarray, sheet: Any, stale: bool) -> None:
+    """Put the saved values in place of the formulas. A `stale` workbook asks to be calculated when it is opened."""
+    advice, results = "Open the workbook in a spreadsheet and save it.", []
+    for i, row in enumerate(sheet.iter_rows(max_row=len(cells), max_col=cells.shape[1])):
+        for j, cell in enumerate(row):
+            if _is_formula(formula := cells[i, j]) and cell.value != formula:
+                if cell.value is None and cell.data_type != "str":
+                    raise UserError(
+                        f"{path}, cell {cell.coordinate}: the formula {formula} has no saved value. {advice}"
+                    )
+                cells[i, j] = cell.value
+                results.append(cell)
+    if stale and results and all(cell.value == 0 for cell in results):
+        raise UserError(
+            f"{path}: its formulas, from cell {results[0].coordinate} on, were never calculated and hold 0. {advice}"
+        )
+
+
+def sheet_cells(path: str, name: str, decimal: str) -> np.ndarray:
+    import openpyxl  # pandas would turn an error such as #DIV/0! into an empty cell
+
+    def text(value: object) -> str:
+        if isinstance(value, datetime.date):
+            return Date(value)
+        return "" if value is None else repr(value).replace(".", decimal) if isinstance(value, float) else str(value)
+
+    content = io.BytesIO(Path(path).read_bytes())
+    try:
+        with warnings.catch_warnings(action="ignore"), zipfile.ZipFile(content) as archive:  # of styles and extensions
+            _check_size(path, archive)
+            book = openpyxl.load_workbook(content, read_only=True)
+            sheets = {
+                sheet.title: _filled(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible" or name
+            }
+            rows = sheets[title := _chosen(path, sheets, name)]
+            if (height := max(rows) + 1) * (width := max(row[-1][0] for row in rows.values()) + 1) > MAX_SHEET_CELLS:
+                raise _too_large(path)
+            cells = np.full((height, width), None, object)
+            for i, row in rows.items():
+                for j, value in row:
+                    cells[i, j] = value
+            if any(_is_formula(value) for row in rows.values() for _, value in row):
+                settings = archive.read("xl/workbook.xml") if "xl/workbook.xml" in archive.namelist() else b""
+                saved = openpyxl.load_workbook(content, read_only=True, data_only=True)[title]
+                _calculate(path, cells, saved, bool(re.search(rb'fullCalcOnLoad="(1|true)"', settings)))
+    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError, TypeError) as error:
+        raise UserError(f"{path} is truncated, or is not an .xlsx workbook: {error}.") from None
+    return np.asarray(np.frompyfunc(text, 1, 1)(cells))

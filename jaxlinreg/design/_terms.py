@@ -1,0 +1,200 @@
+"""Polynomial models in numbers, categories and the components of a mixture."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._base.inputs import default_float, host_array
+from .._base.linalg import dot
+from .._base.pytree import assign, pytree, static
+from .._base.types import ArrayLike
+from ..basis._core import Basis, check_feature_count
+
+MODELS = ("quadratic", "interactions", "linear")
+CONSTANT = -1
+# Components written to two or three digits sum to their total only this closely.
+_ROUNDING = 0.011
+
+
+def find_mixture(x: ArrayLike, *, share: float = 1.0) -> list[int]:
+    """The positions of columns that are never negative and have the same sum in every row, to 1%; or none.
+
+    Args:
+        x: numeric inputs, (n, d).
+        share: the share of the rows that must have that sum.
+
+    >>> jlr.design.find_mixture([[1, 9, 5], [4, 6, 2], [7, 3, 9], [2, 8, 1]])
+    [0, 1]
+    """
+    rows = host_array(x, "x").astype(float)
+    usable = np.flatnonzero((rows.min(0) >= 0) & (np.ptp(rows, axis=0) > 0))
+    if not 2 <= len(usable) < min(len(rows), 200):
+        return []
+    some = rows[:: max(1, len(rows) // 2000), usable]
+    some = some[np.linalg.norm(some - np.median(some, axis=0), axis=1).argsort()[: int(np.ceil(share * len(some)))]]
+    for direction in np.linalg.svd(some - some.mean(0), full_matrices=False)[2][::-1][:3]:
+        parts = usable[direction / direction[np.abs(direction).argmax()] > 0.5]
+        sums = rows[:, parts].sum(1)
+        total, blends = (
+            np.median(sums),
+            not np.isin(rows[:, parts], (0, 1)).all(),
+        )  # or they are a category's indicators
+        tolerance = min(_ROUNDING * total, np.ptp(rows[:, parts], axis=0).min() / 20)
+        if len(parts) > 1 and blends and np.mean(np.abs(sums - total) <= tolerance) >= share:
+            return parts.tolist()
+    return []
+
+
+def contrasts(count: int) -> np.ndarray:
+    """Orthogonal columns that sum to zero over the levels, (count, count − 1), so that no level is the reference."""
+    level, column = np.arange(count)[:, None], np.arange(1, count)
+    return np.where(level < column, -1, np.where(level == column, column, 0)) * (count / (column * (column + 1))) ** 0.5
+
+
+@pytree
+class Terms(Basis):
+    """A polynomial model as a basis, with a constant, main effects, and perhaps interactions and squares.
+
+    Numbers are centred and scaled, and a category has a contrast for each level but one. A mixture gets Scheffé's
+    terms, in which its components stand in for the constant. A column that does not vary gets no term, and one with
+    two values no square.
+
+    Args:
+        x: inputs like those to come, (n, d). A category's column holds the positions of its levels.
+        model: "linear", "interactions" or "quadratic".
+        names: the d columns' names.
+        levels: the names of each category's levels, by its column's position.
+        mixture: the positions of components that sum to a total.
+        additive: the positions of columns that get no interactions, such as a block's.
+        standardise: whether to use the mean and the standard deviation, in place of coding the range as −1 to 1.
+
+    >>> jlr.design.Terms([[0, 0], [1, 1], [2, 0]], names=["heat", "base"], levels={1: ["K", "Na"]}).labels()
+    ['constant', 'heat', 'base', 'heat × base', 'heat²']
+    """
+
+    names: tuple[str, ...] = static()
+    levels: tuple[tuple[str, ...] | None, ...] = static()
+    mixture: tuple[int, ...] = static()
+    pairs: tuple[tuple[int, int], ...] = static()
+    # The coded columns are (x[:, owners], or x[:, owners] == codes where that is not NaN, less shift) times coding.
+    owners: Any
+    codes: Any
+    shift: Any
+    coding: Any
+
+    def __init__(
+        self,
+        x: ArrayLike,
+        model: str = "quadratic",
+        *,
+        names: Sequence[str] | None = None,
+        levels: Mapping[int, Sequence[str]] | None = None,
+        mixture: Iterable[int] = (),
+        additive: Iterable[int] = (),
+        standardise: bool = False,
+    ) -> None:
+        if model not in MODELS:
+            raise ValueError(f"Expected one of {MODELS} for model; got {model!r}.")
+        rows, parts, alone = host_array(x, "x").astype(float), tuple(mixture), set(additive)
+        rows = rows.reshape(len(rows), -1)
+        if not (rows.size and np.isfinite(rows).all()) or (names is not None and len(names) != rows.shape[1]):
+            raise ValueError(f"Expected finite inputs of shape (n, d), and d names if any; got shape {rows.shape}.")
+        columns, low, high = range(rows.shape[1]), rows.min(0), rows.max(0)
+        kinds = tuple(tuple(levels[j]) if levels and j in levels else None for j in columns)
+        varies = [
+            len(kind) > 1 if kind else high[j] - low[j] > 1e-13 * max(-low[j], high[j]) for j, kind in enumerate(kinds)
+        ]
+        others = [j for j in columns if varies[j] and j not in parts]
+        crossed = [*parts, *(j for j in others if j not in alone)] if model != "linear" else []
+        # A mixture's interactions with a column add up to that column's main effect.
+        pairs = [
+            (j, CONSTANT) for j in (*(parts or [CONSTANT]), *others) if not (parts and j in others and j in crossed)
+        ]
+        pairs += itertools.combinations(crossed, 2)
+        pairs += [
+            (j, j)
+            for j in crossed
+            if model == "quadratic" and j in others and not kinds[j] and len(np.unique(rows[:, j])) > 2
+        ]
+        shift, scale = (rows.mean(0), rows.std(0)) if standardise else ((low + high) / 2, (high - low) / 2)
+        shift[list(parts)], scale[list(parts)] = 0, np.median(rows[:, parts].sum(1))
+        owners = np.repeat(columns, [len(kind or "x") for kind in kinds])
+        codes = np.concatenate([np.arange(len(kind)) if kind else [np.nan] for kind in kinds])
+        labels = tuple(names or (f"x{j}" for j in columns))
+        assign(self, names=labels, levels=kinds, mixture=parts, pairs=tuple(pairs))
+        check_feature_count(self.size(), f"The {model} model")
+        arrays = codes, np.where(np.isnan(codes), shift[owners], 0), 1 / np.where(scale > 0, scale, 1)[owners]
+        held = jax.device_put((owners.astype(np.int32), *(np.asarray(array, default_float()) for array in arrays)))
+        assign(self, **dict(zip(("owners", "codes", "shift", "coding"), held, strict=True)))
+
+    def _width(self, column: int) -> int:
+        return 1 if column == CONSTANT or (kind := self.levels[column]) is None else len(kind) - 1
+
+    def size(self) -> int:
+        """The number of features."""
+        return sum(self._width(first) * self._width(second) for first, second in self.pairs)
+
+    def labels(self) -> list[str]:
+        """Each term's name. One with a category in it has several features."""
+
+        def label(first: int, second: int) -> str:
+            if second == CONSTANT:
+                return "constant" if first == CONSTANT else self.names[first]
+            return f"{self.names[first]}²" if first == second else f"{self.names[first]} × {self.names[second]}"
+
+        return [label(*pair) for pair in self.pairs]
+
+    def term_of_each_feature(self) -> np.ndarray:
+        """Positions in `labels()`, (m,)."""
+        return np.repeat(np.arange(len(self.pairs)), [self._width(a) * self._width(b) for a, b in self.pairs])
+
+    def _evaluated(self, x: Any, xp: ModuleType) -> Any:
+        if x.shape[1] != len(self.names):
+            raise ValueError(f"These terms take {len(self.names)} inputs; got shape {x.shape}.")
+        owners, codes, shift, coding = (xp.asarray(part) for part in (self.owners, self.codes, self.shift, self.coding))
+        coded = xp.where(xp.isnan(codes), (x[:, owners] - shift) * coding, x[:, owners] == codes).astype(x.dtype)
+        starts = np.cumsum([0, *map(self._width, range(len(self.names))), 1])
+        if any(self.levels):
+            mix, row = np.zeros((coded.shape[1], starts[-2]), x.dtype), 0
+            for kind, start in zip(self.levels, starts, strict=False):
+                block = contrasts(len(kind)) if kind else np.ones((1, 1))
+                mix[row : row + len(block), start : start + block.shape[1]], row = block, row + len(block)
+            coded = (np.matmul if xp is np else dot)(coded, mix)  # type: ignore[operator]
+        table, own = (
+            xp.concatenate([coded, xp.ones((len(x), 1), x.dtype)], axis=1),
+            list(itertools.starmap(range, itertools.pairwise(starts))),
+        )
+        left, right = np.array(
+            [pair for first, second in self.pairs for pair in itertools.product(own[first], own[second])]
+        ).T
+        return table[:, left] * table[:, right]
+
+    def features(self, x: Array) -> Array:
+        return self._evaluated(x, jnp)
+
+    def matrix(self, x: ArrayLike) -> np.ndarray:
+        """The features of inputs (n, d), computed on the host in float64 with nothing to compile."""
+        rows = host_array(x, "x").astype(float)
+        return self._evaluated(rows.reshape(len(rows), -1), np)
+
+    def independent(self, x: ArrayLike) -> np.ndarray:
+        """Which features, (m,), are not combinations of those before them at the inputs (n, d)."""
+        remainder = np.asarray(np.linalg.qr(matrix := self.matrix(x), mode="r"))
+        kept = np.zeros(matrix.shape[1], bool)
+        for j, size in enumerate(np.linalg.norm(matrix, axis=0)):
+            if (length := np.linalg.norm(remainder[:, j])) > 1e-6 * size:
+                kept[j], direction = True, remainder[:, j] / length
+                remainder -= np.outer(direction, direction @ remainder)
+        return kept
+
+    def _n_inputs(self) -> int:
+        return len(self.names)
+
+    def _has_categories(self) -> bool:
+        return any(self.levels)

@@ -1,0 +1,130 @@
+"""What each input does: least-squares effects for a polynomial model, and a ranking for any other."""
+
+import itertools
+
+import numpy as np
+
+from .._base.inputs import host_array
+from .._base.pytree import pytree, static
+from .._base.types import ArrayLike
+from .._regression.beliefs import Belief
+from .._regression.prediction import predict
+from ..design._terms import CONSTANT, Terms, contrasts
+
+MAX_TERMS = 2000
+
+
+@pytree
+class Effects:
+    """Least-squares effects with sum contrasts: one for each term, or for each of its levels.
+
+    A number's effect is per unit, about the middle of its range. A level's is its difference from the mean of the
+    levels. A component's is the response of that component alone.
+
+    Attributes:
+        names: what each is the effect of.
+        estimates: NaN where the runs cannot tell an effect from others.
+        standard_errors: NaN there too, and everywhere if nothing is left to estimate the noise.
+        intervals: 95% intervals from Student's t, (effects, 2).
+        noise: the residuals' standard deviation, on `freedom` degrees of freedom.
+        lack_of_fit: F, its two degrees of freedom and its p-value, against the scatter of replicates; or None.
+    """
+
+    names: tuple[str, ...] = static()
+    estimates: np.ndarray
+    standard_errors: np.ndarray
+    intervals: np.ndarray
+    noise: float
+    freedom: int
+    lack_of_fit: tuple[float, int, int, float] | None
+
+
+def _reported(terms: Terms) -> tuple[list[str], list[np.ndarray]]:
+    """The effects' names, and for each term the matrix that turns its weights into them."""
+
+    def part(column: int) -> tuple[list[str], np.ndarray]:
+        if column == CONSTANT:
+            return [""], np.ones((1, 1))
+        name, kind = terms.names[column], terms.levels[column]
+        if kind:
+            return [f"{name} = {level}" for level in kind], contrasts(len(kind))
+        return [name], np.full((1, 1), 1 if column in terms.mixture else coding[owners.searchsorted(column)])
+
+    names, blocks, owners, coding = [], [], np.asarray(terms.owners), np.asarray(terms.coding, float)
+    for (first, second), label in zip(terms.pairs, terms.labels(), strict=True):
+        (left, a), (right, b) = part(first), part(second)
+        names += (
+            [label] if first == second else [" × ".join(filter(None, pair)) for pair in itertools.product(left, right)]
+        )
+        blocks.append(np.kron(a, b))
+    return names, blocks
+
+
+def effects(terms: Terms, x: ArrayLike, y: ArrayLike) -> Effects:
+    """Fit a polynomial model by least squares, on the host in float64, and say what the runs determine.
+
+    Args:
+        terms: a `design.Terms` with at most 2,000 features.
+        x: inputs, (n, d). Equal rows are replicates.
+        y: labels, (n,).
+
+    >>> line = jlr.design.Terms([[0.0], [4.0]], "linear")
+    >>> jlr.diagnostics.effects(line, [[0.0], [0.0], [4.0], [4.0]], [1.0, 3.0, 9.0, 11.0]).estimates.round(3).tolist()
+    [6.0, 2.0]
+    """
+    from scipy.special import fdtrc, stdtrit  # slow to import, and the command imports this package for its outliers
+
+    if terms.size() > MAX_TERMS:
+        raise ValueError(f"The model has {terms.size():,} terms; the limit for effects is {MAX_TERMS:,}.")
+    inputs, labels = host_array(x, "x"), host_array(y, "y").astype(float)
+    if (
+        labels.shape != (len(inputs),)
+        or not len(labels)
+        or not (np.isfinite(labels).all() and np.isfinite(inputs).all())
+    ):
+        raise ValueError(
+            f"Expected finite x, and finite y of shape ({len(inputs)},) with a label at least; got {labels.shape}."
+        )
+    settings, setting, counts = np.unique(
+        inputs.reshape(len(labels), -1), axis=0, return_inverse=True, return_counts=True
+    )
+    means = np.bincount(setting, labels - labels[0]) / counts + labels[0]
+    phi = terms.matrix(settings)
+    left, values, right = np.linalg.svd(phi * np.sqrt(counts)[:, None], full_matrices=False)
+    rank = int((values > max(1e-9, 10 * np.finfo(terms.coding.dtype).eps) * values[0]).sum())
+    root = right[:rank].T / values[:rank]
+    weights = root @ (left[:, :rank].T @ (means * np.sqrt(counts)))
+    pure, misfit = np.square(labels - means[setting]).sum(), counts @ np.square(means - phi @ weights)
+    freedom, repeats = len(labels) - rank, len(labels) - len(settings)
+    noise = ((pure + misfit) / freedom) ** 0.5 if freedom else np.nan
+
+    names, blocks = _reported(terms)
+    edges = np.cumsum([block.shape[1] for block in blocks])[:-1]
+    estimates, spreads, seen = (
+        np.concatenate([block @ own for block, own in zip(blocks, np.split(whole, edges), strict=True)])
+        for whole in (weights, root, right[:rank].T)
+    )
+    determined = np.square(seen).sum(1) > (1 - 1e-6) * np.concatenate([np.square(block).sum(1) for block in blocks])
+    estimates, errors = np.where(determined, [estimates, noise * np.linalg.norm(spreads, axis=1)], np.nan)
+    intervals, test = estimates[:, None] + stdtrit(freedom, 0.975) * errors[:, None] * [-1, 1], None
+    if repeats and freedom > repeats and pure > 0:
+        ratio = float(misfit / (freedom - repeats) / (pure / repeats))
+        test = ratio, freedom - repeats, repeats, float(fdtrc(freedom - repeats, repeats, ratio))
+    return Effects(tuple(names), estimates, errors, intervals, float(noise), freedom, test)
+
+
+def importance(belief: Belief, x: ArrayLike) -> np.ndarray:
+    """How far the predicted mean moves with each input, interactions included, in the labels' units. Returns (d,).
+
+    It is the standard deviation due to shuffling that column, over 256 of the rows. It ranks inputs, and tests none.
+
+    Args:
+        belief: a belief about one output.
+        x: inputs that show how each column varies, (n, d).
+    """
+    rng, rows = np.random.default_rng(0), host_array(x, "x")
+    rows = rows.reshape(len(rows), -1)
+    base, other = rows[rng.integers(len(rows), size=(2, 256))]
+    mean, columns = np.asarray(predict(belief, base).mean, float), np.arange(rows.shape[1])
+    moved = (np.asarray(predict(belief, np.where(columns == column, other, base)).mean) for column in columns)
+    return np.array([np.sqrt(np.mean(np.square(shuffled - mean)) / 2) for shuffled in moved])

@@ -1,0 +1,158 @@
+"""All that is worth saying about a fit to one response."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from .._base.errors import NumericalError
+from .._base.inputs import host_array
+from .._base.pytree import printed
+from .._base.types import ArrayLike
+from .._regression.beliefs import Posterior
+from .._regression.held_out import leave_one_out
+from .._regression.prediction import predict
+from ..design._terms import find_mixture
+from ._effects import Effects, importance
+
+MAX_CURVES = 60
+_STEPS = 25
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Curve:
+    """The prediction along one input, with the others at a central run. A category has `levels`.
+
+    `x` is that input in each run. `mean` and `deviation`, of the latent value, are at the values in `grid`.
+    """
+
+    name: str
+    levels: Sequence[str] | None
+    x: np.ndarray
+    grid: np.ndarray
+    mean: np.ndarray
+    deviation: np.ndarray
+
+    def __repr__(self) -> str:
+        return printed(self, vars(self))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Findings:
+    """A fit to one response.
+
+    Attributes:
+        name: the response's.
+        summary: lines of text, by label.
+        y: the labels, (n,).
+        fitted: the posterior's mean at each run, (n,).
+        left_out: its mean without that run and its replicates, (n,). NaN if the others say nothing of one.
+        effects: a polynomial model's, or None.
+        ranking: otherwise, each input's name and `importance`, the largest first.
+        curves: one for each input, or for the first 60.
+    """
+
+    name: str
+    summary: dict[str, str]
+    y: np.ndarray
+    fitted: np.ndarray
+    left_out: np.ndarray
+    effects: Effects | None
+    ranking: list[tuple[str, float]]
+    curves: list[Curve]
+
+    def __repr__(self) -> str:
+        return printed(self, vars(self))
+
+
+def _left_out(posterior: Posterior, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Replicates are merged into their mean, so that they are left out together."""
+    settings, setting, counts = np.unique(x, axis=0, return_inverse=True, return_counts=True)
+    try:
+        merged = leave_one_out(posterior.model, settings, np.bincount(setting, y) / counts, noise_scale=1 / counts)
+    except NumericalError:
+        return np.full(len(y), np.nan)
+    return np.asarray(merged.mean, float)[setting]
+
+
+def _curve(
+    posterior: Posterior, x: np.ndarray, column: int, name: str, levels: Sequence[str] | None, mixture: Sequence[int]
+) -> Curve:
+    standard = (x - x.mean(0)) / np.where(np.ptp(x, axis=0) > 0, x.std(0), 1)
+    grid = np.unique(x[:, column]) if levels else np.linspace(x[:, column].min(), x[:, column].max(), _STEPS)
+    rows, parts = np.repeat(x[np.square(standard).sum(1).argmin(), None], len(grid), 0), list(mixture)
+    if column in parts:  # the other components make up the rest, in their mean proportions
+        shares = np.where(np.array(parts) == column, 0, x[:, parts].mean(0))
+        rows[:, parts] = (rows[:, parts].sum(1) - grid)[:, None] * shares / shares.sum()
+    rows[:, column] = grid
+    prediction = predict(posterior, rows)
+    return Curve(
+        name,
+        levels,
+        x[:, column],
+        grid,
+        np.asarray(prediction.mean, float),
+        np.sqrt(np.asarray(prediction.latent_variance, float)),
+    )
+
+
+def findings(
+    posterior: Posterior,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    name: str = "y",
+    names: Sequence[str] | None = None,
+    levels: Mapping[int, Sequence[str]] | None = None,
+    effects: Effects | None = None,
+) -> Findings:
+    """Check a posterior against the runs that it was conditioned on, and see what each input does.
+
+    Args:
+        posterior: of one output.
+        x: its inputs, (n, d).
+        y: its labels, (n,).
+        name: the response's name.
+        names: the d inputs' names.
+        levels: the names of each category's levels, by its column's position.
+        effects: what `effects` found, for a polynomial model. Without them the inputs are ranked.
+    """
+    labels = host_array(y, "y").astype(float)
+    inputs = host_array(x, "x").astype(float).reshape(len(labels), -1)
+    names, columns = names or [f"x{j}" for j in range(inputs.shape[1])], range(inputs.shape[1])
+    fitted, left_out = np.asarray(predict(posterior, inputs).mean, float), _left_out(posterior, inputs, labels)
+    noise = float(posterior.model.beta) ** -0.5
+    summary = {
+        "Spread of the target": f"{labels.std():.4g} (standard deviation)",
+        "Noise": f"{noise:.4g} (standard deviation)",
+        "Training error": f"{np.sqrt(np.mean(np.square(labels - fitted))):.4g} (root mean square)",
+        "Leave-one-out error": "unknown: some run is unlike all the others",
+    }
+    if np.isfinite(miss := np.mean(np.square(labels - left_out))):
+        summary["Leave-one-out error"] = (
+            f"{miss**0.5:.4g} (root mean square, at the tuned settings, replicates together)"
+        )
+        summary |= {"Leave-one-out R2": f"{1 - miss / labels.var():.3f}"} if np.ptp(labels) else {}
+    if effects is not None:
+        summary |= _verdicts(effects)
+    sizes = importance(posterior, inputs) if effects is None and len(columns) <= 256 else np.zeros(0)
+    ranking = [(names[j], float(sizes[j])) for j in np.argsort(-sizes, kind="stable")]
+    mixture = getattr(posterior.model.basis, "mixture", None) or find_mixture(inputs)
+    curves = [_curve(posterior, inputs, j, names[j], (levels or {}).get(j), mixture) for j in columns[:MAX_CURVES]]
+    return Findings(name, summary, labels, fitted, left_out, effects, ranking, curves)
+
+
+def _verdicts(effects: Effects) -> dict[str, str]:
+    if not effects.freedom:
+        unknown = "unknown: there are as many terms as runs, so nothing is left to estimate the noise"
+        return {"Noise": unknown, "Least squares": "an exact fit, with no standard errors; add runs or drop terms"}
+    lines = {
+        "Least squares": f"residual standard deviation {effects.noise:.4g}, on {effects.freedom:,} degrees of freedom"
+    }
+    if effects.lack_of_fit is not None:
+        ratio, above, below, chance = effects.lack_of_fit
+        verdict = "the model misses something; try a richer one" if chance < 0.05 else "none is evident"
+        lines["Lack of fit"] = (
+            f"F = {ratio:.4g} on {above:,} and {below:,} degrees of freedom, p = {chance:.3g}: {verdict}"
+        )
+    return lines
