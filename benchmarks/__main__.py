@@ -5,13 +5,17 @@ import importlib
 import os
 import platform
 import re
+import warnings
 from pathlib import Path
 
 import jax
 
+import jaxlinreg as jlr
+
+from . import measure
 from .measure import Unavailable
 
-SECTIONS = ("selection", "waits", "peers", "fitting", "design", "scale", "labels")
+SECTIONS = ("selection", "waits", "peers", "fitting", "design", "scale", "learning", "search", "startup")
 
 
 def hardware():
@@ -30,7 +34,10 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--shrink", type=int, default=1, help="divide the sizes by this, to try the code; no targets")
+    parser.add_argument("--data", metavar="FOLDER", help="the real tables and docking.npz")
     options = parser.parse_args()
+    measure.data_folder = options.data
+    warnings.simplefilter("ignore", jlr.AssumptionWarning)  # real tables have copied rows
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section is called {unknown.pop()!r}")
     print(hardware())

@@ -35,6 +35,45 @@ def pyoptex_design(d, n):
         return timed(lambda: search(10))
 
 
+def limited_and_blocked():
+    """A quadratic in three factors and 18 runs: under x0 + x1 + x2 ≤ 1, and in three blocks of fixed effect."""
+    doe, terms = peer("pyoptex.doe.fixed_structure", "pyoptex"), peer("pyoptex.utils.model", "pyoptex")
+    metric, box = peer("pyoptex.doe.fixed_structure.metric", "pyoptex").Dopt, [[-1.0, 1.0]] * 3
+    factors, blocks = (
+        [doe.Factor(f"x{j}", levels=np.linspace(-1, 1, 21).tolist()) for j in range(3)],
+        np.repeat(np.eye(3), 6, 0),
+    )
+    expand = terms.model2Y2X(terms.partial_rsm_names({factor.name: "quad" for factor in factors}), factors)
+    breaks = peer("numba", "numba").njit(lambda runs: runs.sum(1) > 1 + 1e-9)
+    peer("pyoptex._seed", "pyoptex").set_seed(0)
+
+    def theirs(expansion, **options):
+        problem = doe.create_parameters(
+            factors, doe.default_fn(factors, metric(**options.pop("metric", {})), expansion, **options), 18
+        )
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            return doe.create_fixed_structure_design(problem, n_tries=10)[0].to_numpy(float)
+
+    def with_blocks(runs, features, random=False, subset=None):
+        return runs, np.column_stack([features, (blocks - 1 / 3)[slice(None) if subset is None else subset, 1:]])
+
+    def blocked_d(points):
+        phi, shifts = np.asarray(QUADRATIC(points)), blocks - 1 / 3
+        within = phi - shifts @ np.linalg.lstsq(shifts, phi)[0]
+        return np.linalg.det(within.T @ within / 18) ** (1 / 10)
+
+    ours = jlr.design.continuous(QUADRATIC, jlr.design.Region(box, limits=([[1, 1, 1]], [1])), 18)
+    best = d_value(theirs(expand, constraints=breaks))
+    yield Row("3 factors, 18 runs, one limit: D", None, f"pyoptex {best:.4f}", d_value(ours.points), "{:.4f}", best)
+    ours, best = (
+        jlr.design.continuous(QUADRATIC, box, 18, blocks=3),
+        blocked_d(theirs(expand, metric={"cov": with_blocks})),
+    )
+    yield Row(
+        "3 factors, 18 runs, three blocks: D", None, f"pyoptex {best:.4f}", blocked_d(ours.points), "{:.4f}", best
+    )
+
+
 def rows(shrink):
     with jax.enable_x64(True):
         candidates = np.random.default_rng(0).normal(size=(100_000 // shrink, 50))
@@ -52,3 +91,4 @@ def rows(shrink):
                 continue
             yield speed_up(name, ours, "pyoptex, 10 tries", seconds, 1)
             yield Row("its D", None, f"pyoptex {d_value(points):.4f}", value, "{:.4f}", d_value(points))
+        yield from limited_and_blocked()

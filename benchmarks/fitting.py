@@ -1,12 +1,16 @@
 """Fitting and tuning: 200,000 × 256, well conditioned, in float64."""
 
+import resource
+import tempfile
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxlinreg as jlr
 
-from .measure import Row, Unavailable, compile_for, peer, run, speed_up, timed
+from .measure import Row, Run, Unavailable, compile_for, in_new_process, peer, run, speed_up, timed
 
 M = 256
 
@@ -62,7 +66,30 @@ def evidence_rows(n, rng):
     yield Row("its temporaries at ten times the rows", None, "", scratch, "{:.3f} GB", at_most=0.2)
 
 
+def large_fit(n):
+    """Run in a new process, so that its peak of memory is its own."""
+    x = np.random.default_rng(0).random((n, 8), dtype=np.float32)
+    y = np.sin(3 * x).prod(1) + 0.02 * np.random.default_rng(1).normal(size=n)
+    first, again = (timed(lambda: jlr.fit(x, y).mean, 1)[0] for _ in range(2))
+    return Run(again, first - again, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, None)
+
+
+def fit_rows(shrink):
+    ours = in_new_process(large_fit, 100_000 // shrink)
+    yield Row("`fit`, 100,000 × 8, float32", ours, "", ours.seconds, "{:.1f} s", at_most=30)
+    yield Row("its process's peak of memory", None, "", ours.scratch_gb, "{:.2f} GB", at_most=2)
+    for n, d in ((130, 8), (100, 4096)):
+        x = np.random.default_rng(0).random((n, d), dtype=np.float32)
+        y = np.sin(3 * x[:, :8]).sum(1)
+        seconds = timed(lambda x=x, y=y: jlr.fit(x, y).mean)[0]
+        yield Row(f"`fit`, {n} × {d:,}, float32", None, "", seconds, "{:.2f} s", at_most=1)
+    with tempfile.TemporaryDirectory() as folder:
+        jlr.save(path := Path(folder) / "belief", jlr.fit(x, y))
+        yield Row("its file", None, "", path.stat().st_size / 1e6, "{:.1f} MB", at_most=10)
+
+
 def rows(shrink):
+    yield from fit_rows(shrink)
     with jax.enable_x64(True):
         yield from evidence_rows(200_000 // shrink, np.random.default_rng(0))
         yield from linear_rows(200_000 // shrink, np.random.default_rng(0))

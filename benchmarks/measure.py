@@ -1,24 +1,27 @@
-"""Timing, rows of a table, and the reference folder."""
+"""Timing, rows of a table, and the folder of real data."""
 
+import concurrent.futures
 import dataclasses
 import importlib
 import math
+import multiprocessing
 import time
 from pathlib import Path
 
 import jax
 
-SHARED = Path(__file__).parents[2] / "shared"
+# Set by --data. docs/benchmarks.md says where each file comes from.
+data_folder = None
 
 
 class Unavailable(Exception):
     """A peer or a workload is not on this machine."""
 
 
-def shared(name):
-    if not (SHARED / name).exists():
-        raise Unavailable(f"it needs ../shared/{name}")
-    return SHARED / name
+def data_file(name):
+    if data_folder is None or not (path := Path(data_folder) / name).exists():
+        raise Unavailable(f"it needs {name}, in the folder that --data names")
+    return path
 
 
 def peer(module, package):
@@ -76,9 +79,18 @@ class Row:
         for sign, bound in (("≥", self.at_least), ("≤", self.at_most)):
             if judged and math.isfinite(bound):
                 target = f"{sign} {bound:.4g}, {'met' if self.at_least <= self.value <= self.at_most else '**missed**'}"
-        times = [f"{self.run.seconds:.3g} s", f"{self.run.compile_seconds:.1f} s"] if self.run else ["", ""]
+        times = (
+            [f"{self.run.seconds:.3g} s", f"{self.run.compile_seconds:.1f} s" * (self.run.compile_seconds > 0)]
+            if self.run
+            else ["", ""]
+        )
         return f"| {' | '.join([self.workload, *times, self.against, self.form.format(self.value), target])} |"
 
 
 def speed_up(workload, ours, name, seconds, at_least=-math.inf):
     return Row(workload, ours, f"{name} {seconds:.3g} s", seconds / ours.seconds, "{:.1f}× as fast", at_least)
+
+
+def in_new_process(fn, argument):
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+        return worker.submit(fn, argument).result()

@@ -1,7 +1,5 @@
 """Scale: k = 1,000 from relu pools of 256 features, on disk and across devices."""
 
-import concurrent.futures
-import multiprocessing
 import shutil
 import tempfile
 import threading
@@ -15,7 +13,7 @@ import jaxlinreg as jlr
 from jaxlinreg.criteria import AOptimal, Coverage, IOptimal
 
 from . import workloads
-from .measure import Row, Run, Unavailable, peer, speed_up, timed
+from .measure import Row, Run, Unavailable, in_new_process, peer, speed_up, timed
 from .selection import K, posterior_for, selecting
 
 PIECE = 100_000
@@ -77,11 +75,6 @@ def passes_from_disk(n):
 def by_rows(pool):
     mesh = jax.make_mesh((jax.device_count(),), ("rows",))
     return jax.device_put(pool[: len(pool) - len(pool) % mesh.size], NamedSharding(mesh, PartitionSpec("rows")))
-
-
-def in_new_process(fn, argument):
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-        return worker.submit(fn, argument).result()
 
 
 def rows(shrink):

@@ -1,4 +1,4 @@
-"""The main job: fit what is labelled, then pick the next rows to label from a large pool.
+"""The main job: fit what is labelled, then pick the next rows from a large pool, to learn and to win.
 
 With no argument the pool is a million generated rows. Given a numeric CSV with a header and the target in its last
 column, a few of its rows are taken as labelled and the others are the pool.
@@ -9,12 +9,9 @@ import csv
 import sys
 import time
 
-import jax
 import numpy as np
 
 import jaxlinreg as jlr
-
-N_FEATURES = 256
 
 
 def generated(n_rows: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -43,34 +40,28 @@ def read(path: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def run(x: np.ndarray, y: np.ndarray, k: int | None, rng: np.random.Generator) -> None:
-    x = ((x - x.mean(0)) / np.where(np.ptp(x, axis=0) > 0, x.std(0), 1)).astype(np.float32)
-    labelled = rng.choice(len(x), min(200, len(x) // 4), replace=False)
-    y = (y - y[labelled].mean()).astype(np.float32)
-    free = ~np.isin(np.arange(len(x)), labelled)
-    k = min(1000, len(x) // 10) if k is None else k
-    print(
-        f"{len(labelled)} labelled rows, {free.sum():,} candidates, {x.shape[1]} inputs, on {jax.devices()[0].platform}"
-    )
+    order, k = rng.permutation(len(x)), min(1000, len(x) // 10) if k is None else k
+    labelled, at_random, test = np.split(order, np.cumsum([min(200, len(x) // 4), k]))
+    test, free = test[: min(20_000, len(test) // 2)], np.ones(len(x), bool)
+    free[labelled] = free[test] = False
+    print(f"{len(labelled)} labelled rows, {len(x):,} in the pool, {x.shape[1]} inputs")
+    belief = jlr.fit(x[labelled], y[labelled], pool=x)
 
-    centers = jlr.basis.place_centers(jax.random.key(0), x[:20_000], min(N_FEATURES, len(x)))
-    model = jlr.tune(jlr.Model(jlr.basis.RBF(centers, width=2.0)), x[labelled], y[labelled]).model
-    posterior = jlr.condition(model, x[labelled], y[labelled])
-    print(f"Tuned: width {float(model.basis.width):.3g}, noise {float(model.beta) ** -0.5:.3g}")
-
-    pool, seconds = jax.device_put(x), []
-    for _ in range(2):
+    def picked(criterion: jlr.criteria.Criterion) -> tuple[np.ndarray, float]:
         start = time.perf_counter()
-        picks = np.asarray(jlr.select(posterior, pool, k, mask=free).indices)
-        seconds.append(time.perf_counter() - start)
-    print(f"Picked {k:,} rows in {seconds[1]:.2f} s ({seconds[0]:.2f} s the first time, with compilation)")
-    print("Picks:", np.array2string(picks, threshold=20, edgeitems=8, max_line_width=200))
+        return np.asarray(jlr.select(belief, x, k, criterion=criterion, mask=free).indices), time.perf_counter() - start
 
-    print(f"{'Latent variance over the pool':<32}{'largest':>10}{'mean':>10}{'RMS error':>12}")
-    at_random = rng.choice(np.flatnonzero(free), k, replace=False)
-    for name, rows in (("before", picks[:0]), ("after the picks", picks), ("after as many random rows", at_random)):
-        prediction = jlr.predict(jlr.condition(posterior, x[rows], y[rows]) if len(rows) else posterior, pool)
-        variance, error = np.asarray(prediction.latent_variance), np.sqrt(np.mean(np.square(prediction.mean - y)))
-        print(f"  {name:<30}{variance.max():>10.3g}{variance.mean():>10.3g}{error:>12.3g}")
+    def error(rows: np.ndarray) -> float:
+        rows = np.append(labelled, rows)
+        mean = jlr.predict(jlr.fit(x[rows], y[rows], pool=x), x[test]).mean
+        return float(np.sqrt(np.mean(np.square(mean - y[test]))))
+
+    is_top = y >= np.quantile(y, 0.99)
+    print(f"{f'{k:,} more labels':<44}{'picked':>8}{'random':>8}{'seconds':>9}")
+    rows, seconds = picked(jlr.criteria.Variance())
+    print(f"{'To learn: error on held-out rows':<44}{error(rows):>8.4f}{error(at_random):>8.4f}{seconds:>9.1f}")
+    rows, seconds = picked(jlr.criteria.UpperBound())
+    print(f"{'To win: rows found in the top 1%':<44}{is_top[rows].sum():>8}{is_top[at_random].sum():>8}{seconds:>9.1f}")
 
 
 def main() -> None:
@@ -78,10 +69,12 @@ def main() -> None:
     parser.add_argument("csv", nargs="?", help="a numeric table; without it the pool is generated")
     parser.add_argument("-k", type=int, help="how many to pick (default: a tenth of the rows, and 1,000 at most)")
     parser.add_argument("--rows", type=int, default=1_000_000, help="the size of the generated pool")
-    options, rng = parser.parse_args(), np.random.default_rng(0)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
     if options.rows < 20:
         parser.error("--rows must be 20 or more")
     try:
+        rng = np.random.default_rng(options.seed)
         run(*(read(options.csv) if options.csv else generated(options.rows, rng)), options.k, rng)
     except (OSError, ValueError, csv.Error, jlr.NumericalError) as error:
         sys.exit(f"error: {options.csv or 'the generated pool'}: {error}")

@@ -58,7 +58,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     Smooth: ("low", "span", "bend", "width", "centers", "root", "frequencies"),
 }
 _WITH_CODE = (basis.Function, basis.Gradient)
-Code = Callable[..., object]
+Code = Callable[..., jax.Array]
 _CLASSES = {cls.__name__: cls for cls in _FIELDS}
 _SIZE_FIELDS = {"degree": 2**8, "order": 2**13, "levels": 14, "n_features": 2**14}
 
@@ -162,9 +162,10 @@ def _with_code(saved: dict[str, Any], code: Iterator[Code]) -> dict[str, Any]:
             np.shape(a) != np.shape(b) for a, b in zip(leaves, found, strict=True)
         ):
             raise _MissingCode(
-                f"holds other arrays in `{name}` than what was passed. Pass basis.Function(fn, params), with both like the saved ones"
+                f"holds other arrays in `{name}` than what was passed. "
+                "Pass basis.Function(fn, params), with both like the saved ones"
             )
-        return layout.unflatten(found)
+        return jax.tree.unflatten(layout, found)
 
     params = filled("params")
     return {"fn": basis.Function(filled("fn"), params).fn, "params": params}
@@ -261,7 +262,7 @@ def _decode(node: Any, arrays: dict[str, jax.Array], code: Iterator[Code]) -> An
     if node["type"] not in _CLASSES:
         raise ValueError(f"it holds an unknown type, {node['type']!r}")
     cls = _CLASSES[node["type"]]
-    for name in _SIZE_FIELDS.keys() & fields.keys() if issubclass(cls, basis.Basis) else ():
+    for name in _SIZE_FIELDS.keys() & fields.keys() if cls not in (Columns, Terms) else ():
         if type(fields[name]) is not int or not 0 <= fields[name] <= _SIZE_FIELDS[name]:
             raise ValueError(f"its {cls.__name__} has {name} {fields[name]!r}")
     # Version 1 lacks these two fields, and is otherwise the same.

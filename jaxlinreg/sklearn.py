@@ -1,7 +1,7 @@
 """A scikit-learn estimator. It needs the `sklearn` extra."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import numpy as np
@@ -116,20 +116,20 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def _labelled(
         self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None, reset: bool
     ) -> tuple[np.ndarray, ...]:
-        x, y = validate_data(self, X, y, dtype=self.dtype, multi_output=True, y_numeric=True, reset=reset)
+        x, labels = validate_data(self, X, y, dtype=self.dtype, multi_output=True, y_numeric=True, reset=reset)
         weight = 1.0 if sample_weight is None else sample_weight
         weight = np.full(len(x), weight) if np.isscalar(weight) else weight
         weight = check_array(weight, dtype=self.dtype, ensure_2d=False, input_name="sample_weight")
         if weight.shape != (len(x),) or (weight < 0).any():
             raise ValueError(f"Expected sample_weight of shape ({len(x)},) with no negative entry; got {weight.shape}.")
-        return x, y.astype(self.dtype), weight
+        return x, labels.astype(self.dtype), weight
 
     def _tuned(self, x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> "jlr.Model":
         settings: dict[str, Any] = {"alpha": self.alpha, "beta": self.beta}
         given = {name: value for name, value in settings.items() if value is not None}
         if any(np.ndim(value) for value in given.values()):
             raise ValueError(f"Expected a scalar or None for alpha and beta; got {given}.")
-        model = jlr.Model(Identity() if self.basis is None else self.basis, **given)
+        model = jlr.Model(Identity() if self.basis is None else cast("jlr.basis.Basis", self.basis), **given)
         free = [name for name in ("alpha", "beta") if name not in given]
         if self.fit_intercept:
             y = y - np.average(y, 0, weight)

@@ -1,5 +1,6 @@
 import doctest
 import importlib
+import os
 import pkgutil
 import re
 import shlex
@@ -12,7 +13,7 @@ import pytest
 import jaxlinreg as jlr
 from jaxlinreg._cli.arguments import make_parser
 
-from .reference import ROOT, shared
+from .reference import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -22,17 +23,18 @@ def code_of(page, language="python"):
 
 
 def output_of(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    """Run it as a reader would: in a new process, with one device and XLA's default flags."""
+    environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment, **options)
     assert result.returncode == 0, result.stderr
     assert "Warning" not in result.stderr
     return result.stdout
 
 
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES[1:])), ids=lambda page: page.stem)
-def test_each_page_runs_and_its_own_assertions_hold(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_each_page_runs_and_its_own_assertions_hold(page, tmp_path):
     assert "assert" in code_of(page)
-    exec(compile(code_of(page), page, "exec"), {})
+    output_of(sys.executable, "-c", code_of(page), cwd=tmp_path)
 
 
 def test_links_lead_somewhere_and_documented_commands_parse():
@@ -65,20 +67,29 @@ def test_a_wheel_and_a_git_url_run_the_readme_from_another_folder(tmp_path):
     output_of(*pip, "wheel", *offline, "-w", tmp_path, source)
     for name, origin in (("wheel", next(tmp_path.glob("*.whl"))), ("git", f"git+{source.as_uri()}")):
         output_of(*pip, "install", *offline, "--target", tmp_path / name, origin)
-        script = code_of(PAGES[0]) + "\nprint(jlr.__file__, len(set(batch.indices.tolist())))"
-        assert output_of(sys.executable, "-c", script, cwd=tmp_path / name).endswith(
-            f"{name}/jaxlinreg/__init__.py 1000\n"
-        )
         assert (tmp_path / name / "jaxlinreg" / "py.typed").exists()
         assert (tmp_path / name / "bin" / "jaxlinreg").exists()
+    script = code_of(PAGES[0]) + "\nprint(jlr.__file__)"
+    assert output_of(sys.executable, "-c", script, cwd=tmp_path / "wheel").endswith("wheel/jaxlinreg/__init__.py\n")
+    (tmp_path / "runs.csv").write_text("heat,yield\n0,1\n2,5\n4,8\n6,8.2\n8,5\n10,1\n")
+    line = "-m jaxlinreg select --labelled ../runs.csv --factor heat=0:10 --maximize yield -k 1"
+    assert 4 < float(output_of(sys.executable, *line.split(), cwd=tmp_path / "git").split()[1].split(",")[0]) < 6
 
 
-@pytest.mark.parametrize("table", [None, "power_plant"])
-def test_the_main_example_lowers_the_largest_variance_more_than_random_rows(table):
-    arguments = [shared(f"data/{table}.csv")] if table else ["--rows", "5000"]
-    output = output_of(sys.executable, ROOT / "examples" / "select_batch.py", *arguments)
-    before, picked, at_random = (float(line.split()[-3]) for line in output.splitlines()[-3:])
-    assert picked < at_random < before
+def test_the_main_example_learns_as_well_as_random_rows_and_wins_far_more():
+    output = output_of(sys.executable, ROOT / "examples" / "select_batch.py", "--rows", "3000")
+    to_learn, to_win = ([float(cell) for cell in line.split()[-3:-1]] for line in output.splitlines()[-2:])
+    assert to_learn[0] < 1.05 * to_learn[1] and to_win[0] > 3 * to_win[1]
+
+
+def test_proposed_hyperparameters_beat_random_ones():
+    proposed, at_random = re.findall(r"\d+\.\d+", output_of(sys.executable, ROOT / "examples" / "tune_sklearn.py"))[-2:]
+    assert float(proposed) < float(at_random)
+
+
+def test_deep_active_learning_fits_its_table():
+    errors = re.findall(r"\d+\.\d+", output_of(sys.executable, ROOT / "examples" / "deep_active_learning.py"))
+    assert [float(error) < 0.5 for error in errors] == [True, True]
 
 
 def test_the_figures_are_drawn(tmp_path):

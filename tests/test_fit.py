@@ -137,7 +137,7 @@ def test_few_labels_give_a_plausible_noise(rng):
     )
     truth = 60 + 8 * grid[:, 0] - 5 * grid[:, 1] ** 2
     noises = [float(jlr.fit(grid, truth + 2 * rng.normal(size=15)).model.beta) ** -0.5 for _ in range(8)]
-    assert 0.7 < min(noises) and max(noises) < 5
+    assert min(noises) > 0.7 and max(noises) < 5
 
 
 @pytest.mark.parametrize(

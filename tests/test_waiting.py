@@ -21,7 +21,11 @@ def as_user(tmp_path):
 
 def test_a_damaged_cache_changes_no_result_and_is_rebuilt(tmp_path):
     def run(*flags):
-        line = [*COMMAND, *"select --factor a=0,1,2,5 -k 2 --basis linear --criterion variance".split(), *flags]
+        line = [
+            *COMMAND,
+            *["select", "--factor", "a=0,1,2,5", "-k", "2", "--basis", "linear", "--criterion", "variance"],
+            *flags,
+        ]
         done = subprocess.run(line, env=as_user(tmp_path), capture_output=True, text=True, check=True, timeout=120)
         return done.stdout, done.stderr
 
@@ -58,8 +62,10 @@ def test_the_cache_is_bounded_and_is_not_used_where_it_is_shared_or_cannot_be_ma
 def test_a_terminal_shows_progress_and_one_ctrl_c_stops_a_long_design(tmp_path):
     line = [*COMMAND, "design", *(f"--factor=x{j}=0:1" for j in range(20)), "-n", "300", "-o", tmp_path / "runs.csv"]
     (screen, terminal), shown = os.openpty(), b""
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen(line, env=as_user(tmp_path), stderr=terminal, preexec_fn=restore) as process:
+    # A background job inherits an order to ignore Ctrl-C.
+    start = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    line[1:3] = ["-c", start + "from jaxlinreg._cli import main; main()"]
+    with subprocess.Popen(line, env=as_user(tmp_path), stderr=terminal) as process:
         try:
             while shown.count(b"Searching for the design (") < 12:
                 assert select.select([screen], [], [], 120)[0]

@@ -42,8 +42,8 @@ def padded(rows: T, filler: object = None) -> T:
     return jax.tree.map(pad, rows)
 
 
-def real_rows(n: int) -> np.ndarray:
-    return np.arange(round_count(n)) < n
+def real_rows(n: int) -> Array:
+    return jax.device_put(np.arange(round_count(n)) < n)
 
 
 def first_rows(rows: T, n: int) -> T:

@@ -79,7 +79,7 @@ class Fixed:
     def __init__(self, value: Any) -> None:
         self.value = value
 
-    def _key(self) -> Hashable:
+    def _key(self) -> object:
         try:
             hash(self.value)
         except TypeError:

@@ -82,9 +82,8 @@ class Aim:
         table, row = [(table, row) for table in past for row in range(len(table))][order[0]]
         settings = ", ".join(f"{table.names[key]} = {str(table.columns[key][row]).strip()}" for key in keys[:20])
         result = f"{table.names[self.targets[0]]} = {column_of([table], self.targets[0])[row]:.10g}"
-        say(
-            f"The best run so far{' that meets --require' * bool(self.limits)} is row {row + 1} of {table.path}, with {result}: {settings}."
-        )
+        which = " that meets --require" * bool(self.limits)
+        say(f"The best run so far{which} is row {row + 1} of {table.path}, with {result}: {settings}.")
 
     def improvement(
         self, past: Sequence[Table], fitted: dict[str, tuple[Response, "jlr.Posterior"]]

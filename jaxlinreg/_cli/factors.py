@@ -67,7 +67,8 @@ def _factor(specification: str) -> Factor:
     ):
         return Factor(name, levels=tuple(levels))
     raise UserError(
-        f"Expected NAME=LOW:HIGH with LOW < HIGH, perhaps with :log, or NAME=A,B,C with different levels; got {specification!r}."
+        f"Expected NAME=LOW:HIGH with LOW < HIGH, perhaps with :log, or NAME=A,B,C with different levels; "
+        f"got {specification!r}."
     )
 
 
@@ -252,7 +253,7 @@ class Factors:
         return self._candidates(self._at(picks / (sizes - 1)), 12 if plain else 4)
 
     def scattered(self, best: dict[str, np.ndarray]) -> Table:
-        """For select: every combination of listed levels, or else random settings, some of them near the `best` runs."""
+        """For select: all combinations of listed levels, or else random settings, some near the `best` runs."""
         if not self.ranges:
             return self.grid()
         unit = (self.rng.rand(_SCATTERED, len(self.factors)) * 1.2 - 0.1).clip(0, 1)  # some lie on the faces

@@ -93,5 +93,5 @@ def read_parquet(path: str) -> Table:
     table = Table(
         path, names, dict(zip(names, (values for _, values in columns), strict=True)), categorical=frozenset(coded)
     )
-    values = [table.columns[key] for key in names if not key.startswith("unnamed: ")]
-    return table.only(~np.all([cells == "" if cells.dtype == object else np.isnan(cells) for cells in values], axis=0))
+    own = [table.columns[key] for key in names if not key.startswith("unnamed: ")]
+    return table.only(~np.all([cells == "" if cells.dtype == object else np.isnan(cells) for cells in own], axis=0))

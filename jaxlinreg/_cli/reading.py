@@ -17,7 +17,10 @@ from .table import Table, key_of, keyed, tidy
 from .workbooks import sheet_cells
 
 _DELIMITERS = (",", ";", "\t", "|")
-_SUMMARY = r"(grand )?totals?|sum|average|avg|mean|median|variance|s\.?d|s\.?e\.?m|%? ?rsd|st(d|andard)?\.? ?(dev(iation)?|err(or)?)"
+_SUMMARY = (
+    r"(grand )?totals?|sum|average|avg|mean|median|variance|s\.?d|s\.?e\.?m|%? ?rsd"
+    r"|st(d|andard)?\.? ?(dev(iation)?|err(or)?)"
+)
 # These may follow a summary, and alone may be a level.
 _LESSER_SUMMARY = r"min(imum)?|max(imum)?|n|count|range|std|se|cv"
 

@@ -89,7 +89,7 @@ class Recipe:
     def for_picking(
         self, posterior: "jlr.Posterior | None", response: Response | None, pool: np.ndarray
     ) -> "jlr.Posterior":
-        """A belief with no labels; or the posterior, unless it saw only noise and would pick one kind of run over and over."""
+        """The posterior, unless there is none, or it saw only noise and would pick one kind of run over and over."""
         first = np.asarray(pool[:1], float)
         if posterior is None or response is None:
             with warnings.catch_warnings(action="ignore", category=jlr.AssumptionWarning):

@@ -121,7 +121,8 @@ def _sheet_value(text: str) -> float | datetime.datetime | str:
         )
     if len(text) > MAX_CELL_CHARACTERS:
         raise UserError(
-            f"A cell holds {MAX_CELL_CHARACTERS:,} characters at most, and {text[:40]!r}… has {len(text):,}. Write a .csv file."
+            f"A cell holds {MAX_CELL_CHARACTERS:,} characters at most, and {text[:40]!r}… has {len(text):,}. "
+            "Write a .csv file."
         )
     return str(text)
 

@@ -159,6 +159,7 @@ def _model_for(setting: _Setting, x: np.ndarray, labels: np.ndarray) -> Model:
 
         return most_probable_line(chunks(rows, featurize), len(rows), setting.eps)
 
+    parts: list[Any]
     with stage("Tuning"):
         process = _process_for(setting, x[few], y[few], radius, varies)
         if process is None or (varies and line_on(few).merit > process.merit + _LINE_MARGIN):

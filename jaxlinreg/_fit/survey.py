@@ -62,7 +62,7 @@ def survey(
     low, high = ends.min(0), ends.max(0)
     rounding = max(1e-13, 2 * np.finfo(x.dtype).eps if x.dtype == np.float32 else 0)
     varies = (high - low > rounding * np.maximum(-low, high)) & ~np.isin(np.arange(len(low)), coded)
-    if pool is None and (flat := [columns.label(j) for j in np.flatnonzero(~varies) if j not in coded]):
+    if pool is None and (flat := [columns.label(j) for j in np.flatnonzero(~varies).tolist() if j not in coded]):
         warn(
             f"{len(flat):,} of the columns never vary in x, so the model ignores them: {flat[:10]}. If they will vary "
             "later, pass those inputs as pool=.",

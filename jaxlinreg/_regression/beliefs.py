@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -172,9 +172,8 @@ def one_output(belief: Belief, output: int | str | None, asker: str) -> Model | 
     """The belief about one output, which must be named if there are several."""
     state, names = packed(belief), getattr(belief, "names", ())
     count = len(belief.outputs) if isinstance(belief, Separate) else 1 if state.mean is None else state.mean[0].size
-    if (
-        position := names.index(output) if output in names else 0 if count == 1 and output is None else output
-    ) not in range(count):
+    position: Any = names.index(output) if output in names else 0 if count == 1 and output is None else output
+    if position not in range(count):
         choices = f"0 to {count - 1}" + f", or one of {names}" * bool(names)
         raise ValueError(
             f"This belief has {count} outputs. Say which {asker} is about with output= ({choices}); got {output!r}."
@@ -246,7 +245,7 @@ def _factor(state: Packed, *, axes: Axes) -> Array:
     return weights_of(state, len(state.mean), dtype_of(state)).proper()[0]  # type: ignore[arg-type]
 
 
-def dtype_of(belief: Belief | Packed, *arrays: Array) -> np.dtype:
+def dtype_of(belief: Belief | Packed, *arrays: Array | jax.ShapeDtypeStruct) -> np.dtype:
     """Data and posteriors set the precision; hyperparameters follow them."""
     state = packed(belief)
     return working_dtype(state.factor, *(state.rows or ()), *arrays)

@@ -15,7 +15,12 @@ _GRID = 129
 def noise_floor(small: Compressed) -> Array:
     """A sum of squares added to the residuals, so that an exact fit gets a large β and not an infinite one."""
     energy = jnp.square(small.targets).sum() + small.rest.sum()
-    return (8 * epsilon(energy)) ** 2 * jnp.where(energy > 0, energy, small.count)
+    eps, (n, m) = epsilon(energy), small.rows.shape
+    # Where the rows leave some weights to the prior, a β near the limit of rounding could not be conditioned on.
+    determined = n == m and (jnp.square(jnp.diagonal(small.rows)) > 100 * eps * squared_norms(small.rows.T)).all()
+    return jnp.where(determined, (8 * eps) ** 2, eps ** (4 / 3)).astype(energy.dtype) * jnp.where(
+        energy > 0, energy, small.count
+    )
 
 
 def best_precisions(

@@ -50,8 +50,8 @@ def _condition(
     dtype, mean = prior.mean.dtype, prior.penalty(data.n_outputs).mean
     phi, y, weight = load_chunk(featurizer(state.basis, dtype), data, None, dtype)
     errors, strength = y - dot(phi, mean), jnp.sqrt(prior.beta) * jnp.sqrt(weight)[:, None]
-    slots = used + jnp.arange(len(phi))
-    rows = jnp.pad(prior.rows, ((0, capacity - len(prior.rows)), (0, 0))).at[slots].set(phi * strength, mode="drop")
+    slots, old = used + jnp.arange(len(phi)), phi[:0] if prior.rows is None else prior.rows
+    rows = jnp.pad(old, ((0, capacity - len(old)), (0, 0))).at[slots].set(phi * strength, mode="drop")
     surprise = jnp.zeros((capacity, data.n_outputs), dtype).at[slots].set(errors * strength, mode="drop")
     scale = lax.rsqrt(prior.diagonal)
     drops, factor = row_space(rows * scale)

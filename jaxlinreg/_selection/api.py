@@ -85,14 +85,12 @@ def select(
     return select_held(job, x, *per_row)
 
 
-def select_held(job: Job, x: Array, *per_row: Array | np.ndarray | None) -> Selection:
+def select_held(job: Job, x: Array, *per_row: Array | None) -> Selection:
     real, rows = _padded_pool(job, x, *per_row)
     return delivered(job, per_row[1], *run(_select, (job, real), rows, work=work_of(job.belief, x, picks=job.k)))
 
 
-def _padded_pool(
-    job: Job, x: Array, mask: Array | np.ndarray | None, *others: object
-) -> tuple[np.int32 | None, tuple[object, ...]]:
+def _padded_pool(job: Job, x: Array, mask: Array | None, *others: object) -> tuple[np.int32 | None, tuple[object, ...]]:
     """The number of real rows if some are padding, and the arrays over rows."""
     if not (job.criterion._pool_may_be_padded and worth_padding(x, job, mask, others)):
         return None, (x, mask, *others)
@@ -107,7 +105,7 @@ def as_job(belief: Belief, shape: tuple[int, ...], criterion: CriterionLike, pen
         belief = one_output(belief, rule.output, type(rule).__name__)
     state = packed(belief)
     waiting = state.basis._read_like(pending, "pending", shape)
-    waiting_rows = None if waiting is None else Pending(waiting, np.ones(len(waiting), bool))
+    waiting_rows = None if waiting is None else Pending(waiting, jax.device_put(np.ones(len(waiting), bool)))
     if waiting is not None and worth_padding(waiting, state):
         waiting_rows = Pending(padded(waiting), real_rows(len(waiting)))
     return Job(state, rule._checked(state, shape), waiting_rows, None, 0, False)
@@ -122,7 +120,7 @@ def with_request(
     noise_scale: ArrayLike | None,
     cost: ArrayLike | None,
     budget: ArrayLike | None,
-) -> tuple[Job, Array | np.ndarray | None, Array | None, Array | None]:
+) -> tuple[Job, Array | None, Array | None, Array | None]:
     """The job for `select`, and the mask, the costs and the noise scales."""
     k, eligible = as_count(k, "k"), _as_mask(mask, n)
     if budget is not None and cost is None:
@@ -149,7 +147,7 @@ def delivered(job: Job, cost: object, selection: Selection, status: Status) -> S
     return replace(selection, indices=indices, scores=scores)
 
 
-def _as_mask(mask: ArrayLike | None, n: int) -> Array | np.ndarray | None:
+def _as_mask(mask: ArrayLike | None, n: int) -> Array | None:
     if mask is None:
         return None
     array = jnp.asarray(mask) if isinstance(mask, jax.Array) or is_traced(mask) else np.asarray(mask)
@@ -157,7 +155,7 @@ def _as_mask(mask: ArrayLike | None, n: int) -> Array | np.ndarray | None:
         raise TypeError(f"Expected a boolean mask, True where a row is eligible; got dtype {array.dtype}.")
     if array.shape != (n,):
         raise ValueError(f"Expected a mask of shape ({n},), one entry per row of the pool; got {array.shape}.")
-    return array
+    return jax.device_put(array)
 
 
 def as_per_row(values: ArrayLike | None, n: int, name: str) -> Array | None:

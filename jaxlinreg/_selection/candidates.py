@@ -63,10 +63,8 @@ def after_pick(criterion: Any, row: Candidates, really: Array) -> Any:
     changed = watched(type(criterion).after_pick, criterion, jax.tree.map(lambda leaf: leaf[0], row))
     if changed is criterion:
         return criterion
-    if jax.tree.structure(changed) != jax.tree.structure(criterion):
-        raise TypeError(
-            f"Expected after_pick to change only attributes that are floats or arrays; {criterion!r} became {changed!r}."
-        )
+    if len({jax.tree.structure(changed), jax.tree.structure(criterion)}) > 1:
+        raise TypeError(f"Expected after_pick to change only floats and arrays; {criterion!r} became {changed!r}.")
     return jax.tree.map(
         lambda new, old: new if new is old else jnp.where(really, new, old).astype(old.dtype), changed, criterion
     )

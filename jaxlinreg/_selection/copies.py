@@ -1,5 +1,6 @@
 """Exact copies of a row. They tie, so they would crowd every other row out of a shortlist."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -37,8 +38,8 @@ def _words(values: Array) -> Array:
 def _hashes(_: None, chunk: Chunk, facts: Facts) -> tuple[Array, Array]:
     """Sixty-four bits of each row."""
     random, halves = np.random.RandomState(0), [jnp.zeros(len(chunk.x), jnp.uint32)] * 2
-    for part in (chunk.x, facts.eligible, facts.cost, facts.noise_scale):
-        for half in range(2) if part is not None else ():
+    for part in jax.tree.leaves((chunk.x, facts.eligible, facts.cost, facts.noise_scale)):
+        for half in range(2):
             words = _words(part).astype(jnp.uint32)
             first, second = random.randint(2**32, size=(2, words.shape[1]), dtype=np.uint32) | np.uint32(1)
             mixed = (words ^ (words >> 16)) * first

@@ -61,7 +61,8 @@ def _finished_scores(scores: Array, status: Status, *, axes: Axes) -> tuple[Arra
 def selection_of(job: Job, weights: Weights, pool: Pool, facts: Facts) -> tuple[Selection, Status]:
     if job.k * pool.space.m > MAX_PICK_ENTRIES:
         raise ValueError(
-            f"k × features is {job.k:,} × {pool.space.m:,}; the limit is {MAX_PICK_ENTRIES:,}. Select in several batches."
+            f"k × features is {job.k:,} × {pool.space.m:,}; the limit is {MAX_PICK_ENTRIES:,}. "
+            "Select in several batches."
         )
     needed = 0 if job.budget is not None else min(job.k, 1) if job.repeats else job.k
     weights, facts = pool.call(_sound_facts, weights, facts, needed=needed)

@@ -55,6 +55,7 @@ class Start:
 
 def start_from(weights: Weights, space: Space, pending: Pending | None, *, axes: Axes) -> Start:
     """Each pending row is observed with its predicted label, so the mean stays."""
+    root: Root
     if pending is None:
         root, status = weights.covariance_root()
         return Start(weights.mean, root, 1 / weights.beta, status)
@@ -66,7 +67,7 @@ def start_from(weights: Weights, space: Space, pending: Pending | None, *, axes:
     sizes = map_rows(lambda rows: squared_norms(scaled(rows)), pending, width=space.m)
     status = weights.status.flag_row(first_flagged(~jnp.isfinite(sizes)), Fault.INPUT_ROW)
     if weights.rows is not None and len(weights.rows) + len(sizes) < space.m:
-        root: Root = ThinRoot.of(weights.diagonal, jnp.concatenate([weights.rows, scaled(pending)]))
+        root = ThinRoot.of(weights.diagonal, jnp.concatenate([weights.rows, scaled(pending)]))
         status = status.then(weights.unless_flat(weights.diagonal))
     else:
         # Pending rows may make a flat prior proper, which only the dense factor can show.

@@ -51,7 +51,7 @@ class Plan:
 
 PLANS = {
     Target.CPU: Plan(
-        counted=False, block=32, innermost_entries=2**17, held_entries=2**26, widths=(24, 48, 64, 96, 128)
+        counted=False, block=32, innermost_entries=2**17, held_entries=2**25, widths=(24, 48, 64, 96, 128)
     ),
     Target.ACCELERATOR: Plan(counted=True, block=16, innermost_entries=2**23, held_entries=0, widths=(128,)),
 }

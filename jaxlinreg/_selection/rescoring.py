@@ -12,7 +12,7 @@ from .._base.usercode import call
 from .._regression.beliefs import Posterior, Weights
 from .job import Job, Method, Picks, Start, start_from
 from .plan import Plan
-from .pool import Chunk, Facts, HeldPool, Pool, Space
+from .pool import Chunk, Facts, HeldPool, Pool, Space, at
 from .ranking import Leader, ranked
 
 
@@ -76,15 +76,8 @@ def _observed(
     repeats: bool,
 ) -> Round:
     """Pick the best of each device's best row."""
-    ids, rank, score, cost, scale = gathered(
-        (
-            facts.ids[position],
-            rank,
-            scores[position],
-            *(None if v is None else v[position] for v in (facts.cost, facts.noise_scale)),
-        ),
-        axes,
-    )
+    own, score, rank = gathered((at(facts, position), scores[position], rank), axes)
+    ids, cost, scale = own.ids, own.cost, own.noise_scale
     leader, posterior = Leader.of(rank, ids), state.posterior
     slot = (ids == leader.index).argmax()[None]
     strength = posterior.model.beta if scale is None else posterior.model.beta / scale[slot][0]

@@ -146,7 +146,7 @@ class Gradient(_UserFunction):
 
         def output(free: dict[int, Array], row: Array) -> Array:
             value = self._called(
-                layout.unflatten([free.get(i, leaf) for i, leaf in enumerate(leaves)]), row[None], form
+                jax.tree.unflatten(layout, [free.get(i, leaf) for i, leaf in enumerate(leaves)]), row[None], form
             )
             if value.size != 1:
                 raise ValueError(f"Expected fn to give one number for each row; one row gave shape {value.shape}.")

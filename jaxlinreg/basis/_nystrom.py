@@ -22,7 +22,7 @@ def matern(squares: Array, nu: float) -> Array:
         return jnp.exp(-squares / 2)
     # The square root has no derivative at zero, where the distance's own is zero.
     r = jnp.where(squares <= 0, 0, jnp.sqrt(2 * nu * jnp.where(squares <= 0, 1, squares)))
-    return {0.5: 1, 1.5: 1 + r, 2.5: 1 + r + r * r / 3}[nu] * jnp.exp(-r)
+    return (1 + (nu > 1) * r + (nu > 2) / 3 * r * r) * jnp.exp(-r)
 
 
 @pytree

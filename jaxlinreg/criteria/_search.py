@@ -96,8 +96,8 @@ class Requirement:
     """
 
     _belief: Packed
-    below: Array | None
-    above: Array | None
+    limit: Array
+    is_upper: bool = static()
 
     def __init__(
         self,
@@ -109,16 +109,13 @@ class Requirement:
     ) -> None:
         if (below is None) == (above is None):
             raise ValueError("Expected one of below and above. For a range, make two requirements.")
-        limits = {
-            name: None if v is None else as_parameter(v, name, ndim=(0,))
-            for name, v in (("below", below), ("above", above))
-        }
-        assign(self, _belief=packed(one_output(belief, output, "Requirement")), **limits)
+        limit = as_parameter(above if below is None else below, "the limit", ndim=(0,))
+        assign(self, _belief=packed(one_output(belief, output, "Requirement")), limit=limit, is_upper=above is None)
 
     def log_chance(self, x: ArrayLike) -> Array:
         """The logarithm of the chance that a label at each of the inputs, (n, d), meets the limit. Returns (n,)."""
         label = predict(unpacked(self._belief), x)
-        room = label.mean - self.above if self.below is None else self.below - label.mean
+        room = (label.mean - self.limit) * (-1 if self.is_upper else 1)
         return log_ndtr(room / jnp.sqrt(label.variance)).astype(label.mean.dtype)
 
 

@@ -190,5 +190,5 @@ def optimal_weights(
         first = greedy_start(problem, rows, jnp.ones(count, dtype), min(2 * p, size), True)
     counts = jnp.where(jnp.arange(size) < len(first), problem.n / len(first), 0).astype(dtype)
     nothing = Certified(jnp.zeros(count, dtype), jnp.array(jnp.inf, dtype), jnp.zeros((), dtype))
-    start = _Round(jnp.resize(first, size).astype(jnp.int32), counts, nothing, jnp.int32(0), jnp.int32(0))
+    start = _Round(jnp.resize(first, (size,)).astype(jnp.int32), counts, nothing, jnp.int32(0), jnp.int32(0))
     return lax.while_loop(unfinished, one_round, start).best

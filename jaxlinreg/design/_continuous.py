@@ -86,7 +86,7 @@ def continuous(
     region, sizes = as_region(bounds), block_sizes(blocks, as_count(n, "n", 1))
     shared = check_arguments(
         basis, criterion, existing, sizes, jax.ShapeDtypeStruct(region.bounds.shape[::-1], region.bounds.dtype)
-    )  # type: ignore[arg-type]
+    )
     results, status = run(_continuous, (*shared, region, as_seed(key)), (), sizes=sizes, work=SEARCH_WORK)
     status.report(name="the points tried inside bounds", remedy=REMEDY)
     return ContinuousDesign(*results, status.ok, jax.device_put(block_numbers(sizes)))

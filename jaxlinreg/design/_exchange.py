@@ -61,7 +61,7 @@ def greedy_start(problem: Problem, rows: Rows, handicap: Array, count: int, repe
 
 
 def varied_starts(luck: Array, problem: Problem, rows: Rows, repeats: bool) -> Array:
-    """For uniform numbers (starts, rows): greedy starts, (starts, n), from the plain one to some that are mostly chance."""
+    """Greedy starts, (starts, n), from the plain one to some that are mostly `luck`, which is (starts, rows)."""
     handicaps = 1 - jnp.linspace(0, 0.9, len(luck), dtype=luck.dtype)[:, None] * luck
     return jax.vmap(lambda handicap: greedy_start(problem, rows, handicap, problem.n, repeats))(handicaps)
 
@@ -143,7 +143,7 @@ def search(
 
 
 def uniforms(seed: Array, stream: Array | int, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
-    """Numbers in [0, 1) from a hash of their positions. JAX's generator takes longer to compile than a search to run."""
+    """Numbers in [0, 1) from a hash of their positions, since JAX's generator is slow to compile."""
     bits = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + seed
     for salt in (jnp.asarray(stream).astype(jnp.uint32), seed):
         bits = (bits ^ (bits >> 16)) * jnp.uint32(0x7FEB352D) + salt

@@ -65,7 +65,7 @@ class _Parser:
         """Forms that must be at most zero."""
         if len(self.text) > _MAX_LENGTH or self.text.count("(") > _MAX_BRACKETS:
             raise self.failure(f"the most is {_MAX_LENGTH:,} characters and {_MAX_BRACKETS} brackets")
-        left, forms = self.sum(), []
+        left, forms = self.sum(), list[np.ndarray]()
         while mark := self.take("<", "<=", ">", ">="):
             right = self.sum()
             form = left - right if mark[0] == "<" else right - left

@@ -166,7 +166,11 @@ def block_numbers(sizes: tuple[int, ...]) -> np.ndarray:
 
 
 def check_arguments(
-    basis: BasisLike | Belief, criterion: Criterion, existing: ArrayLike | None, sizes: tuple[int, ...], x: Array
+    basis: BasisLike | Belief,
+    criterion: Criterion,
+    existing: ArrayLike | None,
+    sizes: tuple[int, ...],
+    x: Array | jax.ShapeDtypeStruct,
 ) -> tuple[Packed, Criterion, Array | None]:
     """Return the belief, the criterion and the existing runs. `x` has the inputs' width and type."""
     belief = basis if isinstance(basis, Belief) else Model(basis, alpha=0)

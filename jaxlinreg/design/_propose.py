@@ -111,10 +111,8 @@ def _climbed(ranks_at: Callable[[Array], Array], region: Region, starts: Array) 
     return lax.fori_loop(0, _STEPS, step, _Climb(starts, -unknown, jnp.zeros_like(starts), unknown))
 
 
-def _propose(*arguments: object, axes: Axes) -> tuple[Proposal, Status]:
-    job: Job
-    region: Region
-    job, region, key = lax.stop_gradient(arguments)  # type: ignore[assignment]
+def _propose(job: Job, region: Region, key: Array, *, axes: Axes) -> tuple[Proposal, Status]:
+    job, region = lax.stop_gradient((job, region))
     weights, space = weights_and_space(job, region.bounds.T, axes=axes)
     spread = region._reference(space.dtype)[:SPREAD_POINTS]
     pool, method = HeldPool(region._placed(spread), space), job.criterion._method

@@ -165,7 +165,7 @@ class Terms(Basis):
             for kind, start in zip(self.levels, starts, strict=False):
                 block = contrasts(len(kind)) if kind else np.ones((1, 1))
                 mix[row : row + len(block), start : start + block.shape[1]], row = block, row + len(block)
-            coded = (np.matmul if xp is np else dot)(coded, mix)  # type: ignore[operator]
+            coded = coded @ mix if xp is np else dot(coded, jnp.asarray(mix))
         table, own = (
             xp.concatenate([coded, xp.ones((len(x), 1), x.dtype)], axis=1),
             list(itertools.starmap(range, itertools.pairwise(starts))),

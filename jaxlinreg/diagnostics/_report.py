@@ -11,7 +11,8 @@ from ._findings import Curve, Findings
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _EDGE = 320, 230, 58, 26, 10
 _MAX_DOTS, _MAX_NAMED_LEVELS = 1000, 5
 _STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1d2430; background: #fff; max-width: 68em; margin: 2em auto; padding: 0 1em }
+body { font: 15px/1.45 system-ui, sans-serif; color: #1d2430; background: #fff }
+body { max-width: 68em; margin: 2em auto; padding: 0 1em }
 h1, h2, th, td, figcaption { overflow-wrap: anywhere }
 table { border-collapse: collapse; margin: .6em 0 }
 th, td { text-align: left; vertical-align: top; padding: .2em 1.2em .2em 0; border-bottom: 1px solid #e2e6ec }
@@ -67,7 +68,8 @@ class _Plot:
         ]
 
     def figure(self, caption: str, ticks: list[tuple[float, str]] | None = None, note: str = "") -> str:
-        frame = f'<rect class="frame" x="{_LEFT}" y="{_EDGE}" width="{_WIDTH - _LEFT - _EDGE}" height="{_HEIGHT - _BOTTOM - _EDGE}"/>'
+        size = f'width="{_WIDTH - _LEFT - _EDGE}" height="{_HEIGHT - _BOTTOM - _EDGE}"'
+        frame = f'<rect class="frame" x="{_LEFT}" y="{_EDGE}" {size}/>'
         labels = [
             f'<text x="{self.at(x, 0)[0]}" y="{_HEIGHT - 10}" text-anchor="middle">{escape(text)}</text>'
             for x, text in (self.ticks(0) if ticks is None else ticks)

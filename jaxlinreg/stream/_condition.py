@@ -77,7 +77,10 @@ def condition(
     if not merged:
         raise ValueError("Expected at least one labelled row; the stream has none.")
     rows, targets = np.split(merged[0].astype(small.rows.dtype), [small.rows.shape[1]], axis=1)
-    bare = replace(per_feature(state.model, batch[0], small.rows.dtype), basis=Identity())
+    bare = replace(
+        per_feature(state.model, jax.ShapeDtypeStruct(batch[0].shape, batch[0].dtype), small.rows.dtype),
+        basis=Identity(),
+    )
     bare_belief = replace(belief, model=bare) if isinstance(belief, Posterior) else bare
     posterior = conditioning.condition(bare_belief, rows, targets[:, 0] if one_output else targets)
     return replace(posterior, model=state.model)

@@ -1,7 +1,7 @@
 """A pool on disk, with the same operations as one on the device. Its loops and branches run on the host."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -34,7 +34,7 @@ class DiskPool:
         return self.source.shape[0]
 
     def _pass(
-        self, kernel: Callable[..., T], shared: object, per_row: object, **options: Hashable
+        self, kernel: Callable[..., T], shared: object, per_row: object, **options: Any
     ) -> Iterator[tuple[slice, T]]:
         on_host = jax.tree.map(np.asarray, per_row)
 
@@ -87,7 +87,7 @@ class DiskPool:
         """Longer than on the device, since a wrong proposal costs a read of the pool."""
         return min(self.shortlist_size(plan), max(2**23 // self.space.m, 1024))
 
-    def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
+    def call(self, fn: Callable[..., T], *arguments: object, **options: Any) -> T:
         return run(fn, arguments, (), **options)
 
     def loop(self, going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:

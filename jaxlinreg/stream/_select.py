@@ -101,7 +101,7 @@ def _on_disk(
     source: Source,
     chunk_size: int,
     counter: Counter,
-    mask: Array | np.ndarray | None,
+    mask: Array | None,
     cost: Array | None,
     noise_scale: Array | None,
 ) -> tuple[Job, Weights, DiskPool, Facts]:

@@ -64,7 +64,5 @@ def _search_rows(result: "jlr.diagnostics.Backtest", log: bool) -> list[list[str
     for name, found in result.best.items():
         best, hits = (np.exp(found) if log else found).mean(0), result.hits[name].mean(0)
         rows += [[name, *map(figure, values)] for values in zip(result.n_labels, best, hits, strict=True)]
-        say(
-            f"With {result.n_labels[-1]} labels, {name} reaches {best[-1]:.4g} and finds {hits[-1]:.3g} of the top 1% of rows."
-        )
+        say(f"With {result.n_labels[-1]} labels, {name} reaches {best[-1]:.4g}, with {hits[-1]:.3g} of the top 1%.")
     return rows

@@ -140,7 +140,5 @@ def _independent_terms(recipe: Recipe, x: np.ndarray, n_runs: int) -> tuple[int,
         return int(kept.sum()), None
     if not kept.all():
         aliased = listed(terms.labels()[term] for term in np.unique(terms.term_of_each_feature()[~kept]))
-        say(
-            f"warning: These candidates cannot tell all of {aliased} from the terms before, so the model leaves that out."
-        )
+        say(f"warning: These candidates cannot tell {aliased} from the terms before, so the model leaves that out.")
     return int(kept.sum()), matrix[:, kept]

@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _effects(table: Table, recipe: Recipe, response: Response) -> "jlr.diagnostics.Effects | None":
     """A block column has its shifts fitted here, though it is no input to predictions."""
-    x, blocks = response.x, ()
+    x, blocks = response.x, tuple[int, ...]()
     if (
         BLOCK in table.columns
         and BLOCK not in [column.key for column in recipe.inputs]

@@ -12,7 +12,7 @@ from ..encoding import Input, encode, indicators, named_like, require_finite
 from ..messages import UserError
 from ..predictions import predicted_columns
 from ..reading import read_table
-from ..writing import check_destinations, with_results, write_picture, write_rows
+from ..writing import Result, check_destinations, with_results, write_picture, write_rows
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> None:
     inputs = [Input(**column) for column in saved["inputs"]]
     table = named_like(table, [column.name for column in sorted(inputs, key=lambda column: column.position)])
     require_finite(table, x := encode(table, inputs))
-    x, columns = x if saved.get("codes") else indicators(inputs, x), {}
+    x, columns = x if saved.get("codes") else indicators(inputs, x), dict[str, Result]()
     for own in (saved, *saved.get("others", ())):
         suffix = "" if own is saved else f"_{own['target']}"
         columns |= predicted_columns(own["posterior"], x, own.get("log", False), suffix, own["offset"])

@@ -80,7 +80,7 @@ def _read(options: argparse.Namespace, aim: Aim, past: list[Table]) -> tuple[Tab
     if options.pool:
         table = read_table(options.pool, options)
     elif options.factor or options.mixture:
-        factors, best = Factors(options), aim.ranked(past)[0][:5] if aim.sign and past else []
+        factors, best = Factors(options), aim.ranked(past)[0][:5] if aim.sign and past else np.zeros(0, int)
         ranges = [factors.keys[j] for j in factors.ranges] if len(best) else []
         table = factors.scattered({key: column_of(past, key)[best] for key in ranges})
     else:

@@ -1,0 +1,108 @@
+"""Time to an answer: whole processes, with imports and compilation counted."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+
+from .measure import Row, Run, data_file, timed
+
+LISTEN = """
+import collections, json, sys, time, warnings, jax, numpy as np, jaxlinreg as jlr
+warnings.simplefilter("ignore")
+spent = collections.Counter()
+note = lambda name, seconds, **_: spent.update({name.split("/")[-1].removesuffix("_duration"): seconds})
+jax.monitoring.register_event_duration_secs_listener(note)
+"""
+LOOP = """
+table = np.loadtxt(sys.argv[1], delimiter=",", skiprows=1)
+x, y, rows, compiling = table[:, :-1], table[:, -1], np.random.default_rng(0).permutation(len(table))[:30], 0
+z, y = (x - x.mean(0)) / x.std(0), y - y.mean()
+waves = lambda: jlr.basis.RandomFourier(jax.random.key(0), 8, 256, np.full(8, 3.0))
+model = jlr.Model(waves()) if sys.argv[2] == "tune" else None
+for _ in range(10):
+    spent.clear()
+    if model is None:
+        belief = jlr.fit(z[rows], y[rows], pool=z)
+    else:
+        belief = jlr.condition(jlr.tune(model, z[rows], y[rows], width_spread=0.5).model, z[rows], y[rows])
+    mask = ~np.isin(np.arange(len(z)), rows)
+    rows = np.append(rows, jlr.select(belief, z, 20, criterion=jlr.criteria.IOptimal(), mask=mask).indices)
+    compiling += "backend_compile" in spent
+print(compiling)
+"""
+DESIGN = "import jaxlinreg as j; print(j.design.continuous(j.basis.Polynomial(2), [[-1, 1]] * 6, 40).value)"
+STAGES = """
+x = np.random.default_rng(0).random((1000, 6), dtype="float32")
+model, y, rule = jlr.Model(jlr.basis.RBF(x[:64], 0.5)), np.sin(3 * x).sum(1), jlr.criteria
+belief = jlr.condition(model, x[:2], y[:2])
+calls = {
+    "fit": lambda: jlr.fit(x[:100], y[:100], pool=x),
+    "tune": lambda: jlr.tune(model, x[:100], y[:100]),
+    "condition": lambda: jlr.condition(model, x[:100], y[:100]),
+    "log_evidence": lambda: jlr.log_evidence(model, x[:100], y[:100]),
+    "least_squares": lambda: jlr.least_squares(jlr.basis.Polynomial(2), x, y),
+    "predict": lambda: jlr.predict(belief, x),
+    "score": lambda: jlr.score(belief, x),
+    "select": lambda: jlr.select(belief, x, 20),
+    "select, IOptimal": lambda: jlr.select(belief, x, 20, criterion=rule.IOptimal()),
+    "propose": lambda: jlr.propose(belief, [[0, 1]] * 6, 5, criterion=rule.ExpectedImprovement(4)),
+    "design.exact": lambda: jlr.design.exact(jlr.basis.Polynomial(2), x, 40),
+    "design.continuous": lambda: jlr.design.continuous(jlr.basis.Polynomial(2), [[-1, 1]] * 6, 40),
+    "design.approximate": lambda: jlr.design.approximate(jlr.basis.Polynomial(2), x, tol=1e-2),
+}
+for name, call in calls.items():
+    spent.clear()
+    call()
+    print(json.dumps([name, spent["jaxpr_trace"], spent["jaxpr_to_mlir_module"], spent["backend_compile"]]))
+"""
+
+
+def process(*arguments, repeats=1, **environment):
+    line, settings = [sys.executable, *map(str, arguments)], os.environ | environment
+    seconds, done = timed(
+        lambda: subprocess.run(line, capture_output=True, text=True, check=True, env=settings), repeats
+    )
+    return seconds, done.stdout
+
+
+def rows(shrink):
+    seconds, value = process("-c", DESIGN, repeats=3)
+    yield Row(
+        f"a quadratic design, 6 factors and 40 runs, D = {float(value):.4f}", None, "", seconds, "{:.1f} s", at_most=5
+    )
+    for kind, name in (("fit", "`fit`"), ("tune", "`tune` and `condition`")):
+        seconds, count = process("-c", LISTEN + LOOP, data_file("concrete.csv"), kind)
+        yield Row(f"ten rounds with {name}, of which {int(count)} compile", None, "", seconds, "{:.1f} s", at_most=20)
+    table = pd.read_csv(data_file("direct_arylation.csv"))
+    with tempfile.TemporaryDirectory() as name:
+        folder, cold, warm, bare = Path(name), [], [], []
+        table.drop(columns="yield").to_csv(folder / "pool.csv", index=False)
+        line = [
+            "-m",
+            "jaxlinreg",
+            "select",
+            "--labelled",
+            folder / "runs.csv",
+            "--pool",
+            folder / "pool.csv",
+            "--target=yield",
+            "-k5",
+        ]
+        for repeat in range(3):
+            bare.append(process("-c", "import jax, pandas")[0])
+            for count, times in ((30, cold), (35, warm)):
+                table.sample(count, random_state=0).to_csv(folder / "runs.csv", index=False)
+                times.append(process(*line, XDG_CACHE_HOME=str(folder / str(repeat)))[0])
+    for name, times, limit in (("with an empty cache", cold, 4), ("again, with five more labels", warm, 2.5)):
+        against, ours = f"importing JAX and pandas {min(bare):.2f} s", Run(min(times), 0, 0, None)
+        yield Row(
+            f"`jaxlinreg select` {name}", ours, against, min(times) / min(bare), "{:.1f} times as long", at_most=limit
+        )
+    for name, *parts in map(json.loads, process("-c", LISTEN + STAGES)[1].splitlines()):
+        against = "tracing {:.2f} s, lowering {:.2f} s, compiling {:.2f} s".format(*parts)
+        yield Row(f"first call of `{name}`", None, against, sum(parts), "{:.1f} s")
