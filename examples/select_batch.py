@@ -14,8 +14,11 @@ import numpy as np
 import jaxlinreg as jlr
 
 
-def generated(n_rows: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def generated(n_rows: int, rng: np.random.Generator, uniform: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    """Rows spread evenly over a cube; or else redundant, with 95% of them much alike and the rest far and wide."""
     x = rng.random((n_rows, 6), dtype=np.float32)
+    if not uniform:
+        x = np.where(rng.random((n_rows, 1)) < 0.05, 2 * x - 0.5, 0.35 + 0.3 * x)
     signal = np.sin(2 * x[:, 0] * x[:, 1]) + 2 * np.square(x[:, 2] - 0.5) + x[:, 3] * x[:, 4] + np.cos(2 * x[:, 5])
     return x, signal + 0.05 * rng.standard_normal(n_rows)
 
@@ -69,13 +72,14 @@ def main() -> None:
     parser.add_argument("csv", nargs="?", help="a numeric table; without it the pool is generated")
     parser.add_argument("-k", type=int, help="how many to pick (default: a tenth of the rows, and 1,000 at most)")
     parser.add_argument("--rows", type=int, default=1_000_000, help="the size of the generated pool")
+    parser.add_argument("--uniform", action="store_true", help="spread the generated rows evenly over a cube")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if options.rows < 20:
         parser.error("--rows must be 20 or more")
     try:
         rng = np.random.default_rng(options.seed)
-        run(*(read(options.csv) if options.csv else generated(options.rows, rng)), options.k, rng)
+        run(*(read(options.csv) if options.csv else generated(options.rows, rng, options.uniform)), options.k, rng)
     except (OSError, ValueError, csv.Error, jlr.NumericalError) as error:
         sys.exit(f"error: {options.csv or 'the generated pool'}: {error}")
 

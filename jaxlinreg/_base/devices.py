@@ -124,11 +124,12 @@ def _on_devices(program: _Program, version: int, shared: tuple[object, ...], row
 
 
 # A small job on a CPU waits longer for the optimiser than it gains from it. These options reach only our own programs.
-_WORK_LIMITS = (3e9, 1e11)
-_OLD_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_WORK_LIMITS = (3e9, 2e12)
+_LIGHT: dict[str, object] = {"xla_cpu_parallel_codegen_split_count": 2}
+_LIGHT |= {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 _OPTIONS = (
-    {"xla_backend_optimization_level": 0, **_OLD_EMITTERS},
-    {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True, **_OLD_EMITTERS},
+    {"xla_backend_optimization_level": 0, **_LIGHT},
+    {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True, **_LIGHT},
     None,
 )
 _COMPILED = [jax.jit(_on_devices, static_argnums=(0, 1), compiler_options=options) for options in _OPTIONS]

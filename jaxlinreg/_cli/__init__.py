@@ -1,6 +1,7 @@
 """The `jaxlinreg` command. Nothing heavy is imported until the arguments are parsed, so --help is quick."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -19,8 +20,13 @@ _EXTRAS = ("pandas", "openpyxl", "pyarrow", "matplotlib")
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(argv)
-    # JAX's cache is a setting of the whole process, which is ours only when the arguments are the process's own.
-    return wait_for(lambda: _run(options, cached=argv is None and not options.no_cache), alone=argv is None)
+    if argv is not None:  # called from a program, whose process is not ours to set up
+        return wait_for(lambda: _run(options, cached=False), alone=False)
+    # Importing and tracing make many objects that last, and looking for cycles among them is a fifth of a short run.
+    gc.set_threshold(1_000_000)
+    status = wait_for(lambda: _run(options, cached=not options.no_cache), alone=True)
+    gc.freeze()
+    return status
 
 
 def _run(options: argparse.Namespace, cached: bool) -> int:

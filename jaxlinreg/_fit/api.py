@@ -17,13 +17,15 @@ from .._regression.beliefs import Model, Posterior, Separate
 from .._regression.conditioning import condition
 from .._regression.prediction import predict
 from ..basis import Basis, Concat, Constant, Identity, Rescaled
+from ..basis._core import count_features
 from .columns import Columns
 from .linear import most_probable_line
 from .process import Bends, Process, features_for, most_probable
 from .survey import Survey, some_rows, survey
 
-# The smooth model is tuned exactly on this many rows, and its signal and noise then on this many.
-_EXACT_ROWS, _RESCALED_ROWS = 1000, 50_000
+# The smooth model is tuned exactly on the first of these counts of rows and then on the second. Last, its signal
+# and noise are tuned on the third.
+_FIRST_ROWS, _EXACT_ROWS, _RESCALED_ROWS = 400, 1000, 50_000
 # With more columns or coordinates than these, the model is linear.
 _SMOOTH_COLUMNS, _SMOOTH_COORDINATES = 256, 1024
 # A line is sure of itself far from the labels, so it must win by this many nats.
@@ -170,9 +172,7 @@ def _model_for(setting: _Setting, x: np.ndarray, labels: np.ndarray) -> Model:
             parts, noise = _smooth_parts(setting, process, x, rng), process.noise
             variances = np.array([1, process.linear, process.signal])
         basis, variances = setting.placed(Constant(), *parts), variances[: 1 + len(parts)]
-        sizes = [1, len(found.groups), *(len(part.root) + 2 * part.frequencies.shape[1] for part in parts[1:])][
-            : len(variances)
-        ]
+        sizes = [count_features(group, x[:1], setting.dtype) for group in basis._groups()]
         if len(parts) == 2 and len(rows) > len(few):
             # Many labels see what the features leave out as noise.
             deviations = np.repeat(variances, sizes) ** 0.5
@@ -194,8 +194,13 @@ def _process_for(setting: _Setting, x: np.ndarray, y: np.ndarray, radius: float,
     bends, z = Bends.against_skew(found.sample, len(found.encoding.numeric)), setting.coordinates(x)
     choices = [bends, bends.straight()] if bends.bend.any() else [bends]
     floor, steps = max(8 * setting.eps, 1e-9), 60 * tuned
-    return max(
-        (most_probable(z, y, own, found.groups, radius, floor, steps) for own in choices), key=lambda own: own.merit
+    first = some_rows(len(y), _FIRST_ROWS, np.random.default_rng(setting.seed))
+    tried = (most_probable(z[first], y[first], own, found.groups, radius, floor, steps) for own in choices)
+    best = max(tried, key=lambda own: own.merit)
+    return (
+        best
+        if len(first) == len(y)
+        else most_probable(z, y, best.bends, found.groups, radius, floor, steps // 4, best.point)
     )
 
 

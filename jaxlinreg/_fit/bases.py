@@ -3,9 +3,10 @@
 from types import ModuleType
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .._base.inputs import as_inputs, is_traced
 from .._base.linalg import dot, squared_norms
@@ -60,6 +61,9 @@ class Encoded(Basis):
     def _apply(self, x: Array, dtype: np.dtype) -> Array:
         return self.basis._apply(self.coordinates(x, dtype, jnp), dtype)
 
+    def _count(self, row: jax.ShapeDtypeStruct, dtype: np.dtype) -> int:
+        return self.basis._count(jax.ShapeDtypeStruct((1, len(self.numeric) + len(self.owners)), dtype), dtype)
+
     def _groups(self) -> tuple[Basis, ...]:
         return tuple(Encoded(**{**vars(self), "basis": group}) for group in self.basis._groups())
 
@@ -108,6 +112,9 @@ class Smooth(Basis):
     root: Numbers
     frequencies: Numbers
 
+    def _count(self, row: jax.ShapeDtypeStruct, dtype: np.dtype) -> int:
+        return len(self.root) + 2 * self.frequencies.shape[1]
+
     def features(self, x: Array) -> Array:
         low, span, bend, width, root, frequencies = (
             part.astype(x.dtype) for part in (self.low, self.span, self.bend, self.width, self.root, self.frequencies)
@@ -116,5 +123,13 @@ class Smooth(Basis):
         phi = dot(matern(scaled_distances(z, self.centers, jnp.ones((), x.dtype), "fitted"), 2.5), root)
         # Below the floor it is all rounding, and the square root would have a wild derivative.
         left, floor = 1 - squared_norms(phi), jnp.finfo(x.dtype).eps
-        height, angles = jnp.sqrt(jnp.maximum(left, floor) / frequencies.shape[1])[:, None], dot(z, frequencies)
-        return jnp.concatenate([phi, height * jnp.cos(angles), height * jnp.sin(angles)], axis=1)
+        height, turns = jnp.sqrt(jnp.maximum(left, floor) / frequencies.shape[1])[:, None], dot(z, frequencies)
+        first, second = _wave(turns), _wave(turns + 0.25)
+        height *= lax.rsqrt(first * first + second * second)
+        return jnp.concatenate([phi, height * first, height * second], axis=1)
+
+
+def _wave(turns: Array) -> Array:
+    """Parabolas in the shape of a sine, which on a CPU would cost as much as all the other features."""
+    phase = turns - jnp.round(turns)
+    return 8 * phase * (1 - 2 * jnp.abs(phase))

@@ -54,7 +54,10 @@ class Bends:
 
 @dataclasses.dataclass(frozen=True)
 class Process:
-    """The most probable hyperparameters. `merit` is their log evidence plus log prior, up to a constant."""
+    """The most probable hyperparameters. `merit` is their log evidence plus log prior, up to a constant.
+
+    `point` is where the search ended, for another to start from.
+    """
 
     bends: Bends
     width: np.ndarray
@@ -62,6 +65,7 @@ class Process:
     linear: float
     noise: float
     merit: float
+    point: np.ndarray
 
 
 def _matern(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -73,7 +77,14 @@ def _matern(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def most_probable(
-    z: np.ndarray, y: np.ndarray, bends: Bends, groups: np.ndarray, radius: float, floor: float, steps: int = 60
+    z: np.ndarray,
+    y: np.ndarray,
+    bends: Bends,
+    groups: np.ndarray,
+    radius: float,
+    floor: float,
+    steps: int = 60,
+    start: np.ndarray | None = None,
 ) -> Process:
     """Tune on coordinates z, of which those in one group share a width. The noise stays above `floor` × the signal."""
     d, curved = groups.max() + 1, bends(z)
@@ -107,7 +118,7 @@ def most_probable(
         return y @ dual / 2 + np.log(lower.diagonal()).sum() + point @ point / 2, spread.T @ gradient + point
 
     # In these coordinates the prior is a standard normal, so the search is well scaled.
-    start, options = np.zeros(len(centre)), {"maxiter": steps, "ftol": 1e-5}
+    start, options = np.zeros(len(centre)) if start is None else start, {"maxiter": steps, "ftol": 1e-5}
     found = (
         minimize(loss, start, jac=True, method="L-BFGS-B", bounds=[(-8, 8)] * len(start), options=options)
         if steps
@@ -115,7 +126,9 @@ def most_probable(
     )
     width, signal, linear, noise = unpack(start if found is None else found.x)
     noise += floor * (1 + signal + linear * np.square(z / width).mean(0).sum())
-    return Process(bends, width, signal, linear, noise, 0 if found is None else -found.fun)
+    return Process(
+        bends, width, signal, linear, noise, 0 if found is None else -found.fun, start if found is None else found.x
+    )
 
 
 def features_for(
@@ -142,6 +155,6 @@ def features_for(
     some = z[chosen[-64:]]
     gaps = np.sort(np.square(some[:, None] - z[chosen[:: max(1, count // 512)]]).sum(2), axis=1)
     gap = np.sqrt(np.median(gaps[:, 1])) if count > 1 else 1.0
-    frequencies = rng.normal(size=(z.shape[1], _WAVES)) * (2 / min(gap, 2))
+    frequencies = rng.normal(size=(z.shape[1], _WAVES)) * (1 / np.pi / min(gap, 2))
     bends = process.bends
     return Smooth(bends.low, bends.span, bends.bend, process.width, z[np.resize(chosen, size)], root, frequencies)

@@ -105,7 +105,8 @@ def _pick_a_block(phi: Array, standing: Standing, rival: Leader, level: Level, c
     progress = level.progress
     z, began, size = progress.root.whiten(phi), progress.picks.count, progress.plan.block
 
-    def pick(slot: Array, block: Block) -> Block:
+    def pick(_: Array, block: Block) -> Block:
+        slot = block.picks.count - began  # writing at the loop's own counter would split a GPU's graph
         now = replace(standing.with_variance(block.variance), free=block.free)
         leader, trusted = now.leader(block.criterion, block.picks)
         ahead = (trusted & leader.beats(rival)) | (certain & (slot == 0) & leader.exists)

@@ -116,7 +116,8 @@ def _propose(pool: HeldPool, rows: Rows, free: Array, progress: Progress, peak: 
     z = root.whiten(phi)
     first, fall = _terms_of(z, root, weighting), allowed_fall(z.dtype)
 
-    def propose(slot: Array, block: Block) -> Block:
+    def propose(_: Array, block: Block) -> Block:
+        slot = block.proposals.leaders.exists.sum(dtype=jnp.int32)  # the loop's own counter would split a GPU's graph
         so_far, ranks = block.proposals, rows.ranks(block.terms, block.free, block.left)
         leader = Leader.of(ranks, rows.ids)
         position = (rows.ids == leader.index).argmax()

@@ -1,5 +1,6 @@
 """Bases made from other bases."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -34,6 +35,9 @@ class Concat(Basis):
 
     def _apply(self, x: Array, dtype: np.dtype) -> Array:
         return jnp.concatenate([basis._apply(x, dtype) for basis in self.bases], axis=1)
+
+    def _count(self, row: jax.ShapeDtypeStruct, dtype: np.dtype) -> int:
+        return sum(basis._count(row, dtype) for basis in self.bases)
 
     def _as_seen(self, x: Array, dtype: np.dtype) -> Array:
         return x if any(basis._as_seen(x, dtype) is x for basis in self.bases) else x.astype(dtype)

@@ -77,6 +77,10 @@ class Basis(Extensible):
         """The features of inputs as they are stored."""
         return checked_features(watched(type(self).features, self, x.astype(dtype)), x, dtype)
 
+    def _count(self, row: jax.ShapeDtypeStruct, dtype: np.dtype) -> int:
+        """The number of features. A basis that is slow to trace may know it."""
+        return jax.eval_shape(lambda x: self._prepared(dtype)._apply(x, dtype), row).shape[1]
+
     def _as_seen(self, x: Array, dtype: np.dtype) -> Array:
         """Stored inputs, as users' code should get them."""
         return x.astype(dtype)
@@ -151,10 +155,9 @@ def checked_features(result: Array, x: Array, dtype: np.dtype) -> Array:
     return phi.astype(dtype)
 
 
-def count_features(basis: Basis, x: Array | jax.ShapeDtypeStruct, dtype: np.dtype) -> int:
+def count_features(basis: Basis, x: Array | np.ndarray | jax.ShapeDtypeStruct, dtype: np.dtype) -> int:
     """The number of features of inputs like x, found without computing any."""
-    row = jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype)
-    count = jax.eval_shape(lambda x: basis._prepared(dtype)._apply(x, dtype), row).shape[1]
+    count = basis._count(jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), dtype)
     check_feature_count(count, "The basis")
     return count
 
