@@ -6,6 +6,7 @@ import zipfile
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxlinreg as jlr
@@ -130,3 +131,28 @@ def test_a_claim_of_a_huge_array_is_refused_under_a_cap_on_memory(tmp_path):
         archive.writestr("a.npy", header.getvalue() + bytes(8))
     result = subprocess.run([sys.executable, "-c", CAPPED_LOAD, path], capture_output=True, text=True, timeout=120)
     assert "claims 80,000,000,000 bytes and holds 8" in result.stdout
+
+
+def new_in_version_2():
+    """What its fixture holds, beside those of `every_object`. The functions in it are all `scaled`."""
+    frame, wide = pd.DataFrame({"x": X, "kind": ["a", "b"] * 6}), np.cos(np.outer(X[:3], np.arange(512)))
+    parts = basis.Nystrom(X[::4], 0.5), basis.Mixture(1), jlr.design.Terms(X), basis.Function(scaled, {"w": np.ones(1)})
+    sketch = basis.Gradient(scaled, {"w": np.ones(1)}, jax.random.key(0), 2)
+    return {
+        "fit": (jlr.fit(frame, np.column_stack([Y, X]), pool=frame), frame),
+        "thin": (jlr.condition(jlr.Model(basis.Identity(), prior_mean=np.ones(512)), wide, Y[:3]), wide + 0.1),
+        "bases": (jlr.condition(jlr.Model(basis.Concat(*parts, sketch), alpha=np.arange(1.0, 6)), X, Y), X),
+    }
+
+
+def scaled(params, x):
+    return params["w"] * x
+
+
+def test_a_file_of_version_2_opens_whole(x64):
+    old = jlr.load(FIXTURES / "format_2.npz", scaled)
+    assert jax.tree.structure(old["version 1"]) == jax.tree.structure(jlr.load(FIXTURES / "format_1.npz"))
+    for name, (_, x) in new_in_version_2().items():
+        belief, mean, variance = old[name]
+        close(jlr.predict(belief, x).mean, mean, 1e4)
+        close(jlr.predict(belief, x).variance, variance, 1e4)
