@@ -168,7 +168,7 @@ def _with_code(saved: dict[str, Any], code: Iterator[Code]) -> dict[str, Any]:
         return jax.tree.unflatten(layout, found)
 
     params = filled("params")
-    return {"fn": basis.Function(filled("fn"), params).fn, "params": params}
+    return {"fn": basis.Function(restored(filled("fn")), params).fn, "params": params}
 
 
 def load(path: str | os.PathLike[str], fn: Code | Sequence[Code] = ()) -> Any:

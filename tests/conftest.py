@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from jaxlinreg._base import devices
 from jaxlinreg._cli import main
 
 os.environ["JAXLINREG_NO_CACHE"] = "1"
@@ -25,6 +26,7 @@ def pytest_configure(config):
         flags += " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
         os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
         jax.config.update("jax_num_cpu_devices", 4)
+        devices._COMPILED[:] = [devices._COMPILED[0]] * len(devices._COMPILED)
 
 
 @pytest.fixture(params=["float32", "float64"])

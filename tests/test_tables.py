@@ -196,12 +196,12 @@ for path in sys.argv[1:]:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")
 def test_formatted_blanks_are_skipped_and_huge_files_refused_under_a_cap_on_memory(tmp_path):
-    with xlsxwriter.Workbook(tmp_path / "blanks.xlsx") as book:
-        sheet, bold = book.add_worksheet(), book.add_format({"bold": True})
-        for i, row in enumerate([HEADER, *ROWS]):
-            sheet.write_row(i, 0, row)
-        for place in [(1_048_575, 29), *((i, 16_383) for i in range(20_000))]:
-            sheet.write_blank(*place, None, bold)
+    book = openpyxl.Workbook()
+    for row in [HEADER, *ROWS]:
+        book.active.append(row)
+    for place in [(1_048_576, 30), *((i + 1, 16_384) for i in range(20_000))]:
+        book.active.cell(*place).number_format = "0.0"
+    book.save(tmp_path / "blanks.xlsx")
     with (
         zipfile.ZipFile(tmp_path / "huge.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
         archive.open("xl/worksheets/sheet1.xml", "w") as sheet,

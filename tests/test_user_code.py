@@ -115,3 +115,13 @@ def test_objects_print_as_short_summaries(rng):
         "prior_mean=None), "
         "mean=f32[256], factor=f32[256,256], ok=True)"
     )
+
+
+def test_a_function_may_close_over_what_is_mapped_or_differentiated():
+    pool = jnp.array([[1.0], [2.0]])
+
+    def variances(gain):
+        return jlr.predict(jlr.Model(lambda x: gain * x), pool).latent_variance
+
+    close(jax.vmap(variances)(jnp.array([1.0, 3.0])), [[1, 4], [9, 36]])
+    close(jax.grad(lambda gain: variances(gain).sum())(3.0), 30)

@@ -101,10 +101,9 @@ def run(
     """
     program = _Program(kernel, tuple(options.items()), per_row, *_layout(shared, rows), target_of((shared, rows)))
     with watching((program, jax.tree.structure((shared, rows)))) as version:
-        eager = not is_staging() and not any(
-            isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((shared, rows))
+        effort = (
+            sum(work > limit for limit in _WORK_LIMITS) if not is_staging() and program.target is Target.CPU else -1
         )
-        effort = sum(work > limit for limit in _WORK_LIMITS) if eager and program.target is Target.CPU else -1
         return _COMPILED[effort](program, version, shared, rows)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from .devices import is_sharded
-from .inputs import Data, is_traced, round_count
+from .inputs import Data, round_count
 from .target import is_staging
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ def worth_padding(x: Array, *others: object) -> bool:
     return (
         0 < len(x) <= _MAX_ROWS
         and x.size * x.dtype.itemsize <= _MAX_BYTES
-        and not (is_staging() or is_traced((x, others)) or is_sharded((x, others)))
+        and not (is_staging() or is_sharded((x, others)))
     )
 
 

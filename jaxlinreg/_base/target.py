@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import jax
-import numpy as np
 from jax import lax
+from jax.extend.core import get_opaque_trace_state
 
 T = TypeVar("T")
 
@@ -32,9 +32,13 @@ def tracing_for(target: Target | None) -> Iterator[None]:
         _known.reset(token)
 
 
+with jax.core.eval_context():
+    _TOP_LEVEL = get_opaque_trace_state()
+
+
 def is_staging() -> bool:
-    """Whether a program is being built, as under jit, even if the arrays at hand are constants."""
-    return isinstance(jax.device_put(np.int32(0)), jax.core.Tracer)
+    """Whether this is inside jit, grad or vmap. The arguments cannot say: a function among them may hold a tracer."""
+    return get_opaque_trace_state() != _TOP_LEVEL
 
 
 def target_of(arguments: object) -> Target | None:
@@ -42,7 +46,7 @@ def target_of(arguments: object) -> Target | None:
     if (target := _known.get()) is not None:
         return target
     arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
-    if any(isinstance(array, jax.core.Tracer) for array in arrays) or is_staging():
+    if is_staging():
         return None
     placed = (next(iter(array.devices())) for array in arrays if array.committed)
     device = next(placed, None) or jax.default_device.value or jax.local_devices()[0]  # type: ignore[attr-defined]

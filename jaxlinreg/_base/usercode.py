@@ -89,6 +89,8 @@ def watching(program: Hashable) -> Iterator[int]:
         _active.reset(token)
     for call in watch.calls.values():
         call.digest = call.digest or call.fresh_digest()
+    if (outer := _active.get()) is not None:  # one kernel inside another
+        outer.calls.update(watch.calls)
 
 
 def _unchanged(call: _Call) -> bool:

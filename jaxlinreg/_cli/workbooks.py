@@ -15,7 +15,7 @@ from .messages import UserError, say
 from .table import Date, key_of
 
 MAX_SHEET_CELLS = 20_000_000
-_MAX_TEXT_BYTES = 2**28
+_MAX_TEXT_BYTES, _SCANNED_BYTES = 2**28, 2**25
 Cells = dict[int, list[tuple[int, Any]]]
 
 
@@ -38,11 +38,26 @@ def _check_size(path: str, archive: zipfile.ZipFile) -> None:
                     raise _too_large(path)
 
 
-def _filled(sheet: Any) -> Cells:
+def _extent(archive: zipfile.ZipFile) -> dict[str, int]:
+    """The last row and column that any sheet fills, where that is quick to see. openpyxl pads each row to its end."""
+    from openpyxl.utils import column_index_from_string
+
+    sheets = [member for member in archive.infolist() if "worksheets/" in member.filename]
+    if sum(member.file_size for member in sheets) > _SCANNED_BYTES:
+        return {}
+    content = b"".join(map(archive.read, sheets))
+    places = re.findall(rb'<c r="([A-Z]{1,3})([0-9]+)"[^>]*(?<!/)>', content)
+    if not places or len(places) != content.count(b"</c>"):
+        return {}
+    columns = (column_index_from_string(letters.decode()) for letters in {letters for letters, _ in places})
+    return {"max_row": max(int(number) for _, number in places), "max_col": max(columns)}
+
+
+def _filled(sheet: Any, extent: dict[str, int]) -> Cells:
     """The cells that hold something, by row. Blanks that are only formatted may reach the sheet's far corner."""
     sheet.reset_dimensions()
     rows = {}
-    for number, row in enumerate(sheet.iter_rows(values_only=True)):
+    for number, row in enumerate(sheet.iter_rows(values_only=True, **extent)):
         if count := len(row) - row.count(None):
             rows[number] = list(itertools.islice((pair for pair in enumerate(row) if pair[1] is not None), count))
     return rows
@@ -94,9 +109,11 @@ def sheet_cells(path: str, name: str, decimal: str) -> np.ndarray:
     try:
         with warnings.catch_warnings(action="ignore"), zipfile.ZipFile(content) as archive:  # of styles and extensions
             _check_size(path, archive)
-            book = openpyxl.load_workbook(content, read_only=True)
+            book, extent = openpyxl.load_workbook(content, read_only=True), _extent(archive)
             sheets = {
-                sheet.title: _filled(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible" or name
+                sheet.title: _filled(sheet, extent)
+                for sheet in book.worksheets
+                if sheet.sheet_state == "visible" or name
             }
             rows = sheets[title := _chosen(path, sheets, name)]
             if (height := max(rows) + 1) * (width := max(row[-1][0] for row in rows.values()) + 1) > MAX_SHEET_CELLS:

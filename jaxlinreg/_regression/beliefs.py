@@ -40,7 +40,7 @@ class Model:
     alpha: Array
     beta: Array
     prior: Gaussian | None
-    prior_mean: Array | None
+    prior_mean: Array | None = None
 
     def __init__(
         self,

@@ -155,7 +155,7 @@ def _as_mask(mask: ArrayLike | None, n: int) -> Array | None:
         raise TypeError(f"Expected a boolean mask, True where a row is eligible; got dtype {array.dtype}.")
     if array.shape != (n,):
         raise ValueError(f"Expected a mask of shape ({n},), one entry per row of the pool; got {array.shape}.")
-    return jax.device_put(array)
+    return array if isinstance(array, jax.Array) else jax.device_put(array)
 
 
 def as_per_row(values: ArrayLike | None, n: int, name: str) -> Array | None:

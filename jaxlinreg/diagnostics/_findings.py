@@ -21,7 +21,7 @@ _STEPS = 25
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Curve:
-    """The prediction along one input, with the others at a central run. A category has `levels`.
+    """The prediction along one input, with the others at their means or commonest levels. A category has `levels`.
 
     `x` is that input in each run. `mean` and `deviation`, of the latent value, are at the values in `grid`.
     """
@@ -76,11 +76,18 @@ def _left_out(posterior: Posterior, x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def _curve(
-    posterior: Posterior, x: np.ndarray, column: int, name: str, levels: Sequence[str] | None, mixture: Sequence[int]
+    posterior: Posterior,
+    x: np.ndarray,
+    column: int,
+    name: str,
+    categories: Mapping[int, Sequence[str]],
+    mixture: Sequence[int],
 ) -> Curve:
-    standard = (x - x.mean(0)) / np.where(np.ptp(x, axis=0) > 0, x.std(0), 1)
+    centre, levels = x.mean(0), categories.get(column)
+    for position in categories:
+        centre[position] = np.bincount(x[:, position].astype(int)).argmax()
     grid = np.unique(x[:, column]) if levels else np.linspace(x[:, column].min(), x[:, column].max(), _STEPS)
-    rows, parts = np.repeat(x[np.square(standard).sum(1).argmin(), None], len(grid), 0), list(mixture)
+    rows, parts = np.tile(centre, (len(grid), 1)), list(mixture)
     if column in parts:  # the other components make up the rest, in their mean proportions
         shares = np.where(np.array(parts) == column, 0, x[:, parts].mean(0))
         rows[:, parts] = (rows[:, parts].sum(1) - grid)[:, None] * shares / shares.sum()
@@ -105,6 +112,7 @@ def findings(
     names: Sequence[str] | None = None,
     levels: Mapping[int, Sequence[str]] | None = None,
     effects: Effects | None = None,
+    curves: bool = True,
 ) -> Findings:
     """Check a posterior against the runs that it was conditioned on, and see what each input does.
 
@@ -115,7 +123,9 @@ def findings(
         name: the response's name.
         names: the d inputs' names.
         levels: the names of each category's levels, by its column's position.
-        effects: what `effects` found, for a polynomial model. Without them the inputs are ranked.
+        effects: what `effects` found, for a polynomial model. Without them the inputs are ranked, up to 256 of them
+            and 2,048 features.
+        curves: whether to predict along each input, as a report needs.
     """
     labels = host_array(y, "y").astype(float)
     inputs = host_array(x, "x").astype(float).reshape(len(labels), -1)
@@ -135,11 +145,15 @@ def findings(
         summary |= {"Leave-one-out R2": f"{1 - miss / labels.var():.3f}"} if np.ptp(labels) else {}
     if effects is not None:
         summary |= _verdicts(effects)
-    sizes = importance(posterior, inputs) if effects is None and len(columns) <= 256 else np.zeros(0)
+    sizes = (
+        importance(posterior, inputs)
+        if effects is None and len(columns) <= 256 and len(posterior.mean) <= 2048
+        else np.zeros(0)
+    )
     ranking = [(names[j], float(sizes[j])) for j in np.argsort(-sizes, kind="stable")]
     mixture = getattr(posterior.model.basis, "mixture", None) or find_mixture(inputs)
-    curves = [_curve(posterior, inputs, j, names[j], (levels or {}).get(j), mixture) for j in columns[:MAX_CURVES]]
-    return Findings(name, summary, labels, fitted, left_out, effects, ranking, curves)
+    drawn = [_curve(posterior, inputs, j, names[j], levels or {}, mixture) for j in columns[: MAX_CURVES * curves]]
+    return Findings(name, summary, labels, fitted, left_out, effects, ranking, drawn)
 
 
 def _verdicts(effects: Effects) -> dict[str, str]:

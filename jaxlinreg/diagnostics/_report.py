@@ -16,7 +16,7 @@ body { max-width: 68em; margin: 2em auto; padding: 0 1em }
 h1, h2, th, td, figcaption { overflow-wrap: anywhere }
 table { border-collapse: collapse; margin: .6em 0 }
 th, td { text-align: left; vertical-align: top; padding: .2em 1.2em .2em 0; border-bottom: 1px solid #e2e6ec }
-th { min-width: 8em } tbody th { font-weight: normal }
+th { min-width: 11em } tbody th { font-weight: normal }
 .numbers td, .numbers thead th + th { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums }
 .figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(19em, 1fr)); gap: 1.2em }
 figure { margin: 0 } figcaption { text-align: center; font-size: .9em } small { color: #566070 }
@@ -152,7 +152,7 @@ def _section(found: Findings) -> str:
         + (f"<h3>{title}</h3>{_table(rows, header)}" if rows else "")
         + f'<h3>Checks</h3><div class="figures">{"".join(checks)}</div>'
         + "<h3>The response against each input</h3><p>Dots are the runs. The line is the prediction with the other "
-        + "inputs held at a central run, and the band is two standard deviations of it.</p>"
+        + "inputs at their means or commonest levels, and the band is two standard deviations of it.</p>"
         + f'<div class="figures">{"".join(_response(curve, found.y) for curve in found.curves)}</div>'
     )
 

@@ -124,9 +124,10 @@ def _richest_model(
 
 def _independent_terms(recipe: Recipe, x: np.ndarray, n_runs: int) -> tuple[int, np.ndarray | None]:
     """The number of terms, and their values at x unless there are more terms than runs."""
-    mains = sum(len(column.levels or "ab") - 1 for column in recipe.inputs)
-    if recipe.basis != "linear" and len(recipe.inputs) > 2 * MAX_TERMS**0.5:
-        return max(mains * (len(recipe.inputs) - 1) // 2, n_runs + 1), None
+    widths = np.array([len(column.levels or "ab") - 1 for column in recipe.inputs])
+    products = int(widths.sum() ** 2 - widths @ widths) // 2
+    if recipe.basis != "linear" and products > max(4 * MAX_TERMS, n_runs):  # perhaps too many for a basis
+        return products + int(widths.sum()) + 1, None
     size = (terms := recipe.terms(x)).size()
     if size > 2 * n_runs + 10 or (size > n_runs and size * len(x) > MAX_ENCODED_CELLS):
         return size, None

@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> None:
         say(f"warning: {listed(flat)} never varies in these runs, so the model ignores it.")
     recipe = Recipe.of(options, inputs, responses[0].x, [])
     posteriors = [recipe.fitted(response, None) for response in responses]
-    found = [_findings(table, recipe, *pair) for pair in zip(responses, posteriors, strict=True)]
+    found = [_findings(table, recipe, *pair, bool(options.report)) for pair in zip(responses, posteriors, strict=True)]
 
     def draw(ax: "Axes") -> None:
         ax.plot(found[0].y, found[0].left_out, "o", markersize=3)
@@ -75,12 +75,19 @@ def _effects(table: Table, recipe: Recipe, response: Response) -> "jlr.diagnosti
 
 
 def _findings(
-    table: Table, recipe: Recipe, response: Response, posterior: "jlr.Posterior"
+    table: Table, recipe: Recipe, response: Response, posterior: "jlr.Posterior", curves: bool
 ) -> "jlr.diagnostics.Findings":
     effects = None if recipe.basis == "smooth" else _effects(table, recipe, response)
     names, levels = [column.label for column in recipe.inputs], levels_of(recipe.inputs)
     found = jlr.diagnostics.findings(
-        posterior, response.x, response.y, name=response.label, names=names, levels=levels, effects=effects
+        posterior,
+        response.x,
+        response.y,
+        name=response.label,
+        names=names,
+        levels=levels,
+        effects=effects,
+        curves=curves,
     )
     lines = {
         "Target": f"{response.label}, on {len(response.y):,} runs",
