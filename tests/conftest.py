@@ -26,7 +26,7 @@ def pytest_configure(config):
         flags += " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
         os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
         jax.config.update("jax_num_cpu_devices", 4)
-        devices._COMPILED[:] = [devices._COMPILED[0]] * len(devices._COMPILED)
+        devices._COMPILED[1] = devices._COMPILED[0]
 
 
 @pytest.fixture(params=["float32", "float64"])

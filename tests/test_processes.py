@@ -1,3 +1,4 @@
+import importlib
 import ipaddress
 import os
 import signal
@@ -26,7 +27,7 @@ def test_two_processes_agree_with_dense_formulas(tmp_path):
         os.killpg(launcher.pid, signal.SIGKILL)
         raise
     assert launcher.returncode == 0
-    example, saved = reference.imported(SCRIPT), np.load(tmp_path / "first.npz")
+    example, saved = importlib.import_module("examples.two_processes"), np.load(tmp_path / "first.npz")
     pool = np.concatenate([example.own_rows(0), example.own_rows(1)])
     labelled = np.arange(len(pool)) % example.ROWS_EACH < example.LABELLED_EACH
     x = pool[labelled]
