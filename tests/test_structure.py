@@ -99,9 +99,14 @@ def surface():
 
 
 def still_holds(pinned, line):
-    """A signature may gain keyword arguments at its end, and a flag may gain choices."""
+    """A signature may gain optional arguments at its end, and a flag may gain choices."""
     stem = pinned.rstrip(")}")
-    return line == pinned or (stem != pinned and line.startswith(stem + ",") and ("*" in line or "{" in line))
+    if line == pinned or stem == pinned or not line.startswith(stem):
+        return line == pinned
+    added = line[len(stem) :].lstrip(")")
+    return added.startswith(",") and (
+        line.endswith("}") or all("=" in part or part == "*" for part in added.split(", ")[1:])
+    )
 
 
 def test_the_public_surface_is_pinned():
