@@ -1,6 +1,5 @@
 """Finding the best: a real screen, four real tables, and two test functions."""
 
-import os
 import time
 
 import jax
@@ -63,7 +62,6 @@ class Forest:
 
 
 def baybe_learner(frame):
-    os.environ.setdefault("BAYBE_TELEMETRY_ENABLED", "false")
     baybe, kinds, spaces, targets = (
         peer(f"baybe{part}", "baybe") for part in ("", ".parameters", ".searchspace", ".targets")
     )
