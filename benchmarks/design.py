@@ -44,7 +44,8 @@ def limited_and_blocked():
         np.repeat(np.eye(3), 6, 0),
     )
     expand = terms.model2Y2X(terms.partial_rsm_names({factor.name: "quad" for factor in factors}), factors)
-    breaks = peer("numba", "numba").njit(lambda runs: runs.sum(1) > 1 + 1e-9)
+    script = peer("pyoptex.doe.constraints", "pyoptex").parse_constraints_script
+    breaks = script("`x0` + `x1` + `x2` > 1.000001", factors, exclude=True)
     peer("pyoptex._seed", "pyoptex").set_seed(0)
 
     def theirs(expansion, **options):
