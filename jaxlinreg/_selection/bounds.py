@@ -15,7 +15,7 @@ from jax import Array, lax
 from .._base.devices import Axes, first_row, gathered, largest
 from .._base.linalg import dot, squared_norms
 from .._base.pytree import pytree, replace, static
-from .._base.root import Root, Update, put
+from .._base.root import Root, Update, only_first, put
 from .._base.status import Status
 from .._regression.beliefs import Weights
 from .candidates import Candidates, after_pending, after_pick, described, rank_of, score_of
@@ -127,10 +127,7 @@ def _pick_a_block(phi: Array, standing: Standing, rival: Leader, level: Level, c
     unused = Update.empty(size, z), jnp.zeros(size, jnp.int32), jnp.bool(True)
     block = Block(squared_norms(z), level.free, progress.picks, progress.criterion, *unused)
     block = progress.plan.steps(pick, block, lambda block: block.going)
-    directions, made = (
-        progress.root.unwhiten(block.update.drops),
-        jnp.arange(size, dtype=jnp.int32) < block.picks.count - began,
-    )
+    directions = progress.root.unwhiten(block.update.drops)
     observed = phi[block.chosen] * lax.rsqrt(standing.rows.noise_variance[block.chosen])[:, None]
     progress = replace(
         progress,
@@ -138,7 +135,7 @@ def _pick_a_block(phi: Array, standing: Standing, rival: Leader, level: Level, c
         criterion=block.criterion,
         root=progress.root.after(block.update, directions, began),
         directions=put(progress.directions, directions, began),
-        observed=put(progress.observed, jnp.where(made[:, None], observed, 0), began),
+        observed=put(progress.observed, only_first(observed, block.picks.count - began), began),
     )
     return Level(block.variance, block.free, progress, block.going & (block.picks.wanted > 0))
 
