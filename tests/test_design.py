@@ -116,6 +116,14 @@ def test_continuous_i_design_in_real_units():
     np.testing.assert_allclose(np.sort(points[:, 0]), [60, 80, 80, 100], atol=0.1)
 
 
+def test_an_i_design_averages_over_the_whole_box(x64):
+    result = design.continuous(QUADRATIC, [[-1, 1]] * 3, 14, criterion=IOptimal())
+    nodes, weights = np.polynomial.legendre.leggauss(3)  # exact for these quartics
+    phi, shares = np.asarray(QUADRATIC(grid(nodes, 3))), grid(weights / 2, 3).prod(1)
+    variances = (phi @ np.linalg.inv(information(QUADRATIC, result.points) / 14) * phi).sum(1)
+    assert result.value == pytest.approx(shares @ variances, rel=2e-4)
+
+
 def test_approximate_design_for_a_quartic_sits_on_the_legendre_roots(dtype):
     roots = np.concatenate([[-1, 1], Legendre.basis(4).deriv().roots().real])
     result = design.approximate(Polynomial(4), np.concatenate([roots, np.linspace(-1, 1, 1000)]))

@@ -64,6 +64,11 @@ class Criterion(Extensible):
         """A copy with some attributes changed."""
         return replace(self, **changes)
 
+    @property
+    def _needs_even_points(self) -> bool:
+        """Whether the points that stand for a region are averaged over or picked from, and not just searched from."""
+        return False
+
     def _checked(self, belief: Packed, shape: tuple[int, ...]) -> Self:
         """Ready for a kernel, with this belief and a pool of this shape."""
         return self

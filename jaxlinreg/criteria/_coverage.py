@@ -33,6 +33,10 @@ class Coverage(Criterion):
     def __init__(self, labelled: ArrayLike | None = None) -> None:
         self._hold_inputs("labelled", labelled)
 
+    @property
+    def _needs_even_points(self) -> bool:
+        return True
+
     def _checked(self, belief: Packed, shape: tuple[int, ...]) -> Self:
         checked = self._read_inputs("labelled", belief, shape)
         if checked.labelled is None or not worth_padding(checked.labelled, belief):

@@ -84,6 +84,10 @@ class IOptimal(_Trace):
         if targets is not None and len(restored(self.targets)) == 0:  # type: ignore[arg-type]
             raise ValueError("Expected at least one row of targets; got none.")
 
+    @property
+    def _needs_even_points(self) -> bool:
+        return self.targets is None
+
     def _checked(self, belief: Packed, shape: tuple[int, ...]) -> Self:
         return self._read_inputs("targets", belief, shape)
 

@@ -70,8 +70,8 @@ def continuous(
 ) -> ContinuousDesign:
     """Choose n new runs inside a region, by coordinate exchange and then gradient refinement.
 
-    `efficiency_bound` is taken over all designs whose runs come from this design's points and the region's `spread`
-    and `landmarks`. An I criterion with no targets averages over the spread points.
+    `efficiency_bound` is taken over all designs whose runs come from this design's points, the region's `landmarks`
+    and 4,096 points all over it. An I criterion with no targets averages over the region's `spread`.
 
     Args:
         basis: a basis, for a flat prior, or a belief, for a Bayesian design.
@@ -92,11 +92,11 @@ def continuous(
     return ContinuousDesign(*results, status.ok, jax.device_put(block_numbers(sizes)))
 
 
-def _sweep(problem: Problem, region: Region, luck: Array, points: Array, kicked: Array) -> Array:
+def _sweep(problem: Problem, region: Region, reference: Array, luck: Array, points: Array, kicked: Array) -> Array:
     """Offer each run the region's moves from where it is, and last a jump to one of its reference points."""
     if problem.blocks is not None:
         points = points[interchanged(problem, problem.of_runs(points))]
-    reference, objective = region._reference(points.dtype), problem.objective
+    objective = problem.objective
     # A kick goes to a landmark for half of the runs, since polynomial models are best there.
     jumps = jnp.where(
         luck[:, 0] < 0.5, SPREAD_POINTS + luck[:, 1] * (len(reference) - SPREAD_POINTS), luck[:, 1] * SPREAD_POINTS
@@ -157,7 +157,8 @@ def _refine(problem: Problem, region: Region, points: Array) -> tuple[Array, Arr
 
 def _continuous(*arguments: Any, axes: Axes, sizes: tuple[int, ...]) -> tuple[tuple[Array, Array, Array], Status]:
     belief, criterion, existing, region, seed = lax.stop_gradient(arguments)
-    reference, n, d = region._reference(dtype_of(belief, region.bounds)), sum(sizes), len(region.bounds)
+    n, d = sum(sizes), len(region.bounds)
+    reference = region._reference(dtype_of(belief, region.bounds), criterion._needs_even_points)
     placed, status = pose(
         belief, criterion, existing, region._placed(reference), n, region._placed(reference[:SPREAD_POINTS])
     )
@@ -176,7 +177,8 @@ def _continuous(*arguments: Any, axes: Axes, sizes: tuple[int, ...]) -> tuple[tu
         varied_starts(uniforms(seed, 0, (starts, len(rows.x)), reference.dtype), problem, rows, True) % len(reference)
     ]
     sweeps = int(np.clip(affordable / starts, 2, _SWEEPS))
-    designs, losses = search(seed, designs, functools.partial(_sweep, problem, region), loss, sweeps, 1e-4, 2 + 4 * d)
+    sweep = functools.partial(_sweep, problem, region, reference)
+    designs, losses = search(seed, designs, sweep, loss, sweeps, 1e-4, 2 + 4 * d)
     designs, losses = jax.vmap(functools.partial(_refine, problem, region))(designs[losses.argsort()[:_REFINED]])
     points = designs[losses.argmin()]
     status = status.flag((region.bounds[:, 0] > region.bounds[:, 1]).any(), Fault.SETTINGS)

@@ -114,7 +114,7 @@ def _climbed(ranks_at: Callable[[Array], Array], region: Region, starts: Array) 
 def _propose(job: Job, region: Region, key: Array, *, axes: Axes) -> tuple[Proposal, Status]:
     job, region = lax.stop_gradient((job, region))
     weights, space = weights_and_space(job, region.bounds.T, axes=axes)
-    spread = region._reference(space.dtype)[:SPREAD_POINTS]
+    spread = region._reference(space.dtype, job.criterion._needs_even_points)[:SPREAD_POINTS]
     pool, method = HeldPool(region._placed(spread), space), job.criterion._method
     if method.at_points is None:
         facts = Facts(jnp.arange(len(pool), dtype=jnp.int32), jnp.ones(len(pool), bool), None, None)

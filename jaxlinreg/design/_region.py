@@ -1,6 +1,5 @@
 """Where runs may be: a box, with linear limits and components that sum to a total."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import ClassVar
@@ -19,14 +18,13 @@ GRID_POINTS = 3**8
 _WALK_STEPS, _PROJECTION_STEPS = 40, 60
 
 
-@functools.lru_cache(maxsize=8)
-def _spread_in_cube(d: int) -> np.ndarray:
-    """An additive recurrence and its mirror image. Importing SciPy's sequences takes longer than most designs."""
-    ratio = 2.0
-    for _ in range(64):  # the generalised golden ratio, whose powers are far from rational
-        ratio = (1 + ratio) ** (1 / (d + 1))
-    half = (0.5 + np.arange(1, SPREAD_POINTS // 2 + 1)[:, None] * ratio ** -np.arange(1.0, d + 1)) % 1
-    return np.concatenate([half, 1 - half])
+def _spread_in_cube(d: int, evenly: bool) -> np.ndarray:
+    if not evenly:
+        return np.random.RandomState(0).rand(SPREAD_POINTS, d)
+    from scipy.stats import qmc  # takes longer than most searches, which need no even points
+
+    # Unscrambled, so that every version of SciPy gives the same points. Each is moved to the middle of its cell.
+    return qmc.Sobol(d, scramble=False).random(SPREAD_POINTS) + 0.5 / SPREAD_POINTS
 
 
 def _grid_in_cube(d: int) -> np.ndarray:
@@ -41,8 +39,8 @@ class _Cube:
 
     longest_step: ClassVar[float] = 1e4
 
-    def reference(self, d: int) -> np.ndarray:
-        return np.concatenate([_spread_in_cube(d), _grid_in_cube(d)])
+    def reference(self, d: int, evenly: bool) -> np.ndarray:
+        return np.concatenate([_spread_in_cube(d, evenly), _grid_in_cube(d)])
 
     def nearest(self, points: Array) -> Array:
         return points.clip(0, 1)
@@ -65,7 +63,7 @@ class _Polytope:
     points: Array
     longest_step: ClassVar[float] = 10.0  # from far away, `nearest` is rough
 
-    def reference(self, d: int) -> Array:
+    def reference(self, d: int, evenly: bool) -> Array:
         return self.points
 
     def moves(self, points: Array, luck: Array) -> Array:
@@ -146,8 +144,8 @@ class Region:
             )
 
     def spread(self) -> np.ndarray:
-        """4,096 points spread evenly over the region, (4096, d)."""
-        return self._on_host()[:SPREAD_POINTS]
+        """4,096 points spread over the region, (4096, d): Sobol's in a box, and otherwise from a random walk."""
+        return self._on_host(evenly=True)[:SPREAD_POINTS]
 
     def landmarks(self) -> np.ndarray:
         """Where polynomial models want their runs, 6,562 points at most.
@@ -155,11 +153,11 @@ class Region:
         For a box, the grid of each input's ends and middle. Otherwise the corners that a search by linear programs
         finds, the middles between pairs of them, and last their mean.
         """
-        return self._on_host()[SPREAD_POINTS:]
+        return self._on_host(evenly=False)[SPREAD_POINTS:]
 
-    def _on_host(self) -> np.ndarray:
+    def _on_host(self, evenly: bool) -> np.ndarray:
         low, high = np.asarray(self.bounds, float).T
-        return low + (high - low) * np.asarray(self._shape.reference(len(low)), float)
+        return low + (high - low) * np.asarray(self._shape.reference(len(low), evenly), float)
 
     def contains(self, x: ArrayLike, *, tolerance: float = 1e-6) -> np.ndarray:
         """Whether each row of x, (n, d), is inside, give or take this share of each input's range."""
@@ -177,9 +175,9 @@ class Region:
     def _inside(self, unit: Array) -> Array:
         return jnp.clip(self._placed(unit), *self.bounds.astype(unit.dtype).T)
 
-    def _reference(self, dtype: np.dtype) -> Array:
-        """In the unit cube: evenly spread points, and then the corners and the middles between them."""
-        return jnp.asarray(self._shape.reference(len(self.bounds)), dtype)
+    def _reference(self, dtype: np.dtype, evenly: bool) -> Array:
+        """In the unit cube: points all over the region, and then the corners and the middles between them."""
+        return jnp.asarray(self._shape.reference(len(self.bounds), evenly), dtype)
 
 
 def as_region(bounds: Region | ArrayLike) -> Region:
