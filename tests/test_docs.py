@@ -7,6 +7,9 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +19,9 @@ from jaxlinreg._cli.arguments import make_parser
 from .reference import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RELEASED = dict(
+    re.findall(r"## (.*)\n\n```python\n([^`]*)```", (ROOT / "tests/fixtures/released_docs.md").read_text("utf-8"))
+)
 
 
 def code_of(page, language="python"):
@@ -37,6 +43,13 @@ def test_each_page_runs_and_its_own_assertions_hold(page, tmp_path):
     output_of(sys.executable, "-c", code_of(page), cwd=tmp_path)
 
 
+@pytest.mark.parametrize("page", RELEASED)
+def test_the_released_manual_still_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile(RELEASED[page], page, "exec"), names := {})
+    assert names["jlr"] is jlr
+
+
 def test_links_lead_somewhere_and_documented_commands_parse():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
@@ -56,24 +69,32 @@ def test_docstring_examples():
     assert sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
 
 
-def test_a_wheel_and_a_git_url_run_the_readme_from_another_folder(tmp_path):
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_a_new_environment_runs_the_readme_and_the_command_from_another_folder(origin, tmp_path):
     source, pip = tmp_path / "source", [sys.executable, "-m", "pip"]
     shutil.copytree(ROOT / "jaxlinreg", source / "jaxlinreg", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     for line in ("init", "add .", "-c user.name=test -c user.email=test@invalid -c commit.gpgsign=false commit -m all"):
         output_of("git", *line.split(), cwd=source)
-    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
-    output_of(*pip, "wheel", *offline, "-w", tmp_path, source)
-    for name, origin in (("wheel", next(tmp_path.glob("*.whl"))), ("git", f"git+{source.as_uri()}")):
-        output_of(*pip, "install", *offline, "--target", tmp_path / name, origin)
-        assert (tmp_path / name / "jaxlinreg" / "py.typed").exists()
-        assert (tmp_path / name / "bin" / "jaxlinreg").exists()
+    offline, package = ["--no-deps", "--no-index", "--no-build-isolation"], f"git+{source.as_uri()}"
+    if origin == "wheel":
+        output_of(*pip, "wheel", *offline, "-w", tmp_path, source)
+        package = next(tmp_path.glob("*.whl"))
+
+    # The environment borrows this one's other packages, so that nothing is downloaded.
+    venv.create(tmp_path / "new")
+    paths = sysconfig.get_paths("venv", {"base": tmp_path / "new", "platbase": tmp_path / "new"})
+    packages, scripts = Path(paths["purelib"]), Path(paths["scripts"])
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    output_of(scripts / "python", "-m", "pip", "install", "--ignore-installed", *offline, package, cwd=tmp_path)
+    assert (packages / "jaxlinreg" / "py.typed").exists()
+
     script = code_of(PAGES[0]) + "\nprint(jlr.__file__)"
-    assert output_of(sys.executable, "-c", script, cwd=tmp_path / "wheel").endswith("wheel/jaxlinreg/__init__.py\n")
+    assert Path(output_of(scripts / "python", "-c", script, cwd=tmp_path).strip()).is_relative_to(packages)
     (tmp_path / "runs.csv").write_text("heat,yield\n0,1\n2,5\n4,8\n6,8.2\n8,5\n10,1\n")
-    line = "-m jaxlinreg select --labelled ../runs.csv --factor heat=0:10 --maximize yield -k 1"
-    assert 4 < float(output_of(sys.executable, *line.split(), cwd=tmp_path / "git").split()[1].split(",")[0]) < 6
+    line = "select --labelled runs.csv --factor heat=0:10 --maximize yield -k 1"
+    assert 4 < float(output_of(scripts / "jaxlinreg", *line.split(), cwd=tmp_path).split()[1].split(",")[0]) < 6
 
 
 def test_the_main_example_learns_as_well_as_random_rows_and_wins_far_more():
