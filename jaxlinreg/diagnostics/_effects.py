@@ -88,6 +88,7 @@ def effects(terms: Terms, x: ArrayLike, y: ArrayLike) -> Effects:
     settings, setting, counts = np.unique(
         inputs.reshape(len(labels), -1), axis=0, return_inverse=True, return_counts=True
     )
+    setting = setting.ravel()  # NumPy 2.0.0 gives a column
     means = np.bincount(setting, labels - labels[0]) / counts + labels[0]
     phi = terms.matrix(settings)
     left, values, right = np.linalg.svd(phi * np.sqrt(counts)[:, None], full_matrices=False)

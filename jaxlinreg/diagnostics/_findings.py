@@ -68,6 +68,7 @@ class Findings:
 def _left_out(posterior: Posterior, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Replicates are merged into their mean, so that they are left out together."""
     settings, setting, counts = np.unique(x, axis=0, return_inverse=True, return_counts=True)
+    setting = setting.ravel()  # NumPy 2.0.0 gives a column
     try:
         merged = leave_one_out(posterior.model, settings, np.bincount(setting, y) / counts, noise_scale=1 / counts)
     except NumericalError:
