@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import shlex
@@ -26,6 +27,8 @@ def pytest_configure(config):
         flags += " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
         os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
         jax.config.update("jax_num_cpu_devices", 4)
+        jax.config.update("jax_include_full_tracebacks_in_locations", False)
+        gc.set_threshold(200_000)
         devices._COMPILED[1] = devices._COMPILED[0]
 
 
