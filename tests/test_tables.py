@@ -146,7 +146,7 @@ def test_a_sheet_of_notes_is_passed_over_and_a_second_table_needs_a_flag(command
 @pytest.mark.parametrize(
     ("content", "error"),
     [
-        (text(rows=[*ROWS, ["Mean", "", 40], ["SD", "", 5], ["n", "", 12]]), "'SD' looks like a summary"),
+        (text(rows=[*ROWS, ["Mean", "", 40], ["SD", "", 5], ["n", "", 12]]), "row 13 .*'Mean' looks like a summary"),
         (text(rows=[[f"{row[0]} °C" if i != 3 else "-", *row[1:]] for i, row in enumerate(ROWS)]), "unit '°C'"),
         (text(rows=[[f"{row[0]}%", *row[1:]] for row in ROWS]), "unit '%'"),
         (text(rows=[[f"{i}:30:00", *row[1:]] for i, row in enumerate(ROWS)]), "time or a duration"),
@@ -156,6 +156,33 @@ def test_a_sheet_of_notes_is_passed_over_and_a_second_table_needs_a_flag(command
 )
 def test_summaries_units_and_gaps_are_named(command, content, error):
     test_a_faulty_cell_is_named(command, content, error)
+
+
+@pytest.mark.parametrize("labels", [["Mean", "95% CI"], ["Average yield"], ["count", "mean", "std", "25%", "max"]])
+@pytest.mark.parametrize("path", ["first.csv", "last.csv", "index.parquet"])
+def test_summaries_below_numbered_runs_are_named_wherever_the_labels_are(command, labels, path):
+    names = pd.Index([f"R{i}" for i in range(12)] + labels, name="run")
+    table = pd.DataFrame([*ROWS, *[ROWS[0]] * len(labels)], names, HEADER)
+    table.to_csv("first.csv")
+    table.assign(run=names).to_csv("last.csv", index=False)
+    table.to_parquet("index.parquet")
+    command(f"fit {path} {FIT}", error="column 'run': '([Mm]ean|Average yield)' looks like a summary")
+
+
+def test_other_closing_words_bring_a_warning_at_most(command, clean):
+    Path("saved.csv").write_text(with_column("run", [*range(11), "Mittelwert"]), "utf-8")
+    output, messages = command(f"fit saved.csv {FIT}")
+    assert output == clean and "'Mittelwert' follows numbered rows" in messages
+    for name, cells in (("state", [*"ABCDEFGHI", "SD", "TN", "TX"]), ("notes", [*range(9), "average", "", ""])):
+        Path("saved.csv").write_text(with_column(name, cells), "utf-8")
+        output, messages = command(f"fit saved.csv {FIT}")
+        assert output == clean and "warning" not in messages
+
+
+@pytest.mark.parametrize("form", ["{0}.5 minutes", "{0} mol %", "{0} ± 0.2", "{0}h {0}min", "{0} {1}M"])
+def test_many_numbers_with_long_or_mixed_units_bring_a_warning(command, form):
+    Path("saved.csv").write_text(with_column("dose", [form.format(i, "mµ"[i % 2]) for i in range(12)]), "utf-8")
+    assert re.search("warning: Column 'dose' is text.*unit to the header", command(f"fit saved.csv {FIT}")[1])
 
 
 @pytest.mark.parametrize("word", ["PENDING", "#N/A", "<NA>"])
@@ -175,7 +202,8 @@ def test_formulas_that_were_never_calculated_and_those_that_were(command, clean)
         with xlsxwriter.Workbook("saved.xlsx") as book:
             (sheet := book.add_worksheet()).write_row(0, 0, HEADER)
             for i, row in enumerate(ROWS, 1):
-                sheet.write_row(i, 0, row[:2])
+                sheet.write_formula(i, 0, f"={row[0]}", value=row[0])
+                sheet.write(i, 1, row[1])
                 sheet.write_formula(i, 2, f"={row[2]}", value=row[2] * calculated)
         output = command(f"fit saved.xlsx {FIT}", error=None if calculated else "never calculated.*save it")[0]
     assert output == clean
@@ -202,6 +230,9 @@ def test_formatted_blanks_are_skipped_and_huge_files_refused_under_a_cap_on_memo
     for place in [(1_048_576, 30), *((i + 1, 16_384) for i in range(20_000))]:
         book.active.cell(*place).number_format = "0.0"
     book.save(tmp_path / "blanks.xlsx")
+    with zipfile.ZipFile(tmp_path / "blanks.xlsx") as given, zipfile.ZipFile(tmp_path / "paired.xlsx", "w") as paired:
+        for name in given.namelist():  # as openpyxl writes blanks where lxml is installed
+            paired.writestr(name, re.sub(rb"(<c [^>]*?) ?/>", rb"\1></c>", given.read(name)))
     with (
         zipfile.ZipFile(tmp_path / "huge.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
         archive.open("xl/worksheets/sheet1.xml", "w") as sheet,
@@ -212,11 +243,9 @@ def test_formatted_blanks_are_skipped_and_huge_files_refused_under_a_cap_on_memo
     with pq.ParquetWriter(tmp_path / "huge.parquet", zeros.schema) as writer:
         for _ in range(17):
             writer.write_table(zeros)
-    line = [sys.executable, "-c", CAPPED_READ, "blanks.xlsx", "huge.xlsx", "huge.parquet"]
-    rows, *refusals = subprocess.run(
-        line, cwd=tmp_path, capture_output=True, text=True, timeout=120
-    ).stdout.splitlines()
-    assert rows == "12" and ["limit" in refusal for refusal in refusals] == [True, True]
+    line = [sys.executable, "-c", CAPPED_READ, "blanks.xlsx", "paired.xlsx", "huge.xlsx", "huge.parquet"]
+    said = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, timeout=120).stdout.splitlines()
+    assert said[:2] == ["12", "12"] and ["limit" in refusal for refusal in said[2:]] == [True, True]
 
 
 def written_back(command, path, output="picks.csv", flags=""):
@@ -247,6 +276,26 @@ def test_parquet_lists_folders_and_integer_categories(command, clean, rng):
     assert "Inputs: lot (3 levels), vector_0, vector_1." in command(f"fit saved.parquet {FIT}")[1]
     table.assign(vector=[[1.0]] + list(vectors[1:])).to_parquet("saved.parquet")
     command(f"fit saved.parquet {FIT}", error="row 2, column 'vector': its list has 2 numbers")
+
+
+def test_parquet_bits_and_tensors_are_numbers_and_a_folder_loses_no_column(command, rng):
+    bits = rng.random((12, 2)) < 0.5
+    labels, outputs = bits @ [1, 2] + rng.random(12), []
+    for column in (list(bits * 1.0), bits.tolist(), pa.FixedShapeTensorArray.from_numpy_ndarray(bits * 1.0)):
+        pq.write_table(pa.table({"bits": column, "yield": labels}), "saved.parquet")
+        outputs.append(command(f"fit saved.parquet {FIT}")[0])
+    assert "bits_1" in outputs[0] and len(set(outputs)) == 1
+    Path("folder").mkdir()
+    pd.DataFrame(ROWS, columns=HEADER).drop(columns="heat").to_parquet("folder/a.parquet")
+    pd.DataFrame(ROWS, columns=HEADER).to_parquet("folder/b.parquet")
+    command(f"fit folder {FIT}", error="b.parquet has the columns 'heat'")
+
+
+def test_a_sheet_is_read_whole_when_its_xml_comes_in_many_pieces(command, clean, monkeypatch):
+    workbook("saved.xlsx", [HEADER, *ROWS])
+    for size in (100, 131, 450):
+        monkeypatch.setattr("jaxlinreg._cli.workbooks._BLOCK_BYTES", size)
+        assert command(f"fit saved.xlsx {FIT}")[0] == clean
 
 
 def test_a_written_sheet_keeps_dates_and_long_ids_or_says_what_it_cannot_hold(command):

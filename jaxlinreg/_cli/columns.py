@@ -7,16 +7,15 @@ import re
 import numpy as np
 
 from .messages import UserError, listed, say
-from .table import DURATION, FACTORS, MISSING, Table, key_of
+from .table import DURATION, FACTORS, MISSING, NOTES, NUMBER, Table, key_of
 
 BLOCK = "block"
 _OURS = r"(row|score|chance|(prediction|std|low|high)(_.*)?)(_new)*"
-MAX_GUESSED_LEVELS = 100
+MAX_GUESSED_LEVELS, _MANY_LEVELS = 100, 8
 _IDENTIFIER = (
     r"|#|no\.?|nr\.?|index|unnamed: [0-9]+|row|(.*[ _.-])?id"
     r"|(run|sample|entry|exp(eriment)?|trial)[ _.-]?(id|no\.?|number|#|order)?"
 )
-_NOTES = r"(.*[ _])?(notes?|comments?|remarks?|observations?|description)"
 # A number in another notation, or with a unit or a currency.
 _QUANTITY = r"([^\w]{0,2})[0-9][0-9.,' ’]*(?:[eE][+-]?[0-9]+)?\s*([^\s0-9][^\s]{0,5})?"
 
@@ -51,6 +50,11 @@ def choose_inputs(tables: list[Table], targets: list[str], options: argparse.Nam
             continue
         holders, lacking = [t for t in tables if key in t.columns], [t for t in tables if key not in t.columns]
         name, wanted = holders[0].names[key], key in chosen or key in forced
+        if not wanted and not lacking and (cell := _text_like_a_quantity(key, holders)):
+            say(
+                f"warning: Column {name!r} is text, such as {cell!r}. If those are quantities, write them as plain "
+                "numbers in one unit, and move the unit to the header."
+            )
         if not wanted and (reason := _why_not_an_input(key, holders, lacking, tables[0])):
             say(f"Column {name!r} is not an input: {reason}.")
             continue
@@ -73,6 +77,14 @@ def choose_inputs(tables: list[Table], targets: list[str], options: argparse.Nam
 
 def _looks_like_an_input(key: str, tables: list[Table]) -> bool:
     return _why_not_an_input(key, tables[:1], tables[1:], tables[0]) is None
+
+
+def _text_like_a_quantity(key: str, tables: list[Table]) -> str | None:
+    """One of many numbers with words after them, as in mixed units or 1 h 30 min. They might be names or dates too."""
+    cells = [cell for table in tables if table.is_text(key) for cell in table.distinct(key)[1][:1000]]
+    alike = [cell for cell in cells if re.match(rf"{NUMBER}(\w{{1,3}})? \D|{NUMBER}(?=\w{{1,3}} [0-9])", cell)]
+    many = len(set(alike)) >= _MANY_LEVELS and len(alike) >= 0.8 * len(cells)
+    return alike[0] if many and not re.fullmatch(NOTES, key) and not _looks_numeric(key, tables) else None
 
 
 def _counts_the_rows(table: Table, key: str) -> bool:
@@ -102,7 +114,7 @@ def _why_not_an_input(key: str, holders: list[Table], lacking: list[Table], main
     override = "pass --columns or --categorical to use it"
     if all(set(table.distinct(key)[1]) == {""} for table in holders):
         return "it is empty"
-    if re.fullmatch(_NOTES, key):
+    if re.fullmatch(NOTES, key):
         return f"it holds notes; {override}"
     if unique and re.fullmatch(_IDENTIFIER, key):
         return f"it identifies the rows; {override}"
@@ -140,7 +152,7 @@ def _looks_numeric(key: str, tables: list[Table]) -> bool:
                 shapes.append(quantity and not re.search("[0-9]-", cell) and quantity.groups())
     # Numbers with one unit, perhaps with a few stray cells among many.
     shape, count = collections.Counter(shapes).most_common(1)[0] if shapes else (None, 0)
-    return bool(shape) and (count == len(shapes) or count >= max(8, 0.8 * len(shapes)))
+    return bool(shape) and (count == len(shapes) or count >= max(_MANY_LEVELS, 0.8 * len(shapes)))
 
 
 def _check_levels(key: str, tables: list[Table]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .messages import UserError
+from .messages import UserError, listed
 from .table import Date, Table, key_of, keyed
 
 MAX_CELLS, MAX_BYTES = 2**28, 2**32
@@ -25,6 +25,17 @@ def _check_size(path: str, dataset: Any) -> None:
         )
 
 
+def _check_alike(path: str, dataset: Any) -> None:
+    """pyarrow takes a folder's columns from its first file, and would drop any others."""
+    for file in dataset.get_fragments():
+        extra = set(file.physical_schema.names) - set(dataset.schema.names)
+        if named := sorted(name for name in extra if not name.startswith("__index_level_")):
+            raise UserError(
+                f"{path}: {os.path.basename(file.path)} has the columns {listed(named)}, which the first file lacks. "
+                "Give all the files the same columns."
+            )
+
+
 def _cells(column: Any) -> np.ndarray:
     import pyarrow as pa
 
@@ -36,15 +47,16 @@ def _cells(column: Any) -> np.ndarray:
 
 
 def _spread(path: str, name: str, column: Any) -> Iterator[tuple[str, np.ndarray]]:
-    """A column of lists of numbers, such as embeddings, becomes one column for each position."""
+    """A column of lists of numbers, such as embeddings or fingerprints, becomes one column for each position."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    kind = column.type
-    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-    if not (
-        is_list and (pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type)) and len(column)
-    ):
+    if isinstance(column.type, pa.FixedShapeTensorType):
+        column = column.combine_chunks().storage
+    kind, types = column.type, pa.types
+    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    numeric = (types.is_floating, types.is_integer, types.is_boolean)
+    if not (is_list and len(column) and any(test(kind.value_type) for test in numeric)):
         yield name, _cells(column)
         return
     lengths = pc.list_value_length(column).fill_null(0).to_numpy()
@@ -53,7 +65,9 @@ def _spread(path: str, name: str, column: Any) -> Iterator[tuple[str, np.ndarray
             f"{path}, row {odd.argmax() + 1}, column {name!r}: its list has {lengths[odd.argmax()]} numbers, and the "
             f"first has {lengths[0]}. Make them equally long, or remove the column."
         )
-    for position, values in enumerate(pc.list_flatten(column).to_numpy().reshape(len(column), -1).T):
+    flat = pc.list_flatten(column)
+    numbers = np.asarray(flat.cast(pa.uint8()) if types.is_boolean(flat.type) else flat)
+    for position, values in enumerate(numbers.reshape(len(column), -1).T):
         yield f"{name}_{position}", values
 
 
@@ -64,9 +78,9 @@ def read_parquet(path: str) -> Table:
     os.stat(path)  # for the usual message if it is missing
     try:
         partitioning = "hive" if os.path.isdir(path) else None
-        _check_size(
-            path, dataset := pyarrow.dataset.dataset(os.path.abspath(path), format="parquet", partitioning=partitioning)
-        )
+        dataset = pyarrow.dataset.dataset(os.path.abspath(path), format="parquet", partitioning=partitioning)
+        _check_size(path, dataset)
+        _check_alike(path, dataset)
         data = dataset.to_table()
     except (ValueError, OSError, pa.ArrowException) as error:
         raise UserError(f"{path} is truncated, or is not a Parquet file or a folder of them: {error}") from None

@@ -13,16 +13,11 @@ import pandas as pd
 
 from .messages import UserError, say
 from .parquet import read_parquet
-from .table import Table, key_of, keyed, tidy
+from .summaries import check_for_summaries
+from .table import Table, keyed, tidy
 from .workbooks import sheet_cells
 
 _DELIMITERS = (",", ";", "\t", "|")
-_SUMMARY = (
-    r"(grand )?totals?|sum|average|avg|mean|median|variance|s\.?d|s\.?e\.?m|%? ?rsd"
-    r"|st(d|andard)?\.? ?(dev(iation)?|err(or)?)"
-)
-# These may follow a summary, and alone may be a level.
-_LESSER_SUMMARY = r"min(imum)?|max(imum)?|n|count|range|std|se|cv"
 
 
 class _Flags:
@@ -71,6 +66,7 @@ def read_table(path: str, options: argparse.Namespace) -> Table:
         table = Table(path, *_split_header(path, cells, flags), decimal, thousands)
     if len(table) == 0:
         raise UserError(f"{path} has a header and no rows.")
+    check_for_summaries(table)
     return table
 
 
@@ -159,18 +155,6 @@ def _split_header(
             f"{header + 1}. If that line is a title, pass --skip-rows {path}=N with the number of lines above the "
             "header. Otherwise name the column, quote cells that hold the delimiter, or pass --delimiter."
         )
-    for row in body[:-9:-1]:
-        column = filled[row].argmax()
-        label = tidy(cells[row, column])
-        if (
-            re.fullmatch(rf"({_SUMMARY})\W*(\(.*\)|± ?\w+)?", key_of(label))
-            and (cells[body, column] == label).sum() == 1
-        ):
-            raise UserError(
-                f"{path}, line {row + 1}: {label!r} looks like a summary, not a run. Remove the summary rows."
-            )
-        if not re.fullmatch(rf"({_LESSER_SUMMARY})\W*", key_of(label)):
-            break
     names = keyed(path, [tidy(name) for name in cells[header, used]])
     if all(re.fullmatch(r"[-+]?[0-9]*[.,]?[0-9]+", key) for key in names) and not all(map(str.isdecimal, names)):
         raise UserError(f"{path}, line {header + 1}: expected the columns' names; got numbers. Add a header row.")

@@ -14,6 +14,7 @@ MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "<na>")
 PENDING = ("pending", "tbd")
 DURATION = r"([0-9]+ days?,? )?[0-9]+:[0-5][0-9](:[0-5][0-9](\.[0-9]+)?)?"
 NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+NOTES = r"(.*[ _])?(notes?|comments?|remarks?|observations?|description)"
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -144,7 +145,7 @@ class Table:
         first = "Correct it" if may_be_levels else "Correct it, or empty the cell if it is not measured yet"
         if re.fullmatch(DURATION, cell):
             first = "It is a time or a duration: write the column as plain numbers, such as minutes"
-        elif unit := re.fullmatch(rf"{NUMBER} ?([^\s0-9.,' ’].{{0,5}})", cell):
+        elif unit := re.fullmatch(rf"{NUMBER} ?([^\s0-9.,' ’].{{0,15}})", cell):
             first = f"It has the unit {unit[1]!r}: move that to the header, and leave plain numbers"
         return "; ".join([first, *fixes]) + "."
 

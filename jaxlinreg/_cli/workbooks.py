@@ -6,6 +6,7 @@ import itertools
 import re
 import warnings
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,23 @@ from .messages import UserError, say
 from .table import Date, key_of
 
 MAX_SHEET_CELLS = 20_000_000
-_MAX_TEXT_BYTES, _SCANNED_BYTES = 2**28, 2**25
+_MAX_TEXT_BYTES, _BLOCK_BYTES = 2**28, 2**22
+_FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})([0-9]+)"[^>]*(?<!/)>(?!</c>)')
 Cells = dict[int, list[tuple[int, Any]]]
 
 
 def _too_large(path: str) -> UserError:
     return UserError(f"{path} spans over {MAX_SHEET_CELLS:,} cells, the limit for a sheet. Save it as CSV or Parquet.")
+
+
+def _blocks_of_cells(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[tuple[bytes, int]]:
+    """A sheet's XML, cut where a cell begins, with the number of filled cells in each piece."""
+    rest = b""
+    with archive.open(member) as file:
+        while block := rest + file.read(_BLOCK_BYTES):
+            cut = last if (last := block.rfind(b"<c ")) > 0 else len(block)
+            piece, rest = block[:cut], block[cut:]
+            yield piece, piece.count(b"</c>") - piece.count(b'"></c>')
 
 
 def _check_size(path: str, archive: zipfile.ZipFile) -> None:
@@ -32,25 +44,26 @@ def _check_size(path: str, archive: zipfile.ZipFile) -> None:
         elif member.file_size > 100 * MAX_SHEET_CELLS:
             raise _too_large(path)
         elif member.file_size > 10 * MAX_SHEET_CELLS:
-            with archive.open(member) as file:
-                counts = itertools.accumulate(block.count(b"</c>") for block in iter(lambda: file.read(2**24), b""))
-                if any(count > MAX_SHEET_CELLS for count in counts):
-                    raise _too_large(path)
+            counts = itertools.accumulate(count for _, count in _blocks_of_cells(archive, member))
+            if any(count > MAX_SHEET_CELLS for count in counts):
+                raise _too_large(path)
 
 
 def _extent(archive: zipfile.ZipFile) -> dict[str, int]:
-    """The last row and column that any sheet fills, where that is quick to see. openpyxl pads each row to its end."""
+    """The last row and column that any sheet fills, where its cells say so. Parsing the blanks beyond is slow."""
     from openpyxl.utils import column_index_from_string
 
-    sheets = [member for member in archive.infolist() if "worksheets/" in member.filename]
-    if sum(member.file_size for member in sheets) > _SCANNED_BYTES:
-        return {}
-    content = b"".join(map(archive.read, sheets))
-    places = re.findall(rb'<c r="([A-Z]{1,3})([0-9]+)"[^>]*(?<!/)>', content)
-    if not places or len(places) != content.count(b"</c>"):
-        return {}
-    columns = (column_index_from_string(letters.decode()) for letters in {letters for letters, _ in places})
-    return {"max_row": max(int(number) for _, number in places), "max_col": max(columns)}
+    height = width = 0
+    for member in archive.infolist():
+        for block, count in _blocks_of_cells(archive, member) if "worksheets/" in member.filename else ():
+            if count and len(places := _FILLED_CELL.findall(block)) != count:
+                return {}
+            if count:
+                letters, numbers = map(set, zip(*places, strict=True))
+                height = max(height, *map(int, numbers))
+                width = max(width, *(column_index_from_string(own.decode()) for own in letters))
+    # openpyxl pads every row, empty ones too, to the width that it is given.
+    return {} if not height else {"max_row": height} | ({"max_col": width} if height * width <= MAX_SHEET_CELLS else {})
 
 
 def _filled(sheet: Any, extent: dict[str, int]) -> Cells:
@@ -91,10 +104,9 @@ def _calculate(path: str, cells: np.ndarray, sheet: Any, stale: bool) -> None:
                     )
                 cells[i, j] = cell.value
                 results.append(cell)
-    if stale and results and all(cell.value == 0 for cell in results):
-        raise UserError(
-            f"{path}: its formulas, from cell {results[0].coordinate} on, were never calculated and hold 0. {advice}"
-        )
+    calculated = {cell.column for cell in results if cell.value != 0}
+    if stale and (zero := next((cell for cell in results if cell.column not in calculated), None)) is not None:
+        raise UserError(f"{path}: formulas, from cell {zero.coordinate} on, were never calculated and hold 0. {advice}")
 
 
 def sheet_cells(path: str, name: str, decimal: str) -> np.ndarray:

@@ -1,0 +1,56 @@
+"""Closing rows such as Mean and SD, which would be fitted as runs."""
+
+import re
+
+from .messages import UserError, say
+from .table import NOTES, Table, key_of, tidy
+
+_CLOSING_ROWS = 12
+_SUMMARY = (
+    r"(grand )?totals?|sum|average|avg|mean|median|variance|s\.?d|s\.?e\.?m|%? ?rsd"
+    r"|st(d|andard)?\.? ?(dev(iation)?|err(or)?)"
+)
+# These may follow a summary, and alone may be a level.
+_LESSER_SUMMARY = r"min(imum)?|max(imum)?|n|count|range|std|se|cv"
+
+
+def check_for_summaries(table: Table) -> None:
+    if len(table) < 2:
+        return
+    labelled = [key for key in table.columns if table.is_text(key)]
+    for key in labelled:
+        if not re.fullmatch(NOTES, key):
+            _check_names_of_runs(table, key)
+    for row in range(len(table))[: -_CLOSING_ROWS - 1 : -1]:
+        key = next((key for key, cells in table.columns.items() if str(cells[row]).strip()), "")
+        if key not in labelled:
+            break
+        label = key_of(cell := table.columns[key][row])
+        if re.fullmatch(rf"({_SUMMARY})\W*(\(.*\)|± ?\w+)?", label) and (table.columns[key] == cell).sum() == 1:
+            raise _refusal(table, row, key)
+        if not re.fullmatch(rf"({_LESSER_SUMMARY})\W*", label):
+            break
+
+
+def _refusal(table: Table, row: int, key: str) -> UserError:
+    label = tidy(table.columns[key][row])
+    return UserError(f"{table.place(row, key)}: {label!r} looks like a summary, not a run. Remove the summary rows.")
+
+
+def _check_names_of_runs(table: Table, key: str) -> None:
+    """In a column that gives each run a number of its own, such as 7 or R7, a closing word stands out."""
+    cells, start = table.columns[key], max(len(table) - _CLOSING_ROWS, 0)
+    words = [row for row in range(start, len(table)) if re.match(r"[^\W\d][^0-9]*($|\()", tidy(cells[row]))]
+    if not words or words[0] < 3 or not all(re.search("[0-9]", cell) for cell in cells[: words[0]]):
+        return
+    names = [tidy(cell) for cell in cells[: words[0]]]
+    if len(set(names)) < len(names):
+        return
+    for row in words:
+        if re.search(rf"\b({_SUMMARY})\b", key_of(cells[row])):
+            raise _refusal(table, row, key)
+    if words[-1] == len(table) - 1 and all(map(str.isdecimal, names)):
+        say(
+            f"warning: {table.place(words[0], key)}: {tidy(cells[words[0]])!r} follows numbered rows. "
+            "If it is a summary and not a run, remove it."
+        )
