@@ -42,7 +42,7 @@ from ._problem import (
 )
 from ._region import SPREAD_POINTS, Region, as_region
 
-_STARTS, _SWEEPS, _REFINED, _REFINING_STEPS = 16, 50, 4, 200
+_STARTS, _SWEEPS, _REFINED, _REFINING_STEPS = 32, 40, 4, 200
 # Multiplications that the exchanges may take before the numbers of starts and sweeps are cut.
 _EFFORT = 2e10
 
