@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from flax import linen, nnx
 from scipy import optimize, stats
 from sklearn.gaussian_process.kernels import Matern
 
@@ -128,12 +127,14 @@ def test_networks_are_fitted_saved_and_loaded(rng, tmp_path, kind):
         apply = lambda module, x: jax.vmap(module)(x)  # noqa: E731
         basis, phi, code = Function(apply, mlp), jax.vmap(mlp)(x), Function(apply, other)
     elif kind == "nnx":
+        nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax can lag behind the newest JAX
         layer, code = (nnx.Linear(4, 4, rngs=nnx.Rngs(seed)) for seed in (0, 1))
         before = jlr.score(jlr.Model(basis := Function(layer)), x)
         layer.kernel[...] *= 10
         close(jlr.score(jlr.Model(basis), x), 100 * np.asarray(before))
         phi = layer(x)
     elif kind == "linen":
+        linen = pytest.importorskip("flax.linen", exc_type=ImportError)
         variables = (code := linen.Dense(4)).init(key, x)
         basis, phi = Function(code, variables), code.apply(variables, x)
     elif kind == "tokens":
