@@ -45,7 +45,8 @@ def limited_and_blocked():
     )
     expand = terms.model2Y2X(terms.partial_rsm_names({factor.name: "quad" for factor in factors}), factors)
     script = peer("pyoptex.doe.constraints", "pyoptex").parse_constraints_script
-    breaks = script("`x0` + `x1` + `x2` > 1.000001", factors, exclude=True)
+    with contextlib.redirect_stdout(io.StringIO()):
+        breaks = script("`x0` + `x1` + `x2` > 1.000001", factors, exclude=True)
     peer("pyoptex._seed", "pyoptex").set_seed(0)
 
     def theirs(expansion, **options):
