@@ -92,5 +92,6 @@ def speed_up(workload, ours, name, seconds, at_least=-math.inf):
 
 
 def in_new_process(fn, argument):
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+    # A spawned process would report this one's peak of memory as its own.
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as worker:
         return worker.submit(fn, argument).result()
