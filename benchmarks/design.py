@@ -13,6 +13,13 @@ from .measure import Row, Unavailable, peer, run, speed_up, timed
 QUADRATIC = jlr.basis.Polynomial(2)
 
 
+@contextlib.contextmanager
+def quietly():
+    """pyoptex prints as it works, which would break up the table."""
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        yield
+
+
 def d_value(points):
     phi = np.asarray(QUADRATIC(np.asarray(points, float)))
     return np.exp(np.linalg.slogdet(phi.T @ phi / len(phi))[1] / phi.shape[1])
@@ -30,7 +37,7 @@ def pyoptex_design(d, n):
         peer("pyoptex._seed", "pyoptex").set_seed(0)
         return doe.create_fixed_structure_design(problem, n_tries=tries)[0].to_numpy(float)
 
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+    with quietly():
         search(1)
         return timed(lambda: search(10))
 
@@ -45,7 +52,7 @@ def limited_and_blocked():
     )
     expand = terms.model2Y2X(terms.partial_rsm_names({factor.name: "quad" for factor in factors}), factors)
     script = peer("pyoptex.doe.constraints", "pyoptex").parse_constraints_script
-    with contextlib.redirect_stdout(io.StringIO()):
+    with quietly():
         breaks = script("`x0` + `x1` + `x2` > 1.000001", factors, exclude=True)
     peer("pyoptex._seed", "pyoptex").set_seed(0)
 
@@ -53,7 +60,7 @@ def limited_and_blocked():
         problem = doe.create_parameters(
             factors, doe.default_fn(factors, metric(**options.pop("metric", {})), expansion, **options), 18
         )
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        with quietly():
             return doe.create_fixed_structure_design(problem, n_tries=10)[0].to_numpy(float)
 
     def with_blocks(runs, features, random=False, subset=None):
