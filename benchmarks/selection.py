@@ -14,9 +14,10 @@ K, SAMPLED_PICKS = 1000, 50
 TARGETS = {"relu": 20, "rbf8": 22, "gauss": 13, "rbf2": 10}
 
 
-def posterior_for(pool, basis=jlr.basis.Identity()):
+def posterior_for(pool, basis=jlr.basis.Identity(), y=None):
     model, labelled = jlr.Model(basis, alpha=workloads.ALPHA, beta=workloads.BETA), pool[: workloads.LABELLED]
-    return jlr.condition(model, labelled, np.zeros(len(labelled), np.result_type(pool.dtype, np.float32)))
+    y = np.zeros(len(labelled)) if y is None else y
+    return jlr.condition(model, labelled, y.astype(np.result_type(pool.dtype, np.float32)))
 
 
 def selecting(pool, posterior=None, repeats=3, **options):
@@ -64,6 +65,21 @@ def relu_rows(pool, whole):
     yield Row("relu: `score`", scoring, f"matrix product, {rate / 1e9:.0f} GFLOP/s", fraction, "{:.0%} of its rate")
 
 
+def rows_to_win(pool, baseline):
+    """The labels are drawn from the model itself, so the mean is not zero."""
+    rng, labelled = np.random.default_rng(0), pool[: workloads.LABELLED]
+    weights = rng.normal(size=pool.shape[1]) / workloads.ALPHA**0.5
+    posterior = posterior_for(pool, y=labelled @ weights + rng.normal(size=len(labelled)) / workloads.BETA**0.5)
+    for criterion, target in (
+        (jlr.criteria.UpperBound(), 20),
+        (jlr.criteria.ExpectedImprovement(jlr.predict(posterior, labelled).mean.max()), 20),
+        (jlr.criteria.Thompson(jax.random.key(0)), 10),
+    ):
+        ours = selecting(pool, posterior, criterion=criterion)
+        yield speed_up(f"relu: `{type(criterion).__name__}`", ours, "one pass per pick", baseline, target)
+        yield Row("its memory beyond the pool", None, "", ours.scratch_gb, "{:.2f} GB", at_most=0.6)
+
+
 def rows_of_copies(n):
     rng = np.random.default_rng(0)
     for name, distinct in (
@@ -81,12 +97,13 @@ def rows(shrink):
     n = 1_000_000 // shrink
     for kind, target in TARGETS.items():
         pool = workloads.make_pool(kind, n)
-        ours = selecting(pool)
-        yield speed_up(kind, ours, "one pass per pick", baseline_seconds(pool), target)
+        ours, baseline = selecting(pool), baseline_seconds(pool)
+        yield speed_up(kind, ours, "one pass per pick", baseline, target)
         shortfall = workloads.greedy_shortfall(pool, ours.result.indices, pool[: workloads.LABELLED])
         yield Row(f"{kind}: greedy shortfall", None, "float64 replay", shortfall, "{:.0e}", at_most=1e-3)
         if kind == "relu":
             yield from relu_rows(pool, ours)
+            yield from rows_to_win(pool, baseline)
     pool = workloads.make_pool("relu", n // 10, 2048)
     ours = selecting(pool)
     yield speed_up(
