@@ -10,7 +10,7 @@ import jax
 from jax import lax
 
 import jaxlinreg as jlr
-from jaxlinreg._base.target import Target, tracing_for
+from jaxlinreg._runtime.target import Target, tracing_for
 
 from . import workloads
 from .measure import Row

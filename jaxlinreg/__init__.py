@@ -3,13 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._base.errors import AssumptionWarning, ConvergenceWarning, NumericalError, PrecisionWarning
+from ._runtime.errors import AssumptionWarning, ConvergenceWarning, NumericalError, PrecisionWarning
 
 if TYPE_CHECKING:
     from . import basis, criteria, design, diagnostics, gaussian, stream
     from . import plot as plot
     from . import sklearn as sklearn
-    from ._fit.api import fit
+    from ._greedy.api import score, select
+    from ._greedy.engine import Selection
+    from ._recipes.api import fit
     from ._regression.beliefs import Model, Posterior, Separate
     from ._regression.conditioning import condition, log_evidence
     from ._regression.held_out import leave_one_out
@@ -17,8 +19,6 @@ if TYPE_CHECKING:
     from ._regression.prediction import Prediction, predict, predict_joint, sample
     from ._regression.ridge_path import RidgePath, ridge_path
     from ._regression.tuning import TuneResult, tune
-    from ._selection.api import score, select
-    from ._selection.engine import Selection
     from ._storage import load, save
     from .design._propose import Proposal, propose
 
@@ -35,7 +35,7 @@ __all__ = [
 _MODULES = ("basis", "criteria", "design", "diagnostics", "gaussian", "plot", "sklearn", "stream")
 _HOMES = {
     "_regression.beliefs": ("Model", "Posterior", "Separate"),
-    "_fit.api": ("fit",),
+    "_recipes.api": ("fit",),
     "_regression.held_out": ("leave_one_out",),
     "design._propose": ("Proposal", "propose"),
     "_regression.conditioning": ("condition", "log_evidence"),
@@ -43,8 +43,8 @@ _HOMES = {
     "_regression.prediction": ("Prediction", "predict", "predict_joint", "sample"),
     "_regression.ridge_path": ("RidgePath", "ridge_path"),
     "_regression.tuning": ("TuneResult", "tune"),
-    "_selection.api": ("score", "select"),
-    "_selection.engine": ("Selection",),
+    "_greedy.api": ("score", "select"),
+    "_greedy.engine": ("Selection",),
     "_storage": ("load", "save"),
 }
 

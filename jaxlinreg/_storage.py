@@ -12,17 +12,17 @@ import jax
 import numpy as np
 
 from . import basis
-from ._base.errors import USE_FLOAT64, PrecisionWarning, warn
-from ._base.inputs import round_count
-from ._base.pytree import build
-from ._base.usercode import restored, traceable
 from ._files import written_atomically
-from ._fit.bases import Encoded, Smooth
-from ._fit.columns import Columns
+from ._recipes.bases import Encoded, Smooth
+from ._recipes.columns import Columns
 from ._regression.beliefs import Model, Observed, Posterior, Separate, observed_by, thin_posterior
 from ._regression.least_squares import LeastSquaresFit
 from ._regression.ridge_path import RidgePath
 from ._regression.tuning import TuneResult
+from ._runtime.errors import USE_FLOAT64, PrecisionWarning, warn
+from ._runtime.inputs import round_count
+from ._runtime.pytree import build
+from ._runtime.usercode import restored, traceable
 from .design._terms import Terms
 from .gaussian import Gaussian
 

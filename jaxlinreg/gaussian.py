@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._base.chunks import sum_rows
-from ._base.inputs import Data, as_array, as_inputs, as_parameter, host_array, is_traced, one_or_each, working_dtype
-from ._base.linalg import cholesky, cross, dot, epsilon, log_det, squared_norms, whiten
-from ._base.pytree import assign, build, pytree
-from ._base.solve import Penalty, solve
-from ._base.status import Fault, Status
-from ._base.types import ArrayLike
+from ._linalg.algebra import cholesky, cross, dot, epsilon, log_det, squared_norms, whiten
+from ._linalg.solve import Penalty, solve
+from ._runtime.chunks import sum_rows
+from ._runtime.inputs import Data, as_array, as_inputs, as_parameter, host_array, is_traced, one_or_each, working_dtype
+from ._runtime.pytree import assign, build, pytree
+from ._runtime.status import Fault, Status
+from ._runtime.types import ArrayLike
 
 __all__ = ["Gaussian", "conditional", "fit", "linear_marginal", "linear_posterior", "log_pdf", "marginal"]
 

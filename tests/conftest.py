@@ -7,8 +7,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxlinreg._base import devices
 from jaxlinreg._cli import main
+from jaxlinreg._runtime import devices
 
 os.environ["JAXLINREG_NO_CACHE"] = "1"
 os.environ["MPLBACKEND"] = "Agg"

@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 
 import jaxlinreg as jlr
 from benchmarks import campaigns
-from jaxlinreg._fit import process
+from jaxlinreg._recipes import process
 from jaxlinreg.criteria import Coverage, IOptimal, UpperBound
 
 from . import reference

@@ -9,8 +9,8 @@ import pytest
 
 import jaxlinreg as jlr
 from benchmarks import workloads
-from jaxlinreg._base.target import Target, tracing_for
-from jaxlinreg._selection.plan import PLANS
+from jaxlinreg._greedy.plan import PLANS
+from jaxlinreg._runtime.target import Target, tracing_for
 from jaxlinreg.basis import RBF, Identity
 from jaxlinreg.criteria import AOptimal, Coverage, IOptimal, Variance
 

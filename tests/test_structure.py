@@ -15,12 +15,13 @@ from jaxlinreg._cli import arguments
 from .reference import ROOT
 
 LAYERS = [
-    {"_base", "_files"},
+    {"_runtime", "_files"},
+    {"_linalg"},
     {"basis", "gaussian"},
     {"_regression"},
-    {"_selection", "criteria"},
+    {"_greedy", "criteria"},
     {"design"},
-    {"stream", "diagnostics", "_storage", "_fit"},
+    {"stream", "diagnostics", "_storage", "_recipes"},
     {"sklearn", "plot", "_cli", "__main__", "__init__"},
 ]
 

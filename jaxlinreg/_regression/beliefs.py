@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._base.devices import Axes, run
-from .._base.inputs import Data, as_array, as_parameter, is_traced, one_or_each, warn_if_cut, working_dtype
-from .._base.linalg import dot, invert
-from .._base.pytree import assign, build, printed, pytree, replace, static
-from .._base.root import WIDE, DenseRoot, Root, ThinRoot, factor_of_rows
-from .._base.solve import Featurize, Penalty
-from .._base.status import Fault, Status
-from .._base.target import is_staging
-from .._base.types import ArrayLike
+from .._linalg.algebra import dot, invert
+from .._linalg.root import WIDE, DenseRoot, Root, ThinRoot, factor_of_rows
+from .._linalg.solve import Featurize, Penalty
+from .._runtime.devices import Axes, run
+from .._runtime.inputs import Data, as_array, as_parameter, is_traced, one_or_each, warn_if_cut, working_dtype
+from .._runtime.pytree import assign, build, printed, pytree, replace, static
+from .._runtime.status import Fault, Status
+from .._runtime.target import is_staging
+from .._runtime.types import ArrayLike
 from ..basis._core import Basis, count_features, features
 from ..basis._function import BasisLike, as_basis
 from ..gaussian import Gaussian, _checked_cholesky

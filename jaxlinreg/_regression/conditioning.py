@@ -5,16 +5,16 @@ from typing import overload
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base.chunks import first_flagged
-from .._base.devices import Axes, run
-from .._base.factor import factor_of
-from .._base.inputs import Data, as_data
-from .._base.linalg import add_row, back_substitute, dot, factor_status, log_det, squared_norms, whiten
-from .._base.padding import padded_data
-from .._base.pytree import build, replace
-from .._base.solve import Solution, load_chunk, solve, tally, unusable
-from .._base.status import Fault, Status
-from .._base.types import ArrayLike
+from .._linalg.algebra import add_row, back_substitute, dot, factor_status, log_det, squared_norms, whiten
+from .._linalg.factor import factor_of
+from .._linalg.solve import Solution, load_chunk, solve, tally, unusable
+from .._runtime.chunks import first_flagged
+from .._runtime.devices import Axes, run
+from .._runtime.inputs import Data, as_data
+from .._runtime.padding import padded_data
+from .._runtime.pytree import build, replace
+from .._runtime.status import Fault, Status
+from .._runtime.types import ArrayLike
 from .beliefs import Belief, Model, Packed, Posterior, Separate, Weights, featurizer, packed, prior_for, work_of
 from .thin import conditioned_thinly
 

@@ -2,12 +2,12 @@
 
 import jax.numpy as jnp
 
-from .._base.chunks import first_bad_row
-from .._base.devices import Axes, largest, run
-from .._base.inputs import Data, as_data
-from .._base.linalg import epsilon
-from .._base.status import Fault, Status
-from .._base.types import ArrayLike
+from .._linalg.algebra import epsilon
+from .._runtime.chunks import first_bad_row
+from .._runtime.devices import Axes, largest, run
+from .._runtime.inputs import Data, as_data
+from .._runtime.status import Fault, Status
+from .._runtime.types import ArrayLike
 from .beliefs import Belief, Packed, Separate, packed, work_of
 from .conditioning import update
 from .prediction import Prediction, predict_kernel, side_by_side

@@ -5,17 +5,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base.chunks import sum_rows
-from .._base.devices import Axes, run, total
-from .._base.factor import gram
-from .._base.inputs import Data, as_data, as_parameter, one_or_each, working_dtype
-from .._base.linalg import cholesky, dot, epsilon, invert, solve_precision, squared_norms, whiten
-from .._base.padding import padded_data
-from .._base.pytree import build, pytree
-from .._base.refine import refined_mean
-from .._base.solve import Featurize, Penalty, Solution, load_chunk, solve
-from .._base.status import Fault, Status
-from .._base.types import ArrayLike
+from .._linalg.algebra import cholesky, dot, epsilon, invert, solve_precision, squared_norms, whiten
+from .._linalg.factor import gram
+from .._linalg.refine import refined_mean
+from .._linalg.solve import Featurize, Penalty, Solution, load_chunk, solve
+from .._runtime.chunks import sum_rows
+from .._runtime.devices import Axes, run, total
+from .._runtime.inputs import Data, as_data, as_parameter, one_or_each, working_dtype
+from .._runtime.padding import padded_data
+from .._runtime.pytree import build, pytree
+from .._runtime.status import Fault, Status
+from .._runtime.types import ArrayLike
 from ..basis._core import Basis, count_features
 from ..basis._function import BasisLike, as_basis
 from ..gaussian import Gaussian

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._base.chunks import first_bad_row, map_rows
-from .._base.devices import Axes, run
-from .._base.inputs import as_count, warn_if_cut, working_dtype
-from .._base.linalg import dot
-from .._base.padding import first_rows, padded, worth_padding
-from .._base.pytree import build, pytree
-from .._base.status import Fault, Status
-from .._base.types import ArrayLike
+from .._linalg.algebra import dot
+from .._runtime.chunks import first_bad_row, map_rows
+from .._runtime.devices import Axes, run
+from .._runtime.inputs import as_count, warn_if_cut, working_dtype
+from .._runtime.padding import first_rows, padded, worth_padding
+from .._runtime.pytree import build, pytree
+from .._runtime.status import Fault, Status
+from .._runtime.types import ArrayLike
 from ..basis._core import Basis, count_features
 from ..gaussian import Gaussian
 from .beliefs import (

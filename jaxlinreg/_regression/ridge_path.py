@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base.chunks import sum_rows
-from .._base.compress import compress, spectrum
-from .._base.devices import Axes, run
-from .._base.inputs import Data, as_data, as_parameter, working_dtype
-from .._base.linalg import dot, epsilon, squared_norms, whiten
-from .._base.pytree import pytree
-from .._base.solve import load_chunk
-from .._base.status import SINGULAR, Fault, Status
-from .._base.types import ArrayLike
+from .._linalg.algebra import dot, epsilon, squared_norms, whiten
+from .._linalg.compress import compress, spectrum
+from .._linalg.solve import load_chunk
+from .._runtime.chunks import sum_rows
+from .._runtime.devices import Axes, run
+from .._runtime.inputs import Data, as_data, as_parameter, working_dtype
+from .._runtime.pytree import pytree
+from .._runtime.status import SINGULAR, Fault, Status
+from .._runtime.types import ArrayLike
 from ..basis._core import Basis, count_features
 from ..basis._function import BasisLike, as_basis
 from .beliefs import featurizer

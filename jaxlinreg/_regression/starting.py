@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base.compress import Compressed, spectrum
-from .._base.linalg import dot, epsilon, squared_norms
-from .._base.pytree import replace
+from .._linalg.algebra import dot, epsilon, squared_norms
+from .._linalg.compress import Compressed, spectrum
+from .._runtime.pytree import replace
 from .beliefs import Model, weights_for
 
 _GRID = 129

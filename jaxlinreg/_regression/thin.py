@@ -3,13 +3,13 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base.chunks import first_flagged
-from .._base.devices import Axes, is_sharded, run
-from .._base.inputs import Data, is_traced, round_count
-from .._base.linalg import cross, dot, squared_norms, whiten
-from .._base.root import WIDE, row_space
-from .._base.solve import load_chunk, unusable
-from .._base.status import Fault, Status
+from .._linalg.algebra import cross, dot, squared_norms, whiten
+from .._linalg.root import WIDE, row_space
+from .._linalg.solve import load_chunk, unusable
+from .._runtime.chunks import first_flagged
+from .._runtime.devices import Axes, is_sharded, run
+from .._runtime.inputs import Data, is_traced, round_count
+from .._runtime.status import Fault, Status
 from ..basis._core import count_features
 from .beliefs import (
     Belief,

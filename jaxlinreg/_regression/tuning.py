@@ -8,18 +8,27 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from .._base.compress import Compressed, compress
-from .._base.devices import Axes, largest, run, total
-from .._base.errors import AssumptionWarning, ConvergenceWarning, warn
-from .._base.inputs import Data, as_count, as_data, as_parameter, default_float, is_traced, one_or_each, working_dtype
-from .._base.linalg import epsilon
-from .._base.minimise import minimise
-from .._base.padding import padded_data
-from .._base.pytree import pytree, replace
-from .._base.solve import tally
-from .._base.status import Fault, Status
-from .._base.types import ArrayLike
-from .._base.usercode import call, traceable
+from .._linalg.algebra import epsilon
+from .._linalg.compress import Compressed, compress
+from .._linalg.minimise import minimise
+from .._linalg.solve import tally
+from .._runtime.devices import Axes, largest, run, total
+from .._runtime.errors import AssumptionWarning, ConvergenceWarning, warn
+from .._runtime.inputs import (
+    Data,
+    as_count,
+    as_data,
+    as_parameter,
+    default_float,
+    is_traced,
+    one_or_each,
+    working_dtype,
+)
+from .._runtime.padding import padded_data
+from .._runtime.pytree import pytree, replace
+from .._runtime.status import Fault, Status
+from .._runtime.types import ArrayLike
+from .._runtime.usercode import call, traceable
 from ..basis import Identity
 from .beliefs import Model, featurizer, per_feature, weights_for, work_of
 from .conditioning import evidence_and_count, evidence_of_few_rows

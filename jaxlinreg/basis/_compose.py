@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._base.inputs import as_parameter, one_or_each
-from .._base.pytree import assign, pytree, replace
-from .._base.types import ArrayLike
+from .._runtime.inputs import as_parameter, one_or_each
+from .._runtime.pytree import assign, pytree, replace
+from .._runtime.types import ArrayLike
 from ._core import Basis
 from ._function import BasisLike, as_basis
 

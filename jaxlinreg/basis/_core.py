@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._base.inputs import as_inputs, working_dtype
-from .._base.pytree import Extensible, pytree
-from .._base.sources import Source
-from .._base.types import ArrayLike, Sliceable
-from .._base.usercode import watched
+from .._runtime.inputs import as_inputs, working_dtype
+from .._runtime.pytree import Extensible, pytree
+from .._runtime.sources import Source
+from .._runtime.types import ArrayLike, Sliceable
+from .._runtime.usercode import watched
 
 # The factor of this many features is 2 GB in float64, and a fit holds several matrices of that size.
 MAX_FEATURES = 16_384

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._base.inputs import as_count
-from .._base.pytree import assign, pytree, static
-from .._base.usercode import call, traceable
+from .._runtime.inputs import as_count
+from .._runtime.pytree import assign, pytree, static
+from .._runtime.usercode import call, traceable
 from ._core import Basis, check_feature_count, checked_features
 
 BasisLike: TypeAlias = Basis | Callable[[Array], Array]

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._base.inputs import as_count, as_inputs, as_parameter
-from .._base.linalg import cholesky, dot, invert
-from .._base.pytree import assign, pytree, static
-from .._base.types import ArrayLike
+from .._linalg.algebra import cholesky, dot, invert
+from .._runtime.inputs import as_count, as_inputs, as_parameter
+from .._runtime.pytree import assign, pytree, static
+from .._runtime.types import ArrayLike
 from ._core import Basis, check_feature_count
 from ._radial import HasWidth, scaled_distances
 

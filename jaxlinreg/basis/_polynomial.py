@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._base.inputs import as_count
-from .._base.pytree import pytree, static
+from .._runtime.inputs import as_count
+from .._runtime.pytree import pytree, static
 from ._core import Basis, check_feature_count
 
 MAX_DEGREE = 256

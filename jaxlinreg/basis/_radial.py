@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base.chunks import first_flagged, map_rows
-from .._base.inputs import as_count, as_inputs, as_parameter, default_float, one_or_each, working_dtype
-from .._base.linalg import dot, epsilon, squared_norms
-from .._base.pytree import assign, pytree
-from .._base.status import Fault, Status
-from .._base.types import ArrayLike
+from .._linalg.algebra import dot, epsilon, squared_norms
+from .._runtime.chunks import first_flagged, map_rows
+from .._runtime.inputs import as_count, as_inputs, as_parameter, default_float, one_or_each, working_dtype
+from .._runtime.pytree import assign, pytree
+from .._runtime.status import Fault, Status
+from .._runtime.types import ArrayLike
 from ._core import Basis, check_feature_count
 
 # Up to this many inputs, float32 distances come from exact differences.

@@ -4,7 +4,7 @@ For a criterion of your own, extend `Criterion`. Any JAX-traceable function (pos
 alone works too, at the price of scoring the whole pool for every pick.
 """
 
-from .._selection.candidates import Candidates
+from .._greedy.candidates import Candidates
 from ._core import Criterion
 from ._coverage import Coverage
 from ._learning import AOptimal, DOptimal, IOptimal, Variance

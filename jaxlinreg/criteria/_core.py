@@ -5,18 +5,18 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 from jax import Array
 
-from .._base.inputs import as_inputs
-from .._base.pytree import Extensible, Fixed, assign, pytree, replace
-from .._base.root import DenseRoot
-from .._base.status import Status
-from .._base.types import ArrayLike
-from .._base.usercode import restored, traceable
+from .._greedy.bounds import BY_BOUNDS
+from .._greedy.candidates import Candidates, score_of
+from .._greedy.job import Method
+from .._greedy.pool import HeldPool
+from .._greedy.rescoring import BY_RESCORING
+from .._linalg.root import DenseRoot
 from .._regression.beliefs import Belief, Packed, Posterior
-from .._selection.bounds import BY_BOUNDS
-from .._selection.candidates import Candidates, score_of
-from .._selection.job import Method
-from .._selection.pool import HeldPool
-from .._selection.rescoring import BY_RESCORING
+from .._runtime.inputs import as_inputs
+from .._runtime.pytree import Extensible, Fixed, assign, pytree, replace
+from .._runtime.status import Status
+from .._runtime.types import ArrayLike
+from .._runtime.usercode import restored, traceable
 
 
 class Criterion(Extensible):

@@ -5,12 +5,12 @@ from typing import ClassVar, Self
 
 from jax import Array
 
-from .._base.padding import padded, worth_padding
-from .._base.pytree import pytree
-from .._base.types import ArrayLike
+from .._greedy.coverage import BY_CLUSTERS
+from .._greedy.job import Method
 from .._regression.beliefs import Packed
-from .._selection.coverage import BY_CLUSTERS
-from .._selection.job import Method
+from .._runtime.padding import padded, worth_padding
+from .._runtime.pytree import pytree
+from .._runtime.types import ArrayLike
 from ._core import Criterion
 
 

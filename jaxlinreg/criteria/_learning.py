@@ -5,17 +5,17 @@ from typing import ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from .._base.pytree import pytree
-from .._base.root import DenseRoot, Root
-from .._base.status import Status
-from .._base.types import ArrayLike
-from .._base.usercode import restored
+from .._greedy.candidates import Candidates
+from .._greedy.job import Method
+from .._greedy.pool import HeldPool, Pool
+from .._greedy.trace import BY_TRACE
+from .._greedy.weighting import OfWeights, Weighting, over_pool, over_targets
+from .._linalg.root import DenseRoot, Root
 from .._regression.beliefs import Packed
-from .._selection.candidates import Candidates
-from .._selection.job import Method
-from .._selection.pool import HeldPool, Pool
-from .._selection.trace import BY_TRACE
-from .._selection.weighting import OfWeights, Weighting, over_pool, over_targets
+from .._runtime.pytree import pytree
+from .._runtime.status import Status
+from .._runtime.types import ArrayLike
+from .._runtime.usercode import restored
 from ._core import Criterion
 
 

@@ -10,15 +10,15 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import log_ndtr, ndtr
 
-from .._base.errors import AssumptionWarning, warn
-from .._base.inputs import as_parameter
-from .._base.pytree import assign, pytree, static
-from .._base.types import ArrayLike
+from .._greedy.candidates import Candidates
+from .._greedy.draws import BY_DRAWS
+from .._greedy.job import Method
 from .._regression.beliefs import Belief, Packed, one_output, packed, unpacked
 from .._regression.prediction import predict
-from .._selection.candidates import Candidates
-from .._selection.draws import BY_DRAWS
-from .._selection.job import Method
+from .._runtime.errors import AssumptionWarning, warn
+from .._runtime.inputs import as_parameter
+from .._runtime.pytree import assign, pytree, static
+from .._runtime.types import ArrayLike
 from ._core import Criterion
 
 

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base.devices import Axes, run
-from .._base.errors import USE_FLOAT64, ConvergenceWarning, warn
-from .._base.inputs import as_array, as_count, as_inputs, as_parameter, is_traced
-from .._base.linalg import epsilon
-from .._base.pytree import pytree
-from .._base.status import Fault, Status
-from .._base.types import ArrayLike
+from .._greedy.ranking import shortlist
+from .._linalg.algebra import epsilon
 from .._regression.beliefs import Belief, work_of
-from .._selection.ranking import shortlist
+from .._runtime.devices import Axes, run
+from .._runtime.errors import USE_FLOAT64, ConvergenceWarning, warn
+from .._runtime.inputs import as_array, as_count, as_inputs, as_parameter, is_traced
+from .._runtime.pytree import pytree
+from .._runtime.status import Fault, Status
+from .._runtime.types import ArrayLike
 from ..basis._function import BasisLike
 from ..criteria import Criterion, DOptimal
 from ._exchange import Standing, greedy_start

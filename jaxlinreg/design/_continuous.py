@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._base.devices import Axes, run
-from .._base.inputs import as_count
-from .._base.linalg import dot, epsilon
-from .._base.pytree import pytree
-from .._base.status import Fault, Status
-from .._base.types import ArrayLike
+from .._linalg.algebra import dot, epsilon
 from .._regression.beliefs import Belief, dtype_of
+from .._runtime.devices import Axes, run
+from .._runtime.inputs import as_count
+from .._runtime.pytree import pytree
+from .._runtime.status import Fault, Status
+from .._runtime.types import ArrayLike
 from ..basis._function import BasisLike
 from ..criteria import Criterion, DOptimal
 from ._approximate import efficiency_bound

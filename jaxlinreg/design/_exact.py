@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._base.devices import Axes, run
-from .._base.inputs import as_array, as_count, as_inputs
-from .._base.linalg import epsilon
-from .._base.pytree import pytree
-from .._base.status import Status
-from .._base.types import ArrayLike
+from .._linalg.algebra import epsilon
 from .._regression.beliefs import Belief
+from .._runtime.devices import Axes, run
+from .._runtime.inputs import as_array, as_count, as_inputs
+from .._runtime.pytree import pytree
+from .._runtime.status import Status
+from .._runtime.types import ArrayLike
 from ..basis._function import BasisLike
 from ..criteria import Criterion, DOptimal
 from ._approximate import efficiency_bound

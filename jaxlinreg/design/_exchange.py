@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base.linalg import dot, epsilon
+from .._linalg.algebra import dot, epsilon
 from ._objective import Determinant, Leverage, Objective
 from ._problem import Problem, Rows, covariance_of
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._base.linalg import cholesky, dot, invert, log_det
-from .._base.pytree import pytree, replace, static
+from .._linalg.algebra import cholesky, dot, invert, log_det
+from .._runtime.pytree import pytree, replace, static
 
 # An exchange may shrink the determinant by this factor at most, so that no step reaches a singular design.
 MIN_RATIO = 0.02

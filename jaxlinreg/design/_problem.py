@@ -12,15 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._base.chunks import first_flagged, fold_rows, map_rows
-from .._base.inputs import as_count, is_traced
-from .._base.linalg import cholesky, cross, dot, epsilon, factor_status, invert, squared_norms, triangle
-from .._base.root import DenseRoot
-from .._base.solve import Featurize
-from .._base.status import NO_ROW, Fault, Status
-from .._base.types import ArrayLike
+from .._greedy.pool import HeldPool, Space
+from .._linalg.algebra import cholesky, cross, dot, epsilon, factor_status, invert, squared_norms, triangle
+from .._linalg.root import DenseRoot
+from .._linalg.solve import Featurize
 from .._regression.beliefs import Belief, Model, Packed, dtype_of, featurizer, packed, weights_for
-from .._selection.pool import HeldPool, Space
+from .._runtime.chunks import first_flagged, fold_rows, map_rows
+from .._runtime.inputs import as_count, is_traced
+from .._runtime.status import NO_ROW, Fault, Status
+from .._runtime.types import ArrayLike
 from ..basis._core import count_features
 from ..basis._function import BasisLike
 from ..criteria import Criterion

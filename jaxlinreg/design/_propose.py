@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base.chunks import map_rows
-from .._base.devices import Axes, run
-from .._base.inputs import as_count
-from .._base.linalg import squared_norms
-from .._base.pytree import pytree, replace
-from .._base.status import Fault, Status
-from .._base.types import ArrayLike
+from .._greedy.api import as_job, weights_and_space
+from .._greedy.engine import selection_of
+from .._greedy.job import AtPoints, Job, start_from
+from .._greedy.pool import Facts, HeldPool
+from .._linalg.algebra import squared_norms
 from .._regression.beliefs import Belief, packed
-from .._selection.api import as_job, weights_and_space
-from .._selection.engine import selection_of
-from .._selection.job import AtPoints, Job, start_from
-from .._selection.pool import Facts, HeldPool
+from .._runtime.chunks import map_rows
+from .._runtime.devices import Axes, run
+from .._runtime.inputs import as_count
+from .._runtime.pytree import pytree, replace
+from .._runtime.status import Fault, Status
+from .._runtime.types import ArrayLike
 from ..criteria._core import CriterionLike
 from ._problem import SEARCH_WORK
 from ._region import SPREAD_POINTS, Region, as_region

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._base.inputs import as_parameter, host_array, is_traced
-from .._base.linalg import dot
-from .._base.pytree import assign, pytree
-from .._base.types import ArrayLike
+from .._linalg.algebra import dot
+from .._runtime.inputs import as_parameter, host_array, is_traced
+from .._runtime.pytree import assign, pytree
+from .._runtime.types import ArrayLike
 
 SPREAD_POINTS = 4096
 GRID_POINTS = 3**8

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._base.inputs import default_float, host_array
-from .._base.linalg import dot
-from .._base.pytree import assign, pytree, static
-from .._base.types import ArrayLike
+from .._linalg.algebra import dot
+from .._runtime.inputs import default_float, host_array
+from .._runtime.pytree import assign, pytree, static
+from .._runtime.types import ArrayLike
 from ..basis._core import Basis, check_feature_count
 
 MODELS = ("quadratic", "interactions", "linear")

@@ -1,6 +1,6 @@
 """Checks on the two dangers of active selection: picks that are invalid inputs, and a model that is wrong."""
 
-from .._base.progress import listening
+from .._runtime.progress import listening
 from ._backtest import Backtest, backtest
 from ._effects import Effects, effects, importance
 from ._findings import Findings, findings

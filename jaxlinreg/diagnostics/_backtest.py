@@ -9,16 +9,16 @@ import jax
 import numpy as np
 from jax import Array
 
-from .._base.errors import AssumptionWarning, ConvergenceWarning, warn
-from .._base.inputs import as_count, as_data, host_array
-from .._base.progress import stage, tick
-from .._base.pytree import pytree
-from .._base.types import ArrayLike
+from .._greedy.api import select
 from .._regression.beliefs import Belief, Model, one_output
 from .._regression.conditioning import condition
 from .._regression.prediction import predict
 from .._regression.tuning import tune
-from .._selection.api import select
+from .._runtime.errors import AssumptionWarning, ConvergenceWarning, warn
+from .._runtime.inputs import as_count, as_data, host_array
+from .._runtime.progress import stage, tick
+from .._runtime.pytree import pytree
+from .._runtime.types import ArrayLike
 from ..criteria import Coverage, Criterion, IOptimal, Variance
 from ..criteria._core import CriterionLike, as_criterion
 

@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 
-from .._base.inputs import host_array
-from .._base.pytree import pytree, static
-from .._base.types import ArrayLike
 from .._regression.beliefs import Belief
 from .._regression.prediction import predict
+from .._runtime.inputs import host_array
+from .._runtime.pytree import pytree, static
+from .._runtime.types import ArrayLike
 from ..design._terms import CONSTANT, Terms, contrasts
 
 MAX_TERMS = 2000

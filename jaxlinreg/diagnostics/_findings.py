@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from .._base.errors import NumericalError
-from .._base.inputs import host_array
-from .._base.pytree import printed
-from .._base.types import ArrayLike
 from .._regression.beliefs import Posterior
 from .._regression.held_out import leave_one_out
 from .._regression.prediction import predict
+from .._runtime.errors import NumericalError
+from .._runtime.inputs import host_array
+from .._runtime.pytree import printed
+from .._runtime.types import ArrayLike
 from ..design._terms import find_mixture
 from ._effects import Effects, importance
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._base.inputs import as_parameter
-from .._base.sources import Source
-from .._base.types import ArrayLike, Sliceable
+from .._runtime.inputs import as_parameter
+from .._runtime.sources import Source
+from .._runtime.types import ArrayLike, Sliceable
 from ..design._terms import find_mixture
 
 SAMPLE_ROWS = 20_000

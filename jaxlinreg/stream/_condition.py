@@ -7,15 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._base.compress import Compressed, compress
-from .._base.devices import Axes, run
-from .._base.inputs import Data, as_data, host_array
-from .._base.pytree import replace
-from .._base.sources import Source
-from .._base.status import Fault
-from .._base.types import ArrayLike, Sliceable
+from .._linalg.compress import Compressed, compress
 from .._regression import conditioning
 from .._regression.beliefs import Belief, Packed, Posterior, Separate, featurizer, packed, per_feature, prior_for
+from .._runtime.devices import Axes, run
+from .._runtime.inputs import Data, as_data, host_array
+from .._runtime.pytree import replace
+from .._runtime.sources import Source
+from .._runtime.status import Fault
+from .._runtime.types import ArrayLike, Sliceable
 from ..basis import Basis, Identity
 from ._passes import one_ahead, rows_per_chunk
 from ._progress import Listener, counting

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._base.inputs import as_count
-from .._base.sources import Source
+from .._runtime.inputs import as_count
+from .._runtime.sources import Source
 
 T = TypeVar("T")
 CHUNK_BYTES = 2**25

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from .._base.devices import Axes, run
-from .._base.inputs import as_array
-from .._base.sources import Source
-from .._selection.plan import Plan
-from .._selection.pool import HeldPool, Space
+from .._greedy.plan import Plan
+from .._greedy.pool import HeldPool, Space
+from .._runtime.devices import Axes, run
+from .._runtime.inputs import as_array
+from .._runtime.sources import Source
 from ._passes import aligned_zeros, load, one_ahead
 from ._progress import Counter
 

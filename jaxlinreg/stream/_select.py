@@ -4,16 +4,16 @@ import jax
 import numpy as np
 from jax import Array
 
-from .._base.devices import run
-from .._base.inputs import as_array
-from .._base.sources import Source
-from .._base.target import target_of, tracing_for
-from .._base.types import ArrayLike, Sliceable
+from .._greedy import api
+from .._greedy.engine import Selection, scores_of, selection_of
+from .._greedy.job import Job
+from .._greedy.pool import Facts
 from .._regression.beliefs import Belief, Weights, packed
-from .._selection import api
-from .._selection.engine import Selection, scores_of, selection_of
-from .._selection.job import Job
-from .._selection.pool import Facts
+from .._runtime.devices import run
+from .._runtime.inputs import as_array
+from .._runtime.sources import Source
+from .._runtime.target import target_of, tracing_for
+from .._runtime.types import ArrayLike, Sliceable
 from ..criteria import Variance
 from ..criteria._core import CriterionLike
 from ._passes import load, rows_per_chunk

@@ -1,1 +1,0 @@
-"""Pytrees, errors, input checks, chunking and the Cholesky factor."""

@@ -1,0 +1,59 @@
+"""How selection is laid out for each kind of processor. A plan changes the speed, and never the picks."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._runtime.target import Target
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """`block` picks are made from the innermost shortlist before anything larger is touched.
+
+    Where loops are `counted`, the picks of a block run without the host, and those not wanted do nothing.
+    """
+
+    counted: bool
+    block: int
+    innermost_entries: int
+    held_entries: int
+    widths: tuple[int, ...]  # picks applied by one matrix product, from the narrowest
+
+    def innermost(self, m: int) -> int:
+        """Rows that are rescored after every pick. Their features stay in the cache."""
+        return min(max(self.innermost_entries // m, 256), self.innermost_entries // 256)
+
+    def proposing(self, m: int) -> int:
+        return self.innermost(m) * (1 if self.counted else 4)
+
+    def shortlist_size(self, n: int, m: int) -> int:
+        """Each shortlist is a share of the rows above it, until that is nearly the innermost's size."""
+        size = min(n // (8 if n > 2**18 else 12), self.held_entries // m)
+        return size if size >= 3 * self.innermost(m) else min(n, self.innermost(m))
+
+    def steps(self, step: Callable[[Array, T], T], state: T, going: Callable[[T], Array]) -> T:
+        """Up to a block of step(number, state). Once `going` is False, a step must change nothing."""
+        if self.counted:
+            return lax.fori_loop(jnp.int32(0), jnp.int32(self.block), step, state)
+
+        def unfinished(carry: tuple[Array, T]) -> Array:
+            number, state = carry
+            return (number < self.block) & going(state)
+
+        return lax.while_loop(unfinished, lambda carry: (carry[0] + 1, step(*carry)), (jnp.int32(0), state))[1]
+
+
+PLANS = {
+    Target.CPU: Plan(
+        counted=False, block=32, innermost_entries=2**17, held_entries=2**25, widths=(24, 48, 64, 96, 128)
+    ),
+    Target.ACCELERATOR: Plan(counted=True, block=16, innermost_entries=2**23, held_entries=0, widths=(128,)),
+}
+# Buffers that are written or read a block at a time have this many rows to spare.
+SPARE = 128

@@ -1,0 +1,72 @@
+"""Compare scores. −inf marks a row that cannot be picked; scores equal to rounding go to the lowest index."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._linalg.algebra import epsilon
+from .._runtime.devices import Axes, largest, smallest
+from .._runtime.pytree import pytree
+from .._runtime.status import NO_ROW
+
+TIE_ULPS = 16
+
+
+def at_least(score: Array, other: Array) -> Array:
+    """score ≥ other, or equal to rounding."""
+    return (score >= other) | ((score >= other - TIE_ULPS * epsilon(score) * jnp.abs(other)) & (score > -jnp.inf))
+
+
+def ranked(scores: Array, free: Array) -> Array:
+    """Scores to compare. A free row stays above −inf, and a NaN goes first, so that it is noticed."""
+    return jnp.where(free, jnp.where(jnp.isnan(scores), jnp.inf, scores.clip(jnp.finfo(scores.dtype).min)), -jnp.inf)
+
+
+@pytree
+class Leader:
+    """The best score of some rows, and the lowest index that ties with it."""
+
+    score: Array
+    index: Array
+
+    @classmethod
+    def of(cls, scores: Array, ids: Array, axes: Axes = ()) -> "Leader":
+        best = largest(scores.max(), axes)
+        return cls(best, smallest(jnp.where(at_least(scores, best), ids, NO_ROW).min(), axes))
+
+    @property
+    def exists(self) -> Array:
+        return self.score > -jnp.inf
+
+    def beats(self, other: "Leader") -> Array:
+        ahead = at_least(self.score, other.score) & (~at_least(other.score, self.score) | (self.index < other.index))
+        return self.exists & ahead
+
+    def joined(self, other: "Leader") -> "Leader":
+        return Leader.of(jnp.stack([self.score, other.score]), jnp.stack([self.index, other.index]))
+
+
+def shortlist(scores: Array, size: int) -> Array:
+    """The positions, in order, of about the `size` best scores, and always of the leader.
+
+    It bisects for the threshold, which on a CPU is several times faster than lax.top_k for a long shortlist, and
+    hundreds of times faster in float64.
+    """
+    positions = jnp.arange(len(scores), dtype=jnp.int32)
+    if size >= len(scores):
+        return positions
+    best = scores.max()
+    gaps = ((best - scores) / jnp.where(best == 0, 1, jnp.abs(best))).astype(jnp.float32)
+    # Positive floats sort like their bits, and the first fifteen tell gaps apart to a percent.
+    keys = lax.bitcast_convert_type(jnp.nan_to_num(gaps, nan=1e38).clip(1e-37, 1e38), jnp.int32) >> 16
+    keys = jnp.where(scores > -jnp.inf, jnp.where(at_least(scores, best), 0, keys), 2**15 - 1).astype(jnp.int16)
+
+    def settle(bit: Array, threshold: Array) -> Array:
+        trial = threshold | (jnp.int32(2**14) >> bit).astype(jnp.int16)
+        return jnp.where((keys < trial).sum(dtype=jnp.int32) < size, trial, threshold)
+
+    threshold = lax.fori_loop(jnp.int32(0), jnp.int32(15), settle, jnp.int16(0))
+    inside, level = keys < threshold, keys == threshold
+    before, on_level = jnp.cumsum(jnp.stack([inside, level]), axis=1, dtype=jnp.int32)
+    room = size - before[-1]
+    slots = jnp.where(inside | (level & (on_level <= room)), before + jnp.minimum(on_level, room) - 1, size)
+    return jnp.zeros(size, jnp.int32).at[slots].set(positions, mode="drop")

@@ -1,0 +1,1 @@
+"""Products at full precision, the Cholesky factor, roots of a covariance, the solver and the optimiser."""

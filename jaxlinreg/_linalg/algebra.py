@@ -1,0 +1,111 @@
+"""Algebra on factors. A factor is always the upper-triangular R with RᵀR = precision."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._runtime.status import SINGULAR, Fault, Status
+from .._runtime.target import Target, for_target
+
+
+def dot(a: Array, b: Array) -> Array:
+    """a @ b at full precision; GPUs and TPUs would otherwise round the operands to 10 or 7 bits."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def cross(a: Array, b: Array) -> Array:
+    """aᵀb, summed over rows."""
+    return lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision=lax.Precision.HIGHEST)
+
+
+def squared_norms(rows: Array) -> Array:
+    return jnp.square(rows).sum(-1)
+
+
+def epsilon(array: Array) -> float:
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def cholesky(matrix: Array) -> Array:
+    """The factor of a symmetric matrix; NaN where it has none."""
+    return lax.linalg.cholesky(matrix).T
+
+
+def triangle(*blocks: Array) -> Array:
+    """The factor of AᵀA for these blocks of A's rows, by Householder QR. Heavy rows should come first."""
+    factor = jnp.linalg.qr(jnp.concatenate(blocks), mode="r")
+    return jnp.where(jnp.diagonal(factor)[:, None] < 0, -factor, factor)
+
+
+def whiten(factor: Array, rows: Array) -> Array:
+    """rows R⁻¹. The squared norm of a whitened row φ is φᵀ(RᵀR)⁻¹φ."""
+    # LAPACK and cuBLAS store matrices by columns, so these transposes save copies.
+    return lax.linalg.triangular_solve(factor.T, jnp.atleast_2d(rows).T, left_side=True, lower=True).T.reshape(
+        rows.shape
+    )
+
+
+def back_substitute(factor: Array, columns: Array) -> Array:
+    """R⁻¹ columns."""
+    return lax.linalg.triangular_solve(factor.T, columns, left_side=True, lower=True, transpose_a=True)
+
+
+def solve_precision(factor: Array, columns: Array) -> Array:
+    """(RᵀR)⁻¹ columns."""
+    return back_substitute(factor, whiten(factor, columns.T).T)
+
+
+def invert(factor: Array) -> Array:
+    """R⁻¹, a square root of the covariance."""
+    return back_substitute(factor, jnp.eye(len(factor), dtype=factor.dtype))
+
+
+def log_det(factor: Array) -> Array:
+    """log det RᵀR."""
+    return 2 * jnp.log(jnp.diagonal(factor)).sum()
+
+
+def add_row(factor: Array, whitened: Array, weight: Array) -> Array:
+    """The factor of RᵀR + weight φφᵀ from z = φR⁻¹, in O(m²).
+
+    That is Rᵀ(I + weight zzᵀ)R, and the middle term's factor is a diagonal plus the upper part of an outer product.
+    Applying it takes cumulative sums, where Givens rotations would take m dependent steps on an accelerator.
+    """
+    after = jnp.sqrt(1 + weight * jnp.cumsum(jnp.square(whitened)))
+    before = jnp.concatenate([jnp.ones_like(after[:1]), after[:-1]])
+    parts = factor, whitened, before / after, weight * whitened / after / before
+
+    def at_once(factor: Array, z: Array, keep: Array, mix: Array) -> Array:
+        return keep[:, None] * factor + mix[:, None] * lax.cumsum(z[:, None] * factor, axis=0, reverse=True)
+
+    def one_row(tail: Array, part: tuple[Array, ...]) -> tuple[Array, Array]:
+        row, z, keep, mix = part
+        tail += z * row
+        return tail, keep * row + mix * tail
+
+    def row_by_row(*parts: Array) -> Array:  # five times faster on a CPU
+        return lax.scan(one_row, jnp.zeros_like(whitened), parts, reverse=True)[1]
+
+    return for_target(lambda target: (row_by_row if target is Target.CPU else at_once)(*parts))
+
+
+def condition_number(factor: Array) -> Array:
+    """Estimate 1 / (least singular value) of the factor with unit columns, in O(m²). Column units do not count."""
+    factor = lax.stop_gradient(factor)
+    unit = factor / jnp.sqrt(squared_norms(factor.T))
+
+    def inverse_iteration(_: Array, vector: Array) -> Array:
+        return solve_precision(unit, vector / jnp.abs(vector).max())
+
+    generic = jnp.cos(jnp.square(jnp.arange(len(factor), dtype=factor.dtype)))
+    estimate = jnp.sqrt(jnp.abs(lax.fori_loop(0, 3, inverse_iteration, generic)).max())
+    return jnp.where(jnp.isnan(estimate), jnp.inf, estimate)
+
+
+def factor_status(factor: Array, condition: Array | None = None, converged: Array | bool = True) -> Status:
+    """Judge a factor, and name the column that is closest to depending on those before it."""
+    factor = lax.stop_gradient(factor)
+    condition = condition_number(factor) if condition is None else condition
+    pivots = jnp.nan_to_num(jnp.diagonal(factor) / jnp.sqrt(squared_norms(factor.T)))
+    singular = (condition * epsilon(factor) > SINGULAR) | ~jnp.asarray(converged)
+    status = Status(jnp.int32(Fault.NONE), jnp.int32(0), condition)
+    return status.flag(jnp.isinf(factor).any(), Fault.OVERFLOW).flag(singular, Fault.DEPENDENT, pivots.argmin())

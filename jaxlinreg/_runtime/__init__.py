@@ -1,0 +1,1 @@
+"""Pytrees, errors, input checks, chunks, devices and calls to users' code."""
