@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from ._runtime.errors import AssumptionWarning, ConvergenceWarning, NumericalError, PrecisionWarning
 
 if TYPE_CHECKING:
-    from . import basis, criteria, design, diagnostics, gaussian, stream
+    from . import basis, criteria, design, diagnostics, gaussian, stream, tables
     from . import plot as plot
     from . import sklearn as sklearn
     from ._greedy.api import score, select
     from ._greedy.engine import Selection
-    from ._recipes.api import fit
+    from ._recipes.fit import fit
     from ._regression.beliefs import Model, Posterior, Separate
     from ._regression.conditioning import condition, log_evidence
     from ._regression.held_out import leave_one_out
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ._regression.prediction import Prediction, predict, predict_joint, sample
     from ._regression.ridge_path import RidgePath, ridge_path
     from ._regression.tuning import TuneResult, tune
-    from ._storage import load, save
+    from ._storage.archive import load, save
     from .design._propose import Proposal, propose
 
 __version__ = "0.1.0"
@@ -28,14 +28,14 @@ __all__ = [
     "PrecisionWarning", "Prediction", "Proposal", "RidgePath", "Selection", "Separate", "TuneResult", "basis",
     "condition", "criteria", "design", "diagnostics", "estimator_distribution", "fit", "gaussian", "least_squares",
     "leave_one_out", "load", "log_evidence", "predict", "predict_joint", "propose", "ridge_path", "sample", "save",
-    "score", "select", "stream", "tune",
+    "score", "select", "stream", "tables", "tune",
 ]  # fmt: skip
 
 # Names load on first use: `jaxlinreg --help` then needs no JAX, and the core needs none of the extras.
-_MODULES = ("basis", "criteria", "design", "diagnostics", "gaussian", "plot", "sklearn", "stream")
+_MODULES = ("basis", "criteria", "design", "diagnostics", "gaussian", "plot", "sklearn", "stream", "tables")
 _HOMES = {
     "_regression.beliefs": ("Model", "Posterior", "Separate"),
-    "_recipes.api": ("fit",),
+    "_recipes.fit": ("fit",),
     "_regression.held_out": ("leave_one_out",),
     "design._propose": ("Proposal", "propose"),
     "_regression.conditioning": ("condition", "log_evidence"),
@@ -45,7 +45,7 @@ _HOMES = {
     "_regression.tuning": ("TuneResult", "tune"),
     "_greedy.api": ("score", "select"),
     "_greedy.engine": ("Selection",),
-    "_storage": ("load", "save"),
+    "_storage.archive": ("load", "save"),
 }
 
 

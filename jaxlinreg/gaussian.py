@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._linalg.algebra import cholesky, cross, dot, epsilon, log_det, squared_norms, whiten
+from ._linalg.algebra import cholesky, cross, dot, epsilon, invert, log_det, squared_norms, whiten
 from ._linalg.solve import Penalty, solve
 from ._runtime.chunks import sum_rows
 from ._runtime.inputs import Data, as_array, as_inputs, as_parameter, host_array, is_traced, one_or_each, working_dtype
@@ -123,9 +124,28 @@ def log_pdf(g: Gaussian, x: ArrayLike) -> Array:
         raise ValueError(f"Expected x of shape (..., {len(mean)}); got {x.shape}.")
     if not is_traced(finite := jnp.isfinite(x).all()) and not finite:
         raise ValueError("Expected finite x; it has a NaN or an infinity.")
-    root = _root(covariance)
-    distances = squared_norms(whiten(root, (x - mean).reshape(-1, len(mean)))).reshape(x.shape[:-1])
-    return -0.5 * (distances + log_det(root) + len(mean) * math.log(2 * math.pi))
+    return _log_densities(_root(covariance), (x - mean).reshape(-1, len(mean))).reshape(x.shape[:-1])
+
+
+def _log_densities(root: Array, offsets: Array) -> Array:
+    return -0.5 * (squared_norms(whiten(root, offsets)) + log_det(root) + len(root) * math.log(2 * math.pi))
+
+
+@jax.custom_jvp
+def log_density(covariance: Array, y: Array) -> Array:
+    """log N(y | 0, covariance), unchecked. Its gradient costs a third of what autodiff through the factor would."""
+    return _log_densities(cholesky(covariance), y)
+
+
+@log_density.defjvp
+def _log_density_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    covariance, y = primals
+    root = cholesky(covariance)
+    inverse = invert(root)
+    precision = dot(inverse, inverse.T)
+    dual = dot(precision, y)
+    change = ((jnp.outer(dual, dual) - precision) * tangents[0]).sum() / 2 - dot(dual, tangents[1])
+    return _log_densities(root, y), change
 
 
 def marginal(g: Gaussian, indices: ArrayLike) -> Gaussian:

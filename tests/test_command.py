@@ -12,8 +12,8 @@ from sklearn.linear_model import BayesianRidge
 
 import jaxlinreg as jlr
 from jaxlinreg._cli.commands import select
+from jaxlinreg._greedy.disk import DiskPool
 from jaxlinreg.stream import _passes
-from jaxlinreg.stream._pool import DiskPool
 
 from . import reference
 from .reference import ROOT

@@ -17,9 +17,11 @@ from .reference import ROOT
 LAYERS = [
     {"_runtime", "_files"},
     {"_linalg"},
+    {"tables"},
     {"basis", "gaussian"},
     {"_regression"},
-    {"_greedy", "criteria"},
+    {"criteria"},
+    {"_greedy"},
     {"design"},
     {"stream", "diagnostics", "_storage", "_recipes"},
     {"sklearn", "plot", "_cli", "__main__", "__init__"},

@@ -1,1 +1,1 @@
-"""Scoring and greedy selection."""
+"""Greedy selection: one loop, and the methods that say how a round of it picks."""

@@ -1,32 +1,49 @@
-"""score and select: check the arguments, and run the engine on a pool in memory."""
+"""score and select, and the three ways to run the engine: as one program, from the host, and from disk."""
 
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._regression.beliefs import Belief, Weights, dtype_of, one_output, packed, weights_for, work_of
-from .._runtime.devices import Axes, row_numbers, run
-from .._runtime.inputs import as_array, as_count, as_parameter, is_traced
+from .._regression.beliefs import Belief, dtype_of, packed, work_of
+from .._runtime.devices import MODERATE_WORK, Axes, is_sharded, row_numbers, run
+from .._runtime.inputs import as_array, is_sparse
 from .._runtime.padding import first_rows, padded, real_rows, worth_padding
+from .._runtime.passes import load, rows_per_chunk
+from .._runtime.progress import Counter, stage, tick
 from .._runtime.pytree import replace
-from .._runtime.status import TOO_FEW_ROWS, Status
-from .._runtime.types import ArrayLike
+from .._runtime.sources import Source
+from .._runtime.status import Status
+from .._runtime.target import is_staging, target_of, tracing_for
+from .._runtime.types import ArrayLike, Table
+from ..basis._core import count_features, read_inputs
+from ..basis._reading import source_of
 from ..criteria import Variance
-from ..criteria._core import CriterionLike, as_criterion
-from .engine import Selection, scores_of, selection_of
-from .job import Job, Pending
-from .pool import Facts, HeldPool, Space
+from ..criteria._core import CriterionLike
+from .disk import SHORTLIST_CHUNKS, DiskPool
+from .driven import DrivenPool
+from .engine import Selection, method_of, priors_and_space, scores_of, selection_of
+from .job import Job, Task
+from .picks import Rows
+from .pool import FeatureSpace, HeldPool, Pool
+from .request import PerRow, as_job, delivered, warn_if_batch_outgrows_model, with_limits
+
+T = TypeVar("T")
+# Up to this many rows times features, a pool is its own shortlist.
+_SMALL_ENTRIES = 5 * 2**20
 
 
 def score(
     belief: Belief,
-    pool: ArrayLike,
+    pool: Table,
     *,
     criterion: CriterionLike = Variance(),
-    pending: ArrayLike | None = None,
+    pending: Table | None = None,
     noise_scale: ArrayLike | None = None,
 ) -> Array:
     """Score each row of the pool as the next to label. Returns (n,).
@@ -38,9 +55,12 @@ def score(
         pending: inputs whose labels have not come yet, (p, d).
         noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,).
     """
-    x = packed(belief).basis._read(pool, "pool")
+    x = _read(belief, pool)
     job = as_job(belief, x.shape, criterion, pending)
-    real, rows = _padded_pool(job, x, None, None, as_per_row(noise_scale, len(x), "noise_scale"))
+    per_row = PerRow.of(pool, x.shape[0], noise_scale=noise_scale)
+    if isinstance(x, Source):
+        return score_source(job, x, per_row, None, Counter())
+    real, rows = _padded(job, x, per_row)
     scores, status = run(_score, (job, real), rows, per_row=True, work=work_of(job.belief, x))
     status.report(name="pending")
     return first_rows(scores, len(x))
@@ -48,16 +68,18 @@ def score(
 
 def select(
     belief: Belief,
-    pool: ArrayLike,
+    pool: Table,
     k: int,
     *,
     criterion: CriterionLike = Variance(),
-    pending: ArrayLike | None = None,
+    pending: Table | None = None,
     mask: ArrayLike | None = None,
     replace: bool = False,
     noise_scale: ArrayLike | None = None,
     cost: ArrayLike | None = None,
     budget: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    per_group: int | None = None,
 ) -> Selection:
     """Pick k rows of the pool greedily: each has the best score given the belief, `pending` and the picks before it.
 
@@ -65,7 +87,7 @@ def select(
 
     Args:
         belief: a Model or a Posterior.
-        pool: the candidates' inputs, (n, d) or (n,).
+        pool: the candidates' inputs, (n, d) or (n,). A sparse matrix is read in chunks.
         k: the number of picks, or with a budget the most. It is static under jit.
         criterion: a `criteria.Criterion`, or a function (posterior, x) -> (n,).
         pending: inputs whose labels have not come yet, (p, d). They count as earlier picks.
@@ -74,123 +96,101 @@ def select(
         noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,).
         cost: what each row costs, (n,). Picks then go by score per cost.
         budget: the most to spend, a scalar. Each pick is the best that still fits.
+        groups: each row's group, (n,). Under jit they are 32-bit integers.
+        per_group: the most picks from any one group. Pending rows do not count.
 
     >>> model = jlr.Model(jlr.basis.Identity(), alpha=1.0, beta=100.0)
     >>> jlr.select(model, [[3.0, 0.0], [3.0, 0.0], [0.0, 1.0]], 2).indices.tolist()
     [0, 2]
     """
-    x = packed(belief).basis._read(pool, "pool")
+    x = _read(belief, pool)
+    n = x.shape[0]
     job = as_job(belief, x.shape, criterion, pending)
-    job, *per_row = with_request(job, len(x), k, mask, replace, noise_scale, cost, budget)
-    return select_held(job, x, *per_row)
+    per_row = PerRow.of(pool, n, mask, cost, noise_scale, groups)
+    job = with_limits(job, n, k, per_row, replace, budget, per_group)
+    warn_if_batch_outgrows_model(job, n)
+    if isinstance(x, Source):
+        return select_source(job, x, per_row, None, Counter())
+    return select_held(job, x, per_row)
 
 
-def select_held(job: Job, x: Array, *per_row: Array | None) -> Selection:
-    real, rows = _padded_pool(job, x, *per_row)
-    return delivered(job, per_row[1], *run(_select, (job, real), rows, work=work_of(job.belief, x, picks=job.k)))
+def _read(belief: Belief, pool: Table) -> Array | Source:
+    basis = packed(belief).basis
+    return source_of(basis, pool, "pool") if is_sparse(pool) else read_inputs(basis, pool, "pool")
 
 
-def _padded_pool(job: Job, x: Array, mask: Array | None, *others: object) -> tuple[np.int32 | None, tuple[object, ...]]:
+def _padded(job: Job, x: Array, per_row: PerRow) -> tuple[np.int32 | None, tuple[Array, PerRow]]:
     """The number of real rows if some are padding, and the arrays over rows."""
-    if not (job.criterion._pool_may_be_padded and worth_padding(x, job, mask, others)):
-        return None, (x, mask, *others)
-    return np.int32(len(x)), (padded(x), real_rows(len(x)) if mask is None else padded(mask, False), *padded(others))
+    if not (method_of(job.criterion).allows_padding and worth_padding(x, job, per_row)):
+        return None, (x, per_row)
+    mask = real_rows(len(x)) if per_row.mask is None else padded(per_row.mask, False)
+    return np.int32(len(x)), (padded(x), replace(padded(per_row), mask=mask))
 
 
-def as_job(belief: Belief, shape: tuple[int, ...], criterion: CriterionLike, pending: ArrayLike | None) -> Job:
-    if shape[0] == 0:
-        raise ValueError("The pool is empty. Expected at least one candidate row.")
-    rule = as_criterion(criterion)
-    if rule.output is not None or rule._needs_one_output:
-        belief = one_output(belief, rule.output, type(rule).__name__)
-    state = packed(belief)
-    waiting = state.basis._read_like(pending, "pending", shape)
-    waiting_rows = None if waiting is None else Pending(waiting, jax.device_put(np.ones(len(waiting), bool)))
-    if waiting is not None and worth_padding(waiting, state):
-        waiting_rows = Pending(padded(waiting), real_rows(len(waiting)))
-    return Job(state, rule._checked(state, shape), waiting_rows, None, 0, False)
+def _is_small(job: Job, x: Array) -> bool:
+    m = sum(count_features(belief.basis, x, dtype_of(belief, x)) for belief in job.beliefs)
+    return len(x) * max(m, 1024) <= _SMALL_ENTRIES
 
 
-def with_request(
-    job: Job,
-    n: int,
-    k: int,
-    mask: ArrayLike | None,
-    repeats: bool,
-    noise_scale: ArrayLike | None,
-    cost: ArrayLike | None,
-    budget: ArrayLike | None,
-) -> tuple[Job, Array | None, Array | None, Array | None]:
-    """The job for `select`, and the mask, the costs and the noise scales."""
-    k, eligible = as_count(k, "k"), _as_mask(mask, n)
-    if budget is not None and cost is None:
-        raise ValueError("A budget needs cost=, with one cost for each row of the pool.")
-    if cost is not None and job.criterion._refuses_costs:
-        raise ValueError(f"{type(job.criterion).__name__} takes no cost or budget: {job.criterion._refuses_costs}.")
-    if k > n and not repeats and budget is None:  # no mask could satisfy it
-        count = n if eligible is None or is_traced(eligible) or is_traced(total := eligible.sum()) else int(total)
-        raise ValueError(TOO_FEW_ROWS.format(k=k, detail=count))
-    limit = None if budget is None else as_parameter(budget, "budget", ndim=(0,), must_be="zero or positive")
-    job = replace(job, budget=limit, k=k, repeats=bool(repeats))
-    return job, eligible, as_per_row(cost, n, "cost"), as_per_row(noise_scale, n, "noise_scale")
+def select_held(job: Job, x: Array, per_row: PerRow) -> Selection:
+    work = work_of(job.belief, x, picks=job.k)
+    real, (x, padded_rows) = _padded(job, x, per_row)
+    if is_staging() or is_sharded((job, x, per_row)) or _is_small(job, x):
+        return delivered(job, per_row, *run(_select, (job, real), (x, padded_rows), work=work))
+
+    def pool_in(space: FeatureSpace) -> Pool:
+        return DrivenPool(HeldPool(x, space, real=real), work).kept()  # type: ignore[arg-type]
+
+    return delivered(job, per_row, *_from_the_host(selection_of, job, x, len(x), padded_rows, pool_in))
 
 
-def delivered(job: Job, cost: object, selection: Selection, status: Status) -> Selection:
-    """Raise any fault, and cut the arrays to the picks that the budget paid for."""
-    status.report(name="pending", k=job.k)
-    if is_traced(selection):
-        return selection
-    job.criterion._review(selection.scores, cost is not None)
-    if job.budget is None:
-        return selection
-    indices, scores = first_rows((selection.indices, selection.scores), int(selection.count))
-    return replace(selection, indices=indices, scores=scores)
+def select_source(job: Job, source: Source, per_row: PerRow, chunk_size: int | None, counter: Counter) -> Selection:
+    n = source.shape[0]
+    if n > SHORTLIST_CHUNKS * rows_per_chunk(chunk_size, source.read(0, 1)):
+        return delivered(job, per_row, *_from_disk(selection_of, job, source, per_row, chunk_size, counter))
+    selection = select_held(job, as_array(load(source, 0, n), "pool"), per_row)
+    counter.update(rows=n, passes=1, picks=int(selection.count))
+    return selection
 
 
-def _as_mask(mask: ArrayLike | None, n: int) -> Array | None:
-    if mask is None:
-        return None
-    array = jnp.asarray(mask) if isinstance(mask, jax.Array) or is_traced(mask) else np.asarray(mask)
-    if array.dtype != bool:
-        raise TypeError(f"Expected a boolean mask, True where a row is eligible; got dtype {array.dtype}.")
-    if array.shape != (n,):
-        raise ValueError(f"Expected a mask of shape ({n},), one entry per row of the pool; got {array.shape}.")
-    return array if isinstance(array, jax.Array) else jax.device_put(array)
+def score_source(job: Job, source: Source, per_row: PerRow, chunk_size: int | None, counter: Counter) -> Array:
+    scores, status = _from_disk(scores_of, job, source, per_row, chunk_size, counter)
+    status.report(name="pending")
+    return scores
 
 
-def as_per_row(values: ArrayLike | None, n: int, name: str) -> Array | None:
-    if values is None:
-        return None
-    if (array := as_array(values, name)).shape not in ((n,), ()):
-        raise ValueError(f"Expected {name} of shape ({n},), one entry per row of the pool; got {array.shape}.")
-    return array if array.ndim else jnp.broadcast_to(array, (n,))
+def _from_disk(
+    fn: Callable[[Task], T], job: Job, source: Source, per_row: PerRow, chunk_size: int | None, counter: Counter
+) -> T:
+    first = load(source, 0, 1)
+    pool_in = functools.partial(DiskPool, source, chunk_size=rows_per_chunk(chunk_size, first), counter=counter)
+    return _from_the_host(fn, job, as_array(first, "pool"), source.shape[0], per_row, pool_in)
 
 
-def weights_and_space(job: Job, x: Array, *, axes: Axes) -> tuple[Weights, Space]:
-    """The belief and its features, for a pool with rows like these."""
-    dtype = dtype_of(job.belief, x)
-    weights = weights_for(job.belief, x, dtype)
-    return weights, Space(job.belief.basis._prepared(dtype), len(weights.mean), dtype)
+def _from_the_host(
+    fn: Callable[[Task], T], job: Job, like: Array, n: int, per_row: PerRow, pool_in: Callable[[FeatureSpace], Pool]
+) -> T:
+    with tracing_for(target_of((job, like))), stage("Picking", job.k):
+        tick(0)
+        priors, space = run(priors_and_space, (job, like), (), work=MODERATE_WORK)
+        eligible = jax.device_put(np.ones(n, bool)) if per_row.mask is None else per_row.mask
+        rows = Rows(jax.device_put(np.arange(n, dtype=np.int32)), per_row.cost, per_row.noise_scale, per_row.group)
+        return fn(Task(job, priors, pool_in(space), rows, eligible))
 
 
-def _held(
-    job: Job,
-    real: Array | None,
-    x: Array,
-    mask: Array | None,
-    cost: Array | None,
-    noise_scale: Array | None,
-    axes: Axes,
-) -> tuple[Job, Weights, HeldPool, Facts]:
-    weights, space = weights_and_space(job, x, axes=axes)
-    facts = Facts(row_numbers(len(x), axes), jnp.ones(len(x), bool) if mask is None else mask, cost, noise_scale)
-    return job, weights, HeldPool(x, space, axes, real).kept_if_small(), facts
+def _held_task(job: Job, real: Array | None, x: Array, per_row: PerRow, axes: Axes) -> Task:
+    priors, space = priors_and_space(job, x, axes=axes)
+    rows = Rows(row_numbers(len(x), axes), per_row.cost, per_row.noise_scale, per_row.group)
+    eligible = jnp.ones(len(x), bool) if per_row.mask is None else per_row.mask
+    return Task(job, priors, HeldPool(x, space, axes, real), rows, eligible)
 
 
-def _score(*arguments: Any, axes: Axes) -> tuple[Array, Status]:
-    return scores_of(*_held(*arguments, axes=axes))  # type: ignore[misc]
+def _score(job: Job, real: Array | None, x: Array, per_row: PerRow, *, axes: Axes) -> tuple[Array, Status]:
+    return scores_of(_held_task(job, real, x, per_row, axes))
 
 
-def _select(*arguments: Any, axes: Axes) -> tuple[Selection, Status]:
+def _select(job: Job, real: Array | None, x: Array, per_row: PerRow, *, axes: Axes) -> tuple[Selection, Status]:
     # Picks have no derivative. Stopping it here lets select sit inside a function that is differentiated.
-    return selection_of(*_held(*lax.stop_gradient(arguments), axes=axes))  # type: ignore[misc]
+    task = _held_task(*lax.stop_gradient((job, real, x, per_row)), axes)
+    task = dataclasses.replace(task, pool=task.pool.kept())  # type: ignore[attr-defined]
+    return selection_of(task, whole=not axes and _is_small(job, x))

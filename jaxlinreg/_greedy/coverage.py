@@ -1,4 +1,4 @@
-"""LCMD selection: the farthest row of the cluster with the largest sum of squared distances.
+"""LCMD (Holzmüller and others, 2023): the farthest row of the cluster with the largest sum of squared distances.
 
 One matrix product gives the pool's distances from several rows that are likely to be picked soon, and those of the
 last few products are kept. Picks then cost O(n) each for as long as the exact rule chooses among those rows.
@@ -9,21 +9,24 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._linalg.algebra import dot, epsilon, squared_norms
-from .._regression.beliefs import Weights
 from .._runtime.chunks import first_flagged, fold_rows, map_rows
 from .._runtime.devices import Axes, gathered, largest, total
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
 from .._runtime.target import Target, for_target
-from .job import Job, Method, Picks, allowed_fall
+from .job import Job, Method, Task, allowed_fall
+from .loop import State, rounds
+from .picks import Picks, Rows, at, checked_rows
 from .plan import Plan
-from .pool import Chunk, Facts, HeldPool, Pool, Space
+from .pool import Chunk, FeatureSpace, HeldPool
 from .ranking import Leader, shortlist
 
 NEARER_ULPS = 64
 _FEW_FEATURES = 8
 _REPAIRED_AT_ONCE = 32
-_LIKELY, _ROUNDS_HELD, _HELD_DISTANCES = 32, 4, 2**26
+_LIKELY = 32
+_ROUNDS_HELD = 4
+_HELD_DISTANCES = 2**26
 
 
 @pytree
@@ -90,80 +93,80 @@ def _assigned(given: HeldPool | None, chunk: Chunk) -> Clusters:
     return Clusters(squared_norms(chunk.phi - given.space.features(given.x[centre])), centre)
 
 
-def _given_centres(job: Job, space: Space, status: Status, *, axes: Axes) -> tuple[HeldPool | None, Status]:
+def _given_centres(job: Job, space: FeatureSpace, status: Status, *, axes: Axes) -> tuple[HeldPool | None, Status]:
     pending = None if job.pending is None else job.pending.x  # its padding repeats a row, which changes nothing
     parts = []
     for x, fault in ((job.criterion.labelled, Fault.EXTRA_ROW), (pending, Fault.INPUT_ROW)):
         if x is not None:
             sizes = map_rows(lambda chunk: squared_norms(space.features(chunk)), x, width=space.m)
             status = status.flag_row(first_flagged(~jnp.isfinite(sizes)), fault)
-            parts.append(space.basis._as_seen(x, space.dtype))
+            parts.append(job.belief.basis.cast_inputs(x, space.dtype))
     return HeldPool(jnp.concatenate(parts), space) if parts else None, status
 
 
-def _checked(status: Status, facts: Facts, clusters: Clusters, *, axes: Axes) -> Status:
-    return status.then(facts.check(clusters.distance, axes))
-
-
-def _survey(job: Job, weights: Weights, pool: Pool, facts: Facts) -> tuple[Clusters, int, Status]:
+def _survey(task: Task) -> tuple[Clusters, int, Status]:
     """The first clusters, and how many centres they have. Only the basis matters, so a flat prior is no fault."""
-    given, status = pool.call(_given_centres, job, pool.space, weights.status)
+    pool = task.pool
+    given, status = pool.call(_given_centres, task.job, pool.space, task.prior.weights.status)
     clusters = pool.map(_assigned, given)
-    return clusters, 0 if given is None else len(given), pool.call(_checked, status, facts, clusters)
+    status = pool.call(checked_rows, status, task.rows, task.eligible, clusters.distance)
+    return clusters, 0 if given is None else len(given), status
 
 
-def _scores(job: Job, weights: Weights, pool: Pool, facts: Facts) -> tuple[Array, Status]:
-    clusters, _, status = _survey(job, weights, pool, facts)
+def _scores(task: Task) -> tuple[Array, Status]:
+    clusters, _, status = _survey(task)
     return clusters.distance, status
 
 
 @pytree
-class Round:
-    """The state of both loops. `sums` are each cluster's squared distances, and `leader` is the next pick."""
+class Partition:
+    """The clusters, each one's sum of squared distances, and the next pick."""
 
     clusters: Clusters
-    free: Array
     sums: Array
     leader: Leader
-    picks: Picks
 
 
-def _reviewed(clusters: Clusters, free: Array, picks: Picks, ids: Array, *, axes: Axes, count: int) -> Round:
+def _partition(clusters: Clusters, free: Array, ids: Array, *, axes: Axes, count: int) -> Partition:
     spread = jnp.where(free, clusters.distance, 0)
     sums = total(jax.ops.segment_sum(spread, clusters.centre, count, mode="promise_in_bounds"), axes)
     widest = Leader.of(sums, jnp.arange(count, dtype=jnp.int32))
     inside = free & ((clusters.centre == widest.index) | (widest.score == 0))
-    return Round(clusters, free, sums, Leader.of(jnp.where(inside, spread, -jnp.inf), ids, axes), picks)
-
-
-def _begin(job: Job, clusters: Clusters, facts: Facts, *, axes: Axes, n_given: int) -> Round:
-    picks = Picks.none(job, clusters.distance.dtype)
-    return _reviewed(clusters, facts.eligible, picks, facts.ids, axes=axes, count=n_given + job.k)
+    return Partition(clusters, sums, Leader.of(jnp.where(inside, spread, -jnp.inf), ids, axes))
 
 
 @pytree
 class Held:
-    """Rows that may be picked soon, or −1, and every row's squared distance from each, (len(ids), n)."""
+    """Rows that may be picked soon, with ids of −1 for none, and every row's squared distance from each."""
 
-    ids: Array
+    rows: Rows
     distances: Array
 
 
-def _likely(state: Round, held: Array, ids: Array, *, axes: Axes, size: int) -> tuple[Array, Array]:
+@pytree
+class Cover:
+    partition: Partition
+    held: Held
+
+
+def _likely(state: State[Cover], ids: Array, *, axes: Axes, size: int) -> tuple[Array, Array]:
     """Positions of rows to hold next, and the slots of those to let go. It is a guess, which affects speed alone."""
-    spread, centre = jnp.where(state.free, state.clusters.distance, 0), state.clusters.centre
-    farthest = largest(jax.ops.segment_max(spread, centre, len(state.sums)), axes)
+    partition = state.own.partition
+    held = state.own.held.rows.ids
+    spread = jnp.where(state.free, partition.clusters.distance, 0)
+    centre = partition.clusters.centre
+    farthest = largest(jax.ops.segment_max(spread, centre, len(partition.sums)), axes)
     # Far rows of wide clusters.
-    promise = jnp.nan_to_num(spread * (jnp.sqrt(state.sums / state.sums.max()) / farthest)[centre])
-    promise = jnp.where(ids == state.leader.index, 2, jnp.where(state.free, promise, -1))
+    priority = jnp.nan_to_num(spread * (jnp.sqrt(partition.sums / partition.sums.max()) / farthest)[centre])
+    priority = jnp.where(ids == partition.leader.index, 2, jnp.where(state.free, priority, -1))
     positions = jnp.where(held >= ids[0], held - ids[0], len(ids))
-    kept = shortlist(promise.at[positions].set(-1, mode="drop"), size)
-    worth = largest(jnp.take(promise, positions, fill_value=-2), axes).astype(jnp.float32)
+    kept = shortlist(priority.at[positions].set(-1, mode="drop"), size)
+    worth = largest(jnp.take(priority, positions, fill_value=-2), axes).astype(jnp.float32)
     return kept, lax.top_k(-worth, len(held) // _ROUNDS_HELD)[1]
 
 
-def _whole(likely: HeldPool, ids: Array, kept: Array, *, axes: Axes) -> tuple[Array, Array]:
-    return likely.whole(), gathered(ids[kept], axes)
+def _whole(likely: HeldPool, rows: Rows, kept: Array, *, axes: Axes) -> tuple[Array, Rows]:
+    return likely.whole(), gathered(at(rows, kept), axes)
 
 
 def _sum_of_rows(_: None, chunk: Chunk, fresh: Array, eligible: Array) -> tuple[Array, Array]:
@@ -178,59 +181,51 @@ def _from_likely(shared: tuple[Array, Array], chunk: Chunk, reach: Array) -> Arr
     return _distances(chunk.phi, *shared, reach).T
 
 
+def _nothing_held(rows: Rows, clusters: Clusters, *, axes: Axes, slots: int) -> Held:
+    nobody = jax.tree.map(lambda leaf: jnp.full(slots, -1, leaf.dtype), rows)
+    return Held(nobody, jnp.zeros((slots, len(rows.ids)), clusters.distance.dtype))
+
+
 def _pick_among(
-    state: Round,
-    held: Held,
-    new: Held,
-    slots: Array,
-    ids: Array,
-    *,
-    axes: Axes,
-    plan: Plan,
-    n_given: int,
-    repeats: bool,
-) -> tuple[Round, Held]:
-    held = Held(held.ids.at[slots].set(new.ids), held.distances.at[slots].set(new.distances.T))
+    state: State[Cover], new: Held, slots: Array, rows: Rows, *, axes: Axes, plan: Plan, n_given: int
+) -> State[Cover]:
+    held = jax.tree.map(lambda old, fresh: old.at[slots].set(fresh.T), state.own.held, new)
 
-    def going(state: Round) -> Array:
-        return (state.picks.wanted > 0) & (held.ids == state.leader.index).any()
+    def is_held(carry: tuple[Partition, Picks, Array]) -> Array:
+        partition, picks, _ = carry
+        return (picks.wanted > 0) & partition.leader.exists & (held.rows.ids == partition.leader.index).any()
 
-    def pick(_: Array, state: Round) -> Round:
-        really, leader, centre = going(state), state.leader, n_given + state.picks.count
-        chosen = really & (ids == leader.index)
-        column = jnp.where(chosen, 0, held.distances[(held.ids == leader.index).argmax()])
-        clusters = state.clusters.nearer(jnp.where(really, column, jnp.inf), centre, really & (centre == 0))
-        picks = state.picks.extended(leader.index[None], leader.score[None], None, jnp.int32(really))
-        free = state.free if repeats else state.free & ~chosen
-        return _reviewed(clusters, free, picks, ids, axes=axes, count=len(state.sums))
+    def pick(_: Array, carry: tuple[Partition, Picks, Array]) -> tuple[Partition, Picks, Array]:
+        partition, picks, free = carry
+        is_picked = is_held(carry)
+        slot = held.rows.position_of(partition.leader.index)
+        centre = n_given + picks.count
+        column = jnp.where(rows.ids == partition.leader.index, 0, held.distances[slot])
+        clusters = partition.clusters.nearer(jnp.where(is_picked, column, jnp.inf), centre, is_picked & (centre == 0))
+        picks, free = picks.taking(at(held.rows, slot[None]), partition.leader.score, is_picked, rows, free)
+        return _partition(clusters, free, rows.ids, axes=axes, count=len(partition.sums)), picks, free
 
-    return replace(plan, block=plan.block if plan.counted else len(held.ids)).steps(pick, state, going), held
+    plan = replace(plan, block=plan.block if plan.counted else len(held.distances))
+    partition, picks, free = plan.steps(pick, (state.own.partition, state.picks, state.free), is_held)
+    return replace(state, picks=picks, free=free, own=Cover(partition, held))
 
 
-def _select(job: Job, weights: Weights, pool: Pool, facts: Facts, plan: Plan) -> tuple[Picks, Status]:
-    clusters, n_given, status = _survey(job, weights, pool, facts)
+def _select(task: Task, plan: Plan) -> State[Cover]:
+    pool, rows = task.pool, task.rows
+    clusters, n_given, status = _survey(task)
     size = min(max(_HELD_DISTANCES // _ROUNDS_HELD // len(pool), 4), _LIKELY, len(pool))
-    origin = jnp.divide(*pool.sum(_sum_of_rows, None, facts.eligible))
-    reach, slots = pool.map(_reach, origin), _ROUNDS_HELD * size * lax.axis_size(pool.axes)
+    origin = jnp.divide(*pool.sum(_sum_of_rows, None, task.eligible))
+    reach = pool.map(_reach, origin)
 
-    def going(carry: tuple[Round, Held]) -> Array:
-        state, _ = carry
-        return status.ok & (state.picks.wanted > 0) & state.leader.exists
+    def pick(state: State[Cover]) -> State[Cover]:
+        kept, spare = pool.call(_likely, state, rows.ids, size=size)
+        centres, likely = pool.call(_whole, pool.take(kept), rows, kept)
+        distances = pool.map(_from_likely, (centres, origin), reach, width=0 if plan.counted else len(centres))
+        return pool.call(_pick_among, state, Held(likely, distances), spare, rows, plan=plan, n_given=n_given)
 
-    def one_round(carry: tuple[Round, Held]) -> tuple[Round, Held]:
-        state, held = carry
-        kept, spare = pool.call(_likely, state, held.ids, facts.ids, size=size)
-        centres, likely = pool.call(_whole, pool.take(kept), facts.ids, kept)
-        new = Held(likely, pool.map(_from_likely, (centres, origin), reach, width=0 if plan.counted else len(likely)))
-        options = {"plan": plan, "n_given": n_given, "repeats": job.repeats}
-        state, held = pool.call(_pick_among, state, held, new, spare, facts.ids, **options)
-        pool.announce(state.picks.count)
-        return state, held
-
-    nothing = Held(jnp.full(slots, -1, jnp.int32), jnp.zeros((slots, len(pool)), pool.space.dtype))
-    return pool.loop(going, one_round, (pool.call(_begin, job, clusters, facts, n_given=n_given), nothing))[
-        0
-    ].picks, status
+    partition = pool.call(_partition, clusters, task.eligible, rows.ids, count=n_given + task.job.k)
+    held = pool.call(_nothing_held, rows, clusters, slots=_ROUNDS_HELD * size * lax.axis_size(pool.axes))
+    return rounds(pool, rows, task.begin(Cover(partition, held), status), pick)
 
 
-BY_CLUSTERS = Method(_scores, _select)
+BY_CLUSTERS = Method(_scores, _select, refuses_costs="it chooses a cluster first, so a row's distance is not its worth")

@@ -1,4 +1,4 @@
-"""Thompson sampling: each of k draws of the weights takes its best free row.
+"""Thompson sampling (Thompson, 1933): each of k draws of the weights takes its best free row.
 
 A shortlist proposes a row for every draw, and one pass tests them. The rows that come nearest to beating a proposal
 make the next shortlist, so a few passes settle them all.
@@ -9,132 +9,145 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._linalg.algebra import dot
-from .._linalg.root import put
-from .._regression.beliefs import Weights
 from .._runtime.devices import Axes, gathered, smallest
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Status
-from .job import Job, Method, Picks, Start, start_from
+from .job import Centre, Job, Method, Start, Task
+from .loop import State, rounds
+from .picks import Picks, Rows, at, checked_rows
 from .plan import SPARE, Plan
-from .pool import Chunk, Facts, HeldPool, Pool, Space
+from .pool import Chunk, FeatureSpace, HeldPool
 from .ranking import Leader, ranked, shortlist
+
+
+def _sign(job: Job) -> int:
+    return -1 if job.criterion.minimize else 1
 
 
 def _draws(job: Job, start: Start, *, axes: Axes, count: int) -> Array:
     """Weights, (count, m), with their sign turned so that higher is better."""
     noise = jax.random.normal(job.criterion.key, (len(start.mean), count), start.mean.dtype)
-    return job.criterion._sign * (start.mean + start.root.unwhiten(noise.T))
+    return _sign(job) * (start.mean + start.root.unwhiten(noise.T))
 
 
 def _values(draws: Array, chunk: Chunk) -> Array:
     return dot(chunk.phi, draws[0])
 
 
-def _checked(start: Start, facts: Facts, values: Array, *, axes: Axes) -> Status:
-    return start.status.then(facts.check(values, axes))
+def _scores(task: Task) -> tuple[Array, Status]:
+    start = task.start()
+    values = task.pool.map(_values, task.pool.call(_draws, task.job, start, count=1))
+    return values, task.pool.call(checked_rows, start.status, task.rows, task.eligible, values)
 
 
-def _scores(job: Job, weights: Weights, pool: Pool, facts: Facts) -> tuple[Array, Status]:
-    start = pool.call(start_from, weights, pool.space, job.pending)
-    values = pool.map(_values, pool.call(_draws, job, start, count=1))
-    return values, pool.call(_checked, start, facts, values)
+def _first_priorities(shared: tuple[Job, Start, Centre], chunk: Chunk) -> Array:
+    """A guess at which rows some draw will want."""
+    job, start, centre = shared
+    return _sign(job) * dot(chunk.phi - centre.features, start.mean) + 3 * jnp.sqrt(start.root.variances(chunk.phi))
 
 
-def _hopes(shared: tuple[Job, Start], chunk: Chunk) -> Array:
-    """A first guess at which rows some draw will want."""
-    job, start = shared
-    return job.criterion._sign * dot(chunk.phi, start.mean) + 3 * jnp.sqrt(start.root.variances(chunk.phi))
-
-
-@pytree
-class Round:
-    """The state of the loop over passes. The first `settled` picks are certain, and `free` leaves only those out."""
-
-    picks: Picks
-    settled: Array
-    free: Array
-    hopes: Array
-
-
-@pytree
-class Block:
-    """The state of the loops over draws."""
-
-    picks: Picks
-    free: Array
-
-
-def _draw(state: Round, ids: Array, *, axes: Axes, size: int) -> tuple[Array, Array, Array, Array]:
-    kept = shortlist(ranked(state.hopes, state.free), size)
-    return kept, ids[kept], state.free[kept], state.free.at[kept].set(False)
+def _draw(state: State[Array], rows: Rows, *, axes: Axes, size: int) -> tuple[Array, Rows, Array, Array]:
+    """A shortlist's positions, rows and free rows, and the free rows outside it."""
+    kept = shortlist(ranked(state.own, state.free), size)
+    return kept, at(rows, kept), state.free[kept], state.free.at[kept].set(False)
 
 
 def _propose(
-    pool: HeldPool, ids: Array, free: Array, draws: Array, state: Round, *, axes: Axes, plan: Plan, repeats: bool
+    pool: HeldPool, rows: Rows, free: Array, draws: Array, centre: Centre, picks: Picks, *, axes: Axes, plan: Plan
 ) -> Picks:
-    phi, (ids, free), draws = pool.whole(), gathered((ids, free), axes), jnp.pad(draws, ((0, SPARE), (0, 0)))
+    """The picks, if there were no other rows. A draw that finds none free gets a score of −inf."""
+    phi = pool.whole() - centre.features
+    rows, free = gathered((rows, free), axes)
+    draws = jnp.pad(draws, ((0, SPARE), (0, 0)))
 
-    def one_block(block: Block) -> Block:
-        values = dot(lax.dynamic_slice_in_dim(draws, block.picks.count, plan.block), phi.T)
+    def is_unfinished(carry: tuple[Picks, Array]) -> Array:
+        return carry[0].wanted > 0
 
-        def pick(slot: Array, block: Block) -> Block:
-            leader, really = Leader.of(ranked(values[slot], block.free), ids), block.picks.wanted > 0
-            picks = block.picks.extended(leader.index[None], leader.score[None], None, jnp.int32(really))
-            return Block(picks, block.free if repeats else block.free & (ids != leader.index))
+    def one_block(carry: tuple[Picks, Array]) -> tuple[Picks, Array]:
+        values = dot(lax.dynamic_slice_in_dim(draws, carry[0].count, plan.block), phi.T)
 
-        return plan.steps(pick, block, lambda block: block.picks.wanted > 0)
+        def pick(slot: Array, carry: tuple[Picks, Array]) -> tuple[Picks, Array]:
+            picks, free = carry
+            leader = Leader.of(ranked(values[slot], free), rows.ids)
+            row = at(rows, rows.position_of(leader.index)[None])
+            return picks.taking(row, leader.score, picks.wanted > 0, rows, free)
 
-    start = Block(replace(state.picks, count=state.settled), free)
-    return lax.while_loop(lambda block: block.picks.wanted > 0, one_block, start).picks
+        return plan.steps(pick, carry, is_unfinished)
+
+    return lax.while_loop(is_unfinished, one_block, (picks, free))[0]
 
 
-def _tested(shared: tuple[Array, Picks, Array], chunk: Chunk, ids: Array, outside: Array) -> tuple[Array, Array, Array]:
+@pytree
+class _Challenge:
     """For each row: the first open draw whose proposal it beats, its value there, and its best margin in any."""
-    draws, picks, settled = shared
-    numbers, values = jnp.arange(len(draws), dtype=jnp.int32), dot(chunk.phi, draws.T)
-    proposed = Leader(picks.scores[: len(draws)], picks.indices[: len(draws)])
-    beats = outside[:, None] & (numbers >= settled) & Leader(values, ids[:, None]).beats(proposed)
-    first = jnp.where(beats, numbers, len(draws)).min(1)
-    margin = jnp.where(numbers >= settled, values - proposed.score, -jnp.inf).max(1)
-    return first, jnp.take_along_axis(values, first[:, None], 1, mode="clip")[:, 0], margin
+
+    draw: Array
+    value: Array
+    margin: Array
 
 
-def _commit(
-    state: Round, picks: Picks, ids: Array, first: Array, value: Array, margin: Array, *, axes: Axes, repeats: bool
-) -> Round:
-    settled, k = smallest(first.min(), axes), len(picks.indices) - SPARE
+def _tested(shared: tuple[Array, Centre, Picks, Array], chunk: Chunk, rows: Rows, outside: Array) -> _Challenge:
+    draws, centre, proposed, settled = shared
+    numbers = jnp.arange(len(draws), dtype=jnp.int32)
+    values = dot(chunk.phi - centre.features, draws.T)
+    leaders = Leader(proposed.scores[: len(draws)], proposed.indices[: len(draws)])
+    is_open = outside[:, None] & (numbers >= settled) & (numbers <= proposed.last_chance(rows)[:, None])
+    first = jnp.where(is_open & Leader(values, rows.ids[:, None]).beats(leaders), numbers, len(draws)).min(1)
+    margin = jnp.where((numbers >= settled) & leaders.exists, values - leaders.score, -jnp.inf).max(1)
+    return _Challenge(first, jnp.take_along_axis(values, first[:, None], 1, mode="clip")[:, 0], margin)
+
+
+def _settled(proposed: Picks, count: Array | int) -> Picks:
+    """The first `count` proposals, less those that found no row."""
+    found = (proposed.scores[: proposed.k] > -jnp.inf).sum(dtype=jnp.int32)
+    return replace(proposed, count=jnp.minimum(found, count))
+
+
+def _commit_all(proposed: Picks, *, axes: Axes) -> Picks:
+    return _settled(proposed, proposed.k)
+
+
+def _commit(proposed: Picks, rows: Rows, challenge: _Challenge, *, axes: Axes) -> tuple[Picks, Array]:
+    """The picks before the first miss, and each row's priority for the next shortlist."""
+    first_miss = smallest(challenge.draw.min(), axes)
     # The row that the first missed draw wants must be in the next shortlist, and the other proposals should be.
-    wanted = Leader.of(jnp.where(first == settled, value, -jnp.inf), ids, axes)
-    proposed = ~picks.without(jnp.ones_like(state.free), ids, jnp.int32(0), k)
-    top = jnp.abs(jnp.nan_to_num(margin, neginf=0)).max()
-    hopes = jnp.where(ids == wanted.index, 4 * top + 1, jnp.where(proposed, 2 * top, margin))
-    certain = replace(picks, indices=put(jnp.pad(picks.indices, (0, k)), jnp.full(k, -1), settled))
-    return Round(picks, settled, state.free if repeats else certain.without(state.free, ids, jnp.int32(0), k), hopes)
+    wanted = Leader.of(jnp.where(challenge.draw == first_miss, challenge.value, -jnp.inf), rows.ids, axes)
+    is_proposed = ~proposed.without(rows, jnp.ones(len(rows.ids), bool))
+    top = jnp.abs(jnp.where(jnp.isfinite(challenge.margin), challenge.margin, 0)).max()
+    priority = jnp.where(rows.ids == wanted.index, 4 * top + 1, jnp.where(is_proposed, 2 * top, challenge.margin))
+    return _settled(proposed, first_miss), priority
 
 
-def _select(job: Job, weights: Weights, pool: Pool, facts: Facts, plan: Plan) -> tuple[Picks, Status]:
-    start = pool.call(start_from, weights, pool.space, job.pending)
-    draws, hopes = pool.call(_draws, job, start, count=job.k), pool.map(_hopes, (job, start))
-    status, size = pool.call(_checked, start, facts, hopes), min(max(pool.proposing_size(plan), 8 * job.k), len(pool))
+def _with_levels(picks: Picks, draws: Array, centre: Centre, *, axes: Axes) -> Picks:
+    return replace(picks, scores=picks.scores + jnp.pad(dot(draws, centre.features), (0, SPARE)))
 
-    def one_round(state: Round) -> Round:
-        kept, ids, free, outside = pool.call(_draw, state, facts.ids, size=size)
-        picks = pool.call(_propose, pool.take(kept), ids, free, draws, state, plan=plan, repeats=job.repeats)
+
+def _select(task: Task, plan: Plan) -> State[Array]:
+    pool, rows, job = task.pool, task.rows, task.job
+    start, centre = task.centred_start()
+    draws = pool.call(_draws, job, start, count=job.k)
+    priorities = pool.map(_first_priorities, (job, start, centre))
+    status = pool.call(checked_rows, start.status, rows, task.eligible, priorities)
+    size = min(max(pool.proposing_size(replace(plan, proposing_share=0)), 8 * job.k), len(pool))
+
+    def pick(state: State[Array]) -> State[Array]:
+        kept, inner, free, outside = pool.call(_draw, state, rows, size=size)
+        proposed = pool.call(_propose, pool.take(kept), inner, free, draws, centre, state.picks, plan=plan)
         if size == len(pool):
-            return replace(state, picks=picks, settled=picks.count)
-        found = pool.map(_tested, (draws, picks, state.settled), facts.ids, outside, width=max(job.k, pool.space.m))
-        state = pool.call(_commit, state, picks, facts.ids, *found, repeats=job.repeats)
-        pool.announce(state.settled)
-        return state
+            return replace(state, picks=pool.call(_commit_all, proposed))
+        shared = draws, centre, proposed, state.picks.count
+        challenge = pool.map(_tested, shared, rows, outside, width=max(job.k, pool.space.m))
+        picks, priorities = pool.call(_commit, proposed, rows, challenge)
+        return replace(state, picks=picks, own=priorities)
 
-    state = Round(Picks.none(job, pool.space.dtype), jnp.int32(0), facts.eligible, hopes)
-    return pool.loop(lambda state: status.ok & (state.settled < job.k), one_round, state).picks, status
+    state = rounds(pool, rows, task.begin(priorities, status), pick)
+    return replace(state, picks=pool.call(_with_levels, state.picks, draws, centre))
 
 
 @pytree
 class _AtPoints:
     draws: Array
-    space: Space
+    space: FeatureSpace
 
     def ranks(self, x: Array) -> Array:
         return dot(self.space.features(x), self.draws[0])
@@ -143,8 +156,14 @@ class _AtPoints:
         return replace(self, draws=jnp.roll(self.draws, -1, 0)), self.ranks(x)[0]
 
 
-def _at_points(job: Job, start: Start, pool: HeldPool) -> tuple[_AtPoints, Status]:
-    return _AtPoints(_draws(job, start, axes=(), count=job.k), pool.space), start.status
+def _at_points(task: Task) -> tuple[_AtPoints, Status]:
+    start = task.start()
+    return _AtPoints(_draws(task.job, start, axes=(), count=task.job.k), task.pool.space), start.status
 
 
-BY_DRAWS = Method(_scores, _select, _at_points)
+BY_DRAWS = Method(
+    _scores,
+    _select,
+    _at_points,
+    refuses_costs="each pick follows its own draw, so there is no score to divide by a cost",
+)

@@ -1,20 +1,40 @@
 """What `score` and `select` do with any pool, before and after the criterion's method."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax import Array
 
-from .._regression.beliefs import Weights
+from .._linalg.algebra import epsilon
+from .._linalg.root import only_first
+from .._regression.beliefs import dtype_of, weights_for
 from .._runtime.chunks import first_bad_row
 from .._runtime.devices import Axes, largest, total
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
 from .._runtime.target import for_target
-from .job import Job, Picks
-from .plan import PLANS
-from .pool import Facts, HeldPool, Pool
+from ..basis import Concat
+from ..basis._core import prepared
+from ..criteria import Criterion
+from .bounds import BY_BOUNDS
+from .coverage import BY_CLUSTERS
+from .draws import BY_DRAWS
+from .job import Job, Method, Prior, Task, no_picks
+from .picks import Picks, Rows
+from .plan import PLANS, Plan
+from .pool import FeatureSpace, HeldPool
+from .rescoring import BY_RESCORING
+from .trace import BY_TRACE
 
+METHODS = {"bounds": BY_BOUNDS, "trace": BY_TRACE, "clusters": BY_CLUSTERS, "draws": BY_DRAWS, "function": BY_RESCORING}
 # Selection keeps a few m-vectors per pick.
 MAX_PICK_ENTRIES = 2**30
+
+
+def method_of(criterion: Criterion) -> Method:
+    if criterion.greedy_method not in METHODS:
+        raise ValueError(f"Expected a greedy_method among {list(METHODS)[:-1]}; got {criterion.greedy_method!r}.")
+    return METHODS[criterion.greedy_method]
 
 
 @pytree
@@ -35,22 +55,43 @@ class Selection:
     count: Array = None  # type: ignore[assignment]
 
 
-def _sound_facts(weights: Weights, facts: Facts, *, axes: Axes, needed: int) -> tuple[Weights, Facts]:
-    """The facts in the working precision, with any fault in them added to the weights' status."""
-    status, dtype = weights.status, weights.mean.dtype
+def priors_and_space(job: Job, x: Array, *, axes: Axes) -> tuple[tuple[Prior, ...], FeatureSpace]:
+    """The beliefs, and all their features side by side, for a pool with rows like these."""
+    dtype = dtype_of(job.belief, x)
+    priors = []
+    for belief in job.beliefs:
+        weights = weights_for(belief, x, dtype)
+        priors.append(Prior(weights, FeatureSpace(prepared(belief.basis, dtype), len(weights.mean), dtype)))
+    if len(priors) == 1:
+        return tuple(priors), priors[0].space
+    joint = prepared(Concat(*(prior.space.basis for prior in priors)), dtype)
+    return tuple(priors), FeatureSpace(joint, sum(prior.space.m for prior in priors), dtype)
+
+
+def _sound_rows(
+    status: Status, rows: Rows, eligible: Array, *, axes: Axes, needed: int
+) -> tuple[Status, dict[str, Array]]:
+    """Any fault in what was said about the rows, and the costs and noise scales in the working precision."""
+    sound = {}
     for name, fault in (("cost", Fault.COST_ROW), ("noise_scale", Fault.NOISE_ROW)):
-        if (values := getattr(facts, name)) is not None:
-            values = values.astype(dtype)
-            sound = jnp.isfinite(values) & (values > 0)
-            status = status.flag_row(first_bad_row(facts.eligible & ~sound, axes), fault)
-            facts = replace(facts, **{name: jnp.where(sound, values, 1)})
-    eligible = total(facts.eligible.sum(dtype=jnp.int32), axes)
-    return replace(weights, status=status.flag(eligible < needed, Fault.TOO_FEW_ROWS, eligible)), facts
+        if (values := getattr(rows, name)) is not None:
+            values = values.astype(status.condition.dtype)
+            is_sound = jnp.isfinite(values) & (values > 0)
+            status = status.flag_row(rows.first(eligible & ~is_sound, axes), fault)
+            sound[name] = jnp.where(is_sound, values, 1)
+    count = total(eligible.sum(dtype=jnp.int32), axes)
+    return status.flag(count < needed, Fault.TOO_FEW_ROWS, count), sound
 
 
-def scores_of(job: Job, weights: Weights, pool: Pool, facts: Facts) -> tuple[Array, Status]:
-    weights, facts = pool.call(_sound_facts, weights, facts, needed=0)
-    return pool.call(_finished_scores, *job.criterion._method.scores(job, weights, pool, facts))
+def _checked(task: Task, needed: int) -> Task:
+    first, *others = task.priors
+    status, sound = task.pool.call(_sound_rows, first.weights.status, task.rows, task.eligible, needed=needed)
+    first = replace(first, weights=replace(first.weights, status=status))
+    return dataclasses.replace(task, priors=(first, *others), rows=replace(task.rows, **sound))
+
+
+def scores_of(task: Task) -> tuple[Array, Status]:
+    return task.pool.call(_finished_scores, *method_of(task.job.criterion).scores(_checked(task, 0)))
 
 
 def _finished_scores(scores: Array, status: Status, *, axes: Axes) -> tuple[Array, Status]:
@@ -58,33 +99,51 @@ def _finished_scores(scores: Array, status: Status, *, axes: Axes) -> tuple[Arra
     return status.poison(scores), status
 
 
-def selection_of(job: Job, weights: Weights, pool: Pool, facts: Facts) -> tuple[Selection, Status]:
+def selection_of(task: Task, whole: bool = False) -> tuple[Selection, Status]:
+    """With `whole`, the pool is its own shortlist, which makes a far smaller program."""
+    job, pool = task.job, task.pool
     if job.k * pool.space.m > MAX_PICK_ENTRIES:
         raise ValueError(
             f"k × features is {job.k:,} × {pool.space.m:,}; the limit is {MAX_PICK_ENTRIES:,}. "
             "Select in several batches."
         )
     needed = 0 if job.budget is not None else min(job.k, 1) if job.repeats else job.k
-    weights, facts = pool.call(_sound_facts, weights, facts, needed=needed)
+    task = _checked(task, needed)
+
+    def picked(plan: Plan) -> tuple[Picks, Status]:
+        state = method_of(job.criterion).select(task, dataclasses.replace(plan, whole=whole))
+        return state.picks, state.status
+
     if job.k == 0:
-        picks, status = Picks.none(job, pool.space.dtype), weights.status
-    else:
-        picks, status = for_target(
-            lambda target: job.criterion._method.select(job, weights, pool, facts, PLANS[target])
-        )
-    position = jnp.clip(picks.indices[:1] - facts.ids[0], 0, len(pool) - 1)
-    mine = facts.ids[position][0] == picks.indices[0]
-    return pool.call(_finished, job, picks, status, pool.take(position), mine)
+        return pool.call(_finished, job, no_picks(job, pool.space.dtype), task.prior.weights.status)
+    picks, status = for_target(lambda target: picked(PLANS[target]))
+    position, is_here, has_vanished = pool.call(_first_pick, picks, task.rows)
+    status = pool.branch(
+        has_vanished, lambda: pool.call(_underflow, status, pool.take(position), is_here), lambda: status
+    )
+    return pool.call(_finished, job, picks, status)
 
 
-def _finished(
-    job: Job, picks: Picks, status: Status, first: HeldPool, mine: Array, *, axes: Axes
-) -> tuple[Selection, Status]:
-    indices, scores, limits = picks.indices[: job.k], picks.scores[: job.k], jnp.finfo(picks.scores.dtype)
+def _first_pick(picks: Picks, rows: Rows, *, axes: Axes) -> tuple[Array, Array, Array]:
+    """Its position, whether it is on this device, and whether all the scores are too small to compare."""
+    position = rows.position_of(picks.indices[0])[None]
+    limits = jnp.finfo(picks.scores.dtype)
+    has_vanished = jnp.abs(only_first(picks.scores, picks.count)).max() < limits.tiny / limits.eps
+    return position, rows.ids[position][0] == picks.indices[0], has_vanished & (picks.count > 0)
+
+
+def _underflow(status: Status, first: HeldPool, is_here: Array, *, axes: Axes) -> Status:
+    size = largest(jnp.where(is_here, jnp.abs(first.space.features(first.x)).max(), 0), axes)
+    return status.flag((size > 0) & (size < epsilon(size) ** 0.5), Fault.UNDERFLOW)
+
+
+def _finished(job: Job, picks: Picks, status: Status, *, axes: Axes) -> tuple[Selection, Status]:
+    is_made = jnp.arange(job.k, dtype=jnp.int32) < picks.count
+    indices = jnp.where(is_made, picks.indices[: job.k], -1)
+    scores = jnp.where(is_made, picks.scores[: job.k], 0)
     if job.k:
         status = status.flag(jnp.isnan(scores).any(), Fault.CRITERION_ROW, indices[jnp.isnan(scores).argmax()])
-        size = largest(jnp.where(mine, jnp.abs(first.space.features(first.x)).max(), 0), axes)
-        vanished = jnp.abs(scores).max() < limits.tiny / limits.eps
-        status = status.flag(vanished & (size > 0) & (size < limits.eps**0.5), Fault.UNDERFLOW)
+    if job.per_group is not None and job.budget is None:
+        status = status.flag(picks.count < job.k, Fault.QUOTA, picks.count)
     count = jnp.where(status.ok, picks.count, 0)
     return Selection(jnp.where(status.ok, indices, -1), status.poison(scores), status.ok, count), status

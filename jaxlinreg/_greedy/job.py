@@ -1,22 +1,29 @@
-"""What a greedy method is asked, what it starts from, and what it returns."""
+"""What a greedy method is asked, what it starts from, and what it must supply."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from .._linalg.algebra import factor_status, squared_norms
+from .._linalg.algebra import dot, factor_status, squared_norms
 from .._linalg.factor import factor_of
-from .._linalg.root import DenseRoot, Root, ThinRoot, Update, only_first, put
+from .._linalg.root import DenseRoot, Root, ThinRoot, Update
 from .._regression.beliefs import Packed, Weights
 from .._runtime.chunks import first_flagged, fold_rows, map_rows
-from .._runtime.devices import Axes
+from .._runtime.devices import Axes, largest, smallest
 from .._runtime.pytree import pytree, static
 from .._runtime.status import Fault, Status
-from .plan import SPARE, Plan
-from .pool import Facts, HeldPool, Pool, Space
+from ..basis._factored import pieces_of
+from .loop import State, can_pick
+from .picks import Picks, Rows
+from .plan import Plan
+from .pool import FeatureSpace, HeldPool, Pool
+
+Own = TypeVar("Own")
+_PROBED_ROWS = 16
 
 
 @pytree
@@ -29,14 +36,63 @@ class Pending:
 
 @pytree
 class Job:
-    """A call of `score` or `select`. The criterion is whatever class the method belongs to."""
+    """A call of `score` or `select`. Only the trace method is given the beliefs about several outputs."""
 
-    belief: Packed
+    beliefs: tuple[Packed, ...]
     criterion: Any
     pending: Pending | None
-    budget: Array | None
-    k: int = static()
-    repeats: bool = static()
+    budget: Array | None = None
+    per_group: Array | None = None
+    k: int = static(default=0)
+    repeats: bool = static(default=False)
+
+    @property
+    def belief(self) -> Packed:
+        return self.beliefs[0]
+
+
+@pytree
+class Prior:
+    """One belief about the weights before the first pick, and the features that they belong to."""
+
+    weights: Weights
+    space: FeatureSpace
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A job on a pool, whose features are those of all the priors side by side."""
+
+    job: Job
+    priors: tuple[Prior, ...]
+    pool: Pool
+    rows: Rows
+    eligible: Array
+
+    @property
+    def prior(self) -> Prior:
+        return self.priors[0]
+
+    def start(self) -> "Start":
+        return self.pool.call(start_from, self.prior, self.job.pending)
+
+    def centred_start(self) -> tuple["Start", "Centre"]:
+        probe = self.pool.take(np.arange(min(_PROBED_ROWS, len(self.pool)), dtype=np.int32))  # type: ignore[arg-type]
+        return self.pool.call(_centred_start, self.prior, self.job.pending, probe)
+
+    def begin(self, own: Own, status: Status) -> State[Own]:
+        """The loop's state before the first pick."""
+        picks, going = self.pool.call(_begin, self.job, self.rows, self.eligible, status)
+        return State(picks, self.eligible, own, status, going)
+
+
+def no_picks(job: Job, dtype: np.dtype) -> Picks:
+    return Picks.none(job.k, dtype, job.budget, job.per_group, job.repeats)
+
+
+def _begin(job: Job, rows: Rows, eligible: Array, status: Status, *, axes: Axes) -> tuple[Picks, Array]:
+    picks = no_picks(job, status.condition.dtype)
+    return picks, can_pick(picks, rows, eligible, status, axes=axes)
 
 
 @pytree
@@ -48,13 +104,10 @@ class Start:
     noise: Array
     status: Status
 
-    def noise_of(self, facts: Facts) -> Array:
-        scale = jnp.ones(len(facts.ids), self.noise.dtype) if facts.noise_scale is None else facts.noise_scale
-        return self.noise * scale
 
-
-def start_from(weights: Weights, space: Space, pending: Pending | None, *, axes: Axes) -> Start:
+def start_from(prior: Prior, pending: Pending | None, *, axes: Axes) -> Start:
     """Each pending row is observed with its predicted label, so the mean stays."""
+    weights, space = prior.weights, prior.space
     root: Root
     if pending is None:
         root, status = weights.covariance_root()
@@ -75,44 +128,30 @@ def start_from(weights: Weights, space: Space, pending: Pending | None, *, axes:
             return factor_of(scaled(rows, fresh), factor)
 
         factor = fold_rows(absorb, weights.proper()[0], pending, space.m)
-        root, status = DenseRoot.of(factor), status.then(factor_status(factor))
+        root = DenseRoot.of(factor)
+        status = status.then(factor_status(factor))
     return Start(weights.mean, root, 1 / weights.beta, status)
 
 
 @pytree
-class Picks:
-    """The picks so far, in buffers with rows to spare, and what is left of the budget."""
+class Centre:
+    """The features that seem constant, such as an intercept's, with zero for the others, and their part of the mean.
 
-    indices: Array
-    scores: Array
-    count: Array
-    left: Array
+    Means are compared without that part, since a large offset would round their differences away.
+    """
 
-    @classmethod
-    def none(cls, job: Job, dtype: jnp.dtype) -> "Picks":
-        size, budget = job.k + SPARE, jnp.inf if job.budget is None else job.budget
-        indices, scores = jnp.full(size, -1, jnp.int32), jnp.zeros(size, dtype)
-        # Costs that add up to the budget, to rounding, fit in it.
-        return cls(indices, scores, jnp.int32(0), jnp.asarray(budget, dtype) * (1 + 8 * jnp.finfo(dtype).eps))
+    features: Array
+    level: Array
 
-    @property
-    def wanted(self) -> Array:
-        return len(self.indices) - SPARE - self.count
 
-    def open_to(self, cost: Array | None, free: Array) -> Array:
-        """The free rows that the budget can still pay for."""
-        return free if cost is None else free & (cost <= self.left)
-
-    def extended(self, indices: Array, scores: Array, costs: Array | None, count: Array) -> "Picks":
-        """Add the first `count` of these picks."""
-        indices = put(self.indices, only_first(indices + 1, count) - 1, self.count)
-        left = self.left if costs is None else self.left - only_first(costs, count).sum()
-        return Picks(indices, put(self.scores, only_first(scores, count), self.count), self.count + count, left)
-
-    def without(self, free: Array, ids: Array, since: Array, most: int) -> Array:
-        """`free`, less the picks since that count, of which there are `most` at most. `ids` are consecutive."""
-        recent = jnp.take(self.indices, since + jnp.arange(most, dtype=jnp.int32), fill_value=-1) - ids[0]
-        return free.at[jnp.where(recent < 0, len(free), recent)].set(False, mode="drop")
+def _centred_start(prior: Prior, pending: Pending | None, probe: HeldPool, *, axes: Axes) -> tuple[Start, Centre]:
+    factored = probe.space.factored
+    phi = probe.space.features(probe.x) if factored is None else pieces_of(factored, probe.x).plain
+    phi = lax.stop_gradient(phi)
+    high = largest(jnp.where(jnp.isfinite(phi), phi, -jnp.inf).max(0), axes)
+    low = smallest(jnp.where(jnp.isfinite(phi), phi, jnp.inf).min(0), axes)
+    constant = jnp.pad(jnp.where(high == low, high, 0), (0, probe.space.m - len(high)))
+    return start_from(prior, pending, axes=axes), Centre(constant, dot(constant, prior.weights.mean))
 
 
 class AtPoints(Protocol):
@@ -128,9 +167,13 @@ class AtPoints(Protocol):
 class Method:
     """A greedy method: how it scores every row once, how it picks, and how it would pick among all points."""
 
-    scores: Callable[[Job, Weights, Pool, Facts], tuple[Array, Status]]
-    select: Callable[[Job, Weights, Pool, Facts, Plan], tuple[Picks, Status]]
-    at_points: Callable[[Job, Start, HeldPool], tuple[AtPoints, Status]] | None = None
+    scores: Callable[[Task], tuple[Array, Status]]
+    select: Callable[[Task, Plan], State[Any]]
+    at_points: Callable[[Task], tuple[AtPoints, Status]] | None = None
+    #: Why it takes no costs, if it takes none.
+    refuses_costs: str = ""
+    serves_all_outputs: bool = False
+    allows_padding: bool = True
 
 
 def after_one(root: Root, z: Array, noise: Array, count: Array) -> tuple[Root, Update]:

@@ -7,6 +7,7 @@ from typing import TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._linalg.algebra import dot
 from .._runtime.target import Target
 
 T = TypeVar("T")
@@ -24,18 +25,30 @@ class Plan:
     innermost_entries: int
     held_entries: int
     widths: tuple[int, ...]  # picks applied by one matrix product, from the narrowest
+    proposing_share: float  # of a large pool, which a trace criterion proposes picks from
+    whole: bool = False  # whether the pool is its own shortlist
 
     def innermost(self, m: int) -> int:
         """Rows that are rescored after every pick. Their features stay in the cache."""
         return min(max(self.innermost_entries // m, 256), self.innermost_entries // 256)
 
-    def proposing(self, m: int) -> int:
-        return self.innermost(m) * (1 if self.counted else 4)
+    def proposing_size(self, n: int, m: int) -> int:
+        least = self.innermost(m) * (1 if self.counted else 4)
+        return n if self.whole else min(n, max(least, min(int(self.proposing_share * n), 2**23 // m)))
 
     def shortlist_size(self, n: int, m: int) -> int:
         """Each shortlist is a share of the rows above it, until that is nearly the innermost's size."""
+        if self.whole:
+            return n
         size = min(n // (8 if n > 2**18 else 12), self.held_entries // m)
         return size if size >= 3 * self.innermost(m) else min(n, self.innermost(m))
+
+    def two_products(self, rows: Array, first: Array, second: Array) -> tuple[Array, Array]:
+        """rows @ first and rows @ second. A GPU fuses the sums into its graph, and a CPU reads the rows once."""
+        if self.counted or rows.size <= 2**19:
+            return (rows * first).sum(1), (rows * second).sum(1)
+        both = dot(rows, jnp.stack([first, second], axis=1))
+        return both[:, 0], both[:, 1]
 
     def steps(self, step: Callable[[Array, T], T], state: T, going: Callable[[T], Array]) -> T:
         """Up to a block of step(number, state). Once `going` is False, a step must change nothing."""
@@ -51,9 +64,16 @@ class Plan:
 
 PLANS = {
     Target.CPU: Plan(
-        counted=False, block=32, innermost_entries=2**17, held_entries=2**25, widths=(24, 48, 64, 96, 128)
+        counted=False,
+        block=32,
+        innermost_entries=2**17,
+        held_entries=2**25,
+        widths=(24, 48, 64, 96, 128),
+        proposing_share=0.025,
     ),
-    Target.ACCELERATOR: Plan(counted=True, block=16, innermost_entries=2**23, held_entries=0, widths=(128,)),
+    Target.ACCELERATOR: Plan(
+        counted=True, block=16, innermost_entries=2**23, held_entries=0, widths=(128,), proposing_share=0
+    ),
 }
 # Buffers that are written or read a block at a time have this many rows to spare.
 SPARE = 128

@@ -1,53 +1,29 @@
 """The candidates, as the greedy methods see them: on one device, sharded, or on disk."""
 
+import functools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._runtime.chunks import first_bad_row, map_rows, sum_rows
+from .._runtime.chunks import map_rows, sum_rows
 from .._runtime.devices import Axes, gathered
 from .._runtime.pytree import pytree, replace, static
-from .._runtime.status import Fault, Status
-from ..basis._core import Basis, Identity, features
+from ..basis._core import Basis, Identity, features, is_identity, nan_at_bad_rows
+from ..basis._factored import Factored, heights_at, unmixed_features
+from .picks import at
 from .plan import Plan
 
 T = TypeVar("T")
-_UNCHUNKED_ENTRIES, _SMALL_ENTRIES = 2**27, 5 * 2**20
-
-
-class Chunk(NamedTuple):
-    """Some rows' inputs, as they are stored, and their features."""
-
-    x: Array
-    phi: Array
+_UNCHUNKED_ENTRIES = 2**27
+_KEPT_ENTRIES = 2**25
 
 
 @pytree
-class Facts:
-    """What the caller said about each row, and its number in the whole pool."""
-
-    ids: Array
-    eligible: Array
-    cost: Array | None
-    noise_scale: Array | None
-
-    def check(self, values: Array, axes: Axes) -> Status:
-        """Name the first eligible row whose value, computed from its features, is not finite."""
-        bad_row = first_bad_row(self.eligible & ~jnp.isfinite(values), axes)
-        return Status.clean(values.dtype).flag_row(bad_row, Fault.POOL_ROW)
-
-
-def at(rows: T, positions: Array | tuple[slice, None]) -> T:
-    return jax.tree.map(lambda leaf: leaf[positions], rows)
-
-
-@pytree
-class Space:
-    """The m features that rows are turned into."""
+class FeatureSpace:
+    """The m features that rows are turned into, by a basis that is prepared."""
 
     basis: Basis
     m: int = static()
@@ -56,19 +32,44 @@ class Space:
     def features(self, x: Array) -> Array:
         return features(self.basis, x, self.dtype)
 
+    @property
+    def factored(self) -> Factored | None:
+        return self.basis if isinstance(self.basis, Factored) else None
+
+
+class Chunk:
+    """Some rows' inputs, as they are stored, and their features, which are computed when they are first read."""
+
+    def __init__(self, space: FeatureSpace, x: Array, kept: Array | None = None, heights: Array | None = None) -> None:
+        self.space = space
+        self.x = x
+        self.kept = kept
+        self.heights = heights
+
+    @functools.cached_property
+    def phi(self) -> Array:
+        if self.kept is not None:
+            return self.kept
+        if self.heights is not None and self.space.factored is not None:
+            return unmixed_features(self.space.factored, self.x, self.heights)
+        return self.space.features(self.x)
+
 
 class Pool(Protocol):
     """The operations that every greedy method is written against.
 
-    A method's own code is glue, which a pool on disk runs on the host. The functions that it passes in are compiled,
-    so they must be defined at the top of a module, and their arguments must be pytrees.
+    A method's own code is glue, which may run on the host. The functions that it passes in are compiled, so they must
+    be defined at the top of a module, and their arguments must be pytrees.
     """
 
     @property
-    def space(self) -> Space: ...
+    def space(self) -> FeatureSpace: ...
 
     @property
     def axes(self) -> Axes: ...
+
+    @property
+    def keeps_features(self) -> bool: ...
 
     def __len__(self) -> int: ...
 
@@ -83,6 +84,12 @@ class Pool(Protocol):
 
     def take(self, positions: Array) -> "HeldPool":
         """Hold these rows, whose positions rise."""
+
+    def subset(self, positions: Array) -> "Pool":
+        """These rows, as a pool whose glue runs where this one's does."""
+
+    def with_heights(self, heights: Array) -> Self:
+        """The pool whose features are a Factored's before its root."""
 
     def shortlist_size(self, plan: Plan) -> int:
         """The most rows that are worth taking at once."""
@@ -103,68 +110,79 @@ class Pool(Protocol):
 
 @pytree
 class HeldPool:
-    """One device's rows, inside a compiled program. Their features are computed a chunk at a time.
+    """One device's rows, inside a compiled program. Their features are computed a chunk at a time, or kept in `phi`.
 
-    Rows after the first `real` are padding, and stay out of sums. A small pool keeps its features, `phi`, and is its
-    own shortlist, which makes a far smaller program.
+    Rows after the first `real` are padding, and stay out of sums.
     """
 
     x: Array
-    space: Space
+    space: FeatureSpace
     axes: Axes = static(default=())
     real: Array | None = None
     phi: Array | None = None
-
-    def kept_if_small(self) -> "HeldPool":
-        small = len(self.x) * max(self.space.m, 1024) <= _SMALL_ENTRIES and not self.axes
-        return replace(self, phi=self.space.features(self.x)) if small else self
+    heights: Array | None = None
 
     def __len__(self) -> int:
         return len(self.x)
 
-    def _chunk(self, x: Array) -> Chunk:
-        return Chunk(x, self.space.features(x))
+    @property
+    def keeps_features(self) -> bool:
+        return self.phi is not None
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        return not (self.keeps_features or is_identity(self.space.basis)) and len(self) * self.space.m <= _KEPT_ENTRIES
+
+    def kept(self) -> "HeldPool":
+        """With the features computed once, if they fit."""
+        return replace(self, phi=self.map(_features, None)) if self.is_worth_keeping else self
 
     def map(self, fn: Callable[..., T], shared: object, *per_row: object, width: int = 0, whole: bool = False) -> T:
-        def mapped(x: Array, *rest: object) -> T:
-            return fn(shared, self._chunk(x), *rest)
+        def mapped(stored: tuple[Any, ...], *rest: object) -> T:
+            return fn(shared, Chunk(self.space, *stored), *rest)
 
-        if self.phi is not None:
-            return fn(shared, Chunk(self.x, self.phi), *per_row)
+        stored = self.x, self.phi, self.heights
         # Slicing a chunk copies it, which on a CPU takes as long as a narrow product.
-        stored = self.space.basis._is_identity and self.x.dtype == self.space.dtype
-        if whole or (stored and 0 < width < self.space.m and len(self.x) * width <= _UNCHUNKED_ENTRIES):
-            return mapped(self.x, *per_row)
-        return map_rows(mapped, self.x, *per_row, width=max(width, self.space.m))
+        is_ready = self.keeps_features or (is_identity(self.space.basis) and self.x.dtype == self.space.dtype)
+        if whole or (is_ready and 0 < width < self.space.m and len(self) * width <= _UNCHUNKED_ENTRIES):
+            return mapped(stored, *per_row)
+        return map_rows(mapped, stored, *per_row, width=max(width, self.space.m))
 
     def sum(self, fn: Callable[..., T], shared: object, *per_row: object) -> T:
         def terms(rows: tuple[Any, ...], fresh: Array | None) -> tuple[T, None]:
-            x, real, *rest = rows
-            return fn(shared, self._chunk(x), real if fresh is None else real & fresh, *rest), None
+            stored, real, *rest = rows
+            return fn(shared, Chunk(self.space, *stored), real if fresh is None else real & fresh, *rest), None
 
-        real = jnp.arange(len(self.x), dtype=jnp.int32) < (len(self.x) if self.real is None else self.real)
-        if self.phi is not None:
-            return fn(shared, Chunk(self.x, self.phi), real, *per_row)
-        return sum_rows(terms, (self.x, real, *per_row), self.space.m, self.axes)[0]
+        real = jnp.arange(len(self), dtype=jnp.int32) < (len(self) if self.real is None else self.real)
+        return sum_rows(terms, ((self.x, self.phi, self.heights), real, *per_row), self.space.m, self.axes)[0]
 
     def take(self, positions: Array) -> "HeldPool":
-        if self.phi is not None:
-            phi = self.phi if len(positions) == len(self) else self.phi[positions]
-            return HeldPool(phi, replace(self.space, basis=Identity()), phi=phi)
-        if self.space.basis._is_cheap:  # the inputs may be narrower than their features
-            return HeldPool(self.x[positions], self.space, self.axes)
-        phi = map_rows(lambda chunk: self.space.features(self.x[chunk]), positions, width=self.space.m)
-        return HeldPool(phi, replace(self.space, basis=Identity()), self.axes)
+        if len(positions) == len(self):
+            return replace(self, real=None)
+        return HeldPool(self.x[positions], self.space, self.axes, phi=at(self.phi, positions))
+
+    def subset(self, positions: Array) -> "HeldPool":
+        return self.take(positions).kept()
+
+    def with_heights(self, heights: Array) -> Self:
+        return replace(self, heights=heights)
 
     def whole(self) -> Array:
         """The features of every device's rows. For shortlists only."""
-        return self.space.features(gathered(self.x, self.axes))
+        if is_identity(self.space.basis):  # the inputs may be narrower than their features
+            return self.space.features(gathered(self.x, self.axes))
+        return gathered(self.map(_features, None) if self.phi is None else self.phi, self.axes)
+
+    def on_every_device(self) -> "HeldPool":
+        """All the devices' rows, from which each makes the same picks."""
+        phi = self.whole()
+        return HeldPool(phi, replace(self.space, basis=Identity()), phi=phi)
 
     def shortlist_size(self, plan: Plan) -> int:
-        return len(self) if self.phi is not None else plan.shortlist_size(len(self), self.space.m)
+        return plan.shortlist_size(len(self), self.space.m)
 
     def proposing_size(self, plan: Plan) -> int:
-        return len(self) if self.phi is not None else min(len(self), plan.proposing(self.space.m))
+        return plan.proposing_size(len(self), self.space.m)
 
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         return fn(*arguments, axes=self.axes, **options)
@@ -177,3 +195,18 @@ class HeldPool:
 
     def announce(self, picks: Array) -> None:
         pass
+
+
+def _features(_: None, chunk: Chunk) -> Array:
+    return chunk.phi
+
+
+def unmixed(pool: Pool) -> tuple[Pool, Factored | None]:
+    """A pool for repeated passes, and the basis whose root `folded` must put into what multiplies its features."""
+    if pool.space.factored is None or pool.keeps_features:
+        return pool, None
+    return pool.with_heights(pool.map(_heights, pool.space.factored)), pool.space.factored
+
+
+def _heights(basis: Factored, chunk: Chunk) -> Array:
+    return heights_at(basis, chunk.x) + nan_at_bad_rows(chunk.x, chunk.space.dtype)

@@ -1,6 +1,7 @@
 """Compare scores. −inf marks a row that cannot be picked; scores equal to rounding go to the lowest index."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .._linalg.algebra import epsilon
@@ -32,6 +33,10 @@ class Leader:
     def of(cls, scores: Array, ids: Array, axes: Axes = ()) -> "Leader":
         best = largest(scores.max(), axes)
         return cls(best, smallest(jnp.where(at_least(scores, best), ids, NO_ROW).min(), axes))
+
+    @classmethod
+    def constant(cls, score: float, dtype: np.dtype) -> "Leader":
+        return cls(np.asarray(score, dtype), np.int32(-1))  # type: ignore[arg-type]
 
     @property
     def exists(self) -> Array:
@@ -70,3 +75,9 @@ def shortlist(scores: Array, size: int) -> Array:
     room = size - before[-1]
     slots = jnp.where(inside | (level & (on_level <= room)), before + jnp.minimum(on_level, room) - 1, size)
     return jnp.zeros(size, jnp.int32).at[slots].set(positions, mode="drop")
+
+
+def split_off(scores: Array, ids: Array, size: int, axes: Axes) -> tuple[Array, Leader]:
+    """A shortlist's positions, and the best row outside it."""
+    kept = shortlist(scores, size)
+    return kept, Leader.of(scores.at[kept].set(-jnp.inf), ids, axes)

@@ -1,30 +1,23 @@
-"""Greedy selection with a plain function of the posterior, which has to score the whole pool for every pick."""
+"""Greedy selection with a plain function of the posterior, which has to score the whole pool for every pick.
+
+Each pick is observed with its predicted label, so only the factor changes, by a rank-one update.
+"""
 
 import jax.numpy as jnp
 from jax import Array
 
 from .._linalg.algebra import add_row, factor_status, squared_norms, whiten
-from .._regression.beliefs import Posterior, Weights
-from .._runtime.chunks import first_bad_row
+from .._regression.beliefs import Posterior
 from .._runtime.devices import Axes, gathered
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
 from .._runtime.usercode import call
-from .job import Job, Method, Picks, Start, start_from
+from .job import Job, Method, Start, Task
+from .loop import State, rounds
+from .picks import Picks, Rows, at, checked_rows
 from .plan import Plan
-from .pool import Chunk, Facts, HeldPool, Pool, Space, at
+from .pool import Chunk, FeatureSpace, HeldPool
 from .ranking import Leader, ranked
-
-
-@pytree
-class Round:
-    """The state of the loop over picks. Each is observed with its predicted label, so only the factor changes."""
-
-    posterior: Posterior
-    free: Array
-    picks: Picks
-    status: Status
-    going: Array
 
 
 def _sizes(_: None, chunk: Chunk) -> Array:
@@ -35,98 +28,93 @@ def _posterior(job: Job, start: Start, *, axes: Axes) -> Posterior:
     return Posterior(replace(job.belief.model, beta=1 / start.noise), start.mean, start.root.factor, start.status.ok)
 
 
-def _called(shared: tuple[Job, Posterior, Space], chunk: Chunk) -> tuple[Array, Array]:
+def _after(posterior: Posterior, phi: Array, strength: Array) -> Posterior:
+    return replace(posterior, factor=add_row(posterior.factor, whiten(posterior.factor, phi), strength))
+
+
+def _called(shared: tuple[Job, Posterior], chunk: Chunk) -> tuple[Array, Array]:
     """Each row's score, and its features' size. A good row stands in for each bad one, lest it fail the function."""
-    job, posterior, space = shared
-    x, dtype = job.belief.basis._as_seen(chunk.x, chunk.phi.dtype), chunk.phi.dtype
-    sizes = HeldPool(chunk.x, space).map(_sizes, None)
-    sound = jnp.isfinite(sizes).reshape(-1, *[1] * (x.ndim - 1))
-    scores = jnp.asarray(call(job.criterion.fn, posterior, jnp.where(sound, x, x[sound.argmax()])))
+    job, posterior = shared
+    x = job.belief.basis.cast_inputs(chunk.x, chunk.space.dtype)
+    sizes = HeldPool(chunk.x, chunk.space, phi=chunk.kept).map(_sizes, None)
+    is_sound = jnp.isfinite(sizes).reshape(-1, *[1] * (x.ndim - 1))
+    scores = jnp.asarray(call(job.criterion.fn, posterior, jnp.where(is_sound, x, x[is_sound.argmax()])))
     if scores.shape != (len(x),):
         raise ValueError(f"Expected the criterion to return one score per row, shape ({len(x)},); got {scores.shape}.")
-    return scores.astype(dtype), sizes
+    return scores.astype(chunk.space.dtype), sizes
 
 
-def _checked(status: Status, facts: Facts, free: Array, scores: Array, sizes: Array, *, axes: Axes) -> Status:
-    bad_row = first_bad_row(free & jnp.isnan(scores), axes)
-    return status.then(facts.check(sizes, axes)).flag_row(bad_row, Fault.CRITERION_ROW)
+def _checked(status: Status, rows: Rows, free: Array, scores: Array, sizes: Array, *, axes: Axes) -> Status:
+    status = checked_rows(status, rows, free, sizes, axes=axes)
+    return status.flag_row(rows.first(free & jnp.isnan(scores), axes), Fault.CRITERION_ROW)
 
 
-def _scores(job: Job, weights: Weights, pool: Pool, facts: Facts) -> tuple[Array, Status]:
-    start = pool.call(start_from, weights, pool.space, job.pending)
-    scores, sizes = pool.map(_called, (job, pool.call(_posterior, job, start), pool.space), whole=True)
-    return scores, pool.call(_checked, start.status, facts, facts.eligible, scores, sizes)
+def _scored(task: Task, posterior: Posterior, free: Array, status: Status) -> tuple[Array, Status]:
+    scores, sizes = task.pool.map(_called, (task.job, posterior), whole=True)
+    return scores, task.pool.call(_checked, status, task.rows, free, scores, sizes)
 
 
-def _local_best(state: Round, facts: Facts, scores: Array, *, axes: Axes) -> tuple[Array, Array]:
-    ranks = ranked(scores if facts.cost is None else scores / facts.cost, state.picks.open_to(facts.cost, state.free))
-    position = (facts.ids == Leader.of(ranks, facts.ids).index).argmax()[None]
-    return position, ranks[position]
+def _scores(task: Task) -> tuple[Array, Status]:
+    start = task.start()
+    return _scored(task, task.pool.call(_posterior, task.job, start), task.eligible, start.status)
+
+
+def _local_best(
+    picks: Picks, rows: Rows, free: Array, scores: Array, *, axes: Axes
+) -> tuple[Array, tuple[Rows, Array, Array]]:
+    """The position of this device's best row, and that row with its score and its rank."""
+    ranks = ranked(scores if rows.cost is None else scores / rows.cost, picks.affordable(rows, free))
+    position = rows.position_of(Leader.of(ranks, rows.ids).index)[None]
+    return position, at((rows, scores, ranks), position)
 
 
 def _observed(
-    state: Round,
-    best: HeldPool,
-    facts: Facts,
-    scores: Array,
-    position: Array,
-    rank: Array,
-    *,
-    axes: Axes,
-    repeats: bool,
-) -> Round:
+    picks: Picks, posterior: Posterior, held: HeldPool, best: tuple[Rows, Array, Array], *, axes: Axes
+) -> tuple[Picks, Posterior]:
     """Pick the best of each device's best row."""
-    own, score, rank = gathered((at(facts, position), scores[position], rank), axes)
-    ids, cost, scale = own.ids, own.cost, own.noise_scale
-    leader, posterior = Leader.of(rank, ids), state.posterior
-    slot = (ids == leader.index).argmax()[None]
-    strength = posterior.model.beta if scale is None else posterior.model.beta / scale[slot][0]
-    factor = add_row(
-        posterior.factor, whiten(posterior.factor, best.whole()[slot][0]), jnp.where(leader.exists, strength, 0)
-    )
-    picks = state.picks.extended(ids[slot], score[slot], None if cost is None else cost[slot], jnp.int32(leader.exists))
-    free = state.free if repeats else state.free & (facts.ids != leader.index)
-    return Round(replace(posterior, factor=factor), free, picks, state.status, leader.exists & (picks.wanted > 0))
+    rows, scores, ranks = gathered(best, axes)
+    position = rows.position_of(Leader.of(ranks, rows.ids).index)
+    strength = 1 / rows.noise(1 / posterior.model.beta)[position]
+    picks = picks.extended(at(rows, position[None]), scores[position[None]], jnp.int32(1))
+    return picks, _after(posterior, held.whole()[position], strength)
 
 
-def _select(job: Job, weights: Weights, pool: Pool, facts: Facts, plan: Plan) -> tuple[Picks, Status]:
-    start = pool.call(start_from, weights, pool.space, job.pending)
-
-    def pick(state: Round) -> Round:
-        scores, sizes = pool.map(_called, (job, state.posterior, pool.space), whole=True)
-        state = replace(state, status=pool.call(_checked, state.status, facts, state.free, scores, sizes))
-        position, rank = pool.call(_local_best, state, facts, scores)
-        state = pool.call(_observed, state, pool.take(position), facts, scores, position, rank, repeats=job.repeats)
-        pool.announce(state.picks.count)
-        return state
-
-    picks = Picks.none(job, pool.space.dtype)
-    state = Round(pool.call(_posterior, job, start), facts.eligible, picks, start.status, jnp.bool(True))
-    state = pool.loop(lambda state: state.going & state.status.ok, pick, state)
-    return state.picks, pool.call(_final_status, state)
+def _final_status(posterior: Posterior, status: Status, *, axes: Axes) -> Status:
+    return status.then(factor_status(posterior.factor))
 
 
-def _final_status(state: Round, *, axes: Axes) -> Status:
-    return state.status.then(factor_status(state.posterior.factor))
+def _select(task: Task, plan: Plan) -> State[Posterior]:
+    pool = task.pool
+
+    def pick(state: State[Posterior]) -> State[Posterior]:
+        scores, status = _scored(task, state.own, state.free, state.status)
+        position, best = pool.call(_local_best, state.picks, task.rows, state.free, scores)
+        picks, posterior = pool.call(_observed, state.picks, state.own, pool.take(position), best)
+        return replace(state, picks=picks, own=posterior, status=status)
+
+    start = task.start()
+    state = rounds(pool, task.rows, task.begin(pool.call(_posterior, task.job, start), start.status), pick)
+    return replace(state, status=pool.call(_final_status, state.own, state.status))
 
 
 @pytree
 class _AtPoints:
     job: Job
     posterior: Posterior
-    space: Space
+    space: FeatureSpace
 
     def ranks(self, x: Array) -> Array:
-        return _called((self.job, self.posterior, self.space), Chunk(x, self.space.features(x)))[0]
+        return _called((self.job, self.posterior), Chunk(self.space, x))[0]
 
     def after(self, x: Array) -> tuple["_AtPoints", Array]:
-        factor = self.posterior.factor
-        factor = add_row(factor, whiten(factor, self.space.features(x)[0]), self.posterior.model.beta)
-        return replace(self, posterior=replace(self.posterior, factor=factor)), self.ranks(x)[0]
+        posterior = _after(self.posterior, self.space.features(x)[0], self.posterior.model.beta)
+        return replace(self, posterior=posterior), self.ranks(x)[0]
 
 
-def _at_points(job: Job, start: Start, pool: HeldPool) -> tuple[_AtPoints, Status]:
-    return _AtPoints(job, _posterior(job, start, axes=()), pool.space), start.status
+def _at_points(task: Task) -> tuple[_AtPoints, Status]:
+    start = task.start()
+    return _AtPoints(task.job, _posterior(task.job, start, axes=()), task.pool.space), start.status
 
 
-BY_RESCORING = Method(_scores, _select, _at_points)
+# The function may have captured an array with one entry per row.
+BY_RESCORING = Method(_scores, _select, _at_points, allows_padding=False)

@@ -1,6 +1,6 @@
 """The matrix B of a trace criterion, as WᵀBW in the coordinates that a root W whitens."""
 
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,7 +10,7 @@ from .._linalg.factor import gram
 from .._linalg.root import Root, Update
 from .._runtime.chunks import first_flagged
 from .._runtime.devices import Axes
-from .._runtime.pytree import pytree
+from .._runtime.pytree import pytree, static
 from .._runtime.status import Fault, Status
 from .pool import Chunk, HeldPool, Pool
 
@@ -68,21 +68,55 @@ class OfMoments:
         return OfMoments(update.times(update.times(self.matrix).T))
 
 
-def _moments(root: Root, chunk: Chunk, fresh: Array) -> tuple[Array, Array]:
+@pytree
+class Whitener:
+    """A root straight from its factor, for the features in these columns of the pool's."""
+
+    root: Root
+    start: int = static()
+    stop: int = static()
+
+    def __call__(self, phi: Array) -> Array:
+        return self.root.whiten_fresh(phi[:, self.start : self.stop])
+
+
+def _moments(whitener: Whitener, chunk: Chunk, fresh: Array) -> tuple[Array, Array]:
     used = fresh & jnp.isfinite(lax.stop_gradient(chunk.phi)).all(1)
-    rows = root.whiten(jnp.where(used[:, None], chunk.phi, 0))
+    rows = whitener(jnp.where(used[:, None], chunk.phi, 0))
     return gram(rows, rows), used.sum(dtype=rows.dtype)
 
 
-def over_pool(pool: Pool, root: Root) -> OfMoments:
-    """The mean over the pool's finite rows."""
-    moments, count = pool.sum(_moments, root)
+def _mean_moments(moments: Array, count: Array, *, axes: Axes) -> OfMoments:
     return OfMoments(moments / jnp.maximum(count, 1))
 
 
-def over_targets(targets: HeldPool, root: Root, *, axes: Axes) -> tuple[Weighting, Status]:
+def _over_pool(pool: Pool, whitener: Whitener) -> OfMoments:
+    """The mean over the pool's finite rows."""
+    return pool.call(_mean_moments, *pool.sum(_moments, whitener))
+
+
+def _over_targets(targets: HeldPool, whitener: Whitener, status: Status, *, axes: Axes) -> tuple[Weighting, Status]:
+    targets = targets.kept()
     sizes = targets.map(lambda _, chunk: squared_norms(chunk.phi), None)
-    status = Status.clean(sizes.dtype).flag_row(first_flagged(~jnp.isfinite(sizes)), Fault.EXTRA_ROW)
-    if len(targets) < targets.space.m:
-        return OfRows(root.whiten(targets.whole()) / len(targets) ** 0.5), status
-    return over_pool(targets, root), status
+    status = status.flag_row(first_flagged(~jnp.isfinite(sizes)), Fault.EXTRA_ROW)
+    if len(targets) < whitener.stop - whitener.start:
+        return OfRows(whitener(targets.whole()) / len(targets) ** 0.5), status
+    return _over_pool(targets, whitener), status
+
+
+def averages_over_the_pool(criterion: Any) -> bool:
+    return criterion.greedy_method == "trace" and getattr(criterion, "targets", ()) is None
+
+
+def weighting_for(
+    criterion: Any, pool: Pool, whitener: Whitener, status: Status, for_passes: Whitener | None = None
+) -> tuple[Weighting, Status]:
+    """B is the identity for a criterion with no attribute `targets`, and otherwise the mean of φφᵀ over them.
+
+    `for_passes` whitens the pool's features, where those are a Factored's before its root.
+    """
+    if averages_over_the_pool(criterion):
+        return _over_pool(pool, for_passes or whitener), status
+    if not hasattr(criterion, "targets"):
+        return OfWeights(), status
+    return pool.call(_over_targets, HeldPool(criterion.targets, pool.space), whitener, status)

@@ -1,5 +1,9 @@
 """Algebra on factors. A factor is always the upper-triangular R with RᵀR = precision."""
 
+import functools
+import itertools
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -19,6 +23,29 @@ def cross(a: Array, b: Array) -> Array:
 
 def squared_norms(rows: Array) -> Array:
     return jnp.square(rows).sum(-1)
+
+
+def upper_blocks(rows: Array, upper: Array, combine: Callable[[list[Array]], Array]) -> Array:
+    """combine(the blocks of columns of rows @ upper), for an upper-triangular matrix."""
+    m = len(upper)
+
+    def in_blocks(count: int) -> Array:
+        edges = itertools.pairwise(m * block // count for block in range(count + 1))
+        return combine([dot(rows[:, :stop], upper[:stop, start:stop]) for start, stop in edges])
+
+    if m < 128 or len(rows) * m < 2**17:
+        return in_blocks(1)
+    # A CPU gains by skipping the zeros, in blocks wide enough for a fast product.
+    return for_target(lambda target: in_blocks(min(max(m // 256, 2), 4) if target is Target.CPU else 1))
+
+
+def times_upper(rows: Array, upper: Array) -> Array:
+    return upper_blocks(rows, upper, lambda blocks: jnp.concatenate(blocks, axis=1))
+
+
+def norms_times_upper(rows: Array, upper: Array) -> Array:
+    """The squared norm of each row of rows @ upper."""
+    return upper_blocks(rows, upper, lambda blocks: functools.reduce(jnp.add, map(squared_norms, blocks)))
 
 
 def epsilon(array: Array) -> float:

@@ -123,3 +123,17 @@ def following(fixed: Array, *blocks: Array) -> Array:
 def factor_of(*blocks: Array) -> Array:
     """`triangle`, with derivatives at full precision."""
     return following(triangle(*lax.stop_gradient(blocks)), *blocks)
+
+
+@jax.custom_jvp
+def orthonormal(columns: Array) -> Array:
+    """Q in columns = QR, where R has a positive diagonal. The columns must be independent."""
+    q, factor = jnp.linalg.qr(columns)
+    return q * jnp.sign(jnp.diagonal(factor))
+
+
+@orthonormal.defjvp
+def _orthonormal_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # JAX's own rule has products that an accelerator would round.
+    change = jax.jvp(lambda columns: whiten(factor_of(columns), columns), primals, tangents)[1]
+    return orthonormal(*primals), change

@@ -1,7 +1,5 @@
 """Square roots W of a covariance S = WWᵀ, and how observing rows changes them. Using one takes products only."""
 
-import functools
-import itertools
 from typing import Self
 
 import jax.numpy as jnp
@@ -9,9 +7,8 @@ from jax import Array, lax
 
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Status
-from .._runtime.target import Target, for_target
-from .algebra import cross, dot, factor_status, invert, squared_norms, triangle, whiten
-from .factor import factor_of, following
+from .algebra import cross, dot, factor_status, invert, norms_times_upper, squared_norms, times_upper, triangle, whiten
+from .factor import following, orthonormal
 
 # Below this many features, m² costs too little for a thin root to pay.
 WIDE = 512
@@ -32,13 +29,13 @@ class Update:
         zeros = jnp.zeros((size, like.shape[-1]), like.dtype)
         return cls(zeros, zeros)
 
-    def observing(self, z: Array, noise: Array, slot: Array, really: Array) -> tuple["Update", Array, Array]:
+    def observing(self, z: Array, noise: Array, slot: Array, wanted: Array) -> tuple["Update", Array, Array]:
         """Potter's update for one more whitened row. Also returns its new row of `drops`, and its variance before."""
         now = z - dot(dot(self.drops, z), self.mixes)
         variance = squared_norms(now)
         deviation = jnp.sqrt(variance + noise)
-        drop = jnp.where(really, (now - dot(dot(self.mixes, now), self.drops)) / deviation, 0)
-        mix = jnp.where(really, now / (deviation + jnp.sqrt(noise)), 0)
+        drop = jnp.where(wanted, (now - dot(dot(self.mixes, now), self.drops)) / deviation, 0)
+        mix = jnp.where(wanted, now / (deviation + jnp.sqrt(noise)), 0)
         return Update(put(self.drops, drop, slot), put(self.mixes, mix, slot)), drop, variance
 
     def first(self, count: Array) -> "Update":
@@ -77,23 +74,17 @@ class DenseRoot:
     def whiten(self, phi: Array) -> Array:
         return dot(phi, self.matrix)
 
+    def whiten_fresh(self, phi: Array) -> Array:
+        """`whiten` for a root with no update since `of`, which is triangular."""
+        return times_upper(phi, self.matrix)
+
     def unwhiten(self, z: Array) -> Array:
         """z Wᵀ, so that φ · unwhiten(z) = whiten(φ) · z."""
         return dot(z, self.matrix.T)
 
     def variances(self, phi: Array) -> Array:
         """φᵀSφ for each row. Only for a root with no update since `of`, which is triangular."""
-        m = len(self.matrix)
-
-        def in_blocks(count: int) -> Array:
-            edges = itertools.pairwise(m * block // count for block in range(count + 1))
-            parts = (squared_norms(dot(phi[:, :stop], self.matrix[:stop, start:stop])) for start, stop in edges)
-            return functools.reduce(jnp.add, parts)
-
-        if m < 128 or len(phi) * m < 2**17:
-            return in_blocks(1)
-        # A CPU gains by skipping the zeros, in blocks wide enough for a fast product.
-        return for_target(lambda target: in_blocks(min(max(m // 256, 2), 4) if target is Target.CPU else 1))
+        return norms_times_upper(phi, self.matrix)
 
     def with_room(self, picks: int, spare: int) -> "Root":
         return self
@@ -127,8 +118,8 @@ class ThinRoot:
         scale = lax.rsqrt(precision)
         if len(rows) == 0:
             return cls(scale, rows, rows, rows)
-        drops, factor = row_space(rows * scale)
-        mixes = whiten(factor + jnp.eye(len(rows), dtype=rows.dtype), (rows * scale).T).T
+        drops, inverse = row_space(rows * scale)
+        mixes = whiten(inverse + jnp.eye(len(rows), dtype=rows.dtype), drops.T).T
         return cls(scale, drops * scale, mixes, rows)
 
     @property
@@ -141,6 +132,8 @@ class ThinRoot:
 
     def whiten(self, phi: Array) -> Array:
         return phi * self.scale - dot(dot(phi, self.directions.T), self.mixes)
+
+    whiten_fresh = whiten
 
     def unwhiten(self, z: Array) -> Array:
         return z * self.scale - dot(dot(z, self.mixes.T), self.directions)
@@ -175,9 +168,13 @@ Root = DenseRoot | ThinRoot
 
 
 def row_space(z: Array) -> tuple[Array, Array]:
-    """For RᵀR = I + zzᵀ, return R⁻ᵀz and R, without squaring z."""
-    factor = factor_of(z.T, jnp.eye(len(z), dtype=z.dtype))
-    return whiten(factor, z.T).T, factor
+    """For RᵀR = I + zzᵀ, return R⁻ᵀz and R⁻¹, without squaring z.
+
+    They are the two parts of Q in [zᵀ; I] = QR. Solving with R would lose the digits that repeated rows need.
+    """
+    stacked = jnp.concatenate([z.T, jnp.eye(len(z), dtype=z.dtype)])
+    q = orthonormal(stacked)
+    return q[: z.shape[1]].T, q[z.shape[1] :]
 
 
 def factor_of_rows(precision: Array, rows: Array) -> Array:

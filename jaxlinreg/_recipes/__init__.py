@@ -1,1 +1,1 @@
-"""`fit`: the recommended model, from raw inputs. It tunes on the host in float64, so no optimizer is compiled."""
+"""Recipes: short compositions of the public parts, which run on the host."""

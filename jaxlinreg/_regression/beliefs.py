@@ -18,10 +18,11 @@ from .._runtime.inputs import Data, as_array, as_parameter, is_traced, one_or_ea
 from .._runtime.pytree import assign, build, printed, pytree, replace, static
 from .._runtime.status import Fault, Status
 from .._runtime.target import is_staging
-from .._runtime.types import ArrayLike
-from ..basis._core import Basis, count_features, features
+from .._runtime.types import ArrayLike, Table
+from ..basis._core import Basis, count_features, features, prepared
 from ..basis._function import BasisLike, as_basis
 from ..gaussian import Gaussian, _checked_cholesky
+from ..tables._cells import columns_of, has_names, numbers_in
 
 
 @pytree
@@ -77,8 +78,8 @@ class Observed(NamedTuple):
 class Posterior:
     """The Gaussian belief about a model's weights, as `condition` returns it.
 
-    With many features and few labels it keeps the labelled rows in place of the factor, which is then made when it
-    is first read. Flattening reads it, so a posterior's leaves are always the same.
+    With many features and few labels it keeps the labelled rows in place of the factor, which is then made whenever
+    it is read. Flattening reads it, so a posterior's leaves are always the same.
 
     Attributes:
         model: the Model that was conditioned.
@@ -102,10 +103,7 @@ class Posterior:
         def __getattr__(self, name: str) -> Array:
             if name != "factor" or observed_by(self) is None:
                 raise AttributeError(f"'Posterior' object has no attribute {name!r}")
-            factor = run(_factor, (packed(self),), (), work=len(self.mean) ** 3)
-            if not is_traced(factor):
-                assign(self, factor=factor)
-            return factor
+            return run(_factor, (packed(self),), (), work=len(self.mean) ** 3)
 
     def __repr__(self) -> str:
         shown = {"model": self.model, "mean": self.mean, "factor": vars(self).get("factor"), "ok": self.ok}
@@ -139,7 +137,7 @@ class Separate:
     Attributes:
         outputs: a Posterior for each column of y, with its own noise.
         names: the columns' names, if they had any.
-        lead: the output that a criterion for learning looks at: the one with the most left to learn.
+        lead: the output that Variance and DOptimal look at: the one with the most left to learn.
     """
 
     outputs: tuple[Model | Posterior, ...]
@@ -155,10 +153,23 @@ class Separate:
     def ok(self) -> Array:
         return jnp.stack([getattr(part, "ok", True) for part in self.outputs]).all()
 
-    def with_labels(self, y: ArrayLike) -> Iterator[tuple[Model | Posterior, Array]]:
-        if self.names and set(self.names) <= set(getattr(y, "columns", ())):
-            y = y[list(self.names)]  # type: ignore[index, call-overload]
-        if (labels := as_array(y, "y")).shape[1:] != (len(self.outputs),):
+    def in_order(self, y: Table) -> Table:
+        """Labels with the outputs' names, in the outputs' order. Any others are taken by position."""
+        if not (self.names and has_names(y)):
+            return y
+        columns = columns_of(y, "y")
+        if set(self.names).isdisjoint(columns):
+            return y
+        if lacking := [name for name in self.names if name not in columns]:
+            raise ValueError(f"y lacks the outputs {lacking}, which were fitted. It has {list(columns)[:20]}.")
+        return np.column_stack([numbers_in(columns[name], name, "y") for name in self.names])
+
+    def with_labels(self, y: Table) -> Iterator[tuple[Model | Posterior, Array]]:
+        """Each output's belief, and its labels. One row of labels, (t,), gives a scalar for each."""
+        if hasattr(y, "iloc") and np.ndim(y) == 1 and set(self.names) == set(map(str, y.index)):  # type: ignore[arg-type, union-attr]
+            y = self.in_order(dict(y.items()))[0]  # type: ignore[union-attr, index, call-overload]
+        labels = as_array(self.in_order(y), "y")
+        if labels.ndim not in (1, 2) or labels.shape[-1] != len(self.outputs):
             raise ValueError(
                 f"Expected y of shape (n, {len(self.outputs)}), one column per output; got {labels.shape}."
             )
@@ -262,7 +273,7 @@ def work_of(state: Belief | Packed | Basis, x: Array, passes: float = 1, picks: 
 
 
 def featurizer(basis: Basis, dtype: np.dtype) -> Featurize:
-    ready = basis._prepared(dtype)
+    ready = prepared(basis, dtype)
     return lambda x: features(ready, x, dtype)
 
 
@@ -321,7 +332,7 @@ def weights_for(belief: Belief | Packed, x: Array | jax.ShapeDtypeStruct, dtype:
 
 def per_feature(model: Model, x: Array | jax.ShapeDtypeStruct, dtype: np.dtype) -> Model:
     """The model with one α for each feature, if it has one for each part of its basis."""
-    groups = model.basis._groups()
+    groups = model.basis.prior_groups()
     if model.alpha.shape != (len(groups),) or len(groups) == 1:
         return model
     sizes = [count_features(group, x, dtype) for group in groups]

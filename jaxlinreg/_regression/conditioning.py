@@ -10,11 +10,12 @@ from .._linalg.factor import factor_of
 from .._linalg.solve import Solution, load_chunk, solve, tally, unusable
 from .._runtime.chunks import first_flagged
 from .._runtime.devices import Axes, run
-from .._runtime.inputs import Data, as_data
+from .._runtime.inputs import Data
 from .._runtime.padding import padded_data
 from .._runtime.pytree import build, replace
 from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike
+from ..basis._reading import read_data
 from .beliefs import Belief, Model, Packed, Posterior, Separate, Weights, featurizer, packed, prior_for, work_of
 from .thin import conditioned_thinly
 
@@ -63,7 +64,7 @@ def condition(
     if isinstance(belief, Separate):
         options = {"sample_weight": sample_weight, "noise_scale": noise_scale}
         return replace(belief, outputs=tuple(condition(part, x, own, **options) for part, own in belief.with_labels(y)))
-    posterior, status = update(belief, as_data(packed(belief).basis._read, x, y, sample_weight, noise_scale))
+    posterior, status = update(belief, read_data(packed(belief).basis, x, y, sample_weight, noise_scale))
     status.report()
     return posterior
 
@@ -91,7 +92,7 @@ def log_evidence(
         options = {"sample_weight": sample_weight, "noise_scale": noise_scale}
         return jnp.stack([log_evidence(part, x, own, **options) for part, own in belief.with_labels(y)]).sum()
     state = packed(belief)
-    data = padded_data(as_data(state.basis._read, x, y, sample_weight, noise_scale), state)
+    data = padded_data(read_data(state.basis, x, y, sample_weight, noise_scale), state)
     value, status = run(evidence_kernel, (state,), (data,), work=work_of(state, data.x, 2))
     status.report()
     return value

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 from .._linalg.algebra import epsilon
 from .._runtime.chunks import first_bad_row
 from .._runtime.devices import Axes, largest, run
-from .._runtime.inputs import Data, as_data
+from .._runtime.inputs import Data
 from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike
+from ..basis._reading import read_data
 from .beliefs import Belief, Packed, Separate, packed, work_of
 from .conditioning import update
 from .prediction import Prediction, predict_kernel, side_by_side
@@ -30,7 +31,7 @@ def leave_one_out(belief: Belief, x: ArrayLike, y: ArrayLike, *, noise_scale: Ar
         return side_by_side(
             [leave_one_out(part, x, own, noise_scale=noise_scale) for part, own in belief.with_labels(y)]
         )
-    data = as_data(packed(belief).basis._read, x, y, None, noise_scale)
+    data = read_data(packed(belief).basis, x, y, None, noise_scale)
     posterior, status = update(belief, data)
     status.report(quiet=True)
     prediction, status = run(_left_out, (packed(posterior),), (data,), per_row=True, work=work_of(posterior, data.x))

@@ -11,13 +11,14 @@ from .._linalg.refine import refined_mean
 from .._linalg.solve import Featurize, Penalty, Solution, load_chunk, solve
 from .._runtime.chunks import sum_rows
 from .._runtime.devices import Axes, run, total
-from .._runtime.inputs import Data, as_data, as_parameter, one_or_each, working_dtype
+from .._runtime.inputs import Data, as_parameter, one_or_each, working_dtype
 from .._runtime.padding import padded_data
 from .._runtime.pytree import build, pytree
 from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike
-from ..basis._core import Basis, count_features
+from ..basis._core import Basis, count_features, read_inputs
 from ..basis._function import BasisLike, as_basis
+from ..basis._reading import read_data
 from ..gaussian import Gaussian
 from .beliefs import featurizer, work_of
 
@@ -94,7 +95,7 @@ def least_squares(
     """
     basis = as_basis(basis)
     shared = basis, _as_ridge(ridge)
-    data = padded_data(as_data(basis._read, x, y, sample_weight), shared)
+    data = padded_data(read_data(basis, x, y, sample_weight), shared)
     fields, status = run(_least_squares, shared, (data,), work=work_of(basis, data.x, 4))
     status.report(remedy=USE_RIDGE)
     return LeastSquaresFit(basis, *fields)
@@ -117,7 +118,13 @@ def estimator_distribution(
     truth = as_parameter(true_weights, "true_weights", ndim=(1,))
     noise = as_parameter(noise_variance, "noise_variance", ndim=(0,), must_be="zero or positive")
     basis = as_basis(basis)
-    distribution, status = run(_estimator, (basis, _as_ridge(ridge), truth, noise), (basis._read(x, "x"),))
+    distribution, status = run(
+        _estimator,
+        (basis, _as_ridge(ridge), truth, noise),
+        read_inputs(
+            (basis, x, "x"),
+        ),
+    )
     status.report(remedy=USE_RIDGE)
     return distribution
 

@@ -15,7 +15,7 @@ from .._runtime.padding import first_rows, padded, worth_padding
 from .._runtime.pytree import build, pytree
 from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike
-from ..basis._core import Basis, count_features
+from ..basis._core import Basis, count_features, read_inputs
 from ..gaussian import Gaussian
 from .beliefs import (
     Belief,
@@ -71,7 +71,7 @@ def predict(belief_or_fit: Belief | LeastSquaresFit, x: ArrayLike) -> Prediction
 def _predicted(
     kernel: Callable[..., tuple[Prediction, Status]], source: Packed | LeastSquaresFit, x: ArrayLike
 ) -> Prediction:
-    inputs = source.basis._read(x, "x")
+    inputs = read_inputs(source.basis, x, "x")
     prediction, status = run(
         kernel,
         (source,),
@@ -125,7 +125,7 @@ def predict_joint(belief: Belief, x: ArrayLike, *, output: int | str | None = No
         output: which one is meant, if the belief has several.
     """
     state = packed(one_output(belief, output, "predict_joint"))
-    if len(inputs := state.basis._read(x, "x")) > MAX_JOINT_ROWS:
+    if len(inputs := read_inputs(state.basis, x, "x")) > MAX_JOINT_ROWS:
         raise ValueError(f"x has {len(inputs):,} rows; the limit for a joint covariance is {MAX_JOINT_ROWS:,}.")
     joint, status = run(_joint, (state, inputs), (), work=work_of(state, inputs, picks=len(inputs)))
     status.report()
@@ -162,11 +162,11 @@ def sample(key: Array, belief: Belief, n: int, *, n_inputs: int | None = None) -
     else:
         prior_mean = belief.prior_mean if belief.prior is None else belief.prior.mean
         dtype = working_dtype(belief.alpha if prior_mean is None else prior_mean)
-        n_inputs = belief.basis._n_inputs() if n_inputs is None else as_count(n_inputs, "n_inputs", 1)
+        n_inputs = belief.basis.n_inputs if n_inputs is None else as_count(n_inputs, "n_inputs", 1)
         if n_inputs is not None:
             row = jax.ShapeDtypeStruct((1, n_inputs), dtype)
             m, state = count_features(belief.basis, row, dtype), packed(per_feature(belief, row, dtype))
-        elif prior_mean is not None or (belief.alpha.ndim and len(belief.alpha) != len(belief.basis._groups())):
+        elif prior_mean is not None or (belief.alpha.ndim and len(belief.alpha) != len(belief.basis.prior_groups())):
             m = len(belief.alpha if prior_mean is None else prior_mean)
         elif belief.alpha.shape == (1,):
             m = 1

@@ -12,12 +12,13 @@ from .._linalg.compress import compress, spectrum
 from .._linalg.solve import load_chunk
 from .._runtime.chunks import sum_rows
 from .._runtime.devices import Axes, run
-from .._runtime.inputs import Data, as_data, as_parameter, working_dtype
+from .._runtime.inputs import Data, as_parameter, working_dtype
 from .._runtime.pytree import pytree
 from .._runtime.status import SINGULAR, Fault, Status
 from .._runtime.types import ArrayLike
 from ..basis._core import Basis, count_features
 from ..basis._function import BasisLike, as_basis
+from ..basis._reading import read_data
 from .beliefs import featurizer
 from .least_squares import solve_ridge
 
@@ -51,7 +52,7 @@ def ridge_path(basis: BasisLike, x: ArrayLike, y: ArrayLike, ridges: ArrayLike) 
     if len(ridges) == 0:
         raise ValueError("Expected at least one value in ridges; got none.")
     basis = as_basis(basis)
-    path, status = run(_ridge_path, (basis, ridges), (as_data(basis._read, x, y, None),))
+    path, status = run(_ridge_path, (basis, ridges), (read_data(basis, x, y, None),))
     status.report(remedy="leave the smallest values out of ridges=")
     return path
 

@@ -1,5 +1,7 @@
 """Starting values for tuning: the best α and β for a fixed basis, from its spectrum."""
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,6 +12,28 @@ from .._runtime.pytree import replace
 from .beliefs import Model, weights_for
 
 _GRID = 129
+
+
+class Spectrum(NamedTuple):
+    """The eigenvalues of ΦΦᵀ that can be above zero; the labels' squared parts along them; and the square of the rest.
+
+    The labels are `count` rows of t outputs. The arrays may be NumPy's or JAX's.
+    """
+
+    values: Any
+    parts: Any
+    rest: Any
+    count: Any
+    t: int = 1
+
+    def misfit(self, ratios: Any) -> Any:
+        """yᵀ(I + ΦΦᵀ β/α)⁻¹y for each ratio β/α."""
+        return self.rest + (self.parts / (1 + self.values * ratios[:, None])).sum(1)
+
+    def log_evidence(self, ratios: Any, betas: Any) -> Any:
+        xp = ratios.__array_namespace__()
+        per_output = self.count * xp.log(betas / (2 * xp.pi)) - xp.log1p(self.values * ratios[:, None]).sum(1)
+        return (self.t * per_output - betas * self.misfit(ratios)) / 2
 
 
 def noise_floor(small: Compressed) -> Array:
@@ -39,16 +63,17 @@ def best_precisions(
     rows = prior.covariance_root()[0].whiten(small.rows)
     values, projected, _ = spectrum(rows, small.targets - dot(small.rows, prior.mean)[:, None])
     top = jnp.where(values[0] > 0, values[0], 1)
-    rest, relative = small.rest.sum() + noise_floor(small), jnp.square(values / top)
+    rest = small.rest.sum() + noise_floor(small)
+    relative = Spectrum(jnp.square(values / top), squared_norms(projected), rest, small.count, t)
 
     def evaluate(log_ratio: Array) -> tuple[Array, Array, Array]:
         """log_ratio is log λ less the log of the largest eigenvalue."""
-        gain = relative * jnp.exp(-log_ratio)[:, None]
-        misfit, ridge = rest + (squared_norms(projected) / (1 + gain)).sum(1), jnp.square(top * jnp.exp(log_ratio / 2))
+        ratios = jnp.exp(-log_ratio)
+        ridge = jnp.square(top * jnp.exp(log_ratio / 2))
         betas = jnp.full_like(ridge, beta)
         if free_beta:
-            betas = t * small.count / misfit if free_alpha else 1 / ridge
-        value = (t * (small.count * jnp.log(betas / (2 * jnp.pi)) - jnp.log1p(gain).sum(1)) - betas * misfit) / 2
+            betas = t * small.count / relative.misfit(ratios) if free_alpha else 1 / ridge
+        value = relative.log_evidence(ratios, betas)
         return ridge * betas, betas, jnp.where(jnp.isnan(value), -jnp.inf, value)
 
     def narrow(level: Array, ends: Array) -> Array:

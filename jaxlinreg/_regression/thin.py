@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._linalg.algebra import cross, dot, squared_norms, whiten
+from .._linalg.algebra import cross, dot, squared_norms
 from .._linalg.root import WIDE, row_space
 from .._linalg.solve import load_chunk, unusable
 from .._runtime.chunks import first_flagged
@@ -54,10 +54,11 @@ def _condition(
     rows = jnp.pad(old, ((0, capacity - len(old)), (0, 0))).at[slots].set(phi * strength, mode="drop")
     surprise = jnp.zeros((capacity, data.n_outputs), dtype).at[slots].set(errors * strength, mode="drop")
     scale = lax.rsqrt(prior.diagonal)
-    drops, factor = row_space(rows * scale)
-    mean += cross(drops, whiten(factor, surprise.T).T) * scale[:, None]
+    drops, inverse = row_space(rows * scale)
+    mean += cross(drops, cross(inverse, surprise)) * scale[:, None]
     status = prior.unless_flat(prior.diagonal).flag_row(first_flagged(unusable(errors, weight)), Fault.DATA_ROW)
     status = status.flag(~(jnp.isfinite(mean).all() & jnp.isfinite(squared_norms(rows)).all()), Fault.OVERFLOW)
     # Rows that nearly repeat others leave small pivots, and the digits lost are the ratio's.
-    status = status.with_condition(lax.stop_gradient(jnp.sqrt(squared_norms(factor.T)) / jnp.diagonal(factor)).max())
+    lost = jnp.sqrt(1 + squared_norms(rows * scale)) * jnp.diagonal(inverse)
+    status = status.with_condition(lax.stop_gradient(lost).max())
     return (*status.poison((data.like_y(mean), prior.diagonal, rows)), status.ok), status

@@ -17,7 +17,6 @@ from .._runtime.errors import AssumptionWarning, ConvergenceWarning, warn
 from .._runtime.inputs import (
     Data,
     as_count,
-    as_data,
     as_parameter,
     default_float,
     is_traced,
@@ -30,6 +29,7 @@ from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike
 from .._runtime.usercode import call, traceable
 from ..basis import Identity
+from ..basis._reading import read_data
 from .beliefs import Model, featurizer, per_feature, weights_for, work_of
 from .conditioning import evidence_and_count, evidence_of_few_rows
 from .parameters import by_path, declared, to_train, with_values
@@ -106,7 +106,7 @@ def tune(
     if width_spread is not None:
         spread = as_parameter(width_spread, "width_spread", ndim=(0, 1), must_be="positive")
     settings = _Settings(as_count(max_steps, "max_steps"), spread, traceable(log_prior))
-    data = padded_data(as_data(model.basis._read, x, y, sample_weight, noise_scale), model, settings)
+    data = padded_data(read_data(model.basis, x, y, sample_weight, noise_scale), model, settings)
     (result, collapsed), status = run(
         _tune,
         (model, settings),

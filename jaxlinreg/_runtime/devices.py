@@ -124,6 +124,8 @@ def _on_devices(program: _Program, version: int, shared: tuple[object, ...], row
 
 # A small job on a CPU waits longer for the optimiser than it gains from it. These options reach only our own programs.
 _WORK_LIMITS = (3e9, 2e12)
+#: For loops that need some optimising but not all.
+MODERATE_WORK = 1e10
 _LIGHT: dict[str, object] = {"xla_cpu_parallel_codegen_split_count": 2}
 _LIGHT |= {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 _OPTIONS = (

@@ -1,7 +1,6 @@
 """Turn what users pass into checked arrays."""
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -31,6 +30,10 @@ def is_traced(value: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
+def is_sparse(value: object) -> bool:
+    return hasattr(value, "tocsr")
+
+
 def host_array(value: Any, name: str) -> np.ndarray:
     """Read a list, array or data frame as real numbers, without a copy where it already is an array."""
     if value is None:
@@ -38,7 +41,7 @@ def host_array(value: Any, name: str) -> np.ndarray:
     if np.ma.is_masked(value):
         raise ValueError(f"{name} has masked entries. Fill them in, or leave their rows out.")
     try:
-        array = np.asarray(value)
+        array = value.toarray() if is_sparse(value) else np.asarray(value)
         if array.dtype == object:
             array = array.astype(float)
     except (TypeError, ValueError) as error:
@@ -58,8 +61,13 @@ def _warn_if_rounding_erases(array: np.ndarray, name: str) -> None:
         return
     sample = array[:: max(1, len(array) // 1024)].reshape(-1, 1 if array.ndim == 1 else array.shape[1]).astype(float)
     with np.errstate(all="ignore"):
-        spread = np.ptp(sample, axis=0)
+        # A few sentinels, such as a zero among times, must not hide how little the other values vary.
+        trimmed = max(len(sample) // 10, len(sample) > 4)
+        ordered = np.sort(sample, axis=0)
+        central = ordered[-1 - trimmed] - ordered[trimmed]
+        spread = np.where(central > 0, central, ordered[-1] - ordered[0])
         varies = spread > 1e-13 * np.abs(sample).max(0)
+        sample = sample.clip(ordered[trimmed], ordered[-1 - trimmed])
         lost = varies & (np.abs(sample.astype(np.float32) - sample).max(0) > 1e-3 * spread)
     if lost.any():
         column = int(lost.argmax())
@@ -94,6 +102,8 @@ def check_input_shape(shape: tuple[int, ...], name: str, any_shape: bool) -> Non
 
 def as_inputs(value: ArrayLike, name: str = "x", *, any_shape: bool = False) -> Array:
     """Return (n, d) inputs, or (n, ...) with `any_shape`. (n,) means n scalar inputs."""
+    if hasattr(value, "shape"):  # before any copy is made
+        check_input_shape(tuple(value.shape), name, any_shape)
     array = as_array(value, name)
     check_input_shape(array.shape, name, any_shape)
     return array[:, None] if array.ndim == 1 else array
@@ -135,6 +145,25 @@ def as_count(value: Any, name: str, minimum: int = 0) -> int:
     return count
 
 
+def as_key(key: Array) -> Array:
+    is_key = isinstance(key, jax.Array | np.ndarray) and (
+        jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) or (key.dtype == np.uint32 and key.ndim > 0)
+    )
+    if not is_key:
+        raise TypeError(f"Expected a JAX random key, such as jax.random.key(0); got {key!r}.")
+    return key
+
+
+def seed_of(key: Array | None) -> int:
+    """A seed for work on the host."""
+    return 0 if key is None else int(jax.random.bits(as_key(key), dtype=np.uint32))
+
+
+def some_rows(n: int, size: int, rng: np.random.Generator) -> np.ndarray:
+    """The rising positions of a random sample, or of all the rows if they are few enough."""
+    return np.arange(n) if n <= size else np.sort(rng.choice(n, size, replace=False))
+
+
 def one_or_each(value: Array, size: int, name: str, unit: str, dtype: Any) -> Array:
     """Broadcast a scalar, or check that a vector has one entry for each input or feature."""
     if value.shape not in ((), (size,)):
@@ -160,7 +189,7 @@ class Data:
         return per_output[..., 0] if self.y.ndim == 1 else per_output
 
 
-def warn_if_misaligned(x: object, **others: object) -> None:
+def warn_if_misaligned(x: object, x_name: str = "x", **others: object) -> None:
     """Rows are paired by position, which a pandas user may not expect."""
     index: Any = getattr(x, "index", None)
     for name, other in others.items() if hasattr(index, "equals") else ():
@@ -172,8 +201,8 @@ def warn_if_misaligned(x: object, **others: object) -> None:
             and index.isin(theirs).all()
         ):
             warn(
-                f"The indexes of x and {name} are in different orders, and rows are paired by position. "
-                f"To pair them by index, pass {name}.loc[x.index].",
+                f"The indexes of {x_name} and {name} are in different orders, and rows are paired by position. "
+                f"To pair them by index, pass {name}.loc[{x_name}.index].",
                 AssumptionWarning,
             )
 
@@ -185,30 +214,3 @@ def warn_if_cut(result: Array) -> None:
             "Make this call inside `with jax.enable_x64(True):` too.",
             PrecisionWarning,
         )
-
-
-def as_data(
-    read: Callable[[ArrayLike, str], Array],
-    x: ArrayLike,
-    y: ArrayLike,
-    sample_weight: ArrayLike | None,
-    noise_scale: ArrayLike | None = None,
-) -> Data:
-    """Check labelled rows. A scalar y marks x as a single row, as lax.scan hands it over."""
-    warn_if_misaligned(x, y=y, sample_weight=sample_weight, noise_scale=noise_scale)
-    labels = as_array(y, "y")
-    if labels.ndim == 0:
-        labels = labels[None]
-        x = as_array(x, "x").reshape(1, -1) if np.ndim(x) < 2 else x
-    inputs = read(x, "x")
-    if labels.ndim > 2 or len(labels) != len(inputs) or labels.shape[1:] == (0,):
-        n = len(inputs)
-        raise ValueError(f"Expected y of shape ({n},) or ({n}, t), one row per row of x; got {labels.shape}.")
-
-    def per_row(value: ArrayLike | None, name: str) -> Array | None:
-        if value is None:
-            return None
-        array = as_array(value, name)
-        return array if array.shape == (len(inputs),) else one_or_each(array, len(inputs), name, "row", array.dtype)
-
-    return Data(inputs, labels, per_row(sample_weight, "sample_weight"), per_row(noise_scale, "noise_scale"))

@@ -1,17 +1,33 @@
-"""Tell whoever is listening, such as the command, that long work is going on."""
+"""Tell whoever is listening that long work is going on, and show it on a terminal."""
 
 import contextlib
 import contextvars
+import dataclasses
+import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
 
 Listener = Callable[[str, int, int | None], object]
+# Work that ends sooner than this shows nothing.
+_QUIET_SECONDS = 1.0
+
+
+@dataclasses.dataclass
+class _Stage:
+    name: str
+    total: int | None
+    is_inner: bool
+    done: int = 0
+
+
 _listener: contextvars.ContextVar[Listener | None] = contextvars.ContextVar("listener", default=None)
-_stage: contextvars.ContextVar[tuple[str, int | None, list[int]] | None] = contextvars.ContextVar("stage", default=None)
+_stage: contextvars.ContextVar[_Stage | None] = contextvars.ContextVar("stage", default=None)
 
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    """Within this block, `fit` and `backtest` report their progress.
+    """Within this block, `suggest`, `fit`, `select` and `backtest` report their progress.
 
     Args:
         listener: it is called as listener(stage, steps done, steps in all or None).
@@ -26,15 +42,109 @@ def listening(listener: Listener) -> Iterator[None]:
 @contextlib.contextmanager
 def stage(name: str, total: int | None = None) -> Iterator[None]:
     """Count the ticks inside. A stage within another is silent."""
-    token = _stage.set((name if _stage.get() is None else "", total, [0]))
+    token = _stage.set(_Stage(name, total, is_inner=_stage.get() is not None))
     try:
         yield
     finally:
         _stage.reset(token)
 
 
-def tick() -> None:
-    if (listener := _listener.get()) is not None and (current := _stage.get()) is not None and current[0]:
-        name, total, done = current
-        done[0] += 1
-        listener(name, done[0], total)
+def tick(done: int | None = None) -> None:
+    """Report one more step, or this many in all."""
+    listener = _listener.get()
+    current = _stage.get()
+    if listener is not None and current is not None and not current.is_inner:
+        current.done = current.done + 1 if done is None else done
+        listener(current.name, current.done, current.total)
+
+
+def _redraw(line: str) -> None:
+    print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def shown_on_a_terminal() -> Iterator[None]:
+    """Keep a line of status up to date, unless someone is listening already or standard error is no terminal.
+
+    A thread draws it, so that its clock runs during a long pass.
+    """
+    if _listener.get() is not None or sys.stderr is None or not sys.stderr.isatty():
+        yield
+        return
+    status = ["Reading"]
+    finished = threading.Event()
+
+    def note(name: str, done: int, total: int | None) -> None:
+        status[0] = f"{name}: {done:,} of {total:,}" if total else name
+
+    def draw() -> None:
+        began = time.monotonic()
+        if finished.wait(_QUIET_SECONDS):
+            return
+        while not finished.is_set():
+            _redraw(f"{status[0]} ({time.monotonic() - began:.0f} s)")
+            finished.wait(0.25)
+        _redraw("")
+
+    painter = threading.Thread(target=draw, daemon=True)
+    painter.start()
+    try:
+        with listening(note):
+            yield
+    finally:
+        finished.set()
+        painter.join()
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """`rows` of `total_rows` (None for an iterable) are done in pass number `passes`, and `picks` of `k` are made."""
+
+    rows: int = 0
+    total_rows: int | None = None
+    passes: int = 0
+    picks: int = 0
+    k: int = 0
+
+
+StreamListener = bool | None | Callable[[Progress], object]
+
+
+@dataclasses.dataclass
+class Counter:
+    """The passes over a stream."""
+
+    listener: Callable[[Progress], object] = lambda _: None
+    progress: Progress = Progress()
+
+    def start_pass(self) -> None:
+        self.progress = dataclasses.replace(self.progress, rows=0, passes=self.progress.passes + 1)
+
+    def update(self, **counts: int) -> None:
+        self.progress = dataclasses.replace(self.progress, **counts)
+        self.listener(self.progress)
+
+
+def _draw_bar(progress: Progress) -> None:
+    line = f"{progress.rows:,} rows"
+    if progress.total_rows:
+        filled = 30 * progress.rows // progress.total_rows
+        line = f"[{'#' * filled:-<30}] {progress.rows / progress.total_rows:4.0%}"
+    if progress.k:
+        line += f" of pass {progress.passes}, {progress.picks:,}/{progress.k:,} picks"
+    _redraw(line)
+
+
+@contextlib.contextmanager
+def counting(progress: StreamListener, total_rows: int | None, k: int = 0) -> Iterator[Counter]:
+    if not (callable(progress) or progress is None or isinstance(progress, bool)):
+        raise TypeError(f"Expected True, False or a callable for progress; got {progress!r}.")
+    counter = Counter(progress=Progress(total_rows=total_rows, k=k))
+    has_bar = progress is True and sys.stderr.isatty()
+    if has_bar or callable(progress):
+        counter.listener = progress if callable(progress) else _draw_bar
+    try:
+        yield counter
+    finally:
+        if has_bar:
+            print(file=sys.stderr)

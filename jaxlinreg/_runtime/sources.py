@@ -1,24 +1,39 @@
 """Rows that may be on disk: anything with a shape and row slices."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from .inputs import check_input_shape, host_array
+from .inputs import check_input_shape, host_array, is_sparse
+
+_BLOCK_ENTRIES = 2**23
 
 
 class Source:
-    """Reads (rows, d) slices of a memmap, an HDF5 dataset, a Zarr array, a data frame or a list. It never writes."""
+    """Reads (rows, d) slices of a memmap, an HDF5 dataset, a Zarr array, a sparse matrix, a frame or a list.
 
-    def __init__(self, rows: Any, name: str, *, any_shape: bool = False) -> None:
-        self.name = name
-        self.rows = getattr(rows, "iloc", rows) if hasattr(rows, "shape") else host_array(rows, name)
-        shape = tuple(map(int, (rows if hasattr(rows, "shape") else self.rows).shape))
+    It never writes. `convert` is applied to each slice.
+    """
+
+    def __init__(
+        self, rows: Any, name: str, *, any_shape: bool = False, convert: Callable[[np.ndarray], Any] | None = None
+    ) -> None:
+        if is_sparse(rows):
+            rows = rows.tocsr()
+        elif not hasattr(rows, "shape") or hasattr(rows, "column_names"):
+            rows = host_array(rows, name)
+        shape = tuple(map(int, rows.shape))
         check_input_shape(shape, name, any_shape)
-        self.given_shape, self.shape = shape, (*shape, 1) if len(shape) == 1 else shape
-        self.is_array = isinstance(self.rows, np.ndarray)  # so that a slice reads only what is used of it
         if isinstance(rows, np.memmap):
             _require_whole_file(rows, name)
+        self.name = name
+        self.rows = getattr(rows, "iloc", rows)
+        self.convert = convert
+        self.given_shape = shape
+        self.shape = (*shape, 1) if len(shape) == 1 else shape
+        # These can be indexed by row numbers, at the cost of those rows alone.
+        self.is_indexable = isinstance(rows, np.ndarray) or is_sparse(rows)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         stop = min(stop, self.shape[0])
@@ -34,7 +49,30 @@ class Source:
                 f"{self.name} claims shape {self.given_shape}, but rows {start} to {stop - 1} came with shape "
                 f"{block.shape}. Its file may be truncated."
             )
-        return block.reshape(stop - start, *self.shape[1:])
+        return self._converted(block)
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """All the rows, some tens of megabytes at a time."""
+        size = self.block_rows
+        return (self.read(start, start + size) for start in range(0, self.shape[0], size))
+
+    @property
+    def block_rows(self) -> int:
+        return max(1, _BLOCK_ENTRIES // int(np.prod(self.shape[1:])))
+
+    def take(self, positions: np.ndarray, stride: int | None = None) -> np.ndarray:
+        """The rows at these positions. Where only slices can be read, each spans `stride` rows at most."""
+        if self.is_indexable:
+            return self._converted(host_array(self.rows[positions], self.name))
+        order = np.argsort(positions, kind="stable")
+        rising = positions[order]
+        stretches = np.split(rising, np.flatnonzero(np.diff(rising // (stride or self.block_rows))) + 1)
+        parts = [self.read(int(some[0]), int(some[-1]) + 1)[some - some[0]] for some in stretches if len(some)]
+        return np.concatenate(parts or [self.read(0, 0)])[np.argsort(order)]
+
+    def _converted(self, block: np.ndarray) -> np.ndarray:
+        block = block.reshape(len(block), *self.shape[1:])
+        return block if self.convert is None else self.convert(block)
 
 
 def _require_whole_file(array: np.memmap, name: str) -> None:

@@ -32,6 +32,7 @@ class Fault(enum.IntEnum):
     COST_ROW = enum.auto()
     NOISE_ROW = enum.auto()
     TOO_FEW_ROWS = enum.auto()
+    QUOTA = enum.auto()
     UNDERFLOW = enum.auto()
     OVERFLOW = enum.auto()
     DEPENDENT = enum.auto()
@@ -45,6 +46,7 @@ class Fault(enum.IntEnum):
 TOO_FEW_ROWS = (
     "Asked for k={k} picks, but only {detail} rows are eligible. Lower k, widen the mask, or pass replace=True."
 )
+QUOTA = "Asked for k={k} picks, but the quota on each group allows only {detail}. Lower k, or raise per_group."
 _NOT_FINITE = "has a NaN or an infinity, in its values or its {dtype} features"
 _MESSAGES: dict[int, tuple[type[Exception], str]] = {
     Fault.SETTINGS: (
@@ -92,6 +94,7 @@ _MESSAGES: dict[int, tuple[type[Exception], str]] = {
         "The features are so small that their scores underflow {dtype}. Rescale them, as with basis.Rescaled.{float64}",
     ),
     Fault.TOO_FEW_ROWS: (ValueError, TOO_FEW_ROWS),
+    Fault.QUOTA: (ValueError, QUOTA),
     Fault.OVERFLOW: (
         NumericalError,
         "Sums of squares of the features or targets overflow {dtype}. Rescale them, as with basis.Rescaled.{float64}",

@@ -1,5 +1,6 @@
 """What the public functions accept."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import jax
@@ -16,3 +17,7 @@ class Sliceable(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
     def __getitem__(self, rows: slice, /) -> Any: ...
+
+
+#: An array, a data frame, a dict of columns, a list of dicts, a sparse matrix, or rows on disk.
+Table: TypeAlias = ArrayLike | Sliceable | Mapping[str, Any] | Sequence[Mapping[str, Any]]

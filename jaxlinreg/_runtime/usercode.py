@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Jaxpr, subjaxprs
 
 from .pytree import Fixed, is_data
 
@@ -33,8 +34,24 @@ class _Call:
     def fresh_digest(self) -> bytes:
         digest = hashlib.sha1(usedforsecurity=False)
         # The new lambda is what defeats JAX's cache of traces.
-        _digest(jax.make_jaxpr(lambda *arguments: self.fn(*arguments))(*self.shapes), digest.update, {})
+        jaxpr = jax.make_jaxpr(lambda *arguments: self.fn(*arguments))(*self.shapes)
+        _digest(jaxpr, digest.update, {})
+        if _has_own_derivative(jaxpr.jaxpr):  # a rule is traced only when it is used, and may capture values too
+            with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # it need not be differentiable
+                _digest(
+                    jax.make_jaxpr(lambda *arguments: self._pulled_back(*arguments))(*self.shapes), digest.update, {}
+                )
         return digest.digest()
+
+    def _pulled_back(self, *arguments: object) -> object:
+        result, pull_back = jax.vjp(self.fn, *arguments)
+        return pull_back(result)
+
+
+def _has_own_derivative(jaxpr: Jaxpr) -> bool:
+    if any(equation.primitive.name.startswith(("custom_jvp", "custom_vjp")) for equation in jaxpr.eqns):
+        return True
+    return any(map(_has_own_derivative, subjaxprs(jaxpr)))
 
 
 def _digest(node: Any, add: Callable[[Any], None], numbers: dict[int, int]) -> None:
@@ -100,10 +117,13 @@ def _unchanged(call: _Call) -> bool:
         return False
 
 
+def is_ours(fn: object) -> bool:
+    return getattr(fn, "__module__", "").startswith("jaxlinreg.") and hasattr(fn, "__code__")
+
+
 def watched(fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
     """Call a function that may be a user's. The arguments are pytrees of arrays, and the options are static."""
-    ours = getattr(fn, "__module__", "").startswith("jaxlinreg.") and hasattr(fn, "__code__")
-    if ours:
+    if is_ours(fn):
         return fn(*arguments, **options)
     watch, token = _active.get(), _active.set(None)  # what it calls in turn is part of its own trace
     try:

@@ -1,15 +1,23 @@
-"""Bases made from other bases."""
+"""Bases made from other bases: side by side, or on inputs that are changed first."""
 
-import jax
+from collections.abc import Iterable
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._runtime.inputs import as_parameter, one_or_each
-from .._runtime.pytree import assign, pytree, replace
+from .._runtime.inputs import as_count, as_parameter, one_or_each, working_dtype
+from .._runtime.pytree import assign, pytree, replace, static
 from .._runtime.types import ArrayLike
-from ._core import Basis
+from .._runtime.usercode import watched
+from ..tables import Schema
+from ._core import Basis, applied, prepared
+from ._factored import Factored, wrapped
 from ._function import BasisLike, as_basis
+
+#: An array of JAX or of NumPy.
+Numbers = Any
 
 
 @pytree
@@ -25,35 +33,62 @@ class Concat(Basis):
     def __init__(self, *bases: BasisLike) -> None:
         if not bases:
             raise ValueError("Expected at least one basis in Concat; got none.")
-        assign(self, bases=tuple(map(as_basis, bases)))
+        parts = tuple(map(as_basis, bases))
+        if len({part.input_schema for part in parts} - {None}) > 1:
+            raise ValueError("These bases read tables in different ways. Fit them on the same columns and levels.")
+        assign(self, bases=parts)
 
     def features(self, x: Array) -> Array:
-        return self._apply(x, x.dtype)
+        return jnp.concatenate([applied(basis, x, working_dtype(x)) for basis in self.bases], axis=1)
 
     def prepare(self, dtype: np.dtype) -> Basis:
-        return replace(self, bases=tuple(basis._prepared(dtype) for basis in self.bases))
+        *others, last = (prepared(basis, dtype) for basis in self.bases)
+        if not isinstance(last, Factored):
+            return replace(self, bases=(*others, last))
+        plain = tuple(basis for basis in (*others, last.plain) if basis is not None)
+        return replace(last, plain=replace(self, bases=plain) if plain else None)
 
-    def _apply(self, x: Array, dtype: np.dtype) -> Array:
-        return jnp.concatenate([basis._apply(x, dtype) for basis in self.bases], axis=1)
+    def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
+        stays = any(basis.cast_inputs(x, dtype) is x for basis in self.bases)
+        return x if stays else x.astype(dtype)
 
-    def _count(self, row: jax.ShapeDtypeStruct, dtype: np.dtype) -> int:
-        return sum(basis._count(row, dtype) for basis in self.bases)
-
-    def _as_seen(self, x: Array, dtype: np.dtype) -> Array:
-        return x if any(basis._as_seen(x, dtype) is x for basis in self.bases) else x.astype(dtype)
-
-    def _n_inputs(self) -> int | None:
-        return next(filter(None, (basis._n_inputs() for basis in self.bases)), None)
-
-    def _groups(self) -> tuple[Basis, ...]:
+    def prior_groups(self) -> tuple[Basis, ...]:
         return self.bases
 
-    def _takes_any_shape(self) -> bool:
-        return all(basis._takes_any_shape() for basis in self.bases)
+    @property
+    def n_inputs(self) -> int | None:  # type: ignore[override]
+        return next(filter(None, (basis.n_inputs for basis in self.bases)), None)
+
+    @property
+    def input_schema(self) -> Schema | None:  # type: ignore[override]
+        return next(filter(None, (basis.input_schema for basis in self.bases)), None)
+
+    @property
+    def takes_any_shape(self) -> bool:  # type: ignore[override]
+        return all(basis.takes_any_shape for basis in self.bases)
+
+
+class Transformed(Basis):
+    """φ(x) = basis(transform(x)). A subclass sets the attribute `basis`, and writes `transform`."""
+
+    basis: Basis
+
+    def transform(self, x: Array) -> Array:
+        """Map floating inputs (n, d) to those of the inner basis, each row alone."""
+        raise NotImplementedError(f"{type(self).__name__} must define transform(x).")
+
+    def features(self, x: Array) -> Array:
+        return applied(self.basis, watched(type(self).transform, self, x), x.dtype)
+
+    def prepare(self, dtype: np.dtype) -> Basis:
+        return wrapped(prepared(self.basis, dtype), lambda inner: replace(self, basis=inner))
+
+    def prior_groups(self) -> tuple[Basis, ...]:
+        return tuple(replace(self, basis=group) for group in self.basis.prior_groups())
 
 
 @pytree
-class Rescaled(Basis):
+class Rescaled(Transformed):
     """φ(x) = basis((x − shift) / scale).
 
     Args:
@@ -74,15 +109,108 @@ class Rescaled(Basis):
             scale=as_parameter(scale, "scale", ndim=(0, 1), must_be="nonzero"),
         )
 
-    def features(self, x: Array) -> Array:
+    def transform(self, x: Array) -> Array:
         shift = one_or_each(self.shift, x.shape[1], "shift", "input", x.dtype)
-        return self.basis._apply((x - shift) / one_or_each(self.scale, x.shape[1], "scale", "input", x.dtype), x.dtype)
+        return (x - shift) / one_or_each(self.scale, x.shape[1], "scale", "input", x.dtype)
 
-    def prepare(self, dtype: np.dtype) -> Basis:
-        return replace(self, basis=self.basis._prepared(dtype))
+    @property
+    def n_inputs(self) -> int | None:  # type: ignore[override]
+        return next((len(vector) for vector in (self.shift, self.scale) if vector.ndim), self.basis.n_inputs)
 
-    def _n_inputs(self) -> int | None:
-        return next((len(vector) for vector in (self.shift, self.scale) if vector.ndim), self.basis._n_inputs())
 
-    def _groups(self) -> tuple[Basis, ...]:
-        return self.basis._groups()
+@pytree
+class Bent(Transformed):
+    """A basis of inputs that are bent along a logarithm, which spreads out skewed values such as concentrations.
+
+    Each range from low to low + span is mapped onto itself, and the curve goes on straight outside it.
+
+    Args:
+        basis: the basis of the bent inputs.
+        low: where each input's range starts, (d,).
+        span: each range's length, (d,).
+        bend: the logarithm of the slope at the low end over that at the high end, (d,). 0 changes nothing.
+    """
+
+    basis: Basis
+    low: Array
+    span: Array
+    bend: Array
+
+    def __init__(self, basis: BasisLike, low: ArrayLike, span: ArrayLike, bend: ArrayLike) -> None:
+        assign(
+            self,
+            basis=as_basis(basis),
+            low=as_parameter(low, "low", ndim=(1,)),
+            span=as_parameter(span, "span", ndim=(1,), must_be="positive"),
+            bend=as_parameter(bend, "bend", ndim=(1,)),
+        )
+
+    def transform(self, x: Array) -> Array:
+        return bent(x, *(part.astype(x.dtype) for part in (self.low, self.span, self.bend)))
+
+    @property
+    def n_inputs(self) -> int:  # type: ignore[override]
+        return len(self.bend)
+
+
+def bent(x: Numbers, low: Numbers, span: Numbers, bend: Numbers) -> Numbers:
+    """`Bent`'s curve, in the array library of x."""
+    xp = x.__array_namespace__()
+    strength = xp.where(bend == 0, 1, bend)
+    rise = xp.expm1(strength)
+    share = (x - low) / span
+    inside = share.clip(0, 1)
+    curve = xp.log1p(inside * rise) + (share - inside) * rise / (1 + inside * rise)
+    return xp.where(bend == 0, x, low + span * curve / strength)
+
+
+@pytree
+class Columns(Transformed):
+    """φ(x) = basis(x[:, positions]).
+
+    Args:
+        basis: the basis of those columns.
+        positions: the columns that it sees, in order.
+    """
+
+    basis: Basis
+    positions: tuple[int, ...] = static()
+
+    def __init__(self, basis: BasisLike, positions: Iterable[int]) -> None:
+        assign(self, basis=as_basis(basis), positions=tuple(as_count(each, "a position") for each in positions))
+
+    def transform(self, x: Array) -> Array:
+        if max(self.positions, default=-1) >= x.shape[1]:
+            raise ValueError(f"This basis needs column {max(self.positions)}; got inputs of shape {x.shape}.")
+        return x[:, np.array(self.positions, np.int32)]
+
+
+@pytree
+class Encoded(Transformed):
+    """A basis that reads tables through a schema. The inner basis sees numbers and codes.
+
+    Args:
+        basis: the basis of the encoded inputs.
+        schema: a `tables.Schema`.
+    """
+
+    basis: Basis
+    schema: Schema = static()
+
+    def __init__(self, basis: BasisLike, schema: Schema) -> None:
+        if not isinstance(schema, Schema):
+            raise TypeError(f"Expected a tables.Schema; got {type(schema).__name__}.")
+        assign(self, basis=as_basis(basis), schema=schema)
+
+    def transform(self, x: Array) -> Array:
+        if x.shape[1] != self.n_inputs:
+            raise ValueError(f"Expected {self.n_inputs} columns, as were fitted; got shape {x.shape}.")
+        return x
+
+    @property
+    def n_inputs(self) -> int:  # type: ignore[override]
+        return len(self.schema.levels)
+
+    @property
+    def input_schema(self) -> Schema:  # type: ignore[override]
+        return self.schema

@@ -1,4 +1,4 @@
-"""What every basis shares, and the two that need nothing more."""
+"""What every basis shares, the two that need nothing more, and how the library calls any of them."""
 
 from collections.abc import Iterator
 from typing import ClassVar
@@ -10,9 +10,9 @@ from jax import Array
 
 from .._runtime.inputs import as_inputs, working_dtype
 from .._runtime.pytree import Extensible, pytree
-from .._runtime.sources import Source
-from .._runtime.types import ArrayLike, Sliceable
-from .._runtime.usercode import watched
+from .._runtime.types import Table
+from .._runtime.usercode import is_ours, watched
+from ..tables import Schema
 
 # The factor of this many features is 2 GB in float64, and a fit holds several matrices of that size.
 MAX_FEATURES = 16_384
@@ -46,9 +46,18 @@ class Basis(Extensible):
     positive: ClassVar[tuple[str, ...]] = ()
     tuned: ClassVar[tuple[str, ...]] = ()
     widths: ClassVar[tuple[str, ...]] = ()
-    # Whether features cost so little that a shortlist had better hold its inputs.
-    _is_cheap: ClassVar[bool] = False
-    _is_identity: ClassVar[bool] = False
+    #: Whether a row may have any shape, as an image does.
+    takes_any_shape: bool = False
+    #: The number of inputs, where the basis fixes it.
+    n_inputs: int | None = None
+    #: How tables are read. With None, columns are numbers and are taken by position.
+    input_schema: Schema | None = None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # What we prepare stands in for our own features, and not for a subclass's.
+        if "features" in vars(cls) and not is_ours(cls.features) and is_ours(cls.prepare):
+            cls.prepare = Basis.prepare  # type: ignore[method-assign]
 
     def features(self, x: Array) -> Array:
         """Map floating inputs (n, d) to features (n, m), each row alone. It is called on chunks of rows."""
@@ -58,77 +67,40 @@ class Basis(Extensible):
         """A basis with the same features, in which the work that every chunk of this dtype needs is already done."""
         return self
 
-    def __call__(self, x: ArrayLike) -> Array:
+    def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
+        """Inputs as they are stored, in the type that `features` should get."""
+        return x.astype(dtype)
+
+    def prior_groups(self) -> tuple["Basis", ...]:
+        """Bases whose features, side by side, are this one's. A Model may give each its own α."""
+        return (self,)
+
+    def __call__(self, x: Table) -> Array:
         """The features, (n, m), of inputs (n, d) or (n,)."""
-        inputs = self._read(x, "x")
-        return self._prepared(dtype := working_dtype(inputs))._apply(inputs, dtype)
+        inputs = read_inputs(self, x, "x")
+        dtype = working_dtype(inputs)
+        return applied(prepared(self, dtype), inputs, dtype)
 
     def declared(self, kind: str) -> list[str]:
         """The paths that this basis and those inside it list as "positive", "tuned" or "widths"."""
-        return [
-            *getattr(self, kind),
-            *(f"{name}.{path}" for name, part in self._parts() for path in part.declared(kind)),
-        ]
+        inner = (f"{name}.{path}" for name, part in _parts(self) for path in part.declared(kind))
+        return [*getattr(self, kind), *inner]
 
-    def _prepared(self, dtype: np.dtype) -> "Basis":
-        return watched(type(self).prepare, self, dtype=dtype)
 
-    def _apply(self, x: Array, dtype: np.dtype) -> Array:
-        """The features of inputs as they are stored."""
-        return checked_features(watched(type(self).features, self, x.astype(dtype)), x, dtype)
+def contains(basis: Basis, kind: type) -> bool:
+    return isinstance(basis, kind) or any(contains(part, kind) for _, part in _parts(basis))
 
-    def _count(self, row: jax.ShapeDtypeStruct, dtype: np.dtype) -> int:
-        """The number of features. A basis that is slow to trace may know it."""
-        return jax.eval_shape(lambda x: self._prepared(dtype)._apply(x, dtype), row).shape[1]
 
-    def _as_seen(self, x: Array, dtype: np.dtype) -> Array:
-        """Stored inputs, as users' code should get them."""
-        return x.astype(dtype)
-
-    def _n_inputs(self) -> int | None:
-        """The number of inputs, where the basis fixes it."""
-        return None
-
-    def _parts(self) -> Iterator[tuple[str, "Basis"]]:
-        """The bases inside this one, with their paths."""
-        for path, node in jax.tree.leaves_with_path(self, lambda node: node is not self and isinstance(node, Basis)):
-            if isinstance(node, Basis):
-                yield jax.tree_util.keystr(path, simple=True, separator="."), node
-
-    def _groups(self) -> tuple["Basis", ...]:
-        """Bases whose features, side by side, are as many as this one's. Each may have its own α."""
-        return (self,)
-
-    def _has_categories(self) -> bool:
-        return False
-
-    def _takes_any_shape(self) -> bool:
-        return False
-
-    def _read(self, value: ArrayLike, name: str) -> Array:
-        """Turn what a user passed into an array of inputs."""
-        return as_inputs(value, name, any_shape=self._takes_any_shape())
-
-    def _read_like(self, value: ArrayLike | None, name: str, shape: tuple[int, ...]) -> Array | None:
-        """Optional inputs that must have the pool's columns, or None if there are none."""
-        if value is None or (array := self._read(value, name)).shape[0] == 0:
-            return None
-        if array.shape[1:] != shape[1:]:
-            columns = " × ".join(map(str, shape[1:]))
-            raise ValueError(f"Expected {name} with {columns} columns, like the candidates; got shape {array.shape}.")
-        return array
-
-    def _source(self, rows: Sliceable | ArrayLike, name: str) -> Source:
-        """Like `_read`, for rows that may be on disk."""
-        return Source(rows, name, any_shape=self._takes_any_shape())
+def _parts(basis: Basis) -> Iterator[tuple[str, Basis]]:
+    """The bases inside this one, with their paths."""
+    for path, node in jax.tree.leaves_with_path(basis, lambda node: node is not basis and isinstance(node, Basis)):
+        if isinstance(node, Basis):
+            yield jax.tree_util.keystr(path, simple=True, separator="."), node
 
 
 @pytree
 class Identity(Basis):
     """φ(x) = x, for inputs that are already features."""
-
-    _is_cheap: ClassVar[bool] = True
-    _is_identity: ClassVar[bool] = True
 
     def features(self, x: Array) -> Array:
         return x
@@ -138,15 +110,30 @@ class Identity(Basis):
 class Constant(Basis):
     """φ(x) = 1, the intercept."""
 
+    takes_any_shape = True
+
     def features(self, x: Array) -> Array:
-        return jnp.ones((len(x), 1), x.dtype)
-
-    def _takes_any_shape(self) -> bool:
-        return True
+        return jnp.ones((len(x), 1), working_dtype(x))
 
 
-def checked_features(result: Array, x: Array, dtype: np.dtype) -> Array:
-    phi = jnp.asarray(result)
+def is_identity(basis: Basis) -> bool:
+    """Whether a pool's rows are their own features, so that nothing need be computed or kept."""
+    return type(basis) is Identity
+
+
+def read_inputs(basis: Basis, value: Table, name: str) -> Array:
+    """Turn what a user passed into an array of inputs."""
+    rows = value if basis.input_schema is None else basis.input_schema.encode(value, name)
+    return as_inputs(rows, name, any_shape=basis.takes_any_shape)
+
+
+def prepared(basis: Basis, dtype: np.dtype) -> Basis:
+    return watched(type(basis).prepare, basis, dtype=dtype)
+
+
+def applied(basis: Basis, x: Array, dtype: np.dtype) -> Array:
+    """The features of inputs as they are stored."""
+    phi = jnp.asarray(watched(type(basis).features, basis, basis.cast_inputs(x, dtype)))
     if phi.ndim != 2 or len(phi) != len(x) or phi.shape[1] == 0 or jnp.iscomplexobj(phi):
         raise ValueError(
             f"Expected the basis function to map shape {x.shape} to real features of shape ({len(x)}, m); "
@@ -155,17 +142,37 @@ def checked_features(result: Array, x: Array, dtype: np.dtype) -> Array:
     return phi.astype(dtype)
 
 
+def features(basis: Basis, x: Array, dtype: np.dtype) -> Array:
+    """One chunk's features. A row with a NaN or an infinity gets features that are not finite, whatever the basis."""
+    phi = applied(basis, x, dtype)
+    return phi if is_identity(basis) else phi + nan_at_bad_rows(x, dtype)[:, None]
+
+
+def nan_at_bad_rows(x: Array, dtype: np.dtype) -> Array:
+    """Zero for each finite row, and NaN for the others."""
+    finite = jnp.isfinite(x.astype(dtype)).all(range(1, x.ndim))
+    return jnp.where(finite, 0, jnp.nan).astype(dtype)
+
+
 def count_features(basis: Basis, x: Array | np.ndarray | jax.ShapeDtypeStruct, dtype: np.dtype) -> int:
     """The number of features of inputs like x, found without computing any."""
-    count = basis._count(jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), dtype)
+    row = jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype)
+    if _holds_only_our_code(basis):
+        count = _remembered_features.eval_shape(basis, row, dtype).shape[1]
+    else:
+        count = jax.eval_shape(lambda row: _features_at_once(basis, row, dtype), row).shape[1]
     check_feature_count(count, "The basis")
     return count
 
 
-def features(basis: Basis, x: Array, dtype: np.dtype) -> Array:
-    """One chunk's features. A row with a NaN or an infinity gets features that are not finite, whatever the basis."""
-    phi = basis._apply(x, dtype)
-    if basis._is_identity or not jnp.issubdtype(x.dtype, jnp.floating):
-        return phi
-    finite = jnp.isfinite(x.astype(dtype)).all(range(1, x.ndim))
-    return phi + jnp.where(finite, 0, jnp.nan).astype(dtype)[:, None]
+def _features_at_once(basis: Basis, x: Array, dtype: np.dtype) -> Array:
+    return applied(prepared(basis, dtype), x, dtype)
+
+
+# Counting is frequent, and jit remembers a trace. Users' code is traced afresh, since what it captures may change.
+_remembered_features = jax.jit(_features_at_once, static_argnums=2)
+
+
+def _holds_only_our_code(basis: Basis) -> bool:
+    is_plain = type(basis).__module__.startswith("jaxlinreg.") and not hasattr(basis, "fn")
+    return is_plain and all(_holds_only_our_code(part) for _, part in _parts(basis))

@@ -1,6 +1,6 @@
 """Bases made from a user's function, such as a network."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._runtime.inputs import as_count
+from .._runtime.inputs import as_count, as_key, working_dtype
 from .._runtime.pytree import assign, pytree, static
 from .._runtime.usercode import call, traceable
-from ._core import Basis, check_feature_count, checked_features
+from ._core import Basis, check_feature_count
 
 BasisLike: TypeAlias = Basis | Callable[[Array], Array]
 # Entries of the Jacobian that exist at a time.
@@ -29,6 +29,7 @@ class _UserFunction(Basis):
     fn: Callable[..., Array]
     params: Any
     tokens: bool | None
+    takes_any_shape = True
 
     def _hold(self, fn: Callable[..., Array], params: Any, tokens: bool | None) -> None:
         if not callable(fn) or isinstance(fn, type):
@@ -61,17 +62,12 @@ class _UserFunction(Basis):
 
         return forms[0] if len(forms) == 1 else next(filter(works, forms), forms[0])
 
-    def features(self, x: Array) -> Array:
-        return self._apply(x, x.dtype)
-
-    def _as_seen(self, x: Array, dtype: np.dtype) -> Array:
+    def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
         return x if self._form(x, dtype).tokens else x.astype(dtype)
 
-    def _takes_any_shape(self) -> bool:
-        return True
-
-    def _parts(self) -> Iterator[tuple[str, Basis]]:
-        return iter(())
+    def declared(self, kind: str) -> list[str]:
+        """A basis among the parameters is the function's own business."""
+        return list(getattr(self, kind))
 
 
 def _is_from(fn: object, package: str) -> bool:
@@ -105,9 +101,9 @@ class Function(_UserFunction):
         names = [positive] if isinstance(positive, str) else positive
         assign(self, positive=tuple(f"params.{name}".rstrip(".") for name in names))
 
-    def _apply(self, x: Array, dtype: np.dtype) -> Array:
-        form = self._form(x, dtype)
-        return checked_features(self._called(self.params, x if form.tokens else x.astype(dtype), form), x, dtype)
+    def features(self, x: Array) -> Array:
+        dtype = working_dtype(x)
+        return self._called(self.params, self.cast_inputs(x, dtype), self._form(x, dtype))
 
 
 @pytree
@@ -138,10 +134,12 @@ class Gradient(_UserFunction):
         self._hold(fn, params, tokens)
         if not any(map(_is_floating, jax.tree.leaves(self.params))):
             raise ValueError("Expected params with at least one floating array to take the gradient in; got none.")
-        assign(self, key=jax.random.bits(key, dtype=jnp.uint32), n_features=n_features)
+        assign(self, key=jax.random.bits(as_key(key), dtype=jnp.uint32), n_features=n_features)
 
-    def _apply(self, x: Array, dtype: np.dtype) -> Array:
-        form, (leaves, layout) = self._form(x, dtype), jax.tree.flatten(self.params)
+    def features(self, x: Array) -> Array:
+        dtype = working_dtype(x)
+        form = self._form(x, dtype)
+        leaves, layout = jax.tree.flatten(self.params)
         free = {i: jnp.asarray(leaf) for i, leaf in enumerate(leaves) if _is_floating(leaf)}
 
         def output(free: dict[int, Array], row: Array) -> Array:
@@ -159,7 +157,7 @@ class Gradient(_UserFunction):
         size = sum(leaf.size for leaf in free.values())
         slots = jax.random.randint(jax.random.key(self.key), (size,), -self.n_features, self.n_features, jnp.int32)
         slots += slots >= 0
-        return lax.map(sketch, x if form.tokens else x.astype(dtype), batch_size=max(1, _JACOBIAN_ENTRIES // size))
+        return lax.map(sketch, self.cast_inputs(x, dtype), batch_size=max(1, _JACOBIAN_ENTRIES // size))
 
 
 def _is_floating(leaf: Any) -> bool:

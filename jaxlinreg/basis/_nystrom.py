@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._linalg.algebra import cholesky, dot, invert
+from .._linalg.algebra import cholesky, invert, times_upper
 from .._runtime.inputs import as_count, as_inputs, as_parameter
 from .._runtime.pytree import assign, pytree, static
 from .._runtime.types import ArrayLike
@@ -30,7 +30,7 @@ class Nystrom(HasWidth):
     """φ(x) = k(x, centers) R⁻¹, where RᵀR = k(centers, centers) + δI, so that φ(x)·φ(c) = k(x, c) at every centre c.
 
     If the centres include the labelled rows, the posterior's mean is the Gaussian process's. Its variance lacks
-    k(x, x) − ‖φ(x)‖², which is nearly all of it far from the centres; `jaxlinreg.fit` puts that back. δ is m + 8
+    k(x, x) − ‖φ(x)‖², which is nearly all of it far from the centres; `Matern` puts that back. δ is m + 8
     times the machine epsilon, the size of the kernel matrix's own rounding, so centres may repeat.
 
     Args:
@@ -55,14 +55,14 @@ class Nystrom(HasWidth):
         return matern(scaled_distances(x, self.centers, self.width, "Nystrom"), self.nu)
 
     def features(self, x: Array) -> Array:
-        return self.prepare(x.dtype).features(x)
+        return Nystrom.prepare(self, x.dtype).features(x)
 
     def prepare(self, dtype: np.dtype) -> Basis:
-        eye = jnp.eye(len(self.centers), dtype=dtype)
-        matrix = jnp.where(eye > 0, 1 + (len(eye) + 8) * jnp.finfo(dtype).eps, self.kernel(self.centers.astype(dtype)))
-        return _Whitened(self, invert(cholesky(matrix)))
+        matrix = self.kernel(self.centers.astype(dtype))
+        return _Whitened(self, inverse_root(matrix, rounding_of(len(matrix), dtype)))
 
-    def _n_inputs(self) -> int:
+    @property
+    def n_inputs(self) -> int:  # type: ignore[override]
         return self.centers.shape[1]
 
 
@@ -72,4 +72,14 @@ class _Whitened(Basis):
     root: Array
 
     def features(self, x: Array) -> Array:
-        return dot(self.basis.kernel(x), self.root)
+        return times_upper(self.basis.kernel(x), self.root)
+
+
+def rounding_of(n_centers: int, dtype: np.dtype) -> float:
+    """δ, the size of the rounding in a kernel matrix of this many centres."""
+    return (n_centers + 8) * float(jnp.finfo(dtype).eps)
+
+
+def inverse_root(matrix: Array, nugget: float) -> Array:
+    """R⁻¹, where RᵀR is the centres' kernel matrix plus δI."""
+    return invert(cholesky(jnp.where(jnp.eye(len(matrix), dtype=bool), 1 + nugget, matrix)))

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from .._linalg.algebra import dot, epsilon, squared_norms
 from .._runtime.chunks import first_flagged, map_rows
-from .._runtime.inputs import as_count, as_inputs, as_parameter, default_float, one_or_each, working_dtype
+from .._runtime.inputs import as_count, as_inputs, as_key, as_parameter, default_float, one_or_each, working_dtype
 from .._runtime.pytree import assign, pytree
 from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike
@@ -97,7 +97,8 @@ class RBF(HasWidth):
     def features(self, x: Array) -> Array:
         return jnp.exp(-0.5 * scaled_distances(x, self.centers, self.width, "RBF"))
 
-    def _n_inputs(self) -> int:
+    @property
+    def n_inputs(self) -> int:  # type: ignore[override]
         return self.centers.shape[1]
 
 
@@ -120,7 +121,7 @@ class RandomFourier(HasWidth):
 
     def __init__(self, key: Array, n_inputs: int, n_features: int, width: ArrayLike) -> None:
         check_feature_count(as_count(n_features, "n_features", 1), "This RandomFourier basis")
-        first, second = jax.random.split(key)
+        first, second = jax.random.split(as_key(key))
         # Drawn in float32 so that a key gives the same basis in either precision.
         frequencies = jax.random.normal(first, (as_count(n_inputs, "n_inputs", 1), n_features), jnp.float32)
         phases = jax.random.uniform(second, (n_features,), jnp.float32, maxval=2 * jnp.pi)
@@ -136,7 +137,8 @@ class RandomFourier(HasWidth):
         angles = dot(scaled, self.frequencies.astype(x.dtype)) + self.phases.astype(x.dtype)
         return (2 / len(self.phases)) ** 0.5 * jnp.cos(angles)
 
-    def _n_inputs(self) -> int:
+    @property
+    def n_inputs(self) -> int:  # type: ignore[override]
         return len(self.frequencies)
 
 
@@ -156,7 +158,7 @@ def place_centers(key: Array, x: ArrayLike, n: int) -> Array:
     check_feature_count(as_count(n, "n", 1), "An RBF basis with these centres")
     if n > len(x):
         raise ValueError(f"Asked for {n} centres from {len(x)} rows. Ask for fewer.")
-    centers, status = _place_centers(key, x, n)
+    centers, status = _place_centers(as_key(key), x, n)
     status.report()
     return centers
 

@@ -44,7 +44,8 @@ class Fourier(Basis):
         angles = (2 * jnp.pi * jnp.fmod(x, period) / period)[..., None] * jnp.arange(1, self.order + 1, dtype=x.dtype)
         return _additive(jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=-1).reshape(n, d, 2 * self.order))
 
-    def _n_inputs(self) -> int | None:
+    @property
+    def n_inputs(self) -> int | None:  # type: ignore[override]
         return len(self.period) if self.period.ndim else None
 
 

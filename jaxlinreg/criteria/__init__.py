@@ -4,10 +4,8 @@ For a criterion of your own, extend `Criterion`. Any JAX-traceable function (pos
 alone works too, at the price of scoring the whole pool for every pick.
 """
 
-from .._greedy.candidates import Candidates
-from ._core import Criterion
-from ._coverage import Coverage
-from ._learning import AOptimal, DOptimal, IOptimal, Variance
+from ._core import Candidates, Criterion
+from ._learning import AOptimal, Coverage, DOptimal, IOptimal, Variance
 from ._search import ExpectedImprovement, Requirement, Thompson, UpperBound
 
 __all__ = [

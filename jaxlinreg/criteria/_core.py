@@ -1,22 +1,41 @@
-"""The open base of all criteria, and the wrapper that makes a plain function one."""
+"""The open base of all criteria, what they see of the rows, and the calls into them, which may be a user's code."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeAlias
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
-from .._greedy.bounds import BY_BOUNDS
-from .._greedy.candidates import Candidates, score_of
-from .._greedy.job import Method
-from .._greedy.pool import HeldPool
-from .._greedy.rescoring import BY_RESCORING
-from .._linalg.root import DenseRoot
-from .._regression.beliefs import Belief, Packed, Posterior
-from .._runtime.inputs import as_inputs
-from .._runtime.pytree import Extensible, Fixed, assign, pytree, replace
-from .._runtime.status import Status
-from .._runtime.types import ArrayLike
-from .._runtime.usercode import restored, traceable
+from .._regression.beliefs import Belief, Posterior
+from .._runtime.pytree import Extensible, pytree, replace
+from .._runtime.types import Table
+from .._runtime.usercode import is_ours, traceable, watched
+
+#: read(inputs, name) gives inputs as the belief takes them, (t, d), or None if there are none.
+Reader: TypeAlias = Callable[[Table | None, str], Array | None]
+_ROW_HOOKS = ("score", "rank", "describe", "after_pick")
+
+
+@pytree
+class Candidates:
+    """Some rows of the pool, as a Criterion sees them.
+
+    Attributes:
+        mean: the predicted label, (n,), or (n, t) for several outputs. Picks do not change it.
+        variance: the latent variance given the picks so far, (n,).
+        noise_variance: the variance of a label's noise, (n,).
+        cost: what each row costs, (n,), or None.
+        details: what the criterion's `describe` returned for these rows.
+        centered_mean: the mean less a constant that all rows share. It keeps the digits that a large offset takes.
+    """
+
+    mean: Array
+    variance: Array
+    noise_variance: Array
+    cost: Array | None
+    details: Any
+    centered_mean: Array | None = None
 
 
 class Criterion(Extensible):
@@ -38,11 +57,26 @@ class Criterion(Extensible):
 
     scores_can_rise: ClassVar[bool] = True
     output: int | str | None = None
-    _needs_one_output: ClassVar[bool] = False
-    _method: ClassVar[Method] = BY_BOUNDS
-    _refuses_costs: ClassVar[str] = ""
-    _plans_designs: ClassVar[bool] = False
-    _pool_may_be_padded: ClassVar[bool] = True
+    #: Whether a belief about several outputs is an error unless `output` names one.
+    needs_one_output: ClassVar[bool] = False
+    #: 1 if a higher mean never lowers a score, −1 if a lower one never does, and 0 if neither is promised.
+    mean_sign: int = 0
+    #: "bounds" calls `score`. "trace", "clusters" and "draws" compute scores of their own.
+    greedy_method: ClassVar[str] = "bounds"
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        written = [name for name in _ROW_HOOKS if name in vars(cls)]
+        if written and cls.greedy_method != "bounds":
+            raise TypeError(
+                f"{cls.__name__} defines {written[0]}, which the {cls.greedy_method!r} method of its base never calls. "
+                "Extend Criterion itself, or pass a function (posterior, x) as the criterion."
+            )
+        # Our shortcuts hold for our own scores alone.
+        if "score" in written and not is_ours(cls.score) and is_ours(cls.rank):
+            cls.rank = Criterion.rank  # type: ignore[method-assign]
+        if {"score", "rank"} & set(written) and isinstance(cls.mean_sign, property) and "mean_sign" not in vars(cls):
+            cls.mean_sign = cls.mean_sign if cls.__module__.startswith("jaxlinreg.") else 0
 
     def score(self, rows: Candidates) -> Array:
         """Each row's score, (n,), from that row alone."""
@@ -60,44 +94,20 @@ class Criterion(Extensible):
         """The criterion once this row, whose arrays have no first axis, is picked. Make it with `replace`."""
         return self
 
+    def with_inputs_read(self, read: Reader) -> Self:
+        """The criterion with read(inputs, name) in place of any inputs that it holds, such as a data frame."""
+        return self
+
+    def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
+        """For a backtest's round of this number, given the labelled inputs and best(sign), their best prediction."""
+        return self
+
+    def review_picks(self, scores: Array, per_cost: bool) -> None:
+        """Warn of anything doubtful in a finished selection. It is not called under jit."""
+
     def replace(self, **changes: object) -> Self:
         """A copy with some attributes changed."""
         return replace(self, **changes)
-
-    @property
-    def _needs_even_points(self) -> bool:
-        """Whether the points that stand for a region are averaged over or picked from, and not just searched from."""
-        return False
-
-    def _checked(self, belief: Packed, shape: tuple[int, ...]) -> Self:
-        """Ready for a kernel, with this belief and a pool of this shape."""
-        return self
-
-    def _design_weighting(self, pool: HeldPool, root: DenseRoot) -> tuple[Array | None, Status]:
-        """For a design: the whitened B of the mean variance trace(BS), or None for the determinant."""
-        return None, Status.clean(pool.space.dtype)
-
-    def _review(self, scores: Array, cost: bool) -> None:
-        """Warn of anything doubtful in a finished selection."""
-
-    def _in_replay(self, number: int, x: ArrayLike, best: Callable[[int], float]) -> Self:
-        """For a replay's round of this number, given the labelled inputs and best(sign), their best predicted label."""
-        return self
-
-    def _hold_inputs(self, name: str, value: ArrayLike | None) -> None:
-        """A data frame is kept as well, for a belief that matches columns by name or reads text."""
-        held: object = None
-        try:
-            held = None if value is None else as_inputs(value, name, any_shape=True)
-        except TypeError:
-            if not hasattr(value, "columns"):
-                raise
-            held = Fixed(value)
-        assign(self, **{name: held}, _frame=value if hasattr(value, "columns") else None)
-
-    def _read_inputs(self, name: str, belief: Packed, shape: tuple[int, ...]) -> Self:
-        frame, held = vars(self).get("_frame"), restored(getattr(self, name))
-        return self.replace(**{name: belief.basis._read_like(held if frame is None else frame, name, shape)})
 
 
 CriterionLike: TypeAlias = Criterion | Callable[[Posterior, Array], Array]
@@ -106,8 +116,7 @@ CriterionLike: TypeAlias = Criterion | Callable[[Posterior, Array], Array]
 @pytree
 class _Function(Criterion):
     fn: Any
-    _method: ClassVar[Method] = BY_RESCORING
-    _pool_may_be_padded: ClassVar[bool] = False  # it may have captured an array with one entry per row
+    greedy_method: ClassVar[str] = "function"
 
 
 def as_criterion(criterion: CriterionLike) -> Criterion:
@@ -118,3 +127,37 @@ def as_criterion(criterion: CriterionLike) -> Criterion:
             f"Expected a criterion such as criteria.Variance(), or a callable (posterior, x); got {criterion!r}."
         )
     return _Function(traceable(criterion))
+
+
+def _one_per_row(values: Array, rows: Candidates) -> Array:
+    if jnp.shape(values) != rows.variance.shape:
+        raise ValueError(
+            f"Expected the criterion to return one score per row, shape {rows.variance.shape}; got {jnp.shape(values)}."
+        )
+    return jnp.asarray(values, rows.variance.dtype)
+
+
+def score_of(criterion: Criterion, rows: Candidates) -> Array:
+    return _one_per_row(watched(type(criterion).score, criterion, rows), rows)
+
+
+def rank_of(criterion: Criterion, rows: Candidates) -> Array:
+    return _one_per_row(watched(type(criterion).rank, criterion, rows), rows)
+
+
+def details_of(criterion: Criterion, belief: Belief, x: Array) -> Any:
+    return watched(type(criterion).describe, criterion, belief, x)
+
+
+def after_pick(criterion: Criterion, row: Candidates, is_picked: Array) -> Criterion:
+    """The criterion once this one row is picked, if it is."""
+    changed = watched(type(criterion).after_pick, criterion, jax.tree.map(lambda leaf: leaf[0], row))
+    if changed is criterion:
+        return criterion
+    if len({jax.tree.structure(changed), jax.tree.structure(criterion)}) > 1:
+        raise TypeError(f"Expected after_pick to change only floats and arrays; {criterion!r} became {changed!r}.")
+
+    def chosen(new: Array, old: Array) -> Array:
+        return new if new is old else jnp.where(is_picked, new, old).astype(old.dtype)
+
+    return jax.tree.map(chosen, changed, criterion)

@@ -1,22 +1,18 @@
-"""Criteria that lower the posterior's uncertainty. None depends on the labels."""
+"""Criteria for learning the most. None depends on the labels."""
 
-from typing import ClassVar, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
 
-from .._greedy.candidates import Candidates
-from .._greedy.job import Method
-from .._greedy.pool import HeldPool, Pool
-from .._greedy.trace import BY_TRACE
-from .._greedy.weighting import OfWeights, Weighting, over_pool, over_targets
-from .._linalg.root import DenseRoot, Root
-from .._regression.beliefs import Packed
-from .._runtime.pytree import pytree
-from .._runtime.status import Status
-from .._runtime.types import ArrayLike
+from .._runtime.inputs import as_inputs
+from .._runtime.padding import padded, worth_padding
+from .._runtime.pytree import Fixed, assign, pytree
+from .._runtime.types import Table
 from .._runtime.usercode import restored
-from ._core import Criterion
+from ..tables._cells import is_table
+from ._core import Candidates, Criterion, Reader
 
 
 @pytree
@@ -34,7 +30,6 @@ class DOptimal(Criterion):
     """The information that a label would give, ½ log(1 + β φᵀSφ). With equal noise it picks as Variance does."""
 
     scores_can_rise: ClassVar[bool] = False
-    _plans_designs: ClassVar[bool] = True
 
     def score(self, rows: Candidates) -> Array:
         return jnp.log1p(rows.variance / rows.noise_variance) / 2
@@ -43,55 +38,65 @@ class DOptimal(Criterion):
         return rows.variance / rows.noise_variance if rows.cost is None else self.score(rows) / rows.cost
 
 
-class _Trace(Criterion):
-    """A criterion that lowers trace(BS) for a fixed matrix B."""
-
-    _method: ClassVar[Method] = BY_TRACE
-    _plans_designs: ClassVar[bool] = True
-
-    def _weighting(self, pool: Pool, root: Root) -> tuple[Weighting, Status]:
-        raise NotImplementedError
-
-    def _design_weighting(self, pool: HeldPool, root: DenseRoot) -> tuple[Array, Status]:
-        weighting, status = self._weighting(pool, root)
-        return weighting.times(root, jnp.eye(pool.space.m, dtype=pool.space.dtype)), status
-
-
 @pytree
-class AOptimal(_Trace):
+class AOptimal(Criterion):
     """The drop in the trace of the weights' covariance, φᵀS²φ / (1/β + φᵀSφ)."""
 
-    def _weighting(self, pool: Pool, root: Root) -> tuple[Weighting, Status]:
-        return OfWeights(), Status.clean(pool.space.dtype)
-
-    def _design_weighting(self, pool: HeldPool, root: DenseRoot) -> tuple[Array, Status]:
-        matrix, status = super()._design_weighting(pool, root)
-        return matrix / len(matrix), status
+    greedy_method: ClassVar[str] = "trace"
 
 
 @pytree
-class IOptimal(_Trace):
+class IOptimal(Criterion):
     """The drop in the mean latent variance over `targets`: the mean of (ψᵀSφ)² / (1/β + φᵀSφ) over their features ψ.
+
+    For a `Separate`, each output's drop counts as a share of its mean predictive variance, and they are added.
 
     Args:
         targets: inputs, (t, d). By default the whole pool, including finite rows that a mask makes ineligible.
     """
 
     targets: Array | None
+    greedy_method: ClassVar[str] = "trace"
 
-    def __init__(self, targets: ArrayLike | None = None) -> None:
-        self._hold_inputs("targets", targets)
+    def __init__(self, targets: Table | None = None) -> None:
+        assign(self, targets=_held(targets, "targets"))
         if targets is not None and len(restored(self.targets)) == 0:  # type: ignore[arg-type]
             raise ValueError("Expected at least one row of targets; got none.")
 
-    @property
-    def _needs_even_points(self) -> bool:
-        return self.targets is None
+    def with_inputs_read(self, read: Reader) -> Self:
+        return self.replace(targets=read(restored(self.targets), "targets"))
 
-    def _checked(self, belief: Packed, shape: tuple[int, ...]) -> Self:
-        return self._read_inputs("targets", belief, shape)
 
-    def _weighting(self, pool: Pool, root: Root) -> tuple[Weighting, Status]:
-        if self.targets is None:
-            return over_pool(pool, root), Status.clean(pool.space.dtype)
-        return pool.call(over_targets, HeldPool(self.targets, pool.space), root)
+@pytree
+class Coverage(Criterion):
+    """LCMD (Holzmüller et al., JMLR 2023): the farthest row of the cluster with the largest sum of squared distances.
+
+    Each eligible row belongs to its nearest centre in feature space. The centres are `labelled`, the pending inputs
+    and the picks so far; the posterior plays no part. A row's score is its squared distance from its centre, or from
+    the origin while there is no centre.
+
+    Args:
+        labelled: the inputs that already have labels, (t, d).
+    """
+
+    labelled: Array | None
+    greedy_method: ClassVar[str] = "clusters"
+
+    def __init__(self, labelled: Table | None = None) -> None:
+        assign(self, labelled=_held(labelled, "labelled"))
+
+    def with_inputs_read(self, read: Reader) -> Self:
+        labelled = read(restored(self.labelled), "labelled")
+        if labelled is not None and worth_padding(labelled):
+            labelled = padded(labelled)  # copies of a centre get no rows
+        return self.replace(labelled=labelled)
+
+    def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
+        return type(self)(x)
+
+
+def _held(value: Table | None, name: str) -> Any:
+    """Inputs as an array. A table stays as it is until a belief reads it by its own names."""
+    if value is None:
+        return None
+    return Fixed(value) if is_table(value) else as_inputs(value, name, any_shape=True)

@@ -10,29 +10,29 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import log_ndtr, ndtr
 
-from .._greedy.candidates import Candidates
-from .._greedy.draws import BY_DRAWS
-from .._greedy.job import Method
 from .._regression.beliefs import Belief, Packed, one_output, packed, unpacked
 from .._regression.prediction import predict
 from .._runtime.errors import AssumptionWarning, warn
-from .._runtime.inputs import as_parameter
+from .._runtime.inputs import as_key, as_parameter
 from .._runtime.pytree import assign, pytree, static
-from .._runtime.types import ArrayLike
-from ._core import Criterion
+from .._runtime.types import ArrayLike, Table
+from ._core import Candidates, Criterion
 
 
-class _Search(Criterion):
+class Search(Criterion):
+    """A criterion that wants one output high, or else low."""
+
     minimize: bool
     scores_can_rise: ClassVar[bool] = False
-    _needs_one_output: ClassVar[bool] = True
-
-    def _aim(self, minimize: bool, output: int | str | None) -> None:
-        assign(self, minimize=bool(minimize), output=output)
+    needs_one_output: ClassVar[bool] = True
 
     @property
-    def _sign(self) -> int:
-        return -1 if self.minimize else 1
+    def mean_sign(self) -> int:  # type: ignore[override]
+        return _sign(self)
+
+
+def _sign(criterion: Search) -> int:
+    return -1 if criterion.minimize else 1
 
 
 def _deviation(rows: Candidates) -> Array:
@@ -40,7 +40,7 @@ def _deviation(rows: Candidates) -> Array:
 
 
 @pytree
-class UpperBound(_Search):
+class UpperBound(Search):
     """mean + κ √(latent variance), or −mean + κ √(latent variance) to minimise.
 
     Each pick is observed with its predicted label, so the mean stays and the variance falls. A bound per cost depends
@@ -58,19 +58,29 @@ class UpperBound(_Search):
 
     def __init__(self, kappa: ArrayLike = 1.0, *, minimize: bool = False, output: int | str | None = None) -> None:
         assign(self, kappa=as_parameter(kappa, "kappa", ndim=(0,), must_be="zero or positive"))
-        self._aim(minimize, output)
+        assign(self, minimize=bool(minimize), output=output)
 
     def score(self, rows: Candidates) -> Array:
-        # A traced κ below zero would let scores rise, so it becomes a fault.
-        return self._sign * rows.mean + jnp.where(self.kappa >= 0, self.kappa, jnp.nan) * _deviation(rows)
+        return _upper_bound(self, rows.mean, rows)
 
-    def _review(self, scores: Array, cost: bool) -> None:
-        if cost and (np.asarray(scores) < 0).any():
+    def rank(self, rows: Candidates) -> Array:
+        if rows.cost is not None or rows.centered_mean is None:
+            return super().rank(rows)
+        return _upper_bound(self, rows.centered_mean, rows)
+
+    def review_picks(self, scores: Array, per_cost: bool) -> None:
+        if per_cost and (np.asarray(scores) < 0).any():
             warn(
                 "Some picks have a bound below zero, and per cost that favours the dearest rows. Shift the labels so "
                 "that zero means no gain, or use ExpectedImprovement.",
                 AssumptionWarning,
             )
+
+
+def _upper_bound(criterion: UpperBound, mean: Array, rows: Candidates) -> Array:
+    # A traced κ below zero would let scores rise, so it becomes a fault.
+    kappa = jnp.where(criterion.kappa >= 0, criterion.kappa, jnp.nan)
+    return _sign(criterion) * mean + kappa * _deviation(rows)
 
 
 def _log_improvement(z: Array) -> Array:
@@ -112,15 +122,28 @@ class Requirement:
         limit = as_parameter(above if below is None else below, "the limit", ndim=(0,))
         assign(self, _belief=packed(one_output(belief, output, "Requirement")), limit=limit, is_upper=above is None)
 
-    def log_chance(self, x: ArrayLike) -> Array:
+    def log_chance(self, x: Table) -> Array:
         """The logarithm of the chance that a label at each of the inputs, (n, d), meets the limit. Returns (n,)."""
         label = predict(unpacked(self._belief), x)
         room = (label.mean - self.limit) * (-1 if self.is_upper else 1)
         return log_ndtr(room / jnp.sqrt(label.variance)).astype(label.mean.dtype)
 
 
+def as_read_by(other: Belief | Packed, belief: Belief, x: Array) -> Array:
+    """Inputs that `belief` has read, with the columns and codes that another belief expects."""
+    source = packed(belief).basis.input_schema
+    own = packed(other).basis.input_schema
+    return x if source is None or own is None else own.recode(x, source)
+
+
+def log_chance_of_all(requiring: tuple[Requirement, ...], belief: Belief, x: Array) -> Array | None:
+    if not requiring:
+        return None
+    return jnp.stack([limit.log_chance(as_read_by(limit._belief, belief, x)) for limit in requiring]).sum(0)
+
+
 @pytree
-class ExpectedImprovement(_Search):
+class ExpectedImprovement(Search):
     """The expected amount by which the latent value passes `best`. Rows are ranked by its logarithm.
 
     Each pick is observed with its predicted label, and `best` moves to the pick's mean if that is better.
@@ -147,17 +170,17 @@ class ExpectedImprovement(_Search):
         requiring: Iterable[Requirement] = (),
     ) -> None:
         assign(self, best=as_parameter(best, "best", ndim=(0,)), requiring=tuple(requiring))
-        self._aim(minimize, output)
+        assign(self, minimize=bool(minimize), output=output)
 
     def describe(self, belief: Belief, x: Array) -> Array | None:
-        return jnp.stack([limit.log_chance(x) for limit in self.requiring]).sum(0) if self.requiring else None
+        return log_chance_of_all(self.requiring, belief, x)
 
     def _log_score(self, rows: Candidates) -> Array:
         deviation, log_chance = _deviation(rows), 0 if rows.details is None else rows.details
         return (
             log_chance
             + jnp.log(deviation)
-            + _log_improvement((self._sign * (rows.mean - self.best) / deviation).clip(-1e18, 1e30))
+            + _log_improvement((_sign(self) * (rows.mean - self.best) / deviation).clip(-1e18, 1e30))
         )
 
     def score(self, rows: Candidates) -> Array:
@@ -167,19 +190,19 @@ class ExpectedImprovement(_Search):
         return self._log_score(rows) - (0 if rows.cost is None else jnp.log(rows.cost))
 
     def after_pick(self, row: Candidates) -> Self:
-        better = self._sign * (row.mean - self.best) > 0
+        better = _sign(self) * (row.mean - self.best) > 0
         return self.replace(
             best=jnp.where(
                 better if row.details is None else better & (row.details > -math.log(2)), row.mean, self.best
             )
         )
 
-    def _in_replay(self, number: int, x: ArrayLike, best: Callable[[int], float]) -> Self:
-        return self.replace(best=as_parameter(best(self._sign), "best", ndim=(0,)))
+    def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
+        return self.replace(best=as_parameter(best(_sign(self)), "best", ndim=(0,)))
 
 
 @pytree
-class Thompson(_Search):
+class Thompson(Search):
     """Draw k weight vectors, as `sample` does, and let each take its best free row. A score is that draw's value.
 
     Args:
@@ -191,14 +214,11 @@ class Thompson(_Search):
     key: Array
     minimize: bool = static()
     output: int | str | None = static()
-    _method: ClassVar[Method] = BY_DRAWS
-    _refuses_costs: ClassVar[str] = "each pick follows its own draw, so there is no score to divide by a cost"
+    greedy_method: ClassVar[str] = "draws"
 
     def __init__(self, key: Array, *, minimize: bool = False, output: int | str | None = None) -> None:
-        if not isinstance(key, jax.Array):
-            raise TypeError(f"Expected a JAX random key, such as jax.random.key(0); got {key!r}.")
-        assign(self, key=key)
-        self._aim(minimize, output)
+        assign(self, key=as_key(key))
+        assign(self, minimize=bool(minimize), output=output)
 
-    def _in_replay(self, number: int, x: ArrayLike, best: Callable[[int], float]) -> Self:
+    def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
         return self.replace(key=jax.random.fold_in(self.key, number))

@@ -10,7 +10,7 @@ from jax import Array, lax
 from .._greedy.ranking import shortlist
 from .._linalg.algebra import epsilon
 from .._regression.beliefs import Belief, work_of
-from .._runtime.devices import Axes, run
+from .._runtime.devices import MODERATE_WORK, Axes, run
 from .._runtime.errors import USE_FLOAT64, ConvergenceWarning, warn
 from .._runtime.inputs import as_array, as_count, as_inputs, as_parameter, is_traced
 from .._runtime.pytree import pytree
@@ -19,7 +19,7 @@ from .._runtime.types import ArrayLike
 from ..basis._function import BasisLike
 from ..criteria import Criterion, DOptimal
 from ._exchange import Standing, greedy_start
-from ._problem import REMEDY, SEARCH_WORK, Problem, Rows, check_arguments, covariance_of, pose
+from ._problem import REMEDY, Problem, Rows, check_arguments, covariance_of, pose
 
 _MAX_ROUNDS = 2000
 _STALLED_ROUNDS = 40
@@ -66,7 +66,7 @@ def approximate(
         (belief, criterion, x, tolerance),
         (),
         n=as_count(n, "n", 1),
-        work=max(SEARCH_WORK, work_of(belief, x, 100)),
+        work=max(MODERATE_WORK, work_of(belief, x, 100)),
     )
     status.report(name="candidates", remedy=REMEDY)
     design = ApproximateDesign(points, weights, value, bound, status.ok)

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._greedy.weighting import averages_over_the_pool
 from .._linalg.algebra import dot, epsilon
 from .._regression.beliefs import Belief, dtype_of
-from .._runtime.devices import Axes, run
+from .._runtime.devices import MODERATE_WORK, Axes, run
 from .._runtime.inputs import as_count
 from .._runtime.pytree import pytree
 from .._runtime.status import Fault, Status
@@ -30,7 +31,6 @@ from ._exchange import (
 )
 from ._problem import (
     REMEDY,
-    SEARCH_WORK,
     Problem,
     Rows,
     as_seed,
@@ -87,7 +87,7 @@ def continuous(
     shared = check_arguments(
         basis, criterion, existing, sizes, jax.ShapeDtypeStruct(region.bounds.shape[::-1], region.bounds.dtype)
     )
-    results, status = run(_continuous, (*shared, region, as_seed(key)), (), sizes=sizes, work=SEARCH_WORK)
+    results, status = run(_continuous, (*shared, region, as_seed(key)), (), sizes=sizes, work=MODERATE_WORK)
     status.report(name="the points tried inside bounds", remedy=REMEDY)
     return ContinuousDesign(*results, status.ok, jax.device_put(block_numbers(sizes)))
 
@@ -158,7 +158,7 @@ def _refine(problem: Problem, region: Region, points: Array) -> tuple[Array, Arr
 def _continuous(*arguments: Any, axes: Axes, sizes: tuple[int, ...]) -> tuple[tuple[Array, Array, Array], Status]:
     belief, criterion, existing, region, seed = lax.stop_gradient(arguments)
     n, d = sum(sizes), len(region.bounds)
-    reference = region._reference(dtype_of(belief, region.bounds), criterion._needs_even_points)
+    reference = region._reference(dtype_of(belief, region.bounds), averages_over_the_pool(criterion))
     placed, status = pose(
         belief, criterion, existing, region._placed(reference), n, region._placed(reference[:SPREAD_POINTS])
     )

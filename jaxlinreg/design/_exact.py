@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from .._linalg.algebra import epsilon
 from .._regression.beliefs import Belief
-from .._runtime.devices import Axes, run
+from .._runtime.devices import MODERATE_WORK, Axes, run
 from .._runtime.inputs import as_array, as_count, as_inputs
 from .._runtime.pytree import pytree
 from .._runtime.status import Status
@@ -19,7 +19,7 @@ from ..basis._function import BasisLike
 from ..criteria import Criterion, DOptimal
 from ._approximate import efficiency_bound
 from ._exchange import Standing, interchanged, search, uniforms, varied_starts
-from ._problem import REMEDY, SEARCH_WORK, as_seed, block_numbers, block_sizes, check_arguments, covariance_of, pose
+from ._problem import REMEDY, as_seed, block_numbers, block_sizes, check_arguments, covariance_of, pose
 
 # The search tries about this many exchanges: a second or two on a CPU, and less for a small problem.
 _EFFORT = 2e8
@@ -70,7 +70,7 @@ def exact(
     if n > len(x) and not replace:
         raise ValueError(f"Asked for {n} distinct runs from {len(x)} candidates. Lower n, or pass replace=True.")
     results, status = run(
-        _exact, (*shared, points, as_seed(key)), (), sizes=sizes, repeats=bool(replace), work=SEARCH_WORK
+        _exact, (*shared, points, as_seed(key)), (), sizes=sizes, repeats=bool(replace), work=MODERATE_WORK
     )
     status.report(name="candidates", remedy=REMEDY)
     return ExactDesign(*results, status.ok, jax.device_put(block_numbers(sizes)))

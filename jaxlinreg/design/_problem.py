@@ -4,6 +4,7 @@ Good designs are well conditioned there whatever the units, so the searches can 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,23 +13,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._greedy.pool import HeldPool, Space
+from .._greedy.pool import FeatureSpace, HeldPool
+from .._greedy.weighting import Whitener, weighting_for
 from .._linalg.algebra import cholesky, cross, dot, epsilon, factor_status, invert, squared_norms, triangle
 from .._linalg.root import DenseRoot
 from .._linalg.solve import Featurize
 from .._regression.beliefs import Belief, Model, Packed, dtype_of, featurizer, packed, weights_for
 from .._runtime.chunks import first_flagged, fold_rows, map_rows
-from .._runtime.inputs import as_count, is_traced
+from .._runtime.inputs import as_count, as_key, is_traced
 from .._runtime.status import NO_ROW, Fault, Status
 from .._runtime.types import ArrayLike
-from ..basis._core import count_features
+from ..basis._core import count_features, prepared
 from ..basis._function import BasisLike
+from ..basis._reading import read_like
 from ..criteria import Criterion
+from ..criteria._learning import DOptimal
 from ._objective import Determinant, Objective, Trace
 
 REMEDY = "pass a Model with alpha > 0 for a Bayesian design"
-# A search limits its own effort, and its loops need some optimising but not all.
-SEARCH_WORK = 1e10
 # Features up to this size, a few chunks' worth, are computed once and kept.
 _HELD_ENTRIES = 2**22
 
@@ -165,6 +167,20 @@ def block_numbers(sizes: tuple[int, ...]) -> np.ndarray:
     return np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
 
 
+def _plans_designs(criterion: Criterion) -> bool:
+    return criterion.greedy_method == "trace" or type(criterion).score is DOptimal.score
+
+
+def _objective(criterion: Criterion, targets: HeldPool, root: DenseRoot) -> tuple[Objective, Status]:
+    """The determinant, or the mean variance trace(BS) with B whitened."""
+    m, dtype = targets.space.m, targets.space.dtype
+    if criterion.greedy_method != "trace":
+        return Determinant(m), Status.clean(dtype)
+    weighting, status = weighting_for(criterion, targets, Whitener(root, 0, m), Status.clean(dtype))
+    matrix = weighting.times(root, jnp.eye(m, dtype=dtype))
+    return Trace(matrix if hasattr(criterion, "targets") else matrix / m), status
+
+
 def check_arguments(
     basis: BasisLike | Belief,
     criterion: Criterion,
@@ -177,9 +193,11 @@ def check_arguments(
     if x.shape[0] == 0:
         raise ValueError("Expected at least one row of candidates; got none.")
     state = packed(belief)
-    if not isinstance(criterion, Criterion) or not criterion._plans_designs:
+    if not isinstance(criterion, Criterion) or not _plans_designs(criterion):
         raise TypeError(f"Expected criteria.DOptimal(), AOptimal() or IOptimal() for a design; got {criterion!r}.")
-    criterion, made = criterion._checked(state, x.shape), state.basis._read_like(existing, "existing", x.shape)
+    read = functools.partial(read_like, state.basis, shape=x.shape)
+    criterion = criterion.with_inputs_read(read)
+    made = read(existing, "existing")
     flat = count_features(state.basis, x, dtype_of(state, x))
     if belief is basis:
         known = state.mean is None and not is_traced(state.model.alpha)
@@ -195,7 +213,7 @@ def check_arguments(
 
 
 def as_seed(key: Array | None) -> Array | np.uint32:
-    return np.uint32(0) if key is None else jax.random.bits(key, dtype=jnp.uint32)
+    return np.uint32(0) if key is None else jax.random.bits(as_key(key), dtype=jnp.uint32)
 
 
 def pose(
@@ -205,7 +223,7 @@ def pose(
     dtype = dtype_of(belief, x)
     prior, featurize = weights_for(belief, x, dtype), featurizer(belief.basis, dtype)
     known, status = prior.proper()[0] / jnp.sqrt(prior.beta), prior.status
-    space = Space(belief.basis._prepared(dtype), len(known), dtype)
+    space = FeatureSpace(prepared(belief.basis, dtype), len(known), dtype)
 
     def absorbed(factor: Array, rows: Array, weight: float, fault: Fault) -> tuple[Array, Status]:
         def absorb(carry: tuple[Array, Array], chunk: Array, fresh: Array | None, start: Array) -> tuple[Array, Array]:
@@ -222,8 +240,7 @@ def pose(
         existing_sum = map_rows(featurize, existing, width=len(known)).sum(0)
     even, status = absorbed(known, x, n / len(x), Fault.INPUT_ROW)
     root = DenseRoot.of(even)
-    weighting, sound = criterion._design_weighting(HeldPool(targets, space), root)
-    objective = Determinant(len(known)) if weighting is None else Trace(weighting)
+    objective, sound = _objective(criterion, HeldPool(targets, space), root)
     fixed, n_existing = cross(whitened := root.whiten(known), whitened), 0 if existing is None else len(existing)
     problem = Problem(
         featurize,

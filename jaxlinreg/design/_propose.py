@@ -1,29 +1,36 @@
 """propose: select without a pool. The search works in the unit cube."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._greedy.api import as_job, weights_and_space
-from .._greedy.engine import selection_of
-from .._greedy.job import AtPoints, Job, start_from
-from .._greedy.pool import Facts, HeldPool
+from .._greedy.engine import method_of, priors_and_space, selection_of
+from .._greedy.job import AtPoints, Job, Task
+from .._greedy.picks import Rows
+from .._greedy.pool import HeldPool
+from .._greedy.request import as_job
+from .._greedy.weighting import averages_over_the_pool
 from .._linalg.algebra import squared_norms
 from .._regression.beliefs import Belief, packed
 from .._runtime.chunks import map_rows
-from .._runtime.devices import Axes, run
-from .._runtime.inputs import as_count
+from .._runtime.devices import MODERATE_WORK, Axes, run
+from .._runtime.inputs import as_count, as_key
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike
+from ..basis._core import Basis
 from ..criteria._core import CriterionLike
-from ._problem import SEARCH_WORK
 from ._region import SPREAD_POINTS, Region, as_region
 
 MAX_PROPOSALS = SPREAD_POINTS
-_STARTS, _STEPS, _TRIED = 32, 50, 2048
+_STARTS = 32
+_STEPS = 50
+_TRIED = 2048
+# The points of a search differ by this share of some range.
+_APART = 1e-3
 
 
 @pytree
@@ -52,6 +59,7 @@ def propose(
 ) -> Proposal:
     """Pick k points of a region greedily, each by many starts and gradient steps on the criterion.
 
+    A search's points differ from each other, and from those pending, by a thousandth of some range at least.
     IOptimal with no targets averages over 4,096 evenly spread points, and Coverage picks among them.
 
     Args:
@@ -69,14 +77,21 @@ def propose(
     region = as_region(bounds)
     if as_count(k, "k", 1) > MAX_PROPOSALS:
         raise ValueError(f"Asked for {k:,} points; the limit is {MAX_PROPOSALS:,}. For more, use select on a pool.")
-    if packed(belief).basis._has_categories():
+    if _has_categories(packed(belief).basis):
         raise ValueError(
             "This belief has categorical inputs, and a region has none. Use select on a pool of the settings."
         )
     job = replace(as_job(belief, (1, len(region.bounds)), criterion, pending), k=k)
-    proposal, status = run(_propose, (job, region, jax.random.key(0) if key is None else key), (), work=SEARCH_WORK)
+    proposal, status = run(
+        _propose, (job, region, jax.random.key(0) if key is None else as_key(key)), (), work=MODERATE_WORK
+    )
     status.report(name="pending")
     return proposal
+
+
+def _has_categories(basis: Basis) -> bool:
+    levels = getattr(basis, "levels", ()) if basis.input_schema is None else basis.input_schema.levels
+    return isinstance(levels, tuple) and any(levels)
 
 
 @pytree
@@ -111,41 +126,57 @@ def _climbed(ranks_at: Callable[[Array], Array], region: Region, starts: Array) 
     return lax.fori_loop(0, _STEPS, step, _Climb(starts, -unknown, jnp.zeros_like(starts), unknown))
 
 
+def _search(task: Task, region: Region, spread: Array, key: Array) -> tuple[Array, Array, Status]:
+    """The points in the unit cube, and their scores."""
+    job, space = task.job, task.pool.space
+    state, status = method_of(job.criterion).at_points(task)  # type: ignore[misc]
+    # A replicate can be the best way to learn, but never to search.
+    apart = _APART if job.criterion.needs_one_output else 0
+    taken = jnp.full((job.k, spread.shape[1]), jnp.inf, space.dtype)
+    if job.pending is not None:
+        taken = jnp.concatenate([taken, region._in_cube(job.pending.x.astype(space.dtype))])
+
+    def pick(carry: tuple[AtPoints, Array, Array], step: tuple[Array, Array]) -> tuple[Any, tuple[Array, Array]]:
+        state, peaks, taken = carry
+        number, key = step
+
+        def ranks_at(unit: Array) -> Array:
+            ranks = state.ranks(region._placed(unit))
+            if not apart:
+                return ranks
+            is_taken = (jnp.abs(unit[:, None] - taken).max(2) < apart).any(1)
+            return jnp.where(is_taken, -jnp.inf, ranks)
+
+        # Half of the points tried are new ones anywhere, and half are near the last pick's peaks.
+        chance = jax.random.uniform(key, (_TRIED, spread.shape[1] + 1), space.dtype)
+        anywhere = spread[(chance[:, 0] * SPREAD_POINTS).astype(jnp.int32)]
+        is_near = jnp.arange(_TRIED)[:, None] % 2 == 0
+        nudges = (chance[:, 1:] - 0.5) * jnp.where(is_near, 0.3, 0.1).astype(space.dtype)
+        tried = region._shape.nearest(jnp.where(is_near, jnp.resize(peaks, anywhere.shape), anywhere) + nudges)
+        ranks = map_rows(ranks_at, tried, width=space.m)
+        halves = jnp.nan_to_num(ranks, nan=-jnp.inf).reshape(-1, 2).T
+        best = 2 * lax.top_k(halves, _STARTS // 2)[1] + jnp.arange(2, dtype=jnp.int32)[:, None]
+        climb = _climbed(ranks_at, region, tried[best.ravel()])
+        point = climb.points[climb.ranks.argmax()]
+        state, score = state.after(region._placed(point[None]))
+        return (state, climb.points, taken.at[number].set(point)), (score, jnp.isnan(ranks).any())
+
+    steps = jnp.arange(job.k), jax.random.split(key, job.k)
+    (_, _, taken), (scores, failed) = lax.scan(pick, (state, spread[:_STARTS], taken), steps)
+    return taken[: job.k], scores, status.flag(failed.any() | jnp.isnan(scores).any(), Fault.REGION_POINT)
+
+
 def _propose(job: Job, region: Region, key: Array, *, axes: Axes) -> tuple[Proposal, Status]:
     job, region = lax.stop_gradient((job, region))
-    weights, space = weights_and_space(job, region.bounds.T, axes=axes)
-    spread = region._reference(space.dtype, job.criterion._needs_even_points)[:SPREAD_POINTS]
-    pool, method = HeldPool(region._placed(spread), space), job.criterion._method
-    if method.at_points is None:
-        facts = Facts(jnp.arange(len(pool), dtype=jnp.int32), jnp.ones(len(pool), bool), None, None)
-        selection, status = selection_of(job, weights, pool, facts)
+    priors, space = priors_and_space(job, region.bounds.T, axes=axes)
+    picks_among_points = method_of(job.criterion).at_points is None
+    spread = region._reference(space.dtype, picks_among_points or averages_over_the_pool(job.criterion))[:SPREAD_POINTS]
+    pool = HeldPool(region._placed(spread), space)
+    task = Task(job, priors, pool, Rows.plain(len(pool)), jnp.ones(len(pool), bool))
+    if picks_among_points:
+        selection, status = selection_of(task)
         points, scores = spread[selection.indices], selection.scores
     else:
-        state, status = method.at_points(job, start_from(weights, space, job.pending, axes=axes), pool)
-
-        def pick(
-            carry: tuple[AtPoints, Array], key: Array
-        ) -> tuple[tuple[AtPoints, Array], tuple[Array, Array, Array]]:
-            state, peaks = carry
-
-            def ranks_at(unit: Array) -> Array:
-                return state.ranks(region._placed(unit))
-
-            # Half of the points tried are new ones anywhere, and half are near the last pick's peaks.
-            chance = jax.random.uniform(key, (_TRIED, spread.shape[1] + 1), space.dtype)
-            anywhere = spread[(chance[:, 0] * SPREAD_POINTS).astype(jnp.int32)]
-            near = jnp.arange(_TRIED)[:, None] % 2 == 0
-            nudges = (chance[:, 1:] - 0.5) * jnp.where(near, 0.3, 0.1).astype(space.dtype)
-            tried = region._shape.nearest(jnp.where(near, jnp.resize(peaks, anywhere.shape), anywhere) + nudges)
-            ranks = map_rows(ranks_at, tried, width=space.m)
-            halves = jnp.nan_to_num(ranks, nan=-jnp.inf).reshape(-1, 2).T
-            best = 2 * lax.top_k(halves, _STARTS // 2)[1] + jnp.arange(2, dtype=jnp.int32)[:, None]
-            climb = _climbed(ranks_at, region, tried[best.ravel()])
-            point = climb.points[climb.ranks.argmax()]
-            state, score = state.after(region._placed(point[None]))
-            return (state, climb.points), (point, score, jnp.isnan(ranks).any())
-
-        points, scores, failed = lax.scan(pick, (state, spread[:_STARTS]), jax.random.split(key, job.k))[1]
-        status = status.flag(failed.any() | jnp.isnan(scores).any(), Fault.REGION_POINT)
+        points, scores, status = _search(task, region, spread, key)
     status = status.flag((region.bounds[:, 0] > region.bounds[:, 1]).any(), Fault.SETTINGS)
     return Proposal(*status.poison((region._inside(points), scores)), status.ok), status

@@ -172,6 +172,10 @@ class Region:
         low, high = self.bounds.astype(unit.dtype).T
         return low * (1 - unit) + high * unit
 
+    def _in_cube(self, x: Array) -> Array:
+        low, high = self.bounds.astype(x.dtype).T
+        return (x - low) / jnp.where(high > low, high - low, 1)
+
     def _inside(self, unit: Array) -> Array:
         return jnp.clip(self._placed(unit), *self.bounds.astype(unit.dtype).T)
 

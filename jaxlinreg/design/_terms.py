@@ -13,8 +13,11 @@ from jax import Array
 from .._linalg.algebra import dot
 from .._runtime.inputs import default_float, host_array
 from .._runtime.pytree import assign, pytree, static
-from .._runtime.types import ArrayLike
+from .._runtime.types import ArrayLike, Table
 from ..basis._core import Basis, check_feature_count
+from ..basis._linear import same_code
+from ..tables._cells import is_table
+from ..tables._schema import Schema
 
 MODELS = ("quadratic", "interactions", "linear")
 CONSTANT = -1
@@ -66,7 +69,8 @@ class Terms(Basis):
     two values no square.
 
     Args:
-        x: inputs like those to come, (n, d). A category's column holds the positions of its levels.
+        x: inputs like those to come, (n, d). A category's column holds the positions of its levels. Or a table, whose
+            text columns are categories: with no `names` or `levels`, later tables are then matched to it by name.
         model: "linear", "interactions" or "quadratic".
         names: the d columns' names.
         levels: the names of each category's levels, by its column's position.
@@ -87,10 +91,11 @@ class Terms(Basis):
     codes: Any
     shift: Any
     coding: Any
+    input_schema: Schema | None = static(default=None)
 
     def __init__(
         self,
-        x: ArrayLike,
+        x: Table,
         model: str = "quadratic",
         *,
         names: Sequence[str] | None = None,
@@ -101,8 +106,14 @@ class Terms(Basis):
     ) -> None:
         if model not in MODELS:
             raise ValueError(f"Expected one of {MODELS} for model; got {model!r}.")
-        rows, parts, alone = host_array(x, "x").astype(float), tuple(mixture), set(additive)
-        rows = rows.reshape(len(rows), -1)
+        schema = Schema.of(x) if is_table(x) and names is None and levels is None else None
+        assign(self, input_schema=schema)
+        if schema is not None:
+            names = schema.names
+            levels = {column: schema.levels[column] or () for column in schema.categories}
+        rows = self._read(x)
+        parts = tuple(mixture)
+        alone = set(additive)
         if not (rows.size and np.isfinite(rows).all()) or (names is not None and len(names) != rows.shape[1]):
             raise ValueError(f"Expected finite inputs of shape (n, d), and d names if any; got shape {rows.shape}.")
         columns, low, high = range(rows.shape[1]), rows.min(0), rows.max(0)
@@ -125,13 +136,18 @@ class Terms(Basis):
         shift, scale = (rows.mean(0), rows.std(0)) if standardise else ((low + high) / 2, (high - low) / 2)
         shift[list(parts)], scale[list(parts)] = 0, np.median(rows[:, parts].sum(1))
         owners = np.repeat(columns, [len(kind or "x") for kind in kinds])
-        codes = np.concatenate([np.arange(len(kind)) if kind else [np.nan] for kind in kinds])
+        known = [range(len(kind or ())) for kind in kinds] if schema is None else schema.codes
+        codes = np.concatenate([own or [np.nan] for own in known])
         labels = tuple(names or (f"x{j}" for j in columns))
         assign(self, names=labels, levels=kinds, mixture=parts, pairs=tuple(pairs))
         check_feature_count(self.size(), f"The {model} model")
         arrays = codes, np.where(np.isnan(codes), shift[owners], 0), 1 / np.where(scale > 0, scale, 1)[owners]
         held = jax.device_put((owners.astype(np.int32), *(np.asarray(array, default_float()) for array in arrays)))
         assign(self, **dict(zip(("owners", "codes", "shift", "coding"), held, strict=True)))
+
+    def _read(self, x: Table) -> np.ndarray:
+        rows = host_array(x if self.input_schema is None else self.input_schema.encode(x), "x").astype(float)
+        return rows.reshape(len(rows), -1)
 
     def _width(self, column: int) -> int:
         return 1 if column == CONSTANT or (kind := self.levels[column]) is None else len(kind) - 1
@@ -158,7 +174,8 @@ class Terms(Basis):
         if x.shape[1] != len(self.names):
             raise ValueError(f"These terms take {len(self.names)} inputs; got shape {x.shape}.")
         owners, codes, shift, coding = (xp.asarray(part) for part in (self.owners, self.codes, self.shift, self.coding))
-        coded = xp.where(xp.isnan(codes), (x[:, owners] - shift) * coding, x[:, owners] == codes).astype(x.dtype)
+        hits = same_code(x[:, owners], codes)
+        coded = xp.where(xp.isnan(codes), (x[:, owners] - shift) * coding, hits).astype(x.dtype)
         starts = np.cumsum([0, *map(self._width, range(len(self.names))), 1])
         if any(self.levels):
             mix, row = np.zeros((coded.shape[1], starts[-2]), x.dtype), 0
@@ -178,12 +195,11 @@ class Terms(Basis):
     def features(self, x: Array) -> Array:
         return self._evaluated(x, jnp)
 
-    def matrix(self, x: ArrayLike) -> np.ndarray:
+    def matrix(self, x: Table) -> np.ndarray:
         """The features of inputs (n, d), computed on the host in float64 with nothing to compile."""
-        rows = host_array(x, "x").astype(float)
-        return self._evaluated(rows.reshape(len(rows), -1), np)
+        return self._evaluated(self._read(x), np)
 
-    def independent(self, x: ArrayLike) -> np.ndarray:
+    def independent(self, x: Table) -> np.ndarray:
         """Which features, (m,), are not combinations of those before them at the inputs (n, d)."""
         remainder = np.asarray(np.linalg.qr(matrix := self.matrix(x), mode="r"))
         kept = np.zeros(matrix.shape[1], bool)
@@ -193,8 +209,6 @@ class Terms(Basis):
                 remainder -= np.outer(direction, direction @ remainder)
         return kept
 
-    def _n_inputs(self) -> int:
+    @property
+    def n_inputs(self) -> int:  # type: ignore[override]
         return len(self.names)
-
-    def _has_categories(self) -> bool:
-        return any(self.levels)

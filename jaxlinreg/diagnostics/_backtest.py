@@ -15,10 +15,11 @@ from .._regression.conditioning import condition
 from .._regression.prediction import predict
 from .._regression.tuning import tune
 from .._runtime.errors import AssumptionWarning, ConvergenceWarning, warn
-from .._runtime.inputs import as_count, as_data, host_array
+from .._runtime.inputs import as_count, host_array
 from .._runtime.progress import stage, tick
 from .._runtime.pytree import pytree
 from .._runtime.types import ArrayLike
+from ..basis._reading import read_data
 from ..criteria import Coverage, Criterion, IOptimal, Variance
 from ..criteria._core import CriterionLike, as_criterion
 
@@ -110,7 +111,7 @@ def backtest(
     trainable = trainable if trainable is None or isinstance(trainable, str) else tuple(trainable)
     tuner = _Tuner(model, center, trainable, width_spread) if isinstance(model, Model) else None
     if tuner is not None:
-        data = as_data(tuner.model.basis._read, x, y, None)
+        data = read_data(tuner.model.basis, x, y, None)
         x, labels = np.asarray(data.x), np.asarray(data.y)
     elif not callable(model):
         raise TypeError(f"Expected a Model, or a function such as jaxlinreg.fit; got {type(model).__name__}.")
@@ -142,7 +143,7 @@ def backtest(
             return sign * float((sign * np.asarray(predict(own, inputs[pool[chosen]]).mean)).max())
 
         criterion, mask = (
-            criterion._in_replay(number, inputs[pool[chosen]], best),
+            criterion.for_replay(number, inputs[pool[chosen]], best),
             ~np.isin(np.arange(len(pool)), chosen),
         )
         return select(belief, inputs[pool], batch_size, criterion=criterion, mask=mask).indices

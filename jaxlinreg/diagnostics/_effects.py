@@ -4,11 +4,12 @@ import itertools
 
 import numpy as np
 
-from .._regression.beliefs import Belief
+from .._regression.beliefs import Belief, packed
 from .._regression.prediction import predict
 from .._runtime.inputs import host_array
 from .._runtime.pytree import pytree, static
 from .._runtime.types import ArrayLike
+from ..basis._reading import source_of
 from ..design._terms import CONSTANT, Terms, contrasts
 
 MAX_TERMS = 2000
@@ -76,7 +77,8 @@ def effects(terms: Terms, x: ArrayLike, y: ArrayLike) -> Effects:
 
     if terms.size() > MAX_TERMS:
         raise ValueError(f"The model has {terms.size():,} terms; the limit for effects is {MAX_TERMS:,}.")
-    inputs, labels = host_array(x, "x"), host_array(y, "y").astype(float)
+    inputs = host_array(x if terms.input_schema is None else terms.input_schema.encode(x), "x")
+    labels = host_array(y, "y").astype(float)
     if (
         labels.shape != (len(inputs),)
         or not len(labels)
@@ -123,8 +125,9 @@ def importance(belief: Belief, x: ArrayLike) -> np.ndarray:
         belief: a belief about one output.
         x: inputs that show how each column varies, (n, d).
     """
-    rng, rows = np.random.default_rng(0), host_array(x, "x")
-    rows = rows.reshape(len(rows), -1)
+    rng = np.random.default_rng(0)
+    source = source_of(packed(belief).basis, x, "x")
+    rows = source.read(0, source.shape[0])
     base, other = rows[rng.integers(len(rows), size=(2, 256))]
     mean, columns = np.asarray(predict(belief, base).mean, float), np.arange(rows.shape[1])
     moved = (np.asarray(predict(belief, np.where(columns == column, other, base)).mean) for column in columns)

@@ -5,8 +5,8 @@ A source is anything with a shape and row slices: a NumPy memmap, an HDF5 datase
 standard error is a terminal, and a callable receives a Progress after each chunk. These functions cannot be jitted.
 """
 
+from .._runtime.progress import Progress
 from ._condition import condition
-from ._progress import Progress
 from ._select import score, select
 
 __all__ = ["Progress", "condition", "score", "select"]

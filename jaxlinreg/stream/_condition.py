@@ -1,7 +1,7 @@
 """Conditioning on a stream: each chunk shrinks to m rows, and those are merged in float64."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -11,14 +11,15 @@ from .._linalg.compress import Compressed, compress
 from .._regression import conditioning
 from .._regression.beliefs import Belief, Packed, Posterior, Separate, featurizer, packed, per_feature, prior_for
 from .._runtime.devices import Axes, run
-from .._runtime.inputs import Data, as_data, host_array
+from .._runtime.inputs import Data, as_array, host_array, warn_if_misaligned
+from .._runtime.passes import one_ahead, rows_per_chunk
+from .._runtime.progress import StreamListener, counting
 from .._runtime.pytree import replace
 from .._runtime.sources import Source
 from .._runtime.status import Fault
 from .._runtime.types import ArrayLike, Sliceable
 from ..basis import Basis, Identity
-from ._passes import one_ahead, rows_per_chunk
-from ._progress import Listener, counting
+from ..basis._reading import read_data, source_of
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
 
@@ -30,7 +31,7 @@ def condition(
     *,
     sample_weight: Sliceable | ArrayLike | None = None,
     chunk_size: int | None = None,
-    progress: Listener = False,
+    progress: StreamListener = False,
 ) -> Posterior | Separate:
     """`jaxlinreg.condition` in one pass over the sources x and y.
 
@@ -44,24 +45,26 @@ def condition(
         progress: True for a bar on a terminal, or a callable that receives a Progress.
     """
     state = packed(belief)
+    in_order = belief.in_order if isinstance(belief, Separate) else lambda labels: labels
     if y is not None:
-        total, batches = _slices(state.basis._source(x, "x"), y, sample_weight, chunk_size)  # type: ignore[arg-type]
+        warn_if_misaligned(x, y=y, sample_weight=sample_weight)
+        total, batches = _slices(source_of(state.basis, x, "x"), in_order(y), sample_weight, chunk_size)  # type: ignore[arg-type]
     elif hasattr(x, "shape") or not isinstance(x, Iterable):
         raise TypeError("Expected y beside x, or an iterable of (x, y) batches in place of both.")
     elif sample_weight is not None:
         raise ValueError("With an iterable, give the weights in its batches, as (x, y, sample_weight).")
     else:
-        total, batches = None, _checked(x, state.basis)
+        total, batches = None, _checked(x, state.basis, in_order)
     if isinstance(belief, Separate):  # its outputs have different features, so no one summary serves them all
         with counting(progress, total) as counter:
             counter.start_pass()
             for count, (inputs, labels, weight) in _equal_chunks(batches, chunk_size):
-                belief = conditioning.condition(belief, inputs, labels, sample_weight=weight)
+                belief = conditioning.condition(belief, as_array(inputs, "x"), labels, sample_weight=weight)
                 counter.update(rows=counter.progress.rows + count)
         return belief
 
     def launch(chunk: tuple[int, Batch]) -> Compressed:
-        return run(_compress, (state,), (as_data(state.basis._read, *chunk[1]),))
+        return run(_compress, (state,), (read_data(state.basis, as_array(chunk[1][0], "x"), *chunk[1][1:]),))
 
     merged: list[np.ndarray] = []
     done = 0
@@ -109,14 +112,15 @@ def _slices(inputs: Source, y: Any, sample_weight: Any, chunk_size: int | None) 
     return n, map(batch, range(0, n, size))
 
 
-def _checked(batches: Iterable[Any], basis: Basis) -> Iterator[Batch]:
+def _checked(batches: Iterable[Any], basis: Basis, in_order: Callable[[Any], Any]) -> Iterator[Batch]:
     first, row = None, 0
     for number, batch in enumerate(batches):
         where = f"batch {number} (from row {row})"
         if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
             raise TypeError(f"Expected (x, y) or (x, y, sample_weight) as {where}; got {type(batch).__name__}.")
-        x = (source := basis._source(batch[0], where)).read(0, source.shape[0])
-        y, weight = (host_array(part, where) for part in (*batch, 1.0)[1:3])
+        x = (source := source_of(basis, batch[0], where)).read(0, source.shape[0])
+        y = host_array(in_order(batch[1]), where)
+        weight = host_array(batch[2] if len(batch) == 3 else 1.0, where)
         if y.ndim not in (1, 2) or len(y) != len(x) or weight.shape not in ((), (len(x),)):
             raise ValueError(
                 f"Expected x (n, d), y (n,) or (n, t), and sample_weight (n,) in {where}; "

@@ -11,22 +11,23 @@ from typing import IO, Any
 import jax
 import numpy as np
 
-from . import basis
-from ._files import written_atomically
-from ._recipes.bases import Encoded, Smooth
-from ._recipes.columns import Columns
-from ._regression.beliefs import Model, Observed, Posterior, Separate, observed_by, thin_posterior
-from ._regression.least_squares import LeastSquaresFit
-from ._regression.ridge_path import RidgePath
-from ._regression.tuning import TuneResult
-from ._runtime.errors import USE_FLOAT64, PrecisionWarning, warn
-from ._runtime.inputs import round_count
-from ._runtime.pytree import build
-from ._runtime.usercode import restored, traceable
-from .design._terms import Terms
-from .gaussian import Gaussian
+from .. import basis
+from .._files import written_atomically
+from .._regression.beliefs import Model, Observed, Posterior, Separate, observed_by, thin_posterior
+from .._regression.least_squares import LeastSquaresFit
+from .._regression.ridge_path import RidgePath
+from .._regression.tuning import TuneResult
+from .._runtime.errors import USE_FLOAT64, PrecisionWarning, warn
+from .._runtime.inputs import round_count
+from .._runtime.pytree import build
+from .._runtime.usercode import restored, traceable
+from ..design._terms import Terms
+from ..gaussian import Gaussian
+from ..tables._schema import Schema
+from . import version_2
 
-FORMAT, VERSION = "jaxlinreg", 2
+FORMAT = "jaxlinreg"
+VERSION = 3
 MAX_METADATA_BYTES = 2**26
 
 # This table is the file format. Renaming a field needs a new VERSION and a migration.
@@ -49,13 +50,18 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     basis.Concat: ("bases",),
     basis.Rescaled: ("basis", "shift", "scale"),
     basis.Mixture: ("degree",),
-    Terms: ("names", "levels", "mixture", "pairs", "owners", "codes", "shift", "coding"),
+    Terms: ("names", "levels", "mixture", "pairs", "owners", "codes", "shift", "coding", "input_schema"),
     basis.Nystrom: ("centers", "width", "nu"),
     basis.Function: ("positive", "tokens"),
     basis.Gradient: ("key", "n_features", "tokens"),
-    Columns: ("names", "levels"),
-    Encoded: ("basis", "columns", "n_inputs", "numeric", "shift", "scale", "owners", "codes", "shares"),
-    Smooth: ("low", "span", "bend", "width", "centers", "root", "frequencies"),
+    basis.Linear: ("width", "codes", "shares", "categories"),
+    basis.Matern: ("centers", "width", "frequencies", "categorical", "nugget"),
+    basis.Bent: ("basis", "low", "span", "bend"),
+    basis.Columns: ("basis", "positions"),
+    basis.Encoded: ("basis", "schema"),
+    Schema: ("names", "levels", "codes"),
+    version_2.Coordinates: ("basis", "numeric", "shift", "scale", "owners", "codes", "shares"),
+    version_2.Smooth: ("low", "span", "bend", "width", "centers", "root", "frequencies"),
 }
 _WITH_CODE = (basis.Function, basis.Gradient)
 Code = Callable[..., jax.Array]
@@ -259,14 +265,18 @@ def _decode(node: Any, arrays: dict[str, jax.Array], code: Iterator[Code]) -> An
             fields["alpha"], jax.device_put(np.pad(rows, ((0, round_count(used) - used), (0, 0)))), used
         )
         return thin_posterior(fields["model"], fields["mean"], observed, fields["ok"])
+    if node["type"] == "Columns" and "names" in fields:  # version 2's, which only its Encoded holds
+        return fields
+    if node["type"] == "Encoded" and "columns" in fields:
+        return version_2.encoded(**fields)
     if node["type"] not in _CLASSES:
         raise ValueError(f"it holds an unknown type, {node['type']!r}")
     cls = _CLASSES[node["type"]]
-    for name in _SIZE_FIELDS.keys() & fields.keys() if cls not in (Columns, Terms) else ():
+    for name in _SIZE_FIELDS.keys() & fields.keys() if cls not in (Schema, Terms) else ():
         if type(fields[name]) is not int or not 0 <= fields[name] <= _SIZE_FIELDS[name]:
             raise ValueError(f"its {cls.__name__} has {name} {fields[name]!r}")
-    # Version 1 lacks these two fields, and is otherwise the same.
-    fields.setdefault("prior_mean", None)
+    # Earlier versions lack these fields, and version 1 the remainder.
+    fields = {"prior_mean": None, "input_schema": None} | fields
     if cls is Posterior and "remainder" not in fields:
         return Posterior(*(fields[name] for name in ("model", "mean", "factor", "ok")))
     held = _with_code(fields, code) if cls in _WITH_CODE else {}

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._runtime.inputs import as_count
-from .._runtime.sources import Source
+from .inputs import as_count
+from .sources import Source
 
 T = TypeVar("T")
 CHUNK_BYTES = 2**25

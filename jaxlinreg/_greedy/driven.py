@@ -1,0 +1,111 @@
+"""A pool whose loops and branches run on the host.
+
+Each step is a small program of its own, so a step that is never taken is never compiled, and progress can be shown.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Self, TypeVar
+
+from jax import Array
+
+from .._runtime.devices import MODERATE_WORK, Axes, run
+from .._runtime.progress import tick
+from .plan import Plan
+from .pool import FeatureSpace, HeldPool
+
+T = TypeVar("T")
+
+
+class OnHost:
+    """The glue of a pool on a device or on disk."""
+
+    axes: Axes = ()
+
+    def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
+        return run(fn, arguments, (), work=MODERATE_WORK, **options)  # type: ignore[arg-type]
+
+    def loop(self, going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+        while going(state):
+            state = step(state)
+        return state
+
+    def branch(self, choice: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+        return if_true() if choice else if_false()
+
+    def announce(self, picks: Array) -> None:
+        tick(int(picks))
+
+
+@dataclasses.dataclass(frozen=True)
+class DrivenPool(OnHost):
+    """Rows on one device. `work` counts the operations of the whole job, which says how hard to optimise a pass."""
+
+    held: HeldPool
+    work: float
+
+    @property
+    def space(self) -> FeatureSpace:
+        return self.held.space
+
+    @property
+    def keeps_features(self) -> bool:
+        return self.held.keeps_features
+
+    def __len__(self) -> int:
+        return len(self.held)
+
+    def kept(self) -> "DrivenPool":
+        if not self.held.is_worth_keeping:
+            return self
+        return DrivenPool(dataclasses.replace(self.held, phi=self.call(_kept, self.held)), self.work)
+
+    def map(self, fn: Callable[..., T], shared: object, *per_row: object, width: int = 0, whole: bool = False) -> T:
+        return run(mapped, (self.held, shared, per_row), (), work=self.work, fn=fn, width=width, whole=whole)
+
+    def sum(self, fn: Callable[..., T], shared: object, *per_row: object) -> T:
+        return run(summed, (self.held, shared, per_row), (), work=self.work, fn=fn)
+
+    def take(self, positions: Array) -> HeldPool:
+        if len(positions) == len(self):
+            return self.held.take(positions)
+        x, phi = run(_taken, (self.held, positions), (), work=0)
+        return HeldPool(x, self.space, phi=phi)
+
+    def subset(self, positions: Array) -> "DrivenPool":
+        return DrivenPool(self.take(positions), MODERATE_WORK).kept()
+
+    def with_heights(self, heights: Array) -> Self:
+        return dataclasses.replace(self, held=self.held.with_heights(heights))
+
+    def shortlist_size(self, plan: Plan) -> int:
+        return self.held.shortlist_size(plan)
+
+    def proposing_size(self, plan: Plan) -> int:
+        return self.held.proposing_size(plan)
+
+
+def _kept(held: HeldPool, *, axes: Axes) -> Array | None:
+    return held.kept().phi
+
+
+def _taken(held: HeldPool, positions: Array, *, axes: Axes) -> tuple[Array, Array | None]:
+    taken = held.take(positions)
+    return taken.x, taken.phi
+
+
+def mapped(
+    held: HeldPool,
+    shared: object,
+    per_row: tuple[object, ...],
+    *,
+    axes: Axes,
+    fn: Callable[..., T],
+    width: int,
+    whole: bool,
+) -> T:
+    return held.map(fn, shared, *per_row, width=width, whole=whole)
+
+
+def summed(held: HeldPool, shared: object, per_row: tuple[object, ...], *, axes: Axes, fn: Callable[..., T]) -> T:
+    return held.sum(fn, shared, *per_row)

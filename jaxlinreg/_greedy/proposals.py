@@ -1,0 +1,274 @@
+"""A block of picks for a trace criterion: proposed from a shortlist, and tested against the pool.
+
+In whitened coordinates, observing a row lowers another row z's variance v by (z·drop)², and its gain g by
+(z·drop)(z·pull). So one product with a block's drops and pulls gives every row's score at every step of the block.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._linalg.algebra import dot, squared_norms
+from .._linalg.root import Root, Update, only_first, put
+from .._runtime.devices import Axes, gathered
+from .._runtime.pytree import pytree, replace, static
+from ..basis._factored import Factored, folded
+from .job import allowed_fall
+from .picks import Picks, Rows, at
+from .plan import Plan
+from .pool import Chunk, HeldPool
+from .ranking import Leader, ranked
+
+
+@pytree
+class Terms:
+    """v and g, with an axis over rows and then one over outputs."""
+
+    variance: Array
+    gain: Array
+
+    def scores(self, noise: Array) -> Array:
+        return (jnp.maximum(self.gain, 0) / (noise + jnp.maximum(self.variance, 0))).sum(1)
+
+    def ranks(self, noise: Array, cost: Array | None, is_open: Array) -> Array:
+        return ranked(self.scores(noise) if cost is None else self.scores(noise) / cost, is_open)
+
+    def lowered(self, drops: "Terms") -> "Terms":
+        return Terms(self.variance - drops.variance, self.gain - drops.gain)
+
+
+@pytree
+class Step:
+    """What a block of proposals does to one output.
+
+    `directions` are its drops on features. `columns` are its drops and then its pulls, on the features of a pass.
+    """
+
+    update: Update
+    directions: Array
+    columns: Array
+    observed: Array
+    start: int = static()
+    stop: int = static()
+
+
+@pytree
+class Output:
+    """One output's belief, on its columns of the features. `observed` holds the picks over their noise's deviation.
+
+    Its gains are multiplied by `worth`. Between epochs it has no `weighting`.
+    """
+
+    root: Root
+    weighting: Any
+    observed: Array
+    noise: Array
+    worth: Array
+    start: int = static()
+    stop: int = static()
+
+    @staticmethod
+    def noises(outputs: Sequence["Output"], rows: Rows) -> Array:
+        return jnp.stack([rows.noise(output.noise) for output in outputs], axis=1)
+
+    def whiten(self, phi: Array) -> Array:
+        return self.root.whiten(phi[:, self.start : self.stop])
+
+    def folded(self, basis: Factored | None, columns: Array, m: int) -> Array:
+        """Only the last output's features end as the pool's do, with those that the basis mixes."""
+        return columns if basis is None or self.stop < m else folded(basis, columns)
+
+    def after(self, step: Step, accepted: Array, count: Array) -> "Output":
+        update = step.update.first(accepted)
+        return replace(
+            self,
+            root=self.root.after(update, only_first(step.directions, accepted), count),
+            weighting=self.weighting.after(update),
+            observed=put(self.observed, only_first(step.observed, accepted), count),
+        )
+
+
+def terms_of(outputs: Sequence[Output], whitened: Sequence[Array]) -> Terms:
+    pairs = list(zip(outputs, whitened, strict=True))
+    variances = [squared_norms(z) for _, z in pairs]
+    gains = [output.worth * output.weighting.sizes(output.root, z) for output, z in pairs]
+    return Terms(jnp.stack(variances, axis=1), jnp.stack(gains, axis=1))
+
+
+@pytree
+class Trial:
+    """A block of proposals. `leaders` are −inf for the unused, and `left` is the budget before each.
+
+    `picks` are those that there would be if all were kept, of which the first `began` are certain.
+    """
+
+    leaders: Leader
+    rows: Rows
+    scores: Array
+    left: Array
+    picks: Picks
+    began: Array
+    noises: Array
+    steps: tuple[Step, ...]
+    counted: bool = static()
+
+    def drops(self, phi: Array) -> Terms:
+        """With a last axis over the proposals."""
+        products = jnp.stack([dot(phi[:, step.start : step.stop], step.columns.T) for step in self.steps], axis=1)
+        along, across = jnp.split(products, 2, axis=2)
+        return Terms(jnp.square(along), along * across)
+
+
+@pytree
+class _Block:
+    """The state of the loop over proposals. `chosen` are positions in the shortlist."""
+
+    terms: Terms
+    free: Array
+    picks: Picks
+    ranks: Array
+    left: Array
+    chosen: Array
+    updates: tuple[Update, ...]
+    pulls: tuple[Array, ...]
+    going: Array
+
+
+def _blurred(first: Terms, now: Terms, noise: Array, cost: Array | None, ranks: Array, best: Array) -> Array:
+    """Whether rounding in a row's terms, which have fallen from `first`, could decide if it beats the best."""
+    best_score = jnp.broadcast_to(best if cost is None else best * cost, ranks.shape)
+    doubt = ((first.gain + best_score[:, None] * first.variance) / (noise + jnp.maximum(now.variance, 0))).sum(1)
+    could_win = now.scores(noise) + 16 * jnp.finfo(doubt.dtype).eps * doubt > best_score
+    return (ranks > -jnp.inf) & (doubt > allowed_fall(doubt.dtype) * best_score) & could_win
+
+
+def _pull(output: Output, earlier: Update, drop: Array) -> Array:
+    weighted = output.worth * output.weighting.times(output.root, drop)
+    return 2 * (weighted - dot(dot(earlier.drops, weighted), earlier.drops)) - dot(drop, weighted) * drop
+
+
+def propose(
+    picks: Picks,
+    outputs: tuple[Output, ...],
+    peaks: Array,
+    basis: Factored | None,
+    pool: HeldPool,
+    rows: Rows,
+    free: Array,
+    *,
+    axes: Axes,
+    plan: Plan,
+) -> Trial:
+    """Pick greedily inside a shortlist, whose terms are computed afresh, until rounding would blur them."""
+    phi = pool.whole()
+    rows, free = gathered((rows, free), axes)
+    whitened = [output.whiten(phi) for output in outputs]
+    noise = Output.noises(outputs, rows)
+    first = terms_of(outputs, whitened)
+
+    def one_more(_: Array, block: _Block) -> _Block:
+        slot = block.picks.count - picks.count  # the loop's own counter would split a GPU's graph
+        ranks = block.terms.ranks(noise, rows.cost, block.picks.affordable(rows, block.free))
+        leader = Leader.of(ranks, rows.ids)
+        position = rows.position_of(leader.index)
+        own = at(block.terms, position[None])
+        is_sharp = ~_blurred(first, block.terms, noise, rows.cost, ranks, leader.score).any()
+        is_sharp &= own.gain.sum() * allowed_fall(phi.dtype) >= (peaks * own.variance).sum()
+        is_picked = block.going & leader.exists & (block.picks.wanted > 0) & (is_sharp | (slot == 0))
+        updates, pulls, alongs, acrosses = [], [], [], []
+        for number, (output, z) in enumerate(zip(outputs, whitened, strict=True)):
+            update, drop, _ = block.updates[number].observing(z[position], noise[position, number], slot, is_picked)
+            pull = _pull(output, block.updates[number], drop)
+            along, across = plan.two_products(z, drop, pull)
+            updates.append(update)
+            pulls.append(put(block.pulls[number], pull, slot))
+            alongs.append(along)
+            acrosses.append(across)
+        along, across = jnp.stack(alongs, axis=1), jnp.stack(acrosses, axis=1)
+        score = own.scores(noise[position])
+        tentative, free = block.picks.taking(at(rows, position[None]), score, is_picked, rows, block.free)
+        return _Block(
+            block.terms.lowered(Terms(jnp.square(along), along * across)),
+            free,
+            tentative,
+            put(block.ranks, jnp.where(is_picked, leader.score, -jnp.inf), slot),
+            put(block.left, block.picks.left, slot),
+            put(block.chosen, position, slot),
+            tuple(updates),
+            tuple(pulls),
+            is_picked,
+        )
+
+    updates = tuple(Update.empty(plan.block, z) for z in whitened)
+    zeros = jnp.zeros(plan.block, phi.dtype)
+    unused = zeros - jnp.inf, zeros, jnp.zeros(plan.block, jnp.int32), updates, tuple(each.drops for each in updates)
+    block = plan.steps(one_more, _Block(first, free, picks, *unused, jnp.bool(True)), lambda block: block.going)
+
+    steps = []
+    for number, output in enumerate(outputs):
+        columns = output.root.unwhiten(jnp.concatenate([block.updates[number].drops, block.pulls[number]]))
+        observed = phi[block.chosen, output.start : output.stop] * lax.rsqrt(noise[block.chosen, number])[:, None]
+        for_passes = output.folded(basis, columns.T, phi.shape[1]).T
+        steps.append(
+            Step(block.updates[number], columns[: plan.block], for_passes, observed, output.start, output.stop)
+        )
+    chosen = at(rows, block.chosen)
+    scores = lax.dynamic_slice_in_dim(block.picks.scores, picks.count, plan.block)
+    noises = jnp.stack([output.noise for output in outputs])
+    leaders = Leader(block.ranks, chosen.ids)
+    return Trial(leaders, chosen, scores, block.left, block.picks, picks.count, noises, tuple(steps), plan.counted)
+
+
+@pytree
+class Verdict:
+    """For each row, the first proposal that it beats or might beat, and the first where rounding leaves that open.
+
+    Both are the block's length where there is none.
+    """
+
+    first_miss: Array
+    first_blur: Array
+
+
+def tested(trial: Trial, chunk: Chunk, terms: Terms, first: Terms, rows: Rows, outside: Array) -> tuple[Verdict, Terms]:
+    """Also returns the terms after all the proposals."""
+    drops = trial.drops(chunk.phi)
+    leaders = trial.leaders
+    steps = jnp.arange(len(leaders.score), dtype=jnp.int32)
+    final = terms.lowered(Terms(drops.variance.sum(2), drops.gain.sum(2)))
+    noise = trial.noises * rows.noise(jnp.ones((), trial.noises.dtype))[:, None]
+
+    def first_step(flags: Array) -> Array:
+        return jnp.where(leaders.exists & flags, steps, len(steps)).min(1).astype(jnp.uint8)
+
+    def step_by_step() -> Verdict:
+        earlier = (steps[:, None] < steps).astype(noise.dtype)
+        then, old, own_noise, row, free, last_chance = at(
+            (first, terms, noise, rows, outside, trial.picks.last_chance(rows)), (..., None)
+        )
+        now = old.lowered(Terms(dot(drops.variance, earlier), dot(drops.gain, earlier)))
+        is_open = replace(trial.picks, left=trial.left).affordable(row, free & (trial.began + steps <= last_chance))
+        ranks = now.ranks(own_noise, row.cost, is_open)
+        is_blurred = _blurred(then, now, own_noise, row.cost, ranks, leaders.score)
+        return Verdict(first_step(is_blurred | Leader(ranks, row.ids).beats(leaders)), first_step(is_blurred))
+
+    if trial.counted:
+        return step_by_step(), final
+    # Most chunks have no row that comes near even the weakest proposal.
+    slack = 32 * jnp.finfo(noise.dtype).eps
+    best_gain = terms.gain - jnp.minimum(drops.gain, 0).sum(2) + slack * first.gain
+    is_open = replace(trial.picks, left=trial.left[0]).affordable(rows, outside)
+    highest = Terms(final.variance - slack * first.variance, best_gain).ranks(noise, rows.cost, is_open)
+    is_near = (highest >= jnp.where(leaders.exists, leaders.score, jnp.inf).min()).any()
+    none = jnp.full(len(highest), len(steps), jnp.uint8)
+    return lax.cond(is_near, step_by_step, lambda: Verdict(none, none)), final
+
+
+def lowered(shared: tuple[Trial, Array], chunk: Chunk, terms: Terms) -> Terms:
+    """The terms after the proposals that were accepted."""
+    trial, accepted = shared
+    drops = trial.drops(chunk.phi)
+    is_used = jnp.arange(len(trial.scores), dtype=jnp.int32) < accepted
+    return terms.lowered(Terms((drops.variance * is_used).sum(2), (drops.gain * is_used).sum(2)))

@@ -1,0 +1,171 @@
+"""Check the arguments of `score` and `select`, wherever the pool is."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._regression.beliefs import Belief, Separate, one_output, packed
+from .._runtime.devices import is_sharded
+from .._runtime.errors import AssumptionWarning, warn
+from .._runtime.inputs import as_array, as_count, as_parameter, is_traced, warn_if_misaligned
+from .._runtime.padding import first_rows, padded, real_rows, worth_padding
+from .._runtime.pytree import pytree, replace
+from .._runtime.status import QUOTA, TOO_FEW_ROWS, Status
+from .._runtime.target import is_staging
+from .._runtime.types import ArrayLike, Table
+from ..basis._core import contains
+from ..basis._matern import Matern
+from ..basis._reading import read_like
+from ..criteria._core import CriterionLike, as_criterion
+from ..criteria._learning import AOptimal, DOptimal, IOptimal, Variance
+from ..tables._cells import factorised
+from .engine import Selection, method_of
+from .job import Job, Pending
+
+
+@pytree
+class PerRow:
+    """The arrays that run over the pool's rows."""
+
+    mask: Array | None = None
+    cost: Array | None = None
+    noise_scale: Array | None = None
+    group: Array | None = None
+
+    @classmethod
+    def of(
+        cls,
+        pool: Table,
+        n: int,
+        mask: ArrayLike | None = None,
+        cost: ArrayLike | None = None,
+        noise_scale: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> "PerRow":
+        warn_if_misaligned(pool, "pool", mask=mask, cost=cost, noise_scale=noise_scale, groups=groups)
+        numbers = _as_numbers(cost, n, "cost"), _as_numbers(noise_scale, n, "noise_scale")
+        return cls(_as_mask(mask, n), *numbers, _as_groups(groups, n))
+
+
+def as_job(belief: Belief, shape: tuple[int, ...], criterion: CriterionLike, pending: Table | None) -> Job:
+    if shape[0] == 0:
+        raise ValueError("The pool is empty. Expected at least one candidate row.")
+    rule = as_criterion(criterion)
+    if rule.output is not None or rule.needs_one_output:
+        belief = one_output(belief, rule.output, type(rule).__name__)
+    is_for_all = isinstance(belief, Separate) and method_of(rule).serves_all_outputs
+    beliefs = tuple(map(packed, belief.outputs if is_for_all else [belief]))  # type: ignore[union-attr]
+    read = functools.partial(read_like, beliefs[0].basis, shape=shape)
+    return Job(beliefs, rule.with_inputs_read(read), _as_pending(read(pending, "pending"), beliefs))
+
+
+def _as_pending(x: Array | None, beliefs: object) -> Pending | None:
+    if x is None:
+        return None
+    if worth_padding(x, beliefs):
+        return Pending(padded(x), real_rows(len(x)))
+    return Pending(x, jax.device_put(np.ones(len(x), bool)))
+
+
+def with_limits(
+    job: Job, n: int, k: int, per_row: PerRow, repeats: bool, budget: ArrayLike | None, per_group: int | None
+) -> Job:
+    """The job for `select`."""
+    if per_row.cost is not None and (reason := method_of(job.criterion).refuses_costs):
+        raise ValueError(f"{type(job.criterion).__name__} takes no cost or budget: {reason}.")
+    k = as_count(k, "k")
+    limit, quota = checked_limits(n, k, per_row, repeats, budget, per_group)
+    return replace(job, budget=limit, per_group=quota, k=k, repeats=bool(repeats))
+
+
+def checked_limits(
+    n: int, k: int, per_row: PerRow, repeats: bool, budget: ArrayLike | None, per_group: int | None
+) -> tuple[Array | None, Array | None]:
+    """The budget and the quota. Whatever can be seen to rule out k picks is an error here, before any pass."""
+    if budget is not None and per_row.cost is None:
+        raise ValueError("A budget needs cost=, with one cost for each row of the pool.")
+    if (per_group is None) != (per_row.group is None):
+        raise ValueError("Expected both groups and per_group, or neither.")
+    limit = None if budget is None else as_parameter(budget, "budget", ndim=(0,), must_be="zero or positive")
+    if per_group is not None and not is_traced(per_group):
+        per_group = min(as_count(per_group, "per_group", 1), max(k, 1))
+    if limit is None:
+        _require_enough(n, k, per_row, repeats, per_group)
+    return limit, None if per_group is None else jnp.asarray(per_group, jnp.int32)
+
+
+def _require_enough(n: int, k: int, per_row: PerRow, repeats: bool, per_group: int | None) -> None:
+    is_known = not is_traced((per_row, per_group)) and not is_sharded(per_row)
+    eligible = np.ones(n, bool) if per_row.mask is None or not is_known else np.asarray(per_row.mask)
+    if not repeats and k > (count := int(eligible.sum())):
+        raise ValueError(TOO_FEW_ROWS.format(k=k, detail=count))
+    if per_group is not None and is_known:
+        sizes = np.unique(np.asarray(per_row.group)[eligible], return_counts=True)[1]
+        if k > (most := int((per_group * (sizes > 0) if repeats else sizes.clip(max=per_group)).sum())):
+            raise ValueError(QUOTA.format(k=k, detail=most))
+
+
+def delivered(job: Job, per_row: PerRow, selection: Selection, status: Status) -> Selection:
+    """Raise any fault, and cut the arrays to the picks that the budget paid for."""
+    status.report(name="pending", k=job.k)
+    if is_traced(selection):
+        return selection
+    if job.budget is not None:
+        indices, scores = first_rows((selection.indices, selection.scores), int(selection.count))
+        selection = replace(selection, indices=indices, scores=scores)
+    job.criterion.review_picks(selection.scores, per_row.cost is not None)
+    return selection
+
+
+def warn_if_batch_outgrows_model(job: Job, n: int) -> None:
+    """Picks to learn use up the few waves that stand for all that `fit`'s centres leave out, and then crowd."""
+    belief, criterion = job.belief, job.criterion
+    is_for_learning = type(criterion) in (Variance, DOptimal, AOptimal, IOptimal)
+    if not is_for_learning or belief.mean is None or is_staging() or job.budget is not None:
+        return
+    if job.k > (m := len(belief.mean)) and n > 2 * job.k and contains(belief.basis, Matern):
+        warn(
+            f"These are {job.k:,} picks for a model with {m:,} features. So many can teach less than random rows do. "
+            "jaxlinreg.suggest sizes the model for the batch.",
+            AssumptionWarning,
+        )
+
+
+def _check_length(shape: tuple[int, ...], n: int, name: str) -> None:
+    if shape != (n,):
+        raise ValueError(f"Expected {name} of shape ({n},), one entry per row of the pool; got {shape}.")
+
+
+def _as_mask(mask: ArrayLike | None, n: int) -> Array | None:
+    if mask is None:
+        return None
+    array = jnp.asarray(mask) if isinstance(mask, jax.Array) or is_traced(mask) else np.asarray(mask)
+    if array.dtype != bool:
+        raise TypeError(f"Expected a boolean mask, True where a row is eligible; got dtype {array.dtype}.")
+    _check_length(array.shape, n, "a mask")
+    return array if isinstance(array, jax.Array) else jax.device_put(array)
+
+
+def _as_numbers(values: ArrayLike | None, n: int, name: str) -> Array | None:
+    if values is None:
+        return None
+    array = as_array(values, name)
+    _check_length(array.shape or (n,), n, name)
+    return array if array.ndim else jnp.broadcast_to(array, (n,))
+
+
+def _as_groups(groups: ArrayLike | None, n: int) -> Array | None:
+    if groups is None:
+        return None
+    _check_length(np.shape(groups), n, "groups")
+    if isinstance(groups, jax.Array) and (is_traced(groups) or groups.dtype == np.int32):
+        if not jnp.issubdtype(groups.dtype, jnp.integer):
+            raise TypeError(f"Expected integers for groups under jit; got dtype {groups.dtype}.")
+        return groups.astype(jnp.int32)
+    names, positions = factorised(groups)
+    if "" in names:
+        raise ValueError(f"Row {(positions == names.index('')).argmax()} has no group. Give every row one.")
+    return jax.device_put(positions.astype(np.int32))

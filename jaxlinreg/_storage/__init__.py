@@ -1,0 +1,1 @@
+"""Saved files. See docs/files.md."""

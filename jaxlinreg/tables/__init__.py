@@ -1,0 +1,5 @@
+"""Tables as numbers: one Schema reads frames, arrays and files alike."""
+
+from ._schema import Schema
+
+__all__ = ["Schema"]

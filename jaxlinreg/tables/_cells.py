@@ -1,0 +1,99 @@
+"""The columns of anything that looks like a table, and their cells as numbers or as levels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+#: A pandas, Arrow or Polars column, or a NumPy vector.
+Column = Any
+
+
+def has_names(table: object) -> bool:
+    if isinstance(table, list | tuple):
+        return len(table) > 0 and isinstance(table[0], Mapping)
+    return isinstance(table, Mapping) or hasattr(table, "columns")
+
+
+def is_table(value: Any) -> bool:
+    """Whether this has named columns, or may hold text."""
+    if has_names(value):
+        return True
+    if isinstance(value, list | tuple):
+        return len(value) > 0 and _has_text(value[0] if isinstance(value[0], list | tuple) else value[:1])
+    return getattr(getattr(value, "dtype", None), "kind", "") in ("O", "U", "T")
+
+
+def _has_text(cells: Column) -> bool:
+    return any(isinstance(cell, str) for cell in cells)
+
+
+def columns_of(table: Any, name: str) -> dict[str, Column]:
+    """A table's columns by name. Those of an array are named by their positions."""
+    if not has_names(table):
+        cells = np.asarray(table, object if isinstance(table, list | tuple) else None)
+        if cells.ndim not in (1, 2):
+            raise ValueError(f"Expected {name} of shape (n, d), or (n,) for one column; got {cells.shape}.")
+        return {str(position): column for position, column in enumerate(np.atleast_2d(cells.T))}
+    if isinstance(table, list | tuple):
+        labels = dict.fromkeys(label for row in table for label in row)
+        table = {label: [row.get(label) for row in table] for label in labels}
+    if isinstance(table, Mapping):
+        return _columns_of_mapping(table, name)
+    given = list(getattr(table, "column_names", table.columns))
+    if len(set(map(str, given))) < len(given):
+        raise ValueError(f"Expected columns with different names in {name}; got {given}.")
+    return {str(label): table[label] for label in given}
+
+
+def _columns_of_mapping(table: Mapping[Any, Any], name: str) -> dict[str, Column]:
+    columns = {}
+    for label, cells in table.items():
+        is_vector = hasattr(cells, "dtype") and np.ndim(cells) > 0
+        columns[str(label)] = cells if is_vector else np.atleast_1d(np.array(cells, object))
+    lengths = {label: len(cells) for label, cells in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"Expected columns of one length in {name}; got {lengths}.")
+    return columns
+
+
+def is_category(column: Column) -> bool:
+    """Whether a column holds text, or is declared to hold levels."""
+    kind = str(getattr(column, "dtype", getattr(column, "type", ""))).lower()
+    if kind.startswith(("categor", "dictionary", "enum")):
+        return True
+    cells = np.asarray(column)
+    return cells.dtype.kind in "UT" or (cells.dtype == object and _has_text(cells))
+
+
+def spelling(cell: object) -> str:
+    """A level's name, or "" for a missing value. A whole number is spelt the same as an integer and as a float."""
+    if isinstance(cell, float | np.floating):
+        return "" if np.isnan(cell) else str(cell + 0).removesuffix(".0")
+    is_missing = cell is None or type(cell).__name__ in ("NAType", "NaTType")
+    return "" if is_missing else str(cell)
+
+
+def factorised(column: Column) -> tuple[list[str], np.ndarray]:
+    """The spellings of a column's distinct cells, and each cell's position among them."""
+    cells = np.asarray(column)
+    if cells.dtype != object:
+        distinct, positions = np.unique(cells, return_inverse=True)
+        return [spelling(cell) for cell in distinct], positions
+    numbered = {cell: position for position, cell in enumerate(dict.fromkeys(cells))}
+    positions = np.fromiter(map(numbered.__getitem__, cells), np.int32, len(cells))
+    return [spelling(cell) for cell in numbered], positions
+
+
+def numbers_in(column: Column, label: str, name: str) -> np.ndarray:
+    """A numeric column, with NaN for a missing value."""
+    cells = np.asarray(column)
+    if cells.dtype.kind in "biuf":
+        return cells
+    if cells.dtype != object or _has_text(cells):
+        found = next((repr(str(cell)) for cell in cells if isinstance(cell, str)), cells.dtype)
+        raise TypeError(f"Expected numbers in column {label!r} of {name}; got {found}. Convert it or leave it out.")
+    try:
+        return np.array([cell if spelling(cell) else np.nan for cell in cells], float)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"Expected numbers or text in column {label!r} of {name}: {error}") from None
