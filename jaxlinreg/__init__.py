@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from ._greedy.api import score, select
     from ._greedy.engine import Selection
     from ._recipes.fit import fit
+    from ._recipes.parameters import Range
+    from ._recipes.space import Space
+    from ._recipes.suggest import Suggestion, suggest
     from ._regression.beliefs import Model, Posterior, Separate
     from ._regression.conditioning import condition, log_evidence
     from ._regression.held_out import leave_one_out
@@ -22,13 +25,13 @@ if TYPE_CHECKING:
     from ._storage.archive import load, save
     from .design._propose import Proposal, propose
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AssumptionWarning", "ConvergenceWarning", "LeastSquaresFit", "Model", "NumericalError", "Posterior",
-    "PrecisionWarning", "Prediction", "Proposal", "RidgePath", "Selection", "Separate", "TuneResult", "basis",
-    "condition", "criteria", "design", "diagnostics", "estimator_distribution", "fit", "gaussian", "least_squares",
-    "leave_one_out", "load", "log_evidence", "predict", "predict_joint", "propose", "ridge_path", "sample", "save",
-    "score", "select", "stream", "tables", "tune",
+    "PrecisionWarning", "Prediction", "Proposal", "Range", "RidgePath", "Selection", "Separate", "Space", "Suggestion",
+    "TuneResult", "basis", "condition", "criteria", "design", "diagnostics", "estimator_distribution", "fit",
+    "gaussian", "least_squares", "leave_one_out", "load", "log_evidence", "predict", "predict_joint", "propose",
+    "ridge_path", "sample", "save", "score", "select", "stream", "suggest", "tables", "tune",
 ]  # fmt: skip
 
 # Names load on first use: `jaxlinreg --help` then needs no JAX, and the core needs none of the extras.
@@ -36,6 +39,9 @@ _MODULES = ("basis", "criteria", "design", "diagnostics", "gaussian", "plot", "s
 _HOMES = {
     "_regression.beliefs": ("Model", "Posterior", "Separate"),
     "_recipes.fit": ("fit",),
+    "_recipes.parameters": ("Range",),
+    "_recipes.space": ("Space",),
+    "_recipes.suggest": ("Suggestion", "suggest"),
     "_regression.held_out": ("leave_one_out",),
     "design._propose": ("Proposal", "propose"),
     "_regression.conditioning": ("condition", "log_evidence"),

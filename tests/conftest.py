@@ -29,7 +29,7 @@ def pytest_configure(config):
         jax.config.update("jax_num_cpu_devices", 4)
         jax.config.update("jax_include_full_tracebacks_in_locations", False)
         gc.set_threshold(200_000)
-        devices._COMPILED[1] = devices._COMPILED[0]
+        devices._COMPILED[1:3] = [devices._COMPILED[0]] * 2
 
 
 @pytest.fixture(params=["float32", "float64"])

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from scipy.spatial.distance import cdist
 
 import jaxlinreg as jlr
@@ -35,11 +36,11 @@ def test_it_is_the_gaussian_process_with_its_own_hyperparameters(dtype, rng, poo
     belief = jlr.fit(pool[:50], y, pool=pool)
     asked = np.concatenate([pool, [[900, 0.5]]])
     basis, variances, noise = (
-        belief.model.basis,
+        belief.model.basis.basis,
         1 / np.asarray(belief.model.alpha, float),
         1 / float(belief.model.beta),
     )
-    z = (asked - np.asarray(basis.shift)) / np.asarray(basis.scale) / np.asarray(basis.basis.bases[2].width)
+    z = (asked - np.asarray(basis.shift)) / np.asarray(basis.scale) / np.asarray(basis.basis.bases[2].basis.width)
     r = 5**0.5 * cdist(z, z)
     kernel = variances[0] + variances[1] * z @ z.T + variances[2] * (1 + r + r * r / 3) * np.exp(-r)
     gain = np.linalg.solve(kernel[:50, :50] + noise * np.eye(50), kernel[:50])
@@ -51,20 +52,22 @@ def test_it_is_the_gaussian_process_with_its_own_hyperparameters(dtype, rng, poo
 
 
 def test_the_tuned_process_is_at_the_peak_of_a_dense_formula(rng):
-    z, groups = rng.normal(size=(30, 3)), np.array([0, 1, 1])
-    y = np.sin(2 * z[:, 0]) + 0.1 * rng.normal(size=30)
-    found = process.most_probable(z, y, process.Bends.against_skew(z, 0), groups, 1.0, 0.0)
+    z = np.column_stack([rng.normal(size=30), rng.integers(3, size=30)])
+    y = np.sin(2 * z[:, 0]) + 0.3 * z[:, 1] + 0.1 * rng.normal(size=30)
+    tuner = process.Tuner(jlr.basis.Linear(1.0, {1: [0, 1, 2]}), (1,), False, 1.0, 0.0)
+    found = tuner.most_probable(z, y, process.Bends.against_skew(z, np.zeros(2, bool)), 60)
     centre = np.array([0.2, 0.2, 0, -0.5, -3])
     covariance = np.diag(np.square([0.8, 0.8, 1.5, 1.5, 2])) + 0.49 * np.outer(*[[1, 1, 0, 0, 0]] * 2)
+    indicators = np.column_stack([z[:, 0], np.eye(3)[z[:, 1].astype(int)] - 1 / 3])
 
     def dense(logs):
-        u, (signal, linear, noise) = z / np.exp(logs[groups]), np.exp(logs[2:])
+        u, (signal, linear, noise) = indicators / np.exp(logs[[0, 1, 1, 1]]), np.exp(logs[2:])
         r = 5**0.5 * cdist(u, u)
         kernel = 1 + linear * u @ u.T + signal * (1 + r + r * r / 3) * np.exp(-r) + noise * np.eye(30)
         prior = (logs - centre) @ np.linalg.solve(covariance, logs - centre)
-        return -(y @ np.linalg.solve(kernel, y) + np.linalg.slogdet(kernel)[1] + prior) / 2
+        return stats.multivariate_normal.logpdf(y, cov=kernel) - prior / 2
 
-    best = np.log([*found.width[:2], found.signal, found.linear, found.noise])
+    best = np.log([*found.width, found.signal, found.linear, found.noise])
     assert found.merit == pytest.approx(dense(best))
     np.testing.assert_allclose(reference.finite_differences(dense, best), 0, atol=0.1)
 

@@ -23,7 +23,9 @@ LAYERS = [
     {"criteria"},
     {"_greedy"},
     {"design"},
-    {"stream", "diagnostics", "_storage", "_recipes"},
+    {"stream"},
+    {"_recipes"},
+    {"diagnostics", "_storage"},
     {"sklearn", "plot", "_cli", "__main__", "__init__"},
 ]
 

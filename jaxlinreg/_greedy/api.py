@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._regression.beliefs import Belief, dtype_of, packed, work_of
-from .._runtime.devices import MODERATE_WORK, Axes, is_sharded, row_numbers, run
+from .._runtime.devices import PASS_WEIGHT, Axes, is_sharded, row_numbers, run
 from .._runtime.inputs import as_array, is_sparse
 from .._runtime.padding import first_rows, padded, real_rows, worth_padding
 from .._runtime.passes import load, rows_per_chunk
@@ -27,7 +27,7 @@ from ..criteria import Variance
 from ..criteria._core import CriterionLike
 from .disk import SHORTLIST_CHUNKS, DiskPool
 from .driven import DrivenPool
-from .engine import Selection, method_of, priors_and_space, scores_of, selection_of
+from .engine import Selection, method_of, prepare, scores_of, selection_of
 from .job import Job, Task
 from .picks import Rows
 from .pool import FeatureSpace, HeldPool, Pool
@@ -61,7 +61,7 @@ def score(
     if isinstance(x, Source):
         return score_source(job, x, per_row, None, Counter())
     real, rows = _padded(job, x, per_row)
-    scores, status = run(_score, (job, real), rows, per_row=True, work=work_of(job.belief, x))
+    scores, status = run(_score, (job, real), rows, per_row=True, work=PASS_WEIGHT * work_of(job.belief, x))
     status.report(name="pending")
     return first_rows(scores, len(x))
 
@@ -172,14 +172,14 @@ def _from_the_host(
 ) -> T:
     with tracing_for(target_of((job, like))), stage("Picking", job.k):
         tick(0)
-        priors, space = run(priors_and_space, (job, like), (), work=MODERATE_WORK)
+        job, priors, space = run(prepare, (job, like), (), work=0)
         eligible = jax.device_put(np.ones(n, bool)) if per_row.mask is None else per_row.mask
         rows = Rows(jax.device_put(np.arange(n, dtype=np.int32)), per_row.cost, per_row.noise_scale, per_row.group)
         return fn(Task(job, priors, pool_in(space), rows, eligible))
 
 
 def _held_task(job: Job, real: Array | None, x: Array, per_row: PerRow, axes: Axes) -> Task:
-    priors, space = priors_and_space(job, x, axes=axes)
+    job, priors, space = prepare(job, x, axes=axes)
     rows = Rows(row_numbers(len(x), axes), per_row.cost, per_row.noise_scale, per_row.group)
     eligible = jnp.ones(len(x), bool) if per_row.mask is None else per_row.mask
     return Task(job, priors, HeldPool(x, space, axes, real), rows, eligible)

@@ -199,7 +199,7 @@ def _pick_from(pool: Pool, rows: Rows, rival: Leader, state: State[Level]) -> St
     if kept is None:
         kept, (rows, free, standing), rival = pool.call(_draw, state, rows, rival, size=size)
         inner = replace(state, free=free, own=replace(state.own, standing=standing))
-    picks, lookahead = pool.call(_work_through, pool.take(kept), rows, rival, inner)
+    picks, lookahead = pool.pick(_work_through, pool.take(kept), rows, rival, inner)
     return replace(state, picks=picks, own=replace(state.own, lookahead=lookahead))
 
 

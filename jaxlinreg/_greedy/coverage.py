@@ -221,7 +221,7 @@ def _select(task: Task, plan: Plan) -> State[Cover]:
         kept, spare = pool.call(_likely, state, rows.ids, size=size)
         centres, likely = pool.call(_whole, pool.take(kept), rows, kept)
         distances = pool.map(_from_likely, (centres, origin), reach, width=0 if plan.counted else len(centres))
-        return pool.call(_pick_among, state, Held(likely, distances), spare, rows, plan=plan, n_given=n_given)
+        return pool.pick(_pick_among, state, Held(likely, distances), spare, rows, plan=plan, n_given=n_given)
 
     partition = pool.call(_partition, clusters, task.eligible, rows.ids, count=n_given + task.job.k)
     held = pool.call(_nothing_held, rows, clusters, slots=_ROUNDS_HELD * size * lax.axis_size(pool.axes))

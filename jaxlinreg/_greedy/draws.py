@@ -132,7 +132,7 @@ def _select(task: Task, plan: Plan) -> State[Array]:
 
     def pick(state: State[Array]) -> State[Array]:
         kept, inner, free, outside = pool.call(_draw, state, rows, size=size)
-        proposed = pool.call(_propose, pool.take(kept), inner, free, draws, centre, state.picks, plan=plan)
+        proposed = pool.pick(_propose, pool.take(kept), inner, free, draws, centre, state.picks, plan=plan)
         if size == len(pool):
             return replace(state, picks=pool.call(_commit_all, proposed))
         shared = draws, centre, proposed, state.picks.count

@@ -7,14 +7,18 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Self, TypeVar
 
+import jax
+import numpy as np
 from jax import Array
 
-from .._runtime.devices import MODERATE_WORK, Axes, run
+from .._runtime.devices import MODERATE_WORK, PASS_WEIGHT, Axes, run
 from .._runtime.progress import tick
 from .plan import Plan
 from .pool import FeatureSpace, HeldPool
 
 T = TypeVar("T")
+# A step on arrays smaller than this takes less time than optimising it would.
+_LARGE = 2**19
 
 
 class OnHost:
@@ -23,6 +27,10 @@ class OnHost:
     axes: Axes = ()
 
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
+        largest = max(map(np.size, jax.tree.leaves(arguments)))
+        return run(fn, arguments, (), work=MODERATE_WORK if largest > _LARGE else 0, **options)  # type: ignore[arg-type]
+
+    def pick(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         return run(fn, arguments, (), work=MODERATE_WORK, **options)  # type: ignore[arg-type]
 
     def loop(self, going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
@@ -58,13 +66,15 @@ class DrivenPool(OnHost):
     def kept(self) -> "DrivenPool":
         if not self.held.is_worth_keeping:
             return self
-        return DrivenPool(dataclasses.replace(self.held, phi=self.call(_kept, self.held)), self.work)
+        return DrivenPool(dataclasses.replace(self.held, phi=self.pick(_kept, self.held)), self.work)
 
     def map(self, fn: Callable[..., T], shared: object, *per_row: object, width: int = 0, whole: bool = False) -> T:
-        return run(mapped, (self.held, shared, per_row), (), work=self.work, fn=fn, width=width, whole=whole)
+        return run(
+            mapped, (self.held, shared, per_row), (), work=PASS_WEIGHT * self.work, fn=fn, width=width, whole=whole
+        )
 
     def sum(self, fn: Callable[..., T], shared: object, *per_row: object) -> T:
-        return run(summed, (self.held, shared, per_row), (), work=self.work, fn=fn)
+        return run(summed, (self.held, shared, per_row), (), work=PASS_WEIGHT * self.work, fn=fn)
 
     def take(self, positions: Array) -> HeldPool:
         if len(positions) == len(self):

@@ -7,12 +7,13 @@ from jax import Array
 
 from .._linalg.algebra import epsilon
 from .._linalg.root import only_first
-from .._regression.beliefs import dtype_of, weights_for
+from .._regression.beliefs import dtype_of, unpacked, weights_for
 from .._runtime.chunks import first_bad_row
 from .._runtime.devices import Axes, largest, total
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
 from .._runtime.target import for_target
+from .._runtime.usercode import watched
 from ..basis import Concat
 from ..basis._core import prepared
 from ..criteria import Criterion
@@ -55,17 +56,19 @@ class Selection:
     count: Array = None  # type: ignore[assignment]
 
 
-def priors_and_space(job: Job, x: Array, *, axes: Axes) -> tuple[tuple[Prior, ...], FeatureSpace]:
-    """The beliefs, and all their features side by side, for a pool with rows like these."""
+def prepare(job: Job, x: Array, *, axes: Axes) -> tuple[Job, tuple[Prior, ...], FeatureSpace]:
+    """For a pool with rows like these: the job, its beliefs, and all their features side by side."""
     dtype = dtype_of(job.belief, x)
+    like = job.belief.basis.cast_inputs(x[:1], dtype)
+    job = replace(job, criterion=watched(type(job.criterion).prepared_for, job.criterion, unpacked(job.belief), like))
     priors = []
     for belief in job.beliefs:
         weights = weights_for(belief, x, dtype)
         priors.append(Prior(weights, FeatureSpace(prepared(belief.basis, dtype), len(weights.mean), dtype)))
     if len(priors) == 1:
-        return tuple(priors), priors[0].space
+        return job, tuple(priors), priors[0].space
     joint = prepared(Concat(*(prior.space.basis for prior in priors)), dtype)
-    return tuple(priors), FeatureSpace(joint, sum(prior.space.m for prior in priors), dtype)
+    return job, tuple(priors), FeatureSpace(joint, sum(prior.space.m for prior in priors), dtype)
 
 
 def _sound_rows(

@@ -36,6 +36,11 @@ class Plan:
         least = self.innermost(m) * (1 if self.counted else 4)
         return n if self.whole else min(n, max(least, min(int(self.proposing_share * n), 2**23 // m)))
 
+    def for_proposals(self, n: int, m: int) -> "Plan":
+        """A long shortlist stays right for longer, so its blocks are longer too."""
+        is_long = not self.whole and self.proposing_share * n > 16 * self.innermost(m)
+        return dataclasses.replace(self, block=2 * self.block) if is_long else self
+
     def shortlist_size(self, n: int, m: int) -> int:
         """Each shortlist is a share of the rows above it, until that is nearly the innermost's size."""
         if self.whole:

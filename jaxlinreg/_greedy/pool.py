@@ -100,6 +100,9 @@ class Pool(Protocol):
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         """A step that reads no rows: fn(*arguments, axes=..., **options)."""
 
+    def pick(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
+        """`call`, for a step that works long on a shortlist."""
+
     def loop(self, going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T: ...
 
     def branch(self, choice: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T: ...
@@ -186,6 +189,8 @@ class HeldPool:
 
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         return fn(*arguments, axes=self.axes, **options)
+
+    pick = call
 
     def loop(self, going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
         return lax.while_loop(going, step, state)

@@ -10,6 +10,7 @@ from .._runtime.pytree import pytree
 from .._runtime.status import NO_ROW
 
 TIE_ULPS = 16
+_SHORT = 4096
 
 
 def at_least(score: Array, other: Array) -> Array:
@@ -53,17 +54,19 @@ class Leader:
 def shortlist(scores: Array, size: int) -> Array:
     """The positions, in order, of about the `size` best scores, and always of the leader.
 
-    It bisects for the threshold, which on a CPU is several times faster than lax.top_k for a long shortlist, and
-    hundreds of times faster in float64.
+    For a long shortlist it bisects for the threshold, which on a CPU is several times faster than lax.top_k.
     """
     positions = jnp.arange(len(scores), dtype=jnp.int32)
     if size >= len(scores):
         return positions
     best = scores.max()
     gaps = ((best - scores) / jnp.where(best == 0, 1, jnp.abs(best))).astype(jnp.float32)
+    gaps = jnp.nan_to_num(gaps, nan=1e38).clip(1e-37, 1e38)
+    gaps = jnp.where(scores > -jnp.inf, jnp.where(at_least(scores, best), 0, gaps), jnp.inf)
+    if size <= _SHORT:
+        return jnp.sort(lax.top_k(-gaps, size)[1])
     # Positive floats sort like their bits, and the first fifteen tell gaps apart to a percent.
-    keys = lax.bitcast_convert_type(jnp.nan_to_num(gaps, nan=1e38).clip(1e-37, 1e38), jnp.int32) >> 16
-    keys = jnp.where(scores > -jnp.inf, jnp.where(at_least(scores, best), 0, keys), 2**15 - 1).astype(jnp.int16)
+    keys = (lax.bitcast_convert_type(gaps, jnp.int32) >> 16).astype(jnp.int16)
 
     def settle(bit: Array, threshold: Array) -> Array:
         trial = threshold | (jnp.int32(2**14) >> bit).astype(jnp.int16)

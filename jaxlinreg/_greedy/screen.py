@@ -21,8 +21,9 @@ from .pool import Chunk
 from .ranking import Leader, split_off
 from .standing import Judge, Standing, Surveyor
 
-# The shortlist is this share of the pool, or this many rows for each pick if that is more.
-_SHARE, _ROWS_PER_PICK = 32, 16
+# The shortlist is one row in this many, or else so many rows for each pick, whichever is more.
+_SHARE = 32
+_ROWS_PER_PICK = 16
 _SQUARINGS = 4
 _MAX_FEATURES = 2560
 
@@ -67,7 +68,7 @@ def _largest_eigenvalue_bound(matrix: Array) -> Array:
 def _screen_for(job: Job, start: Start, centre: Centre, judge: Judge, basis: Factored, *, axes: Axes) -> _Screen:
     m = len(start.mean)
     n_centers = len(basis.root)
-    n_leading = kernel_columns(basis, m).start + min(max(64, n_centers // 8), n_centers)
+    n_leading = kernel_columns(basis, m).start + min(max(32, n_centers // 8), n_centers)
     root = start.root.whiten(jnp.eye(m, dtype=start.mean.dtype))
     rest = root[n_leading:]
     surveyor = Surveyor(job, folded(basis, start.mean), start.root, centre)

@@ -181,7 +181,7 @@ class _Rounds:
         pool, rows, epoch = self.task.pool, self.task.rows, state.own
         size = pool.proposing_size(self.plan)
         proposer = functools.partial(
-            pool.call, propose, state.picks, epoch.outputs, self.peaks, self.basis, plan=self.plan
+            pool.pick, propose, state.picks, epoch.outputs, self.peaks, self.basis, plan=self.plan
         )
         if size == len(pool):  # nothing is outside the shortlist, so there is nothing to test
             trial = proposer(pool.take(np.arange(size, dtype=np.int32)), rows, state.free)  # type: ignore[arg-type]
@@ -205,6 +205,7 @@ def _may_start(status: Status, *, axes: Axes) -> Array:
 
 def _select(task: Task, plan: Plan) -> State[tuple[Output, ...]]:
     pool, rows = task.pool, task.rows
+    plan = plan.for_proposals(len(pool), pool.space.m)
     first, status = _begin(task, plan.block)
     is_dense = all(isinstance(output.root, DenseRoot) for output in first)
     passes = unmixed(pool) if is_dense else (pool, None)

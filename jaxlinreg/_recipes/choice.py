@@ -23,7 +23,7 @@ _EXACT_ROWS = 1024
 # A spectrum costs the cube of the rows or of the features, whichever are fewer.
 _LARGEST_SPECTRUM = 2560
 # Past the first of these counts the columns share a width, and past the second the model is a line.
-_OWN_WIDTHS = 256
+OWN_WIDTHS = 256
 _SMOOTH_COLUMNS = 4096
 # A category with more levels than this acts on the smooth model through its kernel alone.
 _LINEAR_LEVELS = 256
@@ -78,10 +78,10 @@ class Chooser:
 
     @property
     def _is_wide(self) -> bool:
-        return len(self.survey.kept) > _OWN_WIDTHS
+        return len(self.survey.kept) > OWN_WIDTHS
 
     def _untuned(self) -> Choice:
-        if 0 < len(self.survey.kept) <= _OWN_WIDTHS:
+        if 0 < len(self.survey.kept) <= OWN_WIDTHS:
             return self._smooth(self._process(steps=0))
         return self._as_choice(self._line(self.few) if self.y.any() else Line(1.0, 0.05, 0))
 
@@ -89,7 +89,7 @@ class Chooser:
         has_more_rows = len(self.rows) > len(self.few)
         process = self._process(steps=60) if len(self.survey.kept) <= _SMOOTH_COLUMNS else None
         # A line is sure of itself far from the labels. With many columns, a kernel is the far dearer.
-        margin = -_MARGIN if self._is_wide else _MARGIN
+        margin = np.inf if self.n_centers else -_MARGIN if self._is_wide else _MARGIN
         if process is None or line.merit > process.merit + margin:
             return self._as_choice(self._line(self._many) if has_more_rows else line)
         smooth = self._smooth(process)

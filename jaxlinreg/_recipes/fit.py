@@ -50,7 +50,8 @@ def fit(
             levels and the centres.
         categorical: positions or names of the columns that hold codes.
         key: a JAX random key, for the rows that are sampled. The same arguments give the same result.
-        n_centers: the most centres for the kernel, up to 4,096. By default 256 to 1,024, by the labels and the pool.
+        n_centers: asks for a kernel with this many centres, up to 4,096, even where a line is more probable. By
+            default there are 256 to 1,024, by the numbers of labels and of rows in the pool.
 
     >>> belief = jlr.fit([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [12.1, 13.9, 16.0, 18.1, 19.9, 22.0])
     >>> round(float(jlr.predict(belief, [3.5]).mean[0]))
@@ -74,6 +75,8 @@ def fit(
 def read_rows(schema: Schema, x: Table, name: str) -> np.ndarray:
     source = schema.source(x, name)
     rows = source.read(0, source.shape[0])
+    if rows.shape[1] != len(schema.levels):
+        raise ValueError(f"Expected {name} with {len(schema.levels)} columns, like the pool; got {source.given_shape}.")
     require_finite(~np.isfinite(rows), name)
     return rows
 
@@ -86,8 +89,9 @@ def fit_encoded(
     pool: Source | None,
     seed: int,
     n_centers: int | None = None,
+    row_numbers: np.ndarray | None = None,
 ) -> Posterior | Separate:
-    """`fit`, once the tables are read."""
+    """`fit`, once the tables are read. Messages name rows by `row_numbers`, if these are some of the caller's."""
     if len(y) == 0:
         raise ValueError(f"Expected y of shape (n,) or (n, t), with at least one label; got {y.shape}.")
     columns = y.reshape(len(y), -1).T
@@ -97,7 +101,8 @@ def fit_encoded(
             raise ValueError(f"Expected at least one label for each output; {name!r} has none.")
     found = survey(x, pool, schema, np.random.default_rng(seed))
     setting = _Setting(found, 0 if pool is None else pool.shape[0], n_centers, working_dtype(x, y), seed)
-    outputs = tuple(_posterior(setting, x, labels) for labels in columns)
+    row_numbers = np.arange(len(x)) if row_numbers is None else row_numbers
+    outputs = tuple(_posterior(setting, x, labels, row_numbers) for labels in columns)
     if y.ndim == 1:
         return outputs[0]
     rows = x[:256] if pool is None else pool.read(0, 256)
@@ -122,14 +127,14 @@ class _Setting:
     seed: int
 
 
-def _posterior(setting: _Setting, x: np.ndarray, labels: np.ndarray) -> Posterior:
+def _posterior(setting: _Setting, x: np.ndarray, labels: np.ndarray, row_numbers: np.ndarray) -> Posterior:
     known = np.flatnonzero(~np.isnan(labels))
     if len(known) < len(labels):
         x = x[known]
         labels = labels[known]
     if len(labels) < _FEW_LABELS:
         warn(f"With {len(labels)} labels, the noise and the widths rest mostly on their priors.", AssumptionWarning)
-    warn_of_outliers(labels, known)
+    warn_of_outliers(labels, row_numbers[known])
     with stage("Tuning"):
         model = _model(setting, x, labels)
     return condition(model, as_array(x, "x"), labels)

@@ -8,14 +8,16 @@ import numpy as np
 from jax import Array
 
 from .._linalg.algebra import dot
+from .._linalg.root import Root
 from .._runtime.chunks import first_bad_row, map_rows
-from .._runtime.devices import Axes, run
-from .._runtime.inputs import as_count, warn_if_cut, working_dtype
+from .._runtime.devices import PASS_WEIGHT, Axes, run
+from .._runtime.inputs import as_array, as_count, as_key, is_sparse, warn_if_cut, working_dtype
 from .._runtime.padding import first_rows, padded, worth_padding
 from .._runtime.pytree import build, pytree
 from .._runtime.status import Fault, Status
-from .._runtime.types import ArrayLike
-from ..basis._core import Basis, count_features, read_inputs
+from .._runtime.types import Table
+from ..basis._core import Basis, count_features, features, prepared, read_inputs
+from ..basis._reading import source_of
 from ..gaussian import Gaussian
 from .beliefs import (
     Belief,
@@ -35,6 +37,7 @@ from .beliefs import (
 from .least_squares import LeastSquaresFit, sandwiched, scaled
 
 MAX_JOINT_ROWS = 16_384
+MAX_DRAWN = 2**30
 
 
 @pytree
@@ -50,7 +53,7 @@ def side_by_side(predictions: list[Prediction]) -> Prediction:
     return jax.tree.map(lambda *columns: jnp.stack(columns, axis=-1), *predictions)
 
 
-def predict(belief_or_fit: Belief | LeastSquaresFit, x: ArrayLike) -> Prediction:
+def predict(belief_or_fit: Belief | LeastSquaresFit, x: Table) -> Prediction:
     """Predict at x: mean φ·m, latent variance φᵀSφ, and variance φᵀSφ + 1/β.
 
     Args:
@@ -69,54 +72,81 @@ def predict(belief_or_fit: Belief | LeastSquaresFit, x: ArrayLike) -> Prediction
 
 
 def _predicted(
-    kernel: Callable[..., tuple[Prediction, Status]], source: Packed | LeastSquaresFit, x: ArrayLike
+    kernel: Callable[..., tuple[Prediction, Status]], source: Packed | LeastSquaresFit, x: Table
 ) -> Prediction:
-    inputs = read_inputs(source.basis, x, "x")
-    prediction, status = run(
-        kernel,
-        (source,),
-        (padded(inputs) if worth_padding(inputs, source) else inputs,),
-        per_row=True,
-        work=work_of(source.basis, inputs),
-    )
-    status.report()
-    return first_rows(prediction, len(inputs))
+    if not is_sparse(x):
+        return _at_inputs(kernel, source, read_inputs(source.basis, x, "x"))
+    rows = source_of(source.basis, x, "x")
+    starts = range(0, max(rows.shape[0], 1), rows.block_rows)
+    parts = [_at_inputs(kernel, source, as_array(rows.read(i, i + rows.block_rows), "x"), i) for i in starts]
+    return jax.device_put(jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts))
+
+
+def _at_inputs(
+    kernel: Callable[..., tuple[Prediction, Status]], source: Packed | LeastSquaresFit, x: Array, first_row: int = 0
+) -> Prediction:
+    rows = padded(x) if worth_padding(x, source) else x
+    prediction, status = run(kernel, (source,), (rows,), per_row=True, work=PASS_WEIGHT * work_of(source.basis, x))
+    status.report(first_row=first_row)
+    return first_rows(prediction, len(x))
+
+
+@pytree
+class Predictor:
+    """A belief with all done that does not depend on the rows. Call it on one chunk of them."""
+
+    basis: Basis
+    mean: Array
+    root: Root
+    noise: Array
+    status: Status
+
+    @classmethod
+    def of(cls, state: Packed, x: Array) -> "Predictor":
+        weights = weights_for(state, x, dtype_of(state, x))
+        root, status = weights.covariance_root()
+        return cls(prepared(state.basis, weights.mean.dtype), weights.mean, root, 1 / weights.beta, status)
+
+    def __call__(self, x: Array) -> Prediction:
+        phi = features(self.basis, x, self.mean.dtype)
+        return self.status.poison(_prediction(dot(phi, self.mean), self.root.variances(phi), self.noise))
+
+
+def _prediction(mean: Array, spread: Array, noise: Array, scale: Array | None = None) -> Prediction:
+    spread = spread if mean.ndim == 1 else spread[:, None]
+    latent = jnp.broadcast_to(spread if scale is None else scaled(spread, scale), mean.shape)
+    return Prediction(mean, latent + noise, latent)
 
 
 def predict_kernel(state: Packed, x: Array, *, axes: Axes) -> tuple[Prediction, Status]:
-    weights = weights_for(state, x, dtype_of(state, x))
-    root, status = weights.covariance_root()
-    return _at_rows(state.basis, x, weights.mean, root.variances, 1 / weights.beta, status, axes)
+    predictor = Predictor.of(state, x)
+    prediction = map_rows(predictor, x, width=len(predictor.mean))
+    return _checked(prediction, prediction.latent_variance, predictor.status, axes)
 
 
 def _predict_fit(fit: LeastSquaresFit, x: Array, *, axes: Axes) -> tuple[Prediction, Status]:
     dtype = working_dtype(fit.weights, x)
     check_width(count_features(fit.basis, x, dtype), len(fit.weights), x.shape[1])
     parts = fit.weights, fit._root, fit._middle, fit.noise_variance
-    mean, root, middle, noise = jax.tree.map(lambda part: part.astype(dtype), parts)
+    weights, root, middle, noise = jax.tree.map(lambda part: part.astype(dtype), parts)
+    featurize = featurizer(fit.basis, dtype)
+
+    def at(rows: Array) -> tuple[Array, Array]:
+        phi = featurize(rows)
+        return dot(phi, weights), sandwiched(dot(phi, root), middle)
+
+    mean, spread = map_rows(at, x, width=len(weights))
     status = Status.clean(dtype).flag(~fit.ok, Fault.FAILED_BELIEF)
-    return _at_rows(fit.basis, x, mean, lambda phi: sandwiched(dot(phi, root), middle), noise, status, axes, noise)
+    return _checked(_prediction(mean, spread, noise, noise), spread, status, axes)
 
 
-def _at_rows(
-    basis: Basis,
-    x: Array,
-    mean: Array,
-    spread_of: Callable[[Array], Array],
-    noise: Array,
-    status: Status,
-    axes: Axes,
-    scale: Array | None = None,
-) -> tuple[Prediction, Status]:
-    featurize = featurizer(basis, mean.dtype)
-    centre, spread = map_rows(lambda rows: (dot(phi := featurize(rows), mean), spread_of(phi)), x, width=len(mean))
-    status = status.flag_row(first_bad_row(~jnp.isfinite(spread), axes), Fault.INPUT_ROW)
-    spread = spread if mean.ndim == 1 else spread[:, None]
-    latent = jnp.broadcast_to(spread if scale is None else scaled(spread, scale), centre.shape)
-    return status.poison(Prediction(centre, latent + noise, latent)), status
+def _checked(prediction: Prediction, spread: Array, status: Status, axes: Axes) -> tuple[Prediction, Status]:
+    is_bad = ~jnp.isfinite(spread).all(range(1, spread.ndim))
+    status = status.flag_row(first_bad_row(is_bad, axes), Fault.INPUT_ROW)
+    return status.poison(prediction), status
 
 
-def predict_joint(belief: Belief, x: ArrayLike, *, output: int | str | None = None) -> Gaussian:
+def predict_joint(belief: Belief, x: Table, *, output: int | str | None = None) -> Gaussian:
     """The joint distribution of the latent values at x: mean Φm, (n,), and covariance ΦSΦᵀ, (n, n).
 
     Args:
@@ -151,6 +181,7 @@ def sample(key: Array, belief: Belief, n: int, *, n_inputs: int | None = None) -
         n: the number of draws.
         n_inputs: d, for a Model whose size depends on its inputs, such as a Polynomial's with a scalar alpha.
     """
+    key = as_key(key)
     if isinstance(belief, Separate):
         if len({len(getattr(part, "mean", ())) for part in belief.outputs}) > 1:
             raise ValueError("These outputs have different numbers of weights. Sample each of belief.outputs alone.")
@@ -172,6 +203,8 @@ def sample(key: Array, belief: Belief, n: int, *, n_inputs: int | None = None) -
             m = 1
         else:
             raise ValueError("This model's number of weights depends on its inputs. Pass n_inputs= to sample.")
+    if as_count(n, "n") * m > MAX_DRAWN:
+        raise ValueError(f"n × weights is {n:,} × {m:,}; the limit is {MAX_DRAWN:,}. Draw them in several batches.")
     draws, status = run(_sample, (state, key), (), n=as_count(n, "n"), m=m, dtype=dtype)
     status.report()
     return draws

@@ -126,11 +126,16 @@ def _on_devices(program: _Program, version: int, shared: tuple[object, ...], row
 _WORK_LIMITS = (3e9, 2e12)
 #: For loops that need some optimising but not all.
 MODERATE_WORK = 1e10
+#: One pass is a small program, so it repays the optimiser this many times sooner.
+PASS_WEIGHT = 10
 _LIGHT: dict[str, object] = {"xla_cpu_parallel_codegen_split_count": 2}
 _LIGHT |= {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_WIDE = {"xla_cpu_prefer_vector_width": 512, **_LIGHT}
+# The last is for accelerators, and for calls inside the caller's own program.
 _OPTIONS = (
     {"xla_backend_optimization_level": 0, **_LIGHT},
-    {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True, **_LIGHT},
+    {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True, **_WIDE},
+    _WIDE,
     None,
 )
 _COMPILED = [jax.jit(_on_devices, static_argnums=(0, 1), compiler_options=options) for options in _OPTIONS]

@@ -94,6 +94,10 @@ class Criterion(Extensible):
         """The criterion once this row, whose arrays have no first axis, is picked. Make it with `replace`."""
         return self
 
+    def prepared_for(self, belief: Belief, x: Array) -> Self:
+        """The criterion with the work done once that `describe` needs for every chunk of inputs like x."""
+        return self
+
     def with_inputs_read(self, read: Reader) -> Self:
         """The criterion with read(inputs, name) in place of any inputs that it holds, such as a data frame."""
         return self
@@ -102,7 +106,7 @@ class Criterion(Extensible):
         """For a backtest's round of this number, given the labelled inputs and best(sign), their best prediction."""
         return self
 
-    def review_picks(self, scores: Array, per_cost: bool) -> None:
+    def review_picks(self, scores: Array, has_costs: bool) -> None:
         """Warn of anything doubtful in a finished selection. It is not called under jit."""
 
     def replace(self, **changes: object) -> Self:

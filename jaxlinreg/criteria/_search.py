@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import log_ndtr, ndtr
+from jax.scipy.special import ndtr
 
-from .._regression.beliefs import Belief, Packed, one_output, packed, unpacked
-from .._regression.prediction import predict
+from .._regression.beliefs import Belief
 from .._runtime.errors import AssumptionWarning, warn
 from .._runtime.inputs import as_key, as_parameter
 from .._runtime.pytree import assign, pytree, static
 from .._runtime.types import ArrayLike, Table
 from ._core import Candidates, Criterion
+from ._limits import Requirement, all_prepared, log_chance_of_all, per_cost
 
 
 class Search(Criterion):
@@ -68,8 +68,8 @@ class UpperBound(Search):
             return super().rank(rows)
         return _upper_bound(self, rows.centered_mean, rows)
 
-    def review_picks(self, scores: Array, per_cost: bool) -> None:
-        if per_cost and (np.asarray(scores) < 0).any():
+    def review_picks(self, scores: Array, has_costs: bool) -> None:
+        if has_costs and (np.asarray(scores) < 0).any():
             warn(
                 "Some picks have a bound below zero, and per cost that favours the dearest rows. Shift the labels so "
                 "that zero means no gain, or use ExpectedImprovement.",
@@ -85,61 +85,14 @@ def _upper_bound(criterion: UpperBound, mean: Array, rows: Candidates) -> Array:
 
 def _log_improvement(z: Array) -> Array:
     """log(φ(z) + zΦ(z)), which cancels and then underflows if it is computed as it is written."""
-    near, far = jnp.where(z > -3, z, -3), jnp.where(z > -3, 3, -z)
+    near = jnp.where(z > -3, z, -3)
+    far = jnp.where(z > -3, 3, -z)
     tail = jnp.zeros_like(z)
     for term in range(12 if z.dtype == jnp.float32 else 40, 0, -1):  # Laplace's continued fraction for Mills' ratio
         tail = term / (far + tail)
     constant = math.log(2 * math.pi) / 2
     direct = jnp.log(jnp.exp(-near * near / 2 - constant) + near * ndtr(near))
     return jnp.where(z > -3, direct, -far * far / 2 - constant - jnp.log1p(far / tail))
-
-
-@pytree
-class Requirement:
-    """A limit on another response, for `ExpectedImprovement(..., requiring=...)`.
-
-    Args:
-        belief: the belief about that response, which takes the same inputs.
-        below: its label must be less than this, a scalar.
-        above: its label must be more than this, a scalar.
-        output: which one is meant, if the belief has several.
-    """
-
-    _belief: Packed
-    limit: Array
-    is_upper: bool = static()
-
-    def __init__(
-        self,
-        belief: Belief,
-        *,
-        below: ArrayLike | None = None,
-        above: ArrayLike | None = None,
-        output: int | str | None = None,
-    ) -> None:
-        if (below is None) == (above is None):
-            raise ValueError("Expected one of below and above. For a range, make two requirements.")
-        limit = as_parameter(above if below is None else below, "the limit", ndim=(0,))
-        assign(self, _belief=packed(one_output(belief, output, "Requirement")), limit=limit, is_upper=above is None)
-
-    def log_chance(self, x: Table) -> Array:
-        """The logarithm of the chance that a label at each of the inputs, (n, d), meets the limit. Returns (n,)."""
-        label = predict(unpacked(self._belief), x)
-        room = (label.mean - self.limit) * (-1 if self.is_upper else 1)
-        return log_ndtr(room / jnp.sqrt(label.variance)).astype(label.mean.dtype)
-
-
-def as_read_by(other: Belief | Packed, belief: Belief, x: Array) -> Array:
-    """Inputs that `belief` has read, with the columns and codes that another belief expects."""
-    source = packed(belief).basis.input_schema
-    own = packed(other).basis.input_schema
-    return x if source is None or own is None else own.recode(x, source)
-
-
-def log_chance_of_all(requiring: tuple[Requirement, ...], belief: Belief, x: Array) -> Array | None:
-    if not requiring:
-        return None
-    return jnp.stack([limit.log_chance(as_read_by(limit._belief, belief, x)) for limit in requiring]).sum(0)
 
 
 @pytree
@@ -172,33 +125,33 @@ class ExpectedImprovement(Search):
         assign(self, best=as_parameter(best, "best", ndim=(0,)), requiring=tuple(requiring))
         assign(self, minimize=bool(minimize), output=output)
 
+    def prepared_for(self, belief: Belief, x: Array) -> Self:
+        return self.replace(requiring=all_prepared(self.requiring, belief, x))
+
     def describe(self, belief: Belief, x: Array) -> Array | None:
         return log_chance_of_all(self.requiring, belief, x)
 
-    def _log_score(self, rows: Candidates) -> Array:
-        deviation, log_chance = _deviation(rows), 0 if rows.details is None else rows.details
-        return (
-            log_chance
-            + jnp.log(deviation)
-            + _log_improvement((_sign(self) * (rows.mean - self.best) / deviation).clip(-1e18, 1e30))
-        )
-
     def score(self, rows: Candidates) -> Array:
-        return jnp.exp(self._log_score(rows))
+        return jnp.exp(_log_score(self, rows))
 
     def rank(self, rows: Candidates) -> Array:
-        return self._log_score(rows) - (0 if rows.cost is None else jnp.log(rows.cost))
+        return per_cost(_log_score(self, rows), rows)
 
     def after_pick(self, row: Candidates) -> Self:
-        better = _sign(self) * (row.mean - self.best) > 0
-        return self.replace(
-            best=jnp.where(
-                better if row.details is None else better & (row.details > -math.log(2)), row.mean, self.best
-            )
-        )
+        is_better = _sign(self) * (row.mean - self.best) > 0
+        if row.details is not None:
+            is_better &= row.details > -math.log(2)
+        return self.replace(best=jnp.where(is_better, row.mean, self.best))
 
     def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
         return self.replace(best=as_parameter(best(_sign(self)), "best", ndim=(0,)))
+
+
+def _log_score(criterion: ExpectedImprovement, rows: Candidates) -> Array:
+    deviation = _deviation(rows)
+    z = (_sign(criterion) * (rows.mean - criterion.best) / deviation).clip(-1e18, 1e30)
+    log_score = jnp.log(deviation) + _log_improvement(z)
+    return log_score if rows.details is None else log_score + rows.details
 
 
 @pytree

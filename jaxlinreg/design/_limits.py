@@ -16,7 +16,7 @@ class _Parser:
         self.text, self.names = text, [name.casefold() for name in names]
         known = "".join(rf"{re.escape(name)}(?!\w)|" for name in sorted(self.names, key=len, reverse=True) if name)
         self.tokens = re.findall(
-            rf"{known}{_NUMBER}|[<>]=?|\w+|\S", text.casefold().replace("≤", "<=").replace("≥", ">=")
+            rf"{known}{_NUMBER}|[<>=]=?|\w+|\S", text.casefold().replace("≤", "<=").replace("≥", ">=")
         )[::-1]
 
     def failure(self, cause: str) -> ValueError:
@@ -65,15 +65,17 @@ class _Parser:
         """Forms that must be at most zero."""
         if len(self.text) > _MAX_LENGTH or self.text.count("(") > _MAX_BRACKETS:
             raise self.failure(f"the most is {_MAX_LENGTH:,} characters and {_MAX_BRACKETS} brackets")
-        left, forms = self.sum(), list[np.ndarray]()
-        while mark := self.take("<", "<=", ">", ">="):
+        left = self.sum()
+        forms: list[np.ndarray] = []
+        while mark := self.take("<", "<=", ">", ">=", "=", "=="):
             right = self.sum()
             form = left - right if mark[0] == "<" else right - left
             form[-1] += 0 if mark.endswith("=") else 1e-7 * (abs(form[-1]) or np.abs(form).max())
-            left, forms = right, [*forms, form]
+            forms += [form, -form] if mark[0] == "=" else [form]
+            left = right
         if self.tokens or not forms:
             raise self.failure(
-                f"expected +, -, *, /, <= or >=, and got {self.tokens[-1] if self.tokens else 'nothing'!r}"
+                f"expected +, -, *, /, <=, >= or =, and got {self.tokens[-1] if self.tokens else 'nothing'!r}"
             )
         if not np.isfinite(forms).all():
             raise self.failure("a number is too large")
@@ -85,7 +87,7 @@ def linear_limits(texts: Iterable[str], names: Sequence[str]) -> tuple[np.ndarra
 
     Args:
         texts: comparisons of linear expressions, such as "2*u + v <= 4" or "1 < u - v < 3". A strict one keeps a
-            margin of one part in ten million.
+            margin of one part in ten million, and an equality becomes two limits.
         names: the d inputs' names. Letter case does not count.
 
     >>> [part.tolist() for part in jlr.design.linear_limits(["2*(u - 1) >= v"], ["u", "v"])]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._greedy.engine import method_of, priors_and_space, selection_of
+from .._greedy.engine import method_of, prepare, selection_of
 from .._greedy.job import AtPoints, Job, Task
 from .._greedy.picks import Rows
 from .._greedy.pool import HeldPool
@@ -168,7 +168,7 @@ def _search(task: Task, region: Region, spread: Array, key: Array) -> tuple[Arra
 
 def _propose(job: Job, region: Region, key: Array, *, axes: Axes) -> tuple[Proposal, Status]:
     job, region = lax.stop_gradient((job, region))
-    priors, space = priors_and_space(job, region.bounds.T, axes=axes)
+    job, priors, space = prepare(job, region.bounds.T, axes=axes)
     picks_among_points = method_of(job.criterion).at_points is None
     spread = region._reference(space.dtype, picks_among_points or averages_over_the_pool(job.criterion))[:SPREAD_POINTS]
     pool = HeldPool(region._placed(spread), space)

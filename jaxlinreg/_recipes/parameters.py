@@ -1,0 +1,173 @@
+"""The kinds of parameter in a Space. Each maps shares of its range to numbers, and numbers to the caller's values."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..tables._cells import spelling
+
+MAX_LEVELS = 10_000
+
+
+class Parameter(Protocol):
+    """A run holds one number for each parameter: its value, or a category's position among its levels."""
+
+    @property
+    def count(self) -> float:
+        """How many values it has, which may be infinite."""
+
+    def at(self, shares: np.ndarray) -> np.ndarray:
+        """Its numbers at these shares, from 0 to 1, which spread evenly over them."""
+
+    def share_of(self, held: np.ndarray) -> np.ndarray:
+        """The inverse of `at`. It goes on outside the range."""
+
+    def nearest(self, held: np.ndarray) -> np.ndarray: ...
+
+    def value(self, number: float) -> Any: ...
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Range:
+    """The numbers from low to high, both included. Whole bounds and a whole step give Python ints.
+
+    Args:
+        low: the least value.
+        high: the greatest, or with a step the most that it may be.
+        log: whether ratios matter, and not differences. The range must then be above zero.
+        step: the values are low, low + step and so on. By default they are continuous.
+    """
+
+    low: float
+    high: float
+    log: bool
+    step: float | None
+
+    def __init__(self, low: float, high: float, *, log: bool = False, step: float | None = None) -> None:
+        for name, value in {"low": low, "high": high, "log": bool(log), "step": step}.items():
+            object.__setattr__(self, name, value)
+        if not (is_number(low) and is_number(high) and low <= high and math.isfinite(float(high) - float(low))):
+            raise ValueError(f"Expected finite numbers with low <= high; got {self}.")
+        if log and low <= 0:
+            raise ValueError(f"A log range cannot touch zero; got {self}. Start it at the least amount that matters.")
+        if step is not None and not (is_number(step) and 0 < step < math.inf):
+            raise ValueError(f"Expected a step above zero; got {self}.")
+        if step is not None and low < high and self.count < 2:
+            raise ValueError(f"The step of {self} fits no value after the first. Make it smaller, or fix the value.")
+
+    @property
+    def count(self) -> float:
+        if self.step is None:
+            return math.inf if self.low < self.high else 1
+        return math.floor((self.high - self.low) / self.step + 1e-9) + 1
+
+    def _ends(self) -> np.ndarray:
+        """On the range's scale. The first and the last step get a whole share each."""
+        ends = np.array([self.low, self.high], float)
+        if self.step is not None:
+            ends = self.low + self.step * np.array([-0.5, self.count - 0.5])
+        if self.log:
+            return np.log(np.maximum(ends, self.low / 2))
+        return ends
+
+    def at(self, shares: np.ndarray) -> np.ndarray:
+        first, last = self._ends()
+        values = first + (last - first) * shares
+        values = np.exp(values) if self.log else values
+        return self.nearest(np.select([shares <= 0, shares >= 1], [self.low, self.high], values))
+
+    def share_of(self, held: np.ndarray) -> np.ndarray:
+        first, last = self._ends()
+        return ((np.log(held) if self.log else held) - first) / ((last - first) or 1)
+
+    def nearest(self, held: np.ndarray) -> np.ndarray:
+        if self.step is None:
+            return np.clip(held, self.low, self.high)
+        values = self.low + self.step * np.clip(np.round((held - self.low) / self.step), 0, self.count - 1)
+        # Three steps of 0.1 are 0.3, as the caller would write it.
+        digits = 14 - math.ceil(math.log10(max(abs(self.low), abs(self.high), self.step)))
+        return np.clip(np.round(values, digits) if 0 < digits < 22 else values, self.low, self.high)
+
+    def value(self, number: float) -> float:
+        is_whole = self.step is not None and all(float(each).is_integer() for each in (self.low, self.high, self.step))
+        return round(number) if is_whole else float(number)
+
+
+@dataclasses.dataclass(frozen=True)
+class Levels:
+    """Categories, of any type."""
+
+    values: tuple[Any, ...]
+
+    @property
+    def count(self) -> int:
+        return len(self.values)
+
+    @property
+    def names(self) -> list[str]:
+        return [name_of(value) for value in self.values]
+
+    def at(self, shares: np.ndarray) -> np.ndarray:
+        return self.nearest(np.floor(shares * self.count))
+
+    def share_of(self, held: np.ndarray) -> np.ndarray:
+        return (held + 0.5) / self.count
+
+    def nearest(self, held: np.ndarray) -> np.ndarray:
+        return np.clip(np.round(held), 0, self.count - 1)
+
+    def value(self, number: float) -> Any:
+        return self.values[round(number)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Numbers:
+    """Listed numbers, in rising order. They are modelled by their rank, so 16, 32 and 64 are evenly spaced."""
+
+    values: tuple[Any, ...]
+
+    @property
+    def count(self) -> int:
+        return len(self.values)
+
+    def at(self, shares: np.ndarray) -> np.ndarray:
+        return np.array(self.values, float)[np.clip(shares * self.count, 0, self.count - 1).astype(int)]
+
+    def share_of(self, held: np.ndarray) -> np.ndarray:
+        listed = np.array(self.values, float)
+        inside = held.clip(listed[0], listed[-1])
+        beyond = (held - inside) / (np.ptp(listed) or 1)
+        return np.interp(inside, listed, (np.arange(self.count) + 0.5) / self.count) + beyond
+
+    def nearest(self, held: np.ndarray) -> np.ndarray:
+        return self.at(self.share_of(held))
+
+    def value(self, number: float) -> Any:
+        return min(self.values, key=lambda listed: abs(listed - number))
+
+
+def name_of(level: object) -> str:
+    """None is a level like any other here."""
+    return spelling(level) or "None"
+
+
+def as_parameter_of_space(name: str, given: object) -> Parameter:
+    if isinstance(given, Range):
+        return given
+    is_listed = isinstance(given, Sequence | np.ndarray) and not isinstance(given, str | bytes)
+    values = tuple(given.tolist() if isinstance(given, np.ndarray) else given) if is_listed else (given,)  # type: ignore[arg-type]
+    if not 0 < len(values) <= MAX_LEVELS:
+        raise ValueError(f"Parameter {name!r} has {len(values):,} levels; expected 1 to {MAX_LEVELS:,}.")
+    if len(set(map(name_of, values))) < len(values):
+        raise ValueError(f"Parameter {name!r} lists a level twice: {list(values[:20])}.")
+    if all(is_number(value) and math.isfinite(value) for value in values):
+        return Numbers(tuple(sorted(values)))
+    return Levels(values)

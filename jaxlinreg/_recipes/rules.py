@@ -1,0 +1,271 @@
+"""The rules of a Space, on runs that are held as one number for each parameter, with NaN where it is absent."""
+
+import functools
+import graphlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._runtime.types import Table
+from ..design import Region, linear_limits
+from ..tables._cells import columns_of, has_names, numbers_in, spelling
+from .parameters import Levels, Parameter, Range, as_parameter_of_space, is_number, name_of
+
+MAX_PARAMETERS = 256
+# An equality holds to this share of its terms' sizes.
+_ROUNDING = 1e-12
+
+
+class Rules:
+    """The arguments are those of `Space`."""
+
+    def __init__(
+        self, parameters: Mapping[str, object], where: Iterable[str], forbid: Any, mixture: Any, when: Any
+    ) -> None:
+        if not isinstance(parameters, Mapping) or not all(isinstance(name, str) for name in parameters):
+            raise TypeError(f"Expected parameters as {{name: a Range, a list or a value}}; got {parameters!r}.")
+        if not 0 < len(parameters) <= MAX_PARAMETERS:
+            raise ValueError(f"The space has {len(parameters):,} parameters; expected 1 to {MAX_PARAMETERS}.")
+        self.names = list(parameters)
+        self.kinds = [as_parameter_of_space(name, given) for name, given in parameters.items()]
+        self.numeric = [column for column, kind in enumerate(self.kinds) if not isinstance(kind, Levels)]
+        self._forbidden = [self._rule(rule, "forbid") for rule in ([forbid] if isinstance(forbid, Mapping) else forbid)]
+        self._conditions = self._ordered_conditions(when or {})
+        self._weights, self._heights = self._limits(where, mixture)
+        self._region = self._region_of_limits()
+        if len(self.sample(256, np.random.default_rng(0))) == 0:
+            raise ValueError("The space is empty: no run was found that keeps all of where, forbid and mixture.")
+
+    # Reading the arguments
+
+    def _column(self, name: object, where: str) -> int:
+        if name not in self.names:
+            raise ValueError(f"{where} names {name!r}, which is not a parameter. They are {self.names[:20]}.")
+        return self.names.index(name)
+
+    def _rule(self, rule: object, where: str) -> dict[int, np.ndarray]:
+        """For each column that a rule names, the numbers that match."""
+        if not isinstance(rule, Mapping) or not rule:
+            raise TypeError(f"Expected {{name: a level or a list of levels}} in {where}; got {rule!r}.")
+        found = {}
+        for name, given in rule.items():
+            column = self._column(name, where)
+            levels = list(given) if isinstance(given, list | tuple | set | range) else [given]
+            held = self._numbers(column, levels, where)
+            if len(unknown := np.flatnonzero(~_is_one_of(self.kinds[column], held))):
+                raise ValueError(f"{where} names the level {levels[unknown[0]]!r}, which {name!r} does not have.")
+            found[column] = self.kinds[column].nearest(held)
+        return found
+
+    def _ordered_conditions(self, when: Mapping[str, Mapping[str, object]]) -> dict[int, dict[int, np.ndarray]]:
+        """Each after those that it depends on."""
+        rules = {self._column(name, "when"): self._rule(rule, "when") for name, rule in when.items()}
+        try:
+            return {
+                column: rules[column] for column in graphlib.TopologicalSorter(rules).static_order() if column in rules
+            }
+        except graphlib.CycleError as error:
+            raise ValueError(f"In when, {self.names[error.args[1][0]]!r} depends on itself.") from None
+
+    def _limits(self, where: Iterable[str], mixture: Any) -> tuple[np.ndarray, np.ndarray]:
+        """(a, b) for a·run ≤ b. A mixture's sum is two such limits."""
+        numeric, heights = linear_limits(where, [self.names[column] for column in self.numeric])
+        weights = np.zeros((len(heights), len(self.names)))
+        weights[:, self.numeric] = numeric
+        if mixture is None:
+            return weights, heights
+        names, total = mixture if len(mixture) == 2 and is_number(mixture[1]) else (mixture, 1.0)
+        columns = {self._column(name, "mixture") for name in names}
+        if len(columns) < 2 or not columns <= set(self.numeric) - set(self._conditions) or not math.isfinite(total):
+            raise ValueError(
+                f"Expected a finite total of two or more numbers that always apply in mixture; got {mixture}."
+            )
+        summed = np.isin(np.arange(len(self.names)), list(columns)).astype(float)
+        return np.vstack([weights, summed, -summed]), np.append(heights, [total, -total])
+
+    def _region_of_limits(self) -> Region | None:
+        """Of the parameters in the limits that always bind."""
+        always = ~self._weights[:, list(self._conditions)].any(1)
+        if not (columns := np.flatnonzero(self._weights[always].any(0))).size:
+            return None
+        bounds = [self.kinds[column].at(np.array([0.0, 1.0])) for column in columns]
+        with jax.enable_x64(True):
+            return Region(bounds, limits=(self._weights[always][:, columns], self._heights[always]))
+
+    # Reading and checking runs
+
+    def _numbers(self, column: int, cells: Sequence[Any], name: str) -> np.ndarray:
+        """A level that is not listed gets −1."""
+        kind = self.kinds[column]
+        if not isinstance(kind, Levels):
+            return numbers_in(np.array(cells, object), self.names[column], name).astype(float)
+        positions = {level: float(position) for position, level in enumerate(kind.names)}
+        return np.array([positions.get(name_of(cell), -1 if spelling(cell) else math.nan) for cell in cells])
+
+    def read(self, runs: Table, name: str) -> np.ndarray:
+        if not has_names(runs):
+            runs = np.array(runs, object).reshape(len(runs), -1)  # type: ignore[arg-type]
+        columns = columns_of(runs, name)
+        if not has_names(runs):
+            if len(columns) != len(self.names):
+                raise ValueError(f"Expected {name} with the {len(self.names)} columns {self.names[:20]}.")
+            columns = dict(zip(self.names, columns.values(), strict=True))
+        count = len(next(iter(columns.values()), ()))
+        held = np.full((count, len(self.names)), math.nan)
+        for column, label in enumerate(self.names):
+            if label in columns or self.kinds[column].count > 1:
+                held[:, column] = self._numbers(column, list(np.asarray(columns.get(label, [None] * count))), name)
+            else:
+                held[:, column] = self.kinds[column].at(np.zeros(1))
+        return self._checked(held, name)
+
+    def _checked(self, held: np.ndarray, name: str) -> np.ndarray:
+        applies = ~np.isnan(self._with_absences(np.nan_to_num(held)))
+        for row, column in np.argwhere(applies & ~np.isfinite(held))[:1]:
+            raise ValueError(
+                f"Row {row} of {name} has no finite value for {self.names[column]!r}, which applies there."
+            )
+        held = np.where(applies, held, math.nan)
+        for column, kind in enumerate(self.kinds):
+            if isinstance(kind, Range) and kind.log and (is_bad := held[:, column] <= 0).any():
+                raise ValueError(f"Row {is_bad.argmax()} of {name} has {self.names[column]!r} <= 0, on a log scale.")
+        return held
+
+    def as_dicts(self, held: np.ndarray) -> list[dict[str, Any]]:
+        pairs = list(zip(self.names, self.kinds, strict=True))
+        return [
+            {
+                name: kind.value(number)
+                for (name, kind), number in zip(pairs, run, strict=True)
+                if not math.isnan(number)
+            }
+            for run in held
+        ]
+
+    def _matches(self, held: np.ndarray, rule: dict[int, np.ndarray]) -> np.ndarray:
+        return np.all([np.isclose(held[:, column, None], own, 1e-12, 0).any(1) for column, own in rule.items()], axis=0)
+
+    def _with_absences(self, held: np.ndarray) -> np.ndarray:
+        held = held.copy()
+        for column, rule in self._conditions.items():
+            held[~self._matches(held, rule), column] = math.nan
+        return held
+
+    def _is_allowed(self, held: np.ndarray, slack: float = 0) -> np.ndarray:
+        """Inequalities are kept with room for the rounding of any order of adding, unless the terms are whole."""
+        is_allowed = np.ones(len(held), bool)
+        for weights, height, is_equality in zip(self._weights, self._heights, self._is_equality, strict=True):
+            terms = held[:, weights != 0] * weights[weights != 0]
+            size = np.abs(terms).sum(1) + abs(height)
+            is_exact = (terms * 1024 % 1 == 0).all(1) | (terms.shape[1] == 1)
+            give = (
+                max(slack, _ROUNDING) if is_equality or slack else np.where(is_exact, 0, -4e-16 * (terms.shape[1] > 2))
+            )
+            is_allowed &= ~(terms.sum(1) - height > give * size)
+        for rule in self._forbidden:
+            is_allowed &= ~self._matches(held, rule)
+        return is_allowed
+
+    @functools.cached_property
+    def _is_equality(self) -> np.ndarray:
+        limits = np.column_stack([self._weights, self._heights])
+        return (limits[:, None] == -limits).all(2).any(1)
+
+    def contains(self, held: np.ndarray) -> np.ndarray:
+        is_valid = [np.isnan(own) | _is_one_of(kind, own) for kind, own in zip(self.kinds, held.T, strict=True)]
+        return np.all(is_valid, axis=0) & self._is_allowed(held, slack=1e-9)
+
+    # Making runs
+
+    def at(self, shares: np.ndarray) -> np.ndarray:
+        return np.column_stack([kind.at(own) for kind, own in zip(self.kinds, shares.T, strict=True)])
+
+    def shares_of(self, held: np.ndarray) -> np.ndarray:
+        """An absent parameter counts as the middle of its range."""
+        shares = np.column_stack([kind.share_of(own) for kind, own in zip(self.kinds, held.T, strict=True)])
+        return np.nan_to_num(shares, nan=0.5)
+
+    def valid(self, held: np.ndarray) -> np.ndarray:
+        """The runs that are allowed, once each equality is restored by the parameters that have room for it."""
+        held = held.copy()
+        equalities = self._weights[self._is_equality], self._heights[self._is_equality]
+        for weights, height in zip(*equalities, strict=True):
+            columns = np.flatnonzero(weights)
+            held[:, columns] = self._restored(held[:, columns], columns, weights[columns], height)
+        held = self._with_absences(held)
+        return held[self._is_allowed(held)]
+
+    def _restored(self, values: np.ndarray, columns: np.ndarray, weights: np.ndarray, height: float) -> np.ndarray:
+        """Share out what the sum lacks evenly, and then give what is left to each parameter in turn."""
+        kinds = [self.kinds[column] for column in columns]
+        values = values + np.outer(height - values @ weights, weights / (weights @ weights))
+        values = np.column_stack([kind.nearest(own) for kind, own in zip(kinds, values.T, strict=True)])
+        ends = np.array([kind.at(np.array([0.0, 1.0])) for kind in kinds]).T
+        for is_inside in ((values > ends[0]) & (values < ends[1]), np.ones(values.shape, bool)):
+            for position, kind in enumerate(kinds):
+                lacking = height - values @ weights
+                moved = kind.nearest(values[:, position] + lacking / weights[position])
+                is_needed = np.abs(lacking) > 1e-15 * (np.abs(values) @ np.abs(weights))
+                values[:, position] = np.where(is_inside[:, position] & is_needed, moved, values[:, position])
+        return values
+
+    @property
+    def is_box(self) -> bool:
+        return len(self._heights) == 0
+
+    @property
+    def size(self) -> float:
+        """At least the number of runs."""
+        return math.prod(float(kind.count) for kind in self.kinds)
+
+    def every_run(self) -> np.ndarray:
+        grids = np.meshgrid(*(_every_number(kind) for kind in self.kinds), indexing="ij")
+        held = self._with_absences(np.column_stack([grid.ravel() for grid in grids]))
+        return distinct(held[self._is_allowed(held)])
+
+    def sample(self, count: int, rng: np.random.Generator, shares: np.ndarray | None = None) -> np.ndarray:
+        """Up to `count` distinct runs, at these shares or at random. If few are allowed, the Region gives more."""
+        shares = rng.random((count, len(self.kinds))) if shares is None else shares
+        found = self.at(shares)
+        found = self.valid(found) if not self._is_equality.any() or self._region is None else found[:0]
+        for _ in range(8):
+            if len(found := distinct(found)) >= count:
+                break
+            more = self.at(rng.random((max(count, 4096), len(self.kinds))))
+            if self._region is not None:
+                self._move_into_region(more, rng)
+            found = np.concatenate([found, self.valid(more)])
+        return distinct(found)[:count]
+
+    def _move_into_region(self, held: np.ndarray, rng: np.random.Generator) -> None:
+        always = ~self._weights[:, list(self._conditions)].any(1)
+        points = self._region.spread()  # type: ignore[union-attr]
+        points = points[rng.integers(len(points), size=len(held))]
+        for column, values in zip(np.flatnonzero(self._weights[always].any(0)), points.T, strict=True):
+            held[:, column] = self.kinds[column].nearest(values)
+
+
+def _is_one_of(kind: Parameter, held: np.ndarray) -> np.ndarray:
+    return np.isclose(kind.nearest(np.nan_to_num(held)), held, rtol=1e-12, atol=0)
+
+
+def _every_number(kind: Parameter) -> np.ndarray:
+    if isinstance(kind, Range):
+        return kind.nearest(kind.low + (kind.step or 0) * np.arange(kind.count))
+    return kind.at((np.arange(kind.count) + 0.5) / kind.count)
+
+
+def keys_of(held: np.ndarray) -> list[bytes]:
+    """Equal for equal runs."""
+    return [run.tobytes() for run in np.nan_to_num(held + 0.0, nan=np.inf, posinf=np.inf)]
+
+
+def distinct(held: np.ndarray) -> np.ndarray:
+    """The first of each set of equal runs, in order."""
+    firsts: dict[bytes, int] = {}
+    for row, key in enumerate(keys_of(held)):
+        firsts.setdefault(key, row)
+    return held[list(firsts.values())]

@@ -1,0 +1,46 @@
+"""A basis of a Space's shares, as one that reads the parameters' own values."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._runtime.inputs import default_float
+from .._runtime.pytree import pytree, static
+from ..basis import Basis, Encoded, Transformed
+from ..tables import Schema
+from .parameters import Levels, Numbers, Parameter
+from .rules import Rules
+
+
+@pytree
+class Shares(Transformed):
+    """Each input, or its logarithm, is mapped along the line through its `knots`, which goes on past the ends."""
+
+    basis: Basis
+    knots: tuple[Array, ...]
+    logs: tuple[bool, ...] = static()
+
+    def transform(self, x: Array) -> Array:
+        columns = []
+        for values, knots, log in zip(x.T, self.knots, self.logs, strict=True):
+            given, shares = knots.astype(x.dtype)
+            columns.append(jnp.interp(jnp.log(values) if log else values, given, shares, "extrapolate", "extrapolate"))
+        return jnp.stack(columns, axis=1)
+
+
+def _knots(kind: Parameter) -> np.ndarray:
+    if isinstance(kind, Levels):  # a code stays as it is
+        return np.array([[0.0, 1.0], [0.0, 1.0]])
+    values = np.array(kind.values, float) if isinstance(kind, Numbers) else kind.at(np.array([0.0, 1.0]))
+    if values[0] == values[-1]:
+        values = values[0] + np.array([0.0, 1.0])
+    return np.array([np.log(values) if getattr(kind, "log", False) else values, kind.share_of(values)])
+
+
+def of_values(basis: Basis, rules: Rules) -> Basis:
+    """`basis` is the one that `fit` made for the shares."""
+    knots = tuple(jax.device_put(_knots(kind).astype(default_float())) for kind in rules.kinds)
+    logs = tuple(getattr(kind, "log", False) for kind in rules.kinds)
+    levels = [kind.names if isinstance(kind, Levels) else None for kind in rules.kinds]
+    return Encoded(Shares(basis, knots, logs), Schema(rules.names, levels, [own and range(len(own)) for own in levels]))

@@ -1,0 +1,44 @@
+"""Space: the runs that are possible, as parameters with limits, and not as a pool."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from .._runtime.types import Table
+from .rules import Rules
+
+
+class Space:
+    """The runs that `suggest` may choose.
+
+    Args:
+        parameters: {name: a Range, a list of levels, or one fixed value}, 256 at most.
+        where: linear limits on the numeric parameters, such as "2*u + v <= 4", as for `design.linear_limits`. A limit
+            does not bind a run that lacks one of its parameters.
+        forbid: combinations that cannot be run, each as {name: a level, or a list of levels}.
+        mixture: (names, total) for numeric parameters with a fixed sum, or just their names for a sum of 1.
+        when: {name: {other: its levels}}. That parameter applies only at those levels, and is otherwise absent.
+
+    >>> space = jlr.Space({"depth": jlr.Range(1, 9, step=2), "kind": ["a", "b"]}, forbid=[{"kind": "a", "depth": 9}])
+    >>> space.contains([{"depth": 9, "kind": "a"}, {"depth": 9, "kind": "b"}, {"depth": 2, "kind": "b"}]).tolist()
+    [False, True, False]
+    """
+
+    def __init__(
+        self,
+        parameters: Mapping[str, object],
+        *,
+        where: Iterable[str] = (),
+        forbid: Iterable[Mapping[str, object]] = (),
+        mixture: tuple[Sequence[str], float] | Sequence[str] | None = None,
+        when: Mapping[str, Mapping[str, object]] | None = None,
+    ) -> None:
+        self._rules = Rules(parameters, where, forbid, mixture, when)
+        self.parameters = dict(parameters)
+
+    def __repr__(self) -> str:
+        return f"Space({self.parameters})"
+
+    def contains(self, runs: Table) -> np.ndarray:
+        """Whether each run, in a list of dicts or a table, is one of the space's. Returns (n,)."""
+        return self._rules.contains(self._rules.read(runs, "runs"))

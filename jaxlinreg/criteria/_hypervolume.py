@@ -1,0 +1,189 @@
+"""Several aims at once, by the volume that a row is expected to add beyond the Pareto front.
+
+Seen from a reference point, the volume that some points dominate is proportional to the mean, over directions, of the
+front's radius to the power t (Zhang and Golovin, 2020). So the front is kept as one radius for each direction. A row's
+gain along a direction is the least of its outputs' expected gains there, each a softplus of its distance past the
+front. That is a smooth and cheap stand-in for the expected improvement in hypervolume.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from typing import ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._regression.beliefs import Belief, one_output, packed
+from .._runtime.inputs import as_count, as_parameter, default_float, host_array
+from .._runtime.pytree import assign, pytree, static
+from .._runtime.types import ArrayLike
+from ._core import Candidates, Criterion
+from ._limits import OtherBelief, Requirement, all_prepared, log_chance_of_all, per_cost
+
+SIGNS = {"maximize": 1, "minimize": -1}
+# With this slope the logistic curve is close to the normal's.
+_SLOPE = 1.7
+# The reference point lies this share of the front's extent beyond its worst values.
+_MARGIN = 0.25
+
+
+class _Details(NamedTuple):
+    """The described outputs' means and latent deviations, and the log chance of meeting the requirements."""
+
+    means: tuple[Array, ...]
+    deviations: tuple[Array, ...]
+    log_chance: Array | None
+
+
+def _directions(count: int, t: int) -> np.ndarray:
+    """Unit vectors with positive entries, (count, t)."""
+    if t == 1:
+        return np.ones((1, 1))
+    if t == 2:
+        angles = (np.arange(count) + 0.5) / count * np.pi / 2
+        return np.column_stack([np.cos(angles), np.sin(angles)])
+    draws = np.abs(np.random.RandomState(0).normal(size=(count, t))) + 0.01
+    return draws / np.linalg.norm(draws, axis=1, keepdims=True)
+
+
+def undominated(worth: np.ndarray) -> np.ndarray:
+    """Which rows, (n,), no other row beats or equals in every column and beats in one. Higher is better."""
+    is_kept = np.ones(len(worth), bool)
+    for row in np.argsort(-worth.sum(1)):
+        if is_kept[row]:
+            is_kept &= (worth > worth[row]).any(1) | (worth == worth[row]).all(1)
+    return is_kept
+
+
+@pytree
+class Hypervolume(Criterion):
+    """The expected gain in the volume that the runs dominate, for one aim or several. Rows are ranked by its logarithm.
+
+    Each pick joins the front, one deviation better than its prediction, so a batch spreads along it. Make the
+    criterion outside jit, and select with the same belief.
+
+    Args:
+        belief: the belief about the outputs.
+        aims: for each output's position or name, "maximize", "minimize", or a number to hit.
+        reached: the outputs of the runs so far, in the order of `aims`, (runs, t). With noise, use their predictions.
+        requiring: Requirements. The gain is weighted by the chance of meeting them all.
+        n_directions: how finely the front is resolved.
+        softness: a share of the front's extent that is added to every deviation. Above zero, a large batch takes
+            the rows nearest the front before those that are merely uncertain.
+    """
+
+    others: tuple[OtherBelief | None, ...]
+    targets: Array
+    reference: Array
+    extent: Array
+    directions: Array
+    radii: Array
+    softness: Array
+    requiring: tuple[Requirement, ...]
+    #: 1 to maximise, −1 to minimise and 0 to hit a target.
+    signs: tuple[int, ...] = static()
+    output: int | str | None = static()
+    scores_can_rise: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        belief: Belief,
+        aims: Mapping[int | str, str | float],
+        reached: ArrayLike,
+        *,
+        requiring: Iterable[Requirement] = (),
+        n_directions: int = 256,
+        softness: float = 0.0,
+    ) -> None:
+        if not aims or any(isinstance(aim, str) and aim not in SIGNS for aim in aims.values()):
+            raise ValueError(f'Expected aims of "maximize", "minimize" or a number; got {dict(aims)}.')
+        values = host_array(reached, "reached").astype(float).reshape(len(reached), -1)  # type: ignore[arg-type]
+        if values.shape[1] != len(aims) or len(values) == 0 or not np.isfinite(values).all():
+            raise ValueError(f"Expected finite values of shape (runs, {len(aims)}) in reached; got {values.shape}.")
+        signs = tuple(SIGNS[aim] if isinstance(aim, str) else 0 for aim in aims.values())
+        targets = np.array([0 if isinstance(aim, str) else aim for aim in aims.values()], float)
+        others: list[OtherBelief | None] = [OtherBelief(packed(one_output(belief, each, "an aim"))) for each in aims]
+        noises = np.array([float(other.state.model.beta) ** -0.5 for other in others])  # type: ignore[union-attr]
+        if signs[0]:  # the first output's mean and variance come with the rows
+            others[0] = None
+        worth = np.where(signs, values * signs, -np.abs(values - targets))
+        front = worth[undominated(worth)]
+        extent = np.maximum(np.maximum(np.ptp(front, axis=0), worth.std(0) / (1 if len(aims) == 1 else 4)), noises)
+        reference = front.min(0) - _MARGIN * extent
+        directions = _directions(as_count(n_directions, "n_directions", 1), len(aims))
+        radii = ((front[:, None] - reference) / extent / directions).min(2).max(0)
+        arrays = {
+            "targets": targets,
+            "reference": reference,
+            "extent": extent,
+            "directions": directions,
+            "radii": radii,
+        }
+        assign(self, **{name: jax.device_put(array.astype(default_float())) for name, array in arrays.items()})
+        softness = as_parameter(softness, "softness", ndim=(0,), must_be="zero or positive")  # type: ignore[assignment]
+        assign(self, others=tuple(others), softness=softness, requiring=tuple(requiring))
+        assign(self, signs=signs, output=next(iter(aims)))
+
+    def prepared_for(self, belief: Belief, x: Array) -> Self:
+        others = tuple(other and other.prepared_for(belief, x) for other in self.others)
+        return self.replace(others=others, requiring=all_prepared(self.requiring, belief, x))
+
+    def describe(self, belief: Belief, x: Array) -> _Details:
+        predictions = [other.at(belief, x) for other in self.others if other is not None]
+        deviations = tuple(jnp.sqrt(each.latent_variance) for each in predictions)
+        return _Details(
+            tuple(each.mean for each in predictions), deviations, log_chance_of_all(self.requiring, belief, x)
+        )
+
+    def score(self, rows: Candidates) -> Array:
+        return jnp.exp(_log_gain(self, rows))
+
+    def rank(self, rows: Candidates) -> Array:
+        return per_cost(_log_gain(self, rows), rows)
+
+    def after_pick(self, row: Candidates) -> Self:
+        reaches = []
+        for output, (worth, deviation) in enumerate(_outputs(self, row)):
+            hoped = worth + deviation if self.signs[output] else worth - deviation
+            reaches.append(hoped / self.directions[:, output])
+        radii = jnp.maximum(self.radii, jnp.stack(reaches).min(0))
+        if row.details.log_chance is None:
+            return self.replace(radii=radii)
+        return self.replace(radii=jnp.where(row.details.log_chance > -math.log(2), radii, self.radii))
+
+
+def _outputs(criterion: Hypervolume, rows: Candidates) -> list[tuple[Array, Array]]:
+    """Each output's worth past the reference point, and its deviation, in extents of the front."""
+    pairs = list(zip(rows.details.means, rows.details.deviations, strict=True))
+    if criterion.others[0] is None:
+        pairs.insert(0, (rows.mean, jnp.sqrt(jnp.maximum(rows.variance, 0))))
+    outputs = []
+    for output, (mean, deviation) in enumerate(pairs):
+        sign = criterion.signs[output]
+        worth = sign * mean if sign else -jnp.abs(mean - criterion.targets[output])
+        extent = criterion.extent[output]
+        outputs.append(((worth - criterion.reference[output]) / extent, deviation / extent))
+    return outputs
+
+
+def _log_softplus(z: Array) -> Array:
+    return jnp.where(z < -12, z, jnp.log(jax.nn.softplus(jnp.maximum(z, -12))))
+
+
+def _log_gain(criterion: Hypervolume, rows: Candidates) -> Array:
+    gains = []
+    for output, (worth, deviation) in enumerate(_outputs(criterion, rows)):
+        spread = jnp.hypot(deviation, criterion.softness + 1e-6)[:, None]
+        direction = criterion.directions[:, output]
+        front = criterion.radii * direction
+        gain = jnp.log(spread / _SLOPE) - jnp.log(direction) + _log_softplus(_SLOPE * (worth[:, None] - front) / spread)
+        if not criterion.signs[output]:  # a label cannot do better than hit its target, and may miss on either side
+            room = jnp.maximum(-criterion.reference[output] / criterion.extent[output] - front, 1e-4)
+            gain -= 2 * jnp.log1p(spread / room)
+        gains.append(gain)
+    # Directions count alike. Weighting each by its radius would let a pick raise other rows' scores.
+    log_gain = jax.nn.logsumexp(functools.reduce(jnp.minimum, gains), axis=1) - math.log(len(criterion.radii))
+    return log_gain if rows.details.log_chance is None else log_gain + rows.details.log_chance
