@@ -19,7 +19,7 @@ def labels_to_match(table, error, seeds):
         found = []
         for seed in seeds:
             test, pool = np.split(np.random.default_rng(seed).permutation(len(table.y)), [min(len(table.y) // 4, 1500)])
-            mean = campaigns.Fitted(table, pool[:count]).predict(test)[0]
+            mean = campaigns.Suggested(table, pool[:count]).predict(test)[0]
             found.append(np.log(np.mean(np.square(mean - table.y[test])) / table.y.var()) / 2)
         logs.append(np.mean(found))
         if logs[-1] <= np.log(error):
@@ -45,7 +45,7 @@ def rows(shrink):
     seeds, ours, exact = range(max(1, 6 // shrink)), [], []
     for name in campaigns.TO_LEARN:
         table = campaigns.load(name, data_file(f"{name}.csv").parent)
-        ours.append(campaigns.learning(table, campaigns.Fitted, seeds))
+        ours.append(campaigns.learning(table, campaigns.Suggested, seeds))
         exact.append(campaigns.learning(table, campaigns.ReferenceGP, seeds))
         error = ours[-1]["error chosen"]
         yield Row(

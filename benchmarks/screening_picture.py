@@ -21,7 +21,7 @@ def main():
     table = campaigns.load_docking(Path(sys.argv[1]) / "docking.npz")
     batch, figure = -(-len(table.y) // 100), Figure((6.4, 3.6), layout="constrained", dpi=120)
     ax, spent = figure.add_subplot(), batch * np.arange(7)
-    for name, learner in (("jaxlinreg: fit and UpperBound", campaigns.Screening), ("random forest", Forest)):
+    for name, learner in (("jaxlinreg: fit and UpperBound", campaigns.Suggested), ("random forest", Forest)):
         ax.plot(spent, shares(table, learner, 0, batch), "o-", label=name)
     ax.plot(spent, 100 * spent / len(table.y), "--", color="grey", label="random, expected")
     ax.set(xlabel=f"molecules labelled, of {len(table.y):,}", ylabel="% of the 500 best found", ylim=(0, 100))

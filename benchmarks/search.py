@@ -93,8 +93,8 @@ def baybe_learner(frame):
 
 def rows(shrink):
     table, seeds = campaigns.load_docking(data_file("docking.npz")), range(max(1, 3 // shrink))
-    first = timed(lambda: campaigns.screening(table, campaigns.Screening, [0]), 1)[0]
-    seconds, share = timed(lambda: campaigns.screening(table, campaigns.Screening, seeds), 1)
+    first = timed(lambda: campaigns.screening(table, campaigns.Suggested, [0]), 1)[0]
+    seconds, share = timed(lambda: campaigns.screening(table, campaigns.Suggested, seeds), 1)
     ours = Run(seconds / len(seeds), first - seconds / len(seeds), 0, share)
     seconds, its_share = timed(lambda: campaigns.screening(table, Forest, [0]), 1)
     yield Row("docking: top 500 found with 6% labelled", None, f"random forest {its_share:.1%}", share, "{:.1%}", 0.79)
@@ -103,7 +103,7 @@ def rows(shrink):
     for name in campaigns.TO_MAXIMISE:
         table = campaigns.load(name, data_file(f"{name}.csv").parent)
         found, exact = (
-            campaigns.optimisation(table, learner, seeds) for learner in (campaigns.Fitted, campaigns.ReferenceGP)
+            campaigns.optimisation(table, learner, seeds) for learner in (campaigns.Suggested, campaigns.ReferenceGP)
         )
         for figure in ("best", "hits"):
             yield Row(f"{name}: {figure} in 50 runs", None, f"the process {exact[figure]:.2f}", found[figure], "{:.2f}")
@@ -115,7 +115,7 @@ def rows(shrink):
         yield Row(f"`propose` on {name}: median regret after {total}", None, "", regret, "{:.2g}", at_most=limit)
     table, rounds = campaigns.load("direct_arylation", (path := data_file("direct_arylation.csv")).parent), []
     try:
-        for learner in (campaigns.Fitted, baybe_learner(pd.read_csv(path))):
+        for learner in (campaigns.Suggested, baybe_learner(pd.read_csv(path))):
             campaigns.optimisation(table, learner, [99])
             start, best = time.perf_counter(), campaigns.optimisation(table, learner, seeds[:3])["best"]
             rounds.append(((time.perf_counter() - start) / 8 / len(seeds[:3]), best))

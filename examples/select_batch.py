@@ -1,7 +1,7 @@
-"""The main job: fit what is labelled, then pick the next rows from a large pool, to learn and to win.
+"""The main job: from a few labels and a large pool, pick the next rows to learn and to win, beside random picks.
 
-With no argument the pool is a million generated rows. Given a numeric CSV with a header and the target in its last
-column, a few of its rows are taken as labelled and the others are the pool.
+With no argument the pool is a million generated rows that fill a cube evenly. Given a CSV with a header and the target
+in its last column, a few of its rows are taken as labelled and the others are the pool. Text columns are categories.
 """
 
 import argparse
@@ -13,73 +13,89 @@ import numpy as np
 
 import jaxlinreg as jlr
 
+ADVICE = "Expected a header and comma-separated rows in UTF-8; `jaxlinreg select` reads other tables."
 
-def generated(n_rows: int, rng: np.random.Generator, uniform: bool = True) -> tuple[np.ndarray, np.ndarray]:
-    """Rows spread evenly over a cube; or else redundant, with 95% of them much alike and the rest far and wide."""
+
+def generated(n_rows: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The inputs, their noisy labels, and the function without its noise."""
     x = rng.random((n_rows, 6), dtype=np.float32)
-    if not uniform:
-        x = np.where(rng.random((n_rows, 1)) < 0.05, 2 * x - 0.5, 0.35 + 0.3 * x)
-    signal = np.sin(2 * x[:, 0] * x[:, 1]) + 2 * np.square(x[:, 2] - 0.5) + x[:, 3] * x[:, 4] + np.cos(2 * x[:, 5])
-    return x, signal + 0.05 * rng.standard_normal(n_rows)
+    bump = np.exp(-8 * ((x[:, 4] - 0.3) ** 2 + (x[:, 5] - 0.6) ** 2))
+    truth = np.sin(5 * x[:, 0]) * np.cos(3 * x[:, 1]) + x[:, 2] * x[:, 3] + bump
+    return x, truth + 0.05 * rng.standard_normal(n_rows, dtype=np.float32), truth
 
 
-def read(path: str) -> tuple[np.ndarray, np.ndarray]:
-    """A plain table only. The jaxlinreg command reads tables as spreadsheets save them."""
-    advice = "Expected a header and rows of comma-separated numbers; `jaxlinreg select` reads other tables."
+def is_number(cell: str) -> bool:
+    try:
+        return bool(np.isfinite(float(cell)))
+    except ValueError:
+        return False
+
+
+def read(path: str) -> tuple[np.ndarray, np.ndarray, list[int]]:
+    """The inputs, the labels, and which inputs are codes for text."""
     with open(path, newline="", encoding="utf-8-sig") as file:
-        lines = [(number, row) for number, row in enumerate(csv.reader(file), 1) if "".join(row).strip()]
-    if len(lines) < 21 or len(header := lines[0][1]) < 2:
-        raise ValueError(f"it needs 20 rows and 2 columns at least. {advice}")
-    table = []
-    for number, row in lines[1:]:
-        try:
-            table.append([float(cell) for _, cell in zip(header, row, strict=True)])
-        except ValueError:
-            raise ValueError(f"line {number} is {','.join(row)!r}. {advice}") from None
-        if not np.isfinite(table[-1]).all():
-            raise ValueError(f"line {number} has a NaN or an infinity.")
+        lines = {number: row for number, row in enumerate(csv.reader(file), 1) if "".join(row).strip()}
+    if len(lines) < 21 or len(header := lines.pop(min(lines))) < 2:
+        raise ValueError(f"it needs 20 rows and 2 columns at least. {ADVICE}")
+    for number, row in lines.items():
+        if len(row) != len(header) or not all(map(str.strip, row)) or not is_number(row[-1]):
+            raise ValueError(f"line {number} is {','.join(row)!r}. {ADVICE}")
+    columns = {}
+    for position, cells in enumerate(np.char.strip(list(lines.values())).T):
+        texts = [cell for cell in np.unique(cells).tolist() if not is_number(cell)]
+        if texts and np.isin(cells, texts).mean() < 0.5:
+            raise ValueError(f"column {header[position]!r} is mostly numbers, but holds {texts[0]!r}. {ADVICE}")
+        columns[str(position)] = cells if texts else cells.astype(float)
+    y = columns.pop(str(len(header) - 1))
+    schema = jlr.tables.Schema.of(columns)
     print(f"Target: {header[-1].strip()}")
-    return np.array(table)[:, :-1], np.array(table)[:, -1]
+    return schema.encode(columns), y, list(schema.categories)
 
 
-def run(x: np.ndarray, y: np.ndarray, k: int | None, rng: np.random.Generator) -> None:
-    order, k = rng.permutation(len(x)), min(1000, len(x) // 10) if k is None else k
-    labelled, at_random, test = np.split(order, np.cumsum([min(200, len(x) // 4), k]))
-    test, free = test[: min(20_000, len(test) // 2)], np.ones(len(x), bool)
+def run(x: np.ndarray, y: np.ndarray, truth: np.ndarray, codes: list[int], k: int, rng: np.random.Generator) -> None:
+    labelled, at_random, rest = np.split(rng.permutation(len(x)), np.cumsum([min(200, len(x) // 4), k]))
+    test = rest[: min(10_000, len(rest) // 2)]
+    free = np.ones(len(x), bool)
     free[labelled] = free[test] = False
     print(f"{len(labelled)} labelled rows, {len(x):,} in the pool, {x.shape[1]} inputs")
-    belief = jlr.fit(x[labelled], y[labelled], pool=x)
 
-    def picked(criterion: jlr.criteria.Criterion) -> tuple[np.ndarray, float]:
+    def picked(aim: str) -> tuple[np.ndarray, float]:
         start = time.perf_counter()
-        return np.asarray(jlr.select(belief, x, k, criterion=criterion, mask=free).indices), time.perf_counter() - start
+        new = jlr.suggest(x[labelled], y[labelled], x, k, aim=aim, mask=free, categorical=codes)
+        return new.indices, time.perf_counter() - start
 
     def error(rows: np.ndarray) -> float:
         rows = np.append(labelled, rows)
-        mean = jlr.predict(jlr.fit(x[rows], y[rows], pool=x), x[test]).mean
-        return float(np.sqrt(np.mean(np.square(mean - y[test]))))
+        mean = jlr.predict(jlr.fit(x[rows], y[rows], pool=x, categorical=codes), x[test]).mean
+        return float(np.sqrt(np.mean(np.square(mean - truth[test]))))
 
-    is_top = y >= np.quantile(y, 0.99)
+    is_top = truth >= np.quantile(truth, 0.99)
     print(f"{f'{k:,} more labels':<44}{'picked':>8}{'random':>8}{'seconds':>9}")
-    rows, seconds = picked(jlr.criteria.Variance())
+    rows, seconds = picked("learn")
     print(f"{'To learn: error on held-out rows':<44}{error(rows):>8.4f}{error(at_random):>8.4f}{seconds:>9.1f}")
-    rows, seconds = picked(jlr.criteria.UpperBound())
+    rows, seconds = picked("maximize")
     print(f"{'To win: rows found in the top 1%':<44}{is_top[rows].sum():>8}{is_top[at_random].sum():>8}{seconds:>9.1f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("csv", nargs="?", help="a numeric table; without it the pool is generated")
+    parser.add_argument("csv", nargs="?", help="a table; without it the pool is generated")
     parser.add_argument("-k", type=int, help="how many to pick (default: a tenth of the rows, and 1,000 at most)")
     parser.add_argument("--rows", type=int, default=1_000_000, help="the size of the generated pool")
-    parser.add_argument("--uniform", action="store_true", help="spread the generated rows evenly over a cube")
+    parser.add_argument("--uniform", action="store_true", help="changes nothing: the generated rows always are")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if options.rows < 20:
         parser.error("--rows must be 20 or more")
     try:
         rng = np.random.default_rng(options.seed)
-        run(*(read(options.csv) if options.csv else generated(options.rows, rng, options.uniform)), options.k, rng)
+        if options.csv:
+            x, y, codes = read(options.csv)
+            truth = y
+        else:
+            x, y, truth = generated(options.rows, rng)
+            codes = []
+        run(x, y, truth, codes, min(1000, len(x) // 10) if options.k is None else options.k, rng)
     except (OSError, ValueError, csv.Error, jlr.NumericalError) as error:
         sys.exit(f"error: {options.csv or 'the generated pool'}: {error}")
 

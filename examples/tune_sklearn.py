@@ -1,38 +1,47 @@
-"""Tune a scikit-learn model's hyperparameters with `propose`, beside random search. It needs the `sklearn` extra."""
+"""Tune six mixed parameters of a scikit-learn model with `suggest`, beside an even spread. It needs that extra."""
 
-import jax
+import warnings
+
 import numpy as np
 from sklearn.datasets import make_friedman1
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.svm import SVR
 
 import jaxlinreg as jlr
 
-NAMES, LOG_BOUNDS = ("C", "gamma", "epsilon"), np.array([[-1.0, 3.0], [-3.0, 1.0], [-2.0, 1.0]])
 X, Y = make_friedman1(200, noise=1.0, random_state=0)
+SCALERS = {"standard": StandardScaler, "range": MinMaxScaler}
+PARAMETERS = {
+    "scaler": list(SCALERS),
+    "kernel": ["rbf", "poly", "sigmoid"],
+    "C": jlr.Range(0.1, 1000, log=True),
+    "gamma": jlr.Range(0.001, 3, log=True),
+    "epsilon": jlr.Range(0.1, 3, step=0.1),
+    "degree": jlr.Range(2, 5, step=1),
+}
+SPACE = jlr.Space(PARAMETERS, when={"degree": {"kernel": ["poly"]}})
 
 
-def errors(points: np.ndarray) -> np.ndarray:
-    models = (SVR(**dict(zip(NAMES, 10.0**point, strict=True))) for point in points)
-    return np.array(
-        [-cross_val_score(model, X, Y, cv=3, scoring="neg_root_mean_squared_error").mean() for model in models]
-    )
+def error(scaler: str, **settings: object) -> float:
+    """The cross-validated error, or NaN where the solver gave up."""
+    model = make_pipeline(SCALERS[scaler](), SVR(coef0=1.0, max_iter=50_000, **settings))
+    with warnings.catch_warnings(record=True, action="always", category=ConvergenceWarning) as gave_up:
+        scores = cross_val_score(model, X, Y, cv=3, scoring="neg_root_mean_squared_error")
+    return np.nan if gave_up else -scores.mean()
 
 
 def main() -> None:
-    at_random = np.random.default_rng(0).uniform(*LOG_BOUNDS.T, (24, 3))
-    points, found = at_random[:8], errors(at_random[:8])
-    for key in jax.random.split(jax.random.key(0), 4):
-        criterion = jlr.criteria.ExpectedImprovement(found.min(), minimize=True)
-        batch = np.asarray(
-            jlr.propose(jlr.fit(points, found), LOG_BOUNDS, 4, criterion=criterion, key=key).points, float
-        )
-        points, found = np.concatenate([points, batch]), np.append(found, errors(batch))
-    print(
-        "Best settings:",
-        ", ".join(f"{name}={10**value:.3g}" for name, value in zip(NAMES, points[found.argmin()], strict=True)),
-    )
-    print(f"Cross-validated error after 24 trials: proposed {found.min():.3f}, random {errors(at_random).min():.3f}")
+    runs, errors = [], []
+    for k in (10, 5, 5, 5, 5):
+        new = jlr.suggest(runs, errors, SPACE, k, aim="minimize").x
+        runs += new
+        errors += [error(**run) for run in new]
+    unguided = [error(**run) for run in jlr.suggest([], [], SPACE, len(runs)).x]
+    print("Best settings:", runs[np.nanargmin(errors)])
+    print(f"Error after {len(runs)} trials: suggested {np.nanmin(errors):.3f}, unguided {np.nanmin(unguided):.3f}")
 
 
 if __name__ == "__main__":

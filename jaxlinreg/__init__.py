@@ -7,6 +7,7 @@ from ._runtime.errors import AssumptionWarning, ConvergenceWarning, NumericalErr
 
 if TYPE_CHECKING:
     from . import basis, criteria, design, diagnostics, gaussian, stream, tables
+    from . import optuna as optuna
     from . import plot as plot
     from . import sklearn as sklearn
     from ._greedy.api import score, select
@@ -35,7 +36,7 @@ __all__ = [
 ]  # fmt: skip
 
 # Names load on first use: `jaxlinreg --help` then needs no JAX, and the core needs none of the extras.
-_MODULES = ("basis", "criteria", "design", "diagnostics", "gaussian", "plot", "sklearn", "stream", "tables")
+_MODULES = ("basis", "criteria", "design", "diagnostics", "gaussian", "optuna", "plot", "sklearn", "stream", "tables")
 _HOMES = {
     "_regression.beliefs": ("Model", "Posterior", "Separate"),
     "_recipes.fit": ("fit",),

@@ -1,5 +1,6 @@
 """Pictures of fits and selections. It needs the `plot` extra. Each function draws on `ax`, or on a new figure."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -9,7 +10,7 @@ from numpy.typing import ArrayLike
 
 import jaxlinreg as jlr
 
-__all__ = ["backtest", "predictive", "selection", "weights"]
+__all__ = ["backtest", "front", "predictive", "progress", "selection", "weights"]
 
 _MAX_DOTS = 20_000
 
@@ -143,5 +144,73 @@ def backtest(
         xlabel="labels",
         ylabel="best label" if best else "test error relative to random" if relative else "test error (RMS)",
     )
+    ax.legend()
+    return ax
+
+
+def front(
+    y: "ArrayLike | Mapping[str, ArrayLike]",
+    aim: "str | Mapping[Any, str | float]",
+    *,
+    require: "Mapping[Any, tuple[float | None, float | None]] | None" = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The runs in their first two aims, with those on the Pareto front marked.
+
+    Args:
+        y: labels with two outputs or more, as for `suggest`.
+        aim: as for `suggest`.
+        require: as for `suggest`. A run that breaks a limit is never on the front.
+        ax: where to draw.
+    """
+    rows = jlr.diagnostics.pareto_front(y, aim, require=require)
+    schema = jlr.tables.Schema.of(y)
+    values = np.asarray(schema.encode(y, "y"), float).reshape(-1, len(schema.levels))
+    names = [schema.label(column) for column in range(values.shape[1])]
+
+    def column_of(output: object) -> int:
+        return names.index(str(output)) if str(output) in names else int(output)  # type: ignore[call-overload]
+
+    limited = [column_of(output) for output in require or ()]
+    columns = [column for column in range(len(names)) if column not in limited]
+    columns = (
+        [column_of(output) for output, own in aim.items() if own != "learn"] if isinstance(aim, Mapping) else columns
+    )
+    if len(columns) < 2:
+        raise ValueError(f"Expected two aims or more to draw a front; got {len(columns)}. For one, use progress.")
+    ax = _axes(ax)
+    ax.scatter(*values[:, columns[:2]].T, s=16, color="0.7", lw=0, label="runs")
+    ax.plot(*values[rows][:, columns[:2]].T, "o-" if len(columns) == 2 else "o", color="C3", label="Pareto front")
+    ax.set(xlabel=names[columns[0]], ylabel=names[columns[1]])
+    ax.legend()
+    return ax
+
+
+def progress(
+    y: ArrayLike, aim: str | float = "maximize", *, label: str = "best so far", ax: Axes | None = None
+) -> Axes:
+    """Each run's label in order, and the best so far. Failed runs are marked along the bottom.
+
+    Args:
+        y: one output's labels, (n,).
+        aim: "maximize", "minimize" or a number to hit.
+        label: the line's name in the legend.
+        ax: where to draw.
+    """
+    values = np.asarray(y, float)
+    if values.ndim != 1 or (isinstance(aim, str) and aim not in ("maximize", "minimize")):
+        raise ValueError(
+            f'Expected labels (n,), and "maximize", "minimize" or a number; got {values.shape} and {aim!r}.'
+        )
+    numbers = np.arange(1, len(values) + 1)
+    is_known = np.isfinite(values)
+    worth = (values if aim == "maximize" else -values) if isinstance(aim, str) else -np.abs(values - aim)
+    worth = np.where(is_known, worth, -np.inf)
+    leaders = np.maximum.accumulate(np.where(worth == np.maximum.accumulate(worth), numbers - 1, 0))
+    ax = _axes(ax)
+    colour = ax.step(numbers, np.where(is_known, values, np.nan)[leaders], where="post", label=label)[0].get_color()
+    ax.scatter(numbers[is_known], values[is_known], s=10, color=colour, alpha=0.4, lw=0)
+    ax.plot(numbers[~is_known], np.full((~is_known).sum(), 0.02), "x", color=colour, transform=ax.get_xaxis_transform())
+    ax.set(xlabel="run", ylabel=getattr(y, "name", None) or "label")
     ax.legend()
     return ax

@@ -13,7 +13,7 @@ from sklearn.linear_model import BayesianRidge
 import jaxlinreg as jlr
 from jaxlinreg._cli.commands import select
 from jaxlinreg._greedy.disk import DiskPool
-from jaxlinreg.stream import _passes
+from jaxlinreg._runtime import passes
 
 from . import reference
 from .reference import ROOT
@@ -95,7 +95,7 @@ def test_a_streamed_npy_pool_gives_the_same_picks(command, tables, monkeypatch):
     np.save("pool.npy", tables[1].to_numpy())
     expected = command(f"{SELECT} -k 5 --criterion variance")[0]
     monkeypatch.setattr(select, "STREAMED_BYTES", 0)
-    monkeypatch.setattr(_passes, "MAX_CHUNK_ROWS", 20)  # or the whole pool would fit in a shortlist
+    monkeypatch.setattr(passes, "MAX_CHUNK_ROWS", 20)  # or the whole pool would fit in a shortlist
     with mock.patch.object(DiskPool, "take", autospec=True, side_effect=DiskPool.take) as take:
         output, messages = command(f"{SELECT} -k 5".replace("pool.csv", "pool.npy"))
     assert "from disk" in messages and len(take.call_args_list[0].args[1]) == 160

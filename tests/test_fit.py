@@ -181,7 +181,7 @@ def test_bad_input_names_its_cause(call, error, message):
 def test_a_real_campaign_does_as_well_as_an_exact_process():
     table = campaigns.load("concrete", reference.shared("data"))
     ours, exact = (
-        campaigns.learning(table, learner, range(2)) for learner in (campaigns.Fitted, campaigns.ReferenceGP)
+        campaigns.learning(table, learner, range(2)) for learner in (campaigns.Suggested, campaigns.ReferenceGP)
     )
     assert ours["error chosen"] < exact["error chosen"]
     assert min(ours[f"coverage {stage}"] for stage in ("12", "30", "130", "chosen")) > 0.8

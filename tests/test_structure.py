@@ -3,6 +3,7 @@ import ast
 import dataclasses
 import importlib.util
 import inspect
+import itertools
 import operator
 import subprocess
 import sys
@@ -26,7 +27,7 @@ LAYERS = [
     {"stream"},
     {"_recipes"},
     {"diagnostics", "_storage"},
-    {"sklearn", "plot", "_cli", "__main__", "__init__"},
+    {"sklearn", "optuna", "plot", "_cli", "__main__", "__init__"},
 ]
 
 
@@ -48,7 +49,7 @@ def test_imports_point_one_way_and_adapters_use_the_public_api():
             assert top == "jaxlinreg" or "_src" not in rest, path
             if top == "jaxlinreg" and rest:
                 assert level[rest[0]] <= level[own], (path, rest)
-                if own in ("sklearn", "plot", "_cli") and rest[0] not in (own, "_files"):
+                if own in ("sklearn", "optuna", "plot", "_cli") and rest[0] not in (own, "_files"):
                     assert not any(part.startswith("_") for part in rest), (path, rest)
 
 
@@ -58,7 +59,7 @@ import sys, jax
 before = dict(jax.config.values)
 from jaxlinreg import *
 assert before.items() <= jax.config.values.items()
-assert not {"pandas", "sklearn", "matplotlib"} & set(sys.modules)
+assert not {"pandas", "sklearn", "matplotlib", "optuna", "rdkit"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
 
@@ -99,8 +100,8 @@ def flags(name, parser):
 
 
 def surface():
-    modules = [describe(f"jlr.{name}", getattr(jlr, name)) for name in ("plot", "sklearn")]
-    return [*describe("jlr", jlr), *modules[0], *modules[1], *flags("jaxlinreg", arguments.make_parser())]
+    modules = [describe(f"jlr.{name}", getattr(jlr, name)) for name in ("plot", "sklearn", "optuna")]
+    return [*describe("jlr", jlr), *itertools.chain(*modules), *flags("jaxlinreg", arguments.make_parser())]
 
 
 def still_holds(pinned, line):

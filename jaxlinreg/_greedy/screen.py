@@ -83,7 +83,7 @@ def _best_case(screen: _Screen, chunk: Chunk) -> Standing:
     columns = kernel_columns(basis, len(weights))
     n_leading = len(screen.head) - columns.start
     leading = dot(kernel[:, :n_leading], basis.root[:n_leading, :n_leading])
-    # Features are rounded by about eps over the square root of the nugget.
+    # A root's entries can reach one over the square root of eps, and they magnify the kernel's rounding.
     rounding = 4 * epsilon(kernel) ** 0.5
     height = jnp.sqrt(jnp.maximum(1 - squared_norms(leading), 0) + rounding)
     deviation = jnp.sqrt(squared_norms(dot(jnp.concatenate([plain, leading], axis=1), screen.head)))

@@ -99,13 +99,14 @@ class Goal:
         named = [*self.limits.get(output, ()), *([aim] if isinstance(aim, float) else [])]
         return Fenced.of(labels, sign, tuple(filter(math.isfinite, named)))
 
+    def worth(self, output: int, values: np.ndarray) -> np.ndarray:
+        """Higher is better."""
+        aim = self.aims[output]
+        return SIGNS[aim] * values if isinstance(aim, str) else -np.abs(values - aim)
+
     def worst(self, output: int, values: np.ndarray) -> float:
         """What stands in for a failed run among that output's modelled values: NaN, unless it is sought."""
-        aim = self.aims.get(output)
-        if aim is None:
-            return math.nan
-        worth = SIGNS[aim] * values if isinstance(aim, str) else -np.abs(values - aim)
-        return float(values[worth.argmin()])
+        return float(values[self.worth(output, values).argmin()]) if output in self.aims else math.nan
 
     def requirements(self, belief: Belief) -> list[Requirement]:
         """Limits lie where their outputs' scales change nothing."""

@@ -123,6 +123,7 @@ def survey(x: np.ndarray, pool: Source | None, schema: Schema, rng: np.random.Ge
     rounding = max(1e-13, 2 * np.finfo(x.dtype).eps if x.dtype == np.float32 else 0)
     is_code = np.isin(np.arange(len(low)), schema.categories)
     is_number = (high - low > rounding * np.maximum(-low, high)) & ~is_code
+    is_code &= np.array([len(levels or ()) > 1 for levels in schema.levels])
     if pool is None and (flat := [schema.label(j) for j in np.flatnonzero(~is_number & ~is_code).tolist()]):
         warn(
             f"{len(flat):,} of the columns never vary in x, so the model ignores them: {flat[:10]}. If they will vary "
@@ -136,7 +137,7 @@ def survey(x: np.ndarray, pool: Source | None, schema: Schema, rng: np.random.Ge
     shift = np.where(is_number, sample.mean(0), 0)
 
     kept = np.flatnonzero(is_number | is_code)
-    codes = {int(kept.searchsorted(j)): np.array(schema.codes[j], np.float32) for j in schema.categories}
+    codes = {int(kept.searchsorted(j)): np.array(schema.codes[j], np.float32) for j in np.flatnonzero(is_code)}
     check_feature_count(len(kept) + sum(map(len, codes.values())) + 1, "A linear model of these columns and levels")
     sample = sample[:, kept]
     shares = {j: (sample[:, j, None].astype(np.float32) == own).mean(0) for j, own in codes.items()}

@@ -1,6 +1,7 @@
 """Bayesian updates and the evidence."""
 
-from typing import overload
+from collections.abc import Callable
+from typing import TypeVar, overload
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,21 +11,23 @@ from .._linalg.factor import factor_of
 from .._linalg.solve import Solution, load_chunk, solve, tally, unusable
 from .._runtime.chunks import first_flagged
 from .._runtime.devices import Axes, run
-from .._runtime.inputs import Data
+from .._runtime.inputs import Data, as_array, is_traced, warn_if_misaligned
 from .._runtime.padding import padded_data
 from .._runtime.pytree import build, replace
 from .._runtime.status import Fault, Status
-from .._runtime.types import ArrayLike
+from .._runtime.types import ArrayLike, Table
 from ..basis._reading import read_data
 from .beliefs import Belief, Model, Packed, Posterior, Separate, Weights, featurizer, packed, prior_for, work_of
 from .thin import conditioned_thinly
+
+T = TypeVar("T")
 
 
 @overload
 def condition(
     belief: Model | Posterior,
-    x: ArrayLike,
-    y: ArrayLike,
+    x: Table,
+    y: Table,
     *,
     sample_weight: ArrayLike | None = None,
     noise_scale: ArrayLike | None = None,
@@ -32,16 +35,16 @@ def condition(
 @overload
 def condition(
     belief: Separate,
-    x: ArrayLike,
-    y: ArrayLike,
+    x: Table,
+    y: Table,
     *,
     sample_weight: ArrayLike | None = None,
     noise_scale: ArrayLike | None = None,
 ) -> Separate: ...
 def condition(
     belief: Belief,
-    x: ArrayLike,
-    y: ArrayLike,
+    x: Table,
+    y: Table,
     *,
     sample_weight: ArrayLike | None = None,
     noise_scale: ArrayLike | None = None,
@@ -62,8 +65,8 @@ def condition(
     (1.0, 0.5)
     """
     if isinstance(belief, Separate):
-        options = {"sample_weight": sample_weight, "noise_scale": noise_scale}
-        return replace(belief, outputs=tuple(condition(part, x, own, **options) for part, own in belief.with_labels(y)))
+        outputs = _for_each_output(condition, belief, x, y, sample_weight, noise_scale)
+        return replace(belief, outputs=tuple(outputs))
     posterior, status = update(belief, read_data(packed(belief).basis, x, y, sample_weight, noise_scale))
     status.report()
     return posterior
@@ -71,8 +74,8 @@ def condition(
 
 def log_evidence(
     belief: Belief,
-    x: ArrayLike,
-    y: ArrayLike,
+    x: Table,
+    y: Table,
     *,
     sample_weight: ArrayLike | None = None,
     noise_scale: ArrayLike | None = None,
@@ -89,13 +92,29 @@ def log_evidence(
         noise_scale: row i has noise variance noise_scale[i] / β, (n,).
     """
     if isinstance(belief, Separate):
-        options = {"sample_weight": sample_weight, "noise_scale": noise_scale}
-        return jnp.stack([log_evidence(part, x, own, **options) for part, own in belief.with_labels(y)]).sum()
+        return jnp.stack(_for_each_output(log_evidence, belief, x, y, sample_weight, noise_scale)).sum()
     state = packed(belief)
     data = padded_data(read_data(state.basis, x, y, sample_weight, noise_scale), state)
     value, status = run(evidence_kernel, (state,), (data,), work=work_of(state, data.x, 2))
     status.report()
     return value
+
+
+def _for_each_output(
+    fn: Callable[..., T], belief: Separate, x: Table, y: Table, weight: ArrayLike | None, scale: ArrayLike | None
+) -> list[T]:
+    """A NaN marks a label that is missing, where that row has another."""
+    warn_if_misaligned(x, y=y)
+    pairs = list(belief.with_labels(y))
+    is_missing = jnp.stack([jnp.isnan(labels) for _, labels in pairs])
+    is_missing &= ~is_missing.all(0)
+    results = []
+    for (part, labels), skipped in zip(pairs, is_missing, strict=True):
+        own = weight
+        if is_traced(skipped) or skipped.any():
+            own = jnp.where(skipped, 0, 1 if weight is None else as_array(weight, "sample_weight"))
+        results.append(fn(part, x, labels, sample_weight=own, noise_scale=scale))
+    return results
 
 
 def update(belief: Model | Posterior, data: Data) -> tuple[Posterior, Status]:

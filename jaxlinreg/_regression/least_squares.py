@@ -118,13 +118,8 @@ def estimator_distribution(
     truth = as_parameter(true_weights, "true_weights", ndim=(1,))
     noise = as_parameter(noise_variance, "noise_variance", ndim=(0,), must_be="zero or positive")
     basis = as_basis(basis)
-    distribution, status = run(
-        _estimator,
-        (basis, _as_ridge(ridge), truth, noise),
-        read_inputs(
-            (basis, x, "x"),
-        ),
-    )
+    inputs = read_inputs(basis, x, "x")
+    distribution, status = run(_estimator, (basis, _as_ridge(ridge), truth, noise), (inputs,))
     status.report(remedy=USE_RIDGE)
     return distribution
 

@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from .._linalg.algebra import epsilon
 from .._linalg.compress import Compressed, compress
+from .._linalg.implicit import at_optimum
 from .._linalg.minimise import minimise
 from .._linalg.solve import tally
 from .._runtime.devices import Axes, largest, run, total
@@ -26,6 +27,7 @@ from .._runtime.inputs import (
 from .._runtime.padding import padded_data
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
+from .._runtime.target import is_staging
 from .._runtime.types import ArrayLike
 from .._runtime.usercode import call, traceable
 from ..basis import Identity
@@ -81,6 +83,7 @@ def tune(
     """Maximise the log evidence over a model's hyperparameters.
 
     Trainable α and β start from the data, and trainable widths from the best of seven multiples of their given values.
+    Where it trains one α and β alone, the result has exact derivatives. Otherwise asking for them is an error.
 
     Args:
         model: the Model to start from.
@@ -113,6 +116,7 @@ def tune(
         (data,),
         trained=to_train(model, trainable),
         optimizer=optimizer,
+        is_traced=is_staging(),
         work=work_of(model, data.x, 50),
     )
     status.report()
@@ -234,6 +238,23 @@ def _refuse_derivative(*_: object) -> NoReturn:
 _with_no_derivative.defvjp(lambda result, _: (result, None), _refuse_derivative)
 
 
+def _with_derivatives(
+    values: dict[str, Array], evidence: Array, model: Model, data: Data, axes: Axes
+) -> tuple[dict[str, Array], Array]:
+    """The best α and β come from a grid, which has no derivative of its own. They move by logarithms from there."""
+    values = lax.stop_gradient(values)
+
+    def moved(values: dict[str, Array], offsets: Array) -> dict[str, Array]:
+        return {path: values[path] * jnp.exp(offset) for path, offset in zip(sorted(values), offsets, strict=True)}
+
+    def objective(offsets: Array, values: dict[str, Array], model: Model, data: Data) -> Array:
+        offsets = lax.pmean(offsets, axes) if axes else offsets
+        return evidence_and_count(with_values(model, moved(values, offsets)), data, axes)[0]
+
+    offsets, evidence = at_optimum(objective, jnp.zeros(len(values), evidence.dtype), evidence, values, model, data)
+    return moved(values, offsets), evidence
+
+
 def _has_collapsed(model: Model, data: Data, small: Compressed, axes: Axes) -> Array:
     """Whether the noise is next to nothing, with so few rows that this may be the features' doing."""
     y = data.y.astype(small.rows.dtype).reshape(len(data.y), data.n_outputs)
@@ -244,22 +265,33 @@ def _has_collapsed(model: Model, data: Data, small: Compressed, axes: Axes) -> A
 
 
 def _tune(
-    model: Model, settings: _Settings, data: Data, *, axes: Axes, trained: tuple[str, ...], optimizer: Any
+    model: Model,
+    settings: _Settings,
+    data: Data,
+    *,
+    axes: Axes,
+    trained: tuple[str, ...],
+    optimizer: Any,
+    is_traced: bool,
 ) -> tuple[tuple[TuneResult, Array], Status]:
-    dtype, inputs = working_dtype(data.x, data.y), (model, settings, data)
+    dtype = working_dtype(data.x, data.y)
+    inputs = model, settings, data
     # Where this holds the start is the global optimum, and no optimizer need be compiled.
     solved = optimizer is None and settings.log_prior is None
     solved &= set(trained) <= ({"beta"} if model.alpha.ndim else {"alpha", "beta"})
-    model, settings, data = inputs if solved else lax.stop_gradient(inputs)
+    model, settings, data = lax.stop_gradient(inputs)
     given = weights_for(model, data.x, dtype)
     tuned, small, value = _start(model, data, trained, axes)
     status = (given.status if "alpha" in trained else given.covariance_root()[1]).then(small.status)
-    converged, steps = jnp.bool(True), jnp.int32(0)
+    converged = jnp.bool(True)
+    steps = jnp.int32(0)
     if not solved:
         tuned, value, converged, steps = _descend(tuned, data, small, settings, trained, optimizer, axes)
     status = status.flag(~jnp.isfinite(value), Fault.BAD_START)
     evidence = value + tuned.beta.astype(dtype) * noise_floor(small) / 2
-    found = status.poison(({path: by_path(tuned)[path] for path in trained}, evidence))
-    values, evidence = found if solved else _with_no_derivative(found, inputs)
+    found = {path: by_path(tuned)[path] for path in trained}, evidence
+    if is_traced:
+        found = _with_derivatives(*found, inputs[0], inputs[2], axes) if solved else _with_no_derivative(found, inputs)
+    values, evidence = status.poison(found)
     result = TuneResult(with_values(inputs[0], values), evidence, converged & status.ok, steps, status.ok)
     return (result, _has_collapsed(tuned, data, small, axes) & ("beta" in trained)), status

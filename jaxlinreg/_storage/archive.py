@@ -13,6 +13,7 @@ import numpy as np
 
 from .. import basis
 from .._files import written_atomically
+from .._recipes.shares import Shares
 from .._regression.beliefs import Model, Observed, Posterior, Separate, observed_by, thin_posterior
 from .._regression.least_squares import LeastSquaresFit
 from .._regression.ridge_path import RidgePath
@@ -60,6 +61,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     basis.Columns: ("basis", "positions"),
     basis.Encoded: ("basis", "schema"),
     Schema: ("names", "levels", "codes"),
+    Shares: ("basis", "knots", "logs"),
     version_2.Coordinates: ("basis", "numeric", "shift", "scale", "owners", "codes", "shares"),
     version_2.Smooth: ("low", "span", "bend", "width", "centers", "root", "frequencies"),
 }
@@ -78,11 +80,24 @@ def save(path: str | os.PathLike[str], obj: object) -> None:
             basis the arrays are saved, and the code is not.
     """
     arrays: dict[str, Any] = {}
-    metadata = json.dumps({"format": FORMAT, "version": VERSION, "object": _encode(obj, arrays)}).encode()
+    header = {"format": FORMAT, "version": VERSION, "functions": _count_functions(obj)}
+    metadata = json.dumps({**header, "object": _encode(obj, arrays)}).encode()
     if len(metadata) > MAX_METADATA_BYTES:
         raise ValueError(f"The object's JSON has {len(metadata):,} bytes; the limit is {MAX_METADATA_BYTES:,}.")
     with written_atomically(path) as file:
         np.savez(file, metadata=np.frombuffer(metadata, np.uint8), **arrays)
+
+
+def _count_functions(obj: object) -> int:
+    """How many different functions `load` must be given."""
+    nodes = jax.tree.leaves(obj, is_leaf=lambda node: isinstance(node, (*_WITH_CODE, Posterior)))
+    # Flattening a posterior could compute its factor.
+    nodes += [part for node in nodes if isinstance(node, Posterior) for part in _bases_with_code(node.model)]
+    return len({jax.tree.structure(node.fn) for node in nodes if isinstance(node, _WITH_CODE)})
+
+
+def _bases_with_code(tree: object) -> list[object]:
+    return jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, _WITH_CODE))
 
 
 def _encode(value: Any, arrays: dict[str, Any]) -> Any:
@@ -191,6 +206,10 @@ def load(path: str | os.PathLike[str], fn: Code | Sequence[Code] = ()) -> Any:
             with zipfile.ZipFile(file) as archive:
                 _check_sizes(archive, os.fstat(file.fileno()).st_size)
                 metadata = _read_metadata(archive)
+                if callable(fn) and metadata.get("functions", 1) > 1:
+                    raise _MissingCode(
+                        f"holds {metadata['functions']} different functions. Pass one for each basis, in a list"
+                    )
                 if metadata["version"] <= VERSION:
                     arrays = {name.removesuffix(".npy"): _read_array(archive, name) for name in archive.namelist()}
                     return _decode(metadata["object"], _on_device(arrays, path), code)
@@ -243,8 +262,13 @@ def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
 
 
 def _on_device(arrays: dict[str, np.ndarray], path: Any) -> dict[str, jax.Array]:
-    placed = {name: jax.device_put(array) for name, array in arrays.items()}
-    if any(placed[name].dtype != array.dtype for name, array in arrays.items()):
+    placed: dict[str, Any] = {name: jax.device_put(array) for name, array in arrays.items()}
+    narrowed = {name: array for name, array in arrays.items() if placed[name].dtype != array.dtype}
+    # An integer that would wrap around stays on the host, whole.
+    for name, array in narrowed.items():
+        if array.dtype.kind in "iu" and not np.array_equal(np.asarray(placed[name]), array):
+            placed[name] = array
+    if any(array.dtype.kind == "f" for array in narrowed.values()):
         warn(f"{path} holds 64-bit arrays, now cut to 32 bits. To keep them whole, {USE_FLOAT64}.", PrecisionWarning)
     return placed
 

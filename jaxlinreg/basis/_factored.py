@@ -23,7 +23,7 @@ class Pieces(NamedTuple):
 
 @pytree
 class Factored(Basis):
-    """φ(x) = [plain(x), kernel(x) · root, height · waves(x)], where height² = 1 − nugget − ‖kernel(x) · root‖².
+    """φ(x) = [plain(x), kernel(x) · root, height · waves(x)], where height² = 1 − slack − ‖kernel(x) · root‖².
 
     Return one from `prepare`, and selection folds `root` into whatever multiplies the features next, and bounds a
     row's variance from the first few columns.
@@ -34,7 +34,7 @@ class Factored(Basis):
         root: upper triangular, (c, c), with ‖kernel(x) · root‖ ≤ 1.
         waves: features of unit length.
         n_waves: how many features `waves` has.
-        nugget: the variance that the waves need not carry.
+        slack: the variance that the waves need not carry.
     """
 
     plain: Basis | None
@@ -42,7 +42,7 @@ class Factored(Basis):
     root: Array
     waves: Basis
     n_waves: int = static()
-    nugget: float = static()
+    slack: Array
 
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
         return (self.plain or self.kernel).cast_inputs(x, dtype)
@@ -62,7 +62,7 @@ def pieces_of(basis: Factored, x: Array) -> Pieces:
 
 def _height(basis: Factored, explained: Array) -> Array:
     # Below the floor it is all rounding, and the square root would have a wild derivative.
-    return jnp.sqrt(jnp.maximum(1 - basis.nugget - explained, jnp.finfo(explained.dtype).eps))
+    return jnp.sqrt(jnp.maximum(1 - basis.slack - explained, jnp.finfo(explained.dtype).eps))
 
 
 def heights_at(basis: Factored, x: Array) -> Array:

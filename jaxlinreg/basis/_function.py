@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._runtime.errors import USE_FLOAT64
 from .._runtime.inputs import as_count, as_key, working_dtype
 from .._runtime.pytree import assign, pytree, static
 from .._runtime.usercode import call, traceable
@@ -38,6 +39,9 @@ class _UserFunction(Basis):
             fn = fn.apply  # type: ignore[attr-defined]
         # New containers, and copies of NumPy's arrays. JAX's cannot change.
         params = jax.tree.map(lambda leaf: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf, params)
+        for leaf in jax.tree.leaves(params):
+            if isinstance(leaf, np.ndarray | np.integer) and leaf.dtype.kind in "iu":
+                _require_no_wrap(leaf)
         assign(self, fn=traceable(fn), params=traceable(params), tokens=tokens)
 
     def _called(self, params: Any, x: Array, form: _Form) -> Array:
@@ -68,6 +72,14 @@ class _UserFunction(Basis):
     def declared(self, kind: str) -> list[str]:
         """A basis among the parameters is the function's own business."""
         return list(getattr(self, kind))
+
+
+def _require_no_wrap(integers: np.ndarray | np.integer) -> None:
+    narrow = jax.dtypes.canonicalize_dtype(integers.dtype)
+    if not np.array_equal(integers.astype(narrow), integers):
+        raise ValueError(
+            f"The parameters hold integers that would wrap around in {narrow}. To keep them, {USE_FLOAT64}."
+        )
 
 
 def _is_from(fn: object, package: str) -> bool:

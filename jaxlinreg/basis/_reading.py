@@ -31,7 +31,7 @@ def source_of(basis: Basis, rows: Table, name: str) -> Source:
 
 
 def read_data(
-    basis: Basis, x: Table, y: ArrayLike, sample_weight: ArrayLike | None = None, noise_scale: ArrayLike | None = None
+    basis: Basis, x: Table, y: Table, sample_weight: ArrayLike | None = None, noise_scale: ArrayLike | None = None
 ) -> Data:
     """Check labelled rows. A scalar y marks x as a single row, as lax.scan hands it over."""
     warn_if_misaligned(x, y=y, sample_weight=sample_weight, noise_scale=noise_scale)

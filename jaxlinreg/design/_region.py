@@ -4,11 +4,13 @@ import itertools
 from collections.abc import Sequence
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .._linalg.algebra import dot
+from .._runtime.errors import USE_FLOAT64, NumericalError
 from .._runtime.inputs import as_parameter, host_array, is_traced
 from .._runtime.pytree import assign, pytree
 from .._runtime.types import ArrayLike
@@ -118,6 +120,8 @@ class Region:
 
     bounds: Array
     _shape: _Cube | _Polytope
+    # What the working precision takes from the bounds as they were given.
+    _rounding: Array
 
     def __init__(
         self,
@@ -132,16 +136,22 @@ class Region:
             raise ValueError(f"Expected bounds of shape (d, 2), a low and a high for each input; got {box.shape}.")
         if not is_traced(box) and (backward := np.diff(np.asarray(box))[:, 0] < 0).any():
             raise ValueError(f"Expected low <= high in bounds; input {backward.argmax()} has {box[backward.argmax()]}.")
+        if is_traced(box):
+            assign(self, bounds=box, _rounding=jnp.zeros_like(box))
+        else:
+            given = host_array(bounds, "bounds").astype(float)
+            inner = _rounded_inward(given, box.dtype)
+            assign(self, bounds=jax.device_put(inner), _rounding=jax.device_put((given - inner).astype(box.dtype)))
+        if not (is_traced(total) or np.isfinite(total)):
+            raise ValueError(f"Expected a finite total; got {total}.")
         if limits is None and len(mixture) == 0:
-            assign(self, bounds=box, _shape=_Cube())
+            assign(self, _shape=_Cube())
         elif is_traced((box, limits, total)):
             raise TypeError(
                 "A Region with limits or a mixture is worked out on the host. Make it outside jit, and pass it in."
             )
         else:
-            assign(
-                self, bounds=box, _shape=_polytope(host_array(bounds, "bounds").astype(float), limits, mixture, total)
-            )
+            assign(self, _shape=_polytope(given, limits, mixture, total))
 
     def spread(self) -> np.ndarray:
         """4,096 points spread over the region, (4096, d): Sobol's in a box, and otherwise from a random walk."""
@@ -155,14 +165,20 @@ class Region:
         """
         return self._on_host(evenly=False)[SPREAD_POINTS:]
 
+    def _given_bounds(self) -> np.ndarray:
+        return np.asarray(self.bounds, float) + np.asarray(self._rounding, float)
+
     def _on_host(self, evenly: bool) -> np.ndarray:
-        low, high = np.asarray(self.bounds, float).T
+        low, high = self._given_bounds().T
         return low + (high - low) * np.asarray(self._shape.reference(len(low), evenly), float)
 
     def contains(self, x: ArrayLike, *, tolerance: float = 1e-6) -> np.ndarray:
         """Whether each row of x, (n, d), is inside, give or take this share of each input's range."""
-        low, high = np.asarray(self.bounds, float).T
-        unit = (host_array(x, "x").reshape(-1, len(low)) - low) / np.where(high > low, high - low, 1)
+        low, high = self._given_bounds().T
+        rows = host_array(x, "x").reshape(-1, len(low))
+        if rows.dtype == np.float32:  # a bound, once rounded as these rows are, is still that bound
+            rows = np.where(rows == low.astype(rows.dtype), low, np.where(rows == high.astype(rows.dtype), high, rows))
+        unit = (rows - low) / np.where(high > low, high - low, 1)
         inside = ((unit >= -tolerance) & (unit <= (high > low) + tolerance)).all(1)
         unit = jnp.asarray(np.where(high > low, unit, 0))
         return inside & (np.abs(np.asarray(self._shape.nearest(unit) - unit)).max(1) <= 4 * tolerance)
@@ -182,6 +198,20 @@ class Region:
     def _reference(self, dtype: np.dtype, evenly: bool) -> Array:
         """In the unit cube: points all over the region, and then the corners and the middles between them."""
         return jnp.asarray(self._shape.reference(len(self.bounds), evenly), dtype)
+
+
+def _rounded_inward(bounds: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """So that every point between them is inside the bounds as they were given. A fixed input is just rounded."""
+    low, high = bounds.astype(dtype).T
+    is_range = bounds[:, 0] < bounds[:, 1]
+    low = np.where(is_range & (low < bounds[:, 0]), np.nextafter(low, dtype.type(np.inf)), low)
+    high = np.where(is_range & (high > bounds[:, 1]), np.nextafter(high, dtype.type(-np.inf)), high)
+    if (is_lost := is_range & (low >= high)).any():
+        raise NumericalError(
+            f"The range of input {is_lost.argmax()}, {bounds[is_lost][0].tolist()}, is too narrow for {dtype} at that "
+            f"size. Subtract the offset, or {USE_FLOAT64}."
+        )
+    return np.column_stack([low, high])
 
 
 def as_region(bounds: Region | ArrayLike) -> Region:

@@ -4,10 +4,11 @@ from .._runtime.progress import listening
 from ._backtest import Backtest, backtest
 from ._effects import Effects, effects, importance
 from ._findings import Findings, findings
+from ._front import pareto_front
 from ._outliers import outliers
 from ._report import as_text, report
 
 __all__ = [
     "Backtest", "Effects", "Findings", "as_text", "backtest", "effects", "findings", "importance", "listening",
-    "outliers", "report",
+    "outliers", "pareto_front", "report",
 ]  # fmt: skip

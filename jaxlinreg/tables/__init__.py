@@ -1,5 +1,6 @@
 """Tables as numbers: one Schema reads frames, arrays and files alike."""
 
+from ._molecules import fingerprints, sites
 from ._schema import Schema
 
-__all__ = ["Schema"]
+__all__ = ["Schema", "fingerprints", "sites"]

@@ -1,0 +1,33 @@
+"""The runs that no other beats."""
+
+import numpy as np
+
+from .._recipes.goal import Aim, Goal, Limits
+from .._recipes.labels import read_labels
+from .._runtime.types import Table
+from ..criteria._hypervolume import undominated
+from ..tables._cells import columns_of, has_names
+
+
+def pareto_front(y: Table, aim: Aim, *, require: Limits | None = None) -> np.ndarray:
+    """The positions of the runs that keep the limits, and that no other such run beats on one aim and matches on all.
+
+    They are in order of the first aim, from the best. With one aim they are the best runs.
+
+    Args:
+        y: labels, as for `suggest`. A run that lacks one that matters is left out.
+        aim: as for `suggest`, other than "learn".
+        require: as for `suggest`.
+
+    >>> jlr.diagnostics.pareto_front([[1, 5], [2, 2], [3, 3], [0, 9]], "minimize").tolist()
+    [3, 0, 1]
+    """
+    labels, names = read_labels(y, len(next(iter(columns_of(y, "y").values())) if has_names(y) else y))  # type: ignore[arg-type]
+    columns = (labels[:, None] if labels.ndim == 1 else labels).astype(float)
+    goal = Goal.of(aim, require, names, columns.shape[1])
+    if not goal.aims:
+        raise ValueError('A front needs an aim other than "learn".')
+    rows = np.flatnonzero(goal.is_met_by(columns))
+    worth = np.column_stack([goal.worth(output, columns[rows, output]) for output in goal.aims])
+    front = np.flatnonzero(undominated(worth))
+    return rows[front[np.argsort(-worth[front, 0], kind="stable")]]
