@@ -11,6 +11,7 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import jax
 import pytest
 
 import jaxlinreg as jlr
@@ -19,9 +20,11 @@ from jaxlinreg._cli.arguments import make_parser
 from .reference import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RELEASED = dict(
-    re.findall(r"## (.*)\n\n```python\n([^`]*)```", (ROOT / "tests/fixtures/released_docs.md").read_text("utf-8"))
-)
+RELEASED = {
+    f"{path.stem}: {page}": code
+    for path in sorted((ROOT / "tests" / "fixtures").glob("released_docs*.md"))
+    for page, code in re.findall(r"## (.*)\n\n```python\n(.*?)```", path.read_text("utf-8"), re.DOTALL)
+}
 
 
 def code_of(page, language="python"):
@@ -46,6 +49,7 @@ def test_each_page_runs_and_its_own_assertions_hold(page, tmp_path):
 @pytest.mark.parametrize("page", RELEASED)
 def test_the_released_manual_still_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(jax.config, "update", lambda *setting: None)  # one page ends by turning the cache on
     exec(compile(RELEASED[page], page, "exec"), names := {})
     assert names["jlr"] is jlr
 
@@ -103,9 +107,16 @@ def test_the_main_example_learns_as_well_as_random_rows_and_wins_far_more():
     assert to_learn[0] < 1.05 * to_learn[1] and to_win[0] > 3 * to_win[1]
 
 
-def test_proposed_hyperparameters_beat_random_ones():
+def test_suggested_hyperparameters_beat_random_ones():
     proposed, at_random = re.findall(r"\d+\.\d+", output_of(sys.executable, ROOT / "examples" / "tune_sklearn.py"))[-2:]
     assert float(proposed) < float(at_random)
+
+
+@pytest.mark.parametrize("name", ["evolve_protein", "screen_molecules"])
+def test_picked_proteins_and_molecules_beat_random_ones(name):
+    output = output_of(sys.executable, ROOT / "examples" / f"{name}.py")
+    picked, at_random = map(float, re.search(r"picked ([\d.]+), random ([\d.]+)", output).groups())
+    assert picked > 1.2 * at_random
 
 
 def test_deep_active_learning_fits_its_table():

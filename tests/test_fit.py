@@ -1,5 +1,6 @@
 """jlr.fit, from raw inputs to a belief in the user's units."""
 
+import re
 import warnings
 
 import jax
@@ -8,6 +9,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 from scipy.spatial.distance import cdist
+from sklearn.linear_model import BayesianRidge
 
 import jaxlinreg as jlr
 from benchmarks import campaigns
@@ -149,6 +151,7 @@ def test_few_labels_give_a_plausible_noise(rng):
         ([[1.0, 2.0]], [7.0], "With 1 labels", 7),
         (np.arange(8.0), np.full(8, 7.0), "Every label is the same", 7),
         (np.c_[np.arange(8.0), [0.3, 0.1 + 0.2] * 4], np.arange(8.0), r"never vary in x.*\['1'\]", 0),
+        (np.arange(30.0), np.append(np.linspace(0, 2, 29), 1e3), "Row 29 has the label 1000", None),
         (np.arange(12.0) % 8, np.arange(12.0) % 8, "4 exact copies", 0),
     ],
 )
@@ -157,7 +160,8 @@ def test_what_it_assumes_is_a_warning(x, y, message, mean):
         belief = jlr.fit(x, y)
     assert any(pd.Series([str(warning.message) for warning in caught]).str.contains(message))
     prediction = jlr.predict(belief, np.asarray(x)[:1] + 0.01)
-    assert prediction.mean[0] == pytest.approx(mean, abs=0.1) and 0 < prediction.variance[0] < np.inf
+    assert mean is None or prediction.mean[0] == pytest.approx(mean, abs=0.1)
+    assert 0 < prediction.variance[0] < np.inf
 
 
 @pytest.mark.parametrize(
@@ -169,6 +173,10 @@ def test_what_it_assumes_is_a_warning(x, y, message, mean):
         (lambda: jlr.fit([], []), ValueError, "at least one label"),
         (lambda: jlr.fit([1, 2], [1, 2], pool=[[1, 2]]), ValueError, "pool with 1 columns"),
         (lambda: jlr.fit([1, 2], [1, 2], categorical=["a"]), ValueError, "positions below 1 in categorical"),
+        (lambda: jlr.fit([1, 2], ["yes", "no"]), TypeError, "Labels must be numbers"),
+        (lambda: jlr.fit(np.arange(6), 1e21 * np.arange(6)), jlr.NumericalError, "labels vary by about 1.7e.21"),
+        (lambda: jlr.fit(np.arange(6), 1e-21 * np.arange(6)), jlr.NumericalError, "labels vary by about 1.7e-21"),
+        (lambda: jlr.fit([1, 2], {"a": [1, 2], "b": [None, None]}), ValueError, "'b' has none"),
         (lambda: jax.jit(jlr.fit)(np.ones(3), np.ones(3)), TypeError, "cannot be traced"),
     ],
 )
@@ -199,3 +207,59 @@ def test_a_loop_whose_rows_grow_compiles_in_few_of_its_rounds(rng, compilations)
         ] = False
         compiling += bool(compilations)
     assert 0 < compiling <= 3
+
+
+def test_its_model_is_made_of_public_parts_and_can_be_differentiated_mapped_and_tuned(x64, rng, pool):
+    x, y = pool[:50], wavy(pool[:50]) + rng.normal(size=50)
+    model, path = jlr.fit(x, y, pool=pool, n_centers=32).model, "basis.basis.basis.bases.2.basis.width"
+    assert set(re.findall(r"(\w+)\(", repr(model.basis))) - {"Schema"} <= set(jlr.basis.__all__)
+
+    def with_width(factor):
+        name = lambda keys: jax.tree_util.keystr(keys, simple=True, separator=".")  # noqa: E731
+        return jax.tree.map_with_path(lambda keys, leaf: leaf * factor if name(keys) == path else leaf, model)
+
+    evidence = jax.vmap(lambda factor: jlr.log_evidence(with_width(factor), x, y))(np.array([2.9999, 3.0001]))
+    kernel = jax.grad(jlr.log_evidence)(wrong := with_width(3.0), x, y).basis.basis.basis.bases[2].basis
+    width = model.basis.basis.basis.bases[2].basis.width
+    assert kernel.width @ width == pytest.approx(np.diff(evidence)[0] / 2e-4, rel=1e-4)
+    tuned = jlr.tune(wrong, x, y, trainable=[path])
+    assert tuned.log_evidence >= jlr.log_evidence(model, x, y) - 1e-3 > evidence[0]
+
+
+def test_outputs_with_missing_labels_are_fitted_on_their_own_rows(rng, pool):
+    y = np.column_stack([wavy(pool[:60]), pool[:60, 0]]) + rng.normal(size=(60, 2))
+    y[:10, 0] = y[50:, 1] = np.nan
+    close(
+        jlr.predict(jlr.fit(pool[:60], y, pool=pool), pool).mean[:, 0],
+        jlr.predict(jlr.fit(pool[10:60], y[10:, 0], pool=pool), pool).mean,
+        20,
+    )
+
+
+def ridge_error(x, y):
+    return np.std(BayesianRidge().fit(x[:100], y[:100]).predict(x[100:]) - y[100:])
+
+
+@pytest.mark.parametrize("kind", ["falling scales", "counts", "dead unit"])
+def test_wide_inputs_keep_their_geometry(rng, kind):
+    x = rng.normal(size=(1000, 300)) / np.arange(1, 301)
+    if kind == "counts":
+        x = rng.poisson(3 / np.arange(1, 301), (1000, 300)).astype(float)
+    if kind == "dead unit":
+        x[:, -1] = np.where(np.arange(1000) < 995, 1e-33 * rng.random(1000), 0.1)
+    y = x[:, :5].sum(1) + 0.1 * rng.normal(size=1000)
+    with warnings.catch_warnings(action="ignore", category=jlr.AssumptionWarning):
+        mean = jlr.predict(jlr.fit(x[:100], y[:100], pool=None if kind == "dead unit" else x), x[100:]).mean
+    assert np.std(mean - y[100:]) < 1.1 * ridge_error(x, y)
+
+
+def test_wide_inputs_that_bend_get_a_kernel(rng):
+    hidden = rng.normal(size=(500, 3))
+    x, y = hidden @ rng.normal(size=(3, 300)), np.sin(hidden).prod(1) + 0.02 * rng.normal(size=500)
+    assert np.std(jlr.predict(jlr.fit(x[:250], y[:250], pool=x), x[250:]).mean - y[250:]) < 0.5 * ridge_error(x, y)
+
+
+def test_one_sentinel_does_not_hide_that_float32_erases_a_column():
+    times = np.append(0, 1.7e9 + np.arange(30.0))
+    with pytest.raises(jlr.PrecisionWarning, match="Column 0 of x varies by"):
+        jlr.fit(times, np.sin(np.arange(31) / 5))

@@ -88,4 +88,10 @@ def test_scores_that_underflow_are_an_error(rng, criterion):
     with pytest.raises(jlr.NumericalError, match="underflow float32"):
         jlr.select(MODEL, pool, 4, criterion=criterion)
     with jax.enable_x64(True):
-        assert jlr.select(MODEL, pool.astype(float), 4, criterion=criterion).indices.tolist() != [0, 1, 2, 3]
+        picks = jlr.select(MODEL, pool.astype(float), 4, criterion=criterion).indices.tolist()
+    # Rows this small teach next to nothing, so the first scores decide every pick.
+    rows = pool.astype(float) / np.abs(pool).max()
+    scores = np.square(rows @ rows.T).sum(1) if isinstance(criterion, IOptimal) else np.square(rows).sum(1)
+    assert picks == (
+        reference.lcmd(rows, [], 4)[0] if isinstance(criterion, Coverage) else list(np.argsort(-scores)[:4])
+    )

@@ -48,3 +48,14 @@ def test_backtest_draws_each_curve():
         ax = jlr.plot.backtest(result, relative=relative)
         assert (ax.lines[1].get_label(), ax.lines[1].get_ydata()[-1]) == ("Variance", pytest.approx(last))
     plt.close("all")
+
+
+def test_a_front_and_a_searchs_progress():
+    y = {"cost": [1, 2, 3, 0, 0.5], "time": [5, 2, 3, 9, np.nan], "heat": [0, 0, 0, 7, 0]}
+    ax = jlr.plot.front(y, "minimize", require={"heat": (None, 1)})
+    assert ax.lines[0].get_xydata().tolist() == [[1, 5], [2, 2]] and (ax.get_xlabel(), ax.get_ylabel()) == (
+        "cost",
+        "time",
+    )
+    ax = jlr.plot.progress([3, np.nan, 4, 1, 2], "minimize")
+    assert ax.lines[0].get_ydata().tolist() == [3, 3, 3, 1, 1] and ax.lines[1].get_xdata().tolist() == [2]

@@ -101,3 +101,12 @@ def test_terms_give_the_same_features_on_the_host_and_the_device(rng, tmp_path):
     assert (
         terms.mixture == (0, 1, 2) and np.linalg.matrix_rank(terms.matrix(x)) == terms.size() == 3 + 3 + 6 + 3 + 2 + 1
     )
+
+
+def test_a_region_holds_its_own_corners_and_refuses_a_total_of_nan():
+    bounds = np.array([[7.2, 7.4], [36.9, 37.1]])
+    assert (
+        Region(bounds.tolist()).contains(bounds.T).all() and Region(bounds).contains(bounds.T.astype(np.float32)).all()
+    )
+    with pytest.raises(ValueError, match="finite total"):
+        Region([[0, 1]] * 2, mixture=[0, 1], total=np.nan)

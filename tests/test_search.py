@@ -229,3 +229,31 @@ def test_a_backtest_replays_a_search_with_fit(rng):
         == (y[order[:20]] <= np.sort(y)[3]).sum()
         < result.hits["ExpectedImprovement"][0, -1]
     )
+
+
+@pytest.mark.filterwarnings("ignore::jaxlinreg.PrecisionWarning")
+@pytest.mark.parametrize("criterion", [UpperBound(), Thompson(jax.random.key(0))], ids=["bound", "draws"])
+def test_a_large_offset_in_the_labels_changes_no_pick(criterion):
+    pool = np.linspace(0, 1, 101, dtype=np.float32)
+    for offset in (0, 101325, 1e6):
+        model = jlr.Model(Polynomial(1), alpha=1e6, prior_mean=np.array([offset, 1], np.float32))
+        assert jlr.select(model, pool, 3, criterion=criterion).indices.tolist() == [100, 99, 98]
+
+
+def test_proposals_for_a_search_are_distinct_and_inside_the_bounds_as_given():
+    model, bounds = jlr.Model(Identity(), alpha=1e4, prior_mean=[1.0, 1.0]), [[0.1, 0.6]] * 2
+    points = np.asarray(jlr.propose(model, bounds, 5, criterion=UpperBound(), pending=[[0.6, 0.6]]).points, float)
+    assert len(np.unique(np.vstack([points, [0.6, 0.6]]).round(4), axis=0)) == 6
+    assert 0.59 < points.min() <= points.max() <= 0.6
+    with pytest.raises(jlr.NumericalError, match="too narrow for float32"):
+        jlr.propose(model, [[1.7e9 + 10, 1.7e9 + 50]] * 2, 1, criterion=UpperBound())
+
+
+def test_sizes_past_the_limits_and_a_bad_key_are_refused_at_once():
+    with pytest.raises(ValueError, match="the limit is 2,147,483,646"):
+        jlr.select(MODEL, np.broadcast_to(np.zeros(1), (2**31, 1)), 1)
+    with pytest.raises(ValueError, match="Draw them in several batches"):
+        jlr.sample(jax.random.key(0), MODEL, 10**10, n_inputs=2)
+    for call in (lambda: jlr.sample(0, MODEL, 1), lambda: jlr.propose(MODEL, [[0, 1]], 1, criterion=Variance(), key=0)):
+        with pytest.raises(TypeError, match=r"jax\.random\.key"):
+            call()

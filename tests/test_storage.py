@@ -156,3 +156,44 @@ def test_a_file_of_version_2_opens_whole(x64):
         belief, mean, variance = old[name]
         close(jlr.predict(belief, x).mean, mean, 1e4)
         close(jlr.predict(belief, x).variance, variance, 1e4)
+
+
+def test_a_fit_saved_by_the_last_release_predicts_and_picks_as_it_did(tmp_path):
+    jlr.save(tmp_path / "again", jlr.load(FIXTURES / "fit_ce93349.npz"))
+    for path in (FIXTURES / "fit_ce93349.npz", tmp_path / "again"):
+        old = jlr.load(path)
+        prediction = jlr.predict(old["belief"], pd.DataFrame(old["table"]))
+        close(prediction.mean, old["mean"], 100)
+        close(prediction.variance, old["variance"], 100)
+        assert jlr.select(old["belief"], old["table"], 5).indices.tolist() == old["picks"].tolist()
+
+
+def new_in_version_3():
+    """What its fixture holds, each with its predictions at these inputs."""
+    frame = pd.DataFrame({"x": np.exp(5 * X), "flat": 1.0, "kind": ["a", "b", "c"] * 4})
+    space = jlr.Space({"x": jlr.Range(1, 200, log=True), "kind": ["a", "b", "c"]})
+    return {
+        "fit": (jlr.fit(frame, Y, pool=frame, n_centers=16), frame),
+        "space": (jlr.suggest(frame, Y, space, 1, aim="maximize").belief, frame),
+        "terms": (jlr.condition(jlr.Model(jlr.design.Terms(frame)), frame, Y), frame),
+    }
+
+
+def test_a_file_of_version_3_opens_whole():
+    old = jlr.load(FIXTURES / "format_3.npz")
+    assert set(old) == {"fit", "space", "terms"}
+    for belief, table, mean, variance in old.values():
+        close(jlr.predict(belief, table).mean, mean, 100)
+        close(jlr.predict(belief, table).variance, variance, 100)
+
+
+def test_two_functions_are_not_served_by_one_and_long_integers_stay_whole(tmp_path):
+    both = basis.Concat(basis.Function(jax.numpy.sin), basis.Function(jax.numpy.cos))
+    jlr.save(tmp_path / "two", {"model": jlr.Model(both), "id": np.array([5_000_000_001])})
+    with pytest.raises(ValueError, match="2 different functions"):
+        jlr.load(tmp_path / "two", jax.numpy.sin)
+    loaded = jlr.load(tmp_path / "two", [jax.numpy.sin, jax.numpy.cos])
+    assert loaded["id"].tolist() == [5_000_000_001]
+    close(loaded["model"].basis(X), np.column_stack([np.sin(X), np.cos(X)]))
+    with pytest.raises(ValueError, match="would wrap around in int32"):
+        basis.Function(scaled, {"w": np.array([5_000_000_001])})

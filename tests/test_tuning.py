@@ -9,6 +9,7 @@ from sklearn.linear_model import BayesianRidge
 import jaxlinreg as jlr
 from jaxlinreg.basis import RBF, Function, Identity, Polynomial
 
+from . import reference
 from .reference import LINE_X, LINE_Y, close
 
 LINE = jlr.Model(Polynomial(1))
@@ -130,3 +131,20 @@ def test_fewer_rows_than_features_with_weights_a_prior_and_a_spread_of_widths(dt
     assert result.converged
     np.testing.assert_allclose(result.log_evidence, dense(best), atol=1e-3)
     assert -optimize.minimize(lambda logs: -penalised(logs), best).fun - penalised(best) < 1e-2
+
+
+def test_tuned_precisions_have_the_derivatives_of_finite_differences(x64, rng):
+    x = rng.uniform(-1, 1, 30)
+    y = np.sin(3 * x) + 0.1 * rng.normal(size=30)
+
+    def tuned(point):
+        width, shift, label = point
+        centers = jnp.linspace(-1, 1, 8)
+        # The function captures one value, and the model holds another.
+        bumps = Function(lambda width, x: jnp.exp(-jnp.square((x - shift - centers) / width) / 2), width)
+        result = jlr.tune(jlr.Model(bumps), x, y + label * (np.arange(30) == 3))
+        return jnp.stack([jnp.log(result.model.alpha), jnp.log(result.model.beta), result.log_evidence])
+
+    point = np.array([0.4, 0.0, 0.0])
+    expected = reference.finite_differences(jax.jit(tuned), point, 1e-3).T
+    np.testing.assert_allclose(jax.jit(jax.jacrev(tuned))(point), expected, rtol=2e-2, atol=2e-3)

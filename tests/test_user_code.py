@@ -125,3 +125,27 @@ def test_a_function_may_close_over_what_is_mapped_or_differentiated():
 
     close(jax.vmap(variances)(jnp.array([1.0, 3.0])), [[1, 4], [9, 36]])
     close(jax.grad(lambda gain: variances(gain).sum())(3.0), 30)
+
+
+def test_a_value_that_a_rule_for_the_derivative_captures_is_read_again():
+    held = {"slope": 1.0}
+    fn = jax.custom_jvp(lambda x: x)
+    fn.defjvp(lambda primals, tangents: (primals[0], held["slope"] * tangents[0]))
+    model = jlr.Model(Function(fn), prior_mean=[1.0])
+    for held["slope"] in (1.0, 10.0):
+        close(jax.grad(lambda x: jlr.predict(model, x).mean.sum())(jnp.ones(1)), [held["slope"]])
+
+
+def test_what_a_subclass_overrides_is_used_or_refused():
+    for base in (jlr.criteria.AOptimal, jlr.criteria.Coverage, jlr.criteria.Thompson):
+        with pytest.raises(TypeError, match="defines score, which .* never calls"):
+            type("Own", (base,), {"score": lambda self, rows: rows.variance})
+    for base, arguments in ((jlr.criteria.DOptimal, ()), (jlr.criteria.ExpectedImprovement, (0.0,))):
+        own = type("Own", (base,), {"score": lambda self, rows: -rows.variance, "scores_can_rise": True})(*arguments)
+        assert jlr.select(MODEL, [3.0, 1.0, 2.0], 1, criterion=own).indices.tolist() == [1] and own.mean_sign == 0
+
+    class Doubled(jlr.basis.Nystrom):
+        def features(self, x):
+            return 2 * super().features(x)
+
+    close(Doubled([0.0], 1.0)([0.0]), [[2]])

@@ -39,6 +39,7 @@ def test_conditioning_in_pieces_matches_the_dense_formula(data, rng):
     close(prediction.latent_variance[:, 0], np.diag(x @ covariance @ x.T))
     assert "factor" not in vars(posterior) and f"factor=f{8 * x.itemsize}[520,520]" in repr(posterior)
     close(posterior.factor, np.linalg.cholesky(np.linalg.inv(covariance)).T)
+    assert "factor" not in vars(posterior)  # reading it changed nothing
     close(pickle.loads(pickle.dumps(posterior)).mean, mean)
 
 
@@ -89,3 +90,12 @@ def test_nothing_holds_a_square_matrix_or_widens_a_pool_of_bits():
     shape = functools.partial(jax.ShapeDtypeStruct, dtype=np.uint8)
     program = jax.jit(job).lower(shape((50, m)), shape((50,)), shape((100_000, m))).compile()
     assert program.memory_analysis().temp_size_in_bytes < 0.7 * m * m * 4
+
+
+def test_repeated_rows_with_little_noise_keep_their_digits_in_float32(rng):
+    x = np.tile(rng.random((20, M)) < 0.1, (3, 1)).astype(np.float32)
+    posterior = jlr.condition(jlr.Model(Identity(), beta=1e5), x, np.ones(60, np.float32))
+    expected = reference.variances(x, np.eye(M) + 1e5 * x.astype(float).T @ x)
+    np.testing.assert_allclose(jlr.predict(posterior, x).latent_variance, expected, rtol=1e-2)
+    left_out = jlr.leave_one_out(posterior.model, x, np.ones(60, np.float32))
+    np.testing.assert_allclose(left_out.latent_variance, 1.5 * expected, rtol=2e-2)

@@ -63,7 +63,8 @@ def repeated_cholesky(
         matrix, right = lax.cond(passes == 0, lambda: moments(None), lambda: moments(factor))
         correction, unshifted = scaled_cholesky(matrix)
         factor = dot(correction, factor)
-        own, overall = jax.vmap(condition_number)(jnp.stack([correction, factor]))
+        # One after the other: batched triangular solves are forty times slower on a CPU.
+        own, overall = lax.map(condition_number, jnp.stack([correction, factor]))
         # One Cholesky loses the square of the condition number. Accept it while that leaves over half the digits.
         accurate, overflow = unshifted & (8 * own**2 < eps**-0.5), (passes == 0) & ~jnp.isfinite(matrix).all()
         return factor, whiten(correction, right.T).T, overall, accurate, overflow, passes + 1

@@ -28,25 +28,28 @@ def _least_explained_first(kernel: np.ndarray, n_first: int) -> np.ndarray:
     return dpstrf((kernel * scale * scale[:, None]).T, tol=1e-12, overwrite_a=True)[1] - 1
 
 
-def matern_for(
-    labelled: np.ndarray,
-    others: np.ndarray,
-    width: np.ndarray,
-    categorical: tuple[int, ...],
-    size: int,
-    dtype: np.dtype,
-    rng: np.random.Generator,
-) -> Matern:
-    """With `size` centres: the labelled rows if they fit, and then the rows that are explained least."""
+def least_explained(
+    labelled: np.ndarray, others: np.ndarray, width: np.ndarray, categorical: tuple[int, ...], size: int
+) -> tuple[np.ndarray, float]:
+    """`size` centres, which start with the labelled rows if those fit, and the distance between them in widths."""
     z = np.concatenate([labelled, others])
     with in_float64():
         found = run(_kernel_and_squares, (padded_rows(z), width), (), work=MODERATE_WORK, categorical=categorical)
     kernel, squares = (np.asarray(matrix)[: len(z), : len(z)] for matrix in found)
     chosen = _least_explained_first(kernel, len(labelled) if len(labelled) <= 7 * size // 8 else 0)[:size]
-    # What the centres leave out varies over about the distance between them.
-    nearest = np.where(squares[np.ix_(chosen[-64:], chosen)] > 0, squares[np.ix_(chosen[-64:], chosen)], np.inf).min(1)
-    spacing = np.clip(np.sqrt(np.median(nearest)), 1e-3, 2)
-    frequencies = rng.normal(size=(z.shape[1], _WAVES)) / (np.pi * spacing)
-    return Matern(
-        z[np.resize(chosen, size)], width, frequencies, categorical=categorical, nugget=rounding_of(size, dtype)
-    )
+    from_last = squares[np.ix_(chosen[-64:], chosen)]
+    spacing = np.sqrt(np.median(np.where(from_last > 0, from_last, np.inf).min(1)))
+    return z[np.resize(chosen, size)], float(np.clip(spacing, 1e-3, 2))
+
+
+def matern_at(
+    centers: np.ndarray,
+    width: np.ndarray,
+    categorical: tuple[int, ...],
+    spacing: float,
+    dtype: np.dtype,
+    rng: np.random.Generator,
+) -> Matern:
+    """What the centres leave out varies over about the distance between them, and so do the waves."""
+    frequencies = rng.normal(size=(centers.shape[1], _WAVES)) / (np.pi * spacing)
+    return Matern(centers, width, frequencies, categorical=categorical, nugget=rounding_of(len(centers), dtype))

@@ -11,13 +11,13 @@ from .._runtime.inputs import round_count, some_rows
 from ..basis import Basis, Bent, Concat, Constant
 from ..basis._core import count_features
 from .bends import Bends
-from .centers import matern_for
+from .centers import least_explained, matern_at
 from .line import Line, most_probable_line
 from .precise import features_of, in_float64
 from .process import Process, Tuner
 from .survey import Survey
 
-# The smooth model is tuned exactly on the first of these counts of rows, and then on the second.
+# The smooth model is tuned exactly on the first of these counts of rows, and if it has many widths on the second.
 _FIRST_ROWS = 512
 _EXACT_ROWS = 1024
 # A spectrum costs the cube of the rows or of the features, whichever are fewer.
@@ -29,7 +29,10 @@ _SMOOTH_COLUMNS = 4096
 _LINEAR_LEVELS = 256
 # By how many nats the evidence must prefer a model that is the riskier to search or to extrapolate with.
 _MARGIN = 3.0
+# The noise stays above this many roundings of the prior variance.
+_FLOOR = 8
 _LARGE_POOL = 100_000
+MAX_CENTERS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,17 +67,25 @@ class Chooser:
 
     @functools.cached_property
     def few(self) -> np.ndarray:
-        return self.some(self.rows, _EXACT_ROWS)
+        return self.some(self.rows, _FIRST_ROWS if self._is_wide else _EXACT_ROWS)
 
     def choose(self) -> Choice:
         if len(self.survey.kept) == 0 or not self.y.any():
             return self._untuned()
-        line = self._line(self.few)
+        chooser = self
         if (alike := self.survey.with_one_scale()) is not None:
             other = dataclasses.replace(self, survey=alike)
-            if (its_line := other._line(self.few)).merit > line.merit + _MARGIN * (not self._is_wide):
-                return other._line_or_smooth(its_line)
-        return self._line_or_smooth(line)
+            if other._merit > self._merit + (0 if self._is_wide else _MARGIN):
+                chooser = other
+        return chooser._line_or_smooth()
+
+    @functools.cached_property
+    def _tuned(self) -> tuple[Line, Process | None]:
+        return self._line(self.few), self._process(steps=60) if len(self.survey.kept) <= _SMOOTH_COLUMNS else None
+
+    @property
+    def _merit(self) -> float:
+        return max(model.merit for model in self._tuned if model is not None)
 
     @property
     def _is_wide(self) -> bool:
@@ -85,15 +96,15 @@ class Chooser:
             return self._smooth(self._process(steps=0))
         return self._as_choice(self._line(self.few) if self.y.any() else Line(1.0, 0.05, 0))
 
-    def _line_or_smooth(self, line: Line) -> Choice:
+    def _line_or_smooth(self) -> Choice:
+        line, process = self._tuned
         has_more_rows = len(self.rows) > len(self.few)
-        process = self._process(steps=60) if len(self.survey.kept) <= _SMOOTH_COLUMNS else None
         # A line is sure of itself far from the labels. With many columns, a kernel is the far dearer.
         margin = np.inf if self.n_centers else -_MARGIN if self._is_wide else _MARGIN
         if process is None or line.merit > process.merit + margin:
             return self._as_choice(self._line(self._many) if has_more_rows else line)
         smooth = self._smooth(process)
-        if not has_more_rows:
+        if not has_more_rows or (self._is_wide and len(self.rows) <= 1.5 * self._n_centers()):
             return smooth
         # Many labels see what the features leave out as noise, and the line may then be the better.
         rescaled = self._rescaled(smooth)
@@ -131,7 +142,7 @@ class Chooser:
         """On bent or straight inputs, whichever is more probable."""
         survey = self.survey
         line = survey.line(1.0, _LINEAR_LEVELS)
-        tuner = Tuner(line, tuple(survey.codes), self._is_wide, survey.rms_radius(), max(8 * self.eps, 1e-9))
+        tuner = Tuner(line, tuple(survey.codes), self._is_wide, survey.rms_radius(), max(_FLOOR * self.eps, 1e-9))
         bends = Bends.against_skew(survey.standard_sample(), survey.is_numeric & (not self._is_wide))
         first = self.some(self.few, _FIRST_ROWS)
         z = survey.standardised(self.x[first])
@@ -143,9 +154,11 @@ class Chooser:
         return tuner.most_probable(z, self.y[self.few], best.bends, steps // 4, best.point)
 
     def _n_centers(self) -> int:
-        """Features cost their number squared for every row of the pool."""
+        """Features cost their number squared for every row of the pool. In many dimensions no label is redundant."""
         n = len(self.x)
         size = 1024 if n > 448 else 256 if n <= 224 and self.pool_size > _LARGE_POOL else 512
+        if self._is_wide:
+            size = min(max(round_count(n), 256), MAX_CENTERS)
         size = self.n_centers or size
         return min(size, round_count(max(n, self.pool_size or size)))
 
@@ -153,16 +166,19 @@ class Chooser:
         survey = self.survey
         rng = np.random.default_rng(self.seed)
         size = self._n_centers()
-        labelled = survey.standardised(self.x[some_rows(len(self.x), max(size, 2048), rng)])
-        others = self._possible_rows(int(np.clip(2 * size, 512, 1536)), rng)
+        categorical = tuple(survey.codes)
+        if self._is_wide:
+            labelled = survey.standardised(self.x[some_rows(len(self.x), size, rng)])
+            centers = np.resize(np.concatenate([labelled, self._possible_rows(size, rng)]), (size, len(survey.kept)))
+            kernel = matern_at(centers, process.width, categorical, 1.0, self.dtype, rng)
+            return Choice(survey, (Constant(), kernel), np.array([1, process.signal]), process.noise)
         bends = process.bends
-        kernel = matern_for(bends(labelled), bends(others), process.width, tuple(survey.codes), size, self.dtype, rng)
+        labelled = bends(survey.standardised(self.x[some_rows(len(self.x), max(3 * size // 2, 1024), rng)]))
+        others = bends(self._possible_rows(max(2 * size - len(labelled), 256), rng))
+        centers, spacing = least_explained(labelled, others, process.width, categorical, size)
+        kernel = matern_at(centers, process.width, categorical, spacing, self.dtype, rng)
         line = survey.line(process.width, _LINEAR_LEVELS)
-        parts = [
-            (Constant(), 1),
-            (line, process.linear),
-            (kernel if self._is_wide else Bent(kernel, *bends), process.signal),
-        ]
+        parts = [(Constant(), 1), (line, process.linear), (Bent(kernel, *bends), process.signal)]
         if not (survey.is_numeric.any() or len(line.codes)):
             del parts[1]
         bases, variances = zip(*parts, strict=True)

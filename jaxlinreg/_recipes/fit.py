@@ -18,14 +18,13 @@ from .._runtime.types import Table
 from ..basis import Concat
 from ..basis._core import count_features
 from ..tables import Schema
-from .choice import Chooser
+from .choice import MAX_CENTERS, Chooser
 from .labels import read_labels, require_finite, warn_of_outliers
 from .survey import Survey, survey
 
 _FEW_LABELS = 5
 # The signal and the noise are tuned on this many rows at most.
 _TUNED_ROWS = 16_384
-MAX_CENTERS = 4096
 
 
 def fit(
@@ -51,7 +50,7 @@ def fit(
         categorical: positions or names of the columns that hold codes.
         key: a JAX random key, for the rows that are sampled. The same arguments give the same result.
         n_centers: asks for a kernel with this many centres, up to 4,096, even where a line is more probable. By
-            default there are 256 to 1,024, by the numbers of labels and of rows in the pool.
+            default that depends on the numbers of labels, of columns and of rows in the pool.
 
     >>> belief = jlr.fit([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [12.1, 13.9, 16.0, 18.1, 19.9, 22.0])
     >>> round(float(jlr.predict(belief, [3.5]).mean[0]))

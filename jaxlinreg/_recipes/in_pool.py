@@ -3,21 +3,26 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
 import numpy as np
+from jax import Array
 
 from .. import stream
 from .._greedy.api import score, select
 from .._greedy.request import PerRow, checked_limits
-from .._regression.beliefs import Belief
+from .._regression.beliefs import Belief, one_output, packed
+from .._regression.prediction import means_but_for_waves
+from .._runtime.devices import run
 from .._runtime.errors import AssumptionWarning
 from .._runtime.inputs import as_array, default_float, is_sparse, some_rows
 from .._runtime.sources import Source
 from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike, Table
+from ..basis._core import contains
+from ..basis._matern import Matern
 from ..criteria import Criterion, Feasibility, IOptimal, Requirement, UpperBound
 from ..tables import Schema
 from ..tables._cells import is_table
@@ -139,20 +144,32 @@ class InPool:
         return choices._picked(belief, IOptimal(self.targets), pending)
 
     def search(self, belief: Belief, criterion: Criterion, past: np.ndarray, pending: np.ndarray) -> Chosen:
-        is_quick = isinstance(criterion, UpperBound) or (criterion.mean_sign and self.k <= LARGE_BATCH)
-        if is_quick or len(self.mask) <= 8 * self._sample_size:
+        if len(self.mask) <= 4 * self._sample_size:
             return self._picked(belief, criterion, pending)
-        return self._only_best(self._ranks(belief, criterion))._picked(belief, criterion, pending)
+        if isinstance(criterion, UpperBound):
+            own = packed(one_output(belief, criterion.output, "aim"))
+            # Among categories or in many dimensions, select's own screen would rule out next to nothing.
+            if not (contains(own.basis, Matern) and (self.schema.categories or self.source.shape[1] > OWN_WIDTHS)):
+                return self._picked(belief, criterion, pending)
+            merits = criterion.mean_sign * self._by_blocks(lambda rows: run(means_but_for_waves, (own, rows), ()))
+        elif criterion.mean_sign and self.k <= LARGE_BATCH:
+            return self._picked(belief, criterion, pending)
+        else:
+            merits = self._ranks(belief, criterion)
+        return self._only_best(merits)._picked(belief, criterion, pending)
 
     def _ranks(self, belief: Belief, criterion: Criterion) -> np.ndarray:
-        """Rows that cannot be picked get those of one that can, since they may hold anything."""
+        return self._by_blocks(lambda rows: score(belief, rows, criterion=Ranks(criterion)))
+
+    def _by_blocks(self, fn: Callable[[Array], Array]) -> np.ndarray:
+        """A row that cannot be picked may hold anything, so one that can stands in for it."""
         stand_in = self.source.take(self.mask.argmax()[None])
-
-        def scored(block: np.ndarray) -> np.ndarray:
-            rows = np.where(_finite_rows(block)[:, None], block, stand_in)
-            return np.asarray(score(belief, as_array(rows, "pool"), criterion=Ranks(criterion)))
-
-        return np.concatenate([scored(block) for block in self.source.blocks()])
+        results = []
+        for block in self.source.blocks():
+            is_finite = _finite_rows(block)
+            rows = block if is_finite.all() else np.where(is_finite[:, None], block, stand_in)
+            results.append(np.asarray(fn(as_array(rows, "pool"))))
+        return np.concatenate(results)
 
     def _picked(self, belief: Belief, criterion: Criterion, pending: np.ndarray) -> Chosen:
         is_in_memory = type(self.source.rows) is np.ndarray or isinstance(self.source.rows, jax.Array)

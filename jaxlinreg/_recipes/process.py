@@ -55,17 +55,16 @@ class OwnWidths:
 
 @pytree
 class OneWidth:
-    """One width for all the columns, so the distances are computed once."""
+    """One width for all the columns, so the distances are computed once. There is no line beside the kernel."""
 
     squares: Array
-    products: Array
 
     def at(self, width: Array) -> tuple[Array, Array]:
-        return self.squares / width[0] ** 2, self.products / width[0] ** 2
+        return self.squares / width[0] ** 2, jnp.zeros_like(self.squares)
 
 
 def _at_unit_width(geometry: OwnWidths, *, axes: Axes) -> OneWidth:
-    return OneWidth(*geometry.at(jnp.ones((), geometry.z.dtype)))
+    return OneWidth(geometry.at(jnp.ones((), geometry.z.dtype))[0])
 
 
 def _minus_log_evidence(logs: Array, geometry: Geometry, y: Array, is_real: Array, floor: Array) -> tuple[Array, Array]:
@@ -109,11 +108,14 @@ class Tuner:
     radius: float
     floor: float
 
-    def _prior(self, n_widths: int) -> tuple[np.ndarray, np.ndarray]:
+    def _prior(self, n_widths: int, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean of the logarithms, and a root of their covariance."""
-        means, deviations = np.transpose(
-            [(np.log(self.radius) + _WIDTH, _OWN_SPREAD)] * n_widths + [SIGNAL, LINEAR, NOISE]
-        )
+        widths = [(np.log(self.radius) + _WIDTH, _OWN_SPREAD)] * n_widths
+        means, deviations = np.transpose([*widths, SIGNAL, LINEAR, NOISE])
+        # Where a few labels hold most of the variance, their rows alone would say which categories matter.
+        kurtosis = np.mean(y**4) / np.mean(y**2) ** 2 if y.any() else 0
+        if not self.shares_width:
+            deviations[list(self.categorical)] *= 3 / max(kurtosis, 3)
         covariance = np.diag(np.square(deviations))
         covariance[:n_widths, :n_widths] += _SHARED_SPREAD**2
         return means, np.linalg.cholesky(covariance)
@@ -123,7 +125,7 @@ class Tuner:
     ) -> Process:
         from scipy.optimize import minimize  # slow to import
 
-        means, root = self._prior(1 if self.shares_width else z.shape[1])
+        means, root = self._prior(1 if self.shares_width else z.shape[1], y)
         rows = padded_rows(z)
         is_real = np.arange(len(rows)) < len(z)
         work = MODERATE_WORK if len(rows) > 64 else 0

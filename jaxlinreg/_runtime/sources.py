@@ -7,7 +7,7 @@ import numpy as np
 
 from .inputs import check_input_shape, host_array, is_sparse
 
-_BLOCK_ENTRIES = 2**23
+_BLOCK_ENTRIES = 2**24
 
 
 class Source:
