@@ -49,6 +49,25 @@ class Run:
     result: object
 
 
+def first_call(fn):
+    """One call, with the time that JAX spent tracing, lowering and compiling set apart."""
+    spans = []
+
+    def listen(name, start, end, **_):
+        if name.startswith("/jax/core/compile/"):
+            spans.append((start, end))
+
+    jax.monitoring.register_event_time_span_listener(listen)
+    seconds, result = timed(fn, 1)
+    jax.monitoring.unregister_event_time_span_listener(listen)
+    # Tracing is nested, so spans overlap.
+    compiling = reached = 0
+    for start, end in sorted(spans):
+        compiling += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return Run(seconds - compiling, compiling, 0, result)
+
+
 def compile_for(fn, *args):
     """The compile time, tracing included; the program; and the gigabytes of its temporaries."""
     seconds, program = timed(lambda: jax.jit(fn).lower(*args).compile(), 1)

@@ -31,6 +31,11 @@ def written_atomically(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         if target.exists():
             shutil.copymode(target, scratch)
         os.replace(scratch, target)
+    except OSError as error:
+        if error.filename is None or Path(error.filename) != scratch:
+            raise
+        advice = ". If another program has it open, close it there" * isinstance(error, PermissionError)
+        raise type(error)(error.errno, f"{error.strerror}{advice}", os.fspath(path)) from None
     finally:
         scratch.unlink(missing_ok=True)
         _unfinished.discard(scratch)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 import jaxlinreg as jlr
 
-__all__ = ["backtest", "front", "predictive", "progress", "selection", "weights"]
+__all__ = ["backtest", "front", "left_out", "predictive", "progress", "selection", "weights"]
 
 _MAX_DOTS = 20_000
 
@@ -179,7 +179,7 @@ def front(
     if len(columns) < 2:
         raise ValueError(f"Expected two aims or more to draw a front; got {len(columns)}. For one, use progress.")
     ax = _axes(ax)
-    ax.scatter(*values[:, columns[:2]].T, s=16, color="0.7", lw=0, label="runs")
+    ax.scatter(values[:, columns[0]], values[:, columns[1]], s=16, color="0.7", lw=0, label="runs")
     ax.plot(*values[rows][:, columns[:2]].T, "o-" if len(columns) == 2 else "o", color="C3", label="Pareto front")
     ax.set(xlabel=names[columns[0]], ylabel=names[columns[1]])
     ax.legend()
@@ -213,4 +213,18 @@ def progress(
     ax.plot(numbers[~is_known], np.full((~is_known).sum(), 0.02), "x", color=colour, transform=ax.get_xaxis_transform())
     ax.set(xlabel="run", ylabel=getattr(y, "name", None) or "label")
     ax.legend()
+    return ax
+
+
+def left_out(found: "jlr.diagnostics.Findings", *, ax: Axes | None = None) -> Axes:
+    """Each run's prediction when it is left out, against its label.
+
+    Args:
+        found: what `diagnostics.findings` returned.
+        ax: where to draw.
+    """
+    ax = _axes(ax)
+    ax.plot(found.y, found.left_out, "o", markersize=3)
+    ax.axline((found.y.mean(),) * 2, slope=1, color="grey")
+    ax.set(xlabel=f"measured {found.name}", ylabel="predicted with this run left out")
     return ax

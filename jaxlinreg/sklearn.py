@@ -62,7 +62,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                     raise ValueError(
                         'The only named basis is "auto", for one output and with no weights, alpha or beta.'
                     )
-                posterior = jlr.fit(x, y)
+                posterior = cast("jlr.Posterior", jlr.fit(x, y))
                 self.alpha_, self.beta_ = float(posterior.model.alpha[-1]), float(posterior.model.beta)
                 return self._keep(posterior)
             model = self._tuned(x, y, weight)

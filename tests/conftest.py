@@ -2,6 +2,8 @@ import gc
 import os
 import re
 import shlex
+import shutil
+import tempfile
 
 import jax
 import numpy as np
@@ -20,6 +22,15 @@ def pytest_addoption(parser):
     parser.addoption("--as-user", action="store_true", help="use XLA's default flags and one device")
 
 
+def _share_compiled_programs(config):
+    """Between modules and between workers, for one run of the suite."""
+    if not hasattr(config, "workerinput"):
+        os.environ["JAXLINREG_TEST_CACHE"] = folder = tempfile.mkdtemp()
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAXLINREG_TEST_CACHE"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
 def pytest_configure(config):
     if not config.getoption("--as-user"):
         # The suite's time is nearly all compilation.
@@ -28,6 +39,7 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
         jax.config.update("jax_num_cpu_devices", 4)
         jax.config.update("jax_include_full_tracebacks_in_locations", False)
+        _share_compiled_programs(config)
         gc.set_threshold(200_000)
         devices._COMPILED[1:3] = [devices._COMPILED[0]] * 2
 

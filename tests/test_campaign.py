@@ -108,7 +108,8 @@ def test_effects_on_the_reaction_table_agree_with_statsmodels(command):
     peer = smf.ols("y ~ " + " + ".join(f"C({name}, Sum)" for name in reactions.columns[:4]), reactions).fit()
     name = "C(base, Sum)[S.MTBD]"
     found = effect(command(f"fit {path} --target yield --basis linear")[0], "base = MTBD")
-    np.testing.assert_allclose(found, [peer.params[name], peer.bse[name], *peer.conf_int().loc[name]], rtol=2e-3)
+    np.testing.assert_allclose(found[:4], [peer.params[name], peer.bse[name], *peer.conf_int().loc[name]], rtol=2e-3)
+    assert found[4] == pytest.approx(peer.pvalues[name], rel=5e-3, abs=0)
 
 
 def test_effects_blocks_and_lack_of_fit_agree_with_statsmodels(command, rng):

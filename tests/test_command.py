@@ -11,7 +11,6 @@ import pytest
 from sklearn.linear_model import BayesianRidge
 
 import jaxlinreg as jlr
-from jaxlinreg._cli.commands import select
 from jaxlinreg._greedy.disk import DiskPool
 from jaxlinreg._runtime import passes
 
@@ -94,11 +93,10 @@ def test_with_no_labels_the_picks_cover_the_levels(command):
 def test_a_streamed_npy_pool_gives_the_same_picks(command, tables, monkeypatch):
     np.save("pool.npy", tables[1].to_numpy())
     expected = command(f"{SELECT} -k 5 --criterion variance")[0]
-    monkeypatch.setattr(select, "STREAMED_BYTES", 0)
     monkeypatch.setattr(passes, "MAX_CHUNK_ROWS", 20)  # or the whole pool would fit in a shortlist
     with mock.patch.object(DiskPool, "take", autospec=True, side_effect=DiskPool.take) as take:
-        output, messages = command(f"{SELECT} -k 5".replace("pool.csv", "pool.npy"))
-    assert "from disk" in messages and len(take.call_args_list[0].args[1]) == 160
+        output = command(f"{SELECT} -k 5 --criterion variance".replace("pool.csv", "pool.npy"))[0]
+    assert 160 in [len(call.args[1]) for call in take.call_args_list]
     pd.testing.assert_frame_equal(frame(output), frame(expected))
     np.save("pool.npy", np.where(np.arange(200)[:, None] == 150, np.nan, tables[1]))
     command(f"{SELECT} -k 5".replace("pool.csv", "pool.npy"), error="pool.npy, row 151, column 'heat'")

@@ -178,3 +178,17 @@ def test_a_tolerance_beyond_float32_warns():
 def test_bad_input_names_its_cause(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("ratio", [0.5, 10])
+def test_a_split_plot_equals_the_best_found_by_brute_force(dtype, ratio):
+    grid = np.array(list(itertools.product([-1.0, 0, 1], repeat=2)))
+    phi = np.column_stack([np.ones(9), grid, grid**2, grid.prod(1)])
+    precision = np.linalg.inv(np.eye(2) + ratio)
+    plots = [phi[[a, b]].T @ precision @ phi[[a, b]] for a in range(9) for b in range(a, 9) if a // 3 == b // 3]
+    best = np.linalg.det([sum(four) / 8 for four in itertools.combinations_with_replacement(plots, 4)]).max() ** (1 / 6)
+    design = jlr.design.split_plot(jlr.basis.Polynomial(2), grid, 8, hard=[0], plots=4, ratio=ratio)
+    pairs = phi[np.asarray(design.indices).reshape(4, 2)]
+    assert (pairs[:, 0, 1] == pairs[:, 1, 1]).all() and design.plots.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
+    found = np.linalg.det((pairs.mT @ precision @ pairs).sum(0) / 8) ** (1 / 6)
+    np.testing.assert_allclose([design.value, found], best, rtol=1e-4)

@@ -65,7 +65,7 @@ def test_the_screens_bounds_hold_for_every_row(monkeypatch):
 
     monkeypatch.setattr(bounds, "screened", spy)
     jlr.select(posterior, X, 30, criterion=UpperBound(0.5))
-    best_case, level = found[0]
+    best_case, level = jax.tree.map(lambda values: values[: len(X)], found[0][0]), found[0][1]
     assert (best_case.variance >= reference.variances(phi, precision)).all() and (level + best_case.mean >= mean).all()
 
 
@@ -75,7 +75,7 @@ def test_a_screen_that_rules_out_too_little_gives_way_to_the_whole_pool(sizes):
     picks = np.asarray(jlr.select(posterior, X, 30, criterion=ExpectedImprovement(9.0)).indices)
     scorer = lambda *both: log_improvement(mean - 9, np.sqrt(reference.variances(*both)))  # noqa: E731
     np.testing.assert_allclose(*reference.replay(phi, picks, precision, 100, scorer), rtol=1e-3)
-    assert sizes == [4096, 20_000]
+    assert sizes == [4096, 20_480]  # all the rows, padded
 
 
 def test_a_bad_row_is_named_through_the_screen():

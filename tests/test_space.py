@@ -1,6 +1,7 @@
 """Space, Range, and suggest with no pool."""
 
 import itertools
+from fractions import Fraction
 
 import jax
 import numpy as np
@@ -139,3 +140,16 @@ def test_two_aims_and_a_limit():
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_rounding_keeps_the_ends_and_the_limits_as_decimals():
+    parts = {"a": Range(0, 1.23), "b": Range(0, 100), "c": Range(0, 100), "t": Range(3.17, 977.7, log=True)}
+    runs = points(Space(parts, mixture=(["a", "b", "c"], 100), resolution=0.01).grid())
+    assert all(sum(Fraction(repr(value)) for value in run[:3]) == 100 for run in runs.tolist())
+    assert {0, 1.23} <= set(runs[:, 0]) and {3.17, 56, 977.7} <= set(runs[:, 3]) and runs[:, 1:3].max() == 100
+
+
+def test_many_past_runs():
+    x = np.random.default_rng(0).random((300, 2))
+    best = points(jlr.suggest(x, np.square(x - [0.3, 0.6]).sum(1), SQUARE, 1, aim="minimize").x)
+    np.testing.assert_allclose(best, [[0.3, 0.6]], atol=0.03)

@@ -175,13 +175,14 @@ def new_in_version_3():
     return {
         "fit": (jlr.fit(frame, Y, pool=frame, n_centers=16), frame),
         "space": (jlr.suggest(frame, Y, space, 1, aim="maximize").belief, frame),
+        "polynomial": (jlr.fit(frame, Y, model="interactions", additive=["kind"]), frame),
         "terms": (jlr.condition(jlr.Model(jlr.design.Terms(frame)), frame, Y), frame),
     }
 
 
 def test_a_file_of_version_3_opens_whole():
     old = jlr.load(FIXTURES / "format_3.npz")
-    assert set(old) == {"fit", "space", "terms"}
+    assert set(old) == {"fit", "space", "polynomial", "terms"}
     for belief, table, mean, variance in old.values():
         close(jlr.predict(belief, table).mean, mean, 100)
         close(jlr.predict(belief, table).variance, variance, 100)

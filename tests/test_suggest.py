@@ -101,6 +101,7 @@ def test_several_aims_spread_along_the_front_and_limits_hold():
         x = suggested(k, y, aim=aim).x
         assert np.quantile(np.abs(x.sum(1) - 1), 0.8) < 0.12 and np.ptp(x[:, 0]) > 0.25
     limited = suggested(y=y.drop(columns="far"), aim="maximize", require={"x": (0.3, 0.5)})
+    assert (limited.chance > 0.2).all() and (np.diff(limited.scores) <= 1e-9).all()
     assert limited.prediction.shape == (5, 2) and 0.4 < limited.x[0, 0] < 0.51
     learnt = suggested(y=y.drop(columns="far"), require={"x": (0.3, 0.5)})
     assert (np.abs(learnt.x[:, 0] - 0.4) < 0.11).all()
@@ -155,6 +156,8 @@ def test_a_large_pool_is_sampled_or_shortlisted_within_its_limits(monkeypatch):
         ({"pending": [[np.nan, 1]]}, ValueError, "Row 0 of pending"),
         ({"y": Y[:39]}, ValueError, r"y of shape \(40,\)"),
         ({"y": np.array(["high", "low"] * 20)}, TypeError, "Labels must be numbers"),
+        ({"model": "cubic"}, ValueError, "for model; got 'cubic'"),
+        ({"learn_by": "luck"}, ValueError, "for learn_by; got 'luck'"),
         ({"key": 0}, TypeError, r"jax\.random\.key"),
     ],
 )

@@ -51,8 +51,9 @@ def test_the_cache_is_bounded_and_is_not_used_where_it_is_shared_or_cannot_be_ma
     for age in range(4):
         (folder / str(age)).write_bytes(bytes(10))
         os.utime(folder / str(age), (100 - age,) * 2)
+    (folder / "stray").mkdir()
     cache._trim(folder)
-    assert sorted(path.name for path in folder.iterdir()) == ["0", "1"]
+    assert sorted(path.name for path in folder.iterdir()) == ["0", "1", "stray"]
     folder.chmod(0o777)
     assert cache._private_folder() is None
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "0"))

@@ -12,8 +12,8 @@ import jaxlinreg as jlr
 
 from .arguments import make_parser
 from .cache import keeping_compiled_programs
+from .interrupts import interruptibly
 from .messages import UserError, say
-from .waiting import note_progress, wait_for
 
 _EXTRAS = ("pandas", "openpyxl", "pyarrow", "matplotlib")
 
@@ -21,10 +21,10 @@ _EXTRAS = ("pandas", "openpyxl", "pyarrow", "matplotlib")
 def main(argv: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(argv)
     if argv is not None:  # called from a program, whose process is not ours to set up
-        return wait_for(lambda: _run(options, cached=False), alone=False)
+        return _run(options, cached=False)
     # Importing and tracing make many objects that last, and looking for cycles among them is a fifth of a short run.
     gc.set_threshold(1_000_000)
-    status = wait_for(lambda: _run(options, cached=not options.no_cache), alone=True)
+    status = interruptibly(lambda: _run(options, cached=not options.no_cache))
     gc.freeze()
     return status
 
@@ -34,7 +34,7 @@ def _run(options: argparse.Namespace, cached: bool) -> int:
         import jax
 
         command = importlib.import_module(f".commands.{options.command}", __name__)
-        with warnings.catch_warnings(), jax.enable_x64(not options.float32), jlr.diagnostics.listening(note_progress):
+        with warnings.catch_warnings(), jax.enable_x64(not options.float32):
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
             for category in (jlr.AssumptionWarning, jlr.ConvergenceWarning, jlr.PrecisionWarning):
                 warnings.simplefilter("default", category)
@@ -44,9 +44,10 @@ def _run(options: argparse.Namespace, cached: bool) -> int:
                 command.run(options)
         return 0
     except ModuleNotFoundError as error:
-        if (error.name or "").split(".")[0] not in _EXTRAS:
+        if (error.name or "").split(".")[0] not in (*_EXTRAS, "rdkit"):
             raise
-        say(f"error: The command needs {error.name}. Install it with: python -m pip install {' '.join(_EXTRAS)}")
+        wanted = "rdkit" if error.name == "rdkit" else " ".join(_EXTRAS)
+        say(f"error: The command needs {error.name}. Install it with: python -m pip install {wanted}")
     except BrokenPipeError:  # the reader, such as head, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError, ValueError, jlr.NumericalError) as error:

@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Callable
-from typing import Any
 
 import jaxlinreg as jlr
 
@@ -42,6 +41,8 @@ def _add_columns(parser: argparse.ArgumentParser) -> None:
         ("--columns", "the inputs (default: all but the target, identifiers and notes)"),
         ("--ignore", "columns that are not inputs"),
         ("--categorical", "inputs whose values are levels, even if they look like numbers or identifiers"),
+        ("--smiles", "inputs that hold molecules; it needs the chem extra"),
+        ("--sequence", "inputs that hold aligned sequences"),
         ("--log", "inputs or responses to model by their logarithms"),
     ):
         group.add_argument(flag, action="append", default=[], metavar="NAMES", help=text)
@@ -53,27 +54,45 @@ def _add_region(parser: argparse.ArgumentParser, table: str, text: str) -> None:
     source = group.add_mutually_exclusive_group()
     source.add_argument(table, metavar="FILE", help=text)
     for home, flag, value, text in (
-        (source, "--factor", "NAME=VALUES", "LOW:HIGH, LOW:HIGH:log, or levels A,B,C; repeat it"),
-        (group, "--where", "LIMIT", 'a linear limit, such as "2*u+v<=4"; repeat it'),
+        (
+            source,
+            "--factor",
+            "NAME=VALUES",
+            "LOW:HIGH, LOW:HIGH:STEP, LOW:HIGH:log, levels A,B,C, or one value; repeat it",
+        ),
+        (group, "--where", "LIMIT", 'a linear limit, such as "2*u+v<=4" or "u+v=1"; repeat it'),
         (group, "--forbid", "NAME=LEVEL,...", "a combination of levels that cannot be run; repeat it"),
     ):
         home.add_argument(flag, action="append", default=[], metavar=value, help=text)
     group.add_argument("--mixture", metavar="A,B,C=TOTAL", help="components that sum to a total; --factor bounds one")
 
 
-def _add_aim(parser: argparse.ArgumentParser, several: bool) -> None:
-    aim = parser.add_mutually_exclusive_group(required=not several)
-    repeated: dict[str, Any] = {"action": "append", "default": []} if several else {}
-    aim.add_argument("--target", metavar="NAME", help="a measured column to learn about", **repeated)
-    aim.add_argument("--maximize", metavar="NAME", help="the measured column to make as high as possible")
-    aim.add_argument("--minimize", metavar="NAME", help="the measured column to make as low as possible")
+def _add_aims(parser: argparse.ArgumentParser) -> None:
+    for flag, text in (
+        ("--target", "a measured column to learn about"),
+        ("--maximize", "a measured column to make as high as possible"),
+        ("--minimize", "a measured column to make as low as possible"),
+    ):
+        parser.add_argument(flag, action="append", default=[], metavar="NAME", help=text)
+
+
+def _add_results(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading results")
+    for flag, value, text in (
+        ("--failed", "WORD", "marks a run that gave no result; repeat it"),
+        ("--read-as", "TEXT=NUMBER", 'the number that a text stands for, such as "<0.5=0.25"; repeat it'),
+    ):
+        group.add_argument(flag, action="append", default=[], metavar=value, help=text)
+    group.add_argument(
+        "--block", metavar="NAME", help="a column of days or batches that shift results (default: block)"
+    )
 
 
 def make_parser() -> argparse.ArgumentParser:
     # With no abbreviations, a new flag can never break a script.
     parser = argparse.ArgumentParser(
         "jaxlinreg",
-        description="Choose the next experiments. Tables are CSV, TSV, xlsx, Parquet or .npy.",
+        description="Choose the next experiments. Tables are CSV or TSV (also compressed), xlsx, Parquet or .npy.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"jaxlinreg {jlr.__version__}")
@@ -92,14 +111,17 @@ def make_parser() -> argparse.ArgumentParser:
     select.add_argument(
         "--labelled", action="append", default=[], metavar="FILE", help="past runs, pending if empty; repeat it"
     )
-    _add_aim(select, several=True)
+    _add_aims(select)
+    select.add_argument("--aim", action="append", default=[], metavar="NAME=VALUE", help="a value to hit; repeat it")
     select.add_argument(
         "--require", action="append", default=[], metavar="LIMIT", help='on another response, such as "impurity<0.5"'
     )
     select.add_argument("--cost", metavar="NAME", help="the candidates' column of costs; picks go by score per cost")
     select.add_argument("--budget", type=float, help="the most to spend; -k is then the most picks")
+    select.add_argument("--at-most", type=_integer(1), metavar="N", help="the most picks from one group of --per")
+    select.add_argument("--per", metavar="NAME", help="the candidates' column of groups")
     select.add_argument("-k", type=_integer(1), required=True, help="how many to pick")
-    select.add_argument("--criterion", choices=CRITERIA, help="default: i-optimal, or variance for a streamed pool")
+    select.add_argument("--criterion", choices=CRITERIA, help="for --target; default: i-optimal among a sample")
     select.add_argument("--repeats", action="store_true", help="allow candidates that are already run or picked")
     select.add_argument("--skip-outliers", action="store_true", help="never pick a candidate far from all the others")
 
@@ -118,6 +140,10 @@ def make_parser() -> argparse.ArgumentParser:
     design.add_argument(
         "--center-points", type=_integer(0), default=0, metavar="N", help="make N of them centre points"
     )
+    design.add_argument(
+        "--hard-to-change", action="append", default=[], metavar="NAMES", help="factors to set once for each whole plot"
+    )
+    design.add_argument("--whole-plots", type=_integer(2, 1000), metavar="N", help="default: about one for four runs")
     design.add_argument("--existing", metavar="FILE", help="runs already made")
     design.add_argument("--basis", choices=POLYNOMIALS, help="default: the first of these that the runs can determine")
     design.add_argument("--criterion", choices=("d-optimal", "a-optimal", "i-optimal"), default="d-optimal")
@@ -132,9 +158,10 @@ def make_parser() -> argparse.ArgumentParser:
 
     for sub in (fit, backtest):
         sub.add_argument("table", help="past runs")
-    _add_aim(backtest, several=False)
+    _add_aims(backtest)
     for sub in (select, fit, backtest):
         sub.add_argument("--basis", choices=BASES, default="smooth", help="default: smooth, which is jaxlinreg.fit")
+        _add_results(sub)
     for sub in (select, fit, design, backtest):
         _add_columns(sub)
     for sub in commands.choices.values():

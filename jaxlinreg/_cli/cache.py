@@ -44,7 +44,7 @@ def _trim(folder: Path) -> None:
     """Remove the oldest programs, of any version, that pass the limit."""
     with contextlib.suppress(OSError):  # another run may be doing the same
         total = 0
-        for path in sorted(folder.parent.glob("*/*"), key=lambda path: -path.stat().st_mtime):
+        for path in sorted(filter(Path.is_file, folder.parent.rglob("*")), key=lambda path: -path.stat().st_mtime):
             if (total := total + path.stat().st_size) > MAX_BYTES:
                 path.unlink()
 
@@ -67,7 +67,7 @@ def keeping_compiled_programs(wanted: bool) -> Iterator[None]:
         elif "reading" in str(message) and not damaged:
             damaged.append(message)
             with contextlib.suppress(OSError):
-                for path in folder.iterdir():
+                for path in filter(Path.is_file, folder.iterdir()):
                     path.unlink()
 
     warnings.showwarning = noticing  # type: ignore[assignment]

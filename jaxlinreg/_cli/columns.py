@@ -2,16 +2,20 @@
 
 import argparse
 import collections
+import difflib
 import re
 
 import numpy as np
+import pandas as pd
 
+from .hints import reader_hint, warn_of_outcomes, warn_of_row_numbers, warn_of_text
 from .messages import UserError, listed, say
-from .table import DURATION, FACTORS, MISSING, NOTES, NUMBER, Table, key_of
+from .table import DURATION, FACTORS, MANY_LEVELS, MISSING, NOTES, Table, key_of
 
 BLOCK = "block"
+WHOLE_PLOT = "whole_plot"
 _OURS = r"(row|score|chance|(prediction|std|low|high)(_.*)?)(_new)*"
-MAX_GUESSED_LEVELS, _MANY_LEVELS = 100, 8
+MAX_GUESSED_LEVELS = 100
 _IDENTIFIER = (
     r"|#|no\.?|nr\.?|index|unnamed: [0-9]+|row|(.*[ _.-])?id"
     r"|(run|sample|entry|exp(eriment)?|trial)[ _.-]?(id|no\.?|number|#|order)?"
@@ -33,66 +37,87 @@ def named(flags: list[str], tables: list[Table], missing_ok: bool = False) -> li
 def choose_inputs(tables: list[Table], targets: list[str], options: argparse.Namespace) -> dict[str, bool]:
     """The inputs' keys, each with whether it is categorical. All the tables must have them."""
     chosen, ignored, forced = (named(flags, tables) for flags in (options.columns, options.ignore, options.categorical))
+    forced += readers_of(tables, options)
     if both := set(targets) & {*chosen, *forced}:
         raise UserError(f"The target, {both.pop()!r}, cannot also be an input.")
+    if block := block_of(tables[0], options) if targets and targets[0] in tables[0].columns else "":
+        say(f"Column {tables[0].names[block]!r} holds blocks, each of which shifts its runs' results.")
+    left_out = {*targets, *ignored, *filter(None, [block])}
     # Factors are inputs whatever they are called, and nothing else is.
     factors = [key for table in tables if table.path == FACTORS for key in table.columns]
+    others = [key for key in tables[0].columns if factors and key not in {*factors, *left_out}]
     if unknown := [
-        name
-        for key, name in tables[0].names.items()
-        if factors and key not in (*factors, *targets, *ignored) and _looks_like_an_input(key, tables)
+        tables[0].names[key] for key in others if not _why_not_an_input(key, tables[:1], tables[1:], tables[0])
     ]:
         say(f"warning: {listed(unknown)} in {tables[0].path} is not a --factor, so the model leaves it out.")
-    chosen, cost = factors or chosen, key_of(getattr(options, "cost", None) or "\0")
+    chosen = factors or [*chosen, *(readers_of(tables, options) if chosen else ())]
+    left_out |= {key_of(getattr(options, "cost", None) or "\0")} - set(chosen)
     inputs = {}
-    for key in chosen or dict.fromkeys(key for table in tables for key in table.columns):
-        if key in targets or key in ignored or (key == cost and key not in chosen):
-            continue
-        holders, lacking = [t for t in tables if key in t.columns], [t for t in tables if key not in t.columns]
-        name, wanted = holders[0].names[key], key in chosen or key in forced
-        if not wanted and not lacking and (cell := _text_like_a_quantity(key, holders)):
-            say(
-                f"warning: Column {name!r} is text, such as {cell!r}. If those are quantities, write them as plain "
-                "numbers in one unit, and move the unit to the header."
-            )
-        if not wanted and (reason := _why_not_an_input(key, holders, lacking, tables[0])):
-            say(f"Column {name!r} is not an input: {reason}.")
-            continue
-        if lacking:
-            raise UserError(
-                f"Column {name!r} is in {holders[0].path} but not in {lacking[0].path}, whose header is "
-                f"{listed(lacking[0].names.values())}. Give it the same name in both, or pass --ignore {name!r}. "
-                "If that is not the header, pass --skip-rows FILE=N."
-            )
-        declared = key in forced or any(key in table.categorical for table in holders)
-        inputs[key] = declared or not _looks_numeric(key, holders)
-        if inputs[key] and not declared:
-            _check_levels(key, holders)
-        if not inputs[key] and not wanted and any(_counts_the_rows(table, key) for table in holders):
-            say(f"warning: Column {name!r} just counts the rows. If it is an order or a label, pass --ignore {name!r}.")
+    for key in dict.fromkeys(chosen or (key for table in tables for key in table.columns)):
+        if key not in left_out and (key in chosen or key in forced or _is_an_input(key, tables, targets)):
+            inputs[key] = _is_categorical(key, tables, key in forced)
     if not inputs:
-        raise UserError("No input columns are left. Name them with --columns, or with --categorical for levels.")
+        hints = [reader_hint(key, tables[:1]) for key in tables[0].columns]
+        advice = next(filter(None, hints), "Name them with --columns, or with --categorical for levels.")
+        raise UserError(f"No input columns are left. {advice}")
+    if len(tables) == 1 and not chosen and targets and targets[0] in tables[0].columns:
+        warn_of_outcomes(tables[0], inputs, targets)
     return inputs
 
 
-def _looks_like_an_input(key: str, tables: list[Table]) -> bool:
-    return _why_not_an_input(key, tables[:1], tables[1:], tables[0]) is None
+def readers_of(tables: list[Table], options: argparse.Namespace) -> dict[str, str]:
+    """For each column of molecules or of sequences, its flag."""
+    return {key: flag for flag in ("smiles", "sequence") for key in named(getattr(options, flag), tables)}
 
 
-def _text_like_a_quantity(key: str, tables: list[Table]) -> str | None:
-    """One of many numbers with words after them, as in mixed units or 1 h 30 min. They might be names or dates too."""
-    cells = [cell for table in tables if table.is_text(key) for cell in table.distinct(key)[1][:1000]]
-    alike = [cell for cell in cells if re.match(rf"{NUMBER}(\w{{1,3}})? \D|{NUMBER}(?=\w{{1,3}} [0-9])", cell)]
-    many = len(set(alike)) >= _MANY_LEVELS and len(alike) >= 0.8 * len(cells)
-    return alike[0] if many and not re.fullmatch(NOTES, key) and not _looks_numeric(key, tables) else None
-
-
-def _counts_the_rows(table: Table, key: str) -> bool:
-    """Whether the column is 1 to n, or 0 to n − 1, in any order."""
-    if len(table) < 5 or table.array is not None or len(cells := table.distinct(key)[1]) < len(table):
+def _is_an_input(key: str, tables: list[Table], targets: list[str]) -> bool:
+    """For a column that no flag names. It says why not."""
+    holders = [table for table in tables if key in table.columns]
+    lacking = [table for table in tables if key not in table.columns]
+    name = holders[0].names[key]
+    is_numeric = _looks_numeric(key, holders)
+    if not lacking and not is_numeric and not re.fullmatch(_IDENTIFIER, key):
+        warn_of_text(key, holders)
+    if reason := _why_not_an_input(key, holders, lacking, tables[0]):
+        say(f"Column {name!r} is not an input: {reason}.")
         return False
-    numbers = np.sort([float(table.plain_number(cell) or "nan") for cell in cells])
-    return bool(numbers[0] in (0, 1) and (np.diff(numbers) == 1).all())
+    if _is_another_result(key, tables, targets):
+        say(f"warning: Column {name!r} is known only for finished runs, so it is left out. See --columns.")
+        return False
+    if is_numeric:
+        warn_of_row_numbers(key, max(holders, key=len))
+    return True
+
+
+def _is_categorical(key: str, tables: list[Table], is_forced: bool) -> bool:
+    holder = next(table for table in tables if key in table.columns)
+    for table in tables:
+        if key not in table.columns:
+            raise UserError(
+                f"Column {holder.names[key]!r} is in {holder.path} but not in {table.path}, whose header is "
+                f"{listed(table.names.values())}. Give it the same name in both, or pass --ignore "
+                f"{holder.names[key]!r}. If that is not the header, pass --skip-rows FILE=N."
+            )
+    if is_forced or any(key in table.categorical for table in tables):
+        return True
+    if _looks_numeric(key, tables):
+        return False
+    _check_levels(key, tables)
+    return True
+
+
+def block_of(table: Table, options: argparse.Namespace) -> str:
+    """The key of the past runs' column of blocks, or "". One that is called block must be named or count from 1."""
+    if getattr(options, "block", None):
+        return table.find(options.block)
+    claimed = [*options.columns, *options.ignore, *options.categorical]
+    claimed += [factor.partition("=")[0] for factor in getattr(options, "factor", [])]
+    for key in {BLOCK, "blocks"} & set(table.columns) - set(named(claimed, [table], missing_ok=True)):
+        cells = {cell.removesuffix(".0") for cell in table.distinct(key)[1]} - {"", "0"}
+        is_numbered = cells == {str(number + 1) for number in range(len(cells))}
+        if hasattr(options, "block") and (is_numbered or not _looks_numeric(key, [table])):
+            return key
+    return ""
 
 
 def _why_not_an_input(key: str, holders: list[Table], lacking: list[Table], main: Table) -> str | None:
@@ -101,37 +126,53 @@ def _why_not_an_input(key: str, holders: list[Table], lacking: list[Table], main
     # Where the table had a column of that name already, ours came with a suffix.
     if ours and not any(f"{key}_new" in table.columns for table in holders):
         return "it comes from an earlier output"
-    if key == BLOCK and (lacking or len(holders) == 1) and _numbers_blocks(holders[0]):
-        return "it numbers a design's blocks, whose shifts count as noise in predictions; pass --categorical to use it"
+    if key == WHOLE_PLOT or (key == BLOCK and lacking):
+        return "it groups the runs of a design"
     if key not in main.columns:
         return f"{main.path} does not have it"
     if all(table.array is not None for table in holders):
         return None
-    longest = max(holders, key=len)
-    codes, cells = longest.distinct(key)
-    n_empty = np.array([cell == "" for cell in cells])[codes].sum()
-    unique = len(set(cells) - {""}) >= 0.9 * (len(longest) - n_empty)
-    override = "pass --columns or --categorical to use it"
-    if all(set(table.distinct(key)[1]) == {""} for table in holders):
+    if all(table.is_empty(key).all() for table in holders):
         return "it is empty"
+    override = "pass --columns or --categorical to use it"
     if re.fullmatch(NOTES, key):
         return f"it holds notes; {override}"
-    if unique and re.fullmatch(_IDENTIFIER, key):
-        return f"it identifies the rows; {override}"
-    if _looks_numeric(key, holders):
+    is_numeric = _looks_numeric(key, holders)
+    if is_numeric and not re.fullmatch(_IDENTIFIER, key):
         return None
-    if 2 * n_empty > len(longest):
+    longest = max(holders, key=len)
+    filled = longest.columns[key][~longest.is_empty(key)]
+    is_unique = len(pd.unique(filled)) >= 0.9 * len(filled)
+    if is_unique and re.fullmatch(_IDENTIFIER, key):
+        return f"it identifies the rows; {override}"
+    if not is_numeric and 2 * len(filled) < len(longest):
         return f"it is text and mostly empty, like notes; {override}"
-    return (
-        f"its text differs in nearly every row, like an identifier; {override}"
-        if unique and len(longest) >= 8
-        else None
-    )
+    if not is_numeric and is_unique and len(longest) >= MANY_LEVELS:
+        return f"its text differs in nearly every row, like an identifier; {override}"
+    return None
 
 
-def _numbers_blocks(table: Table) -> bool:
-    cells = {cell.removesuffix(".0") for cell in table.distinct(BLOCK)[1]} - {""}
-    return cells == {str(number + 1) for number in range(len(cells))}
+def _is_another_result(key: str, tables: list[Table], targets: list[str]) -> bool:
+    """Whether a column is known only where the target is. A pool's column that the runs lack may be it, misspelt."""
+    if not targets or key not in tables[0].columns or not _looks_numeric(key, tables[:1]):
+        return False
+    gaps = []
+    for table in tables:
+        has_target = ~table.is_empty(targets[0]) if targets[0] in table.columns else np.zeros(len(table), bool)
+        is_empty = table.is_empty(key) if key in table.columns else np.ones(len(table), bool)
+        strays = [own for own in table.columns if own not in tables[0].columns and _looks_numeric(own, [table])]
+        if (
+            (is_empty == has_target).any()
+            and is_empty.any()
+            or (key not in table.columns and _is_misspelt(key, strays))
+        ):
+            return False
+        gaps.append(is_empty.any())
+    return any(gaps)
+
+
+def _is_misspelt(key: str, strays: list[str]) -> bool:
+    return any(key in own or own in key for own in strays) or bool(difflib.get_close_matches(key, strays, cutoff=0.5))
 
 
 def _looks_numeric(key: str, tables: list[Table]) -> bool:
@@ -152,11 +193,13 @@ def _looks_numeric(key: str, tables: list[Table]) -> bool:
                 shapes.append(quantity and not re.search("[0-9]-", cell) and quantity.groups())
     # Numbers with one unit, perhaps with a few stray cells among many.
     shape, count = collections.Counter(shapes).most_common(1)[0] if shapes else (None, 0)
-    return bool(shape) and (count == len(shapes) or count >= max(_MANY_LEVELS, 0.8 * len(shapes)))
+    return bool(shape) and (count == len(shapes) or count >= max(MANY_LEVELS, 0.8 * len(shapes)))
 
 
 def _check_levels(key: str, tables: list[Table]) -> None:
-    name, seen = tables[0].names[key], dict[str, str]()
+    name = tables[0].names[key]
+    hint = reader_hint(key, tables)
+    seen: dict[str, str] = {}
     for table in tables:
         codes, levels = table.levels(key)
         for code, level in enumerate(levels):
@@ -167,13 +210,15 @@ def _check_levels(key: str, tables: list[Table]) -> None:
             elif key_of(level) == key and len(levels) > 1:
                 problem = f"{level!r} repeats the header. Remove the row"
             elif seen.setdefault(level.casefold(), level) != level:
-                problem = f"{level!r} differs from {seen[level.casefold()]!r} only in case. Spell them alike"
+                problem = f"{level!r} differs from {seen[level.casefold()]!r} only in case. Correct one"
             else:
                 continue
             place = table.place(int((codes == code).argmax()), key)
-            raise UserError(f"{place}: {problem}, or pass --categorical {name!r} to take the levels as they are.")
+            raise UserError(
+                f"{place}: {problem}, or pass --categorical {name!r} to keep the levels as they are. {hint}".strip()
+            )
     if len(seen) > MAX_GUESSED_LEVELS:
         raise UserError(
             f"Column {name!r} has {len(seen):,} different texts, which would be as many features. "
-            f"Pass --ignore {name!r}, or --categorical {name!r} if they are levels."
+            + (hint or f"Pass --ignore {name!r}, or --categorical {name!r} if they are levels.")
         )

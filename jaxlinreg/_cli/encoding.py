@@ -1,27 +1,37 @@
-"""Turn columns into numeric inputs: numbers or their logarithms, and each level's position in its list."""
+"""Which of a table's columns feed the model, and their cells as a Schema reads them."""
 
 import argparse
 import dataclasses
-from typing import Any
+import itertools
+import re
 
 import numpy as np
+import pandas as pd
 
-from .columns import choose_inputs, named
+import jaxlinreg as jlr
+
+from .columns import choose_inputs, named, readers_of
 from .messages import UserError, listed, say
-from .table import Table, key_of
+from .table import NO_BLOCK, Table, key_of
 
 MAX_INPUTS = 4096
 MAX_ENCODED_CELLS = 2**28
+_BITS = 2048
 
 
 @dataclasses.dataclass(frozen=True)
 class Input:
-    """A column, its place in the table that it came from, and its levels if it is categorical."""
+    """A column, its place in the table that it came from, and its levels if it is categorical.
+
+    A column with a `reader`, "smiles" or "sequence", makes an Input for each `part`: a bit, or a site.
+    """
 
     name: str
     position: int
     levels: list[str] | None = None
     log: bool = False
+    reader: str | None = None
+    part: int = 0
 
     @property
     def key(self) -> str:
@@ -29,24 +39,53 @@ class Input:
 
     @property
     def label(self) -> str:
-        return f"log({self.name})" if self.log else self.name
+        return f"log({self.name})" if self.log else f"{self.name}[{self.part + 1}]" if self.reader else self.name
+
+    def codes_in(self, table: Table) -> np.ndarray:
+        """A block's position for each row, or −1 where the table names none of its levels."""
+        codes = pd.Index(self.levels).get_indexer(cells := table.blocks(self.key))
+        return np.where(cells == NO_BLOCK, -1, codes)
 
 
 def levels_of(inputs: list[Input]) -> dict[int, list[str]]:
     return {position: column.levels for position, column in enumerate(inputs) if column.levels is not None}
 
 
+@jlr.diagnostics.showing_progress()
+def _parts(table: Table, key: str, reader: str) -> np.ndarray:
+    """The bits or the sites of each row, (n, parts). Each distinct cell is read once."""
+    codes, cells = table.distinct(key)
+    try:
+        return (jlr.tables.fingerprints(cells, n_bits=_BITS) if reader == "smiles" else jlr.tables.sites(cells))[codes]
+    except ValueError as error:
+        if not (match := re.match(r"Row (\d+) of the \w+(.*)", str(error), re.DOTALL)):
+            raise
+        raise UserError(f"{table.place(int((codes == int(match[1])).argmax()), key)}: the cell{match[2]}") from None
+
+
+def _inputs_of(key: str, tables: list[Table], is_category: bool, log: bool, reader: str | None) -> list[Input]:
+    column = Input(tables[0].names[key], list(tables[0].columns).index(key), None, log, reader)
+    if reader == "smiles":
+        return [dataclasses.replace(column, part=bit) for bit in range(_BITS)]
+    if reader == "sequence":
+        sites = itertools.zip_longest(*(_parts(table, key, reader).T for table in tables), fillvalue=[])
+        letters = [np.unique(np.concatenate(site)).tolist() for site in sites]
+        return [dataclasses.replace(column, levels=own, part=site) for site, own in enumerate(letters)]
+    levels = sorted({level for table in tables for level in table.levels(key)[1]}) if is_category else None
+    return [dataclasses.replace(column, levels=levels)]
+
+
 def infer_inputs(tables: list[Table], targets: list[str], options: argparse.Namespace) -> list[Input]:
     """The inputs in order of name, so that the order of a file's columns changes nothing. A .npy file keeps its own."""
-    kinds, inputs = choose_inputs(tables, targets, options), []
+    kinds = choose_inputs(tables, targets, options)
+    readers = readers_of(tables, options)
     logs = {*named(options.log, tables), *(key for table in tables for key in table.logs)}
     if wrong := [key for key in logs if kinds.get(key, key not in targets)]:
         raise UserError(f"--log is for numeric inputs and responses, and {wrong[0]!r} is neither.")
     arrays = [table for table in tables if table.array is not None]
-    for key in [key for key in arrays[0].columns if key in kinds] if arrays else sorted(kinds):
-        levels = sorted({level for table in tables for level in table.levels(key)[1]}) if kinds[key] else None
-        inputs.append(Input(tables[0].names[key], list(tables[0].columns).index(key), levels, key in logs))
-    if (width := sum(len(column.levels or "x") for column in inputs)) > MAX_INPUTS:
+    keys = [key for key in arrays[0].columns if key in kinds] if arrays else sorted(kinds)
+    inputs = [own for key in keys for own in _inputs_of(key, tables, kinds[key], key in logs, readers.get(key))]
+    if (width := sum(1 if column.reader else len(column.levels or "x") for column in inputs)) > MAX_INPUTS:
         raise UserError(
             f"The columns make {width:,} inputs; the limit is {MAX_INPUTS:,}. Leave some out with --ignore."
         )
@@ -55,9 +94,12 @@ def infer_inputs(tables: list[Table], targets: list[str], options: argparse.Name
 
 
 def describe(inputs: list[Input]) -> str:
-    parts = [
-        column.label if column.levels is None else f"{column.name} ({len(column.levels)} levels)" for column in inputs
-    ]
+    parts = []
+    for column in {column.key: column for column in inputs}.values():
+        if column.reader:
+            parts.append(f"{column.name} ({column.part + 1:,} {'bits' if column.reader == 'smiles' else 'sites'})")
+        else:
+            parts.append(column.label if column.levels is None else f"{column.name} ({len(column.levels)} levels)")
     return ", ".join(parts[:20]) + (f" and {len(parts) - 20} more" if len(parts) > 20 else "")
 
 
@@ -70,25 +112,37 @@ def logarithms(table: Table, key: str, values: np.ndarray) -> np.ndarray:
 
 
 def encode(table: Table, inputs: list[Input]) -> np.ndarray:
-    """The (n, d) inputs, with −1 for a level that is not listed. A .npy file that already is them stays on disk."""
+    """The (n, d) inputs, with each level's position in its list. A .npy file that already is them stays on disk."""
     keys = [table.find(column.name) for column in inputs]
     if table.array is not None and keys == list(table.columns) and not any(c.levels or c.log for c in inputs):
+        _require_finite(table, table.array)
         return table.array
-    if len(table) * len(inputs) > MAX_ENCODED_CELLS:
+    are_bits = all(column.reader == "smiles" for column in inputs)
+    if len(table) * len(inputs) > (limit := MAX_ENCODED_CELLS * (8 if are_bits else 1)):
         raise UserError(
-            f"{table.path} makes {len(table):,} × {len(inputs):,} inputs; the limit in memory is {MAX_ENCODED_CELLS:,} "
+            f"{table.path} makes {len(table):,} × {len(inputs):,} inputs; the limit in memory is {limit:,} "
             "numbers. Save just the numeric inputs as .npy, which is streamed."
         )
-    columns = []
-    for key, column in zip(keys, inputs, strict=True):
-        if column.levels is None:
-            columns.append(logarithms(table, key, table.numbers(key)) if column.log else table.numbers(key))
-            continue
-        (codes, levels), positions = table.levels(key), {level: code for code, level in enumerate(column.levels)}
-        if new := sorted(set(levels) - set(positions)):
-            say(f"warning: The model has not seen {listed(new)} for {column.name!r}, so it can only guess there.")
-        columns.append(np.array([positions.get(level, -1) for level in levels])[codes])
-    return np.column_stack(columns).astype(float)
+    blocks = [_encoded(table, key, list(own)) for key, own in itertools.groupby(inputs, lambda column: column.key)]
+    return np.column_stack(blocks).astype(np.uint8 if are_bits else float, copy=False)
+
+
+def _encoded(table: Table, key: str, inputs: list[Input]) -> np.ndarray:
+    """For the Inputs that one column makes."""
+    first = inputs[0]
+    if first.reader == "smiles":
+        return _parts(table, key, first.reader)
+    if first.levels is None:
+        return logarithms(table, key, table.numbers(key)) if first.log else table.numbers(key)
+    codes, levels = table.levels(key) if first.reader is None else (slice(None), [])
+    cells = np.array(levels, object)[:, None] if first.reader is None else _parts(table, key, first.reader)
+    if cells.shape[1] != len(inputs):
+        raise UserError(
+            f"{table.place(0, key)}: expected {len(inputs)} letters; got {cells.shape[1]}. Align them first."
+        )
+    known = [column.levels or [] for column in inputs]
+    schema = jlr.tables.Schema([column.label for column in inputs], known, [range(len(own)) for own in known])
+    return np.asarray(schema.encode(cells))[codes]
 
 
 def indicators(inputs: list[Input], x: np.ndarray) -> np.ndarray:
@@ -101,10 +155,9 @@ def indicators(inputs: list[Input], x: np.ndarray) -> np.ndarray:
     )
 
 
-def require_finite(table: Table, x: np.ndarray) -> None:
-    """Name a bad cell of a .npy file, which `encode` did not read."""
+def _require_finite(table: Table, x: np.ndarray) -> None:
     size = max(1, 2**22 // x.shape[1])
-    for start in range(0, len(x), size) if x is table.array else ():
+    for start in range(0, len(x), size):
         for row, column in np.argwhere(~np.isfinite(x[start : start + size]))[:1]:
             place = table.place(start + row, list(table.columns)[column])
             raise UserError(f"{place}: expected a finite number; got {x[start + row, column]}.")
@@ -122,7 +175,3 @@ def named_like(table: Table, names: list[str]) -> Table:
     keys = [key_of(name) for name in names]
     columns = dict(zip(keys, table.columns.values(), strict=True))
     return dataclasses.replace(table, names=dict(zip(keys, names, strict=True)), columns=columns)
-
-
-def to_json(inputs: list[Input]) -> list[dict[str, Any]]:
-    return [dataclasses.asdict(column) for column in inputs]

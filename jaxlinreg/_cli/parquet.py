@@ -1,5 +1,6 @@
 """A Parquet file, or a folder of them, as a table."""
 
+import base64
 import datetime
 import os
 from collections.abc import Iterator
@@ -71,6 +72,16 @@ def _spread(path: str, name: str, column: Any) -> Iterator[tuple[str, np.ndarray
         yield f"{name}_{position}", values
 
 
+def _categories(dataset: Any) -> frozenset[str]:
+    """Parquet gives a dictionary of integers back as plain integers, but keeps the Arrow schema that says so."""
+    import pyarrow as pa
+
+    files = (fragment.metadata.metadata or {} for fragment in dataset.get_fragments())
+    written = [base64.b64decode(notes[b"ARROW:schema"]) for notes in files if b"ARROW:schema" in notes][:1]
+    fields = [field for schema in written for field in pa.ipc.read_schema(pa.py_buffer(schema))]
+    return frozenset(key_of(field.name) for field in fields if pa.types.is_dictionary(field.type))
+
+
 def read_parquet(path: str) -> Table:
     import pyarrow as pa
     import pyarrow.dataset
@@ -103,9 +114,8 @@ def read_parquet(path: str) -> Table:
     if not columns:
         raise UserError(f"{path} has no columns.")
     names = keyed(path, [name for name, _ in columns])
-    coded = {key_of(field) for field in others if described.get(field, {}).get("pandas_type") == "categorical"}
-    table = Table(
-        path, names, dict(zip(names, (values for _, values in columns), strict=True)), categorical=frozenset(coded)
-    )
-    own = [table.columns[key] for key in names if not key.startswith("unnamed: ")]
-    return table.only(~np.all([cells == "" if cells.dtype == object else np.isnan(cells) for cells in own], axis=0))
+    cells = dict(zip(names, (values for _, values in columns), strict=True))
+    own = [cells[key] for key in names if not key.startswith("unnamed: ")]
+    if (is_blank := np.all([values == "" if values.dtype == object else np.isnan(values) for values in own], 0)).any():
+        cells = {key: values[~is_blank] for key, values in cells.items()}
+    return Table(path, names, cells, categorical=_categories(dataset))

@@ -1,15 +1,21 @@
-"""Draw chosen runs among the candidates, in the user's own terms."""
+"""What --plot draws, in the user's own terms."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 import jaxlinreg as jlr
 
+from .aims import Aim
 from .encoding import Input
+from .runs import Runs
+from .writing import Result
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
-def draw_choice(ax: Any, inputs: list[Input], pool: np.ndarray, chosen: np.ndarray, past: np.ndarray | None) -> None:
+def draw_choice(ax: "Axes", inputs: list[Input], pool: np.ndarray, chosen: np.ndarray, past: np.ndarray | None) -> None:
     background = pool[:: -(-len(pool) // 10_000)]
     shown = np.concatenate([pool[chosen], background])[:, :2]
     jlr.plot.selection(shown, np.arange(len(chosen)), labelled=None if past is None else past[:, :2], ax=ax)
@@ -21,3 +27,19 @@ def draw_choice(ax: Any, inputs: list[Input], pool: np.ndarray, chosen: np.ndarr
                 range(len(column.levels)), [level[:24] for level in column.levels], fontsize="small", **slant
             )
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+
+
+def draw_front(ax: "Axes", aim: Aim, runs: Runs, results: dict[str, Result]) -> None:
+    across, up = (runs.names[key] for key in aim.sought[:2])
+    jlr.plot.front(runs.measured, aim.aims, require=aim.limits, ax=ax)
+    ax.plot(results["prediction"].values, results[f"prediction_{up}"].values, "*", label="picks, as predicted")
+    ax.set(xlabel=across, ylabel=up)
+    ax.legend()
+
+
+def draw_predictions(ax: "Axes", name: str, columns: dict[str, Result]) -> None:
+    mean = columns["prediction"].values
+    ranks = np.arange(0, len(mean), -(-len(mean) // 2000))
+    shown = mean.argsort()[ranks]
+    ax.errorbar(ranks + 1, mean[shown], 2 * columns["std"].values[shown], fmt=".", ecolor="0.8")
+    ax.set(xlabel="rank", ylabel=f"predicted {name}, with two standard deviations")

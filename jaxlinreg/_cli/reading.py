@@ -1,15 +1,21 @@
 """Read a table as people save it, or say what is ambiguous about it."""
 
 import argparse
+import bz2
 import csv
+import gzip
 import io
 import itertools
+import lzma
 import os
 import re
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+
+import jaxlinreg as jlr
 
 from .messages import UserError, say
 from .parquet import read_parquet
@@ -18,6 +24,8 @@ from .table import Table, keyed, tidy
 from .workbooks import sheet_cells
 
 _DELIMITERS = (",", ";", "\t", "|")
+_OPENERS = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+MAX_TEXT_BYTES = 2**31
 
 
 class _Flags:
@@ -45,6 +53,7 @@ class _Flags:
         return text or default
 
 
+@jlr.diagnostics.showing_progress()
 def read_table(path: str, options: argparse.Namespace) -> Table:
     flags, suffix = _Flags(path, options), Path(path).suffix.lower()
     if suffix == ".npy":
@@ -82,10 +91,26 @@ def _read_npy(path: str) -> Table:
     return Table(path, {key: key for key in columns}, columns, array=array)
 
 
+def _read_text(path: str, encoding: str) -> str:
+    if not os.path.isfile(path):  # a pipe can be read only once
+        return Path(path).read_text(encoding)
+    with _OPENERS.get(Path(path).suffix.lower(), open)(path, "rb") as file:  # type: ignore[operator]
+        try:
+            file.seek(MAX_TEXT_BYTES)
+        except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+            raise UserError(f"{path} is truncated, or is not compressed as its name says: {error}.") from None
+        if file.read(1):
+            raise UserError(
+                f"{path} holds over {MAX_TEXT_BYTES:,} bytes of text, the limit. Save it as Parquet or .npy."
+            )
+        file.seek(0)
+        return io.TextIOWrapper(file, encoding).read()
+
+
 def _text_cells(path: str, flags: _Flags) -> np.ndarray:
     encoding = flags.text("encoding", "utf-8")
     try:
-        text = Path(path).read_text(encoding).removeprefix("\ufeff")
+        text = _read_text(path, encoding).removeprefix("\ufeff")
     except LookupError:
         raise UserError(f"There is no text encoding called {encoding!r}.") from None
     except UnicodeError:

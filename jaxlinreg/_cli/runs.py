@@ -1,99 +1,122 @@
-"""Past runs: their inputs and responses, and which candidates repeat them."""
+"""Past runs: their inputs, responses and blocks."""
 
 import argparse
 import dataclasses
+import re
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any
 
+import jax
 import numpy as np
 
-from .columns import named
-from .encoding import Input, encode, infer_inputs, logarithms, require_finite
+import jaxlinreg as jlr
+
+from .columns import block_of, named
+from .encoding import Input, encode, infer_inputs, levels_of, logarithms
 from .messages import UserError, listed, say
 from .reading import read_table
-from .table import Table
+from .table import NUMBER, Table, key_of
+
+CRITERIA = {
+    "i-optimal": jlr.criteria.IOptimal,
+    "variance": jlr.criteria.Variance,
+    "d-optimal": jlr.criteria.DOptimal,
+    "a-optimal": jlr.criteria.AOptimal,
+    "coverage": jlr.criteria.Coverage,
+}
 
 
 @dataclasses.dataclass(frozen=True)
-class Response:
-    """A measured column: the `rows` that have it, their inputs and labels, and the inputs where it is empty.
+class Runs:
+    """`measured` holds each response by its key, with NaN where it is empty and infinity where the run failed.
 
-    With `log`, the labels are its logarithms.
+    Those in `logs` are modelled by their logarithms. `blocks` are each run's position among `block`'s levels.
     """
 
-    name: str
-    log: bool
-    rows: np.ndarray
+    inputs: list[Input]
     x: np.ndarray
-    y: np.ndarray
-    pending: np.ndarray
+    names: dict[str, str]
+    measured: dict[str, np.ndarray]
+    logs: set[str]
+    block: Input | None
+    blocks: np.ndarray
 
-    @property
-    def label(self) -> str:
-        return f"log({self.name})" if self.log else self.name
+    @classmethod
+    def of(
+        cls, tables: Sequence[Table], inputs: list[Input], keys: list[str], options: argparse.Namespace, fate: str
+    ) -> "Runs":
+        """`fate` says what becomes of the rows with no label."""
+        logs = set(keys) & set(named(options.log, list(tables), missing_ok=True))
+        measured = {
+            key: np.concatenate([_results(table, key, key in logs, options, fate) for table in tables]) for key in keys
+        }
+        x = np.concatenate([encode(table, inputs) for table in tables])
+        block, blocks = None, np.zeros(len(x), int)
+        if key := block_of(tables[0], options):
+            levels, blocks = np.unique(np.concatenate([table.blocks(key) for table in tables]), return_inverse=True)
+            block = Input(tables[0].names[key], 0, levels.tolist()) if len(levels) > 1 else None
+        return cls(inputs, x, {key: tables[0].names[key] for key in keys}, measured, logs, block, blocks)
+
+    def label(self, key: str) -> str:
+        return f"log({self.names[key]})" if key in self.logs else self.names[key]
+
+    def y(self, key: str) -> np.ndarray:
+        return np.log(self.measured[key]) if key in self.logs else self.measured[key]
+
+    def with_block(self) -> "Runs":
+        """With the block, if there is one, as the last input."""
+        if self.block is None:
+            return self
+        return dataclasses.replace(self, inputs=[*self.inputs, self.block], x=np.column_stack([self.x, self.blocks]))
+
+    def known(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+        rows = np.isfinite(self.measured[key])
+        return self.x[rows], self.y(key)[rows]
+
+    @jlr.diagnostics.showing_progress()
+    def fitted(self, key: str, options: argparse.Namespace) -> "jlr.Posterior":
+        """A model of the inputs `with_block`, in which a block only adds its shift."""
+        runs = self.with_block()
+        additive = None if self.block is None else [len(self.inputs)]
+        return jlr.fit(*runs.known(key), additive=additive, **model_settings(options, runs.inputs))
+
+    def shifts(self, key: str, options: argparse.Namespace) -> np.ndarray:
+        """How far each block's results lie above those of the average block."""
+        if self.block is None or np.isfinite(self.measured[key]).sum() < 2:
+            return np.zeros(self.blocks.max() + 1)
+        codes = np.arange(self.blocks.max() + 1)
+        means = jlr.predict(self.fitted(key, options), np.column_stack([self.x[0 * codes], codes])).mean
+        return np.asarray(means, float) - np.mean(np.asarray(means, float))
 
 
-def responses_of(
-    tables: Sequence[Table], inputs: list[Input], targets: list[str], options: argparse.Namespace, fate: str
-) -> list[Response]:
-    """`fate` says what becomes of the rows with no label."""
-    parts = [encode(table, inputs) for table in tables]
-    for table, part in zip(tables, parts, strict=True):
-        require_finite(table, part)
-    x, responses = np.concatenate(parts, dtype=float), []
-    for key in targets:
-        log, columns = any(key in named([flag], [tables[0]], missing_ok=True) for flag in options.log), []
-        for table in tables:
-            y = table.numbers(table.find(key), may_be_empty=True, may_be_levels=False)
-            if (empty := np.isnan(y)).any():
-                rows = listed((np.flatnonzero(empty) + 1).tolist(), 8)
-                say(f"{table.path} has no {table.names[key]!r} in {empty.sum():,} rows ({rows}): {fate}.")
-            columns.append(logarithms(table, key, y) if log else y)
-        known = ~np.isnan(y := np.concatenate(columns))
-        responses.append(Response(tables[0].names[key], log, np.flatnonzero(known), x[known], y[known], x[~known]))
-    return responses
+def model_settings(options: argparse.Namespace, inputs: list[Input]) -> dict[str, Any]:
+    """What `fit` and `suggest` share."""
+    key = jax.random.key(options.seed) if options.seed else None
+    return {"model": options.basis, "categorical": list(levels_of(inputs)), "key": key}
 
 
-def read_runs(options: argparse.Namespace, targets: list[str]) -> tuple[Table, list[Input], list[Response]]:
+def _results(table: Table, key: str, log: bool, options: argparse.Namespace, fate: str) -> np.ndarray:
+    words = dict.fromkeys(map(key_of, options.failed), np.inf)
+    for text in options.read_as:
+        if not (match := re.fullmatch(rf"(.+)=\s*({NUMBER})\s*", text)):
+            raise UserError(f"Expected --read-as TEXT=NUMBER; got {text!r}.")
+        words[key_of(match[1])] = float(match[2])
+    values = table.numbers(table.find(key), may_be_empty=True, may_be_levels=False, words=words)
+    if log:
+        logarithms(table, key, values)
+    for rows, news in ((np.isnan(values), fate), (np.isinf(values), "those runs failed")):
+        if rows.any():
+            numbers = listed((np.flatnonzero(rows) + 1).tolist(), 8)
+            say(f"{table.path} has no {table.names[key]!r} in {rows.sum():,} rows ({numbers}): {news}.")
+    return values
+
+
+def read_runs(options: argparse.Namespace, targets: list[str]) -> tuple[Table, Runs]:
     """For a command that takes a single table."""
     table = read_table(options.table, options)
     keys = list(dict.fromkeys(map(table.find, targets)))
-    inputs = infer_inputs([table], keys, options)
-    responses = responses_of([table], inputs, keys, options, "they are pending, and left out")
-    for response in responses:
-        if len(response.y) < 2:
-            raise UserError(
-                f"Expected at least 2 labelled rows in {table.path}; {response.name!r} has {len(response.y)}."
-            )
-    return table, inputs, responses
-
-
-def already_run(pool: np.ndarray, past: np.ndarray) -> np.ndarray:
-    """Which rows of the pool repeat a past run.
-
-    A run with no exact copy there counts as its nearest row, if that differs only as a rounded number would.
-    """
-    found = np.zeros(len(pool), bool)
-    if len(past) == 0:
-        return found
-    sample = np.asarray(pool[:: max(1, len(pool) // 2000)], float)
-    spans = np.ptp(np.concatenate([sample, past]), axis=0)
-    stored = np.finfo(pool.dtype).eps if pool.dtype.kind == "f" else 0
-    column = int(np.argmax([len(np.unique(values)) for values in sample.T[:64]]))
-    order = np.argsort(values := np.asarray(pool[:, column], float), kind="stable")
-    for run in np.unique(past, axis=0):
-        exact = max(stored, 2.0**-42) * np.abs(run)
-        near = np.maximum(np.minimum(5e-4 * np.abs(run), 1e-3 * spans), 2 * exact)
-        first, last = (values.searchsorted(run[column] + sign * near[column], side, order) for sign, side in _ENDS)
-        gaps = np.abs(np.asarray(pool[rows := np.sort(order[first:last])], float) - run)
-        rows, gaps = rows[close := (gaps <= near).all(1)], gaps[close]
-        if len(rows):
-            found[
-                rows[
-                    (gaps <= gaps[(gaps / np.where(near > 0, near, 1)).sum(1).argmin()] + 2.0**-42 * np.abs(run)).all(1)
-                ]
-            ] = True
-    return found
-
-
-_ENDS: tuple[tuple[int, Literal["left", "right"]], ...] = ((-1, "left"), (1, "right"))
+    runs = Runs.of([table], infer_inputs([table], keys, options), keys, options, "they are pending, and left out")
+    for key in keys:
+        if (count := np.isfinite(runs.measured[key]).sum()) < 2:
+            raise UserError(f"Expected at least 2 labelled rows in {table.path}; {runs.names[key]!r} has {count}.")
+    return table, runs

@@ -21,6 +21,7 @@ def check_for_summaries(table: Table) -> None:
     for key in labelled:
         if not re.fullmatch(NOTES, key):
             _check_names_of_runs(table, key)
+    lesser = 0
     for row in range(len(table))[: -_CLOSING_ROWS - 1 : -1]:
         key = next((key for key, cells in table.columns.items() if str(cells[row]).strip()), "")
         if key not in labelled:
@@ -30,6 +31,9 @@ def check_for_summaries(table: Table) -> None:
             raise _refusal(table, row, key)
         if not re.fullmatch(rf"({_LESSER_SUMMARY})\W*", label):
             break
+        lesser += (table.columns[key] == cell).sum() == 1
+        if lesser > 1 and len(table) > 4:
+            raise _refusal(table, row, key)
 
 
 def _refusal(table: Table, row: int, key: str) -> UserError:
@@ -47,7 +51,7 @@ def _check_names_of_runs(table: Table, key: str) -> None:
     if len(set(names)) < len(names):
         return
     for row in words:
-        if re.search(rf"\b({_SUMMARY})\b", key_of(cells[row])):
+        if re.search(rf"\b({_SUMMARY})\b|^(min|max)(imum)?\W*$", key_of(cells[row])):
             raise _refusal(table, row, key)
     if words[-1] == len(table) - 1 and all(map(str.isdecimal, names)):
         say(

@@ -15,6 +15,8 @@ PENDING = ("pending", "tbd")
 DURATION = r"([0-9]+ days?,? )?[0-9]+:[0-5][0-9](:[0-5][0-9](\.[0-9]+)?)?"
 NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 NOTES = r"(.*[ _])?(notes?|comments?|remarks?|observations?|description)"
+MANY_LEVELS = 8
+NO_BLOCK = "(none)"
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -61,13 +63,7 @@ class Table:
     array: np.ndarray | None = None
     categorical: frozenset[str] = frozenset()
     logs: frozenset[str] = frozenset()
-
-    def only(self, rows: np.ndarray) -> "Table":
-        return dataclasses.replace(self, columns={key: column[rows] for key, column in self.columns.items()})
-
-    def with_rows_of(self, other: "Table") -> "Table":
-        columns = {key: np.concatenate([column, other.columns[key]]) for key, column in self.columns.items()}
-        return dataclasses.replace(self, columns=columns)
+    _distinct: dict[str, tuple[np.ndarray, list[str]]] = dataclasses.field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -89,10 +85,17 @@ class Table:
 
     def distinct(self, key: str) -> tuple[np.ndarray, list[str]]:
         """Each row's position in a list of the column's distinct cells, so that each is looked at once."""
-        codes, cells = pd.factorize(self.columns[key], use_na_sentinel=False)
-        if self.is_text(key):
-            return codes, [tidy(cell) for cell in cells]
-        return codes, ["" if np.isnan(cell) else str(cell) for cell in cells]
+        if key not in self._distinct:
+            codes, cells = pd.factorize(self.columns[key], use_na_sentinel=False)
+            texts = map(tidy, cells) if self.is_text(key) else ("" if np.isnan(cell) else str(cell) for cell in cells)
+            self._distinct[key] = codes, list(texts)
+        return self._distinct[key]
+
+    def is_empty(self, key: str) -> np.ndarray:
+        if not self.is_text(key):
+            return np.isnan(self.columns[key])
+        codes, cells = self.distinct(key)
+        return np.array([cell == "" for cell in cells])[codes]
 
     def plain_number(self, text: str, *, decimal: str | None = None) -> str | None:
         """The cell with a decimal point and no thousands separators, or None if it is not a number."""
@@ -105,23 +108,31 @@ class Table:
         text = text.replace(decimal, ".")
         return text if re.fullmatch(NUMBER, text) else None
 
-    def numbers(self, key: str, *, may_be_empty: bool = False, may_be_levels: bool = True) -> np.ndarray:
-        """The column as floats, with NaN for an empty cell."""
+    def numbers(
+        self, key: str, *, may_be_empty: bool = False, may_be_levels: bool = True, words: dict[str, float] | None = None
+    ) -> np.ndarray:
+        """The column as floats, with NaN for an empty cell. `words` are cells that stand for a value."""
+        is_word = np.zeros(len(self), bool)
         if self.is_text(key):
             codes, cells = self.distinct(key)
-            plain = [self.plain_number(cell) for cell in cells]
+            meant = [(words or {}).get(cell.casefold()) for cell in cells]
+            is_word = np.not_equal(meant, None)[codes]  # type: ignore[call-overload]
+            plain = [
+                self.plain_number(cell) if value is None else str(value)
+                for cell, value in zip(cells, meant, strict=True)
+            ]
             blanks = MISSING + PENDING * may_be_empty
             stray = [
                 number is None and cell.casefold() not in blanks for cell, number in zip(cells, plain, strict=True)
             ]
             if any(stray):
                 row = int(np.array(stray)[codes].argmax())
-                advice = self._advice(row, key, cells[codes[row]], may_be_levels)
+                advice = self._advice(row, key, cells[codes[row]], may_be_levels, words is not None)
                 raise UserError(f"{self.place(row, key)}: {cells[codes[row]]!r} is not a number. {advice}")
             values = np.array([float(number or "nan") for number in plain])[codes]
         else:
             values = self.columns[key].astype(float)
-        if (bad := np.isinf(values) | (np.isnan(values) & (not may_be_empty))).any():
+        if (bad := (np.isinf(values) & ~is_word) | (np.isnan(values) & (not may_be_empty))).any():
             row = int(bad.argmax())
             raise UserError(
                 f"{self.place(row, key)}: expected a finite number; got {str(self.columns[key][row])!r}. "
@@ -129,7 +140,10 @@ class Table:
             )
         return values
 
-    def _advice(self, row: int, key: str, cell: str, may_be_levels: bool) -> str:
+    def _advice(self, row: int, key: str, cell: str, may_be_levels: bool, is_result: bool) -> str:
+        if is_result and (below := re.fullmatch(r"[<≤]=? ?([0-9.,eE+-]+).{0,8}", cell)):
+            half = float(self.plain_number(below[1]) or 0) / 2
+            return f"For a result below a detection limit, give its number, such as half: --read-as '{cell}={half:g}'."
         other = "," if self.decimal == "." else "."
         fixes = []
         if self.plain_number(cell, decimal=other):
@@ -142,6 +156,9 @@ class Table:
             fixes[-1] += f" (for this file alone, put {self.path}= before the value)"
         elif may_be_levels:
             fixes.append(f"if the column's values are levels, pass --categorical {self.names[key]!r}")
+        elif is_result:
+            fixes.append(f"if the run gave no result, pass --failed {cell!r}")
+            fixes.append(f"if it stands for a number, such as none detected, pass --read-as '{cell}=0'")
         first = "Correct it" if may_be_levels else "Correct it, or empty the cell if it is not measured yet"
         if re.fullmatch(DURATION, cell):
             first = "It is a time or a duration: write the column as plain numbers, such as minutes"
@@ -158,12 +175,21 @@ class Table:
         """Like `distinct`, with numbers and truth values spelt one way whatever the file's type."""
         codes, cells = self.distinct(key)
         if "" in cells:
-            row = int(np.array([cell == "" for cell in cells])[codes].argmax())
+            row = int(self.is_empty(key).argmax())
             advice = "Give it a level, such as 'none', or remove the row."
             units = " If this row holds units, pass --unit-rows 1." * self._may_be_units(row)
             raise UserError(f"{self.place(row, key)}: the cell is empty. {advice}{units}")
         numbers = [self.plain_number(cell) if self.is_text(key) else cell for cell in cells]
         return codes, [spelling(cell, number) for cell, number in zip(cells, numbers, strict=True)]
+
+    def blocks(self, key: str) -> np.ndarray:
+        """Each row's level, where a missing cell or column is a level too."""
+        codes, cells = self.distinct(key) if key in self.columns else (np.zeros(len(self), int), [""])
+        return np.array([spelling(cell, self.plain_number(cell)) or NO_BLOCK for cell in cells], object)[codes]
+
+    def level_of_each(self, key: str) -> np.ndarray:
+        codes, levels = self.levels(key)
+        return np.array(levels, object)[codes]
 
 
 def spelling(level: str, number: str | None) -> str:

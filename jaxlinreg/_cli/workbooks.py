@@ -111,11 +111,18 @@ def _calculate(path: str, cells: np.ndarray, sheet: Any, stale: bool) -> None:
 
 def sheet_cells(path: str, name: str, decimal: str) -> np.ndarray:
     import openpyxl  # pandas would turn an error such as #DIV/0! into an empty cell
+    from openpyxl.utils.escape import unescape
 
     def text(value: object) -> str:
         if isinstance(value, datetime.date):
             return Date(value)
-        return "" if value is None else repr(value).replace(".", decimal) if isinstance(value, float) else str(value)
+        return (
+            ""
+            if value is None
+            else repr(value).replace(".", decimal)
+            if isinstance(value, float)
+            else unescape(str(value))
+        )
 
     content = io.BytesIO(Path(path).read_bytes())
     try:

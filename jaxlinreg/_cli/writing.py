@@ -15,10 +15,13 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from .._files import written_atomically
-from .messages import UserError, undisturbed
+from .messages import UserError
 from .table import FORMULA_STARTS, NUMBER, Date, Table, key_of, tidy
 
-MAX_SHEET_ROWS, MAX_CELL_CHARACTERS = 2**20, 32_767
+MAX_SHEET_ROWS = 2**20
+MAX_CELL_CHARACTERS = 32_767
+NORMAL_95 = 1.959964
+_UNWRITTEN = (".parquet", ".npy", ".npz", ".xls", ".ods", ".gz", ".bz2", ".xz")
 
 
 class Number(str):
@@ -44,7 +47,7 @@ def check_destinations(options: argparse.Namespace, *sources: str | None, table:
     """Refuse before the work starts what could not be written after it, or would overwrite an input."""
     if options.plot and Path(options.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"Expected a .png, .svg or .pdf file after --plot; got {options.plot!r}.")
-    if table and options.output and Path(options.output).suffix.lower() in (".parquet", ".npy", ".npz", ".xls", ".ods"):
+    if table and options.output and Path(options.output).suffix.lower() in _UNWRITTEN:
         raise UserError(f"Expected a .csv, .tsv or .xlsx file after -o; got {options.output!r}.")
     written = [Path(path) for path in (options.output, options.plot, getattr(options, "report", None)) if path]
     for path in written:
@@ -85,10 +88,8 @@ def beside(table: Table, *ours: str) -> list[str]:
 
 def write_rows(path: str | None, rows: Iterable[Sequence[str]]) -> None:
     if path is None:
-        with undisturbed():
-            sys.stdout.flush()
-            _write_text(sys.stdout.buffer, rows, ",")
-        return
+        sys.stdout.flush()
+        return _write_text(sys.stdout.buffer, rows, ",")
     suffix = Path(path).suffix.lower()
     with written_atomically(path) as file:
         if suffix == ".xlsx":
@@ -169,3 +170,17 @@ def write_picture(path: str | None, draw: Callable[[Any], Any]) -> None:
         picture = Figure(layout="constrained", dpi=150)
         draw(picture.add_subplot())
         picture.savefig(file, format=Path(path).suffix[1:].lower())
+
+
+def predicted_columns(mean: np.ndarray, deviation: np.ndarray, log: bool, suffix: str) -> dict[str, Result]:
+    """For a response modelled by its logarithm, the prediction is the median, and a 95% interval comes with it."""
+    columns = {"prediction": mean, "std": deviation}
+    if log:
+        with np.errstate(over="ignore"):
+            columns = {
+                "prediction": np.exp(mean),
+                "std": np.exp(mean + deviation**2 / 2) * np.sqrt(np.expm1(deviation**2)),
+                "low": np.exp(mean - NORMAL_95 * deviation),
+                "high": np.exp(mean + NORMAL_95 * deviation),
+            }
+    return {name + suffix: Result(values, columns["std"]) for name, values in columns.items()}

@@ -290,7 +290,7 @@ def _select_among(
         return while_ahead(pool.branch(is_due, lambda: rescored(state), lambda: state))
 
     state = rounds(pool, rows, first_state(), functools.partial(_pick_from, pool, rows, inner_rival), update)
-    return replace(state, own=None, status=pool.call(_final_status, state.own.lookahead, state.status))  # type: ignore[return-value]
+    return replace(state, own=None, status=pool.call(_final_status, state.own.lookahead, state.status))  # type: ignore[arg-type]
 
 
 def _should_lower(state: State[Level], *, axes: Axes) -> Array:

@@ -61,7 +61,7 @@ class Judge:
     def leader(self, standing: Standing, rows: Rows, picks: Picks, free: Array, axes: Axes) -> tuple[Leader, Array]:
         """The best row, and whether its score can be trusted."""
         leader = Leader.of(self.ranks(standing, rows, picks, free), rows.ids, axes)
-        has_sunk = ((rows.ids == leader.index) & (standing.variance < standing.floor)).any()
+        has_sunk = ((rows.ids == leader.index) & (standing.variance < standing.floor)).any()  # type: ignore[operator]
         return leader, largest(has_sunk.astype(jnp.int32), axes) == 0
 
     def after(self, standing: Standing, row: Rows, is_picked: Array) -> "Judge":

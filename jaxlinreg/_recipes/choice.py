@@ -13,13 +13,13 @@ from ..basis._core import count_features
 from .bends import Bends
 from .centers import least_explained, matern_at
 from .line import Line, most_probable_line
+from .options import MAX_CENTERS, Options
 from .precise import features_of, in_float64
 from .process import Process, Tuner
 from .survey import Survey
 
-# The smooth model is tuned exactly on the first of these counts of rows, and if it has many widths on the second.
+# The smooth model is tuned exactly on this many rows, and then on more if it has many widths.
 _FIRST_ROWS = 512
-_EXACT_ROWS = 1024
 # A spectrum costs the cube of the rows or of the features, whichever are fewer.
 _LARGEST_SPECTRUM = 2560
 # Past the first of these counts the columns share a width, and past the second the model is a line.
@@ -29,10 +29,12 @@ _SMOOTH_COLUMNS = 4096
 _LINEAR_LEVELS = 256
 # By how many nats the evidence must prefer a model that is the riskier to search or to extrapolate with.
 _MARGIN = 3.0
+_ROUGH_STEPS = 6
 # The noise stays above this many roundings of the prior variance.
 _FLOOR = 8
 _LARGE_POOL = 100_000
-MAX_CENTERS = 4096
+# A kernel this wide does not see the column.
+_BLIND = 1e6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,20 +56,19 @@ class Chooser:
     y: np.ndarray
     rows: np.ndarray
     pool_size: int
-    n_centers: int | None
     dtype: np.dtype
-    seed: int
+    options: Options
 
     @property
     def eps(self) -> float:
         return float(np.finfo(self.dtype).eps)
 
     def some(self, rows: np.ndarray, size: int) -> np.ndarray:
-        return rows[some_rows(len(rows), size, np.random.default_rng(self.seed))]
+        return rows[some_rows(len(rows), size, np.random.default_rng(self.options.seed))]
 
     @functools.cached_property
     def few(self) -> np.ndarray:
-        return self.some(self.rows, _FIRST_ROWS if self._is_wide else _EXACT_ROWS)
+        return self.some(self.rows, _FIRST_ROWS if self._is_wide else self.options.n_tuned)
 
     def choose(self) -> Choice:
         if len(self.survey.kept) == 0 or not self.y.any():
@@ -75,16 +76,22 @@ class Chooser:
         chooser = self
         if (alike := self.survey.with_one_scale()) is not None:
             other = dataclasses.replace(self, survey=alike)
-            if other._merit > self._merit + (0 if self._is_wide else _MARGIN):
+            if other.merit > self.merit + (0 if self._is_wide else _MARGIN):
                 chooser = other
         return chooser._line_or_smooth()
 
     @functools.cached_property
     def _tuned(self) -> tuple[Line, Process | None]:
-        return self._line(self.few), self._process(steps=60) if len(self.survey.kept) <= _SMOOTH_COLUMNS else None
+        # With one width for all the columns, none can be kept out of the kernel.
+        most_columns = OWN_WIDTHS if self.options.additive else _SMOOTH_COLUMNS
+        return self._line(self.few), self._process(steps=60) if 0 < len(self.survey.kept) <= most_columns else None
 
     @property
-    def _merit(self) -> float:
+    def _is_additive(self) -> np.ndarray:
+        return np.isin(self.survey.kept, self.options.additive)
+
+    @property
+    def merit(self) -> float:
         return max(model.merit for model in self._tuned if model is not None)
 
     @property
@@ -100,7 +107,7 @@ class Chooser:
         line, process = self._tuned
         has_more_rows = len(self.rows) > len(self.few)
         # A line is sure of itself far from the labels. With many columns, a kernel is the far dearer.
-        margin = np.inf if self.n_centers else -_MARGIN if self._is_wide else _MARGIN
+        margin = np.inf if self.options.n_centers else -_MARGIN if self._is_wide else _MARGIN
         if process is None or line.merit > process.merit + margin:
             return self._as_choice(self._line(self._many) if has_more_rows else line)
         smooth = self._smooth(process)
@@ -138,11 +145,29 @@ class Chooser:
         parts = [Constant(), self.survey.line(self.survey.rms_radius())][: 2 if len(self.survey.kept) else 1]
         return Choice(self.survey, tuple(parts), np.full(len(parts), line.signal), line.noise)
 
+    def _tuner(self) -> Tuner:
+        return Tuner(
+            line=self.survey.line(1.0, _LINEAR_LEVELS),
+            categorical=tuple(self.survey.codes),
+            is_additive=self._is_additive,
+            shares_width=self._is_wide,
+            radius=self.survey.rms_radius(),
+            floor=max(_FLOOR * self.eps, 1e-9),
+            prior=self.options.prior,
+        )
+
+    def rough_merit(self) -> float:
+        """That of the smooth model on straight inputs, after a few steps."""
+        if not 0 < len(self.survey.kept) <= _SMOOTH_COLUMNS:
+            return self._line(self.few).merit
+        z = self.survey.standardised(self.x[self.few])
+        straight = Bends.against_skew(z, np.zeros(z.shape[1], bool))
+        return self._tuner().most_probable(z, self.y[self.few], straight, _ROUGH_STEPS).merit
+
     def _process(self, steps: int) -> Process:
         """On bent or straight inputs, whichever is more probable."""
         survey = self.survey
-        line = survey.line(1.0, _LINEAR_LEVELS)
-        tuner = Tuner(line, tuple(survey.codes), self._is_wide, survey.rms_radius(), max(_FLOOR * self.eps, 1e-9))
+        tuner = self._tuner()
         bends = Bends.against_skew(survey.standard_sample(), survey.is_numeric & (not self._is_wide))
         first = self.some(self.few, _FIRST_ROWS)
         z = survey.standardised(self.x[first])
@@ -159,12 +184,12 @@ class Chooser:
         size = 1024 if n > 448 else 256 if n <= 224 and self.pool_size > _LARGE_POOL else 512
         if self._is_wide:
             size = min(max(round_count(n), 256), MAX_CENTERS)
-        size = self.n_centers or size
+        size = self.options.n_centers or size
         return min(size, round_count(max(n, self.pool_size or size)))
 
     def _smooth(self, process: Process) -> Choice:
         survey = self.survey
-        rng = np.random.default_rng(self.seed)
+        rng = np.random.default_rng(self.options.seed)
         size = self._n_centers()
         categorical = tuple(survey.codes)
         if self._is_wide:
@@ -175,8 +200,9 @@ class Chooser:
         bends = process.bends
         labelled = bends(survey.standardised(self.x[some_rows(len(self.x), max(3 * size // 2, 1024), rng)]))
         others = bends(self._possible_rows(max(2 * size - len(labelled), 256), rng))
-        centers, spacing = least_explained(labelled, others, process.width, categorical, size)
-        kernel = matern_at(centers, process.width, categorical, spacing, self.dtype, rng)
+        width = np.where(self._is_additive, _BLIND, process.width)
+        centers, spacing = least_explained(labelled, others, width, categorical, size)
+        kernel = matern_at(centers, width, categorical, spacing, self.dtype, rng)
         line = survey.line(process.width, _LINEAR_LEVELS)
         parts = [(Constant(), 1), (line, process.linear), (Bent(kernel, *bends), process.signal)]
         if not (survey.is_numeric.any() or len(line.codes)):

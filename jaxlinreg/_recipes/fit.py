@@ -1,7 +1,8 @@
 """fit: read the tables, choose and tune a model for each output, and condition it."""
 
 import dataclasses
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 
 import jax
 import numpy as np
@@ -18,8 +19,10 @@ from .._runtime.types import Table
 from ..basis import Concat
 from ..basis._core import count_features
 from ..tables import Schema
-from .choice import MAX_CENTERS, Chooser
+from .choice import Chooser
 from .labels import read_labels, require_finite, warn_of_outliers
+from .options import Options
+from .polynomial import polynomial_model, terms_for
 from .survey import Survey, survey
 
 _FEW_LABELS = 5
@@ -35,6 +38,8 @@ def fit(
     categorical: Iterable[int | str] | None = None,
     key: Array | None = None,
     n_centers: int | None = None,
+    model: str = "smooth",
+    additive: Iterable[int | str] | None = None,
 ) -> Posterior | Separate:
     """Choose, tune and condition a model. Returns a Posterior, or for several outputs a Separate.
 
@@ -51,6 +56,8 @@ def fit(
         key: a JAX random key, for the rows that are sampled. The same arguments give the same result.
         n_centers: asks for a kernel with this many centres, up to 4,096, even where a line is more probable. By
             default that depends on the numbers of labels, of columns and of rows in the pool.
+        model: "smooth", or a polynomial with the terms of `design.Terms`: "linear", "interactions" or "quadratic".
+        additive: positions or names of columns, such as a block's, that add to the label and interact with nothing.
 
     >>> belief = jlr.fit([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [12.1, 13.9, 16.0, 18.1, 19.9, 22.0])
     >>> round(float(jlr.predict(belief, [3.5]).mean[0]))
@@ -60,15 +67,14 @@ def fit(
         raise TypeError(
             "fit chooses a model from the data's values, so it cannot be traced. Under jit, use tune and condition."
         )
-    if n_centers is not None and as_count(n_centers, "n_centers", 1) > MAX_CENTERS:
-        raise ValueError(f"Asked for {n_centers:,} centres; the limit is {MAX_CENTERS:,}.")
+    n_centers = None if n_centers is None else as_count(n_centers, "n_centers", 1)
     warn_if_misaligned(x, y=y)
-    seed = seed_of(key)
     schema = Schema.of(x, pool, categorical=categorical)
+    options = Options(seed_of(key), model, tuple(sorted(schema.positions(additive, "additive"))), n_centers)
     inputs = read_rows(schema, x, "x")
     labels, names = read_labels(y, len(inputs))
     source = None if pool is None else schema.source(pool, "pool")
-    return fit_encoded(schema, inputs, labels, names, source, seed, n_centers)
+    return fit_encoded(schema, inputs, labels, names, source, options)
 
 
 def read_rows(schema: Schema, x: Table, name: str) -> np.ndarray:
@@ -86,8 +92,7 @@ def fit_encoded(
     y: np.ndarray,
     names: tuple[str, ...],
     pool: Source | None,
-    seed: int,
-    n_centers: int | None = None,
+    options: Options,
     row_numbers: np.ndarray | None = None,
 ) -> Posterior | Separate:
     """`fit`, once the tables are read. Messages name rows by `row_numbers`, if these are some of the caller's."""
@@ -98,12 +103,17 @@ def fit_encoded(
     for name, labels in zip(names or range(len(columns)), columns, strict=True):
         if np.isnan(labels).all():
             raise ValueError(f"Expected at least one label for each output; {name!r} has none.")
-    found = survey(x, pool, schema, np.random.default_rng(seed))
-    setting = _Setting(found, 0 if pool is None else pool.shape[0], n_centers, working_dtype(x, y), seed)
+    model_of: Callable[[np.ndarray, np.ndarray, np.ndarray], Model]
+    if options.model == "smooth":
+        model_of = _Smooth.of(schema, x, y, pool, options).model
+    else:
+        model_of = functools.partial(polynomial_model, terms_for(schema, x, pool, options), has_pool=pool is not None)
     row_numbers = np.arange(len(x)) if row_numbers is None else row_numbers
-    outputs = tuple(_posterior(setting, x, labels, row_numbers) for labels in columns)
+    outputs = tuple(_posterior(model_of, x, labels, row_numbers, options.seed) for labels in columns)
     if y.ndim == 1:
         return outputs[0]
+    if len(outputs) == 1:
+        return Separate(outputs, names, 0)
     rows = x[:256] if pool is None else pool.read(0, 256)
     rows = np.concatenate([x[:1], rows[np.isfinite(rows).all(1)]])
     return Separate(outputs, names, int(np.argmax([_left_to_learn(posterior, rows) for posterior in outputs])))
@@ -112,44 +122,61 @@ def fit_encoded(
 def _left_to_learn(posterior: Posterior, rows: np.ndarray) -> float:
     """The latent variance, as a share of the labels'."""
     variance = np.mean(np.asarray(predict(posterior, as_array(rows, "pool")).latent_variance))
-    return float(variance * np.asarray(posterior.model.alpha)[0])
+    return float(variance * np.ravel(posterior.model.alpha)[0])
 
 
-@dataclasses.dataclass(frozen=True)
-class _Setting:
-    """What all outputs share."""
-
-    survey: Survey
-    pool_size: int
-    n_centers: int | None
-    dtype: np.dtype
-    seed: int
-
-
-def _posterior(setting: _Setting, x: np.ndarray, labels: np.ndarray, row_numbers: np.ndarray) -> Posterior:
+def _posterior(
+    model_of: Callable[[np.ndarray, np.ndarray, np.ndarray], Model],
+    x: np.ndarray,
+    labels: np.ndarray,
+    row_numbers: np.ndarray,
+    seed: int,
+) -> Posterior:
     known = np.flatnonzero(~np.isnan(labels))
     if len(known) < len(labels):
         x = x[known]
         labels = labels[known]
-    if len(labels) < _FEW_LABELS:
-        warn(f"With {len(labels)} labels, the noise and the widths rest mostly on their priors.", AssumptionWarning)
     warn_of_outliers(labels, row_numbers[known])
     with stage("Tuning"):
-        model = _model(setting, x, labels)
+        model = model_of(x, labels, _distinct(x, labels, np.random.default_rng(seed)))
     return condition(model, as_array(x, "x"), labels)
 
 
-def _model(setting: _Setting, x: np.ndarray, labels: np.ndarray) -> Model:
-    level, unit = _level_and_unit(labels, setting.dtype)
-    y = (labels - level) / unit if labels.max() > labels.min() else np.zeros(len(labels))
-    rows = _distinct(x, labels, np.random.default_rng(setting.seed))
-    choice = Chooser(x=x, y=y.astype(float), rows=rows, **vars(setting)).choose()
-    basis = choice.survey.of_raw_inputs(Concat(*choice.parts))
-    # The hyperparameters are estimates, and intervals that took them as known would be too narrow.
-    scale = unit**2 * (1 + 3 / len(rows) ** 0.5)
-    prior_mean = np.pad([level], (0, count_features(basis, x, setting.dtype) - 1))
-    model = Model(basis, alpha=1 / (scale * choice.variances), beta=1 / (scale * choice.noise), prior_mean=prior_mean)
-    return jax.device_put(jax.tree.map(lambda leaf: np.asarray(leaf, setting.dtype), model))
+@dataclasses.dataclass(frozen=True)
+class _Smooth:
+    """What the smooth models of all outputs share."""
+
+    survey: Survey
+    pool_size: int
+    dtype: np.dtype
+    options: Options
+
+    @classmethod
+    def of(cls, schema: Schema, x: np.ndarray, y: np.ndarray, pool: Source | None, options: Options) -> "_Smooth":
+        found = survey(x, pool, schema, np.random.default_rng(options.seed))
+        return cls(found, 0 if pool is None else pool.shape[0], working_dtype(x, y), options)
+
+    def model(self, x: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> Model:
+        """Tuned on these rows."""
+        if len(labels) < _FEW_LABELS:
+            warn(f"With {len(labels)} labels, the noise and the widths rest mostly on their priors.", AssumptionWarning)
+        level, unit = _level_and_unit(labels, self.dtype)
+        y = (labels - level) / unit if labels.max() > labels.min() else np.zeros(len(labels))
+        choice = Chooser(x=x, y=y.astype(float), rows=rows, **vars(self)).choose()
+        basis = choice.survey.of_raw_inputs(Concat(*choice.parts))
+        # The hyperparameters are estimates, and intervals that took them as known would be too narrow.
+        scale = unit**2 * (1 + 3 / len(rows) ** 0.5)
+        prior_mean = np.pad([level], (0, count_features(basis, x, self.dtype) - 1))
+        alpha = 1 / (scale * choice.variances)
+        model = Model(basis, alpha=alpha, beta=1 / (scale * choice.noise), prior_mean=prior_mean)
+        return jax.device_put(jax.tree.map(lambda leaf: np.asarray(leaf, self.dtype), model))
+
+
+def log_evidences(schema: Schema, x: np.ndarray, columns: np.ndarray, options: Options) -> list[float]:
+    """For each column of labels, which must vary, that of its tuned smooth model, up to a constant that they share."""
+    smooth = _Smooth.of(schema, x, columns, Source(x, "x"), options)
+    choosers = [Chooser(x=x, y=(y - y.mean()) / y.std(), rows=np.arange(len(x)), **vars(smooth)) for y in columns.T]
+    return [chooser.rough_merit() - len(x) * np.log(y.std()) for chooser, y in zip(choosers, columns.T, strict=True)]
 
 
 def _level_and_unit(labels: np.ndarray, dtype: np.dtype) -> tuple[float, float]:

@@ -28,7 +28,7 @@ def _position(output: object, names: tuple[str, ...], count: int, where: str) ->
         return names.index(str(output))
     if isinstance(output, numbers.Integral) and 0 <= int(output) < count:
         return int(output)
-    choices = list(names) or list(range(count))
+    choices = list(names or range(count))
     raise ValueError(f"{where} names the output {output!r}, which y lacks. It has {choices[:20]}.")
 
 
@@ -88,16 +88,26 @@ class Goal:
             is_met &= (labels[:, output] >= low) & (labels[:, output] <= high)
         return is_met
 
-    def scale_for(self, output: int, labels: np.ndarray) -> Scale:
-        """For that output's finite labels."""
+    def chance(self, means: np.ndarray, deviations: np.ndarray) -> np.ndarray:
+        """That normal labels, (k, t), keep every limit."""
+        chance = np.ones(len(means))
+        for output, limit in self.limits.items():
+            from scipy.special import ndtr  # slow to import
+
+            low, high = (np.array(limit)[:, None] - means[:, output]) / deviations[:, output]
+            chance *= np.where(low > 0, ndtr(-low) - ndtr(-high), ndtr(high) - ndtr(low))
+        return chance
+
+    def scales_for(self, output: int, labels: np.ndarray) -> list[Scale]:
+        """Those that might suit that output's finite labels."""
         aim = self.aims.get(output)
         sign = SIGNS[aim] if isinstance(aim, str) else 0
         if aim is None and output not in self.limits:
-            return Fenced()
+            return [Fenced()]
         if sign and len(self.aims) == 1 and output not in self.limits:
-            return Shortfall.of(labels, sign)
+            return [Shortfall.of(labels, sign), Fenced.of(labels, sign)]
         named = [*self.limits.get(output, ()), *([aim] if isinstance(aim, float) else [])]
-        return Fenced.of(labels, sign, tuple(filter(math.isfinite, named)))
+        return [Fenced.of(labels, sign, tuple(filter(math.isfinite, named)))]
 
     def worth(self, output: int, values: np.ndarray) -> np.ndarray:
         """Higher is better."""

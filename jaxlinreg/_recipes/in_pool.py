@@ -23,13 +23,14 @@ from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike, Table
 from ..basis._core import contains
 from ..basis._matern import Matern
-from ..criteria import Criterion, Feasibility, IOptimal, Requirement, UpperBound
+from ..criteria import Criterion, Feasibility, Requirement, UpperBound
 from ..tables import Schema
 from ..tables._cells import is_table
-from .candidates import Chosen, Ranks, centers_for_batch
+from .candidates import Chosen, Ranks, centers_for_batch, learning_criterion
 from .choice import OWN_WIDTHS
 from .fit import read_rows
 from .goal import LARGE_BATCH
+from .options import Options
 
 # A sample or a shortlist has this many rows at least, and so many for each pick.
 _SAMPLE_ROWS = 6144
@@ -50,6 +51,8 @@ class InPool:
     budget: ArrayLike | None
     per_group: int | None
     rng: np.random.Generator
+    learn_by: str | None = None
+    replace: bool = False
     positions: np.ndarray | None = None
     targets: np.ndarray | None = None
 
@@ -63,6 +66,8 @@ class InPool:
         budget: ArrayLike | None,
         per_group: int | None,
         rng: np.random.Generator,
+        learn_by: str | None = None,
+        replace: bool = False,
     ) -> "InPool":
         """With all of `select`'s checks made, so that none waits for the fit."""
         source = schema.source(table, "pool")
@@ -70,13 +75,13 @@ class InPool:
         if n == 0:
             raise ValueError("The pool is empty. Expected at least one candidate row.")
         given = PerRow.of(table, n, **per_row)
-        checked_limits(n, k, given, False, budget, per_group)
+        checked_limits(n, k, given, replace, budget, per_group)
         mask, cost, groups = jax.tree.map(np.asarray, (given.mask, given.cost, given.group))
         mask = np.ones(n, bool) if mask is None else mask
         if cost is not None:
             _refuse_first(mask & ~(np.isfinite(cost) & (cost > 0)), Fault.COST_ROW)
         _refuse_first(mask & ~np.concatenate([_finite_rows(block) for block in source.blocks()]), Fault.POOL_ROW)
-        return cls(table, schema, source, k, mask, cost, groups, budget, per_group, rng)
+        return cls(table, schema, source, k, mask, cost, groups, budget, per_group, rng, learn_by, replace)
 
     @property
     def has_costs(self) -> bool:
@@ -92,11 +97,10 @@ class InPool:
     def for_learning(self) -> Self:
         """A random sample. Searching more rows finds more extreme ones, which teach no more."""
         n = len(self.mask)
-        if n <= self._sample_size:
+        if n <= self._sample_size or self.learn_by is not None:
             return self
-        sample = self._only_best(
-            np.log(self.rng.random(n, np.float32) + 1e-9) if self.has_costs else self.rng.random(n)
-        )
+        draws = self.rng.random(n)
+        sample = self._only_best(np.log(draws + 1e-9) if self.has_costs else draws)
         if self.mask.mean() > 0.9 and self.cost is None and self.groups is None:
             return sample
         # What is learnt about is the whole pool, and not just the rows that can be picked.
@@ -120,20 +124,25 @@ class InPool:
         source = Source(self.source.take(rows), "pool")
         return dataclasses.replace(self, source=source, mask=mask, cost=cost, groups=groups, positions=rows)
 
-    def for_fit(self, n_labels: int, is_search: bool) -> tuple[Source, int | None]:
-        has_kernel = self.source.shape[1] <= OWN_WIDTHS
-        n_centers = centers_for_batch(n_labels + self.k) if has_kernel and not is_search else None
-        if self.targets is None:
-            return self.source, n_centers
-        return Source(np.concatenate([self.targets, self.source.rows]), "pool"), n_centers
+    def pool_for_fit(self) -> Source:
+        return self.source if self.targets is None else Source(np.concatenate([self.targets, self.source.rows]), "pool")
+
+    def sized(self, options: Options, n_labels: int, is_search: bool) -> Options:
+        n, d = self.source.shape
+        if is_search or d > OWN_WIDTHS or n > self._sample_size:
+            return options
+        return dataclasses.replace(options, n_centers=centers_for_batch(n_labels + self.k))
 
     def contains(self, x: np.ndarray) -> np.ndarray:
         return np.ones(len(x), bool)
 
-    def spread(self, prior: Belief, done: np.ndarray) -> Chosen:
-        return self.learn(prior, [], done[:0], done)
+    def spread(self, prior: Belief, criterion: Criterion, done: np.ndarray) -> Chosen:
+        return self._picked(prior, criterion, done)
 
-    def learn(self, belief: Belief, requiring: list[Requirement], past: np.ndarray, pending: np.ndarray) -> Chosen:
+    def to_learn(self, past: np.ndarray) -> Criterion:
+        return learning_criterion(self.learn_by, past, self.targets)
+
+    def learn(self, belief: Belief, criterion: Criterion, requiring: list[Requirement], pending: np.ndarray) -> Chosen:
         choices = self
         if requiring:
             if self.budget is not None:
@@ -141,9 +150,9 @@ class InPool:
             # Dividing by this cost weights each row's score by its chance of keeping the limits.
             cost = np.exp(np.minimum(-self._ranks(belief, Feasibility(requiring)), 30))
             choices = dataclasses.replace(self, cost=cost if self.cost is None else cost * self.cost)
-        return choices._picked(belief, IOptimal(self.targets), pending)
+        return choices._picked(belief, criterion, pending)
 
-    def search(self, belief: Belief, criterion: Criterion, past: np.ndarray, pending: np.ndarray) -> Chosen:
+    def search(self, belief: Belief, criterion: Criterion, pending: np.ndarray) -> Chosen:
         if len(self.mask) <= 4 * self._sample_size:
             return self._picked(belief, criterion, pending)
         if isinstance(criterion, UpperBound):
@@ -163,7 +172,7 @@ class InPool:
 
     def _by_blocks(self, fn: Callable[[Array], Array]) -> np.ndarray:
         """A row that cannot be picked may hold anything, so one that can stands in for it."""
-        stand_in = self.source.take(self.mask.argmax()[None])
+        stand_in = self.source.take(np.flatnonzero(self.mask)[:1])
         results = []
         for block in self.source.blocks():
             is_finite = _finite_rows(block)
@@ -179,15 +188,26 @@ class InPool:
             pick = functools.partial(select, belief, as_array(self.source.read(0, len(self.mask)), "pool"))
         else:
             pick = functools.partial(stream.select, belief, self.source.rows)
-        limits = {"cost": self.cost, "budget": self.budget, "groups": self.groups, "per_group": self.per_group}
+        limits: dict[str, Any] = {
+            "cost": self.cost,
+            "budget": self.budget,
+            "groups": self.groups,
+            "per_group": self.per_group,
+        }
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "These are .* picks for a model", AssumptionWarning)
+            if self.learn_by is None:
+                warnings.filterwarnings("ignore", "These are .* picks for a model", AssumptionWarning)
             selection = pick(
-                self.k, criterion=criterion, pending=as_array(pending, "pending"), mask=self.mask, **limits
+                self.k,
+                criterion=criterion,
+                pending=as_array(pending, "pending"),
+                mask=self.mask,
+                replace=self.replace,
+                **limits,
             )
         own = np.asarray(selection.indices).astype(np.intp)
         indices = own if self.positions is None else self.positions[own]
-        return Chosen(indices, _rows_of(self.table, indices), self.source.take(own))
+        return Chosen(indices, _rows_of(self.table, indices), self.source.take(own), np.asarray(selection.scores))
 
     def of_raw_inputs(self, belief: Belief) -> Belief:
         return belief

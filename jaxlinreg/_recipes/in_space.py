@@ -5,25 +5,26 @@ from runs all over the space and near the best past ones, and the best few are r
 treats continuous, stepped and conditional parameters alike, and only ever holds runs that keep the limits.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Self
 
-import jax
 import numpy as np
 
-from .._greedy.api import score
+from .._greedy.api import ranker
 from .._regression.beliefs import Belief, Model, Separate
 from .._runtime.inputs import as_array, default_float, round_count
 from .._runtime.progress import stage, tick
 from .._runtime.pytree import replace
 from .._runtime.sources import Source
-from .._runtime.types import Table
+from .._runtime.types import ArrayLike, Table
 from ..criteria import Criterion, Feasibility, Requirement
 from ..tables import Schema
-from .candidates import Chosen, Ranks, centers_for_batch
+from .candidates import Chosen, centers_for_batch, learning_criterion
 from .goal import LARGE_BATCH
 from .in_pool import InPool
+from .options import LOCAL, Options
 from .parameters import Levels
 from .rules import distinct, keys_of
 from .shares import of_values
@@ -33,6 +34,7 @@ MAX_RUNS = 4096
 # A finite space with no more runs than this is listed whole.
 _LISTED = 8192
 _POOL_ROWS = 4096
+_FIT_ROWS = 1024
 # Runs are scored this many at a time, so that one program serves every step.
 _BATCH = 512
 _STARTS = 8
@@ -45,12 +47,13 @@ _APART_FOR_LIMITS = 0.1
 class InSpace:
     has_costs = False
 
-    def __init__(self, space: Space, k: int, seed: int) -> None:
+    def __init__(self, space: Space, k: int, seed: int, learn_by: str | None) -> None:
         if k > MAX_RUNS:
             raise ValueError(f"Asked for {k:,} runs of a Space; the limit is {MAX_RUNS:,}. For more, pass a pool.")
         self.rules = space._rules
         self.k = k
         self.seed = seed
+        self.learn_by = learn_by
         self.rng = np.random.default_rng(seed)
         self.is_level = np.array([isinstance(kind, Levels) for kind in self.rules.kinds])
         # A category has two more codes: for a level that is not listed, and for a run that it is absent from.
@@ -82,19 +85,29 @@ class InSpace:
     def for_learning(self) -> Self:
         return self
 
-    def for_fit(self, n_labels: int, is_search: bool) -> tuple[Source, int]:
-        """Always a kernel: a line would send every run to a corner."""
-        for_search = round_count(8 * n_labels // 7 + 1) if n_labels > 112 else 128
-        n_centers = min(for_search, 1024) if is_search else centers_for_batch(n_labels + self.k) or 512
-        return Source(self._inputs(np.resize(self._sample, (1024, len(self.is_level)))), "pool"), n_centers
+    def pool_for_fit(self) -> Source:
+        """Runs all over the space come first. Past runs outside it get their share, since they set the scales too."""
+        past = self.made.get("x", self._done[:0])
+        outside = past[~self.rules.contains(past)]
+        count = _FIT_ROWS * len(outside) // (len(past) + 4)
+        rows = np.resize(self._sample, (_FIT_ROWS - count, past.shape[1])), np.resize(outside, (count, past.shape[1]))
+        return Source(self._inputs(np.concatenate(rows)), "pool")
+
+    def sized(self, options: Options, n_labels: int, is_search: bool) -> Options:
+        """Always a kernel: a line would send every run to a corner. A search is asked often, so its model is small."""
+        if not is_search:
+            return dataclasses.replace(options, n_centers=centers_for_batch(n_labels + self.k) or 512)
+        n_centers = min(round_count(n_labels + 8), 1024) if n_labels > 112 else 128
+        return dataclasses.replace(options, n_centers=n_centers, n_tuned=256, prior=LOCAL)
 
     def contains(self, x: np.ndarray) -> np.ndarray:
         return self.rules.contains(self.made["x"])
 
-    def _chosen(self, held: np.ndarray) -> Chosen:
+    def _chosen(self, held: np.ndarray, scores: ArrayLike = ()) -> Chosen:
         if len(held) < self.k:
             raise ValueError(f"Asked for {self.k:,} distinct runs, but only {len(held):,} were found in the space.")
-        return Chosen(None, self.rules.as_dicts(held), self._inputs(held))
+        unscored = np.full(len(held) - np.size(scores), np.nan)
+        return Chosen(None, self.rules.as_dicts(held), self._inputs(held), np.append(unscored, scores))
 
     def _is_new(self, held: np.ndarray) -> np.ndarray:
         done = set(keys_of(self._done))
@@ -108,11 +121,14 @@ class InSpace:
         sequence = qmc.Sobol(len(self.is_level), seed=self.seed).random_base2((skipped + count).bit_length() + 2)
         return self.rules.sample(count, self.rng, sequence[skipped:])
 
-    def spread(self, prior: Belief, done: np.ndarray) -> Chosen:
-        if self.rules.is_box and self.every_run is None:
+    def spread(self, prior: Belief, criterion: Criterion, done: np.ndarray) -> Chosen:
+        if self.rules.is_box and self.every_run is None and self.learn_by is None:
             runs = self._even_runs(self.k + len(done))
             return self._chosen(runs[np.argsort(~self._is_new(runs), kind="stable")][: self.k])
-        return self.learn(prior, [], done[:0], done)
+        return self.learn(prior, criterion, [], done)
+
+    def to_learn(self, past: np.ndarray) -> Criterion:
+        return learning_criterion(self.learn_by, past)
 
     def _among(self, runs: np.ndarray, pick: Callable[[InPool], Chosen]) -> Chosen:
         """Pick among these runs. Those that are done are picked only when too few are new."""
@@ -120,18 +136,18 @@ class InSpace:
         forced = runs[is_new] if is_new.sum() < self.k else runs[:0]
         k = min(self.k, len(runs)) - len(forced)
         mask = ~is_new if is_new.sum() < self.k else is_new
-        if k > 0:
-            pool = InPool.of(self._inputs(runs), self.schema, k, {"mask": mask}, None, None, self.rng)
-            forced = np.concatenate([forced, runs[pick(pool).indices]])
-        return self._chosen(forced)
+        if k == 0:
+            return self._chosen(forced)
+        chosen = pick(InPool.of(self._inputs(runs), self.schema, k, {"mask": mask}, None, None, self.rng))
+        return self._chosen(np.concatenate([forced, runs[chosen.indices]]), chosen.scores)
 
-    def learn(self, belief: Belief, requiring: list[Requirement], past: np.ndarray, pending: np.ndarray) -> Chosen:
+    def learn(self, belief: Belief, criterion: Criterion, requiring: list[Requirement], pending: np.ndarray) -> Chosen:
         runs = self._even_runs(max(_POOL_ROWS, 4 * self.k)) if self.every_run is None else self.every_run
-        return self._among(runs, lambda pool: pool.learn(belief, requiring, past, pending))
+        return self._among(runs, lambda pool: pool.learn(belief, criterion, requiring, pending))
 
-    def search(self, belief: Belief, criterion: Criterion, past: np.ndarray, pending: np.ndarray) -> Chosen:
+    def search(self, belief: Belief, criterion: Criterion, pending: np.ndarray) -> Chosen:
         def in_pool(pool: InPool) -> Chosen:
-            return pool.search(belief, criterion, past, pending)
+            return pool.search(belief, criterion, pending)
 
         if self.every_run is not None:
             return self._among(self.every_run, in_pool)
@@ -142,7 +158,7 @@ class InSpace:
             for _ in range(self.k):
                 search.pick()
                 tick()
-        return self._chosen(search.waiting[len(pending) :])
+        return self._chosen(search.waiting[len(pending) :], search.scores)
 
     def of_raw_inputs(self, belief: Belief) -> Belief:
         if isinstance(belief, Separate):
@@ -160,20 +176,22 @@ class _Search:
         self.rules = choices.rules
         self.rng = choices.rng
         self.belief = belief
-        self.criterion = Ranks(criterion)
+        self.criterion = criterion
         self.apart = _APART_FOR_LIMITS if isinstance(criterion, Feasibility) else _APART
         self.waiting = waiting
+        self.scores: list[float] = []
+
+    def _condition_on_waiting(self) -> None:
+        pending = as_array(self.choices._inputs(self.waiting), "pending")
+        like = as_array(self.choices._inputs(self.choices.made["x"][:1]), "x")
+        self.ranker = ranker(self.belief, like, self.criterion, pending)
 
     def _ranks(self, held: np.ndarray) -> np.ndarray:
-        pending = as_array(self.choices._inputs(self.waiting), "pending")
+        inputs = self.choices._inputs(held)
         ranks = [np.zeros(0)]
         for start in range(0, len(held), _BATCH):
-            inputs = self.choices._inputs(held[start : start + _BATCH])
-            batch = jax.device_put(np.resize(inputs, (_BATCH, inputs.shape[1])))
-            ranks.append(
-                np.asarray(score(self.belief, batch, criterion=self.criterion, pending=pending))[: len(inputs)]
-            )
-        return np.concatenate(ranks)
+            ranks.append(np.asarray(self.ranker(np.resize(inputs[start : start + _BATCH], (_BATCH, held.shape[1])))))
+        return np.concatenate(ranks)[: len(held)]
 
     def _merits(self, held: np.ndarray) -> np.ndarray:
         """The ranks, with runs that are too like a waiting one below all others, and repeats below those."""
@@ -205,12 +223,14 @@ class _Search:
         return distinct(np.concatenate([self.rules.sample(count, self.rng), near]))
 
     def pool(self, count: int) -> np.ndarray:
+        self._condition_on_waiting()
         runs = self._first_runs(count // 2)
         leaders = runs[np.argsort(-self._ranks(runs))[: count // 16]]
         near = self._near(np.repeat(leaders, 8, 0), np.full(8 * len(leaders), 0.05))
         return distinct(np.concatenate([runs, self.rules.valid(near)]))
 
     def pick(self) -> None:
+        self._condition_on_waiting()
         runs = self._first_runs(_BATCH)
         merits = self._merits(runs)
         for generation in range(_GENERATIONS):
@@ -221,4 +241,7 @@ class _Search:
             runs = np.concatenate([runs, children])
             merits = np.concatenate([merits, self._merits(children)])
         if merits.max() > -1e15 / 2:
-            self.waiting = np.concatenate([self.waiting, runs[merits.argmax(), None]])
+            best = runs[merits.argmax(), None]
+            # Each criterion of a small batch ranks by the logarithm of its score.
+            self.scores.append(np.exp(self._ranks(best)[0]))
+            self.waiting = np.concatenate([self.waiting, best])

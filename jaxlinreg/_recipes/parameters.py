@@ -28,6 +28,9 @@ class Parameter(Protocol):
 
     def nearest(self, held: np.ndarray) -> np.ndarray: ...
 
+    def every(self) -> np.ndarray:
+        """All of its numbers, if they are finitely many."""
+
     def value(self, number: float) -> Any: ...
 
 
@@ -92,13 +95,50 @@ class Range:
         if self.step is None:
             return np.clip(held, self.low, self.high)
         values = self.low + self.step * np.clip(np.round((held - self.low) / self.step), 0, self.count - 1)
-        # Three steps of 0.1 are 0.3, as the caller would write it.
-        digits = 14 - math.ceil(math.log10(max(abs(self.low), abs(self.high), self.step)))
+        return self._as_written(values)
+
+    def _as_written(self, values: np.ndarray) -> np.ndarray:
+        """Three steps of 0.1 are 0.3."""
+        digits = 14 - math.ceil(math.log10(max(abs(self.low), abs(self.high), self.step or 0)))
         return np.clip(np.round(values, digits) if 0 < digits < 22 else values, self.low, self.high)
+
+    def every(self) -> np.ndarray:
+        return self.nearest(self.low + (self.step or 0) * np.arange(self.count))
 
     def value(self, number: float) -> float:
         is_whole = self.step is not None and all(float(each).is_integer() for each in (self.low, self.high, self.step))
         return round(number) if is_whole else float(number)
+
+
+class Rounded(Range):
+    """A continuous range whose values, apart from its ends, are multiples of `unit`.
+
+    On a log scale, small values have a smaller unit: a power of ten, up to ten times `share` of the value.
+    """
+
+    unit: float
+    share: float
+
+    def __init__(self, given: Range, unit: float, share: float) -> None:
+        super().__init__(given.low, given.high, log=given.log)
+        object.__setattr__(self, "unit", unit)
+        object.__setattr__(self, "share", share)
+
+    def nearest(self, held: np.ndarray) -> np.ndarray:
+        held = np.clip(held, self.low, self.high)
+        if self.log:
+            unit = np.minimum(self.unit, 10 ** np.floor(np.log10(10 * self.share * held)))
+            rounded = np.char.mod("%.14g", np.round(held / unit) * unit).astype(float).clip(self.low, self.high)
+        else:
+            rounded = self._as_written(np.round(held / self.unit) * self.unit)
+        end = np.where(held - self.low < self.high - held, self.low, self.high)
+        return np.where(np.abs(held - end) <= np.abs(held - rounded), end, rounded)
+
+
+def round_unit(least: float) -> float:
+    """The first of 1, 2 or 5 times a power of ten that is no less than this."""
+    power = 10.0 ** math.floor(math.log10(least))
+    return next(size * power for size in (1, 2, 5, 10) if size * power >= least * (1 - 1e-9))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,6 +163,9 @@ class Levels:
 
     def nearest(self, held: np.ndarray) -> np.ndarray:
         return np.clip(np.round(held), 0, self.count - 1)
+
+    def every(self) -> np.ndarray:
+        return np.arange(float(self.count))
 
     def value(self, number: float) -> Any:
         return self.values[round(number)]
@@ -149,6 +192,9 @@ class Numbers:
 
     def nearest(self, held: np.ndarray) -> np.ndarray:
         return self.at(self.share_of(held))
+
+    def every(self) -> np.ndarray:
+        return np.array(self.values, float)
 
     def value(self, number: float) -> Any:
         return min(self.values, key=lambda listed: abs(listed - number))

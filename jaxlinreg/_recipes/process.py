@@ -22,16 +22,12 @@ from ..basis._matern import squared_distances
 from ..basis._nystrom import matern
 from ..gaussian import log_density
 from .bends import Bends
+from .options import Prior
 from .precise import in_float64, padded_rows
 
 # Normal priors on logarithms, as (mean, deviation).
 SIGNAL = 0.0, 1.5
-LINEAR = -0.5, 1.5
 NOISE = -3.0, 2.0
-# Log widths are relative to the rows' root-mean-square length. Each has a part that all share, and one of its own.
-_WIDTH = 0.2
-_SHARED_SPREAD = 0.7
-_OWN_SPREAD = 0.8
 
 
 class Geometry(Protocol):
@@ -100,24 +96,26 @@ class Process:
 
 @dataclasses.dataclass(frozen=True)
 class Tuner:
-    """`line` and `categorical` say how to treat the standardised inputs, whose root-mean-square length is `radius`."""
+    """For standardised inputs whose root-mean-square length is `radius`. Only the line sees an additive column."""
 
     line: Linear
     categorical: tuple[int, ...]
+    is_additive: np.ndarray
     shares_width: bool
     radius: float
     floor: float
+    prior: Prior
 
     def _prior(self, n_widths: int, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean of the logarithms, and a root of their covariance."""
-        widths = [(np.log(self.radius) + _WIDTH, _OWN_SPREAD)] * n_widths
-        means, deviations = np.transpose([*widths, SIGNAL, LINEAR, NOISE])
+        widths = [(np.log(self.radius) + self.prior.width[0], self.prior.own_spread)] * n_widths
+        means, deviations = np.transpose([*widths, SIGNAL, self.prior.linear, NOISE])
         # Where a few labels hold most of the variance, their rows alone would say which categories matter.
         kurtosis = np.mean(y**4) / np.mean(y**2) ** 2 if y.any() else 0
         if not self.shares_width:
             deviations[list(self.categorical)] *= 3 / max(kurtosis, 3)
         covariance = np.diag(np.square(deviations))
-        covariance[:n_widths, :n_widths] += _SHARED_SPREAD**2
+        covariance[:n_widths, :n_widths] += self.prior.width[1] ** 2
         return means, np.linalg.cholesky(covariance)
 
     def most_probable(
@@ -128,9 +126,9 @@ class Tuner:
         means, root = self._prior(1 if self.shares_width else z.shape[1], y)
         rows = padded_rows(z)
         is_real = np.arange(len(rows)) < len(z)
-        work = MODERATE_WORK if len(rows) > 64 else 0
         with in_float64():
-            geometry: Geometry = OwnWidths(*jax.device_put((rows, bends(rows))), self.line, self.categorical)
+            bent = np.where(self.is_additive, 0, bends(rows))
+            geometry: Geometry = OwnWidths(jax.device_put(rows), jax.device_put(bent), self.line, self.categorical)
             if self.shares_width:
                 geometry = run(_at_unit_width, (geometry,), (), work=MODERATE_WORK)
             fixed = geometry, *jax.device_put((padded_rows(y), is_real, np.float64(self.floor)))
@@ -138,7 +136,7 @@ class Tuner:
             def evaluate(point: np.ndarray) -> tuple[float, np.ndarray, float]:
                 """In these coordinates the prior is a standard normal, so the search is well scaled."""
                 tick()
-                found = run(_value_and_gradient, (means + root @ point, *fixed), (), work=work)
+                found = run(_value_and_gradient, (means + root @ point, *fixed), (), work=MODERATE_WORK)
                 (value, noise), gradient = jax.tree.map(np.asarray, found)
                 if not np.isfinite(value):
                     return 1e30, point, float(noise)

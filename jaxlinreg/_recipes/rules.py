@@ -4,7 +4,7 @@ import functools
 import graphlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -12,18 +12,35 @@ import numpy as np
 from .._runtime.types import Table
 from ..design import Region, linear_limits
 from ..tables._cells import columns_of, has_names, numbers_in, spelling
-from .parameters import Levels, Parameter, Range, as_parameter_of_space, is_number, name_of
+from .parameters import (
+    Levels,
+    Numbers,
+    Parameter,
+    Range,
+    Rounded,
+    as_parameter_of_space,
+    is_number,
+    name_of,
+    round_unit,
+)
 
 MAX_PARAMETERS = 256
 # An equality holds to this share of its terms' sizes.
 _ROUNDING = 1e-12
+Mixture: TypeAlias = tuple[Sequence[str], float] | Sequence[str]
 
 
 class Rules:
     """The arguments are those of `Space`."""
 
     def __init__(
-        self, parameters: Mapping[str, object], where: Iterable[str], forbid: Any, mixture: Any, when: Any
+        self,
+        parameters: Mapping[str, object],
+        where: Iterable[str],
+        forbid: Iterable[Mapping[str, object]],
+        mixture: Mixture | None,
+        when: Mapping[str, Mapping[str, object]] | None,
+        resolution: float | None,
     ) -> None:
         if not isinstance(parameters, Mapping) or not all(isinstance(name, str) for name in parameters):
             raise TypeError(f"Expected parameters as {{name: a Range, a list or a value}}; got {parameters!r}.")
@@ -35,7 +52,12 @@ class Rules:
         self._forbidden = [self._rule(rule, "forbid") for rule in ([forbid] if isinstance(forbid, Mapping) else forbid)]
         self._conditions = self._ordered_conditions(when or {})
         self._weights, self._heights = self._limits(where, mixture)
-        self._region = self._region_of_limits()
+        self._fix_by_equalities()
+        self._exact_kinds = list(self.kinds)
+        self._is_rounded = resolution is not None
+        if resolution is not None:
+            self._round(resolution)
+        self.limited, self.region = self._region_of_limits()
         if len(self.sample(256, np.random.default_rng(0))) == 0:
             raise ValueError("The space is empty: no run was found that keeps all of where, forbid and mixture.")
 
@@ -86,14 +108,43 @@ class Rules:
         summed = np.isin(np.arange(len(self.names)), list(columns)).astype(float)
         return np.vstack([weights, summed, -summed]), np.append(heights, [total, -total])
 
-    def _region_of_limits(self) -> Region | None:
-        """Of the parameters in the limits that always bind."""
+    def _fix_by_equalities(self) -> None:
+        """An equality in one parameter holds it at one value."""
+        for weights, height in zip(self._weights[self._is_equality], self._heights[self._is_equality], strict=True):
+            if len(columns := np.flatnonzero(weights)) == 1:
+                kind = self.kinds[columns[0]]
+                value = kind.nearest(np.array([height / weights[columns[0]]]))[0]
+                self.kinds[columns[0]] = Numbers((kind.value(value),))
+
+    def _round(self, resolution: float) -> None:
+        """The terms of an equality share the finest unit, and the widest of them takes up what is left exactly."""
+        if not 0 < resolution <= 0.5:
+            raise ValueError(f"Expected a resolution above 0 and at most 0.5; got {resolution}.")
+        ranges = {j: kind for j, kind in enumerate(self.kinds) if isinstance(kind, Range) and kind.count == math.inf}
+        spans = {column: kind.high - kind.low for column, kind in ranges.items()}
+        units = {column: round_unit(resolution * span) for column, span in spans.items()}
+        exact = {}
+        for weights in self._weights[self._is_equality]:
+            if terms := [column for column in ranges if weights[column]]:
+                units |= dict.fromkeys(terms, min(units[column] for column in terms))
+                widest = max(terms, key=spans.__getitem__)
+                exact[widest] = round_unit(1e-13 * spans[widest])
+        for column, unit in (units | exact).items():
+            self.kinds[column] = Rounded(ranges[column], unit, resolution)
+
+    def _region_of_limits(self) -> tuple[np.ndarray, Region | None]:
+        """The parameters that vary in the limits that always bind, and their region."""
         always = ~self._weights[:, list(self._conditions)].any(1)
-        if not (columns := np.flatnonzero(self._weights[always].any(0))).size:
-            return None
-        bounds = [self.kinds[column].at(np.array([0.0, 1.0])) for column in columns]
+        weights = self._weights[always]
+        ends = self.at(np.array([[0.0], [1.0]]).repeat(len(self.kinds), 1))
+        is_fixed = ends[0] == ends[1]
+        columns = np.flatnonzero(weights.any(0) & ~is_fixed)
+        if len(columns) == 0:
+            return columns, None
+        heights = self._heights[always] - weights[:, is_fixed] @ ends[0, is_fixed]
+        binds = weights[:, columns].any(1)
         with jax.enable_x64(True):
-            return Region(bounds, limits=(self._weights[always][:, columns], self._heights[always]))
+            return columns, Region(ends.T[columns], limits=(weights[binds][:, columns], heights[binds]))
 
     # Reading and checking runs
 
@@ -155,15 +206,18 @@ class Rules:
         return held
 
     def _is_allowed(self, held: np.ndarray, slack: float = 0) -> np.ndarray:
-        """Inequalities are kept with room for the rounding of any order of adding, unless the terms are whole."""
+        """Inequalities are kept with room for the rounding of any order of adding, unless the terms are whole.
+
+        Rounded runs keep them as decimals.
+        """
         is_allowed = np.ones(len(held), bool)
         for weights, height, is_equality in zip(self._weights, self._heights, self._is_equality, strict=True):
             terms = held[:, weights != 0] * weights[weights != 0]
             size = np.abs(terms).sum(1) + abs(height)
             is_exact = (terms * 1024 % 1 == 0).all(1) | (terms.shape[1] == 1)
-            give = (
-                max(slack, _ROUNDING) if is_equality or slack else np.where(is_exact, 0, -4e-16 * (terms.shape[1] > 2))
-            )
+            give = np.where(is_exact, 0, -4e-16 * (terms.shape[1] > 2))
+            if is_equality or slack or self._is_rounded:
+                give = max(slack, _ROUNDING if is_equality else 4e-16)
             is_allowed &= ~(terms.sum(1) - height > give * size)
         for rule in self._forbidden:
             is_allowed &= ~self._matches(held, rule)
@@ -175,13 +229,17 @@ class Rules:
         return (limits[:, None] == -limits).all(2).any(1)
 
     def contains(self, held: np.ndarray) -> np.ndarray:
-        is_valid = [np.isnan(own) | _is_one_of(kind, own) for kind, own in zip(self.kinds, held.T, strict=True)]
+        is_valid = [np.isnan(own) | _is_one_of(kind, own) for kind, own in zip(self._exact_kinds, held.T, strict=True)]
         return np.all(is_valid, axis=0) & self._is_allowed(held, slack=1e-9)
 
     # Making runs
 
     def at(self, shares: np.ndarray) -> np.ndarray:
         return np.column_stack([kind.at(own) for kind, own in zip(self.kinds, shares.T, strict=True)])
+
+    def nearest(self, values: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """For values of just these columns."""
+        return np.column_stack([self.kinds[column].nearest(own) for column, own in zip(columns, values.T, strict=True)])
 
     def shares_of(self, held: np.ndarray) -> np.ndarray:
         """An absent parameter counts as the middle of its range."""
@@ -202,7 +260,7 @@ class Rules:
         """Share out what the sum lacks evenly, and then give what is left to each parameter in turn."""
         kinds = [self.kinds[column] for column in columns]
         values = values + np.outer(height - values @ weights, weights / (weights @ weights))
-        values = np.column_stack([kind.nearest(own) for kind, own in zip(kinds, values.T, strict=True)])
+        values = self.nearest(values, columns)
         ends = np.array([kind.at(np.array([0.0, 1.0])) for kind in kinds]).T
         for is_inside in ((values > ends[0]) & (values < ends[1]), np.ones(values.shape, bool)):
             for position, kind in enumerate(kinds):
@@ -222,7 +280,7 @@ class Rules:
         return math.prod(float(kind.count) for kind in self.kinds)
 
     def every_run(self) -> np.ndarray:
-        grids = np.meshgrid(*(_every_number(kind) for kind in self.kinds), indexing="ij")
+        grids = np.meshgrid(*(kind.every() for kind in self.kinds), indexing="ij")
         held = self._with_absences(np.column_stack([grid.ravel() for grid in grids]))
         return distinct(held[self._is_allowed(held)])
 
@@ -230,32 +288,23 @@ class Rules:
         """Up to `count` distinct runs, at these shares or at random. If few are allowed, the Region gives more."""
         shares = rng.random((count, len(self.kinds))) if shares is None else shares
         found = self.at(shares)
-        found = self.valid(found) if not self._is_equality.any() or self._region is None else found[:0]
+        found = self.valid(found) if not self._is_equality.any() or self.region is None else found[:0]
         for _ in range(8):
             if len(found := distinct(found)) >= count:
                 break
             more = self.at(rng.random((max(count, 4096), len(self.kinds))))
-            if self._region is not None:
+            if self.region is not None:
                 self._move_into_region(more, rng)
             found = np.concatenate([found, self.valid(more)])
         return distinct(found)[:count]
 
     def _move_into_region(self, held: np.ndarray, rng: np.random.Generator) -> None:
-        always = ~self._weights[:, list(self._conditions)].any(1)
-        points = self._region.spread()  # type: ignore[union-attr]
-        points = points[rng.integers(len(points), size=len(held))]
-        for column, values in zip(np.flatnonzero(self._weights[always].any(0)), points.T, strict=True):
-            held[:, column] = self.kinds[column].nearest(values)
+        points = self.region.spread()  # type: ignore[union-attr]
+        held[:, self.limited] = self.nearest(points[rng.integers(len(points), size=len(held))], self.limited)
 
 
 def _is_one_of(kind: Parameter, held: np.ndarray) -> np.ndarray:
     return np.isclose(kind.nearest(np.nan_to_num(held)), held, rtol=1e-12, atol=0)
-
-
-def _every_number(kind: Parameter) -> np.ndarray:
-    if isinstance(kind, Range):
-        return kind.nearest(kind.low + (kind.step or 0) * np.arange(kind.count))
-    return kind.at((np.arange(kind.count) + 0.5) / kind.count)
 
 
 def keys_of(held: np.ndarray) -> list[bytes]:

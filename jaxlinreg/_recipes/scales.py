@@ -5,14 +5,22 @@ from typing import Protocol
 
 import numpy as np
 
+from .._runtime.inputs import some_rows
+from ..tables._schema import Schema
+from .fit import log_evidences
+from .options import Options
+
 # Values count in full up to this many interquartile ranges beyond the quartiles.
 _FENCE = 3
+_JUDGED_ROWS = 64
 
 
 class Scale(Protocol):
     """A rising map from labels to what is modelled."""
 
     def forward(self, labels: np.ndarray) -> np.ndarray: ...
+
+    def slope(self, labels: np.ndarray) -> np.ndarray: ...
 
     def back(self, values: np.ndarray) -> np.ndarray: ...
 
@@ -39,6 +47,10 @@ class Fenced:
         inside = np.clip(labels, self.low, self.high)
         beyond = (labels - inside) / self.reach
         return inside + self.reach * np.sign(beyond) * np.log1p(np.log1p(np.abs(beyond)))
+
+    def slope(self, labels: np.ndarray) -> np.ndarray:
+        beyond = np.abs(labels - np.clip(labels, self.low, self.high)) / self.reach
+        return 1 / (1 + beyond) / (1 + np.log1p(beyond))
 
     def back(self, values: np.ndarray) -> np.ndarray:
         inside = np.clip(values, self.low, self.high)
@@ -71,9 +83,27 @@ class Shortfall:
         return cls(sign, best, gap, Fenced.of(bare.forward(labels), sign))
 
     def forward(self, labels: np.ndarray) -> np.ndarray:
-        ratios = np.maximum(1 + self.sign * (self.best - labels) / self.gap, 1e-3)
-        return self.fence.forward(-self.sign * np.log(ratios))
+        return self.fence.forward(-self.sign * np.log(self._ratios(labels)))
+
+    def slope(self, labels: np.ndarray) -> np.ndarray:
+        ratios = self._ratios(labels)
+        return self.fence.slope(-self.sign * np.log(ratios)) / (ratios * self.gap)
+
+    def _ratios(self, labels: np.ndarray) -> np.ndarray:
+        return np.maximum(1 + self.sign * (self.best - labels) / self.gap, 1e-3)
 
     def back(self, values: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
             return self.best - self.sign * self.gap * np.expm1(-self.sign * self.fence.back(values))
+
+
+def most_probable(scales: list[Scale], schema: Schema, x: np.ndarray, labels: np.ndarray, options: Options) -> Scale:
+    """By the evidence for some of the labels in their own units, which counts the slope of each scale."""
+    rows = some_rows(len(labels), _JUDGED_ROWS, np.random.default_rng(options.seed))
+    labels = labels[rows]
+    if len(scales) == 1 or np.ptp(labels) == 0:
+        return scales[0]
+    values = np.column_stack([scale.forward(labels) for scale in scales])
+    evidences = log_evidences(schema, x[rows], values, options)
+    merits = [evidence + np.log(scale.slope(labels)).sum() for scale, evidence in zip(scales, evidences, strict=True)]
+    return scales[int(np.argmax(merits))]

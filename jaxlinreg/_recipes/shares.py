@@ -43,4 +43,6 @@ def of_values(basis: Basis, rules: Rules) -> Basis:
     knots = tuple(jax.device_put(_knots(kind).astype(default_float())) for kind in rules.kinds)
     logs = tuple(getattr(kind, "log", False) for kind in rules.kinds)
     levels = [kind.names if isinstance(kind, Levels) else None for kind in rules.kinds]
-    return Encoded(Shares(basis, knots, logs), Schema(rules.names, levels, [own and range(len(own)) for own in levels]))
+    return Encoded(
+        Shares(basis, knots, logs), Schema(rules.names, levels, [range(len(own)) if own else None for own in levels])
+    )

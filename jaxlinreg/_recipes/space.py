@@ -1,11 +1,15 @@
 """Space: the runs that are possible, as parameters with limits, and not as a pool."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
+from jax import Array
 
+from .._runtime.inputs import seed_of
 from .._runtime.types import Table
-from .rules import Rules
+from .grid import grid_of
+from .rules import Mixture, Rules
 
 
 class Space:
@@ -18,6 +22,7 @@ class Space:
         forbid: combinations that cannot be run, each as {name: a level, or a list of levels}.
         mixture: (names, total) for numeric parameters with a fixed sum, or just their names for a sum of 1.
         when: {name: {other: its levels}}. That parameter applies only at those levels, and is otherwise absent.
+        resolution: rounds each continuous Range to round numbers, which are at least this share of it apart.
 
     >>> space = jlr.Space({"depth": jlr.Range(1, 9, step=2), "kind": ["a", "b"]}, forbid=[{"kind": "a", "depth": 9}])
     >>> space.contains([{"depth": 9, "kind": "a"}, {"depth": 9, "kind": "b"}, {"depth": 2, "kind": "b"}]).tolist()
@@ -30,10 +35,11 @@ class Space:
         *,
         where: Iterable[str] = (),
         forbid: Iterable[Mapping[str, object]] = (),
-        mixture: tuple[Sequence[str], float] | Sequence[str] | None = None,
+        mixture: Mixture | None = None,
         when: Mapping[str, Mapping[str, object]] | None = None,
+        resolution: float | None = None,
     ) -> None:
-        self._rules = Rules(parameters, where, forbid, mixture, when)
+        self._rules = Rules(parameters, where, forbid, mixture, when, resolution)
         self.parameters = dict(parameters)
 
     def __repr__(self) -> str:
@@ -42,3 +48,10 @@ class Space:
     def contains(self, runs: Table) -> np.ndarray:
         """Whether each run, in a list of dicts or a table, is one of the space's. Returns (n,)."""
         return self._rules.contains(self._rules.read(runs, "runs"))
+
+    def grid(self, *, key: Array | None = None) -> list[dict[str, Any]]:
+        """Candidates for a design: every level, 3 to 21 values of each Range, and the corners that the limits make.
+
+        Of a grid with over 20,000 points it takes that many at random, by the key.
+        """
+        return self._rules.as_dicts(grid_of(self._rules, np.random.default_rng(seed_of(key))))

@@ -9,24 +9,25 @@ import jax
 import numpy as np
 from jax import Array
 
-from .._regression.beliefs import Belief, Separate, packed
+from .._regression.beliefs import Belief, packed
 from .._regression.parameters import by_path, declared, with_values
 from .._regression.prediction import predict
 from .._runtime.errors import AssumptionWarning
 from .._runtime.inputs import as_array, as_count, is_traced, seed_of, warn_if_misaligned, working_dtype
-from .._runtime.progress import shown_on_a_terminal
+from .._runtime.progress import showing_progress
 from .._runtime.pytree import printed
 from .._runtime.types import ArrayLike, Table
-from ..criteria import Criterion, IOptimal
+from ..criteria import Criterion
 from ..tables import Schema
 from ..tables._cells import columns_of, has_names
-from .candidates import Choices, Chosen
+from .candidates import Choices, Chosen, learning_criterion
 from .fit import fit_encoded
 from .goal import Aim, Goal, Limits
 from .in_pool import InPool
 from .in_space import InSpace
 from .labels import read_labels
-from .scales import Fenced, Scale
+from .options import Options
+from .scales import Fenced, Scale, most_probable
 from .space import Space
 
 _NORMAL_95 = 1.959964
@@ -44,6 +45,8 @@ class Suggestion:
         high: the high end.
         belief: the fitted belief. A search's is about the labels on its own scale.
         criterion: what the runs were picked by.
+        scores: each one's score when it was picked, (k,), or NaN where none was needed.
+        chance: that of each keeping every limit in `require`, (k,).
     """
 
     indices: np.ndarray | None
@@ -53,6 +56,8 @@ class Suggestion:
     high: np.ndarray
     belief: Belief
     criterion: Criterion
+    scores: np.ndarray
+    chance: np.ndarray
 
     def __repr__(self) -> str:
         return printed(self, {"indices": self.indices, "prediction": self.prediction, "criterion": self.criterion})
@@ -74,6 +79,9 @@ def suggest(
     per_group: int | None = None,
     categorical: Iterable[int | str] | None = None,
     key: Array | None = None,
+    model: str = "smooth",
+    learn_by: str | None = None,
+    replace: bool = False,
 ) -> Suggestion:
     """Past runs in, next runs out. It chooses the model, the labels' scale and the criterion, and keeps no state.
 
@@ -96,6 +104,10 @@ def suggest(
         per_group: the most picks from any one group.
         categorical: positions or names of the pool's columns that hold codes.
         key: a JAX random key. The same arguments give the same result.
+        model: as for `fit`. A polynomial is fitted to the labels as they are.
+        learn_by: "i-optimal", "variance", "d-optimal", "a-optimal" or "coverage" makes picks to learn by that
+            criterion, among all the rows of a pool.
+        replace: whether a row of the pool may be picked more than once.
 
     >>> pool = [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]
     >>> jlr.suggest([0.0, 2.0, 4.0, 6.0, 8.0], [0.1, 4.0, 6.1, 5.9, 4.0], pool, 1, aim="maximize").x
@@ -106,24 +118,28 @@ def suggest(
             "suggest chooses a model from the data's values, so it cannot be traced. Under jit, use select."
         )
     k = as_count(k, "k", 1)
-    seed = seed_of(key)
+    options = Options(seed_of(key), model)
+    learning_criterion(learn_by, np.zeros(0))
     has_runs = not _is_empty(x)
     per_row = {"mask": mask, "cost": cost, "groups": groups}
-    with shown_on_a_terminal():
+    with showing_progress():
         choices: Choices
         if isinstance(among, Space):
-            _refuse_for_a_space(**per_row, budget=budget, per_group=per_group, categorical=categorical)
-            choices = InSpace(among, k, seed)
+            _refuse_for_a_space(
+                **per_row, budget=budget, per_group=per_group, categorical=categorical, replace=replace or None
+            )
+            choices = InSpace(among, k, options.seed, learn_by)
         else:
             schema = Schema.of(x if has_runs else among, among, categorical=categorical)
-            choices = InPool.of(among, schema, k, per_row, budget, per_group, np.random.default_rng(seed))
+            rng = np.random.default_rng(options.seed)
+            choices = InPool.of(among, schema, k, per_row, budget, per_group, rng, learn_by, bool(replace))
         nothing = np.zeros((0, len(choices.schema.levels)), np.float32)
         inputs = choices.read(x, "x") if has_runs else nothing
         waiting = nothing if _is_empty(pending) else choices.read(pending, "pending")  # type: ignore[arg-type]
         warn_if_misaligned(x, y=y)
         labels, names = read_labels(y, len(inputs)) if has_runs or not _is_empty(y) else _no_labels(y, aim, require)
         goal = Goal.of(aim, require, names, labels.shape[1] if labels.ndim > 1 else 1)
-        return _Recipe(choices, goal, inputs, labels, names, waiting, seed).suggestion(k)
+        return _Recipe(choices, goal, inputs, labels, names, waiting, options).suggestion(k)
 
 
 def _is_empty(table: Any) -> bool:
@@ -155,7 +171,7 @@ class _Recipe:
     y: np.ndarray
     names: tuple[str, ...]
     pending: np.ndarray
-    seed: int
+    options: Options
 
     @property
     def columns(self) -> np.ndarray:
@@ -167,81 +183,104 @@ class _Recipe:
         if failed.all():
             return self._with_no_labels(k)
         choices = self.choices if goal.aims else self.choices.for_learning()
-        scales, values = self._scaled(failed)
-        belief = self._fitted(choices, values)
+        options = choices.sized(self.options, len(self.x) + len(self.pending), bool(goal.aims))
+        scales, values = self._scaled(failed, options)
+        belief = self._fitted(choices, values, options)
         # A search models a failed run as a bad one. Picks to learn just keep away from it.
         pending = self.pending if goal.aims else np.concatenate([self.pending, self.x[failed]])
         is_met = goal.is_met_by(self.columns)
         criterion: Criterion
         if goal.aims or not is_met.any():
             criterion = goal.criterion(belief, self._to_beat(is_met), k, choices.has_costs)
-            chosen = choices.search(belief, criterion, self.x, pending)
+            chosen = choices.search(belief, criterion, pending)
         else:
-            criterion = IOptimal()
-            chosen = choices.learn(belief, goal.requirements(belief), self.x, pending)
-        figures = _predicted(belief, scales, chosen)
-        return Suggestion(chosen.indices, chosen.x, *figures, choices.of_raw_inputs(belief), criterion)
+            criterion = choices.to_learn(self.x)
+            chosen = choices.learn(belief, criterion, goal.requirements(belief), pending)
+        means, deviations = _predicted(belief, chosen.inputs, len(scales))
+        return self._reported(chosen, choices.of_raw_inputs(belief), criterion, scales, means, deviations)
 
-    def _scaled(self, failed: np.ndarray) -> tuple[list[Scale], np.ndarray]:
+    def _reported(
+        self,
+        chosen: Chosen,
+        belief: Belief,
+        criterion: Criterion,
+        scales: list[Scale],
+        means: np.ndarray,
+        deviations: np.ndarray,
+    ) -> Suggestion:
+        def in_units(values: np.ndarray) -> np.ndarray:
+            columns = [scale.back(own) for scale, own in zip(scales, values.T, strict=True)]
+            return np.column_stack(columns).reshape(len(values), *self.y.shape[1:])
+
+        return Suggestion(
+            indices=chosen.indices,
+            x=chosen.x,
+            prediction=in_units(means),
+            low=in_units(means - _NORMAL_95 * deviations),
+            high=in_units(means + _NORMAL_95 * deviations),
+            belief=belief,
+            criterion=criterion,
+            scores=chosen.scores,
+            chance=self.goal.chance(means, deviations),
+        )
+
+    def _scaled(self, failed: np.ndarray, options: Options) -> tuple[list[Scale], np.ndarray]:
         """Each output's scale, and the values to model, with NaN for those that are missing."""
         scales: list[Scale] = []
         values = np.full(self.columns.shape, np.nan)
         for output, labels in enumerate(self.columns.T):
             known = np.isfinite(labels) & ~failed
-            scales.append(self.goal.scale_for(output, labels[known]) if known.any() else Fenced())
+            is_scaled = known.any() and self.options.model == "smooth"
+            choices = self.goal.scales_for(output, labels[known]) if is_scaled else [Fenced()]
+            scales.append(most_probable(choices, self.choices.schema, self.x[known], labels[known], options))
             values[known, output] = scales[-1].forward(labels[known])
             if known.any():
                 values[failed, output] = self.goal.worst(output, values[known, output])
         return scales, values
 
-    def _fitted(self, choices: Choices, values: np.ndarray) -> Belief:
+    def _fitted(self, choices: Choices, values: np.ndarray, options: Options) -> Belief:
         rows = ~np.isnan(values).all(1)
-        pool, n_centers = choices.for_fit(rows.sum() + len(self.pending), bool(self.goal.aims))
         labels = values[rows].reshape(-1, *self.y.shape[1:]).astype(working_dtype(self.x, self.y))
         with warnings.catch_warnings():
             if self.goal.aims:  # the scale has dealt with the bad side, and the good side's outliers are the prize
                 warnings.filterwarnings("ignore", r"Row \d+ has the label", AssumptionWarning)
-            return fit_encoded(
-                choices.schema, self.x[rows], labels, self.names, pool, self.seed, n_centers, np.flatnonzero(rows)
-            )
+            pool = choices.pool_for_fit()
+            return fit_encoded(choices.schema, self.x[rows], labels, self.names, pool, options, np.flatnonzero(rows))
 
     def _to_beat(self, is_met: np.ndarray) -> np.ndarray:
         """The inputs of the runs that keep the limits and could be chosen."""
         is_inside = self.choices.contains(self.x)
         if (is_met & is_inside).any() or (self.goal.limits and not is_met.any()):
             return self.x[is_met & is_inside]
-        return self.choices.for_fit(0, True)[0].read(0, 16)
+        return self.choices.pool_for_fit().read(0, 16)
 
     def _with_no_labels(self, k: int) -> Suggestion:
         choices = self.choices.for_learning()
         done = np.concatenate([self.x, self.pending])
-        prior = _prior(choices, len(done), k, self.seed)
-        chosen = choices.spread(prior, done)
-        unknown = np.full((len(chosen.inputs), *self.y.shape[1:]), np.nan)
-        return Suggestion(chosen.indices, chosen.x, unknown, unknown, unknown, choices.of_raw_inputs(prior), IOptimal())
+        prior = _prior(choices, len(done), k, self.options)
+        criterion = choices.to_learn(done[:0])
+        chosen = choices.spread(prior, criterion, done)
+        scales: list[Scale] = [Fenced()] * self.columns.shape[1]
+        unknown = np.full((len(chosen.inputs), len(scales)), np.nan)
+        return self._reported(chosen, choices.of_raw_inputs(prior), criterion, scales, unknown, unknown)
 
 
-def _prior(choices: Choices, n_done: int, k: int, seed: int) -> Belief:
+def _prior(choices: Choices, n_done: int, k: int, options: Options) -> Belief:
     """`fit`'s model before any label, with widths of a few times the spacing that the runs will have."""
-    pool, n_centers = choices.for_fit(n_done, False)
+    pool = choices.pool_for_fit()
+    options = choices.sized(options, n_done, False)
     row = next(rows[:1] for block in pool.blocks() if len(rows := block[np.isfinite(block).all(1)]))
     with warnings.catch_warnings(action="ignore", category=AssumptionWarning):
-        model = packed(fit_encoded(choices.schema, row, np.zeros(1, row.dtype), (), pool, seed, n_centers)).model
+        model = packed(fit_encoded(choices.schema, row, np.zeros(1, row.dtype), (), pool, options)).model
     factor = min(1, 3 * (n_done + k) ** (-1 / row.shape[1]))
     widths = {path: np.asarray(by_path(model)[path]) * factor for path in declared(model, "widths")}
     return with_values(model, jax.device_put(widths))
 
 
-def _predicted(belief: Belief, scales: list[Scale], chosen: Chosen) -> list[np.ndarray]:
-    """The median and the ends of the interval, in the labels' units."""
-    shape = (len(chosen.inputs), len(scales)) if isinstance(belief, Separate) else (len(chosen.inputs),)
-    if len(chosen.inputs) == 0:
-        return [np.zeros(shape)] * 3
-    prediction = predict(belief, as_array(chosen.inputs, "pool"))
-    means = np.asarray(prediction.mean, float).reshape(shape[0], -1)
-    margins = _NORMAL_95 * np.sqrt(np.asarray(prediction.variance, float)).reshape(shape[0], -1)
-
-    def in_units(values: np.ndarray) -> np.ndarray:
-        return np.column_stack([scale.back(own) for scale, own in zip(scales, values.T, strict=True)]).reshape(shape)
-
-    return [in_units(means), in_units(means - margins), in_units(means + margins)]
+def _predicted(belief: Belief, inputs: np.ndarray, n_outputs: int) -> tuple[np.ndarray, np.ndarray]:
+    """The means and the deviations of new labels, (k, t), on the model's scales."""
+    if len(inputs) == 0:
+        return np.zeros((0, n_outputs)), np.zeros((0, n_outputs))
+    prediction = predict(belief, as_array(inputs, "pool"))
+    variances = np.asarray(prediction.variance, float).reshape(-1, n_outputs)
+    return np.asarray(prediction.mean, float).reshape(-1, n_outputs), np.sqrt(variances)

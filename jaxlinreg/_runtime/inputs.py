@@ -11,7 +11,7 @@ from jax import Array
 from .errors import USE_FLOAT64, AssumptionWarning, PrecisionWarning, warn
 from .pytree import pytree
 from .status import NO_ROW
-from .types import ArrayLike
+from .types import Table
 
 
 def default_float() -> np.dtype:
@@ -100,7 +100,7 @@ def check_input_shape(shape: tuple[int, ...], name: str, any_shape: bool) -> Non
         raise ValueError(f"{name} has {shape[0]:,} rows; the limit is {NO_ROW - 1:,}.")
 
 
-def as_inputs(value: ArrayLike, name: str = "x", *, any_shape: bool = False) -> Array:
+def as_inputs(value: Table, name: str = "x", *, any_shape: bool = False) -> Array:
     """Return (n, d) inputs, or (n, ...) with `any_shape`. (n,) means n scalar inputs."""
     if hasattr(value, "shape"):  # before any copy is made
         check_input_shape(tuple(value.shape), name, any_shape)
@@ -113,7 +113,7 @@ def round_count(n: int) -> int:
     """One of a few sizes that n rows can be padded to, so that nearby counts share a compiled program."""
     if n <= 256:
         return 64 if n <= 64 else 256
-    return n + -n % max(256, 2 ** (n.bit_length() - 3))
+    return n + -n % max(256, 2 ** (int(n).bit_length() - 3))
 
 
 def as_parameter(value: Any, name: str, *, ndim: tuple[int, ...], must_be: str = "finite") -> Array:

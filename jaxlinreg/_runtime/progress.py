@@ -63,10 +63,10 @@ def _redraw(line: str) -> None:
 
 
 @contextlib.contextmanager
-def shown_on_a_terminal() -> Iterator[None]:
-    """Keep a line of status up to date, unless someone is listening already or standard error is no terminal.
+def showing_progress() -> Iterator[None]:
+    """Within this block, long work keeps a line of status up to date, as `suggest` always does.
 
-    A thread draws it, so that its clock runs during a long pass.
+    Nothing is shown if someone is `listening`, or if standard error is no terminal.
     """
     if _listener.get() is not None or sys.stderr is None or not sys.stderr.isatty():
         yield
@@ -86,6 +86,7 @@ def shown_on_a_terminal() -> Iterator[None]:
             finished.wait(0.25)
         _redraw("")
 
+    # A thread draws it, so that its clock runs during a long pass.
     painter = threading.Thread(target=draw, daemon=True)
     painter.start()
     try:

@@ -89,8 +89,8 @@ class Matern(HasWidth):
         # A model that was made in float64 needs a larger nugget to be factored in float32.
         nugget = max(self.nugget, rounding_of(len(self.centers), dtype))
         root = inverse_root(self.kernel(self.centers.astype(dtype)), nugget)
-        # The nugget leaves this much variance out at an average centre. That is rounding, which no wave need carry.
-        slack = nugget * (1 - nugget * jnp.square(root).sum() / len(root))
+        # The nugget leaves this much variance out at an average centre. Most is rounding, which no wave need carry.
+        slack = 0.8 * nugget * (1 - nugget * jnp.square(root).sum() / len(root))
         return Factored(None, _Kernel(self), root, _Waves(self), 2 * self.frequencies.shape[1], slack)
 
     @property

@@ -9,18 +9,24 @@ from ._approximate import ApproximateDesign, approximate
 from ._continuous import ContinuousDesign, continuous
 from ._exact import ExactDesign, exact
 from ._limits import linear_limits
+from ._plan import Plan, plan
 from ._region import Region
+from ._split_plot import SplitPlotDesign, split_plot
 from ._terms import Terms, find_mixture
 
 __all__ = [
     "ApproximateDesign",
     "ContinuousDesign",
     "ExactDesign",
+    "Plan",
     "Region",
+    "SplitPlotDesign",
     "Terms",
     "approximate",
     "continuous",
     "exact",
     "find_mixture",
     "linear_limits",
+    "plan",
+    "split_plot",
 ]

@@ -1,7 +1,6 @@
 """propose: select without a pool. The search works in the unit cube."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -136,7 +135,9 @@ def _search(task: Task, region: Region, spread: Array, key: Array) -> tuple[Arra
     if job.pending is not None:
         taken = jnp.concatenate([taken, region._in_cube(job.pending.x.astype(space.dtype))])
 
-    def pick(carry: tuple[AtPoints, Array, Array], step: tuple[Array, Array]) -> tuple[Any, tuple[Array, Array]]:
+    def pick(
+        carry: tuple[AtPoints, Array, Array], step: tuple[Array, Array]
+    ) -> tuple[tuple[AtPoints, Array, Array], tuple[Array, Array]]:
         state, peaks, taken = carry
         number, key = step
 
@@ -162,7 +163,8 @@ def _search(task: Task, region: Region, spread: Array, key: Array) -> tuple[Arra
         return (state, climb.points, taken.at[number].set(point)), (score, jnp.isnan(ranks).any())
 
     steps = jnp.arange(job.k), jax.random.split(key, job.k)
-    (_, _, taken), (scores, failed) = lax.scan(pick, (state, spread[:_STARTS], taken), steps)
+    first: tuple[AtPoints, Array, Array] = state, spread[:_STARTS], taken
+    (_, _, taken), (scores, failed) = lax.scan(pick, first, steps)
     return taken[: job.k], scores, status.flag(failed.any() | jnp.isnan(scores).any(), Fault.REGION_POINT)
 
 

@@ -77,6 +77,7 @@ class Terms(Basis):
         mixture: the positions of components that sum to a total.
         additive: the positions of columns that get no interactions, such as a block's.
         standardise: whether to use the mean and the standard deviation, in place of coding the range as −1 to 1.
+        schema: reads x and later tables, in place of `names` and `levels`.
 
     >>> jlr.design.Terms([[0, 0], [1, 1], [2, 0]], names=["heat", "base"], levels={1: ["K", "Na"]}).labels()
     ['constant', 'heat', 'base', 'heat × base', 'heat²']
@@ -103,13 +104,15 @@ class Terms(Basis):
         mixture: Iterable[int] = (),
         additive: Iterable[int] = (),
         standardise: bool = False,
+        schema: Schema | None = None,
     ) -> None:
         if model not in MODELS:
             raise ValueError(f"Expected one of {MODELS} for model; got {model!r}.")
-        schema = Schema.of(x) if is_table(x) and names is None and levels is None else None
+        if schema is None and is_table(x) and names is None and levels is None:
+            schema = Schema.of(x)
         assign(self, input_schema=schema)
         if schema is not None:
-            names = schema.names
+            names = schema.names or None
             levels = {column: schema.levels[column] or () for column in schema.categories}
         rows = self._read(x)
         parts = tuple(mixture)

@@ -29,6 +29,7 @@ class Effects:
         intervals: 95% intervals from Student's t, (effects, 2).
         noise: the residuals' standard deviation, on `freedom` degrees of freedom.
         lack_of_fit: F, its two degrees of freedom and its p-value, against the scatter of replicates; or None.
+        p_values: two-sided, from Student's t.
     """
 
     names: tuple[str, ...] = static()
@@ -38,6 +39,7 @@ class Effects:
     noise: float
     freedom: int
     lack_of_fit: tuple[float, int, int, float] | None
+    p_values: np.ndarray = None  # type: ignore[assignment]
 
 
 def _reported(terms: Terms) -> tuple[list[str], list[np.ndarray]]:
@@ -73,7 +75,11 @@ def effects(terms: Terms, x: ArrayLike, y: ArrayLike) -> Effects:
     >>> jlr.diagnostics.effects(line, [[0.0], [0.0], [4.0], [4.0]], [1.0, 3.0, 9.0, 11.0]).estimates.round(3).tolist()
     [6.0, 2.0]
     """
-    from scipy.special import fdtrc, stdtrit  # slow to import, and the command imports this package for its outliers
+    from scipy.special import (  # slow to import, and the command imports this package for its outliers
+        fdtrc,
+        stdtr,
+        stdtrit,
+    )
 
     if terms.size() > MAX_TERMS:
         raise ValueError(f"The model has {terms.size():,} terms; the limit for effects is {MAX_TERMS:,}.")
@@ -109,11 +115,14 @@ def effects(terms: Terms, x: ArrayLike, y: ArrayLike) -> Effects:
     )
     determined = np.square(seen).sum(1) > (1 - 1e-6) * np.concatenate([np.square(block).sum(1) for block in blocks])
     estimates, errors = np.where(determined, [estimates, noise * np.linalg.norm(spreads, axis=1)], np.nan)
-    intervals, test = estimates[:, None] + stdtrit(freedom, 0.975) * errors[:, None] * [-1, 1], None
+    intervals = estimates[:, None] + stdtrit(freedom, 0.975) * errors[:, None] * [-1, 1]
+    test = None
     if repeats and freedom > repeats and pure > 0:
         ratio = float(misfit / (freedom - repeats) / (pure / repeats))
         test = ratio, freedom - repeats, repeats, float(fdtrc(freedom - repeats, repeats, ratio))
-    return Effects(tuple(names), estimates, errors, intervals, float(noise), freedom, test)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        p_values = 2 * stdtr(freedom, -np.abs(estimates / errors))
+    return Effects(tuple(names), estimates, errors, intervals, float(noise), freedom, test, p_values)
 
 
 def importance(belief: Belief, x: ArrayLike) -> np.ndarray:

@@ -8,7 +8,11 @@ import numpy as np
 
 from ._findings import Curve, Findings
 
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _EDGE = 320, 230, 58, 26, 10
+_WIDTH = 340
+_HEIGHT = 246
+_LEFT = 76
+_BOTTOM = 42
+_EDGE = 10
 _MAX_DOTS, _MAX_NAMED_LEVELS = 1000, 5
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1d2430; background: #fff }
@@ -35,8 +39,13 @@ def precise(value: float, spread: float, least: int = 4) -> str:
 
 
 class _Plot:
-    def __init__(self, across: np.ndarray, up: np.ndarray) -> None:
-        self.ranges, self.marks = [], list[str]()
+    def __init__(self, across: np.ndarray, up: np.ndarray, names: tuple[str, str]) -> None:
+        self.ranges = []
+        self.marks = [
+            f'<text x="{(_LEFT + _WIDTH) / 2}" y="{_HEIGHT - 6}" text-anchor="middle">{escape(names[0][:45])}</text>',
+            f'<text transform="translate(11 {(_HEIGHT - _BOTTOM) / 2}) rotate(-90)" text-anchor="middle">'
+            f"{escape(names[1][:36])}</text>",
+        ]
         for values in (across, up):
             margin = 0.05 * (np.ptp(values) or abs(values[0]) or 1)
             self.ranges.append((values.min() - margin, values.max() + margin))
@@ -71,7 +80,7 @@ class _Plot:
         size = f'width="{_WIDTH - _LEFT - _EDGE}" height="{_HEIGHT - _BOTTOM - _EDGE}"'
         frame = f'<rect class="frame" x="{_LEFT}" y="{_EDGE}" {size}/>'
         labels = [
-            f'<text x="{self.at(x, 0)[0]}" y="{_HEIGHT - 10}" text-anchor="middle">{escape(text)}</text>'
+            f'<text x="{self.at(x, 0)[0]}" y="{_HEIGHT - _BOTTOM + 16}" text-anchor="middle">{escape(text)}</text>'
             for x, text in (self.ticks(0) if ticks is None else ticks)
         ]
         labels += [
@@ -82,19 +91,20 @@ class _Plot:
         return f"<figure>{drawing}<figcaption>{escape(caption)}<br><small>{escape(note)}</small></figcaption></figure>"
 
 
-def _scatter(x: np.ndarray, y: np.ndarray, slope: int, caption: str) -> str:
+def _scatter(x: np.ndarray, y: np.ndarray, slope: int, caption: str, names: tuple[str, str]) -> str:
     ends = np.array([min(x.min(), y.min()), max(x.max(), y.max())] if slope else [x.min(), x.max()])
-    plot = _Plot(ends, np.append(y, slope * ends))
+    plot = _Plot(ends, np.append(y, slope * ends), names)
     plot.path("line", ends, slope * ends)
     plot.dots(x, y)
     return plot.figure(caption)
 
 
-def _response(curve: Curve, y: np.ndarray) -> str:
+def _response(curve: Curve, y: np.ndarray, name: str) -> str:
     low, high = curve.mean - 2 * curve.deviation, curve.mean + 2 * curve.deviation
     plot = _Plot(
         np.concatenate([curve.grid - 0.4, curve.grid + 0.4]) if curve.levels else curve.grid,
         np.concatenate([y, low, high]),
+        (curve.name, name),
     )
     plot.dots(curve.x, y)
     if not curve.levels:
@@ -131,21 +141,23 @@ def table_of(found: Findings) -> tuple[str, list[str], list[list[str]]]:
             precise(value, error) or "not determined",
             precise(error, math.nan, 3),
             *(precise(end, error) for end in ends),
+            precise(p_value, math.nan, 3),
         ]
-        for name, value, error, ends in zip(
-            effects.names, effects.estimates, effects.standard_errors, effects.intervals, strict=True
+        for name, value, error, ends, p_value in zip(
+            effects.names, effects.estimates, effects.standard_errors, effects.intervals, effects.p_values, strict=True
         )
     ]
     title = "Effects by least squares: per unit about the middle of the range, or against the mean of the levels"
-    return title, ["Term", "Effect", "Std. error", "95% low", "95% high"], rows
+    return title, ["Term", "Effect", "Std. error", "95% low", "95% high", "p"], rows
 
 
 def _section(found: Findings) -> str:
     title, header, rows = table_of(found)
-    checks = [_scatter(found.fitted, found.y - found.fitted, 0, "Residual (up) against fitted value (across)")]
+    checks = [_scatter(found.fitted, found.y - found.fitted, 0, "Residuals", (f"fitted {found.name}", "residual"))]
     if np.isfinite(found.left_out).all():
         checks.insert(
-            0, _scatter(found.y, found.left_out, 1, "Predicted with the run left out (up) against measured (across)")
+            0,
+            _scatter(found.y, found.left_out, 1, "Each run left out in turn", (f"measured {found.name}", "predicted")),
         )
     return (
         f"<h2>{escape(found.name)}</h2>{_table(found.summary.items())}"
@@ -153,7 +165,7 @@ def _section(found: Findings) -> str:
         + f'<h3>Checks</h3><div class="figures">{"".join(checks)}</div>'
         + "<h3>The response against each input</h3><p>Dots are the runs. The line is the prediction with the other "
         + "inputs at their means or commonest levels, and the band is two standard deviations of it.</p>"
-        + f'<div class="figures">{"".join(_response(curve, found.y) for curve in found.curves)}</div>'
+        + f'<div class="figures">{"".join(_response(curve, found.y, found.name) for curve in found.curves)}</div>'
     )
 
 

@@ -70,7 +70,7 @@ class Schema:
         width = len(columns) or Source(x, "x").shape[1]
         bare = cls(tuple(columns), [None] * width)
         chosen = {position for position, column in enumerate(columns.values()) if is_category(column)}
-        chosen |= bare._positions(categorical)
+        chosen |= bare.positions(categorical, "categorical")
         found: dict[int, set[str]] = {column: set() for column in chosen}
         for name, table in {"x": x, "pool": pool}.items():
             if table is not None:
@@ -146,19 +146,20 @@ class Schema:
         if width != len(self.levels):
             raise ValueError(f"Expected a {name} with {len(self.levels)} columns, like x; got {width}.")
 
-    def _positions(self, categorical: Iterable[int | str] | int | str | None) -> set[int]:
-        if categorical is None:
+    def positions(self, columns: Iterable[int | str] | int | str | None, name: str = "columns") -> set[int]:
+        """The positions of columns that are given by name or by position. `name` is for messages."""
+        if columns is None:
             return set()
         width = len(self.levels)
         chosen = set()
-        for item in [categorical] if isinstance(categorical, int | str) else categorical:
+        for item in [columns] if isinstance(columns, int | str) else columns:
             if isinstance(item, str) and item in self.names:
                 chosen.add(self.names.index(item))
             elif isinstance(item, int | np.integer) and not isinstance(item, bool) and -width <= item < width:
                 chosen.add(int(item) % width)
             else:
                 names = f" or names from {list(self.names[:20])}" if self.names else ""
-                raise ValueError(f"Expected positions below {width}{names} in categorical; got {item!r}.")
+                raise ValueError(f"Expected positions below {width}{names} in {name}; got {item!r}.")
         return chosen
 
     def _collect_levels(self, table: Table, name: str, found: dict[int, set[str]]) -> None:

@@ -1,6 +1,7 @@
 """jaxlinreg backtest: would selection have beaten random sampling on these runs?"""
 
 import argparse
+import functools
 
 import jax
 import numpy as np
@@ -8,33 +9,37 @@ import numpy as np
 import jaxlinreg as jlr
 
 from ..messages import UserError, say
-from ..recipe import MIN_TO_TUNE, Recipe, criterion_named
-from ..runs import read_runs
+from ..runs import CRITERIA, model_settings, read_runs
 from ..writing import check_destinations, figure, write_picture, write_rows
 
 
 def run(options: argparse.Namespace) -> None:
     check_destinations(options, options.table)
-    aim = options.maximize or options.minimize
-    _, inputs, (runs,) = read_runs(options, [aim or options.target])
+    aim = options.maximize + options.minimize
+    if len(aim + options.target) != 1:
+        raise UserError("Name one measured column, with --target, --maximize or --minimize.")
+    _, runs = read_runs(options, aim + options.target)
+    (key,) = runs.measured
+    x, y = runs.known(key)
+    y = y - runs.shifts(key, options)[runs.blocks[np.isfinite(runs.measured[key])]]
     # Label two fifths of the rows at most, or every criterion would end up with much the same rows.
-    budget = 2 * len(runs.y) // 5
-    initial = options.initial or min(30, max(MIN_TO_TUNE, budget // 4))
+    budget = 2 * len(y) // 5
+    initial = options.initial or min(30, max(6, budget // 4))
     batch_size = options.batch_size or min(25, (budget - initial) // options.rounds)
     if batch_size < 1:
         raise UserError(
-            f"{len(runs.y)} labelled rows are too few for {initial} initial labels and {options.rounds} rounds. "
+            f"{len(y)} labelled rows are too few for {initial} initial labels and {options.rounds} rounds. "
             "Lower --rounds, or set --initial and --batch-size."
         )
     say(f"Replaying {initial} random labels and then {options.rounds} rounds of {batch_size}, {options.trials} times.")
-    criteria = {name: criterion_named(name) for name in options.criterion or ["i-optimal"][: not aim]}
+    criteria = {name: CRITERIA[name]() for name in options.criterion or ["i-optimal"][: not aim]}
     if aim:
         criteria["improvement"] = jlr.criteria.ExpectedImprovement(0.0, minimize=bool(options.minimize))
-    result = jlr.diagnostics.backtest(
+    result = jlr.diagnostics.showing_progress()(jlr.diagnostics.backtest)(
         jax.random.key(options.seed),
-        Recipe.of(options, inputs, runs.x, []),
-        runs.x,
-        runs.y,
+        functools.partial(jlr.fit, **model_settings(options, runs.inputs)),
+        x,
+        y,
         initial=initial,
         batch_size=batch_size,
         rounds=options.rounds,
@@ -43,7 +48,7 @@ def run(options: argparse.Namespace) -> None:
         test_fraction=0 if aim else 0.25,
     )
     write_picture(options.plot, lambda ax: jlr.plot.backtest(result, ax=ax, best=bool(aim)))
-    write_rows(options.output, _search_rows(result, runs.log) if aim else _learning_rows(result))
+    write_rows(options.output, _search_rows(result, key in runs.logs) if aim else _learning_rows(result))
 
 
 def _learning_rows(result: "jlr.diagnostics.Backtest") -> list[list[str]]:

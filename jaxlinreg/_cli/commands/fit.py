@@ -4,94 +4,74 @@ import argparse
 import dataclasses
 import io
 import sys
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import jaxlinreg as jlr
 
 from ..._files import written_atomically
-from ..columns import BLOCK
-from ..encoding import Input, describe, levels_of, to_json
-from ..messages import listed, say, undisturbed
-from ..recipe import Recipe
-from ..runs import Response, read_runs
-from ..table import Table
+from ..columns import WHOLE_PLOT
+from ..encoding import describe, levels_of
+from ..messages import listed, say
+from ..runs import Runs, read_runs
 from ..writing import check_destinations, write_picture
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+_PLOTS = "the standard errors and p values do not allow for them, and are too small for hard-to-change factors"
 
 
 def run(options: argparse.Namespace) -> None:
     check_destinations(options, options.table, table=False)
-    table, inputs, responses = read_runs(options, options.target)
-    if flat := [
-        column.name
-        for column, values in zip(inputs, responses[0].x.T, strict=True)
-        if np.ptp(values) <= 1e-13 * np.abs(values).max()
-    ]:
+    table, runs = read_runs(options, options.target)
+    is_flat = np.ptp(runs.x, axis=0) <= 1e-13 * np.abs(runs.x).max(0)
+    if flat := [column.name for column, own in zip(runs.inputs, is_flat, strict=True) if own and not column.reader]:
         say(f"warning: {listed(flat)} never varies in these runs, so the model ignores it.")
-    recipe = Recipe.of(options, inputs, responses[0].x, [])
-    posteriors = [recipe.fitted(response, None) for response in responses]
-    found = [_findings(table, recipe, *pair, bool(options.report)) for pair in zip(responses, posteriors, strict=True)]
+    posteriors = {key: runs.fitted(key, options) for key in runs.measured}
+    notes = {"Whole plots": _PLOTS} if WHOLE_PLOT in table.columns else {}
+    found = [_findings(runs, key, posterior, notes, options) for key, posterior in posteriors.items()]
 
-    def draw(ax: "Axes") -> None:
-        ax.plot(found[0].y, found[0].left_out, "o", markersize=3)
-        ax.axline((found[0].y.mean(),) * 2, slope=1, color="grey")
-        ax.set(xlabel=f"measured {found[0].name}", ylabel="predicted with this run left out")
-
-    write_picture(options.plot, draw)
+    write_picture(options.plot, lambda ax: jlr.plot.left_out(found[0], ax=ax))
     if options.report:
         with written_atomically(options.report) as file:
-            file.write(jlr.diagnostics.report(found, title=f"Fit of {table.path}").encode())
+            file.write(jlr.diagnostics.report(found, title=f"Fit of {Path(table.path).name}").encode())
     if options.output:
         first, *others = (
-            {"posterior": p, "target": r.name, "offset": 0.0, "log": r.log}
-            for r, p in zip(responses, posteriors, strict=True)
+            {"posterior": posterior, "target": runs.names[key], "offset": 0.0, "log": key in runs.logs}
+            for key, posterior in posteriors.items()
         )
-        jlr.save(options.output, {**first, "others": others, "inputs": to_json(inputs), "codes": True})
+        columns = {"inputs": [vars(column) for column in runs.inputs], "block": runs.block and vars(runs.block)}
+        jlr.save(options.output, {**first, "others": others, **columns, "codes": True})
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some letter of a column's name
-    with undisturbed():
-        print("\n\n".join(jlr.diagnostics.as_text(own) for own in found))
+    print("\n\n".join(jlr.diagnostics.as_text(own) for own in found))
 
 
-def _effects(table: Table, recipe: Recipe, response: Response) -> "jlr.diagnostics.Effects | None":
-    """A block column has its shifts fitted here, though it is no input to predictions."""
-    x, blocks = response.x, tuple[int, ...]()
-    if (
-        BLOCK in table.columns
-        and BLOCK not in [column.key for column in recipe.inputs]
-        and "" not in table.distinct(BLOCK)[1]
-    ):
-        codes, levels = table.levels(BLOCK)
-        recipe = dataclasses.replace(recipe, inputs=[*recipe.inputs, Input(table.names[BLOCK], 0, levels)])
-        x, blocks = np.column_stack([x, codes[response.rows]]), (x.shape[1],)
-    if (terms := recipe.terms(x, additive=blocks)).size() > 2000:
-        say(f"The {recipe.basis} model has {terms.size():,} terms, too many to list. Predictions rest on its prior.")
-        return None
-    return jlr.diagnostics.effects(terms, x, response.y)
-
-
+@jlr.diagnostics.showing_progress()
 def _findings(
-    table: Table, recipe: Recipe, response: Response, posterior: "jlr.Posterior", curves: bool
+    runs: Runs, key: str, posterior: "jlr.Posterior", notes: dict[str, str], options: argparse.Namespace
 ) -> "jlr.diagnostics.Findings":
-    effects = None if recipe.basis == "smooth" else _effects(table, recipe, response)
-    names, levels = [column.label for column in recipe.inputs], levels_of(recipe.inputs)
+    inputs = runs.with_block().inputs
+    x, y = runs.with_block().known(key)
+    columns: dict[str, Any] = {"names": [column.label for column in inputs], "levels": levels_of(inputs)}
+    effects = None
+    mixture = getattr(posterior.model.basis, "mixture", ())
+    if options.basis != "smooth":
+        blocks = range(len(runs.inputs), len(inputs))
+        terms = jlr.design.Terms(x, options.basis, **columns, mixture=mixture, additive=blocks)
+        if terms.size() > 2000:
+            say(f"The {options.basis} model has {terms.size():,} terms, too many to list.")
+        else:
+            effects = jlr.diagnostics.effects(terms, x, y)
+    if mixture:
+        say(f"{', '.join(inputs[j].name for j in mixture)} always have the same sum, so they are taken as a mixture.")
     found = jlr.diagnostics.findings(
-        posterior,
-        response.x,
-        response.y,
-        name=response.label,
-        names=names,
-        levels=levels,
-        effects=effects,
-        curves=curves,
+        posterior, x, y, name=runs.label(key), effects=effects, curves=bool(options.report), **columns
     )
     lines = {
-        "Target": f"{response.label}, on {len(response.y):,} runs",
-        "Inputs": describe(recipe.inputs),
-        "Basis": f"{recipe.basis}{' mixture' * bool(recipe.mixture)}, {len(posterior.mean):,} features",
+        "Target": f"{runs.label(key)}, on {len(y):,} runs",
+        "Inputs": describe(runs.inputs),
+        **({"Blocks": describe([runs.block])} if runs.block else {}),
+        "Basis": f"{options.basis}{' mixture' * bool(mixture)}, {len(posterior.mean):,} features",
     }
-    return dataclasses.replace(found, summary=lines | found.summary)
+    return dataclasses.replace(found, summary=lines | found.summary | notes)

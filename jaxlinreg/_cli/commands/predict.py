@@ -2,20 +2,16 @@
 
 import argparse
 import warnings
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 import jaxlinreg as jlr
 
-from ..encoding import Input, encode, indicators, named_like, require_finite
-from ..messages import UserError
-from ..predictions import predicted_columns
+from ..encoding import Input, encode, indicators, named_like
+from ..messages import UserError, say
+from ..pictures import draw_predictions
 from ..reading import read_table
-from ..writing import Result, check_destinations, with_results, write_picture, write_rows
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from ..writing import Result, check_destinations, predicted_columns, with_results, write_picture, write_rows
 
 
 def run(options: argparse.Namespace) -> None:
@@ -29,18 +25,19 @@ def run(options: argparse.Namespace) -> None:
         )
     inputs = [Input(**column) for column in saved["inputs"]]
     table = named_like(table, [column.name for column in sorted(inputs, key=lambda column: column.position)])
-    require_finite(table, x := encode(table, inputs))
-    x, columns = x if saved.get("codes") else indicators(inputs, x), dict[str, Result]()
+    x = encode(table, inputs) if saved.get("codes") else indicators(inputs, encode(table, inputs))
+    if saved.get("block"):
+        codes = Input(**saved["block"]).codes_in(table)
+        if (codes < 0).any():
+            say("Rows that are in none of the fitted blocks are predicted for the average block.")
+        x = np.column_stack([x, codes])
+    size = max(1, 2**24 // x.shape[1])
+    columns: dict[str, Result] = {}
     for own in (saved, *saved.get("others", ())):
+        parts = [jlr.predict(own["posterior"], np.asarray(x[i : i + size], float)) for i in range(0, len(x), size)]
+        mean = np.concatenate([part.mean for part in parts], dtype=float) + own["offset"]
+        deviation = np.sqrt(np.concatenate([part.variance for part in parts], dtype=float))
         suffix = "" if own is saved else f"_{own['target']}"
-        columns |= predicted_columns(own["posterior"], x, own.get("log", False), suffix, own["offset"])
-
-    def draw(ax: "Axes") -> None:
-        mean, deviation = columns["prediction"].values, columns["std"].values
-        ranks = np.arange(0, len(mean), -(-len(mean) // 2000))
-        shown = mean.argsort()[ranks]
-        ax.errorbar(ranks + 1, mean[shown], 2 * deviation[shown], fmt=".", ecolor="0.8")
-        ax.set(xlabel="rank", ylabel=f"predicted {saved['target']}, with two standard deviations")
-
-    write_picture(options.plot, draw)
+        columns |= predicted_columns(mean, deviation, own.get("log", False), suffix)
+    write_picture(options.plot, lambda ax: draw_predictions(ax, saved["target"], columns))
     write_rows(options.output, with_results(table, range(len(table)), columns))

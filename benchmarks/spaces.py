@@ -1,0 +1,106 @@
+"""Spaces: the Optuna sampler beside TPESampler and GPSampler."""
+
+import warnings
+
+import numpy as np
+import optuna
+
+from examples import tune_sklearn
+from jaxlinreg.optuna import Sampler
+
+from . import searches
+from .measure import Row, Run, first_call, in_new_process, peer, speed_up, timed
+
+PEERS = {
+    "TPE": lambda seed: optuna.samplers.TPESampler(seed=seed),
+    "GP": lambda seed: optuna.samplers.GPSampler(seed=seed),
+}
+
+
+def ours(seed):
+    return Sampler(seed=seed)
+
+
+def zdt1(trial):
+    x = np.array([trial.suggest_float(f"x{i}", 0, 1) for i in range(5)])
+    rest = 1 + 9 * x[1:].mean()
+    return x[0], rest * (1 - np.sqrt(x[0] / rest))
+
+
+def branin_currin(trial):
+    a, b = (trial.suggest_float(name, 0, 1) for name in "ab")
+    u, v = 15 * a - 5, 15 * b
+    branin = (v - 5.1 * u**2 / (4 * np.pi**2) + 5 * u / np.pi - 6) ** 2 + 10 * (1 - 1 / (8 * np.pi)) * np.cos(u) + 10
+    ratio = (2300 * a**3 + 1900 * a**2 + 2092 * a + 60) / (100 * a**3 + 500 * a**2 + 4 * a + 20)
+    return branin, (1 - np.exp(-0.5 / max(b, 1e-12))) * ratio
+
+
+# Each with the corner that its hypervolume is measured from.
+FRONTS = {zdt1: (1.1, 1.1), branin_currin: (18, 6)}
+
+
+def hypervolume(values, corner):
+    """The area that two-objective values beat, up to the corner."""
+    first, second = np.minimum(sorted(values), corner).T
+    return float(np.diff(first, append=corner[0]) @ (corner[1] - np.minimum.accumulate(second)))
+
+
+def front_found(problem, sampler, seeds):
+    areas = []
+    for seed in seeds:
+        study = optuna.create_study(directions=["minimize"] * 2, sampler=sampler(seed))
+        study.optimize(problem, 60)
+        areas.append(hypervolume([trial.values for trial in study.trials], FRONTS[problem]))
+    return float(np.median(areas))
+
+
+def tuned_error(sampler, seeds):
+    found = []
+    for seed in seeds:
+        study = optuna.create_study(sampler=sampler(seed))
+        study.optimize(tune_sklearn.objective, tune_sklearn.TRIALS)
+        found.append(study.best_value)
+    return float(np.median(found))
+
+
+def seconds_for_a_trial(sampler, n_past):
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+    study.optimize(searches.hartmann, n_past)
+    study.sampler = sampler(0)
+    study.optimize(searches.hartmann, 1)
+    return timed(lambda: study.optimize(searches.hartmann, 3), 1)[0] / 3
+
+
+def whole_study(name):
+    return first_call(lambda: searches.regret(getattr(searches, name), ours, [0]))
+
+
+def beside_peers(measure):
+    """Our figure, the peers', and theirs as text."""
+    theirs = {name: measure(sampler) for name, sampler in PEERS.items()}
+    return measure(ours), theirs.values(), ", ".join(f"{name} {value:.4g}" for name, value in theirs.items())
+
+
+def rows(shrink):
+    peer("torch", "torch")  # for GPSampler
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+    for n_past in (60, 500 // shrink):
+        own, its = (seconds_for_a_trial(sampler, n_past) for sampler in (ours, PEERS["GP"]))
+        yield speed_up(f"a trial after {n_past}", Run(own, 0, 0, None), "GP", its, 1)
+    study = in_new_process(whole_study, "mixed")
+    yield Row("a study of `mixed`: compiling", study, "", study.compile_seconds, "{:.1f} s", at_most=10)
+
+    seeds = range(max(1, 10 // shrink))
+    ratios = []
+    for problem in searches.PROBLEMS:
+        own, theirs, against = beside_peers(lambda sampler, problem=problem: searches.regret(problem, sampler, seeds))
+        ratios.append(own / min(theirs))
+        yield Row(f"`{problem.__name__}`: median regret", None, against, own, "{:.3g}")
+    yield Row("their geometric mean", None, "the better peer", np.exp(np.log(ratios).mean()), "{:.3f}", at_most=1 / 3)
+
+    for problem in FRONTS:
+        own, theirs, against = beside_peers(lambda sampler, problem=problem: front_found(problem, sampler, seeds[:3]))
+        yield Row(f"`{problem.__name__}`: median hypervolume", None, against, own, "{:.4g}", max(theirs))
+    own, theirs, against = beside_peers(lambda sampler: tuned_error(sampler, seeds[:5]))
+    yield Row("`examples/tune_sklearn.py`: median error", None, against, own, "{:.4g}", at_most=min(theirs))

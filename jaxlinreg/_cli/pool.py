@@ -1,0 +1,97 @@
+"""A table of candidates as `suggest`'s pool: which rows are eligible, what they cost, and their groups."""
+
+import argparse
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import jaxlinreg as jlr
+
+from .encoding import Input, levels_of
+from .factors import allowed
+from .messages import UserError, listed, say
+from .runs import Runs
+from .table import Table
+
+_SAMPLE_ROWS = 20_000
+
+
+def _numbers(x: np.ndarray, inputs: list[Input]) -> np.ndarray:
+    """The inputs in which a row can be an outlier."""
+    is_number = [column.levels is None and column.reader is None for column in inputs]
+    return x if all(is_number) else x[:, is_number] if any(is_number) else np.zeros((len(x), 1))
+
+
+def limits_on(
+    table: Table, x: np.ndarray, past: list[Table], runs: Runs, made: np.ndarray, options: argparse.Namespace
+) -> dict[str, Any]:
+    """Keyword arguments for `suggest`. `made` are the positions of the runs that are made or pending."""
+    mask = allowed(table, options)
+    rows, past_rows = _identities([table, *past], [x, runs.x], runs.inputs)
+    if not options.repeats and (repeats := mask & jlr.tables.already_run(rows, past_rows[made])).any():
+        say(f"Skipping {repeats.sum():,} candidates that are already run or pending, to within rounding.")
+        mask &= ~repeats
+    if options.skip_outliers:
+        outliers = mask & jlr.diagnostics.outliers(_numbers(x, runs.inputs))
+        say(f"Skipping {outliers.sum():,} outliers.")
+        mask &= ~outliers
+    if mask.sum() < (1 if options.repeats or options.budget is not None else options.k):
+        raise UserError(
+            f"Asked for {options.k:,} picks, but only {mask.sum():,} of the {len(x):,} candidates are eligible. "
+            "Lower -k, or pass --repeats to allow runs that are made, pending or picked."
+        )
+    for column in levels_of(runs.inputs) if len(made) else ():
+        if runs.inputs[column].reader is None and not np.isin(x[mask, column], runs.x[made, column]).any():
+            say(
+                f"warning: No candidate shares a level of {runs.inputs[column].name!r} with the runs, so they say "
+                "nothing of it. For molecules or sequences, pass --smiles or --sequence with its name."
+            )
+    if (options.at_most is None) != (options.per is None):
+        raise UserError("A quota needs both --at-most N and --per COLUMN.")
+    groups = None if options.per is None else table.level_of_each(table.find(options.per))
+    say(f"Picking {options.k:,} of {mask.sum():,} candidates.")
+    return {
+        "mask": mask,
+        "replace": options.repeats,
+        "groups": groups,
+        "per_group": options.at_most,
+        **_costs(options, table),
+    }
+
+
+def review(
+    rows: np.ndarray, x: np.ndarray, inputs: list[Input], cost: np.ndarray | None, options: argparse.Namespace
+) -> None:
+    """Say what the picks cost, and which are outliers."""
+    if cost is not None:
+        say(f"The {len(rows):,} picks cost {cost[rows].sum():.10g} in all.")
+    if options.pool and not options.skip_outliers:
+        judged = np.union1d(np.random.default_rng(0).choice(len(x), min(len(x), _SAMPLE_ROWS), replace=False), rows)
+        if (far := jlr.diagnostics.outliers(_numbers(x[judged], inputs))[judged.searchsorted(rows)]).any():
+            say(
+                f"warning: {far.sum()} of the {len(rows)} picks are outliers, far from the other candidates: rows "
+                f"{listed((rows[far] + 1).tolist())}. Check them, or pass --skip-outliers."
+            )
+
+
+def _identities(tables: list[Table], parts: list[np.ndarray], inputs: list[Input]) -> list[np.ndarray]:
+    """The pool's inputs and the runs', with a code for each molecule's text, since two may share a fingerprint."""
+    if not (keys := {column.key for column in inputs if column.reader == "smiles"}):
+        return parts
+    texts = (np.concatenate([table.level_of_each(key) for table in tables]) for key in sorted(keys))
+    others = np.concatenate([x[:, [column.reader != "smiles" for column in inputs]] for x in parts])
+    return np.split(np.column_stack([*(pd.factorize(own)[0] for own in texts), others]), [len(parts[0])])
+
+
+def _costs(options: argparse.Namespace, table: Table) -> dict[str, Any]:
+    if options.cost is None:
+        if options.budget is not None:
+            raise UserError("--budget needs --cost, the column that says what each candidate costs.")
+        return {}
+    cost = table.numbers(key := table.find(options.cost), may_be_levels=False)
+    if (cost <= 0).any():
+        raise UserError(f"{table.place(int(cost.argmin()), key)}: expected a cost above zero; got {cost.min():g}.")
+    if options.budget is not None and not cost.min() <= options.budget:
+        raise UserError(f"The budget is {options.budget:g}, and the cheapest candidate costs {cost.min():g}.")
+    return {"cost": cost, "budget": options.budget}
