@@ -15,7 +15,8 @@ import jaxlinreg as jlr
 from . import measure
 from .measure import Unavailable
 
-SECTIONS = ("selection", "waits", "peers", "fitting", "design", "scale", "learning", "search", "startup")
+SECTIONS = ("raw", "batches", "selection", "waits", "peers", "fitting", "design", "scale", "learning", "embeddings")
+SECTIONS += ("search", "spaces", "startup", "command")
 
 
 def hardware():

@@ -83,6 +83,27 @@ def limited_and_blocked():
     )
 
 
+def split_plots():
+    """A quadratic, with the first factors hard to change, and as much variance between plots as within."""
+    doe, terms = peer("pyoptex.doe.fixed_structure", "pyoptex"), peer("pyoptex.utils.model", "pyoptex")
+    metric = peer("pyoptex.doe.fixed_structure.metric", "pyoptex").Dopt
+    for d, n_hard, n_plots, size in ((3, 1, 5, 4), (5, 2, 8, 4)):
+        plots = np.repeat(np.arange(n_plots), size)
+        effect = doe.RandomEffect(plots, ratio=1.0)
+        factors = [doe.Factor(f"x{j}", effect if j < n_hard else None) for j in range(d)]
+        expand = terms.model2Y2X(terms.partial_rsm_names({factor.name: "quad" for factor in factors}), factors)
+        problem = doe.create_parameters(factors, doe.default_fn(factors, metric(), expand), len(plots))
+        peer("pyoptex._seed", "pyoptex").set_seed(0)
+        with quietly():
+            phi = np.asarray(QUADRATIC(doe.create_fixed_structure_design(problem, n_tries=10)[0].to_numpy(float)))
+        information = phi.T @ np.linalg.solve(np.eye(len(plots)) + (plots[:, None] == plots), phi) / len(plots)
+        best = np.linalg.det(information) ** (1 / phi.shape[1])
+        grid = np.indices((5,) * d).reshape(d, -1).T / 2 - 1
+        ours = jlr.design.split_plot(QUADRATIC, grid, len(plots), hard=range(n_hard), plots=n_plots)
+        name = f"{d} factors, {n_hard} hard to change, {n_plots} plots of {size}: D"
+        yield Row(name, None, f"pyoptex {best:.4f}", float(ours.value), "{:.4f}", best * (1 - 1e-9))
+
+
 def rows(shrink):
     with jax.enable_x64(True):
         candidates = np.random.default_rng(0).normal(size=(100_000 // shrink, 50))
@@ -101,3 +122,4 @@ def rows(shrink):
             yield speed_up(name, ours, "pyoptex, 10 tries", seconds, 1)
             yield Row("its D", None, f"pyoptex {d_value(points):.4f}", value, "{:.4f}", d_value(points))
         yield from limited_and_blocked()
+        yield from split_plots()

@@ -1,10 +1,12 @@
 """Timing, rows of a table, and the folder of real data."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import importlib
 import math
 import multiprocessing
+import threading
 import time
 from pathlib import Path
 
@@ -66,6 +68,24 @@ def first_call(fn):
         compiling += max(end - max(start, reached), 0)
         reached = max(reached, end)
     return Run(seconds - compiling, compiling, 0, result)
+
+
+@contextlib.contextmanager
+def memory_watched():
+    """A list that gains this process's anonymous memory, in bytes, every few milliseconds."""
+    process = peer("psutil", "psutil").Process()
+    sizes = []
+    done = threading.Event()
+
+    def watch():
+        while not (sizes and done.wait(0.005)):
+            memory = process.memory_info()
+            sizes.append(memory.rss - getattr(memory, "shared", 0))
+
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    yield sizes
+    done.set()
+    watcher.join()
 
 
 def compile_for(fn, *args):

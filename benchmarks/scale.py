@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-import threading
 from pathlib import Path
 
 import jax
@@ -13,7 +12,7 @@ import jaxlinreg as jlr
 from jaxlinreg.criteria import AOptimal, Coverage, IOptimal
 
 from . import workloads
-from .measure import Row, Run, Unavailable, in_new_process, peer, speed_up, timed
+from .measure import Row, Run, Unavailable, first_call, in_new_process, memory_watched, speed_up
 from .selection import K, posterior_for, selecting
 
 PIECE = 100_000
@@ -39,24 +38,12 @@ def write_pool(path, n):
 
 def streamed(path):
     """Run in a new process, so that its peak of anonymous memory is its own."""
-    process, pool = peer("psutil", "psutil").Process(), np.load(path, mmap_mode="r")
-    peak, counts, compiling, done = [0], [], [], threading.Event()
-
-    def watch():
-        while not done.wait(0.005):
-            memory = process.memory_info()
-            peak[0] = max(peak[0], memory.rss - getattr(memory, "shared", 0))
-
-    def listen(name, seconds, **_):
-        if name.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
-            compiling.append(seconds)
-
-    threading.Thread(target=watch, daemon=True).start()
-    posterior = posterior_for(pool)
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    seconds, _ = timed(lambda: jlr.stream.select(posterior, pool, K, progress=counts.append), 1)
-    done.set()
-    return Run(seconds - sum(compiling), sum(compiling), peak[0] / 1e9, counts[-1].passes)
+    pool = np.load(path, mmap_mode="r")
+    counts = []
+    with memory_watched() as sizes:
+        posterior = posterior_for(pool)
+        run = first_call(lambda: jlr.stream.select(posterior, pool, K, progress=counts.append))
+    return Run(run.seconds, run.compile_seconds, max(sizes) / 1e9, counts[-1].passes)
 
 
 def passes_from_disk(n):
@@ -90,6 +77,6 @@ def rows(shrink):
         ours = in_new_process(streamed, path)
     name, against = "10,000,000 rows in a float16 file", f"1,000,000 in memory {whole.seconds:.3g} s"
     yield Row(name, ours, against, ours.seconds / whole.seconds, "{:.1f} times as long", at_most=15)
-    yield Row("its peak of anonymous memory", None, "", ours.scratch_gb, "{:.2f} GB", at_most=1.5)
+    yield Row("its peak of anonymous memory", None, "", ours.scratch_gb, "{:.2f} GB", at_most=0.9)
     yield Row("its passes over the file", None, "", ours.result, "{}")
     yield from passes_from_disk(100_000 // shrink)

@@ -1,4 +1,4 @@
-"""Finding the best: a real screen, four real tables, and two test functions."""
+"""Finding the best: a real screen, a protein, five real tables, and two test functions."""
 
 import time
 
@@ -9,7 +9,7 @@ import pandas as pd
 import jaxlinreg as jlr
 
 from . import campaigns
-from .measure import Row, Run, Unavailable, data_file, peer, speed_up, timed
+from .measure import Row, Run, Unavailable, data_file, first_call, peer, speed_up, timed
 
 _WEIGHTS = np.array([1.0, 1.2, 3.0, 3.2])
 _SHARPNESS = np.array(
@@ -97,8 +97,14 @@ def rows(shrink):
     seconds, share = timed(lambda: campaigns.screening(table, campaigns.Suggested, seeds), 1)
     ours = Run(seconds / len(seeds), first - seconds / len(seeds), 0, share)
     seconds, its_share = timed(lambda: campaigns.screening(table, Forest, [0]), 1)
-    yield Row("docking: top 500 found with 6% labelled", None, f"random forest {its_share:.1%}", share, "{:.1%}", 0.79)
+    yield Row("docking: top 500 found with 6% labelled", None, f"random forest {its_share:.1%}", share, "{:.1%}", 0.83)
     yield speed_up("docking: one campaign", ours, "random forest", seconds, 1)
+    table = campaigns.load("gb1", data_file("gb1.csv").parent)
+    seeds = range(max(1, 40 // shrink))
+    run = first_call(lambda: campaigns.evolution(table, campaigns.Suggested, seeds))
+    run.seconds /= len(seeds)
+    yield Row("gb1: best over the optimum", run, "", run.result["best"], "{:.3f}", 0.94)
+    yield Row("gb1: of the top 100", None, "", run.result["hits"], "{:.1f}", 45)
     seeds = range(max(1, 20 // shrink))
     for name in campaigns.TO_MAXIMISE:
         table = campaigns.load(name, data_file(f"{name}.csv").parent)

@@ -54,11 +54,23 @@ def front_found(problem, sampler, seeds):
     return float(np.median(areas))
 
 
+def real_job(trial):
+    settings = {}
+    for name, values in tune_sklearn.PARAMETERS.items():
+        if isinstance(values, list):
+            settings[name] = trial.suggest_categorical(name, values)
+        elif name != "degree":
+            settings[name] = trial.suggest_float(name, values.low, values.high, log=values.log, step=values.step)
+        elif settings["kernel"] == "poly":
+            settings[name] = trial.suggest_int(name, values.low, values.high)
+    return tune_sklearn.error(**settings)
+
+
 def tuned_error(sampler, seeds):
     found = []
     for seed in seeds:
         study = optuna.create_study(sampler=sampler(seed))
-        study.optimize(tune_sklearn.objective, tune_sklearn.TRIALS)
+        study.optimize(real_job, sum(tune_sklearn.BATCHES))
         found.append(study.best_value)
     return float(np.median(found))
 

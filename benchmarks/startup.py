@@ -98,7 +98,7 @@ def rows(shrink):
             for count, times in ((30, cold), (35, warm)):
                 table.sample(count, random_state=0).to_csv(folder / "runs.csv", index=False)
                 times.append(process(*line, XDG_CACHE_HOME=str(folder / str(repeat)))[0])
-    for name, times, limit in (("with an empty cache", cold, 4), ("again, with five more labels", warm, 2.5)):
+    for name, times, limit in (("with an empty cache", cold, 4), ("again, with five more labels", warm, 2)):
         against, ours = f"importing JAX and pandas {min(bare):.2f} s", Run(min(times), 0, 0, None)
         yield Row(
             f"`jaxlinreg select` {name}", ours, against, min(times) / min(bare), "{:.1f} times as long", at_most=limit

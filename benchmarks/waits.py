@@ -42,7 +42,11 @@ def rows(shrink):
     for kind, limit in LIMITS.items():
         pool = workloads.make_pool(kind, 1_000_000 // shrink)
         posterior = posterior_for(pool)
-        waits, selection = counted(lambda posterior=posterior, pool=pool: jlr.select(posterior, pool, K))
+        waits, selection = counted(lambda both=(posterior, pool): jax.jit(jlr.select, static_argnums=2)(*both, K))
         yield Row(kind, None, "", waits, "{} waits", at_most=limit)
         shortfall = workloads.greedy_shortfall(pool, selection.indices, pool[: workloads.LABELLED])
         yield Row(f"{kind}: greedy shortfall", None, "float64 replay", shortfall, "{:.0e}", at_most=1e-3)
+    x, y = workloads.make_inputs(1_000_000 // shrink)
+    belief = jlr.fit(x[:200], y[:200], pool=x)
+    search = jax.jit(lambda belief, x: jlr.select(belief, x, K, criterion=jlr.criteria.UpperBound()))
+    yield Row("`UpperBound` on raw rows", None, "", counted(lambda: search(belief, x))[0], "{} waits", at_most=300)

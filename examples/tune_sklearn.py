@@ -22,6 +22,7 @@ PARAMETERS = {
     "epsilon": jlr.Range(0.1, 3, step=0.1),
     "degree": jlr.Range(2, 5, step=1),
 }
+BATCHES = (10, 5, 5, 5, 5, 5, 5)
 SPACE = jlr.Space(PARAMETERS, when={"degree": {"kernel": ["poly"]}})
 
 
@@ -35,7 +36,7 @@ def error(scaler: str, **settings: object) -> float:
 
 def main() -> None:
     runs, errors = [], []
-    for k in (10, 5, 5, 5, 5):
+    for k in BATCHES:
         new = jlr.suggest(runs, errors, SPACE, k, aim="minimize").x
         runs += new
         errors += [error(**run) for run in new]

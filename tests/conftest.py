@@ -1,9 +1,9 @@
+import functools
 import gc
 import os
 import re
 import shlex
-import shutil
-import tempfile
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -22,16 +22,22 @@ def pytest_addoption(parser):
     parser.addoption("--as-user", action="store_true", help="use XLA's default flags and one device")
 
 
-def _share_compiled_programs(config):
-    """Between modules and between workers, for one run of the suite."""
-    if not hasattr(config, "workerinput"):
-        os.environ["JAXLINREG_TEST_CACHE"] = folder = tempfile.mkdtemp()
-        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
-    jax.config.update("jax_compilation_cache_dir", os.environ["JAXLINREG_TEST_CACHE"])
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+def _take_one_core(config):
+    """A worker's idle threads spin, which would slow the others."""
+    if hasattr(config, "workerinput") and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        if len(cores) == config.workerinput["workercount"]:
+            os.sched_setaffinity(0, {cores[int(config.workerinput["workerid"].removeprefix("gw")) % len(cores)]})
+
+
+def _compiled(plain, optimised, program, *arguments):
+    """Only the few programs that many tests call many times repay any optimising."""
+    is_shared = program.kernel.__module__.startswith("jaxlinreg._recipes") or program.kernel.__name__ == "_ranks"
+    return (optimised if is_shared else plain)(program, *arguments)
 
 
 def pytest_configure(config):
+    _take_one_core(config)
     if not config.getoption("--as-user"):
         # The suite's time is nearly all compilation.
         flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
@@ -39,9 +45,8 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
         jax.config.update("jax_num_cpu_devices", 4)
         jax.config.update("jax_include_full_tracebacks_in_locations", False)
-        _share_compiled_programs(config)
         gc.set_threshold(200_000)
-        devices._COMPILED[1:3] = [devices._COMPILED[0]] * 2
+        devices._COMPILED[1:3] = [functools.partial(_compiled, *devices._COMPILED[:2])] * 2
 
 
 @pytest.fixture(params=["float32", "float64"])
@@ -78,8 +83,11 @@ def compilations():
 
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_programs():
+    """Modules share them, until they near Linux's limit on a process's memory maps."""
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if not maps.exists() or maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
 
 
 @pytest.fixture

@@ -56,7 +56,9 @@ def test_it_is_the_gaussian_process_with_its_own_hyperparameters(dtype, rng, poo
 def test_the_tuned_process_is_at_the_peak_of_a_dense_formula(rng):
     z = np.column_stack([rng.normal(size=30), rng.integers(3, size=30)])
     y = np.sin(2 * z[:, 0]) + 0.3 * z[:, 1] + 0.1 * rng.normal(size=30)
-    tuner = process.Tuner(jlr.basis.Linear(1.0, {1: [0, 1, 2]}), (1,), False, 1.0, 0.0)
+    tuner = process.Tuner(
+        jlr.basis.Linear(1.0, {1: [0, 1, 2]}), (1,), np.zeros(2, bool), False, 1.0, 0.0, process.Prior()
+    )
     found = tuner.most_probable(z, y, process.Bends.against_skew(z, np.zeros(2, bool)), 60)
     centre = np.array([0.2, 0.2, 0, -0.5, -3])
     covariance = np.diag(np.square([0.8, 0.8, 1.5, 1.5, 2])) + 0.49 * np.outer(*[[1, 1, 0, 0, 0]] * 2)

@@ -15,7 +15,7 @@ from . import reference
 from .reference import ROOT, close
 
 SCRIPT = ROOT / "examples" / "two_processes.py"
-TIMEOUT = 10
+TIMEOUT = 6
 
 
 def test_two_processes_agree_with_dense_formulas(tmp_path):

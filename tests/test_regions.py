@@ -67,7 +67,7 @@ def test_blocks_beside_existing_runs_match_brute_force(x64):
 def test_limits_are_parsed_and_never_run():
     a, b = linear_limits(["1 <= -(Temp (C) - 2*u)/4 <= u + 1e1"], ["u", "temp (c)"])
     assert (a.tolist(), b.tolist()) == ([[-0.5, 0.25], [-0.5, -0.25]], [-1, 10])
-    assert [part.tolist() for part in linear_limits(["2*u = 1"], ["u"])] == [[[2], [-2]], [1, -1]]
+    assert [part.tolist() for part in linear_limits(["2*u = 1"], ["u"])] == [[[-2], [2]], [-1, 1]]
     for text, cause in (
         ("u*u<1", "linear"),
         ("w<1", "'w' is an unknown name"),

@@ -16,7 +16,6 @@ from . import reference
 from .reference import assert_greedy
 from .test_search import PLACES, log_improvement
 
-pytestmark = pytest.mark.numerical
 X, Y = workloads.make_inputs(20_000)
 FREQUENCIES = np.random.default_rng(0).normal(size=(6, 4))
 BASIS = Rescaled(Concat(Constant(), Identity(), Matern(X[:64] - 0.5, 1.0, FREQUENCIES)), 0.5, 1.0)
@@ -55,6 +54,7 @@ def test_a_screened_search_is_greedy_over_every_row(place, sign, sizes):
     assert sizes == [4096] or place == "jit"
 
 
+@pytest.mark.numerical
 def test_the_screens_bounds_hold_for_every_row(monkeypatch):
     (posterior, phi, mean, precision), found, shortlisted = problem(), [], screen.screened
 
@@ -70,6 +70,7 @@ def test_the_screens_bounds_hold_for_every_row(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:invalid value", "ignore:divide by zero")
+@pytest.mark.numerical
 def test_a_screen_that_rules_out_too_little_gives_way_to_the_whole_pool(sizes):
     posterior, phi, mean, precision = problem()
     picks = np.asarray(jlr.select(posterior, X, 30, criterion=ExpectedImprovement(9.0)).indices)

@@ -187,5 +187,6 @@ def test_select_warns_of_a_batch_that_outgrows_fits_model():
 
 def test_a_real_protein_campaign_finds_far_more_than_random_picks_would():
     table = campaigns.load("gb1", reference.shared("data"))
-    found = campaigns.evolution(table, campaigns.Suggested, [0])
-    assert found["best"] > 0.7 and found["hits"] > 10  # 480 random variants hold 0.3 of the best hundred
+    part = campaigns.Table(table.x[:25_000], table.y[:25_000], table.categorical)
+    labels = campaigns._campaign(part, campaigns.Suggested, 0, 96, 96, 2)
+    assert (labels >= np.sort(part.y)[-100]).sum() > 15  # as many random variants hold 1 of the best hundred

@@ -111,7 +111,7 @@ class Chooser:
         if process is None or line.merit > process.merit + margin:
             return self._as_choice(self._line(self._many) if has_more_rows else line)
         smooth = self._smooth(process)
-        if not has_more_rows or (self._is_wide and len(self.rows) <= 1.5 * self._n_centers()):
+        if not has_more_rows or len(self.rows) <= (1.5 if self._is_wide else 1) * self._n_centers():
             return smooth
         # Many labels see what the features leave out as noise, and the line may then be the better.
         rescaled = self._rescaled(smooth)
@@ -227,4 +227,4 @@ class Chooser:
         def featurize(z: np.ndarray) -> np.ndarray:
             return features_of(Concat(*smooth.parts), z.astype(self.dtype), MODERATE_WORK) * deviations
 
-        return most_probable_line(self._chunks(self._many, featurize), len(self._many), self.eps / 30)
+        return most_probable_line(self._chunks(self._many, featurize), len(self._many), self.eps / 10)

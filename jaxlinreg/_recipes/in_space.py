@@ -39,6 +39,7 @@ _FIT_ROWS = 1024
 _BATCH = 512
 _STARTS = 8
 _GENERATIONS = 8
+_AT_BOUND = 1e-4
 # The runs of a batch differ by this share of some range, and by more while all that matters is to keep the limits.
 _APART = 0.01
 _APART_FOR_LIMITS = 0.1
@@ -96,7 +97,8 @@ class InSpace:
     def sized(self, options: Options, n_labels: int, is_search: bool) -> Options:
         """Always a kernel: a line would send every run to a corner. A search is asked often, so its model is small."""
         if not is_search:
-            return dataclasses.replace(options, n_centers=centers_for_batch(n_labels + self.k) or 512)
+            n_runs = n_labels + self.k
+            return dataclasses.replace(options, n_centers=centers_for_batch(n_runs) or (512 if n_runs > 32 else 128))
         n_centers = min(round_count(n_labels + 8), 1024) if n_labels > 112 else 128
         return dataclasses.replace(options, n_centers=n_centers, n_tuned=256, prior=LOCAL)
 
@@ -210,6 +212,8 @@ class _Search:
         shares += (
             reach[:, None] * self.rng.normal(size=(n, d)) * (self.rng.random((n, d)) < odds) * ~self.choices.is_level
         )
+        # A run that is all but at a bound would tie with the one that is at it.
+        shares = np.select([shares < _AT_BOUND, shares > 1 - _AT_BOUND], [0, 1], shares)
         is_discrete = np.array([kind.count < np.inf for kind in self.rules.kinds])
         jumps = is_discrete & (self.rng.random((n, d)) < 0.3 / max(is_discrete.sum(), 1))
         return self.rules.at(np.where(jumps, self.rng.random((n, d)), shares))
