@@ -1,3 +1,4 @@
+import collections
 import functools
 import gc
 import os
@@ -105,3 +106,15 @@ def command(capsys, tmp_path, monkeypatch):
         return output, messages
 
     return run
+
+
+def pytest_collection_modifyitems(config, items):
+    """Optuna's own cases come in large grids. Every fifth of each is run, and with --as-user all of them."""
+    seen = collections.Counter()
+
+    def is_kept(item):
+        seen[item.originalname] += 1
+        return "TestOptunasOwnCases" not in item.nodeid or seen[item.originalname] % 5 == 1
+
+    if not config.getoption("--as-user"):
+        items[:] = filter(is_kept, items)

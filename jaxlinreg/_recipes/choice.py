@@ -106,8 +106,8 @@ class Chooser:
     def _line_or_smooth(self) -> Choice:
         line, process = self._tuned
         has_more_rows = len(self.rows) > len(self.few)
-        # A line is sure of itself far from the labels. With many columns, a kernel is the far dearer.
-        margin = np.inf if self.options.n_centers else -_MARGIN if self._is_wide else _MARGIN
+        # With few columns, a line is too sure of itself far from the labels.
+        margin = np.inf if self.options.n_centers else 0 if self._is_wide else _MARGIN
         if process is None or line.merit > process.merit + margin:
             return self._as_choice(self._line(self._many) if has_more_rows else line)
         smooth = self._smooth(process)
