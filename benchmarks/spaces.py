@@ -80,7 +80,7 @@ def seconds_for_a_trial(sampler, n_past):
     study.optimize(searches.hartmann, n_past)
     study.sampler = sampler(0)
     study.optimize(searches.hartmann, 1)
-    return timed(lambda: study.optimize(searches.hartmann, 3), 1)[0] / 3
+    return timed(lambda: study.optimize(searches.hartmann, 2), 1)[0] / 2
 
 
 def whole_study(name):
@@ -114,5 +114,5 @@ def rows(shrink):
     for problem in FRONTS:
         own, theirs, against = beside_peers(lambda sampler, problem=problem: front_found(problem, sampler, seeds[:3]))
         yield Row(f"`{problem.__name__}`: median hypervolume", None, against, own, "{:.4g}", max(theirs))
-    own, theirs, against = beside_peers(lambda sampler: tuned_error(sampler, seeds[:5]))
+    own, theirs, against = beside_peers(lambda sampler: tuned_error(sampler, seeds[:7]))
     yield Row("`examples/tune_sklearn.py`: median error", None, against, own, "{:.4g}", at_most=min(theirs))

@@ -64,9 +64,12 @@ def run(x: np.ndarray, y: np.ndarray, truth: np.ndarray, codes: list[int], k: in
         new = jlr.suggest(x[labelled], y[labelled], x, k, aim=aim, mask=free, categorical=codes)
         return new.indices, time.perf_counter() - start
 
+    # One model, tuned on the first labels, judges both batches.
+    model = jlr.fit(x[labelled], y[labelled], pool=x, categorical=codes, n_centers=min(len(labelled) + k, 1024)).model
+
     def error(rows: np.ndarray) -> float:
         rows = np.append(labelled, rows)
-        mean = jlr.predict(jlr.fit(x[rows], y[rows], pool=x, categorical=codes), x[test]).mean
+        mean = jlr.predict(jlr.condition(model, x[rows], y[rows]), x[test]).mean
         return float(np.sqrt(np.mean(np.square(mean - truth[test]))))
 
     is_top = truth >= np.quantile(truth, 0.99)

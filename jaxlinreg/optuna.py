@@ -98,6 +98,7 @@ class Sampler(BaseSampler):
             require=require,
             pending=[_run(params, search_space) for params in promised if params],
             key=jax.random.key(self._seed),
+            sharpen=True,  # no prediction is reported, so weighing the scales would only cost time
         ).x[0]
 
     def after_trial(self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None) -> None:

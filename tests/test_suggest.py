@@ -53,6 +53,14 @@ def test_picks_to_learn_are_selects_with_the_belief_and_the_criterion_that_it_re
     assert "indices=i64[5]" in repr(new)
 
 
+def test_the_evidence_sharpens_labels_that_span_decades_and_leaves_a_noisy_bowl_alone():
+    for y, is_sharpened in ((-np.exp(-8 * Y), True), (Y, False)):
+        chosen, forced, other = (
+            suggested(y=y, aim="maximize", sharpen=flag) for flag in (None, is_sharpened, not is_sharpened)
+        )
+        assert chosen.prediction.tolist() == forced.prediction.tolist() != other.prediction.tolist()
+
+
 def test_a_value_to_hit():
     assert np.abs(bowl(suggested(aim=2.0).x) - 2).max() < 0.05
     assert np.median(np.abs(bowl(suggested(40, aim=2.0).x) - 2)) < 0.08

@@ -98,13 +98,13 @@ class Goal:
             chance *= np.where(low > 0, ndtr(-low) - ndtr(-high), ndtr(high) - ndtr(low))
         return chance
 
-    def scales_for(self, output: int, labels: np.ndarray) -> list[Scale]:
-        """Those that might suit that output's finite labels."""
+    def scales_for(self, output: int, labels: np.ndarray, k: int) -> list[Scale]:
+        """Those that might suit that output's finite labels, the sharpest first. A large batch is not for one best."""
         aim = self.aims.get(output)
         sign = SIGNS[aim] if isinstance(aim, str) else 0
         if aim is None and output not in self.limits:
             return [Fenced()]
-        if sign and len(self.aims) == 1 and output not in self.limits:
+        if sign and len(self.aims) == 1 and output not in self.limits and k <= LARGE_BATCH:
             return [Shortfall.of(labels, sign), Fenced.of(labels, sign)]
         named = [*self.limits.get(output, ()), *([aim] if isinstance(aim, float) else [])]
         return [Fenced.of(labels, sign, tuple(filter(math.isfinite, named)))]

@@ -82,6 +82,7 @@ def suggest(
     model: str = "smooth",
     learn_by: str | None = None,
     replace: bool = False,
+    sharpen: bool | None = None,
 ) -> Suggestion:
     """Past runs in, next runs out. It chooses the model, the labels' scale and the criterion, and keeps no state.
 
@@ -108,6 +109,8 @@ def suggest(
         learn_by: "i-optimal", "variance", "d-optimal", "a-optimal" or "coverage" makes picks to learn by that
             criterion, among all the rows of a pool.
         replace: whether a row of the pool may be picked more than once.
+        sharpen: whether a search for one aim, with up to 32 picks, models the logarithm of each label's shortfall from
+            the best. By default the evidence decides.
 
     >>> pool = [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]
     >>> jlr.suggest([0.0, 2.0, 4.0, 6.0, 8.0], [0.1, 4.0, 6.1, 5.9, 4.0], pool, 1, aim="maximize").x
@@ -139,7 +142,7 @@ def suggest(
         warn_if_misaligned(x, y=y)
         labels, names = read_labels(y, len(inputs)) if has_runs or not _is_empty(y) else _no_labels(y, aim, require)
         goal = Goal.of(aim, require, names, labels.shape[1] if labels.ndim > 1 else 1)
-        return _Recipe(choices, goal, inputs, labels, names, waiting, options).suggestion(k)
+        return _Recipe(choices, goal, inputs, labels, names, waiting, options, sharpen).suggestion(k)
 
 
 def _is_empty(table: Any) -> bool:
@@ -172,6 +175,7 @@ class _Recipe:
     names: tuple[str, ...]
     pending: np.ndarray
     options: Options
+    sharpen: bool | None
 
     @property
     def columns(self) -> np.ndarray:
@@ -184,7 +188,7 @@ class _Recipe:
             return self._with_no_labels(k)
         choices = self.choices if goal.aims else self.choices.for_learning()
         options = choices.sized(self.options, len(self.x) + len(self.pending), bool(goal.aims))
-        scales, values = self._scaled(failed, options)
+        scales, values = self._scaled(failed, options, k)
         belief = self._fitted(choices, values, options)
         # A search models a failed run as a bad one. Picks to learn just keep away from it.
         pending = self.pending if goal.aims else np.concatenate([self.pending, self.x[failed]])
@@ -224,14 +228,16 @@ class _Recipe:
             chance=self.goal.chance(means, deviations),
         )
 
-    def _scaled(self, failed: np.ndarray, options: Options) -> tuple[list[Scale], np.ndarray]:
+    def _scaled(self, failed: np.ndarray, options: Options, k: int) -> tuple[list[Scale], np.ndarray]:
         """Each output's scale, and the values to model, with NaN for those that are missing."""
         scales: list[Scale] = []
         values = np.full(self.columns.shape, np.nan)
         for output, labels in enumerate(self.columns.T):
             known = np.isfinite(labels) & ~failed
             is_scaled = known.any() and self.options.model == "smooth"
-            choices = self.goal.scales_for(output, labels[known]) if is_scaled else [Fenced()]
+            choices = self.goal.scales_for(output, labels[known], k) if is_scaled else [Fenced()]
+            if self.sharpen is not None:
+                choices = choices[:1] if self.sharpen else choices[-1:]
             scales.append(most_probable(choices, self.choices.schema, self.x[known], labels[known], options))
             values[known, output] = scales[-1].forward(labels[known])
             if known.any():
