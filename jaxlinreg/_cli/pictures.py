@@ -22,10 +22,8 @@ def draw_choice(ax: "Axes", inputs: list[Input], pool: np.ndarray, chosen: np.nd
     for axis, column in zip((ax.xaxis, ax.yaxis), inputs, strict=False):
         axis.set_label_text(column.label)
         if column.levels is not None:
-            slant = {"rotation": 45, "ha": "right"} if axis is ax.xaxis else {}
-            axis.set_ticks(
-                range(len(column.levels)), [level[:24] for level in column.levels], fontsize="small", **slant
-            )
+            labels = [level[:24] for level in column.levels]
+            axis.set_ticks(range(len(labels)), labels, fontsize="small", ha="right", rotation=45 * (axis is ax.xaxis))
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
 
 

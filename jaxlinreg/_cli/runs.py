@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -78,7 +78,9 @@ class Runs:
         """A model of the inputs `with_block`, in which a block only adds its shift."""
         runs = self.with_block()
         additive = None if self.block is None else [len(self.inputs)]
-        return jlr.fit(*runs.known(key), additive=additive, **model_settings(options, runs.inputs))
+        return cast(
+            "jlr.Posterior", jlr.fit(*runs.known(key), additive=additive, **model_settings(options, runs.inputs))
+        )
 
     def shifts(self, key: str, options: argparse.Namespace) -> np.ndarray:
         """How far each block's results lie above those of the average block."""

@@ -114,7 +114,9 @@ def select(
     return select_held(job, x, per_row)
 
 
-def ranker(belief: Belief, like: Array, criterion: CriterionLike, pending: Array) -> Callable[[Array], Array]:
+def ranker(
+    belief: Belief, like: Array, criterion: CriterionLike, pending: Array
+) -> Callable[[Array | np.ndarray], Array]:
     """The criterion's ranks as a function of rows like these, for a search that asks about many small batches."""
     job = replace(as_job(belief, like.shape, criterion, pending), k=1)
     state, status = run(_at_points, (job, like), (), work=work_of(job.belief, like))

@@ -217,7 +217,7 @@ class Rules:
             is_exact = (terms * 1024 % 1 == 0).all(1) | (terms.shape[1] == 1)
             give = np.where(is_exact, 0, -4e-16 * (terms.shape[1] > 2))
             if is_equality or slack or self._is_rounded:
-                give = max(slack, _ROUNDING if is_equality else 4e-16)
+                give = np.maximum(slack, _ROUNDING if is_equality else 4e-16)
             is_allowed &= ~(terms.sum(1) - height > give * size)
         for rule in self._forbidden:
             is_allowed &= ~self._matches(held, rule)

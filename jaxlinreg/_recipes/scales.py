@@ -1,6 +1,7 @@
 """The scale on which a search models its labels: outliers on the bad side must not matter, and the good tail must."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -97,7 +98,9 @@ class Shortfall:
             return self.best - self.sign * self.gap * np.expm1(-self.sign * self.fence.back(values))
 
 
-def most_probable(scales: list[Scale], schema: Schema, x: np.ndarray, labels: np.ndarray, options: Options) -> Scale:
+def most_probable(
+    scales: Sequence[Scale], schema: Schema, x: np.ndarray, labels: np.ndarray, options: Options
+) -> Scale:
     """By the evidence for some of the labels in their own units, which counts the slope of each scale."""
     rows = some_rows(len(labels), _JUDGED_ROWS, np.random.default_rng(options.seed))
     labels = labels[rows]

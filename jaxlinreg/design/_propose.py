@@ -164,7 +164,9 @@ def _search(task: Task, region: Region, spread: Array, key: Array) -> tuple[Arra
 
     steps = jnp.arange(job.k), jax.random.split(key, job.k)
     first: tuple[AtPoints, Array, Array] = state, spread[:_STARTS], taken
-    (_, _, taken), (scores, failed) = lax.scan(pick, first, steps)
+    results: tuple[Array, Array]
+    (_, _, taken), results = lax.scan(pick, first, steps)
+    scores, failed = results
     return taken[: job.k], scores, status.flag(failed.any() | jnp.isnan(scores).any(), Fault.REGION_POINT)
 
 

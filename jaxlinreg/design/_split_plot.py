@@ -75,9 +75,10 @@ def split_plot(
     if members.size * max(m, x.shape[1]) > MAX_ENTRIES:
         raise ValueError(f"{len(x):,} candidates with {m:,} features are too many for a split plot. Use fewer.")
     whitened, root = np.linalg.qr(phi)
-    easy = np.delete(x / np.where(np.ptp(x, axis=0) > 0, np.ptp(x, axis=0), 1), list(hard), axis=1)
-    arrays = [(array * scale).astype(default_float()) for array, scale in ((whitened, len(x) ** 0.5), (easy, 1))]
-    table = _Table(*jax.device_put((*arrays, members)), eta)
+    ranges = np.ptp(x, axis=0)
+    easy = np.delete(x / np.where(ranges > 0, ranges, 1), list(hard), axis=1)
+    whitened = (whitened * len(x) ** 0.5).astype(default_float())
+    table = _Table(*jax.device_put((whitened, easy.astype(default_float()), members, eta)))
     indices, information = run(_searched, (table, as_seed(key)), (), work=MODERATE_WORK, sizes=sizes)
     values = np.linalg.eigvalsh(np.asarray(information, float))
     if values[0] < _RIDGE:
