@@ -25,10 +25,8 @@ def network(params: Params, x: jax.Array) -> jax.Array:
 def trained(x: jax.Array, y: jax.Array, labelled: jax.Array) -> Params:
     shapes = {"first": (x.shape[1], WIDTH), "bias": (WIDTH,), "second": (WIDTH, WIDTH), "last": (WIDTH,)}
     pairs = zip(shapes.items(), jax.random.split(jax.random.key(0), 4), strict=True)
-    params, optimizer = (
-        {name: jax.random.normal(key, shape) / shape[0] ** 0.5 for (name, shape), key in pairs},
-        optax.adam(0.01),
-    )
+    params = {name: jax.random.normal(key, shape) / shape[0] ** 0.5 for (name, shape), key in pairs}
+    optimizer = optax.adam(0.01)
 
     def step(_: int, state: tuple[Params, optax.OptState]) -> tuple[Params, optax.OptState]:
         slopes = jax.grad(lambda params: jnp.mean(jnp.square(network(params, x[labelled]) - y[labelled])))(state[0])
@@ -40,7 +38,7 @@ def trained(x: jax.Array, y: jax.Array, labelled: jax.Array) -> Params:
 
 def main() -> None:
     rng = np.random.default_rng(0)
-    x, y = read(sys.argv[1]) if len(sys.argv) > 1 else generated(4000, rng)
+    x, y, _ = read(sys.argv[1]) if len(sys.argv) > 1 else generated(4000, rng)
     x, y = ((part - part.mean(0)) / np.where(np.ptp(part, axis=0) > 0, part.std(0), 1) for part in (x, y))
     test, pool = np.split(rng.permutation(len(x)), [len(x) // 4])
     chosen, total = np.arange(BATCH), BATCH * (ROUNDS + 1)

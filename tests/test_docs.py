@@ -23,7 +23,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RELEASED = {
     f"{path.stem}: {page}": code
     for path in sorted((ROOT / "tests" / "fixtures").glob("released_docs*.md"))
-    for page, code in re.findall(r"## (.*)\n\n```python\n(.*?)```", path.read_text("utf-8"), re.DOTALL)
+    for page, code in re.findall(r"## ([^\n]*)\n\n```python\n(.*?)```", path.read_text("utf-8"), re.DOTALL)
 }
 
 
@@ -44,6 +44,10 @@ def output_of(*command, **options):
 def test_each_page_runs_and_its_own_assertions_hold(page, tmp_path):
     assert "assert" in code_of(page)
     output_of(sys.executable, "-c", code_of(page), cwd=tmp_path)
+
+
+def test_every_released_page_is_found():
+    assert len(RELEASED) == 18
 
 
 @pytest.mark.parametrize("page", RELEASED)

@@ -118,7 +118,7 @@ def _unchanged(call: _Call) -> bool:
 
 
 def is_ours(fn: object) -> bool:
-    return getattr(fn, "__module__", "").startswith("jaxlinreg.") and hasattr(fn, "__code__")
+    return str(getattr(fn, "__module__", None)).startswith("jaxlinreg.") and hasattr(fn, "__code__")
 
 
 def watched(fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
