@@ -2,6 +2,7 @@
 
 import warnings
 
+import jax
 import numpy as np
 from sklearn.datasets import make_friedman1
 from sklearn.exceptions import ConvergenceWarning
@@ -23,6 +24,7 @@ PARAMETERS = {
     "degree": jlr.Range(2, 5, step=1),
 }
 BATCHES = (10, 5, 5, 5, 5, 5, 5)
+SEEDS = range(3)
 SPACE = jlr.Space(PARAMETERS, when={"degree": {"kernel": ["poly"]}})
 
 
@@ -34,15 +36,22 @@ def error(scaler: str, **settings: object) -> float:
     return np.nan if gave_up else -scores.mean()
 
 
-def main() -> None:
+def study(batches: tuple[int, ...], seed: int) -> tuple[list[dict[str, object]], list[float]]:
+    """Every trial's settings and error."""
     runs, errors = [], []
-    for k in BATCHES:
-        new = jlr.suggest(runs, errors, SPACE, k, aim="minimize").x
+    for k in batches:
+        new = jlr.suggest(runs, errors, SPACE, k, aim="minimize", key=jax.random.key(seed)).x
         runs += new
         errors += [error(**run) for run in new]
-    unguided = [error(**run) for run in jlr.suggest([], [], SPACE, len(runs)).x]
-    print("Best settings:", runs[np.nanargmin(errors)])
-    print(f"Error after {len(runs)} trials: suggested {np.nanmin(errors):.3f}, unguided {np.nanmin(unguided):.3f}")
+    return runs, errors
+
+
+def main() -> None:
+    print(f"Errors in {sum(BATCHES)} trials, as means over {len(SEEDS)} studies, since luck counts for much in one.")
+    for name, batches in (("Suggested", BATCHES), ("Unguided", (sum(BATCHES),))):
+        runs, errors = zip(*(study(batches, seed) for seed in SEEDS), strict=True)
+        print(f"{name}: best {np.nanmin(errors, 1).mean():.3f}, median {np.nanmedian(errors, 1).mean():.3f}")
+        print("  best settings:", np.ravel(runs)[np.nanargmin(errors)])
 
 
 if __name__ == "__main__":

@@ -112,8 +112,9 @@ def test_the_main_example_learns_as_well_as_random_rows_and_wins_far_more():
 
 
 def test_suggested_hyperparameters_beat_random_ones():
-    proposed, at_random = re.findall(r"\d+\.\d+", output_of(sys.executable, ROOT / "examples" / "tune_sklearn.py"))[-2:]
-    assert float(proposed) < float(at_random)
+    output = output_of(sys.executable, ROOT / "examples" / "tune_sklearn.py")
+    proposed, unguided = (list(map(float, pair)) for pair in re.findall(r"best ([\d.]+), median ([\d.]+)", output))
+    assert proposed[0] < 1.05 * unguided[0] and proposed[1] < 0.9 * unguided[1]
 
 
 @pytest.mark.parametrize("name", ["evolve_protein", "screen_molecules"])

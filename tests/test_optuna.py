@@ -60,3 +60,11 @@ def test_two_objectives_spread_along_their_front():
     study.optimize(objectives, 20)
     u, v = np.array([list(trial.params.values()) for trial in study.trials[12:]]).T
     assert np.median(np.abs(v)) < 0.15 and np.ptp(u) > 0.6
+
+
+def test_later_trials_compile_nothing(compilations):
+    study = optuna.create_study(sampler=Sampler(seed=1))
+    study.optimize(bowl, 14)
+    compilations.clear()
+    study.optimize(bowl, 4)
+    assert compilations == []

@@ -37,6 +37,10 @@ class Choices(Protocol):
     @property
     def has_costs(self) -> bool: ...
 
+    @property
+    def is_open(self) -> bool:
+        """Whether the runs are too many to list, so that a search may go anywhere."""
+
     def read(self, table: Table, name: str) -> np.ndarray:
         """Runs as the model's inputs."""
 

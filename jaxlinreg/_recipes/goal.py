@@ -76,6 +76,14 @@ class Goal:
         aims = {_position(output, names, count, "aim"): _checked_aim(own) for output, own in aim.items()}
         return cls({output: own for output, own in aims.items() if own != "learn"}, limits)
 
+    @property
+    def sole_extreme(self) -> int | None:
+        """The output that is to be maximised or minimised, if there is no other aim and no limit."""
+        if len(self.aims) != 1 or self.limits:
+            return None
+        ((output, aim),) = self.aims.items()
+        return output if isinstance(aim, str) else None
+
     def failed(self, labels: np.ndarray) -> np.ndarray:
         """Which runs, of labels (n, t), gave an infinity, or none of the outputs that matter."""
         used = labels[:, [*self.aims, *self.limits]] if self.aims else labels

@@ -55,6 +55,7 @@ class InPool:
     replace: bool = False
     positions: np.ndarray | None = None
     targets: np.ndarray | None = None
+    is_open = False
 
     @classmethod
     def of(

@@ -65,6 +65,10 @@ class InSpace:
         if self.every_run is not None and k > len(self.every_run):
             raise ValueError(f"Asked for {k:,} distinct runs, but the space has only {len(self.every_run):,}.")
 
+    @property
+    def is_open(self) -> bool:
+        return self.every_run is None
+
     def read(self, table: Table, name: str) -> np.ndarray:
         self.made[name] = self.rules.read(table, name)
         self.rng = np.random.default_rng([self.seed, len(self._done)])

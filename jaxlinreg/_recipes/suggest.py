@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from .._regression.beliefs import Belief, packed
+from .._regression.beliefs import Belief, Posterior, Separate, packed
 from .._regression.parameters import by_path, declared, with_values
 from .._regression.prediction import predict
 from .._runtime.errors import AssumptionWarning
@@ -29,6 +29,7 @@ from .labels import read_labels
 from .options import Options
 from .scales import Fenced, Scale, most_probable
 from .space import Space
+from .wary import wary
 
 _NORMAL_95 = 1.959964
 
@@ -195,8 +196,9 @@ class _Recipe:
         is_met = goal.is_met_by(self.columns)
         criterion: Criterion
         if goal.aims or not is_met.any():
-            criterion = goal.criterion(belief, self._to_beat(is_met), k, choices.has_costs)
-            chosen = choices.search(belief, criterion, pending)
+            guide = self._guide(belief, values) if choices.is_open else belief
+            criterion = goal.criterion(guide, self._to_beat(is_met), k, choices.has_costs)
+            chosen = choices.search(guide, criterion, pending)
         else:
             criterion = choices.to_learn(self.x)
             chosen = choices.learn(belief, criterion, goal.requirements(belief), pending)
@@ -244,7 +246,7 @@ class _Recipe:
                 values[failed, output] = self.goal.worst(output, values[known, output])
         return scales, values
 
-    def _fitted(self, choices: Choices, values: np.ndarray, options: Options) -> Belief:
+    def _fitted(self, choices: Choices, values: np.ndarray, options: Options) -> Posterior | Separate:
         rows = ~np.isnan(values).all(1)
         labels = values[rows].reshape(-1, *self.y.shape[1:]).astype(working_dtype(self.x, self.y))
         with warnings.catch_warnings():
@@ -252,6 +254,14 @@ class _Recipe:
                 warnings.filterwarnings("ignore", r"Row \d+ has the label", AssumptionWarning)
             pool = choices.pool_for_fit()
             return fit_encoded(choices.schema, self.x[rows], labels, self.names, pool, options, np.flatnonzero(rows))
+
+    def _guide(self, belief: Posterior | Separate, values: np.ndarray) -> Belief:
+        """The belief that picks the runs of an open space."""
+        output = self.goal.sole_extreme
+        if output is None or self.options.model != "smooth":
+            return belief
+        labels = values[:, output]
+        return wary(belief, output, self.goal.worst(output, labels[~np.isnan(labels)]))
 
     def _to_beat(self, is_met: np.ndarray) -> np.ndarray:
         """The inputs of the runs that keep the limits and could be chosen."""

@@ -13,7 +13,7 @@ from .._linalg.root import Root
 from .._runtime.chunks import first_bad_row, map_rows
 from .._runtime.devices import PASS_WEIGHT, Axes, run
 from .._runtime.inputs import as_array, as_count, as_key, is_sparse, warn_if_cut, working_dtype
-from .._runtime.padding import first_rows, padded, worth_padding
+from .._runtime.padding import as_columns, first_rows, padded, worth_padding
 from .._runtime.pytree import build, pytree
 from .._runtime.status import Fault, Status
 from .._runtime.types import Table
@@ -52,7 +52,7 @@ class Prediction:
 
 
 def side_by_side(predictions: list[Prediction]) -> Prediction:
-    return jax.tree.map(lambda *columns: jnp.stack(columns, axis=-1), *predictions)
+    return jax.tree.map(as_columns, *predictions)
 
 
 def predict(belief_or_fit: Belief | LeastSquaresFit, x: Table) -> Prediction:

@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -48,6 +49,13 @@ def real_rows(n: int) -> Array:
 
 def first_rows(rows: T, n: int) -> T:
     return jax.tree.map(lambda array: array if len(array) == n else _like(np.asarray(array)[:n], array), rows)
+
+
+def as_columns(*arrays: Array) -> Array:
+    """Small arrays are stacked on the host, or every new length would compile."""
+    if worth_padding(arrays[0], arrays):
+        return _like(np.stack(arrays, axis=-1), arrays[0])
+    return jnp.stack(arrays, axis=-1)
 
 
 def padded_data(data: Data, *others: object) -> Data:
