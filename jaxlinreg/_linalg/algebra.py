@@ -115,10 +115,15 @@ def add_row(factor: Array, whitened: Array, weight: Array) -> Array:
     return for_target(lambda target: (row_by_row if target is Target.CPU else at_once)(*parts))
 
 
+def _column_lengths(matrix: Array) -> Array:
+    # Fused with what uses them, a CPU would compute them again for every tile of a large matrix.
+    return lax.optimization_barrier(jnp.sqrt(jnp.square(matrix).sum(0)))
+
+
 def condition_number(factor: Array) -> Array:
     """Estimate 1 / (least singular value) of the factor with unit columns, in O(m²). Column units do not count."""
     factor = lax.stop_gradient(factor)
-    unit = factor / jnp.sqrt(squared_norms(factor.T))
+    unit = factor / _column_lengths(factor)
 
     def inverse_iteration(_: Array, vector: Array) -> Array:
         return solve_precision(unit, vector / jnp.abs(vector).max())
@@ -132,7 +137,7 @@ def factor_status(factor: Array, condition: Array | None = None, converged: Arra
     """Judge a factor, and name the column that is closest to depending on those before it."""
     factor = lax.stop_gradient(factor)
     condition = condition_number(factor) if condition is None else condition
-    pivots = jnp.nan_to_num(jnp.diagonal(factor) / jnp.sqrt(squared_norms(factor.T)))
+    pivots = jnp.nan_to_num(jnp.diagonal(factor) / _column_lengths(factor))
     singular = (condition * epsilon(factor) > SINGULAR) | ~jnp.asarray(converged)
     status = Status(jnp.int32(Fault.NONE), jnp.int32(0), condition)
     return status.flag(jnp.isinf(factor).any(), Fault.OVERFLOW).flag(singular, Fault.DEPENDENT, pivots.argmin())

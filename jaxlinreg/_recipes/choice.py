@@ -111,7 +111,7 @@ class Chooser:
         if process is None or line.merit > process.merit + margin:
             return self._as_choice(self._line(self._many) if has_more_rows else line)
         smooth = self._smooth(process)
-        if not has_more_rows or len(self.rows) <= (1.5 if self._is_wide else 1) * self._n_centers():
+        if not has_more_rows or len(self.rows) <= self._n_centers():
             return smooth
         # Many labels see what the features leave out as noise, and the line may then be the better.
         rescaled = self._rescaled(smooth)
@@ -183,7 +183,8 @@ class Chooser:
         n = len(self.x)
         size = 1024 if n > 448 else 256 if n <= 224 and self.pool_size > _LARGE_POOL else 512
         if self._is_wide:
-            size = min(max(round_count(n), 256), MAX_CENTERS)
+            # A few labels beyond the centres would be overfitted by the waves, so there are none or many.
+            size = max(round_count(n), 256) if n <= 1.5 * MAX_CENTERS else MAX_CENTERS
         size = self.options.n_centers or size
         return min(size, round_count(max(n, self.pool_size or size)))
 

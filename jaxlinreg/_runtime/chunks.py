@@ -14,16 +14,17 @@ from .target import Target, for_target
 T = TypeVar("T")
 # Entries in one chunk of features: a CPU wants it in cache, an accelerator wants few launches.
 _ENTRIES = {Target.CPU: 2**19, Target.ACCELERATOR: 2**24}
+_LEAST_ROWS = 256
 _MAPPED_ROWS = dict.fromkeys(Target, 2**17)
 # A short sum inside each product keeps float32 accurate, and the transposed chunk in cache.
 _SUMMED_ROWS = {Target.CPU: 2**11, Target.ACCELERATOR: 2**15}
 
 
-def _in_chunks(loop: Callable[[int, int], T], n: int, width: int, max_rows: dict[Target, int]) -> T:
+def _in_chunks(loop: Callable[[int, int], T], n: int, width: int, least: int, most: dict[Target, int]) -> T:
     """loop(count, size) for equal chunks. The last one overlaps its neighbour, since padding would copy the rows."""
 
     def split(target: Target) -> tuple[int, int]:
-        count = max(1, -(-n // min(max(_ENTRIES[target] // width, 256), max_rows[target])))
+        count = max(1, -(-n // min(max(_ENTRIES[target] // width, least), most[target])))
         return count, -(-n // count)
 
     if split(Target.CPU) == split(Target.ACCELERATOR):
@@ -61,7 +62,7 @@ def map_rows(fn: Callable[..., T], *rows: object, width: int) -> T:
         one = jax.checkpoint(lambda start: fn(*_chunk(rows, start, size)), prevent_cse=False)
         return jax.tree.map(stitch, lax.map(one, jnp.minimum(jnp.arange(count, dtype=jnp.int32) * size, n - size)))
 
-    return _in_chunks(loop, n, width, _MAPPED_ROWS)
+    return _in_chunks(loop, n, width, _LEAST_ROWS, _MAPPED_ROWS)
 
 
 def fold_rows(step: Callable[[T, Any, Array | None, Array], T], carry: T, rows: object, width: int) -> T:
@@ -79,7 +80,8 @@ def fold_rows(step: Callable[[T, Any, Array | None, Array], T], carry: T, rows: 
 
         return lax.scan(jax.checkpoint(body, prevent_cse=False), carry, jnp.arange(count, dtype=jnp.int32) * size)[0]
 
-    return _in_chunks(loop, n, width, _SUMMED_ROWS)
+    # Each step may add to a sum of width² entries, which a short chunk would not repay.
+    return _in_chunks(loop, n, width, max(_LEAST_ROWS, width), _SUMMED_ROWS)
 
 
 def sum_rows(
