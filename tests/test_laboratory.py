@@ -224,3 +224,11 @@ def test_outputs_name_the_users_file_and_keep_its_letters(command, runs, monkeyp
     monkeypatch.setattr(os, "replace", held_open)
     command("design --factor u=0:1 -n 3 -o plan.csv", error="^error: plan.csv: Access is denied. If another program")
     assert not list(Path().glob(".jaxlinreg*"))
+
+
+def test_a_level_of_the_runs_that_no_factor_lists_is_named(command, tmp_path):
+    rows = "60,water,41\n70,ethanol,55\n80,WATER,63\n90,ethanol,71\n100,water,58\n"
+    (tmp_path / "runs.csv").write_text("heat,solvent,yield\n" + rows)
+    factors = "--factor heat=60:100:5 --factor solvent=water,ethanol"
+    output, messages = command(f"select --labelled runs.csv {factors} --maximize yield -k 2")
+    assert "The runs have 'WATER' for 'solvent'" in messages and "WATER" not in output

@@ -148,3 +148,14 @@ def test_tuned_precisions_have_the_derivatives_of_finite_differences(x64, rng):
     point = np.array([0.4, 0.0, 0.0])
     expected = reference.finite_differences(jax.jit(tuned), point, 1e-3).T
     np.testing.assert_allclose(jax.jit(jax.jacrev(tuned))(point), expected, rtol=2e-2, atol=2e-3)
+
+
+def test_labels_whose_squares_leave_float32_are_refused_by_name(rng):
+    x = rng.normal(size=(50, 3)).astype(np.float32)
+    y = (x @ [1, 2, 3] + 0.1 * rng.normal(size=50)).astype(np.float32)
+    model = jlr.Model(jlr.basis.Identity())
+    for size, cause in ((1e21, "overflow"), (1e-21, "labels are so small")):
+        with pytest.raises(jlr.NumericalError, match=cause):
+            jlr.tune(model, x, y * np.float32(size))
+    small = jlr.tune(model, x, y * np.float32(1e-13))
+    assert float(small.model.beta) * 1e-26 == pytest.approx(float(jlr.tune(model, x, y).model.beta), rel=0.01)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
@@ -264,6 +265,14 @@ def _has_collapsed(model: Model, data: Data, small: Compressed, axes: Axes) -> A
     return few & (model.beta.astype(y.dtype) ** -0.5 < _COLLAPSED * (high + low).max())
 
 
+def _are_too_small(data: Data, dtype: np.dtype, axes: Axes) -> Array:
+    """Whether labels that are not all zero would be taken for zeros, or for having no noise."""
+    y = data.y.astype(dtype).reshape(len(data.y), data.n_outputs)
+    size = largest(jnp.abs(y if data.weight is None else jnp.where(data.weight[:, None] > 0, y, 0)).max(), axes)
+    limits = jnp.finfo(dtype)
+    return (size > 0) & (size < (limits.tiny / limits.eps) ** 0.5)
+
+
 def _tune(
     model: Model,
     settings: _Settings,
@@ -283,6 +292,7 @@ def _tune(
     given = weights_for(model, data.x, dtype)
     tuned, small, value = _start(model, data, trained, axes)
     status = (given.status if "alpha" in trained else given.covariance_root()[1]).then(small.status)
+    status = status.flag(_are_too_small(data, dtype, axes), Fault.SMALL_LABELS)
     converged = jnp.bool(True)
     steps = jnp.int32(0)
     if not solved:

@@ -34,6 +34,7 @@ class Fault(enum.IntEnum):
     TOO_FEW_ROWS = enum.auto()
     QUOTA = enum.auto()
     UNDERFLOW = enum.auto()
+    SMALL_LABELS = enum.auto()
     OVERFLOW = enum.auto()
     DEPENDENT = enum.auto()
     SINGULAR_DESIGN = enum.auto()
@@ -92,6 +93,10 @@ _MESSAGES: dict[int, tuple[type[Exception], str]] = {
     Fault.UNDERFLOW: (
         NumericalError,
         "The features are so small that their scores underflow {dtype}. Rescale them, as with basis.Rescaled.{float64}",
+    ),
+    Fault.SMALL_LABELS: (
+        NumericalError,
+        "The labels are so small that the squares of their residuals underflow {dtype}. Rescale them.{float64}",
     ),
     Fault.TOO_FEW_ROWS: (ValueError, TOO_FEW_ROWS),
     Fault.QUOTA: (ValueError, QUOTA),

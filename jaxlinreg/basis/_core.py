@@ -156,7 +156,7 @@ def nan_at_bad_rows(x: Array, dtype: np.dtype) -> Array:
 
 def count_features(basis: Basis, x: Array | np.ndarray | jax.ShapeDtypeStruct, dtype: np.dtype) -> int:
     """The number of features of inputs like x, found without computing any."""
-    row = jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype)
+    row = jax.ShapeDtypeStruct((1, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
     if _holds_only_our_code(basis):
         count = _remembered_features.eval_shape(basis, row, dtype).shape[1]
     else:

@@ -11,7 +11,7 @@ from ..aims import Aim
 from ..columns import choose_inputs
 from ..encoding import encode, infer_inputs, named_like
 from ..factors import Factors
-from ..messages import UserError, say
+from ..messages import UserError, listed, say
 from ..pictures import draw_choice, draw_front
 from ..pool import limits_on, review
 from ..reading import read_table
@@ -33,6 +33,9 @@ def run(options: argparse.Namespace) -> None:
     table, factors = _candidates(options)
     is_pool_too = bool(options.pool) and any(os.path.samefile(path, options.pool) for path in options.labelled)
     table, runs = _runs(options, aim, past, table, _FATES[is_pool_too])
+    for column in runs.inputs if past and not options.pool else ():
+        if column.levels and not column.reader and (strays := {*column.levels} - {*table.levels(column.key)[1]}):
+            say(f"warning: The runs have {listed(sorted(strays))} for {column.name!r}, which --factor does not offer.")
     done = np.unique(np.nonzero([~np.isnan(runs.measured[key]) for key in aim.responses if past])[-1])
     waiting = np.setdiff1d(np.arange(0 if is_pool_too else len(runs.x)), done)
     shifts = {key: runs.shifts(key, options) for key in runs.measured if np.isfinite(runs.measured[key]).any()}
