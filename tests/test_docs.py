@@ -1,14 +1,17 @@
+import contextlib
 import doctest
 import importlib
 import os
 import pkgutil
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
+import warnings
 from pathlib import Path
 
 import jax
@@ -40,10 +43,36 @@ def output_of(*command, **options):
     return result.stdout
 
 
+@pytest.fixture
+def script(request, capsys, monkeypatch, tmp_path):
+    """Run a file and return its output. It shares this process's compiled programs, except with --as-user."""
+    monkeypatch.chdir(tmp_path)
+    settings = contextlib.ExitStack()
+
+    def update(name, value):
+        """Precision lasts until the file ends. The cache on disk, which one page turns on, stays off."""
+        if name == "jax_enable_x64":
+            settings.enter_context(jax.enable_x64(value))
+
+    def run(path, *arguments):
+        if request.config.getoption("--as-user"):
+            return output_of(sys.executable, path, *arguments)
+        monkeypatch.setattr(sys, "argv", list(map(str, (path, *arguments))))
+        monkeypatch.setattr(jax.config, "update", update)
+        monkeypatch.syspath_prepend(path.parent)
+        with settings, warnings.catch_warnings(record=True, action="always", category=UserWarning) as warned:
+            runpy.run_path(str(path), run_name="__main__")
+        assert not [each.message for each in warned if issubclass(each.category, UserWarning)]
+        return capsys.readouterr().out
+
+    return run
+
+
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES[1:])), ids=lambda page: page.stem)
-def test_each_page_runs_and_its_own_assertions_hold(page, tmp_path):
+def test_each_page_runs_and_its_own_assertions_hold(page, tmp_path, script):
     assert "assert" in code_of(page)
-    output_of(sys.executable, "-c", code_of(page), cwd=tmp_path)
+    (tmp_path / "page.py").write_text(code_of(page), "utf-8")
+    script(tmp_path / "page.py")
 
 
 def test_every_released_page_is_found():
@@ -78,7 +107,9 @@ def test_docstring_examples():
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_a_new_environment_runs_the_readme_and_the_command_from_another_folder(origin, tmp_path):
+def test_a_new_environment_runs_the_readme_and_the_command_from_another_folder(origin, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path.parent / "compiled"))  # shared by both origins
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     source, pip = tmp_path / "source", [sys.executable, "-m", "pip"]
     shutil.copytree(ROOT / "jaxlinreg", source / "jaxlinreg", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
@@ -105,36 +136,36 @@ def test_a_new_environment_runs_the_readme_and_the_command_from_another_folder(o
     assert 4 < float(output_of(scripts / "jaxlinreg", *line.split(), cwd=tmp_path).split()[1].split(",")[0]) < 6
 
 
-def test_the_main_example_learns_as_well_as_random_rows_and_wins_far_more():
-    output = output_of(sys.executable, ROOT / "examples" / "select_batch.py", "--rows", "3000")
+def test_the_main_example_learns_as_well_as_random_rows_and_wins_far_more(script):
+    output = script(ROOT / "examples" / "select_batch.py", "--rows", "3000")
     to_learn, to_win = ([float(cell) for cell in line.split()[-3:-1]] for line in output.splitlines()[-2:])
     assert to_learn[0] < 1.05 * to_learn[1] and to_win[0] > 3 * to_win[1]
 
 
-def test_suggested_hyperparameters_beat_random_ones():
-    output = output_of(sys.executable, ROOT / "examples" / "tune_sklearn.py")
+def test_suggested_hyperparameters_beat_random_ones(script):
+    output = script(ROOT / "examples" / "tune_sklearn.py")
     proposed, unguided = (list(map(float, pair)) for pair in re.findall(r"best ([\d.]+), median ([\d.]+)", output))
     assert proposed[0] < 1.05 * unguided[0] and proposed[1] < 0.9 * unguided[1]
 
 
 @pytest.mark.parametrize("name", ["evolve_protein", "screen_molecules"])
-def test_picked_proteins_and_molecules_beat_random_ones(name):
-    output = output_of(sys.executable, ROOT / "examples" / f"{name}.py")
+def test_picked_proteins_and_molecules_beat_random_ones(name, script):
+    output = script(ROOT / "examples" / f"{name}.py")
     picked, at_random = map(float, re.search(r"picked ([\d.]+), random ([\d.]+)", output).groups())
     assert picked > 1.2 * at_random
 
 
-def test_deep_active_learning_fits_its_table():
-    errors = re.findall(r"\d+\.\d+", output_of(sys.executable, ROOT / "examples" / "deep_active_learning.py"))
+def test_deep_active_learning_fits_its_table(script):
+    errors = re.findall(r"\d+\.\d+", script(ROOT / "examples" / "deep_active_learning.py"))
     assert [float(error) < 0.5 for error in errors] == [True, True]
 
 
-def test_the_figures_are_drawn(tmp_path):
-    output_of(sys.executable, ROOT / "examples" / "figures.py", tmp_path)
+def test_the_figures_are_drawn(tmp_path, script):
+    script(ROOT / "examples" / "figures.py", tmp_path)
     assert [path.stat().st_size > 10_000 for path in tmp_path.glob("*.png")] == [True] * 5
 
 
-def test_training_the_last_layer_raises_the_evidence_and_lowers_the_error():
-    output = output_of(sys.executable, ROOT / "examples" / "last_layer.py")
+def test_training_the_last_layer_raises_the_evidence_and_lowers_the_error(script):
+    output = script(ROOT / "examples" / "last_layer.py")
     evidence, error, new_evidence, new_error = map(float, re.findall(r"-?\d+\.\d+", output))
     assert new_evidence > evidence + 10 and new_error < error

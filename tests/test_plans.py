@@ -17,7 +17,6 @@ from jaxlinreg.criteria import AOptimal, Coverage, IOptimal, Variance
 from . import reference
 from .reference import assert_greedy
 
-pytestmark = pytest.mark.numerical
 MODEL = jlr.Model(Identity(), alpha=1.0, beta=100.0)
 
 
@@ -34,6 +33,7 @@ def after_labels(pool, count):
     return jlr.condition(MODEL, pool[:count], np.zeros(count, np.float32))
 
 
+@pytest.mark.numerical
 @pytest.mark.parametrize("kind", workloads.KINDS)
 def test_benchmark_pools(kind):
     pool = workloads.make_pool(kind, 40_009)
@@ -76,6 +76,7 @@ def test_coverage_of_rows_that_are_far_from_the_origin(rng, offset):
     np.testing.assert_allclose(selection.scores, scores, rtol=1e-4)
 
 
+@pytest.mark.numerical
 def test_a_weak_prior_and_little_noise(rng):
     pool = rng.normal(size=(6000, 8)).astype(np.float32)
     selection = jlr.select(jlr.Model(Identity(), alpha=1e-4, beta=1e4), pool, 40)

@@ -72,7 +72,8 @@ def best_precisions(
         ridge = jnp.square(top * jnp.exp(log_ratio / 2))
         betas = jnp.full_like(ridge, beta)
         if free_beta:
-            betas = t * small.count / relative.misfit(ratios) if free_alpha else 1 / ridge
+            # A quotient's slope would square the misfit, which for small labels underflows.
+            betas = t * small.count * jnp.exp(-jnp.log(relative.misfit(ratios))) if free_alpha else 1 / ridge
         value = relative.log_evidence(ratios, betas)
         return ridge * betas, betas, jnp.where(jnp.isnan(value), -jnp.inf, value)
 
