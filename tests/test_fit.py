@@ -211,6 +211,17 @@ def test_a_loop_whose_rows_grow_compiles_in_few_of_its_rounds(rng, compilations)
     assert 0 < compiling <= 3
 
 
+def test_a_small_selection_keeps_its_program_as_the_labels_grow(rng, compilations):
+    x = rng.random((700, 3))
+    y = np.sin(4 * x).prod(1) + 0.05 * rng.normal(size=700)
+    few, more = (jlr.fit(x[:n], y[:n], pool=x) for n in (30, 100))
+    jlr.select(few, x, 20)
+    compilations.clear()
+    picks = jlr.select(more, x, 20)
+    assert not compilations
+    assert picks.indices[0] == np.argmax(jlr.predict(more, x).latent_variance)
+
+
 def test_its_model_is_made_of_public_parts_and_can_be_differentiated_mapped_and_tuned(x64, rng, pool):
     x, y = pool[:50], wavy(pool[:50]) + rng.normal(size=50)
     model, path = jlr.fit(x, y, pool=pool, n_centers=32).model, "basis.basis.basis.bases.2.basis.width"

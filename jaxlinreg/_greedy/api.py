@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._regression.beliefs import Belief, dtype_of, packed, work_of
+from .._linalg.root import WIDE
+from .._regression.beliefs import Belief, Packed, dtype_of, packed, work_of
 from .._runtime.devices import MODERATE_WORK, PASS_WEIGHT, Axes, is_sharded, row_numbers, run
 from .._runtime.inputs import as_array, is_sparse
 from .._runtime.padding import first_rows, padded, real_rows, worth_padding
@@ -150,9 +151,19 @@ def _is_small(job: Job, x: Array) -> bool:
     return len(x) * max(m, 1024) <= _SMALL_ENTRIES
 
 
+def _with_room_for_labels(belief: Packed) -> Packed:
+    """Rows of zeros change nothing, and let a small campaign keep one program while its labels grow."""
+    if belief.rows is None or len(belief.rows[1]) >= WIDE // 2:
+        return belief
+    alpha, rows = belief.rows
+    return replace(belief, rows=(alpha, padded(rows, 0, at_least=WIDE // 2)))
+
+
 def select_held(job: Job, x: Array, per_row: PerRow) -> Selection:
     work = work_of(job.belief, x, picks=job.k)
     real, (x, padded_rows) = _padded(job, x, per_row)
+    if real is not None and _is_small(job, x):
+        job = replace(job, beliefs=tuple(map(_with_room_for_labels, job.beliefs)))
     if is_staging() or is_sharded((job, x, per_row)) or _is_small(job, x):
         return delivered(job, per_row, *run(_select, (job, real), (x, padded_rows), work=work))
 

@@ -30,15 +30,14 @@ def _like(array: np.ndarray, original: object) -> Array:
     return jax.device_put(array, original.sharding if committed else None)  # type: ignore[attr-defined]
 
 
-def padded(rows: T, filler: object = None) -> T:
+def padded(rows: T, filler: object = None, at_least: int = 0) -> T:
     """Each array with copies of its first row after it, or with a filler. It is done on the host, with no compiling."""
 
     def pad(array: Array) -> Array:
         host = np.asarray(array)
-        extra = np.repeat(
-            host[:1] if filler is None else np.full_like(host[:1], filler), round_count(len(host)) - len(host), 0
-        )
-        return _like(np.concatenate([host, extra]), array)
+        row = host[:1] if filler is None else np.full_like(host[:1], filler)
+        count = max(round_count(len(host)), at_least)
+        return _like(np.concatenate([host, np.repeat(row, count - len(host), 0)]), array)
 
     return jax.tree.map(pad, rows)
 
