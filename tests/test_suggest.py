@@ -198,3 +198,13 @@ def test_a_real_protein_campaign_finds_far_more_than_random_picks_would():
     part = campaigns.Table(table.x[:25_000], table.y[:25_000], table.categorical)
     labels = campaigns._campaign(part, campaigns.Suggested, 0, 96, 96, 2)
     assert (labels >= np.sort(part.y)[-100]).sum() > 8  # as many random variants hold 1 of the best hundred
+
+
+def test_a_large_batch_of_categories_does_not_take_rare_good_runs_for_noise(rng):
+    pool = np.indices((8,) * 4).reshape(4, -1).T
+    x = pool[rng.permutation(len(pool))[:100]]
+    y = 0.01 * rng.normal(size=100)
+    y[:2] = 1
+    new = jlr.suggest(x, y, pool, 40, aim="maximize", categorical=range(4))
+    np.testing.assert_allclose(jlr.predict(new.belief, x[:2]).mean, 1, atol=0.05)
+    assert (new.x[:, None] == x[:2]).any(1).mean() > 0.6  # random rows would take 0.23 of their levels from those runs

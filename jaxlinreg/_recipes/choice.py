@@ -107,7 +107,9 @@ class Chooser:
         line, process = self._tuned
         has_more_rows = len(self.rows) > len(self.few)
         # With few columns, a line is too sure of itself far from the labels.
-        margin = np.inf if self.options.n_centers else 0 if self._is_wide else _MARGIN
+        margin = 0 if self._is_wide else _MARGIN
+        if self.options.needs_kernel or self.options.n_centers:
+            margin = np.inf
         if process is None or line.merit > process.merit + margin:
             return self._as_choice(self._line(self._many) if has_more_rows else line)
         smooth = self._smooth(process)

@@ -30,7 +30,7 @@ from .candidates import Chosen, Ranks, centers_for_batch, learning_criterion
 from .choice import OWN_WIDTHS
 from .fit import read_rows
 from .goal import LARGE_BATCH
-from .options import Options
+from .options import BROAD, Options
 
 # A sample or a shortlist has this many rows at least, and so many for each pick.
 _SAMPLE_ROWS = 6144
@@ -130,6 +130,8 @@ class InPool:
 
     def sized(self, options: Options, n_labels: int, is_search: bool) -> Options:
         n, d = self.source.shape
+        if is_search and self.k > LARGE_BATCH and len(self.schema.categories) == d:
+            return dataclasses.replace(options, prior=BROAD, needs_kernel=True)
         if is_search or d > OWN_WIDTHS or n > self._sample_size:
             return options
         return dataclasses.replace(options, n_centers=centers_for_batch(n_labels + self.k))

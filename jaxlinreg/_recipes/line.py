@@ -7,7 +7,7 @@ import numpy as np
 
 from .._regression.starting import Spectrum
 from .._runtime.progress import tick
-from .process import NOISE, SIGNAL
+from .options import NOISE, SIGNAL
 
 _NARROWINGS = 6
 

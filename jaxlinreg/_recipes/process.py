@@ -22,12 +22,8 @@ from ..basis._matern import squared_distances
 from ..basis._nystrom import matern
 from ..gaussian import log_density
 from .bends import Bends
-from .options import Prior
+from .options import SIGNAL, Prior
 from .precise import in_float64, padded_rows
-
-# Normal priors on logarithms, as (mean, deviation).
-SIGNAL = 0.0, 1.5
-NOISE = -3.0, 2.0
 
 
 class Geometry(Protocol):
@@ -63,10 +59,12 @@ def _at_unit_width(geometry: OwnWidths, *, axes: Axes) -> OneWidth:
     return OneWidth(geometry.at(jnp.ones((), geometry.z.dtype))[0])
 
 
-def _minus_log_evidence(logs: Array, geometry: Geometry, y: Array, is_real: Array, floor: Array) -> tuple[Array, Array]:
+def _minus_log_evidence(
+    logs: Array, geometry: Geometry, y: Array, is_real: Array, floor: Array, least_width: Array
+) -> tuple[Array, Array]:
     """Also returns the noise's variance, which stays above `floor` times the labels' prior variance."""
     signal, linear, noise = jnp.exp(logs[-3:])
-    squares, products = geometry.at(jnp.exp(logs[:-3]))
+    squares, products = geometry.at(least_width + jnp.exp(logs[:-3]))
     noise += floor * (1 + signal + linear * jnp.diagonal(products).mean(where=is_real))
     covariance = jnp.where(is_real & is_real[:, None], 1 + linear * products + signal * matern(squares, 2.5), 0)
     # Padding is independent of the rest, and its variance gives it a density of one.
@@ -109,7 +107,7 @@ class Tuner:
     def _prior(self, n_widths: int, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean of the logarithms, and a root of their covariance."""
         widths = [(np.log(self.radius) + self.prior.width[0], self.prior.own_spread)] * n_widths
-        means, deviations = np.transpose([*widths, SIGNAL, self.prior.linear, NOISE])
+        means, deviations = np.transpose([*widths, SIGNAL, self.prior.linear, self.prior.noise])
         # Where a few labels hold most of the variance, their rows alone would say which categories matter.
         kurtosis = np.mean(y**4) / np.mean(y**2) ** 2 if y.any() else 0
         if not self.shares_width:
@@ -124,6 +122,7 @@ class Tuner:
         from scipy.optimize import minimize  # slow to import
 
         means, root = self._prior(1 if self.shares_width else z.shape[1], y)
+        least_width = np.float64(self.prior.least_width * self.radius)
         rows = padded_rows(z)
         is_real = np.arange(len(rows)) < len(z)
         with in_float64():
@@ -131,7 +130,7 @@ class Tuner:
             geometry: Geometry = OwnWidths(jax.device_put(rows), jax.device_put(bent), self.line, self.categorical)
             if self.shares_width:
                 geometry = run(_at_unit_width, (geometry,), (), work=MODERATE_WORK)
-            fixed = geometry, *jax.device_put((padded_rows(y), is_real, np.float64(self.floor)))
+            fixed = geometry, *jax.device_put((padded_rows(y), is_real, np.float64(self.floor), least_width))
 
             def evaluate(point: np.ndarray) -> tuple[float, np.ndarray, float]:
                 """In these coordinates the prior is a standard normal, so the search is well scaled."""
@@ -148,5 +147,6 @@ class Tuner:
                 bounds = [(-8, 8)] * len(point)
                 point = minimize(lambda point: evaluate(point)[:2], point, jac=True, bounds=bounds, options=options).x
             loss, _, noise = evaluate(point)
-        *width, signal, linear, _ = np.exp(means + root @ point)
+        *excess, signal, linear, _ = np.exp(means + root @ point)
+        width = least_width + np.array(excess)
         return Process(bends, np.array(width[0] if self.shares_width else width), signal, linear, noise, -loss, point)
