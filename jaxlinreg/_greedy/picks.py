@@ -11,6 +11,7 @@ from .._linalg.root import only_first, put
 from .._runtime.devices import Axes, smallest
 from .._runtime.pytree import pytree, replace, static
 from .._runtime.status import NO_ROW, Fault, Status
+from .._runtime.target import Target, for_target
 from .plan import SPARE
 
 T = TypeVar("T")
@@ -18,6 +19,12 @@ T = TypeVar("T")
 
 def at(rows: T, positions: Array | tuple[EllipsisType, None]) -> T:
     return jax.tree.map(lambda leaf: leaf[positions], rows)
+
+
+def _places(rising: Array, values: Array) -> Array:
+    """Where each value would go. On a GPU a loop would launch kernels at every step of the search."""
+    methods = {Target.CPU: "scan", Target.ACCELERATOR: "scan_unrolled"}
+    return for_target(lambda target: jnp.searchsorted(rising, values, method=methods[target]))
 
 
 @pytree
@@ -69,7 +76,7 @@ class Quota:
         numbers = jnp.arange(len(self.groups), dtype=jnp.int32)
         numbers = jnp.where(self.filled & (numbers < count), numbers, NO_ROW)
         keys, numbers = lax.sort((self.groups, numbers), num_keys=2)
-        found = jnp.searchsorted(keys, groups).clip(max=len(keys) - 1)
+        found = _places(keys, groups).clip(max=len(keys) - 1)
         return jnp.where(keys[found] == groups, numbers[found], NO_ROW)
 
 
@@ -125,7 +132,7 @@ class Picks:
     def without(self, rows: Rows, free: Array) -> Array:
         """The free rows that are not picked."""
         indices = self.indices[: self.k]
-        found = jnp.searchsorted(rows.ids, indices).astype(jnp.int32)
+        found = _places(rows.ids, indices).astype(jnp.int32)
         is_here = (jnp.arange(self.k, dtype=jnp.int32) < self.count) & (
             jnp.take(rows.ids, found, mode="clip") == indices
         )
