@@ -162,9 +162,9 @@ def _with_room_for_labels(belief: Packed) -> Packed:
 def select_held(job: Job, x: Array, per_row: PerRow) -> Selection:
     work = work_of(job.belief, x, picks=job.k)
     real, (x, padded_rows) = _padded(job, x, per_row)
-    if real is not None and _is_small(job, x):
-        job = replace(job, beliefs=tuple(map(_with_room_for_labels, job.beliefs)))
     if is_staging() or is_sharded((job, x, per_row)) or _is_small(job, x):
+        if real is not None:
+            job = replace(job, beliefs=tuple(map(_with_room_for_labels, job.beliefs)))
         return delivered(job, per_row, *run(_select, (job, real), (x, padded_rows), work=work))
 
     def pool_in(space: FeatureSpace) -> Pool:
