@@ -15,8 +15,11 @@ if TYPE_CHECKING:
     from ._recipes.fit import fit
     from ._recipes.parameters import Range
     from ._recipes.space import Space
-    from ._recipes.suggest import Suggestion, suggest
+    from ._recipes.strategy import Strategy
+    from ._recipes.suggest import suggest
+    from ._recipes.suggestion import Best, Suggestion
     from ._regression.beliefs import Model, Posterior, Separate
+    from ._regression.classification import Classified, classify
     from ._regression.conditioning import condition, log_evidence
     from ._regression.held_out import leave_one_out
     from ._regression.least_squares import LeastSquaresFit, estimator_distribution, least_squares
@@ -26,13 +29,14 @@ if TYPE_CHECKING:
     from ._storage.archive import load, save
     from .design._propose import Proposal, propose
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
-    "AssumptionWarning", "ConvergenceWarning", "LeastSquaresFit", "Model", "NumericalError", "Posterior",
-    "PrecisionWarning", "Prediction", "Proposal", "Range", "RidgePath", "Selection", "Separate", "Space", "Suggestion",
-    "TuneResult", "basis", "condition", "criteria", "design", "diagnostics", "estimator_distribution", "fit",
-    "gaussian", "least_squares", "leave_one_out", "load", "log_evidence", "predict", "predict_joint", "propose",
-    "ridge_path", "sample", "save", "score", "select", "stream", "suggest", "tables", "tune",
+    "AssumptionWarning", "Best", "Classified", "ConvergenceWarning", "LeastSquaresFit", "Model", "NumericalError",
+    "Posterior", "PrecisionWarning", "Prediction", "Proposal", "Range", "RidgePath", "Selection", "Separate", "Space",
+    "Strategy", "Suggestion", "TuneResult", "basis", "classify", "condition", "criteria", "design", "diagnostics",
+    "estimator_distribution", "fit", "gaussian", "least_squares", "leave_one_out", "load", "log_evidence", "predict",
+    "predict_joint", "propose", "ridge_path", "sample", "save", "score", "select", "stream", "suggest", "tables",
+    "tune",
 ]  # fmt: skip
 
 # Names load on first use: `jaxlinreg --help` then needs no JAX, and the core needs none of the extras.
@@ -42,7 +46,10 @@ _HOMES = {
     "_recipes.fit": ("fit",),
     "_recipes.parameters": ("Range",),
     "_recipes.space": ("Space",),
-    "_recipes.suggest": ("Suggestion", "suggest"),
+    "_recipes.suggest": ("suggest",),
+    "_recipes.suggestion": ("Best", "Suggestion"),
+    "_recipes.strategy": ("Strategy",),
+    "_regression.classification": ("Classified", "classify"),
     "_regression.held_out": ("leave_one_out",),
     "design._propose": ("Proposal", "propose"),
     "_regression.conditioning": ("condition", "log_evidence"),

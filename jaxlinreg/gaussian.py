@@ -133,8 +133,8 @@ def _log_densities(root: Array, offsets: Array) -> Array:
 
 @jax.custom_jvp
 def log_density(covariance: Array, y: Array) -> Array:
-    """log N(y | 0, covariance), unchecked. Its gradient costs a third of what autodiff through the factor would."""
-    return _log_densities(cholesky(covariance), y)
+    """Σ log N(column | 0, covariance) over the columns of y, unchecked. Its gradient costs a third of autodiff's."""
+    return _log_densities(cholesky(covariance), y.T).sum()
 
 
 @log_density.defjvp
@@ -144,8 +144,8 @@ def _log_density_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]
     inverse = invert(root)
     precision = dot(inverse, inverse.T)
     dual = dot(precision, y)
-    change = ((jnp.outer(dual, dual) - precision) * tangents[0]).sum() / 2 - dot(dual, tangents[1])
-    return _log_densities(root, y), change
+    change = ((dot(dual, dual.T) - y.shape[1] * precision) * tangents[0]).sum() / 2 - (dual * tangents[1]).sum()
+    return _log_densities(root, y.T).sum(), change
 
 
 def marginal(g: Gaussian, indices: ArrayLike) -> Gaussian:

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from .._linalg.root import WIDE
 from .._regression.beliefs import Belief, Packed, dtype_of, packed, work_of
-from .._runtime.devices import MODERATE_WORK, PASS_WEIGHT, Axes, is_sharded, row_numbers, run
+from .._runtime.devices import PASS_WEIGHT, Axes, is_sharded, row_numbers, run
 from .._runtime.inputs import as_array, is_sparse
 from .._runtime.padding import first_rows, padded, real_rows, worth_padding
 from .._runtime.passes import load, rows_per_chunk
@@ -29,7 +29,7 @@ from ..criteria._core import CriterionLike
 from .disk import SHORTLIST_CHUNKS, DiskPool
 from .driven import DrivenPool
 from .engine import Selection, method_of, prepare, scores_of, selection_of
-from .job import AtPoints, Job, Task
+from .job import Job, Task
 from .picks import Rows
 from .pool import FeatureSpace, HeldPool, Pool
 from .request import PerRow, as_job, delivered, warn_if_batch_outgrows_model, with_limits
@@ -113,24 +113,6 @@ def select(
     if isinstance(x, Source):
         return select_source(job, x, per_row, None, Counter())
     return select_held(job, x, per_row)
-
-
-def ranker(
-    belief: Belief, like: Array, criterion: CriterionLike, pending: Array
-) -> Callable[[Array | np.ndarray], Array]:
-    """The criterion's ranks as a function of rows like these, for a search that asks about many small batches."""
-    job = replace(as_job(belief, like.shape, criterion, pending), k=1)
-    state, status = run(_at_points, (job, like), (), work=work_of(job.belief, like))
-    status.report(name="pending")
-    return lambda x: run(_ranks, (state, x), (), work=MODERATE_WORK)
-
-
-def _at_points(job: Job, like: Array, *, axes: Axes) -> tuple[AtPoints, Status]:
-    return method_of(job.criterion).at_points(_held_task(job, None, like, PerRow(), axes))  # type: ignore[misc]
-
-
-def _ranks(state: AtPoints, x: Array, *, axes: Axes) -> Array:
-    return state.ranks(x)
 
 
 def _read(belief: Belief, pool: Table) -> Array | Source:

@@ -3,10 +3,9 @@
 Observing a row never raises the variance anywhere, so where scores follow it an old score is an upper bound. While
 the best row of a shortlist beats the best bound outside it, that row is the best of the whole pool. When it no longer
 does, the level above is brought up to date with one matrix product for all the picks since, and a new shortlist is
-drawn. Where a search's bounds can be had cheaply, the first shortlist comes from `screen`.
+drawn.
 """
 
-import dataclasses
 import functools
 
 import jax.numpy as jnp
@@ -26,7 +25,6 @@ from .picks import Picks, Rows, at, checked_rows
 from .plan import SPARE, Plan
 from .pool import Chunk, HeldPool, Pool, unmixed
 from .ranking import Leader, split_off
-from .screen import screened, screened_size
 from .standing import Judge, Standing, Surveyor, at_points, first_judge, folded_root, surveyed
 
 
@@ -239,34 +237,25 @@ def _final_status(lookahead: Lookahead, status: Status, *, axes: Axes) -> Status
     return status.then(lookahead.root.status(lookahead.observed))
 
 
-def _select_among(
-    task: Task, plan: Plan, start: Start, centre: Centre, judge: Judge, rival: Leader | None
-) -> State[None]:
-    """Pick from every row of the task's pool, for as long as the best beats a rival from outside it."""
+def _select(task: Task, plan: Plan) -> State[Level]:
     pool, rows = task.pool, task.rows
+    start, centre = task.centred_start()
+    judge = pool.call(first_judge, task.job, start, centre, pool.space)
     can_rise = task.job.criterion.scores_can_rise
     is_own_shortlist = pool.shortlist_size(plan) == len(pool)
     passes, basis = unmixed(pool) if isinstance(start.root, DenseRoot) else (pool, None)
     surveyor, lookahead = pool.call(_prepare, task.job, start, centre, judge, basis, plan=plan)
     first_root = lookahead.root
-    outside = Leader.constant(-np.inf, pool.space.dtype) if rival is None else rival
     # A row whose score can rise might overtake at any pick, so every shortlist ends after one.
-    inner_rival = Leader.constant(np.inf, pool.space.dtype) if can_rise else outside
+    rival = Leader.constant(np.inf if can_rise else -np.inf, pool.space.dtype)
 
     def first_state() -> State[Level]:
         standing = passes.map(surveyed, surveyor)
         copies = None if is_own_shortlist or can_rise else earlier_copies(task, standing.variance)
         floor, ceiling = pool.call(_limits, standing.variance, copies, rows, start.noise)
         status = pool.call(checked_rows, start.status, rows, task.eligible, standing.variance)
-        state = task.begin(None, status)
-        level = Level(replace(standing, floor=floor, ceiling=ceiling), lookahead, state.picks.count)
-        return while_ahead(replace(state, own=level))  # type: ignore[arg-type]
-
-    def while_ahead(state: State[Level]) -> State[Level]:
-        if rival is None:
-            return state
-        _, is_ahead = pool.call(_outlook, state, rows, outside)
-        return replace(state, going=pool.branch(is_ahead, lambda: state.going, lambda: is_ahead))
+        level = Level(replace(standing, floor=floor, ceiling=ceiling), lookahead, np.int32(0))
+        return task.begin(level, status)
 
     def rescored(state: State[Level]) -> State[Level]:
         root, for_passes = pool.call(_renewed, state.own.lookahead, first_root, basis)
@@ -287,10 +276,10 @@ def _select_among(
         if not is_own_shortlist:
             state = pool.branch(pool.call(_should_lower, state), lambda: lowered(state), lambda: state)
         is_due = state.going if is_own_shortlist else pool.call(_should_rescore, state, rows)
-        return while_ahead(pool.branch(is_due, lambda: rescored(state), lambda: state))
+        return pool.branch(is_due, lambda: rescored(state), lambda: state)
 
-    state = rounds(pool, rows, first_state(), functools.partial(_pick_from, pool, rows, inner_rival), update)
-    return replace(state, own=None, status=pool.call(_final_status, state.own.lookahead, state.status))  # type: ignore[arg-type]
+    state = rounds(pool, rows, first_state(), functools.partial(_pick_from, pool, rows, rival), update)
+    return replace(state, status=pool.call(_final_status, state.own.lookahead, state.status))
 
 
 def _should_lower(state: State[Level], *, axes: Axes) -> Array:
@@ -301,24 +290,6 @@ def _should_lower(state: State[Level], *, axes: Axes) -> Array:
 def _should_rescore(state: State[Level], rows: Rows, *, axes: Axes) -> Array:
     _, is_trusted = state.own.lookahead.judge.leader(state.own.standing, rows, state.picks, state.free, axes)
     return state.going & ((state.own.applied < state.picks.count) | ~is_trusted)
-
-
-def _is_settled(state: State[None], outside: Leader, *, axes: Axes) -> Array:
-    return (state.picks.wanted == 0) | ~outside.exists | ~state.status.ok
-
-
-def _select(task: Task, plan: Plan) -> State[None]:
-    pool = task.pool
-    start, centre = task.centred_start()
-    judge = pool.call(first_judge, task.job, start, centre, pool.space)
-    size = screened_size(task, plan)
-    if size is None:
-        return _select_among(task, plan, start, centre, judge, None)
-    kept, rows, eligible, outside = screened(task, start, centre, judge, size)
-    few = dataclasses.replace(task, pool=pool.subset(kept), rows=rows, eligible=eligible)
-    state = replace(_select_among(few, plan, start, centre, judge, outside), free=task.eligible)
-    is_settled = pool.call(_is_settled, state, outside)
-    return pool.branch(is_settled, lambda: state, lambda: _select_among(task, plan, start, centre, judge, None))
 
 
 def _scored(judge: Judge, standing: Standing, rows: Rows, *, axes: Axes) -> Array:

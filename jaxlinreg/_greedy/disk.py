@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from .._runtime.devices import MODERATE_WORK, run
+from .._runtime.devices import run
 from .._runtime.inputs import as_array
 from .._runtime.passes import aligned_zeros, load, one_ahead
 from .._runtime.progress import Counter
 from .._runtime.sources import Source
-from .driven import DrivenPool, OnHost, mapped, summed
+from .driven import OnHost, mapped, summed
 from .plan import Plan
 from .pool import FeatureSpace, HeldPool
 
@@ -83,9 +83,6 @@ class DiskPool(OnHost):
         for start in range(0, len(wanted), size):
             rows[start : start + size] = self.source.take(wanted[start : start + size], stride)
         return HeldPool(as_array(rows, "pool"), self.space)
-
-    def subset(self, positions: Array) -> DrivenPool:
-        return DrivenPool(self.take(positions), MODERATE_WORK).kept()
 
     def with_heights(self, heights: Array) -> Self:
         return dataclasses.replace(self, heights=heights)

@@ -82,9 +82,6 @@ class DrivenPool(OnHost):
         x, phi = run(_taken, (self.held, positions), (), work=0)
         return HeldPool(x, self.space, phi=phi)
 
-    def subset(self, positions: Array) -> "DrivenPool":
-        return DrivenPool(self.take(positions), MODERATE_WORK).kept()
-
     def with_heights(self, heights: Array) -> Self:
         return dataclasses.replace(self, held=self.held.with_heights(heights))
 

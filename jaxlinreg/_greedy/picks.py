@@ -94,8 +94,9 @@ class Picks:
     @classmethod
     def none(cls, k: int, dtype: jnp.dtype, budget: Array | None, per_group: Array | None, repeats: bool) -> "Picks":
         indices = jnp.full(k + SPARE, -1, jnp.int32)
-        # Costs that add up to the budget, to rounding, fit in it.
-        left = jnp.asarray(jnp.inf if budget is None else budget, dtype) * (1 + 8 * jnp.finfo(dtype).eps)
+        # Costs that add up to the budget, to rounding, fit in it. Whole costs have no rounding.
+        left = jnp.asarray(jnp.inf if budget is None else budget, dtype)
+        left += jnp.minimum(8 * jnp.finfo(dtype).eps * left, 0.25)
         quota = None if per_group is None else Quota(per_group, indices, jnp.zeros(len(indices), bool))
         return cls(indices, jnp.zeros(len(indices), dtype), jnp.int32(0), left, quota, repeats)
 

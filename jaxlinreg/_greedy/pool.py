@@ -85,9 +85,6 @@ class Pool(Protocol):
     def take(self, positions: Array) -> "HeldPool":
         """Hold these rows, whose positions rise."""
 
-    def subset(self, positions: Array) -> "Pool":
-        """These rows, as a pool whose glue runs where this one's does."""
-
     def with_heights(self, heights: Array) -> Self:
         """The pool whose features are a Factored's before its root."""
 
@@ -164,9 +161,6 @@ class HeldPool:
             return replace(self, real=None)
         return HeldPool(self.x[positions], self.space, self.axes, phi=at(self.phi, positions))
 
-    def subset(self, positions: Array) -> "HeldPool":
-        return self.take(positions).kept()
-
     def with_heights(self, heights: Array) -> Self:
         return replace(self, heights=heights)
 
@@ -214,4 +208,4 @@ def unmixed(pool: Pool) -> tuple[Pool, Factored | None]:
 
 
 def _heights(basis: Factored, chunk: Chunk) -> Array:
-    return heights_at(basis, chunk.x) + nan_at_bad_rows(chunk.x, chunk.space.dtype)
+    return heights_at(basis, chunk.x) + nan_at_bad_rows(basis, chunk.x, chunk.space.dtype)

@@ -120,17 +120,28 @@ def delivered(job: Job, per_row: PerRow, selection: Selection, status: Status) -
     return selection
 
 
+def spendable(budget: np.ndarray, cost: np.ndarray | None) -> float:
+    """The budget in float64, with room for the rounding that it and the costs came with. Whole numbers have none."""
+    rounded = [each for each in (budget, cost) if each is not None and each.dtype.kind == "f" and (each % 1).any()]
+    return float(budget) * (1 + 64 * 2.0**-52 + 4 * max((float(np.finfo(each.dtype).eps) for each in rounded), default=0))
+
+
+class BatchWarning(AssumptionWarning):
+    """There are more picks than the model has features."""
+
+
 def warn_if_batch_outgrows_model(job: Job, n: int) -> None:
     """Picks to learn use up the few waves that stand for all that `fit`'s centres leave out, and then crowd."""
     belief, criterion = job.belief, job.criterion
     is_for_learning = type(criterion) in (Variance, DOptimal, AOptimal, IOptimal)
     if not is_for_learning or belief.mean is None or is_staging() or job.budget is not None:
         return
-    if job.k > (m := len(belief.mean)) and n > 2 * job.k and contains(belief.basis, Matern):
+    has_waves = contains(belief.basis, lambda part: isinstance(part, Matern))
+    if job.k > (m := len(belief.mean)) and n > 2 * job.k and has_waves:
         warn(
             f"These are {job.k:,} picks for a model with {m:,} features. So many can teach less than random rows do. "
             "jaxlinreg.suggest sizes the model for the batch.",
-            AssumptionWarning,
+            BatchWarning,
         )
 
 

@@ -1,4 +1,4 @@
-"""What `suggest` is for: an aim and limits for each output, the labels' scales, and the criterion that serves them."""
+"""What `suggest` is for: an aim and limits for each output, and which past runs count."""
 
 import dataclasses
 import math
@@ -8,19 +8,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from .._regression.beliefs import Belief
-from .._regression.prediction import predict
-from .._runtime.inputs import as_array
-from ..criteria import Criterion, ExpectedImprovement, Feasibility, Hypervolume, Requirement, UpperBound
-from ..criteria._hypervolume import SIGNS
-from .scales import Fenced, Scale, Shortfall
+from ..criteria._hypervolume import SIGNS, undominated
+from .labels import Labels, is_gross
 
 Aim: TypeAlias = str | float | Mapping[str, str | float] | Mapping[int, str | float]
 Bounds: TypeAlias = tuple[float | None, float | None]
 Limits: TypeAlias = Mapping[str, Bounds] | Mapping[int, Bounds]
-# A batch of more picks than this is after many good rows, and not just the one best.
-LARGE_BATCH = 32
-_SOFTNESS = 0.1
+# Of more runs than this, only those with the best labels can set the value to beat.
+MOST_CONTENDERS = 1024
 
 
 def _position(output: object, names: tuple[str, ...], count: int, where: str) -> int:
@@ -33,17 +28,17 @@ def _position(output: object, names: tuple[str, ...], count: int, where: str) ->
 
 
 def _checked_aim(aim: object) -> str | float:
-    if isinstance(aim, str) and aim in ("learn", *SIGNS):
-        return aim
+    if isinstance(aim, str) and aim in ("learn", "classify", *SIGNS):
+        return "learn" if aim == "classify" else aim
     if isinstance(aim, numbers.Real) and not isinstance(aim, bool) and math.isfinite(aim):
         return float(aim)
-    raise ValueError(f'Expected an aim of "learn", "maximize", "minimize" or a finite number to hit; got {aim!r}.')
+    raise ValueError(f'Expected an aim of "learn", "classify", "maximize", "minimize" or a number to hit; got {aim!r}.')
 
 
-def _checked_limit(output: object, bounds: object) -> tuple[float, float]:
+def _checked_limit(output: object, bounds: Bounds) -> tuple[float, float]:
     try:
-        low, high = bounds  # type: ignore[misc]
-        limit = -math.inf if low is None else float(low), math.inf if high is None else float(high)  # type: ignore[has-type]
+        low, high = bounds
+        limit = -math.inf if low is None else float(low), math.inf if high is None else float(high)
     except (TypeError, ValueError):
         limit = math.nan, math.nan
     if not limit[0] < limit[1] or np.isinf(limit).all():
@@ -59,9 +54,16 @@ class Goal:
 
     aims: dict[int, str | float]
     limits: dict[int, tuple[float, float]]
+    #: Whether the last limit is on one more output, which is 1 for a run that fails.
+    has_failures: bool = False
 
     @classmethod
-    def of(cls, aim: Aim, require: Limits | None, names: tuple[str, ...], count: int) -> "Goal":
+    def of(cls, aim: Aim, require: Limits | None, labels: Labels) -> "Goal":
+        names, count = labels.names, (labels.shape or (1,))[0]
+        if labels.classes is not None and require:
+            raise ValueError("require sets limits on quantities, and these labels are classes. Use mask= instead.")
+        if isinstance(aim, Mapping) and "classify" in aim.values():
+            raise ValueError('Classes are learnt alone. Pass aim="classify", with one column of labels.')
         if not isinstance(require, Mapping | None):
             raise TypeError(f"Expected require as {{output: (low, high)}}; got {require!r}.")
         limits = {
@@ -76,13 +78,11 @@ class Goal:
         aims = {_position(output, names, count, "aim"): _checked_aim(own) for output, own in aim.items()}
         return cls({output: own for output, own in aims.items() if own != "learn"}, limits)
 
-    @property
-    def sole_extreme(self) -> int | None:
-        """The output that is to be maximised or minimised, if there is no other aim and no limit."""
-        if len(self.aims) != 1 or self.limits:
-            return None
-        ((output, aim),) = self.aims.items()
-        return output if isinstance(aim, str) else None
+    def with_failures(self, output: int) -> "Goal":
+        return Goal(self.aims, {**self.limits, output: (-math.inf, 0.5)}, has_failures=True)
+
+    def without_failures(self) -> "Goal":
+        return Goal(self.aims, dict(list(self.limits.items())[: len(self.limits) - self.has_failures]))
 
     def failed(self, labels: np.ndarray) -> np.ndarray:
         """Which runs, of labels (n, t), gave an infinity, or none of the outputs that matter."""
@@ -96,59 +96,32 @@ class Goal:
             is_met &= (labels[:, output] >= low) & (labels[:, output] <= high)
         return is_met
 
-    def chance(self, means: np.ndarray, deviations: np.ndarray) -> np.ndarray:
-        """That normal labels, (k, t), keep every limit."""
-        chance = np.ones(len(means))
-        for output, limit in self.limits.items():
-            from scipy.special import ndtr  # slow to import
+    def gross(self, labels: np.ndarray, is_failed: np.ndarray) -> np.ndarray:
+        """Which other runs of a search have a label that is worse than the rest beyond all proportion, such as −999."""
+        found = np.zeros(len(labels), bool)
+        for output in {*self.aims, *self.limits} if self.aims else ():
+            rows = np.flatnonzero(np.isfinite(labels[:, output]) & ~is_failed)
+            if len(rows) < 8:
+                continue
+            values = labels[rows, output].astype(float) / 2  # so that no difference overflows
+            if output in self.aims:
+                worth = self.worth(output, 2 * values) / 2
+                found[rows] |= is_gross(worth.max() - worth)
+            else:
+                low, high = self.limits[output]
+                found[rows] |= is_gross(np.abs(values - np.median(values))) & ((2 * values < low) | (2 * values > high))
+        return found
 
-            low, high = (np.array(limit)[:, None] - means[:, output]) / deviations[:, output]
-            chance *= np.where(low > 0, ndtr(-low) - ndtr(-high), ndtr(high) - ndtr(low))
-        return chance
-
-    def scales_for(self, output: int, labels: np.ndarray, k: int) -> list[Scale]:
-        """Those that might suit that output's finite labels, the sharpest first. A large batch is not for one best."""
-        aim = self.aims.get(output)
-        sign = SIGNS[aim] if isinstance(aim, str) else 0
-        if aim is None and output not in self.limits:
-            return [Fenced()]
-        if sign and len(self.aims) == 1 and output not in self.limits and k <= LARGE_BATCH:
-            return [Shortfall.of(labels, sign), Fenced.of(labels, sign)]
-        named = [*self.limits.get(output, ()), *([aim] if isinstance(aim, float) else [])]
-        return [Fenced.of(labels, sign, tuple(filter(math.isfinite, named)))]
+    def contenders(self, labels: np.ndarray, is_allowed: np.ndarray) -> np.ndarray:
+        """The positions of the allowed runs that might be the best, by any mix of the aims."""
+        rows = np.flatnonzero(is_allowed & bool(self.aims))
+        if len(rows) <= MOST_CONTENDERS:
+            return rows
+        worth = np.column_stack([self.worth(output, labels[rows, output]) for output in self.aims])
+        places = (-worth).argsort(0).argsort(0).sum(1)
+        return np.sort(rows[np.argsort(np.where(undominated(worth), -1, places))[:MOST_CONTENDERS]])
 
     def worth(self, output: int, values: np.ndarray) -> np.ndarray:
         """Higher is better."""
         aim = self.aims[output]
         return SIGNS[aim] * values if isinstance(aim, str) else -np.abs(values - aim)
-
-    def worst(self, output: int, values: np.ndarray) -> float:
-        """What stands in for a failed run among that output's modelled values: NaN, unless it is sought."""
-        return float(values[self.worth(output, values).argmin()]) if output in self.aims else math.nan
-
-    def requirements(self, belief: Belief) -> list[Requirement]:
-        """Limits lie where their outputs' scales change nothing."""
-        found = []
-        for output, (low, high) in self.limits.items():
-            if low > -math.inf:
-                found.append(Requirement(belief, above=low, output=output))
-            if high < math.inf:
-                found.append(Requirement(belief, below=high, output=output))
-        return found
-
-    def criterion(self, belief: Belief, to_beat: np.ndarray, k: int, has_costs: bool) -> Criterion:
-        """For a search that must beat the runs with these inputs. With none, it looks for one that keeps the limits."""
-        requiring = self.requirements(belief)
-        if len(to_beat) == 0:
-            return Feasibility(requiring)
-        (output, aim), *others = self.aims.items()
-        is_plain = isinstance(aim, str) and not others
-        if is_plain and k > LARGE_BATCH and not (requiring or has_costs):
-            return UpperBound(minimize=aim == "minimize", output=output)
-        # A lucky label would mislead, so runs count by their predictions.
-        means = np.asarray(predict(belief, as_array(to_beat, "x")).mean, float).reshape(len(to_beat), -1)
-        if is_plain and k <= LARGE_BATCH:
-            best = means[:, output].min() if aim == "minimize" else means[:, output].max()
-            return ExpectedImprovement(float(best), minimize=aim == "minimize", output=output, requiring=requiring)
-        options = {"n_directions": 32 * len(others) or 1, "softness": _SOFTNESS} if k > LARGE_BATCH else {}
-        return Hypervolume(belief, self.aims, means[:, list(self.aims)], requiring=requiring, **options)  # type: ignore[arg-type]

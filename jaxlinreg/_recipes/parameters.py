@@ -3,11 +3,12 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
 
+from .._runtime.errors import AssumptionWarning, warn
 from ..tables._cells import spelling
 
 MAX_LEVELS = 10_000
@@ -200,6 +201,30 @@ class Numbers:
         return min(self.values, key=lambda listed: abs(listed - number))
 
 
+@dataclasses.dataclass(frozen=True)
+class Held:
+    """A numeric parameter that is held at one `number`. Past runs at its other values keep their places on its scale."""
+
+    kind: Parameter
+    number: float
+    count = 1
+
+    def at(self, shares: np.ndarray) -> np.ndarray:
+        return np.full(shares.shape, self.number)
+
+    def share_of(self, held: np.ndarray) -> np.ndarray:
+        return self.kind.share_of(held)
+
+    def nearest(self, held: np.ndarray) -> np.ndarray:
+        return self.at(held)
+
+    def every(self) -> np.ndarray:
+        return np.array([self.number])
+
+    def value(self, number: float) -> Any:
+        return self.kind.value(number)
+
+
 def name_of(level: object) -> str:
     """None is a level like any other here."""
     return spelling(level) or "None"
@@ -208,8 +233,17 @@ def name_of(level: object) -> str:
 def as_parameter_of_space(name: str, given: object) -> Parameter:
     if isinstance(given, Range):
         return given
-    is_listed = isinstance(given, Sequence | np.ndarray) and not isinstance(given, str | bytes)
-    values = tuple(given.tolist() if isinstance(given, np.ndarray) else given) if is_listed else (given,)  # type: ignore[arg-type]
+    if isinstance(given, tuple) and len(given) == 2 and all(isinstance(end, float) for end in given):
+        warn(
+            f"Parameter {name!r} has just the two levels {given}. For all numbers between them, write Range{given}. "
+            "For the two alone, write a list.",
+            AssumptionWarning,
+        )
+    values: tuple[Any, ...] = (given,)
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping):
+        values = tuple(given.tolist() if hasattr(given, "tolist") else given)
+    if isinstance(given, set | frozenset):  # whose order changes from one process to the next
+        values = tuple(sorted(values, key=name_of))
     if not 0 < len(values) <= MAX_LEVELS:
         raise ValueError(f"Parameter {name!r} has {len(values):,} levels; expected 1 to {MAX_LEVELS:,}.")
     if len(set(map(name_of, values))) < len(values):

@@ -1,152 +1,195 @@
-"""The smooth model's hyperparameters, as those of an exact Gaussian process (Rasmussen and Williams, 2006, ch. 5).
+"""The recipe's model as an exact Gaussian process (Rasmussen and Williams, 2006, ch. 2), on standardised data.
 
-For labels of unit spread, the covariance is 1 + linear · Linear·Linearᵀ + signal · Matern.kernel + noise, with the same
-widths in both bases. The most probable values under log-normal priors are found by L-BFGS on the host, from a compiled
-value and gradient.
+With the labelled rows as centres, the mean is k(x, labelled) · dual, where (K + noise) · dual = y. That matrix is
+conditioned by the noise, and is factored once.
 """
 
-import dataclasses
-from typing import Protocol
+import contextlib
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._linalg.algebra import dot
+from .._linalg.algebra import back_substitute, cholesky, cross, dot, invert, squared_norms, whiten
+from .._linalg.factor import gram
+from .._runtime.chunks import map_rows
 from .._runtime.devices import MODERATE_WORK, Axes, run
-from .._runtime.progress import tick
-from .._runtime.pytree import pytree, replace, static
-from ..basis import Linear
+from .._runtime.pytree import pytree, static
+from ..basis import Basis
+from ..basis._compose import bent
 from ..basis._matern import squared_distances
 from ..basis._nystrom import matern
-from ..gaussian import log_density
-from .bends import Bends
-from .options import SIGNAL, Prior
-from .precise import in_float64, padded_rows
+from .passes import padded_rows
+from .survey import Bends
+
+T = TypeVar("T")
 
 
-class Geometry(Protocol):
-    def at(self, width: Array) -> tuple[Array, Array]:
-        """The rows' squared distances, and the inner products of their linear features."""
+def in_float64() -> contextlib.AbstractContextManager[None]:
+    """For the small programs that tune and factor, whatever the caller's precision. A TPU has no float64."""
+    return jax.enable_x64(jax.default_backend() != "tpu")
+
+
+def least_noise(n_rows: int, dtype: np.dtype) -> float:
+    """The least noise variance, as a share of the prior's, at which rounding leaves a process of these rows sound."""
+    with in_float64():
+        factored_in = jax.dtypes.canonicalize_dtype(float)
+    return max(2 * (n_rows + 8) ** 0.5 * np.finfo(dtype).eps, (n_rows + 8) * np.finfo(factored_in).eps, 1e-10)
+
+
+def cast(tree: T, dtype: np.dtype) -> T:
+    """Floating leaves in this type, on the host, which compiles nothing."""
+    leaves = jax.tree.map(np.asarray, tree)
+    return jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.dtype.kind == "f" else leaf, leaves)
 
 
 @pytree
-class OwnWidths:
-    """A width for each column."""
+class Kernel:
+    """constant + linear · line(a)·line(b) + signal · Matérn(bent a, bent b), and the variance of the noise."""
 
-    z: Array
-    bent: Array
-    line: Linear
+    constant: Array
+    linear: Array
+    line: Basis
+    signal: Array
+    width: Array
+    bends: Bends
+    noise: Array
     categorical: tuple[int, ...] = static()
 
-    def at(self, width: Array) -> tuple[Array, Array]:
-        phi = replace(self.line, width=width).features(self.z)
-        return squared_distances(self.bent, self.bent, width, self.categorical), dot(phi, phi.T)
+    def distances(self, a: Array, b: Array) -> Array:
+        """Squared, in widths."""
+        return squared_distances(bent(a, *self.bends), bent(b, *self.bends), self.width, self.categorical)
+
+    def smooth(self, a: Array, b: Array) -> Array:
+        return matern(self.distances(a, b), 2.5)
+
+    def plain(self, z: Array) -> Array:
+        """The features of the constant and the line, whose weights have unit variance."""
+        ones = jnp.ones((len(z), 1), z.dtype)
+        return jnp.concatenate([jnp.sqrt(self.constant) * ones, jnp.sqrt(self.linear) * self.line.features(z)], axis=1)
+
+    def __call__(self, a: Array, b: Array) -> Array:
+        return dot(self.plain(a), self.plain(b).T) + self.signal * self.smooth(a, b)
+
+    def diagonal(self, z: Array) -> Array:
+        return squared_norms(self.plain(z)) + self.signal
 
 
 @pytree
-class OneWidth:
-    """One width for all the columns, so the distances are computed once. There is no line beside the kernel."""
+class Expansion:
+    """The functions plain(z) · weights + Matérn(z, centers) · coefficients, one for each column of those two."""
 
-    squares: Array
+    kernel: Kernel
+    centers: Array
+    weights: Array
+    coefficients: Array
 
-    def at(self, width: Array) -> tuple[Array, Array]:
-        return self.squares / width[0] ** 2, jnp.zeros_like(self.squares)
-
-
-def _at_unit_width(geometry: OwnWidths, *, axes: Axes) -> OneWidth:
-    return OneWidth(geometry.at(jnp.ones((), geometry.z.dtype))[0])
-
-
-def _minus_log_evidence(
-    logs: Array, geometry: Geometry, y: Array, is_real: Array, floor: Array, least_width: Array
-) -> tuple[Array, Array]:
-    """Also returns the noise's variance, which stays above `floor` times the labels' prior variance."""
-    signal, linear, noise = jnp.exp(logs[-3:])
-    squares, products = geometry.at(least_width + jnp.exp(logs[:-3]))
-    noise += floor * (1 + signal + linear * jnp.diagonal(products).mean(where=is_real))
-    covariance = jnp.where(is_real & is_real[:, None], 1 + linear * products + signal * matern(squares, 2.5), 0)
-    # Padding is independent of the rest, and its variance gives it a density of one.
-    covariance += jnp.diag(jnp.where(is_real, noise, 1 / (2 * np.pi)))
-    return -log_density(covariance, jnp.where(is_real, y, 0)), noise
+    def __call__(self, z: Array) -> Array:
+        smooth = self.kernel.smooth(z, self.centers)
+        return dot(self.kernel.plain(z), self.weights) + dot(smooth, self.coefficients)
 
 
-def _value_and_gradient(*arguments: object, axes: Axes) -> tuple[tuple[Array, Array], Array]:
-    return jax.value_and_grad(_minus_log_evidence, has_aux=True)(*arguments)
-
-
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Process:
-    """The most probable hyperparameters. `merit` is their log evidence plus log prior, up to the prior's constant.
+    """Given some rows, of which those that are not `real` are padding. Its t outputs share their covariance.
 
-    `point` is where the search ended, for another to start from.
+    Every variance that it gives is multiplied by `inflation`, which leaves the mean alone.
     """
 
-    bends: Bends
-    width: np.ndarray
-    signal: float
-    linear: float
-    noise: float
-    merit: float
-    point: np.ndarray
+    mean: Expansion
+    factor: Array
+    real: Array
+    dual: Array
+    inflation: Array
 
-
-@dataclasses.dataclass(frozen=True)
-class Tuner:
-    """For standardised inputs whose root-mean-square length is `radius`. Only the line sees an additive column."""
-
-    line: Linear
-    categorical: tuple[int, ...]
-    is_additive: np.ndarray
-    shares_width: bool
-    radius: float
-    floor: float
-    prior: Prior
-
-    def _prior(self, n_widths: int, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mean of the logarithms, and a root of their covariance."""
-        widths = [(np.log(self.radius) + self.prior.width[0], self.prior.own_spread)] * n_widths
-        means, deviations = np.transpose([*widths, SIGNAL, self.prior.linear, self.prior.noise])
-        # Where a few labels hold most of the variance, their rows alone would say which categories matter.
-        kurtosis = np.mean(y**4) / np.mean(y**2) ** 2 if y.any() else 0
-        if not self.shares_width:
-            deviations[list(self.categorical)] *= 3 / max(kurtosis, 3)
-        covariance = np.diag(np.square(deviations))
-        covariance[:n_widths, :n_widths] += self.prior.width[1] ** 2
-        return means, np.linalg.cholesky(covariance)
-
-    def most_probable(
-        self, z: np.ndarray, y: np.ndarray, bends: Bends, steps: int, start: np.ndarray | None = None
-    ) -> Process:
-        from scipy.optimize import minimize  # slow to import
-
-        means, root = self._prior(1 if self.shares_width else z.shape[1], y)
-        least_width = np.float64(self.prior.least_width * self.radius)
+    @classmethod
+    def of(
+        cls, kernel: Kernel, z: np.ndarray, values: np.ndarray, known_noise: np.ndarray, dtype: np.dtype
+    ) -> "Process":
+        """The first rows have these values, (n, t), and noise variances. Any others are pending."""
         rows = padded_rows(z)
-        is_real = np.arange(len(rows)) < len(z)
+        spare = len(rows) - len(values)
+        counts = np.int32(len(values)), np.int32(len(z))
+        labels = np.pad(values, ((0, spare), (0, 0))), np.pad(known_noise, (0, spare))
+        floor = least_noise(len(z), dtype)
         with in_float64():
-            bent = np.where(self.is_additive, 0, bends(rows))
-            geometry: Geometry = OwnWidths(jax.device_put(rows), jax.device_put(bent), self.line, self.categorical)
-            if self.shares_width:
-                geometry = run(_at_unit_width, (geometry,), (), work=MODERATE_WORK)
-            fixed = geometry, *jax.device_put((padded_rows(y), is_real, np.float64(self.floor), least_width))
+            arguments = cast((kernel, rows, *labels, floor), jax.dtypes.canonicalize_dtype(float))
+            return run(_conditioned, (*arguments, *counts), (), work=MODERATE_WORK, dtype=dtype)
 
-            def evaluate(point: np.ndarray) -> tuple[float, np.ndarray, float]:
-                """In these coordinates the prior is a standard normal, so the search is well scaled."""
-                tick()
-                found = run(_value_and_gradient, (means + root @ point, *fixed), (), work=MODERATE_WORK)
-                (value, noise), gradient = jax.tree.map(np.asarray, found)
-                if not np.isfinite(value):
-                    return 1e30, point, float(noise)
-                return float(value) + point @ point / 2, root.T @ gradient + point, float(noise)
+    @property
+    def kernel(self) -> Kernel:
+        return self.mean.kernel
 
-            point = np.zeros(len(means)) if start is None else start
-            if steps:
-                options = {"maxiter": steps, "ftol": 1e-5}
-                bounds = [(-8, 8)] * len(point)
-                point = minimize(lambda point: evaluate(point)[:2], point, jac=True, bounds=bounds, options=options).x
-            loss, _, noise = evaluate(point)
-        *excess, signal, linear, _ = np.exp(means + root @ point)
-        width = least_width + np.array(excess)
-        return Process(bends, np.array(width[0] if self.shares_width else width), signal, linear, noise, -loss, point)
+    def whitened(self, z: Array) -> Array:
+        """The rows' posterior covariance is their prior one less the inner products of these."""
+        return whiten(self.factor, jnp.where(self.real, self.kernel(z, self.mean.centers), 0))
+
+    def moments(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The means, (n, t), and the latent variances, (n,)."""
+        mean, variance = run(_moments, (self, self.rows(z)), (), work=MODERATE_WORK)
+        return np.asarray(mean)[: len(z)], np.asarray(variance)[: len(z)]
+
+    def joint(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray, Array]:
+        """As `moments`, but for the rows and their padding, and with their covariance, which stays on the device."""
+        mean, variance, covariance = run(_joint, (self, self.rows(z)), (), work=MODERATE_WORK)
+        return np.asarray(mean), np.asarray(variance), covariance
+
+    def left_out(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each row given all the others: its label less its prediction, (n, t), and that error's variance."""
+        errors, variances = jax.device_get(run(_left_out, (self,), (), work=MODERATE_WORK))
+        count = np.asarray(self.real).sum()
+        return errors[:count], variances[:count]
+
+    def rows(self, z: np.ndarray) -> np.ndarray:
+        return padded_rows(z.astype(self.factor.dtype))
+
+
+def _conditioned(
+    kernel: Kernel,
+    z: Array,
+    values: Array,
+    known_noise: Array,
+    floor: Array,
+    n_labelled: Array,
+    n_real: Array,
+    *,
+    axes: Axes,
+    dtype: np.dtype,
+) -> Process:
+    real = jnp.arange(len(z)) < n_real
+    noise = jnp.maximum(kernel.noise + known_noise, floor * kernel.diagonal(z))
+    factor = cholesky(jnp.where(real & real[:, None], kernel(z, z), 0) + jnp.diag(jnp.where(real, noise, 1)))
+    # A pending row is observed with its predicted label, so it brings no surprise.
+    surprises = jnp.where(jnp.arange(len(z)) < n_labelled, whiten(factor, values.T), 0)
+    dual = back_substitute(factor, surprises.T)
+    mean = Expansion(kernel, z, cross(kernel.plain(z), dual), kernel.signal * dual)
+    process = Process(mean, factor, real, dual, jnp.ones((), z.dtype))
+    return jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.dtype == z.dtype else leaf, process)
+
+
+def _least_variance(prior: Array) -> Array:
+    """Below this, a variance that was found by subtraction is all rounding."""
+    return jnp.finfo(prior.dtype).eps * prior
+
+
+def _moments(process: Process, z: Array, *, axes: Axes) -> tuple[Array, Array]:
+    def at(rows: Array) -> tuple[Array, Array]:
+        prior = process.kernel.diagonal(rows)
+        return process.mean(rows), jnp.maximum(prior - squared_norms(process.whitened(rows)), _least_variance(prior))
+
+    mean, variance = map_rows(at, z, width=512)  # long chunks suit a triangular solve
+    return mean, process.inflation * variance
+
+
+def _joint(process: Process, z: Array, *, axes: Axes) -> tuple[Array, Array, Array]:
+    whitened = process.whitened(z).T
+    covariance = process.kernel(z, z) - gram(whitened, whitened)
+    variance = jnp.maximum(jnp.diagonal(covariance), _least_variance(process.kernel.diagonal(z)))
+    return process.mean(z), process.inflation * variance, process.inflation * covariance
+
+
+def _left_out(process: Process, *, axes: Axes) -> tuple[Array, Array]:
+    variance = 1 / squared_norms(invert(process.factor))
+    return process.dual * variance[:, None], variance

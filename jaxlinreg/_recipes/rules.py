@@ -3,18 +3,20 @@
 import functools
 import graphlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from .._runtime.types import Table
+from .._runtime.errors import AssumptionWarning, warn
+from .._runtime.types import ArrayLike, Table
 from ..design import Region, linear_limits
-from ..tables._cells import columns_of, has_names, numbers_in, spelling
+from ..tables._cells import Column, columns_of, has_names, numbers_in, spelling
+from ..tables._repeats import is_near_any, rounding_of
 from .parameters import (
+    Held,
     Levels,
-    Numbers,
     Parameter,
     Range,
     Rounded,
@@ -27,6 +29,10 @@ from .parameters import (
 MAX_PARAMETERS = 256
 # An equality holds to this share of its terms' sizes.
 _ROUNDING = 1e-12
+# A space with no more runs than this is listed whole, and no more combinations than this are tried on the way.
+_LISTED = 8192
+_TRIED = 2**18
+Allow: TypeAlias = Callable[[dict[str, np.ndarray]], ArrayLike]
 Mixture: TypeAlias = tuple[Sequence[str], float] | Sequence[str]
 
 
@@ -41,6 +47,7 @@ class Rules:
         mixture: Mixture | None,
         when: Mapping[str, Mapping[str, object]] | None,
         resolution: float | None,
+        allow: Allow | None,
     ) -> None:
         if not isinstance(parameters, Mapping) or not all(isinstance(name, str) for name in parameters):
             raise TypeError(f"Expected parameters as {{name: a Range, a list or a value}}; got {parameters!r}.")
@@ -48,7 +55,11 @@ class Rules:
             raise ValueError(f"The space has {len(parameters):,} parameters; expected 1 to {MAX_PARAMETERS}.")
         self.names = list(parameters)
         self.kinds = [as_parameter_of_space(name, given) for name, given in parameters.items()]
-        self.numeric = [column for column, kind in enumerate(self.kinds) if not isinstance(kind, Levels)]
+        self.is_level = np.array([isinstance(kind, Levels) for kind in self.kinds])
+        self.numeric = np.flatnonzero(~self.is_level).tolist()
+        if allow is not None and not callable(allow):
+            raise TypeError(f"Expected a function of a dict of columns for allow; got {allow!r}.")
+        self._allow = allow
         self._forbidden = [self._rule(rule, "forbid") for rule in ([forbid] if isinstance(forbid, Mapping) else forbid)]
         self._conditions = self._ordered_conditions(when or {})
         self._weights, self._heights = self._limits(where, mixture)
@@ -58,8 +69,14 @@ class Rules:
         if resolution is not None:
             self._round(resolution)
         self.limited, self.region = self._region_of_limits()
-        if len(self.sample(256, np.random.default_rng(0))) == 0:
-            raise ValueError("The space is empty: no run was found that keeps all of where, forbid and mixture.")
+        found = self.sample(256, np.random.default_rng(0)) if self.every_run is None else self.every_run
+        if len(found) == 0:
+            raise ValueError("The space is empty: no run was found that keeps all of where, forbid, mixture and allow.")
+        if allow is not None and self.every_run is None and len(found) < 8:
+            raise ValueError(
+                f"allow leaves next to no runs: {len(found)} of some 30,000 that were tried. Narrow the ranges, or "
+                "write the limit with where or mixture."
+            )
 
     # Reading the arguments
 
@@ -114,7 +131,7 @@ class Rules:
             if len(columns := np.flatnonzero(weights)) == 1:
                 kind = self.kinds[columns[0]]
                 value = kind.nearest(np.array([height / weights[columns[0]]]))[0]
-                self.kinds[columns[0]] = Numbers((kind.value(value),))
+                self.kinds[columns[0]] = Held(kind, value)
 
     def _round(self, resolution: float) -> None:
         """The terms of an equality share the finest unit, and the widest of them takes up what is left exactly."""
@@ -154,16 +171,18 @@ class Rules:
         if not isinstance(kind, Levels):
             return numbers_in(np.array(cells, object), self.names[column], name).astype(float)
         positions = {level: float(position) for position, level in enumerate(kind.names)}
-        return np.array([positions.get(name_of(cell), -1 if spelling(cell) else math.nan) for cell in cells])
+        return np.array([positions.get(name_of(cell), -1 if spelling(cell) else math.nan) for cell in cells], float)
+
+    def _columns(self, runs: Any, name: str) -> dict[str, Column]:
+        if has_names(runs):
+            return columns_of(runs, name)
+        columns = columns_of(np.array(runs, object).reshape(len(runs), -1), name)
+        if len(columns) != len(self.names):
+            raise ValueError(f"Expected {name} with the {len(self.names)} columns {self.names[:20]}.")
+        return dict(zip(self.names, columns.values(), strict=True))
 
     def read(self, runs: Table, name: str) -> np.ndarray:
-        if not has_names(runs):
-            runs = np.array(runs, object).reshape(len(runs), -1)  # type: ignore[arg-type]
-        columns = columns_of(runs, name)
-        if not has_names(runs):
-            if len(columns) != len(self.names):
-                raise ValueError(f"Expected {name} with the {len(self.names)} columns {self.names[:20]}.")
-            columns = dict(zip(self.names, columns.values(), strict=True))
+        columns = self._columns(runs, name)
         count = len(next(iter(columns.values()), ()))
         held = np.full((count, len(self.names)), math.nan)
         for column, label in enumerate(self.names):
@@ -171,7 +190,31 @@ class Rules:
                 held[:, column] = self._numbers(column, list(np.asarray(columns.get(label, [None] * count))), name)
             else:
                 held[:, column] = self.kinds[column].at(np.zeros(1))
-        return self._checked(held, name)
+        return self._checked(self._snapped(held), name)
+
+    @functools.cached_property
+    def _spans(self) -> np.ndarray:
+        return np.ptp([kind.at(np.array([0.0, 1.0])) for kind in self._exact_kinds], axis=1)
+
+    def _snapped(self, held: np.ndarray) -> np.ndarray:
+        """With each value that is one of the space's, but for rounding, replaced by that one."""
+        nearest = np.column_stack([kind.nearest(own) for kind, own in zip(self._exact_kinds, np.nan_to_num(held).T, strict=True)])
+        return np.where(np.abs(nearest - held) <= rounding_of(held, self._spans), nearest, held)
+
+    def repeats(self, held: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """Which runs are among the others. Continuous values need agree only to rounding."""
+        is_continuous = np.array([kind.count == math.inf for kind in self.kinds])
+        near = np.where(is_continuous, rounding_of(np.nan_to_num(others), self._spans), 0)
+        return is_near_any(held, others, near)
+
+    def warn_of_unlisted(self, held: np.ndarray, runs: Table, name: str) -> None:
+        for column in np.flatnonzero(self.is_level & (held == -1).any(0)):
+            cells = np.asarray(self._columns(runs, name)[self.names[column]])[held[:, column] == -1]
+            warn(
+                f"{name} has the levels {sorted(set(map(name_of, cells)))[:10]} for {self.names[column]!r}, which the "
+                "space does not list. They count as one other level. Check their spelling.",
+                AssumptionWarning,
+            )
 
     def _checked(self, held: np.ndarray, name: str) -> np.ndarray:
         applies = ~np.isnan(self._with_absences(np.nan_to_num(held)))
@@ -208,7 +251,7 @@ class Rules:
     def _is_allowed(self, held: np.ndarray, slack: float = 0) -> np.ndarray:
         """Inequalities are kept with room for the rounding of any order of adding, unless the terms are whole.
 
-        Rounded runs keep them as decimals.
+        Steps and rounded numbers keep them as decimals.
         """
         is_allowed = np.ones(len(held), bool)
         for weights, height, is_equality in zip(self._weights, self._heights, self._is_equality, strict=True):
@@ -216,12 +259,30 @@ class Rules:
             size = np.abs(terms).sum(1) + abs(height)
             is_exact = (terms * 1024 % 1 == 0).all(1) | (terms.shape[1] == 1)
             give = np.where(is_exact, 0, -4e-16 * (terms.shape[1] > 2))
-            if is_equality or slack or self._is_rounded:
+            is_stepped = all(self.kinds[column].count < math.inf for column in np.flatnonzero(weights))
+            if is_equality or slack or is_stepped or self._is_rounded:
                 give = np.maximum(slack, _ROUNDING if is_equality else 4e-16)
             is_allowed &= ~(terms.sum(1) - height > give * size)
         for rule in self._forbidden:
             is_allowed &= ~self._matches(held, rule)
+        if self._allow is not None and is_allowed.any():
+            is_allowed[is_allowed] = self._asked(self._allow, held[is_allowed])
         return is_allowed
+
+    def _asked(self, allow: Allow, held: np.ndarray) -> np.ndarray:
+        """An absent number is NaN, and an absent level None."""
+        columns = dict(zip(self.names, held.T.copy(), strict=True))
+        for name, kind in zip(self.names, self.kinds, strict=True):
+            if isinstance(kind, Levels):
+                levels = np.fromiter((*kind.values, None), object)
+                columns[name] = levels[np.nan_to_num(columns[name], nan=-1).astype(int)]
+        answer = np.asarray(allow(columns))
+        if answer.dtype != bool or answer.shape != (len(held),):
+            raise ValueError(
+                f"Expected allow to return True or False for each run, shape ({len(held)},); got {answer.dtype} of "
+                f"shape {answer.shape}. It is given whole columns, so combine tests with & and |."
+            )
+        return answer
 
     @functools.cached_property
     def _is_equality(self) -> np.ndarray:
@@ -268,21 +329,31 @@ class Rules:
                 moved = kind.nearest(values[:, position] + lacking / weights[position])
                 is_needed = np.abs(lacking) > 1e-15 * (np.abs(values) @ np.abs(weights))
                 values[:, position] = np.where(is_inside[:, position] & is_needed, moved, values[:, position])
-        return values
+        return np.where(values - ends[0] < 1e-14 * (ends[1] - ends[0]), ends[0], values)
 
     @property
     def is_box(self) -> bool:
         return len(self._heights) == 0
 
-    @property
-    def size(self) -> float:
-        """At least the number of runs."""
-        return math.prod(float(kind.count) for kind in self.kinds)
-
-    def every_run(self) -> np.ndarray:
-        grids = np.meshgrid(*(kind.every() for kind in self.kinds), indexing="ij")
-        held = self._with_absences(np.column_stack([grid.ravel() for grid in grids]))
-        return distinct(held[self._is_allowed(held)])
+    @functools.cached_property
+    def every_run(self) -> np.ndarray | None:
+        """All the runs, if they are few enough. They grow by a parameter at a time, less those that a limit rules out."""
+        if any(kind.count > _TRIED for kind in self.kinds):
+            return None
+        always = ~self._weights[:, list(self._conditions)].any(1)
+        weights, heights = self._weights[always], self._heights[always]
+        least = (weights[:, None] * self.at(np.array([[0.0], [1.0]]).repeat(len(self.kinds), 1))).min(1)
+        held = np.zeros((1, 0))
+        for column, kind in enumerate(self.kinds):
+            if len(held) * kind.count > _TRIED:
+                return None
+            held = np.column_stack([np.repeat(held, kind.count, 0), np.tile(kind.every(), len(held))])
+            sums = held @ weights[:, : column + 1].T + least[:, column + 1 :].sum(1)
+            held = held[(sums <= heights + 1e-9 * (np.abs(sums) + np.abs(heights) + np.abs(least).sum(1))).all(1)]
+        held = self._with_absences(held)
+        held = held[self._is_allowed(held)]
+        held = distinct(held) if self._conditions else held
+        return held if len(held) <= _LISTED else None
 
     def sample(self, count: int, rng: np.random.Generator, shares: np.ndarray | None = None) -> np.ndarray:
         """Up to `count` distinct runs, at these shares or at random. If few are allowed, the Region gives more."""
@@ -294,12 +365,12 @@ class Rules:
                 break
             more = self.at(rng.random((max(count, 4096), len(self.kinds))))
             if self.region is not None:
-                self._move_into_region(more, rng)
+                self._move_into_region(self.region, more, rng)
             found = np.concatenate([found, self.valid(more)])
         return distinct(found)[:count]
 
-    def _move_into_region(self, held: np.ndarray, rng: np.random.Generator) -> None:
-        points = self.region.spread()  # type: ignore[union-attr]
+    def _move_into_region(self, region: Region, held: np.ndarray, rng: np.random.Generator) -> None:
+        points = region.spread()
         held[:, self.limited] = self.nearest(points[rng.integers(len(points), size=len(held))], self.limited)
 
 

@@ -7,10 +7,13 @@ from jax import Array
 
 from .._runtime.inputs import default_float
 from .._runtime.pytree import pytree, static
-from ..basis import Basis, Encoded, Transformed
+from ..basis import Basis, Encoded, Filled, Transformed
 from ..tables import Schema
-from .parameters import Levels, Numbers, Parameter
+from .parameters import Held, Levels, Numbers, Parameter
 from .rules import Rules
+
+#: The code of a category in a run that lacks it.
+ABSENT = -2
 
 
 @pytree
@@ -40,9 +43,18 @@ def _knots(kind: Parameter) -> np.ndarray:
 
 def of_values(basis: Basis, rules: Rules) -> Basis:
     """`basis` is the one that `fit` made for the shares."""
-    knots = tuple(jax.device_put(_knots(kind).astype(default_float())) for kind in rules.kinds)
-    logs = tuple(getattr(kind, "log", False) for kind in rules.kinds)
+    kinds = [kind.kind if isinstance(kind, Held) else kind for kind in rules.kinds]
+    knots = tuple(jax.device_put(_knots(kind).astype(default_float())) for kind in kinds)
+    logs = tuple(getattr(kind, "log", False) for kind in kinds)
     levels = [kind.names if isinstance(kind, Levels) else None for kind in rules.kinds]
-    return Encoded(
-        Shares(basis, knots, logs), Schema(rules.names, levels, [range(len(own)) if own else None for own in levels])
-    )
+    codes = [range(len(own)) if own else None for own in levels]
+    return Encoded(Filled(Shares(basis, knots, logs), list(map(_stand_in, kinds))), Schema(rules.names, levels, codes))
+
+
+def _stand_in(kind: Parameter) -> float:
+    """What a gap in a table stands for: the level None, or else a parameter that is absent."""
+    if isinstance(kind, Levels):
+        return kind.values.index(None) if any(value is None for value in kind.values) else ABSENT
+    given, shares = _knots(kind)
+    middle = np.interp(0.5, shares, given)
+    return np.exp(middle) if getattr(kind, "log", False) else middle

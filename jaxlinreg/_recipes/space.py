@@ -9,7 +9,7 @@ from jax import Array
 from .._runtime.inputs import seed_of
 from .._runtime.types import Table
 from .grid import grid_of
-from .rules import Mixture, Rules
+from .rules import Allow, Mixture, Rules
 
 
 class Space:
@@ -23,6 +23,8 @@ class Space:
         mixture: (names, total) for numeric parameters with a fixed sum, or just their names for a sum of 1.
         when: {name: {other: its levels}}. That parameter applies only at those levels, and is otherwise absent.
         resolution: rounds each continuous Range to round numbers, which are at least this share of it apart.
+        allow: any other limit, as a function. It takes {name: a NumPy column of runs}, and returns True for each run
+            that is possible. An absent number is NaN there, and an absent level None.
 
     >>> space = jlr.Space({"depth": jlr.Range(1, 9, step=2), "kind": ["a", "b"]}, forbid=[{"kind": "a", "depth": 9}])
     >>> space.contains([{"depth": 9, "kind": "a"}, {"depth": 9, "kind": "b"}, {"depth": 2, "kind": "b"}]).tolist()
@@ -38,8 +40,9 @@ class Space:
         mixture: Mixture | None = None,
         when: Mapping[str, Mapping[str, object]] | None = None,
         resolution: float | None = None,
+        allow: Allow | None = None,
     ) -> None:
-        self._rules = Rules(parameters, where, forbid, mixture, when, resolution)
+        self._rules = Rules(parameters, where, forbid, mixture, when, resolution, allow)
         self.parameters = dict(parameters)
 
     def __repr__(self) -> str:

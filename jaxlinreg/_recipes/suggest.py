@@ -1,7 +1,6 @@
-"""suggest: scale the labels, fit, choose a criterion, and pick."""
+"""suggest: scale the labels, fit, shortlist, and pick exactly."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,59 +8,25 @@ import jax
 import numpy as np
 from jax import Array
 
-from .._regression.beliefs import Belief, Posterior, Separate, packed
-from .._regression.parameters import by_path, declared, with_values
-from .._regression.prediction import predict
-from .._runtime.errors import AssumptionWarning
-from .._runtime.inputs import as_array, as_count, is_traced, seed_of, warn_if_misaligned, working_dtype
+from .._runtime.errors import AssumptionWarning, collecting
+from .._runtime.inputs import as_count, is_traced, seed_of, warn_if_misaligned, working_dtype
 from .._runtime.progress import showing_progress
-from .._runtime.pytree import printed
 from .._runtime.types import ArrayLike, Table
-from ..criteria import Criterion
 from ..tables import Schema
 from ..tables._cells import columns_of, has_names
-from .candidates import Choices, Chosen, learning_criterion
-from .fit import fit_encoded
+from .candidates import Candidates
+from .fit import checked_options
 from .goal import Aim, Goal, Limits
-from .in_pool import InPool
-from .in_space import InSpace
-from .labels import read_labels
-from .options import Options
-from .scales import Fenced, Scale, most_probable
+from .labels import Labels, warn_of_outliers
+from .output import Output, Settings, tuned, untuned
+from .picker import Picker
+from .pool import InPool
+from .scale import bend_limits
 from .space import Space
-from .wary import wary
-
-_NORMAL_95 = 1.959964
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Suggestion:
-    """The runs to make next, in the order picked.
-
-    Attributes:
-        indices: their rows in the pool, (k,), or None for a Space. Only a budget makes them fewer than k.
-        x: the pool's rows, in the pool's own form, or for a Space a list of dicts.
-        prediction: the median label of each, (k,), or (k, t) in the order of y's columns. It is NaN with no labels.
-        low: the low end of a 95% interval for that label.
-        high: the high end.
-        belief: the fitted belief. A search's is about the labels on its own scale.
-        criterion: what the runs were picked by.
-        scores: each one's score when it was picked, (k,), or NaN where none was needed.
-        chance: that of each keeping every limit in `require`, (k,).
-    """
-
-    indices: np.ndarray | None
-    x: Any
-    prediction: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-    belief: Belief
-    criterion: Criterion
-    scores: np.ndarray
-    chance: np.ndarray
-
-    def __repr__(self) -> str:
-        return printed(self, {"indices": self.indices, "prediction": self.prediction, "criterion": self.criterion})
+from .space_search import InSpace
+from .strategy import TUNING, Situation, Strategy, decide
+from .suggestion import Report, Suggestion
+from .survey import survey
 
 
 def suggest(
@@ -84,6 +49,9 @@ def suggest(
     learn_by: str | None = None,
     replace: bool = False,
     sharpen: bool | None = None,
+    additive: Iterable[int | str] | None = None,
+    noise: Table | None = None,
+    missing: str = "refuse",
 ) -> Suggestion:
     """Past runs in, next runs out. It chooses the model, the labels' scale and the criterion, and keeps no state.
 
@@ -96,7 +64,7 @@ def suggest(
         among: a pool with x's columns, in memory or on disk, or a Space.
         k: the number of runs, or with a budget the most.
         aim: "learn", "maximize", "minimize", a number to hit, or a dict of those by output. One aim alone is for
-            every output that `require` does not name.
+            every output that `require` does not name. "classify" learns class labels, as "learn" does with text.
         require: {output: (low, high)}, with None for an open side.
         pending: runs whose labels have not come yet.
         mask: True where a row of the pool is eligible, (n,). Use it to leave out the rows that are labelled.
@@ -110,8 +78,11 @@ def suggest(
         learn_by: "i-optimal", "variance", "d-optimal", "a-optimal" or "coverage" makes picks to learn by that
             criterion, among all the rows of a pool.
         replace: whether a row of the pool may be picked more than once.
-        sharpen: whether a search for one aim, with up to 32 picks, models the logarithm of each label's shortfall from
-            the best. By default the evidence decides.
+        sharpen: whether a search models the logarithm of each label's shortfall from the best, or the labels as they
+            are. By default the evidence decides.
+        additive: as for `fit`.
+        noise: as for `fit`.
+        missing: as for `fit`, in a pool.
 
     >>> pool = [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]
     >>> jlr.suggest([0.0, 2.0, 4.0, 6.0, 8.0], [0.1, 4.0, 6.1, 5.9, 4.0], pool, 1, aim="maximize").x
@@ -122,28 +93,64 @@ def suggest(
             "suggest chooses a model from the data's values, so it cannot be traced. Under jit, use select."
         )
     k = as_count(k, "k", 1)
-    options = Options(seed_of(key), model)
-    learning_criterion(learn_by, np.zeros(0))
+    seed = seed_of(key)
+    takes_missing = checked_options(model, missing)
     has_runs = not _is_empty(x)
-    per_row = {"mask": mask, "cost": cost, "groups": groups}
+    about_rows = {"mask": mask, "cost": cost, "budget": budget, "groups": groups, "per_group": per_group}
     with showing_progress():
-        choices: Choices
+        candidates: Candidates
         if isinstance(among, Space):
-            _refuse_for_a_space(
-                **per_row, budget=budget, per_group=per_group, categorical=categorical, replace=replace or None
-            )
-            choices = InSpace(among, k, options.seed, learn_by)
+            _refuse_for_a_space(**about_rows, categorical=categorical, replace=replace or None, missing=takes_missing or None)
+            candidates = InSpace(among, k, seed)
+            names = Schema(list(among.parameters), [None] * len(among.parameters))
         else:
-            schema = Schema.of(x if has_runs else among, among, categorical=categorical)
-            rng = np.random.default_rng(options.seed)
-            choices = InPool.of(among, schema, k, per_row, budget, per_group, rng, learn_by, bool(replace))
-        nothing = np.zeros((0, len(choices.schema.levels)), np.float32)
-        inputs = choices.read(x, "x") if has_runs else nothing
-        waiting = nothing if _is_empty(pending) else choices.read(pending, "pending")  # type: ignore[arg-type]
-        warn_if_misaligned(x, y=y)
-        labels, names = read_labels(y, len(inputs)) if has_runs or not _is_empty(y) else _no_labels(y, aim, require)
-        goal = Goal.of(aim, require, names, labels.shape[1] if labels.ndim > 1 else 1)
-        return _Recipe(choices, goal, inputs, labels, names, waiting, options, sharpen).suggestion(k)
+            names = Schema.of(x if has_runs else among, among, categorical=categorical)
+            candidates = InPool.of(among, names, k, seed, **about_rows, repeats=replace, takes_missing=takes_missing)
+        nothing = np.zeros((0, len(names.levels)), np.float32)
+        inputs = candidates.read(x, "x") if has_runs else nothing
+        waiting = nothing if pending is None or _is_empty(pending) else candidates.read(pending, "pending")
+        warn_if_misaligned(x, y=y, noise=noise)
+        labels = _read_labels(y, len(inputs), aim, require, noise)
+        goal = Goal.of(aim, require, labels)
+
+        is_failed = goal.failed(labels.columns)
+        is_gross = goal.gross(labels.columns, is_failed) & (model == "smooth")
+        is_failed |= is_gross
+        is_met = goal.is_met_by(labels.columns) & ~is_failed
+        situation = Situation(
+            goal=goal,
+            has_labels=not is_failed.all() and (labels.classes is None or np.ptp(labels.columns, axis=0).any()),
+            has_classes=labels.classes is not None,
+            has_met_limits=is_met.any(),
+            n_candidates=candidates.count,
+            is_space=isinstance(among, Space),
+            model=model,
+            learn_by=learn_by,
+            sharpen=sharpen,
+        )
+        strategy = dataclasses.replace(decide(situation), remarks=_remarks(is_failed, is_gross))
+        prior, n_tuned = TUNING.get(strategy.model, TUNING["smooth"])
+        settings = Settings(
+            survey=survey(inputs, candidates.summary(), candidates.schema, takes_missing, seed),
+            dtype=working_dtype(inputs, None if labels.classes else labels.columns) if has_runs else working_dtype(),
+            seed=seed,
+            model=model,
+            additive=tuple(sorted(names.positions(additive, "additive"))),
+            prior=prior,
+            n_tuned=n_tuned,
+        )
+        contenders = goal.contenders(labels.columns, is_met & candidates.contains(inputs))
+        if is_failed.all():
+            goal = Goal({}, {})
+            outputs = [untuned(settings, nothing, len(inputs) + len(waiting) + k)]
+        else:
+            outputs = _tuned_outputs(settings, strategy, goal, inputs, labels, is_failed)
+        if is_failed.any() and not is_failed.all():
+            goal = goal.with_failures(len(outputs))
+            outputs.append(_failures(settings, inputs, is_failed))
+        picker = Picker(strategy, goal, outputs, inputs[contenders], inputs[is_failed])
+        picked = candidates.pick(picker, waiting)
+        return Report(picker, candidates, labels, picked, contenders, jax.config.jax_enable_x64).suggestion()
 
 
 def _is_empty(table: Any) -> bool:
@@ -152,14 +159,19 @@ def _is_empty(table: Any) -> bool:
     return table is None or (table.shape[:1] == (0,) if hasattr(table, "shape") else len(table) == 0)
 
 
-def _no_labels(y: Table, aim: Aim, require: Limits | None) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Where y names no outputs, they are those that the aim and the limits name."""
+def _read_labels(y: Table, n: int, aim: Aim, require: Limits | None, noise: Table | None) -> Labels:
+    """Where there are none and y names no outputs, they are those that the aim and the limits name."""
+    if n or not _is_empty(y):
+        are_classes = {"classify": True, "learn": None}.get(aim, False) if isinstance(aim, str) else False
+        return Labels.of(y, n, are_classes, noise)
     names = tuple(columns_of(y, "y")) if has_names(y) else ()
-    if not names and np.ndim(y) == 2:  # type: ignore[arg-type]
-        return np.zeros(np.shape(y)), ()  # type: ignore[arg-type]
-    named = [output for table in (aim, require) if isinstance(table, Mapping) for output in table]
-    names = names or tuple(dict.fromkeys(map(str, named)))
-    return np.zeros((0, len(names)) if names else 0), names
+    shape = getattr(y, "shape", (0,))[1:]
+    if names or not shape:
+        named = [output for table in (aim, require) if isinstance(table, Mapping) for output in table]
+        names = names or tuple(dict.fromkeys(map(str, named)))
+        shape = (len(names),) if names else ()
+    columns = np.zeros((0, *(shape or (1,))))
+    return Labels(columns, columns, shape, names)
 
 
 def _refuse_for_a_space(**arguments: object) -> None:
@@ -167,136 +179,37 @@ def _refuse_for_a_space(**arguments: object) -> None:
         raise ValueError(f"{given[0]} is about the rows of a pool, and a Space has none. Leave it out, or pass a pool.")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Recipe:
-    choices: Choices
-    goal: Goal
-    x: np.ndarray
-    y: np.ndarray
-    names: tuple[str, ...]
-    pending: np.ndarray
-    options: Options
-    sharpen: bool | None
-
-    @property
-    def columns(self) -> np.ndarray:
-        return (self.y[:, None] if self.y.ndim == 1 else self.y).astype(float)
-
-    def suggestion(self, k: int) -> Suggestion:
-        goal = self.goal
-        failed = goal.failed(self.columns)
-        if failed.all():
-            return self._with_no_labels(k)
-        choices = self.choices if goal.aims else self.choices.for_learning()
-        options = choices.sized(self.options, len(self.x) + len(self.pending), bool(goal.aims))
-        scales, values = self._scaled(failed, options, k)
-        belief = self._fitted(choices, values, options)
-        # A search models a failed run as a bad one. Picks to learn just keep away from it.
-        pending = self.pending if goal.aims else np.concatenate([self.pending, self.x[failed]])
-        is_met = goal.is_met_by(self.columns)
-        criterion: Criterion
-        if goal.aims or not is_met.any():
-            guide = self._guide(belief, values) if choices.is_open else belief
-            criterion = goal.criterion(guide, self._to_beat(is_met), k, choices.has_costs)
-            chosen = choices.search(guide, criterion, pending)
-        else:
-            criterion = choices.to_learn(self.x)
-            chosen = choices.learn(belief, criterion, goal.requirements(belief), pending)
-        means, deviations = _predicted(belief, chosen.inputs, len(scales))
-        return self._reported(chosen, choices.of_raw_inputs(belief), criterion, scales, means, deviations)
-
-    def _reported(
-        self,
-        chosen: Chosen,
-        belief: Belief,
-        criterion: Criterion,
-        scales: list[Scale],
-        means: np.ndarray,
-        deviations: np.ndarray,
-    ) -> Suggestion:
-        def in_units(values: np.ndarray) -> np.ndarray:
-            columns = [scale.back(own) for scale, own in zip(scales, values.T, strict=True)]
-            return np.column_stack(columns).reshape(len(values), *self.y.shape[1:])
-
-        return Suggestion(
-            indices=chosen.indices,
-            x=chosen.x,
-            prediction=in_units(means),
-            low=in_units(means - _NORMAL_95 * deviations),
-            high=in_units(means + _NORMAL_95 * deviations),
-            belief=belief,
-            criterion=criterion,
-            scores=chosen.scores,
-            chance=self.goal.chance(means, deviations),
-        )
-
-    def _scaled(self, failed: np.ndarray, options: Options, k: int) -> tuple[list[Scale], np.ndarray]:
-        """Each output's scale, and the values to model, with NaN for those that are missing."""
-        scales: list[Scale] = []
-        values = np.full(self.columns.shape, np.nan)
-        for output, labels in enumerate(self.columns.T):
-            known = np.isfinite(labels) & ~failed
-            is_scaled = known.any() and self.options.model == "smooth"
-            choices = self.goal.scales_for(output, labels[known], k) if is_scaled else [Fenced()]
-            if self.sharpen is not None:
-                choices = choices[:1] if self.sharpen else choices[-1:]
-            scales.append(most_probable(choices, self.choices.schema, self.x[known], labels[known], options))
-            values[known, output] = scales[-1].forward(labels[known])
-            if known.any():
-                values[failed, output] = self.goal.worst(output, values[known, output])
-        return scales, values
-
-    def _fitted(self, choices: Choices, values: np.ndarray, options: Options) -> Posterior | Separate:
-        rows = ~np.isnan(values).all(1)
-        labels = values[rows].reshape(-1, *self.y.shape[1:]).astype(working_dtype(self.x, self.y))
-        with warnings.catch_warnings():
-            if self.goal.aims:  # the scale has dealt with the bad side, and the good side's outliers are the prize
-                warnings.filterwarnings("ignore", r"Row \d+ has the label", AssumptionWarning)
-            pool = choices.pool_for_fit()
-            return fit_encoded(choices.schema, self.x[rows], labels, self.names, pool, options, np.flatnonzero(rows))
-
-    def _guide(self, belief: Posterior | Separate, values: np.ndarray) -> Belief:
-        """The belief that picks the runs of an open space."""
-        output = self.goal.sole_extreme
-        if output is None or self.options.model != "smooth":
-            return belief
-        labels = values[:, output]
-        return wary(belief, output, self.goal.worst(output, labels[~np.isnan(labels)]))
-
-    def _to_beat(self, is_met: np.ndarray) -> np.ndarray:
-        """The inputs of the runs that keep the limits and could be chosen."""
-        is_inside = self.choices.contains(self.x)
-        if (is_met & is_inside).any() or (self.goal.limits and not is_met.any()):
-            return self.x[is_met & is_inside]
-        return self.choices.pool_for_fit().read(0, 16)
-
-    def _with_no_labels(self, k: int) -> Suggestion:
-        choices = self.choices.for_learning()
-        done = np.concatenate([self.x, self.pending])
-        prior = _prior(choices, len(done), k, self.options)
-        criterion = choices.to_learn(done[:0])
-        chosen = choices.spread(prior, criterion, done)
-        scales: list[Scale] = [Fenced()] * self.columns.shape[1]
-        unknown = np.full((len(chosen.inputs), len(scales)), np.nan)
-        return self._reported(chosen, choices.of_raw_inputs(prior), criterion, scales, unknown, unknown)
+def _remarks(is_failed: np.ndarray, is_gross: np.ndarray) -> tuple[str, ...]:
+    remarks = []
+    if is_gross.any():
+        rows = np.flatnonzero(is_gross)[:10].tolist()
+        remarks.append(f"Rows {rows} have labels so much worse than all others that they count as failed runs.")
+    if is_failed.any():
+        remarks.append(f"{is_failed.sum():,} runs failed, so each pick is weighted by its chance of not failing.")
+    return tuple(remarks)
 
 
-def _prior(choices: Choices, n_done: int, k: int, options: Options) -> Belief:
-    """`fit`'s model before any label, with widths of a few times the spacing that the runs will have."""
-    pool = choices.pool_for_fit()
-    options = choices.sized(options, n_done, False)
-    row = next(rows[:1] for block in pool.blocks() if len(rows := block[np.isfinite(block).all(1)]))
-    with warnings.catch_warnings(action="ignore", category=AssumptionWarning):
-        model = packed(fit_encoded(choices.schema, row, np.zeros(1, row.dtype), (), pool, options)).model
-    factor = min(1, 3 * (n_done + k) ** (-1 / row.shape[1]))
-    widths = {path: np.asarray(by_path(model)[path]) * factor for path in declared(model, "widths")}
-    return with_values(model, jax.device_put(widths))
+def _tuned_outputs(
+    settings: Settings, strategy: Strategy, goal: Goal, x: np.ndarray, labels: Labels, is_failed: np.ndarray
+) -> list[Output]:
+    outputs = []
+    for number, (columns, known_noise) in enumerate(labels.by_output()):
+        rows = np.isfinite(columns[:, 0]) & ~is_failed
+        if not rows.any():
+            raise ValueError(f"Expected at least one label for each output; {[*labels.names, number][number if labels.names else 0]!r} has none.")
+        if not goal.aims and labels.classes is None:
+            warn_of_outliers(columns[:, 0])
+        bends = 0.0, 0.0
+        if strategy.scale in ("by evidence", "sharpened") and (number in goal.aims or number in goal.limits):
+            bends = bend_limits(columns[rows, 0])
+        if strategy.scale == "sharpened" and isinstance(aim := goal.aims.get(number), str):
+            bends = (bends[aim == "minimize"],) * 2
+        outputs.append(tuned(settings, x[rows], columns[rows], known_noise[rows], bends, labels.classes))
+    return outputs
 
 
-def _predicted(belief: Belief, inputs: np.ndarray, n_outputs: int) -> tuple[np.ndarray, np.ndarray]:
-    """The means and the deviations of new labels, (k, t), on the model's scales."""
-    if len(inputs) == 0:
-        return np.zeros((0, n_outputs)), np.zeros((0, n_outputs))
-    prediction = predict(belief, as_array(inputs, "pool"))
-    variances = np.asarray(prediction.variance, float).reshape(-1, n_outputs)
-    return np.asarray(prediction.mean, float).reshape(-1, n_outputs), np.sqrt(variances)
+def _failures(settings: Settings, x: np.ndarray, is_failed: np.ndarray) -> Output:
+    """A model of 1 for a run that failed and 0 for any other. A stray failure is its noise, and a region its signal."""
+    prior = TUNING["smooth"][0]._replace(noise=(-1.0, 1.0))
+    with collecting(AssumptionWarning):
+        return tuned(dataclasses.replace(settings, model="smooth", prior=prior), x, is_failed[:, None], np.zeros(len(x)))

@@ -1,36 +1,124 @@
-"""What the inputs look like: which columns vary, their scales, and how common each level is."""
+"""What the inputs look like: which columns vary, their scales and gaps, and how common each level is."""
 
 import dataclasses
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from .._runtime.errors import AssumptionWarning, warn
-from .._runtime.inputs import some_rows
+from .._runtime.chunks import fold_rows, map_rows
+from .._runtime.devices import Axes, largest
+from .._runtime.errors import ColumnWarning, warn
+from .._runtime.inputs import working_dtype
 from .._runtime.sources import Source
-from ..basis import Basis, Columns, Encoded, Linear, Rescaled
+from ..basis import Basis, Columns, Encoded, Filled, Linear, Rescaled
+from ..basis._compose import bent, filled
 from ..basis._core import check_feature_count
 from ..tables import Schema
+from .passes import over_rows, rows_at
 
-_SAMPLE_ROWS = 4096
+SAMPLE_ROWS = 4096
 _SAMPLE_ENTRIES = 2**22
 # How far a value may lie beyond the central 90% of its column, in lengths of that stretch, and still set a scale.
 _FENCE = 10
-# More numeric columns than this may be an embedding or a fingerprint, whose columns share one unit.
-_MANY_COLUMNS = 32
+# A category with more levels than this acts through the kernel alone.
+_LINEAR_LEVELS = 256
+# A column that is divided by this is as good as unseen.
+_UNSEEN_SCALE = 1e30
+_BENDS = np.linspace(-5, 5, 21)
+
+
+class Extent(NamedTuple):
+    """Over some rows: each column's least and greatest finite value, and whether it has a gap."""
+
+    low: np.ndarray
+    high: np.ndarray
+    has_gap: np.ndarray
+
+    @classmethod
+    def of(cls, x: np.ndarray) -> "Extent":
+        is_finite = np.isfinite(x)
+        values = x.astype(np.result_type(x, np.float32), copy=False)
+        low = values.min(0, where=is_finite, initial=np.inf)
+        return cls(low, values.max(0, where=is_finite, initial=-np.inf), np.isnan(x).any(0))
+
+    @classmethod
+    def joined(cls, parts: list["Extent"]) -> "Extent":
+        low, high, has_gap = (np.array(each, float) for each in zip(*parts, strict=True))
+        return cls(low.min(0), high.max(0), has_gap.any(0))
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolSummary:
+    """A random sample of a pool's usable rows, the extent of them all, and how many there are."""
+
+    sample: np.ndarray
+    extent: Extent
+    count: int
+
+
+def _checked_rows(_: None, x: Array, mask: Array, *, axes: Axes, takes_missing: bool) -> tuple[Array, Array]:
+    """Which rows are usable, and over those each column's least value negated, its greatest, and 1 for a gap."""
+    x = x.reshape(len(x), -1)
+    dtype = working_dtype(x)
+
+    def is_usable(rows: Array, eligible: Array) -> Array:
+        values = rows.astype(dtype)
+        return eligible & (~jnp.isinf(values) if takes_missing else jnp.isfinite(values)).all(1)
+
+    def widened(ends: Array, chunk: tuple[Array, Array], *_: Array | None) -> Array:
+        values, counts = chunk[0].astype(dtype), chunk[1][:, None]
+        sides = -values, values, jnp.isnan(values).astype(dtype)
+        return jnp.maximum(ends, jnp.stack([jnp.where(counts & ~jnp.isnan(own), own, -jnp.inf).max(0) for own in sides]))
+
+    usable = map_rows(is_usable, x, mask, width=x.shape[1])
+    ends = fold_rows(widened, jnp.full((3, x.shape[1]), -jnp.inf, dtype), (x, usable), x.shape[1])
+    return usable, largest(ends, axes)
+
+
+def summarised(pool: Source, mask: np.ndarray, takes_missing: bool, seed: int) -> tuple[PoolSummary, np.ndarray]:
+    """One pass over the eligible rows. Also returns which of them are usable."""
+    is_usable, blocks = over_rows(_checked_rows, None, pool, mask, takes_missing=takes_missing)
+    extent = Extent.joined([Extent(-ends[0], ends[1], ends[2] > 0) for ends in jax.device_get(blocks)])
+    size = min(SAMPLE_ROWS, max(_SAMPLE_ENTRIES // pool.shape[1], 256))
+    sample = rows_at(pool, stable_sample(is_usable, size, seed))
+    return PoolSummary(sample, extent, int(is_usable.sum())), is_usable
+
+
+def stable_sample(is_eligible: np.ndarray, size: int, seed: int) -> np.ndarray:
+    """The positions of some eligible rows, in random order. One row more or less changes one of them at most."""
+    rows = np.flatnonzero(is_eligible)
+    draws = np.random.default_rng(seed).random(len(is_eligible))[rows]
+    first = np.argpartition(draws, size - 1)[:size] if size < len(rows) else np.arange(len(rows))
+    return rows[first[np.argsort(draws[first])]]
+
+
+class Bends(NamedTuple):
+    """The arguments of `basis.Bent`."""
+
+    low: np.ndarray
+    span: np.ndarray
+    bend: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
-    """The columns that are `kept`, as the model sees them: less `shift` and over `scale`, which leave codes alone.
+    """How encoded inputs become the model's: gaps are filled, some columns are `kept`, and numbers are standardised.
 
-    `sample` holds some raw rows of those columns. `codes` and `shares` are by position among them.
+    `unlabelled` holds encoded rows of the pool, and `sample` standardised rows of all kinds. `codes` and `shares` are
+    each category's, by its position among the kept columns.
     """
 
     schema: Schema
+    fill: np.ndarray | None
+    flagged: tuple[int, ...]
     kept: np.ndarray
     shift: np.ndarray
     scale: np.ndarray
     sample: np.ndarray
+    unlabelled: np.ndarray
     codes: dict[int, np.ndarray]
     shares: dict[int, np.ndarray]
 
@@ -39,64 +127,62 @@ class Survey:
         return ~np.isin(np.arange(len(self.kept)), list(self.codes))
 
     def standardised(self, x: np.ndarray) -> np.ndarray:
+        """In float64, so that no offset or unit costs any digits."""
+        x = x if self.fill is None else filled(x, self.fill, self.flagged)
         return (x[:, self.kept] - self.shift) / self.scale
 
-    def standard_sample(self) -> np.ndarray:
-        return (self.sample - self.shift) / self.scale
+    def variances(self) -> np.ndarray:
+        """Each column's share of the rows' squared distance from their mean, with an indicator for each level."""
+        variances = self.sample.var(0)
+        variances[list(self.shares)] = [1 - shares @ shares for shares in self.shares.values()]
+        return variances
 
-    def rms_radius(self) -> float:
-        """The rows' root-mean-square distance from their mean, with an indicator for each level."""
-        numbers = self.standard_sample()[:, self.is_numeric].var(0).sum()
-        levels = sum(1 - shares @ shares for shares in self.shares.values())
-        return float(np.sqrt(numbers + levels)) or 1.0
+    def possible_rows(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Standardised rows of the pool. With none, any mix of the columns' values might be asked about."""
+        if len(self.unlabelled):
+            return self.standardised(self.unlabelled[:count])
+        mixed = np.take_along_axis(self.sample, rng.integers(len(self.sample), size=(count, len(self.kept))), 0)
+        return np.where(self.is_numeric, rng.uniform(self.sample.min(0), self.sample.max(0), mixed.shape), mixed)
 
-    def with_one_scale(self) -> "Survey | None":
-        """The survey that keeps the rows' geometry, if there are many columns and that would differ."""
-        scales = self.scale[self.is_numeric]
-        if len(scales) <= _MANY_COLUMNS or scales.max() < 1.5 * scales.min():
-            return None
-        return dataclasses.replace(self, scale=np.where(self.is_numeric, np.sqrt(np.mean(scales**2)), 1))
-
-    def line(self, width: np.ndarray | float, most_levels: float = np.inf) -> Linear:
-        """A line in the standardised inputs, which leaves out any category with more levels than that."""
-        counts = {column: len(own) if len(own) <= most_levels else 0 for column, own in self.codes.items()}
+    def line(self, additive: np.ndarray) -> Linear:
+        """A line in the standardised inputs."""
+        counts = {j: len(own) if len(own) <= _LINEAR_LEVELS or additive[j] else 0 for j, own in self.codes.items()}
         codes = {column: self.codes[column][:count] for column, count in counts.items()}
-        return Linear(width, codes, {column: self.shares[column][:count] for column, count in counts.items()})
+        return Linear(1.0, codes, {column: self.shares[column][:count] for column, count in counts.items()})
 
-    def of_raw_inputs(self, basis: Basis) -> Basis:
-        """A basis of the standardised inputs, as one that reads tables."""
-        if len(self.kept):
-            basis = Rescaled(basis, self.shift, self.scale)
-        if 0 < len(self.kept) < len(self.schema.levels):
+    def bends(self) -> Bends:
+        """Those that would take the skew out of each numeric column, such as an age or a concentration."""
+        low = self.sample.min(0)
+        span = np.where(np.ptp(self.sample, axis=0) > 0, np.ptp(self.sample, axis=0), 1)
+        bend = np.zeros(len(low))
+        rows = self.sample[:: max(1, len(self.sample) // 1000)]
+        # Twice the skew that chance gives a sample of this size is not worth a bend.
+        is_skewed = np.abs(_skew(rows)) > max(0.3, 2 * (6 / len(rows)) ** 0.5)
+        has_middle = ((rows > rows.min(0)) & (rows < rows.max(0))).any(0)
+        for column in np.flatnonzero(self.is_numeric & is_skewed & has_middle):
+            skews = _skew(bent(rows[:, column, None], low[column], span[column], _BENDS))
+            bend[column] = _BENDS[(np.abs(skews) + 0.02 * np.abs(_BENDS)).argmin()]
+        return Bends(low, span, bend)
+
+    def of_encoded_inputs(self, basis: Basis) -> Basis:
+        """A basis of the standardised inputs, as one of the encoded inputs."""
+        basis = Rescaled(basis, self.shift, self.scale)
+        if len(self.kept) < len(self.schema.levels) + len(self.flagged):
             basis = Columns(basis, self.kept.tolist())
-        return Encoded(basis, self.schema)
+        return basis if self.fill is None else Filled(basis, self.fill, self.flagged)
+
+    def of_tables(self, basis: Basis) -> Basis:
+        return Encoded(self.of_encoded_inputs(basis), self.schema)
+
+    def unscaled(self) -> "Survey":
+        """For a basis that does its own scaling. Only the gaps are filled."""
+        kept = np.arange(len(self.schema.levels) + len(self.flagged))
+        return dataclasses.replace(self, kept=kept, shift=np.zeros(len(kept)), scale=np.ones(len(kept)))
 
 
-def _scan(source: Source, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """One pass for each block's least and greatest finite values, and a sample of the finite rows."""
-    n, d = source.shape
-    drawn = some_rows(n, min(_SAMPLE_ROWS, max(_SAMPLE_ENTRIES // d, 256)), rng)
-    ends = [np.zeros((0, d))]
-    sample = [np.zeros((0, d))]
-    start = 0
-    for block in source.blocks():
-        sample.append(block[drawn[(drawn >= start) & (drawn < start + len(block))] - start].astype(float))
-        start += len(block)
-        if block.dtype.kind not in "biu" and not np.isfinite(block).all():
-            block = block[np.isfinite(block).all(1)]
-        if len(block):
-            ends.append(_column_ends(block))
-    rows = np.concatenate(sample)
-    return np.concatenate(ends), rows[np.isfinite(rows).all(1)]
-
-
-def _column_ends(block: np.ndarray) -> np.ndarray:
-    # NumPy reduces short rows slowly, so several are laid side by side.
-    n, d = block.shape
-    abreast = min(max(256 // d, 1), n)
-    wide = block[: n - n % abreast].reshape(-1, abreast * d)
-    found = np.concatenate([wide.min(0).reshape(-1, d), wide.max(0).reshape(-1, d), block[n - n % abreast :]])
-    return np.array([found.min(0), found.max(0)], float)
+def _skew(values: np.ndarray) -> np.ndarray:
+    centred = values - values.mean(0)
+    return (centred * centred * centred).mean(0) / np.maximum(values.std(0) ** 3, 1e-300)
 
 
 def _tamed(values: np.ndarray) -> np.ndarray:
@@ -106,39 +192,63 @@ def _tamed(values: np.ndarray) -> np.ndarray:
     return values.clip(low - reach, high + reach)
 
 
-def _scales(values: np.ndarray, span: np.ndarray, is_switch: np.ndarray) -> np.ndarray:
-    # A switch is coded as ±1, so that a rare one, such as a fingerprint's bit, does not count as far away.
-    spread = values.std(0)
-    scale = np.where(is_switch | (spread <= 1e-9 * span), span / 2, spread)
-    # Among many columns, one that is far smaller than the rest is a dead unit, and may yet wake.
-    is_dead = scale < 1e-12 * np.median(scale) if len(scale) > _MANY_COLUMNS else scale < 1e-30
-    return np.where(is_dead, np.median(scale), scale) if is_dead.any() else scale
+def _stand_ins(sample: np.ndarray, schema: Schema) -> np.ndarray:
+    """For a missing number its column's median, and for a missing level a code of its own."""
+    values = np.ma.median(np.ma.masked_invalid(sample), axis=0).filled(0)
+    values[list(schema.categories)] = [min([0, *(schema.codes[j] or ())]) - 2 for j in schema.categories]
+    return values
 
 
-def survey(x: np.ndarray, pool: Source | None, schema: Schema, rng: np.random.Generator) -> Survey:
-    scans = [_scan(source, rng) for source in (Source(x, "x"), pool) if source is not None]
-    ends, sample = map(np.concatenate, zip(*scans, strict=True))
-    low = ends.min(0)
-    high = ends.max(0)
+def survey(x: np.ndarray, pool: PoolSummary | None, schema: Schema, takes_missing: bool, seed: int) -> Survey:
+    size = min(SAMPLE_ROWS, max(_SAMPLE_ENTRIES // x.shape[1], 256))
+    labelled = x[stable_sample(np.ones(len(x), bool), size, seed)]
+    unlabelled = x[:0] if pool is None else pool.sample
+    sample = np.concatenate([labelled, unlabelled], dtype=float)
+    exact = Extent.joined([Extent.of(x), Extent.of(sample)])
+    low, high, has_gap = exact if pool is None else Extent.joined([exact, pool.extent])
     rounding = max(1e-13, 2 * np.finfo(x.dtype).eps if x.dtype == np.float32 else 0)
-    is_code = np.isin(np.arange(len(low)), schema.categories)
-    is_number = (high - low > rounding * np.maximum(-low, high)) & ~is_code
-    is_code &= np.array([len(levels or ()) > 1 for levels in schema.levels])
-    if pool is None and (flat := [schema.label(j) for j in np.flatnonzero(~is_number & ~is_code).tolist()]):
+    # The pool's pass may have been in float32.
+    size_of = np.maximum(np.abs(low), np.abs(high))
+    varies = (exact.high - exact.low > rounding * size_of) | (high - low > 2e-7 * size_of)
+    codes = {j: np.array(schema.codes[j], np.float32) for j in schema.categories}
+    varies[list(codes)] = [len(own) + has_gap[j] > 1 for j, own in codes.items()]
+    if pool is None and (flat := [schema.label(j) for j in np.flatnonzero(~varies & ~has_gap).tolist()]):
         warn(
             f"{len(flat):,} of the columns never vary in x, so the model ignores them: {flat[:10]}. If they will vary "
             "later, pass those inputs as pool=.",
-            AssumptionWarning,
+            ColumnWarning,
         )
-    is_switch = ((sample == low) | (sample == high)).all(0)
-    sample[:, is_number & ~is_switch] = _tamed(sample[:, is_number & ~is_switch])
-    scale = np.ones(len(low))
-    scale[is_number] = _scales(sample[:, is_number], (high - low)[is_number], is_switch[is_number])
-    shift = np.where(is_number, sample.mean(0), 0)
+    fill = _stand_ins(sample, schema) if takes_missing else None
+    flagged = tuple(j for j in np.flatnonzero(has_gap & np.isfinite(low)).tolist() if j not in codes)
+    if fill is not None:
+        sample = filled(sample, fill, flagged)
+        low, high, varies = (np.append(own, [end] * len(flagged)) for own, end in ((low, 0), (high, 1), (varies, 1)))
 
-    kept = np.flatnonzero(is_number | is_code)
-    codes = {int(kept.searchsorted(j)): np.array(schema.codes[j], np.float32) for j in np.flatnonzero(is_code)}
+    kept = np.flatnonzero(varies)
+    if len(kept) == 0:
+        blank = np.zeros((len(sample), 1))
+        return Survey(schema, fill, flagged, np.zeros(1, int), blank[0], blank[0] + _UNSEEN_SCALE, blank, unlabelled, {}, {})
+    codes = {int(kept.searchsorted(j)): own for j, own in codes.items() if varies[j]}
     check_feature_count(len(kept) + sum(map(len, codes.values())) + 1, "A linear model of these columns and levels")
     sample = sample[:, kept]
     shares = {j: (sample[:, j, None].astype(np.float32) == own).mean(0) for j, own in codes.items()}
-    return Survey(schema, kept, shift[kept], scale[kept], sample, codes, shares)
+    is_number = ~np.isin(np.arange(len(kept)), list(codes))
+    shift, scale = np.zeros(len(kept)), np.ones(len(kept))
+    sample[:, is_number], shift[is_number], scale[is_number] = _standardised(
+        sample[:, is_number], (high - low)[kept][is_number]
+    )
+    return Survey(schema, fill, flagged, kept, shift, scale, sample, unlabelled, codes, shares)
+
+
+def _standardised(values: np.ndarray, span: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Numeric columns less their shift and over their scale, and those two."""
+    # A switch is coded as ±1, so that a rare one, such as a fingerprint's bit, does not count as far away.
+    is_switch = ((values == values.min(0)) | (values == values.max(0))).all(0)
+    values = np.where(is_switch, values, _tamed(values))
+    shift = values.mean(0)
+    spread = span * ((values - shift) / span).std(0)
+    scale = np.where(is_switch | (spread <= 1e-9 * span), span / 2, spread)
+    # Among many columns, one that is far smaller than the rest is a dead unit, and may yet wake.
+    if len(scale) > 32:
+        scale = np.where(scale < 1e-12 * np.median(scale), np.median(scale), scale)
+    return (values - shift) / scale, shift, scale

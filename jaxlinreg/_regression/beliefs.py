@@ -23,6 +23,7 @@ from ..basis._core import Basis, count_features, features, prepared
 from ..basis._function import BasisLike, as_basis
 from ..gaussian import Gaussian, _checked_cholesky
 from ..tables._cells import columns_of, has_names, numbers_in
+from ..tables._classes import Classes
 
 
 @pytree
@@ -42,6 +43,7 @@ class Model:
     beta: Array
     prior: Gaussian | None
     prior_mean: Array | None = None
+    _classes: Classes | None = static(default=None)
 
     def __init__(
         self,
@@ -194,6 +196,13 @@ def one_output(belief: Belief, output: int | str | None, asker: str) -> Model | 
     if isinstance(belief, Model) or belief.mean.ndim == 1:
         return belief
     return replace(belief, mean=belief.mean[:, position], _remainder=belief._remainder[:, position])
+
+
+def as_modelled(belief: Model | Posterior, y: Table) -> Table:
+    """Labels as the belief models them. Classes become indicator columns, unless they already are."""
+    classes = packed(belief).model._classes
+    is_coded = classes is None or is_traced(y) or np.shape(y)[1:] == (len(classes.values),)
+    return y if is_coded else classes.indicators(y)
 
 
 def observed_by(belief: Belief) -> Observed | None:

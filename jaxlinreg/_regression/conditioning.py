@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from .._linalg.algebra import add_row, back_substitute, dot, factor_status, log_det, squared_norms, whiten
 from .._linalg.factor import factor_of
-from .._linalg.solve import Solution, load_chunk, solve, tally, unusable
+from .._linalg.solve import Featurize, load_chunk, solve, tally, unusable
 from .._runtime.chunks import first_flagged
 from .._runtime.devices import Axes, run
 from .._runtime.inputs import Data, as_array, is_traced, warn_if_misaligned
@@ -17,7 +17,8 @@ from .._runtime.pytree import build, replace
 from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike, Table
 from ..basis._reading import read_data
-from .beliefs import Belief, Model, Packed, Posterior, Separate, Weights, featurizer, packed, prior_for, work_of
+from .beliefs import Belief, Model, Packed, Posterior, Separate, Weights, as_modelled, packed, prior_for, work_of
+from .labelled import as_observed
 from .thin import conditioned_thinly
 
 T = TypeVar("T")
@@ -67,7 +68,8 @@ def condition(
     if isinstance(belief, Separate):
         outputs = _for_each_output(condition, belief, x, y, sample_weight, noise_scale)
         return replace(belief, outputs=tuple(outputs))
-    posterior, status = update(belief, read_data(packed(belief).basis, x, y, sample_weight, noise_scale))
+    data = read_data(packed(belief).basis, x, as_modelled(belief, y), sample_weight, noise_scale)
+    posterior, status = update(belief, data)
     status.report()
     return posterior
 
@@ -94,7 +96,7 @@ def log_evidence(
     if isinstance(belief, Separate):
         return jnp.stack(_for_each_output(log_evidence, belief, x, y, sample_weight, noise_scale)).sum()
     state = packed(belief)
-    data = padded_data(read_data(state.basis, x, y, sample_weight, noise_scale), state)
+    data = padded_data(read_data(state.basis, x, as_modelled(belief, y), sample_weight, noise_scale), state)
     value, status = run(evidence_kernel, (state,), (data,), work=work_of(state, data.x, 2))
     status.report()
     return value
@@ -129,13 +131,11 @@ def update(belief: Model | Posterior, data: Data) -> tuple[Posterior, Status]:
     return build(Posterior, model=state.model, mean=mean, factor=factor, ok=ok, _remainder=remainder), status
 
 
-def _solve(belief: Model | Packed, prior: Weights, data: Data, axes: Axes) -> Solution:
-    return solve(featurizer(packed(belief).basis, prior.mean.dtype), data, prior.penalty(data.n_outputs), axes)
-
-
-def _add_one_row(belief: Packed, prior: Weights, remainder: Array, data: Data) -> tuple[Array, Array, Array, Status]:
+def _add_one_row(
+    featurize: Featurize, prior: Weights, remainder: Array, data: Data
+) -> tuple[Array, Array, Array, Status]:
     dtype, (factor, _) = prior.mean.dtype, prior.proper()
-    phi, y, weight = load_chunk(featurizer(belief.basis, dtype), data, None, dtype)
+    phi, y, weight = load_chunk(featurize, data, None, dtype)
     mean, whitened, strength = prior.penalty(data.n_outputs).mean, whiten(factor, phi[0]), prior.beta * weight[0]
     remainder = remainder.astype(dtype).reshape(mean.shape)
     errors = y - dot(phi, mean) - dot(phi, remainder)
@@ -149,10 +149,11 @@ def _add_one_row(belief: Packed, prior: Weights, remainder: Array, data: Data) -
 
 def _condition(belief: Packed, remainder: Array | None, data: Data, *, axes: Axes) -> tuple[tuple[Array, ...], Status]:
     prior = prior_for(belief, data)
+    featurize, data = as_observed(belief.model, data, prior.mean.dtype)
     if remainder is not None and len(data.x) == 1 and not axes:
-        mean, remainder, factor, status = _add_one_row(belief, prior, remainder, data)
+        mean, remainder, factor, status = _add_one_row(featurize, prior, remainder, data)
     else:
-        solution = _solve(belief, prior, data, axes)
+        solution = solve(featurize, data, prior.penalty(data.n_outputs), axes)
         mean, factor, status = solution.mean, solution.factor * jnp.sqrt(prior.beta), solution.status
         remainder = jnp.zeros_like(mean)
     status = prior.status.then(status)
@@ -168,7 +169,8 @@ def evidence_and_count(belief: Model | Packed, data: Data, axes: Axes) -> tuple[
     """The log evidence and the total weight of the rows."""
     prior = prior_for(belief, data)
     prior_factor, status = prior.proper()
-    solution = _solve(belief, prior, data, axes)
+    featurize, data = as_observed(packed(belief).model, data, prior.mean.dtype)
+    solution = solve(featurize, data, prior.penalty(data.n_outputs), axes)
     shrinkage = 2 * jnp.log(jnp.diagonal(solution.factor) * jnp.sqrt(prior.beta) / jnp.diagonal(prior_factor)).sum()
     count, log_scales = tally(data, prior.mean.dtype, axes)
     per_output = count * jnp.log(prior.beta / (2 * jnp.pi)) - log_scales - shrinkage
@@ -179,7 +181,8 @@ def evidence_and_count(belief: Model | Packed, data: Data, axes: Axes) -> tuple[
 def evidence_of_few_rows(model: Model, data: Data) -> Array:
     """The log evidence from the rows' own n × n covariance. With fewer rows than features that is the cheaper one."""
     prior = prior_for(model, data)
-    phi, y, weight = load_chunk(featurizer(model.basis, prior.mean.dtype), data, None, prior.mean.dtype)
+    featurize, data = as_observed(model, data, prior.mean.dtype)
+    phi, y, weight = load_chunk(featurize, data, None, prior.mean.dtype)
     scale = jnp.sqrt(prior.beta) * jnp.sqrt(weight)[:, None]
     rows = scale * (phi / jnp.sqrt(prior.diagonal) if prior.root is None else whiten(prior.root, phi))
     factor = factor_of(rows.T, jnp.eye(len(rows), dtype=rows.dtype))

@@ -8,9 +8,11 @@ from .._runtime.devices import Axes, largest, run
 from .._runtime.inputs import Data
 from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike
+from ..basis._core import prepared
 from ..basis._reading import read_data
-from .beliefs import Belief, Packed, Separate, packed, work_of
+from .beliefs import Belief, Packed, Separate, as_modelled, packed, work_of
 from .conditioning import update
+from .labelled import left_out_variance
 from .prediction import Prediction, predict_kernel, side_by_side
 
 
@@ -31,7 +33,7 @@ def leave_one_out(belief: Belief, x: ArrayLike, y: ArrayLike, *, noise_scale: Ar
         return side_by_side(
             [leave_one_out(part, x, own, noise_scale=noise_scale) for part, own in belief.with_labels(y)]
         )
-    data = read_data(packed(belief).basis, x, y, None, noise_scale)
+    data = read_data(packed(belief).basis, x, as_modelled(belief, y), None, noise_scale)
     posterior, status = update(belief, data)
     status.report(quiet=True)
     prediction, status = run(_left_out, (packed(posterior),), (data,), per_row=True, work=work_of(posterior, data.x))
@@ -44,10 +46,15 @@ def _left_out(state: Packed, data: Data, *, axes: Axes) -> tuple[Prediction, Sta
     noise = jnp.ones_like(fitted.mean) / state.model.beta.astype(fitted.mean.dtype)
     if data.scale is not None:
         noise *= data.scale.astype(noise.dtype).reshape(-1, *[1] * (noise.ndim - 1))
-    spare = 1 - fitted.latent_variance / noise  # one less the row's leverage
+    dtype = noise.dtype
+    left_out = left_out_variance(state.model, prepared(state.basis, dtype), data.x, dtype)
+    unlearnt = 0 if left_out is None else left_out.reshape(-1, *[1] * (noise.ndim - 1))
+    learnt = fitted.latent_variance - unlearnt
+    spare = 1 - learnt / (noise + unlearnt)  # one less the row's leverage
     least = spare.reshape(len(spare), data.n_outputs).min(1)
     status = status.flag_row(first_bad_row(least < 16 * epsilon(spare), axes), Fault.LONE_ROW)
     status = status.with_condition(largest(1 / least.min(initial=1), axes))
     y = data.y.astype(noise.dtype)
-    prediction = Prediction(y - (y - fitted.mean) / spare, noise / spare, fitted.latent_variance / spare)
+    latent = learnt / spare + unlearnt
+    prediction = Prediction(y - (y - fitted.mean) / spare, latent + noise, latent)
     return status.poison(prediction), status

@@ -1,7 +1,6 @@
 """Predictions and draws of the weights."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,6 @@ from .._runtime.pytree import build, pytree
 from .._runtime.status import Fault, Status
 from .._runtime.types import Table
 from ..basis._core import Basis, count_features, features, prepared, read_inputs
-from ..basis._factored import folded, kernel_columns, pieces_of
 from ..basis._reading import source_of
 from ..gaussian import Gaussian
 from .beliefs import (
@@ -218,17 +216,3 @@ def _sample(belief: Packed, key: Array, *, axes: Axes, n: int, m: int, dtype: np
     noise = jax.random.normal(key, (m, n * weights.mean.size // m), dtype)
     offsets = root.unwhiten(noise.T).T.reshape(m, n, *weights.mean.shape[1:])
     return status.poison(weights.mean + jnp.moveaxis(offsets, 1, 0)), status
-
-
-def means_but_for_waves(state: Packed, x: Array, *, axes: Axes) -> Array:
-    """For a Factored basis, in O(c) a row. The waves' weights are zero wherever every labelled row is a centre."""
-    weights = weights_for(state, x, dtype_of(state, x))
-    basis: Any = prepared(state.basis, weights.mean.dtype)
-    columns = kernel_columns(basis, len(weights.mean))
-    dual = folded(basis, weights.mean)
-
-    def at(rows: Array) -> Array:
-        plain, kernel, _ = pieces_of(basis, rows)
-        return dot(plain, dual[: columns.start]) + dot(kernel, dual[columns])
-
-    return map_rows(at, x, width=len(dual))

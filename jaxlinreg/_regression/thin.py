@@ -11,18 +11,8 @@ from .._runtime.devices import Axes, is_sharded, run
 from .._runtime.inputs import Data, is_traced, round_count
 from .._runtime.status import Fault, Status
 from ..basis._core import count_features
-from .beliefs import (
-    Belief,
-    Observed,
-    Packed,
-    Posterior,
-    dtype_of,
-    featurizer,
-    observed_by,
-    packed,
-    prior_for,
-    thin_posterior,
-)
+from .beliefs import Belief, Observed, Packed, Posterior, dtype_of, observed_by, packed, prior_for, thin_posterior
+from .labelled import as_observed
 
 
 def conditioned_thinly(belief: Belief, data: Data, n: int) -> tuple[Posterior, Status] | None:
@@ -48,7 +38,7 @@ def _condition(
 ) -> tuple[tuple[Array, ...], Status]:
     prior = prior_for(state, data)
     dtype, mean = prior.mean.dtype, prior.penalty(data.n_outputs).mean
-    phi, y, weight = load_chunk(featurizer(state.basis, dtype), data, None, dtype)
+    phi, y, weight = load_chunk(*as_observed(state.model, data, dtype), None, dtype)
     errors, strength = y - dot(phi, mean), jnp.sqrt(prior.beta) * jnp.sqrt(weight)[:, None]
     slots, old = used + jnp.arange(len(phi)), phi[:0] if prior.rows is None else prior.rows
     rows = jnp.pad(old, ((0, capacity - len(old)), (0, 0))).at[slots].set(phi * strength, mode="drop")

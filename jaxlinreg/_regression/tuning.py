@@ -31,7 +31,8 @@ from .._runtime.status import Fault, Status
 from .._runtime.target import is_staging
 from .._runtime.types import ArrayLike
 from .._runtime.usercode import call, traceable
-from ..basis import Identity
+from ..basis import Identity, SparseMatern
+from ..basis._core import contains
 from ..basis._reading import read_data
 from .beliefs import Model, featurizer, per_feature, weights_for, work_of
 from .conditioning import evidence_and_count, evidence_of_few_rows
@@ -157,6 +158,11 @@ def _start(model: Model, data: Data, trained: tuple[str, ...], axes: Axes) -> tu
     return with_values(model, best_changes), jax.tree.map(lambda stacked: stacked[0], small), values.max()
 
 
+def _is_sparse(model: Model) -> bool:
+    """Whether the rows' noise depends on α and β, so that compressed rows cannot stand in for them."""
+    return contains(model.basis, lambda part: isinstance(part, SparseMatern))
+
+
 def _descend(
     first: Model,
     data: Data,
@@ -201,7 +207,7 @@ def _descend(
         beta = candidate.beta.astype(dtype)
         if len(data.x) < small.rows.shape[1] and not axes:
             value, status = evidence_of_few_rows(candidate, data), Status.clean(dtype)
-        elif any(path.startswith("basis.") for path in trained):
+        elif _is_sparse(first) or any(path.startswith("basis.") for path in trained):
             value, _, status = evidence_and_count(candidate, data, axes)
         else:
             summary = Data(small.rows, small.targets, None)
@@ -286,7 +292,7 @@ def _tune(
     dtype = working_dtype(data.x, data.y)
     inputs = model, settings, data
     # Where this holds the start is the global optimum, and no optimizer need be compiled.
-    solved = optimizer is None and settings.log_prior is None
+    solved = optimizer is None and settings.log_prior is None and not _is_sparse(model)
     solved &= set(trained) <= ({"beta"} if model.alpha.ndim else {"alpha", "beta"})
     model, settings, data = lax.stop_gradient(inputs)
     given = weights_for(model, data.x, dtype)

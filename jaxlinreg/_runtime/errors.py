@@ -1,8 +1,11 @@
 """The library's error and warnings. This module does not import JAX."""
 
+import contextlib
+import contextvars
 import inspect
 import os
 import warnings
+from collections.abc import Iterable, Iterator
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 USE_FLOAT64 = 'call jax.config.update("jax_enable_x64", True) at start-up and pass float64 data'
@@ -24,9 +27,56 @@ class AssumptionWarning(UserWarning):
     """The data did not settle something, and the result rests on an assumption about it."""
 
 
-def warn(message: str, category: type[Warning]) -> None:
+class ColumnWarning(AssumptionWarning):
+    """The labelled rows say nothing about a column, or about some of its levels."""
+
+
+class OutlierWarning(AssumptionWarning):
+    """Some picks lie so far from the other candidates that they may be corrupt. `rows` holds their positions."""
+
+    def __init__(self, message: str, rows: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.rows = list(map(int, rows))
+
+
+class RowError(ValueError):
+    """Some rows of a table cannot be read. `rows` holds their positions, and `problem` what is wrong with the first."""
+
+    def __init__(self, message: str, rows: Iterable[int] = (), problem: str = "") -> None:
+        super().__init__(message)
+        self.rows = list(map(int, rows))
+        self.problem = problem
+
+
+_collectors: contextvars.ContextVar[tuple[tuple[type[Warning], list[Warning]], ...]] = contextvars.ContextVar(
+    "collectors", default=()
+)
+
+
+@contextlib.contextmanager
+def collecting(category: type[Warning]) -> Iterator[list[Warning]]:
+    """Within this block, jaxlinreg's warnings of one kind go into a list and are not issued.
+
+    Unlike `warnings.catch_warnings`, it affects no other thread.
+
+    Args:
+        category: the kind, such as AssumptionWarning.
+    """
+    collected: list[Warning] = []
+    token = _collectors.set(((category, collected), *_collectors.get()))
+    try:
+        yield collected
+    finally:
+        _collectors.reset(token)
+
+
+def warn(message: str, category: type[Warning], **details: object) -> None:
     """Warn at the first line outside this package, so that each of the user's calls is reported."""
+    for wanted, collected in _collectors.get():
+        if issubclass(category, wanted):
+            collected.append(category(message, **details))
+            return
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(category(message, **details), stacklevel=level)

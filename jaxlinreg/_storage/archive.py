@@ -24,16 +24,18 @@ from .._runtime.pytree import build
 from .._runtime.usercode import restored, traceable
 from ..design._terms import Terms
 from ..gaussian import Gaussian
+from ..tables._classes import Classes
 from ..tables._schema import Schema
 from . import version_2
 
 FORMAT = "jaxlinreg"
-VERSION = 3
+VERSION = 4
 MAX_METADATA_BYTES = 2**26
 
 # This table is the file format. Renaming a field needs a new VERSION and a migration.
 _FIELDS: dict[type, tuple[str, ...]] = {
-    Model: ("basis", "alpha", "beta", "prior", "prior_mean"),
+    Model: ("basis", "alpha", "beta", "prior", "prior_mean", "_classes"),
+    Classes: ("values", "temperature"),
     Posterior: ("model", "mean", "factor", "ok", "_remainder"),
     Separate: ("outputs", "names", "lead"),
     LeastSquaresFit: ("basis", "weights", "noise_variance", "rms_error", "r_squared", "ok", "_root", "_middle"),
@@ -57,6 +59,8 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     basis.Gradient: ("key", "n_features", "tokens"),
     basis.Linear: ("width", "codes", "shares", "categories"),
     basis.Matern: ("centers", "width", "frequencies", "categorical", "nugget"),
+    basis.SparseMatern: ("centers", "width", "frequencies", "categorical", "nugget"),
+    basis.Filled: ("basis", "values", "flagged"),
     basis.Bent: ("basis", "low", "span", "bend"),
     basis.Columns: ("basis", "positions"),
     basis.Encoded: ("basis", "schema"),
@@ -108,7 +112,12 @@ def _encode(value: Any, arrays: dict[str, Any]) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, jax.Array | np.ndarray | np.generic):
+        if np.ma.is_masked(value):
+            raise TypeError("Cannot save an array with masked entries. Save its values and its mask as two arrays.")
         array = np.asarray(value)
+        if array.dtype.itemsize > 8 and array.dtype.kind == "f":
+            raise TypeError(f"Cannot save an array of {array.dtype}, which JAX lacks. Convert it to float64.")
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
         if jax.dtypes.issubdtype(array.dtype, np.floating) and array.dtype.kind != "f":
             array = array.astype(np.float32)  # .npy has no bfloat16
         if array.dtype.kind in "biuf":
@@ -300,7 +309,7 @@ def _decode(node: Any, arrays: dict[str, jax.Array], code: Iterator[Code]) -> An
         if type(fields[name]) is not int or not 0 <= fields[name] <= _SIZE_FIELDS[name]:
             raise ValueError(f"its {cls.__name__} has {name} {fields[name]!r}")
     # Earlier versions lack these fields, and version 1 the remainder.
-    fields = {"prior_mean": None, "input_schema": None} | fields
+    fields = {"prior_mean": None, "classes": None, "input_schema": None} | fields
     if cls is Posterior and "remainder" not in fields:
         return Posterior(*(fields[name] for name in ("model", "mean", "factor", "ok")))
     held = _with_code(fields, code) if cls in _WITH_CODE else {}

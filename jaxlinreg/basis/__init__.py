@@ -1,18 +1,18 @@
 """Bases: callables from inputs (n, d) to features (n, m). None adds a hidden intercept."""
 
-from ._compose import Bent, Columns, Concat, Encoded, Rescaled, Transformed
+from ._compose import Bent, Columns, Concat, Encoded, Filled, Rescaled, Transformed
 from ._core import Basis, Constant, Identity
 from ._factored import Factored
 from ._function import Function, Gradient
 from ._linear import Linear
-from ._matern import Matern
+from ._matern import Matern, SparseMatern
 from ._nystrom import Nystrom
 from ._polynomial import Legendre, Mixture, Polynomial
 from ._radial import RBF, RandomFourier, place_centers
 from ._waves import Fourier, Wavelet
 
 __all__ = [
-    "RBF", "Basis", "Bent", "Columns", "Concat", "Constant", "Encoded", "Factored", "Fourier", "Function", "Gradient",
-    "Identity", "Legendre", "Linear", "Matern", "Mixture", "Nystrom", "Polynomial", "RandomFourier", "Rescaled",
-    "Transformed", "Wavelet", "place_centers",
+    "RBF", "Basis", "Bent", "Columns", "Concat", "Constant", "Encoded", "Factored", "Filled", "Fourier", "Function",
+    "Gradient", "Identity", "Legendre", "Linear", "Matern", "Mixture", "Nystrom", "Polynomial", "RandomFourier",
+    "Rescaled", "SparseMatern", "Transformed", "Wavelet", "place_centers",
 ]  # fmt: skip

@@ -186,6 +186,43 @@ class Columns(Transformed):
 
 
 @pytree
+class Filled(Transformed):
+    """A basis of inputs that may be missing. Each NaN is replaced, and indicators of some gaps follow the inputs.
+
+    Args:
+        basis: the basis of the d filled inputs and the indicators.
+        values: what stands in for each input, (d,).
+        flagged: the positions of the inputs that get an indicator, which is 1 where they are missing.
+
+    >>> jlr.basis.Filled(jlr.basis.Identity(), [5.0, 7.0], [1])([[1.0, float("nan")]]).tolist()
+    [[1.0, 7.0, 1.0]]
+    """
+
+    basis: Basis
+    values: Array
+    flagged: tuple[int, ...] = static()
+    takes_missing = True
+
+    def __init__(self, basis: BasisLike, values: ArrayLike, flagged: Iterable[int] = ()) -> None:
+        assign(
+            self,
+            basis=as_basis(basis),
+            values=as_parameter(values, "values", ndim=(1,)),
+            flagged=tuple(as_count(each, "a position") for each in flagged),
+        )
+
+    def transform(self, x: Array) -> Array:
+        return filled(x, one_or_each(self.values, x.shape[1], "values", "input", x.dtype), self.flagged)
+
+
+def filled(x: Numbers, values: Numbers, flagged: Iterable[int]) -> Numbers:
+    """`Filled`'s inputs, in the array library of x."""
+    xp = x.__array_namespace__()
+    is_missing = xp.isnan(x)
+    return xp.concat([xp.where(is_missing, values, x), is_missing[:, np.array(flagged, np.int32)]], axis=1)
+
+
+@pytree
 class Encoded(Transformed):
     """A basis that reads tables through a schema. The inner basis sees numbers and codes.
 

@@ -1,6 +1,6 @@
 """What every basis shares, the two that need nothing more, and how the library calls any of them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 import jax
@@ -48,6 +48,8 @@ class Basis(Extensible):
     widths: ClassVar[tuple[str, ...]] = ()
     #: Whether a row may have any shape, as an image does.
     takes_any_shape: bool = False
+    #: Whether NaN in an input marks a missing value, and not a bad row.
+    takes_missing: ClassVar[bool] = False
     #: The number of inputs, where the basis fixes it.
     n_inputs: int | None = None
     #: How tables are read. With None, columns are numbers and are taken by position.
@@ -87,8 +89,9 @@ class Basis(Extensible):
         return [*getattr(self, kind), *inner]
 
 
-def contains(basis: Basis, kind: type) -> bool:
-    return isinstance(basis, kind) or any(contains(part, kind) for _, part in _parts(basis))
+def contains(basis: Basis, wanted: Callable[[Basis], bool]) -> bool:
+    """Whether the basis, or any inside it, is as wanted."""
+    return wanted(basis) or any(contains(part, wanted) for _, part in _parts(basis))
 
 
 def _parts(basis: Basis) -> Iterator[tuple[str, Basis]]:
@@ -145,19 +148,20 @@ def applied(basis: Basis, x: Array, dtype: np.dtype) -> Array:
 def features(basis: Basis, x: Array, dtype: np.dtype) -> Array:
     """One chunk's features. A row with a NaN or an infinity gets features that are not finite, whatever the basis."""
     phi = applied(basis, x, dtype)
-    return phi if is_identity(basis) else phi + nan_at_bad_rows(x, dtype)[:, None]
+    return phi if is_identity(basis) else phi + nan_at_bad_rows(basis, x, dtype)[:, None]
 
 
-def nan_at_bad_rows(x: Array, dtype: np.dtype) -> Array:
-    """Zero for each finite row, and NaN for the others."""
-    finite = jnp.isfinite(x.astype(dtype)).all(range(1, x.ndim))
-    return jnp.where(finite, 0, jnp.nan).astype(dtype)
+def nan_at_bad_rows(basis: Basis, x: Array, dtype: np.dtype) -> Array:
+    """NaN for each row that the basis cannot take, and zero for the others."""
+    values = x.astype(dtype)
+    is_bad = jnp.isinf(values) if contains(basis, lambda part: part.takes_missing) else ~jnp.isfinite(values)
+    return jnp.where(is_bad.any(range(1, x.ndim)), jnp.nan, 0).astype(dtype)
 
 
 def count_features(basis: Basis, x: Array | np.ndarray | jax.ShapeDtypeStruct, dtype: np.dtype) -> int:
     """The number of features of inputs like x, found without computing any."""
     row = jax.ShapeDtypeStruct((1, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
-    if _holds_only_our_code(basis):
+    if not contains(basis, _is_users_code):
         count = _remembered_features.eval_shape(basis, row, dtype).shape[1]
     else:
         count = jax.eval_shape(lambda row: _features_at_once(basis, row, dtype), row).shape[1]
@@ -173,6 +177,5 @@ def _features_at_once(basis: Basis, x: Array, dtype: np.dtype) -> Array:
 _remembered_features = jax.jit(_features_at_once, static_argnums=2)
 
 
-def _holds_only_our_code(basis: Basis) -> bool:
-    is_plain = type(basis).__module__.startswith("jaxlinreg.") and not hasattr(basis, "fn")
-    return is_plain and all(_holds_only_our_code(part) for _, part in _parts(basis))
+def _is_users_code(basis: Basis) -> bool:
+    return not type(basis).__module__.startswith("jaxlinreg.") or hasattr(basis, "fn")

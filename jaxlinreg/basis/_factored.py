@@ -25,8 +25,7 @@ class Pieces(NamedTuple):
 class Factored(Basis):
     """φ(x) = [plain(x), kernel(x) · root, height · waves(x)], where height² = 1 − slack − ‖kernel(x) · root‖².
 
-    Return one from `prepare`, and selection folds `root` into whatever multiplies the features next, and bounds a
-    row's variance from the first few columns.
+    Return one from `prepare`, and selection folds `root` into whatever multiplies the features next.
 
     Args:
         plain: any features that come first, or None.
@@ -35,6 +34,7 @@ class Factored(Basis):
         waves: features of unit length.
         n_waves: how many features `waves` has.
         slack: the variance that the waves need not carry.
+        learns_waves: whether labels update the waves' weights. If not, the waves count as each labelled row's noise.
     """
 
     plain: Basis | None
@@ -43,6 +43,7 @@ class Factored(Basis):
     waves: Basis
     n_waves: int = static()
     slack: Array
+    learns_waves: bool = static(default=True)
 
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
         return (self.plain or self.kernel).cast_inputs(x, dtype)

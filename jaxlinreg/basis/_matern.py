@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._linalg.algebra import dot
+from .._linalg.algebra import cholesky, dot, invert
 from .._runtime.inputs import as_count, as_inputs, as_parameter, one_or_each, working_dtype
-from .._runtime.pytree import assign, pytree, static
+from .._runtime.pytree import assign, pytree, replace, static
 from .._runtime.types import ArrayLike
 from ._core import Basis, check_feature_count
 from ._factored import Factored
@@ -35,7 +35,7 @@ class Matern(HasWidth):
     so categories interact, at a cost that does not depend on their levels. There are c + 2w features.
 
     Args:
-        centers: (c, d), or (c,) for scalar inputs. Selection is quickest if the first are the most spread out.
+        centers: (c, d), or (c,) for scalar inputs.
         width: a scalar or one per input, (d,).
         frequencies: of w waves, in turns per width, (d, w). Normal draws over about π times the centres' spacing.
         categorical: the positions of the columns that hold codes.
@@ -88,14 +88,57 @@ class Matern(HasWidth):
     def prepare(self, dtype: np.dtype) -> Basis:
         # A model that was made in float64 needs a larger nugget to be factored in float32.
         nugget = max(self.nugget, rounding_of(len(self.centers), dtype))
-        root = inverse_root(self.kernel(self.centers.astype(dtype)), nugget)
-        # The nugget leaves this much variance out at an average centre. Most is rounding, which no wave need carry.
-        slack = 0.8 * nugget * (1 - nugget * jnp.square(root).sum() / len(root))
-        return Factored(None, _Kernel(self), root, _Waves(self), 2 * self.frequencies.shape[1], slack)
+        return _factored(self, inverse_root(self.kernel(self.centers.astype(dtype)), nugget), nugget)
 
     @property
     def n_inputs(self) -> int:  # type: ignore[override]
         return self.centers.shape[1]
+
+
+class SparseMatern(Matern):
+    """`Matern`, for labelled rows that need not be centres. It is the kernel of `fit`'s model.
+
+    What the centres leave out at a labelled row counts as that row's own noise (Snelson and Ghahramani, 2006), so no
+    number of labels can use up the waves, and intervals stay honest. The nugget may be far smaller than `Matern`'s.
+
+    Args:
+        centers: as for `Matern`.
+        width: as for `Matern`.
+        frequencies: as for `Matern`.
+        categorical: as for `Matern`.
+        nugget: δ. One that is below √c times the machine epsilon is replaced by `Matern`'s default.
+    """
+
+    _declared = vars(Matern)["_declared"]
+
+    def features(self, x: Array) -> Array:
+        return SparseMatern.prepare(self, x.dtype).features(x)
+
+    def prepare(self, dtype: np.dtype) -> Basis:
+        count = len(self.centers)
+        nugget = self.nugget if self.nugget >= count**0.5 * jnp.finfo(dtype).eps else rounding_of(count, dtype)
+        factor = kernel_factor(self.kernel(self.centers.astype(dtype)), nugget)
+        return replace(_factored(self, invert(factor), nugget), learns_waves=False)
+
+
+def kernel_factor(matrix: Array, nugget: float | Array) -> Array:
+    """The factor of a kernel matrix plus δI.
+
+    With long widths every entry is nearly 1, and LAPACK's running sums would lose the small terms that follow the
+    first. So the first step is taken apart.
+    """
+    is_diagonal = jnp.eye(len(matrix), dtype=bool)
+    shifted = jnp.where(is_diagonal, 1 + nugget, matrix)
+    first = shifted[0] * lax.rsqrt(shifted[0, 0])
+    is_later = jnp.arange(len(matrix)) > 0
+    rest = jnp.where(is_later & is_later[:, None], shifted - jnp.outer(first, first), is_diagonal)
+    return cholesky(rest).at[0].set(first)
+
+
+def _factored(basis: Matern, root: Array, nugget: float) -> Factored:
+    # The nugget leaves this much variance out at an average centre. Most is rounding, which no wave need carry.
+    slack = 0.8 * nugget * (1 - nugget * jnp.square(root).sum() / len(root))
+    return Factored(None, _Kernel(basis), root, _Waves(basis), 2 * basis.frequencies.shape[1], slack)
 
 
 def squared_distances(x: Array, centers: Array, width: Array, categorical: tuple[int, ...]) -> Array:

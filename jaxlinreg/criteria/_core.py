@@ -59,7 +59,7 @@ class Criterion(Extensible):
     output: int | str | None = None
     #: Whether a belief about several outputs is an error unless `output` names one.
     needs_one_output: ClassVar[bool] = False
-    #: 1 if a higher mean never lowers a score, −1 if a lower one never does, and 0 if neither is promised.
+    #: Selection ignores this. It may still be set.
     mean_sign: int = 0
     #: "bounds" calls `score`. "trace", "clusters" and "draws" compute scores of their own.
     greedy_method: ClassVar[str] = "bounds"
@@ -75,8 +75,6 @@ class Criterion(Extensible):
         # Our shortcuts hold for our own scores alone.
         if "score" in written and not is_ours(cls.score) and is_ours(cls.rank):
             cls.rank = Criterion.rank  # type: ignore[method-assign]
-        if {"score", "rank"} & set(written) and isinstance(cls.mean_sign, property) and "mean_sign" not in vars(cls):
-            cls.mean_sign = cls.mean_sign if cls.__module__.startswith("jaxlinreg.") else 0
 
     def score(self, rows: Candidates) -> Array:
         """Each row's score, (n,), from that row alone."""

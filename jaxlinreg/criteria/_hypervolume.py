@@ -8,7 +8,7 @@ front. That is a smooth and cheap stand-in for the expected improvement in hyper
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import jax
@@ -18,7 +18,7 @@ from jax import Array
 
 from .._regression.beliefs import Belief, one_output, packed
 from .._runtime.inputs import as_count, as_parameter, default_float, host_array
-from .._runtime.pytree import assign, pytree, static
+from .._runtime.pytree import assign, pytree, replace, static
 from .._runtime.types import ArrayLike
 from ._core import Candidates, Criterion
 from ._limits import OtherBelief, Requirement, all_prepared, log_chance_of_all, per_cost
@@ -56,6 +56,71 @@ def undominated(worth: np.ndarray) -> np.ndarray:
         if is_kept[row]:
             is_kept &= (worth > worth[row]).any(1) | (worth == worth[row]).all(1)
     return is_kept
+
+
+def _log_softplus(z: Array) -> Array:
+    return jnp.where(z < -12, z, jnp.log(jax.nn.softplus(jnp.maximum(z, -12))))
+
+
+@pytree
+class Front:
+    """A Pareto front, as its radius along each direction from the reference point, in units of its extent."""
+
+    targets: Array
+    reference: Array
+    extent: Array
+    directions: Array
+    radii: Array
+    softness: Array
+    #: 1 to maximise, −1 to minimise and 0 to hit a target.
+    signs: tuple[int, ...] = static()
+
+    @classmethod
+    def of(cls, aims: Sequence[str | float], reached: np.ndarray, noises: np.ndarray, n_directions: int) -> "Front":
+        """For runs with these outputs, (runs, t), and the deviation of each output's noise."""
+        signs = tuple(SIGNS[aim] if isinstance(aim, str) else 0 for aim in aims)
+        targets = np.array([0 if isinstance(aim, str) else aim for aim in aims], float)
+        worth = np.where(signs, reached * signs, -np.abs(reached - targets))
+        front = worth[undominated(worth)]
+        extent = np.maximum(np.maximum(np.ptp(front, axis=0), worth.std(0) / (1 if len(aims) == 1 else 4)), noises)
+        reference = front.min(0) - _MARGIN * extent
+        directions = _directions(n_directions, len(aims))
+        radii = ((front[:, None] - reference) / extent / directions).min(2).max(0)
+        arrays = targets, reference, extent, directions, radii, np.zeros(())
+        return cls(*(jax.device_put(array.astype(default_float())) for array in arrays), signs=signs)
+
+    def _worth(self, output: int, mean: Array) -> Array:
+        sign = self.signs[output]
+        worth = sign * mean if sign else -jnp.abs(mean - self.targets[output])
+        return (worth - self.reference[output]) / self.extent[output]
+
+    def radii_of(self, means: Sequence[Array], leads: Sequence[Array] | None = None) -> Array:
+        """Of rows with these means, each better by its lead, with a last axis over the directions."""
+        radii = []
+        for output, mean in enumerate(means):
+            worth = self._worth(output, mean) + (0 if leads is None else leads[output] / self.extent[output])
+            radii.append(worth[..., None] / self.directions[:, output])
+        return functools.reduce(jnp.minimum, radii)
+
+    def joined(self, means: Sequence[Array], deviations: Sequence[Array]) -> "Front":
+        """With one more run, a deviation better than its prediction, or that much further from a target."""
+        leads = [own if sign else -own for own, sign in zip(deviations, self.signs, strict=True)]
+        return replace(self, radii=jnp.maximum(self.radii, self.radii_of(means, leads)))
+
+    def log_gain(self, means: Sequence[Array], deviations: Sequence[Array]) -> Array:
+        gains = []
+        for output, (mean, deviation) in enumerate(zip(means, deviations, strict=True)):
+            spread = jnp.hypot(deviation / self.extent[output], self.softness + 1e-6)[:, None]
+            direction = self.directions[:, output]
+            front = self.radii * direction
+            lead = self._worth(output, mean)[:, None] - front
+            gain = jnp.log(spread / _SLOPE) - jnp.log(direction) + _log_softplus(_SLOPE * lead / spread)
+            if not self.signs[output]:  # a label cannot do better than hit its target, and may miss on either side
+                room = jnp.maximum(-self.reference[output] / self.extent[output] - front, 1e-4)
+                gain -= 2 * jnp.log1p(spread / room)
+            gains.append(gain)
+        # Directions count alike. Weighting each by its radius would let a pick raise other rows' scores.
+        return jax.nn.logsumexp(functools.reduce(jnp.minimum, gains), axis=1) - math.log(len(self.radii))
 
 
 @pytree
@@ -103,29 +168,18 @@ class Hypervolume(Criterion):
         values = host_array(reached, "reached").astype(float).reshape(len(reached), -1)  # type: ignore[arg-type]
         if values.shape[1] != len(aims) or len(values) == 0 or not np.isfinite(values).all():
             raise ValueError(f"Expected finite values of shape (runs, {len(aims)}) in reached; got {values.shape}.")
-        signs = tuple(SIGNS[aim] if isinstance(aim, str) else 0 for aim in aims.values())
-        targets = np.array([0 if isinstance(aim, str) else aim for aim in aims.values()], float)
-        others: list[OtherBelief | None] = [OtherBelief(packed(one_output(belief, each, "an aim"))) for each in aims]
-        noises = np.array([float(other.state.model.beta) ** -0.5 for other in others])  # type: ignore[union-attr]
-        if signs[0]:  # the first output's mean and variance come with the rows
-            others[0] = None
-        worth = np.where(signs, values * signs, -np.abs(values - targets))
-        front = worth[undominated(worth)]
-        extent = np.maximum(np.maximum(np.ptp(front, axis=0), worth.std(0) / (1 if len(aims) == 1 else 4)), noises)
-        reference = front.min(0) - _MARGIN * extent
-        directions = _directions(as_count(n_directions, "n_directions", 1), len(aims))
-        radii = ((front[:, None] - reference) / extent / directions).min(2).max(0)
-        arrays = {
-            "targets": targets,
-            "reference": reference,
-            "extent": extent,
-            "directions": directions,
-            "radii": radii,
-        }
-        assign(self, **{name: jax.device_put(array.astype(default_float())) for name, array in arrays.items()})
-        softness = as_parameter(softness, "softness", ndim=(0,), must_be="zero or positive")  # type: ignore[assignment]
-        assign(self, others=tuple(others), softness=softness, requiring=tuple(requiring))
-        assign(self, signs=signs, output=next(iter(aims)))
+        others = [OtherBelief(packed(one_output(belief, each, "an aim"))) for each in aims]
+        noises = np.array([float(other.state.model.beta) ** -0.5 for other in others])
+        front = Front.of(list(aims.values()), values, noises, as_count(n_directions, "n_directions", 1))
+        assign(self, **vars(front))
+        assign(self, softness=as_parameter(softness, "softness", ndim=(0,), must_be="zero or positive"))
+        # The first output's mean and variance come with the rows, unless it has a target.
+        assign(self, others=(None if front.signs[0] else others[0], *others[1:]))
+        assign(self, requiring=tuple(requiring), output=next(iter(aims)))
+
+    @property
+    def _front(self) -> "Front":
+        return Front(self.targets, self.reference, self.extent, self.directions, self.radii, self.softness, self.signs)
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
         others = tuple(other and other.prepared_for(belief, x) for other in self.others)
@@ -145,45 +199,20 @@ class Hypervolume(Criterion):
         return per_cost(_log_gain(self, rows), rows)
 
     def after_pick(self, row: Candidates) -> Self:
-        reaches = []
-        for output, (worth, deviation) in enumerate(_outputs(self, row)):
-            hoped = worth + deviation if self.signs[output] else worth - deviation
-            reaches.append(hoped / self.directions[:, output])
-        radii = jnp.maximum(self.radii, jnp.stack(reaches).min(0))
+        radii = self._front.joined(*_outputs(self, row)).radii
         if row.details.log_chance is None:
             return self.replace(radii=radii)
         return self.replace(radii=jnp.where(row.details.log_chance > -math.log(2), radii, self.radii))
 
 
-def _outputs(criterion: Hypervolume, rows: Candidates) -> list[tuple[Array, Array]]:
-    """Each output's worth past the reference point, and its deviation, in extents of the front."""
-    pairs = list(zip(rows.details.means, rows.details.deviations, strict=True))
+def _outputs(criterion: Hypervolume, rows: Candidates) -> tuple[list[Array], list[Array]]:
+    """Each output's means, and its latent deviations."""
+    means, deviations = list(rows.details.means), list(rows.details.deviations)
     if criterion.others[0] is None:
-        pairs.insert(0, (rows.mean, jnp.sqrt(jnp.maximum(rows.variance, 0))))
-    outputs = []
-    for output, (mean, deviation) in enumerate(pairs):
-        sign = criterion.signs[output]
-        worth = sign * mean if sign else -jnp.abs(mean - criterion.targets[output])
-        extent = criterion.extent[output]
-        outputs.append(((worth - criterion.reference[output]) / extent, deviation / extent))
-    return outputs
-
-
-def _log_softplus(z: Array) -> Array:
-    return jnp.where(z < -12, z, jnp.log(jax.nn.softplus(jnp.maximum(z, -12))))
+        return [rows.mean, *means], [jnp.sqrt(jnp.maximum(rows.variance, 0)), *deviations]
+    return means, deviations
 
 
 def _log_gain(criterion: Hypervolume, rows: Candidates) -> Array:
-    gains = []
-    for output, (worth, deviation) in enumerate(_outputs(criterion, rows)):
-        spread = jnp.hypot(deviation, criterion.softness + 1e-6)[:, None]
-        direction = criterion.directions[:, output]
-        front = criterion.radii * direction
-        gain = jnp.log(spread / _SLOPE) - jnp.log(direction) + _log_softplus(_SLOPE * (worth[:, None] - front) / spread)
-        if not criterion.signs[output]:  # a label cannot do better than hit its target, and may miss on either side
-            room = jnp.maximum(-criterion.reference[output] / criterion.extent[output] - front, 1e-4)
-            gain -= 2 * jnp.log1p(spread / room)
-        gains.append(gain)
-    # Directions count alike. Weighting each by its radius would let a pick raise other rows' scores.
-    log_gain = jax.nn.logsumexp(functools.reduce(jnp.minimum, gains), axis=1) - math.log(len(criterion.radii))
+    log_gain = criterion._front.log_gain(*_outputs(criterion, rows))
     return log_gain if rows.details.log_chance is None else log_gain + rows.details.log_chance

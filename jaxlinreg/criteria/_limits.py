@@ -1,5 +1,6 @@
 """Limits on other responses, and the criterion that looks for rows which meet them."""
 
+import math
 from collections.abc import Iterable
 from typing import ClassVar, Self
 
@@ -49,6 +50,8 @@ class Requirement:
     _other: OtherBelief
     limit: Array
     is_upper: bool = static()
+    # The limit on the other side, which only `between` sets.
+    _far_limit: Array | None = None
 
     def __init__(
         self,
@@ -69,9 +72,29 @@ class Requirement:
         return _log_chance(self, predict(unpacked(self._other.state), x))
 
 
+def between(belief: Belief, low: float, high: float) -> Requirement:
+    """That a label lies in an interval, which may be open on one side."""
+    if math.isinf(low):
+        return Requirement(belief, below=high)
+    far_limit = None if math.isinf(high) else as_parameter(high, "the limit", ndim=(0,))
+    return replace(Requirement(belief, above=low), _far_limit=far_limit)
+
+
+def log_chance_between(low: Array, high: Array) -> Array:
+    """That a standard normal lies between these. One of them may be infinite."""
+    # Mirrored into the lower tail, where small chances keep their digits.
+    is_upper = low > -high
+    near = log_ndtr(jnp.where(is_upper, -low, high))
+    far = log_ndtr(jnp.where(is_upper, -high, low))
+    return near + jnp.log(jnp.maximum(-jnp.expm1(jnp.nan_to_num(far - near, nan=-1)), 1e-30))
+
+
 def _log_chance(requirement: Requirement, label: Prediction) -> Array:
-    room = (label.mean - requirement.limit) * (-1 if requirement.is_upper else 1)
-    return log_ndtr(room / jnp.sqrt(label.variance)).astype(label.mean.dtype)
+    deviation = jnp.sqrt(label.variance)
+    near = (requirement.limit - label.mean) / deviation
+    if requirement._far_limit is None:
+        return log_ndtr(near if requirement.is_upper else -near).astype(label.mean.dtype)
+    return log_chance_between(near, (requirement._far_limit - label.mean) / deviation).astype(label.mean.dtype)
 
 
 def all_prepared(requiring: tuple[Requirement, ...], belief: Belief, x: Array) -> tuple[Requirement, ...]:

@@ -26,17 +26,13 @@ class Search(Criterion):
     scores_can_rise: ClassVar[bool] = False
     needs_one_output: ClassVar[bool] = True
 
-    @property
-    def mean_sign(self) -> int:  # type: ignore[override]
-        return _sign(self)
-
 
 def _sign(criterion: Search) -> int:
     return -1 if criterion.minimize else 1
 
 
-def _deviation(rows: Candidates) -> Array:
-    return jnp.sqrt(jnp.maximum(rows.variance, jnp.finfo(rows.variance.dtype).tiny))
+def _deviation(variance: Array) -> Array:
+    return jnp.sqrt(jnp.maximum(variance, jnp.finfo(variance.dtype).tiny))
 
 
 @pytree
@@ -80,7 +76,7 @@ class UpperBound(Search):
 def _upper_bound(criterion: UpperBound, mean: Array, rows: Candidates) -> Array:
     # A traced κ below zero would let scores rise, so it becomes a fault.
     kappa = jnp.where(criterion.kappa >= 0, criterion.kappa, jnp.nan)
-    return _sign(criterion) * mean + kappa * _deviation(rows)
+    return _sign(criterion) * mean + kappa * _deviation(rows.variance)
 
 
 def _log_improvement(z: Array) -> Array:
@@ -147,10 +143,14 @@ class ExpectedImprovement(Search):
         return self.replace(best=as_parameter(best(_sign(self)), "best", ndim=(0,)))
 
 
+def log_expected_improvement(lead: Array, variance: Array) -> Array:
+    """Of a normal value whose mean is ahead of the one to beat by `lead`."""
+    deviation = _deviation(variance)
+    return jnp.log(deviation) + _log_improvement((lead / deviation).clip(-1e18, 1e30))
+
+
 def _log_score(criterion: ExpectedImprovement, rows: Candidates) -> Array:
-    deviation = _deviation(rows)
-    z = (_sign(criterion) * (rows.mean - criterion.best) / deviation).clip(-1e18, 1e30)
-    log_score = jnp.log(deviation) + _log_improvement(z)
+    log_score = log_expected_improvement(_sign(criterion) * (rows.mean - criterion.best), rows.variance)
     return log_score if rows.details is None else log_score + rows.details
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from .._recipes.goal import Aim, Goal, Limits
-from .._recipes.labels import read_labels
+from .._recipes.labels import Labels
 from .._runtime.types import Table
 from ..criteria._hypervolume import undominated
-from ..tables._cells import columns_of, has_names
+from ..tables._cells import columns_of
 
 
 def pareto_front(y: Table, aim: Aim, *, require: Limits | None = None) -> np.ndarray:
@@ -22,9 +22,9 @@ def pareto_front(y: Table, aim: Aim, *, require: Limits | None = None) -> np.nda
     >>> jlr.diagnostics.pareto_front([[1, 5], [2, 2], [3, 3], [0, 9]], "minimize").tolist()
     [3, 0, 1]
     """
-    labels, names = read_labels(y, len(next(iter(columns_of(y, "y").values())) if has_names(y) else y))  # type: ignore[arg-type]
-    columns = (labels[:, None] if labels.ndim == 1 else labels).astype(float)
-    goal = Goal.of(aim, require, names, columns.shape[1])
+    labels = Labels.of(y, len(next(iter(columns_of(y, "y").values()))))
+    columns = labels.columns.astype(float)
+    goal = Goal.of(aim, require, labels)
     if not goal.aims:
         raise ValueError('A front needs an aim other than "learn".')
     rows = np.flatnonzero(goal.is_met_by(columns))

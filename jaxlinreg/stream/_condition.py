@@ -1,5 +1,6 @@
 """Conditioning on a stream: each chunk shrinks to m rows, and those are merged in float64."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -9,7 +10,8 @@ import numpy as np
 
 from .._linalg.compress import Compressed, compress
 from .._regression import conditioning
-from .._regression.beliefs import Belief, Packed, Posterior, Separate, featurizer, packed, per_feature, prior_for
+from .._regression.beliefs import Belief, Packed, Posterior, Separate, as_modelled, packed, per_feature, prior_for
+from .._regression.labelled import as_observed
 from .._runtime.devices import Axes, run
 from .._runtime.inputs import Data, as_array, host_array, warn_if_misaligned
 from .._runtime.passes import one_ahead, rows_per_chunk
@@ -45,7 +47,7 @@ def condition(
         progress: True for a bar on a terminal, or a callable that receives a Progress.
     """
     state = packed(belief)
-    in_order = belief.in_order if isinstance(belief, Separate) else lambda labels: labels
+    in_order = belief.in_order if isinstance(belief, Separate) else functools.partial(as_modelled, belief)
     if y is not None:
         warn_if_misaligned(x, y=y, sample_weight=sample_weight)
         total, batches = _slices(source_of(state.basis, x, "x"), in_order(y), sample_weight, chunk_size)  # type: ignore[arg-type]
@@ -91,7 +93,7 @@ def condition(
 
 def _compress(belief: Packed, data: Data, *, axes: Axes) -> Compressed:
     mean = prior_for(belief, data).mean
-    return compress(featurizer(belief.basis, mean.dtype), data, len(mean), mean.dtype, axes)
+    return compress(*as_observed(belief.model, data, mean.dtype), len(mean), mean.dtype, axes)
 
 
 def _slices(inputs: Source, y: Any, sample_weight: Any, chunk_size: int | None) -> tuple[int, Iterator[Batch]]:

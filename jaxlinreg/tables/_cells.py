@@ -50,7 +50,8 @@ def _columns_of_mapping(table: Mapping[Any, Any], name: str) -> dict[str, Column
     columns = {}
     for label, cells in table.items():
         is_vector = hasattr(cells, "dtype") and np.ndim(cells) > 0
-        columns[str(label)] = cells if is_vector else np.atleast_1d(np.array(cells, object))
+        is_listed = isinstance(cells, list | tuple | range)
+        columns[str(label)] = cells if is_vector else np.fromiter(cells if is_listed else [cells], object)
     lengths = {label: len(cells) for label, cells in columns.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"Expected columns of one length in {name}; got {lengths}.")

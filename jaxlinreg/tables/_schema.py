@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._runtime.errors import AssumptionWarning, warn
+from .._runtime.errors import ColumnWarning, warn
 from .._runtime.inputs import host_array, is_traced
 from .._runtime.sources import Source
 from .._runtime.types import ArrayLike, Table
@@ -220,7 +220,7 @@ class Schema:
             warn(
                 f"Column {self.label(column)!r} has the levels {levels[:10]}, which were in neither x nor the pool. "
                 "Nothing is known of them.",
-                AssumptionWarning,
+                ColumnWarning,
             )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .._runtime.errors import OutlierWarning, warn
 from .._runtime.inputs import as_parameter
 from .._runtime.sources import Source
 from .._runtime.types import ArrayLike, Sliceable
@@ -11,6 +12,8 @@ from ..design._terms import find_mixture
 
 SAMPLE_ROWS = 20_000
 MAX_COLUMNS = 4096
+# With more columns than this, checking the picks would take longer than making them.
+_JUDGED_COLUMNS = 512
 # The standard deviation of a normal vector's length, in any dimension.
 _NORMAL_SPREAD = 0.5**0.5
 _MAD_TO_DEVIATION = 1.4826
@@ -47,6 +50,22 @@ def outliers(pool: Sliceable | ArrayLike, *, threshold: float = 8.0) -> np.ndarr
         convert = _natural_scales(sample)
         distance, limit = _fit(convert(sample), threshold)
         return np.concatenate([~(distance(convert(source.read(i, i + size).astype(float))) <= limit) for i in starts])
+
+
+def warn_of_outlying_picks(sample: np.ndarray, picks: np.ndarray, positions: np.ndarray) -> None:
+    """For the numeric columns of a pool's sample, and of the picks that are at these positions in it."""
+    is_judged = ~np.isnan(picks).any(1)
+    sample = sample[~np.isnan(sample).any(1)]
+    if not 0 < sample.shape[1] <= _JUDGED_COLUMNS or len(sample) == 0:
+        return
+    is_far = is_judged & outliers(np.concatenate([sample, np.nan_to_num(picks)]))[len(sample) :]
+    if is_far.any():
+        warn(
+            f"{is_far.sum()} of the {len(picks):,} picks are outliers, far from the other candidates: rows "
+            f"{positions[is_far][:20].tolist()} of the pool. Check them, or pass mask=~diagnostics.outliers(pool).",
+            OutlierWarning,
+            rows=positions[is_far],
+        )
 
 
 def _natural_scales(sample: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:

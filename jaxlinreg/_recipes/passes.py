@@ -1,0 +1,70 @@
+"""Passes over a pool, wherever it is. A device array stays on its devices, and other rows come a block at a time."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._runtime.devices import Axes, first_row, run, total
+from .._runtime.inputs import as_array, round_count
+from .._runtime.sources import Source
+
+T = TypeVar("T")
+
+
+def padded_rows(rows: np.ndarray, filler: float | None = None) -> np.ndarray:
+    """With copies of the first row after them, or a filler, so that nearby counts share a compiled program."""
+    spare = np.full((round_count(len(rows)) - len(rows), *rows.shape[1:]), filler or 0, rows.dtype)
+    if filler is None and len(rows):
+        spare[:] = rows[0]
+    return np.concatenate([rows, spare])
+
+
+def over_rows(
+    kernel: Callable[..., tuple[Array, T]], shared: object, source: Source, mask: np.ndarray, **options: Hashable
+) -> tuple[np.ndarray, list[T]]:
+    """kernel(shared, x, mask) gives a value for each row, and a summary. Returns all the values, and the summaries."""
+    values, summaries = [], []
+    for x, eligible, count in _blocks(source, mask):
+        found, summary = run(kernel, (shared,), (x, eligible), per_row=True, work=1e3 * x.size, **options)
+        values.append(np.asarray(found)[:count])
+        summaries.append(summary)
+    return np.concatenate(values), summaries
+
+
+def _blocks(source: Source, mask: np.ndarray) -> Iterator[tuple[Array, np.ndarray, int]]:
+    if isinstance(source.rows, jax.Array):
+        yield source.rows, mask, len(mask)
+        return
+    size = 2 ** (source.block_rows.bit_length() - 1)
+    for start in range(0, len(mask), size):
+        eligible = mask[start : start + size]
+        rows = source.read(start, start + size)
+        if not eligible.all() and rows.dtype == np.float64:  # or rounding would be judged by rows that do not count
+            rows = np.where(eligible[:, None], rows, rows[eligible.argmax()])
+        yield as_array(padded_rows(rows), source.name), padded_rows(eligible, False), len(eligible)
+
+
+def subset(source: Source, positions: np.ndarray) -> tuple[Source, np.ndarray]:
+    """The rows at these positions, where the pool is, and which of them are not padding."""
+    if not isinstance(source.rows, jax.Array):
+        return Source(source.take(positions), source.name), np.ones(len(positions), bool)
+    wanted = padded_rows(positions.astype(np.int32))
+    rows = run(_gathered, (wanted,), (source.rows,), work=0)
+    return Source(rows, source.name), np.arange(len(wanted)) < len(positions)
+
+
+def rows_at(source: Source, positions: np.ndarray) -> np.ndarray:
+    """A few rows, on the host."""
+    rows = np.asarray(subset(source, positions)[0].rows)
+    return rows[: len(positions)].reshape(len(positions), source.shape[1])
+
+
+def _gathered(positions: Array, x: Array, *, axes: Axes) -> Array:
+    """Each device gives the rows that it holds, and zeros for the others."""
+    own = positions - first_row(len(x), axes)
+    rows = jnp.take(x, jnp.where(own < 0, len(x), own), axis=0, mode="fill", fill_value=0)
+    return total(rows, axes).astype(x.dtype)

@@ -1,0 +1,165 @@
+"""Pick among the rows of a pool, in memory, on a device or on disk."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._greedy.request import PerRow, checked_limits, spendable
+from .._regression.beliefs import Belief
+from .._runtime.errors import PrecisionWarning, collecting
+from .._runtime.inputs import default_float, host_array, is_sparse
+from .._runtime.progress import stage, tick
+from .._runtime.sources import Source
+from .._runtime.status import Fault, Status
+from .._runtime.types import ArrayLike, Table
+from ..tables import Schema
+from ..tables._cells import is_table
+from .batch import Terms
+from .candidates import Picked
+from .fit import read_rows
+from .labels import refuse_rows
+from .named import picks_by_name
+from .outliers import warn_of_outlying_picks
+from .passes import padded_rows, rows_at
+from .picker import Picker
+from .shortlist import Eligible, shortlist
+from .strategy import LEARNING_CRITERIA
+from .survey import PoolSummary, summarised
+
+# A larger batch is made in rounds, each from a new shortlist, with the picks before it as pending.
+_PICKS_A_ROUND = 1024
+
+
+@dataclasses.dataclass
+class InPool:
+    """`eligible` holds the rows of `table`, with all that the caller said about them."""
+
+    table: Table
+    schema: Schema
+    eligible: Eligible
+    k: int
+    takes_missing: bool
+    _summary: PoolSummary
+    _past: Any = None
+
+    @classmethod
+    def of(
+        cls,
+        table: Table,
+        schema: Schema,
+        k: int,
+        seed: int,
+        *,
+        mask: ArrayLike | None = None,
+        cost: ArrayLike | None = None,
+        budget: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        per_group: int | None = None,
+        repeats: bool = False,
+        takes_missing: bool = False,
+    ) -> "InPool":
+        """With all of `select`'s checks made, so that none waits for the fit."""
+        source = Source(table, "pool") if isinstance(table, jax.Array) else schema.source(table, "pool")
+        n = source.shape[0]
+        if n == 0:
+            raise ValueError("The pool is empty. Expected at least one candidate row.")
+        with collecting(PrecisionWarning):  # costs are kept on the host, in float64
+            given = PerRow.of(table, n, mask, cost, None, groups)
+        checked_limits(n, k, given, repeats, budget, per_group)
+        is_free = np.ones(n, bool) if given.mask is None else np.array(given.mask)
+        costs = None if cost is None else np.broadcast_to(host_array(cost, "cost"), n)
+        if costs is not None and (is_bad := is_free & ~(np.isfinite(costs) & (costs > 0))).any():
+            Status.clean(default_float()).flag(True, Fault.COST_ROW, is_bad.argmax()).report()
+        summary, is_usable = summarised(source, is_free, takes_missing, seed)
+        advice = 'Correct it, leave it out with mask=, or for gaps pass missing="fill"'
+        refuse_rows(is_free & ~is_usable, "the pool", "has a NaN or an infinity", advice)
+        group = None if given.group is None else np.unique(given.group, return_inverse=True)[1]
+        room = None if group is None else np.full(group.max() + 1, min(int(per_group or k), k))
+        left = np.inf if budget is None else spendable(host_array(budget, "budget"), costs)
+        eligible = Eligible(source, is_free, costs, left, group, room, repeats, seed)
+        return cls(table, schema, eligible, k, takes_missing, summary)
+
+    @property
+    def count(self) -> int:
+        return self._summary.count
+
+    def read(self, table: Table, name: str) -> np.ndarray:
+        self._past = table if name == "x" else self._past
+        return read_rows(self.schema, table, name, self.takes_missing)
+
+    def summary(self) -> PoolSummary:
+        return self._summary
+
+    def contains(self, x: np.ndarray) -> np.ndarray:
+        return np.ones(len(x), bool)
+
+    def pick(self, picker: Picker, pending: np.ndarray) -> Picked:
+        indices, scores = self.positions(picker, pending)
+        inputs = rows_at(self.eligible.source, indices)
+        numeric = [column for column, levels in enumerate(self.schema.levels) if levels is None]
+        warn_of_outlying_picks(self._summary.sample[:, numeric], inputs[:, numeric], indices)
+        return Picked(indices, rows_of(self.table, indices), inputs, scores)
+
+    def positions(self, picker: Picker, pending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The picks' positions, and their scores."""
+        if picker.strategy.criterion in LEARNING_CRITERIA:
+            return picks_by_name(picker, self.eligible, self.k, pending)
+        eligible = self.eligible
+        picks: list[tuple[int, float]] = []
+        with stage("Picking", self.k):
+            while len(picks) < self.k and eligible.is_open.any():
+                tick(len(picks))
+                count = min(self.k - len(picks), _PICKS_A_ROUND)
+                rows, is_target = shortlist(picker, eligible, count, pending)
+                x = rows_at(eligible.source, rows)
+                found = []
+                for position, score in picker.picks(x, _terms(eligible, rows), is_target, count, pending):
+                    # The device counts the budget in its own precision, and the host has the last word.
+                    if not eligible.take(rows[position]):
+                        break
+                    found.append(position)
+                    picks.append((rows[position], score))
+                    tick(len(picks))
+                pending = np.concatenate([pending, x[found]])
+        return np.array([row for row, _ in picks], np.intp), np.array([score for _, score in picks], float)
+
+    def past_run(self, row: int) -> Any:
+        run = rows_of(self._past, np.array([row]))
+        if isinstance(run, Mapping):
+            return {name: next(iter(column)) for name, column in run.items()}
+        return run.iloc[0] if hasattr(run, "iloc") else run if is_sparse(run) or hasattr(run, "columns") else run[0]
+
+    def of_raw_inputs(self, belief: Belief) -> Belief:
+        return belief
+
+
+def _terms(eligible: Eligible, rows: np.ndarray) -> Terms:
+    """With costs over the least, so that their unit does not matter."""
+    cost = np.ones(len(rows)) if eligible.cost is None else eligible.cost[rows].astype(float)
+    unit = cost.min()
+    group = np.zeros(len(rows), int) if eligible.group is None else eligible.group[rows]
+    room = np.full(len(rows), _PICKS_A_ROUND) if eligible.room is None else eligible.room[group]
+    per_row = (cost / unit).clip(max=1e30), group.astype(np.int32), room.astype(np.int32)
+    budget = np.float64(min(eligible.budget / unit * (1 + 1e-5), 1e35))
+    return Terms(*map(padded_rows, per_row), budget, np.bool(eligible.repeats))
+
+
+def rows_of(table: Any, indices: np.ndarray) -> Any:
+    """In the table's own form. Rows from disk come as an array."""
+    if hasattr(table, "iloc"):
+        return table.iloc[indices]
+    if hasattr(table, "column_names"):
+        return table.take(indices)
+    if isinstance(table, Mapping):
+        return {name: rows_of(column, indices) for name, column in table.items()}
+    if isinstance(table, list | tuple | range):
+        return [table[index] for index in indices]
+    if is_sparse(table):
+        return table.tocsr()[indices]
+    if isinstance(table, np.ndarray) or is_table(table):
+        return table[indices]
+    rows = rows_at(Source(table, "pool"), indices).reshape(-1, *table.shape[1:])
+    return jax.device_put(rows) if isinstance(table, jax.Array) else rows

@@ -1,0 +1,118 @@
+"""The rows of a large pool that are worth an exact look."""
+
+import dataclasses
+
+import numpy as np
+
+from .._runtime.pytree import replace
+from .._runtime.sources import Source
+from ..basis import Identity
+from .passes import over_rows, rows_at, subset
+from .picker import Picker, stacked
+from .process import cast
+from .sketch import SAMPLE_ROWS, Sketch, margins, sketched_ranks
+from .strategy import SHORTLIST_ROWS
+from .survey import stable_sample
+
+# On the way to a shortlist, the exact mean is found at this many times as many rows, or at one row in so many.
+_WIDENING = 16
+_ROWS_PER_PICK = 4
+
+
+@dataclasses.dataclass
+class Eligible:
+    """A pool's rows, and what the picks so far have left of them, of the budget, and of each group's `room`."""
+
+    source: Source
+    is_free: np.ndarray
+    cost: np.ndarray | None
+    budget: float
+    group: np.ndarray | None
+    room: np.ndarray | None
+    repeats: bool
+    seed: int
+
+    @property
+    def is_open(self) -> np.ndarray:
+        is_open = self.is_free if self.cost is None else self.is_free & (self.cost <= np.float64(self.budget))
+        return is_open if self.room is None else is_open & (self.room[self.group] > 0)
+
+    def take(self, row: int) -> bool:
+        """Pick a row, unless it costs too much."""
+        cost = 0 if self.cost is None else float(self.cost[row])
+        if cost > self.budget:
+            return False
+        self.budget -= cost
+        self.is_free[row] = self.repeats
+        if self.group is not None and self.room is not None:
+            self.room[self.group[row]] -= 1
+        return True
+
+    def sample(self, size: int) -> np.ndarray:
+        return stable_sample(self.is_open, size, self.seed)
+
+    def best(self, rows: np.ndarray, ranks: np.ndarray, size: int) -> np.ndarray:
+        """Those of these rows that rank highest per cost, with enough groups among them for the quota."""
+        ranks = np.nan_to_num(ranks if self.cost is None else ranks - np.log(self.cost[rows].astype(float)), nan=-np.inf)
+        if self.group is None or self.room is None:
+            return np.sort(rows[np.argpartition(-ranks, min(size, len(rows)) - 1)[:size]])
+        rows = rows[np.argsort(-ranks)]
+        groups = self.group[rows]
+        turns = _places_in_groups(groups) // (_ROWS_PER_PICK * self.room[groups] * max(size // SHORTLIST_ROWS, 1))
+        return np.sort(rows[np.argsort(turns, kind="stable")[:size]])
+
+
+def _places_in_groups(groups: np.ndarray) -> np.ndarray:
+    """How many rows of its own group come before each."""
+    order = np.argsort(groups, kind="stable")
+    places = np.empty(len(groups), int)
+    places[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    return places
+
+
+def shortlist(picker: Picker, eligible: Eligible, count: int, pending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rising positions of rows to make `count` picks among, and which of those the picks should learn about."""
+    rows = np.flatnonzero(eligible.is_open)
+    if picker.strategy.criterion == "margin":
+        rows = _least_sure(picker, eligible, _ROWS_PER_PICK * count)
+    elif len(rows) > SHORTLIST_ROWS and picker.aims:
+        rows = _most_promising(picker, eligible, pending)
+    elif len(rows) > SHORTLIST_ROWS:
+        # What is learnt about is a fair sample, and beside it are rows that are cheap or in rare groups.
+        is_fair = eligible.cost is None and eligible.group is None
+        targets = eligible.sample(SHORTLIST_ROWS if is_fair else SHORTLIST_ROWS // 2)
+        others = np.setdiff1d(rows, targets, assume_unique=True)
+        draws = np.log(np.random.default_rng(eligible.seed).random(len(others)))
+        rows = np.union1d(targets, eligible.best(others, draws, SHORTLIST_ROWS - len(targets)))
+        return rows, np.isin(rows, targets)
+    return rows, np.ones(len(rows), bool)
+
+
+def _least_sure(picker: Picker, eligible: Eligible, size: int) -> np.ndarray:
+    (output,) = picker.outputs
+    rows = np.sort(eligible.sample(_WIDENING * SHORTLIST_ROWS))
+    shared = cast(output.survey.of_encoded_inputs(Identity()), picker.dtype), output.process().mean
+    gaps = over_rows(margins, shared, *subset(eligible.source, rows))[0][: len(rows)]
+    return eligible.best(rows, -np.log(gaps + 1e-6), size)
+
+
+def _most_promising(picker: Picker, eligible: Eligible, pending: np.ndarray) -> np.ndarray:
+    """A sketch ranks the whole pool, and then the exact mean ranks the best of those.
+
+    A few random rows come too, since the best rows may all lie so close together that one pick settles them.
+    """
+    sample = eligible.sample(SAMPLE_ROWS)
+    x = rows_at(eligible.source, sample)
+    processes = picker.processes(pending)
+    sketches, moments = zip(*map(Sketch.of, picker.outputs, processes, [x] * len(processes)), strict=True)
+    acquisition = picker.acquisition(pending).set_by(stacked(list(moments)))
+    is_open = eligible.is_open
+    rows = np.flatnonzero(is_open)
+    size = max(_WIDENING * SHORTLIST_ROWS, len(rows) // _WIDENING)
+    if len(rows) > size:
+        ranks = over_rows(sketched_ranks, (acquisition, sketches), eligible.source, is_open)[0]
+        rows = eligible.best(rows, ranks[rows], size)
+    sketches = tuple(replace(sketch, exact=process.mean) for sketch, process in zip(sketches, processes, strict=True))
+    ranks = over_rows(sketched_ranks, (acquisition, sketches), *subset(eligible.source, rows))[0][: len(rows)]
+    at_random = sample[: SHORTLIST_ROWS // 16]
+    return np.union1d(at_random, eligible.best(rows, ranks, SHORTLIST_ROWS - len(at_random)))

@@ -1,0 +1,218 @@
+"""Pick runs of a Space.
+
+The model sees each number as a share of its range. A space that can be listed becomes a pool. Otherwise an evolution
+strategy makes one, of runs all over the space and near the best so far. It treats continuous, stepped and conditional
+parameters alike, and only ever holds runs that keep the space's rules.
+"""
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from .._regression.beliefs import Belief, Model, Separate
+from .._runtime.inputs import default_float
+from .._runtime.progress import stage, tick
+from .._runtime.pytree import replace
+from .._runtime.types import Table
+from ..tables import Schema
+from .acquisition import Moments
+from .candidates import Picked
+from .parameters import Levels
+from .picker import Picker, stacked
+from .pool import InPool
+from .rules import Rules, distinct
+from .shares import ABSENT, of_values
+from .space import Space
+from .strategy import SHORTLIST_ROWS
+from .survey import Extent, PoolSummary
+
+MAX_RUNS = 4096
+_FIT_ROWS = 1024
+# Runs are scored this many at a time, so that one program serves every step.
+_BATCH = 512
+_STARTS = 8
+_GENERATIONS = 8
+_AT_BOUND = 1e-4
+# The runs of a batch differ by this share of some range.
+_APART = 0.01
+
+
+class InSpace:
+    def __init__(self, space: Space, k: int, seed: int) -> None:
+        if k > MAX_RUNS:
+            raise ValueError(f"Asked for {k:,} runs of a Space; the limit is {MAX_RUNS:,}. For more, pass a pool.")
+        self.rules = space._rules
+        self.k = k
+        self.seed = seed
+        self.rng = np.random.default_rng(seed)
+        # A category has two more codes: for a level that is not listed, and for a run that it is absent from.
+        codes = [range(ABSENT, kind.count) if isinstance(kind, Levels) else None for kind in self.rules.kinds]
+        self.schema = Schema((), codes)
+        self.made = dict.fromkeys(("x", "pending"), np.zeros((0, len(codes))))
+        self.every_run = self.rules.every_run
+        if k > self.count:
+            raise ValueError(f"Asked for {k:,} distinct runs, but the space has only {self.count:,}.")
+
+    @property
+    def count(self) -> float:
+        return math.inf if self.every_run is None else len(self.every_run)
+
+    def read(self, table: Table, name: str) -> np.ndarray:
+        self.made[name] = self.rules.read(table, name)
+        self.rules.warn_of_unlisted(self.made[name], table, name)
+        self.rng = np.random.default_rng([self.seed, len(self._done)])
+        return encoded(self.rules, self.made[name])
+
+    @property
+    def _done(self) -> np.ndarray:
+        return np.concatenate(list(self.made.values()))
+
+    def summary(self) -> PoolSummary:
+        sample = self.rules.sample(_FIT_ROWS, self.rng) if self.every_run is None else self.rng.permutation(self.every_run)
+        x = encoded(self.rules, np.resize(sample, (_FIT_ROWS, sample.shape[1])))
+        return PoolSummary(x, Extent.of(x), len(x))
+
+    def contains(self, x: np.ndarray) -> np.ndarray:
+        return self.rules.contains(self.made["x"])
+
+    def past_run(self, row: int) -> dict[str, Any]:
+        return self.rules.as_dicts(self.made["x"][row, None])[0]
+
+    def pick(self, picker: Picker, pending: np.ndarray) -> Picked:
+        if self.every_run is not None:
+            runs, scores = self._among(self.every_run, picker, self.k, pending)
+        elif picker.aims:
+            runs, scores = self._searched(picker)
+        elif picker.strategy.criterion == "spread" and self.rules.is_box:
+            runs = self._even_runs(self.k + len(self._done))
+            runs = runs[np.argsort(self.rules.repeats(runs, self._done), kind="stable")][: self.k]
+            scores = np.full(len(runs), np.nan)
+        else:
+            runs, scores = self._among(self._even_runs(max(SHORTLIST_ROWS, 4 * self.k)), picker, self.k, pending)
+        if len(runs) < self.k:
+            raise ValueError(f"Asked for {self.k:,} distinct runs, but only {len(runs):,} were found in the space.")
+        return Picked(None, self.rules.as_dicts(runs), encoded(self.rules, runs), scores)
+
+    def _even_runs(self, count: int) -> np.ndarray:
+        """Sobol's points, from where the runs so far would have left off."""
+        from scipy.stats import qmc  # slow to import
+
+        skipped = len(self._done)
+        sequence = qmc.Sobol(len(self.rules.kinds), seed=self.seed).random_base2((skipped + count).bit_length() + 2)
+        return self.rules.sample(count, self.rng, sequence[skipped:])
+
+    def _among(self, runs: np.ndarray, picker: Picker, k: int, pending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Picks from these runs, and their scores. Those that are done are picked only when too few are new."""
+        is_new = ~self.rules.repeats(runs, self._done)
+        forced = runs[is_new] if is_new.sum() < k else runs[:0]
+        indices, scores = np.zeros(0, int), np.zeros(0)
+        if count := min(k, len(runs)) - len(forced):
+            mask = ~is_new if is_new.sum() < k else is_new
+            pool = InPool.of(encoded(self.rules, runs), self.schema, count, self.seed, mask=mask)
+            indices, scores = pool.positions(picker, pending)
+        return np.concatenate([forced, runs[indices]]), np.append(np.full(len(forced), np.nan), scores)
+
+    def _searched(self, picker: Picker) -> tuple[np.ndarray, np.ndarray]:
+        """The first few picks each get a search of their own, and later ones share one."""
+        picker = picker if os.environ.get("NOWARY") else picker.wary()
+        picks, scores = self.made["x"][:0], np.zeros(0)
+        with stage("Picking", self.k):
+            while len(picks) < self.k:
+                waiting = np.concatenate([self.made["pending"], picks])
+                count = max(len(picks) // 4, 1)
+                runs = _Evolution(self.rules, self.rng, picker, waiting).runs(self.made["x"], count)
+                runs = _apart(self.rules, runs, waiting, self.rules.repeats(runs, self.made["x"]), 8 * count)
+                if len(runs) == 0:
+                    break
+                found, own = self._among(runs, picker, min(count, self.k - len(picks)), encoded(self.rules, waiting))
+                picks, scores = np.concatenate([picks, found]), np.append(scores, own)
+                tick(len(picks))
+        return picks, scores
+
+    def of_raw_inputs(self, belief: Belief) -> Belief:
+        if isinstance(belief, Separate):
+            return replace(belief, outputs=tuple(map(self.of_raw_inputs, belief.outputs)))
+        if isinstance(belief, Model):
+            return replace(belief, basis=of_values(belief.basis, self.rules))
+        return replace(belief, model=self.of_raw_inputs(belief.model))
+
+
+def encoded(rules: Rules, runs: np.ndarray) -> np.ndarray:
+    """As the model reads them: a share for each number, and a code for each level."""
+    return np.where(rules.is_level, np.nan_to_num(runs, nan=ABSENT), rules.shares_of(runs)).astype(default_float())
+
+
+def _gaps(x: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """From each encoded run to the nearest of the others, in the parameter where they differ most."""
+    from scipy.spatial.distance import cdist  # slow to import
+
+    return cdist(x, others, "chebyshev").min(1, initial=np.inf)
+
+
+def _apart(rules: Rules, runs: np.ndarray, waiting: np.ndarray, is_done: np.ndarray, count: int) -> np.ndarray:
+    """The first few new runs that are apart from those that wait and from each other, or else any that do not wait."""
+    x = encoded(rules, runs)
+    is_open = ~is_done & (_gaps(x, encoded(rules, waiting)) >= _APART)
+    kept = []
+    while is_open.any() and len(kept) < count:
+        kept.append(is_open.argmax())
+        is_open &= _gaps(x, x[kept[-1], None]) >= _APART
+    return runs[kept] if kept else runs[~rules.repeats(runs, waiting)][:SHORTLIST_ROWS]
+
+
+class _Evolution:
+    """A search for the runs that rank best, given those that wait."""
+
+    def __init__(self, rules: Rules, rng: np.random.Generator, picker: Picker, waiting: np.ndarray) -> None:
+        self.rules = rules
+        self.rng = rng
+        self.outputs = picker.outputs
+        self.waiting = encoded(rules, waiting)
+        self.processes = picker.processes(self.waiting, picker.contenders)
+        self.acquisition = picker.acquisition(self.waiting)
+
+    def _moments(self, runs: np.ndarray) -> Moments:
+        x = np.resize(encoded(self.rules, runs), (_BATCH, runs.shape[1]))
+        pairs = zip(self.outputs, self.processes, strict=True)
+        return stacked([process.moments(output.survey.standardised(x)) for output, process in pairs])
+
+    def _ranks(self, runs: np.ndarray) -> np.ndarray:
+        """Runs that are too like one that waits come last."""
+        batches = (self._moments(runs[start : start + _BATCH]) for start in range(0, len(runs), _BATCH))
+        ranks = list(map(self.acquisition.ranks_of, batches))
+        is_apart = _gaps(encoded(self.rules, runs), self.waiting) >= _APART
+        return np.where(is_apart, np.concatenate([[], *ranks])[: len(runs)], -np.inf)
+
+    def _near(self, parents: np.ndarray, reach: np.ndarray) -> np.ndarray:
+        """For each parent, a run that differs by about its reach, in all of the parameters or in a few, if it is valid."""
+        shares = self.rules.shares_of(parents)
+        n, d = shares.shape
+        odds = np.where(self.rng.random((n, 1)) < 0.5, 1, 2 / d)
+        moves = (self.rng.random((n, d)) < odds) & ~self.rules.is_level
+        shares += reach[:, None] * self.rng.normal(size=(n, d)) * moves
+        # A run that is all but at a bound would tie with the one that is at it.
+        shares = np.select([shares < _AT_BOUND, shares > 1 - _AT_BOUND], [0, 1], shares)
+        is_discrete = np.array([kind.count < np.inf for kind in self.rules.kinds])
+        jumps = is_discrete & (self.rng.random((n, d)) < 0.3 / max(is_discrete.sum(), 1))
+        return self.rules.valid(self.rules.at(np.where(jumps, self.rng.random((n, d)), shares)))
+
+    def runs(self, past: np.ndarray, count: int) -> np.ndarray:
+        """Every run that was tried, from the best. There are enough for this many picks."""
+        size = max(_BATCH, 4 * count)
+        past = past[-4 * _BATCH :]
+        anywhere = self.rules.sample(size, self.rng)
+        leaders = past[np.argsort(-self._ranks(past))[:_STARTS]]
+        near = self._near(leaders[self.rng.integers(len(leaders), size=size)], 10 ** self.rng.uniform(-2.5, -0.5, size))
+        runs = distinct(np.concatenate([anywhere, near]))
+        first = self._moments(np.concatenate([anywhere[: _BATCH // 2], near]))
+        self.acquisition = self.acquisition.set_by(first)
+        ranks = self._ranks(runs)
+        for generation in range(_GENERATIONS):
+            parents = runs[np.argsort(-ranks)[: max(_STARTS >> (generation // 2), count)]]
+            reach = 0.2 * 0.6**generation * 10 ** self.rng.uniform(-1.5, 0, size)
+            children = self._near(parents[np.arange(size) % len(parents)], reach)
+            runs = np.concatenate([runs, children])
+            ranks = np.concatenate([ranks, self._ranks(children)])
+        return distinct(runs[np.argsort(-ranks, kind="stable")])

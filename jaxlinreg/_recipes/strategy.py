@@ -1,0 +1,125 @@
+"""What `suggest` decides, from a description of the job. The rest of the recipe carries it out."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from .evidence import Hyperprior
+from .goal import Goal
+
+#: The picks are made among this many rows of a larger pool.
+SHORTLIST_ROWS = 4096
+LEARNING_CRITERIA = ("i-optimal", "variance", "d-optimal", "a-optimal", "coverage")
+
+#: For each kind of kernel, the prior on its hyperparameters, and the most labels that it is tuned on.
+TUNING = {
+    "smooth": (Hyperprior(), 512),
+    # Where a search may go anywhere, a line or a long width would send it to the corners. It is also asked often.
+    "local": (Hyperprior(width=(-0.4, 0.7), own_spread=0.5, linear=(-6.0, 1.0)), 256),
+}
+
+_WORDS = {
+    "scale": {
+        "as given": "the labels as they are",
+        "indicators": "a column of 0 and 1 for each class",
+        "by evidence": "the labels, bent along a logarithm as far as the evidence asks",
+        "sharpened": "the logarithm of each label's shortfall from the best",
+    },
+    "model": {
+        "smooth": "a Gaussian process with a line and a Matérn kernel",
+        "local": "a Gaussian process with short widths and no line, which keeps a search out of the corners",
+    },
+    "criterion": {
+        "spread": "spread the picks evenly, since the labels say nothing yet",
+        "learning": "lower the variance over the candidates the most (I-optimal), above all where the model errs",
+        "margin": "lower the variance the most (I-optimal) among the rows whose class is least sure",
+        "improvement": "the greatest expected improvement on the best value that is still within reach",
+        "hypervolume": "the greatest expected gain beyond the Pareto front",
+        "feasibility": "the best chance of keeping the limits, since no run has kept them yet",
+    },
+    "shortlist": {
+        "all": "none, so every eligible row is a candidate for every pick",
+        "random": f"{SHORTLIST_ROWS:,} eligible rows at random, since more would only add extreme ones",
+        "promising": f"the {SHORTLIST_ROWS:,} most promising eligible rows, with a few at random",
+        "unsure": "the four rows for each pick whose two likeliest classes are closest",
+        "even": "runs that fill the space evenly",
+        "evolved": "runs all over the space and near the best so far, refined by an evolution strategy",
+    },
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Strategy:
+    """What `suggest` chose, each as a short name. It prints in plain words.
+
+    Attributes:
+        scale: how the labels are modelled.
+        model: the kind of model.
+        criterion: what the picks are made by.
+        shortlist: what they are made among.
+        remarks: what else is worth knowing about these data and picks.
+    """
+
+    scale: str
+    model: str
+    criterion: str
+    shortlist: str
+    remarks: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        choices = {topic: getattr(self, topic) for topic in _WORDS}
+        lines = [f"{topic.title()}: {_WORDS[topic].get(own, f'{own}, as asked')}." for topic, own in choices.items()]
+        return "\n".join([*lines, *self.remarks])
+
+
+class Situation(NamedTuple):
+    """The job. `n_candidates` is infinite for a Space whose runs are too many to list."""
+
+    goal: Goal
+    has_labels: bool
+    has_classes: bool
+    has_met_limits: bool
+    n_candidates: float
+    is_space: bool
+    model: str
+    learn_by: str | None
+    sharpen: bool | None
+
+
+def decide(job: Situation) -> Strategy:
+    """The scale, the model, the criterion and the shortlist. Neither k nor the number of labels has any say."""
+    aims = list(job.goal.aims.values()) if job.has_labels else []
+    if job.learn_by not in (None, *LEARNING_CRITERIA):
+        raise ValueError(f"Expected one of {list(LEARNING_CRITERIA)} for learn_by; got {job.learn_by!r}.")
+    if job.learn_by is not None and aims:
+        raise ValueError(f'learn_by={job.learn_by!r} is for aim="learn", and a search has its own criterion. Omit one.')
+
+    if job.has_classes:
+        scale = "indicators"
+    elif not aims or job.model != "smooth" or job.sharpen is False:
+        scale = "as given"
+    else:
+        scale = "sharpened" if job.sharpen else "by evidence"
+
+    model = "local" if aims and job.is_space and job.model == "smooth" else job.model
+
+    if job.learn_by is not None:
+        criterion = job.learn_by
+    elif not job.has_labels:
+        criterion = "spread"
+    elif not aims:
+        criterion = "margin" if job.has_classes else "learning"
+    elif job.goal.limits and not job.has_met_limits:
+        criterion = "feasibility"
+    else:
+        criterion = "improvement" if len(aims) == 1 and isinstance(aims[0], str) else "hypervolume"
+
+    if math.isinf(job.n_candidates):
+        shortlist = "evolved" if aims else "even"
+    elif criterion == "margin":
+        shortlist = "unsure"
+    elif job.n_candidates <= SHORTLIST_ROWS or job.learn_by is not None:
+        shortlist = "all"
+    else:
+        shortlist = "promising" if aims else "random"
+    return Strategy(scale, model, criterion, shortlist)
