@@ -1,15 +1,16 @@
 """An Optuna sampler that calls `suggest`. It needs the `optuna` extra."""
 
+import dataclasses
 import math
 import secrets
 import threading
-import warnings
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+import numpy as np
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.samplers import BaseSampler, RandomSampler
 from optuna.study import Study, StudyDirection
 from optuna.trial import FrozenTrial, TrialState
@@ -19,19 +20,28 @@ import jaxlinreg as jlr
 __all__ = ["Sampler"]
 
 Distributions = dict[str, BaseDistribution]
+Run = dict[str, Any]
+SHARPEN = True
 # Threads take turns, so that each trial knows of those before it.
 _turn = threading.Lock()
+# A trial's parameters reach the storage only as its objective asks for them, so they are all noted under this key.
+_PROMISED = "jaxlinreg:promised"
+# A number with more values than this is not looked at as the cause of another parameter's absence.
+_MOST_BRANCHES = 64
+_MOST_UNDECIDED = 16
+_UNLISTED = "unlisted"
 
 
 class Sampler(BaseSampler):
     """Chooses all of a trial's parameters together, from the study's history alone.
 
-    Running trials count as pending, and failed or pruned ones as bad. A parameter that appears only at some choices of
-    a categorical one is learnt to be conditional. One that no finished trial has yet is drawn at random.
+    Running trials count as pending, pruned ones by their intermediate values, and failed ones towards a chance of
+    failure. A parameter that appears only at some values of a categorical or an integer one is learnt to be
+    conditional. One that no trial has had yet is drawn at random.
 
     Args:
         seed: the same seed and the same history give the same trials.
-        n_startup_trials: until this many are complete, trials fill the space evenly.
+        n_startup_trials: until this many have a result, pruned ones included, trials fill the space evenly.
         constraints_func: gives a finished trial's constraints, each of which is kept if it is at most zero. Those set
             by `Trial.set_constraint` count too.
     """
@@ -46,14 +56,12 @@ class Sampler(BaseSampler):
         self._seed = secrets.randbits(31) if seed is None else seed
         self._n_startup_trials = n_startup_trials
         self._constraints_func = constraints_func
-        # A trial's parameters reach the storage only as its objective asks for them.
-        self._promised: dict[tuple[str, int], dict[str, Any]] = {}
+
+    def reseed_rng(self) -> None:
+        self._seed = secrets.randbits(31)
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> Distributions:
-        latest: Distributions = {}
-        for other in study.get_trials(deepcopy=False):
-            latest |= other.distributions
-        return {name: latest[name] for name in sorted(latest) if not latest[name].single()}
+        return _latest_distributions(_all_trials(study))
 
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
@@ -62,47 +70,46 @@ class Sampler(BaseSampler):
         return RandomSampler(seed).sample_independent(study, trial, param_name, param_distribution)
 
     def sample_relative(self, study: Study, trial: FrozenTrial, search_space: Distributions) -> dict[str, Any]:
-        if not search_space:
-            return {}
-        with _turn, warnings.catch_warnings(action="ignore", category=jlr.AssumptionWarning):
-            run = self._next_run(study, trial, search_space)
-            params = {name: _external(search_space[name], value) for name, value in run.items()}
-            self._promised[study.study_name, trial.number] = params
-        return params
+        with _turn, jlr.diagnostics.collecting(jlr.AssumptionWarning):
+            others = [other for other in _all_trials(study) if other.number != trial.number]
+            # A sampler that wraps this one may have fixed some parameters, and taken them out of the search space.
+            fixed = getattr(study.sampler, "_fixed_params", {}) | trial.system_attrs.get("fixed_params", {})
+            known = {name: each for name, each in _latest_distributions(others).items() if name in fixed}
+            space = _SearchSpace.of(known | search_space, others, fixed)
+            if not space.distributions.keys() & search_space.keys():
+                return {}
+            params = space.params(self._next_run(study, trial, others, space))
+            study._storage.set_trial_system_attr(trial._trial_id, _PROMISED, params)
+        return {name: value for name, value in params.items() if name in search_space}
 
-    def _next_run(self, study: Study, trial: FrozenTrial, search_space: Distributions) -> dict[str, Any]:
-        others = [other for other in study.get_trials(deepcopy=False) if other.number != trial.number]
-        complete = [other for other in others if other.state == TrialState.COMPLETE]
-        is_starting = len(complete) < max(self._n_startup_trials, 1)
-        finished = [] if is_starting else [other for other in others if other.state.is_finished() and other.params]
-        waiting = [other for other in others if is_starting or other.state == TrialState.RUNNING]
-        promised = [self._promised.get((study.study_name, other.number), {}) | other.params for other in waiting]
-
-        parameters = {name: _parameter(distribution) for name, distribution in search_space.items()}
-        space = jlr.Space(parameters, when=_conditions(search_space, complete))
+    def _next_run(self, study: Study, trial: FrozenTrial, others: list[FrozenTrial], space: "_SearchSpace") -> Run:
         aim = {
             f"objective {number}": "minimize" if direction == StudyDirection.MINIMIZE else "maximize"
             for number, direction in enumerate(study.directions)
         }
-        limited = dict.fromkeys(
-            name for other in finished if other.state == TrialState.COMPLETE for name in other.constraints
-        )
-        outcomes = [_outcomes(other, list(aim)) for other in finished]
-        require = {f"constraint {name}": (None, 0.0) for name in limited}
+        finished = [other for other in others if other.state.is_finished() and other.params]
+        outcomes = _outcomes(finished, aim)
+        waiting = [other for other in others if other.state == TrialState.RUNNING]
+        if sum(map(bool, outcomes)) < max(self._n_startup_trials, 1):
+            finished, outcomes, waiting = [], [], finished + waiting
+        promised = [other.system_attrs.get(_PROMISED, {}) | other.params for other in waiting]
+        require = {name: (None, 0.0) for outcome in outcomes for name in outcome if name not in aim}
+        # Earlier trials that another process is still choosing will take the first picks of this same batch.
+        undecided = sum(not params and other.number < trial.number for other, params in zip(waiting, promised, strict=True))
+        among = space.as_space()
         return jlr.suggest(
-            [_run(other.params, search_space) for other in finished],
+            [space.run(other.params) for other in finished],
             {name: [outcome.get(name, math.nan) for outcome in outcomes] for name in (*aim, *require)},
-            space,
-            1,
+            among,
+            min(1 + undecided % _MOST_UNDECIDED, len(among.grid())) if undecided else 1,
             aim=aim,
             require=require,
-            pending=[_run(params, search_space) for params in promised if params],
+            pending=[space.run(params) for params in promised if params],
             key=jax.random.key(self._seed),
-            sharpen=True,  # no prediction is reported, so weighing the scales would only cost time
-        ).x[0]
+            sharpen=SHARPEN,
+        ).x[-1]
 
     def after_trial(self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None) -> None:
-        self._promised.pop((study.study_name, trial.number), None)
         if self._constraints_func is None or state not in (TrialState.COMPLETE, TrialState.PRUNED):
             return
         constraints = [float(value) for value in self._constraints_func(trial)]
@@ -112,50 +119,140 @@ class Sampler(BaseSampler):
         study._storage.set_trial_system_attr(trial._trial_id, "constraints", constraints)
 
 
-def _parameter(distribution: Any) -> "jlr.Range | list[str]":
-    """Choices are named by their positions, since they may be of any type, and have no order."""
+def _all_trials(study: Study) -> list[FrozenTrial]:
+    """HyperbandPruner passes a study that shows one bracket's trials, and every bracket would repeat the others."""
+    return study._storage.get_all_trials(study._study_id, deepcopy=False)
+
+
+def _latest_distributions(trials: list[FrozenTrial]) -> Distributions:
+    latest: Distributions = {}
+    for trial in trials:
+        latest |= trial.distributions
+    return {name: latest[name] for name in sorted(latest) if not latest[name].single()}
+
+
+def _outcomes(finished: list[FrozenTrial], aim: dict[str, str]) -> list[dict[str, float]]:
+    """Each trial's objectives and constraints by name, or nothing for one that failed."""
+    complete = [trial for trial in finished if trial.state == TrialState.COMPLETE]
+    outcomes = []
+    for trial in finished:
+        values = trial.values if trial.state == TrialState.COMPLETE else []
+        if trial.state == TrialState.PRUNED and trial.last_step is not None:
+            values = [_final_value(trial, trial.last_step, complete, aim["objective 0"])]
+        constraints = {f"constraint {name}": value for name, value in trial.constraints.items()}
+        is_known = values and not math.isnan(values[0])
+        outcomes.append(dict(zip(aim, values, strict=True)) | constraints if is_known else {})
+    return outcomes
+
+
+def _final_value(pruned: FrozenTrial, step: int, complete: list[FrozenTrial], aim: str) -> float:
+    """Its last value, moved as far as complete trials moved after that step. It never beats the best of them."""
+    moves = [trial.values[0] - trial.intermediate_values.get(step, math.nan) for trial in complete]
+    value = pruned.intermediate_values[step] + np.median(list(filter(math.isfinite, moves)) or [0])
+    finals = [trial.values[0] for trial in complete] or [value]
+    return float(np.maximum(value, min(finals)) if aim == "minimize" else np.minimum(value, max(finals)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _SearchSpace:
+    """A study's parameters as those of a Space, whose names and choices are positions, since Optuna's may be anything.
+
+    `conditions` holds, for each parameter that some trials lack, its parent and the values at which it applies.
+    """
+
+    distributions: Distributions
+    conditions: dict[str, tuple[str, list[object]]]
+    fixed: Run
+
+    @classmethod
+    def of(cls, distributions: Distributions, trials: list[FrozenTrial], fixed: Run) -> "_SearchSpace":
+        # A trial that failed may have stopped before it asked for all its parameters.
+        asked = [trial.params for trial in trials if trial.state in (TrialState.COMPLETE, TrialState.PRUNED)]
+        conditions, kept = {}, {}
+        for name, distribution in distributions.items():
+            is_present = [name in params for params in asked]
+            condition = _condition(name, distributions, asked) if any(is_present) and not all(is_present) else None
+            since_first = is_present[is_present.index(True) :] if any(is_present) else [True]
+            is_dropped = not since_first[-1] and since_first == sorted(since_first, reverse=True)
+            if condition is not None:
+                conditions[name] = condition
+            if condition is not None or not is_dropped:
+                kept[name] = distribution
+        return cls(kept, {name: own for name, own in conditions.items() if own[0] in kept}, fixed)
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        return {name: f"p{position}" for position, name in enumerate(self.distributions)}
+
+    def as_space(self) -> "jlr.Space":
+        aliases = self.aliases
+        parameters = {aliases[name]: _parameter(each) for name, each in self.distributions.items()}
+        when = {aliases[name]: {aliases[parent]: values} for name, (parent, values) in self.conditions.items()}
+        where, forbid = [], []
+        for name in self.fixed.keys() & aliases.keys():
+            distribution, alias = self.distributions[name], aliases[name]
+            value = _value(distribution, self.fixed[name])
+            if isinstance(value, str) and value != _UNLISTED:
+                forbid.append({alias: [other for other in _branches(distribution) if other != value]})
+            elif not isinstance(value, str) and distribution._contains(value):
+                where.append(f"{alias} = {float(value)!r}")
+        return jlr.Space(parameters, where=sorted(where), forbid=forbid, when=when)
+
+    def run(self, params: Run) -> Run:
+        """A parameter that a trial never asked for counts as the middle of its range, or as a choice of its own."""
+        pairs = zip(self.aliases.values(), self.distributions.items(), strict=True)
+        return {alias: _value(each, params[name]) if name in params else _middle(each) for alias, (name, each) in pairs}
+
+    def params(self, run: Run) -> Run:
+        present = {name: str(run[alias]) for name, alias in self.aliases.items() if alias in run}
+        return {name: self.distributions[name].to_external_repr(float(own.lstrip("#"))) for name, own in present.items()}
+
+
+def _numeric(distribution: BaseDistribution) -> FloatDistribution | IntDistribution:
+    return cast(FloatDistribution | IntDistribution, distribution)
+
+
+def _parameter(distribution: BaseDistribution) -> "jlr.Range | list[str]":
     if isinstance(distribution, CategoricalDistribution):
         return [f"#{position}" for position in range(len(distribution.choices))]
-    return jlr.Range(distribution.low, distribution.high, log=distribution.log, step=distribution.step)
+    numeric = _numeric(distribution)
+    return jlr.Range(numeric.low, numeric.high, log=numeric.log, step=numeric.step)
 
 
-def _external(distribution: BaseDistribution, value: Any) -> Any:
-    is_choice = isinstance(distribution, CategoricalDistribution)
-    return distribution.to_external_repr(float(value.removeprefix("#") if is_choice else value))
+def _value(distribution: BaseDistribution, value: Any) -> float | str:
+    if not isinstance(distribution, CategoricalDistribution):
+        return value
+    try:
+        return f"#{distribution.to_internal_repr(value):.0f}"
+    except ValueError:
+        return _UNLISTED
 
 
-def _run(params: dict[str, Any], search_space: Distributions) -> dict[str, Any]:
-    """A parameter that a trial never asked for counts as the middle of its range, or as a choice of its own."""
-    run: dict[str, Any] = {}
-    distribution: Any
-    for name, distribution in search_space.items():
-        if isinstance(distribution, CategoricalDistribution):
-            is_listed = name in params and params[name] in distribution.choices
-            run[name] = f"#{distribution.to_internal_repr(params[name]):.0f}" if is_listed else "unlisted"
-        elif distribution.log:
-            run[name] = params.get(name, math.sqrt(distribution.low * distribution.high))
-        else:
-            run[name] = params.get(name, (distribution.low + distribution.high) / 2)
-    return run
+def _middle(distribution: BaseDistribution) -> float | str:
+    if isinstance(distribution, CategoricalDistribution):
+        return _UNLISTED
+    numeric = _numeric(distribution)
+    return math.sqrt(numeric.low * numeric.high) if numeric.log else (numeric.low + numeric.high) / 2
 
 
-def _outcomes(trial: FrozenTrial, objectives: list[str]) -> dict[str, float]:
-    if trial.state != TrialState.COMPLETE:
-        return {}
-    constraints = {f"constraint {name}": value for name, value in trial.constraints.items()}
-    return dict(zip(objectives, trial.values, strict=True)) | constraints
+def _branches(distribution: BaseDistribution) -> Sequence[object]:
+    """The values of a parameter that others may depend on."""
+    if isinstance(distribution, IntDistribution):
+        values = range(distribution.low, distribution.high + 1, distribution.step)
+        return values if len(values) <= _MOST_BRANCHES else ()
+    return cast(list[str], _parameter(distribution)) if isinstance(distribution, CategoricalDistribution) else ()
 
 
-def _conditions(search_space: Distributions, complete: list[FrozenTrial]) -> dict[str, dict[str, list[str]]]:
-    """For each parameter that some trials lack, a more common one whose choices tell those trials from the rest."""
-    runs = [(trial.params, _run(trial.params, search_space)) for trial in complete]
-    counts = {name: sum(name in params for params, _ in runs) for name in search_space}
-    parents = [name for name, each in search_space.items() if isinstance(each, CategoricalDistribution)]
-    found = {}
-    for name in search_space:
-        for parent in sorted(parents, key=lambda parent: counts[parent]):
-            present = {run[parent] for params, run in runs if name in params}
-            absent = {run[parent] for params, run in runs if name not in params}
-            if 0 < counts[name] < counts[parent] and not present & (absent | {"unlisted"}):
-                found[name] = {parent: [level for level in _parameter(search_space[parent]) if level not in absent]}  # type: ignore[union-attr]
-    return found
+def _condition(name: str, distributions: Distributions, asked: list[Run]) -> tuple[str, list[object]] | None:
+    """A more common parameter whose values tell the trials that have this one from the rest, with the fewest values."""
+    having = [params for params in asked if name in params]
+    for parent in sorted(distributions, key=lambda parent: len(_branches(distributions[parent]))):
+        distribution = distributions[parent]
+        lacking = [params for params in asked if parent in params and name not in params]
+        if not (lacking and _branches(distribution) and all(parent in params for params in having)):
+            continue
+        present, absent = ({_value(distribution, params[parent]) for params in own} for own in (having, lacking))
+        values = [value for value in _branches(distribution) if value not in absent]
+        if values and not present & absent:
+            return parent, values
+    return None

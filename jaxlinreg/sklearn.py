@@ -54,13 +54,11 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             if not weight.any():
                 raise ValueError("Expected at least one positive sample_weight; all weights are zero.")
             if isinstance(self.basis, str):
-                if (
-                    self.basis != "auto"
-                    or y.ndim > 1
-                    or any(v is not None for v in (sample_weight, self.alpha, self.beta))
-                ):
+                is_plain = all(value is None for value in (sample_weight, self.alpha, self.beta))
+                if self.basis != "auto" or y.ndim > 1 or not is_plain or not self.fit_intercept:
                     raise ValueError(
-                        'The only named basis is "auto", for one output and with no weights, alpha or beta.'
+                        'The only named basis is "auto", for one output and with no weights, alpha or beta. It always '
+                        "has an intercept, so fit_intercept must be True."
                     )
                 posterior = cast("jlr.Posterior", jlr.fit(x, y))
                 self.alpha_, self.beta_ = float(posterior.model.alpha[-1]), float(posterior.model.beta)

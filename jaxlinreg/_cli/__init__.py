@@ -39,8 +39,7 @@ def _run(options: argparse.Namespace, cached: bool) -> int:
             for category in (jlr.AssumptionWarning, jlr.ConvergenceWarning, jlr.PrecisionWarning):
                 warnings.simplefilter("default", category)
             # The command says these in the table's own terms.
-            warnings.filterwarnings("ignore", r"Column '\d+' has the levels|\d+ of the columns never vary")
-            with keeping_compiled_programs(cached):
+            with keeping_compiled_programs(cached), jlr.diagnostics.collecting(jlr.diagnostics.ColumnWarning):
                 command.run(options)
         return 0
     except ModuleNotFoundError as error:
@@ -51,8 +50,7 @@ def _run(options: argparse.Namespace, cached: bool) -> int:
     except BrokenPipeError:  # the reader, such as head, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError, ValueError, jlr.NumericalError) as error:
-        named = isinstance(error, OSError) and error.filename is not None
-        say(f"error: {error.filename}: {error.strerror}." if named else f"error: {error}")  # type: ignore[union-attr]
+        say(f"error: {error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else f"error: {error}")
     except MemoryError:
         say("error: Out of memory. Use fewer rows or columns, or store the pool as .npy, which is streamed.")
     return 1

@@ -5,13 +5,14 @@ import dataclasses
 import math
 import re
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
 import jaxlinreg as jlr
 
 from .messages import UserError, say
-from .runs import Runs
+from .runs import Runs, targets_of
 from .table import NUMBER, Table, key_of
 
 _MOST_NAMED = 20
@@ -39,9 +40,11 @@ class Aim:
             raise UserError("--require weights a search, so it needs --maximize, --minimize or --aim.")
         if aims and options.criterion:
             raise UserError("--criterion is for learning, with --target. A search chooses its own.")
-        if options.labelled and not (aims or options.target):
-            raise UserError("Name the measured column of --labelled with --target, --maximize, --minimize or --aim.")
-        learnt = {key_of(name): "learn" for name in options.target if key_of(name) not in aims}
+        if not (measured := targets_of(options, [*aims, *options.target])) and options.labelled:
+            raise UserError(
+                "Name the measured column of --labelled with --target, --maximize, --minimize, --aim or --classify."
+            )
+        learnt = {key_of(name): "learn" for name in measured if key_of(name) not in aims}
         return cls(aims | learnt, _limits(options.require))
 
     @property
@@ -65,32 +68,53 @@ class Aim:
         aims = {key: aim if isinstance(aim, str) else scaled(key, aim) for key, aim in self.aims.items()}
         return Aim(aims, {key: (scaled(key, low), scaled(key, high)) for key, (low, high) in self.limits.items()})
 
-    def tell_best(self, past: Sequence[Table], runs: Runs, inputs: list[str]) -> None:
-        front = jlr.diagnostics.pareto_front(runs.measured, self.aims, require=self.limits)
-        places = [(table, row) for table in past for row in range(len(table))]
-
-        def described(run: int) -> str:
-            table, row = places[run]
-            results = ", ".join(f"{runs.names[key]} = {runs.measured[key][run]:.10g}" for key in self.sought)
-            settings = ", ".join(f"{table.names[key]} = {str(table.columns[key][row]).strip()}" for key in inputs[:20])
-            return f"row {row + 1} of {table.path}, with {results}: {settings}"
-
-        which = " that meets --require" * bool(self.limits)
+    def tell_best(self, past: Sequence[Table], runs: Runs, is_allowed: np.ndarray) -> None:
+        """By the results as they were measured, among the runs that are allowed."""
+        measured = {key: np.where(is_allowed, own, np.nan) for key, own in runs.measured.items()}
+        front = jlr.diagnostics.pareto_front(measured, self.aims, require=self.limits)
+        which = " that meets --require" * bool(self.limits) + " within the limits" * (not is_allowed.all())
         if len(front) == 0:
             say(f"No run so far has every result{which}.")
         elif len(self.sought) == 1:
-            say(f"The best run so far{which} is {described(front[0])}.")
+            say(f"The best run so far{which} is {self._described(past, runs, front[0])}.")
         else:
             say(f"The Pareto front has {len(front):,} of the runs. No run{which} beats one of these on every aim:")
-            say("\n".join(f"  {described(run)}" for run in front[:_MOST_NAMED]) + "\n  …" * (len(front) > _MOST_NAMED))
+            lines = [f"  {self._described(past, runs, run)}" for run in front[:_MOST_NAMED]]
+            say("\n".join(lines) + "\n  …" * (len(front) > _MOST_NAMED))
+
+    def answer(self, new: "jlr.Suggestion", past: Sequence[Table], runs: Runs, run: int) -> dict[str, str]:
+        """What to adopt, which is that past run, and what the picks may add, in the table's own units."""
+        best, gain, (key,) = cast("jlr.Best", new.best), float(new.gain or 0), self.sought
+        value, low, high = np.exp(best[1:]) if key in runs.logs else best[1:]
+        gained = f"{math.expm1(gain):.1%}" if key in runs.logs else f"{gain:.3g}"
+        return {
+            "Run to adopt now": f"{self._described(past, runs, run)}. Run again, it should give {runs.names[key]} = "
+            f"{precise(value, high - low)} (95% between {precise(low, high - low)} and {precise(high, high - low)}).",
+            "Expected gain": f"the best of these picks should be {gained} better than that, in {runs.names[key]}.",
+        }
+
+    def _described(self, past: Sequence[Table], runs: Runs, run: int) -> str:
+        table, row = [(table, row) for table in past for row in range(len(table))][run]
+        inputs = list(dict.fromkeys(column.key for column in runs.inputs))
+        results = ", ".join(f"{runs.names[key]} = {runs.measured[key][run]:.10g}" for key in self.sought)
+        settings = ", ".join(f"{table.names[key]} = {str(table.columns[key][row]).strip()}" for key in inputs[:20])
+        return f"row {row + 1} of {table.path}, with {results}: {settings}"
+
+
+def precise(value: float, width: float) -> str:
+    """With the digits that an interval of this width needs."""
+    digits = math.ceil(math.log10(abs(value) / width)) + 2 if 0 < width < abs(value) < math.inf else 3
+    return f"{value:.{min(max(digits, 3), 16)}g}"
 
 
 def _limits(texts: list[str]) -> dict[str, tuple[float, float]]:
     limits: dict[str, tuple[float, float]] = {}
     for text in texts:
-        if not (match := re.fullmatch(rf"(.+?)\s*([<>])=?\s*({NUMBER})\s*", text)):
+        if not (match := re.fullmatch(rf"(.+?)\s*([<>])(=?)\s*({NUMBER})\s*", text)):
             raise UserError(f"Expected --require NAME<VALUE or NAME>VALUE; got {text!r}.")
         low, high = limits.get(key_of(match[1]), (-np.inf, np.inf))
-        value = float(match[3])
+        value = float(match[4])
+        if not match[3]:
+            value = math.nextafter(value, -math.inf if match[2] == "<" else math.inf)
         limits[key_of(match[1])] = (low, min(high, value)) if match[2] == "<" else (max(low, value), high)
     return limits

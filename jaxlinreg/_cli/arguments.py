@@ -46,6 +46,9 @@ def _add_columns(parser: argparse.ArgumentParser) -> None:
         ("--log", "inputs or responses to model by their logarithms"),
     ):
         group.add_argument(flag, action="append", default=[], metavar="NAMES", help=text)
+    group.add_argument(
+        "--fingerprint", choices=("atom-pair", "morgan"), default="atom-pair", help="for --smiles (default: atom-pair)"
+    )
     parser.add_argument("--seed", type=_integer(0), default=0, help="the same seed gives the same output (default: 0)")
 
 
@@ -58,7 +61,7 @@ def _add_region(parser: argparse.ArgumentParser, table: str, text: str) -> None:
             source,
             "--factor",
             "NAME=VALUES",
-            "LOW:HIGH, LOW:HIGH:STEP, LOW:HIGH:log, levels A,B,C, or one value; repeat it",
+            'LOW:HIGH, LOW:HIGH:STEP, LOW:HIGH:log, levels A,B,"C,D", or one value; repeat it',
         ),
         (group, "--where", "LIMIT", 'a linear limit, such as "2*u+v<=4" or "u+v=1"; repeat it'),
         (group, "--forbid", "NAME=LEVEL,...", "a combination of levels that cannot be run; repeat it"),
@@ -86,6 +89,8 @@ def _add_results(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--block", metavar="NAME", help="a column of days or batches that shift results (default: block)"
     )
+    group.add_argument("--classify", metavar="NAME", help="a column of class labels to learn, in place of a target")
+    group.add_argument("--fill-missing", action="store_true", help="accept empty cells among the inputs")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -126,8 +131,12 @@ def make_parser() -> argparse.ArgumentParser:
     select.add_argument("--skip-outliers", action="store_true", help="never pick a candidate far from all the others")
 
     fit = command("fit", "fit a model to past runs and summarise it", "save the model here, for predict")
-    fit.add_argument("--target", action="append", required=True, metavar="NAME", help="a measured column; repeat it")
-    fit.add_argument("--report", metavar="FILE", help="also write an HTML page of the effects and checks")
+    fit.add_argument("--target", action="append", default=[], metavar="NAME", help="a measured column; repeat it")
+    for sub in (select, fit):
+        sub.add_argument("--report", metavar="FILE", help="also write an HTML page of the effects and checks")
+        sub.add_argument(
+            "--noise", action="append", default=[], metavar="[RESULT=]NAME", help="a column of known standard deviations"
+        )
 
     predict = command("predict", "predict new rows with a saved model")
     predict.add_argument("model", help="a file written by fit -o")

@@ -14,7 +14,7 @@ from .table import DURATION, FACTORS, MANY_LEVELS, MISSING, NOTES, Table, key_of
 
 BLOCK = "block"
 WHOLE_PLOT = "whole_plot"
-_OURS = r"(row|score|chance|(prediction|std|low|high)(_.*)?)(_new)*"
+_OURS = r"(row|score|chance|probability|(prediction|std|low|high)(_.*)?)(_new)*"
 MAX_GUESSED_LEVELS = 100
 _IDENTIFIER = (
     r"|#|no\.?|nr\.?|index|unnamed: [0-9]+|row|(.*[ _.-])?id"
@@ -42,7 +42,7 @@ def choose_inputs(tables: list[Table], targets: list[str], options: argparse.Nam
         raise UserError(f"The target, {both.pop()!r}, cannot also be an input.")
     if block := block_of(tables[0], options) if targets and targets[0] in tables[0].columns else "":
         say(f"Column {tables[0].names[block]!r} holds blocks, each of which shifts its runs' results.")
-    left_out = {*targets, *ignored, *filter(None, [block])}
+    left_out = {*targets, *ignored, *noise_columns(options, targets).values(), *filter(None, [block])}
     # Factors are inputs whatever they are called, and nothing else is.
     factors = [key for table in tables if table.path == FACTORS for key in table.columns]
     others = [key for key in tables[0].columns if factors and key not in {*factors, *left_out}]
@@ -55,7 +55,7 @@ def choose_inputs(tables: list[Table], targets: list[str], options: argparse.Nam
     inputs = {}
     for key in dict.fromkeys(chosen or (key for table in tables for key in table.columns)):
         if key not in left_out and (key in chosen or key in forced or _is_an_input(key, tables, targets)):
-            inputs[key] = _is_categorical(key, tables, key in forced)
+            inputs[key] = _is_categorical(key, tables, key in forced, getattr(options, "fill_missing", False))
     if not inputs:
         hints = [reader_hint(key, tables[:1]) for key in tables[0].columns]
         advice = next(filter(None, hints), "Name them with --columns, or with --categorical for levels.")
@@ -63,6 +63,14 @@ def choose_inputs(tables: list[Table], targets: list[str], options: argparse.Nam
     if len(tables) == 1 and not chosen and targets and targets[0] in tables[0].columns:
         warn_of_outcomes(tables[0], inputs, targets)
     return inputs
+
+
+def noise_columns(options: argparse.Namespace, targets: list[str]) -> dict[str, str]:
+    """For each response that --noise is about, the key of the column of its standard deviations."""
+    pairs = [tuple(map(key_of, text.rpartition("=")[::2])) for text in getattr(options, "noise", [])]
+    if any(response not in targets and (response or len(targets) != 1) for response, _ in pairs):
+        raise UserError(f"Say which result each --noise is about, as RESULT=COLUMN. The results are {listed(targets)}.")
+    return {response or targets[0]: column for response, column in pairs}
 
 
 def readers_of(tables: list[Table], options: argparse.Namespace) -> dict[str, str]:
@@ -79,7 +87,7 @@ def _is_an_input(key: str, tables: list[Table], targets: list[str]) -> bool:
     if not lacking and not is_numeric and not re.fullmatch(_IDENTIFIER, key):
         warn_of_text(key, holders)
     if reason := _why_not_an_input(key, holders, lacking, tables[0]):
-        say(f"Column {name!r} is not an input: {reason}.")
+        say(f"{f'Column {name!r}' if name else 'The column with no name'} is not an input: {reason}.")
         return False
     if _is_another_result(key, tables, targets):
         say(f"warning: Column {name!r} is known only for finished runs, so it is left out. See --columns.")
@@ -89,7 +97,7 @@ def _is_an_input(key: str, tables: list[Table], targets: list[str]) -> bool:
     return True
 
 
-def _is_categorical(key: str, tables: list[Table], is_forced: bool) -> bool:
+def _is_categorical(key: str, tables: list[Table], is_forced: bool, may_be_empty: bool) -> bool:
     holder = next(table for table in tables if key in table.columns)
     for table in tables:
         if key not in table.columns:
@@ -102,7 +110,7 @@ def _is_categorical(key: str, tables: list[Table], is_forced: bool) -> bool:
         return True
     if _looks_numeric(key, tables):
         return False
-    _check_levels(key, tables)
+    _check_levels(key, tables, may_be_empty)
     return True
 
 
@@ -121,7 +129,7 @@ def block_of(table: Table, options: argparse.Namespace) -> str:
 
 
 def _why_not_an_input(key: str, holders: list[Table], lacking: list[Table], main: Table) -> str | None:
-    from_us = any({"prediction", "std"} <= set(table.columns) for table in holders)
+    from_us = any("prediction" in table.columns and {"std", "probability"} & set(table.columns) for table in holders)
     ours = re.fullmatch(_OURS, key) if from_us else lacking and key in ("row", "prediction", "std", "score")
     # Where the table had a column of that name already, ours came with a suffix.
     if ours and not any(f"{key}_new" in table.columns for table in holders):
@@ -196,17 +204,17 @@ def _looks_numeric(key: str, tables: list[Table]) -> bool:
     return bool(shape) and (count == len(shapes) or count >= max(MANY_LEVELS, 0.8 * len(shapes)))
 
 
-def _check_levels(key: str, tables: list[Table]) -> None:
+def _check_levels(key: str, tables: list[Table], may_be_empty: bool) -> None:
     name = tables[0].names[key]
     hint = reader_hint(key, tables)
     seen: dict[str, str] = {}
     for table in tables:
-        codes, levels = table.levels(key)
+        codes, levels = table.levels(key, may_be_empty)
         for code, level in enumerate(levels):
             if re.fullmatch(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)", level):
                 problem = f"{level!r} is a spreadsheet error. Correct it"
             elif level in ("NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null"):
-                problem = f"{level!r} looks like a missing value. Give the run its level or remove it"
+                problem = f"{level!r} looks like a missing value. Give the run its level, remove it, pass --fill-missing"
             elif key_of(level) == key and len(levels) > 1:
                 problem = f"{level!r} repeats the header. Remove the row"
             elif seen.setdefault(level.casefold(), level) != level:

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import itertools
-import re
 
 import numpy as np
 import pandas as pd
@@ -11,6 +10,7 @@ import pandas as pd
 import jaxlinreg as jlr
 
 from .columns import choose_inputs, named, readers_of
+from .hints import remark_on_twins
 from .messages import UserError, listed, say
 from .table import NO_BLOCK, Table, key_of
 
@@ -23,7 +23,9 @@ _BITS = 2048
 class Input:
     """A column, its place in the table that it came from, and its levels if it is categorical.
 
-    A column with a `reader`, "smiles" or "sequence", makes an Input for each `part`: a bit, or a site.
+    A column with a `reader`, "smiles" or "sequence", makes an Input for each `part`: a bit, or a site. Bits are of
+    a kind of `fingerprint`, or with None of atom pairs alone, which do not tell all molecules apart. An input that
+    `may_be_empty` has NaN for an empty cell.
     """
 
     name: str
@@ -32,6 +34,8 @@ class Input:
     log: bool = False
     reader: str | None = None
     part: int = 0
+    fingerprint: str | None = None
+    may_be_empty: bool = False
 
     @property
     def key(self) -> str:
@@ -52,26 +56,29 @@ def levels_of(inputs: list[Input]) -> dict[int, list[str]]:
 
 
 @jlr.diagnostics.showing_progress()
-def _parts(table: Table, key: str, reader: str) -> np.ndarray:
+def _parts(table: Table, column: Input) -> np.ndarray:
     """The bits or the sites of each row, (n, parts). Each distinct cell is read once."""
-    codes, cells = table.distinct(key)
+    codes, cells = table.distinct(column.key)
+    kind = column.fingerprint
     try:
-        return (jlr.tables.fingerprints(cells, n_bits=_BITS) if reader == "smiles" else jlr.tables.sites(cells))[codes]
-    except ValueError as error:
-        if not (match := re.match(r"Row (\d+) of the \w+(.*)", str(error), re.DOTALL)):
-            raise
-        raise UserError(f"{table.place(int((codes == int(match[1])).argmax()), key)}: the cell{match[2]}") from None
+        if column.reader == "sequence":
+            return jlr.tables.sites(cells)[codes]
+        return jlr.tables.fingerprints(cells, kind=kind or "atom-pair", n_bits=_BITS, distinct=kind is not None)[codes]
+    except jlr.diagnostics.RowError as error:
+        first, *others = np.flatnonzero(np.isin(codes, error.rows)).tolist()
+        also = f" Check rows {listed(row + 1 for row in others)} too." * bool(others)
+        raise UserError(f"{table.place(first, column.key)}: the cell {error.problem}.{also}") from None
 
 
-def _inputs_of(key: str, tables: list[Table], is_category: bool, log: bool, reader: str | None) -> list[Input]:
-    column = Input(tables[0].names[key], list(tables[0].columns).index(key), None, log, reader)
-    if reader == "smiles":
+def _inputs_of(column: Input, tables: list[Table], is_category: bool) -> list[Input]:
+    key = column.key
+    if column.reader == "smiles":
         return [dataclasses.replace(column, part=bit) for bit in range(_BITS)]
-    if reader == "sequence":
-        sites = itertools.zip_longest(*(_parts(table, key, reader).T for table in tables), fillvalue=[])
+    if column.reader == "sequence":
+        sites = itertools.zip_longest(*(_parts(table, column).T for table in tables), fillvalue=[])
         letters = [np.unique(np.concatenate(site)).tolist() for site in sites]
         return [dataclasses.replace(column, levels=own, part=site) for site, own in enumerate(letters)]
-    levels = sorted({level for table in tables for level in table.levels(key)[1]}) if is_category else None
+    levels = sorted({level for table in tables for level in table.levels(key, column.may_be_empty)[1]} - {""}) if is_category else None
     return [dataclasses.replace(column, levels=levels)]
 
 
@@ -84,7 +91,18 @@ def infer_inputs(tables: list[Table], targets: list[str], options: argparse.Name
         raise UserError(f"--log is for numeric inputs and responses, and {wrong[0]!r} is neither.")
     arrays = [table for table in tables if table.array is not None]
     keys = [key for key in arrays[0].columns if key in kinds] if arrays else sorted(kinds)
-    inputs = [own for key in keys for own in _inputs_of(key, tables, kinds[key], key in logs, readers.get(key))]
+    inputs = []
+    for key in keys:
+        column = Input(
+            name=tables[0].names[key],
+            position=list(tables[0].columns).index(key),
+            log=key in logs,
+            reader=readers.get(key),
+            fingerprint=options.fingerprint if readers.get(key) == "smiles" else None,
+            may_be_empty=getattr(options, "fill_missing", False),
+        )
+        inputs += _inputs_of(column, tables, kinds[key])
+    remark_on_twins(tables[0], [key for key in keys if kinds[key]], list(readers))
     if (width := sum(1 if column.reader else len(column.levels or "x") for column in inputs)) > MAX_INPUTS:
         raise UserError(
             f"The columns make {width:,} inputs; the limit is {MAX_INPUTS:,}. Leave some out with --ignore."
@@ -99,7 +117,8 @@ def describe(inputs: list[Input]) -> str:
         if column.reader:
             parts.append(f"{column.name} ({column.part + 1:,} {'bits' if column.reader == 'smiles' else 'sites'})")
         else:
-            parts.append(column.label if column.levels is None else f"{column.name} ({len(column.levels)} levels)")
+            count = len(column.levels or ())
+            parts.append(f"{column.name} ({count} level{'s' * (count > 1)})" if count else column.label)
     return ", ".join(parts[:20]) + (f" and {len(parts) - 20} more" if len(parts) > 20 else "")
 
 
@@ -115,7 +134,7 @@ def encode(table: Table, inputs: list[Input]) -> np.ndarray:
     """The (n, d) inputs, with each level's position in its list. A .npy file that already is them stays on disk."""
     keys = [table.find(column.name) for column in inputs]
     if table.array is not None and keys == list(table.columns) and not any(c.levels or c.log for c in inputs):
-        _require_finite(table, table.array)
+        _require_finite(table, table.array, inputs[0].may_be_empty)
         return table.array
     are_bits = all(column.reader == "smiles" for column in inputs)
     if len(table) * len(inputs) > (limit := MAX_ENCODED_CELLS * (8 if are_bits else 1)):
@@ -131,18 +150,23 @@ def _encoded(table: Table, key: str, inputs: list[Input]) -> np.ndarray:
     """For the Inputs that one column makes."""
     first = inputs[0]
     if first.reader == "smiles":
-        return _parts(table, key, first.reader)
+        return _parts(table, first)
     if first.levels is None:
-        return logarithms(table, key, table.numbers(key)) if first.log else table.numbers(key)
-    codes, levels = table.levels(key) if first.reader is None else (slice(None), [])
-    cells = np.array(levels, object)[:, None] if first.reader is None else _parts(table, key, first.reader)
+        numbers = table.numbers(key, may_be_empty=first.may_be_empty)
+        return logarithms(table, key, numbers) if first.log else numbers
+    codes, levels = table.levels(key, first.may_be_empty) if first.reader is None else (slice(None), [])
+    cells = np.array(levels, object)[:, None] if first.reader is None else _parts(table, first)
     if cells.shape[1] != len(inputs):
         raise UserError(
             f"{table.place(0, key)}: expected {len(inputs)} letters; got {cells.shape[1]}. Align them first."
         )
     known = [column.levels or [] for column in inputs]
     schema = jlr.tables.Schema([column.label for column in inputs], known, [range(len(own)) for own in known])
-    return np.asarray(schema.encode(cells))[codes]
+    with jlr.diagnostics.collecting(jlr.diagnostics.ColumnWarning) as unseen:
+        encoded = np.asarray(schema.encode(cells))[codes]
+    for warning in unseen:
+        say(f"warning: {warning}")
+    return encoded
 
 
 def indicators(inputs: list[Input], x: np.ndarray) -> np.ndarray:
@@ -155,10 +179,11 @@ def indicators(inputs: list[Input], x: np.ndarray) -> np.ndarray:
     )
 
 
-def _require_finite(table: Table, x: np.ndarray) -> None:
+def _require_finite(table: Table, x: np.ndarray, may_be_empty: bool) -> None:
     size = max(1, 2**22 // x.shape[1])
     for start in range(0, len(x), size):
-        for row, column in np.argwhere(~np.isfinite(x[start : start + size]))[:1]:
+        block = x[start : start + size]
+        for row, column in np.argwhere(np.isinf(block) if may_be_empty else ~np.isfinite(block))[:1]:
             place = table.place(start + row, list(table.columns)[column])
             raise UserError(f"{place}: expected a finite number; got {x[start + row, column]}.")
 

@@ -1,6 +1,7 @@
 """The Space that --factor and --mixture describe, and the rows of a table that --where and --forbid allow."""
 
 import argparse
+import csv
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 import jaxlinreg as jlr
 
 from .columns import named
-from .messages import UserError, listed
+from .messages import UserError, listed, say
 from .table import FACTORS, NUMBER, Table, key_of, spelling, tidy
 
 Levels = list[str] | list[float]
@@ -28,15 +29,18 @@ def _factor(specification: str, logs: list[str], categories: list[str]) -> "tupl
             )
         log = bool(ends[4]) or (key_of(name) in logs and low > 0)
         return name, jlr.Range(low, high, log=log, step=float(ends[3]) if ends[3] else None)
-    levels = [tidy(level) for level in values.split(",")]
-    if (
-        not (name and all(levels))
-        or len(set(levels)) < len(levels)
-        or re.fullmatch(r"[-0-9.,]+:[-0-9.,:]+(log)?", values)
-    ):
+    levels = [tidy(level) for level in next(csv.reader([values], skipinitialspace=True), [""])]
+    is_like_range = re.fullmatch(r"[-0-9.,]+:[-0-9.,:]+(log)?", values)
+    if not (name and levels and all(levels)) or len(set(levels)) < len(levels) or is_like_range:
         raise UserError(
             "Expected NAME=LOW:HIGH with LOW < HIGH, perhaps with :STEP or :log, NAME=A,B,C with different levels, or "
-            f"NAME=VALUE; got {specification!r}."
+            f"NAME=VALUE; got {specification!r}. Put double quotes around levels that hold a colon or a comma, as in "
+            """--factor 'ratio="1:1","1:2"'."""
+        )
+    if split := re.search(r"(?:^|,)((?:[0-9]+|[NO]),(?:[0-9]+|[NO])'?-[^\W\d][^,]*)", values.partition('"')[0]):
+        say(
+            f"warning: --factor {name} splits {split[1]!r} at its comma. If that is one level, put double quotes around "
+            f"""it, as in --factor '{name}="{split[1]}",other'."""
         )
     if key_of(name) not in categories and all(re.fullmatch(NUMBER, level) for level in levels):
         return name, [float(level) for level in levels]
@@ -62,20 +66,30 @@ def _is_numeric(table: Table, key: str) -> bool:
 
 
 def allowed(table: Table, options: argparse.Namespace) -> np.ndarray:
-    """Which rows, as they are written, keep every --where and match no --forbid, and add up for --mixture."""
+    """As `keeps_rules`, for candidates, of which there must be one."""
+    if not (mask := keeps_rules(table, options)).any():
+        raise UserError("The region is empty: no candidate keeps all of --where, --forbid and --mixture.")
+    return mask
+
+
+def keeps_rules(table: Table, options: argparse.Namespace, outline: Table | None = None) -> np.ndarray:
+    """Which rows, as they are written, keep every --where and match no --forbid, and add up for --mixture.
+
+    The rules name the columns and levels of `outline`, or else of the table itself.
+    """
+    outline = table if outline is None else outline
     mask = np.ones(len(table), bool)
     components, total = mixture_of(options)
     if options.where:
-        keys = [key for key in table.columns if _is_numeric(table, key)]
+        keys = [key for key in outline.columns if _is_numeric(outline, key)]
         for weights, limit in zip(*jlr.design.linear_limits(options.where, keys), strict=True):
             terms = [weight * table.numbers(key) for weight, key in zip(weights, keys, strict=True) if weight]
             mask &= sum(terms) <= limit + 4e-16 * sum(map(np.abs, terms))
     if components:
         mask &= np.abs(sum(table.numbers(table.find(name)) for name in components) - total) <= 0.011 * total
     for rule in options.forbid:
-        mask &= ~np.all([table.level_of_each(key) == level for key, level in _forbidden(table, rule).items()], axis=0)
-    if not mask.any():
-        raise UserError("The region is empty: no candidate keeps all of --where, --forbid and --mixture.")
+        levels = _forbidden(outline, rule, [key for key in outline.columns if outline is not table and _is_numeric(outline, key)])
+        mask &= ~np.all([table.level_of_each(key) == level for key, level in levels.items()], axis=0)
     return mask
 
 

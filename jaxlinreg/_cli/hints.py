@@ -1,5 +1,6 @@
 """Warnings about columns that look like something other than what they are read as."""
 
+import itertools
 import re
 
 import numpy as np
@@ -90,4 +91,24 @@ def warn_of_outcomes(table: Table, inputs: dict[str, bool], targets: list[str]) 
         say(
             f"warning: {listed(found)} may be measured, and not set. A result makes a misleading input: name the "
             "factors with --columns, or leave it out with --ignore."
+        )
+
+
+def remark_on_twins(table: Table, categories: list[str], molecules: list[str]) -> None:
+    """A column of names beside one of the molecules or sequences that they name."""
+    for name, other in itertools.product(set(categories) - set(molecules), molecules):
+        (first, names), (second, others) = table.distinct(name), table.distinct(other)
+        if 1 < len(names) == len(others) < len(table) and (first == second).all():
+            say(
+                f"Columns {table.names[name]!r} and {table.names[other]!r} say the same, so they share its effect and "
+                f"each looks less important. To keep one, pass --ignore {table.names[name]!r}."
+            )
+
+
+def hint_at_logarithms(name: str, results: np.ndarray) -> None:
+    known = results[np.isfinite(results)]
+    if len(known) >= 5 and known.min() > 0 and known.max() > 100 * known.min() and known.mean() > 2 * np.median(known):
+        say(
+            f"{name!r} is always positive and spans decades, from {known.min():.3g} to {known.max():.3g}. Its logarithm "
+            f"is likely to be fitted better: pass --log {name!r}."
         )

@@ -4,7 +4,6 @@ import argparse
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 import jaxlinreg as jlr
 
@@ -14,8 +13,6 @@ from .messages import UserError, listed, say
 from .runs import Runs
 from .table import Table
 
-_SAMPLE_ROWS = 20_000
-
 
 def _numbers(x: np.ndarray, inputs: list[Input]) -> np.ndarray:
     """The inputs in which a row can be an outlier."""
@@ -24,16 +21,17 @@ def _numbers(x: np.ndarray, inputs: list[Input]) -> np.ndarray:
 
 
 def limits_on(
-    table: Table, x: np.ndarray, past: list[Table], runs: Runs, made: np.ndarray, options: argparse.Namespace
+    table: Table, x: np.ndarray, runs: Runs, made: np.ndarray, options: argparse.Namespace
 ) -> dict[str, Any]:
     """Keyword arguments for `suggest`. `made` are the positions of the runs that are made or pending."""
     mask = allowed(table, options)
-    rows, past_rows = _identities([table, *past], [x, runs.x], runs.inputs)
-    if not options.repeats and (repeats := mask & jlr.tables.already_run(rows, past_rows[made])).any():
+    if not options.repeats and (repeats := mask & jlr.tables.already_run(x, runs.x[made])).any():
         say(f"Skipping {repeats.sum():,} candidates that are already run or pending, to within rounding.")
         mask &= ~repeats
     if options.skip_outliers:
-        outliers = mask & jlr.diagnostics.outliers(_numbers(x, runs.inputs))
+        numbers = _numbers(x, runs.inputs)
+        outliers = mask & jlr.diagnostics.outliers(numbers)
+        outliers[outliers] = ~np.isnan(numbers[outliers]).any(1)
         say(f"Skipping {outliers.sum():,} outliers.")
         mask &= ~outliers
     if mask.sum() < (1 if options.repeats or options.budget is not None else options.k):
@@ -60,28 +58,15 @@ def limits_on(
     }
 
 
-def review(
-    rows: np.ndarray, x: np.ndarray, inputs: list[Input], cost: np.ndarray | None, options: argparse.Namespace
-) -> None:
+def review(rows: np.ndarray, cost: np.ndarray | None, outliers: list[Warning]) -> None:
     """Say what the picks cost, and which are outliers."""
     if cost is not None:
         say(f"The {len(rows):,} picks cost {cost[rows].sum():.10g} in all.")
-    if options.pool and not options.skip_outliers:
-        judged = np.union1d(np.random.default_rng(0).choice(len(x), min(len(x), _SAMPLE_ROWS), replace=False), rows)
-        if (far := jlr.diagnostics.outliers(_numbers(x[judged], inputs))[judged.searchsorted(rows)]).any():
-            say(
-                f"warning: {far.sum()} of the {len(rows)} picks are outliers, far from the other candidates: rows "
-                f"{listed((rows[far] + 1).tolist())}. Check them, or pass --skip-outliers."
-            )
-
-
-def _identities(tables: list[Table], parts: list[np.ndarray], inputs: list[Input]) -> list[np.ndarray]:
-    """The pool's inputs and the runs', with a code for each molecule's text, since two may share a fingerprint."""
-    if not (keys := {column.key for column in inputs if column.reader == "smiles"}):
-        return parts
-    texts = (np.concatenate([table.level_of_each(key) for table in tables]) for key in sorted(keys))
-    others = np.concatenate([x[:, [column.reader != "smiles" for column in inputs]] for x in parts])
-    return np.split(np.column_stack([*(pd.factorize(own)[0] for own in texts), others]), [len(parts[0])])
+    for far in (warning.rows for warning in outliers if isinstance(warning, jlr.diagnostics.OutlierWarning)):
+        say(
+            f"warning: {len(far)} of the {len(rows)} picks are outliers, far from the other candidates: rows "
+            f"{listed(row + 1 for row in far)}. Check them, or pass --skip-outliers."
+        )
 
 
 def _costs(options: argparse.Namespace, table: Table) -> dict[str, Any]:

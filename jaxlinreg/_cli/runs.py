@@ -11,8 +11,9 @@ import numpy as np
 
 import jaxlinreg as jlr
 
-from .columns import block_of, named
+from .columns import block_of, named, noise_columns
 from .encoding import Input, encode, infer_inputs, levels_of, logarithms
+from .hints import hint_at_logarithms
 from .messages import UserError, listed, say
 from .reading import read_table
 from .table import NUMBER, Table, key_of
@@ -31,6 +32,7 @@ class Runs:
     """`measured` holds each response by its key, with NaN where it is empty and infinity where the run failed.
 
     Those in `logs` are modelled by their logarithms. `blocks` are each run's position among `block`'s levels.
+    `noise` holds the known standard deviations of some responses. With `classes`, the one response holds their positions.
     """
 
     inputs: list[Input]
@@ -40,6 +42,8 @@ class Runs:
     logs: set[str]
     block: Input | None
     blocks: np.ndarray
+    noise: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    classes: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(
@@ -47,21 +51,33 @@ class Runs:
     ) -> "Runs":
         """`fate` says what becomes of the rows with no label."""
         logs = set(keys) & set(named(options.log, list(tables), missing_ok=True))
+        classes = sorted({name for table in tables for name in _class_names(table, keys[0])} - {""}) if options.classify else []
         measured = {
-            key: np.concatenate([_results(table, key, key in logs, options, fate) for table in tables]) for key in keys
+            key: np.concatenate([_results(table, key, key in logs, classes, options, fate) for table in tables]) for key in keys
+        }
+        for key in measured.keys() - logs if not classes else ():
+            hint_at_logarithms(tables[0].names[key], measured[key])
+        noise = {
+            key: np.concatenate([_deviations(table, column) for table in tables])
+            for key, column in noise_columns(options, keys).items()
         }
         x = np.concatenate([encode(table, inputs) for table in tables])
         block, blocks = None, np.zeros(len(x), int)
         if key := block_of(tables[0], options):
             levels, blocks = np.unique(np.concatenate([table.blocks(key) for table in tables]), return_inverse=True)
             block = Input(tables[0].names[key], 0, levels.tolist()) if len(levels) > 1 else None
-        return cls(inputs, x, {key: tables[0].names[key] for key in keys}, measured, logs, block, blocks)
+        return cls(inputs, x, {key: tables[0].names[key] for key in keys}, measured, logs, block, blocks, noise, classes)
 
     def label(self, key: str) -> str:
         return f"log({self.names[key]})" if key in self.logs else self.names[key]
 
     def y(self, key: str) -> np.ndarray:
         return np.log(self.measured[key]) if key in self.logs else self.measured[key]
+
+    def deviations(self, key: str) -> np.ndarray:
+        """The known noise of `y`."""
+        noise = self.noise.get(key, np.zeros(len(self.x)))
+        return noise / self.measured[key] if key in self.logs else noise
 
     def with_block(self) -> "Runs":
         """With the block, if there is one, as the last input."""
@@ -71,20 +87,21 @@ class Runs:
 
     def known(self, key: str) -> tuple[np.ndarray, np.ndarray]:
         rows = np.isfinite(self.measured[key])
-        return self.x[rows], self.y(key)[rows]
+        y = self.y(key)[rows]
+        return self.x[rows], np.array(self.classes)[y.astype(int)] if self.classes else y
 
     @jlr.diagnostics.showing_progress()
     def fitted(self, key: str, options: argparse.Namespace) -> "jlr.Posterior":
         """A model of the inputs `with_block`, in which a block only adds its shift."""
         runs = self.with_block()
         additive = None if self.block is None else [len(self.inputs)]
-        return cast(
-            "jlr.Posterior", jlr.fit(*runs.known(key), additive=additive, **model_settings(options, runs.inputs))
-        )
+        noise = self.deviations(key)[np.isfinite(self.measured[key])] if key in self.noise else None
+        settings = model_settings(options, runs.inputs) | {"classes": bool(self.classes)}
+        return cast("jlr.Posterior", jlr.fit(*runs.known(key), additive=additive, noise=noise, **settings))
 
     def shifts(self, key: str, options: argparse.Namespace) -> np.ndarray:
         """How far each block's results lie above those of the average block."""
-        if self.block is None or np.isfinite(self.measured[key]).sum() < 2:
+        if self.block is None or self.classes or np.isfinite(self.measured[key]).sum() < 2:
             return np.zeros(self.blocks.max() + 1)
         codes = np.arange(self.blocks.max() + 1)
         means = jlr.predict(self.fitted(key, options), np.column_stack([self.x[0 * codes], codes])).mean
@@ -94,16 +111,42 @@ class Runs:
 def model_settings(options: argparse.Namespace, inputs: list[Input]) -> dict[str, Any]:
     """What `fit` and `suggest` share."""
     key = jax.random.key(options.seed) if options.seed else None
-    return {"model": options.basis, "categorical": list(levels_of(inputs)), "key": key}
+    missing = "fill" if options.fill_missing else "refuse"
+    return {"model": options.basis, "categorical": list(levels_of(inputs)), "key": key, "missing": missing}
 
 
-def _results(table: Table, key: str, log: bool, options: argparse.Namespace, fate: str) -> np.ndarray:
+def _class_names(table: Table, key: str) -> list[str]:
+    """Each row's, or "" if it has none yet. Spellings that differ only in case are an error."""
+    codes, names = table.levels(table.find(key), may_be_empty=True)
+    first: dict[str, str] = {}
+    for code, name in enumerate(names):
+        place = table.place(int((codes == code).argmax()), key)
+        if first.setdefault(name.casefold(), name) != name:
+            raise UserError(f"{place}: {name!r} differs from {first[name.casefold()]!r} only in case. Correct one.")
+        if re.fullmatch(r"-?[0-9]*\.[0-9]+", name):
+            raise UserError(f"{place}: {name!r} is a quantity, and not a class. Name its column with --target.")
+    return [names[code] for code in codes]
+
+
+def _deviations(table: Table, column: str) -> np.ndarray:
+    """An empty cell is a run whose error is not known."""
+    values = np.nan_to_num(table.numbers(key := table.find(column), may_be_empty=True, may_be_levels=False))
+    if (values < 0).any():
+        raise UserError(f"{table.place(int(values.argmin()), key)}: a standard deviation cannot be {values.min():g}.")
+    return values
+
+
+def _results(table: Table, key: str, log: bool, classes: list[str], options: argparse.Namespace, fate: str) -> np.ndarray:
     words = dict.fromkeys(map(key_of, options.failed), np.inf)
     for text in options.read_as:
         if not (match := re.fullmatch(rf"(.+)=\s*({NUMBER})\s*", text)):
             raise UserError(f"Expected --read-as TEXT=NUMBER; got {text!r}.")
         words[key_of(match[1])] = float(match[2])
-    values = table.numbers(table.find(key), may_be_empty=True, may_be_levels=False, words=words)
+    if options.classify:
+        positions = {name: float(position) for position, name in enumerate(classes)}
+        values = np.array([positions.get(name, np.nan) for name in _class_names(table, key)])
+    else:
+        values = table.numbers(table.find(key), may_be_empty=True, may_be_levels=False, words=words)
     if log:
         logarithms(table, key, values)
     for rows, news in ((np.isnan(values), fate), (np.isinf(values), "those runs failed")):
@@ -111,6 +154,13 @@ def _results(table: Table, key: str, log: bool, options: argparse.Namespace, fat
             numbers = listed((np.flatnonzero(rows) + 1).tolist(), 8)
             say(f"{table.path} has no {table.names[key]!r} in {rows.sum():,} rows ({numbers}): {news}.")
     return values
+
+
+def targets_of(options: argparse.Namespace, others: list[str]) -> list[str]:
+    """The measured columns: those others, or the one that --classify names."""
+    if options.classify and (others or getattr(options, "noise", None) or getattr(options, "report", None)):
+        raise UserError("--classify takes the place of a target, and goes with no other, and no --noise or --report.")
+    return [options.classify] if options.classify else others
 
 
 def read_runs(options: argparse.Namespace, targets: list[str]) -> tuple[Table, Runs]:

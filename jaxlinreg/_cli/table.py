@@ -17,6 +17,7 @@ NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 NOTES = r"(.*[ _])?(notes?|comments?|remarks?|observations?|description)"
 MANY_LEVELS = 8
 NO_BLOCK = "(none)"
+_GAPS = " To accept gaps among the inputs, pass --fill-missing."
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -116,7 +117,7 @@ class Table:
         if self.is_text(key):
             codes, cells = self.distinct(key)
             meant = [(words or {}).get(cell.casefold()) for cell in cells]
-            is_word = np.not_equal(meant, None)[codes]  # type: ignore[call-overload]
+            is_word = np.array([value is not None for value in meant])[codes]
             plain = [
                 self.plain_number(cell) if value is None else str(value)
                 for cell, value in zip(cells, meant, strict=True)
@@ -136,7 +137,7 @@ class Table:
             row = int(bad.argmax())
             raise UserError(
                 f"{self.place(row, key)}: expected a finite number; got {str(self.columns[key][row])!r}. "
-                "Fill it in, or remove the row."
+                f"Fill it in, or remove the row.{_GAPS * bool(may_be_levels and np.isnan(values[row]))}"
             )
         return values
 
@@ -171,14 +172,16 @@ class Table:
             not self.is_text(key) or self.plain_number(tidy(column[0])) for key, column in self.columns.items()
         )
 
-    def levels(self, key: str) -> tuple[np.ndarray, list[str]]:
+    def levels(self, key: str, may_be_empty: bool = False) -> tuple[np.ndarray, list[str]]:
         """Like `distinct`, with numbers and truth values spelt one way whatever the file's type."""
         codes, cells = self.distinct(key)
-        if "" in cells:
+        if may_be_empty:
+            cells = ["" if cell.casefold() in MISSING else cell for cell in cells]
+        elif "" in cells:
             row = int(self.is_empty(key).argmax())
             advice = "Give it a level, such as 'none', or remove the row."
             units = " If this row holds units, pass --unit-rows 1." * self._may_be_units(row)
-            raise UserError(f"{self.place(row, key)}: the cell is empty. {advice}{units}")
+            raise UserError(f"{self.place(row, key)}: the cell is empty. {advice}{units}{_GAPS}")
         numbers = [self.plain_number(cell) if self.is_text(key) else cell for cell in cells]
         return codes, [spelling(cell, number) for cell, number in zip(cells, numbers, strict=True)]
 

@@ -14,6 +14,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+import jaxlinreg as jlr
+
 from .._files import written_atomically
 from .messages import UserError
 from .table import FORMULA_STARTS, NUMBER, Date, Table, key_of, tidy
@@ -35,6 +37,8 @@ class Result(NamedTuple):
     spread: np.ndarray | None = None
 
     def cell(self, row: int) -> str:
+        if self.values.dtype.kind != "f":
+            return str(self.values[row])
         return figure(self.values[row], np.nan if self.spread is None else self.spread[row])
 
 
@@ -184,3 +188,7 @@ def predicted_columns(mean: np.ndarray, deviation: np.ndarray, log: bool, suffix
                 "high": np.exp(mean + NORMAL_95 * deviation),
             }
     return {name + suffix: Result(values, columns["std"]) for name, values in columns.items()}
+
+
+def classified_columns(found: "jlr.Classified") -> dict[str, Result]:
+    return {"prediction": Result(np.asarray(found.label)), "probability": Result(np.asarray(found.probabilities).max(1))}

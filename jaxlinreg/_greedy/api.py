@@ -22,6 +22,7 @@ from .._runtime.sources import Source
 from .._runtime.status import Status
 from .._runtime.target import is_staging, target_of, tracing_for
 from .._runtime.types import ArrayLike, Table
+from .._runtime.underived import underived
 from ..basis._core import count_features, read_inputs
 from ..basis._reading import source_of
 from ..criteria import Variance
@@ -32,7 +33,7 @@ from .engine import Selection, method_of, prepare, scores_of, selection_of
 from .job import Job, Task
 from .picks import Rows
 from .pool import FeatureSpace, HeldPool, Pool
-from .request import PerRow, as_job, delivered, warn_if_batch_outgrows_model, with_limits
+from .request import UNDERIVED_SCORES, PerRow, as_job, delivered, warn_if_batch_outgrows_model, with_limits
 
 T = TypeVar("T")
 # Up to this many rows times features, a pool is its own shortlist.
@@ -112,7 +113,10 @@ def select(
     warn_if_batch_outgrows_model(job, n)
     if isinstance(x, Source):
         return select_source(job, x, per_row, None, Counter())
-    return select_held(job, x, per_row)
+    selection = select_held(job, x, per_row)
+    if not is_staging():
+        return selection
+    return dataclasses.replace(selection, scores=underived(selection.scores, (job, x, per_row), UNDERIVED_SCORES))
 
 
 def _read(belief: Belief, pool: Table) -> Array | Source:

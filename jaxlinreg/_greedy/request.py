@@ -25,6 +25,11 @@ from ..tables._cells import factorised
 from .engine import Selection, method_of
 from .job import Job, Pending
 
+UNDERIVED_SCORES = (
+    "The scores of picks have no derivative. Differentiate jaxlinreg.score at the picks, with the earlier ones as "
+    "pending, or wrap the scores in jax.lax.stop_gradient."
+)
+
 
 @pytree
 class PerRow:

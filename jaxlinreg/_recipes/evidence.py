@@ -36,6 +36,7 @@ class Hyperprior(NamedTuple):
     """Normal priors on logarithms, as (mean, deviation). Variances are in the labels', and widths in the rows' radius.
 
     `width` is for the part that all the widths share, and each has a part of its own with the deviation `own_spread`.
+    `least_width` is then added to each category's.
     """
 
     width: tuple[float, float] = (0.2, 0.7)
@@ -44,6 +45,13 @@ class Hyperprior(NamedTuple):
     linear: tuple[float, float] = (-0.5, 1.5)
     noise: tuple[float, float] = (-3.0, 2.0)
     least_width: float = 0.0
+
+    def trusting(self, worth: np.ndarray) -> "Hyperprior":
+        """For a search. Left to itself, the evidence explains a few runs that are far better than the rest as noise, or
+        as spikes at their very levels. A search gains more by believing those labels, and recombining their levels.
+        """
+        trust = (1 - 3 / max(kurtosis(worth), 3)) * (worth.max() - worth.mean() > worth.mean() - worth.min())
+        return self._replace(noise=(self.noise[0] - 3 * trust, self.noise[1] - trust), least_width=trust)
 
 
 class Point(NamedTuple):
@@ -70,6 +78,7 @@ class _Family:
     template: Kernel
     prior: Hyperprior
     own_spread: Array
+    least_width: Array
     variances: Array
     log_scales: Array
     is_additive: Array
@@ -82,7 +91,7 @@ class _Family:
 
         stretch = jnp.exp(point.sharing * self.log_scales)
         radius = jnp.sqrt((self.variances * stretch * stretch).sum())
-        width = radius / stretch * (drawn("width") * jnp.exp(self.own_spread * point.own_widths) + self.prior.least_width)
+        width = radius / stretch * (drawn("width") * jnp.exp(self.own_spread * point.own_widths) + self.least_width)
         bends = self.template.bends
         return replace(
             self.template,
@@ -190,7 +199,8 @@ class Tuner:
         one = np.ones(())
         template = Kernel(one, one, survey.line(is_additive), one, one, survey.bends(), one, tuple(survey.codes))
         variances = np.maximum(survey.variances(), 1e-3 / d)
-        return _Family(template, self.prior, own_spread, variances, log_scales, is_additive, floor)
+        least_width = self.prior.least_width * ~survey.is_numeric
+        return _Family(template, self.prior, own_spread, least_width, variances, log_scales, is_additive, floor)
 
     def most_probable(self, floor: float) -> tuple[Kernel, Scale, "Tuner"]:
         """With a noise of at least `floor` times the prior's variance. Also returns a tuner that starts from there."""

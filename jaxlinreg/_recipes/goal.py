@@ -101,15 +101,18 @@ class Goal:
         found = np.zeros(len(labels), bool)
         for output in {*self.aims, *self.limits} if self.aims else ():
             rows = np.flatnonzero(np.isfinite(labels[:, output]) & ~is_failed)
-            if len(rows) < 8:
+            sizes = np.abs(labels[rows, output].astype(float))
+            # The greatest float is a common penalty, and may be most of the labels.
+            found[rows] |= (sizes > 1e37) & (sizes.min(initial=np.inf) < 1e20)
+            if len(rows := rows[~found[rows]]) < 8:
                 continue
-            values = labels[rows, output].astype(float) / 2  # so that no difference overflows
+            values = labels[rows, output].astype(float)
             if output in self.aims:
-                worth = self.worth(output, 2 * values) / 2
+                worth = self.worth(output, values)
                 found[rows] |= is_gross(worth.max() - worth)
             else:
                 low, high = self.limits[output]
-                found[rows] |= is_gross(np.abs(values - np.median(values))) & ((2 * values < low) | (2 * values > high))
+                found[rows] |= is_gross(np.abs(values - np.median(values))) & ((values < low) | (values > high))
         return found
 
     def contenders(self, labels: np.ndarray, is_allowed: np.ndarray) -> np.ndarray:

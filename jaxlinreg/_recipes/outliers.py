@@ -54,6 +54,9 @@ def outliers(pool: Sliceable | ArrayLike, *, threshold: float = 8.0) -> np.ndarr
 
 def warn_of_outlying_picks(sample: np.ndarray, picks: np.ndarray, positions: np.ndarray) -> None:
     """For the numeric columns of a pool's sample, and of the picks that are at these positions in it."""
+    # A rare bit, such as a fingerprint's, is no sign of anything wrong.
+    columns = ~(np.isin(sample, (0, 1)).all(0) & np.isin(picks, (0, 1)).all(0))
+    sample, picks = sample[:, columns], picks[:, columns]
     is_judged = ~np.isnan(picks).any(1)
     sample = sample[~np.isnan(sample).any(1)]
     if not 0 < sample.shape[1] <= _JUDGED_COLUMNS or len(sample) == 0:

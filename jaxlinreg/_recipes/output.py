@@ -20,7 +20,7 @@ from .scale import Scale
 from .survey import Bends, Survey, stable_sample
 
 #: A process is given this many rows at most. Its factor takes time in their cube.
-PROCESS_ROWS = 4096
+PROCESS_ROWS = 5120
 NORMAL_95 = 1.959964
 _FEW_LABELS = 5
 # With this many labels, their own errors count as much as the model's word on how wide its intervals should be.

@@ -13,11 +13,14 @@ from .._runtime.inputs import as_array, round_count
 from .._runtime.sources import Source
 
 T = TypeVar("T")
+# About what a row costs against some thousands of centres. It says how hard to optimise a pass.
+_WORK_A_ROW = 2.5e6
 
 
 def padded_rows(rows: np.ndarray, filler: float | None = None) -> np.ndarray:
     """With copies of the first row after them, or a filler, so that nearby counts share a compiled program."""
-    spare = np.full((round_count(len(rows)) - len(rows), *rows.shape[1:]), filler or 0, rows.dtype)
+    count = round_count(len(rows)) if len(rows) > 2**13 else min(round_count(len(rows)), len(rows) + -len(rows) % 256 or 64)
+    spare = np.full((count - len(rows), *rows.shape[1:]), filler or 0, rows.dtype)
     if filler is None and len(rows):
         spare[:] = rows[0]
     return np.concatenate([rows, spare])
@@ -29,7 +32,7 @@ def over_rows(
     """kernel(shared, x, mask) gives a value for each row, and a summary. Returns all the values, and the summaries."""
     values, summaries = [], []
     for x, eligible, count in _blocks(source, mask):
-        found, summary = run(kernel, (shared,), (x, eligible), per_row=True, work=1e3 * x.size, **options)
+        found, summary = run(kernel, (shared,), (x, eligible), per_row=True, work=_WORK_A_ROW * len(x), **options)
         values.append(np.asarray(found)[:count])
         summaries.append(summary)
     return np.concatenate(values), summaries

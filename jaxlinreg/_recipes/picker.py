@@ -79,7 +79,7 @@ class Picker:
 
     @functools.cached_property
     def contenders_moments(self) -> Moments:
-        return self.moments(self.contenders)
+        return stacked([own.process().moments(own.survey.standardised(self.contenders)) for own in self.outputs])
 
     def acquisition(self, pending: np.ndarray) -> Acquisition:
         """Given these pending rows."""

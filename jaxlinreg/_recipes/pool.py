@@ -153,7 +153,7 @@ def rows_of(table: Any, indices: np.ndarray) -> Any:
         return table.iloc[indices]
     if hasattr(table, "column_names"):
         return table.take(indices)
-    if isinstance(table, Mapping):
+    if isinstance(table, Mapping) and not is_sparse(table):
         return {name: rows_of(column, indices) for name, column in table.items()}
     if isinstance(table, list | tuple | range):
         return [table[index] for index in indices]

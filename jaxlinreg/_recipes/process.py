@@ -14,7 +14,6 @@ from jax import Array
 
 from .._linalg.algebra import back_substitute, cholesky, cross, dot, invert, squared_norms, whiten
 from .._linalg.factor import gram
-from .._runtime.chunks import map_rows
 from .._runtime.devices import MODERATE_WORK, Axes, run
 from .._runtime.pytree import pytree, static
 from ..basis import Basis
@@ -25,6 +24,8 @@ from .passes import padded_rows
 from .survey import Bends
 
 T = TypeVar("T")
+# Rows are predicted this many at a time, so that one program serves any number.
+_CHUNK = 512
 
 
 def in_float64() -> contextlib.AbstractContextManager[None]:
@@ -122,14 +123,17 @@ class Process:
     def kernel(self) -> Kernel:
         return self.mean.kernel
 
-    def whitened(self, z: Array) -> Array:
-        """The rows' posterior covariance is their prior one less the inner products of these."""
-        return whiten(self.factor, jnp.where(self.real, self.kernel(z, self.mean.centers), 0))
+    def at(self, z: Array) -> tuple[Array, Array]:
+        """The rows' means, and vectors whose inner products are what the labels take from their covariance."""
+        products = jnp.where(self.real, self.kernel(z, self.mean.centers), 0)
+        return dot(products, self.dual), whiten(self.factor, products)
 
     def moments(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The means, (n, t), and the latent variances, (n,)."""
-        mean, variance = run(_moments, (self, self.rows(z)), (), work=MODERATE_WORK)
-        return np.asarray(mean)[: len(z)], np.asarray(variance)[: len(z)]
+        parts = [z] if len(z) <= 256 else np.split(np.resize(z, (len(z) + -len(z) % _CHUNK, z.shape[1])), -(-len(z) // _CHUNK))
+        found = jax.device_get([run(_moments, (self, self.rows(part)), (), work=MODERATE_WORK) for part in parts])
+        means, variances = map(np.concatenate, zip(*found, strict=True))
+        return means[: len(z)], variances[: len(z)]
 
     def joint(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray, Array]:
         """As `moments`, but for the rows and their padding, and with their covariance, which stays on the device."""
@@ -175,19 +179,16 @@ def _least_variance(prior: Array) -> Array:
 
 
 def _moments(process: Process, z: Array, *, axes: Axes) -> tuple[Array, Array]:
-    def at(rows: Array) -> tuple[Array, Array]:
-        prior = process.kernel.diagonal(rows)
-        return process.mean(rows), jnp.maximum(prior - squared_norms(process.whitened(rows)), _least_variance(prior))
-
-    mean, variance = map_rows(at, z, width=512)  # long chunks suit a triangular solve
-    return mean, process.inflation * variance
+    prior = process.kernel.diagonal(z)
+    mean, whitened = process.at(z)
+    return mean, process.inflation * jnp.maximum(prior - squared_norms(whitened), _least_variance(prior))
 
 
 def _joint(process: Process, z: Array, *, axes: Axes) -> tuple[Array, Array, Array]:
-    whitened = process.whitened(z).T
-    covariance = process.kernel(z, z) - gram(whitened, whitened)
+    mean, whitened = process.at(z)
+    covariance = process.kernel(z, z) - gram(whitened.T, whitened.T)
     variance = jnp.maximum(jnp.diagonal(covariance), _least_variance(process.kernel.diagonal(z)))
-    return process.mean(z), process.inflation * variance, process.inflation * covariance
+    return mean, process.inflation * variance, process.inflation * covariance
 
 
 def _left_out(process: Process, *, axes: Axes) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from .sketch import SAMPLE_ROWS, Sketch, margins, sketched_ranks
 from .strategy import SHORTLIST_ROWS
 from .survey import stable_sample
 
-# On the way to a shortlist, the exact mean is found at this many times as many rows, or at one row in so many.
+# On the way to a shortlist, the exact mean is found at this many times as many rows, or at one row in twice that.
 _WIDENING = 16
 _ROWS_PER_PICK = 4
 
@@ -108,7 +108,7 @@ def _most_promising(picker: Picker, eligible: Eligible, pending: np.ndarray) -> 
     acquisition = picker.acquisition(pending).set_by(stacked(list(moments)))
     is_open = eligible.is_open
     rows = np.flatnonzero(is_open)
-    size = max(_WIDENING * SHORTLIST_ROWS, len(rows) // _WIDENING)
+    size = max(_WIDENING * SHORTLIST_ROWS, len(rows) // (2 * _WIDENING))
     if len(rows) > size:
         ranks = over_rows(sketched_ranks, (acquisition, sketches), eligible.source, is_open)[0]
         rows = eligible.best(rows, ranks[rows], size)

@@ -14,8 +14,8 @@ from .acquisition import Acquisition, Moments
 from .output import Output
 from .process import Expansion, Kernel, Process, cast
 
-SAMPLE_ROWS = 2048
-_CENTERS = 256
+SAMPLE_ROWS = 1024
+_CENTERS = 128
 _MOST_PLAIN = 512
 
 

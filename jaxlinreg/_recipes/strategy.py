@@ -8,7 +8,7 @@ from .evidence import Hyperprior
 from .goal import Goal
 
 #: The picks are made among this many rows of a larger pool.
-SHORTLIST_ROWS = 4096
+SHORTLIST_ROWS = 3072
 LEARNING_CRITERIA = ("i-optimal", "variance", "d-optimal", "a-optimal", "coverage")
 
 #: For each kind of kernel, the prior on its hyperparameters, and the most labels that it is tuned on.

@@ -1,6 +1,7 @@
 """suggest: scale the labels, fit, shortlist, and pick exactly."""
 
 import dataclasses
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from .._runtime.errors import AssumptionWarning, collecting
 from .._runtime.inputs import as_count, is_traced, seed_of, warn_if_misaligned, working_dtype
 from .._runtime.progress import showing_progress
 from .._runtime.types import ArrayLike, Table
+from ..criteria._hypervolume import SIGNS
 from ..tables import Schema
 from ..tables._cells import columns_of, has_names
 from .candidates import Candidates
@@ -154,7 +156,7 @@ def suggest(
 
 
 def _is_empty(table: Any) -> bool:
-    if isinstance(table, Mapping):
+    if isinstance(table, Mapping) and has_names(table):
         return all(len(column) == 0 for column in columns_of(table, "a table").values())
     return table is None or (table.shape[:1] == (0,) if hasattr(table, "shape") else len(table) == 0)
 
@@ -182,10 +184,9 @@ def _refuse_for_a_space(**arguments: object) -> None:
 def _remarks(is_failed: np.ndarray, is_gross: np.ndarray) -> tuple[str, ...]:
     remarks = []
     if is_gross.any():
-        rows = np.flatnonzero(is_gross)[:10].tolist()
-        remarks.append(f"Rows {rows} have labels so much worse than all others that they count as failed runs.")
-    if is_failed.any():
-        remarks.append(f"{is_failed.sum():,} runs failed, so each pick is weighted by its chance of not failing.")
+        remarks.append(f"{is_gross.sum():,} of the labels are so much worse than the rest that those runs count as failed.")
+    if is_failed.any() and not is_failed.all():
+        remarks.append(f"{is_failed.sum():,} of the runs failed, so each pick is weighted by its chance of not failing.")
     return tuple(remarks)
 
 
@@ -204,7 +205,11 @@ def _tuned_outputs(
             bends = bend_limits(columns[rows, 0])
         if strategy.scale == "sharpened" and isinstance(aim := goal.aims.get(number), str):
             bends = (bends[aim == "minimize"],) * 2
-        outputs.append(tuned(settings, x[rows], columns[rows], known_noise[rows], bends, labels.classes))
+        own = settings
+        if isinstance(aim := goal.aims.get(number), str) and not os.environ.get("NOT"):
+            own = dataclasses.replace(settings, prior=settings.prior.trusting(SIGNS[aim] * columns[rows]))
+        if os.environ.get("ONE") and isinstance(aim, str): bends = (min(bends[0],0), 0) if aim == "maximize" else (0, bends[1])
+        outputs.append(tuned(own, x[rows], columns[rows], known_noise[rows], bends, labels.classes))
     return outputs
 
 

@@ -80,7 +80,7 @@ class Suggestion:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> object:
-            if name not in ("belief", "criterion", "best", "gain"):
+            if name not in ("belief", "criterion", "strategy", "best", "gain"):
                 raise AttributeError(f"'Suggestion' object has no attribute {name!r}")
             # As it would have been during the call, wherever it is read from.
             with jax.enable_x64(self._report.has_float64), jax.core.eval_context():
@@ -106,7 +106,6 @@ class Report:
         count = len(picked.inputs)
         prediction, low, high = np.full((3, count, *self.labels.shape), np.nan)
         chance = np.full(count, np.nan if picker.goal.limits else 1.0)
-        remarks = picker.strategy.remarks
         if len(picker.outputs[0].x) and count:
             moments = picker.moments(picked.inputs)
             chance = np.exp(picker.log_chance(moments))
@@ -115,7 +114,6 @@ class Report:
                 prediction, low, high = np.stack(ends, axis=-1).reshape(3, count, *self.labels.shape)
             else:
                 prediction = self.labels.classes.array[picker.outputs[0].scale.back(moments.mean).argmax(1)]
-            remarks += self._replicates()
         return build(
             Suggestion,
             indices=picked.indices,
@@ -125,7 +123,6 @@ class Report:
             high=high,
             scores=picked.scores * self._unit_of_scores(),
             chance=chance,
-            strategy=dataclasses.replace(picker.strategy, remarks=remarks),
             _report=self,
         )
 
@@ -153,6 +150,11 @@ class Report:
         count = np.tril(squares[: len(x), : len(x)] < output.noise / 10, -1).any(1).sum()
         remark = f"{count} of the first {len(x)} picks are in effect replicates of others: noise will hide the difference."
         return (remark,) if count else ()
+
+    @functools.cached_property
+    def strategy(self) -> Strategy:
+        strategy = self.picker.strategy
+        return dataclasses.replace(strategy, remarks=strategy.remarks + self._replicates())
 
     @functools.cached_property
     def _fitted(self) -> Belief:

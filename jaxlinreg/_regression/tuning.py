@@ -1,7 +1,7 @@
 """Hyperparameters by gradient on the evidence."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
 from .._runtime.target import is_staging
 from .._runtime.types import ArrayLike
+from .._runtime.underived import underived
 from .._runtime.usercode import call, traceable
 from ..basis import Identity, SparseMatern
 from ..basis._core import contains
@@ -42,13 +43,16 @@ from .starting import best_precisions, noise_floor
 if TYPE_CHECKING:
     import optax
 
-T = TypeVar("T")
 # Noise below this share of the labels' range counts as none.
 _COLLAPSED = 1e-3
 # The evidence is flat where widths are far off, so these multiples of them are tried before the first step.
 _WIDTH_FACTORS = (1, 1 / 3, 3, 1 / 10, 10, 1 / 30, 30)
 # A positive parameter stays within e^±this of its start, which keeps a useless feature's α finite.
 _LOG_RANGE = 25.0
+_UNDERIVED = (
+    "tune has no derivative where it runs an optimizer. Differentiate log_evidence at the tuned model, after "
+    "jax.lax.stop_gradient: at the optimum that is the derivative of the tuned evidence."
+)
 
 
 @pytree
@@ -230,21 +234,6 @@ def _descend(
     return model_at(best.point), value, converged, steps
 
 
-@jax.custom_vjp
-def _with_no_derivative(result: T, inputs: object) -> T:
-    return result
-
-
-def _refuse_derivative(*_: object) -> NoReturn:
-    raise TypeError(
-        "tune has no derivative where it runs an optimizer. Differentiate log_evidence at the tuned model, after "
-        "jax.lax.stop_gradient: at the optimum that is the derivative of the tuned evidence."
-    )
-
-
-_with_no_derivative.defvjp(lambda result, _: (result, None), _refuse_derivative)
-
-
 def _with_derivatives(
     values: dict[str, Array], evidence: Array, model: Model, data: Data, axes: Axes
 ) -> tuple[dict[str, Array], Array]:
@@ -307,7 +296,7 @@ def _tune(
     evidence = value + tuned.beta.astype(dtype) * noise_floor(small) / 2
     found = {path: by_path(tuned)[path] for path in trained}, evidence
     if is_traced:
-        found = _with_derivatives(*found, inputs[0], inputs[2], axes) if solved else _with_no_derivative(found, inputs)
+        found = _with_derivatives(*found, inputs[0], inputs[2], axes) if solved else underived(found, inputs, _UNDERIVED)
     values, evidence = status.poison(found)
     result = TuneResult(with_values(inputs[0], values), evidence, converged & status.ok, steps, status.ok)
     return (result, _has_collapsed(tuned, data, small, axes) & ("beta" in trained)), status

@@ -10,7 +10,7 @@ from .._greedy.engine import method_of, prepare, selection_of
 from .._greedy.job import AtPoints, Job, Task
 from .._greedy.picks import Rows
 from .._greedy.pool import HeldPool
-from .._greedy.request import as_job
+from .._greedy.request import UNDERIVED_SCORES, as_job
 from .._greedy.weighting import averages_over_the_pool
 from .._linalg.algebra import squared_norms
 from .._regression.beliefs import Belief, packed
@@ -19,7 +19,9 @@ from .._runtime.devices import MODERATE_WORK, Axes, run
 from .._runtime.inputs import as_count, as_key
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
+from .._runtime.target import is_staging
 from .._runtime.types import ArrayLike
+from .._runtime.underived import underived
 from ..basis._core import Basis
 from ..criteria._core import CriterionLike
 from ._region import SPREAD_POINTS, Region, as_region
@@ -85,6 +87,8 @@ def propose(
         _propose, (job, region, jax.random.key(0) if key is None else as_key(key)), (), work=MODERATE_WORK
     )
     status.report(name="pending")
+    if is_staging():
+        return replace(proposal, scores=underived(proposal.scores, (job, region), UNDERIVED_SCORES))
     return proposal
 
 

@@ -1,20 +1,23 @@
 """Replay active learning or a search on labelled data, against random sampling."""
 
+import copy
 import dataclasses
-import warnings
+import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol, TypeAlias, cast
 
 import jax
 import numpy as np
 from jax import Array
 
 from .._greedy.api import select
+from .._recipes.suggest import suggest
 from .._regression.beliefs import Belief, Model, one_output
+from .._regression.classification import classify
 from .._regression.conditioning import condition
 from .._regression.prediction import predict
 from .._regression.tuning import tune
-from .._runtime.errors import AssumptionWarning, ConvergenceWarning, warn
+from .._runtime.errors import AssumptionWarning, ConvergenceWarning, collecting, warn
 from .._runtime.inputs import as_count, host_array
 from .._runtime.progress import stage, tick
 from .._runtime.pytree import pytree
@@ -22,8 +25,12 @@ from .._runtime.types import ArrayLike
 from ..basis._reading import read_data
 from ..criteria import Coverage, Criterion, IOptimal, Variance
 from ..criteria._core import CriterionLike, as_criterion
+from ..tables._classes import Classes, looks_like_classes
 
+_SHARED_KEYWORDS = {"categorical", "key", "model", "additive", "missing"}
 RANDOM = "random"
+#: A criterion for `select`, or an aim for `suggest`.
+Picking: TypeAlias = CriterionLike | str
 
 
 @pytree
@@ -32,11 +39,12 @@ class Backtest:
 
     Attributes:
         n_labels: the labels after each round, (rounds + 1,).
-        errors: the root-mean-square test error, (repeats, rounds + 1).
+        errors: the root-mean-square test error, or for classes the share that is wrong, (repeats, rounds + 1).
         relative: the geometric mean over repeats of its ratio to random's, (rounds + 1,).
         interval: a 95% interval for that, (rounds + 1, 2).
         best: the best label found, (repeats, rounds + 1). It is the lowest if the criteria minimise.
         hits: how many of the pool's top rows are found, (repeats, rounds + 1).
+        accuracy: for classes, the share of test rows that is right, (repeats, rounds + 1). They have no best or hits.
     """
 
     n_labels: np.ndarray
@@ -45,11 +53,20 @@ class Backtest:
     interval: dict[str, np.ndarray]
     best: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     hits: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    accuracy: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+
+class Estimator(Protocol):
+    """As in scikit-learn."""
+
+    def fit(self, x: Any, y: Any, /) -> object: ...
+
+    def predict(self, x: Any, /) -> Any: ...
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tuner:
-    """Tunes and conditions a Model, and is called as `fit` is."""
+class _Refit:
+    """Tunes and conditions a Model."""
 
     model: Model
     center: bool
@@ -57,11 +74,11 @@ class _Tuner:
     width_spread: ArrayLike | None
     converged: list[bool] = dataclasses.field(default_factory=list)
 
-    def __call__(self, x: np.ndarray, y: np.ndarray, *, pool: np.ndarray) -> tuple[Belief, np.ndarray]:
+    def __call__(self, x: np.ndarray, y: np.ndarray) -> tuple[Belief, np.ndarray]:
         level = y.mean(0) if self.center else np.zeros(y.shape[1:], y.dtype)
         firsts = np.unique(np.column_stack([x.reshape(len(x), -1), y]), return_index=True, axis=0)[1]
         options: dict[str, Any] = {"trainable": self.trainable, "width_spread": self.width_spread}
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        with collecting(ConvergenceWarning):
             tuned = tune(self.model, x, y - level, sample_weight=np.isin(np.arange(len(x)), firsts), **options)
         self.converged.append(bool(tuned.converged))
         return condition(tuned.model, x, y - level), level
@@ -76,13 +93,14 @@ def backtest(
     initial: int = 30,
     batch_size: int = 25,
     rounds: int = 4,
-    criteria: Mapping[str, CriterionLike] | Iterable[CriterionLike] = (Variance(), IOptimal(), Coverage()),
+    criteria: Mapping[str, Picking] | Iterable[Picking] = (Variance(), IOptimal(), Coverage()),
     repeats: int = 10,
     test_fraction: float = 0.25,
     center: bool = False,
     trainable: Iterable[str] | None = None,
     width_spread: ArrayLike | None = None,
     top: float = 0.01,
+    estimator: Estimator | None = None,
 ) -> Backtest:
     """Find out whether selection would have beaten random sampling on these rows, to learn or to find the best.
 
@@ -95,28 +113,35 @@ def backtest(
         model: `jaxlinreg.fit`, or a function called like it as model(x, y, pool=...). Or a Model, which is tuned in
             each round with exact copies of a row counted once.
         x: inputs, (n, d) or (n,), or a data frame.
-        y: labels, (n,) or (n, t).
+        y: labels, (n,) or (n, t), or classes as for `fit`.
         initial: the random labels at the start.
         batch_size: the labels in each round.
         rounds: the number of rounds.
-        criteria: a list, or a dict that names them.
+        criteria: a list, or a dict that names them. "learn", "classify", "maximize" and "minimize" stand for `suggest`
+            with that aim, and with the keywords of `model` if that is a functools.partial of `fit`.
         repeats: the number of paired repeats.
         test_fraction: the share of rows held out. With 0, which suits a search, the error is taken over all rows.
         center: for a Model, whether each fit subtracts the mean of its labels.
         trainable: for a Model, as in `tune`.
         width_spread: for a Model, as in `tune`.
         top: the share of the pool that counts as its top rows.
+        estimator: a scikit-learn estimator. A copy is trained on each round's labels, and the errors are its own.
     """
-    named, labels = _by_name(criteria), host_array(y, "y")
+    named = _by_name(criteria)
+    keywords = model.keywords if isinstance(model, functools.partial) else {}
+    has_classes = keywords.get("classes")
+    has_classes = "classify" in named.values() or (looks_like_classes(y) if has_classes is None else has_classes)
+    classes = Classes.of(y) if has_classes else None
+    labels = host_array(y, "y") if classes is None else classes.array[classes.indicators(y).argmax(1)]
     trainable = trainable if trainable is None or isinstance(trainable, str) else tuple(trainable)
-    tuner = _Tuner(model, center, trainable, width_spread) if isinstance(model, Model) else None
+    tuner = _Refit(model, center, trainable, width_spread) if isinstance(model, Model) else None
     if tuner is not None:
         data = read_data(tuner.model.basis, x, y, None)
         x, labels = np.asarray(data.x), np.asarray(data.y)
     elif not callable(model):
         raise TypeError(f"Expected a Model, or a function such as jaxlinreg.fit; got {type(model).__name__}.")
     inputs: Any = getattr(x, "iloc", None) or host_array(x, "x")
-    _check_rows(x, labels)
+    _check_rows(x, labels, keywords.get("missing") == "fill")
     if not (0 <= test_fraction < 1 and 0 < top <= 1):
         raise ValueError(f"Expected test_fraction and top between 0 and 1; got {test_fraction} and {top}.")
     n, steps = len(labels), np.arange(as_count(rounds, "rounds", 1) + 1)
@@ -127,33 +152,54 @@ def backtest(
             f"The backtest needs {n_labels[-1]} rows to label and {n_test} to test on; got {n} in all. "
             "Lower the initial labels, the batch size or the rounds."
         )
-    sign, column = _aim(named, labels)
+    sign, column = _aim(named, np.zeros(n) if has_classes else labels)
+    fitting = {"classes": True} if has_classes else {}
 
-    def fitted(rows: np.ndarray, pool: np.ndarray, test: np.ndarray) -> tuple[Belief, float]:
-        with warnings.catch_warnings(action="ignore", category=AssumptionWarning):
-            found: Any = (tuner or model)(inputs[rows], labels[rows], pool=inputs[pool])  # type: ignore[operator]
-            belief, level = found if tuner else (found, 0)
-            errors = np.asarray(predict(belief, inputs[test]).mean) + level - labels[test]
+    def fitted(rows: np.ndarray, pool: np.ndarray) -> tuple[Belief, np.ndarray | float]:
+        """The belief, and the level that was taken from its labels."""
+        if tuner is not None:
+            return tuner(inputs[rows], labels[rows])
+        return cast(Callable[..., Belief], model)(inputs[rows], labels[rows], pool=inputs[pool], **fitting), 0
+
+    def judged(rows: np.ndarray, pool: np.ndarray, test: np.ndarray) -> tuple[Callable[[], Belief], float]:
+        """The belief, which is fitted only if it is needed, and the test error."""
+        once = functools.cache(lambda: fitted(rows, pool))
+        if estimator is not None:
+            trained = copy.deepcopy(estimator)
+            trained.fit(inputs[rows], labels[rows])
+            predicted = np.asarray(trained.predict(inputs[test])).reshape(labels[test].shape)
+        elif has_classes:
+            predicted = np.asarray(classify(once()[0], inputs[test]).label)
+        else:
+            predicted = np.asarray(predict(once()[0], inputs[test]).mean) + once()[1]
         tick()
-        return belief, float(np.sqrt(np.mean(np.square(errors))))
+        error = np.mean(predicted != labels[test]) if has_classes else np.sqrt(np.mean(np.square(predicted - labels[test])))
+        return lambda: once()[0], float(error)
 
-    def next_batch(criterion: Criterion, belief: Belief, pool: np.ndarray, chosen: np.ndarray, number: int) -> Array:
+    def next_batch(
+        criterion: Criterion | str, belief: Callable[[], Belief], pool: np.ndarray, chosen: np.ndarray, number: int
+    ) -> np.ndarray:
+        past, mask = inputs[pool[chosen]], ~np.isin(np.arange(len(pool)), chosen)
+        if isinstance(criterion, str):
+            shared = {name: keywords[name] for name in keywords.keys() & _SHARED_KEYWORDS}
+            aim = "classify" if has_classes and criterion == "learn" else criterion
+            new = suggest(past, labels[pool[chosen]], inputs[pool], batch_size, aim=aim, mask=mask, **shared)
+            return np.asarray(new.indices)
+
         def best(sign: int) -> float:
-            own = one_output(belief, criterion.output, type(criterion).__name__)
-            return sign * float((sign * np.asarray(predict(own, inputs[pool[chosen]]).mean)).max())
+            own = one_output(belief(), criterion.output, type(criterion).__name__)
+            return sign * float((sign * np.asarray(predict(own, past).mean)).max())
 
-        criterion, mask = (
-            criterion.for_replay(number, inputs[pool[chosen]], best),
-            ~np.isin(np.arange(len(pool)), chosen),
-        )
-        return select(belief, inputs[pool], batch_size, criterion=criterion, mask=mask).indices
+        renewed = criterion.for_replay(number, past, best)
+        return np.asarray(select(belief(), inputs[pool], batch_size, criterion=renewed, mask=mask).indices)
 
     curves: dict[str, list[list[tuple[float, float, int]]]] = {name: [] for name in named}
-    with stage("Replaying", as_count(repeats, "repeats", 2) * (1 + rounds * len(named))):
+    n_fits = as_count(repeats, "repeats", 2) * (1 + rounds * len(named))
+    with stage("Replaying", n_fits), collecting(AssumptionWarning):
         for repeat in range(repeats):
             test, pool = np.split(np.asarray(jax.random.permutation(jax.random.fold_in(key, repeat), n)), [n_test])
             test, worth = test if n_test else pool, sign * column[pool]
-            first, is_top = fitted(pool[:initial], pool, test), worth >= np.quantile(worth, 1 - top)
+            first, is_top = judged(pool[:initial], pool, test), worth >= np.quantile(worth, 1 - top)
             for name, criterion in named.items():
                 chosen, (belief, error) = np.arange(initial), first
                 curve = [(error, sign * worth[chosen].max(), is_top[chosen].sum())]
@@ -162,7 +208,7 @@ def backtest(
                         chosen = np.arange(count)
                     else:
                         chosen = np.append(chosen, next_batch(criterion, belief, pool, chosen, repeat * rounds + step))
-                    belief, error = fitted(pool[chosen], pool, test)
+                    belief, error = judged(pool[chosen], pool, test)
                     curve.append((error, sign * worth[chosen].max(), is_top[chosen].sum()))
                 curves[name].append(curve)
     if tuner is not None and (missed := tuner.converged.count(False)):
@@ -173,26 +219,32 @@ def backtest(
     errors, best, hits = (
         {name: np.array(curve, float)[..., part] for name, curve in curves.items()} for part in range(3)
     )
+    if has_classes:
+        return Backtest(n_labels, errors, *_compared(errors), accuracy={name: 1 - own for name, own in errors.items()})
     return Backtest(
         n_labels, errors, *_compared(errors), best, {name: found.astype(int) for name, found in hits.items()}
     )
 
 
-def _check_rows(x: Any, labels: np.ndarray) -> None:
+def _check_rows(x: Any, labels: np.ndarray, takes_missing: bool) -> None:
     if len(x) != len(labels):
         raise ValueError(f"Expected y with one row per row of x ({len(x)}); got shape {labels.shape}.")
     missing = np.asarray(x.isna()) if hasattr(x, "isna") else ~np.isfinite(host_array(x, "x"))
-    if (bad := np.column_stack([missing.reshape(len(x), -1), ~np.isfinite(labels)]).any(1)).any():
+    unlabelled = ~np.isfinite(labels) if labels.dtype.kind == "f" else np.zeros(len(x), bool)
+    if (bad := np.column_stack([missing.reshape(len(x), -1) & (not takes_missing), unlabelled]).any(1)).any():
         raise ValueError(f"Row {bad.argmax()} of x or y has a NaN or an infinity. Correct it or remove it.")
 
 
-def _by_name(criteria: Mapping[str, CriterionLike] | Iterable[CriterionLike]) -> dict[str, Criterion | None]:
+def _by_name(criteria: Mapping[str, Picking] | Iterable[Picking]) -> dict[str, Criterion | str | None]:
+    def name_of(criterion: Picking) -> str:
+        return criterion if isinstance(criterion, str) else getattr(criterion, "__name__", type(criterion).__name__)
+
     if isinstance(criteria, Mapping):
         pairs = list(criteria.items())
     else:
-        listed = criteria if isinstance(criteria, Iterable) else [criteria]
-        pairs = [(getattr(criterion, "__name__", type(criterion).__name__), criterion) for criterion in listed]
-    named = {RANDOM: None} | {name: as_criterion(criterion) for name, criterion in pairs}
+        listed = criteria if isinstance(criteria, Iterable) and not isinstance(criteria, str) else [criteria]
+        pairs = [(name_of(criterion), criterion) for criterion in listed]
+    named = {RANDOM: None} | {name: own if isinstance(own, str) else as_criterion(own) for name, own in pairs}
     if len(named) != len(pairs) + 1:
         raise ValueError(
             f"Expected criteria with different names, other than {RANDOM!r}; got {[name for name, _ in pairs]}. "
@@ -201,11 +253,11 @@ def _by_name(criteria: Mapping[str, CriterionLike] | Iterable[CriterionLike]) ->
     return named
 
 
-def _aim(named: dict[str, Criterion | None], labels: np.ndarray) -> tuple[int, np.ndarray]:
+def _aim(named: dict[str, Criterion | str | None], labels: np.ndarray) -> tuple[int, np.ndarray]:
     """1 to maximise or −1 to minimise, and the labels that this is about."""
-    aims = {
-        (rule.minimize, rule.output or 0) for rule in named.values() if rule is not None and hasattr(rule, "minimize")
-    }
+    criteria = [rule for rule in named.values() if isinstance(rule, Criterion)]
+    aims = {(rule.minimize, rule.output or 0) for rule in criteria if hasattr(rule, "minimize")}
+    aims |= {(aim == "minimize", 0) for aim in ("maximize", "minimize") if aim in named.values()}
     minimize, output = next(iter(aims), (False, 0))
     if len(aims) > 1 or isinstance(output, str):
         raise ValueError("Expected criteria that all maximise, or all minimise, one output given by its position.")

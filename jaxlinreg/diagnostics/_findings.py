@@ -154,7 +154,17 @@ def findings(
     ranking = [(names[j], float(sizes[j])) for j in np.argsort(-sizes, kind="stable")]
     mixture = getattr(posterior.model.basis, "mixture", None) or find_mixture(inputs)
     drawn = [_curve(posterior, inputs, j, names[j], levels or {}, mixture) for j in columns[: MAX_CURVES * curves]]
+    for column, own in (levels or {}).items() if len(columns) <= MAX_CURVES else ():
+        summary |= _best_level(_curve(posterior, inputs, column, names[column], levels or {}, mixture), own)
     return Findings(name, summary, labels, fitted, left_out, effects, ranking, drawn)
+
+
+def _best_level(curve: Curve, levels: Sequence[str]) -> dict[str, str]:
+    """With the other inputs at their means or commonest levels."""
+    if len(curve.grid) < 2:
+        return {}
+    highest, lowest = (f"{levels[int(curve.grid[at])]} ({curve.mean[at]:.4g})" for at in (curve.mean.argmax(), curve.mean.argmin()))
+    return {f"Best {curve.name}": f"highest with {highest}, and lowest with {lowest}"}
 
 
 def _verdicts(effects: Effects) -> dict[str, str]:

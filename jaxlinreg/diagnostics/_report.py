@@ -190,7 +190,7 @@ def as_text(found: Findings) -> str:
     Args:
         found: what `findings` returned.
     """
-    lines, (title, header, rows) = [f"{label:<22}{value}" for label, value in found.summary.items()], table_of(found)
+    lines, (title, header, rows) = [f"{label:<21} {value}" for label, value in found.summary.items()], table_of(found)
     if rows:
         first, *rest = (max(map(len, column)) for column in zip(header, *rows, strict=True))
         lines += ["", title]

@@ -1,9 +1,12 @@
 """The columns of anything that looks like a table, and their cells as numbers or as levels."""
 
+import datetime
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
+from .._runtime.inputs import is_sparse
 
 #: A pandas, Arrow or Polars column, or a NumPy vector.
 Column = Any
@@ -12,12 +15,12 @@ Column = Any
 def has_names(table: object) -> bool:
     if isinstance(table, list | tuple):
         return len(table) > 0 and isinstance(table[0], Mapping)
-    return isinstance(table, Mapping) or hasattr(table, "columns")
+    return (isinstance(table, Mapping) and not is_sparse(table)) or hasattr(table, "columns")
 
 
 def is_table(value: Any) -> bool:
     """Whether this has named columns, or may hold text."""
-    if has_names(value):
+    if has_names(value) or _is_declared_category(value):
         return True
     if isinstance(value, list | tuple):
         return len(value) > 0 and _has_text(value[0] if isinstance(value[0], list | tuple) else value[:1])
@@ -30,6 +33,8 @@ def _has_text(cells: Column) -> bool:
 
 def columns_of(table: Any, name: str) -> dict[str, Column]:
     """A table's columns by name. Those of an array are named by their positions."""
+    if _is_declared_category(table):
+        return {"0": table}
     if not has_names(table):
         cells = np.asarray(table, object if isinstance(table, list | tuple) else None)
         if cells.ndim not in (1, 2):
@@ -58,10 +63,14 @@ def _columns_of_mapping(table: Mapping[Any, Any], name: str) -> dict[str, Column
     return columns
 
 
+def _is_declared_category(column: object) -> bool:
+    kind = str(getattr(column, "dtype", getattr(column, "type", ""))).lower()
+    return kind.startswith(("categor", "dictionary", "enum"))
+
+
 def is_category(column: Column) -> bool:
     """Whether a column holds text, or is declared to hold levels."""
-    kind = str(getattr(column, "dtype", getattr(column, "type", ""))).lower()
-    if kind.startswith(("categor", "dictionary", "enum")):
+    if _is_declared_category(column):
         return True
     cells = np.asarray(column)
     return cells.dtype.kind in "UT" or (cells.dtype == object and _has_text(cells))
@@ -71,13 +80,30 @@ def spelling(cell: object) -> str:
     """A level's name, or "" for a missing value. A whole number is spelt the same as an integer and as a float."""
     if isinstance(cell, float | np.floating):
         return "" if np.isnan(cell) else str(cell + 0).removesuffix(".0")
+    if isinstance(cell, np.datetime64 | datetime.date) and type(cell).__name__ != "NaTType":
+        return _date(cell)
     is_missing = cell is None or type(cell).__name__ in ("NAType", "NaTType")
     return "" if is_missing else str(cell)
 
 
+def _date(cell: np.datetime64 | datetime.date) -> str:
+    """The same in any unit, and from any library."""
+    if isinstance(cell, datetime.datetime) and cell.tzinfo is not None:
+        return str(cell)
+    moment = np.datetime64(cell)
+    return "" if np.isnat(moment) else str(np.datetime_as_string(moment, "auto"))
+
+
+def cells_of(column: Column) -> np.ndarray:
+    """Arrow would give a null in a dictionary column the value of some level."""
+    if hasattr(getattr(column, "type", None), "index_type"):
+        column = column.cast(column.type.value_type)
+    return np.asarray(column)
+
+
 def factorised(column: Column) -> tuple[list[str], np.ndarray]:
     """The spellings of a column's distinct cells, and each cell's position among them."""
-    cells = np.asarray(column)
+    cells = cells_of(column)
     if cells.dtype != object:
         distinct, positions = np.unique(cells, return_inverse=True)
         return [spelling(cell) for cell in distinct], positions
@@ -88,7 +114,12 @@ def factorised(column: Column) -> tuple[list[str], np.ndarray]:
 
 def numbers_in(column: Column, label: str, name: str) -> np.ndarray:
     """A numeric column, with NaN for a missing value."""
-    cells = np.asarray(column)
+    cells = cells_of(column)
+    if cells.ndim > 1 or (cells.dtype == object and any(np.ndim(cell) for cell in cells[:100])):
+        raise TypeError(
+            f"Column {label!r} of {name} holds vectors. Pass them as an array, as np.stack makes it, or give each "
+            "entry a column of its own."
+        )
     if cells.dtype.kind in "biuf":
         return cells
     if cells.dtype != object or _has_text(cells):

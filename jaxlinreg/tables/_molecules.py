@@ -1,9 +1,12 @@
 """Molecules and aligned sequences as inputs."""
 
-from collections.abc import Iterable
+import hashlib
+import re
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from .._runtime.errors import AssumptionWarning, RowError, warn
 from .._runtime.inputs import as_count
 from .._runtime.progress import stage, tick
 from ._cells import spelling
@@ -17,7 +20,8 @@ def _texts(values: Iterable[str], what: str) -> list[str]:
     texts = list(values.to_pylist() if hasattr(values, "to_pylist") else values)
     for row, text in enumerate(texts):
         if not isinstance(text, str) or not text.strip():
-            raise ValueError(f"Row {row} of the {what} is {repr(text) if spelling(text) else 'empty'}; expected text.")
+            problem = f"is {repr(text) if spelling(text) else 'empty'}; expected text"
+            raise RowError(f"Row {row} of the {what} {problem}.", [row], problem)
     return [text.strip() for text in texts]
 
 
@@ -34,20 +38,22 @@ def sites(sequences: Iterable[str]) -> np.ndarray:
     lengths = np.array([len(text) for text in texts], int)
     usual = int(np.bincount(lengths, minlength=2).argmax()) or 1
     if len(odd := np.flatnonzero(lengths != usual)):
-        raise ValueError(
-            f"Row {odd[0]} of the sequences has {lengths[odd[0]]} letters, where most have {usual}. "
-            "Align them first, with a letter such as - for a gap."
-        )
+        problem = f"has {lengths[odd[0]]} letters, where most have {usual}. Align them first, with - for a gap"
+        raise RowError(f"Row {odd[0]} of the sequences {problem}.", odd, problem)
     return np.array(texts, f"U{usual}").view("U1").reshape(len(texts), usual)
 
 
-def fingerprints(smiles: Iterable[str], *, kind: str = "atom-pair", n_bits: int = 2048) -> np.ndarray:
+def fingerprints(
+    smiles: Iterable[str], *, kind: str = "atom-pair", n_bits: int = 2048, distinct: bool = False
+) -> np.ndarray:
     """RDKit's hashed fingerprint of each molecule, as bits in bytes, (n, n_bits). It needs the `chem` extra.
 
     Args:
         smiles: n SMILES strings.
         kind: "atom-pair", of atoms one to three bonds apart, or "morgan", of radius 2.
         n_bits: the length of each.
+        distinct: whether to set four more bits, from the molecule as a whole. Without them, mirror images, salts of
+            different metals and chains of different lengths can get the same bits, which brings a warning.
     """
     try:
         from rdkit import Chem, rdBase
@@ -65,14 +71,33 @@ def fingerprints(smiles: Iterable[str], *, kind: str = "atom-pair", n_bits: int 
     else:
         generator = generators.GetAtomPairGenerator(minDistance=1, maxDistance=3, fpSize=n_bits)
     bits = np.zeros((len(texts), n_bits), np.uint8)
+    bad = []
     with rdBase.BlockLogs(), stage("Fingerprints", len(texts)):
         for row, text in enumerate(texts):
-            # RDKit would take whatever follows a space for a name.
-            molecule = None if " " in text and "|" not in text else Chem.MolFromSmiles(text)
+            # RDKit would take whatever follows a space or a letter that it does not know for a name.
+            molecule = Chem.MolFromSmiles(text) if re.fullmatch(r"[!-~]+( +\|[ -~]*\|)?", text) else None
             if molecule is None:
-                raise ValueError(
-                    f"Row {row} of the SMILES, {text[:100]!r}, is not a molecule. Correct it or remove it."
-                )
+                bad.append(row)
+                continue
             bits[row] = generator.GetFingerprintAsNumPy(molecule)
+            if distinct:
+                digest = hashlib.blake2s(Chem.MolToSmiles(molecule).encode(), digest_size=16).digest()
+                bits[row, np.frombuffer(digest, "<u4") % n_bits] = 1
             tick()
+        if bad:
+            problem = f"{texts[bad[0]][:100]!r} is not a molecule"
+            others = f" Nor are rows {bad[1:20]}, of {len(bad):,} in all." * (len(bad) > 1)
+            raise RowError(f"Row {bad[0]} of the SMILES, {texts[bad[0]][:100]!r}, is not a molecule. Correct it or remove it.{others}", bad, problem)
+        _warn_of_merged(texts, bits, Chem.CanonSmiles)
     return bits
+
+
+def _warn_of_merged(texts: list[str], bits: np.ndarray, canonical: Callable[[str], str]) -> None:
+    firsts: dict[bytes, str] = {}
+    pairs = {(firsts.setdefault(row.tobytes(), text), text) for row, text in zip(np.packbits(bits, 1), texts, strict=True)}
+    if merged := sorted(pair for pair in pairs if pair[0] != pair[1] and canonical(pair[0]) != canonical(pair[1])):
+        warn(
+            f"{len(merged):,} molecules get the same bits as a different one, such as {merged[0][1][:100]!r} and "
+            f"{merged[0][0][:100]!r}, so a model cannot tell them apart. Pass distinct=True, or more n_bits.",
+            AssumptionWarning,
+        )

@@ -25,13 +25,21 @@ def rounding_of(values: np.ndarray, spans: np.ndarray) -> np.ndarray:
 
 def _near_rows(rows: np.ndarray, runs: np.ndarray, near: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """For each run that has any, its position, those of the rows within `near` of it, and their differences."""
-    # Sorting by the most varied column leaves few rows to compare with each run.
-    column = int(np.argmax([len(np.unique(values)) for values in rows[:: max(1, len(rows) // 2000), :64].T]))
-    values = _without_gaps(rows[:, column])
-    order = np.argsort(values)
+    # Rows that are near each other are near along any direction, so sorting along one leaves few to compare.
+    runs = np.asarray(runs, float)
+    sizes = np.abs(np.nan_to_num(np.concatenate([rows[:: max(1, len(rows) // 2000)], runs]), posinf=0, neginf=0)).max(0)
+    direction = (1 + np.random.default_rng(0).random(len(sizes))) / np.where(sizes > 0, sizes, 1)
+
+    def along(values: np.ndarray) -> np.ndarray:
+        return np.where(np.isfinite(values), values, 0) @ direction
+
+    step = max(2**22 // len(sizes), 1)
+    places = np.concatenate([along(rows[start : start + step]) for start in range(0, len(rows), step)])
+    order = np.argsort(places)
+    reach = near @ direction + _SAME * len(sizes)
+    firsts = places[order].searchsorted(along(runs) - reach, "left")
+    lasts = places[order].searchsorted(along(runs) + reach, "right")
     runs = _without_gaps(runs)
-    firsts = values[order].searchsorted(runs[:, column] - near[:, column], "left")
-    lasts = values[order].searchsorted(runs[:, column] + near[:, column], "right")
     for number in np.flatnonzero(lasts > firsts):
         close = np.sort(order[firsts[number] : lasts[number]])
         gaps = np.abs(_without_gaps(rows[close]) - runs[number])

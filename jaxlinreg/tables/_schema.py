@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from ._cells import Column, columns_of, factorised, has_names, is_category, is_t
 # Float32 holds every whole number up to this.
 _LARGEST_CODE = 2**24
 UNSEEN = -1.0
+# A saved schema may spell a date in full, to its unit.
+_DATE = r"\d{4}-(0\d|1[012])-[0-3]\d[T ]\d\d:\d\d:\d\d(\.\d+)?"
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -177,6 +180,7 @@ class Schema:
     def _codes_of(self, column: int, cells: Sequence[str]) -> np.ndarray:
         """The codes of these spellings. A new number among numbers keeps its value, like those that are listed."""
         known = dict(zip(self.levels[column] or (), self.codes[column] or (), strict=True))
+        known |= {spelling(np.datetime64(level)): code for level, code in known.items() if re.fullmatch(_DATE, level)}
         known[""] = math.nan
         as_values = self._keeps_values(column)
         return np.array([known.get(cell, _number(cell, UNSEEN) if as_values else UNSEEN) for cell in cells], float)

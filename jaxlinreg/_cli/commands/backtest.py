@@ -9,19 +9,19 @@ import numpy as np
 import jaxlinreg as jlr
 
 from ..messages import UserError, say
-from ..runs import CRITERIA, model_settings, read_runs
+from ..runs import CRITERIA, model_settings, read_runs, targets_of
 from ..writing import check_destinations, figure, write_picture, write_rows
 
 
 def run(options: argparse.Namespace) -> None:
     check_destinations(options, options.table)
     aim = options.maximize + options.minimize
-    if len(aim + options.target) != 1:
-        raise UserError("Name one measured column, with --target, --maximize or --minimize.")
-    _, runs = read_runs(options, aim + options.target)
+    if len(targets := targets_of(options, aim + options.target)) != 1:
+        raise UserError("Name one measured column, with --target, --maximize, --minimize or --classify.")
+    _, runs = read_runs(options, targets)
     (key,) = runs.measured
     x, y = runs.known(key)
-    y = y - runs.shifts(key, options)[runs.blocks[np.isfinite(runs.measured[key])]]
+    y = y if runs.classes else y - runs.shifts(key, options)[runs.blocks[np.isfinite(runs.measured[key])]]
     # Label two fifths of the rows at most, or every criterion would end up with much the same rows.
     budget = 2 * len(y) // 5
     initial = options.initial or min(30, max(6, budget // 4))
@@ -32,9 +32,11 @@ def run(options: argparse.Namespace) -> None:
             "Lower --rounds, or set --initial and --batch-size."
         )
     say(f"Replaying {initial} random labels and then {options.rounds} rounds of {batch_size}, {options.trials} times.")
-    criteria = {name: CRITERIA[name]() for name in options.criterion or ["i-optimal"][: not aim]}
+    criteria: dict[str, jlr.criteria.Criterion | str] = {name: CRITERIA[name]() for name in options.criterion or ()}
+    # By default the picks are those that the select command would make.
     if aim:
-        criteria["improvement"] = jlr.criteria.ExpectedImprovement(0.0, minimize=bool(options.minimize))
+        criteria["improvement"] = "minimize" if options.minimize else "maximize"
+    criteria = criteria or {"margin" if runs.classes else "i-optimal": "learn"}
     result = jlr.diagnostics.showing_progress()(jlr.diagnostics.backtest)(
         jax.random.key(options.seed),
         functools.partial(jlr.fit, **model_settings(options, runs.inputs)),
@@ -52,9 +54,10 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _learning_rows(result: "jlr.diagnostics.Backtest") -> list[list[str]]:
-    rows = [["criterion", "labels", "error", "relative_to_random", "low", "high"]]
+    rows = [["criterion", "labels", "error", "relative_to_random", "low", "high", *["accuracy"] * bool(result.accuracy)]]
     for name, errors in result.errors.items():
         columns = result.n_labels, errors.mean(0), result.relative[name], *result.interval[name].T
+        columns += (result.accuracy[name].mean(0),) if result.accuracy else ()
         rows += [[name, *map(figure, values)] for values in zip(*columns, strict=True)]
         low, high = result.interval[name][-1]
         verdict = "better than" if high < 1 else "worse than" if low > 1 else "not clearly different from"

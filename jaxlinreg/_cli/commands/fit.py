@@ -14,37 +14,64 @@ import jaxlinreg as jlr
 from ..._files import written_atomically
 from ..columns import WHOLE_PLOT
 from ..encoding import describe, levels_of
-from ..messages import listed, say
-from ..runs import Runs, read_runs
+from ..messages import UserError, listed, say
+from ..runs import Runs, read_runs, targets_of
 from ..writing import check_destinations, write_picture
 
+_SMOOTH = "a smooth surface, in which the inputs may interact"
 _PLOTS = "the standard errors and p values do not allow for them, and are too small for hard-to-change factors"
 
 
 def run(options: argparse.Namespace) -> None:
     check_destinations(options, options.table, table=False)
-    table, runs = read_runs(options, options.target)
+    if not (targets := targets_of(options, options.target)):
+        raise UserError("Name the measured column with --target, or a column of classes with --classify.")
+    if options.classify and options.plot:
+        raise UserError("--plot draws quantities, and cannot draw classes. Leave it out.")
+    table, runs = read_runs(options, targets)
     is_flat = np.ptp(runs.x, axis=0) <= 1e-13 * np.abs(runs.x).max(0)
     if flat := [column.name for column, own in zip(runs.inputs, is_flat, strict=True) if own and not column.reader]:
         say(f"warning: {listed(flat)} never varies in these runs, so the model ignores it.")
     posteriors = {key: runs.fitted(key, options) for key in runs.measured}
     notes = {"Whole plots": _PLOTS} if WHOLE_PLOT in table.columns else {}
-    found = [_findings(runs, key, posterior, notes, options) for key, posterior in posteriors.items()]
-
+    title = f"Fit of {Path(table.path).name}"
+    found = [] if runs.classes else write_report(options, runs, posteriors, notes, title)
     write_picture(options.plot, lambda ax: jlr.plot.left_out(found[0], ax=ax))
-    if options.report:
-        with written_atomically(options.report) as file:
-            file.write(jlr.diagnostics.report(found, title=f"Fit of {Path(table.path).name}").encode())
     if options.output:
         first, *others = (
             {"posterior": posterior, "target": runs.names[key], "offset": 0.0, "log": key in runs.logs}
             for key, posterior in posteriors.items()
         )
         columns = {"inputs": [vars(column) for column in runs.inputs], "block": runs.block and vars(runs.block)}
-        jlr.save(options.output, {**first, "others": others, **columns, "codes": True})
+        jlr.save(options.output, {**first, "others": others, **columns, "codes": True, "classes": bool(runs.classes)})
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some letter of a column's name
-    print("\n\n".join(jlr.diagnostics.as_text(own) for own in found))
+    print(_class_summary(runs, *posteriors.items()) if runs.classes else "\n\n".join(map(jlr.diagnostics.as_text, found)))
+
+
+def write_report(
+    options: argparse.Namespace, runs: Runs, posteriors: dict[str, "jlr.Posterior"], notes: dict[str, str], title: str
+) -> list["jlr.diagnostics.Findings"]:
+    """Each response's findings, which are also written as a page if --report asks for one."""
+    found = [_findings(runs, key, posterior, notes, options) for key, posterior in posteriors.items()]
+    if options.report:
+        with written_atomically(options.report) as file:
+            file.write(jlr.diagnostics.report(found, title=title).encode())
+    return found
+
+
+def _class_summary(runs: Runs, fitted: tuple[str, "jlr.Posterior"]) -> str:
+    key, posterior = fitted
+    x, y = runs.with_block().known(key)
+    left_out = np.asarray(jlr.leave_one_out(posterior.model, x, y).mean).argmax(1)
+    is_right = jlr.classify(posterior, x[:1]).classes[left_out] == y
+    lines = {
+        "Target": f"{runs.names[key]}, with {len(runs.classes):,} classes, on {len(y):,} runs",
+        "Inputs": describe(runs.inputs),
+        "Accuracy": f"{is_right.mean():.1%} (each run left out in turn)",
+        "Commonest class": f"{np.unique(y, return_counts=True)[1].max() / len(y):.1%} of the runs",
+    }
+    return "\n".join(f"{label:<22}{text}" for label, text in lines.items())
 
 
 @jlr.diagnostics.showing_progress()
@@ -72,6 +99,6 @@ def _findings(
         "Target": f"{runs.label(key)}, on {len(y):,} runs",
         "Inputs": describe(runs.inputs),
         **({"Blocks": describe([runs.block])} if runs.block else {}),
-        "Basis": f"{options.basis}{' mixture' * bool(mixture)}, {len(posterior.mean):,} features",
+        "Model": _SMOOTH if options.basis == "smooth" else f"{options.basis}{' mixture' * bool(mixture)}, with {len(posterior.mean):,} terms",
     }
     return dataclasses.replace(found, summary=lines | found.summary | notes)

@@ -1,8 +1,9 @@
 """jaxlinreg predict: a saved model's predictions for new rows."""
 
 import argparse
-import warnings
+from typing import Any
 
+import jax
 import numpy as np
 
 import jaxlinreg as jlr
@@ -11,13 +12,21 @@ from ..encoding import Input, encode, indicators, named_like
 from ..messages import UserError, say
 from ..pictures import draw_predictions
 from ..reading import read_table
-from ..writing import Result, check_destinations, predicted_columns, with_results, write_picture, write_rows
+from ..writing import (
+    Result,
+    check_destinations,
+    classified_columns,
+    predicted_columns,
+    with_results,
+    write_picture,
+    write_rows,
+)
 
 
 def run(options: argparse.Namespace) -> None:
     check_destinations(options, options.model, options.table)
     table = read_table(options.table, options)
-    with warnings.catch_warnings(action="ignore", category=jlr.PrecisionWarning):  # --float32 asks for the loss
+    with jlr.diagnostics.collecting(jlr.PrecisionWarning):  # --float32 asks for the loss
         saved = jlr.load(options.model)
     if not isinstance(saved, dict) or not {"posterior", "target", "offset", "inputs"} <= set(saved):
         raise UserError(
@@ -32,12 +41,22 @@ def run(options: argparse.Namespace) -> None:
             say("Rows that are in none of the fitted blocks are predicted for the average block.")
         x = np.column_stack([x, codes])
     size = max(1, 2**24 // x.shape[1])
-    columns: dict[str, Result] = {}
-    for own in (saved, *saved.get("others", ())):
-        parts = [jlr.predict(own["posterior"], np.asarray(x[i : i + size], float)) for i in range(0, len(x), size)]
-        mean = np.concatenate([part.mean for part in parts], dtype=float) + own["offset"]
-        deviation = np.sqrt(np.concatenate([part.variance for part in parts], dtype=float))
-        suffix = "" if own is saved else f"_{own['target']}"
-        columns |= predicted_columns(mean, deviation, own.get("log", False), suffix)
+    parts = [_predicted(saved, np.asarray(x[start : start + size], float)) for start in range(0, len(x), size)]
+    columns = jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
+    columns = {name: columns[name] for name in parts[0]}
+    if options.plot and saved.get("classes"):
+        raise UserError("--plot draws quantities, and cannot draw classes. Leave it out.")
     write_picture(options.plot, lambda ax: draw_predictions(ax, saved["target"], columns))
     write_rows(options.output, with_results(table, range(len(table)), columns))
+
+
+def _predicted(saved: dict[str, Any], x: np.ndarray) -> dict[str, Result]:
+    if saved.get("classes"):
+        return classified_columns(jlr.classify(saved["posterior"], x))
+    columns: dict[str, Result] = {}
+    for own in (saved, *saved.get("others", ())):
+        prediction = jlr.predict(own["posterior"], x)
+        mean = np.asarray(prediction.mean, float) + own["offset"]
+        deviation = np.sqrt(np.asarray(prediction.variance, float))
+        columns |= predicted_columns(mean, deviation, own.get("log", False), "" if own is saved else f"_{own['target']}")
+    return columns

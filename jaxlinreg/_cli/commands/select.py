@@ -10,14 +10,24 @@ import jaxlinreg as jlr
 from ..aims import Aim
 from ..columns import choose_inputs
 from ..encoding import encode, infer_inputs, named_like
-from ..factors import Factors
+from ..factors import Factors, keeps_rules
 from ..messages import UserError, listed, say
 from ..pictures import draw_choice, draw_front
 from ..pool import limits_on, review
 from ..reading import read_table
 from ..runs import Runs, model_settings
 from ..table import Table
-from ..writing import NORMAL_95, Result, check_destinations, predicted_columns, with_results, write_picture, write_rows
+from ..writing import (
+    NORMAL_95,
+    Result,
+    check_destinations,
+    classified_columns,
+    predicted_columns,
+    with_results,
+    write_picture,
+    write_rows,
+)
+from .fit import write_report
 
 # What becomes of past runs with no label, by whether their file is also the pool.
 _FATES = {
@@ -33,7 +43,8 @@ def run(options: argparse.Namespace) -> None:
     table, factors = _candidates(options)
     is_pool_too = bool(options.pool) and any(os.path.samefile(path, options.pool) for path in options.labelled)
     table, runs = _runs(options, aim, past, table, _FATES[is_pool_too])
-    for column in runs.inputs if past and not options.pool else ():
+    # A Space warns of these itself.
+    for column in runs.inputs if past and not options.pool and factors is None else ():
         if column.levels and not column.reader and (strays := {*column.levels} - {*table.levels(column.key)[1]}):
             say(f"warning: The runs have {listed(sorted(strays))} for {column.name!r}, which --factor does not offer.")
     done = np.unique(np.nonzero([~np.isnan(runs.measured[key]) for key in aim.responses if past])[-1])
@@ -41,32 +52,56 @@ def run(options: argparse.Namespace) -> None:
     shifts = {key: runs.shifts(key, options) for key in runs.measured if np.isfinite(runs.measured[key]).any()}
     y = {key: (runs.y(key) - own[runs.blocks])[done] for key, own in shifts.items()}
     settings = model_settings(options, runs.inputs) | {"learn_by": options.criterion}
-    settings |= _goal(aim, runs, past, list(y))
+    is_allowed = np.concatenate([np.ones(0, bool), *(keeps_rules(own, options, table) for own in past if aim.sought)])
+    settings |= _goal(aim, runs, past, list(y), is_allowed)
+    if runs.noise.keys() & y.keys():
+        settings["noise"] = {key: runs.deviations(key)[done] for key in y}
     y = y or {"": np.full(len(done), np.nan)}  # with no label, any run that was made has failed
+    labels = runs.known(aim.responses[0])[1] if runs.classes else y
 
     if factors is None:
         x = encode(table, runs.inputs)
-        limits = limits_on(table, x, past, runs, np.union1d(done, waiting), options)
-        new = jlr.suggest(runs.x[done], y, x, options.k, pending=runs.x[waiting], **limits, **settings)
+        made = runs.x
+        limits = limits_on(table, x, runs, np.union1d(done, waiting), options)
+        with jlr.diagnostics.collecting(jlr.diagnostics.OutlierWarning) as outliers:
+            new = jlr.suggest(made[done], labels, x, options.k, pending=made[waiting], **limits, **settings)
         rows = np.asarray(new.indices)
-        review(rows, x, runs.inputs, limits.get("cost"), options)
+        review(rows, limits.get("cost"), outliers if options.pool and not options.skip_outliers else [])
     else:
         made = factors.settings_in(past)
         # A hundredth of a range is about what a laboratory can set, unless that leaves too few runs.
         resolution = min(0.01, (4 * (options.k + len(made))) ** (-1 / len(factors.ranges)))
-        settings["categorical"] = None
-        new = jlr.suggest(made[done], y, factors.space(resolution), options.k, pending=made[waiting], **settings)
+        settings |= {"categorical": None, "missing": "refuse"}
+        new = jlr.suggest(made[done], labels, factors.space(resolution), options.k, pending=made[waiting], **settings)
         table = factors.table(new.x)
         rows = np.arange(len(table))
         x = encode(table, runs.inputs)
 
+    answer = {}
+    if new.best is not None:
+        best = np.asarray(new.best.x)[None] if factors is None else encode(factors.table([new.best.x]), runs.inputs)
+        # Of its replicates, the first is named.
+        same = done[np.nansum(np.abs(runs.x[done] - best.astype(float)), axis=1).argmin()]
+        answer = aim.answer(new, past, runs, same) if is_allowed[same] else {}
+    for line in (*(f"{topic}: {text}" for topic, text in answer.items()), *_remarks(new)):
+        say(line)
+    if options.report:
+        write_report(options, runs, {key: runs.fitted(key, options) for key in shifts}, answer, "The runs so far")
+
     blocks = np.full(len(rows), -1) if runs.block is None else runs.block.codes_in(table)[rows]
-    results = _results(new, runs, shifts, blocks, bool(settings.get("require")))
+    if runs.classes:
+        results = classified_columns(jlr.classify(new.belief, x[rows] if factors is None else new.x))
+    else:
+        results = _results(new, runs, shifts, blocks, bool(settings.get("require")))
     if len(aim.sought) > 1 and "aim" in settings:
         write_picture(options.plot, lambda ax: draw_front(ax, aim, runs, results))
     else:
         write_picture(options.plot, lambda ax: draw_choice(ax, runs.inputs, x, rows, runs.x if past else None))
     write_rows(options.output, with_results(table, rows, results, numbered=bool(options.pool)))
+
+
+def _remarks(new: "jlr.Suggestion") -> tuple[str, ...]:
+    return () if new.strategy is None else new.strategy.remarks
 
 
 def _candidates(options: argparse.Namespace) -> tuple[Table, Factors | None]:
@@ -90,14 +125,16 @@ def _runs(options: argparse.Namespace, aim: Aim, past: list[Table], table: Table
     return table, Runs.of(past, infer_inputs([*past, table], keys, options), keys, options, fate)
 
 
-def _goal(aim: Aim, runs: Runs, past: list[Table], labelled: list[str]) -> dict[str, object]:
+def _goal(aim: Aim, runs: Runs, past: list[Table], labelled: list[str], is_allowed: np.ndarray) -> dict[str, object]:
     """A search's aim and require, or nothing, to learn."""
     if not labelled:
         say("With no labelled runs the picks spread over the candidates, and there are no predictions.")
+    elif runs.classes:
+        return {"aim": "classify"}
     elif aim.sought and len(labelled) < len(aim.responses):
         say("warning: Some response has no label yet, so the picks are chosen to learn, and not yet to search.")
     elif aim.sought:
-        aim.tell_best(past, runs, list(dict.fromkeys(column.key for column in runs.inputs)))
+        aim.tell_best(past, runs, is_allowed)
         modelled = aim.in_logs(runs)
         return {"aim": modelled.aims, "require": modelled.limits}
     return {}
