@@ -15,8 +15,8 @@ import jaxlinreg as jlr
 from . import measure
 from .measure import Unavailable
 
-SECTIONS = ("raw", "batches", "selection", "waits", "peers", "fitting", "design", "scale", "learning", "embeddings")
-SECTIONS += ("search", "spaces", "startup", "command")
+SECTIONS = ("rounds", "accuracy", "labelling", "raw", "batches", "selection", "waits", "peers", "fitting")
+SECTIONS += ("design", "scale", "learning", "embeddings", "search", "spaces", "startup", "command")
 
 
 def hardware():
@@ -36,7 +36,9 @@ def main():
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--shrink", type=int, default=1, help="divide the sizes by this, to try the code; no targets")
     parser.add_argument("--data", metavar="FOLDER", help="the real tables and docking.npz")
+    parser.add_argument("--seeds", type=int, nargs="+", default=measure.seeds, help="of the sweeps (default: 0 1 2)")
     options = parser.parse_args()
+    measure.seeds = options.seeds
     measure.data_folder = options.data
     warnings.simplefilter("ignore", jlr.AssumptionWarning)  # real tables have copied rows
     if unknown := set(options.sections) - set(SECTIONS):

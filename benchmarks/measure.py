@@ -14,6 +14,8 @@ import jax
 
 # Set by --data. docs/benchmarks.md says where each file comes from.
 data_folder = None
+# Set by --seeds, for the sweeps.
+seeds = [0, 1, 2]
 
 
 class Unavailable(Exception):

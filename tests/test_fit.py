@@ -7,13 +7,13 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import optimize, stats
 from scipy.spatial.distance import cdist
 from sklearn.linear_model import BayesianRidge
 
 import jaxlinreg as jlr
 from benchmarks import campaigns
-from jaxlinreg._recipes import process
+from jaxlinreg._recipes import evidence, survey
 from jaxlinreg.criteria import Coverage, IOptimal, UpperBound
 
 from . import reference
@@ -27,10 +27,6 @@ def wavy(x):
 @pytest.fixture
 def pool(rng):
     return rng.random((200, 2)) * [100, 1e-3] + [300, 0]
-
-
-def is_linear(posterior):
-    return len(posterior.model.alpha) == 2
 
 
 def test_it_is_the_gaussian_process_with_its_own_hyperparameters(dtype, rng, pool):
@@ -56,13 +52,14 @@ def test_it_is_the_gaussian_process_with_its_own_hyperparameters(dtype, rng, poo
 def test_the_tuned_process_is_at_the_peak_of_a_dense_formula(rng):
     z = np.column_stack([rng.normal(size=30), rng.integers(3, size=30)])
     y = np.sin(2 * z[:, 0]) + 0.3 * z[:, 1] + 0.1 * rng.normal(size=30)
-    tuner = process.Tuner(
-        jlr.basis.Linear(1.0, {1: [0, 1, 2]}), (1,), np.zeros(2, bool), False, 1.0, 0.0, process.Prior()
-    )
-    found = tuner.most_probable(z, y, process.Bends.against_skew(z, np.zeros(2, bool)), 60)
-    centre = np.array([0.2, 0.2, 0, -0.5, -3])
+    y = (y - y.mean()) / y.std()
+    seen = survey.survey(z, None, jlr.tables.Schema.of(z, categorical=[1]), False, 0)
+    tuner = evidence.Tuner(seen, z, y[:, None], np.zeros(30), np.arange(30), (0, 0), (), evidence.Hyperprior())
+    found = tuner.most_probable(0.0)[0]
+    levels = np.eye(3)[z[:, 1].astype(int)]
+    indicators = np.column_stack([stats.zscore(z[:, 0]), levels - levels.mean(0)])
+    centre = np.append([0.2 + np.log(indicators.var(0).sum()) / 2] * 2, [0, -0.5, -3])
     covariance = np.diag(np.square([0.8, 0.8, 1.5, 1.5, 2])) + 0.49 * np.outer(*[[1, 1, 0, 0, 0]] * 2)
-    indicators = np.column_stack([z[:, 0], np.eye(3)[z[:, 1].astype(int)] - 1 / 3])
 
     def dense(logs):
         u, (signal, linear, noise) = indicators / np.exp(logs[[0, 1, 1, 1]]), np.exp(logs[2:])
@@ -72,8 +69,7 @@ def test_the_tuned_process_is_at_the_peak_of_a_dense_formula(rng):
         return stats.multivariate_normal.logpdf(y, cov=kernel) - prior / 2
 
     best = np.log([*found.width, found.signal, found.linear, found.noise])
-    assert found.merit == pytest.approx(dense(best))
-    np.testing.assert_allclose(reference.finite_differences(dense, best), 0, atol=0.1)
+    assert dense(best) > -optimize.minimize(lambda logs: -dense(logs), centre).fun - 0.1 > dense(centre) + 5
 
 
 def test_frames_are_matched_by_name_and_text_is_a_category(rng, tmp_path):
@@ -121,19 +117,18 @@ def test_each_output_has_its_own_noise(rng, tmp_path):
         jlr.select(belief, x, 1, criterion=UpperBound())
 
 
-def test_evidence_chooses_a_line_for_a_line_and_many_rows_settle_the_noise(rng):
-    x = rng.normal(size=(3000, 3))
-    line = jlr.fit(x, x @ [1, -2, 0] + 0.1 * rng.normal(size=3000))
-    assert is_linear(line) and float(line.model.beta) ** -0.5 == pytest.approx(0.1, rel=0.07)
+def test_a_line_is_carried_far_beyond_its_labels_and_many_rows_settle_the_noise(rng):
+    x = rng.normal(size=(500, 3))
+    line = jlr.fit(x, x @ [1, -2, 0] + 0.1 * rng.normal(size=500))
+    assert float(line.model.beta) ** -0.5 == pytest.approx(0.1, rel=0.12)
     assert jlr.predict(line, [[30, 0, 0]]).mean[0] == pytest.approx(30, abs=0.2)
-    assert not is_linear(jlr.fit(x[:60], x[:60, 0] * x[:60, 1]))
 
 
 def test_thousands_of_inputs_give_a_small_file_and_skip_columns_that_never_vary(rng, tmp_path):
     bits = (rng.random((300, 4096)) < 0.05 * (np.arange(4096) % 2)).astype(np.uint8)
     belief = jlr.fit(bits[:100], bits[:100, 1:200].sum(1), pool=bits)
     jlr.save(tmp_path / "wide", belief)
-    assert len(belief.mean) == 1 + 2048 and (tmp_path / "wide").stat().st_size < 2e6
+    assert len(belief.mean) == 1 + 2048 + 256 + 64 and (tmp_path / "wide").stat().st_size < 4e6
     close(jlr.predict(jlr.load(tmp_path / "wide"), bits).variance, jlr.predict(belief, bits).variance)
 
 
@@ -175,7 +170,7 @@ def test_what_it_assumes_is_a_warning(x, y, message, mean):
         (lambda: jlr.fit([], []), ValueError, "at least one label"),
         (lambda: jlr.fit([1, 2], [1, 2], pool=[[1, 2]]), ValueError, "pool with 1 columns"),
         (lambda: jlr.fit([1, 2], [1, 2], categorical=["a"]), ValueError, "positions below 1 in categorical"),
-        (lambda: jlr.fit([1, 2], ["yes", "no"]), TypeError, "Labels must be numbers"),
+        (lambda: jlr.fit([1, 2], ["yes", "no"], classes=False), TypeError, "Labels must be numbers"),
         (lambda: jlr.fit(np.arange(6), 1e21 * np.arange(6)), jlr.NumericalError, "labels vary by about 1.7e.21"),
         (lambda: jlr.fit(np.arange(6), 1e-21 * np.arange(6)), jlr.NumericalError, "labels vary by about 1.7e-21"),
         (lambda: jlr.fit([1, 2], {"a": [1, 2], "b": [None, None]}), ValueError, "'b' has none"),

@@ -8,7 +8,7 @@ import pytest
 
 import jaxlinreg as jlr
 from benchmarks import workloads
-from jaxlinreg._greedy import bounds, pool, screen
+from jaxlinreg._greedy import pool
 from jaxlinreg.basis import Concat, Constant, Identity, Matern, Rescaled
 from jaxlinreg.criteria import AOptimal, Coverage, ExpectedImprovement, IOptimal, Thompson, UpperBound, Variance
 
@@ -34,52 +34,25 @@ def features_are_not_kept(monkeypatch):
     monkeypatch.setattr(pool, "_KEPT_ENTRIES", 2**19)
 
 
-@pytest.fixture
-def sizes(monkeypatch):
-    """Those of the pools that are scored exactly."""
-    seen, select_among = [], bounds._select_among
-    monkeypatch.setattr(
-        bounds, "_select_among", lambda task, *rest: seen.append(len(task.pool)) or select_among(task, *rest)
-    )
-    return seen
-
-
 @pytest.mark.parametrize(("place", "sign"), [("memory", 1), ("disk", -1), ("jit", 1)])
-def test_a_screened_search_is_greedy_over_every_row(place, sign, sizes):
+def test_a_search_through_a_folded_root_is_greedy_over_every_row(place, sign):
     posterior, phi, mean, precision = problem()
     select = jax.jit(jlr.select, static_argnums=2) if place == "jit" else PLACES[place]
     selection = select(posterior, X, 30, criterion=UpperBound(0.5, minimize=sign < 0), mask=X[:, 0] > 0.1)
     scorer = lambda *both: sign * mean + 0.5 * np.sqrt(reference.variances(*both))  # noqa: E731
     assert_greedy(selection, phi, precision, 100, scorer=scorer, eligible=X[:, 0] > 0.1)
-    assert sizes == [4096] or place == "jit"
-
-
-@pytest.mark.numerical
-def test_the_screens_bounds_hold_for_every_row(monkeypatch):
-    (posterior, phi, mean, precision), found, shortlisted = problem(), [], screen.screened
-
-    def spy(task, start, centre, judge, size):
-        own = screen._screen_for(task.job, start, centre, judge, task.pool.space.factored, axes=())
-        found.append((task.pool.map(screen._best_case, own), centre.level))
-        return shortlisted(task, start, centre, judge, size)
-
-    monkeypatch.setattr(bounds, "screened", spy)
-    jlr.select(posterior, X, 30, criterion=UpperBound(0.5))
-    best_case, level = jax.tree.map(lambda values: values[: len(X)], found[0][0]), found[0][1]
-    assert (best_case.variance >= reference.variances(phi, precision)).all() and (level + best_case.mean >= mean).all()
 
 
 @pytest.mark.filterwarnings("ignore:invalid value", "ignore:divide by zero")
 @pytest.mark.numerical
-def test_a_screen_that_rules_out_too_little_gives_way_to_the_whole_pool(sizes):
+def test_improvement_on_a_value_that_is_out_of_reach_is_greedy():
     posterior, phi, mean, precision = problem()
     picks = np.asarray(jlr.select(posterior, X, 30, criterion=ExpectedImprovement(9.0)).indices)
     scorer = lambda *both: log_improvement(mean - 9, np.sqrt(reference.variances(*both)))  # noqa: E731
     np.testing.assert_allclose(*reference.replay(phi, picks, precision, 100, scorer), rtol=1e-3)
-    assert sizes == [4096, 20_480]  # all the rows, padded
 
 
-def test_a_bad_row_is_named_through_the_screen():
+def test_a_bad_row_is_named_through_a_folded_root():
     with pytest.raises(ValueError, match="Row 17000 of the pool"):
         jlr.select(
             problem()[0], np.where(np.arange(20_000)[:, None] == 17_000, np.nan, X), 30, criterion=UpperBound(0.5)

@@ -11,7 +11,6 @@ from scipy.stats import qmc
 
 import jaxlinreg as jlr
 from jaxlinreg import Range, Space
-from jaxlinreg._recipes.wary import wary
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxlinreg.AssumptionWarning")
 SQUARE = Space({"u": Range(0, 1), "v": Range(0, 1)})
@@ -154,16 +153,3 @@ def test_many_past_runs():
     x = np.random.default_rng(0).random((300, 2))
     best = points(jlr.suggest(x, np.square(x - [0.3, 0.6]).sum(1), SQUARE, 1, aim="minimize").x)
     np.testing.assert_allclose(best, [[0.3, 0.6]], atol=0.03)
-
-
-def test_a_wary_belief_is_one_that_has_observed_its_level(rng, dtype):
-    x = rng.random((12, 2))
-    belief = jlr.fit(x.astype(dtype), np.sin(5 * x).sum(1).astype(dtype), n_centers=32)
-    found = wary(belief, 0, -3.0)
-    precision = np.asarray(belief.factor, float).T @ np.asarray(belief.factor, float)
-    information = precision @ np.asarray(belief.mean, float)
-    firmness = 1e3 * float(belief.model.alpha[0])
-    precision[0, 0] += firmness
-    information[0] += -3.0 * firmness
-    np.testing.assert_allclose(found.mean, np.linalg.solve(precision, information), atol=2e-3)
-    np.testing.assert_allclose(found.precision, precision, atol=1e-5 * precision.max())

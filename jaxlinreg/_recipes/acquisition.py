@@ -6,6 +6,7 @@ All values are on the outputs' own scales.
 from typing import NamedTuple, Protocol, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._runtime.devices import MODERATE_WORK, Axes, run
@@ -14,10 +15,10 @@ from ..criteria._hypervolume import Front
 from ..criteria._limits import log_chance_between
 from ..criteria._search import log_expected_improvement
 
-# While any row is likely to keep the limits, those with under a tenth of that chance are ranked below all others.
-_LOG_LIKELY = -0.693
-_LOG_TENTH = -2.303
+# A row is likely to keep the limits if it has half the chance of the likeliest. The others rank below all of those.
+_LOG_HALF = -0.693
 _LAST = 1e6
+_FAR = -100.0
 
 
 class Moments(NamedTuple):
@@ -106,19 +107,30 @@ class Novelty:
 
 @pytree
 class Intervals:
-    """Where the labels of some outputs must lie, and the variance of their noise."""
+    """Where the labels of some outputs must lie, and the variance of their noise. The last may be that of failure."""
 
     low: Array
     high: Array
     noise: Array
     outputs: tuple[int, ...] = static()
+    has_failures: bool = static()
+
+    def log_chances(self, rows: Moments) -> Array:
+        """For each row and interval."""
+        outputs = np.array(self.outputs, np.int32)
+        mean = rows.mean[:, outputs]
+        deviation = jnp.sqrt(rows.variance[:, outputs] + self.noise)
+        return log_chance_between((self.low - mean) / deviation, (self.high - mean) / deviation)
 
     def log_chance(self, rows: Moments) -> Array:
+        """Of keeping them all, to rank by. A run that will fail teaches nothing, however near a limit it would come."""
         if not self.outputs:
             return jnp.zeros_like(rows.mean[:, 0])
-        mean = rows.mean[:, self.outputs]
-        deviation = jnp.sqrt(rows.variance[:, self.outputs] + self.noise)
-        return log_chance_between((self.low - mean) / deviation, (self.high - mean) / deviation).sum(1)
+        each = self.log_chances(rows)
+        total = each.sum(1)
+        # Far tails keep their order, and stay above the penalty.
+        total = jnp.where(total < _FAR, _FAR * (1 + jnp.log(jnp.minimum(total, _FAR) / _FAR)), total)
+        return total - _LAST / 100 * (self.has_failures & ~is_likely(each[:, -1]))
 
 
 @pytree
@@ -131,12 +143,11 @@ class Acquisition:
 
     def among(self, rows: Moments, log_chance: Array, is_open: Array) -> "Acquisition":
         """With what is likely, and what is to be beaten, set by the rows that are open."""
-        likely = _LOG_LIKELY + jnp.where(is_open, log_chance, -jnp.inf).max()
+        likely = _LOG_HALF + jnp.where(is_open, log_chance, -jnp.inf).max()
         return Acquisition(self.gain.within_reach(rows, is_open & (log_chance >= likely)), self.limits, likely)
 
     def ranks(self, log_gain: Array, log_chance: Array) -> Array:
-        is_unlikely = (self.likely > 2 * _LOG_LIKELY) & (log_chance < self.likely + _LOG_TENTH)
-        return jnp.where(is_unlikely, log_chance - _LAST, jnp.maximum(log_gain + log_chance, -_LAST / 2))
+        return jnp.where(log_chance < self.likely, log_chance - _LAST, jnp.maximum(log_gain + (log_chance - self.likely), -_LAST / 2))
 
     def __call__(self, rows: Moments) -> Array:
         return self.ranks(self.gain.log_gain(rows), self.limits.log_chance(rows))
@@ -159,4 +170,4 @@ def _ranks(acquisition: Acquisition, rows: Moments, *, axes: Axes) -> Array:
 
 
 def is_likely(log_chance: Array) -> Array:
-    return log_chance > _LOG_LIKELY
+    return log_chance > _LOG_HALF

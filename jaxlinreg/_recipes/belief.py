@@ -20,7 +20,7 @@ from ..basis._core import MAX_FEATURES, count_features
 from ..basis._matern import kernel_factor
 from ..basis._nystrom import rounding_of
 from ..tables._classes import Classes
-from .output import Output
+from .output import PROCESS_ROWS, Output
 from .process import Kernel, cast, in_float64, least_noise
 from .survey import stable_sample
 
@@ -141,7 +141,7 @@ def joined(posteriors: list[Posterior], outputs: list[Output], names: tuple[str,
     return Separate(tuple(posteriors), names, int(np.argmax(shares)))
 
 
-def warn_if_float64_differs(output: Output, posterior: Posterior) -> None:
+def warn_if_float64_differs(output: Output, posterior: Posterior, n_centers: int | None) -> None:
     """Float32 keeps the noise above a floor. Where it is near that, see whether float64 would predict otherwise."""
     tuner, kernel = output.tuner, output.kernel
     floor = least_noise(len(output.x), output.settings.dtype)
@@ -155,10 +155,14 @@ def warn_if_float64_differs(output: Output, posterior: Posterior) -> None:
         )
         x = np.concatenate([output.survey.unlabelled, output.x])[:256]
         expected = scale.back(precise.moments(x)[0])
-    with collecting(Warning):
-        found = predict(posterior, x)
-    gaps = np.square(expected - np.asarray(found.mean).reshape(expected.shape))
-    gap = np.sqrt(np.mean(gaps / np.asarray(found.variance).reshape(expected.shape)))
+    # Where the posterior approximates, that would hide the rounding, so the float32 process stands in for it.
+    mean, variance = output.moments(x)
+    found = output.scale.back(mean)
+    if len(output.x) <= min(PROCESS_ROWS, n_centers or PROCESS_ROWS):
+        with collecting(Warning):
+            found = np.asarray(predict(posterior, x).mean).reshape(expected.shape)
+    deviation = output.scale.span * output.scale.unit * np.sqrt(variance + output.noise)
+    gap = np.sqrt(np.mean(np.square((found - expected) / deviation[:, None])))
     if gap > _TOLERATED:
         warn(
             f"These labels have less noise than float32 can resolve, and the mean is {gap:.2g} standard deviations "

@@ -24,8 +24,8 @@ from .survey import Survey
 
 T = TypeVar("T")
 _FIRST_ROWS = 256
-# The search stops when a step gains fewer nats than this.
-_LEAST_GAIN = 0.02
+# The search stops when a step gains fewer nats than this for each label.
+_LEAST_GAIN = 4e-5
 _OFFSET = 1e6
 _BEND_SPREAD = 2.0
 # A kernel this wide does not see the column.
@@ -46,11 +46,8 @@ class Hyperprior(NamedTuple):
     noise: tuple[float, float] = (-3.0, 2.0)
     least_width: float = 0.0
 
-    def trusting(self, worth: np.ndarray) -> "Hyperprior":
-        """For a search. Left to itself, the evidence explains a few runs that are far better than the rest as noise, or
-        as spikes at their very levels. A search gains more by believing those labels, and recombining their levels.
-        """
-        trust = (1 - 3 / max(kurtosis(worth), 3)) * (worth.max() - worth.mean() > worth.mean() - worth.min())
+    def trusting(self, trust: float) -> "Hyperprior":
+        """With less noise and broader categories, as far as a trust from 0 to 1 says."""
         return self._replace(noise=(self.noise[0] - 3 * trust, self.noise[1] - trust), least_width=trust)
 
 
@@ -163,7 +160,7 @@ def _descended(family: _Family, rows: _Rows, starts: list[np.ndarray], bounds: n
         return _OFFSET + float(loss) + vector @ vector / 2, gradient + vector
 
     start = starts[0] if len(starts) == 1 else min(starts, key=lambda each: objective(each)[0])
-    options = {"maxiter": 60, "ftol": _LEAST_GAIN / _OFFSET}
+    options = {"maxiter": 60, "ftol": _LEAST_GAIN * np.count_nonzero(rows.real) / _OFFSET}
     return minimize(objective, start, jac=True, bounds=bounds, options=options).x
 
 
@@ -184,6 +181,11 @@ class Tuner:
     prior: Hyperprior
     start: np.ndarray | None = None
 
+    @property
+    def _most_sharing(self) -> float:
+        """A few columns are measurements, whose units must not matter. Many may be an embedding, with one geometry."""
+        return float(np.clip(np.log2(max(self.survey.is_numeric.sum(), 1) / 32), 0, 1))
+
     def _family(self, floor: float) -> _Family:
         survey = self.survey
         is_additive = np.isin(survey.kept, self.additive)
@@ -193,7 +195,7 @@ class Tuner:
         # Where a few labels hold most of the variance, their rows alone would say which categories matter.
         own_spread[~survey.is_numeric] *= 3 / max(kurtosis(self.labels), 3)
         log_scales = np.zeros(d)
-        if survey.is_numeric.any():
+        if self._most_sharing:
             logs = np.log(survey.scale[survey.is_numeric])
             log_scales[survey.is_numeric] = (logs - np.median(logs)).clip(-12, 12)
         one = np.ones(())
@@ -224,8 +226,7 @@ class Tuner:
 
     def _bounds_and_starts(self) -> tuple[np.ndarray, list[np.ndarray]]:
         d = len(self.survey.kept)
-        # A few columns are measurements, whose units must not matter. Many may be an embedding, with one geometry.
-        sharing = float(np.clip(np.log2(max(self.survey.is_numeric.sum(), 1) / 24), 0, 1))
+        sharing = self._most_sharing
         bounds = np.array([(-8, 8)] * 4 + [(-1, 1), np.divide(self.bends, _BEND_SPREAD), (0, sharing)] + [(-8, 8)] * d)
         changes = [{}, {"noise": -2.0}, {"noise": -4.0, "linear": 3.0}, {"sharing": sharing}]
         starts = []

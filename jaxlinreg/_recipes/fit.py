@@ -92,7 +92,7 @@ def fit(
         outputs.append(tuned(settings, inputs[rows], columns[rows], known_noise[rows], classes=labels.classes))
     posteriors = [posterior_of(output, n_centers) for output in outputs]
     for output, posterior in zip(outputs, posteriors, strict=True):
-        warn_if_float64_differs(output, posterior)
+        warn_if_float64_differs(output, posterior, n_centers)
     return joined(posteriors, outputs, labels.names) if labels.shape else posteriors[0]
 
 

@@ -1,6 +1,5 @@
 """Where the function is hard to learn. A stationary model's variance never sees the labels, so it cannot say."""
 
-import os
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +27,7 @@ def hardness(output: Output, x: np.ndarray) -> np.ndarray:
 
     It comes from the leave-one-out errors of the nearest labels, as far as those foretell each label's own error.
     """
-    if output.tuner is None or output.classes is not None or len(output.x) <= 2 * _NEIGHBOURS or os.environ.get("NOH"):
+    if output.tuner is None or output.classes is not None or len(output.x) <= 2 * _NEIGHBOURS:
         return np.ones(len(x))
     process = output.process()
     errors, variances = output.left_out
@@ -42,5 +41,4 @@ def hardness(output: Output, x: np.ndarray) -> np.ndarray:
     if not np.ptp(around) > 0:
         return np.ones(len(x))
     trust = np.clip(np.cov(around, sizes)[0, 1] / around.var(ddof=1), 0, 1)
-    if os.environ.get("V"): print("trust",trust)
-    return (1 + trust * (sizes[neighbours(x)[:, :-1]].mean(1) / around.mean() - 1)) ** float(os.environ.get("HP",2))
+    return (1 + trust * (sizes[neighbours(x)[:, :-1]].mean(1) / around.mean() - 1)) ** 2

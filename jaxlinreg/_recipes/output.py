@@ -164,13 +164,17 @@ def tuned(
     return Output(settings, x, labels, known_noise, kernel, scale, classes, tuner=tuner)
 
 
-def untuned(settings: Settings, no_rows: np.ndarray, n_runs: int) -> Output:
-    """The model before any label, with widths of a few times the spacing that this many runs will have."""
+def untuned(settings: Settings, no_rows: np.ndarray) -> Output:
+    """The model before any label."""
     with collecting(AssumptionWarning):
         output = tuned(settings, settings.survey.unlabelled[:1], np.zeros((1, 1)), np.zeros(1))
-    factor = min(1, 3 * n_runs ** (-1 / len(settings.survey.kept)))
-    kernel = replace(output.kernel, width=factor * output.kernel.width)
-    return Output(settings, no_rows, np.zeros((0, 1)), np.zeros(0), kernel, output.scale, polynomial=output.polynomial)
+    return dataclasses.replace(output, x=no_rows, labels=np.zeros((0, 1)), known_noise=np.zeros(0), tuner=None)
+
+
+def narrowed(output: Output, n_runs: int) -> Output:
+    """With widths of a few times the spacing that this many runs will have, so that picks spread evenly."""
+    factor = min(1, 3 * n_runs ** (-1 / len(output.survey.kept)))
+    return dataclasses.replace(output, kernel=replace(output.kernel, width=factor * output.kernel.width))
 
 
 def _polynomial(

@@ -29,7 +29,7 @@ def stacked(parts: list[tuple[np.ndarray, np.ndarray]]) -> Moments:
 
 
 def _log_chance(limits: Intervals, rows: Moments, *, axes: Axes) -> Array:
-    return limits.log_chance(rows)
+    return limits.log_chances(rows).sum(1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Picker:
         limits = self.goal.limits
         ends = np.array([[self.on_scale(output, end) for end in own] for output, own in limits.items()]).reshape(-1, 2)
         noise = np.array([self.outputs[output].noise for output in limits], float)
-        return Intervals(*cast((*ends.T.clip(-1e18, 1e18), noise), self.dtype), tuple(limits))
+        return Intervals(*cast((*ends.T.clip(-1e18, 1e18), noise), self.dtype), tuple(limits), self.goal.has_failures)
 
     def log_chance(self, rows: Moments) -> np.ndarray:
         """That new labels at these rows keep every limit, and do not fail."""

@@ -4,8 +4,13 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+import numpy as np
+
+from ..criteria._hypervolume import SIGNS
 from .evidence import Hyperprior
 from .goal import Goal
+from .scale import bend_limits
+from .survey import Survey, skew
 
 #: The picks are made among this many rows of a larger pool.
 SHORTLIST_ROWS = 3072
@@ -123,3 +128,21 @@ def decide(job: Situation) -> Strategy:
     else:
         shortlist = "promising" if aims else "random"
     return Strategy(scale, model, criterion, shortlist)
+
+
+def search_scale(
+    strategy: Strategy, aim: str | float | None, labels: np.ndarray, survey: Survey
+) -> tuple[tuple[float, float], float]:
+    """For one output: the range that its bend may take, and how far to trust its best labels, from 0 to 1.
+
+    Left to itself, the evidence explains a few outstanding combinations of levels as noise or as spikes, or flattens
+    them by a logarithm. A search gains more by believing them, and recombining their levels.
+    """
+    low, high = bend_limits(labels) if strategy.scale in ("by evidence", "sharpened") else (0.0, 0.0)
+    if not isinstance(aim, str):
+        return (low, high), 0.0
+    categorical = float(np.mean(~survey.is_numeric))
+    trust = categorical * float(np.clip(SIGNS[aim] * skew(labels / (np.ptp(labels) or 1)), 0, 1))
+    if strategy.scale == "sharpened":
+        return (low, low) if aim == "maximize" else (high, high), trust
+    return (low, high * (1 - categorical)) if aim == "maximize" else (low * (1 - categorical), high), trust

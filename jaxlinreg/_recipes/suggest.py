@@ -1,7 +1,6 @@
 """suggest: scale the labels, fit, shortlist, and pick exactly."""
 
 import dataclasses
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,20 +12,18 @@ from .._runtime.errors import AssumptionWarning, collecting
 from .._runtime.inputs import as_count, is_traced, seed_of, warn_if_misaligned, working_dtype
 from .._runtime.progress import showing_progress
 from .._runtime.types import ArrayLike, Table
-from ..criteria._hypervolume import SIGNS
 from ..tables import Schema
 from ..tables._cells import columns_of, has_names
 from .candidates import Candidates
 from .fit import checked_options
 from .goal import Aim, Goal, Limits
 from .labels import Labels, warn_of_outliers
-from .output import Output, Settings, tuned, untuned
+from .output import Output, Settings, narrowed, tuned, untuned
 from .picker import Picker
 from .pool import InPool
-from .scale import bend_limits
 from .space import Space
 from .space_search import InSpace
-from .strategy import TUNING, Situation, Strategy, decide
+from .strategy import TUNING, Situation, Strategy, decide, search_scale
 from .suggestion import Report, Suggestion
 from .survey import survey
 
@@ -144,9 +141,11 @@ def suggest(
         contenders = goal.contenders(labels.columns, is_met & candidates.contains(inputs))
         if is_failed.all():
             goal = Goal({}, {})
-            outputs = [untuned(settings, nothing, len(inputs) + len(waiting) + k)]
+            outputs = [untuned(settings, nothing)]
         else:
             outputs = _tuned_outputs(settings, strategy, goal, inputs, labels, is_failed)
+        if strategy.criterion == "spread":
+            outputs = [narrowed(output, len(inputs) + len(waiting) + k) for output in outputs]
         if is_failed.any() and not is_failed.all():
             goal = goal.with_failures(len(outputs))
             outputs.append(_failures(settings, inputs, is_failed))
@@ -197,19 +196,14 @@ def _tuned_outputs(
     for number, (columns, known_noise) in enumerate(labels.by_output()):
         rows = np.isfinite(columns[:, 0]) & ~is_failed
         if not rows.any():
-            raise ValueError(f"Expected at least one label for each output; {[*labels.names, number][number if labels.names else 0]!r} has none.")
+            name = labels.names[number] if labels.names else number
+            raise ValueError(f"Expected at least one label for each output; {name!r} has none.")
         if not goal.aims and labels.classes is None:
             warn_of_outliers(columns[:, 0])
-        bends = 0.0, 0.0
-        if strategy.scale in ("by evidence", "sharpened") and (number in goal.aims or number in goal.limits):
-            bends = bend_limits(columns[rows, 0])
-        if strategy.scale == "sharpened" and isinstance(aim := goal.aims.get(number), str):
-            bends = (bends[aim == "minimize"],) * 2
-        own = settings
-        if isinstance(aim := goal.aims.get(number), str) and not os.environ.get("NOT"):
-            own = dataclasses.replace(settings, prior=settings.prior.trusting(SIGNS[aim] * columns[rows]))
-        if os.environ.get("ONE") and isinstance(aim, str): bends = (min(bends[0],0), 0) if aim == "maximize" else (0, bends[1])
-        outputs.append(tuned(own, x[rows], columns[rows], known_noise[rows], bends, labels.classes))
+        is_sought = bool(goal.aims) and (number in goal.aims or number in goal.limits)
+        bends, trust = search_scale(strategy, goal.aims.get(number), columns[rows, 0], settings.survey)
+        own = dataclasses.replace(settings, prior=settings.prior.trusting(trust))
+        outputs.append(tuned(own, x[rows], columns[rows], known_noise[rows], bends if is_sought else (0, 0), labels.classes))
     return outputs
 
 

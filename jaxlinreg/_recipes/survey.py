@@ -157,10 +157,10 @@ class Survey:
         bend = np.zeros(len(low))
         rows = self.sample[:: max(1, len(self.sample) // 1000)]
         # Twice the skew that chance gives a sample of this size is not worth a bend.
-        is_skewed = np.abs(_skew(rows)) > max(0.3, 2 * (6 / len(rows)) ** 0.5)
+        is_skewed = np.abs(skew(rows)) > max(0.3, 2 * (6 / len(rows)) ** 0.5)
         has_middle = ((rows > rows.min(0)) & (rows < rows.max(0))).any(0)
         for column in np.flatnonzero(self.is_numeric & is_skewed & has_middle):
-            skews = _skew(bent(rows[:, column, None], low[column], span[column], _BENDS))
+            skews = skew(bent(rows[:, column, None], low[column], span[column], _BENDS))
             bend[column] = _BENDS[(np.abs(skews) + 0.02 * np.abs(_BENDS)).argmin()]
         return Bends(low, span, bend)
 
@@ -180,7 +180,7 @@ class Survey:
         return dataclasses.replace(self, kept=kept, shift=np.zeros(len(kept)), scale=np.ones(len(kept)))
 
 
-def _skew(values: np.ndarray) -> np.ndarray:
+def skew(values: np.ndarray) -> np.ndarray:
     centred = values - values.mean(0)
     return (centred * centred * centred).mean(0) / np.maximum(values.std(0) ** 3, 1e-300)
 
