@@ -18,7 +18,14 @@ def rows(shrink):
             found = list(sweeps.accuracy(seed, [path], sweeps.LABEL_RANGES[: max(5 // shrink, 1)]))
             name = f"{path.name}, seed {seed}"
             worst = max(found, key=lambda row: row["error"])
-            yield Row(f"{name}: worst error, at {worst['labels']}", None, "the process", worst["error"], "{:.3f}", at_most=1.05)
+            yield Row(
+                f"{name}: worst error, at {worst['labels']}",
+                None,
+                "the process",
+                worst["error"],
+                "{:.3f}",
+                at_most=1.05,
+            )
             coverages = [row["coverage"] for row in found]
             yield Row(f"{name}: least coverage", None, "", min(coverages), "{:.3f}", 0.9)
             yield Row(f"{name}: most coverage", None, "", max(coverages), "{:.3f}", at_most=0.99)

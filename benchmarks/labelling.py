@@ -36,7 +36,9 @@ def rows(shrink):
     against = ", ".join(f"{name} {value:.1f}%" for name, value in peers.items())
     yield Row("Banking77: accuracy after 800 labels", None, against, accuracy["suggest"], "{:.1f}%", peers.max())
     accuracy, confidence = calibration(x, y)
-    yield Row("its mean confidence", None, f"accuracy {accuracy:.1f}%", confidence, "{:.1f}%", accuracy - 5, accuracy + 5)
+    yield Row(
+        "its mean confidence", None, f"accuracy {accuracy:.1f}%", confidence, "{:.1f}%", accuracy - 5, accuracy + 5
+    )
     numeric, classes = many_classes(1_000_000 // shrink)
     yield slow_down("100 classes, 1,000,000 × 384", classes, "one number", numeric.seconds, 3)
 

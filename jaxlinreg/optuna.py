@@ -21,7 +21,6 @@ __all__ = ["Sampler"]
 
 Distributions = dict[str, BaseDistribution]
 Run = dict[str, Any]
-SHARPEN = True
 # Threads take turns, so that each trial knows of those before it.
 _turn = threading.Lock()
 # A trial's parameters reach the storage only as its objective asks for them, so they are all noted under this key.
@@ -95,7 +94,9 @@ class Sampler(BaseSampler):
         promised = [other.system_attrs.get(_PROMISED, {}) | other.params for other in waiting]
         require = {name: (None, 0.0) for outcome in outcomes for name in outcome if name not in aim}
         # Earlier trials that another process is still choosing will take the first picks of this same batch.
-        undecided = sum(not params and other.number < trial.number for other, params in zip(waiting, promised, strict=True))
+        undecided = sum(
+            not params and other.number < trial.number for other, params in zip(waiting, promised, strict=True)
+        )
         among = space.as_space()
         return jlr.suggest(
             [space.run(other.params) for other in finished],
@@ -106,7 +107,7 @@ class Sampler(BaseSampler):
             require=require,
             pending=[space.run(params) for params in promised if params],
             key=jax.random.key(self._seed),
-            sharpen=SHARPEN,
+            sharpen=True,  # only the best value counts, and no prediction is reported
         ).x[-1]
 
     def after_trial(self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None) -> None:
@@ -205,7 +206,9 @@ class _SearchSpace:
 
     def params(self, run: Run) -> Run:
         present = {name: str(run[alias]) for name, alias in self.aliases.items() if alias in run}
-        return {name: self.distributions[name].to_external_repr(float(own.lstrip("#"))) for name, own in present.items()}
+        return {
+            name: self.distributions[name].to_external_repr(float(own.lstrip("#"))) for name, own in present.items()
+        }
 
 
 def _numeric(distribution: BaseDistribution) -> FloatDistribution | IntDistribution:

@@ -130,7 +130,12 @@ def test_masked_rows_are_never_read():
 
 
 def test_a_budget_is_kept_to_the_last_unit():
-    for cost, budget, count in ((1_000_001, 3_000_002, 2), (0.1, 0.3, 3), (np.float32(0.1), 0.3, 3), (10**9 + 1, 3e9, 2)):
+    for cost, budget, count in (
+        (1_000_001, 3_000_002, 2),
+        (0.1, 0.3, 3),
+        (np.float32(0.1), 0.3, 3),
+        (10**9 + 1, 3e9, 2),
+    ):
         assert len(suggested(cost=np.full(1000, cost), budget=budget).indices) == count
     model = jlr.Model(jlr.basis.Identity())
     assert jlr.select(model, POOL, 5, cost=np.full(1000, 1_000_001), budget=3_000_002).count == 2
@@ -247,7 +252,12 @@ def test_an_additive_column_only_shifts(rng):
 
 def test_a_suggestion_explains_itself_and_can_be_pickled_or_read_under_jit():
     new = suggested(aim="maximize")
-    assert [line.split(":")[0] for line in str(new.strategy).splitlines()[:4]] == ["Scale", "Model", "Criterion", "Shortlist"]
+    assert [line.split(":")[0] for line in str(new.strategy).splitlines()[:4]] == [
+        "Scale",
+        "Model",
+        "Criterion",
+        "Shortlist",
+    ]
     mean = jax.jit(lambda x: jlr.predict(new.belief, x).mean)(POOL[:3])
     copy = pickle.loads(pickle.dumps(dataclasses.replace(new, x=None)))
     np.testing.assert_allclose(jlr.predict(copy.belief, POOL[:3]).mean, mean, rtol=1e-3)

@@ -52,7 +52,12 @@ def test_it_keeps_away_from_failures_while_no_run_keeps_the_limits(rng):
         y = {"f": np.where(x[:, 0] > 0.8, np.nan, x[:, 1]), "g": np.where(x[:, 0] > 0.8, np.nan, x[:, 0])}
         new = jlr.suggest(x, y, SQUARE, 8, aim={"f": "minimize"}, require={"g": (0.9, None)})
         x = np.vstack([x, points(new.x)])
-    assert np.mean(x[12:20, 0] > 0.8) == 1 and np.mean(x[20:, 0] > 0.8) <= 0.5 and x[20:, 0].max() < 0.9 and new.chance.max() < 0.5
+    assert (
+        np.mean(x[12:20, 0] > 0.8) == 1
+        and np.mean(x[20:, 0] > 0.8) <= 0.5
+        and x[20:, 0].max() < 0.9
+        and new.chance.max() < 0.5
+    )
 
 
 def test_a_stray_crash_at_the_best_point_does_not_stall_the_search(rng):
@@ -101,7 +106,9 @@ def test_a_small_space_is_picked_whole_with_no_repeat_however_its_runs_were_roun
     space = random_space(rng)
     count = len(space._rules.every_run)
     first = jlr.suggest([], [], space, count // 2).x
-    rounded = [{name: float(np.float32(own)) if isinstance(own, float) else own for name, own in run.items()} for run in first]
+    rounded = [
+        {name: float(np.float32(own)) if isinstance(own, float) else own for name, own in run.items()} for run in first
+    ]
     rest = jlr.suggest(rounded[2:], rng.normal(size=len(first) - 2), space, count - len(first), pending=rounded[:2]).x
     assert len({repr(run) for run in first + rest}) == count and space.contains(rounded + rest).all()
 
@@ -153,7 +160,9 @@ def test_limits_that_are_not_linear(rng):
 
 def test_the_command_names_a_run_that_keeps_the_limits_and_what_is_to_gain(command):
     heat = np.arange(30, 100, 5)
-    runs = pd.DataFrame({"heat": heat, "base": ["K", "Na"] * 7, "yield": heat + 0.3 * np.sin(heat), "impurity": heat / 100})
+    runs = pd.DataFrame(
+        {"heat": heat, "base": ["K", "Na"] * 7, "yield": heat + 0.3 * np.sin(heat), "impurity": heat / 100}
+    )
     runs.to_csv("runs.csv", index=False)
     line = "select --labelled runs.csv --factor heat=30:95 --factor base=K,Na --maximize yield -k 2"
     messages = command(f"{line} --where heat<=65 --report page.html")[1]
@@ -176,7 +185,9 @@ def count_distinct(trials):
 
 def test_no_trial_repeats_with_a_number_of_layers_or_a_parameter_that_is_dropped():
     def layers(trial):
-        return sum((trial.suggest_int(f"units {layer}", 1, 4) - 2) ** 2 - 1 for layer in range(trial.suggest_int("n", 1, 3)))
+        return sum(
+            (trial.suggest_int(f"units {layer}", 1, 4) - 2) ** 2 - 1 for layer in range(trial.suggest_int("n", 1, 3))
+        )
 
     assert count_distinct(study_of(layers, 24).trials) == 24
     study = study_of(lambda trial: trial.suggest_float("old", 0, 1) + trial.suggest_int("k", 1, 30), 8)
@@ -221,7 +232,10 @@ def test_two_processes_with_one_seed_choose_different_trials_in_either_order():
 
     storage = optuna.storages.InMemoryStorage()
     study_of(objective, 8, storage=storage, study_name="shared")
-    studies = [optuna.load_study(study_name="shared", storage=storage, sampler=Sampler(seed=0, n_startup_trials=6)) for _ in "ab"]
+    studies = [
+        optuna.load_study(study_name="shared", storage=storage, sampler=Sampler(seed=0, n_startup_trials=6))
+        for _ in "ab"
+    ]
     for order in itertools.permutations(range(2)):
         trials = [study.ask() for study in studies]
         values = {number: objective(trials[number]) for number in order}

@@ -50,7 +50,11 @@ def _run(options: argparse.Namespace, cached: bool) -> int:
     except BrokenPipeError:  # the reader, such as head, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError, ValueError, jlr.NumericalError) as error:
-        say(f"error: {error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else f"error: {error}")
+        say(
+            f"error: {error.filename}: {error.strerror}."
+            if isinstance(error, OSError) and error.filename
+            else f"error: {error}"
+        )
     except MemoryError:
         say("error: Out of memory. Use fewer rows or columns, or store the pool as .npy, which is streamed.")
     return 1

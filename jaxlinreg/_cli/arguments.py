@@ -135,7 +135,11 @@ def make_parser() -> argparse.ArgumentParser:
     for sub in (select, fit):
         sub.add_argument("--report", metavar="FILE", help="also write an HTML page of the effects and checks")
         sub.add_argument(
-            "--noise", action="append", default=[], metavar="[RESULT=]NAME", help="a column of known standard deviations"
+            "--noise",
+            action="append",
+            default=[],
+            metavar="[RESULT=]NAME",
+            help="a column of known standard deviations",
         )
 
     predict = command("predict", "predict new rows with a saved model")

@@ -214,7 +214,9 @@ def _check_levels(key: str, tables: list[Table], may_be_empty: bool) -> None:
             if re.fullmatch(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)", level):
                 problem = f"{level!r} is a spreadsheet error. Correct it"
             elif level in ("NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null"):
-                problem = f"{level!r} looks like a missing value. Give the run its level, remove it, pass --fill-missing"
+                problem = (
+                    f"{level!r} looks like a missing value. Give the run its level, remove it, pass --fill-missing"
+                )
             elif key_of(level) == key and len(levels) > 1:
                 problem = f"{level!r} repeats the header. Remove the row"
             elif seen.setdefault(level.casefold(), level) != level:

@@ -78,7 +78,11 @@ def _inputs_of(column: Input, tables: list[Table], is_category: bool) -> list[In
         sites = itertools.zip_longest(*(_parts(table, column).T for table in tables), fillvalue=[])
         letters = [np.unique(np.concatenate(site)).tolist() for site in sites]
         return [dataclasses.replace(column, levels=own, part=site) for site, own in enumerate(letters)]
-    levels = sorted({level for table in tables for level in table.levels(key, column.may_be_empty)[1]} - {""}) if is_category else None
+    levels = (
+        sorted({level for table in tables for level in table.levels(key, column.may_be_empty)[1]} - {""})
+        if is_category
+        else None
+    )
     return [dataclasses.replace(column, levels=levels)]
 
 

@@ -88,7 +88,9 @@ def keeps_rules(table: Table, options: argparse.Namespace, outline: Table | None
     if components:
         mask &= np.abs(sum(table.numbers(table.find(name)) for name in components) - total) <= 0.011 * total
     for rule in options.forbid:
-        levels = _forbidden(outline, rule, [key for key in outline.columns if outline is not table and _is_numeric(outline, key)])
+        levels = _forbidden(
+            outline, rule, [key for key in outline.columns if outline is not table and _is_numeric(outline, key)]
+        )
         mask &= ~np.all([table.level_of_each(key) == level for key, level in levels.items()], axis=0)
     return mask
 

@@ -20,9 +20,7 @@ def _numbers(x: np.ndarray, inputs: list[Input]) -> np.ndarray:
     return x if all(is_number) else x[:, is_number] if any(is_number) else np.zeros((len(x), 1))
 
 
-def limits_on(
-    table: Table, x: np.ndarray, runs: Runs, made: np.ndarray, options: argparse.Namespace
-) -> dict[str, Any]:
+def limits_on(table: Table, x: np.ndarray, runs: Runs, made: np.ndarray, options: argparse.Namespace) -> dict[str, Any]:
     """Keyword arguments for `suggest`. `made` are the positions of the runs that are made or pending."""
     mask = allowed(table, options)
     if not options.repeats and (repeats := mask & jlr.tables.already_run(x, runs.x[made])).any():

@@ -51,9 +51,14 @@ class Runs:
     ) -> "Runs":
         """`fate` says what becomes of the rows with no label."""
         logs = set(keys) & set(named(options.log, list(tables), missing_ok=True))
-        classes = sorted({name for table in tables for name in _class_names(table, keys[0])} - {""}) if options.classify else []
+        classes = (
+            sorted({name for table in tables for name in _class_names(table, keys[0])} - {""})
+            if options.classify
+            else []
+        )
         measured = {
-            key: np.concatenate([_results(table, key, key in logs, classes, options, fate) for table in tables]) for key in keys
+            key: np.concatenate([_results(table, key, key in logs, classes, options, fate) for table in tables])
+            for key in keys
         }
         for key in measured.keys() - logs if not classes else ():
             hint_at_logarithms(tables[0].names[key], measured[key])
@@ -66,7 +71,9 @@ class Runs:
         if key := block_of(tables[0], options):
             levels, blocks = np.unique(np.concatenate([table.blocks(key) for table in tables]), return_inverse=True)
             block = Input(tables[0].names[key], 0, levels.tolist()) if len(levels) > 1 else None
-        return cls(inputs, x, {key: tables[0].names[key] for key in keys}, measured, logs, block, blocks, noise, classes)
+        return cls(
+            inputs, x, {key: tables[0].names[key] for key in keys}, measured, logs, block, blocks, noise, classes
+        )
 
     def label(self, key: str) -> str:
         return f"log({self.names[key]})" if key in self.logs else self.names[key]
@@ -136,7 +143,9 @@ def _deviations(table: Table, column: str) -> np.ndarray:
     return values
 
 
-def _results(table: Table, key: str, log: bool, classes: list[str], options: argparse.Namespace, fate: str) -> np.ndarray:
+def _results(
+    table: Table, key: str, log: bool, classes: list[str], options: argparse.Namespace, fate: str
+) -> np.ndarray:
     words = dict.fromkeys(map(key_of, options.failed), np.inf)
     for text in options.read_as:
         if not (match := re.fullmatch(rf"(.+)=\s*({NUMBER})\s*", text)):

@@ -191,4 +191,7 @@ def predicted_columns(mean: np.ndarray, deviation: np.ndarray, log: bool, suffix
 
 
 def classified_columns(found: "jlr.Classified") -> dict[str, Result]:
-    return {"prediction": Result(np.asarray(found.label)), "probability": Result(np.asarray(found.probabilities).max(1))}
+    return {
+        "prediction": Result(np.asarray(found.label)),
+        "probability": Result(np.asarray(found.probabilities).max(1)),
+    }

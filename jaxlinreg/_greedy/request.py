@@ -128,7 +128,9 @@ def delivered(job: Job, per_row: PerRow, selection: Selection, status: Status) -
 def spendable(budget: np.ndarray, cost: np.ndarray | None) -> float:
     """The budget in float64, with room for the rounding that it and the costs came with. Whole numbers have none."""
     rounded = [each for each in (budget, cost) if each is not None and each.dtype.kind == "f" and (each % 1).any()]
-    return float(budget) * (1 + 64 * 2.0**-52 + 4 * max((float(np.finfo(each.dtype).eps) for each in rounded), default=0))
+    return float(budget) * (
+        1 + 64 * 2.0**-52 + 4 * max((float(np.finfo(each.dtype).eps) for each in rounded), default=0)
+    )
 
 
 class BatchWarning(AssumptionWarning):

@@ -147,7 +147,9 @@ class Acquisition:
         return Acquisition(self.gain.within_reach(rows, is_open & (log_chance >= likely)), self.limits, likely)
 
     def ranks(self, log_gain: Array, log_chance: Array) -> Array:
-        return jnp.where(log_chance < self.likely, log_chance - _LAST, jnp.maximum(log_gain + (log_chance - self.likely), -_LAST / 2))
+        return jnp.where(
+            log_chance < self.likely, log_chance - _LAST, jnp.maximum(log_gain + (log_chance - self.likely), -_LAST / 2)
+        )
 
     def __call__(self, rows: Moments) -> Array:
         return self.ranks(self.gain.log_gain(rows), self.limits.log_chance(rows))

@@ -88,7 +88,9 @@ def _observed(block: _Block, position: Array, is_picked: Array) -> _Block:
         # Rounding must not take more from a row than it has.
         most = jnp.sqrt(variance[:, output])
         drop = drop.clip(-most, most)
-        variance = variance.at[:, output].set(jnp.maximum(most * most - drop * drop, epsilon(most) * batch.noise[number]))
+        variance = variance.at[:, output].set(
+            jnp.maximum(most * most - drop * drop, epsilon(most) * batch.noise[number])
+        )
         drops.append(put(earlier, drop, block.count))
         if batch.weights is not None:
             weighted = batch.weights[number] * drop
@@ -137,7 +139,9 @@ def _pick_a_block(batch: Batch, wanted: Array, *, axes: Axes) -> tuple[Batch, Ar
         )
 
     drops = (jnp.zeros((BLOCK, n), dtype),) * len(batch.covariances)
-    block = _Block(batch, drops, first, jnp.zeros(BLOCK, jnp.int32), jnp.zeros(BLOCK, dtype), jnp.int32(0), jnp.bool(True))
+    block = _Block(
+        batch, drops, first, jnp.zeros(BLOCK, jnp.int32), jnp.zeros(BLOCK, dtype), jnp.int32(0), jnp.bool(True)
+    )
     block = for_target(lambda target: replace(PLANS[target], block=BLOCK).steps(pick, block, lambda own: own.going))
     lowered = tuple(old - cross(own, own) for old, own in zip(batch.covariances, block.drops, strict=True))
     return replace(block.batch, covariances=lowered), block.positions, block.log_scores, block.count

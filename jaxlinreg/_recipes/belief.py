@@ -15,7 +15,6 @@ from .._runtime.errors import USE_FLOAT64, NumericalError, PrecisionWarning, col
 from .._runtime.inputs import as_array, round_count
 from .._runtime.pytree import replace
 from ..basis import Bent, Concat, Constant, SparseMatern
-from ..basis._compose import bent
 from ..basis._core import MAX_FEATURES, count_features
 from ..basis._matern import kernel_factor
 from ..basis._nystrom import rounding_of
@@ -70,10 +69,10 @@ def _sparse_kernel(output: Output, count: int) -> SparseMatern:
             break
     # What the centres leave out varies over about the distance between them, and so do the waves.
     spacing = np.clip(np.sqrt(np.median(squares)), 1e-3, 2)
-    frequencies = np.random.default_rng(output.settings.seed).normal(size=(centers.shape[1], _WAVES)) / (np.pi * spacing)
-    return SparseMatern(
-        bent(centers, *kernel.bends), kernel.width, frequencies, categorical=kernel.categorical, nugget=nugget
+    frequencies = np.random.default_rng(output.settings.seed).normal(size=(centers.shape[1], _WAVES)) / (
+        np.pi * spacing
     )
+    return SparseMatern(kernel.bent(centers), kernel.width, frequencies, categorical=kernel.categorical, nugget=nugget)
 
 
 def _with_temperature(classes: Classes, output: Output) -> Classes:
@@ -105,7 +104,9 @@ def model_of(output: Output, n_centers: int | None = None) -> Model:
     line = cast(kernel.line, dtype)
     n_plain = 1 + len(output.survey.kept) + sum(count + 1 if count else 0 for _, count in line.categories)
     room = MAX_FEATURES - n_plain - 2 * _WAVES
-    smooth = Bent(_sparse_kernel(output, max(min(n_centers or count_centers(len(output.x)), room), 1)), *kernel.bends)
+    smooth = _sparse_kernel(output, max(min(n_centers or count_centers(len(output.x)), room), 1))
+    straight = np.zeros(len(output.survey.kept))
+    smooth = Bent(smooth, *(kernel.bends or (straight, straight + 1, straight)))
     basis = output.survey.of_tables(Concat(Constant(), line, smooth))
     variance = unit**2 * output.inflation
     # Each class has a mean of its own, which the constant's weight learns.

@@ -96,7 +96,7 @@ class _Family:
             line=replace(self.template.line, width=width),
             signal=drawn("signal"),
             width=jnp.where(self.is_additive, _BLIND, width),
-            bends=bends._replace(bend=bends.bend * (1 + point.input_bend) / 2),
+            bends=bends and bends._replace(bend=bends.bend * (1 + point.input_bend) / 2),
             noise=drawn("noise"),
         )
 
@@ -160,7 +160,9 @@ def _descended(family: _Family, rows: _Rows, starts: list[np.ndarray], bounds: n
         return _OFFSET + float(loss) + vector @ vector / 2, gradient + vector
 
     start = starts[0] if len(starts) == 1 else min(starts, key=lambda each: objective(each)[0])
-    options = {"maxiter": 60, "ftol": _LEAST_GAIN * np.count_nonzero(rows.real) / _OFFSET}
+    # Each of many columns has little to gain, and makes every step dearer.
+    n_labels = np.count_nonzero(rows.real) * rows.shares.shape[1]
+    options = {"maxiter": 60, "ftol": _LEAST_GAIN * n_labels * max(1, rows.z.shape[1] / 32) / _OFFSET}
     return minimize(objective, start, jac=True, bounds=bounds, options=options).x
 
 
@@ -228,7 +230,7 @@ class Tuner:
         d = len(self.survey.kept)
         sharing = self._most_sharing
         bounds = np.array([(-8, 8)] * 4 + [(-1, 1), np.divide(self.bends, _BEND_SPREAD), (0, sharing)] + [(-8, 8)] * d)
-        changes = [{}, {"noise": -2.0}, {"noise": -4.0, "linear": 3.0}, {"sharing": sharing}]
+        changes = [{}, {"noise": -2.0}, {"noise": -4.0, "linear": 3.0}, *[{"sharing": sharing}] * (sharing > 0)]
         starts = []
         for change in changes:
             # A bend has no slope at exactly zero.

@@ -74,7 +74,9 @@ def fit(
     summary = None
     if pool is not None:
         source = schema.source(pool, "pool")
-        summary = summarised(source, np.ones(source.shape[0], bool), takes_missing, seed)[0] if source.shape[0] else None
+        summary = (
+            summarised(source, np.ones(source.shape[0], bool), takes_missing, seed)[0] if source.shape[0] else None
+        )
     settings = Settings(
         survey=survey(inputs, summary, schema, takes_missing, seed),
         dtype=working_dtype(inputs, None if labels.classes else labels.columns),

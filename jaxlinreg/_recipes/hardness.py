@@ -1,6 +1,5 @@
 """Where the function is hard to learn. A stationary model's variance never sees the labels, so it cannot say."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -90,7 +90,9 @@ def _known_noise(noise: Table | None, labels: np.ndarray, names: tuple[str, ...]
     if values.shape not in ((), labels.shape):
         raise ValueError(f"Expected noise to be one number, or one for each label, {labels.shape}; got {values.shape}.")
     values = np.where(np.isfinite(labels), values, 0).astype(float)
-    refuse_rows(~(np.isfinite(values) & (values >= 0)), "noise", "is not a standard deviation", "Use 0 where none is known")
+    refuse_rows(
+        ~(np.isfinite(values) & (values >= 0)), "noise", "is not a standard deviation", "Use 0 where none is known"
+    )
     return values
 
 

@@ -17,7 +17,7 @@ from .passes import padded_rows
 from .polynomial import polynomial_model, terms_for
 from .process import Kernel, Process, cast, least_noise
 from .scale import Scale
-from .survey import Bends, Survey, stable_sample
+from .survey import Survey, stable_sample
 
 #: A process is given this many rows at most. Its factor takes time in their cube.
 PROCESS_ROWS = 5120
@@ -189,7 +189,7 @@ def _polynomial(
     variance = 1 / float(model.alpha)
     zero, one = np.zeros(()), np.ones(())
     width = np.where(np.ptp(x, axis=0) > 0, np.ptp(x, axis=0), 1)
-    kernel = Kernel(zero, one, terms, zero, width, Bends(zero, one, zero), one / float(model.beta) / variance, ())
+    kernel = Kernel(zero, one, terms, zero, width, None, one / float(model.beta) / variance, ())
     scale = Scale(labels.mean(), variance**0.5, 0.0, zero, 1.0)
     return Output(settings, x, labels, known_noise, kernel, scale, polynomial=model)
 

@@ -19,7 +19,9 @@ _WORK_A_ROW = 2.5e6
 
 def padded_rows(rows: np.ndarray, filler: float | None = None) -> np.ndarray:
     """With copies of the first row after them, or a filler, so that nearby counts share a compiled program."""
-    count = round_count(len(rows)) if len(rows) > 2**13 else min(round_count(len(rows)), len(rows) + -len(rows) % 256 or 64)
+    count = (
+        round_count(len(rows)) if len(rows) > 2**13 else min(round_count(len(rows)), len(rows) + -len(rows) % 256 or 64)
+    )
     spare = np.full((count - len(rows), *rows.shape[1:]), filler or 0, rows.dtype)
     if filler is None and len(rows):
         spare[:] = rows[0]

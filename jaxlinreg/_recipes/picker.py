@@ -109,7 +109,9 @@ class Picker:
         if len(reached) == 0:  # an average run stands in
             reached = np.zeros((1, len(outputs)))
         noises = np.sqrt([self.outputs[output].noise for output in outputs])
-        return FrontGain(Front.of(list(self.aims.values()), reached, noises, _DIRECTIONS * (len(outputs) - 1) or 1), outputs)
+        return FrontGain(
+            Front.of(list(self.aims.values()), reached, noises, _DIRECTIONS * (len(outputs) - 1) or 1), outputs
+        )
 
     def wary(self) -> "Picker":
         """For an open space: all that is far from every run looks as bad as the worst run.

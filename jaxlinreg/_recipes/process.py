@@ -17,7 +17,7 @@ from .._linalg.factor import gram
 from .._runtime.devices import MODERATE_WORK, Axes, run
 from .._runtime.pytree import pytree, static
 from ..basis import Basis
-from ..basis._compose import bent
+from ..basis._compose import Numbers, bent
 from ..basis._matern import squared_distances
 from ..basis._nystrom import matern
 from .passes import padded_rows
@@ -55,13 +55,16 @@ class Kernel:
     line: Basis
     signal: Array
     width: Array
-    bends: Bends
+    bends: Bends | None
     noise: Array
     categorical: tuple[int, ...] = static()
 
+    def bent(self, z: Numbers) -> Numbers:
+        return z if self.bends is None else bent(z, *self.bends)
+
     def distances(self, a: Array, b: Array) -> Array:
         """Squared, in widths."""
-        return squared_distances(bent(a, *self.bends), bent(b, *self.bends), self.width, self.categorical)
+        return squared_distances(self.bent(a), self.bent(b), self.width, self.categorical)
 
     def smooth(self, a: Array, b: Array) -> Array:
         return matern(self.distances(a, b), 2.5)
@@ -130,7 +133,11 @@ class Process:
 
     def moments(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The means, (n, t), and the latent variances, (n,)."""
-        parts = [z] if len(z) <= 256 else np.split(np.resize(z, (len(z) + -len(z) % _CHUNK, z.shape[1])), -(-len(z) // _CHUNK))
+        parts = (
+            [z]
+            if len(z) <= 256
+            else np.split(np.resize(z, (len(z) + -len(z) % _CHUNK, z.shape[1])), -(-len(z) // _CHUNK))
+        )
         found = jax.device_get([run(_moments, (self, self.rows(part)), (), work=MODERATE_WORK) for part in parts])
         means, variances = map(np.concatenate, zip(*found, strict=True))
         return means[: len(z)], variances[: len(z)]

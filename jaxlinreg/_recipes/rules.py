@@ -198,7 +198,9 @@ class Rules:
 
     def _snapped(self, held: np.ndarray) -> np.ndarray:
         """With each value that is one of the space's, but for rounding, replaced by that one."""
-        nearest = np.column_stack([kind.nearest(own) for kind, own in zip(self._exact_kinds, np.nan_to_num(held).T, strict=True)])
+        nearest = np.column_stack(
+            [kind.nearest(own) for kind, own in zip(self._exact_kinds, np.nan_to_num(held).T, strict=True)]
+        )
         return np.where(np.abs(nearest - held) <= rounding_of(held, self._spans), nearest, held)
 
     def repeats(self, held: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ from .survey import stable_sample
 # On the way to a shortlist, the exact mean is found at this many times as many rows, or at one row in twice that.
 _WIDENING = 16
 _ROWS_PER_PICK = 4
+_UNSURE_PER_PICK = 8
 
 
 @dataclasses.dataclass
@@ -53,7 +54,9 @@ class Eligible:
 
     def best(self, rows: np.ndarray, ranks: np.ndarray, size: int) -> np.ndarray:
         """Those of these rows that rank highest per cost, with enough groups among them for the quota."""
-        ranks = np.nan_to_num(ranks if self.cost is None else ranks - np.log(self.cost[rows].astype(float)), nan=-np.inf)
+        ranks = np.nan_to_num(
+            ranks if self.cost is None else ranks - np.log(self.cost[rows].astype(float)), nan=-np.inf
+        )
         if self.group is None or self.room is None:
             return np.sort(rows[np.argpartition(-ranks, min(size, len(rows)) - 1)[:size]])
         rows = rows[np.argsort(-ranks)]
@@ -74,7 +77,7 @@ def shortlist(picker: Picker, eligible: Eligible, count: int, pending: np.ndarra
     """The rising positions of rows to make `count` picks among, and which of those the picks should learn about."""
     rows = np.flatnonzero(eligible.is_open)
     if picker.strategy.criterion == "margin":
-        rows = _least_sure(picker, eligible, _ROWS_PER_PICK * count)
+        rows = _least_sure(picker, eligible, min(_UNSURE_PER_PICK * count, 2 * SHORTLIST_ROWS))
     elif len(rows) > SHORTLIST_ROWS and picker.aims:
         rows = _most_promising(picker, eligible, pending)
     elif len(rows) > SHORTLIST_ROWS:

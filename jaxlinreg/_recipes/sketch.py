@@ -54,7 +54,9 @@ def _fitted(kernel: Kernel, weights: Array, z: Array, mean: Array, variance: Arr
     ridge = epsilon(z) ** 0.5 * jnp.eye(m, m + 2, dtype=z.dtype)
     factor = triangle(rows, ridge)
     solution = back_substitute(factor[:m, :m], factor[:m, m:])
-    return Expansion(kernel, centers, jnp.pad(weights, ((0, 0), (0, 1))).at[:n_plain].add(solution[:n_plain]), solution[n_plain:])
+    return Expansion(
+        kernel, centers, jnp.pad(weights, ((0, 0), (0, 1))).at[:n_plain].add(solution[:n_plain]), solution[n_plain:]
+    )
 
 
 def sketched_ranks(

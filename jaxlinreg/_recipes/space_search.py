@@ -6,7 +6,6 @@ parameters alike, and only ever holds runs that keep the space's rules.
 """
 
 import math
-import os
 from typing import Any
 
 import numpy as np
@@ -70,7 +69,9 @@ class InSpace:
         return np.concatenate(list(self.made.values()))
 
     def summary(self) -> PoolSummary:
-        sample = self.rules.sample(_FIT_ROWS, self.rng) if self.every_run is None else self.rng.permutation(self.every_run)
+        sample = (
+            self.rules.sample(_FIT_ROWS, self.rng) if self.every_run is None else self.rng.permutation(self.every_run)
+        )
         x = encoded(self.rules, np.resize(sample, (_FIT_ROWS, sample.shape[1])))
         return PoolSummary(x, Extent.of(x), len(x))
 
@@ -116,7 +117,7 @@ class InSpace:
 
     def _searched(self, picker: Picker) -> tuple[np.ndarray, np.ndarray]:
         """The first few picks each get a search of their own, and later ones share one."""
-        picker = picker if os.environ.get("NOWARY") else picker.wary()
+        picker = picker.wary()
         picks, scores = self.made["x"][:0], np.zeros(0)
         with stage("Picking", self.k):
             while len(picks) < self.k:

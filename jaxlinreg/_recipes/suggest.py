@@ -99,7 +99,9 @@ def suggest(
     with showing_progress():
         candidates: Candidates
         if isinstance(among, Space):
-            _refuse_for_a_space(**about_rows, categorical=categorical, replace=replace or None, missing=takes_missing or None)
+            _refuse_for_a_space(
+                **about_rows, categorical=categorical, replace=replace or None, missing=takes_missing or None
+            )
             candidates = InSpace(among, k, seed)
             names = Schema(list(among.parameters), [None] * len(among.parameters))
         else:
@@ -183,9 +185,13 @@ def _refuse_for_a_space(**arguments: object) -> None:
 def _remarks(is_failed: np.ndarray, is_gross: np.ndarray) -> tuple[str, ...]:
     remarks = []
     if is_gross.any():
-        remarks.append(f"{is_gross.sum():,} of the labels are so much worse than the rest that those runs count as failed.")
+        remarks.append(
+            f"{is_gross.sum():,} of the labels are so much worse than the rest that those runs count as failed."
+        )
     if is_failed.any() and not is_failed.all():
-        remarks.append(f"{is_failed.sum():,} of the runs failed, so each pick is weighted by its chance of not failing.")
+        remarks.append(
+            f"{is_failed.sum():,} of the runs failed, so each pick is weighted by its chance of not failing."
+        )
     return tuple(remarks)
 
 
@@ -203,7 +209,9 @@ def _tuned_outputs(
         is_sought = bool(goal.aims) and (number in goal.aims or number in goal.limits)
         bends, trust = search_scale(strategy, goal.aims.get(number), columns[rows, 0], settings.survey)
         own = dataclasses.replace(settings, prior=settings.prior.trusting(trust))
-        outputs.append(tuned(own, x[rows], columns[rows], known_noise[rows], bends if is_sought else (0, 0), labels.classes))
+        outputs.append(
+            tuned(own, x[rows], columns[rows], known_noise[rows], bends if is_sought else (0, 0), labels.classes)
+        )
     return outputs
 
 
@@ -211,4 +219,6 @@ def _failures(settings: Settings, x: np.ndarray, is_failed: np.ndarray) -> Outpu
     """A model of 1 for a run that failed and 0 for any other. A stray failure is its noise, and a region its signal."""
     prior = TUNING["smooth"][0]._replace(noise=(-1.0, 1.0))
     with collecting(AssumptionWarning):
-        return tuned(dataclasses.replace(settings, model="smooth", prior=prior), x, is_failed[:, None], np.zeros(len(x)))
+        return tuned(
+            dataclasses.replace(settings, model="smooth", prior=prior), x, is_failed[:, None], np.zeros(len(x))
+        )

@@ -148,7 +148,9 @@ class Report:
         mean, variance, covariance = output.process(near=x).joint(output.survey.standardised(x))
         squares = np.square(mean - mean.T) + variance + variance[:, None] - 2 * np.asarray(covariance)
         count = np.tril(squares[: len(x), : len(x)] < output.noise / 10, -1).any(1).sum()
-        remark = f"{count} of the first {len(x)} picks are in effect replicates of others: noise will hide the difference."
+        remark = (
+            f"{count} of the first {len(x)} picks are in effect replicates of others: noise will hide the difference."
+        )
         return (remark,) if count else ()
 
     @functools.cached_property
@@ -184,7 +186,9 @@ class Report:
             return Feasibility(requiring)
         reached = picker.reached(self.picked.inputs[:0])
         reached = reached if len(reached) else np.zeros((1, len(picker.aims)))
-        reached = np.column_stack([picker.outputs[at].scale.as_labels(own) for at, own in zip(picker.aims, reached.T, strict=True)])
+        reached = np.column_stack(
+            [picker.outputs[at].scale.as_labels(own) for at, own in zip(picker.aims, reached.T, strict=True)]
+        )
         aims = {output: aim if isinstance(aim, str) else as_label(output, aim) for output, aim in picker.aims.items()}
         if name == "hypervolume":
             return Hypervolume(self.belief, aims, reached, requiring=requiring)

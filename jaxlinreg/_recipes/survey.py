@@ -71,7 +71,9 @@ def _checked_rows(_: None, x: Array, mask: Array, *, axes: Axes, takes_missing: 
     def widened(ends: Array, chunk: tuple[Array, Array], *_: Array | None) -> Array:
         values, counts = chunk[0].astype(dtype), chunk[1][:, None]
         sides = -values, values, jnp.isnan(values).astype(dtype)
-        return jnp.maximum(ends, jnp.stack([jnp.where(counts & ~jnp.isnan(own), own, -jnp.inf).max(0) for own in sides]))
+        return jnp.maximum(
+            ends, jnp.stack([jnp.where(counts & ~jnp.isnan(own), own, -jnp.inf).max(0) for own in sides])
+        )
 
     usable = map_rows(is_usable, x, mask, width=x.shape[1])
     ends = fold_rows(widened, jnp.full((3, x.shape[1]), -jnp.inf, dtype), (x, usable), x.shape[1])
@@ -150,7 +152,7 @@ class Survey:
         codes = {column: self.codes[column][:count] for column, count in counts.items()}
         return Linear(1.0, codes, {column: self.shares[column][:count] for column, count in counts.items()})
 
-    def bends(self) -> Bends:
+    def bends(self) -> Bends | None:
         """Those that would take the skew out of each numeric column, such as an age or a concentration."""
         low = self.sample.min(0)
         span = np.where(np.ptp(self.sample, axis=0) > 0, np.ptp(self.sample, axis=0), 1)
@@ -162,7 +164,7 @@ class Survey:
         for column in np.flatnonzero(self.is_numeric & is_skewed & has_middle):
             skews = skew(bent(rows[:, column, None], low[column], span[column], _BENDS))
             bend[column] = _BENDS[(np.abs(skews) + 0.02 * np.abs(_BENDS)).argmin()]
-        return Bends(low, span, bend)
+        return Bends(low, span, bend) if bend.any() else None
 
     def of_encoded_inputs(self, basis: Basis) -> Basis:
         """A basis of the standardised inputs, as one of the encoded inputs."""
@@ -227,7 +229,9 @@ def survey(x: np.ndarray, pool: PoolSummary | None, schema: Schema, takes_missin
     kept = np.flatnonzero(varies)
     if len(kept) == 0:
         blank = np.zeros((len(sample), 1))
-        return Survey(schema, fill, flagged, np.zeros(1, int), blank[0], blank[0] + _UNSEEN_SCALE, blank, unlabelled, {}, {})
+        return Survey(
+            schema, fill, flagged, np.zeros(1, int), blank[0], blank[0] + _UNSEEN_SCALE, blank, unlabelled, {}, {}
+        )
     codes = {int(kept.searchsorted(j)): own for j, own in codes.items() if varies[j]}
     check_feature_count(len(kept) + sum(map(len, codes.values())) + 1, "A linear model of these columns and levels")
     sample = sample[:, kept]

@@ -296,7 +296,9 @@ def _tune(
     evidence = value + tuned.beta.astype(dtype) * noise_floor(small) / 2
     found = {path: by_path(tuned)[path] for path in trained}, evidence
     if is_traced:
-        found = _with_derivatives(*found, inputs[0], inputs[2], axes) if solved else underived(found, inputs, _UNDERIVED)
+        found = (
+            _with_derivatives(*found, inputs[0], inputs[2], axes) if solved else underived(found, inputs, _UNDERIVED)
+        )
     values, evidence = status.poison(found)
     result = TuneResult(with_values(inputs[0], values), evidence, converged & status.ok, steps, status.ok)
     return (result, _has_collapsed(tuned, data, small, axes) & ("beta" in trained)), status

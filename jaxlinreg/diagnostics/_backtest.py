@@ -173,7 +173,9 @@ def backtest(
         else:
             predicted = np.asarray(predict(once()[0], inputs[test]).mean) + once()[1]
         tick()
-        error = np.mean(predicted != labels[test]) if has_classes else np.sqrt(np.mean(np.square(predicted - labels[test])))
+        error = (
+            np.mean(predicted != labels[test]) if has_classes else np.sqrt(np.mean(np.square(predicted - labels[test])))
+        )
         return lambda: once()[0], float(error)
 
     def next_batch(

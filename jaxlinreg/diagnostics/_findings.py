@@ -163,7 +163,9 @@ def _best_level(curve: Curve, levels: Sequence[str]) -> dict[str, str]:
     """With the other inputs at their means or commonest levels."""
     if len(curve.grid) < 2:
         return {}
-    highest, lowest = (f"{levels[int(curve.grid[at])]} ({curve.mean[at]:.4g})" for at in (curve.mean.argmax(), curve.mean.argmin()))
+    highest, lowest = (
+        f"{levels[int(curve.grid[at])]} ({curve.mean[at]:.4g})" for at in (curve.mean.argmax(), curve.mean.argmin())
+    )
     return {f"Best {curve.name}": f"highest with {highest}, and lowest with {lowest}"}
 
 

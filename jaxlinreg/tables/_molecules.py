@@ -87,14 +87,20 @@ def fingerprints(
         if bad:
             problem = f"{texts[bad[0]][:100]!r} is not a molecule"
             others = f" Nor are rows {bad[1:20]}, of {len(bad):,} in all." * (len(bad) > 1)
-            raise RowError(f"Row {bad[0]} of the SMILES, {texts[bad[0]][:100]!r}, is not a molecule. Correct it or remove it.{others}", bad, problem)
+            raise RowError(
+                f"Row {bad[0]} of the SMILES, {texts[bad[0]][:100]!r}, is not a molecule. Correct it or remove it.{others}",
+                bad,
+                problem,
+            )
         _warn_of_merged(texts, bits, Chem.CanonSmiles)
     return bits
 
 
 def _warn_of_merged(texts: list[str], bits: np.ndarray, canonical: Callable[[str], str]) -> None:
     firsts: dict[bytes, str] = {}
-    pairs = {(firsts.setdefault(row.tobytes(), text), text) for row, text in zip(np.packbits(bits, 1), texts, strict=True)}
+    pairs = {
+        (firsts.setdefault(row.tobytes(), text), text) for row, text in zip(np.packbits(bits, 1), texts, strict=True)
+    }
     if merged := sorted(pair for pair in pairs if pair[0] != pair[1] and canonical(pair[0]) != canonical(pair[1])):
         warn(
             f"{len(merged):,} molecules get the same bits as a different one, such as {merged[0][1][:100]!r} and "

@@ -54,7 +54,9 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _learning_rows(result: "jlr.diagnostics.Backtest") -> list[list[str]]:
-    rows = [["criterion", "labels", "error", "relative_to_random", "low", "high", *["accuracy"] * bool(result.accuracy)]]
+    rows = [
+        ["criterion", "labels", "error", "relative_to_random", "low", "high", *["accuracy"] * bool(result.accuracy)]
+    ]
     for name, errors in result.errors.items():
         columns = result.n_labels, errors.mean(0), result.relative[name], *result.interval[name].T
         columns += (result.accuracy[name].mean(0),) if result.accuracy else ()

@@ -46,7 +46,9 @@ def run(options: argparse.Namespace) -> None:
         jlr.save(options.output, {**first, "others": others, **columns, "codes": True, "classes": bool(runs.classes)})
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some letter of a column's name
-    print(_class_summary(runs, *posteriors.items()) if runs.classes else "\n\n".join(map(jlr.diagnostics.as_text, found)))
+    print(
+        _class_summary(runs, *posteriors.items()) if runs.classes else "\n\n".join(map(jlr.diagnostics.as_text, found))
+    )
 
 
 def write_report(
@@ -99,6 +101,8 @@ def _findings(
         "Target": f"{runs.label(key)}, on {len(y):,} runs",
         "Inputs": describe(runs.inputs),
         **({"Blocks": describe([runs.block])} if runs.block else {}),
-        "Model": _SMOOTH if options.basis == "smooth" else f"{options.basis}{' mixture' * bool(mixture)}, with {len(posterior.mean):,} terms",
+        "Model": _SMOOTH
+        if options.basis == "smooth"
+        else f"{options.basis}{' mixture' * bool(mixture)}, with {len(posterior.mean):,} terms",
     }
     return dataclasses.replace(found, summary=lines | found.summary | notes)

@@ -58,5 +58,7 @@ def _predicted(saved: dict[str, Any], x: np.ndarray) -> dict[str, Result]:
         prediction = jlr.predict(own["posterior"], x)
         mean = np.asarray(prediction.mean, float) + own["offset"]
         deviation = np.sqrt(np.asarray(prediction.variance, float))
-        columns |= predicted_columns(mean, deviation, own.get("log", False), "" if own is saved else f"_{own['target']}")
+        columns |= predicted_columns(
+            mean, deviation, own.get("log", False), "" if own is saved else f"_{own['target']}"
+        )
     return columns
