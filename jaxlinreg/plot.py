@@ -169,7 +169,7 @@ def front(
     names = [schema.label(column) for column in range(values.shape[1])]
 
     def column_of(output: object) -> int:
-        return names.index(str(output)) if str(output) in names else int(output)  # type: ignore[call-overload]
+        return names.index(str(output)) if str(output) in names else int(str(output))
 
     limited = [column_of(output) for output in require or ()]
     columns = [column for column in range(len(names)) if column not in limited]

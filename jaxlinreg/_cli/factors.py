@@ -39,8 +39,8 @@ def _factor(specification: str, logs: list[str], categories: list[str]) -> "tupl
         )
     if split := re.search(r"(?:^|,)((?:[0-9]+|[NO]),(?:[0-9]+|[NO])'?-[^\W\d][^,]*)", values.partition('"')[0]):
         say(
-            f"warning: --factor {name} splits {split[1]!r} at its comma. If that is one level, put double quotes around "
-            f"""it, as in --factor '{name}="{split[1]}",other'."""
+            f"warning: --factor {name} splits {split[1]!r} at its comma. If that is one level, put double quotes "
+            f"""around it, as in --factor '{name}="{split[1]}",other'."""
         )
     if key_of(name) not in categories and all(re.fullmatch(NUMBER, level) for level in levels):
         return name, [float(level) for level in levels]

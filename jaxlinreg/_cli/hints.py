@@ -109,6 +109,6 @@ def hint_at_logarithms(name: str, results: np.ndarray) -> None:
     known = results[np.isfinite(results)]
     if len(known) >= 5 and known.min() > 0 and known.max() > 100 * known.min() and known.mean() > 2 * np.median(known):
         say(
-            f"{name!r} is always positive and spans decades, from {known.min():.3g} to {known.max():.3g}. Its logarithm "
-            f"is likely to be fitted better: pass --log {name!r}."
+            f"{name!r} is always positive and spans decades, from {known.min():.3g} to {known.max():.3g}. Its "
+            f"logarithm is likely to be fitted better: pass --log {name!r}."
         )

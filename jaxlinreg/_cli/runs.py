@@ -32,7 +32,8 @@ class Runs:
     """`measured` holds each response by its key, with NaN where it is empty and infinity where the run failed.
 
     Those in `logs` are modelled by their logarithms. `blocks` are each run's position among `block`'s levels.
-    `noise` holds the known standard deviations of some responses. With `classes`, the one response holds their positions.
+    `noise` holds the known standard deviations of some responses. With `classes`, the one response holds
+    their positions.
     """
 
     inputs: list[Input]
@@ -103,7 +104,8 @@ class Runs:
         runs = self.with_block()
         additive = None if self.block is None else [len(self.inputs)]
         noise = self.deviations(key)[np.isfinite(self.measured[key])] if key in self.noise else None
-        settings = model_settings(options, runs.inputs) | {"classes": bool(self.classes)}
+        settings = model_settings(options, runs.inputs)
+        settings["classes"] = bool(self.classes)
         return cast("jlr.Posterior", jlr.fit(*runs.known(key), additive=additive, noise=noise, **settings))
 
     def shifts(self, key: str, options: argparse.Namespace) -> np.ndarray:

@@ -194,7 +194,7 @@ def _from_the_host(
 
 
 def _held_task(job: Job, real: Array | None, x: Array, per_row: PerRow, axes: Axes) -> Task:
-    job, priors, space = prepare(job, x, axes=axes)
+    job, priors, space = prepare(job, x)
     rows = Rows(row_numbers(len(x), axes), per_row.cost, per_row.noise_scale, per_row.group)
     eligible = jnp.ones(len(x), bool) if per_row.mask is None else per_row.mask
     return Task(job, priors, HeldPool(x, space, axes, real), rows, eligible)

@@ -17,15 +17,16 @@ from .._linalg.root import DenseRoot, Root, Update, only_first, put
 from .._runtime.devices import Axes, gathered
 from .._runtime.pytree import pytree, replace, static
 from .._runtime.status import Status
+from .._runtime.types import leaf
 from ..basis._factored import Factored, folded
 from .copies import earlier_copies
 from .job import Centre, Job, Method, Start, Task, allowed_fall
 from .loop import State, rounds
+from .marginals import MarginalPass, Marginals, Scorer, at_points, first_scorer, folded_root, marginals_of
 from .picks import Picks, Rows, at, checked_rows
-from .plan import SPARE, Plan
+from .plan import SPARE, BlockPlan
 from .pool import Chunk, HeldPool, Pool, unmixed
 from .ranking import Leader, split_off
-from .standing import Judge, Standing, Surveyor, at_points, first_judge, folded_root, surveyed
 
 
 @pytree
@@ -35,33 +36,33 @@ class Lookahead:
     `observed` holds their features over their noise's deviation.
     """
 
-    judge: Judge
+    scorer: Scorer
     root: Root
     directions: Array
     observed: Array
-    plan: Plan = static()
+    plan: BlockPlan = static()
 
 
 @pytree
 class Level:
     """The pool or a shortlist. Its variances allow for the first `applied` picks."""
 
-    standing: Standing
+    marginals: Marginals
     lookahead: Lookahead
     applied: Array
 
     def with_variance(self, variance: Array, applied: Array) -> "Level":
-        return replace(self, standing=replace(self.standing, variance=variance), applied=applied)
+        return replace(self, marginals=replace(self.marginals, variance=variance), applied=applied)
 
 
 @pytree
-class _Block:
+class _LazyBlock:
     """The state of the loop over picks. `chosen` are positions in the shortlist."""
 
     variance: Array
     free: Array
     picks: Picks
-    judge: Judge
+    scorer: Scorer
     update: Update
     chosen: Array
     going: Array
@@ -69,36 +70,36 @@ class _Block:
 
 def _pick_a_block(phi: Array, rows: Rows, rival: Leader, first: Array, state: State[Level]) -> State[Level]:
     """Pick in whitened coordinates, where a pick takes a few small products and no solve. Pick `first` is certain."""
-    standing = state.own.standing
+    marginals = state.own.marginals
     lookahead = state.own.lookahead
     began = state.picks.count
     z = lookahead.root.whiten(phi)
-    noise = rows.noise(lookahead.judge.noise)
+    noise = rows.noise(lookahead.scorer.noise)
 
-    def pick(_: Array, block: _Block) -> _Block:
+    def pick(_: Array, block: _LazyBlock) -> _LazyBlock:
         slot = block.picks.count - began  # writing at the loop's own counter would split a GPU's graph
-        now = replace(standing, variance=block.variance)
-        leader, is_trusted = block.judge.leader(now, rows, block.picks, block.free, ())
+        now = replace(marginals, variance=block.variance)
+        leader, is_trusted = block.scorer.leader(now, rows, block.picks, block.free, ())
         is_ahead = (is_trusted & leader.beats(rival)) | (leader.exists & (block.picks.count == first))
         is_picked = block.going & is_ahead & (block.picks.wanted > 0)
         position = rows.position_of(leader.index)
         update, drop, variance = block.update.observing(z[position], noise[position], slot, is_picked)
         row = at(rows, position[None])
-        exact = Standing(standing.mean[position[None]], variance[None], at(standing.details, position[None]))
-        picks, free = block.picks.taking(row, block.judge.scores(exact, row), is_picked, rows, block.free)
+        exact = Marginals(marginals.mean[position[None]], variance[None], at(marginals.details, position[None]))
+        picks, free = block.picks.taking(row, block.scorer.scores(exact, row), is_picked, rows, block.free)
         lowered = block.variance - jnp.square((z * drop).sum(1))
-        judge = block.judge.after(exact, row, is_picked)
-        return _Block(lowered, free, picks, judge, update, put(block.chosen, position, slot), is_picked)
+        scorer = block.scorer.after(exact, row, is_picked)
+        return _LazyBlock(lowered, free, picks, scorer, update, put(block.chosen, position, slot), is_picked)
 
     size = lookahead.plan.block
     unused = Update.empty(size, z), jnp.zeros(size, jnp.int32)
-    block = _Block(squared_norms(z), state.free, state.picks, lookahead.judge, *unused, jnp.bool(True))
+    block = _LazyBlock(squared_norms(z), state.free, state.picks, lookahead.scorer, *unused, jnp.bool(True))
     block = lookahead.plan.steps(pick, block, lambda block: block.going)
     directions = lookahead.root.unwhiten(block.update.drops)
     observed = phi[block.chosen] * lax.rsqrt(noise[block.chosen])[:, None]
     lookahead = replace(
         lookahead,
-        judge=block.judge,
+        scorer=block.scorer,
         root=lookahead.root.after(block.update, directions, began),
         directions=put(lookahead.directions, directions, began),
         observed=put(lookahead.observed, only_first(observed, block.picks.count - began), began),
@@ -113,7 +114,7 @@ class _Backlog:
     directions: Array
     start: Array
     stop: Array
-    plan: Plan = static()
+    plan: BlockPlan = static()
 
 
 def _lowered(backlog: _Backlog, chunk: Chunk, variance: Array) -> Array:
@@ -150,7 +151,7 @@ def _brought_up_to_date(pool: Pool, variance: Array, backlog: _Backlog) -> Array
 
 def _outlook(state: State[Level], rows: Rows, rival: Leader, *, axes: Axes) -> tuple[Array, Array]:
     """Whether the best row's score can be trusted, and whether it beats the rival."""
-    leader, is_trusted = state.own.lookahead.judge.leader(state.own.standing, rows, state.picks, state.free, axes)
+    leader, is_trusted = state.own.lookahead.scorer.leader(state.own.marginals, rows, state.picks, state.free, axes)
     return is_trusted, leader.beats(rival)
 
 
@@ -165,7 +166,7 @@ def _work_through(
         level = state.own
         count = state.picks.count
         backlog = _Backlog(level.lookahead.directions, jnp.where(state.going, level.applied, count), count, plan)
-        variance = _brought_up_to_date(pool, level.standing.variance, backlog)
+        variance = _brought_up_to_date(pool, level.marginals.variance, backlog)
         state = replace(state, own=level.with_variance(variance, count))
         is_trusted, is_ahead = _outlook(state, rows, rival, axes=axes)
         return replace(state, going=state.going & is_trusted & is_ahead)
@@ -174,44 +175,43 @@ def _work_through(
         state = rounds(pool, rows, state, functools.partial(_pick_from, pool, rows, rival), update)
     else:
         pool = pool.on_every_device()
-        rows, free, standing = gathered((rows, state.free, state.own.standing), axes)
-        state = replace(state, free=free, own=replace(state.own, standing=standing))
+        rows, free, marginals = gathered((rows, state.free, state.own.marginals), axes)
+        state = replace(state, free=free, own=replace(state.own, marginals=marginals))
         state = rounds(pool, rows, state, functools.partial(_pick_a_block, pool.x, rows, rival, state.picks.count))
     return state.picks, state.own.lookahead
 
 
 def _draw(
     state: State[Level], rows: Rows, rival: Leader, *, axes: Axes, size: int
-) -> tuple[Array, tuple[Rows, Array, Standing], Leader]:
+) -> tuple[Array, tuple[Rows, Array, Marginals], Leader]:
     """A shortlist's positions and what is known of its rows, and the best of all that is outside it."""
-    ranks = state.own.lookahead.judge.ranks(state.own.standing, rows, state.picks, state.free)
+    ranks = state.own.lookahead.scorer.ranks(state.own.marginals, rows, state.picks, state.free)
     kept, outside = split_off(ranks, rows.ids, size, axes)
-    return kept, at((rows, state.free, state.own.standing), kept), rival.joined(outside)
+    return kept, at((rows, state.free, state.own.marginals), kept), rival.joined(outside)
 
 
 def _pick_from(pool: Pool, rows: Rows, rival: Leader, state: State[Level]) -> State[Level]:
-    """Make at least one pick from rows whose standing is up to date."""
+    """Make at least one pick from rows whose marginals are up to date."""
     size = pool.shortlist_size(state.own.lookahead.plan)
-    kept: Array = np.arange(size, dtype=np.int32) if size == len(pool) else None  # type: ignore[assignment]
     inner = state
-    if kept is None:
-        kept, (rows, free, standing), rival = pool.call(_draw, state, rows, rival, size=size)
-        inner = replace(state, free=free, own=replace(state.own, standing=standing))
+    if size == len(pool):
+        kept = leaf(np.arange(size), np.int32)
+    else:
+        kept, (rows, free, marginals), rival = pool.call(_draw, state, rows, rival, size=size)
+        inner = replace(state, free=free, own=replace(state.own, marginals=marginals))
     picks, lookahead = pool.pick(_work_through, pool.take(kept), rows, rival, inner)
     return replace(state, picks=picks, own=replace(state.own, lookahead=lookahead))
 
 
 def _prepare(
-    job: Job, start: Start, centre: Centre, judge: Judge, basis: Factored | None, *, axes: Axes, plan: Plan
-) -> tuple[Surveyor, Lookahead]:
+    job: Job, start: Start, centre: Centre, scorer: Scorer, basis: Factored | None, *, plan: BlockPlan
+) -> tuple[MarginalPass, Lookahead]:
     buffer = jnp.zeros((job.k + SPARE, len(start.mean)), start.noise.dtype)
-    lookahead = Lookahead(judge, start.root.with_room(job.k, plan.block), buffer, buffer, plan)
-    return Surveyor(job, start.mean, start.root, centre).folded(basis), lookahead
+    lookahead = Lookahead(scorer, start.root.with_room(job.k, plan.block), buffer, buffer, plan)
+    return MarginalPass(job, start.mean, start.root, centre).folded(basis), lookahead
 
 
-def _limits(
-    variance: Array, copies: Array | None, rows: Rows, noise: Array, *, axes: Axes
-) -> tuple[Array, Array | None]:
+def _limits(variance: Array, copies: Array | None, rows: Rows, noise: Array) -> tuple[Array, Array | None]:
     """The floor and the ceiling of variances that come straight from the factor."""
     floor = variance / allowed_fall(variance.dtype)
     if copies is None:
@@ -219,7 +219,7 @@ def _limits(
     return floor, jnp.where(copies > 0, 1.001 / (1 / variance + copies / rows.noise(noise)), jnp.inf)
 
 
-def _renewed(lookahead: Lookahead, first: Root, basis: Factored | None, *, axes: Axes) -> tuple[Root, Root]:
+def _renewed(lookahead: Lookahead, first: Root, basis: Factored | None) -> tuple[Root, Root]:
     root = lookahead.root.renewed(first, lookahead.observed)
     return root, folded_root(basis, root)
 
@@ -229,46 +229,46 @@ def _variances(root: Root, chunk: Chunk) -> tuple[Array, Array]:
     return variance, variance / allowed_fall(variance.dtype)
 
 
-def _folded_directions(basis: Factored, directions: Array, *, axes: Axes) -> Array:
+def _folded_directions(basis: Factored, directions: Array) -> Array:
     return folded(basis, directions.T).T
 
 
-def _final_status(lookahead: Lookahead, status: Status, *, axes: Axes) -> Status:
+def _final_status(lookahead: Lookahead, status: Status) -> Status:
     return status.then(lookahead.root.status(lookahead.observed))
 
 
-def _select(task: Task, plan: Plan) -> State[Level]:
+def _select(task: Task, plan: BlockPlan) -> State[Level]:
     pool, rows = task.pool, task.rows
     start, centre = task.centred_start()
-    judge = pool.call(first_judge, task.job, start, centre, pool.space)
+    scorer = pool.call(first_scorer, task.job, start, centre, pool.space)
     can_rise = task.job.criterion.scores_can_rise
     is_own_shortlist = pool.shortlist_size(plan) == len(pool)
     passes, basis = unmixed(pool) if isinstance(start.root, DenseRoot) else (pool, None)
-    surveyor, lookahead = pool.call(_prepare, task.job, start, centre, judge, basis, plan=plan)
+    marginal_pass, lookahead = pool.call(_prepare, task.job, start, centre, scorer, basis, plan=plan)
     first_root = lookahead.root
     # A row whose score can rise might overtake at any pick, so every shortlist ends after one.
     rival = Leader.constant(np.inf if can_rise else -np.inf, pool.space.dtype)
 
     def first_state() -> State[Level]:
-        standing = passes.map(surveyed, surveyor)
-        copies = None if is_own_shortlist or can_rise else earlier_copies(task, standing.variance)
-        floor, ceiling = pool.call(_limits, standing.variance, copies, rows, start.noise)
-        status = pool.call(checked_rows, start.status, rows, task.eligible, standing.variance)
-        level = Level(replace(standing, floor=floor, ceiling=ceiling), lookahead, np.int32(0))
+        marginals = passes.map(marginals_of, marginal_pass)
+        copies = None if is_own_shortlist or can_rise else earlier_copies(task, marginals.variance)
+        floor, ceiling = pool.call(_limits, marginals.variance, copies, rows, start.noise)
+        status = pool.call(checked_rows, start.status, rows, task.eligible, marginals.variance)
+        level = Level(replace(marginals, floor=floor, ceiling=ceiling), lookahead, leaf(0, np.int32))
         return task.begin(level, status)
 
     def rescored(state: State[Level]) -> State[Level]:
         root, for_passes = pool.call(_renewed, state.own.lookahead, first_root, basis)
         variance, floor = passes.map(_variances, for_passes)
-        standing = replace(state.own.standing, variance=variance, floor=floor)
-        return replace(state, own=Level(standing, replace(state.own.lookahead, root=root), state.picks.count))
+        marginals = replace(state.own.marginals, variance=variance, floor=floor)
+        return replace(state, own=Level(marginals, replace(state.own.lookahead, root=root), state.picks.count))
 
     def lowered(state: State[Level]) -> State[Level]:
         directions = state.own.lookahead.directions
         if basis is not None:
             directions = pool.call(_folded_directions, basis, directions)
         backlog = _Backlog(directions, state.own.applied, state.picks.count, plan)
-        variance = _brought_up_to_date(passes, state.own.standing.variance, backlog)
+        variance = _brought_up_to_date(passes, state.own.marginals.variance, backlog)
         return replace(state, own=state.own.with_variance(variance, state.picks.count))
 
     def update(state: State[Level]) -> State[Level]:
@@ -282,27 +282,27 @@ def _select(task: Task, plan: Plan) -> State[Level]:
     return replace(state, status=pool.call(_final_status, state.own.lookahead, state.status))
 
 
-def _should_lower(state: State[Level], *, axes: Axes) -> Array:
+def _should_lower(state: State[Level]) -> Array:
     """Rescoring loses no digits, so it is used whenever it costs no more."""
     return state.going & (state.picks.count - state.own.applied <= max(state.own.lookahead.root.rescoring_cost, 16))
 
 
 def _should_rescore(state: State[Level], rows: Rows, *, axes: Axes) -> Array:
-    _, is_trusted = state.own.lookahead.judge.leader(state.own.standing, rows, state.picks, state.free, axes)
+    _, is_trusted = state.own.lookahead.scorer.leader(state.own.marginals, rows, state.picks, state.free, axes)
     return state.going & ((state.own.applied < state.picks.count) | ~is_trusted)
 
 
-def _scored(judge: Judge, standing: Standing, rows: Rows, *, axes: Axes) -> Array:
-    return judge.scores(standing, rows)
+def _scored(scorer: Scorer, marginals: Marginals, rows: Rows) -> Array:
+    return scorer.scores(marginals, rows)
 
 
 def _scores(task: Task) -> tuple[Array, Status]:
     pool = task.pool
     start, centre = task.centred_start()
-    judge = pool.call(first_judge, task.job, start, centre, pool.space)
-    standing = pool.map(surveyed, Surveyor(task.job, start.mean, start.root, centre))
-    status = pool.call(checked_rows, start.status, task.rows, task.eligible, standing.variance)
-    return pool.call(_scored, judge, standing, task.rows), status
+    scorer = pool.call(first_scorer, task.job, start, centre, pool.space)
+    marginals = pool.map(marginals_of, MarginalPass(task.job, start.mean, start.root, centre))
+    status = pool.call(checked_rows, start.status, task.rows, task.eligible, marginals.variance)
+    return pool.call(_scored, scorer, marginals, task.rows), status
 
 
 BY_BOUNDS = Method(_scores, _select, at_points)

@@ -56,7 +56,7 @@ def _hashes(_: None, chunk: Chunk, rows: Rows, eligible: Array) -> tuple[Array, 
     return halves[0], halves[1]
 
 
-def _ranks(hashes: tuple[Array, Array], *, axes: Axes) -> Array:
+def _ranks(hashes: tuple[Array, Array]) -> Array:
     positions = jnp.arange(len(hashes[0]), dtype=jnp.int32)
     high, low, order = lax.sort((*hashes, positions), num_keys=2)
     new = (high != jnp.roll(high, 1)) | (low != jnp.roll(low, 1))

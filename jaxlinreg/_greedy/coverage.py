@@ -17,7 +17,7 @@ from .._runtime.target import Target, for_target
 from .job import Job, Method, Task, allowed_fall
 from .loop import State, rounds
 from .picks import Picks, Rows, at, checked_rows
-from .plan import Plan
+from .plan import BlockPlan
 from .pool import Chunk, FeatureSpace, HeldPool
 from .ranking import Leader, shortlist
 
@@ -93,7 +93,7 @@ def _assigned(given: HeldPool | None, chunk: Chunk) -> Clusters:
     return Clusters(squared_norms(chunk.phi - given.space.features(given.x[centre])), centre)
 
 
-def _given_centres(job: Job, space: FeatureSpace, status: Status, *, axes: Axes) -> tuple[HeldPool | None, Status]:
+def _given_centres(job: Job, space: FeatureSpace, status: Status) -> tuple[HeldPool | None, Status]:
     pending = None if job.pending is None else job.pending.x  # its padding repeats a row, which changes nothing
     parts = []
     for x, fault in ((job.criterion.labelled, Fault.EXTRA_ROW), (pending, Fault.INPUT_ROW)):
@@ -136,7 +136,7 @@ def _partition(clusters: Clusters, free: Array, ids: Array, *, axes: Axes, count
 
 
 @pytree
-class Held:
+class HeldDistances:
     """Rows that may be picked soon, with ids of −1 for none, and every row's squared distance from each."""
 
     rows: Rows
@@ -146,7 +146,7 @@ class Held:
 @pytree
 class Cover:
     partition: Partition
-    held: Held
+    held: HeldDistances
 
 
 def _likely(state: State[Cover], ids: Array, *, axes: Axes, size: int) -> tuple[Array, Array]:
@@ -181,13 +181,13 @@ def _from_likely(shared: tuple[Array, Array], chunk: Chunk, reach: Array) -> Arr
     return _distances(chunk.phi, *shared, reach).T
 
 
-def _nothing_held(rows: Rows, clusters: Clusters, *, axes: Axes, slots: int) -> Held:
+def _nothing_held(rows: Rows, clusters: Clusters, *, slots: int) -> HeldDistances:
     nobody = jax.tree.map(lambda leaf: jnp.full(slots, -1, leaf.dtype), rows)
-    return Held(nobody, jnp.zeros((slots, len(rows.ids)), clusters.distance.dtype))
+    return HeldDistances(nobody, jnp.zeros((slots, len(rows.ids)), clusters.distance.dtype))
 
 
 def _pick_among(
-    state: State[Cover], new: Held, slots: Array, rows: Rows, *, axes: Axes, plan: Plan, n_given: int
+    state: State[Cover], new: HeldDistances, slots: Array, rows: Rows, *, axes: Axes, plan: BlockPlan, n_given: int
 ) -> State[Cover]:
     held = jax.tree.map(lambda old, fresh: old.at[slots].set(fresh.T), state.own.held, new)
 
@@ -210,7 +210,7 @@ def _pick_among(
     return replace(state, picks=picks, free=free, own=Cover(partition, held))
 
 
-def _select(task: Task, plan: Plan) -> State[Cover]:
+def _select(task: Task, plan: BlockPlan) -> State[Cover]:
     pool, rows = task.pool, task.rows
     clusters, n_given, status = _survey(task)
     size = min(max(_HELD_DISTANCES // _ROUNDS_HELD // len(pool), 4), _LIKELY, len(pool))
@@ -221,7 +221,7 @@ def _select(task: Task, plan: Plan) -> State[Cover]:
         kept, spare = pool.call(_likely, state, rows.ids, size=size)
         centres, likely = pool.call(_whole, pool.take(kept), rows, kept)
         distances = pool.map(_from_likely, (centres, origin), reach, width=0 if plan.counted else len(centres))
-        return pool.pick(_pick_among, state, Held(likely, distances), spare, rows, plan=plan, n_given=n_given)
+        return pool.pick(_pick_among, state, HeldDistances(likely, distances), spare, rows, plan=plan, n_given=n_given)
 
     partition = pool.call(_partition, clusters, task.eligible, rows.ids, count=n_given + task.job.k)
     held = pool.call(_nothing_held, rows, clusters, slots=_ROUNDS_HELD * size * lax.axis_size(pool.axes))

@@ -14,7 +14,7 @@ from .._runtime.passes import aligned_zeros, load, one_ahead
 from .._runtime.progress import Counter
 from .._runtime.sources import Source
 from .driven import OnHost, mapped, summed
-from .plan import Plan
+from .plan import BlockPlan
 from .pool import FeatureSpace, HeldPool
 
 T = TypeVar("T")
@@ -87,10 +87,10 @@ class DiskPool(OnHost):
     def with_heights(self, heights: Array) -> Self:
         return dataclasses.replace(self, heights=heights)
 
-    def shortlist_size(self, plan: Plan) -> int:
+    def shortlist_size(self, plan: BlockPlan) -> int:
         return min(SHORTLIST_CHUNKS * self.chunk_size, len(self))
 
-    def proposing_size(self, plan: Plan) -> int:
+    def proposing_size(self, plan: BlockPlan) -> int:
         """Longer than on the device, since a wrong proposal costs a read of the pool."""
         return min(self.shortlist_size(plan), max(2**23 // self.space.m, 1024))
 

@@ -15,7 +15,7 @@ from .._runtime.status import Status
 from .job import Centre, Job, Method, Start, Task
 from .loop import State, rounds
 from .picks import Picks, Rows, at, checked_rows
-from .plan import SPARE, Plan
+from .plan import SPARE, BlockPlan
 from .pool import Chunk, FeatureSpace, HeldPool
 from .ranking import Leader, ranked, shortlist
 
@@ -24,7 +24,7 @@ def _sign(job: Job) -> int:
     return -1 if job.criterion.minimize else 1
 
 
-def _draws(job: Job, start: Start, *, axes: Axes, count: int) -> Array:
+def _draws(job: Job, start: Start, *, count: int) -> Array:
     """Weights, (count, m), with their sign turned so that higher is better."""
     noise = jax.random.normal(job.criterion.key, (len(start.mean), count), start.mean.dtype)
     return _sign(job) * (start.mean + start.root.unwhiten(noise.T))
@@ -46,14 +46,14 @@ def _first_priorities(shared: tuple[Job, Start, Centre], chunk: Chunk) -> Array:
     return _sign(job) * dot(chunk.phi - centre.features, start.mean) + 3 * jnp.sqrt(start.root.variances(chunk.phi))
 
 
-def _draw(state: State[Array], rows: Rows, *, axes: Axes, size: int) -> tuple[Array, Rows, Array, Array]:
+def _draw(state: State[Array], rows: Rows, *, size: int) -> tuple[Array, Rows, Array, Array]:
     """A shortlist's positions, rows and free rows, and the free rows outside it."""
     kept = shortlist(ranked(state.own, state.free), size)
     return kept, at(rows, kept), state.free[kept], state.free.at[kept].set(False)
 
 
 def _propose(
-    pool: HeldPool, rows: Rows, free: Array, draws: Array, centre: Centre, picks: Picks, *, axes: Axes, plan: Plan
+    pool: HeldPool, rows: Rows, free: Array, draws: Array, centre: Centre, picks: Picks, *, axes: Axes, plan: BlockPlan
 ) -> Picks:
     """The picks, if there were no other rows. A draw that finds none free gets a score of −inf."""
     phi = pool.whole() - centre.features
@@ -103,7 +103,7 @@ def _settled(proposed: Picks, count: Array | int) -> Picks:
     return replace(proposed, count=jnp.minimum(found, count))
 
 
-def _commit_all(proposed: Picks, *, axes: Axes) -> Picks:
+def _commit_all(proposed: Picks) -> Picks:
     return _settled(proposed, proposed.k)
 
 
@@ -118,11 +118,11 @@ def _commit(proposed: Picks, rows: Rows, challenge: _Challenge, *, axes: Axes) -
     return _settled(proposed, first_miss), priority
 
 
-def _with_levels(picks: Picks, draws: Array, centre: Centre, *, axes: Axes) -> Picks:
+def _with_levels(picks: Picks, draws: Array, centre: Centre) -> Picks:
     return replace(picks, scores=picks.scores + jnp.pad(dot(draws, centre.features), (0, SPARE)))
 
 
-def _select(task: Task, plan: Plan) -> State[Array]:
+def _select(task: Task, plan: BlockPlan) -> State[Array]:
     pool, rows, job = task.pool, task.rows, task.job
     start, centre = task.centred_start()
     draws = pool.call(_draws, job, start, count=job.k)
@@ -145,20 +145,20 @@ def _select(task: Task, plan: Plan) -> State[Array]:
 
 
 @pytree
-class _AtPoints:
+class _DrawsAtPoints:
     draws: Array
     space: FeatureSpace
 
     def ranks(self, x: Array) -> Array:
         return dot(self.space.features(x), self.draws[0])
 
-    def after(self, x: Array) -> tuple["_AtPoints", Array]:
+    def after(self, x: Array) -> tuple["_DrawsAtPoints", Array]:
         return replace(self, draws=jnp.roll(self.draws, -1, 0)), self.ranks(x)[0]
 
 
-def _at_points(task: Task) -> tuple[_AtPoints, Status]:
+def _at_points(task: Task) -> tuple[_DrawsAtPoints, Status]:
     start = task.start()
-    return _AtPoints(_draws(task.job, start, axes=(), count=task.job.k), task.pool.space), start.status
+    return _DrawsAtPoints(_draws(task.job, start, count=task.job.k), task.pool.space), start.status
 
 
 BY_DRAWS = Method(

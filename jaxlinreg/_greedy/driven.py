@@ -13,7 +13,7 @@ from jax import Array
 
 from .._runtime.devices import MODERATE_WORK, PASS_WEIGHT, Axes, run
 from .._runtime.progress import tick
-from .plan import Plan
+from .plan import BlockPlan
 from .pool import FeatureSpace, HeldPool
 
 T = TypeVar("T")
@@ -85,18 +85,18 @@ class DrivenPool(OnHost):
     def with_heights(self, heights: Array) -> Self:
         return dataclasses.replace(self, held=self.held.with_heights(heights))
 
-    def shortlist_size(self, plan: Plan) -> int:
+    def shortlist_size(self, plan: BlockPlan) -> int:
         return self.held.shortlist_size(plan)
 
-    def proposing_size(self, plan: Plan) -> int:
+    def proposing_size(self, plan: BlockPlan) -> int:
         return self.held.proposing_size(plan)
 
 
-def _kept(held: HeldPool, *, axes: Axes) -> Array | None:
+def _kept(held: HeldPool) -> Array | None:
     return held.kept().phi
 
 
-def _taken(held: HeldPool, positions: Array, *, axes: Axes) -> tuple[Array, Array | None]:
+def _taken(held: HeldPool, positions: Array) -> tuple[Array, Array | None]:
     taken = held.take(positions)
     return taken.x, taken.phi
 
@@ -106,7 +106,6 @@ def mapped(
     shared: object,
     per_row: tuple[object, ...],
     *,
-    axes: Axes,
     fn: Callable[..., T],
     width: int,
     whole: bool,
@@ -114,5 +113,5 @@ def mapped(
     return held.map(fn, shared, *per_row, width=width, whole=whole)
 
 
-def summed(held: HeldPool, shared: object, per_row: tuple[object, ...], *, axes: Axes, fn: Callable[..., T]) -> T:
+def summed(held: HeldPool, shared: object, per_row: tuple[object, ...], *, fn: Callable[..., T]) -> T:
     return held.sum(fn, shared, *per_row)

@@ -22,7 +22,7 @@ from .coverage import BY_CLUSTERS
 from .draws import BY_DRAWS
 from .job import Job, Method, Prior, Task, no_picks
 from .picks import Picks, Rows
-from .plan import PLANS, Plan
+from .plan import PLANS, BlockPlan
 from .pool import FeatureSpace, HeldPool
 from .rescoring import BY_RESCORING
 from .trace import BY_TRACE
@@ -56,7 +56,7 @@ class Selection:
     count: Array = None  # type: ignore[assignment]
 
 
-def prepare(job: Job, x: Array, *, axes: Axes) -> tuple[Job, tuple[Prior, ...], FeatureSpace]:
+def prepare(job: Job, x: Array) -> tuple[Job, tuple[Prior, ...], FeatureSpace]:
     """For a pool with rows like these: the job, its beliefs, and all their features side by side."""
     dtype = dtype_of(job.belief, x)
     like = job.belief.basis.cast_inputs(x[:1], dtype)
@@ -113,7 +113,7 @@ def selection_of(task: Task, whole: bool = False) -> tuple[Selection, Status]:
     needed = 0 if job.budget is not None else min(job.k, 1) if job.repeats else job.k
     task = _checked(task, needed)
 
-    def picked(plan: Plan) -> tuple[Picks, Status]:
+    def picked(plan: BlockPlan) -> tuple[Picks, Status]:
         state = method_of(job.criterion).select(task, dataclasses.replace(plan, whole=whole))
         return state.picks, state.status
 
@@ -127,7 +127,7 @@ def selection_of(task: Task, whole: bool = False) -> tuple[Selection, Status]:
     return pool.call(_finished, job, picks, status)
 
 
-def _first_pick(picks: Picks, rows: Rows, *, axes: Axes) -> tuple[Array, Array, Array]:
+def _first_pick(picks: Picks, rows: Rows) -> tuple[Array, Array, Array]:
     """Its position, whether it is on this device, and whether all the scores are too small to compare."""
     position = rows.position_of(picks.indices[0])[None]
     limits = jnp.finfo(picks.scores.dtype)
@@ -140,7 +140,7 @@ def _underflow(status: Status, first: HeldPool, is_here: Array, *, axes: Axes) -
     return status.flag((size > 0) & (size < epsilon(size) ** 0.5), Fault.UNDERFLOW)
 
 
-def _finished(job: Job, picks: Picks, status: Status, *, axes: Axes) -> tuple[Selection, Status]:
+def _finished(job: Job, picks: Picks, status: Status) -> tuple[Selection, Status]:
     is_made = jnp.arange(job.k, dtype=jnp.int32) < picks.count
     indices = jnp.where(is_made, picks.indices[: job.k], -1)
     scores = jnp.where(is_made, picks.scores[: job.k], 0)

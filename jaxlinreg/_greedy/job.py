@@ -16,10 +16,11 @@ from .._runtime.chunks import first_flagged, fold_rows, map_rows
 from .._runtime.devices import Axes, largest, smallest
 from .._runtime.pytree import pytree, static
 from .._runtime.status import Fault, Status
+from .._runtime.types import leaf
 from ..basis._factored import pieces_of
 from .loop import State, can_pick
 from .picks import Picks, Rows
-from .plan import Plan
+from .plan import BlockPlan
 from .pool import FeatureSpace, HeldPool, Pool
 
 Own = TypeVar("Own")
@@ -77,7 +78,7 @@ class Task:
         return self.pool.call(start_from, self.prior, self.job.pending)
 
     def centred_start(self) -> tuple["Start", "Centre"]:
-        probe = self.pool.take(np.arange(min(_PROBED_ROWS, len(self.pool)), dtype=np.int32))  # type: ignore[arg-type]
+        probe = self.pool.take(leaf(np.arange(min(_PROBED_ROWS, len(self.pool))), np.int32))
         return self.pool.call(_centred_start, self.prior, self.job.pending, probe)
 
     def begin(self, own: Own, status: Status) -> State[Own]:
@@ -105,7 +106,7 @@ class Start:
     status: Status
 
 
-def start_from(prior: Prior, pending: Pending | None, *, axes: Axes) -> Start:
+def start_from(prior: Prior, pending: Pending | None) -> Start:
     """Each pending row is observed with its predicted label, so the mean stays."""
     weights, space = prior.weights, prior.space
     root: Root
@@ -151,7 +152,7 @@ def _centred_start(prior: Prior, pending: Pending | None, probe: HeldPool, *, ax
     high = largest(jnp.where(jnp.isfinite(phi), phi, -jnp.inf).max(0), axes)
     low = smallest(jnp.where(jnp.isfinite(phi), phi, jnp.inf).min(0), axes)
     constant = jnp.pad(jnp.where(high == low, high, 0), (0, probe.space.m - len(high)))
-    return start_from(prior, pending, axes=axes), Centre(constant, dot(constant, prior.weights.mean))
+    return start_from(prior, pending), Centre(constant, dot(constant, prior.weights.mean))
 
 
 class AtPoints(Protocol):
@@ -168,7 +169,7 @@ class Method:
     """A greedy method: how it scores every row once, how it picks, and how it would pick among all points."""
 
     scores: Callable[[Task], tuple[Array, Status]]
-    select: Callable[[Task, Plan], State[Any]]
+    select: Callable[[Task, BlockPlan], State[Any]]
     at_points: Callable[[Task], tuple[AtPoints, Status]] | None = None
     #: Why it takes no costs, if it takes none.
     refuses_costs: str = ""

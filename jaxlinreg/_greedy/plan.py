@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class BlockPlan:
     """`block` picks are made from the innermost shortlist before anything larger is touched.
 
     Where loops are `counted`, the picks of a block run without the host, and those not wanted do nothing.
@@ -36,7 +36,7 @@ class Plan:
         least = self.innermost(m) * (1 if self.counted else 4)
         return n if self.whole else min(n, max(least, min(int(self.proposing_share * n), 2**23 // m)))
 
-    def for_proposals(self, n: int, m: int) -> "Plan":
+    def for_proposals(self, n: int, m: int) -> "BlockPlan":
         """A long shortlist stays right for longer, so its blocks are longer too."""
         is_long = not self.whole and self.proposing_share * n > 16 * self.innermost(m)
         return dataclasses.replace(self, block=2 * self.block) if is_long else self
@@ -68,7 +68,7 @@ class Plan:
 
 
 PLANS = {
-    Target.CPU: Plan(
+    Target.CPU: BlockPlan(
         counted=False,
         block=32,
         innermost_entries=2**17,
@@ -76,7 +76,7 @@ PLANS = {
         widths=(24, 48, 64, 96, 128),
         proposing_share=0.025,
     ),
-    Target.ACCELERATOR: Plan(
+    Target.ACCELERATOR: BlockPlan(
         counted=True, block=16, innermost_entries=2**23, held_entries=0, widths=(128,), proposing_share=0
     ),
 }

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from .._runtime.chunks import map_rows, sum_rows
-from .._runtime.devices import Axes, gathered
+from .._runtime.devices import Axes, called, gathered
 from .._runtime.pytree import pytree, replace, static
 from ..basis._core import Basis, Identity, features, is_identity, nan_at_bad_rows
 from ..basis._factored import Factored, heights_at, unmixed_features
 from .picks import at
-from .plan import Plan
+from .plan import BlockPlan
 
 T = TypeVar("T")
 _UNCHUNKED_ENTRIES = 2**27
@@ -88,14 +88,14 @@ class Pool(Protocol):
     def with_heights(self, heights: Array) -> Self:
         """The pool whose features are a Factored's before its root."""
 
-    def shortlist_size(self, plan: Plan) -> int:
+    def shortlist_size(self, plan: BlockPlan) -> int:
         """The most rows that are worth taking at once."""
 
-    def proposing_size(self, plan: Plan) -> int:
+    def proposing_size(self, plan: BlockPlan) -> int:
         """How many rows to propose picks from, when a pass must then test them."""
 
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
-        """A step that reads no rows: fn(*arguments, axes=..., **options)."""
+        """A step that reads no rows: fn(*arguments, **options), with `axes` if it takes them."""
 
     def pick(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         """`call`, for a step that works long on a shortlist."""
@@ -175,14 +175,14 @@ class HeldPool:
         phi = self.whole()
         return HeldPool(phi, replace(self.space, basis=Identity()), phi=phi)
 
-    def shortlist_size(self, plan: Plan) -> int:
+    def shortlist_size(self, plan: BlockPlan) -> int:
         return plan.shortlist_size(len(self), self.space.m)
 
-    def proposing_size(self, plan: Plan) -> int:
+    def proposing_size(self, plan: BlockPlan) -> int:
         return plan.proposing_size(len(self), self.space.m)
 
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
-        return fn(*arguments, axes=self.axes, **options)
+        return called(fn, self.axes, *arguments, **options)
 
     pick = call
 

@@ -17,13 +17,13 @@ from .._runtime.pytree import pytree, replace, static
 from ..basis._factored import Factored, folded
 from .job import allowed_fall
 from .picks import Picks, Rows, at
-from .plan import Plan
+from .plan import BlockPlan
 from .pool import Chunk, HeldPool
 from .ranking import Leader, ranked
 
 
 @pytree
-class Terms:
+class TraceTerms:
     """v and g, with an axis over rows and then one over outputs."""
 
     variance: Array
@@ -35,8 +35,8 @@ class Terms:
     def ranks(self, noise: Array, cost: Array | None, is_open: Array) -> Array:
         return ranked(self.scores(noise) if cost is None else self.scores(noise) / cost, is_open)
 
-    def lowered(self, drops: "Terms") -> "Terms":
-        return Terms(self.variance - drops.variance, self.gain - drops.gain)
+    def lowered(self, drops: "TraceTerms") -> "TraceTerms":
+        return TraceTerms(self.variance - drops.variance, self.gain - drops.gain)
 
 
 @pytree
@@ -55,7 +55,7 @@ class Step:
 
 
 @pytree
-class Output:
+class TraceOutput:
     """One output's belief, on its columns of the features. `observed` holds the picks over their noise's deviation.
 
     Its gains are multiplied by `worth`. Between epochs it has no `weighting`.
@@ -70,7 +70,7 @@ class Output:
     stop: int = static()
 
     @staticmethod
-    def noises(outputs: Sequence["Output"], rows: Rows) -> Array:
+    def noises(outputs: Sequence["TraceOutput"], rows: Rows) -> Array:
         return jnp.stack([rows.noise(output.noise) for output in outputs], axis=1)
 
     def whiten(self, phi: Array) -> Array:
@@ -80,7 +80,7 @@ class Output:
         """Only the last output's features end as the pool's do, with those that the basis mixes."""
         return columns if basis is None or self.stop < m else folded(basis, columns)
 
-    def after(self, step: Step, accepted: Array, count: Array) -> "Output":
+    def after(self, step: Step, accepted: Array, count: Array) -> "TraceOutput":
         update = step.update.first(accepted)
         return replace(
             self,
@@ -90,11 +90,11 @@ class Output:
         )
 
 
-def terms_of(outputs: Sequence[Output], whitened: Sequence[Array]) -> Terms:
+def terms_of(outputs: Sequence[TraceOutput], whitened: Sequence[Array]) -> TraceTerms:
     pairs = list(zip(outputs, whitened, strict=True))
     variances = [squared_norms(z) for _, z in pairs]
     gains = [output.worth * output.weighting.sizes(output.root, z) for output, z in pairs]
-    return Terms(jnp.stack(variances, axis=1), jnp.stack(gains, axis=1))
+    return TraceTerms(jnp.stack(variances, axis=1), jnp.stack(gains, axis=1))
 
 
 @pytree
@@ -114,18 +114,18 @@ class Trial:
     steps: tuple[Step, ...]
     counted: bool = static()
 
-    def drops(self, phi: Array) -> Terms:
+    def drops(self, phi: Array) -> TraceTerms:
         """With a last axis over the proposals."""
         products = jnp.stack([dot(phi[:, step.start : step.stop], step.columns.T) for step in self.steps], axis=1)
         along, across = jnp.split(products, 2, axis=2)
-        return Terms(jnp.square(along), along * across)
+        return TraceTerms(jnp.square(along), along * across)
 
 
 @pytree
-class _Block:
+class _ProposalBlock:
     """The state of the loop over proposals. `chosen` are positions in the shortlist."""
 
-    terms: Terms
+    terms: TraceTerms
     free: Array
     picks: Picks
     ranks: Array
@@ -136,7 +136,7 @@ class _Block:
     going: Array
 
 
-def _blurred(first: Terms, now: Terms, noise: Array, cost: Array | None, ranks: Array, best: Array) -> Array:
+def _blurred(first: TraceTerms, now: TraceTerms, noise: Array, cost: Array | None, ranks: Array, best: Array) -> Array:
     """Whether rounding in a row's terms, which have fallen from `first`, could decide if it beats the best."""
     best_score = jnp.broadcast_to(best if cost is None else best * cost, ranks.shape)
     doubt = ((first.gain + best_score[:, None] * first.variance) / (noise + jnp.maximum(now.variance, 0))).sum(1)
@@ -144,14 +144,14 @@ def _blurred(first: Terms, now: Terms, noise: Array, cost: Array | None, ranks: 
     return (ranks > -jnp.inf) & (doubt > allowed_fall(doubt.dtype) * best_score) & could_win
 
 
-def _pull(output: Output, earlier: Update, drop: Array) -> Array:
+def _pull(output: TraceOutput, earlier: Update, drop: Array) -> Array:
     weighted = output.worth * output.weighting.times(output.root, drop)
     return 2 * (weighted - dot(dot(earlier.drops, weighted), earlier.drops)) - dot(drop, weighted) * drop
 
 
 def propose(
     picks: Picks,
-    outputs: tuple[Output, ...],
+    outputs: tuple[TraceOutput, ...],
     peaks: Array,
     basis: Factored | None,
     pool: HeldPool,
@@ -159,16 +159,16 @@ def propose(
     free: Array,
     *,
     axes: Axes,
-    plan: Plan,
+    plan: BlockPlan,
 ) -> Trial:
     """Pick greedily inside a shortlist, whose terms are computed afresh, until rounding would blur them."""
     phi = pool.whole()
     rows, free = gathered((rows, free), axes)
     whitened = [output.whiten(phi) for output in outputs]
-    noise = Output.noises(outputs, rows)
+    noise = TraceOutput.noises(outputs, rows)
     first = terms_of(outputs, whitened)
 
-    def one_more(_: Array, block: _Block) -> _Block:
+    def one_more(_: Array, block: _ProposalBlock) -> _ProposalBlock:
         slot = block.picks.count - picks.count  # the loop's own counter would split a GPU's graph
         ranks = block.terms.ranks(noise, rows.cost, block.picks.affordable(rows, block.free))
         leader = Leader.of(ranks, rows.ids)
@@ -189,8 +189,8 @@ def propose(
         along, across = jnp.stack(alongs, axis=1), jnp.stack(acrosses, axis=1)
         score = own.scores(noise[position])
         tentative, free = block.picks.taking(at(rows, position[None]), score, is_picked, rows, block.free)
-        return _Block(
-            block.terms.lowered(Terms(jnp.square(along), along * across)),
+        return _ProposalBlock(
+            block.terms.lowered(TraceTerms(jnp.square(along), along * across)),
             free,
             tentative,
             put(block.ranks, jnp.where(is_picked, leader.score, -jnp.inf), slot),
@@ -204,7 +204,7 @@ def propose(
     updates = tuple(Update.empty(plan.block, z) for z in whitened)
     zeros = jnp.zeros(plan.block, phi.dtype)
     unused = zeros - jnp.inf, zeros, jnp.zeros(plan.block, jnp.int32), updates, tuple(each.drops for each in updates)
-    block = plan.steps(one_more, _Block(first, free, picks, *unused, jnp.bool(True)), lambda block: block.going)
+    block = plan.steps(one_more, _ProposalBlock(first, free, picks, *unused, jnp.bool(True)), lambda block: block.going)
 
     steps = []
     for number, output in enumerate(outputs):
@@ -232,12 +232,14 @@ class Verdict:
     first_blur: Array
 
 
-def tested(trial: Trial, chunk: Chunk, terms: Terms, first: Terms, rows: Rows, outside: Array) -> tuple[Verdict, Terms]:
+def tested(
+    trial: Trial, chunk: Chunk, terms: TraceTerms, first: TraceTerms, rows: Rows, outside: Array
+) -> tuple[Verdict, TraceTerms]:
     """Also returns the terms after all the proposals."""
     drops = trial.drops(chunk.phi)
     leaders = trial.leaders
     steps = jnp.arange(len(leaders.score), dtype=jnp.int32)
-    final = terms.lowered(Terms(drops.variance.sum(2), drops.gain.sum(2)))
+    final = terms.lowered(TraceTerms(drops.variance.sum(2), drops.gain.sum(2)))
     noise = trial.noises * rows.noise(jnp.ones((), trial.noises.dtype))[:, None]
 
     def first_step(flags: Array) -> Array:
@@ -248,7 +250,7 @@ def tested(trial: Trial, chunk: Chunk, terms: Terms, first: Terms, rows: Rows, o
         then, old, own_noise, row, free, last_chance = at(
             (first, terms, noise, rows, outside, trial.picks.last_chance(rows)), (..., None)
         )
-        now = old.lowered(Terms(dot(drops.variance, earlier), dot(drops.gain, earlier)))
+        now = old.lowered(TraceTerms(dot(drops.variance, earlier), dot(drops.gain, earlier)))
         is_open = replace(trial.picks, left=trial.left).affordable(row, free & (trial.began + steps <= last_chance))
         ranks = now.ranks(own_noise, row.cost, is_open)
         is_blurred = _blurred(then, now, own_noise, row.cost, ranks, leaders.score)
@@ -260,15 +262,15 @@ def tested(trial: Trial, chunk: Chunk, terms: Terms, first: Terms, rows: Rows, o
     slack = 32 * jnp.finfo(noise.dtype).eps
     best_gain = terms.gain - jnp.minimum(drops.gain, 0).sum(2) + slack * first.gain
     is_open = replace(trial.picks, left=trial.left[0]).affordable(rows, outside)
-    highest = Terms(final.variance - slack * first.variance, best_gain).ranks(noise, rows.cost, is_open)
+    highest = TraceTerms(final.variance - slack * first.variance, best_gain).ranks(noise, rows.cost, is_open)
     is_near = (highest >= jnp.where(leaders.exists, leaders.score, jnp.inf).min()).any()
     none = jnp.full(len(highest), len(steps), jnp.uint8)
     return lax.cond(is_near, step_by_step, lambda: Verdict(none, none)), final
 
 
-def lowered(shared: tuple[Trial, Array], chunk: Chunk, terms: Terms) -> Terms:
+def lowered(shared: tuple[Trial, Array], chunk: Chunk, terms: TraceTerms) -> TraceTerms:
     """The terms after the proposals that were accepted."""
     trial, accepted = shared
     drops = trial.drops(chunk.phi)
     is_used = jnp.arange(len(trial.scores), dtype=jnp.int32) < accepted
-    return terms.lowered(Terms((drops.variance * is_used).sum(2), (drops.gain * is_used).sum(2)))
+    return terms.lowered(TraceTerms((drops.variance * is_used).sum(2), (drops.gain * is_used).sum(2)))

@@ -8,6 +8,7 @@ from .._linalg.algebra import epsilon
 from .._runtime.devices import Axes, largest, smallest
 from .._runtime.pytree import pytree
 from .._runtime.status import NO_ROW
+from .._runtime.types import leaf
 
 TIE_ULPS = 16
 _SHORT = 4096
@@ -37,7 +38,7 @@ class Leader:
 
     @classmethod
     def constant(cls, score: float, dtype: np.dtype) -> "Leader":
-        return cls(np.asarray(score, dtype), np.int32(-1))  # type: ignore[arg-type]
+        return cls(leaf(score, dtype), leaf(-1, np.int32))
 
     @property
     def exists(self) -> Array:

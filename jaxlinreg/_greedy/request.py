@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._regression.beliefs import Belief, Separate, one_output, packed
+from .._regression.beliefs import Belief, Packed, Separate, one_output, packed
 from .._runtime.devices import is_sharded
 from .._runtime.errors import AssumptionWarning, warn
 from .._runtime.inputs import as_array, as_count, as_parameter, is_traced, warn_if_misaligned
@@ -21,6 +21,7 @@ from ..basis._matern import Matern
 from ..basis._reading import read_like
 from ..criteria._core import CriterionLike, as_criterion
 from ..criteria._learning import AOptimal, DOptimal, IOptimal, Variance
+from ..criteria._outputs import WithEveryMean, is_users_score
 from ..tables._cells import factorised
 from .engine import Selection, method_of
 from .job import Job, Pending
@@ -61,10 +62,14 @@ def as_job(belief: Belief, shape: tuple[int, ...], criterion: CriterionLike, pen
     rule = as_criterion(criterion)
     if rule.output is not None or rule.needs_one_output:
         belief = one_output(belief, rule.output, type(rule).__name__)
-    is_for_all = isinstance(belief, Separate) and method_of(rule).serves_all_outputs
-    beliefs = tuple(map(packed, belief.outputs if is_for_all else [belief]))  # type: ignore[union-attr]
+    beliefs: tuple[Packed, ...] = (packed(belief),)
+    if isinstance(belief, Separate) and method_of(rule).serves_all_outputs:
+        beliefs = tuple(map(packed, belief.outputs))
     read = functools.partial(read_like, beliefs[0].basis, shape=shape)
-    return Job(beliefs, rule.with_inputs_read(read), _as_pending(read(pending, "pending"), beliefs))
+    rule = rule.with_inputs_read(read)
+    if isinstance(belief, Separate) and is_users_score(rule):
+        rule = WithEveryMean.of(rule, belief)
+    return Job(beliefs, rule, _as_pending(read(pending, "pending"), beliefs))
 
 
 def _as_pending(x: Array | None, beliefs: object) -> Pending | None:

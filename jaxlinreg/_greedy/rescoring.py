@@ -15,7 +15,7 @@ from .._runtime.usercode import call
 from .job import Job, Method, Start, Task
 from .loop import State, rounds
 from .picks import Picks, Rows, at, checked_rows
-from .plan import Plan
+from .plan import BlockPlan
 from .pool import Chunk, FeatureSpace, HeldPool
 from .ranking import Leader, ranked
 
@@ -24,7 +24,7 @@ def _sizes(_: None, chunk: Chunk) -> Array:
     return squared_norms(chunk.phi)
 
 
-def _posterior(job: Job, start: Start, *, axes: Axes) -> Posterior:
+def _posterior(job: Job, start: Start) -> Posterior:
     return Posterior(replace(job.belief.model, beta=1 / start.noise), start.mean, start.root.factor, start.status.ok)
 
 
@@ -59,9 +59,7 @@ def _scores(task: Task) -> tuple[Array, Status]:
     return _scored(task, task.pool.call(_posterior, task.job, start), task.eligible, start.status)
 
 
-def _local_best(
-    picks: Picks, rows: Rows, free: Array, scores: Array, *, axes: Axes
-) -> tuple[Array, tuple[Rows, Array, Array]]:
+def _local_best(picks: Picks, rows: Rows, free: Array, scores: Array) -> tuple[Array, tuple[Rows, Array, Array]]:
     """The position of this device's best row, and that row with its score and its rank."""
     ranks = ranked(scores if rows.cost is None else scores / rows.cost, picks.affordable(rows, free))
     position = rows.position_of(Leader.of(ranks, rows.ids).index)[None]
@@ -79,11 +77,11 @@ def _observed(
     return picks, _after(posterior, held.whole()[position], strength)
 
 
-def _final_status(posterior: Posterior, status: Status, *, axes: Axes) -> Status:
+def _final_status(posterior: Posterior, status: Status) -> Status:
     return status.then(factor_status(posterior.factor))
 
 
-def _select(task: Task, plan: Plan) -> State[Posterior]:
+def _select(task: Task, plan: BlockPlan) -> State[Posterior]:
     pool = task.pool
 
     def pick(state: State[Posterior]) -> State[Posterior]:
@@ -98,7 +96,7 @@ def _select(task: Task, plan: Plan) -> State[Posterior]:
 
 
 @pytree
-class _AtPoints:
+class _FunctionAtPoints:
     job: Job
     posterior: Posterior
     space: FeatureSpace
@@ -106,14 +104,14 @@ class _AtPoints:
     def ranks(self, x: Array) -> Array:
         return _called((self.job, self.posterior), Chunk(self.space, x))[0]
 
-    def after(self, x: Array) -> tuple["_AtPoints", Array]:
+    def after(self, x: Array) -> tuple["_FunctionAtPoints", Array]:
         posterior = _after(self.posterior, self.space.features(x)[0], self.posterior.model.beta)
         return replace(self, posterior=posterior), self.ranks(x)[0]
 
 
-def _at_points(task: Task) -> tuple[_AtPoints, Status]:
+def _at_points(task: Task) -> tuple[_FunctionAtPoints, Status]:
     start = task.start()
-    return _AtPoints(task.job, _posterior(task.job, start, axes=()), task.pool.space), start.status
+    return _FunctionAtPoints(task.job, _posterior(task.job, start), task.pool.space), start.status
 
 
 # The function may have captured an array with one entry per row.

@@ -9,6 +9,7 @@ many digits, a new epoch computes them from the factor.
 import dataclasses
 import functools
 import itertools
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,14 +19,15 @@ from .._linalg.root import DenseRoot
 from .._runtime.devices import Axes, largest, smallest
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Status
+from .._runtime.types import leaf
 from ..basis._factored import Factored
 from .copies import earlier_copies
 from .job import Job, Method, Start, Task, after_one, start_from
 from .loop import State, rounds
 from .picks import Picks, Rows, at, checked_rows
-from .plan import SPARE, Plan
+from .plan import SPARE, BlockPlan
 from .pool import Chunk, FeatureSpace, Pool, unmixed
-from .proposals import Output, Terms, Trial, Verdict, lowered, propose, terms_of, tested
+from .proposals import TraceOutput, TraceTerms, Trial, Verdict, lowered, propose, terms_of, tested
 from .ranking import Leader, shortlist
 from .weighting import Weighting, Whitener, weighting_for
 
@@ -34,29 +36,29 @@ from .weighting import Weighting, Whitener, weighting_for
 class Epoch:
     """`first` are the terms as they came from the factor, and `is_fresh` says that nothing was picked since."""
 
-    outputs: tuple[Output, ...]
-    terms: Terms
-    first: Terms
+    outputs: tuple[TraceOutput, ...]
+    terms: TraceTerms
+    first: TraceTerms
     is_fresh: Array
 
 
-def _first_outputs(job: Job, starts: tuple[Start, ...], *, axes: Axes, spare: int) -> tuple[tuple[Output, ...], Status]:
+def _first_outputs(job: Job, starts: tuple[Start, ...], *, spare: int) -> tuple[tuple[TraceOutput, ...], Status]:
     edges = itertools.pairwise(itertools.accumulate((len(start.mean) for start in starts), initial=0))
     outputs = []
     for start, columns in zip(starts, edges, strict=True):
         observed = jnp.zeros((job.k + SPARE, len(start.mean)), start.noise.dtype)
         root = start.root.with_room(job.k, spare)
-        outputs.append(Output(root, None, observed, start.noise, jnp.ones_like(start.noise), *columns))
+        outputs.append(TraceOutput(root, None, observed, start.noise, jnp.ones_like(start.noise), *columns))
     return tuple(outputs), functools.reduce(Status.then, (start.status for start in starts))
 
 
-def _with_worth(output: Output, weighting: Weighting, *, axes: Axes) -> Output:
+def _with_worth(output: TraceOutput, weighting: Weighting) -> TraceOutput:
     """One output among several counts by the share of its variance, noise included, that a pick takes away."""
     size = weighting.sizes(output.root, jnp.eye(output.stop - output.start, dtype=output.noise.dtype)).sum()
     return replace(output, worth=1 / (size + output.noise))
 
 
-def _begin(task: Task, spare: int) -> tuple[tuple[Output, ...], Status]:
+def _begin(task: Task, spare: int) -> tuple[tuple[TraceOutput, ...], Status]:
     pool, job = task.pool, task.job
     starts = tuple(pool.call(start_from, prior, job.pending) for prior in task.priors)
     outputs, status = pool.call(_first_outputs, job, starts, spare=spare)
@@ -66,14 +68,14 @@ def _begin(task: Task, spare: int) -> tuple[tuple[Output, ...], Status]:
     return outputs, status
 
 
-def _folded_whitener(output: Output, basis: Factored, *, axes: Axes, m: int) -> Whitener:
-    matrix = output.folded(basis, output.root.matrix, m)  # type: ignore[union-attr]
+def _folded_whitener(output: TraceOutput, basis: Factored, *, m: int) -> Whitener:
+    matrix = output.folded(basis, cast(DenseRoot, output.root).matrix, m)
     return Whitener(replace(output.root, matrix=matrix), output.start, output.stop)
 
 
 def _weighed(
-    task: Task, passes: tuple[Pool, Factored | None], outputs: tuple[Output, ...], status: Status
-) -> tuple[tuple[Output, ...], tuple[Whitener, ...], Status]:
+    task: Task, passes: tuple[Pool, Factored | None], outputs: tuple[TraceOutput, ...], status: Status
+) -> tuple[tuple[TraceOutput, ...], tuple[Whitener, ...], Status]:
     """The outputs with their weightings, and what whitens the features of a pass."""
     pool, basis = passes
     weighed, whiteners = [], []
@@ -85,20 +87,20 @@ def _weighed(
     return tuple(weighed), tuple(whiteners), status
 
 
-def _fresh_terms(shared: tuple[tuple[Output, ...], tuple[Whitener, ...]], chunk: Chunk) -> Terms:
+def _fresh_terms(shared: tuple[tuple[TraceOutput, ...], tuple[Whitener, ...]], chunk: Chunk) -> TraceTerms:
     outputs, whiteners = shared
     return terms_of(outputs, [whitener(chunk.phi) for whitener in whiteners])
 
 
-def _checked(status: Status, rows: Rows, eligible: Array, terms: Terms, *, axes: Axes) -> tuple[Status, Array]:
+def _checked(status: Status, rows: Rows, eligible: Array, terms: TraceTerms, *, axes: Axes) -> tuple[Status, Array]:
     """Also returns each output's largest g / v, which sizes its weighting's rounding."""
     ratios = jnp.where(eligible[:, None] & (terms.variance > 0), terms.gain / terms.variance, 0)
     status = checked_rows(status, rows, eligible, (terms.variance + terms.gain).sum(1), axes=axes)
     return status, largest(ratios.max(0), axes)
 
 
-def _scored(outputs: tuple[Output, ...], terms: Terms, rows: Rows, *, axes: Axes) -> Array:
-    return terms.scores(Output.noises(outputs, rows))
+def _scored(outputs: tuple[TraceOutput, ...], terms: TraceTerms, rows: Rows) -> Array:
+    return terms.scores(TraceOutput.noises(outputs, rows))
 
 
 def _scores(task: Task) -> tuple[Array, Status]:
@@ -109,15 +111,13 @@ def _scores(task: Task) -> tuple[Array, Status]:
     return pool.call(_scored, outputs, terms, task.rows), status
 
 
-def _sizes(terms: Terms, *, axes: Axes) -> Array:
+def _sizes(terms: TraceTerms) -> Array:
     return (terms.variance + terms.gain).sum(1)
 
 
-def _draw(
-    state: State[Epoch], rows: Rows, copies: Array | None, *, axes: Axes, size: int
-) -> tuple[Array, Rows, Array, Array]:
+def _draw(state: State[Epoch], rows: Rows, copies: Array | None, *, size: int) -> tuple[Array, Rows, Array, Array]:
     """A shortlist's positions, rows and free rows, and the free rows outside it."""
-    noise = Output.noises(state.own.outputs, rows)
+    noise = TraceOutput.noises(state.own.outputs, rows)
     ranks = state.own.terms.ranks(noise, rows.cost, state.picks.affordable(rows, state.free))
     if copies is not None:  # a guess, which affects speed alone: later copies are needed later
         ranks = jnp.where(rows.ids == Leader.of(ranks, rows.ids).index, ranks, ranks / (1 + copies / 2))
@@ -130,14 +130,20 @@ class _Outcome:
     """What became of a trial. Unless `is_partial`, the terms after all of it are the right ones, or are not needed."""
 
     picks: Picks
-    outputs: tuple[Output, ...]
+    outputs: tuple[TraceOutput, ...]
     accepted: Array
     is_partial: Array
     going: Array
 
 
 def _commit(
-    picks: Picks, outputs: tuple[Output, ...], is_fresh: Array, trial: Trial, verdict: Verdict | None, *, axes: Axes
+    picks: Picks,
+    outputs: tuple[TraceOutput, ...],
+    is_fresh: Array,
+    trial: Trial,
+    verdict: Verdict | None,
+    *,
+    axes: Axes,
 ) -> _Outcome:
     """Keep the proposals before the first miss."""
     size = len(trial.leaders.score)
@@ -157,8 +163,8 @@ def _commit(
 
 
 def _renewed(
-    outputs: tuple[Output, ...], first: tuple[Output, ...], status: Status, *, axes: Axes
-) -> tuple[tuple[Output, ...], Status]:
+    outputs: tuple[TraceOutput, ...], first: tuple[TraceOutput, ...], status: Status
+) -> tuple[tuple[TraceOutput, ...], Status]:
     renewed = []
     for output, original in zip(outputs, first, strict=True):
         renewed.append(replace(output, root=output.root.renewed(original.root, output.observed)))
@@ -171,7 +177,7 @@ class _Rounds:
     """The rounds of one epoch."""
 
     task: Task
-    plan: Plan
+    plan: BlockPlan
     passes: Pool
     basis: Factored | None
     peaks: Array
@@ -184,7 +190,7 @@ class _Rounds:
             pool.pick, propose, state.picks, epoch.outputs, self.peaks, self.basis, plan=self.plan
         )
         if size == len(pool):  # nothing is outside the shortlist, so there is nothing to test
-            trial = proposer(pool.take(np.arange(size, dtype=np.int32)), rows, state.free)  # type: ignore[arg-type]
+            trial = proposer(pool.take(leaf(np.arange(size), np.int32)), rows, state.free)
             outcome = pool.call(_commit, state.picks, epoch.outputs, epoch.is_fresh, trial, None)
             terms = epoch.terms
         else:
@@ -195,28 +201,28 @@ class _Rounds:
             outcome = pool.call(_commit, state.picks, epoch.outputs, epoch.is_fresh, trial, verdict)
             partial = functools.partial(self.passes.map, lowered, (trial, outcome.accepted), epoch.terms, width=width)
             terms = pool.branch(outcome.is_partial, partial, lambda: final)
-        epoch = Epoch(outcome.outputs, terms, epoch.first, np.False_)  # type: ignore[arg-type]
+        epoch = Epoch(outcome.outputs, terms, epoch.first, leaf(False))
         return replace(state, picks=outcome.picks, own=epoch, going=outcome.going)
 
 
-def _may_start(status: Status, *, axes: Axes) -> Array:
+def _may_start(status: Status) -> Array:
     return status.ok
 
 
-def _select(task: Task, plan: Plan) -> State[tuple[Output, ...]]:
+def _select(task: Task, plan: BlockPlan) -> State[tuple[TraceOutput, ...]]:
     pool, rows = task.pool, task.rows
     plan = plan.for_proposals(len(pool), pool.space.m)
     first, status = _begin(task, plan.block)
     is_dense = all(isinstance(output.root, DenseRoot) for output in first)
     passes = unmixed(pool) if is_dense else (pool, None)
 
-    def one_epoch(state: State[tuple[Output, ...]]) -> State[tuple[Output, ...]]:
+    def one_epoch(state: State[tuple[TraceOutput, ...]]) -> State[tuple[TraceOutput, ...]]:
         outputs, status = pool.call(_renewed, state.own, first, state.status)
         outputs, whiteners, status = _weighed(task, passes, outputs, status)
         terms = passes[0].map(_fresh_terms, (outputs, whiteners))
         status, peaks = pool.call(_checked, status, rows, state.free, terms)
         copies = None if pool.proposing_size(plan) == len(pool) else earlier_copies(task, terms.gain)
-        epoch = Epoch(outputs, terms, terms, np.True_)  # type: ignore[arg-type]
+        epoch = Epoch(outputs, terms, terms, leaf(True))
         inner = State(state.picks, state.free, epoch, status, pool.call(_may_start, status))
         inner = rounds(pool, rows, inner, _Rounds(task, plan, *passes, peaks, copies))
         outputs = tuple(replace(output, weighting=None) for output in inner.own.outputs)
@@ -226,8 +232,8 @@ def _select(task: Task, plan: Plan) -> State[tuple[Output, ...]]:
 
 
 @pytree
-class _AtPoints:
-    outputs: tuple[Output, ...]
+class _TraceAtPoints:
+    outputs: tuple[TraceOutput, ...]
     space: FeatureSpace
     count: Array
 
@@ -236,19 +242,19 @@ class _AtPoints:
         return [output.whiten(phi) for output in self.outputs]
 
     def ranks(self, x: Array) -> Array:
-        return terms_of(self.outputs, self._whitened(x)).scores(Output.noises(self.outputs, Rows.plain(len(x))))
+        return terms_of(self.outputs, self._whitened(x)).scores(TraceOutput.noises(self.outputs, Rows.plain(len(x))))
 
-    def after(self, x: Array) -> tuple["_AtPoints", Array]:
+    def after(self, x: Array) -> tuple["_TraceAtPoints", Array]:
         outputs = []
         for output, z in zip(self.outputs, self._whitened(x), strict=True):
             root, update = after_one(output.root, z, output.noise, self.count)
             outputs.append(replace(output, root=root, weighting=output.weighting.after(update)))
-        return _AtPoints(tuple(outputs), self.space, self.count + 1), self.ranks(x)[0]
+        return _TraceAtPoints(tuple(outputs), self.space, self.count + 1), self.ranks(x)[0]
 
 
-def _at_points(task: Task) -> tuple[_AtPoints, Status]:
+def _at_points(task: Task) -> tuple[_TraceAtPoints, Status]:
     outputs, _, status = _weighed(task, (task.pool, None), *_begin(task, 1))
-    return _AtPoints(outputs, task.pool.space, jnp.int32(0)), status
+    return _TraceAtPoints(outputs, task.pool.space, jnp.int32(0)), status
 
 
 BY_TRACE = Method(_scores, _select, _at_points, serves_all_outputs=True)

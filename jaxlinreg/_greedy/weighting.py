@@ -9,7 +9,6 @@ from .._linalg.algebra import dot, squared_norms
 from .._linalg.factor import gram
 from .._linalg.root import Root, Update
 from .._runtime.chunks import first_flagged
-from .._runtime.devices import Axes
 from .._runtime.pytree import pytree, static
 from .._runtime.status import Fault, Status
 from .pool import Chunk, HeldPool, Pool
@@ -86,7 +85,7 @@ def _moments(whitener: Whitener, chunk: Chunk, fresh: Array) -> tuple[Array, Arr
     return gram(rows, rows), used.sum(dtype=rows.dtype)
 
 
-def _mean_moments(moments: Array, count: Array, *, axes: Axes) -> OfMoments:
+def _mean_moments(moments: Array, count: Array) -> OfMoments:
     return OfMoments(moments / jnp.maximum(count, 1))
 
 
@@ -95,7 +94,7 @@ def _over_pool(pool: Pool, whitener: Whitener) -> OfMoments:
     return pool.call(_mean_moments, *pool.sum(_moments, whitener))
 
 
-def _over_targets(targets: HeldPool, whitener: Whitener, status: Status, *, axes: Axes) -> tuple[Weighting, Status]:
+def _over_targets(targets: HeldPool, whitener: Whitener, status: Status) -> tuple[Weighting, Status]:
     targets = targets.kept()
     sizes = targets.map(lambda _, chunk: squared_norms(chunk.phi), None)
     status = status.flag_row(first_flagged(~jnp.isfinite(sizes)), Fault.EXTRA_ROW)

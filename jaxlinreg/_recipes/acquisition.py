@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._runtime.devices import MODERATE_WORK, Axes, run
+from .._runtime.devices import MODERATE_WORK, run
 from .._runtime.pytree import pytree, replace, static
+from .._runtime.types import Numbers
 from ..criteria._hypervolume import Front
 from ..criteria._limits import log_chance_between
 from ..criteria._search import log_expected_improvement
@@ -24,8 +25,8 @@ _FAR = -100.0
 class Moments(NamedTuple):
     """Some rows' means and latent variances, each with a last axis over the outputs."""
 
-    mean: Array
-    variance: Array
+    mean: Numbers
+    variance: Numbers
 
 
 class Gain(Protocol):
@@ -163,13 +164,13 @@ class Acquisition:
         return run(_ranks, (self, rows), (), work=MODERATE_WORK)
 
 
-def _set_by(acquisition: Acquisition, rows: Moments, *, axes: Axes) -> Acquisition:
+def _set_by(acquisition: Acquisition, rows: Moments) -> Acquisition:
     return acquisition.among(rows, acquisition.limits.log_chance(rows), jnp.bool(True))
 
 
-def _ranks(acquisition: Acquisition, rows: Moments, *, axes: Axes) -> Array:
+def _ranks(acquisition: Acquisition, rows: Moments) -> Array:
     return acquisition(rows)
 
 
-def is_likely(log_chance: Array) -> Array:
+def is_likely(log_chance: Numbers) -> Numbers:
     return log_chance > _LOG_HALF

@@ -1,6 +1,7 @@
 """A tuned output as a linear model: a Posterior over the weights of a constant, a line and a sparse kernel."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax import Array
 from .._regression.beliefs import Model, Posterior, Separate
 from .._regression.conditioning import condition
 from .._regression.prediction import predict
-from .._runtime.devices import MODERATE_WORK, Axes, run
+from .._runtime.devices import MODERATE_WORK, run
 from .._runtime.errors import USE_FLOAT64, NumericalError, PrecisionWarning, collecting, warn
 from .._runtime.inputs import as_array, round_count
 from .._runtime.pytree import replace
@@ -20,7 +21,7 @@ from ..basis._matern import kernel_factor
 from ..basis._nystrom import rounding_of
 from ..tables._classes import Classes
 from .output import PROCESS_ROWS, Output
-from .process import Kernel, cast, in_float64, least_noise
+from .process import Kernel, in_dtype, in_float64, least_noise
 from .survey import stable_sample
 
 #: Up to this many labels, every one is a centre.
@@ -50,7 +51,7 @@ def _centers(output: Output, count: int) -> np.ndarray:
     return np.resize(distinct, (min(count, round_count(len(distinct))), rows.shape[1]))
 
 
-def _try_factor(kernel: Kernel, centers: Array, nugget: Array, *, axes: Axes) -> tuple[Array, Array]:
+def _try_factor(kernel: Kernel, centers: Array, nugget: Array) -> tuple[Array, Array]:
     """Whether the centres' matrix has a factor, and each of the last few's squared distance from its neighbour."""
     squares = kernel.distances(centers[-64:], centers)
     has_factor = jnp.isfinite(kernel_factor(kernel.smooth(centers, centers), nugget)).all()
@@ -60,10 +61,10 @@ def _try_factor(kernel: Kernel, centers: Array, nugget: Array, *, axes: Axes) ->
 def _sparse_kernel(output: Output, count: int) -> SparseMatern:
     kernel, dtype = output.kernel, output.settings.dtype
     centers = _centers(output, count)
-    # The nugget blurs the kernel as noise does, so it is little more than the least with which rounding leaves a factor.
+    # The nugget blurs the kernel as noise does, so it is just above the least with which there is a factor.
     nugget = len(centers) ** 0.5 * float(np.finfo(dtype).eps)
     while True:
-        has_factor, squares = run(_try_factor, cast((kernel, centers, nugget), dtype), (), work=MODERATE_WORK)
+        has_factor, squares = run(_try_factor, in_dtype((kernel, centers, nugget), dtype), (), work=MODERATE_WORK)
         nugget *= 2.5
         if has_factor or nugget > 64 * rounding_of(len(centers), dtype):
             break
@@ -101,12 +102,12 @@ def model_of(output: Output, n_centers: int | None = None) -> Model:
         raise NumericalError(
             f"The labels vary by about {unit:.1e}, whose square {dtype} cannot carry. Rescale them{advice}."
         )
-    line = cast(kernel.line, dtype)
-    n_plain = 1 + len(output.survey.kept) + sum(count + 1 if count else 0 for _, count in line.categories)
+    line = in_dtype(kernel.line, dtype)
+    n_plain = 1 + count_features(line, output.survey.sample[:1], dtype)
     room = MAX_FEATURES - n_plain - 2 * _WAVES
-    smooth = _sparse_kernel(output, max(min(n_centers or count_centers(len(output.x)), room), 1))
+    sparse = _sparse_kernel(output, max(min(n_centers or count_centers(len(output.x)), room), 1))
     straight = np.zeros(len(output.survey.kept))
-    smooth = Bent(smooth, *(kernel.bends or (straight, straight + 1, straight)))
+    smooth = Bent(sparse, *(kernel.bends or (straight, straight + 1, straight)))
     basis = output.survey.of_tables(Concat(Constant(), line, smooth))
     variance = unit**2 * output.inflation
     # Each class has a mean of its own, which the constant's weight learns.
@@ -118,7 +119,7 @@ def model_of(output: Output, n_centers: int | None = None) -> Model:
         prior_mean=np.pad([level], (0, count_features(basis, output.x, dtype) - 1)),
     )
     classes = output.classes and _with_temperature(output.classes, output)
-    return replace(jax.device_put(cast(model, dtype)), _classes=classes)
+    return replace(jax.device_put(in_dtype(model, dtype)), _classes=classes)
 
 
 def posterior_of(output: Output, n_centers: int | None = None) -> Model | Posterior:
@@ -134,7 +135,7 @@ def posterior_of(output: Output, n_centers: int | None = None) -> Model | Poster
     return condition(model, as_array(output.x, "x"), y, noise_scale=noise_scale)
 
 
-def joined(posteriors: list[Posterior], outputs: list[Output], names: tuple[str, ...]) -> Separate:
+def joined(posteriors: Sequence[Model | Posterior], outputs: list[Output], names: tuple[str, ...]) -> Separate:
     """Its lead is the output whose latent variance is the greatest share of its labels'."""
     shares = [0.0] * len(outputs)
     for number, output in enumerate(outputs if len(outputs) > 1 else ()):
@@ -142,7 +143,7 @@ def joined(posteriors: list[Posterior], outputs: list[Output], names: tuple[str,
     return Separate(tuple(posteriors), names, int(np.argmax(shares)))
 
 
-def warn_if_float64_differs(output: Output, posterior: Posterior, n_centers: int | None) -> None:
+def warn_if_float64_differs(output: Output, posterior: Model | Posterior, n_centers: int | None) -> None:
     """Float32 keeps the noise above a floor. Where it is near that, see whether float64 would predict otherwise."""
     tuner, kernel = output.tuner, output.kernel
     floor = least_noise(len(output.x), output.settings.dtype)

@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._runtime.devices import MODERATE_WORK, Axes, run
+from .._runtime.devices import MODERATE_WORK, run
 from .._runtime.inputs import default_float
 from .._runtime.progress import tick
 from .._runtime.pytree import pytree, replace
+from .._runtime.types import Numbers, leaf
 from ..gaussian import log_density
 from .passes import padded_rows
-from .process import Kernel, cast, in_float64
+from .process import Kernel, in_dtype, in_float64
 from .scale import Scale, warped
 from .survey import Survey
 
@@ -52,7 +53,7 @@ class Hyperprior(NamedTuple):
 
 
 class Point(NamedTuple):
-    """The optimiser's coordinates. `sharing` goes from 0, where columns are standardised, to 1, where they share a unit."""
+    """The optimiser's coordinates. With a `sharing` of 0 the columns are standardised, and with 1 they share a unit."""
 
     width: Array
     signal: Array
@@ -64,8 +65,8 @@ class Point(NamedTuple):
     own_widths: Array
 
     @classmethod
-    def of(cls, vector: Array) -> "Point":
-        return cls(*vector[:7], vector[7:])
+    def of(cls, vector: Numbers) -> "Point":
+        return cls._make([*vector[:7], vector[7:]])
 
 
 @pytree
@@ -102,16 +103,16 @@ class _Family:
 
 
 @pytree
-class _Rows:
+class _TuningRows:
     """Standardised inputs, labels as shares of their range, (n, t), and their known noise variances on that scale."""
 
+    real: Array
     z: Array
     shares: Array
     known_noise: Array
-    real: Array
 
 
-def _loss(vector: Array, family: _Family, rows: _Rows) -> tuple[Array, tuple[Kernel, Array, Array]]:
+def _loss(vector: Array, family: _Family, rows: _TuningRows) -> tuple[Array, tuple[Kernel, Array, Array]]:
     """Minus the log density of the labels. Also returns the kernel, and the warped labels' level and unit."""
     point = Point.of(vector)
     kernel = family.kernel_at(point)
@@ -121,7 +122,7 @@ def _loss(vector: Array, family: _Family, rows: _Rows) -> tuple[Array, tuple[Ker
     variance = jnp.square(values - level).mean(where=real[:, None])
     unit = jnp.sqrt(jnp.where(variance > 1e-30, variance, 1))
 
-    prior_variance = 1 + kernel.signal + kernel.linear * (family.variances / jnp.square(kernel.line.width)).sum()
+    prior_variance = 1 + kernel.signal + kernel.linear * (family.variances / jnp.square(kernel.width)).sum()
     kernel = replace(kernel, noise=kernel.noise + family.floor * prior_variance)
     noise = kernel.noise + rows.known_noise * jnp.square(slopes[:, 0] / unit)
     # Padding is independent of the rest, and its variance gives it a density of one.
@@ -134,21 +135,21 @@ def _loss(vector: Array, family: _Family, rows: _Rows) -> tuple[Array, tuple[Ker
 Evaluation = tuple[tuple[Array, tuple[Kernel, Array, Array]], Array]
 
 
-def _loss_and_gradient(vector: Array, family: _Family, rows: _Rows, *, axes: Axes) -> Evaluation:
+def _loss_and_gradient(vector: Array, family: _Family, rows: _TuningRows) -> Evaluation:
     return jax.value_and_grad(_loss, has_aux=True)(vector, family, rows)
 
 
 def _on_device(tree: T) -> T:
-    return jax.device_put(cast(tree, default_float()))
+    return jax.device_put(in_dtype(tree, default_float()))
 
 
-def _evaluated(vector: np.ndarray, family: _Family, rows: _Rows) -> Evaluation:
+def _evaluated(vector: np.ndarray, family: _Family, rows: _TuningRows) -> Evaluation:
     tick()
     arguments = vector.astype(default_float()), family, rows
     return jax.device_get(run(_loss_and_gradient, arguments, (), work=MODERATE_WORK))
 
 
-def _descended(family: _Family, rows: _Rows, starts: list[np.ndarray], bounds: np.ndarray) -> np.ndarray:
+def _descended(family: _Family, rows: _TuningRows, starts: list[np.ndarray], bounds: np.ndarray) -> np.ndarray:
     """The most probable point that L-BFGS finds from the most probable start."""
     from scipy.optimize import minimize  # slow to import
 
@@ -157,7 +158,7 @@ def _descended(family: _Family, rows: _Rows, starts: list[np.ndarray], bounds: n
         if not np.isfinite(loss):
             return 1e30, vector
         # SciPy's tolerance is relative, and the offset makes it a number of nats.
-        return _OFFSET + float(loss) + vector @ vector / 2, gradient + vector
+        return _OFFSET + float(loss) + vector @ vector / 2, np.asarray(gradient) + vector
 
     start = starts[0] if len(starts) == 1 else min(starts, key=lambda each: objective(each)[0])
     # Each of many columns has little to gain, and makes every step dearer.
@@ -200,11 +201,13 @@ class Tuner:
         if self._most_sharing:
             logs = np.log(survey.scale[survey.is_numeric])
             log_scales[survey.is_numeric] = (logs - np.median(logs)).clip(-12, 12)
-        one = np.ones(())
+        one = leaf(1.0)
         template = Kernel(one, one, survey.line(is_additive), one, one, survey.bends(), one, tuple(survey.codes))
         variances = np.maximum(survey.variances(), 1e-3 / d)
         least_width = self.prior.least_width * ~survey.is_numeric
-        return _Family(template, self.prior, own_spread, least_width, variances, log_scales, is_additive, floor)
+        return _Family(
+            template, self.prior, *map(leaf, (own_spread, least_width, variances, log_scales, is_additive, floor))
+        )
 
     def most_probable(self, floor: float) -> tuple[Kernel, Scale, "Tuner"]:
         """With a noise of at least `floor` times the prior's variance. Also returns a tuner that starts from there."""
@@ -219,11 +222,12 @@ class Tuner:
             for some in (np.sort(self.rows[:count]) for count in counts):
                 z = self.survey.standardised(self.x[some])
                 parts = z, (self.labels[some] - low) / span, np.square(self.known_noise[some] / span)
-                rows = _on_device(_Rows(*map(padded_rows, parts), padded_rows(np.ones(len(some), bool), False)))
+                real = padded_rows(np.ones(len(some), bool), False)
+                rows = _on_device(_TuningRows(leaf(real), *(leaf(padded_rows(part)) for part in parts)))
                 if np.ptp(self.labels[some], axis=0).any():
                     starts = [_descended(family, rows, starts, bounds)]
             (_, (kernel, level, unit)), _ = _evaluated(starts[0], family, rows)
-        scale = Scale(low, span, _BEND_SPREAD * Point.of(starts[0]).label_bend, level, float(unit))
+        scale = Scale(low, span, _BEND_SPREAD * float(Point.of(starts[0]).label_bend), np.asarray(level), float(unit))
         return kernel, scale, dataclasses.replace(self, start=starts[0])
 
     def _bounds_and_starts(self) -> tuple[np.ndarray, list[np.ndarray]]:

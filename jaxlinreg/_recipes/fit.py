@@ -1,6 +1,7 @@
 """fit: read the tables, tune a model for each output, and condition it."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import numpy as np
 from jax import Array
@@ -95,7 +96,7 @@ def fit(
     posteriors = [posterior_of(output, n_centers) for output in outputs]
     for output, posterior in zip(outputs, posteriors, strict=True):
         warn_if_float64_differs(output, posterior, n_centers)
-    return joined(posteriors, outputs, labels.names) if labels.shape else posteriors[0]
+    return joined(posteriors, outputs, labels.names) if labels.shape else cast(Posterior, posteriors[0])
 
 
 def checked_options(model: str, missing: str) -> bool:

@@ -6,14 +6,14 @@ import numpy as np
 from jax import Array
 
 from .._runtime.chunks import map_rows
-from .._runtime.devices import MODERATE_WORK, Axes, run
+from .._runtime.devices import MODERATE_WORK, run
 from .output import Output
 from .process import Process
 
 _NEIGHBOURS = 12
 
 
-def _nearest_labels(process: Process, z: Array, *, axes: Axes) -> Array:
+def _nearest_labels(process: Process, z: Array) -> Array:
     def nearest(rows: Array) -> Array:
         squares = jnp.where(process.real, process.kernel.distances(rows, process.mean.centers), jnp.inf)
         return jax.lax.top_k(-squares.astype(jnp.float32), _NEIGHBOURS + 1)[1]

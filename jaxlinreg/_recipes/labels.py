@@ -6,7 +6,7 @@ import numpy as np
 
 from .._runtime.errors import AssumptionWarning, RowError, warn
 from .._runtime.inputs import host_array
-from .._runtime.types import Table
+from .._runtime.types import Table, shape_of
 from ..tables._cells import columns_of, has_names, is_table, numbers_in
 from ..tables._classes import Classes, looks_like_classes
 
@@ -63,7 +63,7 @@ def _quantities(table: Table, name: str) -> tuple[np.ndarray, tuple[str, ...]]:
         raise TypeError(f'Labels must be numbers, except for one column of classes to "classify". {error}') from None
     if has_names(table):
         return values, tuple(columns)
-    return values[:, 0] if np.ndim(table) == 1 else values, ()
+    return values[:, 0] if len(shape_of(table)) == 1 else values, ()
 
 
 def _refuse_numbers_as_text(y: Table) -> None:

@@ -7,15 +7,16 @@ import numpy as np
 from jax import Array
 
 from .._regression.beliefs import Model
-from .._runtime.devices import MODERATE_WORK, Axes, run
+from .._runtime.devices import MODERATE_WORK, run
 from .._runtime.errors import AssumptionWarning, collecting, warn
 from .._runtime.progress import stage
 from .._runtime.pytree import replace
+from .._runtime.types import leaf
 from ..tables._classes import Classes
 from .evidence import Hyperprior, Tuner
 from .passes import padded_rows
 from .polynomial import polynomial_model, terms_for
-from .process import Kernel, Process, cast, least_noise
+from .process import Kernel, Process, in_dtype, least_noise
 from .scale import Scale
 from .survey import Survey, stable_sample
 
@@ -128,7 +129,7 @@ class Output:
 
     def _nearest_squares(self, x: np.ndarray, others: np.ndarray) -> np.ndarray:
         """The squared distance in widths from each row to the nearest of the others."""
-        shared = cast((self.kernel, padded_rows(self.survey.standardised(others))), self.settings.dtype)
+        shared = in_dtype((self.kernel, padded_rows(self.survey.standardised(others))), self.settings.dtype)
         parts = []
         for start in range(0, len(x), _REFERENCE_ROWS):
             z = self.survey.standardised(np.resize(x[start : start + _REFERENCE_ROWS], (_REFERENCE_ROWS, x.shape[1])))
@@ -136,7 +137,7 @@ class Output:
         return np.concatenate(parts)[: len(x)]
 
 
-def _nearest_squares(kernel: Kernel, others: Array, z: Array, *, axes: Axes) -> Array:
+def _nearest_squares(kernel: Kernel, others: Array, z: Array) -> Array:
     return kernel.distances(z, others).min(1)
 
 
@@ -187,10 +188,10 @@ def _polynomial(
     with stage("Tuning"):
         model = polynomial_model(terms, x, labels[:, 0], known_noise, distinct, has_pool=len(survey.unlabelled) > 0)
     variance = 1 / float(model.alpha)
-    zero, one = np.zeros(()), np.ones(())
+    zero, one = leaf(0.0), leaf(1.0)
     width = np.where(np.ptp(x, axis=0) > 0, np.ptp(x, axis=0), 1)
-    kernel = Kernel(zero, one, terms, zero, width, None, one / float(model.beta) / variance, ())
-    scale = Scale(labels.mean(), variance**0.5, 0.0, zero, 1.0)
+    kernel = Kernel(zero, one, terms, zero, leaf(width), None, one / float(model.beta) / variance, ())
+    scale = Scale(labels.mean(), variance**0.5, 0.0, np.zeros(1), 1.0)
     return Output(settings, x, labels, known_noise, kernel, scale, polynomial=model)
 
 

@@ -202,8 +202,8 @@ class Numbers:
 
 
 @dataclasses.dataclass(frozen=True)
-class Held:
-    """A numeric parameter that is held at one `number`. Past runs at its other values keep their places on its scale."""
+class Pinned:
+    """A numeric parameter that is held at one `number`. Past runs at other values keep their places on its scale."""
 
     kind: Parameter
     number: float

@@ -7,16 +7,17 @@ from collections.abc import Iterator
 import numpy as np
 from jax import Array
 
-from .._runtime.devices import Axes, run
+from .._runtime.devices import run
 from .._runtime.pytree import replace
+from .._runtime.types import leaf
 from ..criteria._hypervolume import SIGNS, Front
 from .acquisition import Acquisition, FrontGain, Gain, Improvement, Intervals, Moments, Novelty, is_likely
-from .batch import Batch, Terms, greedy_picks
+from .batch import Batch, RowLimits, greedy_picks
 from .goal import MOST_CONTENDERS, Goal
 from .hardness import hardness
 from .output import Output
 from .passes import padded_rows
-from .process import Process, cast, least_noise
+from .process import Process, in_dtype, least_noise
 from .strategy import Strategy
 
 _DIRECTIONS = 64
@@ -28,8 +29,9 @@ def stacked(parts: list[tuple[np.ndarray, np.ndarray]]) -> Moments:
     return Moments(np.concatenate(means, axis=1), np.stack(variances, axis=1))
 
 
-def _log_chance(limits: Intervals, rows: Moments, *, axes: Axes) -> Array:
-    return limits.log_chances(rows).sum(1)
+def _log_chances(limits: Intervals, rows: Moments) -> tuple[Array, Array]:
+    """As it is, and as rows are ranked by it."""
+    return limits.log_chances(rows).sum(1), limits.log_chance(rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,13 +70,16 @@ class Picker:
         limits = self.goal.limits
         ends = np.array([[self.on_scale(output, end) for end in own] for output, own in limits.items()]).reshape(-1, 2)
         noise = np.array([self.outputs[output].noise for output in limits], float)
-        return Intervals(*cast((*ends.T.clip(-1e18, 1e18), noise), self.dtype), tuple(limits), self.goal.has_failures)
+        low, high = ends.T.clip(-1e18, 1e18)
+        return in_dtype(
+            Intervals(leaf(low), leaf(high), leaf(noise), tuple(limits), self.goal.has_failures), self.dtype
+        )
 
     def log_chance(self, rows: Moments) -> np.ndarray:
         """That new labels at these rows keep every limit, and do not fail."""
         if not self.goal.limits:
             return np.zeros(len(rows.mean))
-        found = run(_log_chance, (self.limits, Moments(*map(padded_rows, rows))), (), work=0)
+        found = run(_log_chances, (self.limits, Moments(*map(padded_rows, rows))), (), work=0)[0]
         return np.asarray(found, float)[: len(rows.mean)]
 
     @functools.cached_property
@@ -90,10 +95,10 @@ class Picker:
             gain = Novelty(tuple(self.goal.limits))
         else:
             gain = Novelty(tuple(range(len(self.fitted_outputs))))
-        return cast(Acquisition(gain, self.limits, np.zeros(())), self.dtype)
+        return in_dtype(Acquisition(gain, self.limits, leaf(0.0)), self.dtype)
 
     def reached(self, pending: np.ndarray) -> np.ndarray:
-        """The sought outputs of the runs to beat, (runs, aims). A lucky label would mislead, so they are predictions."""
+        """The sought outputs of the runs to beat, (runs, aims), as predicted, since a lucky label would mislead."""
         means = [self.contenders_moments.mean]
         if len(pending):
             rows = self.moments(pending[-MOST_CONTENDERS:])
@@ -105,7 +110,7 @@ class Picker:
         outputs = tuple(self.aims)
         if self.strategy.criterion == "improvement":
             sign = SIGNS[str(self.aims[outputs[0]])]
-            return Improvement((sign * reached).max(initial=-np.inf) if len(reached) else np.inf, float(sign), outputs)
+            return Improvement(leaf((sign * reached).max() if len(reached) else np.inf), leaf(float(sign)), outputs)
         if len(reached) == 0:  # an average run stands in
             reached = np.zeros((1, len(outputs)))
         noises = np.sqrt([self.outputs[output].noise for output in outputs])
@@ -113,7 +118,7 @@ class Picker:
             Front.of(list(self.aims.values()), reached, noises, _DIRECTIONS * (len(outputs) - 1) or 1), outputs
         )
 
-    def wary(self) -> "Picker":
+    def pessimistic(self) -> "Picker":
         """For an open space: all that is far from every run looks as bad as the worst run.
 
         Most of a space is near its faces, and a model that expects an average label there spends its runs on the
@@ -136,7 +141,7 @@ class Picker:
         return processes + [output.process(near=near) for output in self.outputs[len(processes) :]]
 
     def picks(
-        self, x: np.ndarray, terms: Terms, is_target: np.ndarray, count: int, pending: np.ndarray
+        self, x: np.ndarray, limits: RowLimits, is_target: np.ndarray, count: int, pending: np.ndarray
     ) -> Iterator[tuple[int, float]]:
         """Each pick's position among these encoded rows, and its score. Picks to learn are about the targets."""
         acquisition = self.acquisition(pending)
@@ -155,13 +160,16 @@ class Picker:
             if not self.aims:
                 own = is_target * hardness(output, x)
                 weights.append(padded_rows(own / own.sum() / (variance[: len(x)].mean() + output.noise), 0))
+        moments = stacked(parts)
+        log_chance = leaf(np.zeros(len(moments.mean)), self.dtype)
         batch = Batch(
             acquisition=acquisition,
-            moments=stacked(parts),
+            moments=moments,
             covariances=tuple(covariances),
-            noise=np.array(noises, self.dtype),
-            weights=cast(tuple(weights), self.dtype) or None,
-            terms=cast(terms, self.dtype),
-            is_free=padded_rows(np.ones(len(x), bool), False),
+            noise=leaf(noises, self.dtype),
+            weights=tuple(leaf(own, self.dtype) for own in weights) or None,
+            row_limits=in_dtype(limits, self.dtype),
+            is_free=leaf(padded_rows(np.ones(len(x), bool), False)),
+            log_chance=run(_log_chances, (self.limits, moments), (), work=0)[1] if self.goal.limits else log_chance,
         )
         return greedy_picks(batch, count)

@@ -14,11 +14,11 @@ from .._runtime.inputs import default_float, host_array, is_sparse
 from .._runtime.progress import stage, tick
 from .._runtime.sources import Source
 from .._runtime.status import Fault, Status
-from .._runtime.types import ArrayLike, Table
+from .._runtime.types import ArrayLike, Table, leaf
 from ..tables import Schema
 from ..tables._cells import is_table
-from .batch import Terms
-from .candidates import Picked
+from .batch import RowLimits
+from .domain import Picked
 from .fit import read_rows
 from .labels import refuse_rows
 from .named import picks_by_name
@@ -116,7 +116,7 @@ class InPool:
                 rows, is_target = shortlist(picker, eligible, count, pending)
                 x = rows_at(eligible.source, rows)
                 found = []
-                for position, score in picker.picks(x, _terms(eligible, rows), is_target, count, pending):
+                for position, score in picker.picks(x, _row_limits(eligible, rows), is_target, count, pending):
                     # The device counts the budget in its own precision, and the host has the last word.
                     if not eligible.take(rows[position]):
                         break
@@ -136,15 +136,19 @@ class InPool:
         return belief
 
 
-def _terms(eligible: Eligible, rows: np.ndarray) -> Terms:
+def _row_limits(eligible: Eligible, rows: np.ndarray) -> RowLimits:
     """With costs over the least, so that their unit does not matter."""
     cost = np.ones(len(rows)) if eligible.cost is None else eligible.cost[rows].astype(float)
     unit = cost.min()
     group = np.zeros(len(rows), int) if eligible.group is None else eligible.group[rows]
     room = np.full(len(rows), _PICKS_A_ROUND) if eligible.room is None else eligible.room[group]
-    per_row = (cost / unit).clip(max=1e30), group.astype(np.int32), room.astype(np.int32)
-    budget = np.float64(min(eligible.budget / unit * (1 + 1e-5), 1e35))
-    return Terms(*map(padded_rows, per_row), budget, np.bool(eligible.repeats))
+    return RowLimits(
+        cost=leaf(padded_rows((cost / unit).clip(max=1e30))),
+        group=leaf(padded_rows(group), np.int32),
+        room=leaf(padded_rows(room), np.int32),
+        budget=leaf(min(eligible.budget / unit * (1 + 1e-5), 1e35)),
+        repeats=leaf(eligible.repeats, bool),
+    )
 
 
 def rows_of(table: Any, indices: np.ndarray) -> Any:

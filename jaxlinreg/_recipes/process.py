@@ -14,10 +14,11 @@ from jax import Array
 
 from .._linalg.algebra import back_substitute, cholesky, cross, dot, invert, squared_norms, whiten
 from .._linalg.factor import gram
-from .._runtime.devices import MODERATE_WORK, Axes, run
+from .._runtime.devices import MODERATE_WORK, run
 from .._runtime.pytree import pytree, static
+from .._runtime.types import Numbers
 from ..basis import Basis
-from ..basis._compose import Numbers, bent
+from ..basis._compose import bent
 from ..basis._matern import squared_distances
 from ..basis._nystrom import matern
 from .passes import padded_rows
@@ -40,7 +41,7 @@ def least_noise(n_rows: int, dtype: np.dtype) -> float:
     return max(2 * (n_rows + 8) ** 0.5 * np.finfo(dtype).eps, (n_rows + 8) * np.finfo(factored_in).eps, 1e-10)
 
 
-def cast(tree: T, dtype: np.dtype) -> T:
+def in_dtype(tree: T, dtype: np.dtype) -> T:
     """Floating leaves in this type, on the host, which compiles nothing."""
     leaves = jax.tree.map(np.asarray, tree)
     return jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.dtype.kind == "f" else leaf, leaves)
@@ -119,7 +120,7 @@ class Process:
         labels = np.pad(values, ((0, spare), (0, 0))), np.pad(known_noise, (0, spare))
         floor = least_noise(len(z), dtype)
         with in_float64():
-            arguments = cast((kernel, rows, *labels, floor), jax.dtypes.canonicalize_dtype(float))
+            arguments = in_dtype((kernel, rows, *labels, floor), jax.dtypes.canonicalize_dtype(float))
             return run(_conditioned, (*arguments, *counts), (), work=MODERATE_WORK, dtype=dtype)
 
     @property
@@ -166,7 +167,6 @@ def _conditioned(
     n_labelled: Array,
     n_real: Array,
     *,
-    axes: Axes,
     dtype: np.dtype,
 ) -> Process:
     real = jnp.arange(len(z)) < n_real
@@ -185,19 +185,19 @@ def _least_variance(prior: Array) -> Array:
     return jnp.finfo(prior.dtype).eps * prior
 
 
-def _moments(process: Process, z: Array, *, axes: Axes) -> tuple[Array, Array]:
+def _moments(process: Process, z: Array) -> tuple[Array, Array]:
     prior = process.kernel.diagonal(z)
     mean, whitened = process.at(z)
     return mean, process.inflation * jnp.maximum(prior - squared_norms(whitened), _least_variance(prior))
 
 
-def _joint(process: Process, z: Array, *, axes: Axes) -> tuple[Array, Array, Array]:
+def _joint(process: Process, z: Array) -> tuple[Array, Array, Array]:
     mean, whitened = process.at(z)
     covariance = process.kernel(z, z) - gram(whitened.T, whitened.T)
     variance = jnp.maximum(jnp.diagonal(covariance), _least_variance(process.kernel.diagonal(z)))
     return mean, process.inflation * variance, process.inflation * covariance
 
 
-def _left_out(process: Process, *, axes: Axes) -> tuple[Array, Array]:
+def _left_out(process: Process) -> tuple[Array, Array]:
     variance = 1 / squared_norms(invert(process.factor))
     return process.dual * variance[:, None], variance

@@ -15,9 +15,9 @@ from ..design import Region, linear_limits
 from ..tables._cells import Column, columns_of, has_names, numbers_in, spelling
 from ..tables._repeats import is_near_any, rounding_of
 from .parameters import (
-    Held,
     Levels,
     Parameter,
+    Pinned,
     Range,
     Rounded,
     as_parameter_of_space,
@@ -131,7 +131,7 @@ class Rules:
             if len(columns := np.flatnonzero(weights)) == 1:
                 kind = self.kinds[columns[0]]
                 value = kind.nearest(np.array([height / weights[columns[0]]]))[0]
-                self.kinds[columns[0]] = Held(kind, value)
+                self.kinds[columns[0]] = Pinned(kind, value)
 
     def _round(self, resolution: float) -> None:
         """The terms of an equality share the finest unit, and the widest of them takes up what is left exactly."""
@@ -339,7 +339,7 @@ class Rules:
 
     @functools.cached_property
     def every_run(self) -> np.ndarray | None:
-        """All the runs, if they are few enough. They grow by a parameter at a time, less those that a limit rules out."""
+        """All the runs, if they are few enough. Limits rule some out as each parameter is added."""
         if any(kind.count > _TRIED for kind in self.kinds):
             return None
         always = ~self._weights[:, list(self._conditions)].any(1)
@@ -349,7 +349,7 @@ class Rules:
         for column, kind in enumerate(self.kinds):
             if len(held) * kind.count > _TRIED:
                 return None
-            held = np.column_stack([np.repeat(held, kind.count, 0), np.tile(kind.every(), len(held))])
+            held = np.column_stack([np.repeat(held, int(kind.count), 0), np.tile(kind.every(), len(held))])
             sums = held @ weights[:, : column + 1].T + least[:, column + 1 :].sum(1)
             held = held[(sums <= heights + 1e-9 * (np.abs(sums) + np.abs(heights) + np.abs(least).sum(1))).all(1)]
         held = self._with_absences(held)

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from ..basis._compose import Numbers
+from .._runtime.types import Numbers
 
 
 def warped(share: Numbers, bend: Numbers) -> tuple[Numbers, Numbers]:
@@ -54,7 +54,7 @@ class Scale:
 
 
 def bend_limits(labels: np.ndarray) -> tuple[float, float]:
-    """The strongest bends either way. They leave the scale about straight over the quarter of the labels at its steep end.
+    """The strongest bends either way. They leave the scale about straight over the labels' quarter at its steep end.
 
     So the scale follows a search as it closes in, and the evidence cannot gain without end from one extreme label.
     """

@@ -9,7 +9,7 @@ from .._runtime.inputs import default_float
 from .._runtime.pytree import pytree, static
 from ..basis import Basis, Encoded, Filled, Transformed
 from ..tables import Schema
-from .parameters import Held, Levels, Numbers, Parameter
+from .parameters import Levels, Numbers, Parameter, Pinned
 from .rules import Rules
 
 #: The code of a category in a run that lacks it.
@@ -43,7 +43,7 @@ def _knots(kind: Parameter) -> np.ndarray:
 
 def of_values(basis: Basis, rules: Rules) -> Basis:
     """`basis` is the one that `fit` made for the shares."""
-    kinds = [kind.kind if isinstance(kind, Held) else kind for kind in rules.kinds]
+    kinds = [kind.kind if isinstance(kind, Pinned) else kind for kind in rules.kinds]
     knots = tuple(jax.device_put(_knots(kind).astype(default_float())) for kind in kinds)
     logs = tuple(getattr(kind, "log", False) for kind in kinds)
     levels = [kind.names if isinstance(kind, Levels) else None for kind in rules.kinds]

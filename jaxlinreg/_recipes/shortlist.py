@@ -9,7 +9,7 @@ from .._runtime.sources import Source
 from ..basis import Identity
 from .passes import over_rows, rows_at, subset
 from .picker import Picker, stacked
-from .process import cast
+from .process import in_dtype
 from .sketch import SAMPLE_ROWS, Sketch, margins, sketched_ranks
 from .strategy import SHORTLIST_ROWS
 from .survey import stable_sample
@@ -94,7 +94,7 @@ def shortlist(picker: Picker, eligible: Eligible, count: int, pending: np.ndarra
 def _least_sure(picker: Picker, eligible: Eligible, size: int) -> np.ndarray:
     (output,) = picker.outputs
     rows = np.sort(eligible.sample(_WIDENING * SHORTLIST_ROWS))
-    shared = cast(output.survey.of_encoded_inputs(Identity()), picker.dtype), output.process().mean
+    shared = in_dtype(output.survey.of_encoded_inputs(Identity()), picker.dtype), output.process().mean
     gaps = over_rows(margins, shared, *subset(eligible.source, rows))[0][: len(rows)]
     return eligible.best(rows, -np.log(gaps + 1e-6), size)
 

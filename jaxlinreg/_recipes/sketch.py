@@ -6,13 +6,13 @@ from jax import Array
 
 from .._linalg.algebra import back_substitute, dot, epsilon, triangle
 from .._runtime.chunks import map_rows
-from .._runtime.devices import Axes, run
+from .._runtime.devices import run
 from .._runtime.pytree import pytree
 from ..basis import Basis, Identity
 from ..basis._core import applied
 from .acquisition import Acquisition, Moments
 from .output import Output
-from .process import Expansion, Kernel, Process, cast
+from .process import Expansion, Kernel, Process, in_dtype
 
 SAMPLE_ROWS = 1024
 _CENTERS = 128
@@ -33,7 +33,7 @@ class Sketch:
         z = output.survey.standardised(np.resize(sample, (SAMPLE_ROWS, sample.shape[1])))
         mean, variance = process.moments(z)
         rough = run(_fitted, (process.kernel, process.mean.weights, process.rows(z), mean, variance), (), work=0)
-        standardise = cast(output.survey.of_encoded_inputs(Identity()), output.settings.dtype)
+        standardise = in_dtype(output.survey.of_encoded_inputs(Identity()), output.settings.dtype)
         return cls(standardise, rough), (mean, variance)
 
     def __call__(self, x: Array) -> tuple[Array, Array]:
@@ -42,7 +42,7 @@ class Sketch:
         return mean if self.exact is None else self.exact(z)[:, 0], jnp.square(jnp.maximum(deviation, 1e-4))
 
 
-def _fitted(kernel: Kernel, weights: Array, z: Array, mean: Array, variance: Array, *, axes: Axes) -> Expansion:
+def _fitted(kernel: Kernel, weights: Array, z: Array, mean: Array, variance: Array) -> Expansion:
     """By least squares, beside the process's own line."""
     centers = z[:_CENTERS]
     plain = kernel.plain(z)
@@ -59,9 +59,7 @@ def _fitted(kernel: Kernel, weights: Array, z: Array, mean: Array, variance: Arr
     )
 
 
-def sketched_ranks(
-    shared: tuple[Acquisition, tuple[Sketch, ...]], x: Array, mask: Array, *, axes: Axes
-) -> tuple[Array, None]:
+def sketched_ranks(shared: tuple[Acquisition, tuple[Sketch, ...]], x: Array, mask: Array) -> tuple[Array, None]:
     acquisition, sketches = shared
 
     def moments(rows: Array) -> Moments:
@@ -72,7 +70,7 @@ def sketched_ranks(
     return map_rows(lambda rows: acquisition(moments(rows)), x, width=width), None
 
 
-def margins(shared: tuple[Basis, Expansion], x: Array, mask: Array, *, axes: Axes) -> tuple[Array, None]:
+def margins(shared: tuple[Basis, Expansion], x: Array, mask: Array) -> tuple[Array, None]:
     """How far each row's likeliest class is ahead of the next."""
     standardise, mean = shared
 

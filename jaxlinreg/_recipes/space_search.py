@@ -17,7 +17,7 @@ from .._runtime.pytree import replace
 from .._runtime.types import Table
 from ..tables import Schema
 from .acquisition import Moments
-from .candidates import Picked
+from .domain import Picked
 from .parameters import Levels
 from .picker import Picker, stacked
 from .pool import InPool
@@ -117,7 +117,7 @@ class InSpace:
 
     def _searched(self, picker: Picker) -> tuple[np.ndarray, np.ndarray]:
         """The first few picks each get a search of their own, and later ones share one."""
-        picker = picker.wary()
+        picker = picker.pessimistic()
         picks, scores = self.made["x"][:0], np.zeros(0)
         with stage("Picking", self.k):
             while len(picks) < self.k:
@@ -156,9 +156,9 @@ def _apart(rules: Rules, runs: np.ndarray, waiting: np.ndarray, is_done: np.ndar
     """The first few new runs that are apart from those that wait and from each other, or else any that do not wait."""
     x = encoded(rules, runs)
     is_open = ~is_done & (_gaps(x, encoded(rules, waiting)) >= _APART)
-    kept = []
+    kept: list[int] = []
     while is_open.any() and len(kept) < count:
-        kept.append(is_open.argmax())
+        kept.append(int(is_open.argmax()))
         is_open &= _gaps(x, x[kept[-1], None]) >= _APART
     return runs[kept] if kept else runs[~rules.repeats(runs, waiting)][:SHORTLIST_ROWS]
 
@@ -187,7 +187,7 @@ class _Evolution:
         return np.where(is_apart, np.concatenate([[], *ranks])[: len(runs)], -np.inf)
 
     def _near(self, parents: np.ndarray, reach: np.ndarray) -> np.ndarray:
-        """For each parent, a run that differs by about its reach, in all of the parameters or in a few, if it is valid."""
+        """Valid runs that differ from their parents by about their reach, in all of the parameters or in a few."""
         shares = self.rules.shares_of(parents)
         n, d = shares.shape
         odds = np.where(self.rng.random((n, 1)) < 0.5, 1, 2 / d)

@@ -4,17 +4,16 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
 from .._runtime.errors import AssumptionWarning, collecting
-from .._runtime.inputs import as_count, is_traced, seed_of, warn_if_misaligned, working_dtype
+from .._runtime.inputs import as_count, default_float, is_traced, seed_of, warn_if_misaligned, working_dtype
 from .._runtime.progress import showing_progress
 from .._runtime.types import ArrayLike, Table
 from ..tables import Schema
 from ..tables._cells import columns_of, has_names
-from .candidates import Candidates
+from .domain import Domain
 from .fit import checked_options
 from .goal import Aim, Goal, Limits
 from .labels import Labels, warn_of_outliers
@@ -95,21 +94,27 @@ def suggest(
     seed = seed_of(key)
     takes_missing = checked_options(model, missing)
     has_runs = not _is_empty(x)
-    about_rows = {"mask": mask, "cost": cost, "budget": budget, "groups": groups, "per_group": per_group}
+    about_rows: dict[str, Any] = {
+        "mask": mask,
+        "cost": cost,
+        "budget": budget,
+        "groups": groups,
+        "per_group": per_group,
+    }
     with showing_progress():
-        candidates: Candidates
+        domain: Domain
         if isinstance(among, Space):
             _refuse_for_a_space(
                 **about_rows, categorical=categorical, replace=replace or None, missing=takes_missing or None
             )
-            candidates = InSpace(among, k, seed)
+            domain = InSpace(among, k, seed)
             names = Schema(list(among.parameters), [None] * len(among.parameters))
         else:
             names = Schema.of(x if has_runs else among, among, categorical=categorical)
-            candidates = InPool.of(among, names, k, seed, **about_rows, repeats=replace, takes_missing=takes_missing)
+            domain = InPool.of(among, names, k, seed, **about_rows, repeats=replace, takes_missing=takes_missing)
         nothing = np.zeros((0, len(names.levels)), np.float32)
-        inputs = candidates.read(x, "x") if has_runs else nothing
-        waiting = nothing if pending is None or _is_empty(pending) else candidates.read(pending, "pending")
+        inputs = domain.read(x, "x") if has_runs else nothing
+        waiting = nothing if pending is None or _is_empty(pending) else domain.read(pending, "pending")
         warn_if_misaligned(x, y=y, noise=noise)
         labels = _read_labels(y, len(inputs), aim, require, noise)
         goal = Goal.of(aim, require, labels)
@@ -123,7 +128,7 @@ def suggest(
             has_labels=not is_failed.all() and (labels.classes is None or np.ptp(labels.columns, axis=0).any()),
             has_classes=labels.classes is not None,
             has_met_limits=is_met.any(),
-            n_candidates=candidates.count,
+            n_candidates=domain.count,
             is_space=isinstance(among, Space),
             model=model,
             learn_by=learn_by,
@@ -132,7 +137,7 @@ def suggest(
         strategy = dataclasses.replace(decide(situation), remarks=_remarks(is_failed, is_gross))
         prior, n_tuned = TUNING.get(strategy.model, TUNING["smooth"])
         settings = Settings(
-            survey=survey(inputs, candidates.summary(), candidates.schema, takes_missing, seed),
+            survey=survey(inputs, domain.summary(), domain.schema, takes_missing, seed),
             dtype=working_dtype(inputs, None if labels.classes else labels.columns) if has_runs else working_dtype(),
             seed=seed,
             model=model,
@@ -140,7 +145,7 @@ def suggest(
             prior=prior,
             n_tuned=n_tuned,
         )
-        contenders = goal.contenders(labels.columns, is_met & candidates.contains(inputs))
+        contenders = goal.contenders(labels.columns, is_met & domain.contains(inputs))
         if is_failed.all():
             goal = Goal({}, {})
             outputs = [untuned(settings, nothing)]
@@ -152,8 +157,8 @@ def suggest(
             goal = goal.with_failures(len(outputs))
             outputs.append(_failures(settings, inputs, is_failed))
         picker = Picker(strategy, goal, outputs, inputs[contenders], inputs[is_failed])
-        picked = candidates.pick(picker, waiting)
-        return Report(picker, candidates, labels, picked, contenders, jax.config.jax_enable_x64).suggestion()
+        picked = domain.pick(picker, waiting)
+        return Report(picker, domain, labels, picked, contenders, default_float() == np.float64).suggestion()
 
 
 def _is_empty(table: Any) -> bool:

@@ -13,7 +13,7 @@ from ..criteria import Criterion, ExpectedImprovement, Feasibility, Hypervolume
 from ..criteria._limits import between
 from .acquisition import Moments, is_likely
 from .belief import joined, posterior_of
-from .candidates import Candidates, Picked
+from .domain import Domain, Picked
 from .labels import Labels
 from .named import learning_criterion
 from .output import NORMAL_95
@@ -95,7 +95,7 @@ class Report:
     """Says what is known of some picks. `contenders` are the positions of the picker's among the past runs."""
 
     picker: Picker
-    candidates: Candidates
+    domain: Domain
     labels: Labels
     picked: Picked
     contenders: np.ndarray
@@ -166,7 +166,7 @@ class Report:
 
     @functools.cached_property
     def belief(self) -> Belief:
-        return self.candidates.of_raw_inputs(self._fitted)
+        return self.domain.of_raw_inputs(self._fitted)
 
     @functools.cached_property
     def criterion(self) -> Criterion:
@@ -176,11 +176,11 @@ class Report:
             return learning_criterion(name, picker.outputs[0].x)
 
         def as_label(output: int, value: float) -> float:
-            return float(np.ravel(picker.outputs[output].scale.as_labels(value))[0])
+            return float(np.ravel(picker.outputs[output].scale.as_labels(np.array(value)))[0])
 
         requiring = []
         for output, limit in picker.goal.limits.items():
-            own = self.candidates.of_raw_inputs(posterior_of(picker.outputs[output]))
+            own = self.domain.of_raw_inputs(posterior_of(picker.outputs[output]))
             requiring.append(between(own, *(as_label(output, picker.on_scale(output, end)) for end in limit)))
         if name == "feasibility":
             return Feasibility(requiring)
@@ -189,12 +189,14 @@ class Report:
         reached = np.column_stack(
             [picker.outputs[at].scale.as_labels(own) for at, own in zip(picker.aims, reached.T, strict=True)]
         )
-        aims = {output: aim if isinstance(aim, str) else as_label(output, aim) for output, aim in picker.aims.items()}
+        aims: dict[int | str, str | float] = {
+            output: aim if isinstance(aim, str) else as_label(output, aim) for output, aim in picker.aims.items()
+        }
         if name == "hypervolume":
             return Hypervolume(self.belief, aims, reached, requiring=requiring)
-        ((output, aim),) = aims.items()
+        ((sought, aim),) = aims.items()
         best = reached.min() if aim == "minimize" else reached.max()
-        return ExpectedImprovement(float(best), minimize=aim == "minimize", output=output, requiring=requiring)
+        return ExpectedImprovement(float(best), minimize=aim == "minimize", output=sought, requiring=requiring)
 
     @functools.cached_property
     def _leader(self) -> int | None:
@@ -215,7 +217,7 @@ class Report:
         if self._leader is None:
             return None
         ends = self._interval(next(iter(self.picker.aims)), self.picker.contenders_moments)[:, self._leader]
-        return Best(self.candidates.past_run(self.contenders[self._leader]), *ends.tolist())
+        return Best(self.domain.past_run(self.contenders[self._leader]), *ends.tolist())
 
     @functools.cached_property
     def gain(self) -> float | None:

@@ -42,12 +42,12 @@ class Extent(NamedTuple):
         is_finite = np.isfinite(x)
         values = x.astype(np.result_type(x, np.float32), copy=False)
         low = values.min(0, where=is_finite, initial=np.inf)
-        return cls(low, values.max(0, where=is_finite, initial=-np.inf), np.isnan(x).any(0))
+        return cls(low, values.max(0, where=is_finite, initial=-np.inf), np.asarray(np.isnan(x).any(0)))
 
     @classmethod
     def joined(cls, parts: list["Extent"]) -> "Extent":
         low, high, has_gap = (np.array(each, float) for each in zip(*parts, strict=True))
-        return cls(low.min(0), high.max(0), has_gap.any(0))
+        return cls(low.min(0), high.max(0), np.asarray(has_gap.any(0)))
 
 
 @dataclasses.dataclass(frozen=True)

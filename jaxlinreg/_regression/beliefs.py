@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,12 @@ from jax import Array
 from .._linalg.algebra import dot, invert
 from .._linalg.root import WIDE, DenseRoot, Root, ThinRoot, factor_of_rows
 from .._linalg.solve import Featurize, Penalty
-from .._runtime.devices import Axes, run
+from .._runtime.devices import run
 from .._runtime.inputs import Data, as_array, as_parameter, is_traced, one_or_each, warn_if_cut, working_dtype
 from .._runtime.pytree import assign, build, printed, pytree, replace, static
 from .._runtime.status import Fault, Status
 from .._runtime.target import is_staging
-from .._runtime.types import ArrayLike, Table
+from .._runtime.types import ArrayLike, Table, shape_of
 from ..basis._core import Basis, count_features, features, prepared
 from ..basis._function import BasisLike, as_basis
 from ..gaussian import Gaussian, _checked_cholesky
@@ -168,8 +168,9 @@ class Separate:
 
     def with_labels(self, y: Table) -> Iterator[tuple[Model | Posterior, Array]]:
         """Each output's belief, and its labels. One row of labels, (t,), gives a scalar for each."""
-        if hasattr(y, "iloc") and np.ndim(y) == 1 and set(self.names) == set(map(str, y.index)):  # type: ignore[arg-type, union-attr]
-            y = self.in_order(dict(y.items()))[0]  # type: ignore[union-attr, index, call-overload]
+        row: Any = y
+        if hasattr(row, "iloc") and row.ndim == 1 and set(self.names) == set(map(str, row.index)):
+            y = np.asarray(self.in_order(dict(row.items())))[0]
         labels = as_array(self.in_order(y), "y")
         if labels.ndim not in (1, 2) or labels.shape[-1] != len(self.outputs):
             raise ValueError(
@@ -201,8 +202,9 @@ def one_output(belief: Belief, output: int | str | None, asker: str) -> Model | 
 def as_modelled(belief: Model | Posterior, y: Table) -> Table:
     """Labels as the belief models them. Classes become indicator columns, unless they already are."""
     classes = packed(belief).model._classes
-    is_coded = classes is None or is_traced(y) or np.shape(y)[1:] == (len(classes.values),)
-    return y if is_coded else classes.indicators(y)
+    if classes is None or is_traced(y) or shape_of(y)[1:] == (len(classes.values),):
+        return y
+    return classes.indicators(y)
 
 
 def observed_by(belief: Belief) -> Observed | None:
@@ -258,11 +260,11 @@ def unpacked(state: Packed) -> Model | Posterior:
         return state.model
     if state.rows is not None:
         return thin_posterior(state.model, state.mean, Observed(*state.rows, len(state.rows[1])), state.ok)
-    return Posterior(state.model, state.mean, state.factor, state.ok)  # type: ignore[arg-type]
+    return Posterior(state.model, state.mean, cast(Array, state.factor), state.ok)
 
 
-def _factor(state: Packed, *, axes: Axes) -> Array:
-    return weights_of(state, len(state.mean), dtype_of(state)).proper()[0]  # type: ignore[arg-type]
+def _factor(state: Packed) -> Array:
+    return weights_of(state, len(cast(Array, state.mean)), dtype_of(state)).proper()[0]
 
 
 def dtype_of(belief: Belief | Packed, *arrays: Array | jax.ShapeDtypeStruct) -> np.dtype:

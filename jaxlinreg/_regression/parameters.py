@@ -31,8 +31,8 @@ def _under(model: Model, name: str, purpose: str) -> set[str]:
     prefix, paths = re.sub(r"\[(\d+)\]", r".\1", name) + ".", _floating(model)
     if not (matches := {path for path in paths if (path + ".").startswith(prefix)}):
         raise ValueError(
-            f"This model has no parameter {name!r} to {purpose}. It has: {', '.join(paths)}. Only floats and arrays are "
-            "parameters, so write a whole number as 2.0, not 2."
+            f"This model has no parameter {name!r} to {purpose}. It has: {', '.join(paths)}. Only floats and arrays "
+            "are parameters, so write a whole number as 2.0, not 2."
         )
     return matches
 

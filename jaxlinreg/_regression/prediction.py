@@ -162,7 +162,7 @@ def predict_joint(belief: Belief, x: Table, *, output: int | str | None = None) 
     return joint
 
 
-def _joint(state: Packed, x: Array, *, axes: Axes) -> tuple[Gaussian, Status]:
+def _joint(state: Packed, x: Array) -> tuple[Gaussian, Status]:
     weights = weights_for(state, x, dtype_of(state, x))
     (root, status), phi = weights.covariance_root(), featurizer(state.basis, weights.mean.dtype)(x)
     status = status.flag_row(first_bad_row(~jnp.isfinite(phi).all(1), ()), Fault.INPUT_ROW)
@@ -210,7 +210,7 @@ def sample(key: Array, belief: Belief, n: int, *, n_inputs: int | None = None) -
     return draws
 
 
-def _sample(belief: Packed, key: Array, *, axes: Axes, n: int, m: int, dtype: np.dtype) -> tuple[Array, Status]:
+def _sample(belief: Packed, key: Array, *, n: int, m: int, dtype: np.dtype) -> tuple[Array, Status]:
     weights = weights_of(belief, m, dtype)
     root, status = weights.covariance_root()
     noise = jax.random.normal(key, (m, n * weights.mean.size // m), dtype)

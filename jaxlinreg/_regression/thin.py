@@ -7,7 +7,7 @@ from .._linalg.algebra import cross, dot, squared_norms
 from .._linalg.root import WIDE, row_space
 from .._linalg.solve import load_chunk, unusable
 from .._runtime.chunks import first_flagged
-from .._runtime.devices import Axes, is_sharded, run
+from .._runtime.devices import is_sharded, run
 from .._runtime.inputs import Data, is_traced, round_count
 from .._runtime.status import Fault, Status
 from ..basis._core import count_features
@@ -33,9 +33,7 @@ def conditioned_thinly(belief: Belief, data: Data, n: int) -> tuple[Posterior, S
     return thin_posterior(state.model, mean, Observed(alpha, rows, used + n), ok), status
 
 
-def _condition(
-    state: Packed, used: Array, data: Data, *, axes: Axes, capacity: int
-) -> tuple[tuple[Array, ...], Status]:
+def _condition(state: Packed, used: Array, data: Data, *, capacity: int) -> tuple[tuple[Array, ...], Status]:
     prior = prior_for(state, data)
     dtype, mean = prior.mean.dtype, prior.penalty(data.n_outputs).mean
     phi, y, weight = load_chunk(*as_observed(state.model, data, dtype), None, dtype)

@@ -67,7 +67,7 @@ class TuneResult:
 
 
 @pytree
-class _Settings:
+class _TuneOptions:
     max_steps: int
     width_spread: Array | float
     log_prior: Callable[[Model], Array] | None
@@ -114,7 +114,7 @@ def tune(
     spread: Array | float = jnp.inf
     if width_spread is not None:
         spread = as_parameter(width_spread, "width_spread", ndim=(0, 1), must_be="positive")
-    settings = _Settings(as_count(max_steps, "max_steps"), spread, traceable(log_prior))
+    settings = _TuneOptions(as_count(max_steps, "max_steps"), spread, traceable(log_prior))
     data = padded_data(read_data(model.basis, x, y, sample_weight, noise_scale), model, settings)
     (result, collapsed), status = run(
         _tune,
@@ -171,7 +171,7 @@ def _descend(
     first: Model,
     data: Data,
     small: Compressed,
-    settings: _Settings,
+    settings: _TuneOptions,
     trained: tuple[str, ...],
     optimizer: Any,
     axes: Axes,
@@ -270,7 +270,7 @@ def _are_too_small(data: Data, dtype: np.dtype, axes: Axes) -> Array:
 
 def _tune(
     model: Model,
-    settings: _Settings,
+    settings: _TuneOptions,
     data: Data,
     *,
     axes: Axes,

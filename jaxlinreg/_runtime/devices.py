@@ -1,9 +1,10 @@
 """Run a kernel on whatever devices hold its rows.
 
-A kernel is written for one device's rows and takes `axes`, the mesh axes that split them. With no axes every
+A kernel is written for one device's rows, and may take `axes`, the mesh axes that split them. With no axes every
 collective here does nothing, so the same code serves one device, several, and several processes.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
@@ -93,7 +94,7 @@ def run(
     work: float = math.inf,
     **options: Hashable,
 ) -> T:
-    """Compile and call kernel(*shared, *rows, axes=..., **options).
+    """Compile and call kernel(*shared, *rows, **options), with `axes` if it takes them.
 
     The leaves of `rows` run over rows, like the first of them. `options` are static. With `per_row` the kernel
     returns (results that run over rows, the rest); otherwise all of its result is the same on every device.
@@ -107,10 +108,17 @@ def run(
         return _COMPILED[effort](program, version, shared, rows)
 
 
+def called(kernel: Callable[..., T], axes: Axes, *arguments: object, **options: Hashable) -> T:
+    """A kernel that combines nothing across devices need not take `axes`."""
+    if "axes" in inspect.signature(kernel).parameters:
+        options["axes"] = axes
+    return kernel(*arguments, **options)
+
+
 def _on_devices(program: _Program, version: int, shared: tuple[object, ...], rows: tuple[object, ...]) -> Any:
     def local(shared: tuple[object, ...], rows: tuple[object, ...]) -> object:
         with tracing_for(program.target):
-            return program.kernel(*shared, *rows, axes=program.axes, **dict(program.options))
+            return called(program.kernel, program.axes, *shared, *rows, **dict(program.options))
 
     if (mesh := program.mesh) is None:
         return local(shared, rows)

@@ -122,7 +122,7 @@ def _register(cls: type) -> None:
         values = {name: held.value for name, held in fixed} | dict(zip(traced, children, strict=True))
         return build(cls, **values) if "_declared" in vars(cls) else build(cls, **values, _traced=traced)
 
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)  # type: ignore[arg-type]
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
 
 class Extensible:

@@ -49,7 +49,7 @@ def target_of(arguments: object) -> Target | None:
     if is_staging():
         return None
     placed = (next(iter(array.devices())) for array in arrays if array.committed)
-    device = next(placed, None) or jax.default_device.value or jax.local_devices()[0]  # type: ignore[attr-defined]
+    device = next(placed, None) or jax.default_device.value or jax.local_devices()[0]
     return Target.CPU if getattr(device, "platform", device) == "cpu" else Target.ACCELERATOR
 
 

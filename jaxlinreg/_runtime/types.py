@@ -1,7 +1,7 @@
 """What the public functions accept."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 import jax
 import numpy.typing
@@ -21,3 +21,16 @@ class Sliceable(Protocol):
 
 #: An array, a data frame, a dict of columns, a list of dicts, a sparse matrix, or rows on disk.
 Table: TypeAlias = ArrayLike | Sliceable | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+
+#: An array of JAX or of NumPy, in a formula that serves both.
+Numbers: TypeAlias = Any
+
+
+def leaf(value: ArrayLike, dtype: numpy.typing.DTypeLike | None = None) -> jax.Array:
+    """A host value that is on its way into a kernel, where it will be a JAX array. Making it compiles nothing."""
+    return cast(jax.Array, numpy.asarray(value, dtype))
+
+
+def shape_of(table: Any) -> tuple[int, ...]:
+    return numpy.shape(table)

@@ -1,7 +1,6 @@
 """Bases made from other bases: side by side, or on inputs that are changed first."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,15 +8,12 @@ from jax import Array
 
 from .._runtime.inputs import as_count, as_parameter, one_or_each, working_dtype
 from .._runtime.pytree import assign, pytree, replace, static
-from .._runtime.types import ArrayLike
+from .._runtime.types import ArrayLike, Numbers
 from .._runtime.usercode import watched
 from ..tables import Schema
 from ._core import Basis, applied, prepared
 from ._factored import Factored, wrapped
 from ._function import BasisLike, as_basis
-
-#: An array of JAX or of NumPy.
-Numbers = Any
 
 
 @pytree
@@ -56,15 +52,15 @@ class Concat(Basis):
         return self.bases
 
     @property
-    def n_inputs(self) -> int | None:  # type: ignore[override]
+    def n_inputs(self) -> int | None:
         return next(filter(None, (basis.n_inputs for basis in self.bases)), None)
 
     @property
-    def input_schema(self) -> Schema | None:  # type: ignore[override]
+    def input_schema(self) -> Schema | None:
         return next(filter(None, (basis.input_schema for basis in self.bases)), None)
 
     @property
-    def takes_any_shape(self) -> bool:  # type: ignore[override]
+    def takes_any_shape(self) -> bool:
         return all(basis.takes_any_shape for basis in self.bases)
 
 
@@ -114,7 +110,7 @@ class Rescaled(Transformed):
         return (x - shift) / one_or_each(self.scale, x.shape[1], "scale", "input", x.dtype)
 
     @property
-    def n_inputs(self) -> int | None:  # type: ignore[override]
+    def n_inputs(self) -> int | None:
         return next((len(vector) for vector in (self.shift, self.scale) if vector.ndim), self.basis.n_inputs)
 
 
@@ -149,7 +145,7 @@ class Bent(Transformed):
         return bent(x, *(part.astype(x.dtype) for part in (self.low, self.span, self.bend)))
 
     @property
-    def n_inputs(self) -> int:  # type: ignore[override]
+    def n_inputs(self) -> int:
         return len(self.bend)
 
 
@@ -245,9 +241,9 @@ class Encoded(Transformed):
         return x
 
     @property
-    def n_inputs(self) -> int:  # type: ignore[override]
+    def n_inputs(self) -> int:
         return len(self.schema.levels)
 
     @property
-    def input_schema(self) -> Schema:  # type: ignore[override]
+    def input_schema(self) -> Schema:
         return self.schema

@@ -1,7 +1,7 @@
 """What every basis shares, the two that need nothing more, and how the library calls any of them."""
 
 from collections.abc import Callable, Iterator
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -46,14 +46,24 @@ class Basis(Extensible):
     positive: ClassVar[tuple[str, ...]] = ()
     tuned: ClassVar[tuple[str, ...]] = ()
     widths: ClassVar[tuple[str, ...]] = ()
-    #: Whether a row may have any shape, as an image does.
-    takes_any_shape: bool = False
     #: Whether NaN in an input marks a missing value, and not a bad row.
     takes_missing: ClassVar[bool] = False
-    #: The number of inputs, where the basis fixes it.
-    n_inputs: int | None = None
-    #: How tables are read. With None, columns are numbers and are taken by position.
-    input_schema: Schema | None = None
+
+    if TYPE_CHECKING:  # so that a subclass may make each a property or an attribute
+
+        @property
+        def takes_any_shape(self) -> bool: ...
+        @property
+        def n_inputs(self) -> int | None: ...
+        @property
+        def input_schema(self) -> Schema | None: ...
+    else:
+        #: Whether a row may have any shape, as an image does.
+        takes_any_shape = False
+        #: The number of inputs, where the basis fixes it.
+        n_inputs = None
+        #: How tables are read. With None, columns are numbers and are taken by position.
+        input_schema = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

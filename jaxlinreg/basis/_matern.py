@@ -91,7 +91,7 @@ class Matern(HasWidth):
         return _factored(self, inverse_root(self.kernel(self.centers.astype(dtype)), nugget), nugget)
 
     @property
-    def n_inputs(self) -> int:  # type: ignore[override]
+    def n_inputs(self) -> int:
         return self.centers.shape[1]
 
 
@@ -138,7 +138,7 @@ def kernel_factor(matrix: Array, nugget: float | Array) -> Array:
 def _factored(basis: Matern, root: Array, nugget: float) -> Factored:
     # The nugget leaves this much variance out at an average centre. Most is rounding, which no wave need carry.
     slack = 0.8 * nugget * (1 - nugget * jnp.square(root).sum() / len(root))
-    return Factored(None, _Kernel(basis), root, _Waves(basis), 2 * basis.frequencies.shape[1], slack)
+    return Factored(None, _KernelColumns(basis), root, _Waves(basis), 2 * basis.frequencies.shape[1], slack)
 
 
 def squared_distances(x: Array, centers: Array, width: Array, categorical: tuple[int, ...]) -> Array:
@@ -165,7 +165,7 @@ def _kernel(x: Array, centers: Array, width: Array, categorical: tuple[int, ...]
 
 
 @pytree
-class _Kernel(Basis):
+class _KernelColumns(Basis):
     of: Matern
 
     def features(self, x: Array) -> Array:

@@ -62,7 +62,7 @@ class Nystrom(HasWidth):
         return _Whitened(self, inverse_root(matrix, rounding_of(len(matrix), dtype)))
 
     @property
-    def n_inputs(self) -> int:  # type: ignore[override]
+    def n_inputs(self) -> int:
         return self.centers.shape[1]
 
 

@@ -98,7 +98,7 @@ class RBF(HasWidth):
         return jnp.exp(-0.5 * scaled_distances(x, self.centers, self.width, "RBF"))
 
     @property
-    def n_inputs(self) -> int:  # type: ignore[override]
+    def n_inputs(self) -> int:
         return self.centers.shape[1]
 
 
@@ -138,7 +138,7 @@ class RandomFourier(HasWidth):
         return (2 / len(self.phases)) ** 0.5 * jnp.cos(angles)
 
     @property
-    def n_inputs(self) -> int:  # type: ignore[override]
+    def n_inputs(self) -> int:
         return len(self.frequencies)
 
 

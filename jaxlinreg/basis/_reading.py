@@ -1,11 +1,10 @@
 """Read what users pass beside a basis: labelled rows, optional inputs, and rows on disk."""
 
-import numpy as np
 from jax import Array
 
 from .._runtime.inputs import Data, as_array, one_or_each, warn_if_misaligned
 from .._runtime.sources import Source
-from .._runtime.types import ArrayLike, Table
+from .._runtime.types import ArrayLike, Table, shape_of
 from ..tables._cells import has_names
 from ._core import Basis, read_inputs
 
@@ -55,6 +54,6 @@ def read_data(
 
 def _one_row(basis: Basis, x: Table) -> Table:
     is_read_by_name = hasattr(x, "iloc") and basis.input_schema is not None and basis.input_schema.names
-    if has_names(x) or is_read_by_name or np.ndim(x) >= 2:  # type: ignore[arg-type]
+    if has_names(x) or is_read_by_name or len(shape_of(x)) >= 2:
         return x
     return as_array(x, "x").reshape(1, -1)

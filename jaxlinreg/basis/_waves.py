@@ -45,7 +45,7 @@ class Fourier(Basis):
         return _additive(jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=-1).reshape(n, d, 2 * self.order))
 
     @property
-    def n_inputs(self) -> int | None:  # type: ignore[override]
+    def n_inputs(self) -> int | None:
         return len(self.period) if self.period.ndim else None
 
 

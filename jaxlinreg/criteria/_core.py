@@ -116,7 +116,7 @@ CriterionLike: TypeAlias = Criterion | Callable[[Posterior, Array], Array]
 
 
 @pytree
-class _Function(Criterion):
+class _FunctionCriterion(Criterion):
     fn: Any
     greedy_method: ClassVar[str] = "function"
 
@@ -128,7 +128,7 @@ def as_criterion(criterion: CriterionLike) -> Criterion:
         raise TypeError(
             f"Expected a criterion such as criteria.Variance(), or a callable (posterior, x); got {criterion!r}."
         )
-    return _Function(traceable(criterion))
+    return _FunctionCriterion(traceable(criterion))
 
 
 def _one_per_row(values: Array, rows: Candidates) -> Array:

@@ -19,7 +19,7 @@ from jax import Array
 from .._regression.beliefs import Belief, one_output, packed
 from .._runtime.inputs import as_count, as_parameter, default_float, host_array
 from .._runtime.pytree import assign, pytree, replace, static
-from .._runtime.types import ArrayLike
+from .._runtime.types import ArrayLike, leaf, shape_of
 from ._core import Candidates, Criterion
 from ._limits import OtherBelief, Requirement, all_prepared, log_chance_of_all, per_cost
 
@@ -86,8 +86,9 @@ class Front:
         reference = front.min(0) - _MARGIN * extent
         directions = _directions(n_directions, len(aims))
         radii = ((front[:, None] - reference) / extent / directions).min(2).max(0)
-        arrays = targets, reference, extent, directions, radii, np.zeros(())
-        return cls(*(jax.device_put(array.astype(default_float())) for array in arrays), signs=signs)
+        named = {"targets": targets, "reference": reference, "extent": extent, "directions": directions, "radii": radii}
+        arrays = {name: jax.device_put(array.astype(default_float())) for name, array in named.items()}
+        return cls(**arrays, softness=leaf(0, default_float()), signs=signs)
 
     def _worth(self, output: int, mean: Array) -> Array:
         sign = self.signs[output]
@@ -165,7 +166,7 @@ class Hypervolume(Criterion):
     ) -> None:
         if not aims or any(isinstance(aim, str) and aim not in SIGNS for aim in aims.values()):
             raise ValueError(f'Expected aims of "maximize", "minimize" or a number; got {dict(aims)}.')
-        values = host_array(reached, "reached").astype(float).reshape(len(reached), -1)  # type: ignore[arg-type]
+        values = host_array(reached, "reached").astype(float).reshape(shape_of(reached)[0], -1)
         if values.shape[1] != len(aims) or len(values) == 0 or not np.isfinite(values).all():
             raise ValueError(f"Expected finite values of shape (runs, {len(aims)}) in reached; got {values.shape}.")
         others = [OtherBelief(packed(one_output(belief, each, "an aim"))) for each in aims]

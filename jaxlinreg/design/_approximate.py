@@ -10,7 +10,7 @@ from jax import Array, lax
 from .._greedy.ranking import shortlist
 from .._linalg.algebra import epsilon
 from .._regression.beliefs import Belief, work_of
-from .._runtime.devices import MODERATE_WORK, Axes, run
+from .._runtime.devices import MODERATE_WORK, run
 from .._runtime.errors import USE_FLOAT64, ConvergenceWarning, warn
 from .._runtime.inputs import as_array, as_count, as_inputs, as_parameter, is_traced
 from .._runtime.pytree import pytree
@@ -18,7 +18,7 @@ from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike
 from ..basis._function import BasisLike
 from ..criteria import Criterion, DOptimal
-from ._exchange import Standing, greedy_start
+from ._exchange import DesignState, greedy_start
 from ._problem import REMEDY, Problem, Rows, check_arguments, covariance_of, pose
 
 _MAX_ROUNDS = 2000
@@ -79,7 +79,7 @@ def approximate(
     return design
 
 
-def _approximate(*arguments: Any, axes: Axes, n: int) -> tuple[tuple[Array, Array, Array], Status]:
+def _approximate(*arguments: Any, n: int) -> tuple[tuple[Array, Array, Array], Status]:
     belief, criterion, x, tolerance = lax.stop_gradient(arguments)
     problem, status = pose(belief, criterion, None, x, n, x)
     weights, loss, bound = optimal_weights(problem, problem.rows(x), tolerance, _MAX_ROUNDS)
@@ -103,7 +103,7 @@ def _certificate(problem: Problem, covariance: Array, slopes: Array) -> Array:
 
 class _Shifting(NamedTuple):
     counts: Array
-    standing: Standing
+    current: DesignState
     steps: Array
     going: Array
 
@@ -113,21 +113,21 @@ def _exchange_weights(problem: Problem, z: Array, counts: Array, covariance: Arr
     rows, objective = Rows(z), problem.objective
 
     def step(state: _Shifting) -> _Shifting:
-        covariance, leverage = state.standing
+        covariance, leverage = state.current
         to = leverage.slope.argmax()
         exchange = objective.exchange(
-            leverage.at(to), leverage, state.standing.between(rows, objective, z[to]), covariance
+            leverage.at(to), leverage, state.current.between(rows, objective, z[to]), covariance
         )
         amounts = jnp.clip(jnp.nan_to_num(exchange.best_amount()), 0, state.counts)
         amounts = jnp.where(exchange.gain(amounts) > -jnp.inf, amounts, amounts / 2)
         gains = exchange.gain(amounts)
         source = gains.argmax()
         amount = jnp.where(gains[source] > 0, amounts[source], 0)
-        standing = state.standing.added(rows, objective, z[to], amount).added(rows, objective, z[source], -amount)
-        going = (amount > 0) & (_certificate(problem, standing.covariance, standing.leverage.slope) < goal)
-        return _Shifting(state.counts.at[to].add(amount).at[source].add(-amount), standing, state.steps + 1, going)
+        current = state.current.added(rows, objective, z[to], amount).added(rows, objective, z[source], -amount)
+        going = (amount > 0) & (_certificate(problem, current.covariance, current.leverage.slope) < goal)
+        return _Shifting(state.counts.at[to].add(amount).at[source].add(-amount), current, state.steps + 1, going)
 
-    start = _Shifting(counts, Standing.of(rows, objective, covariance), jnp.int32(0), jnp.bool(True))
+    start = _Shifting(counts, DesignState.of(rows, objective, covariance), jnp.int32(0), jnp.bool(True))
     return lax.while_loop(lambda state: state.going & (state.steps < steps), step, start).counts
 
 
@@ -163,8 +163,8 @@ def optimal_weights(
         kept, counts = state.kept, state.counts
         information = problem.information(rows.take(kept), counts)
         covariance, slopes = (
-            (standing := Standing.of(rows, problem.objective, covariance_of(information))).covariance,
-            standing.leverage.slope,
+            (current := DesignState.of(rows, problem.objective, covariance_of(information))).covariance,
+            current.leverage.slope,
         )
         bound = jnp.minimum(_certificate(problem, covariance, slopes), 1) - margin
         weights, better = jnp.zeros(count, dtype).at[kept].add(counts / problem.n), bound > state.best.bound

@@ -13,7 +13,7 @@ from jax import Array, lax
 from .._greedy.weighting import averages_over_the_pool
 from .._linalg.algebra import dot, epsilon
 from .._regression.beliefs import Belief, dtype_of
-from .._runtime.devices import MODERATE_WORK, Axes, run
+from .._runtime.devices import MODERATE_WORK, run
 from .._runtime.inputs import as_count
 from .._runtime.pytree import pytree
 from .._runtime.status import Fault, Status
@@ -22,7 +22,7 @@ from ..basis._function import BasisLike
 from ..criteria import Criterion, DOptimal
 from ._approximate import efficiency_bound
 from ._exchange import (
-    Standing,
+    DesignState,
     covariance_after,
     interchanged,
     search,
@@ -106,9 +106,9 @@ def _sweep(problem: Problem, region: Region, reference: Array, luck: Array, poin
 
     def exchange_run(covariance: Array, run: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         places, z, kick = run
-        standing = Standing.of(Rows(z), objective, covariance)
-        both = standing.between(Rows(z), objective, z[0])
-        gains = objective.exchange(standing.leverage, standing.leverage.at(0), both, covariance).gain()
+        current = DesignState.of(Rows(z), objective, covariance)
+        both = current.between(Rows(z), objective, z[0])
+        gains = objective.exchange(current.leverage, current.leverage.at(0), both, covariance).gain()
         best = jnp.where(kick & (gains[-1] > -jnp.inf), len(z) - 1, gains.at[0].set(64 * epsilon(z)).argmax())
         amount = (best > 0).astype(z.dtype)
         return covariance_after(covariance_after(covariance, z[best], amount), z[0], -amount), places[best]
@@ -155,7 +155,7 @@ def _refine(problem: Problem, region: Region, points: Array) -> tuple[Array, Arr
     return end.best, end.best_loss
 
 
-def _continuous(*arguments: Any, axes: Axes, sizes: tuple[int, ...]) -> tuple[tuple[Array, Array, Array], Status]:
+def _continuous(*arguments: Any, sizes: tuple[int, ...]) -> tuple[tuple[Array, Array, Array], Status]:
     belief, criterion, existing, region, seed = lax.stop_gradient(arguments)
     n, d = sum(sizes), len(region.bounds)
     reference = region._reference(dtype_of(belief, region.bounds), averages_over_the_pool(criterion))

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from .._linalg.algebra import epsilon
 from .._regression.beliefs import Belief
-from .._runtime.devices import MODERATE_WORK, Axes, run
+from .._runtime.devices import MODERATE_WORK, run
 from .._runtime.inputs import as_array, as_count, as_inputs
 from .._runtime.pytree import pytree
 from .._runtime.status import Status
@@ -18,7 +18,7 @@ from .._runtime.types import ArrayLike
 from ..basis._function import BasisLike
 from ..criteria import Criterion, DOptimal
 from ._approximate import efficiency_bound
-from ._exchange import Standing, interchanged, search, uniforms, varied_starts
+from ._exchange import DesignState, interchanged, search, uniforms, varied_starts
 from ._problem import REMEDY, as_seed, block_numbers, block_sizes, check_arguments, covariance_of, pose
 
 # The search tries about this many exchanges: a second or two on a CPU, and less for a small problem.
@@ -76,9 +76,7 @@ def exact(
     return ExactDesign(*results, status.ok, jax.device_put(block_numbers(sizes)))
 
 
-def _exact(
-    *arguments: Any, axes: Axes, sizes: tuple[int, ...], repeats: bool
-) -> tuple[tuple[Array, Array, Array, Array], Status]:
+def _exact(*arguments: Any, sizes: tuple[int, ...], repeats: bool) -> tuple[tuple[Array, Array, Array, Array], Status]:
     belief, criterion, existing, points, seed = lax.stop_gradient(arguments)
     x, n = points.reshape(len(points), -1), sum(sizes)
     unblocked, status = pose(belief, criterion, existing, x, n, x)
@@ -88,24 +86,26 @@ def _exact(
     offsets = block_numbers(sizes) * np.int32(len(x))  # of each run's own copy of the candidates
 
     def sweep(luck: Array, indices: Array, kicked: Array) -> Array:
-        def exchange_run(carry: tuple[Standing, Array], run: tuple[Array, ...]) -> tuple[tuple[Standing, Array], Array]:
-            (standing, taken), (index, row, kick, chance) = carry, run
-            both, leverage = standing.between(rows, objective, row), standing.leverage
-            gains = objective.exchange(leverage, leverage.at(index), both, standing.covariance).gain()
+        def exchange_run(
+            carry: tuple[DesignState, Array], run: tuple[Array, ...]
+        ) -> tuple[tuple[DesignState, Array], Array]:
+            (current, taken), (index, row, kick, chance) = carry, run
+            both, leverage = current.between(rows, objective, row), current.leverage
+            gains = objective.exchange(leverage, leverage.at(index), both, current.covariance).gain()
             barred = taken if len(sizes) == 1 else jnp.tile(taken, len(sizes)) | (numbers // len(x) != index // len(x))
             gains = jnp.where(barred, -jnp.inf, gains)
             new = jnp.where(kick, chance, gains.argmax().astype(jnp.int32))
             moves = gains[new] > jnp.where(kick, -jnp.inf, tolerance)
             new, amount = jnp.where(moves, new, index), moves.astype(dtype)
-            standing = standing.added(rows, objective, rows.take(new[None])[0], amount).added(
+            current = current.added(rows, objective, rows.take(new[None])[0], amount).added(
                 rows, objective, row, -amount
             )
-            return (standing, taken if repeats else taken.at[index % len(x)].set(False).at[new % len(x)].set(True)), new
+            return (current, taken if repeats else taken.at[index % len(x)].set(False).at[new % len(x)].set(True)), new
 
         if len(sizes) > 1:
             indices = indices[interchanged(problem, rows.take(indices))] % len(x) + offsets
         z, taken = rows.take(indices), jnp.zeros(len(x), bool)
-        start = Standing.of(rows, objective, covariance_of(problem.information(z)))
+        start = DesignState.of(rows, objective, covariance_of(problem.information(z)))
         chances = (luck[:, 0] * len(x)).astype(jnp.int32).clip(max=len(x) - 1) + offsets
         return lax.scan(
             exchange_run,

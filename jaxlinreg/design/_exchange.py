@@ -13,24 +13,24 @@ from ._objective import Determinant, Leverage, Objective
 from ._problem import Problem, Rows, covariance_of
 
 
-class Standing(NamedTuple):
+class DesignState(NamedTuple):
     """A design's covariance, and every candidate's leverage under it."""
 
     covariance: Array
     leverage: Leverage
 
     @classmethod
-    def of(cls, rows: Rows, objective: Objective, covariance: Array) -> "Standing":
+    def of(cls, rows: Rows, objective: Objective, covariance: Array) -> "DesignState":
         return cls(covariance, rows.map(lambda z: objective.of(z, covariance)))
 
     def between(self, rows: Rows, objective: Objective, row: Array) -> Leverage:
         return Leverage(*map(rows.times, objective.pulls(row, self.covariance)))
 
-    def added(self, rows: Rows, objective: Objective, row: Array, amount: Array | float) -> "Standing":
+    def added(self, rows: Rows, objective: Objective, row: Array, amount: Array | float) -> "DesignState":
         """After adding amount · row rowᵀ to the information."""
         own, both = objective.of(row, self.covariance), self.between(rows, objective, row)
         leverage = objective.lowered(self.leverage, own, both, both.plain * (amount / (1 + amount * own.plain)))
-        return Standing(covariance_after(self.covariance, row, amount), leverage)
+        return DesignState(covariance_after(self.covariance, row, amount), leverage)
 
 
 def covariance_after(covariance: Array, row: Array, amount: Array | float) -> Array:
@@ -46,17 +46,17 @@ def greedy_start(problem: Problem, rows: Rows, handicap: Array, count: int, repe
     plain, size = Determinant(len(problem.root)), len(handicap) // problem.n_blocks
     numbers = jnp.arange(len(handicap), dtype=jnp.int32)
 
-    def pick(carry: tuple[Standing, Array], block: Array | None) -> tuple[tuple[Standing, Array], Array]:
-        standing, free = carry
+    def pick(carry: tuple[DesignState, Array], block: Array | None) -> tuple[tuple[DesignState, Array], Array]:
+        current, free = carry
         allowed = free if block is None else free & (numbers // size == block)
         position = (
-            jnp.where(allowed, jnp.nan_to_num(standing.leverage.plain) * handicap, -jnp.inf).argmax().astype(jnp.int32)
+            jnp.where(allowed, jnp.nan_to_num(current.leverage.plain) * handicap, -jnp.inf).argmax().astype(jnp.int32)
         )
-        standing = standing.added(rows, plain, rows.take(position[None])[0], problem.n / count)
-        return (standing, free if repeats else free & (numbers % size != position % size)), position
+        current = current.added(rows, plain, rows.take(position[None])[0], problem.n / count)
+        return (current, free if repeats else free & (numbers % size != position % size)), position
 
     ridge = jnp.eye(len(problem.root), dtype=problem.root.dtype) * (1e-3 / problem.n)
-    start = Standing.of(rows, plain, covariance_of(problem.fixed + ridge)), jnp.ones(len(handicap), bool)
+    start = DesignState.of(rows, plain, covariance_of(problem.fixed + ridge)), jnp.ones(len(handicap), bool)
     return lax.scan(pick, start, problem.blocks, length=count)[1]
 
 
@@ -100,7 +100,7 @@ class Walk(NamedTuple):
     stuck: Array
 
 
-class Search(NamedTuple):
+class ExchangeSearch(NamedTuple):
     sweeps: Array
     settled: Array
     walks: Walk
@@ -130,15 +130,17 @@ def search(
         best, best_loss = jnp.where(new_loss < walk.best_loss, new, walk.best), jnp.minimum(new_loss, walk.best_loss)
         return Walk(new, new_loss, best, best_loss, ~walk.stuck & ~(new_loss < walk.now_loss - tolerance))
 
-    def step(state: Search) -> Search:
+    def step(state: ExchangeSearch) -> ExchangeSearch:
         walks = jax.vmap(advance)(uniforms(seed, state.sweeps + 1, (starts, n, 1 + draws), dtype), state.walks)
-        return Search(state.sweeps + 1, state.settled | walks.stuck, walks)
+        return ExchangeSearch(state.sweeps + 1, state.settled | walks.stuck, walks)
 
-    def going(state: Search) -> Array:
+    def going(state: ExchangeSearch) -> Array:
         return (state.sweeps < sweeps) | (~state.settled.all() & (state.sweeps < sweeps + 50))
 
     unknown, no = jnp.full(starts, jnp.inf, dtype), jnp.zeros(starts, bool)
-    walks = lax.while_loop(going, step, Search(jnp.int32(0), no, Walk(designs, unknown, designs, unknown, no))).walks
+    walks = lax.while_loop(
+        going, step, ExchangeSearch(jnp.int32(0), no, Walk(designs, unknown, designs, unknown, no))
+    ).walks
     return walks.best, walks.best_loss
 
 

@@ -9,7 +9,7 @@ from jax import Array
 from .._runtime.errors import AssumptionWarning, warn
 from .._runtime.inputs import as_count, host_array, seed_of
 from .._runtime.progress import showing_progress, stage, tick
-from .._runtime.types import ArrayLike
+from .._runtime.types import ArrayLike, shape_of
 from ..basis import Identity
 from ..criteria import Criterion, DOptimal
 from ..tables import already_run
@@ -81,7 +81,7 @@ def plan(
     >>> jlr.design.plan([[0.0], [1.0], [2.0], [3.0], [4.0]], 3).model
     'quadratic'
     """
-    x = host_array(candidates, "candidates").astype(float).reshape(len(candidates), -1)  # type: ignore[arg-type]
+    x = host_array(candidates, "candidates").astype(float).reshape(shape_of(candidates)[0], -1)
     made = x[:0] if existing is None else host_array(existing, "existing").astype(float).reshape(-1, x.shape[1])
     numeric = [column for column in range(x.shape[1]) if column not in (levels or {})]
     if mixture is None:

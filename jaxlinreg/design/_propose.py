@@ -15,7 +15,7 @@ from .._greedy.weighting import averages_over_the_pool
 from .._linalg.algebra import squared_norms
 from .._regression.beliefs import Belief, packed
 from .._runtime.chunks import map_rows
-from .._runtime.devices import MODERATE_WORK, Axes, run
+from .._runtime.devices import MODERATE_WORK, run
 from .._runtime.inputs import as_count, as_key
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
@@ -174,9 +174,9 @@ def _search(task: Task, region: Region, spread: Array, key: Array) -> tuple[Arra
     return taken[: job.k], scores, status.flag(failed.any() | jnp.isnan(scores).any(), Fault.REGION_POINT)
 
 
-def _propose(job: Job, region: Region, key: Array, *, axes: Axes) -> tuple[Proposal, Status]:
+def _propose(job: Job, region: Region, key: Array) -> tuple[Proposal, Status]:
     job, region = lax.stop_gradient((job, region))
-    job, priors, space = prepare(job, region.bounds.T, axes=axes)
+    job, priors, space = prepare(job, region.bounds.T)
     picks_among_points = method_of(job.criterion).at_points is None
     spread = region._reference(space.dtype, picks_among_points or averages_over_the_pool(job.criterion))[:SPREAD_POINTS]
     pool = HeldPool(region._placed(spread), space)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._linalg.algebra import dot, epsilon
-from .._runtime.devices import MODERATE_WORK, Axes, run
+from .._runtime.devices import MODERATE_WORK, run
 from .._runtime.inputs import as_count, as_parameter, default_float, host_array
 from .._runtime.pytree import pytree
 from .._runtime.types import ArrayLike
@@ -78,7 +78,7 @@ def split_plot(
     ranges = np.ptp(x, axis=0)
     easy = np.delete(x / np.where(ranges > 0, ranges, 1), list(hard), axis=1)
     whitened = (whitened * len(x) ** 0.5).astype(default_float())
-    table = _Table(*jax.device_put((whitened, easy.astype(default_float()), members, eta)))
+    table = _PlotTable(*jax.device_put((whitened, easy.astype(default_float()), members, eta)))
     indices, information = run(_searched, (table, as_seed(key)), (), work=MODERATE_WORK, sizes=sizes)
     values = np.linalg.eigvalsh(np.asarray(information, float))
     if values[0] < _RIDGE:
@@ -98,7 +98,7 @@ def _members(hard: np.ndarray) -> np.ndarray:
 
 
 @pytree
-class _Table:
+class _PlotTable:
     """The candidates' whitened features, their easy inputs in ranges, their `_members`, and η."""
 
     phi: Array
@@ -134,7 +134,7 @@ class _Table:
         return members[(dot(rows, covariance) * rows).sum(1).argmax()]
 
 
-def _searched(table: _Table, seed: Array, *, axes: Axes, sizes: tuple[int, ...]) -> tuple[Array, Array]:
+def _searched(table: _PlotTable, seed: Array, *, sizes: tuple[int, ...]) -> tuple[Array, Array]:
     is_real = jnp.asarray(np.arange(max(sizes)) < np.array(sizes)[:, None])
     n_settings, most = table.members.shape
     m = table.phi.shape[1]

@@ -213,5 +213,5 @@ class Terms(Basis):
         return kept
 
     @property
-    def n_inputs(self) -> int:  # type: ignore[override]
+    def n_inputs(self) -> int:
         return len(self.names)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -47,10 +47,14 @@ def condition(
         progress: True for a bar on a terminal, or a callable that receives a Progress.
     """
     state = packed(belief)
-    in_order = belief.in_order if isinstance(belief, Separate) else functools.partial(as_modelled, belief)
+    in_order: Callable[[Any], Any] = (
+        belief.in_order if isinstance(belief, Separate) else functools.partial(as_modelled, belief)
+    )
     if y is not None:
         warn_if_misaligned(x, y=y, sample_weight=sample_weight)
-        total, batches = _slices(source_of(state.basis, x, "x"), in_order(y), sample_weight, chunk_size)  # type: ignore[arg-type]
+        total, batches = _slices(
+            source_of(state.basis, cast(Sliceable, x), "x"), in_order(y), sample_weight, chunk_size
+        )
     elif hasattr(x, "shape") or not isinstance(x, Iterable):
         raise TypeError("Expected y beside x, or an iterable of (x, y) batches in place of both.")
     elif sample_weight is not None:

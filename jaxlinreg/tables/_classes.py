@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from .._runtime.errors import RowError
-from .._runtime.types import Table
+from .._runtime.types import Table, shape_of
 from ._cells import Column, columns_of, factorised, has_names, is_category, spelling
 
 MAX_CLASSES = 4096
@@ -51,13 +51,13 @@ class Classes:
 def looks_like_classes(y: Table) -> bool:
     """Whether labels are one column of text, or are declared to be categories."""
     columns = list(columns_of(y, "y").values()) if has_names(y) else [y]
-    if len(columns) != 1 or np.ndim(columns[0]) == 0 or np.shape(columns[0])[1:] not in ((), (1,)):
+    if len(columns) != 1 or not (shape := shape_of(columns[0])) or shape[1:] not in ((), (1,)):
         return False
     return is_category(_column_of(y))
 
 
 def _column_of(y: Table) -> Column:
-    if hasattr(y, "dtype") and np.ndim(y) == 1:
+    if hasattr(y, "dtype") and len(shape_of(y)) == 1:
         return y
     columns = columns_of([y] if np.isscalar(y) else y, "y")
     if len(columns) != 1:

@@ -85,13 +85,10 @@ def fingerprints(
                 bits[row, np.frombuffer(digest, "<u4") % n_bits] = 1
             tick()
         if bad:
-            problem = f"{texts[bad[0]][:100]!r} is not a molecule"
+            shown = repr(texts[bad[0]][:100])
             others = f" Nor are rows {bad[1:20]}, of {len(bad):,} in all." * (len(bad) > 1)
-            raise RowError(
-                f"Row {bad[0]} of the SMILES, {texts[bad[0]][:100]!r}, is not a molecule. Correct it or remove it.{others}",
-                bad,
-                problem,
-            )
+            message = f"Row {bad[0]} of the SMILES, {shown}, is not a molecule. Correct it or remove it."
+            raise RowError(message + others, bad, f"{shown} is not a molecule")
         _warn_of_merged(texts, bits, Chem.CanonSmiles)
     return bits
 

@@ -40,7 +40,7 @@ def _near_rows(rows: np.ndarray, runs: np.ndarray, near: np.ndarray) -> Iterator
     firsts = places[order].searchsorted(along(runs) - reach, "left")
     lasts = places[order].searchsorted(along(runs) + reach, "right")
     runs = _without_gaps(runs)
-    for number in np.flatnonzero(lasts > firsts):
+    for number in np.flatnonzero(lasts > firsts).tolist():
         close = np.sort(order[firsts[number] : lasts[number]])
         gaps = np.abs(_without_gaps(rows[close]) - runs[number])
         if (is_near := (gaps <= near[number]).all(1)).any():

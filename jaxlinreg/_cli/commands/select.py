@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from typing import cast
 
 import numpy as np
 
@@ -79,7 +80,11 @@ def run(options: argparse.Namespace) -> None:
 
     answer = {}
     if new.best is not None:
-        best = np.asarray(new.best.x)[None] if factors is None else encode(factors.table([new.best.x]), runs.inputs)
+        best = (
+            np.asarray(new.best.x)[None]
+            if factors is None
+            else encode(factors.table([cast(dict, new.best.x)]), runs.inputs)
+        )
         # Of its replicates, the first is named.
         same = done[np.nansum(np.abs(runs.x[done] - best.astype(float)), axis=1).argmin()]
         answer = aim.answer(new, past, runs, same) if is_allowed[same] else {}

@@ -23,7 +23,7 @@ class Picked(NamedTuple):
     scores: np.ndarray
 
 
-class Candidates(Protocol):
+class Domain(Protocol):
     """A pool or a Space, with the request's k and limits."""
 
     @property
