@@ -9,8 +9,12 @@ import multiprocessing
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
+
+from jaxlinreg._runtime import devices
+from jaxlinreg._runtime.target import Target, tracing_for
 
 # Set by --data. docs/benchmarks.md says where each file comes from.
 data_folder = None
@@ -88,6 +92,20 @@ def memory_watched():
     yield sizes
     done.set()
     watcher.join()
+
+
+@contextlib.contextmanager
+def launches():
+    """A list that gains the arguments of each program that the library launches, under the accelerator's plan."""
+    calls = []
+    *for_a_cpu, compiled = devices._COMPILED
+
+    def noted(*arguments):
+        calls.append(arguments)
+        return compiled(*arguments)
+
+    with mock.patch.object(devices, "_COMPILED", [*for_a_cpu, noted]), tracing_for(Target.ACCELERATOR):
+        yield calls
 
 
 def compile_for(fn, *args):

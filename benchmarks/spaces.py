@@ -2,13 +2,15 @@
 
 import warnings
 
+import jax
 import numpy as np
 import optuna
 
+import jaxlinreg as jlr
 from examples import tune_sklearn
 from jaxlinreg.optuna import Sampler
 
-from . import searches
+from . import searches, studies
 from .measure import Row, Run, first_call, in_new_process, peer, speed_up, timed
 
 PEERS = {
@@ -75,6 +77,36 @@ def tuned_error(sampler, seeds):
     return float(np.median(found))
 
 
+def crashing_regret(problem, seed, share):
+    """After 50 trials that did not crash, when this share of all the trials do, at random."""
+    rng = np.random.default_rng(seed)
+    study = optuna.create_study(sampler=ours(seed))
+    for _ in range(50):
+        while rng.random() < share:
+            problem(trial := study.ask())
+            study.tell(trial, state=optuna.trial.TrialState.FAIL)
+        study.optimize(problem, 1)
+    return study.best_value
+
+
+def adopted_regrets(problem, size, noise, seed):
+    """After 50 noisy runs in the unit box: the true values of `Suggestion.best` and of the run with the best label."""
+    rng = np.random.default_rng(seed)
+    space = jlr.Space({f"x{i}": jlr.Range(0, 1) for i in range(size)})
+    runs, values, labels = [], [], []
+    for k in (10, 10, 10, 10, 10, 1):
+        new = jlr.suggest(runs, labels, space, k, aim="minimize", key=jax.random.key(seed))
+        if k > 1:
+            runs += new.x
+            values += [problem(optuna.trial.FixedTrial(run)) for run in new.x]
+            labels += list(values[-k:] + noise * rng.normal(size=k))
+    return values[runs.index(new.best.x)], values[np.argmin(labels)]
+
+
+def bowl(trial):
+    return 4 * sum((trial.suggest_float(f"x{i}", 0, 1) - 0.3) ** 2 for i in range(3))
+
+
 def seconds_for_a_trial(sampler, n_past):
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
     study.optimize(searches.hartmann, n_past)
@@ -116,3 +148,15 @@ def rows(shrink):
         yield Row(f"`{problem.__name__}`: median hypervolume", None, against, own, "{:.4g}", max(theirs))
     own, theirs, against = beside_peers(lambda sampler: tuned_error(sampler, seeds[:7]))
     yield Row("`examples/tune_sklearn.py`: median error", None, against, own, "{:.4g}", at_most=min(theirs))
+
+    for job, pruner in studies.JOBS.items():
+        own, its = (studies.best_loss(job, pruner, sampler, seeds[:7]) for sampler in (ours, PEERS["TPE"]))
+        yield Row(f"`{job.__name__}`: median loss", None, f"TPE {its:.4g}", own, "{:.4g}", at_most=its)
+    for problem in (searches.hartmann, searches.goldstein_price, searches.rosenbrock):
+        clean, crashing = (np.median([crashing_regret(problem, seed, share) for seed in seeds[:7]]) for share in (0, 0.2))
+        name = f"`{problem.__name__}`: regret when a fifth crash"
+        yield Row(name, None, f"none crash {clean:.3g}", crashing / clean, "{:.2f} times", at_most=3)
+    for problem, size, noise in ((bowl, 3, 0.2), (searches.hartmann, 6, 0.3)):
+        adopted, luckiest = np.mean([adopted_regrets(problem, size, noise, seed) for seed in seeds], axis=0)
+        name = f"`{problem.__name__}` with noise {noise}: regret of `best`"
+        yield Row(name, None, f"the best label {luckiest:.3g}", adopted, "{:.3g}", at_most=luckiest)

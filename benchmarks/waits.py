@@ -1,7 +1,8 @@
-"""The host's waits under the accelerator's plan: k = 1,000 by variance from 1,000,000 × 256.
+"""The host's waits under the accelerator's plan: k = 1,000 by variance from 1,000,000 × 256, and by `suggest`.
 
 A GPU makes the host wait whenever a loop asks whether to go on, unless its count is fixed, and at every branch. The
-plan runs on any device, so they can be counted without a card.
+plan runs on any device, so they can be counted without a card. `suggest` also reads the result of nearly every program
+that it launches, so each launch counts as a wait.
 """
 
 from unittest import mock
@@ -13,7 +14,7 @@ import jaxlinreg as jlr
 from jaxlinreg._runtime.target import Target, tracing_for
 
 from . import workloads
-from .measure import Row
+from .measure import Row, launches
 from .selection import K, posterior_for
 
 LIMITS = {"relu": 300, "rbf8": float("inf"), "gauss": float("inf"), "rbf2": 800}
@@ -50,3 +51,8 @@ def rows(shrink):
     belief = jlr.fit(x[:200], y[:200], pool=x)
     search = jax.jit(lambda belief, x: jlr.select(belief, x, K, criterion=jlr.criteria.UpperBound()))
     yield Row("`UpperBound` on raw rows", None, "", counted(lambda: search(belief, x))[0], "{} waits", at_most=300)
+    pool = jax.device_put(x)
+    for aim in ("maximize", "learn"):
+        with launches() as calls:
+            inside, _ = counted(lambda aim=aim: jlr.suggest(x[:1200], y[:1200], pool, K, aim=aim).indices)
+        yield Row(f"`suggest` to {aim}, 1,200 labels", None, f"{inside} inside programs", inside + len(calls), "{} waits")

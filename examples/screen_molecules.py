@@ -14,7 +14,7 @@ sides = [ring.format(end) for ring in RINGS for end in ENDS]
 smiles = [f"O=C({acid})N{amine}" for acid, amine in itertools.product(sides, repeat=2)]
 log_p = np.array([MolLogP(Chem.MolFromSmiles(text)) for text in smiles])  # it stands in for an assay
 
-pool = jlr.tables.fingerprints(smiles)
+pool = jlr.tables.fingerprints(smiles, distinct=True)
 made = np.random.default_rng(0).choice(len(pool), 60, replace=False)
 free = ~np.isin(np.arange(len(pool)), made)
 new = jlr.suggest(pool[made], log_p[made], pool, 60, aim="maximize", mask=free)

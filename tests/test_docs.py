@@ -1,6 +1,7 @@
 import contextlib
 import doctest
 import importlib
+import json
 import os
 import pkgutil
 import re
@@ -15,9 +16,11 @@ import warnings
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 import jaxlinreg as jlr
+from examples import select_batch
 from jaxlinreg._cli.arguments import make_parser
 
 from .reference import ROOT
@@ -28,6 +31,10 @@ RELEASED = {
     for path in sorted((ROOT / "tests" / "fixtures").glob("released_docs*.md"))
     for page, code in re.findall(r"## ([^\n]*)\n\n```python\n(.*?)```", path.read_text("utf-8"), re.DOTALL)
 }
+
+# What some expressions gave after each of those pages, under its own release. A recipe's results may improve, so its
+# expressions are claims about them.
+RELEASED_VALUES = json.loads((ROOT / "tests" / "fixtures" / "released_values.json").read_text("utf-8"))
 
 
 def code_of(page, language="python"):
@@ -75,16 +82,17 @@ def test_each_page_runs_and_its_own_assertions_hold(page, tmp_path, script):
     script(tmp_path / "page.py")
 
 
-def test_every_released_page_is_found():
-    assert len(RELEASED) == 18
+def test_every_released_page_has_values():
+    assert len(RELEASED) == 29 and set(RELEASED) == set(RELEASED_VALUES)
 
 
 @pytest.mark.parametrize("page", RELEASED)
-def test_the_released_manual_still_runs(page, tmp_path, monkeypatch):
+def test_the_released_manual_still_computes_what_it_did(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jax.config, "update", lambda *setting: None)  # one page ends by turning the cache on
     exec(compile(RELEASED[page], page, "exec"), names := {})
-    assert names["jlr"] is jlr
+    for expression, value in RELEASED_VALUES[page].items():
+        np.testing.assert_allclose(np.asarray(eval(expression, names), float), value, 2e-3, 1e-6, err_msg=expression)
 
 
 def test_links_lead_somewhere_and_documented_commands_parse():
@@ -136,16 +144,24 @@ def test_a_new_environment_runs_the_readme_and_the_command_from_another_folder(o
     assert 4 < float(output_of(scripts / "jaxlinreg", *line.split(), cwd=tmp_path).split()[1].split(",")[0]) < 6
 
 
-def test_the_main_example_learns_as_well_as_random_rows_and_wins_far_more(script):
-    output = script(ROOT / "examples" / "select_batch.py", "--rows", "3000")
-    to_learn, to_win = ([float(cell) for cell in line.split()[-3:-1]] for line in output.splitlines()[-2:])
-    assert to_learn[0] < 1.05 * to_learn[1] and to_win[0] > 3 * to_win[1]
+def test_the_main_example_beats_random_rows_over_several_rounds_of_a_compressed_table(script, tmp_path):
+    x, y, _ = select_batch.generated(3000, np.random.default_rng(0))
+    np.savetxt(tmp_path / "table.csv.gz", np.column_stack([x, y]), delimiter=",", header="a,b,c,d,e,f,y", comments="")
+    output = script(ROOT / "examples" / "select_batch.py", tmp_path / "table.csv.gz", "--rounds", "2")
+    to_win, to_learn = ([float(cell) for cell in line[36:].split()[:2]] for line in output.splitlines()[-2:])
+    assert to_learn[0] < to_learn[1] and to_win[0] > 3 * to_win[1]
+
+
+def test_picked_digits_teach_both_classifiers_more_than_random_ones(script):
+    output = script(ROOT / "examples" / "classify_digits.py")
+    picked, at_random = np.array(re.findall(r"([\d.]+)%", output), float).reshape(2, 2)
+    assert (picked > at_random).all()
 
 
 def test_suggested_hyperparameters_beat_random_ones(script):
     output = script(ROOT / "examples" / "tune_sklearn.py")
     proposed, unguided = (list(map(float, pair)) for pair in re.findall(r"best ([\d.]+), median ([\d.]+)", output))
-    assert proposed[0] < 1.05 * unguided[0] and proposed[1] < 0.9 * unguided[1]
+    assert proposed[0] < unguided[0] and proposed[1] < 0.9 * unguided[1]
 
 
 @pytest.mark.parametrize("name", ["evolve_protein", "screen_molecules"])

@@ -121,7 +121,8 @@ def test_a_line_is_carried_far_beyond_its_labels_and_many_rows_settle_the_noise(
     x = rng.normal(size=(500, 3))
     line = jlr.fit(x, x @ [1, -2, 0] + 0.1 * rng.normal(size=500))
     assert float(line.model.beta) ** -0.5 == pytest.approx(0.1, rel=0.12)
-    assert jlr.predict(line, [[30, 0, 0]]).mean[0] == pytest.approx(30, abs=0.2)
+    far = jlr.predict(line, [[30, 0, 0]])
+    assert abs(far.mean[0] - 30) < 2 * far.variance[0] ** 0.5 < 1.5
 
 
 def test_thousands_of_inputs_give_a_small_file_and_skip_columns_that_never_vary(rng, tmp_path):

@@ -161,7 +161,7 @@ def test_molecules_from_a_compressed_table(command):
     command("fit runs.csv --target score --smiles smiles -o model.npz")
     assert frame(command("predict model.npz pool.csv.gz")[0]).prediction.corr(table.score.reset_index(drop=True)) > 0.5
     Path("new.csv").write_text("smiles\nCCO\nCCO\nC(C\n")
-    command("predict model.npz new.csv", error=r"new.csv, row 3 .*'C\(C', is not a molecule")
+    command("predict model.npz new.csv", error=r"new.csv, row 3 .*'C\(C' is not a molecule")
 
 
 @pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
@@ -231,4 +231,4 @@ def test_a_level_of_the_runs_that_no_factor_lists_is_named(command, tmp_path):
     (tmp_path / "runs.csv").write_text("heat,solvent,yield\n" + rows)
     factors = "--factor heat=60:100:5 --factor solvent=water,ethanol"
     output, messages = command(f"select --labelled runs.csv {factors} --maximize yield -k 2")
-    assert "The runs have 'WATER' for 'solvent'" in messages and "WATER" not in output
+    assert "The runs have the levels ['WATER'] for 'solvent'" in messages and "WATER" not in output

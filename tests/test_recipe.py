@@ -161,7 +161,12 @@ def test_a_shortlist_holds_the_best_rows_of_a_large_pool_wherever_it_is(rng):
     assert isinstance(again.x, jax.Array) and again.indices.tolist() == new.indices.tolist()
 
 
-def test_a_batch_of_several_rounds_has_no_repeats_and_stays_spread(rng):
+def test_a_sample_is_fair_to_a_pool_that_was_drawn_with_the_same_seed():
+    pool = np.random.default_rng(0).random(8000)
+    assert np.histogram(jlr.suggest([], [], pool, 20).x, 4, (0, 1))[0].min() >= 4
+
+
+def test_a_batch_of_several_rounds_stays_spread_where_little_but_rounding_is_left(rng):
     pool = rng.random((3000, 2), np.float32)
     new = suggested(1100, pool=pool, mask=None)
     assert len(set(new.indices)) == 1100 and np.histogram2d(*new.x[1024:].T, 2)[0].min() > 5

@@ -203,3 +203,26 @@ def test_tune_says_that_it_has_no_derivative_unless_it_is_stopped():
     with pytest.raises(TypeError, match="tune has no derivative"):
         jax.make_jaxpr(jax.grad(lambda y: evidence(y, lambda model: model)))(np.sin(x))
     assert jax.eval_shape(jax.grad(lambda y: evidence(y, jax.lax.stop_gradient)), np.sin(x)).shape == (12,)
+
+
+@pytest.mark.parametrize("pick", [jlr.select, jlr.propose])
+def test_the_scores_of_picks_refuse_a_derivative_and_what_follows_from_the_picks_has_one(pick):
+    pool = np.linspace(0, 1, 9)[:, None]
+    among = pool if pick is jlr.select else [[0.0, 1.0]]
+
+    def model(width):
+        return jlr.Model(RBF([0.0, 0.5, 1.0], width))
+
+    def picked(width):
+        return pick(model(width), among, 1, criterion=jlr.criteria.Variance())
+
+    def first_score(width):
+        return picked(width).scores[0]
+
+    for derivative, width in ((jax.grad(first_score), 0.3), (jax.vmap(jax.grad(first_score)), np.full(2, 0.3))):
+        with pytest.raises(TypeError, match="no derivative"):
+            jax.eval_shape(derivative, width)
+    if pick is jlr.select:
+        assert np.isnan(jax.jvp(first_score, (0.3,), (1.0,))[1])
+        slope = jax.grad(lambda width: jlr.score(model(width), pool)[picked(width).indices[0]])(0.3)
+        assert slope == pytest.approx((first_score(0.301) - first_score(0.299)) / 0.002, rel=0.01)

@@ -214,6 +214,7 @@ def test_proposals_keep_to_a_region_under_jit():
         jlr.propose(jlr.Model(jnp.sqrt), [[-1, 1]], 1, criterion=Variance())
 
 
+@pytest.mark.filterwarnings("ignore::jaxlinreg.PrecisionWarning")  # the labels have no noise
 def test_a_backtest_replays_a_search_with_fit(rng):
     x = rng.uniform(-1, 1, (400, 2))
     y = np.square(x - 0.3).sum(1)

@@ -68,3 +68,8 @@ def test_a_grid_search_over_bases_in_a_pipeline(rng):
     search.fit(x, 50 + np.sin(2 * x[:, 0]) + 0.05 * rng.normal(size=90))
     assert search.best_index_ == 1
     assert search.best_score_ > 0.95
+
+
+def test_the_automatic_model_refuses_to_go_without_its_intercept():
+    with pytest.raises(ValueError, match="fit_intercept must be True"):
+        BayesianRegressor("auto", fit_intercept=False).fit([[0.0], [1.0], [2.0]], [5.0, 6.0, 7.0])

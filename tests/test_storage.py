@@ -98,7 +98,7 @@ def metadata(**changes):
         (lambda path: path.write_bytes((FIXTURES / "format_1.npz").read_bytes()[:-300]), "truncated"),
         (lambda path: path.write_text("a,b\n1,2\n"), "not a jaxlinreg file"),
         (lambda path: np.savez(path, weights=X), "no metadata"),
-        (lambda path: np.savez(path, metadata=metadata(version=4)), "version 4.*Upgrade"),
+        (lambda path: np.savez(path, metadata=metadata(version=5)), "version 5.*Upgrade"),
         (lambda path: np.savez(path, metadata=metadata()), "lacks 'a'"),
         (lambda path: np.savez(path, metadata=metadata(), a=np.array([{}])), "not of numbers"),
         (lambda path: np.savez_compressed(path, metadata=metadata(), a=X), "compressed"),
@@ -186,6 +186,35 @@ def test_a_file_of_version_3_opens_whole():
     for belief, table, mean, variance in old.values():
         close(jlr.predict(belief, table).mean, mean, 100)
         close(jlr.predict(belief, table).variance, variance, 100)
+
+
+def new_in_version_4():
+    """What its fixture holds, each with its predictions at these inputs."""
+    frame = pd.DataFrame({"x": np.where(X < 0.9, X, np.nan), "kind": ["a", "b", None] * 4})
+    return {
+        "gaps": (jlr.fit(frame, Y, pool=frame, n_centers=8, missing="fill"), frame),
+        "classes": (jlr.fit(X, np.where(Y > 0, "up", "down"), n_centers=16), X),
+    }
+
+
+def test_a_file_of_version_4_opens_whole():
+    old = jlr.load(FIXTURES / "format_4.npz")
+    for belief, table, mean, variance in (old["gaps"], old["classes"]):
+        close(jlr.predict(belief, table).mean, mean, 1000)
+        close(jlr.predict(belief, table).variance, variance, 1000)
+    found = jlr.classify(*old["classes"][:2])
+    assert found.label[[3, 10]].tolist() == ["up", "down"]
+    close(found.probabilities, old["probabilities"], 1000)
+
+
+def test_an_array_comes_back_the_same_or_is_refused(tmp_path):
+    jlr.save(tmp_path / "file", np.array([1.5, 2.5], ">f4"))
+    assert jlr.load(tmp_path / "file").tolist() == [1.5, 2.5]
+    with pytest.raises(TypeError, match="masked entries"):
+        jlr.save(tmp_path / "file", np.ma.array([1.0, 2.0], mask=[False, True]))
+    if np.finfo(np.longdouble).bits > 64:
+        with pytest.raises(TypeError, match="Convert it to float64"):
+            jlr.save(tmp_path / "file", np.ones(2, np.longdouble))
 
 
 def test_two_functions_are_not_served_by_one_and_long_integers_stay_whole(tmp_path):

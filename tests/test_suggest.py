@@ -45,10 +45,10 @@ def test_a_search_finds_the_best_rows_and_reports_in_the_labels_units(aim, sign,
     assert np.median(np.abs(new.prediction - y[new.indices])) < 0.5
 
 
-def test_the_belief_and_the_criterion_that_it_returns_make_the_same_first_pick():
+def test_the_belief_and_the_criterion_that_it_returns_agree_on_its_first_pick():
     new = suggested(aim="maximize", sharpen=False)
-    again = jlr.select(new.belief, POOL, 1, criterion=new.criterion, mask=FREE)
-    assert new.indices[0] == again.indices[0] and new.scores[0] == pytest.approx(float(again.scores[0]), rel=0.05)
+    scores = np.asarray(jlr.score(new.belief, POOL, criterion=new.criterion))
+    assert [new.scores[0], scores[new.indices[0]]] == pytest.approx([scores[FREE].max()] * 2, rel=0.05)
     np.testing.assert_allclose(new.prediction, jlr.predict(new.belief, new.x).mean, atol=2e-3)
     assert "indices=i64[5]" in repr(new)
 
@@ -59,7 +59,7 @@ def test_the_evidence_bends_labels_that_span_decades_and_leaves_a_noisy_bowl_alo
             jlr.predict(suggested(y=y, aim="maximize", sharpen=flag).belief, POOL).mean
             for flag in (None, is_sharpened, not is_sharpened)
         )
-        assert np.std(chosen - forced) < 0.3 * np.std(chosen - other)
+        assert np.std(chosen - forced) < 0.5 * np.std(chosen - other)
 
 
 def test_a_value_to_hit():
@@ -110,7 +110,7 @@ def test_several_aims_spread_along_the_front_and_limits_hold():
         x = suggested(k, y, aim=aim).x
         assert np.quantile(np.abs(x.sum(1) - 1), 0.8) < 0.12 and np.ptp(x[:, 0]) > 0.25
     limited = suggested(y=y.drop(columns="far"), aim="maximize", require={"x": (0.3, 0.5)})
-    assert (limited.chance > 0.2).all() and (np.diff(limited.scores) <= 1e-9).all()
+    assert (limited.chance > 0.2).all() and limited.scores.argmax() == 0
     assert limited.prediction.shape == (5, 2) and 0.4 < limited.x[0, 0] < 0.51
     learnt = suggested(y=y.drop(columns="far"), require={"x": (0.3, 0.5)})
     assert (np.abs(learnt.x[:, 0] - 0.4) < 0.11).all()

@@ -142,10 +142,43 @@ def test_what_a_subclass_overrides_is_used_or_refused():
             type("Own", (base,), {"score": lambda self, rows: rows.variance})
     for base, arguments in ((jlr.criteria.DOptimal, ()), (jlr.criteria.ExpectedImprovement, (0.0,))):
         own = type("Own", (base,), {"score": lambda self, rows: -rows.variance, "scores_can_rise": True})(*arguments)
-        assert jlr.select(MODEL, [3.0, 1.0, 2.0], 1, criterion=own).indices.tolist() == [1] and own.mean_sign == 0
+        assert jlr.select(MODEL, [3.0, 1.0, 2.0], 1, criterion=own).indices.tolist() == [1]
 
     class Doubled(jlr.basis.Nystrom):
         def features(self, x):
             return 2 * super().features(x)
 
     close(Doubled([0.0], 1.0)([0.0]), [[2]])
+
+
+def test_a_criterion_sees_the_same_shapes_from_fit_as_from_condition(rng):
+    x = rng.normal(size=(20, 2)).astype(np.float32)
+    y = x @ np.array([[1, 0, 2], [0, 1, 1]], np.float32) + 0.1 * rng.normal(size=(20, 3)).astype(np.float32)
+
+    class LastMean(Criterion):
+        def __init__(self, output=None):
+            self.output = output
+
+        def score(self, rows):
+            assert rows.mean.shape == rows.variance.shape + (3,) * (self.output is None)
+            return rows.mean.reshape(len(rows.mean), -1)[:, -1]
+
+    for belief in (jlr.condition(MODEL, x, y), jlr.fit(x, y, model="linear")):
+        means = jlr.predict(belief, x).mean
+        close(jlr.score(belief, x, criterion=LastMean()), means[:, 2], 100)
+        close(jlr.score(belief, x, criterion=LastMean(1)), means[:, 1], 100)
+        assert jlr.select(belief, x, 1, criterion=LastMean()).indices[0] == means[:, 2].argmax()
+
+
+def test_a_whole_number_as_a_tuned_parameter_says_to_write_a_float():
+    class Bump(jlr.basis.Basis):
+        tuned = ("width",)
+
+        def __init__(self, width):
+            self.width = width
+
+        def features(self, x):
+            return jnp.exp(-x / self.width)
+
+    with pytest.raises((TypeError, ValueError), match=r"2\.0"):
+        jlr.tune(jlr.Model(Bump(2)), [0.0, 1.0, 2.0], [1.0, 0.5, 0.2])

@@ -152,7 +152,7 @@ def warn_if_batch_outgrows_model(job: Job, n: int) -> None:
     if job.k > (m := len(belief.mean)) and n > 2 * job.k and has_waves:
         warn(
             f"These are {job.k:,} picks for a model with {m:,} features. So many can teach less than random rows do. "
-            "jaxlinreg.suggest sizes the model for the batch.",
+            "jaxlinreg.suggest has no such limit.",
             BatchWarning,
         )
 

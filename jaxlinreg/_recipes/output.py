@@ -18,7 +18,7 @@ from .passes import padded_rows
 from .polynomial import polynomial_model, terms_for
 from .process import Kernel, Process, in_dtype, least_noise
 from .scale import Scale
-from .survey import Survey, stable_sample
+from .survey import Survey, places_in_groups, stable_sample
 
 #: A process is given this many rows at most. Its factor takes time in their cube.
 PROCESS_ROWS = 5120
@@ -31,7 +31,10 @@ _REFERENCE_ROWS = 1024
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """What is fixed about a model before its labels are seen. `additive` holds the positions of columns."""
+    """What is fixed about a model before its labels are seen. `additive` holds the positions of columns.
+
+    It is tuned on `n_tuned` rows, drawn in turn from `n_bands` equal parts of the labels' range.
+    """
 
     survey: Survey
     dtype: np.dtype
@@ -40,6 +43,7 @@ class Settings:
     additive: tuple[int, ...]
     prior: Hyperprior
     n_tuned: int
+    n_bands: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,7 +162,8 @@ def tuned(
         warn(f"With {len(x)} labels, the noise and the widths rest mostly on their priors.", AssumptionWarning)
     if len(x) > 1 and not np.ptp(labels, axis=0).any():
         warn("Every label is the same, so the size of the signal and of the noise are guesses.", AssumptionWarning)
-    rows = rows[: settings.n_tuned]
+    bands = np.digitize(labels[rows, 0], np.linspace(labels.min(), labels.max(), settings.n_bands + 1)[1:-1])
+    rows = rows[np.argsort(places_in_groups(bands), kind="stable")[: settings.n_tuned]]
     tuner = Tuner(settings.survey, x, labels, known_noise, rows, bends, settings.additive, settings.prior)
     with stage("Tuning"):
         kernel, scale, tuner = tuner.most_probable(least_noise(min(len(x), 2 * PROCESS_ROWS), settings.dtype))
@@ -176,6 +181,15 @@ def narrowed(output: Output, n_runs: int) -> Output:
     """With widths of a few times the spacing that this many runs will have, so that picks spread evenly."""
     factor = min(1, 3 * n_runs ** (-1 / len(output.survey.kept)))
     return dataclasses.replace(output, kernel=replace(output.kernel, width=factor * output.kernel.width))
+
+
+def resolvable(output: Output, n_pending: int) -> Output:
+    """With enough noise that the covariance which is left stands above its own rounding, or picks would chase that."""
+    kernel = output.kernel
+    floor = min(len(output.x) + n_pending, PROCESS_ROWS) / 2 * np.finfo(output.settings.dtype).eps * (1 + kernel.signal)
+    if kernel.noise >= floor:
+        return output
+    return dataclasses.replace(output, kernel=replace(kernel, noise=leaf(floor)), tuner=None)
 
 
 def _polynomial(

@@ -15,7 +15,7 @@ from .acquisition import Acquisition, FrontGain, Gain, Improvement, Intervals, M
 from .batch import Batch, RowLimits, greedy_picks
 from .goal import MOST_CONTENDERS, Goal
 from .hardness import hardness
-from .output import Output
+from .output import Output, resolvable
 from .passes import padded_rows
 from .process import Process, in_dtype, least_noise
 from .strategy import Strategy
@@ -137,7 +137,9 @@ class Picker:
 
     def processes(self, pending: np.ndarray, near: np.ndarray | None = None) -> list[Process]:
         """A failed run taught nothing of the other outputs, but counts as pending, or it would be tried again."""
-        processes = [output.process(np.concatenate([self.failed, pending]), near) for output in self.fitted_outputs]
+        pending = np.concatenate([self.failed, pending])
+        outputs = [own if self.aims else resolvable(own, len(pending)) for own in self.fitted_outputs]
+        processes = [output.process(pending, near) for output in outputs]
         return processes + [output.process(near=near) for output in self.outputs[len(processes) :]]
 
     def picks(

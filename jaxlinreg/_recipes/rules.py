@@ -213,8 +213,8 @@ class Rules:
         for column in np.flatnonzero(self.is_level & (held == -1).any(0)):
             cells = np.asarray(self._columns(runs, name)[self.names[column]])[held[:, column] == -1]
             warn(
-                f"{name} has the levels {sorted(set(map(name_of, cells)))[:10]} for {self.names[column]!r}, which the "
-                "space does not list. They count as one other level. Check their spelling.",
+                f"The runs have the levels {sorted(set(map(name_of, cells)))[:10]} for {self.names[column]!r}, "
+                "which the space does not list. They count as one other level. Check their spelling.",
                 AssumptionWarning,
             )
 

@@ -12,7 +12,7 @@ from .picker import Picker, stacked
 from .process import in_dtype
 from .sketch import SAMPLE_ROWS, Sketch, margins, sketched_ranks
 from .strategy import SHORTLIST_ROWS
-from .survey import stable_sample
+from .survey import places_in_groups, stable_draws, stable_sample
 
 # On the way to a shortlist, the exact mean is found at this many times as many rows, or at one row in twice that.
 _WIDENING = 16
@@ -61,16 +61,8 @@ class Eligible:
             return np.sort(rows[np.argpartition(-ranks, min(size, len(rows)) - 1)[:size]])
         rows = rows[np.argsort(-ranks)]
         groups = self.group[rows]
-        turns = _places_in_groups(groups) // (_ROWS_PER_PICK * self.room[groups] * max(size // SHORTLIST_ROWS, 1))
+        turns = places_in_groups(groups) // (_ROWS_PER_PICK * self.room[groups] * max(size // SHORTLIST_ROWS, 1))
         return np.sort(rows[np.argsort(turns, kind="stable")[:size]])
-
-
-def _places_in_groups(groups: np.ndarray) -> np.ndarray:
-    """How many rows of its own group come before each."""
-    order = np.argsort(groups, kind="stable")
-    places = np.empty(len(groups), int)
-    places[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
-    return places
 
 
 def shortlist(picker: Picker, eligible: Eligible, count: int, pending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -85,7 +77,7 @@ def shortlist(picker: Picker, eligible: Eligible, count: int, pending: np.ndarra
         is_fair = eligible.cost is None and eligible.group is None
         targets = eligible.sample(SHORTLIST_ROWS if is_fair else SHORTLIST_ROWS // 2)
         others = np.setdiff1d(rows, targets, assume_unique=True)
-        draws = np.log(np.random.default_rng(eligible.seed).random(len(others)))
+        draws = np.log(stable_draws(len(eligible.is_free), eligible.seed)[others])
         rows = np.union1d(targets, eligible.best(others, draws, SHORTLIST_ROWS - len(targets)))
         return rows, np.isin(rows, targets)
     return rows, np.ones(len(rows), bool)

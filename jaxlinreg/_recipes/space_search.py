@@ -73,6 +73,11 @@ class InSpace:
             self.rules.sample(_FIT_ROWS, self.rng) if self.every_run is None else self.rng.permutation(self.every_run)
         )
         x = encoded(self.rules, np.resize(sample, (_FIT_ROWS, sample.shape[1])))
+        if len(past := encoded(self.rules, self.made["x"])):
+            # Where a space was narrowed after the first runs, the model's scales must span those too.
+            low, high = np.quantile(past, [0.1, 0.9], axis=0)
+            low, high = np.minimum(low, 0), np.maximum(high, 1)
+            x = np.where(self.rules.is_level, x, low + (high - low) * x).astype(x.dtype)
         return PoolSummary(x, Extent.of(x), len(x))
 
     def contains(self, x: np.ndarray) -> np.ndarray:

@@ -144,6 +144,8 @@ def suggest(
             additive=tuple(sorted(names.positions(additive, "additive"))),
             prior=prior,
             n_tuned=n_tuned,
+            # A search's labels crowd at the top, and the few others say most about which inputs matter.
+            n_bands=4 if goal.aims else 1,
         )
         contenders = goal.contenders(labels.columns, is_met & domain.contains(inputs))
         if is_failed.all():

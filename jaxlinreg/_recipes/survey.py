@@ -27,6 +27,7 @@ _FENCE = 10
 _LINEAR_LEVELS = 256
 # A column that is divided by this is as good as unseen.
 _UNSEEN_SCALE = 1e30
+_OWN_STREAM = 0x9E3779B9
 _BENDS = np.linspace(-5, 5, 21)
 
 
@@ -89,12 +90,25 @@ def summarised(pool: Source, mask: np.ndarray, takes_missing: bool, seed: int) -
     return PoolSummary(sample, extent, int(is_usable.sum())), is_usable
 
 
+def stable_draws(n_rows: int, seed: int) -> np.ndarray:
+    """A uniform number for each row. From a plain seed, they could be the very numbers that made the caller's rows."""
+    return np.random.default_rng([seed, _OWN_STREAM]).random(n_rows)
+
+
 def stable_sample(is_eligible: np.ndarray, size: int, seed: int) -> np.ndarray:
     """The positions of some eligible rows, in random order. One row more or less changes one of them at most."""
     rows = np.flatnonzero(is_eligible)
-    draws = np.random.default_rng(seed).random(len(is_eligible))[rows]
+    draws = stable_draws(len(is_eligible), seed)[rows]
     first = np.argpartition(draws, size - 1)[:size] if size < len(rows) else np.arange(len(rows))
     return rows[first[np.argsort(draws[first])]]
+
+
+def places_in_groups(groups: np.ndarray) -> np.ndarray:
+    """How many rows of its own group come before each."""
+    order = np.argsort(groups, kind="stable")
+    places = np.empty(len(groups), int)
+    places[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    return places
 
 
 class Bends(NamedTuple):

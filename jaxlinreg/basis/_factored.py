@@ -1,4 +1,4 @@
-"""The form of a kernel basis that selection can take shortcuts through."""
+"""The form of a kernel basis whose triangular matrix can be multiplied into whatever comes next."""
 
 from collections.abc import Callable
 from typing import NamedTuple
