@@ -96,7 +96,7 @@ def _most_promising(picker: Picker, eligible: Eligible, pending: np.ndarray) -> 
 
     A few random rows come too, since the best rows may all lie so close together that one pick settles them.
     """
-    sample = eligible.sample(SAMPLE_ROWS)
+    sample = eligible.sample(2 * SAMPLE_ROWS)
     x = rows_at(eligible.source, sample)
     processes = picker.processes(pending)
     sketches, moments = zip(*map(Sketch.of, picker.outputs, processes, [x] * len(processes)), strict=True)

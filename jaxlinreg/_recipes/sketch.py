@@ -13,8 +13,9 @@ from ..basis._core import applied
 from .acquisition import Acquisition, Moments
 from .output import Output
 from .process import Expansion, Kernel, Process, in_dtype
+from .survey import stable_sample
 
-SAMPLE_ROWS = 1024
+SAMPLE_ROWS = 512
 _CENTERS = 128
 _MOST_PLAIN = 512
 
@@ -29,12 +30,17 @@ class Sketch:
 
     @classmethod
     def of(cls, output: Output, process: Process, sample: np.ndarray) -> tuple["Sketch", tuple[np.ndarray, np.ndarray]]:
-        """Fitted to the process at some encoded rows. Also returns its means and variances there."""
-        z = output.survey.standardised(np.resize(sample, (SAMPLE_ROWS, sample.shape[1])))
+        """Fitted to the process at some encoded rows of the pool. Also returns its means and variances there.
+
+        The mean's peaks are at labelled rows, so it is fitted at some of those too, and they are the first centres.
+        """
+        labelled = output.x[stable_sample(np.ones(len(output.x), bool), SAMPLE_ROWS, output.settings.seed)]
+        rows = np.concatenate([labelled, np.resize(sample, (2 * SAMPLE_ROWS - len(labelled), sample.shape[1]))])
+        z = output.survey.standardised(rows)
         mean, variance = process.moments(z)
         rough = run(_fitted, (process.kernel, process.mean.weights, process.rows(z), mean, variance), (), work=0)
         standardise = in_dtype(output.survey.of_encoded_inputs(Identity()), output.settings.dtype)
-        return cls(standardise, rough), (mean, variance)
+        return cls(standardise, rough), (mean[-SAMPLE_ROWS:], variance[-SAMPLE_ROWS:])
 
     def __call__(self, x: Array) -> tuple[Array, Array]:
         z = applied(self.standardise, x, self.rough.centers.dtype)
