@@ -153,7 +153,9 @@ def rows(shrink):
         own, its = (studies.best_loss(job, pruner, sampler, seeds[:7]) for sampler in (ours, PEERS["TPE"]))
         yield Row(f"`{job.__name__}`: median loss", None, f"TPE {its:.4g}", own, "{:.4g}", at_most=its)
     for problem in (searches.hartmann, searches.goldstein_price, searches.rosenbrock):
-        clean, crashing = (np.median([crashing_regret(problem, seed, share) for seed in seeds[:7]]) for share in (0, 0.2))
+        clean, crashing = (
+            np.median([crashing_regret(problem, seed, share) for seed in seeds[:7]]) for share in (0, 0.2)
+        )
         name = f"`{problem.__name__}`: regret when a fifth crash"
         yield Row(name, None, f"none crash {clean:.3g}", crashing / clean, "{:.2f} times", at_most=3)
     for problem, size, noise in ((bowl, 3, 0.2), (searches.hartmann, 6, 0.3)):

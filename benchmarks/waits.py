@@ -55,4 +55,6 @@ def rows(shrink):
     for aim in ("maximize", "learn"):
         with launches() as calls:
             inside, _ = counted(lambda aim=aim: jlr.suggest(x[:1200], y[:1200], pool, K, aim=aim).indices)
-        yield Row(f"`suggest` to {aim}, 1,200 labels", None, f"{inside} inside programs", inside + len(calls), "{} waits")
+        yield Row(
+            f"`suggest` to {aim}, 1,200 labels", None, f"{inside} inside programs", inside + len(calls), "{} waits"
+        )

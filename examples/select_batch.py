@@ -62,7 +62,9 @@ def run(
     first, at_random, rest = np.split(rng.permutation(len(x)), np.cumsum([min(200, len(x) // 4), rounds * k]))
     test = rest[: min(10_000, len(rest) // 2)]
     if len(test) == 0:
-        raise ValueError(f"{rounds} rounds of {k:,} leave none of its {len(x):,} rows to test on. Lower -k or --rounds.")
+        raise ValueError(
+            f"{rounds} rounds of {k:,} leave none of its {len(x):,} rows to test on. Lower -k or --rounds."
+        )
     print(f"{len(first)} labelled rows, {len(x):,} in the pool, {x.shape[1]} inputs")
 
     def campaign(aim: str) -> tuple[np.ndarray, str]:

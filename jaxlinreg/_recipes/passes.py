@@ -22,6 +22,8 @@ def padded_rows(rows: np.ndarray, filler: float | None = None) -> np.ndarray:
     count = (
         round_count(len(rows)) if len(rows) > 2**13 else min(round_count(len(rows)), len(rows) + -len(rows) % 256 or 64)
     )
+    if count == len(rows):
+        return rows
     spare = np.full((count - len(rows), *rows.shape[1:]), filler or 0, rows.dtype)
     if filler is None and len(rows):
         spare[:] = rows[0]

@@ -63,9 +63,9 @@ class Kernel:
     def bent(self, z: Numbers) -> Numbers:
         return z if self.bends is None else bent(z, *self.bends)
 
-    def distances(self, a: Array, b: Array) -> Array:
+    def distances(self, a: Array, b: Array, is_rough: bool = False) -> Array:
         """Squared, in widths."""
-        return squared_distances(self.bent(a), self.bent(b), self.width, self.categorical)
+        return squared_distances(self.bent(a), self.bent(b), self.width, self.categorical, is_rough)
 
     def smooth(self, a: Array, b: Array) -> Array:
         return matern(self.distances(a, b), 2.5)
@@ -92,7 +92,8 @@ class Expansion:
     coefficients: Array
 
     def __call__(self, z: Array) -> Array:
-        smooth = self.kernel.smooth(z, self.centers)
+        """With rough distances, since these values only ever choose a shortlist."""
+        smooth = matern(self.kernel.distances(z, self.centers, is_rough=True), 2.5)
         return dot(self.kernel.plain(z), self.weights) + dot(smooth, self.coefficients)
 
 

@@ -171,7 +171,8 @@ class Survey:
         low = self.sample.min(0)
         span = np.where(np.ptp(self.sample, axis=0) > 0, np.ptp(self.sample, axis=0), 1)
         bend = np.zeros(len(low))
-        rows = self.sample[:: max(1, len(self.sample) // 1000)]
+        # The pool's rows come last. A search's labelled rows are skewed by its own picks.
+        rows = self.sample[-1000:]
         # Twice the skew that chance gives a sample of this size is not worth a bend.
         is_skewed = np.abs(skew(rows)) > max(0.3, 2 * (6 / len(rows)) ** 0.5)
         has_middle = ((rows > rows.min(0)) & (rows < rows.max(0))).any(0)

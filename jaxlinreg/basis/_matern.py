@@ -141,10 +141,12 @@ def _factored(basis: Matern, root: Array, nugget: float) -> Factored:
     return Factored(None, _KernelColumns(basis), root, _Waves(basis), 2 * basis.frequencies.shape[1], slack)
 
 
-def squared_distances(x: Array, centers: Array, width: Array, categorical: tuple[int, ...]) -> Array:
+def squared_distances(
+    x: Array, centers: Array, width: Array, categorical: tuple[int, ...], is_rough: bool = False
+) -> Array:
     """From each row to each centre, in widths, (n, c)."""
     if not categorical:
-        return scaled_distances(x, centers, width, "Matern")
+        return scaled_distances(x, centers, width, "Matern", is_rough)
     if x.shape[1] != centers.shape[1]:
         raise ValueError(f"This Matern basis takes {centers.shape[1]} inputs; got shape {x.shape}.")
     width = one_or_each(width, x.shape[1], "width", "input", x.dtype)
@@ -155,7 +157,7 @@ def squared_distances(x: Array, centers: Array, width: Array, categorical: tuple
         columns = np.array(categorical)
         terms = [jnp.where(same_code(x[:, None, columns], centers[:, columns]), 0, steps[columns]).sum(2)]
     if len(numeric := np.setdiff1d(np.arange(x.shape[1]), categorical)):
-        terms.append(scaled_distances(x[:, numeric], centers[:, numeric], width[numeric], "Matern"))
+        terms.append(scaled_distances(x[:, numeric], centers[:, numeric], width[numeric], "Matern", is_rough))
     return functools.reduce(jnp.add, terms)
 
 

@@ -27,18 +27,19 @@ def _scaled_by_width(x: Array, width: Array, n_inputs: int, name: str) -> Array:
     return jnp.where(width > 0, 1 / width, jnp.nan)
 
 
-@jax.custom_jvp
-def _distances(x: Array, centers: Array, weight: Array) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _distances(is_rough: bool, x: Array, centers: Array, weight: Array) -> Array:
     """Σⱼ weightⱼ (xⱼ − cⱼ)² for each row and centre."""
+    has_few = x.shape[1] <= _FEW_INPUTS and not is_rough
 
     def by_differences() -> Array:
-        if x.shape[1] > _FEW_INPUTS:
+        if not has_few:
             return (jnp.square(x[:, None, :] - centers) * weight).sum(-1)
         return functools.reduce(
             jnp.add, (weight[j] * jnp.square(x[:, j, None] - centers[:, j]) for j in range(x.shape[1]))
         )
 
-    if x.shape[1] <= _FEW_INPUTS:
+    if has_few:
         return by_differences()
     # A matrix product is much faster, but cancels when centres lie many widths from their middle.
     rows, others = x - centers.mean(0), centers - centers.mean(0)
@@ -51,7 +52,7 @@ def _distances(x: Array, centers: Array, weight: Array) -> Array:
 
 
 @_distances.defjvp
-def _distances_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+def _distances_jvp(is_rough: bool, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     # The expanded square makes the backward pass two thin matrix products, with no (n, m, d) array.
     def expanded(x: Array, centers: Array, weight: Array) -> Array:
         middle = lax.stop_gradient(centers.mean(0))
@@ -60,12 +61,13 @@ def _distances_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> t
         right = [others * weight, jnp.ones_like(others[:, :1]), (jnp.square(others) * weight).sum(1, keepdims=True)]
         return dot(jnp.concatenate(left, axis=1), jnp.concatenate(right, axis=1).T)
 
-    return _distances(*primals), jax.jvp(expanded, primals, tangents)[1]
+    return _distances(is_rough, *primals), jax.jvp(expanded, primals, tangents)[1]
 
 
-def scaled_distances(x: Array, centers: Array, width: Array, name: str) -> Array:
-    """‖(x − c) / width‖² for each row and centre."""
-    return _distances(x, centers.astype(x.dtype), jnp.square(_scaled_by_width(x, width, centers.shape[1], name)))
+def scaled_distances(x: Array, centers: Array, width: Array, name: str, is_rough: bool = False) -> Array:
+    """‖(x − c) / width‖² for each row and centre. Rough ones are faster, and may lose two digits."""
+    weight = jnp.square(_scaled_by_width(x, width, centers.shape[1], name))
+    return _distances(is_rough, x, centers.astype(x.dtype), weight)
 
 
 class HasWidth(Basis):
