@@ -276,3 +276,11 @@ def test_threads_leave_the_warning_filters_alone():
     for step in (threading.Thread.start, threading.Thread.join):
         list(map(step, threads))
     assert found == [before] * 3 and warnings.filters == filters
+
+
+def test_a_late_batch_takes_the_good_rows_that_are_left_where_the_labels_crowd_at_the_top():
+    x, value, y = sweeps.make_problem(2, 100_000)
+    order = np.argsort(-value)
+    done = np.union1d(np.arange(200), order[:1000:2])
+    new = jlr.suggest(x[done], y[done], x, 256, aim="maximize", mask=sweeps.not_in(done, len(x)))
+    assert np.isin(new.indices, order[:2000]).mean() > 0.7

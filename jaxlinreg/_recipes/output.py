@@ -33,7 +33,7 @@ _REFERENCE_ROWS = 1024
 class Settings:
     """What is fixed about a model before its labels are seen. `additive` holds the positions of columns.
 
-    It is tuned on `n_tuned` rows, drawn in turn from `n_bands` equal parts of the labels' range.
+    It is tuned on `n_tuned` random rows, of which some come from each half of the labels' range if they can.
     """
 
     survey: Survey
@@ -43,7 +43,7 @@ class Settings:
     additive: tuple[int, ...]
     prior: Hyperprior
     n_tuned: int
-    n_bands: int = 1
+    n_from_each_half: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,8 +162,8 @@ def tuned(
         warn(f"With {len(x)} labels, the noise and the widths rest mostly on their priors.", AssumptionWarning)
     if len(x) > 1 and not np.ptp(labels, axis=0).any():
         warn("Every label is the same, so the size of the signal and of the noise are guesses.", AssumptionWarning)
-    bands = np.digitize(labels[rows, 0], np.linspace(labels.min(), labels.max(), settings.n_bands + 1)[1:-1])
-    rows = rows[np.argsort(places_in_groups(bands), kind="stable")[: settings.n_tuned]]
+    places = places_in_groups(labels[rows, 0] > labels.min() / 2 + labels.max() / 2)
+    rows = rows[np.argsort(places >= settings.n_from_each_half, kind="stable")[: settings.n_tuned]]
     tuner = Tuner(settings.survey, x, labels, known_noise, rows, bends, settings.additive, settings.prior)
     with stage("Tuning"):
         kernel, scale, tuner = tuner.most_probable(least_noise(min(len(x), 2 * PROCESS_ROWS), settings.dtype))

@@ -7,6 +7,7 @@ import numpy as np
 from .._runtime.pytree import replace
 from .._runtime.sources import Source
 from ..basis import Identity
+from .acquisition import Acquisition, Moments
 from .passes import over_rows, rows_at, subset
 from .picker import Picker, stacked
 from .process import in_dtype
@@ -100,7 +101,7 @@ def _most_promising(picker: Picker, eligible: Eligible, pending: np.ndarray) -> 
     x = rows_at(eligible.source, sample)
     processes = picker.processes(pending)
     sketches, moments = zip(*map(Sketch.of, picker.outputs, processes, [x] * len(processes)), strict=True)
-    acquisition = picker.acquisition(pending).set_by(stacked(list(moments)))
+    acquisition = _late_in_a_batch(picker.acquisition(pending), stacked(list(moments)))
     is_open = eligible.is_open
     rows = np.flatnonzero(is_open)
     size = max(_WIDENING * SHORTLIST_ROWS, len(rows) // (2 * _WIDENING))
@@ -111,3 +112,14 @@ def _most_promising(picker: Picker, eligible: Eligible, pending: np.ndarray) -> 
     ranks = over_rows(sketched_ranks, (acquisition, sketches), *subset(eligible.source, rows))[0][: len(rows)]
     at_random = sample[: SHORTLIST_ROWS // 16]
     return np.union1d(at_random, eligible.best(rows, ranks, SHORTLIST_ROWS - len(at_random)))
+
+
+def _late_in_a_batch(acquisition: Acquisition, sample: Moments) -> Acquisition:
+    """With only that to beat which is left once the best few percent of a sample of the pool are gone.
+
+    Against the very best, good rows would rank by their deviations alone, and a large batch would run out of them.
+    """
+    by_mean = sample._replace(variance=np.broadcast_to(sample.variance.mean(0), sample.variance.shape))
+    order = np.argsort(acquisition.set_by(sample).ranks_of(by_mean))
+    left = np.resize(order[: -len(order) // (2 * _WIDENING)], len(order))
+    return acquisition.set_by(Moments(sample.mean[left], sample.variance[left]))

@@ -145,7 +145,7 @@ def suggest(
             prior=prior,
             n_tuned=n_tuned,
             # A search's labels crowd at the top, and the few others say most about which inputs matter.
-            n_bands=4 if goal.aims else 1,
+            n_from_each_half=n_tuned // 8 if goal.aims else 0,
         )
         contenders = goal.contenders(labels.columns, is_met & domain.contains(inputs))
         if is_failed.all():

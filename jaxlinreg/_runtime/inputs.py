@@ -159,11 +159,6 @@ def seed_of(key: Array | None) -> int:
     return 0 if key is None else int(jax.random.bits(as_key(key), dtype=np.uint32))
 
 
-def some_rows(n: int, size: int, rng: np.random.Generator) -> np.ndarray:
-    """The rising positions of a random sample, or of all the rows if they are few enough."""
-    return np.arange(n) if n <= size else np.sort(rng.choice(n, size, replace=False))
-
-
 def one_or_each(value: Array, size: int, name: str, unit: str, dtype: Any) -> Array:
     """Broadcast a scalar, or check that a vector has one entry for each input or feature."""
     if value.shape not in ((), (size,)):
