@@ -49,7 +49,8 @@ class Hyperprior(NamedTuple):
 
     def trusting(self, trust: float) -> "Hyperprior":
         """With less noise and broader categories, as far as a trust from 0 to 1 says."""
-        return self._replace(noise=(self.noise[0] - 3 * trust, self.noise[1] - trust), least_width=trust)
+        noise = self.noise[0] - 3 * trust, self.noise[1] - trust
+        return self._replace(noise=noise, least_width=max(self.least_width, trust))
 
 
 class Point(NamedTuple):

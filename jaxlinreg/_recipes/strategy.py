@@ -20,7 +20,8 @@ LEARNING_CRITERIA = ("i-optimal", "variance", "d-optimal", "a-optimal", "coverag
 TUNING = {
     "smooth": (Hyperprior(), 512),
     # Where a search may go anywhere, a line or a long width would send it to the corners. It is also asked often.
-    "local": (Hyperprior(width=(-0.4, 0.7), own_spread=0.5, linear=(-6.0, 1.0)), 256),
+    # Its categories are broad, so that what is learnt at one level is tried at the others.
+    "local": (Hyperprior(width=(-0.4, 0.7), own_spread=0.5, linear=(-6.0, 1.0), least_width=1.0), 256),
 }
 
 _WORDS = {
