@@ -24,6 +24,7 @@ def effect(summary, name):
     return [float(cell) for cell in re.search(rf"^  {re.escape(name)}  +(-?\d.*)", summary, re.MULTILINE)[1].split()]
 
 
+@pytest.mark.slow
 def test_a_campaign_through_files_ends_near_an_interior_optimum(command, rng):
     def run(path):
         runs = pd.read_csv(path)

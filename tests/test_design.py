@@ -98,6 +98,7 @@ def test_six_runs_in_a_square(dtype):
 
 
 @pytest.mark.parametrize(("d", "n", "value"), [(6, 40, 0.4974), (8, 60, 0.5115)])
+@pytest.mark.slow
 def test_large_quadratics_reach_the_reference(d, n, value):
     points = design.continuous(QUADRATIC, [[-1, 1]] * d, n).points
     assert np.abs(points).max() <= 1

@@ -152,12 +152,14 @@ def test_the_main_example_beats_random_rows_over_several_rounds_of_a_compressed_
     assert to_learn[0] < to_learn[1] and to_win[0] > 3 * to_win[1]
 
 
+@pytest.mark.slow
 def test_picked_digits_teach_both_classifiers_more_than_random_ones(script):
     output = script(ROOT / "examples" / "classify_digits.py")
     picked, at_random = np.array(re.findall(r"([\d.]+)%", output), float).reshape(2, 2)
     assert (picked > at_random).all()
 
 
+@pytest.mark.slow
 def test_suggested_hyperparameters_beat_random_ones(script):
     output = script(ROOT / "examples" / "tune_sklearn.py")
     proposed, unguided = (list(map(float, pair)) for pair in re.findall(r"best ([\d.]+), median ([\d.]+)", output))
@@ -165,22 +167,26 @@ def test_suggested_hyperparameters_beat_random_ones(script):
 
 
 @pytest.mark.parametrize("name", ["evolve_protein", "screen_molecules"])
+@pytest.mark.slow
 def test_picked_proteins_and_molecules_beat_random_ones(name, script):
     output = script(ROOT / "examples" / f"{name}.py")
     picked, at_random = map(float, re.search(r"picked ([\d.]+), random ([\d.]+)", output).groups())
     assert picked > 1.2 * at_random
 
 
+@pytest.mark.slow
 def test_deep_active_learning_fits_its_table(script):
     errors = re.findall(r"\d+\.\d+", script(ROOT / "examples" / "deep_active_learning.py"))
     assert [float(error) < 0.5 for error in errors] == [True, True]
 
 
+@pytest.mark.slow
 def test_the_figures_are_drawn(tmp_path, script):
     script(ROOT / "examples" / "figures.py", tmp_path)
     assert [path.stat().st_size > 10_000 for path in tmp_path.glob("*.png")] == [True] * 5
 
 
+@pytest.mark.slow
 def test_training_the_last_layer_raises_the_evidence_and_lowers_the_error(script):
     output = script(ROOT / "examples" / "last_layer.py")
     evidence, error, new_evidence, new_error = map(float, re.findall(r"-?\d+\.\d+", output))

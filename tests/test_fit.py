@@ -122,7 +122,7 @@ def test_a_line_is_carried_far_beyond_its_labels_and_many_rows_settle_the_noise(
     line = jlr.fit(x, x @ [1, -2, 0] + 0.1 * rng.normal(size=500))
     assert float(line.model.beta) ** -0.5 == pytest.approx(0.1, rel=0.12)
     far = jlr.predict(line, [[30, 0, 0]])
-    assert abs(far.mean[0] - 30) < 2 * far.variance[0] ** 0.5 < 1.5
+    assert abs(far.mean[0] - 30) < min(0.6, far.variance[0] ** 0.5)
 
 
 def test_thousands_of_inputs_give_a_small_file_and_skip_columns_that_never_vary(rng, tmp_path):
@@ -184,6 +184,7 @@ def test_bad_input_names_its_cause(call, error, message):
 
 
 @pytest.mark.filterwarnings("ignore::jaxlinreg.AssumptionWarning")
+@pytest.mark.slow
 def test_a_real_campaign_does_as_well_as_an_exact_process():
     table = campaigns.load("concrete", reference.shared("data"))
     ours, exact = (

@@ -150,6 +150,7 @@ def test_a_column_of_sequences_gives_the_picks_of_its_sites(command):
     )
 
 
+@pytest.mark.slow
 def test_molecules_from_a_compressed_table(command):
     table = pd.read_csv(reference.shared("data/docking_10k.csv.gz")).sample(1500, random_state=0)
     table[["smiles"]].to_csv("pool.csv.gz", index=False)

@@ -21,6 +21,7 @@ class TestOptunasOwnCases(
         return lambda: Sampler(n_startup_trials=8)
 
 
+@pytest.mark.slow
 def test_conditional_parameters_and_failed_trials_beat_random_search():
     ours = searches.regret(searches.mixed, lambda seed: Sampler(seed=seed), [0])
     assert ours < 0.5 * searches.regret(searches.mixed, optuna.samplers.RandomSampler, range(5))

@@ -35,6 +35,7 @@ def after_labels(pool, count):
 
 @pytest.mark.numerical
 @pytest.mark.parametrize("kind", workloads.KINDS)
+@pytest.mark.slow
 def test_benchmark_pools(kind):
     pool = workloads.make_pool(kind, 40_009)
     picks = jlr.select(after_labels(pool, 200), pool, 1000).indices
@@ -42,6 +43,7 @@ def test_benchmark_pools(kind):
 
 
 @pytest.mark.parametrize("name", ["concrete", "airfoil", "power_plant"])
+@pytest.mark.slow
 def test_real_tables_with_duplicates(name):
     x = np.resize(table := reference.table(name)[0].astype(np.float32), (9568, table.shape[1]))
     standard = (x - x.mean(0)) / x.std(0)
@@ -50,6 +52,7 @@ def test_real_tables_with_duplicates(name):
         assert workloads.greedy_shortfall(phi, picks, phi[:20]) <= 1e-3
 
 
+@pytest.mark.slow
 def test_fingerprints_of_a_real_screen():
     with np.load(reference.shared("data/docking.npz")) as file:
         bits = np.unpackbits(file["bits"][::8], axis=1)

@@ -220,11 +220,13 @@ def test_every_label_is_a_centre_up_to_the_limit_and_their_number_never_jumps():
 
 
 @pytest.mark.numerical
+@pytest.mark.slow
 def test_fit_is_as_good_as_an_exact_process_near_a_thousand_labels():
     (row,) = sweeps.accuracy(0, [reference.shared("data/large/kin40k.csv.gz")], [(900, 1024)])
     assert row["error"] < 1.05 and 0.9 < row["coverage"] < 0.99
 
 
+@pytest.mark.slow
 def test_data_with_next_to_no_noise_are_fitted_in_float64_and_warned_of_in_float32():
     table = campaigns.load("naval", reference.shared("data"))
     order = np.random.default_rng(0).permutation(len(table.y))

@@ -225,4 +225,4 @@ def test_the_scores_of_picks_refuse_a_derivative_and_what_follows_from_the_picks
     if pick is jlr.select:
         assert np.isnan(jax.jvp(first_score, (0.3,), (1.0,))[1])
         slope = jax.grad(lambda width: jlr.score(model(width), pool)[picked(width).indices[0]])(0.3)
-        assert slope == pytest.approx((first_score(0.301) - first_score(0.299)) / 0.002, rel=0.01)
+        assert slope == pytest.approx(float(first_score(0.301) - first_score(0.299)) / 0.002, rel=0.01)

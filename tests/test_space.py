@@ -48,6 +48,7 @@ def assert_in_mixed(runs):
         assert ("momentum" in run) == (run["kind"] == "b")
 
 
+@pytest.mark.slow
 def test_a_mixed_search_keeps_every_rule_and_closes_in(tmp_path):
     runs = []
     for k in (15, 5, 5, 5, 5):

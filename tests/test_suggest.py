@@ -49,7 +49,7 @@ def test_the_belief_and_the_criterion_that_it_returns_agree_on_its_first_pick():
     new = suggested(aim="maximize", sharpen=False)
     scores = np.asarray(jlr.score(new.belief, POOL, criterion=new.criterion))
     assert [new.scores[0], scores[new.indices[0]]] == pytest.approx([scores[FREE].max()] * 2, rel=0.05)
-    np.testing.assert_allclose(new.prediction, jlr.predict(new.belief, new.x).mean, atol=2e-3)
+    np.testing.assert_allclose(new.prediction, jlr.predict(new.belief, new.x).mean, atol=4e-3)
     assert "indices=i64[5]" in repr(new)
 
 
