@@ -227,6 +227,14 @@ def test_fit_is_as_good_as_an_exact_process_near_a_thousand_labels():
 
 
 @pytest.mark.slow
+def test_intervals_allow_for_many_widths_that_were_tuned_on_few_labels():
+    table, pool, test = sweeps.split(reference.shared("data/large/pol.csv.gz"), 0)
+    fits = [jlr.fit(table.x[rows], table.y[rows], pool=table.x[test]) for rows in pool[:1200].reshape(8, 150)]
+    coverages = [error_and_coverage(fit, table.x[test], table.y[test])[1] for fit in fits]
+    assert 0.93 < np.mean(coverages) < 0.97
+
+
+@pytest.mark.slow
 def test_data_with_next_to_no_noise_are_fitted_in_float64_and_warned_of_in_float32():
     table = campaigns.load("naval", reference.shared("data"))
     order = np.random.default_rng(0).permutation(len(table.y))

@@ -186,6 +186,14 @@ class Tuner:
     start: np.ndarray | None = None
 
     @property
+    def n_fitted_widths(self) -> float:
+        """About how many widths the labels have set: their squared distance from the prior, and one each at most."""
+        if self.start is None:
+            return 0.0
+        own_widths = Point.of(self.start).own_widths
+        return min(float(own_widths @ own_widths), len(own_widths))
+
+    @property
     def _most_sharing(self) -> float:
         """A few columns are measurements, whose units must not matter. Many may be an embedding, with one geometry."""
         return float(np.clip(np.log2(max(self.survey.is_numeric.sum(), 1) / 32), 0, 1))

@@ -95,7 +95,7 @@ class Output:
     def inflation(self) -> float:
         """What all variances are multiplied by, so that 95% intervals cover 95% of the labels that are left out.
 
-        It also allows for the hyperparameters' being estimates.
+        The hyperparameters were tuned on those same labels, so it also allows for how much that flatters them.
         """
         n = len(self.sampled)
         if self.tuner is None or self.classes is not None or np.ptp(self.labels) == 0:
@@ -103,7 +103,8 @@ class Output:
         errors, variances = self.left_out
         ratio = np.quantile(np.square(errors[:, 0]) / variances, 0.95) / NORMAL_95**2
         least = 1 if self.known_noise.any() else 0.1
-        return float(max(ratio, least) ** (n / (n + _CALIBRATING_ROWS)) * (1 + 3 / n**0.5))
+        optimism = 1 + 2 / n**0.5 + 4 * self.tuner.n_fitted_widths / n
+        return float(max(ratio, least) ** (n / (n + _CALIBRATING_ROWS)) * optimism)
 
     def process(self, pending: np.ndarray | None = None, near: np.ndarray | None = None) -> Process:
         """Given the labelled and the pending rows. Of too many it takes those nearest to some others, or a sample."""
