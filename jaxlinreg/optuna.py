@@ -107,7 +107,7 @@ class Sampler(BaseSampler):
             require=require,
             pending=[space.run(params) for params in promised if params],
             key=jax.random.key(self._seed),
-            sharpen=True,  # only the best value counts, and no prediction is reported
+            sharpen=True if len(aim) == 1 else None,  # of one objective, only the best value counts
         ).x[-1]
 
     def after_trial(self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None) -> None:

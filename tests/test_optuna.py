@@ -63,6 +63,18 @@ def test_two_objectives_spread_along_their_front():
     assert np.median(np.abs(v)) < 0.15 and np.ptp(u) > 0.6
 
 
+def test_a_front_that_starts_at_one_of_its_ends_grows_to_the_other():
+    def zdt1(trial):
+        first, *others = (trial.suggest_float(f"x{i}", 0, 1) for i in range(5))
+        rest = 1 + 9 * np.mean(others)
+        return first, rest * (1 - np.sqrt(first / rest))
+
+    study = optuna.create_study(directions=["minimize"] * 2, sampler=Sampler(seed=1))
+    study.optimize(zdt1, 30)
+    first, second = np.transpose([trial.values for trial in study.best_trials])
+    assert np.ptp(first[second < 1.1 - np.sqrt(first)]) > 0.6  # the true front is 1 − √first
+
+
 def test_later_trials_compile_nothing(compilations):
     study = optuna.create_study(sampler=Sampler(seed=1))
     study.optimize(bowl, 14)

@@ -36,7 +36,8 @@ def dense_posterior(new, x, y, asked):
     """The mean and the covariance of the process that a belief's hyperparameters describe, and its noise."""
     model = new.belief.model
     basis, variances, noise = model.basis.basis, 1 / np.asarray(model.alpha, float), 1 / float(model.beta)
-    z = (np.concatenate([x, asked]) - np.asarray(basis.shift)) / np.asarray(basis.scale * basis.basis.bases[1].width)
+    width = np.asarray(basis.scale * basis.basis.bases[1].basis.width)
+    z = (np.concatenate([x, asked]) - np.asarray(basis.shift)) / width
     r, n = 5**0.5 * cdist(z, z), len(x)
     kernel = variances[0] + variances[1] * z @ z.T + variances[2] * (1 + r + r * r / 3) * np.exp(-r)
     gain = np.linalg.solve(kernel[:n, :n] + noise * np.eye(n), kernel[:n, n:])
@@ -224,6 +225,12 @@ def test_every_label_is_a_centre_up_to_the_limit_and_their_number_never_jumps():
 def test_fit_is_as_good_as_an_exact_process_near_a_thousand_labels():
     (row,) = sweeps.accuracy(0, [reference.shared("data/large/kin40k.csv.gz")], [(900, 1024)])
     assert row["error"] < 1.05 and 0.9 < row["coverage"] < 0.99
+
+
+@pytest.mark.slow
+def test_the_long_tail_of_a_skewed_input_does_not_send_the_line_far_off():
+    (row,) = sweeps.accuracy(9, [reference.shared("data/large/casp.csv.gz")], [(184, 185)])
+    assert row["error"] < 1.05
 
 
 @pytest.mark.slow

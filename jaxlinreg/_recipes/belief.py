@@ -107,8 +107,8 @@ def model_of(output: Output, n_centers: int | None = None) -> Model:
     room = MAX_FEATURES - n_plain - 2 * _WAVES
     sparse = _sparse_kernel(output, max(min(n_centers or count_centers(len(output.x)), room), 1))
     straight = np.zeros(len(output.survey.kept))
-    smooth = Bent(sparse, *(kernel.bends or (straight, straight + 1, straight)))
-    basis = output.survey.of_tables(Concat(Constant(), line, smooth))
+    bends = kernel.bends or (straight, straight + 1, straight)
+    basis = output.survey.of_tables(Concat(Constant(), Bent(line, *bends), Bent(sparse, *bends)))
     variance = unit**2 * output.inflation
     # Each class has a mean of its own, which the constant's weight learns.
     level = np.mean(scale.as_labels(np.zeros(1)))

@@ -114,9 +114,9 @@ class Picker:
         if len(reached) == 0:  # an average run stands in
             reached = np.zeros((1, len(outputs)))
         noises = np.sqrt([self.outputs[output].noise for output in outputs])
-        return FrontGain(
-            Front.of(list(self.aims.values()), reached, noises, _DIRECTIONS * (len(outputs) - 1) or 1), outputs
-        )
+        n_directions = _DIRECTIONS * (len(outputs) - 1) or 1
+        front = Front.of(list(self.aims.values()), reached, noises, n_directions, wide=len(outputs) > 1)
+        return FrontGain(front, outputs)
 
     def pessimistic(self) -> "Picker":
         """For an open space: all that is far from every run looks as bad as the worst run.

@@ -49,7 +49,7 @@ def in_dtype(tree: T, dtype: np.dtype) -> T:
 
 @pytree
 class Kernel:
-    """constant + linear · line(a)·line(b) + signal · Matérn(bent a, bent b), and the variance of the noise."""
+    """constant + linear · line(a)·line(b) + signal · Matérn(a, b), of bent inputs, and the variance of the noise."""
 
     constant: Array
     linear: Array
@@ -73,7 +73,8 @@ class Kernel:
     def plain(self, z: Array) -> Array:
         """The features of the constant and the line, whose weights have unit variance."""
         ones = jnp.ones((len(z), 1), z.dtype)
-        return jnp.concatenate([jnp.sqrt(self.constant) * ones, jnp.sqrt(self.linear) * self.line.features(z)], axis=1)
+        line = self.line.features(self.bent(z))
+        return jnp.concatenate([jnp.sqrt(self.constant) * ones, jnp.sqrt(self.linear) * line], axis=1)
 
     def __call__(self, a: Array, b: Array) -> Array:
         return dot(self.plain(a), self.plain(b).T) + self.signal * self.smooth(a, b)

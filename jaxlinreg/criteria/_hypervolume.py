@@ -76,14 +76,23 @@ class Front:
     signs: tuple[int, ...] = static()
 
     @classmethod
-    def of(cls, aims: Sequence[str | float], reached: np.ndarray, noises: np.ndarray, n_directions: int) -> "Front":
-        """For runs with these outputs, (runs, t), and the deviation of each output's noise."""
+    def of(
+        cls, aims: Sequence[str | float], reached: np.ndarray, noises: np.ndarray, n_directions: int, wide: bool = False
+    ) -> "Front":
+        """For runs with these outputs, (runs, t), and the deviation of each output's noise.
+
+        A `wide` front counts gains as far out as the worst quarter of the runs in each output. Otherwise a front that
+        has shrunk to one of its ends sees little reason to leave it.
+        """
         signs = tuple(SIGNS[aim] if isinstance(aim, str) else 0 for aim in aims)
         targets = np.array([0 if isinstance(aim, str) else aim for aim in aims], float)
         worth = np.where(signs, reached * signs, -np.abs(reached - targets))
         front = worth[undominated(worth)]
         extent = np.maximum(np.maximum(np.ptp(front, axis=0), worth.std(0) / (1 if len(aims) == 1 else 4)), noises)
         reference = front.min(0) - _MARGIN * extent
+        if wide:
+            reference = np.minimum(reference, np.quantile(worth, 0.25, axis=0))
+            extent = np.maximum(extent, (front.max(0) - reference) / (1 + _MARGIN))
         directions = _directions(n_directions, len(aims))
         radii = ((front[:, None] - reference) / extent / directions).min(2).max(0)
         named = {"targets": targets, "reference": reference, "extent": extent, "directions": directions, "radii": radii}
