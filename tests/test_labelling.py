@@ -2,6 +2,7 @@
 
 import functools
 import io
+import re
 from pathlib import Path
 
 import jax
@@ -214,6 +215,39 @@ def test_the_command_learns_classes_from_a_table_with_gaps(command):
     replay = command("backtest all.csv --classify kind --fill-missing --rounds 1 --trials 2")[0]
     assert frame(replay).accuracy.min() > 0.4
     command("fit all.csv --classify u", error="row 1.*is a quantity, and not a class")
+
+
+@pytest.mark.parametrize("column", ["u", "base"])
+def test_a_row_with_a_gap_is_as_uncertain_as_that_input_matters(dtype, column):
+    table = pd.DataFrame({"u": POOL[:, 0], "v": POOL[:, 1], "base": ["NaH", "KOH"] * 500})
+    y = (10 * table.u + table.v + 5 * (table.base == "KOH") + 0.05 * np.sin(1e4 * table.u)).to_numpy()
+    has_gap = np.arange(1000) % 7 == 0
+    table.loc[has_gap, column] = None
+    found = jlr.predict(jlr.fit(table[:100], y[:100], pool=table, missing="fill"), table)
+    misses, deviations = np.abs(found.mean - y), np.sqrt(found.variance)
+    for rows, most in ((has_gap, 4.5), (~has_gap, 0.15)):
+        assert np.mean(misses[rows] < 1.96 * deviations[rows]) > 0.88 and np.median(deviations[rows]) < most
+    new = jlr.suggest(table[:100], y[:100], table, 30, aim="maximize", mask=has_gap, missing="fill")
+    assert np.mean((new.low < y[new.indices]) & (y[new.indices] < new.high)) > 0.8
+
+
+def test_every_summary_report_and_picture_takes_gaps_in_numbers_and_in_categories(command):
+    table = pd.DataFrame({"u": POOL[:200, 0], "v": POOL[:200, 1], "base": ["NaH", "KOH"] * 100})
+    y = 10 * table.u + table.v + 2 * (table.base == "KOH")
+    table.loc[::9, "u"] = np.nan
+    table.loc[::13, "base"] = None
+    table.assign(y=y)[:40].to_csv("runs.csv", index=False)
+    table.to_csv("pool.csv", index=False)
+    summary, messages = command("fit runs.csv --target y --fill-missing --report fit.html --plot fit.png")
+    assert "highest with KOH" in summary and "warning" not in messages
+    assert summary.splitlines()[-3].split()[0] == "u"  # the input that matters most
+    line = "select --labelled runs.csv --pool pool.csv --maximize y -k 3 --fill-missing --skip-outliers"
+    picks, messages = command(f"{line} --report picks.html --plot picks.png")
+    picked = frame(picks)
+    assert len(picked) == 3 and (np.abs(picked.prediction - y[picked.row - 1].to_numpy()) < 3 * picked["std"]).all()
+    command("fit runs.csv --target y --fill-missing --basis linear", error="Leave --basis out")
+    for text in (summary, messages, Path("fit.html").read_text("utf-8"), Path("picks.html").read_text("utf-8")):
+        assert not re.search(r"\bnan\b", text)
 
 
 def test_the_command_takes_known_noise_and_hints_at_logarithms(command):

@@ -188,16 +188,8 @@ def test_a_file_of_version_3_opens_whole():
         close(jlr.predict(belief, table).variance, variance, 100)
 
 
-def new_in_version_4():
-    """What its fixture holds, each with its predictions at these inputs."""
-    frame = pd.DataFrame({"x": np.where(X < 0.9, X, np.nan), "kind": ["a", "b", None] * 4})
-    return {
-        "gaps": (jlr.fit(frame, Y, pool=frame, n_centers=8, missing="fill"), frame),
-        "classes": (jlr.fit(X, np.where(Y > 0, "up", "down"), n_centers=16), X),
-    }
-
-
 def test_a_file_of_version_4_opens_whole():
+    """It holds a fit to a table with gaps and one to classes, each with inputs and what it predicted there."""
     old = jlr.load(FIXTURES / "format_4.npz")
     for belief, table, mean, variance in (old["gaps"], old["classes"]):
         close(jlr.predict(belief, table).mean, mean, 1000)

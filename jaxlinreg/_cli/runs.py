@@ -119,6 +119,8 @@ class Runs:
 
 def model_settings(options: argparse.Namespace, inputs: list[Input]) -> dict[str, Any]:
     """What `fit` and `suggest` share."""
+    if options.basis != "smooth" and (options.fill_missing or options.classify):
+        raise UserError(f"--basis {options.basis} takes neither --fill-missing nor --classify. Leave --basis out.")
     key = jax.random.key(options.seed) if options.seed else None
     missing = "fill" if options.fill_missing else "refuse"
     return {"model": options.basis, "categorical": list(levels_of(inputs)), "key": key, "missing": missing}

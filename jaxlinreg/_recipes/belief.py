@@ -73,7 +73,14 @@ def _sparse_kernel(output: Output, count: int) -> SparseMatern:
     frequencies = np.random.default_rng(output.settings.seed).normal(size=(centers.shape[1], _WAVES)) / (
         np.pi * spacing
     )
-    return SparseMatern(kernel.bent(centers), kernel.width, frequencies, categorical=kernel.categorical, nugget=nugget)
+    return SparseMatern(
+        kernel.bent(centers),
+        kernel.width,
+        frequencies,
+        categorical=kernel.categorical,
+        nugget=nugget,
+        flag_variances=None if kernel.flag_variances is None else kernel.flag_variances / kernel.signal,
+    )
 
 
 def _with_temperature(classes: Classes, output: Output) -> Classes:

@@ -15,7 +15,7 @@ from jax import Array
 from .._runtime.devices import MODERATE_WORK, run
 from .._runtime.inputs import default_float
 from .._runtime.progress import tick
-from .._runtime.pytree import pytree, replace
+from .._runtime.pytree import pytree, replace, static
 from .._runtime.types import Numbers, leaf
 from ..gaussian import log_density
 from .passes import padded_rows
@@ -45,6 +45,7 @@ class Hyperprior(NamedTuple):
     signal: tuple[float, float] = (0.0, 1.5)
     linear: tuple[float, float] = (-0.5, 1.5)
     noise: tuple[float, float] = (-3.0, 2.0)
+    gaps: tuple[float, float] = (-0.5, 1.5)
     least_width: float = 0.0
 
     def trusting(self, trust: float) -> "Hyperprior":
@@ -63,19 +64,24 @@ class Point(NamedTuple):
     input_bend: Array
     label_bend: Array
     sharing: Array
+    gaps: Array
     own_widths: Array
 
     @classmethod
     def of(cls, vector: Numbers) -> "Point":
-        return cls._make([*vector[:7], vector[7:]])
+        return cls._make([*vector[:8], vector[8:]])
 
 
 @pytree
 class _Family:
-    """The kernels to choose among, which have the form of `template`. The arrays run over its columns."""
+    """The kernels to choose among, which have the form of `template`. The arrays run over its columns.
+
+    `flags` holds the positions of the flags of gaps, and of the columns that they are about.
+    """
 
     template: Kernel
     prior: Hyperprior
+    flags: tuple[tuple[int, ...], ...] = static()
     own_spread: Array
     least_width: Array
     variances: Array
@@ -92,6 +98,9 @@ class _Family:
         radius = jnp.sqrt((self.variances * stretch * stretch).sum())
         width = radius / stretch * (drawn("width") * jnp.exp(self.own_spread * point.own_widths) + self.least_width)
         bends = self.template.bends
+        flags, flagged = np.array(self.flags, np.int32)
+        # A gap hides about as much as the function varies with that column.
+        hidden = drawn("gaps") * (drawn("signal") + drawn("linear")) * self.variances / jnp.square(width)
         return replace(
             self.template,
             linear=drawn("linear"),
@@ -100,6 +109,7 @@ class _Family:
             width=jnp.where(self.is_additive, _BLIND, width),
             bends=bends and bends._replace(bend=bends.bend * (1 + point.input_bend) / 2),
             noise=drawn("noise"),
+            flag_variances=jnp.zeros_like(width).at[flags].set(hidden[flagged]) if len(flags) else None,
         )
 
 
@@ -125,7 +135,7 @@ def _loss(vector: Array, family: _Family, rows: _TuningRows) -> tuple[Array, tup
 
     prior_variance = 1 + kernel.signal + kernel.linear * (family.variances / jnp.square(kernel.width)).sum()
     kernel = replace(kernel, noise=kernel.noise + family.floor * prior_variance)
-    noise = kernel.noise + rows.known_noise * jnp.square(slopes[:, 0] / unit)
+    noise = kernel.noise + kernel.own_variance(rows.z) + rows.known_noise * jnp.square(slopes[:, 0] / unit)
     # Padding is independent of the rest, and its variance gives it a density of one.
     covariance = jnp.where(real & real[:, None], kernel(rows.z, rows.z), 0)
     covariance += jnp.diag(jnp.where(real, noise, 1 / (2 * np.pi)))
@@ -214,9 +224,9 @@ class Tuner:
         template = Kernel(one, one, survey.line(is_additive), one, one, survey.bends(), one, tuple(survey.codes))
         variances = np.maximum(survey.variances(), 1e-3 / d)
         least_width = self.prior.least_width * ~survey.is_numeric
-        return _Family(
-            template, self.prior, *map(leaf, (own_spread, least_width, variances, log_scales, is_additive, floor))
-        )
+        flags = tuple(tuple(positions.tolist()) for positions in survey.flags())
+        arrays = map(leaf, (own_spread, least_width, variances, log_scales, is_additive, floor))
+        return _Family(template, self.prior, flags, *arrays)
 
     def most_probable(self, floor: float) -> tuple[Kernel, Scale, "Tuner"]:
         """With a noise of at least `floor` times the prior's variance. Also returns a tuner that starts from there."""
@@ -242,13 +252,14 @@ class Tuner:
     def _bounds_and_starts(self) -> tuple[np.ndarray, list[np.ndarray]]:
         d = len(self.survey.kept)
         sharing = self._most_sharing
-        bounds = np.array([(-8, 8)] * 4 + [(-1, 1), np.divide(self.bends, _BEND_SPREAD), (0, sharing)] + [(-8, 8)] * d)
+        narrow = [(-1, 1), np.divide(self.bends, _BEND_SPREAD), (0, sharing)]
+        bounds = np.array([(-8, 8)] * 4 + narrow + [(-8, 8)] * (1 + d))
         changes = [{}, {"noise": -2.0}, {"noise": -4.0, "linear": 3.0}, *[{"sharing": sharing}] * (sharing > 0)]
         starts = []
         for change in changes:
             # A bend has no slope at exactly zero.
             named = {"label_bend": 1e-3} | change
-            vector = np.append([named.get(name, 0.0) for name in Point._fields[:7]], np.zeros(d))
+            vector = np.append([named.get(name, 0.0) for name in Point._fields[:-1]], np.zeros(d))
             starts.append(vector.clip(*bounds.T))
         return bounds, starts
 

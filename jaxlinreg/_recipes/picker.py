@@ -160,7 +160,10 @@ class Picker:
             # Each pick adds its rounding to the covariance, and the noise must outweigh that.
             noises.append(max(output.noise, least_noise(16 * count, self.dtype) * float(1 + output.kernel.signal)))
             if not self.aims:
-                own = is_target * hardness(output, x)
+                # What a gap hides in one row teaches nothing about any other.
+                hidden = process.inflation * np.asarray(process.kernel.own_variance(leaf(process.rows(z))))
+                learnable = np.maximum(1 - hidden / variance, 1e-3)[: len(x)]
+                own = is_target * hardness(output, x) * learnable**2
                 weights.append(padded_rows(own / own.sum() / (variance[: len(x)].mean() + output.noise), 0))
         moments = stacked(parts)
         log_chance = leaf(np.zeros(len(moments.mean)), self.dtype)

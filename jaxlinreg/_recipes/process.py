@@ -19,7 +19,7 @@ from .._runtime.pytree import pytree, static
 from .._runtime.types import Numbers
 from ..basis import Basis
 from ..basis._compose import bent
-from ..basis._matern import squared_distances
+from ..basis._matern import flagged_variance, squared_distances
 from ..basis._nystrom import matern
 from .passes import padded_rows
 from .survey import Bends
@@ -49,7 +49,10 @@ def in_dtype(tree: T, dtype: np.dtype) -> T:
 
 @pytree
 class Kernel:
-    """constant + linear · line(a)·line(b) + signal · Matérn(a, b), of bent inputs, and the variance of the noise."""
+    """constant + linear · line(a)·line(b) + signal · Matérn(a, b), of bent inputs, and the variance of the noise.
+
+    Where an input flags a gap, the row has that input's `flag_variances` too, and shares it with no other.
+    """
 
     constant: Array
     linear: Array
@@ -59,6 +62,7 @@ class Kernel:
     bends: Bends | None
     noise: Array
     categorical: tuple[int, ...] = static()
+    flag_variances: Array | None = None
 
     def bent(self, z: Numbers) -> Numbers:
         return z if self.bends is None else bent(z, *self.bends)
@@ -79,8 +83,11 @@ class Kernel:
     def __call__(self, a: Array, b: Array) -> Array:
         return dot(self.plain(a), self.plain(b).T) + self.signal * self.smooth(a, b)
 
+    def own_variance(self, z: Array) -> Array | float:
+        return 0.0 if self.flag_variances is None else flagged_variance(z, self.flag_variances)
+
     def diagonal(self, z: Array) -> Array:
-        return squared_norms(self.plain(z)) + self.signal
+        return squared_norms(self.plain(z)) + self.signal + self.own_variance(z)
 
 
 @pytree
@@ -172,7 +179,7 @@ def _conditioned(
     dtype: np.dtype,
 ) -> Process:
     real = jnp.arange(len(z)) < n_real
-    noise = jnp.maximum(kernel.noise + known_noise, floor * kernel.diagonal(z))
+    noise = jnp.maximum(kernel.noise + known_noise, floor * kernel.diagonal(z)) + kernel.own_variance(z)
     factor = cholesky(jnp.where(real & real[:, None], kernel(z, z), 0) + jnp.diag(jnp.where(real, noise, 1)))
     # A pending row is observed with its predicted label, so it brings no surprise.
     surprises = jnp.where(jnp.arange(len(z)) < n_labelled, whiten(factor, values.T), 0)
@@ -196,6 +203,8 @@ def _moments(process: Process, z: Array) -> tuple[Array, Array]:
 def _joint(process: Process, z: Array) -> tuple[Array, Array, Array]:
     mean, whitened = process.at(z)
     covariance = process.kernel(z, z) - gram(whitened.T, whitened.T)
+    if process.kernel.flag_variances is not None:
+        covariance += jnp.diag(process.kernel.own_variance(z))
     variance = jnp.maximum(jnp.diagonal(covariance), _least_variance(process.kernel.diagonal(z)))
     return mean, process.inflation * variance, process.inflation * covariance
 

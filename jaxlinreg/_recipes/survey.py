@@ -153,6 +153,13 @@ class Survey:
         variances[list(self.shares)] = [1 - shares @ shares for shares in self.shares.values()]
         return variances
 
+    def flags(self) -> tuple[np.ndarray, np.ndarray]:
+        """The positions, among the kept columns, of the flags of gaps, and of the columns that they are about."""
+        flagged = np.array(self.flagged, int)
+        flags = len(self.schema.levels) + np.arange(len(flagged))
+        is_kept = np.isin(flags, self.kept) & np.isin(flagged, self.kept)
+        return self.kept.searchsorted(flags[is_kept]), self.kept.searchsorted(flagged[is_kept])
+
     def possible_rows(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Standardised rows of the pool. With none, any mix of the columns' values might be asked about."""
         if len(self.unlabelled):
@@ -236,7 +243,7 @@ def survey(x: np.ndarray, pool: PoolSummary | None, schema: Schema, takes_missin
             ColumnWarning,
         )
     fill = _stand_ins(sample, schema) if takes_missing else None
-    flagged = tuple(j for j in np.flatnonzero(has_gap & np.isfinite(low)).tolist() if j not in codes)
+    flagged = tuple(np.flatnonzero(has_gap & np.isfinite(low)).tolist())
     if fill is not None:
         sample = filled(sample, fill, flagged)
         low, high, varies = (np.append(own, [end] * len(flagged)) for own, end in ((low, 0), (high, 1), (varies, 1)))

@@ -59,7 +59,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     basis.Gradient: ("key", "n_features", "tokens"),
     basis.Linear: ("width", "codes", "shares", "categories"),
     basis.Matern: ("centers", "width", "frequencies", "categorical", "nugget"),
-    basis.SparseMatern: ("centers", "width", "frequencies", "categorical", "nugget"),
+    basis.SparseMatern: ("centers", "width", "frequencies", "categorical", "nugget", "flag_variances"),
     basis.Filled: ("basis", "values", "flagged"),
     basis.Bent: ("basis", "low", "span", "bend"),
     basis.Columns: ("basis", "positions"),

@@ -35,6 +35,7 @@ class Factored(Basis):
         n_waves: how many features `waves` has.
         slack: the variance that the waves need not carry.
         learns_waves: whether labels update the waves' weights. If not, the waves count as each labelled row's noise.
+        extra: one feature, which is a variance that is added to height², or None.
     """
 
     plain: Basis | None
@@ -44,6 +45,7 @@ class Factored(Basis):
     n_waves: int = static()
     slack: Array
     learns_waves: bool = static(default=True)
+    extra: Basis | None = None
 
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
         return (self.plain or self.kernel).cast_inputs(x, dtype)
@@ -51,7 +53,7 @@ class Factored(Basis):
     def features(self, x: Array) -> Array:
         plain, kernel, waves = pieces_of(self, x)
         whitened = times_upper(kernel, self.root)
-        height = _height(self, squared_norms(whitened))
+        height = _height(self, x, squared_norms(whitened))
         return jnp.concatenate([plain, whitened, height[:, None] * waves], axis=1)
 
 
@@ -61,13 +63,14 @@ def pieces_of(basis: Factored, x: Array) -> Pieces:
     return Pieces(plain, applied(basis.kernel, x, dtype), applied(basis.waves, x, dtype))
 
 
-def _height(basis: Factored, explained: Array) -> Array:
+def _height(basis: Factored, x: Array, explained: Array) -> Array:
+    extra = 0 if basis.extra is None else applied(basis.extra, x, explained.dtype)[:, 0]
     # Below the floor it is all rounding, and the square root would have a wild derivative.
-    return jnp.sqrt(jnp.maximum(1 - basis.slack - explained, jnp.finfo(explained.dtype).eps))
+    return jnp.sqrt(jnp.maximum(1 - basis.slack - explained, jnp.finfo(explained.dtype).eps) + extra)
 
 
 def heights_at(basis: Factored, x: Array) -> Array:
-    return _height(basis, norms_times_upper(pieces_of(basis, x).kernel, basis.root))
+    return _height(basis, x, norms_times_upper(pieces_of(basis, x).kernel, basis.root))
 
 
 def unmixed_features(basis: Factored, x: Array, heights: Array) -> Array:
@@ -92,4 +95,5 @@ def wrapped(basis: Basis, wrap: Callable[[Basis], Basis]) -> Basis:
     if not isinstance(basis, Factored):
         return wrap(basis)
     plain = None if basis.plain is None else wrap(basis.plain)
-    return replace(basis, plain=plain, kernel=wrap(basis.kernel), waves=wrap(basis.waves))
+    extra = None if basis.extra is None else wrap(basis.extra)
+    return replace(basis, plain=plain, kernel=wrap(basis.kernel), waves=wrap(basis.waves), extra=extra)

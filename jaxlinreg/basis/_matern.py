@@ -95,6 +95,7 @@ class Matern(HasWidth):
         return self.centers.shape[1]
 
 
+@pytree
 class SparseMatern(Matern):
     """`Matern`, for labelled rows that need not be centres. It is the kernel of `fit`'s model.
 
@@ -107,9 +108,26 @@ class SparseMatern(Matern):
         frequencies: as for `Matern`.
         categorical: as for `Matern`.
         nugget: δ. One that is below √c times the machine epsilon is replaced by `Matern`'s default.
+        flag_variances: for each input, (d,), more variance that is a row's own where that input is above zero. It is
+            for inputs that flag a missing value.
     """
 
-    _declared = vars(Matern)["_declared"]
+    flag_variances: Array | None
+
+    def __init__(
+        self,
+        centers: ArrayLike,
+        width: ArrayLike,
+        frequencies: ArrayLike,
+        *,
+        categorical: Iterable[int] = (),
+        nugget: float | None = None,
+        flag_variances: ArrayLike | None = None,
+    ) -> None:
+        Matern.__init__(self, centers, width, frequencies, categorical=categorical, nugget=nugget)
+        if flag_variances is not None:
+            flag_variances = as_parameter(flag_variances, "flag_variances", ndim=(1,), must_be="zero or positive")
+        assign(self, flag_variances=flag_variances)
 
     def features(self, x: Array) -> Array:
         return SparseMatern.prepare(self, x.dtype).features(x)
@@ -118,7 +136,21 @@ class SparseMatern(Matern):
         count = len(self.centers)
         nugget = self.nugget if self.nugget >= count**0.5 * jnp.finfo(dtype).eps else rounding_of(count, dtype)
         factor = kernel_factor(self.kernel(self.centers.astype(dtype)), nugget)
-        return replace(_factored(self, invert(factor), nugget), learns_waves=False)
+        extra = None if self.flag_variances is None else _FlaggedVariance(self.flag_variances)
+        return replace(_factored(self, invert(factor), nugget), learns_waves=False, extra=extra)
+
+
+@pytree
+class _FlaggedVariance(Basis):
+    variances: Array
+
+    def features(self, x: Array) -> Array:
+        return flagged_variance(x, self.variances)[:, None]
+
+
+def flagged_variance(x: Array, variances: Array) -> Array:
+    """For each row, the sum of the variances of its inputs that are above zero."""
+    return jnp.where(x > 0, one_or_each(variances, x.shape[1], "flag_variances", "input", x.dtype), 0).sum(1)
 
 
 def kernel_factor(matrix: Array, nugget: float | Array) -> Array:

@@ -84,10 +84,13 @@ def _curve(
     categories: Mapping[int, Sequence[str]],
     mixture: Sequence[int],
 ) -> Curve:
-    centre, levels = x.mean(0), categories.get(column)
+    known = np.ma.masked_invalid(x)
+    centre = known.mean(0).filled(np.nan)
     for position in categories:
-        centre[position] = np.bincount(x[:, position].astype(int)).argmax()
-    grid = np.unique(x[:, column]) if levels else np.linspace(x[:, column].min(), x[:, column].max(), _STEPS)
+        centre[position] = np.bincount(known[:, position].compressed().astype(int), minlength=1).argmax()
+    levels = categories.get(column)
+    values = known[:, column].compressed()
+    grid = np.unique(values) if levels else np.linspace(values.min(), values.max(), _STEPS)
     rows, parts = np.tile(centre, (len(grid), 1)), list(mixture)
     if column in parts:  # the other components make up the rest, in their mean proportions
         shares = np.where(np.array(parts) == column, 0, x[:, parts].mean(0))
@@ -153,9 +156,11 @@ def findings(
     )
     ranking = [(names[j], float(sizes[j])) for j in np.argsort(-sizes, kind="stable")]
     mixture = getattr(posterior.model.basis, "mixture", None) or find_mixture(inputs)
-    drawn = [_curve(posterior, inputs, j, names[j], levels or {}, mixture) for j in columns[: MAX_CURVES * curves]]
-    for column, own in (levels or {}).items() if len(columns) <= MAX_CURVES else ():
-        summary |= _best_level(_curve(posterior, inputs, column, names[column], levels or {}, mixture), own)
+    levels = levels or {}
+    with_values = np.flatnonzero(~np.isnan(inputs).all(0)).tolist()
+    drawn = [_curve(posterior, inputs, j, names[j], levels, mixture) for j in with_values[: MAX_CURVES * curves]]
+    for column in filter(levels.get, with_values if len(columns) <= MAX_CURVES else ()):
+        summary |= _best_level(_curve(posterior, inputs, column, names[column], levels, mixture), levels[column])
     return Findings(name, summary, labels, fitted, left_out, effects, ranking, drawn)
 
 

@@ -106,7 +106,8 @@ def _response(curve: Curve, y: np.ndarray, name: str) -> str:
         np.concatenate([y, low, high]),
         (curve.name, name),
     )
-    plot.dots(curve.x, y)
+    has_value = ~np.isnan(curve.x)
+    plot.dots(curve.x[has_value], y[has_value])
     if not curve.levels:
         plot.path("band", [*curve.grid, *curve.grid[::-1]], [*low, *high[::-1]])
         plot.path("line", curve.grid, curve.mean)

@@ -85,8 +85,9 @@ def run(options: argparse.Namespace) -> None:
             if factors is None
             else encode(factors.table([cast(dict, new.best.x)]), runs.inputs)
         )
-        # Of its replicates, the first is named.
-        same = done[np.nansum(np.abs(runs.x[done] - best.astype(float)), axis=1).argmin()]
+        # Of its replicates, the first is named. An empty cell matches only another.
+        gaps = np.nan_to_num(runs.x[done], nan=-1e30) - np.nan_to_num(best.astype(float), nan=-1e30)
+        same = done[np.abs(gaps).sum(1).argmin()]
         answer = aim.answer(new, past, runs, same) if is_allowed[same] else {}
     for line in (*(f"{topic}: {text}" for topic, text in answer.items()), *_remarks(new)):
         say(line)
