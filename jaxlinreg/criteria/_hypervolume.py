@@ -81,8 +81,8 @@ class Front:
     ) -> "Front":
         """For runs with these outputs, (runs, t), and the deviation of each output's noise.
 
-        A `wide` front counts gains as far out as the worst quarter of the runs in each output. Otherwise a front that
-        has shrunk to one of its ends sees little reason to leave it.
+        A `wide` front counts gains as far out as halfway to the worst run in each output. Otherwise a front that has
+        shrunk to one of its ends sees little reason to leave it.
         """
         signs = tuple(SIGNS[aim] if isinstance(aim, str) else 0 for aim in aims)
         targets = np.array([0 if isinstance(aim, str) else aim for aim in aims], float)
@@ -91,7 +91,7 @@ class Front:
         extent = np.maximum(np.maximum(np.ptp(front, axis=0), worth.std(0) / (1 if len(aims) == 1 else 4)), noises)
         reference = front.min(0) - _MARGIN * extent
         if wide:
-            reference = np.minimum(reference, np.quantile(worth, 0.25, axis=0))
+            reference = np.minimum(reference, (front.min(0) + worth.min(0)) / 2)
             extent = np.maximum(extent, (front.max(0) - reference) / (1 + _MARGIN))
         directions = _directions(n_directions, len(aims))
         radii = ((front[:, None] - reference) / extent / directions).min(2).max(0)
