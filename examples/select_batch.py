@@ -12,6 +12,7 @@ import sys
 import time
 import zlib
 
+import jax
 import numpy as np
 
 import jaxlinreg as jlr
@@ -81,7 +82,10 @@ def run(
 
     def error(rows: np.ndarray) -> float:
         rows = np.append(first, rows)
-        mean = jlr.predict(jlr.fit(x[rows], y[rows], pool=x, categorical=codes), x[test]).mean
+        # Thousands of labels of a smooth function say more than float32 can carry.
+        with jax.enable_x64(True):
+            belief = jlr.fit(x[rows], y[rows].astype(float), pool=x, categorical=codes)
+            mean = np.asarray(jlr.predict(belief, x[test]).mean)
         return float(np.sqrt(np.mean(np.square(mean - truth[test]))))
 
     is_top = truth >= np.quantile(truth, 0.99)

@@ -174,7 +174,7 @@ def warn_if_float64_differs(output: Output, posterior: Model | Posterior, n_cent
     gap = np.sqrt(np.mean(np.square((found - expected) / deviation[:, None])))
     if gap > _TOLERATED:
         warn(
-            f"These labels have less noise than float32 can resolve, and the mean is {gap:.2g} standard deviations "
-            f"from float64's. For that accuracy, {USE_FLOAT64}.",
+            "The function is too smooth, or its noise too small, for float32 to resolve. "
+            f"The mean is {gap:.2g} standard deviations from float64's. For that accuracy, {USE_FLOAT64}.",
             PrecisionWarning,
         )
