@@ -28,6 +28,8 @@ _PROMISED = "jaxlinreg:promised"
 # A number with more values than this is not looked at as the cause of another parameter's absence.
 _MOST_BRANCHES = 64
 _MOST_UNDECIDED = 16
+# What a Space can hold. Floats hold every whole number up to the last.
+_MOST_PARAMETERS, _MOST_CHOICES, _LARGEST_WHOLE = 256, 10_000, 2**53
 _UNLISTED = "unlisted"
 
 
@@ -36,7 +38,7 @@ class Sampler(BaseSampler):
 
     Running trials count as pending, pruned ones by their intermediate values, and failed ones towards a chance of
     failure. A parameter that appears only at some values of a categorical or an integer one is learnt to be
-    conditional. One that no trial has had yet is drawn at random.
+    conditional. One that no trial has had yet is drawn at random, and so is one that a Space cannot hold.
 
     Args:
         seed: the same seed and the same history give the same trials.
@@ -100,7 +102,7 @@ class Sampler(BaseSampler):
         among = space.as_space()
         return jlr.suggest(
             [space.run(other.params) for other in finished],
-            {name: [outcome.get(name, math.nan) for outcome in outcomes] for name in (*aim, *require)},
+            {name: _labels(outcomes, name, aim.get(name)) for name in (*aim, *require)},
             among,
             min(1 + undecided % _MOST_UNDECIDED, len(among.grid())) if undecided else 1,
             aim=aim,
@@ -129,7 +131,28 @@ def _latest_distributions(trials: list[FrozenTrial]) -> Distributions:
     latest: Distributions = {}
     for trial in trials:
         latest |= trial.distributions
-    return {name: latest[name] for name in sorted(latest) if not latest[name].single()}
+    names = [name for name, each in latest.items() if not each.single() and _can_be_modelled(each)]
+    return {name: latest[name] for name in sorted(names[:_MOST_PARAMETERS])}
+
+
+def _can_be_modelled(distribution: BaseDistribution) -> bool:
+    if isinstance(distribution, CategoricalDistribution):
+        return len(distribution.choices) <= _MOST_CHOICES
+    low, high = _numeric(distribution).low, _numeric(distribution).high
+    return max(-low, high) <= _LARGEST_WHOLE if isinstance(distribution, IntDistribution) else math.isfinite(high - low)
+
+
+def _labels(outcomes: list[dict[str, float]], name: str, aim: str | None) -> np.ndarray:
+    """An objective's values, or with no aim a constraint's. Those that are infinitely good become plainly good."""
+    # To Optuna, a constraint that a trial did not give is kept.
+    values = np.array([outcome.get(name, -math.inf) if outcome else math.nan for outcome in outcomes], float)
+    sign = -1 if aim == "maximize" else 1
+    finite = sign * values[np.isfinite(values)]
+    if aim is None:
+        best = -(np.median(np.abs(finite)) or 1) if len(finite) else -1
+    else:
+        best = finite.min() - (np.median(finite) - finite.min() or 1) if len(finite) else 0
+    return np.where(sign * values == -math.inf, sign * best, values)
 
 
 def _outcomes(finished: list[FrozenTrial], aim: dict[str, str]) -> list[dict[str, float]]:

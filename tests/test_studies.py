@@ -265,3 +265,31 @@ def test_the_others_are_the_best_given_a_fixed_parameter():
     study.sampler = optuna.samplers.PartialFixedSampler({"u": 0.8}, study.sampler)
     study.optimize(objective, 1)
     np.testing.assert_allclose([trial.params["v"] for trial in study.trials[-2:]], [0.6, 0.8], atol=0.2)
+
+
+def tried(objective, n_trials=25, **options):
+    study = optuna.create_study(sampler=Sampler(seed=0, **options))
+    study.optimize(lambda trial: objective(trial.suggest_float("x", 0, 1)), n_trials=n_trials)
+    return np.array([trial.params["x"] for trial in study.trials])
+
+
+@pytest.mark.parametrize("kept", [[], [-np.inf]], ids=str)
+def test_a_constraint_that_is_absent_or_minus_infinity_is_kept(kept):
+    def constraints(trial):
+        return [trial.params["x"] - 0.6] if trial.params["x"] > 0.6 else kept
+
+    assert np.median(np.abs(tried(lambda x: (x - 0.3) ** 2, constraints_func=constraints)[-10:] - 0.3)) < 0.03
+
+
+def test_an_infinitely_good_objective_is_the_best():
+    assert np.mean(tried(lambda x: -np.inf if x < 0.25 else x)[-10:] < 0.25) > 0.6
+
+
+def test_what_a_space_cannot_hold_is_drawn_at_random():
+    def objective(trial):
+        trial.suggest_int("seed", 0, 2**64 - 1)
+        return sum(trial.suggest_float(f"x{j}", 0, 1) for j in range(300))
+
+    study = optuna.create_study(sampler=Sampler(seed=0, n_startup_trials=2))
+    study.optimize(objective, n_trials=4)
+    assert all(len({trial.params[name] for trial in study.trials}) > 1 for name in ("seed", "x299"))

@@ -4,6 +4,7 @@ import argparse
 import gc
 import importlib
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -33,14 +34,17 @@ def _run(options: argparse.Namespace, cached: bool) -> int:
     try:
         import jax
 
+        from .outputs import Outputs
+
         command = importlib.import_module(f".commands.{options.command}", __name__)
         with warnings.catch_warnings(), jax.enable_x64(not options.float32):
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
             for category in (jlr.AssumptionWarning, jlr.ConvergenceWarning, jlr.PrecisionWarning):
                 warnings.simplefilter("default", category)
             # The command says these in the table's own terms.
-            with keeping_compiled_programs(cached), jlr.diagnostics.collecting(jlr.diagnostics.ColumnWarning):
-                command.run(options)
+            quietly = jlr.diagnostics.collecting(jlr.diagnostics.ColumnWarning)
+            with keeping_compiled_programs(cached), quietly, Outputs(options) as outputs:
+                command.run(options, outputs)
         return 0
     except ModuleNotFoundError as error:
         if (error.name or "").split(".")[0] not in (*_EXTRAS, "rdkit"):
@@ -55,6 +59,9 @@ def _run(options: argparse.Namespace, cached: bool) -> int:
             if isinstance(error, OSError) and error.filename
             else f"error: {error}"
         )
-    except MemoryError:
-        say("error: Out of memory. Use fewer rows or columns, or store the pool as .npy, which is streamed.")
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not re.search("RESOURCE_EXHAUSTED|[Oo]ut of memory", str(error)):
+            raise
+        cause = f" ({str(error).splitlines()[0]})" if str(error) else ""
+        say(f"error: Out of memory{cause}. Use fewer rows or columns, or store the pool as .npy, which is streamed.")
     return 1

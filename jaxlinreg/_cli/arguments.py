@@ -82,7 +82,7 @@ def _add_aims(parser: argparse.ArgumentParser) -> None:
 def _add_results(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading results")
     for flag, value, text in (
-        ("--failed", "WORD", "marks a run that gave no result; repeat it"),
+        ("--failed", "WORD", 'marks a run that gave no result, or "" for an empty cell; repeat it'),
         ("--read-as", "TEXT=NUMBER", 'the number that a text stands for, such as "<0.5=0.25"; repeat it'),
     ):
         group.add_argument(flag, action="append", default=[], metavar=value, help=text)
@@ -109,6 +109,7 @@ def make_parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=f"{text.capitalize()}.", allow_abbrev=False)
         sub.add_argument("-o", "--output", metavar="FILE", help=output)
         sub.add_argument("--plot", metavar="FILE", help="also draw a picture: .png, .svg or .pdf")
+        sub.add_argument("--force", action="store_true", help="replace files that exist, whatever they hold")
         return sub
 
     select = command("select", "say which candidates to run next")

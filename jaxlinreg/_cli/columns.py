@@ -2,13 +2,12 @@
 
 import argparse
 import collections
-import difflib
 import re
 
 import numpy as np
 import pandas as pd
 
-from .hints import reader_hint, warn_of_outcomes, warn_of_row_numbers, warn_of_text
+from .hints import check_text, is_named_like_a_result, reader_hint, refuse_row_numbers, warn_of_outcomes
 from .messages import UserError, listed, say
 from .table import DURATION, FACTORS, MANY_LEVELS, MISSING, NOTES, Table, key_of
 
@@ -52,14 +51,18 @@ def choose_inputs(tables: list[Table], targets: list[str], options: argparse.Nam
         say(f"warning: {listed(unknown)} in {tables[0].path} is not a --factor, so the model leaves it out.")
     chosen = factors or [*chosen, *(readers_of(tables, options) if chosen else ())]
     left_out |= {key_of(getattr(options, "cost", None) or "\0")} - set(chosen)
+    spoken_for = {*left_out, key_of(getattr(options, "per", None) or "\0")}
     inputs = {}
     for key in dict.fromkeys(chosen or (key for table in tables for key in table.columns)):
-        if key not in left_out and (key in chosen or key in forced or _is_an_input(key, tables, targets)):
+        if key not in left_out and (key in chosen or key in forced or _is_an_input(key, tables, targets, spoken_for)):
             inputs[key] = _is_categorical(key, tables, key in forced, getattr(options, "fill_missing", False))
     if not inputs:
         hints = [reader_hint(key, tables[:1]) for key in tables[0].columns]
         advice = next(filter(None, hints), "Name them with --columns, or with --categorical for levels.")
         raise UserError(f"No input columns are left. {advice}")
+    for key in inputs if len(inputs) > 1 and not chosen else ():
+        if not inputs[key]:
+            refuse_row_numbers(key, tables)
     if len(tables) == 1 and not chosen and targets and targets[0] in tables[0].columns:
         warn_of_outcomes(tables[0], inputs, targets)
     return inputs
@@ -78,22 +81,22 @@ def readers_of(tables: list[Table], options: argparse.Namespace) -> dict[str, st
     return {key: flag for flag in ("smiles", "sequence") for key in named(getattr(options, flag), tables)}
 
 
-def _is_an_input(key: str, tables: list[Table], targets: list[str]) -> bool:
+def _is_an_input(key: str, tables: list[Table], targets: list[str], spoken_for: set[str]) -> bool:
     """For a column that no flag names. It says why not."""
     holders = [table for table in tables if key in table.columns]
     lacking = [table for table in tables if key not in table.columns]
     name = holders[0].names[key]
     is_numeric = _looks_numeric(key, holders)
     if not lacking and not is_numeric and not re.fullmatch(_IDENTIFIER, key):
-        warn_of_text(key, holders)
+        check_text(key, holders)
     if reason := _why_not_an_input(key, holders, lacking, tables[0]):
         say(f"{f'Column {name!r}' if name else 'The column with no name'} is not an input: {reason}.")
         return False
     if _is_another_result(key, tables, targets):
+        for table in lacking:
+            _refuse_if_renamed(key, tables[0], table, spoken_for)
         say(f"warning: Column {name!r} is known only for finished runs, so it is left out. See --columns.")
         return False
-    if is_numeric:
-        warn_of_row_numbers(key, max(holders, key=len))
     return True
 
 
@@ -161,30 +164,47 @@ def _why_not_an_input(key: str, holders: list[Table], lacking: list[Table], main
 
 
 def _is_another_result(key: str, tables: list[Table], targets: list[str]) -> bool:
-    """Whether a column is known only where the target is. A pool's column that the runs lack may be it, misspelt."""
+    """Whether a column is known only where the target is."""
     if not targets or key not in tables[0].columns or not _looks_numeric(key, tables[:1]):
         return False
     gaps = []
     for table in tables:
         has_target = ~table.is_empty(targets[0]) if targets[0] in table.columns else np.zeros(len(table), bool)
         is_empty = table.is_empty(key) if key in table.columns else np.ones(len(table), bool)
-        strays = [own for own in table.columns if own not in tables[0].columns and _looks_numeric(own, [table])]
-        if (
-            (is_empty == has_target).any()
-            and is_empty.any()
-            or (key not in table.columns and _is_misspelt(key, strays))
-        ):
+        if (is_empty == has_target).any() and is_empty.any():
             return False
         gaps.append(is_empty.any())
     return any(gaps)
 
 
-def _is_misspelt(key: str, strays: list[str]) -> bool:
-    return any(key in own or own in key for own in strays) or bool(difflib.get_close_matches(key, strays, cutoff=0.5))
+def _refuse_if_renamed(key: str, runs: Table, other: Table, spoken_for: set[str]) -> None:
+    """A table that lacks a column of the runs may have it under another name."""
+    for own in (own for own in other.columns if own not in runs.columns and own not in spoken_for):
+        is_numeric_input = _looks_numeric(own, [other]) and not _why_not_an_input(own, [other], [], other)
+        if is_numeric_input and (not is_named_like_a_result(key) or key in own or own in key):
+            raise UserError(
+                f"Column {runs.names[key]!r} is in {runs.path} but not in {other.path}, which has "
+                f"{other.names[own]!r} instead. If they are one input, give it the same name in both. If not, pass "
+                f"--ignore {runs.names[key]!r}."
+            )
+
+
+def _has_numbered_names(key: str, tables: list[Table]) -> bool:
+    """Whether a name such as 8-1, which is no number and no range, stands among whole numbers."""
+    if not all(table.is_text(key) for table in tables):
+        return False
+    dashed = []
+    for cell in (cell for table in tables for cell in table.distinct(key)[1] if cell):
+        if not (match := re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", cell)):
+            return False
+        dashed.append(match[2] is not None and int(match[1]) >= int(match[2]))
+    return any(dashed)
 
 
 def _looks_numeric(key: str, tables: list[Table]) -> bool:
     """One number is enough. A stray cell in a numeric column must be an error, not a reason to call it categorical."""
+    if _has_numbered_names(key, tables):
+        return False
     shapes: list[object] = []
     for table in tables:
         if not table.is_text(key):

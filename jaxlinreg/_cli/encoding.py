@@ -24,8 +24,8 @@ class Input:
     """A column, its place in the table that it came from, and its levels if it is categorical.
 
     A column with a `reader`, "smiles" or "sequence", makes an Input for each `part`: a bit, or a site. Bits are of
-    a kind of `fingerprint`, or with None of atom pairs alone, which do not tell all molecules apart. An input that
-    `may_be_empty` has NaN for an empty cell.
+    a kind of `fingerprint`, with `distinct` as for `tables.fingerprints`, or with None of atom pairs alone. An input
+    that `may_be_empty` has NaN for an empty cell. The defaults are what a saved file means by leaving a field out.
     """
 
     name: str
@@ -36,6 +36,7 @@ class Input:
     part: int = 0
     fingerprint: str | None = None
     may_be_empty: bool = False
+    distinct: bool | str = True
 
     @property
     def key(self) -> str:
@@ -55,6 +56,10 @@ def levels_of(inputs: list[Input]) -> dict[int, list[str]]:
     return {position: column.levels for position, column in enumerate(inputs) if column.levels is not None}
 
 
+def quantities_of(inputs: list[Input]) -> set[str]:
+    return {column.key for column in inputs if column.levels is None}
+
+
 @jlr.diagnostics.showing_progress()
 def _parts(table: Table, column: Input) -> np.ndarray:
     """The bits or the sites of each row, (n, parts). Each distinct cell is read once."""
@@ -63,7 +68,8 @@ def _parts(table: Table, column: Input) -> np.ndarray:
     try:
         if column.reader == "sequence":
             return jlr.tables.sites(cells)[codes]
-        return jlr.tables.fingerprints(cells, kind=kind or "atom-pair", n_bits=_BITS, distinct=kind is not None)[codes]
+        distinct = kind is not None and column.distinct
+        return jlr.tables.fingerprints(cells, kind=kind or "atom-pair", n_bits=_BITS, distinct=distinct)[codes]
     except jlr.diagnostics.RowError as error:
         first, *others = np.flatnonzero(np.isin(codes, error.rows)).tolist()
         also = f" Check rows {listed(row + 1 for row in others)} too." * bool(others)
@@ -104,6 +110,7 @@ def infer_inputs(tables: list[Table], targets: list[str], options: argparse.Name
             reader=readers.get(key),
             fingerprint=options.fingerprint if readers.get(key) == "smiles" else None,
             may_be_empty=getattr(options, "fill_missing", False),
+            distinct="inchi",
         )
         inputs += _inputs_of(column, tables, kinds[key])
     remark_on_twins(tables[0], [key for key in keys if kinds[key]], list(readers))

@@ -12,10 +12,11 @@ import numpy as np
 import jaxlinreg as jlr
 
 from .columns import named
-from .messages import UserError, listed, say
-from .table import FACTORS, NUMBER, Table, key_of, spelling, tidy
+from .messages import UserError, listed
+from .table import CODE, FACTORS, NUMBER, Table, key_of, spelling, tidy
 
-Levels = list[str] | list[float]
+#: Each level as it is modelled, and as it was typed.
+Levels = dict[str | float, str]
 
 
 def _factor(specification: str, logs: list[str], categories: list[str]) -> "tuple[str, jlr.Range | Levels]":
@@ -37,14 +38,20 @@ def _factor(specification: str, logs: list[str], categories: list[str]) -> "tupl
             f"NAME=VALUE; got {specification!r}. Put double quotes around levels that hold a colon or a comma, as in "
             """--factor 'ratio="1:1","1:2"'."""
         )
-    if split := re.search(r"(?:^|,)((?:[0-9]+|[NO]),(?:[0-9]+|[NO])'?-[^\W\d][^,]*)", values.partition('"')[0]):
-        say(
-            f"warning: --factor {name} splits {split[1]!r} at its comma. If that is one level, put double quotes "
-            f"""around it, as in --factor '{name}="{split[1]}",other'."""
+    unquoted = re.sub(r'"[^"]*"', '""', values)
+    if split := re.search(r"(?:^|,)((?:[0-9]+|[NO]),(?:[0-9]+|[NO])'?-[^\W\d][^,]*)", unquoted):
+        raise UserError(
+            f"--factor {name} would split {split[1]!r} at its comma. Put double quotes around it if it is one level, "
+            f"""as in --factor '{name}="{split[1]}",other', and around each part if they are two."""
         )
-    if key_of(name) not in categories and all(re.fullmatch(NUMBER, level) for level in levels):
-        return name, [float(level) for level in levels]
-    return name, [spelling(level, level) for level in levels]
+    are_numbers = all(re.fullmatch(NUMBER, level) and not re.match(CODE, level.lstrip("+")) for level in levels)
+    typed: Levels = {
+        float(level) if are_numbers and key_of(name) not in categories else spelling(level, level): level
+        for level in levels
+    }
+    if len(typed) < len(levels):
+        raise UserError(f"--factor {name} spells one number in two ways. If they are names, put a letter before each.")
+    return name, typed
 
 
 def mixture_of(options: argparse.Namespace) -> tuple[list[str], float]:
@@ -124,7 +131,8 @@ class Factors:
             raise UserError(f"Expected each --factor to have a name of its own; got {listed(options.factor)}.")
         pairs = [*((name, jlr.Range(0, total)) for name in components), *given]
         self.names = {key_of(name): name for name, _ in pairs}
-        self.parameters = {key_of(name): values for name, values in pairs}
+        self.typed = {key_of(name): values for name, values in pairs if isinstance(values, dict)}
+        self.parameters = {key_of(name): list(own) if isinstance(own, dict) else own for name, own in pairs}
         self.ranges = {key: own for key, own in self.parameters.items() if isinstance(own, jlr.Range)}
         self.mixture = ([key_of(name) for name in components], total) if components else None
         if any(
@@ -153,10 +161,11 @@ class Factors:
 
     def table(self, runs: Sequence[Mapping[str, str | float]]) -> Table:
         texts = frozenset(key for key, value in runs[0].items() if isinstance(value, str))
-        columns = {
-            key: np.array([run[key] if key in texts else f"{run[key]:z.12g}" for run in runs], object)
-            for key in self.names
-        }
+
+        def cell(key: str, value: str | float) -> str:
+            return self.typed[key][value] if key in self.typed else f"{value:z.12g}"
+
+        columns = {key: np.array([cell(key, run[key]) for run in runs], object) for key in self.names}
         logs = frozenset(key for key, own in self.ranges.items() if own.log)
         return Table(FACTORS, self.names, columns, categorical=texts, logs=logs)
 

@@ -1,4 +1,4 @@
-"""Warnings about columns that look like something other than what they are read as."""
+"""Checks on columns that look like something other than what they are read as."""
 
 import itertools
 import re
@@ -6,18 +6,18 @@ import re
 import numpy as np
 import pandas as pd
 
-from .messages import listed, say
+from .messages import UserError, listed, say
 from .table import MANY_LEVELS, NOTES, NUMBER, Table
 
 _OUTCOME = (
     r"(.*\W)?(yield|conv(ersion)?|area|(im)?purity|selectivity|recovery|ee|response|result|outcome|titer|titre)(\W.*)?"
 )
 _SMILES = r"(Cl|Br|[BCNOPSFIbcnops]|\[[^\]]+\]|[-=#$:/\\().%0-9*])+"
-# Text that stands for an amount, with what to say of it.
+_WITH_UNIT = rf"{NUMBER}(\w{{1,3}})? \D.*|{NUMBER}\w{{1,3}} [0-9].*"
+_AS_NUMBERS = "If those are quantities, write them as plain numbers in one unit, and move the unit to the header."
+# Text that may stand for an amount, with what to say of it.
 _AMOUNTS = {
-    rf"{NUMBER}(\w{{1,3}})? \D.*|{NUMBER}\w{{1,3}} [0-9].*|[^\W\d]{{1,12}} ?=? {NUMBER}.{{0,6}}": (
-        "If those are quantities, write them as plain numbers in one unit, and move the unit to the header."
-    ),
+    rf"[^\W\d]{{1,12}} ?=? {NUMBER}.{{0,6}}": _AS_NUMBERS,
     r"([0-9]{4}-[0-9]{2}-[0-9]{2}|[0-9]{1,2}[./-][0-9]{1,2}[./-][0-9]{2,4})([ T].*)?": (
         "If the date matters, write it as a number of days, or name it with --block."
     ),
@@ -45,28 +45,48 @@ def reader_hint(key: str, tables: list[Table]) -> str:
     return ""
 
 
-def warn_of_text(key: str, tables: list[Table]) -> None:
-    """For a text column with many different cells. They might be names, too."""
+def _are_mostly(pattern: str, cells: list[str]) -> bool:
+    alike = [cell for cell in cells if re.fullmatch(pattern, cell)]
+    return len(set(alike)) >= MANY_LEVELS and len(alike) >= 0.8 * len(cells)
+
+
+def check_text(key: str, tables: list[Table]) -> None:
+    """For a text column with many different cells. Unless they are numbers with units, they might be names."""
     cells = _some_cells(key, tables)
-    advices = [reader_hint(key, tables)]
-    for pattern, advice in _AMOUNTS.items():
-        alike = [cell for cell in cells if re.fullmatch(pattern, cell)]
-        advices.append(advice * (len(set(alike)) >= MANY_LEVELS and len(alike) >= 0.8 * len(cells)))
-    if any(advices) and not re.fullmatch(NOTES, key):
-        say(f"warning: Column {tables[0].names[key]!r} is text, such as {cells[0]!r}. {next(filter(None, advices))}")
-
-
-def warn_of_row_numbers(key: str, table: Table) -> None:
-    """If the column is 1 to n, or 0 to n − 1, in any order."""
-    if len(table) < 5 or table.array is not None:
+    if not cells or re.fullmatch(NOTES, key):
         return
-    if table.is_text(key):
-        numbers = np.sort([float(table.plain_number(cell) or "nan") for cell in table.distinct(key)[1]])
-    else:
-        numbers = np.sort(table.columns[key])
-    if len(numbers) == len(table) and numbers[0] in (0, 1) and (np.diff(numbers) == 1).all():
-        name = table.names[key]
-        say(f"warning: Column {name!r} just counts the rows. If it is an order or a label, pass --ignore {name!r}.")
+    name = tables[0].names[key]
+    finding = f"Column {name!r} is text, such as {cells[0]!r}."
+    if _are_mostly(_WITH_UNIT, cells):
+        raise UserError(f"{finding} {_AS_NUMBERS} Otherwise pass --categorical {name!r} or --ignore {name!r}.")
+    advices = [reader_hint(key, tables), *(text for pattern, text in _AMOUNTS.items() if _are_mostly(pattern, cells))]
+    if any(advices):
+        say(f"warning: {finding} {next(filter(None, advices))}")
+
+
+def is_named_like_a_result(key: str) -> bool:
+    return re.fullmatch(_OUTCOME, key.replace("_", " ")) is not None
+
+
+def _sorted_numbers(key: str, table: Table) -> np.ndarray:
+    if not table.is_text(key):
+        return np.sort(table.columns[key])
+    codes, cells = table.distinct(key)
+    return np.sort(np.array([float(table.plain_number(cell) or "nan") for cell in cells])[codes])
+
+
+def refuse_row_numbers(key: str, tables: list[Table]) -> None:
+    """If no table repeats a value in the column, and in one it is 1 to n, or 0 to n − 1, in any order."""
+    if any(table.array is not None for table in tables):
+        return
+    columns = [_sorted_numbers(key, table) for table in tables]
+    counts = any(len(own) >= 5 and own[0] in (0, 1) and (np.diff(own) == 1).all() for own in columns)
+    if counts and all(np.diff(own).all() for own in columns):
+        name = tables[0].names[key]
+        raise UserError(
+            f"Column {name!r} just counts the rows. If it is an order or a label, pass --ignore {name!r}. If it is an "
+            "input, name all the inputs with --columns."
+        )
 
 
 def warn_of_outcomes(table: Table, inputs: dict[str, bool], targets: list[str]) -> None:
@@ -82,10 +102,7 @@ def warn_of_outcomes(table: Table, inputs: dict[str, bool], targets: list[str]) 
         table.names[key]
         for key, is_category in inputs.items()
         if not is_category
-        and (
-            re.fullmatch(_OUTCOME, key.replace("_", " "))
-            or (order.index(key) > first and counts[key] > 0.6 * len(table))
-        )
+        and (is_named_like_a_result(key) or (order.index(key) > first and counts[key] > 0.6 * len(table)))
     ]
     if found:
         say(

@@ -61,10 +61,14 @@ def review(rows: np.ndarray, cost: np.ndarray | None, outliers: list[Warning]) -
     if cost is not None:
         say(f"The {len(rows):,} picks cost {cost[rows].sum():.10g} in all.")
     for far in (warning.rows for warning in outliers if isinstance(warning, jlr.diagnostics.OutlierWarning)):
-        say(
-            f"warning: {len(far)} of the {len(rows)} picks are outliers, far from the other candidates: rows "
-            f"{listed(row + 1 for row in far)}. Check them, or pass --skip-outliers."
-        )
+        numbers = listed(row + 1 for row in far)
+        if np.isin(far, rows).all():
+            say(
+                f"warning: {len(far)} of the {len(rows)} picks are outliers, far from the other candidates: rows "
+                f"{numbers}. Check them, or pass --skip-outliers."
+            )
+        else:
+            say(f"warning: Rows {numbers} hold values far beyond all the others, so they come last. Check them.")
 
 
 def _costs(options: argparse.Namespace, table: Table) -> dict[str, Any]:

@@ -87,6 +87,10 @@ class Runs:
         noise = self.noise.get(key, np.zeros(len(self.x)))
         return noise / self.measured[key] if key in self.logs else noise
 
+    def known_noise(self, key: str) -> np.ndarray | None:
+        """That of the `known` runs, if any was given."""
+        return self.deviations(key)[np.isfinite(self.measured[key])] if key in self.noise else None
+
     def with_block(self) -> "Runs":
         """With the block, if there is one, as the last input."""
         if self.block is None:
@@ -103,10 +107,11 @@ class Runs:
         """A model of the inputs `with_block`, in which a block only adds its shift."""
         runs = self.with_block()
         additive = None if self.block is None else [len(self.inputs)]
-        noise = self.deviations(key)[np.isfinite(self.measured[key])] if key in self.noise else None
         settings = model_settings(options, runs.inputs)
         settings["classes"] = bool(self.classes)
-        return cast("jlr.Posterior", jlr.fit(*runs.known(key), additive=additive, noise=noise, **settings))
+        return cast(
+            "jlr.Posterior", jlr.fit(*runs.known(key), additive=additive, noise=self.known_noise(key), **settings)
+        )
 
     def shifts(self, key: str, options: argparse.Namespace) -> np.ndarray:
         """How far each block's results lie above those of the average block."""
@@ -160,6 +165,8 @@ def _results(
         values = np.array([positions.get(name, np.nan) for name in _class_names(table, key)])
     else:
         values = table.numbers(table.find(key), may_be_empty=True, may_be_levels=False, words=words)
+    if "" in words and not options.classify:
+        values = np.where(table.is_empty(table.find(key)), words[""], values)
     if log:
         logarithms(table, key, values)
     for rows, news in ((np.isnan(values), fate), (np.isinf(values), "those runs failed")):

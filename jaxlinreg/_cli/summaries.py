@@ -1,8 +1,11 @@
 """Closing rows such as Mean and SD, which would be fitted as runs."""
 
 import re
+from collections.abc import Callable
 
-from .messages import UserError, say
+import numpy as np
+
+from .messages import UserError
 from .table import NOTES, Table, key_of, tidy
 
 _CLOSING_ROWS = 12
@@ -21,6 +24,7 @@ def check_for_summaries(table: Table) -> None:
     for key in labelled:
         if not re.fullmatch(NOTES, key):
             _check_names_of_runs(table, key)
+    _check_for_totals(table)
     lesser = 0
     for row in range(len(table))[: -_CLOSING_ROWS - 1 : -1]:
         key = next((key for key, cells in table.columns.items() if str(cells[row]).strip()), "")
@@ -53,8 +57,34 @@ def _check_names_of_runs(table: Table, key: str) -> None:
     for row in words:
         if re.search(rf"\b({_SUMMARY})\b|^(min|max)(imum)?\W*$", key_of(cells[row])):
             raise _refusal(table, row, key)
-    if words[-1] == len(table) - 1 and all(map(str.isdecimal, names)):
-        say(
-            f"warning: {table.place(words[0], key)}: {tidy(cells[words[0]])!r} follows numbered rows. "
-            "If it is a summary and not a run, remove it."
+    is_numbered = all(map(str.isdecimal, names))
+    if words[-1] == len(table) - 1 and (is_numbered or _count_summaries(table, words[0], np.mean) > 1):
+        raise UserError(
+            f"{table.place(words[0], key)}: {tidy(cells[words[0]])!r} follows numbered rows. If it is a summary, "
+            "remove it. If it is a run, give it a number too."
+        )
+
+
+def _count_summaries(table: Table, row: int, summary: Callable[[np.ndarray], float]) -> int:
+    """How many of a row's numbers summarise those above them, to four digits. It is 0 if any other does not."""
+    count = 0
+    for key, cells in table.columns.items():
+        if table.is_text(key):
+            if not table.plain_number(tidy(cells[row])):
+                continue
+            codes, texts = table.distinct(key)
+            cells = np.array([float(table.plain_number(text) or "nan") for text in texts])[codes]
+        above = cells[:row][np.isfinite(cells[:row])]
+        if np.isfinite(cells[row]) and not (len(above) and np.isclose(cells[row], summary(above), 5e-4, 0)):
+            return 0
+        count += bool(np.isfinite(cells[row]) and np.ptp(above) > 0 and cells[row] not in above)
+    return count
+
+
+def _check_for_totals(table: Table) -> None:
+    """In any language, and with no label at all."""
+    if len(table) > 4 and _count_summaries(table, len(table) - 1, np.sum) > 1:
+        raise UserError(
+            f"{table.path}, row {len(table)}: each number is the total of its column. If it is a summary, remove it. "
+            "If it is a run, move it further up."
         )

@@ -14,6 +14,8 @@ MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "<na>")
 PENDING = ("pending", "tbd")
 DURATION = r"([0-9]+ days?,? )?[0-9]+:[0-5][0-9](:[0-5][0-9](\.[0-9]+)?)?"
 NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+# 007 and +44 start as no quantity does.
+CODE = r"\+|-?0[0-9]"
 NOTES = r"(.*[ _])?(notes?|comments?|remarks?|observations?|description)"
 MANY_LEVELS = 8
 NO_BLOCK = "(none)"
@@ -163,7 +165,7 @@ class Table:
         first = "Correct it" if may_be_levels else "Correct it, or empty the cell if it is not measured yet"
         if re.fullmatch(DURATION, cell):
             first = "It is a time or a duration: write the column as plain numbers, such as minutes"
-        elif unit := re.fullmatch(rf"{NUMBER} ?([^\s0-9.,' ’].{{0,15}})", cell):
+        elif unit := re.fullmatch(rf"{NUMBER} ?(?!-[0-9])([^\s0-9.,' ’].{{0,15}})", cell):
             first = f"It has the unit {unit[1]!r}: move that to the header, and leave plain numbers"
         return "; ".join([first, *fixes]) + "."
 
@@ -183,7 +185,15 @@ class Table:
             units = " If this row holds units, pass --unit-rows 1." * self._may_be_units(row)
             raise UserError(f"{self.place(row, key)}: the cell is empty. {advice}{units}{_GAPS}")
         numbers = [self.plain_number(cell) if self.is_text(key) else cell for cell in cells]
-        return codes, [spelling(cell, number) for cell, number in zip(cells, numbers, strict=True)]
+        levels = [spelling(cell, number) for cell, number in zip(cells, numbers, strict=True)]
+        first: dict[str, str | None] = {}
+        for code, (level, number) in enumerate(zip(levels, numbers, strict=True)):
+            if first.setdefault(level, number) != number and "." in level:
+                raise UserError(
+                    f"{self.place(int((codes == code).argmax()), key)}: {number} and {first[level]} may be one level "
+                    "or two. Spell them alike, or put a letter before each."
+                )
+        return codes, levels
 
     def blocks(self, key: str) -> np.ndarray:
         """Each row's level, where a missing cell or column is a level too."""

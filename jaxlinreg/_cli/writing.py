@@ -1,14 +1,12 @@
 """Write results whole or not at all, with users' text kept as text."""
 
-import argparse
 import csv
 import datetime
 import io
 import math
-import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -16,14 +14,13 @@ import numpy as np
 
 import jaxlinreg as jlr
 
-from .._files import written_atomically
 from .messages import UserError
-from .table import FORMULA_STARTS, NUMBER, Date, Table, key_of, tidy
+from .outputs import Outputs
+from .table import CODE, FORMULA_STARTS, NUMBER, Date, Table, key_of, tidy
 
 MAX_SHEET_ROWS = 2**20
 MAX_CELL_CHARACTERS = 32_767
 NORMAL_95 = 1.959964
-_UNWRITTEN = (".parquet", ".npy", ".npz", ".xls", ".ods", ".gz", ".bz2", ".xz")
 
 
 class Number(str):
@@ -47,38 +44,24 @@ def figure(value: float, spread: float = np.nan) -> str:
     return "" if np.isnan(value) else Number(f"{value:.{min(max(8, digits), 17)}g}")
 
 
-def check_destinations(options: argparse.Namespace, *sources: str | None, table: bool = True) -> None:
-    """Refuse before the work starts what could not be written after it, or would overwrite an input."""
-    if options.plot and Path(options.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UserError(f"Expected a .png, .svg or .pdf file after --plot; got {options.plot!r}.")
-    if table and options.output and Path(options.output).suffix.lower() in _UNWRITTEN:
-        raise UserError(f"Expected a .csv, .tsv or .xlsx file after -o; got {options.output!r}.")
-    written = [Path(path) for path in (options.output, options.plot, getattr(options, "report", None)) if path]
-    for path in written:
-        if path.is_dir() or not path.parent.is_dir():
-            raise UserError(
-                f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}."
-            )
-        if path.exists() and any(source and os.path.exists(source) and path.samefile(source) for source in sources):
-            raise UserError(f"{path} is one of the inputs. Write to another file.")
-    if len({path.resolve() for path in written}) < len(written):
-        raise UserError("Two of -o, --plot and --report name the same file.")
+def own_cells(table: Table, row: int, quantities: Collection[str]) -> list[str]:
+    """A row as the user gave it, with numbers in the notation of the rest of the output.
 
+    Outside the columns of `quantities`, a cell that a spreadsheet would spell another way, such as 1.10, may be a name.
+    """
 
-def own_cells(table: Table, row: int) -> list[str]:
-    """A row as the user gave it, with numbers in the notation of the rest of the output."""
-
-    def cell(value: Any) -> str:
+    def cell(key: str, value: Any) -> str:
         if not isinstance(value, str):
             return "" if np.isnan(value) else Number(value)
         if isinstance(value, Date):
             return value
         number = table.plain_number(tidy(value))
-        if number is None or re.match(r"\+|-?0[0-9]", number):  # 007 and +44 are codes
+        if number is None or re.match(CODE, number):
             return tidy(value) if value.startswith("'") else value.strip()
-        return Number(number)
+        is_plain = number in (repr(float(number)).removesuffix(".0"), f"{float(number):.15g}")
+        return Number(number) if is_plain or key in quantities else number
 
-    return [cell(column[row]) for column in table.columns.values()]
+    return [cell(key, column[row]) for key, column in table.columns.items()]
 
 
 def beside(table: Table, *ours: str) -> list[str]:
@@ -90,12 +73,12 @@ def beside(table: Table, *ours: str) -> list[str]:
     return [free(name) for name in ours]
 
 
-def write_rows(path: str | None, rows: Iterable[Sequence[str]]) -> None:
+def write_rows(outputs: Outputs, path: str | None, rows: Iterable[Sequence[str]]) -> None:
     if path is None:
         sys.stdout.flush()
         return _write_text(sys.stdout.buffer, rows, ",")
     suffix = Path(path).suffix.lower()
-    with written_atomically(path) as file:
+    with outputs.file(path) as file:
         if suffix == ".xlsx":
             _write_sheet(file, rows)
         else:
@@ -150,7 +133,7 @@ def _write_sheet(file: IO[bytes], rows: Iterable[Sequence[str]]) -> None:
 
 
 def with_results(
-    table: Table, rows: Iterable[int], results: dict[str, Result], numbered: bool = True
+    table: Table, rows: Iterable[int], results: dict[str, Result], quantities: Collection[str], numbered: bool = True
 ) -> Iterator[list[str]]:
     """`row`, the table's own columns, and then the results, for each of these rows."""
     first, *last = beside(table, "row", *results)
@@ -158,22 +141,25 @@ def with_results(
     for position, row in enumerate(rows):
         yield [
             *[Number(row + 1)] * numbered,
-            *own_cells(table, row),
+            *own_cells(table, row, quantities),
             *(result.cell(position) for result in results.values()),
         ]
 
 
-def write_picture(path: str | None, draw: Callable[[Any], Any]) -> None:
+def write_picture(outputs: Outputs, path: str | None, draw: Callable[[Any], Any]) -> None:
     if path is None:
         return
     import matplotlib
     from matplotlib.figure import Figure
 
+    kind = Path(path).suffix[1:].lower()
+    # With no date and no random names in it, the same picture is the same file.
+    undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
     # A dollar sign in a user's column name is no formula.
-    with matplotlib.rc_context({"text.parse_math": False}), written_atomically(path) as file:
+    with matplotlib.rc_context({"text.parse_math": False, "svg.hashsalt": "jaxlinreg"}), outputs.file(path) as file:
         picture = Figure(layout="constrained", dpi=150)
         draw(picture.add_subplot())
-        picture.savefig(file, format=Path(path).suffix[1:].lower())
+        picture.savefig(file, format=kind, metadata=undated)
 
 
 def predicted_columns(mean: np.ndarray, deviation: np.ndarray, log: bool, suffix: str) -> dict[str, Result]:

@@ -10,7 +10,8 @@ from jax import Array
 from .._regression.beliefs import Belief, Packed, Separate, one_output, packed
 from .._runtime.devices import is_sharded
 from .._runtime.errors import AssumptionWarning, warn
-from .._runtime.inputs import as_array, as_count, as_parameter, is_traced, warn_if_misaligned
+from .._runtime.frames import matched
+from .._runtime.inputs import as_array, as_count, as_parameter, is_traced
 from .._runtime.padding import first_rows, padded, real_rows, worth_padding
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import QUOTA, TOO_FEW_ROWS, Status
@@ -51,9 +52,12 @@ class PerRow:
         noise_scale: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> "PerRow":
-        warn_if_misaligned(pool, "pool", mask=mask, cost=cost, noise_scale=noise_scale, groups=groups)
-        numbers = _as_numbers(cost, n, "cost"), _as_numbers(noise_scale, n, "noise_scale")
-        return cls(_as_mask(mask, n), *numbers, _as_groups(groups, n))
+        return cls(
+            mask=_as_mask(matched(mask, "mask", pool, "pool"), n),
+            cost=_as_numbers(matched(cost, "cost", pool, "pool"), n, "cost"),
+            noise_scale=_as_numbers(matched(noise_scale, "noise_scale", pool, "pool"), n, "noise_scale"),
+            group=_as_groups(matched(groups, "groups", pool, "pool"), n),
+        )
 
 
 def as_job(belief: Belief, shape: tuple[int, ...], criterion: CriterionLike, pending: Table | None) -> Job:

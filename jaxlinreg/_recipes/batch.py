@@ -26,12 +26,16 @@ BLOCK = 64
 
 
 class RowLimits(NamedTuple):
-    """What the caller said about each row. A pick lowers the `room` of its group, and with `repeats` it stays free."""
+    """What the caller said about each row. A pick lowers the `room` of its group, and closes every copy of its `run`.
+
+    With `repeats` it closes none.
+    """
 
     cost: Array
     group: Array
     room: Array
     budget: Array
+    run: Array
     repeats: Array
 
 
@@ -110,7 +114,7 @@ def _taken(batch: Batch, position: Array, is_picked: Array) -> Batch:
         room=limits.room - (is_picked & (limits.group == limits.group[position])),
         budget=limits.budget - is_picked * limits.cost[position],
     )
-    is_free = batch.is_free & ~(is_picked & ~limits.repeats & (jnp.arange(len(limits.cost)) == position))
+    is_free = batch.is_free & ~(is_picked & ~limits.repeats & (limits.run == limits.run[position]))
     return replace(batch, acquisition=replace(batch.acquisition, gain=gain), row_limits=limits, is_free=is_free)
 
 

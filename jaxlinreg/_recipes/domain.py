@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from .._regression.beliefs import Belief
-from .._runtime.types import Table
 from ..tables import Schema
 from .picker import Picker
 from .survey import PoolSummary
@@ -32,9 +31,6 @@ class Domain(Protocol):
     @property
     def count(self) -> float:
         """How many can be picked, which is infinite if they are too many to list."""
-
-    def read(self, table: Table, name: str) -> np.ndarray:
-        """Runs as the model's encoded inputs."""
 
     def summary(self) -> PoolSummary: ...
 

@@ -7,15 +7,17 @@ import numpy as np
 from jax import Array
 
 from .._regression.beliefs import Posterior, Separate
-from .._runtime.inputs import as_count, is_traced, seed_of, warn_if_misaligned, working_dtype
+from .._runtime.frames import matched
+from .._runtime.inputs import as_count, is_traced, seed_of, working_dtype
 from .._runtime.types import Table
 from ..design._terms import MODELS
 from ..tables import Schema
 from .belief import joined, posterior_of, warn_if_float64_differs
+from .census import census
 from .evidence import Hyperprior
 from .labels import Labels, refuse_rows, warn_of_outliers
 from .output import Settings, tuned
-from .survey import summarised, survey
+from .survey import survey
 
 MAX_CENTERS = 6144
 _TUNED_ROWS = 1024
@@ -67,17 +69,17 @@ def fit(
         raise ValueError(f"Asked for {n_centers:,} centres; the limit is {MAX_CENTERS:,}.")
     takes_missing = checked_options(model, missing)
     seed = seed_of(key)
-    warn_if_misaligned(x, y=y, noise=noise)
     schema = Schema.of(x, pool, categorical=categorical)
     inputs = read_rows(schema, x, "x", takes_missing)
-    labels = Labels.of(y, len(inputs), classes, noise)
+    labels = Labels.of(matched(y, "y", x), len(inputs), classes, matched(noise, "noise", x))
     _check_labels(labels)
     summary = None
     if pool is not None:
         source = schema.source(pool, "pool")
-        summary = (
-            summarised(source, np.ones(source.shape[0], bool), takes_missing, seed)[0] if source.shape[0] else None
-        )
+        if source.shape[0]:
+            summary = census(
+                source, np.ones(source.shape[0], bool), inputs, schema.categories, takes_missing, seed
+            ).summary
     settings = Settings(
         survey=survey(inputs, summary, schema, takes_missing, seed),
         dtype=working_dtype(inputs, None if labels.classes else labels.columns),

@@ -78,6 +78,10 @@ class Goal:
         aims = {_position(output, names, count, "aim"): _checked_aim(own) for output, own in aim.items()}
         return cls({output: own for output, own in aims.items() if own != "learn"}, limits)
 
+    def in_order(self) -> "Goal":
+        """As the outputs are, however the caller listed them."""
+        return Goal(dict(sorted(self.aims.items())), dict(sorted(self.limits.items())))
+
     def with_failures(self, output: int) -> "Goal":
         return Goal(self.aims, {**self.limits, output: (-math.inf, 0.5)}, has_failures=True)
 

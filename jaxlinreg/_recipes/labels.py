@@ -1,13 +1,14 @@
 """Read labels: quantities of one output or several, or classes, and their known noise."""
 
 import dataclasses
+from collections.abc import Mapping
 
 import numpy as np
 
 from .._runtime.errors import AssumptionWarning, RowError, warn
 from .._runtime.inputs import host_array
 from .._runtime.types import Table, shape_of
-from ..tables._cells import columns_of, has_names, is_table, numbers_in
+from ..tables._cells import columns_of, has_names, is_table, numbers_as_text, numbers_in
 from ..tables._classes import Classes, looks_like_classes
 
 # A gross outlier lies this many times as far out as the label before it.
@@ -69,11 +70,9 @@ def _quantities(table: Table, name: str) -> tuple[np.ndarray, tuple[str, ...]]:
 def _refuse_numbers_as_text(y: Table) -> None:
     """One cell such as "n/a" turns a column of quantities into text, which would then pass for classes."""
     (cells,) = columns_of(y, "y").values()
-    texts = np.char.strip(np.asarray(cells).astype(str), " +-")
-    is_number = np.char.isdecimal(np.char.replace(texts, ".", "", 1))
-    if (is_number & (np.char.find(texts, ".") >= 0)).mean() > 0.5:
-        row = int(is_number.argmin())
-        problem = f"is the text {str(np.asarray(cells)[row])!r}, and most labels look like quantities"
+    if (found := numbers_as_text(cells)) is not None:
+        row, cell = found
+        problem = f"is the text {cell!r}, and most labels look like quantities"
         raise RowError(f"Row {row} of y {problem}. Convert them to numbers, or ask for classes.", [row], problem)
 
 
@@ -81,7 +80,9 @@ def _known_noise(noise: Table | None, labels: np.ndarray, names: tuple[str, ...]
     if noise is None:
         return np.zeros(labels.shape)
     values, own_names = _quantities(noise, "noise")
-    if names and set(own_names) & set(names):
+    if isinstance(noise, Mapping) and labels.shape[1] > 1:
+        names = names or tuple(map(str, range(labels.shape[1])))
+    if names and own_names:
         if strays := [name for name in own_names if name not in names]:
             raise ValueError(f"noise names {strays}, which y lacks. It has {list(names)[:20]}.")
         by_name = dict(zip(own_names, values.T, strict=True))

@@ -1,6 +1,7 @@
 """The kinds of parameter in a Space. Each maps shares of its range to numbers, and numbers to the caller's values."""
 
 import dataclasses
+import itertools
 import math
 import numbers
 from collections.abc import Iterable, Mapping
@@ -8,7 +9,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .._runtime.errors import AssumptionWarning, warn
 from ..tables._cells import spelling
 
 MAX_LEVELS = 10_000
@@ -230,24 +230,34 @@ def name_of(level: object) -> str:
     return spelling(level) or "None"
 
 
+def _looks_like_bounds(given: object) -> bool:
+    """Other libraries write a range as (low, high), (low, high, "log") or (low, high, step)."""
+    if not (isinstance(given, tuple) and len(given) in (2, 3) and all(map(is_number, given[:2]))):
+        return False
+    low, high, *rest = given
+    return all(0 < last < high - low if is_number(last) else "log" in str(last) for last in rest)
+
+
 def as_parameter_of_space(name: str, given: object) -> Parameter:
     if isinstance(given, Range):
         return given
-    if isinstance(given, tuple) and len(given) == 2 and all(isinstance(end, float) for end in given):
-        warn(
-            f"Parameter {name!r} has just the two levels {given}. For all numbers between them, write Range{given}. "
-            "For the two alone, write a list.",
-            AssumptionWarning,
+    if _looks_like_bounds(given):
+        raise ValueError(
+            f"Parameter {name!r} is {given}, which could be bounds or levels. For all the numbers between, write "
+            "Range(low, high), perhaps with log= or step=. For just these values, write a list."
         )
     values: tuple[Any, ...] = (given,)
     if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping):
-        values = tuple(given.tolist() if hasattr(given, "tolist") else given)
+        values = tuple(itertools.islice(given.tolist() if hasattr(given, "tolist") else given, MAX_LEVELS + 1))
     if isinstance(given, set | frozenset):  # whose order changes from one process to the next
         values = tuple(sorted(values, key=name_of))
-    if not 0 < len(values) <= MAX_LEVELS:
-        raise ValueError(f"Parameter {name!r} has {len(values):,} levels; expected 1 to {MAX_LEVELS:,}.")
+    if not values:
+        raise ValueError(f"Parameter {name!r} has 0 levels; expected 1 to {MAX_LEVELS:,}.")
+    if len(values) > MAX_LEVELS:
+        raise ValueError(f"Parameter {name!r} has over {MAX_LEVELS:,} levels, the limit. Write a Range with a step.")
     if len(set(map(name_of, values))) < len(values):
         raise ValueError(f"Parameter {name!r} lists a level twice: {list(values[:20])}.")
-    if all(is_number(value) and math.isfinite(value) for value in values):
+    are_numbers = all(is_number(value) and math.isfinite(value) for value in values)
+    if are_numbers and len(set(map(float, values))) == len(values):  # long integers may differ by less than a float
         return Numbers(tuple(sorted(values)))
     return Levels(values)

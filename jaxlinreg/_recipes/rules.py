@@ -12,7 +12,7 @@ import numpy as np
 from .._runtime.errors import AssumptionWarning, warn
 from .._runtime.types import ArrayLike, Table
 from ..design import Region, linear_limits
-from ..tables._cells import Column, columns_of, has_names, numbers_in, spelling
+from ..tables._cells import Column, columns_of, has_names, levels_in, numbers_in, spelling
 from ..tables._repeats import is_near_any, rounding_of
 from .parameters import (
     Levels,
@@ -187,7 +187,7 @@ class Rules:
         held = np.full((count, len(self.names)), math.nan)
         for column, label in enumerate(self.names):
             if label in columns or self.kinds[column].count > 1:
-                held[:, column] = self._numbers(column, list(np.asarray(columns.get(label, [None] * count))), name)
+                held[:, column] = self._numbers(column, list(levels_in(columns.get(label, [None] * count))), name)
             else:
                 held[:, column] = self.kinds[column].at(np.zeros(1))
         return self._checked(self._snapped(held), name)
@@ -211,7 +211,7 @@ class Rules:
 
     def warn_of_unlisted(self, held: np.ndarray, runs: Table, name: str) -> None:
         for column in np.flatnonzero(self.is_level & (held == -1).any(0)):
-            cells = np.asarray(self._columns(runs, name)[self.names[column]])[held[:, column] == -1]
+            cells = levels_in(self._columns(runs, name)[self.names[column]])[held[:, column] == -1]
             warn(
                 f"The runs have the levels {sorted(set(map(name_of, cells)))[:10]} for {self.names[column]!r}, "
                 "which the space does not list. They count as one other level. Check their spelling.",

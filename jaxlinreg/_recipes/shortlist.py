@@ -8,6 +8,7 @@ from .._runtime.pytree import replace
 from .._runtime.sources import Source
 from ..basis import Identity
 from .acquisition import Acquisition, Moments
+from .census import Turns
 from .passes import over_rows, rows_at, subset
 from .picker import Picker, stacked
 from .process import in_dtype
@@ -19,6 +20,8 @@ from .survey import places_in_groups, stable_draws, stable_sample
 _WIDENING = 16
 _ROWS_PER_PICK = 4
 _UNSURE_PER_PICK = 8
+# Rows that are unlike any label join those, since a class with no label yet makes no row unsure.
+_UNSURE_PER_NOVEL = 8
 
 
 @dataclasses.dataclass
@@ -32,29 +35,43 @@ class Eligible:
     group: np.ndarray | None
     room: np.ndarray | None
     repeats: bool
+    turns: Turns | None
     seed: int
 
     @property
     def is_open(self) -> np.ndarray:
         is_open = self.is_free if self.cost is None else self.is_free & (self.cost <= np.float64(self.budget))
-        return is_open if self.room is None else is_open & (self.room[self.group] > 0)
+        is_open = is_open if self.room is None else is_open & (self.room[self.group] > 0)
+        return is_open if self.turns is None else self.turns.first_in_line(is_open)
 
     def take(self, row: int) -> bool:
-        """Pick a row, unless it costs too much."""
+        """Pick a row, unless it costs too much or its group is full."""
         cost = 0 if self.cost is None else float(self.cost[row])
-        if cost > self.budget:
+        if cost > self.budget or (self.group is not None and self.room is not None and not self.room[self.group[row]]):
             return False
         self.budget -= cost
         self.is_free[row] = self.repeats
         if self.group is not None and self.room is not None:
             self.room[self.group[row]] -= 1
+        if self.turns is not None:
+            self.turns.counts[self.turns.run[row]] += not self.repeats
         return True
+
+    def without_copies(self, rows: np.ndarray) -> np.ndarray:
+        """The positions among these rows of the cheapest copy of each run, in order."""
+        if self.turns is None:
+            return np.arange(len(rows))
+        order = np.arange(len(rows)) if self.cost is None else np.argsort(self.cost[rows], kind="stable")
+        return np.sort(order[np.unique(self.turns.run[rows[order]], return_index=True)[1]])
 
     def sample(self, size: int) -> np.ndarray:
         return stable_sample(self.is_open, size, self.seed)
 
     def best(self, rows: np.ndarray, ranks: np.ndarray, size: int) -> np.ndarray:
         """Those of these rows that rank highest per cost, with enough groups among them for the quota."""
+        if self.turns is not None:
+            distinct = self.without_copies(rows)
+            rows, ranks = rows[distinct], ranks[distinct]
         ranks = np.nan_to_num(
             ranks if self.cost is None else ranks - np.log(self.cost[rows].astype(float)), nan=-np.inf
         )
@@ -87,9 +104,12 @@ def shortlist(picker: Picker, eligible: Eligible, count: int, pending: np.ndarra
 def _least_sure(picker: Picker, eligible: Eligible, size: int) -> np.ndarray:
     (output,) = picker.outputs
     rows = np.sort(eligible.sample(_WIDENING * SHORTLIST_ROWS))
-    shared = in_dtype(output.survey.of_encoded_inputs(Identity()), picker.dtype), output.process().mean
-    gaps = over_rows(margins, shared, *subset(eligible.source, rows))[0][: len(rows)]
-    return eligible.best(rows, -np.log(gaps + 1e-6), size)
+    standardise = output.survey.of_encoded_inputs(Identity())
+    standardise, levels = in_dtype((standardise, output.scale.level / output.scale.unit), picker.dtype)
+    found = over_rows(margins, (standardise, output.process().mean, levels), *subset(eligible.source, rows))[0]
+    gaps, squares = found[: len(rows)].T
+    unsure = eligible.best(rows, -np.log(gaps + 1e-6), size)
+    return np.union1d(unsure, eligible.best(rows, np.log(squares + 1e-6), -(-size // _UNSURE_PER_NOVEL)))
 
 
 def _most_promising(picker: Picker, eligible: Eligible, pending: np.ndarray) -> np.ndarray:

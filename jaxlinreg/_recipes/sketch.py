@@ -76,13 +76,15 @@ def sketched_ranks(shared: tuple[Acquisition, tuple[Sketch, ...]], x: Array, mas
     return map_rows(lambda rows: acquisition(moments(rows)), x, width=width), None
 
 
-def margins(shared: tuple[Basis, Expansion], x: Array, mask: Array) -> tuple[Array, None]:
-    """How far each row's likeliest class is ahead of the next."""
-    standardise, mean = shared
+def margins(shared: tuple[Basis, Expansion, Array], x: Array, mask: Array) -> tuple[Array, None]:
+    """For each row: how far its likeliest class is ahead of the next, and its squared distance from any label."""
+    standardise, mean, levels = shared
 
     def at(rows: Array) -> Array:
-        means = mean(applied(standardise, rows.reshape(len(rows), -1), mean.centers.dtype))
+        z = applied(standardise, rows.reshape(len(rows), -1), mean.centers.dtype)
+        means = levels + mean(z)
         is_first = jnp.arange(means.shape[1]) == means.argmax(1, keepdims=True)
-        return means.max(1) - jnp.where(is_first, -jnp.inf, means).max(1)
+        margin = means.max(1) - jnp.where(is_first, -jnp.inf, means).max(1)
+        return jnp.stack([margin, mean.kernel.distances(z, mean.centers, is_rough=True).min(1)], axis=1)
 
     return map_rows(at, x, width=len(mean.centers)), None

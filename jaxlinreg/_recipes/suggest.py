@@ -8,13 +8,14 @@ import numpy as np
 from jax import Array
 
 from .._runtime.errors import AssumptionWarning, collecting
-from .._runtime.inputs import as_count, default_float, is_traced, seed_of, warn_if_misaligned, working_dtype
+from .._runtime.frames import matched
+from .._runtime.inputs import as_count, default_float, is_traced, seed_of, working_dtype
 from .._runtime.progress import showing_progress
 from .._runtime.types import ArrayLike, Table
 from ..tables import Schema
 from ..tables._cells import columns_of, has_names
 from .domain import Domain
-from .fit import checked_options
+from .fit import checked_options, read_rows
 from .goal import Aim, Goal, Limits
 from .labels import Labels, warn_of_outliers
 from .output import Output, Settings, narrowed, tuned, untuned
@@ -65,7 +66,7 @@ def suggest(
             every output that `require` does not name. "classify" learns class labels, as "learn" does with text.
         require: {output: (low, high)}, with None for an open side.
         pending: runs whose labels have not come yet.
-        mask: True where a row of the pool is eligible, (n,). Use it to leave out the rows that are labelled.
+        mask: True where a row of the pool is eligible, (n,).
         cost: what each row of the pool costs, (n,). Picks then go by score per cost.
         budget: the most to spend, a scalar.
         groups: each row's group, (n,).
@@ -75,7 +76,7 @@ def suggest(
         model: as for `fit`. A polynomial is fitted to the labels as they are.
         learn_by: "i-optimal", "variance", "d-optimal", "a-optimal" or "coverage" makes picks to learn by that
             criterion, among all the rows of a pool.
-        replace: whether a row of the pool may be picked more than once.
+        replace: whether a run may be made again. Otherwise a copy of a past, pending or picked run comes last.
         sharpen: whether a search models the logarithm of each label's shortfall from the best, or the labels as they
             are. By default the evidence decides.
         additive: as for `fit`.
@@ -103,21 +104,26 @@ def suggest(
     }
     with showing_progress():
         domain: Domain
+        given = {"x": x, "pending": pending}
+        runs = {name: table for name, table in given.items() if table is not None and not _is_empty(table)}
         if isinstance(among, Space):
             _refuse_for_a_space(
                 **about_rows, categorical=categorical, replace=replace or None, missing=takes_missing or None
             )
-            domain = InSpace(among, k, seed)
+            domain = space = InSpace(among, k, seed)
             names = Schema(list(among.parameters), [None] * len(among.parameters))
+            made = {name: space.read(table, name) for name, table in runs.items()}
         else:
             names = Schema.of(x if has_runs else among, among, categorical=categorical)
-            domain = InPool.of(among, names, k, seed, **about_rows, repeats=replace, takes_missing=takes_missing)
+            made = {name: read_rows(names, table, name, takes_missing) for name, table in runs.items()}
+            done = list(made.values())
+            domain = InPool.of(
+                among, names, k, seed, **about_rows, repeats=replace, takes_missing=takes_missing, done=done, past=x
+            )
         nothing = np.zeros((0, len(names.levels)), np.float32)
-        inputs = domain.read(x, "x") if has_runs else nothing
-        waiting = nothing if pending is None or _is_empty(pending) else domain.read(pending, "pending")
-        warn_if_misaligned(x, y=y, noise=noise)
-        labels = _read_labels(y, len(inputs), aim, require, noise)
-        goal = Goal.of(aim, require, labels)
+        inputs, waiting = made.get("x", nothing), made.get("pending", nothing)
+        labels = _read_labels(matched(y, "y", x), len(inputs), aim, require, matched(noise, "noise", x))
+        goal = Goal.of(aim, require, labels).in_order()
 
         is_failed = goal.failed(labels.columns)
         is_gross = goal.gross(labels.columns, is_failed) & (model == "smooth")

@@ -3,21 +3,13 @@
 import dataclasses
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from .._runtime.chunks import fold_rows, map_rows
-from .._runtime.devices import Axes, largest
 from .._runtime.errors import ColumnWarning, warn
-from .._runtime.inputs import working_dtype
-from .._runtime.sources import Source
 from ..basis import Basis, Columns, Encoded, Filled, Linear, Rescaled
 from ..basis._compose import bent, filled
 from ..basis._core import check_feature_count
 from ..tables import Schema
-from .passes import over_rows, rows_at
 
 SAMPLE_ROWS = 4096
 _SAMPLE_ENTRIES = 2**22
@@ -60,34 +52,8 @@ class PoolSummary:
     count: int
 
 
-def _checked_rows(_: None, x: Array, mask: Array, *, axes: Axes, takes_missing: bool) -> tuple[Array, Array]:
-    """Which rows are usable, and over those each column's least value negated, its greatest, and 1 for a gap."""
-    x = x.reshape(len(x), -1)
-    dtype = working_dtype(x)
-
-    def is_usable(rows: Array, eligible: Array) -> Array:
-        values = rows.astype(dtype)
-        return eligible & (~jnp.isinf(values) if takes_missing else jnp.isfinite(values)).all(1)
-
-    def widened(ends: Array, chunk: tuple[Array, Array], *_: Array | None) -> Array:
-        values, counts = chunk[0].astype(dtype), chunk[1][:, None]
-        sides = -values, values, jnp.isnan(values).astype(dtype)
-        return jnp.maximum(
-            ends, jnp.stack([jnp.where(counts & ~jnp.isnan(own), own, -jnp.inf).max(0) for own in sides])
-        )
-
-    usable = map_rows(is_usable, x, mask, width=x.shape[1])
-    ends = fold_rows(widened, jnp.full((3, x.shape[1]), -jnp.inf, dtype), (x, usable), x.shape[1])
-    return usable, largest(ends, axes)
-
-
-def summarised(pool: Source, mask: np.ndarray, takes_missing: bool, seed: int) -> tuple[PoolSummary, np.ndarray]:
-    """One pass over the eligible rows. Also returns which of them are usable."""
-    is_usable, blocks = over_rows(_checked_rows, None, pool, mask, takes_missing=takes_missing)
-    extent = Extent.joined([Extent(-ends[0], ends[1], ends[2] > 0) for ends in jax.device_get(blocks)])
-    size = min(SAMPLE_ROWS, max(_SAMPLE_ENTRIES // pool.shape[1], 256))
-    sample = rows_at(pool, stable_sample(is_usable, size, seed))
-    return PoolSummary(sample, extent, int(is_usable.sum())), is_usable
+def sample_size(n_columns: int) -> int:
+    return min(SAMPLE_ROWS, max(_SAMPLE_ENTRIES // n_columns, 256))
 
 
 def stable_draws(n_rows: int, seed: int) -> np.ndarray:
@@ -224,8 +190,7 @@ def _stand_ins(sample: np.ndarray, schema: Schema) -> np.ndarray:
 
 
 def survey(x: np.ndarray, pool: PoolSummary | None, schema: Schema, takes_missing: bool, seed: int) -> Survey:
-    size = min(SAMPLE_ROWS, max(_SAMPLE_ENTRIES // x.shape[1], 256))
-    labelled = x[stable_sample(np.ones(len(x), bool), size, seed)]
+    labelled = x[stable_sample(np.ones(len(x), bool), sample_size(x.shape[1]), seed)]
     unlabelled = x[:0] if pool is None else pool.sample
     sample = np.concatenate([labelled, unlabelled], dtype=float)
     exact = Extent.joined([Extent.of(x), Extent.of(sample)])
@@ -273,7 +238,7 @@ def _standardised(values: np.ndarray, span: np.ndarray) -> tuple[np.ndarray, np.
     values = np.where(is_switch, values, _tamed(values))
     shift = values.mean(0)
     spread = span * ((values - shift) / span).std(0)
-    scale = np.where(is_switch | (spread <= 1e-9 * span), span / 2, spread)
+    scale = np.where(is_switch | (np.ptp(values, axis=0) <= 1e-13 * np.abs(shift)), span / 2, spread)
     # Among many columns, one that is far smaller than the rest is a dead unit, and may yet wake.
     if len(scale) > 32:
         scale = np.where(scale < 1e-12 * np.median(scale), np.median(scale), scale)

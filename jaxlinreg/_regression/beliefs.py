@@ -14,6 +14,7 @@ from .._linalg.algebra import dot, invert
 from .._linalg.root import WIDE, DenseRoot, Root, ThinRoot, factor_of_rows
 from .._linalg.solve import Featurize, Penalty
 from .._runtime.devices import run
+from .._runtime.frames import matched
 from .._runtime.inputs import Data, as_array, as_parameter, is_traced, one_or_each, warn_if_cut, working_dtype
 from .._runtime.pytree import assign, build, printed, pytree, replace, static
 from .._runtime.status import Fault, Status
@@ -156,22 +157,22 @@ class Separate:
         return jnp.stack([getattr(part, "ok", True) for part in self.outputs]).all()
 
     def in_order(self, y: Table) -> Table:
-        """Labels with the outputs' names, in the outputs' order. Any others are taken by position."""
+        """Labels with the outputs' names, in the outputs' order. Columns with no names are taken by position."""
         if not (self.names and has_names(y)):
             return y
         columns = columns_of(y, "y")
-        if set(self.names).isdisjoint(columns):
+        if set(self.names).isdisjoint(columns) and all(map(str.isdecimal, columns)):
             return y
         if lacking := [name for name in self.names if name not in columns]:
             raise ValueError(f"y lacks the outputs {lacking}, which were fitted. It has {list(columns)[:20]}.")
         return np.column_stack([numbers_in(columns[name], name, "y") for name in self.names])
 
-    def with_labels(self, y: Table) -> Iterator[tuple[Model | Posterior, Array]]:
+    def with_labels(self, x: Table, y: Table) -> Iterator[tuple[Model | Posterior, Array]]:
         """Each output's belief, and its labels. One row of labels, (t,), gives a scalar for each."""
         row: Any = y
         if hasattr(row, "iloc") and row.ndim == 1 and set(self.names) == set(map(str, row.index)):
             y = np.asarray(self.in_order(dict(row.items())))[0]
-        labels = as_array(self.in_order(y), "y")
+        labels = as_array(self.in_order(matched(y, "y", x)), "y")
         if labels.ndim not in (1, 2) or labels.shape[-1] != len(self.outputs):
             raise ValueError(
                 f"Expected y of shape (n, {len(self.outputs)}), one column per output; got {labels.shape}."
@@ -199,12 +200,12 @@ def one_output(belief: Belief, output: int | str | None, asker: str) -> Model | 
     return replace(belief, mean=belief.mean[:, position], _remainder=belief._remainder[:, position])
 
 
-def as_modelled(belief: Model | Posterior, y: Table) -> Table:
+def as_modelled(belief: Model | Posterior, x: Table, y: Table) -> Table:
     """Labels as the belief models them. Classes become indicator columns, unless they already are."""
     classes = packed(belief).model._classes
     if classes is None or is_traced(y) or shape_of(y)[1:] == (len(classes.values),):
         return y
-    return classes.indicators(y)
+    return classes.indicators(matched(y, "y", x))
 
 
 def observed_by(belief: Belief) -> Observed | None:
@@ -290,9 +291,10 @@ def featurizer(basis: Basis, dtype: np.dtype) -> Featurize:
 
 def check_width(m: int, expected: int, n_inputs: int) -> None:
     if m != expected:
+        given = "(n,) or (n, 1)" if n_inputs == 1 else f"(n, {n_inputs})"
         raise ValueError(
-            f"Expected inputs that give {expected} features, one per weight; inputs with {n_inputs} columns give {m}. "
-            "Pass the same columns as before, with shape (n, d)."
+            f"Expected inputs that give {expected} features, one per weight; inputs of shape {given} give {m}. "
+            "Pass the same columns as before, with shape (n, d), or (1, d) for one row."
         )
 
 

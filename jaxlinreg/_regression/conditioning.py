@@ -11,7 +11,8 @@ from .._linalg.factor import factor_of
 from .._linalg.solve import Featurize, load_chunk, solve, tally, unusable
 from .._runtime.chunks import first_flagged
 from .._runtime.devices import Axes, run
-from .._runtime.inputs import Data, as_array, is_traced, warn_if_misaligned
+from .._runtime.frames import matched
+from .._runtime.inputs import Data, as_array, is_traced
 from .._runtime.padding import padded_data
 from .._runtime.pytree import build, replace
 from .._runtime.status import Fault, Status
@@ -68,7 +69,7 @@ def condition(
     if isinstance(belief, Separate):
         outputs = _for_each_output(condition, belief, x, y, sample_weight, noise_scale)
         return replace(belief, outputs=tuple(outputs))
-    data = read_data(packed(belief).basis, x, as_modelled(belief, y), sample_weight, noise_scale)
+    data = read_data(packed(belief).basis, x, as_modelled(belief, x, y), sample_weight, noise_scale)
     posterior, status = update(belief, data)
     status.report()
     return posterior
@@ -96,7 +97,7 @@ def log_evidence(
     if isinstance(belief, Separate):
         return jnp.stack(_for_each_output(log_evidence, belief, x, y, sample_weight, noise_scale)).sum()
     state = packed(belief)
-    data = padded_data(read_data(state.basis, x, as_modelled(belief, y), sample_weight, noise_scale), state)
+    data = padded_data(read_data(state.basis, x, as_modelled(belief, x, y), sample_weight, noise_scale), state)
     value, status = run(evidence_kernel, (state,), (data,), work=work_of(state, data.x, 2))
     status.report()
     return value
@@ -106,8 +107,8 @@ def _for_each_output(
     fn: Callable[..., T], belief: Separate, x: Table, y: Table, weight: ArrayLike | None, scale: ArrayLike | None
 ) -> list[T]:
     """A NaN marks a label that is missing, where that row has another."""
-    warn_if_misaligned(x, y=y)
-    pairs = list(belief.with_labels(y))
+    weight = matched(weight, "sample_weight", x)
+    pairs = list(belief.with_labels(x, y))
     is_missing = jnp.stack([jnp.isnan(labels) for _, labels in pairs])
     is_missing &= ~is_missing.all(0)
     results = []

@@ -31,9 +31,9 @@ def leave_one_out(belief: Belief, x: ArrayLike, y: ArrayLike, *, noise_scale: Ar
     """
     if isinstance(belief, Separate):
         return side_by_side(
-            [leave_one_out(part, x, own, noise_scale=noise_scale) for part, own in belief.with_labels(y)]
+            [leave_one_out(part, x, own, noise_scale=noise_scale) for part, own in belief.with_labels(x, y)]
         )
-    data = read_data(packed(belief).basis, x, as_modelled(belief, y), None, noise_scale)
+    data = read_data(packed(belief).basis, x, as_modelled(belief, x, y), None, noise_scale)
     posterior, status = update(belief, data)
     status.report(quiet=True)
     prediction, status = run(_left_out, (packed(posterior),), (data,), per_row=True, work=work_of(posterior, data.x))

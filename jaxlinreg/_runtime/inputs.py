@@ -1,5 +1,6 @@
 """Turn what users pass into checked arrays."""
 
+import math
 import operator
 from typing import Any
 
@@ -8,10 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .errors import USE_FLOAT64, AssumptionWarning, PrecisionWarning, warn
+from .errors import USE_FLOAT64, PrecisionWarning, warn
+from .frames import is_index_column
 from .pytree import pytree
 from .status import NO_ROW
 from .types import Table
+
+MAX_COLUMNS = 2**20
+MAX_DENSE_ENTRIES = 2**30
 
 
 def default_float() -> np.dtype:
@@ -40,6 +45,13 @@ def host_array(value: Any, name: str) -> np.ndarray:
         raise TypeError(f"Expected an array for {name}; got None.")
     if np.ma.is_masked(value):
         raise ValueError(f"{name} has masked entries. Fill them in, or leave their rows out.")
+    if is_sparse(value) and math.prod(value.shape) > MAX_DENSE_ENTRIES:
+        raise ValueError(
+            f"{name} is sparse, with shape {value.shape}, and would be made dense. The limit is "
+            f"{MAX_DENSE_ENTRIES:,} entries. Use fewer columns, or stream.condition for many rows."
+        )
+    if hasattr(value, "column_names"):
+        value = value.drop_columns(list(filter(is_index_column, value.column_names)))
     try:
         array = value.toarray() if is_sparse(value) else np.asarray(value)
         if array.dtype == object:
@@ -96,6 +108,8 @@ def as_array(value: Any, name: str) -> Array:
 def check_input_shape(shape: tuple[int, ...], name: str, any_shape: bool) -> None:
     if not shape or (len(shape) > 2 and not any_shape) or 0 in shape[1:]:
         raise ValueError(f"Expected {name} of shape (n, d) with d >= 1, or (n,) for scalar inputs; got {shape}.")
+    if len(shape) == 2 and shape[1] > MAX_COLUMNS and not any_shape:
+        raise ValueError(f"{name} has {shape[1]:,} columns; the limit is {MAX_COLUMNS:,}. Hash or project them first.")
     if shape[0] >= NO_ROW:
         raise ValueError(f"{name} has {shape[0]:,} rows; the limit is {NO_ROW - 1:,}.")
 
@@ -182,24 +196,6 @@ class Data:
     def like_y(self, per_output: Array) -> Array:
         """Drop the last axis, which runs over outputs, if y came without one."""
         return per_output[..., 0] if self.y.ndim == 1 else per_output
-
-
-def warn_if_misaligned(x: object, x_name: str = "x", **others: object) -> None:
-    """Rows are paired by position, which a pandas user may not expect."""
-    index: Any = getattr(x, "index", None)
-    for name, other in others.items() if hasattr(index, "equals") else ():
-        theirs: Any = getattr(other, "index", None)
-        if (
-            hasattr(theirs, "equals")
-            and not index.equals(theirs)
-            and len(index) == len(theirs)
-            and index.isin(theirs).all()
-        ):
-            warn(
-                f"The indexes of {x_name} and {name} are in different orders, and rows are paired by position. "
-                f"To pair them by index, pass {name}.loc[{x_name}.index].",
-                AssumptionWarning,
-            )
 
 
 def warn_if_cut(result: Array) -> None:

@@ -33,4 +33,6 @@ def leaf(value: ArrayLike, dtype: numpy.typing.DTypeLike | None = None) -> jax.A
 
 
 def shape_of(table: Any) -> tuple[int, ...]:
+    if hasattr(table, "to_pylist") and hasattr(table, "type"):  # an Arrow column, which NumPy may fail to read
+        return (len(table),)
     return numpy.shape(table)

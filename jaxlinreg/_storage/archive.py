@@ -221,7 +221,7 @@ def load(path: str | os.PathLike[str], fn: Code | Sequence[Code] = ()) -> Any:
                     )
                 if metadata["version"] <= VERSION:
                     arrays = {name.removesuffix(".npy"): _read_array(archive, name) for name in archive.namelist()}
-                    return _decode(metadata["object"], _on_device(arrays, path), code)
+                    return _Reader(arrays, code).read(metadata["object"], path)
         except _MissingCode as error:
             raise ValueError(f"{path} {error}.") from None
         except (zipfile.BadZipFile, EOFError, OSError) as error:
@@ -270,28 +270,46 @@ def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
         return np.lib.format.read_array(member, allow_pickle=False)
 
 
-def _on_device(arrays: dict[str, np.ndarray], path: Any) -> dict[str, jax.Array]:
-    placed: dict[str, Any] = {name: jax.device_put(array) for name, array in arrays.items()}
-    narrowed = {name: array for name, array in arrays.items() if placed[name].dtype != array.dtype}
-    # An integer that would wrap around stays on the host, whole.
-    for name, array in narrowed.items():
-        if array.dtype.kind in "iu" and not np.array_equal(np.asarray(placed[name]), array):
-            placed[name] = array
-    if any(array.dtype.kind == "f" for array in narrowed.values()):
-        warn(f"{path} holds 64-bit arrays, now cut to 32 bits. To keep them whole, {USE_FLOAT64}.", PrecisionWarning)
-    return placed
+class _Reader:
+    """Turns nodes into objects. A plain array that JAX would round or wrap around stays on the host, whole."""
+
+    def __init__(self, arrays: dict[str, np.ndarray], code: Iterator[Code]) -> None:
+        self.arrays = arrays
+        self.code = code
+        self.has_cut = False
+
+    def read(self, node: Any, path: str | os.PathLike[str]) -> Any:
+        found = self._decoded(node, is_plain=True)
+        if self.has_cut:
+            warn(
+                f"{path} holds 64-bit arrays, now cut to 32 bits. To keep them whole, {USE_FLOAT64}.", PrecisionWarning
+            )
+        return found
+
+    def _array(self, array: np.ndarray, is_plain: bool) -> jax.Array | np.ndarray:
+        narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+        if array.dtype.kind == "f" and narrow != array.dtype:
+            if is_plain:
+                return array
+            self.has_cut = True
+        elif not np.array_equal(array.astype(narrow, copy=False), array, equal_nan=True):
+            return array
+        return jax.device_put(array)
+
+    def _decoded(self, node: Any, is_plain: bool) -> Any:
+        if not isinstance(node, dict):
+            return node
+        if node["type"] == "array":
+            return self._array(self.arrays[node["name"]], is_plain)
+        if node["type"] in ("list", "tuple"):
+            items = [self._decoded(item, is_plain) for item in node["items"]]
+            return items if node["type"] == "list" else tuple(items)
+        is_dict = node["type"] == "dict"
+        fields = {key: self._decoded(item, is_plain and is_dict) for key, item in node["fields"].items()}
+        return fields if is_dict else _built(node, fields, self.code)
 
 
-def _decode(node: Any, arrays: dict[str, jax.Array], code: Iterator[Code]) -> Any:
-    if not isinstance(node, dict):
-        return node
-    if node["type"] == "array":
-        return arrays[node["name"]]
-    if node["type"] in ("list", "tuple"):
-        return {"list": list, "tuple": tuple}[node["type"]](_decode(item, arrays, code) for item in node["items"])
-    fields = {key: _decode(item, arrays, code) for key, item in node["fields"].items()}
-    if node["type"] == "dict":
-        return fields
+def _built(node: dict[str, Any], fields: dict[str, Any], code: Iterator[Code]) -> Any:
     if node["type"] == "ThinPosterior":
         used = len(rows := np.asarray(fields["rows"]))
         observed = Observed(

@@ -10,7 +10,7 @@ from jax import Array
 
 from .._runtime.inputs import as_inputs, working_dtype
 from .._runtime.pytree import Extensible, pytree
-from .._runtime.types import Table
+from .._runtime.types import Table, shape_of
 from .._runtime.usercode import is_ours, watched
 from ..tables import Schema
 
@@ -137,7 +137,16 @@ def is_identity(basis: Basis) -> bool:
 def read_inputs(basis: Basis, value: Table, name: str) -> Array:
     """Turn what a user passed into an array of inputs."""
     rows = value if basis.input_schema is None else basis.input_schema.encode(value, name)
-    return as_inputs(rows, name, any_shape=basis.takes_any_shape)
+    inputs = as_inputs(rows, name, any_shape=basis.takes_any_shape)
+    check_columns(basis, shape_of(rows), name)
+    return inputs
+
+
+def check_columns(basis: Basis, shape: tuple[int, ...], name: str) -> None:
+    """Here the caller's own shape is still known. A basis sees only chunks of rows."""
+    if basis.n_inputs is not None and len(shape) <= 2 and (*shape, 1)[1] != basis.n_inputs:
+        hint = f" One row has shape (1, {basis.n_inputs})." * (shape == (basis.n_inputs,))
+        raise ValueError(f"Expected {name} with {basis.n_inputs} columns, as the basis takes; got shape {shape}.{hint}")
 
 
 def prepared(basis: Basis, dtype: np.dtype) -> Basis:

@@ -2,7 +2,8 @@
 
 from jax import Array
 
-from .._runtime.inputs import Data, as_array, one_or_each, warn_if_misaligned
+from .._runtime.frames import matched
+from .._runtime.inputs import Data, as_array, one_or_each
 from .._runtime.sources import Source
 from .._runtime.types import ArrayLike, Table, shape_of
 from ..tables._cells import has_names
@@ -33,8 +34,7 @@ def read_data(
     basis: Basis, x: Table, y: Table, sample_weight: ArrayLike | None = None, noise_scale: ArrayLike | None = None
 ) -> Data:
     """Check labelled rows. A scalar y marks x as a single row, as lax.scan hands it over."""
-    warn_if_misaligned(x, y=y, sample_weight=sample_weight, noise_scale=noise_scale)
-    labels = as_array(y, "y")
+    labels = as_array(matched(y, "y", x), "y")
     if labels.ndim == 0:
         labels = labels[None]
         x = _one_row(basis, x)
@@ -46,7 +46,7 @@ def read_data(
     def per_row(value: ArrayLike | None, name: str) -> Array | None:
         if value is None:
             return None
-        array = as_array(value, name)
+        array = as_array(matched(value, name, x), name)
         return array if array.shape == (n,) else one_or_each(array, n, name, "row", array.dtype)
 
     return Data(inputs, labels, per_row(sample_weight, "sample_weight"), per_row(noise_scale, "noise_scale"))

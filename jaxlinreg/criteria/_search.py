@@ -6,12 +6,10 @@ from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.scipy.special import ndtr
 
 from .._regression.beliefs import Belief
-from .._runtime.errors import AssumptionWarning, warn
 from .._runtime.inputs import as_key, as_parameter
 from .._runtime.pytree import assign, pytree, static
 from .._runtime.types import ArrayLike, Table
@@ -39,8 +37,9 @@ def _deviation(variance: Array) -> Array:
 class UpperBound(Search):
     """mean + κ √(latent variance), or −mean + κ √(latent variance) to minimise.
 
-    Each pick is observed with its predicted label, so the mean stays and the variance falls. A bound per cost depends
-    on where the labels' zero is, and makes sense only while the bound is positive.
+    Each pick is observed with its predicted label, so the mean stays and the variance falls. With costs, a positive
+    bound is divided by the cost and a negative one multiplied by it, so the cheaper of two equal rows always wins.
+    That depends on where the labels' zero is.
 
     Args:
         kappa: κ ≥ 0, a scalar. More explores more.
@@ -60,17 +59,10 @@ class UpperBound(Search):
         return _upper_bound(self, rows.mean, rows)
 
     def rank(self, rows: Candidates) -> Array:
-        if rows.cost is not None or rows.centered_mean is None:
-            return super().rank(rows)
-        return _upper_bound(self, rows.centered_mean, rows)
-
-    def review_picks(self, scores: Array, has_costs: bool) -> None:
-        if has_costs and (np.asarray(scores) < 0).any():
-            warn(
-                "Some picks have a bound below zero, and per cost that favours the dearest rows. Shift the labels so "
-                "that zero means no gain, or use ExpectedImprovement.",
-                AssumptionWarning,
-            )
+        if rows.cost is None:
+            return super().rank(rows) if rows.centered_mean is None else _upper_bound(self, rows.centered_mean, rows)
+        bound = self.score(rows)
+        return jnp.where(bound < 0, bound * rows.cost, bound / rows.cost)
 
 
 def _upper_bound(criterion: UpperBound, mean: Array, rows: Candidates) -> Array:

@@ -18,6 +18,7 @@ from .._regression.conditioning import condition
 from .._regression.prediction import predict
 from .._regression.tuning import tune
 from .._runtime.errors import AssumptionWarning, ConvergenceWarning, collecting, warn
+from .._runtime.frames import matched
 from .._runtime.inputs import as_count, host_array
 from .._runtime.progress import stage, tick
 from .._runtime.pytree import pytree
@@ -128,6 +129,7 @@ def backtest(
         estimator: a scikit-learn estimator. A copy is trained on each round's labels, and the errors are its own.
     """
     named = _by_name(criteria)
+    y = matched(y, "y", x)
     keywords = model.keywords if isinstance(model, functools.partial) else {}
     has_classes = keywords.get("classes")
     has_classes = "classify" in named.values() or (looks_like_classes(y) if has_classes is None else has_classes)

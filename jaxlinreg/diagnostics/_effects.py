@@ -6,6 +6,7 @@ import numpy as np
 
 from .._regression.beliefs import Belief, packed
 from .._regression.prediction import predict
+from .._runtime.frames import matched
 from .._runtime.inputs import host_array
 from .._runtime.pytree import pytree, static
 from .._runtime.types import ArrayLike
@@ -63,13 +64,22 @@ def _reported(terms: Terms) -> tuple[list[str], list[np.ndarray]]:
     return names, blocks
 
 
-def effects(terms: Terms, x: ArrayLike, y: ArrayLike) -> Effects:
+def precisions_of(noise_scale: ArrayLike | None, x: ArrayLike, n: int) -> np.ndarray:
+    """One over each row's noise scale."""
+    scale = np.ones(n) if noise_scale is None else host_array(matched(noise_scale, "noise_scale", x), "noise_scale")
+    if scale.shape != (n,) or not (np.isfinite(scale) & (scale > 0)).all():
+        raise ValueError(f"Expected a finite, positive noise_scale for each of the {n} rows.")
+    return 1 / scale.astype(float)
+
+
+def effects(terms: Terms, x: ArrayLike, y: ArrayLike, *, noise_scale: ArrayLike | None = None) -> Effects:
     """Fit a polynomial model by least squares, on the host in float64, and say what the runs determine.
 
     Args:
         terms: a `design.Terms` with at most 2,000 features.
         x: inputs, (n, d). Equal rows are replicates.
         y: labels, (n,).
+        noise_scale: each row's noise variance over the typical one, (n,). Rows are weighted by its inverse.
 
     >>> line = jlr.design.Terms([[0.0], [4.0]], "linear")
     >>> jlr.diagnostics.effects(line, [[0.0], [0.0], [4.0], [4.0]], [1.0, 3.0, 9.0, 11.0]).estimates.round(3).tolist()
@@ -84,7 +94,7 @@ def effects(terms: Terms, x: ArrayLike, y: ArrayLike) -> Effects:
     if terms.size() > MAX_TERMS:
         raise ValueError(f"The model has {terms.size():,} terms; the limit for effects is {MAX_TERMS:,}.")
     inputs = host_array(x if terms.input_schema is None else terms.input_schema.encode(x), "x")
-    labels = host_array(y, "y").astype(float)
+    labels = host_array(matched(y, "y", x), "y").astype(float)
     if (
         labels.shape != (len(inputs),)
         or not len(labels)
@@ -93,17 +103,18 @@ def effects(terms: Terms, x: ArrayLike, y: ArrayLike) -> Effects:
         raise ValueError(
             f"Expected finite x, and finite y of shape ({len(inputs)},) with a label at least; got {labels.shape}."
         )
-    settings, setting, counts = np.unique(
-        inputs.reshape(len(labels), -1), axis=0, return_inverse=True, return_counts=True
-    )
+    settings, setting = np.unique(inputs.reshape(len(labels), -1), axis=0, return_inverse=True)
     setting = setting.ravel()  # NumPy 2.0.0 gives a column
-    means = np.bincount(setting, labels - labels[0]) / counts + labels[0]
+    precisions = precisions_of(noise_scale, x, len(labels))
+    counts = np.bincount(setting, precisions)
+    means = np.bincount(setting, precisions * (labels - labels[0])) / counts + labels[0]
     phi = terms.matrix(settings)
     left, values, right = np.linalg.svd(phi * np.sqrt(counts)[:, None], full_matrices=False)
     rank = int((values > max(1e-9, 10 * np.finfo(terms.coding.dtype).eps) * values[0]).sum())
     root = right[:rank].T / values[:rank]
     weights = root @ (left[:, :rank].T @ (means * np.sqrt(counts)))
-    pure, misfit = np.square(labels - means[setting]).sum(), counts @ np.square(means - phi @ weights)
+    pure = precisions @ np.square(labels - means[setting])
+    misfit = counts @ np.square(means - phi @ weights)
     freedom, repeats = len(labels) - rank, len(labels) - len(settings)
     noise = ((pure + misfit) / freedom) ** 0.5 if freedom else np.nan
 

@@ -9,11 +9,12 @@ from .._regression.beliefs import Posterior
 from .._regression.held_out import leave_one_out
 from .._regression.prediction import predict
 from .._runtime.errors import NumericalError
+from .._runtime.frames import matched
 from .._runtime.inputs import host_array
 from .._runtime.pytree import printed
 from .._runtime.types import ArrayLike
 from ..design._terms import find_mixture
-from ._effects import Effects, importance
+from ._effects import Effects, importance, precisions_of
 
 MAX_CURVES = 60
 _STEPS = 25
@@ -46,7 +47,7 @@ class Findings:
         summary: lines of text, by label.
         y: the labels, (n,).
         fitted: the posterior's mean at each run, (n,).
-        left_out: its mean without that run and its replicates, (n,). NaN if the others say nothing of one.
+        left_out: its mean without that run, and any exact copy of it, (n,). NaN if the others say nothing of one.
         effects: a polynomial model's, or None.
         ranking: otherwise, each input's name and `importance`, the largest first.
         curves: one for each input, or for the first 60.
@@ -65,15 +66,44 @@ class Findings:
         return printed(self, vars(self))
 
 
-def _left_out(posterior: Posterior, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Replicates are merged into their mean, so that they are left out together."""
-    settings, setting, counts = np.unique(x, axis=0, return_inverse=True, return_counts=True)
-    setting = setting.ravel()  # NumPy 2.0.0 gives a column
+def _left_out(
+    posterior: Posterior, x: np.ndarray, y: np.ndarray, precisions: np.ndarray, keys: np.ndarray
+) -> np.ndarray:
+    """Rows with equal keys are merged into their mean, so that they are left out together."""
+    _, first, group = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+    group = group.ravel()  # NumPy 2.0.0 gives a column
+    totals = np.bincount(group, precisions)
     try:
-        merged = leave_one_out(posterior.model, settings, np.bincount(setting, y) / counts, noise_scale=1 / counts)
+        merged = leave_one_out(
+            posterior.model, x[first], np.bincount(group, precisions * y) / totals, noise_scale=1 / totals
+        )
     except NumericalError:
         return np.full(len(y), np.nan)
-    return np.asarray(merged.mean, float)[setting]
+    return np.asarray(merged.mean, float)[group]
+
+
+def _errors(
+    posterior: Posterior, x: np.ndarray, y: np.ndarray, precisions: np.ndarray, fitted: np.ndarray
+) -> tuple[dict[str, str], np.ndarray]:
+    """The lines about the errors, and the predictions of runs that are left out."""
+
+    def mean_square(predictions: np.ndarray | float) -> float:
+        return float(np.average(np.square(y - predictions), weights=precisions))
+
+    kind = "weighted root mean square" if np.ptp(precisions) else "root mean square"
+    left_out = _left_out(posterior, x, y, precisions, np.column_stack([x, y]))
+    lines = {
+        "Training error": f"{mean_square(fitted) ** 0.5:.4g} ({kind})",
+        "Leave-one-out error": "unknown: some run is unlike all the others",
+    }
+    if np.isfinite(miss := mean_square(left_out)):
+        lines["Leave-one-out error"] = f"{miss**0.5:.4g} ({kind}, at the tuned settings)"
+        if np.ptp(y):
+            lines["Leave-one-out R2"] = f"{1 - miss / mean_square(np.average(y, weights=precisions)):.3f}"
+    has_replicates = len(np.unique(x, axis=0)) < len(np.unique(np.column_stack([x, y]), axis=0))
+    if has_replicates and np.isfinite(miss := mean_square(_left_out(posterior, x, y, precisions, x))):
+        lines["At a new setting"] = f"{miss**0.5:.4g} (the same, with replicates left out together)"
+    return lines, left_out
 
 
 def _curve(
@@ -117,6 +147,7 @@ def findings(
     levels: Mapping[int, Sequence[str]] | None = None,
     effects: Effects | None = None,
     curves: bool = True,
+    noise_scale: ArrayLike | None = None,
 ) -> Findings:
     """Check a posterior against the runs that it was conditioned on, and see what each input does.
 
@@ -130,23 +161,19 @@ def findings(
         effects: what `effects` found, for a polynomial model. Without them the inputs are ranked, up to 256 of them
             and 2,048 features.
         curves: whether to predict along each input, as a report needs.
+        noise_scale: row i has noise variance noise_scale[i] / β, (n,). The errors are then weighted by its inverse.
     """
-    labels = host_array(y, "y").astype(float)
+    labels = host_array(matched(y, "y", x), "y").astype(float)
     inputs = host_array(x, "x").astype(float).reshape(len(labels), -1)
     names, columns = names or [f"x{j}" for j in range(inputs.shape[1])], range(inputs.shape[1])
-    fitted, left_out = np.asarray(predict(posterior, inputs).mean, float), _left_out(posterior, inputs, labels)
+    fitted = np.asarray(predict(posterior, inputs).mean, float)
+    errors, left_out = _errors(posterior, inputs, labels, precisions_of(noise_scale, x, len(labels)), fitted)
     noise = float(posterior.model.beta) ** -0.5
     summary = {
         "Spread of the target": f"{labels.std():.4g} (standard deviation)",
         "Noise": f"{noise:.4g} (standard deviation)",
-        "Training error": f"{np.sqrt(np.mean(np.square(labels - fitted))):.4g} (root mean square)",
-        "Leave-one-out error": "unknown: some run is unlike all the others",
+        **errors,
     }
-    if np.isfinite(miss := np.mean(np.square(labels - left_out))):
-        summary["Leave-one-out error"] = (
-            f"{miss**0.5:.4g} (root mean square, at the tuned settings, replicates together)"
-        )
-        summary |= {"Leave-one-out R2": f"{1 - miss / labels.var():.3f}"} if np.ptp(labels) else {}
     if effects is not None:
         summary |= _verdicts(effects)
     sizes = (

@@ -1,8 +1,7 @@
 """Conditioning on a stream: each chunk shrinks to m rows, and those are merged in float64."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 import jax
@@ -13,14 +12,15 @@ from .._regression import conditioning
 from .._regression.beliefs import Belief, Packed, Posterior, Separate, as_modelled, packed, per_feature, prior_for
 from .._regression.labelled import as_observed
 from .._runtime.devices import Axes, run
-from .._runtime.inputs import Data, as_array, host_array, warn_if_misaligned
+from .._runtime.frames import matched
+from .._runtime.inputs import Data, as_array, host_array
 from .._runtime.passes import one_ahead, rows_per_chunk
 from .._runtime.progress import StreamListener, counting
 from .._runtime.pytree import replace
 from .._runtime.sources import Source
 from .._runtime.status import Fault
 from .._runtime.types import ArrayLike, Sliceable
-from ..basis import Basis, Identity
+from ..basis import Identity
 from ..basis._reading import read_data, source_of
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -47,25 +47,21 @@ def condition(
         progress: True for a bar on a terminal, or a callable that receives a Progress.
     """
     state = packed(belief)
-    in_order: Callable[[Any], Any] = (
-        belief.in_order if isinstance(belief, Separate) else functools.partial(as_modelled, belief)
-    )
     if y is not None:
-        warn_if_misaligned(x, y=y, sample_weight=sample_weight)
-        total, batches = _slices(
-            source_of(state.basis, cast(Sliceable, x), "x"), in_order(y), sample_weight, chunk_size
-        )
+        inputs = source_of(state.basis, cast(Sliceable, x), "x")
+        weights = matched(sample_weight, "sample_weight", x)
+        total, batches = _slices(inputs, _labels(belief, x, y), weights, chunk_size)
     elif hasattr(x, "shape") or not isinstance(x, Iterable):
         raise TypeError("Expected y beside x, or an iterable of (x, y) batches in place of both.")
     elif sample_weight is not None:
         raise ValueError("With an iterable, give the weights in its batches, as (x, y, sample_weight).")
     else:
-        total, batches = None, _checked(x, state.basis, in_order)
+        total, batches = None, _checked(x, belief)
     if isinstance(belief, Separate):  # its outputs have different features, so no one summary serves them all
         with counting(progress, total) as counter:
             counter.start_pass()
-            for count, (inputs, labels, weight) in _equal_chunks(batches, chunk_size):
-                belief = conditioning.condition(belief, as_array(inputs, "x"), labels, sample_weight=weight)
+            for count, (rows, labels, weight) in _equal_chunks(batches, chunk_size):
+                belief = conditioning.condition(belief, as_array(rows, "x"), labels, sample_weight=weight)
                 counter.update(rows=counter.progress.rows + count)
         return belief
 
@@ -118,15 +114,21 @@ def _slices(inputs: Source, y: Any, sample_weight: Any, chunk_size: int | None) 
     return n, map(batch, range(0, n, size))
 
 
-def _checked(batches: Iterable[Any], basis: Basis, in_order: Callable[[Any], Any]) -> Iterator[Batch]:
+def _labels(belief: Belief, x: Any, y: Any) -> Any:
+    y = matched(y, "y", x)
+    return belief.in_order(y) if isinstance(belief, Separate) else as_modelled(belief, x, y)
+
+
+def _checked(batches: Iterable[Any], belief: Belief) -> Iterator[Batch]:
+    basis = packed(belief).basis
     first, row = None, 0
     for number, batch in enumerate(batches):
         where = f"batch {number} (from row {row})"
         if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
             raise TypeError(f"Expected (x, y) or (x, y, sample_weight) as {where}; got {type(batch).__name__}.")
         x = (source := source_of(basis, batch[0], where)).read(0, source.shape[0])
-        y = host_array(in_order(batch[1]), where)
-        weight = host_array(batch[2] if len(batch) == 3 else 1.0, where)
+        y = host_array(_labels(belief, batch[0], batch[1]), where)
+        weight = host_array(matched(batch[2], "sample_weight", batch[0]) if len(batch) == 3 else 1.0, where)
         if y.ndim not in (1, 2) or len(y) != len(x) or weight.shape not in ((), (len(x),)):
             raise ValueError(
                 f"Expected x (n, d), y (n,) or (n, t), and sample_weight (n,) in {where}; "

@@ -1,15 +1,21 @@
 """The columns of anything that looks like a table, and their cells as numbers or as levels."""
 
 import datetime
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from .._runtime.frames import is_index_column, matched
 from .._runtime.inputs import is_sparse
 
 #: A pandas, Arrow or Polars column, or a NumPy vector.
 Column = Any
+_NUMBER = re.compile(r"[<>≤≥]? ?[-+−]?(?:[0-9][0-9,]*\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)? ?%?")
+# Float64 holds every whole number up to this.
+_LARGEST_WHOLE = 2**53
+_FEW_LEVELS = 8
 
 
 def has_names(table: object) -> bool:
@@ -20,7 +26,7 @@ def has_names(table: object) -> bool:
 
 def is_table(value: Any) -> bool:
     """Whether this has named columns, or may hold text."""
-    if has_names(value) or _is_declared_category(value):
+    if has_names(value) or _is_declared_category(value) or (_is_arrow(value) and is_category(value)):
         return True
     if isinstance(value, list | tuple):
         return len(value) > 0 and _has_text(value[0] if isinstance(value[0], list | tuple) else value[:1])
@@ -36,7 +42,7 @@ def columns_of(table: Any, name: str) -> dict[str, Column]:
     if _is_declared_category(table):
         return {"0": table}
     if not has_names(table):
-        cells = np.asarray(table, object if isinstance(table, list | tuple) else None)
+        cells = np.array(table, object) if isinstance(table, list | tuple) else levels_in(table)
         if cells.ndim not in (1, 2):
             raise ValueError(f"Expected {name} of shape (n, d), or (n,) for one column; got {cells.shape}.")
         return {str(position): column for position, column in enumerate(np.atleast_2d(cells.T))}
@@ -44,8 +50,8 @@ def columns_of(table: Any, name: str) -> dict[str, Column]:
         labels = dict.fromkeys(label for row in table for label in row)
         table = {label: [row.get(label) for row in table] for label in labels}
     if isinstance(table, Mapping):
-        return _columns_of_mapping(table, name)
-    given = list(getattr(table, "column_names", table.columns))
+        return _columns_of_mapping(matched(table, name, table, name), name)
+    given = [label for label in getattr(table, "column_names", table.columns) if not is_index_column(label)]
     if len(set(map(str, given))) < len(given):
         raise ValueError(f"Expected columns with different names in {name}; got {given}.")
     return {str(label): table[label] for label in given}
@@ -54,13 +60,17 @@ def columns_of(table: Any, name: str) -> dict[str, Column]:
 def _columns_of_mapping(table: Mapping[Any, Any], name: str) -> dict[str, Column]:
     columns = {}
     for label, cells in table.items():
-        is_vector = hasattr(cells, "dtype") and np.ndim(cells) > 0
+        is_vector = _is_arrow(cells) or (hasattr(cells, "dtype") and np.ndim(cells) > 0)
         is_listed = isinstance(cells, list | tuple | range)
         columns[str(label)] = cells if is_vector else np.fromiter(cells if is_listed else [cells], object)
     lengths = {label: len(cells) for label, cells in columns.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"Expected columns of one length in {name}; got {lengths}.")
     return columns
+
+
+def _is_arrow(column: object) -> bool:
+    return hasattr(column, "to_pylist") and hasattr(column, "type")
 
 
 def _is_declared_category(column: object) -> bool:
@@ -72,8 +82,27 @@ def is_category(column: Column) -> bool:
     """Whether a column holds text, or is declared to hold levels."""
     if _is_declared_category(column):
         return True
-    cells = np.asarray(column)
+    cells = cells_of(column)
     return cells.dtype.kind in "UT" or (cells.dtype == object and _has_text(cells))
+
+
+def numbers_as_text(column: Column) -> tuple[int, str] | None:
+    """A row and its cell, if this text is mostly numbers. One cell such as "n/a" is enough to make such a column.
+
+    A few whole numbers, with nothing else among them, are names of levels.
+    """
+    if _is_declared_category(column):
+        return None
+    cells, positions = factorised(column)
+    is_number = np.array([_NUMBER.fullmatch(cell.strip()) is not None for cell in cells], bool)
+    is_stray = ~is_number & np.array([cell != "" for cell in cells], bool)
+    if is_number[positions].sum() <= is_stray[positions].sum():
+        return None
+    are_whole = all(re.fullmatch(r"-?[0-9]*", cell) for cell in cells)
+    if are_whole and len(cells) <= max(_FEW_LEVELS, len(positions) // 2):
+        return None
+    row = int((is_stray if is_stray.any() else is_number)[positions].argmax())
+    return row, cells[positions[row]]
 
 
 def spelling(cell: object) -> str:
@@ -87,23 +116,38 @@ def spelling(cell: object) -> str:
 
 
 def _date(cell: np.datetime64 | datetime.date) -> str:
-    """The same in any unit, and from any library."""
+    """The same in any unit and any time zone, and from any library."""
     if isinstance(cell, datetime.datetime) and cell.tzinfo is not None:
-        return str(cell)
+        cell = cell.astimezone(datetime.UTC).replace(tzinfo=None)
     moment = np.datetime64(cell)
     return "" if np.isnat(moment) else str(np.datetime_as_string(moment, "auto"))
 
 
 def cells_of(column: Column) -> np.ndarray:
-    """Arrow would give a null in a dictionary column the value of some level."""
-    if hasattr(getattr(column, "type", None), "index_type"):
-        column = column.cast(column.type.value_type)
+    """With NaN or None for a null or a masked entry."""
+    if np.ma.is_masked(column):
+        cells = column.data.astype(column.dtype if column.dtype.kind == "f" else object)
+        cells[column.mask] = None
+        return cells
+    # NumPy would give a null in a dictionary the value of some level, and cannot read a view.
+    if _is_arrow(column) and re.match("dictionary|string_view", str(column.type)):
+        return np.array(column.to_pylist(), object)
     return np.asarray(column)
+
+
+def levels_in(column: Column) -> np.ndarray:
+    """As `cells_of`, with long integers kept whole. Beside a null, they would be rounded to floats."""
+    cells = cells_of(column)
+    if cells.dtype.kind != "f" or isinstance(column, np.ndarray) or not (np.abs(cells) >= _LARGEST_WHOLE).any():
+        return cells
+    if hasattr(column, "to_pylist"):
+        return np.array(column.to_pylist(), object)
+    return np.fromiter(column, object) if hasattr(column, "to_list") or hasattr(column, "isna") else cells
 
 
 def factorised(column: Column) -> tuple[list[str], np.ndarray]:
     """The spellings of a column's distinct cells, and each cell's position among them."""
-    cells = cells_of(column)
+    cells = levels_in(column)
     if cells.dtype != object:
         distinct, positions = np.unique(cells, return_inverse=True)
         return [spelling(cell) for cell in distinct], positions

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._runtime.errors import RowError
 from .._runtime.types import Table, shape_of
-from ._cells import Column, columns_of, factorised, has_names, is_category, spelling
+from ._cells import Column, columns_of, factorised, has_names, is_category, levels_in, spelling
 
 MAX_CLASSES = 4096
 Label = str | int | bool
@@ -24,7 +24,7 @@ class Classes:
         """Those among the labels, and any others that a pandas Categorical lists."""
         column = _column_of(y)
         names, positions = factorised(column)
-        cells = np.asarray(column)[np.unique(positions, return_index=True)[1]]
+        cells = levels_in(column)[np.unique(positions, return_index=True)[1]]
         found = [_label(cell, int((positions == number).argmax())) for number, cell in enumerate(cells)]
         listed = getattr(getattr(column, "dtype", None), "categories", ())
         values = {spelling(value): value for value in (*(_label(cell, 0) for cell in listed), *found)}

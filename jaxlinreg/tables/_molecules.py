@@ -3,20 +3,31 @@
 import hashlib
 import re
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .._runtime.errors import AssumptionWarning, RowError, warn
 from .._runtime.inputs import as_count
 from .._runtime.progress import stage, tick
-from ._cells import spelling
+from ._cells import columns_of, has_names, spelling
+
+if TYPE_CHECKING:
+    from rdkit.Chem import Mol
 
 MAX_ENTRIES = 2**33
+# InChI cannot write an attachment point, so an element that no sample holds stands for it.
+_STAND_IN = 104
 
 
 def _texts(values: Iterable[str], what: str) -> list[str]:
     if isinstance(values, str):
         raise TypeError(f"Expected a list or a column of {what}; got one string.")
+    if has_names(values) or getattr(values, "ndim", 1) == 2:
+        columns = columns_of(values, what)
+        if len(columns) != 1:
+            raise ValueError(f"Expected one column of {what}; got {len(columns)}: {list(columns)[:10]}.")
+        (values,) = columns.values()
     texts = list(values.to_pylist() if hasattr(values, "to_pylist") else values)
     for row, text in enumerate(texts):
         if not isinstance(text, str) or not text.strip():
@@ -44,7 +55,7 @@ def sites(sequences: Iterable[str]) -> np.ndarray:
 
 
 def fingerprints(
-    smiles: Iterable[str], *, kind: str = "atom-pair", n_bits: int = 2048, distinct: bool = False
+    smiles: Iterable[str], *, kind: str = "atom-pair", n_bits: int = 2048, distinct: bool | str = "inchi"
 ) -> np.ndarray:
     """RDKit's hashed fingerprint of each molecule, as bits in bytes, (n, n_bits). It needs the `chem` extra.
 
@@ -52,8 +63,9 @@ def fingerprints(
         smiles: n SMILES strings.
         kind: "atom-pair", of atoms one to three bonds apart, or "morgan", of radius 2.
         n_bits: the length of each.
-        distinct: whether to set four more bits, from the molecule as a whole. Without them, mirror images, salts of
-            different metals and chains of different lengths can get the same bits, which brings a warning.
+        distinct: what four more bits are hashed from. "inchi" is the molecule's InChI, a standard name. True is
+            RDKit's canonical SMILES, which can change with RDKit's version. False sets none, so mirror images, salts
+            of different metals and chains of different lengths can get the same bits, which brings a warning.
     """
     try:
         from rdkit import Chem, rdBase
@@ -63,8 +75,12 @@ def fingerprints(
 
     if kind not in ("atom-pair", "morgan"):
         raise ValueError(f'Expected a kind of "atom-pair" or "morgan"; got {kind!r}.')
+    if distinct not in ("inchi", True, False):
+        raise ValueError(f'Expected "inchi", True or False for distinct; got {distinct!r}.')
+    name_of = _inchi if distinct == "inchi" else Chem.MolToSmiles
     texts = _texts(smiles, "SMILES")
-    if len(texts) * as_count(n_bits, "n_bits", 8) > MAX_ENTRIES:
+    n_bits = as_count(n_bits, "n_bits", 8)
+    if len(texts) * n_bits > MAX_ENTRIES:
         raise ValueError(f"{len(texts):,} × {n_bits:,} bits is over the limit of {MAX_ENTRIES:,}. Write them in parts.")
     if kind == "morgan":
         generator = generators.GetMorganGenerator(radius=2, fpSize=n_bits)
@@ -81,7 +97,7 @@ def fingerprints(
                 continue
             bits[row] = generator.GetFingerprintAsNumPy(molecule)
             if distinct:
-                digest = hashlib.blake2s(Chem.MolToSmiles(molecule).encode(), digest_size=16).digest()
+                digest = hashlib.blake2s(name_of(molecule).encode(), digest_size=16).digest()
                 bits[row, np.frombuffer(digest, "<u4") % n_bits] = 1
             tick()
         if bad:
@@ -93,6 +109,15 @@ def fingerprints(
     return bits
 
 
+def _inchi(molecule: "Mol") -> str:
+    """With hydrogens and metals where they are drawn, so that tautomers and complexes differ too."""
+    from rdkit import Chem
+
+    for (position,) in molecule.GetSubstructMatches(Chem.MolFromSmarts("[#0]"), maxMatches=molecule.GetNumAtoms()):
+        molecule.GetAtomWithIdx(position).SetAtomicNum(_STAND_IN)
+    return Chem.MolToInchi(molecule, options="-FixedH -RecMet -LargeMolecules", logLevel=None)
+
+
 def _warn_of_merged(texts: list[str], bits: np.ndarray, canonical: Callable[[str], str]) -> None:
     firsts: dict[bytes, str] = {}
     pairs = {
@@ -101,6 +126,6 @@ def _warn_of_merged(texts: list[str], bits: np.ndarray, canonical: Callable[[str
     if merged := sorted(pair for pair in pairs if pair[0] != pair[1] and canonical(pair[0]) != canonical(pair[1])):
         warn(
             f"{len(merged):,} molecules get the same bits as a different one, such as {merged[0][1][:100]!r} and "
-            f"{merged[0][0][:100]!r}, so a model cannot tell them apart. Pass distinct=True, or more n_bits.",
+            f"{merged[0][0][:100]!r}, so a model cannot tell them apart. Leave distinct out, or pass more n_bits.",
             AssumptionWarning,
         )

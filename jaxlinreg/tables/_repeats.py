@@ -6,7 +6,7 @@ import numpy as np
 
 from .._runtime.inputs import host_array
 from .._runtime.types import Table
-from ._cells import is_table
+from ._cells import columns_of, is_category, is_table
 from ._schema import Schema
 
 # Numbers that agree to this share are the same number, written out and read again.
@@ -74,7 +74,9 @@ def already_run(pool: Table, runs: Table) -> np.ndarray:
     """
     categories: tuple[int, ...] = ()
     if is_table(pool) or is_table(runs):
-        schema = Schema.of(runs, pool) if is_table(runs) else Schema.of(pool)
+        named = runs if is_table(runs) else pool
+        texts = [position for position, column in enumerate(columns_of(named, "runs").values()) if is_category(column)]
+        schema = Schema.of(named, pool, categorical=texts)
         pool, runs, categories = schema.encode(pool, "pool"), schema.encode(runs, "runs"), schema.categories
     rows = pool if isinstance(pool, np.ndarray) else host_array(pool, "pool")
     given = host_array(runs, "runs")

@@ -1,6 +1,7 @@
 """Schema: the names of the inputs, and the levels of each category."""
 
 import dataclasses
+import datetime
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -11,17 +12,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._runtime.errors import ColumnWarning, warn
+from .._runtime.errors import ColumnWarning, RowError, warn
 from .._runtime.inputs import host_array, is_traced
 from .._runtime.sources import Source
 from .._runtime.types import ArrayLike, Table
-from ._cells import Column, columns_of, factorised, has_names, is_category, is_table, numbers_in, spelling
+from ._cells import (
+    Column,
+    columns_of,
+    factorised,
+    has_names,
+    is_category,
+    is_table,
+    numbers_as_text,
+    numbers_in,
+    spelling,
+)
 
 # Float32 holds every whole number up to this.
 _LARGEST_CODE = 2**24
 UNSEEN = -1.0
-# A saved schema may spell a date in full, to its unit.
-_DATE = r"\d{4}-(0\d|1[012])-[0-3]\d[T ]\d\d:\d\d:\d\d(\.\d+)?"
+# A saved schema may spell a date in full, to its unit or with its time zone.
+_DATE = r"\d{4}-(0\d|1[012])-[0-3]\d[T ]\d\d:\d\d:\d\d(\.\d+)?([+-]\d\d:\d\d)?"
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -72,8 +83,11 @@ class Schema:
         columns = columns_of(x, "x") if is_table(x) else {}
         width = len(columns) or Source(x, "x").shape[1]
         bare = cls(tuple(columns), [None] * width)
-        chosen = {position for position, column in enumerate(columns.values()) if is_category(column)}
-        chosen |= bare.positions(categorical, "categorical")
+        chosen = bare.positions(categorical, "categorical")
+        for position, (label, column) in enumerate(columns.items()):
+            if position not in chosen and is_category(column):
+                _refuse_numbers_as_text(column, label if has_names(x) else position)
+                chosen.add(position)
         found: dict[int, set[str]] = {column: set() for column in chosen}
         for name, table in {"x": x, "pool": pool}.items():
             if table is not None:
@@ -180,7 +194,7 @@ class Schema:
     def _codes_of(self, column: int, cells: Sequence[str]) -> np.ndarray:
         """The codes of these spellings. A new number among numbers keeps its value, like those that are listed."""
         known = dict(zip(self.levels[column] or (), self.codes[column] or (), strict=True))
-        known |= {spelling(np.datetime64(level)): code for level, code in known.items() if re.fullmatch(_DATE, level)}
+        known |= {_as_date(level): code for level, code in known.items() if re.fullmatch(_DATE, level)}
         known[""] = math.nan
         as_values = self._keeps_values(column)
         return np.array([known.get(cell, _number(cell, UNSEEN) if as_values else UNSEEN) for cell in cells], float)
@@ -226,6 +240,19 @@ class Schema:
                 "Nothing is known of them.",
                 ColumnWarning,
             )
+
+
+def _refuse_numbers_as_text(column: Column, label: str | int) -> None:
+    if (found := numbers_as_text(column)) is not None:
+        row, cell = found
+        problem = f"has the text {cell!r} in column {label!r}, where most cells look like numbers"
+        advice = f"Convert it to numbers, with NaN for a gap, or pass categorical=[{label!r}] if they are levels"
+        raise RowError(f"Row {row} {problem}. {advice}.", [row], problem)
+
+
+def _as_date(level: str) -> str:
+    has_zone = re.search(r"[+-]\d\d:\d\d$", level)
+    return spelling(datetime.datetime.fromisoformat(level) if has_zone else np.datetime64(level))
 
 
 def _number(level: str, otherwise: float = math.nan) -> float:

@@ -1,1 +1,1 @@
-"""One module for each subcommand, with a `run(options)`."""
+"""One module for each subcommand, with a `run(options, outputs)`."""

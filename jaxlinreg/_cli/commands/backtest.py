@@ -9,12 +9,12 @@ import numpy as np
 import jaxlinreg as jlr
 
 from ..messages import UserError, say
+from ..outputs import Outputs
 from ..runs import CRITERIA, model_settings, read_runs, targets_of
-from ..writing import check_destinations, figure, write_picture, write_rows
+from ..writing import figure, write_picture, write_rows
 
 
-def run(options: argparse.Namespace) -> None:
-    check_destinations(options, options.table)
+def run(options: argparse.Namespace, outputs: Outputs) -> None:
     aim = options.maximize + options.minimize
     if len(targets := targets_of(options, aim + options.target)) != 1:
         raise UserError("Name one measured column, with --target, --maximize, --minimize or --classify.")
@@ -49,8 +49,8 @@ def run(options: argparse.Namespace) -> None:
         repeats=options.trials,
         test_fraction=0 if aim else 0.25,
     )
-    write_picture(options.plot, lambda ax: jlr.plot.backtest(result, ax=ax, best=bool(aim)))
-    write_rows(options.output, _search_rows(result, key in runs.logs) if aim else _learning_rows(result))
+    write_picture(outputs, options.plot, lambda ax: jlr.plot.backtest(result, ax=ax, best=bool(aim)))
+    write_rows(outputs, options.output, _search_rows(result, key in runs.logs) if aim else _learning_rows(result))
 
 
 def _learning_rows(result: "jlr.diagnostics.Backtest") -> list[list[str]]:

@@ -8,17 +8,17 @@ import numpy as np
 import jaxlinreg as jlr
 
 from ..columns import BLOCK, WHOLE_PLOT, named
-from ..encoding import encode, infer_inputs, levels_of
+from ..encoding import encode, infer_inputs, levels_of, quantities_of
 from ..factors import Factors, allowed, mixture_of
 from ..messages import UserError, say
+from ..outputs import Outputs
 from ..pictures import draw_choice
 from ..reading import read_table
 from ..runs import CRITERIA
-from ..writing import Number, beside, check_destinations, own_cells, write_picture, write_rows
+from ..writing import Number, beside, own_cells, write_picture, write_rows
 
 
-def run(options: argparse.Namespace) -> None:
-    check_destinations(options, options.candidates, options.existing)
+def run(options: argparse.Namespace, outputs: Outputs) -> None:
     if not (options.candidates or options.factor or options.mixture):
         raise UserError("Give the possible runs with --factor, --mixture or --candidates.")
     made = [read_table(options.existing, options)] if options.existing else []
@@ -60,7 +60,11 @@ def run(options: argparse.Namespace) -> None:
         bound = f"{options.criterion[0].upper()}-efficiency is at least {plan.efficiency_bound:.1%}"
         say(f"Their {bound} of the best possible on these {len(free):,} candidates.")
     rows = free[plan.indices]
-    write_picture(options.plot, lambda ax: draw_choice(ax, inputs, x, rows, existing if made else None))
+    write_picture(outputs, options.plot, lambda ax: draw_choice(ax, inputs, x, rows, existing if made else None))
     ours = ({"row": rows} if options.candidates else {}) | groups
-    lines = ([*(Number(own[i] + 1) for own in ours.values()), *own_cells(table, row)] for i, row in enumerate(rows))
-    write_rows(options.output, [[*beside(table, *ours), *table.names.values()], *lines])
+    quantities = quantities_of(inputs)
+    lines = (
+        [*(Number(own[i] + 1) for own in ours.values()), *own_cells(table, row, quantities)]
+        for i, row in enumerate(rows)
+    )
+    write_rows(outputs, options.output, [[*beside(table, *ours), *table.names.values()], *lines])

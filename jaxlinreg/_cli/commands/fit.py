@@ -11,19 +11,18 @@ import numpy as np
 
 import jaxlinreg as jlr
 
-from ..._files import written_atomically
 from ..columns import WHOLE_PLOT
 from ..encoding import describe, levels_of
 from ..messages import UserError, listed, say
+from ..outputs import Outputs
 from ..runs import Runs, read_runs, targets_of
-from ..writing import check_destinations, write_picture
+from ..writing import write_picture
 
 _SMOOTH = "a smooth surface, in which the inputs may interact"
 _PLOTS = "the standard errors and p values do not allow for them, and are too small for hard-to-change factors"
 
 
-def run(options: argparse.Namespace) -> None:
-    check_destinations(options, options.table, table=False)
+def run(options: argparse.Namespace, outputs: Outputs) -> None:
     if not (targets := targets_of(options, options.target)):
         raise UserError("Name the measured column with --target, or a column of classes with --classify.")
     if options.classify and options.plot:
@@ -35,8 +34,8 @@ def run(options: argparse.Namespace) -> None:
     posteriors = {key: runs.fitted(key, options) for key in runs.measured}
     notes = {"Whole plots": _PLOTS} if WHOLE_PLOT in table.columns else {}
     title = f"Fit of {Path(table.path).name}"
-    found = [] if runs.classes else write_report(options, runs, posteriors, notes, title)
-    write_picture(options.plot, lambda ax: jlr.plot.left_out(found[0], ax=ax))
+    found = [] if runs.classes else write_report(options, outputs, runs, posteriors, notes, title)
+    write_picture(outputs, options.plot, lambda ax: jlr.plot.left_out(found[0], ax=ax))
     if options.output:
         first, *others = (
             {"posterior": posterior, "target": runs.names[key], "offset": 0.0, "log": key in runs.logs}
@@ -52,12 +51,17 @@ def run(options: argparse.Namespace) -> None:
 
 
 def write_report(
-    options: argparse.Namespace, runs: Runs, posteriors: dict[str, "jlr.Posterior"], notes: dict[str, str], title: str
+    options: argparse.Namespace,
+    outputs: Outputs,
+    runs: Runs,
+    posteriors: dict[str, "jlr.Posterior"],
+    notes: dict[str, str],
+    title: str,
 ) -> list["jlr.diagnostics.Findings"]:
     """Each response's findings, which are also written as a page if --report asks for one."""
     found = [_findings(runs, key, posterior, notes, options) for key, posterior in posteriors.items()]
     if options.report:
-        with written_atomically(options.report) as file:
+        with outputs.file(options.report) as file:
             file.write(jlr.diagnostics.report(found, title=title).encode())
     return found
 
@@ -76,6 +80,14 @@ def _class_summary(runs: Runs, fitted: tuple[str, "jlr.Posterior"]) -> str:
     return "\n".join(f"{label:<22}{text}" for label, text in lines.items())
 
 
+def _noise_scale(posterior: "jlr.Posterior", deviations: np.ndarray | None) -> np.ndarray | None:
+    """Each run's noise variance over the model's, which is that of a run with the median known deviation."""
+    if deviations is None:
+        return None
+    shares = np.square(deviations) * float(posterior.model.beta)
+    return shares + max(1 - np.median(shares), 1e-6)
+
+
 @jlr.diagnostics.showing_progress()
 def _findings(
     runs: Runs, key: str, posterior: "jlr.Posterior", notes: dict[str, str], options: argparse.Namespace
@@ -83,6 +95,7 @@ def _findings(
     inputs = runs.with_block().inputs
     x, y = runs.with_block().known(key)
     columns: dict[str, Any] = {"names": [column.label for column in inputs], "levels": levels_of(inputs)}
+    noise_scale = _noise_scale(posterior, runs.known_noise(key))
     effects = None
     mixture = getattr(posterior.model.basis, "mixture", ())
     if options.basis != "smooth":
@@ -91,11 +104,18 @@ def _findings(
         if terms.size() > 2000:
             say(f"The {options.basis} model has {terms.size():,} terms, too many to list.")
         else:
-            effects = jlr.diagnostics.effects(terms, x, y)
+            effects = jlr.diagnostics.effects(terms, x, y, noise_scale=noise_scale)
     if mixture:
         say(f"{', '.join(inputs[j].name for j in mixture)} always have the same sum, so they are taken as a mixture.")
     found = jlr.diagnostics.findings(
-        posterior, x, y, name=runs.label(key), effects=effects, curves=bool(options.report), **columns
+        posterior,
+        x,
+        y,
+        name=runs.label(key),
+        effects=effects,
+        curves=bool(options.report),
+        noise_scale=noise_scale,
+        **columns,
     )
     lines = {
         "Target": f"{runs.label(key)}, on {len(y):,} runs",

@@ -8,13 +8,13 @@ import numpy as np
 
 import jaxlinreg as jlr
 
-from ..encoding import Input, encode, indicators, named_like
+from ..encoding import Input, encode, indicators, named_like, quantities_of
 from ..messages import UserError, say
+from ..outputs import Outputs, is_model
 from ..pictures import draw_predictions
 from ..reading import read_table
 from ..writing import (
     Result,
-    check_destinations,
     classified_columns,
     predicted_columns,
     with_results,
@@ -23,12 +23,11 @@ from ..writing import (
 )
 
 
-def run(options: argparse.Namespace) -> None:
-    check_destinations(options, options.model, options.table)
+def run(options: argparse.Namespace, outputs: Outputs) -> None:
     table = read_table(options.table, options)
     with jlr.diagnostics.collecting(jlr.PrecisionWarning):  # --float32 asks for the loss
         saved = jlr.load(options.model)
-    if not isinstance(saved, dict) or not {"posterior", "target", "offset", "inputs"} <= set(saved):
+    if not is_model(saved):
         raise UserError(
             f"{options.model} does not say how to read columns. Expected a file written by jaxlinreg fit -o."
         )
@@ -46,8 +45,8 @@ def run(options: argparse.Namespace) -> None:
     columns = {name: columns[name] for name in parts[0]}
     if options.plot and saved.get("classes"):
         raise UserError("--plot draws quantities, and cannot draw classes. Leave it out.")
-    write_picture(options.plot, lambda ax: draw_predictions(ax, saved["target"], columns))
-    write_rows(options.output, with_results(table, range(len(table)), columns))
+    write_picture(outputs, options.plot, lambda ax: draw_predictions(ax, saved["target"], columns))
+    write_rows(outputs, options.output, with_results(table, range(len(table)), columns, quantities_of(inputs)))
 
 
 def _predicted(saved: dict[str, Any], x: np.ndarray) -> dict[str, Result]:

@@ -10,18 +10,18 @@ import jaxlinreg as jlr
 
 from ..aims import Aim
 from ..columns import choose_inputs
-from ..encoding import encode, infer_inputs, named_like
+from ..encoding import encode, infer_inputs, named_like, quantities_of
 from ..factors import Factors, keeps_rules
 from ..messages import UserError, listed, say
+from ..outputs import Outputs
 from ..pictures import draw_choice, draw_front
 from ..pool import limits_on, review
 from ..reading import read_table
 from ..runs import Runs, model_settings
-from ..table import Table
+from ..table import Table, key_of
 from ..writing import (
     NORMAL_95,
     Result,
-    check_destinations,
     classified_columns,
     predicted_columns,
     with_results,
@@ -32,13 +32,12 @@ from .fit import write_report
 
 # What becomes of past runs with no label, by whether their file is also the pool.
 _FATES = {
-    False: "they count as pending, and the picks avoid them",
+    False: 'they count as pending, and the picks avoid them. If they failed, pass --failed ""',
     True: "since this file is the pool too, they are the candidates",
 }
 
 
-def run(options: argparse.Namespace) -> None:
-    check_destinations(options, options.pool, *options.labelled)
+def run(options: argparse.Namespace, outputs: Outputs) -> None:
     aim = Aim.of(options)
     past = [read_table(path, options) for path in options.labelled]
     table, factors = _candidates(options)
@@ -92,7 +91,8 @@ def run(options: argparse.Namespace) -> None:
     for line in (*(f"{topic}: {text}" for topic, text in answer.items()), *_remarks(new)):
         say(line)
     if options.report:
-        write_report(options, runs, {key: runs.fitted(key, options) for key in shifts}, answer, "The runs so far")
+        posteriors = {key: runs.fitted(key, options) for key in shifts}
+        write_report(options, outputs, runs, posteriors, answer, "The runs so far")
 
     blocks = np.full(len(rows), -1) if runs.block is None else runs.block.codes_in(table)[rows]
     if runs.classes:
@@ -100,10 +100,11 @@ def run(options: argparse.Namespace) -> None:
     else:
         results = _results(new, runs, shifts, blocks, bool(settings.get("require")))
     if len(aim.sought) > 1 and "aim" in settings:
-        write_picture(options.plot, lambda ax: draw_front(ax, aim, runs, results))
+        write_picture(outputs, options.plot, lambda ax: draw_front(ax, aim, runs, results))
     else:
-        write_picture(options.plot, lambda ax: draw_choice(ax, runs.inputs, x, rows, runs.x if past else None))
-    write_rows(options.output, with_results(table, rows, results, numbered=bool(options.pool)))
+        write_picture(outputs, options.plot, lambda ax: draw_choice(ax, runs.inputs, x, rows, runs.x if past else None))
+    quantities = {*quantities_of(runs.inputs), *runs.measured, key_of(options.cost or "\0")}
+    write_rows(outputs, options.output, with_results(table, rows, results, quantities, numbered=bool(options.pool)))
 
 
 def _remarks(new: "jlr.Suggestion") -> tuple[str, ...]:
