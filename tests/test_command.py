@@ -78,6 +78,10 @@ def test_pending_runs_repeats_and_outliers(command, tables):
     pool.loc[77] = [900, 3]
     pool.to_csv("pool.csv", index=False)
     output, messages = command(f"{SELECT} -k 5 --criterion variance --repeats")
+    assert 78 not in frame(output).row.tolist() and "78" in messages
+    pool.loc[77] = [250, 3]
+    pool.to_csv("pool.csv", index=False)
+    output, messages = command(f"{SELECT} -k 5 --criterion variance --repeats")
     assert frame(output).row.tolist().count(78) > 0
     assert "outliers, far from the other candidates: rows 78" in messages
     assert 78 not in frame(command(f"{SELECT} -k 5 --criterion variance --skip-outliers")[0]).row.tolist()

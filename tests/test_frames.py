@@ -1,6 +1,7 @@
 """Tables in Python: rows matched by index, and cells that could be misread."""
 
 import datetime
+import hashlib
 
 import jax
 import numpy as np
@@ -178,10 +179,8 @@ def test_fingerprints_tell_molecules_apart_and_not_spellings(kind):
 
 
 def test_the_extra_bits_come_from_the_molecules_standard_name():
-    import hashlib
-
     expected = fingerprints(["OCC"], distinct=False)
-    digest = hashlib.blake2s(b"InChI=1B/C2H6O/c1-2-3/h3H,2H2,1H3", digest_size=16).digest()
+    digest = hashlib.blake2s(b"InChI=1/C2H6O/c1-2-3/h3H,2H2,1H3", digest_size=16).digest()
     expected[0, np.frombuffer(digest, "<u4") % 2048] = 1
     np.testing.assert_array_equal(fingerprints(["OCC"]), expected)
 

@@ -180,9 +180,9 @@ TWINS = [
 
 @pytest.mark.parametrize("pair", TWINS)
 def test_molecules_that_differ_are_told_apart_or_warned_of(pair):
-    with pytest.warns(jlr.AssumptionWarning, match="same bits.*distinct=True"):
-        fingerprints(pair)
-    assert not np.array_equal(*fingerprints(pair, distinct=True))
+    with pytest.warns(jlr.AssumptionWarning, match="same bits.*Leave distinct out"):
+        fingerprints(pair, distinct=False)
+    assert not np.array_equal(*fingerprints(pair))
 
 
 def test_text_that_rdkit_would_cut_short_is_refused_in_every_row():
@@ -262,5 +262,5 @@ def test_the_command_takes_known_noise_and_hints_at_logarithms(command):
 def test_levels_may_hold_commas_and_colons(command):
     output = command("""design --factor 'solvent=THF,"1,4-dioxane"' --factor 'ratio="1:1","1:2"' -n 4""")[0]
     assert set(frame(output).solvent) == {"THF", "1,4-dioxane"} and set(frame(output).ratio) == {"1:1", "1:2"}
-    assert "splits '1,4-dioxane' at its comma" in command("design --factor solvent=THF,1,4-dioxane -n 3")[1]
+    command("design --factor solvent=THF,1,4-dioxane -n 3", error="would split '1,4-dioxane' at its comma")
     command("design --factor ratio=1:1,1:2 -n 2", error="double quotes")

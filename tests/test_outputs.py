@@ -94,7 +94,8 @@ def test_an_input_under_another_name_is_refused(command, runs):
 
 
 @pytest.mark.parametrize(
-    ("prefix", "label", "summary"), [("", "Gesamt", "sum"), ("R", "Gesamt", "sum"), ("R", "Moyenne", "mean"), ("", "", "sum")]
+    ("prefix", "label", "summary"),
+    [("", "Gesamt", "sum"), ("R", "Gesamt", "sum"), ("R", "Moyenne", "mean"), ("", "", "sum")],
 )
 def test_a_summary_in_any_language_is_refused(command, runs, prefix, label, summary):
     table = runs.set_axis([f"{prefix}{i + 1}" for i in range(12)])

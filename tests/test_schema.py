@@ -84,10 +84,11 @@ def test_outputs_are_matched_by_name(names):
 
 
 @pytest.mark.parametrize("name", ["mask", "cost", "noise_scale"])
-def test_a_series_in_another_order_than_the_pool_is_doubted(name):
-    pool, values = FRAME[["heat"]], pd.Series([True] * 4 if name == "mask" else [1.0] * 4, index=[3, 2, 1, 0])
-    with pytest.warns(jlr.AssumptionWarning, match=f"indexes of pool and {name}"):
-        jlr.select(jlr.Model(Identity()), pool, 1, **{name: values})
+def test_a_series_in_another_order_than_the_pool_is_matched_by_its_index(name):
+    values = {"mask": [True, False, False, False], "cost": [1e-9, 1, 1, 1], "noise_scale": [1e-9, 1, 1, 1]}[name]
+    series = pd.Series(values, index=[1, 3, 2, 0])
+    picked = jlr.select(jlr.Model(Identity()), FRAME[["heat"]], 1, criterion=jlr.criteria.DOptimal(), **{name: series})
+    assert picked.indices.tolist() == [1]
 
 
 def test_terms_of_a_table_read_later_tables_by_name():
@@ -124,7 +125,7 @@ def test_sites_are_categories_and_a_sequence_of_another_length_is_named():
 def test_fingerprints_equal_a_published_screens_and_a_bad_smiles_is_named():
     smiles = pd.read_csv(reference.shared("data/docking_10k.csv.gz"), nrows=50).iloc[:, 0]
     with np.load(reference.shared("data/docking_10k.npz")) as file:
-        np.testing.assert_array_equal(fingerprints(smiles), np.unpackbits(file["bits"][:50], axis=1))
+        np.testing.assert_array_equal(fingerprints(smiles, distinct=False), np.unpackbits(file["bits"][:50], axis=1))
     for bad in ("C1CC", "CC O"):
         with pytest.raises(ValueError, match=f"Row 1 of the SMILES, '{bad}', is not a molecule"):
             fingerprints(["CCO", bad], kind="morgan")

@@ -128,7 +128,7 @@ def test_levels_of_any_kind_are_read_back_and_slips_are_warned_of():
         space = Space({"kind": levels})
         runs = jlr.suggest([], [], space, 2).x
         assert {run["kind"] for run in runs} == set(levels) and space.contains(runs).all()
-    with pytest.warns(jlr.AssumptionWarning, match=r"write Range\(0.0, 1.0\)"):
+    with pytest.raises(ValueError, match=r"write Range\(low, high\)"):
         Space({"u": (0.0, 1.0)})
     with pytest.warns(jlr.AssumptionWarning, match=r"\['Ethanol'\] for 'solvent', which the space does not list"):
         jlr.suggest([{"solvent": "Ethanol"}], [1.0], Space({"solvent": ["ethanol", "water"]}), 1)

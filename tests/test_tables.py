@@ -169,10 +169,9 @@ def test_summaries_below_numbered_runs_are_named_wherever_the_labels_are(command
     command(f"fit {path} {FIT}", error="column 'run': '([Mm]ean|Average yield)' looks like a summary")
 
 
-def test_other_closing_words_bring_a_warning_at_most(command, clean):
+def test_other_closing_words_are_refused_only_after_numbered_runs(command, clean):
     Path("saved.csv").write_text(with_column("run", [*range(11), "Mittelwert"]), "utf-8")
-    output, messages = command(f"fit saved.csv {FIT}")
-    assert output == clean and "'Mittelwert' follows numbered rows" in messages
+    command(f"fit saved.csv {FIT}", error="'Mittelwert' follows numbered rows. If it is a summary.*If it is a run")
     for name, cells in (("state", [*"ABCDEFGHI", "SD", "TN", "TX"]), ("notes", [*range(9), "average", "", ""])):
         Path("saved.csv").write_text(with_column(name, cells), "utf-8")
         output, messages = command(f"fit saved.csv {FIT}")
@@ -180,9 +179,9 @@ def test_other_closing_words_bring_a_warning_at_most(command, clean):
 
 
 @pytest.mark.parametrize("form", ["{0}.5 minutes", "{0} mol %", "{0} ± 0.2", "{0}h {0}min", "{0} {1}M"])
-def test_many_numbers_with_long_or_mixed_units_bring_a_warning(command, form):
+def test_many_numbers_with_long_or_mixed_units_are_refused(command, form):
     Path("saved.csv").write_text(with_column("dose", [form.format(i, "mµ"[i % 2]) for i in range(12)]), "utf-8")
-    assert re.search("warning: Column 'dose' is text.*unit to the header", command(f"fit saved.csv {FIT}")[1])
+    command(f"fit saved.csv {FIT}", error="Column 'dose' is text.*unit to the header.*--categorical")
 
 
 @pytest.mark.parametrize("word", ["PENDING", "#N/A", "<NA>"])
@@ -192,9 +191,9 @@ def test_a_target_that_is_not_in_yet_is_pending(command, clean, word):
 
 
 @pytest.mark.parametrize("first", [0, 1])
-def test_a_column_that_counts_the_rows_brings_a_warning(command, first):
+def test_a_column_that_counts_the_rows_is_refused(command, first):
     Path("saved.csv").write_text(with_column("StdOrder", first + np.arange(12) * 5 % 12), "utf-8")
-    assert "pass --ignore 'StdOrder'" in command(f"fit saved.csv {FIT}")[1]
+    command(f"fit saved.csv {FIT}", error="pass --ignore 'StdOrder'.*--columns")
 
 
 def test_formulas_that_were_never_calculated_and_those_that_were(command, clean):
@@ -249,7 +248,7 @@ def test_formatted_blanks_are_skipped_and_huge_files_refused_under_a_cap_on_memo
 
 
 def written_back(command, path, output="picks.csv", flags=""):
-    command(f"design --candidates {path} -n 4 --no-repeats --basis linear --columns heat {flags} -o {output}")
+    command(f"design --candidates {path} -n 4 --no-repeats --basis linear --columns heat {flags} -o {output} --force")
     return pd.read_csv(output, dtype=str).sort_values("row").drop(columns="row") if output.endswith("csv") else None
 
 

@@ -17,8 +17,9 @@ from .._runtime.sources import Source
 from .passes import over_rows, rows_at
 from .survey import Extent, PoolSummary, sample_size, stable_sample
 
-# A value is corrupt if it is this many times as far from its column's median as any ordinary one.
-_GAP = 10
+# A value is corrupt if it is this many times as far from its column's median as any ordinary one. It is more
+# than ten, which is the gap in a grid of powers of ten.
+_GAP = 12
 _FEWEST_TO_JUDGE = 10
 # The count of a run that waits for all others, however often they were made.
 _LAST = 2**40

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
 
 
@@ -19,7 +21,7 @@ def _index_of(table: Any) -> Any:
 
 
 def _is_numbered(index: Any) -> bool:
-    return index.dtype.kind in "iu" and bool((index == range(len(index))).all())
+    return index.dtype.kind in "iu" and bool((index == np.arange(len(index))).all())
 
 
 def matched(values: T, name: str, table: object, table_name: str = "x") -> T:
