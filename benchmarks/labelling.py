@@ -35,6 +35,14 @@ def rows(shrink):
     peers = accuracy.drop("suggest")
     against = ", ".join(f"{name} {value:.1f}%" for name, value in peers.items())
     yield Row("Banking77: accuracy after 800 labels", None, against, accuracy["suggest"], "{:.1f}%", peers.max())
+    f1 = pd.DataFrame(row for seed in range(8) for row in sweeps.rare_class(8 * measure.seeds[0] + seed, (x, y)))
+    f1 = f1.groupby("picks").f1.mean()
+    against = f"least margin {f1['margin']:.3f}, random {f1['random']:.3f}"
+    yield Row("one class against the rest: F1", None, against, f1["suggest"], "{:.3f}", f1["margin"])
+    unseen = pd.DataFrame(row for seed in measure.seeds for row in sweeps.unseen_classes(seed, (x, y)))
+    unseen = unseen.groupby("picks").found.mean()
+    against = f"random {unseen['random']:.1f}"
+    yield Row("classes found of six with no label", None, against, unseen["suggest"], "{:.1f}", unseen["random"])
     accuracy, confidence = calibration(x, y)
     yield Row(
         "its mean confidence", None, f"accuracy {accuracy:.1f}%", confidence, "{:.1f}%", accuracy - 5, accuracy + 5

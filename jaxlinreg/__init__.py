@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from ._storage.archive import load, save
     from .design._propose import Proposal, propose
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "AssumptionWarning", "Best", "Classified", "ConvergenceWarning", "LeastSquaresFit", "Model", "NumericalError",
     "Posterior", "PrecisionWarning", "Prediction", "Proposal", "Range", "RidgePath", "Selection", "Separate", "Space",

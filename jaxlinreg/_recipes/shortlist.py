@@ -19,7 +19,9 @@ from .survey import places_in_groups, stable_draws, stable_sample
 # On the way to a shortlist, the exact mean is found at this many times as many rows, or at one row in twice that.
 _WIDENING = 16
 _ROWS_PER_PICK = 4
-_UNSURE_PER_PICK = 8
+# A row is unsure if its likeliest class's indicator leads by less than this. Each pick gets from two to eight.
+_SURE_LEAD = 0.5
+_UNSURE_PER_PICK = (2, 8)
 # Rows that are unlike any label join those, since a class with no label yet makes no row unsure.
 _UNSURE_PER_NOVEL = 8
 
@@ -87,7 +89,7 @@ def shortlist(picker: Picker, eligible: Eligible, count: int, pending: np.ndarra
     """The rising positions of rows to make `count` picks among, and which of those the picks should learn about."""
     rows = np.flatnonzero(eligible.is_open)
     if picker.strategy.criterion == "margin":
-        rows = _least_sure(picker, eligible, min(_UNSURE_PER_PICK * count, 2 * SHORTLIST_ROWS))
+        rows = _least_sure(picker, eligible, count)
     elif len(rows) > SHORTLIST_ROWS and picker.aims:
         rows = _most_promising(picker, eligible, pending)
     elif len(rows) > SHORTLIST_ROWS:
@@ -101,15 +103,17 @@ def shortlist(picker: Picker, eligible: Eligible, count: int, pending: np.ndarra
     return rows, np.ones(len(rows), bool)
 
 
-def _least_sure(picker: Picker, eligible: Eligible, size: int) -> np.ndarray:
+def _least_sure(picker: Picker, eligible: Eligible, count: int) -> np.ndarray:
     (output,) = picker.outputs
     rows = np.sort(eligible.sample(_WIDENING * SHORTLIST_ROWS))
     standardise = output.survey.of_encoded_inputs(Identity())
     standardise, levels = in_dtype((standardise, output.scale.level / output.scale.unit), picker.dtype)
     found = over_rows(margins, (standardise, output.process().mean, levels), *subset(eligible.source, rows))[0]
     gaps, squares = found[: len(rows)].T
+    n_unsure = np.count_nonzero(gaps * output.scale.unit < _SURE_LEAD)
+    size = min(np.clip(n_unsure, *count * np.array(_UNSURE_PER_PICK)), 2 * SHORTLIST_ROWS)
     unsure = eligible.best(rows, -np.log(gaps + 1e-6), size)
-    return np.union1d(unsure, eligible.best(rows, np.log(squares + 1e-6), -(-size // _UNSURE_PER_NOVEL)))
+    return np.union1d(unsure, eligible.best(rows, np.log(squares.clip(1e-6)), -(-size // _UNSURE_PER_NOVEL)))
 
 
 def _most_promising(picker: Picker, eligible: Eligible, pending: np.ndarray) -> np.ndarray:
