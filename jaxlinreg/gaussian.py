@@ -3,12 +3,11 @@
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._linalg.algebra import cholesky, cross, dot, epsilon, invert, log_det, squared_norms, whiten
+from ._linalg.algebra import cholesky, cross, dot, epsilon, log_det, squared_norms, whiten
 from ._linalg.solve import Penalty, solve
 from ._runtime.chunks import sum_rows
 from ._runtime.inputs import Data, as_array, as_inputs, as_parameter, host_array, is_traced, one_or_each, working_dtype
@@ -129,23 +128,6 @@ def log_pdf(g: Gaussian, x: ArrayLike) -> Array:
 
 def _log_densities(root: Array, offsets: Array) -> Array:
     return -0.5 * (squared_norms(whiten(root, offsets)) + log_det(root) + len(root) * math.log(2 * math.pi))
-
-
-@jax.custom_jvp
-def log_density(covariance: Array, y: Array) -> Array:
-    """Σ log N(column | 0, covariance) over the columns of y, unchecked. Its gradient costs a third of autodiff's."""
-    return _log_densities(cholesky(covariance), y.T).sum()
-
-
-@log_density.defjvp
-def _log_density_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    covariance, y = primals
-    root = cholesky(covariance)
-    inverse = invert(root)
-    precision = dot(inverse, inverse.T)
-    dual = dot(precision, y)
-    change = ((dot(dual, dual.T) - y.shape[1] * precision) * tangents[0]).sum() / 2 - (dual * tangents[1]).sum()
-    return _log_densities(root, y.T).sum(), change
 
 
 def marginal(g: Gaussian, indices: ArrayLike) -> Gaussian:

@@ -20,7 +20,7 @@ def _axes(ax: Axes | None) -> Axes:
 
 
 def predictive(
-    belief_or_fit: "jlr.Model | jlr.Posterior | jlr.Separate | jlr.LeastSquaresFit",
+    belief_or_fit: "jlr.Model | jlr.Posterior | jlr.Process | jlr.Separate | jlr.LeastSquaresFit",
     x: ArrayLike,
     *,
     data: tuple[ArrayLike, ArrayLike] | None = None,
@@ -64,6 +64,8 @@ def weights(
         result: one of those.
         ax: where to draw.
     """
+    if isinstance(result, jlr.Process):
+        raise TypeError("A Process has no weights to draw. Pass its to_weights().")
     if not isinstance(result, jlr.Posterior | jlr.LeastSquaresFit | jlr.gaussian.Gaussian | jlr.RidgePath):
         raise TypeError(f"Expected a Posterior, a fit, a Gaussian or a RidgePath; got {type(result).__name__}.")
     mean = np.asarray(result.weights if isinstance(result, jlr.LeastSquaresFit | jlr.RidgePath) else result.mean)

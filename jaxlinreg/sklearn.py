@@ -60,7 +60,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                         'The only named basis is "auto", for one output and with no weights, alpha or beta. It always '
                         "has an intercept, so fit_intercept must be True."
                     )
-                posterior = cast("jlr.Posterior", jlr.fit(x, y))
+                posterior = cast("jlr.Posterior", jlr.fit(x, y).to_weights())
                 self.alpha_, self.beta_ = float(posterior.model.alpha[-1]), float(posterior.model.beta)
                 return self._keep(posterior)
             model = self._tuned(x, y, weight)

@@ -11,7 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from .._linalg.root import WIDE
-from .._regression.beliefs import Belief, Packed, dtype_of, packed, work_of
+from .._regression.beliefs import Belief, component_of
+from .._regression.precision import in_its_precision
+from .._regression.weight_space import WeightSpace
 from .._runtime.devices import PASS_WEIGHT, Axes, is_sharded, row_numbers, run
 from .._runtime.inputs import as_array, is_sparse
 from .._runtime.padding import first_rows, padded, real_rows, worth_padding
@@ -23,7 +25,8 @@ from .._runtime.status import Status
 from .._runtime.target import is_staging, target_of, tracing_for
 from .._runtime.types import ArrayLike, Table
 from .._runtime.underived import underived
-from ..basis._core import count_features, read_inputs
+from ..basis._component import read_inputs
+from ..basis._core import count_features
 from ..basis._reading import source_of
 from ..criteria import Variance
 from ..criteria._core import CriterionLike
@@ -32,14 +35,16 @@ from .driven import DrivenPool
 from .engine import Selection, method_of, prepare, scores_of, selection_of
 from .job import Job, Task
 from .picks import Rows
-from .pool import FeatureSpace, HeldPool, Pool
+from .pool import HeldPool, Pool
 from .request import UNDERIVED_SCORES, PerRow, as_job, delivered, warn_if_batch_outgrows_model, with_limits
+from .spaces import FeatureSpace
 
 T = TypeVar("T")
 # Up to this many rows times features, a pool is its own shortlist.
 _SMALL_ENTRIES = 5 * 2**20
 
 
+@in_its_precision
 def score(
     belief: Belief,
     pool: Table,
@@ -51,23 +56,25 @@ def score(
     """Score each row of the pool as the next to label. Returns (n,).
 
     Args:
-        belief: a Model or a Posterior.
+        belief: a Model, a Posterior or a Process.
         pool: the candidates' inputs, (n, d) or (n,).
-        criterion: a `criteria.Criterion`, or a function (posterior, x) -> (n,).
+        criterion: a `criteria.Criterion`, or a function (belief, x) -> (n,).
         pending: inputs whose labels have not come yet, (p, d).
         noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,).
     """
     x = _read(belief, pool)
-    job = as_job(belief, x.shape, criterion, pending)
+    job = as_job(belief, x, criterion, pending)
     per_row = PerRow.of(pool, x.shape[0], noise_scale=noise_scale)
     if isinstance(x, Source):
         return score_source(job, x, per_row, None, Counter())
     real, rows = _padded(job, x, per_row)
-    scores, status = run(_score, (job, real), rows, per_row=True, work=PASS_WEIGHT * work_of(job.belief, x))
+    job = _sharing_targets(job, rows[0])
+    scores, status = run(_score, (job, real), rows, per_row=True, work=PASS_WEIGHT * job.belief.work(x))
     status.report(name="pending")
     return first_rows(scores, len(x))
 
 
+@in_its_precision
 def select(
     belief: Belief,
     pool: Table,
@@ -88,10 +95,10 @@ def select(
     Scores that are equal to rounding go to the lowest index.
 
     Args:
-        belief: a Model or a Posterior.
+        belief: a Model, a Posterior or a Process.
         pool: the candidates' inputs, (n, d) or (n,). A sparse matrix is read in chunks.
         k: the number of picks, or with a budget the most. It is static under jit.
-        criterion: a `criteria.Criterion`, or a function (posterior, x) -> (n,).
+        criterion: a `criteria.Criterion`, or a function (belief, x) -> (n,).
         pending: inputs whose labels have not come yet, (p, d). They count as earlier picks.
         mask: True where a row is eligible, (n,).
         replace: whether a row may be picked again. It is static under jit.
@@ -107,7 +114,7 @@ def select(
     """
     x = _read(belief, pool)
     n = x.shape[0]
-    job = as_job(belief, x.shape, criterion, pending)
+    job = as_job(belief, x, criterion, pending)
     per_row = PerRow.of(pool, n, mask, cost, noise_scale, groups)
     job = with_limits(job, n, k, per_row, replace, budget, per_group)
     warn_if_batch_outgrows_model(job, n)
@@ -120,24 +127,40 @@ def select(
 
 
 def _read(belief: Belief, pool: Table) -> Array | Source:
-    basis = packed(belief).basis
-    return source_of(basis, pool, "pool") if is_sparse(pool) else read_inputs(basis, pool, "pool")
+    component = component_of(belief)
+    return source_of(component, pool, "pool") if is_sparse(pool) else read_inputs(component, pool, "pool")
 
 
 def _padded(job: Job, x: Array, per_row: PerRow) -> tuple[np.int32 | None, tuple[Array, PerRow]]:
     """The number of real rows if some are padding, and the arrays over rows."""
-    if not (method_of(job.criterion).allows_padding and worth_padding(x, job, per_row)):
+    if not (method_of(job).pads_pool and worth_padding(x, job, per_row)):
         return None, (x, per_row)
     mask = real_rows(len(x)) if per_row.mask is None else padded(per_row.mask, False)
     return np.int32(len(x)), (padded(x), replace(padded(per_row), mask=mask))
 
 
+def _sharing_targets(job: Job, x: Array) -> Job:
+    """Weighted targets that are the pool's own rows need no covariance of their own."""
+    if (
+        not job.belief.model.has_kernel
+        or getattr(job.criterion, "weights", None) is None
+        or is_staging()
+        or is_sharded(x)
+    ):
+        return job
+    is_pool = job.criterion.greedy_method == "trace" and np.array_equal(job.criterion.targets, x, equal_nan=True)
+    return replace(job, criterion=job.criterion.replace(targets=None)) if is_pool else job
+
+
 def _is_small(job: Job, x: Array) -> bool:
-    m = sum(count_features(belief.basis, x, dtype_of(belief, x)) for belief in job.beliefs)
+    """Whether weights are few enough for all the work to be one small program."""
+    if job.belief.model.has_kernel:
+        return False
+    m = sum(count_features(belief.model.basis, x, belief.dtype(x)) for belief in job.beliefs)
     return len(x) * max(m, 1024) <= _SMALL_ENTRIES
 
 
-def _with_room_for_labels(belief: Packed) -> Packed:
+def _with_room_for_labels(belief: WeightSpace) -> WeightSpace:
     """Rows of zeros change nothing, and let a small campaign keep one program while its labels grow."""
     if belief.rows is None or len(belief.rows[1]) >= WIDE // 2:
         return belief
@@ -146,17 +169,18 @@ def _with_room_for_labels(belief: Packed) -> Packed:
 
 
 def select_held(job: Job, x: Array, per_row: PerRow) -> Selection:
-    work = work_of(job.belief, x, picks=job.k)
+    work = job.belief.work(x, picks=job.most)
     real, (x, padded_rows) = _padded(job, x, per_row)
+    job = _sharing_targets(job, x)
     if is_staging() or is_sharded((job, x, per_row)) or _is_small(job, x):
         if real is not None:
-            job = replace(job, beliefs=tuple(map(_with_room_for_labels, job.beliefs)))
+            job = replace(job, beliefs=tuple(map(_with_room_for_labels, job.beliefs)))  # type: ignore[arg-type]
         return delivered(job, per_row, *run(_select, (job, real), (x, padded_rows), work=work))
 
     def pool_in(space: FeatureSpace) -> Pool:
         return DrivenPool(HeldPool(x, space, real=real), work).kept()  # type: ignore[arg-type]
 
-    return delivered(job, per_row, *_from_the_host(selection_of, job, x, len(x), padded_rows, pool_in))
+    return delivered(job, per_row, *_from_the_host(selection_of, job, x, len(x), padded_rows, pool_in, real))
 
 
 def select_source(job: Job, source: Source, per_row: PerRow, chunk_size: int | None, counter: Counter) -> Selection:
@@ -183,21 +207,27 @@ def _from_disk(
 
 
 def _from_the_host(
-    fn: Callable[[Task], T], job: Job, like: Array, n: int, per_row: PerRow, pool_in: Callable[[FeatureSpace], Pool]
+    fn: Callable[[Task], T],
+    job: Job,
+    like: Array,
+    n: int,
+    per_row: PerRow,
+    pool_in: Callable[[FeatureSpace], Pool],
+    real: np.int32 | None = None,
 ) -> T:
-    with tracing_for(target_of((job, like))), stage("Picking", job.k):
+    with tracing_for(target_of((job, like))), stage("Picking", job.most):
         tick(0)
-        job, priors, space = run(prepare, (job, like), (), work=0)
+        ready = run(prepare, (job, like), (), work=0)
         eligible = jax.device_put(np.ones(n, bool)) if per_row.mask is None else per_row.mask
         rows = Rows(jax.device_put(np.arange(n, dtype=np.int32)), per_row.cost, per_row.noise_scale, per_row.group)
-        return fn(Task(job, priors, pool_in(space), rows, eligible))
+        return fn(ready.task(job, pool_in(ready.space), rows, eligible, real))  # type: ignore[arg-type]
 
 
 def _held_task(job: Job, real: Array | None, x: Array, per_row: PerRow, axes: Axes) -> Task:
-    job, priors, space = prepare(job, x)
+    ready = prepare(job, x)
     rows = Rows(row_numbers(len(x), axes), per_row.cost, per_row.noise_scale, per_row.group)
     eligible = jnp.ones(len(x), bool) if per_row.mask is None else per_row.mask
-    return Task(job, priors, HeldPool(x, space, axes, real), rows, eligible)
+    return ready.task(job, HeldPool(x, ready.space, axes, real), rows, eligible, real)
 
 
 def _score(job: Job, real: Array | None, x: Array, per_row: PerRow, *, axes: Axes) -> tuple[Array, Status]:

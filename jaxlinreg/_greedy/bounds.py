@@ -19,14 +19,27 @@ from .._runtime.pytree import pytree, replace, static
 from .._runtime.status import Status
 from .._runtime.types import leaf
 from ..basis._factored import Factored, folded
+from ..criteria._core import looks_at_all_rows
+from .block import pick_a_block
 from .copies import earlier_copies
-from .job import Centre, Job, Method, Start, Task, allowed_fall
+from .job import Centre, Job, Method, Start, Task
 from .loop import State, rounds
-from .marginals import MarginalPass, Marginals, Scorer, at_points, first_scorer, folded_root, marginals_of
+from .marginals import (
+    MarginalPass,
+    Marginals,
+    Scorer,
+    at_points,
+    first_scorer,
+    folded_root,
+    marginals_of,
+    scored,
+    scorer_among,
+)
 from .picks import Picks, Rows, at, checked_rows
 from .plan import SPARE, BlockPlan
 from .pool import Chunk, HeldPool, Pool, unmixed
 from .ranking import Leader, split_off
+from .spaces import allowed_fall
 
 
 @pytree
@@ -56,51 +69,43 @@ class Level:
 
 
 @pytree
-class _LazyBlock:
-    """The state of the loop over picks. `chosen` are positions in the shortlist."""
+class _Whitened:
+    """A shortlist in whitened coordinates, where a pick takes a few small products and no solve."""
 
-    variance: Array
-    free: Array
-    picks: Picks
-    scorer: Scorer
-    update: Update
-    chosen: Array
-    going: Array
+    first: Marginals
+    z: Array
+    noise: Array
+
+    def no_drops(self, size: int) -> tuple[Update, Array]:
+        return Update.empty(size, self.z), squared_norms(self.z)
+
+    def marginals(self, drops: tuple[Update, Array]) -> Marginals:
+        return replace(self.first, variance=drops[1])
+
+    def can_observe(self, drops: tuple[Update, Array], position: Array) -> bool:
+        return True
+
+    def observing(
+        self, drops: tuple[Update, Array], position: Array, slot: Array, is_picked: Array
+    ) -> tuple[tuple[Update, Array], Marginals]:
+        update, drop, variance = drops[0].observing(self.z[position], self.noise[position], slot, is_picked)
+        mean, details = at((self.first.mean, self.first.details), position[None])
+        return (update, drops[1] - jnp.square((self.z * drop).sum(1))), Marginals(mean, variance[None], details)
 
 
-def _pick_a_block(phi: Array, rows: Rows, rival: Leader, first: Array, state: State[Level]) -> State[Level]:
-    """Pick in whitened coordinates, where a pick takes a few small products and no solve. Pick `first` is certain."""
-    marginals = state.own.marginals
+def _pick_a_block(phi: Array, rows: Rows, rival: Leader | None, certain: Array, state: State[Level]) -> State[Level]:
     lookahead = state.own.lookahead
     began = state.picks.count
-    z = lookahead.root.whiten(phi)
     noise = rows.noise(lookahead.scorer.noise)
-
-    def pick(_: Array, block: _LazyBlock) -> _LazyBlock:
-        slot = block.picks.count - began  # writing at the loop's own counter would split a GPU's graph
-        now = replace(marginals, variance=block.variance)
-        leader, is_trusted = block.scorer.leader(now, rows, block.picks, block.free, ())
-        is_ahead = (is_trusted & leader.beats(rival)) | (leader.exists & (block.picks.count == first))
-        is_picked = block.going & is_ahead & (block.picks.wanted > 0)
-        position = rows.position_of(leader.index)
-        update, drop, variance = block.update.observing(z[position], noise[position], slot, is_picked)
-        row = at(rows, position[None])
-        exact = Marginals(marginals.mean[position[None]], variance[None], at(marginals.details, position[None]))
-        picks, free = block.picks.taking(row, block.scorer.scores(exact, row), is_picked, rows, block.free)
-        lowered = block.variance - jnp.square((z * drop).sum(1))
-        scorer = block.scorer.after(exact, row, is_picked)
-        return _LazyBlock(lowered, free, picks, scorer, update, put(block.chosen, position, slot), is_picked)
-
-    size = lookahead.plan.block
-    unused = Update.empty(size, z), jnp.zeros(size, jnp.int32)
-    block = _LazyBlock(squared_norms(z), state.free, state.picks, lookahead.scorer, *unused, jnp.bool(True))
-    block = lookahead.plan.steps(pick, block, lambda block: block.going)
-    directions = lookahead.root.unwhiten(block.update.drops)
+    joint = _Whitened(state.own.marginals, lookahead.root.whiten(phi), noise)
+    block = pick_a_block(joint, rows, replace(state, own=lookahead.scorer), lookahead.plan, rival, certain)
+    update = block.drops[0]
+    directions = lookahead.root.unwhiten(update.drops)
     observed = phi[block.chosen] * lax.rsqrt(noise[block.chosen])[:, None]
     lookahead = replace(
         lookahead,
         scorer=block.scorer,
-        root=lookahead.root.after(block.update, directions, began),
+        root=lookahead.root.after(update, directions, began),
         directions=put(lookahead.directions, directions, began),
         observed=put(lookahead.observed, only_first(observed, block.picks.count - began), began),
     )
@@ -149,14 +154,14 @@ def _brought_up_to_date(pool: Pool, variance: Array, backlog: _Backlog) -> Array
     return pool.loop(lambda carry: carry[0] < backlog.stop, one_pass, (backlog.start, variance))[1]
 
 
-def _outlook(state: State[Level], rows: Rows, rival: Leader, *, axes: Axes) -> tuple[Array, Array]:
+def _outlook(state: State[Level], rows: Rows, rival: Leader | None, *, axes: Axes) -> tuple[Array, Array]:
     """Whether the best row's score can be trusted, and whether it beats the rival."""
     leader, is_trusted = state.own.lookahead.scorer.leader(state.own.marginals, rows, state.picks, state.free, axes)
-    return is_trusted, leader.beats(rival)
+    return is_trusted, leader.exists if rival is None else leader.beats(rival)
 
 
 def _work_through(
-    pool: HeldPool, rows: Rows, rival: Leader, state: State[Level], *, axes: Axes
+    pool: HeldPool, rows: Rows, rival: Leader | None, state: State[Level], *, axes: Axes
 ) -> tuple[Picks, Lookahead]:
     """Pick a shortlist's leader, and go on while it beats the rival."""
     plan = state.own.lookahead.plan
@@ -182,15 +187,15 @@ def _work_through(
 
 
 def _draw(
-    state: State[Level], rows: Rows, rival: Leader, *, axes: Axes, size: int
+    state: State[Level], rows: Rows, rival: Leader | None, *, axes: Axes, size: int
 ) -> tuple[Array, tuple[Rows, Array, Marginals], Leader]:
     """A shortlist's positions and what is known of its rows, and the best of all that is outside it."""
     ranks = state.own.lookahead.scorer.ranks(state.own.marginals, rows, state.picks, state.free)
     kept, outside = split_off(ranks, rows.ids, size, axes)
-    return kept, at((rows, state.free, state.own.marginals), kept), rival.joined(outside)
+    return kept, at((rows, state.free, state.own.marginals), kept), outside if rival is None else rival.joined(outside)
 
 
-def _pick_from(pool: Pool, rows: Rows, rival: Leader, state: State[Level]) -> State[Level]:
+def _pick_from(pool: Pool, rows: Rows, rival: Leader | None, state: State[Level]) -> State[Level]:
     """Make at least one pick from rows whose marginals are up to date."""
     size = pool.shortlist_size(state.own.lookahead.plan)
     inner = state
@@ -247,7 +252,7 @@ def _select(task: Task, plan: BlockPlan) -> State[Level]:
     marginal_pass, lookahead = pool.call(_prepare, task.job, start, centre, scorer, basis, plan=plan)
     first_root = lookahead.root
     # A row whose score can rise might overtake at any pick, so every shortlist ends after one.
-    rival = Leader.constant(np.inf if can_rise else -np.inf, pool.space.dtype)
+    rival = Leader.constant(np.inf, pool.space.dtype) if can_rise and not is_own_shortlist else None
 
     def first_state() -> State[Level]:
         marginals = passes.map(marginals_of, marginal_pass)
@@ -255,7 +260,14 @@ def _select(task: Task, plan: BlockPlan) -> State[Level]:
         floor, ceiling = pool.call(_limits, marginals.variance, copies, rows, start.noise)
         status = pool.call(checked_rows, start.status, rows, task.eligible, marginals.variance)
         level = Level(replace(marginals, floor=floor, ceiling=ceiling), lookahead, leaf(0, np.int32))
-        return task.begin(level, status)
+        return renewed(task.begin(level, status))
+
+    def renewed(state: State[Level]) -> State[Level]:
+        if not looks_at_all_rows(scorer.criterion):
+            return state
+        lookahead = state.own.lookahead
+        current = pool.call(scorer_among, lookahead.scorer, state.own.marginals, rows, state.picks, state.free)
+        return replace(state, own=replace(state.own, lookahead=replace(lookahead, scorer=current)))
 
     def rescored(state: State[Level]) -> State[Level]:
         root, for_passes = pool.call(_renewed, state.own.lookahead, first_root, basis)
@@ -272,6 +284,7 @@ def _select(task: Task, plan: BlockPlan) -> State[Level]:
         return replace(state, own=state.own.with_variance(variance, state.picks.count))
 
     def update(state: State[Level]) -> State[Level]:
+        state = renewed(state)
         # A pool that is its own shortlist stops early only when digits are lost.
         if not is_own_shortlist:
             state = pool.branch(pool.call(_should_lower, state), lambda: lowered(state), lambda: state)
@@ -292,17 +305,13 @@ def _should_rescore(state: State[Level], rows: Rows, *, axes: Axes) -> Array:
     return state.going & ((state.own.applied < state.picks.count) | ~is_trusted)
 
 
-def _scored(scorer: Scorer, marginals: Marginals, rows: Rows) -> Array:
-    return scorer.scores(marginals, rows)
-
-
 def _scores(task: Task) -> tuple[Array, Status]:
     pool = task.pool
     start, centre = task.centred_start()
     scorer = pool.call(first_scorer, task.job, start, centre, pool.space)
     marginals = pool.map(marginals_of, MarginalPass(task.job, start.mean, start.root, centre))
     status = pool.call(checked_rows, start.status, task.rows, task.eligible, marginals.variance)
-    return pool.call(_scored, scorer, marginals, task.rows), status
+    return pool.call(scored, scorer, marginals, task.rows, task.eligible), status
 
 
 BY_BOUNDS = Method(_scores, _select, at_points)

@@ -8,22 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._linalg.algebra import dot, epsilon, squared_norms
+from .._linalg.algebra import epsilon, squared_norms
 from .._runtime.chunks import first_flagged, fold_rows, map_rows
 from .._runtime.devices import Axes, gathered, largest, total
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
-from .._runtime.target import Target, for_target
-from .job import Job, Method, Task, allowed_fall
+from .job import Job, Method, Task
 from .loop import State, rounds
 from .picks import Picks, Rows, at, checked_rows
 from .plan import BlockPlan
-from .pool import Chunk, FeatureSpace, HeldPool
+from .pool import Chunk, HeldPool
 from .ranking import Leader, shortlist
+from .spaces import FeatureSpace
 
 NEARER_ULPS = 64
-_FEW_FEATURES = 8
-_REPAIRED_AT_ONCE = 32
 _LIKELY = 32
 _ROUNDS_HELD = 4
 _HELD_DISTANCES = 2**26
@@ -42,38 +40,9 @@ class Clusters:
         return Clusters(jnp.where(moves, distance, self.distance), jnp.where(moves, centre, self.centre))
 
 
-def _distances(phi: Array, centres: Array, origin: Array, reach: Array) -> Array:
-    """Squared distances, (c, n), with several digits however near a row is to a centre.
-
-    `reach` is each row's squared distance from `origin`, a point among the data.
-    """
-
-    def by_differences(rows: Array) -> Array:
-        return squared_norms(rows - centres[:, None])
-
-    def by_product() -> Array:
-        """Far quicker on a CPU, but it cancels. The rows that lose too many digits are done again."""
-        others = centres - origin
-        radii = squared_norms(others)
-        distances = (dot(phi, -2 * others.T) + reach[:, None] + (radii + 2 * dot(others, origin))).T
-        sizes = reach + radii[:, None] + 2 * jnp.sqrt(squared_norms(origin) * radii)[:, None]
-        doubtful = (distances * allowed_fall(phi.dtype) < sizes).any(0)
-        queue = jnp.flatnonzero(doubtful, size=len(phi) + _REPAIRED_AT_ONCE)
-
-        def repair(batch: Array, distances: Array) -> Array:
-            some = lax.dynamic_slice_in_dim(queue, batch * _REPAIRED_AT_ONCE, _REPAIRED_AT_ONCE)
-            return distances.at[:, some].set(by_differences(phi[some]))
-
-        return lax.fori_loop(jnp.int32(0), -(-doubtful.sum(dtype=jnp.int32) // _REPAIRED_AT_ONCE), repair, distances)
-
-    if phi.shape[1] <= _FEW_FEATURES:
-        return by_differences(phi)
-    return for_target(lambda target: by_product() if target is Target.CPU else by_differences(phi))
-
-
 def _assigned(given: HeldPool | None, chunk: Chunk) -> Clusters:
     """Cluster some rows around the given inputs, or around the origin if there are none."""
-    clusters = Clusters(squared_norms(chunk.phi), jnp.zeros(len(chunk.phi), jnp.int32))
+    clusters = Clusters(chunk.space.norms(chunk.phi), jnp.zeros(len(chunk.phi), jnp.int32))
     if given is None:
         return clusters
     phi, x, space = lax.stop_gradient((chunk.phi, given.x, given.space))
@@ -81,7 +50,7 @@ def _assigned(given: HeldPool | None, chunk: Chunk) -> Clusters:
     reach = squared_norms(phi - origin)
 
     def closer(clusters: Clusters, rows: Array, _: Array | None, start: Array) -> Clusters:
-        distances = _distances(phi, space.features(rows), origin, reach)
+        distances = space.distances(phi, space.features(rows), origin, reach)
         best = distances.min(0)
         nearest = (distances <= best * (1 + NEARER_ULPS * epsilon(phi))).argmax(0).astype(jnp.int32)
         return clusters.nearer(best, start + nearest, start == 0)
@@ -89,8 +58,8 @@ def _assigned(given: HeldPool | None, chunk: Chunk) -> Clusters:
     centre = fold_rows(closer, lax.stop_gradient(clusters), x, max(space.m, len(phi))).centre
     # The distance that counts is exact, and carries the derivatives.
     if len(given) <= len(phi):
-        return Clusters(squared_norms(chunk.phi - given.whole()[centre]), centre)
-    return Clusters(squared_norms(chunk.phi - given.space.features(given.x[centre])), centre)
+        return Clusters(chunk.space.paired_distances(chunk.phi, given.whole()[centre]), centre)
+    return Clusters(chunk.space.paired_distances(chunk.phi, given.space.features(given.x[centre])), centre)
 
 
 def _given_centres(job: Job, space: FeatureSpace, status: Status) -> tuple[HeldPool | None, Status]:
@@ -98,16 +67,16 @@ def _given_centres(job: Job, space: FeatureSpace, status: Status) -> tuple[HeldP
     parts = []
     for x, fault in ((job.criterion.labelled, Fault.EXTRA_ROW), (pending, Fault.INPUT_ROW)):
         if x is not None:
-            sizes = map_rows(lambda chunk: squared_norms(space.features(chunk)), x, width=space.m)
+            sizes = map_rows(lambda chunk: space.norms(space.features(chunk)), x, width=space.m)
             status = status.flag_row(first_flagged(~jnp.isfinite(sizes)), fault)
-            parts.append(job.belief.basis.cast_inputs(x, space.dtype))
+            parts.append(job.cast_inputs(x, space.dtype))
     return HeldPool(jnp.concatenate(parts), space) if parts else None, status
 
 
 def _survey(task: Task) -> tuple[Clusters, int, Status]:
-    """The first clusters, and how many centres they have. Only the basis matters, so a flat prior is no fault."""
+    """The first clusters, and how many centres they have. Only the basis or the kernel matters, so a flat prior is no fault."""
     pool = task.pool
-    given, status = pool.call(_given_centres, task.job, pool.space, task.prior.weights.status)
+    given, status = pool.call(_given_centres, task.job, pool.space, task.status)
     clusters = pool.map(_assigned, given)
     status = pool.call(checked_rows, status, task.rows, task.eligible, clusters.distance)
     return clusters, 0 if given is None else len(given), status
@@ -178,7 +147,7 @@ def _reach(origin: Array, chunk: Chunk) -> Array:
 
 
 def _from_likely(shared: tuple[Array, Array], chunk: Chunk, reach: Array) -> Array:
-    return _distances(chunk.phi, *shared, reach).T
+    return chunk.space.distances(chunk.phi, *shared, reach).T
 
 
 def _nothing_held(rows: Rows, clusters: Clusters, *, slots: int) -> HeldDistances:

@@ -15,7 +15,8 @@ from .._runtime.progress import Counter
 from .._runtime.sources import Source
 from .driven import OnHost, mapped, summed
 from .plan import BlockPlan
-from .pool import FeatureSpace, HeldPool
+from .pool import HeldPool
+from .spaces import FeatureSpace
 
 T = TypeVar("T")
 SHORTLIST_CHUNKS = 8

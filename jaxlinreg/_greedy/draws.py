@@ -16,8 +16,9 @@ from .job import Centre, Job, Method, Start, Task
 from .loop import State, rounds
 from .picks import Picks, Rows, at, checked_rows
 from .plan import SPARE, BlockPlan
-from .pool import Chunk, FeatureSpace, HeldPool
+from .pool import Chunk, HeldPool
 from .ranking import Leader, ranked, shortlist
+from .spaces import FeatureSpace
 
 
 def _sign(job: Job) -> int:
@@ -165,5 +166,6 @@ BY_DRAWS = Method(
     _scores,
     _select,
     _at_points,
+    pads_picks=False,
     refuses_costs="each pick follows its own draw, so there is no score to divide by a cost",
 )

@@ -14,7 +14,8 @@ from jax import Array
 from .._runtime.devices import MODERATE_WORK, PASS_WEIGHT, Axes, run
 from .._runtime.progress import tick
 from .plan import BlockPlan
-from .pool import FeatureSpace, HeldPool
+from .pool import HeldPool
+from .spaces import FeatureSpace
 
 T = TypeVar("T")
 # A step on arrays smaller than this takes less time than optimising it would.

@@ -1,41 +1,57 @@
 """What `score` and `select` do with any pool, before and after the criterion's method."""
 
 import dataclasses
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._linalg.algebra import epsilon
 from .._linalg.root import only_first
-from .._regression.beliefs import dtype_of, unpacked, weights_for
+from .._regression.precision import result_dtype
+from .._regression.weight_space import WeightSpace
 from .._runtime.chunks import first_bad_row
 from .._runtime.devices import Axes, largest, total
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
 from .._runtime.target import for_target
-from .._runtime.usercode import watched
-from ..basis import Concat
+from ..basis import Concat, Identity
 from ..basis._core import prepared
 from ..criteria import Criterion
+from ..criteria._core import details_of, per_cost, prepared_for
+from ..criteria._limits import LOG_HALF
+from ..kernels._core import Prepared
 from .bounds import BY_BOUNDS
 from .coverage import BY_CLUSTERS
+from .dense import BY_TARGETS
 from .draws import BY_DRAWS
 from .job import Job, Method, Prior, Task, no_picks
+from .lazy import BY_LAZY_BOUNDS
 from .picks import Picks, Rows
 from .plan import PLANS, BlockPlan
-from .pool import FeatureSpace, HeldPool
+from .pool import Chunk, HeldPool, Pool
 from .rescoring import BY_RESCORING
+from .spaces import FeatureSpace, KernelSpace
 from .trace import BY_TRACE
 
 METHODS = {"bounds": BY_BOUNDS, "trace": BY_TRACE, "clusters": BY_CLUSTERS, "draws": BY_DRAWS, "function": BY_RESCORING}
+_FOR_KERNELS = METHODS | {"bounds": BY_LAZY_BOUNDS, "trace": BY_TARGETS}
+
+# Each halving of a row's chance, below that of the likeliest, takes this much more from the logarithm of its score.
+_UNLIKELY = 14
 # Selection keeps a few m-vectors per pick.
 MAX_PICK_ENTRIES = 2**30
 
 
-def method_of(criterion: Criterion) -> Method:
+def method_for(criterion: Criterion, has_kernel: bool = False) -> Method:
     if criterion.greedy_method not in METHODS:
         raise ValueError(f"Expected a greedy_method among {list(METHODS)[:-1]}; got {criterion.greedy_method!r}.")
-    return METHODS[criterion.greedy_method]
+    return (_FOR_KERNELS if has_kernel else METHODS)[criterion.greedy_method]
+
+
+def method_of(job: Job) -> Method:
+    return method_for(job.criterion, job.belief.model.has_kernel)
 
 
 @pytree
@@ -53,26 +69,50 @@ class Selection:
     indices: Array
     scores: Array
     ok: Array
-    count: Array = None  # type: ignore[assignment]
+    count: Array
 
 
-def prepare(job: Job, x: Array) -> tuple[Job, tuple[Prior, ...], FeatureSpace]:
-    """For a pool with rows like these: the job, its beliefs, and all their features side by side."""
-    dtype = dtype_of(job.belief, x)
-    like = job.belief.basis.cast_inputs(x[:1], dtype)
-    job = replace(job, criterion=watched(type(job.criterion).prepared_for, job.criterion, unpacked(job.belief), like))
+class Preparation(NamedTuple):
+    """What is worked out before any row of the pool is read."""
+
+    criterion: Criterion
+    chance: Criterion | None
+    priors: tuple[Prior, ...]
+    space: FeatureSpace
+    status: Status
+
+    def task(self, job: Job, pool: Pool, rows: Rows, eligible: Array, n_real: Array | None = None) -> Task:
+        job = replace(job, criterion=self.criterion, chance=self.chance)
+        return Task(job, self.priors, pool, rows, eligible, self.status, n_real)
+
+
+def dtype_of(job: Job, x: Array) -> np.dtype:
+    return np.dtype(float) if result_dtype(*job.beliefs, job.criterion, job.chance) else job.belief.dtype(x)
+
+
+def prepare(job: Job, x: Array) -> Preparation:
+    """For a pool with rows like these. The features of several beliefs go side by side."""
+    dtype = dtype_of(job, x)
+    like = job.cast_inputs(x[:1], dtype)
+    criteria = [each and prepared_for(each, job.belief.belief, like) for each in (job.criterion, job.chance)]
+    if job.belief.model.has_kernel:
+        predictor = job.belief.predictor(x)
+        kernel = Prepared.of(job.belief.model.kernel, dtype)
+        status = Status.clean(dtype).flag(~predictor.status.ok, predictor.status.fault)
+        return Preparation(*criteria, (), KernelSpace(Identity(), predictor.width, dtype, kernel, x.shape[1:]), status)  # type: ignore[call-arg]
     priors = []
-    for belief in job.beliefs:
-        weights = weights_for(belief, x, dtype)
+    for belief in cast(tuple[WeightSpace, ...], job.beliefs):
+        weights = belief.weights(x, dtype)
         priors.append(Prior(weights, FeatureSpace(prepared(belief.basis, dtype), len(weights.mean), dtype)))
-    if len(priors) == 1:
-        return job, tuple(priors), priors[0].space
-    joint = prepared(Concat(*(prior.space.basis for prior in priors)), dtype)
-    return job, tuple(priors), FeatureSpace(joint, sum(prior.space.m for prior in priors), dtype)
+    space = priors[0].space
+    if len(priors) > 1:
+        joint = prepared(Concat(*(prior.space.basis for prior in priors)), dtype)
+        space = FeatureSpace(joint, sum(prior.space.m for prior in priors), dtype)
+    return Preparation(*criteria, tuple(priors), space, priors[0].weights.status)  # type: ignore[call-arg]
 
 
 def _sound_rows(
-    status: Status, rows: Rows, eligible: Array, *, axes: Axes, needed: int
+    status: Status, rows: Rows, eligible: Array, needed: Array, *, axes: Axes
 ) -> tuple[Status, dict[str, Array]]:
     """Any fault in what was said about the rows, and the costs and noise scales in the working precision."""
     sound = {}
@@ -86,18 +126,35 @@ def _sound_rows(
     return status.flag(count < needed, Fault.TOO_FEW_ROWS, count), sound
 
 
-def _checked(task: Task, needed: int) -> Task:
-    first, *others = task.priors
-    status, sound = task.pool.call(_sound_rows, first.weights.status, task.rows, task.eligible, needed=needed)
-    first = replace(first, weights=replace(first.weights, status=status))
-    return dataclasses.replace(task, priors=(first, *others), rows=replace(task.rows, **sound))
+def _log_chances(job: Job, chunk: Chunk) -> Array:
+    return details_of(cast(Criterion, job.chance), job.belief.belief, job.cast_inputs(chunk.x, chunk.space.dtype))
+
+
+def _weights(log_chances: Array, eligible: Array, *, axes: Axes) -> Array:
+    shortfall = jnp.nan_to_num(log_chances - largest(log_chances.max(where=eligible, initial=-1e30), axes)).clip(max=0)
+    return jnp.exp((shortfall - _UNLIKELY * jnp.floor(shortfall / LOG_HALF)).clip(-45))
+
+
+def _checked(task: Task, needed: Array | int) -> Task:
+    pool, job = task.pool, task.job
+    status, sound = pool.call(_sound_rows, task.status, task.rows, task.eligible, needed)
+    if job.chance is not None:
+        sound["weight"] = pool.call(_weights, pool.map(_log_chances, job), task.eligible)
+    return dataclasses.replace(task, status=status, rows=replace(task.rows, **sound))
 
 
 def scores_of(task: Task) -> tuple[Array, Status]:
-    return task.pool.call(_finished_scores, *method_of(task.job.criterion).scores(_checked(task, 0)))
+    task = _checked(task, 0)
+    scores, status = method_of(task.job).scores(task)
+    log_chances = None if task.job.chance is None else task.pool.map(_log_chances, task.job)
+    return task.pool.call(_finished_scores, scores, log_chances, task.status, status)
 
 
-def _finished_scores(scores: Array, status: Status, *, axes: Axes) -> tuple[Array, Status]:
+def _finished_scores(
+    scores: Array, log_chances: Array | None, first: Status, later: Status, *, axes: Axes
+) -> tuple[Array, Status]:
+    scores = scores if log_chances is None else per_cost(scores, jnp.exp(-log_chances.clip(-80)))
+    status = first.then(later)
     status = status.flag_row(first_bad_row(jnp.isnan(scores), axes), Fault.CRITERION_ROW)
     return status.poison(scores), status
 
@@ -110,21 +167,21 @@ def selection_of(task: Task, whole: bool = False) -> tuple[Selection, Status]:
             f"k × features is {job.k:,} × {pool.space.m:,}; the limit is {MAX_PICK_ENTRIES:,}. "
             "Select in several batches."
         )
-    needed = 0 if job.budget is not None else min(job.k, 1) if job.repeats else job.k
+    needed = 0 if job.budget is not None else min(job.k, 1) if job.repeats else job.most
     task = _checked(task, needed)
 
     def picked(plan: BlockPlan) -> tuple[Picks, Status]:
-        state = method_of(job.criterion).select(task, dataclasses.replace(plan, whole=whole))
+        state = method_of(job).select(task, dataclasses.replace(plan, whole=whole))
         return state.picks, state.status
 
     if job.k == 0:
-        return pool.call(_finished, job, no_picks(job, pool.space.dtype), task.prior.weights.status)
+        return pool.call(_finished, task.limits, no_picks(job, pool.space.dtype), task.status)
     picks, status = for_target(lambda target: picked(PLANS[target]))
     position, is_here, has_vanished = pool.call(_first_pick, picks, task.rows)
     status = pool.branch(
         has_vanished, lambda: pool.call(_underflow, status, pool.take(position), is_here), lambda: status
     )
-    return pool.call(_finished, job, picks, status)
+    return pool.call(_finished, task.limits, picks, status)
 
 
 def _first_pick(picks: Picks, rows: Rows) -> tuple[Array, Array, Array]:
@@ -136,7 +193,7 @@ def _first_pick(picks: Picks, rows: Rows) -> tuple[Array, Array, Array]:
 
 
 def _underflow(status: Status, first: HeldPool, is_here: Array, *, axes: Axes) -> Status:
-    size = largest(jnp.where(is_here, jnp.abs(first.space.features(first.x)).max(), 0), axes)
+    size = largest(jnp.where(is_here, first.space.largest_feature(first.x), 0), axes)
     return status.flag((size > 0) & (size < epsilon(size) ** 0.5), Fault.UNDERFLOW)
 
 
@@ -147,6 +204,6 @@ def _finished(job: Job, picks: Picks, status: Status) -> tuple[Selection, Status
     if job.k:
         status = status.flag(jnp.isnan(scores).any(), Fault.CRITERION_ROW, indices[jnp.isnan(scores).argmax()])
     if job.per_group is not None and job.budget is None:
-        status = status.flag(picks.count < job.k, Fault.QUOTA, picks.count)
+        status = status.flag(picks.count < job.most, Fault.QUOTA, picks.count)
     count = jnp.where(status.ok, picks.count, 0)
     return Selection(jnp.where(status.ok, indices, -1), status.poison(scores), status.ok, count), status

@@ -11,17 +11,20 @@ from jax import Array, lax
 from .._linalg.algebra import dot, factor_status, squared_norms
 from .._linalg.factor import factor_of
 from .._linalg.root import DenseRoot, Root, ThinRoot, Update
-from .._regression.beliefs import Packed, Weights
+from .._regression.state import State as BeliefState
+from .._regression.weights import Weights
 from .._runtime.chunks import first_flagged, fold_rows, map_rows
 from .._runtime.devices import Axes, largest, smallest
-from .._runtime.pytree import pytree, static
+from .._runtime.pytree import pytree, replace, static
 from .._runtime.status import Fault, Status
 from .._runtime.types import leaf
 from ..basis._factored import pieces_of
+from ..criteria import Feasibility
 from .loop import State, can_pick
 from .picks import Picks, Rows
 from .plan import BlockPlan
-from .pool import FeatureSpace, HeldPool, Pool
+from .pool import HeldPool, Pool
+from .spaces import FeatureSpace
 
 Own = TypeVar("Own")
 _PROBED_ROWS = 16
@@ -37,19 +40,27 @@ class Pending:
 
 @pytree
 class Job:
-    """A call of `score` or `select`. Only the trace method is given the beliefs about several outputs."""
+    """A call of `score` or `select`. Only the trace methods are given the beliefs about several outputs.
 
-    beliefs: tuple[Packed, ...]
+    `most` picks are wanted, and there is room for k. A criterion with no `score` may be weighted by a `chance`.
+    """
+
+    beliefs: tuple[BeliefState, ...]
     criterion: Any
     pending: Pending | None
+    chance: Feasibility | None = None
     budget: Array | None = None
     per_group: Array | None = None
+    most: int = 0
     k: int = static(default=0)
     repeats: bool = static(default=False)
 
     @property
-    def belief(self) -> Packed:
+    def belief(self) -> BeliefState:
         return self.beliefs[0]
+
+    def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
+        return self.belief.model._component.cast_inputs(x, dtype)
 
 
 @pytree
@@ -62,13 +73,18 @@ class Prior:
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A job on a pool, whose features are those of all the priors side by side."""
+    """A job on a pool, whose features are those of all the priors side by side. A kernel has no priors.
+
+    Rows after the first `n_real` are padding.
+    """
 
     job: Job
     priors: tuple[Prior, ...]
     pool: Pool
     rows: Rows
     eligible: Array
+    status: Status
+    n_real: Array | None = None
 
     @property
     def prior(self) -> Prior:
@@ -78,22 +94,32 @@ class Task:
         return self.pool.call(start_from, self.prior, self.job.pending)
 
     def centred_start(self) -> tuple["Start", "Centre"]:
-        probe = self.pool.take(leaf(np.arange(min(_PROBED_ROWS, len(self.pool))), np.int32))
-        return self.pool.call(_centred_start, self.prior, self.job.pending, probe)
+        return self.pool.call(_centred_start, self.prior, self.job.pending, self.first_rows(_PROBED_ROWS))
+
+    def first_rows(self, count: int) -> HeldPool:
+        return self.pool.take(leaf(np.arange(min(count, len(self.pool))), np.int32))
+
+    @property
+    def limits(self) -> Job:
+        """The job without its beliefs, for a program that should serve any."""
+        return replace(self.job, beliefs=(), criterion=None, pending=None, chance=None)
 
     def begin(self, own: Own, status: Status) -> State[Own]:
         """The loop's state before the first pick."""
-        picks, going = self.pool.call(_begin, self.job, self.rows, self.eligible, status)
+        picks, status, going = self.pool.call(_begin, self.limits, self.rows, self.eligible, self.status, status)
         return State(picks, self.eligible, own, status, going)
 
 
 def no_picks(job: Job, dtype: np.dtype) -> Picks:
-    return Picks.none(job.k, dtype, job.budget, job.per_group, job.repeats)
+    return Picks.none(job.k, jnp.asarray(job.most), dtype, job.budget, job.per_group, job.repeats)
 
 
-def _begin(job: Job, rows: Rows, eligible: Array, status: Status, *, axes: Axes) -> tuple[Picks, Array]:
+def _begin(
+    job: Job, rows: Rows, eligible: Array, first: Status, later: Status, *, axes: Axes
+) -> tuple[Picks, Status, Array]:
+    status = first.then(later)
     picks = no_picks(job, status.condition.dtype)
-    return picks, can_pick(picks, rows, eligible, status, axes=axes)
+    return picks, status, can_pick(picks, rows, eligible, status, axes=axes)
 
 
 @pytree
@@ -174,15 +200,11 @@ class Method:
     #: Why it takes no costs, if it takes none.
     refuses_costs: str = ""
     serves_all_outputs: bool = False
-    allows_padding: bool = True
+    pads_pool: bool = True
+    pads_picks: bool = True
 
 
 def after_one(root: Root, z: Array, noise: Array, count: Array) -> tuple[Root, Update]:
     """Observe one whitened row, (1, m), after `count` others."""
     update = Update.empty(1, z).observing(z[0], noise, jnp.int32(0), jnp.bool(True))[0]
     return root.after(update, root.unwhiten(update.drops), count), update
-
-
-def allowed_fall(dtype: jnp.dtype) -> float:
-    """How far scores may fall by subtraction, which loses digits, before they are computed again from the factor."""
-    return float(jnp.finfo(dtype).eps) ** -(1 / 3)

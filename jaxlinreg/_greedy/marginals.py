@@ -1,23 +1,26 @@
 """Where rows stand under a criterion that scores each from its own mean and variance."""
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .._linalg.algebra import dot, squared_norms
 from .._linalg.root import DenseRoot, Root
-from .._regression.beliefs import unpacked
-from .._runtime.devices import Axes, largest
+from .._regression.state import Predictor
+from .._runtime.devices import Axes, gathered, largest
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Status
 from ..basis._factored import Factored, folded
-from ..criteria._core import Candidates, Criterion, after_pick, details_of, rank_of, score_of
+from ..criteria._core import Candidates, Criterion, after_pick, among, details_of, looks_at_all_rows, rank_of, score_of
 from .job import Centre, Job, Start, Task, after_one
 from .picks import Picks, Rows
-from .pool import Chunk, FeatureSpace, HeldPool
+from .pool import Chunk, HeldPool
 from .ranking import Leader, ranked
+from .spaces import FeatureSpace
 
 
 @pytree
@@ -50,7 +53,7 @@ class Scorer:
 
     def candidates(self, marginals: Marginals, rows: Rows) -> Candidates:
         mean = self.level + marginals.mean
-        return Candidates(mean, marginals.bound, rows.noise(self.noise), rows.cost, marginals.details, marginals.mean)
+        return Candidates(mean, marginals.bound, rows.noise(self.noise), rows.price, marginals.details, marginals.mean)
 
     def scores(self, marginals: Marginals, rows: Rows) -> Array:
         return score_of(self.criterion, self.candidates(marginals, rows))
@@ -61,8 +64,18 @@ class Scorer:
     def leader(self, marginals: Marginals, rows: Rows, picks: Picks, free: Array, axes: Axes) -> tuple[Leader, Array]:
         """The best row, and whether its score can be trusted."""
         leader = Leader.of(self.ranks(marginals, rows, picks, free), rows.ids, axes)
-        has_sunk = ((rows.ids == leader.index) & (marginals.variance < cast(Array, marginals.floor))).any()
+        if marginals.floor is None:
+            return leader, jnp.bool(True)
+        has_sunk = ((rows.ids == leader.index) & (marginals.variance < marginals.floor)).any()
         return leader, largest(has_sunk.astype(jnp.int32), axes) == 0
+
+    def among(self, marginals: Marginals, rows: Rows, is_open: Array, axes: Axes) -> "Scorer":
+        """For the next pick from these rows, which are all that there are on every device."""
+        if not looks_at_all_rows(self.criterion):
+            return self
+        return replace(
+            self, criterion=among(self.criterion, *gathered((self.candidates(marginals, rows), is_open), axes))
+        )
 
     def after(self, marginals: Marginals, row: Rows, is_picked: Array) -> "Scorer":
         return replace(self, criterion=after_pick(self.criterion, self.candidates(marginals, row), is_picked))
@@ -82,9 +95,14 @@ class MarginalPass:
             return self
         return replace(self, mean=folded(basis, self.mean), root=folded_root(basis, self.root))
 
-    def details(self, chunk: Chunk) -> Any:
-        x = self.job.belief.basis.cast_inputs(chunk.x, chunk.space.dtype)
-        return details_of(self.job.criterion, unpacked(self.job.belief), x)
+
+def details_at(job: Job, x: Array, dtype: np.dtype) -> Any:
+    return details_of(job.criterion, job.belief.belief, job.cast_inputs(x, dtype))
+
+
+def predicted_marginals(job: Job, predictor: Predictor, x: Array) -> Marginals:
+    mean, variance = predictor.moments(x)
+    return Marginals(mean, variance, details_at(job, x, variance.dtype))
 
 
 def folded_root(basis: Factored | None, root: Root) -> Root:
@@ -94,24 +112,38 @@ def folded_root(basis: Factored | None, root: Root) -> Root:
 
 def marginals_of(marginal_pass: MarginalPass, chunk: Chunk) -> Marginals:
     mean = dot(chunk.phi - marginal_pass.centre.features, marginal_pass.mean)
-    return Marginals(mean, marginal_pass.root.variances(chunk.phi), marginal_pass.details(chunk))
+    return Marginals(
+        mean, marginal_pass.root.variances(chunk.phi), details_at(marginal_pass.job, chunk.x, chunk.space.dtype)
+    )
+
+
+def scorer_among(scorer: Scorer, marginals: Marginals, rows: Rows, picks: Picks, free: Array, *, axes: Axes) -> Scorer:
+    return scorer.among(marginals, rows, picks.affordable(rows, free), axes)
+
+
+def scored(scorer: Scorer, marginals: Marginals, rows: Rows, eligible: Array, *, axes: Axes) -> Array:
+    return scorer.among(marginals, rows, eligible, axes).scores(marginals, rows)
 
 
 def first_scorer(job: Job, start: Start, centre: Centre, space: FeatureSpace) -> Scorer:
+    marginal_pass = MarginalPass(job, start.mean, start.root, centre)
+    return scorer_for(job, centre.level, start.noise, lambda x: HeldPool(x, space).map(marginals_of, marginal_pass))
+
+
+def scorer_for(job: Job, level: Array, noise: Array, marginals_at: Callable[[Array], Marginals]) -> Scorer:
     """With the criterion in the working precision, once it has seen the pending rows as earlier picks."""
 
     def in_dtype(leaf: Array) -> Array:
-        return jnp.asarray(leaf, space.dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+        return jnp.asarray(leaf, noise.dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
     def see(scorer: Scorer, row: tuple[Marginals, Array]) -> tuple[Scorer, None]:
         marginals, is_real = row
         return scorer.after(jax.tree.map(lambda leaf: leaf[None], marginals), Rows.plain(1), is_real), None
 
-    scorer = Scorer(jax.tree.map(in_dtype, job.criterion), centre.level, start.noise)
+    scorer = Scorer(jax.tree.map(in_dtype, job.criterion), level, noise)
     if job.pending is None:
         return scorer
-    pending = HeldPool(job.pending.x, space).map(marginals_of, MarginalPass(job, start.mean, start.root, centre))
-    return lax.scan(see, scorer, (pending, job.pending.real))[0]
+    return lax.scan(see, scorer, (marginals_at(job.pending.x), job.pending.real))[0]
 
 
 @pytree

@@ -35,10 +35,19 @@ class Rows:
     cost: Array | None = None
     noise_scale: Array | None = None
     group: Array | None = None
+    #: What a score is multiplied by, for the chance of meeting some requirements.
+    weight: Array | None = None
 
     @classmethod
     def plain(cls, count: int) -> "Rows":
         return cls(jnp.arange(count, dtype=jnp.int32))
+
+    @property
+    def price(self) -> Array | None:
+        """What a score is divided by."""
+        if self.weight is None:
+            return self.cost
+        return (1 if self.cost is None else self.cost) / self.weight
 
     def noise(self, variance: Array) -> Array:
         """Each label's noise variance, from 1/β."""
@@ -55,6 +64,12 @@ class Rows:
 def checked_rows(status: Status, rows: Rows, eligible: Array, values: Array, *, axes: Axes) -> Status:
     """Name the first eligible row whose value, computed from its features, is not finite."""
     return status.flag_row(rows.first(eligible & ~jnp.isfinite(values), axes), Fault.POOL_ROW)
+
+
+def checked_variances(status: Status, rows: Rows, eligible: Array, variances: Array, *, axes: Axes) -> Status:
+    """A kernel's may also be negative."""
+    status = checked_rows(status, rows, eligible, variances, axes=axes)
+    return status.flag_row(rows.first(eligible & (variances < 0), axes), Fault.INDEFINITE)
 
 
 @pytree
@@ -87,26 +102,30 @@ class Picks:
     indices: Array
     scores: Array
     count: Array
+    most: Array
     left: Array
     quota: Quota | None
     repeats: bool = static()
 
     @classmethod
-    def none(cls, k: int, dtype: jnp.dtype, budget: Array | None, per_group: Array | None, repeats: bool) -> "Picks":
+    def none(
+        cls, k: int, most: Array, dtype: jnp.dtype, budget: Array | None, per_group: Array | None, repeats: bool
+    ) -> "Picks":
         indices = jnp.full(k + SPARE, -1, jnp.int32)
         # Costs that add up to the budget, to rounding, fit in it. Whole costs have no rounding.
         left = jnp.asarray(jnp.inf if budget is None else budget, dtype)
         left += jnp.minimum(8 * jnp.finfo(dtype).eps * left, 0.25)
         quota = None if per_group is None else Quota(per_group, indices, jnp.zeros(len(indices), bool))
-        return cls(indices, jnp.zeros(len(indices), dtype), jnp.int32(0), left, quota, repeats)
+        return cls(indices, jnp.zeros(len(indices), dtype), jnp.int32(0), jnp.int32(most), left, quota, repeats)
 
     @property
     def k(self) -> int:
+        """How many there is room for, which is at least the `most` that are wanted."""
         return len(self.indices) - SPARE
 
     @property
     def wanted(self) -> Array:
-        return self.k - self.count
+        return self.most - self.count
 
     def affordable(self, rows: Rows, free: Array) -> Array:
         return free if rows.cost is None else free & (rows.cost <= self.left)

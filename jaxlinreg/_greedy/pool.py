@@ -5,36 +5,21 @@ from collections.abc import Callable, Hashable
 from typing import Any, Protocol, Self, TypeVar
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from .._runtime.chunks import map_rows, sum_rows
 from .._runtime.devices import Axes, called, gathered
 from .._runtime.pytree import pytree, replace, static
-from ..basis._core import Basis, Identity, features, is_identity, nan_at_bad_rows
+from ..basis._component import nan_at_bad_rows
+from ..basis._core import Identity, is_identity
 from ..basis._factored import Factored, heights_at, unmixed_features
 from .picks import at
 from .plan import BlockPlan
+from .spaces import FeatureSpace
 
 T = TypeVar("T")
 _UNCHUNKED_ENTRIES = 2**27
 _KEPT_ENTRIES = 2**25
-
-
-@pytree
-class FeatureSpace:
-    """The m features that rows are turned into, by a basis that is prepared."""
-
-    basis: Basis
-    m: int = static()
-    dtype: np.dtype = static()
-
-    def features(self, x: Array) -> Array:
-        return features(self.basis, x, self.dtype)
-
-    @property
-    def factored(self) -> Factored | None:
-        return self.basis if isinstance(self.basis, Factored) else None
 
 
 class Chunk:

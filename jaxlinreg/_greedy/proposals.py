@@ -15,11 +15,11 @@ from .._linalg.root import Root, Update, only_first, put
 from .._runtime.devices import Axes, gathered
 from .._runtime.pytree import pytree, replace, static
 from ..basis._factored import Factored, folded
-from .job import allowed_fall
 from .picks import Picks, Rows, at
 from .plan import BlockPlan
 from .pool import Chunk, HeldPool
 from .ranking import Leader, ranked
+from .spaces import allowed_fall
 
 
 @pytree
@@ -170,11 +170,11 @@ def propose(
 
     def one_more(_: Array, block: _ProposalBlock) -> _ProposalBlock:
         slot = block.picks.count - picks.count  # the loop's own counter would split a GPU's graph
-        ranks = block.terms.ranks(noise, rows.cost, block.picks.affordable(rows, block.free))
+        ranks = block.terms.ranks(noise, rows.price, block.picks.affordable(rows, block.free))
         leader = Leader.of(ranks, rows.ids)
         position = rows.position_of(leader.index)
         own = at(block.terms, position[None])
-        is_sharp = ~_blurred(first, block.terms, noise, rows.cost, ranks, leader.score).any()
+        is_sharp = ~_blurred(first, block.terms, noise, rows.price, ranks, leader.score).any()
         is_sharp &= own.gain.sum() * allowed_fall(phi.dtype) >= (peaks * own.variance).sum()
         is_picked = block.going & leader.exists & (block.picks.wanted > 0) & (is_sharp | (slot == 0))
         updates, pulls, alongs, acrosses = [], [], [], []
@@ -222,7 +222,7 @@ def propose(
 
 
 @pytree
-class Verdict:
+class Misses:
     """For each row, the first proposal that it beats or might beat, and the first where rounding leaves that open.
 
     Both are the block's length where there is none.
@@ -234,7 +234,7 @@ class Verdict:
 
 def tested(
     trial: Trial, chunk: Chunk, terms: TraceTerms, first: TraceTerms, rows: Rows, outside: Array
-) -> tuple[Verdict, TraceTerms]:
+) -> tuple[Misses, TraceTerms]:
     """Also returns the terms after all the proposals."""
     drops = trial.drops(chunk.phi)
     leaders = trial.leaders
@@ -245,16 +245,16 @@ def tested(
     def first_step(flags: Array) -> Array:
         return jnp.where(leaders.exists & flags, steps, len(steps)).min(1).astype(jnp.uint8)
 
-    def step_by_step() -> Verdict:
+    def step_by_step() -> Misses:
         earlier = (steps[:, None] < steps).astype(noise.dtype)
         then, old, own_noise, row, free, last_chance = at(
             (first, terms, noise, rows, outside, trial.picks.last_chance(rows)), (..., None)
         )
         now = old.lowered(TraceTerms(dot(drops.variance, earlier), dot(drops.gain, earlier)))
         is_open = replace(trial.picks, left=trial.left).affordable(row, free & (trial.began + steps <= last_chance))
-        ranks = now.ranks(own_noise, row.cost, is_open)
-        is_blurred = _blurred(then, now, own_noise, row.cost, ranks, leaders.score)
-        return Verdict(first_step(is_blurred | Leader(ranks, row.ids).beats(leaders)), first_step(is_blurred))
+        ranks = now.ranks(own_noise, row.price, is_open)
+        is_blurred = _blurred(then, now, own_noise, row.price, ranks, leaders.score)
+        return Misses(first_step(is_blurred | Leader(ranks, row.ids).beats(leaders)), first_step(is_blurred))
 
     if trial.counted:
         return step_by_step(), final
@@ -262,10 +262,10 @@ def tested(
     slack = 32 * jnp.finfo(noise.dtype).eps
     best_gain = terms.gain - jnp.minimum(drops.gain, 0).sum(2) + slack * first.gain
     is_open = replace(trial.picks, left=trial.left[0]).affordable(rows, outside)
-    highest = TraceTerms(final.variance - slack * first.variance, best_gain).ranks(noise, rows.cost, is_open)
+    highest = TraceTerms(final.variance - slack * first.variance, best_gain).ranks(noise, rows.price, is_open)
     is_near = (highest >= jnp.where(leaders.exists, leaders.score, jnp.inf).min()).any()
     none = jnp.full(len(highest), len(steps), jnp.uint8)
-    return lax.cond(is_near, step_by_step, lambda: Verdict(none, none)), final
+    return lax.cond(is_near, step_by_step, lambda: Misses(none, none)), final
 
 
 def lowered(shared: tuple[Trial, Array], chunk: Chunk, terms: TraceTerms) -> TraceTerms:

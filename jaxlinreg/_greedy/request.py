@@ -7,25 +7,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._regression.beliefs import Belief, Packed, Separate, one_output, packed
+from .._regression.beliefs import Belief, Separate, Single, component_of, model_of, one_output, state_of
+from .._regression.model import Model
 from .._runtime.devices import is_sharded
 from .._runtime.errors import AssumptionWarning, warn
 from .._runtime.frames import matched
-from .._runtime.inputs import as_array, as_count, as_parameter, is_traced
+from .._runtime.inputs import as_array, as_count, as_parameter, is_traced, round_count
 from .._runtime.padding import first_rows, padded, real_rows, worth_padding
 from .._runtime.pytree import pytree, replace
+from .._runtime.sources import Source
 from .._runtime.status import QUOTA, TOO_FEW_ROWS, Status
 from .._runtime.target import is_staging
 from .._runtime.types import ArrayLike, Table
-from ..basis._core import contains
-from ..basis._matern import Matern
+from ..basis import Matern
+from ..basis._component import contains
 from ..basis._reading import read_like
-from ..criteria._core import CriterionLike, as_criterion
-from ..criteria._learning import AOptimal, DOptimal, IOptimal, Variance
+from ..criteria import AOptimal, Constrained, Criterion, DOptimal, Feasibility, IOptimal, Requirement, Variance
+from ..criteria._core import CriterionLike, as_criterion, innermost
 from ..criteria._outputs import WithEveryMean, is_users_score
+from ..kernels._inducing import Inducing
 from ..tables._cells import factorised
-from .engine import Selection, method_of
+from .dense import DENSE_ROWS
+from .engine import Selection, method_for, method_of
 from .job import Job, Pending
+
+_CENTERS = 512
 
 UNDERIVED_SCORES = (
     "The scores of picks have no derivative. Differentiate jaxlinreg.score at the picks, with the earlier ones as "
@@ -60,20 +66,50 @@ class PerRow:
         )
 
 
-def as_job(belief: Belief, shape: tuple[int, ...], criterion: CriterionLike, pending: Table | None) -> Job:
-    if shape[0] == 0:
+def as_job(belief: Belief, pool: Array | Source, criterion: CriterionLike, pending: Table | None) -> Job:
+    if pool.shape[0] == 0:
         raise ValueError("The pool is empty. Expected at least one candidate row.")
-    rule = as_criterion(criterion)
+    rule, requiring = _unwrapped(as_criterion(criterion))
     if rule.output is not None or rule.needs_one_output:
-        belief = one_output(belief, rule.output, type(rule).__name__)
-    beliefs: tuple[Packed, ...] = (packed(belief),)
-    if isinstance(belief, Separate) and method_of(rule).serves_all_outputs:
-        beliefs = tuple(map(packed, belief.outputs))
-    read = functools.partial(read_like, beliefs[0].basis, shape=shape)
+        belief = one_output(belief, rule.output, type(innermost(rule)).__name__)
+    read = functools.partial(read_like, component_of(belief), shape=pool.shape)
     rule = rule.with_inputs_read(read)
+    outputs = (one_output(belief, belief.lead, ""),) if isinstance(belief, Separate) else (belief,)
+    if isinstance(belief, Separate) and method_for(rule).serves_all_outputs:
+        outputs = belief.outputs
+    if _needs_weights(rule, pool.shape[0]) or not all(model_of(output).has_kernel for output in outputs):
+        outputs = tuple(_over_weights(output, pool) for output in outputs)
     if isinstance(belief, Separate) and is_users_score(rule):
         rule = WithEveryMean.of(rule, belief)
-    return Job(beliefs, rule, _as_pending(read(pending, "pending"), beliefs))
+    beliefs = tuple(map(state_of, outputs))
+    chance = Feasibility(requiring) if requiring else None
+    return Job(beliefs, rule, _as_pending(read(pending, "pending"), beliefs), chance)
+
+
+def _unwrapped(criterion: Criterion) -> tuple[Criterion, tuple[Requirement, ...]]:
+    """A criterion that has no `score` cannot be wrapped, so the engine weights its rows."""
+    if not isinstance(criterion, Constrained) or innermost(criterion).greedy_method == "bounds":
+        return criterion, ()
+    inner, requiring = _unwrapped(criterion.criterion)
+    if reason := method_for(inner).refuses_costs:
+        raise ValueError(f"{type(inner).__name__} cannot be Constrained: {reason}. Use mask= instead.")
+    return inner, (*requiring, *criterion.requiring)
+
+
+def _needs_weights(criterion: Criterion, n_rows: int) -> bool:
+    if criterion.greedy_method != "trace" or not hasattr(criterion, "targets"):
+        return criterion.greedy_method in ("trace", "draws")
+    return max(n_rows, 0 if criterion.targets is None else len(criterion.targets)) > DENSE_ROWS
+
+
+def _over_weights(belief: Single, pool: Array | Source) -> Single:
+    """With no labels, some of the pool's rows are the centres."""
+    if not isinstance(belief, Model):
+        return belief.to_weights()
+    if not belief.has_kernel:
+        return belief
+    positions = np.unique(np.linspace(0, pool.shape[0] - 1, _CENTERS).astype(int))
+    return belief.to_weights(pool.take(positions) if isinstance(pool, Source) else pool[positions])
 
 
 def _as_pending(x: Array | None, beliefs: object) -> Pending | None:
@@ -88,11 +124,13 @@ def with_limits(
     job: Job, n: int, k: int, per_row: PerRow, repeats: bool, budget: ArrayLike | None, per_group: int | None
 ) -> Job:
     """The job for `select`."""
-    if per_row.cost is not None and (reason := method_of(job.criterion).refuses_costs):
+    if per_row.cost is not None and (reason := method_of(job).refuses_costs):
         raise ValueError(f"{type(job.criterion).__name__} takes no cost or budget: {reason}.")
     k = as_count(k, "k")
     limit, quota = checked_limits(n, k, per_row, repeats, budget, per_group)
-    return replace(job, budget=limit, per_group=quota, k=k, repeats=bool(repeats))
+    # Nearby numbers of picks share a program.
+    room = round_count(k) if k and method_of(job).pads_picks and not is_staging() else k
+    return replace(job, budget=limit, per_group=quota, most=k, k=room, repeats=bool(repeats))
 
 
 def checked_limits(
@@ -124,10 +162,10 @@ def _require_enough(n: int, k: int, per_row: PerRow, repeats: bool, per_group: i
 
 def delivered(job: Job, per_row: PerRow, selection: Selection, status: Status) -> Selection:
     """Raise any fault, and cut the arrays to the picks that the budget paid for."""
-    status.report(name="pending", k=job.k)
+    status.report(name="pending", k=job.most)
     if is_traced(selection):
         return selection
-    if job.budget is not None:
+    if job.budget is not None or job.most < job.k:
         indices, scores = first_rows((selection.indices, selection.scores), int(selection.count))
         selection = replace(selection, indices=indices, scores=scores)
     job.criterion.review_picks(selection.scores, per_row.cost is not None)
@@ -147,16 +185,16 @@ class BatchWarning(AssumptionWarning):
 
 
 def warn_if_batch_outgrows_model(job: Job, n: int) -> None:
-    """Picks to learn use up the few waves that stand for all that `fit`'s centres leave out, and then crowd."""
-    belief, criterion = job.belief, job.criterion
-    is_for_learning = type(criterion) in (Variance, DOptimal, AOptimal, IOptimal)
-    if not is_for_learning or belief.mean is None or is_staging() or job.budget is not None:
+    """Picks to learn use up the few waves that stand for all that the centres leave out, and then crowd."""
+    mean = getattr(job.belief, "mean", None)
+    is_for_learning = type(job.criterion) in (Variance, DOptimal, AOptimal, IOptimal)
+    if not is_for_learning or mean is None or is_staging() or job.budget is not None:
         return
-    has_waves = contains(belief.basis, lambda part: isinstance(part, Matern))
-    if job.k > (m := len(belief.mean)) and n > 2 * job.k and has_waves:
+    has_waves = contains(job.belief.model.basis, lambda part: isinstance(part, Matern | Inducing))
+    if job.most > len(mean) and n > 2 * job.most and has_waves:
         warn(
-            f"These are {job.k:,} picks for a model with {m:,} features. So many can teach less than random rows do. "
-            "jaxlinreg.suggest has no such limit.",
+            f"These are {job.most:,} picks for a model with {len(mean):,} features. So many can teach less than random "
+            "rows do. jaxlinreg.suggest has no such limit.",
             BatchWarning,
         )
 

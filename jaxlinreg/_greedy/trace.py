@@ -26,9 +26,10 @@ from .job import Job, Method, Start, Task, after_one, start_from
 from .loop import State, rounds
 from .picks import Picks, Rows, at, checked_rows
 from .plan import SPARE, BlockPlan
-from .pool import Chunk, FeatureSpace, Pool, unmixed
-from .proposals import TraceOutput, TraceTerms, Trial, Verdict, lowered, propose, terms_of, tested
+from .pool import Chunk, Pool, unmixed
+from .proposals import Misses, TraceOutput, TraceTerms, Trial, lowered, propose, terms_of, tested
 from .ranking import Leader, shortlist
+from .spaces import FeatureSpace
 from .weighting import Weighting, Whitener, weighting_for
 
 
@@ -118,7 +119,7 @@ def _sizes(terms: TraceTerms) -> Array:
 def _draw(state: State[Epoch], rows: Rows, copies: Array | None, *, size: int) -> tuple[Array, Rows, Array, Array]:
     """A shortlist's positions, rows and free rows, and the free rows outside it."""
     noise = TraceOutput.noises(state.own.outputs, rows)
-    ranks = state.own.terms.ranks(noise, rows.cost, state.picks.affordable(rows, state.free))
+    ranks = state.own.terms.ranks(noise, rows.price, state.picks.affordable(rows, state.free))
     if copies is not None:  # a guess, which affects speed alone: later copies are needed later
         ranks = jnp.where(rows.ids == Leader.of(ranks, rows.ids).index, ranks, ranks / (1 + copies / 2))
     kept = shortlist(ranks, size)
@@ -141,7 +142,7 @@ def _commit(
     outputs: tuple[TraceOutput, ...],
     is_fresh: Array,
     trial: Trial,
-    verdict: Verdict | None,
+    misses: Misses | None,
     *,
     axes: Axes,
 ) -> _Outcome:
@@ -149,9 +150,9 @@ def _commit(
     size = len(trial.leaders.score)
     made = trial.leaders.exists.sum(dtype=jnp.int32)
     accepted, is_blurred = made, jnp.bool(False)
-    if verdict is not None:
-        first_miss = smallest(verdict.first_miss.min().astype(jnp.int32), axes)
-        is_blurred = (first_miss < size) & (smallest(verdict.first_blur.min().astype(jnp.int32), axes) == first_miss)
+    if misses is not None:
+        first_miss = smallest(misses.first_miss.min().astype(jnp.int32), axes)
+        is_blurred = (first_miss < size) & (smallest(misses.first_blur.min().astype(jnp.int32), axes) == first_miss)
         # The first proposal leads the whole pool, unless rounding has blurred old terms.
         accepted = jnp.minimum(jnp.maximum(first_miss, is_fresh | ~is_blurred), made)
     outputs = tuple(
@@ -197,8 +198,8 @@ class _Rounds:
             kept, inner, free, outside = pool.call(_draw, state, rows, self.copies, size=size)
             trial = proposer(pool.take(kept), inner, free)
             width = len(trial.steps) * 2 * self.plan.block
-            verdict, final = self.passes.map(tested, trial, epoch.terms, epoch.first, rows, outside, width=width)
-            outcome = pool.call(_commit, state.picks, epoch.outputs, epoch.is_fresh, trial, verdict)
+            misses, final = self.passes.map(tested, trial, epoch.terms, epoch.first, rows, outside, width=width)
+            outcome = pool.call(_commit, state.picks, epoch.outputs, epoch.is_fresh, trial, misses)
             partial = functools.partial(self.passes.map, lowered, (trial, outcome.accepted), epoch.terms, width=width)
             terms = pool.branch(outcome.is_partial, partial, lambda: final)
         epoch = Epoch(outcome.outputs, terms, epoch.first, leaf(False))

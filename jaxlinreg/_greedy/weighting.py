@@ -79,28 +79,33 @@ class Whitener:
         return self.root.whiten_fresh(phi[:, self.start : self.stop])
 
 
-def _moments(whitener: Whitener, chunk: Chunk, fresh: Array) -> tuple[Array, Array]:
+def _moments(whitener: Whitener, chunk: Chunk, fresh: Array, weights: Array | None) -> tuple[Array, Array]:
     used = fresh & jnp.isfinite(lax.stop_gradient(chunk.phi)).all(1)
     rows = whitener(jnp.where(used[:, None], chunk.phi, 0))
-    return gram(rows, rows), used.sum(dtype=rows.dtype)
+    if weights is None:
+        return gram(rows, rows), used.sum(dtype=rows.dtype)
+    return gram(rows * weights[:, None], rows), weights.sum(where=used)
 
 
 def _mean_moments(moments: Array, count: Array) -> OfMoments:
-    return OfMoments(moments / jnp.maximum(count, 1))
+    return OfMoments(moments / jnp.where(count > 0, count, 1))
 
 
-def _over_pool(pool: Pool, whitener: Whitener) -> OfMoments:
+def _over_pool(pool: Pool, whitener: Whitener, weights: Array | None = None) -> OfMoments:
     """The mean over the pool's finite rows."""
-    return pool.call(_mean_moments, *pool.sum(_moments, whitener))
+    return pool.call(_mean_moments, *pool.sum(_moments, whitener, weights))
 
 
-def _over_targets(targets: HeldPool, whitener: Whitener, status: Status) -> tuple[Weighting, Status]:
+def _over_targets(
+    targets: HeldPool, weights: Array | None, whitener: Whitener, status: Status
+) -> tuple[Weighting, Status]:
     targets = targets.kept()
     sizes = targets.map(lambda _, chunk: squared_norms(chunk.phi), None)
     status = status.flag_row(first_flagged(~jnp.isfinite(sizes)), Fault.EXTRA_ROW)
+    weights = jnp.ones_like(sizes) if weights is None else weights.astype(sizes.dtype)
     if len(targets) < whitener.stop - whitener.start:
-        return OfRows(whitener(targets.whole()) / len(targets) ** 0.5), status
-    return _over_pool(targets, whitener), status
+        return OfRows(whitener(targets.whole()) * jnp.sqrt(weights / weights.sum())[:, None]), status
+    return _over_pool(targets, whitener, weights), status
 
 
 def averages_over_the_pool(criterion: Any) -> bool:
@@ -118,4 +123,6 @@ def weighting_for(
         return _over_pool(pool, for_passes or whitener), status
     if not hasattr(criterion, "targets"):
         return OfWeights(), status
-    return pool.call(_over_targets, HeldPool(criterion.targets, pool.space), whitener, status)
+    return pool.call(
+        _over_targets, HeldPool(criterion.targets, pool.space), getattr(criterion, "weights", None), whitener, status
+    )

@@ -4,22 +4,22 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .._regression.beliefs import Belief
+from .._survey.survey import PoolSummary
 from ..tables import Schema
-from .picker import Picker
-from .survey import PoolSummary
+from .choice import Choice, Targets
 
 
 class Picked(NamedTuple):
     """The picks: their rows in a pool if there is one, as the caller would write them, and as the model reads them.
 
-    Picks that no criterion made have a score of NaN.
+    Picks that no criterion made have a score of NaN. `targets` are those that the first picks learnt about.
     """
 
     indices: np.ndarray | None
     x: Any
     inputs: np.ndarray
     scores: np.ndarray
+    targets: Targets | None = None
 
 
 class Domain(Protocol):
@@ -37,10 +37,10 @@ class Domain(Protocol):
     def contains(self, x: np.ndarray) -> np.ndarray:
         """Which of the past runs could be chosen again, and so set the value to beat."""
 
-    def pick(self, picker: Picker, pending: np.ndarray) -> Picked: ...
+    def pick(self, choice: Choice, pending: np.ndarray) -> Picked: ...
 
     def past_run(self, row: int) -> Any:
         """As the caller would write it."""
 
-    def of_raw_inputs(self, belief: Belief) -> Belief:
-        """The belief, reading runs as the caller writes them."""
+    def for_the_caller(self, choice: Choice) -> tuple[Choice, "Domain"]:
+        """With beliefs that read runs as the caller writes them, and the domain whose rows those take."""

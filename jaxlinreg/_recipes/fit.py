@@ -6,21 +6,28 @@ from typing import cast
 import numpy as np
 from jax import Array
 
-from .._regression.beliefs import Posterior, Separate
+from .._regression.beliefs import Separate
+from .._regression.model import Model
+from .._regression.posterior import Posterior
+from .._regression.process import Process
 from .._runtime.frames import matched
 from .._runtime.inputs import as_count, is_traced, seed_of, working_dtype
 from .._runtime.types import Table
+from .._survey.census import census
+from .._survey.survey import survey
+from ..basis import Encoded
+from ..basis._component import contains
 from ..design._terms import MODELS
 from ..tables import Schema
-from .belief import joined, posterior_of, warn_if_float64_differs
-from .census import census
-from .evidence import Hyperprior
+from .draft import Recipe, drafted, in_float64
 from .labels import Labels, refuse_rows, warn_of_outliers
-from .output import Settings, tuned
-from .survey import survey
+from .output import Capacity, Output, joined, unconditioned
+from .smooth import Hyperprior
 
 MAX_CENTERS = 6144
+MAX_LABELS = 200_000
 _TUNED_ROWS = 1024
+_LEFT_OUT_ROWS = 2048
 
 
 def fit(
@@ -31,13 +38,13 @@ def fit(
     categorical: Iterable[int | str] | None = None,
     key: Array | None = None,
     n_centers: int | None = None,
-    model: str = "smooth",
+    model: str | Model = "smooth",
     additive: Iterable[int | str] | None = None,
     classes: bool | None = None,
     noise: Table | None = None,
     missing: str = "refuse",
-) -> Posterior | Separate:
-    """Tune and condition a model. Returns a Posterior, or for several outputs a Separate.
+) -> Process | Posterior | Separate:
+    """Tune and condition a model. Returns a Process, or for a basis a Posterior, or for several outputs a Separate.
 
     The result takes raw inputs, and predicts in the labels' units. This runs on the host, and not under jit.
 
@@ -46,12 +53,13 @@ def fit(
             are categories, and later tables are matched to it by column name.
         y: labels, (n,), or (n, t) for outputs that each get their own model. Those may have NaN for a label that is
             missing.
-        pool: inputs that the model will be asked about, (rows, d), in memory or on disk. They set the scales, the
-            levels and some of the centres.
+        pool: inputs that the model will be asked about, (rows, d), in memory or on disk. They set the scales and
+            the levels.
         categorical: positions or names of the columns that hold codes.
         key: a JAX random key, for the rows that are sampled. The same arguments give the same result.
-        n_centers: how many centres the kernel has, up to 6,144. By default every labelled row is one, up to that many.
+        n_centers: how many labelled rows the variances rest on, up to 6,144. The mean always rests on them all.
         model: "smooth", or a polynomial with the terms of `design.Terms`: "linear", "interactions" or "quadratic".
+            Or a Model of your own, which is tuned from that start on the inputs as they are.
         additive: positions or names of columns, such as a block's, that add to the label and interact with nothing.
         classes: whether the labels are classes, for `classify`. By default text and a pandas Categorical are.
         noise: each label's known standard deviation, in y's shape and units. The model may add more of its own.
@@ -69,45 +77,67 @@ def fit(
         raise ValueError(f"Asked for {n_centers:,} centres; the limit is {MAX_CENTERS:,}.")
     takes_missing = checked_options(model, missing)
     seed = seed_of(key)
-    schema = Schema.of(x, pool, categorical=categorical)
+    schema = schema_for(model, x, pool, categorical)
     inputs = read_rows(schema, x, "x", takes_missing)
     labels = Labels.of(matched(y, "y", x), len(inputs), classes, matched(noise, "noise", x))
     _check_labels(labels)
+    check_label_count(len(inputs), model)
+    dtype = working_dtype(inputs, None if labels.classes else labels.columns)
     summary = None
-    if pool is not None:
-        source = schema.source(pool, "pool")
-        if source.shape[0]:
+    if pool is not None and (source := schema.source(pool, "pool")).shape[0]:
+        with in_float64():
             summary = census(
                 source, np.ones(source.shape[0], bool), inputs, schema.categories, takes_missing, seed
             ).summary
-    settings = Settings(
-        survey=survey(inputs, summary, schema, takes_missing, seed),
-        dtype=working_dtype(inputs, None if labels.classes else labels.columns),
-        seed=seed,
-        model=model,
-        additive=tuple(sorted(schema.positions(additive, "additive"))),
-        prior=Hyperprior(),
-        n_tuned=_TUNED_ROWS,
+    found = survey(inputs, summary, schema, takes_missing, seed, is_quiet=isinstance(model, Model))
+    recipe = Recipe(
+        found, seed, model, tuple(sorted(schema.positions(additive, "additive"))), Hyperprior(), _TUNED_ROWS
     )
-    outputs = []
+    drafts = []
     for columns, known_noise in labels.by_output():
         rows = ~np.isnan(columns[:, 0])
         if labels.classes is None:
             warn_of_outliers(columns[:, 0])
-        outputs.append(tuned(settings, inputs[rows], columns[rows], known_noise[rows], classes=labels.classes))
-    posteriors = [posterior_of(output, n_centers) for output in outputs]
-    for output, posterior in zip(outputs, posteriors, strict=True):
-        warn_if_float64_differs(output, posterior, n_centers)
-    return joined(posteriors, outputs, labels.names) if labels.shape else cast(Posterior, posteriors[0])
+        drafts.append(drafted(recipe, inputs[rows], columns[rows], known_noise[rows], classes=labels.classes))
+    priors = unconditioned(drafts, found, dtype, Capacity(n_centers or MAX_CENTERS, _LEFT_OUT_ROWS), seed)
+    outputs = [prior.on_every_row().calibrated(draft) for prior, draft in zip(priors, drafts, strict=True)]
+    outputs = [reading_tables(output, schema, isinstance(model, Model)) for output in outputs]
+    return joined(outputs, labels.names, found.unlabelled) if labels.shape else cast(Process, outputs[0].belief)
 
 
-def checked_options(model: str, missing: str) -> bool:
+def checked_options(model: str | Model, missing: str) -> bool:
     """Returns whether inputs may be missing."""
-    if model not in ("smooth", *MODELS):
-        raise ValueError(f"Expected one of {('smooth', *MODELS)} for model; got {model!r}.")
+    if not isinstance(model, Model) and not (isinstance(model, str) and model in ("smooth", *MODELS)):
+        raise ValueError(f"Expected one of {('smooth', *MODELS)} or a jaxlinreg.Model for model; got {model!r}.")
     if missing not in ("refuse", "fill"):
         raise ValueError(f'Expected "refuse" or "fill" for missing; got {missing!r}.')
-    return missing == "fill"
+    if not isinstance(model, Model):
+        return missing == "fill"
+    takes_missing = contains(model._component, lambda part: part.takes_missing)
+    if missing == "fill" and not takes_missing:
+        raise ValueError('missing="fill" needs a model that takes gaps. Put basis.Filled in yours.')
+    return takes_missing
+
+
+def check_label_count(count: int, model: str | Model) -> None:
+    if count > MAX_LABELS and (model.has_kernel if isinstance(model, Model) else model == "smooth"):
+        raise ValueError(
+            f"There are {count:,} labels; the limit is {MAX_LABELS:,}, since the time grows with their square. Fit a "
+            "sample of them, or condition a basis such as basis.Nystrom, which takes any number."
+        )
+
+
+def schema_for(model: str | Model, x: Table, pool: Table | None, categorical: Iterable[int | str] | None) -> Schema:
+    own = model._component.input_schema if isinstance(model, Model) else None
+    return own or Schema.of(x, pool, categorical=categorical)
+
+
+def reading_tables(output: Output, schema: Schema, is_callers: bool) -> Output:
+    """The caller's own model stays as it is, unless it must read names or levels."""
+    is_plain = is_callers and not schema.names and not schema.categories
+    if is_plain or output.model._component.input_schema is not None:
+        return output
+    return output.reading(lambda basis: Encoded(basis, schema))
 
 
 def read_rows(schema: Schema, x: Table, name: str, takes_missing: bool) -> np.ndarray:

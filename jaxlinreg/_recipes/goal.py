@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ..criteria._hypervolume import SIGNS, undominated
+from ..criteria._front import SIGNS, undominated
 from .labels import Labels, is_gross
 
 Aim: TypeAlias = str | float | Mapping[str, str | float] | Mapping[int, str | float]
@@ -32,7 +32,9 @@ def _checked_aim(aim: object) -> str | float:
         return "learn" if aim == "classify" else aim
     if isinstance(aim, numbers.Real) and not isinstance(aim, bool) and math.isfinite(aim):
         return float(aim)
-    raise ValueError(f'Expected an aim of "learn", "classify", "maximize", "minimize" or a number to hit; got {aim!r}.')
+    raise ValueError(
+        f'Expected an aim of "learn", "classify", "maximize", "minimize", a number to hit or a criterion; got {aim!r}.'
+    )
 
 
 def _checked_limit(output: object, bounds: Bounds) -> tuple[float, float]:
@@ -54,8 +56,6 @@ class Goal:
 
     aims: dict[int, str | float]
     limits: dict[int, tuple[float, float]]
-    #: Whether the last limit is on one more output, which is 1 for a run that fails.
-    has_failures: bool = False
 
     @classmethod
     def of(cls, aim: Aim, require: Limits | None, labels: Labels) -> "Goal":
@@ -81,12 +81,6 @@ class Goal:
     def in_order(self) -> "Goal":
         """As the outputs are, however the caller listed them."""
         return Goal(dict(sorted(self.aims.items())), dict(sorted(self.limits.items())))
-
-    def with_failures(self, output: int) -> "Goal":
-        return Goal(self.aims, {**self.limits, output: (-math.inf, 0.5)}, has_failures=True)
-
-    def without_failures(self) -> "Goal":
-        return Goal(self.aims, dict(list(self.limits.items())[: len(self.limits) - self.has_failures]))
 
     def failed(self, labels: np.ndarray) -> np.ndarray:
         """Which runs, of labels (n, t), gave an infinity, or none of the outputs that matter."""

@@ -1,222 +1,235 @@
-"""One output's tuned model, as the exact process that `suggest` picks with."""
+"""One output's belief: its draft, conditioned in a precision that suffices, with intervals that are calibrated."""
 
 import dataclasses
 import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
 
+import jax
 import numpy as np
-from jax import Array
 
-from .._regression.beliefs import Model
-from .._runtime.devices import MODERATE_WORK, run
-from .._runtime.errors import AssumptionWarning, collecting, warn
-from .._runtime.progress import stage
+from .._regression.beliefs import Separate, Single
+from .._regression.conditioning import condition
+from .._regression.function_space import FunctionSpace
+from .._regression.iterative import solved_means, with_mean
+from .._regression.model import Model
+from .._regression.precision import precision_for
+from .._regression.prediction import predict, predict_mean
+from .._regression.process import Process
+from .._runtime.inputs import Data, default_float
 from .._runtime.pytree import replace
-from .._runtime.types import leaf
+from .._survey.survey import Survey, stable_sample
+from ..basis import Basis, Identity
+from ..kernels import Composed
 from ..tables._classes import Classes
-from .evidence import Hyperprior, Tuner
-from .passes import padded_rows
-from .polynomial import polynomial_model, terms_for
-from .process import Kernel, Process, in_dtype, least_noise
+from .draft import Draft, in_float64
 from .scale import Scale
-from .survey import Survey, places_in_groups, stable_sample
 
-#: A process is given this many rows at most. Its factor takes time in their cube.
-PROCESS_ROWS = 5120
 NORMAL_95 = 1.959964
-_FEW_LABELS = 5
 # With this many labels, their own errors count as much as the model's word on how wide its intervals should be.
 _CALIBRATING_ROWS = 200
-_REFERENCE_ROWS = 1024
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """What is fixed about a model before its labels are seen. `additive` holds the positions of columns.
+class Capacity(NamedTuple):
+    """How many rows a process factors, how many of those calibrate it, and how many it has room for."""
 
-    It is tuned on `n_tuned` random rows, of which some come from each half of the labels' range if they can.
-    """
+    n_exact: int
+    n_left_out: int
+    room: int = 0
 
-    survey: Survey
-    dtype: np.dtype
-    seed: int
-    model: str
-    additive: tuple[int, ...]
-    prior: Hyperprior
-    n_tuned: int
-    n_from_each_half: int = 0
+
+class LeftOut(NamedTuple):
+    """Some labelled rows' positions, their errors when they are not known, and those errors' variances."""
+
+    rows: np.ndarray
+    errors: np.ndarray
+    variances: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """Encoded inputs, their labels, (n, 1) or (n, classes), and each label's known standard deviation.
+    """`belief` is about `labels`, which are on `scale`, at the encoded inputs x. Row i has noise_scale[i] / β."""
 
-    The kernel is about the labels on `scale`. A `polynomial` is that kernel as a model, and a `tuner` found the others.
-    """
-
-    settings: Settings
+    belief: Single
     x: np.ndarray
     labels: np.ndarray
-    known_noise: np.ndarray
-    kernel: Kernel
+    noise_scale: np.ndarray
     scale: Scale
-    classes: Classes | None = None
-    polynomial: Model | None = None
-    tuner: Tuner | None = None
+    capacity: Capacity
+    seed: int
+    left_out: LeftOut | None = None
 
     @property
-    def survey(self) -> Survey:
-        return self.settings.survey if self.polynomial is None else self.settings.survey.unscaled()
+    def model(self) -> Model:
+        return self.belief._models[0]
 
     @property
     def noise(self) -> float:
-        """The variance of a new label's noise, which includes the typical known one."""
-        known = np.median(self.known_variances) if len(self.x) else 0
-        return float(self.inflation * (self.kernel.noise + known))
+        return 1 / float(self.model.beta)
 
-    @functools.cached_property
-    def known_variances(self) -> np.ndarray:
-        return np.square(self.known_noise * self.scale.slope(self.labels[:, 0]))
+    def given(self, rows: np.ndarray, model: Model | None = None) -> "Output":
+        """Conditioned on these of its rows, which must be few enough to factor."""
+        model = model or self.model
+        if len(rows) == 0:
+            return dataclasses.replace(self, belief=model)
+        with precision_for(model):
+            data = self._data(rows, model.beta.dtype)
+            if not model.has_kernel:
+                return dataclasses.replace(self, belief=condition(model, data.x, data.y, noise_scale=data.scale))
+            process, status = FunctionSpace.of(model).conditioned(data, self.capacity.room)
+            status.report(quiet=True)
+        return dataclasses.replace(self, belief=process)
 
-    @functools.cached_property
-    def sampled(self) -> np.ndarray:
-        """The labelled rows that stand for them all."""
-        return np.sort(stable_sample(np.ones(len(self.x), bool), PROCESS_ROWS, self.settings.seed))
+    def _data(self, rows: np.ndarray, dtype: np.dtype) -> Data:
+        x, y, noise_scale = (jax.device_put(own[rows].astype(dtype)) for own in (self.x, self.labels, self.noise_scale))
+        return Data(x, y, None, noise_scale)
 
-    @functools.cached_property
-    def _sampled_process(self) -> Process:
-        return self._given(self.sampled, self.x[:0])
+    def sample(self, size: int) -> np.ndarray:
+        return np.sort(stable_sample(np.ones(len(self.x), bool), size, self.seed))
 
-    @functools.cached_property
-    def left_out(self) -> tuple[np.ndarray, np.ndarray]:
-        """The sampled rows' leave-one-out errors, and their variances before any inflation."""
-        return self._sampled_process.left_out()
+    @property
+    def factored_rows(self) -> np.ndarray:
+        return self.sample(self.capacity.n_exact if self.model.has_kernel else len(self.x))
 
-    @functools.cached_property
-    def inflation(self) -> float:
-        """What all variances are multiplied by, so that 95% intervals cover 95% of the labels that are left out.
+    def widened(self) -> "Output":
+        """With a model that computes in float64, for inputs that need it. It must be conditioned again."""
+        with in_float64():
+            model = jax.tree.map(functools.partial(_in_dtype, dtype=default_float()), self.model)
+        return self.with_model(replace(model, _result_dtype=model._result_dtype or self.model.beta.dtype.name))
 
-        The hyperparameters were tuned on those same labels, so it also allows for how much that flatters them.
-        """
-        n = len(self.sampled)
-        if self.tuner is None or self.classes is not None or np.ptp(self.labels) == 0:
-            return 1.0
-        errors, variances = self.left_out
-        ratio = np.quantile(np.square(errors[:, 0]) / variances, 0.95) / NORMAL_95**2
-        least = 1 if self.known_noise.any() else 0.1
-        optimism = 1 + 2 / n**0.5 + 4 * self.tuner.n_fitted_widths / n
-        return float(max(ratio, least) ** (n / (n + _CALIBRATING_ROWS)) * optimism)
-
-    def process(self, pending: np.ndarray | None = None, near: np.ndarray | None = None) -> Process:
-        """Given the labelled and the pending rows. Of too many it takes those nearest to some others, or a sample."""
-        pending = self.x[:0] if pending is None else pending
-        n_pending = min(len(pending), max(PROCESS_ROWS - len(self.x), PROCESS_ROWS // 2))
-        rows = self._nearest(self.x, near, PROCESS_ROWS - n_pending)
-        if n_pending or not np.array_equal(rows, self.sampled):
-            process = self._given(rows, pending[self._nearest(pending, near, n_pending)])
-        else:
-            process = self._sampled_process
-        return replace(process, inflation=np.asarray(self.inflation, self.settings.dtype))
-
-    def moments(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The means and the latent variances, on this output's scale."""
-        return self.process(near=x).moments(self.survey.standardised(x))
-
-    def _given(self, rows: np.ndarray, pending: np.ndarray) -> Process:
-        z = self.survey.standardised(np.concatenate([self.x[rows], pending]))
-        values = self.scale.forward(self.labels[rows])
-        return Process.of(self.kernel, z, values, self.known_variances[rows], self.settings.dtype)
-
-    def _nearest(self, x: np.ndarray, near: np.ndarray | None, count: int) -> np.ndarray:
-        if near is None or len(near) == 0 or len(x) <= count:
-            return np.sort(stable_sample(np.ones(len(x), bool), count, self.settings.seed))
-        reference = np.resize(near[:: -(-len(near) // _REFERENCE_ROWS)], (_REFERENCE_ROWS, near.shape[1]))
-        return np.sort(np.argsort(self._nearest_squares(x, reference), kind="stable")[:count])
-
-    def _nearest_squares(self, x: np.ndarray, others: np.ndarray) -> np.ndarray:
-        """The squared distance in widths from each row to the nearest of the others."""
-        shared = in_dtype((self.kernel, padded_rows(self.survey.standardised(others))), self.settings.dtype)
-        parts = []
-        for start in range(0, len(x), _REFERENCE_ROWS):
-            z = self.survey.standardised(np.resize(x[start : start + _REFERENCE_ROWS], (_REFERENCE_ROWS, x.shape[1])))
-            parts.append(run(_nearest_squares, (*shared, z.astype(self.settings.dtype)), (), work=MODERATE_WORK))
-        return np.concatenate(parts)[: len(x)]
-
-
-def _nearest_squares(kernel: Kernel, others: Array, z: Array) -> Array:
-    return kernel.distances(z, others).min(1)
-
-
-def tuned(
-    settings: Settings,
-    x: np.ndarray,
-    labels: np.ndarray,
-    known_noise: np.ndarray,
-    bends: tuple[float, float] = (0, 0),
-    classes: Classes | None = None,
-) -> Output:
-    """The most probable model of these labels, (n, 1) or (n, classes), on a scale with a bend in that range."""
-    labels = labels.astype(float)
-    rows = _distinct(x, labels, known_noise, settings.seed)
-    if settings.model != "smooth":
-        return _polynomial(settings, x, labels, known_noise, np.sort(rows))
-    if len(x) < _FEW_LABELS:
-        warn(f"With {len(x)} labels, the noise and the widths rest mostly on their priors.", AssumptionWarning)
-    if len(x) > 1 and not np.ptp(labels, axis=0).any():
-        warn("Every label is the same, so the size of the signal and of the noise are guesses.", AssumptionWarning)
-    places = places_in_groups(labels[rows, 0] > labels.min() / 2 + labels.max() / 2)
-    rows = rows[np.argsort(places >= settings.n_from_each_half, kind="stable")[: settings.n_tuned]]
-    tuner = Tuner(settings.survey, x, labels, known_noise, rows, bends, settings.additive, settings.prior)
-    with stage("Tuning"):
-        kernel, scale, tuner = tuner.most_probable(least_noise(min(len(x), 2 * PROCESS_ROWS), settings.dtype))
-    return Output(settings, x, labels, known_noise, kernel, scale, classes, tuner=tuner)
-
-
-def untuned(settings: Settings, no_rows: np.ndarray) -> Output:
-    """The model before any label."""
-    with collecting(AssumptionWarning):
-        output = tuned(settings, settings.survey.unlabelled[:1], np.zeros((1, 1)), np.zeros(1))
-    return dataclasses.replace(output, x=no_rows, labels=np.zeros((0, 1)), known_noise=np.zeros(0), tuner=None)
-
-
-def narrowed(output: Output, n_runs: int) -> Output:
-    """With widths of a few times the spacing that this many runs will have, so that picks spread evenly."""
-    factor = min(1, 3 * n_runs ** (-1 / len(output.survey.kept)))
-    return dataclasses.replace(output, kernel=replace(output.kernel, width=factor * output.kernel.width))
-
-
-def resolvable(output: Output, n_pending: int) -> Output:
-    """With enough noise that the covariance which is left stands above its own rounding, or picks would chase that."""
-    kernel = output.kernel
-    floor = min(len(output.x) + n_pending, PROCESS_ROWS) / 2 * np.finfo(output.settings.dtype).eps * (1 + kernel.signal)
-    if kernel.noise >= floor:
-        return output
-    return dataclasses.replace(output, kernel=replace(kernel, noise=leaf(floor)), tuner=None)
-
-
-def _polynomial(
-    settings: Settings, x: np.ndarray, labels: np.ndarray, known_noise: np.ndarray, distinct: np.ndarray
-) -> Output:
-    survey = settings.survey
-    if survey.fill is not None or labels.shape[1] > 1:
-        raise ValueError(f'The {settings.model} model takes neither gaps nor classes. Use model="smooth".')
-    terms = terms_for(survey.schema, np.concatenate([x, survey.unlabelled]), settings.model, settings.additive)
-    with stage("Tuning"):
-        model = polynomial_model(terms, x, labels[:, 0], known_noise, distinct, has_pool=len(survey.unlabelled) > 0)
-    variance = 1 / float(model.alpha)
-    zero, one = leaf(0.0), leaf(1.0)
-    width = np.where(np.ptp(x, axis=0) > 0, np.ptp(x, axis=0), 1)
-    kernel = Kernel(zero, one, terms, zero, leaf(width), None, one / float(model.beta) / variance, ())
-    scale = Scale(labels.mean(), variance**0.5, 0.0, np.zeros(1), 1.0)
-    return Output(settings, x, labels, known_noise, kernel, scale, polynomial=model)
-
-
-def _distinct(x: np.ndarray, labels: np.ndarray, known_noise: np.ndarray, seed: int) -> np.ndarray:
-    """Rows to tune on, in random order. Copies with the same label would suggest that there is no noise."""
-    rows = stable_sample(np.ones(len(x), bool), 4 * PROCESS_ROWS, seed)
-    first = {(x[row].tobytes(), labels[row].tobytes(), known_noise[row]): row for row in np.sort(rows)[::-1]}
-    if len(first) < len(rows) and labels.shape[1] == 1:
-        warn(
-            f"{len(rows) - len(first):,} exact copies of rows, labels included, count once in tuning the noise.",
-            AssumptionWarning,
+    def with_model(self, model: Model) -> "Output":
+        """For a model that changes no mean at the encoded inputs."""
+        return dataclasses.replace(
+            self, belief=model if isinstance(self.belief, Model) else replace(self.belief, model=model)
         )
-    return rows[np.isin(rows, list(first.values()))]
+
+    def on_a_sample(self) -> "Output":
+        """Conditioned on as many rows as can be factored, with the leave-one-out errors of some."""
+        rows = self.factored_rows
+        output = self.given(rows)
+        if not isinstance(output.belief, Process):
+            return output
+        slots = np.sort(stable_sample(np.ones(len(rows), bool), self.capacity.n_left_out, self.seed + 1))
+        with precision_for(output.belief):
+            (errors, variances, _), _ = FunctionSpace.of(output.belief).left_out_errors(slots)
+        return dataclasses.replace(
+            output, left_out=LeftOut(rows[slots], np.asarray(errors, float), np.asarray(variances, float))
+        )
+
+    def on_every_row(self) -> "Output":
+        """Past the rows that can be factored, the mean is still that of them all, and some are held out once."""
+        n, model = len(self.x), self.model
+        if n <= self.capacity.n_exact or not model.has_kernel:
+            return self.on_a_sample()
+        order = stable_sample(np.ones(n, bool), n, self.seed)
+        held = order[-min(self.capacity.n_left_out, n // 16 + 1) :]
+        output = self.given(order[: min(self.capacity.n_exact, n - len(held))])
+        with in_float64():
+            means = solved_means(model, self._data(order, default_float()), len(held))
+        process = cast(Process, output.belief)
+        with precision_for(model):
+            whole, partial = (with_mean(process, mean) for mean in means)
+        found = predict(partial, self.x[held])
+        latent = np.asarray(found.latent_variance, float).reshape(len(held), -1)[:, 0]
+        left_out = LeftOut(
+            held, self.labels[held] - np.asarray(found.mean), latent + self.noise * self.noise_scale[held]
+        )
+        return dataclasses.replace(output, belief=whole, left_out=left_out)
+
+    def calibrated(self, draft: Draft) -> "Output":
+        if (left_out := self.left_out) is None or np.ptp(self.labels) == 0:
+            return self
+        model = self.model
+        if draft.classes is not None:
+            return self.with_model(replace(model, _classes=_with_temperature(draft.classes, self.labels, left_out)))
+        inflation = _inflation(left_out, draft)
+        with precision_for(model):
+            alpha, beta = (
+                jax.device_put(np.asarray(np.asarray(own) / inflation, own.dtype)) for own in (model.alpha, model.beta)
+            )
+        return self.with_model(replace(model, alpha=alpha, beta=beta))
+
+    def means(self, x: np.ndarray) -> np.ndarray:
+        return np.asarray(predict_mean(self.belief, x), float)
+
+    def interval(self, x: np.ndarray) -> np.ndarray:
+        """The medians of new labels and the ends of their 95% intervals, (3, rows), in the labels' units."""
+        found = jax.tree.map(functools.partial(np.asarray, dtype=float), predict(self.belief, x))
+        return self.scale.back(found.mean + NORMAL_95 * np.array([[0], [-1], [1]]) * np.sqrt(found.variance))
+
+    def reading(self, wrap: Callable[[Basis], Basis]) -> "Output":
+        """With a model whose inputs go through wrap(basis) first."""
+        model = self.model
+        with precision_for(model):
+            if model.has_kernel:
+                return self.with_model(replace(model, kernel=Composed(model.kernel, wrap(Identity()))))
+            return self.with_model(replace(model, basis=wrap(model.basis)))
+
+    def trimmed(self) -> "Output":
+        """Without the room that only the recipe needed."""
+        if not isinstance(self.belief, Process):
+            return self
+        with precision_for(self.belief):
+            belief = FunctionSpace.of(self.belief).trimmed().belief
+        return dataclasses.replace(self, belief=belief, capacity=self.capacity._replace(room=0))
+
+
+def _inflation(left_out: LeftOut, draft: Draft) -> float:
+    """What all variances are multiplied by, so that 95% intervals cover 95% of the labels that are left out.
+
+    The hyperparameters were tuned on those same labels, so it also allows for how much that flatters them.
+    """
+    n = len(draft.x)
+    ratio = np.quantile(np.square(left_out.errors) / left_out.variances, 0.95) / NORMAL_95**2
+    least = 1 if draft.known_noise.any() else 0.1
+    optimism = 1 + 2 / min(n, 5120) ** 0.5 + 4 * draft.n_fitted / n
+    return float(max(ratio, least) ** (n / (n + _CALIBRATING_ROWS)) * optimism)
+
+
+def _with_temperature(classes: Classes, indicators: np.ndarray, left_out: LeftOut) -> Classes:
+    """The temperature under which the labels are most probable, each given the others."""
+    labels = indicators[left_out.rows]
+    means = labels - left_out.errors
+    leads = (means - means.max(1, keepdims=True)).astype(np.float32)
+    temperatures = np.geomspace(0.01, 3, 60, dtype=np.float32)
+    log_likelihoods = [
+        (labels * leads).sum() / each - np.log(np.exp(leads / each).sum(1)).sum() for each in temperatures
+    ]
+    # Without a prior, labels that are all predicted rightly would send it to zero.
+    log_priors = -np.square(np.log(temperatures / 0.2))
+    return dataclasses.replace(classes, temperature=float(temperatures[np.argmax(log_likelihoods + log_priors)]))
+
+
+def unconditioned(
+    drafts: Sequence[Draft], survey: Survey, dtype: np.dtype, capacity: Capacity, seed: int, n_more: int = 0
+) -> list[Output]:
+    """For a caller whose data has this dtype. If float32 is too little for any of them, they all compute in float64."""
+    with in_float64():
+        has_float64 = default_float() == np.float64
+        has_wide_results = any(draft.results_outgrow_float32 for draft in drafts)
+        is_wide = has_float64 and (has_wide_results or any(draft.outgrows_float32(survey, n_more) for draft in drafts))
+        result_dtype = ("float64" if has_wide_results else dtype.name) if is_wide else None
+        outputs = []
+        for draft in drafts:
+            model = replace(
+                draft.model, beta=np.float64(1 / draft.noise), _result_dtype=result_dtype, _classes=draft.classes
+            )
+            model = jax.tree.map(functools.partial(_in_dtype, dtype=np.dtype(float) if is_wide else dtype), model)
+            noise_scale = (1 / float(draft.model.beta) + np.square(draft.known_noise)) / draft.noise
+            outputs.append(Output(model, draft.x, draft.labels, noise_scale, draft.scale, capacity, seed))
+    return outputs
+
+
+def _in_dtype(leaf: object, dtype: np.dtype) -> object:
+    """On the host, which compiles nothing."""
+    is_float = isinstance(leaf, float) or getattr(leaf, "dtype", None) in (np.float32, np.float64)
+    return jax.device_put(np.asarray(leaf, dtype)) if is_float else leaf
+
+
+def joined(outputs: Sequence[Output], names: tuple[str, ...], sample: np.ndarray) -> Separate:
+    """Its lead is the output whose latent variance, at some rows, is the greatest share of its labels'."""
+    shares = [0.0] * len(outputs)
+    for number, output in enumerate(outputs if len(outputs) > 1 else ()):
+        latent = np.asarray(predict(output.belief, np.concatenate([output.x[:1], sample[:255]])).latent_variance, float)
+        shares[number] = latent.mean() / (output.labels.var() or np.inf)
+    return Separate(tuple(output.belief for output in outputs), names, int(np.argmax(shares)))

@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from .._regression.beliefs import Model
-from .._regression.conditioning import log_evidence
+from .._regression.model import Model
 from .._regression.tuning import tune
 from .._runtime.errors import AssumptionWarning, collecting, warn
-from .._runtime.pytree import replace
 from ..design import Terms, find_mixture
 from ..tables import Schema
 
@@ -27,6 +25,8 @@ def polynomial_model(
     terms: Terms, x: np.ndarray, y: np.ndarray, known_noise: np.ndarray, distinct: np.ndarray, has_pool: bool
 ) -> Model:
     """Tuned on the `distinct` rows. The default has a signal of the labels' variance, and a tenth of it as noise."""
+    if len(y) == 0:
+        return Model(terms, beta=10.0)
     variance = (y.var() if np.ptp(y) else y[0] ** 2) or 1.0
     is_level = np.arange(terms.size()) < max(len(terms.mixture), 1)
     default = Model(terms, alpha=1 / variance, beta=10 / variance, prior_mean=np.where(is_level, y.mean(), 0))
@@ -35,22 +35,13 @@ def polynomial_model(
     if np.ptp(y) == 0:
         return _untuned(default, "Every label is the same")
     with collecting(AssumptionWarning) as collapsed:
-        tuned = tune(default, x[distinct], y[distinct]).model
-        if known_noise.any():
-            tuned = _beside_known_noise(tuned, x[distinct], y[distinct], np.square(known_noise[distinct]))
+        known = known_noise[distinct] if known_noise.any() else None
+        tuned = tune(default, x[distinct], y[distinct], noise=known).model
     if collapsed and len(np.unique(x, axis=0)) <= terms.size():
         return _untuned(default, "The polynomial can pass through every run")
     if has_pool and 1 / float(tuned.alpha) < _FAINT * variance:  # it would pick one kind of run over and over
         return _untuned(default, "The labels so far look like noise")
     return tuned
-
-
-def _beside_known_noise(tuned: Model, x: np.ndarray, y: np.ndarray, known: np.ndarray) -> Model:
-    """With the most probable noise of the model's own, which comes on top of these variances."""
-    own = np.geomspace(1e-3, 3, 16) / float(tuned.beta)
-    unit_noise = replace(tuned, beta=np.ones_like(tuned.beta))
-    best = np.argmax([log_evidence(unit_noise, x, y, noise_scale=known + each) for each in own])
-    return replace(tuned, beta=tuned.beta / float(own[best] * tuned.beta))
 
 
 def _untuned(default: Model, cause: str) -> Model:

@@ -2,37 +2,47 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._greedy.request import PerRow, checked_limits, spendable
+from .. import stream
+from .._greedy.api import select
+from .._greedy.dense import DENSE_ROWS
+from .._greedy.engine import Selection
+from .._greedy.request import BatchWarning, PerRow, checked_limits, spendable
 from .._regression.beliefs import Belief
+from .._runtime.devices import on_host
 from .._runtime.errors import PrecisionWarning, collecting
 from .._runtime.frames import matched
 from .._runtime.inputs import default_float, host_array, is_sparse
 from .._runtime.progress import stage, tick
 from .._runtime.sources import Source
 from .._runtime.status import Fault, Status
-from .._runtime.types import ArrayLike, Table, leaf
+from .._runtime.types import ArrayLike, Table
+from .._survey.census import Turns, census, keys_of
+from .._survey.outliers import warn_of_outlying_picks
+from .._survey.passes import rows_at
+from .._survey.survey import PoolSummary
+from ..criteria._limits import LOG_HALF
 from ..tables import Schema
 from ..tables._cells import is_table
-from .batch import RowLimits
-from .census import Turns, census, keys_of
+from .choice import Choice, Targets
 from .domain import Picked
+from .draft import in_float64
+from .eligible import Eligible
+from .fit import reading_tables
 from .labels import refuse_rows
-from .named import ByName
-from .outliers import warn_of_outlying_picks
-from .passes import padded_rows, rows_at
-from .picker import Picker
-from .shortlist import Eligible, shortlist
-from .strategy import LEARNING_CRITERIA
-from .survey import PoolSummary
+from .neighbours import nearest_rows
+from .shortlist import shortlist
 
 # A larger batch is made in rounds, each from a new shortlist, with the picks before it as pending.
 _PICKS_A_ROUND = 1024
+# Of more pending rows than this, only those nearest to the shortlist count.
+_MOST_PENDING = 2560
+_MOST_CENTERS = 2048
 
 
 @dataclasses.dataclass
@@ -72,18 +82,19 @@ class InPool:
         with collecting(PrecisionWarning):  # costs are kept on the host, in float64
             given = PerRow.of(table, n, mask, cost, None, groups)
         checked_limits(n, k, given, repeats, budget, per_group)
-        is_free = np.ones(n, bool) if given.mask is None else np.array(given.mask)
+        is_free = np.ones(n, bool) if given.mask is None else np.array(on_host(given.mask))
         costs = None if cost is None else np.broadcast_to(host_array(matched(cost, "cost", table, "pool"), "cost"), n)
         if costs is not None and (is_bad := is_free & ~(np.isfinite(costs) & (costs > 0))).any():
             Status.clean(default_float()).flag(True, Fault.COST_ROW, is_bad.argmax()).report()
         made = np.concatenate([np.zeros((0, source.shape[1]), np.float32), *done])
-        found = census(source, is_free, made, schema.categories, takes_missing, seed)
+        with in_float64():
+            found = census(source, is_free, made, schema.categories, takes_missing, seed)
+            turns = Turns.of(found, keys_of(made, source), repeats)
         advice = 'Correct it, leave it out with mask=, or for gaps pass missing="fill"'
         refuse_rows(is_free & ~found.is_usable, "the pool", "has a NaN or an infinity", advice)
         group = None if given.group is None else np.unique(given.group, return_inverse=True)[1]
         room = None if group is None else np.full(group.max() + 1, min(int(per_group or k), k))
         left = np.inf if budget is None else spendable(host_array(budget, "budget"), costs)
-        turns = Turns.of(found, keys_of(made, source), repeats)
         eligible = Eligible(source, is_free, costs, left, group, room, repeats, turns, seed)
         return cls(table, schema, eligible, k, found.summary, past)
 
@@ -97,36 +108,95 @@ class InPool:
     def contains(self, x: np.ndarray) -> np.ndarray:
         return np.ones(len(x), bool)
 
-    def pick(self, picker: Picker, pending: np.ndarray) -> Picked:
-        indices, scores = self.positions(picker, pending)
+    def pick(self, choice: Choice, pending: np.ndarray) -> Picked:
+        indices, scores, targets = self.positions(choice, pending)
         inputs = rows_at(self.eligible.source, indices)
         numeric = [column for column, levels in enumerate(self.schema.levels) if levels is None]
         warn_of_outlying_picks(self._summary.sample[:, numeric], inputs[:, numeric], indices)
-        return Picked(indices, rows_of(self.table, indices), inputs, scores)
+        return Picked(indices, rows_of(self.table, indices), inputs, scores, targets)
 
-    def positions(self, picker: Picker, pending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The picks' positions, and their scores."""
+    def positions(self, choice: Choice, pending: np.ndarray) -> tuple[np.ndarray, np.ndarray, Targets | None]:
+        """The picks' positions, their scores, and what the first of them learnt about."""
         eligible = self.eligible
-        one_round = functools.partial(_shortlisted_picks, picker, eligible)
-        if picker.strategy.criterion in LEARNING_CRITERIA:
-            one_round = functools.partial(ByName.of(picker, eligible, self._summary, self.k + len(pending)).picks)
+        one_round = self._among_all if choice.takes_every_row else self._shortlisted
         picks: list[tuple[int, float]] = []
+        first_targets = None
         with stage("Picking", self.k):
             while len(picks) < self.k and eligible.is_open.any():
                 tick(len(picks))
-                found = []
-                for row, score in one_round(self.k - len(picks), pending):
-                    # The device counts the budget in its own precision, and the host has the last word.
-                    if not eligible.take(row):
-                        break
-                    found.append(row)
-                    picks.append((row, score))
-                    tick(len(picks))
-                if not found:
+                rows, scores, targets = one_round(choice, self.k - len(picks), pending)
+                first_targets = first_targets or targets
+                # The device counts the budget in its own precision, and the host has the last word.
+                taken = [pick for pick in zip(rows.tolist(), scores.tolist(), strict=True) if eligible.take(pick[0])]
+                if not taken:
                     break
+                picks += taken
                 if len(picks) < self.k:
-                    pending = np.concatenate([pending, rows_at(eligible.source, np.array(found, np.intp))])
-        return np.array([row for row, _ in picks], np.intp), np.array([score for _, score in picks], float)
+                    pending = np.concatenate([pending, rows_at(eligible.source, np.array([row for row, _ in taken]))])
+            tick(len(picks))
+        return (
+            np.array([row for row, _ in picks], np.intp),
+            np.array([score for _, score in picks], float),
+            first_targets,
+        )
+
+    def _shortlisted(
+        self, choice: Choice, count: int, pending: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, Targets | None]:
+        eligible = self.eligible
+        count = min(count, _PICKS_A_ROUND)
+        rows, is_target = shortlist(choice, eligible, count, pending[-_MOST_PENDING:])
+        x = rows_at(eligible.source, rows)
+        choice = choice.near(x)
+        model = choice.outputs[0].model
+        if len(pending) > _MOST_PENDING and model.has_kernel:
+            pending = pending[nearest_rows(model, pending, x, _MOST_PENDING)]
+        targets = choice.targets(x, is_target) if choice.has_targets else None
+        count, limits = eligible.limits(rows, count)
+        groups = None if eligible.group is None else eligible.group[rows]
+        with collecting(BatchWarning):
+            found = select(
+                choice.belief,
+                x,
+                count,
+                criterion=choice.criterion(targets),
+                pending=pending,
+                cost=eligible.relative_cost(rows),
+                groups=groups,
+                **limits,
+            )
+        return rows[np.asarray(found.indices)], np.asarray(found.scores), targets
+
+    def _among_all(
+        self, choice: Choice, count: int, pending: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, Targets | None]:
+        """There are fewer picks than `count` if the other rows must wait their turn."""
+        eligible, sample = self.eligible, self._summary.sample
+        rows = np.flatnonzero(eligible.is_open)
+        rows = rows[eligible.without_copies(rows)]
+        has_strays = eligible.turns is not None and eligible.turns.has_implausible_rows
+        targets = Targets(sample, np.ones(len(sample))) if has_strays else None
+        criterion, belief = choice.criterion(targets), choice.belief
+        bare = choice.unconstrained(targets)
+        if choice.strategy.criterion == "coverage" and eligible.cost is not None:
+            raise ValueError('learn_by="coverage" takes no cost or budget. Use mask=, or leave learn_by out.')
+        if not choice.can_be_constrained(bare):
+            parts = np.array_split(rows, -(-len(rows) // 2**16)) if choice.limits or choice.success else ()
+            log_chance = np.concatenate(
+                [choice.log_chance(rows_at(eligible.source, part)) for part in parts] or [0 * rows]
+            )
+            rows = rows[log_chance >= log_chance.max() + LOG_HALF]
+        if bare.greedy_method == "trace" and len(eligible.is_free) > DENSE_ROWS:
+            # Picks to learn crowd where the features are extreme, unless there is about a centre for each run.
+            n_labelled = len(choice.outputs[0].x)
+            belief = belief.to_weights(sample[: max(min(count + len(pending), _MOST_CENTERS - n_labelled), 128)])
+        count, limits = eligible.limits(rows, count)
+        mask = np.zeros(len(eligible.is_free), bool)
+        mask[rows] = True
+        options = {"mask": mask, "cost": eligible.relative_cost(slice(None)), "groups": eligible.group}
+        with collecting(BatchWarning):
+            found = _selector(belief, eligible.source)(count, criterion=criterion, pending=pending, **options, **limits)
+        return np.asarray(found.indices), np.asarray(found.scores), targets
 
     def past_run(self, row: int) -> Any:
         run = rows_of(self._past, np.array([row]))
@@ -134,34 +204,17 @@ class InPool:
             return {name: next(iter(column)) for name, column in run.items()}
         return run.iloc[0] if hasattr(run, "iloc") else run if is_sparse(run) or hasattr(run, "columns") else run[0]
 
-    def of_raw_inputs(self, belief: Belief) -> Belief:
-        return belief
+    def for_the_caller(self, choice: Choice) -> tuple[Choice, "InPool"]:
+        is_callers = choice.strategy.model == "your own"
+        return choice.with_outputs(lambda output: reading_tables(output, self.schema, is_callers)), self
 
 
-def _shortlisted_picks(
-    picker: Picker, eligible: Eligible, count: int, pending: np.ndarray
-) -> Iterator[tuple[int, float]]:
-    count = min(count, _PICKS_A_ROUND)
-    rows, is_target = shortlist(picker, eligible, count, pending)
-    x = rows_at(eligible.source, rows)
-    for position, score in picker.picks(x, _row_limits(eligible, rows), is_target, count, pending):
-        yield rows[position], score
-
-
-def _row_limits(eligible: Eligible, rows: np.ndarray) -> RowLimits:
-    """With costs over the least, so that their unit does not matter."""
-    cost = np.ones(len(rows)) if eligible.cost is None else eligible.cost[rows].astype(float)
-    unit = cost.min()
-    group = np.zeros(len(rows), int) if eligible.group is None else eligible.group[rows]
-    room = np.full(len(rows), _PICKS_A_ROUND) if eligible.room is None else eligible.room[group]
-    return RowLimits(
-        cost=leaf(padded_rows((cost / unit).clip(max=1e30))),
-        group=leaf(padded_rows(group), np.int32),
-        room=leaf(padded_rows(room), np.int32),
-        budget=leaf(min(eligible.budget / unit * (1 + 1e-5), 1e35)),
-        run=leaf(padded_rows(rows if eligible.turns is None else eligible.turns.run[rows]), np.int32),
-        repeats=leaf(eligible.repeats, bool),
-    )
+def _selector(belief: Belief, source: Source) -> Callable[..., Selection]:
+    if isinstance(source.rows, jax.Array):
+        return functools.partial(select, belief, source.rows)
+    if type(source.rows) is np.ndarray:
+        return functools.partial(select, belief, source.read(0, source.shape[0]))
+    return functools.partial(stream.select, belief, source.rows)
 
 
 def _arrow_rows(table: Any, indices: np.ndarray) -> Any:

@@ -2,9 +2,16 @@
 
 import dataclasses
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
+from .._runtime.pytree import pytree
 from .._runtime.types import Numbers
+from ..basis import Basis
+
+#: The standard deviation of the prior on the labels' bend.
+BEND_SPREAD = 2.0
 
 
 def warped(share: Numbers, bend: Numbers) -> tuple[Numbers, Numbers]:
@@ -22,35 +29,63 @@ def warped(share: Numbers, bend: Numbers) -> tuple[Numbers, Numbers]:
     return xp.where(bend > 0, value, 1 - value), rise / (1 + inside) / xp.abs(bend)
 
 
+def bounded(free: Numbers, low: Numbers, high: Numbers) -> Numbers:
+    """A number between two limits, which it can reach, from one that an optimiser may move anywhere."""
+    xp = free.__array_namespace__()
+    half = (high - low) / 2
+    return low + half + half * xp.sin(free / xp.maximum(half, 1e-9))
+
+
+def unbounded(value: float, low: float, high: float) -> float:
+    """The inverse of `bounded`. It stays a little inside the limits, where there is a slope."""
+    half = (high - low) / 2
+    return half * float(np.arcsin(np.clip((value - low - half) / (half or 1), -0.95, 0.95)))
+
+
+@pytree
+class Warp(Basis):
+    """Labels, as shares of their range, bent along a logarithm and then standardised as the weighted `sample` is."""
+
+    free: Array
+    limits: Array
+    sample: Array
+    weights: Array
+
+    @property
+    def bend(self) -> Numbers:
+        return bounded(BEND_SPREAD * self.free, *self.limits)
+
+    def features(self, x: Array) -> Array:
+        values = warped(self.sample, self.bend)[0]
+        level = (self.weights * values).sum()
+        variance = (self.weights * jnp.square(values - level)).sum()
+        return (warped(x, self.bend)[0] - level) * lax.rsqrt(jnp.where(variance > 1e-30, variance, 1))
+
+
 @dataclasses.dataclass(frozen=True)
 class Scale:
-    """A label's share of the range from `low` is warped by `bend`. Less `level` and over `unit`, that is modelled.
+    """A label's share of the range from `low` is warped by `bend`. A belief is about that, in the labels' units."""
 
-    With no bend it only standardises. Classes have a level for each.
-    """
-
-    low: float
-    span: float
-    bend: float
-    level: np.ndarray
-    unit: float
+    low: float = 0.0
+    span: float = 1.0
+    bend: float = 0.0
 
     def forward(self, labels: np.ndarray) -> np.ndarray:
-        return (warped((labels - self.low) / self.span, np.float64(self.bend))[0] - self.level) / self.unit
+        if self.bend == 0:
+            return labels
+        return self.low + self.span * warped(np.asarray((labels - self.low) / self.span), np.float64(self.bend))[0]
 
     def slope(self, labels: np.ndarray) -> np.ndarray:
-        return warped((labels - self.low) / self.span, np.float64(self.bend))[1] / (self.span * self.unit)
+        return warped((labels - self.low) / self.span, np.float64(self.bend))[1]
 
     def back(self, values: np.ndarray) -> np.ndarray:
+        if self.bend == 0:
+            return values
         strength = max(abs(self.bend), 1e-9)
-        value = self.level + self.unit * values
-        value = strength * (value if self.bend > -1e-9 else 1 - value)
+        share = (values - self.low) / self.span
+        value = strength * (share if self.bend > -1e-9 else 1 - share)
         distance = (np.expm1(value.clip(0, 700)) + np.minimum(value, 0)) / np.expm1(strength)
         return self.low + self.span * (distance if self.bend > -1e-9 else 1 - distance)
-
-    def as_labels(self, values: np.ndarray) -> np.ndarray:
-        """In the labels' units, but still warped. A belief is about these."""
-        return self.low + self.span * (self.level + self.unit * values)
 
 
 def bend_limits(labels: np.ndarray) -> tuple[float, float]:

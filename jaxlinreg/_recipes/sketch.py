@@ -1,90 +1,133 @@
 """A cheap stand-in for a process, to rank millions of rows by. It only ever chooses a shortlist."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from .._linalg.algebra import back_substitute, dot, epsilon, triangle
+from .._linalg.algebra import back_substitute, cross, dot, epsilon, triangle
+from .._linalg.leading import count_used
+from .._regression.function_space import FunctionSpace
+from .._regression.state import Prediction, prediction_of
 from .._runtime.chunks import map_rows
-from .._runtime.devices import run
-from .._runtime.pytree import pytree
-from ..basis import Basis, Identity
-from ..basis._core import applied
-from .acquisition import Acquisition, Moments
-from .output import Output
-from .process import Expansion, Kernel, Process, in_dtype
-from .survey import stable_sample
+from .._runtime.devices import MODERATE_WORK, run
+from .._runtime.pytree import pytree, replace, static
+from .._runtime.status import Status
+from .._survey.survey import stable_sample
+from ..basis import Basis
+from ..basis._core import applied, prepared
+from ..kernels._core import Embedded, Prepared, split
 
 SAMPLE_ROWS = 512
 _CENTERS = 128
 _MOST_PLAIN = 512
+_LABELS_AT_ONCE = 256
 
 
 @pytree
 class Sketch:
-    """`rough` gives a process's mean and its deviation from a few centres. With `exact`, the mean is that one."""
+    """The mean and the deviation, as the `plain` features and the `rest` of the kernel at a few centres, times weights.
 
-    standardise: Basis
-    rough: Expansion
-    exact: Expansion | None = None
+    If it `is_exact`, the mean is the process's own: the rest's part comes from the `labelled` rows and their `dual`.
+    """
+
+    plain: tuple[tuple[Basis, Array], ...]
+    rest: Prepared | None
+    centers: Embedded
+    weights: Array
+    coefficients: Array
+    labelled: Embedded
+    dual: Array
+    exact_weights: Array
+    level: Array
+    noise: Array
+    status: Status
+    is_exact: bool = static(default=False)
+
+    least_rows = 0
 
     @classmethod
-    def of(cls, output: Output, process: Process, sample: np.ndarray) -> tuple["Sketch", tuple[np.ndarray, np.ndarray]]:
-        """Fitted to the process at some encoded rows of the pool. Also returns its means and variances there.
+    def of(cls, state: FunctionSpace, sample: np.ndarray, seed: int) -> "Sketch":
+        """Fitted at some encoded rows of the pool.
 
         The mean's peaks are at labelled rows, so it is fitted at some of those too, and they are the first centres.
         """
-        labelled = output.x[stable_sample(np.ones(len(output.x), bool), SAMPLE_ROWS, output.settings.seed)]
+        labelled = sample[:0] if state.process is None else np.asarray(state.process._observed.x)[: state.n_rows]
+        labelled = labelled[stable_sample(np.ones(len(labelled), bool), SAMPLE_ROWS, seed)]
         rows = np.concatenate([labelled, np.resize(sample, (2 * SAMPLE_ROWS - len(labelled), sample.shape[1]))])
-        z = output.survey.standardised(rows)
-        mean, variance = process.moments(z)
-        rough = run(_fitted, (process.kernel, process.mean.weights, process.rows(z), mean, variance), (), work=0)
-        standardise = in_dtype(output.survey.of_encoded_inputs(Identity()), output.settings.dtype)
-        return cls(standardise, rough), (mean[-SAMPLE_ROWS:], variance[-SAMPLE_ROWS:])
+        return run(_fitted, (state, rows.astype(state.model.beta.dtype)), (), work=MODERATE_WORK)
 
-    def __call__(self, x: Array) -> tuple[Array, Array]:
-        z = applied(self.standardise, x, self.rough.centers.dtype)
-        mean, deviation = self.rough(z).T
-        return mean if self.exact is None else self.exact(z)[:, 0], jnp.square(jnp.maximum(deviation, 1e-4))
+    @property
+    def width(self) -> int:
+        return max(_LABELS_AT_ONCE if self.is_exact else _CENTERS, len(self.weights) // 4)
+
+    def features(self, x: Array) -> Array:
+        dtype = self.level.dtype
+        parts = [jnp.sqrt(variance) * applied(basis, x, dtype) for basis, variance in self.plain]
+        return jnp.concatenate([jnp.zeros((len(x), 0), dtype), *parts], axis=1)
+
+    def _exact_part(self, rest: Prepared, rows: Embedded, count: int) -> Array:
+        size = np.gcd(len(self.dual), _LABELS_AT_ONCE)
+
+        def add(number: Array, total: Array) -> Array:
+            labelled, dual = jax.tree.map(
+                lambda leaf: lax.dynamic_slice_in_dim(leaf, number * size, size), (self.labelled, self.dual)
+            )
+            return total + dot(rest.between(rows, labelled), dual)
+
+        return lax.fori_loop(0, -(-count_used(self.dual) // size), add, jnp.zeros(count, self.dual.dtype))
+
+    def moments(self, x: Array) -> tuple[Array, Array]:
+        features = self.features(x)
+        mean, deviation = dot(features, self.weights).T
+        if self.is_exact:
+            mean = dot(features, self.exact_weights)
+        if self.rest is not None:
+            rows = self.rest.embed(x)
+            rough, more = dot(self.rest.between(rows, self.centers), self.coefficients).T
+            mean += self._exact_part(self.rest, rows, len(x)) if self.is_exact and len(self.dual) else rough
+            deviation += more
+        return self.level + mean, jnp.square(jnp.maximum(deviation, 1e-3 * jnp.sqrt(self.noise)))
+
+    def prediction(self, mean: Array, variance: Array) -> Prediction:
+        return prediction_of(mean, variance, self.noise)
 
 
-def _fitted(kernel: Kernel, weights: Array, z: Array, mean: Array, variance: Array) -> Expansion:
-    """By least squares, beside the process's own line."""
-    centers = z[:_CENTERS]
-    plain = kernel.plain(z)
-    n_plain = min(plain.shape[1], _MOST_PLAIN)
-    features = jnp.concatenate([plain[:, :n_plain], kernel.smooth(z, centers)], axis=1)
-    m = features.shape[1]
-    rows = jnp.concatenate([features, mean - dot(plain, weights), jnp.sqrt(variance)[:, None]], axis=1)
-    # The ridge keeps the coefficients small enough for their rounding not to count.
-    ridge = epsilon(z) ** 0.5 * jnp.eye(m, m + 2, dtype=z.dtype)
-    factor = triangle(rows, ridge)
-    solution = back_substitute(factor[:m, :m], factor[:m, m:])
-    return Expansion(
-        kernel, centers, jnp.pad(weights, ((0, 0), (0, 1))).at[:n_plain].add(solution[:n_plain]), solution[n_plain:]
+def _fitted(state: FunctionSpace, x: Array) -> Sketch:
+    """By least squares, beside the process's own weights for the plain features."""
+    predictor = state.predictor(x)
+    dtype = predictor.level.dtype
+    mean, variance = map_rows(predictor.moments, x, width=predictor.width, least=len(x))
+    terms, rest = split(state.model.kernel)
+    plain = tuple((prepared(basis, dtype), jnp.asarray(own, dtype)) for basis, own in terms)
+    kernel = None if rest is None else Prepared.of(rest, dtype)
+    labelled = x[:0] if state.process is None else state.process._observed.x
+    centers, embedded = (None, None) if kernel is None else (kernel.embed(x[:_CENTERS]), kernel.embed(labelled))
+    nothing = jnp.zeros(0, dtype)
+    sketch = Sketch(
+        plain,
+        kernel,
+        centers,
+        nothing,
+        nothing,
+        embedded,
+        predictor.dual,
+        nothing,
+        predictor.level,
+        predictor.noise,
+        predictor.status,
     )
-
-
-def sketched_ranks(shared: tuple[Acquisition, tuple[Sketch, ...]], x: Array, mask: Array) -> tuple[Array, None]:
-    acquisition, sketches = shared
-
-    def moments(rows: Array) -> Moments:
-        means, variances = zip(*(sketch(rows.reshape(len(rows), -1)) for sketch in sketches), strict=True)
-        return Moments(jnp.stack(means, axis=1), jnp.stack(variances, axis=1))
-
-    width = max(len((sketch.exact or sketch.rough).centers) for sketch in sketches)
-    return map_rows(lambda rows: acquisition(moments(rows)), x, width=width), None
-
-
-def margins(shared: tuple[Basis, Expansion, Array], x: Array, mask: Array) -> tuple[Array, None]:
-    """For each row: how far its likeliest class is ahead of the next, and its squared distance from any label."""
-    standardise, mean, levels = shared
-
-    def at(rows: Array) -> Array:
-        z = applied(standardise, rows.reshape(len(rows), -1), mean.centers.dtype)
-        means = levels + mean(z)
-        is_first = jnp.arange(means.shape[1]) == means.argmax(1, keepdims=True)
-        margin = means.max(1) - jnp.where(is_first, -jnp.inf, means).max(1)
-        return jnp.stack([margin, mean.kernel.distances(z, mean.centers, is_rough=True).min(1)], axis=1)
-
-    return map_rows(at, x, width=len(mean.centers)), None
+    features = sketch.features(x)
+    weights = cross(sketch.features(labelled), predictor.dual)
+    n_plain = min(features.shape[1], _MOST_PLAIN)
+    columns = features[:, :n_plain]
+    if kernel is not None:
+        columns = jnp.concatenate([columns, kernel.between(kernel.embed(x), centers)], axis=1)
+    m = columns.shape[1]
+    targets = jnp.stack([mean - predictor.level - dot(features, weights), jnp.sqrt(jnp.abs(variance))], axis=1)
+    # The ridge keeps the coefficients small enough for their rounding not to count.
+    ridge = jnp.diag(epsilon(columns) ** 0.5 * jnp.abs(columns).max(0).clip(1e-3 * jnp.abs(columns).max()))
+    factor = triangle(jnp.concatenate([columns, targets], axis=1), jnp.pad(ridge, ((0, 0), (0, 2))))
+    solution = back_substitute(factor[:m, :m], factor[:m, m:])
+    rough = jnp.pad(weights[:, None], ((0, 0), (0, 1))).at[:n_plain].add(solution[:n_plain])
+    return replace(sketch, weights=rough, coefficients=solution[n_plain:], exact_weights=weights)

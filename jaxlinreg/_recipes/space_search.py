@@ -5,27 +5,31 @@ strategy makes one, of runs all over the space and near the best so far. It trea
 parameters alike, and only ever holds runs that keep the space's rules.
 """
 
+import copy
+import dataclasses
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
-from .._regression.beliefs import Belief, Model, Separate
-from .._runtime.inputs import default_float
+from .._regression.precision import precision_for
+from .._runtime.inputs import default_float, erased_column
 from .._runtime.progress import stage, tick
-from .._runtime.pytree import replace
+from .._runtime.sources import Source
 from .._runtime.types import Table
+from .._spaces.parameters import Levels
+from .._spaces.rules import Rules, distinct
+from .._spaces.shares import ABSENT, as_shares, as_values, of_values
+from .._spaces.space import Space
+from .._survey.survey import Extent, PoolSummary
 from ..tables import Schema
-from .acquisition import Moments
+from .choice import Choice
 from .domain import Picked
-from .parameters import Levels
-from .picker import Picker, stacked
+from .output import Output
 from .pool import InPool
-from .rules import Rules, distinct
-from .shares import ABSENT, of_values
-from .space import Space
+from .ranker import Ranker
 from .strategy import SHORTLIST_ROWS
-from .survey import Extent, PoolSummary
 
 MAX_RUNS = 4096
 _FIT_ROWS = 1024
@@ -39,11 +43,15 @@ _APART = 0.01
 
 
 class InSpace:
-    def __init__(self, space: Space, k: int, seed: int) -> None:
+    """The model takes each number as a share of its range, or else as its value."""
+
+    def __init__(self, space: Space, k: int, seed: int, takes_shares: bool) -> None:
         if k > MAX_RUNS:
             raise ValueError(f"Asked for {k:,} runs of a Space; the limit is {MAX_RUNS:,}. For more, pass a pool.")
         self.rules = space._rules
         self.k = k
+        self.takes_shares = takes_shares
+        self.dtype = default_float()
         self.seed = seed
         self.rng = np.random.default_rng(seed)
         # A category has two more codes: for a level that is not listed, and for a run that it is absent from.
@@ -58,11 +66,14 @@ class InSpace:
     def count(self) -> float:
         return math.inf if self.every_run is None else len(self.every_run)
 
+    def encoded(self, runs: np.ndarray) -> np.ndarray:
+        return as_shares(self.rules, runs).astype(self.dtype) if self.takes_shares else as_values(self.rules, runs)
+
     def read(self, table: Table, name: str) -> np.ndarray:
         self.made[name] = self.rules.read(table, name)
         self.rules.warn_of_unlisted(self.made[name], table, name)
         self.rng = np.random.default_rng([self.seed, len(self._done)])
-        return encoded(self.rules, self.made[name])
+        return self.encoded(self.made[name])
 
     @property
     def _done(self) -> np.ndarray:
@@ -72,8 +83,8 @@ class InSpace:
         sample = (
             self.rules.sample(_FIT_ROWS, self.rng) if self.every_run is None else self.rng.permutation(self.every_run)
         )
-        x = encoded(self.rules, np.resize(sample, (_FIT_ROWS, sample.shape[1])))
-        if len(past := encoded(self.rules, self.made["x"])):
+        x = self.encoded(np.resize(sample, (_FIT_ROWS, sample.shape[1])))
+        if self.takes_shares and len(past := self.encoded(self.made["x"])):
             # Where a space was narrowed after the first runs, the model's scales must span those too.
             low, high = np.quantile(past, [0.1, 0.9], axis=0)
             low, high = np.minimum(low, 0), np.maximum(high, 1)
@@ -86,20 +97,21 @@ class InSpace:
     def past_run(self, row: int) -> dict[str, Any]:
         return self.rules.as_dicts(self.made["x"][row, None])[0]
 
-    def pick(self, picker: Picker, pending: np.ndarray) -> Picked:
+    def pick(self, choice: Choice, pending: np.ndarray) -> Picked:
+        pending = self.encoded(self.made["pending"])
         if self.every_run is not None:
-            runs, scores = self._among(self.every_run, picker, self.k, pending)
-        elif picker.aims:
-            runs, scores = self._searched(picker)
-        elif picker.strategy.criterion == "spread" and self.rules.is_box:
+            runs, scores = self._among(self.every_run, choice, self.k, pending)
+        elif choice.strategy.shortlist == "evolved":
+            runs, scores = self._searched(choice)
+        elif choice.strategy.criterion == "spread" and self.rules.is_box:
             runs = self._even_runs(self.k + len(self._done))
             runs = runs[np.argsort(self.rules.repeats(runs, self._done), kind="stable")][: self.k]
             scores = np.full(len(runs), np.nan)
         else:
-            runs, scores = self._among(self._even_runs(max(SHORTLIST_ROWS, 4 * self.k)), picker, self.k, pending)
+            runs, scores = self._among(self._even_runs(max(SHORTLIST_ROWS, 4 * self.k)), choice, self.k, pending)
         if len(runs) < self.k:
             raise ValueError(f"Asked for {self.k:,} distinct runs, but only {len(runs):,} were found in the space.")
-        return Picked(None, self.rules.as_dicts(runs), encoded(self.rules, runs), scores)
+        return Picked(None, self.rules.as_dicts(runs), self.encoded(runs), scores)
 
     def _even_runs(self, count: int) -> np.ndarray:
         """Sobol's points, from where the runs so far would have left off."""
@@ -109,45 +121,53 @@ class InSpace:
         sequence = qmc.Sobol(len(self.rules.kinds), seed=self.seed).random_base2((skipped + count).bit_length() + 2)
         return self.rules.sample(count, self.rng, sequence[skipped:])
 
-    def _among(self, runs: np.ndarray, picker: Picker, k: int, pending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _among(self, runs: np.ndarray, choice: Choice, k: int, pending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Picks from these runs, and their scores. Those that are done are picked only when too few are new."""
         is_new = ~self.rules.repeats(runs, self._done)
         forced = runs[is_new] if is_new.sum() < k else runs[:0]
         indices, scores = np.zeros(0, int), np.zeros(0)
         if count := min(k, len(runs)) - len(forced):
             mask = ~is_new if is_new.sum() < k else is_new
-            pool = InPool.of(encoded(self.rules, runs), self.schema, count, self.seed, mask=mask)
-            indices, scores = pool.positions(picker, pending)
+            pool = InPool.of(self.encoded(runs), self.schema, count, self.seed, mask=mask)
+            indices, scores, _ = pool.positions(choice, pending)
         return np.concatenate([forced, runs[indices]]), np.append(np.full(len(forced), np.nan), scores)
 
-    def _searched(self, picker: Picker) -> tuple[np.ndarray, np.ndarray]:
+    def _searched(self, choice: Choice) -> tuple[np.ndarray, np.ndarray]:
         """The first few picks each get a search of their own, and later ones share one."""
-        picker = picker.pessimistic()
+        choice = choice.near(choice.contenders).expecting_the_worst()
         picks, scores = self.made["x"][:0], np.zeros(0)
         with stage("Picking", self.k):
             while len(picks) < self.k:
                 waiting = np.concatenate([self.made["pending"], picks])
                 count = max(len(picks) // 4, 1)
-                runs = _Evolution(self.rules, self.rng, picker, waiting).runs(self.made["x"], count)
+                runs = _Evolution(self, choice, waiting).runs(self.made["x"], count)
                 runs = _apart(self.rules, runs, waiting, self.rules.repeats(runs, self.made["x"]), 8 * count)
                 if len(runs) == 0:
                     break
-                found, own = self._among(runs, picker, min(count, self.k - len(picks)), encoded(self.rules, waiting))
+                found, own = self._among(runs, choice, min(count, self.k - len(picks)), self.encoded(waiting))
                 picks, scores = np.concatenate([picks, found]), np.append(scores, own)
                 tick(len(picks))
         return picks, scores
 
-    def of_raw_inputs(self, belief: Belief) -> Belief:
-        if isinstance(belief, Separate):
-            return replace(belief, outputs=tuple(map(self.of_raw_inputs, belief.outputs)))
-        if isinstance(belief, Model):
-            return replace(belief, basis=of_values(belief.basis, self.rules))
-        return replace(belief, model=self.of_raw_inputs(belief.model))
+    def for_the_caller(self, choice: Choice) -> tuple[Choice, "InSpace"]:
+        domain = copy.copy(self)
+        domain.takes_shares = False
+        schema = choice.outputs[0].model._component.input_schema
+        if schema is not None and schema.names:  # it reads them already
+            return choice, domain
+        shares, values = self.encoded(self.made["x"]), domain.encoded(self.made["x"])
+        positions = {row.tobytes(): number for number, row in enumerate(shares)}
 
+        def as_given(x: np.ndarray) -> np.ndarray:
+            return values[[positions[row.tobytes()] for row in x]]
 
-def encoded(rules: Rules, runs: np.ndarray) -> np.ndarray:
-    """As the model reads them: a share for each number, and a code for each level."""
-    return np.where(rules.is_level, np.nan_to_num(runs, nan=ABSENT), rules.shares_of(runs)).astype(default_float())
+        def of_runs(output: Output) -> Output:
+            output = dataclasses.replace(output, x=as_given(output.x))
+            output = output.widened() if erased_column(values) else output
+            output = output.reading(lambda basis: of_values(basis, self.rules, self.takes_shares))
+            return output.given(output.factored_rows)
+
+        return dataclasses.replace(choice.with_outputs(of_runs), contenders=as_given(choice.contenders)), domain
 
 
 def _gaps(x: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -159,8 +179,8 @@ def _gaps(x: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 def _apart(rules: Rules, runs: np.ndarray, waiting: np.ndarray, is_done: np.ndarray, count: int) -> np.ndarray:
     """The first few new runs that are apart from those that wait and from each other, or else any that do not wait."""
-    x = encoded(rules, runs)
-    is_open = ~is_done & (_gaps(x, encoded(rules, waiting)) >= _APART)
+    x = as_shares(rules, runs)
+    is_open = ~is_done & (_gaps(x, as_shares(rules, waiting)) >= _APART)
     kept: list[int] = []
     while is_open.any() and len(kept) < count:
         kept.append(int(is_open.argmax()))
@@ -171,24 +191,25 @@ def _apart(rules: Rules, runs: np.ndarray, waiting: np.ndarray, is_done: np.ndar
 class _Evolution:
     """A search for the runs that rank best, given those that wait."""
 
-    def __init__(self, rules: Rules, rng: np.random.Generator, picker: Picker, waiting: np.ndarray) -> None:
-        self.rules = rules
-        self.rng = rng
-        self.outputs = picker.outputs
-        self.waiting = encoded(rules, waiting)
-        self.processes = picker.processes(self.waiting, picker.contenders)
-        self.acquisition = picker.acquisition(self.waiting)
+    def __init__(self, space: InSpace, choice: Choice, waiting: np.ndarray) -> None:
+        self.space = space
+        self.rules = space.rules
+        self.rng = space.rng
+        self.waiting = as_shares(self.rules, waiting)
+        self.precision = functools.partial(precision_for, choice.belief, choice.criterion())
+        with self.precision():
+            like = space.encoded(self.rules.at(np.full((1, len(self.rules.kinds)), 0.5)))
+            self.ranker = Ranker.of(choice.belief, choice.criterion(), space.encoded(waiting), like)
 
-    def _moments(self, runs: np.ndarray) -> Moments:
-        x = np.resize(encoded(self.rules, runs), (_BATCH, runs.shape[1]))
-        pairs = zip(self.outputs, self.processes, strict=True)
-        return stacked([process.moments(output.survey.standardised(x)) for output, process in pairs])
+    def _batch(self, runs: np.ndarray) -> np.ndarray:
+        return np.resize(self.space.encoded(runs), (_BATCH, runs.shape[1]))
 
     def _ranks(self, runs: np.ndarray) -> np.ndarray:
         """Runs that are too like one that waits come last."""
-        batches = (self._moments(runs[start : start + _BATCH]) for start in range(0, len(runs), _BATCH))
-        ranks = list(map(self.acquisition.ranks_of, batches))
-        is_apart = _gaps(encoded(self.rules, runs), self.waiting) >= _APART
+        batches = (Source(self._batch(runs[start : start + _BATCH]), "runs") for start in range(0, len(runs), _BATCH))
+        with self.precision():
+            ranks = [self.ranker.ranks(batch, np.ones(_BATCH, bool)) for batch in batches]
+        is_apart = _gaps(as_shares(self.rules, runs), self.waiting) >= _APART
         return np.where(is_apart, np.concatenate([[], *ranks])[: len(runs)], -np.inf)
 
     def _near(self, parents: np.ndarray, reach: np.ndarray) -> np.ndarray:
@@ -207,13 +228,13 @@ class _Evolution:
     def runs(self, past: np.ndarray, count: int) -> np.ndarray:
         """Every run that was tried, from the best. There are enough for this many picks."""
         size = max(_BATCH, 4 * count)
-        past = past[-4 * _BATCH :]
         anywhere = self.rules.sample(size, self.rng)
+        past = past[-4 * _BATCH :] if len(past) else anywhere
         leaders = past[np.argsort(-self._ranks(past))[:_STARTS]]
         near = self._near(leaders[self.rng.integers(len(leaders), size=size)], 10 ** self.rng.uniform(-2.5, -0.5, size))
         runs = distinct(np.concatenate([anywhere, near]))
-        first = self._moments(np.concatenate([anywhere[: _BATCH // 2], near]))
-        self.acquisition = self.acquisition.set_by(first)
+        with self.precision():
+            self.ranker = self.ranker.among(self._batch(np.concatenate([anywhere[: _BATCH // 2], near])))
         ranks = self._ranks(runs)
         for generation in range(_GENERATIONS):
             parents = runs[np.argsort(-ranks)[: max(_STARTS >> (generation // 2), count)]]

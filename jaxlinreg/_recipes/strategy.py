@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..criteria._hypervolume import SIGNS
-from .evidence import Hyperprior
+from .._survey.survey import Survey, skew
+from ..criteria._front import SIGNS
 from .goal import Goal
 from .scale import bend_limits
-from .survey import Survey, skew
+from .smooth import Hyperprior
 
 #: The picks are made among this many rows of a larger pool.
 SHORTLIST_ROWS = 3072
@@ -33,6 +33,7 @@ _WORDS = {
     },
     "model": {
         "smooth": "a Gaussian process with a line and a Matérn kernel",
+        "your own": "your own, tuned by the evidence",
         "local": "a Gaussian process with short widths and no line, which keeps a search out of the corners",
     },
     "criterion": {
@@ -90,6 +91,9 @@ class Situation(NamedTuple):
     model: str
     learn_by: str | None
     sharpen: bool | None
+    #: The name of the criterion that the caller gave as the aim, if any, and whether it scores each row alone.
+    criterion: str | None = None
+    has_score: bool = False
 
 
 def decide(job: Situation) -> Strategy:
@@ -97,7 +101,7 @@ def decide(job: Situation) -> Strategy:
     aims = list(job.goal.aims.values()) if job.has_labels else []
     if job.learn_by not in (None, *LEARNING_CRITERIA):
         raise ValueError(f"Expected one of {list(LEARNING_CRITERIA)} for learn_by; got {job.learn_by!r}.")
-    if job.learn_by is not None and aims:
+    if job.learn_by is not None and (aims or job.criterion):
         raise ValueError(f'learn_by={job.learn_by!r} is for aim="learn", and a search has its own criterion. Omit one.')
 
     if job.has_classes:
@@ -109,8 +113,9 @@ def decide(job: Situation) -> Strategy:
 
     model = "local" if aims and job.is_space and job.model == "smooth" else job.model
 
-    if job.learn_by is not None:
-        criterion = job.learn_by
+    is_given = job.criterion is not None and (job.has_labels or not job.has_score or job.model == "your own")
+    if job.learn_by is not None or is_given:
+        criterion = job.learn_by or str(job.criterion)
     elif not job.has_labels:
         criterion = "spread"
     elif not aims:
@@ -120,14 +125,15 @@ def decide(job: Situation) -> Strategy:
     else:
         criterion = "improvement" if len(aims) == 1 and isinstance(aims[0], str) else "hypervolume"
 
+    is_ranked = bool(aims) or (is_given and job.has_score)
     if math.isinf(job.n_candidates):
-        shortlist = "evolved" if aims else "even"
+        shortlist = "evolved" if is_ranked else "even"
     elif criterion == "margin":
         shortlist = "unsure"
-    elif job.n_candidates <= SHORTLIST_ROWS or job.learn_by is not None:
+    elif job.n_candidates <= SHORTLIST_ROWS or job.learn_by is not None or (is_given and not job.has_score):
         shortlist = "all"
     else:
-        shortlist = "promising" if aims else "random"
+        shortlist = "promising" if is_ranked else "random"
     return Strategy(scale, model, criterion, shortlist)
 
 

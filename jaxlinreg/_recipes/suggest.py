@@ -2,30 +2,38 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from jax import Array
 
+from .._regression.model import Model
 from .._runtime.errors import AssumptionWarning, collecting
 from .._runtime.frames import matched
 from .._runtime.inputs import as_count, default_float, is_traced, seed_of, working_dtype
 from .._runtime.progress import showing_progress
 from .._runtime.types import ArrayLike, Table
+from .._spaces.space import Space
+from .._survey.survey import survey
+from ..criteria import Criterion
+from ..criteria._core import CriterionLike, as_criterion, innermost
 from ..tables import Schema
 from ..tables._cells import columns_of, has_names
+from .choice import Choice
 from .domain import Domain
-from .fit import checked_options, read_rows
+from .draft import Draft, Recipe, drafted
+from .fit import checked_options, read_rows, schema_for
 from .goal import Aim, Goal, Limits
 from .labels import Labels, warn_of_outliers
-from .output import Output, Settings, narrowed, tuned, untuned
-from .picker import Picker
+from .output import Capacity, joined, unconditioned
 from .pool import InPool
-from .space import Space
 from .space_search import InSpace
 from .strategy import TUNING, Situation, Strategy, decide, search_scale
 from .suggestion import Report, Suggestion
-from .survey import survey
+
+#: A process is given this many labelled rows at most. Its factor takes time in their cube.
+PROCESS_ROWS = 5120
+_LEFT_OUT_ROWS = 1024
 
 
 def suggest(
@@ -34,7 +42,7 @@ def suggest(
     among: Table | Space,
     k: int,
     *,
-    aim: Aim = "learn",
+    aim: Aim | CriterionLike = "learn",
     require: Limits | None = None,
     pending: Table | None = None,
     mask: ArrayLike | None = None,
@@ -44,7 +52,7 @@ def suggest(
     per_group: int | None = None,
     categorical: Iterable[int | str] | None = None,
     key: Array | None = None,
-    model: str = "smooth",
+    model: str | Model = "smooth",
     learn_by: str | None = None,
     replace: bool = False,
     sharpen: bool | None = None,
@@ -64,6 +72,7 @@ def suggest(
         k: the number of runs, or with a budget the most.
         aim: "learn", "maximize", "minimize", a number to hit, or a dict of those by output. One aim alone is for
             every output that `require` does not name. "classify" learns class labels, as "learn" does with text.
+            Or any criterion that `select` takes, which then sees the labels in their own units.
         require: {output: (low, high)}, with None for an open side.
         pending: runs whose labels have not come yet.
         mask: True where a row of the pool is eligible, (n,).
@@ -73,7 +82,7 @@ def suggest(
         per_group: the most picks from any one group.
         categorical: positions or names of the pool's columns that hold codes.
         key: a JAX random key. The same arguments give the same result.
-        model: as for `fit`. A polynomial is fitted to the labels as they are.
+        model: as for `fit`. Only the default bends the labels.
         learn_by: "i-optimal", "variance", "d-optimal", "a-optimal" or "coverage" makes picks to learn by that
             criterion, among all the rows of a pool.
         replace: whether a run may be made again. Otherwise a copy of a past, pending or picked run comes last.
@@ -95,6 +104,9 @@ def suggest(
     seed = seed_of(key)
     takes_missing = checked_options(model, missing)
     has_runs = not _is_empty(x)
+    is_callers = isinstance(model, Model)
+    given = as_criterion(aim) if isinstance(aim, Criterion) or callable(aim) else None
+    named_aim = cast(Aim, aim) if given is None else "learn"
     about_rows: dict[str, Any] = {
         "mask": mask,
         "cost": cost,
@@ -104,17 +116,17 @@ def suggest(
     }
     with showing_progress():
         domain: Domain
-        given = {"x": x, "pending": pending}
-        runs = {name: table for name, table in given.items() if table is not None and not _is_empty(table)}
+        tables = {"x": x, "pending": pending}
+        runs = {name: table for name, table in tables.items() if table is not None and not _is_empty(table)}
         if isinstance(among, Space):
             _refuse_for_a_space(
-                **about_rows, categorical=categorical, replace=replace or None, missing=takes_missing or None
+                **about_rows, categorical=categorical, replace=replace or None, missing=missing == "fill" or None
             )
-            domain = space = InSpace(among, k, seed)
+            domain = space = InSpace(among, k, seed, takes_shares=not is_callers)
             names = Schema(list(among.parameters), [None] * len(among.parameters))
             made = {name: space.read(table, name) for name, table in runs.items()}
         else:
-            names = Schema.of(x if has_runs else among, among, categorical=categorical)
+            names = schema_for(model, x if has_runs else among, among, categorical)
             made = {name: read_rows(names, table, name, takes_missing) for name, table in runs.items()}
             done = list(made.values())
             domain = InPool.of(
@@ -122,8 +134,8 @@ def suggest(
             )
         nothing = np.zeros((0, len(names.levels)), np.float32)
         inputs, waiting = made.get("x", nothing), made.get("pending", nothing)
-        labels = _read_labels(matched(y, "y", x), len(inputs), aim, require, matched(noise, "noise", x))
-        goal = Goal.of(aim, require, labels).in_order()
+        labels = _read_labels(matched(y, "y", x), len(inputs), named_aim, require, matched(noise, "noise", x))
+        goal = Goal.of(named_aim, require, labels).in_order()
 
         is_failed = goal.failed(labels.columns)
         is_gross = goal.gross(labels.columns, is_failed) & (model == "smooth")
@@ -136,15 +148,20 @@ def suggest(
             has_met_limits=is_met.any(),
             n_candidates=domain.count,
             is_space=isinstance(among, Space),
-            model=model,
+            model="your own" if is_callers else str(model),
             learn_by=learn_by,
             sharpen=sharpen,
+            criterion=None
+            if given is None
+            else type(innermost(given)).__name__.replace("_FunctionCriterion", "a function"),
+            has_score=given is not None and innermost(given).greedy_method == "bounds",
         )
         strategy = dataclasses.replace(decide(situation), remarks=_remarks(is_failed, is_gross))
         prior, n_tuned = TUNING.get(strategy.model, TUNING["smooth"])
-        settings = Settings(
-            survey=survey(inputs, domain.summary(), domain.schema, takes_missing, seed),
-            dtype=working_dtype(inputs, None if labels.classes else labels.columns) if has_runs else working_dtype(),
+        found = survey(inputs, domain.summary(), domain.schema, takes_missing, seed)
+        n_runs = len(inputs) + len(waiting) + k
+        recipe = Recipe(
+            survey=found,
             seed=seed,
             model=model,
             additive=tuple(sorted(names.positions(additive, "additive"))),
@@ -152,21 +169,43 @@ def suggest(
             n_tuned=n_tuned,
             # A search's labels crowd at the top, and the few others say most about which inputs matter.
             n_from_each_half=n_tuned // 8 if goal.aims else 0,
+            n_more=len(waiting) + k,
+            # With widths of a few times the spacing that the runs will have, picks spread evenly.
+            narrowing=min(1, 3 * n_runs ** (-1 / len(found.kept))) if strategy.criterion == "spread" else 1,
         )
         contenders = goal.contenders(labels.columns, is_met & domain.contains(inputs))
         if is_failed.all():
             goal = Goal({}, {})
-            outputs = [untuned(settings, nothing)]
+            drafts = [drafted(recipe, nothing, np.zeros((0, 1)), np.zeros(0))]
         else:
-            outputs = _tuned_outputs(settings, strategy, goal, inputs, labels, is_failed)
-        if strategy.criterion == "spread":
-            outputs = [narrowed(output, len(inputs) + len(waiting) + k) for output in outputs]
+            drafts = _drafts(recipe, strategy, goal, inputs, labels, is_failed)
+        n_outputs = len(drafts)
         if is_failed.any() and not is_failed.all():
-            goal = goal.with_failures(len(outputs))
-            outputs.append(_failures(settings, inputs, is_failed))
-        picker = Picker(strategy, goal, outputs, inputs[contenders], inputs[is_failed])
-        picked = domain.pick(picker, waiting)
-        return Report(picker, domain, labels, picked, contenders, default_float() == np.float64).suggestion()
+            drafts.append(_failures(recipe, inputs, is_failed))
+        dtype = working_dtype(inputs, None if labels.classes else labels.columns) if has_runs else working_dtype()
+        capacity = Capacity(PROCESS_ROWS, _LEFT_OUT_ROWS, _room(len(inputs), k, inputs.shape[1]))
+        priors = unconditioned(drafts, found, dtype, capacity, seed, recipe.n_more)
+        outputs = [prior.on_a_sample().calibrated(draft) for prior, draft in zip(priors, drafts, strict=True)]
+        template = (
+            joined(outputs[:n_outputs], labels.names, found.unlabelled)
+            if labels.shape and not is_failed.all()
+            else None
+        )
+        failures = outputs[n_outputs] if len(outputs) > n_outputs else None
+        given = None if strategy.criterion == "spread" else given
+        choice = Choice(strategy, goal, tuple(outputs[:n_outputs]), failures, template, inputs[contenders], given)
+        if given is not None:
+            choice, domain = domain.for_the_caller(choice)
+        picked = domain.pick(choice, waiting)
+        return Report(choice, domain, labels, picked, contenders, default_float() == np.float64).suggestion()
+
+
+def _room(n_labelled: int, k: int, n_columns: int) -> int:
+    """Large batches would outgrow a process's padding in every round, and compile again. Spare rows cost less than that,
+    unless they have many columns."""
+    if k < 128 or n_columns > 64:
+        return 0
+    return PROCESS_ROWS // 2 if n_labelled + 4 * k <= PROCESS_ROWS // 2 else PROCESS_ROWS
 
 
 def _is_empty(table: Any) -> bool:
@@ -208,10 +247,10 @@ def _remarks(is_failed: np.ndarray, is_gross: np.ndarray) -> tuple[str, ...]:
     return tuple(remarks)
 
 
-def _tuned_outputs(
-    settings: Settings, strategy: Strategy, goal: Goal, x: np.ndarray, labels: Labels, is_failed: np.ndarray
-) -> list[Output]:
-    outputs = []
+def _drafts(
+    recipe: Recipe, strategy: Strategy, goal: Goal, x: np.ndarray, labels: Labels, is_failed: np.ndarray
+) -> list[Draft]:
+    drafts = []
     for number, (columns, known_noise) in enumerate(labels.by_output()):
         rows = np.isfinite(columns[:, 0]) & ~is_failed
         if not rows.any():
@@ -220,18 +259,18 @@ def _tuned_outputs(
         if not goal.aims and labels.classes is None:
             warn_of_outliers(columns[:, 0])
         is_sought = bool(goal.aims) and (number in goal.aims or number in goal.limits)
-        bends, trust = search_scale(strategy, goal.aims.get(number), columns[rows, 0], settings.survey)
-        own = dataclasses.replace(settings, prior=settings.prior.trusting(trust))
-        outputs.append(
-            tuned(own, x[rows], columns[rows], known_noise[rows], bends if is_sought else (0, 0), labels.classes)
+        bends, trust = search_scale(strategy, goal.aims.get(number), columns[rows, 0], recipe.survey)
+        own = dataclasses.replace(recipe, prior=recipe.prior.trusting(trust))
+        drafts.append(
+            drafted(own, x[rows], columns[rows], known_noise[rows], bends if is_sought else (0, 0), labels.classes)
         )
-    return outputs
+    return drafts
 
 
-def _failures(settings: Settings, x: np.ndarray, is_failed: np.ndarray) -> Output:
+def _failures(recipe: Recipe, x: np.ndarray, is_failed: np.ndarray) -> Draft:
     """A model of 1 for a run that failed and 0 for any other. A stray failure is its noise, and a region its signal."""
     prior = TUNING["smooth"][0]._replace(noise=(-1.0, 1.0))
     with collecting(AssumptionWarning):
-        return tuned(
-            dataclasses.replace(settings, model="smooth", prior=prior), x, is_failed[:, None], np.zeros(len(x))
+        return drafted(
+            dataclasses.replace(recipe, model="smooth", prior=prior), x, is_failed[:, None], np.zeros(len(x))
         )

@@ -8,8 +8,8 @@ from jax import Array
 
 from .._runtime.inputs import is_traced
 from .._runtime.types import Table
-from .beliefs import Belief, packed
-from .prediction import predict
+from .beliefs import Belief, model_of
+from .prediction import predict_mean
 
 
 class Classified(NamedTuple):
@@ -39,10 +39,10 @@ def classify(belief: Belief, x: Table) -> Classified:
     >>> jlr.classify(belief, [2.5, 7.5]).label.tolist()
     ['low', 'high']
     """
-    classes = packed(belief).model._classes
+    classes = model_of(belief)._classes
     if classes is None:
         raise ValueError("This belief was fitted to quantities, and has no classes. Fit it with classes=True.")
-    probabilities = jax.nn.softmax(predict(belief, x).mean / classes.temperature)
+    probabilities = jax.nn.softmax(predict_mean(belief, x) / classes.temperature)
     if is_traced(probabilities):
         return Classified(probabilities.argmax(1), probabilities, classes.array)
     return Classified(classes.array[np.asarray(probabilities).argmax(1)], probabilities, classes.array)

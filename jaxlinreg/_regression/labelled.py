@@ -1,7 +1,6 @@
 """Labelled rows as the solvers see them. A sparse kernel turns what its centres leave out into each row's noise."""
 
-from typing import cast
-
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,17 +9,39 @@ from .._linalg.solve import Featurize
 from .._runtime.chunks import map_rows
 from .._runtime.inputs import Data
 from .._runtime.pytree import replace
-from ..basis._core import Basis, features, prepared
-from ..basis._factored import Factored, heights_at
-from .beliefs import Model
+from ..basis._component import Component, contains
+from ..basis._core import Basis, count_features, features, prepared
+from ..basis._factored import Factored
+from .model import Model
+from .weights import per_feature
+
+
+def _has_fixed_waves(part: Component) -> bool:
+    return isinstance(part, Factored) and not part.learns_waves
+
+
+def _is_unlearnt(basis: Basis, x: Array, dtype: np.dtype) -> np.ndarray:
+    """For each feature of a prepared basis, whether it is a wave that labels do not update."""
+    if isinstance(basis, Factored):
+        plain = [] if basis.plain is None else [_is_unlearnt(basis.plain, x, dtype)]
+        return np.concatenate([*plain, np.zeros(len(basis.root), bool), np.full(basis.n_waves, not basis.learns_waves)])
+    groups = basis.prior_groups()
+    if not contains(basis, _has_fixed_waves) or jax.tree.structure(groups) == jax.tree.structure((basis,)):
+        return np.zeros(count_features(basis, x, dtype), bool)
+    return np.concatenate([_is_unlearnt(prepared(group, dtype), x, dtype) for group in groups])
 
 
 def left_out_variance(model: Model, basis: Basis, x: Array, dtype: np.dtype) -> Array | None:
     """The prior variance of the waves at each row, or None unless the model's prepared basis counts it as noise."""
-    if not isinstance(basis, Factored) or basis.learns_waves:
+    if not contains(basis, _has_fixed_waves):
         return None
-    heights = map_rows(lambda rows: heights_at(basis, rows), x, width=len(basis.root))
-    return jnp.square(jnp.nan_to_num(heights)) / model.alpha.ravel()[-1].astype(dtype)
+    is_wave = _is_unlearnt(basis, x, dtype)
+    alpha = jnp.broadcast_to(per_feature(model, x, dtype).alpha.astype(dtype), is_wave.shape)[is_wave]
+
+    def at(rows: Array) -> Array:
+        return (jnp.square(jnp.nan_to_num(features(basis, rows, dtype)[:, is_wave])) / alpha).sum(1)
+
+    return map_rows(at, x, width=len(is_wave))
 
 
 def as_observed(model: Model, data: Data, dtype: np.dtype) -> tuple[Featurize, Data]:
@@ -29,7 +50,7 @@ def as_observed(model: Model, data: Data, dtype: np.dtype) -> tuple[Featurize, D
     left_out = left_out_variance(model, basis, data.x, dtype)
     if left_out is None:
         return lambda x: features(basis, x, dtype), data
-    n_waves = cast(Factored, basis).n_waves
+    is_wave = _is_unlearnt(basis, data.x, dtype)
     given = jnp.ones_like(left_out) if data.scale is None else data.scale.astype(dtype)
     scale = jnp.where(given > 0, given + model.beta.astype(dtype) * left_out, given)
-    return lambda x: features(basis, x, dtype).at[:, -n_waves:].set(0), replace(data, scale=scale)
+    return lambda x: jnp.where(is_wave, 0, features(basis, x, dtype)), replace(data, scale=scale)

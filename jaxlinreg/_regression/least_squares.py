@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,16 +12,18 @@ from .._linalg.refine import refined_mean
 from .._linalg.solve import Featurize, Penalty, Solution, load_chunk, solve
 from .._runtime.chunks import sum_rows
 from .._runtime.devices import Axes, run, total
-from .._runtime.inputs import Data, as_parameter, one_or_each, working_dtype
+from .._runtime.inputs import Data, as_parameter, one_or_each, warn_if_cut, working_dtype
 from .._runtime.padding import padded_data
-from .._runtime.pytree import build, pytree
+from .._runtime.pytree import build, pytree, replace
 from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike
-from ..basis._core import Basis, count_features, read_inputs
+from ..basis._component import read_inputs
+from ..basis._core import Basis, count_features, features, prepared
 from ..basis._function import BasisLike, as_basis
 from ..basis._reading import read_data
 from ..gaussian import Gaussian
-from .beliefs import featurizer, work_of
+from .state import Prediction, prediction_of
+from .weights import check_width, featurizer, work_of
 
 USE_RIDGE = "pass a positive ridge="
 
@@ -58,6 +61,50 @@ class LeastSquaresFit:
         if self.weights.ndim == self._root.ndim:
             return jnp.sqrt(scaled(unit[..., None], self.noise_variance[..., None, :]))
         return jnp.sqrt(scaled(unit, self.noise_variance[..., None]))
+
+
+@pytree
+class SamplingState:
+    """A fit as `predict` takes it. Its latent variances are those for a noise variance of 1."""
+
+    fit: LeastSquaresFit
+
+    least_rows = 0
+
+    @classmethod
+    def of(cls, fit: LeastSquaresFit) -> "SamplingState":
+        warn_if_cut(fit.weights)
+        return cls(fit)
+
+    def work(self, x: Array) -> float:
+        return work_of(self.fit.basis, x)
+
+    def predictor(self, x: Array) -> "SamplingState":
+        fit = self.fit
+        dtype = working_dtype(fit.weights, x)
+        check_width(count_features(fit.basis, x, dtype), len(fit.weights), x.shape[1])
+        arrays = {name: getattr(fit, name) for name in ("weights", "_root", "_middle", "noise_variance")}
+        arrays = jax.tree.map(lambda array: array.astype(dtype), arrays)
+        return SamplingState(replace(fit, basis=prepared(fit.basis, dtype), **arrays))
+
+    @property
+    def width(self) -> int:
+        return len(self.fit.weights)
+
+    @property
+    def status(self) -> Status:
+        return Status.clean(self.fit.weights.dtype).flag(~self.fit.ok, Fault.FAILED_BELIEF)
+
+    def means(self, x: Array) -> Array:
+        return dot(features(self.fit.basis, x, self.fit.weights.dtype), self.fit.weights)
+
+    def moments(self, x: Array) -> tuple[Array, Array]:
+        phi = features(self.fit.basis, x, self.fit.weights.dtype)
+        return dot(phi, self.fit.weights), sandwiched(dot(phi, self.fit._root), self.fit._middle)
+
+    def prediction(self, mean: Array, variance: Array) -> Prediction:
+        noise = self.fit.noise_variance
+        return prediction_of(mean, scaled(variance if mean.ndim == 1 else variance[:, None], noise), noise)
 
 
 def sandwiched(rows: Array, middle: Array | None) -> Array:

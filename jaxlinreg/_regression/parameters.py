@@ -1,53 +1,60 @@
-"""A model's parameters by path, such as "basis.bases.0.width", and what their bases say about them."""
+"""What `tune` trains, by paths such as "basis.bases.0.width", and what bases and kernels say about those."""
 
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .beliefs import Model
+from ..basis import Basis
+from .model import Model
 
 
-def by_path(model: Model) -> dict[str, Array]:
-    leaves = jax.tree.leaves_with_path(model)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+class Tunable(NamedTuple):
+    """A model, and any warp of its labels."""
 
+    model: Model
+    warp: Basis | None = None
 
-def with_values(model: Model, changes: dict[str, Array]) -> Model:
-    return jax.tree.unflatten(jax.tree.structure(model), list({**by_path(model), **changes}.values()))
+    def by_path(self) -> dict[str, Array]:
+        leaves = jax.tree.leaves_with_path(self)
+        return {
+            jax.tree_util.keystr(path, simple=True, separator=".").removeprefix("model."): leaf for path, leaf in leaves
+        }
 
+    def with_values(self, changes: dict[str, Array]) -> "Tunable":
+        return jax.tree.unflatten(jax.tree.structure(self), list((self.by_path() | changes).values()))
 
-def _floating(model: Model) -> list[str]:
-    return [
-        path
-        for path, leaf in by_path(model).items()
-        if jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating) and not path.startswith("prior")
-    ]
+    def declared(self, kind: str) -> set[str]:
+        """The paths that are listed as "positive", "tuned" or "widths"."""
+        parts = {"kernel" if self.model.has_kernel else "basis": self.model._component, "warp": self.warp}
+        names = [f"{field}.{name}" for field, part in parts.items() if part is not None for name in part.declared(kind)]
+        return {path for name in names for path in self._under(name, f"count as {kind}")}
 
+    def to_train(self, trainable: Iterable[str] | None) -> tuple[str, ...]:
+        if trainable is None:
+            chosen = {"alpha", "beta"} | self.declared("tuned")
+        else:
+            names = [trainable] if isinstance(trainable, str) else trainable
+            chosen = {path for name in names for path in self._under(name, "train")}
+        if not chosen:
+            raise ValueError(f"Expected at least one path in trainable; this model has: {', '.join(self._floating())}.")
+        return tuple(path for path in self._floating() if path in chosen)
 
-def _under(model: Model, name: str, purpose: str) -> set[str]:
-    prefix, paths = re.sub(r"\[(\d+)\]", r".\1", name) + ".", _floating(model)
-    if not (matches := {path for path in paths if (path + ".").startswith(prefix)}):
-        raise ValueError(
-            f"This model has no parameter {name!r} to {purpose}. It has: {', '.join(paths)}. Only floats and arrays "
-            "are parameters, so write a whole number as 2.0, not 2."
-        )
-    return matches
+    def _floating(self) -> list[str]:
+        return [
+            path
+            for path, leaf in self.by_path().items()
+            if jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating) and not path.startswith("prior")
+        ]
 
-
-def declared(model: Model, kind: str) -> set[str]:
-    """The paths that the bases list as "positive", "tuned" or "widths"."""
-    return {path for name in model.basis.declared(kind) for path in _under(model, f"basis.{name}", f"count as {kind}")}
-
-
-def to_train(model: Model, trainable: Iterable[str] | None) -> tuple[str, ...]:
-    if trainable is None:
-        chosen = {"alpha", "beta"} | declared(model, "tuned")
-    else:
-        names = [trainable] if isinstance(trainable, str) else trainable
-        chosen = {path for name in names for path in _under(model, name, "train")}
-    if not chosen:
-        raise ValueError(f"Expected at least one path in trainable; this model has: {', '.join(_floating(model))}.")
-    return tuple(path for path in _floating(model) if path in chosen)
+    def _under(self, name: str, purpose: str) -> set[str]:
+        prefix, paths = re.sub(r"\[(\d+)\]", r".\1", name) + ".", self._floating()
+        if not (matches := {path for path in paths if (path + ".").startswith(prefix)}):
+            raise ValueError(
+                f"This model has no parameter {name!r} to {purpose}. It has: {', '.join(paths)}. Only floats and "
+                "arrays are parameters, so write a whole number as 2.0, not 2."
+            )
+        return matches

@@ -19,8 +19,8 @@ from .._runtime.types import ArrayLike
 from ..basis._core import Basis, count_features
 from ..basis._function import BasisLike, as_basis
 from ..basis._reading import read_data
-from .beliefs import featurizer
 from .least_squares import solve_ridge
+from .weights import featurizer
 
 
 @pytree

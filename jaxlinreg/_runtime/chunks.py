@@ -46,8 +46,11 @@ def first_bad_row(flags: Array, axes: Axes) -> Array:
     return smallest(first_flagged(flags, first_row(len(flags), axes)), axes)
 
 
-def map_rows(fn: Callable[..., T], *rows: object, width: int) -> T:
-    """Apply a row-wise function to chunks of `rows`. `width` is the number of features that it works on."""
+def map_rows(fn: Callable[..., T], *rows: object, width: int, least: int = 0) -> T:
+    """Apply a row-wise function to chunks of `rows`. `width` is the number of features that it works on.
+
+    A chunk may have `least` rows, however wide they are.
+    """
     n = len(jax.tree.leaves(rows)[0])
 
     def loop(count: int, size: int) -> T:
@@ -62,7 +65,7 @@ def map_rows(fn: Callable[..., T], *rows: object, width: int) -> T:
         one = jax.checkpoint(lambda start: fn(*_chunk(rows, start, size)), prevent_cse=False)
         return jax.tree.map(stitch, lax.map(one, jnp.minimum(jnp.arange(count, dtype=jnp.int32) * size, n - size)))
 
-    return _in_chunks(loop, n, width, _LEAST_ROWS, _MAPPED_ROWS)
+    return _in_chunks(loop, n, width, max(least, _LEAST_ROWS), _MAPPED_ROWS)
 
 
 def fold_rows(step: Callable[[T, Any, Array | None, Array], T], carry: T, rows: object, width: int) -> T:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -19,6 +20,8 @@ from .usercode import watching
 
 T = TypeVar("T")
 Axes = tuple[str, ...]
+
+_MOST_DISTINCT = 2**15
 
 
 def total(tree: T, axes: Axes) -> T:
@@ -106,6 +109,28 @@ def run(
             sum(work > limit for limit in _WORK_LIMITS) if not is_staging() and program.target is Target.CPU else -1
         )
         return _COMPILED[effort](program, version, shared, rows)
+
+
+def _whole(rows: Array, *, axes: Axes) -> Array:
+    return gathered(rows, axes)
+
+
+def on_host(rows: Array) -> np.ndarray:
+    """All of an array's rows, even where other processes hold some."""
+    is_spread = isinstance(rows, jax.Array) and not rows.is_fully_addressable
+    return np.asarray(run(_whole, (), (rows,), work=0) if is_spread else rows)
+
+
+def _ordered_column(rows: Array, *, axes: Axes, column: int) -> tuple[Array, Array]:
+    ordered = jnp.sort(gathered(rows.reshape(len(rows), -1)[:, column], axes))
+    is_first = jnp.append(True, (ordered[1:] != ordered[:-1]) & (ordered[1:] == ordered[1:]))
+    return ordered[jnp.flatnonzero(is_first, size=min(len(ordered), _MOST_DISTINCT))], is_first.sum()
+
+
+def distinct_values(rows: Array, column: int) -> np.ndarray:
+    """Those of a column, up to some tens of thousands, found where the rows are."""
+    values, count = run(_ordered_column, (), (rows,), work=MODERATE_WORK, column=column)
+    return np.asarray(values)[: int(count)]
 
 
 def called(kernel: Callable[..., T], axes: Axes, *arguments: object, **options: Hashable) -> T:

@@ -13,7 +13,7 @@ from .errors import USE_FLOAT64, PrecisionWarning, warn
 from .frames import is_index_column
 from .pytree import pytree
 from .status import NO_ROW
-from .types import Table
+from .types import ArrayLike, Table, leaf
 
 MAX_COLUMNS = 2**20
 MAX_DENSE_ENTRIES = 2**30
@@ -67,10 +67,10 @@ def _require_real(dtype: Any, name: str) -> None:
         raise TypeError(f"Expected real numbers for {name}; got dtype {dtype}. Encode it as numbers first.")
 
 
-def _warn_if_rounding_erases(array: np.ndarray, name: str) -> None:
-    """Warn when a column varies so little about its size that float32 keeps under three digits of the variation."""
+def erased_column(array: np.ndarray) -> tuple[int, float, float] | None:
+    """The position, spread and size of a column of whose variation float32 would keep under three digits, if any."""
     if array.ndim not in (1, 2) or array.size < 2:
-        return
+        return None
     sample = array[:: max(1, len(array) // 1024)].reshape(-1, 1 if array.ndim == 1 else array.shape[1]).astype(float)
     with np.errstate(all="ignore"):
         # A few sentinels, such as a zero among times, must not hide how little the other values vary.
@@ -81,10 +81,15 @@ def _warn_if_rounding_erases(array: np.ndarray, name: str) -> None:
         varies = spread > 1e-13 * np.abs(sample).max(0)
         sample = sample.clip(ordered[trimmed], ordered[-1 - trimmed])
         lost = varies & (np.abs(sample.astype(np.float32) - sample).max(0) > 1e-3 * spread)
-    if lost.any():
-        column = int(lost.argmax())
+    column = int(lost.argmax())
+    return (column, spread[column], sample[0, column]) if lost.any() else None
+
+
+def _warn_if_rounding_erases(array: np.ndarray, name: str) -> None:
+    if erased := erased_column(array):
+        column, spread, size = erased
         warn(
-            f"Column {column} of {name} varies by {spread[column]:.3g} around {sample[0, column]:.3g}, which float32 "
+            f"Column {column} of {name} varies by {spread:.3g} around {size:.3g}, which float32 "
             f"precision cannot carry. Subtract the offset or rescale before you pass it, or {USE_FLOAT64}.",
             PrecisionWarning,
         )
@@ -92,6 +97,8 @@ def _warn_if_rounding_erases(array: np.ndarray, name: str) -> None:
 
 def as_array(value: Any, name: str) -> Array:
     """Put data on the device. Half-precision and integer arrays stay narrow; kernels widen them by chunks."""
+    if isinstance(value, dict) and is_traced(value):
+        raise TypeError(f"{name} is a dict of columns, and this model takes columns by position. Stack them in order.")
     if isinstance(value, jax.Array) or is_traced(value):
         array = jnp.asarray(value)
         _require_real(array.dtype, name)
@@ -106,6 +113,10 @@ def as_array(value: Any, name: str) -> Array:
 
 
 def check_input_shape(shape: tuple[int, ...], name: str, any_shape: bool) -> None:
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        raise TypeError(
+            f"{name} has the symbolic shape {shape}, and rows are split into chunks by their number. Export a fixed shape."
+        )
     if not shape or (len(shape) > 2 and not any_shape) or 0 in shape[1:]:
         raise ValueError(f"Expected {name} of shape (n, d) with d >= 1, or (n,) for scalar inputs; got {shape}.")
     if len(shape) == 2 and shape[1] > MAX_COLUMNS and not any_shape:
@@ -148,6 +159,12 @@ def as_parameter(value: Any, name: str, *, ndim: tuple[int, ...], must_be: str =
     return array if array.dtype == working_dtype(array) else array.astype(working_dtype(array))
 
 
+def as_label(value: ArrayLike, name: str) -> Array:
+    """A scalar in the labels' units. It stays on the host in float64, in case it meets a belief that needs that."""
+    checked = as_parameter(value, name, ndim=(0,))
+    return checked if isinstance(value, jax.Array) else leaf(value, float)
+
+
 def as_count(value: Any, name: str, minimum: int = 0) -> int:
     """Check an integer that sets a shape."""
     if is_traced(value):
@@ -182,16 +199,24 @@ def one_or_each(value: Array, size: int, name: str, unit: str, dtype: Any) -> Ar
 
 @pytree
 class Data:
-    """Labelled rows: x (n, d), y (n,) or (n, t), and optionally repeat counts and noise scales, each (n,)."""
+    """Labelled rows: x (n, d), y (n,) or (n, t), and optionally repeat counts, noise scales and known noise."""
 
     x: Array
     y: Array
     weight: Array | None
     scale: Array | None = None
+    noise: Array | None = None
 
     @property
     def n_outputs(self) -> int:
         return 1 if self.y.ndim == 1 else self.y.shape[1]
+
+    def check_outputs(self, shape: tuple[int, ...]) -> None:
+        """That one row of y has the shape of a belief's."""
+        if self.y.shape[1:] != shape:
+            raise ValueError(
+                f"Expected y of shape {(len(self.y), *shape)}, with the posterior's outputs; got {self.y.shape}."
+            )
 
     def like_y(self, per_output: Array) -> Array:
         """Drop the last axis, which runs over outputs, if y came without one."""

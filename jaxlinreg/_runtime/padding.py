@@ -9,6 +9,7 @@ from jax import Array
 
 from .devices import is_sharded
 from .inputs import Data, round_count
+from .pytree import replace
 from .target import is_staging
 
 T = TypeVar("T")
@@ -47,6 +48,8 @@ def real_rows(n: int) -> Array:
 
 
 def first_rows(rows: T, n: int) -> T:
+    if is_staging():
+        return jax.tree.map(lambda array: array[:n], rows)
     return jax.tree.map(lambda array: array if len(array) == n else _like(np.asarray(array)[:n], array), rows)
 
 
@@ -57,9 +60,9 @@ def as_columns(*arrays: Array) -> Array:
     return jnp.stack(arrays, axis=-1)
 
 
-def padded_data(data: Data, *others: object) -> Data:
+def padded_data(data: Data, *others: object, at_least: int = 0) -> Data:
     """Rows of weight zero change no result."""
     if not worth_padding(data.x, data, others):
         return data
     weight = np.ones(len(data.x), np.uint8) if data.weight is None else data.weight
-    return Data(padded(data.x), padded(data.y), padded(weight, 0), padded(data.scale))  # type: ignore[arg-type]
+    return replace(padded(replace(data, weight=None), None, at_least), weight=padded(weight, 0, at_least))

@@ -17,6 +17,11 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+def optional() -> Any:
+    """Declare a field that an instance may lack."""
+    return dataclasses.field(metadata={"optional": True})
+
+
 def assign(obj: object, **values: object) -> None:
     """Set a frozen object's fields while it is being built."""
     for name, value in values.items():
@@ -103,7 +108,8 @@ class Fixed:
 def _names(obj: object) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The attributes that are traced, and those that are structure."""
     if declared := vars(type(obj)).get("_declared"):
-        return declared
+        traced, fixed, may_lack = declared
+        return tuple(name for name in traced if name not in may_lack or name in vars(obj)), fixed
     # An unflattened object may hold placeholders, so it remembers which of its attributes were data.
     known = vars(obj).get("_traced", ())
     names = sorted(vars(obj).keys() - {"_traced"})
@@ -136,15 +142,18 @@ class Extensible:
         return printed(self, vars(self))
 
 
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, optional))
 def pytree(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree. An `__init__` or `__repr__` of its own is kept."""
     dataclasses.dataclass(frozen=True, eq=False, repr=False, init="__init__" not in vars(cls))(cls)
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
     fixed = tuple(field.name for field in fields if field.metadata.get("static"))
-    methods: dict[str, object] = {"_declared": (tuple(f.name for f in fields if f.name not in fixed), fixed)}
+    may_lack = {field.name for field in fields if field.metadata.get("optional")}
+    traced = tuple(field.name for field in fields if field.name not in fixed)
+    methods: dict[str, object] = {"_declared": (traced, fixed, may_lack)}
     if "__repr__" not in vars(cls):
-        methods["__repr__"] = lambda obj: printed(obj, {field.name: getattr(obj, field.name) for field in fields})
+        names = [field.name for field in fields]
+        methods["__repr__"] = lambda obj: printed(obj, {key: getattr(obj, key) for key in names if hasattr(obj, key)})
     for name, method in methods.items():
         setattr(cls, name, method)
     if not issubclass(cls, Extensible):

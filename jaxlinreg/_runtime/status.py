@@ -42,6 +42,8 @@ class Fault(enum.IntEnum):
     BAD_START = enum.auto()
     LONE_ROW = enum.auto()
     REGION_POINT = enum.auto()
+    INDEFINITE = enum.auto()
+    ASYMMETRIC = enum.auto()
 
 
 TOO_FEW_ROWS = (
@@ -56,7 +58,7 @@ _MESSAGES: dict[int, tuple[type[Exception], str]] = {
     ),
     Fault.FAILED_BELIEF: (
         ValueError,
-        "This posterior or fit has ok=False. Repeat the call that made it outside jit to see the cause.",
+        "This belief or fit has ok=False. Repeat the call that made it outside jit to see the cause.",
     ),
     Fault.FLAT_PRIOR: (
         ValueError,
@@ -121,6 +123,16 @@ _MESSAGES: dict[int, tuple[type[Exception], str]] = {
     Fault.REGION_POINT: (
         ValueError,
         "The features or the criterion are NaN somewhere inside the bounds. Narrow them to where both are defined.",
+    ),
+    Fault.INDEFINITE: (
+        NumericalError,
+        "The kernel is not positive definite: it gives some combination of these rows a negative variance. Check its "
+        "formula. If that is right, the noise is too small for {dtype}, so lower beta.{float64}",
+    ),
+    Fault.ASYMMETRIC: (
+        ValueError,
+        "Expected a symmetric, positive definite kernel, whose diagonal(a) is no less than that of covariance(a, a). "
+        "At row {detail} this one is not.",
     ),
     Fault.NO_EVIDENCE: (ValueError, "Expected at least one row with a positive weight; got none."),
     Fault.BAD_START: (
@@ -187,7 +199,7 @@ class Status:
             return
         if (condition := float(self.condition)) * float(jnp.finfo(dtype).eps) > FEW_DIGITS:
             warn(
-                f"The features have condition number {condition:.1e}, so {dtype} leaves about two correct digits. "
+                f"This problem has condition number {condition:.1e}, so {dtype} leaves about two correct digits. "
                 f"Centre and scale the inputs, or regularise more.{float64}",
                 PrecisionWarning,
             )

@@ -1,5 +1,6 @@
 """Saved files: an .npz of plain arrays, and JSON that says how they fit together. See docs/files.md."""
 
+import contextlib
 import itertools
 import json
 import math
@@ -11,36 +12,42 @@ from typing import IO, Any
 import jax
 import numpy as np
 
-from .. import basis
+from .. import basis, kernels
 from .._files import written_atomically
-from .._recipes.shares import Shares
-from .._regression.beliefs import Model, Observed, Posterior, Separate, observed_by, thin_posterior
+from .._regression.beliefs import Separate
+from .._regression.function_space import FunctionSpace
 from .._regression.least_squares import LeastSquaresFit
+from .._regression.model import Model
+from .._regression.posterior import Observed, Posterior, observed_by, thin_posterior
+from .._regression.process import Expansion, Observations, Process
 from .._regression.ridge_path import RidgePath
 from .._regression.tuning import TuneResult
 from .._runtime.errors import USE_FLOAT64, PrecisionWarning, warn
 from .._runtime.inputs import round_count
 from .._runtime.pytree import build
 from .._runtime.usercode import restored, traceable
+from .._spaces.shares import Shares
+from ..basis._compose import Chained
 from ..design._terms import Terms
 from ..gaussian import Gaussian
+from ..kernels._inducing import Inducing
 from ..tables._classes import Classes
 from ..tables._schema import Schema
 from . import version_2
 
 FORMAT = "jaxlinreg"
-VERSION = 4
+VERSION = 5
 MAX_METADATA_BYTES = 2**26
 
 # This table is the file format. Renaming a field needs a new VERSION and a migration.
 _FIELDS: dict[type, tuple[str, ...]] = {
-    Model: ("basis", "alpha", "beta", "prior", "prior_mean", "_classes"),
+    Model: ("basis", "kernel", "alpha", "beta", "prior", "prior_mean", "_classes", "_result_dtype"),
     Classes: ("values", "temperature"),
     Posterior: ("model", "mean", "factor", "ok", "_remainder"),
     Separate: ("outputs", "names", "lead"),
     LeastSquaresFit: ("basis", "weights", "noise_variance", "rms_error", "r_squared", "ok", "_root", "_middle"),
     RidgePath: ("ridges", "weights", "rms_error", "loo_error", "ok"),
-    TuneResult: ("model", "log_evidence", "converged", "num_steps", "ok"),
+    TuneResult: ("model", "log_evidence", "converged", "num_steps", "ok", "warp"),
     Gaussian: ("mean", "covariance"),
     basis.Identity: (),
     basis.Constant: (),
@@ -64,6 +71,17 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     basis.Bent: ("basis", "low", "span", "bend"),
     basis.Columns: ("basis", "positions"),
     basis.Encoded: ("basis", "schema"),
+    Chained: ("basis", "first"),
+    Inducing: ("kernel", "centers", "unit", "rates"),
+    kernels.Matern: ("width", "nu", "categorical"),
+    kernels.Periodic: ("period", "width"),
+    kernels.Tanimoto: (),
+    kernels.Gaps: ("variances",),
+    kernels.Features: ("basis",),
+    kernels.Composed: ("kernel", "basis"),
+    kernels.Scaled: ("kernel", "variance"),
+    kernels.Sum: ("kernels",),
+    kernels.Product: ("kernels",),
     Schema: ("names", "levels", "codes"),
     Shares: ("basis", "knots", "logs"),
     version_2.Coordinates: ("basis", "numeric", "shift", "scale", "owners", "codes", "shares"),
@@ -71,12 +89,16 @@ _FIELDS: dict[type, tuple[str, ...]] = {
 }
 _WITH_CODE = (basis.Function, basis.Gradient)
 Code = Callable[..., jax.Array]
-_CLASSES = {cls.__name__: cls for cls in _FIELDS}
+_NAMES = {
+    cls: "kernels." * (cls.__name__ in kernels.__all__ and issubclass(cls, kernels.Kernel)) + cls.__name__
+    for cls in _FIELDS
+}
+_CLASSES = {name: cls for cls, name in _NAMES.items()}
 _SIZE_FIELDS = {"degree": 2**8, "order": 2**13, "levels": 14, "n_features": 2**14}
 
 
 def save(path: str | os.PathLike[str], obj: object) -> None:
-    """Write a Model, a Posterior, a fit, a basis or a Gaussian to exactly this path, whole or not at all.
+    """Write a belief, a fit, a basis, a kernel or a Gaussian to exactly this path, whole or not at all.
 
     Args:
         path: the file to write.
@@ -131,15 +153,25 @@ def _encode(value: Any, arrays: dict[str, Any]) -> Any:
         rows = np.asarray(observed.rows)[: observed.used]
         parts = {"model": value.model, "mean": value.mean, "ok": value.ok, "alpha": observed.alpha, "rows": rows}
         return {"type": "ThinPosterior", "fields": {name: _encode(part, arrays) for name, part in parts.items()}}
+    elif type(value) is Process and np.ndim(value.ok) == 0:
+        observed = {name: np.asarray(array)[: value._n_rows] for name, array in value._observed._asdict().items()}
+        parts = {"model": value.model, "ok": value.ok, **observed, "trend": value._trend and tuple(value._trend)}
+        return {"type": "Process", "fields": {name: _encode(part, arrays) for name, part in parts.items()}}
     elif type(value) in _FIELDS:
-        fields = {name.lstrip("_"): _encode(getattr(value, name), arrays) for name in _FIELDS[type(value)]}
+        names = [name for name in _FIELDS[type(value)] if hasattr(value, name)]
+        fields = {name.lstrip("_"): _encode(getattr(value, name), arrays) for name in names}
         if isinstance(value, _WITH_CODE):
             fields |= {name: _encode(_arrays_of(getattr(value, name)), arrays) for name in ("fn", "params")}
-        return {"type": type(value).__name__, "fields": fields}
+        return {"type": _NAMES[type(value)], "fields": fields}
     elif isinstance(value, basis.Basis):
         raise TypeError(
             f"Cannot save a {type(value).__name__} basis, since saved files hold no code. Use basis.Function, whose "
             "function can be passed back to load."
+        )
+    elif isinstance(value, kernels.Kernel):
+        raise TypeError(
+            f"Cannot save a {type(value).__name__} kernel, since saved files hold no code. Save its parameters and the "
+            "labelled rows, or put the code in a basis.Function inside kernels.Composed or kernels.Features."
         )
     raise TypeError(f"Cannot save this {type(value).__name__}. Expected a model, a posterior, a fit, or numbers.")
 
@@ -226,7 +258,7 @@ def load(path: str | os.PathLike[str], fn: Code | Sequence[Code] = ()) -> Any:
             raise ValueError(f"{path} {error}.") from None
         except (zipfile.BadZipFile, EOFError, OSError) as error:
             raise ValueError(f"{path} is truncated or damaged, or is not a jaxlinreg file: {error}.") from None
-        except (ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, RuntimeError, IndexError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} is not a sound jaxlinreg file: {cause}.") from None
     raise ValueError(
@@ -305,11 +337,27 @@ class _Reader:
             items = [self._decoded(item, is_plain) for item in node["items"]]
             return items if node["type"] == "list" else tuple(items)
         is_dict = node["type"] == "dict"
-        fields = {key: self._decoded(item, is_plain and is_dict) for key, item in node["fields"].items()}
-        return fields if is_dict else _built(node, fields, self.code)
+        with jax.enable_x64(True) if _needs_float64(node) else contextlib.nullcontext():
+            fields = {key: self._decoded(item, is_plain and is_dict) for key, item in node["fields"].items()}
+            return fields if is_dict else _built(node, fields, self.code)
+
+
+def _needs_float64(node: dict[str, Any]) -> bool:
+    """Whether this is a model that computes in float64 whatever the setting, or a belief of one."""
+    if node["type"] in ("Posterior", "ThinPosterior", "Process"):
+        return _needs_float64(node["fields"]["model"])
+    return node["type"] == "Model" and node["fields"].get("result_dtype") is not None
+
+
+def _process(fields: dict[str, Any]) -> Process:
+    observed = Observations(*(fields[name] for name in Observations._fields))
+    trend = fields["trend"] and Expansion(*fields["trend"])
+    return FunctionSpace.of(fields["model"]).restored(observed, trend, bool(fields["ok"]))
 
 
 def _built(node: dict[str, Any], fields: dict[str, Any], code: Iterator[Code]) -> Any:
+    if node["type"] == "Process":
+        return _process(fields)
     if node["type"] == "ThinPosterior":
         used = len(rows := np.asarray(fields["rows"]))
         observed = Observed(
@@ -327,8 +375,10 @@ def _built(node: dict[str, Any], fields: dict[str, Any], code: Iterator[Code]) -
         if type(fields[name]) is not int or not 0 <= fields[name] <= _SIZE_FIELDS[name]:
             raise ValueError(f"its {cls.__name__} has {name} {fields[name]!r}")
     # Earlier versions lack these fields, and version 1 the remainder.
-    fields = {"prior_mean": None, "classes": None, "input_schema": None} | fields
+    fields = {"prior_mean": None, "classes": None, "input_schema": None, "result_dtype": None, "warp": None} | fields
     if cls is Posterior and "remainder" not in fields:
         return Posterior(*(fields[name] for name in ("model", "mean", "factor", "ok")))
     held = _with_code(fields, code) if cls in _WITH_CODE else {}
-    return build(cls, **{name: fields[name.lstrip("_")] for name in _FIELDS[cls]}, **held)
+    lacking = "basis" if "kernel" in fields else "kernel"
+    names = [name for name in _FIELDS[cls] if cls is not Model or name != lacking]
+    return build(cls, **{name: fields[name.lstrip("_")] for name in names}, **held)

@@ -11,13 +11,14 @@ from .._runtime.pytree import assign, pytree, replace, static
 from .._runtime.types import ArrayLike, Numbers
 from .._runtime.usercode import watched
 from ..tables import Schema
+from ._component import Component, Composite, check_one_schema
 from ._core import Basis, applied, prepared
 from ._factored import Factored, wrapped
 from ._function import BasisLike, as_basis
 
 
 @pytree
-class Concat(Basis):
+class Concat(Composite, Basis):
     """The features of several bases side by side. A Model may give each of them its own α.
 
     Args:
@@ -30,8 +31,7 @@ class Concat(Basis):
         if not bases:
             raise ValueError("Expected at least one basis in Concat; got none.")
         parts = tuple(map(as_basis, bases))
-        if len({part.input_schema for part in parts} - {None}) > 1:
-            raise ValueError("These bases read tables in different ways. Fit them on the same columns and levels.")
+        check_one_schema(parts, "bases")
         assign(self, bases=parts)
 
     def features(self, x: Array) -> Array:
@@ -44,24 +44,8 @@ class Concat(Basis):
         plain = tuple(basis for basis in (*others, last.plain) if basis is not None)
         return replace(last, plain=replace(self, bases=plain) if plain else None)
 
-    def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
-        stays = any(basis.cast_inputs(x, dtype) is x for basis in self.bases)
-        return x if stays else x.astype(dtype)
-
     def prior_groups(self) -> tuple[Basis, ...]:
         return self.bases
-
-    @property
-    def n_inputs(self) -> int | None:
-        return next(filter(None, (basis.n_inputs for basis in self.bases)), None)
-
-    @property
-    def input_schema(self) -> Schema | None:
-        return next(filter(None, (basis.input_schema for basis in self.bases)), None)
-
-    @property
-    def takes_any_shape(self) -> bool:
-        return all(basis.takes_any_shape for basis in self.bases)
 
 
 class Transformed(Basis):
@@ -81,6 +65,25 @@ class Transformed(Basis):
 
     def prior_groups(self) -> tuple[Basis, ...]:
         return tuple(replace(self, basis=group) for group in self.basis.prior_groups())
+
+
+@pytree
+class Chained(Composite, Basis):
+    """φ(x) = basis(first(x))."""
+
+    basis: Basis
+    first: Basis
+
+    @property
+    def _readers(self) -> tuple[Component, ...]:
+        return (self.first,)
+
+    def features(self, x: Array) -> Array:
+        dtype = working_dtype(x)
+        return applied(self.basis, applied(self.first, x, dtype), dtype)
+
+    def prepare(self, dtype: np.dtype) -> Basis:
+        return Chained(prepared(self.basis, dtype), prepared(self.first, dtype))
 
 
 @pytree

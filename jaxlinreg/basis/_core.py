@@ -1,18 +1,17 @@
 """What every basis shares, the two that need nothing more, and how the library calls any of them."""
 
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._runtime.inputs import as_inputs, working_dtype
-from .._runtime.pytree import Extensible, pytree
-from .._runtime.types import Table, shape_of
+from .._runtime.inputs import working_dtype
+from .._runtime.pytree import pytree
+from .._runtime.types import Table
 from .._runtime.usercode import is_ours, watched
-from ..tables import Schema
+from ._component import Component, contains, nan_at_bad_rows, read_inputs
 
 # The factor of this many features is 2 GB in float64, and a fit holds several matrices of that size.
 MAX_FEATURES = 16_384
@@ -26,7 +25,7 @@ def check_feature_count(count: int, what: str) -> None:
         )
 
 
-class Basis(Extensible):
+class Basis(Component):
     """A map from inputs to features. A subclass writes `features`.
 
     Every subclass is a pytree, whose attributes that are floats or arrays are its parameters. Three class attributes
@@ -43,33 +42,8 @@ class Basis(Extensible):
     [[0.5], [1.5]]
     """
 
-    positive: ClassVar[tuple[str, ...]] = ()
-    tuned: ClassVar[tuple[str, ...]] = ()
-    widths: ClassVar[tuple[str, ...]] = ()
-    #: Whether NaN in an input marks a missing value, and not a bad row.
-    takes_missing: ClassVar[bool] = False
-
-    if TYPE_CHECKING:  # so that a subclass may make each a property or an attribute
-
-        @property
-        def takes_any_shape(self) -> bool: ...
-        @property
-        def n_inputs(self) -> int | None: ...
-        @property
-        def input_schema(self) -> Schema | None: ...
-    else:
-        #: Whether a row may have any shape, as an image does.
-        takes_any_shape = False
-        #: The number of inputs, where the basis fixes it.
-        n_inputs = None
-        #: How tables are read. With None, columns are numbers and are taken by position.
-        input_schema = None
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        # What we prepare stands in for our own features, and not for a subclass's.
-        if "features" in vars(cls) and not is_ours(cls.features) and is_ours(cls.prepare):
-            cls.prepare = Basis.prepare  # type: ignore[method-assign]
+    # Whether it has features that labels never update, whose variance counts as each labelled row's noise.
+    _leaves_variance_out: ClassVar[bool] = False
 
     def features(self, x: Array) -> Array:
         """Map floating inputs (n, d) to features (n, m), each row alone. It is called on chunks of rows."""
@@ -78,10 +52,6 @@ class Basis(Extensible):
     def prepare(self, dtype: np.dtype) -> "Basis":
         """A basis with the same features, in which the work that every chunk of this dtype needs is already done."""
         return self
-
-    def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
-        """Inputs as they are stored, in the type that `features` should get."""
-        return x.astype(dtype)
 
     def prior_groups(self) -> tuple["Basis", ...]:
         """Bases whose features, side by side, are this one's. A Model may give each its own α."""
@@ -92,23 +62,6 @@ class Basis(Extensible):
         inputs = read_inputs(self, x, "x")
         dtype = working_dtype(inputs)
         return applied(prepared(self, dtype), inputs, dtype)
-
-    def declared(self, kind: str) -> list[str]:
-        """The paths that this basis and those inside it list as "positive", "tuned" or "widths"."""
-        inner = (f"{name}.{path}" for name, part in _parts(self) for path in part.declared(kind))
-        return [*getattr(self, kind), *inner]
-
-
-def contains(basis: Basis, wanted: Callable[[Basis], bool]) -> bool:
-    """Whether the basis, or any inside it, is as wanted."""
-    return wanted(basis) or any(contains(part, wanted) for _, part in _parts(basis))
-
-
-def _parts(basis: Basis) -> Iterator[tuple[str, Basis]]:
-    """The bases inside this one, with their paths."""
-    for path, node in jax.tree.leaves_with_path(basis, lambda node: node is not basis and isinstance(node, Basis)):
-        if isinstance(node, Basis):
-            yield jax.tree_util.keystr(path, simple=True, separator="."), node
 
 
 @pytree
@@ -134,22 +87,10 @@ def is_identity(basis: Basis) -> bool:
     return type(basis) is Identity
 
 
-def read_inputs(basis: Basis, value: Table, name: str) -> Array:
-    """Turn what a user passed into an array of inputs."""
-    rows = value if basis.input_schema is None else basis.input_schema.encode(value, name)
-    inputs = as_inputs(rows, name, any_shape=basis.takes_any_shape)
-    check_columns(basis, shape_of(rows), name)
-    return inputs
-
-
-def check_columns(basis: Basis, shape: tuple[int, ...], name: str) -> None:
-    """Here the caller's own shape is still known. A basis sees only chunks of rows."""
-    if basis.n_inputs is not None and len(shape) <= 2 and (*shape, 1)[1] != basis.n_inputs:
-        hint = f" One row has shape (1, {basis.n_inputs})." * (shape == (basis.n_inputs,))
-        raise ValueError(f"Expected {name} with {basis.n_inputs} columns, as the basis takes; got shape {shape}.{hint}")
-
-
 def prepared(basis: Basis, dtype: np.dtype) -> Basis:
+    # What we prepare stands in for our own features, and not for a subclass's.
+    if is_ours(type(basis).prepare) and not is_ours(type(basis).features):
+        return basis
     return watched(type(basis).prepare, basis, dtype=dtype)
 
 
@@ -168,13 +109,6 @@ def features(basis: Basis, x: Array, dtype: np.dtype) -> Array:
     """One chunk's features. A row with a NaN or an infinity gets features that are not finite, whatever the basis."""
     phi = applied(basis, x, dtype)
     return phi if is_identity(basis) else phi + nan_at_bad_rows(basis, x, dtype)[:, None]
-
-
-def nan_at_bad_rows(basis: Basis, x: Array, dtype: np.dtype) -> Array:
-    """NaN for each row that the basis cannot take, and zero for the others."""
-    values = x.astype(dtype)
-    is_bad = jnp.isinf(values) if contains(basis, lambda part: part.takes_missing) else ~jnp.isfinite(values)
-    return jnp.where(is_bad.any(range(1, x.ndim)), jnp.nan, 0).astype(dtype)
 
 
 def count_features(basis: Basis, x: Array | np.ndarray | jax.ShapeDtypeStruct, dtype: np.dtype) -> int:
@@ -196,5 +130,5 @@ def _features_at_once(basis: Basis, x: Array, dtype: np.dtype) -> Array:
 _remembered_features = jax.jit(_features_at_once, static_argnums=2)
 
 
-def _is_users_code(basis: Basis) -> bool:
+def _is_users_code(basis: Component) -> bool:
     return not type(basis).__module__.startswith("jaxlinreg.") or hasattr(basis, "fn")

@@ -66,7 +66,7 @@ def pieces_of(basis: Factored, x: Array) -> Pieces:
 def _height(basis: Factored, x: Array, explained: Array) -> Array:
     extra = 0 if basis.extra is None else applied(basis.extra, x, explained.dtype)[:, 0]
     # Below the floor it is all rounding, and the square root would have a wild derivative.
-    return jnp.sqrt(jnp.maximum(1 - basis.slack - explained, jnp.finfo(explained.dtype).eps) + extra)
+    return jnp.sqrt(jnp.maximum(1 + extra - basis.slack - explained, jnp.finfo(explained.dtype).eps))
 
 
 def heights_at(basis: Factored, x: Array) -> Array:

@@ -97,7 +97,7 @@ class Matern(HasWidth):
 
 @pytree
 class SparseMatern(Matern):
-    """`Matern`, for labelled rows that need not be centres. It is the kernel of `fit`'s model.
+    """`Matern`, for labelled rows that need not be centres.
 
     What the centres leave out at a labelled row counts as that row's own noise (Snelson and Ghahramani, 2006), so no
     number of labels can use up the waves, and intervals stay honest. The nugget may be far smaller than `Matern`'s.
@@ -113,6 +113,8 @@ class SparseMatern(Matern):
     """
 
     flag_variances: Array | None
+
+    _leaves_variance_out = True
 
     def __init__(
         self,
@@ -168,19 +170,21 @@ def kernel_factor(matrix: Array, nugget: float | Array) -> Array:
 
 
 def _factored(basis: Matern, root: Array, nugget: float) -> Factored:
-    # The nugget leaves this much variance out at an average centre. Most is rounding, which no wave need carry.
-    slack = 0.8 * nugget * (1 - nugget * jnp.square(root).sum() / len(root))
-    return Factored(None, _KernelColumns(basis), root, _Waves(basis), 2 * basis.frequencies.shape[1], slack)
+    n_waves = 2 * basis.frequencies.shape[1]
+    return Factored(None, _KernelColumns(basis), root, _Waves(basis), n_waves, slack_of(root, nugget))
 
 
-def squared_distances(
-    x: Array, centers: Array, width: Array, categorical: tuple[int, ...], is_rough: bool = False
-) -> Array:
+def slack_of(root: Array, nugget: float) -> Array:
+    """The nugget leaves this much variance out at an average centre. Most is rounding, which no wave need carry."""
+    return 0.8 * nugget * (1 - nugget * jnp.square(root).sum() / len(root))
+
+
+def squared_distances(x: Array, centers: Array, width: Array, categorical: tuple[int, ...]) -> Array:
     """From each row to each centre, in widths, (n, c)."""
     if not categorical:
-        return scaled_distances(x, centers, width, "Matern", is_rough)
+        return scaled_distances(x, centers, width, "Matern")
     if x.shape[1] != centers.shape[1]:
-        raise ValueError(f"This Matern basis takes {centers.shape[1]} inputs; got shape {x.shape}.")
+        raise ValueError(f"This Matern takes {centers.shape[1]} inputs; got shape {x.shape}.")
     width = one_or_each(width, x.shape[1], "width", "input", x.dtype)
     steps = 2 / jnp.square(width)
     if len(categorical) <= _FEW_CATEGORIES:
@@ -189,7 +193,7 @@ def squared_distances(
         columns = np.array(categorical)
         terms = [jnp.where(same_code(x[:, None, columns], centers[:, columns]), 0, steps[columns]).sum(2)]
     if len(numeric := np.setdiff1d(np.arange(x.shape[1]), categorical)):
-        terms.append(scaled_distances(x[:, numeric], centers[:, numeric], width[numeric], "Matern", is_rough))
+        terms.append(scaled_distances(x[:, numeric], centers[:, numeric], width[numeric], "Matern"))
     return functools.reduce(jnp.add, terms)
 
 

@@ -1,10 +1,12 @@
 """Features that stand in for a Matérn or Gaussian kernel."""
 
+import functools
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .._linalg.algebra import cholesky, invert, times_upper
 from .._runtime.inputs import as_count, as_inputs, as_parameter
@@ -13,16 +15,43 @@ from .._runtime.types import ArrayLike
 from ._core import Basis, check_feature_count
 from ._radial import HasWidth, scaled_distances
 
-SMOOTHNESS = (0.5, 1.5, 2.5, math.inf)
+
+def as_smoothness(nu: float) -> float:
+    if nu not in (0.5, 1.5, 2.5, math.inf):
+        raise ValueError(f"Expected nu to be 0.5, 1.5, 2.5 or infinity; got {nu!r}.")
+    return float(nu)
+
+
+def exp(x: Array) -> Array:
+    """A TPU's default is off by a hundred units of rounding, which a kernel's matrix would take for noise."""
+    return lax.exp(x, accuracy=lax.AccuracyMode.HIGHEST)
+
+
+def _root(squares: Array) -> Array:
+    """The square root has no derivative at zero, where a squared distance's own is zero."""
+    return jnp.where(squares <= 0, 0, jnp.sqrt(jnp.where(squares <= 0, 1, squares)))
 
 
 def matern(squares: Array, nu: float) -> Array:
     """The kernel at these squared distances."""
     if nu == math.inf:
-        return jnp.exp(-squares / 2)
-    # The square root has no derivative at zero, where the distance's own is zero.
-    r = jnp.where(squares <= 0, 0, jnp.sqrt(2 * nu * jnp.where(squares <= 0, 1, squares)))
-    return (1 + (nu > 1) * r + (nu > 2) / 3 * r * r) * jnp.exp(-r)
+        return exp(-squares / 2)
+    return exp(-_root(squares)) if nu == 0.5 else _smooth_matern(squares, nu)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _smooth_matern(squares: Array, nu: float) -> Array:
+    r = jnp.sqrt(2 * nu * jnp.maximum(squares, 0))
+    return (1 + r + r * r * (1 / 3) if nu > 2 else 1 + r) * exp(-r)
+
+
+@_smooth_matern.defjvp
+def _smooth_matern_jvp(nu: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # The slope in the squared distance is finite at zero, and gives the curvature at a centre.
+    r = _root(2 * nu * primals[0])
+    decay = exp(-r)
+    slope = -5 / 6 * (1 + r) * decay if nu > 2 else -3 / 2 * decay
+    return _smooth_matern(primals[0], nu), slope * tangents[0]
 
 
 @pytree
@@ -44,11 +73,14 @@ class Nystrom(HasWidth):
     nu: float = static()
 
     def __init__(self, centers: ArrayLike, width: ArrayLike, *, nu: float = 2.5) -> None:
-        if nu not in SMOOTHNESS:
-            raise ValueError(f"Expected nu to be 0.5, 1.5, 2.5 or infinity; got {nu!r}.")
         rows = as_inputs(as_parameter(centers, "centers", ndim=(1, 2)), "centers")
         check_feature_count(as_count(len(rows), "the number of centers", 1), "This Nystrom basis")
-        assign(self, centers=rows, width=as_parameter(width, "width", ndim=(0, 1), must_be="positive"), nu=float(nu))
+        assign(
+            self,
+            centers=rows,
+            width=as_parameter(width, "width", ndim=(0, 1), must_be="positive"),
+            nu=as_smoothness(nu),
+        )
 
     def kernel(self, x: Array) -> Array:
         """k(x, centers), (n, m), for floating inputs (n, d)."""

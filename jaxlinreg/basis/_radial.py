@@ -22,15 +22,15 @@ _FEW_INPUTS = 16
 def _scaled_by_width(x: Array, width: Array, n_inputs: int, name: str) -> Array:
     """1 / width for each input; NaN for a traced width that is not positive."""
     if x.shape[1] != n_inputs:
-        raise ValueError(f"This {name} basis takes {n_inputs} inputs; got shape {x.shape}.")
+        raise ValueError(f"This {name} takes {n_inputs} inputs; got shape {x.shape}.")
     width = one_or_each(width, n_inputs, "width", "input", x.dtype)
     return jnp.where(width > 0, 1 / width, jnp.nan)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _distances(is_rough: bool, x: Array, centers: Array, weight: Array) -> Array:
+@jax.custom_jvp
+def _distances(x: Array, centers: Array, weight: Array) -> Array:
     """Σⱼ weightⱼ (xⱼ − cⱼ)² for each row and centre."""
-    has_few = x.shape[1] <= _FEW_INPUTS and not is_rough
+    has_few = x.shape[1] <= _FEW_INPUTS
 
     def by_differences() -> Array:
         if not has_few:
@@ -52,7 +52,7 @@ def _distances(is_rough: bool, x: Array, centers: Array, weight: Array) -> Array
 
 
 @_distances.defjvp
-def _distances_jvp(is_rough: bool, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+def _distances_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     # The expanded square makes the backward pass two thin matrix products, with no (n, m, d) array.
     def expanded(x: Array, centers: Array, weight: Array) -> Array:
         middle = lax.stop_gradient(centers.mean(0))
@@ -61,13 +61,13 @@ def _distances_jvp(is_rough: bool, primals: tuple[Array, ...], tangents: tuple[A
         right = [others * weight, jnp.ones_like(others[:, :1]), (jnp.square(others) * weight).sum(1, keepdims=True)]
         return dot(jnp.concatenate(left, axis=1), jnp.concatenate(right, axis=1).T)
 
-    return _distances(is_rough, *primals), jax.jvp(expanded, primals, tangents)[1]
+    return _distances(*primals), jax.jvp(expanded, primals, tangents)[1]
 
 
-def scaled_distances(x: Array, centers: Array, width: Array, name: str, is_rough: bool = False) -> Array:
-    """‖(x − c) / width‖² for each row and centre. Rough ones are faster, and may lose two digits."""
+def scaled_distances(x: Array, centers: Array, width: Array, name: str) -> Array:
+    """‖(x − c) / width‖² for each row and centre."""
     weight = jnp.square(_scaled_by_width(x, width, centers.shape[1], name))
-    return _distances(is_rough, x, centers.astype(x.dtype), weight)
+    return _distances(x, centers.astype(x.dtype), weight)
 
 
 class HasWidth(Basis):

@@ -1,20 +1,22 @@
 """The open base of all criteria, what they see of the rows, and the calls into them, which may be a user's code."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._regression.beliefs import Belief, Posterior
+from .._regression.beliefs import Belief
+from .._regression.posterior import Posterior
+from .._regression.process import Process
 from .._runtime.pytree import Extensible, pytree, replace
 from .._runtime.types import Table
 from .._runtime.usercode import is_ours, traceable, watched
 
 #: read(inputs, name) gives inputs as the belief takes them, (t, d), or None if there are none.
 Reader: TypeAlias = Callable[[Table | None, str], Array | None]
-_ROW_HOOKS = ("score", "rank", "describe", "after_pick")
+_ROW_HOOKS = ("score", "rank", "describe", "after_pick", "among")
 
 
 @pytree
@@ -35,7 +37,7 @@ class Candidates:
     noise_variance: Array
     cost: Array | None
     details: Any
-    centered_mean: Array | None = None
+    centered_mean: Array
 
 
 class Criterion(Extensible):
@@ -55,12 +57,23 @@ class Criterion(Extensible):
     [2.0, 3.0]
     """
 
-    scores_can_rise: ClassVar[bool] = True
-    output: int | str | None = None
-    #: Whether a belief about several outputs is an error unless `output` names one.
-    needs_one_output: ClassVar[bool] = False
-    #: Selection ignores this. It may still be set.
-    mean_sign: int = 0
+    if TYPE_CHECKING:  # so that a subclass may make each a property or an attribute
+
+        @property
+        def scores_can_rise(self) -> bool: ...
+
+        @property
+        def output(self) -> int | str | None: ...
+
+        @property
+        def needs_one_output(self) -> bool: ...
+
+    else:
+        scores_can_rise = True
+        output = None
+        #: Whether a belief about several outputs is an error unless `output` names one.
+        needs_one_output = False
+
     #: "bounds" calls `score`. "trace", "clusters" and "draws" compute scores of their own.
     greedy_method: ClassVar[str] = "bounds"
 
@@ -72,9 +85,6 @@ class Criterion(Extensible):
                 f"{cls.__name__} defines {written[0]}, which the {cls.greedy_method!r} method of its base never calls. "
                 "Extend Criterion itself, or pass a function (posterior, x) as the criterion."
             )
-        # Our shortcuts hold for our own scores alone.
-        if "score" in written and not is_ours(cls.score) and is_ours(cls.rank):
-            cls.rank = Criterion.rank  # type: ignore[method-assign]
 
     def score(self, rows: Candidates) -> Array:
         """Each row's score, (n,), from that row alone."""
@@ -82,7 +92,7 @@ class Criterion(Extensible):
 
     def rank(self, rows: Candidates) -> Array:
         """What picks are compared by, (n,): the score, per cost if there are costs, or anything in the same order."""
-        return score_of(self, rows) if rows.cost is None else score_of(self, rows) / rows.cost
+        return per_cost(score_of(self, rows), rows.cost)
 
     def describe(self, belief: Belief, x: Array) -> Any:
         """Arrays over the inputs x, (n, d), that picks do not change. They come back as `rows.details`."""
@@ -90,6 +100,13 @@ class Criterion(Extensible):
 
     def after_pick(self, row: Candidates) -> Self:
         """The criterion once this row, whose arrays have no first axis, is picked. Make it with `replace`."""
+        return self
+
+    def among(self, rows: Candidates, is_open: Array) -> Self:
+        """The criterion for the next pick, given all the rows and which can still be picked. Make it with `replace`.
+
+        It is called only where `scores_can_rise`.
+        """
         return self
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
@@ -112,7 +129,38 @@ class Criterion(Extensible):
         return replace(self, **changes)
 
 
-CriterionLike: TypeAlias = Criterion | Callable[[Posterior, Array], Array]
+CriterionLike: TypeAlias = Criterion | Callable[[Posterior, Array], Array] | Callable[[Process, Array], Array]
+
+
+class Wrapper(Criterion):
+    """A criterion around another. A subclass gives that one its own rows."""
+
+    criterion: Criterion
+
+    @property
+    def scores_can_rise(self) -> bool:
+        return self.criterion.scores_can_rise
+
+    @property
+    def output(self) -> int | str | None:
+        return self.criterion.output
+
+    @property
+    def needs_one_output(self) -> bool:
+        return self.criterion.needs_one_output
+
+    def with_inputs_read(self, read: Reader) -> Self:
+        return self.replace(criterion=self.criterion.with_inputs_read(read))
+
+    def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
+        return self.replace(criterion=self.criterion.for_replay(number, x, best))
+
+    def review_picks(self, scores: Array, has_costs: bool) -> None:
+        self.criterion.review_picks(scores, has_costs)
+
+
+def innermost(criterion: Criterion) -> Criterion:
+    return innermost(criterion.criterion) if isinstance(criterion, Wrapper) else criterion
 
 
 @pytree
@@ -131,6 +179,15 @@ def as_criterion(criterion: CriterionLike) -> Criterion:
     return _FunctionCriterion(traceable(criterion))
 
 
+def per_cost(scores: Array, cost: Array | None) -> Array:
+    """A negative score is multiplied by its cost, so that the cheaper of two equal rows always wins."""
+    return scores if cost is None else jnp.where(scores < 0, scores * cost, scores / cost)
+
+
+def log_per_cost(log_scores: Array, cost: Array | None) -> Array:
+    return log_scores if cost is None else log_scores - jnp.log(cost)
+
+
 def _one_per_row(values: Array, rows: Candidates) -> Array:
     if jnp.shape(values) != rows.variance.shape:
         raise ValueError(
@@ -144,7 +201,22 @@ def score_of(criterion: Criterion, rows: Candidates) -> Array:
 
 
 def rank_of(criterion: Criterion, rows: Candidates) -> Array:
-    return _one_per_row(watched(type(criterion).rank, criterion, rows), rows)
+    kind = type(criterion)
+    # Our shortcuts hold for our own scores alone.
+    rank = Criterion.rank if is_ours(kind.rank) and not is_ours(kind.score) else kind.rank
+    return _one_per_row(watched(rank, criterion, rows), rows)
+
+
+def among(criterion: Criterion, rows: Candidates, is_open: Array) -> Criterion:
+    return _as_before(watched(type(criterion).among, criterion, rows, is_open), criterion, jnp.bool(True), "among")
+
+
+def looks_at_all_rows(criterion: Criterion) -> bool:
+    return criterion.scores_can_rise and type(criterion).among is not Criterion.among
+
+
+def prepared_for(criterion: Criterion, belief: Belief, x: Array) -> Criterion:
+    return watched(type(criterion).prepared_for, criterion, belief, x)
 
 
 def details_of(criterion: Criterion, belief: Belief, x: Array) -> Any:
@@ -154,12 +226,17 @@ def details_of(criterion: Criterion, belief: Belief, x: Array) -> Any:
 def after_pick(criterion: Criterion, row: Candidates, is_picked: Array) -> Criterion:
     """The criterion once this one row is picked, if it is."""
     changed = watched(type(criterion).after_pick, criterion, jax.tree.map(lambda leaf: leaf[0], row))
+    return _as_before(changed, criterion, is_picked, "after_pick")
+
+
+def _as_before(changed: Criterion, criterion: Criterion, counts: Array, hook: str) -> Criterion:
+    """What a hook returned, if that `counts`, in the types that the criterion had."""
     if changed is criterion:
         return criterion
     if len({jax.tree.structure(changed), jax.tree.structure(criterion)}) > 1:
-        raise TypeError(f"Expected after_pick to change only floats and arrays; {criterion!r} became {changed!r}.")
+        raise TypeError(f"Expected {hook} to change only floats and arrays; {criterion!r} became {changed!r}.")
 
     def chosen(new: Array, old: Array) -> Array:
-        return new if new is old else jnp.where(is_picked, new, old).astype(old.dtype)
+        return new if new is old else jnp.where(counts, new, old).astype(old.dtype)
 
     return jax.tree.map(chosen, changed, criterion)

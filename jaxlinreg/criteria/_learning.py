@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from .._runtime.inputs import as_inputs
+from .._runtime.frames import matched
+from .._runtime.inputs import as_array, as_parameter, check_input_shape, host_array, is_traced
 from .._runtime.padding import padded, worth_padding
 from .._runtime.pytree import Fixed, assign, pytree
-from .._runtime.types import Table
+from .._runtime.types import ArrayLike, Table
 from .._runtime.usercode import restored
 from ..tables._cells import is_table
 from ._core import Candidates, Criterion, Reader
@@ -17,9 +20,9 @@ from ._core import Candidates, Criterion, Reader
 
 @pytree
 class Variance(Criterion):
-    """The latent variance φᵀSφ."""
+    """The latent variance."""
 
-    scores_can_rise: ClassVar[bool] = False
+    scores_can_rise = False
 
     def score(self, rows: Candidates) -> Array:
         return rows.variance
@@ -27,9 +30,9 @@ class Variance(Criterion):
 
 @pytree
 class DOptimal(Criterion):
-    """The information that a label would give, ½ log(1 + β φᵀSφ). With equal noise it picks as Variance does."""
+    """The information that a label would give, ½ log(1 + variance / noise). With equal noise it picks as Variance does."""
 
-    scores_can_rise: ClassVar[bool] = False
+    scores_can_rise = False
 
     def score(self, rows: Candidates) -> Array:
         return jnp.log1p(rows.variance / rows.noise_variance) / 2
@@ -40,39 +43,55 @@ class DOptimal(Criterion):
 
 @pytree
 class AOptimal(Criterion):
-    """The drop in the trace of the weights' covariance, φᵀS²φ / (1/β + φᵀSφ)."""
+    """The drop in the trace of the weights' covariance, φᵀS²φ / (1/β + φᵀSφ). It uses a Process's `to_weights()`."""
 
     greedy_method: ClassVar[str] = "trace"
 
 
 @pytree
 class IOptimal(Criterion):
-    """The drop in the mean latent variance over `targets`: the mean of (ψᵀSφ)² / (1/β + φᵀSφ) over their features ψ.
+    """The drop in the mean latent variance over `targets`: the mean of covariance² / (variance + noise) over them.
 
     For a `Separate`, each output's drop counts as a share of its mean predictive variance, and they are added.
+    On a Process it is exact for a pool and targets of up to 4,096 rows each. For more it uses `to_weights()`.
 
     Args:
         targets: inputs, (t, d). By default the whole pool, including finite rows that a mask makes ineligible.
+        weights: how much each of the given targets counts, (t,).
     """
 
     targets: Array | None
+    weights: Array | None
+
     greedy_method: ClassVar[str] = "trace"
 
-    def __init__(self, targets: Table | None = None) -> None:
-        assign(self, targets=_held(targets, "targets"))
+    def __init__(self, targets: Table | None = None, *, weights: ArrayLike | None = None) -> None:
+        assign(self, targets=_held(targets, "targets"), weights=None)
         if targets is not None and len(restored(self.targets)) == 0:  # type: ignore[arg-type]
             raise ValueError("Expected at least one row of targets; got none.")
+        if weights is not None:
+            if targets is None:
+                raise ValueError("weights are for the rows of targets. Pass those too, such as the pool itself.")
+            given = matched(weights, "weights", targets, "targets")
+            assign(self, weights=as_parameter(given, "weights", ndim=(1,), must_be="zero or positive"))
 
     def with_inputs_read(self, read: Reader) -> Self:
-        return self.replace(targets=read(restored(self.targets), "targets"))
+        targets, weights = read(restored(self.targets), "targets"), self.weights
+        if targets is None or weights is None:
+            return self.replace(targets=targets)
+        if len(weights) != len(targets) or not (is_traced(weights) or np.any(np.asarray(weights))):
+            raise ValueError(f"Expected a weight for each of the {len(targets):,} targets, and not all of them zero.")
+        if worth_padding(targets, weights):
+            targets, weights = padded(targets), padded(weights, 0)
+        return self.replace(targets=targets, weights=weights)
 
 
 @pytree
 class Coverage(Criterion):
     """LCMD (Holzmüller et al., JMLR 2023): the farthest row of the cluster with the largest sum of squared distances.
 
-    Each eligible row belongs to its nearest centre in feature space. The centres are `labelled`, the pending inputs
-    and the picks so far; the posterior plays no part. A row's score is its squared distance from its centre, or from
+    Each eligible row belongs to its nearest centre in feature space, which for a kernel is its own. The centres are `labelled`, the pending inputs
+    and the picks so far; the labels play no part. A row's score is its squared distance from its centre, or from
     the origin while there is no centre.
 
     Args:
@@ -99,4 +118,11 @@ def _held(value: Table | None, name: str) -> Any:
     """Inputs as an array. A table stays as it is until a belief reads it by its own names."""
     if value is None:
         return None
-    return Fixed(value) if is_table(value) else as_inputs(value, name, any_shape=True)
+    if is_table(value):
+        return Fixed(value)
+    # On the host they keep their precision, in case they meet a belief that needs it.
+    rows = (
+        as_array(value, name) if isinstance(value, jax.Array) or is_traced(value) else np.array(host_array(value, name))
+    )
+    check_input_shape(rows.shape, name, any_shape=True)
+    return rows

@@ -1,44 +1,74 @@
-"""Limits on other responses, and the criterion that looks for rows which meet them."""
+"""Limits on other responses, and the criteria that keep to them."""
 
 import math
 from collections.abc import Iterable
-from typing import ClassVar, Self
+from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import log_ndtr
 
-from .._regression.beliefs import Belief, Packed, one_output, packed, unpacked
-from .._regression.prediction import Prediction, Predictor, predict
-from .._runtime.inputs import as_parameter
-from .._runtime.pytree import assign, pytree, replace, static
+from .._regression.beliefs import Belief, component_of, one_output, state_of
+from .._regression.precision import in_its_precision
+from .._regression.prediction import predict
+from .._regression.state import Prediction, Predictor, State
+from .._runtime.devices import run
+from .._runtime.inputs import as_label, is_traced
+from .._runtime.padding import first_rows, padded, worth_padding
+from .._runtime.pytree import assign, pytree, replace
 from .._runtime.types import ArrayLike, Table
-from ._core import Candidates, Criterion
+from ._core import (
+    Candidates,
+    Criterion,
+    CriterionLike,
+    Wrapper,
+    after_pick,
+    among,
+    as_criterion,
+    details_of,
+    log_per_cost,
+    per_cost,
+    prepared_for,
+    rank_of,
+    score_of,
+)
+
+LOG_HALF = -math.log(2)
+# Rows that must wait their turn rank below this.
+_LAST = -1e36
 
 
 @pytree
 class OtherBelief:
     """A belief about one output, asked about inputs that the belief which picks has read."""
 
-    state: Packed
+    state: State
     predictor: Predictor | None = None
 
+    @classmethod
+    def of(cls, belief: Belief, output: int | str | None, asker: str) -> "OtherBelief":
+        return cls(state_of(one_output(belief, output, asker)))
+
     def _as_its_own(self, belief: Belief, x: Array) -> Array:
-        source = packed(belief).basis.input_schema
-        own = self.state.basis.input_schema
+        source = component_of(belief).input_schema
+        own = self.state.model._component.input_schema
         return x if source is None or own is None else own.recode(x, source)
 
     def prepared_for(self, belief: Belief, x: Array) -> "OtherBelief":
-        return replace(self, predictor=Predictor.of(self.state, self._as_its_own(belief, x)))
+        if self.predictor is not None:
+            return self
+        return replace(self, predictor=self.state.predictor(self._as_its_own(belief, x)))
 
     def at(self, belief: Belief, x: Array) -> Prediction:
-        predictor = self.predictor or Predictor.of(self.state, self._as_its_own(belief, x))
-        return predictor(self._as_its_own(belief, x))
+        rows = self._as_its_own(belief, x)
+        predictor = self.state.predictor(rows) if self.predictor is None else self.predictor
+        return predictor.status.poison(predictor.prediction(*predictor.moments(rows)))
 
 
 @pytree
 class Requirement:
-    """A limit on another response, for a criterion's `requiring`.
+    """A limit on another response, on one side or on both, for a criterion's `requiring`.
 
     Args:
         belief: the belief about that response. It takes the same inputs, or reads its own by name.
@@ -48,10 +78,8 @@ class Requirement:
     """
 
     _other: OtherBelief
-    limit: Array
-    is_upper: bool = static()
-    # The limit on the other side, which only `between` sets.
-    _far_limit: Array | None = None
+    below: Array | None
+    above: Array | None
 
     def __init__(
         self,
@@ -61,40 +89,41 @@ class Requirement:
         above: ArrayLike | None = None,
         output: int | str | None = None,
     ) -> None:
-        if (below is None) == (above is None):
-            raise ValueError("Expected one of below and above. For a range, make two requirements.")
-        limit = as_parameter(above if below is None else below, "the limit", ndim=(0,))
-        other = OtherBelief(packed(one_output(belief, output, "Requirement")))
-        assign(self, _other=other, limit=limit, is_upper=above is None)
+        high, low = (None if limit is None else as_label(limit, "the limit") for limit in (below, above))
+        if high is None and low is None:
+            raise ValueError("Expected one of below and above, or both; got neither.")
+        if high is not None and low is not None and not is_traced((low, high)) and low >= high:
+            raise ValueError(f"No label is both above {low} and below {high}. Expected one of them, or a range.")
+        assign(self, _other=OtherBelief.of(belief, output, "Requirement"), below=high, above=low)
 
     def log_chance(self, x: Table) -> Array:
         """The logarithm of the chance that a label at each of the inputs, (n, d), meets the limit. Returns (n,)."""
-        return _log_chance(self, predict(unpacked(self._other.state), x))
+        return _log_chance_at(self._other.state.belief, (self.above, self.below), x)
 
 
-def between(belief: Belief, low: float, high: float) -> Requirement:
-    """That a label lies in an interval, which may be open on one side."""
-    if math.isinf(low):
-        return Requirement(belief, below=high)
-    far_limit = None if math.isinf(high) else as_parameter(high, "the limit", ndim=(0,))
-    return replace(Requirement(belief, above=low), _far_limit=far_limit)
+@in_its_precision
+def _log_chance_at(belief: Belief, limits: tuple[Array | None, Array | None], x: Table) -> Array:
+    label = predict(belief, x)
+    rows = padded(label) if worth_padding(label.mean) else label
+    return first_rows(run(_log_chance, (*limits, rows), (), work=0), len(label.mean))
 
 
-def log_chance_between(low: Array, high: Array) -> Array:
-    """That a standard normal lies between these. One of them may be infinite."""
+def _log_chance(low: Array | None, high: Array | None, label: Prediction) -> Array:
+    def standardised(limit: Array) -> Array:
+        return (jnp.asarray(limit, label.mean.dtype) - label.mean) / jnp.sqrt(label.variance)
+
+    if low is not None and high is not None:
+        return _log_chance_between(standardised(low), standardised(high))
+    return log_ndtr(-standardised(low) if high is None else standardised(high)).astype(label.mean.dtype)  # type: ignore[arg-type]
+
+
+def _log_chance_between(low: Array, high: Array) -> Array:
+    """That a standard normal lies between these."""
     # Mirrored into the lower tail, where small chances keep their digits.
     is_upper = low > -high
     near = log_ndtr(jnp.where(is_upper, -low, high))
     far = log_ndtr(jnp.where(is_upper, -high, low))
-    return near + jnp.log(jnp.maximum(-jnp.expm1(jnp.nan_to_num(far - near, nan=-1)), 1e-30))
-
-
-def _log_chance(requirement: Requirement, label: Prediction) -> Array:
-    deviation = jnp.sqrt(label.variance)
-    near = (requirement.limit - label.mean) / deviation
-    if requirement._far_limit is None:
-        return log_ndtr(near if requirement.is_upper else -near).astype(label.mean.dtype)
-    return log_chance_between(near, (requirement._far_limit - label.mean) / deviation).astype(label.mean.dtype)
+    return (near + jnp.log(jnp.maximum(-jnp.expm1(jnp.nan_to_num(far - near, nan=-1)), 1e-30))).astype(low.dtype)
 
 
 def all_prepared(requiring: tuple[Requirement, ...], belief: Belief, x: Array) -> tuple[Requirement, ...]:
@@ -104,11 +133,13 @@ def all_prepared(requiring: tuple[Requirement, ...], belief: Belief, x: Array) -
 def log_chance_of_all(requiring: tuple[Requirement, ...], belief: Belief, x: Array) -> Array | None:
     if not requiring:
         return None
-    return jnp.stack([_log_chance(each, each._other.at(belief, x)) for each in requiring]).sum(0)
+    return jnp.stack([_log_chance(each.above, each.below, each._other.at(belief, x)) for each in requiring]).sum(0)
 
 
-def per_cost(log_score: Array, rows: Candidates) -> Array:
-    return log_score if rows.cost is None else log_score - jnp.log(rows.cost)
+def _some(requiring: Iterable[Requirement]) -> tuple[Requirement, ...]:
+    if not (listed := tuple(requiring)):
+        raise ValueError("Expected at least one Requirement; got none.")
+    return listed
 
 
 @pytree
@@ -120,12 +151,11 @@ class Feasibility(Criterion):
     """
 
     requiring: tuple[Requirement, ...]
-    scores_can_rise: ClassVar[bool] = False
+
+    scores_can_rise = False
 
     def __init__(self, requiring: Iterable[Requirement]) -> None:
-        assign(self, requiring=tuple(requiring))
-        if not self.requiring:
-            raise ValueError("Expected at least one Requirement; got none.")
+        assign(self, requiring=_some(requiring))
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
         return self.replace(requiring=all_prepared(self.requiring, belief, x))
@@ -137,4 +167,67 @@ class Feasibility(Criterion):
         return jnp.exp(rows.details)
 
     def rank(self, rows: Candidates) -> Array:
-        return per_cost(rows.details, rows)
+        return log_per_cost(rows.details, rows.cost)
+
+
+class _Details(NamedTuple):
+    log_chance: Array
+    inner: Any
+
+
+@pytree
+class Constrained(Wrapper):
+    """Any criterion but `Coverage` and `Thompson`, weighted by the chance of meeting some requirements.
+
+    A row with under half the chance of the likeliest that is left comes after all the others, however high its score.
+    A pick that is unlikely to meet them moves no value that is to be beaten.
+
+    Args:
+        criterion: a Criterion, or a function (belief, x) -> (n,).
+        requiring: one or more Requirements.
+    """
+
+    criterion: Criterion
+    requiring: tuple[Requirement, ...]
+    # The log chance of the likeliest row that is left, or NaN until the rows are seen.
+    _likeliest: Array
+
+    scores_can_rise = True
+
+    def __init__(self, criterion: CriterionLike, requiring: Iterable[Requirement]) -> None:
+        assign(self, criterion=as_criterion(criterion), requiring=_some(requiring), _likeliest=jax.device_put(math.nan))
+
+    def prepared_for(self, belief: Belief, x: Array) -> Self:
+        inner = prepared_for(self.criterion, belief, x)
+        return self.replace(criterion=inner, requiring=all_prepared(self.requiring, belief, x))
+
+    def describe(self, belief: Belief, x: Array) -> _Details:
+        log_chance = jnp.maximum(log_chance_of_all(self.requiring, belief, x), -1e30)  # type: ignore[arg-type]
+        return _Details(log_chance, details_of(self.criterion, belief, x))
+
+    def _is_unlikely(self, rows: Candidates) -> Array:
+        return rows.details.log_chance < self._likeliest + LOG_HALF
+
+    def score(self, rows: Candidates) -> Array:
+        return per_cost(score_of(self.criterion, _inner(rows)), jnp.exp(-rows.details.log_chance.clip(-80)))
+
+    def rank(self, rows: Candidates) -> Array:
+        log_chance = rows.details.log_chance
+        odds = jnp.exp((jnp.nan_to_num(self._likeliest) - log_chance).clip(-30, 30))
+        weighted = replace(_inner(rows), cost=odds if rows.cost is None else odds * rows.cost)
+        ranks = jnp.maximum(rank_of(self.criterion, weighted), _LAST)
+        return jnp.where(self._is_unlikely(rows), _LAST * (2 + jnp.log1p(-log_chance)), ranks)
+
+    def among(self, rows: Candidates, is_open: Array) -> Self:
+        own = self.replace(_likeliest=rows.details.log_chance.max(where=is_open, initial=-1e30))
+        if not self.criterion.scores_can_rise:
+            return own
+        return own.replace(criterion=among(self.criterion, _inner(rows), is_open & ~own._is_unlikely(rows)))
+
+    def after_pick(self, row: Candidates) -> Self:
+        rows = jax.tree.map(lambda leaf: leaf[None], _inner(row))
+        return self.replace(criterion=after_pick(self.criterion, rows, row.details.log_chance > LOG_HALF))
+
+
+def _inner(rows: Candidates) -> Candidates:
+    return replace(rows, details=rows.details.inner)

@@ -10,19 +10,19 @@ from jax import Array
 from jax.scipy.special import ndtr
 
 from .._regression.beliefs import Belief
-from .._runtime.inputs import as_key, as_parameter
+from .._runtime.inputs import as_key, as_label, as_parameter
 from .._runtime.pytree import assign, pytree, static
 from .._runtime.types import ArrayLike, Table
-from ._core import Candidates, Criterion
-from ._limits import Requirement, all_prepared, log_chance_of_all, per_cost
+from ._core import Candidates, Criterion, log_per_cost
+from ._limits import LOG_HALF, Requirement, all_prepared, log_chance_of_all
 
 
 class Search(Criterion):
     """A criterion that wants one output high, or else low."""
 
     minimize: bool
-    scores_can_rise: ClassVar[bool] = False
-    needs_one_output: ClassVar[bool] = True
+    scores_can_rise = False
+    needs_one_output = True
 
 
 def _sign(criterion: Search) -> int:
@@ -59,10 +59,7 @@ class UpperBound(Search):
         return _upper_bound(self, rows.mean, rows)
 
     def rank(self, rows: Candidates) -> Array:
-        if rows.cost is None:
-            return super().rank(rows) if rows.centered_mean is None else _upper_bound(self, rows.centered_mean, rows)
-        bound = self.score(rows)
-        return jnp.where(bound < 0, bound * rows.cost, bound / rows.cost)
+        return _upper_bound(self, rows.centered_mean, rows) if rows.cost is None else super().rank(rows)
 
 
 def _upper_bound(criterion: UpperBound, mean: Array, rows: Candidates) -> Array:
@@ -95,12 +92,15 @@ class ExpectedImprovement(Search):
         output: which one is meant, if the belief has several.
         requiring: Requirements. The improvement is weighted by the chance of meeting them all, which picks do not
             change, and `best` then moves only to a pick that is more likely to meet them than not.
+        within_reach: whether `best` falls to the best mean among the rows that are left. A large batch then goes on
+            taking good rows once the very best are gone. On a large pool it costs `select` a pass for each pick.
     """
 
     best: Array
     requiring: tuple[Requirement, ...]
     minimize: bool = static()
     output: int | str | None = static()
+    within_reach: bool = static()
 
     def __init__(
         self,
@@ -109,9 +109,14 @@ class ExpectedImprovement(Search):
         minimize: bool = False,
         output: int | str | None = None,
         requiring: Iterable[Requirement] = (),
+        within_reach: bool = False,
     ) -> None:
-        assign(self, best=as_parameter(best, "best", ndim=(0,)), requiring=tuple(requiring))
-        assign(self, minimize=bool(minimize), output=output)
+        assign(self, best=as_label(best, "best"), requiring=tuple(requiring))
+        assign(self, minimize=bool(minimize), output=output, within_reach=bool(within_reach))
+
+    @property
+    def scores_can_rise(self) -> bool:  # type: ignore[override]
+        return self.within_reach
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
         return self.replace(requiring=all_prepared(self.requiring, belief, x))
@@ -123,26 +128,29 @@ class ExpectedImprovement(Search):
         return jnp.exp(_log_score(self, rows))
 
     def rank(self, rows: Candidates) -> Array:
-        return per_cost(_log_score(self, rows), rows)
+        return log_per_cost(_log_score(self, rows), rows.cost)
+
+    def among(self, rows: Candidates, is_open: Array) -> Self:
+        if rows.details is not None:
+            is_open &= rows.details >= rows.details.max(where=is_open, initial=-jnp.inf) + LOG_HALF
+        reach = (_sign(self) * rows.mean).max(where=is_open, initial=-jnp.inf)
+        is_beyond = self.within_reach & is_open.any() & (_sign(self) * self.best > reach)
+        return self.replace(best=jnp.where(is_beyond, _sign(self) * reach, self.best))
 
     def after_pick(self, row: Candidates) -> Self:
         is_better = _sign(self) * (row.mean - self.best) > 0
         if row.details is not None:
-            is_better &= row.details > -math.log(2)
+            is_better &= row.details > LOG_HALF
         return self.replace(best=jnp.where(is_better, row.mean, self.best))
 
     def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
-        return self.replace(best=as_parameter(best(_sign(self)), "best", ndim=(0,)))
-
-
-def log_expected_improvement(lead: Array, variance: Array) -> Array:
-    """Of a normal value whose mean is ahead of the one to beat by `lead`."""
-    deviation = _deviation(variance)
-    return jnp.log(deviation) + _log_improvement((lead / deviation).clip(-1e18, 1e30))
+        return self.replace(best=as_label(best(_sign(self)), "best"))
 
 
 def _log_score(criterion: ExpectedImprovement, rows: Candidates) -> Array:
-    log_score = log_expected_improvement(_sign(criterion) * (rows.mean - criterion.best), rows.variance)
+    deviation = _deviation(rows.variance)
+    lead = _sign(criterion) * (rows.mean - criterion.best)
+    log_score = jnp.log(deviation) + _log_improvement((lead / deviation).clip(-1e17, 1e30))
     return log_score if rows.details is None else log_score + rows.details
 
 

@@ -9,7 +9,8 @@ from jax import Array, lax
 
 from .._greedy.ranking import shortlist
 from .._linalg.algebra import epsilon
-from .._regression.beliefs import Belief, work_of
+from .._regression.beliefs import Belief
+from .._regression.precision import in_its_precision
 from .._runtime.devices import MODERATE_WORK, run
 from .._runtime.errors import USE_FLOAT64, ConvergenceWarning, warn
 from .._runtime.inputs import as_array, as_count, as_inputs, as_parameter, is_traced
@@ -37,6 +38,7 @@ class ApproximateDesign:
     ok: Array
 
 
+@in_its_precision
 def approximate(
     basis: BasisLike | Belief,
     candidates: ArrayLike,
@@ -66,7 +68,7 @@ def approximate(
         (belief, criterion, x, tolerance),
         (),
         n=as_count(n, "n", 1),
-        work=max(MODERATE_WORK, work_of(belief, x, 100)),
+        work=max(MODERATE_WORK, belief.work(x, 100)),
     )
     status.report(name="candidates", remedy=REMEDY)
     design = ApproximateDesign(points, weights, value, bound, status.ok)

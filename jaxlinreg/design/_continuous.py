@@ -12,7 +12,8 @@ from jax import Array, lax
 
 from .._greedy.weighting import averages_over_the_pool
 from .._linalg.algebra import dot, epsilon
-from .._regression.beliefs import Belief, dtype_of
+from .._regression.beliefs import Belief
+from .._regression.precision import in_its_precision
 from .._runtime.devices import MODERATE_WORK, run
 from .._runtime.inputs import as_count
 from .._runtime.pytree import pytree
@@ -58,6 +59,7 @@ class ContinuousDesign:
     blocks: Array = None  # type: ignore[assignment]
 
 
+@in_its_precision
 def continuous(
     basis: BasisLike | Belief,
     bounds: Region | ArrayLike,
@@ -158,7 +160,7 @@ def _refine(problem: Problem, region: Region, points: Array) -> tuple[Array, Arr
 def _continuous(*arguments: Any, sizes: tuple[int, ...]) -> tuple[tuple[Array, Array, Array], Status]:
     belief, criterion, existing, region, seed = lax.stop_gradient(arguments)
     n, d = sum(sizes), len(region.bounds)
-    reference = region._reference(dtype_of(belief, region.bounds), averages_over_the_pool(criterion))
+    reference = region._reference(belief.dtype(region.bounds), averages_over_the_pool(criterion))
     placed, status = pose(
         belief, criterion, existing, region._placed(reference), n, region._placed(reference[:SPREAD_POINTS])
     )

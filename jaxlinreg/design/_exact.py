@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from .._linalg.algebra import epsilon
 from .._regression.beliefs import Belief
+from .._regression.precision import in_its_precision
 from .._runtime.devices import MODERATE_WORK, run
 from .._runtime.inputs import as_array, as_count, as_inputs
 from .._runtime.pytree import pytree
@@ -37,6 +38,7 @@ class ExactDesign:
     blocks: Array = None  # type: ignore[assignment]
 
 
+@in_its_precision
 def exact(
     basis: BasisLike | Belief,
     candidates: ArrayLike,

@@ -13,12 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._greedy.pool import FeatureSpace, HeldPool
+from .._greedy.pool import HeldPool
+from .._greedy.spaces import FeatureSpace
 from .._greedy.weighting import Whitener, weighting_for
 from .._linalg.algebra import cholesky, cross, dot, epsilon, factor_status, invert, squared_norms, triangle
 from .._linalg.root import DenseRoot
 from .._linalg.solve import Featurize
-from .._regression.beliefs import Belief, Model, Packed, dtype_of, featurizer, packed, weights_for
+from .._regression.beliefs import Belief, model_of, weight_space_of
+from .._regression.model import Model
+from .._regression.weight_space import WeightSpace
+from .._regression.weights import featurizer
 from .._runtime.chunks import first_flagged, fold_rows, map_rows
 from .._runtime.inputs import as_count, as_key, is_traced
 from .._runtime.status import NO_ROW, Fault, Status
@@ -187,18 +191,18 @@ def check_arguments(
     existing: ArrayLike | None,
     sizes: tuple[int, ...],
     x: Array | jax.ShapeDtypeStruct,
-) -> tuple[Packed, Criterion, Array | None]:
+) -> tuple[WeightSpace, Criterion, Array | None]:
     """Return the belief, the criterion and the existing runs. `x` has the inputs' width and type."""
     belief = basis if isinstance(basis, Belief) else Model(basis, alpha=0)
     if x.shape[0] == 0:
         raise ValueError("Expected at least one row of candidates; got none.")
-    state = packed(belief)
+    state = weight_space_of(belief.to_weights() if model_of(belief).has_kernel else belief, "A design")
     if not isinstance(criterion, Criterion) or not _plans_designs(criterion):
         raise TypeError(f"Expected criteria.DOptimal(), AOptimal() or IOptimal() for a design; got {criterion!r}.")
     read = functools.partial(read_like, state.basis, shape=x.shape)
     criterion = criterion.with_inputs_read(read)
     made = read(existing, "existing")
-    flat = count_features(state.basis, x, dtype_of(state, x))
+    flat = count_features(state.basis, x, state.dtype(x))
     if belief is basis:
         known = state.mean is None and not is_traced(state.model.alpha)
         flat = int((np.asarray(state.model.alpha) == 0).mean() * flat + 0.5) if known else 0
@@ -217,11 +221,11 @@ def as_seed(key: Array | None) -> Array | np.uint32:
 
 
 def pose(
-    belief: Packed, criterion: Criterion, existing: Array | None, x: Array, n: int, targets: Array
+    belief: WeightSpace, criterion: Criterion, existing: Array | None, x: Array, n: int, targets: Array
 ) -> tuple[Problem, Status]:
     """Set up n runs from inputs like x. `targets` serve an I criterion that has none of its own."""
-    dtype = dtype_of(belief, x)
-    prior, featurize = weights_for(belief, x, dtype), featurizer(belief.basis, dtype)
+    dtype = belief.dtype(x)
+    prior, featurize = belief.weights(x, dtype), featurizer(belief.basis, dtype)
     known, status = prior.proper()[0] / jnp.sqrt(prior.beta), prior.status
     space = FeatureSpace(prepared(belief.basis, dtype), len(known), dtype)
 

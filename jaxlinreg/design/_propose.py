@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .._greedy.engine import method_of, prepare, selection_of
@@ -13,16 +14,18 @@ from .._greedy.pool import HeldPool
 from .._greedy.request import UNDERIVED_SCORES, as_job
 from .._greedy.weighting import averages_over_the_pool
 from .._linalg.algebra import squared_norms
-from .._regression.beliefs import Belief, packed
+from .._regression.beliefs import Belief, component_of
+from .._regression.precision import in_its_precision
 from .._runtime.chunks import map_rows
 from .._runtime.devices import MODERATE_WORK, run
 from .._runtime.inputs import as_count, as_key
 from .._runtime.pytree import pytree, replace
+from .._runtime.sources import Source
 from .._runtime.status import Fault, Status
 from .._runtime.target import is_staging
 from .._runtime.types import ArrayLike
 from .._runtime.underived import underived
-from ..basis._core import Basis
+from ..basis._component import Component, contains
 from ..criteria._core import CriterionLike
 from ._region import SPREAD_POINTS, Region, as_region
 
@@ -49,6 +52,7 @@ class Proposal:
     ok: Array
 
 
+@in_its_precision
 def propose(
     belief: Belief,
     bounds: Region | ArrayLike,
@@ -64,10 +68,10 @@ def propose(
     IOptimal with no targets averages over 4,096 evenly spread points, and Coverage picks among them.
 
     Args:
-        belief: a Model or a Posterior, with a basis that has a derivative in its inputs.
+        belief: a Model, a Posterior or a Process, which has a derivative in its inputs.
         bounds: a low and a high for each input, (d, 2), or a `design.Region`.
         k: the number of points, at most 4,096. It is static under jit.
-        criterion: a `criteria.Criterion`, or a function (posterior, x) -> (n,).
+        criterion: a `criteria.Criterion`, or a function (belief, x) -> (n,).
         pending: inputs whose labels have not come yet, (p, d).
         key: a JAX random key, for the starts. The same key, or none, gives the same points.
 
@@ -78,11 +82,13 @@ def propose(
     region = as_region(bounds)
     if as_count(k, "k", 1) > MAX_PROPOSALS:
         raise ValueError(f"Asked for {k:,} points; the limit is {MAX_PROPOSALS:,}. For more, use select on a pool.")
-    if _has_categories(packed(belief).basis):
+    if contains(component_of(belief), _has_categories):
         raise ValueError(
             "This belief has categorical inputs, and a region has none. Use select on a pool of the settings."
         )
-    job = replace(as_job(belief, (1, len(region.bounds)), criterion, pending), k=k)
+    job = replace(as_job(belief, Source(_AllOver(region), "bounds"), criterion, pending), most=k, k=k)
+    if job.chance is not None:
+        raise ValueError("propose takes a Constrained criterion only if that has a score. Use select on a pool.")
     proposal, status = run(
         _propose, (job, region, jax.random.key(0) if key is None else as_key(key)), (), work=MODERATE_WORK
     )
@@ -92,9 +98,23 @@ def propose(
     return proposal
 
 
-def _has_categories(basis: Basis) -> bool:
-    levels = getattr(basis, "levels", ()) if basis.input_schema is None else basis.input_schema.levels
-    return isinstance(levels, tuple) and any(levels)
+def _has_categories(part: Component) -> bool:
+    levels = getattr(part, "levels", ()) if part.input_schema is None else part.input_schema.levels
+    return (isinstance(levels, tuple) and any(levels)) or bool(getattr(part, "categorical", ()))
+
+
+@pytree
+class _AllOver:
+    """A region as a pool, which is too large for a dense covariance. Its rows are made only if they are read."""
+
+    region: Region
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return 2 * SPREAD_POINTS, len(self.region.bounds)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return np.resize(self.region.spread(), self.shape)[rows]
 
 
 @pytree
@@ -132,7 +152,7 @@ def _climbed(ranks_at: Callable[[Array], Array], region: Region, starts: Array) 
 def _search(task: Task, region: Region, spread: Array, key: Array) -> tuple[Array, Array, Status]:
     """The points in the unit cube, and their scores."""
     job, space = task.job, task.pool.space
-    state, status = method_of(job.criterion).at_points(task)  # type: ignore[misc]
+    state, status = method_of(job).at_points(task)  # type: ignore[misc]
     # A replicate can be the best way to learn, but never to search.
     apart = _APART if job.criterion.needs_one_output else 0
     taken = jnp.full((job.k, spread.shape[1]), jnp.inf, space.dtype)
@@ -176,11 +196,12 @@ def _search(task: Task, region: Region, spread: Array, key: Array) -> tuple[Arra
 
 def _propose(job: Job, region: Region, key: Array) -> tuple[Proposal, Status]:
     job, region = lax.stop_gradient((job, region))
-    job, priors, space = prepare(job, region.bounds.T)
-    picks_among_points = method_of(job.criterion).at_points is None
+    ready = prepare(job, region.bounds.T)
+    space = ready.space
+    picks_among_points = method_of(job).at_points is None
     spread = region._reference(space.dtype, picks_among_points or averages_over_the_pool(job.criterion))[:SPREAD_POINTS]
     pool = HeldPool(region._placed(spread), space)
-    task = Task(job, priors, pool, Rows.plain(len(pool)), jnp.ones(len(pool), bool))
+    task = ready.task(job, pool, Rows.plain(len(pool)), jnp.ones(len(pool), bool))
     if picks_among_points:
         selection, status = selection_of(task)
         points, scores = spread[selection.indices], selection.scores

@@ -12,10 +12,11 @@ from jax import Array
 
 from .._greedy.api import select
 from .._recipes.suggest import suggest
-from .._regression.beliefs import Belief, Model, one_output
+from .._regression.beliefs import Belief, one_output
 from .._regression.classification import classify
 from .._regression.conditioning import condition
-from .._regression.prediction import predict
+from .._regression.model import Model
+from .._regression.prediction import predict_mean
 from .._regression.tuning import tune
 from .._runtime.errors import AssumptionWarning, ConvergenceWarning, collecting, warn
 from .._runtime.frames import matched
@@ -138,7 +139,7 @@ def backtest(
     trainable = trainable if trainable is None or isinstance(trainable, str) else tuple(trainable)
     tuner = _Refit(model, center, trainable, width_spread) if isinstance(model, Model) else None
     if tuner is not None:
-        data = read_data(tuner.model.basis, x, y, None)
+        data = read_data(tuner.model._component, x, y, None)
         x, labels = np.asarray(data.x), np.asarray(data.y)
     elif not callable(model):
         raise TypeError(f"Expected a Model, or a function such as jaxlinreg.fit; got {type(model).__name__}.")
@@ -173,7 +174,7 @@ def backtest(
         elif has_classes:
             predicted = np.asarray(classify(once()[0], inputs[test]).label)
         else:
-            predicted = np.asarray(predict(once()[0], inputs[test]).mean) + once()[1]
+            predicted = np.asarray(predict_mean(once()[0], inputs[test])) + once()[1]
         tick()
         error = (
             np.mean(predicted != labels[test]) if has_classes else np.sqrt(np.mean(np.square(predicted - labels[test])))
@@ -192,7 +193,7 @@ def backtest(
 
         def best(sign: int) -> float:
             own = one_output(belief(), criterion.output, type(criterion).__name__)
-            return sign * float((sign * np.asarray(predict(own, past).mean)).max())
+            return sign * float((sign * np.asarray(predict_mean(own, past))).max())
 
         renewed = criterion.for_replay(number, past, best)
         return np.asarray(select(belief(), inputs[pool], batch_size, criterion=renewed, mask=mask).indices)

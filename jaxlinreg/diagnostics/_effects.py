@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 
-from .._regression.beliefs import Belief, packed
-from .._regression.prediction import predict
+from .._regression.beliefs import Belief, component_of
+from .._regression.prediction import predict_mean
 from .._runtime.frames import matched
 from .._runtime.inputs import host_array
 from .._runtime.pytree import pytree, static
@@ -146,9 +146,9 @@ def importance(belief: Belief, x: ArrayLike) -> np.ndarray:
         x: inputs that show how each column varies, (n, d).
     """
     rng = np.random.default_rng(0)
-    source = source_of(packed(belief).basis, x, "x")
+    source = source_of(component_of(belief), x, "x")
     rows = source.read(0, source.shape[0])
     base, other = rows[rng.integers(len(rows), size=(2, 256))]
-    mean, columns = np.asarray(predict(belief, base).mean, float), np.arange(rows.shape[1])
-    moved = (np.asarray(predict(belief, np.where(columns == column, other, base)).mean) for column in columns)
+    mean, columns = np.asarray(predict_mean(belief, base), float), np.arange(rows.shape[1])
+    moved = (np.asarray(predict_mean(belief, np.where(columns == column, other, base))) for column in columns)
     return np.array([np.sqrt(np.mean(np.square(shuffled - mean)) / 2) for shuffled in moved])

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from .._regression.beliefs import Posterior
-from .._regression.held_out import leave_one_out
-from .._regression.prediction import predict
+from .._regression.conditioning import leave_one_out
+from .._regression.posterior import Posterior
+from .._regression.prediction import predict, predict_mean
+from .._regression.process import Process
 from .._runtime.errors import NumericalError
 from .._runtime.frames import matched
 from .._runtime.inputs import host_array
@@ -18,6 +19,8 @@ from ._effects import Effects, importance, precisions_of
 
 MAX_CURVES = 60
 _STEPS = 25
+# A process is left out within groups of this many rows at most, which overstates its error.
+_LEFT_OUT_ROWS = 6144
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -67,23 +70,27 @@ class Findings:
 
 
 def _left_out(
-    posterior: Posterior, x: np.ndarray, y: np.ndarray, precisions: np.ndarray, keys: np.ndarray
+    posterior: Posterior | Process, x: np.ndarray, y: np.ndarray, precisions: np.ndarray, keys: np.ndarray
 ) -> np.ndarray:
     """Rows with equal keys are merged into their mean, so that they are left out together."""
     _, first, group = np.unique(keys, axis=0, return_index=True, return_inverse=True)
     group = group.ravel()  # NumPy 2.0.0 gives a column
     totals = np.bincount(group, precisions)
+    labels = np.bincount(group, precisions * y) / totals
+    n_parts = -(-len(first) // _LEFT_OUT_ROWS) if posterior.model.has_kernel else 1
+    means = np.zeros(len(first))
     try:
-        merged = leave_one_out(
-            posterior.model, x[first], np.bincount(group, precisions * y) / totals, noise_scale=1 / totals
-        )
+        for part in np.array_split(np.random.default_rng(0).permutation(len(first)), n_parts):
+            means[part] = leave_one_out(
+                posterior.model, x[first[part]], labels[part], noise_scale=1 / totals[part]
+            ).mean
     except NumericalError:
         return np.full(len(y), np.nan)
-    return np.asarray(merged.mean, float)[group]
+    return means[group]
 
 
 def _errors(
-    posterior: Posterior, x: np.ndarray, y: np.ndarray, precisions: np.ndarray, fitted: np.ndarray
+    posterior: Posterior | Process, x: np.ndarray, y: np.ndarray, precisions: np.ndarray, fitted: np.ndarray
 ) -> tuple[dict[str, str], np.ndarray]:
     """The lines about the errors, and the predictions of runs that are left out."""
 
@@ -107,7 +114,7 @@ def _errors(
 
 
 def _curve(
-    posterior: Posterior,
+    posterior: Posterior | Process,
     x: np.ndarray,
     column: int,
     name: str,
@@ -138,7 +145,7 @@ def _curve(
 
 
 def findings(
-    posterior: Posterior,
+    posterior: Posterior | Process,
     x: ArrayLike,
     y: ArrayLike,
     *,
@@ -158,15 +165,14 @@ def findings(
         name: the response's name.
         names: the d inputs' names.
         levels: the names of each category's levels, by its column's position.
-        effects: what `effects` found, for a polynomial model. Without them the inputs are ranked, up to 256 of them
-            and 2,048 features.
+        effects: what `effects` found, for a polynomial model. Without them the inputs are ranked, if there are 256 at most.
         curves: whether to predict along each input, as a report needs.
         noise_scale: row i has noise variance noise_scale[i] / β, (n,). The errors are then weighted by its inverse.
     """
     labels = host_array(matched(y, "y", x), "y").astype(float)
     inputs = host_array(x, "x").astype(float).reshape(len(labels), -1)
     names, columns = names or [f"x{j}" for j in range(inputs.shape[1])], range(inputs.shape[1])
-    fitted = np.asarray(predict(posterior, inputs).mean, float)
+    fitted = np.asarray(predict_mean(posterior, inputs), float)
     errors, left_out = _errors(posterior, inputs, labels, precisions_of(noise_scale, x, len(labels)), fitted)
     noise = float(posterior.model.beta) ** -0.5
     summary = {
@@ -176,13 +182,9 @@ def findings(
     }
     if effects is not None:
         summary |= _verdicts(effects)
-    sizes = (
-        importance(posterior, inputs)
-        if effects is None and len(columns) <= 256 and len(posterior.mean) <= 2048
-        else np.zeros(0)
-    )
+    sizes = importance(posterior, inputs) if effects is None and len(columns) <= 256 else np.zeros(0)
     ranking = [(names[j], float(sizes[j])) for j in np.argsort(-sizes, kind="stable")]
-    mixture = getattr(posterior.model.basis, "mixture", None) or find_mixture(inputs)
+    mixture = getattr(posterior.model._component, "mixture", None) or find_mixture(inputs)
     levels = levels or {}
     with_values = np.flatnonzero(~np.isnan(inputs).all(0)).tolist()
     drawn = [_curve(posterior, inputs, j, names[j], levels, mixture) for j in with_values[: MAX_CURVES * curves]]

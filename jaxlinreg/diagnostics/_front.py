@@ -5,7 +5,7 @@ import numpy as np
 from .._recipes.goal import Aim, Goal, Limits
 from .._recipes.labels import Labels
 from .._runtime.types import Table
-from ..criteria._hypervolume import undominated
+from ..criteria._front import undominated
 from ..tables._cells import columns_of
 
 

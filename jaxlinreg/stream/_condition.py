@@ -9,8 +9,13 @@ import numpy as np
 
 from .._linalg.compress import Compressed, compress
 from .._regression import conditioning
-from .._regression.beliefs import Belief, Packed, Posterior, Separate, as_modelled, packed, per_feature, prior_for
+from .._regression.beliefs import Belief, Separate, as_modelled, component_of, state_of
 from .._regression.labelled import as_observed
+from .._regression.posterior import Posterior
+from .._regression.precision import in_its_precision
+from .._regression.process import Process, check_row_count
+from .._regression.weight_space import WeightSpace
+from .._regression.weights import per_feature
 from .._runtime.devices import Axes, run
 from .._runtime.frames import matched
 from .._runtime.inputs import Data, as_array, host_array
@@ -25,7 +30,10 @@ from ..basis._reading import read_data, source_of
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
 
+_NO_ROWS = "Expected at least one labelled row; the stream has none."
 
+
+@in_its_precision
 def condition(
     belief: Belief,
     x: Sliceable | ArrayLike | Iterable[tuple[ArrayLike, ...]],
@@ -34,11 +42,11 @@ def condition(
     sample_weight: Sliceable | ArrayLike | None = None,
     chunk_size: int | None = None,
     progress: StreamListener = False,
-) -> Posterior | Separate:
+) -> Posterior | Process | Separate:
     """`jaxlinreg.condition` in one pass over the sources x and y.
 
     Args:
-        belief: a Model or a Posterior.
+        belief: a Model, a Posterior or a Process. A Process holds all of its rows.
         x: a source of inputs, (n, d) or (n,). With y left out, an iterable of (x, y) or (x, y, sample_weight)
             batches of any sizes.
         y: a source of labels, (n,) or (n, t).
@@ -46,9 +54,9 @@ def condition(
         chunk_size: the rows read at a time.
         progress: True for a bar on a terminal, or a callable that receives a Progress.
     """
-    state = packed(belief)
+    state = state_of(belief)
     if y is not None:
-        inputs = source_of(state.basis, cast(Sliceable, x), "x")
+        inputs = source_of(component_of(belief), cast(Sliceable, x), "x")
         weights = matched(sample_weight, "sample_weight", x)
         total, batches = _slices(inputs, _labels(belief, x, y), weights, chunk_size)
     elif hasattr(x, "shape") or not isinstance(x, Iterable):
@@ -57,13 +65,19 @@ def condition(
         raise ValueError("With an iterable, give the weights in its batches, as (x, y, sample_weight).")
     else:
         total, batches = None, _checked(x, belief)
-    if isinstance(belief, Separate):  # its outputs have different features, so no one summary serves them all
+    # Only one set of features has a summary. Otherwise each chunk is added in turn.
+    if isinstance(belief, Separate) or not isinstance(state, WeightSpace):
+        check_row_count((total or 0) * state.model.has_kernel)
         with counting(progress, total) as counter:
             counter.start_pass()
             for count, (rows, labels, weight) in _equal_chunks(batches, chunk_size):
-                belief = conditioning.condition(belief, as_array(rows, "x"), labels, sample_weight=weight)
+                belief = conditioning.condition(
+                    belief, as_array(rows[:count], "x"), labels[:count], sample_weight=weight[:count]
+                )
                 counter.update(rows=counter.progress.rows + count)
-        return belief
+        if counter.progress.rows == 0:
+            raise ValueError(_NO_ROWS)
+        return cast(Posterior | Process | Separate, belief)
 
     def launch(chunk: tuple[int, Batch]) -> Compressed:
         return run(_compress, (state,), (read_data(state.basis, as_array(chunk[1][0], "x"), *chunk[1][1:]),))
@@ -80,7 +94,7 @@ def condition(
             done, one_output = done + count, batch[1].ndim == 1
             counter.update(rows=done)
     if not merged:
-        raise ValueError("Expected at least one labelled row; the stream has none.")
+        raise ValueError(_NO_ROWS)
     rows, targets = np.split(merged[0].astype(small.rows.dtype), [small.rows.shape[1]], axis=1)
     bare = replace(
         per_feature(state.model, jax.ShapeDtypeStruct(batch[0].shape, batch[0].dtype), small.rows.dtype),
@@ -91,8 +105,8 @@ def condition(
     return replace(posterior, model=state.model)
 
 
-def _compress(belief: Packed, data: Data, *, axes: Axes) -> Compressed:
-    mean = prior_for(belief, data).mean
+def _compress(belief: WeightSpace, data: Data, *, axes: Axes) -> Compressed:
+    mean = belief.prior_for(data).mean
     return compress(*as_observed(belief.model, data, mean.dtype), len(mean), mean.dtype, axes)
 
 
@@ -116,11 +130,11 @@ def _slices(inputs: Source, y: Any, sample_weight: Any, chunk_size: int | None) 
 
 def _labels(belief: Belief, x: Any, y: Any) -> Any:
     y = matched(y, "y", x)
-    return belief.in_order(y) if isinstance(belief, Separate) else as_modelled(belief, x, y)
+    return belief._in_order(y) if isinstance(belief, Separate) else as_modelled(belief, x, y)
 
 
 def _checked(batches: Iterable[Any], belief: Belief) -> Iterator[Batch]:
-    basis = packed(belief).basis
+    basis = component_of(belief)
     first, row = None, 0
     for number, batch in enumerate(batches):
         where = f"batch {number} (from row {row})"

@@ -5,7 +5,8 @@ import numpy as np
 from .._greedy.api import score_source, select_source
 from .._greedy.engine import Selection
 from .._greedy.request import PerRow, as_job, warn_if_batch_outgrows_model, with_limits
-from .._regression.beliefs import Belief, packed
+from .._regression.beliefs import Belief, component_of
+from .._regression.precision import in_its_precision
 from .._runtime.progress import StreamListener, counting
 from .._runtime.types import ArrayLike, Table
 from ..basis._reading import source_of
@@ -13,6 +14,7 @@ from ..criteria import Variance
 from ..criteria._core import CriterionLike
 
 
+@in_its_precision
 def score(
     belief: Belief,
     pool: Table,
@@ -26,21 +28,22 @@ def score(
     """`jaxlinreg.score` in one pass, or two for IOptimal over the pool itself. Returns a NumPy array, (n,).
 
     Args:
-        belief: a Model or a Posterior.
+        belief: a Model, a Posterior or a Process.
         pool: a source of the candidates' inputs, (n, d) or (n,).
-        criterion: a `criteria.Criterion`, or a function (posterior, x) -> (n,).
+        criterion: a `criteria.Criterion`, or a function (belief, x) -> (n,).
         pending: inputs whose labels have not come yet, (p, d).
         chunk_size: the rows read at a time.
         progress: True for a bar on a terminal, or a callable that receives a Progress.
         noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,).
     """
-    source = source_of(packed(belief).basis, pool, "pool")
+    source = source_of(component_of(belief), pool, "pool")
     n = source.shape[0]
-    job = as_job(belief, source.shape, criterion, pending)
+    job = as_job(belief, source, criterion, pending)
     with counting(progress, n) as counter:
         return np.array(score_source(job, source, PerRow.of(pool, n, noise_scale=noise_scale), chunk_size, counter))
 
 
+@in_its_precision
 def select(
     belief: Belief,
     pool: Table,
@@ -61,10 +64,10 @@ def select(
     """`jaxlinreg.select`, holding eight chunks' worth of rows at most, and a few numbers for each row of the pool.
 
     Args:
-        belief: a Model or a Posterior.
+        belief: a Model, a Posterior or a Process.
         pool: a source of the candidates' inputs, (n, d) or (n,).
         k: the number of picks, or with a budget the most.
-        criterion: a `criteria.Criterion`, or a function (posterior, x) -> (n,), which costs a pass for each pick.
+        criterion: a `criteria.Criterion`, or a function (belief, x) -> (n,), which costs a pass for each pick.
         pending: inputs whose labels have not come yet, (p, d).
         mask: True where a row is eligible, (n,).
         replace: whether a row may be picked again.
@@ -76,11 +79,11 @@ def select(
         groups: each row's group, (n,).
         per_group: the most picks from any one group.
     """
-    source = source_of(packed(belief).basis, pool, "pool")
+    source = source_of(component_of(belief), pool, "pool")
     n = source.shape[0]
-    job = as_job(belief, source.shape, criterion, pending)
+    job = as_job(belief, source, criterion, pending)
     per_row = PerRow.of(pool, n, mask, cost, noise_scale, groups)
     job = with_limits(job, n, k, per_row, replace, budget, per_group)
     warn_if_batch_outgrows_model(job, n)
-    with counting(progress, n, job.k) as counter:
+    with counting(progress, n, job.most) as counter:
         return select_source(job, source, per_row, chunk_size, counter)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._runtime.devices import distinct_values
 from .._runtime.errors import ColumnWarning, RowError, warn
 from .._runtime.inputs import host_array, is_traced
 from .._runtime.sources import Source
@@ -112,6 +113,8 @@ class Schema:
             table = [dict(table.items())]  # type: ignore[union-attr]
         if not is_table(table):
             return self._checked_array(table, name)  # type: ignore[arg-type]
+        if is_traced(table):  # so its levels are codes already
+            return jnp.column_stack(self._matched(table, name))
         columns = []
         for position, cells in enumerate(self._matched(table, name)):
             if self.levels[position] is None:
@@ -187,6 +190,8 @@ class Schema:
             source = Source(table, name)
             self._check_width(source.shape[1], name)
             blocks = (block.T for block in source.blocks()) if found else ()
+            if isinstance(table, jax.Array) and len(table):
+                blocks = [{column: distinct_values(table, column) for column in found}]
         for columns in blocks:
             for column, levels in found.items():
                 levels.update(factorised(columns[column])[0])
@@ -213,21 +218,28 @@ class Schema:
         """An array holds codes already, except for numbers too long to be their own."""
         if not self.categories or is_traced(rows):
             return rows
+        if isinstance(rows, jax.Array):
+            for column in self.categories if (*rows.shape, 1)[1] == len(self.levels) and rows.size else ():
+                self._warn_of_unlisted(column, distinct_values(rows, column))
+            return rows
         array = host_array(rows, name)
         array = array[:, None] if array.ndim == 1 else array
         if array.shape[1:] != (len(self.levels),):
             return rows
         replaced = {}
         for column in self.categories:
-            if not isinstance(rows, jax.Array) and self._has_long_numbers(column):
+            if self._has_long_numbers(column):
                 replaced[column] = self._coded(column, array[:, column])
-                continue
-            given = array[:, column].astype(np.float32)
-            is_new = np.isfinite(given) & ~np.isin(given, np.array(self.codes[column], np.float32))
-            self._warn_of_unseen(column, np.unique(given[is_new]).tolist())
+            else:
+                self._warn_of_unlisted(column, array[:, column])
         if not replaced:
             return rows
         return np.column_stack([replaced.get(column, cells) for column, cells in enumerate(array.T)])
+
+    def _warn_of_unlisted(self, column: int, codes: np.ndarray) -> None:
+        given = codes.astype(np.float32)
+        is_new = np.isfinite(given) & ~np.isin(given, np.array(self.codes[column], np.float32))
+        self._warn_of_unseen(column, np.unique(given[is_new]).tolist())
 
     def _has_long_numbers(self, column: int) -> bool:
         values = [_number(level) for level in self.levels[column] or ()]

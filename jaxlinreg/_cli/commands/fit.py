@@ -19,6 +19,7 @@ from ..runs import Runs, read_runs, targets_of
 from ..writing import write_picture
 
 _SMOOTH = "a smooth surface, in which the inputs may interact"
+_LEFT_OUT_ROWS = 6144
 _PLOTS = "the standard errors and p values do not allow for them, and are too small for hard-to-change factors"
 
 
@@ -69,7 +70,9 @@ def write_report(
 def _class_summary(runs: Runs, fitted: tuple[str, "jlr.Posterior"]) -> str:
     key, posterior = fitted
     x, y = runs.with_block().known(key)
-    left_out = np.asarray(jlr.leave_one_out(posterior.model, x, y).mean).argmax(1)
+    left_out = np.zeros(len(y), int)
+    for part in np.array_split(np.random.default_rng(0).permutation(len(y)), -(-len(y) // _LEFT_OUT_ROWS)):
+        left_out[part] = np.asarray(jlr.leave_one_out(posterior.model, x[part], y[part]).mean).argmax(1)
     is_right = jlr.classify(posterior, x[:1]).classes[left_out] == y
     lines = {
         "Target": f"{runs.names[key]}, with {len(runs.classes):,} classes, on {len(y):,} runs",
@@ -97,7 +100,7 @@ def _findings(
     columns: dict[str, Any] = {"names": [column.label for column in inputs], "levels": levels_of(inputs)}
     noise_scale = _noise_scale(posterior, runs.known_noise(key))
     effects = None
-    mixture = getattr(posterior.model.basis, "mixture", ())
+    mixture = () if posterior.model.has_kernel else getattr(posterior.model.basis, "mixture", ())
     if options.basis != "smooth":
         blocks = range(len(runs.inputs), len(inputs))
         terms = jlr.design.Terms(x, options.basis, **columns, mixture=mixture, additive=blocks)

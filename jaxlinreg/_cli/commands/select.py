@@ -88,7 +88,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
         gaps = np.nan_to_num(runs.x[done], nan=-1e30) - np.nan_to_num(best.astype(float), nan=-1e30)
         same = done[np.abs(gaps).sum(1).argmin()]
         answer = aim.answer(new, past, runs, same) if is_allowed[same] else {}
-    for line in (*(f"{topic}: {text}" for topic, text in answer.items()), *_remarks(new)):
+    for line in (*(f"{topic}: {text}" for topic, text in answer.items()), *new.strategy.remarks):
         say(line)
     if options.report:
         posteriors = {key: runs.fitted(key, options) for key in shifts}
@@ -105,10 +105,6 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
         write_picture(outputs, options.plot, lambda ax: draw_choice(ax, runs.inputs, x, rows, runs.x if past else None))
     quantities = {*quantities_of(runs.inputs), *runs.measured, key_of(options.cost or "\0")}
     write_rows(outputs, options.output, with_results(table, rows, results, quantities, numbered=bool(options.pool)))
-
-
-def _remarks(new: "jlr.Suggestion") -> tuple[str, ...]:
-    return () if new.strategy is None else new.strategy.remarks
 
 
 def _candidates(options: argparse.Namespace) -> tuple[Table, Factors | None]:

@@ -41,14 +41,29 @@ def _knots(kind: Parameter) -> np.ndarray:
     return np.array([np.log(values) if getattr(kind, "log", False) else values, kind.share_of(values)])
 
 
-def of_values(basis: Basis, rules: Rules) -> Basis:
-    """`basis` is the one that `fit` made for the shares."""
-    kinds = [kind.kind if isinstance(kind, Pinned) else kind for kind in rules.kinds]
-    knots = tuple(jax.device_put(_knots(kind).astype(default_float())) for kind in kinds)
-    logs = tuple(getattr(kind, "log", False) for kind in kinds)
+def of_values(basis: Basis, rules: Rules, takes_shares: bool) -> Basis:
+    """A basis that reads tables of runs, from one of their shares or of their values."""
+    kinds = _kinds(rules)
+    if takes_shares:
+        knots = tuple(jax.device_put(_knots(kind).astype(default_float())) for kind in kinds)
+        basis = Shares(basis, knots, tuple(getattr(kind, "log", False) for kind in kinds))
     levels = [kind.names if isinstance(kind, Levels) else None for kind in rules.kinds]
     codes = [range(len(own)) if own else None for own in levels]
-    return Encoded(Filled(Shares(basis, knots, logs), list(map(_stand_in, kinds))), Schema(rules.names, levels, codes))
+    return Encoded(Filled(basis, list(map(_stand_in, kinds))), Schema(rules.names, levels, codes))
+
+
+def _kinds(rules: Rules) -> list[Parameter]:
+    return [kind.kind if isinstance(kind, Pinned) else kind for kind in rules.kinds]
+
+
+def as_shares(rules: Rules, runs: np.ndarray) -> np.ndarray:
+    """A share for each number, and a code for each level."""
+    return np.where(rules.is_level, np.nan_to_num(runs, nan=ABSENT), rules.shares_of(runs))
+
+
+def as_values(rules: Rules, runs: np.ndarray) -> np.ndarray:
+    """With something in place of each parameter that is absent."""
+    return np.where(np.isnan(runs), np.where(rules.is_level, ABSENT, list(map(_stand_in, _kinds(rules)))), runs)
 
 
 def _stand_in(kind: Parameter) -> float:

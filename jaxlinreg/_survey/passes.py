@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._runtime.devices import Axes, first_row, run, total
+from .._runtime.devices import Axes, first_row, on_host, run, total
 from .._runtime.inputs import as_array, round_count
 from .._runtime.sources import Source
 
@@ -19,10 +19,7 @@ _WORK_A_ROW = 2.5e6
 
 def padded_rows(rows: np.ndarray, filler: float | None = None) -> np.ndarray:
     """With copies of the first row after them, or a filler, so that nearby counts share a compiled program."""
-    count = (
-        round_count(len(rows)) if len(rows) > 2**13 else min(round_count(len(rows)), len(rows) + -len(rows) % 256 or 64)
-    )
-    if count == len(rows):
+    if (count := round_count(len(rows))) == len(rows):
         return rows
     spare = np.full((count - len(rows), *rows.shape[1:]), filler or 0, rows.dtype)
     if filler is None and len(rows):
@@ -31,20 +28,27 @@ def padded_rows(rows: np.ndarray, filler: float | None = None) -> np.ndarray:
 
 
 def over_rows(
-    kernel: Callable[..., tuple[Array, T]], shared: object, source: Source, mask: np.ndarray, **options: Hashable
+    program: Callable[..., tuple[Array, T]],
+    shared: object,
+    source: Source,
+    mask: np.ndarray,
+    *per_row: np.ndarray,
+    **options: Hashable,
 ) -> tuple[np.ndarray, list[T]]:
-    """kernel(shared, x, mask) gives a value for each row, and a summary. Returns all the values, and the summaries."""
+    """program(shared, x, mask, *per_row) gives a value for each row, and a summary. Returns all of both."""
     values, summaries = [], []
-    for x, eligible, count in _blocks(source, mask):
-        found, summary = run(kernel, (shared,), (x, eligible), per_row=True, work=_WORK_A_ROW * len(x), **options)
-        values.append(np.asarray(found)[:count])
+    for rows, count in _blocks(source, mask, per_row):
+        found, summary = run(program, (shared,), rows, per_row=True, work=_WORK_A_ROW * len(rows[0]), **options)
+        values.append(on_host(found)[:count])
         summaries.append(summary)
     return np.concatenate(values), summaries
 
 
-def _blocks(source: Source, mask: np.ndarray) -> Iterator[tuple[Array, np.ndarray, int]]:
+def _blocks(
+    source: Source, mask: np.ndarray, per_row: tuple[np.ndarray, ...]
+) -> Iterator[tuple[tuple[Array | np.ndarray, ...], int]]:
     if isinstance(source.rows, jax.Array):
-        yield source.rows, mask, len(mask)
+        yield (source.rows, mask, *(np.resize(own, len(mask)) for own in per_row)), len(mask)
         return
     size = 2 ** (source.block_rows.bit_length() - 1)
     for start in range(0, len(mask), size):
@@ -52,7 +56,8 @@ def _blocks(source: Source, mask: np.ndarray) -> Iterator[tuple[Array, np.ndarra
         rows = source.read(start, start + size)
         if not eligible.all() and rows.dtype == np.float64:  # or rounding would be judged by rows that do not count
             rows = np.where(eligible[:, None], rows, rows[eligible.argmax()])
-        yield as_array(padded_rows(rows), source.name), padded_rows(eligible, False), len(eligible)
+        others = (padded_rows(own[start : start + size]) for own in per_row)
+        yield (as_array(padded_rows(rows), source.name), padded_rows(eligible, False), *others), len(eligible)
 
 
 def subset(source: Source, positions: np.ndarray) -> tuple[Source, np.ndarray]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._runtime.errors import ColumnWarning, warn
-from ..basis import Basis, Columns, Encoded, Filled, Linear, Rescaled
+from ..basis import Basis, Columns, Filled, Linear, Rescaled
 from ..basis._compose import bent, filled
 from ..basis._core import check_feature_count
 from ..tables import Schema
@@ -161,14 +161,6 @@ class Survey:
             basis = Columns(basis, self.kept.tolist())
         return basis if self.fill is None else Filled(basis, self.fill, self.flagged)
 
-    def of_tables(self, basis: Basis) -> Basis:
-        return Encoded(self.of_encoded_inputs(basis), self.schema)
-
-    def unscaled(self) -> "Survey":
-        """For a basis that does its own scaling. Only the gaps are filled."""
-        kept = np.arange(len(self.schema.levels) + len(self.flagged))
-        return dataclasses.replace(self, kept=kept, shift=np.zeros(len(kept)), scale=np.ones(len(kept)))
-
 
 def skew(values: np.ndarray) -> np.ndarray:
     centred = values - values.mean(0)
@@ -189,7 +181,9 @@ def _stand_ins(sample: np.ndarray, schema: Schema) -> np.ndarray:
     return values
 
 
-def survey(x: np.ndarray, pool: PoolSummary | None, schema: Schema, takes_missing: bool, seed: int) -> Survey:
+def survey(
+    x: np.ndarray, pool: PoolSummary | None, schema: Schema, takes_missing: bool, seed: int, is_quiet: bool = False
+) -> Survey:
     labelled = x[stable_sample(np.ones(len(x), bool), sample_size(x.shape[1]), seed)]
     unlabelled = x[:0] if pool is None else pool.sample
     sample = np.concatenate([labelled, unlabelled], dtype=float)
@@ -201,7 +195,11 @@ def survey(x: np.ndarray, pool: PoolSummary | None, schema: Schema, takes_missin
     varies = (exact.high - exact.low > rounding * size_of) | (high - low > 2e-7 * size_of)
     codes = {j: np.array(schema.codes[j], np.float32) for j in schema.categories}
     varies[list(codes)] = [len(own) + has_gap[j] > 1 for j, own in codes.items()]
-    if pool is None and (flat := [schema.label(j) for j in np.flatnonzero(~varies & ~has_gap).tolist()]):
+    if (
+        pool is None
+        and not is_quiet
+        and (flat := [schema.label(j) for j in np.flatnonzero(~varies & ~has_gap).tolist()])
+    ):
         warn(
             f"{len(flat):,} of the columns never vary in x, so the model ignores them: {flat[:10]}. If they will vary "
             "later, pass those inputs as pool=.",

@@ -1,0 +1,345 @@
+"""Picks on a process, from the dense covariance Σ of some rows.
+
+Observing row j lowers Σ by uuᵀ, where u = Σⱼ / √(Σⱼⱼ + noise). Those of a block of picks are kept apart, and then
+applied by one matrix product. By `IOptimal`, row i scores Σₜ weightₜ Σᵢₜ² / (Σᵢᵢ + noise), over the targets t (Cohn,
+Ghahramani and Jordan, 1996).
+"""
+
+from typing import NamedTuple, Self, cast
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._linalg.algebra import cross, dot, epsilon
+from .._linalg.leading import count_used
+from .._linalg.root import put
+from .._regression.function_space import FunctionSpace, KernelPredictor
+from .._regression.posterior_kernel import PosteriorKernel, floored
+from .._runtime.chunks import first_flagged
+from .._runtime.devices import Axes, first_row, gathered
+from .._runtime.pytree import pytree, replace
+from .._runtime.status import Fault, Status
+from ..criteria import Candidates, Criterion
+from .block import pick_a_block
+from .job import Job, Method, Pending, Task
+from .loop import State, rounds
+from .marginals import Marginals, Scorer, details_at, scorer_for
+from .picks import Picks, Rows, at, checked_variances
+from .plan import BlockPlan
+from .pool import HeldPool
+from .ranking import shortlist
+
+#: A pool of up to this many rows is its own shortlist.
+DENSE_ROWS = 4096
+_BLOCK = 64
+# By `IOptimal`, a block's picks come from this many of the rows that score best at its start.
+_HELD_ROWS = 128
+
+
+def given_pending(
+    predictor: KernelPredictor, pending: Pending | None, like: Array, room: int = 0
+) -> tuple[PosteriorKernel, Status]:
+    """The covariance once the pending rows are observed, with slots to spare for `room` more."""
+    kernel, status = predictor.kernel, predictor.status
+    count = 0 if pending is None else len(pending.x)
+    if count + room == 0:
+        return kernel, status
+    kernel = kernel.resized(len(kernel) + count + room, predictor.sound_rows(like))
+    kernel = replace(kernel, has_room=kernel.has_room or room > 0)
+    if pending is None:
+        return kernel, status
+    rows, unread = predictor.embed(pending.x)
+    status = status.flag_row(first_flagged(~jnp.isfinite(unread + kernel.prior.variances(rows))), Fault.INPUT_ROW)
+    strengths = jnp.where(pending.real, kernel.strengths_for(predictor.noise), 0)
+    kernel, later = kernel.extended(rows, strengths, count_used(kernel.strengths))
+    return kernel, status.then(later)
+
+
+def marginals_given(job: Job, predictor: KernelPredictor, kernel: PosteriorKernel, x: Array) -> Marginals:
+    """With the means less the model's level."""
+    rows, unread = predictor.embed(x)
+    mean = predictor.offsets(rows, predictor.kernel.products(rows))
+    return Marginals(mean, kernel.variances(rows) + unread, details_at(job, x, kernel.prior.dtype))
+
+
+def first_scorer(job: Job, predictor: KernelPredictor, kernel: PosteriorKernel) -> Scorer:
+    return scorer_for(job, predictor.level, predictor.noise, lambda x: marginals_given(job, predictor, kernel, x))
+
+
+class Drops(NamedTuple):
+    """A row u for each pick of a block, and the variances that they leave."""
+
+    rows: Array
+    variance: Array
+
+
+@pytree
+class Covariance:
+    """Of s rows: with themselves and then any targets, (s, s + t); and their variances, noise and prior variances."""
+
+    matrix: Array
+    variance: Array
+    noise: Array
+    prior: Array
+
+    def no_drops(self, size: int) -> Drops:
+        return Drops(jnp.zeros((size, self.matrix.shape[1]), self.matrix.dtype), self.variance)
+
+    def variances(self, drops: Drops) -> Array:
+        return jnp.maximum(drops.variance, epsilon(self.prior) * self.prior)
+
+    def precision_root(self, drops: Drops, position: Array, is_picked: Array) -> Array:
+        return jnp.where(is_picked, lax.rsqrt(self.variances(drops)[position] + self.noise[position]), 0)
+
+    def observing(self, drops: Drops, position: Array, slot: Array, is_picked: Array) -> tuple[Drops, Array]:
+        """Also returns the pick's row u."""
+        drop = self.matrix[position] - dot(drops.rows[:, position], drops.rows)
+        drop *= self.precision_root(drops, position, is_picked)
+        return Drops(put(drops.rows, drop, slot), drops.variance - jnp.square(drop[: len(self.noise)])), drop
+
+    def after(self, drops: Drops) -> Self:
+        return replace(
+            self, matrix=self.matrix - cross(drops.rows[:, : len(self.noise)], drops.rows), variance=drops.variance
+        )
+
+    def judged(self, status: Status) -> Status:
+        """Picks may show that a kernel is indefinite, or leave only variances that are mostly rounding."""
+        left = (jnp.maximum(self.variance, 0) + self.noise).max(where=jnp.isfinite(self.variance), initial=0)
+        status = status.with_condition(jnp.nanmax(self.prior) / left)
+        return status.flag((floored(self.variance, self.prior) < 0).any(), Fault.INDEFINITE)
+
+
+def covariance_of(
+    predictor: KernelPredictor, kernel: PosteriorKernel, x: Array, noise: Array
+) -> tuple[Covariance, Array]:
+    """Of the first rows of x, which have this noise, with them all. Also returns the variances of them all.
+
+    A row that cannot be read has a variance of NaN.
+    """
+    rows = predictor.sound_rows(x)
+    shared, own = kernel.covariance(rows)
+    prior = kernel.scale * kernel.prior.variances(rows)
+    variance = floored(jnp.diagonal(shared) + own, prior) + predictor.embed(x)[1]
+    is_sound = jnp.isfinite(variance)
+    matrix = jnp.where(is_sound & is_sound[:, None], shared, 0)
+    return Covariance(matrix[: len(noise)], variance[: len(noise)], noise, prior[: len(noise)]), variance
+
+
+@pytree
+class ByVariance:
+    """A shortlist for a criterion that scores each row from its own mean and variance."""
+
+    first: Marginals
+    covariance: Covariance
+
+    def for_block(self, scorer: Scorer, rows: Rows, picks: Picks, free: Array) -> Self:
+        return self
+
+    def no_drops(self, size: int) -> Drops:
+        return self.covariance.no_drops(size)
+
+    def marginals(self, drops: Drops) -> Marginals:
+        return replace(self.first, variance=self.covariance.variances(drops))
+
+    def can_observe(self, drops: Drops, position: Array) -> bool:
+        return True
+
+    def observing(self, drops: Drops, position: Array, slot: Array, is_picked: Array) -> tuple[Drops, Marginals]:
+        return self.covariance.observing(drops, position, slot, is_picked)[0], at(self.marginals(drops), position[None])
+
+    def after(self, drops: Drops) -> Self:
+        return replace(self, covariance=self.covariance.after(drops))
+
+    def judged(self, status: Status) -> Status:
+        return self.covariance.judged(status)
+
+
+@pytree
+class _Fall(Criterion):
+    """The fall in the targets' variance, which the shortlist works out."""
+
+    scores_can_rise = False
+
+    def score(self, rows: Candidates) -> Array:
+        return rows.details
+
+
+class _Falls(NamedTuple):
+    """One output's drops, and its numerators Σₜ weightₜ Σᵢₜ². Each drop's image is the block's first Σ (weights · u)."""
+
+    drops: Drops
+    numerators: Array
+    images: Array
+
+
+@pytree
+class _Targeted:
+    """One output. A pick must be among the `held` rows, for which `products` has Σₜ weightₜ Σⱼₜ Σᵢₜ."""
+
+    covariance: Covariance
+    weights: Array
+    numerators: Array | None = None
+    products: Array | None = None
+
+    def with_numerators(self) -> Self:
+        return replace(self, numerators=(jnp.square(self.covariance.matrix) * self.weights).sum(1))
+
+    def no_falls(self, size: int) -> _Falls:
+        images = jnp.zeros((size, len(self.covariance.noise)), self.weights.dtype)
+        return _Falls(self.covariance.no_drops(size), cast(Array, self.numerators), images)
+
+    def scores(self, falls: _Falls) -> Array:
+        return jnp.maximum(falls.numerators, 0) / (self.covariance.variances(falls.drops) + self.covariance.noise)
+
+    def is_sharp(self, falls: _Falls, position: Array) -> Array:
+        """Numerators that have fallen far by subtraction are computed afresh by the next block."""
+        return falls.numerators[position] >= epsilon(self.weights) ** 0.5 * cast(Array, self.numerators)[position]
+
+    def observing(self, falls: _Falls, position: Array, among_held: Array, slot: Array, is_picked: Array) -> _Falls:
+        earlier = falls.drops.rows
+        drops, drop = self.covariance.observing(falls.drops, position, slot, is_picked)
+        image = cast(Array, self.products)[among_held] - dot(earlier[:, position], falls.images)
+        image *= self.covariance.precision_root(falls.drops, position, is_picked)
+        weighted = self.weights * drop
+        pull = image - dot(dot(earlier, weighted), earlier)[: len(image)]
+        own = drop[: len(image)]
+        numerators = falls.numerators + own * (own * dot(drop, weighted) - 2 * pull)
+        return _Falls(drops, numerators, put(falls.images, image, slot))
+
+    def holding(self, held: Array) -> Self:
+        matrix = self.covariance.matrix
+        return replace(self, products=dot(matrix[held] * self.weights, matrix.T))
+
+
+@pytree
+class ByTargets:
+    """A shortlist for `IOptimal`. One product serves a block's picks, where each would otherwise read all of Σ."""
+
+    outputs: tuple[_Targeted, ...]
+    held: Array | None = None
+
+    def for_block(self, scorer: Scorer, rows: Rows, picks: Picks, free: Array) -> "ByTargets":
+        fresh = ByTargets(tuple(output.with_numerators() for output in self.outputs))
+        held = shortlist(scorer.ranks(fresh.marginals(fresh.no_drops(1)), rows, picks, free), _HELD_ROWS)
+        return ByTargets(tuple(output.holding(held) for output in fresh.outputs), held)
+
+    def no_drops(self, size: int) -> tuple[_Falls, ...]:
+        return tuple(output.no_falls(size) for output in self.outputs)
+
+    def marginals(self, drops: tuple[_Falls, ...]) -> Marginals:
+        variance = drops[0].drops.variance
+        return Marginals(jnp.zeros_like(variance), variance, sum(map(_Targeted.scores, self.outputs, drops)))
+
+    def can_observe(self, drops: tuple[_Falls, ...], position: Array) -> Array:
+        are_sharp = [output.is_sharp(falls, position) for output, falls in zip(self.outputs, drops, strict=True)]
+        return jnp.any(self.held == position) & jnp.stack(are_sharp).all()
+
+    def observing(
+        self, drops: tuple[_Falls, ...], position: Array, slot: Array, is_picked: Array
+    ) -> tuple[tuple[_Falls, ...], Marginals]:
+        among_held = jnp.argmax(self.held == position)
+        pairs = zip(self.outputs, drops, strict=True)
+        after = tuple(output.observing(falls, position, among_held, slot, is_picked) for output, falls in pairs)
+        return after, at(self.marginals(drops), position[None])
+
+    def after(self, drops: tuple[_Falls, ...]) -> "ByTargets":
+        pairs = zip(self.outputs, drops, strict=True)
+        return ByTargets(tuple(_Targeted(own.covariance.after(falls.drops), own.weights) for own, falls in pairs))
+
+    def judged(self, status: Status) -> Status:
+        for output in self.outputs:
+            status = output.covariance.judged(status)
+        return status
+
+
+Shortlist = ByVariance | ByTargets
+
+
+def _by_variance(job: Job, x: Array, rows: Rows, eligible: Array, dtype: np.dtype) -> tuple[ByVariance, Scorer, Status]:
+    predictor = cast(FunctionSpace, job.belief).predictor(x, dtype)
+    kernel, status = given_pending(predictor, job.pending, x)
+    covariance, variance = covariance_of(predictor, kernel, x, rows.noise(predictor.noise))
+    status = checked_variances(status, rows, eligible, variance, axes=()).then(
+        kernel.symmetry(predictor.sound_rows(x), eligible)
+    )
+    marginals = replace(marginals_given(job, predictor, kernel, x), variance=variance)
+    return ByVariance(marginals, covariance), first_scorer(job, predictor, kernel), status
+
+
+def _by_targets(
+    job: Job, x: Array, rows: Rows, eligible: Array, is_real: Array, dtype: np.dtype
+) -> tuple[ByTargets, Scorer, Status]:
+    """With weights and no targets, the criterion's targets were the pool's own rows."""
+    targets, given = job.criterion.targets, getattr(job.criterion, "weights", None)
+    both = job.cast_inputs(x, dtype)
+    weights = is_real.astype(dtype) if given is None else given.astype(dtype)
+    if targets is not None:
+        both = jnp.concatenate([both, job.cast_inputs(targets, dtype)])
+        weights = jnp.pad(jnp.ones(len(targets), dtype) if given is None else weights, (len(x), 0))
+    outputs, status = [], Status.clean(dtype)
+    for belief in job.beliefs:
+        predictor = cast(FunctionSpace, belief).predictor(x, dtype)
+        kernel, own = given_pending(predictor, job.pending, x)
+        covariance, variance = covariance_of(predictor, kernel, both, rows.noise(predictor.noise))
+        status = checked_variances(status.then(own), rows, eligible, covariance.variance, axes=())
+        status = status.flag_row(first_flagged(~jnp.isfinite(variance[len(x) :])), Fault.EXTRA_ROW)
+        status = status.then(kernel.symmetry(predictor.sound_rows(x), eligible))
+        shares = jnp.where(jnp.isfinite(variance), weights, 0)
+        shares /= shares.sum()
+        # One output among several counts by the share of its variance, noise included, that a pick takes away.
+        worth = 1 / (dot(shares, jnp.nan_to_num(variance)) + predictor.noise) if len(job.beliefs) > 1 else 1
+        outputs.append(_Targeted(covariance, worth * shares))
+    return ByTargets(tuple(outputs)), Scorer(_Fall(), jnp.zeros((), dtype), predictor.noise), status
+
+
+def _whole_pool(
+    job: Job, pool: HeldPool, rows: Rows, eligible: Array, n_real: Array | None, *, axes: Axes
+) -> tuple[Shortlist, Scorer, Status]:
+    x, rows, eligible = gathered((pool.x, rows, eligible), axes)
+    if job.criterion.greedy_method != "trace":
+        return _by_variance(job, x, rows, eligible, pool.space.dtype)
+    is_real = jnp.arange(len(x)) < (len(x) if n_real is None else n_real)
+    return _by_targets(job, x, rows, eligible, is_real, pool.space.dtype)
+
+
+def _pick_all(
+    whole: Shortlist, rows: Rows, state: State[Scorer], *, axes: Axes, plan: BlockPlan
+) -> tuple[Picks, Status]:
+    rows, free = gathered((rows, state.free), axes)
+
+    def pick(state: State[tuple[Shortlist, Scorer]]) -> State[tuple[Shortlist, Scorer]]:
+        whole, scorer = state.own
+        joint = whole.for_block(scorer, rows, state.picks, state.free)
+        block = pick_a_block(joint, rows, replace(state, own=scorer), plan, None, state.picks.count)  # type: ignore[misc]
+        return replace(state, picks=block.picks, own=(joint.after(block.drops), block.scorer))
+
+    first = State(state.picks, free, (whole, state.own), state.status, state.going)
+    last = rounds(HeldPool(free, None), rows, first, pick)  # type: ignore[arg-type]
+    return last.picks, last.own[0].judged(last.status)
+
+
+def _begun(task: Task) -> tuple[Shortlist, Scorer, Status]:
+    return task.pool.pick(_whole_pool, task.job, task.first_rows(len(task.pool)), task.rows, task.eligible, task.n_real)
+
+
+def select_densely(task: Task, plan: BlockPlan) -> State[Scorer]:
+    """The picks are a program of their own, which serves any kernel and any number of labels."""
+    whole, scorer, status = _begun(task)
+    state = task.begin(scorer, status)
+    picks, status = task.pool.pick(_pick_all, whole, task.rows, state, plan=replace(plan, block=_BLOCK))
+    return replace(state, picks=picks, status=status)
+
+
+def _own_falls(whole: ByTargets, rows: Rows, *, axes: Axes) -> Array:
+    fresh = ByTargets(tuple(output.with_numerators() for output in whole.outputs))
+    count = len(rows.ids)
+    return lax.dynamic_slice_in_dim(fresh.marginals(fresh.no_drops(1)).details, first_row(count, axes), count)
+
+
+def _scores(task: Task) -> tuple[Array, Status]:
+    whole, _, status = _begun(task)
+    return task.pool.call(_own_falls, whole, task.rows), status
+
+
+BY_TARGETS = Method(_scores, select_densely, serves_all_outputs=True)

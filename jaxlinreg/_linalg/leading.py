@@ -1,0 +1,41 @@
+"""Linear algebra on a buffer whose last rows are unused. One program then serves many counts, at each one's cost."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._runtime.target import Target, for_target
+
+T = TypeVar("T")
+
+_MOST_SIZES = 12
+_LEAST_STEP = 256
+
+
+def count_used(weights: Array) -> Array:
+    """The number of entries up to the last that is not zero."""
+    return jnp.where(weights != 0, jnp.arange(1, len(weights) + 1, dtype=jnp.int32), 0).max(initial=0)
+
+
+def on_leading(fn: Callable[[int], T], weights: Array) -> T:
+    """fn(stop), for some stop after which all the weights are zero. Its result's shape must not depend on that."""
+    size = len(weights)
+    step = _LEAST_STEP * -(-size // (_LEAST_STEP * _MOST_SIZES))
+    branches = [functools.partial(fn, min(stop, size)) for stop in range(step, size + step, step)]
+    if size <= 4 * _LEAST_STEP:
+        return fn(size)
+    # An accelerator would wait longer for the choice than for the whole product.
+    return for_target(
+        lambda target: lax.switch((count_used(weights) - 1) // step, branches) if target is Target.CPU else fn(size)
+    )
+
+
+def with_identity(factor: Array, size: int) -> Array:
+    """A factor, cut to this size or continued by the identity."""
+    if size <= len(factor):
+        return factor[:size, :size]
+    is_new = jnp.arange(size) >= len(factor)
+    return jnp.where(jnp.eye(size, dtype=bool) & is_new, 1, jnp.pad(factor, (0, size - len(factor))))

@@ -1,0 +1,238 @@
+"""One output's model, tuned in float64 and not yet conditioned: the default, a polynomial, or the caller's own."""
+
+import contextlib
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._regression.model import Model
+from .._regression.prediction import predict
+from .._regression.tuning import tune
+from .._runtime.errors import AssumptionWarning, ConvergenceWarning, NumericalError, PrecisionWarning, collecting, warn
+from .._runtime.inputs import default_float, erased_column
+from .._runtime.progress import stage
+from .._runtime.pytree import replace
+from .._survey.survey import Survey, places_in_groups, stable_sample
+from ..basis import Identity
+from ..tables._classes import Classes
+from .polynomial import polynomial_model, terms_for
+from .scale import Scale
+from .smooth import Family, Hyperprior, level_and_unit, most_probable
+
+_FEW_LABELS = 5
+# Copies are looked for among this many rows.
+_SAMPLED_ROWS = 20_480
+# In float32, the noise's variance must be this many times √n units of the prior's rounding.
+_SAFETY = 16
+# Float32 can carry squares of squares, and their rounding, of sizes within this factor of 1.
+_FLOAT32_RANGE = 1e7
+
+
+def in_float64() -> contextlib.AbstractContextManager[None]:
+    """For surveys and tuning, whatever the caller's precision. A TPU has no float64."""
+    device = jax.default_device.value or jax.local_devices()[0]
+    return jax.enable_x64(getattr(device, "platform", device) != "tpu")
+
+
+def least_noise(n_rows: int, dtype: np.dtype) -> float:
+    """The least noise variance, as a share of the prior's, at which rounding leaves a process of these rows sound."""
+    return max(_SAFETY * (n_rows + 8) ** 0.5 * float(np.finfo(dtype).eps), 1e-10)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """What is fixed about a model before its labels are seen. `additive` holds the positions of columns.
+
+    It is tuned on `n_tuned` random rows, of which some come from each half of the labels' range if they can.
+    `n_more` rows will be observed after the labelled ones, and the widths are multiplied by `narrowing`.
+    """
+
+    survey: Survey
+    seed: int
+    model: str | Model
+    additive: tuple[int, ...]
+    prior: Hyperprior
+    n_tuned: int
+    n_from_each_half: int = 0
+    n_more: int = 0
+    narrowing: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Draft:
+    """Encoded inputs, their labels as they are modelled, (n,) or (n, classes), and those labels' known deviations.
+
+    The model's noise is its own, which comes on top of those. Only a kernel has a `prior_variance`.
+    `n_fitted` counts the widths that the labels have set.
+    """
+
+    model: Model
+    x: np.ndarray
+    labels: np.ndarray
+    known_noise: np.ndarray
+    scale: Scale
+    classes: Classes | None
+    prior_variance: float = 0.0
+    n_fitted: float = 0.0
+
+    @functools.cached_property
+    def noise(self) -> float:
+        """The variance of a new label's noise, which includes the typical known one."""
+        return 1 / float(self.model.beta) + float(np.median(np.square(self.known_noise)) if len(self.x) else 0)
+
+    @property
+    def least_variance(self) -> float:
+        return 1 / float(self.model.beta) + float(np.square(self.known_noise).min(initial=np.inf) if len(self.x) else 0)
+
+    def outgrows_float32(self, survey: Survey, n_more: int) -> bool:
+        """Whether rounding in the kernel's matrix, or in an input, could move a prediction by a tenth of a deviation."""
+        if self.least_variance < least_noise(len(self.x) + n_more, np.dtype("float32")) * self.prior_variance:
+            return True
+        spreads = survey.scale[survey.is_numeric & (survey.scale < 1e29)]
+        offsets = np.abs(survey.shift[survey.is_numeric & (survey.scale < 1e29)]) / spreads
+        sizes = np.append(spreads, np.sqrt([self.noise, self.prior_variance or self.noise]))
+        is_blurred = _is_rounded_away(
+            offsets.max(initial=0) * np.std(self.labels if len(self.x) else 0), self.noise / 100
+        )
+        is_erased = erased_column(np.concatenate([self.x, survey.unlabelled], dtype=float)) is not None
+        return is_blurred or is_erased or bool((np.abs(np.log(sizes)) > np.log(_FLOAT32_RANGE)).any())
+
+    @property
+    def results_outgrow_float32(self) -> bool:
+        sizes = np.array([self.noise, self.prior_variance or self.noise])
+        is_offset = _is_rounded_away(np.abs(self.labels).max(initial=0), self.noise)
+        return is_offset or bool((np.abs(np.log10(sizes)) > 30).any())
+
+
+def _is_rounded_away(size: float, variance: float) -> bool:
+    return bool(np.finfo(np.float32).eps * size > 0.1 * variance**0.5)
+
+
+def drafted(
+    recipe: Recipe,
+    x: np.ndarray,
+    labels: np.ndarray,
+    known_noise: np.ndarray,
+    bends: tuple[float, float] = (0, 0),
+    classes: Classes | None = None,
+) -> Draft:
+    """The most probable model of these labels, (n, 1) or (n, classes), on a scale with a bend in that range."""
+    labels = labels.astype(float)
+    if len(x):
+        _check_size(np.ptp(labels) or np.abs(labels).max() or 1.0)
+    rows = _distinct(x, labels, known_noise, recipe.seed)
+    draft = Draft(Model(Identity()), x, labels if classes else labels[:, 0], known_noise, Scale(), classes)
+    with in_float64(), stage("Tuning"):
+        if isinstance(recipe.model, str) and recipe.model != "smooth":
+            return _polynomial(recipe, draft, np.sort(rows))
+        if 0 < len(x) < _FEW_LABELS:
+            warn(f"With {len(x)} labels, the noise and the widths rest mostly on their priors.", AssumptionWarning)
+        if len(x) > 1 and not np.ptp(labels, axis=0).any():
+            warn("Every label is the same, so the size of the signal and of the noise are guesses.", AssumptionWarning)
+        places = places_in_groups(labels[rows, 0] > (labels.min() / 2 + labels.max() / 2 if len(x) else 0))
+        sample = rows[np.argsort(places >= recipe.n_from_each_half, kind="stable")[: recipe.n_tuned]]
+        if isinstance(recipe.model, Model):
+            return _callers(recipe, recipe.model, draft, sample if recipe.model.has_kernel else rows)
+        return _smooth(recipe, draft, sample, bends)
+
+
+def _check_size(span: float) -> None:
+    """The variances are squares, and a fall in them goes by their squares."""
+    if not 1e-70 < span < 1e70:
+        raise NumericalError(f"The labels vary by about {span:.1e}, whose square float64 cannot carry. Rescale them.")
+
+
+def _smooth(recipe: Recipe, draft: Draft, rows: np.ndarray, bends: tuple[float, float]) -> Draft:
+    survey = recipe.survey
+    labels = draft.labels.reshape(len(draft.x), -1) if len(draft.x) else np.zeros((1, 1))
+    floor = least_noise(len(draft.x) + recipe.n_more, default_float())
+    family = Family.of(survey, labels, recipe.prior, recipe.additive, floor).at()
+    scale = Scale(labels.min(), np.ptp(labels) or abs(labels.min()) or 1.0)
+    if len(rows):
+        z = survey.standardised(draft.x[rows])
+        family, scale = most_probable(family, z, labels[rows], draft.known_noise[rows], scale, bends)
+    values = scale.forward(labels)
+    level, unit = level_and_unit((values[rows] if len(rows) else values) / scale.span - scale.low / scale.span)
+    variance = (scale.span * unit) ** 2
+    settings = family.settings
+    # Each class has a mean of its own, which the constant learns.
+    model = Model(
+        family.of_encoded_inputs(survey, recipe.narrowing),
+        alpha=1 / variance,
+        beta=1 / (variance * settings.noise),
+        prior_mean=scale.low + scale.span * level.mean(),
+    )
+    known_noise = draft.known_noise * scale.slope(labels[: len(draft.x), 0])
+    prior_variance = variance * float(settings.prior_variance)
+    return Draft(
+        model,
+        draft.x,
+        scale.forward(draft.labels),
+        known_noise,
+        scale,
+        draft.classes,
+        prior_variance,
+        family.n_fitted_widths,
+    )
+
+
+def _noise_prior(variance: Array, model: Model) -> Array:
+    """It keeps a few labels from driving the noise to zero."""
+    mean, deviation = Hyperprior().noise
+    return -jnp.square((jnp.log(model.beta * variance) + mean) / deviation) / 2
+
+
+def _callers(recipe: Recipe, model: Model, draft: Draft, rows: np.ndarray) -> Draft:
+    """A kernel with no `prior_mean` is centred on the labels."""
+    if recipe.additive:
+        raise ValueError("additive= shapes the default model. In a model of your own, add a term for those columns.")
+    x, labels = draft.x[rows], draft.labels[rows]
+    if model.has_kernel and model.prior_mean is None and len(x):
+        model = replace(model, prior_mean=jax.device_put(labels.mean()))
+    if len(x) and np.ptp(labels, axis=0).any():
+        model = jax.tree.map(_widened, model)
+        with collecting(ConvergenceWarning), collecting(AssumptionWarning), collecting(PrecisionWarning):
+            model = tune(
+                model,
+                x.astype(float),
+                labels,
+                noise=draft.known_noise[rows] if draft.known_noise.any() else None,
+                log_prior=jax.tree_util.Partial(_noise_prior, float(labels.var())),
+                tolerance=1e-3,
+            ).model
+    if not model.has_kernel:
+        return dataclasses.replace(draft, model=model)
+    sample = np.concatenate([draft.x, recipe.survey.unlabelled], dtype=float)[:256]
+    prior_variance = float(np.mean(np.asarray(predict(model, sample).latent_variance)))
+    floor = least_noise(len(draft.x) + recipe.n_more, default_float()) * prior_variance
+    model = replace(model, beta=jax.device_put(1 / np.maximum(1 / np.asarray(model.beta), floor)))
+    return dataclasses.replace(draft, model=model, prior_variance=prior_variance)
+
+
+def _widened(leaf: Array) -> Array:
+    return jax.device_put(np.asarray(leaf, default_float())) if getattr(leaf, "dtype", None) == np.float32 else leaf
+
+
+def _polynomial(recipe: Recipe, draft: Draft, distinct: np.ndarray) -> Draft:
+    survey = recipe.survey
+    if survey.fill is not None or draft.classes:
+        raise ValueError(f'The {recipe.model} model takes neither gaps nor classes. Use model="smooth".')
+    terms = terms_for(survey.schema, np.concatenate([draft.x, survey.unlabelled]), str(recipe.model), recipe.additive)
+    model = polynomial_model(terms, draft.x, draft.labels, draft.known_noise, distinct, len(survey.unlabelled) > 0)
+    return dataclasses.replace(draft, model=model)
+
+
+def _distinct(x: np.ndarray, labels: np.ndarray, known_noise: np.ndarray, seed: int) -> np.ndarray:
+    """Rows to tune on, in random order. Copies with the same label would suggest that there is no noise."""
+    rows = stable_sample(np.ones(len(x), bool), _SAMPLED_ROWS, seed)
+    first = {(x[row].tobytes(), labels[row].tobytes(), known_noise[row]): row for row in np.sort(rows)[::-1]}
+    if len(first) < len(rows) and labels.shape[1] == 1:
+        warn(
+            f"{len(rows) - len(first):,} exact copies of rows, labels included, count once in tuning the noise.",
+            AssumptionWarning,
+        )
+    return rows[np.isin(rows, list(first.values()))]

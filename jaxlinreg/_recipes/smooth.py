@@ -1,0 +1,292 @@
+"""The default model: a constant, a line and a Matérn kernel, with priors on their settings.
+
+`tune` moves coordinates in which those priors are standard normals. It starts on a few of the labels, where steps are
+cheap, and ends on more.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from .._regression.model import Model
+from .._regression.tuning import TuneResult, tune
+from .._runtime.errors import ConvergenceWarning, PrecisionWarning, collecting
+from .._runtime.progress import tick
+from .._runtime.pytree import pytree, replace, static
+from .._runtime.types import Numbers, leaf
+from .._survey.passes import padded_rows
+from .._survey.survey import Bends, Survey
+from ..basis import Basis, Bent, Identity, Linear
+from ..basis._matern import flagged_variance
+from ..kernels import Composed, Features, Gaps, Kernel, Matern
+from ..kernels._core import Embedded, Prepared, Staged
+from .scale import BEND_SPREAD, Scale, Warp, bounded, unbounded
+
+_FIRST_ROWS = 256
+_MOST_STEPS = 60
+# The search stops when a step gains fewer nats than this for each label.
+_LEAST_GAIN = 4e-5
+# A kernel this wide does not see the column.
+_BLIND = 1e6
+# While the noise is tuned as a part of the kernel, the model's own is next to none.
+_NO_NOISE = 1e-12
+
+
+class Hyperprior(NamedTuple):
+    """Normal priors on logarithms, as (mean, deviation). Variances are in the labels', and widths in the rows' radius.
+
+    `width` is for the part that all the widths share, and each has a part of its own with the deviation `own_spread`.
+    `least_width` is then added to each category's.
+    """
+
+    width: tuple[float, float] = (0.2, 0.7)
+    own_spread: float = 0.8
+    signal: tuple[float, float] = (0.0, 1.5)
+    linear: tuple[float, float] = (-0.5, 1.5)
+    noise: tuple[float, float] = (-3.0, 2.0)
+    gaps: tuple[float, float] = (-0.5, 1.5)
+    least_width: float = 0.0
+
+    def trusting(self, trust: float) -> "Hyperprior":
+        """With less noise and broader categories, as far as a trust from 0 to 1 says."""
+        noise = self.noise[0] - 3 * trust, self.noise[1] - trust
+        return self._replace(noise=noise, least_width=max(self.least_width, trust))
+
+
+class Point(NamedTuple):
+    """The coordinates. With a `sharing` of 0 the columns are standardised, and with 1 they share a unit."""
+
+    width: Array
+    signal: Array
+    linear: Array
+    noise: Array
+    input_bend: Array
+    sharing: Array
+    gaps: Array
+    own_widths: Array
+
+    @classmethod
+    def of(cls, vector: Numbers) -> "Point":
+        return cls._make([*vector[:7], vector[7:]])
+
+
+class Settings(NamedTuple):
+    """Those of one kernel, for standardised labels. `hidden` is the variance that a gap in each column hides."""
+
+    width: Array
+    signal: Array
+    linear: Array
+    noise: Array
+    hidden: Array
+    bends: Bends | None
+    prior_variance: Array
+
+
+@pytree
+class Family(Staged):
+    """The kernel of standardised inputs at some `coordinates`, with the noise as each row's own variance.
+
+    The arrays run over the columns. `flags` holds the positions of the flags of gaps, and of their columns.
+    """
+
+    coordinates: Array
+    prior: Hyperprior
+    line: Linear
+    bends: Bends | None
+    own_spread: Array
+    least_width: Array
+    variances: Array
+    log_scales: Array
+    is_additive: Array
+    most_sharing: Array
+    floor: Array
+    categorical: tuple[int, ...] = static()
+    flags: tuple[tuple[int, ...], ...] = static()
+
+    @property
+    def point(self) -> Point:
+        free = Point.of(self.coordinates)
+        return free._replace(
+            input_bend=bounded(free.input_bend, -1, 1), sharing=bounded(free.sharing, 0, self.most_sharing)
+        )
+
+    @property
+    def settings(self) -> Settings:
+        """In the array library of the coordinates."""
+        xp, point = self.coordinates.__array_namespace__(), self.point
+
+        def drawn(name: str) -> Array:
+            mean, deviation = getattr(self.prior, name)
+            return xp.exp(mean + deviation * getattr(point, name))
+
+        stretch = xp.exp(point.sharing * self.log_scales)
+        radius = xp.sqrt((self.variances * stretch * stretch).sum())
+        width = radius / stretch * (drawn("width") * xp.exp(self.own_spread * point.own_widths) + self.least_width)
+        signal, linear = drawn("signal"), drawn("linear")
+        reach = self.variances / xp.square(width)
+        prior_variance = 1 + signal + linear * reach.sum()
+        # A gap hides about as much as the function varies with that column.
+        hidden = drawn("gaps") * (signal + linear) * reach
+        bends = self.bends and self.bends._replace(bend=self.bends.bend * (1 + point.input_bend) / 2)
+        return Settings(
+            width, signal, linear, drawn("noise") + self.floor * prior_variance, hidden, bends, prior_variance
+        )
+
+    def kernel(self, narrowing: float = 1.0) -> tuple[Kernel, Basis]:
+        """The kernel, and the basis that gives its inputs."""
+        settings = self.settings
+        width = self.coordinates.__array_namespace__().where(self.is_additive, _BLIND, narrowing * settings.width)
+        line = settings.linear * Features(replace(self.line, width=settings.width))
+        kernel = 1.0 + line + settings.signal * Matern(width, categorical=self.categorical)
+        return kernel, Identity() if settings.bends is None else Bent(Identity(), *settings.bends)
+
+    def _prepared(self, dtype: np.dtype) -> Prepared:
+        return Prepared(Composed(*self.kernel()), dtype)
+
+    def _embed(self, x: Array, dtype: np.dtype) -> Embedded:
+        flags, flagged = np.array(self.flags, np.int32)
+        own = flagged_variance(x[:, flags], self.settings.hidden[flagged]) + self.settings.noise
+        return self._prepared(dtype).embed(x), own
+
+    def _between(self, a: Embedded, b: Embedded, dtype: np.dtype) -> Array:
+        return self._prepared(dtype).between(a[0], b[0])
+
+    def _variances(self, a: Embedded, dtype: np.dtype) -> Array:
+        return self._prepared(dtype).variances(a[0]) + a[1]
+
+    @classmethod
+    def of(
+        cls, survey: Survey, labels: np.ndarray, prior: Hyperprior, additive: tuple[int, ...], floor: float
+    ) -> "Family":
+        """Only the line sees an `additive` column. The noise is at least `floor` times the prior's variance."""
+        is_additive = np.isin(survey.kept, additive)
+        d = len(survey.kept)
+        # The more columns there are, the less the labels can say of each.
+        own_spread = np.full(d, prior.own_spread * min(1, 32 / d) ** 0.5)
+        # Where a few labels hold most of the variance, their rows alone would say which categories matter.
+        own_spread[~survey.is_numeric] *= 3 / max(kurtosis(labels), 3)
+        # A few columns are measurements, whose units must not matter. Many may be an embedding, with one geometry.
+        most_sharing = float(np.clip(np.log2(max(survey.is_numeric.sum(), 1) / 32), 0, 1))
+        log_scales = np.zeros(d)
+        if most_sharing:
+            logs = np.log(survey.scale[survey.is_numeric])
+            log_scales[survey.is_numeric] = (logs - np.median(logs)).clip(-12, 12)
+        variances = np.maximum(survey.variances(), 1e-3 / d)
+        arrays = (
+            own_spread,
+            prior.least_width * ~survey.is_numeric,
+            variances,
+            log_scales,
+            is_additive,
+            most_sharing,
+            floor,
+        )
+        flags = tuple(tuple(positions.tolist()) for positions in survey.flags())
+        parts = leaf(np.zeros(7 + d)), prior, survey.line(is_additive), survey.bends()
+        return cls(*parts, *map(leaf, arrays), tuple(survey.codes), flags)  # type: ignore[call-arg]
+
+    def at(self, **named: float) -> "Family":
+        """With these coordinates, and the others at their priors' means."""
+        named["sharing"] = unbounded(named.get("sharing", 0), 0, float(self.most_sharing))
+        vector = np.append([named.get(name, 0.0) for name in Point._fields[:-1]], np.zeros(len(self.variances)))
+        return replace(self, coordinates=vector)
+
+    def starts(self) -> list["Family"]:
+        sharing = [self.at(sharing=1.0)] if self.most_sharing else []
+        return [self.at(), self.at(noise=-2.0), self.at(noise=-4.0, linear=3.0), *sharing]
+
+    @property
+    def log_prior(self) -> Numbers:
+        return -sum((part * part).sum() for part in self.point) / 2
+
+    @property
+    def n_fitted_widths(self) -> float:
+        """About how many widths the labels have set: their squared distance from the prior, and one each at most."""
+        own_widths = np.asarray(self.point.own_widths)
+        return min(float(own_widths @ own_widths), len(own_widths))
+
+    def of_encoded_inputs(self, survey: Survey, narrowing: float = 1.0) -> Kernel:
+        """Without the noise."""
+        kernel, basis = self.kernel(narrowing)
+        kernel = Composed(kernel, survey.of_encoded_inputs(basis))
+        if survey.fill is None:
+            return kernel
+        hidden = np.zeros(len(survey.fill) + len(survey.flagged))
+        hidden[survey.kept] = self.settings.hidden
+        return kernel + Gaps(hidden[: len(survey.fill)])
+
+
+def _log_prior(model: Model, warp: Warp | None = None) -> Array:
+    family: Family = model.kernel  # type: ignore[assignment]
+    bend = 0 if warp is None else warp.bend / BEND_SPREAD
+    return family.log_prior - bend * bend / 2
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sample:
+    """Standardised inputs, labels as shares of their range, (n, t), and their known deviations on that scale."""
+
+    z: np.ndarray
+    shares: np.ndarray
+    known_noise: np.ndarray
+
+    def tuned(self, family: Family, warp: Warp | None, max_steps: int) -> TuneResult:
+        labels, noise = self.shares, self.known_noise
+        if warp is None:
+            level, unit = level_and_unit(labels)
+            labels, noise = (labels - level) / unit, noise / unit
+        else:
+            weights = padded_rows(np.full(len(labels), 1 / len(labels)), 0)
+            warp = replace(warp, sample=padded_rows(labels[:, 0]), weights=weights)
+        tick()
+        # Each of many columns has little to gain, and makes every step dearer.
+        tolerance = _LEAST_GAIN * labels.size * max(1, self.z.shape[1] / 32)
+        with collecting(ConvergenceWarning), collecting(PrecisionWarning):
+            return tune(
+                Model(family, beta=1 / _NO_NOISE),
+                self.z,
+                labels,
+                trainable=["kernel.coordinates", *["warp.free"] * (warp is not None)],
+                log_prior=_log_prior,
+                noise=noise,
+                warp=warp,
+                max_steps=max_steps,
+                tolerance=tolerance,
+            )
+
+
+def level_and_unit(values: np.ndarray) -> tuple[np.ndarray, float]:
+    """Each column's mean, and the deviation about those."""
+    level = values.mean(0)
+    variance = float(np.square(values - level).mean())
+    return level, variance**0.5 if variance > 1e-30 else 1.0
+
+
+def most_probable(
+    family: Family, z: np.ndarray, labels: np.ndarray, known_noise: np.ndarray, scale: Scale, bends: tuple[float, float]
+) -> tuple[Family, Scale]:
+    """For rows in random order. The labels' scale may be bent within these limits."""
+    start = unbounded(1e-3, *bends) / BEND_SPREAD  # a bend has no slope at exactly zero
+    warp = Warp(leaf(start), leaf(bends, float), leaf([]), leaf([])) if any(bends) else None
+    starts = family.starts()
+    for count in sorted({min(_FIRST_ROWS, len(z)), len(z)}):
+        if not np.ptp(labels[:count], axis=0).any():
+            continue
+        sample = _Sample(z[:count], (labels[:count] - scale.low) / scale.span, known_noise[:count] / scale.span)
+        if len(starts) > 1:
+            evidences = [float(sample.tuned(each, warp, 0).log_evidence) + each.log_prior for each in starts]
+            starts = [starts[int(np.argmax(evidences))]]
+        result = sample.tuned(starts[0], warp, _MOST_STEPS)
+        starts = [replace(family, coordinates=np.asarray(result.model.kernel.coordinates))]  # type: ignore[attr-defined]
+        warp = warp and replace(warp, free=np.asarray(result.warp.free))  # type: ignore[union-attr]
+    return starts[0], dataclasses.replace(scale, bend=0.0 if warp is None else float(warp.bend))
+
+
+def kurtosis(labels: np.ndarray) -> float:
+    """3 for normal labels, and more where a few hold most of the variance."""
+    if labels.shape[1] > 1 or len(np.unique(labels)) < 2:
+        return 3.0
+    centred = (labels - labels.mean()) / np.ptp(labels)
+    return float(np.mean(centred**4) / np.mean(centred**2) ** 2)

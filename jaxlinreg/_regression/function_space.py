@@ -1,0 +1,351 @@
+"""The function-space view: how a kernel's Model and its Process answer the questions of `State`."""
+
+import math
+from typing import Self, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._linalg.algebra import dot
+from .._linalg.leading import count_used
+from .._linalg.root import put
+from .._linalg.solve import load_chunk, tally, unusable
+from .._runtime.chunks import first_flagged, fold_rows, map_rows
+from .._runtime.devices import MODERATE_WORK, Axes, gathered, run
+from .._runtime.inputs import Data, is_traced, round_count, warn_if_cut, working_dtype
+from .._runtime.padding import first_rows, padded, padded_data
+from .._runtime.pytree import pytree, replace
+from .._runtime.status import Fault, Status
+from .._runtime.target import is_staging
+from .._runtime.types import Table, leaf
+from ..basis._component import nan_at_bad_rows
+from ..basis._reading import read_like
+from ..kernels._core import Embedded, Prepared
+from ..kernels._inducing import filled_centers
+from .model import Model, over_weights
+from .posterior import Posterior
+from .posterior_kernel import PosteriorKernel, resized
+from .precision import KeepsPrecision
+from .process import Expansion, Observations, Process, Slots, check_row_count
+from .state import Prediction, prediction_of
+from .weight_space import WeightSpace
+from .weights import settings_status
+
+# A triangular solve reads the whole factor for each chunk of rows, so chunks are this long if that is large.
+_SOLVED_ROWS = 2048
+
+
+def with_stand_ins(x: Array, is_sound: Array) -> Array:
+    """With a sound row in place of each other, since a kernel may mix the rows of its second argument."""
+    stand_in = jnp.nan_to_num(x[is_sound.argmax()], posinf=0, neginf=0)
+    return jnp.where(is_sound.reshape(-1, *[1] * (x.ndim - 1)), x, stand_in)
+
+
+def expanded(kernel: Prepared, rows: Embedded, centers: Embedded, dual: Array) -> Array:
+    """kernel(rows, centers) · dual, a few of the centres at a time."""
+
+    def add(total: Array, chunk: tuple[Embedded, Array], fresh: Array | None, _: Array) -> Array:
+        products = kernel.between(rows, chunk[0])
+        return total + dot(products if fresh is None else products * fresh, chunk[1])
+
+    n = len(jax.tree.leaves(rows)[0])
+    return fold_rows(add, jnp.zeros((n, *dual.shape[1:]), dual.dtype), (centers, dual), max(n, 1))
+
+
+@pytree
+class KernelPredictor:
+    """`trend` holds embedded rows. The prior's mean is that plus the `level`."""
+
+    kernel: PosteriorKernel
+    dual: Array
+    level: Array
+    trend: Expansion | None
+    noise: Array
+    status: Status
+
+    @property
+    def width(self) -> int:
+        return max(len(self.kernel), 256)
+
+    @property
+    def least_rows(self) -> int:
+        return min(len(self.kernel) // 2, _SOLVED_ROWS)
+
+    def embed(self, x: Array) -> tuple[Embedded, Array]:
+        """The rows, and NaN for each that cannot be read or else zero."""
+        prior = self.kernel.prior
+        return prior.embed(x), nan_at_bad_rows(prior.kernel, x, prior.dtype)
+
+    def offsets(self, rows: Embedded, products: Array) -> Array:
+        """The means, less the level."""
+        learnt = dot(products, self.dual)
+        return learnt if self.trend is None else learnt + expanded(self.kernel.prior, rows, *self.trend)
+
+    def means(self, x: Array) -> Array:
+        rows, unread = self.embed(x)
+        return ((self.level + self.offsets(rows, self.kernel.products(rows))).T + unread).T
+
+    def moments(self, x: Array) -> tuple[Array, Array]:
+        rows, unread = self.embed(x)
+        products = self.kernel.products(rows)
+        return self.level + self.offsets(rows, products), self.kernel.variances(rows, products) + unread
+
+    def prediction(self, mean: Array, variance: Array) -> Prediction:
+        return prediction_of(mean, variance, self.noise)
+
+    def covariance(self, x: Array) -> tuple[Array, Array]:
+        return self.kernel.covariance(self.sound_rows(x))
+
+    def sound_rows(self, x: Array) -> Embedded:
+        """Embedded, with stand-ins for those that cannot be read."""
+        return self.kernel.prior.embed(with_stand_ins(x, self.embed(x)[1] == 0))
+
+
+@pytree
+class FunctionSpace(KeepsPrecision):
+    """With no `process`, it is the model alone."""
+
+    model: Model
+    process: Process | None = None
+
+    @classmethod
+    def of(cls, belief: Model | Process) -> "FunctionSpace":
+        if isinstance(belief, Model):
+            return cls(belief)
+        warn_if_cut(belief._dual)
+        return cls(belief.model, replace(belief, model=None))
+
+    @property
+    def belief(self) -> Model | Process:
+        return self.model if self.process is None else replace(self.process, model=self.model)
+
+    @property
+    def n_slots(self) -> int:
+        return 0 if self.process is None else self.process._slots.count
+
+    @property
+    def n_rows(self) -> int:
+        return 0 if self.process is None else self.process._n_rows
+
+    @property
+    def n_outputs(self) -> int:
+        return 1 if self.process is None or self.process._dual.ndim == 1 else self.process._dual.shape[1]
+
+    def output(self, position: int) -> Self:
+        if (process := self.process) is None or process._dual.ndim == 1:
+            return self
+        observed = process._observed._replace(residuals=process._observed.residuals[:, position])
+        trend = process._trend and process._trend._replace(dual=process._trend.dual[:, position])
+        return replace(
+            self, process=replace(process, _observed=observed, _dual=process._dual[:, position], _trend=trend)
+        )
+
+    def dtype(self, *arrays: Array | jax.ShapeDtypeStruct) -> np.dtype:
+        if self.model._result_dtype:
+            return np.dtype(float)
+        return working_dtype(None if self.process is None else self.process._dual, *arrays)
+
+    def work(self, x: Array, passes: float = 1, picks: int = 0) -> float:
+        trend = 0 if self.process is None or self.process._trend is None else len(self.process._trend.x)
+        # Unoptimised, a kernel is so slow that each entry counts as hundreds of operations.
+        return math.inf if is_staging() else 400 * passes * len(x) * (self.n_slots + trend + picks or len(x))
+
+    def predictor(self, x: Array | jax.ShapeDtypeStruct, dtype: np.dtype | None = None) -> KernelPredictor:
+        dtype = dtype or self.dtype(x)
+        model = self.model
+        alpha, beta = model.alpha.astype(dtype), model.beta.astype(dtype)
+        status = settings_status(alpha, beta).flag(alpha == 0, Fault.SETTINGS)
+        level = jnp.asarray(0 if model.prior_mean is None else model.prior_mean, dtype)
+        prior = Prepared.of(model.kernel, dtype)
+        kernel = PosteriorKernel.of(prior, 1 / alpha)
+        if (process := self.process) is None:
+            return KernelPredictor(kernel, jnp.zeros(0, dtype), level, None, 1 / beta, status)
+        labelled, _, strengths = process._observed
+        if x.shape[1:] != labelled.shape[1:]:
+            raise ValueError(
+                f"Expected inputs whose rows have shape {labelled.shape[1:]}, like the labelled ones; got {x.shape[1:]}. "
+                "Pass the same columns as before, with shape (n, d), or (1, d) for one row."
+            )
+        arrays = strengths.astype(dtype), process._factor.astype(dtype)
+        kernel = PosteriorKernel(prior, 1 / alpha, prior.embed(labelled), *arrays, process._slots.has_room)
+        trend = process._trend and Expansion(prior.embed(process._trend.x), process._trend.dual.astype(dtype))
+        status = status.flag(~jnp.asarray(process.ok), Fault.FAILED_BELIEF)
+        return KernelPredictor(kernel, process._dual.astype(dtype), level, trend, 1 / beta, status)
+
+    def observations(self, data: Data) -> tuple[Observations, KernelPredictor]:
+        """Labelled rows as a process holds them, and a predictor whose status says if they are sound."""
+        if self.process is not None:
+            data.check_outputs(self.process._dual.shape[1:])
+        dtype = self.dtype(data.x, data.y)
+        predictor = self.predictor(data.x, dtype)
+        _, y, weight = load_chunk(lambda x: x, data, None, dtype)
+        is_used = weight != 0
+        x = with_stand_ins(self.model.kernel.cast_inputs(data.x, dtype), is_used)
+        rows, unread = predictor.embed(x)
+        residuals = y - predictor.level
+        if predictor.trend is not None:
+            residuals -= expanded(predictor.kernel.prior, rows, *predictor.trend).reshape(y.shape)
+        is_bad = is_used & unusable(residuals + (unread + predictor.kernel.prior.variances(rows))[:, None], weight)
+        status = predictor.status.flag_row(first_flagged(is_bad), Fault.DATA_ROW)
+        strengths = jnp.where(
+            is_used, predictor.kernel.strengths_for(predictor.noise / jnp.where(is_used, weight, 1)), 0
+        )
+        return Observations(x, data.like_y(residuals), strengths), replace(predictor, status=status)
+
+    def log_evidence(self, data: Data, axes: Axes) -> tuple[Array, Status]:
+        data = gathered(data, axes)
+        check_row_count(len(data.x))
+        (x, residuals, strengths), predictor = self.observations(data)
+        kernel, rows = predictor.kernel, predictor.embed(x)[0]
+        errors = (residuals.T - dot(kernel.products(rows), predictor.dual).T).T
+        value, status = kernel.log_density(rows, strengths, errors.reshape(len(x), data.n_outputs))
+        count, log_scales = tally(data, strengths.dtype, ())
+        value -= data.n_outputs * (count * jnp.log(2 * jnp.pi * predictor.noise) + log_scales) / 2
+        return value, predictor.status.then(status).flag(~jnp.isfinite(value), Fault.OVERFLOW)
+
+    def conditioned(self, data: Data, room: int = 0) -> tuple[Process, Status]:
+        """With `room` for that many rows in all, its programs serve any number up to that."""
+        start, n = self.n_rows, len(data.x)
+        check_row_count(start + n)
+        if n == 0:
+            x, y = (leaf(np.zeros((1, *own.shape[1:])), own.dtype) for own in (data.x, data.y))
+            data = Data(x, y, leaf([0], np.uint8))
+        count = start + len(data.x) if is_staging() else round_count(start + n)
+        data = data if n <= 1 and not room else padded_data(data, self, at_least=room)
+        new, status = run(_observations, (self,), (data,), work=self.work(data.x))
+        return self.extended(new, status, Slots(max(count, room), has_room=room > 0))
+
+    def extended(self, new: Observations, status: Status, slots: Slots) -> tuple[Process, Status]:
+        work = self.work(new.x, picks=len(new.x))
+        (ok, *arrays), status = run(_extended, (self, new, np.int32(self.n_rows), status), (), slots=slots, work=work)
+        return Process(self.model, ok, *arrays, self.process and self.process._trend, slots), status  # type: ignore[call-arg]
+
+    def restored(self, observed: Observations, trend: Expansion | None, ok: bool) -> Process:
+        """The process of this model that held these, factored again."""
+        check_row_count(len(observed.x))
+        if len(observed.x) == 0:
+            observed = jax.tree.map(lambda rows: np.zeros((1, *rows.shape[1:]), rows.dtype), observed)
+        new = Observations(padded(observed.x), *padded(observed[1:], 0))
+        status = run(_sound_if, (ok, new.strengths), (), work=0)
+        process, status = self.extended(new, status, Slots(len(new.x)))
+        if ok:
+            status.report(quiet=True)
+        return replace(process, _trend=trend)
+
+    def with_rows(self, new: Observations, start: Array, slots: Slots) -> tuple[Process, Status]:
+        """Inside a program. The new rows go in the slots from `start` on."""
+        predictor = self.predictor(new.x, new.strengths.dtype)
+        kernel, rows = replace(predictor.kernel, has_room=slots.has_room), predictor.embed(new.x)[0]
+        if self.process is not None:
+            size = max(slots.count, self.n_slots + (len(new.x) > 1) * len(new.x))
+            kernel = kernel.resized(size)
+            old = _in_slots(self.process._observed, size)
+            observed = jax.tree.map(
+                lambda held, own: put(held.astype(jnp.result_type(held, own)), own, start), old, new
+            )
+        else:
+            observed = new
+        kernel, status = kernel.extended(rows, new.strengths, start)
+        kernel, observed = kernel.resized(slots.count), _in_slots(observed, slots.count)
+        trend = self.process and self.process._trend
+        return Process(
+            self.model, status.ok, observed, kernel.factor, kernel.dual(observed.residuals), trend, slots
+        ), status  # type: ignore[arg-type]
+
+    def expecting(self, x: Array, precisions: Array, slots: Slots) -> tuple[Process, Status]:
+        """Inside a program: as if these rows had got their predicted labels, with these noise precisions."""
+        predictor = self.predictor(x, precisions.dtype)
+        kernel, rows = predictor.kernel, predictor.embed(x)[0]
+        residuals = dot(kernel.products(rows), predictor.dual)
+        new = Observations(
+            self.model.kernel.cast_inputs(x, precisions.dtype), residuals, jnp.sqrt(kernel.scale * precisions)
+        )
+        return self.with_rows(new, count_used(kernel.strengths), slots)
+
+    def left_out(self, data: Data) -> tuple[Prediction, Status]:
+        process, status = self.conditioned(data)
+        status.report(quiet=True)
+        slots = self.n_rows + np.arange(len(data.x))
+        (errors, variances, noise), later = FunctionSpace.of(process).left_out_errors(slots)
+        return run(_left_out, (data.y, errors, variances, noise, status.then(later)), (), work=0)
+
+    def left_out_errors(self, slots: np.ndarray) -> tuple[tuple[Array, Array, Array], Status]:
+        """For the labels in these slots, each given all the others: its error, that error's variance, and its noise."""
+        wanted = slots if is_staging() else np.resize(slots, round_count(len(slots)))
+        work = min(self.work(leaf(wanted)), MODERATE_WORK)
+        found, status = run(_left_out_errors, (self, wanted.astype(np.int32)), (), work=work)
+        return first_rows(found, len(slots)), status
+
+    def trimmed(self) -> Self:
+        """Without the room that it has to spare."""
+        if (process := self.process) is None or is_traced(process) or not process._slots.has_room:
+            return self
+        count = round_count(self.n_rows)
+        observed, dual = first_rows((process._observed, process._dual), count)
+        factor = jax.device_put(np.ascontiguousarray(np.asarray(process._factor)[:count, :count]))
+        return replace(
+            self, process=replace(process, _observed=observed, _factor=factor, _dual=dual, _slots=Slots(count))
+        )
+
+    def to_weights(self, centers: Table | None) -> Posterior:
+        state = self.trimmed()
+        x = cast(Process, state.process)._observed.x
+        more = read_like(self.model.kernel, centers, "centers", x.shape)
+        model, data = run(_over_weights, (state, more), (), work=state.work(x))
+        posterior, status = WeightSpace.of(model).conditioned(data)
+        status.report(quiet=True)
+        return posterior
+
+
+def _in_slots(observed: Observations, size: int) -> Observations:
+    return Observations(resized(observed.x, size), *resized(observed[1:], size, is_zero=True))
+
+
+def _sound_if(ok: Array, like: Array) -> Status:
+    return Status.clean(like.dtype).flag(~ok, Fault.FAILED_BELIEF)
+
+
+def _observations(state: FunctionSpace, data: Data, *, axes: Axes) -> tuple[Observations, Status]:
+    observed, predictor = state.observations(gathered(data, axes))
+    return observed, predictor.status
+
+
+def _extended(
+    state: FunctionSpace, new: Observations, start: Array, status: Status, *, slots: Slots
+) -> tuple[tuple[Array, Observations, Array, Array], Status]:
+    process, later = state.with_rows(new, start, slots)
+    status = status.then(later).flag(~jnp.isfinite(process._dual).all(), Fault.OVERFLOW)
+    return (status.ok, process._observed, process._factor, status.poison(process._dual)), status
+
+
+def _left_out_errors(state: FunctionSpace, slots: Array) -> tuple[tuple[Array, Array, Array], Status]:
+    predictor = state.predictor(cast(Process, state.process)._observed.x)
+    kernel = predictor.kernel
+    shares = map_rows(kernel.noise_shares, slots, width=predictor.width, least=predictor.least_rows)
+    noise = kernel.scale / jnp.square(kernel.strengths[slots])
+    return ((predictor.dual[slots].T * (noise / kernel.scale / shares)).T, noise / shares, noise), predictor.status
+
+
+def _left_out(y: Array, errors: Array, variances: Array, noise: Array, status: Status) -> tuple[Prediction, Status]:
+    per_row = (-1, *[1] * (y.ndim - 1))
+    prediction = prediction_of(
+        y.astype(errors.dtype) - errors, jnp.maximum(variances - noise, 0), noise.reshape(per_row)
+    )
+    return status.poison(prediction), status
+
+
+def _over_weights(state: FunctionSpace, more: Array | None) -> tuple[Model, Data]:
+    x, residuals, strengths = cast(Process, state.process)._observed
+    predictor = state.predictor(x)
+    labels = predictor.level + residuals
+    if predictor.trend is not None:
+        labels += expanded(predictor.kernel.prior, predictor.kernel.rows, *predictor.trend)
+    weights = jnp.square(strengths) * predictor.noise / predictor.kernel.scale
+    centers, is_real = x, strengths > 0
+    if more is not None:
+        centers = jnp.concatenate([x, state.model.kernel.cast_inputs(more, strengths.dtype)])
+        is_real = jnp.pad(is_real, (0, len(more)), constant_values=True)
+    model = over_weights(state.model, filled_centers(centers, is_real), strengths.dtype)
+    return model, Data(x, predictor.status.poison(labels), weights)

@@ -1,0 +1,197 @@
+"""A Gaussian process's covariance, given the rows that are observed (Rasmussen and Williams, 2006, ch. 2).
+
+Each row has a strength s, which is √(scale / its noise variance). What is factored is I + sKs, so a row of strength
+zero changes nothing, and buffers can be padded with such rows.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._linalg.algebra import back_substitute, dot, epsilon, invert, log_det, solve_precision, squared_norms, whiten
+from .._linalg.factor import gram
+from .._linalg.leading import on_leading, with_identity
+from .._linalg.root import put
+from .._runtime.chunks import first_flagged
+from .._runtime.pytree import pytree, replace, static
+from .._runtime.status import Fault, Status
+from ..basis._component import contains
+from ..kernels._core import Embedded, Kernel, Prepared, as_staged
+
+T = TypeVar("T")
+
+
+def resized(rows: T, size: int, is_zero: bool = False) -> T:
+    """Arrays over rows, cut to this many, or continued by their last row or by zeros."""
+
+    def one(array: Array) -> Array:
+        spare = [(0, max(size - len(array), 0))] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array[:size], spare, "constant" if is_zero else "edge")
+
+    return jax.tree.map(one, rows)
+
+
+def _factor(matrix: Array) -> Array:
+    # A symmetric matrix is its own transpose, which is how LAPACK stores it.
+    return lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
+
+
+def _outer(whitened: Array) -> Array:
+    return gram(whitened.T, whitened.T)
+
+
+def rounding_of(prior: Array) -> Array:
+    """How far below zero a variance that was found by subtraction from this may be, if the kernel is sound."""
+    return epsilon(prior) ** (1 / 3) * jnp.abs(prior)
+
+
+def floored(variance: Array, prior: Array) -> Array:
+    """Above zero, unless it is too far below for rounding to explain."""
+    return jnp.where(variance < -rounding_of(prior), variance, jnp.maximum(variance, epsilon(prior) * prior))
+
+
+@pytree
+class PosteriorKernel:
+    """scale · kernel, given the embedded `rows`, or with None given nothing. With `has_room`, many may be unused."""
+
+    prior: Prepared
+    scale: Array
+    rows: Embedded
+    strengths: Array
+    factor: Array
+    has_room: bool = static(default=False)
+
+    @classmethod
+    def of(cls, prior: Prepared, scale: Array) -> "PosteriorKernel":
+        return cls(prior, scale, None, jnp.zeros(0, prior.dtype), jnp.zeros((0, 0), prior.dtype))
+
+    def __len__(self) -> int:
+        return len(self.strengths)
+
+    def strengths_for(self, noise: Array) -> Array:
+        return jnp.sqrt(self.scale / noise)
+
+    def products(self, rows: Embedded) -> Array:
+        """The kernel between these rows and the observed ones."""
+        if self.rows is None:
+            return jnp.zeros((len(jax.tree.leaves(rows)[0]), 0), self.prior.dtype)
+        return self.prior.between(rows, self.rows)
+
+    def _on_used(self, fn: Callable[[int], T]) -> T:
+        return on_leading(fn, self.strengths) if self.has_room else fn(len(self))
+
+    def _whitened(self, columns: Array, fn: Callable[[Array], T]) -> T:
+        if len(self) == 0:
+            return fn(columns)
+        return self._on_used(lambda stop: fn(whiten(self.factor[:stop, :stop], columns[:, :stop])))
+
+    def variances(self, rows: Embedded, products: Array | None = None) -> Array:
+        prior = self.prior.variances(rows)
+        products = self.products(rows) if products is None else products
+        return self.scale * floored(prior - self._whitened(products * self.strengths, squared_norms), prior)
+
+    def covariance(self, rows: Embedded) -> tuple[Array, Array]:
+        """Of some rows, and apart from it each one's own variance."""
+        prior = self.prior.between(rows, rows)
+        explained = self._whitened(self.products(rows) * self.strengths, _outer)
+        return self.scale * (prior - explained), self.scale * (self.prior.variances(rows) - jnp.diagonal(prior))
+
+    def dual(self, residuals: Array) -> Array:
+        """What `products` must multiply to give the mean of these labels, (n,) or (n, t)."""
+        strengths = self.strengths.reshape(-1, *[1] * (residuals.ndim - 1))
+        return strengths * solve_precision(self.factor, strengths * residuals)
+
+    def direction(self, slot: Array) -> Array:
+        """Observing the row in this slot lowered each row's variance by (products · direction)²."""
+        chosen = (jnp.arange(len(self)) == slot).astype(self.factor.dtype)
+        return jnp.sqrt(self.scale) * self.strengths * back_substitute(self.factor, chosen)
+
+    def noise_shares(self, slots: Array) -> Array:
+        """For these observed rows: the noise's share of the variance of each one's label, given all the others."""
+        return self._whitened((slots[:, None] == jnp.arange(len(self))).astype(self.factor.dtype), squared_norms)
+
+    def first(self, count: int) -> Self:
+        """Given only the first rows, so that its variances are upper bounds."""
+        return self if count >= len(self) else replace(self.resized(count), has_room=False)
+
+    def resized(self, size: int, like: Embedded = None) -> Self:
+        """With this many slots. If it has no rows yet, it needs some that are `like` them."""
+        rows = resized(like if self.rows is None else self.rows, size)
+        strengths = resized(self.strengths, size, is_zero=True)
+        return replace(self, rows=rows, strengths=strengths, factor=with_identity(self.factor, size))
+
+    def _innovation(self, rows: Embedded, strengths: Array) -> tuple[Array, Array]:
+        """I + sKs for new rows, where K is this covariance over `scale`; and those rows, whitened by the factor."""
+        matrix = self.prior.matrix(rows) * strengths * strengths[:, None] + jnp.eye(
+            len(strengths), dtype=strengths.dtype
+        )
+        columns = self.products(rows) * self.strengths * strengths[:, None]
+        if len(self) == 0:
+            return matrix, columns
+        whitened = self._whitened(columns, lambda used: resized(used.T, len(self), is_zero=True).T)
+        return matrix - _outer(whitened), whitened
+
+    def extended(self, rows: Embedded, strengths: Array, start: Array) -> tuple[Self, Status]:
+        """With more rows in the unused slots from `start` on. If it has no slots, it gets just enough."""
+        matrix, whitened = self._innovation(rows, strengths)
+        if self.rows is None:
+            first = replace(self, rows=rows, strengths=strengths)
+            corner = first._on_used(lambda stop: with_identity(_factor(matrix[:stop, :stop]), len(matrix)))
+            return replace(first, factor=corner), self._judged(rows, strengths, jnp.diagonal(corner))
+        corner = _factor(matrix)
+        grown = replace(
+            self,
+            rows=jax.tree.map(functools.partial(put, slot=start), self.rows, rows),
+            strengths=put(self.strengths, strengths, start),
+            factor=lax.dynamic_update_slice_in_dim(self.factor, put(whitened.T, corner, start), start, 1),
+        )
+        return grown, self._judged(rows, strengths, jnp.diagonal(corner))
+
+    def log_density(self, rows: Embedded, strengths: Array, errors: Array) -> tuple[Array, Status]:
+        """Of new rows' errors, (n, t), less the terms that their noise alone would give beside the squares."""
+        scaled = errors * (strengths * lax.rsqrt(self.scale))[:, None]
+        value, pivots = _log_density(self._innovation(rows, strengths)[0], scaled)
+        return value, self._judged(rows, strengths, pivots)
+
+    def _judged(self, rows: Embedded, strengths: Array, pivots: Array) -> Status:
+        """A pivot's square is 1 plus a row's variance over its noise, so a sound kernel leaves none below 1."""
+        ratios = lax.stop_gradient(self.prior.variances(rows) * jnp.square(strengths))
+        status = self.symmetry(rows, strengths > 0).with_condition(ratios.max(initial=1))
+        return status.flag(~(jnp.square(pivots) >= 1 - rounding_of(1 + ratios)).all(), Fault.INDEFINITE)
+
+    def symmetry(self, rows: Embedded, is_used: Array) -> Status:
+        """Users' kernels are checked."""
+        status = Status.clean(self.prior.dtype)
+        if not contains(self.prior.kernel, lambda part: isinstance(part, Kernel) and as_staged(part) is None):
+            return status
+        matrix, variances = lax.stop_gradient((self.prior.between(rows, rows), self.prior.variances(rows)))
+        slack = rounding_of(jnp.where(is_used, jnp.abs(variances), 0).max())
+        is_lopsided = (is_used & (jnp.abs(matrix - matrix.T) > slack)).any(1) | (
+            variances < jnp.diagonal(matrix) - slack
+        )
+        return status.flag_row(first_flagged(is_used & is_lopsided), Fault.ASYMMETRIC)
+
+
+def _density_from(factor: Array, y: Array) -> tuple[Array, Array]:
+    return -(squared_norms(whiten(factor, y.T)).sum() + y.shape[1] * log_det(factor)) / 2, jnp.diagonal(factor)
+
+
+@jax.custom_jvp
+def _log_density(matrix: Array, y: Array) -> tuple[Array, Array]:
+    """Σ log N(column | 0, matrix) without its 2π, and the pivots. The rule's gradient costs a third of autodiff's."""
+    return _density_from(_factor(matrix), y)
+
+
+@_log_density.defjvp
+def _log_density_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[tuple[Array, Array], ...]:
+    matrix, y = primals
+    factor = _factor(matrix)
+    inverse = invert(factor)
+    precision = dot(inverse, inverse.T)
+    dual = dot(precision, y)
+    change = ((dot(dual, dual.T) - y.shape[1] * precision) * tangents[0]).sum() / 2 - (dual * tangents[1]).sum()
+    return _density_from(factor, y), (change, jnp.zeros(len(y), y.dtype))

@@ -1,0 +1,103 @@
+"""Process: the belief about a kernel's function."""
+
+import dataclasses
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from .._runtime.inputs import is_traced
+from .._runtime.pytree import printed, pytree, static
+from .._runtime.types import Table
+from .model import Model
+from .posterior import Posterior
+from .precision import KeepsPrecision, in_its_precision
+
+# The factor of this many rows is 2 GB in float64, and takes half a minute.
+MAX_ROWS = 16_384
+
+
+def check_row_count(count: int) -> None:
+    if count > MAX_ROWS:
+        raise ValueError(
+            f"This process would hold {count:,} rows; the limit is {MAX_ROWS:,}, since its time grows with their cube. "
+            "Use jaxlinreg.fit, which takes more, or to_weights(), or a basis such as Nystrom."
+        )
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Slots:
+    """How many rows a process has room for. JAX prints this when a loop's carry changes, so it gives the remedy."""
+
+    count: int
+    has_room: bool = False
+
+    def __repr__(self) -> str:
+        return f"{self.count} rows (a Process grows: for a scan, call to_weights())"
+
+
+class Expansion(NamedTuple):
+    """The function kernel(·, x) · dual."""
+
+    x: Array
+    dual: Array
+
+
+class Observations(NamedTuple):
+    """Rows, their labels less the prior's mean, and their strengths, which are √(β weight / α) and 0 for padding."""
+
+    x: Array
+    residuals: Array
+    strengths: Array
+
+
+@pytree
+class Process(KeepsPrecision):
+    """The Gaussian process of a kernel's model given some labels, as `condition` and `fit` return it.
+
+    It holds the labelled rows and their Cholesky factor, and works wherever a Posterior does. It has no weights.
+
+    Attributes:
+        model: the Model that was conditioned.
+        ok: False, with NaN in the arrays, after a fault under jit or vmap.
+    """
+
+    model: Model
+    ok: Array
+    _observed: Observations
+    _factor: Array
+    _dual: Array
+    # What labels beyond the factor's reach add to the prior's mean.
+    _trend: Expansion | None
+    _slots: Slots = static()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            if name in ("mean", "covariance", "precision", "factor"):
+                raise AttributeError(f"A Process has no weights, and so no {name} of them. Call to_weights() first.")
+            raise AttributeError(f"'Process' object has no attribute {name!r}")
+
+    def __repr__(self) -> str:
+        return printed(self, {"model": self.model, "rows": self._n_rows, "ok": self.ok})
+
+    @property
+    def _n_rows(self) -> int:
+        """Those that are used, or under a transformation all that might be."""
+        strengths = self._observed.strengths
+        if not isinstance(strengths, jax.Array | np.ndarray) or is_traced(strengths) or strengths.ndim > 1:
+            return self._slots.count
+        return len(np.trim_zeros(np.asarray(strengths), "b"))
+
+    @in_its_precision
+    def to_weights(self, centers: Table | None = None) -> Posterior:
+        """This belief as a Posterior over features, for `sample`, or for a `lax.scan` of updates.
+
+        `Features` become their bases, which is exact. Any other kernel gets a feature for each labelled row, so the
+        mean and the variance stay, and a few waves for the variance between the rows, so covariances there are rough.
+        They are accurate near any more `centers`, (c, d), such as some rows of a pool.
+        """
+        from .function_space import FunctionSpace  # which imports this module
+
+        return FunctionSpace.of(self).to_weights(centers)

@@ -1,0 +1,1 @@
+"""Spaces: parameters, the rules among them, and the runs that keep those."""
