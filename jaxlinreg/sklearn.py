@@ -149,9 +149,9 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         tuned = jlr.tune(start, x, y, sample_weight=weight * share, trainable=free).model
         return jlr.Model(model.basis, alpha=tuned.alpha, beta=tuned.beta * share)
 
-    def _keep(self, posterior: "jlr.Posterior") -> Self:
+    def _keep(self, belief: "jlr.Posterior | jlr.Process") -> Self:
         # NumPy arrays stay float64 through pickling, whatever JAX's setting is then.
-        self.posterior_ = jax.tree.map(np.array, posterior)
+        self.posterior_ = jax.tree.map(np.array, belief.to_weights())
         mean = self.posterior_.mean
         self.intercept_ = mean[0] if self.fit_intercept else 0 * mean[0]
         self.coef_ = (mean[1:] if self.fit_intercept else mean).T

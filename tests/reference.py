@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.linalg import blas
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -73,6 +74,27 @@ def assert_greedy(selection, *args, tolerance=None, **options):
     assert selection.ok
     np.testing.assert_allclose(chosen, best, rtol=tolerance)
     np.testing.assert_allclose(selection.scores, chosen, rtol=tolerance)
+
+
+def process(kernel, x, y, noise, asked):
+    """A Gaussian process's mean and covariance, for a kernel that is a NumPy function of two sets of rows."""
+    x, y, asked = (np.asarray(own, float) for own in (x, y, asked))
+    gain = np.linalg.solve(kernel(x, x) + noise * np.eye(len(x)), kernel(x, asked)).T
+    return gain @ y, kernel(asked, asked) - gain @ kernel(x, asked)
+
+
+def assert_greedy_by_covariance(selection, mean, covariance, noise, scorer, eligible=None):
+    """scorer(mean, covariance, noise) scores every row, and each pick is then observed."""
+    covariance = covariance.copy()
+    free = np.ones(len(mean), bool) if eligible is None else np.array(eligible)
+    tolerance = 2e-3 if selection.scores.dtype == np.float32 else 1e-7
+    for pick, score in zip(np.asarray(selection.indices), np.asarray(selection.scores), strict=True):
+        scores = scorer(mean, covariance, noise)
+        assert free[pick]
+        np.testing.assert_allclose([score, scores[pick]], scores[free].max(), rtol=tolerance)
+        column = covariance[pick] / np.sqrt(covariance[pick, pick] + noise)
+        covariance = blas.dger(-1.0, column, column, a=covariance.T, overwrite_a=True).T
+        free[pick] = False
 
 
 def lcmd(phi, centres, k):

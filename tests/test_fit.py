@@ -13,7 +13,6 @@ from sklearn.linear_model import BayesianRidge
 
 import jaxlinreg as jlr
 from benchmarks import campaigns
-from jaxlinreg._recipes import evidence, survey
 from jaxlinreg.criteria import Coverage, IOptimal, UpperBound
 
 from . import reference

@@ -14,7 +14,6 @@ from scipy.spatial.distance import cdist
 
 import jaxlinreg as jlr
 from benchmarks import campaigns, sweeps
-from jaxlinreg._recipes import belief, output
 
 from . import reference
 from .test_suggest import FREE, POOL, Y, bowl, suggested

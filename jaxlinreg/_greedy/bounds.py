@@ -98,7 +98,7 @@ def _pick_a_block(phi: Array, rows: Rows, rival: Leader | None, certain: Array, 
     began = state.picks.count
     noise = rows.noise(lookahead.scorer.noise)
     joint = _Whitened(state.own.marginals, lookahead.root.whiten(phi), noise)
-    block = pick_a_block(joint, rows, replace(state, own=lookahead.scorer), lookahead.plan, rival, certain)
+    block = pick_a_block(joint, rows, state.holding(lookahead.scorer), lookahead.plan, rival, certain)
     update = block.drops[0]
     directions = lookahead.root.unwhiten(update.drops)
     observed = phi[block.chosen] * lax.rsqrt(noise[block.chosen])[:, None]

@@ -74,7 +74,7 @@ def _given_centres(job: Job, space: FeatureSpace, status: Status) -> tuple[HeldP
 
 
 def _survey(task: Task) -> tuple[Clusters, int, Status]:
-    """The first clusters, and how many centres they have. Only the basis or the kernel matters, so a flat prior is no fault."""
+    """The first clusters, and how many centres they have. The prior plays no part, so a flat one is no fault."""
     pool = task.pool
     given, status = pool.call(_given_centres, task.job, pool.space, task.status)
     clusters = pool.map(_assigned, given)

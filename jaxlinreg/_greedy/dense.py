@@ -5,7 +5,7 @@ applied by one matrix product. By `IOptimal`, row i scores Σₜ weightₜ Σᵢ
 Ghahramani and Jordan, 1996).
 """
 
-from typing import NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +21,7 @@ from .._runtime.devices import Axes, first_row, gathered
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
 from ..criteria import Candidates, Criterion
-from .block import pick_a_block
+from .block import Joint, pick_a_block
 from .job import Job, Method, Pending, Task
 from .loop import State, rounds
 from .marginals import Marginals, Scorer, details_at, scorer_for
@@ -166,7 +166,7 @@ class _Fall(Criterion):
 
 
 class _Falls(NamedTuple):
-    """One output's drops, and its numerators Σₜ weightₜ Σᵢₜ². Each drop's image is the block's first Σ (weights · u)."""
+    """One output's drops, and its numerators Σₜ weightₜ Σᵢₜ². A drop's image is the block's first Σ (weights · u)."""
 
     drops: Drops
     numerators: Array
@@ -311,7 +311,7 @@ def _pick_all(
     def pick(state: State[tuple[Shortlist, Scorer]]) -> State[tuple[Shortlist, Scorer]]:
         whole, scorer = state.own
         joint = whole.for_block(scorer, rows, state.picks, state.free)
-        block = pick_a_block(joint, rows, replace(state, own=scorer), plan, None, state.picks.count)  # type: ignore[misc]
+        block = pick_a_block(cast(Joint[Any], joint), rows, state.holding(scorer), plan, None, state.picks.count)
         return replace(state, picks=block.picks, own=(joint.after(block.drops), block.scorer))
 
     first = State(state.picks, free, (whole, state.own), state.status, state.going)

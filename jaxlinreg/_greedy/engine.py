@@ -94,12 +94,14 @@ def prepare(job: Job, x: Array) -> Preparation:
     """For a pool with rows like these. The features of several beliefs go side by side."""
     dtype = dtype_of(job, x)
     like = job.cast_inputs(x[:1], dtype)
-    criteria = [each and prepared_for(each, job.belief.belief, like) for each in (job.criterion, job.chance)]
+    criterion = prepared_for(job.criterion, job.belief.belief, like)
+    chance = None if job.chance is None else prepared_for(job.chance, job.belief.belief, like)
     if job.belief.model.has_kernel:
         predictor = job.belief.predictor(x)
         kernel = Prepared.of(job.belief.model.kernel, dtype)
         status = Status.clean(dtype).flag(~predictor.status.ok, predictor.status.fault)
-        return Preparation(*criteria, (), KernelSpace(Identity(), predictor.width, dtype, kernel, x.shape[1:]), status)  # type: ignore[call-arg]
+        inputs = KernelSpace(Identity(), predictor.width, dtype, kernel, x.shape[1:])
+        return Preparation(criterion, chance, (), inputs, status)
     priors = []
     for belief in cast(tuple[WeightSpace, ...], job.beliefs):
         weights = belief.weights(x, dtype)
@@ -108,7 +110,7 @@ def prepare(job: Job, x: Array) -> Preparation:
     if len(priors) > 1:
         joint = prepared(Concat(*(prior.space.basis for prior in priors)), dtype)
         space = FeatureSpace(joint, sum(prior.space.m for prior in priors), dtype)
-    return Preparation(*criteria, tuple(priors), space, priors[0].weights.status)  # type: ignore[call-arg]
+    return Preparation(criterion, chance, tuple(priors), space, priors[0].weights.status)
 
 
 def _sound_rows(

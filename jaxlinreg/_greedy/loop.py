@@ -17,6 +17,7 @@ from .picks import Picks, Rows
 from .pool import Pool
 
 Own = TypeVar("Own")
+Other = TypeVar("Other")
 
 
 @pytree
@@ -28,6 +29,9 @@ class State(Generic[Own]):
     own: Own
     status: Status
     going: Array
+
+    def holding(self, own: Other) -> "State[Other]":
+        return State(self.picks, self.free, own, self.status, self.going)
 
 
 Step = Callable[[State[Own]], State[Own]]

@@ -74,7 +74,7 @@ def as_job(belief: Belief, pool: Array | Source, criterion: CriterionLike, pendi
         belief = one_output(belief, rule.output, type(innermost(rule)).__name__)
     read = functools.partial(read_like, component_of(belief), shape=pool.shape)
     rule = rule.with_inputs_read(read)
-    outputs = (one_output(belief, belief.lead, ""),) if isinstance(belief, Separate) else (belief,)
+    outputs: tuple[Single, ...] = (one_output(belief, belief.lead, ""),) if isinstance(belief, Separate) else (belief,)
     if isinstance(belief, Separate) and method_for(rule).serves_all_outputs:
         outputs = belief.outputs
     if _needs_weights(rule, pool.shape[0]) or not all(model_of(output).has_kernel for output in outputs):

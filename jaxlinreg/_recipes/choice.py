@@ -44,7 +44,7 @@ class Targets:
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """`goal` is in the labels' units. `failures` is about 1 for a run that fails, and `contenders` are the runs to beat.
+    """`goal` is in the labels' units. `failures` is about 1 for a failed run. `contenders` are the runs to beat.
 
     With several outputs, `template` has their names and their lead. `given` is a criterion that the caller gave.
     """

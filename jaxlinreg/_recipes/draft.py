@@ -89,7 +89,7 @@ class Draft:
         return 1 / float(self.model.beta) + float(np.square(self.known_noise).min(initial=np.inf) if len(self.x) else 0)
 
     def outgrows_float32(self, survey: Survey, n_more: int) -> bool:
-        """Whether rounding in the kernel's matrix, or in an input, could move a prediction by a tenth of a deviation."""
+        """Whether rounding in the kernel's matrix or an input could move a prediction by a tenth of a deviation."""
         if self.least_variance < least_noise(len(self.x) + n_more, np.dtype("float32")) * self.prior_variance:
             return True
         spreads = survey.scale[survey.is_numeric & (survey.scale < 1e29)]

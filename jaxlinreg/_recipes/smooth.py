@@ -174,18 +174,21 @@ class Family(Staged):
             logs = np.log(survey.scale[survey.is_numeric])
             log_scales[survey.is_numeric] = (logs - np.median(logs)).clip(-12, 12)
         variances = np.maximum(survey.variances(), 1e-3 / d)
-        arrays = (
-            own_spread,
-            prior.least_width * ~survey.is_numeric,
-            variances,
-            log_scales,
-            is_additive,
-            most_sharing,
-            floor,
+        return cls(
+            coordinates=leaf(np.zeros(7 + d)),
+            prior=prior,
+            line=survey.line(is_additive),
+            bends=survey.bends(),
+            own_spread=leaf(own_spread),
+            least_width=leaf(prior.least_width * ~survey.is_numeric),
+            variances=leaf(variances),
+            log_scales=leaf(log_scales),
+            is_additive=leaf(is_additive),
+            most_sharing=leaf(most_sharing),
+            floor=leaf(floor),
+            categorical=tuple(survey.codes),
+            flags=tuple(tuple(positions.tolist()) for positions in survey.flags()),
         )
-        flags = tuple(tuple(positions.tolist()) for positions in survey.flags())
-        parts = leaf(np.zeros(7 + d)), prior, survey.line(is_additive), survey.bends()
-        return cls(*parts, *map(leaf, arrays), tuple(survey.codes), flags)  # type: ignore[call-arg]
 
     def at(self, **named: float) -> "Family":
         """With these coordinates, and the others at their priors' means."""

@@ -201,8 +201,10 @@ def suggest(
 
 
 def _room(n_labelled: int, k: int, n_columns: int) -> int:
-    """Large batches would outgrow a process's padding in every round, and compile again. Spare rows cost less than that,
-    unless they have many columns."""
+    """Large batches would outgrow a process's padding in every round, and compile again.
+
+    Spare rows cost less than that, unless they have many columns.
+    """
     if k < 128 or n_columns > 64:
         return 0
     return PROCESS_ROWS // 2 if n_labelled + 4 * k <= PROCESS_ROWS // 2 else PROCESS_ROWS

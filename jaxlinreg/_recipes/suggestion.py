@@ -52,7 +52,7 @@ class Suggestion:
         low: the low end of a 95% interval for that label, or NaN for a class.
         high: the high end.
         belief: the fitted belief. A search's is about the labels on its own scale.
-        criterion: what the runs were picked by. On a small pool, `select` with this and the belief makes the same picks.
+        criterion: what the runs were picked by. On a small pool, `select` by this on the belief picks the same.
         scores: each one's score when it was picked, (k,), or NaN where none was needed.
         chance: that of each keeping every limit in `require`, and not failing, (k,).
         strategy: what was chosen and why. It prints in a few plain lines.

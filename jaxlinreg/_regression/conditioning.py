@@ -1,7 +1,7 @@
 """Bayesian updates, the evidence, and leave-one-out predictions."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, overload
 
 import jax.numpy as jnp
 from jax import Array
@@ -28,6 +28,19 @@ def _read(belief: Single, x: Table, y: Table, weight: ArrayLike | None, scale: A
     return read_data(component_of(belief), x, as_modelled(belief, x, y), weight, scale)
 
 
+@overload
+def condition(
+    belief: Single, x: Table, y: Table, *, sample_weight: ArrayLike | None = None, noise_scale: ArrayLike | None = None
+) -> Posterior | Process: ...
+@overload
+def condition(
+    belief: Separate,
+    x: Table,
+    y: Table,
+    *,
+    sample_weight: ArrayLike | None = None,
+    noise_scale: ArrayLike | None = None,
+) -> Separate: ...
 @in_its_precision
 def condition(
     belief: Belief,

@@ -130,6 +130,10 @@ class FunctionSpace(KeepsPrecision):
         return 0 if self.process is None else self.process._n_rows
 
     @property
+    def trend(self) -> Expansion | None:
+        return None if self.process is None else self.process._trend
+
+    @property
     def n_outputs(self) -> int:
         return 1 if self.process is None or self.process._dual.ndim == 1 else self.process._dual.shape[1]
 
@@ -148,7 +152,7 @@ class FunctionSpace(KeepsPrecision):
         return working_dtype(None if self.process is None else self.process._dual, *arrays)
 
     def work(self, x: Array, passes: float = 1, picks: int = 0) -> float:
-        trend = 0 if self.process is None or self.process._trend is None else len(self.process._trend.x)
+        trend = 0 if self.trend is None else len(self.trend.x)
         # Unoptimised, a kernel is so slow that each entry counts as hundreds of operations.
         return math.inf if is_staging() else 400 * passes * len(x) * (self.n_slots + trend + picks or len(x))
 
@@ -165,8 +169,8 @@ class FunctionSpace(KeepsPrecision):
         labelled, _, strengths = process._observed
         if x.shape[1:] != labelled.shape[1:]:
             raise ValueError(
-                f"Expected inputs whose rows have shape {labelled.shape[1:]}, like the labelled ones; got {x.shape[1:]}. "
-                "Pass the same columns as before, with shape (n, d), or (1, d) for one row."
+                f"Expected inputs whose rows have shape {labelled.shape[1:]}, like the labelled ones; got "
+                f"{x.shape[1:]}. Pass the same columns as before, with shape (n, d), or (1, d) for one row."
             )
         arrays = strengths.astype(dtype), process._factor.astype(dtype)
         kernel = PosteriorKernel(prior, 1 / alpha, prior.embed(labelled), *arrays, process._slots.has_room)
@@ -219,8 +223,8 @@ class FunctionSpace(KeepsPrecision):
 
     def extended(self, new: Observations, status: Status, slots: Slots) -> tuple[Process, Status]:
         work = self.work(new.x, picks=len(new.x))
-        (ok, *arrays), status = run(_extended, (self, new, np.int32(self.n_rows), status), (), slots=slots, work=work)
-        return Process(self.model, ok, *arrays, self.process and self.process._trend, slots), status  # type: ignore[call-arg]
+        arrays, status = run(_extended, (self, new, np.int32(self.n_rows), status), (), slots=slots, work=work)
+        return Process(self.model, *arrays, self.trend, slots), status
 
     def restored(self, observed: Observations, trend: Expansion | None, ok: bool) -> Process:
         """The process of this model that held these, factored again."""
@@ -249,10 +253,8 @@ class FunctionSpace(KeepsPrecision):
             observed = new
         kernel, status = kernel.extended(rows, new.strengths, start)
         kernel, observed = kernel.resized(slots.count), _in_slots(observed, slots.count)
-        trend = self.process and self.process._trend
-        return Process(
-            self.model, status.ok, observed, kernel.factor, kernel.dual(observed.residuals), trend, slots
-        ), status  # type: ignore[arg-type]
+        dual = kernel.dual(observed.residuals)
+        return Process(self.model, status.ok, observed, kernel.factor, dual, self.trend, slots), status
 
     def expecting(self, x: Array, precisions: Array, slots: Slots) -> tuple[Process, Status]:
         """Inside a program: as if these rows had got their predicted labels, with these noise precisions."""

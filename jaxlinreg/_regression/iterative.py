@@ -61,7 +61,7 @@ class _System:
             total = total.at[first].add(dot(tile, scaled[second]))
             return total.at[second].add((first != second) * dot(scaled[first].T, tile).T), None
 
-        pairs = np.column_stack(np.triu_indices(len(columns))).astype(np.int32)
+        pairs = jnp.asarray(np.column_stack(np.triu_indices(len(columns))), jnp.int32)
         return columns + self.strengths[..., None] * lax.scan(add, self.own[..., None] * scaled, pairs)[0]
 
     def preconditioned(self, columns: Array) -> Array:
@@ -102,7 +102,8 @@ def _system(model: Model, data: Data) -> tuple[_System, Array]:
         return inner + cross(scaled, scaled), (diagonal, variances - jnp.diagonal(kernel.between(rows, rows)))
 
     rows = jax.tree.map(lambda leaf: _in_tiles(leaf, is_zero=False), embedded)
-    inner, (diagonal, own) = lax.scan(add, jnp.eye(len(root), dtype=root.dtype), (rows, _in_tiles(strengths)))
+    inner, per_row = lax.scan(add, jnp.eye(len(root), dtype=root.dtype), (rows, _in_tiles(strengths)))
+    diagonal, own = per_row
     right = residuals.reshape(len(x), -1) * (strengths * lax.rsqrt(predictor.kernel.scale))[:, None]
     return _System(kernel, rows, _in_tiles(strengths), own, centers, root, diagonal, cholesky(inner)), _in_tiles(right)
 
@@ -144,7 +145,7 @@ def solved_means(model: Model, data: Data, n_held_out: int) -> tuple[Expansion, 
                 break
     if not error <= _TOLERANCE:
         warn(
-            f"After {_MOST_STEPS} steps, the mean is still about {error:.2g} of the noise's deviation from the exact one.",
+            f"After {_MOST_STEPS} steps, the mean is about {error:.2g} of the noise's deviation from the exact one.",
             ConvergenceWarning,
         )
     strengths = np.asarray(system.strengths)[..., None] / float(model.alpha) ** 0.5
@@ -158,5 +159,5 @@ def with_mean(process: Process, mean: Expansion) -> Process:
     observed = process._observed
     dtype = process._dual.dtype
     zeros = jax.device_put(np.zeros(observed.residuals.shape, dtype))
-    trend = jax.device_put(Expansion(np.asarray(mean.x, observed.x.dtype), np.asarray(mean.dual, dtype)))
+    trend = Expansion(*jax.device_put((np.asarray(mean.x, observed.x.dtype), np.asarray(mean.dual, dtype))))
     return replace(process, _observed=observed._replace(residuals=zeros), _dual=zeros, _trend=trend)

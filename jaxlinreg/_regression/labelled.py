@@ -26,7 +26,8 @@ def _is_unlearnt(basis: Basis, x: Array, dtype: np.dtype) -> np.ndarray:
         plain = [] if basis.plain is None else [_is_unlearnt(basis.plain, x, dtype)]
         return np.concatenate([*plain, np.zeros(len(basis.root), bool), np.full(basis.n_waves, not basis.learns_waves)])
     groups = basis.prior_groups()
-    if not contains(basis, _has_fixed_waves) or jax.tree.structure(groups) == jax.tree.structure((basis,)):
+    is_one_group = len({jax.tree.structure(groups), jax.tree.structure((basis,))}) == 1
+    if is_one_group or not contains(basis, _has_fixed_waves):
         return np.zeros(count_features(basis, x, dtype), bool)
     return np.concatenate([_is_unlearnt(prepared(group, dtype), x, dtype) for group in groups])
 

@@ -23,6 +23,7 @@ from ..basis._component import contains
 from ..kernels._core import Embedded, Kernel, Prepared, as_staged
 
 T = TypeVar("T")
+_Pair = tuple[Array, Array]
 
 
 def resized(rows: T, size: int, is_zero: bool = False) -> T:
@@ -187,7 +188,7 @@ def _log_density(matrix: Array, y: Array) -> tuple[Array, Array]:
 
 
 @_log_density.defjvp
-def _log_density_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[tuple[Array, Array], ...]:
+def _log_density_jvp(primals: _Pair, tangents: _Pair) -> tuple[_Pair, _Pair]:
     matrix, y = primals
     factor = _factor(matrix)
     inverse = invert(factor)

@@ -115,7 +115,7 @@ def as_array(value: Any, name: str) -> Array:
 def check_input_shape(shape: tuple[int, ...], name: str, any_shape: bool) -> None:
     if any(map(jax.export.is_symbolic_dim, shape)):
         raise TypeError(
-            f"{name} has the symbolic shape {shape}, and rows are split into chunks by their number. Export a fixed shape."
+            f"{name} has the symbolic shape {shape}, and chunks need the number of rows. Export a fixed shape."
         )
     if not shape or (len(shape) > 2 and not any_shape) or 0 in shape[1:]:
         raise ValueError(f"Expected {name} of shape (n, d) with d >= 1, or (n,) for scalar inputs; got {shape}.")

@@ -154,8 +154,8 @@ def _encode(value: Any, arrays: dict[str, Any]) -> Any:
         parts = {"model": value.model, "mean": value.mean, "ok": value.ok, "alpha": observed.alpha, "rows": rows}
         return {"type": "ThinPosterior", "fields": {name: _encode(part, arrays) for name, part in parts.items()}}
     elif type(value) is Process and np.ndim(value.ok) == 0:
-        observed = {name: np.asarray(array)[: value._n_rows] for name, array in value._observed._asdict().items()}
-        parts = {"model": value.model, "ok": value.ok, **observed, "trend": value._trend and tuple(value._trend)}
+        used = {name: np.asarray(array)[: value._n_rows] for name, array in value._observed._asdict().items()}
+        parts = {"model": value.model, "ok": value.ok, **used, "trend": value._trend and tuple(value._trend)}
         return {"type": "Process", "fields": {name: _encode(part, arrays) for name, part in parts.items()}}
     elif type(value) in _FIELDS:
         names = [name for name in _FIELDS[type(value)] if hasattr(value, name)]

@@ -93,7 +93,7 @@ class Hypervolume(Criterion):
         return self.replace(_others=others, requiring=all_prepared(self.requiring, belief, x))
 
     def describe(self, belief: Belief, x: Array) -> _Details:
-        outputs = tuple(other and other.at(belief, x) for other in self._others)
+        outputs = tuple(None if other is None else other.at(belief, x) for other in self._others)
         return _Details(outputs, log_chance_of_all(self.requiring, belief, x))
 
     def score(self, rows: Candidates) -> Array:

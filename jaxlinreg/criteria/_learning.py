@@ -30,7 +30,7 @@ class Variance(Criterion):
 
 @pytree
 class DOptimal(Criterion):
-    """The information that a label would give, ½ log(1 + variance / noise). With equal noise it picks as Variance does."""
+    """A label's information, ½ log(1 + variance / noise). With equal noise it picks as Variance does."""
 
     scores_can_rise = False
 
@@ -90,9 +90,9 @@ class IOptimal(Criterion):
 class Coverage(Criterion):
     """LCMD (Holzmüller et al., JMLR 2023): the farthest row of the cluster with the largest sum of squared distances.
 
-    Each eligible row belongs to its nearest centre in feature space, which for a kernel is its own. The centres are `labelled`, the pending inputs
-    and the picks so far; the labels play no part. A row's score is its squared distance from its centre, or from
-    the origin while there is no centre.
+    Each eligible row belongs to its nearest centre in feature space, which for a kernel is its own. The centres are
+    `labelled`, the pending inputs and the picks so far; the labels play no part. A row's score is its squared distance
+    from its centre, or from the origin while there is no centre.
 
     Args:
         labelled: the inputs that already have labels, (t, d).

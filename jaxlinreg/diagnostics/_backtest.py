@@ -53,9 +53,9 @@ class Backtest:
     errors: dict[str, np.ndarray]
     relative: dict[str, np.ndarray]
     interval: dict[str, np.ndarray]
-    best: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    hits: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    accuracy: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    best: dict[str, np.ndarray]
+    hits: dict[str, np.ndarray]
+    accuracy: dict[str, np.ndarray]
 
 
 class Estimator(Protocol):
@@ -224,11 +224,12 @@ def backtest(
     errors, best, hits = (
         {name: np.array(curve, float)[..., part] for name, curve in curves.items()} for part in range(3)
     )
+    relative, interval = _compared(errors)
     if has_classes:
-        return Backtest(n_labels, errors, *_compared(errors), accuracy={name: 1 - own for name, own in errors.items()})
-    return Backtest(
-        n_labels, errors, *_compared(errors), best, {name: found.astype(int) for name, found in hits.items()}
-    )
+        accuracy = {name: 1 - own for name, own in errors.items()}
+        return Backtest(n_labels, errors, relative, interval, best={}, hits={}, accuracy=accuracy)
+    counts = {name: found.astype(int) for name, found in hits.items()}
+    return Backtest(n_labels, errors, relative, interval, best, counts, accuracy={})
 
 
 def _check_rows(x: Any, labels: np.ndarray, takes_missing: bool) -> None:

@@ -165,7 +165,7 @@ def findings(
         name: the response's name.
         names: the d inputs' names.
         levels: the names of each category's levels, by its column's position.
-        effects: what `effects` found, for a polynomial model. Without them the inputs are ranked, if there are 256 at most.
+        effects: what `effects` found, for a polynomial model. Without them up to 256 inputs are ranked.
         curves: whether to predict along each input, as a report needs.
         noise_scale: row i has noise variance noise_scale[i] / β, (n,). The errors are then weighted by its inverse.
     """

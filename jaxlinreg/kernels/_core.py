@@ -6,7 +6,8 @@ row is embedded once, however many chunks of a pool it meets.
 
 import functools
 import numbers
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -238,23 +239,24 @@ class Scaled(Composite, Staged):
 
     def _split(self) -> Split:
         terms, rest = split(self.kernel)
-        scaled = [(basis, self.variance * variance) for basis, variance in terms]
-        return Split(scaled, None if rest is None else Scaled(rest, self.variance))
+        return Split(
+            [(basis, self.variance * variance) for basis, variance in terms],
+            None if rest is None else Scaled(rest, self.variance),
+        )
 
 
 class _Combination(Composite, Staged):
     kernels: tuple[Kernel, ...]
+    _combined: ClassVar[Callable[..., Array]]
 
     def _hold(self, kernels: tuple[Kernel, ...]) -> None:
         if not kernels:
             raise ValueError(f"Expected at least one kernel in {type(self).__name__}; got none.")
-        parts = [part for each in kernels for part in (each.kernels if type(each) is type(self) else [each])]  # type: ignore[attr-defined]
+        parts: list[Kernel] = []
+        for each in kernels:
+            parts += each.kernels if isinstance(each, type(self)) else [each]
         assign(self, kernels=tuple(map(as_kernel, parts)))
         check_one_schema(self.kernels, "kernels")
-
-    @staticmethod
-    def _combined(first: Array, second: Array) -> Array:
-        raise NotImplementedError
 
     def _embed(self, x: Array, dtype: np.dtype) -> Embedded:
         return tuple(Prepared(part, dtype).embed(x) for part in self.kernels)
