@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy.linalg import blas
+from scipy.spatial.distance import cdist
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -81,6 +82,15 @@ def process(kernel, x, y, noise, asked):
     x, y, asked = (np.asarray(own, float) for own in (x, y, asked))
     gain = np.linalg.solve(kernel(x, x) + noise * np.eye(len(x)), kernel(x, asked)).T
     return gain @ y, kernel(asked, asked) - gain @ kernel(x, asked)
+
+
+def default_kernel(model, x):
+    """The prior covariance of numeric inputs that the hyperparameters of `fit`'s model describe."""
+    scaling, (constant, line, smooth) = model.kernel.kernel.basis, model.kernel.kernel.kernel.kernels
+    z = (np.asarray(x, float) - np.asarray(scaling.shift)) / np.asarray(scaling.scale) / np.asarray(smooth.kernel.width)
+    r = 5**0.5 * cdist(z, z)
+    terms = float(line.variance) * z @ z.T, float(smooth.variance) * (1 + r + r * r / 3) * np.exp(-r)
+    return (float(constant.variance) + sum(terms)) / float(model.alpha)
 
 
 def assert_greedy_by_covariance(selection, mean, covariance, noise, scorer, eligible=None):

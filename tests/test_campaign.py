@@ -147,7 +147,8 @@ def test_a_saturated_design_a_mixture_and_replicates(command, rng):
     pd.DataFrame({"x": [1, 2, 4, 7, 8] * 2, "y": np.tile([0, 9, -7, 8, -3], 2) + 0.1 * rng.normal(size=10)}).to_csv(
         "twice.csv", index=False
     )
-    assert float(command("fit twice.csv --target y")[0].partition("R2")[2].split()[0]) < 0.3
+    # At a new setting the model explains under 30% of the labels' variance, which is 38.6.
+    assert float(command("fit twice.csv --target y")[0].partition("At a new setting")[2].split()[0]) ** 2 > 0.7 * 38.6
 
 
 def test_several_targets_logs_constant_columns_and_digits_reach_a_saved_model(command, rng):

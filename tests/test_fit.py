@@ -32,29 +32,21 @@ def test_it_is_the_gaussian_process_with_its_own_hyperparameters(dtype, rng, poo
     y = wavy(pool[:50]) + rng.normal(size=50)
     belief = jlr.fit(pool[:50], y, pool=pool)
     asked = np.concatenate([pool, [[900, 0.5]]])
-    basis, variances, noise = (
-        belief.model.basis.basis,
-        1 / np.asarray(belief.model.alpha, float),
-        1 / float(belief.model.beta),
-    )
-    z = (asked - np.asarray(basis.shift)) / np.asarray(basis.scale) / np.asarray(basis.basis.bases[2].basis.width)
-    r = 5**0.5 * cdist(z, z)
-    kernel = variances[0] + variances[1] * z @ z.T + variances[2] * (1 + r + r * r / 3) * np.exp(-r)
+    kernel, noise = reference.default_kernel(belief.model, asked), 1 / float(belief.model.beta)
     gain = np.linalg.solve(kernel[:50, :50] + noise * np.eye(50), kernel[:50])
     prediction = jlr.predict(belief, asked)
     np.testing.assert_allclose(prediction.mean[:200], y.mean() + ((y - y.mean()) @ gain)[:200], atol=0.1)
     np.testing.assert_allclose(prediction.latent_variance, kernel.diagonal() - (gain * kernel[:50]).sum(0), rtol=0.05)
     assert np.sqrt(np.mean(np.square(prediction.mean[:200] - wavy(pool)))) < 3
-    np.testing.assert_array_equal(jlr.fit(pool[:50], y, pool=pool).mean, belief.mean)
+    np.testing.assert_array_equal(jlr.predict(jlr.fit(pool[:50], y, pool=pool), asked).mean, prediction.mean)
 
 
 def test_the_tuned_process_is_at_the_peak_of_a_dense_formula(rng):
     z = np.column_stack([rng.normal(size=30), rng.integers(3, size=30)])
     y = np.sin(2 * z[:, 0]) + 0.3 * z[:, 1] + 0.1 * rng.normal(size=30)
     y = (y - y.mean()) / y.std()
-    seen = survey.survey(z, None, jlr.tables.Schema.of(z, categorical=[1]), False, 0)
-    tuner = evidence.Tuner(seen, z, y[:, None], np.zeros(30), np.arange(30), (0, 0), (), evidence.Hyperprior())
-    found = tuner.most_probable(0.0)[0]
+    model = jlr.fit(z, y, categorical=[1]).model
+    _, line, smooth = model.kernel.kernel.kernel.kernels
     levels = np.eye(3)[z[:, 1].astype(int)]
     indicators = np.column_stack([stats.zscore(z[:, 0]), levels - levels.mean(0)])
     centre = np.append([0.2 + np.log(indicators.var(0).sum()) / 2] * 2, [0, -0.5, -3])
@@ -67,7 +59,7 @@ def test_the_tuned_process_is_at_the_peak_of_a_dense_formula(rng):
         prior = (logs - centre) @ np.linalg.solve(covariance, logs - centre)
         return stats.multivariate_normal.logpdf(y, cov=kernel) - prior / 2
 
-    best = np.log([*found.width, found.signal, found.linear, found.noise])
+    best = np.log([*smooth.kernel.width, smooth.variance, line.variance, model.alpha / model.beta])
     assert dense(best) > -optimize.minimize(lambda logs: -dense(logs), centre).fun - 0.1 > dense(centre) + 5
 
 
@@ -108,7 +100,7 @@ def test_each_output_has_its_own_noise(rng, tmp_path):
     belief = jlr.condition(jlr.load(tmp_path / "both"), x[150:], y[150:][["noisy", "clean"]])
     prediction = jlr.predict(belief, x)
     np.testing.assert_allclose(np.sqrt(prediction.variance - prediction.latent_variance)[0], [0.01, 1], rtol=0.3)
-    close(jlr.stream.condition(belief.model, x, y.to_numpy()).outputs[1].mean, belief.outputs[1].mean, 100)
+    close(jlr.predict_mean(jlr.stream.condition(belief.model, x, y.to_numpy()), x), prediction.mean, 100)
     assert (
         jlr.select(belief, x, 1, criterion=UpperBound(0, output="noisy")).indices[0] == prediction.mean[:, 1].argmax()
     )
@@ -128,7 +120,7 @@ def test_thousands_of_inputs_give_a_small_file_and_skip_columns_that_never_vary(
     bits = (rng.random((300, 4096)) < 0.05 * (np.arange(4096) % 2)).astype(np.uint8)
     belief = jlr.fit(bits[:100], bits[:100, 1:200].sum(1), pool=bits)
     jlr.save(tmp_path / "wide", belief)
-    assert len(belief.mean) == 1 + 2048 + 256 + 64 and (tmp_path / "wide").stat().st_size < 4e6
+    assert len(belief.model.kernel.kernel.basis.positions) == 2048 and (tmp_path / "wide").stat().st_size < 4e6
     close(jlr.predict(jlr.load(tmp_path / "wide"), bits).variance, jlr.predict(belief, bits).variance)
 
 
@@ -171,8 +163,8 @@ def test_what_it_assumes_is_a_warning(x, y, message, mean):
         (lambda: jlr.fit([1, 2], [1, 2], pool=[[1, 2]]), ValueError, "pool with 1 columns"),
         (lambda: jlr.fit([1, 2], [1, 2], categorical=["a"]), ValueError, "positions below 1 in categorical"),
         (lambda: jlr.fit([1, 2], ["yes", "no"], classes=False), TypeError, "Labels must be numbers"),
-        (lambda: jlr.fit(np.arange(6), 1e21 * np.arange(6)), jlr.NumericalError, "labels vary by about 1.7e.21"),
-        (lambda: jlr.fit(np.arange(6), 1e-21 * np.arange(6)), jlr.NumericalError, "labels vary by about 1.7e-21"),
+        (lambda: jlr.fit(np.arange(6), 1e81 * np.arange(6)), jlr.NumericalError, "labels vary by about 5.0e.81"),
+        (lambda: jlr.fit(np.arange(6), 1e-81 * np.arange(6)), jlr.NumericalError, "labels vary by about 5.0e-81"),
         (lambda: jlr.fit([1, 2], {"a": [1, 2], "b": [None, None]}), ValueError, "'b' has none"),
         (lambda: jax.jit(jlr.fit)(np.ones(3), np.ones(3)), TypeError, "cannot be traced"),
     ],
@@ -220,16 +212,16 @@ def test_a_small_selection_keeps_its_program_as_the_labels_grow(rng, compilation
 
 def test_its_model_is_made_of_public_parts_and_can_be_differentiated_mapped_and_tuned(x64, rng, pool):
     x, y = pool[:50], wavy(pool[:50]) + rng.normal(size=50)
-    model, path = jlr.fit(x, y, pool=pool, n_centers=32).model, "basis.basis.basis.bases.2.basis.width"
-    assert set(re.findall(r"(\w+)\(", repr(model.basis))) - {"Schema"} <= set(jlr.basis.__all__)
+    model, path = jlr.fit(x, y, pool=pool).model, "kernel.kernel.kernel.kernels.2.kernel.width"
+    assert set(re.findall(r"(\w+)\(", repr(model.kernel))) - {"Schema"} <= {*jlr.basis.__all__, *jlr.kernels.__all__}
 
     def with_width(factor):
         name = lambda keys: jax.tree_util.keystr(keys, simple=True, separator=".")  # noqa: E731
         return jax.tree.map_with_path(lambda keys, leaf: leaf * factor if name(keys) == path else leaf, model)
 
     evidence = jax.vmap(lambda factor: jlr.log_evidence(with_width(factor), x, y))(np.array([2.9999, 3.0001]))
-    kernel = jax.grad(jlr.log_evidence)(wrong := with_width(3.0), x, y).basis.basis.basis.bases[2].basis
-    width = model.basis.basis.basis.bases[2].basis.width
+    kernel = jax.grad(jlr.log_evidence)(wrong := with_width(3.0), x, y).kernel.kernel.kernel.kernels[2].kernel
+    width = model.kernel.kernel.kernel.kernels[2].kernel.width
     assert kernel.width @ width == pytest.approx(np.diff(evidence)[0] / 2e-4, rel=1e-4)
     tuned = jlr.tune(wrong, x, y, trainable=[path])
     assert tuned.log_evidence >= jlr.log_evidence(model, x, y) - 1e-3 > evidence[0]
@@ -268,7 +260,7 @@ def test_wide_inputs_that_bend_get_a_kernel(rng):
     assert np.std(jlr.predict(jlr.fit(x[:250], y[:250], pool=x), x[250:]).mean - y[250:]) < 0.5 * ridge_error(x, y)
 
 
-def test_one_sentinel_does_not_hide_that_float32_erases_a_column():
+def test_one_sentinel_does_not_hide_that_float32_would_erase_a_column():
     times = np.append(0, 1.7e9 + np.arange(30.0))
-    with pytest.raises(jlr.PrecisionWarning, match="Column 0 of x varies by"):
-        jlr.fit(times, np.sin(np.arange(31) / 5))
+    y = np.sin(np.arange(31) / 5)
+    assert np.abs(jlr.predict_mean(jlr.fit(times, y), times[1:]) - y[1:]).max() < 0.05

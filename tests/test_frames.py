@@ -35,7 +35,7 @@ PAIRED = {
     "suggest": lambda y, w: jlr.suggest(X, y, POOL, 3, aim="maximize", noise=w / 20).prediction,
     "condition": lambda y, w: jlr.condition(LINE, X, y, sample_weight=w, noise_scale=w**2).mean,
     "several": lambda y, w: jlr.log_evidence(two_outputs(), X, {"b": -y, "a": y.where(y > 0.5)}, sample_weight=w),
-    "classes": lambda y, w: jlr.condition(jlr.fit(X, Y > 1, classes=True), X, y > 1).mean,
+    "classes": lambda y, w: jlr.predict_mean(jlr.condition(jlr.fit(X, Y > 1, classes=True), X, y > 1), X),
     "leave_one_out": lambda y, w: jlr.leave_one_out(LINE, X, y, noise_scale=w).mean,
     "least_squares": lambda y, w: jlr.least_squares(LINE.basis, X, y, sample_weight=w).weights,
     "stream": lambda y, w: jlr.stream.condition(LINE, X, y, sample_weight=w).mean,

@@ -75,7 +75,7 @@ def test_updates_weights_and_noise_scales_follow_the_dense_formula(rng, dtype):
     belief = make_model()
     for rows in (slice(10), slice(10, 10), slice(10, 24)):
         belief = jlr.condition(belief, x[rows], y[rows], sample_weight=weight[rows], noise_scale=scale[rows])
-    found = jlr.predict(jlr.condition(belief, x[24], y[24]), asked)
+    found = jlr.predict(jlr.condition(belief, x[24:], y[24:]), asked)
     close(found.mean, mean)
     close(found.latent_variance[:, 1], covariance.diagonal())
 
@@ -84,7 +84,10 @@ def test_the_evidence_of_new_rows_and_leave_one_out_are_brute_forces(rng, dtype)
     x, y = labelled(rng, dtype=dtype)
     old = jlr.condition(make_model(), x[:10], y[:10])
     mean, covariance = process(KERNEL, x[:10], y[:10], NOISE, x[10:])
-    close(jlr.log_evidence(old, x[10:], y[10:]), stats.multivariate_normal.logpdf(y[10:], mean, covariance + NOISE * np.eye(15)))
+    close(
+        jlr.log_evidence(old, x[10:], y[10:]),
+        stats.multivariate_normal.logpdf(y[10:], mean, covariance + NOISE * np.eye(15)),
+    )
     left_out = jlr.leave_one_out(old, x[10:], y[10:])
     each = [process(KERNEL, np.delete(x, row, 0), np.delete(y, row), NOISE, x[row, None]) for row in range(10, 25)]
     close(left_out.mean, [own[0][0] for own in each])
@@ -145,7 +148,9 @@ def test_picks_are_greedy_by_a_dense_replay(name, n, rng, dtype):
     (x, y), (pool, _) = labelled(rng, 25 if n < 100 else 300, dtype), labelled(rng, n + 3, dtype)
     criterion, scorer = SCORERS[name]
     mask = rng.random(n) < 0.8
-    found = jlr.select(jlr.condition(make_model(), x, y), pool[:n], 70, criterion=criterion, pending=pool[n:], mask=mask)
+    found = jlr.select(
+        jlr.condition(make_model(), x, y), pool[:n], 70, criterion=criterion, pending=pool[n:], mask=mask
+    )
     mean = process(KERNEL, x, y, NOISE, pool[:n])[0]
     covariance = process(KERNEL, np.concatenate([x, pool[n:]]), np.zeros(len(x) + 3), NOISE, pool[:n])[1]
     assert_greedy_by_covariance(found, mean, covariance, NOISE, scorer, mask)
@@ -176,7 +181,7 @@ def verbs(model, x, y, pool):
         "weights": (belief.to_weights().mean, belief.to_weights().covariance),
         "score": [jlr.score(belief, pool, criterion=each, pending=pool[:2]) for each in by[:6]],
         "select": [jlr.select(belief, pool, 4, criterion=each) for each in by],
-        "propose": jlr.propose(belief, ([-1, -1], [1, 1]), 2, criterion=by[4]).x,
+        "propose": jlr.propose(belief, ([-1, -1], [1, 1]), 2, criterion=by[4]).points,
     }
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import sys
 import threading
 import warnings
 
@@ -34,11 +35,7 @@ def error_and_coverage(posterior, x, y):
 def dense_posterior(new, x, y, asked):
     """The mean and the covariance of the process that a belief's hyperparameters describe, and its noise."""
     model = new.belief.model
-    basis, variances, noise = model.basis.basis, 1 / np.asarray(model.alpha, float), 1 / float(model.beta)
-    width = np.asarray(basis.scale * basis.basis.bases[1].basis.width)
-    z = (np.concatenate([x, asked]) - np.asarray(basis.shift)) / width
-    r, n = 5**0.5 * cdist(z, z), len(x)
-    kernel = variances[0] + variances[1] * z @ z.T + variances[2] * (1 + r + r * r / 3) * np.exp(-r)
+    kernel, noise, n = reference.default_kernel(model, np.concatenate([x, asked])), 1 / float(model.beta), len(x)
     gain = np.linalg.solve(kernel[:n, :n] + noise * np.eye(n), kernel[:n, n:])
     return y.mean() + (y - y.mean()) @ gain, kernel[n:, n:] - kernel[n:, :n] @ gain, noise
 
@@ -145,8 +142,10 @@ def test_a_budget_is_kept_to_the_last_unit():
 def test_learn_by_works_or_is_refused_in_its_own_terms():
     new = suggested(400, learn_by="variance")
     assert len(set(new.indices)) == 400 and "variance, as asked" in str(new.strategy)
-    with pytest.raises(ValueError, match='learn_by="coverage" takes no require'):
-        suggested(y=np.column_stack([Y, Y]), learn_by="coverage", require={1: (2, None)})
+    limited = suggested(y=np.column_stack([Y, POOL[:, 0]]), learn_by="coverage", require={1: (0.5, None)})
+    assert (limited.x[:, 0] > 0.49).all()
+    with pytest.raises(ValueError, match='learn_by="coverage" takes no cost'):
+        suggested(learn_by="coverage", cost=np.ones(1000))
     with pytest.raises(ValueError, match='learn_by=.variance. is for aim="learn"'):
         suggested(learn_by="variance", aim="maximize")
 
@@ -176,7 +175,7 @@ def test_past_the_limit_of_a_process_the_nearest_labels_stand_for_them_all(monke
     y = (bowl(POOL) + 0.1 * rng.normal(size=1000)).astype(np.float32)
     exact = jlr.suggest(POOL[:250], y[:250], POOL[250:], 20, aim="maximize")
     for limit, shared in ((249, 15), (64, 5)):
-        monkeypatch.setattr(output, "PROCESS_ROWS", limit)
+        monkeypatch.setattr(sys.modules["jaxlinreg._recipes.suggest"], "PROCESS_ROWS", limit)
         new = jlr.suggest(POOL[:250], y[:250], POOL[250:], 20, aim="maximize")
         assert len({*new.indices} & {*exact.indices}) >= shared
         assert (new.low < bowl(new.x)).all() and (bowl(new.x) < new.high).all()
@@ -213,10 +212,13 @@ def test_a_sparse_kernel_is_fitc_for_the_posterior_the_evidence_and_rows_left_ou
     np.testing.assert_allclose(left_out.mean, y - precision @ y / precision.diagonal(), atol=1e-7)
 
 
-def test_every_label_is_a_centre_up_to_the_limit_and_their_number_never_jumps():
-    labels = np.arange(1, 200_000, 7)
-    counts = np.array([belief.count_centers(n) for n in labels])
-    assert (counts >= labels)[labels <= 6144].all() and np.abs(np.diff(counts)).max() <= 256
+def test_past_the_rows_that_are_factored_the_mean_is_still_the_exact_one(rng):
+    x = rng.random((1700, 3))
+    y = wavy(x) + 0.1 * rng.normal(size=1700)
+    exact, solved = (jlr.fit(x[:700], y[:700], n_centers=count) for count in (700, 200))
+    difference = jlr.predict_mean(solved, x[700:]) - jlr.predict_mean(exact, x[700:])
+    assert np.abs(difference).max() < 0.01
+    assert 0.9 < error_and_coverage(solved, x[700:], y[700:])[1] < 0.99
 
 
 @pytest.mark.numerical
@@ -272,7 +274,7 @@ def test_an_additive_column_only_shifts(rng):
 
 
 def test_a_suggestion_explains_itself_and_can_be_pickled_or_read_under_jit():
-    new = suggested(aim="maximize")
+    new = suggested(y=Y + 0.1 * np.sin(np.arange(len(Y)) ** 2), aim="maximize")
     assert [line.split(":")[0] for line in str(new.strategy).splitlines()[:4]] == [
         "Scale",
         "Model",

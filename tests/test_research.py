@@ -185,8 +185,7 @@ def test_doubtful_uses_bring_a_warning_or_name_their_cause(rng):
     with pytest.warns(jlr.PrecisionWarning, match="fitted in float64"):
         jlr.predict(line, [1.7e9 + 4])
     x = pd.Series([1.0, 2.0, 3.0])
-    with pytest.warns(jlr.AssumptionWarning, match="different orders"):
-        jlr.condition(MODEL, x, x[::-1])
+    np.testing.assert_array_equal(jlr.condition(MODEL, x, x[::-1]).mean, jlr.condition(MODEL, x, x).mean)
     with pytest.raises(ValueError, match="batch of posteriors"):
         jlr.predict(jax.vmap(lambda y: jlr.condition(MODEL, x, y))(np.ones((2, 3))), x)
     wide = rng.normal(size=(6, 30))

@@ -178,9 +178,9 @@ def test_bad_input_names_its_cause(options, message):
         jlr.select(MODEL, [1.0, 2.0], 1, **options)
 
 
-def test_a_negative_bound_per_cost_is_doubted():
-    with pytest.warns(jlr.AssumptionWarning, match="favours the dearest"):
-        jlr.select(jlr.condition(MODEL, [1.0], [-9.0]), [1.0, 2.0], 1, criterion=UpperBound(), cost=[1, 5])
+def test_the_cheaper_of_two_rows_with_a_negative_bound_is_picked():
+    belief = jlr.condition(MODEL, [1.0], [-9.0])
+    assert jlr.select(belief, [1.0, 1.0], 1, criterion=UpperBound(), cost=[5, 1]).indices[0] == 1
 
 
 @pytest.mark.parametrize(

@@ -172,7 +172,7 @@ def test_the_bar_is_drawn_only_on_a_terminal(pool, monkeypatch, terminal):
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
     jlr.stream.score(MODEL, pool, progress=True, **SMALL)
-    assert screen.getvalue().endswith("#] 100%\n") == terminal
+    assert ("100%|" in screen.getvalue()) == terminal
     assert bool(screen.getvalue()) == terminal
 
 

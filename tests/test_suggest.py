@@ -80,7 +80,7 @@ def test_a_search_goes_on_past_failed_runs_and_keeps_away(bad):
 
 @pytest.mark.parametrize("bend", [-14, -2, 0, 2, 14])
 def test_a_scale_rises_can_be_undone_and_has_the_slope_that_it_says(bend):
-    own, labels = scale.Scale(3.0, 10.0, bend, np.array([0.4]), 0.3), np.linspace(-5, 20, 52)
+    own, labels = scale.Scale(3.0, 10.0, bend), np.linspace(-5, 20, 52)
     assert (np.diff(values := own.forward(labels)) > 0).all()
     np.testing.assert_allclose(own.back(values), labels, rtol=1e-6)
     np.testing.assert_allclose(own.slope(labels), (own.forward(labels + 1e-6) - values) / 1e-6, rtol=1e-3)
@@ -179,19 +179,20 @@ def test_bad_input_names_its_cause_before_any_tuning(options, error, message):
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_long_work_shows_progress_only_on_a_terminal(monkeypatch, terminal):
-    screen, picker = io.StringIO(), jlr._recipes.suggest.Picker
+    screen, recipe = io.StringIO(), sys.modules["jaxlinreg._recipes.suggest"]
+    choice = recipe.Choice
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setattr("jaxlinreg._runtime.progress._QUIET_SECONDS", 0)
-    monkeypatch.setattr("jaxlinreg._recipes.suggest.Picker", lambda *both: time.sleep(0.4) or picker(*both))
+    monkeypatch.setattr(recipe, "Choice", lambda *parts: time.sleep(0.4) or choice(*parts))
     suggested()
-    assert ("Tuning" in screen.getvalue()) == terminal == screen.getvalue().endswith("\r\x1b[K")
+    assert ("Tuning" in screen.getvalue()) == terminal == screen.getvalue().endswith(" \r")
 
 
 def test_select_warns_of_a_batch_that_outgrows_fits_model():
-    belief = jlr.fit(POOL[:40], Y[:40], pool=POOL, n_centers=16)
-    with pytest.warns(jlr.AssumptionWarning, match="100 picks for a model with 83 features.*suggest"):
-        jlr.select(belief, POOL, 100)
+    belief = jlr.fit(POOL[:40], Y[:40], pool=POOL).to_weights()
+    with pytest.warns(jlr.AssumptionWarning, match=f"400 picks for a model with {len(belief.mean)} features.*suggest"):
+        jlr.select(belief, POOL, 400)
 
 
 def test_a_real_protein_campaign_finds_far_more_than_random_picks_would():

@@ -1,39 +1,40 @@
 """Lazy greedy selection on a process. Labels are just earlier picks, so a row's variance given some of them is a bound.
 
-Every row starts from its exact mean and its variance given the first labels. The rows whose bounds are best get their
-exact variances, until a whole shortlist of those beats every bound. Picks come from that shortlist for as long as they
-beat the best row outside it.
+Every row starts from its exact mean and its variance given the first labels. Before each block of picks, the rows whose
+bounds beat a cut are given twice as many labels, again and again, until they fall below it or are exact. Picks then come
+from a shortlist for as long as they beat the best bound outside it.
 """
 
-from typing import cast
+from typing import Any, cast
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._linalg.algebra import dot
-from .._linalg.leading import count_used
+from .._linalg.leading import count_used, step_for
+from .._linalg.root import put
 from .._regression.function_space import FunctionSpace, KernelPredictor
 from .._regression.posterior_kernel import PosteriorKernel, floored
 from .._regression.process import check_row_count
-from .._runtime.chunks import map_rows
-from .._runtime.devices import Axes, first_row, gathered, total
+from .._runtime.devices import Axes, first_row, gathered, largest
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Status
-from ..criteria._core import looks_at_all_rows, rank_of
+from ..criteria._core import rank_of
 from .block import pick_a_block
 from .dense import DENSE_ROWS, ByVariance, covariance_of, first_scorer, given_pending, marginals_given, select_densely
 from .job import Job, Method, Task
 from .loop import State, rounds
-from .marginals import Marginals, Scorer, details_at, scored, scorer_among
+from .marginals import Marginals, Scorer, scored
 from .picks import Picks, Rows, at, checked_variances
 from .plan import SPARE, BlockPlan
 from .pool import Chunk, HeldPool
-from .ranking import Leader, shortlist, split_off
+from .ranking import Leader, at_least, ranked, shortlist, split_off
 
-_FIRST_LABELS = 256
 _SHORTLIST_ROWS = 1024
-# Each search for the best bounds reads the whole pool, so this share of it is then brought up to date at once.
-_REFRESHED_SHARE = 1 / 128
+_FIRST_LABELS = 128
+# Each search for bounds to tighten reads the whole pool, so it takes this share of it, in batches of this many rows.
+_TIGHTENED_SHARE = 1 / 16
+_BATCH = 1024
 
 
 @pytree
@@ -47,16 +48,28 @@ class _Lookahead:
 
 @pytree
 class _Bounds:
-    """Each row's variance is an upper bound, which is exact where it `is_fresh`."""
+    """Each row's variance is that given the rows in the first `known` slots, and so an upper bound."""
 
     marginals: Marginals
-    is_fresh: Array
+    known: Array
     lookahead: _Lookahead
 
 
-def _begin(job: Job, like: HeldPool, *, room: int) -> tuple[_Lookahead, Status]:
+@pytree
+class _Queue:
+    """The pool's ranks, and the best exact ones. The first `count` of the `positions` are to be given `level` slots."""
+
+    ranks: Array
+    exact: Array
+    positions: Array
+    count: Array
+    level: Array
+    is_due: Array
+
+
+def _begin(job: Job, like: HeldPool, *, room: int, n_rows: int = 0) -> tuple[_Lookahead, Status]:
     predictor = cast(FunctionSpace, job.belief).predictor(like.x, like.space.dtype)
-    kernel, status = given_pending(predictor, job.pending, like.x, room)
+    kernel, status = given_pending(predictor.for_rows(n_rows), job.pending, like.x, room)
     status = status.then(kernel.symmetry(predictor.sound_rows(like.x), jnp.ones(len(like), bool)))
     return _Lookahead(predictor, kernel, first_scorer(job, predictor, kernel)), status
 
@@ -67,58 +80,75 @@ def _exact_marginals(shared: tuple[Job, _Lookahead], chunk: Chunk) -> Marginals:
 
 
 def _first_bounds(shared: tuple[Job, _Lookahead], chunk: Chunk) -> Marginals:
-    job, predictor = shared[0], shared[1].predictor
-    rows, unread = predictor.embed(chunk.x)
-    products = predictor.kernel.products(rows)
-    variance = predictor.kernel.first(_FIRST_LABELS).variances(rows, products[:, :_FIRST_LABELS])
-    return Marginals(predictor.offsets(rows, products), variance + unread, details_at(job, chunk.x, chunk.space.dtype))
+    job, lookahead = shared
+    return marginals_given(job, lookahead.predictor, lookahead.kernel.first(_FIRST_LABELS), chunk.x)
 
 
-def _are_fresh(job: Job, lookahead: _Lookahead, eligible: Array) -> Array:
-    is_exact = job.criterion.scores_can_rise or (job.pending is None) & (
-        count_used(lookahead.kernel.strengths) <= _FIRST_LABELS
+def _first_known(eligible: Array) -> Array:
+    return jnp.full(len(eligible), _FIRST_LABELS, jnp.int32)
+
+
+def _leaders(bounds: _Bounds, rows: Rows, picks: Picks, free: Array, *, size: int) -> _Queue:
+    """The best rows are made exact first, which sets the cut."""
+    ranks = bounds.lookahead.scorer.ranks(bounds.marginals, rows, picks, free)
+    best = shortlist(ranks, _SHORTLIST_ROWS)
+    exact = jnp.full(_SHORTLIST_ROWS // 2, -jnp.inf, ranks.dtype)
+    used = count_used(bounds.lookahead.kernel.strengths)
+    return _Queue(
+        ranks, exact, jnp.pad(best, (0, size - len(best)), "edge"), jnp.int32(len(best)), used, jnp.bool(True)
     )
-    return jnp.full_like(eligible, is_exact)
 
 
-def _stale_leaders(
-    scorer: Scorer,
-    marginals: Marginals,
-    is_fresh: Array,
-    rows: Rows,
-    picks: Picks,
-    free: Array,
-    *,
-    axes: Axes,
-    size: int,
+def _tightened(
+    lookahead: _Lookahead, held: HeldPool, marginals: Marginals, rows: Rows, queue: _Queue
 ) -> tuple[Array, Array]:
-    """The positions of the best rows that are not fresh, and whether too few fresh rows beat them all."""
-    ranks = scorer.ranks(marginals, rows, picks, free)
-    stale = jnp.where(is_fresh, -jnp.inf, ranks)
-    rival = Leader.of(stale, rows.ids, axes)
-    n_ahead = total((is_fresh & Leader(ranks, rows.ids).beats(rival)).sum(dtype=jnp.int32), axes)
-    is_due = rival.exists & (n_ahead < _SHORTLIST_ROWS)
-    return lax.cond(is_due, lambda: shortlist(stale, size), lambda: jnp.arange(size, dtype=jnp.int32)), is_due
+    """The variances and the ranks of the rows in the queue."""
+
+    def one_batch(number: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+        positions = lax.dynamic_slice_in_dim(queue.positions, number * _BATCH, _BATCH)
+        # A device with so few rows that the queue is as long holds them all, in their own order.
+        is_whole = len(held) == len(rows.ids)
+        x = held.x[positions] if is_whole else lax.dynamic_slice_in_dim(held.x, number * _BATCH, _BATCH)
+        old, own_rows = at((marginals, rows), positions)
+        new = replace(old, variance=jnp.minimum(lookahead.kernel.bounds(x, queue.level).clip(0), old.variance))
+        ranks = rank_of(lookahead.scorer.criterion, lookahead.scorer.candidates(new, own_rows))
+        return put(found[0], new.variance, number * _BATCH), put(found[1], ranks, number * _BATCH)
+
+    zeros = jnp.zeros(len(held), marginals.variance.dtype)
+    return lax.fori_loop(jnp.int32(0), -(-queue.count // _BATCH), one_batch, (zeros, zeros))
 
 
-def _refreshed(
-    lookahead: _Lookahead, held: HeldPool, positions: Array, variance: Array, is_fresh: Array
-) -> tuple[Array, Array]:
-    kernel = lookahead.kernel
+def _next_in_line(
+    variance: Array, known: Array, queue: _Queue, found: tuple[Array, Array], strengths: Array, *, axes: Axes
+) -> tuple[Array, Array, _Queue]:
+    """Note what was found, and queue the rows above the cut that have been given the fewest slots."""
+    size, used = len(queue.positions), count_used(strengths)
+    is_real = (jnp.arange(size) < queue.count) & (queue.ranks[queue.positions] > -jnp.inf)
+    positions = jnp.where(is_real, queue.positions, len(known))
+    found_ranks = ranked(found[1], is_real)
+    variance = variance.at[positions].set(found[0], mode="drop")
+    known = known.at[positions].set(queue.level, mode="drop")
+    ranks = queue.ranks.at[positions].set(found_ranks, mode="drop")
+    exact = lax.top_k(jnp.append(queue.exact, jnp.where(queue.level >= used, found_ranks, -jnp.inf)), len(queue.exact))[
+        0
+    ]
 
-    def exact(x: Array) -> Array:
-        rows, unread = lookahead.predictor.embed(x)
-        return jnp.maximum(kernel.variances(rows), 0) + unread
-
-    found = map_rows(exact, held.x, width=len(kernel), least=min(len(kernel) // 2, 2048))
-    return variance.at[positions].set(found), is_fresh.at[positions].set(True)
+    is_wanted = (known < used) & ((ranks > exact[-1]) | (at_least(ranks, exact[0]) & (ranks > -jnp.inf)))
+    step = step_for(len(strengths))
+    doubled = -(-2 * known.min(where=is_wanted, initial=used) // step) * step
+    # A level that is near the last would cost nearly as much.
+    level = jnp.where(3 * doubled > 2 * used, used, doubled)
+    is_next = is_wanted & (known < level)
+    count = jnp.minimum(is_next.sum(dtype=jnp.int32), size)
+    waiting = jnp.flatnonzero(is_next, size=size, fill_value=len(known) - 1).astype(jnp.int32)
+    return variance, known, _Queue(ranks, exact, waiting, count, level, largest(count, axes) > 0)
 
 
 def _draw(
-    scorer: Scorer, marginals: Marginals, rows: Rows, picks: Picks, free: Array, *, axes: Axes, size: int
+    ranks: Array, marginals: Marginals, rows: Rows, free: Array, *, axes: Axes, size: int
 ) -> tuple[Array, tuple[Rows, Array, Marginals], Leader]:
     """A shortlist's positions and what is known of its rows, and the best of all that is outside it."""
-    kept, rival = split_off(scorer.ranks(marginals, rows, picks, free), rows.ids, size, axes)
+    kept, rival = split_off(ranks, rows.ids, size, axes)
     return kept, at((rows, free, marginals), kept), rival
 
 
@@ -149,8 +179,8 @@ def _pick_from(
     return block.picks, kernel, block.scorer, variance, status
 
 
-def _only_these_fresh(variance: Array, positions: Array, found: Array) -> tuple[Array, Array]:
-    return variance.at[positions].set(found), jnp.zeros(len(variance), bool).at[positions].set(True)
+def _made_exact(variance: Array, known: Array, positions: Array, found: Array, strengths: Array) -> tuple[Array, Array]:
+    return variance.at[positions].set(found), known.at[positions].set(count_used(strengths))
 
 
 def _last_direction(kernel: PosteriorKernel) -> Array:
@@ -164,67 +194,80 @@ def _lowered(shared: tuple[PosteriorKernel, Array], chunk: Chunk, variance: Arra
     return jnp.maximum(floored(lowered, kernel.scale * kernel.prior.variances(rows)), 0)
 
 
-def _select(task: Task, plan: BlockPlan) -> State[object]:
-    pool, rows, job = task.pool, task.rows, task.job
-    n_devices = lax.axis_size(pool.axes)
-    if len(pool) * n_devices <= DENSE_ROWS:
-        return cast(State[object], select_densely(task, plan))
-    check_row_count(cast(FunctionSpace, job.belief).n_rows + job.k)
-    can_rise = job.criterion.scores_can_rise
-    # A row whose score can rise might overtake at any pick, so then each block has one, and is applied to every row.
-    plan = replace(plan, block=1 if can_rise else min(SPARE, job.k))
-    size = min(1 if can_rise else _SHORTLIST_ROWS, len(pool))
-    n_refreshed = min(max(int(_REFRESHED_SHARE * len(pool)), 2 * _SHORTLIST_ROWS), len(pool))
+def _by_bounds(task: Task, plan: BlockPlan, lookahead: _Lookahead, status: Status) -> State[_Bounds]:
+    pool, rows = task.pool, task.rows
+    plan = replace(plan, block=min(SPARE, task.job.k))
+    n_queued = _BATCH * max(int(_TIGHTENED_SHARE * len(pool)) // _BATCH, 1)
 
-    def refresh(carry: tuple[_Bounds, Array, Array], state: State[_Bounds]) -> tuple[_Bounds, Array, Array]:
-        bounds, positions, _ = carry
-        marginals = bounds.marginals
-        variance, is_fresh = pool.pick(
-            _refreshed, bounds.lookahead, pool.take(positions), positions, marginals.variance, bounds.is_fresh
+    def tighten(carry: tuple[_Bounds, _Queue]) -> tuple[_Bounds, _Queue]:
+        bounds, queue = carry
+        lookahead, marginals = bounds.lookahead, bounds.marginals
+        found = pool.sweep(_tightened, lookahead, pool.take(queue.positions), marginals, rows, queue)
+        variance, known, queue = pool.call(
+            _next_in_line, marginals.variance, bounds.known, queue, found, lookahead.kernel.strengths
         )
-        return with_leaders(_Bounds(replace(marginals, variance=variance), is_fresh, bounds.lookahead), state)
-
-    def with_leaders(bounds: _Bounds, state: State[_Bounds]) -> tuple[_Bounds, Array, Array]:
-        known = bounds.lookahead.scorer, bounds.marginals, bounds.is_fresh, rows, state.picks, state.free
-        return bounds, *pool.call(_stale_leaders, *known, size=n_refreshed)
+        return _Bounds(replace(marginals, variance=variance), known, lookahead), queue
 
     def pick(state: State[_Bounds]) -> State[_Bounds]:
-        bounds = state.own
-        if not can_rise:
-            bounds = pool.loop(
-                lambda carry: carry[2], lambda carry: refresh(carry, state), with_leaders(bounds, state)
-            )[0]
+        queue = pool.call(_leaders, state.own, rows, state.picks, state.free, size=n_queued)
+        bounds, queue = pool.loop(lambda carry: carry[1].is_due, tighten, (state.own, queue))
         lookahead, marginals = bounds.lookahead, bounds.marginals
-        if looks_at_all_rows(job.criterion):
-            lookahead = replace(
-                lookahead, scorer=pool.call(scorer_among, lookahead.scorer, marginals, rows, state.picks, state.free)
-            )
-        kept, known, rival = pool.call(_draw, lookahead.scorer, marginals, rows, state.picks, state.free, size=size)
+        kept, held, rival = pool.call(_draw, queue.ranks, marginals, rows, state.free, size=_SHORTLIST_ROWS)
         picks, kernel, scorer, found, status = pool.pick(
-            _pick_from, lookahead, pool.take(kept), known, rival, state.picks, state.status, plan=plan
+            _pick_from, lookahead, pool.take(kept), held, rival, state.picks, state.status, plan=plan
         )
-        if can_rise:
-            variance, is_fresh = (
-                pool.map(_lowered, (kernel, pool.call(_last_direction, kernel)), marginals.variance),
-                bounds.is_fresh,
-            )
-        else:
-            variance, is_fresh = pool.call(_only_these_fresh, marginals.variance, kept, found)
-        bounds = _Bounds(
-            replace(marginals, variance=variance), is_fresh, _Lookahead(lookahead.predictor, kernel, scorer)
-        )
+        variance, known = pool.call(_made_exact, marginals.variance, bounds.known, kept, found, kernel.strengths)
+        bounds = _Bounds(replace(marginals, variance=variance), known, _Lookahead(lookahead.predictor, kernel, scorer))
         return replace(state, picks=picks, own=bounds, status=status)
 
-    lookahead, status = pool.pick(_begin, job, task.first_rows(64), room=job.k + plan.block)
-    marginals = pool.map(_exact_marginals if can_rise else _first_bounds, (job, lookahead))
+    marginals = pool.map(_first_bounds, (task.job, lookahead))
     status = pool.call(checked_variances, status, rows, task.eligible, marginals.variance)
-    bounds = _Bounds(marginals, pool.call(_are_fresh, job, lookahead, task.eligible), lookahead)
-    return cast(State[object], rounds(pool, rows, task.begin(bounds, status), pick))
+    bounds = _Bounds(marginals, pool.call(_first_known, task.eligible), lookahead)
+    return rounds(pool, rows, task.begin(bounds, status), pick)
+
+
+def _ranks_among(
+    scorer: Scorer, marginals: Marginals, rows: Rows, picks: Picks, free: Array, *, axes: Axes
+) -> tuple[Scorer, Array]:
+    scorer = scorer.among(marginals, rows, picks.affordable(rows, free), axes)
+    return scorer, scorer.ranks(marginals, rows, picks, free)
+
+
+def _by_passes(
+    task: Task, plan: BlockPlan, lookahead: _Lookahead, status: Status
+) -> State[tuple[_Lookahead, Marginals]]:
+    """A row whose score can rise might overtake at any pick, so each pick is applied to every row."""
+    pool, rows = task.pool, task.rows
+
+    def pick(state: State[tuple[_Lookahead, Marginals]]) -> State[tuple[_Lookahead, Marginals]]:
+        lookahead, marginals = state.own
+        scorer, ranks = pool.call(_ranks_among, lookahead.scorer, marginals, rows, state.picks, state.free)
+        kept, held, rival = pool.call(_draw, ranks, marginals, rows, state.free, size=1)
+        arguments = replace(lookahead, scorer=scorer), pool.take(kept), held, rival, state.picks, state.status
+        picks, kernel, scorer, _, status = pool.pick(_pick_from, *arguments, plan=replace(plan, block=1))
+        variance = pool.map(_lowered, (kernel, pool.call(_last_direction, kernel)), marginals.variance)
+        own = _Lookahead(lookahead.predictor, kernel, scorer), replace(marginals, variance=variance)
+        return replace(state, picks=picks, own=own, status=status)
+
+    marginals = pool.map(_exact_marginals, (task.job, lookahead))
+    status = pool.call(checked_variances, status, rows, task.eligible, marginals.variance)
+    return rounds(pool, rows, task.begin((lookahead, marginals), status), pick)
+
+
+def _select(task: Task, plan: BlockPlan) -> State[Any]:
+    job = task.job
+    if len(task.pool) * lax.axis_size(task.pool.axes) <= DENSE_ROWS:
+        return select_densely(task, plan)
+    check_row_count(cast(FunctionSpace, job.belief).n_rows + job.k)
+    lookahead, status = task.pool.pick(
+        _begin, job, task.first_rows(64), room=job.k + min(SPARE, job.k), n_rows=len(task.pool)
+    )
+    return (_by_passes if job.criterion.scores_can_rise else _by_bounds)(task, plan, lookahead, status)
 
 
 def _scores(task: Task) -> tuple[Array, Status]:
     pool = task.pool
-    lookahead, status = pool.pick(_begin, task.job, task.first_rows(64), room=0)
+    lookahead, status = pool.pick(_begin, task.job, task.first_rows(64), room=0, n_rows=len(pool))
     marginals = pool.map(_exact_marginals, (task.job, lookahead))
     status = pool.call(checked_variances, status, task.rows, task.eligible, marginals.variance)
     return pool.call(scored, lookahead.scorer, marginals, task.rows, task.eligible), status

@@ -85,6 +85,9 @@ class Pool(Protocol):
     def pick(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         """`call`, for a step that works long on a shortlist."""
 
+    def sweep(self, fn: Callable[..., T], *arguments: object) -> T:
+        """`call`, for a step that works on a good share of the pool's rows."""
+
     def loop(self, going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T: ...
 
     def branch(self, choice: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T: ...
@@ -169,7 +172,7 @@ class HeldPool:
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         return called(fn, self.axes, *arguments, **options)
 
-    pick = call
+    pick = sweep = call
 
     def loop(self, going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
         return lax.while_loop(going, step, state)

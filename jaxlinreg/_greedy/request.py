@@ -22,8 +22,9 @@ from .._runtime.types import ArrayLike, Table
 from ..basis import Matern
 from ..basis._component import contains
 from ..basis._reading import read_like
-from ..criteria import AOptimal, Constrained, Criterion, DOptimal, Feasibility, IOptimal, Requirement, Variance
+from ..criteria import AOptimal, Constrained, Criterion, DOptimal, Feasibility, IOptimal, Variance
 from ..criteria._core import CriterionLike, as_criterion, innermost
+from ..criteria._limits import Condition
 from ..criteria._outputs import WithEveryMean, is_users_score
 from ..kernels._inducing import Inducing
 from ..tables._cells import factorised
@@ -82,11 +83,11 @@ def as_job(belief: Belief, pool: Array | Source, criterion: CriterionLike, pendi
     if isinstance(belief, Separate) and is_users_score(rule):
         rule = WithEveryMean.of(rule, belief)
     beliefs = tuple(map(state_of, outputs))
-    chance = Feasibility(requiring) if requiring else None
+    chance = Feasibility(requiring).with_inputs_read(read) if requiring else None
     return Job(beliefs, rule, _as_pending(read(pending, "pending"), beliefs), chance)
 
 
-def _unwrapped(criterion: Criterion) -> tuple[Criterion, tuple[Requirement, ...]]:
+def _unwrapped(criterion: Criterion) -> tuple[Criterion, tuple[Condition, ...]]:
     """A criterion that has no `score` cannot be wrapped, so the engine weights its rows."""
     if not isinstance(criterion, Constrained) or innermost(criterion).greedy_method == "bounds":
         return criterion, ()

@@ -4,11 +4,14 @@ import functools
 import itertools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._runtime.status import SINGULAR, Fault, Status
 from .._runtime.target import Target, for_target
+
+_FEW_COLUMNS = 16
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -19,6 +22,18 @@ def dot(a: Array, b: Array) -> Array:
 def cross(a: Array, b: Array) -> Array:
     """aᵀb, summed over rows."""
     return lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision=lax.Precision.HIGHEST)
+
+
+@jax.custom_jvp
+def inner_products(a: Array, b: Array) -> Array:
+    """a bᵀ. With few columns it is written out, so that it fuses with what follows and needs no pass of its own."""
+    if not 0 < a.shape[1] <= _FEW_COLUMNS:
+        return dot(a, b.T)
+    columns = lax.optimization_barrier(b.T)
+    return functools.reduce(jnp.add, (a[:, j, None] * columns[j] for j in range(a.shape[1])))
+
+
+inner_products.defjvps(lambda change, _, a, b: dot(change, b.T), lambda change, _, a, b: dot(a, change.T))
 
 
 def squared_norms(rows: Array) -> Array:
@@ -36,7 +51,7 @@ def upper_blocks(rows: Array, upper: Array, combine: Callable[[list[Array]], Arr
     if m < 128 or len(rows) * m < 2**17:
         return in_blocks(1)
     # A CPU gains by skipping the zeros, in blocks wide enough for a fast product.
-    return for_target(lambda target: in_blocks(min(max(m // 256, 2), 4) if target is Target.CPU else 1))
+    return for_target(lambda target: in_blocks(min(max(m // 256, 2), 6) if target is Target.CPU else 1))
 
 
 def times_upper(rows: Array, upper: Array) -> Array:

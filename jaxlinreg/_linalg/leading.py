@@ -11,8 +11,8 @@ from .._runtime.target import Target, for_target
 
 T = TypeVar("T")
 
-_MOST_SIZES = 12
-_LEAST_STEP = 256
+_MOST_SIZES = 8
+_LEAST_STEP = 128
 
 
 def count_used(weights: Array) -> Array:
@@ -20,17 +20,18 @@ def count_used(weights: Array) -> Array:
     return jnp.where(weights != 0, jnp.arange(1, len(weights) + 1, dtype=jnp.int32), 0).max(initial=0)
 
 
-def on_leading(fn: Callable[[int], T], weights: Array) -> T:
-    """fn(stop), for some stop after which all the weights are zero. Its result's shape must not depend on that."""
-    size = len(weights)
-    step = _LEAST_STEP * -(-size // (_LEAST_STEP * _MOST_SIZES))
-    branches = [functools.partial(fn, min(stop, size)) for stop in range(step, size + step, step)]
-    if size <= 4 * _LEAST_STEP:
+def step_for(size: int) -> int:
+    """`on_leading` stops at a multiple of this."""
+    return size if size <= _MOST_SIZES * _LEAST_STEP // 2 else max(-(-size // (_MOST_SIZES * 32)) * 32, _LEAST_STEP)
+
+
+def on_leading(fn: Callable[[int], T], size: int, count: Array) -> T:
+    """fn(stop), for some stop from `count` to `size`. Its result's shape must not depend on that."""
+    if (step := step_for(size)) == size:
         return fn(size)
+    branches = [functools.partial(fn, min(stop, size)) for stop in range(step, size + step, step)]
     # An accelerator would wait longer for the choice than for the whole product.
-    return for_target(
-        lambda target: lax.switch((count_used(weights) - 1) // step, branches) if target is Target.CPU else fn(size)
-    )
+    return for_target(lambda target: lax.switch((count - 1) // step, branches) if target is Target.CPU else fn(size))
 
 
 def with_identity(factor: Array, size: int) -> Array:

@@ -21,13 +21,14 @@ from ..basis import Identity
 from ..tables._classes import Classes
 from .polynomial import polynomial_model, terms_for
 from .scale import Scale
-from .smooth import Family, Hyperprior, level_and_unit, most_probable
+from .smooth import Family, Hyperprior, Sample, level_and_unit, most_probable
 
 _FEW_LABELS = 5
 # Copies are looked for among this many rows.
 _SAMPLED_ROWS = 20_480
-# In float32, the noise's variance must be this many times √n units of the prior's rounding.
-_SAFETY = 16
+# Rounding moves a mean by about n / 4 units of the prior variance's last place, over the noise's deviation. With a
+# noise variance of this many times n such units, that is a twenty-fourth of the deviation.
+_SAFETY = 6
 # Float32 can carry squares of squares, and their rounding, of sizes within this factor of 1.
 _FLOAT32_RANGE = 1e7
 
@@ -40,7 +41,7 @@ def in_float64() -> contextlib.AbstractContextManager[None]:
 
 def least_noise(n_rows: int, dtype: np.dtype) -> float:
     """The least noise variance, as a share of the prior's, at which rounding leaves a process of these rows sound."""
-    return max(_SAFETY * (n_rows + 8) ** 0.5 * float(np.finfo(dtype).eps), 1e-10)
+    return max(_SAFETY * (n_rows + 8) * float(np.finfo(dtype).eps), 1e-10)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Recipe:
 
     It is tuned on `n_tuned` random rows, of which some come from each half of the labels' range if they can.
     `n_more` rows will be observed after the labelled ones, and the widths are multiplied by `narrowing`.
+    Its programs will serve up to `room` labels.
     """
 
     survey: Survey
@@ -60,6 +62,7 @@ class Recipe:
     n_from_each_half: int = 0
     n_more: int = 0
     narrowing: float = 1.0
+    room: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,8 +156,9 @@ def _smooth(recipe: Recipe, draft: Draft, rows: np.ndarray, bends: tuple[float, 
     family = Family.of(survey, labels, recipe.prior, recipe.additive, floor).at()
     scale = Scale(labels.min(), np.ptp(labels) or abs(labels.min()) or 1.0)
     if len(rows):
-        z = survey.standardised(draft.x[rows])
-        family, scale = most_probable(family, z, labels[rows], draft.known_noise[rows], scale, bends)
+        z, shares = survey.standardised(draft.x[rows]), (labels[rows] - scale.low) / scale.span
+        sample = Sample(z, shares, draft.known_noise[rows] / scale.span, min(recipe.room, recipe.n_tuned))
+        family, scale = most_probable(family, sample, scale, bends)
     values = scale.forward(labels)
     level, unit = level_and_unit((values[rows] if len(rows) else values) / scale.span - scale.low / scale.span)
     variance = (scale.span * unit) ** 2

@@ -85,7 +85,7 @@ class Output:
         return Data(x, y, None, noise_scale)
 
     def sample(self, size: int) -> np.ndarray:
-        return np.sort(stable_sample(np.ones(len(self.x), bool), size, self.seed))
+        return stable_sample(np.ones(len(self.x), bool), size, self.seed)
 
     @property
     def factored_rows(self) -> np.ndarray:
@@ -109,19 +109,18 @@ class Output:
         output = self.given(rows)
         if not isinstance(output.belief, Process):
             return output
-        slots = np.sort(stable_sample(np.ones(len(rows), bool), self.capacity.n_left_out, self.seed + 1))
+        count, room = min(self.capacity.n_left_out, len(rows)), min(self.capacity.n_left_out, self.capacity.room)
         with precision_for(output.belief):
-            (errors, variances, _), _ = FunctionSpace.of(output.belief).left_out_errors(slots)
-        return dataclasses.replace(
-            output, left_out=LeftOut(rows[slots], np.asarray(errors, float), np.asarray(variances, float))
-        )
+            (errors, variances, _), _ = FunctionSpace.of(output.belief).left_out_errors(len(rows) - count, count, room)
+        left_out = LeftOut(rows[-count:], np.asarray(errors, float), np.asarray(variances, float))
+        return dataclasses.replace(output, left_out=left_out)
 
     def on_every_row(self) -> "Output":
         """Past the rows that can be factored, the mean is still that of them all, and some are held out once."""
         n, model = len(self.x), self.model
         if n <= self.capacity.n_exact or not model.has_kernel:
             return self.on_a_sample()
-        order = stable_sample(np.ones(n, bool), n, self.seed)
+        order = self.sample(n)
         held = order[-min(self.capacity.n_left_out, n // 16 + 1) :]
         output = self.given(order[: min(self.capacity.n_exact, n - len(held))])
         with in_float64():

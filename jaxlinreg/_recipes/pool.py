@@ -1,8 +1,9 @@
 """Pick among the rows of a pool, in memory, on a device or on disk."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -154,7 +155,7 @@ class InPool:
         targets = choice.targets(x, is_target) if choice.has_targets else None
         count, limits = eligible.limits(rows, count)
         groups = None if eligible.group is None else eligible.group[rows]
-        with collecting(BatchWarning):
+        with _quietly():
             found = select(
                 choice.belief,
                 x,
@@ -194,7 +195,7 @@ class InPool:
         mask = np.zeros(len(eligible.is_free), bool)
         mask[rows] = True
         options = {"mask": mask, "cost": eligible.relative_cost(slice(None)), "groups": eligible.group}
-        with collecting(BatchWarning):
+        with _quietly():
             found = _selector(belief, eligible.source)(count, criterion=criterion, pending=pending, **options, **limits)
         return np.asarray(found.indices), np.asarray(found.scores), targets
 
@@ -207,6 +208,13 @@ class InPool:
     def for_the_caller(self, choice: Choice) -> tuple[Choice, "InPool"]:
         is_callers = choice.strategy.model == "your own"
         return choice.with_outputs(lambda output: reading_tables(output, self.schema, is_callers)), self
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The recipe has chosen the precision and the model for this batch, so `select` need not doubt them."""
+    with collecting(BatchWarning), collecting(PrecisionWarning):
+        yield
 
 
 def _selector(belief: Belief, source: Source) -> Callable[..., Selection]:

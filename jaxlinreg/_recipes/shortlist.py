@@ -25,11 +25,9 @@ _UNSURE_PER_NOVEL = 8
 def shortlist(choice: Choice, eligible: Eligible, count: int, pending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rising positions of rows to make `count` picks among, and which of those the picks should learn about."""
     rows = np.flatnonzero(eligible.is_open)
-    is_small = len(rows) <= SHORTLIST_ROWS
     if choice.strategy.criterion == "margin":
-        targets = _least_sure(choice, eligible, count)
-        rows = rows if is_small else targets
-    elif is_small:
+        rows = targets = _least_sure(choice, eligible, count)
+    elif len(rows) <= SHORTLIST_ROWS:
         targets = rows
     elif not choice.has_targets:
         rows = targets = _most_promising(choice, eligible, pending)

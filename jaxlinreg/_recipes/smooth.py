@@ -1,11 +1,10 @@
 """The default model: a constant, a line and a Matérn kernel, with priors on their settings.
 
-`tune` moves coordinates in which those priors are standard normals. It starts on a few of the labels, where steps are
-cheap, and ends on more.
+`tune` moves coordinates in which those priors are standard normals.
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from jax import Array
@@ -24,7 +23,6 @@ from ..kernels import Composed, Features, Gaps, Kernel, Matern
 from ..kernels._core import Embedded, Prepared, Staged
 from .scale import BEND_SPREAD, Scale, Warp, bounded, unbounded
 
-_FIRST_ROWS = 256
 _MOST_STEPS = 60
 # The search stops when a step gains fewer nats than this for each label.
 _LEAST_GAIN = 4e-5
@@ -222,38 +220,46 @@ class Family(Staged):
 
 
 def _log_prior(model: Model, warp: Warp | None = None) -> Array:
-    family: Family = model.kernel  # type: ignore[assignment]
+    family = cast(Family, model.kernel)
     bend = 0 if warp is None else warp.bend / BEND_SPREAD
     return family.log_prior - bend * bend / 2
 
 
 @dataclasses.dataclass(frozen=True)
-class _Sample:
-    """Standardised inputs, labels as shares of their range, (n, t), and their known deviations on that scale."""
+class Sample:
+    """Standardised inputs, labels as shares of their range, (n, t), and their known deviations on that scale.
+
+    It is padded to `room` rows, so that one program serves a campaign whose labels will grow to that many.
+    """
 
     z: np.ndarray
     shares: np.ndarray
     known_noise: np.ndarray
+    room: int = 0
+
+    def _padded(self, rows: np.ndarray, filler: float | None = None) -> np.ndarray:
+        return padded_rows(rows, filler, self.room)
 
     def tuned(self, family: Family, warp: Warp | None, max_steps: int) -> TuneResult:
         labels, noise = self.shares, self.known_noise
+        weights = self._padded(np.ones(len(labels)), 0)
         if warp is None:
             level, unit = level_and_unit(labels)
             labels, noise = (labels - level) / unit, noise / unit
         else:
-            weights = padded_rows(np.full(len(labels), 1 / len(labels)), 0)
-            warp = replace(warp, sample=padded_rows(labels[:, 0]), weights=weights)
+            warp = replace(warp, sample=self._padded(labels[:, 0]), weights=weights / len(labels))
         tick()
         # Each of many columns has little to gain, and makes every step dearer.
         tolerance = _LEAST_GAIN * labels.size * max(1, self.z.shape[1] / 32)
         with collecting(ConvergenceWarning), collecting(PrecisionWarning):
             return tune(
                 Model(family, beta=1 / _NO_NOISE),
-                self.z,
-                labels,
+                self._padded(self.z),
+                self._padded(labels),
+                sample_weight=weights,
                 trainable=["kernel.coordinates", *["warp.free"] * (warp is not None)],
                 log_prior=_log_prior,
-                noise=noise,
+                noise=self._padded(noise),
                 warp=warp,
                 max_steps=max_steps,
                 tolerance=tolerance,
@@ -267,24 +273,19 @@ def level_and_unit(values: np.ndarray) -> tuple[np.ndarray, float]:
     return level, variance**0.5 if variance > 1e-30 else 1.0
 
 
-def most_probable(
-    family: Family, z: np.ndarray, labels: np.ndarray, known_noise: np.ndarray, scale: Scale, bends: tuple[float, float]
-) -> tuple[Family, Scale]:
-    """For rows in random order. The labels' scale may be bent within these limits."""
+def most_probable(family: Family, sample: Sample, scale: Scale, bends: tuple[float, float]) -> tuple[Family, Scale]:
+    """The labels' scale may be bent within these limits."""
+    if not np.ptp(sample.shares, axis=0).any():
+        return family, scale
     start = unbounded(1e-3, *bends) / BEND_SPREAD  # a bend has no slope at exactly zero
     warp = Warp(leaf(start), leaf(bends, float), leaf([]), leaf([])) if any(bends) else None
-    starts = family.starts()
-    for count in sorted({min(_FIRST_ROWS, len(z)), len(z)}):
-        if not np.ptp(labels[:count], axis=0).any():
-            continue
-        sample = _Sample(z[:count], (labels[:count] - scale.low) / scale.span, known_noise[:count] / scale.span)
-        if len(starts) > 1:
-            evidences = [float(sample.tuned(each, warp, 0).log_evidence) + each.log_prior for each in starts]
-            starts = [starts[int(np.argmax(evidences))]]
-        result = sample.tuned(starts[0], warp, _MOST_STEPS)
-        starts = [replace(family, coordinates=np.asarray(result.model.kernel.coordinates))]  # type: ignore[attr-defined]
-        warp = warp and replace(warp, free=np.asarray(result.warp.free))  # type: ignore[union-attr]
-    return starts[0], dataclasses.replace(scale, bend=0.0 if warp is None else float(warp.bend))
+    best = max(family.starts(), key=lambda each: float(sample.tuned(each, warp, 0).log_evidence) + each.log_prior)
+    result = sample.tuned(best, warp, _MOST_STEPS)
+    tuned = replace(family, coordinates=np.asarray(cast(Family, result.model.kernel).coordinates))
+    if warp is None:
+        return tuned, scale
+    warp = replace(warp, free=np.asarray(cast(Warp, result.warp).free))
+    return tuned, dataclasses.replace(scale, bend=float(warp.bend))
 
 
 def kurtosis(labels: np.ndarray) -> float:

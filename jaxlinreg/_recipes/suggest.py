@@ -172,6 +172,7 @@ def suggest(
             n_more=len(waiting) + k,
             # With widths of a few times the spacing that the runs will have, picks spread evenly.
             narrowing=min(1, 3 * n_runs ** (-1 / len(found.kept))) if strategy.criterion == "spread" else 1,
+            room=_room(len(inputs), k, inputs.shape[1]),
         )
         contenders = goal.contenders(labels.columns, is_met & domain.contains(inputs))
         if is_failed.all():
@@ -183,7 +184,7 @@ def suggest(
         if is_failed.any() and not is_failed.all():
             drafts.append(_failures(recipe, inputs, is_failed))
         dtype = working_dtype(inputs, None if labels.classes else labels.columns) if has_runs else working_dtype()
-        capacity = Capacity(PROCESS_ROWS, _LEFT_OUT_ROWS, _room(len(inputs), k, inputs.shape[1]))
+        capacity = Capacity(PROCESS_ROWS, _LEFT_OUT_ROWS, recipe.room)
         priors = unconditioned(drafts, found, dtype, capacity, seed, recipe.n_more)
         outputs = [prior.on_a_sample().calibrated(draft) for prior, draft in zip(priors, drafts, strict=True)]
         template = (

@@ -10,7 +10,7 @@ import numpy as np
 from .._regression.beliefs import Belief
 from .._regression.prediction import predict_joint
 from .._runtime.pytree import build, printed
-from ..criteria import Criterion
+from ..criteria import Constrained, Criterion, OneOf
 from ..criteria._limits import LOG_HALF
 from .choice import Choice
 from .domain import Domain, Picked
@@ -184,7 +184,11 @@ class Report:
 
     @functools.cached_property
     def criterion(self) -> Criterion:
-        return self._for_the_caller.criterion(self.picked.targets)
+        targets = self.picked.targets
+        criterion = self._for_the_caller.criterion(targets)
+        if targets is None or self.choice.strategy.shortlist != "unsure":
+            return criterion
+        return Constrained(criterion, [OneOf(targets.x)])
 
     @functools.cached_property
     def _near_contenders(self) -> Choice:

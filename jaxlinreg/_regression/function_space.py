@@ -12,9 +12,9 @@ from .._linalg.algebra import dot
 from .._linalg.leading import count_used
 from .._linalg.root import put
 from .._linalg.solve import load_chunk, tally, unusable
-from .._runtime.chunks import first_flagged, fold_rows, map_rows
+from .._runtime.chunks import first_flagged, fold_rows
 from .._runtime.devices import MODERATE_WORK, Axes, gathered, run
-from .._runtime.inputs import Data, is_traced, round_count, warn_if_cut, working_dtype
+from .._runtime.inputs import Data, is_traced, warn_if_cut, working_dtype
 from .._runtime.padding import first_rows, padded, padded_data
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
@@ -28,13 +28,15 @@ from .model import Model, over_weights
 from .posterior import Posterior
 from .posterior_kernel import PosteriorKernel, resized
 from .precision import KeepsPrecision
-from .process import Expansion, Observations, Process, Slots, check_row_count
+from .process import Expansion, Observations, Process, Slots, check_row_count, slots_for
 from .state import Prediction, prediction_of
 from .weight_space import WeightSpace
 from .weights import settings_status
 
 # A triangular solve reads the whole factor for each chunk of rows, so chunks are this long if that is large.
 _SOLVED_ROWS = 2048
+# With this many rows to predict for each labelled one, the factor is worth inverting.
+_ROWS_TO_INVERT = 4
 
 
 def with_stand_ins(x: Array, is_sound: Array) -> Array:
@@ -72,6 +74,9 @@ class KernelPredictor:
     @property
     def least_rows(self) -> int:
         return min(len(self.kernel) // 2, _SOLVED_ROWS)
+
+    def for_rows(self, count: int) -> Self:
+        return replace(self, kernel=self.kernel.inverted()) if count > _ROWS_TO_INVERT * len(self.kernel) else self
 
     def embed(self, x: Array) -> tuple[Embedded, Array]:
         """The rows, and NaN for each that cannot be read or else zero."""
@@ -114,7 +119,8 @@ class FunctionSpace(KeepsPrecision):
     def of(cls, belief: Model | Process) -> "FunctionSpace":
         if isinstance(belief, Model):
             return cls(belief)
-        warn_if_cut(belief._dual)
+        if not belief.model._result_dtype:
+            warn_if_cut(belief._dual)
         return cls(belief.model, replace(belief, model=None))
 
     @property
@@ -216,7 +222,7 @@ class FunctionSpace(KeepsPrecision):
         if n == 0:
             x, y = (leaf(np.zeros((1, *own.shape[1:])), own.dtype) for own in (data.x, data.y))
             data = Data(x, y, leaf([0], np.uint8))
-        count = start + len(data.x) if is_staging() else round_count(start + n)
+        count = start + len(data.x) if is_staging() else slots_for(start + n)
         data = data if n <= 1 and not room else padded_data(data, self, at_least=room)
         new, status = run(_observations, (self,), (data,), work=self.work(data.x))
         return self.extended(new, status, Slots(max(count, room), has_room=room > 0))
@@ -233,7 +239,7 @@ class FunctionSpace(KeepsPrecision):
             observed = jax.tree.map(lambda rows: np.zeros((1, *rows.shape[1:]), rows.dtype), observed)
         new = Observations(padded(observed.x), *padded(observed[1:], 0))
         status = run(_sound_if, (ok, new.strengths), (), work=0)
-        process, status = self.extended(new, status, Slots(len(new.x)))
+        process, status = self.extended(new, status, Slots(slots_for(len(observed.x))))
         if ok:
             status.report(quiet=True)
         return replace(process, _trend=trend)
@@ -269,22 +275,23 @@ class FunctionSpace(KeepsPrecision):
     def left_out(self, data: Data) -> tuple[Prediction, Status]:
         process, status = self.conditioned(data)
         status.report(quiet=True)
-        slots = self.n_rows + np.arange(len(data.x))
-        (errors, variances, noise), later = FunctionSpace.of(process).left_out_errors(slots)
+        (errors, variances, noise), later = FunctionSpace.of(process).left_out_errors(self.n_rows, len(data.x))
         return run(_left_out, (data.y, errors, variances, noise, status.then(later)), (), work=0)
 
-    def left_out_errors(self, slots: np.ndarray) -> tuple[tuple[Array, Array, Array], Status]:
-        """For the labels in these slots, each given all the others: its error, that error's variance, and its noise."""
-        wanted = slots if is_staging() else np.resize(slots, round_count(len(slots)))
-        work = min(self.work(leaf(wanted)), MODERATE_WORK)
-        found, status = run(_left_out_errors, (self, wanted.astype(np.int32)), (), work=work)
-        return first_rows(found, len(slots)), status
+    def left_out_errors(self, start: int, count: int, room: int = 0) -> tuple[tuple[Array, Array, Array], Status]:
+        """For the last labels, each given all the others: its error, that error's variance, and its noise.
+
+        One program serves any count up to `room`.
+        """
+        size = count if is_staging() else min(max(slots_for(count), room), self.n_slots)
+        found, status = run(_left_out_errors, (self, np.int32(start)), (), size=size, work=min(size**3, MODERATE_WORK))
+        return first_rows(found, count), status
 
     def trimmed(self) -> Self:
         """Without the room that it has to spare."""
         if (process := self.process) is None or is_traced(process) or not process._slots.has_room:
             return self
-        count = round_count(self.n_rows)
+        count = slots_for(self.n_rows)
         observed, dual = first_rows((process._observed, process._dual), count)
         factor = jax.device_put(np.ascontiguousarray(np.asarray(process._factor)[:count, :count]))
         return replace(
@@ -322,10 +329,12 @@ def _extended(
     return (status.ok, process._observed, process._factor, status.poison(process._dual)), status
 
 
-def _left_out_errors(state: FunctionSpace, slots: Array) -> tuple[tuple[Array, Array, Array], Status]:
+def _left_out_errors(state: FunctionSpace, start: Array, *, size: int) -> tuple[tuple[Array, Array, Array], Status]:
     predictor = state.predictor(cast(Process, state.process)._observed.x)
     kernel = predictor.kernel
-    shares = map_rows(kernel.noise_shares, slots, width=predictor.width, least=predictor.least_rows)
+    first = jnp.minimum(start, len(kernel) - size)
+    slots = jnp.minimum(start + jnp.arange(size), len(kernel) - 1)
+    shares = kernel.noise_shares(first, size)[slots - first]
     noise = kernel.scale / jnp.square(kernel.strengths[slots])
     return ((predictor.dual[slots].T * (noise / kernel.scale / shares)).T, noise / shares, noise), predictor.status
 

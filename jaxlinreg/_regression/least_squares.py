@@ -87,6 +87,9 @@ class SamplingState:
         arrays = jax.tree.map(lambda array: array.astype(dtype), arrays)
         return SamplingState(replace(fit, basis=prepared(fit.basis, dtype), **arrays))
 
+    def for_rows(self, count: int) -> "SamplingState":
+        return self
+
     @property
     def width(self) -> int:
         return len(self.fit.weights)

@@ -12,9 +12,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._linalg.algebra import back_substitute, dot, epsilon, invert, log_det, solve_precision, squared_norms, whiten
+from .._linalg.algebra import (
+    back_substitute,
+    cross,
+    dot,
+    epsilon,
+    invert,
+    log_det,
+    norms_times_upper,
+    solve_precision,
+    squared_norms,
+    times_upper,
+    whiten,
+)
 from .._linalg.factor import gram
-from .._linalg.leading import on_leading, with_identity
+from .._linalg.leading import count_used, on_leading, with_identity
 from .._linalg.root import put
 from .._runtime.chunks import first_flagged
 from .._runtime.pytree import pytree, replace, static
@@ -24,6 +36,8 @@ from ..kernels._core import Embedded, Kernel, Prepared, as_staged
 
 T = TypeVar("T")
 _Pair = tuple[Array, Array]
+# Rounding reaches predictions as if the condition number were this share of its bound, since it averages out.
+_FELT_SHARE = 0.01
 
 
 def resized(rows: T, size: int, is_zero: bool = False) -> T:
@@ -57,7 +71,10 @@ def floored(variance: Array, prior: Array) -> Array:
 
 @pytree
 class PosteriorKernel:
-    """scale · kernel, given the embedded `rows`, or with None given nothing. With `has_room`, many may be unused."""
+    """scale · kernel, given the embedded `rows`, or with None given nothing. With `has_room`, many may be unused.
+
+    Where it has the factor's `inverse`, a product with that takes the place of each triangular solve.
+    """
 
     prior: Prepared
     scale: Array
@@ -65,6 +82,7 @@ class PosteriorKernel:
     strengths: Array
     factor: Array
     has_room: bool = static(default=False)
+    inverse: Array | None = None
 
     @classmethod
     def of(cls, prior: Prepared, scale: Array) -> "PosteriorKernel":
@@ -72,6 +90,10 @@ class PosteriorKernel:
 
     def __len__(self) -> int:
         return len(self.strengths)
+
+    def inverted(self) -> Self:
+        """For many rows, which repay the inversion."""
+        return replace(self, inverse=invert(self.factor) if len(self) else self.factor)
 
     def strengths_for(self, noise: Array) -> Array:
         return jnp.sqrt(self.scale / noise)
@@ -83,17 +105,33 @@ class PosteriorKernel:
         return self.prior.between(rows, self.rows)
 
     def _on_used(self, fn: Callable[[int], T]) -> T:
-        return on_leading(fn, self.strengths) if self.has_room else fn(len(self))
+        return on_leading(fn, len(self), count_used(self.strengths)) if self.has_room else fn(len(self))
 
     def _whitened(self, columns: Array, fn: Callable[[Array], T]) -> T:
         if len(self) == 0:
             return fn(columns)
+        if (inverse := self.inverse) is not None:
+            return self._on_used(lambda stop: fn(times_upper(columns[:, :stop], inverse[:stop, :stop])))
         return self._on_used(lambda stop: fn(whiten(self.factor[:stop, :stop], columns[:, :stop])))
+
+    def _explained(self, columns: Array) -> Array:
+        if self.inverse is None or self.has_room:
+            return self._whitened(columns, squared_norms)
+        return norms_times_upper(columns, self.inverse)
 
     def variances(self, rows: Embedded, products: Array | None = None) -> Array:
         prior = self.prior.variances(rows)
         products = self.products(rows) if products is None else products
-        return self.scale * floored(prior - self._whitened(products * self.strengths, squared_norms), prior)
+        return self.scale * floored(prior - self._explained(products * self.strengths), prior)
+
+    def bounds(self, x: Array, count: Array) -> Array:
+        """The variances at some inputs, given the first `count` observed rows at least. Its cost is that of those."""
+
+        def given(stop: int) -> Array:
+            first = self.first(stop)
+            return first.variances(first.prior.embed(x))
+
+        return on_leading(given, len(self), count)
 
     def covariance(self, rows: Embedded) -> tuple[Array, Array]:
         """Of some rows, and apart from it each one's own variance."""
@@ -111,19 +149,23 @@ class PosteriorKernel:
         chosen = (jnp.arange(len(self)) == slot).astype(self.factor.dtype)
         return jnp.sqrt(self.scale) * self.strengths * back_substitute(self.factor, chosen)
 
-    def noise_shares(self, slots: Array) -> Array:
-        """For these observed rows: the noise's share of the variance of each one's label, given all the others."""
-        return self._whitened((slots[:, None] == jnp.arange(len(self))).astype(self.factor.dtype), squared_norms)
+    def noise_shares(self, start: Array, count: int) -> Array:
+        """For the last observed rows: the noise's share of the variance of each one's label, given all the others.
+
+        They are in `count` slots from `start` on, with none used after those. So only a corner of the factor counts.
+        """
+        return squared_norms(invert(lax.dynamic_slice(self.factor, (start, start), (count, count))))
 
     def first(self, count: int) -> Self:
         """Given only the first rows, so that its variances are upper bounds."""
-        return self if count >= len(self) else replace(self.resized(count), has_room=False)
+        return replace(self if count >= len(self) else self.resized(count), has_room=False)
 
     def resized(self, size: int, like: Embedded = None) -> Self:
         """With this many slots. If it has no rows yet, it needs some that are `like` them."""
         rows = resized(like if self.rows is None else self.rows, size)
         strengths = resized(self.strengths, size, is_zero=True)
-        return replace(self, rows=rows, strengths=strengths, factor=with_identity(self.factor, size))
+        factor, inverse = jax.tree.map(lambda upper: with_identity(upper, size), (self.factor, self.inverse))
+        return replace(self, rows=rows, strengths=strengths, factor=factor, inverse=inverse)
 
     def _innovation(self, rows: Embedded, strengths: Array) -> tuple[Array, Array]:
         """I + sKs for new rows, where K is this covariance over `scale`; and those rows, whitened by the factor."""
@@ -150,6 +192,10 @@ class PosteriorKernel:
             strengths=put(self.strengths, strengths, start),
             factor=lax.dynamic_update_slice_in_dim(self.factor, put(whitened.T, corner, start), start, 1),
         )
+        if self.inverse is not None:
+            own = invert(corner)
+            columns = put(-dot(self.inverse, cross(whitened, own)), own, start)
+            grown = replace(grown, inverse=lax.dynamic_update_slice_in_dim(self.inverse, columns, start, 1))
         return grown, self._judged(rows, strengths, jnp.diagonal(corner))
 
     def log_density(self, rows: Embedded, strengths: Array, errors: Array) -> tuple[Array, Status]:
@@ -161,7 +207,8 @@ class PosteriorKernel:
     def _judged(self, rows: Embedded, strengths: Array, pivots: Array) -> Status:
         """A pivot's square is 1 plus a row's variance over its noise, so a sound kernel leaves none below 1."""
         ratios = lax.stop_gradient(self.prior.variances(rows) * jnp.square(strengths))
-        status = self.symmetry(rows, strengths > 0).with_condition(ratios.max(initial=1))
+        count = (self.strengths > 0).sum(dtype=ratios.dtype) + (strengths > 0).sum(dtype=ratios.dtype)
+        status = self.symmetry(rows, strengths > 0).with_condition(_FELT_SHARE * count * ratios.max(initial=1))
         return status.flag(~(jnp.square(pivots) >= 1 - rounding_of(1 + ratios)).all(), Fault.INDEFINITE)
 
     def symmetry(self, rows: Embedded, is_used: Array) -> Status:

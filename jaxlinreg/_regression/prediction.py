@@ -87,7 +87,7 @@ def _checked(status: Status, values: Array, axes: Axes) -> Status:
 
 
 def _predict(state: State, x: Array, *, axes: Axes) -> tuple[Prediction, Status]:
-    predictor = state.predictor(x)
+    predictor = state.predictor(x).for_rows(len(x))
     mean, variance = map_rows(predictor.moments, x, width=predictor.width, least=predictor.least_rows)
     status = _checked(predictor.status, variance, axes).flag_row(first_bad_row(variance < 0, axes), Fault.INDEFINITE)
     return status.poison(predictor.prediction(mean, variance)), status

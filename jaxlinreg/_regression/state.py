@@ -53,6 +53,9 @@ class Predictor(Protocol):
     def least_rows(self) -> int:
         """The shortest chunk whose variances are efficient."""
 
+    def for_rows(self, count: int) -> Self:
+        """Ready for the variances of that many rows in all."""
+
     def means(self, x: Array) -> Array: ...
 
     def moments(self, x: Array) -> tuple[Array, Array]:

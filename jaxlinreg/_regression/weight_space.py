@@ -39,6 +39,9 @@ class WeightPredictor:
     def width(self) -> int:
         return len(self.mean)
 
+    def for_rows(self, count: int) -> Self:
+        return self
+
     def means(self, x: Array) -> Array:
         return dot(features(self.basis, x, self.mean.dtype), self.mean)
 
@@ -75,7 +78,8 @@ class WeightSpace(KeepsPrecision):
         if isinstance(belief, Model):
             proper = belief.alpha.ndim == 0 if is_traced(belief.alpha) else bool((np.asarray(belief.alpha) > 0).all())
             return cls(belief, proper and belief.prior is None)
-        warn_if_cut(belief.mean)
+        if not belief.model._result_dtype:
+            warn_if_cut(belief.mean)
         if (observed := observed_by(belief)) is not None:
             return cls(belief.model, True, belief.mean, belief.ok, rows=observed[:2], used=observed.used)
         return cls(belief.model, False, belief.mean, belief.ok, belief.factor, belief._remainder)

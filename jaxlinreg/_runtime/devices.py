@@ -161,13 +161,14 @@ _WORK_LIMITS = (3e9, 2e12)
 MODERATE_WORK = 1e10
 #: One pass is a small program, so it repays the optimiser this many times sooner.
 PASS_WEIGHT = 10
-_LIGHT: dict[str, object] = {"xla_cpu_parallel_codegen_split_count": 2}
-_LIGHT |= {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-_WIDE = {"xla_cpu_prefer_vector_width": 512, **_LIGHT}
+_SPLIT: dict[str, object] = {"xla_cpu_parallel_codegen_split_count": 2}
+_WIDE = {"xla_cpu_prefer_vector_width": 512, **_SPLIT}
+# The older emitters compile in half the time, but fail to vectorise some loops.
+_LIGHT = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 # The last is for accelerators, and for calls inside the caller's own program.
 _OPTIONS = (
-    {"xla_backend_optimization_level": 0, **_LIGHT},
-    {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True, **_WIDE},
+    {"xla_backend_optimization_level": 0, **_SPLIT, **_LIGHT},
+    {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True, **_WIDE, **_LIGHT},
     _WIDE,
     None,
 )

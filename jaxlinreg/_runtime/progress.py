@@ -3,10 +3,12 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
+
+from tqdm import tqdm
 
 Listener = Callable[[str, int, int | None], object]
 # Work that ends sooner than this shows nothing.
@@ -58,8 +60,8 @@ def tick(done: int | None = None) -> None:
         listener(current.name, current.done, current.total)
 
 
-def _redraw(line: str) -> None:
-    print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+def _is_watched() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
 
 
 @contextlib.contextmanager
@@ -68,33 +70,28 @@ def showing_progress() -> Iterator[None]:
 
     Nothing is shown if someone is `listening`, or if standard error is no terminal.
     """
-    if _listener.get() is not None or sys.stderr is None or not sys.stderr.isatty():
+    if _listener.get() is not None or not _is_watched():
         yield
         return
-    status = ["Reading"]
+    bar = tqdm(desc="Reading", bar_format="{desc} ({elapsed})", delay=_QUIET_SECONDS, miniters=0, leave=False)
     finished = threading.Event()
 
     def note(name: str, done: int, total: int | None) -> None:
-        status[0] = f"{name}: {done:,} of {total:,}" if total else name
+        bar.set_description_str(f"{name}: {done:,} of {total:,}" if total else name, refresh=False)
 
     def draw() -> None:
-        began = time.monotonic()
-        if finished.wait(_QUIET_SECONDS):
-            return
-        while not finished.is_set():
-            _redraw(f"{status[0]} ({time.monotonic() - began:.0f} s)")
-            finished.wait(0.25)
-        _redraw("")
+        while not finished.wait(0.25):
+            bar.update(0)
 
     # A thread draws it, so that its clock runs during a long pass.
     painter = threading.Thread(target=draw, daemon=True)
     painter.start()
-    try:
-        with listening(note):
+    with bar, listening(note):
+        try:
             yield
-    finally:
-        finished.set()
-        painter.join()
+        finally:
+            finished.set()
+            painter.join()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,26 +123,19 @@ class Counter:
         self.listener(self.progress)
 
 
-def _draw_bar(progress: Progress) -> None:
-    line = f"{progress.rows:,} rows"
-    if progress.total_rows:
-        filled = 30 * progress.rows // progress.total_rows
-        line = f"[{'#' * filled:-<30}] {progress.rows / progress.total_rows:4.0%}"
+def _draw(bar: tqdm, progress: Progress) -> None:
     if progress.k:
-        line += f" of pass {progress.passes}, {progress.picks:,}/{progress.k:,} picks"
-    _redraw(line)
+        bar.set_description_str(f"Pass {progress.passes}, {progress.picks:,}/{progress.k:,} picks", refresh=False)
+    bar.update(progress.rows - bar.n)
 
 
 @contextlib.contextmanager
 def counting(progress: StreamListener, total_rows: int | None, k: int = 0) -> Iterator[Counter]:
     if not (callable(progress) or progress is None or isinstance(progress, bool)):
         raise TypeError(f"Expected True, False or a callable for progress; got {progress!r}.")
-    counter = Counter(progress=Progress(total_rows=total_rows, k=k))
-    has_bar = progress is True and sys.stderr.isatty()
-    if has_bar or callable(progress):
-        counter.listener = progress if callable(progress) else _draw_bar
-    try:
-        yield counter
-    finally:
-        if has_bar:
-            print(file=sys.stderr)
+    start = Progress(total_rows=total_rows, k=k)
+    if progress is True and _is_watched():
+        with tqdm(total=total_rows, unit=" rows", miniters=0) as bar:
+            yield Counter(functools.partial(_draw, bar), start)
+    else:
+        yield Counter(progress, start) if callable(progress) else Counter(progress=start)

@@ -17,9 +17,9 @@ T = TypeVar("T")
 _WORK_A_ROW = 2.5e6
 
 
-def padded_rows(rows: np.ndarray, filler: float | None = None) -> np.ndarray:
+def padded_rows(rows: np.ndarray, filler: float | None = None, at_least: int = 0) -> np.ndarray:
     """With copies of the first row after them, or a filler, so that nearby counts share a compiled program."""
-    if (count := round_count(len(rows))) == len(rows):
+    if (count := max(round_count(len(rows)), at_least)) == len(rows):
         return rows
     spare = np.full((count - len(rows), *rows.shape[1:]), filler or 0, rows.dtype)
     if filler is None and len(rows):

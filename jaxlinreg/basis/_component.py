@@ -107,7 +107,9 @@ def read_inputs(component: Component, value: Table, name: str) -> Array:
     expected = component.n_inputs
     if expected is not None and len(shape) <= 2 and (*shape, 1)[1] != expected:
         hint = f" One row has shape (1, {expected})." * (shape == (expected,))
-        raise ValueError(f"Expected {name} with {expected} columns, as the model takes; got shape {shape}.{hint}")
+        raise ValueError(
+            f"Expected {name} with {expected} columns, as this takes {expected} inputs; got shape {shape}.{hint}"
+        )
     return inputs
 
 

@@ -35,9 +35,10 @@ def _distances(x: Array, centers: Array, weight: Array) -> Array:
     def by_differences() -> Array:
         if not has_few:
             return (jnp.square(x[:, None, :] - centers) * weight).sum(-1)
-        return functools.reduce(
-            jnp.add, (weight[j] * jnp.square(x[:, j, None] - centers[:, j]) for j in range(x.shape[1]))
-        )
+        # Read in place, a column's entries would be too far apart for a CPU's vectors.
+        columns = lax.optimization_barrier(centers.T)
+        terms = (weight[j] * jnp.square(x[:, j, None] - columns[j]) for j in range(x.shape[1]))
+        return functools.reduce(jnp.add, terms)
 
     if has_few:
         return by_differences()

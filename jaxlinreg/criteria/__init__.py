@@ -7,10 +7,10 @@ alone works too, at the price of scoring the whole pool for every pick.
 from ._core import Candidates, Criterion
 from ._hypervolume import Hypervolume
 from ._learning import AOptimal, Coverage, DOptimal, IOptimal, Variance
-from ._limits import Constrained, Feasibility, Requirement
+from ._limits import Constrained, Feasibility, OneOf, Requirement
 from ._search import ExpectedImprovement, Thompson, UpperBound
 
 __all__ = [
     "AOptimal", "Candidates", "Constrained", "Coverage", "Criterion", "DOptimal", "ExpectedImprovement",
-    "Feasibility", "Hypervolume", "IOptimal", "Requirement", "Thompson", "UpperBound", "Variance",
+    "Feasibility", "Hypervolume", "IOptimal", "OneOf", "Requirement", "Thompson", "UpperBound", "Variance",
 ]  # fmt: skip

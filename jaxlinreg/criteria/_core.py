@@ -5,14 +5,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._regression.beliefs import Belief
 from .._regression.posterior import Posterior
 from .._regression.process import Process
-from .._runtime.pytree import Extensible, pytree, replace
+from .._runtime.inputs import as_array, check_input_shape, host_array, is_traced
+from .._runtime.pytree import Extensible, Fixed, pytree, replace
 from .._runtime.types import Table
 from .._runtime.usercode import is_ours, traceable, watched
+from ..tables._cells import is_table
 
 #: read(inputs, name) gives inputs as the belief takes them, (t, d), or None if there are none.
 Reader: TypeAlias = Callable[[Table | None, str], Array | None]
@@ -177,6 +180,20 @@ def as_criterion(criterion: CriterionLike) -> Criterion:
             f"Expected a criterion such as criteria.Variance(), or a callable (posterior, x); got {criterion!r}."
         )
     return _FunctionCriterion(traceable(criterion))
+
+
+def held(value: Table | None, name: str) -> Any:
+    """Inputs as an array. A table stays as it is until a belief reads it by its own names."""
+    if value is None:
+        return None
+    if is_table(value):
+        return Fixed(value)
+    # On the host they keep their precision, in case they meet a belief that needs it.
+    rows = (
+        as_array(value, name) if isinstance(value, jax.Array) or is_traced(value) else np.array(host_array(value, name))
+    )
+    check_input_shape(rows.shape, name, any_shape=True)
+    return rows
 
 
 def per_cost(scores: Array, cost: Array | None) -> Array:

@@ -1,21 +1,19 @@
 """Criteria for learning the most. None depends on the labels."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from .._runtime.frames import matched
-from .._runtime.inputs import as_array, as_parameter, check_input_shape, host_array, is_traced
+from .._runtime.inputs import as_parameter, is_traced
 from .._runtime.padding import padded, worth_padding
-from .._runtime.pytree import Fixed, assign, pytree
+from .._runtime.pytree import assign, pytree
 from .._runtime.types import ArrayLike, Table
 from .._runtime.usercode import restored
-from ..tables._cells import is_table
-from ._core import Candidates, Criterion, Reader
+from ._core import Candidates, Criterion, Reader, held
 
 
 @pytree
@@ -66,7 +64,7 @@ class IOptimal(Criterion):
     greedy_method: ClassVar[str] = "trace"
 
     def __init__(self, targets: Table | None = None, *, weights: ArrayLike | None = None) -> None:
-        assign(self, targets=_held(targets, "targets"), weights=None)
+        assign(self, targets=held(targets, "targets"), weights=None)
         if targets is not None and len(restored(self.targets)) == 0:  # type: ignore[arg-type]
             raise ValueError("Expected at least one row of targets; got none.")
         if weights is not None:
@@ -102,7 +100,7 @@ class Coverage(Criterion):
     greedy_method: ClassVar[str] = "clusters"
 
     def __init__(self, labelled: Table | None = None) -> None:
-        assign(self, labelled=_held(labelled, "labelled"))
+        assign(self, labelled=held(labelled, "labelled"))
 
     def with_inputs_read(self, read: Reader) -> Self:
         labelled = read(restored(self.labelled), "labelled")
@@ -112,17 +110,3 @@ class Coverage(Criterion):
 
     def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
         return type(self)(x)
-
-
-def _held(value: Table | None, name: str) -> Any:
-    """Inputs as an array. A table stays as it is until a belief reads it by its own names."""
-    if value is None:
-        return None
-    if is_table(value):
-        return Fixed(value)
-    # On the host they keep their precision, in case they meet a belief that needs it.
-    rows = (
-        as_array(value, name) if isinstance(value, jax.Array) or is_traced(value) else np.array(host_array(value, name))
-    )
-    check_input_shape(rows.shape, name, any_shape=True)
-    return rows

@@ -14,19 +14,23 @@ from .._regression.precision import in_its_precision
 from .._regression.prediction import predict
 from .._regression.state import Prediction, Predictor, State
 from .._runtime.devices import run
-from .._runtime.inputs import as_label, is_traced
+from .._runtime.hashes import hashes_of
+from .._runtime.inputs import as_label, is_traced, working_dtype
 from .._runtime.padding import first_rows, padded, worth_padding
 from .._runtime.pytree import assign, pytree, replace
 from .._runtime.types import ArrayLike, Table
+from .._runtime.usercode import restored
 from ._core import (
     Candidates,
     Criterion,
     CriterionLike,
+    Reader,
     Wrapper,
     after_pick,
     among,
     as_criterion,
     details_of,
+    held,
     log_per_cost,
     per_cost,
     prepared_for,
@@ -66,8 +70,46 @@ class OtherBelief:
         return predictor.status.poison(predictor.prediction(*predictor.moments(rows)))
 
 
+class Condition:
+    """What a row should meet, with some chance of doing so. It goes in a criterion's `requiring`."""
+
+    def _with_inputs_read(self, read: Reader) -> Self:
+        return self
+
+    def _prepared_for(self, belief: Belief, x: Array) -> Self:
+        return self
+
+    def _log_chance_for(self, belief: Belief, x: Array) -> Array:
+        """At inputs that the belief which picks has read."""
+        raise NotImplementedError
+
+
 @pytree
-class Requirement:
+class OneOf(Condition):
+    """That a row be one of these, for `Constrained`. All the others then come after them.
+
+    Args:
+        rows: inputs, (t, d).
+    """
+
+    rows: Array
+
+    def __init__(self, rows: Table) -> None:
+        assign(self, rows=held(rows, "rows"))
+
+    def _with_inputs_read(self, read: Reader) -> Self:
+        if (rows := read(restored(self.rows), "rows")) is None:
+            raise ValueError("Expected at least one row in OneOf; got none.")
+        return replace(self, rows=rows)
+
+    def _log_chance_for(self, belief: Belief, x: Array) -> Array:
+        # They may have come in another precision than the pool.
+        own, listed = (hashes_of(rows.astype(jnp.float32)) for rows in (x, self.rows))
+        return jnp.where((own[:, None] == listed).all(2).any(1), 0, -1e3).astype(working_dtype(x))
+
+
+@pytree
+class Requirement(Condition):
     """A limit on another response, on one side or on both, for a criterion's `requiring`.
 
     Args:
@@ -100,6 +142,12 @@ class Requirement:
         """The logarithm of the chance that a label at each of the inputs, (n, d), meets the limit. Returns (n,)."""
         return _log_chance_at(self._other.state.belief, (self.above, self.below), x)
 
+    def _prepared_for(self, belief: Belief, x: Array) -> Self:
+        return replace(self, _other=self._other.prepared_for(belief, x))
+
+    def _log_chance_for(self, belief: Belief, x: Array) -> Array:
+        return _log_chance(self.above, self.below, self._other.at(belief, x))
+
 
 @in_its_precision
 def _log_chance_at(belief: Belief, limits: tuple[Array | None, Array | None], x: Table) -> Array:
@@ -126,17 +174,21 @@ def _log_chance_between(low: Array, high: Array) -> Array:
     return (near + jnp.log(jnp.maximum(-jnp.expm1(jnp.nan_to_num(far - near, nan=-1)), 1e-30))).astype(low.dtype)
 
 
-def all_prepared(requiring: tuple[Requirement, ...], belief: Belief, x: Array) -> tuple[Requirement, ...]:
-    return tuple(replace(each, _other=each._other.prepared_for(belief, x)) for each in requiring)
+def all_read(requiring: tuple[Condition, ...], read: Reader) -> tuple[Condition, ...]:
+    return tuple(each._with_inputs_read(read) for each in requiring)
 
 
-def log_chance_of_all(requiring: tuple[Requirement, ...], belief: Belief, x: Array) -> Array | None:
+def all_prepared(requiring: tuple[Condition, ...], belief: Belief, x: Array) -> tuple[Condition, ...]:
+    return tuple(each._prepared_for(belief, x) for each in requiring)
+
+
+def log_chance_of_all(requiring: tuple[Condition, ...], belief: Belief, x: Array) -> Array | None:
     if not requiring:
         return None
-    return jnp.stack([_log_chance(each.above, each.below, each._other.at(belief, x)) for each in requiring]).sum(0)
+    return jnp.stack([each._log_chance_for(belief, x) for each in requiring]).sum(0)
 
 
-def _some(requiring: Iterable[Requirement]) -> tuple[Requirement, ...]:
+def _some(requiring: Iterable[Condition]) -> tuple[Condition, ...]:
     if not (listed := tuple(requiring)):
         raise ValueError("Expected at least one Requirement; got none.")
     return listed
@@ -150,12 +202,15 @@ class Feasibility(Criterion):
         requiring: one or more Requirements.
     """
 
-    requiring: tuple[Requirement, ...]
+    requiring: tuple[Condition, ...]
 
     scores_can_rise = False
 
-    def __init__(self, requiring: Iterable[Requirement]) -> None:
+    def __init__(self, requiring: Iterable[Condition]) -> None:
         assign(self, requiring=_some(requiring))
+
+    def with_inputs_read(self, read: Reader) -> Self:
+        return self.replace(requiring=all_read(self.requiring, read))
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
         return self.replace(requiring=all_prepared(self.requiring, belief, x))
@@ -184,18 +239,21 @@ class Constrained(Wrapper):
 
     Args:
         criterion: a Criterion, or a function (belief, x) -> (n,).
-        requiring: one or more Requirements.
+        requiring: one or more of `Requirement` and `OneOf`.
     """
 
     criterion: Criterion
-    requiring: tuple[Requirement, ...]
+    requiring: tuple[Condition, ...]
     # The log chance of the likeliest row that is left, or NaN until the rows are seen.
     _likeliest: Array
 
     scores_can_rise = True
 
-    def __init__(self, criterion: CriterionLike, requiring: Iterable[Requirement]) -> None:
+    def __init__(self, criterion: CriterionLike, requiring: Iterable[Condition]) -> None:
         assign(self, criterion=as_criterion(criterion), requiring=_some(requiring), _likeliest=jax.device_put(math.nan))
+
+    def with_inputs_read(self, read: Reader) -> Self:
+        return super().with_inputs_read(read).replace(requiring=all_read(self.requiring, read))
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
         inner = prepared_for(self.criterion, belief, x)

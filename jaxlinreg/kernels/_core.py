@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._linalg.algebra import dot, squared_norms
+from .._linalg.algebra import inner_products, squared_norms
 from .._runtime.inputs import as_inputs, as_parameter, working_dtype
 from .._runtime.pytree import assign, pytree, static
 from .._runtime.types import ArrayLike, Table
@@ -198,8 +198,7 @@ class Features(Composite, Staged):
         return applied(self.basis, x, dtype)
 
     def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
-        # A product over one column would be a pass of its own.
-        return a * b.T if a.shape[1] == 1 else dot(a, b.T)
+        return inner_products(a, b)
 
     def _variances(self, a: Array, dtype: np.dtype) -> Array:
         return squared_norms(a)
