@@ -24,13 +24,22 @@ def cross(a: Array, b: Array) -> Array:
     return lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision=lax.Precision.HIGHEST)
 
 
+def columns_of(rows: Array) -> list[Array]:
+    """A product copies them, since in place their entries are too far apart for a CPU's vectors."""
+
+    def transposed(target: Target) -> Array:
+        is_copied = target is Target.CPU and rows.shape[1] > 1
+        return dot(jnp.eye(rows.shape[1], dtype=rows.dtype), rows.T) if is_copied else rows.T
+
+    return list(for_target(transposed))
+
+
 @jax.custom_jvp
 def inner_products(a: Array, b: Array) -> Array:
     """a bᵀ. With few columns it is written out, so that it fuses with what follows and needs no pass of its own."""
     if not 0 < a.shape[1] <= _FEW_COLUMNS:
         return dot(a, b.T)
-    columns = lax.optimization_barrier(b.T)
-    return functools.reduce(jnp.add, (a[:, j, None] * columns[j] for j in range(a.shape[1])))
+    return functools.reduce(jnp.add, (a[:, j, None] * column for j, column in enumerate(columns_of(b))))
 
 
 inner_products.defjvps(lambda change, _, a, b: dot(change, b.T), lambda change, _, a, b: dot(a, change.T))

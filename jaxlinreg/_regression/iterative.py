@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._linalg.algebra import back_substitute, cholesky, cross, dot, solve_precision, squared_norms, whiten
+from .._linalg.algebra import back_substitute, cholesky, dot, solve_precision, squared_norms, whiten
+from .._linalg.factor import gram
 from .._runtime.devices import run
 from .._runtime.errors import ConvergenceWarning, warn
 from .._runtime.inputs import Data
@@ -27,8 +28,9 @@ from .process import Expansion, Process
 _TILE = 512
 _CENTERS = 2048
 _MOST_STEPS = 200
-# It stops when the mean at the labelled rows is within about this share of the noise's deviation of the exact one.
-_TOLERANCE = 0.03
+# It stops when this many steps have moved the mean by under about this share of its posterior deviation.
+_JUDGED_STEPS = 5
+_TOLERANCE = 0.08
 
 
 @pytree
@@ -36,7 +38,7 @@ class _System:
     """I + sKs, where s holds the rows' strengths. Its arrays over rows are cut into tiles.
 
     Nyström's approximation of it is diag(`diagonal`) + s V Vᵀ s, where V is the kernel at the `centers` times `root`⁻¹.
-    `inner` is the factor of I + Vᵀ s diag⁻¹ s V.
+    `inner` holds the factor of I + Vᵀ s diag⁻¹ s V for each of two problems: with all the rows, and without a few.
     """
 
     kernel: Prepared
@@ -46,7 +48,7 @@ class _System:
     centers: Embedded
     root: Array
     diagonal: Array
-    inner: Array
+    inner: tuple[Array, Array]
 
     def _tile(self, number: Array) -> Embedded:
         return jax.tree.map(lambda leaf: leaf[number], self.rows)
@@ -74,7 +76,8 @@ class _System:
         sums = lax.scan(
             add, jnp.zeros((columns.shape[2], len(self.root)), columns.dtype), (self.rows, scale * columns)
         )[0]
-        weights = back_substitute(self.root, solve_precision(self.inner, whiten(self.root, sums).T))
+        halves = jnp.split(whiten(self.root, sums).T, 2, axis=1)
+        weights = back_substitute(self.root, jnp.concatenate(list(map(solve_precision, self.inner, halves)), axis=1))
         explained = lax.map(lambda rows: dot(self.kernel.between(rows, self.centers), weights), self.rows)
         return columns / self.diagonal[..., None] - scale * explained
 
@@ -83,7 +86,7 @@ def _in_tiles(array: Array, is_zero: bool = True) -> Array:
     return resized(array, len(array) + -len(array) % _TILE, is_zero).reshape(-1, _TILE, *array.shape[1:])
 
 
-def _system(model: Model, data: Data) -> tuple[_System, Array]:
+def _system(model: Model, data: Data, *, n_held_out: int) -> tuple[_System, Array]:
     """Also returns the right-hand side, over the noise's deviation."""
     (x, residuals, strengths), predictor = FunctionSpace.of(model).observations(data)
     kernel = predictor.kernel.prior
@@ -99,22 +102,28 @@ def _system(model: Model, data: Data) -> tuple[_System, Array]:
         whitened = whiten(root, kernel.between(rows, centers))
         diagonal = 1 + jnp.square(own_strengths) * jnp.maximum(variances - squared_norms(whitened), 0)
         scaled = whitened * (own_strengths * lax.rsqrt(diagonal))[:, None]
-        return inner + cross(scaled, scaled), (diagonal, variances - jnp.diagonal(kernel.between(rows, rows)))
+        return inner + gram(scaled, scaled), (diagonal, variances - jnp.diagonal(kernel.between(rows, rows)))
 
     rows = jax.tree.map(lambda leaf: _in_tiles(leaf, is_zero=False), embedded)
     inner, per_row = lax.scan(add, jnp.eye(len(root), dtype=root.dtype), (rows, _in_tiles(strengths)))
     diagonal, own = per_row
+    held_out = add(jnp.zeros_like(inner), jax.tree.map(lambda leaf: leaf[-n_held_out:], (embedded, strengths)))[0]
+    factors = cholesky(inner), cholesky(inner - held_out)
     right = residuals.reshape(len(x), -1) * (strengths * lax.rsqrt(predictor.kernel.scale))[:, None]
-    return _System(kernel, rows, _in_tiles(strengths), own, centers, root, diagonal, cholesky(inner)), _in_tiles(right)
+    return _System(kernel, rows, _in_tiles(strengths), own, centers, root, diagonal, factors), _in_tiles(right)
 
 
 class _Iterate(NamedTuple):
-    """Of conjugate gradients. `size` is each column's residual times its preconditioned self."""
+    """Of conjugate gradients. `size` is each column's residual times its preconditioned self.
+
+    `gain` is the squared length of the last step, in the system's own norm (Hestenes and Stiefel, 1952).
+    """
 
     solution: Array
     residual: Array
     direction: Array
     size: Array
+    gain: Array
 
 
 def _step(system: _System, is_used: Array, old: _Iterate) -> _Iterate:
@@ -125,29 +134,29 @@ def _step(system: _System, is_used: Array, old: _Iterate) -> _Iterate:
     preconditioned = is_used * system.preconditioned(residual)
     size = (residual * preconditioned).sum((0, 1))
     direction = preconditioned + jnp.where(old.size > 0, size / old.size, 0) * old.direction
-    return _Iterate(old.solution + length * old.direction, residual, direction, size)
+    return _Iterate(old.solution + length * old.direction, residual, direction, size, (length * old.size).mean())
 
 
 def solved_means(model: Model, data: Data, n_held_out: int) -> tuple[Expansion, Expansion]:
     """The mean less the prior's: given all the rows, and given all but the last few. They must be in random order."""
     n, t = len(data.x), data.n_outputs
-    system, right = run(_system, (model, data), ())
+    system, right = run(_system, (model, data), (), n_held_out=n_held_out)
     # The second problem costs next to nothing, since the time goes into the kernel.
     counts = np.repeat([n, n - n_held_out], t)
     is_used = (np.arange(right.shape[0] * _TILE)[:, None] < counts).reshape(*right.shape[:2], -1)
     residual = np.tile(right, 2) * is_used
-    now = _Iterate(*jax.device_put((0 * residual, residual, 0 * residual, np.zeros(2 * t, residual.dtype))))
+    sizes = np.zeros(2 * t, residual.dtype)
+    now = _Iterate(*jax.device_put((0 * residual, residual, 0 * residual, sizes, sizes[0])))
+    now = run(_step, (system, is_used, now), ())  # which only finds the first direction
+    gains = [np.inf]
     with stage("Solving"):
-        for _ in range(_MOST_STEPS):
+        while (move := (sum(gains[-_JUDGED_STEPS:]) / n) ** 0.5) > _TOLERANCE and len(gains) <= _MOST_STEPS:
             now = run(_step, (system, is_used, now), ())
+            gains.append(float(now.gain))
             tick()
-            if not (error := float(np.asarray(now.size).mean() / n) ** 0.5) > _TOLERANCE:
-                break
-    if not error <= _TOLERANCE:
-        warn(
-            f"After {_MOST_STEPS} steps, the mean is about {error:.2g} of the noise's deviation from the exact one.",
-            ConvergenceWarning,
-        )
+    if not move <= _TOLERANCE:
+        message = f"After {len(gains) - 1} steps, the mean still moves by about {move:.2g} of its deviation."
+        warn(message, ConvergenceWarning)
     strengths = np.asarray(system.strengths)[..., None] / float(model.alpha) ** 0.5
     duals = np.split((strengths * np.asarray(now.solution)).reshape(-1, 2 * t)[:n], 2, axis=1)
     whole, partial = (Expansion(data.x, data.like_y(dual)) for dual in duals)  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._linalg.algebra import dot, epsilon, squared_norms
+from .._linalg.algebra import columns_of, dot, epsilon, squared_norms
 from .._runtime.chunks import first_flagged, map_rows
 from .._runtime.inputs import as_count, as_inputs, as_key, as_parameter, default_float, one_or_each, working_dtype
 from .._runtime.pytree import assign, pytree
@@ -35,9 +35,7 @@ def _distances(x: Array, centers: Array, weight: Array) -> Array:
     def by_differences() -> Array:
         if not has_few:
             return (jnp.square(x[:, None, :] - centers) * weight).sum(-1)
-        # Read in place, a column's entries would be too far apart for a CPU's vectors.
-        columns = lax.optimization_barrier(centers.T)
-        terms = (weight[j] * jnp.square(x[:, j, None] - columns[j]) for j in range(x.shape[1]))
+        terms = (weight[j] * jnp.square(x[:, j, None] - own) for j, own in enumerate(columns_of(centers)))
         return functools.reduce(jnp.add, terms)
 
     if has_few:
