@@ -15,8 +15,8 @@ import jaxlinreg as jlr
 from . import measure
 from .measure import Unavailable
 
-SECTIONS = ("rounds", "accuracy", "labelling", "raw", "batches", "selection", "waits", "peers", "fitting")
-SECTIONS += ("design", "scale", "learning", "embeddings", "search", "spaces", "startup", "command")
+SECTIONS = ("rounds", "accuracy", "labelling", "raw", "selection", "waits", "fitting", "design", "scale", "learning")
+SECTIONS += ("search", "spaces", "promises", "earlier", "startup")
 
 
 def hardware():

@@ -1,17 +1,17 @@
-"""Accuracy at every size: `fit` beside an exact process, at counts of labels from 100 to 6,000, and beyond."""
+"""Accuracy: `fit` beside an exact process at every size, and on embeddings beside ridge regression."""
 
 import warnings
 
 import numpy as np
+from scipy.spatial.distance import pdist
 
 import jaxlinreg as jlr
 
 from . import measure, sweeps
-from .measure import Row, data_file, first_call
+from .measure import Row, Run, data_file, first_call, peer, timed
 
 
-def rows(shrink):
-    warnings.simplefilter("ignore", jlr.PrecisionWarning)  # bike has less noise than float32 resolves
+def on_tables(shrink):
     tables = [data_file(f"large/{name}.csv.gz") for name in sweeps.TABLES]
     for seed in measure.seeds:
         for path in tables:
@@ -29,10 +29,77 @@ def rows(shrink):
             coverages = [row["coverage"] for row in found]
             yield Row(f"{name}: least coverage", None, "", min(coverages), "{:.3f}", 0.9)
             yield Row(f"{name}: most coverage", None, "", max(coverages), "{:.3f}", at_most=0.99)
-    table, pool, test = sweeps.split(tables[0], measure.seeds[0])
-    for count in (6144 // shrink, 20_000 // shrink):
-        run = first_call(lambda some=pool[:count]: jlr.fit(table.x[some], table.y[some]))
-        found = jlr.predict(run.result, table.x[test])
-        miss = np.asarray(found.mean) - table.y[test]
-        coverage = np.mean(np.abs(miss) < 1.96 * np.sqrt(found.variance))
-        yield Row(f"kin40k, {count:,} labels", run, f"coverage {coverage:.3f}", sweeps.rms(miss), "error {:.3f}")
+
+
+def with_many_labels(shrink):
+    """On both sides of the most labels that are factored, and with all that there are."""
+    for name in sweeps.TABLES:
+        table, pool, test = sweeps.split(data_file(f"large/{name}.csv.gz"), measure.seeds[0])
+        before = np.inf
+        for count in (6144 // shrink, 6145 // shrink, min(20_000 // shrink, len(pool))):
+            run = first_call(lambda some=pool[:count], table=table: jlr.fit(table.x[some], table.y[some]))
+            found = jlr.predict(run.result, table.x[test])
+            miss = np.asarray(found.mean) - table.y[test]
+            coverage = np.mean(np.abs(miss) < 1.96 * np.sqrt(found.variance))
+            against = f"coverage {coverage:.3f}"
+            yield Row(
+                f"{name}, {count:,} labels", run, against, sweeps.rms(miss), "error {:.4g}", at_most=1.02 * before
+            )
+            before = sweeps.rms(miss)
+
+
+def hidden_layers(seed):
+    """A network learns one function of ten inputs. Its layers must then predict a related one."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(9000, 10)).astype(np.float32)
+    mixed = x @ rng.normal(size=(10, 6)).astype(np.float32) / 3
+    taught = np.column_stack([np.sin(mixed).sum(1), mixed[:, 0] * mixed[:, 1], np.abs(mixed[:, 2:]).sum(1)])
+    network = peer("sklearn.neural_network", "scikit-learn").MLPRegressor(
+        hidden_layer_sizes=(512, 512), max_iter=15, random_state=seed
+    )
+    with warnings.catch_warnings(action="ignore"):
+        network.fit(x[7000:], taught[7000:])
+    y = np.sin(2 * mixed[:, 0]) * mixed[:, 1] + np.tanh(mixed[:, 2] * mixed[:, 3]) + 0.2 * rng.normal(size=len(x))
+    for name, weights, bias in zip(("first", "second"), network.coefs_, network.intercepts_, strict=False):
+        x = np.maximum(x @ weights + bias, 0)
+        yield name, x[:7000], y[:7000]
+
+
+def kernel_ridge(x, y, asked):
+    """A Gaussian kernel, with its width and its ridge chosen on a fifth of the rows."""
+    ridge, kernel = (
+        peer("sklearn.kernel_ridge", "scikit-learn").KernelRidge,
+        peer("sklearn.metrics.pairwise", "scikit-learn").rbf_kernel,
+    )
+    scale, level, split = np.median(pdist(x[:500], "sqeuclidean")), y.mean(), 4 * len(y) // 5
+    errors = {}
+    for gamma in np.array([0.1, 0.3, 1, 3]) / scale:
+        matrix = kernel(x.astype(float), x[:split].astype(float), gamma)
+        for alpha in (0.003, 0.03, 0.3):
+            model = ridge(alpha, kernel="precomputed").fit(matrix[:split], y[:split] - level)
+            errors[gamma, alpha] = np.square(model.predict(matrix[split:]) + level - y[split:]).mean()
+    gamma, alpha = min(errors, key=errors.get)
+    return ridge(alpha, kernel="rbf", gamma=gamma).fit(x.astype(float), y - level).predict(asked) + level
+
+
+def peers_errors(x, y, n):
+    line = peer("sklearn.linear_model", "scikit-learn").BayesianRidge().fit(x[:n].astype(float), y[:n])
+    means = line.predict(x[5000:]), kernel_ridge(x[:n], y[:n], x[5000:])
+    return [np.sqrt(np.mean(np.square(mean - y[5000:]))) for mean in means]
+
+
+def on_embeddings(shrink, seed=1):
+    for name, x, y in hidden_layers(seed):
+        for n in (100, 2000 // shrink, 5000 // shrink):
+            seconds, belief = timed(lambda x=x, y=y, n=n: jlr.fit(x[:n], y[:n], pool=x), 1)
+            error = np.sqrt(np.mean(np.square(jlr.predict(belief, x[5000:]).mean - y[5000:])))
+            line, kernel = peers_errors(x, y, n)
+            against = f"the better of `BayesianRidge` {line:.3f} and kernel ridge {kernel:.3f}"
+            ours = Run(seconds, 0, 0, None)
+            yield Row(f"{name} layer, {n:,} labels", ours, against, error / min(line, kernel), "{:.3f}", at_most=1.03)
+
+
+def rows(shrink):
+    yield from on_tables(shrink)
+    yield from with_many_labels(shrink)
+    yield from on_embeddings(shrink)

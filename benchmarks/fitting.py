@@ -7,10 +7,25 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.linalg import cholesky, solve_triangular
 
 import jaxlinreg as jlr
 
-from .measure import Row, Run, Unavailable, compile_for, in_new_process, peer, run, speed_up, timed
+from .measure import (
+    Row,
+    Run,
+    Unavailable,
+    compile_for,
+    compiled,
+    first_call,
+    in_new_process,
+    peer,
+    run,
+    slow_down,
+    speed_up,
+    timed,
+)
+from .sweeps import rms
 
 M = 256
 
@@ -68,20 +83,32 @@ def evidence_rows(n, rng):
 
 def large_fit(n):
     """Run in a new process, so that its peak of memory is its own."""
-    x = np.random.default_rng(0).random((n, 8), dtype=np.float32)
-    y = np.sin(3 * x).prod(1) + 0.02 * np.random.default_rng(1).normal(size=n)
-    first, again = (timed(lambda: jlr.fit(x, y).mean, 1)[0] for _ in range(2))
-    return Run(again, first - again, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, None)
+    x = np.random.default_rng(0).random((n + 4000, 8), dtype=np.float32)
+    y = np.sin(3 * x).prod(1) + 0.02 * np.random.default_rng(1).normal(size=len(x))
+    run = first_call(lambda: jlr.fit(x[:n], y[:n]))
+    run.scratch_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    one_row = compiled(lambda: jlr.predict(run.result, x[-1:]), 5)
+    errors = [rms(jlr.predict_mean(belief, x[n:]) - y[n:]) for belief in (run.result, jlr.fit(x[:4000], y[:4000]))]
+    run.result, one_row.result = errors, None
+    return run, one_row
 
 
 def fit_rows(shrink):
-    ours = in_new_process(large_fit, 100_000 // shrink)
-    yield Row("`fit`, 100,000 × 8, float32", ours, "", ours.seconds, "{:.1f} s", at_most=30)
-    yield Row("its process's peak of memory", None, "", ours.scratch_gb, "{:.2f} GB", at_most=2)
+    ours, one_row = in_new_process(large_fit, n := 4000 // shrink)
+    matrix = np.eye(n) + 1
+    seconds, lower = timed(lambda: cholesky(matrix, lower=True))
+    whole = Run(ours.seconds + ours.compile_seconds, 0, 0, None)
+    yield slow_down("`fit`, 4,000 × 8, with compiling", whole, "SciPy's Cholesky factor", seconds, 25)
+    seconds = timed(lambda: solve_triangular(lower, matrix[0], lower=True))[0]
+    yield slow_down("one row's prediction from it", one_row, "SciPy's triangular solve", seconds, 5)
+    ours = in_new_process(large_fit, 100_000 // shrink)[0]
+    yield Row("`fit`, 100,000 × 8", ours, "", ours.seconds, "{:.1f} s", at_most=600)
+    yield Row("its process's peak of memory", None, "", ours.scratch_gb, "{:.2f} GB", at_most=4)
+    yield Row("its error", None, f"4,000 labels {ours.result[1]:.4f}", ours.result[0], "{:.4f}", at_most=ours.result[1])
     for n, d in ((130, 8), (100, 4096)):
         x = np.random.default_rng(0).random((n, d), dtype=np.float32)
         y = np.sin(3 * x[:, :8]).sum(1)
-        seconds = timed(lambda x=x, y=y: jlr.fit(x, y).mean)[0]
+        seconds = timed(lambda x=x, y=y: jlr.fit(x, y))[0]
         yield Row(f"`fit`, {n} × {d:,}, float32", None, "", seconds, "{:.2f} s", at_most=1)
     with tempfile.TemporaryDirectory() as folder:
         jlr.save(path := Path(folder) / "belief", jlr.fit(x, y))

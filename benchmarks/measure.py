@@ -146,6 +146,18 @@ class Row:
         return f"| {' | '.join([self.workload, *times, self.against, self.form.format(self.value), target])} |"
 
 
+def compiled(fn, repeats=2):
+    """The least time of later calls, and what the first spent on compiling. With no repeats, the rest of the first."""
+    run = first_call(fn)
+    run.seconds = timed(fn, repeats)[0] if repeats else run.seconds
+    return run
+
+
+def slow_down(workload, ours, name, seconds, at_most=math.inf):
+    ratio = ours.seconds / seconds
+    return Row(workload, ours, f"{name} {seconds:.3g} s", ratio, "{:.2f} times as long", at_most=at_most)
+
+
 def speed_up(workload, ours, name, seconds, at_least=-math.inf):
     return Row(workload, ours, f"{name} {seconds:.3g} s", seconds / ours.seconds, "{:.1f}× as fast", at_least)
 

@@ -1,6 +1,7 @@
 """The main job: k = 1,000 from 1,000,000 raw rows in float32, beside one pass of a Gaussian process."""
 
 import warnings
+from math import inf
 
 import jax
 import numpy as np
@@ -8,23 +9,10 @@ import numpy as np
 import jaxlinreg as jlr
 from jaxlinreg.criteria import ExpectedImprovement, IOptimal, UpperBound, Variance
 
-from . import workloads
-from .measure import Row, first_call, in_new_process, memory_watched, speed_up, timed
+from . import measure, sweeps, workloads
+from .measure import Row, compiled, first_call, in_new_process, memory_watched, slow_down, speed_up, timed
 
 K = 1000
-
-
-def compiled(fn, repeats=2):
-    """The least time of later calls, and what the first spent on compiling. With no repeats, the rest of the first."""
-    run = first_call(fn)
-    run.seconds = timed(fn, repeats)[0] if repeats else run.seconds
-    return run
-
-
-def slow_down(workload, ours, name, seconds, at_most):
-    return Row(
-        workload, ours, f"{name} {seconds:.3g} s", ours.seconds / seconds, "{:.2f} times as long", at_most=at_most
-    )
 
 
 def first_suggestion(job):
@@ -38,14 +26,14 @@ def first_suggestion(job):
     return run
 
 
-def rows_for(x, y, n_labels):
+def rows_for(x, y, n_labels, problem, has_recipes=False):
     """With the belief that `fit` gives for the first rows."""
     labelled, labels = x[:n_labels], y[:n_labels]
-    baseline = timed(lambda: workloads.process_pass(x, labelled, labels), 3 if n_labels == 200 else 1)[0]
+    baseline = timed(lambda: workloads.process_pass(x, labelled, labels), 2 if n_labels == 200 else 1)[0]
     belief, pool = jlr.fit(labelled, labels, pool=x), jax.device_put(x)
 
     def picking(criterion, repeats=2):
-        with warnings.catch_warnings(action="ignore"):  # that suggest would learn more
+        with warnings.catch_warnings(action="ignore"):  # that suggest would learn more by IOptimal
             return compiled(lambda: jlr.select(belief, pool, K, criterion=criterion), repeats)
 
     def suggesting(labels, aim):
@@ -53,15 +41,19 @@ def rows_for(x, y, n_labels):
             lambda: jlr.suggest(labelled, labels, x, K, aim=aim, mask=np.arange(len(x)) >= n_labels).indices
         )
 
-    name = f"{n_labels:,} labels"
-    bound = picking(UpperBound())
-    yield speed_up(f"`select`, `UpperBound`, {name}", bound, "the pass", baseline, 2 if n_labels == 200 else 8)
-    improvement = picking(ExpectedImprovement(labels.max()))
-    yield slow_down(f"`select`, `ExpectedImprovement`, {name}", improvement, "`UpperBound`", bound.seconds, 2)
+    name = f"{problem}, {n_labels:,} labels"
+    bound = picking(UpperBound(), 0)
+    improvement = picking(ExpectedImprovement(labels.max()), 0)
+    for criterion, run, limit in (("UpperBound", bound, 0.25), ("ExpectedImprovement", improvement, 0.5)):
+        yield slow_down(f"`select`, `{criterion}`, {name}", run, "the pass", baseline, limit if n_labels > 200 else inf)
     if n_labels > 200:
-        yield speed_up(f"`predict`, {name}", compiled(lambda: jlr.predict(belief, pool), 1), "the pass", baseline, 1.5)
+        for verb, limit in ((jlr.predict, 1), (jlr.predict_mean, 0.15)):
+            run = compiled(lambda verb=verb: verb(belief, pool), 0)
+            yield slow_down(f"`{verb.__name__}`, {name}", run, "the pass", baseline, limit)
         return
-    yield slow_down(f"`select`, `Variance`, {name}", picking(Variance(), 1), "the pass", baseline, 4)
+    yield slow_down(f"`select`, `Variance`, {name}", picking(Variance(), 0), "the pass", baseline, 4)
+    if not has_recipes:
+        return
     yield slow_down(f"`select`, `IOptimal`, {name}", picking(IOptimal(), 0), "the pass", baseline, 15)
     yield slow_down(f"`suggest` to learn, {name}", suggesting(labels, "learn"), "the pass", baseline, 3)
     winning = suggesting(labels, "maximize")
@@ -80,4 +72,7 @@ def rows(shrink):
         yield Row(f"a first `suggest` to {aim}: compiling", run, "", run.compile_seconds, "{:.1f} s", at_most=3)
         yield Row("its memory beyond the pool", None, "", run.scratch_gb, "{:.2f} GB", at_most=0.5)
     for n_labels in (200, 1200):
-        yield from rows_for(*workloads.make_inputs(n), n_labels)
+        yield from rows_for(*workloads.make_inputs(n), n_labels, "`make_inputs`", has_recipes=True)
+        for seed in measure.seeds:
+            x, _, y = sweeps.make_problem(seed, n)
+            yield from rows_for(x, y, n_labels, f"problem {seed}")

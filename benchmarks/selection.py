@@ -1,4 +1,7 @@
-"""Selection: k = 1,000 from 1,000,000 × 256, in float32 unless it says otherwise."""
+"""Selection on given features: k = 1,000 in float32, beside one pass for each pick, and beside bmdal-reg."""
+
+import contextlib
+import io
 
 import jax
 import jax.numpy as jnp
@@ -6,9 +9,10 @@ import numpy as np
 from jax import lax
 
 import jaxlinreg as jlr
+from jaxlinreg.criteria import Coverage, IOptimal, Variance
 
 from . import workloads
-from .measure import Row, run, speed_up, timed
+from .measure import Row, Unavailable, peer, run, speed_up, timed
 
 K, SAMPLED_PICKS = 1000, 50
 TARGETS = {"relu": 20, "rbf8": 22, "gauss": 13, "rbf2": 10}
@@ -93,7 +97,7 @@ def rows_of_copies(n):
         yield speed_up(f"200 picks from 100,000 × 64 copies of {name}", ours, "one pass per pick", seconds)
 
 
-def rows(shrink):
+def beside_the_baseline(shrink):
     n = 1_000_000 // shrink
     for kind, target in TARGETS.items():
         pool = workloads.make_pool(kind, n)
@@ -121,3 +125,37 @@ def rows(shrink):
     x = np.random.default_rng(0).random((n, 8), dtype=np.float32)
     raw = selecting(x, posterior_for(x, jlr.basis.RBF(x[-256:], 0.5)), repeats=1)
     yield Row("8 raw inputs, 256 RBFs", raw, f"features {n * 256 * 4 / 1e9:.2f} GB", raw.scratch_gb, "{:.2f} GB held")
+
+
+def bmdal_seconds(pool, labelled, method, transforms, **settings):
+    np.__dict__.setdefault("Inf", np.inf)  # bmdal-reg predates NumPy 2
+    algorithms = peer("bmdal_reg.bmdal.algorithms", "bmdal-reg torch")
+    wrap, torch = peer("bmdal_reg.bmdal.feature_data", "bmdal-reg").TensorFeatureData, peer("torch", "torch")
+    device = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
+    data = {name: wrap(torch.as_tensor(rows, device=device)) for name, rows in (("train", labelled), ("pool", pool))}
+
+    def call():
+        return algorithms.select_batch(K, [None], data, None, "linear", transforms, method, **settings)[0].cpu()
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        return timed(call, 1)[0]
+
+
+def beside_bmdal(shrink):
+    pool = workloads.make_pool("relu", 100_000 // shrink)
+    labelled, given_labels = pool[: workloads.LABELLED], [("train", [0.1, 1.0])]
+    for criterion, method, transforms, settings, target in (
+        (Variance(), "maxdet", given_labels, {"maxdet_sigma": 0.1}, 30),
+        (IOptimal(), "bait", given_labels, {"bait_sigma": 0.1}, 50),
+        (Coverage(labelled), "lcmd", [], {}, 10),
+    ):
+        name, ours = type(criterion).__name__, selecting(pool, criterion=criterion)
+        try:
+            yield speed_up(name, ours, method, bmdal_seconds(pool, labelled, method, transforms, **settings), target)
+        except Unavailable as reason:
+            yield Row(name, ours, f"{method}: {reason}", 0, "")
+
+
+def rows(shrink):
+    yield from beside_the_baseline(shrink)
+    yield from beside_bmdal(shrink)

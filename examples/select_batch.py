@@ -12,7 +12,6 @@ import sys
 import time
 import zlib
 
-import jax
 import numpy as np
 
 import jaxlinreg as jlr
@@ -82,10 +81,7 @@ def run(
 
     def error(rows: np.ndarray) -> float:
         rows = np.append(first, rows)
-        # Thousands of labels of a smooth function say more than float32 can carry.
-        with jax.enable_x64(True):
-            belief = jlr.fit(x[rows], y[rows].astype(float), pool=x, categorical=codes)
-            mean = np.asarray(jlr.predict(belief, x[test]).mean)
+        mean = jlr.predict_mean(jlr.fit(x[rows], y[rows], pool=x, categorical=codes), x[test])
         return float(np.sqrt(np.mean(np.square(mean - truth[test]))))
 
     is_top = truth >= np.quantile(truth, 0.99)
@@ -103,7 +99,6 @@ def main() -> None:
     parser.add_argument("-k", type=int, help="picks in a round (default: a twentieth of the rows, and 1,000 at most)")
     parser.add_argument("--rounds", type=int, default=3, help="how many batches to pick (default: 3)")
     parser.add_argument("--rows", type=int, default=1_000_000, help="the size of the generated pool")
-    parser.add_argument("--uniform", action="store_true", help="changes nothing: the generated rows always are")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if options.rows < 20 or options.rounds < 1:

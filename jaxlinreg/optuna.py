@@ -45,6 +45,7 @@ class Sampler(BaseSampler):
         n_startup_trials: until this many have a result, pruned ones included, trials fill the space evenly.
         constraints_func: gives a finished trial's constraints, each of which is kept if it is at most zero. Those set
             by `Trial.set_constraint` count too.
+        earlier: studies of other tasks, with the same parameters and objectives. They guide even the first trials.
     """
 
     def __init__(
@@ -53,7 +54,11 @@ class Sampler(BaseSampler):
         seed: int | None = None,
         n_startup_trials: int = 10,
         constraints_func: Callable[[FrozenTrial], Sequence[float]] | None = None,
+        earlier: Sequence[Study] = (),
     ) -> None:
+        if not isinstance(earlier, Sequence) or not all(isinstance(study, Study) for study in earlier):
+            raise TypeError(f"Expected earlier as a list of Optuna studies; got {earlier!r}.")
+        self._earlier = [_Earlier.of(study) for study in earlier]
         self._seed = secrets.randbits(31) if seed is None else seed
         self._n_startup_trials = n_startup_trials
         self._constraints_func = constraints_func
@@ -62,7 +67,9 @@ class Sampler(BaseSampler):
         self._seed = secrets.randbits(31)
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> Distributions:
-        return _latest_distributions(_all_trials(study))
+        # Until a trial has asked for its parameters, they are taken to be the earlier studies'.
+        earlier = [other for own in self._earlier for other in own.trials]
+        return _latest_distributions(_all_trials(study)) or _latest_distributions(earlier)
 
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
@@ -100,6 +107,7 @@ class Sampler(BaseSampler):
             not params and other.number < trial.number for other, params in zip(waiting, promised, strict=True)
         )
         among = space.as_space()
+        earlier = [own.as_task(space, aim) for own in self._earlier]
         return jlr.suggest(
             [space.run(other.params) for other in finished],
             {name: _labels(outcomes, name, aim.get(name)) for name in (*aim, *require)},
@@ -108,6 +116,7 @@ class Sampler(BaseSampler):
             aim=aim,
             require=require,
             pending=[space.run(params) for params in promised if params],
+            earlier=earlier,
             key=jax.random.key(self._seed),
             sharpen=True if len(aim) == 1 else None,  # of one objective, only the best value counts
         ).x[-1]
@@ -232,6 +241,34 @@ class _SearchSpace:
         return {
             name: self.distributions[name].to_external_repr(float(own.lstrip("#"))) for name, own in present.items()
         }
+
+
+@dataclasses.dataclass(frozen=True)
+class _Earlier:
+    """The finished trials of another study."""
+
+    name: str
+    directions: list[StudyDirection]
+    trials: list[FrozenTrial]
+
+    @classmethod
+    def of(cls, study: Study) -> "_Earlier":
+        trials = [trial for trial in study.trials if trial.state.is_finished() and trial.params]
+        if not trials:
+            raise ValueError(f"The earlier study {study.study_name!r} has no finished trial. Leave it out.")
+        return cls(study.study_name, list(study.directions), trials)
+
+    def as_task(self, space: _SearchSpace, aim: dict[str, str]) -> tuple[list[Run], dict[str, np.ndarray]]:
+        """Its labels are turned so that what was good there is good here."""
+        if len(self.directions) != len(aim):
+            raise ValueError(f"The earlier study {self.name!r} has {len(self.directions)} objectives, not {len(aim)}.")
+        names = {name for trial in self.trials for name in trial.params}
+        if lacking := [name for name in space.distributions if name not in names and name not in space.conditions]:
+            raise ValueError(f"The earlier study {self.name!r} lacks the parameters {lacking}. It has {sorted(names)}.")
+        own_aim = dict(zip(aim, (direction.name.lower() for direction in self.directions), strict=True))
+        outcomes = _outcomes(self.trials, own_aim)
+        labels = {name: _labels(outcomes, name, own) * (1 if own == aim[name] else -1) for name, own in own_aim.items()}
+        return [space.run(trial.params) for trial in self.trials], labels
 
 
 def _numeric(distribution: BaseDistribution) -> FloatDistribution | IntDistribution:

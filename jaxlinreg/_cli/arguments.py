@@ -68,6 +68,7 @@ def _add_region(parser: argparse.ArgumentParser, table: str, text: str) -> None:
     ):
         home.add_argument(flag, action="append", default=[], metavar=value, help=text)
     group.add_argument("--mixture", metavar="A,B,C=TOTAL", help="components that sum to a total; --factor bounds one")
+    group.add_argument("--nonzero", metavar="A,B,C=K", help="ingredients of which at most K are not 0 in any run")
 
 
 def _add_aims(parser: argparse.ArgumentParser) -> None:
@@ -117,11 +118,15 @@ def make_parser() -> argparse.ArgumentParser:
     select.add_argument(
         "--labelled", action="append", default=[], metavar="FILE", help="past runs, pending if empty; repeat it"
     )
+    select.add_argument(
+        "--earlier", action="append", default=[], metavar="FILE", help="the runs of another task; repeat it"
+    )
     _add_aims(select)
     select.add_argument("--aim", action="append", default=[], metavar="NAME=VALUE", help="a value to hit; repeat it")
     select.add_argument(
         "--require", action="append", default=[], metavar="LIMIT", help='on another response, such as "impurity<0.5"'
     )
+    select.add_argument("--find", metavar="CLASS", help="with --classify, pick the rows likeliest to be of this class")
     select.add_argument("--cost", metavar="NAME", help="the candidates' column of costs; picks go by score per cost")
     select.add_argument("--budget", type=float, help="the most to spend; -k is then the most picks")
     select.add_argument("--at-most", type=_integer(1), metavar="N", help="the most picks from one group of --per")
@@ -141,6 +146,13 @@ def make_parser() -> argparse.ArgumentParser:
             default=[],
             metavar="[RESULT=]NAME",
             help="a column of known standard deviations",
+        )
+        sub.add_argument(
+            "--label-range",
+            action="append",
+            default=[],
+            metavar="[RESULT=]LOW:HIGH",
+            help="the results that are possible, such as 0:100 for a yield",
         )
 
     predict = command("predict", "predict new rows with a saved model")
@@ -171,7 +183,7 @@ def make_parser() -> argparse.ArgumentParser:
     backtest.add_argument("--trials", type=_integer(2), default=10, help="paired repeats (default: 10)")
 
     for sub in (fit, backtest):
-        sub.add_argument("table", help="past runs")
+        sub.add_argument("table", nargs="+", help="past runs, in one file or several")
     _add_aims(backtest)
     for sub in (select, fit, backtest):
         sub.add_argument("--basis", choices=BASES, default="smooth", help="default: smooth, which is jaxlinreg.fit")

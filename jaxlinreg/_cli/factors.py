@@ -68,6 +68,16 @@ def mixture_of(options: argparse.Namespace) -> tuple[list[str], float]:
     return names, float(total)
 
 
+def sparsity_of(options: argparse.Namespace) -> tuple[list[str], int] | None:
+    """The keys of the ingredients that --nonzero names, and how many of them a run may have."""
+    if not options.nonzero:
+        return None
+    text, _, count = map(tidy, options.nonzero.rpartition("="))
+    if not (all(map(tidy, text.split(","))) and count.isdecimal() and int(count) > 0):
+        raise UserError(f"Expected --nonzero A,B,C=K, with a whole K of 1 or more; got {options.nonzero!r}.")
+    return list(dict.fromkeys(map(key_of, text.split(",")))), int(count)
+
+
 def _is_numeric(table: Table, key: str) -> bool:
     return not table.is_text(key) or all(map(table.plain_number, table.distinct(key)[1]))
 
@@ -75,12 +85,12 @@ def _is_numeric(table: Table, key: str) -> bool:
 def allowed(table: Table, options: argparse.Namespace) -> np.ndarray:
     """As `keeps_rules`, for candidates, of which there must be one."""
     if not (mask := keeps_rules(table, options)).any():
-        raise UserError("The region is empty: no candidate keeps all of --where, --forbid and --mixture.")
+        raise UserError("The region is empty: no candidate keeps all of --where, --forbid, --nonzero and --mixture.")
     return mask
 
 
 def keeps_rules(table: Table, options: argparse.Namespace, outline: Table | None = None) -> np.ndarray:
-    """Which rows, as they are written, keep every --where and match no --forbid, and add up for --mixture.
+    """Which rows, as they are written, keep every --where and match no --forbid, and keep --mixture and --nonzero.
 
     The rules name the columns and levels of `outline`, or else of the table itself.
     """
@@ -94,6 +104,8 @@ def keeps_rules(table: Table, options: argparse.Namespace, outline: Table | None
             mask &= sum(terms) <= limit + 4e-16 * sum(map(np.abs, terms))
     if components:
         mask &= np.abs(sum(table.numbers(table.find(name)) for name in components) - total) <= 0.011 * total
+    if sparsity := sparsity_of(options):
+        mask &= sum(table.numbers(table.find(key)) != 0 for key in sparsity[0]) <= sparsity[1]
     for rule in options.forbid:
         levels = _forbidden(
             outline, rule, [key for key in outline.columns if outline is not table and _is_numeric(outline, key)]
@@ -151,8 +163,14 @@ class Factors:
         rules = [_forbidden(self.outline, rule, list(self.ranges)) for rule in self.options.forbid]
         texts = self.outline.categorical
         forbid = [{key: level if key in texts else float(level) for key, level in rule.items()} for rule in rules]
-        where = self.options.where
-        return jlr.Space(self.parameters, where=where, forbid=forbid, mixture=self.mixture, resolution=resolution)
+        return jlr.Space(
+            self.parameters,
+            where=self.options.where,
+            forbid=forbid,
+            mixture=self.mixture,
+            resolution=resolution,
+            at_most=sparsity_of(self.options),
+        )
 
     def grid(self) -> Table:
         """Rounded only where limits or logarithms would give endless digits."""

@@ -15,7 +15,7 @@ from .._files import written_atomically
 from .messages import UserError
 
 _UNWRITTEN = (".parquet", ".npy", ".npz", ".xls", ".ods", ".gz", ".bz2", ".xz")
-_SOURCES = ("pool", "table", "model", "candidates", "existing")
+_SOURCES = ("labelled", "earlier", "pool", "table", "model", "candidates", "existing")
 _REPORT_START = b'<!doctype html><html lang="en"><head><meta charset="utf-8"><meta name="viewport"'
 
 
@@ -35,7 +35,9 @@ def _holds_a_model(path: Path) -> bool:
 def _holds_a_report(path: Path) -> bool:
     with open(path, "rb") as file:
         start = file.read(2**16)
-    return start.startswith(_REPORT_START) and b"Spread of the target" in start
+    return start.startswith(_REPORT_START) and any(
+        line in start for line in (b"Spread of the target", b"Commonest class")
+    )
 
 
 def _parts_of_workbook(path: Path) -> dict[str, int]:
@@ -66,7 +68,8 @@ class Outputs:
             raise UserError(f"Expected a .png, .svg or .pdf file after --plot; got {options.plot!r}.")
         if options.output and not model and Path(options.output).suffix.lower() in _UNWRITTEN:
             raise UserError(f"Expected a .csv, .tsv or .xlsx file after -o; got {options.output!r}.")
-        sources = [*getattr(options, "labelled", ()), *(getattr(options, name, None) for name in _SOURCES)]
+        given = [getattr(options, name, None) for name in _SOURCES]
+        sources = [path for own in given for path in (own if isinstance(own, list) else [own])]
         _check_places([Path(path) for path in (options.output, options.plot, report) if path], sources)
         kinds: list[tuple[str | None, Callable[[Path], bool]]] = [(model, _holds_a_model), (report, _holds_a_report)]
         self._ours = {path for path, _ in kinds}

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import re
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -27,15 +27,27 @@ CRITERIA = {
 }
 
 
+class Fitted(NamedTuple):
+    """A response's model, and the runs whose results it leaves out as wild."""
+
+    belief: "jlr.Posterior | jlr.Process"
+    wild: np.ndarray
+
+
+def wild_rows(warnings: list[Warning]) -> np.ndarray:
+    return np.unique([row for own in warnings for row in cast(jlr.diagnostics.LabelWarning, own).rows]).astype(int)
+
+
 @dataclasses.dataclass(frozen=True)
 class Runs:
     """`measured` holds each response by its key, with NaN where it is empty and infinity where the run failed.
 
     Those in `logs` are modelled by their logarithms. `blocks` are each run's position among `block`'s levels.
     `noise` holds the known standard deviations of some responses. With `classes`, the one response holds
-    their positions.
+    their positions. `ranges` hold the results that are possible.
     """
 
+    tables: Sequence[Table]
     inputs: list[Input]
     x: np.ndarray
     names: dict[str, str]
@@ -45,6 +57,7 @@ class Runs:
     blocks: np.ndarray
     noise: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     classes: list[str] = dataclasses.field(default_factory=list)
+    ranges: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
@@ -58,7 +71,7 @@ class Runs:
             else []
         )
         measured = {
-            key: np.concatenate([_results(table, key, key in logs, classes, options, fate) for table in tables])
+            key: np.concatenate([results_in(table, key, key in logs, classes, options, fate) for table in tables])
             for key in keys
         }
         for key in measured.keys() - logs if not classes else ():
@@ -72,8 +85,34 @@ class Runs:
         if key := block_of(tables[0], options):
             levels, blocks = np.unique(np.concatenate([table.blocks(key) for table in tables]), return_inverse=True)
             block = Input(tables[0].names[key], 0, levels.tolist()) if len(levels) > 1 else None
-        return cls(
-            inputs, x, {key: tables[0].names[key] for key in keys}, measured, logs, block, blocks, noise, classes
+        names = {key: tables[0].names[key] for key in keys}
+        runs = cls(tables, inputs, x, names, measured, logs, block, blocks, noise, classes, _ranges(options, keys))
+        for key, (low, high) in runs.ranges.items():
+            values = measured[key]
+            if len(outside := np.flatnonzero(np.isfinite(values) & ((values < low) | (values > high)))):
+                raise UserError(f"{names[key]!r} is outside {low:g} to {high:g} in {runs.places(outside)}.")
+        return runs
+
+    def places(self, runs: Sequence[int] | np.ndarray) -> str:
+        """Where these runs are written."""
+        starts = np.cumsum([0, *map(len, self.tables)])
+        numbers = starts.searchsorted(runs, "right") - 1
+        if len(self.tables) == 1:
+            return f"row{'s' * (len(runs) > 1)} {listed(int(run) + 1 for run in runs)} of {self.tables[0].path}"
+        pairs = zip(runs, numbers, strict=True)
+        places = [f"row {run - starts[number] + 1} of {self.tables[number].path}" for run, number in pairs]
+        return ", ".join(places[:12]) + f" and {len(places) - 12:,} more" * (len(places) > 12)
+
+    def modelled_ranges(self) -> dict[str, tuple[float, float]]:
+        with np.errstate(divide="ignore"):
+            return {
+                key: tuple(np.log(np.maximum(own, 0))) if key in self.logs else own for key, own in self.ranges.items()
+            }
+
+    def tell_wild(self, runs: np.ndarray) -> None:
+        say(
+            f"warning: The inputs cannot explain the result in {self.places(runs)}, so the model leaves that out. "
+            "Correct it, or if it is right, give its error with --noise."
         )
 
     def label(self, key: str) -> str:
@@ -89,7 +128,7 @@ class Runs:
 
     def known_noise(self, key: str) -> np.ndarray | None:
         """That of the `known` runs, if any was given."""
-        return self.deviations(key)[np.isfinite(self.measured[key])] if key in self.noise else None
+        return self.deviations(key)[np.isfinite(self.measured[key])] if self.noise.get(key, np.zeros(0)).any() else None
 
     def with_block(self) -> "Runs":
         """With the block, if there is one, as the last input."""
@@ -103,22 +142,28 @@ class Runs:
         return self.x[rows], np.array(self.classes)[y.astype(int)] if self.classes else y
 
     @jlr.diagnostics.showing_progress()
-    def fitted(self, key: str, options: argparse.Namespace) -> "jlr.Posterior":
+    def fitted(self, key: str, options: argparse.Namespace) -> "Fitted":
         """A model of the inputs `with_block`, in which a block only adds its shift."""
         runs = self.with_block()
         additive = None if self.block is None else [len(self.inputs)]
         settings = model_settings(options, runs.inputs)
         settings["classes"] = bool(self.classes)
-        return cast(
-            "jlr.Posterior", jlr.fit(*runs.known(key), additive=additive, noise=self.known_noise(key), **settings)
-        )
+        with jlr.diagnostics.collecting(jlr.diagnostics.LabelWarning) as warnings:
+            belief = jlr.fit(*runs.known(key), additive=additive, noise=self.known_noise(key), **settings)
+        wild = np.flatnonzero(np.isfinite(self.measured[key]))[wild_rows(warnings)]
+        return Fitted(cast("jlr.Posterior | jlr.Process", belief), wild)
+
+    def without(self, key: str, runs: np.ndarray) -> "Runs":
+        values = self.measured[key].copy()
+        values[runs] = np.nan
+        return dataclasses.replace(self, measured=self.measured | {key: values})
 
     def shifts(self, key: str, options: argparse.Namespace) -> np.ndarray:
         """How far each block's results lie above those of the average block."""
         if self.block is None or self.classes or np.isfinite(self.measured[key]).sum() < 2:
             return np.zeros(self.blocks.max() + 1)
         codes = np.arange(self.blocks.max() + 1)
-        means = jlr.predict(self.fitted(key, options), np.column_stack([self.x[0 * codes], codes])).mean
+        means = jlr.predict(self.fitted(key, options).belief, np.column_stack([self.x[0 * codes], codes])).mean
         return np.asarray(means, float) - np.mean(np.asarray(means, float))
 
 
@@ -129,6 +174,18 @@ def model_settings(options: argparse.Namespace, inputs: list[Input]) -> dict[str
     key = jax.random.key(options.seed) if options.seed else None
     missing = "fill" if options.fill_missing else "refuse"
     return {"model": options.basis, "categorical": list(levels_of(inputs)), "key": key, "missing": missing}
+
+
+def _ranges(options: argparse.Namespace, keys: list[str]) -> dict[str, tuple[float, float]]:
+    ranges = {}
+    for text in getattr(options, "label_range", ()):
+        match = re.fullmatch(rf"(?:(.+)=)?\s*({NUMBER})?\s*:\s*({NUMBER})?\s*", text)
+        if not match or not (match[2] or match[3]) or not float(match[2] or "-inf") < float(match[3] or "inf"):
+            raise UserError(f"Expected --label-range LOW:HIGH or RESULT=LOW:HIGH, with LOW < HIGH; got {text!r}.")
+        if options.classify or (key_of(match[1]) not in keys if match[1] else len(keys) > 1):
+            raise UserError(f"--label-range {text} must name one of the measured quantities, as in yield=0:100.")
+        ranges[key_of(match[1]) if match[1] else keys[0]] = float(match[2] or "-inf"), float(match[3] or "inf")
+    return ranges
 
 
 def _class_names(table: Table, key: str) -> list[str]:
@@ -152,7 +209,7 @@ def _deviations(table: Table, column: str) -> np.ndarray:
     return values
 
 
-def _results(
+def results_in(
     table: Table, key: str, log: bool, classes: list[str], options: argparse.Namespace, fate: str
 ) -> np.ndarray:
     words = dict.fromkeys(map(key_of, options.failed), np.inf)
@@ -178,17 +235,18 @@ def _results(
 
 def targets_of(options: argparse.Namespace, others: list[str]) -> list[str]:
     """The measured columns: those others, or the one that --classify names."""
-    if options.classify and (others or getattr(options, "noise", None) or getattr(options, "report", None)):
-        raise UserError("--classify takes the place of a target, and goes with no other, and no --noise or --report.")
+    if options.classify and (others or getattr(options, "noise", None)):
+        raise UserError("--classify takes the place of a target, and goes with no other, and no --noise.")
     return [options.classify] if options.classify else others
 
 
-def read_runs(options: argparse.Namespace, targets: list[str]) -> tuple[Table, Runs]:
-    """For a command that takes a single table."""
-    table = read_table(options.table, options)
-    keys = list(dict.fromkeys(map(table.find, targets)))
-    runs = Runs.of([table], infer_inputs([table], keys, options), keys, options, "they are pending, and left out")
+def read_runs(options: argparse.Namespace, targets: list[str]) -> Runs:
+    """For a command that takes only past runs."""
+    tables = [read_table(path, options) for path in options.table]
+    keys = list(dict.fromkeys(map(tables[0].find, targets)))
+    runs = Runs.of(tables, infer_inputs(tables, keys, options), keys, options, "they are pending, and left out")
     for key in keys:
         if (count := np.isfinite(runs.measured[key]).sum()) < 2:
-            raise UserError(f"Expected at least 2 labelled rows in {table.path}; {runs.names[key]!r} has {count}.")
-    return table, runs
+            paths = " and ".join(options.table)
+            raise UserError(f"Expected at least 2 labelled rows in {paths}; {runs.names[key]!r} has {count}.")
+    return runs

@@ -32,7 +32,7 @@ from .ranking import shortlist
 
 #: A pool of up to this many rows is its own shortlist.
 DENSE_ROWS = 4096
-_BLOCK = 64
+BLOCK = 64
 # By `IOptimal`, a block's picks come from this many of the rows that score best at its start.
 _HELD_ROWS = 128
 
@@ -327,7 +327,7 @@ def select_densely(task: Task, plan: BlockPlan) -> State[Scorer]:
     """The picks are a program of their own, which serves any kernel and any number of labels."""
     whole, scorer, status = _begun(task)
     state = task.begin(scorer, status)
-    picks, status = task.pool.pick(_pick_all, whole, task.rows, state, plan=replace(plan, block=_BLOCK))
+    picks, status = task.pool.pick(_pick_all, whole, task.rows, state, plan=replace(plan, block=BLOCK))
     return replace(state, picks=picks, status=status)
 
 

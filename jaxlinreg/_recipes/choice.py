@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import numpy as np
@@ -12,6 +13,8 @@ from .._regression.beliefs import Belief, Separate
 from .._regression.parameters import Tunable
 from .._regression.precision import precision_for
 from .._runtime.pytree import replace
+from .._survey.survey import stable_sample
+from ..basis import Basis
 from ..criteria import (
     AOptimal,
     Constrained,
@@ -19,9 +22,11 @@ from ..criteria import (
     Criterion,
     DOptimal,
     ExpectedImprovement,
+    Guided,
     Hypervolume,
     IOptimal,
     Requirement,
+    UpperBound,
     Variance,
 )
 from ..criteria._front import SIGNS
@@ -31,7 +36,15 @@ from .output import Output
 from .strategy import LEARNING_CRITERIA, Strategy
 
 _DIRECTIONS = 64
-_CONSTANT = "kernel.kernel.kernels.0.variance"
+_MOST_TARGETS = 2048
+# How many deviations count beside a guess from earlier tasks, and beside the mean of a class that is sought.
+_GUIDED_SPREAD = 1.0
+_HUNTING_SPREAD = 0.5
+
+
+def sampled_targets(count: int, seed: int) -> np.ndarray:
+    """The positions of as many of the caller's targets as are used, in random order."""
+    return stable_sample(np.ones(count, bool), _MOST_TARGETS, seed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +59,9 @@ class Targets:
 class Choice:
     """`goal` is in the labels' units. `failures` is about 1 for a failed run. `contenders` are the runs to beat.
 
-    With several outputs, `template` has their names and their lead. `given` is a criterion that the caller gave.
+    With several outputs, `template` has their names and their lead. `given` is a criterion that the caller gave,
+    `wanted` are the caller's targets, and `hunted` is the position of a class that is sought. `breaches` stand in for
+    the outputs whose labels lie on their limits: each is above zero where its limit is broken.
     """
 
     strategy: Strategy
@@ -56,6 +71,9 @@ class Choice:
     template: Separate | None
     contenders: np.ndarray
     given: Criterion | None = None
+    wanted: np.ndarray | None = None
+    hunted: int | None = None
+    breaches: dict[int, Output] = dataclasses.field(default_factory=dict)
 
     @property
     def belief(self) -> Belief:
@@ -75,9 +93,9 @@ class Choice:
         )
 
     def with_outputs(self, change: Callable[[Output], Output]) -> "Choice":
-        return dataclasses.replace(
-            self, outputs=tuple(map(change, self.outputs)), failures=self.failures and change(self.failures)
-        )
+        breaches = {number: change(output) for number, output in self.breaches.items()}
+        failures = self.failures and change(self.failures)
+        return dataclasses.replace(self, outputs=tuple(map(change, self.outputs)), failures=failures, breaches=breaches)
 
     def near(self, x: np.ndarray) -> "Choice":
         """Where there are too many labels to factor, with those that are nearest to these rows."""
@@ -97,6 +115,9 @@ class Choice:
         """Those that the caller set, once there are labels to say where they are kept."""
         requiring = []
         for output, ends in self.goal.limits.items():
+            if output in self.breaches:
+                requiring.append(Requirement(self.breaches[output].belief, below=0.0))
+                continue
             low, high = (self.on_scale(output, end) if math.isfinite(end) else None for end in ends)
             requiring.append(Requirement(self.outputs[output].belief, above=low, below=high))
         return requiring
@@ -130,6 +151,16 @@ class Choice:
             return self.given
         if name in ("improvement", "hypervolume"):
             return self._search
+        if name == "guided":
+            ((number, aim),) = self.goal.aims.items()
+            output = self.outputs[number]
+            kappa = _GUIDED_SPREAD / output.draft.prior_variance**0.5
+            named = None if self.template is None else number
+            return Guided(cast(Basis, output.earlier), kappa, minimize=aim == "minimize", output=named)
+        if name == "hunt":
+            return UpperBound(_HUNTING_SPREAD, output=self.hunted)
+        if name == "targets":
+            return IOptimal(self.wanted)
         if name == "coverage":
             return Coverage(self.outputs[0].x if len(self.outputs[0].x) else None)
         kinds = {"variance": Variance, "feasibility": Variance, "d-optimal": DOptimal, "a-optimal": AOptimal}
@@ -172,10 +203,11 @@ class Choice:
         ((number, aim),) = self.goal.aims.items()
         output = self.outputs[number]
         worst = output.labels.min() if aim == "maximize" else output.labels.max()
+        constant = next(path for path in Tunable(output.model).by_path() if path.endswith("kernels.0.variance"))
         with precision_for(output.model):
             changes = {
                 name: jax.device_put(np.asarray(value, output.model.beta.dtype))
-                for name, value in (("prior_mean", worst), (_CONSTANT, 1e-3))
+                for name, value in (("prior_mean", worst), (constant, 1e-3))
             }
         changed = output.given(output.factored_rows, Tunable(output.model).with_values(changes).model)
         return dataclasses.replace(self, outputs=(*self.outputs[:number], changed, *self.outputs[number + 1 :]))

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +14,17 @@ from jax import Array
 from .._regression.model import Model
 from .._regression.prediction import predict
 from .._regression.tuning import tune
+from .._runtime.devices import MODERATE_WORK, run
 from .._runtime.errors import AssumptionWarning, ConvergenceWarning, NumericalError, PrecisionWarning, collecting, warn
 from .._runtime.inputs import default_float, erased_column
 from .._runtime.progress import stage
 from .._runtime.pytree import replace
+from .._survey.passes import padded_rows
 from .._survey.survey import Survey, places_in_groups, stable_sample
-from ..basis import Identity
+from ..basis import Basis, Identity
+from ..basis._core import applied
+from ..kernels import Composed, Features
+from ..kernels._tasks import TaskMeans
 from ..tables._classes import Classes
 from .polynomial import polynomial_model, terms_for
 from .scale import Scale
@@ -44,13 +51,28 @@ def least_noise(n_rows: int, dtype: np.dtype) -> float:
     return max(_SAFETY * (n_rows + 8) * float(np.finfo(dtype).eps), 1e-10)
 
 
+class Capacity(NamedTuple):
+    """How many rows a process factors, how many of those calibrate it, and how many it has room for."""
+
+    n_exact: int
+    n_left_out: int
+    room: int = 0
+
+
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """What is fixed about a model before its labels are seen. `additive` holds the positions of columns.
+    """What is fixed about a model before its labels are seen.
 
-    It is tuned on `n_tuned` random rows, of which some come from each half of the labels' range if they can.
-    `n_more` rows will be observed after the labelled ones, and the widths are multiplied by `narrowing`.
-    Its programs will serve up to `room` labels.
+    Attributes:
+        additive: the positions of columns that interact with nothing.
+        n_tuned: how many random rows it is tuned on, with `n_from_each_half` of the labels' range if it can.
+        dtype: that of the caller's data.
+        n_more: how many rows will be observed after the labelled ones.
+        narrowing: what the widths are multiplied by.
+        shaping: from the labels, the range that their bend may take and how far to trust the best of them.
+        knows_noise: whether every label comes with its noise, so that little more is expected.
+        least_noise: the least variance of the noise, as a share of the prior's.
+        earlier: what earlier tasks predict.
     """
 
     survey: Survey
@@ -59,10 +81,15 @@ class Recipe:
     additive: tuple[int, ...]
     prior: Hyperprior
     n_tuned: int
+    dtype: np.dtype
+    capacity: Capacity
     n_from_each_half: int = 0
     n_more: int = 0
     narrowing: float = 1.0
-    room: int = 0
+    shaping: Callable[[np.ndarray], tuple[tuple[float, float], float]] | None = None
+    knows_noise: bool = False
+    least_noise: float = 0.0
+    earlier: TaskMeans | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,10 +147,9 @@ def drafted(
     x: np.ndarray,
     labels: np.ndarray,
     known_noise: np.ndarray,
-    bends: tuple[float, float] = (0, 0),
     classes: Classes | None = None,
 ) -> Draft:
-    """The most probable model of these labels, (n, 1) or (n, classes), on a scale with a bend in that range."""
+    """The most probable model of these labels, (n, 1) or (n, classes)."""
     labels = labels.astype(float)
     if len(x):
         _check_size(np.ptp(labels) or np.abs(labels).max() or 1.0)
@@ -140,7 +166,7 @@ def drafted(
         sample = rows[np.argsort(places >= recipe.n_from_each_half, kind="stable")[: recipe.n_tuned]]
         if isinstance(recipe.model, Model):
             return _callers(recipe, recipe.model, draft, sample if recipe.model.has_kernel else rows)
-        return _smooth(recipe, draft, sample, bends)
+        return _smooth(recipe, draft, sample)
 
 
 def _check_size(span: float) -> None:
@@ -149,15 +175,30 @@ def _check_size(span: float) -> None:
         raise NumericalError(f"The labels vary by about {span:.1e}, whose square float64 cannot carry. Rescale them.")
 
 
-def _smooth(recipe: Recipe, draft: Draft, rows: np.ndarray, bends: tuple[float, float]) -> Draft:
-    survey = recipe.survey
+def features_at(basis: Basis, x: np.ndarray) -> np.ndarray:
+    """In one small program, which serves nearby numbers of rows."""
+    rows = padded_rows(x.astype(default_float()))
+    return np.asarray(run(_features, (basis, rows), (), work=MODERATE_WORK))[: len(x)]
+
+
+def _features(basis: Basis, x: Array) -> Array:
+    return applied(basis, x, x.dtype)
+
+
+def _smooth(recipe: Recipe, draft: Draft, rows: np.ndarray) -> Draft:
+    survey, earlier = recipe.survey, recipe.earlier
     labels = draft.labels.reshape(len(draft.x), -1) if len(draft.x) else np.zeros((1, 1))
-    floor = least_noise(len(draft.x) + recipe.n_more, default_float())
-    family = Family.of(survey, labels, recipe.prior, recipe.additive, floor).at()
+    floor = max(least_noise(len(draft.x) + recipe.n_more, default_float()), recipe.least_noise)
+    bends, trust = ((0.0, 0.0), 0.0) if recipe.shaping is None else recipe.shaping(labels[:, 0])
+    prior = recipe.prior.trusting(trust)
+    if recipe.knows_noise and np.ptp(labels):
+        prior = prior.knowing_noise(float(np.median(draft.known_noise) / labels.std()))
+    family = Family.of(survey, labels, prior, recipe.additive, floor, 0 if earlier is None else earlier.n_tasks).at()
     scale = Scale(labels.min(), np.ptp(labels) or abs(labels.min()) or 1.0)
     if len(rows):
         z, shares = survey.standardised(draft.x[rows]), (labels[rows] - scale.low) / scale.span
-        sample = Sample(z, shares, draft.known_noise[rows] / scale.span, min(recipe.room, recipe.n_tuned))
+        z = z if earlier is None else np.column_stack([z, features_at(earlier, draft.x[rows])])
+        sample = Sample(z, shares, draft.known_noise[rows] / scale.span, min(recipe.capacity.room, recipe.n_tuned))
         family, scale = most_probable(family, sample, scale, bends)
     values = scale.forward(labels)
     level, unit = level_and_unit((values[rows] if len(rows) else values) / scale.span - scale.low / scale.span)
@@ -165,7 +206,7 @@ def _smooth(recipe: Recipe, draft: Draft, rows: np.ndarray, bends: tuple[float, 
     settings = family.settings
     # Each class has a mean of its own, which the constant learns.
     model = Model(
-        family.of_encoded_inputs(survey, recipe.narrowing),
+        family.of_encoded_inputs(survey, recipe.narrowing, earlier),
         alpha=1 / variance,
         beta=1 / (variance * settings.noise),
         prior_mean=scale.low + scale.span * level.mean(),
@@ -195,6 +236,12 @@ def _callers(recipe: Recipe, model: Model, draft: Draft, rows: np.ndarray) -> Dr
     if recipe.additive:
         raise ValueError("additive= shapes the default model. In a model of your own, add a term for those columns.")
     x, labels = draft.x[rows], draft.labels[rows]
+    trainable = None
+    if recipe.earlier is not None:
+        trainable = ["alpha", "beta", "kernel.kernels.1.variance"]
+        trainable += [f"kernel.kernels.0.kernel.{path}" for path in model.kernel.declared("tuned")]
+        own = Composed(model.kernel, Identity())
+        model = replace(model, kernel=own + 1.0 * Features(recipe.earlier))
     if model.has_kernel and model.prior_mean is None and len(x):
         model = replace(model, prior_mean=jax.device_put(labels.mean()))
     if len(x) and np.ptp(labels, axis=0).any():
@@ -204,6 +251,7 @@ def _callers(recipe: Recipe, model: Model, draft: Draft, rows: np.ndarray) -> Dr
                 model,
                 x.astype(float),
                 labels,
+                trainable=trainable,
                 noise=draft.known_noise[rows] if draft.known_noise.any() else None,
                 log_prior=jax.tree_util.Partial(_noise_prior, float(labels.var())),
                 tolerance=1e-3,

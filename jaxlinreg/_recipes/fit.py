@@ -19,9 +19,10 @@ from ..basis import Encoded
 from ..basis._component import contains
 from ..design._terms import MODELS
 from ..tables import Schema
-from .draft import Recipe, drafted, in_float64
-from .labels import Labels, refuse_rows, warn_of_outliers
-from .output import Capacity, Output, joined, unconditioned
+from .draft import Capacity, Recipe, in_float64
+from .labels import Labels, refuse_rows
+from .modelling import in_one_precision, modelled
+from .output import Output, joined
 from .smooth import Hyperprior
 
 MAX_CENTERS = 6144
@@ -62,7 +63,9 @@ def fit(
             Or a Model of your own, which is tuned from that start on the inputs as they are.
         additive: positions or names of columns, such as a block's, that add to the label and interact with nothing.
         classes: whether the labels are classes, for `classify`. By default text and a pandas Categorical are.
+            With True, a table of true and false gives each row any number of classes.
         noise: each label's known standard deviation, in y's shape and units. The model may add more of its own.
+            Such a label is never left out as wild, and with 0 for every label they are exact.
         missing: "refuse", or "fill" to accept NaN in the inputs. The result then does too.
 
     >>> belief = jlr.fit([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [12.1, 13.9, 16.0, 18.1, 19.9, 22.0])
@@ -90,17 +93,14 @@ def fit(
                 source, np.ones(source.shape[0], bool), inputs, schema.categories, takes_missing, seed
             ).summary
     found = survey(inputs, summary, schema, takes_missing, seed, is_quiet=isinstance(model, Model))
-    recipe = Recipe(
-        found, seed, model, tuple(sorted(schema.positions(additive, "additive"))), Hyperprior(), _TUNED_ROWS
-    )
-    drafts = []
-    for columns, known_noise in labels.by_output():
-        rows = ~np.isnan(columns[:, 0])
-        if labels.classes is None:
-            warn_of_outliers(columns[:, 0])
-        drafts.append(drafted(recipe, inputs[rows], columns[rows], known_noise[rows], classes=labels.classes))
-    priors = unconditioned(drafts, found, dtype, Capacity(n_centers or MAX_CENTERS, _LEFT_OUT_ROWS), seed)
-    outputs = [prior.on_every_row().calibrated(draft) for prior, draft in zip(priors, drafts, strict=True)]
+    shifts = tuple(sorted(schema.positions(additive, "additive")))
+    capacity = Capacity(n_centers or MAX_CENTERS, _LEFT_OUT_ROWS)
+    recipe = Recipe(found, seed, model, shifts, Hyperprior(), _TUNED_ROWS, dtype, capacity)
+    outputs = [
+        modelled(recipe, inputs, series, np.flatnonzero(~np.isnan(series.columns[:, 0]))).output
+        for series in labels.by_output()
+    ]
+    outputs = [output.on_every_row().calibrated() for output in in_one_precision(outputs, recipe)]
     outputs = [reading_tables(output, schema, isinstance(model, Model)) for output in outputs]
     return joined(outputs, labels.names, found.unlabelled) if labels.shape else cast(Process, outputs[0].belief)
 

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ..criteria._front import SIGNS, undominated
-from .labels import Labels, is_gross
+from .labels import Labels, refuse_rows
 
 Aim: TypeAlias = str | float | Mapping[str, str | float] | Mapping[int, str | float]
 Bounds: TypeAlias = tuple[float | None, float | None]
@@ -33,11 +33,12 @@ def _checked_aim(aim: object) -> str | float:
     if isinstance(aim, numbers.Real) and not isinstance(aim, bool) and math.isfinite(aim):
         return float(aim)
     raise ValueError(
-        f'Expected an aim of "learn", "classify", "maximize", "minimize", a number to hit or a criterion; got {aim!r}.'
+        f'Expected an aim of "learn", "classify", "maximize", "minimize", a number to hit, one of the classes in y or a '
+        f"criterion; got {aim!r}."
     )
 
 
-def _checked_limit(output: object, bounds: Bounds) -> tuple[float, float]:
+def _checked_limit(output: object, bounds: Bounds, name: str = "require") -> tuple[float, float]:
     try:
         low, high = bounds
         limit = -math.inf if low is None else float(low), math.inf if high is None else float(high)
@@ -45,20 +46,43 @@ def _checked_limit(output: object, bounds: Bounds) -> tuple[float, float]:
         limit = math.nan, math.nan
     if not limit[0] < limit[1] or np.isinf(limit).all():
         raise ValueError(
-            f"Expected (low, high) with low < high in require[{output!r}], with None for one open side; got {bounds!r}."
+            f"Expected (low, high) with low < high in {name}[{output!r}], with None for one open side; got {bounds!r}."
         )
     return limit
 
 
+def ranges_of(label_range: Limits | Bounds | None, labels: Labels) -> dict[int, tuple[float, float]]:
+    """The labels that are possible, by each output's position. One pair alone is for every output."""
+    if label_range is None:
+        return {}
+    if labels.classes is not None:
+        raise ValueError("label_range is for quantities, and these labels are classes. Leave it out.")
+    count = labels.columns.shape[1]
+    given = label_range if isinstance(label_range, Mapping) else dict.fromkeys(range(count), label_range)
+    ranges = {}
+    for output, bounds in given.items():
+        position = _position(output, labels.names, count, "label_range")
+        low, high = ranges[position] = _checked_limit(output, bounds, "label_range")
+        column = labels.columns[:, position]
+        is_outside = np.isfinite(column) & ((column < low) | (column > high))
+        advice = f"Correct rows {np.flatnonzero(is_outside)[:20].tolist()}, or widen label_range"
+        refuse_rows(is_outside, "y", f"has a label outside {low:g} to {high:g}", advice)
+    return ranges
+
+
 @dataclasses.dataclass(frozen=True)
 class Goal:
-    """By each output's position: what is sought of it, and the range it must lie in. No aims means to learn."""
+    """By each output's position: what is sought of it, and the range it must lie in. No aims means to learn.
+
+    `ranges` hold the labels that are possible at all.
+    """
 
     aims: dict[int, str | float]
     limits: dict[int, tuple[float, float]]
+    ranges: dict[int, tuple[float, float]]
 
     @classmethod
-    def of(cls, aim: Aim, require: Limits | None, labels: Labels) -> "Goal":
+    def of(cls, aim: Aim, require: Limits | None, labels: Labels, label_range: Limits | Bounds | None = None) -> "Goal":
         names, count = labels.names, (labels.shape or (1,))[0]
         if labels.classes is not None and require:
             raise ValueError("require sets limits on quantities, and these labels are classes. Use mask= instead.")
@@ -76,11 +100,13 @@ class Goal:
         if not aim:
             raise ValueError("Expected at least one output in aim; got none.")
         aims = {_position(output, names, count, "aim"): _checked_aim(own) for output, own in aim.items()}
-        return cls({output: own for output, own in aims.items() if own != "learn"}, limits)
+        return cls(
+            {output: own for output, own in aims.items() if own != "learn"}, limits, ranges_of(label_range, labels)
+        )
 
     def in_order(self) -> "Goal":
         """As the outputs are, however the caller listed them."""
-        return Goal(dict(sorted(self.aims.items())), dict(sorted(self.limits.items())))
+        return Goal(dict(sorted(self.aims.items())), dict(sorted(self.limits.items())), self.ranges)
 
     def failed(self, labels: np.ndarray) -> np.ndarray:
         """Which runs, of labels (n, t), gave an infinity, or none of the outputs that matter."""
@@ -94,24 +120,12 @@ class Goal:
             is_met &= (labels[:, output] >= low) & (labels[:, output] <= high)
         return is_met
 
-    def gross(self, labels: np.ndarray, is_failed: np.ndarray) -> np.ndarray:
-        """Which other runs of a search have a label that is worse than the rest beyond all proportion, such as −999."""
-        found = np.zeros(len(labels), bool)
-        for output in {*self.aims, *self.limits} if self.aims else ():
-            rows = np.flatnonzero(np.isfinite(labels[:, output]) & ~is_failed)
-            sizes = np.abs(labels[rows, output].astype(float))
-            # The greatest float is a common penalty, and may be most of the labels.
-            found[rows] |= (sizes > 1e37) & (sizes.min(initial=np.inf) < 1e20)
-            if len(rows := rows[~found[rows]]) < 8:
-                continue
-            values = labels[rows, output].astype(float)
-            if output in self.aims:
-                worth = self.worth(output, values)
-                found[rows] |= is_gross(worth.max() - worth)
-            else:
-                low, high = self.limits[output]
-                found[rows] |= is_gross(np.abs(values - np.median(values))) & ((values < low) | (values > high))
-        return found
+    def sign(self, output: int) -> int:
+        """1 if a higher label is better, −1 if a lower one is, and otherwise 0."""
+        return SIGNS.get(str(self.aims.get(output)), 0)
+
+    def possible(self, output: int, values: np.ndarray) -> np.ndarray:
+        return values.clip(*self.ranges.get(output, (-np.inf, np.inf)))
 
     def contenders(self, labels: np.ndarray, is_allowed: np.ndarray) -> np.ndarray:
         """The positions of the allowed runs that might be the best, by any mix of the aims."""

@@ -2,24 +2,33 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from .._runtime.errors import AssumptionWarning, RowError, warn
+from .._runtime.errors import RowError
 from .._runtime.inputs import host_array
 from .._runtime.types import Table, shape_of
 from ..tables._cells import columns_of, has_names, is_table, numbers_as_text, numbers_in
 from ..tables._classes import Classes, looks_like_classes
 
-# A gross outlier lies this many times as far out as the label before it.
-_GROSS = 20
+
+class Series(NamedTuple):
+    """The columns that one model has, their known noise, and which labels the caller vouched for by giving that."""
+
+    columns: np.ndarray
+    noise: np.ndarray
+    is_trusted: np.ndarray
+    name: str | None = None
+    classes: Classes | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Labels:
     """`columns` has one for each output, with NaN where a label is missing, or else an indicator for each class.
 
-    `noise` has each label's known standard deviation, and `shape` is that of one row of y.
+    `noise` has each label's known standard deviation, or NaN for an output that has none given, and
+    `shape` is that of one row of y.
     """
 
     columns: np.ndarray
@@ -46,11 +55,15 @@ class Labels:
         columns = values[:, None] if values.ndim == 1 else values
         return cls(columns, _known_noise(noise, columns, names), values.shape[1:], names)
 
-    def by_output(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The columns that each model has, and their known noise. All the classes share one."""
+    def by_output(self) -> list[Series]:
+        """All the classes share one model. Among other deviations a zero is one not known, and alone it is exact."""
         if self.classes is not None:
-            return [(self.columns, self.noise[:, 0])]
-        return [(column[:, None], noise) for column, noise in zip(self.columns.T, self.noise.T, strict=True)]
+            return [Series(self.columns, self.noise[:, 0], np.zeros(len(self.columns), bool), None, self.classes)]
+        names = self.names or [None] * self.columns.shape[1]
+        return [
+            Series(column[:, None], np.nan_to_num(noise), (noise > 0) | (noise == 0).all(), name)
+            for column, noise, name in zip(self.columns.T, self.noise.T, names, strict=True)
+        ]
 
 
 def _quantities(table: Table, name: str) -> tuple[np.ndarray, tuple[str, ...]]:
@@ -78,13 +91,15 @@ def _refuse_numbers_as_text(y: Table) -> None:
 
 def _known_noise(noise: Table | None, labels: np.ndarray, names: tuple[str, ...]) -> np.ndarray:
     if noise is None:
-        return np.zeros(labels.shape)
+        return np.full(labels.shape, np.nan)
     values, own_names = _quantities(noise, "noise")
+    is_given = np.ones(labels.shape[1], bool)
     if isinstance(noise, Mapping) and labels.shape[1] > 1:
         names = names or tuple(map(str, range(labels.shape[1])))
     if names and own_names:
         if strays := [name for name in own_names if name not in names]:
             raise ValueError(f"noise names {strays}, which y lacks. It has {list(names)[:20]}.")
+        is_given = np.isin(names, own_names)
         by_name = dict(zip(own_names, values.T, strict=True))
         values = np.column_stack([by_name.get(name, np.zeros(len(values))) for name in names])
     values = values[:, None] if values.ndim == 1 else values
@@ -94,30 +109,9 @@ def _known_noise(noise: Table | None, labels: np.ndarray, names: tuple[str, ...]
     refuse_rows(
         ~(np.isfinite(values) & (values >= 0)), "noise", "is not a standard deviation", "Use 0 where none is known"
     )
-    return values
+    return np.where(is_given, values, np.nan)
 
 
 def refuse_rows(is_bad: np.ndarray, name: str, problem: str, advice: str = "Correct it or remove it") -> None:
     if len(rows := np.flatnonzero(is_bad.any(tuple(range(1, is_bad.ndim))))):
         raise RowError(f"Row {rows[0]} of {name} {problem}. {advice}.", rows, problem)
-
-
-def is_gross(distances: np.ndarray) -> np.ndarray:
-    """Which of these distances lie beyond a wide gap in their farther half."""
-    ordered = np.sort(distances)[len(distances) // 2 :]
-    is_gap = (ordered[:-1] > 0) & (ordered[1:] / _GROSS > ordered[:-1])
-    return distances > (ordered[is_gap.argmax()] if is_gap.any() else np.inf)
-
-
-def warn_of_outliers(labels: np.ndarray) -> None:
-    """Name the few labels, if any, that are so far from the rest that they would set the model's whole scale."""
-    rows = np.flatnonzero(np.isfinite(labels))
-    values = labels[rows].astype(float)
-    is_far = is_gross(np.abs(values - np.median(values)))
-    if 0 < is_far.sum() <= min(len(values) // 8, 5):
-        warn(
-            f"Row {rows[is_far][0]} has the label {values[is_far][0]:.6g}, where most lie between "
-            f"{values[~is_far].min():.6g} and {values[~is_far].max():.6g}. Such an outlier can ruin the fit. "
-            "Correct it, remove it, or fit the labels' logarithms.",
-            AssumptionWarning,
-        )

@@ -18,24 +18,16 @@ from .._regression.prediction import predict, predict_mean
 from .._regression.process import Process
 from .._runtime.inputs import Data, default_float
 from .._runtime.pytree import replace
-from .._survey.survey import Survey, stable_sample
+from .._survey.survey import stable_sample
 from ..basis import Basis, Identity
 from ..kernels import Composed
-from ..tables._classes import Classes
-from .draft import Draft, in_float64
+from .draft import Capacity, Draft, Recipe, in_float64
 from .scale import Scale
+from .temperature import with_temperature
 
 NORMAL_95 = 1.959964
 # With this many labels, their own errors count as much as the model's word on how wide its intervals should be.
 _CALIBRATING_ROWS = 200
-
-
-class Capacity(NamedTuple):
-    """How many rows a process factors, how many of those calibrate it, and how many it has room for."""
-
-    n_exact: int
-    n_left_out: int
-    room: int = 0
 
 
 class LeftOut(NamedTuple):
@@ -54,10 +46,16 @@ class Output:
     x: np.ndarray
     labels: np.ndarray
     noise_scale: np.ndarray
-    scale: Scale
+    draft: Draft
     capacity: Capacity
     seed: int
     left_out: LeftOut | None = None
+    #: What earlier tasks predict, at the same inputs.
+    earlier: Basis | None = None
+
+    @property
+    def scale(self) -> Scale:
+        return self.draft.scale
 
     @property
     def model(self) -> Model:
@@ -119,7 +117,7 @@ class Output:
         """Past the rows that can be factored, the mean is still that of them all, and some are held out once."""
         n, model = len(self.x), self.model
         if n <= self.capacity.n_exact or not model.has_kernel:
-            return self.on_a_sample()
+            return self
         order = self.sample(n)
         held = order[-min(self.capacity.n_left_out, n // 16 + 1) :]
         output = self.given(order[: min(self.capacity.n_exact, n - len(held))])
@@ -135,18 +133,26 @@ class Output:
         )
         return dataclasses.replace(output, belief=whole, left_out=left_out)
 
-    def calibrated(self, draft: Draft) -> "Output":
+    def calibrated(self) -> "Output":
         if (left_out := self.left_out) is None or np.ptp(self.labels) == 0:
             return self
-        model = self.model
+        model, draft = self.model, self.draft
         if draft.classes is not None:
-            return self.with_model(replace(model, _classes=_with_temperature(draft.classes, self.labels, left_out)))
+            labels = self.labels[left_out.rows]
+            fitted = labels - left_out.errors * (self.noise / left_out.variances)[:, None]
+            classes = with_temperature(draft.classes, labels, labels - left_out.errors, fitted)
+            return self.with_model(replace(model, _classes=classes))
         inflation = _inflation(left_out, draft)
         with precision_for(model):
             alpha, beta = (
                 jax.device_put(np.asarray(np.asarray(own) / inflation, own.dtype)) for own in (model.alpha, model.beta)
             )
         return self.with_model(replace(model, alpha=alpha, beta=beta))
+
+    def guided_by(self, earlier: Basis | None) -> "Output":
+        with precision_for(self.model):
+            own = jax.tree.map(functools.partial(_in_dtype, dtype=self.model.beta.dtype), earlier)
+        return dataclasses.replace(self, earlier=own)
 
     def means(self, x: np.ndarray) -> np.ndarray:
         return np.asarray(predict_mean(self.belief, x), float)
@@ -160,9 +166,10 @@ class Output:
         """With a model whose inputs go through wrap(basis) first."""
         model = self.model
         with precision_for(model):
+            output = self if self.earlier is None else dataclasses.replace(self, earlier=wrap(self.earlier))
             if model.has_kernel:
-                return self.with_model(replace(model, kernel=Composed(model.kernel, wrap(Identity()))))
-            return self.with_model(replace(model, basis=wrap(model.basis)))
+                return output.with_model(replace(model, kernel=Composed(model.kernel, wrap(Identity()))))
+            return output.with_model(replace(model, basis=wrap(model.basis)))
 
     def trimmed(self) -> "Output":
         """Without the room that only the recipe needed."""
@@ -185,24 +192,9 @@ def _inflation(left_out: LeftOut, draft: Draft) -> float:
     return float(max(ratio, least) ** (n / (n + _CALIBRATING_ROWS)) * optimism)
 
 
-def _with_temperature(classes: Classes, indicators: np.ndarray, left_out: LeftOut) -> Classes:
-    """The temperature under which the labels are most probable, each given the others."""
-    labels = indicators[left_out.rows]
-    means = labels - left_out.errors
-    leads = (means - means.max(1, keepdims=True)).astype(np.float32)
-    temperatures = np.geomspace(0.01, 3, 60, dtype=np.float32)
-    log_likelihoods = [
-        (labels * leads).sum() / each - np.log(np.exp(leads / each).sum(1)).sum() for each in temperatures
-    ]
-    # Without a prior, labels that are all predicted rightly would send it to zero.
-    log_priors = -np.square(np.log(temperatures / 0.2))
-    return dataclasses.replace(classes, temperature=float(temperatures[np.argmax(log_likelihoods + log_priors)]))
-
-
-def unconditioned(
-    drafts: Sequence[Draft], survey: Survey, dtype: np.dtype, capacity: Capacity, seed: int, n_more: int = 0
-) -> list[Output]:
-    """For a caller whose data has this dtype. If float32 is too little for any of them, they all compute in float64."""
+def unconditioned(drafts: Sequence[Draft], recipe: Recipe) -> list[Output]:
+    """If float32 is too little for any of them, they all compute in float64."""
+    survey, dtype, n_more = recipe.survey, recipe.dtype, recipe.n_more
     with in_float64():
         has_float64 = default_float() == np.float64
         has_wide_results = any(draft.results_outgrow_float32 for draft in drafts)
@@ -215,7 +207,7 @@ def unconditioned(
             )
             model = jax.tree.map(functools.partial(_in_dtype, dtype=np.dtype(float) if is_wide else dtype), model)
             noise_scale = (1 / float(draft.model.beta) + np.square(draft.known_noise)) / draft.noise
-            outputs.append(Output(model, draft.x, draft.labels, noise_scale, draft.scale, capacity, seed))
+            outputs.append(Output(model, draft.x, draft.labels, noise_scale, draft, recipe.capacity, recipe.seed))
     return outputs
 
 

@@ -26,7 +26,7 @@ from .._runtime.types import ArrayLike, Table
 from .._survey.census import Turns, census, keys_of
 from .._survey.outliers import warn_of_outlying_picks
 from .._survey.passes import rows_at
-from .._survey.survey import PoolSummary
+from .._survey.survey import SAMPLE_ROWS, PoolSummary, stable_sample
 from ..criteria._limits import LOG_HALF
 from ..tables import Schema
 from ..tables._cells import is_table
@@ -44,6 +44,8 @@ _PICKS_A_ROUND = 1024
 # Of more pending rows than this, only those nearest to the shortlist count.
 _MOST_PENDING = 2560
 _MOST_CENTERS = 2048
+# Fewer rows than this may well agree in a column by chance.
+_FEWEST_TO_FIX = 4
 
 
 @dataclasses.dataclass
@@ -107,7 +109,15 @@ class InPool:
         return self._summary
 
     def contains(self, x: np.ndarray) -> np.ndarray:
-        return np.ones(len(x), bool)
+        """A column that the whole pool holds fixed, such as a new substrate's, sets apart the runs that differ in it."""
+        low, high, has_gap = self._summary.extent
+        n = len(self.eligible.is_free)
+        is_fixed = (low == high) & ~has_gap & (n >= _FEWEST_TO_FIX)
+        if not is_fixed.any():
+            return np.ones(len(x), bool)
+        rows = rows_at(self.eligible.source, np.sort(stable_sample(np.ones(n, bool), SAMPLE_ROWS, 0)))
+        is_fixed &= (rows == rows[0]).all(0)
+        return np.isclose(x[:, is_fixed], rows[0, is_fixed], rtol=1e-6, atol=0).all(1)
 
     def pick(self, choice: Choice, pending: np.ndarray) -> Picked:
         indices, scores, targets = self.positions(choice, pending)

@@ -17,15 +17,16 @@ BEND_SPREAD = 2.0
 def warped(share: Numbers, bend: Numbers) -> tuple[Numbers, Numbers]:
     """A logarithm that maps 0 to 0 and 1 to 1, and its slope. The slope at 0 is e^bend times that at 1.
 
-    Past the end where it is steep it goes on straight, so it has no pole.
+    Past both ends it goes on straight, so it has no pole, and its inverse does not explode.
     """
     xp = share.__array_namespace__()
     bend = xp.where(xp.abs(bend) < 1e-9, 1e-9, bend)
     # Measuring from the steep end keeps the digits that tell the labels there apart.
     distance = xp.where(bend > 0, share, 1 - share)
     rise = xp.expm1(xp.abs(bend))
-    inside = xp.maximum(distance, 0) * rise
-    value = (xp.log1p(inside) + xp.minimum(distance, 0) * rise) / xp.abs(bend)
+    within = xp.where(distance < 0, 0, xp.where(distance > 1, 1, distance))
+    inside = within * rise
+    value = (xp.log1p(inside) + (distance - within) * rise / (1 + inside)) / xp.abs(bend)
     return xp.where(bend > 0, value, 1 - value), rise / (1 + inside) / xp.abs(bend)
 
 
@@ -84,7 +85,8 @@ class Scale:
         strength = max(abs(self.bend), 1e-9)
         share = (values - self.low) / self.span
         value = strength * (share if self.bend > -1e-9 else 1 - share)
-        distance = (np.expm1(value.clip(0, 700)) + np.minimum(value, 0)) / np.expm1(strength)
+        within = value.clip(0, strength)
+        distance = (np.expm1(within) + (value - within) * np.exp(within)) / np.expm1(strength)
         return self.low + self.span * (distance if self.bend > -1e-9 else 1 - distance)
 
 

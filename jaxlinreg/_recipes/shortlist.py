@@ -1,11 +1,14 @@
 """The rows of a large pool that are worth an exact look."""
 
+from typing import cast
+
 import numpy as np
 
 from .._regression.precision import precision_for
 from .._regression.prediction import predict_mean
 from .._survey.passes import rows_at, subset
 from .._survey.survey import stable_draws
+from ..tables._classes import Classes
 from .choice import Choice
 from .eligible import Eligible
 from .neighbours import nearest
@@ -20,12 +23,15 @@ _SURE_LEAD = 0.5
 _UNSURE_PER_PICK = (2, 8)
 # Rows that are unlike any label join those, since a class with no label yet makes no row unsure.
 _UNSURE_PER_NOVEL = 8
+_NEAR_TARGETS = 256
 
 
 def shortlist(choice: Choice, eligible: Eligible, count: int, pending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rising positions of rows to make `count` picks among, and which of those the picks should learn about."""
     rows = np.flatnonzero(eligible.is_open)
-    if choice.strategy.criterion == "margin":
+    if choice.strategy.shortlist == "near":
+        rows = targets = _near_targets(choice, eligible)
+    elif choice.strategy.criterion == "margin":
         rows = targets = _least_sure(choice, eligible, count)
     elif len(rows) <= SHORTLIST_ROWS:
         targets = rows
@@ -45,6 +51,16 @@ def shortlist(choice: Choice, eligible: Eligible, count: int, pending: np.ndarra
     return rows, is_target if is_target.any() else ~is_target
 
 
+def _near_targets(choice: Choice, eligible: Eligible) -> np.ndarray:
+    """Half are the nearest to the caller's targets, and half at random, for the targets that no row is near."""
+    (output, *_), rows = choice.outputs, np.flatnonzero(eligible.is_open)
+    if not output.model.has_kernel:
+        return _others(eligible, rows)
+    squares = nearest(output.model, eligible.source, cast(np.ndarray, choice.wanted)[:_NEAR_TARGETS])[rows]
+    near = eligible.best(rows, eligible.per_cost(rows, -np.log(squares.clip(1e-30))), SHORTLIST_ROWS // 2)
+    return np.union1d(near, _others(eligible, rows))
+
+
 def _others(eligible: Eligible, rows: np.ndarray) -> np.ndarray:
     draws = np.log(stable_draws(len(eligible.is_free), eligible.seed)[rows])
     return eligible.best(rows, eligible.per_cost(rows, draws), SHORTLIST_ROWS // 2)
@@ -55,10 +71,10 @@ def _least_sure(choice: Choice, eligible: Eligible, count: int) -> np.ndarray:
     rows = np.sort(eligible.sample(_WIDENING * SHORTLIST_ROWS))
     source = subset(eligible.source, rows)[0]
     means = np.asarray(predict_mean(output.belief, source.rows))[: len(rows)]
-    second, first = np.partition(means, -2, axis=1)[:, -2:].T
-    n_unsure = np.count_nonzero(first - second < _SURE_LEAD)
+    leads = cast(Classes, output.model._classes).leads(means)
+    n_unsure = np.count_nonzero(leads < _SURE_LEAD)
     size = min(np.clip(n_unsure, *count * np.array(_UNSURE_PER_PICK)), SHORTLIST_ROWS)
-    unsure = eligible.best(rows, eligible.per_cost(rows, -np.log(first - second + 1e-6)), size)
+    unsure = eligible.best(rows, eligible.per_cost(rows, -np.log(leads + 1e-6)), size)
     if not output.model.has_kernel:
         return unsure
     squares = nearest(output.model, source, output.x[output.factored_rows])[: len(rows)]

@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import math
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -17,7 +18,7 @@ from .._runtime.pytree import pytree, replace, static
 from .._runtime.types import Numbers, leaf
 from .._survey.passes import padded_rows
 from .._survey.survey import Bends, Survey
-from ..basis import Basis, Bent, Identity, Linear
+from ..basis import Basis, Bent, Columns, Identity, Linear, Rescaled
 from ..basis._matern import flagged_variance
 from ..kernels import Composed, Features, Gaps, Kernel, Matern
 from ..kernels._core import Embedded, Prepared, Staged
@@ -30,6 +31,8 @@ _LEAST_GAIN = 4e-5
 _BLIND = 1e6
 # While the noise is tuned as a part of the kernel, the model's own is next to none.
 _NO_NOISE = 1e-12
+# The logarithm of the noise's variance that exact labels are expected to have.
+_EXACT = -22.0
 
 
 class Hyperprior(NamedTuple):
@@ -44,8 +47,16 @@ class Hyperprior(NamedTuple):
     signal: tuple[float, float] = (0.0, 1.5)
     linear: tuple[float, float] = (-0.5, 1.5)
     noise: tuple[float, float] = (-3.0, 2.0)
-    gaps: tuple[float, float] = (-0.5, 1.5)
+    gaps: tuple[float, float] = (0.5, 1.5)
+    earlier: tuple[float, float] = (0.0, 1.5)
+    earlier_curve: tuple[float, float] = (-1.0, 1.5)
     least_width: float = 0.0
+
+    def knowing_noise(self, deviation: float) -> "Hyperprior":
+        """For labels whose own noise is known to be this share of their spread, so that no more than that is expected."""
+        if deviation == 0:
+            return self._replace(noise=(_EXACT, 2.0))
+        return self._replace(noise=(min(self.noise[0], 2 * math.log(deviation) - 1), 2.5))
 
     def trusting(self, trust: float) -> "Hyperprior":
         """With less noise and broader categories, as far as a trust from 0 to 1 says."""
@@ -63,11 +74,14 @@ class Point(NamedTuple):
     input_bend: Array
     sharing: Array
     gaps: Array
+    earlier: Array
+    earlier_curve: Array
     own_widths: Array
 
     @classmethod
     def of(cls, vector: Numbers) -> "Point":
-        return cls._make([*vector[:7], vector[7:]])
+        count = len(cls._fields) - 1
+        return cls._make([*vector[:count], vector[count:]])
 
 
 class Settings(NamedTuple):
@@ -86,13 +100,16 @@ class Settings(NamedTuple):
 class Family(Staged):
     """The kernel of standardised inputs at some `coordinates`, with the noise as each row's own variance.
 
-    The arrays run over the columns. `flags` holds the positions of the flags of gaps, and of their columns.
+    The arrays run over the columns. Each has its `owner` among the own widths, which an embedding's columns share.
+    `flags` holds the positions of the flags of gaps, and of their columns. With `n_tasks` earlier tasks, the features
+    of their `TaskMeans` follow the inputs.
     """
 
     coordinates: Array
     prior: Hyperprior
     line: Linear
     bends: Bends | None
+    owner: Array
     own_spread: Array
     least_width: Array
     variances: Array
@@ -102,6 +119,7 @@ class Family(Staged):
     floor: Array
     categorical: tuple[int, ...] = static()
     flags: tuple[tuple[int, ...], ...] = static()
+    n_tasks: int = static()
 
     @property
     def point(self) -> Point:
@@ -110,21 +128,26 @@ class Family(Staged):
             input_bend=bounded(free.input_bend, -1, 1), sharing=bounded(free.sharing, 0, self.most_sharing)
         )
 
+    def _drawn(self, name: str) -> Array:
+        mean, deviation = getattr(self.prior, name)
+        return self.coordinates.__array_namespace__().exp(mean + deviation * getattr(self.point, name))
+
     @property
     def settings(self) -> Settings:
         """In the array library of the coordinates."""
-        xp, point = self.coordinates.__array_namespace__(), self.point
-
-        def drawn(name: str) -> Array:
-            mean, deviation = getattr(self.prior, name)
-            return xp.exp(mean + deviation * getattr(point, name))
-
+        xp, point, drawn = self.coordinates.__array_namespace__(), self.point, self._drawn
         stretch = xp.exp(point.sharing * self.log_scales)
         radius = xp.sqrt((self.variances * stretch * stretch).sum())
-        width = radius / stretch * (drawn("width") * xp.exp(self.own_spread * point.own_widths) + self.least_width)
+        width = (
+            radius
+            / stretch
+            * (drawn("width") * xp.exp(self.own_spread * point.own_widths[self.owner]) + self.least_width)
+        )
         signal, linear = drawn("signal"), drawn("linear")
         reach = self.variances / xp.square(width)
         prior_variance = 1 + signal + linear * reach.sum()
+        if self.n_tasks:
+            prior_variance += 2 * drawn("earlier") + drawn("earlier_curve")
         # A gap hides about as much as the function varies with that column.
         hidden = drawn("gaps") * (signal + linear) * reach
         bends = self.bends and self.bends._replace(bend=self.bends.bend * (1 + point.input_bend) / 2)
@@ -140,8 +163,21 @@ class Family(Staged):
         kernel = 1.0 + line + settings.signal * Matern(width, categorical=self.categorical)
         return kernel, Identity() if settings.bends is None else Bent(Identity(), *settings.bends)
 
+    def earlier_kernel(self) -> Kernel:
+        """Of the features of `TaskMeans`: a weight of either sign for each, and a curve in their average."""
+        scales = np.append(1, np.full(self.n_tasks, (2 * self.n_tasks) ** 0.5))
+        curve = Composed(Matern(1.5), Columns(Identity(), [0]))
+        return (
+            self._drawn("earlier") * Features(Rescaled(Identity(), 0.0, scales)) + self._drawn("earlier_curve") * curve
+        )
+
     def _prepared(self, dtype: np.dtype) -> Prepared:
-        return Prepared(Composed(*self.kernel()), dtype)
+        kernel, basis = self.kernel()
+        if not self.n_tasks:
+            return Prepared(Composed(kernel, basis), dtype)
+        d = len(self.variances)
+        earlier = Composed(self.earlier_kernel(), Columns(Identity(), range(d, d + self.n_tasks + 1)))
+        return Prepared(Composed(kernel, Columns(basis, range(d))) + earlier, dtype)
 
     def _embed(self, x: Array, dtype: np.dtype) -> Embedded:
         flags, flagged = np.array(self.flags, np.int32)
@@ -156,27 +192,36 @@ class Family(Staged):
 
     @classmethod
     def of(
-        cls, survey: Survey, labels: np.ndarray, prior: Hyperprior, additive: tuple[int, ...], floor: float
+        cls,
+        survey: Survey,
+        labels: np.ndarray,
+        prior: Hyperprior,
+        additive: tuple[int, ...],
+        floor: float,
+        n_tasks: int,
     ) -> "Family":
         """Only the line sees an `additive` column. The noise is at least `floor` times the prior's variance."""
         is_additive = np.isin(survey.kept, additive)
         d = len(survey.kept)
         # The more columns there are, the less the labels can say of each.
-        own_spread = np.full(d, prior.own_spread * min(1, 32 / d) ** 0.5)
+        n_widths = survey.owners.max() + 1
+        own_spread = np.full(d, prior.own_spread * min(1, 32 / n_widths) ** 0.5)
         # Where a few labels hold most of the variance, their rows alone would say which categories matter.
         own_spread[~survey.is_numeric] *= 3 / max(kurtosis(labels), 3)
         # A few columns are measurements, whose units must not matter. Many may be an embedding, with one geometry.
-        most_sharing = float(np.clip(np.log2(max(survey.is_numeric.sum(), 1) / 32), 0, 1))
+        is_plain = survey.is_numeric & ~survey.is_embedded
+        most_sharing = float(np.clip(np.log2(max(is_plain.sum(), 1) / 32), 0, 1))
         log_scales = np.zeros(d)
         if most_sharing:
-            logs = np.log(survey.scale[survey.is_numeric])
-            log_scales[survey.is_numeric] = (logs - np.median(logs)).clip(-12, 12)
+            logs = np.log(survey.scale[is_plain])
+            log_scales[is_plain] = (logs - logs.max()).clip(-12)
         variances = np.maximum(survey.variances(), 1e-3 / d)
         return cls(
-            coordinates=leaf(np.zeros(7 + d)),
+            coordinates=leaf(np.zeros(len(Point._fields) - 1 + n_widths)),
             prior=prior,
             line=survey.line(is_additive),
             bends=survey.bends(),
+            owner=leaf(survey.owners, np.int32),
             own_spread=leaf(own_spread),
             least_width=leaf(prior.least_width * ~survey.is_numeric),
             variances=leaf(variances),
@@ -186,17 +231,45 @@ class Family(Staged):
             floor=leaf(floor),
             categorical=tuple(survey.codes),
             flags=tuple(tuple(positions.tolist()) for positions in survey.flags()),
+            n_tasks=n_tasks,
         )
 
     def at(self, **named: float) -> "Family":
         """With these coordinates, and the others at their priors' means."""
         named["sharing"] = unbounded(named.get("sharing", 0), 0, float(self.most_sharing))
-        vector = np.append([named.get(name, 0.0) for name in Point._fields[:-1]], np.zeros(len(self.variances)))
+        vector = np.append([named.get(name, 0.0) for name in Point._fields[:-1]], np.zeros(self.owner.max() + 1))
         return replace(self, coordinates=vector)
 
-    def starts(self) -> list["Family"]:
+    def starts(self, sample: "Sample") -> list["Family"]:
         sharing = [self.at(sharing=1.0)] if self.most_sharing else []
-        return [self.at(), self.at(noise=-2.0), self.at(noise=-4.0, linear=3.0), *sharing]
+        usual = [self.at(), self.at(noise=-2.0), self.at(noise=-4.0, linear=3.0)]
+        return [*usual, *sharing, *self._following_residuals(sample)]
+
+    def _following_residuals(self, sample: "Sample") -> list["Family"]:
+        """From a long width, a quick wave looks like noise. This start has a width as short as neighbours agree over."""
+        n, d = len(sample.z), len(self.variances)
+        if n < 4 * d + 8:
+            return []
+        z, labels = sample.z[:, :d], sample.shares[:, 0]
+        line = np.column_stack([np.ones(n), z])
+        residuals = labels - line @ np.linalg.lstsq(line, labels)[0]
+        ordered = residuals[np.argsort(z, axis=0)]
+        roughness = np.square(np.diff(ordered, axis=0)).mean(0) / (2 * residuals.var() + 1e-300)
+        roughness[list(self.categorical)] = 1
+        column = roughness.argmin()
+        spacing = np.median(np.diff(np.unique(z[:, column]))) if np.ptp(z[:, column]) else 0
+        if not (0 < roughness[column] < 1 - 3 / n**0.5 and spacing):
+            return []
+        share = residuals.var() / labels.var()
+        logs = {"signal": np.log(share), "noise": np.log(share * roughness[column] / 4)}
+        start = self.at(
+            **{name: (log - getattr(self.prior, name)[0]) / getattr(self.prior, name)[1] for name, log in logs.items()}
+        )
+        wanted = 2 * spacing / roughness[column] ** 0.5
+        move = min(np.log(wanted / start.settings.width[column]), 0) / self.own_spread[column]
+        coordinates = np.array(start.coordinates)
+        coordinates[len(Point._fields) - 1 + self.owner[column]] = move
+        return [replace(self, coordinates=coordinates)]
 
     @property
     def log_prior(self) -> Numbers:
@@ -208,10 +281,12 @@ class Family(Staged):
         own_widths = np.asarray(self.point.own_widths)
         return min(float(own_widths @ own_widths), len(own_widths))
 
-    def of_encoded_inputs(self, survey: Survey, narrowing: float = 1.0) -> Kernel:
+    def of_encoded_inputs(self, survey: Survey, narrowing: float, earlier: Basis | None) -> Kernel:
         """Without the noise."""
         kernel, basis = self.kernel(narrowing)
         kernel = Composed(kernel, survey.of_encoded_inputs(basis))
+        if earlier is not None:
+            kernel += Composed(self.earlier_kernel(), earlier)
         if survey.fill is None:
             return kernel
         hidden = np.zeros(len(survey.fill) + len(survey.flagged))
@@ -279,7 +354,7 @@ def most_probable(family: Family, sample: Sample, scale: Scale, bends: tuple[flo
         return family, scale
     start = unbounded(1e-3, *bends) / BEND_SPREAD  # a bend has no slope at exactly zero
     warp = Warp(leaf(start), leaf(bends, float), leaf([]), leaf([])) if any(bends) else None
-    best = max(family.starts(), key=lambda each: float(sample.tuned(each, warp, 0).log_evidence) + each.log_prior)
+    best = max(family.starts(sample), key=lambda each: float(sample.tuned(each, warp, 0).log_evidence) + each.log_prior)
     result = sample.tuned(best, warp, _MOST_STEPS)
     tuned = replace(family, coordinates=np.asarray(cast(Family, result.model.kernel).coordinates))
     if warp is None:

@@ -24,7 +24,7 @@ from .._spaces.shares import ABSENT, as_shares, as_values, of_values
 from .._spaces.space import Space
 from .._survey.survey import Extent, PoolSummary
 from ..tables import Schema
-from .choice import Choice
+from .choice import Choice, sampled_targets
 from .domain import Picked
 from .output import Output
 from .pool import InPool
@@ -58,6 +58,7 @@ class InSpace:
         codes = [range(ABSENT, kind.count) if isinstance(kind, Levels) else None for kind in self.rules.kinds]
         self.schema = Schema((), codes)
         self.made = dict.fromkeys(("x", "pending"), np.zeros((0, len(codes))))
+        self.targets = self.made["x"]
         self.every_run = self.rules.every_run
         if k > self.count:
             raise ValueError(f"Asked for {k:,} distinct runs, but the space has only {self.count:,}.")
@@ -70,10 +71,15 @@ class InSpace:
         return as_shares(self.rules, runs).astype(self.dtype) if self.takes_shares else as_values(self.rules, runs)
 
     def read(self, table: Table, name: str) -> np.ndarray:
-        self.made[name] = self.rules.read(table, name)
-        self.rules.warn_of_unlisted(self.made[name], table, name)
-        self.rng = np.random.default_rng([self.seed, len(self._done)])
-        return self.encoded(self.made[name])
+        """The tables called "x" and "pending" hold runs that are made."""
+        runs = self.rules.read(table, name)
+        self.rules.warn_of_unlisted(runs, table, name)
+        if name in self.made:
+            self.made[name] = runs
+            self.rng = np.random.default_rng([self.seed, len(self._done)])
+        if name == "targets":
+            self.targets = runs[sampled_targets(len(runs), self.seed)]
+        return self.encoded(runs)
 
     @property
     def _done(self) -> np.ndarray:
@@ -167,7 +173,10 @@ class InSpace:
             output = output.reading(lambda basis: of_values(basis, self.rules, self.takes_shares))
             return output.given(output.factored_rows)
 
-        return dataclasses.replace(choice.with_outputs(of_runs), contenders=as_given(choice.contenders)), domain
+        wanted = None if choice.wanted is None else domain.encoded(self.targets)
+        return dataclasses.replace(
+            choice.with_outputs(of_runs), contenders=as_given(choice.contenders), wanted=wanted
+        ), domain
 
 
 def _gaps(x: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -222,6 +231,7 @@ class _Evolution:
         # A run that is all but at a bound would tie with the one that is at it.
         shares = np.select([shares < _AT_BOUND, shares > 1 - _AT_BOUND], [0, 1], shares)
         is_discrete = np.array([kind.count < np.inf for kind in self.rules.kinds])
+        is_discrete[self.rules.sparse.columns] = True  # a small move could never bring an ingredient in
         jumps = is_discrete & (self.rng.random((n, d)) < 0.3 / max(is_discrete.sum(), 1))
         return self.rules.valid(self.rules.at(np.where(jumps, self.rng.random((n, d)), shares)))
 

@@ -1,14 +1,14 @@
 """suggest: scale the labels, fit, shortlist, and pick exactly."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
 import numpy as np
 from jax import Array
 
 from .._regression.model import Model
-from .._runtime.errors import AssumptionWarning, collecting
 from .._runtime.frames import matched
 from .._runtime.inputs import as_count, default_float, is_traced, seed_of, working_dtype
 from .._runtime.progress import showing_progress
@@ -17,23 +17,29 @@ from .._spaces.space import Space
 from .._survey.survey import survey
 from ..criteria import Criterion
 from ..criteria._core import CriterionLike, as_criterion, innermost
+from ..criteria._front import SIGNS
 from ..tables import Schema
-from ..tables._cells import columns_of, has_names
-from .choice import Choice
+from ..tables._cells import columns_of, has_names, spelling
+from ..tables._classes import looks_like_classes
+from .choice import Choice, sampled_targets
 from .domain import Domain
-from .draft import Draft, Recipe, drafted
+from .draft import Capacity, Recipe
+from .earlier import Earlier, Task, can_guide, read_tasks
 from .fit import checked_options, read_rows, schema_for
-from .goal import Aim, Goal, Limits
-from .labels import Labels, warn_of_outliers
-from .output import Capacity, joined, unconditioned
+from .goal import Aim, Bounds, Goal, Limits
+from .history import failed_runs, history_of
+from .labels import Labels
+from .output import joined
 from .pool import InPool
 from .space_search import InSpace
-from .strategy import TUNING, Situation, Strategy, decide, search_scale
+from .strategy import TUNING, Situation, decide
 from .suggestion import Report, Suggestion
 
 #: A process is given this many labelled rows at most. Its factor takes time in their cube.
 PROCESS_ROWS = 5120
 _LEFT_OUT_ROWS = 1024
+# With fewer labels than this, a search goes by what earlier tasks expect.
+_GUIDED_LABELS = 5
 
 
 def suggest(
@@ -59,6 +65,9 @@ def suggest(
     additive: Iterable[int | str] | None = None,
     noise: Table | None = None,
     missing: str = "refuse",
+    earlier: Earlier = (),
+    targets: Table | None = None,
+    label_range: Limits | Bounds | None = None,
 ) -> Suggestion:
     """Past runs in, next runs out. It chooses the model, the labels' scale and the criterion, and keeps no state.
 
@@ -72,7 +81,8 @@ def suggest(
         k: the number of runs, or with a budget the most.
         aim: "learn", "maximize", "minimize", a number to hit, or a dict of those by output. One aim alone is for
             every output that `require` does not name. "classify" learns class labels, as "learn" does with text.
-            Or any criterion that `select` takes, which then sees the labels in their own units.
+            One of the classes finds rows of that class. Or any criterion that `select` takes, which then sees the
+            labels in their own units.
         require: {output: (low, high)}, with None for an open side.
         pending: runs whose labels have not come yet.
         mask: True where a row of the pool is eligible, (n,).
@@ -91,6 +101,10 @@ def suggest(
         additive: as for `fit`.
         noise: as for `fit`.
         missing: as for `fit`, in a pool.
+        earlier: a pair (x, y) for each of up to 32 other tasks with the same inputs. Their labels may be on any scale.
+        targets: the inputs that the model will be used on, where they differ from the pool. Picks learn about those.
+        label_range: (low, high) for the labels that are possible, or a dict of those by output. Predictions, intervals
+            and the gain stay within it.
 
     >>> pool = [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]
     >>> jlr.suggest([0.0, 2.0, 4.0, 6.0, 8.0], [0.1, 4.0, 6.1, 5.9, 4.0], pool, 1, aim="maximize").x
@@ -106,7 +120,8 @@ def suggest(
     has_runs = not _is_empty(x)
     is_callers = isinstance(model, Model)
     given = as_criterion(aim) if isinstance(aim, Criterion) or callable(aim) else None
-    named_aim = cast(Aim, aim) if given is None else "learn"
+    is_hunt = _names_a_class(aim, y)
+    named_aim = "classify" if is_hunt else cast(Aim, aim) if given is None else "learn"
     about_rows: dict[str, Any] = {
         "mask": mask,
         "cost": cost,
@@ -116,18 +131,19 @@ def suggest(
     }
     with showing_progress():
         domain: Domain
-        tables = {"x": x, "pending": pending}
-        runs = {name: table for name, table in tables.items() if table is not None and not _is_empty(table)}
+        read: Callable[[Table, str], np.ndarray]
+        runs = {name: table for name, table in {"x": x, "pending": pending}.items() if not _is_empty(table)}
         if isinstance(among, Space):
             _refuse_for_a_space(
                 **about_rows, categorical=categorical, replace=replace or None, missing=missing == "fill" or None
             )
             domain = space = InSpace(among, k, seed, takes_shares=not is_callers)
-            names = Schema(list(among.parameters), [None] * len(among.parameters))
-            made = {name: space.read(table, name) for name, table in runs.items()}
+            names, read = Schema(list(among.parameters), [None] * len(among.parameters)), space.read
+            made = {name: read(cast(Table, table), name) for name, table in runs.items()}
         else:
             names = schema_for(model, x if has_runs else among, among, categorical)
-            made = {name: read_rows(names, table, name, takes_missing) for name, table in runs.items()}
+            read = functools.partial(read_rows, names, takes_missing=takes_missing)
+            made = {name: read(cast(Table, table), name) for name, table in runs.items()}
             done = list(made.values())
             domain = InPool.of(
                 among, names, k, seed, **about_rows, repeats=replace, takes_missing=takes_missing, done=done, past=x
@@ -135,15 +151,17 @@ def suggest(
         nothing = np.zeros((0, len(names.levels)), np.float32)
         inputs, waiting = made.get("x", nothing), made.get("pending", nothing)
         labels = _read_labels(matched(y, "y", x), len(inputs), named_aim, require, matched(noise, "noise", x))
-        goal = Goal.of(named_aim, require, labels).in_order()
+        goal = Goal.of(named_aim, require, labels, label_range).in_order()
+        tasks = _read_earlier(earlier, read, names, labels, model)
+        wanted = None if targets is None else _read_targets(targets, read, seed)
+        hunted = _position_of_class(aim, labels) if is_hunt else None
 
-        is_failed = goal.failed(labels.columns)
-        is_gross = goal.gross(labels.columns, is_failed) & (model == "smooth")
-        is_failed |= is_gross
-        is_met = goal.is_met_by(labels.columns) & ~is_failed
+        has_label = ~np.any(failed_runs(goal, labels), axis=0)
+        is_met = goal.is_met_by(labels.columns) & has_label
+        is_one_way = len(goal.aims) == 1 and goal.sign(*goal.aims) != 0
         situation = Situation(
             goal=goal,
-            has_labels=not is_failed.all() and (labels.classes is None or np.ptp(labels.columns, axis=0).any()),
+            has_labels=has_label.any() and (labels.classes is None or np.ptp(labels.columns, axis=0).any()),
             has_classes=labels.classes is not None,
             has_met_limits=is_met.any(),
             n_candidates=domain.count,
@@ -151,12 +169,14 @@ def suggest(
             model="your own" if is_callers else str(model),
             learn_by=learn_by,
             sharpen=sharpen,
-            criterion=None
-            if given is None
-            else type(innermost(given)).__name__.replace("_FunctionCriterion", "a function"),
+            criterion=None if given is None else _name_of(given),
             has_score=given is not None and innermost(given).greedy_method == "bounds",
+            is_hunt=hunted is not None,
+            has_targets=wanted is not None,
+            is_guided=is_one_way and has_label.sum() < _GUIDED_LABELS and can_guide(tasks, *goal.aims),
         )
-        strategy = dataclasses.replace(decide(situation), remarks=_remarks(is_failed, is_gross))
+        strategy = decide(situation)
+
         prior, n_tuned = TUNING.get(strategy.model, TUNING["smooth"])
         found = survey(inputs, domain.summary(), domain.schema, takes_missing, seed)
         n_runs = len(inputs) + len(waiting) + k
@@ -167,38 +187,77 @@ def suggest(
             additive=tuple(sorted(names.positions(additive, "additive"))),
             prior=prior,
             n_tuned=n_tuned,
+            dtype=working_dtype(inputs, None if labels.classes else labels.columns) if has_runs else working_dtype(),
+            capacity=Capacity(PROCESS_ROWS, _LEFT_OUT_ROWS, _room(len(inputs), k, inputs.shape[1])),
             # A search's labels crowd at the top, and the few others say most about which inputs matter.
             n_from_each_half=n_tuned // 8 if goal.aims else 0,
             n_more=len(waiting) + k,
             # With widths of a few times the spacing that the runs will have, picks spread evenly.
-            narrowing=min(1, 3 * n_runs ** (-1 / len(found.kept))) if strategy.criterion == "spread" else 1,
-            room=_room(len(inputs), k, inputs.shape[1]),
+            narrowing=1 if situation.has_labels else min(1, 3 * n_runs ** (-1 / len(found.kept))),
         )
-        contenders = goal.contenders(labels.columns, is_met & domain.contains(inputs))
-        if is_failed.all():
-            goal = Goal({}, {})
-            drafts = [drafted(recipe, nothing, np.zeros((0, 1)), np.zeros(0))]
-        else:
-            drafts = _drafts(recipe, strategy, goal, inputs, labels, is_failed)
-        n_outputs = len(drafts)
-        if is_failed.any() and not is_failed.all():
-            drafts.append(_failures(recipe, inputs, is_failed))
-        dtype = working_dtype(inputs, None if labels.classes else labels.columns) if has_runs else working_dtype()
-        capacity = Capacity(PROCESS_ROWS, _LEFT_OUT_ROWS, recipe.room)
-        priors = unconditioned(drafts, found, dtype, capacity, seed, recipe.n_more)
-        outputs = [prior.on_a_sample().calibrated(draft) for prior, draft in zip(priors, drafts, strict=True)]
-        template = (
-            joined(outputs[:n_outputs], labels.names, found.unlabelled)
-            if labels.shape and not is_failed.all()
-            else None
+        history = history_of(recipe, strategy, goal, inputs, labels, tasks)
+        contenders = goal.contenders(labels.columns, is_met & history.is_sound & domain.contains(inputs))
+        choice = Choice(
+            strategy=dataclasses.replace(strategy, remarks=history.remarks),
+            goal=goal if has_label.any() else dataclasses.replace(goal, limits={}),
+            outputs=history.outputs,
+            failures=history.failures,
+            template=joined(history.outputs, labels.names, found.unlabelled) if labels.shape else None,
+            contenders=inputs[contenders],
+            given=None if strategy.criterion == "spread" else given,
+            wanted=wanted,
+            hunted=hunted,
+            breaches=history.breaches,
         )
-        failures = outputs[n_outputs] if len(outputs) > n_outputs else None
-        given = None if strategy.criterion == "spread" else given
-        choice = Choice(strategy, goal, tuple(outputs[:n_outputs]), failures, template, inputs[contenders], given)
-        if given is not None:
+        if choice.given is not None:
             choice, domain = domain.for_the_caller(choice)
         picked = domain.pick(choice, waiting)
-        return Report(choice, domain, labels, picked, contenders, default_float() == np.float64).suggestion()
+        sample = found.unlabelled if choice.given is None else picked.inputs
+        return Report(choice, domain, labels, picked, contenders, sample, default_float() == np.float64).suggestion()
+
+
+def _name_of(criterion: Criterion) -> str:
+    return type(innermost(criterion)).__name__.replace("_FunctionCriterion", "a function")
+
+
+def _names_a_class(aim: object, y: Table) -> bool:
+    if isinstance(aim, bool | np.bool_):
+        return True
+    if isinstance(aim, str) and aim in ("learn", "classify", *SIGNS):
+        return False
+    if not isinstance(aim, str | int | np.integer) or _is_empty(y):
+        return False
+    return looks_like_classes(y) or (isinstance(aim, str) and has_names(y) and aim in columns_of(y, "y"))
+
+
+def _position_of_class(aim: object, labels: Labels) -> int | None:
+    """It is None while True or False is sought and no row has it yet."""
+    names = [] if labels.classes is None else list(map(spelling, labels.classes.values))
+    is_flag = isinstance(aim, bool | np.bool_)
+    for name in (spelling(aim), "1" if aim else "0") if is_flag else (spelling(aim),):
+        if name in names:
+            return names.index(name)
+    if is_flag and len(names) < 2:
+        return None
+    raise ValueError(
+        f'No label has the class {aim!r}. They have {names[:20]}. Until one has, aim="classify" looks for new classes.'
+    )
+
+
+def _read_earlier(
+    earlier: Earlier, read: Callable[[Table, str], np.ndarray], names: Schema, labels: Labels, model: str | Model
+) -> list[Task]:
+    tasks = read_tasks(earlier, read, names.names, labels)
+    if tasks and not (model.has_kernel if isinstance(model, Model) else model == "smooth"):
+        raise ValueError('earlier= adds a term to a kernel. Pass model="smooth", or a Model of a kernel.')
+    return tasks
+
+
+def _read_targets(targets: Table, read: Callable[[Table, str], np.ndarray], seed: int) -> np.ndarray:
+    if _is_empty(targets):
+        raise ValueError("Expected at least one row of targets; got none.")
+    rows = read(targets, "targets")
+    return rows[sampled_targets(len(rows), seed)]
 
 
 def _room(n_labelled: int, k: int, n_columns: int) -> int:
@@ -235,45 +294,3 @@ def _read_labels(y: Table, n: int, aim: Aim, require: Limits | None, noise: Tabl
 def _refuse_for_a_space(**arguments: object) -> None:
     if given := [name for name, value in arguments.items() if value is not None]:
         raise ValueError(f"{given[0]} is about the rows of a pool, and a Space has none. Leave it out, or pass a pool.")
-
-
-def _remarks(is_failed: np.ndarray, is_gross: np.ndarray) -> tuple[str, ...]:
-    remarks = []
-    if is_gross.any():
-        remarks.append(
-            f"{is_gross.sum():,} of the labels are so much worse than the rest that those runs count as failed."
-        )
-    if is_failed.any() and not is_failed.all():
-        remarks.append(
-            f"{is_failed.sum():,} of the runs failed, so each pick is weighted by its chance of not failing."
-        )
-    return tuple(remarks)
-
-
-def _drafts(
-    recipe: Recipe, strategy: Strategy, goal: Goal, x: np.ndarray, labels: Labels, is_failed: np.ndarray
-) -> list[Draft]:
-    drafts = []
-    for number, (columns, known_noise) in enumerate(labels.by_output()):
-        rows = np.isfinite(columns[:, 0]) & ~is_failed
-        if not rows.any():
-            name = labels.names[number] if labels.names else number
-            raise ValueError(f"Expected at least one label for each output; {name!r} has none.")
-        if not goal.aims and labels.classes is None:
-            warn_of_outliers(columns[:, 0])
-        is_sought = bool(goal.aims) and (number in goal.aims or number in goal.limits)
-        bends, trust = search_scale(strategy, goal.aims.get(number), columns[rows, 0], recipe.survey)
-        own = dataclasses.replace(recipe, prior=recipe.prior.trusting(trust))
-        drafts.append(
-            drafted(own, x[rows], columns[rows], known_noise[rows], bends if is_sought else (0, 0), labels.classes)
-        )
-    return drafts
-
-
-def _failures(recipe: Recipe, x: np.ndarray, is_failed: np.ndarray) -> Draft:
-    """A model of 1 for a run that failed and 0 for any other. A stray failure is its noise, and a region its signal."""
-    prior = TUNING["smooth"][0]._replace(noise=(-1.0, 1.0))
-    with collecting(AssumptionWarning):
-        return drafted(
-            dataclasses.replace(recipe, model="smooth", prior=prior), x, is_failed[:, None], np.zeros(len(x))
-        )

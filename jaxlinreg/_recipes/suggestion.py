@@ -2,18 +2,21 @@
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax
 import numpy as np
 
 from .._regression.beliefs import Belief
+from .._regression.classification import classify
 from .._regression.prediction import predict_joint
 from .._runtime.pytree import build, printed
 from ..criteria import Constrained, Criterion, OneOf
 from ..criteria._limits import LOG_HALF
+from ..kernels._tasks import TaskMeans
 from .choice import Choice
 from .domain import Domain, Picked
+from .earlier import trust_in
 from .fit import check_label_count
 from .labels import Labels
 from .output import Output
@@ -91,13 +94,17 @@ class Suggestion:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Says what is known of some picks. `contenders` are the positions of the choice's among the past runs."""
+    """Says what is known of some picks. `contenders` are the positions of the choice's among the past runs.
+
+    `sample` holds some encoded candidates.
+    """
 
     choice: Choice
     domain: Domain
     labels: Labels
     picked: Picked
     contenders: np.ndarray
+    sample: np.ndarray
     has_float64: bool
 
     def suggestion(self) -> Suggestion:
@@ -116,14 +123,15 @@ class Report:
         x = self.picked.inputs
         if self.labels.classes is not None or not self._can_predict:
             return np.full((3, len(x), *self.labels.shape), np.nan)
-        ends = [output.interval(x) for output in self._near_picks.outputs]
+        goal = self.choice.goal
+        ends = [goal.possible(number, output.interval(x)) for number, output in enumerate(self._near_picks.outputs)]
         return np.stack(ends, axis=-1).reshape(3, len(x), *self.labels.shape)
 
     @functools.cached_property
     def prediction(self) -> np.ndarray:
         if self.labels.classes is None or not self._can_predict:
             return self._intervals[0]
-        return self.labels.classes.array[self._near_picks.outputs[0].means(self.picked.inputs).argmax(1)]
+        return np.asarray(classify(self._near_picks.outputs[0].belief, self.picked.inputs).label)
 
     @property
     def low(self) -> np.ndarray:
@@ -136,13 +144,16 @@ class Report:
     @functools.cached_property
     def chance(self) -> np.ndarray:
         x = self.picked.inputs
+        if len(self.labels.columns) and len(self.choice.outputs[0].x) == 0:
+            # Every run has failed, and Laplace's rule of succession is all that there is to go by.
+            return np.full(len(x), 1 / (len(self.labels.columns) + 2))
         return np.exp(self._near_picks.log_chance(x)) if len(x) else np.zeros(0)
 
     @property
     def _sought(self) -> int | None:
         """The output of the one aim, if there is just one."""
         aims = self.choice.goal.aims
-        return next(iter(aims)) if len(aims) == 1 else None
+        return next(iter(aims)) if len(aims) == 1 and len(self.choice.outputs[0].x) else None
 
     def _joint(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         joint = predict_joint(self._near_picks.outputs[self._sought or 0].belief, x)
@@ -166,7 +177,17 @@ class Report:
     @functools.cached_property
     def strategy(self) -> Strategy:
         strategy = self.choice.strategy
-        return dataclasses.replace(strategy, remarks=strategy.remarks + self._replicates())
+        return dataclasses.replace(strategy, remarks=strategy.remarks + self._replicates(), trust=self._trust)
+
+    @property
+    def _trust(self) -> tuple[float, ...]:
+        """Over the outputs that the earlier tasks have. While they guide the picks, they all count alike."""
+        pairs = [(cast(TaskMeans, own.earlier), own) for own in self.choice.outputs if own.earlier is not None]
+        if not pairs:
+            return ()
+        if self.choice.strategy.criterion == "guided" or len(pairs[0][1].x) == 0:
+            return (1.0,) * pairs[0][0].n_tasks
+        return tuple(np.mean([trust_in(*pair, self.sample[:256]) for pair in pairs], axis=0).tolist())
 
     @functools.cached_property
     def _for_the_caller(self) -> Choice:
@@ -201,7 +222,11 @@ class Report:
             return None
         choice, x = self._near_contenders, self.choice.contenders
         output = choice.outputs[self._sought]
-        likely = np.flatnonzero(choice.log_chance(x, choice.limits) > LOG_HALF)
+        # Where labels pile up on a limit, a run's own label says best whether it keeps it.
+        limits = [
+            own for number, own in zip(choice.goal.limits, choice.limits, strict=True) if number not in choice.breaches
+        ]
+        likely = np.flatnonzero(choice.log_chance(x, limits) > LOG_HALF)
         worth = choice.goal.worth(self._sought, output.scale.back(output.means(x)))
         return int(likely[worth[likely].argmax()]) if len(likely) else None
 
@@ -210,12 +235,13 @@ class Report:
         if self._leader is None or self._sought is None:
             return None
         ends = self._near_contenders.outputs[self._sought].interval(self.choice.contenders[self._leader, None])[:, 0]
+        ends = self.choice.goal.possible(self._sought, ends)
         return Best(self.domain.past_run(self.contenders[self._leader]), *ends.tolist())
 
     @functools.cached_property
     def gain(self) -> float | None:
         """By draws of the latent values at the best run and at the picks, and of whether each keeps the limits."""
-        if self._leader is None or self._sought is None:
+        if self._leader is None or self._sought is None or self.best is None:
             return None
         choice = self._near_picks
         output = choice.outputs[self._sought]
@@ -224,6 +250,11 @@ class Report:
         variances, directions = np.linalg.eigh(covariance)
         rng = np.random.default_rng(output.seed)
         draws = mean + rng.normal(size=(_DRAWS, len(x))) * np.sqrt(variances.clip(0)) @ directions.T
-        worth = choice.goal.worth(self._sought, output.scale.back(draws))
+        worth = choice.goal.worth(self._sought, choice.goal.possible(self._sought, output.scale.back(draws)))
         is_kept = np.log(rng.random(worth.shape)) <= choice.log_chance(x)
-        return float(np.where(is_kept, worth - worth[:, :1], 0).max(1).mean())
+        gain = np.where(is_kept, worth - worth[:, :1], 0).max(1).mean()
+        ends = choice.goal.possible(self._sought, np.array([-np.inf, np.inf]))
+        room = choice.goal.worth(self._sought, ends).max() - choice.goal.worth(
+            self._sought, np.array(self.best.prediction)
+        )
+        return float(min(gain, room) if choice.goal.sign(self._sought) else gain)

@@ -133,6 +133,6 @@ def one_output(belief: Belief, output: int | str | None, asker: str) -> Single:
 def as_modelled(belief: Single, x: Table, y: Table) -> Table:
     """Labels as the belief models them. Classes become indicator columns, unless they already are."""
     classes = model_of(belief)._classes
-    if classes is None or is_traced(y) or shape_of(y)[1:] == (len(classes.values),):
+    if classes is None or is_traced(y) or (not has_names(y) and shape_of(y)[1:] == (len(classes.values),)):
         return y
     return classes.indicators(matched(y, "y", x))

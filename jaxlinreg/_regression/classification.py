@@ -15,7 +15,8 @@ from .prediction import predict_mean
 class Classified(NamedTuple):
     """Each row's likeliest class, (n,); the chance of every class, (n, c); and the classes in that order, (c,).
 
-    Under jit or grad, where arrays hold no text, `label` is the likeliest class's position.
+    Under jit or grad, where arrays hold no text, `label` is the likeliest class's position. Where a row can
+    have several classes, `label` says whether each is likelier than not, (n, c).
 
     Args:
         label: the first of those.
@@ -42,6 +43,9 @@ def classify(belief: Belief, x: Table) -> Classified:
     classes = model_of(belief)._classes
     if classes is None:
         raise ValueError("This belief was fitted to quantities, and has no classes. Fit it with classes=True.")
+    if classes.threshold is not None:
+        chances = jax.nn.sigmoid((predict_mean(belief, x) - classes.threshold) / classes.temperature)
+        return Classified(chances > 0.5 if is_traced(chances) else np.asarray(chances) > 0.5, chances, classes.array)
     probabilities = jax.nn.softmax(predict_mean(belief, x) / classes.temperature)
     if is_traced(probabilities):
         return Classified(probabilities.argmax(1), probabilities, classes.array)

@@ -31,12 +31,18 @@ class ColumnWarning(AssumptionWarning):
     """The labelled rows say nothing about a column, or about some of its levels."""
 
 
-class OutlierWarning(AssumptionWarning):
-    """Some picks lie so far from the other candidates that they may be corrupt. `rows` holds their positions."""
-
+class _RowWarning(AssumptionWarning):
     def __init__(self, message: str, rows: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.rows = list(map(int, rows))
+
+
+class OutlierWarning(_RowWarning):
+    """Some picks lie so far from the other candidates that they may be corrupt. `rows` holds their positions."""
+
+
+class LabelWarning(_RowWarning):
+    """Some labels are left out, since their inputs cannot explain them. `rows` holds their positions."""
 
 
 class RowError(ValueError):

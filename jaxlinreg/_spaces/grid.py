@@ -61,4 +61,4 @@ def grid_of(rules: Rules, rng: np.random.Generator) -> np.ndarray:
         marked = np.repeat(others, len(marks), 0)
         marked[:, rules.limited] = np.tile(marks, (len(others), 1))
         runs = np.concatenate([runs, marked])
-    return distinct(rules.valid(runs))
+    return distinct(rules.valid(runs, rng))

@@ -25,6 +25,7 @@ from .parameters import (
     name_of,
     round_unit,
 )
+from .sparsity import AtMost, Sparsity
 
 MAX_PARAMETERS = 256
 # An equality holds to this share of its terms' sizes.
@@ -48,6 +49,7 @@ class Rules:
         when: Mapping[str, Mapping[str, object]] | None,
         resolution: float | None,
         allow: Allow | None,
+        at_most: AtMost | None,
     ) -> None:
         if not isinstance(parameters, Mapping) or not all(isinstance(name, str) for name in parameters):
             raise TypeError(f"Expected parameters as {{name: a Range, a list or a value}}; got {parameters!r}.")
@@ -68,10 +70,13 @@ class Rules:
         self._is_rounded = resolution is not None
         if resolution is not None:
             self._round(resolution)
+        self.sparse = Sparsity.of(at_most, self.names, self.kinds)
         self.limited, self.region = self._region_of_limits()
         found = self.sample(256, np.random.default_rng(0)) if self.every_run is None else self.every_run
         if len(found) == 0:
-            raise ValueError("The space is empty: no run was found that keeps all of where, forbid, mixture and allow.")
+            raise ValueError(
+                "The space is empty: no run was found that keeps all of where, forbid, mixture, at_most and allow."
+            )
         if allow is not None and self.every_run is None and len(found) < 8:
             raise ValueError(
                 f"allow leaves next to no runs: {len(found)} of some 30,000 that were tried. Narrow the ranges, or "
@@ -255,7 +260,7 @@ class Rules:
 
         Steps and rounded numbers keep them as decimals.
         """
-        is_allowed = np.ones(len(held), bool)
+        is_allowed = self.sparse.is_kept(held)
         for weights, height, is_equality in zip(self._weights, self._heights, self._is_equality, strict=True):
             terms = held[:, weights != 0] * weights[weights != 0]
             size = np.abs(terms).sum(1) + abs(height)
@@ -309,20 +314,29 @@ class Rules:
         shares = np.column_stack([kind.share_of(own) for kind, own in zip(self.kinds, held.T, strict=True)])
         return np.nan_to_num(shares, nan=0.5)
 
-    def valid(self, held: np.ndarray) -> np.ndarray:
-        """The runs that are allowed, once each equality is restored by the parameters that have room for it."""
-        held = held.copy()
+    def valid(self, held: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
+        """The runs that are allowed, once each equality is restored by the parameters that have room for it.
+
+        Before that, ingredients that are too many are taken out: the smallest, or else random ones.
+        """
+        is_unused = self.sparse.unused(held, rng)
+        held = np.where(is_unused, 0.0, held)
         equalities = self._weights[self._is_equality], self._heights[self._is_equality]
         for weights, height in zip(*equalities, strict=True):
             columns = np.flatnonzero(weights)
-            held[:, columns] = self._restored(held[:, columns], columns, weights[columns], height)
+            held[:, columns] = self._restored(
+                held[:, columns], columns, ~is_unused[:, columns], weights[columns], height
+            )
         held = self._with_absences(held)
         return held[self._is_allowed(held)]
 
-    def _restored(self, values: np.ndarray, columns: np.ndarray, weights: np.ndarray, height: float) -> np.ndarray:
+    def _restored(
+        self, values: np.ndarray, columns: np.ndarray, is_free: np.ndarray, weights: np.ndarray, height: float
+    ) -> np.ndarray:
         """Share out what the sum lacks evenly, and then give what is left to each parameter in turn."""
         kinds = [self.kinds[column] for column in columns]
-        values = values + np.outer(height - values @ weights, weights / (weights @ weights))
+        shares = is_free * weights / np.maximum(is_free @ np.square(weights), 1e-300)[:, None]
+        values = values + (height - values @ weights)[:, None] * shares
         values = self.nearest(values, columns)
         ends = np.array([kind.at(np.array([0.0, 1.0])) for kind in kinds]).T
         for is_inside in ((values > ends[0]) & (values < ends[1]), np.ones(values.shape, bool)):
@@ -330,12 +344,14 @@ class Rules:
                 lacking = height - values @ weights
                 moved = kind.nearest(values[:, position] + lacking / weights[position])
                 is_needed = np.abs(lacking) > 1e-15 * (np.abs(values) @ np.abs(weights))
-                values[:, position] = np.where(is_inside[:, position] & is_needed, moved, values[:, position])
+                values[:, position] = np.where(
+                    (is_inside & is_free)[:, position] & is_needed, moved, values[:, position]
+                )
         return np.where(values - ends[0] < 1e-14 * (ends[1] - ends[0]), ends[0], values)
 
     @property
     def is_box(self) -> bool:
-        return len(self._heights) == 0
+        return len(self._heights) == 0 and len(self.sparse.columns) == 0
 
     @functools.cached_property
     def every_run(self) -> np.ndarray | None:
@@ -350,6 +366,7 @@ class Rules:
             if len(held) * kind.count > _TRIED:
                 return None
             held = np.column_stack([np.repeat(held, int(kind.count), 0), np.tile(kind.every(), len(held))])
+            held = held[self.sparse.is_kept(held)]
             sums = held @ weights[:, : column + 1].T + least[:, column + 1 :].sum(1)
             held = held[(sums <= heights + 1e-9 * (np.abs(sums) + np.abs(heights) + np.abs(least).sum(1))).all(1)]
         held = self._with_absences(held)
@@ -361,14 +378,14 @@ class Rules:
         """Up to `count` distinct runs, at these shares or at random. If few are allowed, the Region gives more."""
         shares = rng.random((count, len(self.kinds))) if shares is None else shares
         found = self.at(shares)
-        found = self.valid(found) if not self._is_equality.any() or self.region is None else found[:0]
+        found = self.valid(found, rng) if not self._is_equality.any() or self.region is None else found[:0]
         for _ in range(8):
             if len(found := distinct(found)) >= count:
                 break
             more = self.at(rng.random((max(count, 4096), len(self.kinds))))
             if self.region is not None:
                 self._move_into_region(self.region, more, rng)
-            found = np.concatenate([found, self.valid(more)])
+            found = np.concatenate([found, self.valid(more, rng)])
         return distinct(found)[:count]
 
     def _move_into_region(self, region: Region, held: np.ndarray, rng: np.random.Generator) -> None:

@@ -10,6 +10,7 @@ from .._runtime.inputs import seed_of
 from .._runtime.types import Table
 from .grid import grid_of
 from .rules import Allow, Mixture, Rules
+from .sparsity import AtMost
 
 
 class Space:
@@ -25,6 +26,7 @@ class Space:
         resolution: rounds each continuous Range to round numbers, which are at least this share of it apart.
         allow: any other limit, as a function. It takes {name: a NumPy column of runs}, and returns True for each run
             that is possible. An absent number is NaN there, and an absent level None.
+        at_most: (names, k) for numeric parameters, such as ingredients, of which at most k are not 0 in any run.
 
     >>> space = jlr.Space({"depth": jlr.Range(1, 9, step=2), "kind": ["a", "b"]}, forbid=[{"kind": "a", "depth": 9}])
     >>> space.contains([{"depth": 9, "kind": "a"}, {"depth": 9, "kind": "b"}, {"depth": 2, "kind": "b"}]).tolist()
@@ -41,8 +43,9 @@ class Space:
         when: Mapping[str, Mapping[str, object]] | None = None,
         resolution: float | None = None,
         allow: Allow | None = None,
+        at_most: AtMost | None = None,
     ) -> None:
-        self._rules = Rules(parameters, where, forbid, mixture, when, resolution, allow)
+        self._rules = Rules(parameters, where, forbid, mixture, when, resolution, allow, at_most)
         self.parameters = dict(parameters)
 
     def __repr__(self) -> str:

@@ -31,6 +31,7 @@ from ..basis._compose import Chained
 from ..design._terms import Terms
 from ..gaussian import Gaussian
 from ..kernels._inducing import Inducing
+from ..kernels._tasks import TaskMeans
 from ..tables._classes import Classes
 from ..tables._schema import Schema
 from . import version_2
@@ -42,7 +43,7 @@ MAX_METADATA_BYTES = 2**26
 # This table is the file format. Renaming a field needs a new VERSION and a migration.
 _FIELDS: dict[type, tuple[str, ...]] = {
     Model: ("basis", "kernel", "alpha", "beta", "prior", "prior_mean", "_classes", "_result_dtype"),
-    Classes: ("values", "temperature"),
+    Classes: ("values", "temperature", "threshold"),
     Posterior: ("model", "mean", "factor", "ok", "_remainder"),
     Separate: ("outputs", "names", "lead"),
     LeastSquaresFit: ("basis", "weights", "noise_variance", "rms_error", "r_squared", "ok", "_root", "_middle"),
@@ -72,6 +73,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     basis.Columns: ("basis", "positions"),
     basis.Encoded: ("basis", "schema"),
     Chained: ("basis", "first"),
+    TaskMeans: ("kernel", "rows", "dual", "n_tasks"),
     Inducing: ("kernel", "centers", "unit", "rates"),
     kernels.Matern: ("width", "nu", "categorical"),
     kernels.Periodic: ("period", "width"),
@@ -94,7 +96,7 @@ _NAMES = {
     for cls in _FIELDS
 }
 _CLASSES = {name: cls for cls, name in _NAMES.items()}
-_SIZE_FIELDS = {"degree": 2**8, "order": 2**13, "levels": 14, "n_features": 2**14}
+_SIZE_FIELDS = {"degree": 2**8, "order": 2**13, "levels": 14, "n_features": 2**14, "n_tasks": 2**8}
 
 
 def save(path: str | os.PathLike[str], obj: object) -> None:
@@ -375,7 +377,7 @@ def _built(node: dict[str, Any], fields: dict[str, Any], code: Iterator[Code]) -
         if type(fields[name]) is not int or not 0 <= fields[name] <= _SIZE_FIELDS[name]:
             raise ValueError(f"its {cls.__name__} has {name} {fields[name]!r}")
     # Earlier versions lack these fields, and version 1 the remainder.
-    fields = {"prior_mean": None, "classes": None, "input_schema": None, "result_dtype": None, "warp": None} | fields
+    fields = dict.fromkeys(("prior_mean", "classes", "input_schema", "result_dtype", "warp", "threshold")) | fields
     if cls is Posterior and "remainder" not in fields:
         return Posterior(*(fields[name] for name in ("model", "mean", "factor", "ok")))
     held = _with_code(fields, code) if cls in _WITH_CODE else {}

@@ -19,6 +19,8 @@ _FENCE = 10
 _LINEAR_LEVELS = 256
 # A column that is divided by this is as good as unseen.
 _UNSEEN_SCALE = 1e30
+# At first an embedding counts as much as this many ordinary columns.
+_EMBEDDING_WORTH = 4
 _OWN_STREAM = 0x9E3779B9
 _BENDS = np.linspace(-5, 5, 21)
 
@@ -108,6 +110,18 @@ class Survey:
     def is_numeric(self) -> np.ndarray:
         return ~np.isin(np.arange(len(self.kept)), list(self.codes))
 
+    @property
+    def owners(self) -> np.ndarray:
+        """A number for each kept column, which those of one embedding share."""
+        owners = self.kept.copy()
+        for columns in self.schema.embeddings:
+            owners[np.isin(self.kept, columns)] = columns[0]
+        return np.unique(owners, return_inverse=True)[1]
+
+    @property
+    def is_embedded(self) -> np.ndarray:
+        return np.bincount(self.owners)[self.owners] > 1
+
     def standardised(self, x: np.ndarray) -> np.ndarray:
         """In float64, so that no offset or unit costs any digits."""
         x = x if self.fill is None else filled(x, self.fill, self.flagged)
@@ -126,13 +140,6 @@ class Survey:
         is_kept = np.isin(flags, self.kept) & np.isin(flagged, self.kept)
         return self.kept.searchsorted(flags[is_kept]), self.kept.searchsorted(flagged[is_kept])
 
-    def possible_rows(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Standardised rows of the pool. With none, any mix of the columns' values might be asked about."""
-        if len(self.unlabelled):
-            return self.standardised(self.unlabelled[:count])
-        mixed = np.take_along_axis(self.sample, rng.integers(len(self.sample), size=(count, len(self.kept))), 0)
-        return np.where(self.is_numeric, rng.uniform(self.sample.min(0), self.sample.max(0), mixed.shape), mixed)
-
     def line(self, additive: np.ndarray) -> Linear:
         """A line in the standardised inputs."""
         counts = {j: len(own) if len(own) <= _LINEAR_LEVELS or additive[j] else 0 for j, own in self.codes.items()}
@@ -149,7 +156,7 @@ class Survey:
         # Twice the skew that chance gives a sample of this size is not worth a bend.
         is_skewed = np.abs(skew(rows)) > max(0.3, 2 * (6 / len(rows)) ** 0.5)
         has_middle = ((rows > rows.min(0)) & (rows < rows.max(0))).any(0)
-        for column in np.flatnonzero(self.is_numeric & is_skewed & has_middle):
+        for column in np.flatnonzero(self.is_numeric & ~self.is_embedded & is_skewed & has_middle):
             skews = skew(bent(rows[:, column, None], low[column], span[column], _BENDS))
             bend[column] = _BENDS[(np.abs(skews) + 0.02 * np.abs(_BENDS)).argmin()]
         return Bends(low, span, bend) if bend.any() else None
@@ -226,6 +233,12 @@ def survey(
     sample[:, is_number], shift[is_number], scale[is_number] = _standardised(
         sample[:, is_number], (high - low)[kept][is_number]
     )
+    for columns in schema.embeddings:
+        if (is_own := np.isin(kept, columns) & is_number).any():
+            # One unit keeps its geometry.
+            unit = (np.square(scale[is_own]).sum() / _EMBEDDING_WORTH) ** 0.5
+            sample[:, is_own] *= scale[is_own] / unit
+            scale[is_own] = unit
     return Survey(schema, fill, flagged, kept, shift, scale, sample, unlabelled, codes, shares)
 
 

@@ -8,9 +8,9 @@ from ._core import Candidates, Criterion
 from ._hypervolume import Hypervolume
 from ._learning import AOptimal, Coverage, DOptimal, IOptimal, Variance
 from ._limits import Constrained, Feasibility, OneOf, Requirement
-from ._search import ExpectedImprovement, Thompson, UpperBound
+from ._search import ExpectedImprovement, Guided, Thompson, UpperBound
 
 __all__ = [
     "AOptimal", "Candidates", "Constrained", "Coverage", "Criterion", "DOptimal", "ExpectedImprovement",
-    "Feasibility", "Hypervolume", "IOptimal", "OneOf", "Requirement", "Thompson", "UpperBound", "Variance",
+    "Feasibility", "Guided", "Hypervolume", "IOptimal", "OneOf", "Requirement", "Thompson", "UpperBound", "Variance",
 ]  # fmt: skip

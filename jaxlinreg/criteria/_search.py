@@ -10,9 +10,12 @@ from jax import Array
 from jax.scipy.special import ndtr
 
 from .._regression.beliefs import Belief
-from .._runtime.inputs import as_key, as_label, as_parameter
+from .._runtime.inputs import as_key, as_label, as_parameter, working_dtype
 from .._runtime.pytree import assign, pytree, static
 from .._runtime.types import ArrayLike, Table
+from ..basis import Basis
+from ..basis._core import applied
+from ..basis._function import BasisLike, as_basis
 from ._core import Candidates, Criterion, log_per_cost
 from ._limits import LOG_HALF, Requirement, all_prepared, log_chance_of_all
 
@@ -62,10 +65,39 @@ class UpperBound(Search):
         return _upper_bound(self, rows.centered_mean, rows) if rows.cost is None else super().rank(rows)
 
 
-def _upper_bound(criterion: UpperBound, mean: Array, rows: Candidates) -> Array:
+def _upper_bound(criterion: "UpperBound | Guided", mean: Array, rows: Candidates) -> Array:
     # A traced κ below zero would let scores rise, so it becomes a fault.
     kappa = jnp.where(criterion.kappa >= 0, criterion.kappa, jnp.nan)
     return _sign(criterion) * mean + kappa * _deviation(rows.variance)
+
+
+@pytree
+class Guided(Search):
+    """guess(x) + κ √(latent variance), for when a guess knows more than the labels do yet. The mean plays no part.
+
+    Args:
+        guess: a basis or a function of x, such as a cheap simulation. Its first feature is the guess.
+        kappa: κ ≥ 0, a scalar, in the guess's units for each of the labels'. More spreads the picks more.
+        minimize: whether a lower guess is better.
+        output: which one is meant, if the belief has several.
+    """
+
+    guess: Basis
+    kappa: Array
+    minimize: bool = static()
+    output: int | str | None = static()
+
+    def __init__(
+        self, guess: BasisLike, kappa: ArrayLike = 1.0, *, minimize: bool = False, output: int | str | None = None
+    ) -> None:
+        assign(self, guess=as_basis(guess), kappa=as_parameter(kappa, "kappa", ndim=(0,), must_be="zero or positive"))
+        assign(self, minimize=bool(minimize), output=output)
+
+    def describe(self, belief: Belief, x: Array) -> Array:
+        return applied(self.guess, x, working_dtype(x))[:, 0]
+
+    def score(self, rows: Candidates) -> Array:
+        return _upper_bound(self, rows.details, rows)
 
 
 def _log_improvement(z: Array) -> Array:

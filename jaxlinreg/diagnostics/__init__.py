@@ -1,6 +1,6 @@
 """Checks on the two dangers of active selection: picks that are invalid inputs, and a model that is wrong."""
 
-from .._runtime.errors import ColumnWarning, OutlierWarning, RowError, collecting
+from .._runtime.errors import ColumnWarning, LabelWarning, OutlierWarning, RowError, collecting
 from .._runtime.progress import listening, showing_progress
 from .._survey.outliers import outliers
 from ._backtest import Backtest, backtest
@@ -8,9 +8,10 @@ from ._effects import Effects, effects, importance
 from ._findings import Findings, findings
 from ._front import pareto_front
 from ._report import as_text, report
+from ._suspects import suspect_labels
 
 __all__ = [
-    "Backtest", "ColumnWarning", "Effects", "Findings", "OutlierWarning", "RowError", "as_text", "backtest",
-    "collecting", "effects", "findings", "importance", "listening", "outliers", "pareto_front", "report",
-    "showing_progress",
+    "Backtest", "ColumnWarning", "Effects", "Findings", "LabelWarning", "OutlierWarning", "RowError", "as_text",
+    "backtest", "collecting", "effects", "findings", "importance", "listening", "outliers", "pareto_front", "report",
+    "showing_progress", "suspect_labels",
 ]  # fmt: skip

@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
 
+from .._regression.beliefs import as_modelled
 from .._regression.conditioning import leave_one_out
 from .._regression.posterior import Posterior
 from .._regression.prediction import predict, predict_mean
@@ -14,7 +16,9 @@ from .._runtime.frames import matched
 from .._runtime.inputs import host_array
 from .._runtime.pytree import printed
 from .._runtime.types import ArrayLike
+from ..basis._component import read_inputs
 from ..design._terms import find_mixture
+from ..tables._classes import Classes
 from ._effects import Effects, importance, precisions_of
 
 MAX_CURVES = 60
@@ -54,6 +58,7 @@ class Findings:
         effects: a polynomial model's, or None.
         ranking: otherwise, each input's name and `importance`, the largest first.
         curves: one for each input, or for the first 60.
+        has_classes: whether the labels are classes. Then `fitted` and `left_out` are 1 where they are right, else 0.
     """
 
     name: str
@@ -64,9 +69,16 @@ class Findings:
     effects: Effects | None
     ranking: list[tuple[str, float]]
     curves: list[Curve]
+    has_classes: bool = False
 
     def __repr__(self) -> str:
         return printed(self, vars(self))
+
+
+def _parts(posterior: Posterior | Process, count: int) -> list[np.ndarray]:
+    """Of that many rows, each few enough to factor."""
+    n_parts = -(-count // _LEFT_OUT_ROWS) if posterior.model.has_kernel else 1
+    return np.array_split(np.random.default_rng(0).permutation(count), n_parts)
 
 
 def _left_out(
@@ -77,10 +89,9 @@ def _left_out(
     group = group.ravel()  # NumPy 2.0.0 gives a column
     totals = np.bincount(group, precisions)
     labels = np.bincount(group, precisions * y) / totals
-    n_parts = -(-len(first) // _LEFT_OUT_ROWS) if posterior.model.has_kernel else 1
     means = np.zeros(len(first))
     try:
-        for part in np.array_split(np.random.default_rng(0).permutation(len(first)), n_parts):
+        for part in _parts(posterior, len(first)):
             means[part] = leave_one_out(
                 posterior.model, x[first[part]], labels[part], noise_scale=1 / totals[part]
             ).mean
@@ -144,6 +155,22 @@ def _curve(
     )
 
 
+def _of_classes(posterior: Posterior | Process, x: ArrayLike, indicators: np.ndarray, name: str) -> Findings:
+    classes = cast(Classes, posterior.model._classes)
+    inputs = np.asarray(read_inputs(posterior.model._component, x, "x"))
+    left_out = np.zeros(indicators.shape)
+    for part in _parts(posterior, len(inputs)):
+        left_out[part] = leave_one_out(posterior.model, inputs[part], indicators[part]).mean
+    fitted, are_right = (
+        1.0 * (classes.doubts(indicators, np.asarray(means)) < 0) for means in (predict_mean(posterior, x), left_out)
+    )
+    summary = {
+        "Accuracy": f"{are_right.mean():.1%} (each run left out in turn)",
+        "Commonest class": f"{indicators.mean(0).max():.1%} of the runs",
+    }
+    return Findings(name, summary, np.ones(len(inputs)), fitted, are_right, None, [], [], has_classes=True)
+
+
 def findings(
     posterior: Posterior | Process,
     x: ArrayLike,
@@ -159,7 +186,7 @@ def findings(
     """Check a posterior against the runs that it was conditioned on, and see what each input does.
 
     Args:
-        posterior: of one output.
+        posterior: of one output, or of classes. Then the figures are about whether each run's class is predicted.
         x: its inputs, (n, d).
         y: its labels, (n,).
         name: the response's name.
@@ -169,6 +196,8 @@ def findings(
         curves: whether to predict along each input, as a report needs.
         noise_scale: row i has noise variance noise_scale[i] / β, (n,). The errors are then weighted by its inverse.
     """
+    if posterior.model._classes is not None:
+        return _of_classes(posterior, x, np.asarray(as_modelled(posterior, x, y)), name)
     labels = host_array(matched(y, "y", x), "y").astype(float)
     inputs = host_array(x, "x").astype(float).reshape(len(labels), -1)
     names, columns = names or [f"x{j}" for j in range(inputs.shape[1])], range(inputs.shape[1])

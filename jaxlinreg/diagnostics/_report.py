@@ -153,6 +153,9 @@ def table_of(found: Findings) -> tuple[str, list[str], list[list[str]]]:
 
 
 def _section(found: Findings) -> str:
+    heading = f"<h2>{escape(found.name)}</h2>{_table(found.summary.items())}"
+    if found.has_classes:
+        return heading
     title, header, rows = table_of(found)
     checks = [_scatter(found.fitted, found.y - found.fitted, 0, "Residuals", (f"fitted {found.name}", "residual"))]
     if np.isfinite(found.left_out).all():
@@ -161,7 +164,7 @@ def _section(found: Findings) -> str:
             _scatter(found.y, found.left_out, 1, "Each run left out in turn", (f"measured {found.name}", "predicted")),
         )
     return (
-        f"<h2>{escape(found.name)}</h2>{_table(found.summary.items())}"
+        heading
         + (f"<h3>{title}</h3>{_table(rows, header)}" if rows else "")
         + f'<h3>Checks</h3><div class="figures">{"".join(checks)}</div>'
         + "<h3>The response against each input</h3><p>Dots are the runs. The line is the prediction with the other "

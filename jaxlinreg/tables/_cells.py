@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from .._runtime.errors import RowError
 from .._runtime.frames import is_index_column, matched
-from .._runtime.inputs import is_sparse
+from .._runtime.inputs import is_sparse, is_traced
 
 #: A pandas, Arrow or Polars column, or a NumPy vector.
 Column = Any
@@ -55,6 +56,30 @@ def columns_of(table: Any, name: str) -> dict[str, Column]:
     if len(set(map(str, given))) < len(given):
         raise ValueError(f"Expected columns with different names in {name}; got {given}.")
     return {str(label): table[label] for label in given}
+
+
+def input_columns(table: Any, name: str) -> dict[str, Column]:
+    """As `columns_of`. A named column of vectors, such as embeddings, gives one for each entry: "v[0]", "v[1]" and on."""
+    columns: dict[str, Column] = {}
+    for label, cells in columns_of(table, name).items():
+        vectors = _vectors_in(cells, label, name) if has_names(table) else None
+        columns |= {label: cells} if vectors is None else {f"{label}[{j}]": own for j, own in enumerate(vectors.T)}
+    return columns
+
+
+def _vectors_in(column: Any, label: str, name: str) -> Any:
+    if len(getattr(column, "shape", ())) == 2:
+        return column if hasattr(column, "T") else np.asarray(column)
+    first = (
+        np.asarray(column.iloc[:1] if hasattr(column, "iloc") else column[:1]) if not is_traced(column) else np.zeros(0)
+    )
+    if first.ndim < 2 and not (first.dtype == object and any(np.ndim(cell) == 1 for cell in first)):
+        return None
+    cells = np.asarray(column)
+    if len(rows := [row for row, cell in enumerate(cells) if np.shape(cell) != np.shape(cells[0])]):
+        problem = f"has no vector of {len(cells[0])} numbers in column {label!r}"
+        raise RowError(f"Row {rows[0]} of {name} {problem}. Correct it or remove it.", rows, problem)
+    return np.stack(list(cells))
 
 
 def _columns_of_mapping(table: Mapping[Any, Any], name: str) -> dict[str, Column]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._runtime.errors import RowError
 from .._runtime.types import Table, shape_of
-from ._cells import Column, columns_of, factorised, has_names, is_category, levels_in, spelling
+from ._cells import Column, columns_of, factorised, has_names, is_category, levels_in, numbers_in, spelling
 
 MAX_CLASSES = 4096
 Label = str | int | bool
@@ -14,23 +14,29 @@ Label = str | int | bool
 
 @dataclasses.dataclass(frozen=True)
 class Classes:
-    """The classes, in order. Their probabilities are the softmax of the indicators' means over `temperature`."""
+    """The classes, in order. Their probabilities are the softmax of the indicators' means over `temperature`.
+
+    With a `threshold`, a row may have several. Each one's probability is then the logistic function of its mean's
+    lead over that.
+    """
 
     values: tuple[Label, ...]
     temperature: float = 1.0
+    threshold: float | None = None
 
     @classmethod
     def of(cls, y: Table) -> "Classes":
-        """Those among the labels, and any others that a pandas Categorical lists."""
+        """Those among the labels, and any others that a pandas Categorical lists. A table has one for each column."""
+        if _is_wide(y):
+            columns = tuple(columns_of(y, "y"))
+            return cls(_within_limit(columns if has_names(y) else tuple(range(len(columns)))), threshold=0.5)
         column = _column_of(y)
         names, positions = factorised(column)
         cells = levels_in(column)[np.unique(positions, return_index=True)[1]]
         found = [_label(cell, int((positions == number).argmax())) for number, cell in enumerate(cells)]
         listed = getattr(getattr(column, "dtype", None), "categories", ())
         values = {spelling(value): value for value in (*(_label(cell, 0) for cell in listed), *found)}
-        if len(values) > MAX_CLASSES:
-            raise ValueError(f"y has {len(values):,} classes; the limit is {MAX_CLASSES:,}. Merge the rare ones.")
-        return cls(tuple(sorted(values.values(), key=lambda value: (isinstance(value, str), value))))
+        return cls(_within_limit(tuple(sorted(values.values(), key=lambda value: (isinstance(value, str), value)))))
 
     @property
     def array(self) -> np.ndarray:
@@ -38,6 +44,8 @@ class Classes:
 
     def indicators(self, y: Table) -> np.ndarray:
         """(n, c), or (c,) for one label."""
+        if self.threshold is not None:
+            return self._flags(y)
         names, positions = factorised(_column_of(y))
         known = {spelling(value): number for number, value in enumerate(self.values)}
         numbers = np.array([known.get(name, -1) for name in names], int)[positions]
@@ -46,6 +54,44 @@ class Classes:
             raise RowError(f"Row {rows[0]} of y {problem}. Call fit again, on all the labels.", rows, problem)
         indicators = (numbers[:, None] == np.arange(len(self.values))).astype(np.float32)
         return indicators[0] if np.isscalar(y) else indicators
+
+    def _flags(self, y: Table) -> np.ndarray:
+        columns = columns_of(y, "y")
+        names = list(map(str, self.values)) if has_names(y) and isinstance(self.values[0], str) else list(columns)
+        if len(names) != len(self.values) or not set(names) <= set(columns):
+            raise ValueError(f"Expected y with the columns {list(self.values)[:20]}; got {list(columns)[:20]}.")
+        if any(is_category(columns[name]) for name in names):
+            raise ValueError(
+                "Expected one column of class labels, or a table of true and false. Fit each column alone."
+            )
+        flags = np.column_stack([numbers_in(columns[name], name, "y") for name in names])
+        if len(rows := np.flatnonzero(~np.isin(flags, (0, 1)).all(1))):
+            problem = "has a label that is neither true nor false"
+            raise RowError(f"Row {rows[0]} of y {problem}. Correct it or remove it.", rows, problem)
+        return flags.astype(np.float32)
+
+    def leads(self, means: np.ndarray) -> np.ndarray:
+        """How far each row is from another verdict, in the indicators' units."""
+        if self.threshold is not None:
+            return 2 * np.abs(means - self.threshold).min(1)
+        second, first = np.partition(means, -2, axis=1)[:, -2:].T
+        return first - second
+
+    def doubts(self, indicators: np.ndarray, means: np.ndarray) -> np.ndarray:
+        """How far these means speak against each row's labels."""
+        if self.threshold is not None:
+            return ((1 - 2 * indicators) * (means - self.threshold)).max(1)
+        return np.where(indicators > 0, -np.inf, means).max(1) - (indicators * means).sum(1)
+
+
+def _within_limit(values: tuple[Label, ...]) -> tuple[Label, ...]:
+    if len(values) > MAX_CLASSES:
+        raise ValueError(f"y has {len(values):,} classes; the limit is {MAX_CLASSES:,}. Merge the rare ones.")
+    return values
+
+
+def _is_wide(y: Table) -> bool:
+    return len(columns_of(y, "y")) > 1 if has_names(y) else shape_of(y)[1:] > (1,)
 
 
 def looks_like_classes(y: Table) -> bool:

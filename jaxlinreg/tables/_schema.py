@@ -19,9 +19,9 @@ from .._runtime.sources import Source
 from .._runtime.types import ArrayLike, Table
 from ._cells import (
     Column,
-    columns_of,
     factorised,
     has_names,
+    input_columns,
     is_category,
     is_table,
     numbers_as_text,
@@ -32,6 +32,7 @@ from ._cells import (
 # Float32 holds every whole number up to this.
 _LARGEST_CODE = 2**24
 UNSEEN = -1.0
+_SHORT_VECTOR = 8
 # A saved schema may spell a date in full, to its unit or with its time zone.
 _DATE = r"\d{4}-(0\d|1[012])-[0-3]\d[T ]\d\d:\d\d:\d\d(\.\d+)?([+-]\d\d:\d\d)?"
 
@@ -81,7 +82,7 @@ class Schema:
         cls, x: Table, pool: Table | None = None, *, categorical: Iterable[int | str] | int | str | None = None
     ) -> "Schema":
         """The schema of x, with the levels of x and of the pool. Text is a category, as is what `categorical` lists."""
-        columns = columns_of(x, "x") if is_table(x) else {}
+        columns = input_columns(x, "x") if is_table(x) else {}
         width = len(columns) or Source(x, "x").shape[1]
         bare = cls(tuple(columns), [None] * width)
         chosen = bare.positions(categorical, "categorical")
@@ -99,6 +100,15 @@ class Schema:
     def categories(self) -> tuple[int, ...]:
         """The positions of the columns that hold levels."""
         return tuple(column for column, levels in enumerate(self.levels) if levels is not None)
+
+    @property
+    def embeddings(self) -> list[list[int]]:
+        """The positions of the entries of each column of long vectors. Those of short ones are ordinary numbers."""
+        entries: dict[str, list[int]] = {}
+        for position, name in enumerate(self.names):
+            if match := re.fullmatch(r"(.+)\[\d+\]", name):
+                entries.setdefault(match[1], []).append(position)
+        return [positions for positions in entries.values() if len(positions) > _SHORT_VECTOR]
 
     def label(self, column: int) -> str:
         """A column's name, or else its position."""
@@ -152,7 +162,7 @@ class Schema:
         return (len(table) == len(self.names) or not is_numbered) and set(self.names) <= set(map(str, table.index))
 
     def _matched(self, table: Table, name: str) -> list[Column]:
-        found = columns_of(table, name)
+        found = input_columns(table, name)
         if self.names and has_names(table):
             if lacking := [label for label in self.names if label not in found]:
                 raise ValueError(

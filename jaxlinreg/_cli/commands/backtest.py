@@ -18,7 +18,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
     aim = options.maximize + options.minimize
     if len(targets := targets_of(options, aim + options.target)) != 1:
         raise UserError("Name one measured column, with --target, --maximize, --minimize or --classify.")
-    _, runs = read_runs(options, targets)
+    runs = read_runs(options, targets)
     (key,) = runs.measured
     x, y = runs.known(key)
     y = y if runs.classes else y - runs.shifts(key, options)[runs.blocks[np.isfinite(runs.measured[key])]]

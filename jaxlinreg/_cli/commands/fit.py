@@ -1,6 +1,7 @@
 """jaxlinreg fit: a model of past runs, and a summary of it."""
 
 import argparse
+import contextlib
 import dataclasses
 import io
 import sys
@@ -15,11 +16,11 @@ from ..columns import WHOLE_PLOT
 from ..encoding import describe, levels_of
 from ..messages import UserError, listed, say
 from ..outputs import Outputs
-from ..runs import Runs, read_runs, targets_of
+from ..runs import Fitted, Runs, read_runs, targets_of
 from ..writing import write_picture
 
 _SMOOTH = "a smooth surface, in which the inputs may interact"
-_LEFT_OUT_ROWS = 6144
+_SUSPECTS = 5
 _PLOTS = "the standard errors and p values do not allow for them, and are too small for hard-to-change factors"
 
 
@@ -28,62 +29,57 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
         raise UserError("Name the measured column with --target, or a column of classes with --classify.")
     if options.classify and options.plot:
         raise UserError("--plot draws quantities, and cannot draw classes. Leave it out.")
-    table, runs = read_runs(options, targets)
+    runs = read_runs(options, targets)
     is_flat = np.ptp(runs.x, axis=0) <= 1e-13 * np.abs(runs.x).max(0)
     if flat := [column.name for column, own in zip(runs.inputs, is_flat, strict=True) if own and not column.reader]:
         say(f"warning: {listed(flat)} never varies in these runs, so the model ignores it.")
-    posteriors = {key: runs.fitted(key, options) for key in runs.measured}
-    notes = {"Whole plots": _PLOTS} if WHOLE_PLOT in table.columns else {}
-    title = f"Fit of {Path(table.path).name}"
-    found = [] if runs.classes else write_report(options, outputs, runs, posteriors, notes, title)
+    fits = {key: runs.fitted(key, options) for key in runs.measured}
+    for fitted in fits.values():
+        if len(fitted.wild):
+            runs.tell_wild(fitted.wild)
+    notes = {"Whole plots": _PLOTS} if WHOLE_PLOT in runs.tables[0].columns else {}
+    title = f"Fit of {', '.join(Path(table.path).name for table in runs.tables)}"
+    found = write_report(options, outputs, runs, fits, notes, title)
     write_picture(outputs, options.plot, lambda ax: jlr.plot.left_out(found[0], ax=ax))
     if options.output:
         first, *others = (
-            {"posterior": posterior, "target": runs.names[key], "offset": 0.0, "log": key in runs.logs}
-            for key, posterior in posteriors.items()
+            {"posterior": fitted.belief, "target": runs.names[key], "offset": 0.0, "log": key in runs.logs}
+            | ({"range": np.array(runs.modelled_ranges()[key])} if key in runs.ranges else {})
+            for key, fitted in fits.items()
         )
         columns = {"inputs": [vars(column) for column in runs.inputs], "block": runs.block and vars(runs.block)}
         jlr.save(options.output, {**first, "others": others, **columns, "codes": True, "classes": bool(runs.classes)})
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some letter of a column's name
-    print(
-        _class_summary(runs, *posteriors.items()) if runs.classes else "\n\n".join(map(jlr.diagnostics.as_text, found))
-    )
+    print("\n\n".join(map(jlr.diagnostics.as_text, found)))
 
 
 def write_report(
     options: argparse.Namespace,
     outputs: Outputs,
     runs: Runs,
-    posteriors: dict[str, "jlr.Posterior"],
+    fits: dict[str, Fitted],
     notes: dict[str, str],
     title: str,
 ) -> list["jlr.diagnostics.Findings"]:
     """Each response's findings, which are also written as a page if --report asks for one."""
-    found = [_findings(runs, key, posterior, notes, options) for key, posterior in posteriors.items()]
+    found = [_findings(runs, key, fitted, notes, options) for key, fitted in fits.items()]
     if options.report:
         with outputs.file(options.report) as file:
             file.write(jlr.diagnostics.report(found, title=title).encode())
     return found
 
 
-def _class_summary(runs: Runs, fitted: tuple[str, "jlr.Posterior"]) -> str:
-    key, posterior = fitted
-    x, y = runs.with_block().known(key)
-    left_out = np.zeros(len(y), int)
-    for part in np.array_split(np.random.default_rng(0).permutation(len(y)), -(-len(y) // _LEFT_OUT_ROWS)):
-        left_out[part] = np.asarray(jlr.leave_one_out(posterior.model, x[part], y[part]).mean).argmax(1)
-    is_right = jlr.classify(posterior, x[:1]).classes[left_out] == y
-    lines = {
-        "Target": f"{runs.names[key]}, with {len(runs.classes):,} classes, on {len(y):,} runs",
-        "Inputs": describe(runs.inputs),
-        "Accuracy": f"{is_right.mean():.1%} (each run left out in turn)",
-        "Commonest class": f"{np.unique(y, return_counts=True)[1].max() / len(y):.1%} of the runs",
-    }
-    return "\n".join(f"{label:<22}{text}" for label, text in lines.items())
+def _suspects(runs: Runs, key: str, belief: "jlr.Posterior | jlr.Process") -> dict[str, str]:
+    """There are none to name where some run is unlike all the others."""
+    with contextlib.suppress(jlr.NumericalError):
+        order = jlr.diagnostics.suspect_labels(belief, *runs.with_block().known(key))
+        first = np.flatnonzero(np.isfinite(runs.measured[key]))[order[:_SUSPECTS]]
+        return {"Labels to check": f"{runs.places(first)}, from the most doubtful"}
+    return {}
 
 
-def _noise_scale(posterior: "jlr.Posterior", deviations: np.ndarray | None) -> np.ndarray | None:
+def _noise_scale(posterior: "jlr.Posterior | jlr.Process", deviations: np.ndarray | None) -> np.ndarray | None:
     """Each run's noise variance over the model's, which is that of a run with the median known deviation."""
     if deviations is None:
         return None
@@ -93,8 +89,10 @@ def _noise_scale(posterior: "jlr.Posterior", deviations: np.ndarray | None) -> n
 
 @jlr.diagnostics.showing_progress()
 def _findings(
-    runs: Runs, key: str, posterior: "jlr.Posterior", notes: dict[str, str], options: argparse.Namespace
+    runs: Runs, key: str, fitted: Fitted, notes: dict[str, str], options: argparse.Namespace
 ) -> "jlr.diagnostics.Findings":
+    posterior, suspects = fitted.belief, _suspects(runs, key, fitted.belief)
+    runs = runs.without(key, fitted.wild)
     inputs = runs.with_block().inputs
     x, y = runs.with_block().known(key)
     columns: dict[str, Any] = {"names": [column.label for column in inputs], "levels": levels_of(inputs)}
@@ -121,11 +119,11 @@ def _findings(
         **columns,
     )
     lines = {
-        "Target": f"{runs.label(key)}, on {len(y):,} runs",
+        "Target": f"{runs.label(key)}, {f'with {len(runs.classes):,} classes, ' * bool(runs.classes)}on {len(y):,} runs",
         "Inputs": describe(runs.inputs),
         **({"Blocks": describe([runs.block])} if runs.block else {}),
         "Model": _SMOOTH
         if options.basis == "smooth"
-        else f"{options.basis}{' mixture' * bool(mixture)}, with {len(posterior.mean):,} terms",
+        else f"{options.basis}{' mixture' * bool(mixture)}, with {len(posterior.to_weights().mean):,} terms",
     }
-    return dataclasses.replace(found, summary=lines | found.summary | notes)
+    return dataclasses.replace(found, summary=lines | found.summary | suspects | notes)

@@ -14,6 +14,7 @@ from ..outputs import Outputs, is_model
 from ..pictures import draw_predictions
 from ..reading import read_table
 from ..writing import (
+    NORMAL_95,
     Result,
     classified_columns,
     predicted_columns,
@@ -57,6 +58,9 @@ def _predicted(saved: dict[str, Any], x: np.ndarray) -> dict[str, Result]:
         prediction = jlr.predict(own["posterior"], x)
         mean = np.asarray(prediction.mean, float) + own["offset"]
         deviation = np.sqrt(np.asarray(prediction.variance, float))
+        if "range" in own:
+            low, high = (np.clip(mean + side * NORMAL_95 * deviation, *own["range"]) for side in (-1, 1))
+            mean, deviation = mean.clip(*own["range"]), (high - low) / (2 * NORMAL_95)
         columns |= predicted_columns(
             mean, deviation, own.get("log", False), "" if own is saved else f"_{own['target']}"
         )

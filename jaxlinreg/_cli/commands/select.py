@@ -1,7 +1,9 @@
 """jaxlinreg select: read the tables, call `suggest`, and write the answer."""
 
 import argparse
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import cast
 
 import numpy as np
@@ -17,7 +19,7 @@ from ..outputs import Outputs
 from ..pictures import draw_choice, draw_front
 from ..pool import limits_on, review
 from ..reading import read_table
-from ..runs import Runs, model_settings
+from ..runs import Runs, model_settings, results_in, wild_rows
 from ..table import Table, key_of
 from ..writing import (
     NORMAL_95,
@@ -53,9 +55,17 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
     y = {key: (runs.y(key) - own[runs.blocks])[done] for key, own in shifts.items()}
     settings = model_settings(options, runs.inputs) | {"learn_by": options.criterion}
     is_allowed = np.concatenate([np.ones(0, bool), *(keeps_rules(own, options, table) for own in past if aim.sought)])
-    settings |= _goal(aim, runs, past, list(y), is_allowed)
-    if runs.noise.keys() & y.keys():
-        settings["noise"] = {key: runs.deviations(key)[done] for key in y}
+    settings |= _goal(aim, runs, past, list(y), is_allowed) if y or not options.earlier else {}
+    if noisy := [key for key in y if runs.known_noise(key) is not None]:
+        settings["noise"] = {key: runs.deviations(key)[done] for key in noisy}
+    if ranges := {key: own for key, own in runs.modelled_ranges().items() if key in y}:
+        settings["label_range"] = ranges
+    if options.find:
+        settings["aim"] = _class_to_find(options, runs)
+    if options.earlier:
+        settings |= {} if y else {"aim": {key: own for key, own in aim.aims.items() if isinstance(own, str)}}
+        y = y or {key: np.full(len(done), np.nan) for key in aim.responses}
+        settings["earlier"] = [_earlier_task(path, runs, list(y), factors, options) for path in options.earlier]
     y = y or {"": np.full(len(done), np.nan)}  # with no label, any run that was made has failed
     labels = runs.known(aim.responses[0])[1] if runs.classes else y
 
@@ -63,7 +73,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
         x = encode(table, runs.inputs)
         made = runs.x
         limits = limits_on(table, x, runs, np.union1d(done, waiting), options)
-        with jlr.diagnostics.collecting(jlr.diagnostics.OutlierWarning) as outliers:
+        with jlr.diagnostics.collecting(jlr.diagnostics.OutlierWarning) as outliers, _telling_wild(runs, done):
             new = jlr.suggest(made[done], labels, x, options.k, pending=made[waiting], **limits, **settings)
         rows = np.asarray(new.indices)
         review(rows, limits.get("cost"), outliers if options.pool and not options.skip_outliers else [])
@@ -72,7 +82,9 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
         # A hundredth of a range is about what a laboratory can set, unless that leaves too few runs.
         resolution = min(0.01, (4 * (options.k + len(made))) ** (-1 / len(factors.ranges)))
         settings |= {"categorical": None, "missing": "refuse"}
-        new = jlr.suggest(made[done], labels, factors.space(resolution), options.k, pending=made[waiting], **settings)
+        with _telling_wild(runs, done):
+            space = factors.space(resolution)
+            new = jlr.suggest(made[done], labels, space, options.k, pending=made[waiting], **settings)
         table = factors.table(new.x)
         rows = np.arange(len(table))
         x = encode(table, runs.inputs)
@@ -90,9 +102,11 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
         answer = aim.answer(new, past, runs, same) if is_allowed[same] else {}
     for line in (*(f"{topic}: {text}" for topic, text in answer.items()), *new.strategy.remarks):
         say(line)
+    for path, trust in zip(options.earlier, new.strategy.trust, strict=False):
+        say(f"Trust in {path}, from -1 to 1: {trust:z.2f}")
     if options.report:
-        posteriors = {key: runs.fitted(key, options) for key in shifts}
-        write_report(options, outputs, runs, posteriors, answer, "The runs so far")
+        fits = {key: runs.fitted(key, options) for key in shifts}
+        write_report(options, outputs, runs, fits, answer, "The runs so far")
 
     blocks = np.full(len(rows), -1) if runs.block is None else runs.block.codes_in(table)[rows]
     if runs.classes:
@@ -105,6 +119,33 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
         write_picture(outputs, options.plot, lambda ax: draw_choice(ax, runs.inputs, x, rows, runs.x if past else None))
     quantities = {*quantities_of(runs.inputs), *runs.measured, key_of(options.cost or "\0")}
     write_rows(outputs, options.output, with_results(table, rows, results, quantities, numbered=bool(options.pool)))
+
+
+@contextlib.contextmanager
+def _telling_wild(runs: Runs, done: np.ndarray) -> Iterator[None]:
+    with jlr.diagnostics.collecting(jlr.diagnostics.LabelWarning) as warnings:
+        yield
+    if warnings:
+        runs.tell_wild(done[wild_rows(warnings)])
+
+
+def _class_to_find(options: argparse.Namespace, runs: Runs) -> str:
+    if options.find not in runs.classes:
+        raise UserError(f"--find needs --classify and one of its classes, which are: {listed(runs.classes)}.")
+    return options.find
+
+
+def _earlier_task(
+    path: str, runs: Runs, keys: list[str], factors: Factors | None, options: argparse.Namespace
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Its finished runs, with the same inputs and results as this task's."""
+    if not keys or options.classify:
+        raise UserError("--earlier needs a measured quantity. Name it with --maximize, --minimize or --target.")
+    table = read_table(path, options)
+    results = {key: results_in(table, key, False, [], options, "they are left out") for key in keys}
+    is_done = ~np.isnan(list(results.values())).all(0)
+    x = encode(table, runs.inputs) if factors is None else factors.settings_in([table])
+    return x[is_done], {key: values[is_done] for key, values in results.items()}
 
 
 def _candidates(options: argparse.Namespace) -> tuple[Table, Factors | None]:
@@ -121,7 +162,7 @@ def _candidates(options: argparse.Namespace) -> tuple[Table, Factors | None]:
 def _runs(options: argparse.Namespace, aim: Aim, past: list[Table], table: Table, fate: str) -> tuple[Table, Runs]:
     if not past:
         inputs = infer_inputs([table], aim.responses, options)
-        return table, Runs(inputs, np.zeros((0, len(inputs))), {}, {}, set(), None, np.zeros(0, int))
+        return table, Runs([], inputs, np.zeros((0, len(inputs))), {}, {}, set(), None, np.zeros(0, int))
     keys = [past[0].find(key) for key in aim.responses]
     if table.array is not None:
         table = named_like(table, [past[0].names[key] for key in choose_inputs(past, keys, options)])

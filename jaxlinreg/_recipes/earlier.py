@@ -1,0 +1,119 @@
+"""Earlier tasks. One process is fitted to the ranks of all their labels, and its means become features of the new task."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias, cast
+
+import numpy as np
+from scipy.special import ndtri
+
+from .._regression.process import Process
+from .._runtime.errors import AssumptionWarning, collecting
+from .._runtime.frames import matched
+from .._runtime.types import Table, leaf
+from .._survey.passes import padded_rows
+from .._survey.survey import survey
+from ..kernels._tasks import TaskMeans
+from ..tables import Schema
+from ..tables._cells import has_names, input_columns
+from .draft import Capacity, Recipe, features_at, in_float64
+from .labels import Labels
+from .modelling import conditioned
+from .output import Output
+from .smooth import Hyperprior
+
+Earlier: TypeAlias = Sequence[tuple[Table, Table]]
+
+MAX_TASKS = 32
+#: Of more runs than this in all, a random sample is used.
+MOST_RUNS = 2048
+_TUNED_RUNS = 256
+# Ranks are rough, and with this much noise float32 can carry their model.
+_LEAST_NOISE = 1e-2
+
+
+class Task(NamedTuple):
+    """Encoded inputs, and their labels with a column for each of the new task's outputs."""
+
+    x: np.ndarray
+    labels: np.ndarray
+
+
+def read_tasks(
+    earlier: Earlier, read: Callable[[Table, str], np.ndarray], names: Sequence[str], labels: Labels
+) -> list[Task]:
+    """`names` are those of the new task's inputs, and `labels` its own."""
+    if not isinstance(earlier, list | tuple) or not all(
+        isinstance(own, list | tuple) and len(own) == 2 for own in earlier
+    ):
+        raise TypeError("Expected earlier as a list with a pair (x, y) for each task.")
+    if len(earlier) > MAX_TASKS:
+        raise ValueError(f"There are {len(earlier):,} earlier tasks; the limit is {MAX_TASKS}. Pass the likeliest.")
+    if earlier and labels.classes is not None:
+        raise ValueError("earlier= is for labels that are quantities. For classes, add the earlier rows to x and y.")
+    tasks = []
+    for number, (x, y) in enumerate(earlier):
+        name = f"earlier[{number}]"
+        if names and has_names(x) and (strays := [own for own in input_columns(x, name) if own not in names]):
+            raise ValueError(f"{name} has the inputs {strays[:10]}, which this task lacks. It has {list(names)[:20]}.")
+        inputs = read(x, name)
+        tasks.append(Task(inputs, _like(Labels.of(matched(y, f"the labels of {name}", x), len(inputs)), labels, name)))
+    return tasks
+
+
+def _like(own: Labels, labels: Labels, name: str) -> np.ndarray:
+    count = labels.columns.shape[1]
+    if own.names and labels.names and max(count, len(own.names)) > 1:
+        if not set(own.names) & set(labels.names):
+            raise ValueError(f"{name} has the outputs {list(own.names)}, and this task has {list(labels.names)}.")
+        by_name = dict(zip(own.names, own.columns.T, strict=True))
+        return np.column_stack([by_name.get(output, np.full(len(own.columns), np.nan)) for output in labels.names])
+    if own.columns.shape[1] != count:
+        raise ValueError(f"Expected {name} with {count} outputs, like this task; got {own.columns.shape[1]}.")
+    return own.columns
+
+
+def _normal_scores(labels: np.ndarray) -> np.ndarray:
+    """They depend on the labels' order alone."""
+    ordered = np.sort(labels)
+    ranks = (ordered.searchsorted(labels, "left") + ordered.searchsorted(labels, "right")) / 2
+    return ndtri(ranks / len(labels))
+
+
+def can_guide(tasks: Sequence[Task], output: int) -> bool:
+    """Whether any of them has labels that differ."""
+    return any(len(np.unique(own[np.isfinite(own)])) > 1 for own in (task.labels[:, output] for task in tasks))
+
+
+def means_of(tasks: Sequence[Task], output: int, recipe: Recipe, sign: int = 0) -> TaskMeans | None:
+    """For one output. In a search, which `sign` gives the way of, a run that failed counts as the worst."""
+    if not can_guide(tasks, output):
+        return None
+    inputs, scores = [], []
+    for number, task in enumerate(tasks):
+        labels = task.labels[:, output].astype(float)
+        is_known = np.isfinite(labels)
+        rows = is_known | (bool(sign) and is_known.any())
+        inputs.append(np.column_stack([task.x[rows], np.full(rows.sum(), number)]))
+        scores.append(_normal_scores(np.where(is_known, labels, -sign * np.finfo(float).max)[rows]))
+    x, y = np.concatenate(inputs), np.concatenate(scores)
+    columns = recipe.survey.schema
+    schema = Schema((), [*columns.levels, range(len(tasks))], [*columns.codes, range(len(tasks))])
+    found = survey(x, None, schema, recipe.survey.fill is not None, recipe.seed, is_quiet=True)
+    capacity = Capacity(MOST_RUNS, 1)
+    own = Recipe(found, recipe.seed, "smooth", (), Hyperprior(), _TUNED_RUNS, recipe.dtype, capacity)
+    with collecting(AssumptionWarning):
+        fitted = conditioned(dataclasses.replace(own, least_noise=_LEAST_NOISE), x, y[:, None], np.zeros(len(y)))
+    rows = x[fitted.factored_rows]
+    dual = np.asarray(cast(Process, fitted.belief)._dual, float)[: len(rows)]
+    return TaskMeans(fitted.draft.model.kernel, leaf(padded_rows(rows)), leaf(padded_rows(dual, 0)), len(tasks))
+
+
+def trust_in(means: TaskMeans, output: Output, sample: np.ndarray) -> np.ndarray:
+    """For each task, how the new model's means go with that task's, from −1 to 1, at some candidates."""
+    with in_float64():
+        theirs = features_at(means, sample)[:, 1:]
+    ours = output.means(sample)
+    theirs, ours = theirs - theirs.mean(0), ours - ours.mean()
+    # Means that hardly vary are those of a task that taught nothing.
+    return ours @ theirs / (len(sample) * (ours.std() or 1) * np.hypot(theirs.std(0), 0.1))

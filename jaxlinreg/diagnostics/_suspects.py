@@ -1,0 +1,66 @@
+"""The labels to check again."""
+
+import numpy as np
+
+from .._regression.beliefs import Belief, Separate, Single, as_modelled, component_of, model_of
+from .._regression.conditioning import leave_one_out
+from .._regression.precision import precision_for
+from .._runtime.errors import PrecisionWarning, collecting
+from .._runtime.types import Table
+from ..basis._reading import read_data
+
+# A process takes this many rows at once, and more are judged in parts.
+_ROWS_AT_ONCE = 6144
+_ROUNDS = 3
+# An error of more deviations than this earns a noise of its own in the next round.
+_ORDINARY = 3.0
+
+
+def suspect_labels(belief: Belief, x: Table, y: Table) -> np.ndarray:
+    """The positions of all the rows, (n,), with the most doubtful label first.
+
+    Each label is predicted from the others. A number is doubted by its error, in deviations, and a class by how far
+    another class leads it. With several outputs, a row counts by its most doubtful one, and missing labels come last.
+
+    Args:
+        belief: a belief about these labels, such as `fit` gives. Only its model is used.
+        x: inputs, as for `condition`.
+        y: their labels: numbers or classes.
+
+    >>> x, y = list(range(10)), [0.1, 1.0, 2.1, 2.9, 8.0, 5.1, 6.0, 6.9, 8.1, 9.0]
+    >>> int(jlr.diagnostics.suspect_labels(jlr.Model(jlr.basis.Polynomial(1), beta=100.0), x, y)[0])
+    4
+    """
+    with precision_for(belief), collecting(PrecisionWarning):
+        parts = belief._with_labels(x, y) if isinstance(belief, Separate) else [(belief, y)]
+        doubts = np.max([_doubts(part, x, labels) for part, labels in parts], axis=0)
+    return np.argsort(-doubts, kind="stable")
+
+
+def _doubts(belief: Single, x: Table, y: Table) -> np.ndarray:
+    data = read_data(component_of(belief), x, as_modelled(belief, x, y))
+    inputs, labels = np.asarray(data.x), np.asarray(data.y).reshape(len(data.x), -1)
+    known = np.random.default_rng(0).permutation(np.flatnonzero(np.isfinite(labels).all(1)))
+    doubts = np.where(np.isinf(labels).any(1), np.inf, -np.inf)
+    n_parts = -(-len(known) // _ROWS_AT_ONCE) if model_of(belief).has_kernel else 1
+    for rows in np.array_split(known, n_parts) if len(known) else ():
+        doubts[rows] = _left_out_doubts(belief, inputs[rows], labels[rows])
+    return doubts
+
+
+def _left_out_doubts(belief: Single, x: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    model = model_of(belief)
+    if model._classes is not None:
+        means = np.asarray(leave_one_out(model, x, labels).mean)
+        return model._classes.doubts(labels, means)
+    # One wild label makes its neighbours look wrong too, until it has a noise of its own.
+    noise, scale = 1 / float(model.beta), np.ones(len(x), labels.dtype)
+    for _ in range(_ROUNDS):
+        found = leave_one_out(model, x, labels, noise_scale=scale)
+        errors = np.abs(labels - np.asarray(found.mean, float)).max(1)
+        sizes = errors / np.sqrt(np.asarray(found.latent_variance, float)[:, 0] + noise)
+        is_leading = (sizes > _ORDINARY) & (sizes > sizes[scale == 1].max(initial=0) / 2)
+        if not (is_leading & (scale == 1)).any():
+            break
+        scale = np.where(is_leading | (scale > 1), np.clip(1 + errors**2 / noise, 2, 1e30), 1).astype(labels.dtype)
+    return sizes
