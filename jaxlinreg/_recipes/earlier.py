@@ -1,6 +1,6 @@
 """Earlier tasks. One process is fitted to the ranks of all their labels, and its means become features of the new task."""
 
-import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias, cast
 
@@ -96,17 +96,25 @@ def means_of(tasks: Sequence[Task], output: int, recipe: Recipe, sign: int = 0) 
         rows = is_known | (bool(sign) and is_known.any())
         inputs.append(np.column_stack([task.x[rows], np.full(rows.sum(), number)]))
         scores.append(_normal_scores(np.where(is_known, labels, -sign * np.finfo(float).max)[rows]))
-    x, y = np.concatenate(inputs), np.concatenate(scores)
-    columns = recipe.survey.schema
-    schema = Schema((), [*columns.levels, range(len(tasks))], [*columns.codes, range(len(tasks))])
-    found = survey(x, None, schema, recipe.survey.fill is not None, recipe.seed, is_quiet=True)
+    runs = np.column_stack([np.concatenate(inputs), np.concatenate(scores)])
+    found = recipe.survey
+    return _task_means(runs.tobytes(), len(tasks), found.schema, found.fill is not None, recipe.seed, recipe.dtype)
+
+
+# Every round of a search passes the same earlier runs.
+@functools.lru_cache(maxsize=8)
+def _task_means(runs: bytes, count: int, columns: Schema, takes_missing: bool, seed: int, dtype: np.dtype) -> TaskMeans:
+    """`runs` holds the inputs, the task and the score of each."""
+    schema = Schema((), [*columns.levels, range(count)], [*columns.codes, range(count)])
+    x, y = np.hsplit(np.frombuffer(runs).reshape(-1, len(schema.levels) + 1), [-1])
+    found = survey(x, None, schema, takes_missing, seed, is_quiet=True)
     capacity = Capacity(MOST_RUNS, 1)
-    own = Recipe(found, recipe.seed, "smooth", (), Hyperprior(), _TUNED_RUNS, recipe.dtype, capacity)
+    recipe = Recipe(found, seed, "smooth", (), Hyperprior(), _TUNED_RUNS, dtype, capacity, least_noise=_LEAST_NOISE)
     with collecting(AssumptionWarning):
-        fitted = conditioned(dataclasses.replace(own, least_noise=_LEAST_NOISE), x, y[:, None], np.zeros(len(y)))
+        fitted = conditioned(recipe, x, y, np.zeros(len(y)))
     rows = x[fitted.factored_rows]
     dual = np.asarray(cast(Process, fitted.belief)._dual, float)[: len(rows)]
-    return TaskMeans(fitted.draft.model.kernel, leaf(padded_rows(rows)), leaf(padded_rows(dual, 0)), len(tasks))
+    return TaskMeans(fitted.draft.model.kernel, leaf(padded_rows(rows)), leaf(padded_rows(dual, 0)), count)
 
 
 def trust_in(means: TaskMeans, output: Output, sample: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from .._runtime.errors import ConvergenceWarning, PrecisionWarning, collecting
 from .._runtime.progress import tick
 from .._runtime.pytree import pytree, replace, static
 from .._runtime.types import Numbers, leaf
+from .._runtime.usercode import pure
 from .._survey.passes import padded_rows
 from .._survey.survey import Bends, Survey
 from ..basis import Basis, Bent, Columns, Identity, Linear, Rescaled
@@ -294,6 +295,7 @@ class Family(Staged):
         return kernel + Gaps(hidden[: len(survey.fill)])
 
 
+@pure
 def _log_prior(model: Model, warp: Warp | None = None) -> Array:
     family = cast(Family, model.kernel)
     bend = 0 if warp is None else warp.bend / BEND_SPREAD

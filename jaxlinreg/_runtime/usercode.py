@@ -159,5 +159,15 @@ class _Caller:
         return restored(fn)(first, *others)
 
 
-#: Call what `traceable` returned, on parameters from there too or on other arguments.
-call = functools.partial(watched, _Caller())
+_caller = _Caller()
+
+
+def call(fn: object, *arguments: object) -> Any:
+    """Call what `traceable` returned, on parameters from there too or on other arguments."""
+    return _caller(fn, *arguments) if getattr(restored(fn), "is_pure", False) else watched(_caller, fn, *arguments)
+
+
+def pure(fn: T) -> T:
+    """Mark one of our own functions that captures nothing and calls no user's code, so that it need not be watched."""
+    fn.is_pure = True  # type: ignore[attr-defined]
+    return fn
