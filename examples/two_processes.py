@@ -59,6 +59,12 @@ def work(options: argparse.Namespace) -> None:
             if options.save and number == 1:
                 np.savez(options.save, picks=picks, mean=posterior.mean, factor=posterior.factor)
 
+    # suggest takes the same pool. Its labelled rows must be the same in every process.
+    x = np.random.default_rng(PROCESSES).standard_normal((100, INPUTS), dtype=np.float32)
+    new = jlr.suggest(x, measure(x), pool, 10, aim="maximize")
+    if options.process == 0:
+        print(f"The most promising rows: {new.indices.tolist()}")
+
 
 def launch() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -69,6 +69,13 @@ def rng():
 
 
 @pytest.fixture
+def noisy_data(dtype, rng):
+    """Inputs, labels and noise scales."""
+    parts = rng.normal(size=(20, 3)), rng.normal(size=20), rng.uniform(0.2, 5, 20)
+    return tuple(part.astype(dtype) for part in parts)
+
+
+@pytest.fixture
 def compilations():
     """A list that grows by one whenever XLA compiles something."""
     events = []

@@ -1,7 +1,10 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
 from scipy import stats
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 
 import jaxlinreg as jlr
 from jaxlinreg.basis import Identity, Polynomial
@@ -9,6 +12,17 @@ from jaxlinreg.criteria import Coverage, Variance
 from jaxlinreg.diagnostics import backtest, outliers
 
 from . import reference
+from .problems import CLASSES, POOL, Y
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxlinreg.AssumptionWarning")
+
+
+def test_a_backtest_judges_suggest_by_the_users_estimator():
+    backtest = functools.partial(jlr.diagnostics.backtest, jax.random.key(0), jlr.fit, POOL, rounds=2, repeats=3)
+    found = backtest(CLASSES, initial=20, batch_size=20, criteria=["classify"], estimator=KNeighborsClassifier(1))
+    assert found.accuracy["classify"][:, -1].mean() > found.accuracy["random"][:, -1].mean() > 0.8
+    flat = backtest(Y, initial=20, batch_size=5, criteria=["maximize"], estimator=KNeighborsRegressor(20))
+    assert flat.errors["random"].min() > 0.4 and (flat.hits["maximize"][:, -1] > flat.hits["random"][:, -1]).all()
 
 
 @pytest.mark.parametrize("spread", [0.01, 30], ids=["cluster", "scattered"])

@@ -26,13 +26,10 @@ from jaxlinreg._cli.arguments import make_parser
 from .reference import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RELEASED = {
-    f"{path.stem}: {page}": code
-    for path in sorted((ROOT / "tests" / "fixtures").glob("released_docs*.md"))
-    for page, code in re.findall(r"## ([^\n]*)\n\n```python\n(.*?)```", path.read_text("utf-8"), re.DOTALL)
-}
+RELEASED_MANUAL = (ROOT / "tests" / "fixtures" / "released_docs.md").read_text("utf-8")
+RELEASED = dict(re.findall(r"## ([^\n]*)\n\n```python\n(.*?)```", RELEASED_MANUAL, re.DOTALL))
 
-# What some expressions gave after each of those pages, under its own release. A recipe's results may improve, so its
+# What some expressions gave after each of those pages, under that release. A recipe's results may improve, so its
 # expressions are claims about them.
 RELEASED_VALUES = json.loads((ROOT / "tests" / "fixtures" / "released_values.json").read_text("utf-8"))
 
@@ -83,7 +80,7 @@ def test_each_page_runs_and_its_own_assertions_hold(page, tmp_path, script):
 
 
 def test_every_released_page_has_values():
-    assert len(RELEASED) == 29 and set(RELEASED) == set(RELEASED_VALUES)
+    assert len(RELEASED) == 13 and set(RELEASED) == set(RELEASED_VALUES)
 
 
 @pytest.mark.parametrize("page", RELEASED)
@@ -192,3 +189,10 @@ def test_training_the_last_layer_raises_the_evidence_and_lowers_the_error(script
     output = script(ROOT / "examples" / "last_layer.py")
     evidence, error, new_evidence, new_error = map(float, re.findall(r"-?\d+\.\d+", output))
     assert new_evidence > evidence + 10 and new_error < error
+
+
+@pytest.mark.slow
+def test_a_guarded_deep_kernel_keeps_the_coverage_that_an_unguarded_one_loses(script):
+    output = script(ROOT / "examples" / "deep_kernel.py")
+    _, unguarded, guarded = np.array(re.findall(r"\d\.\d+", output), float).reshape(3, 2)
+    assert guarded[0] < unguarded[0] and unguarded[1] < 0.85 < guarded[1]

@@ -1,4 +1,8 @@
+"""The Optuna sampler, in Optuna's own cases and in real studies."""
+
+import itertools
 import pickle
+import sys
 
 import numpy as np
 import optuna
@@ -8,7 +12,133 @@ from optuna.testing import pytest_samplers
 from benchmarks import searches
 from jaxlinreg.optuna import Sampler
 
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::jaxlinreg.AssumptionWarning", "ignore::optuna.exceptions.ExperimentalWarning"
+)
+
 optuna.logging.set_verbosity(optuna.logging.ERROR)
+
+
+def study_of(objective, n_trials, **options):
+    study = optuna.create_study(sampler=Sampler(seed=0, n_startup_trials=6), **options)
+    study.optimize(objective, n_trials)
+    return study
+
+
+def count_distinct(trials):
+    return len({repr(sorted(trial.params.items())) for trial in trials})
+
+
+def test_no_trial_repeats_with_a_number_of_layers_or_a_parameter_that_is_dropped():
+    def layers(trial):
+        return sum(
+            (trial.suggest_int(f"units {layer}", 1, 4) - 2) ** 2 - 1 for layer in range(trial.suggest_int("n", 1, 3))
+        )
+
+    assert count_distinct(study_of(layers, 24).trials) == 24
+    study = study_of(lambda trial: trial.suggest_float("old", 0, 1) + trial.suggest_int("k", 1, 30), 8)
+    study.optimize(lambda trial: (trial.suggest_int("k", 1, 30) - 9) ** 2, 10)
+    assert count_distinct(study.trials[8:]) == 10
+
+
+def training(trial):
+    final = (trial.suggest_float("u", 0, 1) - 0.7) ** 2 + (trial.suggest_float("v", 0, 1) - 0.3) ** 2
+    for step in range(9):
+        trial.report(final + 1 / (1 + step), step)
+        if trial.should_prune():
+            raise optuna.TrialPruned
+    return final
+
+
+PRUNERS = optuna.pruners
+
+
+@pytest.mark.parametrize(
+    "pruner",
+    [PRUNERS.HyperbandPruner(max_resource=9), PRUNERS.SuccessiveHalvingPruner(1), PRUNERS.MedianPruner(2)],
+    ids=["hyperband", "halving", "median"],
+)
+def test_pruned_trials_count_by_their_intermediate_values(pruner):
+    study = study_of(training, 20, pruner=pruner, study_name="pruned")
+    assert count_distinct(study.trials) == 20 and study.best_value < 1e-3
+
+
+def test_a_huge_penalty_is_a_bad_run_and_nan_is_a_choice():
+    def objective(trial):
+        u, choice = trial.suggest_int("u", 0, 9), trial.suggest_categorical("choice", [float("nan"), 1.0])
+        return sys.float_info.max if u > 4 else (u - 2) ** 2 + (choice == 1)
+
+    study = study_of(objective, 14, storage="sqlite://")
+    assert count_distinct(study.trials) == 14 and study.best_value == 0
+
+
+def test_two_processes_with_one_seed_choose_different_trials_in_either_order():
+    def objective(trial):
+        return (trial.suggest_int("u", 0, 30) - 9) ** 2
+
+    storage = optuna.storages.InMemoryStorage()
+    study_of(objective, 8, storage=storage, study_name="shared")
+    studies = [
+        optuna.load_study(study_name="shared", storage=storage, sampler=Sampler(seed=0, n_startup_trials=6))
+        for _ in "ab"
+    ]
+    for order in itertools.permutations(range(2)):
+        trials = [study.ask() for study in studies]
+        values = {number: objective(trials[number]) for number in order}
+        for number, value in values.items():
+            studies[number].tell(trials[number], value)
+    assert count_distinct(studies[0].trials) == 12
+
+
+def test_reseeding_changes_the_trials():
+    def first(reseed):
+        study = optuna.create_study(sampler=Sampler(seed=0))
+        study.sampler.reseed_rng() if reseed else None
+        return study.ask().suggest_float("u", 0, 1)
+
+    assert first(False) == first(False) != first(True)
+
+
+def test_the_others_are_the_best_given_a_fixed_parameter():
+    def objective(trial):
+        u, v = trial.suggest_float("u", 0, 1), trial.suggest_float("v", 0, 1)
+        return 4 * (u - v) ** 2 + u
+
+    study = optuna.create_study(sampler=Sampler(seed=0, n_startup_trials=24))
+    study.optimize(objective, 24)
+    study.enqueue_trial({"u": 0.6})
+    study.optimize(objective, 1)
+    study.sampler = optuna.samplers.PartialFixedSampler({"u": 0.8}, study.sampler)
+    study.optimize(objective, 1)
+    np.testing.assert_allclose([trial.params["v"] for trial in study.trials[-2:]], [0.6, 0.8], atol=0.2)
+
+
+def tried(objective, n_trials=25, **options):
+    study = optuna.create_study(sampler=Sampler(seed=0, **options))
+    study.optimize(lambda trial: objective(trial.suggest_float("x", 0, 1)), n_trials=n_trials)
+    return np.array([trial.params["x"] for trial in study.trials])
+
+
+@pytest.mark.parametrize("kept", [[], [-np.inf]], ids=str)
+def test_a_constraint_that_is_absent_or_minus_infinity_is_kept(kept):
+    def constraints(trial):
+        return [trial.params["x"] - 0.6] if trial.params["x"] > 0.6 else kept
+
+    assert np.median(np.abs(tried(lambda x: (x - 0.3) ** 2, constraints_func=constraints)[-10:] - 0.3)) < 0.03
+
+
+def test_an_infinitely_good_objective_is_the_best():
+    assert np.mean(tried(lambda x: -np.inf if x < 0.25 else x)[-10:] < 0.25) > 0.6
+
+
+def test_what_a_space_cannot_hold_is_drawn_at_random():
+    def objective(trial):
+        trial.suggest_int("seed", 0, 2**64 - 1)
+        return sum(trial.suggest_float(f"x{j}", 0, 1) for j in range(300))
+
+    study = optuna.create_study(sampler=Sampler(seed=0, n_startup_trials=2))
+    study.optimize(objective, n_trials=4)
+    assert all(len({trial.params[name] for trial in study.trials}) > 1 for name in ("seed", "x299"))
 
 
 class TestOptunasOwnCases(
@@ -81,3 +211,10 @@ def test_later_trials_compile_nothing(compilations):
     compilations.clear()
     study.optimize(bowl, 4)
     assert compilations == []
+
+
+def test_the_optimum_is_found_on_a_limit_whose_kept_side_is_flat():
+    sampler = Sampler(seed=0, constraints_func=lambda trial: [max(0, sum(trial.params.values()) - 1)])
+    study = optuna.create_study(sampler=sampler, direction="maximize")
+    study.optimize(lambda trial: trial.suggest_float("u", 0, 1) * trial.suggest_float("v", 0, 1), 30)
+    assert study.best_value > 0.235  # of 0.25

@@ -43,7 +43,8 @@ def test_selection_marks_the_picked_rows(ax, rng):
 def test_backtest_draws_each_curve():
     curves = {"random": np.array([1.0, 1.0]), "Variance": np.array([1.0, 0.8])}
     errors = {name: np.stack([curve, 3 * curve]) for name, curve in curves.items()}
-    result = jlr.diagnostics.Backtest(np.array([5, 9]), errors, curves, {name: e.T for name, e in errors.items()})
+    intervals = {name: own.T for name, own in errors.items()}
+    result = jlr.diagnostics.Backtest(np.array([5, 9]), errors, curves, intervals, {}, {}, {})
     for relative, last in ((True, 0.8), (False, 1.6)):
         ax = jlr.plot.backtest(result, relative=relative)
         assert (ax.lines[1].get_label(), ax.lines[1].get_ydata()[-1]) == ("Variance", pytest.approx(last))

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import jaxlinreg as jlr
-from jaxlinreg import basis
+from jaxlinreg import basis, kernels
 
 from . import reference
 from .reference import ROOT, close
@@ -219,3 +219,37 @@ def test_two_functions_are_not_served_by_one_and_long_integers_stay_whole(tmp_pa
     close(loaded["model"].basis(X), np.column_stack([np.sin(X), np.cos(X)]))
     with pytest.raises(ValueError, match="would wrap around in int32"):
         basis.Function(scaled, {"w": np.array([5_000_000_001])})
+
+
+def new_in_version_5():
+    """What its fixture holds, each with its predictions at these inputs."""
+    frame = pd.DataFrame({"x": np.where(X < 0.1, np.nan, X), "kind": ["a", "b", "c"] * 4})
+    kernel = 1.0 + kernels.Matern(0.5, nu=1.5) * kernels.Periodic(0.7, 1.0) + 0.5 * kernels.Tanimoto()
+    process = jlr.condition(jlr.Model(kernels.Composed(kernel, basis.Polynomial(1)), beta=50.0), X, Y)
+    return {
+        "kernels": (process, X),
+        "weights": (jlr.condition(jlr.Model(kernels.Matern(0.1), beta=50.0), X, Y).to_weights(), X),
+        "gaps": (jlr.fit(frame, Y, missing="fill"), frame),
+        "float64": (jlr.fit(1.7e9 + X, Y), 1.7e9 + X),
+        "more labels than centres": (jlr.fit(X, Y, n_centers=8), X),
+        "tags": (jlr.fit(X, {"up": Y > 0, "late": X > 0.5}, classes=True), X),
+        "earlier": (jlr.suggest(X, Y, X, 1, aim="maximize", earlier=[(X, 2 * Y)]).belief, X),
+    }
+
+
+def test_a_file_of_version_5_opens_whole():
+    old = jlr.load(FIXTURES / "format_5.npz")
+    assert len(old) == 7
+    for name, (belief, table, mean, variance) in old.items():
+        found = jlr.predict(belief, table)
+        assert (np.abs(found.mean - mean) < 0.01 * np.sqrt(variance)).all(), name
+        np.testing.assert_allclose(found.variance, variance, 0.01, err_msg=name)
+    assert jlr.classify(*old["tags"][:2]).label[[3, 10]].tolist() == [[True, False], [False, True]]
+
+
+def test_a_saved_process_holds_its_rows_and_not_its_factor(tmp_path, rng):
+    x = rng.random((1400, 6), np.float32)
+    belief = jlr.fit(x, np.sin(3 * x).sum(1) + 0.1 * rng.normal(size=1400))
+    jlr.save(tmp_path / "fit", belief)
+    assert (tmp_path / "fit").stat().st_size < 400_000
+    np.testing.assert_allclose(jlr.predict(jlr.load(tmp_path / "fit"), x[:9]), jlr.predict(belief, x[:9]), 1e-4)

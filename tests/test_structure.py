@@ -106,21 +106,8 @@ def surface():
     return [*describe("jlr", jlr), *itertools.chain(*modules), *flags("jaxlinreg", arguments.make_parser())]
 
 
-def still_holds(pinned, line):
-    """A signature may gain optional arguments at its end, and a flag may gain choices."""
-    stem = pinned.rstrip(")}")
-    if line == pinned or stem == pinned or not line.startswith(stem):
-        return line == pinned
-    added = line[len(stem) :].lstrip(")")
-    return added.startswith(",") and (
-        line.endswith("}") or all("=" in part or part == "*" for part in added.split(", ")[1:])
-    )
-
-
-def test_the_public_surface_is_pinned():
-    pinned, lines = (ROOT / "tests" / "public_surface.txt").read_text().splitlines(), surface()
-    assert [line for line in lines if line not in pinned] == []
-    assert [old for old in pinned if not any(still_holds(old, line) for line in lines)] == []
+def test_the_public_surface_changes_only_on_purpose():
+    assert surface() == (ROOT / "tests" / "public_surface.txt").read_text().splitlines()
 
 
 def test_every_public_argument_is_typed_and_documented():

@@ -1,8 +1,8 @@
 """Lazy greedy selection on a process. Labels are just earlier picks, so a row's variance given some of them is a bound.
 
 Every row starts from its exact mean and its variance given the first labels. Before each block of picks, the rows whose
-bounds beat a cut are given twice as many labels, again and again, until they fall below it or are exact. Picks then come
-from a shortlist for as long as they beat the best bound outside it.
+bounds beat a cut are given twice as many labels, again and again, until they fall below it or are exact. Picks then
+come from a shortlist for as long as they beat the best bound outside it.
 """
 
 from typing import Any, cast

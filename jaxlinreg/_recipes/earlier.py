@@ -1,4 +1,4 @@
-"""Earlier tasks. One process is fitted to the ranks of all their labels, and its means become features of the new task."""
+"""Earlier tasks. One process is fitted to the ranks of all their labels, and its means are the new task's features."""
 
 import functools
 from collections.abc import Callable, Sequence

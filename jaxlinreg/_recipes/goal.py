@@ -33,8 +33,8 @@ def _checked_aim(aim: object) -> str | float:
     if isinstance(aim, numbers.Real) and not isinstance(aim, bool) and math.isfinite(aim):
         return float(aim)
     raise ValueError(
-        f'Expected an aim of "learn", "classify", "maximize", "minimize", a number to hit, one of the classes in y or a '
-        f"criterion; got {aim!r}."
+        f'Expected an aim of "learn", "classify", "maximize", "minimize", a number to hit, one of the classes in y or '
+        f"a criterion; got {aim!r}."
     )
 
 

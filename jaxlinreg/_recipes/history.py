@@ -22,8 +22,10 @@ _FAILURES = Hyperprior(noise=(-1.0, 1.0))
 
 
 class History(NamedTuple):
-    """`failures` is about 1 for a run that fails, and `breaches` are as in a Choice. `is_sound` marks the runs that could
-    be adopted, as far as their labels and their repeats go."""
+    """`failures` is about 1 for a run that fails, and `breaches` are as in a Choice.
+
+    `is_sound` marks the runs that could be adopted, as far as their labels and their repeats go.
+    """
 
     outputs: tuple[Output, ...]
     failures: Output | None
@@ -98,7 +100,7 @@ def _side_model(recipe: Recipe, x: np.ndarray, labels: np.ndarray, prior: Hyperp
 
 
 def _breach(recipe: Recipe, x: np.ndarray, labels: np.ndarray, limit: tuple[float, float]) -> Output | None:
-    """Labels that pile up on a limit, as a count of zero does, keep it. Their own model would give each an even chance."""
+    """Labels that pile up on a limit, as counts of zero do, keep it. Their own model gives each an even chance."""
     excess = np.maximum(limit[0] - labels, labels - limit[1]).astype(float)
     if np.count_nonzero(excess == 0) < 2:
         return None

@@ -109,7 +109,7 @@ class InPool:
         return self._summary
 
     def contains(self, x: np.ndarray) -> np.ndarray:
-        """A column that the whole pool holds fixed, such as a new substrate's, sets apart the runs that differ in it."""
+        """A column that the whole pool holds fixed, such as a new substrate's, sets apart runs that differ in it."""
         low, high, has_gap = self._summary.extent
         n = len(self.eligible.is_free)
         is_fixed = (low == high) & ~has_gap & (n >= _FEWEST_TO_FIX)

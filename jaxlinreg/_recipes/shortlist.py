@@ -22,7 +22,7 @@ _WIDENING = 16
 _SURE_LEAD = 0.5
 _UNSURE_PER_PICK = (2, 8)
 # Rows that are unlike any label join those, since a class with no label yet makes no row unsure.
-_UNSURE_PER_NOVEL = 8
+_PICKS_PER_NOVEL = 8
 _NEAR_TARGETS = 256
 
 
@@ -79,7 +79,7 @@ def _least_sure(choice: Choice, eligible: Eligible, count: int) -> np.ndarray:
         return unsure
     squares = nearest(output.model, source, output.x[output.factored_rows])[: len(rows)]
     novelty = eligible.per_cost(rows, np.log(squares.clip(1e-6)))
-    return np.union1d(unsure, eligible.best(rows, novelty, -(-size // _UNSURE_PER_NOVEL)))
+    return np.union1d(unsure, eligible.best(rows, novelty, max(count // _PICKS_PER_NOVEL, 1)))
 
 
 def _most_promising(choice: Choice, eligible: Eligible, pending: np.ndarray) -> np.ndarray:

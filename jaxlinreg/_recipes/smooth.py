@@ -7,11 +7,12 @@ import dataclasses
 import math
 from typing import NamedTuple, cast
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from .._regression.model import Model
-from .._regression.tuning import TuneResult, tune
+from .._regression.tuning import tune
 from .._runtime.errors import ConvergenceWarning, PrecisionWarning, collecting
 from .._runtime.progress import tick
 from .._runtime.pytree import pytree, replace, static
@@ -22,7 +23,7 @@ from .._survey.survey import Bends, Survey
 from ..basis import Basis, Bent, Columns, Identity, Linear, Rescaled
 from ..basis._matern import flagged_variance
 from ..kernels import Composed, Features, Gaps, Kernel, Matern
-from ..kernels._core import Embedded, Prepared, Staged
+from ..kernels._core import Staged
 from .scale import BEND_SPREAD, Scale, Warp, bounded, unbounded
 
 _MOST_STEPS = 60
@@ -54,7 +55,7 @@ class Hyperprior(NamedTuple):
     least_width: float = 0.0
 
     def knowing_noise(self, deviation: float) -> "Hyperprior":
-        """For labels whose own noise is known to be this share of their spread, so that no more than that is expected."""
+        """For labels whose own noise is known to be this share of their spread, so that no more is expected."""
         if deviation == 0:
             return self._replace(noise=(_EXACT, 2.0))
         return self._replace(noise=(min(self.noise[0], 2 * math.log(deviation) - 1), 2.5))
@@ -94,7 +95,27 @@ class Settings(NamedTuple):
     noise: Array
     hidden: Array
     bends: Bends | None
+    earlier: tuple[Array, Array] | None
     prior_variance: Array
+
+
+@pytree
+class _OwnVariance(Staged):
+    """What a row shares with no other: the noise, and what its gaps hide."""
+
+    noise: Array
+    hidden: Array
+    flags: tuple[tuple[int, ...], ...] = static()
+
+    def _embed(self, x: Array, dtype: np.dtype) -> Array:
+        flags, flagged = np.array(self.flags, np.int32)
+        return flagged_variance(x[:, flags], self.hidden[flagged]) + self.noise
+
+    def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
+        return jnp.zeros((len(a), len(b)), dtype)
+
+    def _variances(self, a: Array, dtype: np.dtype) -> Array:
+        return a
 
 
 @pytree
@@ -129,67 +150,53 @@ class Family(Staged):
             input_bend=bounded(free.input_bend, -1, 1), sharing=bounded(free.sharing, 0, self.most_sharing)
         )
 
-    def _drawn(self, name: str) -> Array:
-        mean, deviation = getattr(self.prior, name)
-        return self.coordinates.__array_namespace__().exp(mean + deviation * getattr(self.point, name))
-
     @property
     def settings(self) -> Settings:
         """In the array library of the coordinates."""
-        xp, point, drawn = self.coordinates.__array_namespace__(), self.point, self._drawn
+        xp, point = self.coordinates.__array_namespace__(), self.point
+
+        def drawn(name: str) -> Array:
+            mean, deviation = getattr(self.prior, name)
+            return xp.exp(mean + deviation * getattr(point, name))
+
         stretch = xp.exp(point.sharing * self.log_scales)
         radius = xp.sqrt((self.variances * stretch * stretch).sum())
-        width = (
-            radius
-            / stretch
-            * (drawn("width") * xp.exp(self.own_spread * point.own_widths[self.owner]) + self.least_width)
-        )
+        own_factors = xp.exp(self.own_spread * point.own_widths[self.owner])
+        width = radius / stretch * (drawn("width") * own_factors + self.least_width)
         signal, linear = drawn("signal"), drawn("linear")
         reach = self.variances / xp.square(width)
         prior_variance = 1 + signal + linear * reach.sum()
-        if self.n_tasks:
-            prior_variance += 2 * drawn("earlier") + drawn("earlier_curve")
+        earlier = (drawn("earlier"), drawn("earlier_curve")) if self.n_tasks else None
+        if earlier is not None:
+            prior_variance += 2 * earlier[0] + earlier[1]
+        noise = drawn("noise") + self.floor * prior_variance
         # A gap hides about as much as the function varies with that column.
         hidden = drawn("gaps") * (signal + linear) * reach
         bends = self.bends and self.bends._replace(bend=self.bends.bend * (1 + point.input_bend) / 2)
-        return Settings(
-            width, signal, linear, drawn("noise") + self.floor * prior_variance, hidden, bends, prior_variance
-        )
+        return Settings(width, signal, linear, noise, hidden, bends, earlier, prior_variance)
 
-    def kernel(self, narrowing: float = 1.0) -> tuple[Kernel, Basis]:
+    def _kernel(self, settings: Settings, narrowing: float = 1.0) -> tuple[Kernel, Basis]:
         """The kernel, and the basis that gives its inputs."""
-        settings = self.settings
         width = self.coordinates.__array_namespace__().where(self.is_additive, _BLIND, narrowing * settings.width)
         line = settings.linear * Features(replace(self.line, width=settings.width))
         kernel = 1.0 + line + settings.signal * Matern(width, categorical=self.categorical)
         return kernel, Identity() if settings.bends is None else Bent(Identity(), *settings.bends)
 
-    def earlier_kernel(self) -> Kernel:
+    def _earlier_kernel(self, line: Array, curve: Array) -> Kernel:
         """Of the features of `TaskMeans`: a weight of either sign for each, and a curve in their average."""
         scales = np.append(1, np.full(self.n_tasks, (2 * self.n_tasks) ** 0.5))
-        curve = Composed(Matern(1.5), Columns(Identity(), [0]))
-        return (
-            self._drawn("earlier") * Features(Rescaled(Identity(), 0.0, scales)) + self._drawn("earlier_curve") * curve
-        )
+        weighted = Features(Rescaled(Identity(), 0.0, scales))
+        return line * weighted + curve * Composed(Matern(1.5), Columns(Identity(), [0]))
 
-    def _prepared(self, dtype: np.dtype) -> Prepared:
-        kernel, basis = self.kernel()
-        if not self.n_tasks:
-            return Prepared(Composed(kernel, basis), dtype)
-        d = len(self.variances)
-        earlier = Composed(self.earlier_kernel(), Columns(Identity(), range(d, d + self.n_tasks + 1)))
-        return Prepared(Composed(kernel, Columns(basis, range(d))) + earlier, dtype)
-
-    def _embed(self, x: Array, dtype: np.dtype) -> Embedded:
-        flags, flagged = np.array(self.flags, np.int32)
-        own = flagged_variance(x[:, flags], self.settings.hidden[flagged]) + self.settings.noise
-        return self._prepared(dtype).embed(x), own
-
-    def _between(self, a: Embedded, b: Embedded, dtype: np.dtype) -> Array:
-        return self._prepared(dtype).between(a[0], b[0])
-
-    def _variances(self, a: Embedded, dtype: np.dtype) -> Array:
-        return self._prepared(dtype).variances(a[0]) + a[1]
+    def _resolved(self) -> Kernel:
+        settings, d = self.settings, len(self.variances)
+        kernel, basis = self._kernel(settings)
+        own = _OwnVariance(settings.noise, settings.hidden, self.flags)
+        if settings.earlier is None:
+            return Composed(kernel, basis) + own
+        means = Columns(Identity(), range(d, d + self.n_tasks + 1))
+        earlier = Composed(self._earlier_kernel(*settings.earlier), means)
+        return Composed(kernel, Columns(basis, range(d))) + earlier + own
 
     @classmethod
     def of(
@@ -241,13 +248,12 @@ class Family(Staged):
         vector = np.append([named.get(name, 0.0) for name in Point._fields[:-1]], np.zeros(self.owner.max() + 1))
         return replace(self, coordinates=vector)
 
-    def starts(self, sample: "Sample") -> list["Family"]:
+    def usual_starts(self) -> list["Family"]:
         sharing = [self.at(sharing=1.0)] if self.most_sharing else []
-        usual = [self.at(), self.at(noise=-2.0), self.at(noise=-4.0, linear=3.0)]
-        return [*usual, *sharing, *self._following_residuals(sample)]
+        return [self.at(), self.at(noise=-2.0), self.at(noise=-4.0, linear=3.0), *sharing]
 
-    def _following_residuals(self, sample: "Sample") -> list["Family"]:
-        """From a long width, a quick wave looks like noise. This start has a width as short as neighbours agree over."""
+    def quick_starts(self, sample: "Sample") -> list["Family"]:
+        """From a long width, a quick wave looks like noise. This start is as short as neighbours agree over."""
         n, d = len(sample.z), len(self.variances)
         if n < 4 * d + 8:
             return []
@@ -272,9 +278,9 @@ class Family(Staged):
         coordinates[len(Point._fields) - 1 + self.owner[column]] = move
         return [replace(self, coordinates=coordinates)]
 
-    @property
-    def log_prior(self) -> Numbers:
-        return -sum((part * part).sum() for part in self.point) / 2
+    def log_prior(self, warp: Warp | None) -> Array:
+        bend = 0 if warp is None else warp.bend / BEND_SPREAD
+        return -(bend * bend + sum((part * part).sum() for part in self.point)) / 2
 
     @property
     def n_fitted_widths(self) -> float:
@@ -284,22 +290,29 @@ class Family(Staged):
 
     def of_encoded_inputs(self, survey: Survey, narrowing: float, earlier: Basis | None) -> Kernel:
         """Without the noise."""
-        kernel, basis = self.kernel(narrowing)
+        settings = self.settings
+        kernel, basis = self._kernel(settings, narrowing)
         kernel = Composed(kernel, survey.of_encoded_inputs(basis))
-        if earlier is not None:
-            kernel += Composed(self.earlier_kernel(), earlier)
+        if earlier is not None and settings.earlier is not None:
+            kernel += Composed(self._earlier_kernel(*settings.earlier), earlier)
         if survey.fill is None:
             return kernel
         hidden = np.zeros(len(survey.fill) + len(survey.flagged))
-        hidden[survey.kept] = self.settings.hidden
+        hidden[survey.kept] = settings.hidden
         return kernel + Gaps(hidden[: len(survey.fill)])
 
 
 @pure
 def _log_prior(model: Model, warp: Warp | None = None) -> Array:
-    family = cast(Family, model.kernel)
-    bend = 0 if warp is None else warp.bend / BEND_SPREAD
-    return family.log_prior - bend * bend / 2
+    return cast(Family, model.kernel).log_prior(warp)
+
+
+class Tuned(NamedTuple):
+    """On the host. `value` is the logarithm of the evidence times the prior."""
+
+    family: Family
+    warp: Warp | None
+    value: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -317,7 +330,7 @@ class Sample:
     def _padded(self, rows: np.ndarray, filler: float | None = None) -> np.ndarray:
         return padded_rows(rows, filler, self.room)
 
-    def tuned(self, family: Family, warp: Warp | None, max_steps: int) -> TuneResult:
+    def tuned(self, family: Family, warp: Warp | None, max_steps: int) -> Tuned:
         labels, noise = self.shares, self.known_noise
         weights = self._padded(np.ones(len(labels)), 0)
         if warp is None:
@@ -329,7 +342,7 @@ class Sample:
         # Each of many columns has little to gain, and makes every step dearer.
         tolerance = _LEAST_GAIN * labels.size * max(1, self.z.shape[1] / 32)
         with collecting(ConvergenceWarning), collecting(PrecisionWarning):
-            return tune(
+            result = tune(
                 Model(family, beta=1 / _NO_NOISE),
                 self._padded(self.z),
                 self._padded(labels),
@@ -341,6 +354,9 @@ class Sample:
                 max_steps=max_steps,
                 tolerance=tolerance,
             )
+        family = replace(family, coordinates=np.asarray(cast(Family, result.model.kernel).coordinates))
+        warp = warp and replace(warp, free=np.asarray(cast(Warp, result.warp).free))
+        return Tuned(family, warp, float(result.log_evidence) + float(family.log_prior(warp)))
 
 
 def level_and_unit(values: np.ndarray) -> tuple[np.ndarray, float]:
@@ -356,13 +372,11 @@ def most_probable(family: Family, sample: Sample, scale: Scale, bends: tuple[flo
         return family, scale
     start = unbounded(1e-3, *bends) / BEND_SPREAD  # a bend has no slope at exactly zero
     warp = Warp(leaf(start), leaf(bends, float), leaf([]), leaf([])) if any(bends) else None
-    best = max(family.starts(sample), key=lambda each: float(sample.tuned(each, warp, 0).log_evidence) + each.log_prior)
-    result = sample.tuned(best, warp, _MOST_STEPS)
-    tuned = replace(family, coordinates=np.asarray(cast(Family, result.model.kernel).coordinates))
-    if warp is None:
-        return tuned, scale
-    warp = replace(warp, free=np.asarray(cast(Warp, result.warp).free))
-    return tuned, dataclasses.replace(scale, bend=float(warp.bend))
+    usual = max((sample.tuned(each, warp, 0) for each in family.usual_starts()), key=lambda found: found.value)
+    quick = [each for each in family.quick_starts(sample) if sample.tuned(each, warp, 0).value > usual.value]
+    # A start that leads at first may end at a lower peak.
+    best = max((sample.tuned(each, warp, _MOST_STEPS) for each in (usual.family, *quick)), key=lambda found: found.value)
+    return best.family, scale if best.warp is None else dataclasses.replace(scale, bend=float(best.warp.bend))
 
 
 def kurtosis(labels: np.ndarray) -> float:

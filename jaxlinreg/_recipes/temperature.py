@@ -8,8 +8,9 @@ from ..tables._classes import Classes
 
 _TEMPERATURES = np.geomspace(1e-3, 3, 80, dtype=np.float32)
 _THRESHOLDS = np.linspace(0.2, 0.6, 9)
-# The chance, before any error is seen, that a labelled row would get its own class again.
+# Before any error is seen: the chance that a new row gets its own class, and its lead over a labelled row's.
 _RELIABILITY = 0.98
+_NEW_LEAD = 2 / 3
 
 
 def with_temperature(classes: Classes, labels: np.ndarray, left_out: np.ndarray, fitted: np.ndarray) -> Classes:
@@ -20,7 +21,7 @@ def with_temperature(classes: Classes, labels: np.ndarray, left_out: np.ndarray,
     """
     if classes.threshold is not None:
         return _for_each_class(classes, labels, left_out)
-    lead = max(float(np.median(-classes.doubts(labels, fitted))), 1e-3)
+    lead = _NEW_LEAD * max(float(np.median(-classes.doubts(labels, fitted))), 1e-3)
     expected = lead / np.log(max(labels.shape[1] - 1, 1) * _RELIABILITY / (1 - _RELIABILITY))
     # A class's only label says nothing of it once it is left out.
     has_company = labels @ labels.sum(0) > 1

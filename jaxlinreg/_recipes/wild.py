@@ -44,7 +44,7 @@ def drowning(labels: np.ndarray) -> np.ndarray:
     """Which labels are so far out, as a penalty of 1e27 is, that no model could hold both them and the rest."""
     sizes = np.abs(labels.astype(float))
     # The greatest float is a common penalty, and may be most of the labels.
-    is_far = (sizes > 1e37) & (sizes.min(initial=np.inf) < 1e20)
+    is_far = (sizes > 1e37) & (sizes.min(initial=np.inf) < 1e20) & (len(np.unique(sizes[sizes > 1e37])) <= 2)
     if len(rest := np.unique(labels[~is_far].astype(float))) < 3:
         return is_far
     distances = np.abs(labels / 2 - np.median(rest) / 2)
@@ -92,15 +92,17 @@ def _unlike_their_neighbours(output: Output, x: np.ndarray, labels: np.ndarray, 
     others = np.flatnonzero(~is_suspect)
     others = others[:: -(-len(others) // _NEIGHBOURS_AMONG)]
     around = labels[None, others]
-    is_inside = (labels[is_suspect] >= around.min()) & (labels[is_suspect] <= around.max())
+    suspects = labels[is_suspect]
+    is_inside = (suspects >= around.min()) & (suspects <= around.max())
     if output.model.has_kernel and is_inside.any():
         count = min(_NEIGHBOURS, len(others))
         around = labels[others][nearest(output.model, Source(x[is_suspect], "x"), x[others], count)]
     margin = np.ptp(around, axis=1) / 4
+    is_apart = (suspects < around.min(1) - margin) | (suspects > around.max(1) + margin)
+    # A row with a gap might be anyone's neighbour.
+    may_be_anywhere = np.isnan(x[is_suspect]).any(1)
     is_unlike = is_suspect.copy()
-    is_unlike[is_suspect] = (labels[is_suspect] < around.min(1) - margin) | (
-        labels[is_suspect] > around.max(1) + margin
-    )
+    is_unlike[is_suspect] = is_apart & ~(may_be_anywhere & is_inside)
     return is_unlike
 
 
@@ -130,7 +132,7 @@ class _Trial(NamedTuple):
         return _unlike_their_neighbours(output, self.x[rows], labels, is_far) if is_far.any() else is_far
 
     def suspects(self, output: Output, rows: np.ndarray) -> np.ndarray:
-        """A model that makes a spike of a wild label errs at its neighbours too, so the labels themselves also count."""
+        """A model that makes a spike of a wild label errs at its neighbours too, so the labels themselves count."""
         found, distances = _left_out(output), np.abs(self.labels[rows] - np.median(self.labels[rows]))
         by_label = Errors(output.labels - np.median(output.labels), distances)
         groups = (
@@ -152,6 +154,9 @@ class _Trial(NamedTuple):
                 output = self.fitted(is_kept)
             found = _judged(output, self.x[rows], self.labels[rows], is_out)
             is_wild = is_out & self.standing_out(output, rows, found, _WILD_GAP)
+            # Labels that are mostly noise, as a screen's misses are, cannot refute a hit.
+            if np.square(found.errors[~is_out]).mean() > output.labels.var() / 2:
+                is_wild &= self.sign * found.errors <= 0
             if (is_wild == is_out).all():
                 return output, ~is_kept
         return None

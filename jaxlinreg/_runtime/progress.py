@@ -73,7 +73,9 @@ def showing_progress() -> Iterator[None]:
     if _listener.get() is not None or not _is_watched():
         yield
         return
-    bar = tqdm(desc="Reading", bar_format="{desc} ({elapsed})", delay=_QUIET_SECONDS, miniters=0, leave=False)
+    # With its size given, it also shows on a terminal that reports none.
+    size: dict[str, int] = {"ncols": 0, "nrows": 2}
+    bar = tqdm(desc="Reading", bar_format="{desc} ({elapsed})", delay=_QUIET_SECONDS, miniters=0, leave=False, **size)
     finished = threading.Event()
 
     def note(name: str, done: int, total: int | None) -> None:

@@ -109,7 +109,9 @@ def _names(obj: object) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The attributes that are traced, and those that are structure."""
     if declared := vars(type(obj)).get("_declared"):
         traced, fixed, may_lack = declared
-        return tuple(name for name in traced if name not in may_lack or name in vars(obj)), fixed
+        if may_lack:
+            traced = tuple(name for name in traced if name not in may_lack or name in vars(obj))
+        return traced, fixed
     # An unflattened object may hold placeholders, so it remembers which of its attributes were data.
     known = vars(obj).get("_traced", ())
     names = sorted(vars(obj).keys() - {"_traced"})
@@ -118,17 +120,21 @@ def _names(obj: object) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 def _register(cls: type) -> None:
-    def flatten(obj: object) -> tuple[list[tuple[object, object]], Hashable]:
+    def flatten(obj: object) -> tuple[list[object], Any]:
         traced, fixed = _names(obj)
-        children = [(jax.tree_util.GetAttrKey(name), getattr(obj, name)) for name in traced]
-        return list(children), (traced, tuple((name, Fixed(getattr(obj, name))) for name in fixed))
+        structure = traced, tuple([(name, Fixed(getattr(obj, name))) for name in fixed])
+        return [getattr(obj, name) for name in traced], structure
+
+    def flatten_with_keys(obj: object) -> tuple[list[tuple[object, object]], Hashable]:
+        children, structure = flatten(obj)
+        return list(zip(map(jax.tree_util.GetAttrKey, structure[0]), children, strict=True)), structure
 
     def unflatten(structure: Any, children: Iterable[object]) -> object:
         traced, fixed = structure
         values = {name: held.value for name, held in fixed} | dict(zip(traced, children, strict=True))
         return build(cls, **values) if "_declared" in vars(cls) else build(cls, **values, _traced=traced)
 
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
 
 class Extensible:

@@ -59,7 +59,7 @@ def columns_of(table: Any, name: str) -> dict[str, Column]:
 
 
 def input_columns(table: Any, name: str) -> dict[str, Column]:
-    """As `columns_of`. A named column of vectors, such as embeddings, gives one for each entry: "v[0]", "v[1]" and on."""
+    """As `columns_of`. A column of vectors, such as embeddings, gives one for each entry: "v[0]", "v[1]" and on."""
     columns: dict[str, Column] = {}
     for label, cells in columns_of(table, name).items():
         vectors = _vectors_in(cells, label, name) if has_names(table) else None

@@ -62,11 +62,17 @@ def write_report(
     notes: dict[str, str],
     title: str,
 ) -> list["jlr.diagnostics.Findings"]:
-    """Each response's findings, which are also written as a page if --report asks for one."""
-    found = [_findings(runs, key, fitted, notes, options) for key, fitted in fits.items()]
+    """Each response's findings. If --report asks for a page, they are written there with the labels to check."""
+    found, sections = [], []
+    for key, fitted in fits.items():
+        found.append(_findings(runs, key, fitted, notes, options))
+        suspects = _suspects(runs, key, fitted.belief)
+        sections.append(dataclasses.replace(found[-1], summary=found[-1].summary | suspects))
+        for topic, text in suspects.items():
+            say(f"{topic} in {runs.names[key]!r}: {text}.")
     if options.report:
         with outputs.file(options.report) as file:
-            file.write(jlr.diagnostics.report(found, title=title).encode())
+            file.write(jlr.diagnostics.report(sections, title=title).encode())
     return found
 
 
@@ -91,7 +97,7 @@ def _noise_scale(posterior: "jlr.Posterior | jlr.Process", deviations: np.ndarra
 def _findings(
     runs: Runs, key: str, fitted: Fitted, notes: dict[str, str], options: argparse.Namespace
 ) -> "jlr.diagnostics.Findings":
-    posterior, suspects = fitted.belief, _suspects(runs, key, fitted.belief)
+    posterior = fitted.belief
     runs = runs.without(key, fitted.wild)
     inputs = runs.with_block().inputs
     x, y = runs.with_block().known(key)
@@ -118,12 +124,13 @@ def _findings(
         noise_scale=noise_scale,
         **columns,
     )
+    classes = f"with {len(runs.classes):,} classes, " if runs.classes else ""
     lines = {
-        "Target": f"{runs.label(key)}, {f'with {len(runs.classes):,} classes, ' * bool(runs.classes)}on {len(y):,} runs",
+        "Target": f"{runs.label(key)}, {classes}on {len(y):,} runs",
         "Inputs": describe(runs.inputs),
         **({"Blocks": describe([runs.block])} if runs.block else {}),
         "Model": _SMOOTH
         if options.basis == "smooth"
         else f"{options.basis}{' mixture' * bool(mixture)}, with {len(posterior.to_weights().mean):,} terms",
     }
-    return dataclasses.replace(found, summary=lines | found.summary | suspects | notes)
+    return dataclasses.replace(found, summary=lines | found.summary | notes)

@@ -1,0 +1,80 @@
+"""What a Suggestion says: best, gain, chance and strategy."""
+
+import dataclasses
+import pickle
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxlinreg as jlr
+
+from ..problems import POOL, Y, bowl, limited, problem, suggested
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxlinreg.AssumptionWarning")
+
+
+def test_a_suggestion_explains_itself_and_can_be_pickled_or_read_under_jit():
+    new = suggested(y=Y + 0.1 * np.sin(np.arange(len(Y)) ** 2), aim="maximize")
+    assert [line.split(":")[0] for line in str(new.strategy).splitlines()[:4]] == [
+        "Scale",
+        "Model",
+        "Criterion",
+        "Shortlist",
+    ]
+    mean = jax.jit(lambda x: jlr.predict(new.belief, x).mean)(POOL[:3])
+    copy = pickle.loads(pickle.dumps(dataclasses.replace(new, x=None)))
+    np.testing.assert_allclose(jlr.predict(copy.belief, POOL[:3]).mean, mean, rtol=1e-3)
+    assert copy.strategy == new.strategy and copy.gain == new.gain
+
+
+def test_runs_of_an_old_substrate_set_nothing_to_beat(rng):
+    past = pd.DataFrame({"substrate": ["old"] * 20 + ["new"] * 5, "heat": rng.random(25)})
+    y = np.where(past.substrate == "old", 90, 50) * (1 - (past.heat - 0.6) ** 2) + rng.normal(size=25)
+    pool = pd.DataFrame({"substrate": "new", "heat": np.linspace(0, 1, 50)})
+    new = jlr.suggest(past, y, pool, 3, aim="maximize")
+    assert new.best.x.substrate == "new" and new.gain > 0
+    assert jlr.suggest(past[:20], y[:20], pool, 3, aim="maximize").best is None
+
+
+def test_a_setting_that_mostly_crashes_is_not_adopted_and_nothing_but_crashes_gives_a_low_chance():
+    x, y, pool = problem()
+    crashing = np.vstack([x, np.tile([0.4, 1.0], (6, 1))])
+    best = jlr.suggest(crashing, np.append(y, [2.1] + [np.nan] * 5), pool, 2, aim="maximize").best
+    assert (best.x == x).all(1).any()
+    assert (jlr.suggest(x, y * np.nan, pool, 2, aim="maximize").chance < 0.1).all()
+
+
+def test_a_range_bounds_predictions_and_the_gain_and_refuses_labels_outside_it():
+    x, y, pool = problem()
+    y = (60 * y + 10).clip(0, 100)
+    free, bounded = (jlr.suggest(x, y, pool, 12, aim="maximize", label_range=own) for own in (None, (0, 100)))
+    assert free.high.max() > 100 >= max(bounded.high.max(), bounded.best.high, bounded.best.prediction + bounded.gain)
+    y[[4, 6]] = 101, -1
+    with pytest.raises(jlr.diagnostics.RowError, match="outside 0 to 100") as caught:
+        jlr.suggest(x, {"yield": y}, pool, 1, label_range={"yield": (0, 100)})
+    assert caught.value.rows == [4, 6]
+
+
+def test_the_run_to_adopt_is_truly_better_than_the_one_with_the_best_label():
+    by_model, by_label, covered, promised, delivered = [], [], [], [], []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        x = rng.random((60, 2), np.float32)
+        y = bowl(x) + 0.4 * rng.normal(size=60)
+        new = jlr.suggest(x, y, POOL, 4, aim="maximize")
+        by_model.append(bowl(new.best.x[None])[0])
+        by_label.append(bowl(x)[y.argmax()])
+        covered.append(new.best.low < by_model[-1] + 0.4 * rng.normal() < new.best.high)
+        promised.append(new.gain)
+        delivered.append(max(bowl(new.x).max() - by_model[-1], 0))
+    assert 3 - np.mean(by_model) < 0.8 * (3 - np.mean(by_label)) and np.mean(covered) >= 0.85
+    assert 1 / 4 < np.mean(promised) / np.mean(delivered) < 4
+
+
+def test_the_run_to_adopt_keeps_the_limits_and_needs_one_aim(rng):
+    keeping = POOL[:40][POOL[:40, 0] < 0.5]
+    np.testing.assert_array_equal(limited(rng, (None, 0.5), 1).best.x, keeping[keeping.sum(1).argmax()])
+    assert limited(rng, (2, None), 1).best is None
+    assert jlr.suggest(POOL[:40], bowl(POOL[:40]), POOL, 1).gain is None
