@@ -40,6 +40,7 @@ _MOST_TARGETS = 2048
 # How many deviations count beside a guess from earlier tasks, and beside the mean of a class that is sought.
 _GUIDED_SPREAD = 1.0
 _HUNTING_SPREAD = 0.5
+_PATIENCE = 8.0
 
 
 def sampled_targets(count: int, seed: int) -> np.ndarray:
@@ -74,6 +75,8 @@ class Choice:
     wanted: np.ndarray | None = None
     hunted: int | None = None
     breaches: dict[int, Output] = dataclasses.field(default_factory=dict)
+    #: Whether a search's first picks try for a record, before it settles for the good rows that are left.
+    is_patient: bool = True
 
     @property
     def belief(self) -> Belief:
@@ -184,7 +187,10 @@ class Choice:
             beyond_reach = (sign * labels).max() + 1e3 * np.ptp(labels)
             best = (sign * outputs[0].means(self.contenders)).max() if len(self.contenders) else beyond_reach
             output = None if self.template is None else order[0]
-            return ExpectedImprovement(sign * best, minimize=sign < 0, output=output, within_reach=True)
+            patience = _PATIENCE if self.is_patient and len(self.contenders) else 0.0
+            return ExpectedImprovement(
+                sign * best, minimize=sign < 0, output=output, within_reach=True, patience=patience
+            )
         # With no run to beat, an average one stands in.
         reached = [
             own.means(self.contenders) if len(self.contenders) else own.labels.mean(keepdims=True) for own in outputs

@@ -1,5 +1,6 @@
 """The rows of a large pool that are worth an exact look."""
 
+import dataclasses
 from typing import cast
 
 import numpy as np
@@ -91,7 +92,7 @@ def _most_promising(choice: Choice, eligible: Eligible, pending: np.ndarray) -> 
     """
     sample = eligible.sample(2 * SAMPLE_ROWS)
     x = rows_at(eligible.source, sample)
-    belief, criterion = choice.belief, choice.criterion()
+    belief, criterion = choice.belief, dataclasses.replace(choice, is_patient=False).criterion()
     is_open = eligible.is_open
     rows = np.flatnonzero(is_open)
     size = max(_WIDENING * SHORTLIST_ROWS, len(rows) // (2 * _WIDENING))

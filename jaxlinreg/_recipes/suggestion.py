@@ -18,12 +18,12 @@ from .choice import Choice
 from .domain import Domain, Picked
 from .earlier import trust_in
 from .fit import check_label_count
+from .gain import discrete_share, normal_draws, within_records
 from .labels import Labels
 from .output import Output
 from .strategy import Strategy
 
-# The gain is the mean over this many draws of the labels of the first so many picks.
-_DRAWS = 2048
+# The gain is that of the first so many picks.
 _DRAWN_PICKS = 255
 
 
@@ -243,18 +243,17 @@ class Report:
         """By draws of the latent values at the best run and at the picks, and of whether each keeps the limits."""
         if self._leader is None or self._sought is None or self.best is None:
             return None
-        choice = self._near_picks
-        output = choice.outputs[self._sought]
+        choice, goal, sought = self._near_picks, self.choice.goal, self._sought
+        output = choice.outputs[sought]
         x = np.concatenate([choice.contenders[self._leader, None], self.picked.inputs[:_DRAWN_PICKS]])
-        mean, covariance = self._joint(x)
-        variances, directions = np.linalg.eigh(covariance)
         rng = np.random.default_rng(output.seed)
-        draws = mean + rng.normal(size=(_DRAWS, len(x))) * np.sqrt(variances.clip(0)) @ directions.T
-        worth = choice.goal.worth(self._sought, choice.goal.possible(self._sought, output.scale.back(draws)))
+        labels = goal.possible(sought, output.scale.back(normal_draws(*self._joint(x), rng)))
+        reached = goal.worth(sought, self.labels.columns[self.contenders, sought].astype(float))
+        share = discrete_share(self.sample, self.domain.schema.categories)
+        worth = within_records(goal.worth(sought, labels), reached, share)
         is_kept = np.log(rng.random(worth.shape)) <= choice.log_chance(x)
         gain = np.where(is_kept, worth - worth[:, :1], 0).max(1).mean()
-        ends = choice.goal.possible(self._sought, np.array([-np.inf, np.inf]))
-        room = choice.goal.worth(self._sought, ends).max() - choice.goal.worth(
-            self._sought, np.array(self.best.prediction)
-        )
-        return float(min(gain, room) if choice.goal.sign(self._sought) else gain)
+        if not goal.sign(sought):
+            return float(gain)
+        most = goal.worth(sought, goal.possible(sought, np.array([-np.inf, np.inf]))).max()
+        return float(min(gain, most - goal.worth(sought, np.array(self.best.prediction))))

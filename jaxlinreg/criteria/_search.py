@@ -12,7 +12,7 @@ from jax.scipy.special import ndtr
 from .._regression.beliefs import Belief
 from .._runtime.inputs import as_key, as_label, as_parameter, working_dtype
 from .._runtime.pytree import assign, pytree, static
-from .._runtime.types import ArrayLike, Table
+from .._runtime.types import ArrayLike, Table, leaf
 from ..basis import Basis
 from ..basis._core import applied
 from ..basis._function import BasisLike, as_basis
@@ -126,10 +126,14 @@ class ExpectedImprovement(Search):
             change, and `best` then moves only to a pick that is more likely to meet them than not.
         within_reach: whether `best` falls to the best mean among the rows that are left. A large batch then goes on
             taking good rows once the very best are gone. On a large pool it costs `select` a pass for each pick.
+        patience: over how many picks it falls half of the way, a scalar. Until then the picks try for a record.
     """
 
     best: Array
     requiring: tuple[Requirement, ...]
+    patience: Array
+    # The picks since `best` last fell.
+    _waited: Array
     minimize: bool = static()
     output: int | str | None = static()
     within_reach: bool = static()
@@ -142,8 +146,11 @@ class ExpectedImprovement(Search):
         output: int | str | None = None,
         requiring: Iterable[Requirement] = (),
         within_reach: bool = False,
+        patience: ArrayLike = 0.0,
     ) -> None:
         assign(self, best=as_label(best, "best"), requiring=tuple(requiring))
+        assign(self, patience=as_parameter(patience, "patience", ndim=(0,), must_be="zero or positive"))
+        assign(self, _waited=leaf(0.0))
         assign(self, minimize=bool(minimize), output=output, within_reach=bool(within_reach))
 
     @property
@@ -166,14 +173,17 @@ class ExpectedImprovement(Search):
         if rows.details is not None:
             is_open &= rows.details >= rows.details.max(where=is_open, initial=-jnp.inf) + LOG_HALF
         reach = (_sign(self) * rows.mean).max(where=is_open, initial=-jnp.inf)
-        is_beyond = self.within_reach & is_open.any() & (_sign(self) * self.best > reach)
-        return self.replace(best=jnp.where(is_beyond, _sign(self) * reach, self.best))
+        excess = _sign(self) * self.best - reach
+        kept = jnp.where(self.patience > 0, jnp.exp2(-self._waited / self.patience), 0)
+        is_beyond = self.within_reach & is_open.any() & (excess > 0) & (kept < 1)
+        best = jnp.where(is_beyond, _sign(self) * (reach + kept * excess), self.best)
+        return self.replace(best=best, _waited=jnp.zeros_like(self._waited))
 
     def after_pick(self, row: Candidates) -> Self:
         is_better = _sign(self) * (row.mean - self.best) > 0
         if row.details is not None:
             is_better &= row.details > LOG_HALF
-        return self.replace(best=jnp.where(is_better, row.mean, self.best))
+        return self.replace(best=jnp.where(is_better, row.mean, self.best), _waited=self._waited + 1)
 
     def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
         return self.replace(best=as_label(best(_sign(self)), "best"))

@@ -11,6 +11,7 @@ import pytest
 import jaxlinreg as jlr
 
 from ..problems import POOL, Y, bowl, limited, problem, suggested
+from ..reference import shared
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxlinreg.AssumptionWarning")
 
@@ -78,3 +79,14 @@ def test_the_run_to_adopt_keeps_the_limits_and_needs_one_aim(rng):
     np.testing.assert_array_equal(limited(rng, (None, 0.5), 1).best.x, keeping[keeping.sum(1).argmax()])
     assert limited(rng, (2, None), 1).best is None
     assert jlr.suggest(POOL[:40], bowl(POOL[:40]), POOL, 1).gain is None
+
+
+def test_the_gain_on_a_reaction_screen_is_about_what_comes():
+    table = pd.read_csv(shared("data/direct_arylation.csv"))
+    x, y, said, came = table.iloc[:, :-1], table.iloc[:, -1].to_numpy(), [], []
+    for seed in range(16):
+        rows = np.random.default_rng(seed).permutation(len(y))[:20]
+        new = jlr.suggest(x.iloc[rows], y[rows], x, 12, aim="maximize")
+        said.append(new.gain)
+        came.append(max(y[new.indices].max() - y[new.best.x.name], 0))
+    assert 1 / 1.5 < np.mean(said) / np.mean(came) < 1.5
