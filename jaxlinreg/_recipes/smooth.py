@@ -375,7 +375,9 @@ def most_probable(family: Family, sample: Sample, scale: Scale, bends: tuple[flo
     usual = max((sample.tuned(each, warp, 0) for each in family.usual_starts()), key=lambda found: found.value)
     quick = [each for each in family.quick_starts(sample) if sample.tuned(each, warp, 0).value > usual.value]
     # A start that leads at first may end at a lower peak.
-    best = max((sample.tuned(each, warp, _MOST_STEPS) for each in (usual.family, *quick)), key=lambda found: found.value)
+    best = max(
+        (sample.tuned(each, warp, _MOST_STEPS) for each in (usual.family, *quick)), key=lambda found: found.value
+    )
     return best.family, scale if best.warp is None else dataclasses.replace(scale, bend=float(best.warp.bend))
 
 

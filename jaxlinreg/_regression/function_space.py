@@ -14,7 +14,7 @@ from .._linalg.root import put
 from .._linalg.solve import load_chunk, tally, unusable
 from .._runtime.chunks import first_flagged, fold_rows
 from .._runtime.devices import MODERATE_WORK, Axes, gathered, run
-from .._runtime.inputs import Data, is_traced, warn_if_cut, working_dtype
+from .._runtime.inputs import Data, is_traced, round_count, warn_if_cut, working_dtype
 from .._runtime.padding import first_rows, padded, padded_data
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
@@ -28,7 +28,7 @@ from .model import Model, over_weights
 from .posterior import Posterior
 from .posterior_kernel import PosteriorKernel, resized
 from .precision import KeepsPrecision
-from .process import Expansion, Observations, Process, Slots, check_row_count, slots_for
+from .process import Expansion, Observations, Process, Slots, check_row_count
 from .state import Prediction, prediction_of
 from .weight_space import WeightSpace
 from .weights import settings_status
@@ -222,7 +222,7 @@ class FunctionSpace(KeepsPrecision):
         if n == 0:
             x, y = (leaf(np.zeros((1, *own.shape[1:])), own.dtype) for own in (data.x, data.y))
             data = Data(x, y, leaf([0], np.uint8))
-        count = start + len(data.x) if is_staging() else slots_for(start + n)
+        count = start + len(data.x) if is_staging() else round_count(start + n)
         data = data if n <= 1 and not room else padded_data(data, self, at_least=room)
         new, status = run(_observations, (self,), (data,), work=self.work(data.x))
         return self.extended(new, status, Slots(max(count, room), has_room=room > 0))
@@ -239,7 +239,7 @@ class FunctionSpace(KeepsPrecision):
             observed = jax.tree.map(lambda rows: np.zeros((1, *rows.shape[1:]), rows.dtype), observed)
         new = Observations(padded(observed.x), *padded(observed[1:], 0))
         status = run(_sound_if, (ok, new.strengths), (), work=0)
-        process, status = self.extended(new, status, Slots(slots_for(len(observed.x))))
+        process, status = self.extended(new, status, Slots(round_count(len(observed.x))))
         if ok:
             status.report(quiet=True)
         return replace(process, _trend=trend)
@@ -283,7 +283,7 @@ class FunctionSpace(KeepsPrecision):
 
         One program serves any count up to `room`.
         """
-        size = count if is_staging() else min(max(slots_for(count), room), self.n_slots)
+        size = count if is_staging() else min(max(round_count(count), room), self.n_slots)
         found, status = run(_left_out_errors, (self, np.int32(start)), (), size=size, work=min(size**3, MODERATE_WORK))
         return first_rows(found, count), status
 
@@ -291,7 +291,7 @@ class FunctionSpace(KeepsPrecision):
         """Without the room that it has to spare."""
         if (process := self.process) is None or is_traced(process) or not process._slots.has_room:
             return self
-        count = slots_for(self.n_rows)
+        count = round_count(self.n_rows)
         observed, dual = first_rows((process._observed, process._dual), count)
         factor = jax.device_put(np.ascontiguousarray(np.asarray(process._factor)[:count, :count]))
         return replace(

@@ -69,7 +69,7 @@ def _predicted(program: Callable[..., tuple[T, Status]], source: Belief | LeastS
     component = source.basis if isinstance(source, LeastSquaresFit) else component_of(source)
 
     def at(inputs: Array, first_row: int = 0) -> T:
-        rows = padded(inputs) if worth_padding(inputs, state) else inputs
+        rows = padded(inputs) if len(inputs) > 1 and worth_padding(inputs, state) else inputs
         found, status = run(program, (state,), (rows,), per_row=True, work=PASS_WEIGHT * state.work(rows))
         status.report(first_row=first_row)
         return first_rows(found, len(inputs))

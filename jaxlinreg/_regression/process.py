@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from .._runtime.inputs import is_traced, round_count
+from .._runtime.inputs import is_traced
 from .._runtime.pytree import printed, pytree, static
 from .._runtime.types import Table
 from .model import Model
@@ -16,7 +16,6 @@ from .precision import KeepsPrecision, in_its_precision
 
 # The factor of this many rows is 2 GB in float64, and takes half a minute.
 MAX_ROWS = 16_384
-_FEWEST_SLOTS = 128
 
 
 def check_row_count(count: int) -> None:
@@ -25,11 +24,6 @@ def check_row_count(count: int) -> None:
             f"This process would hold {count:,} rows; the limit is {MAX_ROWS:,}, since its time grows with their cube. "
             "Use jaxlinreg.fit, which takes more, or to_weights(), or a basis such as Nystrom."
         )
-
-
-def slots_for(count: int) -> int:
-    """Nearby counts share their programs, and a small campaign keeps the same ones as its labels grow."""
-    return _FEWEST_SLOTS if count <= _FEWEST_SLOTS else round_count(count)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

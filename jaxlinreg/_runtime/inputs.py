@@ -137,7 +137,7 @@ def as_inputs(value: Table, name: str = "x", *, any_shape: bool = False) -> Arra
 def round_count(n: int) -> int:
     """One of a few sizes that n rows can be padded to, so that nearby counts share a compiled program."""
     if n <= 256:
-        return 64 if n <= 64 else 256
+        return 128 if n <= 128 else 256
     return n + -n % max(256, 2 ** (int(n).bit_length() - 3))
 
 
