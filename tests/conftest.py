@@ -4,7 +4,6 @@ import gc
 import os
 import re
 import shlex
-import time
 from pathlib import Path
 
 import jax
@@ -32,21 +31,10 @@ def _take_one_core(config):
             os.sched_setaffinity(0, {cores[int(config.workerinput["workerid"].removeprefix("gw")) % len(cores)]})
 
 
-_OPTIMISED_AFTER_SECONDS = 0.2
-_seconds_run = {}
-_is_counting_compilations = False
-
-
-def _optimised_once_hot(plain, optimised, program, version, *arguments):
-    """Most programs run once, on little data. The few that keep running repay the optimiser."""
-    key = program, tuple(jax.typeof(leaf) for leaf in jax.tree.leaves(arguments))
-    if _seconds_run.get(key, 0) > _OPTIMISED_AFTER_SECONDS:
-        return optimised(program, version, *arguments)
-    start, n_compiled = time.perf_counter(), plain._cache_size()
-    result = jax.block_until_ready(plain(program, version, *arguments))
-    if plain._cache_size() == n_compiled and not _is_counting_compilations:
-        _seconds_run[key] = _seconds_run.get(key, 0) + time.perf_counter() - start
-    return result
+def _compiled(plain, optimised, program, *arguments):
+    """Only the few programs that many tests call many times repay any optimising."""
+    is_shared = program.kernel.__module__.startswith("jaxlinreg._recipes")
+    return (optimised if is_shared else plain)(program, *arguments)
 
 
 def pytest_configure(config):
@@ -59,7 +47,7 @@ def pytest_configure(config):
         jax.config.update("jax_num_cpu_devices", 4)
         jax.config.update("jax_include_full_tracebacks_in_locations", False)
         gc.set_threshold(200_000)
-        devices._COMPILED[:3] = [functools.partial(_optimised_once_hot, *devices._COMPILED[:2])] * 3
+        devices._COMPILED[1:3] = [functools.partial(_compiled, *devices._COMPILED[:2])] * 2
 
 
 @pytest.fixture(params=["float32", "float64"])
@@ -88,10 +76,8 @@ def noisy_data(dtype, rng):
 
 
 @pytest.fixture
-def compilations(monkeypatch):
+def compilations():
     """A list that grows by one whenever XLA compiles something."""
-    monkeypatch.setattr(f"{__name__}._is_counting_compilations", True)
-    _seconds_run.clear()
     events = []
 
     def listen(name, _, **__):

@@ -17,6 +17,7 @@ from .problems import CLASSES, POOL, Y
 pytestmark = pytest.mark.filterwarnings("ignore::jaxlinreg.AssumptionWarning")
 
 
+@pytest.mark.long
 def test_a_backtest_judges_suggest_by_the_users_estimator():
     backtest = functools.partial(jlr.diagnostics.backtest, jax.random.key(0), jlr.fit, POOL, rounds=2, repeats=3)
     found = backtest(CLASSES, initial=20, batch_size=20, criteria=["classify"], estimator=KNeighborsClassifier(1))

@@ -73,6 +73,7 @@ def script(request, capsys, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES[1:])), ids=lambda page: page.stem)
+@pytest.mark.slow
 def test_each_page_runs_and_its_own_assertions_hold(page, tmp_path, script):
     assert "assert" in code_of(page)
     (tmp_path / "page.py").write_text(code_of(page), "utf-8")
@@ -84,6 +85,7 @@ def test_every_released_page_has_values():
 
 
 @pytest.mark.parametrize("page", RELEASED)
+@pytest.mark.slow
 def test_the_released_manual_still_computes_what_it_did(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jax.config, "update", lambda *setting: None)  # one page ends by turning the cache on
@@ -103,6 +105,7 @@ def test_links_lead_somewhere_and_documented_commands_parse():
     assert len({make_parser().parse_args(shlex.split(line)[1:]).command for line in lines}) == 5
 
 
+@pytest.mark.long
 def test_docstring_examples():
     names = [
         module.name for module in pkgutil.walk_packages(jlr.__path__, "jaxlinreg.") if "__main__" not in module.name
@@ -112,6 +115,7 @@ def test_docstring_examples():
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.slow
 def test_a_new_environment_runs_the_readme_and_the_command_from_another_folder(origin, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path.parent / "compiled"))  # shared by both origins
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
@@ -141,6 +145,7 @@ def test_a_new_environment_runs_the_readme_and_the_command_from_another_folder(o
     assert 4 < float(output_of(scripts / "jaxlinreg", *line.split(), cwd=tmp_path).split()[1].split(",")[0]) < 6
 
 
+@pytest.mark.long
 def test_the_main_example_beats_random_rows_over_several_rounds_of_a_compressed_table(script, tmp_path):
     x, y, _ = select_batch.generated(3000, np.random.default_rng(0))
     np.savetxt(tmp_path / "table.csv.gz", np.column_stack([x, y]), delimiter=",", header="a,b,c,d,e,f,y", comments="")
@@ -149,14 +154,14 @@ def test_the_main_example_beats_random_rows_over_several_rounds_of_a_compressed_
     assert to_learn[0] < to_learn[1] and to_win[0] > 3 * to_win[1]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_picked_digits_teach_both_classifiers_more_than_random_ones(script):
     output = script(ROOT / "examples" / "classify_digits.py")
     picked, at_random = np.array(re.findall(r"([\d.]+)%", output), float).reshape(2, 2)
     assert (picked > at_random).all()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_suggested_hyperparameters_beat_random_ones(script):
     output = script(ROOT / "examples" / "tune_sklearn.py")
     proposed, unguided = (list(map(float, pair)) for pair in re.findall(r"best ([\d.]+), median ([\d.]+)", output))
@@ -165,33 +170,33 @@ def test_suggested_hyperparameters_beat_random_ones(script):
 
 
 @pytest.mark.parametrize("name", ["evolve_protein", "screen_molecules"])
-@pytest.mark.slow
+@pytest.mark.long
 def test_picked_proteins_and_molecules_beat_random_ones(name, script):
     output = script(ROOT / "examples" / f"{name}.py")
     picked, at_random = map(float, re.search(r"picked ([\d.]+), random ([\d.]+)", output).groups())
     assert picked > 1.2 * at_random
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_deep_active_learning_fits_its_table(script):
     errors = re.findall(r"\d+\.\d+", script(ROOT / "examples" / "deep_active_learning.py"))
     assert [float(error) < 0.5 for error in errors] == [True, True]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_figures_are_drawn(tmp_path, script):
     script(ROOT / "examples" / "figures.py", tmp_path)
     assert [path.stat().st_size > 10_000 for path in tmp_path.glob("*.png")] == [True] * 5
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_training_the_last_layer_raises_the_evidence_and_lowers_the_error(script):
     output = script(ROOT / "examples" / "last_layer.py")
     evidence, error, new_evidence, new_error = map(float, re.findall(r"-?\d+\.\d+", output))
     assert new_evidence > evidence + 10 and new_error < error
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_guarded_deep_kernel_keeps_the_coverage_that_an_unguarded_one_loses(script):
     output = script(ROOT / "examples" / "deep_kernel.py")
     _, unguarded, guarded = np.array(re.findall(r"\d\.\d+", output), float).reshape(3, 2)

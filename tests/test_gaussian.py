@@ -11,6 +11,7 @@ from .reference import close
 MEAN, COVARIANCE = np.array([1.0, -2.0, 0.5]), np.array([[2.0, 0.6, 0.2], [0.6, 1.0, -0.3], [0.2, -0.3, 1.5]])
 
 
+@pytest.mark.slow
 def test_density_and_its_gradient(dtype, rng):
     g, x = gaussian.Gaussian(MEAN, COVARIANCE), rng.normal(size=(4, 3)).astype(dtype)
     close(gaussian.log_pdf(g, x), stats.multivariate_normal(MEAN, COVARIANCE).logpdf(x))

@@ -29,6 +29,7 @@ def count_distinct(trials):
     return len({repr(sorted(trial.params.items())) for trial in trials})
 
 
+@pytest.mark.long
 def test_no_trial_repeats_with_a_number_of_layers_or_a_parameter_that_is_dropped():
     def layers(trial):
         return sum(
@@ -58,11 +59,13 @@ PRUNERS = optuna.pruners
     [PRUNERS.HyperbandPruner(max_resource=9), PRUNERS.SuccessiveHalvingPruner(1), PRUNERS.MedianPruner(2)],
     ids=["hyperband", "halving", "median"],
 )
+@pytest.mark.slow
 def test_pruned_trials_count_by_their_intermediate_values(pruner):
     study = study_of(training, 20, pruner=pruner, study_name="pruned")
     assert count_distinct(study.trials) == 20 and study.best_value < 1e-3
 
 
+@pytest.mark.long
 def test_a_huge_penalty_is_a_bad_run_and_nan_is_a_choice():
     def objective(trial):
         u, choice = trial.suggest_int("u", 0, 9), trial.suggest_categorical("choice", [float("nan"), 1.0])
@@ -120,6 +123,7 @@ def tried(objective, n_trials=25, **options):
 
 
 @pytest.mark.parametrize("kept", [[], [-np.inf]], ids=str)
+@pytest.mark.long
 def test_a_constraint_that_is_absent_or_minus_infinity_is_kept(kept):
     def constraints(trial):
         return [trial.params["x"] - 0.6] if trial.params["x"] > 0.6 else kept
@@ -127,10 +131,12 @@ def test_a_constraint_that_is_absent_or_minus_infinity_is_kept(kept):
     assert np.median(np.abs(tried(lambda x: (x - 0.3) ** 2, constraints_func=constraints)[-10:] - 0.3)) < 0.03
 
 
+@pytest.mark.slow
 def test_an_infinitely_good_objective_is_the_best():
     assert np.mean(tried(lambda x: -np.inf if x < 0.25 else x)[-10:] < 0.25) > 0.6
 
 
+@pytest.mark.slow
 def test_what_a_space_cannot_hold_is_drawn_at_random():
     def objective(trial):
         trial.suggest_int("seed", 0, 2**64 - 1)
@@ -151,7 +157,7 @@ class TestOptunasOwnCases(
         return lambda: Sampler(n_startup_trials=8)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_conditional_parameters_and_failed_trials_beat_random_search():
     ours = searches.regret(searches.mixed, lambda seed: Sampler(seed=seed), [0])
     assert ours < 0.5 * searches.regret(searches.mixed, optuna.samplers.RandomSampler, range(5))
@@ -164,6 +170,7 @@ def bowl(trial):
     return (u - 0.5) ** 2 + v**2
 
 
+@pytest.mark.long
 def test_a_study_resumed_from_sqlite_goes_on_as_it_would_have(tmp_path):
     whole = optuna.create_study(sampler=Sampler(seed=1))
     whole.optimize(bowl, 20)
@@ -175,6 +182,7 @@ def test_a_study_resumed_from_sqlite_goes_on_as_it_would_have(tmp_path):
     assert whole.best_value < 0.01
 
 
+@pytest.mark.long
 def test_threads_and_constraints():
     study = optuna.create_study(sampler=Sampler(seed=0, constraints_func=lambda trial: [trial.params["u"] - 0.2]))
     study.optimize(bowl, 24, n_jobs=2)
@@ -182,6 +190,7 @@ def test_threads_and_constraints():
     assert 0.1 < study.best_params["u"] <= 0.2
 
 
+@pytest.mark.long
 def test_two_objectives_spread_along_their_front():
     def objectives(trial):
         u, v = trial.suggest_float("u", 0, 1), trial.suggest_float("v", -1, 1)
@@ -193,6 +202,7 @@ def test_two_objectives_spread_along_their_front():
     assert np.median(np.abs(v)) < 0.15 and np.ptp(u) > 0.6
 
 
+@pytest.mark.long
 def test_a_front_that_starts_at_one_of_its_ends_grows_to_the_other():
     def zdt1(trial):
         first, *others = (trial.suggest_float(f"x{i}", 0, 1) for i in range(5))
@@ -205,6 +215,7 @@ def test_a_front_that_starts_at_one_of_its_ends_grows_to_the_other():
     assert np.ptp(first[second < 1.1 - np.sqrt(first)]) > 0.6  # the true front is 1 − √first
 
 
+@pytest.mark.slow
 def test_later_trials_compile_nothing(compilations):
     study = optuna.create_study(sampler=Sampler(seed=1))
     study.optimize(bowl, 14)
@@ -213,6 +224,7 @@ def test_later_trials_compile_nothing(compilations):
     assert compilations == []
 
 
+@pytest.mark.long
 def test_the_optimum_is_found_on_a_limit_whose_kept_side_is_flat():
     sampler = Sampler(seed=0, constraints_func=lambda trial: [max(0, sum(trial.params.values()) - 1)])
     study = optuna.create_study(sampler=sampler, direction="maximize")

@@ -22,6 +22,7 @@ def data(rng):
     return x, x @ [1, -2, 0.5] + 100 + 0.3 * rng.normal(size=40)
 
 
+@pytest.mark.long
 def test_check_estimator_with_no_check_excused():
     results = check_estimator(BayesianRegressor(), on_fail=None, on_skip=None)
     assert len(results) > 50
@@ -60,6 +61,7 @@ def test_the_intercepts_uncertainty_counts_and_exact_fits_work():
             assert (deviation < 1e-3).all()
 
 
+@pytest.mark.slow
 def test_a_grid_search_over_bases_in_a_pipeline(rng):
     x = rng.uniform(0, 10, (90, 1))
     bumps = RBF(np.linspace(-2, 2, 12), 5.0)

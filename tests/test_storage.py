@@ -149,6 +149,7 @@ def scaled(params, x):
     return params["w"] * x
 
 
+@pytest.mark.slow
 def test_a_file_of_version_2_opens_whole(x64):
     old = jlr.load(FIXTURES / "format_2.npz", scaled)
     assert jax.tree.structure(old["version 1"]) == jax.tree.structure(jlr.load(FIXTURES / "format_1.npz"))
@@ -228,7 +229,7 @@ def new_in_version_5():
     process = jlr.condition(jlr.Model(kernels.Composed(kernel, basis.Polynomial(1)), beta=50.0), X, Y)
     return {
         "kernels": (process, X),
-        "weights": (jlr.condition(jlr.Model(kernels.Matern(0.1), beta=50.0), X, Y).to_weights(), X),
+        "weights": (jlr.condition(jlr.Model(kernels.Matern(0.1), beta=50.0), X, Y).to_weights().model, X),
         "gaps": (jlr.fit(frame, Y, missing="fill"), frame),
         "float64": (jlr.fit(1.7e9 + X, Y), 1.7e9 + X),
         "more labels than centres": (jlr.fit(X, Y, n_centers=8), X),
@@ -247,9 +248,11 @@ def test_a_file_of_version_5_opens_whole():
     assert jlr.classify(*old["tags"][:2]).label[[3, 10]].tolist() == [[True, False], [False, True]]
 
 
+@pytest.mark.long
 def test_a_saved_process_holds_its_rows_and_not_its_factor(tmp_path, rng):
     x = rng.random((1400, 6), np.float32)
     belief = jlr.fit(x, np.sin(3 * x).sum(1) + 0.1 * rng.normal(size=1400))
     jlr.save(tmp_path / "fit", belief)
     assert (tmp_path / "fit").stat().st_size < 400_000
-    np.testing.assert_allclose(jlr.predict(jlr.load(tmp_path / "fit"), x[:9]), jlr.predict(belief, x[:9]), 1e-4)
+    loaded, expected = (jax.tree.leaves(jlr.predict(own, x[:9])) for own in (jlr.load(tmp_path / "fit"), belief))
+    np.testing.assert_allclose(loaded, expected, 1e-4)

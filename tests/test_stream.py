@@ -32,6 +32,7 @@ def on_disk(path, array):
     return np.memmap(path, array.dtype, "r", shape=array.shape)
 
 
+@pytest.mark.slow
 def test_a_half_precision_file_is_picked_greedily_in_a_few_passes(tmp_path):
     counts = []
     stored = workloads.make_pool("relu", 40_009).astype(np.float16)
@@ -204,6 +205,7 @@ def test_a_pool_of_copies_takes_a_few_passes(rng, kind):
 
 
 @pytest.mark.parametrize("criterion", [IOptimal(), AOptimal(), Coverage()], ids=repr)
+@pytest.mark.long
 def test_scores_that_can_rise_take_far_fewer_passes_than_picks(criterion):
     source = Counted(workloads.make_pool("relu", 10_000, 32))
     posterior = jlr.condition(MODEL, source.rows[:200], np.zeros(200))

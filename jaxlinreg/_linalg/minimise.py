@@ -147,10 +147,13 @@ def lbfgs(objective: Objective, point: Array, stopping: Stopping) -> Descent:
         is_short = dot(new.gradient, search.move) < 0.9 * slope
         memory = _chosen(is_first, search.memory, search.memory.after(search.move, new.gradient - old.gradient))
         move = memory.direction(new.gradient)
+        # Along a stiff direction, such as a period, the slope stays steep when there is nothing left to gain.
+        is_spent = -dot(new.gradient, move) <= stopping.noise(new.value)
         # Where the slope has hardly changed, the next move is longer. None is many times the last.
         move *= jnp.where(is_short, jnp.maximum(2 * jnp.linalg.norm(search.move) / jnp.linalg.norm(move), 1), 1)
         move *= jnp.minimum(4 * jnp.abs(search.move).max(initial=1) / jnp.abs(move).max(), 1)
         moved = descent.after(new, gain, stopping._replace(gain=jnp.where(is_short, -jnp.inf, stopping.gain)))
+        moved = replace(moved, is_settled=moved.is_settled | (is_spent & (moved.stalls >= _STALLED_STEPS)))
         accepted = _LineSearch(_chosen(is_first, _begun(new, status), moved), memory, move, jnp.int32(0))
         # The least of the parabola through what is known.
         shrink = jnp.nan_to_num(slope / (2 * (gain + slope)), nan=0.1).clip(0.1, 0.5)

@@ -278,7 +278,7 @@ class Family(Staged):
         coordinates[len(Point._fields) - 1 + self.owner[column]] = move
         return [replace(self, coordinates=coordinates)]
 
-    def log_prior(self, warp: Warp | None) -> Array:
+    def log_prior(self, warp: Warp | None) -> Numbers:
         bend = 0 if warp is None else warp.bend / BEND_SPREAD
         return -(bend * bend + sum((part * part).sum() for part in self.point)) / 2
 

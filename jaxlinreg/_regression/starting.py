@@ -55,6 +55,10 @@ class Start(Protocol):
     def n_features(self) -> Array | int:
         """How many it has in effect."""
 
+    @property
+    def rounding(self) -> Array | float:
+        """How far poor conditioning may move the log evidence of one label."""
+
     def log_evidence(self, model: Model, data: Data, axes: Axes) -> tuple[Array, Status]: ...
 
     def penalty(self, model: Model) -> Array:
@@ -159,6 +163,7 @@ class BasisStart(NamedTuple):
     small: Compressed
     is_exact: bool
     suffices: bool
+    rounding: float = 0.0
 
     @classmethod
     def of(cls, model: Model, data: Data, trained: tuple[str, ...], axes: Axes) -> "BasisStart":
@@ -256,9 +261,17 @@ class KernelStart(NamedTuple):
         """It keeps the noise above the rounding of the kernel's matrix."""
         if self.n_rows == 0:
             return jnp.zeros_like(self.value)
+        return 8 * self.n_rows**1.5 * self._rounding_of(model)
+
+    @property
+    def rounding(self) -> Array | float:
+        return 4 * self._rounding_of(self.model) if self.n_rows else 0.0
+
+    def _rounding_of(self, model: Model) -> Array:
+        """That of the kernel's matrix, over the noise."""
         (x, _, strengths), predictor = FunctionSpace.of(model).observations(self.sample)
         ratios = predictor.kernel.prior.variances(predictor.embed(x)[0]) * jnp.square(strengths)
-        return 8 * self.n_rows**1.5 * epsilon(ratios) * ratios.mean()
+        return epsilon(ratios) * ratios.mean()
 
 
 def _best_for_kernel(model: Model, data: Data, trained: tuple[str, ...]) -> tuple[Array, Array, Array, Array]:

@@ -228,8 +228,10 @@ def _descend(
         value += log_jacobian - start.penalty(model) - disparity(point)
         return (-jnp.where(jnp.isfinite(value), status.poison(value), jnp.nan) / size).astype(point.dtype), status
 
+    least_noise = jnp.maximum(1e-6 / size, start.rounding)
+
     def noise(value: Array) -> Array:
-        return jnp.maximum((1e-6 / size).astype(value.dtype), 8 * epsilon(size) * (1 + jnp.abs(value)))
+        return jnp.maximum(least_noise.astype(value.dtype), 8 * epsilon(size) * (1 + jnp.abs(value)))
 
     # Stop at a gain of a millionth of a nat, or at what rounding lets the value and its gradient show.
     least_gain = jnp.where(settings.tolerance > 0, settings.tolerance / size, -jnp.inf)

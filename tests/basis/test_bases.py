@@ -119,6 +119,7 @@ def test_bad_bases_are_refused(call, message):
 
 
 @pytest.mark.parametrize("nu", [0.5, 1.5, 2.5, np.inf])
+@pytest.mark.long
 def test_nystrom_on_the_labelled_rows_is_the_gaussian_process(noisy_data, rng, nu):
     (x, y, _), width = noisy_data, [1.0, 2.0, 0.7]
     kernel, asked = Matern(width, nu=nu), rng.normal(size=(5, 3)).astype(x.dtype)
@@ -161,4 +162,4 @@ def test_a_sparse_kernel_gives_one_posterior_in_any_place_of_a_concat(x64, rng):
         jlr.predict(jlr.condition(jlr.Model(jlr.basis.Concat(*parts), beta=100.0), x, np.sin(5 * x).sum(1)), asked)
         for parts in ((sparse, line), (line, sparse))
     )
-    np.testing.assert_allclose(first, last, rtol=1e-8)
+    np.testing.assert_allclose(jax.tree.leaves(first), jax.tree.leaves(last), rtol=1e-8)

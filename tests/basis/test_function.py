@@ -52,6 +52,7 @@ def test_gradient_features_never_hold_a_batchs_jacobian():
 
 
 @pytest.mark.parametrize("kind", ["equinox", "equinox as params", "nnx", "linen", "tokens", "images"])
+@pytest.mark.slow
 def test_networks_are_fitted_saved_and_loaded(rng, tmp_path, kind):
     x, key = rng.normal(size=(12, 4)).astype(np.float32), jax.random.key(0)
     mlp, other = (eqx.nn.MLP(4, 4, 5, 1, key=jax.random.key(seed)) for seed in (0, 1))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 
 from .helpers import frame
 
@@ -15,6 +16,7 @@ def test_backtest_reports_each_round(command, tables):
     assert "95% interval" in messages
 
 
+@pytest.mark.long
 def test_backtest_replays_a_search(command, rng):
     x = rng.random(120)
     pd.DataFrame({"x": x, "y": np.square(x - 0.6) + 1e-3 * rng.normal(size=120)}).to_csv("runs.csv", index=False)

@@ -20,6 +20,7 @@ def as_user(tmp_path):
     return {name: value for name, value in os.environ.items() if name not in ours} | {"XDG_CACHE_HOME": str(tmp_path)}
 
 
+@pytest.mark.long
 def test_a_damaged_cache_changes_no_result_and_is_rebuilt(tmp_path):
     def run(*flags):
         line = [
@@ -61,6 +62,7 @@ def test_the_cache_is_bounded_and_is_not_used_where_it_is_shared_or_cannot_be_ma
     assert cache._private_folder() is None
 
 
+@pytest.mark.long
 def test_a_terminal_shows_progress_and_one_ctrl_c_stops_a_long_design(tmp_path):
     line = [*COMMAND, "design", *(f"--factor=x{j}=0:1" for j in range(20)), "-n", "300", "-o", tmp_path / "runs.csv"]
     (screen, terminal), shown = os.openpty(), b""

@@ -16,6 +16,7 @@ from .helpers import frame
 pytestmark = pytest.mark.filterwarnings("ignore::jaxlinreg.AssumptionWarning")
 
 
+@pytest.mark.long
 def test_the_command_tells_molecules_apart_and_knows_two_spellings_of_one(command):
     runs = pd.DataFrame({"base": [*TWINS[0] * 3, "C[C@H](N)C(=O)O"], "y": [15, 85, 16, 84, 14, 86, 50]})
     runs.assign(name=["K", "Cs"] * 3 + ["Ala"]).to_csv("runs.csv", index=False)
@@ -27,6 +28,7 @@ def test_the_command_tells_molecules_apart_and_knows_two_spellings_of_one(comman
     assert frame(output).base[0] == "CCO" and "Skipping 1 " in messages
 
 
+@pytest.mark.slow
 def test_other_results_are_left_out_or_named(command, runs):
     line = "select --labelled runs.csv --pool pool.csv --maximize y -k 2"
     clean = frame(command(line)[0])
@@ -40,6 +42,7 @@ def test_other_results_are_left_out_or_named(command, runs):
     command(line, error="'v' is in runs.csv but not in pool.csv")
 
 
+@pytest.mark.slow
 def test_failed_runs_and_detection_limits(command, runs):
     runs.y.where(runs.u < 0.6, "failed").to_frame().join(runs[["u", "v"]]).to_csv("runs.csv", index=False)
     line = "select --labelled runs.csv --pool pool.csv --maximize y -k 3"
@@ -55,6 +58,7 @@ def test_failed_runs_and_detection_limits(command, runs):
         assert command(f"{fit} --read-as '{cell}={number}'")[0] == clean
 
 
+@pytest.mark.long
 def test_a_column_of_sequences_gives_the_picks_of_its_sites(command):
     table = pd.read_csv(reference.shared("data/gb1.csv"), nrows=3000)
     sites, target = table.iloc[:, :-1], table.iloc[:, -1].rename("y")
@@ -74,7 +78,7 @@ def test_a_column_of_sequences_gives_the_picks_of_its_sites(command):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_molecules_from_a_compressed_table(command):
     table = pd.read_csv(reference.shared("data/docking_10k.csv.gz")).sample(1500, random_state=0)
     table[["smiles"]].to_csv("pool.csv.gz", index=False)

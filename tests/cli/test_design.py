@@ -30,6 +30,7 @@ def test_design_reaches_the_known_optimum_and_fills_in_around_existing_runs(comm
 
 
 @pytest.mark.parametrize("verb", ["design -n 14", "select -k 14"])
+@pytest.mark.slow
 def test_no_run_breaks_a_limit_or_a_sum_as_it_is_written(command, verb):
     flags = "--mixture a,b,c=1 --factor a=0.1:0.7 --factor base=NaH,KOH --factor solvent=water,oil --where 3*a+7*b<=3.1"
     runs = frame(command(f"{verb} {flags} --forbid solvent=water,base=NaH")[0], dtype=str)
@@ -39,6 +40,7 @@ def test_no_run_breaks_a_limit_or_a_sum_as_it_is_written(command, verb):
     assert not ((runs.solvent == "water") & (runs.base == "NaH")).any()
 
 
+@pytest.mark.slow
 def test_designs_on_a_triangle_a_simplex_and_a_rounded_lattice(command):
     runs = frame(command("design --factor u=0:4 --factor v=0:4 --where 2*u+v<=4 -n 6")[0])
     assert sorted(runs.to_numpy().tolist()) == [[0, 0], [0, 2], [0, 4], [1, 0], [1, 2], [2, 0]]
@@ -67,6 +69,7 @@ def test_a_wrong_region_names_its_cause(command, flags, error):
     command(f"design {flags} -n 4", error=error)
 
 
+@pytest.mark.long
 def test_a_split_plot_holds_the_hard_factor_and_fit_says_what_that_means(command, rng):
     output = command("design --factor oven=150:250 --factor u=0:1 --factor v=0:1 --hard-to-change oven -n 20")[0]
     plots = (table := frame(output)).groupby("whole_plot").oven

@@ -22,6 +22,7 @@ from .helpers import effect, frame
 pytestmark = pytest.mark.filterwarnings("ignore::jaxlinreg.AssumptionWarning")
 
 
+@pytest.mark.long
 def test_every_summary_report_and_picture_takes_gaps_in_numbers_and_in_categories(command):
     table = pd.DataFrame({"u": POOL[:200, 0], "v": POOL[:200, 1], "base": ["NaH", "KOH"] * 100})
     y = 10 * table.u + table.v + 2 * (table.base == "KOH")
@@ -69,6 +70,7 @@ def test_copied_rows_do_not_hide_the_noise(command, tables):
     assert 0.5 < float(summary.partition("Noise")[2].split()[0]) < 1.5
 
 
+@pytest.mark.slow
 def test_effects_on_the_reaction_table_agree_with_statsmodels(command):
     reactions = pd.read_csv(path := reference.shared("data/buchwald_hartwig.csv")).rename(columns={"yield": "y"})
     peer = smf.ols("y ~ " + " + ".join(f"C({name}, Sum)" for name in reactions.columns[:4]), reactions).fit()
@@ -78,6 +80,7 @@ def test_effects_on_the_reaction_table_agree_with_statsmodels(command):
     assert found[4] == pytest.approx(peer.pvalues[name], rel=5e-3, abs=0)
 
 
+@pytest.mark.slow
 def test_effects_blocks_and_lack_of_fit_agree_with_statsmodels(command, rng):
     runs = pd.DataFrame(
         list(itertools.product([60, 70, 80, 90, 100], "ab", [1, 2])) * 2, columns=["T", "kind", "block"]
@@ -97,6 +100,7 @@ def test_effects_blocks_and_lack_of_fit_agree_with_statsmodels(command, rng):
     assert "none is evident" in command("fit runs.csv --target y --basis quadratic")[0]
 
 
+@pytest.mark.slow
 def test_a_saturated_design_a_mixture_and_replicates(command, rng):
     cube = np.array(list(itertools.product([-1, 1], repeat=3)))
     seven = np.column_stack([cube, cube * np.roll(cube, 1, 1), cube.prod(1)])
@@ -116,6 +120,7 @@ def test_a_saturated_design_a_mixture_and_replicates(command, rng):
     assert float(command("fit twice.csv --target y")[0].partition("At a new setting")[2].split()[0]) ** 2 > 0.7 * 38.6
 
 
+@pytest.mark.slow
 def test_several_targets_logs_constant_columns_and_digits_reach_a_saved_model(command, rng):
     dose = 10 ** rng.uniform(-3, 4, 20)
     runs = pd.DataFrame(
@@ -132,6 +137,7 @@ def test_several_targets_logs_constant_columns_and_digits_reach_a_saved_model(co
     command("fit runs.csv --target rate --log speed", error="no column 'speed'")
 
 
+@pytest.mark.slow
 def test_the_report_stands_alone_and_keeps_text_as_text(command, rng):
     name, level = "<script>alert(1)</script>", '"><img src=x>'
     runs = pd.DataFrame({name: rng.random(16), "kind": [level, "b"] * 8})

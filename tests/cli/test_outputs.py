@@ -45,6 +45,7 @@ def figure(summary, label):
         "backtest runs.csv --target y --basis linear --initial 6 --batch-size 1 --rounds 1 --trials 2 -o kept.csv",
     ],
 )
+@pytest.mark.slow
 def test_a_file_is_replaced_only_by_force_or_by_itself(command, runs, line):
     command(f"{FIT} -o model.npz")
     kept = Path(line.split()[-1])

@@ -247,6 +247,7 @@ for path in sys.argv[1:]:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")
+@pytest.mark.long
 def test_formatted_blanks_are_skipped_and_huge_files_refused_under_a_cap_on_memory(tmp_path):
     book = openpyxl.Workbook()
     for row in [HEADER, *ROWS]:

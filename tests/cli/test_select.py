@@ -24,6 +24,7 @@ from .helpers import effect, frame
 pytestmark = pytest.mark.filterwarnings("ignore::jaxlinreg.AssumptionWarning")
 
 
+@pytest.mark.long
 def test_the_command_names_a_run_that_keeps_the_limits_and_what_is_to_gain(command):
     heat = np.arange(30, 100, 5)
     runs = pd.DataFrame(
@@ -39,6 +40,7 @@ def test_the_command_names_a_run_that_keeps_the_limits_and_what_is_to_gain(comma
     assert "heat = 50" not in messages and (pd.read_csv(io.StringIO(output)).heat <= 50).all()
 
 
+@pytest.mark.long
 def test_the_command_learns_classes_from_a_table_with_gaps(command):
     table = pd.DataFrame({"u": POOL[:200, 0], "v": POOL[:200, 1], "kind": np.char.add("=", CLASSES[:200])})
     table.loc[::20, "v"] = np.nan
@@ -66,6 +68,7 @@ def test_the_command_takes_known_noise_and_hints_at_logarithms(command):
 SELECT = "select --labelled runs.csv --pool pool.csv --target yield --basis linear"
 
 
+@pytest.mark.slow
 def test_two_rounds_on_the_reaction_table(command):
     reactions = pd.read_csv(reference.shared("data/buchwald_hartwig.csv"))
     reactions.drop(columns="yield").to_csv("pool.csv", index=False)
@@ -161,7 +164,7 @@ def test_help_imports_nothing_heavy():
     assert not {"jax", "numpy", "pandas"} & {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_campaign_through_files_ends_near_an_interior_optimum(command, rng):
     def run(path):
         runs = pd.read_csv(path)
@@ -221,6 +224,7 @@ SQUARE = "--factor u=0:1 --factor v=0:1"
 
 
 @pytest.mark.parametrize("blocks", [(1, 2), ("B1", "B2")])
+@pytest.mark.long
 def test_blocks_shift_the_results_in_fit_predict_and_select(command, rng, blocks):
     star = 2**0.5 * np.vstack([np.eye(2), -np.eye(2)])
     points = np.vstack([list(itertools.product([-1, 1], repeat=2)), np.zeros((3, 2)), star, np.zeros((3, 2))])
@@ -246,6 +250,7 @@ def test_blocks_shift_the_results_in_fit_predict_and_select(command, rng, blocks
         np.testing.assert_allclose(picks.prediction, average_block(picks), atol=tolerance)
 
 
+@pytest.mark.slow
 def test_several_aims_name_the_front_and_draw_it(command, runs):
     runs = runs.assign(waste=np.square(runs[["u", "v"]] - [0.2, 0.8]).sum(axis=1))
     runs.to_csv("runs.csv", index=False)
@@ -262,6 +267,7 @@ def test_several_aims_name_the_front_and_draw_it(command, runs):
     command(f"{line} --maximize y --minimize y", error="two different aims")
 
 
+@pytest.mark.slow
 def test_steps_fixed_factors_equalities_and_quotas(command, runs):
     def picks(flags, k=4):
         return frame(command(f"select --labelled runs.csv --maximize y -k {k} {flags}")[0])
@@ -298,6 +304,7 @@ def test_a_level_of_the_runs_that_no_factor_lists_is_named(command, tmp_path):
     assert "The runs have the levels ['WATER'] for 'solvent'" in messages and "WATER" not in output
 
 
+@pytest.mark.long
 def test_earlier_files_guide_the_first_picks_and_are_trusted_as_far_as_they_agree(command, runs):
     runs.assign(y=100 * runs.y)[["y", "v", "u"]].to_csv("like.csv", index=False)
     runs.assign(y=-runs.y).to_csv("unlike.csv", index=False)
@@ -311,6 +318,7 @@ def test_earlier_files_guide_the_first_picks_and_are_trusted_as_far_as_they_agre
     command(line, error="like.csv.*'v'")
 
 
+@pytest.mark.slow
 def test_rows_of_a_class_are_found(command, runs):
     runs.assign(y=np.where(runs.u > 0.6, "hit", "miss")).to_csv("runs.csv", index=False)
     line = "select --labelled runs.csv --pool pool.csv --classify y -k 5 --find"
@@ -319,13 +327,15 @@ def test_rows_of_a_class_are_found(command, runs):
     command(f"{line} hits", error="one of its classes")
 
 
+@pytest.mark.slow
 def test_blends_have_few_ingredients(command):
     for line in ("select -k 6", "design --basis linear -n 6"):
         blends = frame(command(f"{line} --mixture a,b,c,d=100 --nonzero a,b,c,d=2")[0])[list("abcd")]
         assert (blends != 0).sum(axis=1).max() <= 2 and np.allclose(blends.sum(axis=1), 100)
-    command("select -k 6 --mixture a,b,c=100 --nonzero a,b,c=0", error="at most")
+    command("select -k 6 --mixture a,b,c=100 --nonzero a,b,c=0", error="a whole K of 1 or more")
 
 
+@pytest.mark.slow
 def test_a_range_bounds_predictions_and_names_the_results_outside_it(command, runs):
     runs.assign(y=runs.y.clip(upper=2.7)).to_csv("runs.csv", index=False)
     line = "select --labelled runs.csv --pool pool.csv --maximize y -k 4 --label-range"

@@ -24,11 +24,13 @@ def pool(dtype, rng):
     return (rng.normal(size=(6007, 5)) * [1, 2, 3, 0.5, 1]).astype(dtype)
 
 
+@pytest.mark.slow
 def test_a_optimal_equals_brute_force(pool):
     selection = jax.jit(lambda pool: jlr.select(MODEL, pool, 40, criterion=AOptimal()))(pool)
     assert_greedy(selection, pool, np.eye(5), 100, scorer=brute_force(np.eye(5)))
 
 
+@pytest.mark.slow
 def test_i_optimal_over_the_pool_equals_brute_force(pool, rng):
     mask, phi = rng.random(len(pool)) < 0.7, pool.astype(float)
     scorer = brute_force(phi.T @ phi / len(phi))
@@ -37,6 +39,7 @@ def test_i_optimal_over_the_pool_equals_brute_force(pool, rng):
     close(jlr.score(MODEL, pool, criterion=IOptimal()), scorer(phi, np.eye(5)))
 
 
+@pytest.mark.slow
 def test_i_optimal_over_targets_with_repeats_under_vmap(dtype, rng):
     pool, targets = rng.normal(size=(6, 3)).astype(dtype), rng.normal(size=(2, 4, 3)).astype(dtype)
     batch = jax.vmap(lambda targets: jlr.select(MODEL, pool, 20, criterion=IOptimal(targets), replace=True))(targets)

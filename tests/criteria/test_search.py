@@ -47,6 +47,7 @@ def dense_picks(pool, precision, k, rank, cost=1.0, budget=np.inf, noise_scale=N
 
 
 @pytest.mark.parametrize(("place", "sign"), [("memory", 1), ("memory", -1), ("disk", 1), ("shards", -1)])
+@pytest.mark.slow
 def test_upper_bounds_equal_a_dense_replay(problem, place, sign):
     posterior, pool, mean, precision = problem
     selection = PLACES[place](posterior, pool, 40, criterion=UpperBound(2.0, minimize=sign < 0))
@@ -58,6 +59,7 @@ def test_upper_bounds_equal_a_dense_replay(problem, place, sign):
 @pytest.mark.parametrize(
     ("best", "sign", "costs"), [(1.0, 1, False), (1.0, -1, True), (300.0, 1, False), (300.0, 1, True)]
 )
+@pytest.mark.long
 def test_expected_improvement_equals_a_dense_replay_also_where_it_underflows(dtype, problem, rng, best, sign, costs):
     _, pool, mean, precision = problem
     weights = np.linalg.lstsq(pool.astype(float), mean)[0]
@@ -78,6 +80,7 @@ def test_expected_improvement_equals_a_dense_replay_also_where_it_underflows(dty
 
 
 @pytest.mark.parametrize("name", ["bound", "information", "trace", "function", "disk"])
+@pytest.mark.slow
 def test_costs_a_budget_and_noise_scales(problem, rng, name):
     posterior, pool, mean, precision = problem
     cost, scale = rng.uniform(1, 4, len(pool)).astype(np.float32), rng.uniform(0.5, 20, len(pool)).astype(np.float32)
@@ -176,6 +179,7 @@ def test_the_cheaper_of_two_rows_with_a_negative_bound_is_picked():
     ],
     ids=lambda criterion: type(criterion).__name__,
 )
+@pytest.mark.long
 def test_proposals_match_picks_from_a_fine_grid(criterion):
     x, grid = np.array([0.1, 0.7, 0.9, 1.6]), np.linspace(0, 2, 2001)
     posterior = jlr.condition(jlr.Model(RBF(np.linspace(-0.1, 2.2, 9), 0.3), beta=100.0), x, np.sin(3 * x))
@@ -197,6 +201,7 @@ def test_proposals_keep_to_a_region_under_jit():
 
 
 @pytest.mark.filterwarnings("ignore::jaxlinreg.PrecisionWarning")  # the labels have no noise
+@pytest.mark.slow
 def test_a_backtest_replays_a_search_with_fit(rng):
     x = rng.uniform(-1, 1, (400, 2))
     y = np.square(x - 0.3).sum(1)

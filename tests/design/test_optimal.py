@@ -46,6 +46,7 @@ def test_the_lectures_four_runs():
         (range(-2, 3), 15, IOptimal(), 7.877930),
     ],
 )
+@pytest.mark.long
 def test_reference_quadratics_in_three_factors_from_any_key(levels, n, criterion, value):
     for key in (None, *jax.random.split(jax.random.key(1), 3)):
         assert design.exact(QUADRATIC, grid(levels, 3), n, criterion=criterion, key=key).value == pytest.approx(
@@ -54,6 +55,7 @@ def test_reference_quadratics_in_three_factors_from_any_key(levels, n, criterion
 
 
 @pytest.mark.parametrize(("n", "determinant"), [(7, 576), (8, 4096), (11, 327680), (12, 2985984)])
+@pytest.mark.long
 def test_maximal_determinants(n, determinant):
     points = design.exact(Polynomial(1), grid((-1, 1), n - 1), n).points
     assert np.linalg.det(information(Polynomial(1), points)) ** 0.5 == pytest.approx(determinant)
@@ -91,6 +93,7 @@ def test_the_bound_is_efficiency_against_the_published_optimal_weights():
     assert 0.999 * 0.4630447 / 0.474478 < result.efficiency_bound <= 0.4630447 / 0.474478
 
 
+@pytest.mark.slow
 def test_six_runs_in_a_square(dtype):
     result = design.continuous(QUADRATIC, [[-1, 1]] * 2, 6)
     assert np.linalg.det(information(QUADRATIC, result.points)) == pytest.approx(267.7372, rel=1e-5)
@@ -98,7 +101,7 @@ def test_six_runs_in_a_square(dtype):
 
 
 @pytest.mark.parametrize(("d", "n", "value"), [(6, 40, 0.4974), (8, 60, 0.5115)])
-@pytest.mark.slow
+@pytest.mark.long
 def test_large_quadratics_reach_the_reference(d, n, value):
     points = design.continuous(QUADRATIC, [[-1, 1]] * d, n).points
     assert np.abs(points).max() <= 1

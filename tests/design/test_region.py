@@ -22,6 +22,7 @@ def corners_and_middles(corners):
 
 
 @pytest.mark.parametrize("q", [3, 4])
+@pytest.mark.slow
 def test_a_quadratic_mixture_takes_the_vertices_and_edge_midpoints(q):
     design = continuous(Mixture(2), Region([[0, 1]] * q, mixture=range(q)), q * (q + 1) // 2)
     assert as_set(design.points) == corners_and_middles(np.eye(q))
@@ -37,6 +38,7 @@ def test_so_does_a_triangle_cut_from_a_box(x64):
 
 
 @pytest.mark.parametrize("kind", ["exact", "distinct", "continuous", "a-optimal"])
+@pytest.mark.slow
 def test_two_blocks_of_four_confound_the_three_way_interaction(kind):
     terms = Terms(CUBE, "interactions")
     if kind == "continuous":

@@ -35,6 +35,7 @@ def features_are_not_kept(monkeypatch):
 
 
 @pytest.mark.parametrize(("place", "sign"), [("memory", 1), ("disk", -1), ("jit", 1)])
+@pytest.mark.long
 def test_a_search_through_a_folded_root_is_greedy_over_every_row(place, sign):
     posterior, phi, mean, precision = problem()
     select = jax.jit(jlr.select, static_argnums=2) if place == "jit" else PLACES[place]
@@ -45,6 +46,7 @@ def test_a_search_through_a_folded_root_is_greedy_over_every_row(place, sign):
 
 @pytest.mark.filterwarnings("ignore:invalid value", "ignore:divide by zero")
 @pytest.mark.numerical
+@pytest.mark.slow
 def test_improvement_on_a_value_that_is_out_of_reach_is_greedy():
     posterior, phi, mean, precision = problem()
     picks = np.asarray(jlr.select(posterior, X, 30, criterion=ExpectedImprovement(9.0)).indices)
@@ -65,6 +67,7 @@ def trace_drops(phi, precision, beta=100):
 
 
 @pytest.mark.parametrize(("criterion", "scorer"), [(Variance(), reference.variances), (IOptimal(), trace_drops)])
+@pytest.mark.long
 def test_picks_through_folded_roots_are_greedy(criterion, scorer):
     posterior, phi, _, precision = problem()
     assert_greedy(jlr.select(posterior, X, 70, criterion=criterion), phi, precision, 100, scorer=scorer)
@@ -102,6 +105,7 @@ GROUPS = np.linalg.norm(POOL, axis=1).argsort().argsort() // 400
         ("function", "memory"),
     ],
 )
+@pytest.mark.long
 def test_quotas_are_exactly_greedy(name, place):
     key, phi = jax.random.key(0), POOL.astype(float)
     plain = lambda posterior, x: jlr.predict(posterior, x).latent_variance  # noqa: E731

@@ -35,7 +35,7 @@ def after_labels(pool, count):
 
 @pytest.mark.numerical
 @pytest.mark.parametrize("kind", workloads.KINDS)
-@pytest.mark.slow
+@pytest.mark.long
 def test_benchmark_pools(kind):
     pool = workloads.make_pool(kind, 40_009)
     picks = jlr.select(after_labels(pool, 200), pool, 1000).indices
@@ -43,7 +43,7 @@ def test_benchmark_pools(kind):
 
 
 @pytest.mark.parametrize("name", ["concrete", "airfoil", "power_plant"])
-@pytest.mark.slow
+@pytest.mark.long
 def test_real_tables_with_duplicates(name):
     x = np.resize(table := reference.table(name)[0].astype(np.float32), (9568, table.shape[1]))
     standard = (x - x.mean(0)) / x.std(0)
@@ -52,7 +52,7 @@ def test_real_tables_with_duplicates(name):
         assert workloads.greedy_shortfall(phi, picks, phi[:20]) <= 1e-3
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_fingerprints_of_a_real_screen():
     with np.load(reference.shared("data/docking.npz")) as file:
         bits = np.unpackbits(file["bits"][::8], axis=1)
@@ -61,6 +61,7 @@ def test_fingerprints_of_a_real_screen():
 
 
 @pytest.mark.parametrize("name", ["A", "I"])
+@pytest.mark.long
 def test_trace_criteria(name, rng):
     pool = workloads.make_pool("rbf2", 6007, 12) + 0.01 * rng.random((6007, 12), np.float32)
     weighting = np.eye(12) if name == "A" else pool.astype(float).T @ pool / len(pool)
@@ -70,6 +71,7 @@ def test_trace_criteria(name, rng):
 
 
 @pytest.mark.parametrize("offset", [0, 1e4])
+@pytest.mark.slow
 def test_coverage_of_rows_that_are_far_from_the_origin(rng, offset):
     pool = rng.normal(size=(6000, 12)).astype(np.float32)
     pool[::2] += offset
@@ -87,6 +89,7 @@ def test_a_weak_prior_and_little_noise(rng):
 
 
 @pytest.mark.parametrize("criterion", [Variance(), IOptimal(), Coverage()], ids=repr)
+@pytest.mark.long
 def test_scores_that_underflow_are_an_error(rng, criterion):
     pool = (rng.normal(size=(50, 4)) * (1e-10 if isinstance(criterion, IOptimal) else 1e-22)).astype(np.float32)
     with pytest.raises(jlr.NumericalError, match="underflow float32"):

@@ -11,6 +11,7 @@ from ..reference import assert_greedy, close, finite_differences
 
 
 @pytest.mark.parametrize("pick", [jlr.select, jlr.propose])
+@pytest.mark.slow
 def test_the_scores_of_picks_refuse_a_derivative_and_what_follows_from_the_picks_has_one(pick):
     pool = np.linspace(0, 1, 9)[:, None]
     among = pool if pick is jlr.select else [[0.0, 1.0]]
@@ -42,6 +43,7 @@ def pool(dtype, rng):
 
 
 @pytest.mark.parametrize("replace", [False, True])
+@pytest.mark.long
 def test_nested_shortlists_with_a_basis_a_mask_and_k_far_above_m(dtype, rng, replace):
     x, mask = rng.uniform(-1, 1, (30_011, 2)).astype(dtype), rng.random(30_011) < 0.8
     selection = jlr.select(jlr.Model(Polynomial(3), beta=100), x, 150, mask=mask, replace=replace)

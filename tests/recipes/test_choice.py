@@ -15,6 +15,7 @@ def wavy(x):
     return np.sin(5 * x[:, 0]) * np.cos(4 * x[:, 1]) + 0.1 * np.sin(1e4 * x.sum(1))
 
 
+@pytest.mark.slow
 def test_a_class_as_the_aim_finds_its_rows():
     kinds = np.select([POOL.sum(1) > 1.5, POOL[:, 0] < 0.3], ["hit", "dud"], "plain")
     for y, aim in ((kinds, "hit"), (kinds == "hit", True), (pd.Categorical(1 * (kinds == "hit")), 1)):
@@ -24,6 +25,7 @@ def test_a_class_as_the_aim_finds_its_rows():
         jlr.suggest(POOL[:60], kinds[:60], POOL, 1, aim="hits")
 
 
+@pytest.mark.slow
 def test_a_row_can_have_several_labels(tmp_path):
     tags = pd.DataFrame({"right": POOL[:, 0] > 0.5, "top": POOL[:, 1] > 0.7})
     jlr.save(tmp_path / "tags", jlr.fit(POOL[:60], tags[:60], classes=True))
@@ -40,6 +42,7 @@ def test_a_row_can_have_several_labels(tmp_path):
         jlr.fit(POOL[:60], POOL[:60], classes=True)
 
 
+@pytest.mark.slow
 def test_a_column_of_embeddings_does_not_drown_the_ordinary_ones(rng):
     hidden = rng.normal(size=(400, 3))
     vectors = hidden @ rng.normal(size=(3, 200)) + 0.1 * rng.normal(size=(400, 200))
@@ -57,6 +60,7 @@ def test_a_column_of_embeddings_does_not_drown_the_ordinary_ones(rng):
 
 
 @pytest.mark.parametrize("kind", ["small", "large", "space"])
+@pytest.mark.slow
 def test_picks_go_where_the_targets_are(kind, rng):
     pools = {"small": POOL, "large": rng.random((20_000, 2)), "space": jlr.Space(dict.fromkeys("uv", jlr.Range(0, 1)))}
     new = jlr.suggest(POOL[:60], wavy(POOL[:60]), pools[kind], 8, targets=0.2 * rng.random((100, 2)))
@@ -90,12 +94,14 @@ JOBS = {
 
 
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.slow
 def test_on_a_small_pool_suggest_is_select_on_its_belief_and_criterion(job):
     y, options = JOBS[job]
     new = jlr.suggest(POOL[:60], pd.DataFrame(y)[:60] if y is TWO else y[:60], POOL[60:], 6, **options)
     np.testing.assert_array_equal(jlr.select(new.belief, POOL[60:], 6, criterion=new.criterion).indices, new.indices)
 
 
+@pytest.mark.long
 def test_a_criterion_of_ones_own_ranks_a_large_pool(rng):
     new = jlr.suggest(POOL[:60], Y[:60], rng.random((20_000, 2)), 20, aim=Straddle(0.3))
     assert np.median(np.abs(wavy(new.x) - 0.3)) < 0.2

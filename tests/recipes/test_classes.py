@@ -13,6 +13,7 @@ from ..problems import CLASSES, DISTANCES, NAMES, POOL, problem, suggested
 pytestmark = pytest.mark.filterwarnings("ignore::jaxlinreg.AssumptionWarning")
 
 
+@pytest.mark.long
 def test_picks_for_a_rare_class_are_near_its_boundary():
     shares, distances = [], []
     for seed in range(100, 104):
@@ -24,6 +25,7 @@ def test_picks_for_a_rare_class_are_near_its_boundary():
 
 
 @pytest.mark.parametrize("n_classes", [30, 120])
+@pytest.mark.slow
 def test_probabilities_are_near_the_accuracy_with_one_label_for_each_class(n_classes, rng):
     centres = rng.normal(size=(n_classes, 32))
     x, asked = centres + 0.2 * rng.normal(size=(2, n_classes, 32))
@@ -49,6 +51,7 @@ def test_a_classifiers_findings_are_a_report():
     ],
     ids=["text", "categorical", "integers", "booleans"],
 )
+@pytest.mark.slow
 def test_every_kind_of_label_is_classified_in_its_own_terms(labels, classes):
     found = jlr.classify(jlr.fit(POOL[:60], labels[:60], classes=classes), POOL)
     assert np.mean(found.label == np.asarray(labels)) > 0.88 and set(found.classes) == set(labels)
@@ -84,6 +87,7 @@ def test_picks_are_unsure_and_apart_and_keep_their_limits():
     assert np.bincount(groups[limited.indices]).tolist() == [2] * 7 and cost[limited.indices].sum() == 14
 
 
+@pytest.mark.slow
 def test_one_class_or_none_gives_picks_that_spread_and_a_lone_label_is_kept():
     at_random = np.mean([cdist(POOL, rows).min(1).mean() for rows in np.split(POOL[:800], 50)])
     for x, y in ((POOL[:3], ["ant"] * 3), ([], [])):

@@ -21,12 +21,14 @@ RELATED = [(POOL[100:130], 1e3 * loss(POOL[100:130]) + 7), (POOL[200:230], np.lo
 
 
 @pytest.mark.parametrize("among", [POOL, SPACE], ids=["pool", "space"])
+@pytest.mark.long
 def test_the_first_picks_go_where_earlier_tasks_did_well(among):
     cold, guided = (jlr.suggest(POOL[:0], [], among, 3, aim="minimize", earlier=own) for own in ([], RELATED))
     assert loss(guided.x).mean() < 0.1 < loss(cold.x).mean()
     assert guided.best is None and guided.strategy.trust == (1, 1)
 
 
+@pytest.mark.long
 def test_each_task_is_trusted_as_far_as_it_agrees_and_its_runs_are_never_best(tmp_path):
     x, y = RELATED[0]
     new = jlr.suggest(
@@ -41,6 +43,7 @@ def test_each_task_is_trusted_as_far_as_it_agrees_and_its_runs_are_never_best(tm
     np.testing.assert_allclose(*means, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_earlier_runs_may_be_picked_again_and_a_model_of_ones_own_learns_from_them():
     x, y = RELATED[0]
     assert jlr.suggest(x[:0], [], x, 1, aim="minimize", earlier=RELATED).indices[0] in np.argsort(y)[:2]
@@ -64,6 +67,7 @@ def test_inputs_that_do_not_match_are_named(among):
         jlr.suggest(POOL[:0], [], among, 1, aim="minimize", earlier=(x, y))
 
 
+@pytest.mark.slow
 def test_a_study_starts_from_an_earlier_one_that_went_the_other_way():
     def objective(trial):
         return loss([{name: trial.suggest_float(name, 0, 1) for name in "uv"}])[0]

@@ -63,6 +63,7 @@ def test_the_tuned_process_is_at_the_peak_of_a_dense_formula(rng):
     assert dense(best) > -optimize.minimize(lambda logs: -dense(logs), centre).fun - 0.1 > dense(centre) + 5
 
 
+@pytest.mark.slow
 def test_frames_are_matched_by_name_and_text_is_a_category(rng, tmp_path):
     frame = pd.DataFrame({"heat": rng.uniform(60, 100, 200), "solvent": rng.choice(["water", "ethanol", "oil"], 200)})
     y = 0.5 * frame.heat + 10 * (frame.solvent == "oil") + 0.1 * rng.normal(size=200)
@@ -90,6 +91,7 @@ def test_frames_are_matched_by_name_and_text_is_a_category(rng, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_each_output_has_its_own_noise(rng, tmp_path):
     x = rng.uniform(-1, 1, (200, 2))
     y = pd.DataFrame({"clean": np.sin(3 * x[:, 0]), "noisy": 3 * np.sin(3 * x[:, 1])}) + rng.normal(size=(200, 2)) * [
@@ -175,7 +177,7 @@ def test_bad_input_names_its_cause(call, error, message):
 
 
 @pytest.mark.filterwarnings("ignore::jaxlinreg.AssumptionWarning")
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_real_campaign_does_as_well_as_an_exact_process():
     table = campaigns.load("concrete", reference.shared("data"))
     ours, exact = (
@@ -185,6 +187,7 @@ def test_a_real_campaign_does_as_well_as_an_exact_process():
     assert min(ours[f"coverage {stage}"] for stage in ("12", "30", "130", "chosen")) > 0.8
 
 
+@pytest.mark.slow
 def test_a_loop_whose_rows_grow_compiles_in_few_of_its_rounds(rng, compilations):
     x, compiling = rng.random((700, 3)), 0
     y, free = np.sin(4 * x).prod(1) + 0.05 * rng.normal(size=700), np.arange(700) >= 30
@@ -242,6 +245,7 @@ def ridge_error(x, y):
 
 
 @pytest.mark.parametrize("kind", ["falling scales", "counts", "dead unit"])
+@pytest.mark.long
 def test_wide_inputs_keep_their_geometry(rng, kind):
     x = rng.normal(size=(1000, 300)) / np.arange(1, 301)
     if kind == "counts":

@@ -12,6 +12,7 @@ from ..problems import POOL, SQUARE, bowl, limited, points, suggested
 pytestmark = pytest.mark.filterwarnings("ignore::jaxlinreg.AssumptionWarning")
 
 
+@pytest.mark.slow
 def test_a_value_to_hit():
     assert np.abs(bowl(suggested(aim=2.0).x) - 2).max() < 0.05
     assert np.median(np.abs(bowl(suggested(40, aim=2.0).x) - 2)) < 0.08
@@ -28,6 +29,7 @@ def test_a_search_goes_on_past_failed_runs_and_keeps_away(bad):
     assert np.isfinite(failed.prediction).all()
 
 
+@pytest.mark.long
 def test_several_aims_spread_along_the_front_and_limits_hold():
     y = pd.DataFrame({"near": bowl(POOL), "far": np.square(POOL - [0.2, 0.8]).sum(1), "x": POOL[:, 0]})
     aim = {"near": "maximize", "far": "minimize"}
@@ -50,6 +52,7 @@ def test_with_no_feasible_run_the_likeliest_come_first():
     assert new.indices[:2].tolist() == [3, 4] and new.indices[-1] == 2
 
 
+@pytest.mark.slow
 def test_labels_that_lie_on_a_limit_keep_it():
     x = np.arange(20.0)
     y = {"speed": x, "defects": 1.0 * (x > 12)}
@@ -57,6 +60,7 @@ def test_labels_that_lie_on_a_limit_keep_it():
     assert new.best.x == 12
 
 
+@pytest.mark.slow
 def test_picks_spread_along_a_front():
     largest_shares = []
     for rng in map(np.random.default_rng, range(4)):
@@ -82,6 +86,7 @@ def test_a_limit_with_two_sides_is_one_interval(rng):
     np.testing.assert_allclose(np.exp(new.criterion.requiring[0].log_chance(new.x)), new.chance, rtol=0.05)
 
 
+@pytest.mark.long
 def test_it_keeps_away_from_failures_while_no_run_keeps_the_limits(rng):
     x = rng.random((12, 2)) * [0.7, 1]
     for _ in range(3):

@@ -21,6 +21,7 @@ def error_and_coverage(posterior, x, y):
 
 
 @pytest.mark.numerical
+@pytest.mark.slow
 def test_intervals_stay_honest_where_labels_are_not_centres(rng):
     x = rng.random((2000, 4), np.float32)
     y = (wavy(x) + np.sin(6 * x[:, 2] * x[:, 3]) + 0.05 * rng.normal(size=2000)).astype(np.float32)
@@ -32,6 +33,7 @@ def test_intervals_stay_honest_where_labels_are_not_centres(rng):
     assert max(others) < 0.85 * error and min(coverages) > 0.9
 
 
+@pytest.mark.long
 def test_past_the_rows_that_are_factored_the_mean_is_still_the_exact_one(rng):
     x = rng.random((1700, 3))
     y = wavy(x) + 0.1 * rng.normal(size=1700)
@@ -41,7 +43,7 @@ def test_past_the_rows_that_are_factored_the_mean_is_still_the_exact_one(rng):
     assert 0.9 < error_and_coverage(solved, x[700:], y[700:])[1] < 0.99
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_intervals_allow_for_many_widths_that_were_tuned_on_few_labels():
     table, pool, test = sweeps.split(reference.shared("data/large/pol.csv.gz"), 0)
     fits = [jlr.fit(table.x[rows], table.y[rows], pool=table.x[test]) for rows in pool[:1200].reshape(8, 150)]
@@ -49,7 +51,7 @@ def test_intervals_allow_for_many_widths_that_were_tuned_on_few_labels():
     assert 0.93 < np.mean(coverages) < 0.97
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_data_with_next_to_no_noise_are_fitted_in_float64_and_warned_of_in_float32():
     table = campaigns.load("naval", reference.shared("data"))
     order = np.random.default_rng(0).permutation(len(table.y))
@@ -76,6 +78,7 @@ def test_it_runs_where_a_tpu_is_the_only_device(monkeypatch):
 @pytest.mark.numerical
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("n", "input_offset", "label_offset"), [(1200, 0, 0), (100, 1.7e9, 0), (100, 0, 1.7e9)])
+@pytest.mark.slow
 def test_jaxs_defaults_give_float64s_answer(n, input_offset, label_offset):
     x, y = (own.astype(float) for own in workloads.make_inputs(n + 200))
     x, y = x + input_offset, y + label_offset

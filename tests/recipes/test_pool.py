@@ -1,7 +1,7 @@
 """The rows of a pool that `suggest` must not waste a pick on."""
 
-import jax.numpy as jnp
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -29,6 +29,7 @@ def n_distinct(*tables):
 
 @pytest.mark.parametrize("job", JOBS, ids=str)
 @pytest.mark.parametrize("copies", [1, 10])
+@pytest.mark.long
 def test_no_past_pending_or_picked_run_is_picked_again(job, copies):
     pool = np.tile(np.concatenate([X, ROWS]), (copies, 1))
     first = jlr.suggest(X, LABELS, pool, 6, **job).x
@@ -37,12 +38,14 @@ def test_no_past_pending_or_picked_run_is_picked_again(job, copies):
 
 
 @pytest.mark.parametrize("job", JOBS, ids=str)
+@pytest.mark.slow
 def test_copies_come_after_all_other_rows_and_in_turn(job):
     pool = np.concatenate([X[:2], ROWS[:3]]).repeat(3, axis=0)
     runs = jlr.suggest(X, LABELS, pool, 8, **job).indices // 3
     assert sorted(runs[:3]) == [2, 3, 4] and sorted(runs[3:]) == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_copies_are_found_on_a_device_and_the_cheapest_is_taken(dtype):
     pool = jnp.asarray(np.tile(np.concatenate([X, ROWS]), (8, 1)), dtype)
     cost = np.where(np.arange(len(pool)) // 540 == 5, 1, 1.01)
@@ -63,6 +66,7 @@ def test_the_order_of_the_aims_and_limits_changes_nothing():
 
 
 @pytest.mark.parametrize("job", JOBS, ids=str)
+@pytest.mark.slow
 def test_blank_rows_come_last(job):
     pool = ROWS.copy()
     pool[:10] = np.nan
@@ -72,6 +76,7 @@ def test_blank_rows_come_last(job):
 
 @pytest.mark.parametrize("job", [*JOBS, {"learn_by": "i-optimal"}], ids=str)
 @pytest.mark.parametrize("codes", [[999, -999, 9999, -9999, 999], [2147483647]], ids=str)
+@pytest.mark.slow
 def test_codes_for_missing_values_leave_the_picks_and_the_model_of_the_clean_pool(job, codes):
     pool = np.concatenate([ROWS, ROWS[: len(codes)]])
     rows = np.arange(500, len(pool))
@@ -85,6 +90,7 @@ def test_codes_for_missing_values_leave_the_picks_and_the_model_of_the_clean_poo
 
 
 @pytest.mark.parametrize("n", [30, 500, 20_000])
+@pytest.mark.slow
 def test_long_tails_sparse_counts_and_log_grids_are_not_taken_for_codes(n):
     rng = np.random.default_rng(n)
     columns = [rng.lognormal(0, 2, n), rng.standard_t(3, n), rng.poisson(0.02, n), 10.0 ** rng.integers(-6, 6, n)]
@@ -103,6 +109,7 @@ def test_a_negative_bound_favours_cheap_rows():
 
 
 @pytest.mark.parametrize("learn_by", ["variance", "i-optimal", "coverage"])
+@pytest.mark.slow
 def test_a_named_criterion_keeps_away_from_where_runs_fail(learn_by):
     limits = {} if learn_by != "variance" else {"cost": np.ones(500), "budget": 10}
     new = jlr.suggest(X, np.where(X[:, 0] > 0.6, np.nan, LABELS), ROWS, 10, learn_by=learn_by, **limits)
@@ -137,6 +144,7 @@ def test_corrupt_rows_among_the_picks_are_named():
     assert sorted(caught[0].message.rows) == [100, 700]
 
 
+@pytest.mark.long
 def test_a_pool_on_a_device_is_never_copied_to_the_host_for_its_categories(rng, monkeypatch):
     pool = np.column_stack([rng.random(50_000), rng.integers(3, size=50_000)]).astype(np.float32)
     y = np.sin(4 * pool[:40, 0]) + (pool[:40, 1] == 1)

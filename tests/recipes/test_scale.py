@@ -11,6 +11,7 @@ from ..problems import POOL, Y, bowl, suggested
 pytestmark = pytest.mark.filterwarnings("ignore::jaxlinreg.AssumptionWarning")
 
 
+@pytest.mark.slow
 def test_the_evidence_bends_labels_that_span_decades_and_leaves_a_noisy_bowl_alone():
     for y, is_sharpened in ((-np.exp(-8 * Y), True), (Y, False)):
         chosen, forced, other = (
@@ -28,6 +29,7 @@ def test_a_scale_rises_can_be_undone_and_has_the_slope_that_it_says(bend):
     np.testing.assert_allclose(own.slope(labels), (own.forward(labels + 1e-6) - values) / 1e-6, rtol=1e-3)
 
 
+@pytest.mark.long
 def test_rare_good_runs_get_the_same_predictions_for_any_k_or_a_constant_column(rng):
     pool = np.indices((8,) * 4).reshape(4, -1).T[rng.permutation(4096)[:1000]]
     y = np.append([1, 1], 0.01 * rng.normal(size=98))

@@ -15,6 +15,7 @@ from ..problems import POOL, bowl, suggested
 pytestmark = pytest.mark.filterwarnings("ignore::jaxlinreg.AssumptionWarning")
 
 
+@pytest.mark.long
 def test_a_large_pool_is_sampled_or_shortlisted_within_its_limits(rng):
     pool = rng.random((8000, 2), np.float32)
     groups, mask = np.minimum(np.arange(8000) // 10, 5), pool[:, 0] < 0.8
@@ -25,6 +26,7 @@ def test_a_large_pool_is_sampled_or_shortlisted_within_its_limits(rng):
     assert np.abs(bowl(suggested(pool=pool, mask=None, aim=2.5).x) - 2.5).max() < 0.05
 
 
+@pytest.mark.long
 def test_a_real_protein_campaign_finds_far_more_than_random_picks_would():
     table = campaigns.load("gb1", reference.shared("data"))
     part = campaigns.Table(table.x[:25_000], table.y[:25_000], table.categorical)
@@ -42,6 +44,7 @@ def test_a_large_batch_of_categories_does_not_take_rare_good_runs_for_noise(rng)
     assert (new.x[:, None] == x[:2]).any(1).mean() > 0.6  # random rows would take 0.23 of their levels from those runs
 
 
+@pytest.mark.long
 def test_a_shortlist_holds_the_best_rows_of_a_large_pool_wherever_it_is(rng):
     pool = rng.random((60_000, 2), np.float32)
     new = suggested(40, pool=pool, mask=None, aim="maximize")
@@ -57,12 +60,14 @@ def test_a_sample_is_fair_to_a_pool_that_was_drawn_with_the_same_seed():
     assert np.histogram(jlr.suggest([], [], pool, 20).x, 4, (0, 1))[0].min() >= 4
 
 
+@pytest.mark.long
 def test_a_batch_of_several_rounds_stays_spread_where_little_but_rounding_is_left(rng):
     pool = rng.random((3000, 2), np.float32)
     new = suggested(1100, pool=pool, mask=None)
     assert len(set(new.indices)) == 1100 and np.histogram2d(*new.x[1024:].T, 2)[0].min() > 5
 
 
+@pytest.mark.slow
 def test_past_the_limit_of_a_process_the_nearest_labels_stand_for_them_all(monkeypatch, rng):
     y = (bowl(POOL) + 0.1 * rng.normal(size=1000)).astype(np.float32)
     exact = jlr.suggest(POOL[:250], y[:250], POOL[250:], 20, aim="maximize")
@@ -73,6 +78,7 @@ def test_past_the_limit_of_a_process_the_nearest_labels_stand_for_them_all(monke
         assert (new.low < bowl(new.x)).all() and (bowl(new.x) < new.high).all()
 
 
+@pytest.mark.long
 def test_a_late_batch_takes_the_good_rows_that_are_left_where_the_labels_crowd_at_the_top():
     x, value, y = sweeps.make_problem(2, 100_000)
     order = np.argsort(-value)

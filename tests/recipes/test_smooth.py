@@ -15,18 +15,19 @@ pytestmark = pytest.mark.filterwarnings("ignore::jaxlinreg.AssumptionWarning")
 
 
 @pytest.mark.numerical
-@pytest.mark.slow
+@pytest.mark.long
 def test_fit_is_as_good_as_an_exact_process_near_a_thousand_labels():
     (row,) = sweeps.accuracy(0, [reference.shared("data/large/kin40k.csv.gz")], [(900, 1024)])
     assert row["error"] < 1.05 and 0.9 < row["coverage"] < 0.99
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_long_tail_of_a_skewed_input_does_not_send_the_line_far_off():
     (row,) = sweeps.accuracy(9, [reference.shared("data/large/casp.csv.gz")], [(184, 185)])
     assert row["error"] < 1.05
 
 
+@pytest.mark.slow
 def test_an_additive_column_only_shifts(rng):
     pool = pd.DataFrame({"u": POOL[:, 0], "v": POOL[:, 1], "day": rng.choice(["mon", "tue"], 1000)})
     new = jlr.suggest(pool[:40], Y[:40] + 5 * (pool.day[:40] == "tue"), pool, 5, additive=["day"])
@@ -39,6 +40,7 @@ def rms(errors):
 
 
 @pytest.mark.parametrize(("n_others", "size"), [(0, 3), (0, 1), (2, 3)])
+@pytest.mark.slow
 def test_a_season_is_not_taken_for_noise(n_others, size, rng):
     def rising(x):
         return 350 + 1.8 * (x[:, 0] - 1990) + size * np.sin(2 * np.pi * x[:, 0])
@@ -49,6 +51,7 @@ def test_a_season_is_not_taken_for_noise(n_others, size, rng):
     assert rms(jlr.predict_mean(belief, between) - rising(between)) < 0.25
 
 
+@pytest.mark.slow
 def test_a_line_in_the_largest_of_many_inputs_is_fitted_as_well_as_by_ridge():
     ratios = []
     for rng in map(np.random.default_rng, range(3)):
@@ -75,6 +78,7 @@ def test_intervals_allow_for_a_column_that_was_never_missing_before():
         assert np.mean(np.abs(found.mean - truth(asked)) < 1.96 * np.sqrt(found.variance)) >= 0.9
 
 
+@pytest.mark.slow
 def test_gaps_are_filled_on_request_and_their_absence_is_learnt_from(rng, tmp_path):
     table = pd.DataFrame({"u": POOL[:, 0], "v": POOL[:, 1], "kind": rng.choice(["a", "b", None], 1000)})
     table.loc[::4, "v"] = np.nan
@@ -90,6 +94,7 @@ def test_gaps_are_filled_on_request_and_their_absence_is_learnt_from(rng, tmp_pa
 
 
 @pytest.mark.parametrize("model", ["smooth", "quadratic"])
+@pytest.mark.long
 def test_known_noise_keeps_rough_labels_from_spoiling_good_ones(rng, model):
     noise = np.where(np.arange(60) % 2, 1.0, 0.02)
     y = bowl(POOL[:60]) + noise * rng.normal(size=60)
@@ -99,6 +104,7 @@ def test_known_noise_keeps_rough_labels_from_spoiling_good_ones(rng, model):
 
 
 @pytest.mark.parametrize("column", ["u", "base"])
+@pytest.mark.long
 def test_a_row_with_a_gap_is_as_uncertain_as_that_input_matters(dtype, column):
     table = pd.DataFrame({"u": POOL[:, 0], "v": POOL[:, 1], "base": ["NaH", "KOH"] * 500})
     y = (10 * table.u + table.v + 5 * (table.base == "KOH") + 0.05 * np.sin(1e4 * table.u)).to_numpy()

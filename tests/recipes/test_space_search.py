@@ -47,7 +47,7 @@ def assert_in_mixed(runs):
         assert ("momentum" in run) == (run["kind"] == "b")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_mixed_search_keeps_every_rule_and_closes_in(tmp_path):
     runs = []
     for k in (15, 5, 5, 5, 5):
@@ -69,6 +69,7 @@ def test_with_no_labels_it_fills_the_space_evenly_and_goes_on_from_pending_runs(
     assert jlr.suggest([], [], SQUARE, 16).x == first != jlr.suggest([], [], SQUARE, 16, key=jax.random.key(1)).x
 
 
+@pytest.mark.slow
 def test_a_corner_is_returned_exactly_and_once():
     x = np.random.default_rng(0).random((12, 2))
     runs = points(jlr.suggest(x, x.sum(1), SQUARE, 5, aim="maximize").x)
@@ -90,6 +91,7 @@ def test_bounds_that_float32_cannot_tell_apart():
     assert abs(best["t"] - 1.7e9 - 31) < 2 and 0.1 <= best["v"] <= 0.6
 
 
+@pytest.mark.long
 def test_a_mixture_with_limits():
     parts = {"a": Range(0, 60), "b": Range(10, 100), "c": Range(0, 100, step=5)}
     space = Space(parts, mixture=(list(parts), 100), where=["a - c <= 20"])
@@ -109,6 +111,7 @@ def test_a_finite_space_repeats_a_run_only_when_none_is_left():
         jlr.suggest([], [], space, 7)
 
 
+@pytest.mark.slow
 def test_two_aims_and_a_limit():
     x = np.random.default_rng(0).random((20, 2))
     y = {"a": x[:, 0] + x[:, 1], "b": 1 - x[:, 0] + x[:, 1], "g": x[:, 0]}
@@ -149,6 +152,7 @@ def test_rounding_keeps_the_ends_and_the_limits_as_decimals():
     assert {0, 1.23} <= set(runs[:, 0]) and {3.17, 56, 977.7} <= set(runs[:, 3]) and runs[:, 1:3].max() == 100
 
 
+@pytest.mark.slow
 def test_many_past_runs():
     x = np.random.default_rng(0).random((300, 2))
     best = points(jlr.suggest(x, np.square(x - [0.3, 0.6]).sum(1), SQUARE, 1, aim="minimize").x)
@@ -173,6 +177,7 @@ def random_space(rng):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.long
 def test_a_small_space_is_picked_whole_with_no_repeat_however_its_runs_were_rounded(seed):
     rng = np.random.default_rng(seed)
     space = random_space(rng)
@@ -185,6 +190,7 @@ def test_a_small_space_is_picked_whole_with_no_repeat_however_its_runs_were_roun
     assert len({repr(run) for run in first + rest}) == count and space.contains(rounded + rest).all()
 
 
+@pytest.mark.slow
 def test_every_run_on_a_limit_or_of_a_mixture_can_be_picked():
     steps = dict.fromkeys("uvw", Range(0, 1, step=0.1))
     assert len(jlr.suggest([], [], Space(steps, where=["u+v+w<=1"]), 286).x) == 286
@@ -206,6 +212,7 @@ def test_levels_of_any_kind_are_read_back_and_slips_are_warned_of():
         jlr.suggest([{"solvent": "Ethanol"}], [1.0], Space({"solvent": ["ethanol", "water"]}), 1)
 
 
+@pytest.mark.long
 def test_a_belief_predicts_runs_with_absent_parameters():
     runs = jlr.suggest([], [], MIXED, 30).x
     new = jlr.suggest(runs, [loss(run) for run in runs], MIXED, 33, aim="minimize", sharpen=False)
@@ -213,12 +220,14 @@ def test_a_belief_predicts_runs_with_absent_parameters():
     assert any(run["kind"] is None for run in runs) and np.isfinite(jlr.predict(new.belief, runs).mean).all()
 
 
+@pytest.mark.slow
 def test_a_batch_has_runs_that_differ_and_says_when_noise_will_hide_that(rng):
     x = np.vstack([rng.random((20, 2)), [0.7, 0.3] + 0.05 * rng.normal(size=(40, 2))])
     new = jlr.suggest(x, bowl(x) + 0.05 * rng.normal(size=60), SQUARE, 33, aim="maximize")
     assert pdist(points(new.x), "chebyshev").min() > 0.0099 and "in effect replicates" in str(new.strategy)
 
 
+@pytest.mark.slow
 def test_limits_that_are_not_linear(rng):
     disc = Space({"u": Range(0, 1), "v": Range(0, 1)}, allow=lambda runs: np.hypot(runs["u"], runs["v"]) <= 1)
     x = points(jlr.suggest([], [], disc, 12).x)
@@ -235,6 +244,7 @@ INGREDIENTS = dict.fromkeys("abcde", jlr.Range(0, 0.8))
 
 @pytest.mark.parametrize("step", [None, 0.1])
 @pytest.mark.parametrize("rules", [{}, {"mixture": list("abcde"), "where": ["a + b <= 0.7"]}], ids=["alone", "mixture"])
+@pytest.mark.long
 def test_every_blend_has_few_ingredients(rules, step):
     space = jlr.Space(dict.fromkeys("abcde", jlr.Range(0, 0.8, step=step)), at_most=(list("abcde"), 2), **rules)
     runs = []

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::jaxlinreg.AssumptionWarning")
 
 @pytest.mark.parametrize(("aim", "sign"), [("maximize", 1), ("minimize", -1)])
 @pytest.mark.parametrize("k", [5, 40])
+@pytest.mark.slow
 def test_a_search_finds_the_best_rows_and_reports_in_the_labels_units(aim, sign, k):
     y = 100 + 20 * sign * Y
     new = suggested(k, y, aim=aim)
@@ -129,15 +130,17 @@ def dense_posterior(new, x, y, asked):
 
 @pytest.mark.numerical
 @pytest.mark.parametrize("aim", ["learn", "maximize"])
+@pytest.mark.long
 def test_picks_are_greedy_under_the_exact_process_far_past_its_features(dtype, rng, aim):
     x, pool = rng.random((20, 2)).astype(dtype), POOL.astype(dtype)
     y = (wavy(x) + 0.2 * rng.normal(size=20)).astype(dtype)
     new = jlr.suggest(x, y, pool, 400, aim=aim, sharpen=False)
     mean, covariance, noise = dense_posterior(new, x, y, np.concatenate([pool, x]))
     best, mean, covariance, free = mean[1000:].max(), mean[:1000], covariance[:1000, :1000], np.ones(1000, bool)
-    for pick in new.indices:
+    for number, pick in enumerate(new.indices):
         deviation = np.sqrt(covariance.diagonal())
-        z = (mean - min(best, mean[free].max())) / deviation
+        best -= (number > 0) * (1 - 2 ** (-1 / 8)) * max(best - mean[free].max(), 0)
+        z = (mean - best) / deviation
         scores = deviation * (z * stats.norm.cdf(z) + stats.norm.pdf(z))
         if aim == "learn":
             scores = np.square(covariance).sum(1) / (deviation**2 + noise)
@@ -148,6 +151,7 @@ def test_picks_are_greedy_under_the_exact_process_far_past_its_features(dtype, r
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("aim", ["learn", "maximize"])
+@pytest.mark.long
 def test_units_a_constant_column_and_one_more_pick_change_no_pick(seed, aim):
     rng = np.random.default_rng(seed)
     pool, k = rng.random((1000, 2)), int(rng.choice([4, 32, 64]))
@@ -164,6 +168,7 @@ def test_units_a_constant_column_and_one_more_pick_change_no_pick(seed, aim):
 
 
 @pytest.mark.parametrize("n", [64, 256])
+@pytest.mark.slow
 def test_one_more_label_moves_the_predictions_by_a_part_of_a_deviation(rng, n):
     y = wavy(POOL) + 0.1 * rng.normal(size=1000)
     before, after = (jlr.suggest(POOL[:count], y[:count], POOL, 5).belief for count in (n, n + 1))
@@ -172,6 +177,7 @@ def test_one_more_label_moves_the_predictions_by_a_part_of_a_deviation(rng, n):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_absurd_labels_change_next_to_nothing(seed):
     rng = np.random.default_rng(seed)
     x, pool = rng.uniform(-1, 1, (35, 2)), 2 * POOL - 1
@@ -185,6 +191,7 @@ def test_absurd_labels_change_next_to_nothing(seed):
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.slow
 def test_learn_by_works_or_is_refused_in_its_own_terms():
     new = suggested(400, learn_by="variance")
     assert len(set(new.indices)) == 400 and "variance, as asked" in str(new.strategy)

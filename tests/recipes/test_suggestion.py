@@ -30,6 +30,7 @@ def test_a_suggestion_explains_itself_and_can_be_pickled_or_read_under_jit():
     assert copy.strategy == new.strategy and copy.gain == new.gain
 
 
+@pytest.mark.slow
 def test_runs_of_an_old_substrate_set_nothing_to_beat(rng):
     past = pd.DataFrame({"substrate": ["old"] * 20 + ["new"] * 5, "heat": rng.random(25)})
     y = np.where(past.substrate == "old", 90, 50) * (1 - (past.heat - 0.6) ** 2) + rng.normal(size=25)
@@ -81,6 +82,7 @@ def test_the_run_to_adopt_keeps_the_limits_and_needs_one_aim(rng):
     assert jlr.suggest(POOL[:40], bowl(POOL[:40]), POOL, 1).gain is None
 
 
+@pytest.mark.long
 def test_the_gain_on_a_reaction_screen_is_about_what_comes():
     table = pd.read_csv(shared("data/direct_arylation.csv"))
     x, y, said, came = table.iloc[:, :-1], table.iloc[:, -1].to_numpy(), [], []

@@ -14,6 +14,7 @@ from ..reference import LINE_X, LINE_Y, close, finite_differences
 MODEL = jlr.Model(Identity(), alpha=2.0, beta=5.0)
 
 
+@pytest.mark.slow
 def test_noise_scales_joint_and_left_out_predictions(noisy_data):
     x, y, scale = (part.astype(float) for part in noisy_data)
     mean, covariance = reference.posterior(x / scale[:, None] ** 0.5, y / scale**0.5, 2 * np.eye(3), 5)

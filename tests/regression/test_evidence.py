@@ -16,6 +16,7 @@ def dense_evidence(phi, y, alpha, beta):
     return jax.scipy.stats.multivariate_normal.logpdf(y, jnp.zeros(len(y)), covariance)
 
 
+@pytest.mark.slow
 def test_value_gradient_and_hessian_match_the_dense_gaussian(dtype, rng):
     x, y = rng.normal(size=(12, 2)).astype(dtype), rng.normal(size=12).astype(dtype)
     start = {"alpha": 1 + rng.random(4), "beta": 3.0, "width": np.array([0.8, 1.3]), "centers": x[:3], "layer": x[5]}

@@ -18,6 +18,7 @@ NIST_DIGITS = {
 
 @pytest.mark.numerical
 @pytest.mark.parametrize("name", NIST_DIGITS)
+@pytest.mark.slow
 def test_nist_certified_values(x64, name):
     case = json.loads(shared(f"reference/nist/{name}.json").read_text())
     basis = Polynomial(case["model"]["degree"]) if case["model"]["intercept"] else Identity()
@@ -42,6 +43,7 @@ def test_bishops_coefficient_tables(x64):
 
 
 @pytest.mark.parametrize("ridge", [0.0, 3.0])
+@pytest.mark.slow
 def test_weighted_fit_of_two_outputs_matches_repeated_rows(dtype, rng, ridge):
     x, y = rng.normal(size=(2, 15, 2)).astype(dtype)
     counts = rng.integers(0, 4, 15)
@@ -74,6 +76,7 @@ def test_column_units_do_not_matter(rng):
 
 
 @pytest.mark.numerical
+@pytest.mark.slow
 def test_twenty_million_rows_in_float32():
     ones = np.ones(20_000_000, np.float32)
     assert jlr.least_squares(Identity(), ones, ones).weights[0] == pytest.approx(1, abs=1e-5)

@@ -94,6 +94,7 @@ def test_the_evidence_of_new_rows_and_leave_one_out_are_brute_forces(rng, dtype)
     close(left_out.variance, [own[1][0, 0] + NOISE for own in each])
 
 
+@pytest.mark.slow
 def test_verbs_work_under_jit_vmap_and_grad(rng, x64):
     (x, y), (asked, _) = labelled(rng, 12), labelled(rng, 6)
 
@@ -143,6 +144,7 @@ SCORERS = {
 
 
 @pytest.mark.parametrize(("name", "n"), [*((name, 90) for name in SCORERS), ("variance", 4200), ("bound", 4200)])
+@pytest.mark.slow
 def test_picks_are_greedy_by_a_dense_replay(name, n, rng, dtype):
     """The larger pool is not its own shortlist, and has more labels than the first bounds rest on."""
     (x, y), (pool, _) = labelled(rng, 25 if n < 100 else 300, dtype), labelled(rng, n + 3, dtype)
@@ -185,7 +187,9 @@ def verbs(model, x, y, pool):
     }
 
 
-@pytest.mark.parametrize("family", ["polynomial", "radial"])
+@pytest.mark.parametrize(
+    "family", [pytest.param("polynomial", marks=pytest.mark.slow), pytest.param("radial", marks=pytest.mark.long)]
+)
 def test_a_kernel_of_features_agrees_with_their_weights_in_every_verb(family, x64):
     for seed in range(3):
         rng = np.random.default_rng(seed)
@@ -244,6 +248,7 @@ def test_a_kernel_that_is_no_covariance_and_too_many_rows_are_errors():
         jlr.condition(jlr.Model(Matern(1.0)), [0, 1, np.nan], [0.0, 1, 2])
 
 
+@pytest.mark.slow
 def test_a_process_is_pickled_and_prints_its_size(rng):
     x, y = labelled(rng, dtype=np.float32)
     belief = jlr.condition(make_model(), x, y)

@@ -129,6 +129,7 @@ def test_weights_count_repeats(x64):
     np.testing.assert_allclose([weighted.alpha, weighted.beta], expected, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_width_ten_times_off_finds_the_same_fit(dtype, rng):
     x, y = sine(rng, dtype)
     results = [jlr.tune(bumps(width), x, y) for width in (0.12, 1.2, 0.012)]
@@ -140,6 +141,7 @@ def test_a_width_ten_times_off_finds_the_same_fit(dtype, rng):
         assert not jlr.tune(bumps(0.05), x, y, max_steps=1).converged
 
 
+@pytest.mark.slow
 def test_adam_trains_only_the_named_paths(x64, rng):
     x, y = sine(rng, float)
     model = jlr.Model(bumps(0.1).basis, alpha=3.0)
@@ -169,6 +171,7 @@ def test_an_unknown_path_lists_the_known_ones():
         jlr.tune(bumps(0.1), LINE_X, LINE_Y, trainable=["width"])
 
 
+@pytest.mark.slow
 def test_fewer_rows_than_features_with_weights_a_prior_and_a_spread_of_widths(dtype, rng):
     x, centers, counts = np.tile(rng.random((14, 3)), (2, 1)), rng.random((40, 3)), rng.integers(0, 3, 28)
     y = np.sin(4 * x[:, :1]) * [1, -1] + 0.1 * rng.normal(size=(28, 2))
@@ -191,6 +194,7 @@ def test_fewer_rows_than_features_with_weights_a_prior_and_a_spread_of_widths(dt
     assert -optimize.minimize(lambda logs: -penalised(logs), best).fun - penalised(best) < 1e-2
 
 
+@pytest.mark.slow
 def test_tuned_precisions_have_the_derivatives_of_finite_differences(x64, rng):
     x = rng.uniform(-1, 1, 30)
     y = np.sin(3 * x) + 0.1 * rng.normal(size=30)

@@ -83,6 +83,7 @@ def test_tuned_precisions_match_one_device(split, data):
     np.testing.assert_allclose([parts.alpha, parts.beta], [whole.alpha, whole.beta], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_padded_pool_is_picked_greedily(split):
     pool = workloads.make_pool("relu", 80_001, 32)
     padded = np.pad(pool, ((0, 3), (0, 0)), constant_values=np.nan)
@@ -139,6 +140,7 @@ def largest_exchange(program, n_rows, kind):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.long
 def test_no_collective_grows_with_the_rows(name):
     # Auto axes are where the compiler would be free to gather.
     few, many = (largest_exchange(PROGRAMS[name], n_rows, AxisType.Auto) for n_rows in (2**14, 2**17))

@@ -19,7 +19,7 @@ SCRIPT = ROOT / "examples" / "two_processes.py"
 TIMEOUT = 6
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_processes_agree_with_dense_formulas(tmp_path):
     command = [sys.executable, SCRIPT, "--rounds", "2", "--save", tmp_path / "first.npz"]
     launcher = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
@@ -44,7 +44,7 @@ def test_two_processes_agree_with_dense_formulas(tmp_path):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-@pytest.mark.slow
+@pytest.mark.long
 def test_when_one_process_dies_the_other_fails(victim):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

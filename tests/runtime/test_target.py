@@ -66,11 +66,13 @@ def rounded_dots(text):
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.slow
 def test_values_and_gradients_use_full_precision(name):
     assert rounded_dots(lowered(jax.value_and_grad(lambda x: DIFFERENTIABLE[name](x).sum()))) == []
 
 
 @pytest.mark.parametrize("name", DISCRETE)
+@pytest.mark.slow
 def test_searches_use_full_precision_and_call_no_host_code(name):
     text = lowered(DISCRETE[name])
     assert rounded_dots(text) == []

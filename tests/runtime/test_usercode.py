@@ -34,6 +34,7 @@ class NearOrigin(Criterion):
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.slow
 def test_a_criterion_whose_scores_never_rise_gets_shortlists(rng, on_disk):
     pool, counts = rng.normal(size=(20_011, 6)).astype(np.float32), []
     if on_disk:
@@ -151,6 +152,7 @@ def test_what_a_subclass_overrides_is_used_or_refused():
     close(Doubled([0.0], 1.0)([0.0]), [[2]])
 
 
+@pytest.mark.slow
 def test_a_criterion_sees_the_same_shapes_from_fit_as_from_condition(rng):
     x = rng.normal(size=(20, 2)).astype(np.float32)
     y = x @ np.array([[1, 0, 2], [0, 1, 1]], np.float32) + 0.1 * rng.normal(size=(20, 3)).astype(np.float32)

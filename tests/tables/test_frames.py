@@ -48,11 +48,13 @@ PAIRED = {
 
 
 @pytest.mark.parametrize("call", PAIRED)
+@pytest.mark.long
 def test_labels_are_matched_to_a_frame_by_index(call):
     np.testing.assert_array_equal(PAIRED[call](shuffled(Y), shuffled(WEIGHTS)), PAIRED[call](Y, WEIGHTS))
 
 
 @pytest.mark.parametrize("pick", [jlr.select, jlr.stream.select, lambda _, *a, **k: jlr.suggest(X, Y, *a, **k)])
+@pytest.mark.slow
 def test_masks_costs_and_groups_are_matched_to_a_pool_by_index(pick):
     about = {"mask": POOL.u < 0.5, "cost": 1.0 + 99 * (POOL.v > 0.5), "groups": POOL.u // 0.1}
     about = {name: shuffled(column) for name, column in about.items()}
@@ -139,6 +141,7 @@ ARROW = {
 
 @pytest.mark.parametrize("kind", ARROW)
 @pytest.mark.parametrize("held", [dict, pa.table])
+@pytest.mark.long
 def test_arrow_columns_are_read_as_inputs_and_as_classes(kind, held):
     table = held({"u": pa.array(X.u), "kind": ARROW[kind]})
     frame = pd.DataFrame({"u": X.u, "kind": KINDS})

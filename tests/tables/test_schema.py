@@ -43,6 +43,7 @@ def test_every_form_of_a_table_reads_alike():
     assert Schema.of(pa.table({"n": pa.array([3, 5]).dictionary_encode()})).levels == (("3", "5"),)
 
 
+@pytest.mark.slow
 def test_levels_that_are_numbers_read_the_same_from_an_array():
     for values in (np.arange(12), 2**60 + np.arange(12)):
         frame = pd.DataFrame({"c": pd.Categorical(values)})
@@ -143,6 +144,7 @@ def test_gaps_and_dates_are_the_same_in_every_form():
         np.testing.assert_array_equal(schema.encode(form.to_frame("day")).ravel(), [0, np.nan, 1])
 
 
+@pytest.mark.slow
 def test_odd_columns_are_read_or_refused_by_name():
     with pytest.raises(jlr.diagnostics.RowError, match="Row 1 of x has no vector of 2"):
         jlr.fit(pd.DataFrame({"v": [[1.0, 2.0], [3.0]]}), [1, 2])
