@@ -14,13 +14,16 @@ _ROWS_AT_ONCE = 6144
 _ROUNDS = 3
 # An error of more deviations than this earns a noise of its own in the next round.
 _ORDINARY = 3.0
+# How much another class's lead counts, beside a row's likeness to its own.
+_LEAD_SHARE = 0.2
 
 
 def suspect_labels(belief: Belief, x: Table, y: Table) -> np.ndarray:
     """The positions of all the rows, (n,), with the most doubtful label first.
 
-    Each label is predicted from the others. A number is doubted by its error, in deviations, and a class by how far
-    another class leads it. With several outputs, a row counts by its most doubtful one, and missing labels come last.
+    Each label is predicted from the others. A number is doubted by its error, in deviations, and a class by how unlike
+    the others of that class the row looks. With several outputs, a row counts by its most doubtful one, and missing
+    labels come last.
 
     Args:
         belief: a belief about these labels, such as `fit` gives. Only its model is used.
@@ -52,7 +55,8 @@ def _left_out_doubts(belief: Single, x: np.ndarray, labels: np.ndarray) -> np.nd
     model = model_of(belief)
     if model._classes is not None:
         means = np.asarray(leave_one_out(model, x, labels).mean)
-        return model._classes.doubts(labels, means)
+        doubts = model._classes.doubts(labels, means)
+        return doubts if model._classes.threshold is not None else _LEAD_SHARE * doubts - _likeness(labels, means)
     # One wild label makes its neighbours look wrong too, until it has a noise of its own.
     noise, scale = 1 / float(model.beta), np.ones(len(x), labels.dtype)
     for _ in range(_ROUNDS):
@@ -64,3 +68,13 @@ def _left_out_doubts(belief: Single, x: np.ndarray, labels: np.ndarray) -> np.nd
             break
         scale = np.where(is_leading | (scale > 1), np.clip(1 + errors**2 / noise, 2, 1e30), 1).astype(labels.dtype)
     return sizes
+
+
+def _likeness(indicators: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """The cosine between each row's means and those of the other rows of its class, with the class's own indicator.
+
+    So a class that is often taken for another is doubted less there than one that never is.
+    """
+    typical = indicators @ (indicators.T @ means) - means + indicators
+    sizes = np.linalg.norm(typical, axis=1) * np.linalg.norm(means, axis=1)
+    return (typical * means).sum(1) / np.maximum(sizes, 1e-30)
