@@ -1,14 +1,15 @@
 """Accuracy: `fit` beside an exact process at every size, and on embeddings beside ridge regression."""
 
 import warnings
+from unittest import mock
 
 import numpy as np
 from scipy.spatial.distance import pdist
 
 import jaxlinreg as jlr
 
-from . import measure, sweeps
-from .measure import Row, Run, data_file, first_call, peer, timed
+from . import campaigns, measure, sweeps
+from .measure import Row, Run, compiled, data_file, first_call, peer, timed
 
 
 def on_tables(shrink):
@@ -46,6 +47,28 @@ def with_many_labels(shrink):
                 f"{name}, {count:,} labels", run, against, sweeps.rms(miss), "error {:.4g}", at_most=1.02 * before
             )
             before = sweeps.rms(miss)
+
+
+def with_wild_labels(shrink):
+    """On real tables: what looking for wild labels costs where there are none, and what a sixth of −999 then costs."""
+    found = []
+    for name in campaigns.TO_LEARN[::shrink]:
+        table = campaigns.load(name, data_file(f"{name}.csv").parent)
+        rows, test = np.split(np.random.default_rng(measure.seeds[0]).permutation(len(table.y)), [200])
+
+        def fitted(labels, table=table, rows=rows, test=test):
+            options = {"pool": table.x, "categorical": table.categorical}
+            run = compiled(lambda: jlr.fit(table.x[rows], labels, **options), 1)
+            return run.seconds, sweeps.rms(jlr.predict_mean(run.result, table.x[test]) - table.y[test])
+
+        with mock.patch("jaxlinreg._recipes.wild._FEWEST_LABELS", np.inf):
+            trusting = fitted(table.y[rows])
+        spoilt = np.where(np.arange(200) % 6 == 0, -999, table.y[rows])
+        found.append(np.divide([*fitted(table.y[rows]), fitted(spoilt)[1]], [*trusting, trusting[1]]))
+    figures = {"time on clean tables": 1.2, "error on clean tables": 1.01, "error with a sixth wild": 2}
+    for (figure, limit), ratios in zip(figures.items(), np.transpose(found), strict=True):
+        form = f"{{:.3f}}, and {ratios.max():.3f} at worst"
+        yield Row(f"wild labels: {figure}", None, "a clean fit that trusts all", ratios.mean(), form, at_most=limit)
 
 
 def hidden_layers(seed):
@@ -102,4 +125,5 @@ def on_embeddings(shrink, seed=1):
 def rows(shrink):
     yield from on_tables(shrink)
     yield from with_many_labels(shrink)
+    yield from with_wild_labels(shrink)
     yield from on_embeddings(shrink)

@@ -60,6 +60,10 @@ def on_tables(shrink):
     for (table, model), ratio in np.exp(logs).stack().items():
         yield Row(f"{table}: {model}'s error", None, "random picks", ratio, "{:.3f}", at_most=1.04)
     yield Row("the forest's, over all tables", None, "random picks", np.exp(logs.forest.mean()), "{:.3f}", at_most=0.88)
+
+
+def with_targets(shrink):
+    tables = [data_file(f"large/{name}.csv.gz") for name in sweeps.TABLES]
     found = pd.DataFrame(row for seed in measure.seeds for row in sweeps.shifted(seed, tables))
     for table, own in np.exp(np.log(found.set_index("table")).groupby("table").mean()).iterrows():
         against = f"random picks 1, picks for the pool {own.pool:.3f}"
@@ -69,3 +73,4 @@ def on_tables(shrink):
 def rows(shrink):
     yield from on_classes(shrink)
     yield from on_tables(shrink)
+    yield from with_targets(shrink)

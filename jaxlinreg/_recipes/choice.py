@@ -162,8 +162,8 @@ class Choice:
             return Guided(cast(Basis, output.earlier), kappa, minimize=aim == "minimize", output=named)
         if name == "hunt":
             return UpperBound(_HUNTING_SPREAD, output=self.hunted)
-        if name == "targets":
-            return IOptimal(self.wanted)
+        if self.wanted is not None:
+            name, targets = "learning", self.targets(self.wanted, np.ones(len(self.wanted)))
         if name == "coverage":
             return Coverage(self.outputs[0].x if len(self.outputs[0].x) else None)
         kinds = {"variance": Variance, "feasibility": Variance, "d-optimal": DOptimal, "a-optimal": AOptimal}
