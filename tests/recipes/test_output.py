@@ -95,3 +95,12 @@ def test_a_fit_learns_far_from_its_first_labels_and_says_when_tracing_needs_floa
     assert np.abs(jlr.predict_mean(belief, far) - np.sin(2 * far)).max() < 0.01
     with pytest.raises(TypeError, match="needs float64.*jax_enable_x64"):
         jax.jit(lambda at: jlr.predict_mean(belief, at))(far)
+
+
+@pytest.mark.slow
+def test_labels_past_the_factored_ones_do_no_harm_where_there_is_next_to_no_noise(rng, monkeypatch):
+    monkeypatch.setattr("jaxlinreg._regression.iterative._FACTORED_ROWS", 256)
+    x, asked = rng.random((700, 2)), rng.random((500, 2))
+    some, many = (jlr.fit(x[:n], wavy(x[:n]), n_centers=256) for n in (256, 700))
+    errors = [np.std(jlr.predict_mean(belief, asked) - wavy(asked)) for belief in (some, many)]
+    assert errors[1] < errors[0] / 2
