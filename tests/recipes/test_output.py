@@ -52,12 +52,14 @@ def test_intervals_allow_for_many_widths_that_were_tuned_on_few_labels():
 
 
 @pytest.mark.long
-def test_data_with_next_to_no_noise_are_fitted_in_float64_and_warned_of_in_float32():
+def test_data_with_next_to_no_noise_are_fitted_in_float64_whatever_the_setting():
     table = campaigns.load("naval", reference.shared("data"))
     order = np.random.default_rng(0).permutation(len(table.y))
     table = campaigns.Table(table.x[order], table.y[order])
-    with pytest.warns(jlr.PrecisionWarning, match="jax_enable_x64"):
-        jlr.fit(table.x[:130], table.y[:130], pool=table.x)
+    by_default = jlr.predict_mean(jlr.fit(table.x[:130], table.y[:130], pool=table.x), table.x[-200:])
+    with jax.enable_x64(True):
+        wide = jlr.predict(jlr.fit(table.x[:130], table.y[:130], pool=table.x), table.x[-200:])
+        assert (np.abs(np.asarray(by_default, float) - wide.mean) < 0.1 * np.sqrt(wide.variance)).all()
     losses = []
     for rows in np.arange(120).reshape(4, 30):
         with jax.enable_x64(True):
