@@ -163,13 +163,22 @@ class Choice:
         if name == "hunt":
             return UpperBound(_HUNTING_SPREAD, output=self.hunted)
         if self.wanted is not None:
-            name, targets = "learning", self.targets(self.wanted, np.ones(len(self.wanted)))
+            return self._learning(self._callers_targets)
         if name == "coverage":
             return Coverage(self.outputs[0].x if len(self.outputs[0].x) else None)
         kinds = {"variance": Variance, "feasibility": Variance, "d-optimal": DOptimal, "a-optimal": AOptimal}
         if name in kinds or targets is None:
             return kinds.get(name, IOptimal)()
+        return self._learning(targets)
+
+    @staticmethod
+    def _learning(targets: Targets) -> Criterion:
         return IOptimal(targets.x, weights=targets.weights / targets.weights.max())
+
+    @functools.cached_property
+    def _callers_targets(self) -> Targets:
+        wanted = cast(np.ndarray, self.wanted)
+        return self.targets(wanted, np.ones(len(wanted)))
 
     def targets(self, x: np.ndarray, is_target: np.ndarray) -> Targets:
         """Weighted towards where the model errs."""

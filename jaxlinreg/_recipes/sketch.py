@@ -79,14 +79,15 @@ class Sketch:
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         features = self.features(x)
-        mean, deviation = dot(features, self.weights).T
-        if self.is_exact:
-            mean = dot(features, self.exact_weights)
+        # A CPU makes two products with vectors far sooner than one with two columns.
+        mean = dot(features, self.exact_weights if self.is_exact else self.weights[:, 0])
+        deviation = dot(features, self.weights[:, 1])
         if self.rest is not None:
             rows = self.rest.embed(x)
-            rough, more = dot(self.rest.between(rows, self.centers), self.coefficients).T
-            mean += self._exact_part(self.rest, rows, len(x)) if self.is_exact and len(self.dual) else rough
-            deviation += more
+            products = self.rest.between(rows, self.centers)
+            is_exact = self.is_exact and len(self.dual)
+            mean += self._exact_part(self.rest, rows, len(x)) if is_exact else dot(products, self.coefficients[:, 0])
+            deviation += dot(products, self.coefficients[:, 1])
         return self.level + mean, jnp.square(jnp.maximum(deviation, 1e-3 * jnp.sqrt(self.noise)))
 
     def prediction(self, mean: Array, variance: Array) -> Prediction:

@@ -7,7 +7,6 @@ import dataclasses
 import math
 from typing import NamedTuple, cast
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -17,18 +16,20 @@ from .._runtime.errors import ConvergenceWarning, PrecisionWarning, collecting
 from .._runtime.progress import tick
 from .._runtime.pytree import pytree, replace, static
 from .._runtime.types import Numbers, leaf
-from .._runtime.usercode import pure
 from .._survey.passes import padded_rows
 from .._survey.survey import Bends, Survey
 from ..basis import Basis, Bent, Columns, Identity, Linear, Rescaled
 from ..basis._matern import flagged_variance
 from ..kernels import Composed, Features, Gaps, Kernel, Matern
 from ..kernels._core import Staged
+from ..kernels._standard import Unshared
 from .scale import BEND_SPREAD, Scale, Warp, bounded, unbounded
 
 _MOST_STEPS = 60
 # The search stops when a step gains fewer nats than this for each label.
 _LEAST_GAIN = 4e-5
+# Up to this many labels, the evidence often has one peak for much noise and another for little.
+_AMBIGUOUS_LABELS = 128
 # A kernel this wide does not see the column.
 _BLIND = 1e6
 # While the noise is tuned as a part of the kernel, the model's own is next to none.
@@ -100,7 +101,7 @@ class Settings(NamedTuple):
 
 
 @pytree
-class _OwnVariance(Staged):
+class _OwnVariance(Unshared):
     """What a row shares with no other: the noise, and what its gaps hide."""
 
     noise: Array
@@ -110,12 +111,6 @@ class _OwnVariance(Staged):
     def _embed(self, x: Array, dtype: np.dtype) -> Array:
         flags, flagged = np.array(self.flags, np.int32)
         return flagged_variance(x[:, flags], self.hidden[flagged]) + self.noise
-
-    def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
-        return jnp.zeros((len(a), len(b)), dtype)
-
-    def _variances(self, a: Array, dtype: np.dtype) -> Array:
-        return a
 
 
 @pytree
@@ -302,7 +297,6 @@ class Family(Staged):
         return kernel + Gaps(hidden[: len(survey.fill)])
 
 
-@pure
 def _log_prior(model: Model, warp: Warp | None = None) -> Array:
     return cast(Family, model.kernel).log_prior(warp)
 
@@ -372,12 +366,11 @@ def most_probable(family: Family, sample: Sample, scale: Scale, bends: tuple[flo
         return family, scale
     start = unbounded(1e-3, *bends) / BEND_SPREAD  # a bend has no slope at exactly zero
     warp = Warp(leaf(start), leaf(bends, float), leaf([]), leaf([])) if any(bends) else None
-    usual = max((sample.tuned(each, warp, 0) for each in family.usual_starts()), key=lambda found: found.value)
-    quick = [each for each in family.quick_starts(sample) if sample.tuned(each, warp, 0).value > usual.value]
+    usual = sorted((sample.tuned(each, warp, 0) for each in family.usual_starts()), key=lambda found: -found.value)
     # A start that leads at first may end at a lower peak.
-    best = max(
-        (sample.tuned(each, warp, _MOST_STEPS) for each in (usual.family, *quick)), key=lambda found: found.value
-    )
+    starts = [found.family for found in usual[: 2 if len(sample.z) <= _AMBIGUOUS_LABELS else 1]]
+    starts += [each for each in family.quick_starts(sample) if sample.tuned(each, warp, 0).value > usual[0].value]
+    best = max((sample.tuned(each, warp, _MOST_STEPS) for each in starts), key=lambda found: found.value)
     return best.family, scale if best.warp is None else dataclasses.replace(scale, bend=float(best.warp.bend))
 
 

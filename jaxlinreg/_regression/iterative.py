@@ -5,7 +5,7 @@ gradients that never hold the kernel's matrix. So every step's error is on the s
 unknown, however small the noise is. Its variance is that given some of the rows, which is an upper bound.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,25 +18,33 @@ from .._runtime.errors import ConvergenceWarning, warn
 from .._runtime.inputs import Data
 from .._runtime.progress import stage, tick
 from .._runtime.pytree import pytree, replace
+from .._runtime.status import Fault
 from ..kernels._core import Embedded
 from .function_space import FunctionSpace
 from .model import Model
+from .neighbourhoods import BLOCK_ROWS, Neighbourhoods
 from .posterior_kernel import PosteriorKernel, resized
 from .process import Expansion, Process
 
-_TILE = 512
+T = TypeVar("T")
+
 _FACTORED_ROWS = 4096
 _MOST_STEPS = 200
-# It stops when this many steps have moved the mean by under about this share of its posterior deviation.
-_JUDGED_STEPS = 5
-_TOLERANCE = 0.08
+# It stops when the means at the labelled rows are exact to this share of a held-out label's typical error.
+_TOLERANCE = 0.15
+# A normal's deviation, over the median of its size.
+_MEDIAN_TO_DEVIATION = 1.4826
+
+
+def _in_tiles(rows: T) -> T:
+    return jax.tree.map(lambda leaf: leaf.reshape(len(leaf) // BLOCK_ROWS, BLOCK_ROWS, *leaf.shape[1:]), rows)
 
 
 @pytree
 class _System:
     """I + sKs, where K is the `kernel` given its own rows, and s holds the strengths of the other `rows`.
 
-    Its arrays over rows are cut into tiles. `own` is the variance that each row shares with no other.
+    `own` is the variance that each row shares with no other.
     """
 
     kernel: PosteriorKernel
@@ -44,36 +52,33 @@ class _System:
     strengths: Array
     own: Array
 
-    def _tile(self, number: Array) -> Embedded:
-        return jax.tree.map(lambda leaf: leaf[number], self.rows)
-
     def explained(self, duals: Array) -> Array:
         """Duals at the kernel's own rows, for the part of this expansion that those already know."""
 
         def add(total: Array, tile: tuple[Embedded, Array]) -> tuple[Array, None]:
             return total + dot(tile[1].T, self.kernel.products(tile[0])), None
 
-        zeros = jnp.zeros((duals.shape[2], len(self.kernel)), duals.dtype)
-        return self.kernel.dual(lax.scan(add, zeros, (self.rows, duals))[0].T)
+        zeros = jnp.zeros((duals.shape[1], len(self.kernel)), duals.dtype)
+        return self.kernel.dual(lax.scan(add, zeros, _in_tiles((self.rows, duals)))[0].T)
 
     def times(self, columns: Array) -> Array:
         """Each tile of the kernel serves its mirror image too."""
-        scaled = columns * self.strengths[..., None]
+        scaled = columns * self.strengths[:, None]
+        tiles = _in_tiles((self.rows, scaled))
 
         def add(total: Array, pair: Array) -> tuple[Array, None]:
             first, second = pair
-            tile = self.kernel.prior.between(self._tile(first), self._tile(second))
-            total = total.at[first].add(dot(tile, scaled[second]))
-            return total.at[second].add((first != second) * dot(scaled[first].T, tile).T), None
+            rows, values = jax.tree.map(lambda leaf: leaf[first], tiles)
+            others, their_values = jax.tree.map(lambda leaf: leaf[second], tiles)
+            tile = self.kernel.prior.between(rows, others)
+            total = total.at[first].add(dot(tile, their_values))
+            return total.at[second].add((first != second) * dot(values.T, tile).T), None
 
         explained = self.explained(scaled)
-        known = lax.map(lambda rows: dot(self.kernel.products(rows), explained), self.rows)
-        pairs = jnp.asarray(np.column_stack(np.triu_indices(len(columns))), jnp.int32)
-        return columns + self.strengths[..., None] * lax.scan(add, self.own[..., None] * scaled - known, pairs)[0]
-
-
-def _in_tiles(array: Array, is_zero: bool = True) -> Array:
-    return resized(array, len(array) + -len(array) % _TILE, is_zero).reshape(-1, _TILE, *array.shape[1:])
+        known = lax.map(lambda rows: dot(self.kernel.products(rows), explained), tiles[0])
+        pairs = jnp.asarray(np.column_stack(np.triu_indices(len(known))), jnp.int32)
+        total = lax.scan(add, _in_tiles(self.own[:, None] * scaled) - known, pairs)[0]
+        return columns + self.strengths[:, None] * total.reshape(columns.shape)
 
 
 def _system(state: FunctionSpace, data: Data) -> tuple[_System, Array]:
@@ -85,53 +90,79 @@ def _system(state: FunctionSpace, data: Data) -> tuple[_System, Array]:
         own = kernel.prior.variances(rows) - jnp.diagonal(kernel.prior.between(rows, rows))
         return own, dot(kernel.products(rows), duals)
 
-    rows = jax.tree.map(lambda leaf: _in_tiles(leaf, is_zero=False), kernel.prior.embed(x))
-    own, means = lax.map(of_tile, rows)
-    system = _System(kernel, rows, _in_tiles(strengths), own)
-    errors = _in_tiles(residuals.reshape(len(x), -1)) - means
-    return system, errors * system.strengths[..., None] * lax.rsqrt(kernel.scale)
+    size = len(x) + -len(x) % BLOCK_ROWS
+    rows = resized(kernel.prior.embed(x), size)
+    residuals, strengths = resized((residuals.reshape(len(x), -1), strengths), size, is_zero=True)
+    own, means = lax.map(of_tile, _in_tiles(rows))
+    errors = residuals - means.reshape(residuals.shape)
+    return _System(kernel, rows, strengths, own.ravel()), errors * strengths[:, None] * lax.rsqrt(kernel.scale)
 
 
-class _Iterate(NamedTuple):
-    """Of conjugate gradients. `gain` is the squared length of the last step, in the system's own norm.
-
-    Such gains add up to the error's (Hestenes and Stiefel, 1952).
-    """
+class _Guess(NamedTuple):
+    """At a row that is used, the residual bounds the mean's error. At any other it is the label's own error."""
 
     solution: Array
     residual: Array
+
+
+class _Iterate(NamedTuple):
+    """Of conjugate gradients, whose residuals jump about. `best` is the blend of them so far that has the least.
+
+    That is minimal residual smoothing (Zhou and Walker, 1994).
+    """
+
+    last: _Guess
+    best: _Guess
     direction: Array
-    gain: Array
+    size: Array
 
 
-def _step(system: _System, is_used: Array, old: _Iterate) -> _Iterate:
-    product = is_used * system.times(old.direction)
-    size, curvature = jnp.square(old.residual).sum((0, 1)), (old.direction * product).sum((0, 1))
-    length = jnp.where(curvature > 0, size / curvature, 0)
-    residual = old.residual - length * product
-    direction = residual + jnp.where(size > 0, jnp.square(residual).sum((0, 1)) / size, 0) * old.direction
-    return _Iterate(old.solution + length * old.direction, residual, direction, (length * size).mean())
+def _ratio(numerator: Array, denominator: Array) -> Array:
+    return jnp.where(denominator == 0, 0, numerator / denominator)
+
+
+def _step(system: _System, blocks: Neighbourhoods, is_used: Array, old: _Iterate) -> _Iterate:
+    def inner(first: Array, second: Array) -> Array:
+        return (is_used * first * second).sum(0)
+
+    pull = blocks.solve(old.last.residual, is_used)
+    size = inner(old.last.residual, pull)
+    direction = pull + _ratio(size, old.size) * old.direction
+    product = system.times(direction)
+    length = _ratio(size, inner(direction, product))
+    last = _Guess(old.last.solution + length * direction, old.last.residual - length * product)
+    change = last.residual - old.best.residual
+    share = -_ratio(inner(old.best.residual, change), inner(change, change))
+    best = jax.tree.map(lambda before, after: before + share * (after - before), old.best, last)
+    return _Iterate(last, best, direction, size)
 
 
 def _duals(system: _System, solution: Array) -> tuple[Array, Array]:
     """What is taken from those of the factored rows, and those of the others."""
-    duals = system.strengths[..., None] * solution * jnp.sqrt(system.kernel.scale)
-    return system.explained(duals), duals.reshape(-1, duals.shape[2])
+    duals = system.strengths[:, None] * solution * jnp.sqrt(system.kernel.scale)
+    return system.explained(duals), duals
 
 
-def _solution(system: _System, right: np.ndarray, is_used: np.ndarray, n_labels: int) -> Array:
-    residual = right * is_used
-    now = _Iterate(*jax.device_put((0 * residual, residual, residual, np.zeros((), residual.dtype))))
-    gains = [np.inf]
+def _shortfall(residual: np.ndarray, is_used: np.ndarray) -> float:
+    """The residuals' size, over that of the errors at the rows that the last columns hold out."""
+    is_held_out = is_used[:, 0] & ~is_used[:, -1]
+    errors = np.sqrt(np.square(residual[is_held_out][:, ~is_used[is_held_out.argmax()]]).mean(1))
+    # The unit is the noise's deviation, and no label is expected nearer than that.
+    return float(np.sqrt(np.square(residual[is_used]).mean()) / max(_MEDIAN_TO_DEVIATION * np.median(errors), 1))
+
+
+def _solution(system: _System, right: np.ndarray, is_used: np.ndarray) -> tuple[Array, float]:
+    """Also returns its `_shortfall`."""
+    start = _Guess(0 * right, right)
+    now = jax.device_put(_Iterate(start, start, 0 * right, 0 * right[0]))
     with stage("Solving"):
-        while (move := (sum(gains[-_JUDGED_STEPS:]) / n_labels) ** 0.5) > _TOLERANCE and len(gains) <= _MOST_STEPS:
-            now = run(_step, (system, is_used, now), ())
-            gains.append(float(now.gain))
+        blocks = Neighbourhoods.of(system.kernel, system.rows, system.strengths)
+        for _ in range(_MOST_STEPS):
+            now = run(_step, (system, blocks, is_used, now), ())
             tick()
-    if not move <= _TOLERANCE:
-        message = f"After {len(gains) - 1} steps, the mean still moves by about {move:.2g} of its deviation."
-        warn(message, ConvergenceWarning)
-    return now.solution
+            if not (shortfall := _shortfall(np.asarray(now.best.residual), is_used)) > _TOLERANCE:
+                break
+    return now.best.solution, shortfall
 
 
 def solved_means(model: Model, data: Data, n_held_out: int) -> tuple[Expansion, Expansion]:
@@ -146,9 +177,12 @@ def solved_means(model: Model, data: Data, n_held_out: int) -> tuple[Expansion, 
     status.report(quiet=True)
     system, right = run(_system, (FunctionSpace.of(process), others), ())
     # The second problem costs next to nothing, since the time goes into the kernel.
-    counts = np.repeat([n - m, n - m - n_held_out], t)
-    is_used = (np.arange(right.shape[0] * _TILE)[:, None] < counts).reshape(*right.shape[:2], -1)
-    solution = _solution(system, np.tile(np.asarray(right), 2), is_used, n)
+    is_used = np.arange(len(right))[:, None] < np.repeat([n - m, n - m - n_held_out], t)
+    solution, shortfall = _solution(system, np.tile(np.asarray(right), 2), is_used)
+    status.flag(np.isnan(shortfall), Fault.INDEFINITE).report(quiet=True)
+    if shortfall > _TOLERANCE:
+        message = f"After {_MOST_STEPS} steps, the mean may still be off by {shortfall:.2g} of a label's error."
+        warn(message, ConvergenceWarning)
     explained, later = map(np.asarray, run(_duals, (system, solution), ()))
     earlier = np.tile(np.asarray(process._dual).reshape(-1, t), 2) - explained
     duals = np.split(np.concatenate([earlier[:m], later[: n - m]]), 2, axis=1)

@@ -178,6 +178,10 @@ class PosteriorKernel:
         whitened = self._whitened(columns, lambda used: resized(used.T, len(self), is_zero=True).T)
         return matrix - _outer(whitened), whitened
 
+    def factor_of(self, rows: Embedded, strengths: Array) -> Array:
+        """That of I + sKs for new rows."""
+        return _factor(self._innovation(rows, strengths)[0])
+
     def extended(self, rows: Embedded, strengths: Array, start: Array) -> tuple[Self, Status]:
         """With more rows in the unused slots from `start` on. If it has no slots, it gets just enough."""
         matrix, whitened = self._innovation(rows, strengths)

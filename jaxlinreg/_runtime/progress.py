@@ -13,6 +13,8 @@ from tqdm import tqdm
 Listener = Callable[[str, int, int | None], object]
 # Work that ends sooner than this shows nothing.
 _QUIET_SECONDS = 1.0
+# With its size given, it also shows on a terminal that reports none.
+_bar = functools.partial(tqdm, ncols=0, nrows=2, miniters=0)
 
 
 @dataclasses.dataclass
@@ -73,9 +75,7 @@ def showing_progress() -> Iterator[None]:
     if _listener.get() is not None or not _is_watched():
         yield
         return
-    # With its size given, it also shows on a terminal that reports none.
-    size: dict[str, int] = {"ncols": 0, "nrows": 2}
-    bar = tqdm(desc="Reading", bar_format="{desc} ({elapsed})", delay=_QUIET_SECONDS, miniters=0, leave=False, **size)
+    bar = _bar(desc="Reading", bar_format="{desc} ({elapsed})", delay=_QUIET_SECONDS, leave=False)
     finished = threading.Event()
 
     def note(name: str, done: int, total: int | None) -> None:
@@ -137,7 +137,7 @@ def counting(progress: StreamListener, total_rows: int | None, k: int = 0) -> It
         raise TypeError(f"Expected True, False or a callable for progress; got {progress!r}.")
     start = Progress(total_rows=total_rows, k=k)
     if progress is True and _is_watched():
-        with tqdm(total=total_rows, unit=" rows", miniters=0) as bar:
+        with _bar(total=total_rows, unit=" rows") as bar:
             yield Counter(functools.partial(_draw, bar), start)
     else:
         yield Counter(progress, start) if callable(progress) else Counter(progress=start)

@@ -118,7 +118,8 @@ def _unchanged(call: _Call) -> bool:
 
 
 def is_ours(fn: object) -> bool:
-    return str(getattr(fn, "__module__", None)).startswith("jaxlinreg.") and hasattr(fn, "__code__")
+    """By where it was written, since a user's wrapper may take our function's name."""
+    return getattr(fn, "__globals__", {}).get("__name__", "").startswith("jaxlinreg.")
 
 
 def watched(fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
@@ -164,10 +165,4 @@ _caller = _Caller()
 
 def call(fn: object, *arguments: object) -> Any:
     """Call what `traceable` returned, on parameters from there too or on other arguments."""
-    return _caller(fn, *arguments) if getattr(restored(fn), "is_pure", False) else watched(_caller, fn, *arguments)
-
-
-def pure(fn: T) -> T:
-    """Mark one of our own functions that captures nothing and calls no user's code, so that it need not be watched."""
-    fn.is_pure = True  # type: ignore[attr-defined]
-    return fn
+    return _caller(fn, *arguments) if is_ours(restored(fn)) else watched(_caller, fn, *arguments)

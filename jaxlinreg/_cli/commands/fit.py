@@ -66,23 +66,24 @@ def write_report(
     found, sections = [], []
     for key, fitted in fits.items():
         found.append(_findings(runs, key, fitted, notes, options))
-        suspects = _suspects(runs, key, fitted.belief)
-        sections.append(dataclasses.replace(found[-1], summary=found[-1].summary | suspects))
-        for topic, text in suspects.items():
-            say(f"{topic} in {runs.names[key]!r}: {text}.")
+        summary = dict(found[-1].summary)
+        if suspects := _suspects(runs, key, fitted.belief):
+            summary["Labels to check"] = suspects
+            say(f"Labels to check in {runs.names[key]!r}: {suspects}.")
+        sections.append(dataclasses.replace(found[-1], summary=summary))
     if options.report:
         with outputs.file(options.report) as file:
             file.write(jlr.diagnostics.report(sections, title=title).encode())
     return found
 
 
-def _suspects(runs: Runs, key: str, belief: "jlr.Posterior | jlr.Process") -> dict[str, str]:
+def _suspects(runs: Runs, key: str, belief: "jlr.Posterior | jlr.Process") -> str:
     """There are none to name where some run is unlike all the others."""
     with contextlib.suppress(jlr.NumericalError):
         order = jlr.diagnostics.suspect_labels(belief, *runs.with_block().known(key))
         first = np.flatnonzero(np.isfinite(runs.measured[key]))[order[:_SUSPECTS]]
-        return {"Labels to check": f"{runs.places(first)}, from the most doubtful"}
-    return {}
+        return f"{runs.places(first)}, from the most doubtful"
+    return ""
 
 
 def _noise_scale(posterior: "jlr.Posterior | jlr.Process", deviations: np.ndarray | None) -> np.ndarray | None:
