@@ -22,7 +22,7 @@ from .._runtime.progress import Counter, stage, tick
 from .._runtime.pytree import replace
 from .._runtime.sources import Source
 from .._runtime.status import Status
-from .._runtime.target import is_staging, target_of, tracing_for
+from .._runtime.target import Target, is_staging, target_of, tracing_for
 from .._runtime.types import ArrayLike, Table
 from .._runtime.underived import underived
 from ..basis._component import read_inputs
@@ -30,6 +30,7 @@ from ..basis._core import count_features
 from ..basis._reading import source_of
 from ..criteria import Variance
 from ..criteria._core import CriterionLike
+from .dense import DENSE_ROWS
 from .disk import SHORTLIST_CHUNKS, DiskPool
 from .driven import DrivenPool
 from .engine import Selection, method_of, prepare, scores_of, selection_of
@@ -153,9 +154,12 @@ def _sharing_targets(job: Job, x: Array) -> Job:
 
 
 def _is_small(job: Job, x: Array) -> bool:
-    """Whether weights are few enough for all the work to be one small program."""
+    """Whether all the work is best made one small program.
+
+    For a process on a CPU, the picks are a program apart, which need not be compiled again as the labels grow.
+    """
     if job.belief.model.has_kernel:
-        return False
+        return len(x) <= DENSE_ROWS and target_of((job, x)) is Target.ACCELERATOR
     m = sum(count_features(belief.model.basis, x, belief.dtype(x)) for belief in job.beliefs)
     return len(x) * max(m, 1024) <= _SMALL_ENTRIES
 
@@ -173,7 +177,7 @@ def select_held(job: Job, x: Array, per_row: PerRow) -> Selection:
     real, (x, padded_rows) = _padded(job, x, per_row)
     job = _sharing_targets(job, x)
     if is_staging() or is_sharded((job, x, per_row)) or _is_small(job, x):
-        if real is not None:
+        if real is not None and not job.belief.model.has_kernel:
             job = replace(job, beliefs=tuple(map(_with_room_for_labels, job.beliefs)))  # type: ignore[arg-type]
         return delivered(job, per_row, *run(_select, (job, real), (x, padded_rows), work=work))
 

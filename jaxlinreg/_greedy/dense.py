@@ -32,9 +32,8 @@ from .ranking import shortlist
 
 #: A pool of up to this many rows is its own shortlist.
 DENSE_ROWS = 4096
-BLOCK = 64
-# By `IOptimal`, a block's picks come from this many of the rows that score best at its start.
-_HELD_ROWS = 128
+# By `IOptimal`, a block's picks come from the rows that score best at its start: this many for each pick.
+_HELD_A_PICK = 2
 
 
 def given_pending(
@@ -133,7 +132,7 @@ class ByVariance:
     first: Marginals
     covariance: Covariance
 
-    def for_block(self, scorer: Scorer, rows: Rows, picks: Picks, free: Array) -> Self:
+    def for_block(self, scorer: Scorer, rows: Rows, picks: Picks, free: Array, size: int) -> Self:
         return self
 
     def no_drops(self, size: int) -> Drops:
@@ -219,9 +218,9 @@ class ByTargets:
     outputs: tuple[_Targeted, ...]
     held: Array | None = None
 
-    def for_block(self, scorer: Scorer, rows: Rows, picks: Picks, free: Array) -> "ByTargets":
+    def for_block(self, scorer: Scorer, rows: Rows, picks: Picks, free: Array, size: int) -> "ByTargets":
         fresh = ByTargets(tuple(output.with_numerators() for output in self.outputs))
-        held = shortlist(scorer.ranks(fresh.marginals(fresh.no_drops(1)), rows, picks, free), _HELD_ROWS)
+        held = shortlist(scorer.ranks(fresh.marginals(fresh.no_drops(1)), rows, picks, free), _HELD_A_PICK * size)
         return ByTargets(tuple(output.holding(held) for output in fresh.outputs), held)
 
     def no_drops(self, size: int) -> tuple[_Falls, ...]:
@@ -310,7 +309,7 @@ def _pick_all(
 
     def pick(state: State[tuple[Shortlist, Scorer]]) -> State[tuple[Shortlist, Scorer]]:
         whole, scorer = state.own
-        joint = whole.for_block(scorer, rows, state.picks, state.free)
+        joint = whole.for_block(scorer, rows, state.picks, state.free, plan.block)
         block = pick_a_block(cast(Joint[Any], joint), rows, state.holding(scorer), plan, None, state.picks.count)
         return replace(state, picks=block.picks, own=(joint.after(block.drops), block.scorer))
 
@@ -327,7 +326,7 @@ def select_densely(task: Task, plan: BlockPlan) -> State[Scorer]:
     """The picks are a program of their own, which serves any kernel and any number of labels."""
     whole, scorer, status = _begun(task)
     state = task.begin(scorer, status)
-    picks, status = task.pool.pick(_pick_all, whole, task.rows, state, plan=replace(plan, block=BLOCK))
+    picks, status = task.pool.pick(_pick_all, whole, task.rows, state, plan=plan.for_dense_picks(task.job.k))
     return replace(state, picks=picks, status=status)
 
 

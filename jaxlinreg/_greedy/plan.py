@@ -41,6 +41,10 @@ class BlockPlan:
         is_long = not self.whole and self.proposing_share * n > 16 * self.innermost(m)
         return dataclasses.replace(self, block=2 * self.block) if is_long else self
 
+    def for_dense_picks(self, k: int) -> "BlockPlan":
+        """A counted block makes all its steps, so it is long only where there are many picks."""
+        return dataclasses.replace(self, block=256 if self.counted and k > 256 else 64)
+
     def shortlist_size(self, n: int, m: int) -> int:
         """Each shortlist is a share of the rows above it, until that is nearly the innermost's size."""
         if self.whole:

@@ -110,6 +110,17 @@ def invert(factor: Array) -> Array:
     return back_substitute(factor, jnp.eye(len(factor), dtype=factor.dtype))
 
 
+def covariance_from(factor: Array) -> Array:
+    """(RᵀR)⁻¹. A large one is found by halves, which skips the products with zeros."""
+    half = len(factor) // 2
+    if half < 256:
+        root = invert(factor)
+        return dot(root, root.T)
+    first = invert(factor[:half, :half])
+    last = back_substitute(factor, jnp.eye(len(factor), len(factor) - half, -half, dtype=factor.dtype))
+    return dot(last, last.T).at[:half, :half].add(dot(first, first.T))
+
+
 def log_det(factor: Array) -> Array:
     """log det RᵀR."""
     return 2 * jnp.log(jnp.diagonal(factor)).sum()

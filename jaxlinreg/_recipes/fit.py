@@ -27,9 +27,7 @@ from .smooth import Hyperprior
 
 MAX_CENTERS = 6144
 MAX_LABELS = 200_000
-# Each column's width needs some rows to set it, but the time goes with the cube of their number.
-_TUNED_ROWS_A_COLUMN = 64
-_TUNED_ROWS = (1024, 1536)
+_TUNED_ROWS = 1280
 _LEFT_OUT_ROWS = 2048
 
 
@@ -97,8 +95,7 @@ def fit(
     found = survey(inputs, summary, schema, takes_missing, seed, is_quiet=isinstance(model, Model))
     shifts = tuple(sorted(schema.positions(additive, "additive")))
     capacity = Capacity(n_centers or MAX_CENTERS, _LEFT_OUT_ROWS)
-    n_tuned = int(np.clip(_TUNED_ROWS_A_COLUMN * len(found.kept), *_TUNED_ROWS))
-    recipe = Recipe(found, seed, model, shifts, Hyperprior(), n_tuned, dtype, capacity)
+    recipe = Recipe(found, seed, model, shifts, Hyperprior(), _TUNED_ROWS, dtype, capacity)
     outputs = [
         modelled(recipe, inputs, series, np.flatnonzero(~np.isnan(series.columns[:, 0]))).output
         for series in labels.by_output()

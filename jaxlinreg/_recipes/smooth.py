@@ -28,6 +28,7 @@ from .scale import BEND_SPREAD, Scale, Warp, bounded, unbounded
 _MOST_STEPS = 60
 # The search stops when a step gains fewer nats than this for each label.
 _LEAST_GAIN = 4e-5
+_LABELS_A_WIDTH = 3
 # Up to this many labels, the evidence often has one peak for much noise and another for little.
 _AMBIGUOUS_LABELS = 128
 # A kernel this wide does not see the column.
@@ -333,8 +334,8 @@ class Sample:
         else:
             warp = replace(warp, sample=self._padded(labels[:, 0]), weights=weights / len(labels))
         tick()
-        # Each of many columns has little to gain, and makes every step dearer.
-        tolerance = _LEAST_GAIN * labels.size * max(1, self.z.shape[1] / 32)
+        # Few labels say little about many widths, and those make every step dearer.
+        tolerance = _LEAST_GAIN * labels.shape[1] * max(len(labels), _LABELS_A_WIDTH * self.z.shape[1])
         with collecting(ConvergenceWarning), collecting(PrecisionWarning):
             result = tune(
                 Model(family, beta=1 / _NO_NOISE),
@@ -367,10 +368,12 @@ def most_probable(family: Family, sample: Sample, scale: Scale, bends: tuple[flo
     start = unbounded(1e-3, *bends) / BEND_SPREAD  # a bend has no slope at exactly zero
     warp = Warp(leaf(start), leaf(bends, float), leaf([]), leaf([])) if any(bends) else None
     usual = sorted((sample.tuned(each, warp, 0) for each in family.usual_starts()), key=lambda found: -found.value)
-    # A start that leads at first may end at a lower peak.
-    starts = [found.family for found in usual[: 2 if len(sample.z) <= _AMBIGUOUS_LABELS else 1]]
-    starts += [each for each in family.quick_starts(sample) if sample.tuned(each, warp, 0).value > usual[0].value]
-    best = max((sample.tuned(each, warp, _MOST_STEPS) for each in starts), key=lambda found: found.value)
+    leaders = usual[: 2 if len(sample.z) <= _AMBIGUOUS_LABELS else 1]
+    best = max((sample.tuned(each.family, warp, _MOST_STEPS) for each in leaders), key=lambda found: found.value)
+    for start in family.quick_starts(sample):
+        # It is worth a descent if it begins over halfway up the other's.
+        if 2 * sample.tuned(start, warp, 0).value > usual[0].value + best.value:
+            best = max(best, sample.tuned(start, warp, _MOST_STEPS), key=lambda found: found.value)
     return best.family, scale if best.warp is None else dataclasses.replace(scale, bend=float(best.warp.bend))
 
 

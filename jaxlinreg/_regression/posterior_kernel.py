@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from .._linalg.algebra import (
     back_substitute,
+    covariance_from,
     cross,
     dot,
     epsilon,
@@ -107,22 +108,24 @@ class PosteriorKernel:
     def _on_used(self, fn: Callable[[int], T]) -> T:
         return on_leading(fn, len(self), count_used(self.strengths)) if self.has_room else fn(len(self))
 
-    def _whitened(self, columns: Array, fn: Callable[[Array], T]) -> T:
-        if len(self) == 0:
-            return fn(columns)
-        if (inverse := self.inverse) is not None:
-            return self._on_used(lambda stop: fn(times_upper(columns[:, :stop], inverse[:stop, :stop])))
-        return self._on_used(lambda stop: fn(whiten(self.factor[:stop, :stop], columns[:, :stop])))
+    def _whitened(self, products: Array, fn: Callable[[Array], T]) -> T:
+        def on_first(stop: int) -> T:
+            columns = products[:, :stop] * self.strengths[:stop]
+            if self.inverse is None:
+                return fn(whiten(self.factor[:stop, :stop], columns))
+            return fn(times_upper(columns, self.inverse[:stop, :stop]))
 
-    def _explained(self, columns: Array) -> Array:
+        return self._on_used(on_first) if len(self) else fn(products)
+
+    def _explained(self, products: Array) -> Array:
         if self.inverse is None or self.has_room:
-            return self._whitened(columns, squared_norms)
-        return norms_times_upper(columns, self.inverse)
+            return self._whitened(products, squared_norms)
+        return norms_times_upper(products * self.strengths, self.inverse)
 
     def variances(self, rows: Embedded, products: Array | None = None) -> Array:
         prior = self.prior.variances(rows)
         products = self.products(rows) if products is None else products
-        return self.scale * floored(prior - self._explained(products * self.strengths), prior)
+        return self.scale * floored(prior - self._explained(products), prior)
 
     def bounds(self, x: Array, count: Array) -> Array:
         """The variances at some inputs, given the first `count` observed rows at least. Its cost is that of those."""
@@ -136,7 +139,7 @@ class PosteriorKernel:
     def covariance(self, rows: Embedded) -> tuple[Array, Array]:
         """Of some rows, and apart from it each one's own variance."""
         prior = self.prior.between(rows, rows)
-        explained = self._whitened(self.products(rows) * self.strengths, _outer)
+        explained = self._whitened(self.products(rows), _outer)
         return self.scale * (prior - explained), self.scale * (self.prior.variances(rows) - jnp.diagonal(prior))
 
     def dual(self, residuals: Array) -> Array:
@@ -172,7 +175,7 @@ class PosteriorKernel:
         matrix = self.prior.matrix(rows) * strengths * strengths[:, None] + jnp.eye(
             len(strengths), dtype=strengths.dtype
         )
-        columns = self.products(rows) * self.strengths * strengths[:, None]
+        columns = self.products(rows) * strengths[:, None]
         if len(self) == 0:
             return matrix, columns
         whitened = self._whitened(columns, lambda used: resized(used.T, len(self), is_zero=True).T)
@@ -187,7 +190,10 @@ class PosteriorKernel:
         matrix, whitened = self._innovation(rows, strengths)
         if self.rows is None:
             first = replace(self, rows=rows, strengths=strengths)
-            corner = first._on_used(lambda stop: with_identity(_factor(matrix[:stop, :stop]), len(matrix)))
+            # At the unused rows the matrix is the identity already.
+            corner = first._on_used(
+                lambda stop: lax.dynamic_update_slice(matrix, _factor(matrix[:stop, :stop]), (0, 0))
+            )
             return replace(first, factor=corner), self._judged(rows, strengths, jnp.diagonal(corner))
         corner = _factor(matrix)
         grown = replace(
@@ -242,8 +248,7 @@ def _log_density(matrix: Array, y: Array) -> tuple[Array, Array]:
 def _log_density_jvp(primals: _Pair, tangents: _Pair) -> tuple[_Pair, _Pair]:
     matrix, y = primals
     factor = _factor(matrix)
-    inverse = invert(factor)
-    precision = dot(inverse, inverse.T)
+    precision = covariance_from(factor)
     dual = dot(precision, y)
     change = ((dot(dual, dual.T) - y.shape[1] * precision) * tangents[0]).sum() / 2 - (dual * tangents[1]).sum()
     return _density_from(factor, y), (change, jnp.zeros(len(y), y.dtype))

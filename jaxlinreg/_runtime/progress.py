@@ -137,7 +137,7 @@ def counting(progress: StreamListener, total_rows: int | None, k: int = 0) -> It
         raise TypeError(f"Expected True, False or a callable for progress; got {progress!r}.")
     start = Progress(total_rows=total_rows, k=k)
     if progress is True and _is_watched():
-        with _bar(total=total_rows, unit=" rows") as bar:
+        with _bar(total=total_rows, unit=" rows", ncols=80) as bar:
             yield Counter(functools.partial(_draw, bar), start)
     else:
         yield Counter(progress, start) if callable(progress) else Counter(progress=start)

@@ -153,8 +153,9 @@ class Survey:
         bend = np.zeros(len(low))
         # The pool's rows come last. A search's labelled rows are skewed by its own picks.
         rows = self.sample[-1000:]
-        # Twice the skew that chance gives a sample of this size is not worth a bend.
-        is_skewed = np.abs(skew(rows)) > max(0.3, 2 * (6 / len(rows)) ** 0.5)
+        # The skew that chance gives one of this many columns, in a sample of this size, is not worth a bend.
+        by_chance = (6 / len(rows) * max(4, 2 * np.log(len(low)))) ** 0.5
+        is_skewed = np.abs(skew(rows)) > max(0.3, by_chance)
         has_middle = ((rows > rows.min(0)) & (rows < rows.max(0))).any(0)
         for column in np.flatnonzero(self.is_numeric & ~self.is_embedded & is_skewed & has_middle):
             skews = skew(bent(rows[:, column, None], low[column], span[column], _BENDS))
