@@ -6,6 +6,7 @@ import functools
 import jax
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 
 import jaxlinreg as jlr
 from benchmarks import workloads
@@ -102,3 +103,18 @@ def test_scores_that_underflow_are_an_error(rng, criterion):
     assert picks == (
         reference.lcmd(rows, [], 4)[0] if isinstance(criterion, Coverage) else list(np.argsort(-scores)[:4])
     )
+
+
+@pytest.mark.slow
+def test_a_process_picks_greedily_over_several_blocks(rng, x64):
+    x, pool = rng.random((20, 3)), rng.random((400, 3))
+    belief = jlr.condition(jlr.Model(jlr.kernels.Matern(0.3, nu=np.inf), beta=100.0), x, x[:, 0])
+    moments = reference.process(lambda a, b: np.exp(-cdist(a, b, "sqeuclidean") / 0.18), x, x[:, 0], 0.01, pool)
+    scorers = {
+        Variance: lambda _, covariance, noise: covariance.diagonal(),
+        IOptimal: lambda _, covariance, noise: np.square(covariance).mean(0) / (covariance.diagonal() + noise),
+    }
+    for criterion, scorer in scorers.items():
+        reference.assert_greedy_by_covariance(
+            jlr.select(belief, pool, 300, criterion=criterion()), *moments, 0.01, scorer
+        )

@@ -116,3 +116,11 @@ def test_a_row_with_a_gap_is_as_uncertain_as_that_input_matters(dtype, column):
         assert np.mean(misses[rows] < 1.96 * deviations[rows]) > 0.88 and np.median(deviations[rows]) < most
     new = jlr.suggest(table[:100], y[:100], table, 30, aim="maximize", mask=has_gap, missing="fill")
     assert np.mean((new.low < y[new.indices]) & (y[new.indices] < new.high)) > 0.8
+
+
+@pytest.mark.long
+def test_the_few_columns_that_matter_are_found_among_hundreds(rng):
+    x = rng.random((900, 200))
+    y = np.sin(5 * x[:, :4]).sum(1) + 0.1 * rng.normal(size=900)
+    ours = rms(jlr.predict_mean(jlr.fit(x[:500], y[:500]), x[500:]) - y[500:])
+    assert ours < 0.5 * rms(BayesianRidge().fit(x[:500], y[:500]).predict(x[500:]) - y[500:])

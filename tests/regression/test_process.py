@@ -254,3 +254,12 @@ def test_a_process_is_pickled_and_prints_its_size(rng):
     belief = jlr.condition(make_model(), x, y)
     np.testing.assert_array_equal(jlr.predict_mean(pickle.loads(pickle.dumps(belief)), x), jlr.predict_mean(belief, x))
     assert "rows=25" in repr(belief)
+
+
+@pytest.mark.slow
+def test_the_gradient_of_many_rows_evidence_is_scikit_learns(rng, x64):
+    x, y = labelled(rng, 601)
+    theirs = GaussianProcessRegressor(KERNEL, alpha=NOISE, optimizer=None).fit(x, y)
+    _, expected = theirs.log_marginal_likelihood(KERNEL.theta, eval_gradient=True)
+    found = jax.grad(lambda logs: jlr.log_evidence(make_model(jnp.exp(logs)), x, y))(KERNEL.theta[1:])
+    close(found, expected[1:])

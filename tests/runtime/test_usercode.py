@@ -1,5 +1,7 @@
 """Users' own criteria and functions: what they get, and that compiled programs never outlive their values."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -184,3 +186,16 @@ def test_a_whole_number_as_a_tuned_parameter_says_to_write_a_float():
 
     with pytest.raises((TypeError, ValueError), match=r"2\.0"):
         jlr.tune(jlr.Model(Bump(2)), [0.0, 1.0, 2.0], [1.0, 0.5, 0.2])
+
+
+def test_a_users_wrapper_of_our_function_is_still_watched():
+    sign = [1.0]
+
+    @functools.wraps(jlr.predict_mean)
+    def signed(belief, x):
+        return sign[0] * jlr.predict_mean(belief, x)
+
+    belief = jlr.condition(jlr.Model(Identity()), [1.0], [1.0])
+    first = jlr.score(belief, [1.0, 2.0], criterion=signed)
+    sign[0] = -1.0
+    close(jlr.score(belief, [1.0, 2.0], criterion=signed), -first)
