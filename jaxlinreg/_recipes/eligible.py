@@ -4,10 +4,15 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
+from .._runtime.devices import Axes, gathered, on_host, run
 from .._runtime.sources import Source
-from .._survey.census import Turns
+from .._runtime.types import Numbers
+from .._survey.copies import Turns
+from .._survey.passes import is_on_an_accelerator
 from .._survey.survey import places_in_groups, stable_sample
 from .strategy import SHORTLIST_ROWS
 
@@ -78,6 +83,13 @@ class Eligible:
     def sample(self, size: int) -> np.ndarray:
         return stable_sample(self.is_open, size, self.seed)
 
+    def best_of_all(self, ranks: Numbers, size: int) -> np.ndarray:
+        """As `best`, from a rank for every row of the pool. More rows than that must be open."""
+        if is_on_an_accelerator(ranks) and self.turns is None and self.group is None:
+            return np.asarray(run(_highest, (), (ranks, self.is_open), size=size))
+        rows = np.flatnonzero(self.is_open)
+        return self.best(rows, on_host(ranks)[rows], size)
+
     def best(self, rows: np.ndarray, ranks: np.ndarray, size: int) -> np.ndarray:
         """Those of these rows that rank highest, with enough groups among them for the quota."""
         if self.turns is not None:
@@ -90,3 +102,8 @@ class Eligible:
         groups = self.group[rows]
         turns = places_in_groups(groups) // (_ROWS_PER_PICK * self.room[groups] * max(size // SHORTLIST_ROWS, 1))
         return np.sort(rows[np.argsort(turns, kind="stable")[:size]])
+
+
+def _highest(ranks: Array, is_open: Array, *, axes: Axes, size: int) -> Array:
+    finite = jnp.nan_to_num(ranks, nan=jnp.finfo(ranks.dtype).min)
+    return jnp.sort(lax.top_k(gathered(jnp.where(is_open, finite, -jnp.inf), axes), size)[1])

@@ -7,6 +7,7 @@ from jax import Array, lax
 from .._regression.model import Model
 from .._regression.precision import precision_for
 from .._runtime.chunks import map_rows
+from .._runtime.devices import on_host
 from .._runtime.sources import Source
 from .._survey.passes import over_rows, padded_rows
 from ..kernels import Kernel
@@ -36,7 +37,7 @@ def nearest(model: Model, x: Source, others: np.ndarray, count: int = 0, n_other
     rows = padded_rows(np.resize(others, (max(len(others), n_others), others.shape[1])).astype(model.beta.dtype))
     shared = model.kernel, rows, np.arange(len(rows)) < len(others)
     with precision_for(model):
-        return over_rows(_nearest, shared, x, np.ones(x.shape[0], bool), count=count)[0]
+        return on_host(over_rows(_nearest, shared, x, np.ones(x.shape[0], bool), count=count)[0])
 
 
 def nearest_rows(model: Model, x: np.ndarray, near: np.ndarray, count: int) -> np.ndarray:

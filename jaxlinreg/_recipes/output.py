@@ -222,5 +222,6 @@ def joined(outputs: Sequence[Output], names: tuple[str, ...], sample: np.ndarray
     shares = [0.0] * len(outputs)
     for number, output in enumerate(outputs if len(outputs) > 1 else ()):
         latent = np.asarray(predict(output.belief, np.concatenate([output.x[:1], sample[:255]])).latent_variance, float)
-        shares[number] = latent.mean() / (output.labels.var() or np.inf)
+        variance = output.labels.var() if len(output.labels) else 0
+        shares[number] = latent.mean() / (variance or np.inf)
     return Separate(tuple(output.belief for output in outputs), names, int(np.argmax(shares)))

@@ -23,7 +23,8 @@ from .._runtime.progress import stage, tick
 from .._runtime.sources import Source
 from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike, Table
-from .._survey.census import Turns, census, keys_of
+from .._survey.census import census
+from .._survey.copies import Turns, hashes_in
 from .._survey.outliers import warn_of_outlying_picks
 from .._survey.passes import rows_at
 from .._survey.survey import SAMPLE_ROWS, PoolSummary, stable_sample
@@ -92,7 +93,7 @@ class InPool:
         made = np.concatenate([np.zeros((0, source.shape[1]), np.float32), *done])
         with in_float64():
             found = census(source, is_free, made, schema.categories, takes_missing, seed)
-            turns = Turns.of(found, keys_of(made, source), repeats)
+            turns = Turns.of(found, hashes_in(source, made), repeats)
         advice = 'Correct it, leave it out with mask=, or for gaps pass missing="fill"'
         refuse_rows(is_free & ~found.is_usable, "the pool", "has a NaN or an infinity", advice)
         group = None if given.group is None else np.unique(given.group, return_inverse=True)[1]

@@ -21,6 +21,7 @@ from .._runtime.devices import MODERATE_WORK, run
 from .._runtime.inputs import as_array
 from .._runtime.pytree import pytree, replace
 from .._runtime.sources import Source
+from .._runtime.types import Numbers
 from .._survey.passes import over_rows
 from ..criteria import Criterion
 from ..criteria._core import looks_at_all_rows, prepared_for, rank_of
@@ -80,7 +81,8 @@ class Ranker:
         n_gone = int(np.ceil(share_gone * len(x)))
         return replace(self, scorer=run(_among, (self, as_array(x, "pool")), (), work=MODERATE_WORK, n_gone=n_gone))
 
-    def ranks(self, source: Source, mask: np.ndarray, cost: np.ndarray | None = None) -> np.ndarray:
+    def ranks(self, source: Source, mask: np.ndarray, cost: np.ndarray | None = None) -> Numbers:
+        """They stay where the rows are."""
         return over_rows(_ranks, self, source, mask, *([] if cost is None else [cost]))[0]
 
     def marginals(self, x: Array) -> Marginals:

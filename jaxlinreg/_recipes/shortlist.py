@@ -7,6 +7,7 @@ import numpy as np
 
 from .._regression.precision import precision_for
 from .._regression.prediction import predict_mean
+from .._runtime.devices import on_host
 from .._survey.passes import rows_at, subset
 from .._survey.survey import stable_draws
 from ..tables._classes import Classes
@@ -95,13 +96,13 @@ def _most_promising(choice: Choice, eligible: Eligible, pending: np.ndarray) -> 
     belief, criterion = choice.belief, dataclasses.replace(choice, is_patient=False).criterion()
     is_open = eligible.is_open
     rows = np.flatnonzero(is_open)
-    size = max(_WIDENING * SHORTLIST_ROWS, len(rows) // (2 * _WIDENING))
+    size = max(_WIDENING * SHORTLIST_ROWS, len(is_open) // (2 * _WIDENING))
     with precision_for(belief, criterion):
         ranker = Ranker.of(belief, criterion, pending, x, eligible.seed)
         ranker = ranker.with_means(exact=True).among(x[-SAMPLE_ROWS:], 1 / (2 * _WIDENING))
         if len(rows) > size:
             ranks = ranker.with_means(exact=False).ranks(eligible.source, is_open, eligible.relative_cost(slice(None)))
-            rows = eligible.best(rows, ranks[rows], size)
-        ranks = ranker.ranks(*subset(eligible.source, rows), eligible.relative_cost(rows))[: len(rows)]
+            rows = eligible.best_of_all(ranks, size)
+        ranks = on_host(ranker.ranks(*subset(eligible.source, rows), eligible.relative_cost(rows)))[: len(rows)]
     at_random = sample[: SHORTLIST_ROWS // 16]
     return np.union1d(at_random, eligible.best(rows, ranks, SHORTLIST_ROWS - len(at_random)))

@@ -370,10 +370,10 @@ def most_probable(family: Family, sample: Sample, scale: Scale, bends: tuple[flo
     usual = sorted((sample.tuned(each, warp, 0) for each in family.usual_starts()), key=lambda found: -found.value)
     leaders = usual[: 2 if len(sample.z) <= _AMBIGUOUS_LABELS else 1]
     best = max((sample.tuned(each.family, warp, _MOST_STEPS) for each in leaders), key=lambda found: found.value)
-    for start in family.quick_starts(sample):
+    for quick in family.quick_starts(sample):
         # It is worth a descent if it begins over halfway up the other's.
-        if 2 * sample.tuned(start, warp, 0).value > usual[0].value + best.value:
-            best = max(best, sample.tuned(start, warp, _MOST_STEPS), key=lambda found: found.value)
+        if 2 * sample.tuned(quick, warp, 0).value > usual[0].value + best.value:
+            best = max(best, sample.tuned(quick, warp, _MOST_STEPS), key=lambda found: found.value)
     return best.family, scale if best.warp is None else dataclasses.replace(scale, bend=float(best.warp.bend))
 
 

@@ -19,6 +19,7 @@ from .._runtime.inputs import Data
 from .._runtime.progress import stage, tick
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault
+from .._runtime.types import leaf
 from ..kernels._core import Embedded
 from .function_space import FunctionSpace
 from .model import Model
@@ -37,7 +38,7 @@ _MEDIAN_TO_DEVIATION = 1.4826
 
 
 def _in_tiles(rows: T) -> T:
-    return jax.tree.map(lambda leaf: leaf.reshape(len(leaf) // BLOCK_ROWS, BLOCK_ROWS, *leaf.shape[1:]), rows)
+    return jax.tree.map(lambda array: array.reshape(len(array) // BLOCK_ROWS, BLOCK_ROWS, *array.shape[1:]), rows)
 
 
 @pytree
@@ -68,8 +69,8 @@ class _System:
 
         def add(total: Array, pair: Array) -> tuple[Array, None]:
             first, second = pair
-            rows, values = jax.tree.map(lambda leaf: leaf[first], tiles)
-            others, their_values = jax.tree.map(lambda leaf: leaf[second], tiles)
+            rows, values = jax.tree.map(lambda array: array[first], tiles)
+            others, their_values = jax.tree.map(lambda array: array[second], tiles)
             tile = self.kernel.prior.between(rows, others)
             total = total.at[first].add(dot(tile, their_values))
             return total.at[second].add((first != second) * dot(values.T, tile).T), None
@@ -153,8 +154,9 @@ def _shortfall(residual: np.ndarray, is_used: np.ndarray) -> float:
 
 def _solution(system: _System, right: np.ndarray, is_used: np.ndarray) -> tuple[Array, float]:
     """Also returns its `_shortfall`."""
-    start = _Guess(0 * right, right)
-    now = jax.device_put(_Iterate(start, start, 0 * right, 0 * right[0]))
+    zeros = leaf(np.zeros_like(right))
+    start = _Guess(zeros, leaf(right))
+    now = jax.device_put(_Iterate(start, start, zeros, zeros[0]))
     with stage("Solving"):
         blocks = Neighbourhoods.of(system.kernel, system.rows, system.strengths)
         for _ in range(_MOST_STEPS):

@@ -1,6 +1,5 @@
-"""One pass over a pool: which rows are usable, which are copies of others, and which hold no plausible run."""
+"""One pass over a pool: which rows are usable, which hold no plausible run, and the hash of each."""
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -9,11 +8,12 @@ import numpy as np
 from jax import Array
 
 from .._runtime.chunks import fold_rows, map_rows
-from .._runtime.devices import Axes, largest
+from .._runtime.devices import Axes, largest, on_host
 from .._runtime.errors import OutlierWarning, warn
 from .._runtime.hashes import hashes_of
 from .._runtime.inputs import working_dtype
 from .._runtime.sources import Source
+from .._runtime.types import Numbers
 from .passes import over_rows, rows_at
 from .survey import Extent, PoolSummary, sample_size, stable_sample
 
@@ -21,30 +21,25 @@ from .survey import Extent, PoolSummary, sample_size, stable_sample
 # than ten, which is the gap in a grid of powers of ten.
 _GAP = 12
 _FEWEST_TO_JUDGE = 10
-# The count of a run that waits for all others, however often they were made.
-_LAST = 2**40
 
 
 class Census(NamedTuple):
-    """`summary` is of the plausible rows. The other usable ones are blank or corrupt. Copies have equal `keys`."""
+    """`summary` is of the plausible rows. The other usable ones are blank or corrupt. Copies have equal `hashes`."""
 
     summary: PoolSummary
     is_usable: np.ndarray
     is_plausible: np.ndarray
-    keys: np.ndarray
+    hashes: Numbers
 
 
-def keys_of(rows: np.ndarray, pool: Source) -> np.ndarray:
-    """Those that these rows would have in the pool."""
-    dtype = working_dtype(pool.rows if isinstance(pool.rows, jax.Array) else pool.read(0, 1))
-    return _joined(hashes_of(np.ascontiguousarray(rows, dtype)))
+class _Facts(NamedTuple):
+    hashes: Array
+    is_usable: Array
+    is_blank: Array
+    is_beyond: Array
 
 
-def _joined(halves: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(halves).view(np.uint64)[:, 0]
-
-
-def _checked_rows(fences: Array, x: Array, mask: Array, *, axes: Axes, takes_missing: bool) -> tuple[Array, Array]:
+def _checked_rows(fences: Array, x: Array, mask: Array, *, axes: Axes, takes_missing: bool) -> tuple[_Facts, Array]:
     """For each row: its hash, and whether it is usable, blank, or beyond the fences.
 
     Also, over the plausible rows: each column's least value negated, its greatest, and 1 for a gap.
@@ -52,12 +47,11 @@ def _checked_rows(fences: Array, x: Array, mask: Array, *, axes: Axes, takes_mis
     x = x.reshape(len(x), -1)
     dtype = working_dtype(x)
 
-    def facts(rows: Array, eligible: Array) -> Array:
+    def facts(rows: Array, eligible: Array) -> _Facts:
         values = rows.astype(dtype)
         is_usable = eligible & (~jnp.isinf(values) if takes_missing else jnp.isfinite(values)).all(1)
         is_beyond = ((values < fences[0]) | (values > fences[1])).any(1)
-        flags = jnp.stack([is_usable, jnp.isnan(values).all(1), is_beyond], axis=1)
-        return jnp.concatenate([hashes_of(values), flags.astype(jnp.uint32)], axis=1)
+        return _Facts(hashes_of(values), is_usable, jnp.isnan(values).all(1), is_beyond)
 
     def widened(ends: Array, chunk: tuple[Array, Array], *_: Array | None) -> Array:
         values, counts = chunk[0].astype(dtype), chunk[1][:, None]
@@ -67,7 +61,7 @@ def _checked_rows(fences: Array, x: Array, mask: Array, *, axes: Axes, takes_mis
         )
 
     found = map_rows(facts, x, mask, width=x.shape[1])
-    is_plausible = found[:, 2] > found[:, 3] + found[:, 4]
+    is_plausible = found.is_usable & ~found.is_blank & ~found.is_beyond
     ends = fold_rows(widened, jnp.full((3, x.shape[1]), -jnp.inf, dtype), (x, is_plausible), x.shape[1])
     return found, largest(ends, axes)
 
@@ -103,12 +97,12 @@ def census(
         with np.errstate(over="ignore"):
             limits = fences.astype(working_dtype())
         found, blocks = over_rows(_checked_rows, limits, pool, mask, takes_missing=takes_missing)
-        is_usable, is_blank, is_beyond = found[:, 2:].T > 0
+        is_usable, is_blank, is_beyond = map(on_host, found[1:])
         is_plausible = is_usable & ~is_blank & ~is_beyond
         extent = Extent.joined([Extent(-ends[0], ends[1], ends[2] > 0) for ends in jax.device_get(blocks)])
         sample = rows_at(pool, stable_sample(is_plausible, sample_size(pool.shape[1]), seed))
         summary = PoolSummary(sample, extent, int(is_usable.sum()))
-        return Census(summary, is_usable, is_plausible, _joined(found[:, :2])), np.flatnonzero(is_usable & is_beyond)
+        return Census(summary, is_usable, is_plausible, found.hashes), np.flatnonzero(is_usable & is_beyond)
 
     found, _ = counted(np.array([[-np.inf], [np.inf]]).repeat(pool.shape[1], 1))
     extent = found.summary.extent
@@ -123,32 +117,3 @@ def census(
             rows=corrupt,
         )
     return found
-
-
-@dataclasses.dataclass
-class Turns:
-    """A row waits for all those whose runs were made fewer times. Copies share a `run`, and each run has a count."""
-
-    run: np.ndarray
-    counts: np.ndarray
-
-    @classmethod
-    def of(cls, found: Census, done: np.ndarray, repeats: bool) -> "Turns | None":
-        """`done` holds the keys of past and pending runs. It is None if no row has to wait."""
-        ordered = np.sort(found.keys[found.is_usable])
-        is_done = len(ordered) and (ordered[ordered.searchsorted(done).clip(max=len(ordered) - 1)] == done).any()
-        has_copies = not repeats and (is_done or (ordered[1:] == ordered[:-1]).any())
-        if not has_copies and (found.is_plausible == found.is_usable).all():
-            return None
-        keys, run = np.unique(found.keys, return_inverse=True)
-        counts = np.isin(keys, done[: 0 if repeats else None]).astype(int)
-        counts[run[found.is_usable & ~found.is_plausible]] = _LAST
-        return cls(run, counts)
-
-    @property
-    def has_implausible_rows(self) -> bool:
-        return bool(self.counts.max() >= _LAST)
-
-    def first_in_line(self, is_open: np.ndarray) -> np.ndarray:
-        counts = self.counts[self.run]
-        return is_open & (counts == counts.min(where=is_open, initial=2 * _LAST))

@@ -8,11 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._runtime.devices import Axes, first_row, on_host, run, total
+from .._runtime.devices import Axes, first_row, run, total
 from .._runtime.inputs import as_array, round_count
 from .._runtime.sources import Source
+from .._runtime.target import Target, target_of
+from .._runtime.types import Numbers
 
 T = TypeVar("T")
+Values = TypeVar("Values")
 # About what a row costs against some thousands of centres. It says how hard to optimise a pass.
 _WORK_A_ROW = 2.5e6
 
@@ -28,36 +31,45 @@ def padded_rows(rows: np.ndarray, filler: float | None = None, at_least: int = 0
 
 
 def over_rows(
-    program: Callable[..., tuple[Array, T]],
+    program: Callable[..., tuple[Values, T]],
     shared: object,
     source: Source,
     mask: np.ndarray,
     *per_row: np.ndarray,
     **options: Hashable,
-) -> tuple[np.ndarray, list[T]]:
-    """program(shared, x, mask, *per_row) gives a value for each row, and a summary. Returns all of both."""
-    values, summaries = [], []
-    for rows, count in _blocks(source, mask, per_row):
-        found, summary = run(program, (shared,), rows, per_row=True, work=_WORK_A_ROW * len(rows[0]), **options)
-        values.append(on_host(found)[:count])
-        summaries.append(summary)
-    return np.concatenate(values), summaries
+) -> tuple[Values, list[T]]:
+    """program(shared, x, mask, *per_row) gives some values for each row, and a summary. Returns all of both.
+
+    The values of a device array's rows stay on its devices.
+    """
+
+    def at(*rows: Array | np.ndarray) -> tuple[Values, T]:
+        return run(program, (shared,), rows, per_row=True, work=_WORK_A_ROW * len(rows[0]), **options)
+
+    if isinstance(source.rows, jax.Array):
+        found, summary = at(source.rows, mask, *(np.resize(own, len(mask)) for own in per_row))
+        return found, [summary]
+    values, summaries = zip(*(jax.device_get(at(*rows)) for rows in _blocks(source, mask, per_row)), strict=True)
+    # Only the last block has padding.
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(mask)], *values), list(summaries)
 
 
 def _blocks(
     source: Source, mask: np.ndarray, per_row: tuple[np.ndarray, ...]
-) -> Iterator[tuple[tuple[Array | np.ndarray, ...], int]]:
-    if isinstance(source.rows, jax.Array):
-        yield (source.rows, mask, *(np.resize(own, len(mask)) for own in per_row)), len(mask)
-        return
-    size = 2 ** (source.block_rows.bit_length() - 1)
+) -> Iterator[tuple[Array | np.ndarray, ...]]:
+    size = max(2 ** (source.block_rows.bit_length() - 1), round_count(1))
     for start in range(0, len(mask), size):
         eligible = mask[start : start + size]
         rows = source.read(start, start + size)
         if not eligible.all() and rows.dtype == np.float64:  # or rounding would be judged by rows that do not count
             rows = np.where(eligible[:, None], rows, rows[eligible.argmax()])
         others = (padded_rows(own[start : start + size]) for own in per_row)
-        yield (as_array(padded_rows(rows), source.name), padded_rows(eligible, False), *others), len(eligible)
+        yield as_array(padded_rows(rows), source.name), padded_rows(eligible, False), *others
+
+
+def is_on_an_accelerator(values: Numbers) -> bool:
+    """Such values are sorted where they are. A CPU sorts them many times faster in NumPy."""
+    return isinstance(values, jax.Array) and target_of(values) is Target.ACCELERATOR
 
 
 def subset(source: Source, positions: np.ndarray) -> tuple[Source, np.ndarray]:

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import jaxlinreg as jlr
+from jaxlinreg._recipes.pool import InPool
+from jaxlinreg._runtime.target import Target, tracing_for
 
 from ..problems import FREE, POOL, Y, suggested
 
@@ -156,3 +158,24 @@ def test_a_pool_on_a_device_is_never_copied_to_the_host_for_its_categories(rng, 
     new = jlr.suggest(pool[:40], y, jax.device_put(pool), 5, aim="maximize", categorical=[1])
     assert new.indices.tolist() == expected.tolist() and isinstance(new.x, jax.Array)
     assert max(lengths, default=0) < len(pool)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n_devices", [1, 4])
+def test_an_accelerator_finds_the_copies_and_the_best_rows_that_the_host_does(n_devices, rng):
+    mesh = jax.make_mesh((min(n_devices, jax.device_count()),), ("rows",))
+    by_rows = jax.NamedSharding(mesh, jax.P("rows"))
+    rows = rng.random((600, 2), np.float32)
+    with_a_copy = np.concatenate([rows[:-1], rows[:1]])
+    everything, all_but_one = np.ones(600, bool), np.arange(600) > 0
+    jobs = [(rows, everything, X), (rows, everything, rows[5:7]), (with_a_copy, everything, X)]
+    jobs += [(with_a_copy, all_but_one, np.tile(X, (2, 1))), (rows, all_but_one, rows[:1])]
+    with tracing_for(Target.ACCELERATOR):
+        pools = [
+            InPool.of(jax.device_put(pool, by_rows), jlr.tables.Schema.of(pool), 5, 0, mask=mask, done=[done])
+            for pool, mask, done in jobs
+        ]
+        assert [pool.eligible.turns is not None for pool in pools] == [False, True, True, False, False]
+        ranks = np.append([np.inf, np.nan, -np.inf], rng.normal(size=597)).astype(np.float32)
+        best = pools[-1].eligible.best_of_all(jax.device_put(ranks, by_rows), 50)
+    assert best.tolist() == sorted(3 + np.argsort(-ranks[3:])[:50])
