@@ -129,9 +129,8 @@ def _next_in_line(
     variance = variance.at[positions].set(found[0], mode="drop")
     known = known.at[positions].set(queue.level, mode="drop")
     ranks = queue.ranks.at[positions].set(found_ranks, mode="drop")
-    exact = lax.top_k(jnp.append(queue.exact, jnp.where(queue.level >= used, found_ranks, -jnp.inf)), len(queue.exact))[
-        0
-    ]
+    newly_exact = jnp.where(queue.level >= used, found_ranks, -jnp.inf)
+    exact, _ = lax.top_k(jnp.append(queue.exact, newly_exact), len(queue.exact))
 
     is_wanted = (known < used) & ((ranks > exact[-1]) | (at_least(ranks, exact[0]) & (ranks > -jnp.inf)))
     step = step_for(len(strengths))

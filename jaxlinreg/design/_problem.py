@@ -92,9 +92,8 @@ class Problem:
             return self
         counts = np.array([*sizes, *[self.n_existing] * (self.n_existing > 0)])[:, None]
         # Orthonormal over the runs, and orthogonal to a constant: they then add nothing to det H by themselves.
-        spanning = np.linalg.qr(np.sqrt(counts) * np.column_stack([np.ones(len(counts)), np.eye(len(counts))[:, :-1]]))[
-            0
-        ]
+        columns = np.column_stack([np.ones(len(counts)), np.eye(len(counts))[:, :-1]])
+        spanning, _ = np.linalg.qr(np.sqrt(counts) * columns)
         contrasts, extra = jnp.asarray(spanning[:, 1:] / np.sqrt(counts), self.root.dtype), len(counts) - 1
         beside = self.existing_sum[:, None] * contrasts[-1]
         return dataclasses.replace(
