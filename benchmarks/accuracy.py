@@ -94,7 +94,9 @@ def kernel_ridge(x, y, asked):
         peer("sklearn.kernel_ridge", "scikit-learn").KernelRidge,
         peer("sklearn.metrics.pairwise", "scikit-learn").rbf_kernel,
     )
-    scale, level, split = np.median(pdist(x[:500], "sqeuclidean")), y.mean(), 4 * len(y) // 5
+    scale = np.median(pdist(x[:500], "sqeuclidean"))
+    level = y.mean()
+    split = 4 * len(y) // 5
     errors = {}
     for gamma in np.array([0.1, 0.3, 1, 3]) / scale:
         matrix = kernel(x.astype(float), x[:split].astype(float), gamma)

@@ -45,11 +45,10 @@ def pyoptex_design(d, n):
 def limited_and_blocked():
     """A quadratic in three factors and 18 runs: under x0 + x1 + x2 ≤ 1, and in three blocks of fixed effect."""
     doe, terms = peer("pyoptex.doe.fixed_structure", "pyoptex"), peer("pyoptex.utils.model", "pyoptex")
-    metric, box = peer("pyoptex.doe.fixed_structure.metric", "pyoptex").Dopt, [[-1.0, 1.0]] * 3
-    factors, blocks = (
-        [doe.Factor(f"x{j}", levels=np.linspace(-1, 1, 21).tolist()) for j in range(3)],
-        np.repeat(np.eye(3), 6, 0),
-    )
+    metric = peer("pyoptex.doe.fixed_structure.metric", "pyoptex").Dopt
+    box = [[-1.0, 1.0]] * 3
+    factors = [doe.Factor(f"x{j}", levels=np.linspace(-1, 1, 21).tolist()) for j in range(3)]
+    blocks = np.repeat(np.eye(3), 6, 0)
     expand = terms.model2Y2X(terms.partial_rsm_names({factor.name: "quad" for factor in factors}), factors)
     script = peer("pyoptex.doe.constraints", "pyoptex").parse_constraints_script
     with quietly():
@@ -67,17 +66,16 @@ def limited_and_blocked():
         return runs, np.column_stack([features, (blocks - 1 / 3)[slice(None) if subset is None else subset, 1:]])
 
     def blocked_d(points):
-        phi, shifts = np.asarray(QUADRATIC(points)), blocks - 1 / 3
+        phi = np.asarray(QUADRATIC(points))
+        shifts = blocks - 1 / 3
         within = phi - shifts @ np.linalg.lstsq(shifts, phi)[0]
         return np.linalg.det(within.T @ within / 18) ** (1 / 10)
 
     ours = jlr.design.continuous(QUADRATIC, jlr.design.Region(box, limits=([[1, 1, 1]], [1])), 18)
     best = d_value(theirs(expand, constraints=breaks))
     yield Row("3 factors, 18 runs, one limit: D", None, f"pyoptex {best:.4f}", d_value(ours.points), "{:.4f}", best)
-    ours, best = (
-        jlr.design.continuous(QUADRATIC, box, 18, blocks=3),
-        blocked_d(theirs(expand, metric={"cov": with_blocks})),
-    )
+    ours = jlr.design.continuous(QUADRATIC, box, 18, blocks=3)
+    best = blocked_d(theirs(expand, metric={"cov": with_blocks}))
     yield Row(
         "3 factors, 18 runs, three blocks: D", None, f"pyoptex {best:.4f}", blocked_d(ours.points), "{:.4f}", best
     )

@@ -30,7 +30,8 @@ def families():
 
 def earlier_runs(others, history, seed):
     """Fifty random runs from each of four other tasks, with labels that are true, meaningless or misleading."""
-    rng, earlier = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    earlier = []
     for number in rng.permutation(len(others))[:4]:
         x, y = others[number]
         rows = rng.permutation(len(y))[:50]
@@ -41,7 +42,8 @@ def earlier_runs(others, history, seed):
 
 def suggested(task, seed, earlier=()):
     """The rows of four batches of five, from no labels."""
-    (x, y), order = task, np.zeros(0, int)
+    x, y = task
+    order = np.zeros(0, int)
     for _ in range(4):
         done = np.isin(np.arange(len(y)), order)
         new = jlr.suggest(x[done], y[done], x, 5, aim="minimize", mask=~done, key=jax.random.key(seed), earlier=earlier)
@@ -52,8 +54,10 @@ def suggested(task, seed, earlier=()):
 def by_tpe(task, seed):
     """Each of its trials takes the nearest row that is left. Numbers are asked for by their rank."""
     x, y = task
-    numbers, levels = x.select_dtypes("number").rank(pct=True), x.select_dtypes(exclude="number")
-    study, order = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=5)), []
+    numbers = x.select_dtypes("number").rank(pct=True)
+    levels = x.select_dtypes(exclude="number")
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=5))
+    order = []
     for _ in range(4):
         trials = [study.ask() for _ in range(5)]
         for trial in trials:
@@ -72,7 +76,8 @@ def replay(tables, seeds, methods=("random", "TPE", "none", *LIMITS)):
     for seed in seeds:
         for family, tasks in tables.items():
             for number, task in enumerate(tasks):
-                y, others = task[1], tasks[:number] + tasks[number + 1 :]
+                y = task[1]
+                others = tasks[:number] + tasks[number + 1 :]
                 for method in methods:
                     if method == "random":
                         order = np.random.default_rng([seed, number]).permutation(len(y))[:20]

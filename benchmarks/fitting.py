@@ -51,7 +51,8 @@ def textbook_evidence(width, centers, x, y):
 def linear_rows(n, rng):
     x = rng.normal(size=(n, M))
     y = x @ rng.normal(size=M) + rng.normal(size=n)
-    ours, name = run(weights_and_errors, x, y, repeats=5), "`least_squares` with standard errors"
+    ours = run(weights_and_errors, x, y, repeats=5)
+    name = "`least_squares` with standard errors"
     seconds, solution = timed(lambda: np.linalg.lstsq(x, y)[0])
     np.testing.assert_allclose(ours.result[0], solution, atol=1e-9)
     yield speed_up(name, ours, "`numpy.linalg.lstsq`", seconds, 4)
@@ -89,7 +90,8 @@ def large_fit(n):
     run.scratch_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     one_row = compiled(lambda: jlr.predict(run.result, x[-1:]), 5)
     errors = [rms(jlr.predict_mean(belief, x[n:]) - y[n:]) for belief in (run.result, jlr.fit(x[:4000], y[:4000]))]
-    run.result, one_row.result = errors, None
+    run.result = errors
+    one_row.result = None
     return run, one_row
 
 

@@ -24,7 +24,8 @@ class InASpace:
     def __init__(self, name, rng):
         self.function, d, self.noise = FUNCTIONS[name]
         self.among = jlr.Space({f"x{j}": jlr.Range(0, 1) for j in range(d)})
-        self.first, self.options = rng.random((6, d)), {}
+        self.first = rng.random((6, d))
+        self.options = {}
 
     def value(self, runs):
         return self.function(runs)
@@ -38,7 +39,8 @@ class InATable:
     def __init__(self, name, rng):
         table = campaigns.load(name, data_file(f"{name}.csv").parent)
         self.results = {row.tobytes(): result for row, result in zip(table.x, table.y, strict=True)}
-        self.among, self.first = table.x, rng.permutation(table.x)[:6]
+        self.among = table.x
+        self.first = rng.permutation(table.x)[:6]
         self.options = {"categorical": table.categorical}
 
     def value(self, runs):
@@ -53,7 +55,8 @@ def gains(name, seed):
     """Early is after six random runs, and late after three batches of twelve more."""
     rng = np.random.default_rng(seed)
     job = (InATable if name in REACTIONS else InASpace)(name, rng)
-    x, y = job.first, np.zeros(0)
+    x = job.first
+    y = np.zeros(0)
     for stage in ("early", None, None, "late"):
         y = np.append(y, job.value(x[len(y) :]) + job.noise * rng.normal(size=len(x) - len(y)))
         for k in (1, 12) if stage else (12,):

@@ -30,7 +30,8 @@ def rows_for(x, y, n_labels, problem, has_recipes=False):
     """With the belief that `fit` gives for the first rows."""
     labelled, labels = x[:n_labels], y[:n_labels]
     baseline = timed(lambda: workloads.process_pass(x, labelled, labels), 2 if n_labels == 200 else 1)[0]
-    belief, pool = jlr.fit(labelled, labels, pool=x), jax.device_put(x)
+    belief = jlr.fit(labelled, labels, pool=x)
+    pool = jax.device_put(x)
 
     def picking(criterion, repeats=2):
         with warnings.catch_warnings(action="ignore"):  # that suggest would learn more by IOptimal

@@ -65,7 +65,8 @@ def by_rows(pool):
 
 
 def rows(shrink):
-    n, pool = 10_000_000 // shrink, workloads.make_pool("relu", 1_000_000 // shrink)
+    n = 10_000_000 // shrink
+    pool = workloads.make_pool("relu", 1_000_000 // shrink)
     whole = selecting(pool)
     if (count := jax.device_count()) > 1:
         split = selecting(by_rows(pool), posterior_for(pool))
@@ -75,7 +76,8 @@ def rows(shrink):
             raise Unavailable(f"it needs {n * 512 / 1e9:.1f} GB in the temporary folder")
         write_pool(path := Path(folder) / "pool.npy", n)
         ours = in_new_process(streamed, path)
-    name, against = "10,000,000 rows in a float16 file", f"1,000,000 in memory {whole.seconds:.3g} s"
+    name = "10,000,000 rows in a float16 file"
+    against = f"1,000,000 in memory {whole.seconds:.3g} s"
     yield Row(name, ours, against, ours.seconds / whole.seconds, "{:.1f} times as long", at_most=15)
     yield Row("its peak of anonymous memory", None, "", ours.scratch_gb, "{:.2f} GB", at_most=0.9)
     yield Row("its passes over the file", None, "", ours.result, "{}")

@@ -43,7 +43,8 @@ def least_found(function, bounds, total, seed):
     x = np.random.default_rng(seed).uniform(*np.transpose(bounds), (10, len(bounds)))
     while len(x) < total:
         y = function(x)
-        criterion, key = jlr.criteria.ExpectedImprovement(y.min(), minimize=True), jax.random.key(1000 * seed + len(x))
+        criterion = jlr.criteria.ExpectedImprovement(y.min(), minimize=True)
+        key = jax.random.key(1000 * seed + len(x))
         x = np.concatenate([x, jlr.propose(jlr.fit(x, y), bounds, 5, criterion=criterion, key=key).points])
     return function(x).min()
 
@@ -72,10 +73,8 @@ def baybe_learner(frame):
         )
         for name, column in inputs.items()
     ]
-    space, numbers = (
-        spaces.SearchSpace.from_product(parameters),
-        {tuple(row): i for i, row in enumerate(inputs.to_numpy(object))},
-    )
+    space = spaces.SearchSpace.from_product(parameters)
+    numbers = {tuple(row): i for i, row in enumerate(inputs.to_numpy(object))}
 
     class BayBE:
         def __init__(self, table, rows, seed):
@@ -92,7 +91,8 @@ def baybe_learner(frame):
 
 
 def rows(shrink):
-    table, seeds = campaigns.load_docking(data_file("docking.npz")), range(max(1, 3 // shrink))
+    table = campaigns.load_docking(data_file("docking.npz"))
+    seeds = range(max(1, 3 // shrink))
     first = timed(lambda: campaigns.screening(table, campaigns.Suggested, [0]), 1)[0]
     seconds, share = timed(lambda: campaigns.screening(table, campaigns.Suggested, seeds), 1)
     ours = Run(seconds / len(seeds), first - seconds / len(seeds), 0, share)
@@ -119,11 +119,13 @@ def rows(shrink):
     ):
         regret = np.median([least_found(function, bounds, total, seed) for seed in seeds[:7]])
         yield Row(f"`propose` on {name}: median regret after {total}", None, "", regret, "{:.2g}", at_most=limit)
-    table, rounds = campaigns.load("direct_arylation", (path := data_file("direct_arylation.csv")).parent), []
+    table = campaigns.load("direct_arylation", (path := data_file("direct_arylation.csv")).parent)
+    rounds = []
     try:
         for learner in (campaigns.Suggested, baybe_learner(pd.read_csv(path))):
             campaigns.optimisation(table, learner, [99])
-            start, best = time.perf_counter(), campaigns.optimisation(table, learner, seeds[:3])["best"]
+            start = time.perf_counter()
+            best = campaigns.optimisation(table, learner, seeds[:3])["best"]
             rounds.append(((time.perf_counter() - start) / 8 / len(seeds[:3]), best))
     except Unavailable as reason:
         yield Row("direct_arylation: one round", None, f"BayBE: {reason}", 0, "")

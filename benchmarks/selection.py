@@ -14,12 +14,14 @@ from jaxlinreg.criteria import Coverage, IOptimal, Variance
 from . import workloads
 from .measure import Row, Unavailable, peer, run, speed_up, timed
 
-K, SAMPLED_PICKS = 1000, 50
+K = 1000
+SAMPLED_PICKS = 50
 TARGETS = {"relu": 20, "rbf8": 22, "gauss": 13, "rbf2": 10}
 
 
 def posterior_for(pool, basis=jlr.basis.Identity(), y=None):
-    model, labelled = jlr.Model(basis, alpha=workloads.ALPHA, beta=workloads.BETA), pool[: workloads.LABELLED]
+    model = jlr.Model(basis, alpha=workloads.ALPHA, beta=workloads.BETA)
+    labelled = pool[: workloads.LABELLED]
     y = np.zeros(len(labelled)) if y is None else y
     return jlr.condition(model, labelled, y.astype(np.result_type(pool.dtype, np.float32)))
 
@@ -64,14 +66,16 @@ def relu_rows(pool, whole):
         part = selecting(pool[: int(share * len(pool))])
         name = f"relu: the first {share:.0%} of the rows"
         yield Row(name, part, "all the rows", part.seconds / whole.seconds, "{:.0%} of the time")
-    scoring, rate = run(jlr.score, posterior_for(pool), pool), product_rate()
+    scoring = run(jlr.score, posterior_for(pool), pool)
+    rate = product_rate()
     fraction = 2 * pool.size * pool.shape[1] / scoring.seconds / rate
     yield Row("relu: `score`", scoring, f"matrix product, {rate / 1e9:.0f} GFLOP/s", fraction, "{:.0%} of its rate")
 
 
 def rows_to_win(pool, baseline):
     """The labels are drawn from the model itself, so the mean is not zero."""
-    rng, labelled = np.random.default_rng(0), pool[: workloads.LABELLED]
+    rng = np.random.default_rng(0)
+    labelled = pool[: workloads.LABELLED]
     weights = rng.normal(size=pool.shape[1]) / workloads.ALPHA**0.5
     posterior = posterior_for(pool, y=labelled @ weights + rng.normal(size=len(labelled)) / workloads.BETA**0.5)
     for criterion, target in (
@@ -130,7 +134,8 @@ def beside_the_baseline(shrink):
 def bmdal_seconds(pool, labelled, method, transforms, **settings):
     np.__dict__.setdefault("Inf", np.inf)  # bmdal-reg predates NumPy 2
     algorithms = peer("bmdal_reg.bmdal.algorithms", "bmdal-reg torch")
-    wrap, torch = peer("bmdal_reg.bmdal.feature_data", "bmdal-reg").TensorFeatureData, peer("torch", "torch")
+    wrap = peer("bmdal_reg.bmdal.feature_data", "bmdal-reg").TensorFeatureData
+    torch = peer("torch", "torch")
     device = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
     data = {name: wrap(torch.as_tensor(rows, device=device)) for name, rows in (("train", labelled), ("pool", pool))}
 
@@ -143,13 +148,15 @@ def bmdal_seconds(pool, labelled, method, transforms, **settings):
 
 def beside_bmdal(shrink):
     pool = workloads.make_pool("relu", 100_000 // shrink)
-    labelled, given_labels = pool[: workloads.LABELLED], [("train", [0.1, 1.0])]
+    labelled = pool[: workloads.LABELLED]
+    given_labels = [("train", [0.1, 1.0])]
     for criterion, method, transforms, settings, target in (
         (Variance(), "maxdet", given_labels, {"maxdet_sigma": 0.1}, 30),
         (IOptimal(), "bait", given_labels, {"bait_sigma": 0.1}, 50),
         (Coverage(labelled), "lcmd", [], {}, 10),
     ):
-        name, ours = type(criterion).__name__, selecting(pool, criterion=criterion)
+        name = type(criterion).__name__
+        ours = selecting(pool, criterion=criterion)
         try:
             yield speed_up(name, ours, method, bmdal_seconds(pool, labelled, method, transforms, **settings), target)
         except Unavailable as reason:

@@ -31,7 +31,8 @@ def zdt1(trial):
 
 def branin_currin(trial):
     a, b = (trial.suggest_float(name, 0, 1) for name in "ab")
-    u, v = 15 * a - 5, 15 * b
+    u = 15 * a - 5
+    v = 15 * b
     branin = (v - 5.1 * u**2 / (4 * np.pi**2) + 5 * u / np.pi - 6) ** 2 + 10 * (1 - 1 / (8 * np.pi)) * np.cos(u) + 10
     ratio = (2300 * a**3 + 1900 * a**2 + 2092 * a + 60) / (100 * a**3 + 500 * a**2 + 4 * a + 20)
     return branin, (1 - np.exp(-0.5 / max(b, 1e-12))) * ratio
@@ -93,7 +94,9 @@ def adopted_regrets(problem, size, noise, seed):
     """After 50 noisy runs in the unit box: the true values of `Suggestion.best` and of the run with the best label."""
     rng = np.random.default_rng(seed)
     space = jlr.Space({f"x{i}": jlr.Range(0, 1) for i in range(size)})
-    runs, values, labels = [], [], []
+    runs = []
+    values = []
+    labels = []
     for k in (10, 10, 10, 10, 10, 1):
         new = jlr.suggest(runs, labels, space, k, aim="minimize", key=jax.random.key(seed))
         if k > 1:

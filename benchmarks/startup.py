@@ -65,7 +65,8 @@ for name, call in calls.items():
 
 
 def process(*arguments, repeats=1, **environment):
-    line, settings = [sys.executable, *map(str, arguments)], os.environ | environment
+    line = [sys.executable, *map(str, arguments)]
+    settings = os.environ | environment
     seconds, done = timed(
         lambda: subprocess.run(line, capture_output=True, text=True, check=True, env=settings), repeats
     )
@@ -82,7 +83,10 @@ def small_jobs(shrink):
         yield Row(f"ten rounds with {name}, of which {int(count)} compile", None, "", seconds, "{:.1f} s", at_most=20)
     table = pd.read_csv(data_file("direct_arylation.csv"))
     with tempfile.TemporaryDirectory() as name:
-        folder, cold, warm, bare = Path(name), [], [], []
+        folder = Path(name)
+        cold = []
+        warm = []
+        bare = []
         table.drop(columns="yield").to_csv(folder / "pool.csv", index=False)
         line = [
             "-m",
@@ -101,7 +105,8 @@ def small_jobs(shrink):
                 table.sample(count, random_state=0).to_csv(folder / "runs.csv", index=False)
                 times.append(process(*line, XDG_CACHE_HOME=str(folder / str(repeat)))[0])
     for name, times, limit in (("with an empty cache", cold, 4), ("again, with five more labels", warm, 2)):
-        against, ours = f"importing JAX and pandas {min(bare):.2f} s", Run(min(times), 0, 0, None)
+        against = f"importing JAX and pandas {min(bare):.2f} s"
+        ours = Run(min(times), 0, 0, None)
         yield Row(
             f"`jaxlinreg select` {name}", ours, against, min(times) / min(bare), "{:.1f} times as long", at_most=limit
         )

@@ -22,7 +22,9 @@ LIMITS = {"relu": 300, "rbf8": float("inf"), "gauss": float("inf"), "rbf2": 800}
 
 def counted(fn):
     """The number of waits in fn(), and its result."""
-    waits, while_loop, cond = [], lax.while_loop, lax.cond
+    waits = []
+    while_loop = lax.while_loop
+    cond = lax.cond
 
     def noted(choice):
         jax.debug.callback(waits.append, choice)

@@ -9,11 +9,15 @@ from sklearn.linear_model import LogisticRegression
 
 import jaxlinreg as jlr
 
-FIRST, BATCH, ROUNDS = 30, 30, 3
+FIRST = 30
+BATCH = 30
+ROUNDS = 3
 images, digits = load_digits(return_X_y=True)
 order = np.random.default_rng(0).permutation(len(images))
-test, pool = order[:600], order[600:]
-x, y = images[pool], digits[pool]
+test = order[:600]
+pool = order[600:]
+x = images[pool]
+y = digits[pool]
 
 labelled = np.arange(len(pool)) < FIRST
 for _ in range(ROUNDS):

@@ -13,7 +13,9 @@ from select_batch import generated, read
 
 import jaxlinreg as jlr
 
-BATCH, ROUNDS, WIDTH = 32, 3, 64
+BATCH = 32
+ROUNDS = 3
+WIDTH = 64
 Params = dict[str, jax.Array]
 
 
@@ -41,7 +43,8 @@ def main() -> None:
     x, y, _ = read(sys.argv[1]) if len(sys.argv) > 1 else generated(4000, rng)
     x, y = ((part - part.mean(0)) / np.where(np.ptp(part, axis=0) > 0, part.std(0), 1) for part in (x, y))
     test, pool = np.split(rng.permutation(len(x)), [len(x) // 4])
-    chosen, total = np.arange(BATCH), BATCH * (ROUNDS + 1)
+    chosen = np.arange(BATCH)
+    total = BATCH * (ROUNDS + 1)
     if len(pool) < total:
         sys.exit(f"error: this needs {total} rows to label, and a quarter more to test on.")
     for _ in range(ROUNDS):

@@ -14,7 +14,10 @@ import optax
 import jaxlinreg as jlr
 from jaxlinreg.kernels import Composed, Matern
 
-N_INPUTS, N_LABELS, N_HELD_BACK, N_STEPS = 8, 200, 40, 600
+N_INPUTS = 8
+N_LABELS = 200
+N_HELD_BACK = 40
+N_STEPS = 600
 
 
 def network(params, x):

@@ -28,10 +28,14 @@ def draw_truth(ax):
 
 
 def overfitting():
-    x, (figure, axes) = np.linspace(0, 1, 10), panels(1, 5)
-    y, test_y, errors = noisy_sine(x, 3), noisy_sine(GRID, 1), {}
+    x = np.linspace(0, 1, 10)
+    figure, axes = panels(1, 5)
+    y = noisy_sine(x, 3)
+    test_y = noisy_sine(GRID, 1)
+    errors = {}
     for degree in (0, 1, 3, 9):
-        fit, ax = jlr.least_squares(Polynomial(degree), x, y), axes[len(errors)]
+        fit = jlr.least_squares(Polynomial(degree), x, y)
+        ax = axes[len(errors)]
         curve = jlr.predict(fit, GRID).mean
         errors[degree] = fit.rms_error, np.sqrt(np.mean(np.square(curve - test_y)))
         ax.plot(GRID, curve, x, y, "ko", markersize=4)
@@ -44,7 +48,8 @@ def overfitting():
 
 
 def ridge_path():
-    x, (figure, (left, right)) = np.linspace(0, 1, 15), panels(1, 2)
+    x = np.linspace(0, 1, 15)
+    figure, (left, right) = panels(1, 2)
     path = jlr.ridge_path(Polynomial(9), x, noisy_sine(x, 3), np.logspace(-10, 2, 60))
     jlr.plot.weights(path, ax=left).set_yscale("symlog")
     right.loglog(path.ridges, np.column_stack([path.rms_error, path.loo_error]), label=["training", "leave-one-out"])
@@ -54,9 +59,12 @@ def ridge_path():
 
 
 def sequential_posterior():
-    rng, (figure, axes) = np.random.default_rng(4), panels(2, 4, sharey="row")
-    x, ends = rng.uniform(-1, 1, 20), np.array([-1.0, 1.0])
-    y, model = 0.5 * x - 0.3 + 0.2 * rng.normal(size=20), jlr.Model(Polynomial(1), alpha=2.0, beta=25.0)
+    rng = np.random.default_rng(4)
+    figure, axes = panels(2, 4, sharey="row")
+    x = rng.uniform(-1, 1, 20)
+    ends = np.array([-1.0, 1.0])
+    y = 0.5 * x - 0.3 + 0.2 * rng.normal(size=20)
+    model = jlr.Model(Polynomial(1), alpha=2.0, beta=25.0)
     for n, (top, bottom) in zip((0, 1, 2, 20), axes.T, strict=True):
         posterior = jlr.condition(model, x, y, sample_weight=np.arange(20) < n)
         jlr.plot.weights(posterior, ax=top).plot(-0.3, 0.5, "k+")
@@ -68,7 +76,8 @@ def sequential_posterior():
 
 
 def predictive_bands():
-    x, (figure, axes) = np.random.default_rng(2).random(25), panels(1, 4, sharey=True)
+    x = np.random.default_rng(2).random(25)
+    figure, axes = panels(1, 4, sharey=True)
     y = noisy_sine(x, 0)
     for n, ax in zip((1, 2, 4, 25), axes, strict=True):
         posterior = jlr.condition(NINE_BUMPS, x, y, sample_weight=np.arange(25) < n)
@@ -78,7 +87,8 @@ def predictive_bands():
 
 
 def variance_while_selecting():
-    x, (figure, axes) = np.array([0.28, 0.33, 0.4]), panels(2, 4, sharey="row", sharex=True)
+    x = np.array([0.28, 0.33, 0.4])
+    figure, axes = panels(2, 4, sharey="row", sharex=True)
     picks = GRID[jlr.select(jlr.condition(NINE_BUMPS, x, np.zeros(3)), GRID, 7).indices]
     x = np.append(x, picks)
     y = noisy_sine(x, 5)

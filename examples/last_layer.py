@@ -23,7 +23,8 @@ def truth(x):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", metavar="FILE", help="draw the fit before and after; it needs the plot extra")
-    picture, rng = parser.parse_args().plot, np.random.default_rng(0)
+    picture = parser.parse_args().plot
+    rng = np.random.default_rng(0)
     x, test_x = rng.uniform(-2, 2, (2, 150))
     y = truth(x) + 0.1 * rng.normal(size=150)
     params = [(rng.normal(size=(n, 12)) / (2 * n**0.5), rng.normal(size=12) / 2) for n in (1, 12)]
@@ -38,7 +39,8 @@ def main():
         updates, memory = adam.update(jax.grad(lambda state: -jlr.log_evidence(model_of(state), x, y))(state), memory)
         return (optax.apply_updates(state, updates), memory), None
 
-    adam, start = optax.adam(0.02), jax.tree.map(jnp.float64, (params, 0.0, 2.0))
+    adam = optax.adam(0.02)
+    start = jax.tree.map(jnp.float64, (params, 0.0, 2.0))
     after = model_of(jax.lax.scan(step, (start, adam.init(start)), length=500)[0][0])
 
     posteriors = {"random": jlr.condition(before, x, y), "trained": jlr.condition(after, x, y)}

@@ -14,7 +14,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxlinreg as jlr
 
-PROCESSES, ROWS_EACH, LABELLED_EACH, INPUTS, PICKS = 2, 50_000, 100, 32, 200
+PROCESSES = 2
+ROWS_EACH = 50_000
+LABELLED_EACH = 100
+INPUTS = 32
+PICKS = 200
 
 
 def measure(x: np.ndarray) -> np.ndarray:
@@ -44,8 +48,10 @@ def work(options: argparse.Namespace) -> None:
     def joined(local: np.ndarray) -> jax.Array:
         return jax.make_array_from_process_local_data(by_rows, local)
 
-    rows, first = own_rows(options.process), options.process * ROWS_EACH
-    pool, model = joined(rows), jlr.Model(jlr.basis.Identity(), beta=100.0)
+    rows = own_rows(options.process)
+    first = options.process * ROWS_EACH
+    pool = joined(rows)
+    model = jlr.Model(jlr.basis.Identity(), beta=100.0)
     labelled = np.arange(ROWS_EACH) < LABELLED_EACH
     for number in range(1, options.rounds + 1):
         # A weight of zero leaves a row out, so the labels stay with the process that holds their rows.

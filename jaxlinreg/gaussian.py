@@ -90,7 +90,8 @@ def fit(samples: ArrayLike) -> Gaussian:
         samples: (n, m) or (n,).
     """
     samples = as_inputs(samples, "samples")
-    (n, m), dtype = samples.shape, working_dtype(samples)
+    n, m = samples.shape
+    dtype = working_dtype(samples)
     if n == 0:
         raise ValueError("Expected at least one sample; got none.")
 
@@ -163,7 +164,8 @@ def conditional(g: Gaussian, indices: ArrayLike, values: ArrayLike) -> Gaussian:
 
 def _system(prior: Gaussian, a: ArrayLike, b: ArrayLike, noise_covariance: ArrayLike, *more: Array) -> list[Array]:
     a = as_parameter(a, "a", ndim=(2,))
-    b, noise = as_parameter(b, "b", ndim=(0, 1)), as_parameter(noise_covariance, "noise_covariance", ndim=(0, 1, 2))
+    b = as_parameter(b, "b", ndim=(0, 1))
+    noise = as_parameter(noise_covariance, "noise_covariance", ndim=(0, 1, 2))
     mean, covariance, a, b, noise, *rest = _parts(prior, a, b, noise, *more)
     if a.shape[1] != len(mean):
         raise ValueError(f"Expected a of shape (p, {len(mean)}), to match the prior; got {a.shape}.")

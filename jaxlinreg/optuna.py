@@ -29,7 +29,9 @@ _PROMISED = "jaxlinreg:promised"
 _MOST_BRANCHES = 64
 _MOST_UNDECIDED = 16
 # What a Space can hold. Floats hold every whole number up to the last.
-_MOST_PARAMETERS, _MOST_CHOICES, _LARGEST_WHOLE = 256, 10_000, 2**53
+_MOST_PARAMETERS = 256
+_MOST_CHOICES = 10_000
+_LARGEST_WHOLE = 2**53
 _UNLISTED = "unlisted"
 
 
@@ -99,7 +101,8 @@ class Sampler(BaseSampler):
         outcomes = _outcomes(finished, aim)
         waiting = [other for other in others if other.state == TrialState.RUNNING]
         if sum(map(bool, outcomes)) < max(self._n_startup_trials, 1):
-            finished, outcomes, waiting = [], [], finished + waiting
+            waiting = finished + waiting
+            finished, outcomes = [], []
         promised = [other.system_attrs.get(_PROMISED, {}) | other.params for other in waiting]
         require = {name: (None, 0.0) for outcome in outcomes for name in outcome if name not in aim}
         # Earlier trials that another process is still choosing will take the first picks of this same batch.

@@ -38,7 +38,8 @@ def predictive(
     if x.shape[1:] not in ((), (1,)):
         raise ValueError(f"Expected scalar inputs, of shape (n,), to plot against; got {x.shape}.")
     x = np.sort(x.ravel())
-    prediction, ax = jlr.predict(belief_or_fit, x), _axes(ax)
+    prediction = jlr.predict(belief_or_fit, x)
+    ax = _axes(ax)
     parts = (
         np.reshape(part, (len(x), -1)).T for part in (prediction.mean, prediction.latent_variance, prediction.variance)
     )
@@ -77,7 +78,8 @@ def weights(
         ax.plot(np.sort(ridges), mean[ridges.argsort()])
         ax.set(xscale="log", xlabel="ridge", ylabel="weight")
     elif len(mean) == 2:
-        angles, (values, vectors) = np.linspace(0, 2 * np.pi, 200), np.linalg.eigh(result.covariance)
+        angles = np.linspace(0, 2 * np.pi, 200)
+        values, vectors = np.linalg.eigh(result.covariance)
         circle = (vectors * np.sqrt(np.maximum(values, 0))) @ np.stack([np.cos(angles), np.sin(angles)])
         for radius in (1, 2, 3):
             ax.fill(*(mean[:, None] + radius * circle), color="C0", alpha=0.22, lw=0)
@@ -108,7 +110,9 @@ def selection(
         columns: the positions of the two to draw.
         ax: where to draw.
     """
-    pool, indices, ax = np.asarray(pool), np.asarray(getattr(picks, "indices", picks)), _axes(ax)
+    pool = np.asarray(pool)
+    indices = np.asarray(getattr(picks, "indices", picks))
+    ax = _axes(ax)
     scalar = pool.shape[1:] in ((), (1,))
 
     def place(rows: np.ndarray, heights: Any = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -136,7 +140,8 @@ def backtest(
         ax: where to draw.
         best: True draws the mean of the best label found, for a search.
     """
-    ax, relative = _axes(ax), relative and not best
+    ax = _axes(ax)
+    relative = relative and not best
     for name, values in (result.best if best else result.errors).items():
         style: dict[str, Any] = {"color": "grey", "ls": "--"} if name == "random" else {"marker": "o"}
         line = ax.plot(result.n_labels, result.relative[name] if relative else values.mean(0), label=name, **style)[0]

@@ -61,7 +61,8 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                         "has an intercept, so fit_intercept must be True."
                     )
                 posterior = cast("jlr.Posterior", jlr.fit(x, y).to_weights())
-                self.alpha_, self.beta_ = float(posterior.model.alpha[-1]), float(posterior.model.beta)
+                self.alpha_ = float(posterior.model.alpha[-1])
+                self.beta_ = float(posterior.model.beta)
                 return self._keep(posterior)
             model = self._tuned(x, y, weight)
             self.alpha_, self.beta_ = float(model.alpha), float(model.beta)
@@ -98,7 +99,8 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def select(self, X: ArrayLike, k: int, *, pending: ArrayLike | None = None, **options: Any) -> np.ndarray:
         """The positions of the k rows of X to label next. The options are those of `jaxlinreg.select`."""
-        x, pending = self._inputs(X), None if pending is None or np.shape(pending)[0] == 0 else self._inputs(pending)
+        x = self._inputs(X)
+        pending = None if pending is None or np.shape(pending)[0] == 0 else self._inputs(pending)
         with self._precision():
             return np.array(jlr.select(self.posterior_, x, k, pending=pending, **options).indices)
 
@@ -139,12 +141,14 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             return model
         if np.count_nonzero(weight) == 1 and self.fit_intercept:
             raise ValueError("Cannot tune on 1 sample. Give more rows, or set alpha and beta.")
-        basis, share = model.basis, 1.0
+        basis = model.basis
+        share = 1.0
         if self.fit_intercept:
             # Integrating out a flat intercept centres the features and takes one from the number of rows.
             slices = [slice(start, start + _SLICE_ROWS) for start in range(0, len(x), _SLICE_ROWS)]
             mean = sum(weight[rows] @ np.asarray(basis(x[rows])) for rows in slices) / weight.sum()
-            basis, share = Function(_centred, (basis, mean)), max(1 - 1 / float(weight.sum()), 0.5)
+            basis = Function(_centred, (basis, mean))
+            share = max(1 - 1 / float(weight.sum()), 0.5)
         start = jlr.Model(basis, alpha=model.alpha, beta=model.beta / share)
         tuned = jlr.tune(start, x, y, sample_weight=weight * share, trainable=free).model
         return jlr.Model(model.basis, alpha=tuned.alpha, beta=tuned.beta * share)

@@ -84,7 +84,9 @@ class Aim:
 
     def answer(self, new: "jlr.Suggestion", past: Sequence[Table], runs: Runs, run: int) -> dict[str, str]:
         """What to adopt, which is that past run, and what the picks may add, in the table's own units."""
-        best, gain, (key,) = cast("jlr.Best", new.best), float(new.gain or 0), self.sought
+        best = cast("jlr.Best", new.best)
+        gain = float(new.gain or 0)
+        (key,) = self.sought
         value, low, high = np.exp(best[1:]) if key in runs.logs else best[1:]
         gained = f"{math.expm1(gain):.1%}" if key in runs.logs else f"{gain:.3g}"
         return {

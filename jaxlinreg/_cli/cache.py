@@ -59,7 +59,8 @@ def keeping_compiled_programs(wanted: bool) -> Iterator[None]:
 
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    show, damaged = warnings.showwarning, list[object]()
+    show = warnings.showwarning
+    damaged = list[object]()
 
     def noticing(message: Warning | str, *details: object) -> None:
         if "persistent compilation cache" not in str(message):

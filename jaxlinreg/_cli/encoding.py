@@ -48,7 +48,8 @@ class Input:
 
     def codes_in(self, table: Table) -> np.ndarray:
         """A block's position for each row, or −1 where the table names none of its levels."""
-        codes = pd.Index(self.levels).get_indexer(cells := table.blocks(self.key))
+        cells = table.blocks(self.key)
+        codes = pd.Index(self.levels).get_indexer(cells)
         return np.where(cells == NO_BLOCK, -1, codes)
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from .messages import UserError, listed
 from .table import Date, Table, key_of, keyed
 
-MAX_CELLS, MAX_BYTES = 2**28, 2**32
+MAX_CELLS = 2**28
+MAX_BYTES = 2**32
 
 
 def _check_size(path: str, dataset: Any) -> None:
@@ -96,7 +97,8 @@ def read_parquet(path: str) -> Table:
     except (ValueError, OSError, pa.ArrowException) as error:
         raise UserError(f"{path} is truncated, or is not a Parquet file or a folder of them: {error}") from None
     notes = data.schema.pandas_metadata or {"index_columns": [], "columns": []}
-    described, columns = {note["field_name"]: note for note in notes["columns"]}, list[tuple[str, np.ndarray]]()
+    described = {note["field_name"]: note for note in notes["columns"]}
+    columns = list[tuple[str, np.ndarray]]()
     others = [field for field in data.column_names if field not in notes["index_columns"]]
     for level, index in enumerate(notes["index_columns"]):
         name = index["name"] if isinstance(index, dict) else described[index]["name"]

@@ -76,7 +76,8 @@ def _costs(options: argparse.Namespace, table: Table) -> dict[str, Any]:
         if options.budget is not None:
             raise UserError("--budget needs --cost, the column that says what each candidate costs.")
         return {}
-    cost = table.numbers(key := table.find(options.cost), may_be_levels=False)
+    key = table.find(options.cost)
+    cost = table.numbers(key, may_be_levels=False)
     if (cost <= 0).any():
         raise UserError(f"{table.place(int(cost.argmin()), key)}: expected a cost above zero; got {cost.min():g}.")
     if options.budget is not None and not cost.min() <= options.budget:

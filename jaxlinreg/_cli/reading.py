@@ -55,10 +55,12 @@ class _Flags:
 
 @jlr.diagnostics.showing_progress()
 def read_table(path: str, options: argparse.Namespace) -> Table:
-    flags, suffix = _Flags(path, options), Path(path).suffix.lower()
+    flags = _Flags(path, options)
+    suffix = Path(path).suffix.lower()
     if suffix == ".npy":
         return _read_npy(path)
-    decimal, thousands = flags.character("decimal", "."), flags.character("thousands")
+    decimal = flags.character("decimal", ".")
+    thousands = flags.character("thousands")
     if decimal == thousands:
         raise UserError(f"--decimal and --thousands are both {decimal!r} for {path}. They must differ.")
     if suffix in (".xls", ".ods", ".numbers"):
@@ -171,7 +173,8 @@ def _split_header(
         first = 0
     if first:
         say(f"{path}: taking line {rows[first] + 1} as the header, and what is above it as a title.")
-    header, body = rows[first], rows[first + 1 + flags.count("unit_rows") :]
+    header = rows[first]
+    body = rows[first + 1 + flags.count("unit_rows") :]
     used = np.flatnonzero(filled[header] | filled[body].any(0))
     for column in used[1:][~filled[header, used[1:]]]:
         row = body[filled[body, column].argmax()]

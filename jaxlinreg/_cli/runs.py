@@ -81,7 +81,8 @@ class Runs:
             for key, column in noise_columns(options, keys).items()
         }
         x = np.concatenate([encode(table, inputs) for table in tables])
-        block, blocks = None, np.zeros(len(x), int)
+        block = None
+        blocks = np.zeros(len(x), int)
         if key := block_of(tables[0], options):
             levels, blocks = np.unique(np.concatenate([table.blocks(key) for table in tables]), return_inverse=True)
             block = Input(tables[0].names[key], 0, levels.tolist()) if len(levels) > 1 else None
@@ -203,7 +204,8 @@ def _class_names(table: Table, key: str) -> list[str]:
 
 def _deviations(table: Table, column: str) -> np.ndarray:
     """An empty cell is a run whose error is not known."""
-    values = np.nan_to_num(table.numbers(key := table.find(column), may_be_empty=True, may_be_levels=False))
+    key = table.find(column)
+    values = np.nan_to_num(table.numbers(key, may_be_empty=True, may_be_levels=False))
     if (values < 0).any():
         raise UserError(f"{table.place(int(values.argmin()), key)}: a standard deviation cannot be {values.min():g}.")
     return values

@@ -30,7 +30,8 @@ def check_for_summaries(table: Table) -> None:
         key = next((key for key, cells in table.columns.items() if str(cells[row]).strip()), "")
         if key not in labelled:
             break
-        label = key_of(cell := table.columns[key][row])
+        cell = table.columns[key][row]
+        label = key_of(cell)
         if re.fullmatch(rf"({_SUMMARY})\W*(\(.*\)|± ?\w+)?", label) and (table.columns[key] == cell).sum() == 1:
             raise _refusal(table, row, key)
         if not re.fullmatch(rf"({_LESSER_SUMMARY})\W*", label):
@@ -47,7 +48,8 @@ def _refusal(table: Table, row: int, key: str) -> UserError:
 
 def _check_names_of_runs(table: Table, key: str) -> None:
     """In a column that gives each run a number of its own, such as 7 or R7, a closing word stands out."""
-    cells, start = table.columns[key], max(len(table) - _CLOSING_ROWS, 0)
+    cells = table.columns[key]
+    start = max(len(table) - _CLOSING_ROWS, 0)
     words = [row for row in range(start, len(table)) if re.match(r"[^\W\d][^0-9]*($|\()", tidy(cells[row]))]
     if not words or words[0] < 3 or not all(re.search("[0-9]", cell) for cell in cells[: words[0]]):
         return

@@ -102,7 +102,8 @@ class Table:
 
     def plain_number(self, text: str, *, decimal: str | None = None) -> str | None:
         """The cell with a decimal point and no thousands separators, or None if it is not a number."""
-        decimal, text = decimal or self.decimal, text.replace("\u2212", "-")
+        decimal = decimal or self.decimal
+        text = text.replace("\u2212", "-")
         grouped = rf"[+-]?[0-9]{{1,3}}(?:{re.escape(self.thousands)}[0-9]{{3}})+(?:{re.escape(decimal)}[0-9]*)?"
         if self.thousands and re.fullmatch(grouped, text):
             text = text.replace(self.thousands, "")

@@ -16,7 +16,8 @@ from .messages import UserError, say
 from .table import Date, key_of
 
 MAX_SHEET_CELLS = 20_000_000
-_MAX_TEXT_BYTES, _BLOCK_BYTES = 2**28, 2**22
+_MAX_TEXT_BYTES = 2**28
+_BLOCK_BYTES = 2**22
 _FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})([0-9]+)"[^>]*(?<!/)>(?!</c>)')
 Cells = dict[int, list[tuple[int, Any]]]
 
@@ -94,7 +95,8 @@ def _is_formula(value: object) -> bool:
 
 def _calculate(path: str, cells: np.ndarray, sheet: Any, stale: bool) -> None:
     """Put the saved values in place of the formulas. A `stale` workbook asks to be calculated when it is opened."""
-    advice, results = "Open the workbook in a spreadsheet and save it.", []
+    advice = "Open the workbook in a spreadsheet and save it."
+    results = []
     for i, row in enumerate(sheet.iter_rows(max_row=len(cells), max_col=cells.shape[1])):
         for j, cell in enumerate(row):
             if _is_formula(formula := cells[i, j]) and cell.value != formula:
@@ -128,13 +130,15 @@ def sheet_cells(path: str, name: str, decimal: str) -> np.ndarray:
     try:
         with warnings.catch_warnings(action="ignore"), zipfile.ZipFile(content) as archive:  # of styles and extensions
             _check_size(path, archive)
-            book, extent = openpyxl.load_workbook(content, read_only=True), _extent(archive)
+            book = openpyxl.load_workbook(content, read_only=True)
+            extent = _extent(archive)
             sheets = {
                 sheet.title: _filled(sheet, extent)
                 for sheet in book.worksheets
                 if sheet.sheet_state == "visible" or name
             }
-            rows = sheets[title := _chosen(path, sheets, name)]
+            title = _chosen(path, sheets, name)
+            rows = sheets[title]
             if (height := max(rows) + 1) * (width := max(row[-1][0] for row in rows.values()) + 1) > MAX_SHEET_CELLS:
                 raise _too_large(path)
             cells = np.full((height, width), None, object)

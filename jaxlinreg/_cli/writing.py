@@ -124,7 +124,8 @@ def _write_sheet(file: IO[bytes], rows: Iterable[Sequence[str]]) -> None:
             raise UserError(f"A sheet holds {MAX_SHEET_ROWS:,} rows at most. Write a .csv file.")
         for j, text in enumerate(row, 1):
             if text:
-                cell = book.active.cell(i, j, value := _sheet_value(text))
+                value = _sheet_value(text)
+                cell = book.active.cell(i, j, value)
                 if isinstance(value, str):
                     cell.data_type = "s"
                 elif isinstance(value, datetime.datetime) and value.time() == datetime.time():

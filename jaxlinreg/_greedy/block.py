@@ -52,7 +52,8 @@ def pick_a_block(
 
     def pick(_: Array, block: Block[Drops]) -> Block[Drops]:
         slot = block.picks.count - began  # writing at the loop's own counter would split a GPU's graph
-        now, scorer = joint.marginals(block.drops), block.scorer
+        now = joint.marginals(block.drops)
+        scorer = block.scorer
         if rival is None:
             scorer = scorer.among(now, rows, block.picks.affordable(rows, block.free), ())
         leader, is_trusted = scorer.leader(now, rows, block.picks, block.free, ())

@@ -270,13 +270,15 @@ def _by_targets(
     job: Job, x: Array, rows: Rows, eligible: Array, is_real: Array, dtype: np.dtype
 ) -> tuple[ByTargets, Scorer, Status]:
     """With weights and no targets, the criterion's targets were the pool's own rows."""
-    targets, given = job.criterion.targets, getattr(job.criterion, "weights", None)
+    targets = job.criterion.targets
+    given = getattr(job.criterion, "weights", None)
     both = job.cast_inputs(x, dtype)
     weights = is_real.astype(dtype) if given is None else given.astype(dtype)
     if targets is not None:
         both = jnp.concatenate([both, job.cast_inputs(targets, dtype)])
         weights = jnp.pad(jnp.ones(len(targets), dtype) if given is None else weights, (len(x), 0))
-    outputs, status = [], Status.clean(dtype)
+    outputs = []
+    status = Status.clean(dtype)
     for belief in job.beliefs:
         predictor = cast(FunctionSpace, belief).predictor(x, dtype)
         kernel, own = given_pending(predictor, job.pending, x)

@@ -122,7 +122,8 @@ def _next_in_line(
     variance: Array, known: Array, queue: _Queue, found: tuple[Array, Array], strengths: Array, *, axes: Axes
 ) -> tuple[Array, Array, _Queue]:
     """Note what was found, and queue the rows above the cut that have been given the fewest slots."""
-    size, used = len(queue.positions), count_used(strengths)
+    size = len(queue.positions)
+    used = count_used(strengths)
     is_real = (jnp.arange(size) < queue.count) & (queue.ranks[queue.positions] > -jnp.inf)
     positions = jnp.where(is_real, queue.positions, len(known))
     found_ranks = ranked(found[1], is_real)

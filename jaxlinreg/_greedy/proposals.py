@@ -177,7 +177,10 @@ def propose(
         is_sharp = ~_blurred(first, block.terms, noise, rows.price, ranks, leader.score).any()
         is_sharp &= own.gain.sum() * allowed_fall(phi.dtype) >= (peaks * own.variance).sum()
         is_picked = block.going & leader.exists & (block.picks.wanted > 0) & (is_sharp | (slot == 0))
-        updates, pulls, alongs, acrosses = [], [], [], []
+        updates = []
+        pulls = []
+        alongs = []
+        acrosses = []
         for number, (output, z) in enumerate(zip(outputs, whitened, strict=True)):
             update, drop, _ = block.updates[number].observing(z[position], noise[position, number], slot, is_picked)
             pull = _pull(output, block.updates[number], drop)

@@ -74,7 +74,8 @@ def shortlist(scores: Array, size: int) -> Array:
         return jnp.where((keys < trial).sum(dtype=jnp.int32) < size, trial, threshold)
 
     threshold = lax.fori_loop(jnp.int32(0), jnp.int32(15), settle, jnp.int16(0))
-    inside, level = keys < threshold, keys == threshold
+    inside = keys < threshold
+    level = keys == threshold
     before, on_level = jnp.cumsum(jnp.stack([inside, level]), axis=1, dtype=jnp.int32)
     room = size - before[-1]
     slots = jnp.where(inside | (level & (on_level <= room)), before + jnp.minimum(on_level, room) - 1, size)

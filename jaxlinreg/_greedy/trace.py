@@ -149,7 +149,8 @@ def _commit(
     """Keep the proposals before the first miss."""
     size = len(trial.leaders.score)
     made = trial.leaders.exists.sum(dtype=jnp.int32)
-    accepted, is_blurred = made, jnp.bool(False)
+    accepted = made
+    is_blurred = jnp.bool(False)
     if misses is not None:
         first_miss = smallest(misses.first_miss.min().astype(jnp.int32), axes)
         is_blurred = (first_miss < size) & (smallest(misses.first_blur.min().astype(jnp.int32), axes) == first_miss)

@@ -38,7 +38,8 @@ def _by_householder(featurize: Featurize, data: Data, m: int, dtype: Any, axes: 
         rows, count, bad_row = load(chunk, fresh, start)
         return triangle(carry[0], rows), carry[1] + count, jnp.minimum(carry[2], bad_row)
 
-    width, offset = m + data.n_outputs, first_row(len(data.x), axes)
+    width = m + data.n_outputs
+    offset = first_row(len(data.x), axes)
     if len(data.x) <= m and not axes:
         rows, count, bad_row = load(data, None, offset)
     else:

@@ -21,7 +21,8 @@ def gram(weighted: Array, rows: Array) -> Array:
         return cross(weighted, rows)
     # A transpose of its own lets the CPU use its fastest product, and applies the weights in the same copy.
     columns = for_target(lambda target: lax.optimization_barrier(weighted.T) if target is Target.CPU else weighted.T)
-    top, corner = dot(columns[:half], rows), dot(columns[half:], rows[:, half:])
+    top = dot(columns[:half], rows)
+    corner = dot(columns[half:], rows[:, half:])
     return jnp.concatenate([top, jnp.concatenate([top[:, half:].T, corner], axis=1)])
 
 
@@ -32,7 +33,8 @@ def scaled_cholesky(matrix: Array) -> tuple[Array, Array]:
     """
     scale = jnp.sqrt(jnp.diagonal(matrix))
     divisor = jnp.where(scale > 0, scale, 1)
-    unit, eps = matrix / divisor / divisor[:, None], epsilon(matrix)
+    unit = matrix / divisor / divisor[:, None]
+    eps = epsilon(matrix)
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
         tries = state[1]
@@ -66,7 +68,8 @@ def repeated_cholesky(
         # One after the other: batched triangular solves are forty times slower on a CPU.
         own, overall = lax.map(condition_number, jnp.stack([correction, factor]))
         # One Cholesky loses the square of the condition number. Accept it while that leaves over half the digits.
-        accurate, overflow = unshifted & (8 * own**2 < eps**-0.5), (passes == 0) & ~jnp.isfinite(matrix).all()
+        accurate = unshifted & (8 * own**2 < eps**-0.5)
+        overflow = (passes == 0) & ~jnp.isfinite(matrix).all()
         return factor, whiten(correction, right.T).T, overall, accurate, overflow, passes + 1
 
     no = jnp.bool(False)

@@ -36,8 +36,10 @@ def refined_mean(featurize: Featurize, data: Data, ridge: Array, solution: Solut
 
     def terms(chunk: Data, fresh: Array | None) -> Any:
         phi, y, weight = lax.stop_gradient(load_chunk(featurize, chunk, fresh, mean.dtype))
-        bits, unit = (jnp.finfo(mean.dtype).nmant - max(phi.shape).bit_length()) // 2, _unit(phi)
-        (lead, rest), weights = _split(phi / unit, bits), mean * unit[:, None]
+        bits = (jnp.finfo(mean.dtype).nmant - max(phi.shape).bit_length()) // 2
+        unit = _unit(phi)
+        lead, rest = _split(phi / unit, bits)
+        weights = mean * unit[:, None]
         lead_weights, rest_weights = _split(weights, bits)
         # The barriers stop the compiler from merging the exact products with the inexact ones.
         errors = lax.optimization_barrier(y - dot(lead, lead_weights)) - (dot(lead, rest_weights) + dot(rest, weights))

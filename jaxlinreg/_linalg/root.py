@@ -179,7 +179,8 @@ def row_space(z: Array) -> tuple[Array, Array]:
 
 def factor_of_rows(precision: Array, rows: Array) -> Array:
     """The factor of diag(precision) + rowsᵀrows in O(t·m²), by eliminating a block of columns at a time."""
-    (t, m), size = rows.shape, max(len(rows) // 2, 128)
+    t, m = rows.shape
+    size = max(len(rows) // 2, 128)
     if t == 0:
         return jnp.diag(jnp.sqrt(precision))
     padding = -m % size

@@ -52,7 +52,8 @@ def load_chunk(featurize: Featurize, chunk: Data, fresh: Array | None, dtype: An
     """A chunk's features, targets (n, t) and weights. Rows of weight zero are harmless whatever they hold."""
     y = chunk.y.astype(dtype).reshape(len(chunk.y), chunk.n_outputs)
     if chunk.weight is None:
-        weight, phi = jnp.ones(len(y), dtype), featurize(chunk.x)
+        weight = jnp.ones(len(y), dtype)
+        phi = featurize(chunk.x)
     else:
         weight = chunk.weight.astype(dtype)
 
@@ -60,7 +61,8 @@ def load_chunk(featurize: Featurize, chunk: Data, fresh: Array | None, dtype: An
             used = (weight != 0).reshape(-1, *[1] * (values.ndim - 1))
             return jnp.where(used | jnp.isfinite(values.astype(dtype)), values, jnp.zeros((), values.dtype))
 
-        phi, y = tamed(featurize(tamed(chunk.x))), tamed(y)
+        phi = tamed(featurize(tamed(chunk.x)))
+        y = tamed(y)
     if chunk.scale is not None:
         scale = jnp.where(weight == 0, 1, chunk.scale.astype(dtype))
         weight = jnp.where((scale > 0) & (scale < jnp.inf), weight / scale, jnp.nan)
@@ -106,7 +108,8 @@ def solve(featurize: Featurize, data: Data, penalty: Penalty, axes: Axes) -> Sol
     After the factor, one more pass takes the residuals. It refines the solution, finds bad rows, and carries all
     the derivatives, so a gradient costs one further pass however many the factor took.
     """
-    m, dtype = len(penalty.mean), penalty.mean.dtype
+    m = len(penalty.mean)
+    dtype = penalty.mean.dtype
     fixed, guess, repeated, status = lax.stop_gradient(_factorise(featurize, data, penalty, axes))
     guess = jnp.where(status.ok & jnp.isfinite(guess), guess, 0)
     identity = jnp.eye(m, dtype=dtype)

@@ -192,7 +192,8 @@ class Choice:
         aims = {at: aim if isinstance(aim := self.goal.aims[at], str) else self.on_scale(at, aim) for at in order}
         outputs = [self.outputs[at] for at in order]
         if self.strategy.criterion == "improvement":
-            sign, labels = SIGNS[str(aims[order[0]])], outputs[0].labels
+            sign = SIGNS[str(aims[order[0]])]
+            labels = outputs[0].labels
             beyond_reach = (sign * labels).max() + 1e3 * np.ptp(labels)
             best = (sign * outputs[0].means(self.contenders)).max() if len(self.contenders) else beyond_reach
             output = None if self.template is None else order[0]

@@ -196,7 +196,8 @@ def _smooth(recipe: Recipe, draft: Draft, rows: np.ndarray) -> Draft:
     family = Family.of(survey, labels, prior, recipe.additive, floor, 0 if earlier is None else earlier.n_tasks).at()
     scale = Scale(labels.min(), np.ptp(labels) or abs(labels.min()) or 1.0)
     if len(rows):
-        z, shares = survey.standardised(draft.x[rows]), (labels[rows] - scale.low) / scale.span
+        z = survey.standardised(draft.x[rows])
+        shares = (labels[rows] - scale.low) / scale.span
         z = z if earlier is None else np.column_stack([z, features_at(earlier, draft.x[rows])])
         sample = Sample(z, shares, draft.known_noise[rows] / scale.span, min(recipe.capacity.room, recipe.n_tuned))
         family, scale = most_probable(family, sample, scale, bends)

@@ -122,6 +122,7 @@ def trust_in(means: TaskMeans, output: Output, sample: np.ndarray) -> np.ndarray
     with in_float64():
         theirs = features_at(means, sample)[:, 1:]
     ours = output.means(sample)
-    theirs, ours = theirs - theirs.mean(0), ours - ours.mean()
+    theirs = theirs - theirs.mean(0)
+    ours = ours - ours.mean()
     # Means that hardly vary are those of a task that taught nothing.
     return ours @ theirs / (len(sample) * (ours.std() or 1) * np.hypot(theirs.std(0), 0.1))

@@ -83,7 +83,8 @@ class Goal:
 
     @classmethod
     def of(cls, aim: Aim, require: Limits | None, labels: Labels, label_range: Limits | Bounds | None = None) -> "Goal":
-        names, count = labels.names, (labels.shape or (1,))[0]
+        names = labels.names
+        count = (labels.shape or (1,))[0]
         if labels.classes is not None and require:
             raise ValueError("require sets limits on quantities, and these labels are classes. Use mask= instead.")
         if isinstance(aim, Mapping) and "classify" in aim.values():

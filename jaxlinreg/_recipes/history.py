@@ -61,7 +61,9 @@ def history_of(
     is_failed, is_penalised = failed_runs(goal, labels)
     has_label = ~is_failed & ~is_penalised
     is_wild = np.zeros(len(x), bool)
-    outputs, breaches, guides = [], {}, []
+    outputs = []
+    breaches = {}
+    guides = []
     for number, series in enumerate(labels.by_output()):
         rows = np.flatnonzero(np.isfinite(series.columns[:, 0]) & has_label)
         guides.append(means_of(earlier, number, recipe, goal.sign(number)))

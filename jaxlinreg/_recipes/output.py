@@ -107,7 +107,8 @@ class Output:
         output = self.given(rows)
         if not isinstance(output.belief, Process):
             return output
-        count, room = min(self.capacity.n_left_out, len(rows)), min(self.capacity.n_left_out, self.capacity.room)
+        count = min(self.capacity.n_left_out, len(rows))
+        room = min(self.capacity.n_left_out, self.capacity.room)
         with precision_for(output.belief):
             (errors, variances, _), _ = FunctionSpace.of(output.belief).left_out_errors(len(rows) - count, count, room)
         left_out = LeftOut(rows[-count:], np.asarray(errors, float), np.asarray(variances, float))
@@ -115,7 +116,8 @@ class Output:
 
     def on_every_row(self) -> "Output":
         """Past the rows that can be factored, the mean is still that of them all, and some are held out once."""
-        n, model = len(self.x), self.model
+        n = len(self.x)
+        model = self.model
         if n <= self.capacity.n_exact or not model.has_kernel:
             return self
         order = self.sample(n)

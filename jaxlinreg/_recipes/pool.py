@@ -188,7 +188,8 @@ class InPool:
         rows = rows[eligible.without_copies(rows)]
         has_strays = eligible.turns is not None and eligible.turns.has_implausible_rows
         targets = Targets(sample, np.ones(len(sample))) if has_strays else None
-        criterion, belief = choice.criterion(targets), choice.belief
+        criterion = choice.criterion(targets)
+        belief = choice.belief
         bare = choice.unconstrained(targets)
         if choice.strategy.criterion == "coverage" and eligible.cost is not None:
             raise ValueError('learn_by="coverage" takes no cost or budget. Use mask=, or leave learn_by out.')

@@ -100,7 +100,8 @@ def _first_scorer(job: Job, like: Array) -> Scorer:
 
 
 def _among(ranker: Ranker, x: Array, *, n_gone: int) -> Scorer:
-    marginals, rows = ranker.marginals(x), Rows.plain(len(x))
+    marginals = ranker.marginals(x)
+    rows = Rows.plain(len(x))
     scorer = ranker.scorer.among(marginals, rows, jnp.ones(len(x), bool), ())
     if n_gone == 0:
         return scorer

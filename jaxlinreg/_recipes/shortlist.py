@@ -55,7 +55,8 @@ def shortlist(choice: Choice, eligible: Eligible, count: int, pending: np.ndarra
 
 def _near_targets(choice: Choice, eligible: Eligible) -> np.ndarray:
     """Half are the nearest to the caller's targets, and half at random, for the targets that no row is near."""
-    (output, *_), rows = choice.outputs, np.flatnonzero(eligible.is_open)
+    output, *_ = choice.outputs
+    rows = np.flatnonzero(eligible.is_open)
     if not output.model.has_kernel:
         return _others(eligible, rows)
     squares = nearest(output.model, eligible.source, cast(np.ndarray, choice.wanted)[:_NEAR_TARGETS])[rows]
@@ -93,7 +94,8 @@ def _most_promising(choice: Choice, eligible: Eligible, pending: np.ndarray) -> 
     """
     sample = eligible.sample(2 * SAMPLE_ROWS)
     x = rows_at(eligible.source, sample)
-    belief, criterion = choice.belief, dataclasses.replace(choice, is_patient=False).criterion()
+    belief = choice.belief
+    criterion = dataclasses.replace(choice, is_patient=False).criterion()
     is_open = eligible.is_open
     rows = np.flatnonzero(is_open)
     size = max(_WIDENING * SHORTLIST_ROWS, len(is_open) // (2 * _WIDENING))

@@ -149,7 +149,8 @@ class Family(Staged):
     @property
     def settings(self) -> Settings:
         """In the array library of the coordinates."""
-        xp, point = self.coordinates.__array_namespace__(), self.point
+        xp = self.coordinates.__array_namespace__()
+        point = self.point
 
         def drawn(name: str) -> Array:
             mean, deviation = getattr(self.prior, name)
@@ -185,7 +186,8 @@ class Family(Staged):
         return line * weighted + curve * Composed(Matern(1.5), Columns(Identity(), [0]))
 
     def _resolved(self) -> Kernel:
-        settings, d = self.settings, len(self.variances)
+        settings = self.settings
+        d = len(self.variances)
         kernel, basis = self._kernel(settings)
         own = _OwnVariance(settings.noise, settings.hidden, self.flags)
         if settings.earlier is None:
@@ -330,7 +332,8 @@ class Sample:
         weights = self._padded(np.ones(len(labels)), 0)
         if warp is None:
             level, unit = level_and_unit(labels)
-            labels, noise = (labels - level) / unit, noise / unit
+            labels = (labels - level) / unit
+            noise = noise / unit
         else:
             warp = replace(warp, sample=self._padded(labels[:, 0]), weights=weights / len(labels))
         tick()

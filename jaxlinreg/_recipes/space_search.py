@@ -131,7 +131,8 @@ class InSpace:
         """Picks from these runs, and their scores. Those that are done are picked only when too few are new."""
         is_new = ~self.rules.repeats(runs, self._done)
         forced = runs[is_new] if is_new.sum() < k else runs[:0]
-        indices, scores = np.zeros(0, int), np.zeros(0)
+        indices = np.zeros(0, int)
+        scores = np.zeros(0)
         if count := min(k, len(runs)) - len(forced):
             mask = ~is_new if is_new.sum() < k else is_new
             pool = InPool.of(self.encoded(runs), self.schema, count, self.seed, mask=mask)
@@ -141,7 +142,8 @@ class InSpace:
     def _searched(self, choice: Choice) -> tuple[np.ndarray, np.ndarray]:
         """The first few picks each get a search of their own, and later ones share one."""
         choice = choice.near(choice.contenders).expecting_the_worst()
-        picks, scores = self.made["x"][:0], np.zeros(0)
+        picks = self.made["x"][:0]
+        scores = np.zeros(0)
         with stage("Picking", self.k):
             while len(picks) < self.k:
                 waiting = np.concatenate([self.made["pending"], picks])
@@ -151,7 +153,8 @@ class InSpace:
                 if len(runs) == 0:
                     break
                 found, own = self._among(runs, choice, min(count, self.k - len(picks)), self.encoded(waiting))
-                picks, scores = np.concatenate([picks, found]), np.append(scores, own)
+                picks = np.concatenate([picks, found])
+                scores = np.append(scores, own)
                 tick(len(picks))
         return picks, scores
 

@@ -138,7 +138,8 @@ def suggest(
                 **about_rows, categorical=categorical, replace=replace or None, missing=missing == "fill" or None
             )
             domain = space = InSpace(among, k, seed, takes_shares=not is_callers)
-            names, read = Schema(list(among.parameters), [None] * len(among.parameters)), space.read
+            names = Schema(list(among.parameters), [None] * len(among.parameters))
+            read = space.read
             made = {name: read(cast(Table, table), name) for name, table in runs.items()}
         else:
             names = schema_for(model, x if has_runs else among, among, categorical)

@@ -61,7 +61,8 @@ def _beyond_a_gap(sizes: np.ndarray, gap: float, share: float = 1 / 3) -> np.nda
 
 def _left_out(output: Output) -> Errors:
     """Exact for the labels that calibrate a process. The others are taken to have those labels' typical variance."""
-    n, left_out = len(output.x), output.left_out
+    n = len(output.x)
+    left_out = output.left_out
     errors, variances = np.zeros(n), np.ones(n)
     if isinstance(output.belief, Process) and left_out is not None:
         variances *= np.median(left_out.variances)
@@ -74,7 +75,8 @@ def _left_out(output: Output) -> Errors:
     else:
         with contextlib.suppress(NumericalError), collecting(PrecisionWarning):
             found = leave_one_out(output.model, output.x, output.labels, noise_scale=output.noise_scale)
-            errors, variances = output.labels - np.asarray(found.mean), np.asarray(found.variance, float)
+            errors = output.labels - np.asarray(found.mean)
+            variances = np.asarray(found.variance, float)
     return Errors(errors, np.abs(errors) / np.sqrt(variances))
 
 
@@ -133,7 +135,8 @@ class _Trial(NamedTuple):
 
     def suspects(self, output: Output, rows: np.ndarray) -> np.ndarray:
         """A model that makes a spike of a wild label errs at its neighbours too, so the labels themselves count."""
-        found, distances = _left_out(output), np.abs(self.labels[rows] - np.median(self.labels[rows]))
+        found = _left_out(output)
+        distances = np.abs(self.labels[rows] - np.median(self.labels[rows]))
         by_label = Errors(output.labels - np.median(output.labels), distances)
         groups = (
             self.standing_out(output, rows, by_label, _WIDE_GAP if output.scale.bend else _SUSPECT_GAP),
@@ -149,7 +152,8 @@ class _Trial(NamedTuple):
         for _ in range(_MOST_REFITS):
             if not is_wild.any():
                 return None
-            is_out, is_kept = is_wild, np.isin(np.arange(len(self.x)), rows[~is_wild])
+            is_out = is_wild
+            is_kept = np.isin(np.arange(len(self.x)), rows[~is_wild])
             with collecting(AssumptionWarning):
                 output = self.fitted(is_kept)
             found = _judged(output, self.x[rows], self.labels[rows], is_out)
@@ -169,7 +173,8 @@ def tamed(
 
     `sign` is 1 in a search for high labels, and −1 in one for low labels.
     """
-    labels, is_wild = labels.astype(float), np.zeros(len(x), bool)
+    labels = labels.astype(float)
+    is_wild = np.zeros(len(x), bool)
     output = fitted(~is_wild)
     # The wildest labels may hide others.
     for _ in range(_MOST_REFITS if len(x) >= _FEWEST_LABELS and not is_trusted.all() else 0):

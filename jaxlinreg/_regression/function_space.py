@@ -208,7 +208,8 @@ class FunctionSpace(KeepsPrecision):
         data = gathered(data, axes)
         check_row_count(len(data.x))
         (x, residuals, strengths), predictor = self.observations(data)
-        kernel, rows = predictor.kernel, predictor.embed(x)[0]
+        kernel = predictor.kernel
+        rows = predictor.embed(x)[0]
         errors = (residuals.T - dot(kernel.products(rows), predictor.dual).T).T
         value, status = kernel.log_density(rows, strengths, errors.reshape(len(x), data.n_outputs))
         count, log_scales = tally(data, strengths.dtype, ())
@@ -217,7 +218,8 @@ class FunctionSpace(KeepsPrecision):
 
     def conditioned(self, data: Data, room: int = 0) -> tuple[Process, Status]:
         """With `room` for that many rows in all, its programs serve any number up to that."""
-        start, n = self.n_rows, len(data.x)
+        start = self.n_rows
+        n = len(data.x)
         check_row_count(start + n)
         if n == 0:
             x, y = (leaf(np.zeros((1, *own.shape[1:])), own.dtype) for own in (data.x, data.y))
@@ -247,7 +249,8 @@ class FunctionSpace(KeepsPrecision):
     def with_rows(self, new: Observations, start: Array, slots: Slots) -> tuple[Process, Status]:
         """Inside a program. The new rows go in the slots from `start` on."""
         predictor = self.predictor(new.x, new.strengths.dtype)
-        kernel, rows = replace(predictor.kernel, has_room=slots.has_room), predictor.embed(new.x)[0]
+        kernel = replace(predictor.kernel, has_room=slots.has_room)
+        rows = predictor.embed(new.x)[0]
         if self.process is not None:
             size = max(slots.count, self.n_slots + (len(new.x) > 1) * len(new.x))
             kernel = kernel.resized(size)
@@ -258,14 +261,16 @@ class FunctionSpace(KeepsPrecision):
         else:
             observed = new
         kernel, status = kernel.extended(rows, new.strengths, start)
-        kernel, observed = kernel.resized(slots.count), _in_slots(observed, slots.count)
+        kernel = kernel.resized(slots.count)
+        observed = _in_slots(observed, slots.count)
         dual = kernel.dual(observed.residuals)
         return Process(self.model, status.ok, observed, kernel.factor, dual, self.trend, slots), status
 
     def expecting(self, x: Array, precisions: Array, slots: Slots) -> tuple[Process, Status]:
         """Inside a program: as if these rows had got their predicted labels, with these noise precisions."""
         predictor = self.predictor(x, precisions.dtype)
-        kernel, rows = predictor.kernel, predictor.embed(x)[0]
+        kernel = predictor.kernel
+        rows = predictor.embed(x)[0]
         residuals = dot(kernel.products(rows), predictor.dual)
         new = Observations(
             self.model.kernel.cast_inputs(x, precisions.dtype), residuals, jnp.sqrt(kernel.scale * precisions)
@@ -354,7 +359,8 @@ def _over_weights(state: FunctionSpace, more: Array | None) -> tuple[Model, Data
     if predictor.trend is not None:
         labels += expanded(predictor.kernel.prior, predictor.kernel.rows, *predictor.trend)
     weights = jnp.square(strengths) * predictor.noise / predictor.kernel.scale
-    centers, is_real = x, strengths > 0
+    centers = x
+    is_real = strengths > 0
     if more is not None:
         centers = jnp.concatenate([x, state.model.kernel.cast_inputs(more, strengths.dtype)])
         is_real = jnp.pad(is_real, (0, len(more)), constant_values=True)

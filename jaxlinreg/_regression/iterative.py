@@ -85,7 +85,8 @@ class _System:
 def _system(state: FunctionSpace, data: Data) -> tuple[_System, Array]:
     """Also returns the right-hand side: the labels' errors, over the noise's deviation."""
     (x, residuals, strengths), predictor = state.observations(data)
-    kernel, duals = predictor.kernel, predictor.dual.reshape(len(predictor.dual), -1)
+    kernel = predictor.kernel
+    duals = predictor.dual.reshape(len(predictor.dual), -1)
 
     def of_tile(rows: Embedded) -> tuple[Array, Array]:
         own = kernel.prior.variances(rows) - jnp.diagonal(kernel.prior.between(rows, rows))
@@ -169,7 +170,8 @@ def _solution(system: _System, right: np.ndarray, is_used: np.ndarray) -> tuple[
 
 def solved_means(model: Model, data: Data, n_held_out: int) -> tuple[Expansion, Expansion]:
     """The mean less the prior's: given all the rows, and given all but the last few. They must be in random order."""
-    n, t = len(data.x), data.n_outputs
+    n = len(data.x)
+    t = data.n_outputs
     m = min(_FACTORED_ROWS, n - n_held_out)
     first, others = (
         jax.device_put(jax.tree.map(lambda rows, part=part: np.asarray(rows)[part], data))

@@ -209,7 +209,8 @@ def _spans_a_constant(solution: Solution, middle: Array | None) -> Array:
 
 def _variation(y: Array, weight: Array, centred: Array, axes: Axes) -> Array:
     """The sum of squares that R² compares the residuals with."""
-    y, weight = jnp.where((weight[:, None] != 0) | jnp.isfinite(y), y, 0), weight[:, None]
+    y = jnp.where((weight[:, None] != 0) | jnp.isfinite(y), y, 0)
+    weight = weight[:, None]
     count = total(weight.sum(), axes)
     for _ in range(2):  # the second round removes the first one's rounding, so that constant targets give zero
         y -= jnp.where(centred, total((weight * y).sum(0), axes) / count, 0)
@@ -217,12 +218,15 @@ def _variation(y: Array, weight: Array, centred: Array, axes: Axes) -> Array:
 
 
 def _least_squares(basis: Basis, ridge: Array | None, data: Data, *, axes: Axes) -> tuple[tuple[Any, ...], Status]:
-    dtype, n = working_dtype(data.x, data.y), len(data.y)
+    dtype = working_dtype(data.x, data.y)
+    n = len(data.y)
     y = data.y.astype(dtype).reshape(n, data.n_outputs)
     with_ones = Data(data.x, jnp.concatenate([y, jnp.ones((n, 1), dtype)], axis=1), data.weight)
     solution, ridges, status = solve_ridge(basis, ridge, with_ones, axes)
     weights = refined_mean(featurizer(basis, dtype), with_ones, ridges, solution, axes)[:, :-1]
-    root, count, residual = invert(solution.factor), solution.count, solution.residual[:-1]
+    root = invert(solution.factor)
+    count = solution.count
+    residual = solution.residual[:-1]
     middle = None if ridge is None else whitened_gram(featurizer(basis, dtype), with_ones, root, axes)
     freedom = count - (len(root) if middle is None else 2 * jnp.trace(middle) - jnp.square(middle).sum())
     spare = freedom > 8 * epsilon(root) * len(root)
@@ -242,7 +246,8 @@ def _estimator(
     solution, ridges, status = solve_ridge(basis, ridge, data, axes)
     if truth.shape != ridges.shape:
         raise ValueError(f"Expected {len(ridges)} true_weights, one per feature; got {len(truth)}.")
-    root, truth = invert(solution.factor), truth.astype(dtype)
+    root = invert(solution.factor)
+    truth = truth.astype(dtype)
     middle = root if ridge is None else dot(root, whitened_gram(featurizer(basis, dtype), data, root, axes))
     mean = truth - solve_precision(solution.factor, ridges * truth)
     status = status.flag(~(noise >= 0), Fault.SETTINGS)

@@ -39,7 +39,8 @@ class Neighbourhoods:
         """Each column may leave out some last rows, since the factor of the others is then a corner of the whole."""
 
         def add(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
-            positions, root = block[0], block[1].astype(columns.dtype)
+            positions = block[0]
+            root = block[1].astype(columns.dtype)
             whitened = is_used[positions] * cross(root, columns[positions])
             return total.at[positions].add(dot(root, whitened)), None
 

@@ -51,7 +51,8 @@ class Tunable(NamedTuple):
         ]
 
     def _under(self, name: str, purpose: str) -> set[str]:
-        prefix, paths = re.sub(r"\[(\d+)\]", r".\1", name) + ".", self._floating()
+        prefix = re.sub(r"\[(\d+)\]", r".\1", name) + "."
+        paths = self._floating()
         if not (matches := {path for path in paths if (path + ".").startswith(prefix)}):
             raise ValueError(
                 f"This model has no parameter {name!r} to {purpose}. It has: {', '.join(paths)}. Only floats and "

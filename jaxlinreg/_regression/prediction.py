@@ -148,7 +148,8 @@ def sample(key: Array, belief: Belief, n: int, *, n_inputs: int | None = None) -
         pairs = zip(jax.random.split(key, len(belief.outputs)), belief.outputs, strict=True)
         return jnp.stack([sample(own, part, n, n_inputs=n_inputs) for own, part in pairs], axis=-1)
     if state.mean is not None:
-        m, dtype = len(state.mean), state.dtype()
+        m = len(state.mean)
+        dtype = state.dtype()
     else:
         belief = state.model
         prior_mean = belief.prior_mean if belief.prior is None else belief.prior.mean
@@ -156,7 +157,8 @@ def sample(key: Array, belief: Belief, n: int, *, n_inputs: int | None = None) -
         n_inputs = belief.basis.n_inputs if n_inputs is None else as_count(n_inputs, "n_inputs", 1)
         if n_inputs is not None:
             row = jax.ShapeDtypeStruct((1, n_inputs), dtype)
-            m, state = count_features(belief.basis, row, dtype), WeightSpace.of(per_feature(belief, row, dtype))
+            m = count_features(belief.basis, row, dtype)
+            state = WeightSpace.of(per_feature(belief, row, dtype))
         elif prior_mean is not None or (belief.alpha.ndim and len(belief.alpha) != len(belief.basis.prior_groups())):
             m = len(belief.alpha if prior_mean is None else prior_mean)
         elif belief.alpha.shape == (1,):

@@ -95,7 +95,8 @@ def _by_spectrum(axes: Axes, basis: Basis, ridges: Array, data: Data) -> tuple[t
     # Each feature's variance inflation at the smallest ridge, which the units of the columns do not affect.
     inflation = dot(jnp.square(vectors), inverse[ridges.argmin()]) * (squared_norms(rows.T) + ridges.min())
     inflation = jnp.where(jnp.isnan(inflation), jnp.inf, inflation)
-    condition, column = jnp.sqrt(inflation.max()), m - 1 - (inflation >= inflation.max() / m**2)[::-1].argmax()
+    condition = jnp.sqrt(inflation.max())
+    column = m - 1 - (inflation >= inflation.max() / m**2)[::-1].argmax()
     status = Status(small.status.fault, small.status.detail, condition)
     return (weights, *errors), status.flag(condition * epsilon(rows) > SINGULAR, Fault.DEPENDENT, column)
 

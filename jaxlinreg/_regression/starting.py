@@ -146,7 +146,8 @@ def _best_widths(
 def _noise_floor(small: Compressed) -> Array:
     """A sum of squares that is added to the residuals."""
     energy = jnp.square(small.targets).sum() + small.rest.sum()
-    eps, (n, m) = epsilon(energy), small.rows.shape
+    eps = epsilon(energy)
+    n, m = small.rows.shape
     # Where the rows leave some weights to the prior, a β near the limit of rounding could not be conditioned on.
     determined = n == m and (jnp.square(jnp.diagonal(small.rows)) > 100 * eps * squared_norms(small.rows.T)).all()
     return jnp.where(determined, (8 * eps) ** 2, eps ** (4 / 3)).astype(energy.dtype) * jnp.where(

@@ -298,7 +298,10 @@ def _tune(
     status = start.status.flag(_are_too_small(modelled, dtype, axes), Fault.SMALL_LABELS)
     is_plain = optimizer is None and settings.log_prior is None and warp is None and data.noise is None
     if is_plain and start.is_exact:  # so no optimizer need be compiled
-        tuned, value, converged, steps = Tunable(start.model), start.value, jnp.bool(True), jnp.int32(0)
+        tuned = Tunable(start.model)
+        value = start.value
+        converged = jnp.bool(True)
+        steps = jnp.int32(0)
     else:
         tuned, value, converged, steps, later = _descend(start, warp, data, settings, trained, optimizer, axes)
         status = status.then(later)

@@ -19,13 +19,17 @@ from .weights import Weights
 def _add_one_row(
     featurize: Featurize, prior: Weights, remainder: Array, data: Data
 ) -> tuple[Array, Array, Array, Status]:
-    dtype, (factor, _) = prior.mean.dtype, prior.proper()
+    dtype = prior.mean.dtype
+    factor, _ = prior.proper()
     phi, y, weight = load_chunk(featurize, data, None, dtype)
-    mean, whitened, strength = prior.penalty(data.n_outputs).mean, whiten(factor, phi[0]), prior.beta * weight[0]
+    mean = prior.penalty(data.n_outputs).mean
+    whitened = whiten(factor, phi[0])
+    strength = prior.beta * weight[0]
     remainder = remainder.astype(dtype).reshape(mean.shape)
     errors = y - dot(phi, mean) - dot(phi, remainder)
     gain = back_substitute(factor, whitened) * (strength / (1 + strength * squared_norms(whitened)))
-    factor, step = add_row(factor, whitened, strength), gain[:, None] * errors + remainder
+    factor = add_row(factor, whitened, strength)
+    step = gain[:, None] * errors + remainder
     status = Status.clean(dtype).flag_row(first_flagged(unusable(errors, weight)), Fault.DATA_ROW)
     status = status.flag(~jnp.isfinite(factor).all(), Fault.OVERFLOW)
     moved = lax.optimization_barrier(mean + step)
@@ -41,7 +45,9 @@ def updated(
         mean, remainder, factor, status = _add_one_row(featurize, prior, remainder, data)
     else:
         solution = solve(featurize, data, prior.penalty(data.n_outputs), axes)
-        mean, factor, status = solution.mean, solution.factor * jnp.sqrt(prior.beta), solution.status
+        mean = solution.mean
+        factor = solution.factor * jnp.sqrt(prior.beta)
+        status = solution.status
         remainder = jnp.zeros_like(mean)
     status = prior.status.then(status)
     return (*status.poison((data.like_y(mean), data.like_y(remainder), factor)), status.ok), status
@@ -51,10 +57,13 @@ def thinly_updated(
     model: Model, prior: Weights, used: Array, data: Data, capacity: int
 ) -> tuple[tuple[Array, ...], Status]:
     """In the space of the rows, which costs O(t²·m) for t labels where the factor would cost O(m³)."""
-    dtype, mean = prior.mean.dtype, prior.penalty(data.n_outputs).mean
+    dtype = prior.mean.dtype
+    mean = prior.penalty(data.n_outputs).mean
     phi, y, weight = load_chunk(*as_observed(model, data, dtype), None, dtype)
-    errors, strength = y - dot(phi, mean), jnp.sqrt(prior.beta) * jnp.sqrt(weight)[:, None]
-    slots, old = used + jnp.arange(len(phi)), phi[:0] if prior.rows is None else prior.rows
+    errors = y - dot(phi, mean)
+    strength = jnp.sqrt(prior.beta) * jnp.sqrt(weight)[:, None]
+    slots = used + jnp.arange(len(phi))
+    old = phi[:0] if prior.rows is None else prior.rows
     rows = jnp.pad(old, ((0, capacity - len(old)), (0, 0))).at[slots].set(phi * strength, mode="drop")
     surprise = jnp.zeros((capacity, data.n_outputs), dtype).at[slots].set(errors * strength, mode="drop")
     scale = lax.rsqrt(prior.diagonal)

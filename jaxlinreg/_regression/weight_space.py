@@ -125,7 +125,8 @@ class WeightSpace(KeepsPrecision):
         """`weights`, where their number is known."""
         if self.mean is None:
             return prior_weights(self.model, m, dtype, self.diagonal)
-        mean, beta = self.mean.astype(dtype), self.model.beta.astype(dtype)
+        mean = self.mean.astype(dtype)
+        beta = self.model.beta.astype(dtype)
         status = settings_status(self.model.alpha, beta).flag(~jnp.asarray(self.ok), Fault.FAILED_BELIEF)
         if self.rows is not None:
             return Weights(mean, self.rows[0].astype(dtype), None, beta, status, self.rows[1].astype(dtype))

@@ -147,7 +147,8 @@ def _on_devices(program: _Program, version: int, shared: tuple[object, ...], row
 
     if (mesh := program.mesh) is None:
         return local(shared, rows)
-    whole, split = PartitionSpec(), PartitionSpec(program.axes or None)
+    whole = PartitionSpec()
+    split = PartitionSpec(program.axes or None)
     if all(kind == AxisType.Explicit for kind in mesh.axis_types):
         shared = jax.sharding.reshard(shared, NamedSharding(mesh, whole))
         rows = jax.sharding.reshard(rows, NamedSharding(mesh, split))

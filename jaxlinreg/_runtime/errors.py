@@ -82,7 +82,9 @@ def warn(message: str, category: type[Warning], **details: object) -> None:
         if issubclass(category, wanted):
             collected.append(category(message, **details))
             return
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(category(message, **details), stacklevel=level)

@@ -14,7 +14,8 @@ from .target import is_staging
 
 T = TypeVar("T")
 # Past these, the copy or the wasted work would count, and the compilation would count for less.
-_MAX_ROWS, _MAX_BYTES = 2**16, 2**25
+_MAX_ROWS = 2**16
+_MAX_BYTES = 2**25
 
 
 def worth_padding(x: Array, *others: object) -> bool:

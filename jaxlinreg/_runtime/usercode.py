@@ -98,7 +98,8 @@ def watching(program: Hashable) -> Iterator[int]:
     """Yield a program's version, which changes when the user code that it called last time has changed."""
     watch = _watch_for(program)
     if not all(map(_unchanged, watch.calls.values())):
-        watch.version, watch.calls = next(_versions), {}
+        watch.version = next(_versions)
+        watch.calls = {}
     token = _active.set(watch)
     try:
         yield watch.version
@@ -126,7 +127,8 @@ def watched(fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
     """Call a function that may be a user's. The arguments are pytrees of arrays, and the options are static."""
     if is_ours(fn):
         return fn(*arguments, **options)
-    watch, token = _active.get(), _active.set(None)  # what it calls in turn is part of its own trace
+    watch = _active.get()
+    token = _active.set(None)  # what it calls in turn is part of its own trace
     try:
         result = fn(*arguments, **options)
     finally:

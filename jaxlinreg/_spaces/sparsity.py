@@ -28,7 +28,8 @@ class Sparsity(NamedTuple):
             return cls(np.zeros(0, int), 0, np.zeros(0, bool), np.zeros(0))
         if not isinstance(at_most, list | tuple) or len(at_most) != 2 or isinstance(at_most[0], str):
             raise TypeError(f"Expected at_most as (names, a count); got {at_most!r}.")
-        given, count = list(dict.fromkeys(at_most[0])), as_count(at_most[1], "the count in at_most", 1)
+        given = list(dict.fromkeys(at_most[0]))
+        count = as_count(at_most[1], "the count in at_most", 1)
         if wrong := [name for name in given if name not in names or isinstance(kinds[names.index(name)], Levels)]:
             raise ValueError(f"at_most names {wrong[0]!r}, which is not a numeric parameter. They are {names[:20]}.")
         own = [kinds[names.index(name)] for name in given]
@@ -46,7 +47,8 @@ class Sparsity(NamedTuple):
 
     def unused(self, held: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
         """Which entries of these runs to set to zero: the smallest, or else random ones."""
-        sizes, counts = np.abs(np.nan_to_num(held[:, self.columns])) / self.spans, np.full((len(held), 1), self.most)
+        sizes = np.abs(np.nan_to_num(held[:, self.columns])) / self.spans
+        counts = np.full((len(held), 1), self.most)
         if rng is not None and len(self.columns):
             sizes = rng.random(sizes.shape)
             counts = np.where(rng.random(counts.shape) < _SPARSER, rng.integers(1, self.most + 1, counts.shape), counts)

@@ -145,7 +145,8 @@ def _encode(value: Any, arrays: dict[str, Any]) -> Any:
         if jax.dtypes.issubdtype(array.dtype, np.floating) and array.dtype.kind != "f":
             array = array.astype(np.float32)  # .npy has no bfloat16
         if array.dtype.kind in "biuf":
-            arrays[name := f"array_{len(arrays)}"] = array
+            name = f"array_{len(arrays)}"
+            arrays[name] = array
             return {"type": "array", "name": name}
     elif type(value) in (list, tuple):
         return {"type": type(value).__name__, "items": [_encode(item, arrays) for item in value]}
@@ -361,7 +362,8 @@ def _built(node: dict[str, Any], fields: dict[str, Any], code: Iterator[Code]) -
     if node["type"] == "Process":
         return _process(fields)
     if node["type"] == "ThinPosterior":
-        used = len(rows := np.asarray(fields["rows"]))
+        rows = np.asarray(fields["rows"])
+        used = len(rows)
         observed = Observed(
             fields["alpha"], jax.device_put(np.pad(rows, ((0, round_count(used) - used), (0, 0)))), used
         )

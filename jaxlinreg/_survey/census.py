@@ -54,7 +54,8 @@ def _checked_rows(fences: Array, x: Array, mask: Array, *, axes: Axes, takes_mis
         return _Facts(hashes_of(values), is_usable, jnp.isnan(values).all(1), is_beyond)
 
     def widened(ends: Array, chunk: tuple[Array, Array], *_: Array | None) -> Array:
-        values, counts = chunk[0].astype(dtype), chunk[1][:, None]
+        values = chunk[0].astype(dtype)
+        counts = chunk[1][:, None]
         sides = -values, values, jnp.isnan(values).astype(dtype)
         return jnp.maximum(
             ends, jnp.stack([jnp.where(counts & ~jnp.isnan(own), own, -jnp.inf).max(0) for own in sides])

@@ -40,7 +40,8 @@ def outliers(pool: Sliceable | ArrayLike, *, threshold: float = 8.0) -> np.ndarr
     if d > MAX_COLUMNS:
         raise ValueError(f"The pool has {d:,} columns; the limit for outliers is {MAX_COLUMNS:,}.")
     size = max(1, 2**22 // d)
-    starts, drawn = range(0, n, size), np.sort(np.random.RandomState(0).permutation(n)[:SAMPLE_ROWS])
+    starts = range(0, n, size)
+    drawn = np.sort(np.random.RandomState(0).permutation(n)[:SAMPLE_ROWS])
     parts = [source.read(i, i + size)[drawn[(drawn >= i) & (drawn < i + size)] - i] for i in starts]
     sample = np.concatenate([np.zeros((0, d)), *parts], dtype=float)
     sample = sample[np.isfinite(sample).all(1)]
@@ -75,14 +76,16 @@ def _natural_scales(sample: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """Take logarithms of columns that run over decades, and judge a blend only by whether it is one."""
     low, high = np.quantile(sample, [0.1, 0.9], axis=0)
     least = sample.min(0, where=sample > 0, initial=np.inf)
-    decades, parts = (sample.min(0) >= 0) & (high >= 300 * np.maximum(low, least)), find_mixture(sample, share=0.9)
+    decades = (sample.min(0) >= 0) & (high >= 300 * np.maximum(low, least))
+    parts = find_mixture(sample, share=0.9)
     if decades.any():  # a sparse column is not one of them: its values must be far apart, zeros aside
         positive = np.nanquantile(np.where(sample > 0, sample, np.nan)[:, decades], [0.1, 0.9], axis=0)
         decades[decades] = positive[1] >= 100 * positive[0]
     total = np.median(sample[:, parts].sum(1))
 
     def convert(rows: np.ndarray) -> np.ndarray:
-        blends, rows = rows[:, parts], rows.copy()
+        blends = rows[:, parts]
+        rows = rows.copy()
         rows[:, decades] = np.log(np.where(rows[:, decades] == 0, least[decades] / 10, rows[:, decades]))
         valid = (np.abs(blends.sum(1) - total) <= 0.05 * total) & (blends >= 0).all(1)
         rows[:, parts] = np.where(valid, 0, np.nan)[:, None]
@@ -119,6 +122,7 @@ def _fit(sample: np.ndarray, threshold: float) -> tuple[Callable[[np.ndarray], n
         distances = distance(sample)
     # Let ordinary rows back in until no more come. A long tail gets in step by step; a cluster beyond a gap does not.
     while ((grown := core | (distances <= limit_of(distances))) != core).any():
-        core, distance = grown, distance_from(standard[grown])
+        core = grown
+        distance = distance_from(standard[grown])
         distances = distance(sample)
     return distance, limit_of(distances)

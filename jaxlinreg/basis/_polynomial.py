@@ -94,7 +94,8 @@ class Mixture(Basis):
         _check_degree(as_count(self.degree, "degree", 1))
 
     def features(self, x: Array) -> Array:
-        d, sizes = x.shape[1], range(1, min(self.degree, x.shape[1]) + 1)
+        d = x.shape[1]
+        sizes = range(1, min(self.degree, x.shape[1]) + 1)
         check_feature_count(
             sum(math.comb(d, size) for size in sizes), f"A mixture model of degree {self.degree} in {d} components"
         )

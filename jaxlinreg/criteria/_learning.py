@@ -74,13 +74,15 @@ class IOptimal(Criterion):
             assign(self, weights=as_parameter(given, "weights", ndim=(1,), must_be="zero or positive"))
 
     def with_inputs_read(self, read: Reader) -> Self:
-        targets, weights = read(restored(self.targets), "targets"), self.weights
+        targets = read(restored(self.targets), "targets")
+        weights = self.weights
         if targets is None or weights is None:
             return self.replace(targets=targets)
         if len(weights) != len(targets) or not (is_traced(weights) or np.any(np.asarray(weights))):
             raise ValueError(f"Expected a weight for each of the {len(targets):,} targets, and not all of them zero.")
         if worth_padding(targets, weights):
-            targets, weights = padded(targets), padded(weights, 0)
+            targets = padded(targets)
+            weights = padded(weights, 0)
         return self.replace(targets=targets, weights=weights)
 
 

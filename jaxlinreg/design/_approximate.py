@@ -61,7 +61,8 @@ def approximate(
     [0.5, 0.0, 0.5]
     """
     points = as_array(candidates, "candidates")
-    x, tolerance = as_inputs(points, "candidates"), as_parameter(tol, "tol", ndim=(0,), must_be="positive")
+    x = as_inputs(points, "candidates")
+    tolerance = as_parameter(tol, "tol", ndim=(0,), must_be="positive")
     belief, criterion, _ = check_arguments(basis, criterion, None, (), x)
     (weights, value, bound), status = run(
         _approximate,
@@ -112,7 +113,8 @@ class _Shifting(NamedTuple):
 
 def _exchange_weights(problem: Problem, z: Array, counts: Array, covariance: Array, goal: Array, steps: int) -> Array:
     """Move weight to the row that the criterion wants most, from the row and by the amount that gain most."""
-    rows, objective = Rows(z), problem.objective
+    rows = Rows(z)
+    objective = problem.objective
 
     def step(state: _Shifting) -> _Shifting:
         covariance, leverage = state.current
@@ -156,7 +158,9 @@ def optimal_weights(
 
     Each round exchanges weight inside a working set, the support and the most wanted rows, and then scores all rows.
     """
-    count, p, dtype = len(rows.x), len(problem.root), problem.root.dtype
+    count = len(rows.x)
+    p = len(problem.root)
+    dtype = problem.root.dtype
     # An optimal design needs at most p(p + 1)/2 points.
     size = min(count, max(4 * p, min(p * (p + 1) // 2 + 4 * p + 128, _MAX_WORKING_ROWS)))
     margin = 4 * epsilon(problem.root)
@@ -164,19 +168,20 @@ def optimal_weights(
     def one_round(state: _Round) -> _Round:
         kept, counts = state.kept, state.counts
         information = problem.information(rows.take(kept), counts)
-        covariance, slopes = (
-            (current := DesignState.of(rows, problem.objective, covariance_of(information))).covariance,
-            current.leverage.slope,
-        )
+        current = DesignState.of(rows, problem.objective, covariance_of(information))
+        covariance = current.covariance
+        slopes = current.leverage.slope
         bound = jnp.minimum(_certificate(problem, covariance, slopes), 1) - margin
-        weights, better = jnp.zeros(count, dtype).at[kept].add(counts / problem.n), bound > state.best.bound
+        weights = jnp.zeros(count, dtype).at[kept].add(counts / problem.n)
+        better = bound > state.best.bound
         best = jax.tree.map(
             functools.partial(jnp.where, better), Certified(weights, problem.loss(information), bound), state.best
         )
         # Keep room for newcomers even if the support has spread over the whole working set.
         support = weights > (jnp.sort(counts)[size // 16] if size < count else 0) / problem.n
         kept = shortlist(jnp.where(support, 2, jnp.nan_to_num(jnp.maximum(slopes, 0) / slopes.max())), size)
-        z, counts = rows.take(kept), weights[kept] * (problem.n / weights[kept].sum())
+        z = rows.take(kept)
+        counts = weights[kept] * (problem.n / weights[kept].sum())
         goal = jnp.where(1 - bound > tolerance, 1 - (1 - bound) / 8, 0)
         counts = _exchange_weights(
             problem, z, counts, covariance_of(problem.information(z, counts)), goal, 10 * p + 100

@@ -43,7 +43,10 @@ from ._problem import (
 )
 from ._region import SPREAD_POINTS, Region, as_region
 
-_STARTS, _SWEEPS, _REFINED, _REFINING_STEPS = 32, 40, 4, 200
+_STARTS = 32
+_SWEEPS = 40
+_REFINED = 4
+_REFINING_STEPS = 200
 # Multiplications that the exchanges may take before the numbers of starts and sweeps are cut.
 _EFFORT = 2e10
 
@@ -85,7 +88,8 @@ def continuous(
         blocks: a number of blocks of about equal size, or their sizes. Each has an unknown shift, and so have the
             existing runs. The bound then compares with designs that need no blocks.
     """
-    region, sizes = as_region(bounds), block_sizes(blocks, as_count(n, "n", 1))
+    region = as_region(bounds)
+    sizes = block_sizes(blocks, as_count(n, "n", 1))
     shared = check_arguments(
         basis, criterion, existing, sizes, jax.ShapeDtypeStruct(region.bounds.shape[::-1], region.bounds.dtype)
     )
@@ -133,11 +137,13 @@ def _refine(problem: Problem, region: Region, points: Array) -> tuple[Array, Arr
     def step(_: Array, old: _Descent) -> _Descent:
         trial = region._shape.nearest(old.points - old.length * old.gradient)
         z, pull_back = jax.vjp(problem.of_runs, trial)
-        value, covariance = problem.loss(problem.information(z)), covariance_of(problem.information(z))
+        value = problem.loss(problem.information(z))
+        covariance = covariance_of(problem.information(z))
         (gradient,) = pull_back(
             -2 * dot(z, problem.objective.gradient(covariance)) / problem.objective.level(covariance)
         )
-        gradient, move = jnp.nan_to_num(gradient, posinf=0, neginf=0), trial - old.points
+        gradient = jnp.nan_to_num(gradient, posinf=0, neginf=0)
+        move = trial - old.points
         curvature = (move * (gradient - old.gradient)).sum()
         guess = jnp.where(curvature > 0, jnp.square(move).sum() / curvature, 2 * old.length)
         # The method needs its small rises, so only a large one is undone.
@@ -159,7 +165,8 @@ def _refine(problem: Problem, region: Region, points: Array) -> tuple[Array, Arr
 
 def _continuous(*arguments: Any, sizes: tuple[int, ...]) -> tuple[tuple[Array, Array, Array], Status]:
     belief, criterion, existing, region, seed = lax.stop_gradient(arguments)
-    n, d = sum(sizes), len(region.bounds)
+    n = sum(sizes)
+    d = len(region.bounds)
     reference = region._reference(belief.dtype(region.bounds), averages_over_the_pool(criterion))
     placed, status = pose(
         belief, criterion, existing, region._placed(reference), n, region._placed(reference[:SPREAD_POINTS])
@@ -171,10 +178,8 @@ def _continuous(*arguments: Any, sizes: tuple[int, ...]) -> tuple[tuple[Array, A
         return problem.loss(problem.information(problem.of_runs(points)))
 
     affordable = _EFFORT / (n * (4 * d + 2) * len(problem.root) ** 2)
-    starts, rows = (
-        int(np.clip(affordable / _SWEEPS, _REFINED, _STARTS)),
-        problem.rows(problem.in_every_block(reference)),
-    )
+    starts = int(np.clip(affordable / _SWEEPS, _REFINED, _STARTS))
+    rows = problem.rows(problem.in_every_block(reference))
     designs = reference[
         varied_starts(uniforms(seed, 0, (starts, len(rows.x)), reference.dtype), problem, rows, True) % len(reference)
     ]

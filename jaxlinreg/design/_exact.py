@@ -66,7 +66,9 @@ def exact(
     >>> jlr.design.exact(jlr.basis.Polynomial(1), [-1.0, 0.0, 1.0], 4).points.tolist()
     [-1.0, -1.0, 1.0, 1.0]
     """
-    points, sizes = as_array(candidates, "candidates"), block_sizes(blocks, n := as_count(n, "n", 1))
+    points = as_array(candidates, "candidates")
+    n = as_count(n, "n", 1)
+    sizes = block_sizes(blocks, n)
     x = as_inputs(points, "candidates")
     shared = check_arguments(basis, criterion, existing, sizes, x)
     if n > len(x) and not replace:
@@ -80,11 +82,15 @@ def exact(
 
 def _exact(*arguments: Any, sizes: tuple[int, ...], repeats: bool) -> tuple[tuple[Array, Array, Array, Array], Status]:
     belief, criterion, existing, points, seed = lax.stop_gradient(arguments)
-    x, n = points.reshape(len(points), -1), sum(sizes)
+    x = points.reshape(len(points), -1)
+    n = sum(sizes)
     unblocked, status = pose(belief, criterion, existing, x, n, x)
     problem = unblocked.in_blocks(sizes)
-    rows, objective, dtype = problem.rows(problem.in_every_block(x)), problem.objective, problem.root.dtype
-    tolerance, numbers = 64 * epsilon(problem.root), jnp.arange(len(rows.x), dtype=jnp.int32)
+    rows = problem.rows(problem.in_every_block(x))
+    objective = problem.objective
+    dtype = problem.root.dtype
+    tolerance = 64 * epsilon(problem.root)
+    numbers = jnp.arange(len(rows.x), dtype=jnp.int32)
     offsets = block_numbers(sizes) * np.int32(len(x))  # of each run's own copy of the candidates
 
     def sweep(luck: Array, indices: Array, kicked: Array) -> Array:
@@ -92,13 +98,15 @@ def _exact(*arguments: Any, sizes: tuple[int, ...], repeats: bool) -> tuple[tupl
             carry: tuple[DesignState, Array], run: tuple[Array, ...]
         ) -> tuple[tuple[DesignState, Array], Array]:
             (current, taken), (index, row, kick, chance) = carry, run
-            both, leverage = current.between(rows, objective, row), current.leverage
+            both = current.between(rows, objective, row)
+            leverage = current.leverage
             gains = objective.exchange(leverage, leverage.at(index), both, current.covariance).gain()
             barred = taken if len(sizes) == 1 else jnp.tile(taken, len(sizes)) | (numbers // len(x) != index // len(x))
             gains = jnp.where(barred, -jnp.inf, gains)
             new = jnp.where(kick, chance, gains.argmax().astype(jnp.int32))
             moves = gains[new] > jnp.where(kick, -jnp.inf, tolerance)
-            new, amount = jnp.where(moves, new, index), moves.astype(dtype)
+            new = jnp.where(moves, new, index)
+            amount = moves.astype(dtype)
             current = current.added(rows, objective, rows.take(new[None])[0], amount).added(
                 rows, objective, row, -amount
             )
@@ -106,7 +114,8 @@ def _exact(*arguments: Any, sizes: tuple[int, ...], repeats: bool) -> tuple[tupl
 
         if len(sizes) > 1:
             indices = indices[interchanged(problem, rows.take(indices))] % len(x) + offsets
-        z, taken = rows.take(indices), jnp.zeros(len(x), bool)
+        z = rows.take(indices)
+        taken = jnp.zeros(len(x), bool)
         start = DesignState.of(rows, objective, covariance_of(problem.information(z)))
         chances = (luck[:, 0] * len(x)).astype(jnp.int32).clip(max=len(x) - 1) + offsets
         return lax.scan(
@@ -123,7 +132,8 @@ def _exact(*arguments: Any, sizes: tuple[int, ...], repeats: bool) -> tuple[tupl
     designs = varied_starts(uniforms(seed, 0, (starts, len(rows.x)), dtype), problem, rows, repeats)
     designs, losses = search(seed, designs, sweep, loss, int(np.clip(affordable / starts, 2, 80)), tolerance, 1)
     best = jnp.sort(designs[losses.argmin()])
-    status, indices = status.then(problem.judge(problem.information(rows.take(best)))), best % len(x)
+    status = status.then(problem.judge(problem.information(rows.take(best))))
+    indices = best % len(x)
     bound = efficiency_bound(unblocked, unblocked.rows(x), indices, losses.min(), 30)
     chosen, value, bound = status.poison((points[indices].astype(dtype), problem.value(losses.min()), bound))
     return (chosen, jnp.where(status.ok, indices, -1), value, bound), status

@@ -28,7 +28,8 @@ class DesignState(NamedTuple):
 
     def added(self, rows: Rows, objective: Objective, row: Array, amount: Array | float) -> "DesignState":
         """After adding amount · row rowᵀ to the information."""
-        own, both = objective.of(row, self.covariance), self.between(rows, objective, row)
+        own = objective.of(row, self.covariance)
+        both = self.between(rows, objective, row)
         leverage = objective.lowered(self.leverage, own, both, both.plain * (amount / (1 + amount * own.plain)))
         return DesignState(covariance_after(self.covariance, row, amount), leverage)
 
@@ -43,7 +44,8 @@ def greedy_start(problem: Problem, rows: Rows, handicap: Array, count: int, repe
 
     With blocks, the rows are the candidates once for each block in turn.
     """
-    plain, size = Determinant(len(problem.root)), len(handicap) // problem.n_blocks
+    plain = Determinant(len(problem.root))
+    size = len(handicap) // problem.n_blocks
     numbers = jnp.arange(len(handicap), dtype=jnp.int32)
 
     def pick(carry: tuple[DesignState, Array], block: Array | None) -> tuple[tuple[DesignState, Array], Array]:
@@ -69,13 +71,17 @@ def varied_starts(luck: Array, problem: Problem, rows: Rows, repeats: bool) -> A
 def interchanged(problem: Problem, z: Array) -> Array:
     """The order of these runs' settings once each has changed places with the run of another block that gains most."""
     is_setting = jnp.arange(z.shape[1]) < z.shape[1] - problem.contrasts.shape[1]
-    settings, contrasts, objective = jnp.where(is_setting, z, 0), jnp.where(is_setting, 0, z), problem.objective
+    settings = jnp.where(is_setting, z, 0)
+    contrasts = jnp.where(is_setting, 0, z)
+    objective = problem.objective
 
     def swap(carry: tuple[Array, Array], run: Array) -> tuple[tuple[Array, Array], None]:
         order, covariance = carry
-        a, b = settings[order[run]] - settings[order], contrasts[run] - contrasts
+        a = settings[order[run]] - settings[order]
+        b = contrasts[run] - contrasts
         # The information changes by −abᵀ − baᵀ, which is one row more and one row less.
-        more, less = (a - b) / 2**0.5, (a + b) / 2**0.5
+        more = (a - b) / 2**0.5
+        less = (a + b) / 2**0.5
         both = Leverage(
             (dot(more, covariance) * less).sum(1), (dot(more, objective.gradient(covariance)) * less).sum(1)
         )
@@ -121,13 +127,15 @@ def search(
     numbers for each run. Once a design stops improving, the search returns to its best so far and kicks a few runs.
     It goes on past `sweeps` until every start has reached a local optimum.
     """
-    (starts, n), dtype = designs.shape[:2], jax.eval_shape(loss, designs[0]).dtype
+    starts, n = designs.shape[:2]
+    dtype = jax.eval_shape(loss, designs[0]).dtype
 
     def advance(luck: Array, walk: Walk) -> Walk:
         kicked = walk.stuck & ((luck[:, 0] < 2.5 / n) | (luck[:, 0] == luck[:, 0].min()))
         new = sweep(luck[:, 1:], jnp.where(walk.stuck, walk.best, walk.now), kicked)
         new_loss = loss(new)
-        best, best_loss = jnp.where(new_loss < walk.best_loss, new, walk.best), jnp.minimum(new_loss, walk.best_loss)
+        best = jnp.where(new_loss < walk.best_loss, new, walk.best)
+        best_loss = jnp.minimum(new_loss, walk.best_loss)
         return Walk(new, new_loss, best, best_loss, ~walk.stuck & ~(new_loss < walk.now_loss - tolerance))
 
     def step(state: ExchangeSearch) -> ExchangeSearch:
@@ -137,7 +145,8 @@ def search(
     def going(state: ExchangeSearch) -> Array:
         return (state.sweeps < sweeps) | (~state.settled.all() & (state.sweeps < sweeps + 50))
 
-    unknown, no = jnp.full(starts, jnp.inf, dtype), jnp.zeros(starts, bool)
+    unknown = jnp.full(starts, jnp.inf, dtype)
+    no = jnp.zeros(starts, bool)
     walks = lax.while_loop(
         going, step, ExchangeSearch(jnp.int32(0), no, Walk(designs, unknown, designs, unknown, no))
     ).walks

@@ -6,14 +6,16 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 _NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
-_MAX_LENGTH, _MAX_BRACKETS = 10_000, 100
+_MAX_LENGTH = 10_000
+_MAX_BRACKETS = 100
 
 
 class _Parser:
     """A linear form is a vector: one coefficient for each name, and then the constant."""
 
     def __init__(self, text: str, names: Sequence[str]) -> None:
-        self.text, self.names = text, [name.casefold() for name in names]
+        self.text = text
+        self.names = [name.casefold() for name in names]
         known = "".join(rf"{re.escape(name)}(?!\w)|" for name in sorted(self.names, key=len, reverse=True) if name)
         self.tokens = re.findall(
             rf"{known}{_NUMBER}|[<>=]=?|\w+|\S", text.casefold().replace("≤", "<=").replace("≥", ">=")
@@ -29,7 +31,8 @@ class _Parser:
         sign = 1
         while mark := self.take("+", "-"):
             sign *= -1 if mark == "-" else 1
-        token, form = self.tokens.pop() if self.tokens else "", np.zeros(len(self.names) + 1)
+        token = self.tokens.pop() if self.tokens else ""
+        form = np.zeros(len(self.names) + 1)
         if token in self.names:
             form[self.names.index(token)] = 1
         elif re.fullmatch(_NUMBER, token):

@@ -123,10 +123,8 @@ class Trace:
         )
 
     def exchange(self, new: Leverage, old: Leverage, both: Leverage, covariance: Array) -> Exchange:
-        curve, level = (
-            2 * both.plain * both.slope - old.plain * new.slope - new.plain * old.slope,
-            self.level(covariance),
-        )
+        curve = 2 * both.plain * both.slope - old.plain * new.slope - new.plain * old.slope
+        level = self.level(covariance)
         return Exchange(*_growth(new, old, both), (new.slope - old.slope) / level, curve / level, True)
 
     def level(self, covariance: Array) -> Array:

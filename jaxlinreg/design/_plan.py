@@ -117,14 +117,17 @@ def plan(
             plots = plots or _enough_plots(x[:, list(hard)], features, n)
             table = np.column_stack([x[:, list(hard)], features])
             split = split_plot(lambda row: row[:, len(hard) :], table, n, hard=range(len(hard)), plots=plots, key=key)
-            indices, groups = np.asarray(split.indices), rng.permutation(plots)[np.asarray(split.plots)]
-            value, bound = split.value, None
+            indices = np.asarray(split.indices)
+            groups = rng.permutation(plots)[np.asarray(split.plots)]
+            value = split.value
+            bound = None
         else:
             options = {"existing": features[len(free) :], "replace": replace, "key": key, "blocks": blocks}
             design = exact(Identity(), features[: len(free)], count, criterion=criterion, **options)  # type: ignore[arg-type]
             indices = np.concatenate([free[np.asarray(design.indices)], centres])
             groups = np.concatenate([design.blocks, np.arange(count, n) % blocks])
-            value, bound = design.value, float(design.efficiency_bound)
+            value = design.value
+            bound = float(design.efficiency_bound)
     order = np.lexsort((rng.random(n), groups))
     return Plan(indices[order], groups[order], model, features.shape[1], float(value), bound)
 

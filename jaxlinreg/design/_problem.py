@@ -94,7 +94,8 @@ class Problem:
         # Orthonormal over the runs, and orthogonal to a constant: they then add nothing to det H by themselves.
         columns = np.column_stack([np.ones(len(counts)), np.eye(len(counts))[:, :-1]])
         spanning, _ = np.linalg.qr(np.sqrt(counts) * columns)
-        contrasts, extra = jnp.asarray(spanning[:, 1:] / np.sqrt(counts), self.root.dtype), len(counts) - 1
+        contrasts = jnp.asarray(spanning[:, 1:] / np.sqrt(counts), self.root.dtype)
+        extra = len(counts) - 1
         beside = self.existing_sum[:, None] * contrasts[-1]
         return dataclasses.replace(
             self,
@@ -135,7 +136,8 @@ class Problem:
 
     def loss(self, information: Array) -> Array:
         """−log of the efficiency, up to a constant. Infinite for a singular design."""
-        return jnp.where(jnp.isfinite(loss := self.objective.loss(information)), loss, jnp.inf)
+        loss = self.objective.loss(information)
+        return jnp.where(jnp.isfinite(loss), loss, jnp.inf)
 
     def value(self, loss: Array) -> Array:
         return self.objective.value(loss, self.root, self.n + self.n_existing)
@@ -205,7 +207,8 @@ def check_arguments(
     if belief is basis:
         known = state.mean is None and not is_traced(state.model.alpha)
         flat = int((np.asarray(state.model.alpha) == 0).mean() * flat + 0.5) if known else 0
-    n, n_made = sum(sizes), 0 if made is None else len(made)
+    n = sum(sizes)
+    n_made = 0 if made is None else len(made)
     shifts = len(sizes) - (n_made == 0) if len(sizes) > 1 else 0
     if sizes and (runs := n + n_made) < flat + shifts:
         raise ValueError(
@@ -224,8 +227,10 @@ def pose(
 ) -> tuple[Problem, Status]:
     """Set up n runs from inputs like x. `targets` serve an I criterion that has none of its own."""
     dtype = belief.dtype(x)
-    prior, featurize = belief.weights(x, dtype), featurizer(belief.basis, dtype)
-    known, status = prior.proper()[0] / jnp.sqrt(prior.beta), prior.status
+    prior = belief.weights(x, dtype)
+    featurize = featurizer(belief.basis, dtype)
+    known = prior.proper()[0] / jnp.sqrt(prior.beta)
+    status = prior.status
     space = FeatureSpace(prepared(belief.basis, dtype), len(known), dtype)
 
     def absorbed(factor: Array, rows: Array, weight: float, fault: Fault) -> tuple[Array, Status]:
@@ -244,7 +249,9 @@ def pose(
     even, status = absorbed(known, x, n / len(x), Fault.INPUT_ROW)
     root = DenseRoot.of(even)
     objective, sound = _objective(criterion, HeldPool(targets, space), root)
-    fixed, n_existing = cross(whitened := root.whiten(known), whitened), 0 if existing is None else len(existing)
+    whitened = root.whiten(known)
+    fixed = cross(whitened, whitened)
+    n_existing = 0 if existing is None else len(existing)
     problem = Problem(
         featurize,
         root.matrix,

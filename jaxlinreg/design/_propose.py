@@ -138,11 +138,9 @@ def _climbed(ranks_at: Callable[[Array], Array], region: Region, starts: Array) 
         slopes = jnp.nan_to_num(pull_back(jnp.ones_like(ranks))[0], posinf=0, neginf=0)
         curvature = ((points - old.points) * (old.slopes - slopes)).sum(1)
         guess = jnp.where(curvature > 0, squared_norms(points - old.points) / curvature, 4 * lengths.clip(max=1e30))
-        new, shorter, gains = (
-            _Climb(points, ranks, slopes, guess),
-            replace(old, lengths=lengths / 4),
-            ranks >= old.ranks,
-        )
+        new = _Climb(points, ranks, slopes, guess)
+        shorter = replace(old, lengths=lengths / 4)
+        gains = ranks >= old.ranks
         return jax.tree.map(lambda a, b: jnp.where(gains.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, shorter)
 
     unknown = jnp.full(len(starts), jnp.inf, starts.dtype)

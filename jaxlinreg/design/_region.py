@@ -17,7 +17,8 @@ from .._runtime.types import ArrayLike
 
 SPREAD_POINTS = 4096
 GRID_POINTS = 3**8
-_WALK_STEPS, _PROJECTION_STEPS = 40, 60
+_WALK_STEPS = 40
+_PROJECTION_STEPS = 60
 
 
 def _spread_in_cube(d: int, evenly: bool) -> np.ndarray:
@@ -49,7 +50,8 @@ class _Cube:
 
     def moves(self, points: Array, luck: Array) -> Array:
         """For each point, every change of one input to an end, the middle or a random level: (n, 4d, d)."""
-        (n, d), fixed = points.shape, jnp.array([[0], [0.5], [1]], points.dtype)
+        n, d = points.shape
+        fixed = jnp.array([[0], [0.5], [1]], points.dtype)
         levels = jnp.concatenate([jnp.broadcast_to(fixed, (n, 3, d)), luck[:, None, :d]], axis=1)
         return jnp.where(jnp.eye(d, dtype=bool), levels[:, :, None, :], points[:, None, None, :]).reshape(n, 4 * d, d)
 
@@ -80,8 +82,10 @@ class _Polytope:
 
     def stopped(self, points: Array, targets: Array) -> Array:
         """Go from points inside towards the targets, as far as the sums and the walls allow."""
-        moves, walls = self._level(targets - points), self.walls.astype(points.dtype)
-        room, speed = self.heights.astype(points.dtype) - dot(points, walls.T), dot(moves, walls.T)
+        moves = self._level(targets - points)
+        walls = self.walls.astype(points.dtype)
+        room = self.heights.astype(points.dtype) - dot(points, walls.T)
+        speed = dot(moves, walls.T)
         grazing = speed <= 4 * jnp.finfo(speed.dtype).eps
         return points + moves * jnp.where(grazing, 1, room.clip(0) / jnp.where(grazing, 1, speed)).min(
             -1, keepdims=True, initial=1
@@ -224,7 +228,9 @@ def _polytope(
     from scipy.linalg import null_space  # only a region with limits pays for importing these
     from scipy.optimize import linprog
 
-    low, span, eye = box[:, 0], box[:, 1] - box[:, 0], np.eye(len(box))
+    low = box[:, 0]
+    span = box[:, 1] - box[:, 0]
+    eye = np.eye(len(box))
     a, b = (np.zeros((0, len(box))), np.zeros(0)) if limits is None else (host_array(part, "limits") for part in limits)
     a, b = np.atleast_2d(a).astype(float), np.atleast_1d(b).astype(float)
     if a.shape != (len(b), len(box)) or not np.isfinite(np.column_stack([a, b])).all():
@@ -234,10 +240,13 @@ def _polytope(
     if len(set(mixture) & set(range(len(box)))) != len(mixture) or len(mixture) == 1:
         raise ValueError(f"Expected two or more different positions below {len(box)} in mixture; got {list(mixture)}.")
     summed = eye[list(mixture)].sum(0, keepdims=True)[: len(mixture)]
-    a, b = np.concatenate([a, summed, -summed]), np.concatenate([b, [total, -total][: 2 * len(summed)]])
-    walls, heights = np.concatenate([a * span, eye, -eye]), np.concatenate([b - a @ low, span > 0, 0 * low])
+    a = np.concatenate([a, summed, -summed])
+    b = np.concatenate([b, [total, -total][: 2 * len(summed)]])
+    walls = np.concatenate([a * span, eye, -eye])
+    heights = np.concatenate([b - a @ low, span > 0, 0 * low])
     lengths = np.linalg.norm(walls, axis=1).clip(1e-300)
-    walls, heights = walls / lengths[:, None], (heights / lengths).clip(-1e6, 1e6)
+    walls = walls / lengths[:, None]
+    heights = (heights / lengths).clip(-1e6, 1e6)
 
     def corner(direction: np.ndarray) -> np.ndarray:
         found = linprog(direction, walls, heights, bounds=(None, None), method="highs-ds")
@@ -259,10 +268,13 @@ def _polytope(
         [deepest, [corner(way) for way in rng.normal(size=(min(24 * 2 ** len(directions), 384), len(box)))]]
     )
     corners = corners[np.unique(corners.round(9) + 0.0, axis=0, return_index=True)[1]]
-    centre, level = corners.mean(0), walls[~tight] @ directions.T @ directions
-    room, lengths = heights[~tight] - walls[~tight] @ centre, np.linalg.norm(level, axis=1)
+    centre = corners.mean(0)
+    level = walls[~tight] @ directions.T @ directions
+    room = heights[~tight] - walls[~tight] @ centre
+    lengths = np.linalg.norm(level, axis=1)
     real = lengths > 1e-9
-    level, room = level[real] / lengths[real, None], room[real] / lengths[real]
+    level = level[real] / lengths[real, None]
+    room = room[real] / lengths[real]
     pairs = np.array(list(itertools.combinations(range(len(corners)), 2)), int).reshape(-1, 2)
     middles = corners[pairs[rng.permutation(len(pairs))[: GRID_POINTS - len(corners)]]].mean(1)
     points = np.concatenate([_walked(corners, level, room + level @ centre, rng), corners, middles, centre[None]])
@@ -276,6 +288,7 @@ def _walked(corners: np.ndarray, walls: np.ndarray, heights: np.ndarray, rng: np
         ways = np.subtract(*corners[rng.integers(len(corners), size=(2, SPREAD_POINTS))])
         speed = ways @ walls.T
         reach = (heights - points @ walls.T).clip(0) / np.where(np.abs(speed) > 1e-12, speed, 1)
-        forward, back = reach.min(1, where=speed > 1e-12, initial=1), reach.max(1, where=speed < -1e-12, initial=-1)
+        forward = reach.min(1, where=speed > 1e-12, initial=1)
+        back = reach.max(1, where=speed < -1e-12, initial=-1)
         points += rng.uniform(back, forward)[:, None] * ways
     return points

@@ -44,10 +44,8 @@ def find_mixture(x: ArrayLike, *, share: float = 1.0) -> list[int]:
     for direction in np.linalg.svd(some - some.mean(0), full_matrices=False)[2][::-1][:3]:
         parts = usable[direction / direction[np.abs(direction).argmax()] > 0.5]
         sums = rows[:, parts].sum(1)
-        total, blends = (
-            np.median(sums),
-            not np.isin(rows[:, parts], (0, 1)).all(),
-        )  # or they are a category's indicators
+        total = np.median(sums)
+        blends = not np.isin(rows[:, parts], (0, 1)).all()  # or they are a category's indicators
         tolerance = min(_ROUNDING * total, np.ptp(rows[:, parts], axis=0).min() / 20)
         if len(parts) > 1 and blends and np.mean(np.abs(sums - total) <= tolerance) >= share:
             return parts.tolist()
@@ -56,7 +54,8 @@ def find_mixture(x: ArrayLike, *, share: float = 1.0) -> list[int]:
 
 def contrasts(count: int) -> np.ndarray:
     """Orthogonal columns that sum to zero over the levels, (count, count − 1), so that no level is the reference."""
-    level, column = np.arange(count)[:, None], np.arange(1, count)
+    level = np.arange(count)[:, None]
+    column = np.arange(1, count)
     return np.where(level < column, -1, np.where(level == column, column, 0)) * (count / (column * (column + 1))) ** 0.5
 
 
@@ -119,7 +118,9 @@ class Terms(Basis):
         alone = set(additive)
         if not (rows.size and np.isfinite(rows).all()) or (names is not None and len(names) != rows.shape[1]):
             raise ValueError(f"Expected finite inputs of shape (n, d), and d names if any; got shape {rows.shape}.")
-        columns, low, high = range(rows.shape[1]), rows.min(0), rows.max(0)
+        columns = range(rows.shape[1])
+        low = rows.min(0)
+        high = rows.max(0)
         kinds = tuple(tuple(levels[j]) if levels and j in levels else None for j in columns)
         varies = [
             len(kind) > 1 if kind else high[j] - low[j] > 1e-13 * max(-low[j], high[j]) for j, kind in enumerate(kinds)
@@ -137,7 +138,8 @@ class Terms(Basis):
             if model == "quadratic" and j in others and not kinds[j] and len(np.unique(rows[:, j])) > 2
         ]
         shift, scale = (rows.mean(0), rows.std(0)) if standardise else ((low + high) / 2, (high - low) / 2)
-        shift[list(parts)], scale[list(parts)] = 0, np.median(rows[:, parts].sum(1))
+        shift[list(parts)] = 0
+        scale[list(parts)] = np.median(rows[:, parts].sum(1))
         owners = np.repeat(columns, [len(kind or "x") for kind in kinds])
         known = [range(len(kind or ())) for kind in kinds] if schema is None else schema.codes
         codes = np.concatenate([own or [np.nan] for own in known])
@@ -181,15 +183,15 @@ class Terms(Basis):
         coded = xp.where(xp.isnan(codes), (x[:, owners] - shift) * coding, hits).astype(x.dtype)
         starts = np.cumsum([0, *map(self._width, range(len(self.names))), 1])
         if any(self.levels):
-            mix, row = np.zeros((coded.shape[1], starts[-2]), x.dtype), 0
+            mix = np.zeros((coded.shape[1], starts[-2]), x.dtype)
+            row = 0
             for kind, start in zip(self.levels, starts, strict=False):
                 block = contrasts(len(kind)) if kind else np.ones((1, 1))
-                mix[row : row + len(block), start : start + block.shape[1]], row = block, row + len(block)
+                mix[row : row + len(block), start : start + block.shape[1]] = block
+                row += len(block)
             coded = coded @ mix if xp is np else dot(coded, jnp.asarray(mix))
-        table, own = (
-            xp.concatenate([coded, xp.ones((len(x), 1), x.dtype)], axis=1),
-            list(itertools.starmap(range, itertools.pairwise(starts))),
-        )
+        table = xp.concatenate([coded, xp.ones((len(x), 1), x.dtype)], axis=1)
+        own = list(itertools.starmap(range, itertools.pairwise(starts)))
         left, right = np.array(
             [pair for first, second in self.pairs for pair in itertools.product(own[first], own[second])]
         ).T
@@ -204,11 +206,13 @@ class Terms(Basis):
 
     def independent(self, x: Table) -> np.ndarray:
         """Which features, (m,), are not combinations of those before them at the inputs (n, d)."""
-        remainder = np.asarray(np.linalg.qr(matrix := self.matrix(x), mode="r"))
+        matrix = self.matrix(x)
+        remainder = np.asarray(np.linalg.qr(matrix, mode="r"))
         kept = np.zeros(matrix.shape[1], bool)
         for j, size in enumerate(np.linalg.norm(matrix, axis=0)):
             if (length := np.linalg.norm(remainder[:, j])) > 1e-6 * size:
-                kept[j], direction = True, remainder[:, j] / length
+                kept[j] = True
+                direction = remainder[:, j] / length
                 remainder -= np.outer(direction, direction @ remainder)
         return kept
 

@@ -147,7 +147,8 @@ def backtest(
     _check_rows(x, labels, keywords.get("missing") == "fill")
     if not (0 <= test_fraction < 1 and 0 < top <= 1):
         raise ValueError(f"Expected test_fraction and top between 0 and 1; got {test_fraction} and {top}.")
-    n, steps = len(labels), np.arange(as_count(rounds, "rounds", 1) + 1)
+    n = len(labels)
+    steps = np.arange(as_count(rounds, "rounds", 1) + 1)
     n_labels = as_count(initial, "initial", 2) + as_count(batch_size, "batch_size", 1) * steps
     n_test = max(test_fraction > 0, round(test_fraction * n))
     if n_labels[-1] > n - n_test:
@@ -184,7 +185,8 @@ def backtest(
     def next_batch(
         criterion: Criterion | str, belief: Callable[[], Belief], pool: np.ndarray, chosen: np.ndarray, number: int
     ) -> np.ndarray:
-        past, mask = inputs[pool[chosen]], ~np.isin(np.arange(len(pool)), chosen)
+        past = inputs[pool[chosen]]
+        mask = ~np.isin(np.arange(len(pool)), chosen)
         if isinstance(criterion, str):
             shared = {name: keywords[name] for name in keywords.keys() & _SHARED_KEYWORDS}
             aim = "classify" if has_classes and criterion == "learn" else criterion
@@ -203,10 +205,13 @@ def backtest(
     with stage("Replaying", n_fits), collecting(AssumptionWarning):
         for repeat in range(repeats):
             test, pool = np.split(np.asarray(jax.random.permutation(jax.random.fold_in(key, repeat), n)), [n_test])
-            test, worth = test if n_test else pool, sign * column[pool]
-            first, is_top = judged(pool[:initial], pool, test), worth >= np.quantile(worth, 1 - top)
+            test = test if n_test else pool
+            worth = sign * column[pool]
+            first = judged(pool[:initial], pool, test)
+            is_top = worth >= np.quantile(worth, 1 - top)
             for name, criterion in named.items():
-                chosen, (belief, error) = np.arange(initial), first
+                chosen = np.arange(initial)
+                belief, error = first
                 curve = [(error, sign * worth[chosen].max(), is_top[chosen].sum())]
                 for step, count in enumerate(n_labels[1:]):
                     if criterion is None:
@@ -278,5 +283,6 @@ def _compared(errors: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dic
         tiny = np.finfo(float).tiny  # so that two exact fits tie
         logs = np.log(error + tiny) - np.log(errors[RANDOM] + tiny)
         margin = stdtrit(len(logs) - 1, 0.975) * logs.std(0, ddof=1) / len(logs) ** 0.5
-        relative[name], interval[name] = np.exp(logs.mean(0)), np.exp(logs.mean(0)[:, None] + margin[:, None] * [-1, 1])
+        relative[name] = np.exp(logs.mean(0))
+        interval[name] = np.exp(logs.mean(0)[:, None] + margin[:, None] * [-1, 1])
     return relative, interval

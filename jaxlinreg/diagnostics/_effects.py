@@ -54,7 +54,10 @@ def _reported(terms: Terms) -> tuple[list[str], list[np.ndarray]]:
             return [f"{name} = {level}" for level in kind], contrasts(len(kind))
         return [name], np.full((1, 1), 1 if column in terms.mixture else coding[owners.searchsorted(column)])
 
-    names, blocks, owners, coding = [], [], np.asarray(terms.owners), np.asarray(terms.coding, float)
+    names = []
+    blocks = []
+    owners = np.asarray(terms.owners)
+    coding = np.asarray(terms.coding, float)
     for (first, second), label in zip(terms.pairs, terms.labels(), strict=True):
         (left, a), (right, b) = part(first), part(second)
         names += (
@@ -115,7 +118,8 @@ def effects(terms: Terms, x: ArrayLike, y: ArrayLike, *, noise_scale: ArrayLike 
     weights = root @ (left[:, :rank].T @ (means * np.sqrt(counts)))
     pure = precisions @ np.square(labels - means[setting])
     misfit = counts @ np.square(means - phi @ weights)
-    freedom, repeats = len(labels) - rank, len(labels) - len(settings)
+    freedom = len(labels) - rank
+    repeats = len(labels) - len(settings)
     noise = ((pure + misfit) / freedom) ** 0.5 if freedom else np.nan
 
     names, blocks = _reported(terms)
@@ -149,6 +153,7 @@ def importance(belief: Belief, x: ArrayLike) -> np.ndarray:
     source = source_of(component_of(belief), x, "x")
     rows = source.read(0, source.shape[0])
     base, other = rows[rng.integers(len(rows), size=(2, 256))]
-    mean, columns = np.asarray(predict_mean(belief, base), float), np.arange(rows.shape[1])
+    mean = np.asarray(predict_mean(belief, base), float)
+    columns = np.arange(rows.shape[1])
     moved = (np.asarray(predict_mean(belief, np.where(columns == column, other, base))) for column in columns)
     return np.array([np.sqrt(np.mean(np.square(shuffled - mean)) / 2) for shuffled in moved])

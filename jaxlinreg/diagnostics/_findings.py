@@ -139,7 +139,8 @@ def _curve(
     levels = categories.get(column)
     values = known[:, column].compressed()
     grid = np.unique(values) if levels else np.linspace(values.min(), values.max(), _STEPS)
-    rows, parts = np.tile(centre, (len(grid), 1)), list(mixture)
+    rows = np.tile(centre, (len(grid), 1))
+    parts = list(mixture)
     if column in parts:  # the other components make up the rest, in their mean proportions
         shares = np.where(np.array(parts) == column, 0, x[:, parts].mean(0))
         rows[:, parts] = (rows[:, parts].sum(1) - grid)[:, None] * shares / shares.sum()
@@ -200,7 +201,8 @@ def findings(
         return _of_classes(posterior, x, np.asarray(as_modelled(posterior, x, y)), name)
     labels = host_array(matched(y, "y", x), "y").astype(float)
     inputs = host_array(x, "x").astype(float).reshape(len(labels), -1)
-    names, columns = names or [f"x{j}" for j in range(inputs.shape[1])], range(inputs.shape[1])
+    names = names or [f"x{j}" for j in range(inputs.shape[1])]
+    columns = range(inputs.shape[1])
     fitted = np.asarray(predict_mean(posterior, inputs), float)
     errors, left_out = _errors(posterior, inputs, labels, precisions_of(noise_scale, x, len(labels)), fitted)
     noise = float(posterior.model.beta) ** -0.5

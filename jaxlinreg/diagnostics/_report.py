@@ -13,7 +13,8 @@ _HEIGHT = 246
 _LEFT = 76
 _BOTTOM = 42
 _EDGE = 10
-_MAX_DOTS, _MAX_NAMED_LEVELS = 1000, 5
+_MAX_DOTS = 1000
+_MAX_NAMED_LEVELS = 5
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1d2430; background: #fff }
 body { max-width: 68em; margin: 2em auto; padding: 0 1em }
@@ -100,7 +101,8 @@ def _scatter(x: np.ndarray, y: np.ndarray, slope: int, caption: str, names: tupl
 
 
 def _response(curve: Curve, y: np.ndarray, name: str) -> str:
-    low, high = curve.mean - 2 * curve.deviation, curve.mean + 2 * curve.deviation
+    low = curve.mean - 2 * curve.deviation
+    high = curve.mean + 2 * curve.deviation
     plot = _Plot(
         np.concatenate([curve.grid - 0.4, curve.grid + 0.4]) if curve.levels else curve.grid,
         np.concatenate([y, low, high]),
@@ -194,7 +196,8 @@ def as_text(found: Findings) -> str:
     Args:
         found: what `findings` returned.
     """
-    lines, (title, header, rows) = [f"{label:<21} {value}" for label, value in found.summary.items()], table_of(found)
+    lines = [f"{label:<21} {value}" for label, value in found.summary.items()]
+    title, header, rows = table_of(found)
     if rows:
         first, *rest = (max(map(len, column)) for column in zip(header, *rows, strict=True))
         lines += ["", title]

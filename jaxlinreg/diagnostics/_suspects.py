@@ -42,7 +42,8 @@ def suspect_labels(belief: Belief, x: Table, y: Table) -> np.ndarray:
 
 def _doubts(belief: Single, x: Table, y: Table) -> np.ndarray:
     data = read_data(component_of(belief), x, as_modelled(belief, x, y))
-    inputs, labels = np.asarray(data.x), np.asarray(data.y).reshape(len(data.x), -1)
+    inputs = np.asarray(data.x)
+    labels = np.asarray(data.y).reshape(len(data.x), -1)
     known = np.random.default_rng(0).permutation(np.flatnonzero(np.isfinite(labels).all(1)))
     doubts = np.where(np.isinf(labels).any(1), np.inf, -np.inf)
     n_parts = -(-len(known) // _ROWS_AT_ONCE) if model_of(belief).has_kernel else 1
@@ -58,7 +59,8 @@ def _left_out_doubts(belief: Single, x: np.ndarray, labels: np.ndarray) -> np.nd
         doubts = model._classes.doubts(labels, means)
         return doubts if model._classes.threshold is not None else _LEAD_SHARE * doubts - _likeness(labels, means)
     # One wild label makes its neighbours look wrong too, until it has a noise of its own.
-    noise, scale = 1 / float(model.beta), np.ones(len(x), labels.dtype)
+    noise = 1 / float(model.beta)
+    scale = np.ones(len(x), labels.dtype)
     for _ in range(_ROUNDS):
         found = leave_one_out(model, x, labels, noise_scale=scale)
         errors = np.abs(labels - np.asarray(found.mean, float)).max(1)

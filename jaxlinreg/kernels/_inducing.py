@@ -56,7 +56,8 @@ class Inducing(Composite, Basis):
             cholesky(kernel.between(centers, centers) / unit + nugget * jnp.eye(len(self.centers), dtype=dtype))
         )
         waves = _Waves(_flat(self.centers, dtype).mean(0), self.rates.astype(dtype))
-        columns, extra = _Columns(kernel, centers, unit), _Extra(kernel, unit)
+        columns = _Columns(kernel, centers, unit)
+        extra = _Extra(kernel, unit)
         return Factored(None, columns, root, waves, N_WAVES, slack_of(root, nugget), learns_waves=False, extra=extra)
 
 

@@ -64,7 +64,8 @@ def condition(
     elif sample_weight is not None:
         raise ValueError("With an iterable, give the weights in its batches, as (x, y, sample_weight).")
     else:
-        total, batches = None, _checked(x, belief)
+        total = None
+        batches = _checked(x, belief)
     # Only one set of features has a summary. Otherwise each chunk is added in turn.
     if isinstance(belief, Separate) or not isinstance(state, WeightSpace):
         check_row_count((total or 0) * state.model.has_kernel)
@@ -91,7 +92,8 @@ def condition(
                 small.status.report(first_row=done, quiet=True)
             block = np.column_stack([small.rows, small.targets]).astype(float)
             merged = [np.asarray(np.linalg.qr(np.concatenate([*merged, block]), mode="r"))]
-            done, one_output = done + count, batch[1].ndim == 1
+            done = done + count
+            one_output = batch[1].ndim == 1
             counter.update(rows=done)
     if not merged:
         raise ValueError(_NO_ROWS)
@@ -112,7 +114,8 @@ def _compress(belief: WeightSpace, data: Data, *, axes: Axes) -> Compressed:
 
 def _slices(inputs: Source, y: Any, sample_weight: Any, chunk_size: int | None) -> tuple[int, Iterator[Batch]]:
     targets = Source(y, "y")
-    n, weight = inputs.shape[0], 1.0 if sample_weight is None else sample_weight
+    n = inputs.shape[0]
+    weight = 1.0 if sample_weight is None else sample_weight
     weights = Source(np.broadcast_to(weight, n) if np.ndim(weight) == 0 else weight, "sample_weight")
     if targets.shape[0] != n or weights.shape != (n, 1):
         raise ValueError(
@@ -140,7 +143,8 @@ def _checked(batches: Iterable[Any], belief: Belief) -> Iterator[Batch]:
         where = f"batch {number} (from row {row})"
         if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
             raise TypeError(f"Expected (x, y) or (x, y, sample_weight) as {where}; got {type(batch).__name__}.")
-        x = (source := source_of(basis, batch[0], where)).read(0, source.shape[0])
+        source = source_of(basis, batch[0], where)
+        x = source.read(0, source.shape[0])
         y = host_array(_labels(belief, batch[0], batch[1]), where)
         weight = host_array(matched(batch[2], "sample_weight", batch[0]) if len(batch) == 3 else 1.0, where)
         if y.ndim not in (1, 2) or len(y) != len(x) or weight.shape not in ((), (len(x),)):
@@ -163,7 +167,9 @@ def _equal_chunks(batches: Iterator[Batch], chunk_size: int | None) -> Iterator[
     if (first := next(batches, None)) is None:
         return
     held: list[tuple[np.ndarray, ...]] = []
-    size, count, several = rows_per_chunk(chunk_size, first[0]), 0, False
+    size = rows_per_chunk(chunk_size, first[0])
+    count = 0
+    several = False
 
     def joined(padding: int) -> Batch:
         filler = tuple(np.zeros((padding, *part.shape[1:]), part.dtype) for part in held[0])
@@ -177,6 +183,8 @@ def _equal_chunks(batches: Iterator[Batch], chunk_size: int | None) -> Iterator[
             start, count = start + len(held[-1][0]), count + len(held[-1][0])
             if count == size:
                 yield count, joined(0)
-                held, count, several = [], 0, True
+                held = []
+                count = 0
+                several = True
     if count:
         yield count, joined(size - count if several else 0)

@@ -115,7 +115,8 @@ def _label(cell: object, row: int) -> Label:
     if not spelling(cell).strip():
         problem, advice = "has no class", "Remove that row, or pass it to suggest as pending"
     elif isinstance(cell, float | np.floating) and not float(cell).is_integer():
-        problem, advice = f"is {cell}, which is a quantity and not a class", "Fit numbers as numbers, or bin them first"
+        problem = f"is {cell}, which is a quantity and not a class"
+        advice = "Fit numbers as numbers, or bin them first"
     elif isinstance(cell, bool | np.bool_):
         return bool(cell)
     else:

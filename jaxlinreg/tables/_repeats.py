@@ -77,7 +77,9 @@ def already_run(pool: Table, runs: Table) -> np.ndarray:
         named = runs if is_table(runs) else pool
         texts = [position for position, column in enumerate(columns_of(named, "runs").values()) if is_category(column)]
         schema = Schema.of(named, pool, categorical=texts)
-        pool, runs, categories = schema.encode(pool, "pool"), schema.encode(runs, "runs"), schema.categories
+        pool = schema.encode(pool, "pool")
+        runs = schema.encode(runs, "runs")
+        categories = schema.categories
     rows = pool if isinstance(pool, np.ndarray) else host_array(pool, "pool")
     given = host_array(runs, "runs")
     if rows.ndim != 2 or given.shape[1:] != rows.shape[1:]:

@@ -72,7 +72,8 @@ def _learning_rows(result: "jlr.diagnostics.Backtest") -> list[list[str]]:
 def _search_rows(result: "jlr.diagnostics.Backtest", log: bool) -> list[list[str]]:
     rows = [["criterion", "labels", "best", "top_rows_found"]]
     for name, found in result.best.items():
-        best, hits = (np.exp(found) if log else found).mean(0), result.hits[name].mean(0)
+        best = (np.exp(found) if log else found).mean(0)
+        hits = result.hits[name].mean(0)
         rows += [[name, *map(figure, values)] for values in zip(result.n_labels, best, hits, strict=True)]
         say(f"With {result.n_labels[-1]} labels, {name} reaches {best[-1]:.4g}, with {hits[-1]:.3g} of the top 1%.")
     return rows

@@ -60,7 +60,8 @@ def _predicted(saved: dict[str, Any], x: np.ndarray) -> dict[str, Result]:
         deviation = np.sqrt(np.asarray(prediction.variance, float))
         if "range" in own:
             low, high = (np.clip(mean + side * NORMAL_95 * deviation, *own["range"]) for side in (-1, 1))
-            mean, deviation = mean.clip(*own["range"]), (high - low) / (2 * NORMAL_95)
+            mean = mean.clip(*own["range"])
+            deviation = (high - low) / (2 * NORMAL_95)
         columns |= predicted_columns(
             mean, deviation, own.get("log", False), "" if own is saved else f"_{own['target']}"
         )
