@@ -86,9 +86,9 @@ class InSpace:
         return np.concatenate(list(self.made.values()))
 
     def summary(self) -> PoolSummary:
-        sample = (
-            self.rules.sample(_FIT_ROWS, self.rng) if self.every_run is None else self.rng.permutation(self.every_run)
-        )
+        """The sample is the same in every round, or chance would change the model's terms and compile it again."""
+        rng = np.random.default_rng(self.seed)
+        sample = self.rules.sample(_FIT_ROWS, rng) if self.every_run is None else rng.permutation(self.every_run)
         x = self.encoded(np.resize(sample, (_FIT_ROWS, sample.shape[1])))
         if self.takes_shares and len(past := self.encoded(self.made["x"])):
             # Where a space was narrowed after the first runs, the model's scales must span those too.

@@ -266,3 +266,14 @@ def test_a_rule_on_ingredients_that_cannot_be_met_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             jlr.Space(parameters, **rules)
+
+
+@pytest.mark.slow
+def test_the_model_of_a_space_keeps_its_terms_from_round_to_round(rng):
+    """A parameter that is often absent has heavy tails, so a sample of it can look skewed by chance."""
+    parameters = {"kind": list("abcdefgh"), "rate": Range(0, 1), "momentum": Range(0, 1)}
+    space = Space(parameters, when={"momentum": {"kind": "c"}})
+    runs = jlr.suggest([], [], space, 24).x
+    labels = rng.normal(size=24)
+    kernels = [jlr.suggest(runs[:n], labels[:n], space, 1).belief.model.kernel for n in range(12, 24)]
+    assert len({len(jax.tree.leaves(kernel)) for kernel in kernels}) == 1
