@@ -26,8 +26,8 @@ from .scale import Scale
 from .temperature import with_temperature
 
 NORMAL_95 = 1.959964
-# With this many labels, their own errors count as much as the model's word on how wide its intervals should be.
-_CALIBRATING_ROWS = 200
+# From this many labels on, their own errors alone say how wide the intervals are. Before that, the model has a say.
+_CALIBRATING_ROWS = 400
 
 
 class LeftOut(NamedTuple):
@@ -189,9 +189,9 @@ def _inflation(left_out: LeftOut, draft: Draft) -> float:
     """
     n = len(draft.x)
     ratio = np.quantile(np.square(left_out.errors) / left_out.variances, 0.95) / NORMAL_95**2
-    least = 1 if draft.known_noise.any() else 0.1
-    optimism = 1 + 2 / min(n, 5120) ** 0.5 + 4 * draft.n_fitted / n
-    return float(max(ratio, least) ** (n / (n + _CALIBRATING_ROWS)) * optimism)
+    least = 1 if draft.known_noise.any() else 0.01
+    optimism = 1 + 2 / min(n, 5120) ** 0.5 + 8 * draft.n_fitted / n
+    return float(max(ratio, least) ** min(n / _CALIBRATING_ROWS, 1) * optimism)
 
 
 def unconditioned(drafts: Sequence[Draft], recipe: Recipe) -> list[Output]:

@@ -51,6 +51,13 @@ def test_intervals_allow_for_many_widths_that_were_tuned_on_few_labels():
     assert 0.93 < np.mean(coverages) < 0.97
 
 
+@pytest.mark.slow
+def test_intervals_narrow_where_the_errors_are_far_less_than_the_kernel_expects():
+    table, pool, test = sweeps.split(reference.shared("data/large/bike.csv.gz"), 23)
+    belief = jlr.fit(table.x[pool[:480]], table.y[pool[:480]], pool=table.x[test])
+    assert 0.9 < error_and_coverage(belief, table.x[test], table.y[test])[1] < 0.99
+
+
 @pytest.mark.long
 def test_data_with_next_to_no_noise_are_fitted_in_float64_whatever_the_setting():
     table = campaigns.load("naval", reference.shared("data"))
