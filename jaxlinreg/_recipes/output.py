@@ -190,7 +190,7 @@ def _inflation(left_out: LeftOut, draft: Draft) -> float:
     n = len(draft.x)
     ratio = np.quantile(np.square(left_out.errors) / left_out.variances, 0.95) / NORMAL_95**2
     least = 1 if draft.known_noise.any() else 0.01
-    optimism = 1 + 2 / min(n, 5120) ** 0.5 + 8 * draft.n_fitted / n
+    optimism = 1 + 2 / min(n, 5120) ** 0.5 + 6 * draft.n_fitted / n
     return float(max(ratio, least) ** min(n / _CALIBRATING_ROWS, 1) * optimism)
 
 
