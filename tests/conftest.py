@@ -115,13 +115,11 @@ def command(capsys, tmp_path, monkeypatch):
     return run
 
 
-def pytest_collection_modifyitems(config, items):
-    """Optuna's own cases come in large grids. Every fifth of each is run, and with --as-user all of them."""
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Optuna's own cases come in large grids, so the quick set has only every fifth of each."""
     seen = collections.Counter()
-
-    def is_kept(item):
+    for item in items:
         seen[item.originalname] += 1
-        return "TestOptunasOwnCases" not in item.nodeid or seen[item.originalname] % 5 == 1
-
-    if not config.getoption("--as-user"):
-        items[:] = filter(is_kept, items)
+        if "TestOptunasOwnCases" in item.nodeid and seen[item.originalname] % 5 != 1:
+            item.add_marker(pytest.mark.slow)

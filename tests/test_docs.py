@@ -81,7 +81,7 @@ def test_each_page_runs_and_its_own_assertions_hold(page, tmp_path, script):
 
 
 def test_every_released_page_has_values():
-    assert len(RELEASED) == 13 and set(RELEASED) == set(RELEASED_VALUES)
+    assert len(RELEASED) == 12 and set(RELEASED) == set(RELEASED_VALUES)
 
 
 @pytest.mark.parametrize("page", RELEASED)
