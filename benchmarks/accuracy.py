@@ -1,7 +1,6 @@
 """Accuracy: `fit` beside an exact process at every size, and on embeddings beside ridge regression."""
 
 import warnings
-from unittest import mock
 
 import numpy as np
 from scipy.spatial.distance import pdist
@@ -9,7 +8,7 @@ from scipy.spatial.distance import pdist
 import jaxlinreg as jlr
 
 from . import campaigns, measure, sweeps
-from .measure import Row, Run, compiled, data_file, first_call, peer, timed
+from .measure import Row, Run, data_file, first_call, peer, timed
 
 
 def on_tables(shrink):
@@ -49,26 +48,24 @@ def with_many_labels(shrink):
             before = sweeps.rms(miss)
 
 
-def with_wild_labels(shrink):
-    """On real tables: what looking for wild labels costs where there are none, and what a sixth of −999 then costs."""
-    found = []
+def with_doubtful_labels(shrink):
+    """On real tables: how many true labels are left out, and what a sixth of −999 costs."""
+    left_out, ratios = 0, []
     for name in campaigns.TO_LEARN[::shrink]:
         table = campaigns.load(name, data_file(f"{name}.csv").parent)
         rows, test = np.split(np.random.default_rng(measure.seeds[0]).permutation(len(table.y)), [200])
 
-        def fitted(labels, table=table, rows=rows, test=test):
-            options = {"pool": table.x, "categorical": table.categorical}
-            run = compiled(lambda: jlr.fit(table.x[rows], labels, **options), 1)
-            return run.seconds, sweeps.rms(jlr.predict_mean(run.result, table.x[test]) - table.y[test])
+        def error(labels, table=table, rows=rows, test=test):
+            belief = jlr.fit(table.x[rows], labels, pool=table.x, categorical=table.categorical)
+            return sweeps.rms(jlr.predict_mean(belief, table.x[test]) - table.y[test])
 
-        with mock.patch("jaxlinreg._recipes.wild._FEWEST_LABELS", np.inf):
-            trusting = fitted(table.y[rows])
-        spoilt = np.where(np.arange(200) % 6 == 0, -999, table.y[rows])
-        found.append(np.divide([*fitted(table.y[rows]), fitted(spoilt)[1]], [*trusting, trusting[1]]))
-    figures = {"time on clean tables": 1.2, "error on clean tables": 1.01, "error with a sixth wild": 2}
-    for (figure, limit), ratios in zip(figures.items(), np.transpose(found), strict=True):
-        form = f"{{:.3f}}, and {ratios.max():.3f} at worst"
-        yield Row(f"wild labels: {figure}", None, "a clean fit that trusts all", ratios.mean(), form, at_most=limit)
+        with jlr.diagnostics.collecting(jlr.diagnostics.LabelWarning) as warnings:
+            clean = error(table.y[rows])
+        left_out += sum(len(warning.rows) for warning in warnings)
+        ratios.append(error(np.where(np.arange(200) % 6 == 0, -999, table.y[rows])) / clean)
+    yield Row("true labels left out", None, f"{200 * len(ratios):,} labels", left_out, "{}", at_most=1)
+    form = f"{{:.3f}}, and {max(ratios):.3f} at worst"
+    yield Row("error with a sixth of −999", None, "the clean table's", np.mean(ratios), form, at_most=2)
 
 
 def hidden_layers(seed):
@@ -127,5 +124,5 @@ def on_embeddings(shrink, seed=1):
 def rows(shrink):
     yield from on_tables(shrink)
     yield from with_many_labels(shrink)
-    yield from with_wild_labels(shrink)
+    yield from with_doubtful_labels(shrink)
     yield from on_embeddings(shrink)

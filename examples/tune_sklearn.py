@@ -40,7 +40,7 @@ def study(batches: tuple[int, ...], seed: int) -> tuple[list[dict[str, object]],
     """Every trial's settings and error."""
     runs, errors = [], []
     for k in batches:
-        # Some settings diverge. Those runs count as failed, which is what we want, so the warning is not shown.
+        # Some settings diverge hugely. Those runs count as failed, which is what we want, so the warning is not shown.
         with jlr.diagnostics.collecting(jlr.diagnostics.LabelWarning):
             new = jlr.suggest(runs, errors, SPACE, k, aim="minimize", key=jax.random.key(seed)).x
         runs += new

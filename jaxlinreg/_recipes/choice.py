@@ -116,7 +116,9 @@ class Choice:
     @property
     def limits(self) -> list[Requirement]:
         """Those that the caller set, once there are labels to say where they are kept."""
-        requiring = []
+        requiring: list[Requirement] = []
+        if len(self.outputs[0].x) == 0:
+            return requiring
         for output, ends in self.goal.limits.items():
             if output in self.breaches:
                 requiring.append(Requirement(self.breaches[output].belief, below=0.0))
@@ -155,11 +157,11 @@ class Choice:
         if name in ("improvement", "hypervolume"):
             return self._search
         if name == "guided":
-            ((number, aim),) = self.goal.aims.items()
+            number = self.goal.first_output
             output = self.outputs[number]
             kappa = _GUIDED_SPREAD / output.draft.prior_variance**0.5
             named = None if self.template is None else number
-            return Guided(cast(Basis, output.earlier), kappa, minimize=aim == "minimize", output=named)
+            return Guided(cast(Basis, output.earlier), kappa, output=named)
         if name == "hunt":
             return UpperBound(_HUNTING_SPREAD, output=self.hunted)
         if self.wanted is not None:

@@ -73,6 +73,7 @@ class Recipe:
         knows_noise: whether every label comes with its noise, so that little more is expected.
         least_noise: the least variance of the noise, as a share of the prior's.
         earlier: what earlier tasks predict.
+        hunted: the position of a class that is sought.
     """
 
     survey: Survey
@@ -90,6 +91,7 @@ class Recipe:
     knows_noise: bool = False
     least_noise: float = 0.0
     earlier: TaskMeans | None = None
+    hunted: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +99,7 @@ class Draft:
     """Encoded inputs, their labels as they are modelled, (n,) or (n, classes), and those labels' known deviations.
 
     The model's noise is its own, which comes on top of those. Only a kernel has a `prior_variance`.
-    `n_fitted` counts the widths that the labels have set.
+    `n_fitted` counts the widths that the labels have set. Each label gets its `noise_shares` of the model's noise.
     """
 
     model: Model
@@ -108,6 +110,7 @@ class Draft:
     classes: Classes | None
     prior_variance: float = 0.0
     n_fitted: float = 0.0
+    noise_shares: np.ndarray | float = 1.0
 
     @functools.cached_property
     def noise(self) -> float:
@@ -151,6 +154,12 @@ def drafted(
 ) -> Draft:
     """The most probable model of these labels, (n, 1) or (n, classes)."""
     labels = labels.astype(float)
+    if classes is not None and recipe.hunted is not None:
+        # The borders between the other classes are beside the point, and would set the widths.
+        is_hit = labels[:, recipe.hunted]
+        two_classes = np.column_stack([is_hit, 1 - is_hit])
+        draft = drafted(dataclasses.replace(recipe, hunted=None), x, two_classes, known_noise, classes)
+        return dataclasses.replace(draft, labels=labels)
     if len(x):
         _check_size(np.ptp(labels) or np.abs(labels).max() or 1.0)
     rows = _distinct(x, labels, known_noise, recipe.seed)

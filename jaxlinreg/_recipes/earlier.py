@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from .._regression.process import Process
-from .._runtime.errors import AssumptionWarning, collecting
+from .._runtime.errors import AssumptionWarning, LabelWarning, collecting, warn
 from .._runtime.frames import matched
 from .._runtime.types import Table, leaf
 from .._survey.passes import padded_rows
@@ -16,13 +16,15 @@ from .._survey.survey import survey
 from ..kernels._tasks import TaskMeans
 from ..tables import Schema
 from ..tables._cells import has_names, input_columns
+from .doubtful import coded_labels
 from .draft import Capacity, Recipe, features_at, in_float64
+from .goal import Goal
 from .labels import Labels
 from .modelling import conditioned
 from .output import Output
 from .smooth import Hyperprior
 
-Earlier: TypeAlias = Sequence[tuple[Table, Table]]
+Earlier: TypeAlias = Sequence[tuple[Table, Table]] | None
 
 MAX_TASKS = 32
 #: Of more runs than this in all, a random sample is used.
@@ -43,6 +45,8 @@ def read_tasks(
     earlier: Earlier, read: Callable[[Table, str], np.ndarray], names: Sequence[str], labels: Labels
 ) -> list[Task]:
     """`names` are those of the new task's inputs, and `labels` its own."""
+    if earlier is None:
+        return []
     if not isinstance(earlier, list | tuple) or not all(
         isinstance(own, list | tuple) and len(own) == 2 for own in earlier
     ):
@@ -57,7 +61,15 @@ def read_tasks(
         if names and has_names(x) and (strays := [own for own in input_columns(x, name) if own not in names]):
             raise ValueError(f"{name} has the inputs {strays[:10]}, which this task lacks. It has {list(names)[:20]}.")
         inputs = read(x, name)
-        tasks.append(Task(inputs, _like(Labels.of(matched(y, f"the labels of {name}", x), len(inputs)), labels, name)))
+        task_labels = Labels.of(matched(y, f"the labels of {name}", x), len(inputs))
+        with collecting(LabelWarning) as warnings:
+            task_labels = task_labels.replaced(coded_labels(task_labels), np.nan)
+        for warning in warnings:
+            rows = cast(LabelWarning, warning).rows[:20]
+            warn(
+                f"Rows {rows} of {name} have codes such as -999 for labels, which count as missing.", AssumptionWarning
+            )
+        tasks.append(Task(inputs, _like(task_labels, labels, name)))
     return tasks
 
 
@@ -78,6 +90,30 @@ def _normal_scores(labels: np.ndarray) -> np.ndarray:
     ordered = np.sort(labels)
     ranks = (ordered.searchsorted(labels, "left") + ordered.searchsorted(labels, "right")) / 2
     return ndtri(ranks / len(labels))
+
+
+def ranked_by(goal: Goal, tasks: Sequence[Task]) -> list[Task]:
+    """Returns the tasks with one label for each run, which is higher the better the run serves the whole goal."""
+    return [Task(task.x, _ranks(goal, task.labels.astype(float))[:, None]) for task in tasks]
+
+
+def _ranks(goal: Goal, labels: np.ndarray) -> np.ndarray:
+    """Runs that keep the limits rank by how few others dominate them. The rest come after, by how far they miss."""
+    is_known = ~goal.failed(labels) & np.isfinite(labels[:, list(goal.aims)]).all(1)
+    labels = labels[is_known]
+    excess = np.zeros(len(labels))
+    for output, (low, high) in goal.limits.items():
+        misses = np.nan_to_num(np.maximum(low - labels[:, output], labels[:, output] - high)).clip(0)
+        excess += misses / (misses.max(initial=0) or 1)
+    dominated = np.zeros(len(labels))
+    if goal.aims:
+        worth = goal.worths(labels)
+        rivals = worth[excess == 0]
+        for rival in rivals[:: 1 + len(rivals) // MOST_RUNS]:
+            dominated += (rival >= worth).all(1) & (rival > worth).any(1)
+    ranks = np.full(len(is_known), np.nan)
+    ranks[is_known] = np.where(excess > 0, -len(labels) - excess, -dominated)
+    return ranks
 
 
 def can_guide(tasks: Sequence[Task], output: int) -> bool:

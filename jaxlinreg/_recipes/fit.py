@@ -14,11 +14,13 @@ from .._runtime.frames import matched
 from .._runtime.inputs import as_count, is_traced, seed_of, working_dtype
 from .._runtime.types import Table
 from .._survey.census import census
+from .._survey.codes import code_bounds
 from .._survey.survey import survey
 from ..basis import Encoded
 from ..basis._component import contains
 from ..design._terms import MODELS
 from ..tables import Schema
+from .doubtful import coded_labels, without_coded_inputs, without_slips
 from .draft import Capacity, Recipe, in_float64
 from .labels import Labels, refuse_rows
 from .modelling import in_one_precision, modelled
@@ -65,7 +67,7 @@ def fit(
         classes: whether the labels are classes, for `classify`. By default text and a pandas Categorical are.
             With True, a table of true and false gives each row any number of classes.
         noise: each label's known standard deviation, in y's shape and units. The model may add more of its own.
-            Such a label is never left out as wild, and with 0 for every label they are exact.
+            Such a label is never left out, and with 0 for every label they are exact.
         missing: "refuse", or "fill" to accept NaN in the inputs. The result then does too.
 
     >>> belief = jlr.fit([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [12.1, 13.9, 16.0, 18.1, 19.9, 22.0])
@@ -87,19 +89,20 @@ def fit(
     check_label_count(len(inputs), model)
     dtype = working_dtype(inputs, None if labels.classes else labels.columns)
     summary = None
+    bounds = code_bounds(inputs, schema.categories)
     if pool is not None and (source := schema.source(pool, "pool")).shape[0]:
         with in_float64():
-            summary = census(
-                source, np.ones(source.shape[0], bool), inputs, schema.categories, takes_missing, seed
-            ).summary
-    found = survey(inputs, summary, schema, takes_missing, seed, is_quiet=isinstance(model, Model))
+            counted = census(source, np.ones(source.shape[0], bool), inputs, schema.categories, takes_missing, seed)
+        summary, bounds = counted.summary, counted.code_bounds
+    inputs, is_usable = without_coded_inputs(inputs, bounds, takes_missing)
+    found = survey(inputs[is_usable], summary, schema, takes_missing, seed, is_quiet=isinstance(model, Model))
     shifts = tuple(sorted(schema.positions(additive, "additive")))
     capacity = Capacity(n_centers or MAX_CENTERS, _LEFT_OUT_ROWS)
     recipe = Recipe(found, seed, model, shifts, Hyperprior(), _TUNED_ROWS, dtype, capacity)
-    outputs = [
-        modelled(recipe, inputs, series, np.flatnonzero(~np.isnan(series.columns[:, 0]))).output
-        for series in labels.by_output()
-    ]
+    outputs = []
+    for series in labels.replaced(coded_labels(labels), np.nan).by_output():
+        rows = np.flatnonzero(is_usable & ~np.isnan(series.columns[:, 0]))
+        outputs.append(modelled(recipe, inputs, series, without_slips(inputs, series, rows, schema.categories)))
     outputs = [output.on_every_row().calibrated() for output in in_one_precision(outputs, recipe)]
     outputs = [reading_tables(output, schema, isinstance(model, Model)) for output in outputs]
     return joined(outputs, labels.names, found.unlabelled) if labels.shape else cast(Process, outputs[0].belief)
@@ -142,7 +145,7 @@ def reading_tables(output: Output, schema: Schema, is_callers: bool) -> Output:
 
 def read_rows(schema: Schema, x: Table, name: str, takes_missing: bool) -> np.ndarray:
     source = schema.source(x, name)
-    rows = source.read(0, source.shape[0])
+    rows = np.array(source.read(0, source.shape[0]))  # a copy, since results are worked out when they are read
     if rows.shape[1] != len(schema.levels):
         raise ValueError(f"Expected {name} with {len(schema.levels)} columns, like the pool; got {source.given_shape}.")
     refuse_rows(np.isinf(rows), name, "has an infinity")

@@ -9,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ..criteria._front import SIGNS, undominated
+from .doubtful import outstanding
 from .labels import Labels, refuse_rows
 
 Aim: TypeAlias = str | float | Mapping[str, str | float] | Mapping[int, str | float]
@@ -70,6 +71,23 @@ def ranges_of(label_range: Limits | Bounds | None, labels: Labels) -> dict[int, 
     return ranges
 
 
+def _binding_limits(
+    limits: dict[int, tuple[float, float]], ranges: dict[int, tuple[float, float]], names: tuple[str, ...]
+) -> dict[int, tuple[float, float]]:
+    """Opens each side of a limit that no possible label can break, since a normal tail would seem to break it."""
+    binding = {}
+    for output, (low, high) in limits.items():
+        least, most = ranges.get(output, (-math.inf, math.inf))
+        if high < least or low > most:
+            raise ValueError(
+                f"require asks for {low:g} to {high:g} in output {names[output] if names else output!r}, and "
+                f"label_range allows only {least:g} to {most:g}. No run can keep that limit, so correct one of the two."
+            )
+        if low > least or high < most:
+            binding[output] = low if low > least else -math.inf, high if high < most else math.inf
+    return binding
+
+
 @dataclasses.dataclass(frozen=True)
 class Goal:
     """By each output's position: what is sought of it, and the range it must lie in. No aims means to learn.
@@ -101,17 +119,27 @@ class Goal:
         if not aim:
             raise ValueError("Expected at least one output in aim; got none.")
         aims = {_position(output, names, count, "aim"): _checked_aim(own) for output, own in aim.items()}
-        return cls(
-            {output: own for output, own in aims.items() if own != "learn"}, limits, ranges_of(label_range, labels)
-        )
+        ranges = ranges_of(label_range, labels)
+        aims = {output: wanted for output, wanted in aims.items() if wanted != "learn"}
+        return cls(aims, _binding_limits(limits, ranges, labels.names), ranges)
 
     def in_order(self) -> "Goal":
         """As the outputs are, however the caller listed them."""
         return Goal(dict(sorted(self.aims.items())), dict(sorted(self.limits.items())), self.ranges)
 
+    @property
+    def searched(self) -> list[int]:
+        """The outputs that a search has an aim or a limit for. There are none when the aim is to learn."""
+        return sorted({*self.aims, *self.limits}) if self.aims else []
+
+    @property
+    def first_output(self) -> int:
+        """The first output with an aim, or else with a limit."""
+        return next(iter(self.aims or self.limits))
+
     def failed(self, labels: np.ndarray) -> np.ndarray:
         """Which runs, of labels (n, t), gave an infinity, or none of the outputs that matter."""
-        used = labels[:, [*self.aims, *self.limits]] if self.aims else labels
+        used = labels[:, self.searched] if self.aims else labels
         return np.isinf(used).any(1) | np.isnan(used).all(1)
 
     def is_met_by(self, labels: np.ndarray) -> np.ndarray:
@@ -128,14 +156,33 @@ class Goal:
     def possible(self, output: int, values: np.ndarray) -> np.ndarray:
         return values.clip(*self.ranges.get(output, (-np.inf, np.inf)))
 
+    def believed(self, x: np.ndarray, labels: np.ndarray, is_allowed: np.ndarray) -> np.ndarray:
+        """Marks the allowed runs that are outstanding for a single aim, and that no repeat refutes."""
+        is_believed = np.zeros(len(x), bool)
+        if len(self.aims) == 1:
+            is_believed[is_allowed] = outstanding(self.worths(labels[is_allowed])[:, 0])
+        others = x[is_allowed & ~is_believed]
+        for row in np.flatnonzero(is_believed):
+            is_believed[row] = not (others == x[row]).all(1).any()
+        return is_believed
+
     def contenders(self, labels: np.ndarray, is_allowed: np.ndarray) -> np.ndarray:
         """The positions of the allowed runs that might be the best, by any mix of the aims."""
         rows = np.flatnonzero(is_allowed & bool(self.aims))
         if len(rows) <= MOST_CONTENDERS:
             return rows
-        worth = np.column_stack([self.worth(output, labels[rows, output]) for output in self.aims])
+        worth = self.worths(labels[rows])
         places = (-worth).argsort(0).argsort(0).sum(1)
         return np.sort(rows[np.argsort(np.where(undominated(worth), -1, places))[:MOST_CONTENDERS]])
+
+    def leaders(self, labels: np.ndarray, is_allowed: np.ndarray) -> np.ndarray:
+        """Returns the positions of the allowed runs that keep the limits, and that no other such run dominates."""
+        rows = np.flatnonzero(is_allowed & self.is_met_by(labels) & bool(self.aims))
+        return rows[undominated(self.worths(labels[rows]))] if len(rows) else rows
+
+    def worths(self, labels: np.ndarray) -> np.ndarray:
+        """Returns a column for each aim, in which higher is better, from labels (n, t)."""
+        return np.column_stack([self.worth(output, labels[:, output].astype(float)) for output in self.aims])
 
     def worth(self, output: int, values: np.ndarray) -> np.ndarray:
         """Higher is better."""

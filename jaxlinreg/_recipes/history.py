@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from .._runtime.errors import AssumptionWarning, collecting
+from .doubtful import ceiling, without_slips
 from .draft import Recipe
-from .earlier import Task, means_of
+from .earlier import Task, means_of, ranked_by
 from .goal import Goal
-from .labels import Labels
+from .labels import Labels, Series
 from .modelling import conditioned, in_one_precision, modelled
 from .output import Output
 from .smooth import Hyperprior
 from .strategy import Strategy, search_scale
-from .wild import drowning
 
 # A stray failure is its model's noise, and a region of them its signal.
 _FAILURES = Hyperprior(noise=(-1.0, 1.0))
@@ -24,74 +24,94 @@ _FAILURES = Hyperprior(noise=(-1.0, 1.0))
 class History(NamedTuple):
     """`failures` is about 1 for a run that fails, and `breaches` are as in a Choice.
 
-    `is_sound` marks the runs that could be adopted, as far as their labels and their repeats go.
+    `is_sound` marks the runs that could be adopted, as far as their repeats go. The model passes through the
+    outstanding labels that `is_believed` marks, although the evidence might take them for noise.
     """
 
     outputs: tuple[Output, ...]
     failures: Output | None
     breaches: dict[int, Output]
     is_sound: np.ndarray
+    is_believed: np.ndarray
     remarks: tuple[str, ...]
 
 
-def failed_runs(goal: Goal, labels: Labels) -> tuple[np.ndarray, np.ndarray]:
-    """Which runs gave no result, and which others of a search gave a penalty that no model could hold."""
-    is_failed = goal.failed(labels.columns)
-    is_penalised = np.zeros(len(is_failed), bool)
-    for output in {*goal.aims, *goal.limits} if goal.aims else ():
-        rows = np.flatnonzero(np.isfinite(labels.columns[:, output]) & ~is_failed)
-        is_penalised[rows] |= drowning(labels.columns[rows, output]) & _is_bad(
-            goal, output, labels.columns[rows, output]
-        )
-    return is_failed, is_penalised
-
-
-def _is_bad(goal: Goal, output: int, labels: np.ndarray) -> np.ndarray:
-    """Whether each label is worse than the best one, or breaks its limit."""
-    if output in goal.aims:
-        worth = goal.worth(output, labels.astype(float))
-        return worth < worth.max(initial=-np.inf)
-    low, high = goal.limits.get(output, (-np.inf, np.inf))
-    return (labels < low) | (labels > high)
-
-
 def history_of(
-    recipe: Recipe, strategy: Strategy, goal: Goal, x: np.ndarray, labels: Labels, earlier: list[Task]
+    recipe: Recipe,
+    strategy: Strategy,
+    goal: Goal,
+    x: np.ndarray,
+    labels: Labels,
+    is_usable: np.ndarray,
+    earlier: list[Task],
+    believes_all: bool,
 ) -> History:
-    is_failed, is_penalised = failed_runs(goal, labels)
-    has_label = ~is_failed & ~is_penalised
-    is_wild = np.zeros(len(x), bool)
+    """Models the usable runs. With `believes_all`, as for a criterion that might seek it, no label is a slip."""
+    is_failed = goal.failed(labels.columns) & is_usable
+    has_label = is_usable & ~is_failed
+    leaders = goal.leaders(labels.columns, is_usable)
+    is_believed = goal.believed(x, labels.columns, is_usable & goal.is_met_by(labels.columns))
     outputs = []
     breaches = {}
     guides = []
+    remarks = []
     for number, series in enumerate(labels.by_output()):
         rows = np.flatnonzero(np.isfinite(series.columns[:, 0]) & has_label)
         guides.append(means_of(earlier, number, recipe, goal.sign(number)))
-        own = dataclasses.replace(recipe, earlier=guides[-1])
+        output_recipe = dataclasses.replace(recipe, earlier=guides[-1])
         if not has_label.any():
-            outputs.append(conditioned(own, x[:0], np.zeros((0, 1)), np.zeros(0)))
+            outputs.append(conditioned(output_recipe, x[:0], np.zeros((0, 1)), np.zeros(0)))
             continue
         if len(rows) == 0:
             raise ValueError(f"Expected at least one label for each output; {series.name or number!r} has none.")
-        matters = bool(goal.aims) and (number in goal.aims or number in goal.limits)
-        shaping = functools.partial(search_scale, strategy, goal.aims.get(number), recipe.survey) if matters else None
-        output, wild = modelled(dataclasses.replace(own, shaping=shaping), x, series, rows, goal.sign(number))
-        outputs.append(output)
-        if matters:
-            is_wild[wild] = True
-            is_penalised[wild] |= _is_bad(goal, number, series.columns[rows, 0])[rows.searchsorted(wild)]
-        kept = np.setdiff1d(rows, wild)
-        if number in goal.limits and (breach := _breach(recipe, x[kept], series.columns[kept, 0], goal.limits[number])):
+        if number in goal.searched:
+            shaping = functools.partial(search_scale, strategy, goal.aims.get(number), recipe.survey)
+            output_recipe = dataclasses.replace(output_recipe, shaping=shaping)
+            capped = _capped(goal, number, series, rows, leaders)
+            if len(changed := rows[capped[rows, 0] != series.columns[rows, 0]]):
+                remarks.append(
+                    f"The labels of rows {changed[:20].tolist()}, {len(changed):,} in all, are so much worse than the "
+                    f"rest that they count as {capped[changed[0], 0]:.6g}."
+                )
+            series = series._replace(columns=capped)
+        elif not believes_all:
+            rows = without_slips(x, series, rows, recipe.survey.schema.categories)
+        is_exact = is_believed & ~series.is_trusted & (number in goal.aims)
+        outputs.append(modelled(output_recipe, x, series, rows, is_exact))
+        if number in goal.limits and (breach := _breach(recipe, x[rows], series.columns[rows, 0], goal.limits[number])):
             breaches[number] = breach
-    is_failed |= is_penalised
-    failures = [_side_model(recipe, x, is_failed, _FAILURES)] if is_failed.any() and has_label.any() else []
-    models = [own.calibrated() for own in in_one_precision([*outputs, *breaches.values(), *failures], recipe)]
+    failures = []
+    if is_failed.any() and has_label.any():
+        failures.append(_side_model(recipe, x[is_usable], is_failed[is_usable], _FAILURES))
+        remarks.append(
+            f"{is_failed.sum():,} of the runs failed, so each pick is weighted by its chance of not failing."
+        )
+    if strategy.criterion == "guided":
+        guides[goal.first_output] = means_of(ranked_by(goal, earlier), 0, recipe, sign=1)
+    models = [model.calibrated() for model in in_one_precision([*outputs, *breaches.values(), *failures], recipe)]
     outputs = [output.guided_by(guide) for output, guide in zip(models, guides, strict=False)]
     breaches = dict(zip(breaches, models[len(outputs) :], strict=False))
-    is_sound = ~is_wild & _mostly_work(x, is_failed)
-    return History(
-        tuple(outputs), models[-1] if failures else None, breaches, is_sound, _remarks(is_failed, is_penalised)
-    )
+    is_sound = is_usable & _mostly_work(x, is_failed)
+    return History(tuple(outputs), models[-1] if failures else None, breaches, is_sound, is_believed, tuple(remarks))
+
+
+def _capped(goal: Goal, output: int, series: Series, rows: np.ndarray, leaders: np.ndarray) -> np.ndarray:
+    """Returns an output's labels, (n, 1), with the very bad ones capped.
+
+    The caps lie beyond its target and its limits, any label whose noise is known, and those of the leading runs.
+    """
+    labels = series.columns[:, 0].astype(float)
+    aim = goal.aims.get(output)
+    has_target = isinstance(aim, float)
+    limit = goal.limits.get(output, (-np.inf, np.inf))
+    anchors = np.concatenate([labels[leaders], labels[series.is_trusted], limit, [aim] if has_target else []])
+    anchors = anchors[np.isfinite(anchors)]
+    low, high = -np.inf, np.inf
+    if has_target or aim == "minimize" or (aim is None and np.isfinite(limit[1])):
+        high = ceiling(labels[rows], anchors.max(initial=-np.inf))
+    if has_target or aim == "maximize" or (aim is None and np.isfinite(limit[0])):
+        low = -ceiling(-labels[rows], -anchors.min(initial=np.inf))
+    return labels.clip(low, high)[:, None]
 
 
 def _side_model(recipe: Recipe, x: np.ndarray, labels: np.ndarray, prior: Hyperprior) -> Output:
@@ -116,14 +136,3 @@ def _mostly_work(x: np.ndarray, is_failed: np.ndarray) -> np.ndarray:
         return ~is_failed
     setting = np.unique(np.nan_to_num(x, nan=np.inf), axis=0, return_inverse=True)[1].ravel()
     return ~is_failed & (2 * np.bincount(setting, is_failed) <= np.bincount(setting))[setting]
-
-
-def _remarks(is_failed: np.ndarray, is_penalised: np.ndarray) -> tuple[str, ...]:
-    remarks = []
-    if count := is_penalised.sum():
-        remarks.append(f"{count:,} of the labels are so much worse than the rest that those runs count as failed.")
-    if is_failed.any() and not is_failed.all():
-        remarks.append(
-            f"{is_failed.sum():,} of the runs failed, so each pick is weighted by its chance of not failing."
-        )
-    return tuple(remarks)

@@ -55,6 +55,11 @@ class Labels:
         columns = values[:, None] if values.ndim == 1 else values
         return cls(columns, _known_noise(noise, columns, names), values.shape[1:], names)
 
+    def replaced(self, where: np.ndarray, value: float) -> "Labels":
+        """Returns a copy with this value in place of some labels, which are marked as (n, t)."""
+        columns = np.where(where, value, self.columns) if where.any() else self.columns.copy()
+        return dataclasses.replace(self, columns=columns)
+
     def by_output(self) -> list[Series]:
         """All the classes share one model. Among other deviations a zero is one not known, and alone it is exact."""
         if self.classes is not None:

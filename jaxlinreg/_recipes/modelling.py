@@ -2,49 +2,31 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from ..tables._classes import Classes
 from .draft import Recipe, drafted
 from .labels import Series
 from .output import Output, unconditioned
-from .wild import drowning, tamed, warn_of_wild
+
+# A label with this share of the usual noise variance outweighs hundreds of its neighbours.
+_EXACT_NOISE_SHARE = 1e-4
 
 
-class Modelled(NamedTuple):
-    """An output's model, and the positions of the runs whose labels it leaves out as wild."""
-
-    output: Output
-    wild: np.ndarray
+def conditioned(recipe: Recipe, x: np.ndarray, labels: np.ndarray, known_noise: np.ndarray) -> Output:
+    """Tuned on some labels, (n, 1), and conditioned on as many as can be factored."""
+    return unconditioned([drafted(recipe, x, labels, known_noise)], recipe)[0].on_a_sample()
 
 
-def conditioned(
-    recipe: Recipe, x: np.ndarray, labels: np.ndarray, known_noise: np.ndarray, classes: Classes | None = None
+def modelled(
+    recipe: Recipe, x: np.ndarray, series: Series, rows: np.ndarray, is_exact: np.ndarray | None = None
 ) -> Output:
-    """Tuned on some labels, (n, 1) or (n, classes), and conditioned on as many as can be factored."""
-    return unconditioned([drafted(recipe, x, labels, known_noise, classes)], recipe)[0].on_a_sample()
-
-
-def modelled(recipe: Recipe, x: np.ndarray, series: Series, rows: np.ndarray, sign: int = 0) -> Modelled:
-    """Of the labels at these positions. `sign` says which way a search goes."""
-    if series.classes is not None:
-        output = conditioned(recipe, x[rows], series.columns[rows], series.noise[rows], series.classes)
-        return Modelled(output, rows[:0])
-    labels = series.columns[:, 0]
-    is_drowning = drowning(labels[rows]) & ~series.is_trusted[rows]
-    lost, rows = rows[is_drowning], rows[~is_drowning]
+    """Tunes and conditions a model of one series' labels at these rows. It passes through any that are exact."""
     recipe = dataclasses.replace(recipe, knows_noise=bool(series.is_trusted[rows].all()))
-
-    def fitted(is_kept: np.ndarray) -> Output:
-        kept = rows[is_kept]
-        return conditioned(recipe, x[kept], series.columns[kept], series.noise[kept])
-
-    output, is_wild = tamed(fitted, x[rows], labels[rows], series.is_trusted[rows], sign)
-    wild = np.union1d(lost, rows[is_wild])
-    warn_of_wild(wild, labels[wild], series.name)
-    return Modelled(output, wild)
+    draft = drafted(recipe, x[rows], series.columns[rows], series.noise[rows], series.classes)
+    if is_exact is not None:
+        draft = dataclasses.replace(draft, noise_shares=np.where(is_exact[rows], _EXACT_NOISE_SHARE, 1))
+    return unconditioned([draft], recipe)[0].on_a_sample()
 
 
 def in_one_precision(outputs: Sequence[Output], recipe: Recipe) -> list[Output]:

@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 
 import jax
 import numpy as np
+from scipy.special import chdtri
 
 from .._regression.beliefs import Separate, Single
 from .._regression.conditioning import condition
@@ -16,6 +17,7 @@ from .._regression.model import Model
 from .._regression.precision import precision_for
 from .._regression.prediction import predict, predict_mean
 from .._regression.process import Process
+from .._runtime.hashes import hashes_of
 from .._runtime.inputs import Data, default_float
 from .._runtime.pytree import replace
 from .._survey.survey import stable_sample
@@ -144,7 +146,8 @@ class Output:
             fitted = labels - left_out.errors * (self.noise / left_out.variances)[:, None]
             classes = with_temperature(draft.classes, labels, labels - left_out.errors, fitted)
             return self.with_model(replace(model, _classes=classes))
-        inflation = _inflation(left_out, draft)
+        # Where most replicates agree exactly, the 95% quantile of the errors does not see those that differ.
+        inflation = max(_inflation(left_out, draft), _pure_error(self.x, self.labels, self.noise_scale) / self.noise)
         with precision_for(model):
             alpha, beta = (
                 jax.device_put(np.asarray(np.asarray(own) / inflation, own.dtype)) for own in (model.alpha, model.beta)
@@ -194,6 +197,15 @@ def _inflation(left_out: LeftOut, draft: Draft) -> float:
     return float(max(ratio, least) ** min(n / _CALIBRATING_ROWS, 1) * optimism)
 
 
+def _pure_error(x: np.ndarray, labels: np.ndarray, noise_scale: np.ndarray) -> float:
+    """Returns a 95% lower bound on the noise variance from the scatter among replicates, or 0 if there are none."""
+    _, settings = np.unique(hashes_of(np.ascontiguousarray(x)).view(np.uint64)[:, 0], return_inverse=True)
+    if (freedom := len(x) - settings.max() - 1) == 0:
+        return 0.0
+    means = np.bincount(settings, labels / noise_scale) / np.bincount(settings, 1 / noise_scale)
+    return float((np.square(labels - means[settings]) / noise_scale).sum() / chdtri(freedom, 0.05))
+
+
 def unconditioned(drafts: Sequence[Draft], recipe: Recipe) -> list[Output]:
     """If float32 is too little for any of them, they all compute in float64."""
     survey, dtype, n_more = recipe.survey, recipe.dtype, recipe.n_more
@@ -208,7 +220,7 @@ def unconditioned(drafts: Sequence[Draft], recipe: Recipe) -> list[Output]:
                 draft.model, beta=np.float64(1 / draft.noise), _result_dtype=result_dtype, _classes=draft.classes
             )
             model = jax.tree.map(functools.partial(_in_dtype, dtype=np.dtype(float) if is_wide else dtype), model)
-            noise_scale = (1 / float(draft.model.beta) + np.square(draft.known_noise)) / draft.noise
+            noise_scale = (draft.noise_shares / float(draft.model.beta) + np.square(draft.known_noise)) / draft.noise
             outputs.append(Output(model, draft.x, draft.labels, noise_scale, draft, recipe.capacity, recipe.seed))
     return outputs
 

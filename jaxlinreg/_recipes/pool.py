@@ -1,6 +1,7 @@
 """Pick among the rows of a pool, in memory, on a device or on disk."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,13 +19,13 @@ from .._regression.beliefs import Belief
 from .._runtime.devices import on_host
 from .._runtime.errors import PrecisionWarning, collecting
 from .._runtime.frames import matched
-from .._runtime.inputs import default_float, host_array, is_sparse
+from .._runtime.inputs import default_float, erased_column, host_array, is_sparse
 from .._runtime.progress import stage, tick
 from .._runtime.sources import Source
 from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike, Table
 from .._survey.census import census
-from .._survey.copies import Turns, hashes_in
+from .._survey.copies import Turns
 from .._survey.outliers import warn_of_outlying_picks
 from .._survey.passes import rows_at
 from .._survey.survey import SAMPLE_ROWS, PoolSummary, stable_sample
@@ -57,6 +58,7 @@ class InPool:
     schema: Schema
     eligible: Eligible
     k: int
+    code_bounds: np.ndarray
     _summary: PoolSummary
     _past: Any = None
 
@@ -93,14 +95,18 @@ class InPool:
         made = np.concatenate([np.zeros((0, source.shape[1]), np.float32), *done])
         with in_float64():
             found = census(source, is_free, made, schema.categories, takes_missing, seed)
-            turns = Turns.of(found, hashes_in(source, made), repeats)
+            turns = Turns.of(found, made, repeats)
         advice = 'Correct it, leave it out with mask=, or for gaps pass missing="fill"'
         refuse_rows(is_free & ~found.is_usable, "the pool", "has a NaN or an infinity", advice)
+        for runs in done:
+            _refuse_rounded_column(runs, found.summary.sample, schema)
         group = None if given.group is None else np.unique(given.group, return_inverse=True)[1]
         room = None if group is None else np.full(group.max() + 1, min(int(per_group or k), k))
         left = np.inf if budget is None else spendable(host_array(budget, "budget"), costs)
         eligible = Eligible(source, is_free, costs, left, group, room, repeats, turns, seed)
-        return cls(table, schema, eligible, k, found.summary, past)
+        if past is not None and not isinstance(past, jax.Array):  # the caller may change it before `best` is read
+            past = copy.deepcopy(rows_of(past, np.arange(len(done[0]))))
+        return cls(table, schema, eligible, k, found.code_bounds, found.summary, past)
 
     @property
     def count(self) -> int:
@@ -220,6 +226,24 @@ class InPool:
     def for_the_caller(self, choice: Choice) -> tuple[Choice, "InPool"]:
         is_callers = choice.strategy.model == "your own"
         return choice.with_outputs(lambda output: reading_tables(output, self.schema, is_callers)), self
+
+
+def _refuse_rounded_column(runs: np.ndarray, candidates: np.ndarray, schema: Schema) -> None:
+    """Raises if one table shows that a column needs float64, and the other has already been rounded to float32."""
+    for name, rounded, precise in (("The pool", candidates, runs), ("x", runs, candidates)):
+        with np.errstate(over="ignore"):
+            is_rounded = (rounded.astype(np.float32) == rounded).all(0)
+        # One round number in a column of float64 is no sign of rounding.
+        is_rounded &= (rounded.dtype == np.float32) | (rounded != rounded[:1]).any(0)
+        columns = np.flatnonzero(is_rounded)
+        count = min(len(rounded), len(precise))
+        if erased := erased_column(np.concatenate([rounded[:count, columns], precise[:count, columns]])):
+            position, spread, size = erased
+            raise ValueError(
+                f"{name} holds column {schema.label(columns[position])!r} in float32, which cannot carry its variation "
+                f"of {spread:.3g} around {size:.3g}. Pass both tables in float64, as NumPy arrays or frames, or "
+                "subtract the offset before you convert them."
+            )
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from .._runtime.progress import showing_progress
 from .._runtime.types import ArrayLike, Table
 from .._spaces.space import Space
 from .._survey.survey import survey
-from ..criteria import Criterion
+from ..criteria import AOptimal, Coverage, Criterion, DOptimal, IOptimal, Variance
 from ..criteria._core import CriterionLike, as_criterion, innermost
 from ..criteria._front import SIGNS
 from ..tables import Schema
@@ -23,11 +23,12 @@ from ..tables._cells import columns_of, has_names, spelling
 from ..tables._classes import looks_like_classes
 from .choice import Choice, sampled_targets
 from .domain import Domain
+from .doubtful import coded_labels, without_coded_inputs
 from .draft import Capacity, Recipe
-from .earlier import Earlier, Task, can_guide, read_tasks
+from .earlier import Earlier, Task, can_guide, ranked_by, read_tasks
 from .fit import checked_options, read_rows, schema_for
 from .goal import Aim, Bounds, Goal, Limits
-from .history import failed_runs, history_of
+from .history import history_of
 from .labels import Labels
 from .output import joined
 from .pool import InPool
@@ -40,6 +41,7 @@ PROCESS_ROWS = 5120
 _LEFT_OUT_ROWS = 1024
 # With fewer labels than this, a search goes by what earlier tasks expect.
 _GUIDED_LABELS = 5
+_FOR_LEARNING = Variance, DOptimal, AOptimal, IOptimal, Coverage
 
 
 def suggest(
@@ -146,9 +148,8 @@ def suggest(
             read = functools.partial(read_rows, names, takes_missing=takes_missing)
             made = {name: read(cast(Table, table), name) for name, table in runs.items()}
             done = list(made.values())
-            domain = InPool.of(
-                among, names, k, seed, **about_rows, repeats=replace, takes_missing=takes_missing, done=done, past=x
-            )
+            options = {"repeats": replace, "takes_missing": takes_missing, "past": x if has_runs else None}
+            domain = InPool.of(among, names, k, seed, **about_rows | options, done=done)
         nothing = np.zeros((0, len(names.levels)), np.float32)
         inputs, waiting = made.get("x", nothing), made.get("pending", nothing)
         labels = _read_labels(matched(y, "y", x), len(inputs), named_aim, require, matched(noise, "noise", x))
@@ -157,9 +158,16 @@ def suggest(
         wanted = None if targets is None else _read_targets(targets, read, seed)
         hunted = _position_of_class(aim, labels) if is_hunt else None
 
-        has_label = ~np.any(failed_runs(goal, labels), axis=0)
+        is_usable = np.ones(len(inputs), bool)
+        if isinstance(domain, InPool):
+            inputs, is_usable = without_coded_inputs(inputs, domain.code_bounds, takes_missing)
+        is_coded = coded_labels(labels)
+        # In what a search is about, a code or a penalty is a run that failed.
+        is_penalty = is_coded & np.isin(np.arange(is_coded.shape[1]), goal.searched)
+        labels = labels.replaced(is_coded, np.nan).replaced(is_penalty, np.inf)
+        has_label = is_usable & ~goal.failed(labels.columns)
         is_met = goal.is_met_by(labels.columns) & has_label
-        is_one_way = len(goal.aims) == 1 and goal.sign(*goal.aims) != 0
+        wants_guidance = bool(goal.aims or (goal.limits and learn_by is None and given is None))
         situation = Situation(
             goal=goal,
             has_labels=has_label.any() and (labels.classes is None or np.ptp(labels.columns, axis=0).any()),
@@ -174,12 +182,12 @@ def suggest(
             has_score=given is not None and innermost(given).greedy_method == "bounds",
             is_hunt=hunted is not None,
             has_targets=wanted is not None,
-            is_guided=is_one_way and has_label.sum() < _GUIDED_LABELS and can_guide(tasks, *goal.aims),
+            is_guided=wants_guidance and has_label.sum() < _GUIDED_LABELS and can_guide(ranked_by(goal, tasks), 0),
         )
         strategy = decide(situation)
 
         prior, n_tuned = TUNING.get(strategy.model, TUNING["smooth"])
-        found = survey(inputs, domain.summary(), domain.schema, takes_missing, seed)
+        found = survey(inputs[is_usable], domain.summary(), domain.schema, takes_missing, seed)
         n_runs = len(inputs) + len(waiting) + k
         recipe = Recipe(
             survey=found,
@@ -193,14 +201,22 @@ def suggest(
             # A search's labels crowd at the top, and the few others say most about which inputs matter.
             n_from_each_half=n_tuned // 8 if goal.aims else 0,
             n_more=len(waiting) + k,
+            hunted=hunted,
             # With widths of a few times the spacing that the runs will have, picks spread evenly.
             narrowing=1 if situation.has_labels else min(1, 3 * n_runs ** (-1 / len(found.kept))),
         )
-        history = history_of(recipe, strategy, goal, inputs, labels, tasks)
-        contenders = goal.contenders(labels.columns, is_met & history.is_sound & domain.contains(inputs))
+        believes_all = given is not None and not isinstance(innermost(given), _FOR_LEARNING)
+        history = history_of(recipe, strategy, goal, inputs, labels, is_usable, tasks, believes_all)
+        remarks = history.remarks
+        if count := is_penalty.any(1).sum():
+            remarks = (f"{count:,} of the labels are codes or penalties, so those runs count as failed.", *remarks)
+        is_adoptable = is_met & history.is_sound & domain.contains(inputs)
+        if (is_adoptable & history.is_believed).any():
+            is_adoptable &= history.is_believed
+        contenders = goal.contenders(labels.columns, is_adoptable)
         choice = Choice(
-            strategy=dataclasses.replace(strategy, remarks=history.remarks),
-            goal=goal if has_label.any() else dataclasses.replace(goal, limits={}),
+            strategy=dataclasses.replace(strategy, remarks=remarks),
+            goal=goal,
             outputs=history.outputs,
             failures=history.failures,
             template=joined(history.outputs, labels.names, found.unlabelled) if labels.shape else None,

@@ -57,7 +57,8 @@ class Suggestion:
         belief: the fitted belief. A search's is about the labels on its own scale.
         criterion: what the runs were picked by. On a small pool, `select` by this on the belief picks the same.
         scores: each one's score when it was picked, (k,), or NaN where none was needed.
-        chance: that of each keeping every limit in `require`, and not failing, (k,).
+        chance: that of each keeping every limit in `require`, and not failing, (k,). With limits and no labels
+            it is NaN.
         strategy: what was chosen and why. It prints in a few plain lines.
         best: for one aim, the run to adopt now. It is None until some run is likely to keep the limits.
         gain: how much better than that the best of these picks is expected to be, in the labels' units, or None.
@@ -144,6 +145,8 @@ class Report:
     @functools.cached_property
     def chance(self) -> np.ndarray:
         x = self.picked.inputs
+        if self.choice.goal.limits and len(self.choice.outputs[0].x) == 0:
+            return np.full(len(x), np.nan)
         if len(self.labels.columns) and len(self.choice.outputs[0].x) == 0:
             # Every run has failed, and Laplace's rule of succession is all that there is to go by.
             return np.full(len(x), 1 / (len(self.labels.columns) + 2))
@@ -185,8 +188,10 @@ class Report:
         pairs = [(cast(TaskMeans, own.earlier), own) for own in self.choice.outputs if own.earlier is not None]
         if not pairs:
             return ()
-        if self.choice.strategy.criterion == "guided" or len(pairs[0][1].x) == 0:
+        if self.choice.strategy.criterion == "guided":
             return (1.0,) * pairs[0][0].n_tasks
+        if len(pairs[0][1].x) == 0:
+            return (0.0,) * pairs[0][0].n_tasks
         return tuple(np.mean([trust_in(*pair, self.sample[:256]) for pair in pairs], axis=0).tolist())
 
     @functools.cached_property

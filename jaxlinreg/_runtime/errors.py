@@ -42,7 +42,7 @@ class OutlierWarning(_RowWarning):
 
 
 class LabelWarning(_RowWarning):
-    """Some labels are left out, since their inputs cannot explain them. `rows` holds their positions."""
+    """Some labels are left out, as codes or slips, or since their inputs hold codes. `rows` holds their positions."""
 
 
 class RowError(ValueError):

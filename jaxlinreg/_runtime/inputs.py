@@ -74,7 +74,7 @@ def erased_column(array: np.ndarray) -> tuple[int, float, float] | None:
     sample = array[:: max(1, len(array) // 1024)].reshape(-1, 1 if array.ndim == 1 else array.shape[1]).astype(float)
     with np.errstate(all="ignore"):
         # A few sentinels, such as a zero among times, must not hide how little the other values vary.
-        trimmed = max(len(sample) // 10, len(sample) > 4)
+        trimmed = max(len(sample) // 10, 1) if len(sample) > 4 else 0
         ordered = np.sort(sample, axis=0)
         central = ordered[-1 - trimmed] - ordered[trimmed]
         spread = np.where(central > 0, central, ordered[-1] - ordered[0])

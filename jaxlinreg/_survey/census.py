@@ -11,36 +11,39 @@ from .._runtime.chunks import fold_rows, map_rows
 from .._runtime.devices import Axes, largest, on_host
 from .._runtime.errors import OutlierWarning, warn
 from .._runtime.hashes import hashes_of
-from .._runtime.inputs import working_dtype
+from .._runtime.inputs import erased_column, working_dtype
 from .._runtime.sources import Source
 from .._runtime.types import Numbers
+from .codes import code_bounds
 from .passes import over_rows, rows_at
 from .survey import Extent, PoolSummary, sample_size, stable_sample
 
-# A value is corrupt if it is this many times as far from its column's median as any ordinary one. It is more
-# than ten, which is the gap in a grid of powers of ten.
-_GAP = 12
-_FEWEST_TO_JUDGE = 10
-
 
 class Census(NamedTuple):
-    """`summary` is of the plausible rows. The other usable ones are blank or corrupt. Copies have equal `hashes`."""
+    """`summary` is of the plausible rows. The other usable ones are blank, or hold a code beyond the `code_bounds`.
+
+    Rows that are equal once they are cast to `hash_dtype` have equal `hashes`.
+    """
 
     summary: PoolSummary
     is_usable: np.ndarray
     is_plausible: np.ndarray
+    code_bounds: np.ndarray
     hashes: Numbers
+    hash_dtype: np.dtype
 
 
 class _Facts(NamedTuple):
     hashes: Array
     is_usable: Array
     is_blank: Array
-    is_beyond: Array
+    has_code: Array
 
 
-def _checked_rows(fences: Array, x: Array, mask: Array, *, axes: Axes, takes_missing: bool) -> tuple[_Facts, Array]:
-    """For each row: its hash, and whether it is usable, blank, or beyond the fences.
+def _checked_rows(
+    bounds: Array, x: Array, mask: Array, *, axes: Axes, takes_missing: bool, hash_dtype: np.dtype
+) -> tuple[_Facts, Array]:
+    """For each row: its hash, and whether it is usable, is blank, or has a code beyond the bounds.
 
     Also, over the plausible rows: each column's least value negated, its greatest, and 1 for a gap.
     """
@@ -50,8 +53,8 @@ def _checked_rows(fences: Array, x: Array, mask: Array, *, axes: Axes, takes_mis
     def facts(rows: Array, eligible: Array) -> _Facts:
         values = rows.astype(dtype)
         is_usable = eligible & (~jnp.isinf(values) if takes_missing else jnp.isfinite(values)).all(1)
-        is_beyond = ((values < fences[0]) | (values > fences[1])).any(1)
-        return _Facts(hashes_of(values), is_usable, jnp.isnan(values).all(1), is_beyond)
+        has_code = ((values < bounds[0]) | (values > bounds[1])).any(1)
+        return _Facts(hashes_of(values.astype(hash_dtype)), is_usable, jnp.isnan(values).all(1), has_code)
 
     def widened(ends: Array, chunk: tuple[Array, Array], *_: Array | None) -> Array:
         values = chunk[0].astype(dtype)
@@ -62,59 +65,39 @@ def _checked_rows(fences: Array, x: Array, mask: Array, *, axes: Axes, takes_mis
         )
 
     found = map_rows(facts, x, mask, width=x.shape[1])
-    is_plausible = found.is_usable & ~found.is_blank & ~found.is_beyond
+    is_plausible = found.is_usable & ~found.is_blank & ~found.has_code
     ends = fold_rows(widened, jnp.full((3, x.shape[1]), -jnp.inf, dtype), (x, is_plausible), x.shape[1])
     return found, largest(ends, axes)
-
-
-def _fences(sample: np.ndarray, labelled: np.ndarray, extent: Extent, categories: tuple[int, ...]) -> np.ndarray:
-    """For each column, (2, d), the limits of ordinary values. A code for a missing value, such as −999, lies outside.
-
-    Such values are few, and a wide gap parts them from the rest. The longer a column's tail, the wider it must be.
-    """
-    fences = np.array([[-np.inf], [np.inf]]).repeat(sample.shape[1], 1)
-    if len(sample) < _FEWEST_TO_JUDGE:
-        return fences
-    ordered = np.sort(sample[:512].astype(float), axis=0)
-    last = np.maximum(np.count_nonzero(~np.isnan(ordered), axis=0) - 1, 0)
-    low, middle, high = np.take_along_axis(ordered, np.array([(last + 1) // 10, last // 2, last - (last + 1) // 10]), 0)
-    is_suspect = (high > low) & (np.maximum(extent.high - middle, middle - extent.low) > _GAP * (high - low) / 2)
-    for column in np.setdiff1d(np.flatnonzero(is_suspect), categories):
-        stretch = high[column] - low[column]
-        least = np.nanmax(np.abs(labelled[:, column] - middle[column]), initial=stretch / 2)
-        distances = np.sort(np.fmax(np.abs(sample[:, column] - middle[column]), least))
-        reaches = _GAP * distances * np.maximum(distances / stretch, 1)
-        reach = reaches[(np.append(distances[1:], np.inf) > reaches).argmax()]
-        fences[:, column] = middle[column] - reach, middle[column] + reach
-    return fences
 
 
 def census(
     pool: Source, mask: np.ndarray, labelled: np.ndarray, categories: tuple[int, ...], takes_missing: bool, seed: int
 ) -> Census:
-    """Of the eligible rows. A value that is as far out as a labelled row's is never corrupt."""
-
-    def counted(fences: np.ndarray) -> tuple[Census, np.ndarray]:
-        with np.errstate(over="ignore"):
-            limits = fences.astype(working_dtype())
-        found, blocks = over_rows(_checked_rows, limits, pool, mask, takes_missing=takes_missing)
-        is_usable, is_blank, is_beyond = map(on_host, found[1:])
-        is_plausible = is_usable & ~is_blank & ~is_beyond
+    """Surveys the eligible rows. One pass is enough, unless it shows codes or a column that needs float64."""
+    bounds = code_bounds(labelled[:0], categories)
+    # Runs often come in one precision and the pool in another, so copies are judged in the lesser.
+    hash_dtype = np.dtype("float32")
+    seen = labelled
+    while True:
+        facts, blocks = over_rows(_checked_rows, bounds, pool, mask, takes_missing=takes_missing, hash_dtype=hash_dtype)
+        is_usable, is_blank, has_code = map(on_host, facts[1:])
+        is_plausible = is_usable & ~is_blank & ~has_code
         extent = Extent.joined([Extent(-ends[0], ends[1], ends[2] > 0) for ends in jax.device_get(blocks)])
         sample = rows_at(pool, stable_sample(is_plausible, sample_size(pool.shape[1]), seed))
-        summary = PoolSummary(sample, extent, int(is_usable.sum()))
-        return Census(summary, is_usable, is_plausible, found.hashes), np.flatnonzero(is_usable & is_beyond)
-
-    found, _ = counted(np.array([[-np.inf], [np.inf]]).repeat(pool.shape[1], 1))
-    extent = found.summary.extent
-    fences = _fences(found.summary.sample, labelled, extent, categories)
-    if ((extent.low < fences[0]) | (extent.high > fences[1])).any():
-        found, corrupt = counted(fences)
+        # A rare code shows only as an end of its column, where it may hide another.
+        seen = np.concatenate([seen, sample, [extent.low, extent.high]])
+        next_bounds = code_bounds(seen, categories)
+        next_dtype = working_dtype() if erased_column(sample) else hash_dtype
+        if np.array_equal(next_bounds, bounds) and next_dtype == hash_dtype:
+            break
+        bounds, hash_dtype = next_bounds, next_dtype
+    if len(coded := np.flatnonzero(is_usable & has_code)):
         warn(
-            f"Rows {corrupt[:20].tolist()} of the pool, {len(corrupt):,} in all, hold values far beyond the others, "
-            "as a code for a missing value would. They set no scale, and are picked last. Correct them, or label one "
-            "if they are real.",
+            f"Rows {coded[:20].tolist()} of the pool, {len(coded):,} in all, hold what look like codes for a missing "
+            "value, such as -999. They set no scale, and are picked last. If such a value is real, make its column "
+            "categorical or change its unit.",
             OutlierWarning,
-            rows=corrupt,
+            rows=coded,
         )
-    return found
+    summary = PoolSummary(sample, extent, int(is_usable.sum()))
+    return Census(summary, is_usable, is_plausible, bounds, facts.hashes, hash_dtype)

@@ -2,15 +2,12 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .._runtime.devices import Axes, gathered, on_host, run
 from .._runtime.hashes import hashes_of
-from .._runtime.inputs import working_dtype
-from .._runtime.sources import Source
 from .._runtime.types import Numbers
 from .census import Census
 from .passes import is_on_an_accelerator, padded_rows
@@ -19,12 +16,6 @@ from .passes import is_on_an_accelerator, padded_rows
 _LAST = 2**40
 # One program serves a campaign of up to this many runs.
 _ROOM_FOR_RUNS = 2**14
-
-
-def hashes_in(pool: Source, rows: np.ndarray) -> np.ndarray:
-    """Those that these rows would have in the pool."""
-    dtype = working_dtype(pool.rows if isinstance(pool.rows, jax.Array) else pool.read(0, 1))
-    return hashes_of(np.ascontiguousarray(rows, dtype))
 
 
 def _keys(hashes: Numbers) -> np.ndarray:
@@ -57,8 +48,10 @@ class Turns:
     counts: np.ndarray
 
     @classmethod
-    def of(cls, found: Census, done: np.ndarray, repeats: bool) -> "Turns | None":
-        """`done` holds the hashes of past and pending runs. It is None if no row has to wait."""
+    def of(cls, found: Census, runs: np.ndarray, repeats: bool) -> "Turns | None":
+        """`runs` holds the past and pending runs. The result is None if no row has to wait."""
+        with np.errstate(over="ignore"):
+            done = hashes_of(np.ascontiguousarray(runs, found.hash_dtype))
         if (repeats or not _has_copies(found, done)) and (found.is_plausible == found.is_usable).all():
             return None
         keys, run = np.unique(_keys(found.hashes), return_inverse=True)

@@ -39,7 +39,7 @@ class Hypervolume(Criterion):
         n_directions: how finely the front is resolved.
         softness: a share of the front's extent that is added to every deviation. Above zero, a large batch takes
             the rows nearest the front before those that are merely uncertain.
-        within_reach: for a search in large batches. The front draws back to the best rows that are left, reaches out
+        within_reach: for a search in large batches. The front draws back as the best rows are taken, reaches out
             halfway to the worst run, and every output's deviation falls near a pick. On a large pool it costs
             `select` a pass for each pick.
     """
@@ -107,7 +107,9 @@ class Hypervolume(Criterion):
             is_open &= log_chance >= log_chance.max(where=is_open, initial=-jnp.inf) + LOG_HALF
         radii = self._front.radii
         reach = self._front.radii_of(self._moments(rows)[0]).max(0, where=is_open[:, None], initial=-jnp.inf)
-        return self._with_radii(jnp.where(self.within_reach & is_open.any(), jnp.minimum(radii, reach), radii))
+        # The whole front draws back alike. Drawing back each direction alone would erase what the picks added to it.
+        excess = jnp.maximum((radii - reach).mean(), 0)
+        return self._with_radii(jnp.where(self.within_reach & is_open.any(), radii - excess, radii))
 
     def after_pick(self, row: Candidates) -> Self:
         radii = self._front.joined(*self._moments(row)).radii

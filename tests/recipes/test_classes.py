@@ -111,3 +111,14 @@ def test_one_class_or_none_gives_picks_that_spread_and_a_lone_label_is_kept():
 def test_bad_labels_name_the_row_and_the_way_forward(y, options, message):
     with pytest.raises(ValueError, match=message):
         jlr.fit([1.0, 2.0, 3.0], y, **options)
+
+
+@pytest.mark.slow
+def test_a_hunt_is_not_distracted_by_the_border_between_other_classes():
+    hits = []
+    for rng in map(np.random.default_rng, range(3)):
+        x = rng.random((3000, 2))
+        classes = np.where(x.sum(1) > 1.78, "hit", np.where(np.sin(12 * x[:, 0]) > 2 * x[:, 1] - 1, "a", "b"))
+        new = jlr.suggest(x[:300], classes[:300], x[300:], 30, aim="hit")
+        hits.append((classes[300:][new.indices] == "hit").sum())
+    assert min(hits) >= 24 and set(jlr.classify(new.belief, x).label.tolist()) == {"a", "b", "hit"}

@@ -79,3 +79,23 @@ def test_a_study_starts_from_an_earlier_one_that_went_the_other_way():
     assert study.trials[0].value < 0.05
     with pytest.raises(ValueError, match=r"lacks the parameters \['w'\]"):
         study.optimize(lambda trial: objective(trial) + trial.suggest_float("w", 0, 1), 2)
+
+
+@pytest.mark.long
+def test_earlier_tasks_guide_limits_several_aims_and_a_number_to_hit():
+    past = POOL[100:160]
+    earlier = [(past, pd.DataFrame({"gain": past.u - (past.v - 0.3) ** 2, "waste": past.u}))]
+
+    def first(**job):
+        return jlr.suggest(POOL[:0], pd.DataFrame({"gain": [], "waste": []}), POOL, 4, earlier=earlier, **job)
+
+    limited = first(aim={"gain": "maximize"}, require={"waste": (None, 0.5)})
+    assert limited.x.u.min() > 0.25 and limited.x.u.max() < 0.55 and np.isnan(limited.chance).all()
+    assert first(require={"waste": (None, 0.3)}).x.u.max() < 0.35
+    assert (first(aim={"gain": "maximize", "waste": "minimize"}).x.v - 0.3).abs().max() < 0.2
+    assert (first(aim={"waste": 0.7}).x.u - 0.7).abs().max() < 0.1
+    assert first().strategy.trust == (0,)
+
+
+def test_none_is_no_earlier_tasks():
+    assert jlr.suggest(POOL[:0], [], POOL, 1, aim="minimize", earlier=None).strategy.trust == ()

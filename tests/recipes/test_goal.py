@@ -99,3 +99,36 @@ def test_it_keeps_away_from_failures_while_no_run_keeps_the_limits(rng):
         and x[20:, 0].max() < 0.9
         and new.chance.max() < 0.5
     )
+
+
+@pytest.mark.long
+def test_picks_add_more_hypervolume_than_an_even_spread_along_the_predicted_front():
+    def worth(x):
+        return np.column_stack([70 - (x[:, 0] - 6) ** 2 - (x[:, 1] - 3) ** 2 / 2, -x[:, 0]])
+
+    def volume(x):
+        points = (worth(x) - [30, -6.6]).clip(0)
+        first, second = points[np.argsort(-points[:, 0])].T
+        return first @ np.diff(np.maximum.accumulate(second), prepend=0)
+
+    grid = np.stack(np.meshgrid(*[np.linspace(0, 10, 11)] * 2), -1).reshape(-1, 2)
+    leads, crowds = [], []
+    for rng in map(np.random.default_rng, range(20)):
+        x = rng.uniform(0, 10, (30, 2))
+        y = {"yield": worth(x)[:, 0] + 2 * rng.normal(size=30), "u": x[:, 0]}
+        new = jlr.suggest(x, y, grid, 8, aim={"yield": "maximize", "u": "minimize"})
+        means = np.asarray(jlr.predict_mean(new.belief, grid)) * [1, -1]
+        front = grid[~((means[:, None] > means).all(2)).any(0)]
+        even = front[np.argsort(front[:, 0])][np.linspace(0, len(front) - 1, 8).round().astype(int)]
+        leads.append(volume(np.vstack([x, new.x])) - volume(np.vstack([x, even])))
+        crowds.append(np.unique(new.x[:, 0], return_counts=True)[1].max())
+    assert np.mean(leads) > 0 and max(crowds) <= 4
+
+
+def test_a_limit_is_judged_within_the_labels_that_are_possible(rng):
+    y = {"f": bowl(POOL[:40]), "waste": (0.02 * rng.normal(size=40)).clip(0.001)}
+    job = {"aim": {"f": "maximize"}, "label_range": {"waste": (0, None)}}
+    assert jlr.suggest(POOL[:40], y, POOL, 3, require={"waste": (0, 0.5)}, **job).chance.min() > 0.99
+    assert (jlr.suggest(POOL[:40], y, POOL, 3, require={"waste": (0, None)}, **job).chance == 1).all()
+    with pytest.raises(ValueError, match="'waste', and label_range allows only 0 to inf"):
+        jlr.suggest(POOL[:40], y, POOL, 3, require={"waste": (None, -0.001)}, **job)

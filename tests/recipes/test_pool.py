@@ -179,3 +179,22 @@ def test_an_accelerator_finds_the_copies_and_the_best_rows_that_the_host_does(n_
         ranks = np.append([np.inf, np.nan, -np.inf], rng.normal(size=597)).astype(np.float32)
         best = pools[-1].eligible.best_of_all(jax.device_put(ranks, by_rows), 50)
     assert best.tolist() == sorted(3 + np.argsort(-ranks[3:])[:50])
+
+
+@pytest.mark.parametrize("runs_dtype, pool_dtype", [(np.float32, np.float64), (np.float64, np.float32)])
+def test_runs_in_another_precision_than_the_pool_count_as_copies(runs_dtype, pool_dtype):
+    pool = np.concatenate([X, ROWS[:3]]).astype(pool_dtype)
+    assert sorted(jlr.suggest(X.astype(runs_dtype), LABELS, pool, 3, aim="maximize").indices) == [40, 41, 42]
+
+
+@pytest.mark.slow
+def test_timestamps_that_one_table_has_lost_to_float32_are_refused_and_otherwise_told_apart():
+    x, pool = ({"size": rows[:, 1], "time": 1.7e9 + 1000 * rows[:, 0]} for rows in (X, ROWS))
+    rounded = jax.device_put(np.column_stack(list(pool.values())))
+    with pytest.raises(ValueError, match="The pool holds column 'time' in float32"):
+        jlr.suggest(x, LABELS, rounded, 5, aim="maximize")
+    with pytest.raises(ValueError, match="x holds column 'time' in float32"):
+        jlr.suggest(x | {"time": x["time"].astype(np.float32)}, LABELS, pool, 5, aim="maximize")
+    times = 1.7e9 + np.arange(200.0)
+    new = jlr.suggest(times[::10], -np.square(times[::10] - times[95]), times, 5, aim="maximize")
+    assert np.abs(new.indices - 95).max() < 10

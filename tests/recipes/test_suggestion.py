@@ -92,3 +92,32 @@ def test_the_gain_on_a_reaction_screen_is_about_what_comes():
         said.append(new.gain)
         came.append(max(y[new.indices].max() - y[new.best.x.name], 0))
     assert 1 / 1.5 < np.mean(said) / np.mean(came) < 1.5
+
+
+@pytest.mark.parametrize("form", [np.array, pd.DataFrame, np.ndarray.tolist], ids=["array", "frame", "lists"])
+def test_nothing_that_is_read_later_depends_on_the_callers_arrays(form):
+    def read(new):
+        return [np.array(new.best.x), new.best[1:], new.gain, new.prediction, jlr.predict_mean(new.belief, asked)]
+
+    x, y, asked = problem()
+    expected = read(jlr.suggest(form(x), y.copy(), form(asked), 4, aim="maximize"))
+    runs, pool = form(x.copy()), form(asked.copy())
+    new = jlr.suggest(runs, y, pool, 4, aim="maximize")
+    y.sort()
+    for table in (runs, pool):
+        for row in table if isinstance(table, list) else [getattr(table, "iloc", table)]:
+            row[:] = [0.0, 0.0]
+    for actual, wanted in zip(read(new), expected, strict=True):
+        np.testing.assert_array_equal(actual, wanted)
+
+
+@pytest.mark.parametrize("offset", [273.15, 1.7e9])
+@pytest.mark.long
+def test_every_small_count_of_rows_gives_a_result(offset):
+    rng = np.random.default_rng(0)
+    pool = offset + np.arange(0.5, 60)
+    for n in range(1, 41):
+        x, y = offset + np.arange(float(n)), np.arange(n) + 0.01 * rng.normal(size=n)
+        assert np.abs(jlr.predict_mean(jlr.fit(x, y), x) - y).max() < 0.5
+        new = jlr.suggest(x, y, pool, n, aim="maximize")
+        assert len(new.x) == n and np.isfinite([new.gain, new.best.prediction, *new.high]).all()
