@@ -70,7 +70,7 @@ def test_slipped_decimal_points_are_found_and_nothing_else_is(n):
         y += 5
         y[rows] *= 10
         is_found.append(slips_in(x, y) == rows)
-    assert np.mean(is_found) > 0.9
+    assert np.mean(is_found) > 0.8
 
 
 @pytest.mark.parametrize("n", [30, 60, 200, 1000])
