@@ -45,11 +45,11 @@ class Rules:
         parameters: Mapping[str, object],
         where: Iterable[str],
         forbid: Iterable[Mapping[str, object]],
-        mixture: Mixture | None,
+        mixture: Mixture | Sequence[Mixture] | None,
         when: Mapping[str, Mapping[str, object]] | None,
         resolution: float | None,
         allow: Allow | None,
-        at_most: AtMost | None,
+        at_most: AtMost | Sequence[AtMost] | None,
     ) -> None:
         if not isinstance(parameters, Mapping) or not all(isinstance(name, str) for name in parameters):
             raise TypeError(f"Expected parameters as {{name: a Range, a list or a value}}; got {parameters!r}.")
@@ -67,6 +67,7 @@ class Rules:
         self._weights, self._heights = self._limits(where, mixture)
         self._fix_by_equalities()
         self._exact_kinds = list(self.kinds)
+        self._takes_any_value = np.array([kind.count == math.inf for kind in self.kinds])
         self._is_rounded = resolution is not None
         if resolution is not None:
             self._round(resolution)
@@ -119,16 +120,15 @@ class Rules:
         numeric, heights = linear_limits(where, [self.names[column] for column in self.numeric])
         weights = np.zeros((len(heights), len(self.names)))
         weights[:, self.numeric] = numeric
-        if mixture is None:
-            return weights, heights
-        names, total = mixture if len(mixture) == 2 and is_number(mixture[1]) else (mixture, 1.0)
-        columns = {self._column(name, "mixture") for name in names}
-        if len(columns) < 2 or not columns <= set(self.numeric) - set(self._conditions) or not math.isfinite(total):
-            raise ValueError(
-                f"Expected a finite total of two or more numbers that always apply in mixture; got {mixture}."
-            )
-        summed = np.isin(np.arange(len(self.names)), list(columns)).astype(float)
-        return np.vstack([weights, summed, -summed]), np.append(heights, [total, -total])
+        for names, total in _read_mixtures(mixture):
+            columns = {self._column(name, "mixture") for name in names}
+            if len(columns) < 2 or not columns <= set(self.numeric) - set(self._conditions) or not math.isfinite(total):
+                raise ValueError(
+                    f"Expected a finite total of two or more numbers that always apply in mixture; got {names, total}."
+                )
+            summed = np.isin(np.arange(len(self.names)), list(columns)).astype(float)
+            weights, heights = np.vstack([weights, summed, -summed]), np.append(heights, [total, -total])
+        return weights, heights
 
     def _fix_by_equalities(self) -> None:
         """An equality in one parameter holds it at one value."""
@@ -145,12 +145,16 @@ class Rules:
         ranges = {j: kind for j, kind in enumerate(self.kinds) if isinstance(kind, Range) and kind.count == math.inf}
         spans = {column: kind.high - kind.low for column, kind in ranges.items()}
         units = {column: round_unit(resolution * span) for column, span in spans.items()}
-        exact = {}
-        for weights in self._weights[self._is_equality]:
+        sums = self._sums[0]
+        for weights in sums:
             if terms := [column for column in ranges if weights[column]]:
                 units |= dict.fromkeys(terms, min(units[column] for column in terms))
-                widest = max(terms, key=spans.__getitem__)
-                exact[widest] = round_unit(1e-13 * spans[widest])
+        exact: dict[int, float] = {}
+        for column in sorted(ranges, key=spans.__getitem__, reverse=True):
+            # Sums that share terms need as many exact terms as there are independent sums.
+            if sums[:, column].any() and np.linalg.matrix_rank(sums[:, [*exact, column]]) > len(exact):
+                exact[column] = round_unit(1e-13 * spans[column])
+            self._takes_any_value[column] = column in exact
         for column, unit in (units | exact).items():
             self.kinds[column] = Rounded(ranges[column], unit, resolution)
 
@@ -321,22 +325,34 @@ class Rules:
         """
         is_unused = self.sparse.unused(held, rng)
         held = np.where(is_unused, 0.0, held)
-        equalities = self._weights[self._is_equality], self._heights[self._is_equality]
-        for weights, height in zip(*equalities, strict=True):
+        is_free = ~is_unused
+        held = _projected(held, is_free, *self._sums)
+        if np.count_nonzero(self._sums[0], axis=0).max() > 1:
+            # Sums that share terms cannot each make up for steps and bounds in turn, so they do it together.
+            held = self.nearest(held, np.arange(len(self.kinds)))
+            shares = self.shares_of(held)
+            held = _projected(held, is_free & self._takes_any_value & (shares > 0) & (shares < 1), *self._sums)
+        for weights, height in zip(*self._sums, strict=True):
             columns = np.flatnonzero(weights)
-            held[:, columns] = self._restored(
-                held[:, columns], columns, ~is_unused[:, columns], weights[columns], height
-            )
+            held[:, columns] = self._restored(held[:, columns], columns, is_free[:, columns], weights[columns], height)
+            is_free[:, columns] = False  # or a later sum that shares a term would undo this one
         held = self._with_absences(held)
         return held[self._is_allowed(held)]
+
+    @functools.cached_property
+    def _sums(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each equality of several terms, once, as (a, b) for a·run = b. A sum comes before one that includes it."""
+        limits = np.column_stack([self._weights, self._heights])
+        is_second_half = np.tril((limits[:, None] == -limits).all(2), -1).any(1)
+        n_terms = np.count_nonzero(self._weights, axis=1)
+        rows = sorted(np.flatnonzero(is_second_half & (n_terms > 1)), key=n_terms.__getitem__)
+        return self._weights[rows], self._heights[rows]
 
     def _restored(
         self, values: np.ndarray, columns: np.ndarray, is_free: np.ndarray, weights: np.ndarray, height: float
     ) -> np.ndarray:
-        """Share out what the sum lacks evenly, and then give what is left to each parameter in turn."""
+        """Move the terms of a sum to values that they can take, and give what it then lacks to each of them in turn."""
         kinds = [self.kinds[column] for column in columns]
-        shares = is_free * weights / np.maximum(is_free @ np.square(weights), 1e-300)[:, None]
-        values = values + (height - values @ weights)[:, None] * shares
         values = self.nearest(values, columns)
         ends = np.array([kind.at(np.array([0.0, 1.0])) for kind in kinds]).T
         for is_inside in ((values > ends[0]) & (values < ends[1]), np.ones(values.shape, bool)):
@@ -391,6 +407,31 @@ class Rules:
     def _move_into_region(self, region: Region, held: np.ndarray, rng: np.random.Generator) -> None:
         points = region.spread()
         held[:, self.limited] = self.nearest(points[rng.integers(len(points), size=len(held))], self.limited)
+
+
+def _read_mixtures(mixture: Any) -> list[tuple[list[str], float]]:
+    """Read one mixture, or a list of them, as (names, total) pairs."""
+    if mixture is None:
+        return []
+    if not isinstance(mixture, Iterable):
+        raise TypeError(f"Expected mixture as (names, a total), as names, or as a list of such rules; got {mixture!r}.")
+    entries = list(mixture)
+    if len(entries) == 2 and is_number(entries[1]):
+        return [(list(entries[0]), entries[1])]
+    if any(isinstance(entry, str) for entry in entries):
+        return [(entries, 1.0)]
+    return [rule for entry in entries for rule in _read_mixtures(entry)]
+
+
+def _projected(held: np.ndarray, is_free: np.ndarray, weights: np.ndarray, heights: np.ndarray) -> np.ndarray:
+    """Change the free entries of each run by the least amount that makes weights·run = heights."""
+    if len(heights) == 0:
+        return held
+    lengths = np.linalg.norm(weights, axis=1)
+    weights, heights = weights / lengths[:, None], heights / lengths
+    grams = np.einsum("nd,ijd->nij", is_free.astype(float), weights[:, None] * weights)
+    multipliers = np.einsum("nij,nj->ni", np.linalg.pinv(grams, 1e-12, hermitian=True), heights - held @ weights.T)
+    return held + is_free * (multipliers @ weights)
 
 
 def _is_one_of(kind: Parameter, held: np.ndarray) -> np.ndarray:

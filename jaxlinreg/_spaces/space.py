@@ -1,6 +1,6 @@
 """Space: the runs that are possible, as parameters with limits, and not as a pool."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,12 +21,14 @@ class Space:
         where: linear limits on the numeric parameters, such as "2*u + v <= 4", as for `design.linear_limits`. A limit
             does not bind a run that lacks one of its parameters.
         forbid: combinations that cannot be run, each as {name: a level, or a list of levels}.
-        mixture: (names, total) for numeric parameters with a fixed sum, or just their names for a sum of 1.
+        mixture: (names, total) for numeric parameters with a fixed sum, or just their names for a sum of 1. It may
+            also be a list of such rules, which all hold.
         when: {name: {other: its levels}}. That parameter applies only at those levels, and is otherwise absent.
         resolution: rounds each continuous Range to round numbers, which are at least this share of it apart.
         allow: any other limit, as a function. It takes {name: a NumPy column of runs}, and returns True for each run
             that is possible. An absent number is NaN there, and an absent level None.
-        at_most: (names, k) for numeric parameters, such as ingredients, of which at most k are not 0 in any run.
+        at_most: (names, k) for numeric parameters, such as ingredients, of which at most k are not 0 in any run. It may
+            also be a list of such rules, which all hold.
 
     >>> space = jlr.Space({"depth": jlr.Range(1, 9, step=2), "kind": ["a", "b"]}, forbid=[{"kind": "a", "depth": 9}])
     >>> space.contains([{"depth": 9, "kind": "a"}, {"depth": 9, "kind": "b"}, {"depth": 2, "kind": "b"}]).tolist()
@@ -39,11 +41,11 @@ class Space:
         *,
         where: Iterable[str] = (),
         forbid: Iterable[Mapping[str, object]] = (),
-        mixture: Mixture | None = None,
+        mixture: Mixture | Sequence[Mixture] | None = None,
         when: Mapping[str, Mapping[str, object]] | None = None,
         resolution: float | None = None,
         allow: Allow | None = None,
-        at_most: AtMost | None = None,
+        at_most: AtMost | Sequence[AtMost] | None = None,
     ) -> None:
         self._rules = Rules(parameters, where, forbid, mixture, when, resolution, allow, at_most)
         self.parameters = dict(parameters)

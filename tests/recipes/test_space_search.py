@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.optimize import linprog
 from scipy.spatial.distance import pdist
 from scipy.stats import qmc
 
@@ -258,11 +259,65 @@ def test_every_blend_has_few_ingredients(rules, step):
     assert not space.contains([dict.fromkeys("abcde", 0.2)])[0]
 
 
+def keeps(amounts, at_most=(), mixture=()):
+    """Whether each row of a frame keeps every rule."""
+    checks = [(amounts[list(names)] != 0).sum(axis=1) <= count for names, count in at_most]
+    checks += [np.isclose(amounts[list(names)].sum(axis=1), total, rtol=1e-11, atol=0) for names, total in mixture]
+    return np.all(checks, axis=0)
+
+
+SEVERAL_RULES = {
+    "one in a list": {"at_most": [(list("abc"), 1)], "mixture": [(list("abcde"), 1)]},
+    "separate counts": {"at_most": [(list("ab"), 1), (list("cde"), 2)]},
+    "overlapping counts": {"at_most": [(list("abc"), 1), (list("cde"), 1), (list("abcde"), 2)]},
+    "separate sums": {"mixture": [(list("ab"), 1), (list("cde"), 0.6)]},
+    "nested sums": {"mixture": [(list("abcde"), 1), (list("ab"), 0.4)]},
+    "crossed sums": {"mixture": [(list("ab"), 1), (list("cd"), 0.6), (list("ac"), 0.8), (list("bd"), 0.8)]},
+    "both": {"mixture": [(list("abc"), 1), (list("cde"), 1)], "at_most": [(list("abc"), 2), (list("ade"), 2)]},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rules", SEVERAL_RULES.values(), ids=SEVERAL_RULES)
+def test_several_rules_leave_the_runs_that_brute_force_finds(rules):
+    amounts = [0, 0.2, 0.4, 0.6, 0.8]
+    every = pd.DataFrame(itertools.product(amounts, repeat=5), columns=list("abcde"))
+    is_kept = keeps(every, **rules)
+    space = Space(dict.fromkeys("abcde", amounts), **rules)
+    np.testing.assert_array_equal(space.contains(every), is_kept)
+    with pytest.raises(ValueError, match=f"has only {is_kept.sum():,}\\."):
+        jlr.suggest([], [], space, is_kept.sum() + 1)
+    for resolution in (None, 0.01):
+        grid = pd.DataFrame(Space(INGREDIENTS, resolution=resolution, **rules).grid())
+        assert keeps(grid, **rules).all() and (grid.max() >= every[is_kept].max() - 1e-9).all()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["nested sums", "crossed sums"])
+def test_a_search_reaches_the_corner_of_sums_that_share_terms(name):
+    rules, gains = SEVERAL_RULES[name], np.array([3.0, 1, 2, 4, -1])
+    sums = [[part in names for part in "abcde"] for names, _ in rules["mixture"]]
+    best = -linprog(-gains, A_eq=sums, b_eq=[total for _, total in rules["mixture"]], bounds=(0, 0.8)).fun
+    space = Space(INGREDIENTS, **rules)
+    runs = jlr.suggest([], [], space, 20).x
+    runs += jlr.suggest(runs, points(runs) @ gains, space, 4, aim="maximize").x
+    assert keeps(pd.DataFrame(runs), **rules).all() and (points(runs) @ gains).max() > best - 0.01
+
+
+def test_mixtures_may_be_lists_of_names_and_an_empty_list_is_no_rule():
+    grid = pd.DataFrame(Space(INGREDIENTS, mixture=[["a", "b"], (["c", "d", "e"], 2)]).grid())
+    assert keeps(grid, mixture=[("ab", 1), ("cde", 2)]).all()
+    assert Space(INGREDIENTS, mixture=[], at_most=[]).contains([dict.fromkeys("abcde", 0.7)])[0]
+    with pytest.raises(TypeError, match="or a list of such rules"):
+        Space(INGREDIENTS, at_most=[(["a", "b"], 1), ["c", "d"]])
+
+
 def test_a_rule_on_ingredients_that_cannot_be_met_is_refused():
     for parameters, rules, message in [
         (INGREDIENTS, {"at_most": (list("abcde"), 1), "mixture": list("abcde")}, "space is empty"),
         (dict.fromkeys("ab", jlr.Range(0.1, 1)), {"at_most": (["a", "b"], 1)}, "can never be zero"),
         (INGREDIENTS, {"at_most": (["a", "z"], 1)}, "names 'z'"),
+        (INGREDIENTS, {"mixture": [(list("abc"), 0.5), (list("ab"), 1)]}, "empty"),
     ]:
         with pytest.raises(ValueError, match=message):
             jlr.Space(parameters, **rules)
