@@ -1,9 +1,12 @@
 """The kinds of parameter in a Space. Each maps shares of its range to numbers, and numbers to the caller's values."""
 
 import dataclasses
+import datetime
+import enum
 import itertools
 import math
 import numbers
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
@@ -12,6 +15,11 @@ import numpy as np
 from ..tables._cells import spelling
 
 MAX_LEVELS = 10_000
+# Only these may stand alone as a fixed value. Any other object may be another library's way to describe a range.
+_PLAIN_VALUE = (
+    type(None), numbers.Number, str, bytes, np.generic, enum.Enum, os.PathLike, datetime.date, datetime.time,
+    datetime.timedelta,
+)  # fmt: skip
 
 
 class Parameter(Protocol):
@@ -238,6 +246,29 @@ def _looks_like_bounds(given: object) -> bool:
     return all(0 < last < high - low if is_number(last) else "log" in str(last) for last in rest)
 
 
+def _listed_values(name: str, given: Any) -> tuple[Any, ...]:
+    """Read the levels of a parameter, or its one fixed value. One more than the limit is read at most."""
+    if isinstance(given, Iterable) and hasattr(given, "tolist"):
+        given = given.tolist()
+    if isinstance(given, _PLAIN_VALUE):
+        return (given,)
+    if isinstance(given, Mapping) or not isinstance(given, Iterable):
+        raise TypeError(
+            f"Parameter {name!r} is {given!r}, which a Space cannot draw values from. For numbers, write "
+            "Range(low, high), perhaps with log= or step=, and for choices write a list. To give every run this very "
+            "object, put it in a list of one."
+        )
+    values = tuple(itertools.islice(given, MAX_LEVELS + 1))
+    if any(isinstance(value, Range) for value in values):
+        raise TypeError(
+            f"Parameter {name!r} has a Range among its levels. Write the Range alone, with when= if it does not always "
+            "apply."
+        )
+    if isinstance(given, set | frozenset):  # whose order changes from one process to the next
+        return tuple(sorted(values, key=name_of))
+    return values
+
+
 def as_parameter_of_space(name: str, given: object) -> Parameter:
     if isinstance(given, Range):
         return given
@@ -246,11 +277,7 @@ def as_parameter_of_space(name: str, given: object) -> Parameter:
             f"Parameter {name!r} is {given}, which could be bounds or levels. For all the numbers between, write "
             "Range(low, high), perhaps with log= or step=. For just these values, write a list."
         )
-    values: tuple[Any, ...] = (given,)
-    if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping):
-        values = tuple(itertools.islice(given.tolist() if hasattr(given, "tolist") else given, MAX_LEVELS + 1))
-    if isinstance(given, set | frozenset):  # whose order changes from one process to the next
-        values = tuple(sorted(values, key=name_of))
+    values = _listed_values(name, given)
     if not values:
         raise ValueError(f"Parameter {name!r} has 0 levels; expected 1 to {MAX_LEVELS:,}.")
     if len(values) > MAX_LEVELS:

@@ -117,9 +117,12 @@ class Rules:
 
     def _limits(self, where: Iterable[str], mixture: Any) -> tuple[np.ndarray, np.ndarray]:
         """(a, b) for a·run ≤ b. A mixture's sum is two such limits."""
-        numeric, heights = linear_limits(where, [self.names[column] for column in self.numeric])
-        weights = np.zeros((len(heights), len(self.names)))
-        weights[:, self.numeric] = numeric
+        # Categories are looked up too, or the name of one could be taken for a number's that differs only in case.
+        weights, heights = linear_limits(where, self.names)
+        for column in np.flatnonzero(self.is_level & weights.any(0)):
+            raise ValueError(
+                f"where names {self.names[column]!r}, which is not a number. Limit it with forbid or allow."
+            )
         for names, total in _read_mixtures(mixture):
             columns = {self._column(name, "mixture") for name in names}
             if len(columns) < 2 or not columns <= set(self.numeric) - set(self._conditions) or not math.isfinite(total):

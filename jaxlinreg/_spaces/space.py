@@ -17,7 +17,8 @@ class Space:
     """The runs that `suggest` may choose.
 
     Args:
-        parameters: {name: a Range, a list of levels, or one fixed value}, 256 at most.
+        parameters: {name: a Range, a list of levels, or one fixed value}, 256 at most. A fixed value that is not
+            plain, like a number or text, goes in a list of one.
         where: linear limits on the numeric parameters, such as "2*u + v <= 4", as for `design.linear_limits`. A limit
             does not bind a run that lacks one of its parameters.
         forbid: combinations that cannot be run, each as {name: a level, or a list of levels}.

@@ -10,16 +10,24 @@ _MAX_LENGTH = 10_000
 _MAX_BRACKETS = 100
 
 
+def _tokens(text: str, names: Sequence[str]) -> list[str]:
+    """Split a limit into names, numbers and signs, as they are written. Names are recognised in any letter case."""
+    text = text.replace("≤", "<=").replace("≥", ">=")
+    folded_names = sorted((name.casefold() for name in names if name), key=len, reverse=True)
+    known = "".join(rf"{re.escape(name)}(?!\w)|" for name in folded_names)
+    # Folding may lengthen the text, as from ß to ss, so this leads back from each folded letter to the written one.
+    origins = [position for position, letter in enumerate(text) for _ in letter.casefold()]
+    matches = re.finditer(rf"{known}{_NUMBER}|[<>=]=?|\w+|\S", text.casefold())
+    return [text[origins[match.start()] : origins[match.end() - 1] + 1] for match in matches]
+
+
 class _Parser:
     """A linear form is a vector: one coefficient for each name, and then the constant."""
 
     def __init__(self, text: str, names: Sequence[str]) -> None:
         self.text = text
-        self.names = [name.casefold() for name in names]
-        known = "".join(rf"{re.escape(name)}(?!\w)|" for name in sorted(self.names, key=len, reverse=True) if name)
-        self.tokens = re.findall(
-            rf"{known}{_NUMBER}|[<>=]=?|\w+|\S", text.casefold().replace("≤", "<=").replace("≥", ">=")
-        )[::-1]
+        self.names = list(names)
+        self.tokens = _tokens(text, names)[::-1]
 
     def failure(self, cause: str) -> ValueError:
         return ValueError(f"Cannot read the limit {self.text[:200]!r}: {cause}.")
@@ -27,14 +35,23 @@ class _Parser:
     def take(self, *wanted: str) -> str:
         return self.tokens.pop() if self.tokens and self.tokens[-1] in wanted else ""
 
+    def position_of(self, token: str) -> int | None:
+        """Find the name that is spelt exactly so, or else the only one that differs from it just in letter case."""
+        if token in self.names:
+            return self.names.index(token)
+        alike = [name for name in self.names if name.casefold() == token.casefold()]
+        if len(alike) > 1:
+            raise self.failure(f"{token!r} could be any of {alike}; write one of them exactly")
+        return self.names.index(alike[0]) if alike else None
+
     def atom(self) -> np.ndarray:
         sign = 1
         while mark := self.take("+", "-"):
             sign *= -1 if mark == "-" else 1
         token = self.tokens.pop() if self.tokens else ""
         form = np.zeros(len(self.names) + 1)
-        if token in self.names:
-            form[self.names.index(token)] = 1
+        if (position := self.position_of(token)) is not None:
+            form[position] = 1
         elif re.fullmatch(_NUMBER, token):
             form[-1] = float(token)
         elif token == "(":
@@ -42,7 +59,7 @@ class _Parser:
             if not self.take(")"):
                 raise self.failure("a bracket is not closed")
         elif re.fullmatch(r"\w+", token):
-            raise self.failure(f"{token!r} is an unknown name; the numeric ones are {self.names[:20]}")
+            raise self.failure(f"{token!r} is an unknown name; the known ones are {self.names[:20]}")
         else:
             raise self.failure(f"expected a name or a number, and got {token or 'nothing'!r}")
         return sign * form
@@ -91,7 +108,7 @@ def linear_limits(texts: Iterable[str], names: Sequence[str]) -> tuple[np.ndarra
     Args:
         texts: comparisons of linear expressions, such as "2*u + v <= 4" or "1 < u - v < 3". A strict one keeps a
             margin of one part in ten million, and an equality becomes two limits.
-        names: the d inputs' names. Letter case does not count.
+        names: the d inputs' names. Letter case counts only between names that differ in nothing else, such as T and t.
 
     >>> [part.tolist() for part in jlr.design.linear_limits(["2*(u - 1) >= v"], ["u", "v"])]
     [[[-2.0, 1.0]], [-2.0]]

@@ -112,3 +112,11 @@ def test_a_region_holds_its_own_corners_and_refuses_a_total_of_nan():
     )
     with pytest.raises(ValueError, match="finite total"):
         Region([[0, 1]] * 2, mixture=[0, 1], total=np.nan)
+
+
+def test_an_exact_name_wins_and_letter_case_is_otherwise_free():
+    names = ["T", "t", "Maß", "pH", "PH"]
+    a, b = linear_limits(["MASS + 2*t - 3*T <= 1E1", "maß + PH <= t"], names)
+    assert a.tolist() == [[-3, 2, 1, 0, 0], [0, -1, 1, 0, 1]] and b.tolist() == [10, 0]
+    with pytest.raises(ValueError, match=r"'ph' could be any of \['pH', 'PH'\]"):
+        linear_limits(["ph <= 7"], names)

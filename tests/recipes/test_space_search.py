@@ -1,7 +1,10 @@
 """Space, Range, and suggest with no pool."""
 
+import datetime
 import itertools
+import types
 from fractions import Fraction
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,7 +12,7 @@ import pandas as pd
 import pytest
 from scipy.optimize import linprog
 from scipy.spatial.distance import pdist
-from scipy.stats import qmc
+from scipy.stats import loguniform, qmc
 
 import jaxlinreg as jlr
 from jaxlinreg import Range, Space
@@ -238,6 +241,42 @@ def test_limits_that_are_not_linear(rng):
         Space({"u": Range(0, 1), "v": Range(0, 1)}, allow=lambda runs: np.hypot(runs["u"], runs["v"]) <= 0.005)
     with pytest.raises(ValueError, match="True or False for each run"):
         Space({"u": Range(0, 1)}, allow=lambda runs: True)
+
+
+def test_a_limit_binds_the_parameter_that_it_names_exactly():
+    space = Space({"T": Range(20, 100), "t": Range(0, 10)}, where=["t >= 5"])
+    assert space.contains([{"T": 20, "t": 5}, {"T": 100, "t": 4}]).tolist() == [True, False]
+    with pytest.raises(ValueError, match="'T', which is not a number"):
+        Space({"T": ["cold", "hot"], "t": Range(0, 10)}, where=["T >= 5"])
+
+
+def test_another_librarys_way_to_write_a_range_is_refused():
+    distributions = pytest.importorskip("optuna").distributions
+    for given in [
+        loguniform(1e-4, 1),
+        loguniform,
+        distributions.FloatDistribution(1e-4, 1, log=True),
+        distributions.CategoricalDistribution(["a", "b"]),
+        types.SimpleNamespace(low=0, high=1, prior="uniform"),
+        {"min": 0, "max": 1},
+        slice(0, 1),
+        np.random.default_rng(0),
+        np.random.default_rng(0).random,
+        float,
+        Range,
+    ]:
+        with pytest.raises(TypeError, match=r"(?s)'lr' is .*write Range\(low, high\)"):
+            Space({"lr": given})
+        assert Space({"lr": [given]}).grid()[0]["lr"] is given
+    with pytest.raises(TypeError, match="Range among its levels"):
+        Space({"lr": [None, Range(0, 1)]})
+    with pytest.raises(ValueError, match="Write a Range"):
+        Space({"lr": (np.random.default_rng(seed).random() for seed in itertools.count())})
+
+
+def test_plain_values_are_held_fixed():
+    for value in [None, True, 3, 0.5, "adam", np.float32(2), np.array(2.0), Path("data"), datetime.date(2020, 1, 1)]:
+        assert Space({"held": value}).grid() == [{"held": value}]
 
 
 INGREDIENTS = dict.fromkeys("abcde", jlr.Range(0, 0.8))
