@@ -19,6 +19,7 @@ from .posterior import Posterior
 from .precision import in_its_precision
 from .prediction import side_by_side
 from .process import Process
+from .seen_rows import refuse_seen_rows
 from .state import Prediction, State
 
 T = TypeVar("T")
@@ -87,7 +88,8 @@ def log_evidence(
     It is differentiable to any order in the hyperparameters, the basis and the data. A flat prior has no evidence.
 
     Args:
-        belief: a Model, or a Posterior or a Process for the evidence of the new rows given the old.
+        belief: a Model, or a Posterior or a Process for the evidence of the new rows given the old. For rows that it
+            has seen, pass its `model`: as in `leave_one_out`, the belief itself is refused.
         x: inputs, (n, d) or (n,).
         y: labels, (n,) or (n, t).
         sample_weight: how many times each row counts, (n,). 0 removes it.
@@ -96,7 +98,9 @@ def log_evidence(
     if isinstance(belief, Separate):
         return jnp.stack(_for_each_output(log_evidence, belief, x, y, sample_weight, noise_scale)).sum()
     state = state_of(belief)
-    data = padded_data(_read(belief, x, y, sample_weight, noise_scale), state)
+    data = _read(belief, x, y, sample_weight, noise_scale)
+    refuse_seen_rows(belief, data, "log_evidence")
+    data = padded_data(data, state)
     value, status = run(_log_evidence, (state,), (data,), work=state.work(data.x, 2))
     status.report()
     return value
@@ -129,7 +133,8 @@ def leave_one_out(belief: Belief, x: Table, y: Table, *, noise_scale: ArrayLike 
     """Predict each row given the belief and all the other rows, at about the cost of conditioning.
 
     Args:
-        belief: a Model, or a belief that has not seen these rows. For one that has, pass its `model`.
+        belief: a Model, or a belief that has not seen these rows. For one that has, pass its `model`. Outside jit,
+            a Process that holds the rows is refused, and so is a Posterior of just these rows. Replicates are new rows.
         x: inputs, (n, d) or (n,).
         y: labels, (n,) or (n, t).
         noise_scale: row i has noise variance noise_scale[i] / β, (n,).
@@ -142,6 +147,9 @@ def leave_one_out(belief: Belief, x: Table, y: Table, *, noise_scale: ArrayLike 
         return side_by_side(
             [leave_one_out(part, x, own, noise_scale=noise_scale) for part, own in belief._with_labels(x, y)]
         )
-    prediction, status = state_of(belief).left_out(_read(belief, x, y, None, noise_scale))
+    state = state_of(belief)
+    data = _read(belief, x, y, None, noise_scale)
+    refuse_seen_rows(belief, data, "leave_one_out")
+    prediction, status = state.left_out(data)
     status.report()
     return prediction

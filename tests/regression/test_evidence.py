@@ -85,3 +85,63 @@ def test_gradient_through_a_function_that_closes_over_its_parameter(x64, rng):
 def test_a_flat_prior_has_no_evidence():
     with pytest.raises(ValueError, match="flat"):
         jlr.log_evidence(jlr.Model(Polynomial(1), alpha=0), [1, 2, 3], [1, 2, 4])
+
+
+def runs_and_replicates(rng):
+    x = rng.random((40, 2))
+    return x, *(np.sin(4 * x[:, 0]) + x[:, 1] + 0.05 * rng.normal(size=(2, 40)))
+
+
+CHECKS = [jlr.leave_one_out, jlr.log_evidence]
+KERNEL_MODEL = jlr.Model(jlr.kernels.Matern(0.5), beta=400.0, prior_mean=0.3)
+BELIEFS = {
+    "process": lambda x, y: jlr.condition(KERNEL_MODEL, x, y),
+    "posterior": lambda x, y: jlr.condition(jlr.Model(Polynomial(2), beta=400.0), x, y),
+    "fit": jlr.fit,
+    "polynomial fit": lambda x, y: jlr.fit(x, y, model="quadratic"),
+    "fit of more rows than it keeps": lambda x, y: jlr.fit(x, y, n_centers=16),
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("make", BELIEFS.values(), ids=BELIEFS)
+def test_rows_that_a_belief_has_seen_are_refused_and_replicates_are_not(rng, make):
+    x, y, replicates = runs_and_replicates(rng)
+    belief, shuffled = make(x, y), rng.permutation(40)
+    for check in CHECKS:
+        with pytest.raises(ValueError, match=r"conditioned on these rows already.*\.model"):
+            check(belief, x[shuffled], y[shuffled])
+        assert all(np.isfinite(part).all() for part in jax.tree.leaves(check(belief.model, x, y)))
+    without_first = jlr.condition(belief, x[1:], replicates[1:])
+    expected = jlr.predict(without_first, x[:1]).mean[0]
+    assert jlr.leave_one_out(belief, x, replicates).mean[0] == pytest.approx(float(expected), abs=2e-3)
+    assert np.isfinite(jlr.log_evidence(belief, x, replicates))
+
+
+@pytest.mark.slow
+def test_a_process_knows_some_of_its_rows_and_its_rows_among_others(rng):
+    x, y, _ = runs_and_replicates(rng)
+    belief = jlr.condition(KERNEL_MODEL, x[:30], y[:30])
+    for rows in (slice(10), slice(40), slice(10, 40)):
+        with pytest.raises(ValueError, match=r"\.model"):
+            jlr.log_evidence(belief, x[rows], y[rows])
+    with pytest.raises(ValueError, match=r"\.model"):
+        jlr.leave_one_out(jlr.Separate((belief, belief), (), 0), x, np.column_stack([y, y]))
+
+
+@pytest.mark.slow
+def test_new_rows_that_happen_to_equal_old_ones_are_new(rng):
+    x, y, replicates = runs_and_replicates(rng)
+    settings = rng.integers(3, size=(80, 2)).astype(float)
+    exact = settings.sum(1)
+    cases = {
+        "few distinct rows": (settings[:40], exact[:40], settings[40:], exact[40:]),
+        "rounded replicates": (x, y.round(), x, replicates.round()),
+        "a few copies": (x[:22], y[:22], x[18:], y[18:]),
+        "one copy": (x, y, x[:1], y[:1]),
+    }
+    for old_x, old_y, new_x, new_y in cases.values():
+        both = jlr.log_evidence(KERNEL_MODEL, np.concatenate([old_x, new_x]), np.concatenate([old_y, new_y]))
+        expected = both - jlr.log_evidence(KERNEL_MODEL, old_x, old_y)
+        belief = jlr.condition(KERNEL_MODEL, old_x, old_y)
+        assert jlr.log_evidence(belief, new_x, new_y) == pytest.approx(float(expected), rel=0.01, abs=0.1)
