@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from .._regression.precision import precision_for
+from .._runtime.errors import ColumnWarning, collecting
 from .._runtime.inputs import default_float, erased_column
 from .._runtime.progress import stage, tick
 from .._runtime.sources import Source
@@ -174,7 +175,8 @@ class InSpace:
             output = dataclasses.replace(output, x=as_given(output.x))
             output = output.widened() if erased_column(values) else output
             output = output.reading(lambda basis: of_values(basis, self.rules, self.takes_shares))
-            return output.given(output.factored_rows)
+            with collecting(ColumnWarning):  # `read` has warned of unlisted levels, by their names
+                return output.given(output.factored_rows)
 
         wanted = None if choice.wanted is None else domain.encoded(self.targets)
         return dataclasses.replace(

@@ -64,6 +64,7 @@ class Rules:
         self._allow = allow
         self._forbidden = [self._rule(rule, "forbid") for rule in ([forbid] if isinstance(forbid, Mapping) else forbid)]
         self._conditions = self._ordered_conditions(when or {})
+        self.conditional = sorted(self._conditions)
         self._weights, self._heights = self._limits(where, mixture)
         self._fix_by_equalities()
         self._exact_kinds = list(self.kinds)

@@ -47,9 +47,24 @@ def of_values(basis: Basis, rules: Rules, takes_shares: bool) -> Basis:
     if takes_shares:
         knots = tuple(jax.device_put(_knots(kind).astype(default_float())) for kind in kinds)
         basis = Shares(basis, knots, tuple(getattr(kind, "log", False) for kind in kinds))
-    levels = [kind.names if isinstance(kind, Levels) else None for kind in rules.kinds]
-    codes = [range(len(own)) if own else None for own in levels]
-    return Encoded(Filled(basis, list(map(_stand_in, kinds))), Schema(rules.names, levels, codes))
+    return Encoded(Filled(basis, list(map(_stand_in, kinds))), _schema_of(rules))
+
+
+def _schema_of(rules: Rules) -> Schema:
+    """A category that may be absent lists a blank level too, so that its code is not taken for an unknown one."""
+    levels: list[list[str] | None] = []
+    codes: list[list[int] | None] = []
+    for column, kind in enumerate(rules.kinds):
+        if not isinstance(kind, Levels):
+            levels.append(None)
+            codes.append(None)
+        elif column in rules.conditional:
+            levels.append([*kind.names, ""])
+            codes.append([*range(kind.count), ABSENT])
+        else:
+            levels.append(kind.names)
+            codes.append([*range(kind.count)])
+    return Schema(rules.names, levels, codes)
 
 
 def _kinds(rules: Rules) -> list[Parameter]:
@@ -58,18 +73,19 @@ def _kinds(rules: Rules) -> list[Parameter]:
 
 def as_shares(rules: Rules, runs: np.ndarray) -> np.ndarray:
     """A share for each number, and a code for each level."""
-    return np.where(rules.is_level, np.nan_to_num(runs, nan=ABSENT), rules.shares_of(runs))
+    gaps = [_stand_in(kind) if isinstance(kind, Levels) else np.nan for kind in rules.kinds]
+    return np.where(rules.is_level, np.where(np.isnan(runs), gaps, runs), rules.shares_of(runs))
 
 
 def as_values(rules: Rules, runs: np.ndarray) -> np.ndarray:
     """With something in place of each parameter that is absent."""
-    return np.where(np.isnan(runs), np.where(rules.is_level, ABSENT, list(map(_stand_in, _kinds(rules)))), runs)
+    return np.where(np.isnan(runs), list(map(_stand_in, _kinds(rules))), runs)
 
 
 def _stand_in(kind: Parameter) -> float:
     """What a gap in a table stands for: the level None, or else a parameter that is absent."""
     if isinstance(kind, Levels):
-        return kind.values.index(None) if any(value is None for value in kind.values) else ABSENT
+        return next((code for code, value in enumerate(kind.values) if value is None), ABSENT)
     given, shares = _knots(kind)
     middle = np.interp(0.5, shares, given)
     return np.exp(middle) if getattr(kind, "log", False) else middle

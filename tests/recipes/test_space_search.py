@@ -224,6 +224,27 @@ def test_a_belief_predicts_runs_with_absent_parameters():
     assert any(run["kind"] is None for run in runs) and np.isfinite(jlr.predict(new.belief, runs).mean).all()
 
 
+BRANCHED = Space(
+    {"kind": ["a", "b"], "u": Range(0, 1), "decay": Range(0, 1), "rule": ["p", "q"], "cap": ["hard", None]},
+    when={name: {"kind": "b"} for name in ("decay", "rule", "cap")},
+)
+
+
+def branched_history():
+    runs = jlr.suggest([], [], BRANCHED, 14).x
+    return runs, [(run["u"] - 0.3) ** 2 + run.get("decay", -1) + (run.get("cap", 0) is None) for run in runs]
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("error::jaxlinreg.diagnostics.ColumnWarning")
+@pytest.mark.parametrize("model", ["smooth", "linear"])
+def test_a_category_that_is_absent_is_no_unknown_level(model):
+    runs, losses = branched_history()
+    new = jlr.suggest(runs, losses, BRANCHED, 2, aim="minimize", model=model, sharpen=False)
+    np.testing.assert_allclose(jlr.predict(new.belief, new.x + runs).mean[:2], new.prediction, atol=0.005)
+    assert len(jlr.select(new.belief, runs, 2, criterion=new.criterion).indices) == 2
+
+
 @pytest.mark.slow
 def test_a_batch_has_runs_that_differ_and_says_when_noise_will_hide_that(rng):
     x = np.vstack([rng.random((20, 2)), [0.7, 0.3] + 0.05 * rng.normal(size=(40, 2))])
