@@ -1,7 +1,10 @@
 """An Optuna sampler that calls `suggest`. It needs the `optuna` extra."""
 
+import contextlib
 import dataclasses
 import math
+import numbers
+import os
 import secrets
 import threading
 import zlib
@@ -23,6 +26,8 @@ Distributions = dict[str, BaseDistribution]
 Run = dict[str, Any]
 # Threads take turns, so that each trial knows of those before it.
 _turn = threading.Lock()
+# The process in which a sampler first ran JAX. A forked worker inherits this, but not JAX's threads.
+_jax_process: int | None = None
 # A trial's parameters reach the storage only as its objective asks for them, so they are all noted under this key.
 _PROMISED = "jaxlinreg:promised"
 # A number with more values than this is not looked at as the cause of another parameter's absence.
@@ -42,12 +47,15 @@ class Sampler(BaseSampler):
     failure. A parameter that appears only at some values of a categorical or an integer one is learnt to be
     conditional. One that no trial has had yet is drawn at random, and so is one that a Space cannot hold.
 
+    It computes on the CPU, which leaves a GPU to the objective.
+
     Args:
         seed: the same seed and the same history give the same trials.
         n_startup_trials: until this many have a result, pruned ones included, trials fill the space evenly.
         constraints_func: gives a finished trial's constraints, each of which is kept if it is at most zero. Those set
             by `Trial.set_constraint` count too.
         earlier: studies of other tasks, with the same parameters and objectives. They guide even the first trials.
+            Their ranges and choices may differ from this study's.
     """
 
     def __init__(
@@ -76,21 +84,33 @@ class Sampler(BaseSampler):
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
+        if self._earlier:
+            promised = study._storage.get_trial_system_attrs(trial._trial_id).get(_PROMISED, {})
+            with contextlib.suppress(KeyError, ValueError):  # nothing was chosen, or nothing that this study offers
+                value = param_distribution.to_internal_repr(promised[param_name])
+                if param_distribution._contains(value):
+                    return param_distribution.to_external_repr(value)
         seed = zlib.crc32(repr((self._seed, trial.number, param_name)).encode())
         return RandomSampler(seed).sample_independent(study, trial, param_name, param_distribution)
 
     def sample_relative(self, study: Study, trial: FrozenTrial, search_space: Distributions) -> dict[str, Any]:
+        _refuse_a_forked_worker()
         with _turn, jlr.diagnostics.collecting(jlr.AssumptionWarning):
             others = [other for other in _all_trials(study) if other.number != trial.number]
             # A sampler that wraps this one may have fixed some parameters, and taken them out of the search space.
             fixed = getattr(study.sampler, "_fixed_params", {}) | trial.system_attrs.get("fixed_params", {})
-            known = {name: each for name, each in _latest_distributions(others).items() if name in fixed}
+            asked = _latest_distributions(others)
+            known = {name: distribution for name, distribution in asked.items() if name in fixed}
             space = _SearchSpace.of(known | search_space, others, fixed)
             if not space.distributions.keys() & search_space.keys():
                 return {}
-            params = space.params(self._next_run(study, trial, others, space))
+            with _jax_on_cpu():
+                params = space.params(self._next_run(study, trial, others, space))
             study._storage.set_trial_system_attr(trial._trial_id, _PROMISED, params)
-        return {name: value for name, value in params.items() if name in search_space}
+        # Optuna fails a trial whose distribution differs from the search space's, as an earlier study's may. So what
+        # was chosen from one of those is left to `sample_independent`, which is told the trial's own.
+        guessed = {name for earlier in self._earlier for name in earlier.names} - asked.keys()
+        return {name: value for name, value in params.items() if name in search_space and name not in guessed}
 
     def _next_run(self, study: Study, trial: FrozenTrial, others: list[FrozenTrial], space: "_SearchSpace") -> Run:
         aim = {
@@ -132,6 +152,24 @@ class Sampler(BaseSampler):
             raise ValueError(f"Expected no NaN among the constraints of trial {trial.number}; got {constraints}.")
         # This is where Optuna's own samplers put them, and where `Study.best_trials` looks.
         study._storage.set_trial_system_attr(trial._trial_id, "constraints", constraints)
+
+
+def _refuse_a_forked_worker() -> None:
+    if _jax_process not in (None, os.getpid()):
+        raise RuntimeError(
+            "This worker was forked from a process that had run trials with the sampler, and JAX hangs after a fork. "
+            'Start workers with spawn, as multiprocessing.get_context("spawn") does.'
+        )
+
+
+def _jax_on_cpu() -> contextlib.AbstractContextManager[None]:
+    """Make the CPU this thread's device. At its first array on a GPU, JAX would take three quarters of its memory."""
+    global _jax_process
+    _jax_process = os.getpid()
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and "cpu" not in platforms.split(","):  # the user has ruled the CPU out
+        return contextlib.nullcontext()
+    return jax.default_device(jax.local_devices(backend="cpu")[0])
 
 
 def _all_trials(study: Study) -> list[FrozenTrial]:
@@ -236,8 +274,7 @@ class _SearchSpace:
 
     def run(self, params: Run) -> Run:
         """A parameter that a trial never asked for counts as the middle of its range, or as a choice of its own."""
-        pairs = zip(self.aliases.values(), self.distributions.items(), strict=True)
-        return {alias: _value(each, params[name]) if name in params else _middle(each) for alias, (name, each) in pairs}
+        return {alias: _placed(self.distributions[name], name, params) for name, alias in self.aliases.items()}
 
     def params(self, run: Run) -> Run:
         present = {name: str(run[alias]) for name, alias in self.aliases.items() if alias in run}
@@ -261,11 +298,15 @@ class _Earlier:
             raise ValueError(f"The earlier study {study.study_name!r} has no finished trial. Leave it out.")
         return cls(study.study_name, list(study.directions), trials)
 
+    @property
+    def names(self) -> set[str]:
+        return {name for trial in self.trials for name in trial.params}
+
     def as_task(self, space: _SearchSpace, aim: dict[str, str]) -> tuple[list[Run], dict[str, np.ndarray]]:
         """Its labels are turned so that what was good there is good here."""
         if len(self.directions) != len(aim):
             raise ValueError(f"The earlier study {self.name!r} has {len(self.directions)} objectives, not {len(aim)}.")
-        names = {name for trial in self.trials for name in trial.params}
+        names = self.names
         if lacking := [name for name in space.distributions if name not in names and name not in space.conditions]:
             raise ValueError(f"The earlier study {self.name!r} lacks the parameters {lacking}. It has {sorted(names)}.")
         own_aim = dict(zip(aim, (direction.name.lower() for direction in self.directions), strict=True))
@@ -292,6 +333,19 @@ def _value(distribution: BaseDistribution, value: Any) -> float | str:
         return f"#{distribution.to_internal_repr(value):.0f}"
     except ValueError:
         return _UNLISTED
+
+
+def _placed(distribution: BaseDistribution, name: str, params: Run) -> float | str:
+    """Find a trial's place in a distribution, which in an earlier study may have been another."""
+    if name not in params:
+        return _middle(distribution)
+    if isinstance(distribution, CategoricalDistribution):
+        return _value(distribution, params[name])
+    if not isinstance(params[name], numbers.Real) or not math.isfinite(params[name]):  # a choice such as None or "auto"
+        return _middle(distribution)
+    if _numeric(distribution).log and params[name] <= 0:
+        return _numeric(distribution).low
+    return params[name]
 
 
 def _middle(distribution: BaseDistribution) -> float | str:

@@ -1,14 +1,18 @@
 """The Optuna sampler, in Optuna's own cases and in real studies."""
 
 import itertools
+import os
 import pickle
+import subprocess
 import sys
 
+import jax
 import numpy as np
 import optuna
 import pytest
 from optuna.testing import pytest_samplers
 
+import jaxlinreg as jlr
 from benchmarks import searches
 from jaxlinreg.optuna import Sampler
 
@@ -230,3 +234,88 @@ def test_the_optimum_is_found_on_a_limit_whose_kept_side_is_flat():
     study = optuna.create_study(sampler=sampler, direction="maximize")
     study.optimize(lambda trial: trial.suggest_float("u", 0, 1) * trial.suggest_float("v", 0, 1), 30)
     assert study.best_value > 0.235  # of 0.25
+
+
+def ask_choice(*choices):
+    return lambda trial: trial.suggest_categorical("setting", choices)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("ask_before", "ask_now", "best"),
+    [
+        (ask_choice("a", "b", "c"), ask_choice("c", "a", "b"), "b"),
+        (ask_choice("a", "b", "c"), ask_choice("b", "d", "e", "f"), "b"),
+        (ask_choice("a", "b", "c"), ask_choice("d", "e"), None),
+        (ask_choice(None, 3, 8), lambda trial: trial.suggest_int("setting", 1, 9), 3),
+        (
+            lambda trial: trial.suggest_int("setting", 0, 3),
+            lambda trial: trial.suggest_int("setting", 1, 9, log=True),
+            3,
+        ),
+    ],
+    ids=["another order", "other choices", "no shared choice", "another kind", "another scale"],
+)
+def test_an_earlier_study_guides_one_whose_distributions_differ(ask_before, ask_now, best):
+    def objective(ask):
+        return lambda trial: (ask(trial) not in ("b", 3)) + 4 * (trial.suggest_float("u", 0, 1) - 0.3) ** 2
+
+    earlier = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+    earlier.optimize(objective(ask_before), 60)
+    study = optuna.create_study(sampler=Sampler(seed=0, earlier=[earlier]))
+    study.optimize(objective(ask_now), 3)
+    first = study.trials[0].params
+    assert abs(first["u"] - 0.3) < 0.1 and best in (None, first["setting"])
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_worker_that_is_forked_after_trials_says_to_use_spawn():
+    code = """
+import multiprocessing, signal, optuna
+from jaxlinreg.optuna import Sampler
+
+def work():
+    signal.alarm(200)  # so that a worker that hangs ends
+    study = optuna.create_study(sampler=Sampler(seed=0, n_startup_trials=2))
+    study.optimize(lambda trial: trial.suggest_float("u", 0, 1), 3)
+
+def exit_code_of_worker():
+    worker = multiprocessing.get_context("fork").Process(target=work)
+    worker.start()
+    worker.join()
+    return worker.exitcode
+
+before = exit_code_of_worker()
+work()
+signal.alarm(0)
+print(before, exit_code_of_worker())
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=600)
+    assert result.stdout.split() == ["0", "1"] and "Start workers with spawn" in result.stderr
+
+
+@pytest.mark.slow
+def test_the_sampler_leaves_the_default_device_to_the_objective(monkeypatch):
+    """Another CPU device stands in for a GPU."""
+    if len(jax.devices()) < 2:
+        pytest.skip("needs two devices")
+    cpu, card = jax.local_devices(backend="cpu")[0], jax.devices()[-1]
+    suggest, used = jlr.suggest, set()
+
+    def watched(*arguments, **options):
+        before = jax.live_arrays()
+        suggestion = suggest(*arguments, **options)
+        old = set(map(id, before))
+        used.update(device for array in jax.live_arrays() if id(array) not in old for device in array.devices())
+        return suggestion
+
+    def objective(trial):
+        u = trial.suggest_float("u", 0, 1)
+        assert jax.device_put(u).devices() == {card}
+        return u
+
+    monkeypatch.setattr(jlr, "suggest", watched)
+    with jax.default_device(card):
+        study_of(objective, 8)
+    assert used == {cpu}
