@@ -1,6 +1,6 @@
 """A scikit-learn estimator. It needs the `sklearn` extra."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self, cast
 
 import jax
@@ -22,12 +22,13 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     `alpha` and `beta` are the precisions of the weights and of the noise, both scalars; None tunes them by the
     evidence. `tune_widths` does so for the basis's widths. The intercept has a flat prior, and its uncertainty is part
-    of every prediction's. Several outputs share alpha and beta. `dtype` is "float64" or "float32".
+    of every prediction's. Each output is fitted apart from the others. `dtype` is "float64" or "float32".
 
     With basis="auto" the model is `jaxlinreg.fit`'s, for one output and with no weights, alpha or beta.
 
     After fitting it has `coef_` (one per feature), `intercept_`, `alpha_`, `beta_` and `posterior_`, a Posterior whose
-    first weight is the intercept. BayesianRidge calls `alpha_` and `beta_` `lambda_` and `alpha_`.
+    first weight is the intercept. BayesianRidge calls `alpha_` and `beta_` `lambda_` and `alpha_`. With several
+    outputs, the first four have a row for each, and `posterior_` is a Separate of their Posteriors.
     """
 
     def __init__(
@@ -61,15 +62,15 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                         "has an intercept, so fit_intercept must be True."
                     )
                 posterior = cast("jlr.Posterior", jlr.fit(x, y).to_weights())
-                self.alpha_ = float(posterior.model.alpha[-1])
-                self.beta_ = float(posterior.model.beta)
+                self.alpha_: float | np.ndarray = float(posterior.model.alpha[-1])
+                self.beta_: float | np.ndarray = float(posterior.model.beta)
                 return self._keep(posterior)
-            model = self._tuned(x, y, weight)
-            self.alpha_, self.beta_ = float(model.alpha), float(model.beta)
-            if self.fit_intercept:
-                alpha = np.append(0, np.full(model.basis(x[:1]).shape[1], self.alpha_))
-                model = jlr.Model(Concat(Constant(), model.basis), alpha=alpha, beta=self.beta_)
-            return self._keep(jlr.condition(model, x, y, sample_weight=weight))
+            if y.ndim == 1 or y.shape[1] == 1:
+                posterior, self.alpha_, self.beta_ = self._fitted(x, y, weight)
+                return self._keep(posterior)
+            posteriors, alphas, betas = zip(*(self._fitted(x, labels, weight) for labels in y.T), strict=True)
+            self.alpha_, self.beta_ = np.array(alphas), np.array(betas)
+            return self._keep(jlr.Separate(posteriors, (), _least_learnt(posteriors, x, y)))
 
     def partial_fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Add rows exactly. The first call is `fit`, and later ones keep the hyperparameters that it tuned."""
@@ -91,11 +92,10 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             prediction = jax.tree.map(np.array, jlr.predict(self.posterior_, x))
             if not return_cov:
                 return (prediction.mean, np.sqrt(prediction.variance)) if return_std else prediction.mean
-            output = 0 if prediction.mean.ndim > 1 else None  # they share their covariance
-            latent = np.asarray(jlr.predict_joint(self.posterior_, x, output=output).covariance)
-        covariance = latent + np.eye(len(x), dtype=x.dtype) / self.beta_
-        outputs = prediction.mean.shape[1:]
-        return prediction.mean, np.stack([covariance] * outputs[0], axis=-1) if outputs else covariance
+            latents = [np.asarray(jlr.predict_joint(posterior, x).covariance) for posterior in self._posteriors]
+        noises = 1 / np.atleast_1d(self.beta_).astype(x.dtype)
+        covariances = np.stack(latents, axis=-1) + np.eye(len(x), dtype=x.dtype)[..., None] * noises
+        return prediction.mean, covariances.reshape(len(x), *prediction.mean.shape)
 
     def select(self, X: ArrayLike, k: int, *, pending: ArrayLike | None = None, **options: Any) -> np.ndarray:
         """The positions of the k rows of X to label next. The options are those of `jaxlinreg.select`."""
@@ -123,6 +123,15 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         if weight.shape != (len(x),) or (weight < 0).any():
             raise ValueError(f"Expected sample_weight of shape ({len(x)},) with no negative entry; got {weight.shape}.")
         return x, labels.astype(self.dtype), weight
+
+    def _fitted(self, x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> tuple["jlr.Posterior", float, float]:
+        """Fit one output, and return its posterior, alpha and beta."""
+        model = self._tuned(x, y, weight)
+        alpha, beta = float(model.alpha), float(model.beta)
+        if self.fit_intercept:
+            alphas = np.append(0, np.full(model.basis(x[:1]).shape[1], alpha))
+            model = jlr.Model(Concat(Constant(), model.basis), alpha=alphas, beta=beta)
+        return cast("jlr.Posterior", jlr.condition(model, x, y, sample_weight=weight)), alpha, beta
 
     def _tuned(self, x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> "jlr.Model":
         settings: dict[str, Any] = {"alpha": self.alpha, "beta": self.beta}
@@ -153,13 +162,26 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         tuned = jlr.tune(start, x, y, sample_weight=weight * share, trainable=free).model
         return jlr.Model(model.basis, alpha=tuned.alpha, beta=tuned.beta * share)
 
-    def _keep(self, belief: "jlr.Posterior | jlr.Process") -> Self:
+    @property
+    def _posteriors(self) -> "tuple[jlr.Posterior, ...]":
+        """The posterior of each output."""
+        return getattr(self.posterior_, "outputs", (self.posterior_,))
+
+    def _keep(self, belief: "jlr.Posterior | jlr.Process | jlr.Separate") -> Self:
         # NumPy arrays stay float64 through pickling, whatever JAX's setting is then.
         self.posterior_ = jax.tree.map(np.array, belief.to_weights())
-        mean = self.posterior_.mean
+        means = [posterior.mean for posterior in self._posteriors]
+        mean = np.column_stack(means) if len(means) > 1 else means[0]
         self.intercept_ = mean[0] if self.fit_intercept else 0 * mean[0]
         self.coef_ = (mean[1:] if self.fit_intercept else mean).T
         return self
+
+
+def _least_learnt(posteriors: "Sequence[jlr.Posterior]", x: np.ndarray, y: np.ndarray) -> int:
+    """Find the output whose latent variance is the greatest share of its labels' variance."""
+    latent = [np.mean(jlr.predict(posterior, x[:_SLICE_ROWS]).latent_variance) for posterior in posteriors]
+    spread = y.var(0)
+    return int(np.argmax(np.array(latent) / np.where(spread > 0, spread, np.inf)))
 
 
 def _centred(params: tuple[Any, Any], x: Any) -> Any:

@@ -75,3 +75,26 @@ def test_a_grid_search_over_bases_in_a_pipeline(rng):
 def test_the_automatic_model_refuses_to_go_without_its_intercept():
     with pytest.raises(ValueError, match="fit_intercept must be True"):
         BayesianRegressor("auto", fit_intercept=False).fit([[0.0], [1.0], [2.0]], [5.0, 6.0, 7.0])
+
+
+@pytest.mark.slow
+def test_each_output_is_fitted_as_if_alone(data, rng):
+    x, _ = data
+    y = x @ [[1, 300], [-2, 0], [0.5, 100]] + [0.01, 100] * rng.normal(size=(40, 2))
+    joint = BayesianRegressor().fit(x[:30], y[:30]).partial_fit(x[30:], y[30:])
+    joint = pickle.loads(pickle.dumps(joint))
+    np.testing.assert_allclose(joint.predict(x, return_std=True)[1].mean(0), [0.01, 100], rtol=0.4)
+    for output, labels in enumerate(y.T):
+        alone = BayesianRegressor().fit(x[:30], labels[:30]).partial_fit(x[30:], labels[30:])
+        for name in ("coef_", "intercept_", "alpha_", "beta_"):
+            np.testing.assert_allclose(getattr(joint, name)[output], getattr(alone, name), rtol=1e-6)
+        for option in ({"return_std": True}, {"return_cov": True}):
+            for ours, theirs in zip(joint.predict(x, **option), alone.predict(x, **option), strict=True):
+                np.testing.assert_allclose(ours[..., output], theirs, rtol=1e-6)
+    np.testing.assert_array_equal(joint.select(x, 3), alone.select(x, 3))  # the noisy output has more left to learn
+
+
+def test_one_output_in_a_column_keeps_its_axis(data):
+    x, y = data
+    mean, covariance = BayesianRegressor(alpha=2, beta=9).fit(x, y[:, None]).predict(x[:5], return_cov=True)
+    assert mean.shape == (5, 1) and covariance.shape == (5, 5, 1)
