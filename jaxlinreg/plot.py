@@ -91,12 +91,34 @@ def weights(
     return ax
 
 
+def _names_of(table: Any) -> tuple[str, ...]:
+    """List a table's columns. An array has no names."""
+    first = table[0] if isinstance(table, list | tuple) and len(table) else table
+    has_names = hasattr(table, "columns") or isinstance(first, Mapping)
+    return jlr.tables.Schema.of(table).names if has_names else ()
+
+
+def _column_of(table: Any, position: int, name: str | None, table_name: str) -> np.ndarray:
+    """Read a column by its name, or by its position if the table has no names. A category gives its levels, as text."""
+    if name is None or not _names_of(table):
+        rows = np.asarray(table)
+        return rows if rows.ndim == 1 else rows[:, position]
+    schema = jlr.tables.Schema.of(table)
+    if name not in schema.names:
+        raise ValueError(f"{table_name} lacks the column {name!r}, which is to be drawn. It has {list(schema.names)}.")
+    levels = schema.levels[schema.names.index(name)]
+    if levels is None:
+        return np.asarray(jlr.tables.Schema([name], [None]).encode(table, table_name), float).ravel()
+    codes = jlr.tables.Schema([name], [levels], [range(len(levels))]).encode(table, table_name)
+    return np.array([*levels, "missing"])[np.nan_to_num(np.asarray(codes).ravel(), nan=-1).astype(int)]
+
+
 def selection(
     pool: ArrayLike,
     picks: "jlr.Selection | ArrayLike",
     *,
     labelled: ArrayLike | None = None,
-    columns: tuple[int, int] = (0, 1),
+    columns: tuple[int | str, int | str] = (0, 1),
     ax: Axes | None = None,
 ) -> Axes:
     """A Selection, or row numbers, among the pool and the `labelled` inputs, in two of the columns.
@@ -104,27 +126,36 @@ def selection(
     With one column the height is the order of the picks. At most 20,000 evenly spaced rows of the pool are drawn.
 
     Args:
-        pool: the candidates, (n, d) or (n,).
+        pool: the candidates, (n, d) or (n,), or a table.
         picks: a Selection, or row numbers, (k,).
-        labelled: inputs, (t, d).
-        columns: the positions of the two to draw.
+        labelled: inputs, (t, d), or a table, which is matched to the pool by column name.
+        columns: the two to draw, by their names or their positions in the pool.
         ax: where to draw.
     """
-    pool = np.asarray(pool)
     indices = np.asarray(getattr(picks, "indices", picks))
+    names = _names_of(pool)
+    scalar = len(names) == 1 if names else np.shape(pool)[1:] in ((), (1,))
+    positions = []
+    for column in (0,) if scalar else columns:
+        if isinstance(column, str) and column not in names:
+            raise ValueError(f"The pool has no column {column!r}. Its names are {list(names)}.")
+        positions.append(names.index(column) if isinstance(column, str) else column)
+
+    def coordinates(table: Any, table_name: str) -> list[np.ndarray]:
+        drawn = [_column_of(table, position, names[position] if names else None, table_name) for position in positions]
+        return [drawn[0], np.zeros(len(drawn[0]))] if scalar else drawn
+
+    across, up = coordinates(pool, "pool")
+    every = -(-len(across) // _MAX_DOTS)
     ax = _axes(ax)
-    scalar = pool.shape[1:] in ((), (1,))
-
-    def place(rows: np.ndarray, heights: Any = 0) -> tuple[np.ndarray, np.ndarray]:
-        if scalar:
-            return rows.ravel(), np.broadcast_to(heights, len(rows))
-        return rows[:, columns[0]], rows[:, columns[1]]
-
-    ax.scatter(*place(pool[:: -(-len(pool) // _MAX_DOTS)]), s=6, color="0.8", lw=0, label="pool")
+    ax.scatter(across[::every], up[::every], s=6, color="0.8", lw=0, label="pool")
     if labelled is not None:
-        ax.scatter(*place(np.asarray(labelled)), s=22, color="black", marker="x", lw=1, label="labelled")
-    ax.scatter(*place(pool[indices], 1 + np.arange(len(indices))), s=30, color="C3", edgecolor="white", label="picked")
-    ax.set(xlabel=f"input {columns[0]}", ylabel="pick" if scalar else f"input {columns[1]}")
+        labelled_across, labelled_up = coordinates(labelled, "labelled")
+        ax.scatter(labelled_across, labelled_up, s=22, color="black", marker="x", lw=1, label="labelled")
+    heights = 1 + np.arange(len(indices)) if scalar else up[indices]
+    ax.scatter(across[indices], heights, s=30, color="C3", edgecolor="white", label="picked")
+    labels = [names[position] if names else f"input {position}" for position in positions]
+    ax.set(xlabel=labels[0], ylabel="pick" if scalar else labels[1])
     ax.legend()
     return ax
 

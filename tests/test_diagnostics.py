@@ -2,6 +2,7 @@ import functools
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
@@ -90,3 +91,42 @@ def test_backtest_against_a_plain_replay_without_recompiling(x64, rng, compilati
 def test_a_backtest_on_too_few_rows_gives_both_numbers(rng):
     with pytest.raises(ValueError, match="130 rows to label and 25 to test on; got 100"):
         backtest(jax.random.key(0), jlr.Model(Identity()), rng.normal(size=(100, 2)), np.zeros(100))
+
+
+@pytest.fixture
+def reactions(rng):
+    table = pd.DataFrame(
+        {"heat": 100 * rng.random(40), "base": rng.choice(["K", "Na"], 40), "dose": rng.choice([0.1, -3, 20], 40)}
+    )
+    return table, table.heat / 10 + 3 * (table.base == "K") + (table.dose == 0.1) + 0.05 * rng.normal(size=40)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("error::jaxlinreg.diagnostics.ColumnWarning")
+def test_findings_read_a_table_by_name_and_print_its_names_and_levels(reactions):
+    table, y = reactions
+    belief = jlr.fit(table, y, categorical=["dose"])
+    left_out = jlr.leave_one_out(belief.model, table, y).mean
+    shuffled = table[["dose", "base", "heat"]].assign(note="none")
+    for x in (table, shuffled, shuffled.to_dict("records")):
+        findings = jlr.diagnostics.findings(belief, x, y)
+        np.testing.assert_allclose(findings.left_out, left_out, atol=0.01)
+        assert [name for name, _ in findings.ranking] == ["heat", "base", "dose"]
+        assert findings.summary["Best base"].startswith("highest with K ")
+        assert findings.summary["Best dose"].startswith("highest with 0.1 ")
+    dose = findings.curves[2]
+    assert [float(dose.levels[int(position)]) for position in dose.x] == table.dose.tolist()
+    assert ">Na</text>" in jlr.diagnostics.report([findings])
+    renamed = jlr.diagnostics.findings(belief, shuffled, y, names=list("DBHN"), levels={1: ["potash", "soda"]})
+    assert [name for name, _ in renamed.ranking] == ["H", "B", "D"] and "with potash" in renamed.summary["Best B"]
+
+
+@pytest.mark.long
+def test_a_backtest_takes_any_form_of_table(reactions):
+    table, y = reactions
+    options = {"initial": 10, "batch_size": 2, "rounds": 1, "repeats": 2, "criteria": []}
+    errors = [
+        backtest(jax.random.key(0), jlr.fit, x, y.to_numpy(), **options).errors["random"]
+        for x in (table, table.to_dict("list"), table.to_dict("records"))
+    ]
+    np.testing.assert_allclose(errors[1:], errors[:1] * 2)

@@ -1,5 +1,6 @@
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxlinreg as jlr
@@ -38,6 +39,19 @@ def test_selection_marks_the_picked_rows(ax, rng):
     pool = rng.random((9, 3))
     jlr.plot.selection(pool, [4, 1], labelled=pool[:2], columns=(2, 0), ax=ax)
     np.testing.assert_array_equal(ax.collections[-1].get_offsets(), pool[[4, 1]][:, [2, 0]])
+
+
+@pytest.mark.parametrize("form", [None, "list", "records"])
+def test_selection_reads_tables_by_name(ax, rng, form):
+    pool = pd.DataFrame({"u": rng.random(9), "v": rng.random(9), "base": ["K", "Na", "Li"] * 3})
+    tables = [table.to_dict(form) if form else table for table in (pool, pool.loc[1:2, ["base", "v", "u"]])]
+    jlr.plot.selection(tables[0], [4, 1], labelled=tables[1], ax=ax)
+    np.testing.assert_array_equal(ax.collections[1].get_offsets(), pool.loc[1:2, ["u", "v"]])
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("u", "v")
+    ax = jlr.plot.selection(tables[0], [4, 0], labelled=tables[1], columns=("v", "base"))
+    ticks = [tick.get_text() for tick in ax.get_yticklabels()]
+    drawn = [[ticks[int(height)] for _, height in dots.get_offsets()] for dots in ax.collections[1:]]
+    assert drawn == [["Na", "Li"], ["Na", "K"]]
 
 
 def test_backtest_draws_each_curve():

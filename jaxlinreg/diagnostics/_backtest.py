@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from .._greedy.api import select
+from .._recipes.pool import rows_of
 from .._recipes.suggest import suggest
 from .._regression.beliefs import Belief, one_output
 from .._regression.classification import classify
@@ -23,10 +24,12 @@ from .._runtime.frames import matched
 from .._runtime.inputs import as_count, host_array
 from .._runtime.progress import stage, tick
 from .._runtime.pytree import pytree
-from .._runtime.types import ArrayLike
+from .._runtime.types import ArrayLike, Table
 from ..basis._reading import read_data
 from ..criteria import Coverage, Criterion, IOptimal, Variance
 from ..criteria._core import CriterionLike, as_criterion
+from ..tables import Schema
+from ..tables._cells import has_names
 from ..tables._classes import Classes, looks_like_classes
 
 _SHARED_KEYWORDS = {"categorical", "key", "model", "additive", "missing"}
@@ -89,7 +92,7 @@ class _Refit:
 def backtest(
     key: Array,
     model: Model | Callable[..., Belief],
-    x: ArrayLike,
+    x: Table,
     y: ArrayLike,
     *,
     initial: int = 30,
@@ -114,7 +117,7 @@ def backtest(
         key: a JAX random key, for the splits.
         model: `jaxlinreg.fit`, or a function called like it as model(x, y, pool=...). Or a Model, which is tuned in
             each round with exact copies of a row counted once.
-        x: inputs, (n, d) or (n,), or a data frame.
+        x: inputs, (n, d) or (n,), or a table, as for `fit`.
         y: labels, (n,) or (n, t), or classes as for `fit`.
         initial: the random labels at the start.
         batch_size: the labels in each round.
@@ -143,8 +146,8 @@ def backtest(
         x, labels = np.asarray(data.x), np.asarray(data.y)
     elif not callable(model):
         raise TypeError(f"Expected a Model, or a function such as jaxlinreg.fit; got {type(model).__name__}.")
-    inputs: Any = getattr(x, "iloc", None) or host_array(x, "x")
-    _check_rows(x, labels, keywords.get("missing") == "fill")
+    inputs = functools.partial(rows_of, x if has_names(x) else host_array(x, "x"))
+    _check_rows(_gaps_in(x, keywords.get("categorical")), labels, keywords.get("missing") == "fill")
     if not (0 <= test_fraction < 1 and 0 < top <= 1):
         raise ValueError(f"Expected test_fraction and top between 0 and 1; got {test_fraction} and {top}.")
     n = len(labels)
@@ -162,20 +165,20 @@ def backtest(
     def fitted(rows: np.ndarray, pool: np.ndarray) -> tuple[Belief, np.ndarray | float]:
         """The belief, and the level that was taken from its labels."""
         if tuner is not None:
-            return tuner(inputs[rows], labels[rows])
-        return cast(Callable[..., Belief], model)(inputs[rows], labels[rows], pool=inputs[pool], **fitting), 0
+            return tuner(inputs(rows), labels[rows])
+        return cast(Callable[..., Belief], model)(inputs(rows), labels[rows], pool=inputs(pool), **fitting), 0
 
     def judged(rows: np.ndarray, pool: np.ndarray, test: np.ndarray) -> tuple[Callable[[], Belief], float]:
         """The belief, which is fitted only if it is needed, and the test error."""
         once = functools.cache(lambda: fitted(rows, pool))
         if estimator is not None:
             trained = copy.deepcopy(estimator)
-            trained.fit(inputs[rows], labels[rows])
-            predicted = np.asarray(trained.predict(inputs[test])).reshape(labels[test].shape)
+            trained.fit(inputs(rows), labels[rows])
+            predicted = np.asarray(trained.predict(inputs(test))).reshape(labels[test].shape)
         elif has_classes:
-            predicted = np.asarray(classify(once()[0], inputs[test]).label)
+            predicted = np.asarray(classify(once()[0], inputs(test)).label)
         else:
-            predicted = np.asarray(predict_mean(once()[0], inputs[test])) + once()[1]
+            predicted = np.asarray(predict_mean(once()[0], inputs(test))) + once()[1]
         tick()
         error = (
             np.mean(predicted != labels[test]) if has_classes else np.sqrt(np.mean(np.square(predicted - labels[test])))
@@ -185,12 +188,12 @@ def backtest(
     def next_batch(
         criterion: Criterion | str, belief: Callable[[], Belief], pool: np.ndarray, chosen: np.ndarray, number: int
     ) -> np.ndarray:
-        past = inputs[pool[chosen]]
+        past = inputs(pool[chosen])
         mask = ~np.isin(np.arange(len(pool)), chosen)
         if isinstance(criterion, str):
             shared = {name: keywords[name] for name in keywords.keys() & _SHARED_KEYWORDS}
             aim = "classify" if has_classes and criterion == "learn" else criterion
-            new = suggest(past, labels[pool[chosen]], inputs[pool], batch_size, aim=aim, mask=mask, **shared)
+            new = suggest(past, labels[pool[chosen]], inputs(pool), batch_size, aim=aim, mask=mask, **shared)
             return np.asarray(new.indices)
 
         def best(sign: int) -> float:
@@ -198,7 +201,7 @@ def backtest(
             return sign * float((sign * np.asarray(predict_mean(own, past))).max())
 
         renewed = criterion.for_replay(number, past, best)
-        return np.asarray(select(belief(), inputs[pool], batch_size, criterion=renewed, mask=mask).indices)
+        return np.asarray(select(belief(), inputs(pool), batch_size, criterion=renewed, mask=mask).indices)
 
     curves: dict[str, list[list[tuple[float, float, int]]]] = {name: [] for name in named}
     n_fits = as_count(repeats, "repeats", 2) * (1 + rounds * len(named))
@@ -237,12 +240,19 @@ def backtest(
     return Backtest(n_labels, errors, relative, interval, best, counts, accuracy={})
 
 
-def _check_rows(x: Any, labels: np.ndarray, takes_missing: bool) -> None:
-    if len(x) != len(labels):
-        raise ValueError(f"Expected y with one row per row of x ({len(x)}); got shape {labels.shape}.")
-    missing = np.asarray(x.isna()) if hasattr(x, "isna") else ~np.isfinite(host_array(x, "x"))
-    unlabelled = ~np.isfinite(labels) if labels.dtype.kind == "f" else np.zeros(len(x), bool)
-    if (bad := np.column_stack([missing.reshape(len(x), -1) & (not takes_missing), unlabelled]).any(1)).any():
+def _gaps_in(x: Any, categorical: Iterable[int | str] | None) -> np.ndarray:
+    """Say which cells of an array or a table hold no value."""
+    if hasattr(x, "isna"):
+        return np.asarray(x.isna())
+    rows = Schema.of(x, categorical=categorical).encode(x) if has_names(x) else x
+    return ~np.isfinite(host_array(rows, "x"))
+
+
+def _check_rows(missing: np.ndarray, labels: np.ndarray, takes_missing: bool) -> None:
+    if (n := len(missing)) != len(labels):
+        raise ValueError(f"Expected y with one row per row of x ({n}); got shape {labels.shape}.")
+    unlabelled = ~np.isfinite(labels) if labels.dtype.kind == "f" else np.zeros(n, bool)
+    if (bad := np.column_stack([missing.reshape(n, -1) & (not takes_missing), unlabelled]).any(1)).any():
         raise ValueError(f"Row {bad.argmax()} of x or y has a NaN or an infinity. Correct it or remove it.")
 
 

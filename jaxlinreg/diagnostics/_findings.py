@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -15,9 +15,9 @@ from .._runtime.errors import NumericalError
 from .._runtime.frames import matched
 from .._runtime.inputs import host_array
 from .._runtime.pytree import printed
-from .._runtime.types import ArrayLike
-from ..basis._component import read_inputs
+from .._runtime.types import ArrayLike, Table
 from ..design._terms import find_mixture
+from ..tables._cells import has_names, input_columns
 from ..tables._classes import Classes
 from ._effects import Effects, importance, precisions_of
 
@@ -31,7 +31,8 @@ _LEFT_OUT_ROWS = 6144
 class Curve:
     """The prediction along one input, with the others at their means or commonest levels. A category has `levels`.
 
-    `x` is that input in each run. `mean` and `deviation`, of the latent value, are at the values in `grid`.
+    `x` is that input in each run. `mean` and `deviation`, of the latent value, are at the values in `grid`. For a
+    category, `x` and `grid` hold positions in `levels`.
     """
 
     name: str
@@ -73,6 +74,38 @@ class Findings:
 
     def __repr__(self) -> str:
         return printed(self, vars(self))
+
+
+class _Inputs(NamedTuple):
+    """The runs as the posterior reads them, (n, d), with each column's name, and each category's levels by code."""
+
+    x: np.ndarray
+    names: list[str]
+    categories: dict[int, dict[float, str]]
+
+
+def _read_inputs(
+    posterior: Posterior | Process, x: Table, names: Sequence[str] | None, levels: Mapping[int, Sequence[str]]
+) -> _Inputs:
+    """Put the columns in the order in which they were fitted. The caller's `names` and `levels` are in that of x."""
+    schema = posterior.model._component.input_schema
+    rows = host_array(x if schema is None else schema.encode(x), "x").astype(float)
+    rows = rows.reshape(len(rows), -1)
+    fitted_names = list(schema.names) if schema is not None else []
+    given_names = list(input_columns(x, "x")) if has_names(x) else fitted_names
+    given_names = given_names or [f"x{column}" for column in range(rows.shape[1])]
+    fitted_names = fitted_names or given_names
+    if names is not None and len(names) not in (0, len(given_names)):
+        raise ValueError(f"Expected {len(given_names)} names, one for each column of x; got {len(names)}.")
+    renamed = dict(zip(given_names, () if names is None else names, strict=False))
+    categories = {}
+    if schema is not None:
+        for column in schema.categories:
+            pairs = zip(schema.codes[column] or (), schema.levels[column] or (), strict=True)
+            categories[column] = {float(np.float32(code)): level for code, level in pairs if level}
+    for position, level_names in levels.items():
+        categories[fitted_names.index(given_names[position])] = dict(enumerate(level_names))
+    return _Inputs(rows, [renamed.get(name, name) for name in fitted_names], categories)
 
 
 def _parts(posterior: Posterior | Process, count: int) -> list[np.ndarray]:
@@ -124,46 +157,52 @@ def _errors(
     return lines, left_out
 
 
-def _curve(
-    posterior: Posterior | Process,
-    x: np.ndarray,
-    column: int,
-    name: str,
-    categories: Mapping[int, Sequence[str]],
-    mixture: Sequence[int],
-) -> Curve:
+def _level_positions(codes: np.ndarray, levels: Mapping[float, str]) -> np.ndarray:
+    """Find each code's position among the levels. It is NaN for a gap or an unknown level."""
+    positions = {code: position for position, code in enumerate(levels)}
+    return np.array([positions.get(code, np.nan) for code in codes.astype(np.float32).tolist()], float)
+
+
+def _curve(posterior: Posterior | Process, inputs: _Inputs, column: int, mixture: Sequence[int]) -> Curve:
+    x = inputs.x
     known = np.ma.masked_invalid(x)
     centre = known.mean(0).filled(np.nan)
-    for position in categories:
-        centre[position] = np.bincount(known[:, position].compressed().astype(int), minlength=1).argmax()
-    levels = categories.get(column)
-    values = known[:, column].compressed()
-    grid = np.unique(values) if levels else np.linspace(values.min(), values.max(), _STEPS)
+    for position in inputs.categories:
+        codes, counts = np.unique(known[:, position].compressed(), return_counts=True)
+        centre[position] = codes[counts.argmax()] if len(codes) else np.nan
+    levels = inputs.categories.get(column)
+    if levels:
+        in_runs = _level_positions(x[:, column], levels)
+        grid = np.unique(in_runs[~np.isnan(in_runs)])
+        values = np.array(list(levels), float)[grid.astype(int)]
+    else:
+        in_runs = x[:, column]
+        values = grid = np.linspace(np.nanmin(in_runs), np.nanmax(in_runs), _STEPS)
     rows = np.tile(centre, (len(grid), 1))
     parts = list(mixture)
     if column in parts:  # the other components make up the rest, in their mean proportions
         shares = np.where(np.array(parts) == column, 0, x[:, parts].mean(0))
-        rows[:, parts] = (rows[:, parts].sum(1) - grid)[:, None] * shares / shares.sum()
-    rows[:, column] = grid
+        rows[:, parts] = (rows[:, parts].sum(1) - values)[:, None] * shares / shares.sum()
+    rows[:, column] = values
     prediction = predict(posterior, rows)
     return Curve(
-        name,
-        levels,
-        x[:, column],
+        inputs.names[column],
+        list(levels.values()) if levels else None,
+        in_runs,
         grid,
         np.asarray(prediction.mean, float),
         np.sqrt(np.asarray(prediction.latent_variance, float)),
     )
 
 
-def _of_classes(posterior: Posterior | Process, x: ArrayLike, indicators: np.ndarray, name: str) -> Findings:
+def _of_classes(posterior: Posterior | Process, inputs: np.ndarray, indicators: np.ndarray, name: str) -> Findings:
     classes = cast(Classes, posterior.model._classes)
-    inputs = np.asarray(read_inputs(posterior.model._component, x, "x"))
     left_out = np.zeros(indicators.shape)
     for part in _parts(posterior, len(inputs)):
         left_out[part] = leave_one_out(posterior.model, inputs[part], indicators[part]).mean
     fitted, are_right = (
-        1.0 * (classes.doubts(indicators, np.asarray(means)) < 0) for means in (predict_mean(posterior, x), left_out)
+        1.0 * (classes.doubts(indicators, np.asarray(means)) < 0)
+        for means in (predict_mean(posterior, inputs), left_out)
     )
     summary = {
         "Accuracy": f"{are_right.mean():.1%} (each run left out in turn)",
@@ -174,7 +213,7 @@ def _of_classes(posterior: Posterior | Process, x: ArrayLike, indicators: np.nda
 
 def findings(
     posterior: Posterior | Process,
-    x: ArrayLike,
+    x: Table,
     y: ArrayLike,
     *,
     name: str = "y",
@@ -188,23 +227,26 @@ def findings(
 
     Args:
         posterior: of one output, or of classes. Then the figures are about whether each run's class is predicted.
-        x: its inputs, (n, d).
+        x: its inputs, (n, d), or a table, whose columns are matched by name if the posterior was fitted to one.
         y: its labels, (n,).
         name: the response's name.
-        names: the d inputs' names.
-        levels: the names of each category's levels, by its column's position.
+        names: a name for each column of x. By default they are the table's, or those that were fitted.
+        levels: the names of each category's levels, by its column's position in x. By default those that were fitted.
         effects: what `effects` found, for a polynomial model. Without them up to 256 inputs are ranked.
         curves: whether to predict along each input, as a report needs.
         noise_scale: row i has noise variance noise_scale[i] / β, (n,). The errors are then weighted by its inverse.
     """
+    inputs = _read_inputs(posterior, x, names, levels or {})
+    rows = inputs.x
     if posterior.model._classes is not None:
-        return _of_classes(posterior, x, np.asarray(as_modelled(posterior, x, y)), name)
+        return _of_classes(posterior, rows, np.asarray(as_modelled(posterior, x, y)), name)
     labels = host_array(matched(y, "y", x), "y").astype(float)
-    inputs = host_array(x, "x").astype(float).reshape(len(labels), -1)
-    names = names or [f"x{j}" for j in range(inputs.shape[1])]
-    columns = range(inputs.shape[1])
-    fitted = np.asarray(predict_mean(posterior, inputs), float)
-    errors, left_out = _errors(posterior, inputs, labels, precisions_of(noise_scale, x, len(labels)), fitted)
+    if labels.shape != (len(rows),):
+        raise ValueError(f"Expected y of shape ({len(rows)},), one label for each row of x; got {labels.shape}.")
+    n_columns = rows.shape[1]
+    fitted = np.asarray(predict_mean(posterior, rows), float)
+    precisions = precisions_of(noise_scale, cast(ArrayLike, x), len(labels))
+    errors, left_out = _errors(posterior, rows, labels, precisions, fitted)
     noise = float(posterior.model.beta) ** -0.5
     summary = {
         "Spread of the target": f"{labels.std():.4g} (standard deviation)",
@@ -213,20 +255,19 @@ def findings(
     }
     if effects is not None:
         summary |= _verdicts(effects)
-    sizes = importance(posterior, inputs) if effects is None and len(columns) <= 256 else np.zeros(0)
-    ranking = [(names[j], float(sizes[j])) for j in np.argsort(-sizes, kind="stable")]
-    mixture = getattr(posterior.model._component, "mixture", None) or find_mixture(inputs)
-    levels = levels or {}
-    with_values = np.flatnonzero(~np.isnan(inputs).all(0)).tolist()
-    drawn = [_curve(posterior, inputs, j, names[j], levels, mixture) for j in with_values[: MAX_CURVES * curves]]
-    for column in filter(levels.get, with_values if len(columns) <= MAX_CURVES else ()):
-        summary |= _best_level(_curve(posterior, inputs, column, names[column], levels, mixture), levels[column])
+    sizes = importance(posterior, rows) if effects is None and n_columns <= 256 else np.zeros(0)
+    ranking = [(inputs.names[j], float(sizes[j])) for j in np.argsort(-sizes, kind="stable")]
+    mixture = getattr(posterior.model._component, "mixture", None) or find_mixture(rows)
+    with_values = np.flatnonzero(~np.isnan(rows).all(0)).tolist()
+    drawn = [_curve(posterior, inputs, column, mixture) for column in with_values[: MAX_CURVES * curves]]
+    for column in filter(inputs.categories.get, with_values if n_columns <= MAX_CURVES else ()):
+        summary |= _best_level(_curve(posterior, inputs, column, mixture))
     return Findings(name, summary, labels, fitted, left_out, effects, ranking, drawn)
 
 
-def _best_level(curve: Curve, levels: Sequence[str]) -> dict[str, str]:
+def _best_level(curve: Curve) -> dict[str, str]:
     """With the other inputs at their means or commonest levels."""
-    if len(curve.grid) < 2:
+    if (levels := curve.levels) is None or len(curve.grid) < 2:
         return {}
     highest, lowest = (
         f"{levels[int(curve.grid[at])]} ({curve.mean[at]:.4g})" for at in (curve.mean.argmax(), curve.mean.argmin())
