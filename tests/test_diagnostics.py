@@ -130,3 +130,15 @@ def test_a_backtest_takes_any_form_of_table(reactions):
         for x in (table, table.to_dict("list"), table.to_dict("records"))
     ]
     np.testing.assert_allclose(errors[1:], errors[:1] * 2)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("error::jaxlinreg.diagnostics.ColumnWarning")
+def test_diagnostics_keep_levels_that_are_long_numbers(reactions):
+    table, y = reactions
+    table = table.assign(base=np.where(table.base == "K", 10**9 + 1, 1))
+    belief = jlr.fit(table, y, categorical=["base", "dose"])
+    findings = jlr.diagnostics.findings(belief, table, y)
+    np.testing.assert_allclose(findings.left_out, jlr.leave_one_out(belief.model, table, y).mean, atol=0.01)
+    assert findings.summary["Best base"].startswith("highest with 1000000001 ")
+    assert jlr.diagnostics.suspect_labels(belief, table, y + (y.index == 7))[0] == 7

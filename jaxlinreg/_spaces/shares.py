@@ -64,7 +64,7 @@ def _schema_of(rules: Rules) -> Schema:
         else:
             levels.append(kind.names)
             codes.append([*range(kind.count)])
-    return Schema(rules.names, levels, codes)
+    return Schema(rules.names, levels, codes, [rules.names[column] for column in rules.conditional])
 
 
 def _kinds(rules: Rules) -> list[Parameter]:

@@ -84,7 +84,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     kernels.Scaled: ("kernel", "variance"),
     kernels.Sum: ("kernels",),
     kernels.Product: ("kernels",),
-    Schema: ("names", "levels", "codes"),
+    Schema: ("names", "levels", "codes", "optional"),
     Shares: ("basis", "knots", "logs"),
     version_2.Coordinates: ("basis", "numeric", "shift", "scale", "owners", "codes", "shares"),
     version_2.Smooth: ("low", "span", "bend", "width", "centers", "root", "frequencies"),
@@ -380,6 +380,7 @@ def _built(node: dict[str, Any], fields: dict[str, Any], code: Iterator[Code]) -
             raise ValueError(f"its {cls.__name__} has {name} {fields[name]!r}")
     # Earlier versions lack these fields, and version 1 the remainder.
     fields = dict.fromkeys(("prior_mean", "classes", "input_schema", "result_dtype", "warp", "threshold")) | fields
+    fields = {"optional": ()} | fields
     if cls is Posterior and "remainder" not in fields:
         return Posterior(*(fields[name] for name in ("model", "mean", "factor", "ok")))
     held = _with_code(fields, code) if cls in _WITH_CODE else {}

@@ -48,6 +48,7 @@ class Schema:
         names: the d columns' names, or () if they have none.
         levels: for each of the d columns, its levels, or None if it holds numbers.
         codes: for each column its levels' codes, or None, in place of the rule above.
+        optional: the names of columns that a table may lack. Their values are then missing.
 
     >>> schema = jlr.tables.Schema.of({"heat": [60, 80], "base": ["Na", "K"]})
     >>> schema.encode([{"base": "Na", "heat": 70}]).tolist()
@@ -57,12 +58,14 @@ class Schema:
     names: tuple[str, ...]
     levels: tuple[tuple[str, ...] | None, ...]
     codes: tuple[tuple[float, ...] | None, ...]
+    optional: tuple[str, ...] = ()
 
     def __init__(
         self,
         names: Sequence[str],
         levels: Sequence[Sequence[object] | None],
         codes: Sequence[Sequence[float] | None] | None = None,
+        optional: Sequence[str] = (),
     ) -> None:
         if len(set(names)) != len(names) or len(names) not in (0, len(levels)):
             raise ValueError(f"Expected {len(levels)} different names, one per column, or none; got {list(names)}.")
@@ -71,6 +74,7 @@ class Schema:
             codes = [None if own is None else _codes_for(own) for own in spelt]
         object.__setattr__(self, "names", tuple(names))
         object.__setattr__(self, "levels", spelt)
+        object.__setattr__(self, "optional", tuple(optional))
         object.__setattr__(self, "codes", tuple(None if own is None else tuple(map(float, own)) for own in codes))
 
     def __repr__(self) -> str:
@@ -159,11 +163,16 @@ class Schema:
         if not self.names or not hasattr(table, "iloc") or table.ndim != 1:
             return False
         is_numbered = table.index.dtype.kind in "iu"
-        return (len(table) == len(self.names) or not is_numbered) and set(self.names) <= set(map(str, table.index))
+        return (len(table) == len(self.names) or not is_numbered) and set(self.names) <= {
+            *map(str, table.index),
+            *self.optional,
+        }
 
     def _matched(self, table: Table, name: str) -> list[Column]:
         found = input_columns(table, name)
         if self.names and has_names(table):
+            gaps = np.full(len(next(iter(found.values()), ())), np.nan)
+            found = dict.fromkeys(self.optional, gaps) | found
             if lacking := [label for label in self.names if label not in found]:
                 raise ValueError(
                     f"{name} lacks the columns {lacking[:10]}, which were fitted. It has {list(found)[:20]}."
@@ -239,7 +248,11 @@ class Schema:
         replaced = {}
         for column in self.categories:
             if self._has_long_numbers(column):
-                replaced[column] = self._coded(column, array[:, column])
+                # Rows that were encoded before must read the same again.
+                values = [_number(level) for level in self.levels[column] or ()]
+                is_code = np.isin(array[:, column].astype(float), np.setdiff1d(self.codes[column] or (), values))
+                replaced[column] = array[:, column].astype(np.float32)
+                replaced[column][~is_code] = self._coded(column, array[~is_code, column])
             else:
                 self._warn_of_unlisted(column, array[:, column])
         if not replaced:
@@ -296,7 +309,12 @@ def _fit_for_codes(values: Sequence[float]) -> bool:
 
 def _codes_for(levels: Sequence[str]) -> Sequence[float]:
     values = [_number(level) for level in levels]
-    return values if _fit_for_codes(values) else range(len(levels))
+    if _fit_for_codes(values):
+        return values
+    if not np.isfinite(values).all():
+        return range(len(levels))
+    # An array may hold long numbers or their codes, so no code may be one of the numbers.
+    return np.setdiff1d(np.arange(2 * len(levels)), values)[: len(levels)].tolist()
 
 
 def _in_order(levels: set[str]) -> list[str]:

@@ -245,6 +245,18 @@ def test_a_category_that_is_absent_is_no_unknown_level(model):
     assert len(jlr.select(new.belief, runs, 2, criterion=new.criterion).indices) == 2
 
 
+@pytest.mark.long
+def test_a_belief_predicts_runs_that_all_lack_a_parameter(tmp_path):
+    runs, _ = branched_history()
+    new = jlr.suggest(runs, [run["u"] + 5 * (run["kind"] == "b") for run in runs], BRANCHED, 1, aim="minimize")
+    assert all(run.keys() == {"kind", "u"} for run in new.x)
+    jlr.save(tmp_path / "belief", new.belief)
+    for belief, x in itertools.product([new.belief, jlr.load(tmp_path / "belief")], [new.x, pd.DataFrame(new.x)]):
+        np.testing.assert_allclose(jlr.predict(belief, x).mean, jlr.predict(belief, new.x + runs).mean[:1], atol=1e-4)
+    with pytest.raises(ValueError, match=r"lacks the columns \['u'\]"):
+        jlr.predict(new.belief, [{"kind": "a"}])
+
+
 @pytest.mark.slow
 def test_a_batch_has_runs_that_differ_and_says_when_noise_will_hide_that(rng):
     x = np.vstack([rng.random((20, 2)), [0.7, 0.3] + 0.05 * rng.normal(size=(40, 2))])
