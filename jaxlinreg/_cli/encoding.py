@@ -111,7 +111,7 @@ def infer_inputs(tables: list[Table], targets: list[str], options: argparse.Name
             reader=readers.get(key),
             fingerprint=options.fingerprint if readers.get(key) == "smiles" else None,
             may_be_empty=getattr(options, "fill_missing", False),
-            distinct="inchi",
+            distinct="isomer",
         )
         inputs += _inputs_of(column, tables, kinds[key])
     remark_on_twins(tables[0], [key for key in keys if kinds[key]], list(readers))

@@ -1,8 +1,9 @@
 """Molecules and aligned sequences as inputs."""
 
 import hashlib
+import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 MAX_ENTRIES = 2**33
 # InChI cannot write an attachment point, so an element that no sample holds stands for it.
 _STAND_IN = 104
+# The shapes of a stereocentre that InChI leaves out.
+_COORDINATION_SHAPES = ("CHI_SQUAREPLANAR", "CHI_TRIGONALBIPYRAMIDAL", "CHI_OCTAHEDRAL")
 
 
 def _texts(values: Iterable[str], what: str) -> list[str]:
@@ -55,7 +58,7 @@ def sites(sequences: Iterable[str]) -> np.ndarray:
 
 
 def fingerprints(
-    smiles: Iterable[str], *, kind: str = "atom-pair", n_bits: int = 2048, distinct: bool | str = "inchi"
+    smiles: Iterable[str], *, kind: str = "atom-pair", n_bits: int = 2048, distinct: bool | str = "isomer"
 ) -> np.ndarray:
     """RDKit's hashed fingerprint of each molecule, as bits in bytes, (n, n_bits). It needs the `chem` extra.
 
@@ -63,9 +66,11 @@ def fingerprints(
         smiles: n SMILES strings.
         kind: "atom-pair", of atoms one to three bonds apart, or "morgan", of radius 2.
         n_bits: the length of each.
-        distinct: what four more bits are hashed from. "inchi" is the molecule's InChI, a standard name. True is
-            RDKit's canonical SMILES, which can change with RDKit's version. False sets none, so mirror images, salts
-            of different metals and chains of different lengths can get the same bits, which brings a warning.
+        distinct: what four more bits are hashed from. "isomer" is the molecule's InChI, a standard name, or its
+            canonical CXSMILES where InChI cannot describe it: with dative bonds, a metal's geometry, a racemate, an
+            atropisomer or numbered attachment points. "inchi" is always the InChI. True is always the canonical
+            SMILES. Canonical SMILES can change with RDKit's version. False sets none, so mirror images, salts of
+            different metals and chains of different lengths can get the same bits, which brings a warning.
     """
     try:
         from rdkit import Chem, rdBase
@@ -75,9 +80,9 @@ def fingerprints(
 
     if kind not in ("atom-pair", "morgan"):
         raise ValueError(f'Expected a kind of "atom-pair" or "morgan"; got {kind!r}.')
-    if distinct not in ("inchi", True, False):
-        raise ValueError(f'Expected "inchi", True or False for distinct; got {distinct!r}.')
-    name_of = _inchi if distinct == "inchi" else Chem.MolToSmiles
+    if distinct not in ("isomer", "inchi", True, False):
+        raise ValueError(f'Expected "isomer", "inchi", True or False for distinct; got {distinct!r}.')
+    name_of = {"isomer": _isomer_name, "inchi": _inchi}.get(str(distinct), Chem.MolToSmiles)
     texts = _texts(smiles, "SMILES")
     n_bits = as_count(n_bits, "n_bits", 8)
     if len(texts) * n_bits > MAX_ENTRIES:
@@ -105,7 +110,7 @@ def fingerprints(
             others = f" Nor are rows {bad[1:20]}, of {len(bad):,} in all." * (len(bad) > 1)
             message = f"Row {bad[0]} of the SMILES, {shown}, is not a molecule. Correct it or remove it."
             raise RowError(message + others, bad, f"{shown} is not a molecule")
-        _warn_of_merged(texts, bits, Chem.CanonSmiles)
+        _warn_of_merged(texts, bits)
     return bits
 
 
@@ -113,12 +118,72 @@ def _inchi(molecule: "Mol") -> str:
     """With hydrogens and metals where they are drawn, so that tautomers and complexes differ too."""
     from rdkit import Chem
 
+    molecule = Chem.Mol(molecule)
     for (position,) in molecule.GetSubstructMatches(Chem.MolFromSmarts("[#0]"), maxMatches=molecule.GetNumAtoms()):
         molecule.GetAtomWithIdx(position).SetAtomicNum(_STAND_IN)
     return Chem.MolToInchi(molecule, options="-FixedH -RecMet -LargeMolecules", logLevel=None)
 
 
-def _warn_of_merged(texts: list[str], bits: np.ndarray, canonical: Callable[[str], str]) -> None:
+def _isomer_name(molecule: "Mol") -> str:
+    """A name that all spellings of a molecule share, and no other molecule has.
+
+    InChI comes first, since it does not depend on RDKit's version. It is empty for a bond that InChI lacks.
+    """
+    if _has_more_than_inchi_holds(molecule):
+        return _canonical_cxsmiles(molecule)
+    return _inchi(molecule) or _canonical_cxsmiles(molecule)
+
+
+def _has_more_than_inchi_holds(molecule: "Mol") -> bool:
+    """Whether the molecule has a feature that InChI would drop without a word."""
+    atoms = list(molecule.GetAtoms())
+    return (
+        any(atom.GetChiralTag().name in _COORDINATION_SHAPES for atom in atoms)
+        or any(group.GetGroupType().name != "STEREO_ABSOLUTE" for group in molecule.GetStereoGroups())
+        or any(bond.GetStereo().name.startswith("STEREOATROP") for bond in molecule.GetBonds())
+        or len({atom.GetAtomMapNum() for atom in atoms if atom.GetAtomicNum() == 0}) > 1
+    )
+
+
+def _canonical_cxsmiles(molecule: "Mol") -> str:
+    """RDKit's canonical SMILES, with the extensions for racemates, atropisomers and dative bonds.
+
+    RDKit writes one complex in several ways if some of its ligands are alike. Numbering the donor atoms breaks those
+    ties, and the least text over all such numberings does not depend on how the complex was spelt.
+    """
+    from rdkit import Chem
+
+    molecule = Chem.Mol(molecule)
+    for atom in molecule.GetAtoms():
+        if atom.GetAtomicNum():  # only an attachment point's number is part of the structure
+            atom.SetAtomMapNum(0)
+    ranks = list(Chem.CanonicalRankAtoms(molecule, breakTies=False, includeChirality=False))
+    numberings = [
+        donors
+        for centre in molecule.GetAtoms()
+        if centre.GetChiralTag().name in _COORDINATION_SHAPES
+        for donors in itertools.permutations(atom.GetIdx() for atom in centre.GetNeighbors())
+        if all(ranks[first] <= ranks[second] for first, second in itertools.pairwise(donors))
+    ]
+    fields = Chem.CXSmilesFields
+    extensions = fields.CX_ENHANCEDSTEREO | fields.CX_BOND_ATROPISOMER | fields.CX_COORDINATE_BONDS
+
+    def written(donors: tuple[int, ...]) -> str:
+        numbered = Chem.Mol(molecule)
+        for number, position in enumerate(donors, 1):
+            atom = numbered.GetAtomWithIdx(position)
+            atom.SetAtomMapNum(10 * atom.GetAtomMapNum() + number)  # an attachment point keeps its own number too
+        return Chem.MolToCXSmiles(numbered, Chem.SmilesWriteParams(), extensions)
+
+    return min(map(written, numberings or [()]))
+
+
+def _warn_of_merged(texts: list[str], bits: np.ndarray) -> None:
+    from rdkit import Chem
+
+    def canonical(text: str) -> str:
+        return _canonical_cxsmiles(Chem.MolFromSmiles(text))
+
     firsts: dict[bytes, str] = {}
     pairs = {
         (firsts.setdefault(row.tobytes(), text), text) for row, text in zip(np.packbits(bits, 1), texts, strict=True)

@@ -54,3 +54,60 @@ def test_text_that_rdkit_would_cut_short_is_refused_in_every_row():
     with pytest.raises(jlr.diagnostics.RowError, match=r"Row 0 .* rows \[2, 3\]") as caught:
         fingerprints(["CC\tO", "CCO", "CCé", "C(C"])
     assert caught.value.rows == [0, 2, 3]
+
+
+# Each list holds spellings of one substance. Around a square, SP1 puts the first and third neighbours opposite each
+# other, SP2 the first and second, and SP3 the first and fourth.
+ISOMERS = {
+    "cisplatin": [
+        "[NH3]->[Pt@SP1](<-[NH3])(Cl)Cl",
+        "[NH3]->[Pt@SP3](<-[NH3])(Cl)Cl",
+        "Cl[Pt@SP2](<-[NH3])(Cl)<-[NH3]",
+    ],
+    "transplatin": ["[NH3]->[Pt@SP2](<-[NH3])(Cl)Cl", "Cl[Pt@SP1](<-[NH3])(Cl)<-[NH3]"],
+    "either platin": ["[NH3]->[Pt](<-[NH3])(Cl)Cl", "Cl[Pt](Cl)(<-[NH3])<-[NH3:4]"],
+    "its palladium twin": ["[NH3]->[Pd](<-[NH3])(Cl)Cl"],
+    "cis, with plain bonds": ["N[Pt@SP1](N)(Cl)Cl", "N[Pt@SP3](N)(Cl)Cl"],
+    "trans, with plain bonds": ["N[Pt@SP2](N)(Cl)Cl"],
+    "one octahedral isomer": ["F[Co@OH1](F)(F)(Cl)(Cl)Cl"],
+    "the other": ["F[Co@OH1](F)(Cl)(F)(Cl)Cl"],
+    "L-alanine": ["C[C@H](N)C(=O)O", "C[C@H](N)C(=O)O |a:1|", "C[C@H](N)C(=O)O |$methyl;;;;;$|"],
+    "D-alanine": ["C[C@@H](N)C(=O)O"],
+    "the racemate": ["C[C@H](N)C(=O)O |&1:1|", "C[C@@H](N)C(=O)O |&1:1|", "OC(=O)[C@H](N)C |&2:3|"],
+    "one of the two": ["C[C@H](N)C(=O)O |o1:1|"],
+    "an atropisomer": ["Cc1cccc(F)c1-c1c(C)cccc1Cl |wU:7.6|"],
+    "its mirror image": ["Cc1cccc(F)c1-c1c(C)cccc1Cl |wD:7.6|"],
+    "a linker": ["[*:1]CO[*:2]", "[*:2]OC[*:1]"],
+    "that linker reversed": ["[*:2]CO[*:1]"],
+}
+
+
+@pytest.mark.filterwarnings("error::jaxlinreg.AssumptionWarning")
+@pytest.mark.parametrize("kind", ["atom-pair", "morgan"])
+def test_isomers_that_inchi_cannot_describe_get_bits_of_their_own(kind):
+    names, spellings = zip(*((name, text) for name, texts in ISOMERS.items() for text in texts), strict=True)
+    bits = fingerprints(spellings, kind=kind)
+    np.testing.assert_array_equal((bits[:, None] == bits).all(2), np.equal.outer(names, names))
+
+
+@pytest.mark.parametrize(
+    ("form", "n_codes", "n_isomers"),
+    [
+        ("F[Pt@SP{}](F)(Cl)Cl", 3, 2),
+        ("F[Co@OH{}](F)(F)(Cl)(Cl)Cl", 30, 2),
+        ("F[Co@OH{}](F)(Cl)(Cl)(Br)Br", 30, 6),
+        ("F[Co@OH{}](Cl)(Br)(I)(O)N", 30, 30),
+        ("F[P@TB{}](F)(Cl)(Cl)Cl", 20, 3),
+    ],
+)
+def test_a_complex_has_as_many_fingerprints_as_textbooks_give_it_isomers(form, n_codes, n_isomers):
+    bits = fingerprints([form.format(code + 1) for code in range(n_codes)])
+    assert len(np.unique(bits, axis=0)) == n_isomers
+
+
+def test_inchi_alone_keeps_its_bits_and_warns_of_what_it_merges():
+    for pair in (("cisplatin", "transplatin"), ("L-alanine", "the racemate")):
+        with pytest.warns(jlr.AssumptionWarning, match="same bits"):
+            assert np.array_equal(*fingerprints([ISOMERS[name][0] for name in pair], distinct="inchi"))
+    ordinary = [text for pair in TWINS for text in pair]
+    np.testing.assert_array_equal(fingerprints(ordinary), fingerprints(ordinary, distinct="inchi"))
