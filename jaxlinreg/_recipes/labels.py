@@ -11,6 +11,7 @@ from .._runtime.inputs import host_array
 from .._runtime.types import Table, shape_of
 from ..tables._cells import columns_of, has_names, is_table, numbers_as_text, numbers_in
 from ..tables._classes import Classes, looks_like_classes
+from ..tables._tags import tags_in
 
 
 class Series(NamedTuple):
@@ -73,6 +74,11 @@ class Labels:
 
 def _quantities(table: Table, name: str) -> tuple[np.ndarray, tuple[str, ...]]:
     """The numbers, (n,) or (n, t), with NaN where one is missing, and their columns' names if they have any."""
+    if name == "y" and tags_in(table) is not None:
+        raise TypeError(
+            "Labels must be numbers, in a rectangular array such as np.stack makes. If y holds each row's tags, pass "
+            'classes=True to fit, or aim="classify" to suggest.'
+        )
     if not (is_table(table) or hasattr(table, "isna")):
         return host_array(table, name), ()
     columns = columns_of(table, name)
@@ -87,9 +93,15 @@ def _quantities(table: Table, name: str) -> tuple[np.ndarray, tuple[str, ...]]:
 
 def _refuse_numbers_as_text(y: Table) -> None:
     """One cell such as "n/a" turns a column of quantities into text, which would then pass for classes."""
-    (cells,) = columns_of(y, "y").values()
-    if (found := numbers_as_text(cells)) is not None:
-        row, cell = found
+    if (tags := tags_in(y)) is None:
+        (cells,) = columns_of(y, "y").values()
+        rows = np.arange(len(cells))
+    else:
+        cells = np.fromiter((tag for cell in tags for tag in cell), object)
+        rows = np.repeat(np.arange(len(tags)), list(map(len, tags)))
+    if (stray := numbers_as_text(cells)) is not None:
+        position, cell = stray
+        row = int(rows[position])
         problem = f"is the text {cell!r}, and most labels look like quantities"
         raise RowError(f"Row {row} of y {problem}. Convert them to numbers, or ask for classes.", [row], problem)
 

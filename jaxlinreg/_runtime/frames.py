@@ -9,9 +9,18 @@ import numpy as np
 T = TypeVar("T")
 
 
-def is_index_column(name: object) -> bool:
-    """Whether this is what Arrow and Parquet call a frame's unnamed index."""
-    return re.fullmatch(r"__index_level_\d+__", str(name)) is not None
+def data_columns(table: Any) -> list[Any]:
+    """The names of a frame's or an Arrow table's columns, without those in which Arrow keeps a frame's index.
+
+    Arrow lists those in its metadata. An unnamed index is also known by its name, where that metadata is lost.
+    """
+    if hasattr(table, "column_names"):
+        names = table.column_names
+        metadata = getattr(getattr(table, "schema", None), "pandas_metadata", None) or {}
+    else:
+        names, metadata = table.columns, {}
+    index_names = metadata.get("index_columns", ())
+    return [name for name in names if name not in index_names and not re.fullmatch(r"__index_level_\d+__", str(name))]
 
 
 def _index_of(table: Any) -> Any:

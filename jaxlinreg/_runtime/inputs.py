@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from .errors import USE_FLOAT64, PrecisionWarning, warn
-from .frames import is_index_column
+from .frames import data_columns
 from .pytree import pytree
 from .status import NO_ROW
 from .types import ArrayLike, Table, leaf
@@ -51,7 +51,7 @@ def host_array(value: Any, name: str) -> np.ndarray:
             f"{MAX_DENSE_ENTRIES:,} entries. Use fewer columns, or stream.condition for many rows."
         )
     if hasattr(value, "column_names"):
-        value = value.drop_columns(list(filter(is_index_column, value.column_names)))
+        value = value.drop_columns(list(set(value.column_names) - set(data_columns(value))))
     try:
         array = value.toarray() if is_sparse(value) else np.asarray(value)
         if array.dtype == object:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from .._runtime.errors import RowError
-from .._runtime.frames import is_index_column, matched
-from .._runtime.inputs import is_sparse, is_traced
+from .._runtime.frames import data_columns, matched
+from .._runtime.inputs import host_array, is_sparse, is_traced
 
 #: A pandas, Arrow or Polars column, or a NumPy vector.
 Column = Any
@@ -27,8 +27,10 @@ def has_names(table: object) -> bool:
 
 def is_table(value: Any) -> bool:
     """Whether this has named columns, or may hold text."""
-    if has_names(value) or _is_declared_category(value) or (_is_arrow(value) and is_category(value)):
+    if has_names(value) or _is_declared_category(value):
         return True
+    if _is_arrow(value) or _is_polars(value):  # their types are not NumPy's
+        return is_category(value)
     if isinstance(value, list | tuple):
         return len(value) > 0 and _has_text(value[0] if isinstance(value[0], list | tuple) else value[:1])
     return getattr(getattr(value, "dtype", None), "kind", "") in ("O", "U", "T")
@@ -42,6 +44,8 @@ def columns_of(table: Any, name: str) -> dict[str, Column]:
     """A table's columns by name. Those of an array are named by their positions."""
     if _is_declared_category(table):
         return {"0": table}
+    if is_sparse(table):
+        table = host_array(table, name)
     if not has_names(table):
         cells = np.array(table, object) if isinstance(table, list | tuple) else levels_in(table)
         if cells.ndim not in (1, 2):
@@ -52,7 +56,7 @@ def columns_of(table: Any, name: str) -> dict[str, Column]:
         table = {label: [row.get(label) for row in table] for label in labels}
     if isinstance(table, Mapping):
         return _columns_of_mapping(matched(table, name, table, name), name)
-    given = [label for label in getattr(table, "column_names", table.columns) if not is_index_column(label)]
+    given = data_columns(table)
     if len(set(map(str, given))) < len(given):
         raise ValueError(f"Expected columns with different names in {name}; got {given}.")
     return {str(label): table[label] for label in given}
@@ -96,6 +100,10 @@ def _columns_of_mapping(table: Mapping[Any, Any], name: str) -> dict[str, Column
 
 def _is_arrow(column: object) -> bool:
     return hasattr(column, "to_pylist") and hasattr(column, "type")
+
+
+def _is_polars(column: object) -> bool:
+    return hasattr(column, "to_arrow") and hasattr(column, "dtype")
 
 
 def _is_declared_category(column: object) -> bool:

@@ -1,12 +1,14 @@
 """Class labels, as indicator columns."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import numpy as np
 
 from .._runtime.errors import RowError
 from .._runtime.types import Table, shape_of
 from ._cells import Column, columns_of, factorised, has_names, is_category, levels_in, numbers_in, spelling
+from ._tags import tags_in
 
 MAX_CLASSES = 4096
 Label = str | int | bool
@@ -26,7 +28,15 @@ class Classes:
 
     @classmethod
     def of(cls, y: Table) -> "Classes":
-        """Those among the labels, and any others that a pandas Categorical lists. A table has one for each column."""
+        """Find the classes among the labels, and any others that a pandas Categorical lists.
+
+        A table has a class for each column, and rows of tags have one for each tag.
+        """
+        tags = tags_in(y)
+        if tags is not None and not _is_one_column_of_lists(y):
+            if not any(tags):
+                raise ValueError("No row of y has a tag. Expected at least one.")
+            return cls(_in_order(_label(tag, row) for row, cell in enumerate(tags) for tag in cell), threshold=0.5)
         if _is_wide(y):
             columns = tuple(columns_of(y, "y"))
             return cls(_within_limit(columns if has_names(y) else tuple(range(len(columns)))), threshold=0.5)
@@ -35,8 +45,7 @@ class Classes:
         cells = levels_in(column)[np.unique(positions, return_index=True)[1]]
         found = [_label(cell, int((positions == number).argmax())) for number, cell in enumerate(cells)]
         listed = getattr(getattr(column, "dtype", None), "categories", ())
-        values = {spelling(value): value for value in (*(_label(cell, 0) for cell in listed), *found)}
-        return cls(_within_limit(tuple(sorted(values.values(), key=lambda value: (isinstance(value, str), value)))))
+        return cls(_in_order([*(_label(cell, 0) for cell in listed), *found]))
 
     @property
     def array(self) -> np.ndarray:
@@ -45,15 +54,28 @@ class Classes:
     def indicators(self, y: Table) -> np.ndarray:
         """(n, c), or (c,) for one label."""
         if self.threshold is not None:
-            return self._flags(y)
+            tags = tags_in(y)
+            return self._flags(y) if tags is None else self._flags_of_tags(tags)
         names, positions = factorised(_column_of(y))
-        known = {spelling(value): number for number, value in enumerate(self.values)}
+        known = self._positions()
         numbers = np.array([known.get(name, -1) for name in names], int)[positions]
         if len(rows := np.flatnonzero(numbers < 0)):
-            problem = f"has the class {names[positions[rows[0]]]!r}, which was not fitted"
-            raise RowError(f"Row {rows[0]} of y {problem}. Call fit again, on all the labels.", rows, problem)
+            raise _not_fitted(names[positions[rows[0]]], rows)
         indicators = (numbers[:, None] == np.arange(len(self.values))).astype(np.float32)
         return indicators[0] if np.isscalar(y) else indicators
+
+    def _positions(self) -> dict[str, int]:
+        return {spelling(value): position for position, value in enumerate(self.values)}
+
+    def _flags_of_tags(self, tags: list[list[object]]) -> np.ndarray:
+        known = self._positions()
+        flags = np.zeros((len(tags), len(self.values)), np.float32)
+        for row, cell in enumerate(tags):
+            for name in map(spelling, cell):
+                if name not in known:
+                    raise _not_fitted(name, [row])
+                flags[row, known[name]] = 1
+        return flags
 
     def _flags(self, y: Table) -> np.ndarray:
         columns = columns_of(y, "y")
@@ -84,6 +106,24 @@ class Classes:
         return np.where(indicators > 0, -np.inf, means).max(1) - (indicators * means).sum(1)
 
 
+def _not_fitted(name: str, rows: list[int] | np.ndarray) -> RowError:
+    problem = f"has the class {name!r}, which was not fitted"
+    return RowError(f"Row {rows[0]} of y {problem}. Call fit again, on all the labels.", rows, problem)
+
+
+def _in_order(labels: Iterable[Label]) -> tuple[Label, ...]:
+    """Return the distinct labels: numbers by value, and then text."""
+    distinct = {spelling(label): label for label in labels}.values()
+    return _within_limit(tuple(sorted(distinct, key=lambda label: (isinstance(label, str), label))))
+
+
+def _is_one_column_of_lists(y: Table) -> bool:
+    """Whether these are nested lists of shape (n, 1), which give each row exactly one class."""
+    return isinstance(y, list | tuple) and all(
+        isinstance(row, list | tuple | np.ndarray) and len(row) == 1 for row in y
+    )
+
+
 def _within_limit(values: tuple[Label, ...]) -> tuple[Label, ...]:
     if len(values) > MAX_CLASSES:
         raise ValueError(f"y has {len(values):,} classes; the limit is {MAX_CLASSES:,}. Merge the rare ones.")
@@ -95,7 +135,9 @@ def _is_wide(y: Table) -> bool:
 
 
 def looks_like_classes(y: Table) -> bool:
-    """Whether labels are one column of text, or are declared to be categories."""
+    """Whether labels are one column of text, have text as their tags, or are declared to be categories."""
+    if (tags := tags_in(y)) is not None:
+        return any(isinstance(tag, str) for cell in tags for tag in cell)
     columns = list(columns_of(y, "y").values()) if has_names(y) else [y]
     if len(columns) != 1 or not (shape := shape_of(columns[0])) or shape[1:] not in ((), (1,)):
         return False

@@ -5,6 +5,7 @@ import datetime
 import jax
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 from scipy import sparse
@@ -97,6 +98,17 @@ def test_the_index_that_arrow_keeps_is_no_input():
     np.testing.assert_array_equal(jlr.condition(LINE, table, y).mean, jlr.condition(LINE, x, y).mean)
 
 
+@pytest.mark.parametrize("held", [pa.Table, pa.RecordBatch])
+@pytest.mark.parametrize("index", [["run"], ["run", "plate"]])
+def test_a_named_index_that_arrow_keeps_is_no_input(held, index):
+    x = X.assign(run=np.arange(40) ** 2, plate=["a", "b"] * 20).set_index(index)[["u", "v"]]
+    table = held.from_pandas(x)
+    assert "run" in table.column_names and Schema.of(table).names == ("u", "v")
+    assert Schema.of(table.select(["v"])).names == ("v",)
+    np.testing.assert_array_equal(jlr.condition(LINE, table, Y).mean, jlr.condition(LINE, X, Y).mean)
+    assert Schema.of(held.from_pandas(X.set_index("u", drop=False))).names == ("u", "v")
+
+
 def test_masked_entries_in_a_dict_are_missing():
     is_hidden = np.arange(40) == 3
     for values in (X.u.to_numpy(), np.arange(40), np.array(list("ab" * 20))):
@@ -149,6 +161,26 @@ def test_arrow_columns_are_read_as_inputs_and_as_classes(kind, held):
     np.testing.assert_array_equal(found.indices, expected.indices)
     assert found.x["kind"].to_pylist() == expected.x.kind.tolist()
     assert jlr.classify(jlr.fit(frame, ARROW[kind]), frame).label.tolist() == KINDS
+
+
+@pytest.mark.parametrize("dtype", [pl.String, pl.Categorical, pl.Enum(["a", "b"])])
+@pytest.mark.long
+def test_a_polars_series_of_text_is_read_as_a_list_is(dtype):
+    kinds, y = pl.Series(KINDS, dtype=dtype), Y.to_numpy()
+    predicted, expected = (jlr.predict(jlr.fit(x, y), x).mean for x in (kinds, KINDS))
+    np.testing.assert_array_equal(predicted, expected)
+    picked, expected = (jlr.suggest(x, y, x, 2, aim="maximize", replace=True).x for x in (kinds, KINDS))
+    assert picked.to_list() == expected
+    groups = [jlr.select(LINE, X, 2, groups=column, per_group=1).indices for column in (kinds, KINDS)]
+    np.testing.assert_array_equal(*groups)
+    assert (
+        jlr.classify(jlr.fit(pl.DataFrame({"u": X.u.to_numpy(), "kind": kinds}), kinds), {"u": 0, "kind": "b"}).label
+        == "b"
+    )
+    assert jlr.tables.already_run(kinds, kinds[:1]).tolist() == [True, False] * 20
+    assert jlr.tables.sites(kinds).ravel().tolist() == KINDS
+    with pytest.raises(jlr.diagnostics.RowError, match="Row 1 of x has a missing value"):
+        jlr.fit(pl.Series(["a", None, "b"], dtype=dtype), y[:3])
 
 
 def test_a_null_in_a_chunked_dictionary_is_missing():
