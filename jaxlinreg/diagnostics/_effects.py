@@ -12,6 +12,7 @@ from .._runtime.pytree import pytree, static
 from .._runtime.types import ArrayLike
 from ..basis._reading import source_of
 from ..design._terms import CONSTANT, Terms, contrasts
+from ._whole_plots import WholePlotFit, plot_numbers
 
 MAX_TERMS = 2000
 
@@ -31,6 +32,9 @@ class Effects:
         noise: the residuals' standard deviation, on `freedom` degrees of freedom.
         lack_of_fit: F, its two degrees of freedom and its p-value, against the scatter of replicates; or None.
         p_values: two-sided, from Student's t.
+        freedoms: the degrees of freedom of each effect's t. They differ only in a split plot.
+        plot_noise: the standard deviation of the whole plots' shifts, or None if no plots were given. It is NaN where
+            the runs cannot estimate it, and so are the standard errors that depend on it.
     """
 
     names: tuple[str, ...] = static()
@@ -41,6 +45,8 @@ class Effects:
     freedom: int
     lack_of_fit: tuple[float, int, int, float] | None
     p_values: np.ndarray = None  # type: ignore[assignment]
+    freedoms: np.ndarray = None  # type: ignore[assignment]
+    plot_noise: float | None = None
 
 
 def _reported(terms: Terms) -> tuple[list[str], list[np.ndarray]]:
@@ -75,7 +81,9 @@ def precisions_of(noise_scale: ArrayLike | None, x: ArrayLike, n: int) -> np.nda
     return 1 / scale.astype(float)
 
 
-def effects(terms: Terms, x: ArrayLike, y: ArrayLike, *, noise_scale: ArrayLike | None = None) -> Effects:
+def effects(
+    terms: Terms, x: ArrayLike, y: ArrayLike, *, noise_scale: ArrayLike | None = None, plots: ArrayLike | None = None
+) -> Effects:
     """Fit a polynomial model by least squares, on the host in float64, and say what the runs determine.
 
     Args:
@@ -83,6 +91,9 @@ def effects(terms: Terms, x: ArrayLike, y: ArrayLike, *, noise_scale: ArrayLike 
         x: inputs, (n, d). Equal rows are replicates.
         y: labels, (n,).
         noise_scale: each row's noise variance over the typical one, (n,). Rows are weighted by its inverse.
+        plots: each row's whole plot in a split-plot design, (n,), as a number or a name. The runs of a plot share a
+            random shift, whose variance is estimated by REML. The effects are then by generalised least squares, with
+            Kenward and Roger's standard errors and degrees of freedom. Only runs in one plot count as replicates.
 
     >>> line = jlr.design.Terms([[0.0], [4.0]], "linear")
     >>> jlr.diagnostics.effects(line, [[0.0], [0.0], [4.0], [4.0]], [1.0, 3.0, 9.0, 11.0]).estimates.round(3).tolist()
@@ -106,38 +117,56 @@ def effects(terms: Terms, x: ArrayLike, y: ArrayLike, *, noise_scale: ArrayLike 
         raise ValueError(
             f"Expected finite x, and finite y of shape ({len(inputs)},) with a label at least; got {labels.shape}."
         )
-    settings, setting = np.unique(inputs.reshape(len(labels), -1), axis=0, return_inverse=True)
+    inputs = inputs.reshape(len(labels), -1)
+    plot = np.zeros(len(labels), int) if plots is None else plot_numbers(matched(plots, "plots", x), len(labels))
+    # Replicates are merged into their weighted mean, and their scatter about it is the pure error.
+    settings, setting = np.unique(np.column_stack([inputs, plot]), axis=0, return_inverse=True)
     setting = setting.ravel()  # NumPy 2.0.0 gives a column
     precisions = precisions_of(noise_scale, x, len(labels))
     counts = np.bincount(setting, precisions)
     means = np.bincount(setting, precisions * (labels - labels[0])) / counts + labels[0]
-    phi = terms.matrix(settings)
+    pure = precisions @ np.square(labels - means[setting])
+    repeats = len(labels) - len(settings)
+
+    phi = terms.matrix(settings[:, :-1])
     left, values, right = np.linalg.svd(phi * np.sqrt(counts)[:, None], full_matrices=False)
     rank = int((values > max(1e-9, 10 * np.finfo(terms.coding.dtype).eps) * values[0]).sum())
-    root = right[:rank].T / values[:rank]
-    weights = root @ (left[:, :rank].T @ (means * np.sqrt(counts)))
-    pure = precisions @ np.square(labels - means[setting])
-    misfit = counts @ np.square(means - phi @ weights)
-    freedom = len(labels) - rank
-    repeats = len(labels) - len(settings)
-    noise = ((pure + misfit) / freedom) ** 0.5 if freedom else np.nan
+    left, values, right = left[:, :rank], values[:rank], right[:rank]
+    coordinates = left.T @ (means * np.sqrt(counts))
+    residuals = means * np.sqrt(counts) - left @ coordinates
 
+    # Each effect is a combination of the labels' coordinates in the orthonormal basis `left`.
     names, blocks = _reported(terms)
     edges = np.cumsum([block.shape[1] for block in blocks])[:-1]
-    estimates, spreads, seen = (
-        np.concatenate([block @ own for block, own in zip(blocks, np.split(whole, edges), strict=True)])
-        for whole in (weights, root, right[:rank].T)
-    )
+    seen = np.concatenate([block @ part for block, part in zip(blocks, np.split(right.T, edges), strict=True)])
     determined = np.square(seen).sum(1) > (1 - 1e-6) * np.concatenate([np.square(block).sum(1) for block in blocks])
-    estimates, errors = np.where(determined, [estimates, noise * np.linalg.norm(spreads, axis=1)], np.nan)
-    intervals = estimates[:, None] + stdtrit(freedom, 0.975) * errors[:, None] * [-1, 1]
+    combinations = seen / values
+    estimates = combinations @ coordinates
+
+    misfit = residuals @ residuals
+    freedom = len(labels) - rank
+    if plots is None or not freedom:
+        noise = ((pure + misfit) / freedom) ** 0.5 if freedom else np.nan
+        errors = noise * np.linalg.norm(combinations, axis=1)
+        freedoms = np.full(len(names), float(freedom))
+        plot_noise = None if plots is None else np.nan
+    else:
+        split = WholePlotFit(left, residuals, np.sqrt(counts), settings[:, -1].astype(int), pure + misfit, freedom)
+        corrections, errors, freedoms = split.effects(combinations)
+        estimates = estimates + corrections
+        noise, plot_noise = split.deviations()
+        misfit, freedom = max(split.squares_within - pure, 0), split.freedom_within or freedom
+    estimates, errors, freedoms = np.where(determined, [estimates, errors, freedoms], np.nan)
+    intervals = estimates[:, None] + (stdtrit(freedoms, 0.975) * errors)[:, None] * [-1, 1]
     test = None
     if repeats and freedom > repeats and pure > 0:
         ratio = float(misfit / (freedom - repeats) / (pure / repeats))
         test = ratio, freedom - repeats, repeats, float(fdtrc(freedom - repeats, repeats, ratio))
     with np.errstate(divide="ignore", invalid="ignore"):
-        p_values = 2 * stdtr(freedom, -np.abs(estimates / errors))
-    return Effects(tuple(names), estimates, errors, intervals, float(noise), freedom, test, p_values)
+        p_values = 2 * stdtr(freedoms, -np.abs(estimates / errors))
+    return Effects(
+        tuple(names), estimates, errors, intervals, float(noise), freedom, test, p_values, freedoms, plot_noise
+    )
 
 
 def importance(belief: Belief, x: ArrayLike) -> np.ndarray:
