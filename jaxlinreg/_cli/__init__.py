@@ -23,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(argv)
     if argv is not None:  # called from a program, whose process is not ours to set up
         return _run(options, cached=False)
+    # JAX would take three quarters of a GPU's memory at once, whatever the job needs. It reads this on first use.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # Importing and tracing make many objects that last, and looking for cycles among them is a fifth of a short run.
     gc.set_threshold(1_000_000)
     status = interruptibly(lambda: _run(options, cached=not options.no_cache))

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from .hints import check_text, is_named_like_a_result, reader_hint, refuse_row_numbers, warn_of_outcomes
-from .messages import UserError, listed, say
+from .messages import UserError, listed, one_value_each, say
 from .table import DURATION, FACTORS, MANY_LEVELS, MISSING, NOTES, Table, key_of
 
 BLOCK = "block"
@@ -24,12 +24,16 @@ _QUANTITY = r"([^\w]{0,2})[0-9][0-9.,' ’]*(?:[eE][+-]?[0-9]+)?\s*([^\s0-9][^\s
 
 
 def named(flags: list[str], tables: list[Table], missing_ok: bool = False) -> list[str]:
-    """The keys of the columns that a flag names. A name may itself contain a comma."""
+    """The keys of the columns that a flag names. A name may contain a comma, or stand for all of a vector's entries."""
 
     def exists(name: str) -> bool:
         return any(key_of(name) in table.columns for table in tables)
 
-    names = [name for flag in flags for name in ([flag] if exists(flag) else flag.split(","))]
+    def entries(name: str) -> list[str]:
+        return [key for table in tables for key, vector in table.vectors.items() if key_of(vector) == key_of(name)]
+
+    names = [name for flag in flags for name in ([flag] if exists(flag) or entries(flag) else flag.split(","))]
+    names = [entry for name in names for entry in entries(name) or [name]]
     return list(dict.fromkeys(key_of(name) if exists(name) or missing_ok else tables[0].find(name) for name in names))
 
 
@@ -73,12 +77,13 @@ def noise_columns(options: argparse.Namespace, targets: list[str]) -> dict[str, 
     pairs = [tuple(map(key_of, text.rpartition("=")[::2])) for text in getattr(options, "noise", [])]
     if any(response not in targets and (response or len(targets) != 1) for response, _ in pairs):
         raise UserError(f"Say which result each --noise is about, as RESULT=COLUMN. The results are {listed(targets)}.")
-    return {response or targets[0]: column for response, column in pairs}
+    return one_value_each("--noise", ((response or targets[0], column) for response, column in pairs))
 
 
 def readers_of(tables: list[Table], options: argparse.Namespace) -> dict[str, str]:
     """For each column of molecules or of sequences, its flag."""
-    return {key: flag for flag in ("smiles", "sequence") for key in named(getattr(options, flag), tables)}
+    pairs = [(key, flag) for flag in ("smiles", "sequence") for key in named(getattr(options, flag), tables)]
+    return one_value_each("--smiles and --sequence", pairs)
 
 
 def _is_an_input(key: str, tables: list[Table], targets: list[str], spoken_for: set[str]) -> bool:

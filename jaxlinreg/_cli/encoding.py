@@ -25,7 +25,8 @@ class Input:
 
     A column with a `reader`, "smiles" or "sequence", makes an Input for each `part`: a bit, or a site. Bits are of
     a kind of `fingerprint`, with `distinct` as for `tables.fingerprints`, or with None of atom pairs alone. An input
-    that `may_be_empty` has NaN for an empty cell. The defaults are what a saved file means by leaving a field out.
+    that `may_be_empty` has NaN for an empty cell. An entry of a column of lists has that column's name as its `vector`.
+    The defaults are what a saved file means by leaving a field out.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Input:
     fingerprint: str | None = None
     may_be_empty: bool = False
     distinct: bool | str = True
+    vector: str | None = None
 
     @property
     def key(self) -> str:
@@ -102,6 +104,7 @@ def infer_inputs(tables: list[Table], targets: list[str], options: argparse.Name
         raise UserError(f"--log is for numeric inputs and responses, and {wrong[0]!r} is neither.")
     arrays = [table for table in tables if table.array is not None]
     keys = [key for key in arrays[0].columns if key in kinds] if arrays else sorted(kinds)
+    vectors = {key: vector for table in tables for key, vector in table.vectors.items() if not kinds.get(key)}
     inputs = []
     for key in keys:
         column = Input(
@@ -112,15 +115,31 @@ def infer_inputs(tables: list[Table], targets: list[str], options: argparse.Name
             fingerprint=options.fingerprint if readers.get(key) == "smiles" else None,
             may_be_empty=getattr(options, "fill_missing", False),
             distinct="isomer",
+            vector=vectors.get(key),
         )
         inputs += _inputs_of(column, tables, kinds[key])
     remark_on_twins(tables[0], [key for key in keys if kinds[key]], list(readers))
-    if (width := sum(1 if column.reader else len(column.levels or "x") for column in inputs)) > MAX_INPUTS:
+    if (width := _width(inputs)) > MAX_INPUTS:
         raise UserError(
             f"The columns make {width:,} inputs; the limit is {MAX_INPUTS:,}. Leave some out with --ignore."
         )
     say(f"Inputs: {describe(inputs)}.")
     return inputs
+
+
+def _width(inputs: list[Input]) -> int:
+    """Count the numbers, levels and sites. A fingerprint or a vector counts once, as only memory limits those."""
+    wholes = {column.vector or column.key for column in inputs if column.vector or column.reader == "smiles"}
+    others = [column for column in inputs if not column.vector and column.reader != "smiles"]
+    return len(wholes) + sum(1 if column.reader else len(column.levels or "x") for column in others)
+
+
+def naming_vectors(inputs: list[Input], x: np.ndarray) -> np.ndarray | pd.DataFrame:
+    """Return encoded inputs in the form from which `fit` and `suggest` know an embedding: with names such as v[0]."""
+    if not any(column.vector for column in inputs):
+        return x
+    names = [f"{column.vector}[{j}]" if column.vector else str(j) for j, column in enumerate(inputs)]
+    return pd.DataFrame(x, columns=names)
 
 
 def describe(inputs: list[Input]) -> str:

@@ -107,12 +107,12 @@ def read_parquet(path: str) -> Table:
             columns += [(str(name), values)] * (name is not None and name not in others and len(values) == len(data))
         elif name not in others:
             columns.append((f"Unnamed: {level}" if name is None else str(name), _cells(data[index])))
-    columns += [
-        pair
-        for position, field in enumerate(data.column_names)
-        if field in others
-        for pair in _spread(path, field, data.column(position))
-    ]
+    vectors: dict[str, str] = {}
+    for position, field in enumerate(data.column_names):
+        if field in others:
+            entries = list(_spread(path, field, data.column(position)))
+            columns += entries
+            vectors |= {key_of(name): field for name, _ in entries if name != field}
     if not columns:
         raise UserError(f"{path} has no columns.")
     names = keyed(path, [name for name, _ in columns])
@@ -120,4 +120,4 @@ def read_parquet(path: str) -> Table:
     own = [cells[key] for key in names if not key.startswith("unnamed: ")]
     if (is_blank := np.all([values == "" if values.dtype == object else np.isnan(values) for values in own], 0)).any():
         cells = {key: values[~is_blank] for key, values in cells.items()}
-    return Table(path, names, cells, categorical=_categories(dataset))
+    return Table(path, names, cells, categorical=_categories(dataset), vectors=vectors)

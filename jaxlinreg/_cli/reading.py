@@ -17,13 +17,14 @@ import pandas as pd
 
 import jaxlinreg as jlr
 
-from .messages import UserError, say
+from .messages import UserError, one_value_each, say
 from .parquet import read_parquet
 from .summaries import check_for_summaries
 from .table import Table, keyed, tidy
 from .workbooks import sheet_cells
 
 _DELIMITERS = (",", ";", "\t", "|")
+_CXSMILES_END = re.compile(r' \|[^|\s]*:[^|\s]*\|(?="?$)')
 _OPENERS = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 MAX_TEXT_BYTES = 2**31
 
@@ -39,7 +40,8 @@ class _Flags:
         pairs = [entry.partition("=")[::2] for entry in given if os.path.isfile(entry.partition("=")[0])]
         own = [value for file, value in pairs if os.path.samefile(file, self.path)]
         bare = [entry for entry in given if not os.path.isfile(entry.partition("=")[0])]
-        return (own or bare or [default])[-1]
+        chosen = one_value_each(f"--{name.replace('_', '-')}", ((self.path, value) for value in own or bare))
+        return chosen.get(self.path, default)
 
     def count(self, name: str) -> int:
         if not (text := self.text(name, "0")).isdecimal():
@@ -129,9 +131,9 @@ def _text_cells(path: str, flags: _Flags) -> np.ndarray:
     hint = re.match(r"sep=(.)\n", body)  # Excel's way to name the delimiter
 
     def widths(delimiter: str) -> list[int]:
-        return [
-            len(row) for row in itertools.islice(filter(None, csv.reader(io.StringIO(body), delimiter=delimiter)), 200)
-        ]
+        # The bars around the end of a CXSMILES, as in C[C@H](N)O |&1:1|, are no sign of a delimiter.
+        lines = (_CXSMILES_END.sub("", line) if delimiter == "|" else line for line in io.StringIO(body))
+        return [len(row) for row in itertools.islice(filter(None, csv.reader(lines, delimiter=delimiter)), 200)]
 
     def fit(delimiter: str) -> tuple[int, int]:
         """How many lines have the commonest width above one. Decimal commas split the rows but not the header."""

@@ -11,12 +11,12 @@ import numpy as np
 
 import jaxlinreg as jlr
 
-from .columns import block_of, named, noise_columns
-from .encoding import Input, encode, infer_inputs, levels_of, logarithms
+from .columns import WHOLE_PLOT, block_of, named, noise_columns
+from .encoding import Input, encode, infer_inputs, levels_of, logarithms, naming_vectors
 from .hints import hint_at_logarithms
-from .messages import UserError, listed, say
+from .messages import UserError, listed, one_value_each, say
 from .reading import read_table
-from .table import NUMBER, Table, key_of
+from .table import NO_BLOCK, NUMBER, Table, key_of, typed_levels
 
 CRITERIA = {
     "i-optimal": jlr.criteria.IOptimal,
@@ -43,8 +43,8 @@ class Runs:
     """`measured` holds each response by its key, with NaN where it is empty and infinity where the run failed.
 
     Those in `logs` are modelled by their logarithms. `blocks` are each run's position among `block`'s levels.
-    `noise` holds the known standard deviations of some responses. With `classes`, the one response holds
-    their positions. `ranges` hold the results that are possible.
+    `noise` holds the known standard deviations of some responses. With `classes`, which are as `spelling` gives
+    them, the one response holds their positions. `ranges` hold the results that are possible.
     """
 
     tables: Sequence[Table]
@@ -105,10 +105,40 @@ class Runs:
         return ", ".join(places[:12]) + f" and {len(places) - 12:,} more" * (len(places) > 12)
 
     def modelled_ranges(self) -> dict[str, tuple[float, float]]:
+        """Return the `ranges` on the scale that is modelled. On a log scale, one such as 0: rules nothing out."""
         with np.errstate(divide="ignore"):
-            return {
-                key: tuple(np.log(np.maximum(own, 0))) if key in self.logs else own for key, own in self.ranges.items()
+            ranges = {
+                key: tuple(np.log(np.maximum(ends, 0))) if key in self.logs else ends
+                for key, ends in self.ranges.items()
             }
+        return {key: ends for key, ends in ranges.items() if np.isfinite(ends).any()}
+
+    def as_typed(self, key: str, levels: Sequence[str]) -> list[str]:
+        """Return a column's levels or classes as the tables have them."""
+        typed = typed_levels(self.tables, key)
+        return [typed.get(level, level) for level in levels]
+
+    def shown_levels(self) -> dict[int, list[str]]:
+        """Return each category's levels as they were typed, by its position. A sequence's letters already are."""
+        return {
+            position: levels if self.inputs[position].reader else self.as_typed(self.inputs[position].key, levels)
+            for position, levels in levels_of(self.inputs).items()
+        }
+
+    def plots(self) -> np.ndarray | None:
+        """Number each run's whole plot, or return None if no table has any.
+
+        Each file counts its plots afresh, and a run with no plot is one of its own.
+        """
+        is_modelled = any(column.key == WHOLE_PLOT for column in self.with_block().inputs)
+        if is_modelled or not any(WHOLE_PLOT in table.columns for table in self.tables):
+            return None
+        names = [
+            f"{file} run {row}" if plot == NO_BLOCK else f"{file} plot {plot}"
+            for file, table in enumerate(self.tables)
+            for row, plot in enumerate(table.blocks(WHOLE_PLOT))
+        ]
+        return np.unique(names, return_inverse=True)[1]
 
     def tell_wild(self, runs: np.ndarray) -> None:
         say(
@@ -140,7 +170,7 @@ class Runs:
     def known(self, key: str) -> tuple[np.ndarray, np.ndarray]:
         rows = np.isfinite(self.measured[key])
         y = self.y(key)[rows]
-        return self.x[rows], np.array(self.classes)[y.astype(int)] if self.classes else y
+        return self.x[rows], np.array(self.as_typed(key, self.classes))[y.astype(int)] if self.classes else y
 
     @jlr.diagnostics.showing_progress()
     def fitted(self, key: str, options: argparse.Namespace) -> "Fitted":
@@ -149,8 +179,11 @@ class Runs:
         additive = None if self.block is None else [len(self.inputs)]
         settings = model_settings(options, runs.inputs)
         settings["classes"] = bool(self.classes)
+        x, y = runs.known(key)
         with jlr.diagnostics.collecting(jlr.diagnostics.LabelWarning) as warnings:
-            belief = jlr.fit(*runs.known(key), additive=additive, noise=self.known_noise(key), **settings)
+            belief = jlr.fit(
+                naming_vectors(runs.inputs, x), y, additive=additive, noise=self.known_noise(key), **settings
+            )
         wild = np.flatnonzero(np.isfinite(self.measured[key]))[wild_rows(warnings)]
         return Fitted(cast("jlr.Posterior | jlr.Process", belief), wild)
 
@@ -178,15 +211,16 @@ def model_settings(options: argparse.Namespace, inputs: list[Input]) -> dict[str
 
 
 def _ranges(options: argparse.Namespace, keys: list[str]) -> dict[str, tuple[float, float]]:
-    ranges = {}
+    ranges = []
     for text in getattr(options, "label_range", ()):
         match = re.fullmatch(rf"(?:(.+)=)?\s*({NUMBER})?\s*:\s*({NUMBER})?\s*", text)
         if not match or not (match[2] or match[3]) or not float(match[2] or "-inf") < float(match[3] or "inf"):
             raise UserError(f"Expected --label-range LOW:HIGH or RESULT=LOW:HIGH, with LOW < HIGH; got {text!r}.")
         if options.classify or (key_of(match[1]) not in keys if match[1] else len(keys) > 1):
             raise UserError(f"--label-range {text} must name one of the measured quantities, as in yield=0:100.")
-        ranges[key_of(match[1]) if match[1] else keys[0]] = float(match[2] or "-inf"), float(match[3] or "inf")
-    return ranges
+        ends = float(match[2] or "-inf"), float(match[3] or "inf")
+        ranges.append((key_of(match[1]) if match[1] else keys[0], ends))
+    return one_value_each("--label-range", ranges)
 
 
 def _class_names(table: Table, key: str) -> list[str]:
@@ -214,11 +248,12 @@ def _deviations(table: Table, column: str) -> np.ndarray:
 def results_in(
     table: Table, key: str, log: bool, classes: list[str], options: argparse.Namespace, fate: str
 ) -> np.ndarray:
-    words = dict.fromkeys(map(key_of, options.failed), np.inf)
+    meanings = [(key_of(word), np.inf) for word in options.failed]
     for text in options.read_as:
         if not (match := re.fullmatch(rf"(.+)=\s*({NUMBER})\s*", text)):
             raise UserError(f"Expected --read-as TEXT=NUMBER; got {text!r}.")
-        words[key_of(match[1])] = float(match[2])
+        meanings.append((key_of(match[1]), float(match[2])))
+    words = one_value_each("--failed and --read-as", meanings)
     if options.classify:
         positions = {name: float(position) for position, name in enumerate(classes)}
         values = np.array([positions.get(name, np.nan) for name in _class_names(table, key)])

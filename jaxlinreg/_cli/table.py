@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import unicodedata
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
@@ -54,7 +55,8 @@ class Table:
     """Columns by key. Each is an array of text or of numbers. `lines` says where each row is in the file.
 
     A .npy file also keeps its memory map, `array`, of which the columns are views. Some sources say which
-    columns are `categorical`, or `logs`, on a log scale.
+    columns are `categorical`, or `logs`, on a log scale. For each column that is an entry of a column of lists,
+    `vectors` has that column's name.
     """
 
     path: str
@@ -66,6 +68,7 @@ class Table:
     array: np.ndarray | None = None
     categorical: frozenset[str] = frozenset()
     logs: frozenset[str] = frozenset()
+    vectors: dict[str, str] = dataclasses.field(default_factory=dict)
     _distinct: dict[str, tuple[np.ndarray, list[str]]] = dataclasses.field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
@@ -204,6 +207,15 @@ class Table:
     def level_of_each(self, key: str) -> np.ndarray:
         codes, levels = self.levels(key)
         return np.array(levels, object)[codes]
+
+
+def typed_levels(tables: Iterable[Table], key: str) -> dict[str, str]:
+    """Map each level of a text column, as `spelling` gives it, to the way that it was first typed, such as TRUE."""
+    typed: dict[str, str] = {}
+    for table in tables:
+        for cell in table.distinct(key)[1] if key in table.columns and table.is_text(key) else ():
+            typed.setdefault(spelling(cell, table.plain_number(cell)), cell)
+    return typed
 
 
 def spelling(level: str, number: str | None) -> str:

@@ -118,13 +118,11 @@ def sheet_cells(path: str, name: str, decimal: str) -> np.ndarray:
     def text(value: object) -> str:
         if isinstance(value, datetime.date):
             return Date(value)
-        return (
-            ""
-            if value is None
-            else repr(value).replace(".", decimal)
-            if isinstance(value, float)
-            else unescape(str(value))
-        )
+        if isinstance(value, bool):
+            return str(value).upper()  # as a spreadsheet shows it
+        if isinstance(value, float):
+            return repr(value).replace(".", decimal)
+        return "" if value is None else unescape(str(value))
 
     content = io.BytesIO(Path(path).read_bytes())
     try:

@@ -76,21 +76,22 @@ def beside(table: Table, *ours: str) -> list[str]:
 def write_rows(outputs: Outputs, path: str | None, rows: Iterable[Sequence[str]]) -> None:
     if path is None:
         sys.stdout.flush()
-        return _write_text(sys.stdout.buffer, rows, ",")
+        return _write_text(sys.stdout.buffer, rows, ",", "utf-8")
     suffix = Path(path).suffix.lower()
     with outputs.file(path) as file:
         if suffix == ".xlsx":
             _write_sheet(file, rows)
         else:
-            _write_text(file, rows, "\t" if suffix == ".tsv" else ",")
+            # Excel reads a file as UTF-8 only if it starts with a byte-order mark.
+            _write_text(file, rows, "\t" if suffix == ".tsv" else ",", "utf-8-sig")
 
 
-def _write_text(file: IO[bytes], rows: Iterable[Sequence[str]], delimiter: str) -> None:
+def _write_text(file: IO[bytes], rows: Iterable[Sequence[str]], delimiter: str, encoding: str) -> None:
     def guarded(cell: str) -> str:
         is_number = isinstance(cell, Number) or re.fullmatch(NUMBER, cell.removeprefix("-")) and cell[0] == "-"
         return f"'{cell}" if cell.startswith(FORMULA_STARTS) and not is_number else cell
 
-    text = io.TextIOWrapper(file, "utf-8", newline="")
+    text = io.TextIOWrapper(file, encoding, newline="")
     try:
         csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(map(guarded, row) for row in rows)
     finally:
@@ -163,18 +164,28 @@ def write_picture(outputs: Outputs, path: str | None, draw: Callable[[Any], Any]
         picture.savefig(file, format=kind, metadata=undated)
 
 
-def predicted_columns(mean: np.ndarray, deviation: np.ndarray, log: bool, suffix: str) -> dict[str, Result]:
-    """For a response modelled by its logarithm, the prediction is the median, and a 95% interval comes with it."""
-    columns = {"prediction": mean, "std": deviation}
+def predicted_columns(
+    interval: np.ndarray, log: bool, label_range: tuple[float, float] | None, suffix: str
+) -> dict[str, Result]:
+    """Make one response's columns. One that is modelled by its logarithm also gets `low` and `high`.
+
+    Args:
+        interval: each row's median and the ends of its 95% interval, (3, rows), on the scale that is modelled.
+        log: whether that scale is the response's logarithm.
+        label_range: the labels that are possible on that scale, if any are not.
+        suffix: follows each column's name.
+    """
+    median, low, high = interval if label_range is None else interval.clip(*label_range)
+    deviation = (high - low) / (2 * NORMAL_95)
+    columns = {"prediction": median, "std": deviation}
     if log:
         with np.errstate(over="ignore"):
-            columns = {
-                "prediction": np.exp(mean),
-                "std": np.exp(mean + deviation**2 / 2) * np.sqrt(np.expm1(deviation**2)),
-                "low": np.exp(mean - NORMAL_95 * deviation),
-                "high": np.exp(mean + NORMAL_95 * deviation),
-            }
-    return {name + suffix: Result(values, columns["std"]) for name, values in columns.items()}
+            if label_range is None:
+                deviation = np.exp(median + deviation**2 / 2) * np.sqrt(np.expm1(deviation**2))
+            else:  # most of a log-normal's variance may lie beyond the range
+                deviation = (np.exp(high) - np.exp(low)) / (2 * NORMAL_95)
+            columns = {"prediction": np.exp(median), "std": deviation, "low": np.exp(low), "high": np.exp(high)}
+    return {name + suffix: Result(values, deviation) for name, values in columns.items()}
 
 
 def classified_columns(found: "jlr.Classified") -> dict[str, Result]:

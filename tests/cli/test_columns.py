@@ -1,13 +1,17 @@
 """What the command takes each column for: inputs, other results, molecules and sequences."""
 
+import itertools
 import os
 import re
 from pathlib import Path
 
+import jax
 import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
+
+import jaxlinreg as jlr
 
 from .. import reference
 from ..problems import TWINS
@@ -120,3 +124,52 @@ def test_outputs_name_the_users_file_and_keep_its_letters(command, runs, monkeyp
     monkeypatch.setattr(os, "replace", held_open)
     command("design --factor u=0:1 -n 3 -o plan.csv", error="^error: plan.csv: Access is denied. If another program")
     assert not list(Path().glob(".jaxlinreg*"))
+
+
+@pytest.mark.long
+def test_several_columns_of_molecules(command, rng):
+    acids, amines = ([f"{'C' * length}{group}" for length in range(1, 10)] for group in ("C(=O)O", "N"))
+    pool = pd.DataFrame(itertools.product(acids, amines, ["CO", "CC#N"]), columns=["acid", "amine", "solvent"])
+    score = pool.acid.str.len() - pool.amine.str.len()
+    pool.to_csv("pool.csv", index=False)
+    pool.assign(y=score + 0.1 * rng.normal(size=len(pool))).sample(40, random_state=0).to_csv("runs.csv", index=False)
+    flags = "--smiles acid,amine --smiles solvent"
+    rows = frame(command(f"select --labelled runs.csv --pool pool.csv --maximize y -k 4 {flags}")[0]).row - 1
+    assert score[rows].mean() > score.quantile(0.75)
+    command(f"fit runs.csv --target y -o model.npz {flags}")
+    assert frame(command("predict model.npz pool.csv")[0]).prediction.corr(score) > 0.9
+
+
+@pytest.mark.slow
+def test_an_isomer_of_a_past_run_is_still_a_candidate(command):
+    cis, trans = (f"[NH3]->[Pt@SP{shape}](<-[NH3])(Cl)Cl" for shape in (1, 2))
+    alanine = "C[C@H](N)C(=O)O"
+    pd.DataFrame({"drug": [cis, alanine, "CCO"], "y": [1, 2, 3]}).to_csv("runs.csv", index=False)
+    pool = ["Cl[Pt@SP2](<-[NH3])(Cl)<-[NH3]", trans, alanine, f"{alanine} |&1:1|"]
+    pd.DataFrame({"drug": pool}).to_csv("pool.csv", index=False)
+    picks = frame(command("select --labelled runs.csv --pool pool.csv --smiles drug --target y -k 2")[0])
+    assert sorted(picks.row) == [2, 4]
+
+
+@pytest.mark.long
+def test_a_parquet_column_of_embeddings_is_modelled_as_the_library_models_it(command, rng):
+    vectors = rng.normal(size=(150, 3)) @ rng.normal(size=(3, 24)) * rng.uniform(0.05, 1, 24)
+    pool = pd.DataFrame({"dose": rng.random(150), "text": list(vectors)})
+    y = np.sin(5 * pool.dose) + np.tanh(vectors[:, 0]) + 0.05 * rng.normal(size=150)
+    pool.to_parquet("pool.parquet")
+    pool.assign(y=y)[:40].to_parquet("runs.parquet")
+    pool.assign(y=2 * y)[40:80].to_parquet("earlier.parquet")
+    with jax.enable_x64(True):
+        expected = jlr.predict(jlr.fit(pool[:40], y[:40]), pool).mean
+        searched = jlr.suggest(pool[:40], y[:40], pool, 3, aim="maximize").indices
+        spread = jlr.suggest([], [], pool, 3).indices
+    command("fit runs.parquet --target y -o model.npz")
+    np.testing.assert_allclose(frame(command("predict model.npz pool.parquet")[0]).prediction, expected, atol=1e-4)
+    select = "select --pool pool.parquet -k 3"
+    search = f"{select} --labelled runs.parquet --maximize y"
+    output, messages = command(search)
+    assert (frame(output).row - 1).tolist() == searched.tolist() and "Run to adopt now" in messages
+    assert (frame(command(select)[0]).row - 1).tolist() == spread.tolist()
+    assert "Trust in earlier.parquet" in command(f"{search} --earlier earlier.parquet")[1]
+    assert "Inputs: dose." in command("fit runs.parquet --target y --ignore text --basis linear")[1]
+    command("backtest runs.parquet --target y --trials 2 --rounds 1")

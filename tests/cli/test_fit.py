@@ -165,3 +165,20 @@ def test_several_files_are_one_table_and_a_wild_result_is_named_by_its_own(comma
     assert "cannot explain the result in row 3 of second.csv" in messages
     for text in (messages, Path("fit.html").read_text("utf-8")):
         assert re.search(r"Labels to check[^,]*row 3 of second.csv", text)
+
+
+@pytest.mark.slow
+def test_a_split_plot_of_our_own_design_is_tested_against_its_plots(command, rng):
+    design = "design --factor oven=100,200 --factor time=1,3 --hard-to-change oven --basis interactions -n 24"
+    runs = frame(command(design)[0])
+    runs["y"] = runs.time + 3 * rng.normal(size=7)[runs.whole_plot] + rng.normal(size=24)
+    runs.to_csv("runs.csv", index=False)
+    summary = command("fit runs.csv --target y --basis interactions")[0]
+    # In a balanced design, a hard-to-change factor is tested by a regression on the plots' means.
+    peer = smf.ols("y ~ oven", runs.groupby("whole_plot").mean()).fit()
+    expected = [peer.params.oven, peer.bse.oven, *peer.conf_int().loc["oven"], peer.pvalues.oven]
+    np.testing.assert_allclose(effect(summary, "oven"), expected, rtol=5e-3)
+    assert "tests allow for them" in summary
+    runs[:12].to_csv("first.csv", index=False)
+    runs[12:].assign(whole_plot=runs.whole_plot - 3).to_csv("second.csv", index=False)
+    assert command("fit first.csv second.csv --target y --basis interactions")[0] == summary

@@ -80,7 +80,7 @@ def test_our_own_models_and_reports_are_brought_up_to_date(command, runs):
 def test_names_that_look_like_numbers_are_written_as_typed(command, runs):
     ids = ["1e5", "1.10", "1.1", "12", *(f"x{i}" for i in range(8))]
     pd.read_csv("pool.csv").assign(id=ids).to_csv("pool.csv", index=False, float_format="%.2f")
-    command(f"{SELECT} -k 12 -o picks.xlsx")
+    command(SELECT.replace("-k 2", "-k 12 -o picks.xlsx"))
     picks = pd.read_excel("picks.xlsx", dtype=object).sort_values("row")
     assert list(map(str, picks.id)) == ids and not any(isinstance(cell, str) for cell in picks.heat)
     for levels in ("007,008,1e5", "1e-3,1.10,12345678901234567"):
@@ -161,3 +161,11 @@ def test_a_model_of_the_last_release_reads_molecules_as_it_did(command):
     expected[["smiles"]].to_csv("new.csv", index=False)
     found = pd.read_csv(io.StringIO(command(f"predict {path}.npz new.csv")[0]))
     np.testing.assert_allclose(found[["prediction", "std"]], expected[["prediction", "std"]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv"])
+def test_a_text_file_tells_excel_that_it_is_utf_8_and_a_pipe_gets_plain_text(command, suffix):
+    line = "design --factor 'dose µM=0:1' --factor base=éther,eau --basis linear -n 4"
+    command(f"{line} -o plan.{suffix}")
+    assert Path(f"plan.{suffix}").read_bytes().startswith(b"\xef\xbb\xbfdose \xc2\xb5M")
+    assert command(f"{line} --existing plan.{suffix}")[0].startswith("dose µM,base\n")

@@ -8,6 +8,7 @@ import numpy as np
 
 import jaxlinreg as jlr
 
+from ..encoding import naming_vectors
 from ..messages import UserError, say
 from ..outputs import Outputs
 from ..runs import CRITERIA, model_settings, read_runs, targets_of
@@ -40,7 +41,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
     result = jlr.diagnostics.showing_progress()(jlr.diagnostics.backtest)(
         jax.random.key(options.seed),
         functools.partial(jlr.fit, **model_settings(options, runs.inputs)),
-        x,
+        naming_vectors(runs.inputs, x),
         y,
         initial=initial,
         batch_size=batch_size,

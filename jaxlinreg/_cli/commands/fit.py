@@ -12,8 +12,7 @@ import numpy as np
 
 import jaxlinreg as jlr
 
-from ..columns import WHOLE_PLOT
-from ..encoding import describe, levels_of
+from ..encoding import describe
 from ..messages import UserError, listed, say
 from ..outputs import Outputs
 from ..runs import Fitted, Runs, read_runs, targets_of
@@ -21,7 +20,6 @@ from ..writing import write_picture
 
 _SMOOTH = "a smooth surface, in which the inputs may interact"
 _SUSPECTS = 5
-_PLOTS = "the standard errors and p values do not allow for them, and are too small for hard-to-change factors"
 
 
 def run(options: argparse.Namespace, outputs: Outputs) -> None:
@@ -37,14 +35,14 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
     for fitted in fits.values():
         if len(fitted.wild):
             runs.tell_wild(fitted.wild)
-    notes = {"Whole plots": _PLOTS} if WHOLE_PLOT in runs.tables[0].columns else {}
     title = f"Fit of {', '.join(Path(table.path).name for table in runs.tables)}"
-    found = write_report(options, outputs, runs, fits, notes, title)
+    found = write_report(options, outputs, runs, fits, {}, title)
     write_picture(outputs, options.plot, lambda ax: jlr.plot.left_out(found[0], ax=ax))
     if options.output:
+        ranges = runs.modelled_ranges()
         first, *others = (
             {"posterior": fitted.belief, "target": runs.names[key], "offset": 0.0, "log": key in runs.logs}
-            | ({"range": np.array(runs.modelled_ranges()[key])} if key in runs.ranges else {})
+            | ({"range": np.array(ranges[key])} if key in ranges else {})
             for key, fitted in fits.items()
         )
         columns = {"inputs": [vars(column) for column in runs.inputs], "block": runs.block and vars(runs.block)}
@@ -102,7 +100,10 @@ def _findings(
     runs = runs.without(key, fitted.wild)
     inputs = runs.with_block().inputs
     x, y = runs.with_block().known(key)
-    columns: dict[str, Any] = {"names": [column.label for column in inputs], "levels": levels_of(inputs)}
+    levels = runs.with_block().shown_levels()
+    columns: dict[str, Any] = {"names": [column.label for column in inputs], "levels": levels}
+    plots = runs.plots()
+    plots = None if plots is None else plots[np.isfinite(runs.measured[key])]
     noise_scale = _noise_scale(posterior, runs.known_noise(key))
     effects = None
     mixture = () if posterior.model.has_kernel else getattr(posterior.model.basis, "mixture", ())
@@ -112,7 +113,7 @@ def _findings(
         if terms.size() > 2000:
             say(f"The {options.basis} model has {terms.size():,} terms, too many to list.")
         else:
-            effects = jlr.diagnostics.effects(terms, x, y, noise_scale=noise_scale)
+            effects = jlr.diagnostics.effects(terms, x, y, noise_scale=noise_scale, plots=plots)
     if mixture:
         say(f"{', '.join(inputs[j].name for j in mixture)} always have the same sum, so they are taken as a mixture.")
     found = jlr.diagnostics.findings(
@@ -134,4 +135,13 @@ def _findings(
         if options.basis == "smooth"
         else f"{options.basis}{' mixture' * bool(mixture)}, with {len(posterior.to_weights().mean):,} terms",
     }
-    return dataclasses.replace(found, summary=lines | found.summary | notes)
+    about_plots = {} if plots is None else {"Whole plots": _about_plots(len(np.unique(plots)), effects)}
+    return dataclasses.replace(found, summary=lines | found.summary | about_plots | notes)
+
+
+def _about_plots(count: int, effects: "jlr.diagnostics.Effects | None") -> str:
+    if effects is None or effects.plot_noise is None:
+        return f"{count:,}, which this model does not allow for. For tests that do, pass a polynomial --basis"
+    if np.isnan(effects.plot_noise):
+        return f"{count:,}, whose shifts cannot be estimated, so effects that depend on them have no standard error"
+    return f"{count:,}, with shifts of standard deviation {effects.plot_noise:.4g}; the effects' tests allow for them"

@@ -54,15 +54,10 @@ def _predicted(saved: dict[str, Any], x: np.ndarray) -> dict[str, Result]:
     if saved.get("classes"):
         return classified_columns(jlr.classify(saved["posterior"], x))
     columns: dict[str, Result] = {}
-    for own in (saved, *saved.get("others", ())):
-        prediction = jlr.predict(own["posterior"], x)
-        mean = np.asarray(prediction.mean, float) + own["offset"]
-        deviation = np.sqrt(np.asarray(prediction.variance, float))
-        if "range" in own:
-            low, high = (np.clip(mean + side * NORMAL_95 * deviation, *own["range"]) for side in (-1, 1))
-            mean = mean.clip(*own["range"])
-            deviation = (high - low) / (2 * NORMAL_95)
-        columns |= predicted_columns(
-            mean, deviation, own.get("log", False), "" if own is saved else f"_{own['target']}"
-        )
+    for response in (saved, *saved.get("others", ())):
+        prediction = jlr.predict(response["posterior"], x)
+        mean = np.asarray(prediction.mean, float) + response["offset"]
+        interval = mean + np.outer([0, -NORMAL_95, NORMAL_95], np.sqrt(np.asarray(prediction.variance, float)))
+        suffix = "" if response is saved else f"_{response['target']}"
+        columns |= predicted_columns(interval, response.get("log", False), response.get("range"), suffix)
     return columns

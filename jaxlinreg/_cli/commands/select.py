@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import cast
 
 import numpy as np
+import pandas as pd
 
 import jaxlinreg as jlr
 
 from ..aims import Aim
 from ..columns import choose_inputs
-from ..encoding import encode, infer_inputs, named_like, quantities_of
+from ..encoding import encode, infer_inputs, named_like, naming_vectors, quantities_of
 from ..factors import Factors, keeps_rules
 from ..messages import UserError, listed, say
 from ..outputs import Outputs
@@ -20,9 +21,8 @@ from ..pictures import draw_choice, draw_front
 from ..pool import limits_on, review
 from ..reading import read_table
 from ..runs import Runs, model_settings, results_in, wild_rows
-from ..table import Table, key_of
+from ..table import Table, key_of, spelling, tidy
 from ..writing import (
-    NORMAL_95,
     Result,
     classified_columns,
     predicted_columns,
@@ -52,7 +52,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
     done = np.unique(np.nonzero([~np.isnan(runs.measured[key]) for key in aim.responses if past])[-1])
     waiting = np.setdiff1d(np.arange(0 if is_pool_too else len(runs.x)), done)
     shifts = {key: runs.shifts(key, options) for key in runs.measured if np.isfinite(runs.measured[key]).any()}
-    y = {key: (runs.y(key) - own[runs.blocks])[done] for key, own in shifts.items()}
+    y = {key: _in_the_average_block(runs, key, block_shifts)[done] for key, block_shifts in shifts.items()}
     settings = model_settings(options, runs.inputs) | {"learn_by": options.criterion}
     is_allowed = np.concatenate([np.ones(0, bool), *(keeps_rules(own, options, table) for own in past if aim.sought)])
     settings |= _goal(aim, runs, past, list(y), is_allowed) if y or not options.earlier else {}
@@ -67,14 +67,18 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
         y = y or {key: np.full(len(done), np.nan) for key in aim.responses}
         settings["earlier"] = [_earlier_task(path, runs, list(y), factors, options) for path in options.earlier]
     y = y or {"": np.full(len(done), np.nan)}  # with no label, any run that was made has failed
-    labels = runs.known(aim.responses[0])[1] if runs.classes else y
+    # Classes go by their positions, since a name such as "learn" would be taken for an aim.
+    labels = pd.Categorical(runs.measured[aim.responses[0]][done].astype(int)) if runs.classes else y
 
     if factors is None:
         x = encode(table, runs.inputs)
         made = runs.x
         limits = limits_on(table, x, runs, np.union1d(done, waiting), options)
+        # The columns' names are read from the finished runs, or from the pool if there are none.
+        finished = naming_vectors(runs.inputs, made[done])
+        pool = x if len(done) else naming_vectors(runs.inputs, x)
         with jlr.diagnostics.collecting(jlr.diagnostics.OutlierWarning) as outliers, _telling_wild(runs, done):
-            new = jlr.suggest(made[done], labels, x, options.k, pending=made[waiting], **limits, **settings)
+            new = jlr.suggest(finished, labels, pool, options.k, pending=made[waiting], **limits, **settings)
         rows = np.asarray(new.indices)
         review(rows, limits.get("cost"), outliers if options.pool and not options.skip_outliers else [])
     else:
@@ -111,6 +115,8 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
     blocks = np.full(len(rows), -1) if runs.block is None else runs.block.codes_in(table)[rows]
     if runs.classes:
         results = classified_columns(jlr.classify(new.belief, x[rows] if factors is None else new.x))
+        names = np.array(runs.as_typed(aim.responses[0], runs.classes))
+        results["prediction"] = Result(names[results["prediction"].values])
     else:
         results = _results(new, runs, shifts, blocks, bool(settings.get("require")))
     if len(aim.sought) > 1 and "aim" in settings:
@@ -129,10 +135,21 @@ def _telling_wild(runs: Runs, done: np.ndarray) -> Iterator[None]:
         runs.tell_wild(done[wild_rows(warnings)])
 
 
-def _class_to_find(options: argparse.Namespace, runs: Runs) -> str:
-    if options.find not in runs.classes:
-        raise UserError(f"--find needs --classify and one of its classes, which are: {listed(runs.classes)}.")
-    return options.find
+def _in_the_average_block(runs: Runs, key: str, block_shifts: np.ndarray) -> np.ndarray:
+    """Return the labels less their blocks' shifts, but within the range that is possible. A failure stays one."""
+    labels = runs.y(key) - block_shifts[runs.blocks]
+    low, high = runs.modelled_ranges().get(key, (-np.inf, np.inf))
+    return np.where(np.isfinite(labels), labels.clip(low, high), labels)
+
+
+def _class_to_find(options: argparse.Namespace, runs: Runs) -> int:
+    """Return its position among the classes."""
+    wanted = tidy(options.find)
+    level = spelling(wanted, runs.tables[0].plain_number(wanted)) if runs.classes else None
+    if level not in runs.classes:
+        names = runs.as_typed(key_of(options.classify or ""), runs.classes)
+        raise UserError(f"--find needs --classify and one of its classes, which are: {listed(names)}.")
+    return runs.classes.index(level)
 
 
 def _earlier_task(
@@ -190,11 +207,11 @@ def _results(
     """For picks in these blocks, where −1 is the average one."""
     results: dict[str, Result] = {}
     for number, key in enumerate(runs.names or [""]):
-        mean = deviation = np.full(len(blocks), np.nan)
+        interval = np.full((3, len(blocks)), np.nan)
         if key in shifts:
             output = list(shifts).index(key)
-            mean = new.prediction[:, output] + np.append(shifts[key], 0)[blocks]
-            deviation = (new.high - new.low)[:, output] / (2 * NORMAL_95)
-        results |= predicted_columns(mean, deviation, key in runs.logs, f"_{runs.names[key]}" if number else "")
+            interval = np.array([new.prediction, new.low, new.high])[..., output] + np.append(shifts[key], 0)[blocks]
+        suffix = f"_{runs.names[key]}" if number else ""
+        results |= predicted_columns(interval, key in runs.logs, runs.modelled_ranges().get(key), suffix)
     chance = {"chance": Result(new.chance)} if has_limits else {}
     return results | chance | {"score": Result(new.scores)}
