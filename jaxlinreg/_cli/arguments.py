@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import jaxlinreg as jlr
 
+from .parser import Parser
+
 CRITERIA = ("i-optimal", "variance", "d-optimal", "a-optimal", "coverage")
 POLYNOMIALS = ("quadratic", "interactions", "linear")
 BASES = ("smooth", "linear", "quadratic", "interactions")
@@ -65,10 +67,10 @@ def _add_region(parser: argparse.ArgumentParser, table: str, text: str) -> None:
         ),
         (group, "--where", "LIMIT", 'a linear limit, such as "2*u+v<=4" or "u+v=1"; repeat it'),
         (group, "--forbid", "NAME=LEVEL,...", "a combination of levels that cannot be run; repeat it"),
+        (group, "--mixture", "A,B,C=TOTAL", "components that sum to a total; --factor bounds one; repeat it"),
+        (group, "--nonzero", "A,B,C=K", "ingredients of which at most K are not 0 in any run; repeat it"),
     ):
         home.add_argument(flag, action="append", default=[], metavar=value, help=text)
-    group.add_argument("--mixture", metavar="A,B,C=TOTAL", help="components that sum to a total; --factor bounds one")
-    group.add_argument("--nonzero", metavar="A,B,C=K", help="ingredients of which at most K are not 0 in any run")
 
 
 def _add_aims(parser: argparse.ArgumentParser) -> None:
@@ -95,11 +97,9 @@ def _add_results(parser: argparse.ArgumentParser) -> None:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    # With no abbreviations, a new flag can never break a script.
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         "jaxlinreg",
         description="Choose the next experiments. Tables are CSV or TSV (also compressed), xlsx, Parquet or .npy.",
-        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"jaxlinreg {jlr.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -107,7 +107,7 @@ def make_parser() -> argparse.ArgumentParser:
     def command(
         name: str, text: str, output: str = "a .csv, .tsv or .xlsx file (default: standard output)"
     ) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=text, description=f"{text.capitalize()}.", allow_abbrev=False)
+        sub = commands.add_parser(name, help=text, description=f"{text.capitalize()}.")
         sub.add_argument("-o", "--output", metavar="FILE", help=output)
         sub.add_argument("--plot", metavar="FILE", help="also draw a picture: .png, .svg or .pdf")
         sub.add_argument("--force", action="store_true", help="replace files that exist, whatever they hold")

@@ -12,7 +12,7 @@ import numpy as np
 import jaxlinreg as jlr
 
 from .columns import named
-from .messages import UserError, listed
+from .messages import UserError, listed, one_value_each
 from .table import CODE, FACTORS, NUMBER, Table, key_of, spelling, tidy
 
 #: Each level as it is modelled, and as it was typed.
@@ -54,27 +54,21 @@ def _factor(specification: str, logs: list[str], categories: list[str]) -> "tupl
     return name, typed
 
 
-def mixture_of(options: argparse.Namespace) -> tuple[list[str], float]:
-    """The components' names and their total."""
-    if not options.mixture:
-        return [], 0.0
-    text, _, total = map(tidy, options.mixture.rpartition("="))
+def read_mixture(rule: str) -> tuple[list[str], float]:
+    """Return the names of the components in one --mixture, and their total."""
+    text, _, total = map(tidy, rule.rpartition("="))
     names = [tidy(name) for name in text.split(",")]
     are_different = all(names) and len(set(map(key_of, names))) == len(names) > 1
     if not (are_different and re.fullmatch(NUMBER, total) and 0 < float(total) < math.inf):
-        raise UserError(
-            f"Expected --mixture A,B,C=TOTAL, with different names and a positive total; got {options.mixture!r}."
-        )
+        raise UserError(f"Expected --mixture A,B,C=TOTAL, with different names and a positive total; got {rule!r}.")
     return names, float(total)
 
 
-def sparsity_of(options: argparse.Namespace) -> tuple[list[str], int] | None:
-    """The keys of the ingredients that --nonzero names, and how many of them a run may have."""
-    if not options.nonzero:
-        return None
-    text, _, count = map(tidy, options.nonzero.rpartition("="))
+def _read_nonzero(rule: str) -> tuple[list[str], int]:
+    """Return the keys of the ingredients in one --nonzero, and how many of them a run may have."""
+    text, _, count = map(tidy, rule.rpartition("="))
     if not (all(map(tidy, text.split(","))) and count.isdecimal() and int(count) > 0):
-        raise UserError(f"Expected --nonzero A,B,C=K, with a whole K of 1 or more; got {options.nonzero!r}.")
+        raise UserError(f"Expected --nonzero A,B,C=K, with a whole K of 1 or more; got {rule!r}.")
     return list(dict.fromkeys(map(key_of, text.split(",")))), int(count)
 
 
@@ -96,16 +90,15 @@ def keeps_rules(table: Table, options: argparse.Namespace, outline: Table | None
     """
     outline = table if outline is None else outline
     mask = np.ones(len(table), bool)
-    components, total = mixture_of(options)
     if options.where:
         keys = [key for key in outline.columns if _is_numeric(outline, key)]
         for weights, limit in zip(*jlr.design.linear_limits(options.where, keys), strict=True):
             terms = [weight * table.numbers(key) for weight, key in zip(weights, keys, strict=True) if weight]
             mask &= sum(terms) <= limit + 4e-16 * sum(map(np.abs, terms))
-    if components:
+    for components, total in map(read_mixture, options.mixture):
         mask &= np.abs(sum(table.numbers(table.find(name)) for name in components) - total) <= 0.011 * total
-    if sparsity := sparsity_of(options):
-        mask &= sum(table.numbers(table.find(key)) != 0 for key in sparsity[0]) <= sparsity[1]
+    for ingredients, most in map(_read_nonzero, options.nonzero):
+        mask &= sum(table.numbers(table.find(key)) != 0 for key in ingredients) <= most
     for rule in options.forbid:
         levels = _forbidden(
             outline, rule, [key for key in outline.columns if outline is not table and _is_numeric(outline, key)]
@@ -116,7 +109,7 @@ def keeps_rules(table: Table, options: argparse.Namespace, outline: Table | None
 
 def _forbidden(table: Table, rule: str, ranges: Sequence[str] = ()) -> dict[str, str]:
     """Each column's level, as the table spells it."""
-    found = {}
+    pairs = []
     for clause in re.split(r",(?=[^,=]*=)", rule):
         name, _, value = map(tidy, clause.partition("="))
         if not value or key_of(name) not in table.columns:
@@ -127,8 +120,8 @@ def _forbidden(table: Table, rule: str, ranges: Sequence[str] = ()) -> dict[str,
         levels = [value] if key_of(name) in ranges else table.levels(key_of(name))[1]
         if not (alike := [level for level in levels if level.casefold() == value.casefold()]):
             raise UserError(f"--forbid {rule!r}: {name!r} has no level {value!r}. It has {listed(levels)}.")
-        found[key_of(name)] = value if value in alike else alike[0]
-    return found
+        pairs.append((key_of(name), value if value in alike else alike[0]))
+    return one_value_each("one --forbid", pairs)
 
 
 class Factors:
@@ -136,17 +129,19 @@ class Factors:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
-        components, total = mixture_of(options)
+        mixtures = [read_mixture(rule) for rule in options.mixture]
+        components = [name for names, _ in mixtures for name in names]
+        self.mixtures = [([key_of(name) for name in names], total) for names, total in mixtures]
         logs, categories = (named(flags, [], missing_ok=True) for flags in (options.log, options.categorical))
         given = [_factor(specification, logs, categories) for specification in options.factor]
         if len({key_of(name) for name, _ in given}) < len(given):
             raise UserError(f"Expected each --factor to have a name of its own; got {listed(options.factor)}.")
-        pairs = [*((name, jlr.Range(0, total)) for name in components), *given]
+        most = {name: min(total for keys, total in self.mixtures if key_of(name) in keys) for name in components}
+        pairs = [*((name, jlr.Range(0, total)) for name, total in most.items()), *given]
         self.names = {key_of(name): name for name, _ in pairs}
         self.typed = {key_of(name): values for name, values in pairs if isinstance(values, dict)}
         self.parameters = {key_of(name): list(own) if isinstance(own, dict) else own for name, own in pairs}
         self.ranges = {key: own for key, own in self.parameters.items() if isinstance(own, jlr.Range)}
-        self.mixture = ([key_of(name) for name in components], total) if components else None
         if any(
             self.ranges[key].log or self.ranges[key].low < 0 for key in self.ranges.keys() & map(key_of, components)
         ):
@@ -167,14 +162,14 @@ class Factors:
             self.parameters,
             where=self.options.where,
             forbid=forbid,
-            mixture=self.mixture,
+            mixture=self.mixtures,
             resolution=resolution,
-            at_most=sparsity_of(self.options),
+            at_most=[_read_nonzero(rule) for rule in self.options.nonzero],
         )
 
     def grid(self) -> Table:
         """Rounded only where limits or logarithms would give endless digits."""
-        is_plain = not (self.options.where or self.mixture or self.outline.logs)
+        is_plain = not (self.options.where or self.mixtures or self.outline.logs)
         return self.table(self.space(1e-12 if is_plain else 1e-3).grid(key=jax.random.key(self.options.seed)))
 
     def table(self, runs: Sequence[Mapping[str, str | float]]) -> Table:

@@ -9,7 +9,7 @@ import jaxlinreg as jlr
 
 from ..columns import BLOCK, WHOLE_PLOT, named
 from ..encoding import encode, infer_inputs, levels_of, quantities_of
-from ..factors import Factors, allowed, mixture_of
+from ..factors import Factors, allowed, read_mixture
 from ..messages import UserError, say
 from ..outputs import Outputs
 from ..pictures import draw_choice
@@ -30,23 +30,29 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
         for code in np.setdiff1d(existing[:, j], x[:, j]):  # often a misspelling
             say(f"warning: The existing runs have {levels[int(code)]!r} for {inputs[j].name!r}, and no candidate has.")
 
-    def positions(names: list[str]) -> list[int]:
-        return [j for j, column in enumerate(inputs) if column.key in named(names, [table])]
+    hard = named(options.hard_to_change, [table])
+    mixtures = [named(read_mixture(rule)[0], [table]) for rule in options.mixture]
+    implied = _implied_components(mixtures, hard)
+    kept = [j for j, column in enumerate(inputs) if column.key not in implied]
+    modelled = [inputs[j] for j in kept]
+
+    def positions(keys: list[str]) -> list[int]:
+        return [j for j, column in enumerate(modelled) if column.key in keys]
 
     free = np.flatnonzero(allowed(table, options))
     plan = jlr.design.plan(
-        x[free],
+        x[free][:, kept],
         options.n,
         model=options.basis,
-        names=[column.label for column in inputs],
-        levels=levels_of(inputs),
-        mixture=positions(mixture_of(options)[0]) or None,
+        names=[column.label for column in modelled],
+        levels=levels_of(modelled),
+        mixture=(positions(mixtures[0]) or None) if mixtures else None,
         criterion=CRITERIA[options.criterion](),
-        existing=existing,
+        existing=existing[:, kept],
         replace=not options.no_repeats,
         center_points=options.center_points,
         blocks=options.blocks,
-        hard=positions(options.hard_to_change),
+        hard=positions(hard),
         plots=options.whole_plots,
         key=jax.random.key(options.seed) if options.seed else None,
     )
@@ -68,3 +74,15 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
         for i, row in enumerate(rows)
     )
     write_rows(outputs, options.output, [[*beside(table, *ours), *table.names.values()], *lines])
+
+
+def _implied_components(mixtures: list[list[str]], hard: list[str]) -> list[str]:
+    """Name a component of each mixture but the first, which needs no term because the others determine it.
+
+    The first mixture keeps all its components, since Scheffé's terms take the place of the constant.
+    """
+    implied = []
+    for number, components in enumerate(mixtures[1:], 1):
+        needed = {*hard, *(key for earlier in mixtures[:number] for key in earlier)}
+        implied += [key for key in components if key not in needed][-1:]
+    return implied

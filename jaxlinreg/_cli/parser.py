@@ -1,0 +1,46 @@
+"""An argument parser that drops no repeated flag, and takes values that start with a minus sign."""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+
+class _StoreOnce(argparse.Action):
+    """Stores a flag's value, and refuses a different one, which argparse would let replace the first."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        given = vars(namespace).setdefault("_given", {})
+        if self.dest in given and given[self.dest] != value:
+            raise argparse.ArgumentError(self, f"takes one value; got {given[self.dest]!r} and {value!r}. Remove one.")
+        given[self.dest] = value
+        setattr(namespace, self.dest, value)
+
+
+class Parser(argparse.ArgumentParser):
+    """The parser of the command and of each subcommand."""
+
+    def __init__(self, prog: str, **settings: Any) -> None:
+        # With no abbreviations, a new flag can never break a script.
+        super().__init__(prog, allow_abbrev=False, **settings)
+        self.register("action", None, _StoreOnce)
+
+    def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        """Join a flag to a value such as -10:82 or -u+v<=1, which argparse would take for an unknown flag."""
+        words: list[str] = []
+        for word in sys.argv[1:] if args is None else args:
+            if words and self._takes_a_value(words[-1]) and word.startswith("-") and not self._is_a_flag(word):
+                words[-1] += f"={word}"
+            else:
+                words.append(word)
+        return super().parse_known_args(words, namespace)
+
+    def _takes_a_value(self, word: str) -> bool:
+        return word in self._option_string_actions and self._option_string_actions[word].nargs is None
+
+    def _is_a_flag(self, word: str) -> bool:
+        """A word that looks like a long flag counts as one, even if it is misspelt."""
+        return word in self._option_string_actions or re.match("--([A-Za-z]|$)", word) is not None
