@@ -78,5 +78,5 @@ def test_a_split_plot_holds_the_hard_factor_and_fit_says_what_that_means(command
     )
     table.assign(y=table.oven / 50 + rng.normal(size=20)).to_csv("runs.csv", index=False)
     summary = command("fit runs.csv --target y --basis linear")[0]
-    assert "Inputs                oven, u, v\n" in summary and "do not allow for them" in summary
+    assert "Inputs                oven, u, v\n" in summary and "tests allow for them" in summary
     command("design --factor a=0:1 --factor b=0:1 --hard-to-change a --whole-plots 2 -n 8", error="cannot determine")
