@@ -28,13 +28,13 @@ CRITERIA = {
 
 
 class Fitted(NamedTuple):
-    """A response's model, and the runs whose results it leaves out as wild."""
+    """A response's model, and the runs whose results it leaves out as codes or slips."""
 
     belief: "jlr.Posterior | jlr.Process"
-    wild: np.ndarray
+    left_out: np.ndarray
 
 
-def wild_rows(warnings: list[Warning]) -> np.ndarray:
+def left_out_rows(warnings: list[Warning]) -> np.ndarray:
     return np.unique([row for own in warnings for row in cast(jlr.diagnostics.LabelWarning, own).rows]).astype(int)
 
 
@@ -140,7 +140,7 @@ class Runs:
         ]
         return np.unique(names, return_inverse=True)[1]
 
-    def tell_wild(self, runs: np.ndarray) -> None:
+    def tell_left_out(self, runs: np.ndarray) -> None:
         say(
             f"warning: The inputs cannot explain the result in {self.places(runs)}, so the model leaves that out. "
             "Correct it, or if it is right, give its error with --noise."
@@ -184,8 +184,8 @@ class Runs:
             belief = jlr.fit(
                 naming_vectors(runs.inputs, x), y, additive=additive, noise=self.known_noise(key), **settings
             )
-        wild = np.flatnonzero(np.isfinite(self.measured[key]))[wild_rows(warnings)]
-        return Fitted(cast("jlr.Posterior | jlr.Process", belief), wild)
+        left_out = np.flatnonzero(np.isfinite(self.measured[key]))[left_out_rows(warnings)]
+        return Fitted(cast("jlr.Posterior | jlr.Process", belief), left_out)
 
     def without(self, key: str, runs: np.ndarray) -> "Runs":
         values = self.measured[key].copy()

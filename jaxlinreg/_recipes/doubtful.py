@@ -103,9 +103,10 @@ def _is_led_up_to(x: np.ndarray, labels: np.ndarray, is_far: np.ndarray) -> bool
     sides = 1 * (labels > high + 1.5 * (high - low)) - 1 * (labels < low - 1.5 * (high - low))
     neighbours = KDTree(ranks).query(ranks[is_far], _NEIGHBOURS + 1)[1]
     is_alike = (sides[neighbours] == sides[is_far, None]) & (neighbours != np.flatnonzero(is_far)[:, None])
-    # On a slope they lie further along the trend of the other labels than any of those.
+    # On a slope they lie further along the trend of the other labels than any of those. It explains only so much.
     trend = ranks @ ((ranks[~is_far] - 0.5).T @ (rankdata(labels[~is_far]) - (len(x) - count + 1) / 2))
     is_at_the_end = np.where(sides > 0, trend > trend[~is_far].max(), trend < trend[~is_far].min())[is_far]
+    is_at_the_end &= np.abs(labels[is_far] - np.median(labels)) < 10 * np.ptp(labels[~is_far])
     return bool((is_alike.any(1) | is_at_the_end).mean() > 0.5)
 
 

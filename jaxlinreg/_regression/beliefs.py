@@ -13,6 +13,7 @@ from .._runtime.pytree import pytree, replace, static
 from .._runtime.types import Table, shape_of
 from ..basis._component import Component
 from ..tables._cells import columns_of, has_names, numbers_in
+from ..tables._tags import tags_in
 from .function_space import FunctionSpace
 from .model import Model
 from .posterior import Posterior
@@ -133,6 +134,8 @@ def one_output(belief: Belief, output: int | str | None, asker: str) -> Single:
 def as_modelled(belief: Single, x: Table, y: Table) -> Table:
     """Labels as the belief models them. Classes become indicator columns, unless they already are."""
     classes = model_of(belief)._classes
-    if classes is None or is_traced(y) or (not has_names(y) and shape_of(y)[1:] == (len(classes.values),)):
+    if classes is None or is_traced(y):
+        return y
+    if not has_names(y) and tags_in(y) is None and shape_of(y)[1:] == (len(classes.values),):
         return y
     return classes.indicators(matched(y, "y", x))

@@ -138,6 +138,8 @@ def backtest(
     has_classes = keywords.get("classes")
     has_classes = "classify" in named.values() or (looks_like_classes(y) if has_classes is None else has_classes)
     classes = Classes.of(y) if has_classes else None
+    if classes is not None and classes.threshold is not None:
+        raise ValueError("A backtest takes one class for each row, and y allows several. Replay one of them at a time.")
     labels = host_array(y, "y") if classes is None else classes.array[classes.indicators(y).argmax(1)]
     trainable = trainable if trainable is None or isinstance(trainable, str) else tuple(trainable)
     tuner = _Refit(model, center, trainable, width_spread) if isinstance(model, Model) else None

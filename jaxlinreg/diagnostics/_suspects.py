@@ -58,7 +58,7 @@ def _left_out_doubts(belief: Single, x: np.ndarray, labels: np.ndarray) -> np.nd
         means = np.asarray(leave_one_out(model, x, labels).mean)
         doubts = model._classes.doubts(labels, means)
         return doubts if model._classes.threshold is not None else _LEAD_SHARE * doubts - _likeness(labels, means)
-    # One wild label makes its neighbours look wrong too, until it has a noise of its own.
+    # One false label makes its neighbours look wrong too, until it has a noise of its own.
     noise = 1 / float(model.beta)
     scale = np.ones(len(x), labels.dtype)
     for _ in range(_ROUNDS):

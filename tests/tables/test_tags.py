@@ -1,5 +1,6 @@
 """Several labels on a row, in each form that people hold them."""
 
+import jax
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -56,7 +57,7 @@ def test_tags_are_searched_for_and_update_a_belief():
         np.testing.assert_array_equal(picks, expected)
     belief = jlr.fit(X, TAGS)
     expected = probabilities(jlr.condition(belief, X, FLAGS))
-    for y in (FORMS["sets"], FORMS["pandas"], NUMBERED["sparse matrix"]):
+    for y in (TAGS, FORMS["sets"], FORMS["pandas"], NUMBERED["sparse matrix"]):
         np.testing.assert_array_equal(probabilities(jlr.condition(belief, X, y)), expected)
     with pytest.raises(jlr.diagnostics.RowError, match="Row 1 of y has the class 'low', which was not fitted"):
         jlr.condition(belief, X[:2], [{"high"}, {"low"}])
@@ -81,3 +82,8 @@ def test_nested_lists_of_one_class_each_are_a_column_and_not_tags():
 def test_what_only_looks_like_tags_is_refused(y, classes, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jlr.fit(X[:3], y, classes=classes)
+
+
+def test_a_backtest_does_not_keep_just_the_first_tag_of_each_row():
+    with pytest.raises(ValueError, match="one class for each row"):
+        jlr.diagnostics.backtest(jax.random.key(0), jlr.fit, X, TAGS, initial=10, batch_size=2)

@@ -33,8 +33,8 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
         say(f"warning: {listed(flat)} never varies in these runs, so the model ignores it.")
     fits = {key: runs.fitted(key, options) for key in runs.measured}
     for fitted in fits.values():
-        if len(fitted.wild):
-            runs.tell_wild(fitted.wild)
+        if len(fitted.left_out):
+            runs.tell_left_out(fitted.left_out)
     title = f"Fit of {', '.join(Path(table.path).name for table in runs.tables)}"
     found = write_report(options, outputs, runs, fits, {}, title)
     write_picture(outputs, options.plot, lambda ax: jlr.plot.left_out(found[0], ax=ax))
@@ -97,7 +97,7 @@ def _findings(
     runs: Runs, key: str, fitted: Fitted, notes: dict[str, str], options: argparse.Namespace
 ) -> "jlr.diagnostics.Findings":
     posterior = fitted.belief
-    runs = runs.without(key, fitted.wild)
+    runs = runs.without(key, fitted.left_out)
     inputs = runs.with_block().inputs
     x, y = runs.with_block().known(key)
     levels = runs.with_block().shown_levels()

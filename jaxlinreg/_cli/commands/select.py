@@ -20,7 +20,7 @@ from ..outputs import Outputs
 from ..pictures import draw_choice, draw_front
 from ..pool import limits_on, review
 from ..reading import read_table
-from ..runs import Runs, model_settings, results_in, wild_rows
+from ..runs import Runs, model_settings, results_in, left_out_rows
 from ..table import Table, key_of, spelling, tidy
 from ..writing import (
     Result,
@@ -77,7 +77,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
         # The columns' names are read from the finished runs, or from the pool if there are none.
         finished = naming_vectors(runs.inputs, made[done])
         pool = x if len(done) else naming_vectors(runs.inputs, x)
-        with jlr.diagnostics.collecting(jlr.diagnostics.OutlierWarning) as outliers, _telling_wild(runs, done):
+        with jlr.diagnostics.collecting(jlr.diagnostics.OutlierWarning) as outliers, _telling_left_out(runs, done):
             new = jlr.suggest(finished, labels, pool, options.k, pending=made[waiting], **limits, **settings)
         rows = np.asarray(new.indices)
         review(rows, limits.get("cost"), outliers if options.pool and not options.skip_outliers else [])
@@ -86,7 +86,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
         # A hundredth of a range is about what a laboratory can set, unless that leaves too few runs.
         resolution = min(0.01, (4 * (options.k + len(made))) ** (-1 / len(factors.ranges)))
         settings |= {"categorical": None, "missing": "refuse"}
-        with _telling_wild(runs, done):
+        with _telling_left_out(runs, done):
             space = factors.space(resolution)
             new = jlr.suggest(made[done], labels, space, options.k, pending=made[waiting], **settings)
         table = factors.table(new.x)
@@ -128,11 +128,11 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
 
 
 @contextlib.contextmanager
-def _telling_wild(runs: Runs, done: np.ndarray) -> Iterator[None]:
+def _telling_left_out(runs: Runs, done: np.ndarray) -> Iterator[None]:
     with jlr.diagnostics.collecting(jlr.diagnostics.LabelWarning) as warnings:
         yield
     if warnings:
-        runs.tell_wild(done[wild_rows(warnings)])
+        runs.tell_left_out(done[left_out_rows(warnings)])
 
 
 def _in_the_average_block(runs: Runs, key: str, block_shifts: np.ndarray) -> np.ndarray:
