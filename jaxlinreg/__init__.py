@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from ._storage.archive import load, save
     from .design._propose import Proposal, propose
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "AssumptionWarning", "Best", "Classified", "ConvergenceWarning", "LeastSquaresFit", "Model", "NumericalError",
     "Posterior", "PrecisionWarning", "Prediction", "Process", "Proposal", "Range", "RidgePath", "Selection", "Separate",

@@ -98,7 +98,7 @@ def metadata(**changes):
         (lambda path: path.write_bytes((FIXTURES / "format_1.npz").read_bytes()[:-300]), "truncated"),
         (lambda path: path.write_text("a,b\n1,2\n"), "not a jaxlinreg file"),
         (lambda path: np.savez(path, weights=X), "no metadata"),
-        (lambda path: np.savez(path, metadata=metadata(version=6)), "version 6.*Upgrade"),
+        (lambda path: np.savez(path, metadata=metadata(version=7)), "version 7.*Upgrade"),
         (lambda path: np.savez(path, metadata=metadata()), "lacks 'a'"),
         (lambda path: np.savez(path, metadata=metadata(), a=np.array([{}])), "not of numbers"),
         (lambda path: np.savez_compressed(path, metadata=metadata(), a=X), "compressed"),
@@ -246,6 +246,14 @@ def test_a_file_of_version_5_opens_whole():
         assert (np.abs(found.mean - mean) < 0.01 * np.sqrt(variance)).all(), name
         np.testing.assert_allclose(found.variance, variance, 0.01, err_msg=name)
     assert jlr.classify(*old["tags"][:2]).label[[3, 10]].tolist() == [[True, False], [False, True]]
+
+
+def test_a_file_of_version_6_opens_whole():
+    """It holds the belief of a Space with a conditional parameter, and what it predicted for runs that all lack that."""
+    belief, runs, mean, variance = jlr.load(FIXTURES / "format_6.npz")
+    prediction = jlr.predict(belief, runs)
+    assert (np.abs(prediction.mean - mean) < 0.01 * np.sqrt(variance)).all()
+    np.testing.assert_allclose(prediction.variance, variance, 0.01)
 
 
 @pytest.mark.long

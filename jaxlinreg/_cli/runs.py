@@ -142,8 +142,8 @@ class Runs:
 
     def tell_left_out(self, runs: np.ndarray) -> None:
         say(
-            f"warning: The inputs cannot explain the result in {self.places(runs)}, so the model leaves that out. "
-            "Correct it, or if it is right, give its error with --noise."
+            f"warning: The inputs cannot explain the result in {self.places(runs)}, or they hold a code such as -999, "
+            "so the model leaves that out. Correct it. If the result is right, give its error with --noise."
         )
 
     def label(self, key: str) -> str:

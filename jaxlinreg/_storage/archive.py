@@ -37,7 +37,7 @@ from ..tables._schema import Schema
 from . import version_2
 
 FORMAT = "jaxlinreg"
-VERSION = 5
+VERSION = 6
 MAX_METADATA_BYTES = 2**26
 
 # This table is the file format. Renaming a field needs a new VERSION and a migration.
