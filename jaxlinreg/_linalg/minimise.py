@@ -1,196 +1,168 @@
-"""Minimisation inside lax.while_loop, by L-BFGS or by an optax optimizer, with stopping rules that hold in float32."""
+"""Two drivers of a minimisation, which stop by the same rule: SciPy's on the host, and optax's inside a program."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from .._runtime.pytree import pytree, replace
-from .._runtime.status import Status
-from .._runtime.target import Target, for_target
-from .algebra import dot
+from .._runtime.types import Numbers
 
 if TYPE_CHECKING:
     import optax
 
 T = TypeVar("T")
 
-#: The value at a point, which is NaN and never −inf where it fails, and why it fails.
-Objective = Callable[[Array], tuple[Array, Status]]
-
-_MEMORY = 10
-_STALLED_STEPS = 4
-_MOST_RETRIES = 16
+# L-BFGS takes some short steps while it learns the curvature, so it takes this many in a row to show that it is done.
+_PATIENCE = 4
 # A stall counts as convergence only where the gradient is this small, for an objective of size about one.
 _STALL_GRADIENT = 1e-2
-# On an accelerator the host waits whenever a loop asks whether to go on, so it asks after this many turns.
-_TURNS_AT_ONCE = 6
+_MEMORY = 20
+_LINE_SEARCH_STEPS = 20
 
 
 class Stopping(NamedTuple):
-    """Stop when no gradient entry exceeds `gradient`, or a step gains less than `gain`, or several gain only noise."""
+    """Stop when no entry of the gradient exceeds `gradient`, or after several idle steps in a row.
 
-    max_steps: Array
-    gradient: Array
-    gain: Array
-    noise: Callable[[Array], Array]
+    A step is idle if it gains less than `small_gain` and ends where the gradient's norm is within `small_gradient`. It is
+    also idle if rounding could explain its gain, which is `absolute_error` plus `relative_error` of the value.
+    """
+
+    max_steps: Numbers
+    gradient: Numbers
+    small_gain: Numbers
+    small_gradient: Numbers
+    absolute_error: Numbers
+    relative_error: Numbers
+
+    def rounding(self, value: Numbers) -> Numbers:
+        return self.absolute_error + self.relative_error * abs(value)
 
 
-@pytree
-class Iterate:
-    point: Array
-    value: Array
-    gradient: Array
+class Iterate(NamedTuple):
+    """A point, with the objective's value and gradient there, in NumPy's arrays or in JAX's."""
+
+    point: Numbers
+    value: Numbers
+    gradient: Numbers
 
     @property
-    def finite(self) -> Array:
-        return jnp.isfinite(self.value) & jnp.isfinite(self.gradient).all()
+    def is_finite(self) -> Numbers:
+        xp = self.point.__array_namespace__()
+        return xp.isfinite(self.value) & xp.isfinite(self.gradient).all()
 
     @property
-    def steepness(self) -> Array:
-        return jnp.abs(self.gradient).max(initial=0)
+    def steepness(self) -> Numbers:
+        return abs(self.gradient).max(initial=0)
+
+    @property
+    def gradient_norm(self) -> Numbers:
+        return (self.gradient * self.gradient).sum() ** 0.5
 
 
-@pytree
-class Descent:
-    """The best iterate, which is finite unless the start is not, and the start's status."""
+class Descent(NamedTuple):
+    """The state of a minimisation. `best` is finite unless the start is not."""
 
     best: Iterate
-    status: Status
-    steps: Array
-    stalls: Array
-    is_settled: Array
+    latest: Iterate
+    steps: Numbers
+    idle_steps: Numbers
 
-    def goes_on(self, stopping: Stopping) -> Array:
-        is_moving = ~self.is_settled & (self.stalls < _STALLED_STEPS) & (self.best.steepness > stopping.gradient)
-        return self.best.finite & is_moving & (self.steps < stopping.max_steps)
+    @classmethod
+    def at(cls, start: Iterate) -> Self:
+        return cls(start, start, np.int32(0), np.int32(0))
 
-    def has_converged(self, stopping: Stopping) -> Array:
-        is_stalled = (self.stalls >= _STALLED_STEPS) & (self.best.steepness <= _STALL_GRADIENT)
-        return self.best.finite & (self.is_settled | is_stalled | (self.best.steepness <= stopping.gradient))
+    def after(self, new: Iterate, stopping: Stopping) -> "Descent":
+        """Return the state after a step to a new iterate."""
+        xp = new.point.__array_namespace__()
+        is_better = new.is_finite & (new.value <= self.best.value)
+        best = Iterate(*(xp.where(is_better, *pair) for pair in zip(new, self.best, strict=True)))
+        gain = abs(self.latest.value - new.value)
+        is_small = (gain < stopping.small_gain) & (new.gradient_norm <= stopping.small_gradient)
+        is_idle = is_small | (gain <= stopping.rounding(new.value))
+        return Descent(best, new, self.steps + 1, xp.where(is_idle, self.idle_steps + 1, 0))
 
-    def after(self, best: Iterate, gain: Array, stopping: Stopping) -> "Descent":
-        stalls = jnp.where(gain <= stopping.noise(best.value), self.stalls + 1, 0)
-        return Descent(best, self.status, self.steps + 1, stalls, gain < stopping.gain)
+    def goes_on(self, stopping: Stopping) -> Numbers:
+        is_moving = (self.idle_steps < _PATIENCE) & (self.best.steepness > stopping.gradient)
+        return self.latest.is_finite & is_moving & (self.steps < stopping.max_steps)
 
-
-def _chosen(condition: Array, if_true: T, if_false: T) -> T:
-    return jax.tree.map(lambda first, second: jnp.where(condition, first, second), if_true, if_false)
-
-
-def _evaluated(objective: Objective, point: Array) -> tuple[Iterate, Status]:
-    (value, status), gradient = jax.value_and_grad(objective, has_aux=True)(point)
-    return Iterate(point, value, gradient), replace(status, condition=status.condition.astype(point.dtype))
-
-
-def _begun(start: Iterate, status: Status) -> Descent:
-    return Descent(start, status, jnp.int32(0), jnp.int32(0), jnp.bool(False))
-
-
-@pytree
-class _Memory:
-    """The last few moves and the changes in the gradient that they made, the latest first. The unused are zero."""
-
-    moves: Array
-    changes: Array
-
-    def after(self, move: Array, change: Array) -> "_Memory":
-        longer = _Memory(jnp.vstack([move, self.moves[:-1]]), jnp.vstack([change, self.changes[:-1]]))
-        return _chosen(dot(move, change) > 1e-6 * jnp.linalg.norm(move) * jnp.linalg.norm(change), longer, self)
-
-    def direction(self, gradient: Array) -> Array:
-        """By the two-loop recursion (Nocedal and Wright, 2006, ch. 7). With no moves yet, it has unit length."""
-        curvatures = (self.moves * self.changes).sum(1)
-        pairs = self.moves, self.changes, jnp.where(curvatures > 0, 1 / curvatures, 0)
-
-        def backwards(vector: Array, pair: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-            move, change, inverse = pair
-            share = inverse * (move * vector).sum()
-            return vector - share * change, share
-
-        def forwards(vector: Array, item: tuple[tuple[Array, Array, Array], Array]) -> tuple[Array, None]:
-            (move, change, inverse), share = item
-            return vector + (share - inverse * (change * vector).sum()) * move, None
-
-        vector, shares = lax.scan(backwards, gradient, pairs)
-        scale = jnp.where(
-            curvatures[0] > 0, curvatures[0] / jnp.square(self.changes[0]).sum(), 1 / jnp.linalg.norm(gradient)
-        )
-        return -lax.scan(forwards, scale * vector, (pairs, shares), reverse=True)[0]
+    def has_converged(self, stopping: Stopping) -> Numbers:
+        steepness = self.best.steepness
+        # At a curvature of one, Newton's step would gain half the gradient's square.
+        is_spent = steepness * steepness / 2 <= stopping.rounding(self.best.value)
+        is_flat = is_spent | (steepness <= _STALL_GRADIENT) | (steepness <= stopping.small_gradient)
+        is_settled = is_flat & (self.idle_steps >= _PATIENCE)
+        return self.best.is_finite & (is_settled | (steepness <= stopping.gradient))
 
 
-@pytree
-class _LineSearch:
-    """The next point to try is a `move` from the best. Before the start is evaluated, `retries` is negative."""
+def by_scipy(
+    evaluate: Callable[[np.ndarray], tuple[Iterate, T]], first: tuple[Iterate, T], stopping: Stopping
+) -> tuple[Descent, T]:
+    """Minimise by L-BFGS-B on the host, so that only the objective is compiled.
 
-    descent: Descent
-    memory: _Memory
-    move: Array
-    retries: Array
+    evaluate(point) gives an iterate and any details, and `first` is what it gave at the start. The details of the best
+    iterate are returned.
+    """
+    start, best_details = first
+    descent = Descent.at(start)
+    if not descent.goes_on(stopping):
+        return descent, best_details
+    from scipy.optimize import minimize  # slow to import
 
+    latest = first
 
-def lbfgs(objective: Objective, point: Array, stopping: Stopping) -> Descent:
-    """Each turn of the loop evaluates one point, so the objective is compiled once."""
+    def value_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal latest
+        point = point.astype(start.point.dtype)
+        if not np.array_equal(point, latest[0].point):
+            latest = evaluate(point)
+        if not latest[0].is_finite:
+            # The line search gives up at a NaN, but it backs away from a value above the start's.
+            return float(start.value + 1 + abs(start.value)), np.zeros(len(point))
+        return float(latest[0].value), latest[0].gradient.astype(float)
 
-    def turn(search: _LineSearch) -> _LineSearch:
-        descent, old = search.descent, search.descent.best
-        new, status = _evaluated(objective, old.point + search.move)
-        slope = dot(old.gradient, search.move)
-        gain = old.value - new.value
-        is_first = search.retries < 0
-        # Near the optimum, rounding hides a gain long before it hides the slope.
-        is_lower = (gain >= -1e-4 * slope) | (
-            (gain >= -stopping.noise(old.value)) & (dot(new.gradient, search.move) <= -slope)
-        )
-        is_short = dot(new.gradient, search.move) < 0.9 * slope
-        memory = _chosen(is_first, search.memory, search.memory.after(search.move, new.gradient - old.gradient))
-        move = memory.direction(new.gradient)
-        # Along a stiff direction, such as a period, the slope stays steep when there is nothing left to gain.
-        is_spent = -dot(new.gradient, move) <= stopping.noise(new.value)
-        # Where the slope has hardly changed, the next move is longer. None is many times the last.
-        move *= jnp.where(is_short, jnp.maximum(2 * jnp.linalg.norm(search.move) / jnp.linalg.norm(move), 1), 1)
-        move *= jnp.minimum(4 * jnp.abs(search.move).max(initial=1) / jnp.abs(move).max(), 1)
-        moved = descent.after(new, gain, stopping._replace(gain=jnp.where(is_short, -jnp.inf, stopping.gain)))
-        moved = replace(moved, is_settled=moved.is_settled | (is_spent & (moved.stalls >= _STALLED_STEPS)))
-        accepted = _LineSearch(_chosen(is_first, _begun(new, status), moved), memory, move, jnp.int32(0))
-        # The least of the parabola through what is known.
-        shrink = jnp.nan_to_num(slope / (2 * (gain + slope)), nan=0.1).clip(0.1, 0.5)
-        stalls = jnp.where(search.retries >= _MOST_RETRIES, _STALLED_STEPS, descent.stalls)
-        retried = _LineSearch(replace(descent, stalls=stalls), search.memory, shrink * search.move, search.retries + 1)
-        return _chosen(is_first | (new.finite & is_lower), accepted, retried)
+    def after_step(_: np.ndarray) -> None:
+        nonlocal descent, best_details
+        descent = descent.after(latest[0], stopping)
+        if np.array_equal(descent.best.point, latest[0].point):
+            best_details = latest[1]
+        if not descent.goes_on(stopping):
+            raise StopIteration
 
-    def goes_on(search: _LineSearch) -> Array:
-        return (search.retries < 0) | search.descent.goes_on(stopping)
-
-    def some_turns(search: _LineSearch) -> _LineSearch:
-        return lax.fori_loop(0, _TURNS_AT_ONCE, lambda _, old: _chosen(goes_on(old), turn(old), old), search)
-
-    zeros = jnp.zeros_like(point)
-    unused = jnp.zeros((_MEMORY, len(point)), point.dtype)
-    unknown = _begun(Iterate(point, zeros.sum(), zeros), Status.clean(point.dtype))
-    first = _LineSearch(unknown, _Memory(unused, unused), zeros, jnp.int32(-1))
-    return for_target(
-        lambda target: lax.while_loop(goes_on, turn if target is Target.CPU else some_turns, first)
-    ).descent
+    # Its own rules for stopping are turned off.
+    options = {"ftol": 0, "gtol": 0, "maxiter": np.inf, "maxfun": np.inf}
+    options |= {"maxcor": _MEMORY, "maxls": _LINE_SEARCH_STEPS}
+    minimize(value_and_gradient, start.point, jac=True, method="L-BFGS-B", callback=after_step, options=options)
+    if descent.goes_on(stopping):  # it found no lower point, even straight downhill
+        descent = descent._replace(idle_steps=_PATIENCE)
+    return descent, best_details
 
 
 def by_optax(
-    objective: Objective, point: Array, stopping: Stopping, optimizer: "optax.GradientTransformation"
+    objective: Callable[[Array], Array],
+    start: Iterate,
+    stopping: Stopping,
+    optimizer: "optax.GradientTransformation | None",
 ) -> Descent:
-    import optax  # slow to import, and only needed here
+    """Minimise inside a compiled loop, by default with L-BFGS. The objective is NaN where it fails."""
+    import optax  # slow to import
 
-    optimizer = optax.with_extra_args_support(optimizer)
+    is_default = optimizer is None
+    if is_default:
+        line_search = optax.scale_by_zoom_linesearch(_LINE_SEARCH_STEPS, initial_guess_strategy="one")
+        optimizer = optax.lbfgs(memory_size=_MEMORY, linesearch=line_search)
+    solver = optax.with_extra_args_support(optimizer)
 
-    def step(carry: tuple[Descent, Iterate, optax.OptState]) -> tuple[Descent, Iterate, optax.OptState]:
-        descent, now, state = carry
-        known = {"value": now.value, "grad": now.gradient, "value_fn": lambda point: objective(point)[0]}
-        move, state = optimizer.update(now.gradient, state, now.point, **known)
-        new = _evaluated(objective, now.point + move)[0]
-        best = _chosen(new.finite & (new.value <= descent.best.value), new, descent.best)
-        return descent.after(best, jnp.abs(now.value - new.value), stopping), new, state
+    def step(carry: tuple[Descent, Any]) -> tuple[Descent, Any]:
+        descent, state = carry
+        point, value, gradient = descent.latest
+        move, state = solver.update(gradient, state, point, value=value, grad=gradient, value_fn=objective)
+        if is_default:  # its line search has evaluated the new point already
+            value, gradient = optax.tree.get(state, "value"), optax.tree.get(state, "grad")
+        else:
+            value, gradient = jax.value_and_grad(objective)(point + move)
+        return descent.after(Iterate(point + move, value, gradient), stopping), state
 
-    start, status = _evaluated(objective, point)
-    first = _begun(start, status), start, optimizer.init(point)
-    return lax.while_loop(lambda carry: carry[1].finite & carry[0].goes_on(stopping), step, first)[0]
+    first = Descent.at(start), solver.init(start.point)
+    return lax.while_loop(lambda carry: carry[0].goes_on(stopping), step, first)[0]

@@ -26,8 +26,8 @@ from ..kernels._standard import Unshared
 from .scale import BEND_SPREAD, Scale, Warp, bounded, unbounded
 
 _MOST_STEPS = 60
-# The search stops when a step gains fewer nats than this for each label.
-_LEAST_GAIN = 4e-5
+# The tolerance of the tuning, in nats for each label.
+_LEAST_GAIN = 4e-4
 _LABELS_A_WIDTH = 3
 # Up to this many labels, the evidence often has one peak for much noise and another for little.
 _AMBIGUOUS_LABELS = 128

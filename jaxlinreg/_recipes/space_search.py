@@ -21,7 +21,7 @@ from .._runtime.sources import Source
 from .._runtime.types import Table
 from .._spaces.parameters import Levels
 from .._spaces.rules import Rules, distinct
-from .._spaces.shares import ABSENT, as_shares, as_values, of_values
+from .._spaces.shares import ABSENT, as_logs, as_shares, as_values, of_values
 from .._spaces.space import Space
 from .._survey.survey import Extent, PoolSummary
 from ..tables import Schema
@@ -44,7 +44,7 @@ _APART = 0.01
 
 
 class InSpace:
-    """The model takes each number as a share of its range, or else as its value."""
+    """The model takes each number as a share of its range, or else as its value, or on a log range its logarithm."""
 
     def __init__(self, space: Space, k: int, seed: int, takes_shares: bool) -> None:
         if k > MAX_RUNS:
@@ -52,6 +52,7 @@ class InSpace:
         self.rules = space._rules
         self.k = k
         self.takes_shares = takes_shares
+        self.takes_logs = not takes_shares
         self.dtype = default_float()
         self.seed = seed
         self.rng = np.random.default_rng(seed)
@@ -69,7 +70,9 @@ class InSpace:
         return math.inf if self.every_run is None else len(self.every_run)
 
     def encoded(self, runs: np.ndarray) -> np.ndarray:
-        return as_shares(self.rules, runs).astype(self.dtype) if self.takes_shares else as_values(self.rules, runs)
+        if self.takes_shares:
+            return as_shares(self.rules, runs).astype(self.dtype)
+        return as_logs(self.rules, runs) if self.takes_logs else as_values(self.rules, runs)
 
     def read(self, table: Table, name: str) -> np.ndarray:
         """The tables called "x" and "pending" hold runs that are made."""
@@ -161,9 +164,9 @@ class InSpace:
 
     def for_the_caller(self, choice: Choice) -> tuple[Choice, "InSpace"]:
         domain = copy.copy(self)
-        domain.takes_shares = False
+        domain.takes_shares = domain.takes_logs = False
         schema = choice.outputs[0].model._component.input_schema
-        if schema is not None and schema.names:  # it reads them already
+        if schema is not None and schema.names and not self.takes_logs:  # it reads them already
             return choice, domain
         shares, values = self.encoded(self.made["x"]), domain.encoded(self.made["x"])
         positions = {row.tobytes(): number for number, row in enumerate(shares)}
@@ -174,7 +177,7 @@ class InSpace:
         def of_runs(output: Output) -> Output:
             output = dataclasses.replace(output, x=as_given(output.x))
             output = output.widened() if erased_column(values) else output
-            output = output.reading(lambda basis: of_values(basis, self.rules, self.takes_shares))
+            output = output.reading(lambda basis: of_values(basis, self.rules, self.takes_shares, self.takes_logs))
             with collecting(ColumnWarning):  # `read` has warned of unlisted levels, by their names
                 return output.given(output.factored_rows)
 

@@ -3,6 +3,7 @@
 For a fixed basis or kernel, the best α and β follow from its spectrum.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -13,12 +14,13 @@ from jax import Array, lax
 from .._linalg.algebra import cross, dot, epsilon, squared_norms
 from .._linalg.compress import Compressed, compress, spectrum
 from .._linalg.solve import tally
-from .._runtime.devices import Axes, gathered
+from .._runtime.devices import Axes, gathered, largest
 from .._runtime.inputs import Data
-from .._runtime.pytree import replace
+from .._runtime.pytree import pytree, replace, static
 from .._runtime.status import Fault, Status
 from ..basis import Identity
 from ..basis._component import contains
+from .candidates import candidates
 from .function_space import FunctionSpace
 from .model import Model
 from .parameters import Tunable
@@ -29,31 +31,15 @@ from .weights import featurizer, per_feature
 T = TypeVar("T")
 
 _GRID = 129
-# The evidence is flat where widths are far off, so these multiples of them are tried before the first step.
-_WIDTH_FACTORS = (1, 1 / 3, 3, 1 / 10, 10, 1 / 30, 30)
-# A kernel's start is chosen on this many of the rows at most.
+# A kernel's start is chosen on this many of the rows at most, and the inputs' spread on this many of each device's.
 _STARTING_ROWS = 512
 
 
 class Start(Protocol):
-    """The model to descend from. If it `is_exact`, it has the best α and β that there are for its other values."""
+    """The model to descend from, and how to evaluate the evidence of models like it. It is a pytree."""
 
     @property
     def model(self) -> Model: ...
-
-    @property
-    def value(self) -> Array:
-        """Its log evidence less its `penalty`, where it is exact."""
-
-    @property
-    def is_exact(self) -> bool: ...
-
-    @property
-    def status(self) -> Status: ...
-
-    @property
-    def n_features(self) -> Array | int:
-        """How many it has in effect."""
 
     @property
     def rounding(self) -> Array | float:
@@ -61,8 +47,72 @@ class Start(Protocol):
 
     def log_evidence(self, model: Model, data: Data, axes: Axes) -> tuple[Array, Status]: ...
 
-    def penalty(self, model: Model) -> Array:
+    def penalty(self, model: Model) -> Array | float:
         """What is taken from the evidence, so that an exact fit gets a large β and not an infinite one."""
+
+
+class Search(NamedTuple):
+    """The result of the search for a start.
+
+    Attributes:
+        log_evidence: that of the start, where the search `is_exact`.
+        n_features: how many features the start has in effect.
+    """
+
+    start: Start
+    log_evidence: Array
+    n_features: Array | int
+    status: Status
+
+
+def needs_search(model: Model, trained: tuple[str, ...]) -> bool:
+    """Whether there is anything to do before the first step. If not, use `GivenStart`."""
+    return not model.has_kernel or bool(set(trained) & {"alpha", "beta", *Tunable(model).declared("widths")})
+
+
+def is_exact(model: Model, data: Data, trained: tuple[str, ...]) -> bool:
+    """Whether the search itself finds the best values of all that is trained."""
+    return not model.has_kernel and _has_plain_noise(model, data) and trains_scalar_precisions_only(model, trained)
+
+
+def trains_scalar_precisions_only(model: Model, trained: tuple[str, ...]) -> bool:
+    return set(trained) <= ({"beta"} if model.alpha.ndim else {"alpha", "beta"})
+
+
+def _has_plain_noise(model: Model, data: Data) -> bool:
+    """Whether the proportions between the rows' noises are the same at every α and β."""
+    return data.noise is None and not contains(model.basis, lambda part: getattr(part, "_leaves_variance_out", False))
+
+
+def search_for_start(model: Model, data: Data, trained: tuple[str, ...], keeps_proportions: bool, axes: Axes) -> Search:
+    """Choose α, β and the widths from the data, as far as they are trained."""
+    search = _search_with_kernel if model.has_kernel else _search_with_basis
+    result = search(model, data, trained, keeps_proportions, axes)
+    return result._replace(status=_with_labels_checked(result.status, data, axes))
+
+
+def _with_labels_checked(status: Status, data: Data, axes: Axes) -> Status:
+    """Flag data with no rows, and labels that are so small that they would be taken for zeros or for exact."""
+    dtype = status.condition.dtype
+    y = data.y.astype(dtype).reshape(len(data.y), data.n_outputs)
+    size = largest(jnp.abs(y if data.weight is None else jnp.where(data.weight[:, None] > 0, y, 0)).max(), axes)
+    limits = jnp.finfo(dtype)
+    status = status.flag(tally(data, dtype, axes)[0] == 0, Fault.NO_EVIDENCE)
+    return status.flag((size > 0) & (size < (limits.tiny / limits.eps) ** 0.5), Fault.SMALL_LABELS)
+
+
+class GivenStart(NamedTuple):
+    """A kernel's model as it was given. No search has looked at the labels, so each evaluation checks them."""
+
+    model: Model
+    rounding: float = 0.0
+
+    def log_evidence(self, model: Model, data: Data, axes: Axes) -> tuple[Array, Status]:
+        value, status = FunctionSpace.of(model).log_evidence(data, axes)
+        return value, _with_labels_checked(status, lax.stop_gradient(data), axes)
+
+    def penalty(self, model: Model) -> float:
+        return 0.0
 
 
 class Spectrum(NamedTuple):
@@ -119,28 +169,33 @@ class Spectrum(NamedTuple):
         return scale, beta, value
 
 
-def _best_widths(
-    model: Model, trained: tuple[str, ...], attempt: Callable[[Model], tuple[Array, Array, Array, T]]
-) -> tuple[Model, Array, T, Array]:
-    """The model at the best multiple of its widths, and its value. Also returns what each attempt found, and which won.
+def _sample_of(data: Data) -> Data:
+    return jax.tree.map(lambda rows: rows[:: -(-len(rows) // _STARTING_ROWS)], data)
 
-    attempt(model) gives the best α and β, their value, and anything else.
+
+def _best_candidate(
+    model: Model,
+    stacked_values: dict[str, Array],
+    trained: tuple[str, ...],
+    attempt: Callable[[Model], tuple[Array, Array, Array, T]],
+) -> tuple[Model, Array, T, Array]:
+    """Return the model at the best of these `candidates`, its value, every attempt's details, and which won.
+
+    attempt(model) gives the best α and β, their value, and any details.
     """
     given = Tunable(model)
-    widths = {path: leaf for path, leaf in given.by_path().items() if path in given.declared("widths") & set(trained)}
 
-    def at(factor: Array) -> tuple[dict[str, Array], Array, T]:
-        changes = {path: width * factor.astype(width.dtype) for path, width in widths.items()}
-        alpha, beta, value, found = attempt(given.with_values(changes).model)
-        return (
-            changes | {path: best for path, best in (("alpha", alpha), ("beta", beta)) if path in trained},
-            value,
-            found,
-        )
+    def at(candidate: dict[str, Array]) -> tuple[dict[str, Array], Array, T]:
+        alpha, beta, value, details = attempt(given.with_values(candidate).model)
+        precisions = {path: best for path, best in (("alpha", alpha), ("beta", beta)) if path in trained}
+        return candidate | precisions, value, details
 
-    changes, values, found = lax.map(at, jnp.array(_WIDTH_FACTORS if widths else (1,), jnp.float32))
+    if stacked_values:
+        changes, values, details = lax.map(at, stacked_values)
+    else:
+        changes, values, details = jax.tree.map(lambda leaf: leaf[None], at({}))
     best = values.argmax()
-    return given.with_values(jax.tree.map(lambda stacked: stacked[best], changes)).model, values.max(), found, best
+    return given.with_values(jax.tree.map(lambda stacked: stacked[best], changes)).model, values.max(), details, best
 
 
 def _noise_floor(small: Compressed) -> Array:
@@ -155,47 +210,24 @@ def _noise_floor(small: Compressed) -> Array:
     )
 
 
-class BasisStart(NamedTuple):
-    """`small` holds the compressed data. If they `suffice`, the evidence needs no more passes over the rows."""
+@pytree
+class BasisStart:
+    """Where only α and β are trained, `small` holds the compressed data, so the evidence needs no more passes."""
 
     model: Model
-    value: Array
-    status: Status
-    small: Compressed
-    is_exact: bool
-    suffices: bool
-    rounding: float = 0.0
-
-    @classmethod
-    def of(cls, model: Model, data: Data, trained: tuple[str, ...], axes: Axes) -> "BasisStart":
-        dtype = WeightSpace.of(model).dtype(data.x, data.y)
-        given = WeightSpace.of(model).weights(data.x, dtype)
-        count, log_scales = tally(data, dtype, axes)
-
-        def attempt(model: Model) -> tuple[Array, Array, Array, Compressed]:
-            small = replace(compress(featurizer(model.basis, dtype), data, len(given.mean), dtype, axes), count=count)
-            return *_best_for_basis(model, data.x, small, trained), small
-
-        tuned, value, smalls, _ = _best_widths(model, trained, attempt)
-        small = jax.tree.map(lambda stacked: stacked[0], smalls)
-        status = (given.status if "alpha" in trained else given.covariance_root()[1]).then(small.status)
-        # Otherwise the rows' noise depends on α and β.
-        is_plain = data.noise is None and not contains(
-            model.basis, lambda part: getattr(part, "_leaves_variance_out", False)
-        )
-        is_exact = is_plain and set(trained) <= ({"beta"} if model.alpha.ndim else {"alpha", "beta"})
-        suffices = is_plain and set(trained) <= {"alpha", "beta"}
-        return cls(tuned, value - data.n_outputs * log_scales / 2, status, small, is_exact, suffices)
+    noise_floor: Array
+    small: Compressed | None
+    n_features: int = static()
 
     @property
-    def n_features(self) -> int:
-        return self.small.rows.shape[1]
+    def rounding(self) -> float:
+        return 0.0
 
     def log_evidence(self, model: Model, data: Data, axes: Axes) -> tuple[Array, Status]:
-        small, dtype = self.small, self.small.rows.dtype
+        small, dtype = self.small, self.noise_floor.dtype
         if len(data.x) < self.n_features and not axes:
             return evidence_of_few_rows(model, WeightSpace.of(model).prior_for(data), data), Status.clean(dtype)
-        if not self.suffices:
+        if small is None:
             return WeightSpace.of(model).log_evidence(data, axes)
         bare = replace(per_feature(model, data.x, dtype), basis=Identity())
         summary = Data(small.rows, small.targets, None)
@@ -206,7 +238,29 @@ class BasisStart(NamedTuple):
         return value - data.n_outputs * tally(data, dtype, axes)[1] / 2, status
 
     def penalty(self, model: Model) -> Array:
-        return model.beta.astype(self.small.rows.dtype) * _noise_floor(self.small) / 2
+        return model.beta.astype(self.noise_floor.dtype) * self.noise_floor / 2
+
+
+def _search_with_basis(
+    model: Model, data: Data, trained: tuple[str, ...], keeps_proportions: bool, axes: Axes
+) -> Search:
+    dtype = WeightSpace.of(model).dtype(data.x, data.y)
+    given = WeightSpace.of(model).weights(data.x, dtype)
+    n_features = len(given.mean)
+    count, log_scales = tally(data, dtype, axes)
+    is_compressed_once = _has_plain_noise(model, data) and set(trained) <= {"alpha", "beta"}
+
+    def attempt(model: Model) -> tuple[Array, Array, Array, tuple[Array, Compressed | None, Status]]:
+        small = replace(compress(featurizer(model.basis, dtype), data, n_features, dtype, axes), count=count)
+        details = _noise_floor(small), small if is_compressed_once else None, small.status
+        return *_best_for_basis(model, data.x, small, trained), details
+
+    to_try = candidates(model, trained, gathered(_sample_of(data), axes), dtype, keeps_proportions)
+    tuned, value, details, _ = _best_candidate(model, to_try, trained, attempt)
+    noise_floor, small, data_status = jax.tree.map(lambda stacked: stacked[0], details)
+    status = (given.status if "alpha" in trained else given.covariance_root()[1]).then(data_status)
+    start = BasisStart(tuned, noise_floor, small, n_features)
+    return Search(start, value - data.n_outputs * log_scales / 2 + start.penalty(tuned), n_features, status)
 
 
 def _best_for_basis(model: Model, x: Array, small: Compressed, trained: tuple[str, ...]) -> tuple[Array, Array, Array]:
@@ -232,36 +286,21 @@ def _best_for_basis(model: Model, x: Array, small: Compressed, trained: tuple[st
     return shape * scale if "alpha" in trained else shape, beta, value
 
 
-class KernelStart(NamedTuple):
+@pytree
+class KernelStart:
     """`sample` holds some of the rows, and `n_rows` is the number of them all, or 0 if α and β are fixed."""
 
     model: Model
-    value: Array
-    status: Status
-    n_features: Array
     sample: Data
-    n_rows: int
-    is_exact: bool = False
-
-    @classmethod
-    def of(cls, model: Model, data: Data, trained: tuple[str, ...], axes: Axes) -> "KernelStart":
-        data = gathered(data, axes)
-        sample = jax.tree.map(lambda rows: rows[:: -(-len(rows) // _STARTING_ROWS)], data)
-        status = FunctionSpace.of(model).observations(data)[1].status
-        zero = jnp.zeros_like(status.condition)
-        status = status.flag(tally(data, zero.dtype, ())[0] == 0, Fault.NO_EVIDENCE)
-        if not set(trained) & {"alpha", "beta", *Tunable(model).declared("widths")}:
-            return cls(model, zero, status, zero, sample, 0)
-        tuned, value, counts, best = _best_widths(model, trained, lambda own: _best_for_kernel(own, sample, trained))
-        return cls(tuned, value, status, counts[best], sample, len(data.x) * bool({"alpha", "beta"} & set(trained)))
+    n_rows: int = static()
 
     def log_evidence(self, model: Model, data: Data, axes: Axes) -> tuple[Array, Status]:
         return FunctionSpace.of(model).log_evidence(data, axes)
 
-    def penalty(self, model: Model) -> Array:
+    def penalty(self, model: Model) -> Array | float:
         """It keeps the noise above the rounding of the kernel's matrix."""
         if self.n_rows == 0:
-            return jnp.zeros_like(self.value)
+            return 0.0
         return 8 * self.n_rows**1.5 * self._rounding_of(model)
 
     @property
@@ -273,6 +312,22 @@ class KernelStart(NamedTuple):
         (x, _, strengths), predictor = FunctionSpace.of(model).observations(self.sample)
         ratios = predictor.kernel.prior.variances(predictor.embed(x)[0]) * jnp.square(strengths)
         return epsilon(ratios) * ratios.mean()
+
+
+def _search_with_kernel(
+    model: Model, data: Data, trained: tuple[str, ...], keeps_proportions: bool, axes: Axes
+) -> Search:
+    data = gathered(data, axes)
+    sample = _sample_of(data)
+    observed, predictor = FunctionSpace.of(model).observations(data)
+    status = predictor.status
+    # Here a row of weight 0, which may hold NaN, has a sound row's inputs.
+    sound_sample = _sample_of(replace(data, x=observed.x))
+    to_try = candidates(model, trained, sound_sample, observed.strengths.dtype, keeps_proportions)
+    attempt = functools.partial(_best_for_kernel, data=sample, trained=trained)
+    tuned, value, counts, best = _best_candidate(model, to_try, trained, attempt)
+    n_rows = len(data.x) if {"alpha", "beta"} & set(trained) else 0
+    return Search(KernelStart(tuned, sample, n_rows), value, counts[best], status)
 
 
 def _best_for_kernel(model: Model, data: Data, trained: tuple[str, ...]) -> tuple[Array, Array, Array, Array]:
@@ -292,7 +347,3 @@ def _best_for_kernel(model: Model, data: Data, trained: tuple[str, ...]) -> tupl
         model.beta.astype(dtype), jnp.log(16 * jnp.asarray(epsilon(top), dtype)), trained
     )
     return (scale if "alpha" in trained else alpha.astype(dtype)), beta, value, (values * beta > scale).sum(dtype=dtype)
-
-
-def start_of(model: Model, data: Data, trained: tuple[str, ...], axes: Axes) -> Start:
-    return (KernelStart if model.has_kernel else BasisStart).of(model, data, trained, axes)

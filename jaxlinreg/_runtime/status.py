@@ -137,8 +137,10 @@ _MESSAGES: dict[int, tuple[type[Exception], str]] = {
     Fault.NO_EVIDENCE: (ValueError, "Expected at least one row with a positive weight; got none."),
     Fault.BAD_START: (
         NumericalError,
-        "The log evidence or its gradient is NaN or infinite at the starting values. Check that the basis and its "
-        "derivative are finite there, or leave the parameter out of trainable=.",
+        "The log evidence or its gradient is NaN or infinite at the starting values. A common cause is a square root "
+        "at zero distance, as in jnp.linalg.norm of a difference, which has no derivative there. In its place write "
+        "jnp.sqrt(jnp.square(difference).sum(-1) + 1e-12). Otherwise check that the kernel or the basis, and any "
+        "log_prior or warp, have finite values and derivatives in each parameter that is tuned.",
     ),
 }
 

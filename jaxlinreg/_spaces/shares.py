@@ -14,6 +14,8 @@ from .rules import Rules
 
 #: The code of a category in a run that lacks it.
 ABSENT = -2
+# The knots of a line that maps each number to itself.
+_UNCHANGED = np.array([[0.0, 1.0], [0.0, 1.0]])
 
 
 @pytree
@@ -34,19 +36,20 @@ class Shares(Transformed):
 
 def _knots(kind: Parameter) -> np.ndarray:
     if isinstance(kind, Levels):  # a code stays as it is
-        return np.array([[0.0, 1.0], [0.0, 1.0]])
+        return _UNCHANGED
     values = np.array(kind.values, float) if isinstance(kind, Numbers) else kind.at(np.array([0.0, 1.0]))
     if values[0] == values[-1]:
         values = values[0] + np.array([0.0, 1.0])
     return np.array([np.log(values) if getattr(kind, "log", False) else values, kind.share_of(values)])
 
 
-def of_values(basis: Basis, rules: Rules, takes_shares: bool) -> Basis:
-    """A basis that reads tables of runs, from one of their shares or of their values."""
+def of_values(basis: Basis, rules: Rules, takes_shares: bool, takes_logs: bool) -> Basis:
+    """A basis that reads tables of runs, from one of their shares, of `as_logs`, or else of their values."""
     kinds = _kinds(rules)
-    if takes_shares:
-        knots = tuple(jax.device_put(_knots(kind).astype(default_float())) for kind in kinds)
-        basis = Shares(basis, knots, tuple(getattr(kind, "log", False) for kind in kinds))
+    logs = _logs(rules)
+    if takes_shares or (takes_logs and any(logs)):
+        lines = map(_knots, kinds) if takes_shares else [_UNCHANGED] * len(kinds)
+        basis = Shares(basis, tuple(jax.device_put(knots.astype(default_float())) for knots in lines), logs)
     return Encoded(Filled(basis, list(map(_stand_in, kinds))), _schema_of(rules))
 
 
@@ -71,6 +74,10 @@ def _kinds(rules: Rules) -> list[Parameter]:
     return [kind.kind if isinstance(kind, Pinned) else kind for kind in rules.kinds]
 
 
+def _logs(rules: Rules) -> tuple[bool, ...]:
+    return tuple(getattr(kind, "log", False) for kind in _kinds(rules))
+
+
 def as_shares(rules: Rules, runs: np.ndarray) -> np.ndarray:
     """A share for each number, and a code for each level."""
     gaps = [_stand_in(kind) if isinstance(kind, Levels) else np.nan for kind in rules.kinds]
@@ -80,6 +87,12 @@ def as_shares(rules: Rules, runs: np.ndarray) -> np.ndarray:
 def as_values(rules: Rules, runs: np.ndarray) -> np.ndarray:
     """With something in place of each parameter that is absent."""
     return np.where(np.isnan(runs), list(map(_stand_in, _kinds(rules))), runs)
+
+
+def as_logs(rules: Rules, runs: np.ndarray) -> np.ndarray:
+    """Like `as_values`, with the natural logarithm of each parameter whose range has `log=True`."""
+    values = as_values(rules, runs)
+    return np.log(values, out=values, where=np.array(_logs(rules)))
 
 
 def _stand_in(kind: Parameter) -> float:
