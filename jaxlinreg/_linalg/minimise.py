@@ -25,8 +25,8 @@ _LINE_SEARCH_STEPS = 20
 class Stopping(NamedTuple):
     """Stop when no entry of the gradient exceeds `gradient`, or after several idle steps in a row.
 
-    A step is idle if it gains less than `small_gain` and ends where the gradient's norm is within `small_gradient`. It is
-    also idle if rounding could explain its gain, which is `absolute_error` plus `relative_error` of the value.
+    A step is idle if it gains less than `small_gain`, and ends where the gradient's norm is within `small_gradient`.
+    It is also idle if its gain is within rounding, which is `absolute_error` plus `relative_error` of the value.
     """
 
     max_steps: Numbers

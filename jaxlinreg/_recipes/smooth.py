@@ -27,7 +27,7 @@ from .scale import BEND_SPREAD, Scale, Warp, bounded, unbounded
 
 _MOST_STEPS = 60
 # The tolerance of the tuning, in nats for each label.
-_LEAST_GAIN = 4e-4
+_LEAST_GAIN = 2e-3
 _LABELS_A_WIDTH = 3
 # Up to this many labels, the evidence often has one peak for much noise and another for little.
 _AMBIGUOUS_LABELS = 128

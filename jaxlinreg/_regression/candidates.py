@@ -33,8 +33,8 @@ def candidates(
     """
     tunable = Tunable(model)
     leaves = {path: jnp.asarray(leaf) for path, leaf in tunable.by_path().items() if path in trained}
-    widths = {path: leaves[path] for path in leaves if path in tunable.declared("widths")}
-    variances = {path: leaves[path] for path in leaves if path in _variance_paths(model)}
+    widths = {path: leaves[path] for path in sorted(tunable.declared("widths") & leaves.keys())}
+    variances = {path: leaves[path] for path in sorted(_variance_paths(model) & leaves.keys())}
     groups = [_multiples(widths, variances, _MULTIPLES_OF_GIVEN)]
     if spreads := _spreads(model, widths, sample, dtype):
         widths |= _suited_to(spreads, widths, keeps_proportions)

@@ -31,14 +31,13 @@ class Tunable(NamedTuple):
         """The paths that are listed as "positive", "tuned" or "widths"."""
         parts = {"kernel" if self.model.has_kernel else "basis": self.model._component, "warp": self.warp}
         names = [f"{field}.{name}" for field, part in parts.items() if part is not None for name in part.declared(kind)]
-        return {path for name in names for path in self._under(name, f"count as {kind}")}
+        return self._under(names, f"count as {kind}")
 
     def to_train(self, trainable: Iterable[str] | None) -> tuple[str, ...]:
         if trainable is None:
             chosen = {"alpha", "beta"} | self.declared("tuned")
         else:
-            names = [trainable] if isinstance(trainable, str) else trainable
-            chosen = {path for name in names for path in self._under(name, "train")}
+            chosen = self._under([trainable] if isinstance(trainable, str) else trainable, "train")
         if not chosen:
             raise ValueError(f"Expected at least one path in trainable; this model has: {', '.join(self._floating())}.")
         return tuple(path for path in self._floating() if path in chosen)
@@ -50,12 +49,15 @@ class Tunable(NamedTuple):
             if jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating) and not path.startswith("prior")
         ]
 
-    def _under(self, name: str, purpose: str) -> set[str]:
-        prefix = re.sub(r"\[(\d+)\]", r".\1", name) + "."
+    def _under(self, names: Iterable[str], purpose: str) -> set[str]:
         paths = self._floating()
-        if not (matches := {path for path in paths if (path + ".").startswith(prefix)}):
-            raise ValueError(
-                f"This model has no parameter {name!r} to {purpose}. It has: {', '.join(paths)}. Only floats and "
-                "arrays are parameters, so write a whole number as 2.0, not 2."
-            )
-        return matches
+        chosen = set()
+        for name in names:
+            prefix = re.sub(r"\[(\d+)\]", r".\1", name) + "."
+            if not (matches := {path for path in paths if (path + ".").startswith(prefix)}):
+                raise ValueError(
+                    f"This model has no parameter {name!r} to {purpose}. It has: {', '.join(paths)}. Only floats and "
+                    "arrays are parameters, so write a whole number as 2.0, not 2."
+                )
+            chosen |= matches
+        return chosen

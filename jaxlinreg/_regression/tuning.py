@@ -172,8 +172,8 @@ def _warn_of_doubts(result: TuneResult, outcome: _Outcome, max_steps: int) -> No
     penalty = outcome.optimum.penalty
     if result.model.has_kernel and penalty.dtype == np.float32 and float(penalty) > _FELT_PENALTY:
         warn(
-            f"The labels favour less noise than float32 can carry beside this kernel, so this is the best model that "
-            f"it can, with a noise of {noise:.2g}. For the best of all, use jaxlinreg.fit, or {USE_FLOAT64}.",
+            "The labels favour less noise than float32 can carry beside this kernel, so tune has stopped at a standard "
+            f"deviation of {noise:.2g}. For the best model, use jaxlinreg.fit, or {USE_FLOAT64}.",
             PrecisionWarning,
         )
 
@@ -215,15 +215,14 @@ def _tune_from_the_host(
         search, least_noise = run(_search, (given, settings), (data,), trained=trained, work=work)
         search.status.report()
         start = search.start
-    objective = jax.device_put(Objective.of(start, given.warp, settings, trained))
+    objective = Objective.of(start, given.warp, settings, trained)
 
     def evaluate(point: np.ndarray) -> tuple[Iterate, Evaluation]:
         evaluation = run(Objective.evaluate, (objective, point), (data,), work=work)
-        return Iterate(point, *jax.device_get((evaluation.value, evaluation.gradient))), evaluation
+        return Iterate(point, np.asarray(evaluation.value), np.asarray(evaluation.gradient)), evaluation
 
     origin, first = evaluate(objective.origin())
-    status, stopping = jax.device_get((first.status, first.stopping))
-    status.report()
+    status, stopping = jax.tree.map(np.asarray, (first.status, first.stopping))
     if stopping.max_steps and len(probes := objective.probes()):
         gradients = np.stack([evaluate(point)[0].gradient for point in probes])
         objective = objective.preconditioned(origin.gradient, gradients)

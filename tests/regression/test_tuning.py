@@ -1,4 +1,4 @@
-"""tune, against BayesianRidge and dense formulas."""
+"""tune, against scikit-learn and dense formulas."""
 
 import jax
 import jax.numpy as jnp
@@ -7,10 +7,25 @@ import optax
 import pandas as pd
 import pytest
 from scipy import optimize, stats
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process import kernels as peer
 from sklearn.linear_model import BayesianRidge
+from statsmodels.datasets import co2
 
 import jaxlinreg as jlr
-from jaxlinreg.basis import RBF, Concat, Constant, Function, Identity, Polynomial
+from jaxlinreg.basis import (
+    RBF,
+    Columns,
+    Concat,
+    Constant,
+    Function,
+    Identity,
+    Nystrom,
+    Polynomial,
+    RandomFourier,
+    Rescaled,
+)
+from jaxlinreg.kernels import Composed, Features, Kernel, Matern, Periodic
 
 from .. import reference
 from ..reference import LINE_X, LINE_Y, close
@@ -221,3 +236,144 @@ def test_labels_whose_squares_leave_float32_are_refused_by_name(rng):
             jlr.tune(model, x, y * np.float32(size))
     small = jlr.tune(model, x, y * np.float32(1e-13))
     assert float(small.model.beta) * 1e-26 == pytest.approx(float(jlr.tune(model, x, y).model.beta), rel=0.01)
+
+
+class RationalQuadratic(Kernel):
+    positive = tuned = ("width", "shape")
+    widths = ("width",)
+
+    def __init__(self, width, shape):
+        self.width, self.shape = width, shape
+
+    def covariance(self, a, b):
+        return (1 + jnp.square((a[:, None] - b) / self.width).sum(-1) / (2 * self.shape)) ** -self.shape
+
+
+def wave_and_slope(x):
+    return np.sin(4 * x[:, 0]) + x[:, 1]
+
+
+def of_column(position):
+    return Columns(Identity(), [position])
+
+
+ONES = np.ones(2)
+WITH_WIDTHS = {
+    "kernel": lambda x: Matern(ONES),
+    "a user's kernel": lambda x: RationalQuadratic(ONES, 1.0),
+    "columns swapped": lambda x: Composed(Matern(ONES), Columns(Identity(), [1, 0])),
+    "a term for each column": lambda x: Composed(Matern(1.0), of_column(0)) + Composed(Matern(1.0), of_column(1)),
+    "a line and a curve": lambda x: 1.0 * Features(Polynomial(1)) + Matern(ONES),
+    "RBF": lambda x: RBF(x[:20], ONES),
+    "RandomFourier": lambda x: RandomFourier(jax.random.key(0), 2, 30, ONES),
+    "rescaled Nystrom": lambda x: Concat(Constant(), Rescaled(Nystrom(x[:20] * [1e3, 1], ONES), 0.0, [1e-3, 1.0])),
+}
+
+
+@pytest.mark.parametrize("name", WITH_WIDTHS)
+@pytest.mark.slow
+def test_widths_start_from_the_spread_of_the_inputs_that_they_see(x64, rng, name):
+    x, asked = rng.random((40, 2)), rng.random((200, 2))
+    y = wave_and_slope(x) + 0.05 * rng.normal(size=40)
+    for units in ([1, 1e3], [1e-4, 1e5]):
+        model = jlr.tune(jlr.Model(WITH_WIDTHS[name](x * units)), x * units, y, tolerance=0.01).model
+        errors = jlr.predict_mean(jlr.condition(model, x * units, y), asked * units) - wave_and_slope(asked)
+        assert np.sqrt(np.mean(np.square(errors))) < 0.07
+
+
+@pytest.mark.slow
+def test_the_spread_leaves_out_codes_constant_columns_and_rows_of_no_weight(x64, rng):
+    plain = np.column_stack([rng.random((40, 2)), rng.integers(3, size=40), np.zeros(40)])
+    y = wave_and_slope(plain) + 0.3 * plain[:, 2] + 0.05 * rng.normal(size=40)
+    x, weight = plain * [1, 1e3, 1e6, 1] + [0, 0, 0, 0.1], np.arange(40) > 1
+    x[0], x[1, 0] = np.nan, 1e9
+    model = jlr.Model(Matern(np.ones(4), categorical=[2]))
+    expected, result = (jlr.tune(model, inputs, y, sample_weight=weight) for inputs in (plain, x))
+    assert result.log_evidence == pytest.approx(float(expected.log_evidence), abs=0.01)
+
+
+@pytest.mark.slow
+def test_width_spread_is_about_the_given_proportions_whatever_the_inputs(x64, rng):
+    x = rng.random((40, 2))
+    y = wave_and_slope(x) + 0.05 * rng.normal(size=40)
+    width = jlr.tune(jlr.Model(Matern([1.0, 2.0])), x * [1, 1e3], y, width_spread=0.01).model.kernel.width
+    assert width[1] / width[0] == pytest.approx(2, rel=0.02)
+
+
+def mauna_loa():
+    """Rasmussen and Williams's model (section 5.4.3), and the monthly means."""
+    monthly = co2.load_pandas().data["co2"].resample("MS").mean().dropna()
+    years = np.asarray(monthly.index.year + (monthly.index.month - 1) / 12)
+    trend, drift, weather = (Matern(width, nu=np.inf) for width in (50.0, 100.0, 0.1))
+    kernel = 2500.0 * trend + 4.0 * drift * Periodic(1.0, 1.0) + 0.25 * RationalQuadratic(1.0, 1.0) + 0.01 * weather
+    return jlr.Model(kernel, beta=100.0), years, monthly.to_numpy() - monthly.mean()
+
+
+@pytest.mark.long
+def test_a_tolerance_reaches_scikit_learns_evidence_on_mauna_loa(x64):
+    model, years, level = mauna_loa()
+    kernel = (
+        2500.0 * peer.RBF(50.0)
+        + 4.0 * peer.RBF(100.0) * peer.ExpSineSquared(1.0, 1.0, periodicity_bounds="fixed")
+        + 0.25 * peer.RationalQuadratic(1.0, 1.0)
+        + 0.01 * peer.RBF(0.1)
+        + peer.WhiteKernel(0.01)
+    )
+    theirs = GaussianProcessRegressor(kernel).fit(years[:, None], level)
+    ours = jlr.tune(model, years, level, tolerance=0.01)
+    assert ours.converged and ours.log_evidence > theirs.log_marginal_likelihood_value_ - 1
+
+
+@pytest.mark.slow
+def test_tune_says_where_float32_holds_the_noise_up():
+    with pytest.warns(jlr.PrecisionWarning, match="less noise than float32 can carry"):
+        jlr.tune(*mauna_loa(), tolerance=0.01)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.slow
+def test_a_tolerance_keeps_a_season_in_years_from_1990(dtype, rng, is_compiled):
+    years = 1990 + np.arange(72) / 12
+    truth = 0.5 * (years - 1990) + np.sin(2 * np.pi * years)
+    model = jlr.Model(Features(Polynomial(1)) + 4.0 * Matern(30.0) * Periodic(period=1.0, width=1.0), beta=25.0)
+    season = 4.0 * peer.Matern(30.0, nu=2.5) * peer.ExpSineSquared(1.0, 1.0, periodicity_bounds="fixed")
+    kernel = peer.ConstantKernel(1e-6, (1e-12, 1e5)) * peer.DotProduct(1.0, "fixed") + season + peer.WhiteKernel(0.04)
+
+    def tuned(y):
+        return jlr.tune(model, years[:60].astype(dtype), y, tolerance=0.01)
+
+    tuned = jax.jit(tuned) if is_compiled else tuned
+    for _ in range(3):
+        y = (truth[:60] + 0.1 * rng.normal(size=60)).astype(dtype)
+        theirs = GaussianProcessRegressor(kernel).fit(years[:60, None], y.astype(float))
+        ours = tuned(y)
+        # In float32 the noise must also stay above the rounding of the kernel's matrix, which costs some evidence.
+        assert ours.log_evidence > theirs.log_marginal_likelihood_value_ - (1 if dtype == np.float64 else 3)
+        forecast = jlr.predict_mean(jlr.condition(ours.model, years[:60].astype(dtype), y), years[60:].astype(dtype))
+        assert np.sqrt(np.mean(np.square(forecast - truth[60:]))) < 0.25
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.slow
+def test_a_step_to_where_the_evidence_is_nan_is_taken_back(x64, rng, is_compiled):
+    x = np.linspace(0, 1, 30)
+    y = np.log(x + 0.05) + 0.01 * rng.normal(size=30)
+    model = jlr.Model(Function(lambda shift, x: jnp.log(x + shift), 0.3))
+
+    def tuned(y):
+        return jlr.tune(model, x, y, trainable=["alpha", "beta", "basis.params"])
+
+    result = jax.jit(tuned)(y) if is_compiled else tuned(y)
+    assert result.converged and result.model.basis.params == pytest.approx(0.05, rel=0.05)
+
+
+def test_labels_are_checked_where_no_start_is_searched_for():
+    model, x = jlr.Model(Periodic(1.0, 1.0)), np.linspace(0, 1, 10)
+    for y, weight, message in (
+        (np.where(np.arange(10) == 3, np.nan, x), np.ones(10), "Row 3"),
+        (x, np.zeros(10), "at least one row"),
+        (1e-21 * x, np.ones(10), "labels are so small"),
+    ):
+        with pytest.raises((ValueError, jlr.NumericalError), match=message):
+            jlr.tune(model, x, y, sample_weight=weight, trainable=["kernel.period"])
