@@ -104,19 +104,21 @@ def _inputs_of_widths(
         return
     yield from ((f"{path}.{name}", component, x) for name in component.widths)
     for name, part in _parts(component):
-        if part.declared("widths"):
-            yield from _inputs_of_widths(part, f"{path}.{name}", _passed_on(component, name, x, dtype), dtype)
+        if part.declared("widths") and (inputs := _passed_on(component, part, x, dtype)) is not None:
+            yield from _inputs_of_widths(part, f"{path}.{name}", inputs, dtype)
 
 
-def _passed_on(component: Component, part_name: str, x: Array, dtype: np.dtype) -> Array:
-    """Return the inputs that a component gives to the part of this name."""
-    if isinstance(component, Composed) and part_name == "kernel":
+def _passed_on(component: Component, part: Component, x: Array, dtype: np.dtype) -> Array | None:
+    """Return the inputs that a component gives to one of its parts, or None if they are not known."""
+    if isinstance(component, Composed) and part is component.kernel:
         return applied(component.basis, x, dtype)
-    if isinstance(component, Chained) and part_name == "basis":
+    if isinstance(component, Chained) and part is component.basis:
         return applied(component.first, x, dtype)
-    if isinstance(component, Transformed) and part_name == "basis":
+    if isinstance(component, Transformed) and part is component.basis:
         return watched(type(component).transform, component, component.cast_inputs(x, dtype))
-    return x
+    if isinstance(component, Composite) and any(part is reader for reader in component._readers):
+        return x
+    return None
 
 
 def _spread(x: Array, weight: Array | None, categorical: Collection[int]) -> Array:

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+from jax.sharding import NamedSharding, PartitionSpec
 from scipy import optimize, stats
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as peer
@@ -377,3 +378,24 @@ def test_labels_are_checked_where_no_start_is_searched_for():
     ):
         with pytest.raises((ValueError, jlr.NumericalError), match=message):
             jlr.tune(model, x, y, sample_weight=weight, trainable=["kernel.period"])
+
+
+@pytest.mark.parametrize(
+    "component", [Matern(ONES), RBF(np.mgrid[:1:4j, :1000:3j].reshape(2, -1).T, ONES)], ids=["kernel", "basis"]
+)
+@pytest.mark.long
+def test_every_driver_finds_the_same_optimum_on_sharded_rows(x64, rng, component):
+    x = rng.random((48, 2))
+    y = wave_and_slope(x) + 0.05 * rng.normal(size=48)
+    rows = x * [1, 1e3], y
+    sharded = jax.device_put(
+        rows, NamedSharding(jax.make_mesh((jax.device_count(),), ("rows",)), PartitionSpec("rows"))
+    )
+    model = jlr.Model(component)
+    expected = float(jlr.tune(model, *rows).log_evidence)
+    for result in (
+        jlr.tune(model, *sharded),
+        jax.jit(jlr.tune)(model, *sharded),
+        jlr.tune(model, *sharded, optimizer=optax.adam(0.05), max_steps=3000, tolerance=1e-3),
+    ):
+        assert result.converged and result.log_evidence == pytest.approx(expected, abs=0.05)
