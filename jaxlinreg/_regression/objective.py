@@ -61,7 +61,7 @@ class Evaluation(NamedTuple):
 
 @pytree
 class Objective:
-    """A function of a point, which holds each trained number's offset from the start, in units of its `scales`.
+    """A function of a point. Each trained number's offset from the start is `center` plus `scales` times the point.
 
     Positive parameters move in log space. The methods that take data run in a program, on one device's rows.
     """
@@ -69,6 +69,7 @@ class Objective:
     start: Start
     warp: Basis | None
     settings: Settings
+    center: Array
     scales: Array
     trained: tuple[str, ...] = static()
 
@@ -76,8 +77,8 @@ class Objective:
     def of(cls, start: Start, warp: Basis | None, settings: Settings, trained: tuple[str, ...]) -> "Objective":
         leaves = Tunable(start.model, warp).by_path()
         # Points have the default precision, which optax's state assumes.
-        scales = leaf(np.ones(sum(np.size(leaves[path]) for path in trained)), default_float())
-        return cls(start, warp, settings, scales, trained)
+        zeros = leaf(np.zeros(sum(np.size(leaves[path]) for path in trained)), default_float())
+        return cls(start, warp, settings, zeros, zeros + 1, trained)
 
     @property
     def _first(self) -> Tunable:
@@ -112,9 +113,13 @@ class Objective:
         curvatures = xp.where(is_moved & xp.isfinite(curvatures), curvatures, 0).max(0, initial=1)
         return replace(self, scales=(curvatures**-0.5).astype(self.scales.dtype))
 
+    def centered_at(self, point: Numbers) -> "Objective":
+        """Return it with its origin at this point, and with no scaling."""
+        return replace(self, center=self.center + point * self.scales, scales=leaf(self.origin() + 1))
+
     def _offsets(self, point: Array) -> dict[str, Array]:
         shapes = self._shapes
-        pieces = lax.split(point * self.scales, [math.prod(shape) for shape in shapes.values()])
+        pieces = lax.split(self.center + point * self.scales, [math.prod(shape) for shape in shapes.values()])
         return {path: piece.reshape(shape) for (path, shape), piece in zip(shapes.items(), pieces, strict=True)}
 
     def _values(self, point: Array) -> dict[str, Array]:

@@ -1,7 +1,7 @@
 """Hyperparameters by gradient on the evidence."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array, lax
 
 from .._linalg.implicit import at_optimum
-from .._linalg.minimise import Iterate, by_optax, by_scipy
 from .._runtime.devices import MODERATE_WORK, Axes, largest, run, total
 from .._runtime.errors import USE_FLOAT64, AssumptionWarning, ConvergenceWarning, PrecisionWarning, warn
 from .._runtime.inputs import Data, as_count, as_parameter, is_traced
@@ -24,8 +23,9 @@ from ..basis._core import Basis
 from ..basis._function import BasisLike, as_basis
 from ..basis._reading import read_data
 from .beliefs import as_modelled, state_of
+from .descent import Outcome, descend_from_the_host, descend_in_a_program
 from .model import Model
-from .objective import Evaluation, Objective, Optimum, Settings, warped
+from .objective import Objective, Optimum, Settings, warped
 from .parameters import Tunable
 from .precision import in_its_precision
 from .process import check_row_count
@@ -57,16 +57,6 @@ class TuneResult:
     num_steps: Array
     ok: Array
     warp: Basis | None = None
-
-
-class _Outcome(NamedTuple):
-    """What tuning ends with. A noise whose standard deviation is below `least_noise` has collapsed."""
-
-    optimum: Optimum
-    converged: Array
-    steps: Array
-    least_noise: Array | float
-    status: Status
 
 
 @in_its_precision
@@ -134,7 +124,7 @@ def tune(
     if model.has_kernel:
         work = max(work, MODERATE_WORK)
     if is_staging() or optimizer is not None or _needs_no_steps(given, settings, data, trained):
-        outcome = run(
+        outcome, least_noise = run(
             _tune_in_one_program,
             (given, settings),
             (data,),
@@ -144,17 +134,17 @@ def tune(
             work=work,
         )
     else:
-        outcome = _tune_from_the_host(given, settings, data, trained, work)
+        outcome, least_noise = _tune_from_the_host(given, settings, data, trained, work)
     outcome.status.report()
     tuned = given.with_values(outcome.optimum.values)
     ok = jax.device_put(outcome.status.ok)
     result = TuneResult(tuned.model, outcome.optimum.log_evidence, outcome.converged, outcome.steps, ok, tuned.warp)
-    if not is_traced((result, outcome)):
-        _warn_of_doubts(result, outcome, max_steps)
+    if not is_traced((result, outcome, least_noise)):
+        _warn_of_doubts(result, outcome.optimum.penalty, float(least_noise), max_steps)
     return result
 
 
-def _warn_of_doubts(result: TuneResult, outcome: _Outcome, max_steps: int) -> None:
+def _warn_of_doubts(result: TuneResult, penalty: Array, least_noise: float, max_steps: int) -> None:
     noise = float(result.model.beta) ** -0.5
     if not result.converged:
         warn(
@@ -162,14 +152,13 @@ def _warn_of_doubts(result: TuneResult, outcome: _Outcome, max_steps: int) -> No
             "is the best model found. Raise max_steps, train fewer parameters, or use float64.",
             ConvergenceWarning,
         )
-    if noise < float(outcome.least_noise):
+    if noise < least_noise:
         warn(
             f"The noise has collapsed to a standard deviation of {noise:.2g}: with so few "
             "rows the model can pass through every label, and its intervals will be too narrow. Put a prior on beta "
             "with log_prior=, remove copied rows, or use jaxlinreg.fit.",
             AssumptionWarning,
         )
-    penalty = outcome.optimum.penalty
     if result.model.has_kernel and penalty.dtype == np.float32 and float(penalty) > _FELT_PENALTY:
         warn(
             "The labels favour less noise than float32 can carry beside this kernel, so tune has stopped at a standard "
@@ -207,7 +196,7 @@ def _search(
 
 def _tune_from_the_host(
     given: Tunable, settings: Settings, data: Data, trained: tuple[str, ...], work: float
-) -> _Outcome:
+) -> tuple[Outcome, Array | float]:
     """Compile the search for a start, if there is one, and the objective with its gradient. SciPy takes the steps."""
     start: Start = GivenStart(given.model)
     least_noise: Array | float = 0.0
@@ -215,21 +204,7 @@ def _tune_from_the_host(
         search, least_noise = run(_search, (given, settings), (data,), trained=trained, work=work)
         search.status.report()
         start = search.start
-    objective = Objective.of(start, given.warp, settings, trained)
-
-    def evaluate(point: np.ndarray) -> tuple[Iterate, Evaluation]:
-        evaluation = run(Objective.evaluate, (objective, point), (data,), work=work)
-        return Iterate(point, np.asarray(evaluation.value), np.asarray(evaluation.gradient)), evaluation
-
-    origin, first = evaluate(objective.origin())
-    status, stopping = jax.tree.map(np.asarray, (first.status, first.stopping))
-    if stopping.max_steps and len(probes := objective.probes()):
-        gradients = np.stack([evaluate(point)[0].gradient for point in probes])
-        objective = objective.preconditioned(origin.gradient, gradients)
-        origin = origin._replace(gradient=origin.gradient * objective.scales)
-    descent, best = by_scipy(evaluate, (origin, first), stopping)
-    converged, steps = jax.device_put((descent.has_converged(stopping), descent.steps))
-    return _Outcome(best.optimum, converged, steps, least_noise, status)
+    return descend_from_the_host(Objective.of(start, given.warp, settings, trained), data, work), least_noise
 
 
 def _tune_in_one_program(
@@ -241,50 +216,37 @@ def _tune_in_one_program(
     trained: tuple[str, ...],
     optimizer: "optax.GradientTransformation | None",
     is_traced: bool,
-) -> _Outcome:
+) -> tuple[Outcome, Array | float]:
     """This serves a caller's own program, a caller's optimizer, and a search that leaves no steps to take."""
     inputs = given, settings, data
     given, settings, data = lax.stop_gradient(inputs)
-    if not needs_search(given.model, trained):
-        outcome = _descend(Objective.of(GivenStart(given.model), given.warp, settings, trained), data, optimizer, axes)
-    else:
+    least_noise: Array | float = 0.0
+    if needs_search(given.model, trained):
         search, least_noise = _search(given, settings, data, axes=axes, trained=trained)
         if optimizer is None and _needs_no_steps(given, settings, data, trained):
             outcome = _at_start(search, trained)
         else:
-            outcome = _descend(Objective.of(search.start, given.warp, settings, trained), data, optimizer, axes)
-        outcome = outcome._replace(least_noise=least_noise, status=search.status.then(outcome.status))
+            objective = Objective.of(search.start, given.warp, settings, trained)
+            outcome = descend_in_a_program(objective, data, optimizer, axes)
+        outcome = outcome._replace(status=search.status.then(outcome.status))
+    else:
+        objective = Objective.of(GivenStart(given.model), given.warp, settings, trained)
+        outcome = descend_in_a_program(objective, data, optimizer, axes)
     optimum, status = outcome.optimum, outcome.status
     is_plain = optimizer is None and _is_plain(given, settings, data)
     if is_traced and is_plain and trains_scalar_precisions_only(given.model, trained):
         optimum = _with_derivatives(optimum, inputs[0].model, inputs[2], axes)
     elif is_traced:
         optimum = underived(optimum, inputs, _UNDERIVED)
-    return outcome._replace(optimum=status.poison(optimum), converged=outcome.converged & status.ok)
+    return outcome._replace(optimum=status.poison(optimum), converged=outcome.converged & status.ok), least_noise
 
 
-def _at_start(search: Search, trained: tuple[str, ...]) -> _Outcome:
+def _at_start(search: Search, trained: tuple[str, ...]) -> Outcome:
     leaves = Tunable(search.start.model).by_path()
     penalty = jnp.asarray(search.start.penalty(search.start.model))
     optimum = Optimum({path: leaves[path] for path in trained}, search.log_evidence, penalty)
     status = Status.clean(search.log_evidence.dtype).flag(~jnp.isfinite(search.log_evidence), Fault.BAD_START)
-    return _Outcome(optimum, jnp.bool(True), jnp.int32(0), 0.0, status)
-
-
-def _descend(
-    objective: Objective, data: Data, optimizer: "optax.GradientTransformation | None", axes: Axes
-) -> _Outcome:
-    points = objective.origin()[None]
-    if optimizer is None:  # a caller's optimizer has its own step sizes
-        points = np.concatenate([points, objective.probes()])
-    evaluations = lax.map(lambda point: objective.evaluate(point, data, axes=axes), points)
-    first = jax.tree.map(lambda stacked: stacked[0], evaluations)
-    if len(points) > 1:
-        objective = objective.preconditioned(first.gradient, evaluations.gradient[1:])
-    start = Iterate(jnp.asarray(points[0]), first.value, first.gradient * objective.scales)
-    descent = by_optax(lambda point: objective.loss(point, data, axes)[0], start, first.stopping, optimizer)
-    optimum = objective.optimum_at(descent.best.point, descent.best.value, data, axes)
-    return _Outcome(optimum, descent.has_converged(first.stopping), descent.steps, 0.0, first.status)
+    return Outcome(optimum, jnp.bool(True), jnp.int32(0), status)
 
 
 def _with_derivatives(optimum: Optimum, model: Model, data: Data, axes: Axes) -> Optimum:
