@@ -4,6 +4,7 @@ A kernel is written for one device's rows, and may take `axes`, the mesh axes th
 collective here does nothing, so the same code serves one device, several, and several processes.
 """
 
+import functools
 import inspect
 import math
 from collections.abc import Callable, Hashable
@@ -15,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from .program_cache import Entry, entry_for
 from .target import Target, is_staging, target_of, tracing_for
 from .usercode import watching
 
@@ -104,11 +106,18 @@ def run(
     `work` is a rough count of its operations, where that is known and might be small.
     """
     program = _Program(kernel, tuple(options.items()), per_row, *_layout(shared, rows), target_of((shared, rows)))
-    with watching((program, jax.tree.structure((shared, rows)))) as version:
-        effort = (
-            sum(work > limit for limit in _WORK_LIMITS) if not is_staging() and program.target is Target.CPU else -1
-        )
-        return _COMPILED[effort](program, version, shared, rows)
+    leaves, structure = jax.tree.flatten((shared, rows))
+    shapes = tuple((getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves)
+    entry = entry_for((program, structure, shapes))
+    effort = sum(work > limit for limit in _WORK_LIMITS) if not is_staging() and program.target is Target.CPU else -1
+    with watching(entry.watch):
+        return _COMPILED[effort](program, entry, shared, rows)
+
+
+def _launch(effort: int, program: _Program, entry: Entry, shared: tuple[object, ...], rows: tuple[object, ...]) -> Any:
+    if effort not in entry.jitted:
+        entry.jitted[effort] = jax.jit(functools.partial(_on_devices, program), compiler_options=_OPTIONS[effort])
+    return entry.jitted[effort](shared, rows)
 
 
 def _whole(rows: Array, *, axes: Axes) -> Array:
@@ -140,7 +149,7 @@ def called(kernel: Callable[..., T], axes: Axes, *arguments: object, **options: 
     return kernel(*arguments, **options)
 
 
-def _on_devices(program: _Program, version: int, shared: tuple[object, ...], rows: tuple[object, ...]) -> Any:
+def _on_devices(program: _Program, shared: tuple[object, ...], rows: tuple[object, ...]) -> Any:
     def local(shared: tuple[object, ...], rows: tuple[object, ...]) -> object:
         with tracing_for(program.target):
             return called(program.kernel, program.axes, *shared, *rows, **dict(program.options))
@@ -173,4 +182,4 @@ _OPTIONS = (
     _WIDE,
     None,
 )
-_COMPILED = [jax.jit(_on_devices, static_argnums=(0, 1), compiler_options=options) for options in _OPTIONS]
+_COMPILED = [functools.partial(_launch, effort) for effort in range(len(_OPTIONS))]

@@ -2,7 +2,7 @@
 
 jit knows a function by its identity, so a value that the function captures would go stale. Each call to user code is
 therefore noted while a kernel is traced. Before that kernel runs again the calls are traced afresh, and if what they
-compute has changed, the kernel gets a new version.
+compute has changed, the kernel is compiled again.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from jax.extend.core import Jaxpr, subjaxprs
 from .pytree import Fixed, is_data
 
 T = TypeVar("T")
-_versions = itertools.count(1)
+_tracers_seen = itertools.count(1)
 
 
 @dataclasses.dataclass
@@ -57,7 +57,7 @@ def _has_own_derivative(jaxpr: Jaxpr) -> bool:
 def _digest(node: Any, add: Callable[[Any], None], numbers: dict[int, int]) -> None:
     """Feed a jaxpr's operations, wiring and constants to a hash. Its printed form leaves the constants out."""
     if isinstance(node, jax.core.Tracer):
-        add(str(next(_versions)).encode())
+        add(str(next(_tracers_seen)).encode())  # its value is unknown, so it never counts as unchanged
     elif hasattr(node, "invars") and hasattr(node, "eqns"):
         for equation in node.eqns:
             add(equation.primitive.name.encode())
@@ -80,29 +80,24 @@ def _digest(node: Any, add: Callable[[Any], None], numbers: dict[int, int]) -> N
 
 
 @dataclasses.dataclass
-class _Watch:
-    version: int = dataclasses.field(default_factory=lambda: next(_versions))
+class Watch:
+    """The calls to users' code that one program made when it was traced."""
+
     calls: dict[Hashable, _Call] = dataclasses.field(default_factory=dict)
 
+    def is_unchanged(self) -> bool:
+        return all(map(_unchanged, self.calls.values()))
 
-_active: contextvars.ContextVar[_Watch | None] = contextvars.ContextVar("watch", default=None)
 
-
-@functools.lru_cache(maxsize=4096)
-def _watch_for(program: Hashable) -> _Watch:
-    return _Watch()
+_active: contextvars.ContextVar[Watch | None] = contextvars.ContextVar("watch", default=None)
 
 
 @contextlib.contextmanager
-def watching(program: Hashable) -> Iterator[int]:
-    """Yield a program's version, which changes when the user code that it called last time has changed."""
-    watch = _watch_for(program)
-    if not all(map(_unchanged, watch.calls.values())):
-        watch.version = next(_versions)
-        watch.calls = {}
+def watching(watch: Watch) -> Iterator[None]:
+    """Note in `watch` the calls to users' code that are traced within this block."""
     token = _active.set(watch)
     try:
-        yield watch.version
+        yield
     finally:
         _active.reset(token)
     for call in watch.calls.values():
