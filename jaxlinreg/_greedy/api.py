@@ -115,8 +115,8 @@ def select(
     """
     x = _read(belief, pool)
     n = x.shape[0]
-    job = as_job(belief, x, criterion, pending)
     per_row = PerRow.of(pool, n, mask, cost, noise_scale, groups)
+    job = as_job(belief, x, criterion, pending, per_row.mask, k)
     job = with_limits(job, n, k, per_row, replace, budget, per_group)
     warn_if_batch_outgrows_model(job, n)
     if isinstance(x, Source):

@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array
 
 from .._regression.beliefs import Belief, Separate, Single, component_of, model_of, one_output, state_of
-from .._regression.model import Model
 from .._runtime.devices import is_sharded
 from .._runtime.errors import AssumptionWarning, warn
 from .._runtime.frames import matched
@@ -28,11 +27,10 @@ from ..criteria._limits import Condition
 from ..criteria._outputs import WithEveryMean, is_users_score
 from ..kernels._inducing import Inducing
 from ..tables._cells import factorised
+from .centers import over_weights
 from .dense import DENSE_ROWS
 from .engine import Selection, method_for, method_of
 from .job import Job, Pending
-
-_CENTERS = 512
 
 UNDERIVED_SCORES = (
     "The scores of picks have no derivative. Differentiate jaxlinreg.score at the picks, with the earlier ones as "
@@ -67,7 +65,15 @@ class PerRow:
         )
 
 
-def as_job(belief: Belief, pool: Array | Source, criterion: CriterionLike, pending: Table | None) -> Job:
+def as_job(
+    belief: Belief,
+    pool: Array | Source,
+    criterion: CriterionLike,
+    pending: Table | None,
+    mask: Array | None = None,
+    k: int = 1,
+) -> Job:
+    """`mask` and `k` say where, and how densely, a process that is turned into weights needs its centres."""
     if pool.shape[0] == 0:
         raise ValueError("The pool is empty. Expected at least one candidate row.")
     rule, requiring = _unwrapped(as_criterion(criterion))
@@ -78,13 +84,16 @@ def as_job(belief: Belief, pool: Array | Source, criterion: CriterionLike, pendi
     outputs: tuple[Single, ...] = (one_output(belief, belief.lead, ""),) if isinstance(belief, Separate) else (belief,)
     if isinstance(belief, Separate) and method_for(rule).serves_all_outputs:
         outputs = belief.outputs
+    pending_rows = read(pending, "pending")
     if _needs_weights(rule, pool.shape[0]) or not all(model_of(output).has_kernel for output in outputs):
-        outputs = tuple(_over_weights(output, pool) for output in outputs)
+        n_picks = as_count(k, "k") + (0 if pending_rows is None else len(pending_rows))
+        targets = getattr(rule, "targets", None) if rule.greedy_method == "trace" else None
+        outputs = over_weights(outputs, pool, mask, targets, n_picks)
     if isinstance(belief, Separate) and is_users_score(rule):
         rule = WithEveryMean.of(rule, belief)
     beliefs = tuple(map(state_of, outputs))
     chance = Feasibility(requiring).with_inputs_read(read) if requiring else None
-    return Job(beliefs, rule, _as_pending(read(pending, "pending"), beliefs), chance)
+    return Job(beliefs, rule, _as_pending(pending_rows, beliefs), chance)
 
 
 def _unwrapped(criterion: Criterion) -> tuple[Criterion, tuple[Condition, ...]]:
@@ -101,16 +110,6 @@ def _needs_weights(criterion: Criterion, n_rows: int) -> bool:
     if criterion.greedy_method != "trace" or not hasattr(criterion, "targets"):
         return criterion.greedy_method in ("trace", "draws")
     return max(n_rows, 0 if criterion.targets is None else len(criterion.targets)) > DENSE_ROWS
-
-
-def _over_weights(belief: Single, pool: Array | Source) -> Single:
-    """With no labels, some of the pool's rows are the centres."""
-    if not isinstance(belief, Model):
-        return belief.to_weights()
-    if not belief.has_kernel:
-        return belief
-    positions = np.unique(np.linspace(0, pool.shape[0] - 1, _CENTERS).astype(int))
-    return belief.to_weights(pool.take(positions) if isinstance(pool, Source) else pool[positions])
 
 
 def _as_pending(x: Array | None, beliefs: object) -> Pending | None:

@@ -19,9 +19,8 @@ from .._runtime.padding import first_rows, padded, padded_data
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
 from .._runtime.target import is_staging
-from .._runtime.types import Table, leaf
+from .._runtime.types import leaf
 from ..basis._component import nan_at_bad_rows
-from ..basis._reading import read_like
 from ..kernels._core import Embedded, Prepared
 from ..kernels._inducing import filled_centers
 from .model import Model, over_weights
@@ -303,11 +302,13 @@ class FunctionSpace(KeepsPrecision):
             self, process=replace(process, _observed=observed, _factor=factor, _dual=dual, _slots=Slots(count))
         )
 
-    def to_weights(self, centers: Table | None) -> Posterior:
+    def to_weights(self, centers: Array | None) -> Model | Posterior:
+        """With features at the labelled rows and at these inputs, which are read already."""
+        if self.process is None:
+            return run(_prior_over_weights, (self, centers), (), work=MODERATE_WORK)
         state = self.trimmed()
         x = cast(Process, state.process)._observed.x
-        more = read_like(self.model.kernel, centers, "centers", x.shape)
-        model, data = run(_over_weights, (state, more), (), work=state.work(x))
+        model, data = run(_over_weights, (state, centers), (), work=state.work(x))
         posterior, status = WeightSpace.of(model).conditioned(data)
         status.report(quiet=True)
         return posterior
@@ -352,6 +353,10 @@ def _left_out(y: Array, errors: Array, variances: Array, noise: Array, status: S
     return status.poison(prediction), status
 
 
+def _prior_over_weights(state: FunctionSpace, centers: Array) -> Model:
+    return over_weights(state.model, filled_centers(centers, jnp.ones(len(centers), bool)), state.dtype(centers))
+
+
 def _over_weights(state: FunctionSpace, more: Array | None) -> tuple[Model, Data]:
     x, residuals, strengths = cast(Process, state.process)._observed
     predictor = state.predictor(x)
@@ -362,6 +367,7 @@ def _over_weights(state: FunctionSpace, more: Array | None) -> tuple[Model, Data
     centers = x
     is_real = strengths > 0
     if more is not None:
+        state.predictor(more)  # which checks the columns
         centers = jnp.concatenate([x, state.model.kernel.cast_inputs(more, strengths.dtype)])
         is_real = jnp.pad(is_real, (0, len(more)), constant_values=True)
     model = over_weights(state.model, filled_centers(centers, is_real), strengths.dtype)

@@ -1,6 +1,6 @@
 """Model: a basis or a kernel, with its prior and its noise."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +16,7 @@ from ..basis._function import BasisLike, as_basis
 from ..gaussian import Gaussian
 from ..kernels import Kernel
 from ..kernels._core import split
-from ..kernels._inducing import Inducing, filled_centers
+from ..kernels._inducing import Inducing
 from ..tables._classes import Classes
 from .precision import KeepsPrecision, in_its_precision
 
@@ -108,8 +108,9 @@ class Model(KeepsPrecision):
             return self
         if centers is None:
             return over_weights(self, None, working_dtype(self.alpha))
-        x = read_inputs(self.kernel, centers, "centers")
-        return over_weights(self, filled_centers(x, jnp.ones(len(x), bool)), working_dtype(x))
+        from .function_space import FunctionSpace  # which imports this module
+
+        return cast(Model, FunctionSpace.of(self).to_weights(read_inputs(self.kernel, centers, "centers")))
 
 
 def over_weights(model: Model, centers: Array | None, dtype: np.dtype) -> Model:

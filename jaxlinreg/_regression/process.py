@@ -1,7 +1,7 @@
 """Process: the belief about a kernel's function."""
 
 import dataclasses
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ from jax import Array
 from .._runtime.inputs import is_traced
 from .._runtime.pytree import printed, pytree, static
 from .._runtime.types import Table
+from ..basis._reading import read_like
 from .model import Model
 from .posterior import Posterior
 from .precision import KeepsPrecision, in_its_precision
@@ -100,4 +101,5 @@ class Process(KeepsPrecision):
         """
         from .function_space import FunctionSpace  # which imports this module
 
-        return FunctionSpace.of(self).to_weights(centers)
+        rows = read_like(self.model.kernel, centers, "centers", self._observed.x.shape)
+        return cast(Posterior, FunctionSpace.of(self).to_weights(rows))

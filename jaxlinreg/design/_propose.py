@@ -86,7 +86,7 @@ def propose(
         raise ValueError(
             "This belief has categorical inputs, and a region has none. Use select on a pool of the settings."
         )
-    job = replace(as_job(belief, Source(_AllOver(region), "bounds"), criterion, pending), most=k, k=k)
+    job = replace(as_job(belief, _as_pool(region), criterion, pending, k=k), most=k, k=k)
     if job.chance is not None:
         raise ValueError("propose takes a Constrained criterion only if that has a score. Use select on a pool.")
     proposal, status = run(
@@ -103,9 +103,17 @@ def _has_categories(part: Component) -> bool:
     return (isinstance(levels, tuple) and any(levels)) or bool(getattr(part, "categorical", ()))
 
 
+def _as_pool(region: Region) -> Array | Source:
+    """Points all over the region. Each comes twice, which makes them too many for a dense covariance."""
+    if not is_staging():
+        return Source(_AllOver(region), "bounds")
+    spread = region._reference(region.bounds.dtype, evenly=True)[:SPREAD_POINTS]
+    return jnp.repeat(region._placed(spread), 2, axis=0)
+
+
 @pytree
 class _AllOver:
-    """A region as a pool, which is too large for a dense covariance. Its rows are made only if they are read."""
+    """A region's pool on the host, whose rows are made only if they are read."""
 
     region: Region
 
@@ -114,7 +122,7 @@ class _AllOver:
         return 2 * SPREAD_POINTS, len(self.region.bounds)
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        return np.resize(self.region.spread(), self.shape)[rows]
+        return np.repeat(self.region.spread(), 2, axis=0)[rows]
 
 
 @pytree

@@ -81,8 +81,8 @@ def select(
     """
     source = source_of(component_of(belief), pool, "pool")
     n = source.shape[0]
-    job = as_job(belief, source, criterion, pending)
     per_row = PerRow.of(pool, n, mask, cost, noise_scale, groups)
+    job = as_job(belief, source, criterion, pending, per_row.mask, k)
     job = with_limits(job, n, k, per_row, replace, budget, per_group)
     warn_if_batch_outgrows_model(job, n)
     with counting(progress, n, job.most) as counter:
