@@ -1,13 +1,12 @@
 """Check the arguments of `score` and `select`, wherever the pool is."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from .._regression.beliefs import Belief, Separate, Single, component_of, model_of, one_output, state_of
+from .._regression.precision import refuse_float32_inputs
 from .._runtime.devices import is_sharded
 from .._runtime.errors import AssumptionWarning, warn
 from .._runtime.frames import matched
@@ -79,7 +78,11 @@ def as_job(
     rule, requiring = _unwrapped(as_criterion(criterion))
     if rule.output is not None or rule.needs_one_output:
         belief = one_output(belief, rule.output, type(innermost(rule)).__name__)
-    read = functools.partial(read_like, component_of(belief), shape=pool.shape)
+
+    def read(table: Table | None, name: str) -> Array | None:
+        refuse_float32_inputs((belief,), table, name)
+        return read_like(component_of(belief), table, name, pool.shape)
+
     rule = rule.with_inputs_read(read)
     outputs: tuple[Single, ...] = (one_output(belief, belief.lead, ""),) if isinstance(belief, Separate) else (belief,)
     if isinstance(belief, Separate) and method_for(rule).serves_all_outputs:

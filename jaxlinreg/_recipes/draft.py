@@ -1,6 +1,5 @@
 """One output's model, tuned in float64 and not yet conditioned: the default, a polynomial, or the caller's own."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from .._regression.prediction import predict
 from .._regression.tuning import tune
 from .._runtime.devices import MODERATE_WORK, run
 from .._runtime.errors import AssumptionWarning, ConvergenceWarning, NumericalError, PrecisionWarning, collecting, warn
+from .._runtime.float64 import in_float64
 from .._runtime.inputs import default_float, erased_column
 from .._runtime.progress import stage
 from .._runtime.pytree import replace
@@ -38,12 +38,6 @@ _SAMPLED_ROWS = 20_480
 _SAFETY = 6
 # Float32 can carry squares of squares, and their rounding, of sizes within this factor of 1.
 _FLOAT32_RANGE = 1e7
-
-
-def in_float64() -> contextlib.AbstractContextManager[None]:
-    """For surveys and tuning, whatever the caller's precision. A TPU has no float64."""
-    device = jax.default_device.value or jax.local_devices()[0]
-    return jax.enable_x64(getattr(device, "platform", device) != "tpu")
 
 
 def least_noise(n_rows: int, dtype: np.dtype) -> float:

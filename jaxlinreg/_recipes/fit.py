@@ -91,7 +91,7 @@ def fit(
     summary = None
     bounds = code_bounds(inputs, schema.categories)
     if pool is not None and (source := schema.source(pool, "pool")).shape[0]:
-        with in_float64():
+        with in_float64(source.rows):
             counted = census(source, np.ones(source.shape[0], bool), inputs, schema.categories, takes_missing, seed)
         summary, bounds = counted.summary, counted.code_bounds
     inputs, is_usable = without_coded_inputs(inputs, bounds, takes_missing)

@@ -13,7 +13,7 @@ from .._regression.beliefs import Separate, Single
 from .._regression.conditioning import condition
 from .._regression.function_space import FunctionSpace
 from .._regression.iterative import solved_means, with_mean
-from .._regression.model import Model
+from .._regression.model import Model, noting_float64_columns
 from .._regression.precision import precision_for
 from .._regression.prediction import predict, predict_mean
 from .._regression.process import Process
@@ -220,6 +220,8 @@ def unconditioned(drafts: Sequence[Draft], recipe: Recipe) -> list[Output]:
                 draft.model, beta=np.float64(1 / draft.noise), _result_dtype=result_dtype, _classes=draft.classes
             )
             model = jax.tree.map(functools.partial(_in_dtype, dtype=np.dtype(float) if is_wide else dtype), model)
+            if is_wide:
+                model = noting_float64_columns(model, np.concatenate([draft.x, survey.unlabelled], dtype=float))
             noise_scale = (draft.noise_shares / float(draft.model.beta) + np.square(draft.known_noise)) / draft.noise
             outputs.append(Output(model, draft.x, draft.labels, noise_scale, draft, recipe.capacity, recipe.seed))
     return outputs

@@ -93,7 +93,7 @@ class InPool:
         if costs is not None and (is_bad := is_free & ~(np.isfinite(costs) & (costs > 0))).any():
             Status.clean(default_float()).flag(True, Fault.COST_ROW, is_bad.argmax()).report()
         made = np.concatenate([np.zeros((0, source.shape[1]), np.float32), *done])
-        with in_float64():
+        with in_float64(source.rows):
             found = census(source, is_free, made, schema.categories, takes_missing, seed)
             turns = Turns.of(found, made, repeats)
         advice = 'Correct it, leave it out with mask=, or for gaps pass missing="fill"'
@@ -238,10 +238,10 @@ def _refuse_rounded_column(runs: np.ndarray, candidates: np.ndarray, schema: Sch
         columns = np.flatnonzero(is_rounded)
         count = min(len(rounded), len(precise))
         if erased := erased_column(np.concatenate([rounded[:count, columns], precise[:count, columns]])):
-            position, spread, size = erased
+            position, variation = erased
             raise ValueError(
-                f"{name} holds column {schema.label(columns[position])!r} in float32, which cannot carry its variation "
-                f"of {spread:.3g} around {size:.3g}. Pass both tables in float64, as NumPy arrays or frames, or "
+                f"{name} holds column {schema.label(columns[position])!r} in float32, and it {variation}. "
+                "Pass both tables in float64, as NumPy arrays or frames, or "
                 "subtract the offset before you convert them."
             )
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from .._regression.model import noting_float64_columns
 from .._regression.precision import precision_for
 from .._runtime.errors import ColumnWarning, collecting
 from .._runtime.inputs import default_float, erased_column
@@ -178,6 +179,9 @@ class InSpace:
             output = dataclasses.replace(output, x=as_given(output.x))
             output = output.widened() if erased_column(values) else output
             output = output.reading(lambda basis: of_values(basis, self.rules, self.takes_shares, self.takes_logs))
+            if output.model._result_dtype:
+                with precision_for(output.model):
+                    output = output.with_model(noting_float64_columns(output.model, values))
             with collecting(ColumnWarning):  # `read` has warned of unlisted levels, by their names
                 return output.given(output.factored_rows)
 

@@ -10,14 +10,14 @@ from jax import Array
 from .._runtime.frames import matched
 from .._runtime.inputs import as_array, is_traced
 from .._runtime.pytree import pytree, replace, static
-from .._runtime.types import Table, shape_of
+from .._runtime.types import ArrayLike, Table, shape_of
 from ..basis._component import Component
 from ..tables._cells import columns_of, has_names, numbers_in
 from ..tables._tags import tags_in
 from .function_space import FunctionSpace
 from .model import Model
 from .posterior import Posterior
-from .precision import KeepsPrecision
+from .precision import KeepsPrecision, refuse_erased_labels
 from .process import Process
 from .state import State
 from .weight_space import WeightSpace
@@ -73,7 +73,10 @@ class Separate(KeepsPrecision):
         row: Any = y
         if hasattr(row, "iloc") and row.ndim == 1 and set(self.names) == set(map(str, row.index)):
             y = np.asarray(self._in_order(dict(row.items())))[0]
-        labels = as_array(self._in_order(matched(y, "y", x)), "y")
+        y = self._in_order(matched(y, "y", x))
+        if shape_of(y)[1:] == (len(self.outputs),) and not is_traced(self):
+            refuse_erased_labels(y, np.array([noise_variance_of(model) for model in self._models]))
+        labels = as_array(y, "y")
         if labels.ndim not in (1, 2) or labels.shape[-1] != len(self.outputs):
             raise ValueError(
                 f"Expected y of shape (n, {len(self.outputs)}), one column per output; got {labels.shape}."
@@ -133,9 +136,18 @@ def one_output(belief: Belief, output: int | str | None, asker: str) -> Single:
 
 def as_modelled(belief: Single, x: Table, y: Table) -> Table:
     """Labels as the belief models them. Classes become indicator columns, unless they already are."""
-    classes = model_of(belief)._classes
-    if classes is None or is_traced(y):
+    model = model_of(belief)
+    classes = model._classes
+    if classes is None:
+        refuse_erased_labels(y, noise_variance_of(model))
+        return y
+    if is_traced(y):
         return y
     if not has_names(y) and tags_in(y) is None and shape_of(y)[1:] == (len(classes.values),):
         return y
     return classes.indicators(matched(y, "y", x))
+
+
+def noise_variance_of(model: Model) -> ArrayLike:
+    """On the host, which compiles nothing, unless it is traced."""
+    return 1 / (model.beta if is_traced(model.beta) else np.asarray(model.beta))

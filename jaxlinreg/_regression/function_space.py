@@ -21,6 +21,7 @@ from .._runtime.status import Fault, Status
 from .._runtime.target import is_staging
 from .._runtime.types import leaf
 from ..basis._component import nan_at_bad_rows
+from ..basis._rounding import is_rounded_in_float32, refuse_erased_inputs
 from ..kernels._core import Embedded, Prepared
 from ..kernels._inducing import filled_centers
 from .model import Model, over_weights
@@ -36,6 +37,7 @@ from .weights import settings_status
 _SOLVED_ROWS = 2048
 # With this many rows to predict for each labelled one, the factor is worth inverting.
 _ROWS_TO_INVERT = 4
+_TURN_FLOAT64_ON = "It was fitted in float64, so make this call inside `with jax.enable_x64(True):` too"
 
 
 def with_stand_ins(x: Array, is_sound: Array) -> Array:
@@ -119,6 +121,9 @@ class FunctionSpace(KeepsPrecision):
         if isinstance(belief, Model):
             return cls(belief)
         if not belief.model._result_dtype:
+            if is_rounded_in_float32(belief._dual.dtype) and not is_traced(belief):
+                labelled = np.asarray(belief._observed.x)[: belief._n_rows]
+                refuse_erased_inputs(belief.model.kernel, labelled, "the labelled inputs", _TURN_FLOAT64_ON)
             warn_if_cut(belief._dual)
         return cls(belief.model, replace(belief, model=None))
 

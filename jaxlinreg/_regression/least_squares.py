@@ -22,6 +22,7 @@ from ..basis._core import Basis, count_features, features, prepared
 from ..basis._function import BasisLike, as_basis
 from ..basis._reading import read_data
 from ..gaussian import Gaussian
+from .precision import refuse_erased_labels
 from .state import Prediction, prediction_of
 from .weights import check_width, featurizer, work_of
 
@@ -148,7 +149,9 @@ def least_squares(
     data = padded_data(read_data(basis, x, y, sample_weight), shared)
     fields, status = run(_least_squares, shared, (data,), work=work_of(basis, data.x, 4))
     status.report(remedy=USE_RIDGE)
-    return LeastSquaresFit(basis, *fields)
+    fit = LeastSquaresFit(basis, *fields)
+    refuse_erased_labels(y, fit.noise_variance)
+    return fit
 
 
 def estimator_distribution(

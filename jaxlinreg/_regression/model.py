@@ -7,12 +7,13 @@ import numpy as np
 from jax import Array
 
 from .._runtime.inputs import as_parameter, working_dtype
-from .._runtime.pytree import assign, build, optional, pytree, static
+from .._runtime.pytree import assign, build, optional, pytree, replace, static
 from .._runtime.types import ArrayLike, Table
 from ..basis import Basis, Concat, Constant
 from ..basis._component import Component, read_inputs
 from ..basis._core import count_features
 from ..basis._function import BasisLike, as_basis
+from ..basis._rounding import columns_needing_float64
 from ..gaussian import Gaussian
 from ..kernels import Kernel
 from ..kernels._core import split
@@ -49,6 +50,8 @@ class Model(KeepsPrecision):
     _classes: Classes | None = static(default=None)
     # Where this is set, the model computes in float64 whatever JAX's setting, and its results come back in this.
     _result_dtype: str | None = static(default=None)
+    # The positions of the input columns that float32 would erase, and that must therefore come in float64.
+    _float64_columns: tuple[int, ...] | None = static(default=None)
 
     def __init__(
         self,
@@ -111,6 +114,11 @@ class Model(KeepsPrecision):
         from .function_space import FunctionSpace  # which imports this module
 
         return cast(Model, FunctionSpace.of(self).to_weights(read_inputs(self.kernel, centers, "centers")))
+
+
+def noting_float64_columns(model: Model, x: np.ndarray) -> Model:
+    """The model, which will refuse float32 in any column of these inputs that needs float64. Float64 must be on."""
+    return replace(model, _float64_columns=tuple(columns_needing_float64(model._component, x)) or None)
 
 
 def over_weights(model: Model, centers: Array | None, dtype: np.dtype) -> Model:

@@ -20,6 +20,7 @@ from ..basis._core import Basis, count_features
 from ..basis._function import BasisLike, as_basis
 from ..basis._reading import read_data
 from .least_squares import solve_ridge
+from .precision import refuse_erased_labels
 from .weights import featurizer
 
 
@@ -54,6 +55,7 @@ def ridge_path(basis: BasisLike, x: ArrayLike, y: ArrayLike, ridges: ArrayLike) 
     basis = as_basis(basis)
     path, status = run(_ridge_path, (basis, ridges), (read_data(basis, x, y, None),))
     status.report(remedy="leave the smallest values out of ridges=")
+    refuse_erased_labels(y, noise_variance=0.0)  # no one ridge says how large the noise is
     return path
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from .float64 import off_the_tpu
 from .program_cache import Entry, entry_for
 from .target import Target, is_staging, target_of, tracing_for
 from .usercode import watching
@@ -105,6 +106,7 @@ def run(
     returns (results that run over rows, the rest); otherwise all of its result is the same on every device.
     `work` is a rough count of its operations, where that is known and might be small.
     """
+    shared, rows = off_the_tpu((shared, rows))
     program = _Program(kernel, tuple(options.items()), per_row, *_layout(shared, rows), target_of((shared, rows)))
     leaves, structure = jax.tree.flatten((shared, rows))
     shapes = tuple((getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves)

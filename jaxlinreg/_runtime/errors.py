@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 USE_FLOAT64 = 'call jax.config.update("jax_enable_x64", True) at start-up and pass float64 data'
+REMOVE_OFFSET = f"Subtract the offset or rescale before you pass it, or {USE_FLOAT64}"
 
 
 class NumericalError(ArithmeticError):

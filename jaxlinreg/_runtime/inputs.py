@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .errors import USE_FLOAT64, PrecisionWarning, warn
+from .errors import REMOVE_OFFSET, PrecisionWarning, warn
+from .float64 import off_the_tpu
 from .frames import data_columns
 from .pytree import pytree
+from .rounding import Rounding
 from .status import NO_ROW
 from .types import ArrayLike, Table, leaf
 
@@ -67,32 +69,19 @@ def _require_real(dtype: Any, name: str) -> None:
         raise TypeError(f"Expected real numbers for {name}; got dtype {dtype}. Encode it as numbers first.")
 
 
-def erased_column(array: np.ndarray) -> tuple[int, float, float] | None:
-    """The position, spread and size of a column of whose variation float32 would keep under three digits, if any."""
+def erased_column(array: np.ndarray) -> tuple[int, str] | None:
+    """The position of a column of whose variation float32 would keep under three digits, and a phrase that says so."""
     if array.ndim not in (1, 2) or array.size < 2:
         return None
-    sample = array[:: max(1, len(array) // 1024)].reshape(-1, 1 if array.ndim == 1 else array.shape[1]).astype(float)
-    with np.errstate(all="ignore"):
-        # A few sentinels, such as a zero among times, must not hide how little the other values vary.
-        trimmed = max(len(sample) // 10, 1) if len(sample) > 4 else 0
-        ordered = np.sort(sample, axis=0)
-        central = ordered[-1 - trimmed] - ordered[trimmed]
-        spread = np.where(central > 0, central, ordered[-1] - ordered[0])
-        varies = spread > 1e-13 * np.abs(sample).max(0)
-        sample = sample.clip(ordered[trimmed], ordered[-1 - trimmed])
-        lost = varies & (np.abs(sample.astype(np.float32) - sample).max(0) > 1e-3 * spread)
-    column = int(lost.argmax())
-    return (column, spread[column], sample[0, column]) if lost.any() else None
+    rounding = Rounding.of(array)
+    column = int(rounding.is_erased.argmax())
+    return (column, rounding.describe(column)) if rounding.is_erased.any() else None
 
 
 def _warn_if_rounding_erases(array: np.ndarray, name: str) -> None:
     if erased := erased_column(array):
-        column, spread, size = erased
-        warn(
-            f"Column {column} of {name} varies by {spread:.3g} around {size:.3g}, which float32 "
-            f"precision cannot carry. Subtract the offset or rescale before you pass it, or {USE_FLOAT64}.",
-            PrecisionWarning,
-        )
+        column, description = erased
+        warn(f"Column {column} of {name} {description}. {REMOVE_OFFSET}.", PrecisionWarning)
 
 
 def as_array(value: Any, name: str) -> Array:
@@ -100,7 +89,7 @@ def as_array(value: Any, name: str) -> Array:
     if isinstance(value, dict) and is_traced(value):
         raise TypeError(f"{name} is a dict of columns, and this model takes columns by position. Stack them in order.")
     if isinstance(value, jax.Array) or is_traced(value):
-        array = jnp.asarray(value)
+        array = jnp.asarray(off_the_tpu(value))
         _require_real(array.dtype, name)
         return array
     host = host_array(value, name)

@@ -70,6 +70,12 @@ class Source:
         parts = [self.read(int(some[0]), int(some[-1]) + 1)[some - some[0]] for some in stretches if len(some)]
         return np.concatenate(parts or [self.read(0, 0)])[np.argsort(order)]
 
+    def glimpse(self, count: int) -> np.ndarray:
+        """Up to this many rows, at little cost: evenly spaced ones if it can be indexed, and otherwise the first."""
+        if not self.is_indexable:
+            return self.read(0, count)
+        return self.take(np.linspace(0, self.shape[0] - 1, min(count, self.shape[0])).astype(int))
+
     def _converted(self, block: np.ndarray) -> np.ndarray:
         block = block.reshape(len(block), *self.shape[1:])
         return block if self.convert is None else self.convert(block)

@@ -41,6 +41,15 @@ def is_staging() -> bool:
     return get_opaque_trace_state() != _TOP_LEVEL
 
 
+def default_device() -> object:
+    """The device that uncommitted arrays go to, or the name of its platform."""
+    return jax.default_device.value or jax.local_devices()[0]
+
+
+def platform_of(device: object) -> object:
+    return getattr(device, "platform", device)
+
+
 def target_of(arguments: object) -> Target | None:
     """Where a call with these arguments will run, or None under a transformation, where only lowering can tell."""
     if (target := _known.get()) is not None:
@@ -49,8 +58,7 @@ def target_of(arguments: object) -> Target | None:
     if is_staging():
         return None
     placed = (next(iter(array.devices())) for array in arrays if array.committed)
-    device = next(placed, None) or jax.default_device.value or jax.local_devices()[0]
-    return Target.CPU if getattr(device, "platform", device) == "cpu" else Target.ACCELERATOR
+    return Target.CPU if platform_of(next(placed, None) or default_device()) == "cpu" else Target.ACCELERATOR
 
 
 def for_target(fn: Callable[[Target], T]) -> T:

@@ -23,7 +23,8 @@ from .._regression.process import Expansion, Observations, Process
 from .._regression.ridge_path import RidgePath
 from .._regression.tuning import TuneResult
 from .._runtime.errors import USE_FLOAT64, PrecisionWarning, warn
-from .._runtime.inputs import round_count
+from .._runtime.float64 import in_float64
+from .._runtime.inputs import default_float, round_count
 from .._runtime.pytree import build
 from .._runtime.usercode import restored, traceable
 from .._spaces.shares import Shares
@@ -35,6 +36,7 @@ from ..kernels._tasks import TaskMeans
 from ..tables._classes import Classes
 from ..tables._schema import Schema
 from . import version_2
+from .rounding import check_part, check_process
 
 FORMAT = "jaxlinreg"
 VERSION = 6
@@ -42,7 +44,7 @@ MAX_METADATA_BYTES = 2**26
 
 # This table is the file format. Renaming a field needs a new VERSION and a migration.
 _FIELDS: dict[type, tuple[str, ...]] = {
-    Model: ("basis", "kernel", "alpha", "beta", "prior", "prior_mean", "_classes", "_result_dtype"),
+    Model: ("basis", "kernel", "alpha", "beta", "prior", "prior_mean", "_classes", "_result_dtype", "_float64_columns"),
     Classes: ("values", "temperature", "threshold"),
     Posterior: ("model", "mean", "factor", "ok", "_remainder"),
     Separate: ("outputs", "names", "lead"),
@@ -340,9 +342,24 @@ class _Reader:
             items = [self._decoded(item, is_plain) for item in node["items"]]
             return items if node["type"] == "list" else tuple(items)
         is_dict = node["type"] == "dict"
-        with jax.enable_x64(True) if _needs_float64(node) else contextlib.nullcontext():
+        with in_float64() if _needs_float64(node) else contextlib.nullcontext():
             fields = {key: self._decoded(item, is_plain and is_dict) for key, item in node["fields"].items()}
-            return fields if is_dict else _built(node, fields, self.code)
+            if is_dict:
+                return fields
+            cut = self._cut_arrays(node)
+            if node["type"] == "Process":
+                check_process(fields["model"], cut)
+            built = _built(node, fields, self.code)
+            check_part(built, cut)
+            return built
+
+    def _cut_arrays(self, node: dict[str, Any]) -> dict[str, np.ndarray]:
+        """The node's own arrays that were cut to float32, whole and by field."""
+        if default_float() == np.float64:
+            return {}
+        nodes = {key: item for key, item in node["fields"].items() if isinstance(item, dict)}
+        arrays = {key: self.arrays[item["name"]] for key, item in nodes.items() if item["type"] == "array"}
+        return {key: array for key, array in arrays.items() if array.dtype == np.float64}
 
 
 def _needs_float64(node: dict[str, Any]) -> bool:
@@ -379,8 +396,8 @@ def _built(node: dict[str, Any], fields: dict[str, Any], code: Iterator[Code]) -
         if type(fields[name]) is not int or not 0 <= fields[name] <= _SIZE_FIELDS[name]:
             raise ValueError(f"its {cls.__name__} has {name} {fields[name]!r}")
     # Earlier versions lack these fields, and version 1 the remainder.
-    fields = dict.fromkeys(("prior_mean", "classes", "input_schema", "result_dtype", "warp", "threshold")) | fields
-    fields = {"optional": ()} | fields
+    later = "prior_mean", "classes", "input_schema", "result_dtype", "float64_columns", "warp", "threshold"
+    fields = dict.fromkeys(later) | {"optional": ()} | fields
     if cls is Posterior and "remainder" not in fields:
         return Posterior(*(fields[name] for name in ("model", "mean", "factor", "ok")))
     held = _with_code(fields, code) if cls in _WITH_CODE else {}

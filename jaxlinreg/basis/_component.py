@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._runtime.inputs import as_inputs
+from .._runtime.inputs import as_inputs, check_input_shape, host_array, is_traced
 from .._runtime.pytree import Extensible
 from .._runtime.types import Table, shape_of
 from ..tables import Schema
+from ._rounding import refuse_erased_inputs
 
 
 class Component(Extensible):
@@ -46,6 +47,13 @@ class Component(Extensible):
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
         """Inputs as they are stored, in the type that `features` or `covariance` should get."""
         return x.astype(dtype)
+
+    def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
+        """Numbers for each row, (n, m), that change when the model can tell that the row has moved.
+
+        A basis gives its features, and a kernel its covariances with the `anchors`.
+        """
+        raise NotImplementedError
 
     def declared(self, kind: str) -> list[str]:
         """The paths that this and its parts list as "positive", "tuned" or "widths"."""
@@ -101,16 +109,27 @@ def _parts(component: Component) -> Iterator[tuple[str, Component]]:
 def read_inputs(component: Component, value: Table, name: str) -> Array:
     """Turn what a user passed into an array of inputs."""
     rows = value if component.input_schema is None else component.input_schema.encode(value, name)
-    inputs = as_inputs(rows, name, any_shape=component.takes_any_shape)
-    # Here the caller's own shape is still known. Later there are only chunks of rows.
-    shape = shape_of(rows)
+    if isinstance(rows, jax.Array) or is_traced(rows):
+        inputs = as_inputs(rows, name, any_shape=component.takes_any_shape)
+        _check_columns(component, shape_of(rows), name)
+        return inputs
+    if hasattr(rows, "shape"):  # before any copy is made
+        check_input_shape(tuple(rows.shape), name, component.takes_any_shape)
+    host = host_array(rows, name)
+    check_input_shape(host.shape, name, component.takes_any_shape)
+    _check_columns(component, host.shape, name)
+    refuse_erased_inputs(component, host, name)
+    return as_inputs(host, name, any_shape=component.takes_any_shape)
+
+
+def _check_columns(component: Component, shape: tuple[int, ...], name: str) -> None:
+    """Here the caller's own shape is still known. Later there are only chunks of rows."""
     expected = component.n_inputs
     if expected is not None and len(shape) <= 2 and (*shape, 1)[1] != expected:
         hint = f" One row has shape (1, {expected})." * (shape == (expected,))
         raise ValueError(
             f"Expected {name} with {expected} columns, as this takes {expected} inputs; got shape {shape}.{hint}"
         )
-    return inputs
 
 
 def nan_at_bad_rows(component: Component, x: Array, dtype: np.dtype) -> Array:

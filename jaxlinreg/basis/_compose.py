@@ -47,6 +47,9 @@ class Concat(Composite, Basis):
     def prior_groups(self) -> tuple[Basis, ...]:
         return self.bases
 
+    def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
+        return jnp.concatenate([basis._probe(x, anchors, dtype) for basis in self.bases], axis=1)
+
 
 class Transformed(Basis):
     """φ(x) = basis(transform(x)). A subclass sets the attribute `basis`, and writes `transform`."""

@@ -57,6 +57,9 @@ class Basis(Component):
         """Bases whose features, side by side, are this one's. A Model may give each its own α."""
         return (self,)
 
+    def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
+        return applied(prepared(self, dtype), x, dtype)
+
     def __call__(self, x: Table) -> Array:
         """The features, (n, m), of inputs (n, d) or (n,)."""
         inputs = read_inputs(self, x, "x")

@@ -1,13 +1,16 @@
 """Read what users pass beside a basis or a kernel: labelled rows, optional inputs, and rows on disk."""
 
+import jax
+import numpy as np
 from jax import Array
 
 from .._runtime.frames import matched
-from .._runtime.inputs import Data, as_array, one_or_each
+from .._runtime.inputs import Data, as_array, host_array, is_traced, one_or_each
 from .._runtime.sources import Source
 from .._runtime.types import ArrayLike, Table, shape_of
 from ..tables._cells import has_names
 from ._component import Component, read_inputs
+from ._rounding import PROBED_ROWS, is_rounded_in_float32, refuse_erased_inputs
 
 
 def read_like(component: Component, value: Table | None, name: str, shape: tuple[int, ...]) -> Array | None:
@@ -26,8 +29,14 @@ def read_like(component: Component, value: Table | None, name: str, shape: tuple
 def source_of(component: Component, rows: Table, name: str) -> Source:
     """Like `read_inputs`, for rows that may be on disk."""
     if component.input_schema is None:
-        return Source(rows, name, any_shape=component.takes_any_shape)
-    return component.input_schema.source(rows, name)
+        source = Source(rows, name, any_shape=component.takes_any_shape)
+    else:
+        source = component.input_schema.source(rows, name)
+    dtype = getattr(source.rows, "dtype", None)
+    may_be_rounded = not isinstance(dtype, np.dtype) or is_rounded_in_float32(dtype)
+    if may_be_rounded and not isinstance(source.rows, jax.Array) and component.n_inputs in (None, source.shape[1]):
+        refuse_erased_inputs(component, source.glimpse(PROBED_ROWS), name)
+    return source
 
 
 def read_data(
@@ -67,4 +76,5 @@ def _one_row(component: Component, x: Table) -> Table:
     is_read_by_name = hasattr(x, "iloc") and component.input_schema is not None and component.input_schema.names
     if has_names(x) or is_read_by_name or len(shape_of(x)) >= 2:
         return x
-    return as_array(x, "x").reshape(1, -1)
+    is_on_device = isinstance(x, jax.Array) or is_traced(x)
+    return (as_array if is_on_device else host_array)(x, "x").reshape(1, -1)

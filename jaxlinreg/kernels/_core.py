@@ -59,6 +59,10 @@ class Kernel(Component):
         """Each row's variance, (n,). Any that it has beyond `covariance`'s is its own, and shared with no other row."""
         return jax.vmap(lambda row: self.covariance(row[None], row[None])[0, 0])(jnp.asarray(a))
 
+    def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
+        ready = Prepared.of(self, dtype)
+        return ready.between(ready.embed(x), ready.embed(anchors))
+
     def __call__(self, a: Table, b: Table | None = None) -> Array:
         """The covariance of two sets of inputs, (n, m), or of one set with itself."""
         inputs = [read_inputs(self, x, name) for name, x in (("a", a), ("b", b)) if x is not None]

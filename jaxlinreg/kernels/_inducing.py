@@ -47,6 +47,10 @@ class Inducing(Composite, Basis):
     def features(self, x: Array) -> Array:
         return self.prepare(working_dtype(x)).features(x)
 
+    def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
+        """The waves vary along every column, even one that the kernel ignores."""
+        return self.kernel._probe(x, anchors, dtype)
+
     def prepare(self, dtype: np.dtype) -> Basis:
         kernel = Prepared.of(self.kernel, dtype)
         centers = kernel.embed(self.centers)

@@ -9,10 +9,10 @@ import numpy as np
 
 from .._linalg.compress import Compressed, compress
 from .._regression import conditioning
-from .._regression.beliefs import Belief, Separate, as_modelled, component_of, state_of
+from .._regression.beliefs import Belief, Separate, as_modelled, component_of, noise_variance_of, state_of
 from .._regression.labelled import as_observed
 from .._regression.posterior import Posterior
-from .._regression.precision import in_its_precision
+from .._regression.precision import in_its_precision, refuse_erased_labels, refuse_float32_inputs
 from .._regression.process import Process, check_row_count
 from .._regression.weight_space import WeightSpace
 from .._regression.weights import per_feature
@@ -81,6 +81,7 @@ def condition(
         return cast(Posterior | Process | Separate, belief)
 
     def launch(chunk: tuple[int, Batch]) -> Compressed:
+        refuse_erased_labels(chunk[1][1][: chunk[0]], noise_variance_of(state.model))
         return run(_compress, (state,), (read_data(state.basis, as_array(chunk[1][0], "x"), *chunk[1][1:]),))
 
     merged: list[np.ndarray] = []
@@ -143,6 +144,7 @@ def _checked(batches: Iterable[Any], belief: Belief) -> Iterator[Batch]:
         where = f"batch {number} (from row {row})"
         if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
             raise TypeError(f"Expected (x, y) or (x, y, sample_weight) as {where}; got {type(batch).__name__}.")
+        refuse_float32_inputs((belief,), batch[0], where)
         source = source_of(basis, batch[0], where)
         x = source.read(0, source.shape[0])
         y = host_array(_labels(belief, batch[0], batch[1]), where)
