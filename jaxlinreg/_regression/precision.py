@@ -156,6 +156,8 @@ def _as_result(leaf: object, dtype: np.dtype) -> object:
 def in_its_precision(verb: Callable[P, T]) -> Callable[P, T]:
     """Let a function of a belief compute in the precision that the belief needs, on inputs that have it."""
     parameters = list(inspect.signature(verb).parameters)
+    # A verb that chooses points returns inputs, which must keep the digits that the belief needs.
+    returns_inputs = "bounds" in parameters or "candidates" in parameters
 
     @functools.wraps(verb)
     def called(*arguments: P.args, **options: P.kwargs) -> T:
@@ -165,6 +167,8 @@ def in_its_precision(verb: Callable[P, T]) -> Callable[P, T]:
         by_name: dict[str, Any] = dict(zip(parameters, arguments, strict=False)) | options
         for name in _INPUT_ARGUMENTS:
             refuse_float32_inputs(given, by_name.get(name), name)
+        if returns_inputs and any(model._float64_columns for model in _models_needing_float64(given)):
+            dtype = np.dtype(np.float64)
         with precision_for(*given):
             result = verb(*arguments, **options)
         return jax.tree.map(lambda leaf: _as_result(leaf, dtype), result, is_leaf=_is_belief)

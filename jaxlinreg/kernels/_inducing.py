@@ -19,6 +19,7 @@ from ._core import Embedded, Kernel, Prepared
 
 N_WAVES = 64
 _FEWEST_CENTERS = 256
+_MARGIN_FOR_COPIES = 8
 
 
 @pytree
@@ -35,7 +36,10 @@ class Inducing(Composite, Basis):
     @classmethod
     def at(cls, kernel: Kernel, centers: Array, dtype: np.dtype) -> "Inducing":
         ready = Prepared.of(kernel, dtype)
-        unit = lax.stop_gradient(ready.variances(ready.embed(centers)).max())
+        embedded = ready.embed(centers)
+        # Copies of a centre all round alike, and many of them outweigh the nugget, which is a share of the unit.
+        margin = jnp.maximum(_MARGIN_FOR_COPIES * _largest_share_of_copies(ready.between(embedded, embedded)), 1)
+        unit = lax.stop_gradient(margin * ready.variances(embedded).max())
         rows = lax.stop_gradient(_flat(centers, dtype))
         spread = jnp.where(rows.std(0) > 0, rows.std(0), 1)
         # What the centres leave out varies over about the distance between them, and so do the waves.
@@ -63,6 +67,13 @@ class Inducing(Composite, Basis):
         columns = _Columns(kernel, centers, unit)
         extra = _Extra(kernel, unit)
         return Factored(None, columns, root, waves, N_WAVES, slack_of(root, nugget), learns_waves=False, extra=extra)
+
+
+def _largest_share_of_copies(covariance: Array) -> Array:
+    """The share of the rows that are in the largest group which the kernel cannot tell apart."""
+    variances = jnp.diagonal(covariance)
+    is_copy = covariance >= (1 - 2 * jnp.finfo(covariance.dtype).eps) * (variances + variances[:, None]) / 2
+    return is_copy.mean(1, dtype=covariance.dtype).max()
 
 
 def _flat(x: Array, dtype: np.dtype) -> Array:

@@ -98,3 +98,13 @@ def test_a_bad_row_is_reported_by_its_number_although_it_would_be_a_centre(value
         jlr.select(belief, pool, 2, criterion=DRAWS)
     picks = jlr.select(belief, pool, 4, criterion=DRAWS, mask=np.arange(5) != 3).indices
     assert sorted(picks.tolist()) == [0, 1, 2, 4]
+
+
+@pytest.mark.parametrize("has_labels", [False, True])
+def test_a_pool_of_copies_is_scored_exactly_although_its_centres_are_all_alike(has_labels):
+    model = jlr.Model(Matern(0.4), beta=1 / NOISE)
+    belief = jlr.condition(model, X, Y) if has_labels else model
+    for row in np.float32([1.1, 1.3, 1.7]):
+        variance = float(jlr.predict(belief, [row]).latent_variance[0])
+        scores = jlr.score(belief, np.full(5000, row), criterion=IOptimal())
+        np.testing.assert_allclose(scores, variance**2 / (variance + NOISE), rtol=0.01)

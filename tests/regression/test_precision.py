@@ -156,6 +156,15 @@ def test_a_belief_that_needs_a_column_in_float64_refuses_it_in_float32(fitted, t
 
 
 @pytest.mark.slow
+def test_proposed_points_keep_the_digits_that_the_belief_needs(fitted):
+    bounds = np.array([[0, 1], [START, START + 1000]])
+    proposal = jlr.propose(fitted, bounds, 1, criterion=criteria.UpperBound(0.0))
+    grid = np.column_stack([np.ones(1001), START + np.arange(1001)])
+    best = grid[np.argmax(jlr.predict_mean(fitted, grid))]
+    assert abs(proposal.points[0, 1] - best[1]) < 2
+
+
+@pytest.mark.slow
 def test_float32_is_taken_by_a_belief_that_needs_float64_for_another_reason():
     whole_numbers = np.float32(1e6 + np.arange(40))
     line = jlr.fit(whole_numbers, 0.5 * np.arange(40), model="linear")
