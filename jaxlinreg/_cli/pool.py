@@ -68,7 +68,9 @@ def review(rows: np.ndarray, cost: np.ndarray | None, outliers: list[Warning]) -
                 f"{numbers}. Check them, or pass --skip-outliers."
             )
         else:
-            say(f"warning: Rows {numbers} hold what look like codes for a missing value, so they come last. Check them.")
+            say(
+                f"warning: Rows {numbers} hold what look like codes for a missing value, so they come last. Check them."
+            )
 
 
 def _costs(options: argparse.Namespace, table: Table) -> dict[str, Any]:

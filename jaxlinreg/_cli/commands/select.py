@@ -20,7 +20,7 @@ from ..outputs import Outputs
 from ..pictures import draw_choice, draw_front
 from ..pool import limits_on, review
 from ..reading import read_table
-from ..runs import Runs, model_settings, results_in, left_out_rows
+from ..runs import Runs, left_out_rows, model_settings, results_in
 from ..table import Table, key_of, spelling, tidy
 from ..writing import (
     Result,
