@@ -19,7 +19,6 @@ from ._core import Embedded, Kernel, Prepared
 
 N_WAVES = 64
 _FEWEST_CENTERS = 256
-_MARGIN_FOR_COPIES = 8
 
 
 @pytree
@@ -38,7 +37,8 @@ class Inducing(Composite, Basis):
         ready = Prepared.of(kernel, dtype)
         embedded = ready.embed(centers)
         # Copies of a centre all round alike, and many of them outweigh the nugget, which is a share of the unit.
-        margin = jnp.maximum(_MARGIN_FOR_COPIES * _largest_share_of_copies(ready.between(embedded, embedded)), 1)
+        # So the unit is made up to eight times larger once a thirty-second of the centres are alike.
+        margin = jnp.clip(32 * _largest_share_of_copies(ready.between(embedded, embedded)), 1, 8)
         unit = lax.stop_gradient(margin * ready.variances(embedded).max())
         rows = lax.stop_gradient(_flat(centers, dtype))
         spread = jnp.where(rows.std(0) > 0, rows.std(0), 1)
