@@ -249,7 +249,7 @@ def test_a_file_of_version_5_opens_whole():
 
 
 def test_a_file_of_version_6_opens_whole():
-    """It holds the belief of a Space with a conditional parameter, and what it predicted for runs that all lack that."""
+    """It holds a Space's belief with a conditional parameter, and what it predicted for runs that all lack that."""
     belief, runs, mean, variance = jlr.load(FIXTURES / "format_6.npz")
     prediction = jlr.predict(belief, runs)
     assert (np.abs(prediction.mean - mean) < 0.01 * np.sqrt(variance)).all()

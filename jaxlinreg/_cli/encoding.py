@@ -215,7 +215,7 @@ def _require_finite(table: Table, x: np.ndarray, may_be_empty: bool) -> None:
     for start in range(0, len(x), size):
         block = x[start : start + size]
         for row, column in np.argwhere(np.isinf(block) if may_be_empty else ~np.isfinite(block))[:1]:
-            place = table.place(start + row, list(table.columns)[column])
+            place = table.place(start + int(row), list(table.columns)[column])
             raise UserError(f"{place}: expected a finite number; got {x[start + row, column]}.")
 
 

@@ -69,7 +69,7 @@ def review(rows: np.ndarray, cost: np.ndarray | None, outliers: list[Warning]) -
             )
         else:
             say(
-                f"warning: Rows {numbers} hold what look like codes for a missing value, so they come last. Check them."
+                f"warning: Rows {numbers} seem to hold codes for a missing value, so they come last. Check them."
             )
 
 

@@ -52,7 +52,7 @@ def _far_outside(labels: np.ndarray, is_kept: np.ndarray) -> np.ndarray:
     """Marks the largest set of a few labels that all lie far outside the range of the rest."""
     n = len(labels)
     is_far = np.zeros(n, bool)
-    most = min(max(n // _LABELS_PER_SLIP, 1), np.count_nonzero(~is_kept))
+    most = min(max(n // _LABELS_PER_SLIP, 1), int(np.count_nonzero(~is_kept)))
     low, high = np.quantile(np.unique(labels), [0.25, 0.75]) if n else (0, 0)
     if n < _FEWEST_LABELS or low == high:
         return is_far

@@ -240,7 +240,7 @@ def _refuse_rounded_column(runs: np.ndarray, candidates: np.ndarray, schema: Sch
         if erased := erased_column(np.concatenate([rounded[:count, columns], precise[:count, columns]])):
             position, variation = erased
             raise ValueError(
-                f"{name} holds column {schema.label(columns[position])!r} in float32, and it {variation}. "
+                f"{name} holds column {schema.label(int(columns[position]))!r} in float32, and it {variation}. "
                 "Pass both tables in float64, as NumPy arrays or frames, or "
                 "subtract the offset before you convert them."
             )

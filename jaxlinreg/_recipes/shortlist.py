@@ -76,7 +76,7 @@ def _least_sure(choice: Choice, eligible: Eligible, count: int) -> np.ndarray:
     means = np.asarray(predict_mean(output.belief, source.rows))[: len(rows)]
     leads = cast(Classes, output.model._classes).leads(means)
     n_unsure = np.count_nonzero(leads < _SURE_LEAD)
-    size = min(np.clip(n_unsure, *count * np.array(_UNSURE_PER_PICK)), SHORTLIST_ROWS)
+    size = min(int(np.clip(n_unsure, *count * np.array(_UNSURE_PER_PICK))), SHORTLIST_ROWS)
     unsure = eligible.best(rows, eligible.per_cost(rows, -np.log(leads + 1e-6)), size)
     if not output.model.has_kernel:
         return unsure

@@ -1,5 +1,7 @@
 """A cheap stand-in for a process, to rank millions of rows by. It only ever chooses a shortlist."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -67,7 +69,7 @@ class Sketch:
         return jnp.concatenate([jnp.zeros((len(x), 0), dtype), *parts], axis=1)
 
     def _exact_part(self, rest: Prepared, rows: Embedded, count: int) -> Array:
-        size = np.gcd(len(self.dual), _LABELS_AT_ONCE)
+        size = math.gcd(len(self.dual), _LABELS_AT_ONCE)
 
         def add(number: Array, total: Array) -> Array:
             labelled, dual = jax.tree.map(

@@ -244,7 +244,7 @@ class _Evolution:
         shares = np.select([shares < _AT_BOUND, shares > 1 - _AT_BOUND], [0, 1], shares)
         is_discrete = np.array([kind.count < np.inf for kind in self.rules.kinds])
         is_discrete[self.rules.sparse.columns] = True  # a small move could never bring an ingredient in
-        jumps = is_discrete & (self.rng.random((n, d)) < 0.3 / max(is_discrete.sum(), 1))
+        jumps = is_discrete & (self.rng.random((n, d)) < 0.3 / max(int(is_discrete.sum()), 1))
         return self.rules.valid(self.rules.at(np.where(jumps, self.rng.random((n, d)), shares)))
 
     def runs(self, past: np.ndarray, count: int) -> np.ndarray:

@@ -148,8 +148,10 @@ def suggest(
             read = functools.partial(read_rows, names, takes_missing=takes_missing)
             made = {name: read(cast(Table, table), name) for name, table in runs.items()}
             done = list(made.values())
-            options = {"repeats": replace, "takes_missing": takes_missing, "past": x if has_runs else None}
-            domain = InPool.of(among, names, k, seed, **about_rows | options, done=done)
+            past = x if has_runs else None
+            domain = InPool.of(
+                among, names, k, seed, **about_rows, repeats=replace, takes_missing=takes_missing, done=done, past=past
+            )
         nothing = np.zeros((0, len(names.levels)), np.float32)
         inputs, waiting = made.get("x", nothing), made.get("pending", nothing)
         labels = _read_labels(matched(y, "y", x), len(inputs), named_aim, require, matched(noise, "noise", x))
@@ -170,9 +172,9 @@ def suggest(
         wants_guidance = bool(goal.aims or (goal.limits and learn_by is None and given is None))
         situation = Situation(
             goal=goal,
-            has_labels=has_label.any() and (labels.classes is None or np.ptp(labels.columns, axis=0).any()),
+            has_labels=bool(has_label.any() and (labels.classes is None or np.ptp(labels.columns, axis=0).any())),
             has_classes=labels.classes is not None,
-            has_met_limits=is_met.any(),
+            has_met_limits=bool(is_met.any()),
             n_candidates=domain.count,
             is_space=isinstance(among, Space),
             model="your own" if is_callers else str(model),

@@ -28,7 +28,7 @@ def _product(kinds: list[Parameter], count: int, most: int, rng: np.random.Gener
     levels = [_levels(kind, count) for kind in kinds]
     sizes = [len(own) for own in levels]
     if math.prod(sizes) <= most:
-        positions = np.array(list(np.ndindex(*sizes))).reshape(-1, len(sizes))
+        positions = np.array(list(np.ndindex(*sizes)), np.int64).reshape(-1, len(sizes))
     else:
         positions = rng.integers(sizes, size=(most, len(sizes)))
         is_range = [isinstance(kind, Range) for kind in kinds]

@@ -233,7 +233,7 @@ class Rules:
 
     def _checked(self, held: np.ndarray, name: str) -> np.ndarray:
         applies = ~np.isnan(self._with_absences(np.nan_to_num(held)))
-        for row, column in np.argwhere(applies & ~np.isfinite(held))[:1]:
+        for row, column in np.argwhere(applies & ~np.isfinite(held))[:1].tolist():
             raise ValueError(
                 f"Row {row} of {name} has no finite value for {self.names[column]!r}, which applies there."
             )

@@ -97,7 +97,7 @@ class _Parser:
             raise self.failure(
                 f"expected +, -, *, /, <=, >= or =, and got {self.tokens[-1] if self.tokens else 'nothing'!r}"
             )
-        if not np.isfinite(forms).all():
+        if not np.isfinite(np.array(forms)).all():
             raise self.failure("a number is too large")
         return forms
 

@@ -160,7 +160,7 @@ def _earlier_task(
         raise UserError("--earlier needs a measured quantity. Name it with --maximize, --minimize or --target.")
     table = read_table(path, options)
     results = {key: results_in(table, key, False, [], options, "they are left out") for key in keys}
-    is_done = ~np.isnan(list(results.values())).all(0)
+    is_done = ~np.isnan(np.array(list(results.values()))).all(0)
     x = encode(table, runs.inputs) if factors is None else factors.settings_in([table])
     return x[is_done], {key: values[is_done] for key, values in results.items()}
 
