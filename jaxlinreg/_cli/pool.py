@@ -68,9 +68,7 @@ def review(rows: np.ndarray, cost: np.ndarray | None, outliers: list[Warning]) -
                 f"{numbers}. Check them, or pass --skip-outliers."
             )
         else:
-            say(
-                f"warning: Rows {numbers} seem to hold codes for a missing value, so they come last. Check them."
-            )
+            say(f"warning: Rows {numbers} seem to hold codes for a missing value, so they come last. Check them.")
 
 
 def _costs(options: argparse.Namespace, table: Table) -> dict[str, Any]:

@@ -12,7 +12,6 @@ import numpy as np
 
 from .. import stream
 from .._greedy.api import select
-from .._greedy.dense import DENSE_ROWS
 from .._greedy.engine import Selection
 from .._greedy.request import BatchWarning, PerRow, checked_limits, spendable
 from .._regression.beliefs import Belief
@@ -45,7 +44,6 @@ from .shortlist import shortlist
 _PICKS_A_ROUND = 1024
 # Of more pending rows than this, only those nearest to the shortlist count.
 _MOST_PENDING = 2560
-_MOST_CENTERS = 2048
 # Fewer rows than this may well agree in a column by chance.
 _FEWEST_TO_FIX = 4
 
@@ -205,10 +203,6 @@ class InPool:
                 [choice.log_chance(rows_at(eligible.source, part)) for part in parts] or [0 * rows]
             )
             rows = rows[log_chance >= log_chance.max() + LOG_HALF]
-        if bare.greedy_method == "trace" and len(eligible.is_free) > DENSE_ROWS:
-            # Picks to learn crowd where the features are extreme, unless there is about a centre for each run.
-            n_labelled = len(choice.outputs[0].x)
-            belief = belief.to_weights(sample[: max(min(count + len(pending), _MOST_CENTERS - n_labelled), 128)])
         count, limits = eligible.limits(rows, count)
         mask = np.zeros(len(eligible.is_free), bool)
         mask[rows] = True

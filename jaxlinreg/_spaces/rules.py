@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import jax
 import numpy as np
 
 from .._runtime.errors import AssumptionWarning, warn
+from .._runtime.float64 import in_float64
 from .._runtime.types import ArrayLike, Table
 from ..design import Region, linear_limits
 from ..tables._cells import Column, columns_of, has_names, levels_in, numbers_in, spelling
@@ -173,7 +173,7 @@ class Rules:
             return columns, None
         heights = self._heights[always] - weights[:, is_fixed] @ ends[0, is_fixed]
         binds = weights[:, columns].any(1)
-        with jax.enable_x64(True):
+        with in_float64():
             return columns, Region(ends.T[columns], limits=(weights[binds][:, columns], heights[binds]))
 
     # Reading and checking runs
