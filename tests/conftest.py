@@ -33,7 +33,7 @@ def _take_one_core(config):
 
 def _compiled(plain, optimised, program, *arguments):
     """Only the few programs that many tests call many times repay any optimising."""
-    is_shared = program.kernel.__module__.startswith("jaxlinreg._recipes")
+    is_shared = program.kernel.__module__.startswith(("jaxlinreg._recipes", "jaxlinreg._regression.direct"))
     return (optimised if is_shared else plain)(program, *arguments)
 
 

@@ -14,16 +14,18 @@ from jax import Array, lax
 from .._linalg.algebra import cross, dot, epsilon
 from .._linalg.leading import count_used
 from .._linalg.root import put
+from .._linalg.tiles import TILE
 from .._regression.function_space import FunctionSpace, KernelPredictor
 from .._regression.posterior_kernel import PosteriorKernel, floored
 from .._runtime.chunks import first_flagged
 from .._runtime.devices import Axes, first_row, gathered
+from .._runtime.inputs import is_traced
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
 from ..criteria import Candidates, Criterion
 from .block import Joint, pick_a_block
-from .job import Job, Method, Pending, Task
-from .loop import State, rounds
+from .job import Job, Method, Pending, Task, begin
+from .loop import State, can_pick
 from .marginals import Marginals, Scorer, details_at, scorer_for
 from .picks import Picks, Rows, at, checked_variances
 from .plan import BlockPlan
@@ -34,6 +36,7 @@ from .ranking import shortlist
 DENSE_ROWS = 4096
 # By `IOptimal`, a block's picks come from the rows that score best at its start: this many for each pick.
 _HELD_A_PICK = 2
+_FEW_PICKS = 8
 
 
 def given_pending(
@@ -44,7 +47,8 @@ def given_pending(
     count = 0 if pending is None else len(pending.x)
     if count + room == 0:
         return kernel, status
-    kernel = kernel.resized(len(kernel) + count + room, predictor.sound_rows(like))
+    size = len(kernel) + count + room
+    kernel = kernel.resized(size + -size % TILE if kernel.is_tiled else size, predictor.sound_rows(like))
     kernel = replace(kernel, has_room=kernel.has_room or room > 0)
     if pending is None:
         return kernel, status
@@ -58,7 +62,7 @@ def given_pending(
 def marginals_given(job: Job, predictor: KernelPredictor, kernel: PosteriorKernel, x: Array) -> Marginals:
     """With the means less the model's level."""
     rows, unread = predictor.embed(x)
-    mean = predictor.offsets(rows, predictor.kernel.products(rows))
+    mean = predictor.offsets(rows)
     return Marginals(mean, kernel.variances(rows) + unread, details_at(job, x, kernel.prior.dtype))
 
 
@@ -305,19 +309,28 @@ def _whole_pool(
 
 
 def _pick_all(
-    whole: Shortlist, rows: Rows, state: State[Scorer], *, axes: Axes, plan: BlockPlan
+    whole: Shortlist,
+    scorer: Scorer,
+    limits: Job,
+    rows: Rows,
+    eligible: Array,
+    statuses: tuple[Status, Status],
+    *,
+    axes: Axes,
+    plan: BlockPlan,
 ) -> tuple[Picks, Status]:
-    rows, free = gathered((rows, state.free), axes)
+    rows, free = gathered((rows, eligible), axes)
+    picks, status, going = begin(limits, rows, free, *statuses, axes=())
 
     def pick(state: State[tuple[Shortlist, Scorer]]) -> State[tuple[Shortlist, Scorer]]:
         whole, scorer = state.own
         joint = whole.for_block(scorer, rows, state.picks, state.free, plan.block)
         block = pick_a_block(cast(Joint[Any], joint), rows, state.holding(scorer), plan, None, state.picks.count)
-        return replace(state, picks=block.picks, own=(joint.after(block.drops), block.scorer))
+        going = can_pick(block.picks, rows, block.free, status, axes=())
+        return State(block.picks, block.free, (joint.after(block.drops), block.scorer), status, going)
 
-    first = State(state.picks, free, (whole, state.own), state.status, state.going)
-    last = rounds(HeldPool(free, None), rows, first, pick)  # type: ignore[arg-type]
-    return last.picks, last.own[0].judged(last.status)
+    last = lax.while_loop(lambda state: state.going, pick, State(picks, free, (whole, scorer), status, going))
+    return last.picks, last.own[0].judged(status)
 
 
 def _begun(task: Task) -> tuple[Shortlist, Scorer, Status]:
@@ -327,9 +340,12 @@ def _begun(task: Task) -> tuple[Shortlist, Scorer, Status]:
 def select_densely(task: Task, plan: BlockPlan) -> State[Scorer]:
     """The picks are a program of their own, which serves any kernel and any number of labels."""
     whole, scorer, status = _begun(task)
-    state = task.begin(scorer, status)
-    picks, status = task.pool.pick(_pick_all, whole, task.rows, state, plan=plan.for_dense_picks(task.job.k))
-    return replace(state, picks=picks, status=status)
+    # A few picks take less time than optimising their loop would.
+    is_small = not is_traced(task.job.most) and task.job.most <= _FEW_PICKS
+    launch = task.pool.once if is_small else task.pool.pick
+    arguments = whole, scorer, task.limits, task.rows, task.eligible, (task.status, status)
+    picks, status = launch(_pick_all, *arguments, plan=plan.for_dense_picks(task.job.k))
+    return State(picks, task.eligible, scorer, status, np.False_)  # type: ignore[arg-type]
 
 
 def _own_falls(whole: ByTargets, rows: Rows, *, axes: Axes) -> Array:

@@ -106,7 +106,7 @@ class Task:
 
     def begin(self, own: Own, status: Status) -> State[Own]:
         """The loop's state before the first pick."""
-        picks, status, going = self.pool.call(_begin, self.limits, self.rows, self.eligible, self.status, status)
+        picks, status, going = self.pool.call(begin, self.limits, self.rows, self.eligible, self.status, status)
         return State(picks, self.eligible, own, status, going)
 
 
@@ -114,7 +114,7 @@ def no_picks(job: Job, dtype: np.dtype) -> Picks:
     return Picks.none(job.k, jnp.asarray(job.most), dtype, job.budget, job.per_group, job.repeats)
 
 
-def _begin(
+def begin(
     job: Job, rows: Rows, eligible: Array, first: Status, later: Status, *, axes: Axes
 ) -> tuple[Picks, Status, Array]:
     status = first.then(later)

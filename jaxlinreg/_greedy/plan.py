@@ -43,7 +43,7 @@ class BlockPlan:
 
     def for_dense_picks(self, k: int) -> "BlockPlan":
         """A counted block makes all its steps, so it is long only where there are many picks."""
-        return dataclasses.replace(self, block=256 if self.counted and k > 256 else 64)
+        return dataclasses.replace(self, block=(256 if self.counted else 128) if k > 256 else 64)
 
     def shortlist_size(self, n: int, m: int) -> int:
         """Each shortlist is a share of the rows above it, until that is nearly the innermost's size."""

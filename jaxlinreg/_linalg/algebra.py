@@ -12,16 +12,33 @@ from .._runtime.status import SINGULAR, Fault, Status
 from .._runtime.target import Target, for_target
 
 _FEW_COLUMNS = 16
+_LARGE_PRODUCT = 2**12
+
+
+def _at_full_precision(product: Callable[[lax.Precision], Array], has_vector: bool) -> Array:
+    """GPUs and TPUs would otherwise round the operands to 10 or 7 bits.
+
+    A CPU never rounds them. But from JAX 0.12 on, asking it not to makes a product with a vector twenty times slower.
+    """
+    if not has_vector:
+        return product(lax.Precision.HIGHEST)
+    return for_target(lambda target: product(lax.Precision.DEFAULT if target is Target.CPU else lax.Precision.HIGHEST))
 
 
 def dot(a: Array, b: Array) -> Array:
-    """a @ b at full precision; GPUs and TPUs would otherwise round the operands to 10 or 7 bits."""
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    """Returns a @ b at full precision."""
+    has_vector = min(a.ndim, b.ndim) == 1 or 1 in (a.shape[-2], b.shape[-1])
+    return _at_full_precision(lambda precision: jnp.matmul(a, b, precision=precision), has_vector and _is_large(a, b))
 
 
 def cross(a: Array, b: Array) -> Array:
-    """aᵀb, summed over rows."""
-    return lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision=lax.Precision.HIGHEST)
+    """Returns aᵀb, which is summed over rows, at full precision."""
+    has_vector = len(a) in (a.size, b.size) and _is_large(a, b)
+    return _at_full_precision(lambda level: lax.dot_general(a, b, (((0,), (0,)), ((), ())), level), has_vector)
+
+
+def _is_large(a: Array, b: Array) -> bool:
+    return max(a.size, b.size) >= _LARGE_PRODUCT
 
 
 def columns_of(rows: Array) -> list[Array]:
@@ -79,6 +96,11 @@ def epsilon(array: Array) -> float:
 def cholesky(matrix: Array) -> Array:
     """The factor of a symmetric matrix; NaN where it has none."""
     return lax.linalg.cholesky(matrix).T
+
+
+def cholesky_of_symmetric(matrix: Array) -> Array:
+    """As `cholesky`, for a matrix that is exactly symmetric. It is its own transpose, which is how LAPACK stores it."""
+    return lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
 
 
 def triangle(*blocks: Array) -> Array:

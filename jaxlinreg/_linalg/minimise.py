@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# L-BFGS takes some short steps while it learns the curvature, so it takes this many in a row to show that it is done.
-_PATIENCE = 4
 # A stall counts as convergence only where the gradient is this small, for an objective of size about one.
 _STALL_GRADIENT = 1e-2
 _MEMORY = 20
@@ -23,8 +21,9 @@ _LINE_SEARCH_STEPS = 20
 
 
 class Stopping(NamedTuple):
-    """Stop when no entry of the gradient exceeds `gradient`, or after several idle steps in a row.
+    """Stop when no entry of the gradient exceeds `gradient`, or after `patience` idle steps in a row.
 
+    L-BFGS takes some short steps while it learns the curvature, so one idle step does not show that it is done.
     A step is idle if it gains less than `small_gain`, and ends where the gradient's norm is within `small_gradient`.
     It is also idle if its gain is within rounding, which is `absolute_error` plus `relative_error` of the value.
     """
@@ -35,6 +34,7 @@ class Stopping(NamedTuple):
     small_gradient: Numbers
     absolute_error: Numbers
     relative_error: Numbers
+    patience: Numbers = 4
 
     def rounding(self, value: Numbers) -> Numbers:
         return self.absolute_error + self.relative_error * abs(value)
@@ -84,7 +84,7 @@ class Descent(NamedTuple):
         return Descent(best, new, self.steps + 1, xp.where(is_idle, self.idle_steps + 1, 0))
 
     def goes_on(self, stopping: Stopping) -> Numbers:
-        is_moving = (self.idle_steps < _PATIENCE) & (self.best.steepness > stopping.gradient)
+        is_moving = (self.idle_steps < stopping.patience) & (self.best.steepness > stopping.gradient)
         return self.latest.is_finite & is_moving & (self.steps < stopping.max_steps)
 
     def has_converged(self, stopping: Stopping) -> Numbers:
@@ -92,17 +92,20 @@ class Descent(NamedTuple):
         # At a curvature of one, Newton's step would gain half the gradient's square.
         is_spent = steepness * steepness / 2 <= stopping.rounding(self.best.value)
         is_flat = is_spent | (steepness <= _STALL_GRADIENT) | (steepness <= stopping.small_gradient)
-        is_settled = is_flat & (self.idle_steps >= _PATIENCE)
+        is_settled = is_flat & (self.idle_steps >= stopping.patience)
         return self.best.is_finite & (is_settled | (steepness <= stopping.gradient))
 
 
 def by_scipy(
-    evaluate: Callable[[np.ndarray], tuple[Iterate, T]], first: tuple[Iterate, T], stopping: Stopping
+    evaluate: Callable[[np.ndarray], tuple[Iterate, T]],
+    first: tuple[Iterate, T],
+    stopping: Stopping,
+    bounds: np.ndarray | None = None,
 ) -> tuple[Descent, T]:
     """Minimise by L-BFGS-B on the host, so that only the objective is compiled.
 
     evaluate(point) gives an iterate and any details, and `first` is what it gave at the start. The details of the best
-    iterate are returned.
+    iterate are returned. `bounds` holds the least and the greatest value of each coordinate, (p, 2).
     """
     start, best_details = first
     descent = Descent.at(start)
@@ -133,9 +136,17 @@ def by_scipy(
     # Its own rules for stopping are turned off.
     options = {"ftol": 0, "gtol": 0, "maxiter": np.inf, "maxfun": np.inf}
     options |= {"maxcor": _MEMORY, "maxls": _LINE_SEARCH_STEPS}
-    minimize(value_and_gradient, start.point, jac=True, method="L-BFGS-B", callback=after_step, options=options)
+    minimize(
+        value_and_gradient,
+        start.point,
+        jac=True,
+        method="L-BFGS-B",
+        bounds=bounds,
+        callback=after_step,
+        options=options,
+    )
     if descent.goes_on(stopping):  # it found no lower point, even straight downhill
-        descent = descent._replace(idle_steps=_PATIENCE)
+        descent = descent._replace(idle_steps=stopping.patience)
     return descent, best_details
 
 

@@ -58,7 +58,8 @@ class Targets:
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """`goal` is in the labels' units. `failures` is about 1 for a failed run. `contenders` are the runs to beat.
+    """`goal` is in the labels' units. `failures` is about 1 for a failed run. `contenders` are the runs to beat,
+    and `contender_rows` their positions among the past runs.
 
     With several outputs, `template` has their names and their lead. `given` is a criterion that the caller gave,
     `wanted` are the caller's targets, and `hunted` is the position of a class that is sought. `breaches` stand in for
@@ -71,6 +72,7 @@ class Choice:
     failures: Output | None
     template: Separate | None
     contenders: np.ndarray
+    contender_rows: np.ndarray
     given: Criterion | None = None
     wanted: np.ndarray | None = None
     hunted: int | None = None

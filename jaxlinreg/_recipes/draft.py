@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,9 +26,10 @@ from ..basis._core import applied
 from ..kernels import Composed, Features
 from ..kernels._tasks import TaskMeans
 from ..tables._classes import Classes
+from .most_probable import Sample, level_and_unit, most_probable
 from .polynomial import polynomial_model, terms_for
 from .scale import Scale
-from .smooth import Family, Hyperprior, Sample, level_and_unit, most_probable
+from .smooth import Family, Hyperprior, n_fitted_widths
 
 _FEW_LABELS = 5
 # Copies are looked for among this many rows.
@@ -36,6 +37,7 @@ _SAMPLED_ROWS = 20_480
 # Rounding moves a mean by about n / 4 units of the prior variance's last place, over the noise's deviation. With a
 # noise variance of this many times n such units, that is a twenty-fourth of the deviation.
 _SAFETY = 6
+_PICKS_TOLERANCE = 3
 # Float32 can carry squares of squares, and their rounding, of sizes within this factor of 1.
 _FLOAT32_RANGE = 1e7
 
@@ -46,11 +48,15 @@ def least_noise(n_rows: int, dtype: np.dtype) -> float:
 
 
 class Capacity(NamedTuple):
-    """How many rows a process factors, how many of those calibrate it, and how many it has room for."""
+    """How many rows a process factors, how many of those calibrate it, and how many it has room for.
+
+    With `n_covariance`, its mean rests on them all and its covariance on that many at most.
+    """
 
     n_exact: int
     n_left_out: int
     room: int = 0
+    n_covariance: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +72,8 @@ class Recipe:
         shaping: from the labels, the range that their bend may take and how far to trust the best of them.
         knows_noise: whether every label comes with its noise, so that little more is expected.
         least_noise: the least variance of the noise, as a share of the prior's.
+        precision: with "exact", the model computes in float64 if it needs to. One that only picks keeps to one precision
+            as its labels grow: "float64", or "float32" with a floor under its noise.
         earlier: what earlier tasks predict.
         hunted: the position of a class that is sought.
     """
@@ -84,6 +92,7 @@ class Recipe:
     shaping: Callable[[np.ndarray], tuple[tuple[float, float], float]] | None = None
     knows_noise: bool = False
     least_noise: float = 0.0
+    precision: Literal["exact", "float32", "float64"] = "exact"
     earlier: TaskMeans | None = None
     hunted: int | None = None
 
@@ -111,14 +120,26 @@ class Draft:
         """The variance of a new label's noise, which includes the typical known one."""
         return 1 / float(self.model.beta) + float(np.median(np.square(self.known_noise)) if len(self.x) else 0)
 
+    def with_noise_for_float32(self, recipe: Recipe) -> "Draft":
+        """Returns it with at least the noise that picks need in float32. They bear more rounding than predictions."""
+        n_rows = min(len(self.x), recipe.capacity.n_exact) + recipe.n_more
+        floor = least_noise(n_rows, recipe.dtype) * self.prior_variance / _PICKS_TOLERANCE
+        if self.least_variance * np.min(self.noise_shares, initial=1) >= floor:
+            return self
+        variance = max(1 / float(self.model.beta), floor)
+        model = replace(self.model, beta=np.float64(1 / variance))
+        return dataclasses.replace(self, model=model, noise_shares=np.maximum(self.noise_shares, floor / variance))
+
     @property
     def least_variance(self) -> float:
         return 1 / float(self.model.beta) + float(np.square(self.known_noise).min(initial=np.inf) if len(self.x) else 0)
 
-    def outgrows_float32(self, survey: Survey, n_more: int) -> bool:
+    def outgrows_float32(self, recipe: Recipe) -> bool:
         """Whether rounding in the kernel's matrix or an input could move a prediction by a tenth of a deviation."""
-        if self.least_variance < least_noise(len(self.x) + n_more, np.dtype("float32")) * self.prior_variance:
+        least = least_noise(len(self.x) + recipe.n_more, np.dtype("float32")) * self.prior_variance
+        if recipe.precision == "float64" or (recipe.precision == "exact" and self.least_variance < least):
             return True
+        survey = recipe.survey
         spreads = survey.scale[survey.is_numeric & (survey.scale < 1e29)]
         offsets = np.abs(survey.shift[survey.is_numeric & (survey.scale < 1e29)]) / spreads
         sizes = np.append(spreads, np.sqrt([self.noise, self.prior_variance or self.noise]))
@@ -196,21 +217,23 @@ def _smooth(recipe: Recipe, draft: Draft, rows: np.ndarray) -> Draft:
     prior = recipe.prior.trusting(trust)
     if recipe.knows_noise and np.ptp(labels):
         prior = prior.knowing_noise(float(np.median(draft.known_noise) / labels.std()))
-    family = Family.of(survey, labels, prior, recipe.additive, floor, 0 if earlier is None else earlier.n_tasks).at()
+    family = Family.of(survey, labels, prior, recipe.additive, floor, 0 if earlier is None else earlier.n_tasks)
+    coordinates = family.coordinates()
     scale = Scale(labels.min(), np.ptp(labels) or abs(labels.min()) or 1.0)
     if len(rows):
         z = survey.standardised(draft.x[rows])
         shares = (labels[rows] - scale.low) / scale.span
         z = z if earlier is None else np.column_stack([z, features_at(earlier, draft.x[rows])])
         sample = Sample(z, shares, draft.known_noise[rows] / scale.span, min(recipe.capacity.room, recipe.n_tuned))
-        family, scale = most_probable(family, sample, scale, bends)
+        coordinates, bend = most_probable(family, sample, bends)
+        scale = dataclasses.replace(scale, bend=bend)
     values = scale.forward(labels)
     level, unit = level_and_unit((values[rows] if len(rows) else values) / scale.span - scale.low / scale.span)
     variance = (scale.span * unit) ** 2
-    settings = family.settings
+    settings = family.hyperparameters(coordinates)
     # Each class has a mean of its own, which the constant learns.
     model = Model(
-        family.of_encoded_inputs(survey, recipe.narrowing, earlier),
+        family.of_encoded_inputs(settings, survey, recipe.narrowing, earlier),
         alpha=1 / variance,
         beta=1 / (variance * settings.noise),
         prior_mean=scale.low + scale.span * level.mean(),
@@ -225,7 +248,7 @@ def _smooth(recipe: Recipe, draft: Draft, rows: np.ndarray) -> Draft:
         scale,
         draft.classes,
         prior_variance,
-        family.n_fitted_widths,
+        n_fitted_widths(coordinates),
     )
 
 

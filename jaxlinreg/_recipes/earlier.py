@@ -17,11 +17,10 @@ from ..kernels._tasks import TaskMeans
 from ..tables import Schema
 from ..tables._cells import has_names, input_columns
 from .doubtful import coded_labels
-from .draft import Capacity, Recipe, features_at, in_float64
+from .draft import Capacity, Recipe, drafted, features_at, in_float64
 from .goal import Goal
 from .labels import Labels
-from .modelling import conditioned
-from .output import Output
+from .output import Output, unconditioned
 from .smooth import Hyperprior
 
 Earlier: TypeAlias = Sequence[tuple[Table, Table]] | None
@@ -147,10 +146,10 @@ def _task_means(runs: bytes, count: int, columns: Schema, takes_missing: bool, s
     capacity = Capacity(MOST_RUNS, 1)
     recipe = Recipe(found, seed, "smooth", (), Hyperprior(), _TUNED_RUNS, dtype, capacity, least_noise=_LEAST_NOISE)
     with collecting(AssumptionWarning):
-        fitted = conditioned(recipe, x, y, np.zeros(len(y)))
-    rows = x[fitted.factored_rows]
-    dual = np.asarray(cast(Process, fitted.belief)._dual, float)[: len(rows)]
-    return TaskMeans(fitted.draft.model.kernel, leaf(padded_rows(rows)), leaf(padded_rows(dual, 0)), count)
+        (output,) = unconditioned([drafted(recipe, x, y, np.zeros(len(y)))], recipe)
+    rows = x[output.factored_rows]
+    dual = np.asarray(cast(Process, output.given(output.factored_rows).belief)._dual, float)[: len(rows)]
+    return TaskMeans(output.draft.model.kernel, leaf(padded_rows(rows)), leaf(padded_rows(dual, 0)), count)
 
 
 def trust_in(means: TaskMeans, output: Output, sample: np.ndarray) -> np.ndarray:

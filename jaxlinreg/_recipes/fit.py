@@ -23,8 +23,8 @@ from ..tables import Schema
 from .doubtful import coded_labels, without_coded_inputs, without_slips
 from .draft import Capacity, Recipe, in_float64
 from .labels import Labels, refuse_rows
-from .modelling import in_one_precision, modelled
-from .output import Output, joined
+from .modelling import tuned
+from .output import Output, joined, unconditioned
 from .smooth import Hyperprior
 
 MAX_CENTERS = 6144
@@ -99,11 +99,11 @@ def fit(
     shifts = tuple(sorted(schema.positions(additive, "additive")))
     capacity = Capacity(n_centers or MAX_CENTERS, _LEFT_OUT_ROWS)
     recipe = Recipe(found, seed, model, shifts, Hyperprior(), _TUNED_ROWS, dtype, capacity)
-    outputs = []
+    drafts = []
     for series in labels.replaced(coded_labels(labels), np.nan).by_output():
         rows = np.flatnonzero(is_usable & ~np.isnan(series.columns[:, 0]))
-        outputs.append(modelled(recipe, inputs, series, without_slips(inputs, series, rows, schema.categories)))
-    outputs = [output.on_every_row().calibrated() for output in in_one_precision(outputs, recipe)]
+        drafts.append(tuned(recipe, inputs, series, without_slips(inputs, series, rows, schema.categories)))
+    outputs = [output.on_every_row().calibrated() for output in unconditioned(drafts, recipe)]
     outputs = [reading_tables(output, schema, isinstance(model, Model)) for output in outputs]
     return joined(outputs, labels.names, found.unlabelled) if labels.shape else cast(Process, outputs[0].belief)
 

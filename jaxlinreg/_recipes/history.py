@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .._runtime.errors import AssumptionWarning, collecting
+from ..kernels._tasks import TaskMeans
 from .doubtful import ceiling, without_slips
-from .draft import Recipe
+from .draft import Draft, Recipe, drafted
 from .earlier import Task, means_of, ranked_by
 from .goal import Goal
 from .labels import Labels, Series
-from .modelling import conditioned, in_one_precision, modelled
+from .modelling import conditioned, tuned
 from .output import Output
 from .smooth import Hyperprior
 from .strategy import Strategy, search_scale
@@ -22,18 +23,36 @@ _FAILURES = Hyperprior(noise=(-1.0, 1.0))
 
 
 class History(NamedTuple):
-    """`failures` is about 1 for a run that fails, and `breaches` are as in a Choice.
+    """Tuned models. `failures` is about 1 for a run that fails, and `breaches` are as in a Choice. `guides` hold what
+    earlier tasks predict of each output.
 
     `is_sound` marks the runs that could be adopted, as far as their repeats go. The model passes through the
     outstanding labels that `is_believed` marks, although the evidence might take them for noise.
     """
 
-    outputs: tuple[Output, ...]
-    failures: Output | None
-    breaches: dict[int, Output]
+    outputs: tuple[Draft, ...]
+    failures: Draft | None
+    breaches: dict[int, Draft]
+    guides: tuple[TaskMeans | None, ...]
     is_sound: np.ndarray
     is_believed: np.ndarray
     remarks: tuple[str, ...]
+
+    @property
+    def drafts(self) -> list[Draft]:
+        return [*self.outputs, *self.breaches.values(), *([self.failures] if self.failures else [])]
+
+    def conditioned(self, recipe: Recipe) -> tuple[tuple[Output, ...], dict[int, Output], Output | None]:
+        """Returns the outputs, the breaches and the failures, all in one precision."""
+        models = conditioned(self.drafts, recipe)
+        outputs = tuple(output.guided_by(guide) for output, guide in zip(models, self.guides, strict=False))
+        breaches = dict(zip(self.breaches, models[len(outputs) :], strict=False))
+        return outputs, breaches, models[-1] if self.failures else None
+
+    def preferring_believed(self, is_adoptable: np.ndarray) -> np.ndarray:
+        """Marks the sound runs among these, or only the outstanding ones if there are any."""
+        is_adoptable = is_adoptable & self.is_sound
+        return is_adoptable & self.is_believed if (is_adoptable & self.is_believed).any() else is_adoptable
 
 
 def history_of(
@@ -60,7 +79,7 @@ def history_of(
         guides.append(means_of(earlier, number, recipe, goal.sign(number)))
         output_recipe = dataclasses.replace(recipe, earlier=guides[-1])
         if not has_label.any():
-            outputs.append(conditioned(output_recipe, x[:0], np.zeros((0, 1)), np.zeros(0)))
+            outputs.append(drafted(output_recipe, x[:0], np.zeros((0, 1)), np.zeros(0)))
             continue
         if len(rows) == 0:
             raise ValueError(f"Expected at least one label for each output; {series.name or number!r} has none.")
@@ -77,22 +96,19 @@ def history_of(
         elif not believes_all:
             rows = without_slips(x, series, rows, recipe.survey.schema.categories)
         is_exact = is_believed & ~series.is_trusted & (number in goal.aims)
-        outputs.append(modelled(output_recipe, x, series, rows, is_exact))
+        outputs.append(tuned(output_recipe, x, series, rows, is_exact))
         if number in goal.limits and (breach := _breach(recipe, x[rows], series.columns[rows, 0], goal.limits[number])):
             breaches[number] = breach
-    failures = []
+    failures = None
     if is_failed.any() and has_label.any():
-        failures.append(_side_model(recipe, x[is_usable], is_failed[is_usable], _FAILURES))
+        failures = _side_model(recipe, x[is_usable], is_failed[is_usable], _FAILURES)
         remarks.append(
             f"{is_failed.sum():,} of the runs failed, so each pick is weighted by its chance of not failing."
         )
     if strategy.criterion == "guided":
         guides[goal.first_output] = means_of(ranked_by(goal, earlier), 0, recipe, sign=1)
-    models = [model.calibrated() for model in in_one_precision([*outputs, *breaches.values(), *failures], recipe)]
-    outputs = [output.guided_by(guide) for output, guide in zip(models, guides, strict=False)]
-    breaches = dict(zip(breaches, models[len(outputs) :], strict=False))
     is_sound = is_usable & _mostly_work(x, is_failed)
-    return History(tuple(outputs), models[-1] if failures else None, breaches, is_sound, is_believed, tuple(remarks))
+    return History(tuple(outputs), failures, breaches, tuple(guides), is_sound, is_believed, tuple(remarks))
 
 
 def _capped(goal: Goal, output: int, series: Series, rows: np.ndarray, leaders: np.ndarray) -> np.ndarray:
@@ -114,14 +130,14 @@ def _capped(goal: Goal, output: int, series: Series, rows: np.ndarray, leaders: 
     return labels.clip(low, high)[:, None]
 
 
-def _side_model(recipe: Recipe, x: np.ndarray, labels: np.ndarray, prior: Hyperprior) -> Output:
+def _side_model(recipe: Recipe, x: np.ndarray, labels: np.ndarray, prior: Hyperprior) -> Draft:
     """Of labels that step by about 1 where something goes wrong."""
     own = dataclasses.replace(recipe, model="smooth", prior=prior)
     with collecting(AssumptionWarning):
-        return conditioned(own, x, labels[:, None], np.zeros(len(x)))
+        return drafted(own, x, labels[:, None], np.zeros(len(x)))
 
 
-def _breach(recipe: Recipe, x: np.ndarray, labels: np.ndarray, limit: tuple[float, float]) -> Output | None:
+def _breach(recipe: Recipe, x: np.ndarray, labels: np.ndarray, limit: tuple[float, float]) -> Draft | None:
     """Labels that pile up on a limit, as counts of zero do, keep it. Their own model gives each an even chance."""
     excess = np.maximum(limit[0] - labels, labels - limit[1]).astype(float)
     if np.count_nonzero(excess == 0) < 2:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .draft import Recipe, drafted
+from .draft import Draft, Recipe, drafted
 from .labels import Series
 from .output import Output, unconditioned
 
@@ -13,25 +13,15 @@ from .output import Output, unconditioned
 _EXACT_NOISE_SHARE = 1e-4
 
 
-def conditioned(recipe: Recipe, x: np.ndarray, labels: np.ndarray, known_noise: np.ndarray) -> Output:
-    """Tuned on some labels, (n, 1), and conditioned on as many as can be factored."""
-    return unconditioned([drafted(recipe, x, labels, known_noise)], recipe)[0].on_a_sample()
-
-
-def modelled(
-    recipe: Recipe, x: np.ndarray, series: Series, rows: np.ndarray, is_exact: np.ndarray | None = None
-) -> Output:
-    """Tunes and conditions a model of one series' labels at these rows. It passes through any that are exact."""
+def tuned(recipe: Recipe, x: np.ndarray, series: Series, rows: np.ndarray, is_exact: np.ndarray | None = None) -> Draft:
+    """Tunes a model of one series' labels at these rows. It will pass through any that are exact."""
     recipe = dataclasses.replace(recipe, knows_noise=bool(series.is_trusted[rows].all()))
     draft = drafted(recipe, x[rows], series.columns[rows], series.noise[rows], series.classes)
-    if is_exact is not None:
-        draft = dataclasses.replace(draft, noise_shares=np.where(is_exact[rows], _EXACT_NOISE_SHARE, 1))
-    return unconditioned([draft], recipe)[0].on_a_sample()
+    if is_exact is None:
+        return draft
+    return dataclasses.replace(draft, noise_shares=np.where(is_exact[rows], _EXACT_NOISE_SHARE, 1))
 
 
-def in_one_precision(outputs: Sequence[Output], recipe: Recipe) -> list[Output]:
-    """If float32 is too little for any of them, they all compute in float64."""
-    if len({output.model._result_dtype for output in outputs}) == 1:
-        return list(outputs)
-    pairs = zip(outputs, unconditioned([output.draft for output in outputs], recipe), strict=True)
-    return [old if old.model._result_dtype == new.model._result_dtype else new.on_a_sample() for old, new in pairs]
+def conditioned(drafts: Sequence[Draft], recipe: Recipe) -> list[Output]:
+    """Conditions each model on as many of its labels as can be factored, and calibrates its intervals."""
+    return [output.on_a_sample().calibrated() for output in unconditioned(drafts, recipe)]

@@ -41,10 +41,10 @@ def nearest(model: Model, x: Source, others: np.ndarray, count: int = 0, n_other
 
 
 def nearest_rows(model: Model, x: np.ndarray, near: np.ndarray, count: int) -> np.ndarray:
-    """The rising positions of that many rows of x, which are nearest to some others."""
+    """Returns the positions of the rows of x that are nearest to some others, from the nearest."""
     reference = near[:: -(-len(near) // _REFERENCE_ROWS)]
     squares = nearest(model, Source(x, "x"), reference, n_others=_REFERENCE_ROWS)
-    return np.sort(np.argsort(squares, kind="stable")[:count])
+    return np.argsort(squares, kind="stable")[:count]
 
 
 def hardness(output: Output, x: np.ndarray) -> np.ndarray:

@@ -11,12 +11,12 @@ from scipy.special import chdtri
 
 from .._regression.beliefs import Separate, Single
 from .._regression.conditioning import condition
-from .._regression.function_space import FunctionSpace
-from .._regression.iterative import solved_means, with_mean
+from .._regression.direct import Factored, means_of
+from .._regression.iterative import solved_means
 from .._regression.model import Model, noting_float64_columns
 from .._regression.precision import precision_for
 from .._regression.prediction import predict, predict_mean
-from .._regression.process import Process
+from .._regression.process import Process, with_mean
 from .._runtime.hashes import hashes_of
 from .._runtime.inputs import Data, default_float
 from .._runtime.pytree import replace
@@ -69,16 +69,18 @@ class Output:
 
     def given(self, rows: np.ndarray, model: Model | None = None) -> "Output":
         """Conditioned on these of its rows, which must be few enough to factor."""
-        model = model or self.model
+        return self._conditioned(rows, model or self.model)[0]
+
+    def _conditioned(self, rows: np.ndarray, model: Model) -> tuple["Output", Factored | None]:
         if len(rows) == 0:
-            return dataclasses.replace(self, belief=model)
+            return dataclasses.replace(self, belief=model), None
         with precision_for(model):
-            data = self._data(rows, model.beta.dtype)
             if not model.has_kernel:
-                return dataclasses.replace(self, belief=condition(model, data.x, data.y, noise_scale=data.scale))
-            process, status = FunctionSpace.of(model).conditioned(data, self.capacity.room)
-            status.report(quiet=True)
-        return dataclasses.replace(self, belief=process)
+                data = self._data(rows, model.beta.dtype)
+                return dataclasses.replace(self, belief=condition(model, data.x, data.y, noise_scale=data.scale)), None
+            factored = Factored.of(model, self.x[rows], self.labels[rows], self.noise_scale[rows], self.capacity.room)
+            process = factored.process(self.capacity.room, self.capacity.n_covariance)
+        return dataclasses.replace(self, belief=process), factored
 
     def _data(self, rows: np.ndarray, dtype: np.dtype) -> Data:
         x, y, noise_scale = (jax.device_put(own[rows].astype(dtype)) for own in (self.x, self.labels, self.noise_scale))
@@ -106,14 +108,11 @@ class Output:
     def on_a_sample(self) -> "Output":
         """Conditioned on as many rows as can be factored, with the leave-one-out errors of some."""
         rows = self.factored_rows
-        output = self.given(rows)
-        if not isinstance(output.belief, Process):
+        output, factored = self._conditioned(rows, self.model)
+        if factored is None:
             return output
         count = min(self.capacity.n_left_out, len(rows))
-        room = min(self.capacity.n_left_out, self.capacity.room)
-        with precision_for(output.belief):
-            (errors, variances, _), _ = FunctionSpace.of(output.belief).left_out_errors(len(rows) - count, count, room)
-        left_out = LeftOut(rows[-count:], np.asarray(errors, float), np.asarray(variances, float))
+        left_out = LeftOut(rows[-count:], *factored.left_out_errors(count))
         return dataclasses.replace(output, left_out=left_out)
 
     def on_every_row(self) -> "Output":
@@ -121,7 +120,7 @@ class Output:
         n = len(self.x)
         model = self.model
         if n <= self.capacity.n_exact or not model.has_kernel:
-            return self
+            return self.on_a_sample()
         order = self.sample(n)
         held = order[-min(self.capacity.n_left_out, n // 16 + 1) :]
         output = self.given(order[: min(self.capacity.n_exact, n - len(held))])
@@ -160,7 +159,10 @@ class Output:
         return dataclasses.replace(self, earlier=own)
 
     def means(self, x: np.ndarray) -> np.ndarray:
-        return np.asarray(predict_mean(self.belief, x), float)
+        if not isinstance(self.belief, Process):
+            return np.asarray(predict_mean(self.belief, x), float)
+        with precision_for(self.belief):
+            return means_of(self.belief, x)
 
     def interval(self, x: np.ndarray) -> np.ndarray:
         """The medians of new labels and the ends of their 95% intervals, (3, rows), in the labels' units."""
@@ -175,14 +177,6 @@ class Output:
             if model.has_kernel:
                 return output.with_model(replace(model, kernel=Composed(model.kernel, wrap(Identity()))))
             return output.with_model(replace(model, basis=wrap(model.basis)))
-
-    def trimmed(self) -> "Output":
-        """Without the room that only the recipe needed."""
-        if not isinstance(self.belief, Process):
-            return self
-        with precision_for(self.belief):
-            belief = FunctionSpace.of(self.belief).trimmed().belief
-        return dataclasses.replace(self, belief=belief, capacity=self.capacity._replace(room=0))
 
 
 def _inflation(left_out: LeftOut, draft: Draft) -> float:
@@ -208,11 +202,13 @@ def _pure_error(x: np.ndarray, labels: np.ndarray, noise_scale: np.ndarray) -> f
 
 def unconditioned(drafts: Sequence[Draft], recipe: Recipe) -> list[Output]:
     """If float32 is too little for any of them, they all compute in float64."""
-    survey, dtype, n_more = recipe.survey, recipe.dtype, recipe.n_more
+    survey, dtype = recipe.survey, recipe.dtype
+    if recipe.precision == "float32":
+        drafts = [draft.with_noise_for_float32(recipe) for draft in drafts]
     with in_float64():
         has_float64 = default_float() == np.float64
         has_wide_results = any(draft.results_outgrow_float32 for draft in drafts)
-        is_wide = has_float64 and (has_wide_results or any(draft.outgrows_float32(survey, n_more) for draft in drafts))
+        is_wide = has_float64 and (has_wide_results or any(draft.outgrows_float32(recipe) for draft in drafts))
         result_dtype = ("float64" if has_wide_results else dtype.name) if is_wide else None
         outputs = []
         for draft in drafts:

@@ -166,7 +166,7 @@ class InPool:
         choice = choice.near(x)
         model = choice.outputs[0].model
         if len(pending) > _MOST_PENDING and model.has_kernel:
-            pending = pending[nearest_rows(model, pending, x, _MOST_PENDING)]
+            pending = pending[np.sort(nearest_rows(model, pending, x, _MOST_PENDING))]
         targets = choice.targets(x, is_target) if choice.has_targets else None
         count, limits = eligible.limits(rows, count)
         groups = None if eligible.group is None else eligible.group[rows]

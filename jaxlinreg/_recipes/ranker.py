@@ -1,6 +1,7 @@
 """Rank any rows by a criterion, as it stands before the first pick, to find those that are worth an exact look."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +9,14 @@ import numpy as np
 from jax import Array
 
 from .._greedy.job import Job
-from .._greedy.marginals import Marginals, Scorer, predicted_marginals, scorer_for
+from .._greedy.marginals import Marginals, Scorer, details_at, predicted_marginals, scorer_for
 from .._greedy.picks import Rows
 from .._greedy.request import as_job
-from .._regression.beliefs import Belief, state_of
+from .._regression.beliefs import Belief, Single, state_of
 from .._regression.conditioning import condition
-from .._regression.function_space import FunctionSpace
+from .._regression.direct import expecting, means_of, variances_of
 from .._regression.prediction import predict_mean
+from .._regression.process import Process
 from .._regression.state import State
 from .._runtime.chunks import map_rows
 from .._runtime.devices import MODERATE_WORK, run
@@ -24,13 +26,20 @@ from .._runtime.sources import Source
 from .._runtime.types import Numbers
 from .._survey.passes import over_rows
 from ..criteria import Criterion
-from ..criteria._core import looks_at_all_rows, prepared_for, rank_of
+from ..criteria._core import looks_at_all_rows, prepared_for, rank_of, score_of
 from ..criteria._limits import OtherBelief
 from .sketch import Sketch
 
 
 def _is_other(node: object) -> bool:
     return isinstance(node, OtherBelief)
+
+
+def _expecting(belief: Single, pending: np.ndarray) -> Single:
+    """Returns the belief as if the pending rows had got their predicted labels."""
+    if isinstance(belief, Process):
+        return expecting(belief, pending)
+    return cast(Single, condition(belief, pending, predict_mean(belief, pending)))
 
 
 @pytree
@@ -49,12 +58,12 @@ class Ranker:
         like = as_array(sample[:1], "pool")
         job = as_job(belief, like, criterion, pending)
         if len(pending):
-            own = job.belief.belief
-            job = replace(job, beliefs=(state_of(condition(own, pending, predict_mean(own, pending))),))
+            job = replace(job, beliefs=(state_of(_expecting(job.belief.belief, pending)),))
 
         def sketch_of(state: State) -> Sketch | None:
-            has_sketch = seed is not None and isinstance(state, FunctionSpace) and state.n_outputs == 1
-            return Sketch.of(state, sample, seed) if has_sketch else None  # type: ignore[arg-type]
+            if seed is None or not isinstance(state.belief, Process) or state.n_outputs > 1:
+                return None
+            return Sketch.of(state.belief, sample, seed)
 
         def sketched(node: Any) -> Any:
             is_ours = (
@@ -66,24 +75,33 @@ class Ranker:
         scorer = run(_first_scorer, (job, like), (), work=0 if job.pending is None else MODERATE_WORK)
         return cls(replace(job, criterion=None, pending=None), scorer, sketch_of(job.belief))
 
-    def with_means(self, exact: bool) -> "Ranker":
+    def with_exact_means(self) -> "Ranker":
+        return self._with_sketches(lambda sketch: replace(sketch, mean=sketch.exact))
+
+    def _with_sketches(self, change: Callable[[Sketch], Sketch]) -> "Ranker":
         def is_sketch(node: object) -> bool:
             return isinstance(node, Sketch)
 
-        return jax.tree.map(
-            lambda node: replace(node, is_exact=exact) if is_sketch(node) else node, self, is_leaf=is_sketch
-        )
+        return jax.tree.map(lambda node: change(node) if is_sketch(node) else node, self, is_leaf=is_sketch)
 
     def among(self, x: np.ndarray, share_gone: float = 0.0) -> "Ranker":
         """With the criterion as these rows set it, once the best share of them by their means is gone."""
         if not looks_at_all_rows(self.scorer.criterion):
             return self
         n_gone = int(np.ceil(share_gone * len(x)))
-        return replace(self, scorer=run(_among, (self, as_array(x, "pool")), (), work=MODERATE_WORK, n_gone=n_gone))
+        rows, moments, work = as_array(x, "pool"), None, MODERATE_WORK
+        if self.sketch is not None:  # the exact moments cost less than a program for the sketch's
+            process = cast(Process, self.job.belief.belief)
+            moments, work = np.array([means_of(process, x), variances_of(process, x)], self.scorer.noise.dtype), 0
+        return replace(self, scorer=run(_among, (self, rows, moments), (), work=work, n_gone=n_gone))
 
     def ranks(self, source: Source, mask: np.ndarray, cost: np.ndarray | None = None) -> Numbers:
         """They stay where the rows are."""
         return over_rows(_ranks, self, source, mask, *([] if cost is None else [cost]))[0]
+
+    def ranks_and_scores(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns those of a few encoded rows."""
+        return jax.device_get(run(_ranks_and_scores, (self, as_array(x, "pool")), (), work=MODERATE_WORK))
 
     def marginals(self, x: Array) -> Marginals:
         job = replace(self.job, criterion=self.scorer.criterion)
@@ -99,15 +117,27 @@ def _first_scorer(job: Job, like: Array) -> Scorer:
     )
 
 
-def _among(ranker: Ranker, x: Array, *, n_gone: int) -> Scorer:
-    marginals = ranker.marginals(x)
+def _among(ranker: Ranker, x: Array, moments: Array | None, *, n_gone: int) -> Scorer:
+    scorer = ranker.scorer
+    if moments is None:
+        marginals = ranker.marginals(x)
+    else:
+        details = details_at(replace(ranker.job, criterion=scorer.criterion), x, moments.dtype)
+        marginals = Marginals(moments[0], moments[1], details)
     rows = Rows.plain(len(x))
-    scorer = ranker.scorer.among(marginals, rows, jnp.ones(len(x), bool), ())
-    if n_gone == 0:
-        return scorer
-    by_mean = replace(marginals, variance=jnp.full_like(marginals.variance, marginals.variance.mean()))
-    order = jnp.argsort(rank_of(scorer.criterion, scorer.candidates(by_mean, rows)))
-    return ranker.scorer.among(marginals, rows, jnp.ones(len(x), bool).at[order[-n_gone:]].set(False), ())
+    is_open = jnp.ones(len(x), bool)
+    if n_gone:
+        first = scorer.among(marginals, rows, is_open, ())
+        by_mean = replace(marginals, variance=jnp.full_like(marginals.variance, marginals.variance.mean()))
+        ranks = rank_of(first.criterion, first.candidates(by_mean, rows))
+        is_open = ranks <= jnp.sort(ranks)[-n_gone - 1]
+    return scorer.among(marginals, rows, is_open, ())
+
+
+def _ranks_and_scores(ranker: Ranker, x: Array) -> tuple[Array, Array]:
+    scorer = ranker.scorer
+    candidates = scorer.candidates(ranker.marginals(x), Rows.plain(len(x)))
+    return rank_of(scorer.criterion, candidates), score_of(scorer.criterion, candidates)
 
 
 def _ranks(ranker: Ranker, x: Array, mask: Array, cost: Array | None = None) -> tuple[Array, None]:

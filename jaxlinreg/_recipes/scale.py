@@ -2,65 +2,22 @@
 
 import dataclasses
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-
-from .._runtime.pytree import pytree
-from .._runtime.types import Numbers
-from ..basis import Basis
-
-#: The standard deviation of the prior on the labels' bend.
-BEND_SPREAD = 2.0
 
 
-def warped(share: Numbers, bend: Numbers) -> tuple[Numbers, Numbers]:
-    """A logarithm that maps 0 to 0 and 1 to 1, and its slope. The slope at 0 is e^bend times that at 1.
+def warped(share: np.ndarray, bend: float) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a logarithm that maps 0 to 0 and 1 to 1, and its slope. The slope at 0 is e^bend times that at 1.
 
     Past both ends it goes on straight, so it has no pole, and its inverse does not explode.
     """
-    xp = share.__array_namespace__()
-    bend = xp.where(xp.abs(bend) < 1e-9, 1e-9, bend)
+    strength = max(abs(bend), 1e-9)
     # Measuring from the steep end keeps the digits that tell the labels there apart.
-    distance = xp.where(bend > 0, share, 1 - share)
-    rise = xp.expm1(xp.abs(bend))
-    within = xp.where(distance < 0, 0, xp.where(distance > 1, 1, distance))
+    distance = share if bend > -1e-9 else 1 - share
+    rise = np.expm1(strength)
+    within = distance.clip(0, 1)
     inside = within * rise
-    value = (xp.log1p(inside) + (distance - within) * rise / (1 + inside)) / xp.abs(bend)
-    return xp.where(bend > 0, value, 1 - value), rise / (1 + inside) / xp.abs(bend)
-
-
-def bounded(free: Numbers, low: Numbers, high: Numbers) -> Numbers:
-    """A number between two limits, which it can reach, from one that an optimiser may move anywhere."""
-    xp = free.__array_namespace__()
-    half = (high - low) / 2
-    return low + half + half * xp.sin(free / xp.maximum(half, 1e-9))
-
-
-def unbounded(value: float, low: float, high: float) -> float:
-    """The inverse of `bounded`. It stays a little inside the limits, where there is a slope."""
-    half = (high - low) / 2
-    return half * float(np.arcsin(np.clip((value - low - half) / (half or 1), -0.95, 0.95)))
-
-
-@pytree
-class Warp(Basis):
-    """Labels, as shares of their range, bent along a logarithm and then standardised as the weighted `sample` is."""
-
-    free: Array
-    limits: Array
-    sample: Array
-    weights: Array
-
-    @property
-    def bend(self) -> Numbers:
-        return bounded(BEND_SPREAD * self.free, *self.limits)
-
-    def features(self, x: Array) -> Array:
-        values = warped(self.sample, self.bend)[0]
-        level = (self.weights * values).sum()
-        variance = (self.weights * jnp.square(values - level)).sum()
-        return (warped(x, self.bend)[0] - level) * lax.rsqrt(jnp.where(variance > 1e-30, variance, 1))
+    value = (np.log1p(inside) + (distance - within) * rise / (1 + inside)) / strength
+    return value if bend > -1e-9 else 1 - value, rise / (1 + inside) / strength
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,10 +31,10 @@ class Scale:
     def forward(self, labels: np.ndarray) -> np.ndarray:
         if self.bend == 0:
             return labels
-        return self.low + self.span * warped(np.asarray((labels - self.low) / self.span), np.float64(self.bend))[0]
+        return self.low + self.span * warped(np.asarray((labels - self.low) / self.span), self.bend)[0]
 
     def slope(self, labels: np.ndarray) -> np.ndarray:
-        return warped((labels - self.low) / self.span, np.float64(self.bend))[1]
+        return warped((labels - self.low) / self.span, self.bend)[1]
 
     def back(self, values: np.ndarray) -> np.ndarray:
         if self.bend == 0:

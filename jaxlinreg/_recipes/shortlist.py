@@ -16,10 +16,12 @@ from .eligible import Eligible
 from .neighbours import nearest
 from .ranker import Ranker
 from .sketch import SAMPLE_ROWS
-from .strategy import SHORTLIST_ROWS
+from .strategy import LEARNING_ROWS, SHORTLIST_ROWS
 
 # On the way to a shortlist, the exact mean is found at this many times as many rows, or at one row in twice that.
 _WIDENING = 16
+_SCREENED_ROWS = 2**15
+_SCREENED_SHARE = 32
 # A row is unsure if its likeliest class's indicator leads by less than this. Each pick gets from two to eight.
 _SURE_LEAD = 0.5
 _UNSURE_PER_PICK = (2, 8)
@@ -42,7 +44,7 @@ def shortlist(choice: Choice, eligible: Eligible, count: int, pending: np.ndarra
     else:
         # What is learnt about is a fair sample, and beside it are rows that are cheap or in rare groups.
         is_fair = eligible.cost is None and eligible.group is None
-        targets = np.sort(eligible.sample(SHORTLIST_ROWS if is_fair else SHORTLIST_ROWS // 2))
+        targets = np.sort(eligible.sample(LEARNING_ROWS if is_fair else SHORTLIST_ROWS // 2))
         rows = (
             targets
             if is_fair
@@ -98,13 +100,13 @@ def _most_promising(choice: Choice, eligible: Eligible, pending: np.ndarray) -> 
     criterion = dataclasses.replace(choice, is_patient=False).criterion()
     is_open = eligible.is_open
     rows = np.flatnonzero(is_open)
-    size = max(_WIDENING * SHORTLIST_ROWS, len(is_open) // (2 * _WIDENING))
+    size = max(_SCREENED_ROWS, len(is_open) // _SCREENED_SHARE)
     with precision_for(belief, criterion):
-        ranker = Ranker.of(belief, criterion, pending, x, eligible.seed)
-        ranker = ranker.with_means(exact=True).among(x[-SAMPLE_ROWS:], 1 / (2 * _WIDENING))
+        ranker = Ranker.of(belief, criterion, pending, x, eligible.seed).among(x[-SAMPLE_ROWS:], 1 / _SCREENED_SHARE)
         if len(rows) > size:
-            ranks = ranker.with_means(exact=False).ranks(eligible.source, is_open, eligible.relative_cost(slice(None)))
+            ranks = ranker.ranks(eligible.source, is_open, eligible.relative_cost(slice(None)))
             rows = eligible.best_of_all(ranks, size)
-        ranks = on_host(ranker.ranks(*subset(eligible.source, rows), eligible.relative_cost(rows)))[: len(rows)]
+        ranks = ranker.with_exact_means().ranks(*subset(eligible.source, rows), eligible.relative_cost(rows))
+    ranks = on_host(ranks)[: len(rows)]
     at_random = sample[: SHORTLIST_ROWS // 16]
     return np.union1d(at_random, eligible.best(rows, ranks, SHORTLIST_ROWS - len(at_random)))

@@ -1,19 +1,23 @@
 """A cheap stand-in for a process, to rank millions of rows by. It only ever chooses a shortlist."""
 
-import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+import scipy.linalg
+from jax import Array
 
-from .._linalg.algebra import back_substitute, cross, dot, epsilon, triangle
+from .._linalg.algebra import cross, dot
 from .._linalg.leading import count_used
-from .._regression.function_space import FunctionSpace
+from .._linalg.tiles import TILE
+from .._regression.direct import means_of, variances_of
+from .._regression.model import Model
+from .._regression.posterior_kernel import expansion_in_tiles, resized
+from .._regression.process import Process
 from .._regression.state import Prediction, prediction_of
-from .._runtime.chunks import map_rows
-from .._runtime.devices import MODERATE_WORK, run
-from .._runtime.pytree import pytree, replace, static
+from .._runtime.devices import run
+from .._runtime.pytree import pytree, replace
 from .._runtime.status import Status
 from .._survey.survey import stable_sample
 from ..basis import Basis
@@ -23,114 +27,113 @@ from ..kernels._core import Embedded, Prepared, split
 SAMPLE_ROWS = 512
 _CENTERS = 128
 _MOST_PLAIN = 512
-_LABELS_AT_ONCE = 256
+
+
+class Weights(NamedTuple):
+    """What a sketch multiplies by: its plain features, its centres, and the first `n_labelled` of its labelled rows."""
+
+    plain: Array
+    centers: Array
+    n_labelled: Array
 
 
 @pytree
 class Sketch:
     """The mean and the deviation, as the `plain` features and the `rest` of the kernel at a few centres, times weights.
 
-    If it `is_exact`, the mean is the process's own: the rest's part comes from the `labelled` rows and their `dual`.
+    With the `exact` weights as its `mean`, that is the process's own, from the `labelled` rows and their `dual`. Both
+    have the same shapes, so one program serves both.
     """
 
     plain: tuple[tuple[Basis, Array], ...]
     rest: Prepared | None
     centers: Embedded
-    weights: Array
-    coefficients: Array
     labelled: Embedded
     dual: Array
-    exact_weights: Array
+    mean: Weights
+    exact: Weights
+    deviation: Weights
     level: Array
     noise: Array
-    status: Status
-    is_exact: bool = static(default=False)
 
     least_rows = 0
 
     @classmethod
-    def of(cls, state: FunctionSpace, sample: np.ndarray, seed: int) -> "Sketch":
-        """Fitted at some encoded rows of the pool.
+    def of(cls, process: Process, sample: np.ndarray, seed: int) -> "Sketch":
+        """Fits it by least squares at some encoded rows of the pool, beside the exact weights of the plain features.
 
         The mean's peaks are at labelled rows, so it is fitted at some of those too, and they are the first centres.
         """
-        labelled = sample[:0] if state.process is None else np.asarray(state.process._observed.x)[: state.n_rows]
-        labelled = labelled[stable_sample(np.ones(len(labelled), bool), SAMPLE_ROWS, seed)]
-        rows = np.concatenate([labelled, np.resize(sample, (2 * SAMPLE_ROWS - len(labelled), sample.shape[1]))])
-        return run(_fitted, (state, rows.astype(state.model.beta.dtype)), (), work=MODERATE_WORK)
+        labelled, dual = map(np.asarray, process._trend or (process._observed.x, process._dual))
+        peaks = labelled[stable_sample(dual != 0, SAMPLE_ROWS, seed)]
+        others = np.resize(sample, (2 * SAMPLE_ROWS - len(peaks), sample.shape[1]))
+        rows = np.concatenate([peaks, others], dtype=dual.dtype)
+        sketch, columns, plain_means = run(_exact, (process.model, rows, labelled, dual), (), work=0)
+        unexplained = means_of(process, rows) - np.asarray(plain_means)
+        targets = np.column_stack([unexplained, np.sqrt(variances_of(process, rows))])
+        solution = _ridge_solution(np.asarray(columns, float), targets).astype(dual.dtype)
+        exact_weights = np.asarray(sketch.mean.plain)
+        by_plain = np.zeros((len(exact_weights), 2), dual.dtype)
+        by_plain[:_MOST_PLAIN], by_centers = np.split(solution, [min(len(exact_weights), _MOST_PLAIN)])
+        mean = Weights(exact_weights + by_plain[:, 0], by_centers[:, 0], np.int32(0))
+        deviation = Weights(by_plain[:, 1], by_centers[:, 1], np.int32(0))
+        return replace(sketch, mean=jax.device_put(mean), deviation=jax.device_put(deviation))
 
     @property
     def width(self) -> int:
-        return max(_LABELS_AT_ONCE if self.is_exact else _CENTERS, len(self.weights) // 4)
+        return max(2 * _CENTERS, len(self.mean.plain) // 4)
 
-    def features(self, x: Array) -> Array:
-        dtype = self.level.dtype
-        parts = [jnp.sqrt(variance) * applied(basis, x, dtype) for basis, variance in self.plain]
-        return jnp.concatenate([jnp.zeros((len(x), 0), dtype), *parts], axis=1)
-
-    def _exact_part(self, rest: Prepared, rows: Embedded, count: int) -> Array:
-        size = math.gcd(len(self.dual), _LABELS_AT_ONCE)
-
-        def add(number: Array, total: Array) -> Array:
-            labelled, dual = jax.tree.map(
-                lambda leaf: lax.dynamic_slice_in_dim(leaf, number * size, size), (self.labelled, self.dual)
-            )
-            return total + dot(rest.between(rows, labelled), dual)
-
-        return lax.fori_loop(0, -(-count_used(self.dual) // size), add, jnp.zeros(count, self.dual.dtype))
+    @property
+    def status(self) -> Status:
+        return Status.clean(self.level.dtype)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
-        features = self.features(x)
-        # A CPU makes two products with vectors far sooner than one with two columns.
-        mean = dot(features, self.exact_weights if self.is_exact else self.weights[:, 0])
-        deviation = dot(features, self.weights[:, 1])
+        features = _plain_features(self.plain, x, self.level.dtype)
+        mean, deviation = dot(features, self.mean.plain), dot(features, self.deviation.plain)
         if self.rest is not None:
             rows = self.rest.embed(x)
             products = self.rest.between(rows, self.centers)
-            is_exact = self.is_exact and len(self.dual)
-            mean += self._exact_part(self.rest, rows, len(x)) if is_exact else dot(products, self.coefficients[:, 0])
-            deviation += dot(products, self.coefficients[:, 1])
+            mean += dot(products, self.mean.centers)
+            deviation += dot(products, self.deviation.centers)
+            if self.labelled is not None:
+                mean += expansion_in_tiles(self.rest, rows, self.labelled, self.dual, self.mean.n_labelled)
         return self.level + mean, jnp.square(jnp.maximum(deviation, 1e-3 * jnp.sqrt(self.noise)))
 
     def prediction(self, mean: Array, variance: Array) -> Prediction:
         return prediction_of(mean, variance, self.noise)
 
 
-def _fitted(state: FunctionSpace, x: Array) -> Sketch:
-    """By least squares, beside the process's own weights for the plain features."""
-    predictor = state.predictor(x)
-    dtype = predictor.level.dtype
-    mean, variance = map_rows(predictor.moments, x, width=predictor.width, least=len(x))
-    terms, rest = split(state.model.kernel)
-    plain = tuple((prepared(basis, dtype), jnp.asarray(own, dtype)) for basis, own in terms)
+def _plain_features(terms: tuple[tuple[Basis, Array], ...], x: Array, dtype: np.dtype) -> Array:
+    parts = [jnp.sqrt(variance) * applied(basis, x, dtype) for basis, variance in terms]
+    return jnp.concatenate([jnp.zeros((len(x), 0), dtype), *parts], axis=1)
+
+
+def _ridge_solution(columns: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """The ridge keeps the coefficients small enough for their rounding not to count."""
+    sizes = np.abs(columns).max(0)
+    ridge = np.finfo(np.float32).eps * np.square(sizes.clip(1e-3 * sizes.max() + 1e-150))
+    # NumPy's products would wake a second pool of BLAS threads, which then spin against SciPy's.
+    gram, right = (scipy.linalg.blas.dgemm(1, columns, other, trans_a=True) for other in (columns, targets))
+    return scipy.linalg.cho_solve(scipy.linalg.cho_factor(gram + np.diag(ridge)), right)
+
+
+def _exact(model: Model, x: Array, labelled: Array, dual: Array) -> tuple[Sketch, Array, Array]:
+    """Returns a sketch with only its exact mean, and at these rows its columns and the mean of its plain part."""
+    dtype = dual.dtype
+    terms, rest = split(model.kernel)
+    plain = tuple((prepared(basis, dtype), jnp.asarray(variance, dtype)) for basis, variance in terms)
     kernel = None if rest is None else Prepared.of(rest, dtype)
-    labelled = x[:0] if state.process is None else state.process._observed.x
-    centers, embedded = (None, None) if kernel is None else (kernel.embed(x[:_CENTERS]), kernel.embed(labelled))
-    nothing = jnp.zeros(0, dtype)
-    sketch = Sketch(
-        plain,
-        kernel,
-        centers,
-        nothing,
-        nothing,
-        embedded,
-        predictor.dual,
-        nothing,
-        predictor.level,
-        predictor.noise,
-        predictor.status,
-    )
-    features = sketch.features(x)
-    weights = cross(sketch.features(labelled), predictor.dual)
-    n_plain = min(features.shape[1], _MOST_PLAIN)
-    columns = features[:, :n_plain]
+    size = len(dual) + -len(dual) % TILE
+    labelled, dual = resized(labelled, size), resized(dual, size, is_zero=True)
+    features = _plain_features(plain, x, dtype)
+    weights = cross(_plain_features(plain, labelled, dtype), dual)
+    columns = features[:, :_MOST_PLAIN]
+    centers = embedded = None
     if kernel is not None:
-        columns = jnp.concatenate([columns, kernel.between(kernel.embed(x), centers)], axis=1)
-    m = columns.shape[1]
-    targets = jnp.stack([mean - predictor.level - dot(features, weights), jnp.sqrt(jnp.abs(variance))], axis=1)
-    # The ridge keeps the coefficients small enough for their rounding not to count.
-    ridge = jnp.diag(epsilon(columns) ** 0.5 * jnp.abs(columns).max(0).clip(1e-3 * jnp.abs(columns).max()))
-    factor = triangle(jnp.concatenate([columns, targets], axis=1), jnp.pad(ridge, ((0, 0), (0, 2))))
-    solution = back_substitute(factor[:m, :m], factor[:m, m:])
-    rough = jnp.pad(weights[:, None], ((0, 0), (0, 1))).at[:n_plain].add(solution[:n_plain])
-    return replace(sketch, weights=rough, coefficients=solution[n_plain:], exact_weights=weights)
+        rows, embedded = kernel.embed(x), kernel.embed(labelled)
+        centers = resized(rows, _CENTERS)
+        columns = jnp.concatenate([columns, kernel.between(rows, centers)], axis=1)
+    exact = Weights(weights, jnp.zeros(0 if kernel is None else _CENTERS, dtype), count_used(dual))
+    level = jnp.asarray(0 if model.prior_mean is None else model.prior_mean, dtype)
+    sketch = Sketch(plain, kernel, centers, embedded, dual, exact, exact, exact, level, 1 / model.beta.astype(dtype))
+    return sketch, columns, level + dot(features, weights)

@@ -18,13 +18,13 @@ from .._regression.precision import precision_for
 from .._runtime.errors import ColumnWarning, collecting
 from .._runtime.inputs import default_float, erased_column
 from .._runtime.progress import stage, tick
-from .._runtime.sources import Source
 from .._runtime.types import Table
 from .._spaces.parameters import Levels
 from .._spaces.rules import Rules, distinct
 from .._spaces.shares import ABSENT, as_logs, as_shares, as_values, of_values
 from .._spaces.space import Space
 from .._survey.survey import Extent, PoolSummary
+from ..criteria import Criterion
 from ..tables import Schema
 from .choice import Choice, sampled_targets
 from .domain import Picked
@@ -147,17 +147,22 @@ class InSpace:
     def _searched(self, choice: Choice) -> tuple[np.ndarray, np.ndarray]:
         """The first few picks each get a search of their own, and later ones share one."""
         choice = choice.near(choice.contenders).expecting_the_worst()
+        criterion = choice.criterion()
         picks = self.made["x"][:0]
         scores = np.zeros(0)
         with stage("Picking", self.k):
             while len(picks) < self.k:
                 waiting = np.concatenate([self.made["pending"], picks])
                 count = max(len(picks) // 4, 1)
-                runs = _Evolution(self, choice, waiting).runs(self.made["x"], count)
+                evolution = _Evolution(self, choice, criterion, waiting)
+                runs = evolution.runs(self.made["x"], count)
                 runs = _apart(self.rules, runs, waiting, self.rules.repeats(runs, self.made["x"]), 8 * count)
                 if len(runs) == 0:
                     break
-                found, own = self._among(runs, choice, min(count, self.k - len(picks)), self.encoded(waiting))
+                if count == 1:  # they are in order already
+                    found, own = runs[:1], evolution.score(runs[:1])
+                else:
+                    found, own = self._among(runs, choice, min(count, self.k - len(picks)), self.encoded(waiting))
                 picks = np.concatenate([picks, found])
                 scores = np.append(scores, own)
                 tick(len(picks))
@@ -212,26 +217,30 @@ def _apart(rules: Rules, runs: np.ndarray, waiting: np.ndarray, is_done: np.ndar
 class _Evolution:
     """A search for the runs that rank best, given those that wait."""
 
-    def __init__(self, space: InSpace, choice: Choice, waiting: np.ndarray) -> None:
+    def __init__(self, space: InSpace, choice: Choice, criterion: Criterion, waiting: np.ndarray) -> None:
         self.space = space
         self.rules = space.rules
         self.rng = space.rng
         self.waiting = as_shares(self.rules, waiting)
-        self.precision = functools.partial(precision_for, choice.belief, choice.criterion())
+        self.precision = functools.partial(precision_for, choice.belief, criterion)
         with self.precision():
             like = space.encoded(self.rules.at(np.full((1, len(self.rules.kinds)), 0.5)))
-            self.ranker = Ranker.of(choice.belief, choice.criterion(), space.encoded(waiting), like)
+            self.ranker = Ranker.of(choice.belief, criterion, space.encoded(waiting), like)
 
     def _batch(self, runs: np.ndarray) -> np.ndarray:
         return np.resize(self.space.encoded(runs), (_BATCH, runs.shape[1]))
 
     def _ranks(self, runs: np.ndarray) -> np.ndarray:
         """Runs that are too like one that waits come last."""
-        batches = (Source(self._batch(runs[start : start + _BATCH]), "runs") for start in range(0, len(runs), _BATCH))
+        batches = (self._batch(runs[start : start + _BATCH]) for start in range(0, len(runs), _BATCH))
         with self.precision():
-            ranks = [self.ranker.ranks(batch, np.ones(_BATCH, bool)) for batch in batches]
+            ranks = [self.ranker.ranks_and_scores(batch)[0] for batch in batches]
         is_apart = _gaps(as_shares(self.rules, runs), self.waiting) >= _APART
         return np.where(is_apart, np.concatenate([[], *ranks])[: len(runs)], -np.inf)
+
+    def score(self, runs: np.ndarray) -> np.ndarray:
+        with self.precision():
+            return self.ranker.ranks_and_scores(self._batch(runs))[1][: len(runs)]
 
     def _near(self, parents: np.ndarray, reach: np.ndarray) -> np.ndarray:
         """Valid runs that differ from their parents by about their reach, in all of the parameters or in a few."""

@@ -14,6 +14,8 @@ from .smooth import Hyperprior
 
 #: The picks are made among this many rows of a larger pool.
 SHORTLIST_ROWS = 3072
+#: Picks to learn cost more, and are made among this many.
+LEARNING_ROWS = 2048
 LEARNING_CRITERIA = ("i-optimal", "variance", "d-optimal", "a-optimal", "coverage")
 
 #: For each kind of kernel, the prior on its hyperparameters, and the most labels that it is tuned on.
@@ -49,7 +51,7 @@ _WORDS = {
     },
     "shortlist": {
         "all": "none, so every eligible row is a candidate for every pick",
-        "random": f"{SHORTLIST_ROWS:,} eligible rows at random, since more would only add extreme ones",
+        "random": f"{LEARNING_ROWS:,} eligible rows at random, since more would only add extreme ones",
         "promising": f"the {SHORTLIST_ROWS:,} most promising eligible rows, with a few at random",
         "unsure": "the rows whose two likeliest classes are closest, and a few that are unlike any label",
         "near": "the eligible rows that are nearest to the targets, and as many at random",

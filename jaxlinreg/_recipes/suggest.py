@@ -33,12 +33,13 @@ from .labels import Labels
 from .output import joined
 from .pool import InPool
 from .space_search import InSpace
-from .strategy import TUNING, Situation, decide
+from .strategy import SHORTLIST_ROWS, TUNING, Situation, Strategy, decide
 from .suggestion import Report, Suggestion
 
 #: A process is given this many labelled rows at most. Its factor takes time in their cube.
 PROCESS_ROWS = 5120
 _LEFT_OUT_ROWS = 1024
+_COVARIANCE_ROWS = 512
 # With fewer labels than this, a search goes by what earlier tasks expect.
 _GUIDED_LABELS = 5
 _FOR_LEARNING = Variance, DOptimal, AOptimal, IOptimal, Coverage
@@ -188,6 +189,7 @@ def suggest(
         )
         strategy = decide(situation)
 
+        has_shortlist = isinstance(domain, InPool) and domain.count > SHORTLIST_ROWS and strategy.shortlist != "all"
         prior, n_tuned = TUNING.get(strategy.model, TUNING["smooth"])
         found = survey(inputs[is_usable], domain.summary(), domain.schema, takes_missing, seed)
         n_runs = len(inputs) + len(waiting) + k
@@ -199,7 +201,7 @@ def suggest(
             prior=prior,
             n_tuned=n_tuned,
             dtype=working_dtype(inputs, None if labels.classes else labels.columns) if has_runs else working_dtype(),
-            capacity=Capacity(PROCESS_ROWS, _LEFT_OUT_ROWS, _room(len(inputs), k, inputs.shape[1])),
+            capacity=Capacity(PROCESS_ROWS, _LEFT_OUT_ROWS, _room(len(inputs), k) if has_shortlist else 0),
             # A search's labels crowd at the top, and the few others say most about which inputs matter.
             n_from_each_half=n_tuned // 8 if goal.aims else 0,
             n_more=len(waiting) + k,
@@ -208,31 +210,56 @@ def suggest(
             narrowing=1 if situation.has_labels else min(1, 3 * n_runs ** (-1 / len(found.kept))),
         )
         believes_all = given is not None and not isinstance(innermost(given), _FOR_LEARNING)
+        is_adoptable = is_met & domain.contains(inputs)
+        penalties = is_penalty.any(1).sum()
+        remark = f"{penalties:,} of the labels are codes or penalties, so those runs count as failed."
+
         history = history_of(recipe, strategy, goal, inputs, labels, is_usable, tasks, believes_all)
-        remarks = history.remarks
-        if count := is_penalty.any(1).sum():
-            remarks = (f"{count:,} of the labels are codes or penalties, so those runs count as failed.", *remarks)
-        is_adoptable = is_met & history.is_sound & domain.contains(inputs)
-        if (is_adoptable & history.is_believed).any():
-            is_adoptable &= history.is_believed
-        contenders = goal.contenders(labels.columns, is_adoptable)
-        choice = Choice(
-            strategy=dataclasses.replace(strategy, remarks=remarks),
-            goal=goal,
-            outputs=history.outputs,
-            failures=history.failures,
-            template=joined(history.outputs, labels.names, found.unlabelled) if labels.shape else None,
-            contenders=inputs[contenders],
-            given=None if strategy.criterion == "spread" else given,
-            wanted=wanted,
-            hunted=hunted,
-            breaches=history.breaches,
-        )
-        if choice.given is not None:
-            choice, domain = domain.for_the_caller(choice)
-        picked = domain.pick(choice, waiting)
+        contenders = goal.contenders(labels.columns, history.preferring_believed(is_adoptable))
+        strategy = dataclasses.replace(strategy, remarks=(remark,) * bool(penalties) + history.remarks)
+
+        @functools.cache
+        def choice_and_domain(for_picks: bool) -> tuple[Choice, Domain]:
+            outputs, breaches, failures = history.conditioned(
+                _for_picks(recipe, strategy, given) if for_picks else _for_reports(recipe)
+            )
+            choice = Choice(
+                strategy=strategy,
+                goal=goal,
+                outputs=outputs,
+                failures=failures,
+                template=joined(outputs, labels.names, found.unlabelled) if labels.shape else None,
+                contenders=inputs[contenders],
+                contender_rows=contenders,
+                given=None if strategy.criterion == "spread" else given,
+                wanted=wanted,
+                hunted=hunted,
+                breaches=breaches,
+            )
+            return (choice, domain) if choice.given is None else domain.for_the_caller(choice)
+
+        choice, picking_domain = choice_and_domain(has_shortlist or (strategy.shortlist == "evolved" and given is None))
+        picked = picking_domain.pick(choice, waiting)
         sample = found.unlabelled if choice.given is None else picked.inputs
-        return Report(choice, domain, labels, picked, contenders, sample, default_float() == np.float64).suggestion()
+        has_float64 = default_float() == np.float64
+        return Report(
+            lambda: choice_and_domain(False)[0], picking_domain, labels, picked, sample, has_float64
+        ).suggestion()
+
+
+def _for_picks(recipe: Recipe, strategy: Strategy, given: Criterion | None) -> Recipe:
+    """Returns the recipe of a model that only picks, and whose programs will serve later rounds too."""
+    if strategy.shortlist == "evolved":
+        return dataclasses.replace(recipe, precision="float64")
+    # A search of a large pool goes mostly by the mean, so its covariance may rest on a sample of the labels.
+    n_covariance = _COVARIANCE_ROWS if strategy.shortlist == "promising" and given is None else None
+    return dataclasses.replace(
+        recipe, precision="float32", capacity=recipe.capacity._replace(n_covariance=n_covariance)
+    )
+
+
+def _for_reports(recipe: Recipe) -> Recipe:
+    return dataclasses.replace(recipe, capacity=recipe.capacity._replace(room=0))
 
 
 def _name_of(criterion: Criterion) -> str:
@@ -279,12 +306,9 @@ def _read_targets(targets: Table, read: Callable[[Table, str], np.ndarray], seed
     return rows[sampled_targets(len(rows), seed)]
 
 
-def _room(n_labelled: int, k: int, n_columns: int) -> int:
-    """Large batches would outgrow a process's padding in every round, and compile again.
-
-    Spare rows cost less than that, unless they have many columns.
-    """
-    if k < 128 or n_columns > 64:
+def _room(n_labelled: int, k: int) -> int:
+    """Large batches would outgrow a process's padding in every round, and compile again. Spare rows cost only memory."""
+    if k < 128:
         return 0
     return PROCESS_ROWS // 2 if n_labelled + 4 * k <= PROCESS_ROWS // 2 else PROCESS_ROWS
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax
@@ -95,21 +96,24 @@ class Suggestion:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Says what is known of some picks. `contenders` are the positions of the choice's among the past runs.
+    """Says what is known of some picks. `sample` holds some encoded candidates.
 
-    `sample` holds some encoded candidates.
+    The picks may have been made by a quicker model, so the exact one is asked for when something is first read.
     """
 
-    choice: Choice
+    exact_choice: Callable[[], Choice]
     domain: Domain
     labels: Labels
     picked: Picked
-    contenders: np.ndarray
     sample: np.ndarray
     has_float64: bool
 
     def suggestion(self) -> Suggestion:
         return build(Suggestion, indices=self.picked.indices, x=self.picked.x, scores=self.picked.scores, _report=self)
+
+    @functools.cached_property
+    def choice(self) -> Choice:
+        return self.exact_choice()
 
     @functools.cached_property
     def _near_picks(self) -> Choice:
@@ -198,9 +202,9 @@ class Report:
     def _for_the_caller(self) -> Choice:
         def of_every_label(output: Output) -> Output:
             if len(output.x) <= output.capacity.n_exact or not output.model.has_kernel:
-                return output.trimmed()
+                return output
             check_label_count(len(output.x), output.model)
-            return output.trimmed().on_every_row()
+            return output.on_every_row()
 
         return self.domain.for_the_caller(self.choice)[0].with_outputs(of_every_label)
 
@@ -223,7 +227,7 @@ class Report:
     @functools.cached_property
     def _leader(self) -> int | None:
         """The position of the best among the contenders that are likely to keep the caller's limits."""
-        if self._sought is None or len(self.contenders) == 0:
+        if self._sought is None or len(self.choice.contender_rows) == 0:
             return None
         choice, x = self._near_contenders, self.choice.contenders
         output = choice.outputs[self._sought]
@@ -241,7 +245,7 @@ class Report:
             return None
         ends = self._near_contenders.outputs[self._sought].interval(self.choice.contenders[self._leader, None])[:, 0]
         ends = self.choice.goal.possible(self._sought, ends)
-        return Best(self.domain.past_run(self.contenders[self._leader]), *ends.tolist())
+        return Best(self.domain.past_run(self.choice.contender_rows[self._leader]), *ends.tolist())
 
     @functools.cached_property
     def gain(self) -> float | None:
@@ -253,7 +257,7 @@ class Report:
         x = np.concatenate([choice.contenders[self._leader, None], self.picked.inputs[:_DRAWN_PICKS]])
         rng = np.random.default_rng(output.seed)
         labels = goal.possible(sought, output.scale.back(normal_draws(*self._joint(x), rng)))
-        reached = goal.worth(sought, self.labels.columns[self.contenders, sought].astype(float))
+        reached = goal.worth(sought, self.labels.columns[self.choice.contender_rows, sought].astype(float))
         share = discrete_share(self.sample, self.domain.schema.categories)
         worth = within_records(goal.worth(sought, labels), reached, share)
         is_kept = np.log(rng.random(worth.shape)) <= choice.log_chance(x)

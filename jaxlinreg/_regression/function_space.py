@@ -84,19 +84,21 @@ class KernelPredictor:
         prior = self.kernel.prior
         return prior.embed(x), nan_at_bad_rows(prior.kernel, x, prior.dtype)
 
-    def offsets(self, rows: Embedded, products: Array) -> Array:
+    def offsets(self, rows: Embedded) -> Array:
         """The means, less the level."""
-        learnt = dot(products, self.dual)
+        return self._with_trend(rows, self.kernel.times(rows, self.dual))
+
+    def _with_trend(self, rows: Embedded, learnt: Array) -> Array:
         return learnt if self.trend is None else learnt + expanded(self.kernel.prior, rows, *self.trend)
 
     def means(self, x: Array) -> Array:
         rows, unread = self.embed(x)
-        return ((self.level + self.offsets(rows, self.kernel.products(rows))).T + unread).T
+        return ((self.level + self.offsets(rows)).T + unread).T
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         rows, unread = self.embed(x)
-        products = self.kernel.products(rows)
-        return self.level + self.offsets(rows, products), self.kernel.variances(rows, products) + unread
+        learnt, variances = self.kernel.times_and_variances(rows, self.dual)
+        return self.level + self._with_trend(rows, learnt), variances + unread
 
     def prediction(self, mean: Array, variance: Array) -> Prediction:
         return prediction_of(mean, variance, self.noise)
@@ -182,8 +184,9 @@ class FunctionSpace(KeepsPrecision):
                 f"Expected inputs whose rows have shape {labelled.shape[1:]}, like the labelled ones; got "
                 f"{x.shape[1:]}. Pass the same columns as before, with shape (n, d), or (1, d) for one row."
             )
+        slots = process._slots
         arrays = strengths.astype(dtype), process._factor.astype(dtype)
-        kernel = PosteriorKernel(prior, 1 / alpha, prior.embed(labelled), *arrays, process._slots.has_room)
+        kernel = PosteriorKernel(prior, 1 / alpha, prior.embed(labelled), *arrays, slots.has_room, None, slots.is_tiled)
         trend = process._trend and Expansion(prior.embed(process._trend.x), process._trend.dual.astype(dtype))
         status = status.flag(~jnp.asarray(process.ok), Fault.FAILED_BELIEF)
         return KernelPredictor(kernel, process._dual.astype(dtype), level, trend, 1 / beta, status)
@@ -220,8 +223,7 @@ class FunctionSpace(KeepsPrecision):
         value -= data.n_outputs * (count * jnp.log(2 * jnp.pi * predictor.noise) + log_scales) / 2
         return value, predictor.status.then(status).flag(~jnp.isfinite(value), Fault.OVERFLOW)
 
-    def conditioned(self, data: Data, room: int = 0) -> tuple[Process, Status]:
-        """With `room` for that many rows in all, its programs serve any number up to that."""
+    def conditioned(self, data: Data) -> tuple[Process, Status]:
         start = self.n_rows
         n = len(data.x)
         check_row_count(start + n)
@@ -229,9 +231,9 @@ class FunctionSpace(KeepsPrecision):
             x, y = (leaf(np.zeros((1, *own.shape[1:])), own.dtype) for own in (data.x, data.y))
             data = Data(x, y, leaf([0], np.uint8))
         count = start + len(data.x) if is_staging() else round_count(start + n)
-        data = data if n <= 1 and not room else padded_data(data, self, at_least=room)
+        data = data if n <= 1 else padded_data(data, self)
         new, status = run(_observations, (self,), (data,), work=self.work(data.x))
-        return self.extended(new, status, Slots(max(count, room), has_room=room > 0))
+        return self.extended(new, status, Slots(count))
 
     def extended(self, new: Observations, status: Status, slots: Slots) -> tuple[Process, Status]:
         work = self.work(new.x, picks=len(new.x))
@@ -253,7 +255,7 @@ class FunctionSpace(KeepsPrecision):
     def with_rows(self, new: Observations, start: Array, slots: Slots) -> tuple[Process, Status]:
         """Inside a program. The new rows go in the slots from `start` on."""
         predictor = self.predictor(new.x, new.strengths.dtype)
-        kernel = replace(predictor.kernel, has_room=slots.has_room)
+        kernel = replace(predictor.kernel, has_room=slots.has_room, is_tiled=False)
         rows = predictor.embed(new.x)[0]
         if self.process is not None:
             size = max(slots.count, self.n_slots + (len(new.x) > 1) * len(new.x))
@@ -287,18 +289,19 @@ class FunctionSpace(KeepsPrecision):
         (errors, variances, noise), later = FunctionSpace.of(process).left_out_errors(self.n_rows, len(data.x))
         return run(_left_out, (data.y, errors, variances, noise, status.then(later)), (), work=0)
 
-    def left_out_errors(self, start: int, count: int, room: int = 0) -> tuple[tuple[Array, Array, Array], Status]:
-        """For the last labels, each given all the others: its error, that error's variance, and its noise.
-
-        One program serves any count up to `room`.
-        """
-        size = count if is_staging() else min(max(round_count(count), room), self.n_slots)
+    def left_out_errors(self, start: int, count: int) -> tuple[tuple[Array, Array, Array], Status]:
+        """For the last labels, each given all the others: its error, that error's variance, and its noise."""
+        size = count if is_staging() else min(round_count(count), self.n_slots)
         found, status = run(_left_out_errors, (self, np.int32(start)), (), size=size, work=min(size**3, MODERATE_WORK))
         return first_rows(found, count), status
 
     def trimmed(self) -> Self:
         """Without the room that it has to spare."""
-        if (process := self.process) is None or is_traced(process) or not process._slots.has_room:
+        if (
+            (process := self.process) is None
+            or is_traced(process)
+            or not (process._slots.has_room or process._slots.is_tiled)
+        ):
             return self
         count = round_count(self.n_rows)
         observed, dual = first_rows((process._observed, process._dual), count)

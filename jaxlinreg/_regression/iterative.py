@@ -17,7 +17,7 @@ from .._runtime.devices import run
 from .._runtime.errors import ConvergenceWarning, warn
 from .._runtime.inputs import Data
 from .._runtime.progress import stage, tick
-from .._runtime.pytree import pytree, replace
+from .._runtime.pytree import pytree
 from .._runtime.status import Fault
 from .._runtime.types import leaf
 from ..kernels._core import Embedded
@@ -25,7 +25,7 @@ from .function_space import FunctionSpace
 from .model import Model
 from .neighbourhoods import BLOCK_ROWS, Neighbourhoods
 from .posterior_kernel import PosteriorKernel, resized
-from .process import Expansion, Process
+from .process import Expansion
 
 T = TypeVar("T")
 
@@ -192,12 +192,3 @@ def solved_means(model: Model, data: Data, n_held_out: int) -> tuple[Expansion, 
     duals = np.split(np.concatenate([earlier[:m], later[: n - m]]), 2, axis=1)
     whole, partial = (Expansion(data.x, data.like_y(dual)) for dual in duals)  # type: ignore[arg-type]
     return whole, partial
-
-
-def with_mean(process: Process, mean: Expansion) -> Process:
-    """A process of some of the rows, with the mean that they all give."""
-    observed = process._observed
-    dtype = process._dual.dtype
-    zeros = jax.device_put(np.zeros(observed.residuals.shape, dtype))
-    trend = Expansion(*jax.device_put((np.asarray(mean.x, observed.x.dtype), np.asarray(mean.dual, dtype))))
-    return replace(process, _observed=observed._replace(residuals=zeros), _dual=zeros, _trend=trend)

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from .._linalg.algebra import (
     back_substitute,
+    cholesky_of_symmetric,
     covariance_from,
     cross,
     dot,
@@ -26,12 +27,13 @@ from .._linalg.algebra import (
     times_upper,
     whiten,
 )
-from .._linalg.factor import gram
 from .._linalg.leading import count_used, on_leading, with_identity
 from .._linalg.root import put
+from .._linalg.tiles import TILE, over_tiles, tile_of, tiled_whitening
 from .._runtime.chunks import first_flagged
 from .._runtime.pytree import pytree, replace, static
 from .._runtime.status import Fault, Status
+from .._runtime.types import Numbers
 from ..basis._component import contains
 from ..kernels._core import Embedded, Kernel, Prepared, as_staged
 
@@ -51,18 +53,13 @@ def resized(rows: T, size: int, is_zero: bool = False) -> T:
     return jax.tree.map(one, rows)
 
 
-def _factor(matrix: Array) -> Array:
-    # A symmetric matrix is its own transpose, which is how LAPACK stores it.
-    return lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
-
-
 def _outer(whitened: Array) -> Array:
-    return gram(whitened.T, whitened.T)
+    return dot(whitened, whitened.T)
 
 
-def rounding_of(prior: Array) -> Array:
+def rounding_of(prior: Numbers) -> Numbers:
     """How far below zero a variance that was found by subtraction from this may be, if the kernel is sound."""
-    return epsilon(prior) ** (1 / 3) * jnp.abs(prior)
+    return epsilon(prior) ** (1 / 3) * abs(prior)
 
 
 def floored(variance: Array, prior: Array) -> Array:
@@ -70,11 +67,22 @@ def floored(variance: Array, prior: Array) -> Array:
     return jnp.where(variance < -rounding_of(prior), variance, jnp.maximum(variance, epsilon(prior) * prior))
 
 
+def expansion_in_tiles(kernel: Prepared, rows: Embedded, centers: Embedded, dual: Array, n_used: Array) -> Array:
+    """Returns kernel(rows, centers) · dual, for whole tiles of centres of which only the first `n_used` count."""
+
+    def add(number: Array, total: Array) -> Array:
+        tile, weights = tile_of((centers, dual), number)
+        return total + dot(kernel.between(rows, tile), weights)
+
+    return over_tiles(n_used, add, jnp.zeros((len(jax.tree.leaves(rows)[0]), *dual.shape[1:]), dual.dtype))
+
+
 @pytree
 class PosteriorKernel:
     """scale · kernel, given the embedded `rows`, or with None given nothing. With `has_room`, many may be unused.
 
-    Where it has the factor's `inverse`, a product with that takes the place of each triangular solve.
+    Where it has the factor's `inverse`, a product with that takes the place of each triangular solve. If it
+    `is_tiled`, it works on a tile of the rows at a time, and skips the tiles that are unused.
     """
 
     prior: Prepared
@@ -84,6 +92,7 @@ class PosteriorKernel:
     factor: Array
     has_room: bool = static(default=False)
     inverse: Array | None = None
+    is_tiled: bool = static(default=False)
 
     @classmethod
     def of(cls, prior: Prepared, scale: Array) -> "PosteriorKernel":
@@ -94,7 +103,7 @@ class PosteriorKernel:
 
     def inverted(self) -> Self:
         """For many rows, which repay the inversion."""
-        return replace(self, inverse=invert(self.factor) if len(self) else self.factor)
+        return replace(self, inverse=invert(self.factor) if len(self) else self.factor, is_tiled=False)
 
     def strengths_for(self, noise: Array) -> Array:
         return jnp.sqrt(self.scale / noise)
@@ -104,6 +113,21 @@ class PosteriorKernel:
         if self.rows is None:
             return jnp.zeros((len(jax.tree.leaves(rows)[0]), 0), self.prior.dtype)
         return self.prior.between(rows, self.rows)
+
+    def times(self, rows: Embedded, dual: Array) -> Array:
+        """Returns `products(rows)` times a vector or a matrix over the observed rows."""
+        if not self.is_tiled:
+            return dot(self.products(rows), dual)
+        return expansion_in_tiles(self.prior, rows, self.rows, dual, count_used(self.strengths))
+
+    def _whitened_in_tiles(self, rows: Embedded) -> Array:
+        """Returns R⁻ᵀ s K(observed, rows), with a column for each of these rows."""
+
+        def scaled_products(number: Array) -> Array:
+            observed, strengths = tile_of((self.rows, self.strengths), number)
+            return self.prior.between(rows, observed).T * strengths[:, None]
+
+        return tiled_whitening(self.factor, scaled_products, count_used(self.strengths))
 
     def _on_used(self, fn: Callable[[int], T]) -> T:
         return on_leading(fn, len(self), count_used(self.strengths)) if self.has_room else fn(len(self))
@@ -122,10 +146,21 @@ class PosteriorKernel:
             return self._whitened(products, squared_norms)
         return norms_times_upper(products * self.strengths, self.inverse)
 
-    def variances(self, rows: Embedded, products: Array | None = None) -> Array:
+    def variances(self, rows: Embedded) -> Array:
+        if self.is_tiled:
+            return self._variances_less(rows, squared_norms(self._whitened_in_tiles(rows).T))
+        return self._variances_less(rows, self._explained(self.products(rows)))
+
+    def _variances_less(self, rows: Embedded, explained: Array) -> Array:
         prior = self.prior.variances(rows)
-        products = self.products(rows) if products is None else products
-        return self.scale * floored(prior - self._explained(products), prior)
+        return self.scale * floored(prior - explained, prior)
+
+    def times_and_variances(self, rows: Embedded, dual: Array) -> tuple[Array, Array]:
+        """Returns `times` and `variances`, from one evaluation of the kernel where it is held whole."""
+        if self.is_tiled:
+            return self.times(rows, dual), self.variances(rows)
+        products = self.products(rows)
+        return dot(products, dual), self._variances_less(rows, self._explained(products))
 
     def bounds(self, x: Array, count: Array) -> Array:
         """The variances at some inputs, given the first `count` observed rows at least. Its cost is that of those."""
@@ -139,8 +174,16 @@ class PosteriorKernel:
     def covariance(self, rows: Embedded) -> tuple[Array, Array]:
         """Of some rows, and apart from it each one's own variance."""
         prior = self.prior.between(rows, rows)
-        explained = self._whitened(self.products(rows), _outer)
-        return self.scale * (prior - explained), self.scale * (self.prior.variances(rows) - jnp.diagonal(prior))
+        if self.is_tiled:
+            whitened = self._whitened_in_tiles(rows)
+
+            def subtract(number: Array, rest: Array) -> Array:
+                return rest - cross(*tile_of((whitened, whitened), number))
+
+            shared = over_tiles(count_used(self.strengths), subtract, prior)
+        else:
+            shared = prior - self._whitened(self.products(rows), _outer)
+        return self.scale * shared, self.scale * (self.prior.variances(rows) - jnp.diagonal(prior))
 
     def dual(self, residuals: Array) -> Array:
         """What `products` must multiply to give the mean of these labels, (n,) or (n, t)."""
@@ -161,14 +204,15 @@ class PosteriorKernel:
 
     def first(self, count: int) -> Self:
         """Given only the first rows, so that its variances are upper bounds."""
-        return replace(self if count >= len(self) else self.resized(count), has_room=False)
+        return replace(self if count >= len(self) else self.resized(count), has_room=False, is_tiled=False)
 
     def resized(self, size: int, like: Embedded = None) -> Self:
         """With this many slots. If it has no rows yet, it needs some that are `like` them."""
         rows = resized(like if self.rows is None else self.rows, size)
         strengths = resized(self.strengths, size, is_zero=True)
         factor, inverse = jax.tree.map(lambda upper: with_identity(upper, size), (self.factor, self.inverse))
-        return replace(self, rows=rows, strengths=strengths, factor=factor, inverse=inverse)
+        is_tiled = self.is_tiled and size % TILE == 0
+        return replace(self, rows=rows, strengths=strengths, factor=factor, inverse=inverse, is_tiled=is_tiled)
 
     def _innovation(self, rows: Embedded, strengths: Array) -> tuple[Array, Array]:
         """I + sKs for new rows, where K is this covariance over `scale`; and those rows, whitened by the factor."""
@@ -178,24 +222,24 @@ class PosteriorKernel:
         columns = self.products(rows) * strengths[:, None]
         if len(self) == 0:
             return matrix, columns
-        whitened = self._whitened(columns, lambda used: resized(used.T, len(self), is_zero=True).T)
+        if self.is_tiled:
+            whitened = self._whitened_in_tiles(rows).T * strengths[:, None]
+        else:
+            whitened = self._whitened(columns, lambda used: resized(used.T, len(self), is_zero=True).T)
         return matrix - _outer(whitened), whitened
 
     def factor_of(self, rows: Embedded, strengths: Array) -> Array:
         """That of I + sKs for new rows."""
-        return _factor(self._innovation(rows, strengths)[0])
+        return cholesky_of_symmetric(self._innovation(rows, strengths)[0])
 
     def extended(self, rows: Embedded, strengths: Array, start: Array) -> tuple[Self, Status]:
         """With more rows in the unused slots from `start` on. If it has no slots, it gets just enough."""
-        matrix, whitened = self._innovation(rows, strengths)
         if self.rows is None:
-            first = replace(self, rows=rows, strengths=strengths)
-            # At the unused rows the matrix is the identity already.
-            corner = first._on_used(
-                lambda stop: lax.dynamic_update_slice(matrix, _factor(matrix[:stop, :stop]), (0, 0))
-            )
-            return replace(first, factor=corner), self._judged(rows, strengths, jnp.diagonal(corner))
-        corner = _factor(matrix)
+            factor = self.factor_of(rows, strengths)
+            first = replace(self, rows=rows, strengths=strengths, factor=factor)
+            return first, self._judged(rows, strengths, jnp.diagonal(factor))
+        matrix, whitened = self._innovation(rows, strengths)
+        corner = cholesky_of_symmetric(matrix)
         grown = replace(
             self,
             rows=jax.tree.map(functools.partial(put, slot=start), self.rows, rows),
@@ -211,7 +255,7 @@ class PosteriorKernel:
     def log_density(self, rows: Embedded, strengths: Array, errors: Array) -> tuple[Array, Status]:
         """Of new rows' errors, (n, t), less the terms that their noise alone would give beside the squares."""
         scaled = errors * (strengths * lax.rsqrt(self.scale))[:, None]
-        value, pivots = _log_density(self._innovation(rows, strengths)[0], scaled)
+        value, pivots = normal_log_density(self._innovation(rows, strengths)[0], scaled)
         return value, self._judged(rows, strengths, pivots)
 
     def _judged(self, rows: Embedded, strengths: Array, pivots: Array) -> Status:
@@ -239,15 +283,15 @@ def _density_from(factor: Array, y: Array) -> tuple[Array, Array]:
 
 
 @jax.custom_jvp
-def _log_density(matrix: Array, y: Array) -> tuple[Array, Array]:
+def normal_log_density(matrix: Array, y: Array) -> tuple[Array, Array]:
     """Σ log N(column | 0, matrix) without its 2π, and the pivots. The rule's gradient costs a third of autodiff's."""
-    return _density_from(_factor(matrix), y)
+    return _density_from(cholesky_of_symmetric(matrix), y)
 
 
-@_log_density.defjvp
-def _log_density_jvp(primals: _Pair, tangents: _Pair) -> tuple[_Pair, _Pair]:
+@normal_log_density.defjvp
+def _normal_log_density_jvp(primals: _Pair, tangents: _Pair) -> tuple[_Pair, _Pair]:
     matrix, y = primals
-    factor = _factor(matrix)
+    factor = cholesky_of_symmetric(matrix)
     precision = covariance_from(factor)
     dual = dot(precision, y)
     change = ((dot(dual, dual.T) - y.shape[1] * precision) * tangents[0]).sum() / 2 - (dual * tangents[1]).sum()

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from .._runtime.inputs import is_traced
-from .._runtime.pytree import printed, pytree, static
+from .._runtime.pytree import printed, pytree, replace, static
 from .._runtime.types import Table
 from ..basis._reading import read_like
 from .model import Model
@@ -33,6 +33,7 @@ class Slots:
 
     count: int
     has_room: bool = False
+    is_tiled: bool = False
 
     def __repr__(self) -> str:
         return f"{self.count} rows (a Process grows: for a scan, call to_weights())"
@@ -103,3 +104,12 @@ class Process(KeepsPrecision):
 
         rows = read_like(self.model.kernel, centers, "centers", self._observed.x.shape)
         return cast(Posterior, FunctionSpace.of(self).to_weights(rows))
+
+
+def with_mean(process: Process, mean: Expansion) -> Process:
+    """A process of some of the rows, with the mean that they all give."""
+    observed = process._observed
+    dtype = process._dual.dtype
+    zeros = jax.device_put(np.zeros(observed.residuals.shape, dtype))
+    trend = Expansion(*jax.device_put((np.asarray(mean.x, observed.x.dtype), np.asarray(mean.dual, dtype))))
+    return replace(process, _observed=observed._replace(residuals=zeros), _dual=zeros, _trend=trend)

@@ -65,11 +65,10 @@ def is_sharded(tree: object) -> bool:
     return any(map(_sharding, jax.tree.leaves(tree)))
 
 
-def _layout(shared: object, rows: object) -> tuple[Mesh | AbstractMesh | None, Axes]:
-    """The mesh that the arguments live on, if any, and its axes that split the rows."""
-    x: Any = next(iter(jax.tree.leaves(rows)), None)
+def _layout(leaves: list[Any], x: Any) -> tuple[Mesh | AbstractMesh | None, Axes]:
+    """Returns the mesh that the arguments live on, if any, and its axes that split the rows of x."""
     if (sharding := _sharding(x)) is None:
-        others = filter(None, map(_sharding, jax.tree.leaves((shared, rows))))
+        others = filter(None, map(_sharding, leaves))
         return next((other.mesh for other in others), None), ()
     mesh: Any = sharding.mesh
     named = sharding.spec[0] if len(sharding.spec) else None
@@ -89,6 +88,7 @@ class _Program(NamedTuple):
     mesh: Mesh | AbstractMesh | None
     axes: Axes
     target: Target | None
+    structure: Any
 
 
 def run(
@@ -106,20 +106,23 @@ def run(
     returns (results that run over rows, the rest); otherwise all of its result is the same on every device.
     `work` is a rough count of its operations, where that is known and might be small.
     """
-    shared, rows = off_the_tpu((shared, rows))
-    program = _Program(kernel, tuple(options.items()), per_row, *_layout(shared, rows), target_of((shared, rows)))
+    # Flattening a model costs more than a small program does, so it is done once, and the program takes the leaves.
     leaves, structure = jax.tree.flatten((shared, rows))
+    leaves = off_the_tpu(leaves)
+    first_of_rows = next(iter(leaves[structure.children()[0].num_leaves :]), None)
+    mesh, axes = _layout(leaves, first_of_rows)
+    program = _Program(kernel, tuple(options.items()), per_row, mesh, axes, target_of(leaves), structure)
     shapes = tuple((getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves)
-    entry = entry_for((program, structure, shapes))
+    entry = entry_for((program, shapes))
     effort = sum(work > limit for limit in _WORK_LIMITS) if not is_staging() and program.target is Target.CPU else -1
     with watching(entry.watch):
-        return _COMPILED[effort](program, entry, shared, rows)
+        return _COMPILED[effort](program, entry, leaves)
 
 
-def _launch(effort: int, program: _Program, entry: Entry, shared: tuple[object, ...], rows: tuple[object, ...]) -> Any:
+def _launch(effort: int, program: _Program, entry: Entry, leaves: list[Any]) -> Any:
     if effort not in entry.jitted:
         entry.jitted[effort] = jax.jit(functools.partial(_on_devices, program), compiler_options=_OPTIONS[effort])
-    return entry.jitted[effort](shared, rows)
+    return entry.jitted[effort](leaves)
 
 
 def _whole(rows: Array, *, axes: Axes) -> Array:
@@ -151,7 +154,9 @@ def called(kernel: Callable[..., T], axes: Axes, *arguments: object, **options: 
     return kernel(*arguments, **options)
 
 
-def _on_devices(program: _Program, shared: tuple[object, ...], rows: tuple[object, ...]) -> Any:
+def _on_devices(program: _Program, leaves: list[Any]) -> Any:
+    shared, rows = jax.tree.unflatten(program.structure, leaves)
+
     def local(shared: tuple[object, ...], rows: tuple[object, ...]) -> object:
         with tracing_for(program.target):
             return called(program.kernel, program.axes, *shared, *rows, **dict(program.options))
@@ -176,7 +181,10 @@ PASS_WEIGHT = 10
 _SPLIT: dict[str, object] = {"xla_cpu_parallel_codegen_split_count": 2}
 _WIDE = {"xla_cpu_prefer_vector_width": 512, **_SPLIT}
 # The older emitters compile in half the time, but fail to vectorise some loops.
-_LIGHT = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_LIGHT: dict[str, object] = {"xla_cpu_use_fusion_emitters": False}
+if jax.__version_info__ >= (0, 11):
+    # Here a library makes the long sums, so splitting the short ones into trees only adds kernels to compile.
+    _LIGHT = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 # The last is for accelerators, and for calls inside the caller's own program.
 _OPTIONS = (
     {"xla_backend_optimization_level": 0, **_SPLIT, **_LIGHT},

@@ -44,6 +44,15 @@ def padded(rows: T, filler: object = None, at_least: int = 0) -> T:
     return jax.tree.map(pad, rows)
 
 
+def continued(rows: np.ndarray, count: int, mode: str = "edge") -> np.ndarray:
+    """Returns exactly `count` rows: the first of these, and then copies of the last, or with "constant" zeros."""
+    rows = rows[:count]
+    if len(rows) == count:
+        return rows
+    filler = rows[-1:] if mode == "edge" else np.zeros((1, *rows.shape[1:]), rows.dtype)
+    return np.concatenate([rows, filler.repeat(count - len(rows), 0)])
+
+
 def real_rows(n: int) -> Array:
     return jax.device_put(np.arange(round_count(n)) < n)
 
@@ -61,9 +70,9 @@ def as_columns(*arrays: Array) -> Array:
     return jnp.stack(arrays, axis=-1)
 
 
-def padded_data(data: Data, *others: object, at_least: int = 0) -> Data:
+def padded_data(data: Data, *others: object) -> Data:
     """Rows of weight zero change no result."""
     if not worth_padding(data.x, data, others):
         return data
     weight = np.ones(len(data.x), np.uint8) if data.weight is None else data.weight
-    return replace(padded(replace(data, weight=None), None, at_least), weight=padded(weight, 0, at_least))
+    return replace(padded(replace(data, weight=None)), weight=padded(weight, 0))

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._runtime.errors import AssumptionWarning, warn
 from .._runtime.float64 import in_float64
+from .._runtime.hashes import hashes_of
 from .._runtime.types import ArrayLike, Table
 from ..design import Region, linear_limits
 from ..tables._cells import Column, columns_of, has_names, levels_in, numbers_in, spelling
@@ -449,7 +450,5 @@ def keys_of(held: np.ndarray) -> list[bytes]:
 
 def distinct(held: np.ndarray) -> np.ndarray:
     """The first of each set of equal runs, in order."""
-    firsts: dict[bytes, int] = {}
-    for row, key in enumerate(keys_of(held)):
-        firsts.setdefault(key, row)
-    return held[list(firsts.values())]
+    hashes = hashes_of(np.ascontiguousarray(held)).view(np.uint64)[:, 0]
+    return held[np.sort(np.unique(hashes, return_index=True)[1])]

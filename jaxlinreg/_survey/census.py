@@ -1,5 +1,6 @@
 """One pass over a pool: which rows are usable, which hold no plausible run, and the hash of each."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -18,6 +19,9 @@ from .codes import code_bounds
 from .passes import over_rows, rows_at
 from .survey import Extent, PoolSummary, sample_size, stable_sample
 
+# NumPy has checked this many numbers long before a program for them would be compiled.
+_FEW_ENTRIES = 2**18
+
 
 class Census(NamedTuple):
     """`summary` is of the plausible rows. The other usable ones are blank, or hold a code beyond the `code_bounds`.
@@ -34,40 +38,60 @@ class Census(NamedTuple):
 
 
 class _Facts(NamedTuple):
-    hashes: Array
-    is_usable: Array
-    is_blank: Array
-    has_code: Array
+    hashes: Numbers
+    is_usable: Numbers
+    is_blank: Numbers
+    has_code: Numbers
+
+    @property
+    def is_plausible(self) -> Numbers:
+        return self.is_usable & ~self.is_blank & ~self.has_code
+
+
+def _facts_of(values: Numbers, mask: Numbers, bounds: Numbers, takes_missing: bool, hash_dtype: np.dtype) -> _Facts:
+    """Returns each row's hash, and whether it is usable, is blank, or has a code beyond the bounds."""
+    xp = values.__array_namespace__()
+    is_usable = mask & (~xp.isinf(values) if takes_missing else xp.isfinite(values)).all(1)
+    has_code = ((values < bounds[0]) | (values > bounds[1])).any(1)
+    return _Facts(hashes_of(values.astype(hash_dtype)), is_usable, xp.isnan(values).all(1), has_code)
+
+
+def _ends_of(values: Numbers, counts: Numbers) -> Numbers:
+    """Returns, over the rows that count: each column's least value negated, its greatest, and 1 for a gap."""
+    xp = values.__array_namespace__()
+    sides = -values, values, xp.isnan(values).astype(values.dtype)
+    return xp.stack([xp.where(counts[:, None] & ~xp.isnan(side), side, -np.inf).max(0) for side in sides])
 
 
 def _checked_rows(
     bounds: Array, x: Array, mask: Array, *, axes: Axes, takes_missing: bool, hash_dtype: np.dtype
 ) -> tuple[_Facts, Array]:
-    """For each row: its hash, and whether it is usable, is blank, or has a code beyond the bounds.
-
-    Also, over the plausible rows: each column's least value negated, its greatest, and 1 for a gap.
-    """
     x = x.reshape(len(x), -1)
     dtype = working_dtype(x)
 
-    def facts(rows: Array, eligible: Array) -> _Facts:
-        values = rows.astype(dtype)
-        is_usable = eligible & (~jnp.isinf(values) if takes_missing else jnp.isfinite(values)).all(1)
-        has_code = ((values < bounds[0]) | (values > bounds[1])).any(1)
-        return _Facts(hashes_of(values.astype(hash_dtype)), is_usable, jnp.isnan(values).all(1), has_code)
-
     def widened(ends: Array, chunk: tuple[Array, Array], *_: Array | None) -> Array:
-        values = chunk[0].astype(dtype)
-        counts = chunk[1][:, None]
-        sides = -values, values, jnp.isnan(values).astype(dtype)
-        return jnp.maximum(
-            ends, jnp.stack([jnp.where(counts & ~jnp.isnan(own), own, -jnp.inf).max(0) for own in sides])
-        )
+        return jnp.maximum(ends, _ends_of(chunk[0].astype(dtype), chunk[1]))
 
-    found = map_rows(facts, x, mask, width=x.shape[1])
-    is_plausible = found.is_usable & ~found.is_blank & ~found.has_code
-    ends = fold_rows(widened, jnp.full((3, x.shape[1]), -jnp.inf, dtype), (x, is_plausible), x.shape[1])
-    return found, largest(ends, axes)
+    def facts_of(rows: Array, is_eligible: Array) -> _Facts:
+        return _facts_of(rows.astype(dtype), is_eligible, bounds, takes_missing, hash_dtype)
+
+    facts = map_rows(facts_of, x, mask, width=x.shape[1])
+    ends = fold_rows(widened, jnp.full((3, x.shape[1]), -jnp.inf, dtype), (x, facts.is_plausible), x.shape[1])
+    return facts, largest(ends, axes)
+
+
+def _one_pass(
+    pool: Source, mask: np.ndarray, bounds: np.ndarray, takes_missing: bool, hash_dtype: np.dtype
+) -> tuple[_Facts, list[np.ndarray]]:
+    """Returns the facts of every row, and the ends of each block's plausible ones."""
+    if isinstance(pool.rows, jax.Array) or math.prod(pool.shape) > _FEW_ENTRIES:
+        facts, ends = over_rows(_checked_rows, bounds, pool, mask, takes_missing=takes_missing, hash_dtype=hash_dtype)
+        return facts, jax.device_get(ends)
+    rows = pool.read(0, len(mask))
+    values = np.ascontiguousarray(rows, working_dtype(rows))
+    with np.errstate(over="ignore"):
+        facts = _facts_of(values, mask, bounds, takes_missing, hash_dtype)
+    return facts, [np.asarray(_ends_of(values, facts.is_plausible))]
 
 
 def census(
@@ -79,10 +103,10 @@ def census(
     hash_dtype = np.dtype("float32")
     seen = labelled
     while True:
-        facts, blocks = over_rows(_checked_rows, bounds, pool, mask, takes_missing=takes_missing, hash_dtype=hash_dtype)
+        facts, blocks = _one_pass(pool, mask, bounds, takes_missing, hash_dtype)
         is_usable, is_blank, has_code = map(on_host, facts[1:])
         is_plausible = is_usable & ~is_blank & ~has_code
-        extent = Extent.joined([Extent(-ends[0], ends[1], ends[2] > 0) for ends in jax.device_get(blocks)])
+        extent = Extent.joined([Extent(-ends[0], ends[1], ends[2] > 0) for ends in blocks])
         sample = rows_at(pool, stable_sample(is_plausible, sample_size(pool.shape[1]), seed))
         # A rare code shows only as an end of its column, where it may hide another.
         seen = np.concatenate([seen, sample, [extent.low, extent.high]])

@@ -18,6 +18,7 @@ T = TypeVar("T")
 Values = TypeVar("Values")
 # About what a row costs against some thousands of centres. It says how hard to optimise a pass.
 _WORK_A_ROW = 2.5e6
+_BLOCK_ROWS = 2**15
 
 
 def padded_rows(rows: np.ndarray, filler: float | None = None, at_least: int = 0) -> np.ndarray:
@@ -57,14 +58,16 @@ def over_rows(
 def _blocks(
     source: Source, mask: np.ndarray, per_row: tuple[np.ndarray, ...]
 ) -> Iterator[tuple[Array | np.ndarray, ...]]:
-    size = max(2 ** (source.block_rows.bit_length() - 1), round_count(1))
+    size = max(min(2 ** (source.block_rows.bit_length() - 1), _BLOCK_ROWS), round_count(1))
+    # Every block of a large pool has one shape, and so one program.
+    room = size if len(mask) > size // 2 else 0
     for start in range(0, len(mask), size):
         eligible = mask[start : start + size]
         rows = source.read(start, start + size)
         if not eligible.all() and rows.dtype == np.float64:  # or rounding would be judged by rows that do not count
             rows = np.where(eligible[:, None], rows, rows[eligible.argmax()])
-        others = (padded_rows(own[start : start + size]) for own in per_row)
-        yield as_array(padded_rows(rows), source.name), padded_rows(eligible, False), *others
+        others = (padded_rows(values[start : start + size], None, room) for values in per_row)
+        yield as_array(padded_rows(rows, None, room), source.name), padded_rows(eligible, False, room), *others
 
 
 def is_on_an_accelerator(values: Numbers) -> bool:

@@ -102,10 +102,6 @@ class Staged(Kernel):
     def _split(self) -> Split:
         return Split([], self)
 
-    def _resolved(self) -> Kernel:
-        """The kernel to evaluate, where this one only describes it."""
-        return self
-
     def covariance(self, a: Array, b: Array) -> Array:
         inputs = [as_inputs(x, name, any_shape=True) for name, x in (("a", a), ("b", b))]
         dtype = working_dtype(*inputs)
@@ -148,8 +144,7 @@ class Prepared:
         def ready(node: object) -> object:
             return prepared(node, dtype) if isinstance(node, Basis) else node
 
-        resolved = kernel if (staged := as_staged(kernel)) is None else staged._resolved()
-        return cls(jax.tree.map(ready, resolved, is_leaf=is_opaque), dtype)
+        return cls(jax.tree.map(ready, kernel, is_leaf=is_opaque), dtype)
 
     def embed(self, x: Array) -> Embedded:
         x = self.kernel.cast_inputs(x, self.dtype)

@@ -111,18 +111,8 @@ class Tanimoto(_Correlation):
         return jnp.where(union == 0, 1, shared / jnp.where(union == 0, 1, union))
 
 
-class Unshared(Staged):
-    """A kernel that embeds each row as a variance, which it shares with no other row."""
-
-    def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
-        return jnp.zeros((len(a), len(b)), dtype)
-
-    def _variances(self, a: Array, dtype: np.dtype) -> Array:
-        return a
-
-
 @pytree
-class Gaps(Unshared):
+class Gaps(Staged):
     """A variance for each input that is missing, which a row shares with no other. It is for what a gap hides.
 
     Add it to a kernel that fills the gaps in, as one on `basis.Filled` does.
@@ -141,6 +131,12 @@ class Gaps(Unshared):
 
     def _embed(self, x: Array, dtype: np.dtype) -> Array:
         return (jnp.isnan(x) * one_or_each(self.variances, x.shape[1], "variances", "input", dtype)).sum(1)
+
+    def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
+        return jnp.zeros((len(a), len(b)), dtype)
+
+    def _variances(self, a: Array, dtype: np.dtype) -> Array:
+        return a
 
 
 @pytree

@@ -30,7 +30,7 @@ def test_a_large_pool_is_sampled_or_shortlisted_within_its_limits(rng):
 def test_a_real_protein_campaign_finds_far_more_than_random_picks_would():
     table = campaigns.load("gb1", reference.shared("data"))
     part = campaigns.Table(table.x[:25_000], table.y[:25_000], table.categorical)
-    labels = campaigns._campaign(part, campaigns.Suggested, 0, 96, 96, 2)
+    labels = campaigns.replay(part, campaigns.Suggested, 0, 96, 96, 2)
     assert (labels >= np.sort(part.y)[-100]).sum() > 8  # as many random variants hold 1 of the best hundred
 
 

@@ -1,0 +1,163 @@
+"""Conditions a process from the host, for the recipes, whose number of labels changes in every round.
+
+One small program makes the kernel's matrix a tile at a time, and LAPACK factors it. So nothing is compiled for the
+linear algebra, and nothing again as the labels grow. The rows must have been checked.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+import scipy.linalg
+from jax import Array
+
+from .._linalg.tiles import TILE
+from .._runtime.devices import MODERATE_WORK, run
+from .._runtime.inputs import round_count
+from .._runtime.padding import continued
+from .._runtime.pytree import replace
+from .._runtime.status import Fault, Status
+from ..kernels._core import Kernel, Prepared
+from .model import Model
+from .posterior_kernel import rounding_of
+from .process import Expansion, Observations, Process, Slots, check_row_count, with_mean
+
+
+def _tile(kernel: Kernel, a: Array, b: Array) -> tuple[Array, Array]:
+    prepared = Prepared.of(kernel, a.dtype)
+    rows = prepared.embed(a)
+    return prepared.between(rows, prepared.embed(b)), prepared.variances(rows)
+
+
+def _tiles(
+    kernel: Kernel, a: np.ndarray, b: np.ndarray, n_slots: int
+) -> Iterator[tuple[slice, slice, np.ndarray, np.ndarray]]:
+    """Yields each tile's rows and columns, the kernel there, and those rows' variances. If b is a, half are skipped."""
+    size = n_slots if n_slots == round_count(1) else TILE
+
+    def pieces(x: np.ndarray) -> list[tuple[slice, Array]]:
+        parts = [slice(start, min(start + size, len(x))) for start in range(0, len(x), size)]
+        return [(part, jax.device_put(continued(x[part], size))) for part in parts]
+
+    pairs = itertools.combinations_with_replacement(pieces(a), 2) if b is a else itertools.product(pieces(a), pieces(b))
+    work = MODERATE_WORK if size == TILE else 0
+    for (rows, left), (columns, right) in pairs:
+        tile, variances = map(np.asarray, run(_tile, (kernel, left, right), (), work=work))
+        n_rows = rows.stop - rows.start
+        yield rows, columns, tile[:n_rows, : columns.stop - columns.start], variances[:n_rows]
+
+
+@dataclasses.dataclass(frozen=True)
+class Factored:
+    """A model's observations, the upper Cholesky factor of I + sKs, and the mean's dual weights, in NumPy's arrays."""
+
+    model: Model
+    observed: Observations
+    factor: np.ndarray
+    dual: np.ndarray
+
+    @classmethod
+    def of(cls, model: Model, x: np.ndarray, y: np.ndarray, noise_scale: np.ndarray, room: int = 0) -> "Factored":
+        """Row i has the noise variance noise_scale[i] / β. One program serves any number of rows up to `room`."""
+        dtype = model.beta.dtype
+        residuals = (y - _level(model)).astype(dtype)
+        return cls._of(model, x.astype(dtype), residuals, _strengths(model, noise_scale), room)
+
+    @classmethod
+    def _of(cls, model: Model, x: np.ndarray, residuals: np.ndarray, strengths: np.ndarray, room: int) -> "Factored":
+        check_row_count(len(x))
+        dtype = model.beta.dtype
+        # Only the upper triangle is filled. Transposed, it is the lower one in LAPACK's order.
+        matrix = np.zeros((len(x), len(x)), dtype)
+        for rows, columns, tile, variances in _tiles(model.kernel, x, x, max(round_count(len(x)), room)):
+            np.multiply(tile, strengths[rows, None] * strengths[columns], out=matrix[rows, columns])
+            if rows == columns:
+                matrix[rows, rows] = np.triu(matrix[rows, rows])
+                np.fill_diagonal(matrix[rows, rows], 1 + variances * np.square(strengths[rows]))
+        diagonal = matrix.diagonal().copy()
+        if not (is_finite := np.isfinite(diagonal)).all():
+            Status.clean(dtype).flag(True, Fault.DATA_ROW, is_finite.argmin()).report()
+        lower, failure = scipy.linalg.get_lapack_funcs("potrf", dtype=dtype)(
+            matrix.T, lower=True, clean=False, overwrite_a=True
+        )
+        # A pivot's square is 1 plus a row's variance over its noise, so a sound kernel leaves none below 1.
+        if failure or not (np.square(lower.diagonal()) >= 1 - rounding_of(diagonal)).all():
+            Status.clean(dtype).flag(True, Fault.INDEFINITE).report()
+        solved = scipy.linalg.cho_solve((lower, True), (residuals.T * strengths).T, check_finite=False)
+        return cls(model, Observations(x, residuals, strengths), lower.T, (solved.T * strengths).T)  # type: ignore[arg-type]
+
+    def left_out_errors(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the last labels' errors given all the others, and those errors' variances.
+
+        These are eq. 5.12 of Rasmussen and Williams (2006). For the last rows, only a corner of the factor counts.
+        """
+        corner = self.factor[-count:, -count:]
+        inverse = scipy.linalg.get_lapack_funcs("trtri", dtype=corner.dtype)(corner.T, lower=True)[0]
+        precisions = np.square(inverse).sum(0, dtype=float) * np.square(self.observed.strengths[-count:], dtype=float)
+        return (self.dual[-count:].T / precisions).T, 1 / (float(self.model.alpha) * precisions)
+
+    def process(self, room: int = 0, n_covariance: int | None = None) -> Process:
+        """Returns the Process, with room for that many rows. Its covariance may rest on only the first of them."""
+        n_slots = max(round_count(len(self.dual)), room)
+        count = min(n_slots, n_covariance or n_slots)
+        used = min(count, len(self.dual))
+        factor = np.eye(count, dtype=self.factor.dtype)
+        factor[:used, :used] = self.factor[:used, :used]
+        x, residuals, strengths = map(np.asarray, self.observed)
+        observed = Observations(
+            continued(x, count), continued(residuals, count, "constant"), continued(strengths, count, "constant")
+        )  # type: ignore[arg-type]
+        arrays = jax.device_put((np.True_, observed, factor, continued(self.dual, count, "constant")))
+        process = Process(self.model, *arrays, None, Slots(count, is_tiled=count == room > TILE))
+        if count == n_slots:
+            return process
+        return with_mean(process, Expansion(continued(x, n_slots), continued(self.dual, n_slots, "constant")))  # type: ignore[arg-type]
+
+
+def _level(model: Model) -> np.ndarray:
+    return np.asarray(0 if model.prior_mean is None else model.prior_mean, float)
+
+
+def _strengths(model: Model, noise_scale: np.ndarray) -> np.ndarray:
+    return np.sqrt(float(model.beta) / float(model.alpha) / noise_scale).astype(model.beta.dtype)
+
+
+def expecting(process: Process, x: np.ndarray) -> Process:
+    """Returns the process as if these rows had got their predicted labels, which changes only its covariance."""
+    model, x = process.model, x.astype(process._dual.dtype)
+    observed = [np.asarray(part)[: process._n_rows] for part in process._observed]
+    residuals = (means_of(replace(process, _trend=None), x) - _level(model)).astype(x.dtype)
+    joined = map(np.concatenate, zip(observed, (x, residuals, _strengths(model, np.ones(len(x)))), strict=True))
+    room = process._slots.count if process._slots.is_tiled else 0
+    return replace(Factored._of(model, *joined, room).process(room), _trend=process._trend)  # type: ignore[call-arg]
+
+
+def _covariances(process: Process, x: np.ndarray, centers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the kernel between some rows and centres, and the rows' variances."""
+    x = x.astype(centers.dtype)
+    matrix, variances = np.empty((len(x), len(centers)), x.dtype), np.empty(len(x), x.dtype)
+    for rows, columns, tile, diagonal in _tiles(process.model.kernel, x, centers, process._slots.count):
+        matrix[rows, columns], variances[rows] = tile, diagonal
+    return matrix, variances
+
+
+def means_of(process: Process, x: np.ndarray) -> np.ndarray:
+    """Returns the means at a few rows, as `predict_mean` does, by the program that made the process."""
+    means = np.zeros((len(x), *process._dual.shape[1:])) + _level(process.model)
+    for expansion in filter(None, (process._trend, (process._observed.x, process._dual))):
+        centers, dual = map(np.asarray, expansion)
+        is_used = dual.reshape(len(dual), -1).any(1)
+        means += np.einsum("rc,c...->r...", _covariances(process, x, centers[is_used])[0], dual[is_used])
+    return means
+
+
+def variances_of(process: Process, x: np.ndarray) -> np.ndarray:
+    """Returns the latent variances at a few rows, in the same way."""
+    n = process._n_rows
+    centers, _, strengths = (np.asarray(part)[:n] for part in process._observed)
+    products, prior = _covariances(process, x, centers)
+    factor = np.asarray(process._factor)[:n, :n]
+    whitened = scipy.linalg.solve_triangular(factor.T, (products * strengths).T, lower=True, check_finite=False)
+    return np.maximum(prior - np.square(whitened).sum(0), 0) / float(process.model.alpha)
