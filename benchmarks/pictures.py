@@ -23,7 +23,7 @@ class AtRandom:
 def shares(table, learner, seed, batch):
     """The share of the 500 best scores found after each batch, counted as in campaigns.screening."""
     values, wanted = np.unique(np.sort(table.y)[-500:], return_counts=True)
-    labels = campaigns._campaign(table, learner, seed, batch, batch, 5)
+    labels = campaigns.replay(table, learner, seed, batch, batch, 5)
     return [np.minimum((labels[: batch * step, None] == values).sum(0), wanted).sum() / 5 for step in range(7)]
 
 
@@ -41,7 +41,7 @@ def evolution(ax, folder):
     table = campaigns.load("gb1", folder)
     spent = 96 * np.arange(1, 6)
     for name, learner, colour in (("jaxlinreg.suggest", campaigns.Suggested, "C0"), ("random", AtRandom, "grey")):
-        labels = np.array([campaigns._campaign(table, learner, seed, 96, 96, 4) for seed in range(8)])
+        labels = np.array([campaigns.replay(table, learner, seed, 96, 96, 4) for seed in range(8)])
         best = np.maximum.accumulate(labels, axis=1)[:, spent - 1] / table.y.max()
         ax.plot(spent, best.T, color=colour, alpha=0.2, lw=1)
         ax.plot(spent, best.mean(0), "o-", color=colour, label=f"{name}, mean of {len(best)} campaigns")

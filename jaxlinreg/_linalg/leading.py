@@ -16,8 +16,9 @@ _LEAST_STEP = 128
 
 
 def count_used(weights: Array) -> Array:
-    """The number of entries up to the last that is not zero."""
-    return jnp.where(weights != 0, jnp.arange(1, len(weights) + 1, dtype=jnp.int32), 0).max(initial=0)
+    """Returns the number of rows up to the last that is not zero."""
+    is_used = (weights != 0).any(range(1, weights.ndim))
+    return jnp.where(is_used, jnp.arange(1, len(weights) + 1, dtype=jnp.int32), 0).max(initial=0)
 
 
 def step_for(size: int) -> int:

@@ -30,22 +30,16 @@ from ..criteria import (
     Variance,
 )
 from ..criteria._front import SIGNS
+from .constants import DIRECTIONS, GUIDED_SPREAD, HUNTING_SPREAD, MOST_TARGETS, PATIENCE
 from .goal import Goal
 from .neighbours import hardness, nearest_rows
 from .output import Output
 from .strategy import LEARNING_CRITERIA, Strategy
 
-_DIRECTIONS = 64
-_MOST_TARGETS = 2048
-# How many deviations count beside a guess from earlier tasks, and beside the mean of a class that is sought.
-_GUIDED_SPREAD = 1.0
-_HUNTING_SPREAD = 0.5
-_PATIENCE = 8.0
-
 
 def sampled_targets(count: int, seed: int) -> np.ndarray:
     """The positions of as many of the caller's targets as are used, in random order."""
-    return stable_sample(np.ones(count, bool), _MOST_TARGETS, seed)
+    return stable_sample(np.ones(count, bool), MOST_TARGETS, seed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,11 +155,11 @@ class Choice:
         if name == "guided":
             number = self.goal.first_output
             output = self.outputs[number]
-            kappa = _GUIDED_SPREAD / output.draft.prior_variance**0.5
+            kappa = GUIDED_SPREAD / output.draft.prior_variance**0.5
             named = None if self.template is None else number
             return Guided(cast(Basis, output.earlier), kappa, output=named)
         if name == "hunt":
-            return UpperBound(_HUNTING_SPREAD, output=self.hunted)
+            return UpperBound(HUNTING_SPREAD, output=self.hunted)
         if self.wanted is not None:
             return self._learning(self._callers_targets)
         if name == "coverage":
@@ -201,7 +195,7 @@ class Choice:
             beyond_reach = (sign * labels).max() + 1e3 * np.ptp(labels)
             best = (sign * outputs[0].means(self.contenders)).max() if len(self.contenders) else beyond_reach
             output = None if self.template is None else order[0]
-            patience = _PATIENCE if self.is_patient and len(self.contenders) else 0.0
+            patience = PATIENCE if self.is_patient and len(self.contenders) else 0.0
             return ExpectedImprovement(
                 sign * best, minimize=sign < 0, output=output, within_reach=True, patience=patience
             )
@@ -209,7 +203,7 @@ class Choice:
         reached = [
             own.means(self.contenders) if len(self.contenders) else own.labels.mean(keepdims=True) for own in outputs
         ]
-        n_directions = _DIRECTIONS * (len(aims) - 1) or 1
+        n_directions = DIRECTIONS * (len(aims) - 1) or 1
         return Hypervolume(self.belief, aims, np.column_stack(reached), n_directions=n_directions, within_reach=True)  # type: ignore[arg-type]
 
     def expecting_the_worst(self) -> "Choice":

@@ -8,14 +8,8 @@ import numpy as np
 
 from .._runtime.errors import AssumptionWarning, LabelWarning, warn
 from .._survey.codes import is_code
+from .constants import FEWEST_FOR_A_SLIP, FEWEST_OTHERS, LABELS_PER_SLIP, PEAK_NEIGHBOURS
 from .labels import Labels, Series
-
-# A slip needs this many labels to stand out from, and at most one label in this many is a slip.
-_FEWEST_LABELS = 8
-_LABELS_PER_SLIP = 20
-_NEIGHBOURS = 3
-# In a search, a very bad or an outstanding label needs this many others to stand out from.
-_FEWEST_OTHERS = 5
 
 
 def coded_labels(labels: Labels) -> np.ndarray:
@@ -52,9 +46,9 @@ def _far_outside(labels: np.ndarray, is_kept: np.ndarray) -> np.ndarray:
     """Marks the largest set of a few labels that all lie far outside the range of the rest."""
     n = len(labels)
     is_far = np.zeros(n, bool)
-    most = min(max(n // _LABELS_PER_SLIP, 1), int(np.count_nonzero(~is_kept)))
+    most = min(max(n // LABELS_PER_SLIP, 1), int(np.count_nonzero(~is_kept)))
     low, high = np.quantile(np.unique(labels), [0.25, 0.75]) if n else (0, 0)
-    if n < _FEWEST_LABELS or low == high:
+    if n < FEWEST_FOR_A_SLIP or low == high:
         return is_far
     offsets = labels - np.median(labels)
     order = np.argsort(np.where(is_kept, 0, -np.abs(offsets)), kind="stable")
@@ -70,7 +64,7 @@ def _far_outside(labels: np.ndarray, is_kept: np.ndarray) -> np.ndarray:
     # quartile ranges, or three times their shorter side.
     tailless_spans = np.minimum(4 * (high - low), 3 * np.minimum(rest_high, -rest_low))
     discounts = np.square(np.minimum(tailless_spans, spans) / np.where(spans > 0, spans, 1))
-    is_gap = discounts * gaps / (1 + (_LABELS_PER_SLIP / n) ** 2) > spans
+    is_gap = discounts * gaps / (1 + (LABELS_PER_SLIP / n) ** 2) > spans
     is_far[order[: np.flatnonzero(is_gap).max(initial=-1) + 1]] = True
     return is_far
 
@@ -101,7 +95,7 @@ def _is_led_up_to(x: np.ndarray, labels: np.ndarray, is_far: np.ndarray) -> bool
     # At a peak they have a neighbour beyond Tukey's fence, on their own side.
     low, high = np.quantile(labels, [0.25, 0.75])
     sides = 1 * (labels > high + 1.5 * (high - low)) - 1 * (labels < low - 1.5 * (high - low))
-    neighbours = KDTree(ranks).query(ranks[is_far], _NEIGHBOURS + 1)[1]
+    neighbours = KDTree(ranks).query(ranks[is_far], PEAK_NEIGHBOURS + 1)[1]
     is_alike = (sides[neighbours] == sides[is_far, None]) & (neighbours != np.flatnonzero(is_far)[:, None])
     # On a slope they lie further along the trend of the other labels than any of those. It explains only so much.
     trend = ranks @ ((ranks[~is_far] - 0.5).T @ (rankdata(labels[~is_far]) - (len(x) - count + 1) / 2))
@@ -119,8 +113,8 @@ def ceiling(labels: np.ndarray, at_least: float = -np.inf) -> float:
     spans = values[:-1] - values[:1]
     # The more labels lie beyond a gap, the likelier they are a real regime, and the wider the gap must be.
     shares_beyond = np.arange(len(values) - 1, 0, -1) / len(values)
-    is_gap = (np.diff(values) / (1 + (_LABELS_PER_SLIP * shares_beyond) ** 2) > spans) & (values[:-1] >= at_least)
-    is_gap[: max(_FEWEST_OTHERS, len(values) // 4) - 1] = False
+    is_gap = (np.diff(values) / (1 + (LABELS_PER_SLIP * shares_beyond) ** 2) > spans) & (values[:-1] >= at_least)
+    is_gap[: max(FEWEST_OTHERS, len(values) // 4) - 1] = False
     # A gap among the lower half shows labels that run over decades, which the search's own warp is for.
     if not is_gap.any() or (last := is_gap.argmax()) + 1 < len(values) / 2:
         return np.inf
@@ -130,7 +124,7 @@ def ceiling(labels: np.ndarray, at_least: float = -np.inf) -> float:
 def outstanding(worth: np.ndarray) -> np.ndarray:
     """Marks the few highest values, (n,), if they pass all the others by more than the others' whole range."""
     ordered = np.sort(worth)
-    tops = ordered[max(len(worth) - 1 - max(len(worth) // _LABELS_PER_SLIP, 1), _FEWEST_OTHERS - 1) :]
+    tops = ordered[max(len(worth) - 1 - max(len(worth) // LABELS_PER_SLIP, 1), FEWEST_OTHERS - 1) :]
     is_gap = np.diff(tops) > tops[:-1] - ordered[:1]
     return worth >= tops[1:][is_gap].min(initial=np.inf)
 

@@ -26,25 +26,23 @@ from ..basis._core import applied
 from ..kernels import Composed, Features
 from ..kernels._tasks import TaskMeans
 from ..tables._classes import Classes
+from .constants import (
+    DEDUPLICATED_ROWS,
+    FEW_LABELS,
+    FLOAT32_RANGE,
+    NOISE_OVER_ROUNDING,
+    PICKS_NOISE_OVER_ROUNDING,
+    Hyperprior,
+)
 from .most_probable import Sample, level_and_unit, most_probable
 from .polynomial import polynomial_model, terms_for
 from .scale import Scale
-from .smooth import Family, Hyperprior, n_fitted_widths
-
-_FEW_LABELS = 5
-# Copies are looked for among this many rows.
-_SAMPLED_ROWS = 20_480
-# Rounding moves a mean by about n / 4 units of the prior variance's last place, over the noise's deviation. With a
-# noise variance of this many times n such units, that is a twenty-fourth of the deviation.
-_SAFETY = 6
-_PICKS_TOLERANCE = 3
-# Float32 can carry squares of squares, and their rounding, of sizes within this factor of 1.
-_FLOAT32_RANGE = 1e7
+from .smooth import Family, n_fitted_widths
 
 
-def least_noise(n_rows: int, dtype: np.dtype) -> float:
+def least_noise(n_rows: int, dtype: np.dtype, margin: float = NOISE_OVER_ROUNDING) -> float:
     """The least noise variance, as a share of the prior's, at which rounding leaves a process of these rows sound."""
-    return max(_SAFETY * (n_rows + 8) * float(np.finfo(dtype).eps), 1e-10)
+    return max(margin * (n_rows + 8) * float(np.finfo(dtype).eps), 1e-10)
 
 
 class Capacity(NamedTuple):
@@ -123,7 +121,7 @@ class Draft:
     def with_noise_for_float32(self, recipe: Recipe) -> "Draft":
         """Returns it with at least the noise that picks need in float32. They bear more rounding than predictions."""
         n_rows = min(len(self.x), recipe.capacity.n_exact) + recipe.n_more
-        floor = least_noise(n_rows, recipe.dtype) * self.prior_variance / _PICKS_TOLERANCE
+        floor = least_noise(n_rows, recipe.dtype, PICKS_NOISE_OVER_ROUNDING) * self.prior_variance
         if self.least_variance * np.min(self.noise_shares, initial=1) >= floor:
             return self
         variance = max(1 / float(self.model.beta), floor)
@@ -147,7 +145,7 @@ class Draft:
             offsets.max(initial=0) * np.std(self.labels if len(self.x) else 0), self.noise / 100
         )
         is_erased = erased_column(np.concatenate([self.x, survey.unlabelled], dtype=float)) is not None
-        return is_blurred or is_erased or bool((np.abs(np.log(sizes)) > np.log(_FLOAT32_RANGE)).any())
+        return is_blurred or is_erased or bool((np.abs(np.log(sizes)) > np.log(FLOAT32_RANGE)).any())
 
     @property
     def results_outgrow_float32(self) -> bool:
@@ -182,7 +180,7 @@ def drafted(
     with in_float64(), stage("Tuning"):
         if isinstance(recipe.model, str) and recipe.model != "smooth":
             return _polynomial(recipe, draft, np.sort(rows))
-        if 0 < len(x) < _FEW_LABELS:
+        if 0 < len(x) < FEW_LABELS:
             warn(f"With {len(x)} labels, the noise and the widths rest mostly on their priors.", AssumptionWarning)
         if len(x) > 1 and not np.ptp(labels, axis=0).any():
             warn("Every label is the same, so the size of the signal and of the noise are guesses.", AssumptionWarning)
@@ -217,7 +215,7 @@ def _smooth(recipe: Recipe, draft: Draft, rows: np.ndarray) -> Draft:
     prior = recipe.prior.trusting(trust)
     if recipe.knows_noise and np.ptp(labels):
         prior = prior.knowing_noise(float(np.median(draft.known_noise) / labels.std()))
-    family = Family.of(survey, labels, prior, recipe.additive, floor, 0 if earlier is None else earlier.n_tasks)
+    family = Family.of(survey, prior, recipe.additive, floor, 0 if earlier is None else earlier.n_tasks)
     coordinates = family.coordinates()
     scale = Scale(labels.min(), np.ptp(labels) or abs(labels.min()) or 1.0)
     if len(rows):
@@ -307,7 +305,7 @@ def _polynomial(recipe: Recipe, draft: Draft, distinct: np.ndarray) -> Draft:
 
 def _distinct(x: np.ndarray, labels: np.ndarray, known_noise: np.ndarray, seed: int) -> np.ndarray:
     """Rows to tune on, in random order. Copies with the same label would suggest that there is no noise."""
-    rows = stable_sample(np.ones(len(x), bool), _SAMPLED_ROWS, seed)
+    rows = stable_sample(np.ones(len(x), bool), DEDUPLICATED_ROWS, seed)
     first = {(x[row].tobytes(), labels[row].tobytes(), known_noise[row]): row for row in np.sort(rows)[::-1]}
     if len(first) < len(rows) and labels.shape[1] == 1:
         warn(

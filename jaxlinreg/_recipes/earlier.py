@@ -16,21 +16,14 @@ from .._survey.survey import survey
 from ..kernels._tasks import TaskMeans
 from ..tables import Schema
 from ..tables._cells import has_names, input_columns
+from .constants import EARLIER_LEAST_NOISE, EARLIER_ROWS, EARLIER_TUNING_ROWS, MAX_TASKS, Hyperprior
 from .doubtful import coded_labels
 from .draft import Capacity, Recipe, drafted, features_at, in_float64
 from .goal import Goal
 from .labels import Labels
 from .output import Output, unconditioned
-from .smooth import Hyperprior
 
 Earlier: TypeAlias = Sequence[tuple[Table, Table]] | None
-
-MAX_TASKS = 32
-#: Of more runs than this in all, a random sample is used.
-MOST_RUNS = 2048
-_TUNED_RUNS = 256
-# Ranks are rough, and with this much noise float32 can carry their model.
-_LEAST_NOISE = 1e-2
 
 
 class Task(NamedTuple):
@@ -108,7 +101,7 @@ def _ranks(goal: Goal, labels: np.ndarray) -> np.ndarray:
     if goal.aims:
         worth = goal.worths(labels)
         rivals = worth[excess == 0]
-        for rival in rivals[:: 1 + len(rivals) // MOST_RUNS]:
+        for rival in rivals[:: 1 + len(rivals) // EARLIER_ROWS]:
             dominated += (rival >= worth).all(1) & (rival > worth).any(1)
     ranks = np.full(len(is_known), np.nan)
     ranks[is_known] = np.where(excess > 0, -len(labels) - excess, -dominated)
@@ -143,8 +136,10 @@ def _task_means(runs: bytes, count: int, columns: Schema, takes_missing: bool, s
     schema = Schema((), [*columns.levels, range(count)], [*columns.codes, range(count)])
     x, y = np.hsplit(np.frombuffer(runs).reshape(-1, len(schema.levels) + 1), [-1])
     found = survey(x, None, schema, takes_missing, seed, is_quiet=True)
-    capacity = Capacity(MOST_RUNS, 1)
-    recipe = Recipe(found, seed, "smooth", (), Hyperprior(), _TUNED_RUNS, dtype, capacity, least_noise=_LEAST_NOISE)
+    capacity = Capacity(EARLIER_ROWS, 1)
+    recipe = Recipe(
+        found, seed, "smooth", (), Hyperprior(), EARLIER_TUNING_ROWS, dtype, capacity, least_noise=EARLIER_LEAST_NOISE
+    )
     with collecting(AssumptionWarning):
         (output,) = unconditioned([drafted(recipe, x, y, np.zeros(len(y)))], recipe)
     rows = x[output.factored_rows]

@@ -14,9 +14,7 @@ from .._runtime.types import Numbers
 from .._survey.copies import Turns
 from .._survey.passes import is_on_an_accelerator
 from .._survey.survey import places_in_groups, stable_sample
-from .strategy import SHORTLIST_ROWS
-
-_ROWS_PER_PICK = 4
+from .constants import ROWS_PER_QUOTA, SHORTLIST_ROWS
 
 
 @dataclasses.dataclass
@@ -100,7 +98,7 @@ class Eligible:
             return np.sort(rows[np.argpartition(-ranks, min(size, len(rows)) - 1)[:size]])
         rows = rows[np.argsort(-ranks)]
         groups = self.group[rows]
-        turns = places_in_groups(groups) // (_ROWS_PER_PICK * self.room[groups] * max(size // SHORTLIST_ROWS, 1))
+        turns = places_in_groups(groups) // (ROWS_PER_QUOTA * self.room[groups] * max(size // SHORTLIST_ROWS, 1))
         return np.sort(rows[np.argsort(turns, kind="stable")[:size]])
 
 

@@ -20,17 +20,12 @@ from ..basis import Encoded
 from ..basis._component import contains
 from ..design._terms import MODELS
 from ..tables import Schema
+from .constants import FIT_LEFT_OUT_ROWS, FIT_TUNING_ROWS, MAX_CENTERS, MAX_LABELS, Hyperprior
 from .doubtful import coded_labels, without_coded_inputs, without_slips
 from .draft import Capacity, Recipe, in_float64
 from .labels import Labels, refuse_rows
 from .modelling import tuned
 from .output import Output, joined, unconditioned
-from .smooth import Hyperprior
-
-MAX_CENTERS = 6144
-MAX_LABELS = 200_000
-_TUNED_ROWS = 1280
-_LEFT_OUT_ROWS = 2048
 
 
 def fit(
@@ -97,8 +92,8 @@ def fit(
     inputs, is_usable = without_coded_inputs(inputs, bounds, takes_missing)
     found = survey(inputs[is_usable], summary, schema, takes_missing, seed, is_quiet=isinstance(model, Model))
     shifts = tuple(sorted(schema.positions(additive, "additive")))
-    capacity = Capacity(n_centers or MAX_CENTERS, _LEFT_OUT_ROWS)
-    recipe = Recipe(found, seed, model, shifts, Hyperprior(), _TUNED_ROWS, dtype, capacity)
+    capacity = Capacity(n_centers or MAX_CENTERS, FIT_LEFT_OUT_ROWS)
+    recipe = Recipe(found, seed, model, shifts, Hyperprior(), FIT_TUNING_ROWS, dtype, capacity)
     drafts = []
     for series in labels.replaced(coded_labels(labels), np.nan).by_output():
         rows = np.flatnonzero(is_usable & ~np.isnan(series.columns[:, 0]))

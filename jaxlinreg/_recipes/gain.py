@@ -2,21 +2,18 @@
 
 import numpy as np
 
-# The gain is the mean over this many joint draws.
-_DRAWS = 2048
-_LEADERS = 4
-_FEW_VALUES = 5
+from .constants import FEW_VALUES, GAIN_DRAWS, GAIN_LEADERS
 
 
 def normal_draws(mean: np.ndarray, covariance: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     variances, directions = np.linalg.eigh(covariance)
-    return mean + rng.normal(size=(_DRAWS, len(mean))) * np.sqrt(variances.clip(0)) @ directions.T
+    return mean + rng.normal(size=(GAIN_DRAWS, len(mean))) * np.sqrt(variances.clip(0)) @ directions.T
 
 
 def discrete_share(sample: np.ndarray, categories: tuple[int, ...]) -> float:
     """Of the inputs that vary in some candidates, the share that are categories or take only a few values."""
     counts = 1 + (np.diff(np.sort(sample, axis=0), axis=0) > 0).sum(0)
-    is_discrete = (counts <= _FEW_VALUES) | np.isin(np.arange(len(counts)), categories)
+    is_discrete = (counts <= FEW_VALUES) | np.isin(np.arange(len(counts)), categories)
     return float(is_discrete[counts > 1].mean()) if (counts > 1).any() else 0.0
 
 
@@ -26,7 +23,7 @@ def within_records(draws: np.ndarray, reached: np.ndarray, share: float) -> np.n
     A new combination of levels follows no trend beyond the labels. It is more like one more draw from them, and passes
     the best by about the gaps between the leaders. A normal tail knows no ceiling, and promises several times that.
     """
-    leaders = np.unique(reached[np.isfinite(reached)])[-_LEADERS:]
+    leaders = np.unique(reached[np.isfinite(reached)])[-GAIN_LEADERS:]
     if share == 0 or len(leaders) < 2:
         return draws
     medians = np.median(draws, axis=0)

@@ -9,14 +9,13 @@ from typing import TypeAlias
 import numpy as np
 
 from ..criteria._front import SIGNS, undominated
+from .constants import MOST_CONTENDERS
 from .doubtful import outstanding
 from .labels import Labels, refuse_rows
 
 Aim: TypeAlias = str | float | Mapping[str, str | float] | Mapping[int, str | float]
 Bounds: TypeAlias = tuple[float | None, float | None]
 Limits: TypeAlias = Mapping[str, Bounds] | Mapping[int, Bounds]
-# Of more runs than this, only those with the best labels can set the value to beat.
-MOST_CONTENDERS = 1024
 
 
 def _position(output: object, names: tuple[str, ...], count: int, where: str) -> int:

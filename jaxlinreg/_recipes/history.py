@@ -8,6 +8,7 @@ import numpy as np
 
 from .._runtime.errors import AssumptionWarning, collecting
 from ..kernels._tasks import TaskMeans
+from .constants import FAILURE_PRIOR, Hyperprior
 from .doubtful import ceiling, without_slips
 from .draft import Draft, Recipe, drafted
 from .earlier import Task, means_of, ranked_by
@@ -15,11 +16,7 @@ from .goal import Goal
 from .labels import Labels, Series
 from .modelling import conditioned, tuned
 from .output import Output
-from .smooth import Hyperprior
 from .strategy import Strategy, search_scale
-
-# A stray failure is its model's noise, and a region of them its signal.
-_FAILURES = Hyperprior(noise=(-1.0, 1.0))
 
 
 class History(NamedTuple):
@@ -101,7 +98,7 @@ def history_of(
             breaches[number] = breach
     failures = None
     if is_failed.any() and has_label.any():
-        failures = _side_model(recipe, x[is_usable], is_failed[is_usable], _FAILURES)
+        failures = _side_model(recipe, x[is_usable], is_failed[is_usable], FAILURE_PRIOR)
         remarks.append(
             f"{is_failed.sum():,} of the runs failed, so each pick is weighted by its chance of not failing."
         )

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .constants import EXACT_NOISE_SHARE
 from .draft import Draft, Recipe, drafted
 from .labels import Series
 from .output import Output, unconditioned
-
-# A label with this share of the usual noise variance outweighs hundreds of its neighbours.
-_EXACT_NOISE_SHARE = 1e-4
 
 
 def tuned(recipe: Recipe, x: np.ndarray, series: Series, rows: np.ndarray, is_exact: np.ndarray | None = None) -> Draft:
@@ -19,7 +17,7 @@ def tuned(recipe: Recipe, x: np.ndarray, series: Series, rows: np.ndarray, is_ex
     draft = drafted(recipe, x[rows], series.columns[rows], series.noise[rows], series.classes)
     if is_exact is None:
         return draft
-    return dataclasses.replace(draft, noise_shares=np.where(is_exact[rows], _EXACT_NOISE_SHARE, 1))
+    return dataclasses.replace(draft, noise_shares=np.where(is_exact[rows], EXACT_NOISE_SHARE, 1))
 
 
 def conditioned(drafts: Sequence[Draft], recipe: Recipe) -> list[Output]:

@@ -19,17 +19,12 @@ from .._runtime.errors import NumericalError
 from .._runtime.inputs import round_count
 from .._runtime.padding import continued
 from .._runtime.progress import tick
+from .constants import AMBIGUOUS_LABELS, BEND_SPREAD, IDLE_STEPS, LABELS_A_WIDTH, LEAST_GAIN, MOST_STEPS
 from .scale import warped
 from .smooth import COORDINATES, Family
 
-_MOST_STEPS = 60
-# The tolerance of the tuning, in nats for each label.
-_LEAST_GAIN = 2e-3
-_IDLE_STEPS = 2
+# This few rows take less time unoptimised than optimising their program would.
 _FEW_ROWS = 32
-_LABELS_A_WIDTH = 3
-# The standard deviation of the prior on the labels' bend.
-_BEND_SPREAD = 2.0
 # The derivative in the bend is a central difference over this step.
 _BEND_STEP = 1e-4
 
@@ -86,7 +81,7 @@ class _Posterior:
     def __init__(self, family: Family, sample: Sample, bends: tuple[float, float]) -> None:
         self.sample = sample
         self.has_bend = bends[0] < bends[1]
-        self.bounds = np.vstack([family.bounds(), np.divide(bends, _BEND_SPREAD)])
+        self.bounds = np.vstack([family.bounds(), np.divide(bends, BEND_SPREAD)])
         self.fixed = jax.device_put((family, self._padded(sample.z, "edge"), self._padded(np.ones(len(sample.z)))))
 
     def _padded(self, rows: np.ndarray, mode: str = "constant") -> np.ndarray:
@@ -99,7 +94,7 @@ class _Posterior:
 
     def evaluate(self, point: np.ndarray) -> tuple[Iterate, None]:
         tick()
-        n, bend = len(self.sample.z), _BEND_SPREAD * point[-1]
+        n, bend = len(self.sample.z), BEND_SPREAD * point[-1]
         labels, known_variances, log_jacobian = self.sample.standardised(bend)
         arguments = point[:-1], self._padded(labels), self._padded(known_variances), *self.fixed
         size = len(arguments[1])
@@ -115,14 +110,14 @@ class _Posterior:
         slope = (
             (linearised(bend + _BEND_STEP) - linearised(bend - _BEND_STEP)) / (2 * _BEND_STEP) if self.has_bend else 0
         )
-        gradient = np.append(gradient, _BEND_SPREAD * slope) + point
+        gradient = np.append(gradient, BEND_SPREAD * slope) + point
         return Iterate(point, value - log_jacobian + point @ point / 2, gradient), None
 
     def descend(self, start: Iterate) -> Iterate:
         # Few labels say little about many widths, and those make every step dearer.
         n, t = self.sample.shares.shape
-        tolerance = _LEAST_GAIN * t * max(n, _LABELS_A_WIDTH * self.sample.z.shape[1])
-        stopping = Stopping(_MOST_STEPS, 0.0, tolerance, np.inf, 0.0, 0.0, _IDLE_STEPS)
+        tolerance = LEAST_GAIN * t * max(n, LABELS_A_WIDTH * self.sample.z.shape[1])
+        stopping = Stopping(MOST_STEPS, 0.0, tolerance, np.inf, 0.0, 0.0, IDLE_STEPS)
         return by_scipy(self.evaluate, (start, None), stopping, self.bounds)[0].best
 
 
@@ -134,13 +129,18 @@ def most_probable(family: Family, sample: Sample, bends: tuple[float, float]) ->
     starts = [start for start in map(posterior.start_at, _usual_starts(family)) if start.is_finite]
     if not starts:
         raise NumericalError("The marginal likelihood is not finite for these inputs and labels. Rescale them.")
-    first = min(starts, key=lambda start: float(start.value))
-    best = posterior.descend(first)
+    starts.sort(key=_value)
+    first = starts[0]
+    best = min(map(posterior.descend, starts[: 2 if len(sample.z) <= AMBIGUOUS_LABELS else 1]), key=_value)
     for start in map(posterior.start_at, _short_starts(family, sample)):
         # It is worth a descent if it begins over halfway down the other's.
         if 2 * start.value < first.value + best.value:
-            best = min(best, posterior.descend(start), key=lambda end: float(end.value))
-    return np.asarray(best.point[:-1]), _BEND_SPREAD * float(best.point[-1])
+            best = min(best, posterior.descend(start), key=_value)
+    return np.asarray(best.point[:-1]), BEND_SPREAD * float(best.point[-1])
+
+
+def _value(iterate: Iterate) -> float:
+    return float(iterate.value)
 
 
 def _usual_starts(family: Family) -> list[np.ndarray]:

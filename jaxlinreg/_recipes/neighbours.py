@@ -12,10 +12,8 @@ from .._runtime.sources import Source
 from .._survey.passes import over_rows, padded_rows
 from ..kernels import Kernel
 from ..kernels._core import Prepared
+from .constants import ERROR_NEIGHBOURS, NEAR_ROWS
 from .output import Output
-
-_NEIGHBOURS = 12
-_REFERENCE_ROWS = 1024
 
 
 def _nearest(shared: tuple[Kernel, Array, Array], x: Array, mask: Array, *, count: int) -> tuple[Array, None]:
@@ -42,8 +40,8 @@ def nearest(model: Model, x: Source, others: np.ndarray, count: int = 0, n_other
 
 def nearest_rows(model: Model, x: np.ndarray, near: np.ndarray, count: int) -> np.ndarray:
     """Returns the positions of the rows of x that are nearest to some others, from the nearest."""
-    reference = near[:: -(-len(near) // _REFERENCE_ROWS)]
-    squares = nearest(model, Source(x, "x"), reference, n_others=_REFERENCE_ROWS)
+    reference = near[:: -(-len(near) // NEAR_ROWS)]
+    squares = nearest(model, Source(x, "x"), reference, n_others=NEAR_ROWS)
     return np.argsort(squares, kind="stable")[:count]
 
 
@@ -54,13 +52,13 @@ def hardness(output: Output, x: np.ndarray) -> np.ndarray:
     comes from the leave-one-out errors of the nearest labels, as far as those foretell each label's own error.
     """
     left_out = output.left_out
-    if left_out is None or output.labels.ndim > 1 or len(left_out.rows) <= 2 * _NEIGHBOURS:
+    if left_out is None or output.labels.ndim > 1 or len(left_out.rows) <= 2 * ERROR_NEIGHBOURS:
         return np.ones(len(x))
     sizes = np.abs(left_out.errors) / np.sqrt(left_out.variances)
     labelled = output.x[left_out.rows]
     most = min(output.capacity.room, output.capacity.n_left_out)
     rows = Source(np.concatenate([np.resize(labelled, (max(len(labelled), most), x.shape[1])), x]), "x")
-    neighbours = sizes[nearest(output.model, rows, labelled, _NEIGHBOURS + 1, most)]
+    neighbours = sizes[nearest(output.model, rows, labelled, ERROR_NEIGHBOURS + 1, most)]
     around = neighbours[: len(labelled), 1:].mean(1)
     if not np.ptp(around) > 0:
         return np.ones(len(x))

@@ -23,13 +23,12 @@ from .._runtime.pytree import replace
 from .._survey.survey import stable_sample
 from ..basis import Basis, Identity
 from ..kernels import Composed
+from .constants import CALIBRATING_ROWS, OPTIMISM, PROCESS_ROWS
 from .draft import Capacity, Draft, Recipe, in_float64
 from .scale import Scale
 from .temperature import with_temperature
 
 NORMAL_95 = 1.959964
-# From this many labels on, their own errors alone say how wide the intervals are. Before that, the model has a say.
-_CALIBRATING_ROWS = 400
 
 
 class LeftOut(NamedTuple):
@@ -187,8 +186,8 @@ def _inflation(left_out: LeftOut, draft: Draft) -> float:
     n = len(draft.x)
     ratio = np.quantile(np.square(left_out.errors) / left_out.variances, 0.95) / NORMAL_95**2
     least = 1 if draft.known_noise.any() else 0.01
-    optimism = 1 + 2 / min(n, 5120) ** 0.5 + 6 * draft.n_fitted / n
-    return float(max(ratio, least) ** min(n / _CALIBRATING_ROWS, 1) * optimism)
+    optimism = 1 + OPTIMISM[0] / min(n, PROCESS_ROWS) ** 0.5 + OPTIMISM[1] * draft.n_fitted / n
+    return float(max(ratio, least) ** min(n / CALIBRATING_ROWS, 1) * optimism)
 
 
 def _pure_error(x: np.ndarray, labels: np.ndarray, noise_scale: np.ndarray) -> float:

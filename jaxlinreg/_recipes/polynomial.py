@@ -7,11 +7,7 @@ from .._regression.tuning import tune
 from .._runtime.errors import AssumptionWarning, collecting, warn
 from ..design import Terms, find_mixture
 from ..tables import Schema
-
-# With fewer labels than this the evidence alone cannot tell signal from noise.
-_FEWEST_TO_TUNE = 6
-# Below this share of the labels' variance, a fit has found no signal.
-_FAINT = 0.01
+from .constants import FAINT_SIGNAL, FEWEST_TO_TUNE
 
 
 def terms_for(schema: Schema, rows: np.ndarray, model: str, additive: tuple[int, ...]) -> Terms:
@@ -30,8 +26,8 @@ def polynomial_model(
     variance = (y.var() if np.ptp(y) else y[0] ** 2) or 1.0
     is_level = np.arange(terms.size()) < max(len(terms.mixture), 1)
     default = Model(terms, alpha=1 / variance, beta=10 / variance, prior_mean=np.where(is_level, y.mean(), 0))
-    if len(y) < _FEWEST_TO_TUNE:
-        return _untuned(default, f"Tuning needs {_FEWEST_TO_TUNE} labels")
+    if len(y) < FEWEST_TO_TUNE:
+        return _untuned(default, f"Tuning needs {FEWEST_TO_TUNE} labels")
     if np.ptp(y) == 0:
         return _untuned(default, "Every label is the same")
     with collecting(AssumptionWarning) as collapsed:
@@ -39,7 +35,7 @@ def polynomial_model(
         tuned = tune(default, x[distinct], y[distinct], noise=known).model
     if collapsed and len(np.unique(x, axis=0)) <= terms.size():
         return _untuned(default, "The polynomial can pass through every run")
-    if has_pool and 1 / float(tuned.alpha) < _FAINT * variance:  # it would pick one kind of run over and over
+    if has_pool and 1 / float(tuned.alpha) < FAINT_SIGNAL * variance:  # it would pick one kind of run over and over
         return _untuned(default, "The labels so far look like noise")
     return tuned
 

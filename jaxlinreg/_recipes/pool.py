@@ -32,6 +32,7 @@ from ..criteria._limits import LOG_HALF
 from ..tables import Schema
 from ..tables._cells import is_table
 from .choice import Choice, Targets
+from .constants import FEWEST_TO_FIX, MOST_PENDING, PICKS_A_ROUND
 from .domain import Picked
 from .draft import in_float64
 from .eligible import Eligible
@@ -39,13 +40,6 @@ from .fit import reading_tables
 from .labels import refuse_rows
 from .neighbours import nearest_rows
 from .shortlist import shortlist
-
-# A larger batch is made in rounds, each from a new shortlist, with the picks before it as pending.
-_PICKS_A_ROUND = 1024
-# Of more pending rows than this, only those nearest to the shortlist count.
-_MOST_PENDING = 2560
-# Fewer rows than this may well agree in a column by chance.
-_FEWEST_TO_FIX = 4
 
 
 @dataclasses.dataclass
@@ -117,7 +111,7 @@ class InPool:
         """A column that the whole pool holds fixed, such as a new substrate's, sets apart runs that differ in it."""
         low, high, has_gap = self._summary.extent
         n = len(self.eligible.is_free)
-        is_fixed = (low == high) & ~has_gap & (n >= _FEWEST_TO_FIX)
+        is_fixed = (low == high) & ~has_gap & (n >= FEWEST_TO_FIX)
         if not is_fixed.any():
             return np.ones(len(x), bool)
         rows = rows_at(self.eligible.source, np.sort(stable_sample(np.ones(n, bool), SAMPLE_ROWS, 0)))
@@ -160,13 +154,13 @@ class InPool:
         self, choice: Choice, count: int, pending: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, Targets | None]:
         eligible = self.eligible
-        count = min(count, _PICKS_A_ROUND)
-        rows, is_target = shortlist(choice, eligible, count, pending[-_MOST_PENDING:])
+        count = min(count, PICKS_A_ROUND)
+        rows, is_target = shortlist(choice, eligible, count, pending[-MOST_PENDING:])
         x = rows_at(eligible.source, rows)
         choice = choice.near(x)
         model = choice.outputs[0].model
-        if len(pending) > _MOST_PENDING and model.has_kernel:
-            pending = pending[np.sort(nearest_rows(model, pending, x, _MOST_PENDING))]
+        if len(pending) > MOST_PENDING and model.has_kernel:
+            pending = pending[np.sort(nearest_rows(model, pending, x, MOST_PENDING))]
         targets = choice.targets(x, is_target) if choice.has_targets else None
         count, limits = eligible.limits(rows, count)
         groups = None if eligible.group is None else eligible.group[rows]

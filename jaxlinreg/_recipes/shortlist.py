@@ -12,22 +12,21 @@ from .._survey.passes import rows_at, subset
 from .._survey.survey import stable_draws
 from ..tables._classes import Classes
 from .choice import Choice
+from .constants import (
+    CLASSIFIED_ROWS,
+    LEARNING_ROWS,
+    NEAR_TARGETS,
+    PICKS_PER_NOVEL,
+    SCREENED_ROWS,
+    SCREENED_SHARE,
+    SHORTLIST_ROWS,
+    SKETCH_ROWS,
+    SURE_LEAD,
+    UNSURE_PER_PICK,
+)
 from .eligible import Eligible
 from .neighbours import nearest
 from .ranker import Ranker
-from .sketch import SAMPLE_ROWS
-from .strategy import LEARNING_ROWS, SHORTLIST_ROWS
-
-# On the way to a shortlist, the exact mean is found at this many times as many rows, or at one row in twice that.
-_WIDENING = 16
-_SCREENED_ROWS = 2**15
-_SCREENED_SHARE = 32
-# A row is unsure if its likeliest class's indicator leads by less than this. Each pick gets from two to eight.
-_SURE_LEAD = 0.5
-_UNSURE_PER_PICK = (2, 8)
-# Rows that are unlike any label join those, since a class with no label yet makes no row unsure.
-_PICKS_PER_NOVEL = 8
-_NEAR_TARGETS = 256
 
 
 def shortlist(choice: Choice, eligible: Eligible, count: int, pending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -61,7 +60,7 @@ def _near_targets(choice: Choice, eligible: Eligible) -> np.ndarray:
     rows = np.flatnonzero(eligible.is_open)
     if not output.model.has_kernel:
         return _others(eligible, rows)
-    squares = nearest(output.model, eligible.source, cast(np.ndarray, choice.wanted)[:_NEAR_TARGETS])[rows]
+    squares = nearest(output.model, eligible.source, cast(np.ndarray, choice.wanted)[:NEAR_TARGETS])[rows]
     near = eligible.best(rows, eligible.per_cost(rows, -np.log(squares.clip(1e-30))), SHORTLIST_ROWS // 2)
     return np.union1d(near, _others(eligible, rows))
 
@@ -73,18 +72,18 @@ def _others(eligible: Eligible, rows: np.ndarray) -> np.ndarray:
 
 def _least_sure(choice: Choice, eligible: Eligible, count: int) -> np.ndarray:
     (output,) = choice.outputs
-    rows = np.sort(eligible.sample(_WIDENING * SHORTLIST_ROWS))
+    rows = np.sort(eligible.sample(CLASSIFIED_ROWS))
     source = subset(eligible.source, rows)[0]
     means = np.asarray(predict_mean(output.belief, source.rows))[: len(rows)]
     leads = cast(Classes, output.model._classes).leads(means)
-    n_unsure = np.count_nonzero(leads < _SURE_LEAD)
-    size = min(int(np.clip(n_unsure, *count * np.array(_UNSURE_PER_PICK))), SHORTLIST_ROWS)
+    n_unsure = np.count_nonzero(leads < SURE_LEAD)
+    size = min(int(np.clip(n_unsure, *count * np.array(UNSURE_PER_PICK))), SHORTLIST_ROWS)
     unsure = eligible.best(rows, eligible.per_cost(rows, -np.log(leads + 1e-6)), size)
     if not output.model.has_kernel:
         return unsure
     squares = nearest(output.model, source, output.x[output.factored_rows])[: len(rows)]
     novelty = eligible.per_cost(rows, np.log(squares.clip(1e-6)))
-    return np.union1d(unsure, eligible.best(rows, novelty, max(count // _PICKS_PER_NOVEL, 1)))
+    return np.union1d(unsure, eligible.best(rows, novelty, max(count // PICKS_PER_NOVEL, 1)))
 
 
 def _most_promising(choice: Choice, eligible: Eligible, pending: np.ndarray) -> np.ndarray:
@@ -94,15 +93,15 @@ def _most_promising(choice: Choice, eligible: Eligible, pending: np.ndarray) -> 
     good rows would rank by their deviations alone, and a large batch would run out of them. A few random rows come
     too, since the best rows may all lie so close together that one pick settles them.
     """
-    sample = eligible.sample(2 * SAMPLE_ROWS)
+    sample = eligible.sample(2 * SKETCH_ROWS)
     x = rows_at(eligible.source, sample)
     belief = choice.belief
     criterion = dataclasses.replace(choice, is_patient=False).criterion()
     is_open = eligible.is_open
     rows = np.flatnonzero(is_open)
-    size = max(_SCREENED_ROWS, len(is_open) // _SCREENED_SHARE)
+    size = max(SCREENED_ROWS, len(is_open) // SCREENED_SHARE)
     with precision_for(belief, criterion):
-        ranker = Ranker.of(belief, criterion, pending, x, eligible.seed).among(x[-SAMPLE_ROWS:], 1 / _SCREENED_SHARE)
+        ranker = Ranker.of(belief, criterion, pending, x, eligible.seed).among(x[-SKETCH_ROWS:], 1 / SCREENED_SHARE)
         if len(rows) > size:
             ranks = ranker.ranks(eligible.source, is_open, eligible.relative_cost(slice(None)))
             rows = eligible.best_of_all(ranks, size)

@@ -23,10 +23,7 @@ from .._survey.survey import stable_sample
 from ..basis import Basis
 from ..basis._core import applied, prepared
 from ..kernels._core import Embedded, Prepared, split
-
-SAMPLE_ROWS = 512
-_CENTERS = 128
-_MOST_PLAIN = 512
+from .constants import SKETCH_CENTERS, SKETCH_FEATURES, SKETCH_ROWS
 
 
 class Weights(NamedTuple):
@@ -65,8 +62,8 @@ class Sketch:
         The mean's peaks are at labelled rows, so it is fitted at some of those too, and they are the first centres.
         """
         labelled, dual = map(np.asarray, process._trend or (process._observed.x, process._dual))
-        peaks = labelled[stable_sample(dual != 0, SAMPLE_ROWS, seed)]
-        others = np.resize(sample, (2 * SAMPLE_ROWS - len(peaks), sample.shape[1]))
+        peaks = labelled[stable_sample(dual != 0, SKETCH_ROWS, seed)]
+        others = np.resize(sample, (2 * SKETCH_ROWS - len(peaks), sample.shape[1]))
         rows = np.concatenate([peaks, others], dtype=dual.dtype)
         sketch, columns, plain_means = run(_exact, (process.model, rows, labelled, dual), (), work=0)
         unexplained = means_of(process, rows) - np.asarray(plain_means)
@@ -74,14 +71,14 @@ class Sketch:
         solution = _ridge_solution(np.asarray(columns, float), targets).astype(dual.dtype)
         exact_weights = np.asarray(sketch.mean.plain)
         by_plain = np.zeros((len(exact_weights), 2), dual.dtype)
-        by_plain[:_MOST_PLAIN], by_centers = np.split(solution, [min(len(exact_weights), _MOST_PLAIN)])
+        by_plain[:SKETCH_FEATURES], by_centers = np.split(solution, [min(len(exact_weights), SKETCH_FEATURES)])
         mean = Weights(exact_weights + by_plain[:, 0], by_centers[:, 0], np.int32(0))
         deviation = Weights(by_plain[:, 1], by_centers[:, 1], np.int32(0))
         return replace(sketch, mean=jax.device_put(mean), deviation=jax.device_put(deviation))
 
     @property
     def width(self) -> int:
-        return max(2 * _CENTERS, len(self.mean.plain) // 4)
+        return max(2 * SKETCH_CENTERS, len(self.mean.plain) // 4)
 
     @property
     def status(self) -> Status:
@@ -127,13 +124,13 @@ def _exact(model: Model, x: Array, labelled: Array, dual: Array) -> tuple[Sketch
     labelled, dual = resized(labelled, size), resized(dual, size, is_zero=True)
     features = _plain_features(plain, x, dtype)
     weights = cross(_plain_features(plain, labelled, dtype), dual)
-    columns = features[:, :_MOST_PLAIN]
+    columns = features[:, :SKETCH_FEATURES]
     centers = embedded = None
     if kernel is not None:
         rows, embedded = kernel.embed(x), kernel.embed(labelled)
-        centers = resized(rows, _CENTERS)
+        centers = resized(rows, SKETCH_CENTERS)
         columns = jnp.concatenate([columns, kernel.between(rows, centers)], axis=1)
-    exact = Weights(weights, jnp.zeros(0 if kernel is None else _CENTERS, dtype), count_used(dual))
+    exact = Weights(weights, jnp.zeros(0 if kernel is None else SKETCH_CENTERS, dtype), count_used(dual))
     level = jnp.asarray(0 if model.prior_mean is None else model.prior_mean, dtype)
     sketch = Sketch(plain, kernel, centers, embedded, dual, exact, exact, exact, level, 1 / model.beta.astype(dtype))
     return sketch, columns, level + dot(features, weights)

@@ -1,6 +1,5 @@
 """The default model: a constant, a line and a Matérn 5/2 kernel, with priors on their hyperparameters."""
 
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -14,44 +13,14 @@ from ..basis import Basis, Bent, Columns, Identity, Linear, Rescaled
 from ..basis._matern import flagged_variance
 from ..kernels import Composed, Features, Gaps, Kernel, Matern
 from ..kernels._core import Prepared
+from .constants import FEW_COLUMNS, Hyperprior
 
 # A kernel this wide does not see the column.
 _BLIND = 1e6
-# The logarithm of the noise's variance that exact labels are expected to have.
-_EXACT = -22.0
 
 #: The first coordinates of a `Family`. One for each column's own width follows them.
 LOG_NORMAL = ("width", "signal", "linear", "noise", "gaps", "earlier", "earlier_curve")
 COORDINATES = (*LOG_NORMAL, "input_bend", "sharing")
-
-
-class Hyperprior(NamedTuple):
-    """Normal priors on logarithms, as (mean, deviation). Variances are in the labels', and widths in the rows' radius.
-
-    `width` is for the part that all the widths share, and each has a part of its own with the deviation `own_spread`.
-    `least_width` is then added to each category's.
-    """
-
-    width: tuple[float, float] = (0.2, 0.7)
-    own_spread: float = 0.8
-    signal: tuple[float, float] = (0.0, 1.5)
-    linear: tuple[float, float] = (-0.5, 1.5)
-    noise: tuple[float, float] = (-3.0, 2.0)
-    gaps: tuple[float, float] = (0.5, 1.5)
-    earlier: tuple[float, float] = (0.0, 1.5)
-    earlier_curve: tuple[float, float] = (-1.0, 1.5)
-    least_width: float = 0.0
-
-    def knowing_noise(self, deviation: float) -> "Hyperprior":
-        """For labels whose own noise is known to be this share of their spread, so that no more is expected."""
-        if deviation == 0:
-            return self._replace(noise=(_EXACT, 2.0))
-        return self._replace(noise=(min(self.noise[0], 2 * math.log(deviation) - 1), 2.5))
-
-    def trusting(self, trust: float) -> "Hyperprior":
-        """With less noise and broader categories, as far as a trust from 0 to 1 says."""
-        noise = self.noise[0] - 3 * trust, self.noise[1] - trust
-        return self._replace(noise=noise, least_width=max(self.least_width, trust))
 
 
 class Hyperparameters(NamedTuple):
@@ -105,7 +74,6 @@ class Family:
     def of(
         cls,
         survey: Survey,
-        labels: np.ndarray,
         prior: Hyperprior,
         additive: tuple[int, ...],
         floor: float,
@@ -116,12 +84,10 @@ class Family:
         d = len(survey.kept)
         # The more columns there are, the less the labels can say of each.
         n_widths = survey.owners.max() + 1
-        own_spread = np.full(n_widths, prior.own_spread * min(1, 32 / n_widths) ** 0.5)
-        # Where a few labels hold most of the variance, their rows alone would say which categories matter.
-        own_spread[survey.owners[~survey.is_numeric]] *= 3 / max(kurtosis(labels), 3)
+        own_spread = np.full(n_widths, prior.own_spread * min(1, FEW_COLUMNS / n_widths) ** 0.5)
         # A few columns are measurements, whose units must not matter. Many may be an embedding, with one geometry.
         is_plain = survey.is_numeric & ~survey.is_embedded
-        most_sharing = float(np.clip(np.log2(max(is_plain.sum(), 1) / 32), 0, 1))
+        most_sharing = float(np.clip(np.log2(max(is_plain.sum(), 1) / FEW_COLUMNS), 0, 1))
         log_scales = np.zeros(d)
         if most_sharing:
             logs = np.log(survey.scale[is_plain])
@@ -236,11 +202,3 @@ def n_fitted_widths(coordinates: np.ndarray) -> float:
     """Returns about how many widths the labels have set: their squared distance from the prior, and one each at most."""
     own_widths = coordinates[len(COORDINATES) :]
     return min(float(own_widths @ own_widths), len(own_widths))
-
-
-def kurtosis(labels: np.ndarray) -> float:
-    """3 for normal labels, and more where a few hold most of the variance."""
-    if labels.shape[1] > 1 or len(np.unique(labels)) < 2:
-        return 3.0
-    centred = (labels - labels.mean()) / np.ptp(labels)
-    return float(np.mean(centred**4) / np.mean(centred**2) ** 2)

@@ -27,21 +27,11 @@ from .._survey.survey import Extent, PoolSummary
 from ..criteria import Criterion
 from ..tables import Schema
 from .choice import Choice, sampled_targets
+from .constants import APART, AT_BOUND, GENERATIONS, MAX_RUNS, PARENTS, POPULATION, SHORTLIST_ROWS, SPACE_SAMPLE_ROWS
 from .domain import Picked
 from .output import Output
 from .pool import InPool
 from .ranker import Ranker
-from .strategy import SHORTLIST_ROWS
-
-MAX_RUNS = 4096
-_FIT_ROWS = 1024
-# Runs are scored this many at a time, so that one program serves every step.
-_BATCH = 512
-_STARTS = 8
-_GENERATIONS = 8
-_AT_BOUND = 1e-4
-# The runs of a batch differ by this share of some range.
-_APART = 0.01
 
 
 class InSpace:
@@ -93,8 +83,10 @@ class InSpace:
     def summary(self) -> PoolSummary:
         """The sample is the same in every round, or chance would change the model's terms and compile it again."""
         rng = np.random.default_rng(self.seed)
-        sample = self.rules.sample(_FIT_ROWS, rng) if self.every_run is None else rng.permutation(self.every_run)
-        x = self.encoded(np.resize(sample, (_FIT_ROWS, sample.shape[1])))
+        sample = (
+            self.rules.sample(SPACE_SAMPLE_ROWS, rng) if self.every_run is None else rng.permutation(self.every_run)
+        )
+        x = self.encoded(np.resize(sample, (SPACE_SAMPLE_ROWS, sample.shape[1])))
         if self.takes_shares and len(past := self.encoded(self.made["x"])):
             # Where a space was narrowed after the first runs, the model's scales must span those too.
             low, high = np.quantile(past, [0.1, 0.9], axis=0)
@@ -206,11 +198,11 @@ def _gaps(x: np.ndarray, others: np.ndarray) -> np.ndarray:
 def _apart(rules: Rules, runs: np.ndarray, waiting: np.ndarray, is_done: np.ndarray, count: int) -> np.ndarray:
     """The first few new runs that are apart from those that wait and from each other, or else any that do not wait."""
     x = as_shares(rules, runs)
-    is_open = ~is_done & (_gaps(x, as_shares(rules, waiting)) >= _APART)
+    is_open = ~is_done & (_gaps(x, as_shares(rules, waiting)) >= APART)
     kept: list[int] = []
     while is_open.any() and len(kept) < count:
         kept.append(int(is_open.argmax()))
-        is_open &= _gaps(x, x[kept[-1], None]) >= _APART
+        is_open &= _gaps(x, x[kept[-1], None]) >= APART
     return runs[kept] if kept else runs[~rules.repeats(runs, waiting)][:SHORTLIST_ROWS]
 
 
@@ -228,14 +220,14 @@ class _Evolution:
             self.ranker = Ranker.of(choice.belief, criterion, space.encoded(waiting), like)
 
     def _batch(self, runs: np.ndarray) -> np.ndarray:
-        return np.resize(self.space.encoded(runs), (_BATCH, runs.shape[1]))
+        return np.resize(self.space.encoded(runs), (POPULATION, runs.shape[1]))
 
     def _ranks(self, runs: np.ndarray) -> np.ndarray:
         """Runs that are too like one that waits come last."""
-        batches = (self._batch(runs[start : start + _BATCH]) for start in range(0, len(runs), _BATCH))
+        batches = (self._batch(runs[start : start + POPULATION]) for start in range(0, len(runs), POPULATION))
         with self.precision():
             ranks = [self.ranker.ranks_and_scores(batch)[0] for batch in batches]
-        is_apart = _gaps(as_shares(self.rules, runs), self.waiting) >= _APART
+        is_apart = _gaps(as_shares(self.rules, runs), self.waiting) >= APART
         return np.where(is_apart, np.concatenate([[], *ranks])[: len(runs)], -np.inf)
 
     def score(self, runs: np.ndarray) -> np.ndarray:
@@ -250,7 +242,7 @@ class _Evolution:
         moves = (self.rng.random((n, d)) < odds) & ~self.rules.is_level
         shares += reach[:, None] * self.rng.normal(size=(n, d)) * moves
         # A run that is all but at a bound would tie with the one that is at it.
-        shares = np.select([shares < _AT_BOUND, shares > 1 - _AT_BOUND], [0, 1], shares)
+        shares = np.select([shares < AT_BOUND, shares > 1 - AT_BOUND], [0, 1], shares)
         is_discrete = np.array([kind.count < np.inf for kind in self.rules.kinds])
         is_discrete[self.rules.sparse.columns] = True  # a small move could never bring an ingredient in
         jumps = is_discrete & (self.rng.random((n, d)) < 0.3 / max(int(is_discrete.sum()), 1))
@@ -258,17 +250,17 @@ class _Evolution:
 
     def runs(self, past: np.ndarray, count: int) -> np.ndarray:
         """Every run that was tried, from the best. There are enough for this many picks."""
-        size = max(_BATCH, 4 * count)
+        size = max(POPULATION, 4 * count)
         anywhere = self.rules.sample(size, self.rng)
-        past = past[-4 * _BATCH :] if len(past) else anywhere
-        leaders = past[np.argsort(-self._ranks(past))[:_STARTS]]
+        past = past[-4 * POPULATION :] if len(past) else anywhere
+        leaders = past[np.argsort(-self._ranks(past))[:PARENTS]]
         near = self._near(leaders[self.rng.integers(len(leaders), size=size)], 10 ** self.rng.uniform(-2.5, -0.5, size))
         runs = distinct(np.concatenate([anywhere, near]))
         with self.precision():
-            self.ranker = self.ranker.among(self._batch(np.concatenate([anywhere[: _BATCH // 2], near])))
+            self.ranker = self.ranker.among(self._batch(np.concatenate([anywhere[: POPULATION // 2], near])))
         ranks = self._ranks(runs)
-        for generation in range(_GENERATIONS):
-            parents = runs[np.argsort(-ranks)[: max(_STARTS >> (generation // 2), count)]]
+        for generation in range(GENERATIONS):
+            parents = runs[np.argsort(-ranks)[: max(PARENTS >> (generation // 2), count)]]
             reach = 0.2 * 0.6**generation * 10 ** self.rng.uniform(-1.5, 0, size)
             children = self._near(parents[np.arange(size) % len(parents)], reach)
             runs = np.concatenate([runs, children])

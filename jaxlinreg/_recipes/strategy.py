@@ -8,23 +8,11 @@ import numpy as np
 
 from .._survey.survey import Survey, skew
 from ..criteria._front import SIGNS
+from .constants import LEARNING_ROWS, SHORTLIST_ROWS
 from .goal import Goal
 from .scale import bend_limits
-from .smooth import Hyperprior
 
-#: The picks are made among this many rows of a larger pool.
-SHORTLIST_ROWS = 3072
-#: Picks to learn cost more, and are made among this many.
-LEARNING_ROWS = 2048
 LEARNING_CRITERIA = ("i-optimal", "variance", "d-optimal", "a-optimal", "coverage")
-
-#: For each kind of kernel, the prior on its hyperparameters, and the most labels that it is tuned on.
-TUNING = {
-    "smooth": (Hyperprior(), 512),
-    # Where a search may go anywhere, a line or a long width would send it to the corners. It is also asked often.
-    # Its categories are broad, so that what is learnt at one level is tried at the others.
-    "local": (Hyperprior(width=(-0.4, 0.7), own_spread=0.5, linear=(-6.0, 1.0), least_width=1.0), 256),
-}
 
 _WORDS = {
     "scale": {

@@ -22,6 +22,18 @@ from ..tables import Schema
 from ..tables._cells import columns_of, has_names, spelling
 from ..tables._classes import looks_like_classes
 from .choice import Choice, sampled_targets
+from .constants import (
+    COVARIANCE_ROWS,
+    FEW_LABELS,
+    LARGE_BATCH,
+    POOL_TUNING_ROWS,
+    PROCESS_ROWS,
+    SHORTLIST_ROWS,
+    SPACE_PRIOR,
+    SPACE_TUNING_ROWS,
+    SUGGEST_LEFT_OUT_ROWS,
+    Hyperprior,
+)
 from .domain import Domain
 from .doubtful import coded_labels, without_coded_inputs
 from .draft import Capacity, Recipe
@@ -33,15 +45,9 @@ from .labels import Labels
 from .output import joined
 from .pool import InPool
 from .space_search import InSpace
-from .strategy import SHORTLIST_ROWS, TUNING, Situation, Strategy, decide
+from .strategy import Situation, Strategy, decide
 from .suggestion import Report, Suggestion
 
-#: A process is given this many labelled rows at most. Its factor takes time in their cube.
-PROCESS_ROWS = 5120
-_LEFT_OUT_ROWS = 1024
-_COVARIANCE_ROWS = 512
-# With fewer labels than this, a search goes by what earlier tasks expect.
-_GUIDED_LABELS = 5
 _FOR_LEARNING = Variance, DOptimal, AOptimal, IOptimal, Coverage
 
 
@@ -185,12 +191,13 @@ def suggest(
             has_score=given is not None and innermost(given).greedy_method == "bounds",
             is_hunt=hunted is not None,
             has_targets=wanted is not None,
-            is_guided=wants_guidance and has_label.sum() < _GUIDED_LABELS and can_guide(ranked_by(goal, tasks), 0),
+            is_guided=wants_guidance and has_label.sum() < FEW_LABELS and can_guide(ranked_by(goal, tasks), 0),
         )
         strategy = decide(situation)
 
         has_shortlist = isinstance(domain, InPool) and domain.count > SHORTLIST_ROWS and strategy.shortlist != "all"
-        prior, n_tuned = TUNING.get(strategy.model, TUNING["smooth"])
+        is_local = strategy.model == "local"
+        prior, n_tuned = (SPACE_PRIOR, SPACE_TUNING_ROWS) if is_local else (Hyperprior(), POOL_TUNING_ROWS)
         found = survey(inputs[is_usable], domain.summary(), domain.schema, takes_missing, seed)
         n_runs = len(inputs) + len(waiting) + k
         recipe = Recipe(
@@ -201,7 +208,7 @@ def suggest(
             prior=prior,
             n_tuned=n_tuned,
             dtype=working_dtype(inputs, None if labels.classes else labels.columns) if has_runs else working_dtype(),
-            capacity=Capacity(PROCESS_ROWS, _LEFT_OUT_ROWS, _room(len(inputs), k) if has_shortlist else 0),
+            capacity=Capacity(PROCESS_ROWS, SUGGEST_LEFT_OUT_ROWS, _room(len(inputs), k) if has_shortlist else 0),
             # A search's labels crowd at the top, and the few others say most about which inputs matter.
             n_from_each_half=n_tuned // 8 if goal.aims else 0,
             n_more=len(waiting) + k,
@@ -251,11 +258,11 @@ def _for_picks(recipe: Recipe, strategy: Strategy, given: Criterion | None) -> R
     """Returns the recipe of a model that only picks, and whose programs will serve later rounds too."""
     if strategy.shortlist == "evolved":
         return dataclasses.replace(recipe, precision="float64")
-    # A search of a large pool goes mostly by the mean, so its covariance may rest on a sample of the labels.
-    n_covariance = _COVARIANCE_ROWS if strategy.shortlist == "promising" and given is None else None
-    return dataclasses.replace(
-        recipe, precision="float32", capacity=recipe.capacity._replace(n_covariance=n_covariance)
-    )
+    capacity = recipe.capacity
+    if strategy.shortlist == "promising" and given is None:
+        # A search goes mostly by the mean, so its covariance may rest on a sample. Room then costs next to no memory.
+        capacity = capacity._replace(n_covariance=COVARIANCE_ROWS, room=PROCESS_ROWS if capacity.room else 0)
+    return dataclasses.replace(recipe, precision="float32", capacity=capacity)
 
 
 def _for_reports(recipe: Recipe) -> Recipe:
@@ -307,8 +314,11 @@ def _read_targets(targets: Table, read: Callable[[Table, str], np.ndarray], seed
 
 
 def _room(n_labelled: int, k: int) -> int:
-    """Large batches would outgrow a process's padding in every round, and compile again. Spare rows cost only memory."""
-    if k < 128:
+    """Large batches would outgrow a process's padding in every round, and compile again.
+
+    Spare rows cost memory in their square, so a campaign that will stay small gets half the room.
+    """
+    if k < LARGE_BATCH:
         return 0
     return PROCESS_ROWS // 2 if n_labelled + 4 * k <= PROCESS_ROWS // 2 else PROCESS_ROWS
 

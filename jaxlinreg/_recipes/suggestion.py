@@ -16,6 +16,7 @@ from ..criteria import Constrained, Criterion, OneOf
 from ..criteria._limits import LOG_HALF
 from ..kernels._tasks import TaskMeans
 from .choice import Choice
+from .constants import GAIN_PICKS
 from .domain import Domain, Picked
 from .earlier import trust_in
 from .fit import check_label_count
@@ -23,9 +24,6 @@ from .gain import discrete_share, normal_draws, within_records
 from .labels import Labels
 from .output import Output
 from .strategy import Strategy
-
-# The gain is that of the first so many picks.
-_DRAWN_PICKS = 255
 
 
 class Best(NamedTuple):
@@ -254,7 +252,7 @@ class Report:
             return None
         choice, goal, sought = self._near_picks, self.choice.goal, self._sought
         output = choice.outputs[sought]
-        x = np.concatenate([choice.contenders[self._leader, None], self.picked.inputs[:_DRAWN_PICKS]])
+        x = np.concatenate([choice.contenders[self._leader, None], self.picked.inputs[:GAIN_PICKS]])
         rng = np.random.default_rng(output.seed)
         labels = goal.possible(sought, output.scale.back(normal_draws(*self._joint(x), rng)))
         reached = goal.worth(sought, self.labels.columns[self.choice.contender_rows, sought].astype(float))

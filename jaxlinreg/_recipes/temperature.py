@@ -5,12 +5,10 @@ import dataclasses
 import numpy as np
 
 from ..tables._classes import Classes
+from .constants import CLASS_RELIABILITY, NEW_CLASS_LEAD
 
 _TEMPERATURES = np.geomspace(1e-3, 3, 80, dtype=np.float32)
 _THRESHOLDS = np.linspace(0.2, 0.6, 9)
-# Before any error is seen: the chance that a new row gets its own class, and its lead over a labelled row's.
-_RELIABILITY = 0.98
-_NEW_LEAD = 2 / 3
 
 
 def with_temperature(classes: Classes, labels: np.ndarray, left_out: np.ndarray, fitted: np.ndarray) -> Classes:
@@ -21,8 +19,8 @@ def with_temperature(classes: Classes, labels: np.ndarray, left_out: np.ndarray,
     """
     if classes.threshold is not None:
         return _for_each_class(classes, labels, left_out)
-    lead = _NEW_LEAD * max(float(np.median(-classes.doubts(labels, fitted))), 1e-3)
-    expected = lead / np.log(max(labels.shape[1] - 1, 1) * _RELIABILITY / (1 - _RELIABILITY))
+    lead = NEW_CLASS_LEAD * max(float(np.median(-classes.doubts(labels, fitted))), 1e-3)
+    expected = lead / np.log(max(labels.shape[1] - 1, 1) * CLASS_RELIABILITY / (1 - CLASS_RELIABILITY))
     # A class's only label says nothing of it once it is left out.
     has_company = labels @ labels.sum(0) > 1
     labels, left_out = labels[has_company], left_out[has_company]

@@ -110,7 +110,7 @@ class Factored:
             continued(x, count), continued(residuals, count, "constant"), continued(strengths, count, "constant")
         )  # type: ignore[arg-type]
         arrays = jax.device_put((np.True_, observed, factor, continued(self.dual, count, "constant")))
-        process = Process(self.model, *arrays, None, Slots(count, is_tiled=count == room > TILE))
+        process = Process(self.model, *arrays, None, Slots(count, is_tiled=n_slots == room and count % TILE == 0))
         if count == n_slots:
             return process
         return with_mean(process, Expansion(continued(x, n_slots), continued(self.dual, n_slots, "constant")))  # type: ignore[arg-type]

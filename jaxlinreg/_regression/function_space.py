@@ -12,11 +12,12 @@ from .._linalg.algebra import dot
 from .._linalg.leading import count_used
 from .._linalg.root import put
 from .._linalg.solve import load_chunk, tally, unusable
+from .._linalg.tiles import TILE
 from .._runtime.chunks import first_flagged, fold_rows
 from .._runtime.devices import MODERATE_WORK, Axes, gathered, run
 from .._runtime.inputs import Data, is_traced, round_count, warn_if_cut, working_dtype
 from .._runtime.padding import first_rows, padded, padded_data
-from .._runtime.pytree import pytree, replace
+from .._runtime.pytree import pytree, replace, static
 from .._runtime.status import Fault, Status
 from .._runtime.target import is_staging
 from .._runtime.types import leaf
@@ -26,7 +27,7 @@ from ..kernels._core import Embedded, Prepared
 from ..kernels._inducing import filled_centers
 from .model import Model, over_weights
 from .posterior import Posterior
-from .posterior_kernel import PosteriorKernel, resized
+from .posterior_kernel import PosteriorKernel, expansion_in_tiles, resized
 from .precision import KeepsPrecision
 from .process import Expansion, Observations, Process, Slots, check_row_count
 from .state import Prediction, prediction_of
@@ -59,7 +60,7 @@ def expanded(kernel: Prepared, rows: Embedded, centers: Embedded, dual: Array) -
 
 @pytree
 class KernelPredictor:
-    """`trend` holds embedded rows. The prior's mean is that plus the `level`."""
+    """`trend` holds embedded rows. The prior's mean is that plus the `level`. If it `is_tiled`, the trend has rows to spare."""
 
     kernel: PosteriorKernel
     dual: Array
@@ -67,6 +68,7 @@ class KernelPredictor:
     trend: Expansion | None
     noise: Array
     status: Status
+    is_tiled: bool = static(default=False)
 
     @property
     def width(self) -> int:
@@ -89,7 +91,11 @@ class KernelPredictor:
         return self._with_trend(rows, self.kernel.times(rows, self.dual))
 
     def _with_trend(self, rows: Embedded, learnt: Array) -> Array:
-        return learnt if self.trend is None else learnt + expanded(self.kernel.prior, rows, *self.trend)
+        if self.trend is None:
+            return learnt
+        if self.is_tiled:
+            return learnt + expansion_in_tiles(self.kernel.prior, rows, *self.trend, count_used(self.trend.dual))
+        return learnt + expanded(self.kernel.prior, rows, *self.trend)
 
     def means(self, x: Array) -> Array:
         rows, unread = self.embed(x)
@@ -186,10 +192,18 @@ class FunctionSpace(KeepsPrecision):
             )
         slots = process._slots
         arrays = strengths.astype(dtype), process._factor.astype(dtype)
-        kernel = PosteriorKernel(prior, 1 / alpha, prior.embed(labelled), *arrays, slots.has_room, None, slots.is_tiled)
+        kernel = PosteriorKernel(
+            prior,
+            1 / alpha,
+            prior.embed(labelled),
+            *arrays,
+            slots.has_room,
+            None,
+            slots.is_tiled and slots.count > TILE,
+        )
         trend = process._trend and Expansion(prior.embed(process._trend.x), process._trend.dual.astype(dtype))
         status = status.flag(~jnp.asarray(process.ok), Fault.FAILED_BELIEF)
-        return KernelPredictor(kernel, process._dual.astype(dtype), level, trend, 1 / beta, status)
+        return KernelPredictor(kernel, process._dual.astype(dtype), level, trend, 1 / beta, status, slots.is_tiled)
 
     def observations(self, data: Data) -> tuple[Observations, KernelPredictor]:
         """Labelled rows as a process holds them, and a predictor whose status says if they are sound."""

@@ -29,7 +29,11 @@ def check_row_count(count: int) -> None:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Slots:
-    """How many rows a process has room for. JAX prints this when a loop's carry changes, so it gives the remedy."""
+    """How many rows a process has room for. JAX prints this when a loop's carry changes, so it gives the remedy.
+
+    With `has_room`, many may be unused. If it `is_tiled`, its rows and any trend's come in whole tiles, and those that
+    are unused are skipped.
+    """
 
     count: int
     has_room: bool = False

@@ -82,7 +82,12 @@ def fingerprints(
         raise ValueError(f'Expected a kind of "atom-pair" or "morgan"; got {kind!r}.')
     if distinct not in ("isomer", "inchi", True, False):
         raise ValueError(f'Expected "isomer", "inchi", True or False for distinct; got {distinct!r}.')
-    name_of = {"isomer": _isomer_name, "inchi": _inchi}.get(str(distinct), Chem.MolToSmiles)
+
+    def name_of(molecule: "Mol", text: str) -> str:
+        if distinct == "isomer":
+            return _isomer_name(molecule, text)
+        return _inchi(molecule) if distinct == "inchi" else Chem.MolToSmiles(molecule)
+
     texts = _texts(smiles, "SMILES")
     n_bits = as_count(n_bits, "n_bits", 8)
     if len(texts) * n_bits > MAX_ENTRIES:
@@ -102,7 +107,7 @@ def fingerprints(
                 continue
             bits[row] = generator.GetFingerprintAsNumPy(molecule)
             if distinct:
-                digest = hashlib.blake2s(name_of(molecule).encode(), digest_size=16).digest()
+                digest = hashlib.blake2s(name_of(molecule, text).encode(), digest_size=16).digest()
                 bits[row, np.frombuffer(digest, "<u4") % n_bits] = 1
             tick()
         if bad:
@@ -124,12 +129,13 @@ def _inchi(molecule: "Mol") -> str:
     return Chem.MolToInchi(molecule, options="-FixedH -RecMet -LargeMolecules", logLevel=None)
 
 
-def _isomer_name(molecule: "Mol") -> str:
+def _isomer_name(molecule: "Mol", smiles: str) -> str:
     """A name that all spellings of a molecule share, and no other molecule has.
 
     InChI comes first, since it does not depend on RDKit's version. It is empty for a bond that InChI lacks.
     """
-    if _has_more_than_inchi_holds(molecule):
+    # Walking over the atoms is slow, and each of those features needs one of these marks.
+    if re.search(r"@[STO]|\||\*|#0", smiles) and _has_more_than_inchi_holds(molecule):
         return _canonical_cxsmiles(molecule)
     return _inchi(molecule) or _canonical_cxsmiles(molecule)
 
