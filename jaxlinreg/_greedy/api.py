@@ -30,7 +30,7 @@ from ..basis._core import count_features
 from ..basis._reading import source_of
 from ..criteria import Variance
 from ..criteria._core import CriterionLike
-from .dense import DENSE_ROWS
+from .dense import DENSE_ROWS, makes_few_picks
 from .disk import SHORTLIST_CHUNKS, DiskPool
 from .driven import DrivenPool
 from .engine import Selection, method_of, prepare, scores_of, selection_of
@@ -156,10 +156,10 @@ def _sharing_targets(job: Job, x: Array) -> Job:
 def _is_small(job: Job, x: Array) -> bool:
     """Whether all the work is best made one small program.
 
-    For a process on a CPU, the picks are a program apart, which need not be compiled again as the labels grow.
+    For a process on a CPU, many picks are a program apart, which need not be compiled again as the labels grow.
     """
     if job.belief.model.has_kernel:
-        return len(x) <= DENSE_ROWS and target_of((job, x)) is Target.ACCELERATOR
+        return len(x) <= DENSE_ROWS and (makes_few_picks(job) or target_of((job, x)) is Target.ACCELERATOR)
     m = sum(count_features(belief.model.basis, x, belief.dtype(x)) for belief in job.beliefs)
     return len(x) * max(m, 1024) <= _SMALL_ENTRIES
 
@@ -174,6 +174,8 @@ def _with_room_for_labels(belief: WeightSpace) -> WeightSpace:
 
 def select_held(job: Job, x: Array, per_row: PerRow) -> Selection:
     work = job.belief.work(x, picks=job.most)
+    if job.belief.model.has_kernel and len(x) <= DENSE_ROWS:
+        work *= PASS_WEIGHT
     real, (x, padded_rows) = _padded(job, x, per_row)
     job = _sharing_targets(job, x)
     if is_staging() or is_sharded((job, x, per_row)) or _is_small(job, x):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._linalg.algebra import cross, dot, epsilon
+from .._linalg.algebra import cross, dot, epsilon, squared_norms
 from .._linalg.leading import count_used
 from .._linalg.root import put
 from .._linalg.tiles import TILE
@@ -19,16 +19,16 @@ from .._regression.function_space import FunctionSpace, KernelPredictor
 from .._regression.posterior_kernel import PosteriorKernel, floored
 from .._runtime.chunks import first_flagged
 from .._runtime.devices import Axes, first_row, gathered
-from .._runtime.inputs import is_traced
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
 from ..criteria import Candidates, Criterion
+from ..kernels._core import Embedded
 from .block import Joint, pick_a_block
 from .job import Job, Method, Pending, Task, begin
 from .loop import State, can_pick
 from .marginals import Marginals, Scorer, details_at, scorer_for
 from .picks import Picks, Rows, at, checked_variances
-from .plan import BlockPlan
+from .plan import FEW_PICKS, BlockPlan
 from .pool import HeldPool
 from .ranking import shortlist
 
@@ -36,7 +36,6 @@ from .ranking import shortlist
 DENSE_ROWS = 4096
 # By `IOptimal`, a block's picks come from the rows that score best at its start: this many for each pick.
 _HELD_A_PICK = 2
-_FEW_PICKS = 8
 
 
 def given_pending(
@@ -78,6 +77,25 @@ class Drops(NamedTuple):
 
 
 @pytree
+class _LazyMatrix:
+    """A covariance whose rows are computed when they are read. Rows that are not sound covary with none."""
+
+    kernel: PosteriorKernel
+    rows: Embedded
+    whitened: Array
+    is_sound: Array
+
+    def __getitem__(self, position: Array) -> Array:
+        prior = self.kernel.prior.between(at(self.rows, position[None]), self.rows)[0]
+        shared = self.kernel.scale * (prior - dot(self.whitened, self.whitened[position]))
+        return jnp.where(self.is_sound & self.is_sound[position], shared, 0)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.is_sound), len(self.is_sound)
+
+
+@pytree
 class Covariance:
     """Of s rows: with themselves and then any targets, (s, s + t); and their variances, noise and prior variances."""
 
@@ -87,7 +105,7 @@ class Covariance:
     prior: Array
 
     def no_drops(self, size: int) -> Drops:
-        return Drops(jnp.zeros((size, self.matrix.shape[1]), self.matrix.dtype), self.variance)
+        return Drops(jnp.zeros((size, self.matrix.shape[1]), self.variance.dtype), self.variance)
 
     def variances(self, drops: Drops) -> Array:
         return jnp.maximum(drops.variance, epsilon(self.prior) * self.prior)
@@ -127,6 +145,22 @@ def covariance_of(
     is_sound = jnp.isfinite(variance)
     matrix = jnp.where(is_sound & is_sound[:, None], shared, 0)
     return Covariance(matrix[: len(noise)], variance[: len(noise)], noise, prior[: len(noise)]), variance
+
+
+def _lazy_covariance(
+    predictor: KernelPredictor, kernel: PosteriorKernel, x: Array, noise: Array
+) -> tuple[Covariance, Array]:
+    """As `covariance_of`, for one block of picks, which reads only a few of the matrix's rows."""
+    rows = predictor.sound_rows(x)
+    whitened = kernel.whitened(rows)
+    prior = kernel.scale * kernel.prior.variances(rows)
+    variance = floored(prior - kernel.scale * squared_norms(whitened), prior) + predictor.embed(x)[1]
+    matrix = _LazyMatrix(kernel, rows, whitened, jnp.isfinite(variance))
+    return Covariance(cast(Array, matrix), variance, noise, prior), variance
+
+
+def makes_few_picks(job: Job) -> bool:
+    return job.k <= FEW_PICKS and job.criterion.greedy_method == "bounds"
 
 
 @pytree
@@ -262,7 +296,8 @@ Shortlist = ByVariance | ByTargets
 def _by_variance(job: Job, x: Array, rows: Rows, eligible: Array, dtype: np.dtype) -> tuple[ByVariance, Scorer, Status]:
     predictor = cast(FunctionSpace, job.belief).predictor(x, dtype)
     kernel, status = given_pending(predictor, job.pending, x)
-    covariance, variance = covariance_of(predictor, kernel, x, rows.noise(predictor.noise))
+    covariance_by = _lazy_covariance if makes_few_picks(job) else covariance_of
+    covariance, variance = covariance_by(predictor, kernel, x, rows.noise(predictor.noise))
     status = checked_variances(status, rows, eligible, variance, axes=()).then(
         kernel.symmetry(predictor.sound_rows(x), eligible)
     )
@@ -322,6 +357,11 @@ def _pick_all(
     rows, free = gathered((rows, eligible), axes)
     picks, status, going = begin(limits, rows, free, *statuses, axes=())
 
+    if isinstance(whole, ByVariance) and isinstance(whole.covariance.matrix, _LazyMatrix):
+        state = State(picks, free, scorer, status, going)
+        block = pick_a_block(whole, rows, state, replace(plan, block=limits.k), None, picks.count)
+        return block.picks, replace(whole.covariance, variance=block.drops.variance).judged(status)
+
     def pick(state: State[tuple[Shortlist, Scorer]]) -> State[tuple[Shortlist, Scorer]]:
         whole, scorer = state.own
         joint = whole.for_block(scorer, rows, state.picks, state.free, plan.block)
@@ -340,11 +380,8 @@ def _begun(task: Task) -> tuple[Shortlist, Scorer, Status]:
 def select_densely(task: Task, plan: BlockPlan) -> State[Scorer]:
     """The picks are a program of their own, which serves any kernel and any number of labels."""
     whole, scorer, status = _begun(task)
-    # A few picks take less time than optimising their loop would.
-    is_small = not is_traced(task.job.most) and task.job.most <= _FEW_PICKS
-    launch = task.pool.once if is_small else task.pool.pick
     arguments = whole, scorer, task.limits, task.rows, task.eligible, (task.status, status)
-    picks, status = launch(_pick_all, *arguments, plan=plan.for_dense_picks(task.job.k))
+    picks, status = task.pool.pick(_pick_all, *arguments, plan=plan.for_dense_picks(task.job.k))
     return State(picks, task.eligible, scorer, status, np.False_)  # type: ignore[arg-type]
 
 

@@ -34,9 +34,6 @@ class OnHost:
     def pick(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         return run(fn, arguments, (), work=MODERATE_WORK, **options)  # type: ignore[arg-type]
 
-    def once(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
-        return run(fn, arguments, (), work=0, **options)  # type: ignore[arg-type]
-
     def sweep(self, fn: Callable[..., T], *arguments: object) -> T:
         return run(fn, arguments, ())
 

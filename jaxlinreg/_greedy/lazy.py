@@ -257,7 +257,7 @@ def _by_passes(
 def _select(task: Task, plan: BlockPlan) -> State[Any]:
     job = task.job
     if len(task.pool) * lax.axis_size(task.pool.axes) <= DENSE_ROWS:
-        return _select_one(task) if job.k == 1 else select_densely(task, plan)
+        return select_densely(task, plan)
     check_row_count(cast(FunctionSpace, job.belief).n_rows + job.k)
     lookahead, status = task.pool.pick(
         _begin, job, task.first_rows(64), room=job.k + min(SPARE, job.k), n_rows=len(task.pool)
@@ -265,32 +265,12 @@ def _select(task: Task, plan: BlockPlan) -> State[Any]:
     return (_by_passes if job.criterion.scores_can_rise else _by_bounds)(task, plan, lookahead, status)
 
 
-def _first_marginals(task: Task) -> tuple[Scorer, Marginals, Status]:
+def _scores(task: Task) -> tuple[Array, Status]:
     pool = task.pool
     lookahead, status = pool.pick(_begin, task.job, task.first_rows(64), room=0, n_rows=len(pool))
     marginals = pool.map(_exact_marginals, (task.job, lookahead))
     status = pool.call(checked_variances, status, task.rows, task.eligible, marginals.variance)
-    return lookahead.scorer, marginals, status
-
-
-def _scores(task: Task) -> tuple[Array, Status]:
-    scorer, marginals, status = _first_marginals(task)
-    return task.pool.call(scored, scorer, marginals, task.rows, task.eligible), status
-
-
-def _select_one(task: Task) -> State[Scorer]:
-    """One pick needs no covariance between the rows."""
-    scorer, marginals, status = _first_marginals(task)
-    state = task.begin(scorer, status)
-    return replace(state, picks=task.pool.call(_with_leader, state, marginals, task.rows))
-
-
-def _with_leader(state: State[Scorer], marginals: Marginals, rows: Rows, *, axes: Axes) -> Picks:
-    marginals, rows, free = gathered((marginals, rows, state.free), axes)
-    scorer = state.own.among(marginals, rows, state.picks.affordable(rows, free), ())
-    leader, _ = scorer.leader(marginals, rows, state.picks, free, ())
-    best, row = at((marginals, rows), rows.position_of(leader.index)[None])
-    return state.picks.taking(row, scorer.scores(best, row), state.going, rows, free)[0]
+    return pool.call(scored, lookahead.scorer, marginals, task.rows, task.eligible), status
 
 
 @pytree

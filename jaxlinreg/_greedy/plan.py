@@ -84,5 +84,7 @@ PLANS = {
         counted=True, block=16, innermost_entries=2**23, held_entries=0, widths=(128,), proposing_share=0
     ),
 }
+# Up to this many picks on a process need only their own rows of the covariance.
+FEW_PICKS = 16
 # Buffers that are written or read a block at a time have this many rows to spare.
 SPARE = 128

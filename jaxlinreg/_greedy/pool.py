@@ -85,9 +85,6 @@ class Pool(Protocol):
     def pick(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         """`call`, for a step that works long on a shortlist."""
 
-    def once(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
-        """`call`, for a step that is too short to repay optimising, however large its arrays are."""
-
     def sweep(self, fn: Callable[..., T], *arguments: object) -> T:
         """`call`, for a step that works on a good share of the pool's rows."""
 
@@ -175,7 +172,7 @@ class HeldPool:
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         return called(fn, self.axes, *arguments, **options)
 
-    pick = once = sweep = call
+    pick = sweep = call
 
     def loop(self, going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
         return lax.while_loop(going, step, state)

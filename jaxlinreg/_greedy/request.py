@@ -30,6 +30,7 @@ from .centers import over_weights
 from .dense import DENSE_ROWS
 from .engine import Selection, method_for, method_of
 from .job import Job, Pending
+from .plan import FEW_PICKS
 
 UNDERIVED_SCORES = (
     "The scores of picks have no derivative. Differentiate jaxlinreg.score at the picks, with the earlier ones as "
@@ -132,7 +133,10 @@ def with_limits(
     k = as_count(k, "k")
     limit, quota = checked_limits(n, k, per_row, repeats, budget, per_group)
     # Nearby numbers of picks share a program.
-    room = round_count(k) if k and method_of(job).pads_picks and not is_staging() else k
+    room = k
+    if k and method_of(job).pads_picks and not is_staging():
+        is_few = k <= FEW_PICKS and job.belief.model.has_kernel and n <= DENSE_ROWS
+        room = FEW_PICKS if is_few else round_count(k)
     return replace(job, budget=limit, per_group=quota, most=k, k=room, repeats=bool(repeats))
 
 

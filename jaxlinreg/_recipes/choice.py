@@ -71,8 +71,6 @@ class Choice:
     wanted: np.ndarray | None = None
     hunted: int | None = None
     breaches: dict[int, Output] = dataclasses.field(default_factory=dict)
-    #: Whether a search's first picks try for a record, before it settles for the good rows that are left.
-    is_patient: bool = True
 
     @property
     def belief(self) -> Belief:
@@ -135,9 +133,14 @@ class Choice:
         ]
         return np.sum([np.zeros(len(x)), *each], axis=0)
 
-    def criterion(self, targets: Targets | None = None) -> Criterion:
-        """A run that will fail teaches nothing, however near a limit it would come, so that counts first."""
+    def criterion(self, targets: Targets | None = None, is_patient: bool = True) -> Criterion:
+        """A run that will fail teaches nothing, however near a limit it would come, so that counts first.
+
+        If it `is_patient`, a search's first picks try for a record, before it settles for the good rows that are left.
+        """
         criterion = self.unconstrained(targets)
+        if not is_patient and self.strategy.criterion == "improvement":
+            criterion = criterion.replace(patience=np.float32(0))
         for requiring in (self.limits, self.success) if self.can_be_constrained(criterion) else ():
             criterion = Constrained(criterion, requiring) if requiring else criterion
         return criterion
@@ -195,7 +198,7 @@ class Choice:
             beyond_reach = (sign * labels).max() + 1e3 * np.ptp(labels)
             best = (sign * outputs[0].means(self.contenders)).max() if len(self.contenders) else beyond_reach
             output = None if self.template is None else order[0]
-            patience = PATIENCE if self.is_patient and len(self.contenders) else 0.0
+            patience = PATIENCE if len(self.contenders) else 0.0
             return ExpectedImprovement(
                 sign * best, minimize=sign < 0, output=output, within_reach=True, patience=patience
             )

@@ -63,7 +63,7 @@ BEND_SPREAD = 2.0
 FEW_COLUMNS = 32
 #: Tuning takes time in the cube of its rows. `fit` is called once, `suggest` in each round, and a Space at each trial.
 FIT_TUNING_ROWS = 1280
-POOL_TUNING_ROWS = 512
+POOL_TUNING_ROWS = 384
 SPACE_TUNING_ROWS = 256
 #: Exact copies are looked for among this many rows, which leaves enough to tune on unless nearly all are copies.
 DEDUPLICATED_ROWS = 20_480

@@ -34,7 +34,7 @@ from .constants import (
     PICKS_NOISE_OVER_ROUNDING,
     Hyperprior,
 )
-from .most_probable import Sample, level_and_unit, most_probable
+from .most_probable import Sample, level_and_unit, most_probable, slots_for
 from .polynomial import polynomial_model, terms_for
 from .scale import Scale
 from .smooth import Family, n_fitted_widths
@@ -222,7 +222,8 @@ def _smooth(recipe: Recipe, draft: Draft, rows: np.ndarray) -> Draft:
         z = survey.standardised(draft.x[rows])
         shares = (labels[rows] - scale.low) / scale.span
         z = z if earlier is None else np.column_stack([z, features_at(earlier, draft.x[rows])])
-        sample = Sample(z, shares, draft.known_noise[rows] / scale.span, min(recipe.capacity.room, recipe.n_tuned))
+        n_slots = slots_for(max(len(rows), recipe.capacity.room), recipe.n_tuned)
+        sample = Sample(z, shares, draft.known_noise[rows] / scale.span, n_slots)
         coordinates, bend = most_probable(family, sample, bends)
         scale = dataclasses.replace(scale, bend=bend)
     values = scale.forward(labels)

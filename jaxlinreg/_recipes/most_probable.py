@@ -41,6 +41,11 @@ def _negative_log_likelihood(
 _likelihood_and_gradients = jax.value_and_grad(_negative_log_likelihood, (0, 1, 2))
 
 
+def slots_for(count: int, most: int) -> int:
+    """Returns how many rows a sample of this many is padded to, where no sample has more than `most`."""
+    return _FEW_ROWS if count <= _FEW_ROWS else min(round_count(count), most)
+
+
 def level_and_unit(values: np.ndarray) -> tuple[np.ndarray, float]:
     """Returns each column's mean, and the deviation about those."""
     level = values.mean(0)
@@ -60,13 +65,13 @@ class _Standardised(NamedTuple):
 class Sample:
     """Standardised inputs, labels as shares of their range, (n, t), and their known deviations on that scale.
 
-    It is padded to `room` rows, so that one program serves a campaign whose labels will grow to that many.
+    It is padded to `n_slots` rows, so that one program serves nearby counts.
     """
 
     z: np.ndarray
     shares: np.ndarray
     known_noise: np.ndarray
-    room: int = 0
+    n_slots: int
 
     def standardised(self, bend: float) -> _Standardised:
         values, slopes = warped(self.shares, bend)
@@ -85,9 +90,7 @@ class _Posterior:
         self.fixed = jax.device_put((family, self._padded(sample.z, "edge"), self._padded(np.ones(len(sample.z)))))
 
     def _padded(self, rows: np.ndarray, mode: str = "constant") -> np.ndarray:
-        n = len(rows)
-        size = _FEW_ROWS if max(n, self.sample.room) <= _FEW_ROWS else max(round_count(n), self.sample.room)
-        return continued(rows, size, mode)
+        return continued(rows, self.sample.n_slots, mode)
 
     def start_at(self, coordinates: np.ndarray) -> Iterate:
         return self.evaluate(np.append(coordinates, 0).clip(*self.bounds.T))[0]

@@ -1,6 +1,5 @@
 """The rows of a large pool that are worth an exact look."""
 
-import dataclasses
 from typing import cast
 
 import numpy as np
@@ -96,7 +95,7 @@ def _most_promising(choice: Choice, eligible: Eligible, pending: np.ndarray) -> 
     sample = eligible.sample(2 * SKETCH_ROWS)
     x = rows_at(eligible.source, sample)
     belief = choice.belief
-    criterion = dataclasses.replace(choice, is_patient=False).criterion()
+    criterion = choice.criterion(is_patient=False)
     is_open = eligible.is_open
     rows = np.flatnonzero(is_open)
     size = max(SCREENED_ROWS, len(is_open) // SCREENED_SHARE)

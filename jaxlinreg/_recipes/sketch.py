@@ -85,8 +85,13 @@ class Sketch:
         return Status.clean(self.level.dtype)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
-        features = _plain_features(self.plain, x, self.level.dtype)
-        mean, deviation = dot(features, self.mean.plain), dot(features, self.deviation.plain)
+        mean = deviation = jnp.zeros(len(x), self.level.dtype)
+        start = 0
+        for basis, variance in self.plain:  # joining them would cost more than their products do
+            features = applied(basis, x, self.level.dtype)
+            columns = slice(start, start := start + features.shape[1])
+            mean += jnp.sqrt(variance) * dot(features, self.mean.plain[columns])
+            deviation += jnp.sqrt(variance) * dot(features, self.deviation.plain[columns])
         if self.rest is not None:
             rows = self.rest.embed(x)
             products = self.rest.between(rows, self.centers)

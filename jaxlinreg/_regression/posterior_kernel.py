@@ -141,6 +141,14 @@ class PosteriorKernel:
 
         return self._on_used(on_first) if len(self) else fn(products)
 
+    def whitened(self, rows: Embedded) -> Array:
+        """Returns W, with a row for each of these and a column for each slot. Observing took scale · WWᵀ away."""
+        if self.is_tiled:
+            return self._whitened_in_tiles(rows).T
+        if len(self) == 0:
+            return self.products(rows)
+        return self._whitened(self.products(rows), lambda used: resized(used.T, len(self), is_zero=True).T)
+
     def _explained(self, products: Array) -> Array:
         if self.inverse is None or self.has_room:
             return self._whitened(products, squared_norms)
@@ -219,14 +227,8 @@ class PosteriorKernel:
         matrix = self.prior.matrix(rows) * strengths * strengths[:, None] + jnp.eye(
             len(strengths), dtype=strengths.dtype
         )
-        columns = self.products(rows) * strengths[:, None]
-        if len(self) == 0:
-            return matrix, columns
-        if self.is_tiled:
-            whitened = self._whitened_in_tiles(rows).T * strengths[:, None]
-        else:
-            whitened = self._whitened(columns, lambda used: resized(used.T, len(self), is_zero=True).T)
-        return matrix - _outer(whitened), whitened
+        whitened = self.whitened(rows) * strengths[:, None]
+        return matrix - _outer(whitened) if len(self) else matrix, whitened
 
     def factor_of(self, rows: Embedded, strengths: Array) -> Array:
         """That of I + sKs for new rows."""

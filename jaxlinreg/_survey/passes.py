@@ -1,5 +1,6 @@
 """Passes over a pool, wherever it is. A device array stays on its devices, and other rows come a block at a time."""
 
+import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
 
@@ -50,7 +51,9 @@ def over_rows(
     if isinstance(source.rows, jax.Array):
         found, summary = at(source.rows, mask, *(np.resize(own, len(mask)) for own in per_row))
         return found, [summary]
-    values, summaries = zip(*(jax.device_get(at(*rows)) for rows in _blocks(source, mask, per_row)), strict=True)
+    # Each block is read and launched before the last one's result is waited for.
+    launched = itertools.chain((at(*rows) for rows in _blocks(source, mask, per_row)), [None])
+    values, summaries = zip(*(jax.device_get(result) for result, _ in itertools.pairwise(launched)), strict=True)
     # Only the last block has padding.
     return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(mask)], *values), list(summaries)
 
