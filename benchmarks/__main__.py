@@ -15,8 +15,8 @@ import jaxlinreg as jlr
 from . import measure
 from .measure import Unavailable
 
-SECTIONS = ("rounds", "accuracy", "labelling", "raw", "selection", "waits", "fitting", "design", "scale", "learning")
-SECTIONS += ("search", "spaces", "promises", "earlier", "startup")
+SECTIONS = ("scorecard", "rounds", "interfaces", "gpu", "raw", "selection", "fitting", "design", "scale", "accuracy")
+SECTIONS += ("search", "spaces", "promises", "earlier")
 
 
 def hardware():

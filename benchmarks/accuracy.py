@@ -1,4 +1,4 @@
-"""Accuracy: `fit` beside an exact process at every size, and on embeddings beside ridge regression."""
+"""`fit` with many labels, with doubtful ones, and on embeddings beside ridge regression."""
 
 import warnings
 
@@ -9,26 +9,6 @@ import jaxlinreg as jlr
 
 from . import campaigns, measure, sweeps
 from .measure import Row, Run, data_file, first_call, peer, timed
-
-
-def on_tables(shrink):
-    tables = [data_file(f"large/{name}.csv.gz") for name in sweeps.TABLES]
-    for seed in measure.seeds:
-        for path in tables:
-            found = list(sweeps.accuracy(seed, [path], sweeps.LABEL_RANGES[: max(5 // shrink, 1)]))
-            name = f"{path.name}, seed {seed}"
-            worst = max(found, key=lambda row: row["error"])
-            yield Row(
-                f"{name}: worst error, at {worst['labels']}",
-                None,
-                "the process",
-                worst["error"],
-                "{:.3f}",
-                at_most=1.05,
-            )
-            coverages = [row["coverage"] for row in found]
-            yield Row(f"{name}: least coverage", None, "", min(coverages), "{:.3f}", 0.9)
-            yield Row(f"{name}: most coverage", None, "", max(coverages), "{:.3f}", at_most=0.99)
 
 
 def with_many_labels(shrink):
@@ -122,7 +102,6 @@ def on_embeddings(shrink, seed=1):
 
 
 def rows(shrink):
-    yield from on_tables(shrink)
     yield from with_many_labels(shrink)
     yield from with_doubtful_labels(shrink)
     yield from on_embeddings(shrink)

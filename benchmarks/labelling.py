@@ -1,76 +1,79 @@
-"""Real labelling jobs: what picks to learn are worth to another model, for quantities and for classes."""
+"""The scorecard's jobs on classes, all on the embeddings of Banking77's sentences.
+
+Picks are judged by a logistic regression that is trained on them. The baseline picks by that regression too.
+"""
+
+import functools
 
 import numpy as np
-import pandas as pd
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import f1_score
 
 import jaxlinreg as jlr
 
-from . import measure, sweeps
-from .measure import Row, data_file, first_call, slow_down
+from .campaigns import Suggested
+from .measure import data_file
+from .sweeps import not_in
 
 
-def calibration(x, y):
-    found = jlr.classify(jlr.fit(x[:800], y[:800]), x[6000:])
-    return 100 * np.mean(found.label == y[6000:]), 100 * float(found.probabilities.max(1).mean())
+@functools.cache
+def sentences():
+    """Returns embeddings of about unit length, and each sentence's intent as text."""
+    with np.load(data_file("large/banking77.npz")) as file:
+        return file["x"].astype(np.float32) / 400, file["names"][file["label"]]
 
 
-def many_classes(n):
-    """Embeddings about a hundred centres, labelled by their centre or by a number."""
-    rng = np.random.default_rng(0)
-    classes = rng.integers(100, size=n)
-    x = rng.standard_normal((n, 384), np.float32)
-    x += 0.3 * rng.standard_normal((100, 384), np.float32)[classes]
-    labels = {"learn": np.tanh(x[:2000, :8].sum(1)), "classify": classes[:2000]}
-    return [first_call(lambda aim=aim: jlr.suggest(x[:2000], labels[aim], x, 1000, aim=aim).indices) for aim in labels]
+def trained(x, y):
+    return LogisticRegression(C=100, max_iter=300).fit(x, y)
 
 
-def on_classes(shrink):
-    x, y = sweeps.load_banking(data_file("large/banking77.npz"))
-    found = pd.DataFrame(row for seed in measure.seeds for row in sweeps.classes(seed, (x, y)))
-    accuracy = found.groupby("picks").accuracy.mean()
-    peers = accuracy.drop("suggest")
-    against = ", ".join(f"{name} {value:.1f}%" for name, value in peers.items())
-    yield Row("Banking77: accuracy after 800 labels", None, against, accuracy["suggest"], "{:.1f}%", peers.max())
-    f1 = pd.DataFrame(row for seed in range(8) for row in sweeps.rare_class(8 * measure.seeds[0] + seed, (x, y)))
-    f1 = f1.groupby("picks").f1.mean()
-    against = f"least margin {f1['margin']:.3f}, random {f1['random']:.3f}"
-    yield Row("one class against the rest: F1", None, against, f1["suggest"], "{:.3f}", f1["margin"])
-    unseen = pd.DataFrame(row for seed in measure.seeds for row in sweeps.unseen_classes(seed, (x, y)))
-    unseen = unseen.groupby("picks").found.mean()
-    against = f"random {unseen['random']:.1f}"
-    yield Row("classes found of six with no label", None, against, unseen["suggest"], "{:.1f}", unseen["random"])
-    hunts = pd.DataFrame(row for seed in range(16) for row in sweeps.hunt(16 * measure.seeds[0] + seed, (x, y)))
-    hunts = hunts.groupby("picks").found.mean()
-    against = f"logistic regression {hunts['likeliest']:.1f}, random {hunts['random']:.1f}"
-    yield Row("rows of a rare class in 75 picks", None, against, hunts["suggest"], "{:.1f}", hunts["likeliest"])
-    caught = min(sweeps.flipped(seed, (x, y)) for seed in measure.seeds)
-    yield Row("flipped labels in the first 25 suspects, at worst", None, "random 0.8", caught, "{}", 20)
-    accuracy, confidence = calibration(x, y)
-    yield Row(
-        "its mean confidence", None, f"accuracy {accuracy:.1f}%", confidence, "{:.1f}%", accuracy - 5, accuracy + 5
-    )
-    numeric, classes = many_classes(1_000_000 // shrink)
-    yield slow_down("100 classes, 1,000,000 × 384", classes, "one number", numeric.seconds, 3)
+def campaign(learner, x, y, rows, k, aim):
+    """Returns the labelled rows after three more batches. The baseline takes the least margins, or the likeliest."""
+    for _ in range(3):
+        is_free = not_in(rows, len(x))
+        if learner is Suggested:
+            picks = jlr.suggest(x[rows], y[rows], x, k, aim=aim, mask=is_free).indices
+        else:
+            chances = trained(x[rows], y[rows]).predict_proba(x)
+            costs = np.diff(np.sort(chances)[:, -2:])[:, 0] if aim == "classify" else -chances[:, 1]
+            picks = np.argsort(np.where(is_free, costs, np.inf))[:k]
+        rows = np.append(rows, picks)
+    return rows
 
 
-def on_tables(shrink):
-    tables = [data_file(f"large/{name}.csv.gz") for name in sweeps.TABLES]
-    found = pd.DataFrame(row for seed in measure.seeds for row in sweeps.learning(seed, tables))
-    logs = np.log(found.set_index("table")).groupby("table").mean()
-    for (table, model), ratio in np.exp(logs).stack().items():
-        yield Row(f"{table}: {model}'s error", None, "random picks", ratio, "{:.3f}", at_most=1.04)
-    yield Row("the forest's, over all tables", None, "random picks", np.exp(logs.forest.mean()), "{:.3f}", at_most=0.88)
+def shuffled(seed, is_one_class):
+    """Returns the pool's inputs and labels, those of the test rows, and 200 random rows with two of any one class."""
+    x, y = sentences()
+    rng = np.random.default_rng(seed)
+    if is_one_class:
+        y = y == rng.choice(np.unique(y))
+    test, pool = np.split(rng.permutation(len(y)), [len(y) // 3])
+    first = np.union1d(np.arange(200), np.flatnonzero(y[pool])[:2]) if is_one_class else np.arange(200)
+    return x[pool], y[pool], x[test], y[test], first
 
 
-def with_targets(shrink):
-    tables = [data_file(f"large/{name}.csv.gz") for name in sweeps.TABLES]
-    found = pd.DataFrame(row for seed in measure.seeds for row in sweeps.shifted(seed, tables))
-    for table, own in np.exp(np.log(found.set_index("table")).groupby("table").mean()).iterrows():
-        against = f"random picks 1, picks for the pool {own.pool:.3f}"
-        yield Row(f"{table}: error at the targets", None, against, own.targets, "{:.3f}", at_most=own.pool)
+def many_classes(learner, seed):
+    x, y, test_x, test_y, first = shuffled(seed, is_one_class=False)
+    rows = campaign(learner, x, y, first, 200, "classify")
+    return {"accuracy": trained(x[rows], y[rows]).score(test_x, test_y)}
 
 
-def rows(shrink):
-    yield from on_classes(shrink)
-    yield from on_tables(shrink)
-    yield from with_targets(shrink)
+def one_class(learner, seed):
+    x, y, test_x, test_y, first = shuffled(seed, is_one_class=True)
+    rows = campaign(learner, x, y, first, 50, "classify")
+    return {"F1": f1_score(test_y, trained(x[rows], y[rows]).predict(test_x))}
+
+
+def hunt(learner, seed):
+    x, y, _, _, first = shuffled(seed, is_one_class=True)
+    return {"hits": y[campaign(learner, x, y, first, 25, aim=True)[len(first) :]].sum()}
+
+
+def new_classes(learner, seed):
+    """Counts the classes in 100 picks, of six that 400 random labels lack. The baseline picks at random."""
+    x, y = sentences()
+    rng = np.random.default_rng(seed)
+    is_new = np.isin(y, rng.choice(np.unique(y), 6, replace=False))
+    rows = rng.permutation(np.flatnonzero(~is_new))[:400]
+    picks = jlr.suggest(x[rows], y[rows], x, 100).indices if learner is Suggested else rng.permutation(len(y))[:100]
+    return {"classes found": len(np.unique(y[picks][is_new[picks]]))}

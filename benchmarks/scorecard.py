@@ -14,13 +14,12 @@ import jax
 import numpy as np
 import optuna
 import pandas as pd
-from scipy.stats import norm
-from sklearn.linear_model import LogisticRegression
+from scipy.stats import norm, rankdata
 
 import jaxlinreg as jlr
 from jaxlinreg.optuna import Sampler
 
-from . import campaigns, earlier, measure, searches, sweeps
+from . import campaigns, earlier, labelling, measure, searches, sweeps, workloads
 from .campaigns import Suggested, Table
 from .measure import Row, data_file
 
@@ -119,6 +118,25 @@ def learning(name, batch, learner, seed):
     return {"error over random picks'": sweeps.rms(chosen) / sweeps.rms(random)}
 
 
+def targeted(name, learner, seed):
+    """The model will be used on the fifth of the rows that lie furthest in a random direction, which `suggest` is told.
+
+    After 64 random labels and 64 chosen ones, it is judged by the error of `fit` at other rows of that kind.
+    """
+    table = table_called(name)
+    test, pool = split(table, seed)
+    reach = rankdata(table.x[test], axis=0) @ np.random.default_rng(seed).normal(size=table.x.shape[1])
+    test = test[reach > np.quantile(reach, 0.8)]
+    first, others = pool[:64], pool[64:]
+    if learner is Suggested:
+        picks = jlr.suggest(table.x[first], table.y[first], table.x[others], 64, targets=table.x[test[::2]]).indices
+    else:
+        picks = learner(table, first, seed).to_learn(others, np.ones(len(others), bool), 64)
+    batches = np.append(first, others[picks]), pool[:128]
+    chosen, random = (Suggested(table, rows).predict(test[1::2])[0] - table.y[test[1::2]] for rows in batches)
+    return {"error over random picks'": sweeps.rms(chosen) / sweeps.rms(random)}
+
+
 def search(name, batch, rounds, learner, seed):
     """Random runs, and then chosen batches. The shortfall is 0 at the table's best label, and 1 at its median.
 
@@ -133,7 +151,7 @@ def search(name, batch, rounds, learner, seed):
 
 def large_pool(learner, seed):
     """Three batches of 500 from 200,000 generated rows, after 200 random labels."""
-    x, value, y = sweeps.make_problem(seed, 200_000)
+    x, value, y = workloads.make_problem(seed, 200_000)
     table, rows = Table(x, y), np.arange(200)
     for _ in range(3):
         rows = np.append(rows, learner(table, rows).to_maximise(sweeps.not_in(rows, len(x)), 500))
@@ -150,31 +168,6 @@ def tuning(family, number, learner, seed):
 @functools.cache
 def _tuning_tasks(family):
     return earlier.tasks_in(pd.read_csv(data_file(f"tuning/{family}")))
-
-
-@functools.cache
-def _sentences():
-    return sweeps.load_banking(data_file("large/banking77.npz"))
-
-
-def classes(learner, seed):
-    """200 random labels and three chosen batches of 200, judged by a logistic regression. The baseline is its margin."""
-    x, y = _sentences()
-    test, pool = np.split(np.random.default_rng(seed).permutation(len(y)), [len(y) // 3])
-
-    def trained(rows):
-        return LogisticRegression(C=100, max_iter=300).fit(x[rows], y[rows])
-
-    rows = pool[:200]
-    for _ in range(3):
-        is_free = ~np.isin(pool, rows)
-        if learner is Suggested:
-            picks = jlr.suggest(x[rows], y[rows], x[pool], 200, aim="classify", mask=is_free).indices
-        else:
-            chances = np.sort(trained(rows).predict_proba(x[pool]))
-            picks = np.argsort(np.where(is_free, chances[:, -1] - chances[:, -2], np.inf))[:200]
-        rows = np.append(rows, pool[picks])
-    return {"accuracy": trained(rows).score(x[test], y[test])}
 
 
 def space(problem, learner, seed):
@@ -198,7 +191,11 @@ def families():
         "learning, batches of 25": (jobs_of(learning, TABLES, [25]), 6),
         "learning, batches of 128": (jobs_of(learning, TABLES[:2] + TABLES[-2:], [128]), 3),
         "learning, fresh tables": (jobs_of(learning, large_enough, [25]), 6),
-        "classes": ([classes], 3),
+        "learning, at targets": (jobs_of(targeted, TABLES[:2] + TABLES[-2:]), 4),
+        "77 classes": ([labelling.many_classes], 3),
+        "one class against the rest": ([labelling.one_class], 8),
+        "hunting a class": ([labelling.hunt], 12),
+        "classes with no label": ([labelling.new_classes], 6),
         "small pools": (jobs_of(search, reactions, [5], [8]), 16),
         "small pools, fresh tables": (jobs_of(search, large_enough, [5], [4]), 8),
         "large pools": ([large_pool], 4),

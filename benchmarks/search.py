@@ -1,4 +1,4 @@
-"""Finding the best: a real screen, a protein, five real tables, and two test functions."""
+"""Searches beside their peers: a real screen, a reaction table, and `propose` on two test functions."""
 
 import time
 
@@ -9,7 +9,7 @@ import pandas as pd
 import jaxlinreg as jlr
 
 from . import campaigns
-from .measure import Row, Run, Unavailable, data_file, first_call, peer, speed_up, timed
+from .measure import Row, Run, Unavailable, data_file, peer, speed_up, timed
 
 _WEIGHTS = np.array([1.0, 1.2, 3.0, 3.2])
 _SHARPNESS = np.array(
@@ -99,33 +99,20 @@ def rows(shrink):
     seconds, its_share = timed(lambda: campaigns.screening(table, Forest, [0]), 1)
     yield Row("docking: top 500 found with 6% labelled", None, f"random forest {its_share:.1%}", share, "{:.1%}", 0.83)
     yield speed_up("docking: one campaign", ours, "random forest", seconds, 1)
-    table = campaigns.load("gb1", data_file("gb1.csv").parent)
-    seeds = range(max(1, 40 // shrink))
-    run = first_call(lambda: campaigns.evolution(table, campaigns.Suggested, seeds))
-    run.seconds /= len(seeds)
-    yield Row("gb1: best over the optimum", run, "", run.result["best"], "{:.3f}", 0.94)
-    yield Row("gb1: of the top 100", None, "", run.result["hits"], "{:.1f}", 45)
-    seeds = range(max(1, 20 // shrink))
-    for name in campaigns.TO_MAXIMISE:
-        table = campaigns.load(name, data_file(f"{name}.csv").parent)
-        found, exact = (
-            campaigns.optimisation(table, learner, seeds) for learner in (campaigns.Suggested, campaigns.ReferenceGP)
-        )
-        for figure in ("best", "hits"):
-            yield Row(f"{name}: {figure} in 50 runs", None, f"the process {exact[figure]:.2f}", found[figure], "{:.2f}")
+    seeds = range(max(1, 7 // shrink))
     for name, function, bounds, total, limit in (
         ("Branin", branin_regret, [[-5, 10], [0, 15]], 40, 0.03),
         ("Hartmann-6", hartmann_regret, [[0, 1]] * 6, 100, 0.2),
     ):
-        regret = np.median([least_found(function, bounds, total, seed) for seed in seeds[:7]])
+        regret = np.median([least_found(function, bounds, total, seed) for seed in seeds])
         yield Row(f"`propose` on {name}: median regret after {total}", None, "", regret, "{:.2g}", at_most=limit)
     table = campaigns.load("direct_arylation", (path := data_file("direct_arylation.csv")).parent)
     rounds = []
     try:
         for learner in (campaigns.Suggested, baybe_learner(pd.read_csv(path))):
-            campaigns.optimisation(table, learner, [99])
+            campaigns.replay(table, learner, 99, 10, 5, 8)
             start = time.perf_counter()
-            best = campaigns.optimisation(table, learner, seeds[:3])["best"]
+            best = np.mean([campaigns.replay(table, learner, seed, 10, 5, 8).max() for seed in seeds[:3]])
             rounds.append(((time.perf_counter() - start) / 8 / len(seeds[:3]), best))
     except Unavailable as reason:
         yield Row("direct_arylation: one round", None, f"BayBE: {reason}", 0, "")

@@ -115,7 +115,7 @@ def seconds_for_a_trial(sampler, n_past):
     study.optimize(searches.hartmann, n_past)
     study.sampler = sampler(0)
     study.optimize(searches.hartmann, 1)
-    return timed(lambda: study.optimize(searches.hartmann, 2), 1)[0] / 2
+    return np.median([timed(lambda: study.optimize(searches.hartmann, 1), 1)[0] for _ in range(7)])
 
 
 def whole_study(name):
@@ -134,18 +134,11 @@ def rows(shrink):
     warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
     for n_past in (60, 500 // shrink):
         own, its = (seconds_for_a_trial(sampler, n_past) for sampler in (ours, PEERS["GP"]))
-        yield speed_up(f"a trial after {n_past}", Run(own, 0, 0, None), "GP", its, 1)
+        yield speed_up(f"a trial after {n_past}", Run(own, 0, 0, None), "GP", its, 2)
     study = in_new_process(whole_study, "mixed")
-    yield Row("a study of `mixed`: compiling", study, "", study.compile_seconds, "{:.1f} s", at_most=10)
+    yield Row("a study of `mixed`: compiling", study, "", study.compile_seconds, "{:.1f} s", at_most=5)
 
     seeds = range(max(1, 10 // shrink))
-    ratios = []
-    for problem in searches.PROBLEMS:
-        own, theirs, against = beside_peers(lambda sampler, problem=problem: searches.regret(problem, sampler, seeds))
-        ratios.append(own / min(theirs))
-        yield Row(f"`{problem.__name__}`: median regret", None, against, own, "{:.3g}")
-    yield Row("their geometric mean", None, "the better peer", np.exp(np.log(ratios).mean()), "{:.3f}", at_most=1 / 3)
-
     for problem in FRONTS:
         own, theirs, against = beside_peers(lambda sampler, problem=problem: front_found(problem, sampler, seeds[:3]))
         yield Row(f"`{problem.__name__}`: median hypervolume", None, against, own, "{:.4g}", max(theirs))

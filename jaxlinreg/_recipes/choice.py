@@ -6,12 +6,9 @@ import math
 from collections.abc import Callable
 from typing import cast
 
-import jax
 import numpy as np
 
 from .._regression.beliefs import Belief, Separate
-from .._regression.parameters import Tunable
-from .._regression.precision import precision_for
 from .._runtime.pytree import replace
 from .._survey.survey import stable_sample
 from ..basis import Basis
@@ -220,11 +217,5 @@ class Choice:
         ((number, aim),) = self.goal.aims.items()
         output = self.outputs[number]
         worst = output.labels.min() if aim == "maximize" else output.labels.max()
-        constant = next(path for path in Tunable(output.model).by_path() if path.endswith("kernels.0.variance"))
-        with precision_for(output.model):
-            changes = {
-                name: jax.device_put(np.asarray(value, output.model.beta.dtype))
-                for name, value in (("prior_mean", worst), (constant, 1e-3))
-            }
-        changed = output.given(output.factored_rows, Tunable(output.model).with_values(changes).model)
+        changed = output.reverting_to(worst)
         return dataclasses.replace(self, outputs=(*self.outputs[:number], changed, *self.outputs[number + 1 :]))

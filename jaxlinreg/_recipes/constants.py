@@ -125,10 +125,8 @@ EXACT_NOISE_SHARE = 1e-4
 # Shortlists
 
 #: The picks are made among this many rows of a larger pool, whose joint covariance takes 38 MB. With fewer, a batch of
-#: 1,000 misses second peaks.
+#: 1,000 misses second peaks, and the rare rows that teach most.
 SHORTLIST_ROWS = 3072
-#: Picks to learn cost more, and gain nothing from a longer list.
-LEARNING_ROWS = 2048
 #: A larger batch is made in rounds, so that each shortlist has about three rows for each pick.
 PICKS_A_ROUND = 1024
 #: Of more pending rows, only those nearest to the shortlist count, which bounds the factor's size.
@@ -150,9 +148,8 @@ SCREENED_SHARE = 32
 ROWS_PER_QUOTA = 4
 #: Rows of unsure class are sought in a sample of this many, which holds enough near every border.
 CLASSIFIED_ROWS = 49_152
-#: A row is unsure if its likeliest class's indicator leads by less than this. Each pick gets from two to eight.
-SURE_LEAD = 0.5
-UNSURE_PER_PICK = (2, 8)
+#: Each pick gets this many of the rows whose two likeliest classes are closest, so that it can be far from the others.
+UNSURE_PER_PICK = 8
 #: One row that is unlike any label joins them for this many picks, since a class with no label makes no row unsure.
 PICKS_PER_NOVEL = 8
 #: Distances are to at most this many targets, and this many rows of a shortlist, which bounds the cost of a pass.
@@ -181,6 +178,9 @@ ERROR_NEIGHBOURS = 12
 
 # Spaces
 
+#: Picks take all that is far from every run to be as bad as the worst run. The kernel's constant then has this share
+#: of the labels' variance, so that the labels cannot move that level.
+KNOWN_LEVEL = 1e-3
 #: The model's scales come from this many random runs.
 SPACE_SAMPLE_ROWS = 1024
 #: The evolution strategy scores this many runs at a time, so that one program serves every step.

@@ -23,13 +23,14 @@ from .._survey.passes import padded_rows
 from .._survey.survey import Survey, places_in_groups, stable_sample
 from ..basis import Basis, Identity
 from ..basis._core import applied
-from ..kernels import Composed, Features
+from ..kernels import Composed, Features, Kernel
 from ..kernels._tasks import TaskMeans
 from ..tables._classes import Classes
 from .constants import (
     DEDUPLICATED_ROWS,
     FEW_LABELS,
     FLOAT32_RANGE,
+    KNOWN_LEVEL,
     NOISE_OVER_ROUNDING,
     PICKS_NOISE_OVER_ROUNDING,
     Hyperprior,
@@ -70,8 +71,8 @@ class Recipe:
         shaping: from the labels, the range that their bend may take and how far to trust the best of them.
         knows_noise: whether every label comes with its noise, so that little more is expected.
         least_noise: the least variance of the noise, as a share of the prior's.
-        precision: with "exact", the model computes in float64 if it needs to. One that only picks keeps to one precision
-            as its labels grow: "float64", or "float32" with a floor under its noise.
+        precision: with "exact", the model computes in float64 if it needs to. One that only picks keeps to one
+            precision as its labels grow: "float64", or "float32" with a floor under its noise.
         earlier: what earlier tasks predict.
         hunted: the position of a class that is sought.
     """
@@ -101,6 +102,7 @@ class Draft:
 
     The model's noise is its own, which comes on top of those. Only a kernel has a `prior_variance`.
     `n_fitted` counts the widths that the labels have set. Each label gets its `noise_shares` of the model's noise.
+    The default model can also give its kernel with next to no constant term, so that the prior's mean stays as it is.
     """
 
     model: Model
@@ -112,6 +114,7 @@ class Draft:
     prior_variance: float = 0.0
     n_fitted: float = 0.0
     noise_shares: np.ndarray | float = 1.0
+    kernel_with_known_level: Callable[[], Kernel] | None = None
 
     @functools.cached_property
     def noise(self) -> float:
@@ -230,9 +233,10 @@ def _smooth(recipe: Recipe, draft: Draft, rows: np.ndarray) -> Draft:
     level, unit = level_and_unit((values[rows] if len(rows) else values) / scale.span - scale.low / scale.span)
     variance = (scale.span * unit) ** 2
     settings = family.hyperparameters(coordinates)
+    kernel_at = functools.partial(family.of_encoded_inputs, settings, survey, recipe.narrowing, earlier)
     # Each class has a mean of its own, which the constant learns.
     model = Model(
-        family.of_encoded_inputs(settings, survey, recipe.narrowing, earlier),
+        kernel_at(level=1.0),
         alpha=1 / variance,
         beta=1 / (variance * settings.noise),
         prior_mean=scale.low + scale.span * level.mean(),
@@ -248,6 +252,7 @@ def _smooth(recipe: Recipe, draft: Draft, rows: np.ndarray) -> Draft:
         draft.classes,
         prior_variance,
         n_fitted_widths(coordinates),
+        kernel_with_known_level=functools.partial(kernel_at, level=KNOWN_LEVEL),
     )
 
 

@@ -22,7 +22,7 @@ from .._runtime.inputs import Data, default_float
 from .._runtime.pytree import replace
 from .._survey.survey import stable_sample
 from ..basis import Basis, Identity
-from ..kernels import Composed
+from ..kernels import Composed, Kernel
 from .constants import CALIBRATING_ROWS, OPTIMISM, PROCESS_ROWS
 from .draft import Capacity, Draft, Recipe, in_float64
 from .scale import Scale
@@ -151,6 +151,15 @@ class Output:
                 jax.device_put(np.asarray(np.asarray(own) / inflation, own.dtype)) for own in (model.alpha, model.beta)
             )
         return self.with_model(replace(model, alpha=alpha, beta=beta))
+
+    def reverting_to(self, level: float) -> "Output":
+        """Returns it with a mean that goes back to this level far from every label. It needs the default model."""
+        kernel_of = cast(Callable[[], Kernel], self.draft.kernel_with_known_level)
+        with in_float64():
+            changes = jax.tree.map(
+                functools.partial(_in_dtype, dtype=self.model.beta.dtype), (kernel_of(), float(level))
+            )
+        return self.given(self.factored_rows, replace(self.model, kernel=changes[0], prior_mean=changes[1]))
 
     def guided_by(self, earlier: Basis | None) -> "Output":
         with precision_for(self.model):

@@ -13,14 +13,12 @@ from ..tables._classes import Classes
 from .choice import Choice
 from .constants import (
     CLASSIFIED_ROWS,
-    LEARNING_ROWS,
     NEAR_TARGETS,
     PICKS_PER_NOVEL,
     SCREENED_ROWS,
     SCREENED_SHARE,
     SHORTLIST_ROWS,
     SKETCH_ROWS,
-    SURE_LEAD,
     UNSURE_PER_PICK,
 )
 from .eligible import Eligible
@@ -42,7 +40,7 @@ def shortlist(choice: Choice, eligible: Eligible, count: int, pending: np.ndarra
     else:
         # What is learnt about is a fair sample, and beside it are rows that are cheap or in rare groups.
         is_fair = eligible.cost is None and eligible.group is None
-        targets = np.sort(eligible.sample(LEARNING_ROWS if is_fair else SHORTLIST_ROWS // 2))
+        targets = np.sort(eligible.sample(SHORTLIST_ROWS if is_fair else SHORTLIST_ROWS // 2))
         rows = (
             targets
             if is_fair
@@ -75,8 +73,7 @@ def _least_sure(choice: Choice, eligible: Eligible, count: int) -> np.ndarray:
     source = subset(eligible.source, rows)[0]
     means = np.asarray(predict_mean(output.belief, source.rows))[: len(rows)]
     leads = cast(Classes, output.model._classes).leads(means)
-    n_unsure = np.count_nonzero(leads < SURE_LEAD)
-    size = min(int(np.clip(n_unsure, *count * np.array(UNSURE_PER_PICK))), SHORTLIST_ROWS)
+    size = min(UNSURE_PER_PICK * count, SHORTLIST_ROWS)
     unsure = eligible.best(rows, eligible.per_cost(rows, -np.log(leads + 1e-6)), size)
     if not output.model.has_kernel:
         return unsure

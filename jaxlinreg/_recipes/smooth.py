@@ -151,13 +151,13 @@ class Family:
             prior_variance=prior_variance,
         )
 
-    def _kernel(self, values: Hyperparameters, narrowing: float = 1.0) -> tuple[Kernel, Basis]:
+    def _kernel(self, values: Hyperparameters, narrowing: float = 1.0, level: float = 1.0) -> tuple[Kernel, Basis]:
         """Returns the kernel, and the basis that gives its inputs."""
         width = narrowing * values.width
         if self.is_additive is not None:
             width = width.__array_namespace__().where(self.is_additive, _BLIND, width)
         line = values.linear * Features(replace(self.line, width=values.width))
-        kernel = 1.0 + line + values.signal * Matern(width, categorical=self.categorical)
+        kernel = level + line + values.signal * Matern(width, categorical=self.categorical)
         return kernel, Identity() if values.bends is None else Bent(Identity(), *values.bends)
 
     def _earlier_kernel(self, line: Array, curve: Array) -> Kernel:
@@ -184,10 +184,10 @@ class Family:
         return prepared.between(rows, rows), unshared
 
     def of_encoded_inputs(
-        self, values: Hyperparameters, survey: Survey, narrowing: float, earlier: Basis | None
+        self, values: Hyperparameters, survey: Survey, narrowing: float, earlier: Basis | None, level: float = 1.0
     ) -> Kernel:
-        """Returns the kernel that takes the inputs as they are encoded, without the noise."""
-        kernel, basis = self._kernel(values, narrowing)
+        """Returns the kernel that takes the inputs as they are encoded. `level` is its constant's variance."""
+        kernel, basis = self._kernel(values, narrowing, level)
         kernel = Composed(kernel, survey.of_encoded_inputs(basis))
         if earlier is not None and values.earlier is not None:
             kernel += Composed(self._earlier_kernel(*values.earlier), earlier)
@@ -199,6 +199,6 @@ class Family:
 
 
 def n_fitted_widths(coordinates: np.ndarray) -> float:
-    """Returns about how many widths the labels have set: their squared distance from the prior, and one each at most."""
+    """Returns about how many widths the labels have set: their squared distance from the prior, or one each."""
     own_widths = coordinates[len(COORDINATES) :]
     return min(float(own_widths @ own_widths), len(own_widths))

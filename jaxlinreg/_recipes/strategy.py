@@ -8,7 +8,7 @@ import numpy as np
 
 from .._survey.survey import Survey, skew
 from ..criteria._front import SIGNS
-from .constants import LEARNING_ROWS, SHORTLIST_ROWS
+from .constants import SHORTLIST_ROWS
 from .goal import Goal
 from .scale import bend_limits
 
@@ -39,7 +39,7 @@ _WORDS = {
     },
     "shortlist": {
         "all": "none, so every eligible row is a candidate for every pick",
-        "random": f"{LEARNING_ROWS:,} eligible rows at random, since more would only add extreme ones",
+        "random": f"{SHORTLIST_ROWS:,} eligible rows at random, since more would only add extreme ones",
         "promising": f"the {SHORTLIST_ROWS:,} most promising eligible rows, with a few at random",
         "unsure": "the rows whose two likeliest classes are closest, and a few that are unlike any label",
         "near": "the eligible rows that are nearest to the targets, and as many at random",

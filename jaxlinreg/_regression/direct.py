@@ -103,7 +103,7 @@ class Factored:
         n_slots = max(round_count(len(self.dual)), room)
         count = min(n_slots, n_covariance or n_slots)
         used = min(count, len(self.dual))
-        factor = np.eye(count, dtype=self.factor.dtype)
+        factor = _aligned_identity(count, self.factor.dtype)
         factor[:used, :used] = self.factor[:used, :used]
         x, residuals, strengths = map(np.asarray, self.observed)
         observed = Observations(
@@ -114,6 +114,15 @@ class Factored:
         if count == n_slots:
             return process
         return with_mean(process, Expansion(continued(x, n_slots), continued(self.dual, n_slots, "constant")))  # type: ignore[arg-type]
+
+
+def _aligned_identity(size: int, dtype: np.dtype) -> np.ndarray:
+    """On a CPU, JAX takes an array with no copy if it starts at a multiple of 64 bytes."""
+    memory = np.zeros(size * size + 64, dtype)
+    start = -memory.ctypes.data % 64 // dtype.itemsize
+    matrix = memory[start : start + size * size].reshape(size, size)
+    np.fill_diagonal(matrix, 1)
+    return matrix
 
 
 def _level(model: Model) -> np.ndarray:

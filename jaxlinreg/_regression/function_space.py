@@ -60,7 +60,10 @@ def expanded(kernel: Prepared, rows: Embedded, centers: Embedded, dual: Array) -
 
 @pytree
 class KernelPredictor:
-    """`trend` holds embedded rows. The prior's mean is that plus the `level`. If it `is_tiled`, the trend has rows to spare."""
+    """`trend` holds embedded rows. The prior's mean is that plus the `level`.
+
+    If it `is_tiled`, the trend has rows to spare.
+    """
 
     kernel: PosteriorKernel
     dual: Array

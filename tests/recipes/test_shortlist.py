@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxlinreg as jlr
-from benchmarks import campaigns, sweeps
+from benchmarks import campaigns, sweeps, workloads
 
 from .. import reference
 from ..problems import POOL, bowl, suggested
@@ -80,7 +80,7 @@ def test_past_the_limit_of_a_process_the_nearest_labels_stand_for_them_all(monke
 
 @pytest.mark.long
 def test_a_late_batch_takes_the_good_rows_that_are_left_where_the_labels_crowd_at_the_top():
-    x, value, y = sweeps.make_problem(2, 100_000)
+    x, value, y = workloads.make_problem(2, 100_000)
     order = np.argsort(-value)
     done = np.union1d(np.arange(200), order[:1000:2])
     new = jlr.suggest(x[done], y[done], x, 256, aim="maximize", mask=sweeps.not_in(done, len(x)))

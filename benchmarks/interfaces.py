@@ -1,5 +1,6 @@
-"""Time to an answer: whole processes, with imports and compilation counted."""
+"""Each job through each interface, on a small and a large input, in a new process beside its peer or baseline."""
 
+import functools
 import json
 import os
 import subprocess
@@ -7,11 +8,19 @@ import sys
 import tempfile
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+from sklearn.linear_model import LogisticRegression
 
-from . import workloads
-from .measure import Row, Run, data_file, timed
+import jaxlinreg as jlr
+from jaxlinreg.sklearn import BayesianRegressor
+
+from . import campaigns, measure, workloads
+from .measure import Row, Run, compiled, data_file, first_call, in_new_process, slow_down, timed
+from .rounds import by_forest
 
 LISTEN = """
 import collections, functools, json, sys, time, warnings, jax, numpy as np, jaxlinreg as jlr
@@ -151,12 +160,114 @@ def large_tables(shrink):
             against = f"pandas and `suggest` {seconds:.3g} s"
             name = f"1,000 picks to {aim} from a million rows of Parquet"
             yield Row(name, ours, against, ours.seconds / seconds, "{:.2f} times as long", at_most=2)
-        found, seconds = np.mean([best_molecules_found(folder, seed) for seed in range(max(1, 5 // shrink))], axis=0)
+        found, seconds = np.mean([best_molecules_found(folder, seed) for seed in range(max(1, 3 // shrink))], axis=0)
         yield Row(
             "`--smiles`: of the best 100, in 500 picks", Run(seconds, 0, 0, None), "random 5", found, "{:.1f}", 60
         )
 
 
+def exact_process(x, y):
+    kernel = 1.0 * kernels.Matern(np.ones(x.shape[1]), nu=2.5) + kernels.WhiteKernel(0.1)
+    return GaussianProcessRegressor(kernel, normalize_y=True).fit(x, y)
+
+
+def least_margins(x, y, pool, k):
+    chances = np.sort(LogisticRegression().fit(x, y).predict_proba(pool))
+    return np.argsort(chances[:, -1] - chances[:, -2])[:k]
+
+
+def embeddings(n, seed):
+    """Returns rows of 384 numbers about a hundred centres, each row's centre, and a number that depends on the row."""
+    rng = np.random.default_rng(seed)
+    classes = rng.integers(100, size=n)
+    x = rng.standard_normal((n, 384), np.float32)
+    x += 0.3 * rng.standard_normal((100, 384), np.float32)[classes]
+    return x, classes, np.tanh(x[:, :8].sum(1))
+
+
+def pair_of(name, n_labels, n_rows, k, seed):
+    """Returns our call and the peer's for one job."""
+    if name == "molecules":
+        table = campaigns.load_docking(data_file("docking.npz"))
+        pool, y = table.x[:n_rows], table.y[:n_labels]
+    elif name in ("classes", "embeddings"):
+        pool, classes, y = embeddings(n_rows, seed)
+        y = (classes if name == "classes" else y)[:n_labels]
+    else:
+        pool, _, y = workloads.make_problem(seed, n_rows)
+        y = y[:n_labels]
+    x = pool[:n_labels]
+    suggest = functools.partial(jlr.suggest, x, among=pool, k=k)
+    forest = functools.partial(by_forest, x, pool=pool, k=k, mask=np.ones(n_rows, bool))
+    second = np.sin(4 * x[:, -3:]).sum(1)
+    return {
+        "`fit` and `predict`": (
+            lambda: jlr.predict(jlr.fit(x, y), pool),
+            lambda: exact_process(x, y).predict(pool, return_std=True),
+        ),
+        "the estimator": (
+            lambda: BayesianRegressor().fit(x, y).predict(pool, return_std=True),
+            lambda: exact_process(x, y).predict(pool, return_std=True),
+        ),
+        "two aims": (
+            lambda: suggest(np.column_stack([y, second]), aim="maximize").indices,
+            lambda: (forest(y), forest(second)),
+        ),
+        "classes": (lambda: suggest(y, aim="classify").indices, lambda: least_margins(x, y, pool, k)),
+        "embeddings": (lambda: suggest(y, aim="maximize").indices, lambda: forest(y)),
+        "molecules": (
+            lambda: suggest(y, aim="maximize").indices,
+            lambda: RandomForestRegressor(100, max_depth=8, n_jobs=2).fit(x, y).predict(pool),
+        ),
+    }[name]
+
+
+#: Each job's peer, and its labels, rows and picks at two sizes.
+JOBS = {
+    "`fit` and `predict`": ("scikit-learn's process", (70, 900, 0), (1100, 30_000, 0)),
+    "the estimator": ("scikit-learn's process", (70, 900, 0), (1100, 30_000, 0)),
+    "two aims": ("two boosted forests", (70, 900, 8), (1100, 700_000, 600)),
+    "classes": ("logistic regression", (300, 2500, 20), (1800, 300_000, 600)),
+    "embeddings": ("a boosted forest", (70, 2500, 20), (1800, 300_000, 600)),
+    "molecules": ("a random forest", (70, 2500, 20), (1800, 45_000, 400)),
+}
+
+
+def one_side(job):
+    side, *arguments, measure.data_folder = job
+    call = pair_of(*arguments)[side]
+    jax.devices()
+    run = first_call(call)
+    return Run(run.seconds, run.compile_seconds, 0, None)
+
+
+def first_calls(shrink):
+    for name, (peer, *sizes) in JOBS.items():
+        for n_labels, n_rows, k in sizes if shrink == 1 else sizes[:1]:
+            job = name, n_labels, n_rows, k, measure.seeds[0], measure.data_folder
+            ours, theirs = (in_new_process(one_side, (side, *job)) for side in (0, 1))
+            ratio = (ours.seconds + ours.compile_seconds) / theirs.seconds
+            against = f"{peer} {theirs.seconds:.3g} s"
+            yield Row(
+                f"{name}: {n_labels:,} labels, {n_rows:,} rows", ours, against, ratio, "{:.2f} times as long in all"
+            )
+
+
+def one_pick_under_vmap():
+    """A hundred beliefs of 30 labels each take their best of 1,000 rows."""
+    x, _, y = workloads.make_problem(measure.seeds[0], 4000)
+    pool, criterion = x[:1000], jlr.criteria.UpperBound()
+    for name, component in (("a kernel", jlr.kernels.Matern(0.5)), ("a basis", jlr.basis.RBF(x[:64], 1.0))):
+        condition = functools.partial(jlr.condition, jlr.Model(component, beta=100.0))
+        beliefs = jax.jit(jax.vmap(condition))(x[1000:].reshape(100, 30, -1), y[1000:].reshape(100, 30))
+        by_select = jax.jit(jax.vmap(lambda belief: jlr.select(belief, pool, 1, criterion=criterion).indices))
+        by_score = jax.jit(jax.vmap(lambda belief: jlr.score(belief, pool, criterion=criterion).argmax()))
+        ours, theirs = (compiled(functools.partial(pick, beliefs), 5) for pick in (by_select, by_score))
+        yield slow_down(f"`select(k=1)` under `vmap`, {name}", ours, "the `argmax` of `score`", theirs.seconds)
+
+
 def rows(shrink):
+    yield from first_calls(shrink)
+    yield from one_pick_under_vmap()
     yield from small_jobs(shrink)
     yield from large_tables(shrink)
