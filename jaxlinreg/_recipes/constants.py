@@ -150,8 +150,6 @@ ROWS_PER_QUOTA = 4
 CLASSIFIED_ROWS = 49_152
 #: Each pick gets this many of the rows whose two likeliest classes are closest, so that it can be far from the others.
 UNSURE_PER_PICK = 8
-#: One row that is unlike any label joins them for this many picks, since a class with no label makes no row unsure.
-PICKS_PER_NOVEL = 8
 #: Distances are to at most this many targets, and this many rows of a shortlist, which bounds the cost of a pass.
 NEAR_TARGETS = 256
 NEAR_ROWS = 1024

@@ -14,7 +14,6 @@ from .choice import Choice
 from .constants import (
     CLASSIFIED_ROWS,
     NEAR_TARGETS,
-    PICKS_PER_NOVEL,
     SCREENED_ROWS,
     SCREENED_SHARE,
     SHORTLIST_ROWS,
@@ -74,12 +73,7 @@ def _least_sure(choice: Choice, eligible: Eligible, count: int) -> np.ndarray:
     means = np.asarray(predict_mean(output.belief, source.rows))[: len(rows)]
     leads = cast(Classes, output.model._classes).leads(means)
     size = min(UNSURE_PER_PICK * count, SHORTLIST_ROWS)
-    unsure = eligible.best(rows, eligible.per_cost(rows, -np.log(leads + 1e-6)), size)
-    if not output.model.has_kernel:
-        return unsure
-    squares = nearest(output.model, source, output.x[output.factored_rows])[: len(rows)]
-    novelty = eligible.per_cost(rows, np.log(squares.clip(1e-6)))
-    return np.union1d(unsure, eligible.best(rows, novelty, max(count // PICKS_PER_NOVEL, 1)))
+    return eligible.best(rows, eligible.per_cost(rows, -np.log(leads + 1e-6)), size)
 
 
 def _most_promising(choice: Choice, eligible: Eligible, pending: np.ndarray) -> np.ndarray:

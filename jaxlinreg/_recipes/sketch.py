@@ -19,6 +19,7 @@ from .._regression.state import Prediction, prediction_of
 from .._runtime.devices import run
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Status
+from .._runtime.types import leaf
 from .._survey.survey import stable_sample
 from ..basis import Basis
 from ..basis._core import applied, prepared
@@ -72,8 +73,8 @@ class Sketch:
         exact_weights = np.asarray(sketch.mean.plain)
         by_plain = np.zeros((len(exact_weights), 2), dual.dtype)
         by_plain[:SKETCH_FEATURES], by_centers = np.split(solution, [min(len(exact_weights), SKETCH_FEATURES)])
-        mean = Weights(exact_weights + by_plain[:, 0], by_centers[:, 0], np.int32(0))
-        deviation = Weights(by_plain[:, 1], by_centers[:, 1], np.int32(0))
+        mean = Weights(leaf(exact_weights + by_plain[:, 0]), leaf(by_centers[:, 0]), leaf(0, np.int32))
+        deviation = Weights(leaf(by_plain[:, 1]), leaf(by_centers[:, 1]), leaf(0, np.int32))
         return replace(sketch, mean=jax.device_put(mean), deviation=jax.device_put(deviation))
 
     @property

@@ -41,7 +41,7 @@ _WORDS = {
         "all": "none, so every eligible row is a candidate for every pick",
         "random": f"{SHORTLIST_ROWS:,} eligible rows at random, since more would only add extreme ones",
         "promising": f"the {SHORTLIST_ROWS:,} most promising eligible rows, with a few at random",
-        "unsure": "the rows whose two likeliest classes are closest, and a few that are unlike any label",
+        "unsure": "the rows whose two likeliest classes are closest",
         "near": "the eligible rows that are nearest to the targets, and as many at random",
         "even": "runs that fill the space evenly",
         "evolved": "runs all over the space and near the best so far, refined by an evolution strategy",

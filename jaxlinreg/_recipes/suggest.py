@@ -196,6 +196,8 @@ def suggest(
         strategy = decide(situation)
 
         has_shortlist = isinstance(domain, InPool) and domain.count > SHORTLIST_ROWS and strategy.shortlist != "all"
+        # A process with room has no reverse-mode derivative, which a criterion that reads the belief might take.
+        has_room = has_shortlist and (given is None or type(innermost(given)).describe is Criterion.describe)
         is_local = strategy.model == "local"
         prior, n_tuned = (SPACE_PRIOR, SPACE_TUNING_ROWS) if is_local else (Hyperprior(), POOL_TUNING_ROWS)
         found = survey(inputs[is_usable], domain.summary(), domain.schema, takes_missing, seed)
@@ -208,7 +210,7 @@ def suggest(
             prior=prior,
             n_tuned=n_tuned,
             dtype=working_dtype(inputs, None if labels.classes else labels.columns) if has_runs else working_dtype(),
-            capacity=Capacity(PROCESS_ROWS, SUGGEST_LEFT_OUT_ROWS, _room(len(inputs), k) if has_shortlist else 0),
+            capacity=Capacity(PROCESS_ROWS, SUGGEST_LEFT_OUT_ROWS, _room(len(inputs), k) if has_room else 0),
             # A search's labels crowd at the top, and the few others say most about which inputs matter.
             n_from_each_half=n_tuned // 8 if goal.aims else 0,
             n_more=len(waiting) + k,

@@ -19,6 +19,7 @@ from .._runtime.inputs import round_count
 from .._runtime.padding import continued
 from .._runtime.pytree import replace
 from .._runtime.status import Fault, Status
+from .._runtime.types import leaf
 from ..kernels._core import Kernel, Prepared
 from .model import Model
 from .posterior_kernel import rounding_of
@@ -51,10 +52,12 @@ def _tiles(
 
 @dataclasses.dataclass(frozen=True)
 class Factored:
-    """A model's observations, the upper Cholesky factor of I + sKs, and the mean's dual weights, in NumPy's arrays."""
+    """The parts of a model's `Observations`, the upper Cholesky factor of I + sKs, and the mean's dual weights."""
 
     model: Model
-    observed: Observations
+    x: np.ndarray
+    residuals: np.ndarray
+    strengths: np.ndarray
     factor: np.ndarray
     dual: np.ndarray
 
@@ -86,7 +89,7 @@ class Factored:
         if failure or not (np.square(lower.diagonal()) >= 1 - rounding_of(diagonal)).all():
             Status.clean(dtype).flag(True, Fault.INDEFINITE).report()
         solved = scipy.linalg.cho_solve((lower, True), (residuals.T * strengths).T, check_finite=False)
-        return cls(model, Observations(x, residuals, strengths), lower.T, (solved.T * strengths).T)  # type: ignore[arg-type]
+        return cls(model, x, residuals, strengths, lower.T, (solved.T * strengths).T)
 
     def left_out_errors(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the last labels' errors given all the others, and those errors' variances.
@@ -95,7 +98,7 @@ class Factored:
         """
         corner = self.factor[-count:, -count:]
         inverse = scipy.linalg.get_lapack_funcs("trtri", dtype=corner.dtype)(corner.T, lower=True)[0]
-        precisions = np.square(inverse).sum(0, dtype=float) * np.square(self.observed.strengths[-count:], dtype=float)
+        precisions = np.square(inverse).sum(0, dtype=float) * np.square(self.strengths[-count:], dtype=float)
         return (self.dual[-count:].T / precisions).T, 1 / (float(self.model.alpha) * precisions)
 
     def process(self, room: int = 0, n_covariance: int | None = None) -> Process:
@@ -105,15 +108,18 @@ class Factored:
         used = min(count, len(self.dual))
         factor = _aligned_identity(count, self.factor.dtype)
         factor[:used, :used] = self.factor[:used, :used]
-        x, residuals, strengths = map(np.asarray, self.observed)
-        observed = Observations(
-            continued(x, count), continued(residuals, count, "constant"), continued(strengths, count, "constant")
-        )  # type: ignore[arg-type]
-        arrays = jax.device_put((np.True_, observed, factor, continued(self.dual, count, "constant")))
-        process = Process(self.model, *arrays, None, Slots(count, is_tiled=n_slots == room and count % TILE == 0))
+        x = continued(self.x, count)
+        residuals, strengths, dual = (
+            continued(rows, count, "constant") for rows in (self.residuals, self.strengths, self.dual)
+        )
+        observed = Observations(leaf(x), leaf(residuals), leaf(strengths))
+        slots = Slots(count, is_tiled=n_slots == room and count % TILE == 0)
+        process = Process(self.model, leaf(True), observed, leaf(factor), leaf(dual), None, slots)
+        process = replace(jax.device_put(replace(process, model=None)), model=self.model)
         if count == n_slots:
             return process
-        return with_mean(process, Expansion(continued(x, n_slots), continued(self.dual, n_slots, "constant")))  # type: ignore[arg-type]
+        mean = Expansion(leaf(continued(self.x, n_slots)), leaf(continued(self.dual, n_slots, "constant")))
+        return with_mean(process, mean)
 
 
 def _aligned_identity(size: int, dtype: np.dtype) -> np.ndarray:
@@ -138,9 +144,11 @@ def expecting(process: Process, x: np.ndarray) -> Process:
     model, x = process.model, x.astype(process._dual.dtype)
     observed = [np.asarray(part)[: process._n_rows] for part in process._observed]
     residuals = (means_of(replace(process, _trend=None), x) - _level(model)).astype(x.dtype)
-    joined = map(np.concatenate, zip(observed, (x, residuals, _strengths(model, np.ones(len(x)))), strict=True))
+    x, residuals, strengths = map(
+        np.concatenate, zip(observed, (x, residuals, _strengths(model, np.ones(len(x)))), strict=True)
+    )
     room = process._slots.count if process._slots.is_tiled else 0
-    return replace(Factored._of(model, *joined, room).process(room), _trend=process._trend)  # type: ignore[call-arg]
+    return replace(Factored._of(model, x, residuals, strengths, room).process(room), _trend=process._trend)
 
 
 def _covariances(process: Process, x: np.ndarray, centers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -109,7 +109,7 @@ def run(
     # Flattening a model costs more than a small program does, so it is done once, and the program takes the leaves.
     leaves, structure = jax.tree.flatten((shared, rows))
     leaves = off_the_tpu(leaves)
-    first_of_rows = next(iter(leaves[structure.children()[0].num_leaves :]), None)
+    first_of_rows = next(iter(leaves[len(leaves) - len(jax.tree.leaves(rows)) :]), None)
     mesh, axes = _layout(leaves, first_of_rows)
     program = _Program(kernel, tuple(options.items()), per_row, mesh, axes, target_of(leaves), structure)
     shapes = tuple((getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves)

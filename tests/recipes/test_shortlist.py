@@ -85,3 +85,18 @@ def test_a_late_batch_takes_the_good_rows_that_are_left_where_the_labels_crowd_a
     done = np.union1d(np.arange(200), order[:1000:2])
     new = jlr.suggest(x[done], y[done], x, 256, aim="maximize", mask=sweeps.not_in(done, len(x)))
     assert np.isin(new.indices, order[:2000]).mean() > 0.7
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("aim", ["maximize", "learn"])
+def test_a_campaign_with_little_noise_compiles_once_and_reports_exactly(rng, compilations, aim):
+    pool = rng.random((40_000, 2), np.float32)
+    y = (bowl(pool) + 1e-3 * rng.normal(size=len(pool))).astype(np.float32)
+    rows = np.arange(100)
+    for number in range(3):
+        compilations.clear()
+        new = jlr.suggest(pool[rows], y[rows], pool, 300, aim=aim, mask=sweeps.not_in(rows, len(pool)))
+        assert bool(compilations) == (number == 0)
+        rows = np.append(rows, new.indices)
+    # The floor under the noise of the picks' model is over ten times the real deviation.
+    assert np.abs(new.prediction - bowl(new.x)).max() < 3e-3 and np.median(new.high - new.low) < 6e-3
