@@ -220,7 +220,7 @@ def _smooth(recipe: Recipe, draft: Draft, rows: np.ndarray) -> Draft:
         prior = prior.knowing_noise(float(np.median(draft.known_noise) / labels.std()))
     family = Family.of(survey, prior, recipe.additive, floor, 0 if earlier is None else earlier.n_tasks)
     coordinates = family.coordinates()
-    scale = Scale(labels.min(), np.ptp(labels) or abs(labels.min()) or 1.0)
+    scale = Scale(labels.min(), float(np.ptp(labels) or abs(labels.min()) or 1.0))
     if len(rows):
         z = survey.standardised(draft.x[rows])
         shares = (labels[rows] - scale.low) / scale.span

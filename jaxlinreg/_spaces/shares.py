@@ -101,4 +101,4 @@ def _stand_in(kind: Parameter) -> float:
         return next((code for code, value in enumerate(kind.values) if value is None), ABSENT)
     given, shares = _knots(kind)
     middle = np.interp(0.5, shares, given)
-    return np.exp(middle) if getattr(kind, "log", False) else middle
+    return float(np.exp(middle) if getattr(kind, "log", False) else middle)

@@ -110,7 +110,7 @@ def test_pending_runs_repeats_and_outliers(command, tables):
     assert frame(output).row.tolist() == first.row[2:].tolist()
     command(f"{SELECT} -k 169", error="169 picks, but only 168 of the 200")
     runs.to_csv("runs.csv", index=False)
-    pool.loc[77] = [900, 3]
+    pool.loc[77] = [9999, 3]
     pool.to_csv("pool.csv", index=False)
     output, messages = command(f"{SELECT} -k 5 --criterion variance --repeats")
     assert 78 not in frame(output).row.tolist() and "78" in messages
