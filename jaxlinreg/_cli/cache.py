@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import warnings
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -49,30 +50,37 @@ def _trim(folder: Path) -> None:
                 path.unlink()
 
 
+def _checksums(folder: Path) -> Iterator[tuple[Path, bytes]]:
+    for path in filter(Path.is_file, folder.iterdir()):
+        yield path, os.fsencode(f"{path.name}:{zlib.crc32(path.read_bytes())}")
+
+
+def _remove_damaged(folder: Path, record: Path) -> None:
+    """Remove the programs whose checksums are not on record, since JAX might run a damaged one."""
+    with contextlib.suppress(OSError):
+        known = set(record.read_bytes().split()) if record.exists() else set()
+        for path, checksum in _checksums(folder):
+            if checksum not in known:
+                path.unlink(missing_ok=True)
+
+
 @contextlib.contextmanager
 def keeping_compiled_programs(wanted: bool) -> Iterator[None]:
-    """JAX compiles afresh when an entry is damaged, but never replaces it. So a warning of that empties the folder."""
+    """Turn the cache on for a run, and afterwards trim it and record its checksums."""
     if not wanted or os.environ.get("JAXLINREG_NO_CACHE") or (folder := _private_folder()) is None:
         yield
         return
     import jax
 
+    record = folder.with_name(f"{folder.name}.checksums")
+    _remove_damaged(folder, record)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    show = warnings.showwarning
-    damaged = list[object]()
-
-    def noticing(message: Warning | str, *details: object) -> None:
-        if "persistent compilation cache" not in str(message):
-            show(message, *details)  # type: ignore[arg-type]
-        elif "reading" in str(message) and not damaged:
-            damaged.append(message)
-            with contextlib.suppress(OSError):
-                for path in filter(Path.is_file, folder.iterdir()):
-                    path.unlink()
-
-    warnings.showwarning = noticing  # type: ignore[assignment]
+    # JAX compiles afresh if it cannot read a program, as when another run is still writing it.
+    warnings.filterwarnings("ignore", ".*persistent compilation cache")
     try:
         yield
     finally:
         _trim(folder)
+        with contextlib.suppress(OSError):
+            record.write_bytes(b"\n".join(checksum for _, checksum in _checksums(folder)))

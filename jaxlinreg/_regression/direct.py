@@ -65,7 +65,8 @@ class Factored:
     def of(cls, model: Model, x: np.ndarray, y: np.ndarray, noise_scale: np.ndarray, room: int = 0) -> "Factored":
         """Row i has the noise variance noise_scale[i] / β. One program serves any number of rows up to `room`."""
         dtype = model.beta.dtype
-        residuals = (y - _level(model)).astype(dtype)
+        # These round as those of `condition` do, so that `refuse_seen_rows` knows the labels again.
+        residuals = y.astype(dtype) - _level(model).astype(dtype)
         return cls._of(model, x.astype(dtype), residuals, _strengths(model, noise_scale), room)
 
     @classmethod
