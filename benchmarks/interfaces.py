@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import jax
@@ -189,7 +190,8 @@ def pair_of(name, n_labels, n_rows, k, seed):
     """Returns our call and the peer's for one job."""
     if name == "molecules":
         table = campaigns.load_docking(data_file("docking.npz"))
-        pool, y = table.x[:n_rows], table.y[:n_labels]
+        order = np.random.default_rng(seed).permutation(len(table.y))  # the file is sorted by score
+        pool, y = table.x[order[:n_rows]], table.y[order[:n_labels]]
     elif name in ("classes", "embeddings"):
         pool, classes, y = embeddings(n_rows, seed)
         y = (classes if name == "classes" else y)[:n_labels]
@@ -206,7 +208,7 @@ def pair_of(name, n_labels, n_rows, k, seed):
             lambda: exact_process(x, y).predict(pool, return_std=True),
         ),
         "the estimator": (
-            lambda: BayesianRegressor().fit(x, y).predict(pool, return_std=True),
+            lambda: BayesianRegressor("auto").fit(x, y).predict(pool, return_std=True),
             lambda: exact_process(x, y).predict(pool, return_std=True),
         ),
         "two aims": (
@@ -237,7 +239,8 @@ def one_side(job):
     side, *arguments, measure.data_folder = job
     call = pair_of(*arguments)[side]
     jax.devices()
-    run = first_call(call)
+    with warnings.catch_warnings(action="ignore"):
+        run = first_call(call)
     return Run(run.seconds, run.compile_seconds, 0, None)
 
 

@@ -16,7 +16,7 @@ from jaxlinreg._cli import arguments
 from .reference import ROOT
 
 LAYERS = [
-    {"_runtime", "_files"},
+    {"_runtime", "_files", "_chemistry"},
     {"_linalg"},
     {"tables"},
     {"basis", "gaussian"},

@@ -17,6 +17,7 @@ from .interrupts import interruptibly
 from .messages import UserError, say
 
 _EXTRAS = ("pandas", "openpyxl", "pyarrow", "matplotlib")
+_CHEMISTRY = ("rdkit", "joblib")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,9 +50,10 @@ def _run(options: argparse.Namespace, cached: bool) -> int:
                 command.run(options, outputs)
         return 0
     except ModuleNotFoundError as error:
-        if (error.name or "").split(".")[0] not in (*_EXTRAS, "rdkit"):
+        package = (error.name or "").split(".")[0]
+        if package not in _EXTRAS + _CHEMISTRY:
             raise
-        wanted = "rdkit" if error.name == "rdkit" else " ".join(_EXTRAS)
+        wanted = " ".join(_CHEMISTRY if package in _CHEMISTRY else _EXTRAS)
         say(f"error: The command needs {error.name}. Install it with: python -m pip install {wanted}")
     except BrokenPipeError:  # the reader, such as head, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,10 +1,6 @@
 """Molecules and aligned sequences as inputs."""
 
-import hashlib
-import itertools
-import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,14 +9,10 @@ from .._runtime.inputs import as_count
 from .._runtime.progress import stage, tick
 from ._cells import columns_of, has_names, spelling
 
-if TYPE_CHECKING:
-    from rdkit.Chem import Mol
-
 MAX_ENTRIES = 2**33
-# InChI cannot write an attachment point, so an element that no sample holds stands for it.
-_STAND_IN = 104
-# The shapes of a stereocentre that InChI leaves out.
-_COORDINATION_SHAPES = ("CHI_SQUAREPLANAR", "CHI_TRIGONALBIPYRAMIDAL", "CHI_OCTAHEDRAL")
+# A worker is handed this many molecules at a time, and is only worth starting for several such batches.
+_BATCH = 256
+_LEAST_PER_WORKER = 2048
 
 
 def _texts(values: Iterable[str], what: str) -> list[str]:
@@ -58,7 +50,12 @@ def sites(sequences: Iterable[str]) -> np.ndarray:
 
 
 def fingerprints(
-    smiles: Iterable[str], *, kind: str = "atom-pair", n_bits: int = 2048, distinct: bool | str = "isomer"
+    smiles: Iterable[str],
+    *,
+    kind: str = "atom-pair",
+    n_bits: int = 2048,
+    distinct: bool | str = "isomer",
+    n_jobs: int = -1,
 ) -> np.ndarray:
     """RDKit's hashed fingerprint of each molecule, as bits in bytes, (n, n_bits). It needs the `chem` extra.
 
@@ -71,130 +68,54 @@ def fingerprints(
             atropisomer or numbered attachment points. "inchi" is always the InChI. True is always the canonical
             SMILES. Canonical SMILES can change with RDKit's version. False sets none, so mirror images, salts of
             different metals and chains of different lengths can get the same bits, which brings a warning.
+        n_jobs: the most processes that share a long list, or -1 for one on each core.
     """
     try:
-        from rdkit import Chem, rdBase
-        from rdkit.Chem import rdFingerprintGenerator as generators
+        import joblib
+
+        from .._chemistry import fingerprint_batch
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError("Fingerprints need RDKit: pip install 'jaxlinreg[chem]'", name="rdkit") from error
+        message = "Fingerprints need RDKit and joblib: pip install 'jaxlinreg[chem]'"
+        raise ModuleNotFoundError(message, name=error.name) from error
 
     if kind not in ("atom-pair", "morgan"):
         raise ValueError(f'Expected a kind of "atom-pair" or "morgan"; got {kind!r}.')
     if distinct not in ("isomer", "inchi", True, False):
         raise ValueError(f'Expected "isomer", "inchi", True or False for distinct; got {distinct!r}.')
 
-    def name_of(molecule: "Mol", text: str) -> str:
-        if distinct == "isomer":
-            return _isomer_name(molecule, text)
-        return _inchi(molecule) if distinct == "inchi" else Chem.MolToSmiles(molecule)
-
     texts = _texts(smiles, "SMILES")
     n_bits = as_count(n_bits, "n_bits", 8)
     if len(texts) * n_bits > MAX_ENTRIES:
         raise ValueError(f"{len(texts):,} × {n_bits:,} bits is over the limit of {MAX_ENTRIES:,}. Write them in parts.")
-    if kind == "morgan":
-        generator = generators.GetMorganGenerator(radius=2, fpSize=n_bits)
-    else:
-        generator = generators.GetAtomPairGenerator(minDistance=1, maxDistance=3, fpSize=n_bits)
+    n_workers = max(min(joblib.effective_n_jobs(n_jobs), len(texts) // _LEAST_PER_WORKER), 1)
+    batches = [slice(start, start + _BATCH) for start in range(0, len(texts), _BATCH)]
     bits = np.zeros((len(texts), n_bits), np.uint8)
-    bad = []
-    with rdBase.BlockLogs(), stage("Fingerprints", len(texts)):
-        for row, text in enumerate(texts):
-            # RDKit would take whatever follows a space or a letter that it does not know for a name.
-            molecule = Chem.MolFromSmiles(text) if re.fullmatch(r"[!-~]+( +\|[ -~]*\|)?", text) else None
-            if molecule is None:
-                bad.append(row)
-                continue
-            bits[row] = generator.GetFingerprintAsNumPy(molecule)
-            if distinct:
-                digest = hashlib.blake2s(name_of(molecule, text).encode(), digest_size=16).digest()
-                bits[row, np.frombuffer(digest, "<u4") % n_bits] = 1
-            tick()
-        if bad:
-            shown = repr(texts[bad[0]][:100])
-            others = f" Nor are rows {bad[1:20]}, of {len(bad):,} in all." * (len(bad) > 1)
-            message = f"Row {bad[0]} of the SMILES, {shown}, is not a molecule. Correct it or remove it."
-            raise RowError(message + others, bad, f"{shown} is not a molecule")
-        _warn_of_merged(texts, bits)
+    is_molecule = np.zeros(len(texts), bool)
+    with stage("Fingerprints", len(texts)):
+        # RDKit holds the interpreter's lock, so the workers are processes.
+        results = joblib.Parallel(n_workers, return_as="generator")(
+            joblib.delayed(fingerprint_batch)(texts[rows], kind, n_bits, distinct) for rows in batches
+        )
+        for rows, result in zip(batches, results, strict=True):
+            bits[rows], is_molecule[rows] = result
+            tick(min(rows.stop, len(texts)))
+    if bad := np.flatnonzero(~is_molecule).tolist():
+        shown = repr(texts[bad[0]][:100])
+        others = f" Nor are rows {bad[1:20]}, of {len(bad):,} in all." * (len(bad) > 1)
+        message = f"Row {bad[0]} of the SMILES, {shown}, is not a molecule. Correct it or remove it."
+        raise RowError(message + others, bad, f"{shown} is not a molecule")
+    _warn_of_merged(texts, bits)
     return bits
 
 
-def _inchi(molecule: "Mol") -> str:
-    """With hydrogens and metals where they are drawn, so that tautomers and complexes differ too."""
-    from rdkit import Chem
-
-    molecule = Chem.Mol(molecule)
-    for (position,) in molecule.GetSubstructMatches(Chem.MolFromSmarts("[#0]"), maxMatches=molecule.GetNumAtoms()):
-        molecule.GetAtomWithIdx(position).SetAtomicNum(_STAND_IN)
-    return Chem.MolToInchi(molecule, options="-FixedH -RecMet -LargeMolecules", logLevel=None)
-
-
-def _isomer_name(molecule: "Mol", smiles: str) -> str:
-    """A name that all spellings of a molecule share, and no other molecule has.
-
-    InChI comes first, since it does not depend on RDKit's version. It is empty for a bond that InChI lacks.
-    """
-    # Walking over the atoms is slow, and each of those features needs one of these marks.
-    if re.search(r"@[STO]|\||\*|#0", smiles) and _has_more_than_inchi_holds(molecule):
-        return _canonical_cxsmiles(molecule)
-    return _inchi(molecule) or _canonical_cxsmiles(molecule)
-
-
-def _has_more_than_inchi_holds(molecule: "Mol") -> bool:
-    """Whether the molecule has a feature that InChI would drop without a word."""
-    atoms = list(molecule.GetAtoms())
-    return (
-        any(atom.GetChiralTag().name in _COORDINATION_SHAPES for atom in atoms)
-        or any(group.GetGroupType().name != "STEREO_ABSOLUTE" for group in molecule.GetStereoGroups())
-        or any(bond.GetStereo().name.startswith("STEREOATROP") for bond in molecule.GetBonds())
-        or len({atom.GetAtomMapNum() for atom in atoms if atom.GetAtomicNum() == 0}) > 1
-    )
-
-
-def _canonical_cxsmiles(molecule: "Mol") -> str:
-    """RDKit's canonical SMILES, with the extensions for racemates, atropisomers and dative bonds.
-
-    RDKit writes one complex in several ways if some of its ligands are alike. Numbering the donor atoms breaks those
-    ties, and the least text over all such numberings does not depend on how the complex was spelt.
-    """
-    from rdkit import Chem
-
-    molecule = Chem.Mol(molecule)
-    for atom in molecule.GetAtoms():
-        if atom.GetAtomicNum():  # only an attachment point's number is part of the structure
-            atom.SetAtomMapNum(0)
-    ranks = list(Chem.CanonicalRankAtoms(molecule, breakTies=False, includeChirality=False))
-    numberings = [
-        donors
-        for centre in molecule.GetAtoms()
-        if centre.GetChiralTag().name in _COORDINATION_SHAPES
-        for donors in itertools.permutations(atom.GetIdx() for atom in centre.GetNeighbors())
-        if all(ranks[first] <= ranks[second] for first, second in itertools.pairwise(donors))
-    ]
-    fields = Chem.CXSmilesFields
-    extensions = fields.CX_ENHANCEDSTEREO | fields.CX_BOND_ATROPISOMER | fields.CX_COORDINATE_BONDS
-
-    def written(donors: tuple[int, ...]) -> str:
-        numbered = Chem.Mol(molecule)
-        for number, position in enumerate(donors, 1):
-            atom = numbered.GetAtomWithIdx(position)
-            atom.SetAtomMapNum(10 * atom.GetAtomMapNum() + number)  # an attachment point keeps its own number too
-        return Chem.MolToCXSmiles(numbered, Chem.SmilesWriteParams(), extensions)
-
-    return min(map(written, numberings or [()]))
-
-
 def _warn_of_merged(texts: list[str], bits: np.ndarray) -> None:
-    from rdkit import Chem
-
-    def canonical(text: str) -> str:
-        return _canonical_cxsmiles(Chem.MolFromSmiles(text))
+    from .._chemistry import are_one_molecule
 
     firsts: dict[bytes, str] = {}
     pairs = {
         (firsts.setdefault(row.tobytes(), text), text) for row, text in zip(np.packbits(bits, 1), texts, strict=True)
     }
-    if merged := sorted(pair for pair in pairs if pair[0] != pair[1] and canonical(pair[0]) != canonical(pair[1])):
+    if merged := sorted(pair for pair in pairs if pair[0] != pair[1] and not are_one_molecule(*pair)):
         warn(
             f"{len(merged):,} molecules get the same bits as a different one, such as {merged[0][1][:100]!r} and "
             f"{merged[0][0][:100]!r}, so a model cannot tell them apart. Leave distinct out, or pass more n_bits.",

@@ -111,3 +111,14 @@ def test_inchi_alone_keeps_its_bits_and_warns_of_what_it_merges():
             assert np.array_equal(*fingerprints([ISOMERS[name][0] for name in pair], distinct="inchi"))
     ordinary = [text for pair in TWINS for text in pair]
     np.testing.assert_array_equal(fingerprints(ordinary), fingerprints(ordinary, distinct="inchi"))
+
+
+@pytest.mark.slow
+def test_worker_processes_keep_the_order_of_a_long_list_and_name_its_bad_rows():
+    smiles = [f"[{1 + number // 30}CH3]{'C' * (number % 30)}O" for number in range(4200)]
+    bits = fingerprints(smiles, n_jobs=2)
+    for row in (0, 255, 256, 2100, 4199):
+        np.testing.assert_array_equal(bits[row], fingerprints([smiles[row]])[0])
+    smiles[300] = smiles[4100] = "C1C"
+    with pytest.raises(ValueError, match=r"Row 300 .* Nor are rows \[4100\]"):
+        fingerprints(smiles, n_jobs=2)
