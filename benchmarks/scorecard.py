@@ -223,7 +223,7 @@ def as_text(column):
     mean, error = mean_and_error(column)
     if column.name in RATIOS:
         mean, error = np.exp(mean), np.exp(mean) * error
-    return f"{mean:.4g} ± {error:.2g}"
+    return f"{mean:.4g} ± {float(f'{error:.2g}'):g}"
 
 
 def rows(shrink):
