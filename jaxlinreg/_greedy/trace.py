@@ -215,13 +215,15 @@ def _select(task: Task, plan: BlockPlan) -> State[tuple[TraceOutput, ...]]:
     pool, rows = task.pool, task.rows
     plan = plan.for_proposals(len(pool), pool.space.m)
     first, status = _begin(task, plan.block)
+    passes = unmixed(pool)
+    # A basis's constant matrix folds into a block's directions whatever the root, but into a whitener only if dense.
     is_dense = all(isinstance(output.root, DenseRoot) for output in first)
-    passes = unmixed(pool) if is_dense else (pool, None)
+    whitening = passes if is_dense else (pool, None)
 
     def one_epoch(state: State[tuple[TraceOutput, ...]]) -> State[tuple[TraceOutput, ...]]:
         outputs, status = pool.call(_renewed, state.own, first, state.status)
-        outputs, whiteners, status = _weighed(task, passes, outputs, status)
-        terms = passes[0].map(_fresh_terms, (outputs, whiteners))
+        outputs, whiteners, status = _weighed(task, whitening, outputs, status)
+        terms = whitening[0].map(_fresh_terms, (outputs, whiteners))
         status, peaks = pool.call(_checked, status, rows, state.free, terms)
         copies = None if pool.proposing_size(plan) == len(pool) else earlier_copies(task, terms.gain)
         epoch = Epoch(outputs, terms, terms, leaf(True))

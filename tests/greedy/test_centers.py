@@ -8,6 +8,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from sklearn.gaussian_process import kernels as peer
 
 import jaxlinreg as jlr
+from jaxlinreg._greedy import pool as pools
 from jaxlinreg.criteria import IOptimal, Thompson
 from jaxlinreg.kernels import Composed, Matern
 
@@ -108,3 +109,14 @@ def test_a_pool_of_copies_is_scored_exactly_although_its_centres_are_all_alike(h
         variance = float(jlr.predict(belief, [row]).latent_variance[0])
         scores = jlr.score(belief, np.full(5000, row), criterion=IOptimal())
         np.testing.assert_allclose(scores, variance**2 / (variance + NOISE), rtol=0.01)
+
+
+def test_i_optimal_picks_the_same_rows_when_their_features_are_too_many_to_keep(x64, rng, monkeypatch):
+    x = rng.random((6000, 3))
+    belief = jlr.condition(jlr.Model(Matern(0.3), beta=1 / NOISE), x[:20], np.sin(4 * x[:20]).sum(1))
+    kept = jlr.select(belief, x, 40, criterion=IOptimal())
+    monkeypatch.setattr(pools, "_KEPT_ENTRIES", 0)
+    jax.clear_caches()
+    remade = jlr.select(belief, x, 40, criterion=IOptimal())
+    np.testing.assert_array_equal(remade.indices, kept.indices)
+    np.testing.assert_allclose(remade.scores, kept.scores, rtol=1e-6)
