@@ -7,6 +7,7 @@ from sklearn.linear_model import BayesianRidge
 
 import jaxlinreg as jlr
 from benchmarks import sweeps
+from jaxlinreg._recipes import most_probable, smooth
 
 from .. import reference
 from ..problems import POOL, Y, bowl, problem, truth
@@ -124,3 +125,16 @@ def test_the_few_columns_that_matter_are_found_among_hundreds(rng):
     y = np.sin(5 * x[:, :4]).sum(1) + 0.1 * rng.normal(size=900)
     ours = rms(jlr.predict_mean(jlr.fit(x[:500], y[:500]), x[500:]) - y[500:])
     assert ours < 0.5 * rms(BayesianRidge().fit(x[:500], y[:500]).predict(x[500:]) - y[500:])
+
+
+@pytest.mark.slow
+def test_the_gradient_is_right_where_skewed_inputs_are_bent_least(x64, rng, monkeypatch):
+    posteriors = []
+    monkeypatch.setattr(most_probable._Posterior, "descend", lambda self, start: posteriors.append(self) or start)
+    x = rng.lognormal(size=(60, 2))
+    jlr.fit(x, np.sin(x).sum(1))
+    posterior, position = posteriors[0], smooth.COORDINATES.index("input_bend")
+    direction = np.eye(len(posterior.bounds))[position]
+    least = posterior.bounds[position, 0]
+    at_bound, inside = (posterior.evaluate(bend * direction)[0] for bend in (least, least + 1e-5))
+    assert at_bound.gradient[position] == pytest.approx((inside.value - at_bound.value) / 1e-5, rel=0.01)
