@@ -50,7 +50,7 @@ def _name(molecule: Chem.Mol, smiles: str, distinct: bool | str) -> str:
 
 
 def _inchi(molecule: Chem.Mol) -> str:
-    """With hydrogens and metals where they are drawn, so that tautomers and complexes differ too."""
+    """Write the InChI with hydrogens and metals where they are drawn, so that tautomers and complexes differ."""
     molecule = Chem.Mol(molecule)
     for (position,) in molecule.GetSubstructMatches(_ATTACHMENT_POINT, maxMatches=molecule.GetNumAtoms()):
         molecule.GetAtomWithIdx(position).SetAtomicNum(_STAND_IN)
@@ -58,7 +58,7 @@ def _inchi(molecule: Chem.Mol) -> str:
 
 
 def _isomer_name(molecule: Chem.Mol, smiles: str) -> str:
-    """A name that all spellings of a molecule share, and no other molecule has.
+    """Return a name that all spellings of a molecule share, and no other molecule has.
 
     InChI comes first, since it does not depend on RDKit's version. It is empty for a bond that InChI lacks.
     """
@@ -69,7 +69,7 @@ def _isomer_name(molecule: Chem.Mol, smiles: str) -> str:
 
 
 def _has_more_than_inchi_holds(molecule: Chem.Mol) -> bool:
-    """Whether the molecule has a feature that InChI would drop without a word."""
+    """Say whether the molecule has a feature that InChI would drop without a word."""
     atoms = list(molecule.GetAtoms())
     return (
         any(atom.GetChiralTag().name in _COORDINATION_SHAPES for atom in atoms)
@@ -80,7 +80,7 @@ def _has_more_than_inchi_holds(molecule: Chem.Mol) -> bool:
 
 
 def _canonical_cxsmiles(molecule: Chem.Mol) -> str:
-    """RDKit's canonical SMILES, with the extensions for racemates, atropisomers and dative bonds.
+    """Write RDKit's canonical SMILES, with the extensions for racemates, atropisomers and dative bonds.
 
     RDKit writes one complex in several ways if some of its ligands are alike. Numbering the donor atoms breaks those
     ties, and the least text over all such numberings does not depend on how the complex was spelt.

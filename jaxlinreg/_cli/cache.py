@@ -50,18 +50,21 @@ def _trim(folder: Path) -> None:
                 path.unlink()
 
 
-def _checksums(folder: Path) -> Iterator[tuple[Path, bytes]]:
-    for path in filter(Path.is_file, folder.iterdir()):
-        yield path, os.fsencode(f"{path.name}:{zlib.crc32(path.read_bytes())}")
+def _checksum(path: Path) -> bytes:
+    return os.fsencode(f"{path.name}:{zlib.crc32(path.read_bytes())}")
 
 
-def _remove_damaged(folder: Path, record: Path) -> None:
-    """Remove the programs whose checksums are not on record, since JAX might run a damaged one."""
+def _remove_damaged(folder: Path, record: Path) -> dict[Path, bytes]:
+    """Remove the programs whose checksums are not on record, which JAX might run, and return the others' checksums."""
+    sound = {}
     with contextlib.suppress(OSError):
         known = set(record.read_bytes().split()) if record.exists() else set()
-        for path, checksum in _checksums(folder):
-            if checksum not in known:
+        for path in filter(Path.is_file, folder.iterdir()):
+            if (checksum := _checksum(path)) in known:
+                sound[path] = checksum
+            else:
                 path.unlink(missing_ok=True)
+    return sound
 
 
 @contextlib.contextmanager
@@ -73,7 +76,7 @@ def keeping_compiled_programs(wanted: bool) -> Iterator[None]:
     import jax
 
     record = folder.with_name(f"{folder.name}.checksums")
-    _remove_damaged(folder, record)
+    sound = _remove_damaged(folder, record)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # JAX compiles afresh if it cannot read a program, as when another run is still writing it.
@@ -83,4 +86,5 @@ def keeping_compiled_programs(wanted: bool) -> Iterator[None]:
     finally:
         _trim(folder)
         with contextlib.suppress(OSError):
-            record.write_bytes(b"\n".join(checksum for _, checksum in _checksums(folder)))
+            programs = filter(Path.is_file, folder.iterdir())
+            record.write_bytes(b"\n".join(sound.get(path) or _checksum(path) for path in programs))

@@ -119,8 +119,7 @@ class Family:
     def bounds(self) -> np.ndarray:
         """Returns the least and the greatest value of each coordinate, (p, 2)."""
         bounds = np.full((len(self.log_means), 2), [-np.inf, np.inf])
-        # At −1 there is no bend and no derivative in it, which would stall a descent.
-        bounds[COORDINATES.index("input_bend")] = -1 + 1e-6, 1
+        bounds[COORDINATES.index("input_bend")] = -1, 1
         bounds[COORDINATES.index("sharing")] = 0, self.most_sharing
         return bounds
 

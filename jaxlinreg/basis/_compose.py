@@ -156,14 +156,18 @@ class Bent(Transformed):
 
 
 def bent(x: Numbers, low: Numbers, span: Numbers, bend: Numbers) -> Numbers:
-    """`Bent`'s curve, in the array library of x."""
+    """Apply `Bent`'s curve, in the array library of x."""
     xp = x.__array_namespace__()
-    strength = xp.where(bend == 0, 1, bend)
-    rise = xp.expm1(strength)
     share = (x - low) / span
     inside = share.clip(0, 1)
-    curve = xp.log1p(inside * rise) + (share - inside) * rise / (1 + inside * rise)
-    return xp.where(bend == 0, x, low + span * curve / strength)
+    outside = share - inside
+    # The curve is 0 / 0 at a bend of 0. Near there, its Taylor series gives both the value and the derivative.
+    is_slight = xp.abs(bend) < xp.finfo(bend.dtype).eps ** 0.5
+    series = x + span * bend * (inside * (1 - inside) / 2 + outside * (0.5 - inside))
+    strength = xp.where(is_slight, 1, bend)
+    rise = xp.expm1(strength)
+    curve = xp.log1p(inside * rise) + outside * rise / (1 + inside * rise)
+    return xp.where(is_slight, series, low + span * curve / strength)
 
 
 @pytree

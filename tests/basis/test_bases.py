@@ -163,3 +163,22 @@ def test_a_sparse_kernel_gives_one_posterior_in_any_place_of_a_concat(x64, rng):
         for parts in ((sparse, line), (line, sparse))
     )
     np.testing.assert_allclose(jax.tree.leaves(first), jax.tree.leaves(last), rtol=1e-8)
+
+
+@pytest.mark.parametrize("bend", [0.0, 1e-9, -1e-6, 2e-4, 1e-3, 2.0])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_bend_near_zero_has_the_right_derivative(x64, bend, dtype):
+    x = np.array([[-1.0], [1.5], [2.5], [6.0]])
+
+    def by_formula(bend):
+        share = (x - 1) / 3
+        inside, rise = share.clip(0, 1), np.expm1(bend)
+        return 1 + 3 * (np.log1p(inside * rise) + (share - inside) * rise / (1 + inside * rise)) / bend
+
+    def features(bend):
+        return basis.Bent(basis.Identity(), [1.0], [3.0], bend[None]).transform(jnp.asarray(x, dtype))
+
+    value, derivative = jax.jvp(features, (jnp.asarray(bend, dtype),), (jnp.ones((), dtype),))
+    above, below = by_formula(bend + 1e-5), by_formula(bend - 1e-5)
+    np.testing.assert_allclose(value, (above + below) / 2, atol=1e-5)
+    np.testing.assert_allclose(derivative, (above - below) / 2e-5, atol=2e-3)
