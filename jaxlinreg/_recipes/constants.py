@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 #: `fit` factors this many labelled rows at most, which takes a few seconds. The time grows with their cube.
 MAX_CENTERS = 6144
-#: The mean of more labels is solved for in steps, whose time grows with their square. This many take ten minutes.
+#: The mean of more labels is solved for in steps, whose time grows with their square. Half this many take minutes.
 MAX_LABELS = 200_000
 #: `suggest` is called in every round, so it factors fewer. This holds five batches of 1,000.
 PROCESS_ROWS = 5120
