@@ -10,27 +10,27 @@ if TYPE_CHECKING:
     from . import optuna as optuna
     from . import plot as plot
     from . import sklearn as sklearn
-    from ._greedy.api import score, select
-    from ._greedy.engine import Selection
-    from ._recipes.fit import fit
-    from ._recipes.strategy import Strategy
-    from ._recipes.suggest import suggest
-    from ._recipes.suggestion import Best, Suggestion
-    from ._regression.beliefs import Separate
-    from ._regression.classification import Classified, classify
-    from ._regression.conditioning import condition, leave_one_out, log_evidence
-    from ._regression.least_squares import LeastSquaresFit, estimator_distribution, least_squares
-    from ._regression.model import Model
-    from ._regression.posterior import Posterior
-    from ._regression.prediction import predict, predict_joint, predict_mean, sample
-    from ._regression.process import Process
-    from ._regression.ridge_path import RidgePath, ridge_path
-    from ._regression.state import Prediction
-    from ._regression.tuning import TuneResult, tune
+    from ._fit.fit import fit
+    from ._inference.beliefs import Separate
+    from ._inference.classification import Classified, classify
+    from ._inference.conditioning import condition, leave_one_out, log_evidence
+    from ._inference.model import Model
+    from ._inference.prediction import predict, predict_joint, predict_mean, sample
+    from ._inference.process.process import Process
+    from ._inference.tuning.tune import TuneResult, tune
+    from ._inference.view import Prediction
+    from ._inference.weights.least_squares import LeastSquaresFit, estimator_distribution, least_squares
+    from ._inference.weights.posterior import Posterior
+    from ._inference.weights.ridge_path import RidgePath, ridge_path
+    from ._selection.engine import Selection
+    from ._selection.propose import Proposal, propose
+    from ._selection.select import score, select
     from ._spaces.parameters import Range
     from ._spaces.space import Space
     from ._storage.archive import load, save
-    from .design._propose import Proposal, propose
+    from ._suggest.strategy import Strategy
+    from ._suggest.suggest import suggest
+    from ._suggest.suggestion import Best, Suggestion
 
 __version__ = "0.5.0"
 __all__ = [
@@ -46,26 +46,26 @@ __all__ = [
 _MODULES = ("basis", "criteria", "design", "diagnostics", "gaussian", "kernels", "stream", "tables")
 _ADAPTERS = ("optuna", "plot", "sklearn")
 _HOMES = {
-    "_regression.beliefs": ("Separate",),
-    "_regression.model": ("Model",),
-    "_regression.posterior": ("Posterior",),
-    "_regression.process": ("Process",),
-    "_regression.state": ("Prediction",),
-    "_recipes.fit": ("fit",),
+    "_inference.beliefs": ("Separate",),
+    "_inference.model": ("Model",),
+    "_inference.weights.posterior": ("Posterior",),
+    "_inference.process.process": ("Process",),
+    "_inference.view": ("Prediction",),
+    "_fit.fit": ("fit",),
     "_spaces.parameters": ("Range",),
     "_spaces.space": ("Space",),
-    "_recipes.suggest": ("suggest",),
-    "_recipes.suggestion": ("Best", "Suggestion"),
-    "_recipes.strategy": ("Strategy",),
-    "_regression.classification": ("Classified", "classify"),
-    "design._propose": ("Proposal", "propose"),
-    "_regression.conditioning": ("condition", "leave_one_out", "log_evidence"),
-    "_regression.least_squares": ("LeastSquaresFit", "estimator_distribution", "least_squares"),
-    "_regression.prediction": ("predict", "predict_joint", "predict_mean", "sample"),
-    "_regression.ridge_path": ("RidgePath", "ridge_path"),
-    "_regression.tuning": ("TuneResult", "tune"),
-    "_greedy.api": ("score", "select"),
-    "_greedy.engine": ("Selection",),
+    "_suggest.suggest": ("suggest",),
+    "_suggest.suggestion": ("Best", "Suggestion"),
+    "_suggest.strategy": ("Strategy",),
+    "_inference.classification": ("Classified", "classify"),
+    "_selection.propose": ("Proposal", "propose"),
+    "_inference.conditioning": ("condition", "leave_one_out", "log_evidence"),
+    "_inference.weights.least_squares": ("LeastSquaresFit", "estimator_distribution", "least_squares"),
+    "_inference.prediction": ("predict", "predict_joint", "predict_mean", "sample"),
+    "_inference.weights.ridge_path": ("RidgePath", "ridge_path"),
+    "_inference.tuning.tune": ("TuneResult", "tune"),
+    "_selection.select": ("score", "select"),
+    "_selection.engine": ("Selection",),
     "_storage.archive": ("load", "save"),
 }
 

@@ -7,11 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._linalg.algebra import cholesky, cross, dot, epsilon, log_det, squared_norms, whiten
+from ._arrays.chunks import sum_rows
+from ._arrays.inputs import (
+    LabelledRows,
+    as_array,
+    as_inputs,
+    as_parameter,
+    host_array,
+    is_traced,
+    one_or_each,
+    working_dtype,
+)
+from ._linalg.algebra import cholesky, crossprod, dot, epsilon, log_det, squared_norms, whiten
 from ._linalg.solve import Penalty, solve
-from ._runtime.chunks import sum_rows
-from ._runtime.inputs import Data, as_array, as_inputs, as_parameter, host_array, is_traced, one_or_each, working_dtype
-from ._runtime.pytree import assign, build, pytree
+from ._runtime.pytree import assign, build_unchecked, pytree
 from ._runtime.status import Fault, Status
 from ._runtime.types import ArrayLike
 
@@ -68,7 +77,7 @@ def _parts(g: Gaussian, *others: Array) -> list[Array]:
 
 
 def _result(mean: Array, covariance: Array) -> Gaussian:
-    return build(Gaussian, mean=mean, covariance=(covariance + covariance.T) / 2)
+    return build_unchecked(Gaussian, mean=mean, covariance=(covariance + covariance.T) / 2)
 
 
 def _positions(indices: ArrayLike, size: int) -> np.ndarray:
@@ -99,7 +108,7 @@ def fit(samples: ArrayLike) -> Gaussian:
         def terms(rows: Array, fresh: Array | None) -> Any:
             offsets = rows.astype(dtype) - origin
             offsets = offsets if fresh is None else jnp.where(fresh[:, None], offsets, 0)
-            return (offsets.sum(0) / n, cross(offsets, offsets) / n), ~jnp.isfinite(rows).all(1)
+            return (offsets.sum(0) / n, crossprod(offsets, offsets) / n), ~jnp.isfinite(rows).all(1)
 
         return sum_rows(terms, samples, m, ())
 
@@ -209,7 +218,7 @@ def linear_posterior(
     rows = whiten(noise_root, dot(root, a.T)).T
     residual = whiten(noise_root, y - b - dot(a, mean))
     ridge = Penalty(jnp.ones_like(mean), None, jnp.zeros_like(mean)[:, None])
-    solution = solve(lambda chunk: chunk, Data(rows, residual, None), ridge, ())
+    solution = solve(lambda chunk: chunk, LabelledRows(rows, residual, None), ridge, ())
     solution.status.report()
     spread = whiten(solution.factor, root.T)
     return solution.status.poison(_result(mean + dot(solution.mean[:, 0], root), dot(spread, spread.T)))

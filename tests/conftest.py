@@ -33,7 +33,9 @@ def _take_one_core(config):
 
 def _compiled(plain, optimised, program, *arguments):
     """Only the few programs that many tests call many times repay any optimising."""
-    is_shared = program.kernel.__module__.startswith(("jaxlinreg._recipes", "jaxlinreg._regression.direct"))
+    is_shared = program.kernel.__module__.startswith(
+        ("jaxlinreg._fit", "jaxlinreg._suggest", "jaxlinreg._inference.process.on_host")
+    )
     return (optimised if is_shared else plain)(program, *arguments)
 
 

@@ -37,7 +37,7 @@ def _run(options: argparse.Namespace, cached: bool) -> int:
     try:
         import jax
 
-        from .outputs import Outputs
+        from .files.outputs import Outputs
 
         command = importlib.import_module(f".commands.{options.command}", __name__)
         with warnings.catch_warnings(), jax.enable_x64(not options.float32):

@@ -6,10 +6,10 @@ import numpy as np
 
 import jaxlinreg as jlr
 
-from .aims import Aim
-from .encoding import Input
-from .runs import Runs
-from .writing import Result
+from .data.aims import Aim
+from .data.encoding import Input
+from .data.runs import Runs
+from .files.writing import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

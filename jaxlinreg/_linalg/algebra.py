@@ -31,7 +31,7 @@ def dot(a: Array, b: Array) -> Array:
     return _at_full_precision(lambda precision: jnp.matmul(a, b, precision=precision), has_vector and _is_large(a, b))
 
 
-def cross(a: Array, b: Array) -> Array:
+def crossprod(a: Array, b: Array) -> Array:
     """Returns aᵀb, which is summed over rows, at full precision."""
     has_vector = len(a) in (a.size, b.size) and _is_large(a, b)
     return _at_full_precision(lambda level: lax.dot_general(a, b, (((0,), (0,)), ((), ())), level), has_vector)
@@ -41,7 +41,7 @@ def _is_large(a: Array, b: Array) -> bool:
     return max(a.size, b.size) >= _LARGE_PRODUCT
 
 
-def columns_of(rows: Array) -> list[Array]:
+def contiguous_columns(rows: Array) -> list[Array]:
     """A product copies them, since in place their entries are too far apart for a CPU's vectors."""
 
     def transposed(target: Target) -> Array:
@@ -56,7 +56,7 @@ def inner_products(a: Array, b: Array) -> Array:
     """a bᵀ. With few columns it is written out, so that it fuses with what follows and needs no pass of its own."""
     if not 0 < a.shape[1] <= _FEW_COLUMNS:
         return dot(a, b.T)
-    return functools.reduce(jnp.add, (a[:, j, None] * column for j, column in enumerate(columns_of(b))))
+    return functools.reduce(jnp.add, (a[:, j, None] * column for j, column in enumerate(contiguous_columns(b))))
 
 
 inner_products.defjvps(lambda change, _, a, b: dot(change, b.T), lambda change, _, a, b: dot(a, change.T))
@@ -103,7 +103,7 @@ def cholesky_of_symmetric(matrix: Array) -> Array:
     return lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
 
 
-def triangle(*blocks: Array) -> Array:
+def qr_factor(*blocks: Array) -> Array:
     """The factor of AᵀA for these blocks of A's rows, by Householder QR. Heavy rows should come first."""
     factor = jnp.linalg.qr(jnp.concatenate(blocks), mode="r")
     return jnp.where(jnp.diagonal(factor)[:, None] < 0, -factor, factor)
@@ -127,7 +127,7 @@ def solve_precision(factor: Array, columns: Array) -> Array:
     return back_substitute(factor, whiten(factor, columns.T).T)
 
 
-def invert(factor: Array) -> Array:
+def invert_factor(factor: Array) -> Array:
     """R⁻¹, a square root of the covariance."""
     return back_substitute(factor, jnp.eye(len(factor), dtype=factor.dtype))
 
@@ -136,9 +136,9 @@ def covariance_from(factor: Array) -> Array:
     """(RᵀR)⁻¹. A large one is found by halves, which skips the products with zeros."""
     half = len(factor) // 2
     if half < 256:
-        root = invert(factor)
+        root = invert_factor(factor)
         return dot(root, root.T)
-    first = invert(factor[:half, :half])
+    first = invert_factor(factor[:half, :half])
     last = back_substitute(factor, jnp.eye(len(factor), len(factor) - half, -half, dtype=factor.dtype))
     return dot(last, last.T).at[:half, :half].add(dot(first, first.T))
 

@@ -9,7 +9,17 @@ from jax import Array, lax
 
 from .._runtime.status import SINGULAR, Fault, Status
 from .._runtime.target import Target, for_target
-from .algebra import back_substitute, cholesky, condition_number, cross, dot, epsilon, factor_status, triangle, whiten
+from .algebra import (
+    back_substitute,
+    cholesky,
+    condition_number,
+    crossprod,
+    dot,
+    epsilon,
+    factor_status,
+    qr_factor,
+    whiten,
+)
 
 MAX_PASSES = 8
 
@@ -18,7 +28,7 @@ def gram(weighted: Array, rows: Array) -> Array:
     """weightedᵀ rows, which must be symmetric. A large one skips the block below the diagonal."""
     half = rows.shape[1] // 2
     if half < 64 or len(rows) < 1024:
-        return cross(weighted, rows)
+        return crossprod(weighted, rows)
     # A transpose of its own lets the CPU use its fastest product, and applies the weights in the same copy.
     columns = for_target(lambda target: lax.optimization_barrier(weighted.T) if target is Target.CPU else weighted.T)
     top = dot(columns[:half], rows)
@@ -96,7 +106,7 @@ def _gram_change_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) ->
         terms.append(d_rows * weight[:, None])
     if not isinstance(d_weight, jax.custom_derivatives.SymbolicZero):
         terms.append(rows * (d_weight / 2)[:, None])
-    half = cross(rows, sum(terms[1:], terms[0]))
+    half = crossprod(rows, sum(terms[1:], terms[0]))
     return gram_change(rows, weight), half + half.T
 
 
@@ -113,7 +123,7 @@ def follow_change(factor: Array, frame: Array, change: Array) -> Array:
 def _follow_change_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     factor = follow_change(*primals)
     frame = whiten(factor, primals[1])
-    inner = cross(frame, dot(tangents[2], frame))
+    inner = crossprod(frame, dot(tangents[2], frame))
     return factor, dot(jnp.triu(inner) - jnp.diag(jnp.diagonal(inner)) / 2, factor)
 
 
@@ -125,8 +135,8 @@ def following(fixed: Array, *blocks: Array) -> Array:
 
 
 def factor_of(*blocks: Array) -> Array:
-    """`triangle`, with derivatives at full precision."""
-    return following(triangle(*lax.stop_gradient(blocks)), *blocks)
+    """`qr_factor`, with derivatives at full precision."""
+    return following(qr_factor(*lax.stop_gradient(blocks)), *blocks)
 
 
 @jax.custom_jvp

@@ -96,7 +96,7 @@ class Descent(NamedTuple):
         return self.best.is_finite & (is_settled | (steepness <= stopping.gradient))
 
 
-def by_scipy(
+def minimise_by_scipy(
     evaluate: Callable[[np.ndarray], tuple[Iterate, T]],
     first: tuple[Iterate, T],
     stopping: Stopping,
@@ -150,7 +150,7 @@ def by_scipy(
     return descent, best_details
 
 
-def by_optax(
+def minimise_by_optax(
     objective: Callable[[Array], Array],
     start: Iterate,
     stopping: Stopping,

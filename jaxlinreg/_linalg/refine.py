@@ -9,10 +9,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._runtime.chunks import sum_rows
+from .._arrays.chunks import sum_rows
+from .._arrays.inputs import LabelledRows
 from .._runtime.devices import Axes
-from .._runtime.inputs import Data
-from .algebra import cross, dot, solve_precision
+from .algebra import crossprod, dot, solve_precision
 from .solve import Featurize, Solution, load_chunk
 
 # Below this condition number the plain solution is as good.
@@ -30,11 +30,11 @@ def _split(values: Array, bits: int) -> tuple[Array, Array]:
     return leading, values - leading
 
 
-def refined_mean(featurize: Featurize, data: Data, ridge: Array, solution: Solution, axes: Axes) -> Array:
+def refined_mean(featurize: Featurize, data: LabelledRows, ridge: Array, solution: Solution, axes: Axes) -> Array:
     """The solution's mean, with more correct digits where the features are poorly conditioned."""
     mean, factor, ridge = lax.stop_gradient((solution.mean, solution.factor, ridge))
 
-    def terms(chunk: Data, fresh: Array | None) -> Any:
+    def terms(chunk: LabelledRows, fresh: Array | None) -> Any:
         phi, y, weight = lax.stop_gradient(load_chunk(featurize, chunk, fresh, mean.dtype))
         bits = (jnp.finfo(mean.dtype).nmant - max(phi.shape).bit_length()) // 2
         unit = _unit(phi)
@@ -45,7 +45,9 @@ def refined_mean(featurize: Featurize, data: Data, ridge: Array, solution: Solut
         errors = lax.optimization_barrier(y - dot(lead, lead_weights)) - (dot(lead, rest_weights) + dot(rest, weights))
         errors *= weight[:, None]
         lead_errors, rest_errors = _split(errors, bits)
-        pull = lax.optimization_barrier(cross(lead, lead_errors)) + (cross(lead, rest_errors) + cross(rest, errors))
+        pull = lax.optimization_barrier(crossprod(lead, lead_errors)) + (
+            crossprod(lead, rest_errors) + crossprod(rest, errors)
+        )
         return pull * unit[:, None], None
 
     def correction() -> Array:

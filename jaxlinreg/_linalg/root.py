@@ -7,51 +7,61 @@ from jax import Array, lax
 
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Status
-from .algebra import cross, dot, factor_status, invert, norms_times_upper, squared_norms, times_upper, triangle, whiten
+from .algebra import (
+    crossprod,
+    dot,
+    factor_status,
+    invert_factor,
+    norms_times_upper,
+    qr_factor,
+    squared_norms,
+    times_upper,
+    whiten,
+)
 from .factor import following, orthonormal
 
 # Below this many features, m² costs too little for a thin root to pay.
-WIDE = 512
+MANY_FEATURES = 512
 
 
 @pytree
-class Update:
+class RootUpdate:
     """Observing b rows turns W into W(I − dropsᵀ mixes), and lowers a whitened row z's variance by ‖drops z‖².
 
     Both are (b, m), with zeros for the rows still to come.
     """
 
-    drops: Array
+    downdates: Array
     mixes: Array
 
     @classmethod
-    def empty(cls, size: int, like: Array) -> "Update":
+    def empty(cls, size: int, like: Array) -> "RootUpdate":
         zeros = jnp.zeros((size, like.shape[-1]), like.dtype)
         return cls(zeros, zeros)
 
-    def observing(self, z: Array, noise: Array, slot: Array, wanted: Array) -> tuple["Update", Array, Array]:
-        """Potter's update for one more whitened row. Also returns its new row of `drops`, and its variance before."""
-        now = z - dot(dot(self.drops, z), self.mixes)
+    def observing(self, z: Array, noise: Array, slot: Array, wanted: Array) -> tuple["RootUpdate", Array, Array]:
+        """Potter's update for one more whitened row. Also returns its row of `downdates`, and its variance before."""
+        now = z - dot(dot(self.downdates, z), self.mixes)
         variance = squared_norms(now)
         deviation = jnp.sqrt(variance + noise)
-        drop = jnp.where(wanted, (now - dot(dot(self.mixes, now), self.drops)) / deviation, 0)
+        drop = jnp.where(wanted, (now - dot(dot(self.mixes, now), self.downdates)) / deviation, 0)
         mix = jnp.where(wanted, now / (deviation + jnp.sqrt(noise)), 0)
-        return Update(put(self.drops, drop, slot), put(self.mixes, mix, slot)), drop, variance
+        return RootUpdate(write_rows(self.downdates, drop, slot), write_rows(self.mixes, mix, slot)), drop, variance
 
-    def first(self, count: Array) -> "Update":
-        return Update(only_first(self.drops, count), only_first(self.mixes, count))
+    def first(self, count: Array) -> "RootUpdate":
+        return RootUpdate(zero_after(self.downdates, count), zero_after(self.mixes, count))
 
     def times(self, rows: Array) -> Array:
         """Rows that were whitened before the update, as they are after it."""
-        return rows - dot(dot(rows, self.drops.T), self.mixes)
+        return rows - dot(dot(rows, self.downdates.T), self.mixes)
 
 
-def put(buffer: Array, rows: Array, slot: Array) -> Array:
+def write_rows(buffer: Array, rows: Array, slot: Array) -> Array:
     """Write a row, or a block of rows, into a buffer."""
     return lax.dynamic_update_slice_in_dim(buffer, rows.reshape(-1, *buffer.shape[1:]).astype(buffer.dtype), slot, 0)
 
 
-def only_first(rows: Array, count: Array) -> Array:
+def zero_after(rows: Array, count: Array) -> Array:
     return jnp.where((jnp.arange(len(rows), dtype=jnp.int32) < count).reshape(-1, *[1] * (rows.ndim - 1)), rows, 0)
 
 
@@ -64,7 +74,7 @@ class DenseRoot:
 
     @classmethod
     def of(cls, factor: Array) -> "DenseRoot":
-        return cls(invert(factor), factor)
+        return cls(invert_factor(factor), factor)
 
     @property
     def rescoring_cost(self) -> int:
@@ -89,20 +99,20 @@ class DenseRoot:
     def with_room(self, picks: int, spare: int) -> "Root":
         return self
 
-    def after(self, update: Update, directions: Array, slot: Array) -> Self:
+    def after(self, update: RootUpdate, directions: Array, slot: Array) -> Self:
         """`directions` is unwhiten(update.drops), and `slot` the number of picks before these."""
-        return replace(self, matrix=self.matrix - cross(directions, update.mixes))
+        return replace(self, matrix=self.matrix - crossprod(directions, update.mixes))
 
     def renewed(self, first: "Root", rows: Array) -> "Root":
         """The same root without the rounding of its updates: `first`, given all the scaled rows observed since."""
-        return DenseRoot.of(triangle(rows, first.factor))
+        return DenseRoot.of(qr_factor(rows, first.factor))
 
     def status(self, observed: Array) -> Status:
         return factor_status(self.factor)
 
 
 @pytree
-class ThinRoot:
+class LowRankRoot:
     """W = diag(scale) − directionsᵀ mixes, for a diagonal prior and t < m rows: each product costs O(t·m) a row.
 
     The `rows` are those observed, over their noise's deviation. Picks go in the spare rows after them.
@@ -114,13 +124,13 @@ class ThinRoot:
     rows: Array
 
     @classmethod
-    def of(cls, precision: Array, rows: Array) -> "ThinRoot":
+    def of(cls, precision: Array, rows: Array) -> "LowRankRoot":
         scale = lax.rsqrt(precision)
         if len(rows) == 0:
             return cls(scale, rows, rows, rows)
-        drops, inverse = row_space(rows * scale)
-        mixes = whiten(inverse + jnp.eye(len(rows), dtype=rows.dtype), drops.T).T
-        return cls(scale, drops * scale, mixes, rows)
+        downdates, inverse = row_space(rows * scale)
+        mixes = whiten(inverse + jnp.eye(len(rows), dtype=rows.dtype), downdates.T).T
+        return cls(scale, downdates * scale, mixes, rows)
 
     @property
     def rescoring_cost(self) -> int:
@@ -149,10 +159,12 @@ class ThinRoot:
         padding = ((0, picks + spare), (0, 0))
         return replace(self, directions=jnp.pad(self.directions, padding), mixes=jnp.pad(self.mixes, padding))
 
-    def after(self, update: Update, directions: Array, slot: Array) -> Self:
+    def after(self, update: RootUpdate, directions: Array, slot: Array) -> Self:
         slot += len(self.rows)
         return replace(
-            self, directions=put(self.directions, directions, slot), mixes=put(self.mixes, update.mixes, slot)
+            self,
+            directions=write_rows(self.directions, directions, slot),
+            mixes=write_rows(self.mixes, update.mixes, slot),
         )
 
     def renewed(self, first: "Root", rows: Array) -> "Root":
@@ -164,7 +176,7 @@ class ThinRoot:
         return Status.clean(self.scale.dtype).with_condition(jnp.sqrt(1 + fall))
 
 
-Root = DenseRoot | ThinRoot
+Root = DenseRoot | LowRankRoot
 
 
 def row_space(z: Array) -> tuple[Array, Array]:
@@ -191,7 +203,7 @@ def factor_of_rows(precision: Array, rows: Array) -> Array:
         own = jnp.diag(lax.dynamic_slice_in_dim(diagonal, start, size))
         block = jnp.concatenate([lax.dynamic_slice_in_dim(rest, start, size, 1), own])
         q, corner = jnp.linalg.qr(block, mode="complete")
-        turned = jnp.where(columns >= start + size, cross(q[:t], rest), 0)
+        turned = jnp.where(columns >= start + size, crossprod(q[:t], rest), 0)
         finished = lax.dynamic_update_slice_in_dim(turned[:size], corner[:size], start, 1)
         return turned[size:], jnp.sign(jnp.diagonal(corner)[:, None]) * finished
 

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._runtime.chunks import sum_rows
-from .._runtime.devices import Axes, total
-from .._runtime.inputs import Data
+from .._arrays.chunks import sum_rows
+from .._arrays.inputs import LabelledRows
+from .._runtime.devices import Axes, sum_over_devices
 from .._runtime.pytree import pytree
 from .._runtime.status import Fault, Status
-from .algebra import cross, dot, solve_precision, squared_norms, whiten
+from .algebra import crossprod, dot, solve_precision, squared_norms, whiten
 from .factor import follow_change, gram, gram_change, repeated_cholesky
 
 Featurize = Callable[[Array], Array]
@@ -28,7 +28,7 @@ class Penalty:
 
     def times(self, columns: Array) -> Array:
         product = self.ridge[:, None] * columns
-        return product if self.root is None else product + cross(self.root, dot(self.root, columns))
+        return product if self.root is None else product + crossprod(self.root, dot(self.root, columns))
 
     def size(self, columns: Array) -> Array:
         """The quadratic form of each column."""
@@ -48,7 +48,9 @@ class Solution:
     status: Status
 
 
-def load_chunk(featurize: Featurize, chunk: Data, fresh: Array | None, dtype: Any) -> tuple[Array, Array, Array]:
+def load_chunk(
+    featurize: Featurize, chunk: LabelledRows, fresh: Array | None, dtype: Any
+) -> tuple[Array, Array, Array]:
     """A chunk's features, targets (n, t) and weights. Rows of weight zero are harmless whatever they hold."""
     y = chunk.y.astype(dtype).reshape(len(chunk.y), chunk.n_outputs)
     if chunk.weight is None:
@@ -69,40 +71,42 @@ def load_chunk(featurize: Featurize, chunk: Data, fresh: Array | None, dtype: An
     return phi, y, weight if fresh is None else jnp.where(fresh, weight, 0)
 
 
-def tally(data: Data, dtype: np.dtype, axes: Axes) -> tuple[Array, Array]:
+def count_observations(data: LabelledRows, dtype: np.dtype, axes: Axes) -> tuple[Array, Array]:
     """The number of observations, and the sum of the logarithms of their noise scales."""
     weight = jnp.ones(len(data.y), dtype) if data.weight is None else data.weight.astype(dtype)
     logs = 0 if data.scale is None else jnp.log(jnp.where(weight == 0, 1, data.scale.astype(dtype)))
-    return total((weight.sum(), (weight * logs).sum()), axes)
+    return sum_over_devices((weight.sum(), (weight * logs).sum()), axes)
 
 
 def unusable(values: Array, weight: Array) -> Array:
     return ~(jnp.isfinite(values).all(1) & jnp.isfinite(weight) & (weight >= 0))
 
 
-def _factorise(featurize: Featurize, data: Data, penalty: Penalty, axes: Axes) -> tuple[Array, Array, Array, Status]:
+def _factorise(
+    featurize: Featurize, data: LabelledRows, penalty: Penalty, axes: Axes
+) -> tuple[Array, Array, Array, Status]:
     (m, t), dtype = penalty.mean.shape, penalty.mean.dtype
     penalty = lax.stop_gradient(penalty)
 
     def moments(factor: Array | None) -> tuple[Array, Array]:
-        def terms(chunk: Data, fresh: Array | None) -> Any:
+        def terms(chunk: LabelledRows, fresh: Array | None) -> Any:
             phi, y, weight = lax.stop_gradient(load_chunk(featurize, chunk, fresh, dtype))
             rows = phi if factor is None else whiten(factor, phi)
-            return (gram(rows * weight[:, None], rows), cross(y * weight[:, None], rows).T), None
+            return (gram(rows * weight[:, None], rows), crossprod(y * weight[:, None], rows).T), None
 
         (matrix, right), _ = sum_rows(terms, data, m, axes)
         ridge = jnp.sqrt(penalty.ridge)
         if factor is None:
             matrix, right = matrix + jnp.diag(penalty.ridge), right + penalty.times(penalty.mean)
-            return (matrix if penalty.root is None else matrix + cross(penalty.root, penalty.root)), right
+            return (matrix if penalty.root is None else matrix + crossprod(penalty.root, penalty.root)), right
         root = jnp.diag(ridge) if penalty.root is None else jnp.concatenate([jnp.diag(ridge), penalty.root])
         rows = whiten(factor, root)
-        return matrix + cross(rows, rows), right + cross(rows, dot(root, penalty.mean))
+        return matrix + crossprod(rows, rows), right + crossprod(rows, dot(root, penalty.mean))
 
     return repeated_cholesky(moments, m, t, dtype)
 
 
-def solve(featurize: Featurize, data: Data, penalty: Penalty, axes: Axes) -> Solution:
+def solve(featurize: Featurize, data: LabelledRows, penalty: Penalty, axes: Axes) -> Solution:
     """Minimise Σᵢ weightᵢ (yᵢ − φᵢ·w)² + penalty(w).
 
     After the factor, one more pass takes the residuals. It refines the solution, finds bad rows, and carries all
@@ -118,11 +122,11 @@ def solve(featurize: Featurize, data: Data, penalty: Penalty, axes: Axes) -> Sol
         # Where the factor needed whitened rows to be accurate, so do its derivatives.
         return gram_change(lax.cond(repeated, lambda: whiten(fixed, rows), lambda: rows), weight)
 
-    def terms(chunk: Data, fresh: Array | None) -> Any:
+    def terms(chunk: LabelledRows, fresh: Array | None) -> Any:
         phi, y, weight = load_chunk(featurize, chunk, fresh, dtype)
         errors = y - dot(phi, guess)
         weighted = errors * weight[:, None]
-        sums = change_of(phi, weight), cross(weighted, phi).T, (weighted * errors).sum(0), weight.sum()
+        sums = change_of(phi, weight), crossprod(weighted, phi).T, (weighted * errors).sum(0), weight.sum()
         return sums, unusable(errors, weight)
 
     (change, pull, residual, count), bad_row = sum_rows(terms, data, m, axes)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .algebra import cross, whiten
+from .algebra import crossprod, whiten
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def tiled_whitening(factor: Array, rows_at: Callable[[Array], Array], n_used: Ar
 
     def add_tile(number: Array, solved: Array) -> Array:
         def subtract(above: Array, rest: Array) -> Array:
-            return rest - cross(_block(factor, above, number), tile_of(solved, above))
+            return rest - crossprod(_block(factor, above, number), tile_of(solved, above))
 
         rest = lax.fori_loop(jnp.int32(0), number, subtract, rows_at(number))
         return lax.dynamic_update_slice_in_dim(

@@ -1,1 +1,1 @@
-"""Pytrees, errors, input checks, chunks, devices and calls to users' code."""
+"""What every compiled program needs: pytrees, errors, statuses, devices and calls to users' code."""

@@ -27,30 +27,30 @@ Axes = tuple[str, ...]
 _MOST_DISTINCT = 2**15
 
 
-def total(tree: T, axes: Axes) -> T:
+def sum_over_devices(tree: T, axes: Axes) -> T:
     return lax.psum(tree, axes) if axes else tree
 
 
-def largest(value: Array, axes: Axes) -> Array:
+def max_over_devices(value: Array, axes: Axes) -> Array:
     return lax.pmax(value, axes) if axes else value
 
 
-def smallest(value: Array, axes: Axes) -> Array:
+def min_over_devices(value: Array, axes: Axes) -> Array:
     return lax.pmin(value, axes) if axes else value
 
 
-def gathered(tree: T, axes: Axes) -> T:
+def all_gather(tree: T, axes: Axes) -> T:
     """Every device's rows, in the order of the whole array. For shortlists only."""
     return lax.all_gather(tree, axes, tiled=True) if axes else tree
 
 
-def first_row(n_local: int, axes: Axes) -> Array:
+def first_row_number(n_local: int, axes: Axes) -> Array:
     """The number, in the whole array, of this device's first row."""
     return lax.axis_index(axes) * n_local if axes else jnp.int32(0)
 
 
 def row_numbers(n_local: int, axes: Axes) -> Array:
-    return first_row(n_local, axes) + jnp.arange(n_local, dtype=jnp.int32)
+    return first_row_number(n_local, axes) + jnp.arange(n_local, dtype=jnp.int32)
 
 
 def _sharding(array: object) -> NamedSharding | None:
@@ -91,7 +91,7 @@ class _Program(NamedTuple):
     structure: Any
 
 
-def run(
+def run_program(
     kernel: Callable[..., T],
     shared: tuple[object, ...],
     rows: tuple[object, ...],
@@ -126,28 +126,28 @@ def _launch(effort: int, program: _Program, entry: Entry, leaves: list[Any]) -> 
 
 
 def _whole(rows: Array, *, axes: Axes) -> Array:
-    return gathered(rows, axes)
+    return all_gather(rows, axes)
 
 
 def on_host(rows: Array) -> np.ndarray:
     """All of an array's rows, even where other processes hold some."""
     is_spread = isinstance(rows, jax.Array) and not rows.is_fully_addressable
-    return np.asarray(run(_whole, (), (rows,), work=0) if is_spread else rows)
+    return np.asarray(run_program(_whole, (), (rows,), work=0) if is_spread else rows)
 
 
 def _ordered_column(rows: Array, *, axes: Axes, column: int) -> tuple[Array, Array]:
-    ordered = jnp.sort(gathered(rows.reshape(len(rows), -1)[:, column], axes))
+    ordered = jnp.sort(all_gather(rows.reshape(len(rows), -1)[:, column], axes))
     is_first = jnp.append(True, (ordered[1:] != ordered[:-1]) & (ordered[1:] == ordered[1:]))
     return ordered[jnp.flatnonzero(is_first, size=min(len(ordered), _MOST_DISTINCT))], is_first.sum()
 
 
 def distinct_values(rows: Array, column: int) -> np.ndarray:
     """Those of a column, up to some tens of thousands, found where the rows are."""
-    values, count = run(_ordered_column, (), (rows,), work=MODERATE_WORK, column=column)
+    values, count = run_program(_ordered_column, (), (rows,), work=MODERATE_WORK, column=column)
     return np.asarray(values)[: int(count)]
 
 
-def called(kernel: Callable[..., T], axes: Axes, *arguments: object, **options: Hashable) -> T:
+def bind_axes(kernel: Callable[..., T], axes: Axes, *arguments: object, **options: Hashable) -> T:
     """A kernel that combines nothing across devices need not take `axes`."""
     if "axes" in inspect.signature(kernel).parameters:
         options["axes"] = axes
@@ -159,7 +159,7 @@ def _on_devices(program: _Program, leaves: list[Any]) -> Any:
 
     def local(shared: tuple[object, ...], rows: tuple[object, ...]) -> object:
         with tracing_for(program.target):
-            return called(program.kernel, program.axes, *shared, *rows, **dict(program.options))
+            return bind_axes(program.kernel, program.axes, *shared, *rows, **dict(program.options))
 
     if (mesh := program.mesh) is None:
         return local(shared, rows)

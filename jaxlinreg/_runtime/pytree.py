@@ -28,7 +28,7 @@ def assign(obj: object, **values: object) -> None:
         object.__setattr__(obj, name, value)
 
 
-def build(cls: type[T], **values: object) -> T:
+def build_unchecked(cls: type[T], **values: object) -> T:
     """Make an instance without running its constructor, whose checks would reject gradients and placeholders."""
     obj = object.__new__(cls)
     assign(obj, **values)
@@ -37,7 +37,7 @@ def build(cls: type[T], **values: object) -> T:
 
 def replace(obj: T, **changes: object) -> T:
     """Copy an object with some fields changed, unchecked."""
-    return build(type(obj), **{**vars(obj), **changes})
+    return build_unchecked(type(obj), **{**vars(obj), **changes})
 
 
 def summary(value: object) -> str:
@@ -64,7 +64,7 @@ def _some(items: list[str]) -> str:
     return ", ".join(items[:8] + [f"and {len(items) - 8} more"] * (len(items) > 8))
 
 
-def printed(obj: object, values: dict[str, object]) -> str:
+def summary_repr(obj: object, values: dict[str, object]) -> str:
     shown = (f"{name}={summary(value)}" for name, value in values.items() if not name.startswith("_"))
     return f"{type(obj).__name__}({', '.join(shown)})"
 
@@ -78,7 +78,7 @@ def is_data(value: object) -> bool:
 
 
 @jax.tree_util.register_static
-class Fixed:
+class StaticValue:
     """Any value, as part of a tree's structure. One with no hash is told from others by identity."""
 
     def __init__(self, value: Any) -> None:
@@ -99,7 +99,7 @@ class Fixed:
         return hash(self._key())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Fixed) and self._key() == other._key()
+        return isinstance(other, StaticValue) and self._key() == other._key()
 
     def __repr__(self) -> str:
         return getattr(self.value, "__name__", None) or repr(self.value)[:60]
@@ -122,7 +122,7 @@ def _names(obj: object) -> tuple[tuple[str, ...], tuple[str, ...]]:
 def _register(cls: type) -> None:
     def flatten(obj: object) -> tuple[list[object], Any]:
         traced, fixed = _names(obj)
-        structure = traced, tuple([(name, Fixed(getattr(obj, name))) for name in fixed])
+        structure = traced, tuple([(name, StaticValue(getattr(obj, name))) for name in fixed])
         return [getattr(obj, name) for name in traced], structure
 
     def flatten_with_keys(obj: object) -> tuple[list[tuple[object, object]], Hashable]:
@@ -132,7 +132,11 @@ def _register(cls: type) -> None:
     def unflatten(structure: Any, children: Iterable[object]) -> object:
         traced, fixed = structure
         values = {name: held.value for name, held in fixed} | dict(zip(traced, children, strict=True))
-        return build(cls, **values) if "_declared" in vars(cls) else build(cls, **values, _traced=traced)
+        return (
+            build_unchecked(cls, **values)
+            if "_declared" in vars(cls)
+            else build_unchecked(cls, **values, _traced=traced)
+        )
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
@@ -145,7 +149,7 @@ class Extensible:
         _register(cls)
 
     def __repr__(self) -> str:
-        return printed(self, vars(self))
+        return summary_repr(self, vars(self))
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, optional))
@@ -159,7 +163,9 @@ def pytree(cls: type[T]) -> type[T]:
     methods: dict[str, object] = {"_declared": (traced, fixed, may_lack)}
     if "__repr__" not in vars(cls):
         names = [field.name for field in fields]
-        methods["__repr__"] = lambda obj: printed(obj, {key: getattr(obj, key) for key in names if hasattr(obj, key)})
+        methods["__repr__"] = lambda obj: summary_repr(
+            obj, {key: getattr(obj, key) for key in names if hasattr(obj, key)}
+        )
     for name, method in methods.items():
         setattr(cls, name, method)
     if not issubclass(cls, Extensible):

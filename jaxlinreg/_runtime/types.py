@@ -27,7 +27,7 @@ Table: TypeAlias = ArrayLike | Sliceable | Mapping[str, Any] | Sequence[Mapping[
 Numbers: TypeAlias = Any
 
 
-def leaf(value: ArrayLike, dtype: numpy.typing.DTypeLike | None = None) -> jax.Array:
+def as_leaf(value: ArrayLike, dtype: numpy.typing.DTypeLike | None = None) -> jax.Array:
     """A host value that is on its way into a kernel, where it will be a JAX array. Making it compiles nothing."""
     return cast(jax.Array, numpy.asarray(value, dtype))
 

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, subjaxprs
 
-from .pytree import Fixed, is_data
+from .pytree import StaticValue, is_data
 
 T = TypeVar("T")
 _tracers_seen = itertools.count(1)
@@ -113,14 +113,14 @@ def _unchanged(call: _Call) -> bool:
         return False
 
 
-def is_ours(fn: object) -> bool:
+def is_library_code(fn: object) -> bool:
     """By where it was written, since a user's wrapper may take our function's name."""
     return getattr(fn, "__globals__", {}).get("__name__", "").startswith("jaxlinreg.")
 
 
-def watched(fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
+def call_user_code(fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
     """Call a function that may be a user's. The arguments are pytrees of arrays, and the options are static."""
-    if is_ours(fn):
+    if is_library_code(fn):
         return fn(*arguments, **options)
     watch = _active.get()
     token = _active.set(None)  # what it calls in turn is part of its own trace
@@ -134,32 +134,32 @@ def watched(fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
     return result
 
 
-def traceable(tree: T) -> T:
+def as_traceable(tree: T) -> T:
     """A user's callable or parameters, with what is not an array or a float made part of the tree's structure."""
-    return tree if is_data(tree) else jax.tree.map(lambda leaf: leaf if is_data(leaf) else Fixed(leaf), tree)
+    return tree if is_data(tree) else jax.tree.map(lambda leaf: leaf if is_data(leaf) else StaticValue(leaf), tree)
 
 
-def restored(tree: T) -> T:
+def from_traceable(tree: T) -> T:
     def is_fixed(node: object) -> bool:
-        return isinstance(node, Fixed)
+        return isinstance(node, StaticValue)
 
     return jax.tree.map(lambda node: node.value if is_fixed(node) else node, tree, is_leaf=is_fixed)
 
 
 class _Caller:
-    """Not one of our functions, to `watched`, since it runs whatever it is given."""
+    """Not one of our functions, to `call_user_code`, since it runs whatever it is given."""
 
     def __call__(self, fn: Any, first: object, *others: object) -> Any:
         if not hasattr(first, "_declared"):  # parameters, whose NumPy arrays could not be indexed by a tracer
-            first = restored(
+            first = from_traceable(
                 jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, first)
             )
-        return restored(fn)(first, *others)
+        return from_traceable(fn)(first, *others)
 
 
 _caller = _Caller()
 
 
-def call(fn: object, *arguments: object) -> Any:
-    """Call what `traceable` returned, on parameters from there too or on other arguments."""
-    return _caller(fn, *arguments) if is_ours(restored(fn)) else watched(_caller, fn, *arguments)
+def call_traceable(fn: object, *arguments: object) -> Any:
+    """Call what `as_traceable` returned, on parameters from there too or on other arguments."""
+    return _caller(fn, *arguments) if is_library_code(from_traceable(fn)) else call_user_code(_caller, fn, *arguments)

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .._arrays.hashes import hashes_of
 from .._runtime.errors import AssumptionWarning, warn
 from .._runtime.float64 import in_float64
-from .._runtime.hashes import hashes_of
 from .._runtime.types import ArrayLike, Table
 from ..design import Region, linear_limits
 from ..tables._cells import Column, columns_of, has_names, levels_in, numbers_in, spelling

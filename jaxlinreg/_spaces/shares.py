@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._runtime.inputs import default_float
+from .._arrays.inputs import default_float
 from .._runtime.pytree import pytree, static
 from ..basis import Basis, Encoded, Filled, Transformed
 from ..tables import Schema

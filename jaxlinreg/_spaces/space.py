@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from .._runtime.inputs import seed_of
+from .._arrays.inputs import seed_of
 from .._runtime.types import Table
 from .grid import grid_of
 from .rules import Allow, Mixture, Rules

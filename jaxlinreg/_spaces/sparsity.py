@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._runtime.inputs import as_count
+from .._arrays.inputs import as_count
 from .parameters import Levels, Parameter
 
 AtMost: TypeAlias = tuple[Sequence[str], int]

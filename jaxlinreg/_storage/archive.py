@@ -13,20 +13,20 @@ import jax
 import numpy as np
 
 from .. import basis, kernels
+from .._arrays.inputs import default_float, padded_size
 from .._files import written_atomically
-from .._regression.beliefs import Separate
-from .._regression.function_space import FunctionSpace
-from .._regression.least_squares import LeastSquaresFit
-from .._regression.model import Model
-from .._regression.posterior import Observed, Posterior, observed_by, thin_posterior
-from .._regression.process import Expansion, Observations, Process
-from .._regression.ridge_path import RidgePath
-from .._regression.tuning import TuneResult
+from .._inference.beliefs import Separate
+from .._inference.model import Model
+from .._inference.process.function_space import FunctionSpace
+from .._inference.process.process import Expansion, Observations, Process
+from .._inference.tuning.tune import TuneResult
+from .._inference.weights.least_squares import LeastSquaresFit
+from .._inference.weights.posterior import LowRankRows, Posterior, low_rank_posterior, low_rank_rows_of
+from .._inference.weights.ridge_path import RidgePath
 from .._runtime.errors import USE_FLOAT64, PrecisionWarning, warn
 from .._runtime.float64 import in_float64
-from .._runtime.inputs import default_float, round_count
-from .._runtime.pytree import build
-from .._runtime.usercode import restored, traceable
+from .._runtime.pytree import build_unchecked
+from .._runtime.usercode import as_traceable, from_traceable
 from .._spaces.shares import Shares
 from ..basis._compose import Chained
 from ..design._terms import Terms
@@ -91,6 +91,8 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     version_2.Coordinates: ("basis", "numeric", "shift", "scale", "owners", "codes", "shares"),
     version_2.Smooth: ("low", "span", "bend", "width", "centers", "root", "frequencies"),
 }
+# What files call the parts of a process's `Observations`.
+_OBSERVATION_FIELDS = ("x", "residuals", "strengths")
 _WITH_CODE = (basis.Function, basis.Gradient)
 Code = Callable[..., jax.Array]
 _NAMES = {
@@ -154,12 +156,13 @@ def _encode(value: Any, arrays: dict[str, Any]) -> Any:
         return {"type": type(value).__name__, "items": [_encode(item, arrays) for item in value]}
     elif type(value) is dict and all(isinstance(key, str) for key in value):
         return {"type": "dict", "fields": {key: _encode(item, arrays) for key, item in value.items()}}
-    elif type(value) is Posterior and (observed := observed_by(value)) is not None:
+    elif type(value) is Posterior and (observed := low_rank_rows_of(value)) is not None:
         rows = np.asarray(observed.rows)[: observed.used]
         parts = {"model": value.model, "mean": value.mean, "ok": value.ok, "alpha": observed.alpha, "rows": rows}
         return {"type": "ThinPosterior", "fields": {name: _encode(part, arrays) for name, part in parts.items()}}
     elif type(value) is Process and np.ndim(value.ok) == 0:
-        used = {name: np.asarray(array)[: value._n_rows] for name, array in value._observed._asdict().items()}
+        named = zip(_OBSERVATION_FIELDS, value._observed, strict=True)
+        used = {name: np.asarray(array)[: value._n_rows] for name, array in named}
         parts = {"model": value.model, "ok": value.ok, **used, "trend": value._trend and tuple(value._trend)}
         return {"type": "Process", "fields": {name: _encode(part, arrays) for name, part in parts.items()}}
     elif type(value) in _FIELDS:
@@ -196,7 +199,7 @@ def _arrays_of(tree: Any) -> dict[str, Any]:
             or (isinstance(node, jax.Array | np.ndarray | np.generic) and not _is_key(node))
         )
 
-    if is_plain(whole := restored(tree)):
+    if is_plain(whole := from_traceable(tree)):
         return {"whole": whole}
     return {"leaves": [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in jax.tree.leaves(tree)]}
 
@@ -219,7 +222,7 @@ def _with_code(saved: dict[str, Any], code: Iterator[Code]) -> dict[str, Any]:
 
     def filled(name: str) -> Any:
         if "whole" in saved[name]:
-            return traceable(saved[name]["whole"])
+            return as_traceable(saved[name]["whole"])
         leaves, layout = jax.tree.flatten(getattr(like, name))
         found = [
             jax.random.wrap_key_data(new) if _is_key(old) else new
@@ -235,7 +238,7 @@ def _with_code(saved: dict[str, Any], code: Iterator[Code]) -> dict[str, Any]:
         return jax.tree.unflatten(layout, found)
 
     params = filled("params")
-    return {"fn": basis.Function(restored(filled("fn")), params).fn, "params": params}
+    return {"fn": basis.Function(from_traceable(filled("fn")), params).fn, "params": params}
 
 
 def load(path: str | os.PathLike[str], fn: Code | Sequence[Code] = ()) -> Any:
@@ -370,7 +373,7 @@ def _needs_float64(node: dict[str, Any]) -> bool:
 
 
 def _process(fields: dict[str, Any]) -> Process:
-    observed = Observations(*(fields[name] for name in Observations._fields))
+    observed = Observations(*(fields[name] for name in _OBSERVATION_FIELDS))
     trend = fields["trend"] and Expansion(*fields["trend"])
     return FunctionSpace.of(fields["model"]).restored(observed, trend, bool(fields["ok"]))
 
@@ -381,10 +384,10 @@ def _built(node: dict[str, Any], fields: dict[str, Any], code: Iterator[Code]) -
     if node["type"] == "ThinPosterior":
         rows = np.asarray(fields["rows"])
         used = len(rows)
-        observed = Observed(
-            fields["alpha"], jax.device_put(np.pad(rows, ((0, round_count(used) - used), (0, 0)))), used
+        observed = LowRankRows(
+            fields["alpha"], jax.device_put(np.pad(rows, ((0, padded_size(used) - used), (0, 0)))), used
         )
-        return thin_posterior(fields["model"], fields["mean"], observed, fields["ok"])
+        return low_rank_posterior(fields["model"], fields["mean"], observed, fields["ok"])
     if node["type"] == "Columns" and "names" in fields:  # version 2's, which only its Encoded holds
         return fields
     if node["type"] == "Encoded" and "columns" in fields:
@@ -403,4 +406,4 @@ def _built(node: dict[str, Any], fields: dict[str, Any], code: Iterator[Code]) -
     held = _with_code(fields, code) if cls in _WITH_CODE else {}
     lacking = "basis" if "kernel" in fields else "kernel"
     names = [name for name in _FIELDS[cls] if cls is not Model or name != lacking]
-    return build(cls, **{name: fields[name.lstrip("_")] for name in names}, **held)
+    return build_unchecked(cls, **{name: fields[name.lstrip("_")] for name in names}, **held)

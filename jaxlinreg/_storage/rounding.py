@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from .._regression.precision import refuse_erased_labels
+from .._arrays.rounding import Rounding
+from .._components.component import Component
+from .._components.rounding import refuse_erased_inputs
+from .._inference.precision import refuse_erased_labels
 from .._runtime.errors import NumericalError
-from .._runtime.rounding import Rounding
-from ..basis._component import Component
-from ..basis._rounding import refuse_erased_inputs
 
 _REMEDY = 'It was saved in float64, so call jax.config.update("jax_enable_x64", True) before you load it'
 # As when a factor is made, less than about one correct digit is refused.

@@ -10,7 +10,7 @@ from jax import Array
 from .._linalg.algebra import dot, squared_norms
 from .._runtime.pytree import pytree
 from ..basis import Basis, Encoded, Transformed
-from ..basis._compose import bent
+from ..basis._compose import warp_inputs
 from ..basis._matern import unit_waves
 from ..basis._nystrom import matern
 from ..basis._radial import scaled_distances
@@ -58,7 +58,7 @@ class Smooth(Basis):
 
     def features(self, x: Array) -> Array:
         own = jax.tree.map(lambda leaf: leaf.astype(x.dtype), self)
-        z = bent(x, own.low, own.span, own.bend) / own.width
+        z = warp_inputs(x, own.low, own.span, own.bend) / own.width
         phi = dot(matern(scaled_distances(z, own.centers, jnp.ones((), x.dtype), "fitted"), 2.5), own.root)
         height = jnp.sqrt(jnp.maximum(1 - squared_norms(phi), jnp.finfo(x.dtype).eps))
         return jnp.concatenate([phi, height[:, None] * unit_waves(dot(z, own.frequencies))], axis=1)

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._runtime.inputs import as_count, as_parameter, one_or_each, working_dtype
+from .._arrays.inputs import as_count, as_parameter, one_or_each, working_dtype
+from .._components.component import Component, Composite, check_one_schema
 from .._runtime.pytree import assign, pytree, replace, static
 from .._runtime.types import ArrayLike, Numbers
-from .._runtime.usercode import watched
+from .._runtime.usercode import call_user_code
 from ..tables import Schema
-from ._component import Component, Composite, check_one_schema
-from ._core import Basis, applied, prepared
+from ._core import Basis, features_of, prepare_basis
 from ._factored import Factored, wrapped
 from ._function import BasisLike, as_basis
 
@@ -35,10 +35,10 @@ class Concat(Composite, Basis):
         assign(self, bases=parts)
 
     def features(self, x: Array) -> Array:
-        return jnp.concatenate([applied(basis, x, working_dtype(x)) for basis in self.bases], axis=1)
+        return jnp.concatenate([features_of(basis, x, working_dtype(x)) for basis in self.bases], axis=1)
 
     def prepare(self, dtype: np.dtype) -> Basis:
-        *others, last = (prepared(basis, dtype) for basis in self.bases)
+        *others, last = (prepare_basis(basis, dtype) for basis in self.bases)
         if not isinstance(last, Factored):
             return replace(self, bases=(*others, last))
         plain = tuple(basis for basis in (*others, last.plain) if basis is not None)
@@ -61,10 +61,10 @@ class Transformed(Basis):
         raise NotImplementedError(f"{type(self).__name__} must define transform(x).")
 
     def features(self, x: Array) -> Array:
-        return applied(self.basis, watched(type(self).transform, self, x), x.dtype)
+        return features_of(self.basis, call_user_code(type(self).transform, self, x), x.dtype)
 
     def prepare(self, dtype: np.dtype) -> Basis:
-        return wrapped(prepared(self.basis, dtype), lambda inner: replace(self, basis=inner))
+        return wrapped(prepare_basis(self.basis, dtype), lambda inner: replace(self, basis=inner))
 
     def prior_groups(self) -> tuple[Basis, ...]:
         return tuple(replace(self, basis=group) for group in self.basis.prior_groups())
@@ -83,10 +83,10 @@ class Chained(Composite, Basis):
 
     def features(self, x: Array) -> Array:
         dtype = working_dtype(x)
-        return applied(self.basis, applied(self.first, x, dtype), dtype)
+        return features_of(self.basis, features_of(self.first, x, dtype), dtype)
 
     def prepare(self, dtype: np.dtype) -> Basis:
-        return Chained(prepared(self.basis, dtype), prepared(self.first, dtype))
+        return Chained(prepare_basis(self.basis, dtype), prepare_basis(self.first, dtype))
 
 
 @pytree
@@ -148,14 +148,14 @@ class Bent(Transformed):
         )
 
     def transform(self, x: Array) -> Array:
-        return bent(x, *(part.astype(x.dtype) for part in (self.low, self.span, self.bend)))
+        return warp_inputs(x, *(part.astype(x.dtype) for part in (self.low, self.span, self.bend)))
 
     @property
     def n_inputs(self) -> int:
         return len(self.bend)
 
 
-def bent(x: Numbers, low: Numbers, span: Numbers, bend: Numbers) -> Numbers:
+def warp_inputs(x: Numbers, low: Numbers, span: Numbers, bend: Numbers) -> Numbers:
     """Apply `Bent`'s curve, in the array library of x."""
     xp = x.__array_namespace__()
     share = (x - low) / span
@@ -218,10 +218,10 @@ class Filled(Transformed):
         )
 
     def transform(self, x: Array) -> Array:
-        return filled(x, one_or_each(self.values, x.shape[1], "values", "input", x.dtype), self.flagged)
+        return fill_missing(x, one_or_each(self.values, x.shape[1], "values", "input", x.dtype), self.flagged)
 
 
-def filled(x: Numbers, values: Numbers, flagged: Iterable[int]) -> Numbers:
+def fill_missing(x: Numbers, values: Numbers, flagged: Iterable[int]) -> Numbers:
     """`Filled`'s inputs, in the array library of x."""
     xp = x.__array_namespace__()
     is_missing = xp.isnan(x)

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._runtime.inputs import working_dtype
+from .._arrays.inputs import working_dtype
+from .._components.component import Component, contains, nan_at_bad_rows, read_inputs
 from .._runtime.pytree import pytree
 from .._runtime.types import Table
-from .._runtime.usercode import is_ours, watched
-from ._component import Component, contains, nan_at_bad_rows, read_inputs
+from .._runtime.usercode import call_user_code, is_library_code
 
 # The factor of this many features is 2 GB in float64, and a fit holds several matrices of that size.
 MAX_FEATURES = 16_384
@@ -58,13 +58,13 @@ class Basis(Component):
         return (self,)
 
     def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
-        return applied(prepared(self, dtype), x, dtype)
+        return features_of(prepare_basis(self, dtype), x, dtype)
 
     def __call__(self, x: Table) -> Array:
         """The features, (n, m), of inputs (n, d) or (n,)."""
         inputs = read_inputs(self, x, "x")
         dtype = working_dtype(inputs)
-        return applied(prepared(self, dtype), inputs, dtype)
+        return features_of(prepare_basis(self, dtype), inputs, dtype)
 
 
 @pytree
@@ -90,16 +90,16 @@ def is_identity(basis: Basis) -> bool:
     return type(basis) is Identity
 
 
-def prepared(basis: Basis, dtype: np.dtype) -> Basis:
+def prepare_basis(basis: Basis, dtype: np.dtype) -> Basis:
     # What we prepare stands in for our own features, and not for a subclass's.
-    if is_ours(type(basis).prepare) and not is_ours(type(basis).features):
+    if is_library_code(type(basis).prepare) and not is_library_code(type(basis).features):
         return basis
-    return watched(type(basis).prepare, basis, dtype=dtype)
+    return call_user_code(type(basis).prepare, basis, dtype=dtype)
 
 
-def applied(basis: Basis, x: Array, dtype: np.dtype) -> Array:
+def features_of(basis: Basis, x: Array, dtype: np.dtype) -> Array:
     """The features of inputs as they are stored."""
-    phi = jnp.asarray(watched(type(basis).features, basis, basis.cast_inputs(x, dtype)))
+    phi = jnp.asarray(call_user_code(type(basis).features, basis, basis.cast_inputs(x, dtype)))
     if phi.ndim != 2 or len(phi) != len(x) or phi.shape[1] == 0 or jnp.iscomplexobj(phi):
         raise ValueError(
             f"Expected the basis function to map shape {x.shape} to real features of shape ({len(x)}, m); "
@@ -110,7 +110,7 @@ def applied(basis: Basis, x: Array, dtype: np.dtype) -> Array:
 
 def features(basis: Basis, x: Array, dtype: np.dtype) -> Array:
     """One chunk's features. A row with a NaN or an infinity gets features that are not finite, whatever the basis."""
-    phi = applied(basis, x, dtype)
+    phi = features_of(basis, x, dtype)
     return phi if is_identity(basis) else phi + nan_at_bad_rows(basis, x, dtype)[:, None]
 
 
@@ -126,7 +126,7 @@ def count_features(basis: Basis, x: Array | np.ndarray | jax.ShapeDtypeStruct, d
 
 
 def _features_at_once(basis: Basis, x: Array, dtype: np.dtype) -> Array:
-    return applied(prepared(basis, dtype), x, dtype)
+    return features_of(prepare_basis(basis, dtype), x, dtype)
 
 
 # Counting is frequent, and jit remembers a trace. Users' code is traced afresh, since what it captures may change.

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._arrays.inputs import working_dtype
 from .._linalg.algebra import dot, norms_times_upper, squared_norms, times_upper
-from .._runtime.inputs import working_dtype
 from .._runtime.pytree import pytree, replace, static
-from ._core import Basis, applied
+from ._core import Basis, features_of
 
 
 class Pieces(NamedTuple):
@@ -59,12 +59,12 @@ class Factored(Basis):
 
 def pieces_of(basis: Factored, x: Array) -> Pieces:
     dtype = working_dtype(basis.root)
-    plain = jnp.zeros((len(x), 0), dtype) if basis.plain is None else applied(basis.plain, x, dtype)
-    return Pieces(plain, applied(basis.kernel, x, dtype), applied(basis.waves, x, dtype))
+    plain = jnp.zeros((len(x), 0), dtype) if basis.plain is None else features_of(basis.plain, x, dtype)
+    return Pieces(plain, features_of(basis.kernel, x, dtype), features_of(basis.waves, x, dtype))
 
 
 def _height(basis: Factored, x: Array, explained: Array) -> Array:
-    extra = 0 if basis.extra is None else applied(basis.extra, x, explained.dtype)[:, 0]
+    extra = 0 if basis.extra is None else features_of(basis.extra, x, explained.dtype)[:, 0]
     # Below the floor it is all rounding, and the square root would have a wild derivative.
     return jnp.sqrt(jnp.maximum(1 + extra - basis.slack - explained, jnp.finfo(explained.dtype).eps))
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._arrays.inputs import as_count, as_key, working_dtype
 from .._runtime.errors import USE_FLOAT64
-from .._runtime.inputs import as_count, as_key, working_dtype
 from .._runtime.pytree import assign, pytree, static
-from .._runtime.usercode import call, traceable
+from .._runtime.usercode import as_traceable, call_traceable
 from ._core import Basis, check_feature_count
 
 BasisLike: TypeAlias = Basis | Callable[[Array], Array]
@@ -42,11 +42,11 @@ class _UserFunction(Basis):
         for leaf in jax.tree.leaves(params):
             if isinstance(leaf, np.ndarray | np.integer) and leaf.dtype.kind in "iu":
                 _require_no_wrap(leaf)
-        assign(self, fn=traceable(fn), params=traceable(params), tokens=tokens)
+        assign(self, fn=as_traceable(fn), params=as_traceable(params), tokens=tokens)
 
     def _called(self, params: Any, x: Array, form: _Form) -> Array:
         def on(rows: Array) -> Array:
-            return call(self.fn, rows) if params is None else call(self.fn, params, rows)
+            return call_traceable(self.fn, rows) if params is None else call_traceable(self.fn, params, rows)
 
         return jax.vmap(on)(x) if form.row_by_row else on(x)
 

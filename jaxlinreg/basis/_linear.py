@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._arrays.inputs import as_parameter, host_array, one_or_each
 from .._linalg.algebra import dot
-from .._runtime.inputs import as_parameter, host_array, one_or_each
 from .._runtime.pytree import assign, pytree, static
 from .._runtime.types import ArrayLike
 from ._core import Basis, check_feature_count

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._linalg.algebra import cholesky, dot, invert
-from .._runtime.inputs import as_count, as_inputs, as_parameter, one_or_each, working_dtype
+from .._arrays.inputs import as_count, as_inputs, as_parameter, one_or_each, working_dtype
+from .._linalg.algebra import cholesky, dot, invert_factor
 from .._runtime.pytree import assign, pytree, replace, static
 from .._runtime.types import ArrayLike
 from ._core import Basis, check_feature_count
@@ -139,7 +139,7 @@ class SparseMatern(Matern):
         nugget = self.nugget if self.nugget >= count**0.5 * jnp.finfo(dtype).eps else rounding_of(count, dtype)
         factor = kernel_factor(self.kernel(self.centers.astype(dtype)), nugget)
         extra = None if self.flag_variances is None else _FlaggedVariance(self.flag_variances)
-        return replace(_factored(self, invert(factor), nugget), learns_waves=False, extra=extra)
+        return replace(_factored(self, invert_factor(factor), nugget), learns_waves=False, extra=extra)
 
 
 @pytree

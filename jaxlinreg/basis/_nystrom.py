@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._linalg.algebra import cholesky, invert, times_upper
-from .._runtime.inputs import as_count, as_inputs, as_parameter
+from .._arrays.inputs import as_count, as_inputs, as_parameter
+from .._linalg.algebra import cholesky, invert_factor, times_upper
 from .._runtime.pytree import assign, pytree, static
 from .._runtime.types import ArrayLike
 from ._core import Basis, check_feature_count
@@ -114,4 +114,4 @@ def rounding_of(n_centers: int, dtype: np.dtype) -> float:
 
 def inverse_root(matrix: Array, nugget: float) -> Array:
     """R⁻¹, where RᵀR is the centres' kernel matrix plus δI."""
-    return invert(cholesky(jnp.where(jnp.eye(len(matrix), dtype=bool), 1 + nugget, matrix)))
+    return invert_factor(cholesky(jnp.where(jnp.eye(len(matrix), dtype=bool), 1 + nugget, matrix)))

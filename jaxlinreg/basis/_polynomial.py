@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._runtime.inputs import as_count
+from .._arrays.inputs import as_count
 from .._runtime.pytree import pytree, static
 from ._core import Basis, check_feature_count
 

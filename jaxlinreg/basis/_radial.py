@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._linalg.algebra import columns_of, dot, epsilon, squared_norms
-from .._runtime.chunks import first_flagged, map_rows
-from .._runtime.inputs import as_count, as_inputs, as_key, as_parameter, default_float, one_or_each, working_dtype
+from .._arrays.chunks import first_flagged, map_rows
+from .._arrays.inputs import as_count, as_inputs, as_key, as_parameter, default_float, one_or_each, working_dtype
+from .._linalg.algebra import contiguous_columns, dot, epsilon, squared_norms
 from .._runtime.pytree import assign, pytree
 from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike
@@ -35,7 +35,7 @@ def _distances(x: Array, centers: Array, weight: Array) -> Array:
     def by_differences() -> Array:
         if not has_few:
             return (jnp.square(x[:, None, :] - centers) * weight).sum(-1)
-        terms = (weight[j] * jnp.square(x[:, j, None] - own) for j, own in enumerate(columns_of(centers)))
+        terms = (weight[j] * jnp.square(x[:, j, None] - own) for j, own in enumerate(contiguous_columns(centers)))
         return functools.reduce(jnp.add, terms)
 
     if has_few:
@@ -171,7 +171,7 @@ def _place_centers(key: Array, x: Array, n: int) -> tuple[Array, Status]:
     def draw(nearest: Array, uniform: Array) -> tuple[Array, Array]:
         odds = jnp.cumsum(jnp.where(jnp.isinf(nearest), 1, lax.stop_gradient(nearest)))
         center = x[jnp.argmax((odds >= (1 - uniform) * odds[-1]) & (nearest > 0))].astype(dtype)
-        distances = map_rows(lambda rows: squared_norms(rows.astype(dtype) - center), x, width=x.shape[1])
+        distances = map_rows(lambda rows: squared_norms(rows.astype(dtype) - center), x, row_size=x.shape[1])
         return jnp.minimum(nearest, distances), center
 
     uniforms = jax.random.uniform(key, (n,), jnp.float32).astype(dtype)

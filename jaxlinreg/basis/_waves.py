@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._runtime.inputs import as_count, as_parameter, one_or_each
+from .._arrays.inputs import as_count, as_parameter, one_or_each
 from .._runtime.pytree import assign, pytree, static
 from .._runtime.types import ArrayLike
 from ._core import Basis, check_feature_count

@@ -1,5 +1,6 @@
 """The open base of all criteria, what they see of the rows, and the calls into them, which may be a user's code."""
 
+import enum
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
@@ -8,18 +9,33 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._regression.beliefs import Belief
-from .._regression.posterior import Posterior
-from .._regression.process import Process
-from .._runtime.inputs import as_array, check_input_shape, host_array, is_traced
-from .._runtime.pytree import Extensible, Fixed, pytree, replace
+from .._arrays.inputs import as_array, check_input_shape, host_array, is_traced
+from .._inference.beliefs import Belief
+from .._inference.process.process import Process
+from .._inference.weights.posterior import Posterior
+from .._runtime.pytree import Extensible, StaticValue, pytree, replace
 from .._runtime.types import Table
-from .._runtime.usercode import is_ours, traceable, watched
+from .._runtime.usercode import as_traceable, call_user_code, is_library_code
 from ..tables._cells import is_table
 
 #: read(inputs, name) gives inputs as the belief takes them, (t, d), or None if there are none.
 Reader: TypeAlias = Callable[[Table | None, str], Array | None]
 _ROW_HOOKS = ("score", "rank", "describe", "after_pick", "among")
+
+
+class GreedyMethod(enum.StrEnum):
+    """The ways to find exact greedy picks. A criterion names one, and `_selection` has a `Method` for each."""
+
+    #: Each row is scored alone by the criterion's `score`, and old scores serve as upper bounds where they can.
+    BOUNDS = enum.auto()
+    #: A row scores the fall in a weighted trace of the covariance, as for `AOptimal` and `IOptimal`.
+    TRACE = enum.auto()
+    #: Rows are clustered around the picks so far, as for `Coverage`.
+    CLUSTERS = enum.auto()
+    #: Each pick is the best row of one draw from the belief, as for `Thompson`.
+    DRAWS = enum.auto()
+    #: A plain function of the belief scores the whole pool again after every pick.
+    FUNCTION = enum.auto()
 
 
 @pytree
@@ -77,15 +93,15 @@ class Criterion(Extensible):
         #: Whether a belief about several outputs is an error unless `output` names one.
         needs_one_output = False
 
-    #: "bounds" calls `score`. "trace", "clusters" and "draws" compute scores of their own.
-    greedy_method: ClassVar[str] = "bounds"
+    #: How `select` finds the greedy picks. Only the default calls `score`.
+    greedy_method: ClassVar[GreedyMethod] = GreedyMethod.BOUNDS
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         written = [name for name in _ROW_HOOKS if name in vars(cls)]
-        if written and cls.greedy_method != "bounds":
+        if written and cls.greedy_method != GreedyMethod.BOUNDS:
             raise TypeError(
-                f"{cls.__name__} defines {written[0]}, which the {cls.greedy_method!r} method of its base never calls. "
+                f"{cls.__name__} defines {written[0]}, which the '{cls.greedy_method}' method of its base never calls. "
                 "Extend Criterion itself, or pass a function (posterior, x) as the criterion."
             )
 
@@ -166,10 +182,20 @@ def innermost(criterion: Criterion) -> Criterion:
     return innermost(criterion.criterion) if isinstance(criterion, Wrapper) else criterion
 
 
+def has_row_score(criterion: Criterion) -> bool:
+    """Say whether the criterion, inside any wrappers, scores each row alone from its mean and its variance."""
+    return innermost(criterion).greedy_method == GreedyMethod.BOUNDS
+
+
+def can_be_constrained(criterion: Criterion) -> bool:
+    """Say whether the criterion's picks go by scores that a chance can weight."""
+    return criterion.greedy_method not in (GreedyMethod.CLUSTERS, GreedyMethod.DRAWS)
+
+
 @pytree
 class _FunctionCriterion(Criterion):
     fn: Any
-    greedy_method: ClassVar[str] = "function"
+    greedy_method: ClassVar[GreedyMethod] = GreedyMethod.FUNCTION
 
 
 def as_criterion(criterion: CriterionLike) -> Criterion:
@@ -179,15 +205,15 @@ def as_criterion(criterion: CriterionLike) -> Criterion:
         raise TypeError(
             f"Expected a criterion such as criteria.Variance(), or a callable (posterior, x); got {criterion!r}."
         )
-    return _FunctionCriterion(traceable(criterion))
+    return _FunctionCriterion(as_traceable(criterion))
 
 
-def held(value: Table | None, name: str) -> Any:
+def held_inputs(value: Table | None, name: str) -> Any:
     """Inputs as an array. A table stays as it is until a belief reads it by its own names."""
     if value is None:
         return None
     if is_table(value):
-        return Fixed(value)
+        return StaticValue(value)
     # On the host they keep their precision, in case they meet a belief that needs it.
     rows = (
         as_array(value, name) if isinstance(value, jax.Array) or is_traced(value) else np.array(host_array(value, name))
@@ -214,18 +240,20 @@ def _one_per_row(values: Array, rows: Candidates) -> Array:
 
 
 def score_of(criterion: Criterion, rows: Candidates) -> Array:
-    return _one_per_row(watched(type(criterion).score, criterion, rows), rows)
+    return _one_per_row(call_user_code(type(criterion).score, criterion, rows), rows)
 
 
 def rank_of(criterion: Criterion, rows: Candidates) -> Array:
     kind = type(criterion)
     # Our shortcuts hold for our own scores alone.
-    rank = Criterion.rank if is_ours(kind.rank) and not is_ours(kind.score) else kind.rank
-    return _one_per_row(watched(rank, criterion, rows), rows)
+    rank = Criterion.rank if is_library_code(kind.rank) and not is_library_code(kind.score) else kind.rank
+    return _one_per_row(call_user_code(rank, criterion, rows), rows)
 
 
 def among(criterion: Criterion, rows: Candidates, is_open: Array) -> Criterion:
-    return _as_before(watched(type(criterion).among, criterion, rows, is_open), criterion, jnp.bool(True), "among")
+    return _as_before(
+        call_user_code(type(criterion).among, criterion, rows, is_open), criterion, jnp.bool(True), "among"
+    )
 
 
 def looks_at_all_rows(criterion: Criterion) -> bool:
@@ -233,16 +261,16 @@ def looks_at_all_rows(criterion: Criterion) -> bool:
 
 
 def prepared_for(criterion: Criterion, belief: Belief, x: Array) -> Criterion:
-    return watched(type(criterion).prepared_for, criterion, belief, x)
+    return call_user_code(type(criterion).prepared_for, criterion, belief, x)
 
 
 def details_of(criterion: Criterion, belief: Belief, x: Array) -> Any:
-    return watched(type(criterion).describe, criterion, belief, x)
+    return call_user_code(type(criterion).describe, criterion, belief, x)
 
 
 def after_pick(criterion: Criterion, row: Candidates, is_picked: Array) -> Criterion:
     """The criterion once this one row is picked, if it is."""
-    changed = watched(type(criterion).after_pick, criterion, jax.tree.map(lambda leaf: leaf[0], row))
+    changed = call_user_code(type(criterion).after_pick, criterion, jax.tree.map(lambda leaf: leaf[0], row))
     return _as_before(changed, criterion, is_picked, "after_pick")
 
 

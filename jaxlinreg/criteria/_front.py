@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from .._runtime.pytree import pytree, replace, static
-from .._runtime.types import leaf
+from .._runtime.types import as_leaf
 
 SIGNS = {"maximize": 1, "minimize": -1}
 # With this slope the logistic curve is close to the normal's.
@@ -83,8 +83,8 @@ class Front:
         directions = _directions(n_directions, len(aims))
         radii = ((front[:, None] - reference) / extent / directions).min(2).max(0)
         named = {"targets": targets, "reference": reference, "extent": extent, "directions": directions, "radii": radii}
-        arrays = {name: leaf(array, float) for name, array in named.items()}
-        return cls(**arrays, softness=leaf(0, float), signs=signs)
+        arrays = {name: as_leaf(array, float) for name, array in named.items()}
+        return cls(**arrays, softness=as_leaf(0, float), signs=signs)
 
     def _worth(self, output: int, mean: Array) -> Array:
         sign = self.signs[output]

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._regression.beliefs import Belief
-from .._regression.state import Prediction
-from .._runtime.inputs import as_count, as_parameter, host_array
+from .._arrays.inputs import as_count, as_parameter, host_array
+from .._inference.beliefs import Belief
+from .._inference.view import Prediction
 from .._runtime.pytree import assign, pytree, replace, static
 from .._runtime.types import ArrayLike, shape_of
 from ._core import Candidates, Criterion, log_per_cost
 from ._front import SIGNS, Front
-from ._limits import LOG_HALF, OtherBelief, Requirement, all_prepared, log_chance_of_all
+from ._limits import OtherBelief, Requirement, all_prepared, is_probable, likely_rows, log_chance_of_all
 
 
 class _Details(NamedTuple):
@@ -104,7 +104,7 @@ class Hypervolume(Criterion):
 
     def among(self, rows: Candidates, is_open: Array) -> Self:
         if (log_chance := rows.details.log_chance) is not None:
-            is_open &= log_chance >= log_chance.max(where=is_open, initial=-jnp.inf) + LOG_HALF
+            is_open = likely_rows(log_chance, is_open)
         radii = self._front.radii
         reach = self._front.radii_of(self._moments(rows)[0]).max(0, where=is_open[:, None], initial=-jnp.inf)
         # The whole front draws back alike. Drawing back each direction alone would erase what the picks added to it.
@@ -115,7 +115,7 @@ class Hypervolume(Criterion):
         radii = self._front.joined(*self._moments(row)).radii
         if row.details.log_chance is None:
             return self._with_radii(radii)
-        return self._with_radii(jnp.where(row.details.log_chance > LOG_HALF, radii, self._front.radii))
+        return self._with_radii(jnp.where(is_probable(row.details.log_chance), radii, self._front.radii))
 
     def _with_radii(self, radii: Array) -> Self:
         return self.replace(_front=replace(self._front, radii=radii))

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._runtime.frames import matched
-from .._runtime.inputs import as_parameter, is_traced
-from .._runtime.padding import padded, worth_padding
+from .._arrays.frames import aligned_by_index
+from .._arrays.inputs import as_parameter, is_traced
+from .._arrays.padding import padded, worth_padding
 from .._runtime.pytree import assign, pytree
 from .._runtime.types import ArrayLike, Table
-from .._runtime.usercode import restored
-from ._core import Candidates, Criterion, Reader, held
+from .._runtime.usercode import from_traceable
+from ._core import Candidates, Criterion, GreedyMethod, Reader, held_inputs
 
 
 @pytree
@@ -43,7 +43,7 @@ class DOptimal(Criterion):
 class AOptimal(Criterion):
     """The drop in the trace of the weights' covariance, φᵀS²φ / (1/β + φᵀSφ). It uses a Process's `to_weights()`."""
 
-    greedy_method: ClassVar[str] = "trace"
+    greedy_method: ClassVar[GreedyMethod] = GreedyMethod.TRACE
 
 
 @pytree
@@ -61,20 +61,20 @@ class IOptimal(Criterion):
     targets: Array | None
     weights: Array | None
 
-    greedy_method: ClassVar[str] = "trace"
+    greedy_method: ClassVar[GreedyMethod] = GreedyMethod.TRACE
 
     def __init__(self, targets: Table | None = None, *, weights: ArrayLike | None = None) -> None:
-        assign(self, targets=held(targets, "targets"), weights=None)
-        if targets is not None and len(restored(self.targets)) == 0:  # type: ignore[arg-type]
+        assign(self, targets=held_inputs(targets, "targets"), weights=None)
+        if targets is not None and len(from_traceable(self.targets)) == 0:  # type: ignore[arg-type]
             raise ValueError("Expected at least one row of targets; got none.")
         if weights is not None:
             if targets is None:
                 raise ValueError("weights are for the rows of targets. Pass those too, such as the pool itself.")
-            given = matched(weights, "weights", targets, "targets")
+            given = aligned_by_index(weights, "weights", targets, "targets")
             assign(self, weights=as_parameter(given, "weights", ndim=(1,), must_be="zero or positive"))
 
     def with_inputs_read(self, read: Reader) -> Self:
-        targets = read(restored(self.targets), "targets")
+        targets = read(from_traceable(self.targets), "targets")
         weights = self.weights
         if targets is None or weights is None:
             return self.replace(targets=targets)
@@ -99,13 +99,13 @@ class Coverage(Criterion):
     """
 
     labelled: Array | None
-    greedy_method: ClassVar[str] = "clusters"
+    greedy_method: ClassVar[GreedyMethod] = GreedyMethod.CLUSTERS
 
     def __init__(self, labelled: Table | None = None) -> None:
-        assign(self, labelled=held(labelled, "labelled"))
+        assign(self, labelled=held_inputs(labelled, "labelled"))
 
     def with_inputs_read(self, read: Reader) -> Self:
-        labelled = read(restored(self.labelled), "labelled")
+        labelled = read(from_traceable(self.labelled), "labelled")
         if labelled is not None and worth_padding(labelled):
             labelled = padded(labelled)  # copies of a centre get no rows
         return self.replace(labelled=labelled)

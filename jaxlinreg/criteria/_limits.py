@@ -9,17 +9,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import log_ndtr
 
-from .._regression.beliefs import Belief, component_of, one_output, state_of
-from .._regression.precision import in_its_precision
-from .._regression.prediction import predict
-from .._regression.state import Prediction, Predictor, State
-from .._runtime.devices import run
-from .._runtime.hashes import hashes_of
-from .._runtime.inputs import as_label, is_traced, working_dtype
-from .._runtime.padding import first_rows, padded, worth_padding
+from .._arrays.hashes import hashes_of
+from .._arrays.inputs import as_label, is_traced, working_dtype
+from .._arrays.padding import first_rows, padded, worth_padding
+from .._inference.beliefs import Belief, component_of, one_output, view_of
+from .._inference.precision import in_its_precision
+from .._inference.prediction import predict
+from .._inference.view import BeliefView, Prediction, Predictor
+from .._runtime.devices import run_program
 from .._runtime.pytree import assign, pytree, replace
-from .._runtime.types import ArrayLike, Table
-from .._runtime.usercode import restored
+from .._runtime.types import ArrayLike, Numbers, Table
+from .._runtime.usercode import from_traceable
 from ._core import (
     Candidates,
     Criterion,
@@ -30,7 +30,7 @@ from ._core import (
     among,
     as_criterion,
     details_of,
-    held,
+    held_inputs,
     log_per_cost,
     per_cost,
     prepared_for,
@@ -38,7 +38,9 @@ from ._core import (
     score_of,
 )
 
-LOG_HALF = -math.log(2)
+_LOG_HALF = -math.log(2)
+# Each halving of a row's chance, below that of the likeliest, takes this much more from the logarithm of its weight.
+_PENALTY_PER_HALVING = 14
 # Rows that must wait their turn rank below this.
 _LAST = -1e36
 
@@ -47,12 +49,12 @@ _LAST = -1e36
 class OtherBelief:
     """A belief about one output, asked about inputs that the belief which picks has read."""
 
-    state: State
+    state: BeliefView
     predictor: Predictor | None = None
 
     @classmethod
     def of(cls, belief: Belief, output: int | str | None, asker: str) -> "OtherBelief":
-        return cls(state_of(one_output(belief, output, asker)))
+        return cls(view_of(one_output(belief, output, asker)))
 
     def _as_its_own(self, belief: Belief, x: Array) -> Array:
         source = component_of(belief).input_schema
@@ -95,10 +97,10 @@ class OneOf(Condition):
     rows: Array
 
     def __init__(self, rows: Table) -> None:
-        assign(self, rows=held(rows, "rows"))
+        assign(self, rows=held_inputs(rows, "rows"))
 
     def _with_inputs_read(self, read: Reader) -> Self:
-        if (rows := read(restored(self.rows), "rows")) is None:
+        if (rows := read(from_traceable(self.rows), "rows")) is None:
             raise ValueError("Expected at least one row in OneOf; got none.")
         return replace(self, rows=rows)
 
@@ -153,7 +155,7 @@ class Requirement(Condition):
 def _log_chance_at(belief: Belief, limits: tuple[Array | None, Array | None], x: Table) -> Array:
     label = predict(belief, x)
     rows = padded(label) if worth_padding(label.mean) else label
-    return first_rows(run(_log_chance, (*limits, rows), (), work=0), len(label.mean))
+    return first_rows(run_program(_log_chance, (*limits, rows), (), work=0), len(label.mean))
 
 
 def _log_chance(low: Array | None, high: Array | None, label: Prediction) -> Array:
@@ -264,7 +266,7 @@ class Constrained(Wrapper):
         return _Details(log_chance, details_of(self.criterion, belief, x))
 
     def _is_unlikely(self, rows: Candidates) -> Array:
-        return rows.details.log_chance < self._likeliest + LOG_HALF
+        return rows.details.log_chance < _least_log_chance(self._likeliest)
 
     def score(self, rows: Candidates) -> Array:
         return per_cost(score_of(self.criterion, _inner(rows)), jnp.exp(-rows.details.log_chance.clip(-80)))
@@ -284,7 +286,31 @@ class Constrained(Wrapper):
 
     def after_pick(self, row: Candidates) -> Self:
         rows = jax.tree.map(lambda leaf: leaf[None], _inner(row))
-        return self.replace(criterion=after_pick(self.criterion, rows, row.details.log_chance > LOG_HALF))
+        return self.replace(criterion=after_pick(self.criterion, rows, is_probable(row.details.log_chance)))
+
+
+def _least_log_chance(likeliest: Array) -> Array:
+    """Return the log chance below which a row comes last: that of half the chance of the likeliest row."""
+    return likeliest + _LOG_HALF
+
+
+def likely_rows(log_chance: Numbers, is_open: Numbers) -> Numbers:
+    """Mark the open rows that `Constrained` takes first, which have at least half the chance of the likeliest."""
+    return is_open & (log_chance >= _least_log_chance(log_chance.max(where=is_open, initial=-math.inf)))
+
+
+def is_probable(log_chance: Numbers) -> Numbers:
+    """Mark the rows that are more likely to meet the requirements than not. Only those set a value to beat."""
+    return log_chance > _LOG_HALF
+
+
+def chance_weights(log_chance: Array, likeliest: Array) -> Array:
+    """Return weights for the scores of a greedy method that `Constrained` cannot wrap, given the greatest log chance.
+
+    A weight is the row's chance over the greatest. It drops steeply at each halving, so unlikely rows come last.
+    """
+    log_ratio = jnp.nan_to_num(log_chance - likeliest).clip(max=0)
+    return jnp.exp((log_ratio - _PENALTY_PER_HALVING * jnp.floor(log_ratio / _LOG_HALF)).clip(-45))
 
 
 def _inner(rows: Candidates) -> Candidates:

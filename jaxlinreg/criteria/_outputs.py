@@ -5,16 +5,16 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array
 
-from .._regression.beliefs import Belief, Separate, state_of
+from .._inference.beliefs import Belief, Separate, view_of
 from .._runtime.pytree import pytree, replace
-from .._runtime.usercode import is_ours, watched
+from .._runtime.usercode import call_user_code, is_library_code
 from ._core import Candidates, Criterion, Wrapper, among, details_of, innermost, prepared_for, rank_of, score_of
 from ._limits import OtherBelief
 
 
 def is_users_score(criterion: Criterion) -> bool:
     kind = type(innermost(criterion))
-    return not (is_ours(kind.score) and is_ours(kind.rank))
+    return not (is_library_code(kind.score) and is_library_code(kind.rank))
 
 
 @pytree
@@ -26,7 +26,7 @@ class WithEveryMean(Wrapper):
 
     @classmethod
     def of(cls, criterion: Criterion, belief: Separate) -> "WithEveryMean":
-        return cls(criterion, tuple(OtherBelief(state_of(output)) for output in belief.outputs))
+        return cls(criterion, tuple(OtherBelief(view_of(output)) for output in belief.outputs))
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
         outputs = tuple(output.prepared_for(belief, x) for output in self.outputs)
@@ -46,7 +46,7 @@ class WithEveryMean(Wrapper):
         return self.replace(criterion=among(self.criterion, _unwrapped(rows), is_open))
 
     def after_pick(self, row: Candidates) -> Self:
-        return self.replace(criterion=watched(type(self.criterion).after_pick, self.criterion, _unwrapped(row)))
+        return self.replace(criterion=call_user_code(type(self.criterion).after_pick, self.criterion, _unwrapped(row)))
 
 
 def _unwrapped(rows: Candidates) -> Candidates:

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtr
 
-from .._regression.beliefs import Belief
-from .._runtime.inputs import as_key, as_label, as_parameter, working_dtype
+from .._arrays.inputs import as_key, as_label, as_parameter, working_dtype
+from .._inference.beliefs import Belief
 from .._runtime.pytree import assign, pytree, static
-from .._runtime.types import ArrayLike, Table, leaf
+from .._runtime.types import ArrayLike, Table, as_leaf
 from ..basis import Basis
-from ..basis._core import applied
+from ..basis._core import features_of
 from ..basis._function import BasisLike, as_basis
-from ._core import Candidates, Criterion, log_per_cost
-from ._limits import LOG_HALF, Requirement, all_prepared, log_chance_of_all
+from ._core import Candidates, Criterion, GreedyMethod, log_per_cost
+from ._limits import Requirement, all_prepared, is_probable, likely_rows, log_chance_of_all
 
 
 class Search(Criterion):
@@ -94,7 +94,7 @@ class Guided(Search):
         assign(self, minimize=bool(minimize), output=output)
 
     def describe(self, belief: Belief, x: Array) -> Array:
-        return applied(self.guess, x, working_dtype(x))[:, 0]
+        return features_of(self.guess, x, working_dtype(x))[:, 0]
 
     def score(self, rows: Candidates) -> Array:
         return _upper_bound(self, rows.details, rows)
@@ -150,7 +150,7 @@ class ExpectedImprovement(Search):
     ) -> None:
         assign(self, best=as_label(best, "best"), requiring=tuple(requiring))
         assign(self, patience=as_parameter(patience, "patience", ndim=(0,), must_be="zero or positive"))
-        assign(self, _waited=leaf(0.0))
+        assign(self, _waited=as_leaf(0.0))
         assign(self, minimize=bool(minimize), output=output, within_reach=bool(within_reach))
 
     @property
@@ -171,7 +171,7 @@ class ExpectedImprovement(Search):
 
     def among(self, rows: Candidates, is_open: Array) -> Self:
         if rows.details is not None:
-            is_open &= rows.details >= rows.details.max(where=is_open, initial=-jnp.inf) + LOG_HALF
+            is_open = likely_rows(rows.details, is_open)
         reach = (_sign(self) * rows.mean).max(where=is_open, initial=-jnp.inf)
         excess = _sign(self) * self.best - reach
         kept = jnp.where(self.patience > 0, jnp.exp2(-self._waited / self.patience), 0)
@@ -182,7 +182,7 @@ class ExpectedImprovement(Search):
     def after_pick(self, row: Candidates) -> Self:
         is_better = _sign(self) * (row.mean - self.best) > 0
         if row.details is not None:
-            is_better &= row.details > LOG_HALF
+            is_better &= is_probable(row.details)
         return self.replace(best=jnp.where(is_better, row.mean, self.best), _waited=self._waited + 1)
 
     def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
@@ -209,7 +209,7 @@ class Thompson(Search):
     key: Array
     minimize: bool = static()
     output: int | str | None = static()
-    greedy_method: ClassVar[str] = "draws"
+    greedy_method: ClassVar[GreedyMethod] = GreedyMethod.DRAWS
 
     def __init__(self, key: Array, *, minimize: bool = False, output: int | str | None = None) -> None:
         assign(self, key=as_key(key))

@@ -5,12 +5,12 @@ A = trace(M⁻¹) / p or I = the mean of φᵀM⁻¹φ, which are minimised. X i
 belief in place of a basis, its precision divided by β is added to XᵀX.
 """
 
+from .._region import Region
 from ._approximate import ApproximateDesign, approximate
 from ._continuous import ContinuousDesign, continuous
 from ._exact import ExactDesign, exact
 from ._limits import linear_limits
 from ._plan import Plan, plan
-from ._region import Region
 from ._split_plot import SplitPlotDesign, split_plot
 from ._terms import Terms, find_mixture
 

@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._greedy.ranking import shortlist
+from .._arrays.inputs import as_array, as_count, as_inputs, as_parameter, is_traced
+from .._inference.beliefs import Belief
+from .._inference.precision import in_its_precision
 from .._linalg.algebra import epsilon
-from .._regression.beliefs import Belief
-from .._regression.precision import in_its_precision
-from .._runtime.devices import MODERATE_WORK, run
+from .._runtime.devices import MODERATE_WORK, run_program
 from .._runtime.errors import USE_FLOAT64, ConvergenceWarning, warn
-from .._runtime.inputs import as_array, as_count, as_inputs, as_parameter, is_traced
 from .._runtime.pytree import pytree
 from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike
+from .._selection.ranking import shortlist
 from ..basis._function import BasisLike
 from ..criteria import Criterion, DOptimal
 from ._exchange import DesignState, greedy_start
@@ -64,7 +64,7 @@ def approximate(
     x = as_inputs(points, "candidates")
     tolerance = as_parameter(tol, "tol", ndim=(0,), must_be="positive")
     belief, criterion, _ = check_arguments(basis, criterion, None, (), x)
-    (weights, value, bound), status = run(
+    (weights, value, bound), status = run_program(
         _approximate,
         (belief, criterion, x, tolerance),
         (),

@@ -10,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._greedy.weighting import averages_over_the_pool
+from .._arrays.inputs import as_count
+from .._inference.beliefs import Belief
+from .._inference.precision import in_its_precision
 from .._linalg.algebra import dot, epsilon
-from .._regression.beliefs import Belief
-from .._regression.precision import in_its_precision
-from .._runtime.devices import MODERATE_WORK, run
-from .._runtime.inputs import as_count
+from .._region import SPREAD_POINTS, Region, as_region
+from .._runtime.devices import MODERATE_WORK, run_program
 from .._runtime.pytree import pytree
 from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike
+from .._selection.methods.trace_weighting import averages_over_the_pool
 from ..basis._function import BasisLike
 from ..criteria import Criterion, DOptimal
 from ._approximate import efficiency_bound
@@ -41,7 +42,6 @@ from ._problem import (
     covariance_of,
     pose,
 )
-from ._region import SPREAD_POINTS, Region, as_region
 
 _STARTS = 32
 _SWEEPS = 40
@@ -93,7 +93,7 @@ def continuous(
     shared = check_arguments(
         basis, criterion, existing, sizes, jax.ShapeDtypeStruct(region.bounds.shape[::-1], region.bounds.dtype)
     )
-    results, status = run(_continuous, (*shared, region, as_seed(key)), (), sizes=sizes, work=MODERATE_WORK)
+    results, status = run_program(_continuous, (*shared, region, as_seed(key)), (), sizes=sizes, work=MODERATE_WORK)
     status.report(name="the points tried inside bounds", remedy=REMEDY)
     return ContinuousDesign(*results, status.ok, jax.device_put(block_numbers(sizes)))
 

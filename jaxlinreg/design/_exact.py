@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._arrays.inputs import as_array, as_count, as_inputs
+from .._inference.beliefs import Belief
+from .._inference.precision import in_its_precision
 from .._linalg.algebra import epsilon
-from .._regression.beliefs import Belief
-from .._regression.precision import in_its_precision
-from .._runtime.devices import MODERATE_WORK, run
-from .._runtime.inputs import as_array, as_count, as_inputs
+from .._runtime.devices import MODERATE_WORK, run_program
 from .._runtime.pytree import pytree
 from .._runtime.status import Status
 from .._runtime.types import ArrayLike
@@ -73,7 +73,7 @@ def exact(
     shared = check_arguments(basis, criterion, existing, sizes, x)
     if n > len(x) and not replace:
         raise ValueError(f"Asked for {n} distinct runs from {len(x)} candidates. Lower n, or pass replace=True.")
-    results, status = run(
+    results, status = run_program(
         _exact, (*shared, points, as_seed(key)), (), sizes=sizes, repeats=bool(replace), work=MODERATE_WORK
     )
     status.report(name="candidates", remedy=REMEDY)

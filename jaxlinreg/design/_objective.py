@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._linalg.algebra import cholesky, dot, invert, log_det
+from .._linalg.algebra import cholesky, dot, invert_factor, log_det
 from .._runtime.pytree import pytree, replace, static
 
 # An exchange may shrink the determinant by this factor at most, so that no step reaches a singular design.
@@ -100,7 +100,7 @@ class Trace:
     weighting: Array
 
     def loss(self, information: Array) -> Array:
-        root = invert(cholesky(information))
+        root = invert_factor(cholesky(information))
         return jnp.log((dot(self.weighting, root) * root).sum())
 
     def value(self, loss: Array, root: Array, runs: int) -> Array:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from jax import Array
 
+from .._arrays.inputs import as_count, host_array, seed_of
 from .._runtime.errors import AssumptionWarning, warn
-from .._runtime.inputs import as_count, host_array, seed_of
 from .._runtime.progress import showing_progress, stage, tick
 from .._runtime.types import ArrayLike, shape_of
 from ..basis import Identity

@@ -13,23 +13,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._greedy.pool import HeldPool
-from .._greedy.spaces import FeatureSpace
-from .._greedy.weighting import Whitener, weighting_for
-from .._linalg.algebra import cholesky, cross, dot, epsilon, factor_status, invert, squared_norms, triangle
+from .._arrays.chunks import first_flagged, fold_rows, map_rows
+from .._arrays.inputs import as_count, as_key, is_traced
+from .._components.reading import read_like
+from .._inference.beliefs import Belief, weight_space_of
+from .._inference.model import Model
+from .._inference.weights.distribution import featurizer
+from .._inference.weights.weight_space import WeightSpace
+from .._linalg.algebra import cholesky, crossprod, dot, epsilon, factor_status, invert_factor, qr_factor, squared_norms
 from .._linalg.root import DenseRoot
 from .._linalg.solve import Featurize
-from .._regression.beliefs import Belief, model_of, weight_space_of
-from .._regression.model import Model
-from .._regression.weight_space import WeightSpace
-from .._regression.weights import featurizer
-from .._runtime.chunks import first_flagged, fold_rows, map_rows
-from .._runtime.inputs import as_count, as_key, is_traced
 from .._runtime.status import NO_ROW, Fault, Status
 from .._runtime.types import ArrayLike
-from ..basis._core import count_features, prepared
+from .._selection.methods.trace_weighting import Whitener, weighting_for
+from .._selection.pools.feature_spaces import FeatureSpace
+from .._selection.pools.pool import HeldPool
+from ..basis._core import count_features, prepare_basis
 from ..basis._function import BasisLike
-from ..basis._reading import read_like
 from ..criteria import Criterion
 from ..criteria._learning import DOptimal
 from ._objective import Determinant, Objective, Trace
@@ -55,14 +55,16 @@ class Rows:
 
     def map(self, fn: Callable[[Array], Any]) -> Any:
         return (
-            fn(self.x) if self.root is None else map_rows(lambda x: fn(self.whitened(x)), self.x, width=len(self.root))
+            fn(self.x)
+            if self.root is None
+            else map_rows(lambda x: fn(self.whitened(x)), self.x, row_size=len(self.root))
         )
 
     def times(self, vector: Array) -> Array:
         if self.root is None:
             return dot(self.x, vector)
         weights = dot(self.root, vector)
-        return map_rows(lambda x: dot(self.featurize(x), weights), self.x, width=len(weights))
+        return map_rows(lambda x: dot(self.featurize(x), weights), self.x, row_size=len(weights))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +134,7 @@ class Problem:
         return Rows(self.whitened(x)) if held else Rows(x, self.featurize, self.root)
 
     def information(self, rows: Array, counts: Array | None = None) -> Array:
-        return self.fixed + cross(rows, rows if counts is None else rows * counts[:, None])
+        return self.fixed + crossprod(rows, rows if counts is None else rows * counts[:, None])
 
     def loss(self, information: Array) -> Array:
         """−log of the efficiency, up to a constant. Infinite for a singular design."""
@@ -146,7 +148,7 @@ class Problem:
         """A fault if the design leaves some weight undetermined."""
         factor = cholesky(information)
         singular = ~(
-            squared_norms(invert(factor).ravel() * jnp.repeat(jnp.sqrt(jnp.diagonal(information)), len(factor)))
+            squared_norms(invert_factor(factor).ravel() * jnp.repeat(jnp.sqrt(jnp.diagonal(information)), len(factor)))
             * epsilon(factor)
             < 0.1
         )
@@ -154,7 +156,7 @@ class Problem:
 
 
 def covariance_of(information: Array) -> Array:
-    root = invert(cholesky(information))
+    root = invert_factor(cholesky(information))
     return dot(root, root.T)
 
 
@@ -197,7 +199,7 @@ def check_arguments(
     belief = basis if isinstance(basis, Belief) else Model(basis, alpha=0)
     if x.shape[0] == 0:
         raise ValueError("Expected at least one row of candidates; got none.")
-    state = weight_space_of(belief.to_weights() if model_of(belief).has_kernel else belief, "A design")
+    state = weight_space_of(belief.to_weights(), "A design")
     if not isinstance(criterion, Criterion) or not _plans_designs(criterion):
         raise TypeError(f"Expected criteria.DOptimal(), AOptimal() or IOptimal() for a design; got {criterion!r}.")
     read = functools.partial(read_like, state.basis, shape=x.shape)
@@ -231,13 +233,13 @@ def pose(
     featurize = featurizer(belief.basis, dtype)
     known = prior.proper()[0] / jnp.sqrt(prior.beta)
     status = prior.status
-    space = FeatureSpace(prepared(belief.basis, dtype), len(known), dtype)
+    space = FeatureSpace(prepare_basis(belief.basis, dtype), len(known), dtype)
 
     def absorbed(factor: Array, rows: Array, weight: float, fault: Fault) -> tuple[Array, Status]:
         def absorb(carry: tuple[Array, Array], chunk: Array, fresh: Array | None, start: Array) -> tuple[Array, Array]:
             phi = featurize(chunk) * weight**0.5
             bad_row = jnp.minimum(carry[1], first_flagged(~jnp.isfinite(phi).all(1), start))
-            return triangle(phi if fresh is None else jnp.where(fresh[:, None], phi, 0), carry[0]), bad_row
+            return qr_factor(phi if fresh is None else jnp.where(fresh[:, None], phi, 0), carry[0]), bad_row
 
         factor, bad_row = fold_rows(absorb, (factor, jnp.int32(NO_ROW)), rows, len(known))
         return factor, status.flag_row(bad_row, fault)
@@ -245,12 +247,12 @@ def pose(
     existing_sum = jnp.zeros(len(known), dtype)
     if existing is not None:
         known, status = absorbed(known, existing, 1.0, Fault.EXISTING_ROW)
-        existing_sum = map_rows(featurize, existing, width=len(known)).sum(0)
+        existing_sum = map_rows(featurize, existing, row_size=len(known)).sum(0)
     even, status = absorbed(known, x, n / len(x), Fault.INPUT_ROW)
     root = DenseRoot.of(even)
     objective, sound = _objective(criterion, HeldPool(targets, space), root)
     whitened = root.whiten(known)
-    fixed = cross(whitened, whitened)
+    fixed = crossprod(whitened, whitened)
     n_existing = 0 if existing is None else len(existing)
     problem = Problem(
         featurize,

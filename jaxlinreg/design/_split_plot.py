@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._arrays.inputs import as_count, as_parameter, default_float, host_array
 from .._linalg.algebra import dot, epsilon
-from .._runtime.devices import MODERATE_WORK, run
-from .._runtime.inputs import as_count, as_parameter, default_float, host_array
+from .._runtime.devices import MODERATE_WORK, run_program
 from .._runtime.pytree import pytree
 from .._runtime.types import ArrayLike
 from ..basis._function import BasisLike, as_basis
@@ -79,7 +79,7 @@ def split_plot(
     easy = np.delete(x / np.where(ranges > 0, ranges, 1), list(hard), axis=1)
     whitened = (whitened * len(x) ** 0.5).astype(default_float())
     table = _PlotTable(*jax.device_put((whitened, easy.astype(default_float()), members, eta)))
-    indices, information = run(_searched, (table, as_seed(key)), (), work=MODERATE_WORK, sizes=sizes)
+    indices, information = run_program(_searched, (table, as_seed(key)), (), work=MODERATE_WORK, sizes=sizes)
     values = np.linalg.eigvalsh(np.asarray(information, float))
     if values[0] < _RIDGE:
         raise ValueError(f"{n} runs in {len(sizes)} whole plots cannot determine all {m} features. Add runs or plots.")

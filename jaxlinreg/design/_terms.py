@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._arrays.inputs import default_float, host_array
 from .._linalg.algebra import dot
-from .._runtime.inputs import default_float, host_array
 from .._runtime.pytree import assign, pytree, static
 from .._runtime.types import ArrayLike, Table
 from ..basis._core import Basis, check_feature_count

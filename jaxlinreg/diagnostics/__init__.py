@@ -1,8 +1,8 @@
 """Checks on the two dangers of active selection: picks that are invalid inputs, and a model that is wrong."""
 
+from .._preprocessing.outliers import outliers
 from .._runtime.errors import ColumnWarning, LabelWarning, OutlierWarning, RowError, collecting
 from .._runtime.progress import listening, showing_progress
-from .._survey.outliers import outliers
 from ._backtest import Backtest, backtest
 from ._effects import Effects, effects, importance
 from ._findings import Findings, findings

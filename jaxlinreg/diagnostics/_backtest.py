@@ -10,22 +10,22 @@ import jax
 import numpy as np
 from jax import Array
 
-from .._greedy.api import select
-from .._recipes.pool import rows_of
-from .._recipes.suggest import suggest
-from .._regression.beliefs import Belief, one_output
-from .._regression.classification import classify
-from .._regression.conditioning import condition
-from .._regression.model import Model
-from .._regression.prediction import predict_mean
-from .._regression.tuning import tune
+from .._arrays.frames import aligned_by_index
+from .._arrays.inputs import as_count, host_array
+from .._components.reading import read_data
+from .._inference.beliefs import Belief, one_output
+from .._inference.classification import classify
+from .._inference.conditioning import condition
+from .._inference.model import Model
+from .._inference.prediction import predict_mean
+from .._inference.tuning.tune import tune
 from .._runtime.errors import AssumptionWarning, ConvergenceWarning, collecting, warn
-from .._runtime.frames import matched
-from .._runtime.inputs import as_count, host_array
 from .._runtime.progress import stage, tick
 from .._runtime.pytree import pytree
 from .._runtime.types import ArrayLike, Table
-from ..basis._reading import read_data
+from .._selection.select import select
+from .._suggest.domains.pool import rows_of
+from .._suggest.suggest import suggest
 from ..criteria import Coverage, Criterion, IOptimal, Variance
 from ..criteria._core import CriterionLike, as_criterion
 from ..tables import Schema
@@ -133,7 +133,7 @@ def backtest(
         estimator: a scikit-learn estimator. A copy is trained on each round's labels, and the errors are its own.
     """
     named = _by_name(criteria)
-    y = matched(y, "y", x)
+    y = aligned_by_index(y, "y", x)
     keywords = model.keywords if isinstance(model, functools.partial) else {}
     has_classes = keywords.get("classes")
     has_classes = "classify" in named.values() or (looks_like_classes(y) if has_classes is None else has_classes)

@@ -4,13 +4,13 @@ import itertools
 
 import numpy as np
 
-from .._regression.beliefs import Belief, component_of
-from .._regression.prediction import predict_mean
-from .._runtime.frames import matched
-from .._runtime.inputs import host_array
+from .._arrays.frames import aligned_by_index
+from .._arrays.inputs import host_array
+from .._components.reading import source_of
+from .._inference.beliefs import Belief, component_of
+from .._inference.prediction import predict_mean
 from .._runtime.pytree import pytree, static
 from .._runtime.types import ArrayLike
-from ..basis._reading import source_of
 from ..design._terms import CONSTANT, Terms, contrasts
 from ._whole_plots import WholePlotFit, plot_numbers
 
@@ -75,7 +75,11 @@ def _reported(terms: Terms) -> tuple[list[str], list[np.ndarray]]:
 
 def precisions_of(noise_scale: ArrayLike | None, x: ArrayLike, n: int) -> np.ndarray:
     """One over each row's noise scale."""
-    scale = np.ones(n) if noise_scale is None else host_array(matched(noise_scale, "noise_scale", x), "noise_scale")
+    scale = (
+        np.ones(n)
+        if noise_scale is None
+        else host_array(aligned_by_index(noise_scale, "noise_scale", x), "noise_scale")
+    )
     if scale.shape != (n,) or not (np.isfinite(scale) & (scale > 0)).all():
         raise ValueError(f"Expected a finite, positive noise_scale for each of the {n} rows.")
     return 1 / scale.astype(float)
@@ -108,7 +112,7 @@ def effects(
     if terms.size() > MAX_TERMS:
         raise ValueError(f"The model has {terms.size():,} terms; the limit for effects is {MAX_TERMS:,}.")
     inputs = host_array(x if terms.input_schema is None else terms.input_schema.encode(x), "x")
-    labels = host_array(matched(y, "y", x), "y").astype(float)
+    labels = host_array(aligned_by_index(y, "y", x), "y").astype(float)
     if (
         labels.shape != (len(inputs),)
         or not len(labels)
@@ -118,7 +122,9 @@ def effects(
             f"Expected finite x, and finite y of shape ({len(inputs)},) with a label at least; got {labels.shape}."
         )
     inputs = inputs.reshape(len(labels), -1)
-    plot = np.zeros(len(labels), int) if plots is None else plot_numbers(matched(plots, "plots", x), len(labels))
+    plot = (
+        np.zeros(len(labels), int) if plots is None else plot_numbers(aligned_by_index(plots, "plots", x), len(labels))
+    )
     # Replicates are merged into their weighted mean, and their scatter about it is the pure error.
     settings, setting = np.unique(np.column_stack([inputs, plot]), axis=0, return_inverse=True)
     setting = setting.ravel()  # NumPy 2.0.0 gives a column

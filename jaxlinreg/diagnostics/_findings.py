@@ -6,15 +6,15 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from .._regression.beliefs import as_modelled
-from .._regression.conditioning import leave_one_out
-from .._regression.posterior import Posterior
-from .._regression.prediction import predict, predict_mean
-from .._regression.process import Process
+from .._arrays.frames import aligned_by_index
+from .._arrays.inputs import host_array
+from .._inference.beliefs import labels_as_modelled, view_of
+from .._inference.conditioning import leave_one_out
+from .._inference.prediction import predict, predict_mean
+from .._inference.process.process import Process
+from .._inference.weights.posterior import Posterior
 from .._runtime.errors import NumericalError
-from .._runtime.frames import matched
-from .._runtime.inputs import host_array
-from .._runtime.pytree import printed
+from .._runtime.pytree import summary_repr
 from .._runtime.types import ArrayLike, Table
 from ..design._terms import find_mixture
 from ..tables._cells import has_names, input_columns
@@ -43,7 +43,7 @@ class Curve:
     deviation: np.ndarray
 
     def __repr__(self) -> str:
-        return printed(self, vars(self))
+        return summary_repr(self, vars(self))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -73,7 +73,7 @@ class Findings:
     has_classes: bool = False
 
     def __repr__(self) -> str:
-        return printed(self, vars(self))
+        return summary_repr(self, vars(self))
 
 
 class _Inputs(NamedTuple):
@@ -110,7 +110,7 @@ def _read_inputs(
 
 def _parts(posterior: Posterior | Process, count: int) -> list[np.ndarray]:
     """Of that many rows, each few enough to factor."""
-    n_parts = -(-count // _LEFT_OUT_ROWS) if posterior.model.has_kernel else 1
+    n_parts = view_of(posterior).n_parts(count, _LEFT_OUT_ROWS)
     return np.array_split(np.random.default_rng(0).permutation(count), n_parts)
 
 
@@ -239,8 +239,8 @@ def findings(
     inputs = _read_inputs(posterior, x, names, levels or {})
     rows = inputs.x
     if posterior.model._classes is not None:
-        return _of_classes(posterior, rows, np.asarray(as_modelled(posterior, x, y)), name)
-    labels = host_array(matched(y, "y", x), "y").astype(float)
+        return _of_classes(posterior, rows, np.asarray(labels_as_modelled(posterior, x, y)), name)
+    labels = host_array(aligned_by_index(y, "y", x), "y").astype(float)
     if labels.shape != (len(rows),):
         raise ValueError(f"Expected y of shape ({len(rows)},), one label for each row of x; got {labels.shape}.")
     n_columns = rows.shape[1]

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .._recipes.goal import Aim, Goal, Limits
-from .._recipes.labels import Labels
+from .._fit.labels import Labels
 from .._runtime.types import Table
+from .._suggest.goal import Aim, Goal, Limits
 from ..criteria._front import undominated
 from ..tables._cells import columns_of
 

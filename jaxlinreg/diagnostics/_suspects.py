@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from .._regression.beliefs import Belief, Separate, Single, as_modelled, component_of, model_of
-from .._regression.conditioning import leave_one_out
-from .._regression.precision import precision_for
+from .._components.reading import read_data
+from .._inference.beliefs import Belief, Separate, SingleBelief, component_of, labels_as_modelled, model_of, view_of
+from .._inference.conditioning import leave_one_out
+from .._inference.precision import precision_for
 from .._runtime.errors import PrecisionWarning, collecting
 from .._runtime.types import Table
-from ..basis._reading import read_data
 
 # A process takes this many rows at once, and more are judged in parts.
 _ROWS_AT_ONCE = 6144
@@ -40,19 +40,19 @@ def suspect_labels(belief: Belief, x: Table, y: Table) -> np.ndarray:
     return np.argsort(-doubts, kind="stable")
 
 
-def _doubts(belief: Single, x: Table, y: Table) -> np.ndarray:
-    data = read_data(component_of(belief), x, as_modelled(belief, x, y))
+def _doubts(belief: SingleBelief, x: Table, y: Table) -> np.ndarray:
+    data = read_data(component_of(belief), x, labels_as_modelled(belief, x, y))
     inputs = np.asarray(data.x)
     labels = np.asarray(data.y).reshape(len(data.x), -1)
     known = np.random.default_rng(0).permutation(np.flatnonzero(np.isfinite(labels).all(1)))
     doubts = np.where(np.isinf(labels).any(1), np.inf, -np.inf)
-    n_parts = -(-len(known) // _ROWS_AT_ONCE) if model_of(belief).has_kernel else 1
+    n_parts = view_of(belief).n_parts(len(known), _ROWS_AT_ONCE)
     for rows in np.array_split(known, n_parts) if len(known) else ():
         doubts[rows] = _left_out_doubts(belief, inputs[rows], labels[rows])
     return doubts
 
 
-def _left_out_doubts(belief: Single, x: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _left_out_doubts(belief: SingleBelief, x: np.ndarray, labels: np.ndarray) -> np.ndarray:
     model = model_of(belief)
     if model._classes is not None:
         means = np.asarray(leave_one_out(model, x, labels).mean)

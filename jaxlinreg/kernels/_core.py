@@ -14,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._arrays.inputs import as_inputs, as_parameter, working_dtype
+from .._components.component import Component, Composite, check_one_schema, read_inputs
 from .._linalg.algebra import inner_products, squared_norms
-from .._runtime.inputs import as_inputs, as_parameter, working_dtype
 from .._runtime.pytree import assign, pytree, static
 from .._runtime.types import ArrayLike, Table
-from .._runtime.usercode import watched
+from .._runtime.usercode import call_user_code
 from ..basis import Basis, Constant
-from ..basis._component import Component, Composite, check_one_schema, read_inputs
-from ..basis._core import applied, prepared
+from ..basis._core import features_of, prepare_basis
 from ..basis._function import BasisLike, as_basis
 
 #: A pytree of arrays that run over rows.
@@ -60,13 +60,13 @@ class Kernel(Component):
         return jax.vmap(lambda row: self.covariance(row[None], row[None])[0, 0])(jnp.asarray(a))
 
     def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
-        ready = Prepared.of(self, dtype)
+        ready = PreparedKernel.of(self, dtype)
         return ready.between(ready.embed(x), ready.embed(anchors))
 
     def __call__(self, a: Table, b: Table | None = None) -> Array:
         """The covariance of two sets of inputs, (n, m), or of one set with itself."""
         inputs = [read_inputs(self, x, name) for name, x in (("a", a), ("b", b)) if x is not None]
-        ready = Prepared.of(self, working_dtype(*inputs))
+        ready = PreparedKernel.of(self, working_dtype(*inputs))
         rows = list(map(ready.embed, inputs))
         return ready.matrix(*rows) if b is None else ready.between(*rows)
 
@@ -122,27 +122,27 @@ def as_staged(kernel: object) -> Staged | None:
     return kernel if isinstance(kernel, Staged) and is_unchanged and type(kernel).diagonal is Staged.diagonal else None
 
 
-def split(kernel: Kernel) -> Split:
+def split_off_features(kernel: Kernel) -> Split:
     staged = as_staged(kernel)
     return Split([], kernel) if staged is None else staged._split()
 
 
 @pytree
-class Prepared:
+class PreparedKernel:
     """A kernel, and the dtype that it computes in."""
 
     kernel: Kernel
     dtype: np.dtype = static()
 
     @classmethod
-    def of(cls, kernel: Kernel, dtype: np.dtype) -> "Prepared":
+    def of(cls, kernel: Kernel, dtype: np.dtype) -> "PreparedKernel":
         """With the work of its bases done once. Those in a user's kernel are that kernel's own business."""
 
         def is_opaque(node: object) -> bool:
             return isinstance(node, Component) and as_staged(node) is None
 
         def ready(node: object) -> object:
-            return prepared(node, dtype) if isinstance(node, Basis) else node
+            return prepare_basis(node, dtype) if isinstance(node, Basis) else node
 
         return cls(jax.tree.map(ready, kernel, is_leaf=is_opaque), dtype)
 
@@ -154,14 +154,16 @@ class Prepared:
     def between(self, a: Embedded, b: Embedded) -> Array:
         if (staged := as_staged(self.kernel)) is not None:
             return staged._between(a, b, self.dtype)
-        return self._checked(watched(type(self.kernel).covariance, self.kernel, a, b), "covariance", (len(a), len(b)))
+        return self._checked(
+            call_user_code(type(self.kernel).covariance, self.kernel, a, b), "covariance", (len(a), len(b))
+        )
 
     def variances(self, a: Embedded) -> Array:
         if (staged := as_staged(self.kernel)) is not None:
             return staged._variances(a, self.dtype)
         if type(self.kernel).diagonal in (Kernel.diagonal, Staged.diagonal):
             return jax.vmap(lambda row: self.between(row[None], row[None])[0, 0])(a)
-        return self._checked(watched(type(self.kernel).diagonal, self.kernel, a), "diagonal", (len(a),))
+        return self._checked(call_user_code(type(self.kernel).diagonal, self.kernel, a), "diagonal", (len(a),))
 
     def matrix(self, a: Embedded) -> Array:
         """The covariance of some rows with themselves, which includes each one's own variance."""
@@ -199,7 +201,7 @@ class Features(Composite, Staged):
         assign(self, basis=as_basis(basis))
 
     def _embed(self, x: Array, dtype: np.dtype) -> Array:
-        return applied(self.basis, x, dtype)
+        return features_of(self.basis, x, dtype)
 
     def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
         return inner_products(a, b)
@@ -232,16 +234,16 @@ class Scaled(Composite, Staged):
         assign(self, kernel=as_kernel(kernel), variance=scale)
 
     def _embed(self, x: Array, dtype: np.dtype) -> Embedded:
-        return Prepared(self.kernel, dtype).embed(x)
+        return PreparedKernel(self.kernel, dtype).embed(x)
 
     def _between(self, a: Embedded, b: Embedded, dtype: np.dtype) -> Array:
-        return self.variance.astype(dtype) * Prepared(self.kernel, dtype).between(a, b)
+        return self.variance.astype(dtype) * PreparedKernel(self.kernel, dtype).between(a, b)
 
     def _variances(self, a: Embedded, dtype: np.dtype) -> Array:
-        return self.variance.astype(dtype) * Prepared(self.kernel, dtype).variances(a)
+        return self.variance.astype(dtype) * PreparedKernel(self.kernel, dtype).variances(a)
 
     def _split(self) -> Split:
-        terms, rest = split(self.kernel)
+        terms, rest = split_off_features(self.kernel)
         return Split(
             [(basis, self.variance * variance) for basis, variance in terms],
             None if rest is None else Scaled(rest, self.variance),
@@ -262,15 +264,15 @@ class _Combination(Composite, Staged):
         check_one_schema(self.kernels, "kernels")
 
     def _embed(self, x: Array, dtype: np.dtype) -> Embedded:
-        return tuple(Prepared(part, dtype).embed(x) for part in self.kernels)
+        return tuple(PreparedKernel(part, dtype).embed(x) for part in self.kernels)
 
     def _between(self, a: Embedded, b: Embedded, dtype: np.dtype) -> Array:
-        parts = (Prepared(part, dtype) for part in self.kernels)
-        return functools.reduce(self._combined, map(Prepared.between, parts, a, b))
+        parts = (PreparedKernel(part, dtype) for part in self.kernels)
+        return functools.reduce(self._combined, map(PreparedKernel.between, parts, a, b))
 
     def _variances(self, a: Embedded, dtype: np.dtype) -> Array:
-        parts = (Prepared(part, dtype) for part in self.kernels)
-        return functools.reduce(self._combined, map(Prepared.variances, parts, a))
+        parts = (PreparedKernel(part, dtype) for part in self.kernels)
+        return functools.reduce(self._combined, map(PreparedKernel.variances, parts, a))
 
 
 @pytree
@@ -289,7 +291,7 @@ class Sum(_Combination):
         self._hold(kernels)
 
     def _split(self) -> Split:
-        parts = list(map(split, self.kernels))
+        parts = list(map(split_off_features, self.kernels))
         rests = [part.rest for part in parts if part.rest is not None]
         return Split([term for part in parts for term in part.terms], Sum(*rests) if rests else None)
 

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._linalg.algebra import cholesky, dot, invert, squared_norms
-from .._runtime.inputs import working_dtype
+from .._arrays.inputs import working_dtype
+from .._components.component import Composite
+from .._linalg.algebra import cholesky, dot, invert_factor, squared_norms
 from .._runtime.pytree import pytree
 from ..basis import Basis, Factored
-from ..basis._component import Composite
 from ..basis._matern import slack_of, unit_waves
 from ..basis._nystrom import rounding_of
-from ._core import Embedded, Kernel, Prepared
+from ._core import Embedded, Kernel, PreparedKernel
 
 N_WAVES = 64
 _FEWEST_CENTERS = 256
@@ -34,7 +34,7 @@ class Inducing(Composite, Basis):
 
     @classmethod
     def at(cls, kernel: Kernel, centers: Array, dtype: np.dtype) -> "Inducing":
-        ready = Prepared.of(kernel, dtype)
+        ready = PreparedKernel.of(kernel, dtype)
         embedded = ready.embed(centers)
         # Copies of a centre all round alike, and many of them outweigh the nugget, which is a share of the unit.
         # So the unit is made up to eight times larger once a thirty-second of the centres are alike.
@@ -56,11 +56,11 @@ class Inducing(Composite, Basis):
         return self.kernel._probe(x, anchors, dtype)
 
     def prepare(self, dtype: np.dtype) -> Basis:
-        kernel = Prepared.of(self.kernel, dtype)
+        kernel = PreparedKernel.of(self.kernel, dtype)
         centers = kernel.embed(self.centers)
         unit = self.unit.astype(dtype)
         nugget = rounding_of(len(self.centers), dtype)
-        root = invert(
+        root = invert_factor(
             cholesky(kernel.between(centers, centers) / unit + nugget * jnp.eye(len(self.centers), dtype=dtype))
         )
         waves = _Waves(_flat(self.centers, dtype).mean(0), self.rates.astype(dtype))
@@ -83,7 +83,7 @@ def _flat(x: Array, dtype: np.dtype) -> Array:
 
 @pytree
 class _Columns(Composite, Basis):
-    kernel: Prepared
+    kernel: PreparedKernel
     centers: Embedded
     unit: Array
 
@@ -95,7 +95,7 @@ class _Columns(Composite, Basis):
 class _Extra(Composite, Basis):
     """A row's variance beyond 1."""
 
-    kernel: Prepared
+    kernel: PreparedKernel
     unit: Array
 
     def features(self, x: Array) -> Array:

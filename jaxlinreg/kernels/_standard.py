@@ -7,18 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._arrays.inputs import as_count, as_parameter, one_or_each
+from .._components.component import Component, Composite
 from .._linalg.algebra import dot, squared_norms
-from .._runtime.inputs import as_count, as_parameter, one_or_each
 from .._runtime.pytree import assign, pytree, replace, static
 from .._runtime.types import ArrayLike
 from ..basis import Basis
-from ..basis._component import Component, Composite
 from ..basis._compose import Chained
-from ..basis._core import applied
+from ..basis._core import features_of
 from ..basis._function import BasisLike, as_basis
 from ..basis._matern import squared_distances
 from ..basis._nystrom import as_smoothness, matern
-from ._core import Embedded, Kernel, Prepared, Split, Staged, as_kernel, split
+from ._core import Embedded, Kernel, PreparedKernel, Split, Staged, as_kernel, split_off_features
 
 
 class _Correlation(Staged):
@@ -160,16 +160,16 @@ class Composed(Composite, Staged):
 
     def _embed(self, x: Array, dtype: np.dtype) -> Embedded:
         # Fused with what compares them, the features would be computed again for every pair of rows.
-        features = lax.optimization_barrier(applied(self.basis, x, dtype))
-        return Prepared(self.kernel, dtype).embed(features)
+        features = lax.optimization_barrier(features_of(self.basis, x, dtype))
+        return PreparedKernel(self.kernel, dtype).embed(features)
 
     def _between(self, a: Embedded, b: Embedded, dtype: np.dtype) -> Array:
-        return Prepared(self.kernel, dtype).between(a, b)
+        return PreparedKernel(self.kernel, dtype).between(a, b)
 
     def _variances(self, a: Embedded, dtype: np.dtype) -> Array:
-        return Prepared(self.kernel, dtype).variances(a)
+        return PreparedKernel(self.kernel, dtype).variances(a)
 
     def _split(self) -> Split:
-        terms, rest = split(self.kernel)
+        terms, rest = split_off_features(self.kernel)
         chained: list[tuple[Basis, Array | float]] = [(Chained(own, self.basis), variance) for own, variance in terms]
         return Split(chained, None if rest is None else replace(self, kernel=rest))

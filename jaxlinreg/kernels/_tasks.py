@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import Array
 
+from .._components.component import Component, Composite
 from .._linalg.algebra import dot
 from .._runtime.pytree import pytree, static
 from ..basis import Basis
-from ..basis._component import Component, Composite
-from ._core import Kernel, Prepared
+from ._core import Kernel, PreparedKernel
 
 
 @pytree
@@ -31,7 +31,7 @@ class TaskMeans(Composite, Basis):
         return False
 
     def features(self, x: Array) -> Array:
-        kernel = Prepared.of(self.kernel, x.dtype)
+        kernel = PreparedKernel.of(self.kernel, x.dtype)
         tasks = jnp.tile(jnp.arange(self.n_tasks, dtype=x.dtype), len(x))
         asked = kernel.embed(jnp.column_stack([jnp.repeat(x, self.n_tasks, axis=0), tasks]))
         means = dot(kernel.between(asked, kernel.embed(self.rows)), self.dual.astype(x.dtype))

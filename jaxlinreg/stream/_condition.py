@@ -7,26 +7,26 @@ from typing import Any, cast
 import jax
 import numpy as np
 
+from .._arrays.frames import aligned_by_index
+from .._arrays.inputs import LabelledRows, as_array, host_array
+from .._arrays.passes import prefetched, rows_per_chunk
+from .._arrays.sources import Source
+from .._components.reading import read_data, source_of
+from .._inference import conditioning
+from .._inference.beliefs import Belief, Separate, component_of, labels_as_modelled, noise_variance_of, view_of
+from .._inference.precision import in_its_precision, refuse_erased_labels, refuse_float32_inputs
+from .._inference.process.process import Process
+from .._inference.weights.distribution import per_feature
+from .._inference.weights.observations import as_observed
+from .._inference.weights.posterior import Posterior
+from .._inference.weights.weight_space import WeightSpace
 from .._linalg.compress import Compressed, compress
-from .._regression import conditioning
-from .._regression.beliefs import Belief, Separate, as_modelled, component_of, noise_variance_of, state_of
-from .._regression.labelled import as_observed
-from .._regression.posterior import Posterior
-from .._regression.precision import in_its_precision, refuse_erased_labels, refuse_float32_inputs
-from .._regression.process import Process, check_row_count
-from .._regression.weight_space import WeightSpace
-from .._regression.weights import per_feature
-from .._runtime.devices import Axes, run
-from .._runtime.frames import matched
-from .._runtime.inputs import Data, as_array, host_array
-from .._runtime.passes import one_ahead, rows_per_chunk
+from .._runtime.devices import Axes, run_program
 from .._runtime.progress import StreamListener, counting
 from .._runtime.pytree import replace
-from .._runtime.sources import Source
 from .._runtime.status import Fault
 from .._runtime.types import ArrayLike, Sliceable
 from ..basis import Identity
-from ..basis._reading import read_data, source_of
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
 
@@ -54,10 +54,10 @@ def condition(
         chunk_size: the rows read at a time.
         progress: True for a bar on a terminal, or a callable that receives a Progress.
     """
-    state = state_of(belief)
+    state = view_of(belief)
     if y is not None:
         inputs = source_of(component_of(belief), cast(Sliceable, x), "x")
-        weights = matched(sample_weight, "sample_weight", x)
+        weights = aligned_by_index(sample_weight, "sample_weight", x)
         total, batches = _slices(inputs, _labels(belief, x, y), weights, chunk_size)
     elif hasattr(x, "shape") or not isinstance(x, Iterable):
         raise TypeError("Expected y beside x, or an iterable of (x, y) batches in place of both.")
@@ -68,7 +68,7 @@ def condition(
         batches = _checked(x, belief)
     # Only one set of features has a summary. Otherwise each chunk is added in turn.
     if isinstance(belief, Separate) or not isinstance(state, WeightSpace):
-        check_row_count((total or 0) * state.model.has_kernel)
+        state.check_label_count(total or 0)
         with counting(progress, total) as counter:
             counter.start_pass()
             for count, (rows, labels, weight) in _equal_chunks(batches, chunk_size):
@@ -82,13 +82,13 @@ def condition(
 
     def launch(chunk: tuple[int, Batch]) -> Compressed:
         refuse_erased_labels(chunk[1][1][: chunk[0]], noise_variance_of(state.model))
-        return run(_compress, (state,), (read_data(state.basis, as_array(chunk[1][0], "x"), *chunk[1][1:]),))
+        return run_program(_compress, (state,), (read_data(state.basis, as_array(chunk[1][0], "x"), *chunk[1][1:]),))
 
     merged: list[np.ndarray] = []
     done = 0
     with counting(progress, total) as counter:
         counter.start_pass()
-        for (count, batch), small in one_ahead(_equal_chunks(batches, chunk_size), launch):
+        for (count, batch), small in prefetched(_equal_chunks(batches, chunk_size), launch):
             if small.status.fault != int(Fault.NO_EVIDENCE):
                 small.status.report(first_row=done, quiet=True)
             block = np.column_stack([small.rows, small.targets]).astype(float)
@@ -108,7 +108,7 @@ def condition(
     return replace(posterior, model=state.model)
 
 
-def _compress(belief: WeightSpace, data: Data, *, axes: Axes) -> Compressed:
+def _compress(belief: WeightSpace, data: LabelledRows, *, axes: Axes) -> Compressed:
     mean = belief.prior_for(data).mean
     return compress(*as_observed(belief.model, data, mean.dtype), len(mean), mean.dtype, axes)
 
@@ -133,8 +133,8 @@ def _slices(inputs: Source, y: Any, sample_weight: Any, chunk_size: int | None) 
 
 
 def _labels(belief: Belief, x: Any, y: Any) -> Any:
-    y = matched(y, "y", x)
-    return belief._in_order(y) if isinstance(belief, Separate) else as_modelled(belief, x, y)
+    y = aligned_by_index(y, "y", x)
+    return belief._in_order(y) if isinstance(belief, Separate) else labels_as_modelled(belief, x, y)
 
 
 def _checked(batches: Iterable[Any], belief: Belief) -> Iterator[Batch]:
@@ -148,7 +148,7 @@ def _checked(batches: Iterable[Any], belief: Belief) -> Iterator[Batch]:
         source = source_of(basis, batch[0], where)
         x = source.read(0, source.shape[0])
         y = host_array(_labels(belief, batch[0], batch[1]), where)
-        weight = host_array(matched(batch[2], "sample_weight", batch[0]) if len(batch) == 3 else 1.0, where)
+        weight = host_array(aligned_by_index(batch[2], "sample_weight", batch[0]) if len(batch) == 3 else 1.0, where)
         if y.ndim not in (1, 2) or len(y) != len(x) or weight.shape not in ((), (len(x),)):
             raise ValueError(
                 f"Expected x (n, d), y (n,) or (n, t), and sample_weight (n,) in {where}; "

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from .._greedy.api import score_source, select_source
-from .._greedy.engine import Selection
-from .._greedy.request import PerRow, as_job, warn_if_batch_outgrows_model, with_limits
-from .._regression.beliefs import Belief, component_of
-from .._regression.precision import in_its_precision
+from .._components.reading import source_of
+from .._inference.beliefs import Belief, component_of
+from .._inference.precision import in_its_precision
 from .._runtime.progress import StreamListener, counting
 from .._runtime.types import ArrayLike, Table
-from ..basis._reading import source_of
+from .._selection.engine import Selection
+from .._selection.request import PerRow, as_job, warn_if_batch_outgrows_model, with_limits
+from .._selection.select import score_source, select_source
 from ..criteria import Variance
 from ..criteria._core import CriterionLike
 

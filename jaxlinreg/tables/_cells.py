@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from .._arrays.frames import aligned_by_index, data_columns
+from .._arrays.inputs import host_array, is_sparse, is_traced
 from .._runtime.errors import RowError
-from .._runtime.frames import data_columns, matched
-from .._runtime.inputs import host_array, is_sparse, is_traced
 
 #: A pandas, Arrow or Polars column, or a NumPy vector.
 Column = Any
@@ -55,7 +55,7 @@ def columns_of(table: Any, name: str) -> dict[str, Column]:
         labels = dict.fromkeys(label for row in table for label in row)
         table = {label: [row.get(label) for row in table] for label in labels}
     if isinstance(table, Mapping):
-        return _columns_of_mapping(matched(table, name, table, name), name)
+        return _columns_of_mapping(aligned_by_index(table, name, table, name), name)
     given = data_columns(table)
     if len(set(map(str, given))) < len(given):
         raise ValueError(f"Expected columns with different names in {name}; got {given}.")

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from .._arrays.inputs import as_count
 from .._runtime.errors import AssumptionWarning, RowError, warn
-from .._runtime.inputs import as_count
 from .._runtime.progress import stage, tick
 from ._cells import columns_of, has_names, spelling
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .._runtime.inputs import host_array
+from .._arrays.inputs import host_array
 from .._runtime.types import Table
 from ._cells import columns_of, is_category, is_table
 from ._schema import Schema

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._arrays.inputs import host_array, is_traced
+from .._arrays.sources import Source
 from .._runtime.devices import distinct_values
 from .._runtime.errors import ColumnWarning, RowError, warn
-from .._runtime.inputs import host_array, is_traced
-from .._runtime.sources import Source
 from .._runtime.types import ArrayLike, Table
 from ._cells import (
     Column,

@@ -28,7 +28,7 @@ def test_compressed_tables_open_under_the_limit_on_size(command, runs, monkeypat
     assert command(f"fit {path} --target y --basis linear")[0] == command("fit runs.csv --target y --basis linear")[0]
     Path(f"cut.csv.{suffix}").write_bytes(packed[:-20])
     command(f"fit cut.csv.{suffix} --target y", error="is truncated")
-    monkeypatch.setattr("jaxlinreg._cli.reading.MAX_TEXT_BYTES", 300)
+    monkeypatch.setattr("jaxlinreg._cli.files.reading.MAX_TEXT_BYTES", 300)
     command(f"fit {path} --target y", error="over 300 bytes")
 
 
@@ -319,7 +319,7 @@ def test_parquet_bits_and_tensors_are_numbers_and_a_folder_loses_no_column(comma
 def test_a_sheet_is_read_whole_when_its_xml_comes_in_many_pieces(command, clean, monkeypatch):
     workbook("saved.xlsx", [HEADER, *ROWS])
     for size in (100, 131, 450):
-        monkeypatch.setattr("jaxlinreg._cli.workbooks._BLOCK_BYTES", size)
+        monkeypatch.setattr("jaxlinreg._cli.files.workbooks._BLOCK_BYTES", size)
         assert command(f"fit saved.xlsx {FIT}")[0] == clean
 
 

@@ -14,8 +14,8 @@ import pytest
 import statsmodels.formula.api as smf
 from sklearn.linear_model import BayesianRidge
 
-from jaxlinreg._greedy.disk import DiskPool
-from jaxlinreg._runtime import passes
+from jaxlinreg._arrays import passes
+from jaxlinreg._selection.pools.disk import DiskPool
 
 from .. import reference
 from ..problems import CLASSES, POOL

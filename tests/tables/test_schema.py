@@ -110,8 +110,8 @@ def test_a_sparse_pool_gives_the_dense_result_and_is_never_dense_whole(rng, monk
         sparse.csr_array.toarray,
     )
     monkeypatch.setattr(sparse.csr_array, "toarray", lambda self: sizes.append(self.shape[0]) or toarray(self))
-    monkeypatch.setattr("jaxlinreg._runtime.passes.MAX_CHUNK_ROWS", 20)
-    monkeypatch.setattr("jaxlinreg._runtime.sources._BLOCK_ENTRIES", 200)
+    monkeypatch.setattr("jaxlinreg._arrays.passes.MAX_CHUNK_ROWS", 20)
+    monkeypatch.setattr("jaxlinreg._arrays.sources._BLOCK_ENTRIES", 200)
     precision = np.eye(4) + pool[:9].astype(float).T @ pool[:9]
     reference.assert_greedy(jlr.select(belief, sparse.csr_array(pool), 6), pool, precision, 1)
     close(jlr.predict(belief, sparse.csr_array(pool)).latent_variance, reference.variances(pool, precision))

@@ -8,11 +8,11 @@ import numpy as np
 
 import jaxlinreg as jlr
 
-from ..encoding import naming_vectors
+from ..data.encoding import naming_vectors
+from ..data.runs import CRITERIA, model_settings, read_runs, targets_of
+from ..files.outputs import Outputs
+from ..files.writing import figure, write_picture, write_rows
 from ..messages import UserError, say
-from ..outputs import Outputs
-from ..runs import CRITERIA, model_settings, read_runs, targets_of
-from ..writing import figure, write_picture, write_rows
 
 
 def run(options: argparse.Namespace, outputs: Outputs) -> None:

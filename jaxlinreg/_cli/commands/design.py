@@ -7,15 +7,15 @@ import numpy as np
 
 import jaxlinreg as jlr
 
-from ..columns import BLOCK, WHOLE_PLOT, named
-from ..encoding import encode, infer_inputs, levels_of, quantities_of
-from ..factors import Factors, allowed, read_mixture
+from ..data.columns import BLOCK, WHOLE_PLOT, named
+from ..data.encoding import encode, infer_inputs, levels_of, quantities_of
+from ..data.factors import Factors, allowed, read_mixture
+from ..data.runs import CRITERIA
+from ..files.outputs import Outputs
+from ..files.reading import read_table
+from ..files.writing import Number, beside, own_cells, write_picture, write_rows
 from ..messages import UserError, say
-from ..outputs import Outputs
 from ..pictures import draw_choice
-from ..reading import read_table
-from ..runs import CRITERIA
-from ..writing import Number, beside, own_cells, write_picture, write_rows
 
 
 def run(options: argparse.Namespace, outputs: Outputs) -> None:

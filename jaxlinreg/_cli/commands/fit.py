@@ -12,11 +12,11 @@ import numpy as np
 
 import jaxlinreg as jlr
 
-from ..encoding import describe
+from ..data.encoding import describe
+from ..data.runs import Fitted, Runs, read_runs, targets_of
+from ..files.outputs import Outputs
+from ..files.writing import write_picture
 from ..messages import UserError, listed, say
-from ..outputs import Outputs
-from ..runs import Fitted, Runs, read_runs, targets_of
-from ..writing import write_picture
 
 _SMOOTH = "a smooth surface, in which the inputs may interact"
 _SUSPECTS = 5

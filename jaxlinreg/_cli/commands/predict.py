@@ -8,12 +8,10 @@ import numpy as np
 
 import jaxlinreg as jlr
 
-from ..encoding import Input, encode, indicators, named_like, quantities_of
-from ..messages import UserError, say
-from ..outputs import Outputs, is_model
-from ..pictures import draw_predictions
-from ..reading import read_table
-from ..writing import (
+from ..data.encoding import Input, encode, indicators, named_like, quantities_of
+from ..files.outputs import Outputs, is_model
+from ..files.reading import read_table
+from ..files.writing import (
     NORMAL_95,
     Result,
     classified_columns,
@@ -22,6 +20,8 @@ from ..writing import (
     write_picture,
     write_rows,
 )
+from ..messages import UserError, say
+from ..pictures import draw_predictions
 
 
 def run(options: argparse.Namespace, outputs: Outputs) -> None:

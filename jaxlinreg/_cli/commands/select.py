@@ -11,25 +11,18 @@ import pandas as pd
 
 import jaxlinreg as jlr
 
-from ..aims import Aim
-from ..columns import choose_inputs
-from ..encoding import encode, infer_inputs, named_like, naming_vectors, quantities_of
-from ..factors import Factors, keeps_rules
+from ..data.aims import Aim
+from ..data.columns import choose_inputs
+from ..data.encoding import encode, infer_inputs, named_like, naming_vectors, quantities_of
+from ..data.factors import Factors, keeps_rules
+from ..data.pool import limits_on, review
+from ..data.runs import Runs, left_out_rows, model_settings, results_in
+from ..files.outputs import Outputs
+from ..files.reading import read_table
+from ..files.table import Table, key_of, spelling, tidy
+from ..files.writing import Result, classified_columns, predicted_columns, with_results, write_picture, write_rows
 from ..messages import UserError, listed, say
-from ..outputs import Outputs
 from ..pictures import draw_choice, draw_front
-from ..pool import limits_on, review
-from ..reading import read_table
-from ..runs import Runs, left_out_rows, model_settings, results_in
-from ..table import Table, key_of, spelling, tidy
-from ..writing import (
-    Result,
-    classified_columns,
-    predicted_columns,
-    with_results,
-    write_picture,
-    write_rows,
-)
 from .fit import write_report
 
 # What becomes of past runs with no label, by whether their file is also the pool.

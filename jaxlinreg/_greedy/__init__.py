@@ -1,1 +1,0 @@
-"""Greedy selection: one loop, and the methods that say how a round of it picks."""

@@ -1,0 +1,1 @@
+"""Bayesian inference: the model, the beliefs, and the verbs that condition them and predict from them."""

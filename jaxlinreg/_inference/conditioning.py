@@ -1,0 +1,160 @@
+"""Bayesian updates, the evidence, and leave-one-out predictions."""
+
+from collections.abc import Callable
+from typing import TypeVar, overload
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._arrays.frames import aligned_by_index
+from .._arrays.inputs import LabelledRows, as_array, is_traced
+from .._arrays.padding import padded_data
+from .._components.reading import read_data
+from .._runtime.devices import Axes, run_program
+from .._runtime.pytree import replace
+from .._runtime.status import Status
+from .._runtime.types import ArrayLike, Table
+from .beliefs import Belief, Separate, SingleBelief, component_of, labels_as_modelled, view_of
+from .precision import in_its_precision
+from .prediction import side_by_side
+from .process.process import Process
+from .seen_rows import refuse_seen_rows
+from .view import BeliefView, Prediction
+from .weights.posterior import Posterior
+
+T = TypeVar("T")
+
+
+def _read(belief: SingleBelief, x: Table, y: Table, weight: ArrayLike | None, scale: ArrayLike | None) -> LabelledRows:
+    return read_data(component_of(belief), x, labels_as_modelled(belief, x, y), weight, scale)
+
+
+@overload
+def condition(
+    belief: SingleBelief,
+    x: Table,
+    y: Table,
+    *,
+    sample_weight: ArrayLike | None = None,
+    noise_scale: ArrayLike | None = None,
+) -> Posterior | Process: ...
+@overload
+def condition(
+    belief: Separate,
+    x: Table,
+    y: Table,
+    *,
+    sample_weight: ArrayLike | None = None,
+    noise_scale: ArrayLike | None = None,
+) -> Separate: ...
+@in_its_precision
+def condition(
+    belief: Belief,
+    x: Table,
+    y: Table,
+    *,
+    sample_weight: ArrayLike | None = None,
+    noise_scale: ArrayLike | None = None,
+) -> Posterior | Process | Separate:
+    """Update a belief with labelled rows. A basis gives a Posterior, and a kernel a Process of 16,384 rows at most.
+
+    One more row costs O(m²) for m features or labelled rows. It may be given as x of shape (d,) with a scalar y.
+
+    Args:
+        belief: a Model, a Posterior or a Process.
+        x: inputs, (n, d) or (n,).
+        y: labels, (n,) or (n, t).
+        sample_weight: how many times each row counts, (n,). 0 removes it.
+        noise_scale: row i has noise variance noise_scale[i] / β, (n,).
+
+    >>> posterior = jlr.condition(jlr.Model(jlr.basis.Identity()), [1.0], [2.0])
+    >>> round(float(posterior.mean[0]), 3), round(float(posterior.covariance[0, 0]), 3)
+    (1.0, 0.5)
+    """
+    if isinstance(belief, Separate):
+        outputs = _for_each_output(condition, belief, x, y, sample_weight, noise_scale)
+        return replace(belief, outputs=tuple(outputs))
+    posterior, status = view_of(belief).conditioned(_read(belief, x, y, sample_weight, noise_scale))
+    status.report()
+    return posterior
+
+
+@in_its_precision
+def log_evidence(
+    belief: Belief,
+    x: Table,
+    y: Table,
+    *,
+    sample_weight: ArrayLike | None = None,
+    noise_scale: ArrayLike | None = None,
+) -> Array:
+    """log p(y | x), summed over outputs. For a basis it forms no n × n matrix.
+
+    It is differentiable to any order in the hyperparameters, the basis and the data. A flat prior has no evidence.
+
+    Args:
+        belief: a Model, or a Posterior or a Process for the evidence of the new rows given the old. For rows that it
+            has seen, pass its `model`: as in `leave_one_out`, the belief itself is refused.
+        x: inputs, (n, d) or (n,).
+        y: labels, (n,) or (n, t).
+        sample_weight: how many times each row counts, (n,). 0 removes it.
+        noise_scale: row i has noise variance noise_scale[i] / β, (n,).
+    """
+    if isinstance(belief, Separate):
+        return jnp.stack(_for_each_output(log_evidence, belief, x, y, sample_weight, noise_scale)).sum()
+    state = view_of(belief)
+    data = _read(belief, x, y, sample_weight, noise_scale)
+    refuse_seen_rows(belief, data, "log_evidence")
+    data = padded_data(data, state)
+    value, status = run_program(_log_evidence, (state,), (data,), work=state.work(data.x, 2))
+    status.report()
+    return value
+
+
+def _log_evidence(state: BeliefView, data: LabelledRows, *, axes: Axes) -> tuple[Array, Status]:
+    value, status = state.log_evidence(data, axes)
+    return status.poison(value), status
+
+
+def _for_each_output(
+    fn: Callable[..., T], belief: Separate, x: Table, y: Table, weight: ArrayLike | None, scale: ArrayLike | None
+) -> list[T]:
+    """A NaN marks a label that is missing, where that row has another."""
+    weight = aligned_by_index(weight, "sample_weight", x)
+    pairs = list(belief._with_labels(x, y))
+    is_missing = jnp.stack([jnp.isnan(labels) for _, labels in pairs])
+    is_missing &= ~is_missing.all(0)
+    results = []
+    for (part, labels), skipped in zip(pairs, is_missing, strict=True):
+        own = weight
+        if is_traced(skipped) or skipped.any():
+            own = jnp.where(skipped, 0, 1 if weight is None else as_array(weight, "sample_weight"))
+        results.append(fn(part, x, labels, sample_weight=own, noise_scale=scale))
+    return results
+
+
+@in_its_precision
+def leave_one_out(belief: Belief, x: Table, y: Table, *, noise_scale: ArrayLike | None = None) -> Prediction:
+    """Predict each row given the belief and all the other rows, at about the cost of conditioning.
+
+    Args:
+        belief: a Model, or a belief that has not seen these rows. For one that has, pass its `model`. Outside jit,
+            a Process that holds the rows is refused, and so is a Posterior of just these rows. Replicates are new rows.
+        x: inputs, (n, d) or (n,).
+        y: labels, (n,) or (n, t).
+        noise_scale: row i has noise variance noise_scale[i] / β, (n,).
+
+    >>> left_out = jlr.leave_one_out(jlr.Model(jlr.basis.Constant(), alpha=0), [0, 0, 0], [1.0, 2.0, 6.0])
+    >>> [round(float(mean), 3) for mean in left_out.mean]
+    [4.0, 3.5, 1.5]
+    """
+    if isinstance(belief, Separate):
+        return side_by_side(
+            [leave_one_out(part, x, own, noise_scale=noise_scale) for part, own in belief._with_labels(x, y)]
+        )
+    state = view_of(belief)
+    data = _read(belief, x, y, None, noise_scale)
+    refuse_seen_rows(belief, data, "leave_one_out")
+    prediction, status = state.left_out(data)
+    status.report()
+    return prediction

@@ -1,0 +1,176 @@
+"""Beliefs that need float64, whatever JAX's setting. `fit` and `suggest` make one where float32 would be wrong."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._arrays.inputs import default_float, host_array, is_traced
+from .._arrays.rounding import Rounding
+from .._components.rounding import PROBED_ROWS, column_name, is_rounded_in_float32
+from .._runtime.errors import REMOVE_OFFSET, USE_FLOAT64, NumericalError
+from .._runtime.float64 import in_float64, lacks_float64
+from .._runtime.pytree import Extensible
+from .._runtime.target import default_device, is_staging
+from .._runtime.types import ArrayLike, Table
+from ..tables._cells import cells_of, has_names, input_columns, is_table
+
+if TYPE_CHECKING:
+    from .model import Model
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# What the verbs call their arguments that hold inputs.
+_INPUT_ARGUMENTS = ("x", "pool", "pending", "centers", "candidates", "existing")
+
+
+class KeepsPrecision:
+    """The base of the beliefs, and of their forms inside compiled programs."""
+
+    @property
+    def _models(self) -> tuple["Model", ...]:
+        return (self.model,)  # type: ignore[attr-defined]
+
+    def __getstate__(self) -> dict[str, object]:
+        # With float64 off, JAX would cut its own arrays as it unpickled them.
+        if result_dtype(self) is None:
+            return vars(self)
+        return jax.tree.map(_on_host, vars(self), is_leaf=lambda node: node is not self and _is_belief(node))
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        if result_dtype(self) is not None:
+            # With float64 off, jax.device_put would cut NumPy's arrays, but it leaves JAX's own whole.
+            with in_float64():
+                vars(self).update(jax.tree.map(_on_device, state, is_leaf=_is_belief))
+
+
+def _on_device(leaf: object) -> object:
+    return jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+
+def _on_host(leaf: object) -> object:
+    return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
+
+
+def _is_belief(node: object) -> bool:
+    return isinstance(node, KeepsPrecision)
+
+
+def _models_needing_float64(arguments: tuple[object, ...]) -> Iterator["Model"]:
+    """Those of the beliefs among these, and of the beliefs in a criterion among them."""
+    holders = [argument for argument in arguments if isinstance(argument, KeepsPrecision | Extensible)]
+    for belief in filter(_is_belief, jax.tree.leaves(holders, is_leaf=_is_belief)):
+        yield from (model for model in belief._models if model._result_dtype)
+
+
+def result_dtype(*arguments: object) -> np.dtype | None:
+    """If any belief among these, or in a criterion among them, needs float64: the type that results come back in."""
+    names = [str(model._result_dtype) for model in _models_needing_float64(arguments)]
+    return np.result_type(*names) if names else None
+
+
+def precision_for(*arguments: object) -> contextlib.AbstractContextManager[None]:
+    """A block with float64 on, if these need it."""
+    models = list(_models_needing_float64(arguments))
+    if not models:
+        return contextlib.nullcontext()
+    reason = "This belief needs float64, since float32 would lose its inputs, its labels or their small noise."
+    if is_staging() and default_float() != np.float64:
+        raise TypeError(f"{reason} JAX cannot turn that on inside jit, vmap or grad, so {USE_FLOAT64}.")
+    if is_staging() and lacks_float64(default_device()):
+        raise TypeError(
+            f"{reason} A TPU has none, and the work cannot leave it inside jit, vmap or grad. Make the whole call "
+            'within `with jax.default_device("cpu"):`.'
+        )
+    if any(model.beta.dtype != np.float64 for model in models):
+        raise NumericalError(
+            f"{reason} Its arrays have been cut to a narrower type, as happens when they pass through JAX with "
+            f"float64 off. Use the belief as it was made or loaded, or {USE_FLOAT64}."
+        )
+    return contextlib.nullcontext() if is_staging() else in_float64()
+
+
+def refuse_float32_inputs(beliefs: tuple[object, ...], table: Table | None, name: str) -> None:
+    """Raise if one of these beliefs needs a column in float64, and the table has it in a narrower floating type."""
+    for model in _models_needing_float64(beliefs):
+        for column in model._float64_columns or ():
+            dtype = _dtype_of_column(model, table, column, name)
+            if dtype is not None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 8:
+                raise NumericalError(
+                    f"Column {column_name(model._component, column)} of {name} is {dtype}, which has erased "
+                    "variation that this belief was fitted on. Pass the original values, as a NumPy array of float64. "
+                    "While JAX's float64 is off, jax.device_put and jax.numpy round them."
+                )
+
+
+def _dtype_of_column(model: "Model", table: Any, column: int, name: str) -> np.dtype | None:
+    """None where there are no rows, or where reading the table will raise an error of its own."""
+    if not is_table(table):
+        dtype = getattr(table, "dtype", None)
+        return dtype if isinstance(dtype, np.dtype) and 0 not in table.shape else None
+    columns = input_columns(table, name)
+    schema = model._component.input_schema
+    labels = schema.names if schema is not None and schema.names and has_names(table) else list(columns)
+    if column >= len(labels) or (cells := columns.get(labels[column])) is None or len(cells) == 0:
+        return None
+    return (cells if isinstance(cells, jax.Array) else cells_of(cells)).dtype
+
+
+def refuse_erased_labels(y: Table, noise_variance: ArrayLike, name: str = "y", remedy: str = REMOVE_OFFSET) -> None:
+    """Raise if float32 would erase the labels' variation, and move them by over a tenth of the noise's deviation."""
+    is_in_memory = isinstance(y, np.ndarray | list | tuple) or hasattr(y, "to_numpy")
+    if default_float() == np.float64 or not is_in_memory or is_traced(y):
+        return
+    labels = host_array(y, name)
+    if not is_rounded_in_float32(labels.dtype) or labels.ndim not in (1, 2) or labels.size == 0:
+        return
+    rounding = Rounding.of(labels, PROBED_ROWS)
+    # A noise that is being traced is unknown, so it may be small.
+    deviation = 0 if is_traced(noise_variance) else np.sqrt(np.asarray(noise_variance))
+    is_lost = rounding.is_erased & (rounding.error > deviation / 10)
+    if is_lost.any():
+        column = int(is_lost.argmax())
+        raise NumericalError(
+            f"Column {column} of {name} {rounding.describe(column)}, and the rounding is not small beside the noise. "
+            f"{remedy}."
+        )
+
+
+def _as_result(leaf: object, dtype: np.dtype) -> object:
+    if not isinstance(leaf, jax.Array | np.ndarray) or leaf.dtype != np.float64:
+        return leaf
+    if dtype == np.float64:  # with float64 off, JAX would cut it at its first use
+        return leaf if default_float() == np.float64 else np.asarray(leaf)
+    if isinstance(leaf, np.ndarray) or is_staging() or len(leaf.devices()) > 1:
+        return leaf.astype(dtype)
+    return jax.device_put(np.asarray(leaf, dtype), leaf.sharding if leaf.committed else None)  # which compiles nothing
+
+
+def in_its_precision(verb: Callable[P, T]) -> Callable[P, T]:
+    """Let a function of a belief compute in the precision that the belief needs, on inputs that have it."""
+    parameters = list(inspect.signature(verb).parameters)
+    # A verb that chooses points returns inputs, which must keep the digits that the belief needs.
+    returns_inputs = "bounds" in parameters or "candidates" in parameters
+
+    @functools.wraps(verb)
+    def called(*arguments: P.args, **options: P.kwargs) -> T:
+        given = *arguments, *options.values()
+        if (dtype := result_dtype(*given)) is None:
+            return verb(*arguments, **options)
+        by_name: dict[str, Any] = dict(zip(parameters, arguments, strict=False)) | options
+        for name in _INPUT_ARGUMENTS:
+            refuse_float32_inputs(given, by_name.get(name), name)
+        if returns_inputs and any(model._float64_columns for model in _models_needing_float64(given)):
+            dtype = np.dtype(np.float64)
+        with precision_for(*given):
+            result = verb(*arguments, **options)
+        return jax.tree.map(lambda leaf: _as_result(leaf, dtype), result, is_leaf=_is_belief)
+
+    return called

@@ -1,0 +1,1 @@
+"""The function-space view: Gaussian process regression with a kernel."""

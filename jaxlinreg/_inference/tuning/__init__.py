@@ -1,0 +1,1 @@
+"""`tune`, which maximises the marginal likelihood over the hyperparameters."""

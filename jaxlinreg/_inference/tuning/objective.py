@@ -1,0 +1,224 @@
+"""What `tune` minimises: the negative log marginal likelihood and log priors, per observation."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..._arrays.inputs import LabelledRows, default_float, one_or_each
+from ..._linalg.algebra import epsilon
+from ..._linalg.minimise import Stopping
+from ..._linalg.solve import count_observations
+from ..._runtime.devices import Axes, sum_over_devices
+from ..._runtime.pytree import pytree, replace, static
+from ..._runtime.status import Fault, Status
+from ..._runtime.types import Numbers, as_leaf
+from ..._runtime.usercode import call_traceable
+from ...basis._core import Basis, features_of
+from ..beliefs import view_of
+from .parameters import Tunable
+from .starting import Start
+
+# A positive parameter stays within e^±this of its start, which keeps a useless feature's α finite.
+_LOG_RANGE = 25.0
+# The curvature in a parameter is measured over a move of this size.
+_PROBE = 1e-3
+
+
+class Settings(NamedTuple):
+    """The arguments of `tune` whose values can change with no new compilation."""
+
+    max_steps: int
+    tolerance: Array
+    width_spread: Array | None
+    log_prior: Callable[..., Array] | None
+
+
+class Optimum(NamedTuple):
+    """The trained parameters by their paths, and there the log evidence and the start's `penalty`."""
+
+    values: dict[str, Array]
+    log_evidence: Array
+    penalty: Array
+
+
+class Evaluation(NamedTuple):
+    """The loss and its gradient at a point, and the parameters there.
+
+    `status` and `stopping` are read at the start alone. They come with every evaluation, so that one program serves.
+    """
+
+    value: Array
+    gradient: Array
+    optimum: Optimum
+    status: Status
+    stopping: Stopping
+
+
+@pytree
+class Objective:
+    """A function of a point. Each trained number's offset from the start is `center` plus `scales` times the point.
+
+    Positive parameters move in log space. The methods that take data run in a program, on one device's rows.
+    """
+
+    start: Start
+    warp: Basis | None
+    settings: Settings
+    center: Array
+    scales: Array
+    trained: tuple[str, ...] = static()
+
+    @classmethod
+    def of(cls, start: Start, warp: Basis | None, settings: Settings, trained: tuple[str, ...]) -> "Objective":
+        leaves = Tunable(start.model, warp).by_path()
+        # Points have the default precision, which optax's state assumes.
+        zeros = as_leaf(np.zeros(sum(np.size(leaves[path]) for path in trained)), default_float())
+        return cls(start, warp, settings, zeros, zeros + 1, trained)
+
+    @property
+    def _first(self) -> Tunable:
+        return Tunable(self.start.model, self.warp)
+
+    @property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        leaves = self._first.by_path()
+        return {path: np.shape(leaves[path]) for path in self.trained}
+
+    def origin(self) -> np.ndarray:
+        return np.zeros(self.scales.shape, self.scales.dtype)
+
+    def probes(self) -> np.ndarray:
+        """Return a point near the origin for each parameter whose curvature might dwarf the others', one a row.
+
+        A period's can be a million times a width's, and L-BFGS would then crawl. That of α, β and widths is about one.
+        """
+        if len(self.trained) == 1:
+            return self.origin()[None][:0]
+        gentle = {"alpha", "beta"} | self._first.declared("widths")
+        owners = np.repeat(np.arange(len(self.trained)), [math.prod(shape) for shape in self._shapes.values()])
+        probed = np.flatnonzero([path not in gentle for path in self.trained])
+        return (_PROBE * (owners == probed[:, None])).astype(self.scales.dtype)
+
+    def preconditioned(self, gradient: Numbers, probed_gradients: Numbers) -> "Objective":
+        """Return it with scales that leave no curvature above one, from its gradients at the origin and `probes`."""
+        xp = gradient.__array_namespace__()
+        is_moved = self.probes() > 0
+        changes = xp.where(is_moved, probed_gradients - gradient, 0).sum(1, keepdims=True)
+        curvatures = abs(changes) / (_PROBE * is_moved.sum(1, keepdims=True).clip(1))
+        curvatures = xp.where(is_moved & xp.isfinite(curvatures), curvatures, 0).max(0, initial=1)
+        return replace(self, scales=(curvatures**-0.5).astype(self.scales.dtype))
+
+    def centered_at(self, point: Numbers) -> "Objective":
+        """Return it with its origin at this point, and with no scaling."""
+        return replace(self, center=self.center + point * self.scales, scales=as_leaf(self.origin() + 1))
+
+    def _offsets(self, point: Array) -> dict[str, Array]:
+        shapes = self._shapes
+        pieces = lax.split(self.center + point * self.scales, [math.prod(shape) for shape in shapes.values()])
+        return {path: piece.reshape(shape) for (path, shape), piece in zip(shapes.items(), pieces, strict=True)}
+
+    def _values(self, point: Array) -> dict[str, Array]:
+        leaves = self._first.by_path()
+        positive = {"alpha", "beta"} | self._first.declared("positive")
+        values = {}
+        for path, offset in self._offsets(point).items():
+            start = jnp.asarray(leaves[path])
+            if path in positive:
+                values[path] = start * jnp.exp(jnp.clip(offset, -_LOG_RANGE, _LOG_RANGE)).astype(start.dtype)
+            else:
+                values[path] = start + offset.astype(start.dtype)
+        return values
+
+    def _log_prior(self, point: Array, moved: Tunable, dtype: np.dtype) -> Array:
+        """Return the user's log prior, plus the one that keeps each vector of widths in its given proportions."""
+        log_prior = jnp.zeros((), dtype)
+        if self.settings.log_prior is not None:
+            arguments = [part for part in moved if part is not None]
+            if jnp.size(value := call_traceable(self.settings.log_prior, *arguments)) != 1:
+                raise ValueError(f"Expected log_prior to return a scalar; got shape {jnp.shape(value)}.")
+            log_prior += jnp.asarray(value, dtype).reshape(())
+        if self.settings.width_spread is not None:
+            widths = moved.declared("widths")
+            for path, offset in self._offsets(point).items():
+                if path in widths and offset.ndim:
+                    spread = one_or_each(self.settings.width_spread, len(offset), "width_spread", "input", dtype)
+                    log_prior -= jnp.square((offset - offset.mean()).astype(dtype) / spread).sum() / 2
+        return log_prior
+
+    def _n_observations(self, data: LabelledRows, axes: Axes) -> Array:
+        dtype = view_of(self.start.model).dtype(data.x, data.y)
+        return count_observations(data, dtype, axes)[0] * data.n_outputs
+
+    def loss(self, point: Array, data: LabelledRows, axes: Axes) -> tuple[Array, tuple[Optimum, Status]]:
+        """Return the value, which is NaN and never −inf where it fails, with the parameters and a status."""
+        # The mean of equal values changes nothing, but its transpose adds up the devices' gradients.
+        point = lax.pmean(point, axes) if axes else point
+        count = self._n_observations(data, axes)
+        dtype = count.dtype
+        values = self._values(point)
+        moved = self._first.with_values(values)
+        modelled, log_jacobian = warped(moved.warp, data, dtype, axes)
+        modelled = _with_known_noise(modelled, moved.model.beta.astype(dtype))
+        log_evidence, status = self.start.log_evidence(moved.model, modelled, axes)
+        log_evidence += log_jacobian
+        penalty = jnp.asarray(self.start.penalty(moved.model), dtype)
+        log_posterior = log_evidence - penalty + self._log_prior(point, moved, dtype)
+        loss = jnp.where(status.ok & jnp.isfinite(log_posterior), -log_posterior / count, jnp.nan)
+        # A start may be badly conditioned where the optimum is not, so the condition number is left out.
+        status = Status(status.fault, status.detail, jnp.ones((), dtype))
+        return loss.astype(point.dtype), (Optimum(values, log_evidence, penalty), status)
+
+    def evaluate(self, point: Array, data: LabelledRows, *, axes: Axes) -> Evaluation:
+        (value, (optimum, status)), gradient = jax.value_and_grad(self.loss, has_aux=True)(point, data, axes)
+        status = status.flag(~jnp.isfinite(jnp.append(gradient, value)).all(), Fault.BAD_START)
+        return Evaluation(value, gradient, optimum, status, self._stopping(data, axes))
+
+    def optimum_at(self, point: Array, loss: Array, data: LabelledRows, axes: Axes) -> Optimum:
+        """Recover the log evidence from a point's loss, with no pass over the rows' features."""
+        count = self._n_observations(data, axes)
+        values = self._values(point)
+        moved = self._first.with_values(values)
+        penalty = jnp.asarray(self.start.penalty(moved.model), count.dtype)
+        log_evidence = penalty - self._log_prior(point, moved, count.dtype) - loss.astype(count.dtype) * count
+        return Optimum(values, log_evidence, penalty)
+
+    def _stopping(self, data: LabelledRows, axes: Axes) -> Stopping:
+        """Stop at the tolerance, at a gain of a millionth of a nat, or at what rounding lets the loss show."""
+        count = self._n_observations(data, axes)
+        return Stopping(
+            max_steps=self.settings.max_steps,
+            gradient=jnp.maximum(1e-5 / count, 100 * epsilon(count)),
+            small_gain=self.settings.tolerance / count,
+            # With this slope and a curvature of one nat, as a vague prior gives, only the tolerance is left to gain.
+            small_gradient=jnp.sqrt(2 * self.settings.tolerance) / count,
+            absolute_error=jnp.maximum(jnp.maximum(1e-6 / count, self.start.rounding), 8 * epsilon(count)),
+            relative_error=8 * epsilon(count),
+        )
+
+
+def warped(warp: Basis | None, data: LabelledRows, dtype: np.dtype, axes: Axes) -> tuple[LabelledRows, Array]:
+    """Return the labels that the model is about, with their known noise, and the logarithm of the warp's Jacobian."""
+    if warp is None:
+        return data, jnp.zeros((), dtype)
+    weight = jnp.ones(len(data.y), dtype) if data.weight is None else data.weight.astype(dtype)
+    y = data.y.astype(dtype).reshape(len(weight), -1)
+    y = jnp.where(weight[:, None] == 0, y[(weight != 0).argmax()], y)
+    values, slopes = jax.jvp(
+        lambda y: features_of(warp, y.reshape(-1, 1), dtype).reshape(y.shape), (y,), (jnp.ones_like(y),)
+    )
+    noise = None if data.noise is None else data.noise.astype(dtype) * slopes.mean(1)
+    return replace(data, y=data.like_y(values), noise=noise), sum_over_devices(
+        (weight[:, None] * jnp.log(slopes)).sum(), axes
+    )
+
+
+def _with_known_noise(data: LabelledRows, beta: Array) -> LabelledRows:
+    if data.noise is None:
+        return data
+    known = jnp.where(data.noise >= 0, beta * jnp.square(data.noise.astype(beta.dtype)), jnp.nan)
+    return replace(data, scale=known + (1 if data.scale is None else data.scale.astype(beta.dtype)), noise=None)

@@ -1,0 +1,96 @@
+"""Posterior: the belief about a basis's weights."""
+
+import dataclasses
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..._linalg.algebra import dot, invert_factor
+from ..._linalg.root import factor_of_rows
+from ..._runtime.devices import run_program
+from ..._runtime.pytree import assign, build_unchecked, pytree, summary_repr
+from ..._runtime.types import Table
+from ..model import Model
+from ..precision import KeepsPrecision, in_its_precision, precision_for
+
+
+class LowRankRows(NamedTuple):
+    """A few rows that stand in for a wide factor: precision = diag(alpha) + rowsᵀrows. After `used`, zeros."""
+
+    alpha: Array
+    rows: Array
+    used: int
+
+
+@pytree
+class Posterior(KeepsPrecision):
+    """The Gaussian belief about a model's weights, as `condition` returns it.
+
+    With many features and few labels it keeps the labelled rows in place of the factor, which is then made whenever
+    it is read. Flattening reads it, so a posterior's leaves are always the same.
+
+    Attributes:
+        model: the Model that was conditioned.
+        mean: (m,), or (m, t) for several outputs, which share one covariance.
+        factor: the upper-triangular R with RᵀR = precision, (m, m).
+        ok: False, with NaN in the arrays, after a fault under jit or vmap.
+    """
+
+    model: Model
+    mean: Array
+    factor: Array
+    ok: Array
+    # What rounding took from the mean. Without it, long runs of small updates would be lost.
+    _remainder: Array = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        assign(self, _remainder=_zeros_like(self.mean))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Array:
+            if name != "factor" or (observed := low_rank_rows_of(self)) is None:
+                raise AttributeError(f"'Posterior' object has no attribute {name!r}")
+            with precision_for(self):
+                return run_program(factor_of_rows, observed[:2], (), work=len(self.mean) ** 3)
+
+    def __repr__(self) -> str:
+        shown = {"model": self.model, "mean": self.mean, "factor": vars(self).get("factor"), "ok": self.ok}
+        if low_rank_rows_of(self) is not None:
+            shown["factor"] = jax.ShapeDtypeStruct((len(self.mean),) * 2, self.mean.dtype)
+        return summary_repr(self, shown)
+
+    def to_weights(self, centers: Table | None = None) -> "Posterior":
+        """This posterior, which is over weights already."""
+        return self
+
+    @property
+    @in_its_precision
+    def precision(self) -> Array:
+        """S⁻¹ = S₀⁻¹ + βΦᵀΦ, (m, m)."""
+        return dot(self.factor.mT, self.factor)
+
+    @property
+    @in_its_precision
+    def covariance(self) -> Array:
+        """S, (m, m). It is computed on each access."""
+        root = jnp.vectorize(invert_factor, signature="(m,m)->(m,m)")(self.factor)
+        return dot(root, root.mT)
+
+
+def _zeros_like(mean: Array) -> Array:
+    """Anything but an array, such as an axis for vmap, stands for itself."""
+    if isinstance(mean, jax.core.Tracer):
+        return jnp.zeros_like(mean)
+    return jax.device_put(np.zeros(mean.shape, mean.dtype)) if isinstance(mean, jax.Array | np.ndarray) else mean
+
+
+def low_rank_rows_of(belief: Posterior) -> LowRankRows | None:
+    return vars(belief).get("_observed")
+
+
+def low_rank_posterior(model: Model, mean: Array, observed: LowRankRows, ok: Array) -> Posterior:
+    return build_unchecked(Posterior, model=model, mean=mean, ok=ok, _remainder=_zeros_like(mean), _observed=observed)

@@ -1,1 +1,0 @@
-"""Recipes: short compositions of the public parts, which run on the host."""

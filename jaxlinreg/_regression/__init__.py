@@ -1,1 +1,0 @@
-"""Least squares, the posterior, prediction, evidence and tuning."""

@@ -1,0 +1,1 @@
+"""Where the candidates are held: on one device, across several, or on disk."""
