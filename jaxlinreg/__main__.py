@@ -1,3 +1,5 @@
+"""Run the `jaxlinreg` command as `python -m jaxlinreg`."""
+
 import sys
 
 from ._cli import main

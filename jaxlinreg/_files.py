@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Write a file whole or not at all, by way of a scratch file beside it that is renamed when it is complete."""
 
 import contextlib
 import os
@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+# These are the scratch files that are being written now.
 _unfinished: set[Path] = set()
 
 
 @contextlib.contextmanager
 def written_atomically(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """Yield a scratch file that takes the place of `path` if the block ends without an error."""
-    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device must not be replaced
+    if os.path.exists(path) and not os.path.isfile(path):  # A pipe or a device must not be replaced.
         with open(path, "wb") as file:
             yield file
         return
@@ -34,7 +35,8 @@ def written_atomically(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     except OSError as error:
         if error.filename is None or Path(error.filename) != scratch:
             raise
-        advice = ". If another program has it open, close it there" * isinstance(error, PermissionError)
+        # The error should name the user's path, and not the scratch file.
+        advice = ". If another program has it open, close it there" if isinstance(error, PermissionError) else ""
         raise type(error)(error.errno, f"{error.strerror}{advice}", os.fspath(path)) from None
     finally:
         scratch.unlink(missing_ok=True)
@@ -42,6 +44,6 @@ def written_atomically(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 
 
 def discard_unfinished() -> None:
-    """For a process that is about to end without unwinding."""
+    """Delete the scratch files that are being written. Call this if the process is to end without unwinding."""
     for scratch in list(_unfinished):
         scratch.unlink(missing_ok=True)

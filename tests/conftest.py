@@ -31,12 +31,12 @@ def _take_one_core(config):
             os.sched_setaffinity(0, {cores[int(config.workerinput["workerid"].removeprefix("gw")) % len(cores)]})
 
 
-def _compiled(plain, optimised, program, *arguments):
+def _compiled(plain, optimised, call, *arguments):
     """Only the few programs that many tests call many times repay any optimising."""
-    is_shared = program.kernel.__module__.startswith(
+    is_shared = call.program.__module__.startswith(
         ("jaxlinreg._fit", "jaxlinreg._suggest", "jaxlinreg._inference.process.on_host")
     )
-    return (optimised if is_shared else plain)(program, *arguments)
+    return (optimised if is_shared else plain)(call, *arguments)
 
 
 def pytest_configure(config):

@@ -1,7 +1,10 @@
-"""Run a kernel on whatever devices hold its rows.
+"""Compile a program, and run it on whatever devices hold its rows.
 
-A kernel is written for one device's rows, and may take `axes`, the mesh axes that split them. With no axes every
-collective here does nothing, so the same code serves one device, several, and several processes.
+A *program* is a function that `run_program` compiles with `jax.jit`. It is written for one device's rows, and may take
+`axes`, the names of the mesh axes that split the rows among devices. With no axes every collective here does nothing,
+so the same code serves one device, several, and several processes.
+
+A program is part of the key of its compiled code, so it should be defined at the top of a module.
 """
 
 import functools
@@ -17,14 +20,48 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from .float64 import off_the_tpu
-from .program_cache import Entry, entry_for
+from .program_cache import CachedProgram, cached_program
 from .target import Target, is_staging, target_of, tracing_for
 from .usercode import watching
 
 T = TypeVar("T")
+#: The names of the mesh axes that split the rows. It is empty if every device holds them all.
 Axes = tuple[str, ...]
 
-_MOST_DISTINCT = 2**15
+# A small job on a CPU would wait longer for XLA's optimiser than it gains from it. So a job's *effort*, which is how
+# hard XLA optimises it, rises by one as its count of operations passes each of these limits.
+_WORK_LIMITS = (3e9, 2e12)
+#: The `work` to claim for a loop that needs some optimising, but not all.
+MODERATE_WORK = 1e10
+#: A factor on the `work` of one pass over rows. That is a small program, so it repays optimising this much sooner.
+PASS_WEIGHT = 10
+
+_PARALLEL_CODEGEN: dict[str, object] = {"xla_cpu_parallel_codegen_split_count": 2}
+_WIDE_VECTORS: dict[str, object] = {"xla_cpu_prefer_vector_width": 512}
+if jax.__version_info__ >= (0, 11):
+    # XLA leaves the long sums to a library here, so splitting the short ones into trees only adds code to compile.
+    _QUICK_COMPILING: dict[str, object] = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
+else:
+    # The older emitters compile in half the time, but fail to vectorise some loops.
+    _QUICK_COMPILING = {"xla_cpu_use_fusion_emitters": False}
+
+# These are XLA's options for each effort. They reach only our own programs, and change no global setting.
+_COMPILER_OPTIONS = (
+    {"xla_backend_optimization_level": 0, **_PARALLEL_CODEGEN, **_QUICK_COMPILING},
+    {
+        "xla_backend_optimization_level": 1,
+        "xla_llvm_disable_expensive_passes": True,
+        **_WIDE_VECTORS,
+        **_PARALLEL_CODEGEN,
+        **_QUICK_COMPILING,
+    },
+    {**_WIDE_VECTORS, **_PARALLEL_CODEGEN},
+    None,
+)
+# The last effort has no options. It is for accelerators, and for calls inside the caller's own jit, grad or vmap.
+_DEFAULT_EFFORT = len(_COMPILER_OPTIONS) - 1
+
+_MAX_DISTINCT_VALUES = 2**15
 
 
 def sum_over_devices(tree: T, axes: Axes) -> T:
@@ -40,20 +77,22 @@ def min_over_devices(value: Array, axes: Axes) -> Array:
 
 
 def all_gather(tree: T, axes: Axes) -> T:
-    """Every device's rows, in the order of the whole array. For shortlists only."""
+    """Return every device's rows, in the order of the whole array. Each device gets a copy, so keep them few."""
     return lax.all_gather(tree, axes, tiled=True) if axes else tree
 
 
 def first_row_number(n_local: int, axes: Axes) -> Array:
-    """The number, in the whole array, of this device's first row."""
+    """Return the position, in the whole array, of this device's first row. Each device holds `n_local` rows."""
     return lax.axis_index(axes) * n_local if axes else jnp.int32(0)
 
 
 def row_numbers(n_local: int, axes: Axes) -> Array:
+    """Return the position, in the whole array, of each of this device's rows."""
     return first_row_number(n_local, axes) + jnp.arange(n_local, dtype=jnp.int32)
 
 
-def _sharding(array: object) -> NamedSharding | None:
+def _named_sharding(array: object) -> NamedSharding | None:
+    """Return how an array lies on a mesh, or None if it is on none or is already inside `shard_map`."""
     sharding = jax.typeof(array).sharding if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
     # A mesh of one device counts too: its Explicit axes are part of the arrays' types.
     if isinstance(sharding, NamedSharding) and not sharding.mesh.empty and not sharding.mesh.manual_axes:
@@ -62,27 +101,44 @@ def _sharding(array: object) -> NamedSharding | None:
 
 
 def is_sharded(tree: object) -> bool:
-    return any(map(_sharding, jax.tree.leaves(tree)))
+    """Say whether any of these arrays lies on a mesh of devices."""
+    return any(map(_named_sharding, jax.tree.leaves(tree)))
 
 
-def _layout(leaves: list[Any], x: Any) -> tuple[Mesh | AbstractMesh | None, Axes]:
-    """Returns the mesh that the arguments live on, if any, and its axes that split the rows of x."""
-    if (sharding := _sharding(x)) is None:
-        others = filter(None, map(_sharding, leaves))
-        return next((other.mesh for other in others), None), ()
+def _mesh_and_axes(leaves: list[Any], rows: Any) -> tuple[Mesh | AbstractMesh | None, Axes]:
+    """Return the mesh that a call's arrays lie on, if any, and those of its axes that split the array `rows`."""
+    sharding = _named_sharding(rows)
+    if sharding is None:
+        shardings = filter(None, map(_named_sharding, leaves))
+        return next((leaf_sharding.mesh for leaf_sharding in shardings), None), ()
     mesh: Any = sharding.mesh
-    named = sharding.spec[0] if len(sharding.spec) else None
-    if named is None and isinstance(x, jax.core.Tracer):
-        # A tracer does not say how Auto axes split it, so split the rows over all of them.
-        divides = len(x) > 0 and len(x) % math.prod(mesh.shape[axis] for axis in mesh.auto_axes) == 0
-        return mesh, tuple(mesh.auto_axes) if divides else ()
-    return mesh, (named,) if isinstance(named, str) else tuple(named or ())
+    row_spec = sharding.spec[0] if len(sharding.spec) else None
+    if isinstance(row_spec, str):
+        return mesh, (row_spec,)
+    if row_spec is not None:
+        return mesh, tuple(row_spec)
+    if isinstance(rows, jax.core.Tracer):
+        # A tracer does not say how Auto axes split it, so split the rows over all of them if that comes out even.
+        n_devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+        if len(rows) > 0 and len(rows) % n_devices == 0:
+            return mesh, tuple(mesh.auto_axes)
+    return mesh, ()
 
 
-class _Program(NamedTuple):
-    """All that is static about a call."""
+class _StaticCall(NamedTuple):
+    """All that is static about a call of `run_program`. With the arrays' shapes, it is the key of the compiled code.
 
-    kernel: Callable[..., object]
+    Attributes:
+        program: the function to compile.
+        options: its static keyword arguments, as pairs of name and value.
+        per_row: whether the first of its two results runs over rows.
+        mesh: the devices that the arrays lie on, or None.
+        axes: the mesh axes that split the rows.
+        target: the kind of processor to trace for, or None if that is not known yet.
+        structure: the tree structure of the arguments (shared, rows).
+    """
+
+    program: Callable[..., object]
     options: tuple[tuple[str, Hashable], ...]
     per_row: bool
     mesh: Mesh | AbstractMesh | None
@@ -92,7 +148,7 @@ class _Program(NamedTuple):
 
 
 def run_program(
-    kernel: Callable[..., T],
+    program: Callable[..., T],
     shared: tuple[object, ...],
     rows: tuple[object, ...],
     *,
@@ -100,96 +156,100 @@ def run_program(
     work: float = math.inf,
     **options: Hashable,
 ) -> T:
-    """Compile and call kernel(*shared, *rows, **options), with `axes` if it takes them.
+    """Compile and call program(*shared, *rows, **options), and pass it `axes` if it takes them.
 
-    The leaves of `rows` run over rows, like the first of them. `options` are static. With `per_row` the kernel
-    returns (results that run over rows, the rest); otherwise all of its result is the same on every device.
-    `work` is a rough count of its operations, where that is known and might be small.
+    Args:
+        program: a function that is written for one device's rows.
+        shared: the arguments that every device gets whole.
+        rows: the arguments whose arrays run over rows. They are all split among devices as the first array is.
+        per_row: whether the program returns (results that run over rows, the rest). Whatever does not run over rows
+            must be the same on every device.
+        work: a rough count of the program's operations, where that is known and might be small. It sets how hard the
+            compiler optimises on a CPU.
+        options: static arguments. Each new value compiles again.
     """
-    # Flattening a model costs more than a small program does, so it is done once, and the program takes the leaves.
+    # Flattening a model costs more than a small program does, so it is done once, and jit is given the leaves.
     leaves, structure = jax.tree.flatten((shared, rows))
     leaves = off_the_tpu(leaves)
-    first_of_rows = next(iter(leaves[len(leaves) - len(jax.tree.leaves(rows)) :]), None)
-    mesh, axes = _layout(leaves, first_of_rows)
-    program = _Program(kernel, tuple(options.items()), per_row, mesh, axes, target_of(leaves), structure)
+    n_row_leaves = len(jax.tree.leaves(rows))
+    first_row_leaf = leaves[-n_row_leaves] if n_row_leaves else None
+    mesh, axes = _mesh_and_axes(leaves, first_row_leaf)
+    call = _StaticCall(program, tuple(options.items()), per_row, mesh, axes, target_of(leaves), structure)
     shapes = tuple((getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves)
-    entry = entry_for((program, shapes))
-    effort = sum(work > limit for limit in _WORK_LIMITS) if not is_staging() and program.target is Target.CPU else -1
-    with watching(entry.watch):
-        return _COMPILED[effort](program, entry, leaves)
+    cached = cached_program((call, shapes))
+    effort = _compiler_effort(work, call.target)
+    with watching(cached.watch):
+        return _COMPILED[effort](call, cached, leaves)
 
 
-def _launch(effort: int, program: _Program, entry: Entry, leaves: list[Any]) -> Any:
-    if effort not in entry.jitted:
-        entry.jitted[effort] = jax.jit(functools.partial(_on_devices, program), compiler_options=_OPTIONS[effort])
-    return entry.jitted[effort](leaves)
+def _compiler_effort(work: float, target: Target | None) -> int:
+    """Return the position in `_COMPILER_OPTIONS` that suits a job of this many operations."""
+    if is_staging() or target is not Target.CPU:
+        return _DEFAULT_EFFORT
+    return sum(work > limit for limit in _WORK_LIMITS)
 
 
-def _whole(rows: Array, *, axes: Axes) -> Array:
-    return all_gather(rows, axes)
+def _launch(effort: int, call: _StaticCall, cached: CachedProgram, leaves: list[Any]) -> Any:
+    """Call the program's jitted function for this effort, and make that first if the cache lacks it."""
+    if effort not in cached.jitted:
+        compiler_options = _COMPILER_OPTIONS[effort]
+        cached.jitted[effort] = jax.jit(functools.partial(_on_devices, call), compiler_options=compiler_options)
+    return cached.jitted[effort](leaves)
+
+
+# There is a launcher for each effort. Tests and benchmarks swap them, to watch the launches or to optimise less.
+_COMPILED = [functools.partial(_launch, effort) for effort in range(len(_COMPILER_OPTIONS))]
+
+
+def _on_devices(call: _StaticCall, leaves: list[Any]) -> Any:
+    """Rebuild the arguments and call the program, under `shard_map` if there is a mesh. This is what jit traces."""
+    shared, rows = jax.tree.unflatten(call.structure, leaves)
+
+    def on_one_device(shared: tuple[object, ...], rows: tuple[object, ...]) -> object:
+        with tracing_for(call.target):
+            return bind_axes(call.program, call.axes, *shared, *rows, **dict(call.options))
+
+    mesh = call.mesh
+    if mesh is None:
+        return on_one_device(shared, rows)
+    whole = PartitionSpec()
+    by_rows = PartitionSpec(call.axes) if call.axes else PartitionSpec(None)
+    if all(kind == AxisType.Explicit for kind in mesh.axis_types):
+        shared = jax.sharding.reshard(shared, NamedSharding(mesh, whole))
+        rows = jax.sharding.reshard(rows, NamedSharding(mesh, by_rows))
+    out_specs = (by_rows, whole) if call.per_row else whole
+    mapped = jax.shard_map(on_one_device, mesh=mesh, in_specs=(whole, by_rows), out_specs=out_specs, check_vma=False)
+    return mapped(shared, rows)
+
+
+def bind_axes(program: Callable[..., T], axes: Axes, *arguments: object, **options: Hashable) -> T:
+    """Call a program, with `axes` if it takes them. One that combines nothing across devices need not."""
+    if "axes" in inspect.signature(program).parameters:
+        options["axes"] = axes
+    return program(*arguments, **options)
 
 
 def on_host(rows: Array) -> np.ndarray:
-    """All of an array's rows, even where other processes hold some."""
-    is_spread = isinstance(rows, jax.Array) and not rows.is_fully_addressable
-    return np.asarray(run_program(_whole, (), (rows,), work=0) if is_spread else rows)
+    """Return all of an array's rows as a NumPy array, even where other processes hold some of them."""
+    if isinstance(rows, jax.Array) and not rows.is_fully_addressable:
+        rows = run_program(_gather_rows, (), (rows,), work=0)
+    return np.asarray(rows)
 
 
-def _ordered_column(rows: Array, *, axes: Axes, column: int) -> tuple[Array, Array]:
-    ordered = jnp.sort(all_gather(rows.reshape(len(rows), -1)[:, column], axes))
-    is_first = jnp.append(True, (ordered[1:] != ordered[:-1]) & (ordered[1:] == ordered[1:]))
-    return ordered[jnp.flatnonzero(is_first, size=min(len(ordered), _MOST_DISTINCT))], is_first.sum()
+def _gather_rows(rows: Array, *, axes: Axes) -> Array:
+    return all_gather(rows, axes)
 
 
 def distinct_values(rows: Array, column: int) -> np.ndarray:
-    """Those of a column, up to some tens of thousands, found where the rows are."""
-    values, count = run_program(_ordered_column, (), (rows,), work=MODERATE_WORK, column=column)
+    """Return a column's distinct values in rising order, up to some tens of thousands. The rows stay in place."""
+    values, count = run_program(_distinct_in_column, (), (rows,), work=MODERATE_WORK, column=column)
     return np.asarray(values)[: int(count)]
 
 
-def bind_axes(kernel: Callable[..., T], axes: Axes, *arguments: object, **options: Hashable) -> T:
-    """A kernel that combines nothing across devices need not take `axes`."""
-    if "axes" in inspect.signature(kernel).parameters:
-        options["axes"] = axes
-    return kernel(*arguments, **options)
-
-
-def _on_devices(program: _Program, leaves: list[Any]) -> Any:
-    shared, rows = jax.tree.unflatten(program.structure, leaves)
-
-    def local(shared: tuple[object, ...], rows: tuple[object, ...]) -> object:
-        with tracing_for(program.target):
-            return bind_axes(program.kernel, program.axes, *shared, *rows, **dict(program.options))
-
-    if (mesh := program.mesh) is None:
-        return local(shared, rows)
-    whole = PartitionSpec()
-    split = PartitionSpec(program.axes or None)
-    if all(kind == AxisType.Explicit for kind in mesh.axis_types):
-        shared = jax.sharding.reshard(shared, NamedSharding(mesh, whole))
-        rows = jax.sharding.reshard(rows, NamedSharding(mesh, split))
-    results = (split, whole) if program.per_row else whole
-    return jax.shard_map(local, mesh=mesh, in_specs=(whole, split), out_specs=results, check_vma=False)(shared, rows)
-
-
-# A small job on a CPU waits longer for the optimiser than it gains from it. These options reach only our own programs.
-_WORK_LIMITS = (3e9, 2e12)
-#: For loops that need some optimising but not all.
-MODERATE_WORK = 1e10
-#: One pass is a small program, so it repays the optimiser this many times sooner.
-PASS_WEIGHT = 10
-_SPLIT: dict[str, object] = {"xla_cpu_parallel_codegen_split_count": 2}
-_WIDE = {"xla_cpu_prefer_vector_width": 512, **_SPLIT}
-# The older emitters compile in half the time, but fail to vectorise some loops.
-_LIGHT: dict[str, object] = {"xla_cpu_use_fusion_emitters": False}
-if jax.__version_info__ >= (0, 11):
-    # Here a library makes the long sums, so splitting the short ones into trees only adds kernels to compile.
-    _LIGHT = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
-# The last is for accelerators, and for calls inside the caller's own program.
-_OPTIONS = (
-    {"xla_backend_optimization_level": 0, **_SPLIT, **_LIGHT},
-    {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True, **_WIDE, **_LIGHT},
-    _WIDE,
-    None,
-)
-_COMPILED = [functools.partial(_launch, effort) for effort in range(len(_OPTIONS))]
+def _distinct_in_column(rows: Array, *, axes: Axes, column: int) -> tuple[Array, Array]:
+    """Return a column's distinct values, padded to a fixed length, and their count. NaN counts only if all are NaN."""
+    ordered = jnp.sort(all_gather(rows.reshape(len(rows), -1)[:, column], axes))
+    differs_from_previous = ordered[1:] != ordered[:-1]
+    is_number = ordered[1:] == ordered[1:]
+    is_first = jnp.append(True, differs_from_previous & is_number)
+    return ordered[jnp.flatnonzero(is_first, size=min(len(ordered), _MAX_DISTINCT_VALUES))], is_first.sum()

@@ -1,4 +1,7 @@
-"""The library's error and warnings. This module does not import JAX."""
+"""The library's errors and warnings, and how a warning is issued or collected.
+
+This module does not import JAX, so that importing the package stays quick.
+"""
 
 import contextlib
 import contextvars
@@ -6,8 +9,11 @@ import inspect
 import os
 import warnings
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+# Many messages end with one of these remedies.
 USE_FLOAT64 = 'call jax.config.update("jax_enable_x64", True) at start-up and pass float64 data'
 REMOVE_OFFSET = f"Subtract the offset or rescale before you pass it, or {USE_FLOAT64}"
 
@@ -33,6 +39,8 @@ class ColumnWarning(AssumptionWarning):
 
 
 class _RowWarning(AssumptionWarning):
+    """A warning about some rows, whose positions are in `rows`."""
+
     def __init__(self, message: str, rows: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.rows = list(map(int, rows))
@@ -43,7 +51,10 @@ class OutlierWarning(_RowWarning):
 
 
 class LabelWarning(_RowWarning):
-    """Some labels are left out, as codes or slips, or since their inputs hold codes. `rows` holds their positions."""
+    """Some labels are left out of the fit. `rows` holds their positions.
+
+    Each is a missing-value code such as −999, or a slip such as a moved decimal point, or has a code in its inputs.
+    """
 
 
 class RowError(ValueError):
@@ -55,14 +66,20 @@ class RowError(ValueError):
         self.problem = problem
 
 
-_collectors: contextvars.ContextVar[tuple[tuple[type[Warning], list[Warning]], ...]] = contextvars.ContextVar(
-    "collectors", default=()
-)
+class _WarningCollector(NamedTuple):
+    """An open `collecting` block: the kind of warning that it takes, and those that it has taken."""
+
+    category: type[Warning]
+    collected: list[Warning]
+
+
+# The innermost block comes first.
+_collectors: contextvars.ContextVar[tuple[_WarningCollector, ...]] = contextvars.ContextVar("collectors", default=())
 
 
 @contextlib.contextmanager
 def collecting(category: type[Warning]) -> Iterator[list[Warning]]:
-    """Within this block, jaxlinreg's warnings of one kind go into a list and are not issued.
+    """Collect jaxlinreg's warnings of one kind in a list within this block, and do not issue them.
 
     Unlike `warnings.catch_warnings`, it affects no other thread.
 
@@ -70,7 +87,7 @@ def collecting(category: type[Warning]) -> Iterator[list[Warning]]:
         category: the kind, such as AssumptionWarning.
     """
     collected: list[Warning] = []
-    token = _collectors.set(((category, collected), *_collectors.get()))
+    token = _collectors.set((_WarningCollector(category, collected), *_collectors.get()))
     try:
         yield collected
     finally:
@@ -78,14 +95,17 @@ def collecting(category: type[Warning]) -> Iterator[list[Warning]]:
 
 
 def warn(message: str, category: type[Warning], **details: object) -> None:
-    """Warn at the first line outside this package, so that each of the user's calls is reported."""
-    for wanted, collected in _collectors.get():
-        if issubclass(category, wanted):
-            collected.append(category(message, **details))
+    """Issue a warning, unless a `collecting` block takes it. The details go to the category's constructor.
+
+    It points at the first line outside this package, so that each of the user's calls is reported.
+    """
+    for collector in _collectors.get():
+        if issubclass(category, collector.category):
+            collector.collected.append(category(message, **details))
             return
     frame = inspect.currentframe()
-    level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    stacklevel = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
         frame = frame.f_back
-        level = level + 1
-    warnings.warn(category(message, **details), stacklevel=level)
+        stacklevel += 1
+    warnings.warn(category(message, **details), stacklevel=stacklevel)

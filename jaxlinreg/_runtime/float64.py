@@ -1,4 +1,7 @@
-"""Work that needs float64, whatever JAX's setting. A TPU has no float64 hardware, so there it is done on the CPU."""
+"""Run work that needs float64, whatever JAX's global setting is.
+
+A TPU has no float64 hardware, so there such work moves to the CPU.
+"""
 
 import contextlib
 import contextvars
@@ -12,18 +15,19 @@ from .target import default_device, is_staging, platform_of
 
 T = TypeVar("T")
 
-_needs_float64 = contextvars.ContextVar("needs_float64", default=False)
+_is_in_float64_block = contextvars.ContextVar("is_in_float64_block", default=False)
 
 
 def lacks_float64(device: object) -> bool:
+    """Say whether a device, or a platform given by its name, has no float64 hardware."""
     return platform_of(device) == "tpu"
 
 
 @contextlib.contextmanager
 def in_float64(pool: object = None) -> Iterator[None]:
-    """A block with float64 on, whose programs run on a device that has it.
+    """Turn float64 on within this block, and run its programs on a device that has it.
 
-    A pass over a `pool` that is on a TPU stays there, since its rows have no more digits to keep.
+    If the block is a pass over a `pool` that is on a TPU, nothing changes, since its rows have no more digits to keep.
     """
     if _is_on_a_tpu(pool):
         yield
@@ -33,11 +37,13 @@ def in_float64(pool: object = None) -> Iterator[None]:
             _require_a_cpu()
             stack.enter_context(jax.default_device("cpu"))
         stack.enter_context(jax.enable_x64(True))
-        stack.callback(_needs_float64.reset, _needs_float64.set(True))
+        token = _is_in_float64_block.set(True)
+        stack.callback(_is_in_float64_block.reset, token)
         yield
 
 
 def _require_a_cpu() -> None:
+    """Raise if JAX was started without its CPU back end."""
     try:
         jax.local_devices(backend="cpu")
     except RuntimeError as error:
@@ -48,12 +54,15 @@ def _require_a_cpu() -> None:
 
 
 def off_the_tpu(tree: T) -> T:
-    """Within `in_float64`, copy arrays from a TPU to the host, since a program runs where its arguments are."""
-    if not _needs_float64.get() or is_staging():
+    """Copy any arrays that are on a TPU to the CPU, since a program runs where its arguments are.
+
+    It does nothing outside `in_float64`, or inside a JAX transformation.
+    """
+    if not _is_in_float64_block.get() or is_staging():
         return tree
     if not any(map(_is_on_a_tpu, jax.tree.leaves(tree))):
         return tree
-    return jax.tree.map(lambda leaf: _copied(leaf) if _is_on_a_tpu(leaf) else leaf, tree)
+    return jax.tree.map(lambda leaf: _copy_to_cpu(leaf) if _is_on_a_tpu(leaf) else leaf, tree)
 
 
 def _is_on_a_tpu(leaf: Any) -> bool:
@@ -61,13 +70,13 @@ def _is_on_a_tpu(leaf: Any) -> bool:
     return is_concrete and lacks_float64(next(iter(leaf.devices())))
 
 
-def _copied(array: jax.Array) -> jax.Array:
-    """By way of NumPy, so that neither it nor the results are committed to the CPU."""
+def _copy_to_cpu(array: jax.Array) -> jax.Array:
+    """Copy an array by way of NumPy, so that neither it nor the results are committed to the CPU."""
     if not array.is_fully_addressable:
         raise ValueError(
             "This work needs float64, so it is done on the CPU, and an array is spread over the TPUs of several "
             "machines. Pass a NumPy array or a memory map."
         )
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(_copied(jax.random.key_data(array)), impl=jax.random.key_impl(array))
+        return jax.random.wrap_key_data(_copy_to_cpu(jax.random.key_data(array)), impl=jax.random.key_impl(array))
     return jax.device_put(np.asarray(array))

@@ -1,7 +1,7 @@
-"""The compiled programs that are kept for later calls.
+"""Keep a bounded number of compiled programs for later calls, and drop those that were used least recently.
 
-JAX keeps a program for as long as its jitted function lives. So each program has a jitted function of its own, and
-dropping its entry here frees the machine code.
+JAX keeps compiled code for as long as its jitted function lives. So each program has a jitted function of its own for
+each set of shapes, and dropping its entry here frees the machine code.
 """
 
 import collections
@@ -14,32 +14,38 @@ from .usercode import Watch
 
 # A program takes a few megabytes. One round of a campaign uses a few dozen at most.
 MAX_PROGRAMS = 512
-# A function that is written inside a loop is new in every turn, and its programs are never used again. They have a
-# limit of their own, so that they do not push the others out.
+# A user's function that is written inside a loop is new in every turn, and its programs are never used again. Such
+# programs have a limit of their own, so that they do not push the others out.
 MAX_PROGRAMS_WITH_USER_CODE = 128
 
 
 @dataclasses.dataclass
-class Entry:
-    """One program for one set of shapes: its calls to users' code, and a jitted function for each compiler effort."""
+class CachedProgram:
+    """What is kept of one program for one set of shapes.
+
+    Attributes:
+        watch: the calls to users' code that it made when it was traced.
+        jitted: its jitted function for each of the compiler's levels of effort that has been asked for.
+    """
 
     watch: Watch = dataclasses.field(default_factory=Watch)
     jitted: dict[int, Callable[..., Any]] = dataclasses.field(default_factory=dict)
 
 
-_entries: collections.OrderedDict[Hashable, Entry] = collections.OrderedDict()
+# The most recently used entry comes last.
+_entries: collections.OrderedDict[Hashable, CachedProgram] = collections.OrderedDict()
 _lock = threading.RLock()
 
 
-def entry_for(key: Hashable) -> Entry:
-    """The entry that is kept for this key, or an empty one if there is none or its user code has changed."""
+def cached_program(key: Hashable) -> CachedProgram:
+    """Return the entry for this key. It is a new, empty one if there was none, or if its users' code has changed."""
     with _lock:
         entry = _entries.get(key)
         if entry is not None:
             _entries.move_to_end(key)
     if entry is not None and entry.watch.is_unchanged():
         return entry
-    entry = Entry()
+    entry = CachedProgram()
     with _lock:
         _entries[key] = entry
         _drop_least_recently_used()
@@ -47,6 +53,7 @@ def entry_for(key: Hashable) -> Entry:
 
 
 def _drop_least_recently_used() -> None:
+    """Bring the cache within both of its limits. The caller holds the lock."""
     with_user_code = [key for key, entry in _entries.items() if entry.watch.calls]
     for key in with_user_code[:-MAX_PROGRAMS_WITH_USER_CODE]:
         del _entries[key]

@@ -1,4 +1,9 @@
-"""Tell whoever is listening that long work is going on, and show it on a terminal."""
+"""Report the progress of long work to a listener, or show it on a terminal.
+
+There are two kinds of report. Most functions open a named `stage` and `tick` off its steps, and these reach whoever is
+`listening`. The functions of `stream` take a `progress` argument instead, and report rows, passes and picks through a
+`Counter`.
+"""
 
 import contextlib
 import contextvars
@@ -10,15 +15,19 @@ from collections.abc import Callable, Iterator
 
 from tqdm import tqdm
 
+#: It is called with the stage's name, the steps done, and the steps in all if that is known.
 Listener = Callable[[str, int, int | None], object]
 # Work that ends sooner than this shows nothing.
 _QUIET_SECONDS = 1.0
-# With its size given, it also shows on a terminal that reports none.
-_bar = functools.partial(tqdm, ncols=0, nrows=2, miniters=0)
+_REDRAW_SECONDS = 0.25
+# A bar that is given its size also shows on a terminal that reports none.
+_make_bar = functools.partial(tqdm, ncols=0, nrows=2, miniters=0)
 
 
 @dataclasses.dataclass
 class _Stage:
+    """A named part of some long work, with its count of steps. One that lies inside another reports nothing."""
+
     name: str
     total: int | None
     is_inner: bool
@@ -31,7 +40,7 @@ _stage: contextvars.ContextVar[_Stage | None] = contextvars.ContextVar("stage", 
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    """Within this block, `suggest`, `fit`, `select` and `backtest` report their progress.
+    """Make `suggest`, `fit`, `select` and `backtest` report their progress to a listener within this block.
 
     Args:
         listener: it is called as listener(stage, steps done, steps in all or None).
@@ -45,7 +54,7 @@ def listening(listener: Listener) -> Iterator[None]:
 
 @contextlib.contextmanager
 def stage(name: str, total: int | None = None) -> Iterator[None]:
-    """Count the ticks inside. A stage within another is silent."""
+    """Count the ticks in this block as steps of a named stage, out of `total`. A stage within another is silent."""
     token = _stage.set(_Stage(name, total, is_inner=_stage.get() is not None))
     try:
         yield
@@ -54,7 +63,7 @@ def stage(name: str, total: int | None = None) -> Iterator[None]:
 
 
 def tick(done: int | None = None) -> None:
-    """Report one more step, or this many in all."""
+    """Report one more step of the current stage, or that `done` steps are finished in all."""
     listener = _listener.get()
     current = _stage.get()
     if listener is not None and current is not None and not current.is_inner:
@@ -62,33 +71,33 @@ def tick(done: int | None = None) -> None:
         listener(current.name, current.done, current.total)
 
 
-def _is_watched() -> bool:
+def _has_terminal() -> bool:
     return sys.stderr is not None and sys.stderr.isatty()
 
 
 @contextlib.contextmanager
 def showing_progress() -> Iterator[None]:
-    """Within this block, long work keeps a line of status up to date, as `suggest` always does.
+    """Keep a line of status up to date during long work within this block, as `suggest` always does.
 
     Nothing is shown if someone is `listening`, or if standard error is no terminal.
     """
-    if _listener.get() is not None or not _is_watched():
+    if _listener.get() is not None or not _has_terminal():
         yield
         return
-    bar = _bar(desc="Reading", bar_format="{desc} ({elapsed})", delay=_QUIET_SECONDS, leave=False)
+    bar = _make_bar(desc="Reading", bar_format="{desc} ({elapsed})", delay=_QUIET_SECONDS, leave=False)
     finished = threading.Event()
 
-    def note(name: str, done: int, total: int | None) -> None:
+    def describe_stage(name: str, done: int, total: int | None) -> None:
         bar.set_description_str(f"{name}: {done:,} of {total:,}" if total else name, refresh=False)
 
-    def draw() -> None:
-        while not finished.wait(0.25):
+    def keep_drawing() -> None:
+        while not finished.wait(_REDRAW_SECONDS):
             bar.update(0)
 
-    # A thread draws it, so that its clock runs during a long pass.
-    painter = threading.Thread(target=draw, daemon=True)
+    # A thread draws the bar, so that its clock runs during a long pass.
+    painter = threading.Thread(target=keep_drawing, daemon=True)
     painter.start()
-    with bar, listening(note):
+    with bar, listening(describe_stage):
         try:
             yield
         finally:
@@ -98,7 +107,15 @@ def showing_progress() -> Iterator[None]:
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
-    """`rows` of `total_rows` (None for an iterable) are done in pass number `passes`, and `picks` of `k` are made."""
+    """How far a function of `stream` has come.
+
+    Attributes:
+        rows: the rows that are done in this pass.
+        total_rows: the rows in one pass, or None for an iterable.
+        passes: the number of this pass, counted from 1.
+        picks: the picks that are made.
+        k: the picks that were asked for.
+    """
 
     rows: int = 0
     total_rows: int | None = None
@@ -107,25 +124,28 @@ class Progress:
     k: int = 0
 
 
+#: What a user may pass as `progress`: True for a bar, a function to call, or False or None for neither.
 StreamListener = bool | None | Callable[[Progress], object]
 
 
 @dataclasses.dataclass
 class Counter:
-    """The passes over a stream."""
+    """A running count of the rows, passes and picks of a stream, which tells its listener of each update."""
 
     listener: Callable[[Progress], object] = lambda _: None
     progress: Progress = Progress()
 
     def start_pass(self) -> None:
+        """Count one more pass, and begin its rows at zero."""
         self.progress = dataclasses.replace(self.progress, rows=0, passes=self.progress.passes + 1)
 
     def update(self, **counts: int) -> None:
+        """Set these fields of the progress, and tell the listener."""
         self.progress = dataclasses.replace(self.progress, **counts)
         self.listener(self.progress)
 
 
-def _draw(bar: tqdm, progress: Progress) -> None:
+def _update_bar(bar: tqdm, progress: Progress) -> None:
     if progress.k:
         bar.set_description_str(f"Pass {progress.passes}, {progress.picks:,}/{progress.k:,} picks", refresh=False)
     bar.update(progress.rows - bar.n)
@@ -133,11 +153,14 @@ def _draw(bar: tqdm, progress: Progress) -> None:
 
 @contextlib.contextmanager
 def counting(progress: StreamListener, total_rows: int | None, k: int = 0) -> Iterator[Counter]:
+    """Yield a counter that reports as the user's `progress` argument asks."""
     if not (callable(progress) or progress is None or isinstance(progress, bool)):
         raise TypeError(f"Expected True, False or a callable for progress; got {progress!r}.")
     start = Progress(total_rows=total_rows, k=k)
-    if progress is True and _is_watched():
-        with _bar(total=total_rows, unit=" rows", ncols=80) as bar:
-            yield Counter(functools.partial(_draw, bar), start)
+    if progress is True and _has_terminal():
+        with _make_bar(total=total_rows, unit=" rows", ncols=80) as bar:
+            yield Counter(functools.partial(_update_bar, bar), start)
+    elif callable(progress):
+        yield Counter(progress, start)
     else:
-        yield Counter(progress, start) if callable(progress) else Counter(progress=start)
+        yield Counter(progress=start)

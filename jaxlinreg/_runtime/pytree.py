@@ -1,24 +1,36 @@
-"""Immutable dataclasses that JAX can trace, and that print as short summaries."""
+"""Make immutable classes that JAX can trace, and that print as short summaries.
+
+To JAX, each attribute of such an object is either *traced*, so that its arrays are leaves, or *static*, so that it is
+part of the tree's structure and a new value compiles again. The library's classes declare which is which, under the
+decorator `pytree`. Users' subclasses of `Extensible` declare nothing, and their attributes are sorted by `is_data`.
+
+Unflattening never runs a constructor, so a class's checks do not reject gradients or JAX's placeholders.
+"""
 
 import dataclasses
 import numbers
 from collections.abc import Hashable, Iterable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 
 T = TypeVar("T")
-_SHORT_NAMES = {"float": "f", "uint": "u", "int": "i"}
+
+_DTYPE_ABBREVIATIONS = {"float": "f", "uint": "u", "int": "i"}
+# These have a shape and a dtype, but no values to show.
+_ABSTRACT_ARRAYS = (jax.core.Tracer, jax.ShapeDtypeStruct)
+_MAX_ITEMS_SHOWN = 8
+_MAX_CHARACTERS_SHOWN = 200
 
 
 def static(**options: Any) -> Any:
-    """Declare a field that is part of the tree's structure, not a leaf."""
+    """Declare a field that is part of the tree's structure, not a leaf. The options go to `dataclasses.field`."""
     return dataclasses.field(metadata={"static": True}, **options)
 
 
 def optional() -> Any:
-    """Declare a field that an instance may lack."""
+    """Declare a traced field that an instance may lack altogether."""
     return dataclasses.field(metadata={"optional": True})
 
 
@@ -36,41 +48,52 @@ def build_unchecked(cls: type[T], **values: object) -> T:
 
 
 def replace(obj: T, **changes: object) -> T:
-    """Copy an object with some fields changed, unchecked."""
+    """Copy an object with some fields changed, without running its constructor."""
     return build_unchecked(type(obj), **{**vars(obj), **changes})
 
 
-def summary(value: object) -> str:
-    """Like repr, but an array shows its type and shape, as f32[256,256], unless it is one known number."""
-    if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
-        if value.shape == () and value.dtype.kind in "biuf" and not isinstance(value, _UNKNOWN):
-            number = np.asarray(value).item()
-            return f"{number:.6g}" if isinstance(number, float) else str(number)
-        name = str(value.dtype)
-        for long, short in _SHORT_NAMES.items():
-            name = name.replace(long, short)
-        return f"{name}[{','.join(map(str, value.shape))}]"
-    if isinstance(value, dict):
-        return "{" + _some([f"{key!r}: {summary(item)}" for key, item in value.items()]) + "}"
-    if isinstance(value, tuple | list):
-        return f"({_some([summary(item) for item in value])})"
-    return repr(value) if type(value).__module__.startswith("jaxlinreg") else repr(value)[:200]
-
-
-_UNKNOWN = (jax.core.Tracer, jax.ShapeDtypeStruct)
-
-
-def _some(items: list[str]) -> str:
-    return ", ".join(items[:8] + [f"and {len(items) - 8} more"] * (len(items) > 8))
-
-
 def summary_repr(obj: object, values: dict[str, object]) -> str:
-    shown = (f"{name}={summary(value)}" for name, value in values.items() if not name.startswith("_"))
+    """Return "Class(name=value, ...)" for these attributes, with arrays in short form and private names left out."""
+    shown = (f"{name}={_short_repr(value)}" for name, value in values.items() if not name.startswith("_"))
     return f"{type(obj).__name__}({', '.join(shown)})"
 
 
+def _short_repr(value: object) -> str:
+    """Return a repr that stays short, however large the value's arrays and containers are."""
+    if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+        return _short_array_repr(value)
+    if isinstance(value, dict):
+        return "{" + _join_first_few([f"{key!r}: {_short_repr(item)}" for key, item in value.items()]) + "}"
+    if isinstance(value, tuple | list):
+        return f"({_join_first_few([_short_repr(item) for item in value])})"
+    if type(value).__module__.startswith("jaxlinreg"):
+        return repr(value)
+    return repr(value)[:_MAX_CHARACTERS_SHOWN]
+
+
+def _short_array_repr(array: jax.Array | np.ndarray | jax.ShapeDtypeStruct) -> str:
+    """Return an array's type and shape, such as f32[256,256], or its value if it is one known number."""
+    if array.shape == () and array.dtype.kind in "biuf" and not isinstance(array, _ABSTRACT_ARRAYS):
+        number = np.asarray(array).item()
+        return f"{number:.6g}" if isinstance(number, float) else str(number)
+    dtype_name = str(array.dtype)
+    for word, abbreviation in _DTYPE_ABBREVIATIONS.items():
+        dtype_name = dtype_name.replace(word, abbreviation)
+    return f"{dtype_name}[{','.join(map(str, array.shape))}]"
+
+
+def _join_first_few(items: list[str]) -> str:
+    shown = items[:_MAX_ITEMS_SHOWN]
+    if len(items) > _MAX_ITEMS_SHOWN:
+        shown.append(f"and {len(items) - _MAX_ITEMS_SHOWN} more")
+    return ", ".join(shown)
+
+
 def is_data(value: object) -> bool:
-    """Whether this is a floating number, an array, or a pytree of those. Integers and text set a program's shape."""
+    """Say whether a value can be traced: it is a float, an array, or a pytree of those.
+
+    Python's integers and text are not data, since they may set a program's shape.
+    """
     return all(
         isinstance(leaf, float | jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
         for leaf in jax.tree.leaves(value)
@@ -79,17 +102,19 @@ def is_data(value: object) -> bool:
 
 @jax.tree_util.register_static
 class StaticValue:
-    """Any value, as part of a tree's structure. One with no hash is told from others by identity."""
+    """A hashable wrapper that makes any value part of a tree's structure. Calling it calls the value."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def _key(self) -> object:
+        """Return what is compared. With no hash, a list of numbers or text goes by its items, and all else by `id`."""
         try:
             hash(self.value)
         except TypeError:
-            plain = isinstance(self.value, list) and all(isinstance(v, numbers.Number | str) for v in self.value)
-            return tuple(self.value) if plain else id(self.value)
+            if isinstance(self.value, list) and all(isinstance(item, numbers.Number | str) for item in self.value):
+                return tuple(self.value)
+            return id(self.value)
         return type(self.value), self.value
 
     def __call__(self, *arguments: object, **options: object) -> Any:
@@ -102,41 +127,59 @@ class StaticValue:
         return isinstance(other, StaticValue) and self._key() == other._key()
 
     def __repr__(self) -> str:
-        return getattr(self.value, "__name__", None) or repr(self.value)[:60]
+        name = getattr(self.value, "__name__", None)
+        return name if name else repr(self.value)[:60]
 
 
-def _names(obj: object) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The attributes that are traced, and those that are structure."""
-    if declared := vars(type(obj)).get("_declared"):
-        traced, fixed, may_lack = declared
-        if may_lack:
-            traced = tuple(name for name in traced if name not in may_lack or name in vars(obj))
-        return traced, fixed
-    # An unflattened object may hold placeholders, so it remembers which of its attributes were data.
-    known = vars(obj).get("_traced", ())
+class _DeclaredFields(NamedTuple):
+    """The names of a `pytree` class's fields, by kind. The optional ones are also among the traced."""
+
+    traced: tuple[str, ...]
+    static: tuple[str, ...]
+    optional: set[str]
+
+
+def is_library_pytree(value: object) -> bool:
+    """Say whether a value's class, or one of its bases, was made by `pytree`."""
+    return hasattr(value, "_declared_fields")
+
+
+def _traced_and_static_names(obj: object) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the names of an object's traced attributes, and those of its static ones."""
+    # A declaration is not inherited, since a user's subclass may add attributes.
+    declared = vars(type(obj)).get("_declared_fields")
+    if declared is not None:
+        traced = declared.traced
+        if declared.optional:
+            traced = tuple(name for name in traced if name not in declared.optional or name in vars(obj))
+        return traced, declared.static
+    # An unflattened object may hold placeholders, so `_traced` remembers which of its attributes were data.
+    traced_before = vars(obj).get("_traced", ())
     names = sorted(vars(obj).keys() - {"_traced"})
-    traced = tuple(name for name in names if name in known or is_data(getattr(obj, name)))
+    traced = tuple(name for name in names if name in traced_before or is_data(getattr(obj, name)))
     return traced, tuple(name for name in names if name not in traced)
 
 
 def _register(cls: type) -> None:
+    """Tell JAX how to flatten a class. Its structure is the traced names, and the static names with their values."""
+
     def flatten(obj: object) -> tuple[list[object], Any]:
-        traced, fixed = _names(obj)
-        structure = traced, tuple([(name, StaticValue(getattr(obj, name))) for name in fixed])
-        return [getattr(obj, name) for name in traced], structure
+        traced_names, static_names = _traced_and_static_names(obj)
+        static_items = tuple([(name, StaticValue(getattr(obj, name))) for name in static_names])
+        return [getattr(obj, name) for name in traced_names], (traced_names, static_items)
 
     def flatten_with_keys(obj: object) -> tuple[list[tuple[object, object]], Hashable]:
         children, structure = flatten(obj)
-        return list(zip(map(jax.tree_util.GetAttrKey, structure[0]), children, strict=True)), structure
+        traced_names, _ = structure
+        return list(zip(map(jax.tree_util.GetAttrKey, traced_names), children, strict=True)), structure
 
     def unflatten(structure: Any, children: Iterable[object]) -> object:
-        traced, fixed = structure
-        values = {name: held.value for name, held in fixed} | dict(zip(traced, children, strict=True))
-        return (
-            build_unchecked(cls, **values)
-            if "_declared" in vars(cls)
-            else build_unchecked(cls, **values, _traced=traced)
-        )
+        traced_names, static_items = structure
+        values = {name: wrapper.value for name, wrapper in static_items}
+        values.update(zip(traced_names, children, strict=True))
+        if "_declared_fields" not in vars(cls):
+            values["_traced"] = traced_names
+        return build_unchecked(cls, **values)
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
@@ -154,20 +197,22 @@ class Extensible:
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, optional))
 def pytree(cls: type[T]) -> type[T]:
-    """Make a class a frozen dataclass and a pytree. An `__init__` or `__repr__` of its own is kept."""
+    """Make a class a frozen dataclass and a pytree. An `__init__` or `__repr__` that it defines is kept."""
     dataclasses.dataclass(frozen=True, eq=False, repr=False, init="__init__" not in vars(cls))(cls)
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
-    fixed = tuple(field.name for field in fields if field.metadata.get("static"))
-    may_lack = {field.name for field in fields if field.metadata.get("optional")}
-    traced = tuple(field.name for field in fields if field.name not in fixed)
-    methods: dict[str, object] = {"_declared": (traced, fixed, may_lack)}
+    names = [field.name for field in fields]
+    static_names = tuple(field.name for field in fields if field.metadata.get("static"))
+    optional_names = {field.name for field in fields if field.metadata.get("optional")}
+    traced_names = tuple(name for name in names if name not in static_names)
+
+    def fields_repr(obj: object) -> str:
+        return summary_repr(obj, {name: getattr(obj, name) for name in names if hasattr(obj, name)})
+
+    attributes: dict[str, object] = {"_declared_fields": _DeclaredFields(traced_names, static_names, optional_names)}
     if "__repr__" not in vars(cls):
-        names = [field.name for field in fields]
-        methods["__repr__"] = lambda obj: summary_repr(
-            obj, {key: getattr(obj, key) for key in names if hasattr(obj, key)}
-        )
-    for name, method in methods.items():
-        setattr(cls, name, method)
-    if not issubclass(cls, Extensible):
+        attributes["__repr__"] = fields_repr
+    for name, attribute in attributes.items():
+        setattr(cls, name, attribute)
+    if not issubclass(cls, Extensible):  # which registers its subclasses itself
         _register(cls)
     return cls

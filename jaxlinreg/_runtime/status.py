@@ -1,4 +1,8 @@
-"""Failure as data. Kernels return a Status; wrappers raise from it when it is concrete."""
+"""Carry failure out of compiled code as data, and hold the message for each kind of fault.
+
+A compiled program cannot raise, so it returns a `Status`. The public function that ran it calls `Status.report`, which
+raises if the values are concrete. Inside the caller's own jit or vmap they are not, and the results are NaN instead.
+"""
 
 import enum
 from typing import Any, TypeVar
@@ -11,13 +15,17 @@ from .errors import USE_FLOAT64, NumericalError, PrecisionWarning, warn
 from .pytree import pytree, replace
 
 T = TypeVar("T")
+#: This row number stands for no row. It is the largest int32, so that the minimum of some rows' numbers ignores it.
 NO_ROW = 2**31 - 1
-# Thresholds on the condition number times the machine epsilon, which is about the relative error of a result.
+# These limit the condition number times the machine epsilon, which is about the relative error of a result. Past the
+# first a problem is refused, and past the second there is a warning.
 SINGULAR = 1 / 16
 FEW_DIGITS = 5e-3
 
 
 class Fault(enum.IntEnum):
+    """The kinds of failure that a program can report. `_MESSAGES` says what each means."""
+
     NONE = 0
     SETTINGS = enum.auto()
     FAILED_BELIEF = enum.auto()
@@ -46,11 +54,13 @@ class Fault(enum.IntEnum):
     ASYMMETRIC = enum.auto()
 
 
+# These two messages are also raised by checks on the host.
 TOO_FEW_ROWS = (
     "Asked for k={k} picks, but only {detail} rows are eligible. Lower k, widen the mask, or pass replace=True."
 )
 QUOTA = "Asked for k={k} picks, but the quota on each group allows only {detail}. Lower k, or raise per_group."
 _NOT_FINITE = "has a NaN or an infinity, in its values or its {dtype} features"
+# Each fault has a type of exception and a message, whose blanks `Status.report` fills in.
 _MESSAGES: dict[int, tuple[type[Exception], str]] = {
     Fault.SETTINGS: (
         ValueError,
@@ -143,11 +153,19 @@ _MESSAGES: dict[int, tuple[type[Exception], str]] = {
         "log_prior or warp, have finite values and derivatives in each parameter that is tuned.",
     ),
 }
+# The detail of these faults is a row's number within the block of rows that the program was given.
+_FAULTS_IN_A_BLOCK = (Fault.DATA_ROW, Fault.INPUT_ROW, Fault.POOL_ROW, Fault.CRITERION_ROW)
 
 
 @pytree
 class Status:
-    """The first fault found, the row, column or count that goes with it, and the factor's condition number."""
+    """The outcome of a program's checks, as scalar arrays.
+
+    Attributes:
+        fault: the first `Fault` that was found, or `Fault.NONE`.
+        detail: the row, column or count that the fault's message names.
+        condition: the largest condition number that was met, or 1. Its dtype is the working precision.
+    """
 
     fault: Array
     detail: Array
@@ -155,53 +173,65 @@ class Status:
 
     @classmethod
     def clean(cls, dtype: Any) -> "Status":
+        """Return the status of work in this precision that has met no fault."""
         return cls(jnp.int32(Fault.NONE), jnp.int32(0), jnp.ones((), dtype))
 
     @property
     def ok(self) -> Array:
+        """Return True if no fault was found, as a boolean array."""
         return self.fault == int(Fault.NONE)
 
     def flag(self, failed: Any, fault: Any, detail: Any = 0) -> "Status":
-        """Record a fault, unless an earlier one stands."""
-        first = self.ok & failed
+        """Return the status with this fault recorded if `failed` is true, unless an earlier fault stands."""
+        is_first = self.ok & failed
         return replace(
             self,
-            fault=jnp.where(first, jnp.int32(fault), self.fault),
-            detail=jnp.where(first, jnp.int32(detail), self.detail),
+            fault=jnp.where(is_first, jnp.int32(fault), self.fault),
+            detail=jnp.where(is_first, jnp.int32(detail), self.detail),
         )
 
     def flag_row(self, row: Array, fault: Fault) -> "Status":
+        """Return the status with a fault recorded at this row, unless the row is `NO_ROW`."""
         return self.flag(row != NO_ROW, fault, row)
 
     def then(self, later: "Status") -> "Status":
-        """Combine with the status of a later stage."""
+        """Combine this with the status of a later stage, and keep the first fault and the larger condition number."""
         merged = self.flag(~later.ok, later.fault, later.detail)
         return replace(merged, condition=jnp.maximum(self.condition, later.condition))
 
     def with_condition(self, condition: Array) -> "Status":
+        """Return the status with this condition number, if it is the larger. A NaN is ignored."""
         return replace(self, condition=jnp.fmax(self.condition, condition))
 
     def poison(self, tree: T) -> T:
-        """Turn a result into NaN after a fault. A product, not a select, so that its gradient is NaN too."""
+        """Turn a result into NaN after a fault. It multiplies, and does not select, so that the gradient is NaN too."""
         return jax.tree.map(lambda leaf: leaf * jnp.where(self.ok, 1, jnp.nan).astype(leaf.dtype), tree)
 
     def report(self, *, first_row: int = 0, quiet: bool = False, **words: Any) -> None:
-        """Raise the fault, or warn of lost digits. Under jit or vmap there is nothing to read, so do nothing."""
+        """Raise the fault, or warn of lost digits. Under jit or vmap there is nothing to read, so do nothing.
+
+        Args:
+            first_row: the position in the user's data of the first row that the program saw, if it saw one block.
+            quiet: whether to leave out the warning of lost digits.
+            words: values for the message's other blanks, such as `name`, `remedy` and `k`.
+        """
         if any(isinstance(leaf, jax.core.Tracer) for leaf in (self.fault, self.detail)):
             return
         dtype = self.condition.dtype
-        float64 = f" For more precision, {USE_FLOAT64}." if dtype == jnp.float32 else ""
+        float64_advice = f" For more precision, {USE_FLOAT64}." if dtype == jnp.float32 else ""
         if fault := int(self.fault):
-            error, text = _MESSAGES[fault]
+            error_type, template = _MESSAGES[fault]
             words = {"name": "x", "remedy": "use a stronger prior (raise alpha)", **words}
-            is_row = fault in (Fault.DATA_ROW, Fault.INPUT_ROW, Fault.POOL_ROW, Fault.CRITERION_ROW)
-            detail = int(self.detail) + (first_row if is_row else 0)
-            raise error(text.format(detail=detail, dtype=dtype, float64=float64, **words))
+            detail = int(self.detail)
+            if fault in _FAULTS_IN_A_BLOCK:
+                detail += first_row
+            raise error_type(template.format(detail=detail, dtype=dtype, float64=float64_advice, **words))
         if quiet or isinstance(self.condition, jax.core.Tracer):
             return
-        if (condition := float(self.condition)) * float(jnp.finfo(dtype).eps) > FEW_DIGITS:
+        condition = float(self.condition)
+        if condition * float(jnp.finfo(dtype).eps) > FEW_DIGITS:
             warn(
                 f"This problem has condition number {condition:.1e}, so {dtype} leaves about two correct digits. "
-                f"Centre and scale the inputs, or regularise more.{float64}",
+                f"Centre and scale the inputs, or regularise more.{float64_advice}",
                 PrecisionWarning,
             )

@@ -1,4 +1,8 @@
-"""The kind of processor that a program is traced for. The machine's default back end does not say."""
+"""Find the *target*, which is the kind of processor that a program is traced for.
+
+A CPU and an accelerator want different chunk sizes and loops. The machine's default back end does not say which will
+run a program: its arrays may be committed to another device, or the caller may lower it for another platform.
+"""
 
 import contextlib
 import contextvars
@@ -15,60 +19,70 @@ T = TypeVar("T")
 
 
 class Target(enum.Enum):
+    """The kind of processor that will run a program. An accelerator is a GPU or a TPU."""
+
     CPU = enum.auto()
     ACCELERATOR = enum.auto()
 
 
-_known: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
+_current_target: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
 
 
 @contextlib.contextmanager
 def tracing_for(target: Target | None) -> Iterator[None]:
-    """Use this target's plans, whatever runs them. That is also how tests run an accelerator's on a CPU."""
-    token = _known.set(target)
+    """Trace this target's code within the block, whatever runs it. Tests run an accelerator's on a CPU this way."""
+    token = _current_target.set(target)
     try:
         yield
     finally:
-        _known.reset(token)
+        _current_target.reset(token)
 
 
+# This module may first be imported inside a transformation, which the context steps out of.
 with jax.core.eval_context():
-    _TOP_LEVEL = get_opaque_trace_state()
+    _TOP_LEVEL_TRACE = get_opaque_trace_state()
 
 
 def is_staging() -> bool:
-    """Whether this is inside jit, grad or vmap. The arguments cannot say: a function among them may hold a tracer."""
-    return get_opaque_trace_state() != _TOP_LEVEL
+    """Say whether this call is inside a JAX transformation, such as jit, grad or vmap.
+
+    Looking for tracers among the arguments would not do, since a function among them may capture one.
+    """
+    return get_opaque_trace_state() != _TOP_LEVEL_TRACE
 
 
 def default_device() -> object:
-    """The device that uncommitted arrays go to, or the name of its platform."""
-    return jax.default_device.value or jax.local_devices()[0]
+    """Return the device that uncommitted arrays go to, or the name of its platform if the user set a name."""
+    configured = jax.default_device.value
+    return configured if configured else jax.local_devices()[0]
 
 
 def platform_of(device: object) -> object:
+    """Return a device's platform, such as "cpu". A platform's name stands for itself."""
     return getattr(device, "platform", device)
 
 
 def target_of(arguments: object) -> Target | None:
-    """Where a call with these arguments will run, or None under a transformation, where only lowering can tell."""
-    if (target := _known.get()) is not None:
+    """Return where a call with these arguments will run, or None in a transformation, where only lowering can tell."""
+    if (target := _current_target.get()) is not None:
         return target
     arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
     if is_staging():
         return None
-    placed = (next(iter(array.devices())) for array in arrays if array.committed)
-    return Target.CPU if platform_of(next(placed, None) or default_device()) == "cpu" else Target.ACCELERATOR
+    committed = next((array for array in arrays if array.committed), None)
+    device = default_device() if committed is None else next(iter(committed.devices()))
+    return Target.CPU if platform_of(device) == "cpu" else Target.ACCELERATOR
 
 
 def for_target(fn: Callable[[Target], T]) -> T:
-    """fn(target). Where the target is not known yet, both are traced and lowering keeps one."""
-    if (known := _known.get()) is not None:
-        return fn(known)
+    """Return fn(target). Where the target is not known yet, both are traced and lowering keeps one."""
+    if (target := _current_target.get()) is not None:
+        return fn(target)
 
     def traced(target: Target) -> T:
         with tracing_for(target):
             return fn(target)
 
-    cpu, other = (functools.partial(traced, target) for target in (Target.CPU, Target.ACCELERATOR))
-    return lax.platform_dependent(cpu=cpu, default=other)
+    return lax.platform_dependent(
+        cpu=functools.partial(traced, Target.CPU), default=functools.partial(traced, Target.ACCELERATOR)
+    )

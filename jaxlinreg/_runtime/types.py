@@ -1,4 +1,4 @@
-"""What the public functions accept."""
+"""Types for what the public functions accept, and two helpers that take such values as they come."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, cast
@@ -22,17 +22,20 @@ class Sliceable(Protocol):
 #: An array, a data frame, a dict of columns, a list of dicts, a sparse matrix, or rows on disk.
 Table: TypeAlias = ArrayLike | Sliceable | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
-
-#: An array of JAX or of NumPy, in a formula that serves both.
+#: A JAX array or a NumPy array, in a formula that serves both.
 Numbers: TypeAlias = Any
 
 
 def as_leaf(value: ArrayLike, dtype: numpy.typing.DTypeLike | None = None) -> jax.Array:
-    """A host value that is on its way into a kernel, where it will be a JAX array. Making it compiles nothing."""
+    """Return a NumPy array that is typed as a JAX array, which it will be once it is passed into a program.
+
+    Unlike `jnp.asarray`, this compiles nothing.
+    """
     return cast(jax.Array, numpy.asarray(value, dtype))
 
 
 def shape_of(table: Any) -> tuple[int, ...]:
+    """Return the shape of an array, a frame, a column or nested lists."""
     if hasattr(table, "to_pylist") and hasattr(table, "type"):  # an Arrow column, which NumPy may fail to read
         return (len(table),)
     return numpy.shape(table)

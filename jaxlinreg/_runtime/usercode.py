@@ -1,8 +1,9 @@
-"""Users' functions inside compiled programs.
+"""Call users' functions inside compiled programs, and notice when a value that they capture has changed.
 
-jit knows a function by its identity, so a value that the function captures would go stale. Each call to user code is
-therefore noted while a kernel is traced. Before that kernel runs again the calls are traced afresh, and if what they
-compute has changed, the kernel is compiled again.
+`jax.jit` knows a function by its identity, so a value that the function captures would go stale. Each call to a user's
+code is therefore noted in a `Watch` while a program is traced, with a *digest*, which is a hash of the operations and
+constants of that call. Before the program runs again the calls are traced afresh. If a digest has changed, the program
+is compiled again.
 """
 
 import contextlib
@@ -19,147 +20,180 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, subjaxprs
 
-from .pytree import StaticValue, is_data
+from .pytree import StaticValue, is_data, is_library_pytree
 
 T = TypeVar("T")
-_tracers_seen = itertools.count(1)
+
+_tracer_serial_numbers = itertools.count(1)
 
 
 @dataclasses.dataclass
-class _Call:
+class _UserCall:
+    """One call to a user's function, as a program made it while it was traced.
+
+    Attributes:
+        fn: the function, with its static options bound.
+        shapes: its arguments, with a `ShapeDtypeStruct` for each array.
+        digest: the hash of what it computed then, or None until the program's tracing has ended.
+    """
+
     fn: Callable[..., object]
     shapes: tuple[object, ...]
     digest: bytes | None = None
 
-    def fresh_digest(self) -> bytes:
-        digest = hashlib.sha1(usedforsecurity=False)
-        # The new lambda is what defeats JAX's cache of traces.
+    def current_digest(self) -> bytes:
+        """Trace the function afresh, and return a hash of what it computes now."""
+        hasher = hashlib.sha1(usedforsecurity=False)
+        # A new lambda is what defeats JAX's cache of traces.
         jaxpr = jax.make_jaxpr(lambda *arguments: self.fn(*arguments))(*self.shapes)
-        _digest(jaxpr, digest.update, {})
-        if _has_own_derivative(jaxpr.jaxpr):  # a rule is traced only when it is used, and may capture values too
-            with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # it need not be differentiable
-                _digest(
-                    jax.make_jaxpr(lambda *arguments: self._pulled_back(*arguments))(*self.shapes), digest.update, {}
-                )
-        return digest.digest()
+        _hash_jaxpr(jaxpr, hasher.update, {})
+        # A custom derivative rule may capture values too, and it is traced only when it is used.
+        if _has_custom_derivative(jaxpr.jaxpr):
+            with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # It need not be differentiable.
+                backward_jaxpr = jax.make_jaxpr(lambda *arguments: self._backward_pass(*arguments))(*self.shapes)
+                _hash_jaxpr(backward_jaxpr, hasher.update, {})
+        return hasher.digest()
 
-    def _pulled_back(self, *arguments: object) -> object:
+    def is_unchanged(self) -> bool:
+        """Say whether the function still computes what it did when the program was traced."""
+        try:
+            return self.digest == self.current_digest()
+        except (TypeError, ValueError):  # What it captures no longer fits the old shapes.
+            return False
+
+    def _backward_pass(self, *arguments: object) -> object:
+        """Differentiate the function in reverse mode. Its own result serves as a cotangent of the right shape."""
         result, pull_back = jax.vjp(self.fn, *arguments)
         return pull_back(result)
 
 
-def _has_own_derivative(jaxpr: Jaxpr) -> bool:
+def _has_custom_derivative(jaxpr: Jaxpr) -> bool:
+    """Say whether a jaxpr calls a `custom_jvp` or `custom_vjp` function, at any depth."""
     if any(equation.primitive.name.startswith(("custom_jvp", "custom_vjp")) for equation in jaxpr.eqns):
         return True
-    return any(map(_has_own_derivative, subjaxprs(jaxpr)))
+    return any(map(_has_custom_derivative, subjaxprs(jaxpr)))
 
 
-def _digest(node: Any, add: Callable[[Any], None], numbers: dict[int, int]) -> None:
-    """Feed a jaxpr's operations, wiring and constants to a hash. Its printed form leaves the constants out."""
+def _hash_jaxpr(node: Any, feed: Callable[[Any], None], variable_numbers: dict[int, int]) -> None:
+    """Feed a jaxpr's operations, wiring and constants to a hash. Its printed form would leave the constants out.
+
+    `node` is a jaxpr or any part of one. `variable_numbers` numbers the variables in the order that they are met, by
+    their `id`, so that two traces of the same code give the same bytes.
+    """
     if isinstance(node, jax.core.Tracer):
-        add(str(next(_tracers_seen)).encode())  # its value is unknown, so it never counts as unchanged
-    elif hasattr(node, "invars") and hasattr(node, "eqns"):
+        # A captured tracer's value is unknown, so it never counts as unchanged.
+        feed(str(next(_tracer_serial_numbers)).encode())
+    elif hasattr(node, "invars") and hasattr(node, "eqns"):  # a jaxpr
         for equation in node.eqns:
-            add(equation.primitive.name.encode())
-            _digest([*equation.invars, *equation.outvars, *equation.params.values()], add, numbers)
-        _digest([*node.invars, *node.outvars, *getattr(node, "consts", ())], add, numbers)
-    elif hasattr(node, "consts"):
-        _digest([node.jaxpr, *node.consts], add, numbers)
-    elif hasattr(node, "val"):
-        _digest(node.val, add, numbers)
-    elif hasattr(node, "dtype") and hasattr(node, "shape") and not isinstance(node, type):
+            feed(equation.primitive.name.encode())
+            _hash_jaxpr([*equation.invars, *equation.outvars, *equation.params.values()], feed, variable_numbers)
+        _hash_jaxpr([*node.invars, *node.outvars, *getattr(node, "consts", ())], feed, variable_numbers)
+    elif hasattr(node, "consts"):  # a closed jaxpr
+        _hash_jaxpr([node.jaxpr, *node.consts], feed, variable_numbers)
+    elif hasattr(node, "val"):  # a literal
+        _hash_jaxpr(node.val, feed, variable_numbers)
+    elif hasattr(node, "dtype") and hasattr(node, "shape") and not isinstance(node, type):  # an array
         is_key = jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key)
-        add(np.asarray(jax.random.key_data(node) if is_key else node).tobytes())
-    elif hasattr(node, "aval"):
-        add(f"{numbers.setdefault(id(node), len(numbers))}{node.aval}".encode())
+        feed(np.asarray(jax.random.key_data(node) if is_key else node).tobytes())
+    elif hasattr(node, "aval"):  # a variable
+        number = variable_numbers.setdefault(id(node), len(variable_numbers))
+        feed(f"{number}{node.aval}".encode())
     elif isinstance(node, tuple | list):
         for item in node:
-            _digest(item, add, numbers)
+            _hash_jaxpr(item, feed, variable_numbers)
     elif isinstance(node, int | float | str | np.dtype):
-        add(repr(node).encode())
+        feed(repr(node).encode())
 
 
 @dataclasses.dataclass
 class Watch:
-    """The calls to users' code that one program made when it was traced."""
+    """The calls to users' code that one program made when it was traced, by function and structure of arguments."""
 
-    calls: dict[Hashable, _Call] = dataclasses.field(default_factory=dict)
+    calls: dict[Hashable, _UserCall] = dataclasses.field(default_factory=dict)
 
     def is_unchanged(self) -> bool:
-        return all(map(_unchanged, self.calls.values()))
+        """Say whether every call still computes what it did, so that the compiled program can be used again."""
+        return all(call.is_unchanged() for call in self.calls.values())
 
 
-_active: contextvars.ContextVar[Watch | None] = contextvars.ContextVar("watch", default=None)
+_active_watch: contextvars.ContextVar[Watch | None] = contextvars.ContextVar("watch", default=None)
 
 
 @contextlib.contextmanager
 def watching(watch: Watch) -> Iterator[None]:
     """Note in `watch` the calls to users' code that are traced within this block."""
-    token = _active.set(watch)
+    token = _active_watch.set(watch)
     try:
         yield
     finally:
-        _active.reset(token)
+        _active_watch.reset(token)
     for call in watch.calls.values():
-        call.digest = call.digest or call.fresh_digest()
-    if (outer := _active.get()) is not None:  # one kernel inside another
-        outer.calls.update(watch.calls)
-
-
-def _unchanged(call: _Call) -> bool:
-    try:
-        return call.digest == call.fresh_digest()
-    except (TypeError, ValueError):  # what it captures no longer fits the old shapes
-        return False
+        if call.digest is None:
+            call.digest = call.current_digest()
+    # A program that runs inside another makes that one depend on the same calls.
+    if (outer_watch := _active_watch.get()) is not None:
+        outer_watch.calls.update(watch.calls)
 
 
 def is_library_code(fn: object) -> bool:
-    """By where it was written, since a user's wrapper may take our function's name."""
+    """Say whether a function is ours. It goes by where it was written, since a user's wrapper may take our name."""
     return getattr(fn, "__globals__", {}).get("__name__", "").startswith("jaxlinreg.")
 
 
 def call_user_code(fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
-    """Call a function that may be a user's. The arguments are pytrees of arrays, and the options are static."""
+    """Call a function that may be a user's, and if it is, note the call in the watch of the program being traced.
+
+    The arguments are pytrees of arrays, and the options are static.
+    """
     if is_library_code(fn):
         return fn(*arguments, **options)
-    watch = _active.get()
-    token = _active.set(None)  # what it calls in turn is part of its own trace
+    watch = _active_watch.get()
+    token = _active_watch.set(None)  # Whatever it calls in turn is covered by its own digest.
     try:
         result = fn(*arguments, **options)
     finally:
-        _active.reset(token)
+        _active_watch.reset(token)
     if watch is not None:
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf), jax.typeof(leaf).dtype), arguments)
-        watch.calls[fn, jax.tree.structure(arguments)] = _Call(functools.partial(fn, **options), shapes)
+        watch.calls[fn, jax.tree.structure(arguments)] = _UserCall(functools.partial(fn, **options), shapes)
     return result
 
 
 def as_traceable(tree: T) -> T:
-    """A user's callable or parameters, with what is not an array or a float made part of the tree's structure."""
-    return tree if is_data(tree) else jax.tree.map(lambda leaf: leaf if is_data(leaf) else StaticValue(leaf), tree)
+    """Return a user's callable or parameters as a pytree that jit accepts: any leaf that is not data becomes static."""
+    if is_data(tree):
+        return tree
+    return jax.tree.map(lambda leaf: leaf if is_data(leaf) else StaticValue(leaf), tree)
 
 
 def from_traceable(tree: T) -> T:
-    def is_fixed(node: object) -> bool:
+    """Undo `as_traceable`."""
+
+    def is_static(node: object) -> bool:
         return isinstance(node, StaticValue)
 
-    return jax.tree.map(lambda node: node.value if is_fixed(node) else node, tree, is_leaf=is_fixed)
+    return jax.tree.map(lambda node: node.value if is_static(node) else node, tree, is_leaf=is_static)
 
 
-class _Caller:
-    """Not one of our functions, to `call_user_code`, since it runs whatever it is given."""
+class _TraceableCaller:
+    """A callable that unwraps a traceable function and its first argument, and calls the one on the other.
 
-    def __call__(self, fn: Any, first: object, *others: object) -> Any:
-        if not hasattr(first, "_declared"):  # parameters, whose NumPy arrays could not be indexed by a tracer
-            first = from_traceable(
-                jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, first)
-            )
-        return from_traceable(fn)(first, *others)
+    It is an object, and not a function, so that `is_library_code` says no and its calls are watched.
+    """
+
+    def __call__(self, fn: Any, first: object, *rest: object) -> Any:
+        if not is_library_pytree(first):
+            # These may be a user's parameters, whose NumPy arrays could not be indexed by a tracer.
+            first = jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, first)
+            first = from_traceable(first)
+        return from_traceable(fn)(first, *rest)
 
 
-_caller = _Caller()
+_traceable_caller = _TraceableCaller()
 
 
 def call_traceable(fn: object, *arguments: object) -> Any:
-    """Call what `as_traceable` returned, on parameters from there too or on other arguments."""
-    return _caller(fn, *arguments) if is_library_code(from_traceable(fn)) else call_user_code(_caller, fn, *arguments)
+    """Call a function that `as_traceable` returned. The first argument may be parameters that came from there too."""
+    if is_library_code(from_traceable(fn)):
+        return _traceable_caller(fn, *arguments)
+    return call_user_code(_traceable_caller, fn, *arguments)
