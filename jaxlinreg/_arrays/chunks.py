@@ -1,4 +1,11 @@
-"""Loops over row chunks, so that no n × m matrix exists in the forward or the backward pass."""
+"""Loop over chunks of rows inside a program, so that no matrix of all n rows by all m features ever exists.
+
+Each chunk is computed again in the backward pass, so a gradient holds no such matrix either.
+
+All chunks have the same size. Padding would copy the rows, so the last chunk overlaps the one before it instead. A
+chunk's *fresh* rows are those that no earlier chunk held, and only they may be counted. `row_size` is the number of
+entries that the work makes for one row, such as its features, and it sets how many rows go in a chunk.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,97 +19,117 @@ from .._runtime.status import NO_ROW
 from .._runtime.target import Target, for_target
 
 T = TypeVar("T")
-# Entries in one chunk of features: a CPU wants it in cache, an accelerator wants few launches.
-_ENTRIES = {Target.CPU: 2**19, Target.ACCELERATOR: 2**24}
-_LEAST_ROWS = 256
-_MAPPED_ROWS = dict.fromkeys(Target, 2**17)
+
+# A chunk has about this many entries. A CPU wants it to fit in cache, and an accelerator wants few launches.
+_CHUNK_ENTRIES = {Target.CPU: 2**19, Target.ACCELERATOR: 2**24}
+_MIN_ROWS = 256
+_MAX_MAPPED_ROWS = dict.fromkeys(Target, 2**17)
 # A short sum inside each product keeps float32 accurate, and the transposed chunk in cache.
-_SUMMED_ROWS = {Target.CPU: 2**11, Target.ACCELERATOR: 2**15}
+_MAX_FOLDED_ROWS = {Target.CPU: 2**11, Target.ACCELERATOR: 2**15}
 
 
-def _in_chunks(loop: Callable[[int, int], T], n: int, row_size: int, least: int, most: dict[Target, int]) -> T:
-    """loop(count, size) for equal chunks. The last one overlaps its neighbour, since padding would copy the rows."""
+def _in_chunks(loop: Callable[[int, int], T], n: int, row_size: int, min_rows: int, max_rows: dict[Target, int]) -> T:
+    """Return loop(n_chunks, chunk_size), for equal chunks that cover n rows and suit the target processor.
 
-    def split(target: Target) -> tuple[int, int]:
-        count = max(1, -(-n // min(max(_ENTRIES[target] // row_size, least), most[target])))
-        return count, -(-n // count)
+    The rows that a chunk may have are clipped to `min_rows` and `max_rows`. The n rows are then shared out evenly.
+    """
 
-    if split(Target.CPU) == split(Target.ACCELERATOR):
-        return loop(*split(Target.CPU))
-    return for_target(lambda target: loop(*split(target)))
+    def count_and_size(target: Target) -> tuple[int, int]:
+        allowed_rows = min(max(_CHUNK_ENTRIES[target] // row_size, min_rows), max_rows[target])
+        n_chunks = max(1, -(-n // allowed_rows))
+        return n_chunks, -(-n // n_chunks)
+
+    if count_and_size(Target.CPU) == count_and_size(Target.ACCELERATOR):
+        return loop(*count_and_size(Target.CPU))
+    return for_target(lambda target: loop(*count_and_size(target)))
 
 
-def _chunk(rows: Any, start: Array, size: int) -> Any:
+def _slice_rows(rows: Any, start: Array, size: int) -> Any:
     return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size), rows)
 
 
 def first_flagged(flags: Array, start: Array | int = 0) -> Array:
-    """The row number of the first True, or NO_ROW."""
+    """Return the number of the first row whose flag is True, or NO_ROW. The rows are numbered from `start`."""
     return jnp.where(flags, start + jnp.arange(len(flags), dtype=jnp.int32), NO_ROW).min(initial=NO_ROW)
 
 
 def first_bad_row(flags: Array, axes: Axes) -> Array:
-    """Like first_flagged, over all devices."""
+    """Return the number of the first flagged row on any device, or NO_ROW."""
     return min_over_devices(first_flagged(flags, first_row_number(len(flags), axes)), axes)
 
 
 def map_rows(fn: Callable[..., T], *rows: object, row_size: int, least: int = 0) -> T:
-    """Apply a row-wise function to chunks of `rows`. `row_size` is the number of features that it works on.
+    """Return fn(*rows), computed a chunk at a time, for a function that treats each row on its own.
 
-    A chunk may have `least` rows, however wide they are.
+    A chunk may have `least` rows, however large `row_size` is.
     """
     n = len(jax.tree.leaves(rows)[0])
 
-    def loop(count: int, size: int) -> T:
-        if count == 1:
+    def loop(n_chunks: int, chunk_size: int) -> T:
+        if n_chunks == 1:
             return fn(*rows)
+        overlap = n_chunks * chunk_size - n
 
-        def stitch(parts: Array) -> Array:
-            if count * size == n:
+        def join(parts: Array) -> Array:
+            if overlap == 0:
                 return parts.reshape(n, *parts.shape[2:])
-            return jnp.concatenate([parts[:-1].reshape(-1, *parts.shape[2:]), parts[-1, count * size - n :]])
+            return jnp.concatenate([parts[:-1].reshape(-1, *parts.shape[2:]), parts[-1, overlap:]])
 
-        one = jax.checkpoint(lambda start: fn(*_chunk(rows, start, size)), prevent_cse=False)
-        return jax.tree.map(stitch, lax.map(one, jnp.minimum(jnp.arange(count, dtype=jnp.int32) * size, n - size)))
+        on_chunk = jax.checkpoint(lambda start: fn(*_slice_rows(rows, start, chunk_size)), prevent_cse=False)
+        starts = jnp.minimum(jnp.arange(n_chunks, dtype=jnp.int32) * chunk_size, n - chunk_size)
+        return jax.tree.map(join, lax.map(on_chunk, starts))
 
-    return _in_chunks(loop, n, row_size, max(least, _LEAST_ROWS), _MAPPED_ROWS)
+    return _in_chunks(loop, n, row_size, max(least, _MIN_ROWS), _MAX_MAPPED_ROWS)
 
 
 def fold_rows(step: Callable[[T, Any, Array | None, Array], T], carry: T, rows: object, row_size: int) -> T:
-    """Fold step(carry, chunk, fresh, start) over chunks. `fresh` marks rows not seen before, or is None for all."""
+    """Apply carry = step(carry, chunk, fresh, start) to each chunk of this device's rows, and return the last carry.
+
+    `fresh` marks the chunk's fresh rows, or is None if no chunks overlap. `start` is the position of its first row.
+    """
     n = len(jax.tree.leaves(rows)[0])
 
-    def loop(count: int, size: int) -> T:
-        if count == 1:
+    def loop(n_chunks: int, chunk_size: int) -> T:
+        if n_chunks == 1:
             return step(carry, rows, None, jnp.int32(0))
+        has_overlap = n_chunks * chunk_size > n
 
-        def body(carry: T, nominal: Array) -> tuple[T, None]:
-            start = jnp.minimum(nominal, n - size)
-            fresh = None if count * size == n else start + jnp.arange(size, dtype=jnp.int32) >= nominal
-            return step(carry, _chunk(rows, start, size), fresh, start), None
+        def on_chunk(carry: T, first_fresh_row: Array) -> tuple[T, None]:
+            start = jnp.minimum(first_fresh_row, n - chunk_size)
+            fresh = start + jnp.arange(chunk_size, dtype=jnp.int32) >= first_fresh_row if has_overlap else None
+            return step(carry, _slice_rows(rows, start, chunk_size), fresh, start), None
 
-        return lax.scan(jax.checkpoint(body, prevent_cse=False), carry, jnp.arange(count, dtype=jnp.int32) * size)[0]
+        first_fresh_rows = jnp.arange(n_chunks, dtype=jnp.int32) * chunk_size
+        return lax.scan(jax.checkpoint(on_chunk, prevent_cse=False), carry, first_fresh_rows)[0]
 
-    # Each step may add to a sum of width² entries, which a short chunk would not repay.
-    return _in_chunks(loop, n, row_size, max(_LEAST_ROWS, row_size), _SUMMED_ROWS)
+    # Each step may add to a sum of row_size² entries, which a short chunk would not repay.
+    return _in_chunks(loop, n, row_size, max(_MIN_ROWS, row_size), _MAX_FOLDED_ROWS)
 
 
 def sum_rows(
     fn: Callable[[Any, Array | None], tuple[Any, Array | None]], rows: Any, row_size: int, axes: Axes
 ) -> tuple[Any, Array]:
-    """Add up fn(chunk, fresh) = (sums, bad rows or None) over all chunks and devices; also give the first bad row."""
+    """Return the total of some sums over all chunks and devices, and the number of the first bad row or NO_ROW.
+
+    fn(chunk, fresh) returns a pytree of sums over the chunk's fresh rows, and a mask of its bad rows or None. They are
+    added by Kahan summation, so the rounding error does not grow with the number of chunks.
+    """
     n = len(jax.tree.leaves(rows)[0])
     offset = first_row_number(n, axes)
 
-    def step(carry: Any, chunk: Any, fresh: Array | None, start: Array) -> Any:
-        sums, lost, bad_row = carry
-        terms, bad = fn(chunk, fresh)
-        # Kahan summation: the error does not grow with the number of chunks.
-        terms = jax.tree.map(jnp.subtract, terms, lost)
-        new = jax.tree.map(jnp.add, sums, terms)
-        lost = jax.tree.map(lambda after, before, term: lax.stop_gradient((after - before) - term), new, sums, terms)
-        return new, lost, bad_row if bad is None else jnp.minimum(bad_row, first_flagged(bad, offset + start))
+    def rounding_error(after: Array, before: Array, term: Array) -> Array:
+        return lax.stop_gradient((after - before) - term)
+
+    def add_chunk(carry: Any, chunk: Any, fresh: Array | None, start: Array) -> Any:
+        sums, compensation, bad_row = carry
+        terms, is_bad = fn(chunk, fresh)
+        terms = jax.tree.map(jnp.subtract, terms, compensation)
+        new_sums = jax.tree.map(jnp.add, sums, terms)
+        compensation = jax.tree.map(rounding_error, new_sums, sums, terms)
+        if is_bad is not None:
+            bad_row = jnp.minimum(bad_row, first_flagged(is_bad, offset + start))
+        return new_sums, compensation, bad_row
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda rows: fn(rows, None)[0], rows))
-    sums, _, bad_row = fold_rows(step, (zeros, zeros, jnp.int32(NO_ROW)), rows, row_size)
+    sums, _, bad_row = fold_rows(add_chunk, (zeros, zeros, jnp.int32(NO_ROW)), rows, row_size)
     return sum_over_devices(sums, axes), min_over_devices(bad_row, axes)

@@ -1,4 +1,7 @@
-"""The index of a data frame, which names its rows and is none of its columns."""
+"""Handle the index of a data frame, which names its rows and is none of its columns.
+
+Frames and tables are known by their attributes, so neither pandas nor Arrow is imported.
+"""
 
 import re
 from collections.abc import Mapping
@@ -10,51 +13,62 @@ T = TypeVar("T")
 
 
 def data_columns(table: Any) -> list[Any]:
-    """The names of a frame's or an Arrow table's columns, without those in which Arrow keeps a frame's index.
+    """Return the names of a frame's or an Arrow table's columns, without those in which Arrow keeps a frame's index.
 
-    Arrow lists those in its metadata. An unnamed index is also known by its name, where that metadata is lost.
+    Arrow lists those in its metadata. An unnamed index is also known by its column's name, where that metadata is lost.
     """
+    index_names = ()
     if hasattr(table, "column_names"):
         names = table.column_names
-        metadata = getattr(getattr(table, "schema", None), "pandas_metadata", None) or {}
+        metadata = getattr(getattr(table, "schema", None), "pandas_metadata", None)
+        if metadata:
+            index_names = metadata.get("index_columns", ())
     else:
-        names, metadata = table.columns, {}
-    index_names = metadata.get("index_columns", ())
+        names = table.columns
     return [name for name in names if name not in index_names and not re.fullmatch(r"__index_level_\d+__", str(name))]
 
 
 def _index_of(table: Any) -> Any:
-    """A pandas index, or None. A dict of columns has that of its first Series."""
+    """Return a table's pandas index, or None. A dict of columns has that of its first Series."""
     columns = table.values() if isinstance(table, dict) else [table]
     return next((column.index for column in columns if hasattr(column, "iloc")), None)
 
 
-def _is_numbered(index: Any) -> bool:
+def _is_default_index(index: Any) -> bool:
+    """Say whether an index is just 0, 1, 2 and so on, as pandas makes it when it is given none."""
     return index.dtype.kind in "iu" and bool((index == np.arange(len(index))).all())
 
 
 def aligned_by_index(values: T, name: str, table: object, table_name: str = "x") -> T:
-    """Values that run over a table's rows, in the table's order where both have an index.
+    """Return values that run over a table's rows, such as its labels, in the table's order where both have an index.
 
-    Without one, or where the two indexes are about different things, rows are paired by position.
+    Without one, or where the two indexes have nothing in common, rows are paired by position. Indexes that overlap but
+    do not pair their rows one to one are an error, unless one of them is pandas's default. The two names are for that
+    message.
     """
-    index = _index_of(table)
+    table_index = _index_of(table)
     if isinstance(values, Mapping) and _index_of(values) is not None:
-        order, owner = (values, name) if index is None else (table, table_name)
+        # Each column has an index of its own. If the table has none, they all follow the first Series among them.
+        if table_index is None:
+            table, table_name = values, name
         columns: Any = {
-            key: aligned_by_index(column, f"{name}[{key!r}]", order, owner) for key, column in values.items()
+            key: aligned_by_index(column, f"{name}[{key!r}]", table, table_name) for key, column in values.items()
         }
         return columns
-    own = _index_of(values)
-    if index is None or own is None or len(own) != len(index) or own.equals(index):
+    values_index = _index_of(values)
+    if table_index is None or values_index is None:
         return values
-    is_shared = index.isin(own) if own.nlevels == index.nlevels else None
-    if is_shared is None or not is_shared.any():
+    if len(values_index) != len(table_index) or values_index.equals(table_index):
         return values
-    if is_shared.all() and index.is_unique and own.is_unique:
+    if values_index.nlevels != table_index.nlevels:
+        return values
+    is_shared = table_index.isin(values_index)
+    if not is_shared.any():
+        return values
+    if is_shared.all() and table_index.is_unique and values_index.is_unique:
         series: Any = values
-        return series.iloc[own.get_indexer(index)]
-    if _is_numbered(index) or _is_numbered(own):  # one of them was made afresh, and names nothing
+        return series.iloc[values_index.get_indexer(table_index)]
+    if _is_default_index(table_index) or _is_default_index(values_index):  # It names no row, so the overlap is chance.
         return values
     raise ValueError(
         f"The indexes of {table_name} and {name} overlap, but do not pair their rows one to one. Give them the same "

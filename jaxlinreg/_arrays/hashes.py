@@ -1,4 +1,7 @@
-"""Hashes of rows, by which exact copies are found."""
+"""Hash rows, so that exact copies can be found without comparing every pair.
+
+The same code runs on NumPy's arrays and on JAX's. A hash is two 32-bit halves, since JAX may have 64-bit types off.
+"""
 
 import numpy as np
 
@@ -6,21 +9,28 @@ from .._runtime.types import Numbers
 
 
 def hashes_of(*parts: Numbers) -> Numbers:
-    """Sixty-four bits of each row, (n, 2), from arrays that run over the rows. It serves NumPy and JAX alike."""
+    """Return a 64-bit hash of each row, as uint32 of shape (n, 2). The parts are arrays that run over the same rows.
+
+    Each 32-bit word of a row is scrambled by two rounds of xor-shift and multiplication, with random odd multipliers
+    for its column, and the results are added. The seed is fixed, so that hashes from different calls can be compared.
+    """
     xp = parts[0].__array_namespace__()
     random = np.random.RandomState(0)
     halves = [xp.zeros(len(parts[0]), np.uint32)] * 2
     for part in parts:
-        words = _words(part.reshape(len(part), np.prod(part.shape[1:], dtype=int)))
+        words = _as_words(part.reshape(len(part), np.prod(part.shape[1:], dtype=int)))
         for half in range(2):
-            first, second = random.randint(2**32, size=(2, words.shape[1]), dtype=np.uint32) | np.uint32(1)
-            mixed = (words ^ (words >> 16)) * first
-            halves[half] = halves[half] + ((mixed ^ (mixed >> 15)) * second).sum(1, dtype=np.uint32)
+            multipliers = random.randint(2**32, size=(2, words.shape[1]), dtype=np.uint32) | np.uint32(1)
+            mixed = (words ^ (words >> 16)) * multipliers[0]
+            halves[half] = halves[half] + ((mixed ^ (mixed >> 15)) * multipliers[1]).sum(1, dtype=np.uint32)
     return xp.stack(halves, axis=1)
 
 
-def _words(values: Numbers) -> Numbers:
-    """Equal for equal values. Zero has two signs, and NaN many forms."""
+def _as_words(values: Numbers) -> Numbers:
+    """Return the bits of an (n, d) array as uint32, with two columns for each column of 64 bits.
+
+    Equal values must give equal words. So both signs of zero become one, and every form of NaN becomes infinity.
+    """
     xp = values.__array_namespace__()
     if values.dtype.kind not in "biu":
         values = xp.where(values == 0, 0, xp.where(xp.isnan(values), np.inf, values))

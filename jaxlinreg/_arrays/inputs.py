@@ -1,4 +1,7 @@
-"""Turn what users pass into checked arrays."""
+"""Turn what users pass into checked arrays, and choose the precision that work on them is done in.
+
+Wherever a function here takes a `name`, that is what its messages call the argument.
+"""
 
 import math
 import operator
@@ -19,30 +22,37 @@ from .rounding import Rounding
 
 MAX_COLUMNS = 2**20
 MAX_DENSE_ENTRIES = 2**30
+_RANK_NAMES = ("a scalar", "a vector", "a matrix")
 
 
 def default_float() -> np.dtype:
+    """Return float64 if JAX has it turned on, and float32 otherwise."""
     return jax.dtypes.canonicalize_dtype(float)
 
 
 def working_dtype(*arrays: Any) -> np.dtype:
-    """The widest floating type among the arrays, and at least float32. Integers follow the others."""
-    floats = [a.dtype for a in arrays if a is not None and jnp.issubdtype(a.dtype, jnp.floating)]
+    """Return the type to compute in: the widest floating type among the arrays, from float32 up to JAX's default.
+
+    Integer arrays and None have no say. If there is nothing else, the type is JAX's default.
+    """
+    floats = [array.dtype for array in arrays if array is not None and jnp.issubdtype(array.dtype, jnp.floating)]
     if not floats:
         return default_float()
     return default_float() if any(dtype.itemsize == 8 for dtype in floats) else np.dtype("float32")
 
 
 def is_traced(value: Any) -> bool:
+    """Say whether a pytree holds a tracer, whose values cannot be read."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
 def is_sparse(value: object) -> bool:
+    """Say whether a value is a sparse matrix, such as one of SciPy's."""
     return hasattr(value, "tocsr")
 
 
 def host_array(value: Any, name: str) -> np.ndarray:
-    """Read a list, array or data frame as real numbers, without a copy where it already is an array."""
+    """Read a list, array or data frame as a NumPy array of real numbers, with no copy if it already is one."""
     if value is None:
         raise TypeError(f"Expected an array for {name}; got None.")
     if np.ma.is_masked(value):
@@ -52,7 +62,7 @@ def host_array(value: Any, name: str) -> np.ndarray:
             f"{name} is sparse, with shape {value.shape}, and would be made dense. The limit is "
             f"{MAX_DENSE_ENTRIES:,} entries. Use fewer columns, or stream.condition for many rows."
         )
-    if hasattr(value, "column_names"):
+    if hasattr(value, "column_names"):  # An Arrow table may keep a frame's index among its columns.
         value = value.drop_columns(list(set(value.column_names) - set(data_columns(value))))
     try:
         array = value.toarray() if is_sparse(value) else np.asarray(value)
@@ -65,12 +75,16 @@ def host_array(value: Any, name: str) -> np.ndarray:
 
 
 def _require_real(dtype: Any, name: str) -> None:
+    """Raise unless this is a type of booleans, integers or floats, which may be JAX's own, such as bfloat16."""
     if np.dtype(dtype).kind not in "biuf" and not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"Expected real numbers for {name}; got dtype {dtype}. Encode it as numbers first.")
 
 
 def erased_column(array: np.ndarray) -> tuple[int, str] | None:
-    """The position of a column of whose variation float32 would keep under three digits, and a phrase that says so."""
+    """Find the first column of whose variation float32 would keep under three digits.
+
+    Return its position and a phrase that describes the loss, or None if there is no such column.
+    """
     if array.ndim not in (1, 2) or array.size < 2:
         return None
     rounding = Rounding.of(array)
@@ -79,13 +93,14 @@ def erased_column(array: np.ndarray) -> tuple[int, str] | None:
 
 
 def _warn_if_rounding_erases(array: np.ndarray, name: str) -> None:
-    if erased := erased_column(array):
+    erased = erased_column(array)
+    if erased is not None:
         column, description = erased
         warn(f"Column {column} of {name} {description}. {REMOVE_OFFSET}.", PrecisionWarning)
 
 
 def as_array(value: Any, name: str) -> Array:
-    """Put data on the device. Half-precision and integer arrays stay narrow; kernels widen them by chunks."""
+    """Put data on the device. Half-precision and integer arrays stay narrow; programs widen them by chunks."""
     if isinstance(value, dict) and is_traced(value):
         raise TypeError(f"{name} is a dict of columns, and this model takes columns by position. Stack them in order.")
     if isinstance(value, jax.Array) or is_traced(value):
@@ -95,13 +110,20 @@ def as_array(value: Any, name: str) -> Array:
     host = host_array(value, name)
     if host.dtype.itemsize >= 8 and default_float() == np.float32:
         _warn_if_rounding_erases(host, name)
-        # JAX would wrap large integers around.
-        fits = host.dtype.kind in "iu" and max(-int(host.min(initial=0)), int(host.max(initial=0))) < 2**31
-        host = host.astype(np.int32 if fits else np.float32)
-    return jax.device_put(host.astype(host.dtype.newbyteorder("="), copy=False) if not host.dtype.isnative else host)
+        host = _cut_to_32_bits(host)
+    if not host.dtype.isnative:
+        host = host.astype(host.dtype.newbyteorder("="), copy=False)
+    return jax.device_put(host)
+
+
+def _cut_to_32_bits(array: np.ndarray) -> np.ndarray:
+    """Return integers as int32 if they all fit, and all else as float32. JAX would wrap large integers around."""
+    fits_int32 = array.dtype.kind in "iu" and max(-int(array.min(initial=0)), int(array.max(initial=0))) < 2**31
+    return array.astype(np.int32 if fits_int32 else np.float32)
 
 
 def check_input_shape(shape: tuple[int, ...], name: str, any_shape: bool) -> None:
+    """Raise unless this is (n,) or (n, d), or (n, ...) with `any_shape`, and within the limits on size."""
     if any(map(jax.export.is_symbolic_dim, shape)):
         raise TypeError(
             f"{name} has the symbolic shape {shape}, and chunks need the number of rows. Export a fixed shape."
@@ -115,8 +137,8 @@ def check_input_shape(shape: tuple[int, ...], name: str, any_shape: bool) -> Non
 
 
 def as_inputs(value: Table, name: str = "x", *, any_shape: bool = False) -> Array:
-    """Return (n, d) inputs, or (n, ...) with `any_shape`. (n,) means n scalar inputs."""
-    if hasattr(value, "shape"):  # before any copy is made
+    """Return inputs on the device, as (n, d), or (n, ...) with `any_shape`. The shape (n,) means n scalar inputs."""
+    if hasattr(value, "shape"):  # Refuse a bad shape before any copy is made.
         check_input_shape(tuple(value.shape), name, any_shape)
     array = as_array(value, name)
     check_input_shape(array.shape, name, any_shape)
@@ -124,38 +146,55 @@ def as_inputs(value: Table, name: str = "x", *, any_shape: bool = False) -> Arra
 
 
 def padded_size(n: int) -> int:
-    """One of a few sizes that n rows can be padded to, so that nearby counts share a compiled program."""
+    """Return the number of rows to pad n rows to, so that nearby counts share a compiled program.
+
+    It is 128, or a multiple of 256. From 1,024 on, there are four sizes in each doubling.
+    """
     if n <= 256:
         return 128 if n <= 128 else 256
-    return n + -n % max(256, 2 ** (int(n).bit_length() - 3))
+    step = max(256, 2 ** (int(n).bit_length() - 3))
+    return n + -n % step
 
 
 def as_parameter(value: Any, name: str, *, ndim: tuple[int, ...], must_be: str = "finite") -> Array:
-    """Copy a hyperparameter into a floating array. Its values are checked unless it is traced."""
+    """Copy a hyperparameter into a floating array. Its values are checked unless it is traced.
+
+    `ndim` lists the numbers of axes that it may have. `must_be` is "finite", "positive", "zero or positive" or
+    "nonzero".
+    """
     if not is_traced(value):
-        host = host_array(value, name).astype(float)
-        allowed = {"finite": True, "positive": host > 0, "zero or positive": host >= 0, "nonzero": host != 0}[must_be]
-        if (bad := ~(np.isfinite(host) & allowed)).any():
-            rule = must_be if must_be == "finite" else f"finite and {must_be}"
-            raise ValueError(f"Expected {name} to be {rule}; got {host[bad][0]}.")
+        _check_values(host_array(value, name).astype(float), name, must_be)
         if not isinstance(value, jax.Array | float | int):
             value = np.array(value, dtype=working_dtype(host_array(value, name)))
     value = float(value) if isinstance(value, int) else value
-    array = jnp.asarray(value) if is_traced(value) else jax.device_put(value)  # which compiles nothing
+    # Unlike jnp.asarray, device_put compiles nothing.
+    array = jnp.asarray(value) if is_traced(value) else jax.device_put(value)
     if array.ndim not in ndim:
-        shapes = " or ".join(("a scalar", "a vector", "a matrix")[rank] for rank in ndim)
+        shapes = " or ".join(_RANK_NAMES[rank] for rank in ndim)
         raise ValueError(f"Expected {name} to be {shapes}; got shape {array.shape}.")
     return array if array.dtype == working_dtype(array) else array.astype(working_dtype(array))
 
 
+def _check_values(values: np.ndarray, name: str, must_be: str) -> None:
+    """Raise unless every value is finite and meets the requirement that `must_be` names."""
+    meets = {"finite": True, "positive": values > 0, "zero or positive": values >= 0, "nonzero": values != 0}
+    is_bad = ~(np.isfinite(values) & meets[must_be])
+    if is_bad.any():
+        requirement = must_be if must_be == "finite" else f"finite and {must_be}"
+        raise ValueError(f"Expected {name} to be {requirement}; got {values[is_bad][0]}.")
+
+
 def as_label(value: ArrayLike, name: str) -> Array:
-    """A scalar in the labels' units. It stays on the host in float64, in case it meets a belief that needs that."""
+    """Return a checked scalar in the labels' units, such as a limit.
+
+    Unless it is a JAX array, it stays on the host in float64, in case it meets a belief that needs those digits.
+    """
     checked = as_parameter(value, name, ndim=(0,))
     return checked if isinstance(value, jax.Array) else as_leaf(value, float)
 
 
 def as_count(value: Any, name: str, minimum: int = 0) -> int:
-    """Check an integer that sets a shape."""
+    """Return a checked Python integer that sets a shape, such as a number of picks."""
     if is_traced(value):
         raise TypeError(f"{name} sets a shape, so it must be a Python integer. Under jit, make it a static argument.")
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -166,6 +205,7 @@ def as_count(value: Any, name: str, minimum: int = 0) -> int:
 
 
 def as_key(key: Array) -> Array:
+    """Return a JAX random key, typed or in the older form of uint32 words, and raise for anything else."""
     is_key = isinstance(key, jax.Array | np.ndarray) and (
         jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) or (key.dtype == np.uint32 and key.ndim > 0)
     )
@@ -175,12 +215,12 @@ def as_key(key: Array) -> Array:
 
 
 def seed_of(key: Array | None) -> int:
-    """A seed for work on the host."""
+    """Return a seed for NumPy's random numbers, drawn from a JAX key. It is 0 if there is no key."""
     return 0 if key is None else int(jax.random.bits(as_key(key), dtype=np.uint32))
 
 
 def one_or_each(value: Array, size: int, name: str, unit: str, dtype: Any) -> Array:
-    """Broadcast a scalar, or check that a vector has one entry for each input or feature."""
+    """Return a vector of `size` entries, from a scalar or from one entry for each `unit`, such as "feature"."""
     if value.shape not in ((), (size,)):
         raise ValueError(f"Expected {name} to be a scalar or one value per {unit} ({size}); got shape {value.shape}.")
     return jnp.broadcast_to(value.astype(dtype), (size,))
@@ -188,7 +228,15 @@ def one_or_each(value: Array, size: int, name: str, unit: str, dtype: Any) -> Ar
 
 @pytree
 class LabelledRows:
-    """Labelled rows: x (n, d), y (n,) or (n, t), and optionally repeat counts, noise scales and known noise."""
+    """Some inputs with their labels, and what is known of each label's noise.
+
+    Attributes:
+        x: the inputs, (n, d).
+        y: the labels, (n,), or (n, t) for t outputs.
+        weight: how many times each row counts, (n,), or None for once. Padded rows have weight 0.
+        scale: a factor on each row's noise variance 1/β, (n,), or None for 1.
+        noise: the standard deviation of any further noise that each label is known to have, (n,), or None.
+    """
 
     x: Array
     y: Array
@@ -201,7 +249,7 @@ class LabelledRows:
         return 1 if self.y.ndim == 1 else self.y.shape[1]
 
     def check_outputs(self, shape: tuple[int, ...]) -> None:
-        """That one row of y has the shape of a belief's."""
+        """Raise unless one row of y has this shape, which is that of a belief's outputs: () or (t,)."""
         if self.y.shape[1:] != shape:
             raise ValueError(
                 f"Expected y of shape {(len(self.y), *shape)}, with the posterior's outputs; got {self.y.shape}."
@@ -213,6 +261,7 @@ class LabelledRows:
 
 
 def warn_if_cut(result: Array) -> None:
+    """Warn if this array of a fitted result is in float64, while JAX now has that off and will cut it to float32."""
     if result.dtype == np.float64 and default_float() == np.float32:
         warn(
             "This was fitted in float64, which is now off, so it and the inputs are cut to float32. "

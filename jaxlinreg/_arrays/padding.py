@@ -1,4 +1,7 @@
-"""Pad small arrays to a few row counts, so that a loop whose rows grow does not compile again every round."""
+"""Pad small arrays to a few row counts, so that a loop whose rows grow does not compile again every round.
+
+The padding and the cutting are done by NumPy on the host, since JAX would compile them for every new length.
+"""
 
 from typing import TypeVar
 
@@ -13,13 +16,17 @@ from .._runtime.target import is_staging
 from .inputs import LabelledRows, padded_size
 
 T = TypeVar("T")
-# Past these, the copy or the wasted work would count, and the compilation would count for less.
+
+# Past these sizes, the copy and the wasted work would matter, and the time to compile would matter less.
 _MAX_ROWS = 2**16
 _MAX_BYTES = 2**25
 
 
 def worth_padding(x: Array, *others: object) -> bool:
-    """Whether x, which goes into a kernel with these others, is small and on one device outside any transformation."""
+    """Say whether x should be padded before it goes into a program with these other arguments.
+
+    It must be small, nothing may be on a mesh of devices, and the call must be outside any JAX transformation.
+    """
     return (
         0 < len(x) <= _MAX_ROWS
         and x.size * x.dtype.itemsize <= _MAX_BYTES
@@ -27,25 +34,29 @@ def worth_padding(x: Array, *others: object) -> bool:
     )
 
 
-def _like(array: np.ndarray, original: object) -> Array:
+def _put_like(array: np.ndarray, original: object) -> Array:
+    """Put an array on the device that the original is committed to, or else on the default device."""
     committed = isinstance(original, jax.Array) and original.committed
     return jax.device_put(array, original.sharding if committed else None)  # type: ignore[attr-defined]
 
 
 def padded(rows: T, filler: object = None, at_least: int = 0) -> T:
-    """Each array with copies of its first row after it, or with a filler. It is done on the host, with no compiling."""
+    """Return each array padded to `padded_size`, or to `at_least` rows if that is more.
+
+    The new rows are copies of the first row, or are full of `filler` if that is given.
+    """
 
     def pad(array: Array) -> Array:
         host = np.asarray(array)
         row = host[:1] if filler is None else np.full_like(host[:1], filler)
         count = max(padded_size(len(host)), at_least)
-        return _like(np.concatenate([host, np.repeat(row, count - len(host), 0)]), array)
+        return _put_like(np.concatenate([host, np.repeat(row, count - len(host), 0)]), array)
 
     return jax.tree.map(pad, rows)
 
 
 def pad_or_cut(rows: np.ndarray, count: int, mode: str = "edge") -> np.ndarray:
-    """Returns exactly `count` rows: the first of these, and then copies of the last, or with "constant" zeros."""
+    """Return exactly `count` rows. The mode "edge" pads with copies of the last row, and "constant" with zeros."""
     rows = rows[:count]
     if len(rows) == count:
         return rows
@@ -54,24 +65,29 @@ def pad_or_cut(rows: np.ndarray, count: int, mode: str = "edge") -> np.ndarray:
 
 
 def real_row_mask(n: int) -> Array:
+    """Mark the first n of `padded_size(n)` rows, which are those that are not padding."""
     return jax.device_put(np.arange(padded_size(n)) < n)
 
 
 def first_rows(rows: T, n: int) -> T:
+    """Return the first n rows of each array, which drops its padding."""
     if is_staging():
         return jax.tree.map(lambda array: array[:n], rows)
-    return jax.tree.map(lambda array: array if len(array) == n else _like(np.asarray(array)[:n], array), rows)
+    return jax.tree.map(lambda array: array if len(array) == n else _put_like(np.asarray(array)[:n], array), rows)
 
 
 def as_columns(*arrays: Array) -> Array:
-    """Small arrays are stacked on the host, or every new length would compile."""
+    """Stack arrays along a new last axis. Small ones are stacked on the host, or every new length would compile."""
     if worth_padding(arrays[0], arrays):
-        return _like(np.stack(arrays, axis=-1), arrays[0])
+        return _put_like(np.stack(arrays, axis=-1), arrays[0])
     return jnp.stack(arrays, axis=-1)
 
 
 def padded_data(data: LabelledRows, *others: object) -> LabelledRows:
-    """Rows of weight zero change no result."""
+    """Return labelled rows padded with rows of weight zero, which change no result, if that is worthwhile.
+
+    `others` are the other arguments of the program that they will go into.
+    """
     if not worth_padding(data.x, data, others):
         return data
     weight = np.ones(len(data.x), np.uint8) if data.weight is None else data.weight

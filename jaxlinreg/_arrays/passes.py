@@ -1,4 +1,7 @@
-"""One pass over chunks of rows, loading each while the one before it computes."""
+"""Pass over rows that may be on disk, from the host, and load each chunk while the one before it is computed.
+
+The loops over rows that are already on a device are in `chunks.py`.
+"""
 
 import math
 import mmap
@@ -11,28 +14,35 @@ from .inputs import as_count
 from .sources import Source
 
 T = TypeVar("T")
+
 CHUNK_BYTES = 2**25
 MAX_CHUNK_ROWS = 2**17
+# JAX on a CPU shares a NumPy buffer whose address is a multiple of this many bytes, and copies any other.
+_ALIGNMENT = 64
 
 
 def rows_per_chunk(chunk_size: int | None, block: np.ndarray) -> int:
+    """Return the user's `chunk_size`, checked, or else how many rows like those of `block` fill a chunk."""
     if chunk_size is not None:
         return as_count(chunk_size, "chunk_size", 1)
-    return int(np.clip(CHUNK_BYTES // (math.prod(block.shape[1:]) * block.itemsize), 1, MAX_CHUNK_ROWS))
+    row_bytes = math.prod(block.shape[1:]) * block.itemsize
+    return int(np.clip(CHUNK_BYTES // row_bytes, 1, MAX_CHUNK_ROWS))
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """A buffer that JAX on a CPU shares, where it would copy any other."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+    """Return zeros in a buffer that JAX on a CPU can use without a copy."""
+    n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = np.zeros(n_bytes + _ALIGNMENT, np.uint8)
+    offset = -buffer.ctypes.data % _ALIGNMENT
+    return buffer[offset : offset + n_bytes].view(dtype).reshape(shape)
 
 
 def load(source: Source, start: int, stop: int) -> np.ndarray:
-    """Bring rows into memory, so that a memmap's pages are read now and not in the middle of the computation."""
+    """Bring rows into aligned memory, so that a memmap's pages are read now and not during the computation."""
     block = source.read(start, stop)
-    if block.flags.c_contiguous and block.ctypes.data % 64 == 0:
-        block.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max()  # one byte of each page, and no copy
+    if block.flags.c_contiguous and block.ctypes.data % _ALIGNMENT == 0:
+        # Reading one byte of each page brings them all in, with no copy.
+        block.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max()
         return block
     loaded = aligned_zeros(block.shape, block.dtype)
     loaded[...] = block
@@ -44,9 +54,9 @@ def prefetched(chunks: Iterable[T], launch: Callable[[T], Any]) -> Iterator[tupl
 
     JAX computes in the background, so loading overlaps computing with no thread of ours to stop after an interrupt.
     """
-    waiting: list[tuple[T, Any]] = []
+    launched: list[tuple[T, Any]] = []
     for chunk in chunks:
-        waiting.append((chunk, launch(chunk)))
-        if len(waiting) == 2:
-            yield waiting.pop(0)
-    yield from waiting
+        launched.append((chunk, launch(chunk)))
+        if len(launched) == 2:
+            yield launched.pop(0)
+    yield from launched

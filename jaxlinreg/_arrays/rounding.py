@@ -1,4 +1,8 @@
-"""What float32 would do to the columns of an array on the host."""
+"""Measure what float32 would do to the columns of an array on the host.
+
+A column is *erased* if float32 would keep under three digits of its variation. That happens where a large offset
+dwarfs the differences, as with times in seconds since 1970.
+"""
 
 from typing import NamedTuple
 
@@ -6,10 +10,18 @@ import numpy as np
 
 # A column is erased if rounding moves its values by more than this share of their spread.
 _THREE_DIGITS = 1e-3
+# A spread below this share of the values' size is only float64's own rounding.
+_FLOAT64_NOISE = 1e-13
 
 
 class Rounding(NamedTuple):
-    """Some typical rows, (n, d), and for each column their spread and the most that float32 would move one."""
+    """The effect of float32 on each column of an array, as judged from a sample of its rows.
+
+    Attributes:
+        rows: the sample, (n, d), with extreme and non-finite values replaced by typical ones.
+        spread: the range of each column's typical values, (d,). It is 0 for a constant column.
+        error: the most that float32 would move a value of each column of the sample, (d,).
+    """
 
     rows: np.ndarray
     spread: np.ndarray
@@ -17,29 +29,31 @@ class Rounding(NamedTuple):
 
     @classmethod
     def of(cls, array: np.ndarray, n_rows: int = 1024) -> "Rounding":
-        """From up to `n_rows` evenly spaced rows of an array, (n, d) or (n,), that has at least one."""
+        """Measure up to `n_rows` evenly spaced rows of an array, (n, d) or (n,), that has at least one."""
         positions = np.linspace(0, len(array) - 1, min(len(array), n_rows)).astype(int)
         rows = array[positions].reshape(len(positions), -1).astype(float)
         is_finite = np.isfinite(rows)
         ordered = np.sort(np.where(is_finite, rows, np.nan), axis=0)
-        count = is_finite.sum(0)
-        # A few sentinels, such as a zero among times, must not hide how little the other values vary.
-        trimmed = np.maximum(count // 10, count > 4)
-        ranks = np.array([0 * count, trimmed, count - 1 - trimmed, count - 1])
+        n_finite = is_finite.sum(0)
+        # A few sentinels, such as a zero among times, must not hide how little the other values vary. So a tenth is
+        # trimmed from each end, and at least one value if there are five or more.
+        n_trimmed = np.maximum(n_finite // 10, n_finite > 4)
+        ranks = np.array([np.zeros_like(n_finite), n_trimmed, n_finite - 1 - n_trimmed, n_finite - 1])
         least, low, high, greatest = np.nan_to_num(np.take_along_axis(ordered, ranks, 0))
         rows = np.where(is_finite, rows.clip(low, high), low)
         with np.errstate(all="ignore"):
             spread = np.where(high > low, high - low, greatest - least)
-            varies = spread > 1e-13 * np.maximum(np.abs(least), np.abs(greatest))
-            return cls(rows, np.where(varies, spread, 0), np.abs(rows.astype(np.float32) - rows).max(0))
+            varies = spread > _FLOAT64_NOISE * np.maximum(np.abs(least), np.abs(greatest))
+            error = np.abs(rows.astype(np.float32) - rows).max(0)
+            return cls(rows, np.where(varies, spread, 0), error)
 
     @property
     def is_erased(self) -> np.ndarray:
-        """For each column, whether float32 would keep under three digits of its variation."""
+        """Mark the columns that are erased, (d,)."""
         return (self.spread > 0) & (self.error > _THREE_DIGITS * self.spread)
 
     def describe(self, column: int) -> str:
-        """The rest of a sentence whose subject is this column."""
+        """Return what float32 does to a column, as the rest of a sentence that begins with the column's name."""
         size = self.rows[0, column]
         if self.is_erased[column]:
             return f"varies by {self.spread[column]:.3g} around {size:.3g}, which float32 precision cannot carry"

@@ -1,4 +1,4 @@
-"""Rows that may be on disk: anything with a shape and row slices."""
+"""Read rows that may be on disk, a block at a time, from anything that has a shape and can be sliced by rows."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,9 +11,17 @@ _BLOCK_ENTRIES = 2**24
 
 
 class Source:
-    """Reads (rows, d) slices of a memmap, an HDF5 dataset, a Zarr array, a sparse matrix, a frame or a list.
+    """A reader of the rows of a memmap, an HDF5 dataset, a Zarr array, a sparse matrix, a frame, an array or a list.
 
-    It never writes. `convert` is applied to each slice.
+    What it reads comes as a dense NumPy array. It never writes.
+
+    Attributes:
+        name: what messages call these rows.
+        rows: the object that is sliced.
+        convert: a function that is applied to each block that is read, or None.
+        given_shape: the shape as the user passed it, which may be (n,).
+        shape: the same, but with (n, 1) for (n,). It has more axes only with `any_shape`.
+        is_indexable: whether scattered rows can be read by their positions, at the cost of those rows alone.
     """
 
     def __init__(
@@ -32,10 +40,10 @@ class Source:
         self.convert = convert
         self.given_shape = shape
         self.shape = (*shape, 1) if len(shape) == 1 else shape
-        # These can be indexed by row numbers, at the cost of those rows alone.
         self.is_indexable = isinstance(rows, np.ndarray) or is_sparse(rows)
 
     def read(self, start: int, stop: int) -> np.ndarray:
+        """Return the rows from `start` up to `stop`, or to the end if that comes first."""
         stop = min(stop, self.shape[0])
         try:
             block = self.rows[start:stop]
@@ -52,42 +60,54 @@ class Source:
         return self._converted(block)
 
     def blocks(self) -> Iterator[np.ndarray]:
-        """All the rows, some tens of megabytes at a time."""
+        """Yield all the rows, some tens of megabytes at a time."""
         size = self.block_rows
         return (self.read(start, start + size) for start in range(0, self.shape[0], size))
 
     @property
     def block_rows(self) -> int:
+        """Return the number of rows in each of the `blocks`."""
         return max(1, _BLOCK_ENTRIES // int(np.prod(self.shape[1:])))
 
     def take(self, positions: np.ndarray, stride: int | None = None) -> np.ndarray:
-        """The rows at these positions. Where only slices can be read, each spans `stride` rows at most."""
+        """Return the rows at these positions, in this order.
+
+        Where only slices can be read, nearby rows share a slice. Each spans `stride` rows at most, or else a block.
+        """
         if self.is_indexable:
             return self._converted(host_array(self.rows[positions], self.name))
+        if not stride:
+            stride = self.block_rows
         order = np.argsort(positions, kind="stable")
-        rising = positions[order]
-        stretches = np.split(rising, np.flatnonzero(np.diff(rising // (stride or self.block_rows))) + 1)
-        parts = [self.read(int(some[0]), int(some[-1]) + 1)[some - some[0]] for some in stretches if len(some)]
-        return np.concatenate(parts or [self.read(0, 0)])[np.argsort(order)]
+        ascending = positions[order]
+        groups = np.split(ascending, np.flatnonzero(np.diff(ascending // stride)) + 1)
+        parts = [self.read(int(group[0]), int(group[-1]) + 1)[group - group[0]] for group in groups if len(group)]
+        if not parts:
+            parts = [self.read(0, 0)]
+        return np.concatenate(parts)[np.argsort(order)]
 
     def glimpse(self, count: int) -> np.ndarray:
-        """Up to this many rows, at little cost: evenly spaced ones if it can be indexed, and otherwise the first."""
+        """Return up to `count` rows at little cost: evenly spaced ones if they can be indexed, or else the first."""
         if not self.is_indexable:
             return self.read(0, count)
         return self.take(np.linspace(0, self.shape[0] - 1, min(count, self.shape[0])).astype(int))
 
     def _converted(self, block: np.ndarray) -> np.ndarray:
+        """Return a block with its column axis, and with `convert` applied."""
         block = block.reshape(len(block), *self.shape[1:])
         return block if self.convert is None else self.convert(block)
 
 
 def _require_whole_file(array: np.memmap, name: str) -> None:
-    """Reading past the end of a file that shrank after it was mapped would kill the process."""
+    """Raise if a file has shrunk since it was mapped. Reading past its end would kill the process."""
+    # This may be a view, so follow its bases down to the array that owns the mapping.
     mapping: Any = array.base
     while isinstance(mapping, np.ndarray):
         array, mapping = mapping, mapping.base  # type: ignore[assignment]
-    if hasattr(mapping, "size") and (size := mapping.size()) < array.offset + array.nbytes:
+    if not hasattr(mapping, "size"):
+        return
+    file_bytes, needed_bytes = mapping.size(), array.offset + array.nbytes
+    if file_bytes < needed_bytes:
         raise OSError(
-            f"The file of {name}, {array.filename}, is truncated: it has {size:,} of "
-            f"{array.offset + array.nbytes:,} bytes."
+            f"The file of {name}, {array.filename}, is truncated: it has {file_bytes:,} of {needed_bytes:,} bytes."
         )
