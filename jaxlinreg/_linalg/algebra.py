@@ -1,4 +1,10 @@
-"""Algebra on factors. A factor is always the upper-triangular R with RᵀR = precision."""
+"""Matrix products at full precision, and algebra on Cholesky factors.
+
+The *factor* of a positive definite m × m matrix, such as a precision or a Gram matrix, is always the upper-triangular R
+for which RᵀR is that matrix. To *whiten* a row φ is to compute φR⁻¹.
+
+GPUs and TPUs round the operands of `@` to 10 or 7 bits, so the library uses `dot` and `crossprod` in its place.
+"""
 
 import functools
 import itertools
@@ -11,190 +17,235 @@ from jax import Array, lax
 from .._runtime.status import SINGULAR, Fault, Status
 from .._runtime.target import Target, for_target
 
+# Up to this many columns, `inner_products` writes its sum out.
 _FEW_COLUMNS = 16
-_LARGE_PRODUCT = 2**12
+# A product is large if one of its operands has this many entries.
+_LARGE_OPERAND = 2**12
+# A product with a triangular matrix is split into blocks only if it has this many columns and entries.
+_MIN_COLUMNS_TO_SPLIT = 128
+_MIN_ENTRIES_TO_SPLIT = 2**17
+# A large triangular matrix is split into blocks of about this many columns, which is enough for a fast product.
+_BLOCK_COLUMNS = 256
+_MAX_BLOCKS = 6
+_INVERSE_ITERATIONS = 3
 
 
-def _at_full_precision(product: Callable[[lax.Precision], Array], has_vector: bool) -> Array:
-    """GPUs and TPUs would otherwise round the operands to 10 or 7 bits.
+def _at_full_precision(product: Callable[[lax.Precision], Array], is_large_with_vector: bool) -> Array:
+    """Return product(precision), with a precision that rounds neither operand on the target processor.
 
     A CPU never rounds them. But from JAX 0.12 on, asking it not to makes a product with a vector twenty times slower.
     """
-    if not has_vector:
+    if not is_large_with_vector:
         return product(lax.Precision.HIGHEST)
     return for_target(lambda target: product(lax.Precision.DEFAULT if target is Target.CPU else lax.Precision.HIGHEST))
 
 
 def dot(a: Array, b: Array) -> Array:
-    """Returns a @ b at full precision."""
+    """Return a @ b at full precision."""
     has_vector = min(a.ndim, b.ndim) == 1 or 1 in (a.shape[-2], b.shape[-1])
     return _at_full_precision(lambda precision: jnp.matmul(a, b, precision=precision), has_vector and _is_large(a, b))
 
 
 def crossprod(a: Array, b: Array) -> Array:
-    """Returns aᵀb, which is summed over rows, at full precision."""
-    has_vector = len(a) in (a.size, b.size) and _is_large(a, b)
-    return _at_full_precision(lambda level: lax.dot_general(a, b, (((0,), (0,)), ((), ())), level), has_vector)
+    """Return aᵀb, which is a sum over the rows, at full precision."""
+    has_vector = len(a) in (a.size, b.size)
+    over_rows = (((0,), (0,)), ((), ()))
+    return _at_full_precision(
+        lambda precision: lax.dot_general(a, b, over_rows, precision), has_vector and _is_large(a, b)
+    )
 
 
 def _is_large(a: Array, b: Array) -> bool:
-    return max(a.size, b.size) >= _LARGE_PRODUCT
+    return max(a.size, b.size) >= _LARGE_OPERAND
 
 
 def contiguous_columns(rows: Array) -> list[Array]:
-    """A product copies them, since in place their entries are too far apart for a CPU's vectors."""
+    """Return the columns of a matrix, each of them contiguous in memory on a CPU.
+
+    In place, a column's entries are too far apart for vector instructions. A product with the identity forces a copy.
+    """
 
     def transposed(target: Target) -> Array:
-        is_copied = target is Target.CPU and rows.shape[1] > 1
-        return dot(jnp.eye(rows.shape[1], dtype=rows.dtype), rows.T) if is_copied else rows.T
+        if target is Target.CPU and rows.shape[1] > 1:
+            return dot(jnp.eye(rows.shape[1], dtype=rows.dtype), rows.T)
+        return rows.T
 
     return list(for_target(transposed))
 
 
 @jax.custom_jvp
 def inner_products(a: Array, b: Array) -> Array:
-    """a bᵀ. With few columns it is written out, so that it fuses with what follows and needs no pass of its own."""
+    """Return a bᵀ, the inner product of each row of a with each row of b.
+
+    With few columns the sum is written out, so that it fuses with what follows and needs no pass of its own.
+    """
     if not 0 < a.shape[1] <= _FEW_COLUMNS:
         return dot(a, b.T)
     return functools.reduce(jnp.add, (a[:, j, None] * column for j, column in enumerate(contiguous_columns(b))))
 
 
-inner_products.defjvps(lambda change, _, a, b: dot(change, b.T), lambda change, _, a, b: dot(a, change.T))
+inner_products.defjvps(lambda d_a, _, a, b: dot(d_a, b.T), lambda d_b, _, a, b: dot(a, d_b.T))
 
 
 def squared_norms(rows: Array) -> Array:
+    """Return the sum of squares along the last axis."""
     return jnp.square(rows).sum(-1)
 
 
-def upper_blocks(rows: Array, upper: Array, combine: Callable[[list[Array]], Array]) -> Array:
-    """combine(the blocks of columns of rows @ upper), for an upper-triangular matrix."""
+def _times_upper_in_blocks(rows: Array, upper: Array, combine: Callable[[list[Array]], Array]) -> Array:
+    """Return combine(blocks), where the blocks, side by side, are rows @ upper for an upper-triangular matrix.
+
+    A CPU gains by skipping the zeros below each block of columns. An accelerator takes one block.
+    """
     m = len(upper)
 
-    def in_blocks(count: int) -> Array:
-        edges = itertools.pairwise(m * block // count for block in range(count + 1))
+    def in_blocks(n_blocks: int) -> Array:
+        edges = itertools.pairwise(m * block // n_blocks for block in range(n_blocks + 1))
         return combine([dot(rows[:, :stop], upper[:stop, start:stop]) for start, stop in edges])
 
-    if m < 128 or len(rows) * m < 2**17:
+    if m < _MIN_COLUMNS_TO_SPLIT or len(rows) * m < _MIN_ENTRIES_TO_SPLIT:
         return in_blocks(1)
-    # A CPU gains by skipping the zeros, in blocks wide enough for a fast product.
-    return for_target(lambda target: in_blocks(min(max(m // 256, 2), 6) if target is Target.CPU else 1))
+    n_blocks_on_cpu = min(max(m // _BLOCK_COLUMNS, 2), _MAX_BLOCKS)
+    return for_target(lambda target: in_blocks(n_blocks_on_cpu if target is Target.CPU else 1))
 
 
 def times_upper(rows: Array, upper: Array) -> Array:
-    return upper_blocks(rows, upper, lambda blocks: jnp.concatenate(blocks, axis=1))
+    """Return rows @ upper, for an upper-triangular matrix."""
+    return _times_upper_in_blocks(rows, upper, lambda blocks: jnp.concatenate(blocks, axis=1))
 
 
 def norms_times_upper(rows: Array, upper: Array) -> Array:
-    """The squared norm of each row of rows @ upper."""
-    return upper_blocks(rows, upper, lambda blocks: functools.reduce(jnp.add, map(squared_norms, blocks)))
+    """Return the squared norm of each row of rows @ upper, for an upper-triangular matrix."""
+    return _times_upper_in_blocks(rows, upper, lambda blocks: functools.reduce(jnp.add, map(squared_norms, blocks)))
 
 
 def epsilon(array: Array) -> float:
+    """Return the machine epsilon of an array's floating type."""
     return float(jnp.finfo(array.dtype).eps)
 
 
 def cholesky(matrix: Array) -> Array:
-    """The factor of a symmetric matrix; NaN where it has none."""
+    """Return the upper-triangular factor of a symmetric matrix. It holds NaN if the matrix is not positive definite."""
     return lax.linalg.cholesky(matrix).T
 
 
 def cholesky_of_symmetric(matrix: Array) -> Array:
-    """As `cholesky`, for a matrix that is exactly symmetric. It is its own transpose, which is how LAPACK stores it."""
+    """Return the factor of a matrix that is exactly symmetric, with fewer copies than `cholesky` makes.
+
+    Such a matrix is its own transpose, which is how LAPACK stores it, and it need not be made symmetric first.
+    """
     return lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
 
 
 def qr_factor(*blocks: Array) -> Array:
-    """The factor of AᵀA for these blocks of A's rows, by Householder QR. Heavy rows should come first."""
+    """Return the factor of AᵀA, from these blocks of A's rows, by Householder QR. Large rows should come first."""
     factor = jnp.linalg.qr(jnp.concatenate(blocks), mode="r")
     return jnp.where(jnp.diagonal(factor)[:, None] < 0, -factor, factor)
 
 
 def whiten(factor: Array, rows: Array) -> Array:
-    """rows R⁻¹. The squared norm of a whitened row φ is φᵀ(RᵀR)⁻¹φ."""
+    """Return rows R⁻¹, for one row or a matrix of them. The squared norm of a whitened row φ is φᵀ(RᵀR)⁻¹φ."""
     # LAPACK and cuBLAS store matrices by columns, so these transposes save copies.
-    return lax.linalg.triangular_solve(factor.T, jnp.atleast_2d(rows).T, left_side=True, lower=True).T.reshape(
-        rows.shape
-    )
+    columns = lax.linalg.triangular_solve(factor.T, jnp.atleast_2d(rows).T, left_side=True, lower=True)
+    return columns.T.reshape(rows.shape)
 
 
 def back_substitute(factor: Array, columns: Array) -> Array:
-    """R⁻¹ columns."""
+    """Return R⁻¹ columns."""
     return lax.linalg.triangular_solve(factor.T, columns, left_side=True, lower=True, transpose_a=True)
 
 
 def solve_precision(factor: Array, columns: Array) -> Array:
-    """(RᵀR)⁻¹ columns."""
+    """Return (RᵀR)⁻¹ columns."""
     return back_substitute(factor, whiten(factor, columns.T).T)
 
 
 def invert_factor(factor: Array) -> Array:
-    """R⁻¹, a square root of the covariance."""
+    """Return R⁻¹. If RᵀR is a precision, this is an upper-triangular square root of the covariance."""
     return back_substitute(factor, jnp.eye(len(factor), dtype=factor.dtype))
 
 
 def covariance_from(factor: Array) -> Array:
-    """(RᵀR)⁻¹. A large one is found by halves, which skips the products with zeros."""
-    half = len(factor) // 2
-    if half < 256:
+    """Return (RᵀR)⁻¹ = R⁻¹R⁻ᵀ. A large R⁻¹ is taken in two halves of its columns, to skip the zeros under the first."""
+    m = len(factor)
+    half = m // 2
+    if half < _BLOCK_COLUMNS:
         root = invert_factor(factor)
         return dot(root, root.T)
-    first = invert_factor(factor[:half, :half])
-    last = back_substitute(factor, jnp.eye(len(factor), len(factor) - half, -half, dtype=factor.dtype))
-    return dot(last, last.T).at[:half, :half].add(dot(first, first.T))
+    top_left = invert_factor(factor[:half, :half])
+    right = back_substitute(factor, jnp.eye(m, m - half, -half, dtype=factor.dtype))
+    return dot(right, right.T).at[:half, :half].add(dot(top_left, top_left.T))
 
 
 def log_det(factor: Array) -> Array:
-    """log det RᵀR."""
+    """Return log det RᵀR."""
     return 2 * jnp.log(jnp.diagonal(factor)).sum()
 
 
 def add_row(factor: Array, whitened: Array, weight: Array) -> Array:
-    """The factor of RᵀR + weight φφᵀ from z = φR⁻¹, in O(m²).
+    """Return the factor of RᵀR + weight φφᵀ in O(m²), given the whitened row z = φR⁻¹.
 
-    That is Rᵀ(I + weight zzᵀ)R, and the middle term's factor is a diagonal plus the upper part of an outer product.
-    Applying it takes cumulative sums, where Givens rotations would take m dependent steps on an accelerator.
+    That matrix is Rᵀ(I + weight zzᵀ)R, and the middle term's factor is a diagonal plus the upper part of an outer
+    product. With cᵢ = √(1 + weight Σⱼ≤ᵢ zⱼ²) and c₀ = 1, row i of the result is
+
+        (cᵢ₋₁ / cᵢ) Rᵢ + weight zᵢ / (cᵢ cᵢ₋₁) Σⱼ≥ᵢ zⱼRⱼ.
+
+    This takes cumulative sums, where Givens rotations would take m dependent steps on an accelerator.
     """
-    after = jnp.sqrt(1 + weight * jnp.cumsum(jnp.square(whitened)))
-    before = jnp.concatenate([jnp.ones_like(after[:1]), after[:-1]])
-    parts = factor, whitened, before / after, weight * whitened / after / before
+    c = jnp.sqrt(1 + weight * jnp.cumsum(jnp.square(whitened)))
+    c_before = jnp.concatenate([jnp.ones_like(c[:1]), c[:-1]])
+    row_scales = c_before / c
+    tail_scales = weight * whitened / c / c_before
 
-    def at_once(factor: Array, z: Array, keep: Array, mix: Array) -> Array:
-        return keep[:, None] * factor + mix[:, None] * lax.cumsum(z[:, None] * factor, axis=0, reverse=True)
+    def next_row_up(tail_sum: Array, terms: tuple[Array, ...]) -> tuple[Array, Array]:
+        row, z, row_scale, tail_scale = terms
+        tail_sum += z * row
+        return tail_sum, row_scale * row + tail_scale * tail_sum
 
-    def one_row(tail: Array, part: tuple[Array, ...]) -> tuple[Array, Array]:
-        row, z, keep, mix = part
-        tail += z * row
-        return tail, keep * row + mix * tail
+    def updated_factor(target: Target) -> Array:
+        if target is Target.CPU:  # A loop over the rows is five times faster there.
+            terms = factor, whitened, row_scales, tail_scales
+            return lax.scan(next_row_up, jnp.zeros_like(whitened), terms, reverse=True)[1]
+        tail_sums = lax.cumsum(whitened[:, None] * factor, axis=0, reverse=True)
+        return row_scales[:, None] * factor + tail_scales[:, None] * tail_sums
 
-    def row_by_row(*parts: Array) -> Array:  # five times faster on a CPU
-        return lax.scan(one_row, jnp.zeros_like(whitened), parts, reverse=True)[1]
-
-    return for_target(lambda target: (row_by_row if target is Target.CPU else at_once)(*parts))
+    return for_target(updated_factor)
 
 
 def _column_lengths(matrix: Array) -> Array:
-    # Fused with what uses them, a CPU would compute them again for every tile of a large matrix.
+    # If these were fused with what uses them, a CPU would compute them again for every tile of a large matrix.
     return lax.optimization_barrier(jnp.sqrt(jnp.square(matrix).sum(0)))
 
 
 def condition_number(factor: Array) -> Array:
-    """Estimate 1 / (least singular value) of the factor with unit columns, in O(m²). Column units do not count."""
+    """Estimate a factor's condition number in O(m²), by inverse iteration. It is infinite for a factor that holds NaN.
+
+    The columns are first scaled to length 1, so that their units do not count. The estimate is then 1 over the least
+    singular value.
+    """
     factor = lax.stop_gradient(factor)
-    unit = factor / _column_lengths(factor)
+    scaled = factor / _column_lengths(factor)
 
     def inverse_iteration(_: Array, vector: Array) -> Array:
-        return solve_precision(unit, vector / jnp.abs(vector).max())
+        return solve_precision(scaled, vector / jnp.abs(vector).max())
 
-    generic = jnp.cos(jnp.square(jnp.arange(len(factor), dtype=factor.dtype)))
-    estimate = jnp.sqrt(jnp.abs(lax.fori_loop(0, 3, inverse_iteration, generic)).max())
+    # This start has no pattern, so it is unlikely to be orthogonal to the vector sought, and it needs no random key.
+    start = jnp.cos(jnp.square(jnp.arange(len(factor), dtype=factor.dtype)))
+    estimate = jnp.sqrt(jnp.abs(lax.fori_loop(0, _INVERSE_ITERATIONS, inverse_iteration, start)).max())
     return jnp.where(jnp.isnan(estimate), jnp.inf, estimate)
 
 
 def factor_status(factor: Array, condition: Array | None = None, converged: Array | bool = True) -> Status:
-    """Judge a factor, and name the column that is closest to depending on those before it."""
+    """Return a status with a fault if a factor has overflowed, or is singular to the working precision.
+
+    The second fault names the column that is closest to depending on those before it. `condition` is the factor's
+    condition number, if that is known already. A factor whose iteration has not `converged` counts as singular.
+    """
     factor = lax.stop_gradient(factor)
-    condition = condition_number(factor) if condition is None else condition
-    pivots = jnp.nan_to_num(jnp.diagonal(factor) / _column_lengths(factor))
-    singular = (condition * epsilon(factor) > SINGULAR) | ~jnp.asarray(converged)
+    if condition is None:
+        condition = condition_number(factor)
+    relative_pivots = jnp.nan_to_num(jnp.diagonal(factor) / _column_lengths(factor))
+    is_singular = (condition * epsilon(factor) > SINGULAR) | ~jnp.asarray(converged)
     status = Status(jnp.int32(Fault.NONE), jnp.int32(0), condition)
-    return status.flag(jnp.isinf(factor).any(), Fault.OVERFLOW).flag(singular, Fault.DEPENDENT, pivots.argmin())
+    status = status.flag(jnp.isinf(factor).any(), Fault.OVERFLOW)
+    return status.flag(is_singular, Fault.DEPENDENT, relative_pivots.argmin())

@@ -1,4 +1,8 @@
-"""Replace n rows by at most m that pose the same least-squares problem, whatever their rank."""
+"""Replace n labelled rows by at most m that pose the same least-squares problem, for m features of any rank.
+
+With W the diagonal of the rows' weights, the new rows and their labels are the first m rows of R in W½[Φ y] = QR. What
+lies below them gives the squared residuals that no choice of weights can remove.
+"""
 
 from typing import Any
 
@@ -19,7 +23,15 @@ _FEW_ROWS = 4096
 
 @pytree
 class Compressed:
-    """For all w, Σᵢ weightᵢ (yᵢ − φᵢ·w)² = ‖targets − rows w‖² + rest, output by output. `count` is Σ weight."""
+    """A few rows that stand for many: for all w and each output, Σᵢ weightᵢ (yᵢ − φᵢ·w)² = ‖targets − rows w‖² + rest.
+
+    Attributes:
+        rows: the new rows of features, (r, m) with r ≤ m.
+        targets: their labels, (r, t).
+        rest: the part of the sum of squares that they leave out, (t,).
+        count: the total weight of the original rows.
+        status: any fault that was found in those.
+    """
 
     rows: Array
     targets: Array
@@ -28,49 +40,57 @@ class Compressed:
     status: Status
 
 
-def _by_householder(featurize: Featurize, data: LabelledRows, m: int, dtype: Any, axes: Axes) -> Compressed:
-    def load(chunk: LabelledRows, fresh: Array | None, start: Array) -> tuple[Array, Array, Array]:
+def compress(featurize: Featurize, data: LabelledRows, m: int, dtype: Any, axes: Axes) -> Compressed:
+    """Compress labelled rows that have m features.
+
+    Many rows are tried by Cholesky first. The slower Householder QR is for few rows, and for features that are
+    dependent or nearly so.
+    """
+    if len(data.x) <= max(m, _FEW_ROWS):
+        return _compress_by_householder(featurize, data, m, dtype, axes)
+    no_penalty = Penalty(jnp.zeros(m, dtype), None, jnp.zeros((m, data.n_outputs), dtype))
+    fit = solve(featurize, data, no_penalty, axes)
+    keeps_half_the_digits = fit.status.ok & (fit.status.condition < float(jnp.finfo(dtype).eps) ** -0.5)
+    return lax.cond(
+        keeps_half_the_digits,
+        lambda: Compressed(fit.factor, dot(fit.factor, fit.mean), fit.residual, fit.count, Status.clean(dtype)),
+        lambda: _compress_by_householder(featurize, data, m, dtype, axes),
+    )
+
+
+def _compress_by_householder(featurize: Featurize, data: LabelledRows, m: int, dtype: Any, axes: Axes) -> Compressed:
+    """Compress by the QR of each chunk, stacked under the factor of those before it."""
+    offset = first_row_number(len(data.x), axes)
+
+    def weighted_rows(chunk: LabelledRows, fresh: Array | None, start: Array) -> tuple[Array, Array, Array]:
+        """Return a chunk's W½[Φ y], its total weight, and the number of its first bad row."""
         phi, y, weight = load_chunk(featurize, chunk, fresh, dtype)
         rows = jnp.concatenate([phi, y], axis=1)
         return rows * jnp.sqrt(weight)[:, None], weight.sum(), first_flagged(unusable(rows, weight), offset + start)
 
-    def absorb(carry: Any, chunk: LabelledRows, fresh: Array | None, start: Array) -> Any:
-        rows, count, bad_row = load(chunk, fresh, start)
-        return qr_factor(carry[0], rows), carry[1] + count, jnp.minimum(carry[2], bad_row)
+    def add_chunk(carry: Any, chunk: LabelledRows, fresh: Array | None, start: Array) -> Any:
+        factor, count, bad_row = carry
+        rows, chunk_count, chunk_bad_row = weighted_rows(chunk, fresh, start)
+        return qr_factor(factor, rows), count + chunk_count, jnp.minimum(bad_row, chunk_bad_row)
 
-    width = m + data.n_outputs
-    offset = first_row_number(len(data.x), axes)
-    if len(data.x) <= m and not axes:
-        rows, count, bad_row = load(data, None, offset)
+    if len(data.x) <= m and not axes:  # These are few enough already.
+        rows, count, bad_row = weighted_rows(data, None, offset)
     else:
-        start = jnp.zeros((width, width), dtype), jnp.zeros((), dtype), jnp.int32(NO_ROW)
-        rows, count, bad_row = fold_rows(absorb, start, data, m)
-        rows = qr_factor(all_gather(rows, axes)) if axes else rows
+        n_columns = m + data.n_outputs
+        empty = jnp.zeros((n_columns, n_columns), dtype), jnp.zeros((), dtype), jnp.int32(NO_ROW)
+        rows, count, bad_row = fold_rows(add_chunk, empty, data, m)
+        if axes:
+            rows = qr_factor(all_gather(rows, axes))
     count = sum_over_devices(count, axes)
-    status = (
-        Status.clean(dtype)
-        .flag_row(min_over_devices(bad_row, axes), Fault.DATA_ROW)
-        .flag(count == 0, Fault.NO_EVIDENCE)
-    )
+    status = Status.clean(dtype).flag_row(min_over_devices(bad_row, axes), Fault.DATA_ROW)
+    status = status.flag(count == 0, Fault.NO_EVIDENCE)
     status = status.flag(~jnp.isfinite(jnp.square(rows).sum()), Fault.OVERFLOW)
     return Compressed(rows[:m, :m], rows[:m, m:], squared_norms(rows[m:, m:].T), count, status)
 
 
-def compress(featurize: Featurize, data: LabelledRows, m: int, dtype: Any, axes: Axes) -> Compressed:
-    """Use the Cholesky factor where the features have full rank, and the slower Householder QR where they do not."""
-    if len(data.x) <= max(m, _FEW_ROWS):
-        return _by_householder(featurize, data, m, dtype, axes)
-    fit = solve(featurize, data, Penalty(jnp.zeros(m, dtype), None, jnp.zeros((m, data.n_outputs), dtype)), axes)
-    return lax.cond(
-        fit.status.ok & (fit.status.condition < float(jnp.finfo(dtype).eps) ** -0.5),
-        lambda: Compressed(fit.factor, dot(fit.factor, fit.mean), fit.residual, fit.count, Status.clean(dtype)),
-        lambda: _by_householder(featurize, data, m, dtype, axes),
-    )
-
-
 def spectrum(rows: Array, targets: Array) -> tuple[Array, Array, Array]:
-    """For rows = U diag(s) Vᵀ, return s, Uᵀ targets and V."""
+    """Return s, Uᵀ targets and V, from the thin singular value decomposition rows = U diag(s) Vᵀ."""
     # With the large columns first, small singular values survive columns of very different units.
     order = jnp.argsort(-squared_norms(rows.T))
-    left, values, right = jnp.linalg.svd(rows[:, order], full_matrices=False)
-    return values, crossprod(left, targets), right.T[jnp.argsort(order)]
+    u, singular_values, v_transposed = jnp.linalg.svd(rows[:, order], full_matrices=False)
+    return singular_values, crossprod(u, targets), v_transposed.T[jnp.argsort(order)]

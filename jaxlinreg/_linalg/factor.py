@@ -1,7 +1,16 @@
-"""Repeated Cholesky: the factor of a Gram matrix without squaring the condition number."""
+"""Factor a Gram matrix AᵀA by repeated Cholesky, without squaring A's condition number, and differentiate the factor.
+
+The factor is the upper-triangular R with RᵀR = AᵀA. One Cholesky of AᵀA needs only a pass over A's rows, but loses
+twice the digits that QR would. Even so, its R makes Q = AR⁻¹ far better conditioned than A. So another pass factors QᵀQ
+as CᵀC, and R becomes CR, until a pass is well conditioned. This is shifted CholeskyQR (Fukaya, Kannan, Nakatsukasa,
+Yamamoto and Yanagisawa, SIAM Journal on Scientific Computing 42, 2020).
+
+That loop cannot be differentiated in reverse, and need not be. `gram_change` and `follow_change` add nothing to the
+value of its result, and give it the exact derivatives, of every order, of the factor of the Gram matrix.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,85 +30,124 @@ from .algebra import (
     whiten,
 )
 
-MAX_PASSES = 8
+_MAX_PASSES = 8
+# A Cholesky that breaks down is tried again with a shift of the diagonal, which grows by this factor each time.
+_SHIFT_GROWTH = 8
+_MAX_TRIES = 5
+# A Gram matrix is made in blocks only if it comes from this many columns and rows.
+_MIN_COLUMNS_TO_SPLIT = 128
+_MIN_ROWS_TO_SPLIT = 1024
 
 
 def gram(weighted: Array, rows: Array) -> Array:
-    """weightedᵀ rows, which must be symmetric. A large one skips the block below the diagonal."""
-    half = rows.shape[1] // 2
-    if half < 64 or len(rows) < 1024:
+    """Return weightedᵀ rows, which must be symmetric, as when `weighted` is the same rows times their weights.
+
+    In a large one, the block below the diagonal is copied from above it.
+    """
+    if rows.shape[1] < _MIN_COLUMNS_TO_SPLIT or len(rows) < _MIN_ROWS_TO_SPLIT:
         return crossprod(weighted, rows)
+    half = rows.shape[1] // 2
     # A transpose of its own lets the CPU use its fastest product, and applies the weights in the same copy.
     columns = for_target(lambda target: lax.optimization_barrier(weighted.T) if target is Target.CPU else weighted.T)
     top = dot(columns[:half], rows)
-    corner = dot(columns[half:], rows[:, half:])
-    return jnp.concatenate([top, jnp.concatenate([top[:, half:].T, corner], axis=1)])
+    bottom_right = dot(columns[half:], rows[:, half:])
+    return jnp.concatenate([top, jnp.concatenate([top[:, half:].T, bottom_right], axis=1)])
 
 
-def scaled_cholesky(matrix: Array) -> tuple[Array, Array]:
-    """Factor a Gram matrix with its columns scaled, and say whether it needed no shift.
+def _scaled_cholesky(matrix: Array) -> tuple[Array, Array]:
+    """Return the factor of a Gram matrix, found with its diagonal scaled to 1, and whether that needed no shift.
 
-    If it breaks down, a shifted factor comes back. That is only ever used to precondition another pass.
+    If Cholesky breaks down, the factor of a shifted matrix comes back. That only ever preconditions another pass.
     """
     scale = jnp.sqrt(jnp.diagonal(matrix))
     divisor = jnp.where(scale > 0, scale, 1)
-    unit = matrix / divisor / divisor[:, None]
+    scaled = matrix / divisor / divisor[:, None]
     eps = epsilon(matrix)
 
-    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        tries = state[1]
-        shift = jnp.where(tries == 0, 0, len(unit) * eps * 8**tries)
-        return cholesky(unit + shift * jnp.eye(len(unit), dtype=unit.dtype)), tries + 1
+    def should_try(state: tuple[Array, Array]) -> Array:
+        factor, n_tries = state
+        return jnp.isnan(factor).any() & (n_tries < _MAX_TRIES)
 
-    start = jnp.full_like(unit, jnp.nan), jnp.zeros((), unit.dtype)
-    factor, tries = lax.while_loop(lambda s: jnp.isnan(s[0]).any() & (s[1] < 5), attempt, start)
-    return factor * scale, tries == 1
+    def try_cholesky(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        _, n_tries = state
+        shift = jnp.where(n_tries == 0, 0, len(scaled) * eps * _SHIFT_GROWTH**n_tries)
+        return cholesky(scaled + shift * jnp.eye(len(scaled), dtype=scaled.dtype)), n_tries + 1
+
+    start = jnp.full_like(scaled, jnp.nan), jnp.zeros((), scaled.dtype)
+    factor, n_tries = lax.while_loop(should_try, try_cholesky, start)
+    return factor * scale, n_tries == 1
+
+
+class _CholeskyPasses(NamedTuple):
+    """The state of `repeated_cholesky` after some passes.
+
+    Attributes:
+        factor: R so far, (m, m).
+        right_side: R⁻ᵀAᵀb, (m, t).
+        condition: the condition number of R.
+        is_accurate: whether the latest pass was well conditioned, so that R can be trusted.
+        has_overflowed: whether AᵀA was not finite.
+        n_passes: the number of passes so far.
+    """
+
+    factor: Array
+    right_side: Array
+    condition: Array
+    is_accurate: Array
+    has_overflowed: Array
+    n_passes: Array
 
 
 def repeated_cholesky(
     moments: Callable[[Array | None], tuple[Array, Array]], m: int, t: int, dtype: Any
 ) -> tuple[Array, Array, Array, Status]:
-    """Solve AᵀA w = Aᵀb. Returns the factor, w, whether it took more than one pass, and a status.
+    """Solve the normal equations AᵀA w = Aᵀb, where A has m columns and b has t.
 
-    moments(R) makes one pass and returns QᵀQ and Qᵀb for Q = AR⁻¹, or for Q = A when R is None.
+    moments(R) makes one pass over the rows and returns QᵀQ and Qᵀb, for Q = AR⁻¹, or for Q = A when R is None.
+
+    Return the factor of AᵀA, the solution w (m, t), whether it took more than one pass, and a status.
     """
-
     eps = float(jnp.finfo(dtype).eps)
 
-    def unfinished(state: tuple[Array, ...]) -> Array:
-        _, _, condition, accurate, overflow, passes = state
-        return ~accurate & ~overflow & (condition * eps <= SINGULAR) & (passes < MAX_PASSES)
+    def needs_another_pass(state: _CholeskyPasses) -> Array:
+        is_unsettled = ~state.is_accurate & ~state.has_overflowed
+        return is_unsettled & (state.condition * eps <= SINGULAR) & (state.n_passes < _MAX_PASSES)
 
-    def another_pass(state: Any) -> Any:
-        factor, passes = state[0], state[-1]
-        matrix, right = lax.cond(passes == 0, lambda: moments(None), lambda: moments(factor))
-        correction, unshifted = scaled_cholesky(matrix)
-        factor = dot(correction, factor)
-        # One after the other: batched triangular solves are forty times slower on a CPU.
-        own, overall = lax.map(condition_number, jnp.stack([correction, factor]))
+    def another_pass(state: _CholeskyPasses) -> _CholeskyPasses:
+        matrix, right_side = lax.cond(state.n_passes == 0, lambda: moments(None), lambda: moments(state.factor))
+        correction, is_unshifted = _scaled_cholesky(matrix)
+        factor = dot(correction, state.factor)
+        # These are found one after the other, since batched triangular solves are forty times slower on a CPU.
+        pass_condition, condition = lax.map(condition_number, jnp.stack([correction, factor]))
         # One Cholesky loses the square of the condition number. Accept it while that leaves over half the digits.
-        accurate = unshifted & (8 * own**2 < eps**-0.5)
-        overflow = (passes == 0) & ~jnp.isfinite(matrix).all()
-        return factor, whiten(correction, right.T).T, overall, accurate, overflow, passes + 1
+        is_accurate = is_unshifted & (8 * pass_condition**2 < eps**-0.5)
+        has_overflowed = (state.n_passes == 0) & ~jnp.isfinite(matrix).all()
+        right_side = whiten(correction, right_side.T).T
+        return _CholeskyPasses(factor, right_side, condition, is_accurate, has_overflowed, state.n_passes + 1)
 
-    no = jnp.bool(False)
-    start = jnp.eye(m, dtype=dtype), jnp.zeros((m, t), dtype), jnp.ones((), dtype), no, no, jnp.int32(0)
-    factor, right, condition, accurate, overflow, passes = lax.while_loop(unfinished, another_pass, start)
-    status = Status.clean(dtype).flag(overflow, Fault.OVERFLOW).then(factor_status(factor, condition, accurate))
-    return factor, back_substitute(factor, right), passes > 1, status
-
-
-# The loop above cannot be differentiated in reverse, and need not be. The two functions below add nothing to its
-# result's value, and give it the exact derivatives, of every order, of the factor of the Gram matrix.
+    false = jnp.bool(False)
+    start = _CholeskyPasses(
+        factor=jnp.eye(m, dtype=dtype),
+        right_side=jnp.zeros((m, t), dtype),
+        condition=jnp.ones((), dtype),
+        is_accurate=false,
+        has_overflowed=false,
+        n_passes=jnp.int32(0),
+    )
+    final = lax.while_loop(needs_another_pass, another_pass, start)
+    status = Status.clean(dtype).flag(final.has_overflowed, Fault.OVERFLOW)
+    status = status.then(factor_status(final.factor, final.condition, final.is_accurate))
+    return final.factor, back_substitute(final.factor, final.right_side), final.n_passes > 1, status
 
 
 @jax.custom_jvp
 def gram_change(rows: Array, weight: Array) -> Array:
-    """Zero, with the derivatives of rowsᵀ diag(weight) rows."""
+    """Return an m × m matrix of zeros that has the derivatives of the Gram matrix rowsᵀ diag(weight) rows."""
     return jnp.zeros((rows.shape[1], rows.shape[1]), rows.dtype)
 
 
 def _gram_change_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    """Apply d(AᵀWA) = H + Hᵀ with H = Aᵀ(W dA + dW A / 2), and skip a term whose tangent is known to be zero."""
     (rows, weight), (d_rows, d_weight) = primals, tangents
     terms = []
     if not isinstance(d_rows, jax.custom_derivatives.SymbolicZero):
@@ -114,40 +162,48 @@ gram_change.defjvp(_gram_change_jvp, symbolic_zeros=True)
 
 
 @jax.custom_jvp
-def follow_change(factor: Array, frame: Array, change: Array) -> Array:
-    """`factor`, with the derivatives of the factor of RᵀR + frameᵀ change frame. Only `change`, a zero, may vary."""
+def follow_change(factor: Array, preconditioner: Array, change: Array) -> Array:
+    """Return the factor R unchanged, but with the derivatives of the factor of RᵀR + Pᵀ change P.
+
+    `change` is a zero from `gram_change`, of rows that were whitened by the preconditioner P. That is the identity if
+    they were not whitened. Only `change` may vary.
+    """
     return factor
 
 
 @follow_change.defjvp
 def _follow_change_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """Apply dR = UR, where U is the upper triangle of R⁻ᵀ d(RᵀR) R⁻¹ with its diagonal halved."""
+    _, preconditioner, _ = primals
+    _, _, d_change = tangents
     factor = follow_change(*primals)
-    frame = whiten(factor, primals[1])
-    inner = crossprod(frame, dot(tangents[2], frame))
-    return factor, dot(jnp.triu(inner) - jnp.diag(jnp.diagonal(inner)) / 2, factor)
+    whitened = whiten(factor, preconditioner)
+    d_whitened_gram = crossprod(whitened, dot(d_change, whitened))
+    upper = jnp.triu(d_whitened_gram) - jnp.diag(jnp.diagonal(d_whitened_gram)) / 2
+    return factor, dot(upper, factor)
 
 
-def following(fixed: Array, *blocks: Array) -> Array:
-    """`fixed`, the factor of AᵀA for these blocks of A's rows, with that factor's derivatives."""
-    fixed = lax.stop_gradient(fixed)
-    rows = whiten(fixed, jnp.concatenate(blocks))
-    return follow_change(fixed, fixed, gram_change(rows, jnp.ones(len(rows), rows.dtype)))
+def with_factor_derivatives(factor: Array, *blocks: Array) -> Array:
+    """Return a factor of AᵀA that was found by any means, with its derivatives in these blocks of A's rows."""
+    factor = lax.stop_gradient(factor)
+    rows = whiten(factor, jnp.concatenate(blocks))
+    return follow_change(factor, factor, gram_change(rows, jnp.ones(len(rows), rows.dtype)))
 
 
 def factor_of(*blocks: Array) -> Array:
-    """`qr_factor`, with derivatives at full precision."""
-    return following(qr_factor(*lax.stop_gradient(blocks)), *blocks)
+    """Return the factor of AᵀA from these blocks of A's rows, by QR, with derivatives at full precision."""
+    return with_factor_derivatives(qr_factor(*lax.stop_gradient(blocks)), *blocks)
 
 
 @jax.custom_jvp
-def orthonormal(columns: Array) -> Array:
-    """Q in columns = QR, where R has a positive diagonal. The columns must be independent."""
+def orthonormalise(columns: Array) -> Array:
+    """Return Q in columns = QR, where R has a positive diagonal. The columns must be independent."""
     q, factor = jnp.linalg.qr(columns)
     return q * jnp.sign(jnp.diagonal(factor))
 
 
-@orthonormal.defjvp
-def _orthonormal_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # JAX's own rule has products that an accelerator would round.
-    change = jax.jvp(lambda columns: whiten(factor_of(columns), columns), primals, tangents)[1]
-    return orthonormal(*primals), change
+@orthonormalise.defjvp
+def _orthonormalise_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Differentiate Q = columns R⁻¹. JAX's own rule for QR has products that an accelerator would round."""
+    _, d_q = jax.jvp(lambda columns: whiten(factor_of(columns), columns), primals, tangents)
+    return orthonormalise(*primals), d_q

@@ -1,6 +1,7 @@
-"""Derivatives of an optimum that was found by other means, by the implicit function theorem.
+"""Give derivatives to an optimum that was found by other means, by the implicit function theorem.
 
-Where the gradient g(point, inputs) is zero, the point moves by −H⁻¹ ∂g/∂inputs, and the value by ∂objective/∂inputs.
+At an optimum the objective's gradient g(point, inputs) is zero. So, with H the Hessian in the point, the point moves by
+−H⁻¹ ∂g/∂inputs, and the value by ∂objective/∂inputs.
 """
 
 import functools
@@ -13,38 +14,42 @@ from jax import Array, lax
 
 from .algebra import dot
 
-# A point counts as stationary if Newton's step from it is shorter than this.
-_STATIONARY = 0.05
+# A point counts as stationary if no entry of Newton's step from it is as large as this.
+_MAX_NEWTON_STEP = 0.05
 
 
 def at_optimum(objective: Callable[..., Array], point: Array, value: Array, *inputs: object) -> tuple[Array, Array]:
-    """The point and its value, with derivatives in the inputs and in whatever objective(point, *inputs) captures.
+    """Return the optimal point and value of objective(point, *inputs), as they are given, but with derivatives.
 
-    The point's derivatives are NaN where it is not stationary, as at the edge of a search.
+    Those are in the inputs, and in whatever the objective captures. The point is a vector of one or two entries. Its
+    derivatives are NaN where it is not stationary, as at the edge of a search.
     """
-    converted, captured = jax.closure_convert(objective, point, *inputs)
-    return _optimum(converted, *lax.stop_gradient((point, value)), (*inputs, *captured))
+    closed_objective, captured = jax.closure_convert(objective, point, *inputs)
+    return _optimum(closed_objective, *lax.stop_gradient((point, value)), (*inputs, *captured))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _optimum(objective: Callable[..., Array], point: Array, value: Array, inputs: Any) -> tuple[Array, Array]:
+    """Return the point and the value unchanged. The rule below gives their derivatives in the inputs."""
     return point, value
 
 
 @_optimum.defjvp
 def _optimum_jvp(objective: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Any, Any]:
     point, value = _optimum(objective, *primals)
-    inputs = primals[2]
-    (_, slope), (value_change, slope_change) = jax.jvp(
-        lambda inputs: jax.value_and_grad(objective)(point, *inputs), (inputs,), (tangents[2],)
+    _, _, inputs = primals
+    _, _, d_inputs = tangents
+    (_, gradient), (d_value, d_gradient) = jax.jvp(
+        lambda inputs: jax.value_and_grad(objective)(point, *inputs), (inputs,), (d_inputs,)
     )
-    inverse = _inverse(jax.jacfwd(jax.grad(objective))(point, *inputs))
-    is_stationary = jnp.abs(dot(inverse, slope)).max() < _STATIONARY
-    return (point, value), (-dot(jnp.where(is_stationary, inverse, jnp.nan), slope_change), value_change)
+    inverse_hessian = _small_inverse(jax.jacfwd(jax.grad(objective))(point, *inputs))
+    is_stationary = jnp.abs(dot(inverse_hessian, gradient)).max() < _MAX_NEWTON_STEP
+    d_point = -dot(jnp.where(is_stationary, inverse_hessian, jnp.nan), d_gradient)
+    return (point, value), (d_point, d_value)
 
 
-def _inverse(matrix: Array) -> Array:
-    """Of a 1 × 1 or a 2 × 2 matrix."""
+def _small_inverse(matrix: Array) -> Array:
+    """Return the inverse of a 1 × 1 or a 2 × 2 matrix."""
     if len(matrix) == 1:
         return 1 / matrix
     (a, b), (c, d) = matrix

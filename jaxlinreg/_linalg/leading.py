@@ -1,4 +1,9 @@
-"""Linear algebra on a buffer whose last rows are unused. One program then serves many counts, at each one's cost."""
+"""Work on only the leading rows of a buffer, whose last rows are unused.
+
+A program's shapes are fixed, but the number of rows in use may be data. So the work is compiled for a few lengths, and
+the program branches to the shortest that suffices. One program then serves many counts, at about the cost of each.
+Unlike the loops of `tiles.py`, this can be differentiated in reverse.
+"""
 
 import functools
 from collections.abc import Callable
@@ -11,24 +16,34 @@ from .._runtime.target import Target, for_target
 
 T = TypeVar("T")
 
-_MOST_SIZES = 8
-_LEAST_STEP = 128
+# A buffer of up to this many rows is always taken whole.
+_SMALL_BUFFER = 512
+_MAX_BRANCHES = 8
+_MIN_STEP = 128
+_STEP_MULTIPLE = 32
 
 
 def count_used(weights: Array) -> Array:
-    """Returns the number of rows up to the last that is not zero."""
+    """Return the number of rows up to the last one that is not all zero."""
     is_used = (weights != 0).any(range(1, weights.ndim))
     return jnp.where(is_used, jnp.arange(1, len(weights) + 1, dtype=jnp.int32), 0).max(initial=0)
 
 
 def step_for(size: int) -> int:
-    """`on_leading` stops at a multiple of this."""
-    return size if size <= _MOST_SIZES * _LEAST_STEP // 2 else max(-(-size // (_MOST_SIZES * 32)) * 32, _LEAST_STEP)
+    """Return the step between the lengths that `on_leading` chooses among, for a buffer of this many rows."""
+    if size <= _SMALL_BUFFER:
+        return size
+    n_multiples = -(-size // (_MAX_BRANCHES * _STEP_MULTIPLE))
+    return max(n_multiples * _STEP_MULTIPLE, _MIN_STEP)
 
 
 def on_leading(fn: Callable[[int], T], size: int, count: Array) -> T:
-    """fn(stop), for some stop from `count` to `size`. Its result's shape must not depend on that."""
-    if (step := step_for(size)) == size:
+    """Return fn(stop), for some static `stop` between the `count` of rows in use and the buffer's `size`.
+
+    `fn` works on the first `stop` rows. The shape of its result must not depend on that.
+    """
+    step = step_for(size)
+    if step == size:
         return fn(size)
     branches = [functools.partial(fn, min(stop, size)) for stop in range(step, size + step, step)]
     # An accelerator would wait longer for the choice than for the whole product.
@@ -36,7 +51,7 @@ def on_leading(fn: Callable[[int], T], size: int, count: Array) -> T:
 
 
 def with_identity(factor: Array, size: int) -> Array:
-    """A factor, cut to this size or continued by the identity."""
+    """Return a triangular factor as size × size: its leading block, or all of it continued by the identity."""
     if size <= len(factor):
         return factor[:size, :size]
     is_new = jnp.arange(size) >= len(factor)

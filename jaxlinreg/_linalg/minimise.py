@@ -1,4 +1,8 @@
-"""Two drivers of a minimisation, which stop by the same rule: SciPy's on the host, and optax's inside a program."""
+"""Minimise a smooth function by L-BFGS, with SciPy on the host or with optax inside a program.
+
+Both drivers record their steps in a `Descent`, and stop by the same `Stopping` rule. So those records are written to
+serve NumPy's arrays and JAX's alike, with no `if` on a value.
+"""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
@@ -14,18 +18,27 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# A stall counts as convergence only where the gradient is this small, for an objective of size about one.
+# A stall counts as convergence where the gradient is this small, for an objective of size about one.
 _STALL_GRADIENT = 1e-2
+# L-BFGS estimates the curvature from this many of its last steps.
 _MEMORY = 20
 _LINE_SEARCH_STEPS = 20
 
 
 class Stopping(NamedTuple):
-    """Stop when no entry of the gradient exceeds `gradient`, or after `patience` idle steps in a row.
+    """The rule for when a minimisation stops: at a small gradient, after some idle steps, or at a limit on steps.
 
-    L-BFGS takes some short steps while it learns the curvature, so one idle step does not show that it is done.
-    A step is idle if it gains less than `small_gain`, and ends where the gradient's norm is within `small_gradient`.
-    It is also idle if its gain is within rounding, which is `absolute_error` plus `relative_error` of the value.
+    A step is *idle* if it gains little and ends at a small gradient, or if its gain is within rounding. L-BFGS takes
+    some short steps while it learns the curvature, so one idle step does not show that it is done.
+
+    Attributes:
+        max_steps: the limit on steps.
+        gradient: it stops when no entry of the gradient is larger than this.
+        small_gain: a step gains little if it changes the value by less than this.
+        small_gradient: such a step is idle if the gradient's norm is then no more than this.
+        absolute_error: the part of the value's rounding error that is fixed.
+        relative_error: the rest of that error, as a share of the value.
+        patience: it stops after this many idle steps in a row.
     """
 
     max_steps: Numbers
@@ -36,12 +49,13 @@ class Stopping(NamedTuple):
     relative_error: Numbers
     patience: Numbers = 4
 
-    def rounding(self, value: Numbers) -> Numbers:
+    def rounding_error(self, value: Numbers) -> Numbers:
+        """Return how far rounding may have moved this value of the objective."""
         return self.absolute_error + self.relative_error * abs(value)
 
 
 class Iterate(NamedTuple):
-    """A point, with the objective's value and gradient there, in NumPy's arrays or in JAX's."""
+    """A point, with the objective's value and gradient there."""
 
     point: Numbers
     value: Numbers
@@ -49,20 +63,30 @@ class Iterate(NamedTuple):
 
     @property
     def is_finite(self) -> Numbers:
+        """Return True if the value and the whole gradient are finite."""
         xp = self.point.__array_namespace__()
         return xp.isfinite(self.value) & xp.isfinite(self.gradient).all()
 
     @property
-    def steepness(self) -> Numbers:
+    def max_gradient(self) -> Numbers:
+        """Return the size of the gradient's largest entry."""
         return abs(self.gradient).max(initial=0)
 
     @property
     def gradient_norm(self) -> Numbers:
+        """Return the gradient's Euclidean norm."""
         return (self.gradient * self.gradient).sum() ** 0.5
 
 
 class Descent(NamedTuple):
-    """The state of a minimisation. `best` is finite unless the start is not."""
+    """The state of a minimisation.
+
+    Attributes:
+        best: the iterate with the least value so far. It is finite unless the start is not.
+        latest: the iterate after the last step.
+        steps: the number of steps so far.
+        idle_steps: how many of the last steps in a row were idle.
+    """
 
     best: Iterate
     latest: Iterate
@@ -70,30 +94,33 @@ class Descent(NamedTuple):
     idle_steps: Numbers
 
     @classmethod
-    def at(cls, start: Iterate) -> Self:
+    def starting_at(cls, start: Iterate) -> Self:
+        """Return the state before any step."""
         return cls(start, start, np.int32(0), np.int32(0))
 
-    def after(self, new: Iterate, stopping: Stopping) -> "Descent":
+    def after_step(self, new: Iterate, stopping: Stopping) -> "Descent":
         """Return the state after a step to a new iterate."""
         xp = new.point.__array_namespace__()
         is_better = new.is_finite & (new.value <= self.best.value)
         best = Iterate(*(xp.where(is_better, *pair) for pair in zip(new, self.best, strict=True)))
         gain = abs(self.latest.value - new.value)
         is_small = (gain < stopping.small_gain) & (new.gradient_norm <= stopping.small_gradient)
-        is_idle = is_small | (gain <= stopping.rounding(new.value))
+        is_idle = is_small | (gain <= stopping.rounding_error(new.value))
         return Descent(best, new, self.steps + 1, xp.where(is_idle, self.idle_steps + 1, 0))
 
-    def goes_on(self, stopping: Stopping) -> Numbers:
-        is_moving = (self.idle_steps < stopping.patience) & (self.best.steepness > stopping.gradient)
+    def should_continue(self, stopping: Stopping) -> Numbers:
+        """Say whether to take another step."""
+        is_moving = (self.idle_steps < stopping.patience) & (self.best.max_gradient > stopping.gradient)
         return self.latest.is_finite & is_moving & (self.steps < stopping.max_steps)
 
     def has_converged(self, stopping: Stopping) -> Numbers:
-        steepness = self.best.steepness
+        """Say whether the best point is a minimum: its gradient meets the tolerance, or it stalled on flat ground."""
+        max_gradient = self.best.max_gradient
         # At a curvature of one, Newton's step would gain half the gradient's square.
-        is_spent = steepness * steepness / 2 <= stopping.rounding(self.best.value)
-        is_flat = is_spent | (steepness <= _STALL_GRADIENT) | (steepness <= stopping.small_gradient)
+        is_within_rounding = max_gradient * max_gradient / 2 <= stopping.rounding_error(self.best.value)
+        is_flat = is_within_rounding | (max_gradient <= _STALL_GRADIENT) | (max_gradient <= stopping.small_gradient)
         is_settled = is_flat & (self.idle_steps >= stopping.patience)
-        return self.best.is_finite & (is_settled | (steepness <= stopping.gradient))
+        return self.best.is_finite & (is_settled | (max_gradient <= stopping.gradient))
 
 
 def minimise_by_scipy(
@@ -104,36 +131,42 @@ def minimise_by_scipy(
 ) -> tuple[Descent, T]:
     """Minimise by L-BFGS-B on the host, so that only the objective is compiled.
 
-    evaluate(point) gives an iterate and any details, and `first` is what it gave at the start. The details of the best
-    iterate are returned. `bounds` holds the least and the greatest value of each coordinate, (p, 2).
+    Args:
+        evaluate: a function from a point, (p,), to its iterate and any details that the caller wants to keep.
+        first: what `evaluate` gave at the starting point.
+        stopping: the rule for when to stop.
+        bounds: the least and the greatest value of each coordinate, (p, 2), or None.
+
+    Returns:
+        The final state, and the details of its best iterate.
     """
     start, best_details = first
-    descent = Descent.at(start)
-    if not descent.goes_on(stopping):
+    descent = Descent.starting_at(start)
+    if not descent.should_continue(stopping):
         return descent, best_details
-    from scipy.optimize import minimize  # slow to import
+    from scipy.optimize import minimize  # It is slow to import.
 
-    latest = first
+    latest, latest_details = first
 
     def value_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
-        nonlocal latest
+        nonlocal latest, latest_details
         point = point.astype(start.point.dtype)
-        if not np.array_equal(point, latest[0].point):
-            latest = evaluate(point)
-        if not latest[0].is_finite:
+        if not np.array_equal(point, latest.point):
+            latest, latest_details = evaluate(point)
+        if not latest.is_finite:
             # The line search gives up at a NaN, but it backs away from a value above the start's.
             return float(start.value + 1 + abs(start.value)), np.zeros(len(point))
-        return float(latest[0].value), latest[0].gradient.astype(float)
+        return float(latest.value), latest.gradient.astype(float)
 
-    def after_step(_: np.ndarray) -> None:
+    def record_step(_: np.ndarray) -> None:
         nonlocal descent, best_details
-        descent = descent.after(latest[0], stopping)
-        if np.array_equal(descent.best.point, latest[0].point):
-            best_details = latest[1]
-        if not descent.goes_on(stopping):
+        descent = descent.after_step(latest, stopping)
+        if np.array_equal(descent.best.point, latest.point):
+            best_details = latest_details
+        if not descent.should_continue(stopping):
             raise StopIteration
 
-    # Its own rules for stopping are turned off.
+    # SciPy's own rules for stopping are turned off.
     options = {"ftol": 0, "gtol": 0, "maxiter": np.inf, "maxfun": np.inf}
     options |= {"maxcor": _MEMORY, "maxls": _LINE_SEARCH_STEPS}
     minimize(
@@ -142,10 +175,11 @@ def minimise_by_scipy(
         jac=True,
         method="L-BFGS-B",
         bounds=bounds,
-        callback=after_step,
+        callback=record_step,
         options=options,
     )
-    if descent.goes_on(stopping):  # it found no lower point, even straight downhill
+    if descent.should_continue(stopping):
+        # SciPy gave up because it found no lower point, even straight downhill. That counts as a stall.
         descent = descent._replace(idle_steps=stopping.patience)
     return descent, best_details
 
@@ -156,8 +190,8 @@ def minimise_by_optax(
     stopping: Stopping,
     optimizer: "optax.GradientTransformation | None",
 ) -> Descent:
-    """Minimise inside a compiled loop, by default with L-BFGS. The objective is NaN where it fails."""
-    import optax  # slow to import
+    """Minimise inside a compiled loop, with this optimizer or else with L-BFGS. The objective is NaN where it fails."""
+    import optax  # It is slow to import.
 
     is_default = optimizer is None
     if is_default:
@@ -165,15 +199,21 @@ def minimise_by_optax(
         optimizer = optax.lbfgs(memory_size=_MEMORY, linesearch=line_search)
     solver = optax.with_extra_args_support(optimizer)
 
-    def step(carry: tuple[Descent, Any]) -> tuple[Descent, Any]:
-        descent, state = carry
+    def should_continue(carry: tuple[Descent, Any]) -> Array:
+        descent, _ = carry
+        return descent.should_continue(stopping)
+
+    def take_step(carry: tuple[Descent, Any]) -> tuple[Descent, Any]:
+        descent, solver_state = carry
         point, value, gradient = descent.latest
-        move, state = solver.update(gradient, state, point, value=value, grad=gradient, value_fn=objective)
-        if is_default:  # its line search has evaluated the new point already
-            value, gradient = optax.tree.get(state, "value"), optax.tree.get(state, "grad")
+        move, solver_state = solver.update(
+            gradient, solver_state, point, value=value, grad=gradient, value_fn=objective
+        )
+        if is_default:  # Its line search has evaluated the new point already.
+            value, gradient = optax.tree.get(solver_state, "value"), optax.tree.get(solver_state, "grad")
         else:
             value, gradient = jax.value_and_grad(objective)(point + move)
-        return descent.after(Iterate(point + move, value, gradient), stopping), state
+        return descent.after_step(Iterate(point + move, value, gradient), stopping), solver_state
 
-    first = Descent.at(start), solver.init(start.point)
-    return lax.while_loop(lambda carry: carry[0].goes_on(stopping), step, first)[0]
+    descent, _ = lax.while_loop(should_continue, take_step, (Descent.starting_at(start), solver.init(start.point)))
+    return descent

@@ -1,7 +1,11 @@
-"""One step of iterative refinement, with the residual in about one and a half times the working precision.
+"""Improve a least-squares solution by one step of iterative refinement.
 
-Numbers are split into a short leading part and the rest. Matrix products of leading parts have no rounding at all,
-so the cancellation in y − Φw and in Φᵀr costs nothing.
+The step is (RᵀR)⁻¹(ΦᵀW(y − Φw) − ridge · w), where R is the solution's factor and W holds the rows' weights. It helps
+only if the cancellation in y − Φw, and in Φᵀ times that, is computed in more than the working precision.
+
+So each number is split into a *high* part of a few leading bits and a *low* part that is the rest. Matrix products of
+high parts have no rounding at all, and the other products are small. That gives about one and a half times the working
+precision from ordinary products (Ozaki, Ogita, Oishi and Rump, Numerical Algorithms 59, 2012).
 """
 
 from typing import Any
@@ -15,43 +19,51 @@ from .._runtime.devices import Axes
 from .algebra import crossprod, dot, solve_precision
 from .solve import Featurize, Solution, load_chunk
 
-# Below this condition number the plain solution is as good.
-_WORTHWHILE = 30
+# Up to this condition number the plain solution is as good.
+_WELL_CONDITIONED = 30
 
 
-def _unit(values: Array) -> Array:
-    """For each column, a power of two above all its entries."""
+def _power_of_two_above(values: Array) -> Array:
+    """Return a power of two for each column that exceeds the size of all its entries. Scaling by it rounds nothing."""
     return jnp.ldexp(jnp.ones((), values.dtype), jnp.frexp(jnp.abs(values).max(0, initial=0))[1])
 
 
-def _split(values: Array, bits: int) -> tuple[Array, Array]:
-    grain = _unit(values) / 2**bits
-    leading = jnp.round(values / grain) * grain
-    return leading, values - leading
+def _high_and_low(values: Array, bits: int) -> tuple[Array, Array]:
+    """Split values exactly into a high part, on a grid of this many bits for each column, and the rest."""
+    spacing = _power_of_two_above(values) / 2**bits
+    high = jnp.round(values / spacing) * spacing
+    return high, values - high
 
 
 def refined_mean(featurize: Featurize, data: LabelledRows, ridge: Array, solution: Solution, axes: Axes) -> Array:
-    """The solution's mean, with more correct digits where the features are poorly conditioned."""
+    """Return the solution's mean, (m, t), with more correct digits where the features are poorly conditioned.
+
+    The solution's penalty must be Σⱼ ridgeⱼ wⱼ² alone. The correction has no part in the derivatives.
+    """
     mean, factor, ridge = lax.stop_gradient((solution.mean, solution.factor, ridge))
 
-    def terms(chunk: LabelledRows, fresh: Array | None) -> Any:
+    def chunk_correlation(chunk: LabelledRows, fresh: Array | None) -> Any:
+        """Return a chunk's ΦᵀW(y − Φw), and None for its bad rows, which are not looked for."""
         phi, y, weight = lax.stop_gradient(load_chunk(featurize, chunk, fresh, mean.dtype))
+        # A sum of products of two high parts must fit in the mantissa, however many terms it has.
         bits = (jnp.finfo(mean.dtype).nmant - max(phi.shape).bit_length()) // 2
-        unit = _unit(phi)
-        lead, rest = _split(phi / unit, bits)
-        weights = mean * unit[:, None]
-        lead_weights, rest_weights = _split(weights, bits)
+        # The columns' scales move from the features to w, so that all the terms of a sum lie on one grid.
+        column_scale = _power_of_two_above(phi)
+        phi_high, phi_low = _high_and_low(phi / column_scale, bits)
+        w = mean * column_scale[:, None]
+        w_high, w_low = _high_and_low(w, bits)
         # The barriers stop the compiler from merging the exact products with the inexact ones.
-        errors = lax.optimization_barrier(y - dot(lead, lead_weights)) - (dot(lead, rest_weights) + dot(rest, weights))
+        errors = lax.optimization_barrier(y - dot(phi_high, w_high)) - (dot(phi_high, w_low) + dot(phi_low, w))
         errors *= weight[:, None]
-        lead_errors, rest_errors = _split(errors, bits)
-        pull = lax.optimization_barrier(crossprod(lead, lead_errors)) + (
-            crossprod(lead, rest_errors) + crossprod(rest, errors)
-        )
-        return pull * unit[:, None], None
+        errors_high, errors_low = _high_and_low(errors, bits)
+        exact_part = lax.optimization_barrier(crossprod(phi_high, errors_high))
+        small_part = crossprod(phi_high, errors_low) + crossprod(phi_low, errors)
+        return (exact_part + small_part) * column_scale[:, None], None
 
     def correction() -> Array:
-        step = solve_precision(factor, sum_rows(terms, data, len(mean), axes)[0] - ridge[:, None] * mean)
+        correlation, _ = sum_rows(chunk_correlation, data, len(mean), axes)
+        step = solve_precision(factor, correlation - ridge[:, None] * mean)
         return jnp.where(jnp.isfinite(step).all(0), step, 0)
 
-    return solution.mean + lax.cond(solution.status.condition > _WORTHWHILE, correction, lambda: jnp.zeros_like(mean))
+    is_worthwhile = solution.status.condition > _WELL_CONDITIONED
+    return solution.mean + lax.cond(is_worthwhile, correction, lambda: jnp.zeros_like(mean))

@@ -1,4 +1,17 @@
-"""Square roots W of a covariance S = WWᵀ, and how observing rows changes them. Using one takes products only."""
+"""Hold the covariance S of m weights as a square root W, with S = WWᵀ, and update that as rows are observed.
+
+A row of features φ is *whitened* to z = φW, and its latent variance is ‖z‖². Observing it with the noise variance σ²
+changes the root by Potter's square-root update, which keeps S positive semi-definite whatever the rounding:
+
+    W ← W(I − d gᵀ),  with  s = √(‖z‖² + σ²),  d = z / s  and  g = z / (s + σ).
+
+That is S ← S − uuᵀ with the *downdate* u = Wd (docs/methods.md, "How select picks"). Here d is called a whitened
+downdate, and g its *multiplier*. Using a root takes matrix products only, and no triangular solve, which an accelerator
+would run slowly.
+
+`DenseRoot` and `LowRankRoot` have the same methods, which are documented on the first. A *factor* is the
+upper-triangular R with RᵀR = S⁻¹.
+"""
 
 from typing import Self
 
@@ -18,194 +31,259 @@ from .algebra import (
     times_upper,
     whiten,
 )
-from .factor import following, orthonormal
+from .factor import orthonormalise, with_factor_derivatives
 
-# Below this many features, m² costs too little for a thin root to pay.
+# Below this many features, m² costs too little for a low-rank root to pay.
 MANY_FEATURES = 512
+_MIN_BLOCK_COLUMNS = 128
 
 
 @pytree
 class RootUpdate:
-    """Observing b rows turns W into W(I − dropsᵀ mixes), and lowers a whitened row z's variance by ‖drops z‖².
+    """The effect of observing a block of b rows, which turns the root W into W(I − downdatesᵀ multipliers).
 
-    Both are (b, m), with zeros for the rows still to come.
+    Both arrays are (b, m), with a row for each observation and zeros for those still to come.
+
+    Attributes:
+        downdates: the downdates, whitened by the root from before the block. The variance of a row z, whitened by
+            that root too, falls by ‖downdates z‖².
+        multipliers: Potter's vector g of each observation.
     """
 
     downdates: Array
-    mixes: Array
+    multipliers: Array
 
     @classmethod
     def empty(cls, size: int, like: Array) -> "RootUpdate":
+        """Return an update that changes nothing, with room for `size` rows of the length and dtype of `like`'s."""
         zeros = jnp.zeros((size, like.shape[-1]), like.dtype)
         return cls(zeros, zeros)
 
     def observing(self, z: Array, noise: Array, slot: Array, wanted: Array) -> tuple["RootUpdate", Array, Array]:
-        """Potter's update for one more whitened row. Also returns its row of `downdates`, and its variance before."""
-        now = z - dot(dot(self.downdates, z), self.mixes)
-        variance = squared_norms(now)
+        """Add one observation to the update.
+
+        Args:
+            z: its row, (m,), whitened by the root from before the block.
+            noise: its noise variance σ².
+            slot: the row of the update to write it in.
+            wanted: False to write zeros there, which change nothing.
+
+        Returns:
+            The new update, its new row of `downdates`, and the row's latent variance just before it was observed.
+        """
+        current = z - dot(dot(self.downdates, z), self.multipliers)
+        variance = squared_norms(current)
         deviation = jnp.sqrt(variance + noise)
-        drop = jnp.where(wanted, (now - dot(dot(self.mixes, now), self.downdates)) / deviation, 0)
-        mix = jnp.where(wanted, now / (deviation + jnp.sqrt(noise)), 0)
-        return RootUpdate(write_rows(self.downdates, drop, slot), write_rows(self.mixes, mix, slot)), drop, variance
+        # Potter's d belongs to the current root, so it is carried back to the root from before the block.
+        downdate = jnp.where(wanted, (current - dot(dot(self.multipliers, current), self.downdates)) / deviation, 0)
+        multiplier = jnp.where(wanted, current / (deviation + jnp.sqrt(noise)), 0)
+        update = RootUpdate(write_rows(self.downdates, downdate, slot), write_rows(self.multipliers, multiplier, slot))
+        return update, downdate, variance
 
     def first(self, count: Array) -> "RootUpdate":
-        return RootUpdate(zero_after(self.downdates, count), zero_after(self.mixes, count))
+        """Return the update for only the first `count` observations, in the same shape."""
+        return RootUpdate(zero_after(self.downdates, count), zero_after(self.multipliers, count))
 
     def times(self, rows: Array) -> Array:
-        """Rows that were whitened before the update, as they are after it."""
-        return rows - dot(dot(rows, self.downdates.T), self.mixes)
+        """Return rows that were whitened by the root before the update, as the root after it would whiten them."""
+        return rows - dot(dot(rows, self.downdates.T), self.multipliers)
 
 
 def write_rows(buffer: Array, rows: Array, slot: Array) -> Array:
-    """Write a row, or a block of rows, into a buffer."""
+    """Return a buffer with a row, or a block of rows, written into it from the position `slot` on."""
     return lax.dynamic_update_slice_in_dim(buffer, rows.reshape(-1, *buffer.shape[1:]).astype(buffer.dtype), slot, 0)
 
 
 def zero_after(rows: Array, count: Array) -> Array:
-    return jnp.where((jnp.arange(len(rows), dtype=jnp.int32) < count).reshape(-1, *[1] * (rows.ndim - 1)), rows, 0)
+    """Return the rows with all but the first `count` set to zero."""
+    is_kept = jnp.arange(len(rows), dtype=jnp.int32) < count
+    return jnp.where(is_kept.reshape(-1, *[1] * (rows.ndim - 1)), rows, 0)
 
 
 @pytree
 class DenseRoot:
-    """W as an m × m matrix, and the factor R that it was last computed from, as R⁻¹."""
+    """A root that is held as a full matrix, so that each product costs O(m²) a row.
+
+    Attributes:
+        matrix: W, (m, m). It begins as R⁻¹, which is upper triangular, and an update fills it in.
+        factor: the R that it was last computed from. Updates leave this as it was.
+    """
 
     matrix: Array
     factor: Array
 
     @classmethod
     def of(cls, factor: Array) -> "DenseRoot":
+        """Return the root R⁻¹ of the covariance whose precision has this factor."""
         return cls(invert_factor(factor), factor)
 
     @property
     def rescoring_cost(self) -> int:
-        """What `variances` costs, counted in the picks whose drops could be applied instead."""
+        """Return the cost of `variances`, as the number of downdates that could be applied to the rows instead."""
         return 3 * len(self.matrix) // 4
 
     def whiten(self, phi: Array) -> Array:
+        """Return φW for each row of features."""
         return dot(phi, self.matrix)
 
     def whiten_fresh(self, phi: Array) -> Array:
-        """`whiten` for a root with no update since `of`, which is triangular."""
+        """Return φW at less cost, for a root that is still triangular because it has had no update since `of`."""
         return times_upper(phi, self.matrix)
 
     def unwhiten(self, z: Array) -> Array:
-        """z Wᵀ, so that φ · unwhiten(z) = whiten(φ) · z."""
+        """Return zWᵀ, which is a vector of weights, so that φ · unwhiten(z) = whiten(φ) · z."""
         return dot(z, self.matrix.T)
 
     def variances(self, phi: Array) -> Array:
-        """φᵀSφ for each row. Only for a root with no update since `of`, which is triangular."""
+        """Return φᵀSφ for each row. A dense root must still be triangular, with no update since `of`."""
         return norms_times_upper(phi, self.matrix)
 
     def with_room(self, picks: int, spare: int) -> "Root":
+        """Return a root that can take this many more observations, in updates of `spare` rows each."""
         return self
 
-    def after(self, update: RootUpdate, directions: Array, slot: Array) -> Self:
-        """`directions` is unwhiten(update.drops), and `slot` the number of picks before these."""
-        return replace(self, matrix=self.matrix - crossprod(directions, update.mixes))
+    def after(self, update: RootUpdate, downdates: Array, slot: Array) -> Self:
+        """Return the root after an update.
+
+        `downdates` is unwhiten(update.downdates), and `slot` is the number of picks before this update's.
+        """
+        return replace(self, matrix=self.matrix - crossprod(downdates, update.multipliers))
 
     def renewed(self, first: "Root", rows: Array) -> "Root":
-        """The same root without the rounding of its updates: `first`, given all the scaled rows observed since."""
+        """Return a root of the same covariance, computed afresh so that it lacks the rounding of the updates.
+
+        `first` is the root before any pick. `rows` are all those observed since, each over its noise's deviation.
+        """
         return DenseRoot.of(qr_factor(rows, first.factor))
 
     def status(self, observed: Array) -> Status:
+        """Return a status with the root's condition number, and a fault if its factor is singular.
+
+        `observed` holds the rows that were picked, each over its noise's deviation. A dense root does not need them.
+        """
         return factor_status(self.factor)
 
 
 @pytree
 class LowRankRoot:
-    """W = diag(scale) − directionsᵀ mixes, for a diagonal prior and t < m rows: each product costs O(t·m) a row.
+    """A root W = diag(scale) − downdatesᵀ multipliers, for a diagonal prior and r < m observed rows.
 
-    The `rows` are those observed, over their noise's deviation. Picks go in the spare rows after them.
+    Each product costs O(r·m) a row.
+
+    Attributes:
+        scale: the prior's standard deviation of each weight, (m,).
+        downdates: a row u for each of the `rows`, and then any spare rows for picks, which begin as zeros.
+        multipliers: the rows that go with those, in the same shape.
+        rows: the features of the rows that were observed before any pick, each over its noise's deviation, (r, m).
     """
 
     scale: Array
-    directions: Array
-    mixes: Array
+    downdates: Array
+    multipliers: Array
     rows: Array
 
     @classmethod
     def of(cls, precision: Array, rows: Array) -> "LowRankRoot":
+        """Return the root of the covariance whose precision is diag(precision) + rowsᵀrows.
+
+        For the whitened rows Z and CᵀC = I + ZZᵀ, the whitened downdates are C⁻ᵀZ and the multipliers are (I + C)⁻ᵀZ.
+        That is Potter's update for all the rows at once.
+        """
         scale = lax.rsqrt(precision)
         if len(rows) == 0:
             return cls(scale, rows, rows, rows)
-        downdates, inverse = row_space(rows * scale)
-        mixes = whiten(inverse + jnp.eye(len(rows), dtype=rows.dtype), downdates.T).T
-        return cls(scale, downdates * scale, mixes, rows)
+        whitened_downdates, inverse_factor = row_space(rows * scale)
+        multipliers = whiten(inverse_factor + jnp.eye(len(rows), dtype=rows.dtype), whitened_downdates.T).T
+        return cls(scale, whitened_downdates * scale, multipliers, rows)
 
     @property
     def rescoring_cost(self) -> int:
-        return 2 * len(self.directions)
+        return 2 * len(self.downdates)
 
     @property
     def factor(self) -> Array:
+        """Return the m × m factor of the precision before any pick. It is computed on each access."""
         return factor_of_rows(jnp.square(1 / self.scale), self.rows)
 
     def whiten(self, phi: Array) -> Array:
-        return phi * self.scale - dot(dot(phi, self.directions.T), self.mixes)
+        return phi * self.scale - dot(dot(phi, self.downdates.T), self.multipliers)
 
     whiten_fresh = whiten
 
     def unwhiten(self, z: Array) -> Array:
-        return z * self.scale - dot(dot(z, self.mixes.T), self.directions)
+        return z * self.scale - dot(dot(z, self.multipliers.T), self.downdates)
 
     def variances(self, phi: Array) -> Array:
-        # Subtracting variances would take half the work, and lose twice the digits.
+        # Subtracting from the prior's variances would take half the work, and lose twice the digits.
         return squared_norms(self.whiten(phi))
 
     def with_room(self, picks: int, spare: int) -> "Root":
-        """Ready for this many picks, written `spare` at a time. It stays thin while that is cheaper."""
+        """Return this root with spare rows for the picks, or a dense one if its rank would reach m."""
         if len(self.rows) + picks >= len(self.scale):
             return DenseRoot.of(self.factor)
         padding = ((0, picks + spare), (0, 0))
-        return replace(self, directions=jnp.pad(self.directions, padding), mixes=jnp.pad(self.mixes, padding))
+        return replace(self, downdates=jnp.pad(self.downdates, padding), multipliers=jnp.pad(self.multipliers, padding))
 
-    def after(self, update: RootUpdate, directions: Array, slot: Array) -> Self:
+    def after(self, update: RootUpdate, downdates: Array, slot: Array) -> Self:
         slot += len(self.rows)
         return replace(
             self,
-            directions=write_rows(self.directions, directions, slot),
-            mixes=write_rows(self.mixes, update.mixes, slot),
+            downdates=write_rows(self.downdates, downdates, slot),
+            multipliers=write_rows(self.multipliers, update.multipliers, slot),
         )
 
     def renewed(self, first: "Root", rows: Array) -> "Root":
+        """Return this root as it is. An update only adds rows to it, and rounds none of the earlier ones."""
         return self
 
     def status(self, observed: Array) -> Status:
-        """A variance loses the digits of the square root of its fall from the prior, which is the most at a label."""
-        fall = jnp.maximum(*(squared_norms(rows * self.scale).max(initial=0) for rows in (self.rows, observed)))
-        return Status.clean(self.scale.dtype).with_condition(jnp.sqrt(1 + fall))
+        """Return a status whose condition number says how many digits the variances have lost.
+
+        A variance loses the digits of the square root of the factor by which it has fallen from the prior's. That is
+        greatest at an observed row, where it is about 1 plus the ratio of the prior's variance to the noise's.
+        """
+        ratio = jnp.maximum(*(squared_norms(rows * self.scale).max(initial=0) for rows in (self.rows, observed)))
+        return Status.clean(self.scale.dtype).with_condition(jnp.sqrt(1 + ratio))
 
 
 Root = DenseRoot | LowRankRoot
 
 
 def row_space(z: Array) -> tuple[Array, Array]:
-    """For RᵀR = I + zzᵀ, return R⁻ᵀz and R⁻¹, without squaring z.
+    """Return C⁻ᵀZ, (r, m), and C⁻¹, (r, r), for r whitened rows Z and the upper-triangular C with CᵀC = I + ZZᵀ.
 
-    They are the two parts of Q in [zᵀ; I] = QR. Solving with R would lose the digits that repeated rows need.
+    The first is the whitened downdates of observing those rows with unit noise. The two are the parts of Q in
+    [Zᵀ; I] = QC, so Z is never squared. Solving with C would lose the digits that repeated rows need.
     """
-    stacked = jnp.concatenate([z.T, jnp.eye(len(z), dtype=z.dtype)])
-    q = orthonormal(stacked)
-    return q[: z.shape[1]].T, q[z.shape[1] :]
+    m = z.shape[1]
+    q = orthonormalise(jnp.concatenate([z.T, jnp.eye(len(z), dtype=z.dtype)]))
+    return q[:m].T, q[m:]
 
 
 def factor_of_rows(precision: Array, rows: Array) -> Array:
-    """The factor of diag(precision) + rowsᵀrows in O(t·m²), by eliminating a block of columns at a time."""
-    t, m = rows.shape
-    size = max(len(rows) // 2, 128)
-    if t == 0:
+    """Return the factor of diag(precision) + rowsᵀrows, for r rows, in O(r·m²).
+
+    It is the QR of the rows stacked on diag(√precision), taken a block of columns at a time. Only the r rows and the
+    block's own part of the diagonal have entries there, so each step is small. It finishes the block's rows of the
+    factor, and leaves r rows for the columns to its right.
+    """
+    n_rows, m = rows.shape
+    block_size = max(n_rows // 2, _MIN_BLOCK_COLUMNS)
+    if n_rows == 0:
         return jnp.diag(jnp.sqrt(precision))
-    padding = -m % size
+    padding = -m % block_size
     diagonal = jnp.sqrt(jnp.pad(lax.stop_gradient(precision), (0, padding), constant_values=1))
     columns = jnp.arange(m + padding)
 
-    def eliminate(rest: Array, start: Array) -> tuple[Array, Array]:
-        own = jnp.diag(lax.dynamic_slice_in_dim(diagonal, start, size))
-        block = jnp.concatenate([lax.dynamic_slice_in_dim(rest, start, size, 1), own])
-        q, corner = jnp.linalg.qr(block, mode="complete")
-        turned = jnp.where(columns >= start + size, crossprod(q[:t], rest), 0)
-        finished = lax.dynamic_update_slice_in_dim(turned[:size], corner[:size], start, 1)
-        return turned[size:], jnp.sign(jnp.diagonal(corner)[:, None]) * finished
+    def eliminate_block(remaining: Array, start: Array) -> tuple[Array, Array]:
+        diagonal_block = jnp.diag(lax.dynamic_slice_in_dim(diagonal, start, block_size))
+        block = jnp.concatenate([lax.dynamic_slice_in_dim(remaining, start, block_size, 1), diagonal_block])
+        q, triangle = jnp.linalg.qr(block, mode="complete")
+        rotated = jnp.where(columns >= start + block_size, crossprod(q[:n_rows], remaining), 0)
+        finished = lax.dynamic_update_slice_in_dim(rotated[:block_size], triangle[:block_size], start, 1)
+        return rotated[block_size:], jnp.sign(jnp.diagonal(triangle)[:, None]) * finished
 
-    blocks = lax.scan(eliminate, jnp.pad(lax.stop_gradient(rows), ((0, 0), (0, padding))), columns[::size])[1]
-    return following(blocks.reshape(m + padding, -1)[:m, :m], rows, jnp.diag(jnp.sqrt(precision)))
+    padded_rows = jnp.pad(lax.stop_gradient(rows), ((0, 0), (0, padding)))
+    _, blocks = lax.scan(eliminate_block, padded_rows, columns[::block_size])
+    factor = blocks.reshape(m + padding, -1)[:m, :m]
+    return with_factor_derivatives(factor, rows, jnp.diag(jnp.sqrt(precision)))

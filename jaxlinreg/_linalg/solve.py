@@ -1,4 +1,13 @@
-"""Penalised least squares in row chunks: the one solver behind fits, posteriors and the evidence."""
+"""Solve penalised least squares in chunks of rows. This is the one solver behind fits, posteriors and the evidence.
+
+With the features Φ (n, m), the labels y (n, t), a diagonal W of the rows' weights, and a `Penalty` with the matrix P
+and the mean w₀, it finds the w (m, t) that minimises each output's
+
+    (y − Φw)ᵀ W (y − Φw) + (w − w₀)ᵀ P (w − w₀),
+
+and the upper-triangular factor R with RᵀR = ΦᵀWΦ + P. For a Bayesian model P is the prior's precision over β. Then w is
+the posterior mean, and βRᵀR is the posterior precision (docs/methods.md, "The linear model").
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,30 +24,47 @@ from .._runtime.status import Fault, Status
 from .algebra import crossprod, dot, solve_precision, squared_norms, whiten
 from .factor import follow_change, gram, gram_change, repeated_cholesky
 
+#: A function from a chunk of inputs, (n, d), to their features, (n, m).
 Featurize = Callable[[Array], Array]
 
 
 @pytree
 class Penalty:
-    """(w − mean)ᵀ (diag(ridge) + rootᵀroot) (w − mean), for each column of mean (m, t). It sets the dtype."""
+    """The quadratic penalty (w − mean)ᵀ P (w − mean) on each output's weights, with P = diag(ridge) + rootᵀroot.
+
+    Attributes:
+        ridge: the diagonal part of P, (m,).
+        root: any number of rows of m columns that give the rest of P, or None.
+        mean: the weights that have no penalty, (m, t). Its dtype sets the solver's precision.
+    """
 
     ridge: Array
     root: Array | None
     mean: Array
 
     def times(self, columns: Array) -> Array:
+        """Return P columns, (m, t)."""
         product = self.ridge[:, None] * columns
         return product if self.root is None else product + crossprod(self.root, dot(self.root, columns))
 
-    def size(self, columns: Array) -> Array:
-        """The quadratic form of each column."""
-        size = (self.ridge[:, None] * jnp.square(columns)).sum(0)
-        return size if self.root is None else size + squared_norms(dot(self.root, columns).T)
+    def quadratic_form(self, columns: Array) -> Array:
+        """Return cᵀPc for each column c, (t,)."""
+        ridge_part = (self.ridge[:, None] * jnp.square(columns)).sum(0)
+        return ridge_part if self.root is None else ridge_part + squared_norms(dot(self.root, columns).T)
 
 
 @pytree
 class Solution:
-    """The factor of ΦᵀWΦ + penalty; the minimiser (m, t); its weighted squared residuals and penalty (t,); ΣW."""
+    """The result of `solve`.
+
+    Attributes:
+        factor: the upper-triangular R with RᵀR = ΦᵀWΦ + P, (m, m).
+        mean: the weights w at the minimum, (m, t).
+        residual: the weighted sum of squared residuals there, (t,).
+        penalty: the penalty there, (t,).
+        count: the sum of the rows' weights, which is the trace of W.
+        status: any fault, and the factor's condition number.
+    """
 
     factor: Array
     mean: Array
@@ -51,7 +77,12 @@ class Solution:
 def load_chunk(
     featurize: Featurize, chunk: LabelledRows, fresh: Array | None, dtype: Any
 ) -> tuple[Array, Array, Array]:
-    """A chunk's features, targets (n, t) and weights. Rows of weight zero are harmless whatever they hold."""
+    """Return a chunk's features (n, m), labels (n, t) and weights (n,).
+
+    A row's weight is divided by its noise scale, and is NaN if that scale is not finite and positive. It is zero for a
+    row that is not `fresh`, which an earlier chunk has counted. Rows that come with weight zero are harmless, whatever
+    they hold.
+    """
     y = chunk.y.astype(dtype).reshape(len(chunk.y), chunk.n_outputs)
     if chunk.weight is None:
         weight = jnp.ones(len(y), dtype)
@@ -59,49 +90,65 @@ def load_chunk(
     else:
         weight = chunk.weight.astype(dtype)
 
-        def tamed(values: Array) -> Array:
-            used = (weight != 0).reshape(-1, *[1] * (values.ndim - 1))
-            return jnp.where(used | jnp.isfinite(values.astype(dtype)), values, jnp.zeros((), values.dtype))
+        def finite_where_unused(values: Array) -> Array:
+            """Put zero for any NaN or infinity in a row of weight zero, since its product with zero would be NaN."""
+            is_used = (weight != 0).reshape(-1, *[1] * (values.ndim - 1))
+            return jnp.where(is_used | jnp.isfinite(values.astype(dtype)), values, jnp.zeros((), values.dtype))
 
-        phi = tamed(featurize(tamed(chunk.x)))
-        y = tamed(y)
+        phi = finite_where_unused(featurize(finite_where_unused(chunk.x)))
+        y = finite_where_unused(y)
     if chunk.scale is not None:
         scale = jnp.where(weight == 0, 1, chunk.scale.astype(dtype))
         weight = jnp.where((scale > 0) & (scale < jnp.inf), weight / scale, jnp.nan)
-    return phi, y, weight if fresh is None else jnp.where(fresh, weight, 0)
+    if fresh is not None:
+        weight = jnp.where(fresh, weight, 0)
+    return phi, y, weight
 
 
 def count_observations(data: LabelledRows, dtype: np.dtype, axes: Axes) -> tuple[Array, Array]:
-    """The number of observations, and the sum of the logarithms of their noise scales."""
+    """Return the number of observations, Σ weight, and Σ weight · log(noise scale), over all devices."""
     weight = jnp.ones(len(data.y), dtype) if data.weight is None else data.weight.astype(dtype)
-    logs = 0 if data.scale is None else jnp.log(jnp.where(weight == 0, 1, data.scale.astype(dtype)))
-    return sum_over_devices((weight.sum(), (weight * logs).sum()), axes)
+    log_scales = 0 if data.scale is None else jnp.log(jnp.where(weight == 0, 1, data.scale.astype(dtype)))
+    return sum_over_devices((weight.sum(), (weight * log_scales).sum()), axes)
 
 
 def unusable(values: Array, weight: Array) -> Array:
+    """Mark the rows that hold a NaN or an infinity, or whose weight is negative or not finite."""
     return ~(jnp.isfinite(values).all(1) & jnp.isfinite(weight) & (weight >= 0))
 
 
 def _factorise(
     featurize: Featurize, data: LabelledRows, penalty: Penalty, axes: Axes
 ) -> tuple[Array, Array, Array, Status]:
+    """Return the factor, a first solution, whether they took more than one pass, and a status. None has derivatives.
+
+    The penalty enters as more rows of the least-squares problem: a square root of P, with labels that w₀ fits exactly.
+    """
     (m, t), dtype = penalty.mean.shape, penalty.mean.dtype
     penalty = lax.stop_gradient(penalty)
 
     def moments(factor: Array | None) -> tuple[Array, Array]:
-        def terms(chunk: LabelledRows, fresh: Array | None) -> Any:
+        """Return both sides of the normal equations, for rows that are whitened by `factor` if there is one."""
+
+        def chunk_moments(chunk: LabelledRows, fresh: Array | None) -> Any:
             phi, y, weight = lax.stop_gradient(load_chunk(featurize, chunk, fresh, dtype))
             rows = phi if factor is None else whiten(factor, phi)
             return (gram(rows * weight[:, None], rows), crossprod(y * weight[:, None], rows).T), None
 
-        (matrix, right), _ = sum_rows(terms, data, m, axes)
-        ridge = jnp.sqrt(penalty.ridge)
+        (matrix, right_side), _ = sum_rows(chunk_moments, data, m, axes)
         if factor is None:
-            matrix, right = matrix + jnp.diag(penalty.ridge), right + penalty.times(penalty.mean)
-            return (matrix if penalty.root is None else matrix + crossprod(penalty.root, penalty.root)), right
-        root = jnp.diag(ridge) if penalty.root is None else jnp.concatenate([jnp.diag(ridge), penalty.root])
-        rows = whiten(factor, root)
-        return matrix + crossprod(rows, rows), right + crossprod(rows, dot(root, penalty.mean))
+            matrix += jnp.diag(penalty.ridge)
+            right_side += penalty.times(penalty.mean)
+            if penalty.root is not None:
+                matrix += crossprod(penalty.root, penalty.root)
+            return matrix, right_side
+        penalty_rows = jnp.diag(jnp.sqrt(penalty.ridge))
+        if penalty.root is not None:
+            penalty_rows = jnp.concatenate([penalty_rows, penalty.root])
+        whitened = whiten(factor, penalty_rows)
+        matrix += crossprod(whitened, whitened)
+        right_side += crossprod(whitened, dot(penalty_rows, penalty.mean))
+        return matrix, right_side
 
     return repeated_cholesky(moments, m, t, dtype)
 
@@ -109,36 +156,43 @@ def _factorise(
 def solve(featurize: Featurize, data: LabelledRows, penalty: Penalty, axes: Axes) -> Solution:
     """Minimise Σᵢ weightᵢ (yᵢ − φᵢ·w)² + penalty(w).
 
-    After the factor, one more pass takes the residuals. It refines the solution, finds bad rows, and carries all
-    the derivatives, so a gradient costs one further pass however many the factor took.
+    After the factor and a first guess, one more pass takes the residuals. It refines the guess by a Newton step, finds
+    bad rows, and carries all the derivatives, so a gradient costs one further pass however many the factor took.
     """
     m = len(penalty.mean)
     dtype = penalty.mean.dtype
-    fixed, guess, repeated, status = lax.stop_gradient(_factorise(featurize, data, penalty, axes))
+    constant_factor, guess, was_repeated, status = lax.stop_gradient(_factorise(featurize, data, penalty, axes))
     guess = jnp.where(status.ok & jnp.isfinite(guess), guess, 0)
     identity = jnp.eye(m, dtype=dtype)
 
     def change_of(rows: Array, weight: Array) -> Array:
+        """Return zeros that carry the derivatives of these rows' part of the Gram matrix."""
         # Where the factor needed whitened rows to be accurate, so do its derivatives.
-        return gram_change(lax.cond(repeated, lambda: whiten(fixed, rows), lambda: rows), weight)
+        return gram_change(lax.cond(was_repeated, lambda: whiten(constant_factor, rows), lambda: rows), weight)
 
-    def terms(chunk: LabelledRows, fresh: Array | None) -> Any:
+    def chunk_sums(chunk: LabelledRows, fresh: Array | None) -> Any:
         phi, y, weight = load_chunk(featurize, chunk, fresh, dtype)
         errors = y - dot(phi, guess)
         weighted = errors * weight[:, None]
         sums = change_of(phi, weight), crossprod(weighted, phi).T, (weighted * errors).sum(0), weight.sum()
         return sums, unusable(errors, weight)
 
-    (change, pull, residual, count), bad_row = sum_rows(terms, data, m, axes)
+    # With the errors e = y − Φ guess, the correlation is ΦᵀWe and the residual is eᵀWe.
+    (change, correlation, residual, count), bad_row = sum_rows(chunk_sums, data, m, axes)
+
+    # Give the factor its derivatives, in the data and in the penalty.
     change += change_of(identity, penalty.ridge)
     if penalty.root is not None:
         change += change_of(penalty.root, jnp.ones(len(penalty.root), dtype))
-    factor = follow_change(fixed, jnp.where(repeated, fixed, identity), change)
-    step = solve_precision(factor, pull - penalty.times(guess - penalty.mean))
-    residual += squared_norms(dot(factor, step).T) - penalty.size(step) - 2 * (step * pull).sum(0)
+    factor = follow_change(constant_factor, jnp.where(was_repeated, constant_factor, identity), change)
+
+    # Newton's step s changes the residual by sᵀΦᵀWΦs − 2sᵀΦᵀWe, and ΦᵀWΦ = RᵀR − P, so that needs no further pass.
+    step = solve_precision(factor, correlation - penalty.times(guess - penalty.mean))
+    residual += squared_norms(dot(factor, step).T) - penalty.quadratic_form(step) - 2 * (step * correlation).sum(0)
     mean = guess + step
+
     status = Status.clean(dtype).flag_row(bad_row, Fault.DATA_ROW).then(status)
     status = status.flag(~(jnp.isfinite(mean).all() & jnp.isfinite(residual).all()), Fault.OVERFLOW)
     # Rounding can leave an exact fit just below zero. Lift the value and keep its derivatives.
     residual -= lax.stop_gradient(jnp.minimum(residual, 0))
-    return Solution(factor, mean, residual, penalty.size(mean - penalty.mean), count, status)
+    return Solution(factor, mean, residual, penalty.quadratic_form(mean - penalty.mean), count, status)

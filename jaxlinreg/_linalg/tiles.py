@@ -1,7 +1,8 @@
-"""Loops over tiles of rows, and a triangular solve by them, on buffers of which only the first rows are used.
+"""Loop over tiles of rows, and solve a triangular system by them, in buffers of which only the first rows are used.
 
-The loops stop at the last tile in use. So one small program serves every number of rows, at the cost of those rows.
-Their counts are not static, so they have no reverse-mode derivative.
+A *tile* is `TILE` consecutive rows, and a buffer holds a whole number of them. The loops stop at the last tile in use.
+So one small program serves every number of rows, at the cost of those rows. The loops' counts are not static, so they
+have no reverse-mode derivative.
 """
 
 from collections.abc import Callable
@@ -19,30 +20,34 @@ TILE = 512
 
 
 def tile_of(rows: T, number: Array) -> T:
-    """Returns one tile of each array that runs over rows."""
+    """Return the tile with this number, counted from 0, of each array that runs over rows."""
     return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, number * TILE, TILE), rows)
 
 
 def over_tiles(n_used: Array, step: Callable[[Array, T], T], state: T) -> T:
-    """Applies step(number, state) for each tile that holds one of the first `n_used` rows."""
-    return lax.fori_loop(jnp.int32(0), -(-n_used // TILE), step, state)
+    """Apply state = step(number, state) for each tile that holds one of the first `n_used` rows, and return it."""
+    n_tiles = -(-n_used // TILE)
+    return lax.fori_loop(jnp.int32(0), n_tiles, step, state)
 
 
-def _block(matrix: Array, row: Array, column: Array) -> Array:
-    return lax.dynamic_slice(matrix, (row * TILE, column * TILE), (TILE, TILE))
+def _block(matrix: Array, row_tile: Array, column_tile: Array) -> Array:
+    """Return the square block of a matrix where a tile of its rows meets a tile of its columns."""
+    return lax.dynamic_slice(matrix, (row_tile * TILE, column_tile * TILE), (TILE, TILE))
 
 
 def tiled_whitening(factor: Array, rows_at: Callable[[Array], Array], n_used: Array) -> Array:
-    """Returns R⁻ᵀB, (size, m), where rows_at(number) gives a tile of B's rows. It is zero past the tiles in use."""
+    """Return X = R⁻ᵀB for an upper-triangular R, by forward substitution in tiles: Xᵢ = Rᵢᵢ⁻ᵀ(Bᵢ − Σⱼ<ᵢ RⱼᵢᵀXⱼ).
 
-    def add_tile(number: Array, solved: Array) -> Array:
-        def subtract(above: Array, rest: Array) -> Array:
-            return rest - crossprod(_block(factor, above, number), tile_of(solved, above))
+    rows_at(i) gives the tile Bᵢ, so B is never held whole. X has as many rows as R, and is zero past the tiles in use.
+    """
 
-        rest = lax.fori_loop(jnp.int32(0), number, subtract, rows_at(number))
-        return lax.dynamic_update_slice_in_dim(
-            solved, whiten(_block(factor, number, number), rest.T).T, number * TILE, 0
-        )
+    def solve_tile(number: Array, solved: Array) -> Array:
+        def subtract_tile(earlier: Array, remainder: Array) -> Array:
+            return remainder - crossprod(_block(factor, earlier, number), tile_of(solved, earlier))
 
-    m = jax.eval_shape(rows_at, jnp.int32(0)).shape[1]
-    return over_tiles(n_used, add_tile, jnp.zeros((len(factor), m), factor.dtype))
+        remainder = lax.fori_loop(jnp.int32(0), number, subtract_tile, rows_at(number))
+        tile = whiten(_block(factor, number, number), remainder.T).T
+        return lax.dynamic_update_slice_in_dim(solved, tile, number * TILE, 0)
+
+    n_columns = jax.eval_shape(rows_at, jnp.int32(0)).shape[1]
+    return over_tiles(n_used, solve_tile, jnp.zeros((len(factor), n_columns), factor.dtype))
