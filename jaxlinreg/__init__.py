@@ -1,4 +1,9 @@
-"""Linear basis-function regression and active selection in pure-functional JAX."""
+"""Bayesian linear regression, Gaussian processes and greedy batch selection, in pure-functional JAX.
+
+A *belief* is a prior (a `Model`) or a posterior. `condition` updates one on labelled rows, and `predict` reads it.
+`tune` maximises the evidence (log marginal likelihood). `select` picks a batch from a *pool* (a candidate set) by
+a *criterion* (an acquisition function). `fit` and `suggest` choose the model and the criterion for you.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -27,7 +32,8 @@ if TYPE_CHECKING:
     from ._selection.select import score, select
     from ._spaces.parameters import Range
     from ._spaces.space import Space
-    from ._storage.archive import load, save
+    from ._storage.loading import load
+    from ._storage.saving import save
     from ._suggest.strategy import Strategy
     from ._suggest.suggest import suggest
     from ._suggest.suggestion import Best, Suggestion
@@ -42,40 +48,43 @@ __all__ = [
     "select", "stream", "suggest", "tables", "tune",
 ]  # fmt: skip
 
-# Names load on first use: `jaxlinreg --help` then needs no JAX, and the core needs none of the extras.
-_MODULES = ("basis", "criteria", "design", "diagnostics", "gaussian", "kernels", "stream", "tables")
+# Public names are imported on first use. Then `jaxlinreg --help` needs no JAX, and the core needs none of the extras,
+# which the adapters import. The imports at the top of this file say the same for type checkers.
+_SUBMODULES = ("basis", "criteria", "design", "diagnostics", "gaussian", "kernels", "stream", "tables")
 _ADAPTERS = ("optuna", "plot", "sklearn")
-_HOMES = {
-    "_inference.beliefs": ("Separate",),
-    "_inference.model": ("Model",),
-    "_inference.weights.posterior": ("Posterior",),
-    "_inference.process.process": ("Process",),
-    "_inference.view": ("Prediction",),
+_NAMES_BY_MODULE = {
     "_fit.fit": ("fit",),
+    "_inference.beliefs": ("Separate",),
+    "_inference.classification": ("Classified", "classify"),
+    "_inference.conditioning": ("condition", "leave_one_out", "log_evidence"),
+    "_inference.model": ("Model",),
+    "_inference.prediction": ("predict", "predict_joint", "predict_mean", "sample"),
+    "_inference.process.process": ("Process",),
+    "_inference.tuning.tune": ("TuneResult", "tune"),
+    "_inference.view": ("Prediction",),
+    "_inference.weights.least_squares": ("LeastSquaresFit", "estimator_distribution", "least_squares"),
+    "_inference.weights.posterior": ("Posterior",),
+    "_inference.weights.ridge_path": ("RidgePath", "ridge_path"),
+    "_selection.engine": ("Selection",),
+    "_selection.propose": ("Proposal", "propose"),
+    "_selection.select": ("score", "select"),
     "_spaces.parameters": ("Range",),
     "_spaces.space": ("Space",),
+    "_storage.loading": ("load",),
+    "_storage.saving": ("save",),
+    "_suggest.strategy": ("Strategy",),
     "_suggest.suggest": ("suggest",),
     "_suggest.suggestion": ("Best", "Suggestion"),
-    "_suggest.strategy": ("Strategy",),
-    "_inference.classification": ("Classified", "classify"),
-    "_selection.propose": ("Proposal", "propose"),
-    "_inference.conditioning": ("condition", "leave_one_out", "log_evidence"),
-    "_inference.weights.least_squares": ("LeastSquaresFit", "estimator_distribution", "least_squares"),
-    "_inference.prediction": ("predict", "predict_joint", "predict_mean", "sample"),
-    "_inference.weights.ridge_path": ("RidgePath", "ridge_path"),
-    "_inference.tuning.tune": ("TuneResult", "tune"),
-    "_selection.select": ("score", "select"),
-    "_selection.engine": ("Selection",),
-    "_storage.archive": ("load", "save"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in (*_MODULES, *_ADAPTERS):
+    """Import a public name when it is first used, and keep it for later."""
+    if name in (*_SUBMODULES, *_ADAPTERS):
         return importlib.import_module(f".{name}", __name__)
-    for home, names in _HOMES.items():
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
-            globals()[name] = getattr(importlib.import_module(f".{home}", __name__), name)
+            globals()[name] = getattr(importlib.import_module(f".{module}", __name__), name)
             return globals()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -1,4 +1,7 @@
-"""Refuse to load what would be wrong once its 64-bit arrays are cut to 32 bits."""
+"""Refuse to load what would be wrong once its 64-bit arrays are cut to 32 bits, as they are while float64 is off.
+
+Each check takes `saved`, which holds one object's float64 arrays as they are in the file, by the names of their fields.
+"""
 
 from typing import Any
 
@@ -12,11 +15,11 @@ from .._runtime.errors import NumericalError
 
 _REMEDY = 'It was saved in float64, so call jax.config.update("jax_enable_x64", True) before you load it'
 # As when a factor is made, less than about one correct digit is refused.
-_LEAST_PIVOT = 16 * float(np.finfo(np.float32).eps)
+_MIN_RELATIVE_PIVOT = 16 * float(np.finfo(np.float32).eps)
 
 
 def check_process(model: Any, saved: dict[str, np.ndarray]) -> None:
-    """`saved` holds its float64 arrays by field, as they are in the file."""
+    """Raise if float32 would erase variation that a Process of this model needs, in its inputs or its labels."""
     if "x" in saved:
         refuse_erased_inputs(model.kernel, saved["x"], "the saved inputs", _REMEDY)
     if "residuals" in saved:
@@ -24,21 +27,36 @@ def check_process(model: Any, saved: dict[str, np.ndarray]) -> None:
 
 
 def check_part(part: object, saved: dict[str, np.ndarray]) -> None:
-    """For a basis, a Posterior or a LeastSquaresFit. `saved` holds its float64 arrays by field."""
+    """Raise if float32 would ruin one loaded object: a basis's centres or rescaling, or a fit's triangular factor."""
     if isinstance(part, Component) and "centers" in saved:
         refuse_erased_inputs(part, saved["centers"], "the saved centres", _REMEDY)
     if "shift" in saved and "scale" in saved:
-        shift, scale = np.broadcast_arrays(np.atleast_1d(saved["shift"]), saved["scale"])
-        rounding = Rounding.of(shift + scale * np.array([[-1], [0], [1]]) / 3)
-        if rounding.is_erased.any():
-            column = int(rounding.is_erased.argmax())
-            raise NumericalError(f"Column {column} of the saved basis's inputs {rounding.describe(column)}. {_REMEDY}.")
-    # A pivot, over its column's length, is how much of that feature the earlier ones leave unexplained.
-    for name, axis in (("factor", 0), ("root", 1)):
-        if name in saved and saved[name].ndim == 2 and not isinstance(part, Component):
-            is_lost = np.abs(saved[name].diagonal()) < _LEAST_PIVOT * np.linalg.norm(saved[name], axis=axis)
-            if is_lost.any():
-                raise NumericalError(
-                    f"Feature column {is_lost.argmax()} of the saved weights is a linear combination of the others, "
-                    f"to float32 precision. {_REMEDY}."
-                )
+        _check_rescaling(saved["shift"], saved["scale"])
+    if not isinstance(part, Component):
+        # A feature is a column of a Posterior's factor, and a row of a LeastSquaresFit's root.
+        for name, axis in (("factor", 0), ("root", 1)):
+            if name in saved and saved[name].ndim == 2:
+                _check_relative_pivots(saved[name], axis)
+
+
+def _check_rescaling(shift: np.ndarray, scale: np.ndarray) -> None:
+    """Raise if float32 would erase the inputs that a basis expects, which vary by about `scale` around `shift`."""
+    shift, scale = np.broadcast_arrays(np.atleast_1d(shift), scale)
+    typical_inputs = shift + scale * np.array([[-1], [0], [1]]) / 3
+    rounding = Rounding.of(typical_inputs)
+    if rounding.is_erased.any():
+        column = int(rounding.is_erased.argmax())
+        raise NumericalError(f"Column {column} of the saved basis's inputs {rounding.describe(column)}. {_REMEDY}.")
+
+
+def _check_relative_pivots(triangle: np.ndarray, axis: int) -> None:
+    """Raise if a triangular matrix is singular to float32 precision.
+
+    A pivot, over its feature's length along `axis`, measures how far that feature is from depending on the others.
+    """
+    is_lost = np.abs(triangle.diagonal()) < _MIN_RELATIVE_PIVOT * np.linalg.norm(triangle, axis=axis)
+    if is_lost.any():
+        raise NumericalError(
+            f"Feature column {is_lost.argmax()} of the saved weights is a linear combination of the others, "
+            f"to float32 precision. {_REMEDY}."
+        )

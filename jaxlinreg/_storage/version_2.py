@@ -1,4 +1,7 @@
-"""The bases that `fit` saved in version 2 of the format. They open as these, and give the same features."""
+"""Open the bases that `fit` saved in version 2 of the file format, so that they give the same features as they did.
+
+Only `load` makes these classes. Their names and fields are those in the files.
+"""
 
 from typing import Any
 
@@ -19,9 +22,16 @@ from ..tables import Schema
 
 @pytree
 class Coordinates(Transformed):
-    """A basis of standardised numbers, and then a centred indicator for each level.
+    """A basis of the standardised numeric columns, and then a centred indicator for each level of each category.
 
-    `numeric` and `owners` are positions of columns. A code of NaN stands for any level that is not listed.
+    Attributes:
+        basis: the basis of those coordinates.
+        numeric: the positions of the numeric columns.
+        shift: what is subtracted from each of them.
+        scale: what each is then divided by.
+        owners: for each indicator, the position of its category's column.
+        codes: for each indicator, the value that turns it on. A column's last is NaN, for any level that is not listed.
+        shares: what is subtracted from each indicator to centre it.
     """
 
     basis: Basis
@@ -36,17 +46,28 @@ class Coordinates(Transformed):
         numbers = (x[:, self.numeric] - self.shift.astype(x.dtype)) / self.scale.astype(x.dtype)
         if len(self.owners) == 0:
             return numbers
-        hits = x[:, self.owners] == self.codes.astype(x.dtype)
-        # The spare level is the last of its column's, and is on where none before it is.
-        seen = jnp.cumsum(hits, axis=1, dtype=jnp.int32)
-        first = jnp.argmax(self.owners[:, None] == self.owners, axis=1)
-        hits |= jnp.isnan(self.codes) & (seen == seen[:, first] - hits[:, first].astype(jnp.int32))
-        return jnp.concatenate([numbers, hits.astype(x.dtype) - self.shares.astype(x.dtype)], axis=1)
+        is_on = x[:, self.owners] == self.codes.astype(x.dtype)
+        # The indicator for unlisted levels is the last of its column's, and is on where none of the others is.
+        n_on_so_far = jnp.cumsum(is_on, axis=1, dtype=jnp.int32)
+        first_of_column = jnp.argmax(self.owners[:, None] == self.owners, axis=1)
+        n_on_before_column = n_on_so_far[:, first_of_column] - is_on[:, first_of_column].astype(jnp.int32)
+        is_on |= jnp.isnan(self.codes) & (n_on_so_far == n_on_before_column)
+        return jnp.concatenate([numbers, is_on.astype(x.dtype) - self.shares.astype(x.dtype)], axis=1)
 
 
 @pytree
 class Smooth(Basis):
-    """`Bent(Matern(...))`, with its root stored and its centres in widths."""
+    """The earlier form of `Bent(Matern(...))`: Nyström features of a Matérn 5/2 kernel on warped inputs.
+
+    Random Fourier features follow them, and carry the variance that they leave out.
+
+    Attributes:
+        low, span, bend: the inputs' warp, as in `Bent`.
+        width: the length scale of each input.
+        centers: the Nyström centres, already warped and divided by the widths.
+        root: the matrix that turns the kernel's values at the centres into features.
+        frequencies: those of the random Fourier features.
+    """
 
     low: Array
     span: Array
@@ -57,20 +78,29 @@ class Smooth(Basis):
     frequencies: Array
 
     def features(self, x: Array) -> Array:
-        own = jax.tree.map(lambda leaf: leaf.astype(x.dtype), self)
-        z = warp_inputs(x, own.low, own.span, own.bend) / own.width
-        phi = dot(matern(scaled_distances(z, own.centers, jnp.ones((), x.dtype), "fitted"), 2.5), own.root)
-        height = jnp.sqrt(jnp.maximum(1 - squared_norms(phi), jnp.finfo(x.dtype).eps))
-        return jnp.concatenate([phi, height[:, None] * unit_waves(dot(z, own.frequencies))], axis=1)
+        basis = jax.tree.map(lambda leaf: leaf.astype(x.dtype), self)
+        z = warp_inputs(x, basis.low, basis.span, basis.bend) / basis.width
+        squared_distances = scaled_distances(z, basis.centers, jnp.ones((), x.dtype), "fitted")
+        phi = dot(matern(squared_distances, 2.5), basis.root)
+        missing_deviation = jnp.sqrt(jnp.maximum(1 - squared_norms(phi), jnp.finfo(x.dtype).eps))
+        return jnp.concatenate([phi, missing_deviation[:, None] * unit_waves(dot(z, basis.frequencies))], axis=1)
 
 
-def encoded(columns: dict[str, tuple[Any, ...]], n_inputs: int, **coordinates: Any) -> Encoded:
-    """Version 2's Encoded, in which the code of a level in a table was always its position."""
+def migrate_encoded(columns: dict[str, tuple[Any, ...]], n_inputs: int, **coordinates: Any) -> Encoded:
+    """Return an `Encoded` basis from the fields that version 2 saved of one.
+
+    Args:
+        columns: the table's "names", and its "levels", which has None for a numeric column. A level's code was always
+            its position. A fit to an array has no levels here, and its categories' levels were their codes.
+        n_inputs: the number of columns.
+        coordinates: the fields of `Coordinates`.
+    """
     owners = np.asarray(coordinates["owners"])
-    numbers = np.asarray(coordinates["codes"])
-    levels = list(columns["levels"] or [None] * n_inputs)
-    codes: list[Any] = [None if own is None else range(len(own)) for own in levels]
+    indicator_codes = np.asarray(coordinates["codes"])
+    levels = list(columns["levels"]) if columns["levels"] else [None] * n_inputs
+    codes: list[Any] = [None if column_levels is None else range(len(column_levels)) for column_levels in levels]
     for column in np.unique(owners):
         if levels[column] is None:
-            levels[column] = codes[column] = numbers[owners == column][:-1].tolist()
+            # The last code is the NaN for unlisted levels.
+            levels[column] = codes[column] = indicator_codes[owners == column][:-1].tolist()
     return Encoded(Coordinates(**coordinates), Schema(columns["names"], levels, codes))

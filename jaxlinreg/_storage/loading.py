@@ -1,0 +1,205 @@
+"""Read a saved file of any version so far, and rebuild its objects from their nodes, which `file_format.py` defines.
+
+While JAX's float64 is off, the 64-bit arrays of our objects are *cut* to 32 bits, with a warning, or with an error if
+the model needs those digits. Arrays that the user saved beside them stay whole, and so does a model that computes in
+float64 whatever the setting.
+"""
+
+import contextlib
+import itertools
+import os
+import zipfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._arrays.inputs import default_float, padded_size
+from .._inference.model import Model
+from .._inference.process.function_space import FunctionSpace
+from .._inference.process.process import Expansion, Observations, Process
+from .._inference.weights.posterior import LowRankRows, Posterior, low_rank_posterior
+from .._runtime.errors import USE_FLOAT64, PrecisionWarning, warn
+from .._runtime.float64 import in_float64
+from .._runtime.pytree import build_unchecked
+from ..design._terms import Terms
+from ..tables._schema import Schema
+from . import npz, version_2
+from .file_format import CLASS_OF_NAME, FIELDS, OBSERVATION_FIELDS, VERSION
+from .functions import BASES_WITH_CODE, MissingCodeError, UserFunction, with_code
+from .rounding import check_part, check_process
+
+# These integer fields set the sizes of arrays, so without limits a small file could ask for any amount of memory.
+_MAX_SIZES = {"degree": 2**8, "order": 2**13, "levels": 14, "n_features": 2**14, "n_tasks": 2**8}
+# Files of earlier versions lack these fields, which then take these values.
+_DEFAULTS_OF_LATER_FIELDS = {
+    "prior_mean": None,
+    "classes": None,
+    "input_schema": None,
+    "result_dtype": None,
+    "float64_columns": None,
+    "warp": None,
+    "threshold": None,
+    "optional": (),
+}
+
+
+def load(path: str | os.PathLike[str], fn: UserFunction | Sequence[UserFunction] = ()) -> Any:
+    """Read what `save` wrote, in this release or an earlier one. Nothing in the file is executed.
+
+    Args:
+        path: the file to read.
+        fn: the function of the saved Function or Gradient basis, or a list if there are several. Where the parameters
+            are a module, pass Function(fn, like) with a module of the same shapes, whose arrays are then replaced.
+    """
+    functions = itertools.repeat(fn) if callable(fn) else iter(fn)
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                npz.check_members(archive, os.fstat(file.fileno()).st_size)
+                metadata = npz.read_metadata(archive)
+                if callable(fn) and metadata.get("functions", 1) > 1:
+                    raise MissingCodeError(
+                        f"holds {metadata['functions']} different functions. Pass one for each basis, in a list"
+                    )
+                if metadata["version"] <= VERSION:
+                    return _NodeDecoder(npz.read_arrays(archive), functions).decode_root(metadata["object"], path)
+        except MissingCodeError as error:
+            raise ValueError(f"{path} {error}.") from None
+        except (zipfile.BadZipFile, EOFError, OSError) as error:
+            raise ValueError(f"{path} is truncated or damaged, or is not a jaxlinreg file: {error}.") from None
+        except (ValueError, TypeError, KeyError, AttributeError, RuntimeError, IndexError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{path} is not a sound jaxlinreg file: {cause}.") from None
+    # This is raised out here, so that the handlers above do not call a newer file unsound.
+    raise ValueError(
+        f"{path} has format version {metadata['version']}, and this release reads up to {VERSION}. Upgrade jaxlinreg."
+    )
+
+
+class _NodeDecoder:
+    """A walk over one file's nodes, which turns them into objects from the leaves up.
+
+    Attributes:
+        arrays: the file's arrays, by name.
+        functions: the functions that the user passed back, in the order that bases will take them.
+        has_cut: whether some array has been cut to 32 bits.
+    """
+
+    def __init__(self, arrays: dict[str, np.ndarray], functions: Iterator[UserFunction]) -> None:
+        self.arrays = arrays
+        self.functions = functions
+        self.has_cut = False
+
+    def decode_root(self, node: Any, path: str | os.PathLike[str]) -> Any:
+        """Return the whole saved object, and warn once if any of its arrays was cut."""
+        obj = self._decode(node, is_user_data=True)
+        if self.has_cut:
+            warn(
+                f"{path} holds 64-bit arrays, now cut to 32 bits. To keep them whole, {USE_FLOAT64}.", PrecisionWarning
+            )
+        return obj
+
+    def _decode(self, node: Any, is_user_data: bool) -> Any:
+        """Return the value of a node. It `is_user_data` if it lies inside none of our objects."""
+        if not isinstance(node, dict):
+            return node
+        if node["type"] == "array":
+            return self._place_array(self.arrays[node["name"]], is_user_data)
+        if node["type"] in ("list", "tuple"):
+            items = [self._decode(item, is_user_data) for item in node["items"]]
+            return items if node["type"] == "list" else tuple(items)
+        if node["type"] == "dict":
+            return {key: self._decode(item, is_user_data) for key, item in node["fields"].items()}
+        with in_float64() if _needs_float64(node) else contextlib.nullcontext():
+            return self._decode_object(node)
+
+    def _decode_object(self, node: dict[str, Any]) -> Any:
+        """Return one of our objects, and raise if cutting its arrays to 32 bits would make it wrong."""
+        fields = {name: self._decode(item, is_user_data=False) for name, item in node["fields"].items()}
+        uncut_arrays = self._originals_of_cut_arrays(node)
+        if node["type"] == "Process":  # It is checked first, since building it factors its rows.
+            check_process(fields["model"], uncut_arrays)
+        obj = _build_object(node["type"], fields, self.functions)
+        check_part(obj, uncut_arrays)
+        return obj
+
+    def _place_array(self, array: np.ndarray, is_user_data: bool) -> jax.Array | np.ndarray:
+        """Put an array on the device, unless JAX would round the user's floats or wrap integers around.
+
+        Those stay on the host, whole.
+        """
+        device_dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+        if array.dtype.kind == "f" and device_dtype != array.dtype:
+            if is_user_data:
+                return array
+            self.has_cut = True
+        elif not np.array_equal(array.astype(device_dtype, copy=False), array, equal_nan=True):
+            return array
+        return jax.device_put(array)
+
+    def _originals_of_cut_arrays(self, node: dict[str, Any]) -> dict[str, np.ndarray]:
+        """Return those fields of an object's node that were cut to float32, as the float64 arrays of the file."""
+        if default_float() == np.float64:
+            return {}
+        children = {name: item for name, item in node["fields"].items() if isinstance(item, dict)}
+        arrays = {name: self.arrays[item["name"]] for name, item in children.items() if item["type"] == "array"}
+        return {name: array for name, array in arrays.items() if array.dtype == np.float64}
+
+
+def _needs_float64(node: dict[str, Any]) -> bool:
+    """Say whether a node is a model that computes in float64 whatever JAX's setting, or a posterior of one."""
+    if node["type"] in ("Posterior", "ThinPosterior", "Process"):
+        return _needs_float64(node["fields"]["model"])
+    return node["type"] == "Model" and node["fields"].get("result_dtype") is not None
+
+
+def _build_object(type_name: str, fields: dict[str, Any], functions: Iterator[UserFunction]) -> Any:
+    """Return the object for a type of node, from its decoded fields. Those of earlier versions are migrated here."""
+    if type_name == "Process":
+        return _build_process(fields)
+    if type_name == "ThinPosterior":
+        return _build_low_rank_posterior(fields)
+    # Version 2 had other classes of these two names. Its Columns is found only inside its Encoded.
+    if type_name == "Columns" and "names" in fields:
+        return fields
+    if type_name == "Encoded" and "columns" in fields:
+        return version_2.migrate_encoded(**fields)
+    if type_name not in CLASS_OF_NAME:
+        raise ValueError(f"it holds an unknown type, {type_name!r}")
+    cls = CLASS_OF_NAME[type_name]
+    _check_sizes(cls, fields)
+    fields = _DEFAULTS_OF_LATER_FIELDS | fields
+    if cls is Posterior and "remainder" not in fields:  # Version 1 lacks it, and the constructor sets it to zero.
+        return Posterior(fields["model"], fields["mean"], fields["factor"], fields["ok"])
+    fn_and_params = with_code(fields, functions) if cls in BASES_WITH_CODE else {}
+    names = list(FIELDS[cls])
+    if cls is Model:  # It has a basis or a kernel, and lacks the other attribute.
+        names.remove("basis" if "kernel" in fields else "kernel")
+    return build_unchecked(cls, **{name: fields[name.lstrip("_")] for name in names}, **fn_and_params)
+
+
+def _check_sizes(cls: type, fields: dict[str, Any]) -> None:
+    """Raise unless each field that sets the size of an array is an integer within its limit."""
+    if cls in (Schema, Terms):  # Their "levels" are those of categories, and not a wavelet's count.
+        return
+    for name in _MAX_SIZES.keys() & fields.keys():
+        if type(fields[name]) is not int or not 0 <= fields[name] <= _MAX_SIZES[name]:
+            raise ValueError(f"its {cls.__name__} has {name} {fields[name]!r}")
+
+
+def _build_process(fields: dict[str, Any]) -> Process:
+    """Return a process from its model and observations, by factoring them again."""
+    observed = Observations(*(fields[name] for name in OBSERVATION_FIELDS))
+    trend = Expansion(*fields["trend"]) if fields["trend"] else None
+    return FunctionSpace.of(fields["model"]).restored(observed, trend, bool(fields["ok"]))
+
+
+def _build_low_rank_posterior(fields: dict[str, Any]) -> Posterior:
+    """Return a posterior that holds its few labelled rows in place of a factor, and pad those again with zeros."""
+    rows = np.asarray(fields["rows"])
+    n_rows = len(rows)
+    padding = ((0, padded_size(n_rows) - n_rows), (0, 0))
+    observed = LowRankRows(fields["alpha"], jax.device_put(np.pad(rows, padding)), n_rows)
+    return low_rank_posterior(fields["model"], fields["mean"], observed, fields["ok"])

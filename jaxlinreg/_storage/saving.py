@@ -1,0 +1,122 @@
+"""Write an object to a file, as a tree of JSON nodes and the arrays that they name. `file_format.py` defines both."""
+
+import json
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import basis, kernels
+from .._files import written_atomically
+from .._inference.process.process import Process
+from .._inference.weights.posterior import LowRankRows, Posterior, low_rank_rows_of
+from .file_format import FIELDS, FORMAT, MAX_METADATA_BYTES, NAME_OF_CLASS, OBSERVATION_FIELDS, VERSION
+from .functions import BASES_WITH_CODE, count_functions, without_code
+
+
+def save(path: str | os.PathLike[str], obj: object) -> None:
+    """Write a belief (a prior or posterior), a fit, a basis, a kernel or a Gaussian to a file, whole or not at all.
+
+    Args:
+        path: the file to write. No suffix is added to it.
+        obj: one of those, or dicts, lists and tuples of them, of arrays and of JSON values. Of a Function or Gradient
+            basis the arrays are saved, and the code is not.
+    """
+    arrays: dict[str, Any] = {}
+    header = {"format": FORMAT, "version": VERSION, "functions": count_functions(obj)}
+    metadata = json.dumps({**header, "object": _encode(obj, arrays)}).encode()
+    if len(metadata) > MAX_METADATA_BYTES:
+        raise ValueError(f"The object's JSON has {len(metadata):,} bytes; the limit is {MAX_METADATA_BYTES:,}.")
+    with written_atomically(path) as file:
+        np.savez(file, metadata=np.frombuffer(metadata, np.uint8), **arrays)
+
+
+def _encode(value: Any, arrays: dict[str, Any]) -> Any:
+    """Return the node for a value, and add the arrays that it names to `arrays`.
+
+    Containers and classes are matched by their exact types, since a subclass would not come back as it was.
+    """
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError("Cannot save traced values. Call save outside jit, vmap and grad.")
+    if isinstance(value, np.integer | np.str_):
+        value = value.item()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        name = f"array_{len(arrays)}"
+        arrays[name] = _as_saved_array(value)
+        return {"type": "array", "name": name}
+    if type(value) in (list, tuple):
+        return {"type": type(value).__name__, "items": [_encode(item, arrays) for item in value]}
+    type_name, fields = _type_and_fields(value)
+    return {"type": type_name, "fields": {name: _encode(field, arrays) for name, field in fields.items()}}
+
+
+def _as_saved_array(value: Any) -> np.ndarray:
+    """Return an array of numbers in a type that both the .npy format and JAX have, or raise if it cannot be saved."""
+    if np.ma.is_masked(value):
+        raise TypeError("Cannot save an array with masked entries. Save its values and its mask as two arrays.")
+    array = np.asarray(value)
+    if array.dtype.itemsize > 8 and array.dtype.kind == "f":
+        raise TypeError(f"Cannot save an array of {array.dtype}, which JAX lacks. Convert it to float64.")
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    if jax.dtypes.issubdtype(array.dtype, np.floating) and array.dtype.kind != "f":
+        array = array.astype(np.float32)  # The .npy format has no bfloat16.
+    if array.dtype.kind not in "biuf":
+        raise _cannot_save(value)
+    return array
+
+
+def _type_and_fields(value: Any) -> tuple[str, dict[str, Any]]:
+    """Return the type of node for a dict or one of our objects, and the values to save by their names in the file."""
+    if type(value) is dict and all(isinstance(key, str) for key in value):
+        return "dict", value
+    if type(value) is Posterior:
+        observed = low_rank_rows_of(value)
+        if observed is not None:
+            return "ThinPosterior", _low_rank_posterior_fields(value, observed)
+    if type(value) is Process and np.ndim(value.ok) == 0:  # A batch of processes, from vmap, cannot be saved.
+        return "Process", _process_fields(value)
+    if type(value) not in FIELDS:
+        raise _cannot_save(value)
+    # A Model has a basis or a kernel, and lacks the other attribute.
+    fields = {name.lstrip("_"): getattr(value, name) for name in FIELDS[type(value)] if hasattr(value, name)}
+    if isinstance(value, BASES_WITH_CODE):
+        fields |= {"fn": without_code(value.fn), "params": without_code(value.params)}
+    return NAME_OF_CLASS[type(value)], fields
+
+
+def _low_rank_posterior_fields(posterior: Posterior, observed: LowRankRows) -> dict[str, Any]:
+    """Return the fields of a posterior that holds its few labelled rows in place of a factor, without their padding."""
+    return {
+        "model": posterior.model,
+        "mean": posterior.mean,
+        "ok": posterior.ok,
+        "alpha": observed.alpha,
+        "rows": np.asarray(observed.rows)[: observed.used],
+    }
+
+
+def _process_fields(process: Process) -> dict[str, Any]:
+    """Return the fields of a process: its observations without their padding, and not its factor."""
+    fields: dict[str, Any] = {"model": process.model, "ok": process.ok}
+    for name, array in zip(OBSERVATION_FIELDS, process._observed, strict=True):
+        fields[name] = np.asarray(array)[: process._n_rows]
+    fields["trend"] = None if process._trend is None else tuple(process._trend)
+    return fields
+
+
+def _cannot_save(value: object) -> TypeError:
+    """Return the error for a value that the format has no node for."""
+    if isinstance(value, basis.Basis):
+        return TypeError(
+            f"Cannot save a {type(value).__name__} basis, since saved files hold no code. Use basis.Function, whose "
+            "function can be passed back to load."
+        )
+    if isinstance(value, kernels.Kernel):
+        return TypeError(
+            f"Cannot save a {type(value).__name__} kernel, since saved files hold no code. Save its parameters and the "
+            "labelled rows, or put the code in a basis.Function inside kernels.Composed or kernels.Features."
+        )
+    return TypeError(f"Cannot save this {type(value).__name__}. Expected a model, a posterior, a fit, or numbers.")
