@@ -1,5 +1,9 @@
-"""Bases: callables from inputs (n, d) to features (n, m). None adds a hidden intercept."""
+"""A basis, or feature map, is a callable φ from inputs (n, d) to features (n, m). None adds a hidden intercept.
 
+A `Model` of a basis is the Bayesian linear regression y = φ(x)·w + noise.
+"""
+
+from ._additive import Fourier, Wavelet
 from ._compose import Bent, Columns, Concat, Encoded, Filled, Rescaled, Transformed
 from ._core import Basis, Constant, Identity
 from ._factored import Factored
@@ -9,7 +13,6 @@ from ._matern import Matern, SparseMatern
 from ._nystrom import Nystrom
 from ._polynomial import Legendre, Mixture, Polynomial
 from ._radial import RBF, RandomFourier, place_centers
-from ._waves import Fourier, Wavelet
 
 __all__ = [
     "RBF", "Basis", "Bent", "Columns", "Concat", "Constant", "Encoded", "Factored", "Filled", "Fourier", "Function",

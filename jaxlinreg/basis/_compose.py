@@ -1,4 +1,4 @@
-"""Bases made from other bases: side by side, or on inputs that are changed first."""
+"""Bases that are made from other bases, by putting them side by side or by transforming their inputs first."""
 
 from collections.abc import Iterable
 
@@ -13,13 +13,15 @@ from .._runtime.types import ArrayLike, Numbers
 from .._runtime.usercode import call_user_code
 from ..tables import Schema
 from ._core import Basis, features_of, prepare_basis
-from ._factored import Factored, wrapped
+from ._factored import Factored, wrap_keeping_factored
 from ._function import BasisLike, as_basis
 
 
 @pytree
 class Concat(Composite, Basis):
-    """The features of several bases side by side. A Model may give each of them its own α.
+    """The features of several bases side by side: φ(x) = [φ₁(x), φ₂(x), …].
+
+    A `Model` may give each of the bases its own prior precision α.
 
     Args:
         bases: the parts. Each sees all the inputs.
@@ -38,10 +40,11 @@ class Concat(Composite, Basis):
         return jnp.concatenate([features_of(basis, x, working_dtype(x)) for basis in self.bases], axis=1)
 
     def prepare(self, dtype: np.dtype) -> Basis:
-        *others, last = (prepare_basis(basis, dtype) for basis in self.bases)
+        *earlier, last = (prepare_basis(basis, dtype) for basis in self.bases)
         if not isinstance(last, Factored):
-            return replace(self, bases=(*others, last))
-        plain = tuple(basis for basis in (*others, last.plain) if basis is not None)
+            return replace(self, bases=(*earlier, last))
+        # Selection looks for a `Factored` only on the outside, so the earlier bases join its plain features.
+        plain = tuple(basis for basis in (*earlier, last.plain) if basis is not None)
         return replace(last, plain=replace(self, bases=plain) if plain else None)
 
     def prior_groups(self) -> tuple[Basis, ...]:
@@ -52,7 +55,10 @@ class Concat(Composite, Basis):
 
 
 class Transformed(Basis):
-    """φ(x) = basis(transform(x)). A subclass sets the attribute `basis`, and writes `transform`."""
+    """A basis of transformed inputs: φ(x) = basis(transform(x)).
+
+    A subclass sets the attribute `basis`, and writes `transform`.
+    """
 
     basis: Basis
 
@@ -64,7 +70,7 @@ class Transformed(Basis):
         return features_of(self.basis, call_user_code(type(self).transform, self, x), x.dtype)
 
     def prepare(self, dtype: np.dtype) -> Basis:
-        return wrapped(prepare_basis(self.basis, dtype), lambda inner: replace(self, basis=inner))
+        return wrap_keeping_factored(prepare_basis(self.basis, dtype), lambda inner: replace(self, basis=inner))
 
     def prior_groups(self) -> tuple[Basis, ...]:
         return tuple(replace(self, basis=group) for group in self.basis.prior_groups())
@@ -72,7 +78,7 @@ class Transformed(Basis):
 
 @pytree
 class Chained(Composite, Basis):
-    """φ(x) = basis(first(x))."""
+    """One basis applied to the features of another: φ(x) = basis(first(x))."""
 
     basis: Basis
     first: Basis
@@ -91,7 +97,7 @@ class Chained(Composite, Basis):
 
 @pytree
 class Rescaled(Transformed):
-    """φ(x) = basis((x − shift) / scale).
+    """A basis of shifted and scaled inputs, such as standardised ones: φ(x) = basis((x − shift) / scale).
 
     Args:
         basis: the basis of the rescaled inputs.
@@ -117,17 +123,21 @@ class Rescaled(Transformed):
 
     @property
     def n_inputs(self) -> int | None:
-        return next((len(vector) for vector in (self.shift, self.scale) if vector.ndim), self.basis.n_inputs)
+        for parameter in (self.shift, self.scale):
+            if parameter.ndim:
+                return len(parameter)
+        return self.basis.n_inputs
 
 
 @pytree
 class Bent(Transformed):
-    """A basis of inputs that are bent along a logarithm, which spreads out skewed values such as concentrations.
+    """A basis of inputs that are warped along a logarithm, which spreads out skewed values such as concentrations.
 
-    Each range from low to low + span is mapped onto itself, and the curve goes on straight outside it.
+    With u = (x − low) / span and b = bend, this input warping takes x to low + span · log(1 + (eᵇ − 1)u) / b. So each
+    range from low to low + span is mapped onto itself. Outside that range the curve goes on along its tangent.
 
     Args:
-        basis: the basis of the bent inputs.
+        basis: the basis of the warped inputs.
         low: where each input's range starts, (d,).
         span: each range's length, (d,).
         bend: the logarithm of the slope at the low end over that at the high end, (d,). 0 changes nothing.
@@ -148,7 +158,7 @@ class Bent(Transformed):
         )
 
     def transform(self, x: Array) -> Array:
-        return warp_inputs(x, *(part.astype(x.dtype) for part in (self.low, self.span, self.bend)))
+        return warp_inputs(x, self.low.astype(x.dtype), self.span.astype(x.dtype), self.bend.astype(x.dtype))
 
     @property
     def n_inputs(self) -> int:
@@ -156,23 +166,24 @@ class Bent(Transformed):
 
 
 def warp_inputs(x: Numbers, low: Numbers, span: Numbers, bend: Numbers) -> Numbers:
-    """Apply `Bent`'s curve, in the array library of x."""
+    """Apply the warp that `Bent` describes to inputs (n, d). It computes in NumPy or in JAX, whichever x is from."""
     xp = x.__array_namespace__()
     share = (x - low) / span
     inside = share.clip(0, 1)
     outside = share - inside
     # The curve is 0 / 0 at a bend of 0. Near there, its Taylor series gives both the value and the derivative.
-    is_slight = xp.abs(bend) < xp.finfo(bend.dtype).eps ** 0.5
+    is_near_zero = xp.abs(bend) < xp.finfo(bend.dtype).eps ** 0.5
     series = x + span * bend * (inside * (1 - inside) / 2 + outside * (0.5 - inside))
-    strength = xp.where(is_slight, 1, bend)
-    rise = xp.expm1(strength)
-    curve = xp.log1p(inside * rise) + outside * rise / (1 + inside * rise)
-    return xp.where(is_slight, series, low + span * curve / strength)
+    safe_bend = xp.where(is_near_zero, 1, bend)
+    gain = xp.expm1(safe_bend)
+    # The first term is the logarithm within the range, and the second is its tangent beyond either end.
+    curve = xp.log1p(inside * gain) + outside * gain / (1 + inside * gain)
+    return xp.where(is_near_zero, series, low + span * curve / safe_bend)
 
 
 @pytree
 class Columns(Transformed):
-    """φ(x) = basis(x[:, positions]).
+    """A basis of some of the input columns, its active dimensions: φ(x) = basis(x[:, positions]).
 
     Args:
         basis: the basis of those columns.
@@ -183,7 +194,7 @@ class Columns(Transformed):
     positions: tuple[int, ...] = static()
 
     def __init__(self, basis: BasisLike, positions: Iterable[int]) -> None:
-        assign(self, basis=as_basis(basis), positions=tuple(as_count(each, "a position") for each in positions))
+        assign(self, basis=as_basis(basis), positions=tuple(as_count(column, "a position") for column in positions))
 
     def transform(self, x: Array) -> Array:
         if max(self.positions, default=-1) >= x.shape[1]:
@@ -193,11 +204,13 @@ class Columns(Transformed):
 
 @pytree
 class Filled(Transformed):
-    """A basis of inputs that may be missing. Each NaN is replaced, and indicators of some gaps follow the inputs.
+    """A basis of inputs that may be missing, by imputation with missing-value indicators.
+
+    φ(x) = basis([x with each NaN replaced by its column's value, isnan(x[:, flagged])]).
 
     Args:
         basis: the basis of the d filled inputs and the indicators.
-        values: what stands in for each input, (d,).
+        values: what stands in for each input where it is missing, (d,).
         flagged: the positions of the inputs that get an indicator, which is 1 where they are missing.
 
     >>> jlr.basis.Filled(jlr.basis.Identity(), [5.0, 7.0], [1])([[1.0, float("nan")]]).tolist()
@@ -214,7 +227,7 @@ class Filled(Transformed):
             self,
             basis=as_basis(basis),
             values=as_parameter(values, "values", ndim=(1,)),
-            flagged=tuple(as_count(each, "a position") for each in flagged),
+            flagged=tuple(as_count(column, "a position") for column in flagged),
         )
 
     def transform(self, x: Array) -> Array:
@@ -222,7 +235,10 @@ class Filled(Transformed):
 
 
 def fill_missing(x: Numbers, values: Numbers, flagged: Iterable[int]) -> Numbers:
-    """`Filled`'s inputs, in the array library of x."""
+    """Replace each NaN by its column's value, and append an indicator of NaN for each `flagged` column.
+
+    It computes in NumPy or in JAX, whichever x is from.
+    """
     xp = x.__array_namespace__()
     is_missing = xp.isnan(x)
     return xp.concat([xp.where(is_missing, values, x), is_missing[:, np.array(flagged, np.int32)]], axis=1)
@@ -230,7 +246,9 @@ def fill_missing(x: Numbers, values: Numbers, flagged: Iterable[int]) -> Numbers
 
 @pytree
 class Encoded(Transformed):
-    """A basis that reads tables through a schema. The inner basis sees numbers and codes.
+    """A basis that reads tables, such as data frames: φ(table) = basis(schema.encode(table)).
+
+    The inner basis sees a number for each numeric column, and a level's code for each categorical one.
 
     Args:
         basis: the basis of the encoded inputs.
@@ -246,6 +264,7 @@ class Encoded(Transformed):
         assign(self, basis=as_basis(basis), schema=schema)
 
     def transform(self, x: Array) -> Array:
+        # The table was encoded when it was read, through `input_schema`.
         if x.shape[1] != self.n_inputs:
             raise ValueError(f"Expected {self.n_inputs} columns, as were fitted; got shape {x.shape}.")
         return x

@@ -1,4 +1,8 @@
-"""What every basis shares, the two that need nothing more, and how the library calls any of them."""
+"""The base class of all bases, the two simplest bases, and the functions through which the library calls any basis.
+
+A basis may be a user's code, so the library does not call its methods directly. It calls `prepare_basis` once, and then
+`features_of` or `features` on each chunk of rows. Those check the result, and note any value that the code captures.
+"""
 
 from typing import ClassVar
 
@@ -13,24 +17,25 @@ from .._runtime.pytree import pytree
 from .._runtime.types import Table
 from .._runtime.usercode import call_user_code, is_library_code
 
-# The factor of this many features is 2 GB in float64, and a fit holds several matrices of that size.
+# The Cholesky factor of this many features is 2 GB in float64, and a fit holds several matrices of that size.
 MAX_FEATURES = 16_384
 
 
-def check_feature_count(count: int, what: str) -> None:
+def check_feature_count(count: int, subject: str) -> None:
+    """Raise if a basis would have too many features. `subject` names the basis at the start of the message."""
     if count > MAX_FEATURES:
         raise ValueError(
-            f"{what} has {count:,} features; the limit is {MAX_FEATURES:,}. "
+            f"{subject} has {count:,} features; the limit is {MAX_FEATURES:,}. "
             "Use a smaller basis, fewer inputs, or basis.RandomFourier."
         )
 
 
 class Basis(Component):
-    """A map from inputs to features. A subclass writes `features`.
+    """A feature map φ, from inputs to the features of a linear model. A subclass writes `features`.
 
     Every subclass is a pytree, whose attributes that are floats or arrays are its parameters. Three class attributes
-    name some of them for `tune`: the `positive` move in log space, the `tuned` are trained by default, and the
-    `widths` are lengths, which start from the best of several multiples and come under `width_spread`.
+    name some of them for `tune`. Those in `positive` move in log space, and those in `tuned` are trained by default.
+    Those in `widths` are length scales, which start from the best of several multiples and come under `width_spread`.
 
     >>> class Wave(jlr.basis.Basis):
     ...     positive = tuned = ("period",)
@@ -42,7 +47,8 @@ class Basis(Component):
     [[0.5], [1.5]]
     """
 
-    # Whether it has features that labels never update, whose variance counts as each labelled row's noise.
+    # This is true of a sparse approximation (FITC): labels never update the weights of some of its features, and the
+    # variance of those counts as noise at each labelled row.
     _leaves_variance_out: ClassVar[bool] = False
 
     def features(self, x: Array) -> Array:
@@ -50,18 +56,18 @@ class Basis(Component):
         raise NotImplementedError(f"{type(self).__name__} must define features(x).")
 
     def prepare(self, dtype: np.dtype) -> "Basis":
-        """A basis with the same features, in which the work that every chunk of this dtype needs is already done."""
+        """Return a basis with the same features, which has done the work that all chunks of this dtype share."""
         return self
 
     def prior_groups(self) -> tuple["Basis", ...]:
-        """Bases whose features, side by side, are this one's. A Model may give each its own α."""
+        """Return bases whose features, side by side, are this one's. Each may have its own prior precision α."""
         return (self,)
 
     def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
         return features_of(prepare_basis(self, dtype), x, dtype)
 
     def __call__(self, x: Table) -> Array:
-        """The features, (n, m), of inputs (n, d) or (n,)."""
+        """Return the features, (n, m), of inputs (n, d) or (n,)."""
         inputs = read_inputs(self, x, "x")
         dtype = working_dtype(inputs)
         return features_of(prepare_basis(self, dtype), inputs, dtype)
@@ -69,7 +75,7 @@ class Basis(Component):
 
 @pytree
 class Identity(Basis):
-    """φ(x) = x, for inputs that are already features."""
+    """The basis φ(x) = x, for inputs that are already features."""
 
     def features(self, x: Array) -> Array:
         return x
@@ -77,7 +83,7 @@ class Identity(Basis):
 
 @pytree
 class Constant(Basis):
-    """φ(x) = 1, the intercept."""
+    """The basis φ(x) = 1, whose one weight is the intercept."""
 
     takes_any_shape = True
 
@@ -86,19 +92,20 @@ class Constant(Basis):
 
 
 def is_identity(basis: Basis) -> bool:
-    """Whether a pool's rows are their own features, so that nothing need be computed or kept."""
+    """Say whether rows are their own features, so that none need be computed or kept. A subclass does not count."""
     return type(basis) is Identity
 
 
 def prepare_basis(basis: Basis, dtype: np.dtype) -> Basis:
-    # What we prepare stands in for our own features, and not for a subclass's.
+    """Return `basis.prepare(dtype)`, unless that would bypass the `features` of a user's subclass."""
+    # A built-in `prepare` returns a basis that computes the built-in features, and knows nothing of an override.
     if is_library_code(type(basis).prepare) and not is_library_code(type(basis).features):
         return basis
     return call_user_code(type(basis).prepare, basis, dtype=dtype)
 
 
 def features_of(basis: Basis, x: Array, dtype: np.dtype) -> Array:
-    """The features of inputs as they are stored."""
+    """Return the features of x in `dtype`, (n, m), and check their shape. x may have any type that it is stored in."""
     phi = jnp.asarray(call_user_code(type(basis).features, basis, basis.cast_inputs(x, dtype)))
     if phi.ndim != 2 or len(phi) != len(x) or phi.shape[1] == 0 or jnp.iscomplexobj(phi):
         raise ValueError(
@@ -109,29 +116,37 @@ def features_of(basis: Basis, x: Array, dtype: np.dtype) -> Array:
 
 
 def features(basis: Basis, x: Array, dtype: np.dtype) -> Array:
-    """One chunk's features. A row with a NaN or an infinity gets features that are not finite, whatever the basis."""
+    """Return the features of x, (n, m), and make sure that those of a bad row are not finite.
+
+    A row is bad if it holds an infinity, or a NaN that the basis does not take for a missing value. A basis could hide
+    that, as one that ignores a column does, and callers find bad rows by their features.
+    """
     phi = features_of(basis, x, dtype)
-    return phi if is_identity(basis) else phi + nan_at_bad_rows(basis, x, dtype)[:, None]
+    if is_identity(basis):
+        return phi
+    return phi + nan_at_bad_rows(basis, x, dtype)[:, None]
 
 
 def count_features(basis: Basis, x: Array | np.ndarray | jax.ShapeDtypeStruct, dtype: np.dtype) -> int:
-    """The number of features of inputs like x, found without computing any."""
+    """Return the number of features for inputs like x, without computing any. Raise if there are too many."""
     row = jax.ShapeDtypeStruct((1, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
-    if not contains(basis, _is_users_code):
-        count = _remembered_features.eval_shape(basis, row, dtype).shape[1]
+    if contains(basis, _runs_user_code):
+        # A user's code is traced afresh, since the values that it captures may have changed.
+        count = jax.eval_shape(lambda row: _prepare_and_evaluate(basis, row, dtype), row).shape[1]
     else:
-        count = jax.eval_shape(lambda row: _features_at_once(basis, row, dtype), row).shape[1]
+        count = _prepare_and_evaluate_jitted.eval_shape(basis, row, dtype).shape[1]
     check_feature_count(count, "The basis")
     return count
 
 
-def _features_at_once(basis: Basis, x: Array, dtype: np.dtype) -> Array:
+def _prepare_and_evaluate(basis: Basis, x: Array, dtype: np.dtype) -> Array:
     return features_of(prepare_basis(basis, dtype), x, dtype)
 
 
-# Counting is frequent, and jit remembers a trace. Users' code is traced afresh, since what it captures may change.
-_remembered_features = jax.jit(_features_at_once, static_argnums=2)
+# This is never run. Features are counted often, and jit remembers the trace that gives their shape.
+_prepare_and_evaluate_jitted = jax.jit(_prepare_and_evaluate, static_argnums=2)
 
 
-def _is_users_code(basis: Component) -> bool:
-    return not type(basis).__module__.startswith("jaxlinreg.") or hasattr(basis, "fn")
+def _runs_user_code(component: Component) -> bool:
+    """Say whether the component is of a user's class, or holds a user's function as `Function` and `Gradient` do."""
+    return not type(component).__module__.startswith("jaxlinreg.") or hasattr(component, "fn")

@@ -1,4 +1,14 @@
-"""The form of a kernel basis whose triangular matrix can be multiplied into whatever comes next."""
+"""Nyström features, held as two factors so that selection can skip their costliest product.
+
+Take a kernel k and c centres (inducing points) whose kernel matrix is RᵀR. The *kernel columns* of a row x are
+k(x, centres). Whitening them gives its *Nyström features*, k(x, centres) R⁻¹ (Williams and Seeger, 2001). Their squared
+norm falls short of k(x, x) by the *residual variance*, which is about zero at a centre and grows away from the centres.
+A few random Fourier features, which `Factored` calls its `waves`, are scaled at each row to make that variance up.
+
+Whitening costs O(c²) a row. But a pass over a pool only needs features @ matrix, so R⁻¹ can be multiplied into that
+matrix once, and the pass can use the unwhitened features. See "Constant matrices are multiplied first" in
+docs/methods.md.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,29 +23,41 @@ from .._runtime.pytree import pytree, replace, static
 from ._core import Basis, features_of
 
 
-class Pieces(NamedTuple):
-    """What the three bases of a Factored give for some rows."""
+class FeatureBlocks(NamedTuple):
+    """The values of the three bases of a `Factored` at n rows, before any whitening or scaling.
+
+    Attributes:
+        plain: the ordinary features, (n, p). Without a `plain` basis, p is 0.
+        kernel_columns: k(x, centres), (n, c).
+        fourier: the random Fourier features, (n, n_waves), with unit norm in each row.
+    """
 
     plain: Array
-    kernel: Array
-    waves: Array
+    kernel_columns: Array
+    fourier: Array
 
 
 @pytree
 class Factored(Basis):
-    """φ(x) = [plain(x), kernel(x) · root, height · waves(x)], where height² = 1 − slack − ‖kernel(x) · root‖².
+    """Nyström features, with the kernel's columns and the triangular matrix that whitens them kept apart.
 
-    Return one from `prepare`, and selection folds `root` into whatever multiplies the features next.
+    φ(x) = [plain(x), kernel(x) · root, s(x) · waves(x)], where s(x)² = 1 + extra(x) − slack − ‖kernel(x) · root‖² is
+    the residual variance: the prior variance that the Nyström features, kernel(x) · root, leave out.
+
+    Return one from `prepare`, and selection multiplies `root` into whatever multiplies the features next. That spares
+    it one product for each row.
 
     Args:
-        plain: any features that come first, or None.
-        kernel: a kernel with k(x, x) = 1, at c centres.
-        root: upper triangular, (c, c), with ‖kernel(x) · root‖ ≤ 1.
-        waves: features of unit length.
+        plain: a basis of any features that come first, or None.
+        kernel: a basis that gives k(x, centres), at c centres (inducing points), for a kernel with k(x, x) = 1.
+        root: upper triangular, (c, c), with ‖kernel(x) · root‖ ≤ 1. It is the inverse of the Cholesky factor of the
+            centres' kernel matrix.
+        waves: a basis whose features have unit norm at each row, such as normalised random Fourier features.
         n_waves: how many features `waves` has.
-        slack: the variance that the waves need not carry.
-        learns_waves: whether labels update the waves' weights. If not, the waves count as each labelled row's noise.
-        extra: one feature, which is a variance that is added to height², or None.
+        slack: a small part of the residual variance that `waves` need not carry.
+        learns_waves: whether labels update the weights of `waves`. If not, the residual variance counts as noise at
+            each labelled row, as in the FITC approximation.
+        extra: a basis of one feature, which is added to the residual variance, or None.
     """
 
     plain: Basis | None
@@ -48,50 +70,60 @@ class Factored(Basis):
     extra: Basis | None = None
 
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
-        return (self.plain or self.kernel).cast_inputs(x, dtype)
+        first_basis = self.kernel if self.plain is None else self.plain
+        return first_basis.cast_inputs(x, dtype)
 
     def features(self, x: Array) -> Array:
-        plain, kernel, waves = pieces_of(self, x)
-        whitened = times_upper(kernel, self.root)
-        height = _height(self, x, squared_norms(whitened))
-        return jnp.concatenate([plain, whitened, height[:, None] * waves], axis=1)
+        plain, kernel_columns, fourier = pieces_of(self, x)
+        nystrom = times_upper(kernel_columns, self.root)
+        residual_stds = _residual_stds(self, x, squared_norms(nystrom))
+        return jnp.concatenate([plain, nystrom, residual_stds[:, None] * fourier], axis=1)
 
 
-def pieces_of(basis: Factored, x: Array) -> Pieces:
+def pieces_of(basis: Factored, x: Array) -> FeatureBlocks:
+    """Evaluate the three bases of a `Factored` at the rows x, in the dtype of its `root`."""
     dtype = working_dtype(basis.root)
     plain = jnp.zeros((len(x), 0), dtype) if basis.plain is None else features_of(basis.plain, x, dtype)
-    return Pieces(plain, features_of(basis.kernel, x, dtype), features_of(basis.waves, x, dtype))
+    return FeatureBlocks(plain, features_of(basis.kernel, x, dtype), features_of(basis.waves, x, dtype))
 
 
-def _height(basis: Factored, x: Array, explained: Array) -> Array:
-    extra = 0 if basis.extra is None else features_of(basis.extra, x, explained.dtype)[:, 0]
-    # Below the floor it is all rounding, and the square root would have a wild derivative.
-    return jnp.sqrt(jnp.maximum(1 + extra - basis.slack - explained, jnp.finfo(explained.dtype).eps))
+def _residual_stds(basis: Factored, x: Array, explained_variance: Array) -> Array:
+    """Return the square root of each row's residual variance, (n,), given its Nyström features' squared norm."""
+    extra = 0 if basis.extra is None else features_of(basis.extra, x, explained_variance.dtype)[:, 0]
+    residual_variance = 1 + extra - basis.slack - explained_variance
+    # Below this floor the variance is all rounding, and its square root would have a huge derivative.
+    return jnp.sqrt(jnp.maximum(residual_variance, jnp.finfo(explained_variance.dtype).eps))
 
 
 def heights_at(basis: Factored, x: Array) -> Array:
-    return _height(basis, x, norms_times_upper(pieces_of(basis, x).kernel, basis.root))
+    """Return the square root of each row's residual variance, (n,). It costs O(c²) a row, so pools keep the result."""
+    return _residual_stds(basis, x, norms_times_upper(pieces_of(basis, x).kernel_columns, basis.root))
 
 
-def unmixed_features(basis: Factored, x: Array, heights: Array) -> Array:
-    """The features before `root`, which cost O(c) a row."""
-    plain, kernel, waves = pieces_of(basis, x)
-    return jnp.concatenate([plain, kernel, heights[:, None] * waves], axis=1)
+def unmixed_features(basis: Factored, x: Array, residual_stds: Array) -> Array:
+    """Return the features with the kernel columns left unwhitened, (n, m), which cost only O(c) a row.
+
+    `residual_stds` is what `heights_at` gave for these rows.
+    """
+    plain, kernel_columns, fourier = pieces_of(basis, x)
+    return jnp.concatenate([plain, kernel_columns, residual_stds[:, None] * fourier], axis=1)
 
 
-def kernel_columns(basis: Factored, m: int) -> slice:
-    """Where the kernel's features are among all m."""
-    return slice(m - basis.n_waves - len(basis.root), m - basis.n_waves)
+def folded(basis: Factored, matrix: Array) -> Array:
+    """Multiply `root` into the rows of a matrix, (m, k), that meet the Nyström features.
+
+    The unwhitened features times the result equal the true features times `matrix`.
+    """
+    stop = len(matrix) - basis.n_waves
+    nystrom_rows = slice(stop - len(basis.root), stop)
+    return matrix.at[nystrom_rows].set(dot(basis.root, matrix[nystrom_rows]))
 
 
-def folded(basis: Factored, columns: Array) -> Array:
-    """What the unmixed features must multiply to give features @ columns."""
-    own = kernel_columns(basis, len(columns))
-    return columns.at[own].set(dot(basis.root, columns[own]))
+def wrap_keeping_factored(basis: Basis, wrap: Callable[[Basis], Basis]) -> Basis:
+    """Return a basis with the features of wrap(basis), where `wrap` only transforms a basis's inputs.
 
-
-def wrapped(basis: Basis, wrap: Callable[[Basis], Basis]) -> Basis:
-    """wrap(basis), for a wrapper of the inputs. A Factored stays outermost, where selection finds it."""
+    Selection looks for a `Factored` only on the outside, so for one of those each inner basis is wrapped instead.
+    """
     if not isinstance(basis, Factored):
         return wrap(basis)
     plain = None if basis.plain is None else wrap(basis.plain)

@@ -1,4 +1,4 @@
-"""Bases made from a user's function, such as a network."""
+"""Bases made from a user's function, such as a neural network: its outputs, or a sketch of its gradients."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -15,80 +15,105 @@ from .._runtime.usercode import as_traceable, call_traceable
 from ._core import Basis, check_feature_count
 
 BasisLike: TypeAlias = Basis | Callable[[Array], Array]
-# Entries of the Jacobian that exist at a time.
+# `Gradient` differentiates as many rows at a time as fit in this many entries of the Jacobian.
 _JACOBIAN_ENTRIES = 2**22
 
 
-class _Form(NamedTuple):
-    """How a function is called: on integers or floats, and on a batch or on one row at a time."""
+class _CallStyle(NamedTuple):
+    """A way to call a user's function.
 
-    tokens: bool
+    Attributes:
+        keeps_integers: whether integer inputs are passed as they are, as tokens must be, and not as floats.
+        row_by_row: whether the function takes a single row, as Equinox modules do, and is mapped over the rows.
+    """
+
+    keeps_integers: bool
     row_by_row: bool
 
 
 class _UserFunction(Basis):
+    """The base of `Function` and `Gradient`, which holds a user's function and works out how to call it."""
+
     fn: Callable[..., Array]
     params: Any
     tokens: bool | None
     takes_any_shape = True
 
-    def _hold(self, fn: Callable[..., Array], params: Any, tokens: bool | None) -> None:
+    def _set_function(self, fn: Callable[..., Array], params: Any, tokens: bool | None) -> None:
+        """Check the function and its parameters, and store them in a form that JAX can trace."""
         if not callable(fn) or isinstance(fn, type):
             raise TypeError(f"Expected a basis such as basis.Polynomial(2), or a function of x; got {fn!r}.")
-        if _is_from(fn, "flax.linen") and params is not None:
+        if _is_from_package(fn, "flax.linen") and params is not None:
             fn = fn.apply  # type: ignore[attr-defined]
-        # New containers, and copies of NumPy's arrays. JAX's cannot change.
+        # The user may change their containers and NumPy arrays later, so those are copied. JAX's arrays cannot change.
         params = jax.tree.map(lambda leaf: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf, params)
         for leaf in jax.tree.leaves(params):
             if isinstance(leaf, np.ndarray | np.integer) and leaf.dtype.kind in "iu":
-                _require_no_wrap(leaf)
+                _check_integers_fit(leaf)
         assign(self, fn=as_traceable(fn), params=as_traceable(params), tokens=tokens)
 
-    def _called(self, params: Any, x: Array, form: _Form) -> Array:
-        def on(rows: Array) -> Array:
+    def _call(self, params: Any, x: Array, style: _CallStyle) -> Array:
+        """Return fn(params, x), or fn(x) if there are no parameters."""
+
+        def call(rows: Array) -> Array:
             return call_traceable(self.fn, rows) if params is None else call_traceable(self.fn, params, rows)
 
-        return jax.vmap(on)(x) if form.row_by_row else on(x)
+        return jax.vmap(call)(x) if style.row_by_row else call(x)
 
-    def _form(self, x: Array, dtype: np.dtype) -> _Form:
-        """The first form that the function accepts."""
-        integers = jnp.issubdtype(x.dtype, jnp.integer)
-        kinds = [False] if not integers else [False, True] if self.tokens is None else [self.tokens]
-        forms = [_Form(kind, by_row) for by_row in [False, True][: 1 + _is_from(self.fn, "equinox")] for kind in kinds]
+    def _call_style(self, x: Array, dtype: np.dtype) -> _CallStyle:
+        """Return the first style in which the function accepts inputs like x. Floats and whole batches come first."""
+        if not jnp.issubdtype(x.dtype, jnp.integer):
+            integer_options = [False]
+        elif self.tokens is None:
+            integer_options = [False, True]
+        else:
+            integer_options = [self.tokens]
+        row_options = [False, True] if _is_from_package(self.fn, "equinox") else [False]
+        styles = [_CallStyle(integers, by_row) for by_row in row_options for integers in integer_options]
+        if len(styles) > 1:
+            for style in styles:
+                if self._accepts(style, x, dtype):
+                    return style
+        # If no style works, calling the function in the first one shows the user its error.
+        return styles[0]
 
-        def works(form: _Form) -> bool:
-            # A number of rows that no other axis has, so that a function of one row cannot pass by luck.
-            rows = jax.ShapeDtypeStruct((max(x.shape[1:]) + 1, *x.shape[1:]), x.dtype if form.tokens else dtype)
-            try:
-                return jax.eval_shape(lambda rows: self._called(self.params, rows, form), rows).shape[0] == len(rows)
-            except Exception:  # if no form is the cure, the first one raises its error again
-                return False
-
-        return forms[0] if len(forms) == 1 else next(filter(works, forms), forms[0])
+    def _accepts(self, style: _CallStyle, x: Array, dtype: np.dtype) -> bool:
+        """Say whether the function can be traced in this style on inputs like x, and gives a result for each row."""
+        # No other axis has this length, so a function of one row cannot pass by luck.
+        n_rows = max(x.shape[1:]) + 1
+        rows = jax.ShapeDtypeStruct((n_rows, *x.shape[1:]), x.dtype if style.keeps_integers else dtype)
+        try:
+            return jax.eval_shape(lambda rows: self._call(self.params, rows, style), rows).shape[0] == n_rows
+        except Exception:  # A user's function may refuse its inputs with any kind of error.
+            return False
 
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
-        return x if self._form(x, dtype).tokens else x.astype(dtype)
+        return x if self._call_style(x, dtype).keeps_integers else x.astype(dtype)
 
     def declared(self, kind: str) -> list[str]:
-        """A basis among the parameters is the function's own business."""
+        """Return only the paths that this basis lists itself. A basis or kernel within `params` is not searched."""
         return list(getattr(self, kind))
 
 
-def _require_no_wrap(integers: np.ndarray | np.integer) -> None:
-    narrow = jax.dtypes.canonicalize_dtype(integers.dtype)
-    if not np.array_equal(integers.astype(narrow), integers):
+def _check_integers_fit(integers: np.ndarray | np.integer) -> None:
+    """Raise if these integers would wrap around in the type that JAX gives them, which may have only 32 bits."""
+    jax_dtype = jax.dtypes.canonicalize_dtype(integers.dtype)
+    if not np.array_equal(integers.astype(jax_dtype), integers):
         raise ValueError(
-            f"The parameters hold integers that would wrap around in {narrow}. To keep them, {USE_FLOAT64}."
+            f"The parameters hold integers that would wrap around in {jax_dtype}. To keep them, {USE_FLOAT64}."
         )
 
 
-def _is_from(fn: object, package: str) -> bool:
+def _is_from_package(fn: object, package: str) -> bool:
+    """Say whether the class of fn, or a base of it, is defined in this package, without importing the package."""
     return any(cls.__module__.startswith(package) for cls in type(fn).__mro__)
 
 
 @pytree
 class Function(_UserFunction):
-    """φ(x) = fn(x), or fn(params, x): a network's last layer, for example.
+    """The features that any function gives: φ(x) = fn(x), or fn(params, x).
+
+    With a network's last hidden layer as `fn`, the model is a Bayesian last layer, or neural linear model.
 
     Reuse one `fn`: a new function object, or a new value captured by it, means a new compilation.
 
@@ -109,32 +134,35 @@ class Function(_UserFunction):
     def __init__(
         self, fn: Callable[..., Array], params: Any = None, *, positive: Sequence[str] = (), tokens: bool | None = None
     ) -> None:
-        self._hold(fn, params, tokens)
-        names = [positive] if isinstance(positive, str) else positive
-        assign(self, positive=tuple(f"params.{name}".rstrip(".") for name in names))
+        self._set_function(fn, params, tokens)
+        paths = [positive] if isinstance(positive, str) else positive
+        # An empty path names `params` itself.
+        assign(self, positive=tuple(f"params.{path}".rstrip(".") for path in paths))
 
     def features(self, x: Array) -> Array:
         dtype = working_dtype(x)
-        return self._called(self.params, self.cast_inputs(x, dtype), self._form(x, dtype))
+        return self._call(self.params, self.cast_inputs(x, dtype), self._call_style(x, dtype))
 
 
 @pytree
 class Gradient(_UserFunction):
-    """A sketch of ∂fn(params, x)/∂params, whose inner products approach the network's tangent kernel.
+    """A sketch of a network's gradient, whose inner products approach its empirical neural tangent kernel.
 
-    Each parameter's derivative is added, with a random sign, to one random feature. An inner product's error is
-    about ‖g‖‖g′‖/√n_features. Gradients are taken for a few rows at a time.
+    φ(x) = S g(x), where g(x) = ∂fn(params, x)/∂params. S is a count sketch: it adds each parameter's derivative, with a
+    random sign, to one random feature. The error of φ(x)·φ(x′) is about ‖g(x)‖‖g(x′)‖/√n_features. Gradients are taken
+    for a few rows at a time.
 
     Args:
         fn: fn(params, x) gives one number for each row, (n,) or (n, 1).
         params: any pytree, or a module. The gradient is taken in its floating arrays.
         key: a JAX random key, which fixes the sketch.
         n_features: the sketch's length.
-        tokens: as for `Function`.
+        tokens: whether integer inputs are passed as they are, as for `Function`.
     """
 
     fn: Callable[..., Array]
     params: Any
+    #: An integer seed that is drawn from the user's key. Unlike a key, it can be saved as a plain array.
     key: Array
     n_features: int = static()
     tokens: bool | None = static()
@@ -143,33 +171,40 @@ class Gradient(_UserFunction):
         self, fn: Callable[..., Array], params: Any, key: Array, n_features: int = 512, *, tokens: bool | None = None
     ) -> None:
         check_feature_count(as_count(n_features, "n_features", 1), "This Gradient basis")
-        self._hold(fn, params, tokens)
+        self._set_function(fn, params, tokens)
         if not any(map(_is_floating, jax.tree.leaves(self.params))):
             raise ValueError("Expected params with at least one floating array to take the gradient in; got none.")
         assign(self, key=jax.random.bits(as_key(key), dtype=jnp.uint32), n_features=n_features)
 
     def features(self, x: Array) -> Array:
         dtype = working_dtype(x)
-        form = self._form(x, dtype)
-        leaves, layout = jax.tree.flatten(self.params)
-        free = {i: jnp.asarray(leaf) for i, leaf in enumerate(leaves) if _is_floating(leaf)}
+        style = self._call_style(x, dtype)
+        leaves, structure = jax.tree.flatten(self.params)
+        floating_leaves = {i: jnp.asarray(leaf) for i, leaf in enumerate(leaves) if _is_floating(leaf)}
+        n_parameters = sum(leaf.size for leaf in floating_leaves.values())
+        buckets = self._signed_buckets(n_parameters)
 
-        def output(free: dict[int, Array], row: Array) -> Array:
-            value = self._called(
-                jax.tree.unflatten(layout, [free.get(i, leaf) for i, leaf in enumerate(leaves)]), row[None], form
-            )
+        def output(floating_leaves: dict[int, Array], row: Array) -> Array:
+            params = jax.tree.unflatten(structure, [floating_leaves.get(i, leaf) for i, leaf in enumerate(leaves)])
+            value = self._call(params, row[None], style)
             if value.size != 1:
                 raise ValueError(f"Expected fn to give one number for each row; one row gave shape {value.shape}.")
             return value.reshape(())
 
         def sketch(row: Array) -> Array:
-            gradient = jnp.concatenate([part.astype(dtype).ravel() for part in jax.grad(output)(free, row).values()])
-            return jax.ops.segment_sum(jnp.where(slots < 0, -gradient, gradient), jnp.abs(slots) - 1, self.n_features)
+            gradient_by_leaf = jax.grad(output)(floating_leaves, row)
+            gradient = jnp.concatenate([leaf.astype(dtype).ravel() for leaf in gradient_by_leaf.values()])
+            signed_gradient = jnp.where(buckets < 0, -gradient, gradient)
+            return jax.ops.segment_sum(signed_gradient, jnp.abs(buckets) - 1, self.n_features)
 
-        size = sum(leaf.size for leaf in free.values())
-        slots = jax.random.randint(jax.random.key(self.key), (size,), -self.n_features, self.n_features, jnp.int32)
-        slots += slots >= 0
-        return lax.map(sketch, self.cast_inputs(x, dtype), batch_size=max(1, _JACOBIAN_ENTRIES // size))
+        return lax.map(sketch, self.cast_inputs(x, dtype), batch_size=max(1, _JACOBIAN_ENTRIES // n_parameters))
+
+    def _signed_buckets(self, n_parameters: int) -> Array:
+        """Draw the count sketch. A parameter's ±j means that it goes to feature j, counted from 1, with that sign."""
+        draws = jax.random.randint(
+            jax.random.key(self.key), (n_parameters,), -self.n_features, self.n_features, jnp.int32
+        )
+        return draws + (draws >= 0)  # This skips zero, which has no sign.
 
 
 def _is_floating(leaf: Any) -> bool:
@@ -177,4 +212,5 @@ def _is_floating(leaf: Any) -> bool:
 
 
 def as_basis(basis: BasisLike) -> Basis:
+    """Return a basis as it is, or wrap a plain function of x in `Function`."""
     return basis if isinstance(basis, Basis) else Function(basis)

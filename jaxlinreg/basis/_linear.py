@@ -1,4 +1,7 @@
-"""A line in numbers and categories."""
+"""The basis of a linear model in numeric and categorical inputs.
+
+A categorical column holds *codes*, which are numbers that each stand for one level and have no order.
+"""
 
 from collections.abc import Mapping
 
@@ -15,21 +18,27 @@ from ._core import Basis, check_feature_count
 
 @pytree
 class Linear(Basis):
-    """Each number over its width, and then an indicator for each level of each category, less that level's share.
+    """The numeric inputs, and then a centred one-hot encoding of the categorical ones. There is no intercept.
 
-    A category has one more indicator, last, for any code that is not listed. Indicators are over their column's width.
+    The features come in three groups, and each is divided by the width of its input column j:
+
+    1. xⱼ, for each numeric column;
+    2. [xⱼ = code] − share, for each listed code of each category, where [·] is 1 if true and 0 if not;
+    3. [xⱼ is none of the listed codes], for each category.
 
     Args:
-        width: a scalar or one per input, (d,).
-        levels: for each category's position, its codes. With no codes, a category is left out.
-        shares: for each category's position, how common each code is. By default they are equally common.
+        width: the length scale: a scalar or one per input, (d,).
+        levels: a mapping from each category's position to its codes. A category with no codes is left out.
+        shares: a mapping from each category's position to how common each code is. By default they are equally common.
 
     >>> jlr.basis.Linear(1.0, {1: [7, 8]})([[3.0, 8], [4.0, 9]]).tolist()
     [[3.0, -0.5, 0.5, 0.0], [4.0, -0.5, -0.5, 1.0]]
     """
 
     width: Array
+    #: The codes of all the categories, end to end.
     codes: Array
+    #: The share of each of those codes.
     shares: Array
     #: Each category's position and its number of codes.
     categories: tuple[tuple[int, int], ...] = static()
@@ -41,36 +50,42 @@ class Linear(Basis):
         levels: Mapping[int, ArrayLike] | None = None,
         shares: Mapping[int, ArrayLike] | None = None,
     ) -> None:
-        codes = {int(column): host_array(own, "levels") for column, own in sorted((levels or {}).items())}
+        if not levels:
+            levels = {}
+        codes_by_column = {int(column): host_array(codes, "levels") for column, codes in sorted(levels.items())}
         if shares is None:
-            shares = {column: np.ones(len(own)) / max(len(own), 1) for column, own in codes.items()}
-        if any(np.shape(shares.get(column, ())) != own.shape for column, own in codes.items()):
+            shares = {column: np.ones(len(codes)) / max(len(codes), 1) for column, codes in codes_by_column.items()}
+        if any(np.shape(shares.get(column, ())) != codes.shape for column, codes in codes_by_column.items()):
             raise ValueError("Expected one share for each code of each category.")
-        check_feature_count(sum(len(own) + 1 for own in codes.values()), "A line in these levels")
+        check_feature_count(sum(len(codes) + 1 for codes in codes_by_column.values()), "A line in these levels")
+        ordered_shares = (shares[column] for column in codes_by_column)
+        # The empty lists let `concatenate` work where there are no categories.
         assign(
             self,
             width=as_parameter(width, "width", ndim=(0, 1), must_be="positive"),
-            codes=as_parameter(np.concatenate([[], *codes.values()]), "levels", ndim=(1,)),
-            shares=as_parameter(np.concatenate([[], *(shares[column] for column in codes)]), "shares", ndim=(1,)),
-            categories=tuple((column, len(own)) for column, own in codes.items()),
+            codes=as_parameter(np.concatenate([[], *codes_by_column.values()]), "levels", ndim=(1,)),
+            shares=as_parameter(np.concatenate([[], *ordered_shares]), "shares", ndim=(1,)),
+            categories=tuple((column, len(codes)) for column, codes in codes_by_column.items()),
         )
 
     def features(self, x: Array) -> Array:
         width = one_or_each(self.width, x.shape[1], "width", "input", x.dtype)
         if not self.categories:
             return x / width
-        columns, counts = np.array(self.categories, np.int32).T
-        if columns.max() >= x.shape[1]:
-            raise ValueError(f"This basis has a category in column {columns.max()}; got inputs of shape {x.shape}.")
-        numeric = np.setdiff1d(np.arange(x.shape[1], dtype=np.int32), columns)
-        owners = np.repeat(columns, counts)
-        listed = columns[counts > 0]
-        hits = same_code(x[:, owners], self.codes).astype(x.dtype)
-        unlisted = 1 - dot(hits, jnp.asarray(owners[:, None] == listed, x.dtype))
-        parts = jnp.concatenate([x[:, numeric], hits - self.shares.astype(x.dtype), unlisted], axis=1)
-        return parts / width[np.concatenate([numeric, owners, listed])]
+        categorical, n_codes = np.array(self.categories, np.int32).T
+        if categorical.max() >= x.shape[1]:
+            raise ValueError(f"This basis has a category in column {categorical.max()}; got inputs of shape {x.shape}.")
+        numeric = np.setdiff1d(np.arange(x.shape[1], dtype=np.int32), categorical)
+        column_of_code = np.repeat(categorical, n_codes)
+        columns_with_codes = categorical[n_codes > 0]
+
+        one_hot = same_code(x[:, column_of_code], self.codes).astype(x.dtype)
+        # The product sums each category's indicators, which are all zero for a code that is not listed.
+        is_unlisted = 1 - dot(one_hot, jnp.asarray(column_of_code[:, None] == columns_with_codes, x.dtype))
+        unscaled = jnp.concatenate([x[:, numeric], one_hot - self.shares.astype(x.dtype), is_unlisted], axis=1)
+        return unscaled / width[np.concatenate([numeric, column_of_code, columns_with_codes])]
 
 
 def same_code(a: Array, b: Array) -> Array:
-    """Codes are compared in float32, so that 0.1 is one level in either precision."""
+    """Mark where two arrays hold the same code. They are compared in float32, so 0.1 is one level in any precision."""
     return a.astype(jnp.float32) == b.astype(jnp.float32)

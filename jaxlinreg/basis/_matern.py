@@ -1,8 +1,12 @@
 """Features of the Matérn 5/2 kernel whose prior variance is 1 everywhere.
 
-Nyström's features, k(x, centres) R⁻¹ with RᵀR = k(centres, centres) + δI, give the kernel's mean wherever the centres
-include the labelled rows (Williams and Seeger, 2001). Away from the centres they leave variance out. A few waves carry
-it: they are scaled, row by row, to the length that is missing, so they vanish at the centres.
+Take some centres (inducing points), and a small *nugget* δ, or jitter. The Nyström features are k(x, centres) R⁻¹,
+with RᵀR = k(centres, centres) + δI. They give the Gaussian process's mean wherever the centres include the labelled
+rows (Williams and Seeger, 2001). Away from the centres their squared norm falls short of 1, by the *residual variance*.
+A few random Fourier features carry it: they are scaled, row by row, to the norm that is missing, so they all but vanish
+at the centres. `Factored` joins the two sets of features.
+
+Phases are measured in cycles, so that a sinusoid of the phase t is sin(2πt).
 """
 
 import functools
@@ -20,27 +24,33 @@ from .._runtime.types import ArrayLike
 from ._core import Basis, check_feature_count
 from ._factored import Factored
 from ._linear import same_code
-from ._nystrom import inverse_root, matern, rounding_of
+from ._nystrom import default_nugget, matern, whitening_matrix
 from ._radial import HasWidth, scaled_distances
 
-# Up to this many categories, each is a term of one fused sum.
+# Up to this many categorical columns, each is a separate term of the distance, and the compiler fuses their sum.
 _FEW_CATEGORIES = 16
+# This share of the residual variance at the centres is put down to rounding, and is left out of the features.
+_SLACK_SHARE = 0.8
 
 
 @pytree
 class Matern(HasWidth):
-    """Nyström's features of the Matérn 5/2 kernel, and then waves that carry the variance which those leave out.
+    """Nyström features of the Matérn 5/2 kernel, and then random Fourier features for the variance they leave out.
 
-    A number adds (difference / width)² to the squared distance. A category adds 2 / width² where the codes differ,
-    so categories interact, at a cost that does not depend on their levels. There are c + 2w features.
+    The kernel is k = (1 + √5 r + 5r²/3) exp(−√5 r). A number adds (difference / width)² to r². A category adds
+    2 / width² where the codes differ, so categories interact, at a cost that does not depend on their levels.
+
+    There are c + 2w features. The first c are k(x, centers) R⁻¹, where RᵀR = k(centers, centers) + δI. The others are
+    a sine and a cosine, both approximate, for each frequency. They are scaled at each row so that ‖φ(x)‖² is about 1.
 
     Args:
-        centers: (c, d), or (c,) for scalar inputs.
-        width: a scalar or one per input, (d,).
-        frequencies: of w waves, in turns per width, (d, w). Normal draws over about π times the centres' spacing.
+        centers: the inducing points, (c, d), or (c,) for scalar inputs.
+        width: the length scale: a scalar or one per input, (d,).
+        frequencies: those of the random Fourier features, in cycles per width, (d, w). Use standard normal draws,
+            divided by about π times the spacing of the centres.
         categorical: the positions of the columns that hold codes.
-        nugget: δ, which is added to the diagonal of the centres' kernel matrix, so that centres may repeat. By
-            default it is c + 8 times the machine epsilon of `centers`, the size of that matrix's own rounding.
+        nugget: the jitter δ, which lets centres repeat. By default it is c + 8 times the machine epsilon of `centers`,
+            the size of the rounding in their kernel matrix.
     """
 
     centers: Array
@@ -58,37 +68,39 @@ class Matern(HasWidth):
         categorical: Iterable[int] = (),
         nugget: float | None = None,
     ) -> None:
-        rows = as_inputs(as_parameter(centers, "centers", ndim=(1, 2)), "centers")
-        waves = as_parameter(frequencies, "frequencies", ndim=(2,))
-        codes = tuple(sorted({as_count(column, "a position in categorical") for column in categorical}))
-        d = rows.shape[1]
-        if len(waves) != d or waves.shape[1] == 0:
-            raise ValueError(f"Expected frequencies of shape ({d}, w) with w >= 1; got {waves.shape}.")
-        if codes and codes[-1] >= d:
-            raise ValueError(f"Expected positions below {d} in categorical; got {codes[-1]}.")
+        centers = as_inputs(as_parameter(centers, "centers", ndim=(1, 2)), "centers")
+        frequencies = as_parameter(frequencies, "frequencies", ndim=(2,))
+        categorical = tuple(sorted({as_count(column, "a position in categorical") for column in categorical}))
+        n_centers, d = centers.shape
+        n_frequencies = frequencies.shape[1]
+        if len(frequencies) != d or n_frequencies == 0:
+            raise ValueError(f"Expected frequencies of shape ({d}, w) with w >= 1; got {frequencies.shape}.")
+        if categorical and categorical[-1] >= d:
+            raise ValueError(f"Expected positions below {d} in categorical; got {categorical[-1]}.")
         if nugget is not None and not 0 <= nugget < 1:
             raise ValueError(f"Expected a nugget from 0 to below 1; got {nugget}.")
-        check_feature_count(as_count(len(rows), "the number of centers", 1) + 2 * waves.shape[1], "This Matern basis")
+        check_feature_count(as_count(n_centers, "the number of centers", 1) + 2 * n_frequencies, "This Matern basis")
         assign(
             self,
-            centers=rows,
+            centers=centers,
             width=as_parameter(width, "width", ndim=(0, 1), must_be="positive"),
-            frequencies=waves,
-            categorical=codes,
-            nugget=rounding_of(len(rows), working_dtype(rows)) if nugget is None else float(nugget),
+            frequencies=frequencies,
+            categorical=categorical,
+            nugget=default_nugget(n_centers, working_dtype(centers)) if nugget is None else float(nugget),
         )
 
     def kernel(self, x: Array) -> Array:
-        """k(x, centers), (n, c), for floating inputs (n, d)."""
-        return _kernel(x, self.centers, self.width, self.categorical)
+        """Return k(x, centers), (n, c), for floating inputs (n, d)."""
+        return _matern_columns(x, self.centers, self.width, self.categorical)
 
     def features(self, x: Array) -> Array:
+        # The class is named because a subclass's `prepare` may return a basis that calls this method again.
         return Matern.prepare(self, x.dtype).features(x)
 
     def prepare(self, dtype: np.dtype) -> Basis:
         # A model that was made in float64 needs a larger nugget to be factored in float32.
-        nugget = max(self.nugget, rounding_of(len(self.centers), dtype))
-        return _factored(self, inverse_root(self.kernel(self.centers.astype(dtype)), nugget), nugget)
+        nugget = max(self.nugget, default_nugget(len(self.centers), dtype))
+        return _as_factored(self, whitening_matrix(self.kernel(self.centers.astype(dtype)), nugget), nugget)
 
     @property
     def n_inputs(self) -> int:
@@ -97,19 +109,21 @@ class Matern(HasWidth):
 
 @pytree
 class SparseMatern(Matern):
-    """`Matern`, for labelled rows that need not be centres.
+    """The features of `Matern` as a sparse Gaussian process, for labelled rows that need not be centres.
 
-    What the centres leave out at a labelled row counts as that row's own noise (Snelson and Ghahramani, 2006), so no
-    number of labels can use up the waves, and intervals stay honest. The nugget may be far smaller than `Matern`'s.
+    The variance that the centres leave out at a labelled row x, 1 − ‖k(x, centers) R⁻¹‖², is added to that row's noise.
+    This is the FITC approximation (Snelson and Ghahramani, 2006). Labels never update the weights of the random Fourier
+    features, so no number of labels can explain that variance away, and intervals stay honest. The nugget may be far
+    smaller than `Matern`'s.
 
     Args:
-        centers: as for `Matern`.
-        width: as for `Matern`.
-        frequencies: as for `Matern`.
-        categorical: as for `Matern`.
-        nugget: δ. One that is below √c times the machine epsilon is replaced by `Matern`'s default.
-        flag_variances: for each input, (d,), more variance that is a row's own where that input is above zero. It is
-            for inputs that flag a missing value.
+        centers: the inducing points, as for `Matern`.
+        width: the length scale, as for `Matern`.
+        frequencies: those of the random Fourier features, as for `Matern`.
+        categorical: the positions of the columns that hold codes.
+        nugget: the jitter δ. One that is below √c times the machine epsilon is replaced by `Matern`'s default.
+        flag_variances: one variance for each input, (d,), which is added to what the centres leave out at a row where
+            that input is above zero. It is for inputs that flag a missing value.
     """
 
     flag_variances: Array | None
@@ -135,15 +149,18 @@ class SparseMatern(Matern):
         return SparseMatern.prepare(self, x.dtype).features(x)
 
     def prepare(self, dtype: np.dtype) -> Basis:
-        count = len(self.centers)
-        nugget = self.nugget if self.nugget >= count**0.5 * jnp.finfo(dtype).eps else rounding_of(count, dtype)
-        factor = kernel_factor(self.kernel(self.centers.astype(dtype)), nugget)
+        n_centers = len(self.centers)
+        least_nugget = n_centers**0.5 * jnp.finfo(dtype).eps
+        nugget = self.nugget if self.nugget >= least_nugget else default_nugget(n_centers, dtype)
+        factor = _accurate_cholesky(self.kernel(self.centers.astype(dtype)), nugget)
         extra = None if self.flag_variances is None else _FlaggedVariance(self.flag_variances)
-        return replace(_factored(self, invert_factor(factor), nugget), learns_waves=False, extra=extra)
+        return replace(_as_factored(self, invert_factor(factor), nugget), learns_waves=False, extra=extra)
 
 
 @pytree
 class _FlaggedVariance(Basis):
+    """A basis whose one feature is `flagged_variance`, to be the `extra` of a `Factored`."""
+
     variances: Array
 
     def features(self, x: Array) -> Array:
@@ -151,100 +168,129 @@ class _FlaggedVariance(Basis):
 
 
 def flagged_variance(x: Array, variances: Array) -> Array:
-    """For each row, the sum of the variances of its inputs that are above zero."""
+    """Return for each row, (n,), the sum of the `variances`, (d,), of its inputs that are above zero."""
     return jnp.where(x > 0, one_or_each(variances, x.shape[1], "flag_variances", "input", x.dtype), 0).sum(1)
 
 
-def kernel_factor(matrix: Array, nugget: float | Array) -> Array:
-    """The factor of a kernel matrix plus δI.
+def _accurate_cholesky(kernel_matrix: Array, nugget: float | Array) -> Array:
+    """Return the upper-triangular R with RᵀR = kernel_matrix + δI, for a kernel with k(x, x) = 1.
 
     With long widths every entry is nearly 1, and LAPACK's running sums would lose the small terms that follow the
-    first. So the first step is taken apart.
+    first. So the first step of the factorisation is made here, and LAPACK gets the Schur complement that it leaves.
     """
-    is_diagonal = jnp.eye(len(matrix), dtype=bool)
-    shifted = jnp.where(is_diagonal, 1 + nugget, matrix)
-    first = shifted[0] * lax.rsqrt(shifted[0, 0])
-    is_later = jnp.arange(len(matrix)) > 0
-    rest = jnp.where(is_later & is_later[:, None], shifted - jnp.outer(first, first), is_diagonal)
-    return cholesky(rest).at[0].set(first)
+    is_diagonal = jnp.eye(len(kernel_matrix), dtype=bool)
+    matrix = jnp.where(is_diagonal, 1 + nugget, kernel_matrix)
+    first_row = matrix[0] * lax.rsqrt(matrix[0, 0])
+    is_after_first = jnp.arange(len(matrix)) > 0
+    # The complement keeps the matrix's shape, with the identity's first row and column.
+    is_in_complement = is_after_first & is_after_first[:, None]
+    complement = jnp.where(is_in_complement, matrix - jnp.outer(first_row, first_row), is_diagonal)
+    return cholesky(complement).at[0].set(first_row)
 
 
-def _factored(basis: Matern, root: Array, nugget: float) -> Factored:
-    n_waves = 2 * basis.frequencies.shape[1]
-    return Factored(None, _KernelColumns(basis), root, _Waves(basis), n_waves, slack_of(root, nugget))
+def _as_factored(basis: Matern, root: Array, nugget: float) -> Factored:
+    """Return the basis as a `Factored`, given its whitening matrix `root` = R⁻¹ and the nugget that is in R."""
+    return Factored(
+        plain=None,
+        kernel=_MaternColumns(basis),
+        root=root,
+        waves=_MaternFourierFeatures(basis),
+        n_waves=2 * basis.frequencies.shape[1],
+        slack=slack_of(root, nugget),
+    )
 
 
 def slack_of(root: Array, nugget: float) -> Array:
-    """The nugget leaves this much variance out at an average centre. Most is rounding, which no wave need carry."""
-    return 0.8 * nugget * (1 - nugget * jnp.square(root).sum() / len(root))
+    """Return the `slack` of a `Factored`: the residual variance that its random Fourier features need not carry.
+
+    Because of the nugget δ, even the c centres have a residual variance, whose mean is δ(1 − δ‖root‖²/c) in the
+    Frobenius norm. The slack is most of that.
+    """
+    return _SLACK_SHARE * nugget * (1 - nugget * jnp.square(root).sum() / len(root))
 
 
-def squared_distances(x: Array, centers: Array, width: Array, categorical: tuple[int, ...]) -> Array:
-    """From each row to each centre, in widths, (n, c)."""
+def mixed_squared_distances(x: Array, centers: Array, width: Array, categorical: tuple[int, ...]) -> Array:
+    """Return the squared distance in widths from each row to each centre, (n, c), over numbers and categories.
+
+    A category adds 2 / width² where the codes differ, which is what its one-hot encoding would add.
+    """
     if not categorical:
         return scaled_distances(x, centers, width, "Matern")
     if x.shape[1] != centers.shape[1]:
         raise ValueError(f"This Matern takes {centers.shape[1]} inputs; got shape {x.shape}.")
     width = one_or_each(width, x.shape[1], "width", "input", x.dtype)
-    steps = 2 / jnp.square(width)
+    mismatch = 2 / jnp.square(width)
     if len(categorical) <= _FEW_CATEGORIES:
-        terms = [jnp.where(same_code(x[:, j, None], centers[:, j]), 0, steps[j]) for j in categorical]
+        terms = [jnp.where(same_code(x[:, j, None], centers[:, j]), 0, mismatch[j]) for j in categorical]
     else:
         columns = np.array(categorical)
-        terms = [jnp.where(same_code(x[:, None, columns], centers[:, columns]), 0, steps[columns]).sum(2)]
-    if len(numeric := np.setdiff1d(np.arange(x.shape[1]), categorical)):
+        terms = [jnp.where(same_code(x[:, None, columns], centers[:, columns]), 0, mismatch[columns]).sum(2)]
+    numeric = np.setdiff1d(np.arange(x.shape[1]), categorical)
+    if len(numeric):
         terms.append(scaled_distances(x[:, numeric], centers[:, numeric], width[numeric], "Matern"))
     return functools.reduce(jnp.add, terms)
 
 
 @functools.partial(jax.jit, static_argnums=3, inline=True)
-def _kernel(x: Array, centers: Array, width: Array, categorical: tuple[int, ...]) -> Array:
-    return matern(squared_distances(x, centers, width, categorical), 2.5)
+def _matern_columns(x: Array, centers: Array, width: Array, categorical: tuple[int, ...]) -> Array:
+    """Return k(x, centers), (n, c), for the Matérn 5/2 kernel."""
+    return matern(mixed_squared_distances(x, centers, width, categorical), 2.5)
 
 
 @pytree
-class _KernelColumns(Basis):
-    of: Matern
+class _MaternColumns(Basis):
+    """The kernel columns k(x, centres) of a `Matern` basis, before they are whitened."""
+
+    basis: Matern
 
     def features(self, x: Array) -> Array:
-        return self.of.kernel(x)
+        return self.basis.kernel(x)
 
 
 @pytree
-class _Waves(Basis):
-    """Two waves a quarter of a turn apart for each frequency, with unit length in all."""
+class _MaternFourierFeatures(Basis):
+    """The random Fourier features of a `Matern` basis, with unit norm at each row."""
 
-    of: Matern
+    basis: Matern
 
     def features(self, x: Array) -> Array:
-        width = one_or_each(self.of.width, x.shape[1], "width", "input", x.dtype)
-        rates = self.of.frequencies.astype(x.dtype) / width[:, None]
-        is_code = np.isin(np.arange(x.shape[1]), self.of.categorical)
-        turns = dot(jnp.where(is_code, 0, x), rates)
-        if is_code.any():
-            turns += (_scattered(x[:, is_code], rates.shape[1]) * rates[is_code]).sum(1)
-        return unit_waves(turns)
+        width = one_or_each(self.basis.width, x.shape[1], "width", "input", x.dtype)
+        frequencies = self.basis.frequencies.astype(x.dtype) / width[:, None]
+        is_categorical = np.isin(np.arange(x.shape[1]), self.basis.categorical)
+        phases = dot(jnp.where(is_categorical, 0, x), frequencies)
+        if is_categorical.any():
+            # Codes have no order, so each stands for a pseudo-random number, which differs between frequencies.
+            coordinates = _hash_codes(x[:, is_categorical], frequencies.shape[1])
+            phases += (coordinates * frequencies[is_categorical]).sum(1)
+        return unit_waves(phases)
 
 
-def _scattered(codes: Array, count: int) -> Array:
-    """For each code, `count` numbers of unit variance that depend on it as if by chance: (n, columns, count)."""
-    # Adding zero would not survive the compiler, and −0 must hash as 0 does.
-    plain = jnp.where(codes == 0, 0, lax.stop_gradient(codes)).astype(jnp.float32)
-    bits = lax.bitcast_convert_type(plain, jnp.uint32)[..., None]
-    odd = np.random.RandomState(0).randint(2**32, size=(2, codes.shape[1], count), dtype=np.uint32) | np.uint32(1)
-    mixed = (bits ^ (bits >> 16) ^ odd[1]) * odd[0]
-    mixed = (mixed ^ (mixed >> 15)) * odd[1]
-    return ((mixed >> 8).astype(codes.dtype) / 2**24 - 0.5) * 12**0.5
+def _hash_codes(codes: Array, count: int) -> Array:
+    """Hash each of the codes, (n, columns), to `count` uniform numbers of mean 0 and variance 1: (n, columns, count).
+
+    The hash takes the bits of a code as a float32, and mixes them in two rounds of a shift, an xor and a product.
+    """
+    # −0 must hash as 0 does. Adding zero would see to that, but the compiler would remove the addition.
+    canonical = jnp.where(codes == 0, 0, lax.stop_gradient(codes)).astype(jnp.float32)
+    bits = lax.bitcast_convert_type(canonical, jnp.uint32)[..., None]
+    random_words = np.random.RandomState(0).randint(2**32, size=(2, codes.shape[1], count), dtype=np.uint32)
+    odd_words = random_words | np.uint32(1)
+    hashed = (bits ^ (bits >> 16) ^ odd_words[1]) * odd_words[0]
+    hashed = (hashed ^ (hashed >> 15)) * odd_words[1]
+    # Float32 holds the top 24 bits exactly. A uniform number on [0, 1) has a variance of 1/12.
+    uniform = (hashed >> 8).astype(codes.dtype) / 2**24
+    return (uniform - 0.5) * 12**0.5
 
 
-def unit_waves(turns: Array) -> Array:
-    first = _wave(turns)
-    second = _wave(turns + 0.25)
-    scale = lax.rsqrt((first * first + second * second) * turns.shape[1])
-    return jnp.concatenate([scale * first, scale * second], axis=1)
+def unit_waves(phases: Array) -> Array:
+    """Return the approximate sines and then cosines of phases (n, w) in cycles, as (n, 2w) with rows of unit norm."""
+    sines = _approximate_sine(phases)
+    cosines = _approximate_sine(phases + 0.25)
+    scale = lax.rsqrt((sines * sines + cosines * cosines) * phases.shape[1])
+    return jnp.concatenate([scale * sines, scale * cosines], axis=1)
 
 
-def _wave(turns: Array) -> Array:
-    """Parabolas in the shape of a sine, which on a CPU would cost as much as all the other features."""
-    phase = turns - jnp.round(turns)
-    return 8 * phase * (1 - 2 * jnp.abs(phase))
+def _approximate_sine(phases: Array) -> Array:
+    """Approximate sin(2π phases) by parabolas. On a CPU, true sines would cost as much as all the other features."""
+    reduced = phases - jnp.round(phases)
+    return 8 * reduced * (1 - 2 * jnp.abs(reduced))

@@ -1,4 +1,15 @@
-"""Features that stand in for a Matérn or Gaussian kernel."""
+"""The Matérn family of kernels, and the Nyström features that approximate one (Williams and Seeger, 2001).
+
+With r the distance between two rows in widths (length scales), the kernels are these (Rasmussen and Williams,
+section 4.2.1):
+
+    ν = 1/2    exp(−r)
+    ν = 3/2    (1 + √3 r) exp(−√3 r)
+    ν = 5/2    (1 + √5 r + 5r²/3) exp(−√5 r)
+    ν = ∞      exp(−r²/2), which is the Gaussian or squared exponential kernel
+
+The *nugget* δ, or jitter, is added to the diagonal of the centres' kernel matrix so that it can always be factored.
+"""
 
 import functools
 import math
@@ -17,55 +28,65 @@ from ._radial import HasWidth, scaled_distances
 
 
 def as_smoothness(nu: float) -> float:
+    """Return ν as a float, or raise if it is not one of the four that `matern` knows."""
     if nu not in (0.5, 1.5, 2.5, math.inf):
         raise ValueError(f"Expected nu to be 0.5, 1.5, 2.5 or infinity; got {nu!r}.")
     return float(nu)
 
 
-def exp(x: Array) -> Array:
-    """A TPU's default is off by a hundred units of rounding, which a kernel's matrix would take for noise."""
+def _accurate_exp(x: Array) -> Array:
+    """Return exp(x). A TPU's default is off by a hundred units of rounding, which a kernel matrix takes for noise."""
     return lax.exp(x, accuracy=lax.AccuracyMode.HIGHEST)
 
 
-def _root(squares: Array) -> Array:
-    """The square root has no derivative at zero, where a squared distance's own is zero."""
-    return jnp.where(squares <= 0, 0, jnp.sqrt(jnp.where(squares <= 0, 1, squares)))
+def _safe_sqrt(squares: Array) -> Array:
+    """Return the square root, with a value and a derivative of zero wherever the argument is not positive."""
+    is_zero = squares <= 0
+    # The argument is replaced too, since an infinite derivative in the unused branch would still give NaN.
+    return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, squares)))
 
 
-def matern(squares: Array, nu: float) -> Array:
-    """The kernel at these squared distances."""
+def matern(squared_distances: Array, nu: float) -> Array:
+    """Return the Matérn kernel of smoothness ν, at squared distances r² that are measured in widths."""
     if nu == math.inf:
-        return exp(-squares / 2)
-    return exp(-_root(squares)) if nu == 0.5 else _smooth_matern(squares, nu)
+        return _accurate_exp(-squared_distances / 2)
+    if nu == 0.5:
+        return _accurate_exp(-_safe_sqrt(squared_distances))
+    return _differentiable_matern(squared_distances, nu)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _smooth_matern(squares: Array, nu: float) -> Array:
-    r = jnp.sqrt(2 * nu * jnp.maximum(squares, 0))
-    return (1 + r + r * r * (1 / 3) if nu > 2 else 1 + r) * exp(-r)
+def _differentiable_matern(squared_distances: Array, nu: float) -> Array:
+    """Return the kernel for ν = 3/2 or 5/2, as a polynomial in s = √(2ν) r times exp(−s)."""
+    s = jnp.sqrt(2 * nu * jnp.maximum(squared_distances, 0))
+    polynomial = 1 + s + s * s * (1 / 3) if nu == 2.5 else 1 + s
+    return polynomial * _accurate_exp(-s)
 
 
-@_smooth_matern.defjvp
-def _smooth_matern_jvp(nu: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # The slope in the squared distance is finite at zero, and gives the curvature at a centre.
-    r = _root(2 * nu * primals[0])
-    decay = exp(-r)
-    slope = -5 / 6 * (1 + r) * decay if nu > 2 else -3 / 2 * decay
-    return _smooth_matern(primals[0], nu), slope * tangents[0]
+@_differentiable_matern.defjvp
+def _differentiable_matern_jvp(nu: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Differentiate in r² directly. That slope is finite at zero, where the chain rule through r would give NaN."""
+    (squared_distances,), (tangent,) = primals, tangents
+    s = _safe_sqrt(2 * nu * squared_distances)
+    decay = _accurate_exp(-s)
+    slope = -5 / 6 * (1 + s) * decay if nu == 2.5 else -3 / 2 * decay
+    return _differentiable_matern(squared_distances, nu), slope * tangent
 
 
 @pytree
 class Nystrom(HasWidth):
-    """φ(x) = k(x, centers) R⁻¹, where RᵀR = k(centers, centers) + δI, so that φ(x)·φ(c) = k(x, c) at every centre c.
+    """Nyström features of a Matérn or Gaussian kernel k, at m centres (inducing points).
+
+    φ(x) = k(x, centers) R⁻¹, where RᵀR = k(centers, centers) + δI, so that φ(x)·φ(c) = k(x, c) at every centre c. The
+    jitter δ is m + 8 times the machine epsilon, the size of the kernel matrix's own rounding, so centres may repeat.
 
     If the centres include the labelled rows, the posterior's mean is the Gaussian process's. Its variance lacks
-    k(x, x) − ‖φ(x)‖², which is nearly all of it far from the centres; `Matern` puts that back. δ is m + 8
-    times the machine epsilon, the size of the kernel matrix's own rounding, so centres may repeat.
+    k(x, x) − ‖φ(x)‖², which is nearly all of it far from the centres. `Matern` puts that back.
 
     Args:
-        centers: (m, d), or (m,) for scalar inputs.
-        width: a scalar or one per input, (d,).
-        nu: the Matérn smoothness: 0.5, 1.5, 2.5, or infinity for the Gaussian kernel.
+        centers: the inducing points, (m, d), or (m,) for scalar inputs.
+        width: the length scale: a scalar or one per input, (d,).
+        nu: the Matérn smoothness: 0.5, 1.5, 2.5, or infinity for the Gaussian (squared exponential) kernel.
     """
 
     centers: Array
@@ -73,25 +94,26 @@ class Nystrom(HasWidth):
     nu: float = static()
 
     def __init__(self, centers: ArrayLike, width: ArrayLike, *, nu: float = 2.5) -> None:
-        rows = as_inputs(as_parameter(centers, "centers", ndim=(1, 2)), "centers")
-        check_feature_count(as_count(len(rows), "the number of centers", 1), "This Nystrom basis")
+        centers = as_inputs(as_parameter(centers, "centers", ndim=(1, 2)), "centers")
+        check_feature_count(as_count(len(centers), "the number of centers", 1), "This Nystrom basis")
         assign(
             self,
-            centers=rows,
+            centers=centers,
             width=as_parameter(width, "width", ndim=(0, 1), must_be="positive"),
             nu=as_smoothness(nu),
         )
 
     def kernel(self, x: Array) -> Array:
-        """k(x, centers), (n, m), for floating inputs (n, d)."""
+        """Return k(x, centers), (n, m), for floating inputs (n, d)."""
         return matern(scaled_distances(x, self.centers, self.width, "Nystrom"), self.nu)
 
     def features(self, x: Array) -> Array:
+        # The class is named because a subclass's `prepare` may return a basis that calls this method again.
         return Nystrom.prepare(self, x.dtype).features(x)
 
     def prepare(self, dtype: np.dtype) -> Basis:
-        matrix = self.kernel(self.centers.astype(dtype))
-        return _Whitened(self, inverse_root(matrix, rounding_of(len(matrix), dtype)))
+        kernel_matrix = self.kernel(self.centers.astype(dtype))
+        return _PreparedNystrom(self, whitening_matrix(kernel_matrix, default_nugget(len(kernel_matrix), dtype)))
 
     @property
     def n_inputs(self) -> int:
@@ -99,7 +121,9 @@ class Nystrom(HasWidth):
 
 
 @pytree
-class _Whitened(Basis):
+class _PreparedNystrom(Basis):
+    """A `Nystrom` basis whose whitening matrix, `root` = R⁻¹, has been computed."""
+
     basis: Nystrom
     root: Array
 
@@ -107,11 +131,12 @@ class _Whitened(Basis):
         return times_upper(self.basis.kernel(x), self.root)
 
 
-def rounding_of(n_centers: int, dtype: np.dtype) -> float:
-    """δ, the size of the rounding in a kernel matrix of this many centres."""
+def default_nugget(n_centers: int, dtype: np.dtype) -> float:
+    """Return a nugget δ that is as large as the rounding in the kernel matrix of this many centres."""
     return (n_centers + 8) * float(jnp.finfo(dtype).eps)
 
 
-def inverse_root(matrix: Array, nugget: float) -> Array:
-    """R⁻¹, where RᵀR is the centres' kernel matrix plus δI."""
-    return invert_factor(cholesky(jnp.where(jnp.eye(len(matrix), dtype=bool), 1 + nugget, matrix)))
+def whitening_matrix(kernel_matrix: Array, nugget: float) -> Array:
+    """Return the upper-triangular R⁻¹, where RᵀR = kernel_matrix + δI, for a kernel with k(x, x) = 1."""
+    is_diagonal = jnp.eye(len(kernel_matrix), dtype=bool)
+    return invert_factor(cholesky(jnp.where(is_diagonal, 1 + nugget, kernel_matrix)))

@@ -1,4 +1,8 @@
-"""Bases of the Gaussian kernel."""
+"""The two bases of the Gaussian (squared exponential) kernel: radial basis functions and random Fourier features.
+
+This module also chooses centres, and computes the squared distances in widths (length scales) that the Matérn bases and
+kernels use too.
+"""
 
 import functools
 from typing import ClassVar
@@ -15,61 +19,66 @@ from .._runtime.status import Fault, Status
 from .._runtime.types import ArrayLike
 from ._core import Basis, check_feature_count
 
-# Up to this many inputs, float32 distances come from exact differences.
+# Up to this many inputs, distances always come from differences, and never from a matrix product.
 _FEW_INPUTS = 16
 
 
-def _scaled_by_width(x: Array, width: Array, n_inputs: int, name: str) -> Array:
-    """1 / width for each input; NaN for a traced width that is not positive."""
+def _inverse_widths(x: Array, width: Array, n_inputs: int, class_name: str) -> Array:
+    """Return 1 / width for each input, (d,), after checking that x has `n_inputs` columns.
+
+    A traced width could not be checked when it was set, so one that is not positive gives NaN.
+    """
     if x.shape[1] != n_inputs:
-        raise ValueError(f"This {name} takes {n_inputs} inputs; got shape {x.shape}.")
+        raise ValueError(f"This {class_name} takes {n_inputs} inputs; got shape {x.shape}.")
     width = one_or_each(width, n_inputs, "width", "input", x.dtype)
     return jnp.where(width > 0, 1 / width, jnp.nan)
 
 
 @jax.custom_jvp
-def _distances(x: Array, centers: Array, weight: Array) -> Array:
-    """Σⱼ weightⱼ (xⱼ − cⱼ)² for each row and centre."""
-    has_few = x.shape[1] <= _FEW_INPUTS
-
-    def by_differences() -> Array:
-        if not has_few:
-            return (jnp.square(x[:, None, :] - centers) * weight).sum(-1)
-        terms = (weight[j] * jnp.square(x[:, j, None] - own) for j, own in enumerate(contiguous_columns(centers)))
+def _weighted_squared_distances(x: Array, centers: Array, weight: Array) -> Array:
+    """Return Σⱼ weightⱼ (xⱼ − cⱼ)² for each row x and each centre c, (n, m)."""
+    if x.shape[1] <= _FEW_INPUTS:
+        center_columns = contiguous_columns(centers)
+        terms = (weight[j] * jnp.square(x[:, j, None] - column) for j, column in enumerate(center_columns))
         return functools.reduce(jnp.add, terms)
 
-    if has_few:
-        return by_differences()
-    # A matrix product is much faster, but cancels when centres lie many widths from their middle.
-    rows, others = x - centers.mean(0), centers - centers.mean(0)
-    reach = (jnp.square(others) * weight).sum(1)
+    # With a and b measured from the centres' mean, ‖a − b‖² = ‖a‖² − 2a·b + ‖b‖² needs only a matrix product.
+    a, b = x - centers.mean(0), centers - centers.mean(0)
+    b_squared = (jnp.square(b) * weight).sum(1)
 
     def by_product() -> Array:
-        return (jnp.square(rows) * weight).sum(1)[:, None] - 2 * dot(rows * weight, others.T) + reach
+        return (jnp.square(a) * weight).sum(1)[:, None] - 2 * dot(a * weight, b.T) + b_squared
 
-    return lax.cond(reach.max() < epsilon(x) ** -(1 / 3), by_product, by_differences)
+    def by_differences() -> Array:
+        return (jnp.square(x[:, None, :] - centers) * weight).sum(-1)
+
+    # The product is much faster, but its terms cancel. It is used only if that loses under a third of the digits.
+    return lax.cond(b_squared.max() < epsilon(x) ** -(1 / 3), by_product, by_differences)
 
 
-@_distances.defjvp
-def _distances_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    # The expanded square makes the backward pass two thin matrix products, with no (n, m, d) array.
-    def expanded(x: Array, centers: Array, weight: Array) -> Array:
-        middle = lax.stop_gradient(centers.mean(0))
-        rows, others = x - middle, centers - middle
-        left = [-2 * rows, (jnp.square(rows) * weight).sum(1, keepdims=True), jnp.ones_like(rows[:, :1])]
-        right = [others * weight, jnp.ones_like(others[:, :1]), (jnp.square(others) * weight).sum(1, keepdims=True)]
+@_weighted_squared_distances.defjvp
+def _weighted_squared_distances_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """Differentiate −2a·b + ‖a‖² + ‖b‖², so that the backward pass is two thin products, with no (n, m, d) array."""
+
+    def as_one_product(x: Array, centers: Array, weight: Array) -> Array:
+        origin = lax.stop_gradient(centers.mean(0))
+        a, b = x - origin, centers - origin
+        left = [-2 * a, (jnp.square(a) * weight).sum(1, keepdims=True), jnp.ones_like(a[:, :1])]
+        right = [b * weight, jnp.ones_like(b[:, :1]), (jnp.square(b) * weight).sum(1, keepdims=True)]
         return dot(jnp.concatenate(left, axis=1), jnp.concatenate(right, axis=1).T)
 
-    return _distances(*primals), jax.jvp(expanded, primals, tangents)[1]
+    return _weighted_squared_distances(*primals), jax.jvp(as_one_product, primals, tangents)[1]
 
 
-def scaled_distances(x: Array, centers: Array, width: Array, name: str) -> Array:
-    """‖(x − c) / width‖² for each row and centre."""
-    weight = jnp.square(_scaled_by_width(x, width, centers.shape[1], name))
-    return _distances(x, centers.astype(x.dtype), weight)
+def scaled_distances(x: Array, centers: Array, width: Array, class_name: str) -> Array:
+    """Return ‖(x − c) / width‖² for each row x and each centre c, (n, m). `class_name` is for an error message."""
+    weight = jnp.square(_inverse_widths(x, width, centers.shape[1], class_name))
+    return _weighted_squared_distances(x, centers.astype(x.dtype), weight)
 
 
 class HasWidth(Basis):
+    """A basis with an attribute `width`, which is a length scale that `tune` trains by default."""
+
     positive: ClassVar[tuple[str, ...]] = ("width",)
     tuned: ClassVar[tuple[str, ...]] = ("width",)
     widths: ClassVar[tuple[str, ...]] = ("width",)
@@ -77,14 +86,14 @@ class HasWidth(Basis):
 
 @pytree
 class RBF(HasWidth):
-    """φⱼ(x) = exp(−½ ‖(x − cⱼ) / width‖²).
+    """Gaussian radial basis functions, one at each centre cⱼ: φⱼ(x) = exp(−½ ‖(x − cⱼ) / width‖²).
 
-    Far from every centre the features vanish, and so do the prediction and its latent variance: add a Polynomial
-    there with Concat.
+    Far from every centre the features vanish, and so do the prediction and its latent variance: add a `Polynomial`
+    there with `Concat`.
 
     Args:
-        centers: (m, d), or (m,) for scalar inputs.
-        width: a scalar or one per input, (d,).
+        centers: (m, d), or (m,) for scalar inputs. `place_centers` can choose them.
+        width: the length scale: a scalar or one per input, (d,).
     """
 
     centers: Array
@@ -105,15 +114,16 @@ class RBF(HasWidth):
 
 @pytree
 class RandomFourier(HasWidth):
-    """φⱼ(x) = √(2/m) cos(ωⱼ·x / width + bⱼ), with random ω and b.
+    """Random Fourier features of the Gaussian, or squared exponential, kernel (Rahimi and Recht, 2007).
 
-    φ(x)·φ(x′) approaches exp(−½ ‖(x − x′) / width‖²) as m grows, for all x.
+    φⱼ(x) = √(2/m) cos(ωⱼ·(x / width) + bⱼ), with standard normal frequencies ω and uniform phases b. As m grows,
+    φ(x)·φ(x′) approaches exp(−½ ‖(x − x′) / width‖²) for all x and x′.
 
     Args:
         key: a JAX random key, for ω and b.
         n_inputs: d, the number of inputs.
         n_features: m, the number of features.
-        width: a scalar or one per input, (d,).
+        width: the length scale: a scalar or one per input, (d,).
     """
 
     frequencies: Array
@@ -122,10 +132,10 @@ class RandomFourier(HasWidth):
 
     def __init__(self, key: Array, n_inputs: int, n_features: int, width: ArrayLike) -> None:
         check_feature_count(as_count(n_features, "n_features", 1), "This RandomFourier basis")
-        first, second = jax.random.split(as_key(key))
-        # Drawn in float32 so that a key gives the same basis in either precision.
-        frequencies = jax.random.normal(first, (as_count(n_inputs, "n_inputs", 1), n_features), jnp.float32)
-        phases = jax.random.uniform(second, (n_features,), jnp.float32, maxval=2 * jnp.pi)
+        frequency_key, phase_key = jax.random.split(as_key(key))
+        # The draws are in float32, so that a key gives the same basis in either precision.
+        frequencies = jax.random.normal(frequency_key, (as_count(n_inputs, "n_inputs", 1), n_features), jnp.float32)
+        phases = jax.random.uniform(phase_key, (n_features,), jnp.float32, maxval=2 * jnp.pi)
         assign(
             self,
             frequencies=frequencies.astype(default_float()),
@@ -134,7 +144,7 @@ class RandomFourier(HasWidth):
         )
 
     def features(self, x: Array) -> Array:
-        scaled = x * _scaled_by_width(x, self.width, len(self.frequencies), "RandomFourier")
+        scaled = x * _inverse_widths(x, self.width, len(self.frequencies), "RandomFourier")
         angles = dot(scaled, self.frequencies.astype(x.dtype)) + self.phases.astype(x.dtype)
         return (2 / len(self.phases)) ** 0.5 * jnp.cos(angles)
 
@@ -144,7 +154,7 @@ class RandomFourier(HasWidth):
 
 
 def place_centers(key: Array, x: ArrayLike, n: int) -> Array:
-    """Choose n rows of x as RBF centres, (n, d), by k-means++ seeding.
+    """Choose n rows of x as centres (inducing points), (n, d), by k-means++ seeding.
 
     Each is drawn with probability proportional to its squared distance from those before it, so the centres follow
     the data and still reach its edges. Distances are Euclidean: standardise x first. A row repeats only when x has
@@ -166,15 +176,19 @@ def place_centers(key: Array, x: ArrayLike, n: int) -> Array:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _place_centers(key: Array, x: Array, n: int) -> tuple[Array, Status]:
+    """Return the centres of `place_centers`, and a status that flags the first row of x that is not finite."""
     dtype = working_dtype(x)
 
-    def draw(nearest: Array, uniform: Array) -> tuple[Array, Array]:
-        odds = jnp.cumsum(jnp.where(jnp.isinf(nearest), 1, lax.stop_gradient(nearest)))
-        center = x[jnp.argmax((odds >= (1 - uniform) * odds[-1]) & (nearest > 0))].astype(dtype)
+    def draw_center(nearest: Array, uniform: Array) -> tuple[Array, Array]:
+        """Draw a row by inverse transform sampling. `nearest` is each row's squared distance to its nearest centre."""
+        # Before the first draw all distances are infinite, and all rows are equally likely.
+        cumulative = jnp.cumsum(jnp.where(jnp.isinf(nearest), 1, lax.stop_gradient(nearest)))
+        is_past_draw = cumulative >= (1 - uniform) * cumulative[-1]
+        center = x[jnp.argmax(is_past_draw & (nearest > 0))].astype(dtype)
         distances = map_rows(lambda rows: squared_norms(rows.astype(dtype) - center), x, row_size=x.shape[1])
         return jnp.minimum(nearest, distances), center
 
     uniforms = jax.random.uniform(key, (n,), jnp.float32).astype(dtype)
-    centers = lax.scan(draw, jnp.full(len(x), jnp.inf, dtype), uniforms)[1]
+    _, centers = lax.scan(draw_center, jnp.full(len(x), jnp.inf, dtype), uniforms)
     status = Status.clean(dtype).flag_row(first_flagged(~jnp.isfinite(x).all(1)), Fault.INPUT_ROW)
     return status.poison(centers), status

@@ -1,4 +1,7 @@
-"""Kernels: the covariance of a function's values at two inputs. They add and multiply, and go in a `Model`."""
+"""A kernel, or covariance function, gives the covariance k(a, b) of a function's values at two inputs.
+
+Kernels add and multiply. A `Model` of a kernel is a Gaussian process.
+"""
 
 from ._core import Features, Kernel, Product, Scaled, Sum
 from ._standard import Composed, Gaps, Matern, Periodic, Tanimoto

@@ -1,7 +1,9 @@
-"""The base of all kernels, their sums and products, and how the library calls any of them.
+"""The base class of all kernels (covariance functions), their sums and products, and how the library calls them.
 
-The library's own kernels work in two steps. They *embed* each row alone, and then compare embedded rows. So a labelled
-row is embedded once, however many chunks of a pool it meets.
+The built-in kernels work in two steps. They *embed* each row alone, for example by computing its features, and then
+compare embedded rows. So a labelled row is embedded once, however many chunks of a pool it meets. A user's kernel has
+only `covariance`, and its embedding is the row itself. `PreparedKernel` gives both kinds one interface, and the rest of
+the library calls kernels through it.
 """
 
 import functools
@@ -24,19 +26,24 @@ from ..basis import Basis, Constant
 from ..basis._core import features_of, prepare_basis
 from ..basis._function import BasisLike, as_basis
 
-#: A pytree of arrays that run over rows.
+#: Embedded rows are a pytree of arrays, whose first axes run over the rows.
 Embedded: TypeAlias = Any
 
 
-class Split(NamedTuple):
-    """A kernel as a sum: of some bases' inner products, each times a variance, and of what has no finite basis."""
+class KernelSplit(NamedTuple):
+    """A kernel written as k(a, b) = Σᵢ varianceᵢ φᵢ(a)·φᵢ(b) + rest(a, b).
+
+    Attributes:
+        terms: each finite basis φᵢ, with its variance.
+        rest: the part for which no finite basis is known, or None if there is none.
+    """
 
     terms: list[tuple[Basis, Array | float]]
     rest: "Kernel | None"
 
 
 class Kernel(Component):
-    """The covariance of a function's values at two inputs. A subclass writes `covariance`.
+    """A covariance function k(a, b), of a function's values at two inputs. A subclass writes `covariance`.
 
     Kernels add and multiply, with each other and with numbers. A number is a variance, which `tune` trains.
     Every subclass is a pytree, and names its parameters in `positive`, `tuned` and `widths` as a `Basis` does.
@@ -48,37 +55,41 @@ class Kernel(Component):
     [[2.0, 2.0], [2.0, 6.0]]
     """
 
-    # NumPy's numbers then leave a product to `__rmul__`.
+    # This makes NumPy's scalars and arrays leave `number * kernel` to `__rmul__`, and `number + kernel` to `__radd__`.
     __array_ufunc__ = None
 
     def covariance(self, a: Array, b: Array) -> Array:
-        """Of floating inputs (n, d) with others (m, d), as (n, m). It is called on chunks of rows."""
+        """Return k(a, b), (n, m), for floating inputs a, (n, d), and b, (m, d). It is called on chunks of rows."""
         raise NotImplementedError(f"{type(self).__name__} must define covariance(a, b).")
 
     def diagonal(self, a: Array) -> Array:
-        """Each row's variance, (n,). Any that it has beyond `covariance`'s is its own, and shared with no other row."""
+        """Return each row's variance, (n,).
+
+        An override may return more than the diagonal of `covariance`. The excess is independent between rows, as
+        white noise is.
+        """
         return jax.vmap(lambda row: self.covariance(row[None], row[None])[0, 0])(jnp.asarray(a))
 
     def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
-        ready = PreparedKernel.of(self, dtype)
-        return ready.between(ready.embed(x), ready.embed(anchors))
+        prepared = PreparedKernel.of(self, dtype)
+        return prepared.between(prepared.embed(x), prepared.embed(anchors))
 
     def __call__(self, a: Table, b: Table | None = None) -> Array:
-        """The covariance of two sets of inputs, (n, m), or of one set with itself."""
+        """Return the covariance between two sets of inputs, (n, m), or without b the kernel matrix of a, (n, n)."""
         inputs = [read_inputs(self, x, name) for name, x in (("a", a), ("b", b)) if x is not None]
-        ready = PreparedKernel.of(self, working_dtype(*inputs))
-        rows = list(map(ready.embed, inputs))
-        return ready.matrix(*rows) if b is None else ready.between(*rows)
+        prepared = PreparedKernel.of(self, working_dtype(*inputs))
+        embedded = [prepared.embed(x) for x in inputs]
+        return prepared.matrix(*embedded) if b is None else prepared.between(*embedded)
 
     def __add__(self, other: "Kernel | ArrayLike") -> "Kernel":
-        if isinstance(other, numbers.Integral) and other == 0:  # as Python's sum starts with
-            return self
-        return Sum(self, other if isinstance(other, Kernel) else Scaled(Features(Constant()), other))
-
-    def __radd__(self, other: ArrayLike) -> "Kernel":
         if isinstance(other, numbers.Integral) and other == 0:
             return self
-        return Sum(Scaled(Features(Constant()), other), self)
+        return Sum(self, other if isinstance(other, Kernel) else _constant_kernel(other))
+
+    def __radd__(self, other: ArrayLike) -> "Kernel":
+        if isinstance(other, numbers.Integral) and other == 0:  # Python's `sum` starts from 0.
+            return self
+        return Sum(_constant_kernel(other), self)
 
     def __mul__(self, other: "Kernel | ArrayLike") -> "Kernel":
         return Product(self, other) if isinstance(other, Kernel) else Scaled(self, other)
@@ -87,90 +98,117 @@ class Kernel(Component):
         return Scaled(self, other)
 
 
-class Staged(Kernel):
-    """One of the library's own. A user's subclass that writes `covariance` or `diagonal` is called through those."""
+def _constant_kernel(variance: ArrayLike) -> Kernel:
+    """Return k(a, b) = variance, which is the covariance of an unknown intercept."""
+    return Scaled(Features(Constant()), variance)
+
+
+class TwoStepKernel(Kernel):
+    """A built-in kernel, which embeds each row alone and then compares embedded rows.
+
+    If a user's subclass overrides `covariance` or `diagonal`, the library calls those in place of the two steps.
+    """
 
     def _embed(self, x: Array, dtype: np.dtype) -> Embedded:
+        """Do the work that depends on one row alone. By default there is none."""
         return x
 
     def _between(self, a: Embedded, b: Embedded, dtype: np.dtype) -> Array:
+        """Return the covariance between n embedded rows and m others, (n, m)."""
         raise NotImplementedError
 
     def _variances(self, a: Embedded, dtype: np.dtype) -> Array:
+        """Return the variance of each embedded row, (n,), with any part that it shares with no other row."""
         raise NotImplementedError
 
-    def _split(self) -> Split:
-        return Split([], self)
+    def _split_off_features(self) -> KernelSplit:
+        """Separate the terms that have a finite basis from the rest. By default there are no such terms."""
+        return KernelSplit([], self)
 
     def covariance(self, a: Array, b: Array) -> Array:
         inputs = [as_inputs(x, name, any_shape=True) for name, x in (("a", a), ("b", b))]
         dtype = working_dtype(*inputs)
-        first, second = (self._embed(self.cast_inputs(x, dtype), dtype) for x in inputs)
-        return self._between(first, second, dtype)
+        embedded_a, embedded_b = (self._embed(self.cast_inputs(x, dtype), dtype) for x in inputs)
+        return self._between(embedded_a, embedded_b, dtype)
 
     def diagonal(self, a: Array) -> Array:
         x = as_inputs(a, "a", any_shape=True)
-        if type(self).covariance is not Staged.covariance:
+        if type(self).covariance is not TwoStepKernel.covariance:  # The diagonal must follow a user's override.
             return Kernel.diagonal(self, x)
         dtype = working_dtype(x)
         return self._variances(self._embed(self.cast_inputs(x, dtype), dtype), dtype)
 
 
-def as_staged(kernel: object) -> Staged | None:
-    """The kernel, if it is evaluated in the library's two steps."""
-    is_unchanged = isinstance(kernel, Staged) and type(kernel).covariance is Staged.covariance
-    return kernel if isinstance(kernel, Staged) and is_unchanged and type(kernel).diagonal is Staged.diagonal else None
+def as_staged(kernel: object) -> TwoStepKernel | None:
+    """Return the kernel if it can be evaluated in two steps, or None for anything else, such as a user's kernel."""
+    if not isinstance(kernel, TwoStepKernel):
+        return None
+    if type(kernel).covariance is not TwoStepKernel.covariance or type(kernel).diagonal is not TwoStepKernel.diagonal:
+        return None
+    return kernel
 
 
-def split_off_features(kernel: Kernel) -> Split:
-    staged = as_staged(kernel)
-    return Split([], kernel) if staged is None else staged._split()
+def split_off_features(kernel: Kernel) -> KernelSplit:
+    """Separate the terms of a kernel that have a finite basis from the rest. A user's kernel has no such terms."""
+    two_step = as_staged(kernel)
+    return KernelSplit([], kernel) if two_step is None else two_step._split_off_features()
 
 
 @pytree
 class PreparedKernel:
-    """A kernel, and the dtype that it computes in."""
+    """Any kernel, built-in or a user's, with the dtype that it computes in.
+
+    Make one with `of`. Then `embed` each set of rows once, and pass the results to `between`, `variances` or `matrix`.
+    A built-in kernel wraps its parts with the plain constructor, since `of` has prepared their bases already.
+    """
 
     kernel: Kernel
     dtype: np.dtype = static()
 
     @classmethod
     def of(cls, kernel: Kernel, dtype: np.dtype) -> "PreparedKernel":
-        """With the work of its bases done once. Those in a user's kernel are that kernel's own business."""
+        """Return the kernel with each of its bases prepared. The bases inside a user's kernel are left alone."""
 
-        def is_opaque(node: object) -> bool:
+        def is_basis_or_user_kernel(node: object) -> bool:
             return isinstance(node, Component) and as_staged(node) is None
 
-        def ready(node: object) -> object:
+        def prepare(node: object) -> object:
             return prepare_basis(node, dtype) if isinstance(node, Basis) else node
 
-        return cls(jax.tree.map(ready, kernel, is_leaf=is_opaque), dtype)
+        return cls(jax.tree.map(prepare, kernel, is_leaf=is_basis_or_user_kernel), dtype)
 
     def embed(self, x: Array) -> Embedded:
+        """Embed the rows x, which may have any type that they are stored in."""
         x = self.kernel.cast_inputs(x, self.dtype)
-        staged = as_staged(self.kernel)
-        return x if staged is None else staged._embed(x, self.dtype)
+        two_step = as_staged(self.kernel)
+        return x if two_step is None else two_step._embed(x, self.dtype)
 
     def between(self, a: Embedded, b: Embedded) -> Array:
-        if (staged := as_staged(self.kernel)) is not None:
-            return staged._between(a, b, self.dtype)
-        return self._checked(
-            call_user_code(type(self.kernel).covariance, self.kernel, a, b), "covariance", (len(a), len(b))
-        )
+        """Return the covariance between n embedded rows and m others, (n, m)."""
+        two_step = as_staged(self.kernel)
+        if two_step is not None:
+            return two_step._between(a, b, self.dtype)
+        covariance = call_user_code(type(self.kernel).covariance, self.kernel, a, b)
+        return self._check_user_result(covariance, "covariance", (len(a), len(b)))
 
     def variances(self, a: Embedded) -> Array:
-        if (staged := as_staged(self.kernel)) is not None:
-            return staged._variances(a, self.dtype)
-        if type(self.kernel).diagonal in (Kernel.diagonal, Staged.diagonal):
+        """Return the variance of each embedded row, (n,), with any part that it shares with no other row."""
+        two_step = as_staged(self.kernel)
+        if two_step is not None:
+            return two_step._variances(a, self.dtype)
+        if type(self.kernel).diagonal in (Kernel.diagonal, TwoStepKernel.diagonal):
+            # The user wrote only `covariance`. It is called through `between`, which checks its result.
             return jax.vmap(lambda row: self.between(row[None], row[None])[0, 0])(a)
-        return self._checked(call_user_code(type(self.kernel).diagonal, self.kernel, a), "diagonal", (len(a),))
+        diagonal = call_user_code(type(self.kernel).diagonal, self.kernel, a)
+        return self._check_user_result(diagonal, "diagonal", (len(a),))
 
     def matrix(self, a: Embedded) -> Array:
-        """The covariance of some rows with themselves, which includes each one's own variance."""
+        """Return the kernel matrix of embedded rows, (n, n). Its diagonal is `variances`, and the rest `between`."""
         variances = self.variances(a)
         return jnp.where(jnp.eye(len(variances), dtype=bool), variances, self.between(a, a))
 
-    def _checked(self, values: Array, method: str, shape: tuple[int, ...]) -> Array:
+    def _check_user_result(self, values: Array, method: str, shape: tuple[int, ...]) -> Array:
+        """Return what a user's `method` gave, in this dtype. Raise unless it is real and has the expected shape."""
         values = jnp.asarray(values)
         if values.shape != shape or jnp.iscomplexobj(values):
             raise ValueError(
@@ -181,15 +219,18 @@ class PreparedKernel:
 
 
 def as_kernel(kernel: object) -> Kernel:
+    """Return the argument, or raise if it is not a kernel."""
     if not isinstance(kernel, Kernel):
-        hint = " Wrap a basis in kernels.Features." * isinstance(kernel, Basis)
+        hint = " Wrap a basis in kernels.Features." if isinstance(kernel, Basis) else ""
         raise TypeError(f"Expected a kernel, such as kernels.Matern(1.0); got {kernel!r}.{hint}")
     return kernel
 
 
 @pytree
-class Features(Composite, Staged):
-    """k(a, b) = φ(a)·φ(b). `Model(Features(basis))` is `Model(basis)`, seen from its rows and not its weights.
+class Features(Composite, TwoStepKernel):
+    """The linear, or dot-product, kernel of a basis's features: k(a, b) = φ(a)·φ(b).
+
+    `Model(Features(basis))` is the same model as `Model(basis)`, seen in function space and not in weight space.
 
     Args:
         basis: a `basis.Basis`, or a function of x.
@@ -209,17 +250,17 @@ class Features(Composite, Staged):
     def _variances(self, a: Array, dtype: np.dtype) -> Array:
         return squared_norms(a)
 
-    def _split(self) -> Split:
-        return Split([(self.basis, 1.0)], None)
+    def _split_off_features(self) -> KernelSplit:
+        return KernelSplit([(self.basis, 1.0)], None)
 
 
 @pytree
-class Scaled(Composite, Staged):
-    """k(a, b) = variance · kernel(a, b), which is what `variance * kernel` makes.
+class Scaled(Composite, TwoStepKernel):
+    """A scaled kernel, which is what `variance * kernel` makes: k(a, b) = variance · kernel(a, b).
 
     Args:
         kernel: any kernel.
-        variance: a positive scalar.
+        variance: a positive scalar. It is also called the signal variance, or the output scale.
     """
 
     kernel: Kernel
@@ -229,9 +270,9 @@ class Scaled(Composite, Staged):
 
     def __init__(self, kernel: Kernel, variance: ArrayLike) -> None:
         if isinstance(variance, Basis):
-            as_kernel(variance)
-        scale = as_parameter(variance, "a kernel's scale", ndim=(0,), must_be="positive")
-        assign(self, kernel=as_kernel(kernel), variance=scale)
+            as_kernel(variance)  # The user wrote `kernel * basis`, and this raises the error that says what to do.
+        variance = as_parameter(variance, "a kernel's scale", ndim=(0,), must_be="positive")
+        assign(self, kernel=as_kernel(kernel), variance=variance)
 
     def _embed(self, x: Array, dtype: np.dtype) -> Embedded:
         return PreparedKernel(self.kernel, dtype).embed(x)
@@ -242,24 +283,33 @@ class Scaled(Composite, Staged):
     def _variances(self, a: Embedded, dtype: np.dtype) -> Array:
         return self.variance.astype(dtype) * PreparedKernel(self.kernel, dtype).variances(a)
 
-    def _split(self) -> Split:
+    def _split_off_features(self) -> KernelSplit:
         terms, rest = split_off_features(self.kernel)
-        return Split(
+        return KernelSplit(
             [(basis, self.variance * variance) for basis, variance in terms],
             None if rest is None else Scaled(rest, self.variance),
         )
 
 
-class _Combination(Composite, Staged):
-    kernels: tuple[Kernel, ...]
-    _combined: ClassVar[Callable[..., Array]]
+class _Combination(Composite, TwoStepKernel):
+    """The base of `Sum` and `Product`, which combines the values of several kernels entry by entry with `_combine`.
 
-    def _hold(self, kernels: tuple[Kernel, ...]) -> None:
+    Its embedding is a tuple of theirs.
+    """
+
+    kernels: tuple[Kernel, ...]
+    _combine: ClassVar[Callable[..., Array]]
+
+    def _set_kernels(self, kernels: tuple[Kernel, ...]) -> None:
+        """Check the kernels and store them. A sum within a sum, or a product within a product, is flattened."""
         if not kernels:
             raise ValueError(f"Expected at least one kernel in {type(self).__name__}; got none.")
         parts: list[Kernel] = []
-        for each in kernels:
-            parts += each.kernels if isinstance(each, type(self)) else [each]
+        for kernel in kernels:
+            if isinstance(kernel, type(self)):
+                parts.extend(kernel.kernels)
+            else:
+                parts.append(kernel)
         assign(self, kernels=tuple(map(as_kernel, parts)))
         check_one_schema(self.kernels, "kernels")
 
@@ -268,16 +318,18 @@ class _Combination(Composite, Staged):
 
     def _between(self, a: Embedded, b: Embedded, dtype: np.dtype) -> Array:
         parts = (PreparedKernel(part, dtype) for part in self.kernels)
-        return functools.reduce(self._combined, map(PreparedKernel.between, parts, a, b))
+        return functools.reduce(self._combine, map(PreparedKernel.between, parts, a, b))
 
     def _variances(self, a: Embedded, dtype: np.dtype) -> Array:
         parts = (PreparedKernel(part, dtype) for part in self.kernels)
-        return functools.reduce(self._combined, map(PreparedKernel.variances, parts, a))
+        return functools.reduce(self._combine, map(PreparedKernel.variances, parts, a))
 
 
 @pytree
 class Sum(_Combination):
-    """The sum of kernels, which is what `+` makes. It is the covariance of a sum of independent functions.
+    """The sum of kernels, which is what `+` makes: k(a, b) = Σᵢ kᵢ(a, b).
+
+    It is the covariance of a sum of independent functions.
 
     Args:
         kernels: the terms. Each sees all the inputs.
@@ -285,20 +337,23 @@ class Sum(_Combination):
 
     kernels: tuple[Kernel, ...]
 
-    _combined = staticmethod(jnp.add)
+    _combine = staticmethod(jnp.add)
 
     def __init__(self, *kernels: Kernel) -> None:
-        self._hold(kernels)
+        self._set_kernels(kernels)
 
-    def _split(self) -> Split:
-        parts = list(map(split_off_features, self.kernels))
-        rests = [part.rest for part in parts if part.rest is not None]
-        return Split([term for part in parts for term in part.terms], Sum(*rests) if rests else None)
+    def _split_off_features(self) -> KernelSplit:
+        splits = [split_off_features(kernel) for kernel in self.kernels]
+        terms = [term for split in splits for term in split.terms]
+        rests = [split.rest for split in splits if split.rest is not None]
+        return KernelSplit(terms, Sum(*rests) if rests else None)
 
 
 @pytree
 class Product(_Combination):
-    """The product of kernels, which is what `*` makes. Two rows are alike only where every factor says so.
+    """The product of kernels, which is what `*` makes: k(a, b) = ∏ᵢ kᵢ(a, b).
+
+    Two rows are alike only where every factor says so.
 
     Args:
         kernels: the factors. Each sees all the inputs.
@@ -306,7 +361,7 @@ class Product(_Combination):
 
     kernels: tuple[Kernel, ...]
 
-    _combined = staticmethod(jnp.multiply)
+    _combine = staticmethod(jnp.multiply)
 
     def __init__(self, *kernels: Kernel) -> None:
-        self._hold(kernels)
+        self._set_kernels(kernels)

@@ -1,7 +1,9 @@
-"""Features that stand in for any kernel, from its values at some centres.
+"""A finite basis that approximates any kernel, from its values at some centres (inducing points).
 
-They are Nyström's (Williams and Seeger, 2001), so their inner products are the kernel's wherever one of the two rows is
-a centre. Elsewhere they leave variance out, and a few waves carry it, as in `basis.SparseMatern`.
+The first features are Nyström's, k(x, centres) R⁻¹, where RᵀR is the centres' kernel matrix (Williams and Seeger,
+2001). Their inner products are the kernel's wherever one of the two rows is a centre. Elsewhere their squared norm
+falls short of k(x, x), by the *residual variance*. A few random Fourier features carry that, and at a labelled row it
+counts as noise, as in `basis.SparseMatern`. This is how `to_weights` turns a kernel's model into a basis's.
 """
 
 import jax.numpy as jnp
@@ -14,16 +16,26 @@ from .._linalg.algebra import cholesky, dot, invert_factor, squared_norms
 from .._runtime.pytree import pytree
 from ..basis import Basis, Factored
 from ..basis._matern import slack_of, unit_waves
-from ..basis._nystrom import rounding_of
+from ..basis._nystrom import default_nugget
 from ._core import Embedded, Kernel, PreparedKernel
 
-N_WAVES = 64
+_N_FOURIER_FEATURES = 64
 _FEWEST_CENTERS = 256
+# The spacing of the centres is measured at this many of them.
+_CENTERS_FOR_SPACING = 64
 
 
 @pytree
 class Inducing(Composite, Basis):
-    """The features of `kernel` / `unit`. The waves have these `rates`, in turns for each unit of each input."""
+    """A basis with φ(x)·φ(x′) ≈ kernel(x, x′) / unit. Make one with `Inducing.at`.
+
+    Attributes:
+        kernel: the kernel that is approximated.
+        centers: the inducing points, (c, ...).
+        unit: a variance that the kernel is divided by, so that it is at most 1 at the centres. The weights' prior
+            variance must be multiplied by it.
+        rates: the frequencies of the random Fourier features, in cycles per unit of each flattened input, (d, 32).
+    """
 
     kernel: Kernel
     centers: Array
@@ -34,55 +46,82 @@ class Inducing(Composite, Basis):
 
     @classmethod
     def at(cls, kernel: Kernel, centers: Array, dtype: np.dtype) -> "Inducing":
-        ready = PreparedKernel.of(kernel, dtype)
-        embedded = ready.embed(centers)
-        # Copies of a centre all round alike, and many of them outweigh the nugget, which is a share of the unit.
-        # So the unit is made up to eight times larger once a thirty-second of the centres are alike.
-        margin = jnp.clip(32 * _largest_share_of_copies(ready.between(embedded, embedded)), 1, 8)
-        unit = lax.stop_gradient(margin * ready.variances(embedded).max())
-        rows = lax.stop_gradient(_flat(centers, dtype))
-        spread = jnp.where(rows.std(0) > 0, rows.std(0), 1)
-        # What the centres leave out varies over about the distance between them, and so do the waves.
-        squares = lax.map(lambda row: squared_norms((rows - row) / spread), rows[-64:])
-        spacing = jnp.sqrt(jnp.median(jnp.where(squares > 0, squares, jnp.inf).min(1))).clip(1e-3, 1e3)
-        directions = np.random.RandomState(0).normal(size=(rows.shape[1], N_WAVES // 2)).astype(dtype)
-        return cls(kernel, centers, jnp.where(unit > 0, unit, 1), directions / (jnp.pi * spacing * spread[:, None]))
+        """Return the basis of a kernel at these centres, with a unit and frequencies that suit them."""
+        unit = _variance_unit(PreparedKernel.of(kernel, dtype), centers)
+        frequencies = _draw_frequencies(centers, dtype)
+        return cls(kernel, centers, unit, frequencies)
 
     def features(self, x: Array) -> Array:
         return self.prepare(working_dtype(x)).features(x)
 
     def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
-        """The waves vary along every column, even one that the kernel ignores."""
+        """Probe the kernel alone, since the random Fourier features vary even along a column that it ignores."""
         return self.kernel._probe(x, anchors, dtype)
 
     def prepare(self, dtype: np.dtype) -> Basis:
         kernel = PreparedKernel.of(self.kernel, dtype)
-        centers = kernel.embed(self.centers)
+        embedded_centers = kernel.embed(self.centers)
+        n_centers = len(self.centers)
         unit = self.unit.astype(dtype)
-        nugget = rounding_of(len(self.centers), dtype)
-        root = invert_factor(
-            cholesky(kernel.between(centers, centers) / unit + nugget * jnp.eye(len(self.centers), dtype=dtype))
+        nugget = default_nugget(n_centers, dtype)
+        kernel_matrix = kernel.between(embedded_centers, embedded_centers) / unit
+        root = invert_factor(cholesky(kernel_matrix + nugget * jnp.eye(n_centers, dtype=dtype)))
+        origin = _flatten_rows(self.centers, dtype).mean(0)
+        return Factored(
+            plain=None,
+            kernel=_InducingColumns(kernel, embedded_centers, unit),
+            root=root,
+            waves=_InducingFourierFeatures(origin, self.rates.astype(dtype)),
+            n_waves=_N_FOURIER_FEATURES,
+            slack=slack_of(root, nugget),
+            learns_waves=False,
+            extra=_VarianceBeyondUnit(kernel, unit),
         )
-        waves = _Waves(_flat(self.centers, dtype).mean(0), self.rates.astype(dtype))
-        columns = _Columns(kernel, centers, unit)
-        extra = _Extra(kernel, unit)
-        return Factored(None, columns, root, waves, N_WAVES, slack_of(root, nugget), learns_waves=False, extra=extra)
+
+
+def _variance_unit(kernel: PreparedKernel, centers: Array) -> Array:
+    """Return the kernel's greatest variance at the centres, times a margin if many of those are copies."""
+    embedded = kernel.embed(centers)
+    # The nugget is a fixed share of the unit. Copies of a centre all round alike, so the errors of many would outweigh
+    # it. The margin therefore grows once over a thirty-second of the centres are alike, up to a factor of eight.
+    margin = jnp.clip(32 * _largest_share_of_copies(kernel.between(embedded, embedded)), 1, 8)
+    unit = lax.stop_gradient(margin * kernel.variances(embedded).max())
+    return jnp.where(unit > 0, unit, 1)
 
 
 def _largest_share_of_copies(covariance: Array) -> Array:
-    """The share of the rows that are in the largest group which the kernel cannot tell apart."""
+    """Return the share of the rows that are in the largest group which the kernel cannot tell apart."""
     variances = jnp.diagonal(covariance)
     is_copy = covariance >= (1 - 2 * jnp.finfo(covariance.dtype).eps) * (variances + variances[:, None]) / 2
     return is_copy.mean(1, dtype=covariance.dtype).max()
 
 
-def _flat(x: Array, dtype: np.dtype) -> Array:
+def _draw_frequencies(centers: Array, dtype: np.dtype) -> Array:
+    """Draw frequencies, from a fixed seed, whose features vary over about the distance between neighbouring centres.
+
+    What the centres leave out of the kernel varies over that distance too. The distance is a median, and is measured
+    in standard deviations of each input.
+    """
+    rows = lax.stop_gradient(_flatten_rows(centers, dtype))
+    std = jnp.where(rows.std(0) > 0, rows.std(0), 1)
+    squared_distances = lax.map(lambda row: squared_norms((rows - row) / std), rows[-_CENTERS_FOR_SPACING:])
+    squared_to_nearest = jnp.where(squared_distances > 0, squared_distances, jnp.inf).min(1)
+    spacing = jnp.sqrt(jnp.median(squared_to_nearest)).clip(1e-3, 1e3)
+    # Each frequency gives two features, a sine and a cosine.
+    normals = np.random.RandomState(0).normal(size=(rows.shape[1], _N_FOURIER_FEATURES // 2)).astype(dtype)
+    return normals / (jnp.pi * spacing * std[:, None])
+
+
+def _flatten_rows(x: Array, dtype: np.dtype) -> Array:
+    """Return inputs of any shape as floating rows, (n, d), with zero for each missing value."""
     rows = x.astype(dtype).reshape(len(x), np.prod(x.shape[1:], dtype=int))
     return jnp.where(jnp.isnan(rows), 0, rows)
 
 
 @pytree
-class _Columns(Composite, Basis):
+class _InducingColumns(Composite, Basis):
+    """The kernel columns k(x, centres) / unit, before they are whitened."""
+
     kernel: PreparedKernel
     centers: Embedded
     unit: Array
@@ -92,8 +131,8 @@ class _Columns(Composite, Basis):
 
 
 @pytree
-class _Extra(Composite, Basis):
-    """A row's variance beyond 1."""
+class _VarianceBeyondUnit(Composite, Basis):
+    """The one feature k(x, x) / unit − 1, which corrects the variance of 1 that `Factored` assumes at every row."""
 
     kernel: PreparedKernel
     unit: Array
@@ -103,28 +142,36 @@ class _Extra(Composite, Basis):
 
 
 @pytree
-class _Waves(Basis):
+class _InducingFourierFeatures(Basis):
+    """Random Fourier features of the flattened inputs' offsets from `origin`, with unit norm at each row."""
+
     origin: Array
-    rates: Array
+    frequencies: Array
 
     def features(self, x: Array) -> Array:
-        return unit_waves(dot(_flat(x, self.origin.dtype) - self.origin, self.rates))
+        return unit_waves(dot(_flatten_rows(x, self.origin.dtype) - self.origin, self.frequencies))
 
 
 def filled_centers(x: Array, is_real: Array) -> Array:
-    """The real rows, and enough others among them that the centres cover their range.
+    """Return centres that are the real rows of x, and synthetic rows that are scattered over their range.
 
-    Each entry of those lies between two of its column's, or for whole numbers, which may be codes, is one of them.
+    A synthetic row replaces each row of padding, where `is_real` is False, and more are appended to reach
+    `_FEWEST_CENTERS`. Each of its entries lies between two random entries of that column in real rows. In a column of
+    whole numbers, which may be codes, it is the first of the two.
     """
-    count = max(len(x), _FEWEST_CENTERS)
-    flat = x.reshape(len(x), -1)
-    first, second, share = np.random.RandomState(0).random_sample((3, count, flat.shape[1])).astype(np.float32)
-    real_first = jnp.argsort(~is_real)
-    ends = [
-        jnp.take_along_axis(flat, real_first[(own * is_real.sum()).astype(jnp.int32)], 0) for own in (first, second)
-    ]
-    is_whole = ((flat == jnp.round(flat)) | jnp.isnan(flat)).all(0)
-    mixed = jnp.where(is_whole, ends[0], (ends[0] + share * (ends[1] - ends[0])).astype(x.dtype))
-    spare = count - len(x)
-    centers = jnp.where(jnp.pad(is_real, (0, spare))[:, None], jnp.pad(flat, ((0, spare), (0, 0))), mixed)
-    return centers.reshape(count, *x.shape[1:])
+    n_centers = max(len(x), _FEWEST_CENTERS)
+    rows = x.reshape(len(x), -1)
+    uniforms = np.random.RandomState(0).random_sample((3, n_centers, rows.shape[1])).astype(np.float32)
+    real_rows_first = jnp.argsort(~is_real)
+
+    def draw_real_entries(uniform: np.ndarray) -> Array:
+        ranks = (uniform * is_real.sum()).astype(jnp.int32)
+        return jnp.take_along_axis(rows, real_rows_first[ranks], 0)
+
+    start, end, fraction = draw_real_entries(uniforms[0]), draw_real_entries(uniforms[1]), uniforms[2]
+    is_whole = ((rows == jnp.round(rows)) | jnp.isnan(rows)).all(0)
+    synthetic = jnp.where(is_whole, start, (start + fraction * (end - start)).astype(x.dtype))
+    n_appended = n_centers - len(x)
+    is_kept = jnp.pad(is_real, (0, n_appended))
+    centers = jnp.where(is_kept[:, None], jnp.pad(rows, ((0, n_appended), (0, 0))), synthetic)
+    return centers.reshape(n_centers, *x.shape[1:])

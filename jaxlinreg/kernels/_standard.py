@@ -1,4 +1,8 @@
-"""The standard kernels, and a kernel on a basis's features."""
+"""The standard covariance functions, and `Composed`, which applies a kernel to the features of a basis.
+
+Each is a `TwoStepKernel`: `_embed` does the work that depends on one row alone, `_between` gives the covariance of
+embedded rows, and `_variances` gives the variance of each.
+"""
 
 import math
 from collections.abc import Iterable
@@ -16,13 +20,13 @@ from ..basis import Basis
 from ..basis._compose import Chained
 from ..basis._core import features_of
 from ..basis._function import BasisLike, as_basis
-from ..basis._matern import squared_distances
+from ..basis._matern import mixed_squared_distances
 from ..basis._nystrom import as_smoothness, matern
-from ._core import Embedded, Kernel, PreparedKernel, Split, Staged, as_kernel, split_off_features
+from ._core import Embedded, Kernel, KernelSplit, PreparedKernel, TwoStepKernel, as_kernel, split_off_features
 
 
-class _Correlation(Staged):
-    """A kernel that is 1 between a row and itself."""
+class _Correlation(TwoStepKernel):
+    """A correlation function, which is a kernel with k(x, x) = 1."""
 
     def _variances(self, a: Array, dtype: np.dtype) -> Array:
         return jnp.ones(len(a), dtype)
@@ -32,11 +36,17 @@ class _Correlation(Staged):
 class Matern(_Correlation):
     """The Matérn kernel, of a function that changes much over about a `width` in each input.
 
-    A number adds (difference / width)² to the squared distance. A category adds 2 / width² where the codes differ.
+    A number adds (difference / width)² to the squared distance r². A category adds 2 / width² where the codes differ.
+    The covariance is then:
+
+        nu = 0.5    exp(−r)
+        nu = 1.5    (1 + √3 r) exp(−√3 r)
+        nu = 2.5    (1 + √5 r + 5r²/3) exp(−√5 r)
+        nu = inf    exp(−r²/2)
 
     Args:
-        width: a scalar or one per input, (d,). It is also called a length scale.
-        nu: the smoothness: 0.5, 1.5, 2.5, or infinity for the Gaussian kernel.
+        width: the length scale: a scalar, or one per input, (d,), for automatic relevance determination.
+        nu: the smoothness: 0.5, 1.5, 2.5, or infinity for the Gaussian (squared exponential, or RBF) kernel.
         categorical: the positions of the columns that hold codes.
     """
 
@@ -61,18 +71,21 @@ class Matern(_Correlation):
     def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
         if max(self.categorical, default=-1) >= a.shape[1]:
             raise ValueError(f"Expected positions below {a.shape[1]} in categorical; got {max(self.categorical)}.")
-        return matern(squared_distances(a, b, jnp.asarray(self.width), self.categorical), self.nu)
+        return matern(mixed_squared_distances(a, b, jnp.asarray(self.width), self.categorical), self.nu)
 
 
 @pytree
 class Periodic(_Correlation):
-    """k(a, b) = exp(−2 Σⱼ sin²(π (aⱼ − bⱼ) / period) / width²), of a function that repeats in every input.
+    """The periodic, or exp-sine-squared, kernel, of a function that repeats in every input.
+
+    k(a, b) = exp(−2 Σⱼ sin²(π (aⱼ − bⱼ) / period) / width²).
 
     For a season in one column, compose it with `basis.Columns`. For one that drifts, multiply it by a `Matern`.
 
     Args:
         period: a scalar or one per input, (d,). `tune` refines it, but must start near it.
-        width: a scalar or one per input, (d,). At 1 a period has about one peak, and at less it has more.
+        width: the length scale within a period: a scalar or one per input, (d,). At 1 a period has about one peak, and
+            at less it has more.
     """
 
     period: Array
@@ -88,34 +101,39 @@ class Periodic(_Correlation):
         )
 
     def _embed(self, x: Array, dtype: np.dtype) -> Array:
+        """Map each input onto a unit circle, (n, 2d). On those circles this is the Gaussian kernel."""
         period = one_or_each(self.period, x.shape[1], "period", "input", dtype)
         # The remainder is exact, so inputs many periods from zero keep their phase.
         angles = 2 * jnp.pi * jnp.fmod(x, period) / period
+        # Without the barrier, the compiler could compute the sines again for every pair of rows.
         return lax.optimization_barrier(jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1))
 
     def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
         width = one_or_each(self.width, a.shape[1] // 2, "width", "input", dtype)
-        return matern(squared_distances(a, b, jnp.tile(width, 2), ()), math.inf)
+        return matern(mixed_squared_distances(a, b, jnp.tile(width, 2), categorical=()), nu=math.inf)
 
 
 @pytree
 class Tanimoto(_Correlation):
-    """k(a, b) = a·b / (a·a + b·b − a·b). For bits, such as a molecule's, it is the share of those set that both have.
+    """The Tanimoto, or Jaccard, kernel: k(a, b) = a·b / (a·a + b·b − a·b).
 
-    Two rows of zeros count as the same.
+    For bits, such as a molecule's fingerprint, it is the number that are set in both rows over the number that are set
+    in either. Two rows of zeros count as the same.
     """
 
     def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
-        shared = dot(a, b.T)
-        union = squared_norms(a)[:, None] + squared_norms(b) - shared
-        return jnp.where(union == 0, 1, shared / jnp.where(union == 0, 1, union))
+        intersection = dot(a, b.T)
+        union = squared_norms(a)[:, None] + squared_norms(b) - intersection
+        # The divisor is replaced too, since a division by zero in the unused branch would make the gradient NaN.
+        return jnp.where(union == 0, 1, intersection / jnp.where(union == 0, 1, union))
 
 
 @pytree
-class Gaps(Staged):
-    """A variance for each input that is missing, which a row shares with no other. It is for what a gap hides.
+class Gaps(TwoStepKernel):
+    """A white-noise kernel for missing inputs, which stands for the variation that their values would have explained.
 
-    Add it to a kernel that fills the gaps in, as one on `basis.Filled` does.
+    A row's variance is the sum of variancesⱼ over its inputs j that are NaN, and its covariance with any other row is
+    zero. Add it to a kernel that fills the gaps in, as one on `basis.Filled` does.
 
     Args:
         variances: a scalar or one per input, (d,).
@@ -130,6 +148,7 @@ class Gaps(Staged):
         assign(self, variances=as_parameter(variances, "variances", ndim=(0, 1), must_be="zero or positive"))
 
     def _embed(self, x: Array, dtype: np.dtype) -> Array:
+        """Return each row's variance, (n,), which is all that this kernel needs of it."""
         return (jnp.isnan(x) * one_or_each(self.variances, x.shape[1], "variances", "input", dtype)).sum(1)
 
     def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
@@ -140,8 +159,10 @@ class Gaps(Staged):
 
 
 @pytree
-class Composed(Composite, Staged):
-    """k(a, b) = kernel(φ(a), φ(b)). With a network as the basis it is a deep kernel.
+class Composed(Composite, TwoStepKernel):
+    """A kernel on the features φ of a basis: k(a, b) = kernel(φ(a), φ(b)).
+
+    With a network as the basis it is a deep kernel.
 
     Args:
         kernel: the kernel of the features.
@@ -159,7 +180,7 @@ class Composed(Composite, Staged):
         return (self.basis,)
 
     def _embed(self, x: Array, dtype: np.dtype) -> Embedded:
-        # Fused with what compares them, the features would be computed again for every pair of rows.
+        # Without the barrier, the compiler could compute the features again for every pair of rows.
         features = lax.optimization_barrier(features_of(self.basis, x, dtype))
         return PreparedKernel(self.kernel, dtype).embed(features)
 
@@ -169,7 +190,9 @@ class Composed(Composite, Staged):
     def _variances(self, a: Embedded, dtype: np.dtype) -> Array:
         return PreparedKernel(self.kernel, dtype).variances(a)
 
-    def _split(self) -> Split:
+    def _split_off_features(self) -> KernelSplit:
         terms, rest = split_off_features(self.kernel)
-        chained: list[tuple[Basis, Array | float]] = [(Chained(own, self.basis), variance) for own, variance in terms]
-        return Split(chained, None if rest is None else replace(self, kernel=rest))
+        chained: list[tuple[Basis, Array | float]] = [
+            (Chained(basis, first=self.basis), variance) for basis, variance in terms
+        ]
+        return KernelSplit(chained, None if rest is None else replace(self, kernel=rest))

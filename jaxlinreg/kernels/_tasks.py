@@ -1,4 +1,8 @@
-"""What a process of several tasks predicts, as features for the model of another task."""
+"""A basis for transfer learning, whose features are the predictions for some earlier tasks.
+
+One Gaussian process is fitted to all the earlier tasks, with the task as a category. Its posterior means are then
+features in the model of a new task. See "Earlier tasks" in docs/methods.md.
+"""
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,9 +16,15 @@ from ._core import Kernel, PreparedKernel
 
 @pytree
 class TaskMeans(Composite, Basis):
-    """For each task, kernel((x, task), rows) · dual. Before those comes their average.
+    """The posterior means of a process of several tasks, as 1 + n_tasks features: their average, and then each.
 
-    The kernel's last input is the task's number.
+    The mean for a task t at x is kernel((x, t), rows) · dual.
+
+    Attributes:
+        kernel: the process's kernel. Its last input is the task's number, from 0.
+        rows: the process's labelled inputs, each followed by its task's number, (r, d + 1).
+        dual: the dual weights of those rows, (r,). They are zero for padded rows.
+        n_tasks: the number of tasks.
     """
 
     kernel: Kernel
@@ -24,6 +34,7 @@ class TaskMeans(Composite, Basis):
 
     @property
     def _readers(self) -> tuple[Component, ...]:
+        """Return no parts, since the kernel gets one more column than this basis does."""
         return ()
 
     @property
@@ -33,7 +44,7 @@ class TaskMeans(Composite, Basis):
     def features(self, x: Array) -> Array:
         kernel = PreparedKernel.of(self.kernel, x.dtype)
         tasks = jnp.tile(jnp.arange(self.n_tasks, dtype=x.dtype), len(x))
-        asked = kernel.embed(jnp.column_stack([jnp.repeat(x, self.n_tasks, axis=0), tasks]))
-        means = dot(kernel.between(asked, kernel.embed(self.rows)), self.dual.astype(x.dtype))
+        every_row_with_every_task = kernel.embed(jnp.column_stack([jnp.repeat(x, self.n_tasks, axis=0), tasks]))
+        means = dot(kernel.between(every_row_with_every_task, kernel.embed(self.rows)), self.dual.astype(x.dtype))
         means = means.reshape(len(x), self.n_tasks)
         return jnp.column_stack([means.mean(1), means])
