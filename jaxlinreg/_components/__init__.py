@@ -1,1 +1,1 @@
-"""What bases and kernels share: their parameters, and how the inputs that they take are read."""
+"""The code that bases and kernels share: how they declare their parameters, and how their inputs are read."""

@@ -1,4 +1,8 @@
-"""What a basis and a kernel share: their parameters, and how their inputs are read."""
+"""The common base class of bases and kernels, and the functions that work on either.
+
+A *component* is a basis or a kernel. Components nest, as the terms of a sum of kernels do, and those directly inside a
+component are its *parts*. A *path*, such as "kernels.0.width", names a part or a parameter within that tree.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, ClassVar
@@ -16,16 +20,25 @@ from .rounding import refuse_erased_inputs
 
 
 class Component(Extensible):
-    """A basis or a kernel."""
+    """A basis or a kernel, which declares its parameters and the inputs that it takes.
+
+    Attributes:
+        positive: the parameters that `tune` moves in log space.
+        tuned: the parameters that `tune` trains by default.
+        widths: the parameters that are length scales.
+        takes_missing: whether NaN in an input marks a missing value, and not a bad row.
+        takes_any_shape: whether a row may have any shape, as an image does.
+        n_inputs: the number of input columns, or None if that is not fixed.
+        input_schema: how tables are read. With None, columns are numbers and are taken by position.
+    """
 
     positive: ClassVar[tuple[str, ...]] = ()
     tuned: ClassVar[tuple[str, ...]] = ()
     widths: ClassVar[tuple[str, ...]] = ()
-
-    #: Whether NaN in an input marks a missing value, and not a bad row.
     takes_missing: ClassVar[bool] = False
 
-    if TYPE_CHECKING:  # so that a subclass may make each a property or an attribute
+    # The type checker sees properties, so that it lets a subclass define each as a property or as an attribute.
+    if TYPE_CHECKING:
 
         @property
         def takes_any_shape(self) -> bool: ...
@@ -37,66 +50,72 @@ class Component(Extensible):
         def input_schema(self) -> Schema | None: ...
 
     else:
-        #: Whether a row may have any shape, as an image does.
         takes_any_shape = False
-        #: The number of inputs, where that is fixed.
         n_inputs = None
-        #: How tables are read. With None, columns are numbers and are taken by position.
         input_schema = None
 
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
-        """Inputs as they are stored, in the type that `features` or `covariance` should get."""
+        """Convert stored inputs to the type that `features` or `covariance` should get, which is `dtype` by default.
+
+        A component whose inputs must stay integers, as tokens must, returns x itself.
+        """
         return x.astype(dtype)
 
     def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
-        """Numbers for each row, (n, m), that change when the model can tell that the row has moved.
+        """Return some numbers for each row of x, (n, m), that change whenever the model can tell that the row moved.
 
-        A basis gives its features, and a kernel its covariances with the `anchors`.
+        A basis gives its features, and a kernel its covariances with the rows `anchors`. The module `rounding` uses
+        them to find out whether float32 holds the inputs well enough.
         """
         raise NotImplementedError
 
     def declared(self, kind: str) -> list[str]:
-        """The paths that this and its parts list as "positive", "tuned" or "widths"."""
-        inner = (f"{name}.{path}" for name, part in named_parts(self) for path in part.declared(kind))
-        return [*getattr(self, kind), *inner]
+        """Return the paths of the parameters, at any depth, that are of this kind: "positive", "tuned" or "widths"."""
+        paths_in_parts = (f"{name}.{path}" for name, part in named_parts(self) for path in part.declared(kind))
+        return [*getattr(self, kind), *paths_in_parts]
 
 
 class Composite(Component):
-    """One that hands its inputs, as they are, to some of its parts."""
+    """A component that hands its inputs unchanged to some of its parts, and so takes the inputs that those take."""
 
     @property
     def _readers(self) -> tuple[Component, ...]:
+        """Return the parts that get the inputs unchanged. By default all of them do."""
         return tuple(part for _, part in named_parts(self))
 
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
-        stays = any(part.cast_inputs(x, dtype) is x for part in self._readers)
-        return x if stays else x.astype(dtype)
+        # If one part needs the inputs as they are stored, the others convert them for themselves.
+        is_needed_as_stored = any(part.cast_inputs(x, dtype) is x for part in self._readers)
+        return x if is_needed_as_stored else x.astype(dtype)
 
     @property
     def n_inputs(self) -> int | None:
-        return next(filter(None, (part.n_inputs for part in self._readers)), None)
+        counts = (part.n_inputs for part in self._readers)
+        return next((count for count in counts if count), None)
 
     @property
     def input_schema(self) -> Schema | None:
-        return next(filter(None, (part.input_schema for part in self._readers)), None)
+        schemas = (part.input_schema for part in self._readers)
+        return next((schema for schema in schemas if schema is not None), None)
 
     @property
     def takes_any_shape(self) -> bool:
         return all(part.takes_any_shape for part in self._readers)
 
 
-def check_one_schema(parts: tuple[Component, ...], kind: str) -> None:
+def check_one_schema(parts: tuple[Component, ...], plural: str) -> None:
+    """Raise if the parts read tables by different schemas. The message calls them `plural`: "bases" or "kernels"."""
     if len({part.input_schema for part in parts} - {None}) > 1:
-        raise ValueError(f"These {kind} read tables in different ways. Fit them on the same columns and levels.")
+        raise ValueError(f"These {plural} read tables in different ways. Fit them on the same columns and levels.")
 
 
-def contains(component: Component, wanted: Callable[[Component], bool]) -> bool:
-    """Whether this, or any part of it, is as wanted."""
-    return wanted(component) or any(contains(part, wanted) for _, part in named_parts(component))
+def contains(component: Component, predicate: Callable[[Component], bool]) -> bool:
+    """Say whether the predicate holds for the component, or for a part of it at any depth."""
+    return predicate(component) or any(contains(part, predicate) for _, part in named_parts(component))
 
 
 def named_parts(component: Component) -> Iterator[tuple[str, Component]]:
-    """Those directly inside this one, with their paths."""
+    """Yield the path and the value of each component that is directly inside this one."""
 
     def is_part(node: object) -> bool:
         return node is not component and isinstance(node, Component)
@@ -106,34 +125,47 @@ def named_parts(component: Component) -> Iterator[tuple[str, Component]]:
             yield jax.tree_util.keystr(path, simple=True, separator="."), node
 
 
-def read_inputs(component: Component, value: Table, name: str) -> Array:
-    """Turn what a user passed into an array of inputs."""
-    rows = value if component.input_schema is None else component.input_schema.encode(value, name)
+def read_inputs(component: Component, table: Table, name: str) -> Array:
+    """Turn the table or array that a user passed as the argument `name` into checked inputs on the device.
+
+    The result has the shape (n, d), or (n, ...) for a component that takes rows of any shape.
+    """
+    rows = table if component.input_schema is None else component.input_schema.encode(table, name)
     if isinstance(rows, jax.Array) or is_traced(rows):
         inputs = as_inputs(rows, name, any_shape=component.takes_any_shape)
-        _check_columns(component, shape_of(rows), name)
+        _check_column_count(component, shape_of(rows), name)
         return inputs
-    if hasattr(rows, "shape"):  # before any copy is made
+    if hasattr(rows, "shape"):  # A wrong shape is refused before any copy is made.
         check_input_shape(tuple(rows.shape), name, component.takes_any_shape)
-    host = host_array(rows, name)
-    check_input_shape(host.shape, name, component.takes_any_shape)
-    _check_columns(component, host.shape, name)
-    refuse_erased_inputs(component, host, name)
-    return as_inputs(host, name, any_shape=component.takes_any_shape)
+    host_rows = host_array(rows, name)
+    check_input_shape(host_rows.shape, name, component.takes_any_shape)
+    _check_column_count(component, host_rows.shape, name)
+    refuse_erased_inputs(component, host_rows, name)
+    return as_inputs(host_rows, name, any_shape=component.takes_any_shape)
 
 
-def _check_columns(component: Component, shape: tuple[int, ...], name: str) -> None:
-    """Here the caller's own shape is still known. Later there are only chunks of rows."""
+def _check_column_count(component: Component, shape: tuple[int, ...], name: str) -> None:
+    """Raise if inputs of this shape have the wrong number of columns for the component.
+
+    The check is made here so that the message can give the user's shape. Later code sees only chunks of rows.
+    """
     expected = component.n_inputs
-    if expected is not None and len(shape) <= 2 and (*shape, 1)[1] != expected:
-        hint = f" One row has shape (1, {expected})." * (shape == (expected,))
+    if expected is None or len(shape) > 2:
+        return
+    n_columns = shape[1] if len(shape) == 2 else 1
+    if n_columns != expected:
+        hint = f" One row has shape (1, {expected})." if shape == (expected,) else ""
         raise ValueError(
             f"Expected {name} with {expected} columns, as this takes {expected} inputs; got shape {shape}.{hint}"
         )
 
 
 def nan_at_bad_rows(component: Component, x: Array, dtype: np.dtype) -> Array:
-    """NaN for each row that it cannot take, and zero for the others."""
+    """Return NaN for each bad row of x and zero for the others, (n,). Adding this to a result marks those rows.
+
+    A row is bad if it holds an infinity, or a NaN that no part of the component takes for a missing value.
+    """
     values = x.astype(dtype)
-    is_bad = jnp.isinf(values) if contains(component, lambda part: part.takes_missing) else ~jnp.isfinite(values)
+    takes_missing = contains(component, lambda part: part.takes_missing)
+    is_bad = jnp.isinf(values) if takes_missing else ~jnp.isfinite(values)
     return jnp.where(is_bad.any(range(1, x.ndim)), jnp.nan, 0).astype(dtype)

@@ -1,4 +1,8 @@
-"""Read what users pass beside a basis or a kernel: labelled rows, optional inputs, and rows on disk."""
+"""Read the data that users pass with a basis or a kernel: labelled rows, optional inputs, and rows on disk.
+
+The `component` of each function is that basis or kernel, which says how a table's columns are read. A `name` is that of
+the user's argument, for error messages.
+"""
 
 import jax
 import numpy as np
@@ -13,21 +17,24 @@ from .component import Component, read_inputs
 from .rounding import PROBED_ROWS, is_rounded_in_float32, refuse_erased_inputs
 
 
-def read_like(component: Component, value: Table | None, name: str, shape: tuple[int, ...]) -> Array | None:
-    """Optional inputs that must have the pool's columns, or None if there are none."""
-    if value is None:
+def read_like(component: Component, table: Table | None, name: str, shape: tuple[int, ...]) -> Array | None:
+    """Read optional inputs, which must have the columns of an array of this `shape`. Return None if there are none."""
+    if table is None:
         return None
-    array = read_inputs(component, value, name)
-    if len(array) == 0:
+    inputs = read_inputs(component, table, name)
+    if len(inputs) == 0:
         return None
-    if array.shape[1:] != shape[1:]:
+    if inputs.shape[1:] != shape[1:]:
         columns = " × ".join(map(str, shape[1:]))
-        raise ValueError(f"Expected {name} with {columns} columns, like the candidates; got shape {array.shape}.")
-    return array
+        raise ValueError(f"Expected {name} with {columns} columns, like the candidates; got shape {inputs.shape}.")
+    return inputs
 
 
 def source_of(component: Component, rows: Table, name: str) -> Source:
-    """Like `read_inputs`, for rows that may be on disk."""
+    """Return a `Source` that reads inputs a block at a time, so that they can stay on disk.
+
+    Like `read_inputs`, it raises if a sample of the rows shows that float32 would lose digits that the model needs.
+    """
     if component.input_schema is None:
         source = Source(rows, name, any_shape=component.takes_any_shape)
     else:
@@ -47,17 +54,20 @@ def read_data(
     noise_scale: ArrayLike | None = None,
     noise: ArrayLike | None = None,
 ) -> LabelledRows:
-    """Check labelled rows. A scalar y marks x as a single row, as lax.scan hands it over."""
+    """Read and check labelled rows. Each optional argument is a scalar or has one value for each row.
+
+    A scalar y means that x is a single row, which is how `lax.scan` hands it over.
+    """
     labels = as_array(aligned_by_index(y, "y", x), "y")
     if labels.ndim == 0:
         labels = labels[None]
-        x = _one_row(component, x)
+        x = _as_table_of_one_row(component, x)
     inputs = read_inputs(component, x, "x")
     n = len(inputs)
     if labels.ndim > 2 or len(labels) != n or labels.shape[1:] == (0,):
         raise ValueError(f"Expected y of shape ({n},) or ({n}, t), one row per row of x; got {labels.shape}.")
 
-    def per_row(value: ArrayLike | None, name: str) -> Array | None:
+    def read_per_row(value: ArrayLike | None, name: str) -> Array | None:
         if value is None:
             return None
         array = as_array(aligned_by_index(value, name, x), name)
@@ -66,15 +76,18 @@ def read_data(
     return LabelledRows(
         inputs,
         labels,
-        per_row(sample_weight, "sample_weight"),
-        per_row(noise_scale, "noise_scale"),
-        per_row(noise, "noise"),
+        read_per_row(sample_weight, "sample_weight"),
+        read_per_row(noise_scale, "noise_scale"),
+        read_per_row(noise, "noise"),
     )
 
 
-def _one_row(component: Component, x: Table) -> Table:
-    is_read_by_name = hasattr(x, "iloc") and component.input_schema is not None and component.input_schema.names
+def _as_table_of_one_row(component: Component, x: Table) -> Table:
+    """Reshape a scalar or a vector to (1, d). Named columns, and arrays of more axes, are returned as they are."""
+    is_read_by_name = hasattr(x, "iloc") and component.input_schema is not None and bool(component.input_schema.names)
     if has_names(x) or is_read_by_name or len(shape_of(x)) >= 2:
         return x
-    is_on_device = isinstance(x, jax.Array) or is_traced(x)
-    return (as_array if is_on_device else host_array)(x, "x").reshape(1, -1)
+    if isinstance(x, jax.Array) or is_traced(x):
+        return as_array(x, "x").reshape(1, -1)
+    # The row stays on the host, where `read_inputs` can still see the digits that float32 would lose.
+    return host_array(x, "x").reshape(1, -1)

@@ -1,7 +1,9 @@
 """Find the input columns whose rounding to float32 a basis or a kernel would notice.
 
-That a column is rounded coarsely does no harm in itself: a model may ignore it, or be far too smooth to tell its values
-apart. So the features are computed at some rows, and again with that column moved to the next float32.
+A column is *erased* if float32 keeps under three digits of its variation, as with timestamps that are seconds apart.
+That does no harm in itself: a model may ignore the column, or be far too smooth to tell its values apart. So the model
+is probed. Its features are computed at some rows, and again with that column moved to the next float32. For a kernel,
+its covariances with some nearby rows, the *anchors*, take the place of features.
 """
 
 from collections.abc import Iterator
@@ -19,69 +21,81 @@ from .._runtime.errors import REMOVE_OFFSET, NumericalError
 if TYPE_CHECKING:
     from .component import Component
 
-#: How many rows the features are compared at.
+#: The features are compared at this many rows.
 PROBED_ROWS = 64
-# How much a feature may change with an erased column, and with one that float32 keeps the variation of.
-_SLIGHT_CHANGE = 0.005
-_GROSS_CHANGE = 0.1
+# A feature may change by these shares of its size, when a column that is erased, or one that is not, is moved.
+_TOLERANCE_IF_ERASED = 0.005
+_TOLERANCE_IF_NOT_ERASED = 0.1
 
 
 def columns_needing_float64(component: "Component", x: np.ndarray) -> Iterator[int]:
-    """The positions of the columns of x, (n, d) or (n,), whose rounding would change the features."""
+    """Yield the position of each column of x, (n, d) or (n,), whose rounding to float32 would change the features."""
     if x.ndim not in (1, 2) or x.size == 0:
         return
     rounding = Rounding.of(x, PROBED_ROWS)
     # A single timestamp has no variation to erase, but float32 cannot even hold its whole number.
     is_suspect = rounding.is_erased | (rounding.error > 1)
     for column in np.flatnonzero(is_suspect & np.isfinite(rounding.error)).tolist():
-        if is_traced(component):  # its parameters are unknown, so it may notice
+        if is_traced(component):
+            # Its parameters are unknown, so it cannot be probed, and is taken to notice any erased column.
             is_noticed = rounding.is_erased[column]
         else:
-            tolerance = _SLIGHT_CHANGE if rounding.is_erased[column] else _GROSS_CHANGE
-            with jax.core.eval_context():
+            tolerance = _TOLERANCE_IF_ERASED if rounding.is_erased[column] else _TOLERANCE_IF_NOT_ERASED
+            with jax.core.eval_context():  # The probe must give numbers, even inside a caller's jit.
                 is_noticed = _change_in_features(component, rounding.rows, column, x.dtype) > tolerance
         if is_noticed:
             yield column
 
 
-def _change_in_features(component: "Component", rows: np.ndarray, column: int, dtype: np.dtype) -> float:
-    """The greatest change in any feature, relative to its size, when this column moves to the next float32."""
-    if dtype.kind in "iu":
-        tokens = np.zeros(rows.shape, np.int32)
-        if component.cast_inputs(tokens, np.dtype("float32")) is tokens:  # type: ignore[arg-type,comparison-overlap]
-            return 0.0
+def _change_in_features(component: "Component", rows: np.ndarray, column: int, stored_dtype: np.dtype) -> float:
+    """Return the greatest change in any feature, relative to its size, when this column moves to the next float32."""
+    if stored_dtype.kind in "iu" and _keeps_integers(component, rows.shape):
+        return 0.0
     with np.errstate(over="ignore"):
+        # The rows are repeated up to a fixed number, so that inputs of any length share one compiled program.
         rounded = np.resize(rows, (PROBED_ROWS, rows.shape[1])).astype(np.float32)
     step = np.nextafter(rounded[:, column], np.float32(0)) - rounded[:, column]
-    moved, anchors = rounded.copy(), rounded.copy()
+    moved = rounded.copy()
     moved[:, column] += step
-    # A kernel is flat where two rows meet, so half of the rows that it is compared with lie a few steps away.
+    # A kernel is flat where two rows meet, so half of the anchors lie a few steps away.
+    anchors = rounded.copy()
     anchors[::2, column] += 4 * step[::2]
-    features = np.asarray(
-        run_program(_probed, (component, np.concatenate([rounded, moved]), anchors), (), work=0), float
-    )
+
+    probed = run_program(_probe_program, (component, np.concatenate([rounded, moved]), anchors), (), work=0)
+    features = np.asarray(probed, float)
     before, after = np.split(np.where(np.isfinite(features), features, 0), 2)
     sizes = np.abs(before).max(0)
-    # A feature that happens to be near zero at these rows is measured against the others, or against 1.
-    sizes = np.maximum(sizes, min(sizes.max() or 1, 1))
-    return float((np.abs(after - before) / sizes).max())
+    # A feature that happens to be near zero at these rows is measured against the largest feature, or against 1.
+    least_size = sizes.max() if 0 < sizes.max() < 1 else 1
+    return float((np.abs(after - before) / np.maximum(sizes, least_size)).max())
 
 
-def _probed(component: "Component", x: Array, anchors: Array) -> Array:
+def _keeps_integers(component: "Component", shape: tuple[int, ...]) -> bool:
+    """Say whether the component takes integer inputs of this shape as they are, so that they are never rounded."""
+    tokens = np.zeros(shape, np.int32)
+    return component.cast_inputs(tokens, np.dtype("float32")) is tokens  # type: ignore[arg-type,comparison-overlap]
+
+
+def _probe_program(component: "Component", x: Array, anchors: Array) -> Array:
+    """Call the component's probe. This function is the key of a compiled program, so it cannot be a closure."""
     return component._probe(x, anchors, default_float())
 
 
 def is_rounded_in_float32(dtype: np.dtype) -> bool:
-    """Whether numbers of this type are about to be rounded, since float64 is off."""
+    """Say whether float64 is off, and numbers of this type can have more digits than float32 holds."""
     least_bytes = 8 if dtype.kind == "f" else 4
     return default_float() == np.float32 and dtype.kind in "fiu" and dtype.itemsize >= least_bytes
 
 
 def refuse_erased_inputs(component: "Component", x: np.ndarray, name: str, remedy: str = REMOVE_OFFSET) -> None:
-    """Raise if float32, which is all there is while float64 is off, would lose what the model needs of x."""
+    """Raise if float64 is off, and float32 would lose digits of x that the model needs.
+
+    The message calls the inputs `name`, and ends with the `remedy`.
+    """
     if not is_rounded_in_float32(x.dtype):
         return
-    if (column := next(columns_needing_float64(component, x), None)) is not None:
+    column = next(columns_needing_float64(component, x), None)
+    if column is not None:
         raise NumericalError(
             f"Column {column_name(component, column)} of {name} {Rounding.of(x, PROBED_ROWS).describe(column)}, and "
             f"this model needs those digits. {remedy}."
@@ -89,6 +103,8 @@ def refuse_erased_inputs(component: "Component", x: np.ndarray, name: str, remed
 
 
 def column_name(component: "Component", column: int) -> str:
-    """As a message gives it: its name in quotes, or else its position."""
+    """Return what a message calls an input column: its name in quotes if it has one, or else its position."""
     schema = component.input_schema
-    return repr(schema.names[column]) if schema is not None and schema.names else str(column)
+    if schema is not None and schema.names:
+        return repr(schema.names[column])
+    return str(column)
