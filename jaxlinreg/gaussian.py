@@ -1,7 +1,11 @@
-"""Multivariate Gaussians: density, fit, marginals, conditionals and linear-Gaussian systems."""
+"""Multivariate Gaussians: their density, fit, marginals and conditionals, and linear-Gaussian systems.
+
+A covariance Σ is never inverted. Its Cholesky factor is the upper-triangular R with RᵀR = Σ, and to *whiten* a row is
+to multiply it by R⁻¹.
+"""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,7 +33,7 @@ __all__ = ["Gaussian", "conditional", "fit", "linear_marginal", "linear_posterio
 
 @pytree
 class Gaussian:
-    """N(mean, covariance). Two scalars make a Gaussian with m = 1.
+    """The normal distribution N(mean, covariance) of m variables. Two scalars make one with m = 1.
 
     Args:
         mean: (m,).
@@ -44,56 +48,64 @@ class Gaussian:
         covariance = jnp.atleast_2d(as_parameter(covariance, "covariance", ndim=(0, 2)))
         if covariance.shape != (len(mean), len(mean)):
             raise ValueError(f"Expected a covariance of shape {(len(mean),) * 2}, to match; got {covariance.shape}.")
-        if not is_traced(valid := _is_symmetric(covariance)) and not valid:
+        is_valid = _is_symmetric_with_no_negative_variance(covariance)
+        if not is_traced(is_valid) and not is_valid:
             raise ValueError("Expected a symmetric covariance with no negative variance; this one is not.")
         dtype = working_dtype(mean, covariance)
         assign(self, mean=mean.astype(dtype), covariance=covariance.astype(dtype))
 
 
-def _is_symmetric(covariance: Array) -> Array:
-    spread = jnp.sqrt(lax.stop_gradient(jnp.diagonal(covariance)))
-    return (jnp.abs(covariance - covariance.T) <= epsilon(covariance) ** (1 / 3) * spread * spread[:, None]).all()
+def _is_symmetric_with_no_negative_variance(covariance: Array) -> Array:
+    """Say whether the matrix is symmetric, to a third of the digits of its correlations, with no negative variance."""
+    # A negative variance gives NaN here, which fails the comparison.
+    std = jnp.sqrt(lax.stop_gradient(jnp.diagonal(covariance)))
+    return (jnp.abs(covariance - covariance.T) <= epsilon(covariance) ** (1 / 3) * std * std[:, None]).all()
 
 
 def _checked_cholesky(covariance: Array) -> tuple[Array, Status]:
-    root = cholesky(covariance)
+    """Return the Cholesky factor, and a status that flags a covariance that is not symmetric and positive definite."""
+    factor = cholesky(covariance)
     # A pivot at the level of rounding means that the matrix is singular, though the factorisation got through.
-    sound = (jnp.square(jnp.diagonal(root)) > 4 * epsilon(root) * jnp.diagonal(covariance)).all()
-    return root, Status.clean(root.dtype).flag(~(sound & _is_symmetric(covariance)), Fault.COVARIANCE)
+    is_definite = (jnp.square(jnp.diagonal(factor)) > 4 * epsilon(factor) * jnp.diagonal(covariance)).all()
+    is_valid = is_definite & _is_symmetric_with_no_negative_variance(covariance)
+    return factor, Status.clean(factor.dtype).flag(~is_valid, Fault.COVARIANCE)
 
 
-def _root(covariance: Array) -> Array:
-    root, status = _checked_cholesky(covariance)
+def _cholesky_or_raise(covariance: Array) -> Array:
+    """Return the Cholesky factor, or raise if the covariance has none. Under jit, that gives NaN instead."""
+    factor, status = _checked_cholesky(covariance)
     status.report()
-    return status.poison(root)
+    return status.poison(factor)
 
 
-def _parts(g: Gaussian, *others: Array) -> list[Array]:
-    """The mean, the covariance and the other arrays, in one dtype."""
+def _unpack_in_one_dtype(g: Gaussian, *others: Array) -> list[Array]:
+    """Return the Gaussian's mean and covariance, and then the other arrays, all in the widest of their dtypes."""
     if not isinstance(g, Gaussian):
         raise TypeError(f"Expected a gaussian.Gaussian; got {type(g).__name__}.")
     arrays = (g.mean, g.covariance, *others)
     return [array.astype(working_dtype(*arrays)) for array in arrays]
 
 
-def _result(mean: Array, covariance: Array) -> Gaussian:
+def _symmetrised_gaussian(mean: Array, covariance: Array) -> Gaussian:
+    """Build a computed Gaussian without the constructor's checks, and remove any asymmetry that rounding left."""
     return build_unchecked(Gaussian, mean=mean, covariance=(covariance + covariance.T) / 2)
 
 
-def _positions(indices: ArrayLike, size: int) -> np.ndarray:
+def _read_indices(indices: ArrayLike, size: int) -> np.ndarray:
+    """Return distinct indices as positions from 0 to below `size`. A negative index counts from the end."""
     if is_traced(indices):
         raise TypeError("indices set the result's shape, so they must be concrete. Under jit, pass a list or tuple.")
-    given = np.atleast_1d(host_array(indices, "indices"))
-    if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+    signed = np.atleast_1d(host_array(indices, "indices"))
+    if signed.ndim != 1 or (signed.size and signed.dtype.kind not in "iu"):
         raise TypeError(f"Expected a list of integers for indices; got {indices!r}.")
-    positions = given.astype(np.int32) % size
-    if ((given < -size) | (given >= size)).any() or len(set(positions.tolist())) < len(positions):
-        raise ValueError(f"Expected distinct indices below {size}; got {given.tolist()}.")
+    positions = signed.astype(np.int32) % size
+    if ((signed < -size) | (signed >= size)).any() or len(set(positions.tolist())) < len(positions):
+        raise ValueError(f"Expected distinct indices below {size}; got {signed.tolist()}.")
     return positions
 
 
 def fit(samples: ArrayLike) -> Gaussian:
-    """The maximum-likelihood Gaussian of samples (n, m) or (n,): their mean, and their covariance divided by n.
+    """Return the maximum-likelihood Gaussian of n samples. Its covariance is divided by n, and not by n − 1.
 
     Args:
         samples: (n, m) or (n,).
@@ -104,88 +116,117 @@ def fit(samples: ArrayLike) -> Gaussian:
     if n == 0:
         raise ValueError("Expected at least one sample; got none.")
 
-    def moments(origin: Array) -> Any:
-        def terms(rows: Array, fresh: Array | None) -> Any:
+    def moments_about(origin: Array) -> Any:
+        """Return the first two moments about the origin, as a pair, and the first row that is not finite."""
+
+        def sums_of_chunk(rows: Array, is_new: Array | None) -> Any:
             offsets = rows.astype(dtype) - origin
-            offsets = offsets if fresh is None else jnp.where(fresh[:, None], offsets, 0)
+            if is_new is not None:  # The last chunk may overlap the one before it.
+                offsets = jnp.where(is_new[:, None], offsets, 0)
             return (offsets.sum(0) / n, crossprod(offsets, offsets) / n), ~jnp.isfinite(rows).all(1)
 
-        return sum_rows(terms, samples, m, ())
+        return sum_rows(sums_of_chunk, samples, m, ())
 
-    (mean, _), bad_row = moments(jnp.zeros(m, dtype))
-    (drift, scatter), _ = moments(mean)
-    status = Status.clean(dtype).flag_row(bad_row, Fault.INPUT_ROW).flag(~jnp.isfinite(scatter).all(), Fault.OVERFLOW)
+    # This is the corrected two-pass algorithm, which keeps its digits when the samples lie far from zero.
+    (mean, _), bad_row = moments_about(jnp.zeros(m, dtype))
+    (correction, second_moment), _ = moments_about(mean)
+    status = Status.clean(dtype).flag_row(bad_row, Fault.INPUT_ROW)
+    status = status.flag(~jnp.isfinite(second_moment).all(), Fault.OVERFLOW)
     status.report(name="samples")
-    return status.poison(_result(mean + drift, scatter - drift * drift[:, None]))
+    return status.poison(_symmetrised_gaussian(mean + correction, second_moment - correction * correction[:, None]))
 
 
 def log_pdf(g: Gaussian, x: ArrayLike) -> Array:
-    """log N(x | mean, covariance) for x of shape (..., m). With m = 1, (n,) means n points.
+    """Return the log density, log N(x | mean, covariance), for x of shape (..., m). With m = 1, (n,) means n points.
 
     Args:
         g: a Gaussian over m variables.
         x: points, (..., m).
     """
-    mean, covariance, x = _parts(g, as_array(x, "x"))
+    mean, covariance, x = _unpack_in_one_dtype(g, as_array(x, "x"))
     if len(mean) == 1 and x.shape[-1:] != (1,):
         x = x[..., None]
     if x.shape[-1:] != mean.shape:
         raise ValueError(f"Expected x of shape (..., {len(mean)}); got {x.shape}.")
-    if not is_traced(finite := jnp.isfinite(x).all()) and not finite:
+    is_finite = jnp.isfinite(x).all()
+    if not is_traced(is_finite) and not is_finite:
         raise ValueError("Expected finite x; it has a NaN or an infinity.")
-    return _log_densities(_root(covariance), (x - mean).reshape(-1, len(mean))).reshape(x.shape[:-1])
-
-
-def _log_densities(root: Array, offsets: Array) -> Array:
-    return -0.5 * (squared_norms(whiten(root, offsets)) + log_det(root) + len(root) * math.log(2 * math.pi))
+    factor = _cholesky_or_raise(covariance)
+    squared_mahalanobis = squared_norms(whiten(factor, (x - mean).reshape(-1, len(mean))))
+    log_densities = -0.5 * (squared_mahalanobis + log_det(factor) + len(mean) * math.log(2 * math.pi))
+    return log_densities.reshape(x.shape[:-1])
 
 
 def marginal(g: Gaussian, indices: ArrayLike) -> Gaussian:
-    """The distribution of the variables at `indices`, in that order.
+    """Return the marginal distribution of the variables at `indices`, in that order.
 
     Args:
         g: a Gaussian over m variables.
         indices: distinct positions, (k,).
     """
-    mean, covariance = _parts(g)
-    keep = _positions(indices, len(mean))
-    return _result(mean[keep], covariance[np.ix_(keep, keep)])
+    mean, covariance = _unpack_in_one_dtype(g)
+    kept = _read_indices(indices, len(mean))
+    return _symmetrised_gaussian(mean[kept], covariance[np.ix_(kept, kept)])
 
 
 def conditional(g: Gaussian, indices: ArrayLike, values: ArrayLike) -> Gaussian:
-    """The other variables a, given x_b = values: N(μ_a + Σ_ab Σ_bb⁻¹ (x_b − μ_b), Σ_aa − Σ_ab Σ_bb⁻¹ Σ_ba).
+    """Return the distribution of the other variables a, given that the variables b at `indices` have these values.
+
+    It is N(μ_a + Σ_ab Σ_bb⁻¹ (x_b − μ_b), Σ_aa − Σ_ab Σ_bb⁻¹ Σ_ba).
 
     Args:
         g: a Gaussian over m variables.
         indices: the distinct positions b, (k,).
-        values: theirs, (k,).
+        values: the observed values x_b, (k,).
     """
-    mean, covariance, values = _parts(g, jnp.atleast_1d(as_parameter(values, "values", ndim=(0, 1))))
-    seen = _positions(indices, len(mean))
-    if values.shape != seen.shape:
-        raise ValueError(f"Expected {len(seen)} values, one per index; got {len(values)}.")
-    rest = np.setdiff1d(np.arange(len(mean), dtype=np.int32), seen)
-    root = _root(covariance[np.ix_(seen, seen)])
-    gain = whiten(root, covariance[np.ix_(rest, seen)])
-    shift = dot(gain, whiten(root, values - mean[seen]))
-    return _result(mean[rest] + shift, covariance[np.ix_(rest, rest)] - dot(gain, gain.T))
+    mean, covariance, values = _unpack_in_one_dtype(g, jnp.atleast_1d(as_parameter(values, "values", ndim=(0, 1))))
+    b = _read_indices(indices, len(mean))
+    if values.shape != b.shape:
+        raise ValueError(f"Expected {len(b)} values, one per index; got {len(values)}.")
+    a = np.setdiff1d(np.arange(len(mean), dtype=np.int32), b)
+    factor = _cholesky_or_raise(covariance[np.ix_(b, b)])
+    whitened_ab = whiten(factor, covariance[np.ix_(a, b)])
+    shift = dot(whitened_ab, whiten(factor, values - mean[b]))
+    return _symmetrised_gaussian(mean[a] + shift, covariance[np.ix_(a, a)] - dot(whitened_ab, whitened_ab.T))
 
 
-def _system(prior: Gaussian, a: ArrayLike, b: ArrayLike, noise_covariance: ArrayLike, *more: Array) -> list[Array]:
+class _LinearGaussianSystem(NamedTuple):
+    """The model y = a x + b + noise, with x ~ N(mean, covariance). y has p entries, and x has m.
+
+    Attributes:
+        mean: the prior mean of x, (m,).
+        covariance: the prior covariance of x, (m, m).
+        a: (p, m).
+        b: (p,).
+        noise_covariance: (p, p).
+    """
+
+    mean: Array
+    covariance: Array
+    a: Array
+    b: Array
+    noise_covariance: Array
+
+
+def _read_system(
+    prior: Gaussian, a: ArrayLike, b: ArrayLike, noise_covariance: ArrayLike, *observed: Array
+) -> _LinearGaussianSystem:
+    """Check a system and broadcast it to its full shapes, in one dtype that is also wide enough for `observed`."""
     a = as_parameter(a, "a", ndim=(2,))
     b = as_parameter(b, "b", ndim=(0, 1))
     noise = as_parameter(noise_covariance, "noise_covariance", ndim=(0, 1, 2))
-    mean, covariance, a, b, noise, *rest = _parts(prior, a, b, noise, *more)
+    mean, covariance, a, b, noise, *_ = _unpack_in_one_dtype(prior, a, b, noise, *observed)
     if a.shape[1] != len(mean):
         raise ValueError(f"Expected a of shape (p, {len(mean)}), to match the prior; got {a.shape}.")
     if noise.ndim < 2:
         noise = jnp.diag(one_or_each(noise, len(a), "noise_covariance", "row of a", a.dtype))
+    # b + noise is a Gaussian, whose constructor checks the noise's covariance.
     offset = Gaussian(one_or_each(b, len(a), "b", "row of a", a.dtype), noise)
-    return [mean, covariance, a, offset.mean, offset.covariance, *rest]
+    return _LinearGaussianSystem(mean, covariance, a, offset.mean, offset.covariance)
 
 
 def linear_marginal(prior: Gaussian, a: ArrayLike, b: ArrayLike, noise_covariance: ArrayLike) -> Gaussian:
-    """The distribution of y = a x + b + noise, for x ~ prior: N(aμ + b, Σ_y + aΣaᵀ).
+    """Return the distribution of y = a x + b + noise, for x ~ N(μ, Σ) and noise ~ N(0, Σ_y): N(aμ + b, Σ_y + aΣaᵀ).
 
     Args:
         prior: a Gaussian over x, (m,).
@@ -193,14 +234,16 @@ def linear_marginal(prior: Gaussian, a: ArrayLike, b: ArrayLike, noise_covarianc
         b: a scalar or (p,).
         noise_covariance: (p, p), its diagonal, (p,), or one variance.
     """
-    mean, covariance, a, b, noise = _system(prior, a, b, noise_covariance)
-    return _result(dot(a, mean) + b, noise + dot(dot(a, covariance), a.T))
+    mean, covariance, a, b, noise_covariance = _read_system(prior, a, b, noise_covariance)
+    return _symmetrised_gaussian(dot(a, mean) + b, noise_covariance + dot(dot(a, covariance), a.T))
 
 
 def linear_posterior(
     prior: Gaussian, a: ArrayLike, b: ArrayLike, noise_covariance: ArrayLike, y: ArrayLike
 ) -> Gaussian:
-    """The distribution of x given y = a x + b + noise. Its precision is Σ⁻¹ + aᵀΣ_y⁻¹a.
+    """Return the posterior of x given y = a x + b + noise, for x ~ N(μ, Σ) and noise ~ N(0, Σ_y).
+
+    Its covariance is S = (Σ⁻¹ + aᵀΣ_y⁻¹a)⁻¹, and its mean is μ + SaᵀΣ_y⁻¹(y − b − aμ).
 
     Args:
         prior: a Gaussian over x, (m,).
@@ -210,15 +253,20 @@ def linear_posterior(
         y: what was observed, (p,).
     """
     y = jnp.atleast_1d(as_parameter(y, "y", ndim=(0, 1)))
-    mean, covariance, a, b, noise, y = _system(prior, a, b, noise_covariance, y)
+    mean, covariance, a, b, noise_covariance = _read_system(prior, a, b, noise_covariance, y)
+    y = y.astype(mean.dtype)
     if y.shape != b.shape:
         raise ValueError(f"Expected y of shape {b.shape}, one value per row of a; got {y.shape}.")
-    # In coordinates where the prior and the noise are white, this is ridge regression with ridge 1.
-    root, noise_root = _root(covariance), _root(noise)
-    rows = whiten(noise_root, dot(root, a.T)).T
-    residual = whiten(noise_root, y - b - dot(a, mean))
+
+    # Write x = μ + Rᵀz, with z standard normal, and whiten the noise too. Finding z is ridge regression with ridge 1.
+    prior_factor, noise_factor = _cholesky_or_raise(covariance), _cholesky_or_raise(noise_covariance)
+    design = whiten(noise_factor, dot(prior_factor, a.T)).T
+    residual = whiten(noise_factor, y - b - dot(a, mean))
     ridge = Penalty(jnp.ones_like(mean), None, jnp.zeros_like(mean)[:, None])
-    solution = solve(lambda chunk: chunk, LabelledRows(rows, residual, None), ridge, ())
+    solution = solve(lambda chunk: chunk, LabelledRows(design, residual, None), ridge, ())
     solution.status.report()
-    spread = whiten(solution.factor, root.T)
-    return solution.status.poison(_result(mean + dot(solution.mean[:, 0], root), dot(spread, spread.T)))
+
+    # The posterior of z is then mapped back to x.
+    covariance_root = whiten(solution.factor, prior_factor.T)
+    posterior_mean = mean + dot(solution.mean[:, 0], prior_factor)
+    return solution.status.poison(_symmetrised_gaussian(posterior_mean, dot(covariance_root, covariance_root.T)))
