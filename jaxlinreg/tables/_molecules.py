@@ -1,4 +1,7 @@
-"""Molecules and aligned sequences as inputs."""
+"""Turn text into a model's inputs: aligned sequences into columns of letters, and molecules into fingerprints.
+
+RDKit and joblib are optional, so they and `_chemistry` are imported only inside the functions that need them.
+"""
 
 from collections.abc import Iterable
 
@@ -9,13 +12,15 @@ from .._runtime.errors import AssumptionWarning, RowError, warn
 from .._runtime.progress import stage, tick
 from ._cells import columns_of, has_names, spelling
 
+# One call returns at most this many bits. Each takes a byte, so that is 8 GiB.
 MAX_ENTRIES = 2**33
 # A worker is handed this many molecules at a time, and is only worth starting for several such batches.
-_BATCH = 256
+_BATCH_SIZE = 256
 _LEAST_PER_WORKER = 2048
 
 
-def _texts(values: Iterable[str], what: str) -> list[str]:
+def _read_texts(values: Iterable[str], what: str) -> list[str]:
+    """Return the stripped strings of a list, a column or a table of one column. Error messages call them `what`."""
     if isinstance(values, str):
         raise TypeError(f"Expected a list or a column of {what}; got one string.")
     if has_names(values) or getattr(values, "ndim", 1) == 2:
@@ -26,13 +31,14 @@ def _texts(values: Iterable[str], what: str) -> list[str]:
     texts = list(values.to_pylist() if hasattr(values, "to_pylist") else values)
     for row, text in enumerate(texts):
         if not isinstance(text, str) or not text.strip():
-            problem = f"is {repr(text) if spelling(text) else 'empty'}; expected text"
+            shown = repr(text) if spelling(text) else "empty"
+            problem = f"is {shown}; expected text"
             raise RowError(f"Row {row} of the {what} {problem}.", [row], problem)
     return [text.strip() for text in texts]
 
 
 def sites(sequences: Iterable[str]) -> np.ndarray:
-    """A column of letters for each position of aligned sequences, (n, length), which `fit` reads as categories.
+    """Split aligned sequences into a column of letters for each position, (n, length). `fit` reads them as categories.
 
     Args:
         sequences: n strings of one length. Capital and small letters differ.
@@ -40,13 +46,15 @@ def sites(sequences: Iterable[str]) -> np.ndarray:
     >>> jlr.tables.sites(["VDGV", "ADGA"]).tolist()
     [['V', 'D', 'G', 'V'], ['A', 'D', 'G', 'A']]
     """
-    texts = _texts(sequences, "sequences")
+    texts = _read_texts(sequences, "sequences")
     lengths = np.array([len(text) for text in texts], int)
-    usual = int(np.bincount(lengths, minlength=2).argmax()) or 1
-    if len(odd := np.flatnonzero(lengths != usual)):
-        problem = f"has {lengths[odd[0]]} letters, where most have {usual}. Align them first, with - for a gap"
-        raise RowError(f"Row {odd[0]} of the sequences {problem}.", odd, problem)
-    return np.array(texts, f"U{usual}").view("U1").reshape(len(texts), usual)
+    usual_length = int(np.bincount(lengths).argmax()) if texts else 1
+    misaligned = np.flatnonzero(lengths != usual_length)
+    if len(misaligned):
+        row = misaligned[0]
+        problem = f"has {lengths[row]} letters, where most have {usual_length}. Align them first, with - for a gap"
+        raise RowError(f"Row {row} of the sequences {problem}.", misaligned, problem)
+    return np.array(texts, f"U{usual_length}").view("U1").reshape(len(texts), usual_length)
 
 
 def fingerprints(
@@ -57,17 +65,20 @@ def fingerprints(
     distinct: bool | str = "isomer",
     n_jobs: int = -1,
 ) -> np.ndarray:
-    """RDKit's hashed fingerprint of each molecule, as bits in bytes, (n, n_bits). It needs the `chem` extra.
+    """Return RDKit's hashed fingerprint of each molecule, (n, n_bits), with a byte of 0 or 1 for each bit.
+
+    It needs the `chem` extra.
 
     Args:
         smiles: n SMILES strings.
-        kind: "atom-pair", of atoms one to three bonds apart, or "morgan", of radius 2.
-        n_bits: the length of each.
-        distinct: what four more bits are hashed from. "isomer" is the molecule's InChI, a standard name, or its
-            canonical CXSMILES where InChI cannot describe it: with dative bonds, a metal's geometry, a racemate, an
-            atropisomer or numbered attachment points. "inchi" is always the InChI. True is always the canonical
-            SMILES. Canonical SMILES can change with RDKit's version. False sets none, so mirror images, salts of
-            different metals and chains of different lengths can get the same bits, which brings a warning.
+        kind: "atom-pair", of atoms one to three bonds apart, or "morgan", of radius 2, which is like ECFP4.
+        n_bits: the length of each fingerprint.
+        distinct: what four more bits are hashed from, so that different molecules get different fingerprints.
+            "isomer" is the molecule's InChI, a standard identifier, or its canonical CXSMILES where InChI cannot
+            describe it: with dative bonds, a metal's geometry, a racemate, an atropisomer or numbered attachment
+            points. "inchi" is always the InChI. True is always the canonical SMILES, which can change with RDKit's
+            version. False sets no such bits, so mirror images, salts of different metals and chains of different
+            lengths can get the same fingerprint, which brings a warning.
         n_jobs: the most processes that share a long list, or -1 for one on each core.
     """
     try:
@@ -83,12 +94,12 @@ def fingerprints(
     if distinct not in ("isomer", "inchi", True, False):
         raise ValueError(f'Expected "isomer", "inchi", True or False for distinct; got {distinct!r}.')
 
-    texts = _texts(smiles, "SMILES")
+    texts = _read_texts(smiles, "SMILES")
     n_bits = as_count(n_bits, "n_bits", 8)
     if len(texts) * n_bits > MAX_ENTRIES:
         raise ValueError(f"{len(texts):,} × {n_bits:,} bits is over the limit of {MAX_ENTRIES:,}. Write them in parts.")
     n_workers = max(min(joblib.effective_n_jobs(n_jobs), len(texts) // _LEAST_PER_WORKER), 1)
-    batches = [slice(start, start + _BATCH) for start in range(0, len(texts), _BATCH)]
+    batches = [slice(start, start + _BATCH_SIZE) for start in range(0, len(texts), _BATCH_SIZE)]
     bits = np.zeros((len(texts), n_bits), np.uint8)
     is_molecule = np.zeros(len(texts), bool)
     with stage("Fingerprints", len(texts)):
@@ -99,25 +110,39 @@ def fingerprints(
         for rows, result in zip(batches, results, strict=True):
             bits[rows], is_molecule[rows] = result
             tick(min(rows.stop, len(texts)))
-    if bad := np.flatnonzero(~is_molecule).tolist():
-        shown = repr(texts[bad[0]][:100])
-        others = f" Nor are rows {bad[1:20]}, of {len(bad):,} in all." * (len(bad) > 1)
-        message = f"Row {bad[0]} of the SMILES, {shown}, is not a molecule. Correct it or remove it."
-        raise RowError(message + others, bad, f"{shown} is not a molecule")
-    _warn_of_merged(texts, bits)
+    _check_all_are_molecules(texts, is_molecule)
+    _warn_of_collisions(texts, bits)
     return bits
 
 
-def _warn_of_merged(texts: list[str], bits: np.ndarray) -> None:
+def _check_all_are_molecules(texts: list[str], is_molecule: np.ndarray) -> None:
+    """Raise if RDKit could not read some of the texts, and name their rows."""
+    bad_rows = np.flatnonzero(~is_molecule).tolist()
+    if not bad_rows:
+        return
+    shown = repr(texts[bad_rows[0]][:100])
+    message = f"Row {bad_rows[0]} of the SMILES, {shown}, is not a molecule. Correct it or remove it."
+    if len(bad_rows) > 1:
+        message += f" Nor are rows {bad_rows[1:20]}, of {len(bad_rows):,} in all."
+    raise RowError(message, bad_rows, f"{shown} is not a molecule")
+
+
+def _warn_of_collisions(texts: list[str], bits: np.ndarray) -> None:
+    """Warn if different molecules have the same fingerprint. Two spellings of one molecule do not count."""
     from .._chemistry import are_one_molecule
 
-    firsts: dict[bytes, str] = {}
-    pairs = {
-        (firsts.setdefault(row.tobytes(), text), text) for row, text in zip(np.packbits(bits, 1), texts, strict=True)
-    }
-    if merged := sorted(pair for pair in pairs if pair[0] != pair[1] and not are_one_molecule(*pair)):
+    # Each text is paired with the first one that has its fingerprint.
+    first_texts: dict[bytes, str] = {}
+    pairs = set()
+    for packed, text in zip(np.packbits(bits, 1), texts, strict=True):
+        first_text = first_texts.setdefault(packed.tobytes(), text)
+        if text != first_text:
+            pairs.add((first_text, text))
+    collisions = sorted(pair for pair in pairs if not are_one_molecule(*pair))
+    if collisions:
+        first_text, later_text = collisions[0]
         warn(
-            f"{len(merged):,} molecules get the same bits as a different one, such as {merged[0][1][:100]!r} and "
-            f"{merged[0][0][:100]!r}, so a model cannot tell them apart. Leave distinct out, or pass more n_bits.",
+            f"{len(collisions):,} molecules get the same bits as a different one, such as {later_text[:100]!r} and "
+            f"{first_text[:100]!r}, so a model cannot tell them apart. Leave distinct out, or pass more n_bits.",
             AssumptionWarning,
         )
