@@ -1,4 +1,9 @@
-"""What `score` and `select` do with any pool, before and after the criterion's method."""
+"""Look up a criterion's greedy method, and do what `score` and `select` need before and after calling it.
+
+Before the method, the engine prepares the criterion and the belief, and checks the rows' costs and noise scales. After
+it, the engine checks the scores and packs the result. None of this depends on where the pool is, or on which method it
+is.
+"""
 
 import dataclasses
 from typing import NamedTuple, cast
@@ -9,47 +14,50 @@ from jax import Array
 
 from .._arrays.chunks import first_bad_row
 from .._inference.precision import result_dtype
-from .._inference.weights.weight_space import WeightSpace
 from .._linalg.algebra import epsilon
 from .._linalg.root import zero_after
 from .._runtime.devices import Axes, max_over_devices, sum_over_devices
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
-from .._runtime.target import for_target
-from ..basis import Concat, Identity
-from ..basis._core import prepare_basis
+from .._runtime.target import Target, for_target
 from ..criteria import Criterion
-from ..criteria._core import details_of, per_cost, prepared_for
+from ..criteria._core import GreedyMethod, details_of, per_cost, prepared_for
 from ..criteria._limits import chance_weights
-from ..kernels._core import PreparedKernel
-from .job import Job, Method, Prior, Task, no_picks
-from .methods.coverage import BY_CLUSTERS
-from .methods.dense_process import BY_TARGETS
-from .methods.lazy_process import BY_LAZY_BOUNDS
-from .methods.lazy_weights import BY_BOUNDS
-from .methods.rescoring import BY_RESCORING
-from .methods.thompson import BY_DRAWS
-from .methods.trace import BY_TRACE
-from .picks import Picks, RowAttributes
-from .plan import PLANS, BlockPlan
-from .pools.feature_spaces import FeatureSpace, KernelSpace
-from .pools.pool import Chunk, HeldPool, Pool
+from .beliefs.representations import OVER_KERNEL, OVER_WEIGHTS
+from .job import Job, Method, PoolProblem, Representation, WeightsGivenLabels
+from .methods.coverage import CoverageMethod
+from .methods.dense_trace import DenseTraceMethod
+from .methods.lazy_process import LazyProcessMethod
+from .methods.lazy_weights import LazyWeightsMethod
+from .methods.rescoring import RescoringProcessMethod, RescoringWeightsMethod
+from .methods.thompson import ThompsonMethod
+from .methods.trace import TraceMethod
+from .picks import PickLimits, Picks, RowAttributes
+from .plan import PLANS
+from .pools.feature_spaces import FeatureSpace
+from .pools.pool import Chunk, HeldPool, Pool, RowCount
 
-METHODS = {"bounds": BY_BOUNDS, "trace": BY_TRACE, "clusters": BY_CLUSTERS, "draws": BY_DRAWS, "function": BY_RESCORING}
-_FOR_KERNELS = METHODS | {"bounds": BY_LAZY_BOUNDS, "trace": BY_TARGETS}
+METHODS: dict[GreedyMethod, dict[Representation, Method]] = {
+    GreedyMethod.BOUNDS: {OVER_WEIGHTS: LazyWeightsMethod(), OVER_KERNEL: LazyProcessMethod()},
+    GreedyMethod.TRACE: {OVER_WEIGHTS: TraceMethod(), OVER_KERNEL: DenseTraceMethod()},
+    GreedyMethod.CLUSTERS: {OVER_WEIGHTS: CoverageMethod(), OVER_KERNEL: CoverageMethod()},
+    GreedyMethod.DRAWS: {OVER_WEIGHTS: ThompsonMethod(), OVER_KERNEL: ThompsonMethod()},
+    GreedyMethod.FUNCTION: {OVER_WEIGHTS: RescoringWeightsMethod(), OVER_KERNEL: RescoringProcessMethod()},
+}
 
-# Selection keeps a few m-vectors per pick.
+# Selection keeps a few vectors of m features for each pick, so it limits the picks times the features.
 MAX_PICK_ENTRIES = 2**30
+# A log chance counts as no less than this in a score, so that the inverse of the chance is finite in float32.
+_LEAST_LOG_CHANCE = -80
 
 
-def method_for(criterion: Criterion, has_kernel: bool = False) -> Method:
+def method_for(criterion: Criterion, representation: Representation = OVER_WEIGHTS) -> Method:
+    """Return the greedy method that the criterion names, for beliefs that are held in this way."""
     if criterion.greedy_method not in METHODS:
-        raise ValueError(f"Expected a greedy_method among {list(METHODS)[:-1]}; got {criterion.greedy_method!r}.")
-    return (_FOR_KERNELS if has_kernel else METHODS)[criterion.greedy_method]
-
-
-def method_of(job: Job) -> Method:
-    return method_for(job.criterion, job.belief.model.has_kernel)
+        # The method for plain functions is not one that a Criterion may ask for.
+        choices = [name.value for name in METHODS if name is not GreedyMethod.FUNCTION]
+        raise ValueError(f"Expected a greedy_method among {choices}; got {criterion.greedy_method!r}.")
+    return METHODS[criterion.greedy_method][representation]
 
 
 @pytree
@@ -57,7 +65,7 @@ class Selection:
     """The rows to label next.
 
     Attributes:
-        indices: rows of the pool in the order picked, (k,).
+        indices: rows of the pool (the candidate set) in the order picked, (k,).
         scores: each pick's score when it was picked, (k,).
         ok: False after a fault under jit or vmap. The indices are then −1 and the scores NaN.
         count: the number of picks, which only a budget makes less than k. Outside jit the arrays have that length.
@@ -70,139 +78,173 @@ class Selection:
     count: Array
 
 
-class Preparation(NamedTuple):
-    """What is worked out before any row of the pool is read."""
+class PreparedJob(NamedTuple):
+    """The parts of a job that are worked out once, before any pass over the pool.
+
+    Attributes:
+        criterion: the criterion, prepared for this belief.
+        feasibility: the job's requirements, prepared likewise, or None.
+        weights: each output's belief over weights, or none where the belief has a kernel.
+        space: what the pool's rows are to be turned into.
+        status: any fault in the belief.
+    """
 
     criterion: Criterion
-    chance: Criterion | None
-    priors: tuple[Prior, ...]
+    feasibility: Criterion | None
+    weights: tuple[WeightsGivenLabels, ...]
     space: FeatureSpace
     status: Status
 
-    def task(self, job: Job, pool: Pool, rows: RowAttributes, eligible: Array, n_real: Array | None = None) -> Task:
-        job = replace(job, criterion=self.criterion, chance=self.chance)
-        return Task(job, self.priors, pool, rows, eligible, self.status, n_real)
+    def on_pool(
+        self, job: Job, pool: Pool, rows: RowAttributes, eligible: Array, n_real: RowCount | None = None
+    ) -> PoolProblem:
+        """Bind the job that these were prepared from to a pool, which must use this `space`."""
+        job = replace(job, criterion=self.criterion, feasibility=self.feasibility)
+        return PoolProblem(job, self.weights, pool, rows, eligible, self.status, n_real)
 
 
-def dtype_of(job: Job, x: Array) -> np.dtype:
-    return np.dtype(float) if result_dtype(*job.beliefs, job.criterion, job.chance) else job.belief.dtype(x)
+def prepare(job: Job, x: Array) -> PreparedJob:
+    """Prepare the criterion and the beliefs for a pool whose rows have the shape and the type of those of x."""
+    dtype = _working_dtype(job, x)
+    first_row = job.cast_inputs(x[:1], dtype)
+    criterion = prepared_for(job.criterion, job.belief.belief, first_row)
+    feasibility = None if job.feasibility is None else prepared_for(job.feasibility, job.belief.belief, first_row)
+    weights, space, status = job.representation.prepare(job, x, dtype)
+    return PreparedJob(criterion, feasibility, weights, space, status)
 
 
-def prepare(job: Job, x: Array) -> Preparation:
-    """For a pool with rows like these. The features of several beliefs go side by side."""
-    dtype = dtype_of(job, x)
-    like = job.cast_inputs(x[:1], dtype)
-    criterion = prepared_for(job.criterion, job.belief.belief, like)
-    chance = None if job.chance is None else prepared_for(job.chance, job.belief.belief, like)
-    if job.belief.model.has_kernel:
-        predictor = job.belief.predictor(x)
-        kernel = PreparedKernel.of(job.belief.model.kernel, dtype)
-        status = Status.clean(dtype).flag(~predictor.status.ok, predictor.status.fault)
-        inputs = KernelSpace(Identity(), predictor.row_size, dtype, kernel, x.shape[1:])
-        return Preparation(criterion, chance, (), inputs, status)
-    priors = []
-    for belief in cast(tuple[WeightSpace, ...], job.beliefs):
-        weights = belief.weights(x, dtype)
-        priors.append(Prior(weights, FeatureSpace(prepare_basis(belief.basis, dtype), len(weights.mean), dtype)))
-    space = priors[0].space
-    if len(priors) > 1:
-        joint = prepare_basis(Concat(*(prior.space.basis for prior in priors)), dtype)
-        space = FeatureSpace(joint, sum(prior.space.m for prior in priors), dtype)
-    return Preparation(criterion, chance, tuple(priors), space, priors[0].weights.status)
+def _working_dtype(job: Job, x: Array) -> np.dtype:
+    """Return float64 if any belief in the job or in its criterion needs it, and otherwise the data's precision."""
+    if result_dtype(*job.beliefs, job.criterion, job.feasibility):
+        return np.dtype(float)
+    return job.belief.dtype(x)
 
 
-def _sound_rows(
-    status: Status, rows: RowAttributes, eligible: Array, needed: Array, *, axes: Axes
+def scores_of(problem: PoolProblem) -> tuple[Array, Status]:
+    """Return each row's score as the first pick, (n,), and the first fault."""
+    problem = _with_checked_rows(problem, 0)
+    job, pool = problem.job, problem.pool
+    scores, status = job.method.scores(problem)
+    log_chances = None if job.feasibility is None else pool.map(_log_chances, job)
+    return pool.call(_finish_scores, scores, log_chances, problem.status, status)
+
+
+def selection_of(problem: PoolProblem, takes_whole_pool: bool = False) -> tuple[Selection, Status]:
+    """Return the greedy picks, and the first fault.
+
+    With `takes_whole_pool` the pool is its own shortlist, which makes a far smaller program.
+    """
+    job, pool = problem.job, problem.pool
+    if job.capacity * pool.space.m > MAX_PICK_ENTRIES:
+        raise ValueError(
+            f"k × features is {job.capacity:,} × {pool.space.m:,}; the limit is {MAX_PICK_ENTRIES:,}. "
+            "Select in several batches."
+        )
+    problem = _with_checked_rows(problem, _count_rows_needed(job))
+    if not job.makes_picks:
+        return pool.call(_finish_selection, job.limits, Picks.empty(job.limits, pool.space.dtype), problem.status)
+
+    def select_on(target: Target) -> tuple[Picks, Status]:
+        return job.method.select(problem, dataclasses.replace(PLANS[target], takes_whole_pool=takes_whole_pool))
+
+    picks, status = for_target(select_on)
+    status = _check_underflow(problem, picks, status)
+    return pool.call(_finish_selection, job.limits, picks, status)
+
+
+def _count_rows_needed(job: Job) -> int:
+    """Return how many rows must be eligible for the job's picks to be made."""
+    if job.budget is not None:
+        return 0
+    if job.repeats:
+        return min(job.capacity, 1)
+    return job.most
+
+
+def _with_checked_rows(problem: PoolProblem, n_needed: int) -> PoolProblem:
+    """Return the problem with its rows' attributes checked, and with their chance weights if it has requirements."""
+    pool, job = problem.pool, problem.job
+    status, attributes = pool.call(_check_attributes, problem.status, problem.rows, problem.eligible, n_needed)
+    if job.feasibility is not None:
+        attributes["chance_weight"] = pool.call(_chance_weights, pool.map(_log_chances, job), problem.eligible)
+    return dataclasses.replace(problem, status=status, rows=replace(problem.rows, **attributes))
+
+
+def _check_attributes(
+    status: Status, rows: RowAttributes, eligible: Array, n_needed: Array, *, axes: Axes
 ) -> tuple[Status, dict[str, Array]]:
-    """Any fault in what was said about the rows, and the costs and noise scales in the working precision."""
-    sound = {}
+    """Flag a cost or a noise scale that is not finite and positive, and then too few eligible rows.
+
+    Return the status, and those two attributes by name, in the working precision and with 1 for each bad value.
+    """
+    attributes = {}
     for name, fault in (("cost", Fault.COST_ROW), ("noise_scale", Fault.NOISE_ROW)):
-        if (values := getattr(rows, name)) is not None:
+        values = getattr(rows, name)
+        if values is not None:
             values = values.astype(status.condition.dtype)
-            is_sound = jnp.isfinite(values) & (values > 0)
-            status = status.flag_row(rows.first(eligible & ~is_sound, axes), fault)
-            sound[name] = jnp.where(is_sound, values, 1)
-    count = sum_over_devices(eligible.sum(dtype=jnp.int32), axes)
-    return status.flag(count < needed, Fault.TOO_FEW_ROWS, count), sound
+            is_valid = jnp.isfinite(values) & (values > 0)
+            status = status.flag_row(rows.first_index(eligible & ~is_valid, axes), fault)
+            attributes[name] = jnp.where(is_valid, values, 1)
+    n_eligible = sum_over_devices(eligible.sum(dtype=jnp.int32), axes)
+    return status.flag(n_eligible < n_needed, Fault.TOO_FEW_ROWS, n_eligible), attributes
 
 
 def _log_chances(job: Job, chunk: Chunk) -> Array:
-    return details_of(cast(Criterion, job.chance), job.belief.belief, job.cast_inputs(chunk.x, chunk.space.dtype))
+    """Return the logarithm of each row's chance of meeting all the job's requirements."""
+    x = job.cast_inputs(chunk.x, chunk.space.dtype)
+    return details_of(cast(Criterion, job.feasibility), job.belief.belief, x)
 
 
-def _weights(log_chances: Array, eligible: Array, *, axes: Axes) -> Array:
-    return chance_weights(log_chances, max_over_devices(log_chances.max(where=eligible, initial=-1e30), axes))
+def _chance_weights(log_chances: Array, eligible: Array, *, axes: Axes) -> Array:
+    """Return a weight for each row's score, from its chance beside that of the likeliest eligible row."""
+    likeliest = max_over_devices(log_chances.max(where=eligible, initial=-1e30), axes)
+    return chance_weights(log_chances, likeliest)
 
 
-def _checked(task: Task, needed: Array | int) -> Task:
-    pool, job = task.pool, task.job
-    status, sound = pool.call(_sound_rows, task.status, task.rows, task.eligible, needed)
-    if job.chance is not None:
-        sound["weight"] = pool.call(_weights, pool.map(_log_chances, job), task.eligible)
-    return dataclasses.replace(task, status=status, rows=replace(task.rows, **sound))
-
-
-def scores_of(task: Task) -> tuple[Array, Status]:
-    task = _checked(task, 0)
-    scores, status = method_of(task.job).scores(task)
-    log_chances = None if task.job.chance is None else task.pool.map(_log_chances, task.job)
-    return task.pool.call(_finished_scores, scores, log_chances, task.status, status)
-
-
-def _finished_scores(
-    scores: Array, log_chances: Array | None, first: Status, later: Status, *, axes: Axes
+def _finish_scores(
+    scores: Array, log_chances: Array | None, earlier: Status, later: Status, *, axes: Axes
 ) -> tuple[Array, Status]:
-    scores = scores if log_chances is None else per_cost(scores, jnp.exp(-log_chances.clip(-80)))
-    status = first.then(later)
+    """Weight the scores by any chances, and flag the first that is NaN. After a fault they are all NaN."""
+    if log_chances is not None:
+        scores = per_cost(scores, jnp.exp(-log_chances.clip(_LEAST_LOG_CHANCE)))
+    status = earlier.then(later)
     status = status.flag_row(first_bad_row(jnp.isnan(scores), axes), Fault.CRITERION_ROW)
     return status.poison(scores), status
 
 
-def selection_of(task: Task, whole: bool = False) -> tuple[Selection, Status]:
-    """With `whole`, the pool is its own shortlist, which makes a far smaller program."""
-    job, pool = task.job, task.pool
-    if job.k * pool.space.m > MAX_PICK_ENTRIES:
-        raise ValueError(
-            f"k × features is {job.k:,} × {pool.space.m:,}; the limit is {MAX_PICK_ENTRIES:,}. "
-            "Select in several batches."
-        )
-    needed = 0 if job.budget is not None else min(job.k, 1) if job.repeats else job.most
-    task = _checked(task, needed)
+def _check_underflow(problem: PoolProblem, picks: Picks, status: Status) -> Status:
+    """Flag an underflow if every pick's score is too small to compare, and the first pick's features are tiny."""
+    pool = problem.pool
+    position, is_here, have_vanished = pool.call(_inspect_picks, picks, problem.rows)
 
-    def picked(plan: BlockPlan) -> tuple[Picks, Status]:
-        state = method_of(job).select(task, dataclasses.replace(plan, whole=whole))
-        return state.picks, state.status
+    def check_first_pick() -> Status:
+        return pool.call(_flag_tiny_features, status, pool.take(position), is_here)
 
-    if job.k == 0:
-        return pool.call(_finished, task.limits, no_picks(job, pool.space.dtype), task.status)
-    picks, status = for_target(lambda target: picked(PLANS[target]))
-    position, is_here, has_vanished = pool.call(_first_pick, picks, task.rows)
-    status = pool.branch(
-        has_vanished, lambda: pool.call(_underflow, status, pool.take(position), is_here), lambda: status
-    )
-    return pool.call(_finished, task.limits, picks, status)
+    return pool.branch(have_vanished, check_first_pick, lambda: status)
 
 
-def _first_pick(picks: Picks, rows: RowAttributes) -> tuple[Array, Array, Array]:
-    """Its position, whether it is on this device, and whether all the scores are too small to compare."""
+def _inspect_picks(picks: Picks, rows: RowAttributes) -> tuple[Array, Array, Array]:
+    """Return the first pick's position, (1,), whether it is on this device, and whether all the scores are tiny."""
     position = rows.position_of(picks.indices[0])[None]
-    limits = jnp.finfo(picks.scores.dtype)
-    has_vanished = jnp.abs(zero_after(picks.scores, picks.count)).max() < limits.tiny / limits.eps
-    return position, rows.ids[position][0] == picks.indices[0], has_vanished & (picks.count > 0)
+    float_info = jnp.finfo(picks.scores.dtype)
+    are_tiny = jnp.abs(zero_after(picks.scores, picks.count)).max() < float_info.tiny / float_info.eps
+    return position, rows.ids[position][0] == picks.indices[0], are_tiny & (picks.count > 0)
 
 
-def _underflow(status: Status, first: HeldPool, is_here: Array, *, axes: Axes) -> Status:
-    size = max_over_devices(jnp.where(is_here, first.space.largest_feature(first.x), 0), axes)
-    return status.flag((size > 0) & (size < epsilon(size) ** 0.5), Fault.UNDERFLOW)
+def _flag_tiny_features(status: Status, first_pick: HeldPool, is_here: Array, *, axes: Axes) -> Status:
+    """Flag an underflow if the first pick's features are tiny. Features that are all zero rightly score zero."""
+    largest = max_over_devices(jnp.where(is_here, first_pick.space.largest_feature(first_pick.x), 0), axes)
+    return status.flag((largest > 0) & (largest < epsilon(largest) ** 0.5), Fault.UNDERFLOW)
 
 
-def _finished(job: Job, picks: Picks, status: Status) -> tuple[Selection, Status]:
-    is_made = jnp.arange(job.k, dtype=jnp.int32) < picks.count
-    indices = jnp.where(is_made, picks.indices[: job.k], -1)
-    scores = jnp.where(is_made, picks.scores[: job.k], 0)
-    if job.k:
+def _finish_selection(limits: PickLimits, picks: Picks, status: Status) -> tuple[Selection, Status]:
+    """Flag a pick whose score is NaN, or a quota that left too few picks, and pack the picks as a `Selection`."""
+    is_made = jnp.arange(limits.capacity, dtype=jnp.int32) < picks.count
+    indices = jnp.where(is_made, picks.indices[: limits.capacity], -1)
+    scores = jnp.where(is_made, picks.scores[: limits.capacity], 0)
+    if limits.capacity > 0:
         status = status.flag(jnp.isnan(scores).any(), Fault.CRITERION_ROW, indices[jnp.isnan(scores).argmax()])
-    if job.per_group is not None and job.budget is None:
-        status = status.flag(picks.count < job.most, Fault.QUOTA, picks.count)
+    if limits.per_group is not None and limits.budget is None:
+        status = status.flag(picks.count < limits.n_wanted, Fault.QUOTA, picks.count)
     count = jnp.where(status.ok, picks.count, 0)
     return Selection(jnp.where(status.ok, indices, -1), status.poison(scores), status.ok, count), status

@@ -1,210 +1,215 @@
-"""What a greedy method is asked, what it starts from, and what it must supply."""
+"""What a greedy method is asked, and what it must supply.
 
+A `Job` is what the caller asked for, wherever the pool is. A `PoolProblem` is that job, prepared and bound to a pool.
+A `Method` solves a `PoolProblem`.
+"""
+
+import abc
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from .._arrays.chunks import first_flagged, fold_rows, map_rows
 from .._inference.view import BeliefView
 from .._inference.weights.distribution import WeightDistribution
-from .._linalg.algebra import dot, factor_status, squared_norms
-from .._linalg.factor import factor_of
-from .._linalg.root import DenseRoot, LowRankRoot, Root, RootUpdate
-from .._runtime.devices import Axes, max_over_devices, min_over_devices
-from .._runtime.pytree import pytree, replace, static
-from .._runtime.status import Fault, Status
+from .._runtime.pytree import pytree, static
+from .._runtime.status import Status
 from .._runtime.types import as_leaf
-from ..basis._factored import pieces_of
-from ..criteria import Feasibility
-from .loop import LoopState, can_pick
-from .picks import Picks, RowAttributes
+from ..criteria import Criterion, Feasibility
+from .loop import LoopState, MethodState, before_first_round
+from .picks import PickLimits, Picks, RowAttributes
 from .plan import BlockPlan
 from .pools.feature_spaces import FeatureSpace
-from .pools.pool import HeldPool, Pool
-
-Own = TypeVar("Own")
-_PROBED_ROWS = 16
+from .pools.pool import Chunk, HeldPool, Pool, RowCount
 
 
 @pytree
 class Pending:
-    """Inputs whose labels have not come yet. Rows that are not `real` are padding."""
+    """Inputs whose labels have not come yet, (p, d). They count as earlier picks, but for the padding among them."""
 
     x: Array
-    real: Array
+    is_real: Array
 
 
 @pytree
 class Job:
-    """A call of `score` or `select`. Only the trace methods are given the beliefs about several outputs.
+    """The checked arguments of a call of `score`, `select` or `propose`, apart from those that run over the pool.
 
-    `most` picks are wanted, and there is room for k. A criterion with no `score` may be weighted by a `chance`.
+    Attributes:
+        beliefs: a view of the belief about each output that counts. Only a method that `serves_all_outputs` gets more
+            than one.
+        criterion: the criterion (acquisition function). Its method knows which attributes it has.
+        pending: the rows whose labels have not come yet, or None.
+        feasibility: the requirements of a `Constrained` criterion that has no score of each row to wrap, or None. The
+            engine weights the rows by their chance of meeting them.
+        representation: how the beliefs are held, over weights or by a kernel.
+        method: the greedy method for this criterion in that representation.
+        budget: the most to spend, or None.
+        per_group: the most picks from any one group, or None.
+        most: the number of picks, or with a budget the most. It is traced.
+        capacity: how many picks the buffers have room for. It is static, and may be rounded up from the number that is
+            wanted, so that nearby numbers share a program.
+        repeats: whether a row may be picked again.
     """
 
     beliefs: tuple[BeliefView, ...]
     criterion: Any
     pending: Pending | None
-    chance: Feasibility | None = None
+    feasibility: Feasibility | None
+    representation: "Representation" = static()
+    method: "Method" = static()
     budget: Array | None = None
     per_group: Array | None = None
     most: int = 0
-    k: int = static(default=0)
+    capacity: int = static(default=0)
     repeats: bool = static(default=False)
 
     @property
     def belief(self) -> BeliefView:
+        """Return the view of the first output's belief, which is the only one for most methods."""
         return self.beliefs[0]
 
+    @property
+    def limits(self) -> PickLimits:
+        """Return the limits on the picks, for a program that should not be compiled again for each belief."""
+        return PickLimits(self.most, self.budget, self.per_group, self.capacity, self.repeats)
+
+    @property
+    def makes_picks(self) -> bool:
+        """Say whether any picks are to be made, as they are not by `score`."""
+        return self.capacity > 0
+
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
+        """Return the inputs in the type that the belief's basis or kernel takes, for work in this precision."""
         return self.belief.model._component.cast_inputs(x, dtype)
 
 
 @pytree
-class Prior:
-    """One belief about the weights before the first pick, and the features that they belong to."""
+class WeightsGivenLabels:
+    """One output's Gaussian over its weights, before any pending row or pick, and the features that they multiply."""
 
-    weights: WeightDistribution
+    distribution: WeightDistribution
     space: FeatureSpace
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
-    """A job on a pool, whose features are those of all the priors side by side. A kernel has no priors.
+class PoolProblem:
+    """A job, prepared and bound to a pool. It is no pytree, so a method passes only its parts to compiled steps.
 
-    Rows after the first `n_real` are padding.
+    Attributes:
+        job: the job, with its criterion prepared.
+        weights: each output's belief over weights. The pool's features are those of them all, side by side. It is empty
+            where the belief has a kernel.
+        pool: the candidates.
+        rows: their indices, costs, noise scales and groups.
+        eligible: which of them may be picked, (n,).
+        status: any fault that was found before the method began.
+        n_real: the number of rows before the pool's padding, or None if it has none.
     """
 
     job: Job
-    priors: tuple[Prior, ...]
+    weights: tuple[WeightsGivenLabels, ...]
     pool: Pool
     rows: RowAttributes
     eligible: Array
     status: Status
-    n_real: Array | None = None
-
-    @property
-    def prior(self) -> Prior:
-        return self.priors[0]
-
-    def start(self) -> "Start":
-        return self.pool.call(start_from, self.prior, self.job.pending)
-
-    def centred_start(self) -> tuple["Start", "Centre"]:
-        return self.pool.call(_centred_start, self.prior, self.job.pending, self.first_rows(_PROBED_ROWS))
+    n_real: RowCount | None = None
 
     def first_rows(self, count: int) -> HeldPool:
+        """Return this device's first `count` rows, or all of them if it has fewer."""
         return self.pool.take(as_leaf(np.arange(min(count, len(self.pool))), np.int32))
 
-    @property
-    def limits(self) -> Job:
-        """The job without its beliefs, for a program that should serve any."""
-        return replace(self.job, beliefs=(), criterion=None, pending=None, chance=None)
-
-    def begin(self, own: Own, status: Status) -> LoopState[Own]:
-        """The loop's state before the first pick."""
-        picks, status, going = self.pool.call(begin, self.limits, self.rows, self.eligible, self.status, status)
-        return LoopState(picks, self.eligible, own, status, going)
+    def first_loop_state(self, method_state: MethodState, status: Status) -> LoopState[MethodState]:
+        """Return the loop's state before the first pick. `status` has any fault that the method has found so far."""
+        picks, status, is_running = self.pool.call(
+            before_first_round, self.job.limits, self.rows, self.eligible, self.status, status
+        )
+        return LoopState(picks, self.eligible, method_state, status, is_running)
 
 
-def no_picks(job: Job, dtype: np.dtype) -> Picks:
-    return Picks.none(job.k, jnp.asarray(job.most), dtype, job.budget, job.per_group, job.repeats)
+class Lookahead(Protocol):
+    """A criterion and its belief, as they would be with the pending rows and the picks so far observed.
 
-
-def begin(
-    job: Job, rows: RowAttributes, eligible: Array, first: Status, later: Status, *, axes: Axes
-) -> tuple[Picks, Status, Array]:
-    status = first.then(later)
-    picks = no_picks(job, status.condition.dtype)
-    return picks, status, can_pick(picks, rows, eligible, status, axes=axes)
-
-
-@pytree
-class Start:
-    """The weights' mean and covariance before the first pick, with the pending rows observed, and 1/β."""
-
-    mean: Array
-    root: Root
-    noise: Array
-    status: Status
-
-
-def start_from(prior: Prior, pending: Pending | None) -> Start:
-    """Each pending row is observed with its predicted label, so the mean stays."""
-    weights, space = prior.weights, prior.space
-    root: Root
-    if pending is None:
-        root, status = weights.covariance_root()
-        return Start(weights.mean, root, 1 / weights.beta, status)
-
-    def scaled(rows: Pending, fresh: Array | None = None) -> Array:
-        used = rows.real if fresh is None else rows.real & fresh
-        return jnp.where(used[:, None], space.features(rows.x) * jnp.sqrt(weights.beta), 0)
-
-    sizes = map_rows(lambda rows: squared_norms(scaled(rows)), pending, row_size=space.m)
-    status = weights.status.flag_row(first_flagged(~jnp.isfinite(sizes)), Fault.INPUT_ROW)
-    if weights.rows is not None and len(weights.rows) + len(sizes) < space.m:
-        root = LowRankRoot.of(weights.diagonal, jnp.concatenate([weights.rows, scaled(pending)]))
-        status = status.then(weights.unless_flat(weights.diagonal))
-    else:
-        # Pending rows may make a flat prior proper, which only the dense factor can show.
-        def absorb(factor: Array, rows: Pending, fresh: Array | None, _: Array) -> Array:
-            return factor_of(scaled(rows, fresh), factor)
-
-        factor = fold_rows(absorb, weights.proper()[0], pending, space.m)
-        root = DenseRoot.of(factor)
-        status = status.then(factor_status(factor))
-    return Start(weights.mean, root, 1 / weights.beta, status)
-
-
-@pytree
-class Centre:
-    """The features that seem constant, such as an intercept's, with zero for the others, and their part of the mean.
-
-    Means are compared without that part, since a large offset would round their differences away.
+    It is a pytree that can score any inputs, so one class serves both `score` and `propose`. `select` computes scores
+    by the same code, but does not call `after_picking`. That would need a pass over the pool after every pick, which is
+    what the methods are there to avoid.
     """
 
-    features: Array
-    level: Array
+    def score_pool(self, problem: PoolProblem, status: Status) -> tuple[Array, Status]:
+        """Return the score of every row of the pool, (n,), and the status with any bad row flagged."""
+
+    def ranks(self, job: Job, chunk: Chunk) -> Array:
+        """Return numbers in the order of these rows' scores, (n,), which have a derivative in the inputs."""
+
+    def after_picking(self, job: Job, chunk: Chunk) -> tuple[Self, Array]:
+        """Observe the chunk's one row. Return the new lookahead, and the score that the row had before."""
 
 
-def _centred_start(prior: Prior, pending: Pending | None, probe: HeldPool, *, axes: Axes) -> tuple[Start, Centre]:
-    factored = probe.space.factored
-    phi = probe.space.features(probe.x) if factored is None else pieces_of(factored, probe.x).plain
-    phi = lax.stop_gradient(phi)
-    high = max_over_devices(jnp.where(jnp.isfinite(phi), phi, -jnp.inf).max(0), axes)
-    low = min_over_devices(jnp.where(jnp.isfinite(phi), phi, jnp.inf).min(0), axes)
-    constant = jnp.pad(jnp.where(high == low, high, 0), (0, probe.space.m - len(high)))
-    return start_from(prior, pending), Centre(constant, dot(constant, prior.weights.mean))
+class Method(abc.ABC):
+    """A way to find the exact greedy picks for one family of criteria. It has no state.
+
+    A subclass writes `select`, and either `lookahead` or `scores`. Those three may run on the host, so they do their
+    array work through the operations of the problem's `Pool`.
+    """
+
+    #: Whether it has a `lookahead`. If not, `propose` picks among fixed points by `select`.
+    has_lookahead = True
+    #: Why it takes no costs or requirements, as the end of an error message. It is empty if it takes them.
+    reason_to_refuse_costs = ""
+    #: Whether it weighs all the outputs of a `Separate`, and not only the lead.
+    serves_all_outputs = False
+    #: Whether the pool may be padded with ineligible rows, so that pools of nearby sizes share a program.
+    can_pad_pool = True
+    #: Whether it may be given room for more picks than are wanted, for the same purpose.
+    can_pad_picks = True
+
+    @abc.abstractmethod
+    def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
+        """Make the greedy picks, and return them with the first fault."""
+
+    def lookahead(self, problem: PoolProblem) -> tuple[Lookahead, Status]:
+        """Return the criterion and its belief given the pending rows, with room to observe the job's picks."""
+        raise NotImplementedError
+
+    def scores(self, problem: PoolProblem) -> tuple[Array, Status]:
+        """Return each row's score as the first pick, (n,), and the first fault."""
+        lookahead, status = self.lookahead(problem)
+        return lookahead.score_pool(problem, status)
+
+    def needs_weights(self, criterion: Criterion, n_rows: int) -> bool:
+        """Say whether a belief with a kernel must be turned into one over weights, for a pool of this many rows."""
+        return False
+
+    def targets(self, criterion: Criterion) -> Array | None:
+        """Return any inputs besides the pool at which the belief's covariance matters, (t, d)."""
+        return None
+
+    def simplify_job(self, job: Job, x: Array) -> Job:
+        """Return a job with the same result for the pool x, which may be cheaper. It is called before any program."""
+        return job
+
+    def makes_few_picks(self, job: Job) -> bool:
+        """Say whether it would make the job's picks from a small pool without forming their dense covariance."""
+        return False
 
 
-class AtPoints(Protocol):
-    """A criterion as a smooth function of the inputs, for picks with no pool."""
+class Representation(Protocol):
+    """How a job's beliefs are held, over weights or by a kernel. It answers all that the engine must ask of that."""
 
-    def ranks(self, x: Array) -> Array: ...
+    def prepare(
+        self, job: Job, x: Array, dtype: np.dtype
+    ) -> tuple[tuple[WeightsGivenLabels, ...], FeatureSpace, Status]:
+        """Return each output's weights if it has any, the space that rows like x are mapped to, and any fault."""
 
-    def after(self, x: Array) -> tuple[Self, Array]:
-        """Pick the one row of x. Also returns its score."""
+    def work(self, job: Job, x: Array) -> float:
+        """Return a rough count of the operations in picking from the pool x, which says how hard to optimise."""
 
+    def is_small(self, job: Job, x: Array) -> bool:
+        """Say whether picking from the pool x is best made one small program, with the pool as its own shortlist."""
 
-@dataclasses.dataclass(frozen=True)
-class Method:
-    """A greedy method: how it scores every row once, how it picks, and how it would pick among all points."""
+    def capacity_for(self, n_picks: int, n_rows: int) -> int:
+        """Round a number of picks from a pool of `n_rows` up, so that nearby numbers share a program."""
 
-    scores: Callable[[Task], tuple[Array, Status]]
-    select: Callable[[Task, BlockPlan], LoopState[Any]]
-    at_points: Callable[[Task], tuple[AtPoints, Status]] | None = None
-    #: Why it takes no costs, if it takes none.
-    refuses_costs: str = ""
-    serves_all_outputs: bool = False
-    pads_pool: bool = True
-    pads_picks: bool = True
-
-
-def after_one(root: Root, z: Array, noise: Array, count: Array) -> tuple[Root, RootUpdate]:
-    """Observe one whitened row, (1, m), after `count` others."""
-    update = RootUpdate.empty(1, z).observing(z[0], noise, jnp.int32(0), jnp.bool(True))[0]
-    return root.after(update, root.unwhiten(update.downdates), count), update
+    def with_room_for_labels(self, job: Job) -> Job:
+        """Return the job with its beliefs padded, so that a small campaign keeps one program as its labels grow."""

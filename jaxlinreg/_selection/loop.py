@@ -1,7 +1,7 @@
-"""The greedy loop, which every method runs, on the pool and on its shortlists.
+"""The greedy loop, which the methods run on the pool and on its shortlists.
 
-In each round a method adds picks that are certain to be the greedy ones. The loop closes the rows that those picks
-use up, and goes on while picks are wanted and some row is open.
+In each *round* a method adds picks that are certain to be the greedy ones. The loop then marks the rows that those
+picks use up, and goes on while more picks are wanted and some row can still be picked.
 """
 
 from collections.abc import Callable
@@ -13,52 +13,76 @@ from jax import Array
 from .._runtime.devices import Axes, max_over_devices
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Status
-from .picks import Picks, RowAttributes
+from .picks import PickLimits, Picks, RowAttributes
 from .pools.pool import Pool
 
-Own = TypeVar("Own")
-Other = TypeVar("Other")
+MethodState = TypeVar("MethodState")
+NewMethodState = TypeVar("NewMethodState")
 
 
 @pytree
-class LoopState(Generic[Own]):
-    """The picks, the rows that are still free, and what the method keeps of its own. It may set `going` to False."""
+class LoopState(Generic[MethodState]):
+    """What the loop carries from one round to the next.
+
+    Attributes:
+        picks: the picks so far.
+        free: which rows are eligible, and not used up by a pick or a quota, (n,).
+        method_state: whatever the method keeps, such as each row's variance. The loop never reads it.
+        status: the first fault, which ends the loop.
+        is_running: whether to make another round. A method may set it to False to stop early.
+    """
 
     picks: Picks
     free: Array
-    own: Own
+    method_state: MethodState
     status: Status
-    going: Array
+    is_running: Array
 
-    def holding(self, own: Other) -> "LoopState[Other]":
-        return LoopState(self.picks, self.free, own, self.status, self.going)
-
-
-Step = Callable[[LoopState[Own]], LoopState[Own]]
+    def with_method_state(self, method_state: NewMethodState) -> "LoopState[NewMethodState]":
+        """Return a copy with this as the method's state, which may be of a different type."""
+        return LoopState(self.picks, self.free, method_state, self.status, self.is_running)
 
 
-def rounds(
-    pool: Pool, rows: RowAttributes, state: LoopState[Own], pick: Step[Own], update: Step[Own] | None = None
-) -> LoopState[Own]:
+LoopStep = Callable[[LoopState[MethodState]], LoopState[MethodState]]
+
+
+def before_first_round(
+    limits: PickLimits, rows: RowAttributes, eligible: Array, earlier: Status, later: Status, *, axes: Axes
+) -> tuple[Picks, Status, Array]:
+    """Return the empty record of picks, the two statuses combined, and whether a first pick can be made."""
+    status = earlier.then(later)
+    picks = Picks.empty(limits, status.condition.dtype)
+    return picks, status, can_pick(picks, rows, eligible, status, axes=axes)
+
+
+def run_rounds(
+    pool: Pool,
+    rows: RowAttributes,
+    state: LoopState[MethodState],
+    pick: LoopStep[MethodState],
+    update: LoopStep[MethodState] | None = None,
+) -> LoopState[MethodState]:
     """Repeat `pick`, which adds to the picks, and then `update`, which sees the rows that they leave free."""
 
-    def one_round(state: LoopState[Own]) -> LoopState[Own]:
+    def one_round(state: LoopState[MethodState]) -> LoopState[MethodState]:
         state = pick(state)
-        free, going = pool.call(_counted, state.picks, rows, state.free, state.status, state.going)
-        pool.announce(state.picks.count)
-        state = replace(state, free=free, going=going)
+        free, is_running = pool.call(_after_round, state.picks, rows, state.free, state.status, state.is_running)
+        pool.report_progress(state.picks.count)
+        state = replace(state, free=free, is_running=is_running)
         return state if update is None else update(state)
 
-    return pool.loop(lambda state: state.going, one_round, state)
+    return pool.loop(lambda state: state.is_running, one_round, state)
 
 
-def _counted(
-    picks: Picks, rows: RowAttributes, free: Array, status: Status, going: Array, *, axes: Axes
+def _after_round(
+    picks: Picks, rows: RowAttributes, free: Array, status: Status, is_running: Array, *, axes: Axes
 ) -> tuple[Array, Array]:
+    """Return which rows are still free, and whether to make another round."""
     free = picks.still_free(rows, free)
-    return free, going & can_pick(picks, rows, free, status, axes=axes)
+    return free, is_running & can_pick(picks, rows, free, status, axes=axes)
 
 
 def can_pick(picks: Picks, rows: RowAttributes, free: Array, status: Status, *, axes: Axes) -> Array:
-    is_open = max_over_devices(picks.affordable(rows, free).any().astype(jnp.int32), axes) > 0
-    return status.ok & (picks.wanted > 0) & is_open
+    """Say whether there is no fault, another pick is wanted, and some device has a free row that fits the budget."""
+    has_open_row = max_over_devices(picks.open_rows(rows, free).any().astype(jnp.int32), axes) > 0
+    return status.ok & picks.wants_more & has_open_row

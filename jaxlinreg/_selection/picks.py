@@ -1,4 +1,10 @@
-"""What the caller said about each row, and the picks so far with their budget and quotas."""
+"""What the caller said about each row, and the picks so far with their budget and quotas.
+
+A row's *index* is its number in the whole pool. Its *position* is where it lies in the arrays at hand, which may hold
+one device's rows or a shortlist. A row is *eligible* if the caller's mask allows it. It is *free* if it is eligible and
+has not been used up, by being picked or by its group reaching its quota. It is *open* if it is free and its cost fits
+what is left of the budget.
+"""
 
 from types import EllipsisType
 from typing import TypeVar
@@ -12,160 +18,220 @@ from .._runtime.devices import Axes, min_over_devices
 from .._runtime.pytree import pytree, replace, static
 from .._runtime.status import NO_ROW, Fault, Status
 from .._runtime.target import Target, for_target
-from .plan import SPARE
+from .plan import SPARE_ROWS
 
 T = TypeVar("T")
 
 
-def at(rows: T, positions: Array | tuple[EllipsisType, None]) -> T:
+def rows_at(rows: T, positions: Array | tuple[EllipsisType, None]) -> T:
+    """Index every array of a pytree by these positions. With (..., None), give each a last axis to broadcast along."""
     return jax.tree.map(lambda leaf: leaf[positions], rows)
 
 
-def _places(rising: Array, values: Array) -> Array:
-    """Where each value would go. On a GPU a loop would launch kernels at every step of the search."""
+def _search_sorted(rising: Array, values: Array) -> Array:
+    """Return where each value would go among the rising ones. On a GPU the search is unrolled, to save launches."""
     methods = {Target.CPU: "scan", Target.ACCELERATOR: "scan_unrolled"}
     return for_target(lambda target: jnp.searchsorted(rising, values, method=methods[target]))
 
 
 @pytree
 class RowAttributes:
-    """Some rows' numbers in the whole pool, which rise, and what the caller said about each."""
+    """What is known of some rows apart from their inputs. Each field has one entry for each row, or is None.
+
+    Attributes:
+        ids: the rows' indices in the whole pool, which rise.
+        cost: what each costs.
+        noise_scale: its label's noise variance, as a multiple of 1/β.
+        group: the number of its group, for quotas.
+        chance_weight: what its score is multiplied by, for its chance of meeting some requirements.
+    """
 
     ids: Array
     cost: Array | None = None
     noise_scale: Array | None = None
     group: Array | None = None
-    #: What a score is multiplied by, for the chance of meeting some requirements.
-    weight: Array | None = None
+    chance_weight: Array | None = None
 
     @classmethod
     def plain(cls, count: int) -> "RowAttributes":
+        """Return the attributes of rows 0 to count − 1, of which nothing was said."""
         return cls(jnp.arange(count, dtype=jnp.int32))
 
     @property
-    def price(self) -> Array | None:
-        """What a score is divided by."""
-        if self.weight is None:
+    def effective_cost(self) -> Array | None:
+        """Return what each score is divided by: the cost over the chance weight, or None if there is neither."""
+        if self.chance_weight is None:
             return self.cost
-        return (1 if self.cost is None else self.cost) / self.weight
+        cost = 1 if self.cost is None else self.cost
+        return cost / self.chance_weight
 
-    def noise(self, variance: Array) -> Array:
-        """Each label's noise variance, from 1/β."""
-        return jnp.full(len(self.ids), variance) if self.noise_scale is None else variance * self.noise_scale
+    def noise_variances(self, noise: Array) -> Array:
+        """Return the noise variance of each row's label, given the model's, 1/β."""
+        return jnp.full(len(self.ids), noise) if self.noise_scale is None else noise * self.noise_scale
 
-    def first(self, flags: Array, axes: Axes) -> Array:
-        """The number of the first flagged row on any device, or NO_ROW."""
+    def first_index(self, flags: Array, axes: Axes) -> Array:
+        """Return the index of the first flagged row on any device, or NO_ROW."""
         return min_over_devices(jnp.where(flags, self.ids, NO_ROW).min(), axes)
 
     def position_of(self, index: Array) -> Array:
+        """Return the position of the row with this index, or 0 if it is not among these rows."""
         return (self.ids == index).argmax()
 
 
-def checked_rows(status: Status, rows: RowAttributes, eligible: Array, values: Array, *, axes: Axes) -> Status:
-    """Name the first eligible row whose value, computed from its features, is not finite."""
-    return status.flag_row(rows.first(eligible & ~jnp.isfinite(values), axes), Fault.POOL_ROW)
+def flag_bad_rows(status: Status, rows: RowAttributes, eligible: Array, values: Array, *, axes: Axes) -> Status:
+    """Flag the first eligible row whose value, which was computed from its features, is not finite."""
+    return status.flag_row(rows.first_index(eligible & ~jnp.isfinite(values), axes), Fault.POOL_ROW)
 
 
-def checked_variances(status: Status, rows: RowAttributes, eligible: Array, variances: Array, *, axes: Axes) -> Status:
-    """A kernel's may also be negative."""
-    status = checked_rows(status, rows, eligible, variances, axes=axes)
-    return status.flag_row(rows.first(eligible & (variances < 0), axes), Fault.INDEFINITE)
+def flag_bad_variances(status: Status, rows: RowAttributes, eligible: Array, variances: Array, *, axes: Axes) -> Status:
+    """Flag the first eligible row whose variance is not finite, or else is negative, as an unsound kernel's can be."""
+    status = flag_bad_rows(status, rows, eligible, variances, axes=axes)
+    return status.flag_row(rows.first_index(eligible & (variances < 0), axes), Fault.INDEFINITE)
+
+
+@pytree
+class PickLimits:
+    """The limits on a batch of picks. A program that takes these and no belief serves every belief and criterion.
+
+    Attributes:
+        n_wanted: the number of picks, or with a budget the most. It is traced.
+        budget: the most to spend, or None.
+        per_group: the most picks from any one group, or None.
+        capacity: how many picks the buffers have room for, which is at least `n_wanted`.
+        repeats: whether a row may be picked again.
+    """
+
+    n_wanted: int
+    budget: Array | None
+    per_group: Array | None
+    capacity: int = static()
+    repeats: bool = static()
 
 
 @pytree
 class Quota:
-    """At most `limit` picks from a group. For each pick: its group, and whether it filled that group."""
+    """A limit on the picks from any one group, and the record that it needs.
+
+    Attributes:
+        limit: the most picks from a group.
+        groups: each pick's group.
+        fills_group: for each pick, whether its group then had no more room.
+    """
 
     limit: Array
     groups: Array
-    filled: Array
+    fills_group: Array
 
-    def extended(self, groups: Array, slot: Array) -> "Quota":
-        everyone = write_rows(self.groups, groups, slot)
-        numbers = slot + jnp.arange(len(groups), dtype=jnp.int32)
-        so_far = (everyone == groups[:, None]) & (jnp.arange(len(everyone), dtype=jnp.int32) <= numbers[:, None])
-        return Quota(self.limit, everyone, write_rows(self.filled, so_far.sum(1, dtype=jnp.int32) >= self.limit, slot))
+    def extended(self, new_groups: Array, n_earlier: Array) -> "Quota":
+        """Record picks from these groups, which come after `n_earlier` picks."""
+        groups = write_rows(self.groups, new_groups, n_earlier)
+        new_numbers = n_earlier + jnp.arange(len(new_groups), dtype=jnp.int32)
+        is_same_group = groups == new_groups[:, None]
+        is_no_later = jnp.arange(len(groups), dtype=jnp.int32) <= new_numbers[:, None]
+        is_full = (is_same_group & is_no_later).sum(1, dtype=jnp.int32) >= self.limit
+        return Quota(self.limit, groups, write_rows(self.fills_group, is_full, n_earlier))
 
-    def filling_pick(self, groups: Array, count: Array) -> Array:
-        """For each of these groups, the number of the pick that filled it among the first `count`, or NO_ROW."""
+    def filling_pick(self, groups: Array, n_picks: Array) -> Array:
+        """Return, for each of these groups, the number of the pick among the first `n_picks` that filled it.
+
+        That is NO_ROW for a group that still has room.
+        """
         numbers = jnp.arange(len(self.groups), dtype=jnp.int32)
-        numbers = jnp.where(self.filled & (numbers < count), numbers, NO_ROW)
-        keys, numbers = lax.sort((self.groups, numbers), num_keys=2)
-        found = _places(keys, groups).clip(max=len(keys) - 1)
-        return jnp.where(keys[found] == groups, numbers[found], NO_ROW)
+        numbers = jnp.where(self.fills_group & (numbers < n_picks), numbers, NO_ROW)
+        sorted_groups, numbers = lax.sort((self.groups, numbers), num_keys=2)
+        places = _search_sorted(sorted_groups, groups).clip(max=len(sorted_groups) - 1)
+        return jnp.where(sorted_groups[places] == groups, numbers[places], NO_ROW)
 
 
 @pytree
 class Picks:
-    """The first `count` entries of buffers with rows to spare, and what is left of the budget."""
+    """The picks so far, in buffers of a fixed length. Whatever lies after the first `count` entries means nothing.
+
+    Attributes:
+        indices: each pick's index in the pool, (capacity + SPARE_ROWS,).
+        scores: its score when it was picked, of the same shape.
+        count: how many picks have been made.
+        n_wanted: how many are wanted in all.
+        budget_left: what may still be spent, which is inf if there is no budget.
+        quota: the record of the picks' groups, or None.
+        repeats: whether a row may be picked again.
+    """
 
     indices: Array
     scores: Array
     count: Array
-    most: Array
-    left: Array
+    n_wanted: Array
+    budget_left: Array
     quota: Quota | None
     repeats: bool = static()
 
     @classmethod
-    def none(
-        cls, k: int, most: Array, dtype: jnp.dtype, budget: Array | None, per_group: Array | None, repeats: bool
-    ) -> "Picks":
-        indices = jnp.full(k + SPARE, -1, jnp.int32)
-        # Costs that add up to the budget, to rounding, fit in it. Whole costs have no rounding.
-        left = jnp.asarray(jnp.inf if budget is None else budget, dtype)
-        left += jnp.minimum(8 * jnp.finfo(dtype).eps * left, 0.25)
-        quota = None if per_group is None else Quota(per_group, indices, jnp.zeros(len(indices), bool))
-        return cls(indices, jnp.zeros(len(indices), dtype), jnp.int32(0), jnp.int32(most), left, quota, repeats)
+    def empty(cls, limits: PickLimits, dtype: jnp.dtype) -> "Picks":
+        """Return the record before the first pick."""
+        indices = jnp.full(limits.capacity + SPARE_ROWS, -1, jnp.int32)
+        # Costs that add up to the budget, to rounding, fit in it. Whole costs have no rounding, and must gain nothing.
+        budget = jnp.asarray(jnp.inf if limits.budget is None else limits.budget, dtype)
+        budget += jnp.minimum(8 * jnp.finfo(dtype).eps * budget, 0.25)
+        quota = None
+        if limits.per_group is not None:
+            quota = Quota(limits.per_group, indices, jnp.zeros(len(indices), bool))
+        scores = jnp.zeros(len(indices), dtype)
+        return cls(indices, scores, jnp.int32(0), jnp.int32(limits.n_wanted), budget, quota, limits.repeats)
 
     @property
-    def k(self) -> int:
-        """How many there is room for, which is at least the `most` that are wanted."""
-        return len(self.indices) - SPARE
+    def capacity(self) -> int:
+        """Return how many picks there is room for."""
+        return len(self.indices) - SPARE_ROWS
 
     @property
-    def wanted(self) -> Array:
-        return self.most - self.count
+    def wants_more(self) -> Array:
+        """Say whether fewer picks have been made than are wanted."""
+        return self.n_wanted - self.count > 0
 
-    def affordable(self, rows: RowAttributes, free: Array) -> Array:
-        return free if rows.cost is None else free & (rows.cost <= self.left)
+    def open_rows(self, rows: RowAttributes, free: Array) -> Array:
+        """Mark the free rows whose cost fits what is left of the budget."""
+        return free if rows.cost is None else free & (rows.cost <= self.budget_left)
 
     def extended(self, rows: RowAttributes, scores: Array, count: Array) -> "Picks":
-        """Add the first `count` of these rows."""
-        return replace(
+        """Add the first `count` of these rows to the picks, with their scores."""
+        picks = replace(
             self,
             indices=write_rows(self.indices, rows.ids, self.count),
             scores=write_rows(self.scores, scores, self.count),
             count=self.count + count,
-            left=self.left if rows.cost is None else self.left - zero_after(rows.cost, count).sum(),
-            quota=self.quota and self.quota.extended(rows.group, self.count),  # type: ignore[arg-type]
         )
+        if rows.cost is not None:
+            picks = replace(picks, budget_left=self.budget_left - zero_after(rows.cost, count).sum())
+        if self.quota is not None and rows.group is not None:
+            picks = replace(picks, quota=self.quota.extended(rows.group, self.count))
+        return picks
 
-    def taking(
-        self, row: RowAttributes, score: Array, wanted: Array, rows: RowAttributes, free: Array
+    def with_one_more(
+        self, row: RowAttributes, score: Array, is_picked: Array, rows: RowAttributes, free: Array
     ) -> tuple["Picks", Array]:
-        """Pick one row, if that is wanted. Also returns which of some rows are still free."""
-        picks = self.extended(row, score.reshape(1), wanted.astype(jnp.int32))
-        closed = jnp.zeros_like(free) if self.repeats else rows.ids == row.ids
+        """Add one row to the picks, if it `is_picked`. Return the picks, and which of `rows` are then still free."""
+        picks = self.extended(row, score.reshape(1), is_picked.astype(jnp.int32))
+        is_used_up = jnp.zeros_like(free) if self.repeats else rows.ids == row.ids
         if picks.quota is not None:
-            closed |= picks.quota.filled[self.count] & (rows.group == row.group)
-        return picks, free & ~(wanted & closed)
+            is_used_up |= picks.quota.fills_group[self.count] & (rows.group == row.group)
+        return picks, free & ~(is_picked & is_used_up)
 
-    def without(self, rows: RowAttributes, free: Array) -> Array:
-        """The free rows that are not picked."""
-        indices = self.indices[: self.k]
-        found = _places(rows.ids, indices).astype(jnp.int32)
-        is_here = (jnp.arange(self.k, dtype=jnp.int32) < self.count) & (
-            jnp.take(rows.ids, found, mode="clip") == indices
-        )
-        return free.at[jnp.where(is_here, found, len(free))].set(False, mode="drop")
+    def unpicked(self, rows: RowAttributes, free: Array) -> Array:
+        """Mark the free rows that are not among the picks."""
+        indices = self.indices[: self.capacity]
+        positions = _search_sorted(rows.ids, indices).astype(jnp.int32)
+        is_made = jnp.arange(self.capacity, dtype=jnp.int32) < self.count
+        is_here = is_made & (jnp.take(rows.ids, positions, mode="clip") == indices)
+        return free.at[jnp.where(is_here, positions, len(free))].set(False, mode="drop")
 
-    def last_chance(self, rows: RowAttributes) -> Array:
-        """For each row, the number of the last pick at which its group has room."""
+    def last_pick_with_room(self, rows: RowAttributes) -> Array:
+        """Return, for each row, the number of the last pick at which its group had room, or NO_ROW if it still has."""
         if self.quota is None or rows.group is None:
             return jnp.full(len(rows.ids), NO_ROW, jnp.int32)
         return self.quota.filling_pick(rows.group, self.count)
 
     def still_free(self, rows: RowAttributes, free: Array) -> Array:
-        free = free if self.repeats else self.without(rows, free)
-        return free & (self.last_chance(rows) == NO_ROW)
+        """Mark the free rows that these picks have not used up."""
+        if not self.repeats:
+            free = self.unpicked(rows, free)
+        return free & (self.last_pick_with_room(rows) == NO_ROW)

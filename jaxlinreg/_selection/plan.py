@@ -1,4 +1,8 @@
-"""How selection is laid out for each kind of processor. A plan changes the speed, and never the picks."""
+"""The sizes and the kinds of loop that suit each processor. A plan changes the speed, and never the picks.
+
+A *block* is a run of picks that are made from one shortlist before anything larger is touched. Throughout, n is the
+number of rows, m the number of features, and an *entry* is one feature of one row.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,79 +16,112 @@ from .._runtime.target import Target
 
 T = TypeVar("T")
 
+#: For a belief with a kernel, a pool of up to this many rows is picked from by its dense covariance.
+DENSE_ROWS = 4096
+#: Up to this many picks from such a pool compute only the rows of that covariance that they read.
+FEW_PICKS = 16
+#: Buffers that are written or read a block at a time have this many rows to spare.
+SPARE_ROWS = 128
+#: A shortlist that proposes picks is not made longer than this many entries for the sake of a large pool.
+PROPOSING_ENTRIES = 2**23
+# Past this many entries, a CPU gains from reading a shortlist once for two products.
+_CACHED_ENTRIES = 2**19
+
 
 @dataclasses.dataclass(frozen=True)
 class BlockPlan:
-    """`block` picks are made from the innermost shortlist before anything larger is touched.
+    """How the picks are split into blocks, and how long the shortlists are.
 
-    Where loops are `counted`, the picks of a block run without the host, and those not wanted do nothing.
+    Attributes:
+        has_counted_loops: whether a block always runs all its steps, with those that are not wanted doing nothing.
+            A GPU then need not wait for the host to say whether to go on.
+        block_size: the most picks in a block.
+        innermost_entries: about how many entries the innermost shortlist has.
+        shortlist_entries: the most entries of a shortlist between that and the pool. With 0 there is no such shortlist.
+        product_sizes: how many picks one matrix product may apply to the variances, in rising order.
+        proposing_share: the share of a large pool that a trace criterion proposes picks from.
+        takes_whole_pool: whether the pool is so small that it serves as its own shortlist.
     """
 
-    counted: bool
-    block: int
+    has_counted_loops: bool
+    block_size: int
     innermost_entries: int
-    held_entries: int
-    widths: tuple[int, ...]  # picks applied by one matrix product, from the narrowest
-    proposing_share: float  # of a large pool, which a trace criterion proposes picks from
-    whole: bool = False  # whether the pool is its own shortlist
+    shortlist_entries: int
+    product_sizes: tuple[int, ...]
+    proposing_share: float
+    takes_whole_pool: bool = False
 
-    def innermost(self, m: int) -> int:
-        """Rows that are rescored after every pick. Their features stay in the cache."""
+    def innermost_size(self, m: int) -> int:
+        """Return how many rows are scored again after every pick. Their features stay in the cache."""
         return min(max(self.innermost_entries // m, 256), self.innermost_entries // 256)
 
+    def shortlist_size(self, n: int, m: int) -> int:
+        """Return the length of a shortlist from n rows: a share of them, until that is nearly the innermost size."""
+        if self.takes_whole_pool:
+            return n
+        divisor = 8 if n > 2**18 else 12
+        size = min(n // divisor, self.shortlist_entries // m)
+        if size >= 3 * self.innermost_size(m):
+            return size
+        return min(n, self.innermost_size(m))
+
     def proposing_size(self, n: int, m: int) -> int:
-        least = self.innermost(m) * (1 if self.counted else 4)
-        return n if self.whole else min(n, max(least, min(int(self.proposing_share * n), 2**23 // m)))
+        """Return the length of a shortlist that proposes picks, which a pass over all n rows must then test."""
+        if self.takes_whole_pool:
+            return n
+        least = self.innermost_size(m) * (1 if self.has_counted_loops else 4)
+        by_share = min(int(self.proposing_share * n), PROPOSING_ENTRIES // m)
+        return min(n, max(least, by_share))
 
     def for_proposals(self, n: int, m: int) -> "BlockPlan":
-        """A long shortlist stays right for longer, so its blocks are longer too."""
-        is_long = not self.whole and self.proposing_share * n > 16 * self.innermost(m)
-        return dataclasses.replace(self, block=2 * self.block) if is_long else self
+        """Return the plan for proposed blocks. A long shortlist stays right for longer, so its blocks are longer."""
+        is_long = not self.takes_whole_pool and self.proposing_share * n > 16 * self.innermost_size(m)
+        return dataclasses.replace(self, block_size=2 * self.block_size) if is_long else self
 
-    def for_dense_picks(self, k: int) -> "BlockPlan":
-        """A counted block makes all its steps, so it is long only where there are many picks."""
-        return dataclasses.replace(self, block=(256 if self.counted else 128) if k > 256 else 64)
-
-    def shortlist_size(self, n: int, m: int) -> int:
-        """Each shortlist is a share of the rows above it, until that is nearly the innermost's size."""
-        if self.whole:
-            return n
-        size = min(n // (8 if n > 2**18 else 12), self.held_entries // m)
-        return size if size >= 3 * self.innermost(m) else min(n, self.innermost(m))
+    def for_dense_picks(self, n_picks: int) -> "BlockPlan":
+        """Return the plan for a dense covariance. A counted block makes all its steps, so few picks get short ones."""
+        if n_picks <= 256:
+            return dataclasses.replace(self, block_size=64)
+        return dataclasses.replace(self, block_size=256 if self.has_counted_loops else 128)
 
     def two_products(self, rows: Array, first: Array, second: Array) -> tuple[Array, Array]:
-        """rows @ first and rows @ second. A GPU fuses the sums into its graph, and a CPU reads the rows once."""
-        if self.counted or rows.size <= 2**19:
+        """Return rows · first and rows · second. A GPU fuses the sums into its graph, and a CPU reads the rows once."""
+        if self.has_counted_loops or rows.size <= _CACHED_ENTRIES:
             return (rows * first).sum(1), (rows * second).sum(1)
         both = dot(rows, jnp.stack([first, second], axis=1))
         return both[:, 0], both[:, 1]
 
-    def steps(self, step: Callable[[Array, T], T], state: T, going: Callable[[T], Array]) -> T:
-        """Up to a block of step(number, state). Once `going` is False, a step must change nothing."""
-        if self.counted:
-            return lax.fori_loop(jnp.int32(0), jnp.int32(self.block), step, state)
+    def run_block(self, step: Callable[[Array, T], T], state: T, is_running: Callable[[T], Array]) -> T:
+        """Apply step(number, state) up to `block_size` times. Once `is_running` is False, it must change nothing."""
+        if self.has_counted_loops:
+            return lax.fori_loop(jnp.int32(0), jnp.int32(self.block_size), step, state)
 
-        def unfinished(carry: tuple[Array, T]) -> Array:
+        def is_unfinished(carry: tuple[Array, T]) -> Array:
             number, state = carry
-            return (number < self.block) & going(state)
+            return (number < self.block_size) & is_running(state)
 
-        return lax.while_loop(unfinished, lambda carry: (carry[0] + 1, step(*carry)), (jnp.int32(0), state))[1]
+        def next_step(carry: tuple[Array, T]) -> tuple[Array, T]:
+            number, state = carry
+            return number + 1, step(number, state)
+
+        return lax.while_loop(is_unfinished, next_step, (jnp.int32(0), state))[1]
 
 
 PLANS = {
     Target.CPU: BlockPlan(
-        counted=False,
-        block=32,
+        has_counted_loops=False,
+        block_size=32,
         innermost_entries=2**17,
-        held_entries=2**25,
-        widths=(24, 48, 64, 96, 128),
+        shortlist_entries=2**25,
+        product_sizes=(24, 48, 64, 96, 128),
         proposing_share=0.025,
     ),
     Target.ACCELERATOR: BlockPlan(
-        counted=True, block=16, innermost_entries=2**23, held_entries=0, widths=(128,), proposing_share=0
+        has_counted_loops=True,
+        block_size=16,
+        innermost_entries=2**23,
+        shortlist_entries=0,
+        product_sizes=(128,),
+        proposing_share=0,
     ),
 }
-# Up to this many picks on a process need only their own rows of the covariance.
-FEW_PICKS = 16
-# Buffers that are written or read a block at a time have this many rows to spare.
-SPARE = 128

@@ -1,6 +1,13 @@
-"""propose: select without a pool. The search works in the unit cube."""
+"""The public `propose`, which makes greedy picks from a continuous region where `select` has a pool.
 
+Each pick maximises the criterion by projected gradient ascent from many starts, and is then observed before the next.
+The criterion comes from the method's `Lookahead`, which also serves `score`. The search works in the unit cube, whose
+points the region maps to inputs.
+"""
+
+import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,19 +29,25 @@ from .._runtime.status import Fault, Status
 from .._runtime.target import is_staging
 from .._runtime.types import ArrayLike
 from ..criteria._core import CriterionLike
-from .engine import method_of, prepare, selection_of
-from .job import AtPoints, Job, Task
+from .engine import prepare, selection_of
+from .job import Job, Lookahead, PoolProblem
 from .methods.trace_weighting import averages_over_the_pool
 from .picks import RowAttributes
-from .pools.pool import HeldPool
-from .request import UNDERIVED_SCORES, as_job
+from .pools.pool import Chunk, HeldPool
+from .request import SCORES_HAVE_NO_DERIVATIVE, as_job
 
 MAX_PROPOSALS = SPREAD_POINTS
-_STARTS = 32
-_STEPS = 50
-_TRIED = 2048
-# The points of a search differ by this share of some range.
-_APART = 1e-3
+# For each pick, this many random points are ranked, and this many of the best become the starts of the ascent.
+_N_TRIED = 2048
+_N_STARTS = 32
+# A tried point is moved at random within a cube of this side: from a peak of the last pick, or from a spread point.
+_JITTER_NEAR_PEAK = 0.3
+_JITTER_ELSEWHERE = 0.1
+# The ascent makes this many steps, none of which is longer than this in the unit cube.
+_N_STEPS = 50
+_LONGEST_STEP = 0.2
+# The points of a search for an optimum differ by at least this share of some input's range.
+_LEAST_SEPARATION = 1e-3
 
 
 @pytree
@@ -42,7 +55,7 @@ class Proposal:
     """The points to label next.
 
     Attributes:
-        points: in the order picked, (k, d).
+        points: the points in the order picked, (k, d).
         scores: each one's score when it was picked, (k,).
         ok: False, with NaN in the arrays, after a fault under jit or vmap.
     """
@@ -68,10 +81,10 @@ def propose(
     IOptimal with no targets averages over 4,096 evenly spread points, and Coverage picks among them.
 
     Args:
-        belief: a Model, a Posterior or a Process, which has a derivative in its inputs.
+        belief: a prior or a posterior: a Model, a Posterior or a Process, which has a derivative in its inputs.
         bounds: a low and a high for each input, (d, 2), or a `design.Region`.
         k: the number of points, at most 4,096. It is static under jit.
-        criterion: a `criteria.Criterion`, or a function (belief, x) -> (n,).
+        criterion: the acquisition function: a `criteria.Criterion`, or a function (belief, x) -> (n,).
         pending: inputs whose labels have not come yet, (p, d).
         key: a JAX random key, for the starts. The same key, or none, gives the same points.
 
@@ -86,34 +99,38 @@ def propose(
         raise ValueError(
             "This belief has categorical inputs, and a region has none. Use select on a pool of the settings."
         )
-    job = replace(as_job(belief, _as_pool(region), criterion, pending, k=k), most=k, k=k)
-    if job.chance is not None:
+    job = replace(as_job(belief, _stand_in_pool(region), criterion, pending, k=k), most=k, capacity=k)
+    if job.feasibility is not None:
         raise ValueError("propose takes a Constrained criterion only if that has a score. Use select on a pool.")
-    proposal, status = run_program(
-        _propose, (job, region, jax.random.key(0) if key is None else as_key(key)), (), work=MODERATE_WORK
-    )
+    key = jax.random.key(0) if key is None else as_key(key)
+    proposal, status = run_program(_propose_program, (job, region, key), (), work=MODERATE_WORK)
     status.report(name="pending")
     if is_staging():
-        return replace(proposal, scores=without_derivative(proposal.scores, (job, region), UNDERIVED_SCORES))
+        return replace(proposal, scores=without_derivative(proposal.scores, (job, region), SCORES_HAVE_NO_DERIVATIVE))
     return proposal
 
 
 def _has_categories(part: Component) -> bool:
+    """Say whether this part of a basis or a kernel reads any column as a category."""
     levels = getattr(part, "levels", ()) if part.input_schema is None else part.input_schema.levels
-    return (isinstance(levels, tuple) and any(levels)) or bool(getattr(part, "categorical", ()))
+    has_levels = isinstance(levels, tuple) and any(levels)
+    return has_levels or bool(getattr(part, "categorical", ()))
 
 
-def _as_pool(region: Region) -> Array | Source:
-    """Points all over the region. Each comes twice, which makes them too many for a dense covariance."""
+def _stand_in_pool(region: Region) -> Array | Source:
+    """Return points all over the region, from which a kernel that is turned into weights takes its centres.
+
+    Each point comes twice. That makes them too many for a dense covariance, whose method has no lookahead.
+    """
     if not is_staging():
-        return Source(_AllOver(region), "bounds")
+        return Source(_SpreadOnDemand(region), "bounds")
     spread = region._reference(region.bounds.dtype, evenly=True)[:SPREAD_POINTS]
     return jnp.repeat(region._placed(spread), 2, axis=0)
 
 
 @pytree
-class _AllOver:
-    """A region's pool on the host, whose rows are made only if they are read."""
+class _SpreadOnDemand:
+    """The rows of `_stand_in_pool` on the host. Making them is slow, so it is done only if they are read."""
 
     region: Region
 
@@ -125,93 +142,128 @@ class _AllOver:
         return np.repeat(self.region.spread(), 2, axis=0)[rows]
 
 
-@pytree
-class _Climb:
-    """The state of the ascent from each start."""
-
-    points: Array
-    ranks: Array
-    slopes: Array
-    lengths: Array
-
-
-def _climbed(ranks_at: Callable[[Array], Array], region: Region, starts: Array) -> _Climb:
-    """Projected gradient ascent with Barzilai–Borwein steps, in which a step that loses is tried again shorter."""
-
-    def step(_: Array, old: _Climb) -> _Climb:
-        reach = jnp.sqrt(squared_norms(old.slopes)).clip(jnp.finfo(starts.dtype).tiny)
-        lengths = jnp.minimum(old.lengths, 0.2 / reach)
-        points = region._shape.nearest(old.points + lengths[:, None] * old.slopes)
-        ranks, pull_back = jax.vjp(ranks_at, points)
-        slopes = jnp.nan_to_num(pull_back(jnp.ones_like(ranks))[0], posinf=0, neginf=0)
-        curvature = ((points - old.points) * (old.slopes - slopes)).sum(1)
-        guess = jnp.where(curvature > 0, squared_norms(points - old.points) / curvature, 4 * lengths.clip(max=1e30))
-        new = _Climb(points, ranks, slopes, guess)
-        shorter = replace(old, lengths=lengths / 4)
-        gains = ranks >= old.ranks
-        return jax.tree.map(lambda a, b: jnp.where(gains.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, shorter)
-
-    unknown = jnp.full(len(starts), jnp.inf, starts.dtype)
-    return lax.fori_loop(0, _STEPS, step, _Climb(starts, -unknown, jnp.zeros_like(starts), unknown))
+def _propose_program(job: Job, region: Region, key: Array) -> tuple[Proposal, Status]:
+    """Do all of `propose` as one program. Points spread over the region serve as the pool, where one is needed."""
+    job, region = lax.stop_gradient((job, region))
+    prepared = prepare(job, region.bounds.T)
+    needs_even_spread = not job.method.has_lookahead or averages_over_the_pool(job.criterion)
+    spread = region._reference(prepared.space.dtype, needs_even_spread)[:SPREAD_POINTS]
+    pool = HeldPool(region._placed(spread), prepared.space)
+    problem = prepared.on_pool(job, pool, RowAttributes.plain(len(pool)), jnp.ones(len(pool), bool))
+    if job.method.has_lookahead:
+        points, scores, status = _search_region(problem, region, spread, key)
+    else:
+        selection, status = selection_of(problem)
+        points, scores = spread[selection.indices], selection.scores
+    status = status.flag((region.bounds[:, 0] > region.bounds[:, 1]).any(), Fault.SETTINGS)
+    points, scores = status.poison((region._inside(points), scores))
+    return Proposal(points, scores, status.ok), status
 
 
-def _search(task: Task, region: Region, spread: Array, key: Array) -> tuple[Array, Array, Status]:
-    """The points in the unit cube, and their scores."""
-    job, space = task.job, task.pool.space
-    state, status = method_of(job).at_points(task)  # type: ignore[misc]
-    # A replicate can be the best way to learn, but never to search.
-    apart = _APART if job.criterion.needs_one_output else 0
-    taken = jnp.full((job.k, spread.shape[1]), jnp.inf, space.dtype)
+class _BetweenProposals(NamedTuple):
+    """What the search carries from one pick to the next. Its points are in the unit cube.
+
+    Attributes:
+        lookahead: the criterion, given the picks so far.
+        peaks: where the last pick's ascents ended, (starts, d).
+        taken: the picks, with inf for those still to come, and then the pending rows, (k + p, d).
+    """
+
+    lookahead: Lookahead
+    peaks: Array
+    taken: Array
+
+
+def _search_region(problem: PoolProblem, region: Region, spread: Array, key: Array) -> tuple[Array, Array, Status]:
+    """Return the picks as points of the unit cube, (k, d), with their scores and the first fault."""
+    job, space = problem.job, problem.pool.space
+    k = job.capacity
+    lookahead, status = job.method.lookahead(problem)
+    taken = jnp.full((k, spread.shape[1]), jnp.inf, space.dtype)
     if job.pending is not None:
         taken = jnp.concatenate([taken, region._in_cube(job.pending.x.astype(space.dtype))])
 
-    def pick(
-        carry: tuple[AtPoints, Array, Array], step: tuple[Array, Array]
-    ) -> tuple[tuple[AtPoints, Array, Array], tuple[Array, Array]]:
-        state, peaks, taken = carry
+    def ranks_given(state: _BetweenProposals, points: Array) -> Array:
+        ranks = state.lookahead.ranks(job, Chunk(space, region._placed(points)))
+        # A replicate can be the best way to learn, but never to search. The criteria that need one output search.
+        if not job.criterion.needs_one_output:
+            return ranks
+        is_taken = (jnp.abs(points[:, None] - state.taken).max(2) < _LEAST_SEPARATION).any(1)
+        return jnp.where(is_taken, -jnp.inf, ranks)
+
+    def pick(state: _BetweenProposals, step: tuple[Array, Array]) -> tuple[_BetweenProposals, tuple[Array, Array]]:
         number, key = step
-
-        def ranks_at(unit: Array) -> Array:
-            ranks = state.ranks(region._placed(unit))
-            if not apart:
-                return ranks
-            is_taken = (jnp.abs(unit[:, None] - taken).max(2) < apart).any(1)
-            return jnp.where(is_taken, -jnp.inf, ranks)
-
-        # Half of the points tried are new ones anywhere, and half are near the last pick's peaks.
-        chance = jax.random.uniform(key, (_TRIED, spread.shape[1] + 1), space.dtype)
-        anywhere = spread[(chance[:, 0] * SPREAD_POINTS).astype(jnp.int32)]
-        is_near = jnp.arange(_TRIED)[:, None] % 2 == 0
-        nudges = (chance[:, 1:] - 0.5) * jnp.where(is_near, 0.3, 0.1).astype(space.dtype)
-        tried = region._shape.nearest(jnp.where(is_near, jnp.resize(peaks, anywhere.shape), anywhere) + nudges)
+        ranks_at = functools.partial(ranks_given, state)
+        tried = _points_to_try(key, region, spread, state.peaks)
         ranks = map_rows(ranks_at, tried, row_size=space.m)
-        halves = jnp.nan_to_num(ranks, nan=-jnp.inf).reshape(-1, 2).T
-        best = 2 * lax.top_k(halves, _STARTS // 2)[1] + jnp.arange(2, dtype=jnp.int32)[:, None]
-        climb = _climbed(ranks_at, region, tried[best.ravel()])
-        point = climb.points[climb.ranks.argmax()]
-        state, score = state.after(region._placed(point[None]))
-        return (state, climb.points, taken.at[number].set(point)), (score, jnp.isnan(ranks).any())
+        ascent = _ascend(ranks_at, region, _best_starts(tried, ranks))
+        point = ascent.points[ascent.ranks.argmax()]
+        lookahead, score = state.lookahead.after_picking(job, Chunk(space, region._placed(point[None])))
+        state = _BetweenProposals(lookahead, ascent.points, state.taken.at[number].set(point))
+        return state, (score, jnp.isnan(ranks).any())
 
-    steps = jnp.arange(job.k), jax.random.split(key, job.k)
-    first: tuple[AtPoints, Array, Array] = state, spread[:_STARTS], taken
-    results: tuple[Array, Array]
-    (_, _, taken), results = lax.scan(pick, first, steps)
-    scores, failed = results
-    return taken[: job.k], scores, status.flag(failed.any() | jnp.isnan(scores).any(), Fault.REGION_POINT)
+    steps = jnp.arange(k), jax.random.split(key, k)
+    by_pick: tuple[Array, Array]
+    last, by_pick = lax.scan(pick, _BetweenProposals(lookahead, spread[:_N_STARTS], taken), steps)
+    scores, met_nan = by_pick
+    return last.taken[:k], scores, status.flag(met_nan.any() | jnp.isnan(scores).any(), Fault.REGION_POINT)
 
 
-def _propose(job: Job, region: Region, key: Array) -> tuple[Proposal, Status]:
-    job, region = lax.stop_gradient((job, region))
-    ready = prepare(job, region.bounds.T)
-    space = ready.space
-    picks_among_points = method_of(job).at_points is None
-    spread = region._reference(space.dtype, picks_among_points or averages_over_the_pool(job.criterion))[:SPREAD_POINTS]
-    pool = HeldPool(region._placed(spread), space)
-    task = ready.task(job, pool, RowAttributes.plain(len(pool)), jnp.ones(len(pool), bool))
-    if picks_among_points:
-        selection, status = selection_of(task)
-        points, scores = spread[selection.indices], selection.scores
-    else:
-        points, scores, status = _search(task, region, spread, key)
-    status = status.flag((region.bounds[:, 0] > region.bounds[:, 1]).any(), Fault.SETTINGS)
-    return Proposal(*status.poison((region._inside(points), scores)), status.ok), status
+def _points_to_try(key: Array, region: Region, spread: Array, peaks: Array) -> Array:
+    """Return random points of the region. The even rows are near the peaks, and the odd rows are anywhere."""
+    uniform = jax.random.uniform(key, (_N_TRIED, spread.shape[1] + 1), spread.dtype)
+    anywhere = spread[(uniform[:, 0] * SPREAD_POINTS).astype(jnp.int32)]
+    is_near_peak = jnp.arange(_N_TRIED)[:, None] % 2 == 0
+    jitter = (uniform[:, 1:] - 0.5) * jnp.where(is_near_peak, _JITTER_NEAR_PEAK, _JITTER_ELSEWHERE).astype(spread.dtype)
+    return region._shape.nearest(jnp.where(is_near_peak, jnp.resize(peaks, anywhere.shape), anywhere) + jitter)
+
+
+def _best_starts(tried: Array, ranks: Array) -> Array:
+    """Return the best of the tried points. Half are from the even rows and half from the odd, so that some explore."""
+    ranks_by_half = jnp.nan_to_num(ranks, nan=-jnp.inf).reshape(-1, 2).T
+    positions = 2 * lax.top_k(ranks_by_half, _N_STARTS // 2)[1] + jnp.arange(2, dtype=jnp.int32)[:, None]
+    return tried[positions.ravel()]
+
+
+@pytree
+class _GradientAscent:
+    """The state of the ascent from each start.
+
+    Attributes:
+        points: the best point so far, (starts, d).
+        ranks: the criterion there, (starts,).
+        gradients: its gradient there, (starts, d).
+        step_sizes: what the next step multiplies the gradient by, (starts,).
+    """
+
+    points: Array
+    ranks: Array
+    gradients: Array
+    step_sizes: Array
+
+
+def _ascend(ranks_at: Callable[[Array], Array], region: Region, starts: Array) -> _GradientAscent:
+    """Run projected gradient ascent with Barzilai–Borwein step sizes. A step that loses is tried again shorter."""
+
+    def step(_: Array, old: _GradientAscent) -> _GradientAscent:
+        gradient_norms = jnp.sqrt(squared_norms(old.gradients)).clip(jnp.finfo(starts.dtype).tiny)
+        step_sizes = jnp.minimum(old.step_sizes, _LONGEST_STEP / gradient_norms)
+        points = region._shape.nearest(old.points + step_sizes[:, None] * old.gradients)
+        ranks, pull_back = jax.vjp(ranks_at, points)
+        gradients = jnp.nan_to_num(pull_back(jnp.ones_like(ranks))[0], posinf=0, neginf=0)
+        curvature = ((points - old.points) * (old.gradients - gradients)).sum(1)
+        # Where the criterion is not concave along the step, the next one is simply longer.
+        barzilai_borwein = squared_norms(points - old.points) / curvature
+        next_sizes = jnp.where(curvature > 0, barzilai_borwein, 4 * step_sizes.clip(max=1e30))
+        accepted = _GradientAscent(points, ranks, gradients, next_sizes)
+        rejected = replace(old, step_sizes=step_sizes / 4)
+        is_accepted = ranks >= old.ranks
+
+        def choose(if_accepted: Array, if_rejected: Array) -> Array:
+            return jnp.where(is_accepted.reshape(-1, *[1] * (if_accepted.ndim - 1)), if_accepted, if_rejected)
+
+        return jax.tree.map(choose, accepted, rejected)
+
+    # With no gradient yet, the first step stays at the starts, and only evaluates them.
+    infinite = jnp.full(len(starts), jnp.inf, starts.dtype)
+    return lax.fori_loop(0, _N_STEPS, step, _GradientAscent(starts, -infinite, jnp.zeros_like(starts), infinite))

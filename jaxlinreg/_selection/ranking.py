@@ -1,4 +1,11 @@
-"""Compare scores. −inf marks a row that cannot be picked; scores equal to rounding go to the lowest index."""
+"""Compare rows by their ranks, and draw shortlists of the best.
+
+A *rank* is the number that picks are compared by: the score per cost, or anything in the same order, so that higher is
+better. A rank of −inf marks a row that cannot be picked. Ranks that are equal to rounding tie, and a tie goes to the
+row with the lowest index.
+"""
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,80 +16,122 @@ from .._runtime.devices import Axes, max_over_devices, min_over_devices
 from .._runtime.pytree import pytree
 from .._runtime.status import NO_ROW
 from .._runtime.types import as_leaf
+from .picks import RowAttributes, rows_at
 
-TIE_ULPS = 16
-_SHORT = 4096
+# Ranks tie if they differ by no more than this many units in the last place.
+_TIE_ULPS = 16
+# A shortlist of up to this many rows is drawn by lax.top_k. On a CPU, bisection is several times faster for more.
+_MOST_BY_TOP_K = 4096
+# Positive floats sort like their bits, and this many of the first tell them apart to a percent.
+_KEY_BITS = 15
 
 
-def at_least(score: Array, other: Array) -> Array:
-    """score ≥ other, or equal to rounding."""
-    return (score >= other) | ((score >= other - TIE_ULPS * epsilon(score) * jnp.abs(other)) & (score > -jnp.inf))
+def at_least(rank: Array, threshold: Array) -> Array:
+    """Mark the ranks that reach the threshold, or that fall short of it by rounding alone."""
+    lowered_threshold = threshold - _TIE_ULPS * epsilon(rank) * jnp.abs(threshold)
+    return (rank >= threshold) | ((rank >= lowered_threshold) & (rank > -jnp.inf))
 
 
-def ranked(scores: Array, free: Array) -> Array:
-    """Scores to compare. A free row stays above −inf, and a NaN goes first, so that it is noticed."""
-    return jnp.where(free, jnp.where(jnp.isnan(scores), jnp.inf, scores.clip(jnp.finfo(scores.dtype).min)), -jnp.inf)
+def as_ranks(values: Array, is_open: Array) -> Array:
+    """Return the values, with −inf for exactly those rows that are not open. A NaN goes first, to be noticed."""
+    above_minus_infinity = values.clip(jnp.finfo(values.dtype).min)
+    return jnp.where(is_open, jnp.where(jnp.isnan(values), jnp.inf, above_minus_infinity), -jnp.inf)
 
 
 @pytree
-class Leader:
-    """The best score of some rows, and the lowest index that ties with it."""
+class BestRow:
+    """The best rank among some rows, and the lowest index in the pool of a row that ties with it."""
 
-    score: Array
+    rank: Array
     index: Array
 
     @classmethod
-    def of(cls, scores: Array, ids: Array, axes: Axes = ()) -> "Leader":
-        best = max_over_devices(scores.max(), axes)
-        return cls(best, min_over_devices(jnp.where(at_least(scores, best), ids, NO_ROW).min(), axes))
+    def of(cls, ranks: Array, ids: Array, axes: Axes = ()) -> "BestRow":
+        """Find the best of the rows with these ranks and these indices, over all the devices along `axes`."""
+        best = max_over_devices(ranks.max(), axes)
+        return cls(best, min_over_devices(jnp.where(at_least(ranks, best), ids, NO_ROW).min(), axes))
 
     @classmethod
-    def constant(cls, score: float, dtype: np.dtype) -> "Leader":
-        return cls(as_leaf(score, dtype), as_leaf(-1, np.int32))
+    def unbeatable(cls, dtype: np.dtype) -> "BestRow":
+        """Return a bound that no row beats. Making it compiles nothing."""
+        return cls(as_leaf(np.inf, dtype), as_leaf(-1, np.int32))
 
     @property
     def exists(self) -> Array:
-        return self.score > -jnp.inf
+        """Say whether any of the rows could be picked."""
+        return self.rank > -jnp.inf
 
-    def beats(self, other: "Leader") -> Array:
-        ahead = at_least(self.score, other.score) & (~at_least(other.score, self.score) | (self.index < other.index))
-        return self.exists & ahead
+    def beats(self, opponent: "BestRow") -> Array:
+        """Say whether this row would be picked before the opponent. Arrays are compared elementwise."""
+        wins_any_tie = ~at_least(opponent.rank, self.rank) | (self.index < opponent.index)
+        return self.exists & (at_least(self.rank, opponent.rank) & wins_any_tie)
 
-    def joined(self, other: "Leader") -> "Leader":
-        return Leader.of(jnp.stack([self.score, other.score]), jnp.stack([self.index, other.index]))
+    def best_with(self, opponent: "BestRow") -> "BestRow":
+        """Return the better of this row and the opponent."""
+        return BestRow.of(jnp.stack([self.rank, opponent.rank]), jnp.stack([self.index, opponent.index]))
 
 
-def shortlist(scores: Array, size: int) -> Array:
-    """The positions, in order, of about the `size` best scores, and always of the leader.
-
-    For a long shortlist it bisects for the threshold, which on a CPU is several times faster than lax.top_k.
-    """
-    positions = jnp.arange(len(scores), dtype=jnp.int32)
-    if size >= len(scores):
+def shortlist(ranks: Array, size: int) -> Array:
+    """Return the rising positions of `size` rows whose ranks are about the best. The very best is always among them."""
+    positions = jnp.arange(len(ranks), dtype=jnp.int32)
+    if size >= len(ranks):
         return positions
-    best = scores.max()
-    gaps = ((best - scores) / jnp.where(best == 0, 1, jnp.abs(best))).astype(jnp.float32)
-    gaps = jnp.nan_to_num(gaps, nan=1e38).clip(1e-37, 1e38)
-    gaps = jnp.where(scores > -jnp.inf, jnp.where(at_least(scores, best), 0, gaps), jnp.inf)
-    if size <= _SHORT:
+    gaps = _gaps_to_best(ranks)
+    if size <= _MOST_BY_TOP_K:
         return jnp.sort(lax.top_k(-gaps, size)[1])
-    # Positive floats sort like their bits, and the first fifteen tell gaps apart to a percent.
-    keys = (lax.bitcast_convert_type(gaps, jnp.int32) >> 16).astype(jnp.int16)
+    return _smallest_by_bisection(gaps, positions, size)
 
-    def settle(bit: Array, threshold: Array) -> Array:
-        trial = threshold | (jnp.int32(2**14) >> bit).astype(jnp.int16)
-        return jnp.where((keys < trial).sum(dtype=jnp.int32) < size, trial, threshold)
 
-    threshold = lax.fori_loop(jnp.int32(0), jnp.int32(15), settle, jnp.int16(0))
-    inside = keys < threshold
-    level = keys == threshold
-    before, on_level = jnp.cumsum(jnp.stack([inside, level]), axis=1, dtype=jnp.int32)
-    room = size - before[-1]
-    slots = jnp.where(inside | (level & (on_level <= room)), before + jnp.minimum(on_level, room) - 1, size)
+def _gaps_to_best(ranks: Array) -> Array:
+    """Return each rank's relative distance from the best, in float32. It is 0 for a tie, and inf for a closed row."""
+    best = ranks.max()
+    gaps = ((best - ranks) / jnp.where(best == 0, 1, jnp.abs(best))).astype(jnp.float32)
+    gaps = jnp.nan_to_num(gaps, nan=1e38).clip(1e-37, 1e38)
+    return jnp.where(ranks > -jnp.inf, jnp.where(at_least(ranks, best), 0, gaps), jnp.inf)
+
+
+def _smallest_by_bisection(gaps: Array, positions: Array, size: int) -> Array:
+    """Return the positions of the `size` smallest gaps, to a percent, by finding their threshold a bit at a time."""
+    keys = (lax.bitcast_convert_type(gaps, jnp.int32) >> (31 - _KEY_BITS)).astype(jnp.int16)
+
+    def settle_bit(bit: Array, threshold: Array) -> Array:
+        raised = threshold | (jnp.int32(2 ** (_KEY_BITS - 1)) >> bit).astype(jnp.int16)
+        return jnp.where((keys < raised).sum(dtype=jnp.int32) < size, raised, threshold)
+
+    threshold = lax.fori_loop(jnp.int32(0), jnp.int32(_KEY_BITS), settle_bit, jnp.int16(0))
+    # Every row below the threshold is taken, and the first rows that are level with it fill the room that is left.
+    is_below = keys < threshold
+    is_level = keys == threshold
+    n_below, n_level = jnp.cumsum(jnp.stack([is_below, is_level]), axis=1, dtype=jnp.int32)
+    room = size - n_below[-1]
+    is_taken = is_below | (is_level & (n_level <= room))
+    slots = jnp.where(is_taken, n_below + jnp.minimum(n_level, room) - 1, size)
     return jnp.zeros(size, jnp.int32).at[slots].set(positions, mode="drop")
 
 
-def split_off(scores: Array, ids: Array, size: int, axes: Axes) -> tuple[Array, Leader]:
-    """A shortlist's positions, and the best row outside it."""
-    kept = shortlist(scores, size)
-    return kept, Leader.of(scores.at[kept].set(-jnp.inf), ids, axes)
+def shortlist_and_best_outside(ranks: Array, ids: Array, size: int, axes: Axes) -> tuple[Array, BestRow]:
+    """Return the positions of this device's shortlist, and the best row that is on no device's."""
+    positions = shortlist(ranks, size)
+    return positions, BestRow.of(ranks.at[positions].set(-jnp.inf), ids, axes)
+
+
+class ProposingShortlist(NamedTuple):
+    """A shortlist that proposes picks, which a pass then tests against the rows outside it.
+
+    Attributes:
+        positions: where its s rows are in this device's part of the pool, (s,).
+        rows: their attributes.
+        free: which of them may still be picked, (s,).
+        free_outside: which rows of the pool may still be picked and are not on the shortlist, (n,).
+    """
+
+    positions: Array
+    rows: RowAttributes
+    free: Array
+    free_outside: Array
+
+    @classmethod
+    def of(cls, ranks: Array, rows: RowAttributes, free: Array, size: int) -> "ProposingShortlist":
+        """Draw the shortlist of about the `size` best rows."""
+        positions = shortlist(ranks, size)
+        return cls(positions, rows_at(rows, positions), free[positions], free.at[positions].set(False))

@@ -1,4 +1,7 @@
-"""Check the arguments of `score` and `select`, wherever the pool is."""
+"""Check the arguments of `score`, `select` and `propose`, turn them into a `Job`, and deliver a selection's result.
+
+All of this happens outside the compiled programs, and is the same wherever the pool is.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -6,13 +9,14 @@ import numpy as np
 from jax import Array
 
 from .._arrays.frames import aligned_by_index
-from .._arrays.inputs import as_array, as_count, as_parameter, is_traced, padded_size
+from .._arrays.inputs import as_array, as_count, as_parameter, is_traced
 from .._arrays.padding import first_rows, padded, real_row_mask, worth_padding
 from .._arrays.sources import Source
 from .._components.component import contains
 from .._components.reading import read_like
 from .._inference.beliefs import Belief, Separate, SingleBelief, component_of, model_of, one_output, view_of
 from .._inference.precision import refuse_float32_inputs
+from .._inference.view import BeliefView
 from .._runtime.devices import is_sharded
 from .._runtime.errors import AssumptionWarning, warn
 from .._runtime.pytree import pytree, replace
@@ -21,18 +25,18 @@ from .._runtime.target import is_staging
 from .._runtime.types import ArrayLike, Table
 from ..basis import Matern
 from ..criteria import AOptimal, Constrained, Criterion, DOptimal, Feasibility, IOptimal, Variance
-from ..criteria._core import CriterionLike, as_criterion, innermost
+from ..criteria._core import CriterionLike, as_criterion, has_row_score, innermost
 from ..criteria._limits import Condition
 from ..criteria._outputs import WithEveryMean, is_users_score
 from ..kernels._inducing import Inducing
 from ..tables._cells import factorised
-from .centers import over_weights
-from .engine import Selection, method_for, method_of
-from .job import Job, Pending
-from .methods.dense_process import DENSE_ROWS
-from .plan import FEW_PICKS
+from .beliefs.representations import OVER_KERNEL, OVER_WEIGHTS
+from .centers import as_beliefs_over_weights
+from .engine import Selection, method_for
+from .job import Job, Pending, Representation
 
-UNDERIVED_SCORES = (
+#: The error for a derivative of the picks' scores.
+SCORES_HAVE_NO_DERIVATIVE = (
     "The scores of picks have no derivative. Differentiate jaxlinreg.score at the picks, with the earlier ones as "
     "pending, or wrap the scores in jax.lax.stop_gradient."
 )
@@ -40,7 +44,14 @@ UNDERIVED_SCORES = (
 
 @pytree
 class PerRow:
-    """The arrays that run over the pool's rows."""
+    """The caller's arguments that have one entry for each row of the pool. Each has the shape (n,), or is None.
+
+    Attributes:
+        mask: True where a row is eligible.
+        cost: what each row costs.
+        noise_scale: its label's noise variance, as a multiple of 1/β.
+        group: the number of its group, as a 32-bit integer.
+    """
 
     mask: Array | None = None
     cost: Array | None = None
@@ -57,6 +68,7 @@ class PerRow:
         noise_scale: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> "PerRow":
+        """Check the arguments' shapes and types, for a pool of n rows. A pandas Series is aligned with its index."""
         return cls(
             mask=_as_mask(aligned_by_index(mask, "mask", pool, "pool"), n),
             cost=_as_numbers(aligned_by_index(cost, "cost", pool, "pool"), n, "cost"),
@@ -73,55 +85,72 @@ def as_job(
     mask: Array | None = None,
     k: int = 1,
 ) -> Job:
-    """`mask` and `k` say where, and how densely, a process that is turned into weights needs its centres."""
+    """Return the job of scoring this pool, with its greedy method chosen. `with_limits` makes it one of picking.
+
+    `mask` and `k` matter only if a belief with a kernel must be turned into one over weights. They say where, and how
+    densely, its features need centres.
+    """
     if pool.shape[0] == 0:
         raise ValueError("The pool is empty. Expected at least one candidate row.")
-    rule, requiring = _unwrapped(as_criterion(criterion))
-    if rule.output is not None or rule.needs_one_output:
-        belief = one_output(belief, rule.output, type(innermost(rule)).__name__)
+    criterion, requiring = _split_off_requirements(as_criterion(criterion))
+    if criterion.output is not None or criterion.needs_one_output:
+        belief = one_output(belief, criterion.output, type(innermost(criterion)).__name__)
 
     def read(table: Table | None, name: str) -> Array | None:
         refuse_float32_inputs((belief,), table, name)
         return read_like(component_of(belief), table, name, pool.shape)
 
-    rule = rule.with_inputs_read(read)
-    outputs: tuple[SingleBelief, ...] = (
-        (one_output(belief, belief.lead, ""),) if isinstance(belief, Separate) else (belief,)
-    )
-    if isinstance(belief, Separate) and method_for(rule).serves_all_outputs:
-        outputs = belief.outputs
+    criterion = criterion.with_inputs_read(read)
+    outputs = _outputs_that_count(belief, criterion)
     pending_rows = read(pending, "pending")
-    if _needs_weights(rule, pool.shape[0]) or not all(model_of(output).has_kernel for output in outputs):
-        n_picks = as_count(k, "k") + (0 if pending_rows is None else len(pending_rows))
-        targets = getattr(rule, "targets", None) if rule.greedy_method == "trace" else None
-        outputs = over_weights(outputs, pool, mask, targets, n_picks)
-    if isinstance(belief, Separate) and is_users_score(rule):
-        rule = WithEveryMean.of(rule, belief)
-    beliefs = tuple(map(view_of, outputs))
-    chance = Feasibility(requiring).with_inputs_read(read) if requiring else None
-    return Job(beliefs, rule, _as_pending(pending_rows, beliefs), chance)
+    representation = _choose_representation(outputs, criterion, pool.shape[0])
+    if representation is OVER_WEIGHTS:
+        n_pending = 0 if pending_rows is None else len(pending_rows)
+        targets = method_for(criterion).targets(criterion)
+        outputs = as_beliefs_over_weights(outputs, pool, mask, targets, as_count(k, "k") + n_pending)
+    if isinstance(belief, Separate) and is_users_score(criterion):
+        criterion = WithEveryMean.of(criterion, belief)
+    views = tuple(map(view_of, outputs))
+    feasibility = Feasibility(requiring).with_inputs_read(read) if requiring else None
+    method = method_for(criterion, representation)
+    return Job(views, criterion, _as_pending(pending_rows, views), feasibility, representation, method)
 
 
-def _unwrapped(criterion: Criterion) -> tuple[Criterion, tuple[Condition, ...]]:
-    """A criterion that has no `score` cannot be wrapped, so the engine weights its rows."""
-    if not isinstance(criterion, Constrained) or innermost(criterion).greedy_method == "bounds":
+def _split_off_requirements(criterion: Criterion) -> tuple[Criterion, tuple[Condition, ...]]:
+    """Unwrap a `Constrained` around a criterion that has no `score`. Return that criterion, and the requirements.
+
+    `Constrained` works by changing its criterion's `score`. Where there is none, the engine weights the rows instead.
+    Any other criterion comes back as it is, with no requirements.
+    """
+    if not isinstance(criterion, Constrained) or has_row_score(criterion):
         return criterion, ()
-    inner, requiring = _unwrapped(criterion.criterion)
-    if reason := method_for(inner).refuses_costs:
+    inner, requiring = _split_off_requirements(criterion.criterion)
+    if reason := method_for(inner).reason_to_refuse_costs:
         raise ValueError(f"{type(inner).__name__} cannot be Constrained: {reason}. Use mask= instead.")
     return inner, (*requiring, *criterion.requiring)
 
 
-def _needs_weights(criterion: Criterion, n_rows: int) -> bool:
-    if criterion.greedy_method != "trace" or not hasattr(criterion, "targets"):
-        return criterion.greedy_method in ("trace", "draws")
-    return max(n_rows, 0 if criterion.targets is None else len(criterion.targets)) > DENSE_ROWS
+def _outputs_that_count(belief: Belief, criterion: Criterion) -> tuple[SingleBelief, ...]:
+    """Return the beliefs whose covariance the picks go by. For a `Separate` they are all its outputs, or its lead."""
+    if not isinstance(belief, Separate):
+        return (belief,)
+    if method_for(criterion).serves_all_outputs:
+        return belief.outputs
+    return (one_output(belief, belief.lead, ""),)
 
 
-def _as_pending(x: Array | None, beliefs: object) -> Pending | None:
+def _choose_representation(outputs: tuple[SingleBelief, ...], criterion: Criterion, n_rows: int) -> Representation:
+    """Work with kernels if every output has one and the criterion's method can, and otherwise with weights."""
+    if method_for(criterion, OVER_KERNEL).needs_weights(criterion, n_rows):
+        return OVER_WEIGHTS
+    return OVER_KERNEL if all(model_of(output).has_kernel for output in outputs) else OVER_WEIGHTS
+
+
+def _as_pending(x: Array | None, views: tuple[BeliefView, ...]) -> Pending | None:
+    """Return the pending rows, padded where that lets nearby numbers of them share a program."""
     if x is None:
         return None
-    if worth_padding(x, beliefs):
+    if worth_padding(x, views):
         return Pending(padded(x), real_row_mask(len(x)))
     return Pending(x, jax.device_put(np.ones(len(x), bool)))
 
@@ -129,52 +158,59 @@ def _as_pending(x: Array | None, beliefs: object) -> Pending | None:
 def with_limits(
     job: Job, n: int, k: int, per_row: PerRow, repeats: bool, budget: ArrayLike | None, per_group: int | None
 ) -> Job:
-    """The job for `select`."""
-    if per_row.cost is not None and (reason := method_of(job).refuses_costs):
+    """Return the job of making k picks from a pool of n rows, within any budget and quota."""
+    reason = job.method.reason_to_refuse_costs
+    if per_row.cost is not None and reason:
         raise ValueError(f"{type(job.criterion).__name__} takes no cost or budget: {reason}.")
     k = as_count(k, "k")
-    limit, quota = checked_limits(n, k, per_row, repeats, budget, per_group)
-    # Nearby numbers of picks share a program.
-    room = k
-    if k and method_of(job).pads_picks and not is_staging():
-        is_few = k <= FEW_PICKS and job.belief.model.has_kernel and n <= DENSE_ROWS
-        room = FEW_PICKS if is_few else padded_size(k)
-    return replace(job, budget=limit, per_group=quota, most=k, k=room, repeats=bool(repeats))
+    checked_budget, quota = checked_limits(n, k, per_row, repeats, budget, per_group)
+    capacity = k
+    if k > 0 and job.method.can_pad_picks and not is_staging():
+        capacity = job.representation.capacity_for(k, n)
+    return replace(job, budget=checked_budget, per_group=quota, most=k, capacity=capacity, repeats=bool(repeats))
 
 
 def checked_limits(
     n: int, k: int, per_row: PerRow, repeats: bool, budget: ArrayLike | None, per_group: int | None
 ) -> tuple[Array | None, Array | None]:
-    """The budget and the quota. Whatever can be seen to rule out k picks is an error here, before any pass."""
+    """Return the budget and the quota as arrays. Raise, before any pass, for whatever is seen to rule out k picks."""
     if budget is not None and per_row.cost is None:
         raise ValueError("A budget needs cost=, with one cost for each row of the pool.")
     if (per_group is None) != (per_row.group is None):
         raise ValueError("Expected both groups and per_group, or neither.")
-    limit = None if budget is None else as_parameter(budget, "budget", ndim=(0,), must_be="zero or positive")
+    checked_budget = None if budget is None else as_parameter(budget, "budget", ndim=(0,), must_be="zero or positive")
     if per_group is not None and not is_traced(per_group):
         per_group = min(as_count(per_group, "per_group", 1), max(k, 1))
-    if limit is None:
-        _require_enough(n, k, per_row, repeats, per_group)
-    return limit, None if per_group is None else jnp.asarray(per_group, jnp.int32)
+    if checked_budget is None:
+        _require_enough_rows(n, k, per_row, repeats, per_group)
+    quota = None if per_group is None else jnp.asarray(per_group, jnp.int32)
+    return checked_budget, quota
 
 
-def _require_enough(n: int, k: int, per_row: PerRow, repeats: bool, per_group: int | None) -> None:
-    is_known = not is_traced((per_row, per_group)) and not is_sharded(per_row)
-    eligible = np.ones(n, bool) if per_row.mask is None or not is_known else np.asarray(per_row.mask)
-    if not repeats and k > (count := int(eligible.sum())):
-        raise ValueError(TOO_FEW_ROWS.format(k=k, detail=count))
-    if per_group is not None and is_known:
-        sizes = np.unique(np.asarray(per_row.group)[eligible], return_counts=True)[1]
-        if k > (most := int((per_group * (sizes > 0) if repeats else sizes.clip(max=per_group)).sum())):
-            raise ValueError(QUOTA.format(k=k, detail=most))
+def _require_enough_rows(n: int, k: int, per_row: PerRow, repeats: bool, per_group: int | None) -> None:
+    """Raise if the mask or the quota allows fewer than k picks. Traced or sharded arrays are left to the program."""
+    is_readable = not is_traced((per_row, per_group)) and not is_sharded(per_row)
+    eligible = np.asarray(per_row.mask) if per_row.mask is not None and is_readable else np.ones(n, bool)
+    if not repeats:
+        n_eligible = int(eligible.sum())
+        if k > n_eligible:
+            raise ValueError(TOO_FEW_ROWS.format(k=k, detail=n_eligible))
+    if per_group is not None and is_readable:
+        _, group_sizes = np.unique(np.asarray(per_row.group)[eligible], return_counts=True)
+        n_allowed = int(per_group * len(group_sizes) if repeats else group_sizes.clip(max=per_group).sum())
+        if k > n_allowed:
+            raise ValueError(QUOTA.format(k=k, detail=n_allowed))
 
 
-def delivered(job: Job, per_row: PerRow, selection: Selection, status: Status) -> Selection:
-    """Raise any fault, and cut the arrays to the picks that the budget paid for."""
+def deliver(job: Job, per_row: PerRow, selection: Selection, status: Status) -> Selection:
+    """Raise any fault, cut the arrays to the picks that were made, and let the criterion review them.
+
+    Under jit or vmap none of that is possible, and the selection is returned as it is.
+    """
     status.report(name="pending", k=job.most)
     if is_traced(selection):
         return selection
-    if job.budget is not None or job.most < job.k:
+    if job.budget is not None or job.most < job.capacity:
         indices, scores = first_rows((selection.indices, selection.scores), int(selection.count))
         selection = replace(selection, indices=indices, scores=scores)
     job.criterion.review_picks(selection.scores, per_row.cost is not None)
@@ -182,11 +218,16 @@ def delivered(job: Job, per_row: PerRow, selection: Selection, status: Status) -
 
 
 def budget_with_tolerance(budget: np.ndarray, cost: np.ndarray | None) -> float:
-    """The budget in float64, with room for the rounding that it and the costs came with. Whole numbers have none."""
-    rounded = [each for each in (budget, cost) if each is not None and each.dtype.kind == "f" and (each % 1).any()]
-    return float(budget) * (
-        1 + 64 * 2.0**-52 + 4 * max((float(np.finfo(each.dtype).eps) for each in rounded), default=0)
-    )
+    """Return the budget in float64, with room for the rounding of a sum and for what it and the costs came with."""
+    rounding = max(_relative_rounding(budget), _relative_rounding(cost))
+    return float(budget) * (1 + 64 * 2.0**-52 + 4 * rounding)
+
+
+def _relative_rounding(values: np.ndarray | None) -> float:
+    """Return the machine epsilon of the values' type, or 0 if they are whole numbers, which were not rounded."""
+    if values is None or values.dtype.kind != "f" or not (values % 1).any():
+        return 0
+    return float(np.finfo(values.dtype).eps)
 
 
 class BatchWarning(AssumptionWarning):
@@ -194,26 +235,33 @@ class BatchWarning(AssumptionWarning):
 
 
 def warn_if_batch_outgrows_model(job: Job, n: int) -> None:
-    """Picks to learn use up the few waves that stand for all that the centres leave out, and then crowd."""
-    mean = getattr(job.belief, "mean", None)
+    """Warn if a batch for learning, from a pool of n rows, has more picks than a kernel's approximation has features.
+
+    Such a basis has a few random Fourier features, which stand for all the variance that its centres leave out. A large
+    batch uses them up, and its later picks then crowd together.
+    """
+    weights_mean = getattr(job.belief, "mean", None)  # Only a posterior over weights has one.
     is_for_learning = type(job.criterion) in (Variance, DOptimal, AOptimal, IOptimal)
-    if not is_for_learning or mean is None or is_staging() or job.budget is not None:
+    if not is_for_learning or weights_mean is None or is_staging() or job.budget is not None:
         return
-    has_waves = contains(job.belief.model.basis, lambda part: isinstance(part, Matern | Inducing))
-    if job.most > len(mean) and n > 2 * job.most and has_waves:
+    n_features = len(weights_mean)
+    approximates_kernel = contains(job.belief.model.basis, lambda part: isinstance(part, Matern | Inducing))
+    if job.most > n_features and n > 2 * job.most and approximates_kernel:
         warn(
-            f"These are {job.most:,} picks for a model with {len(mean):,} features. So many can teach less than random "
-            "rows do. jaxlinreg.suggest has no such limit.",
+            f"These are {job.most:,} picks for a model with {n_features:,} features. So many can teach less than "
+            "random rows do. jaxlinreg.suggest has no such limit.",
             BatchWarning,
         )
 
 
 def _check_length(shape: tuple[int, ...], n: int, name: str) -> None:
+    """Raise unless this is the shape of one entry for each of n rows."""
     if shape != (n,):
         raise ValueError(f"Expected {name} of shape ({n},), one entry per row of the pool; got {shape}.")
 
 
 def _as_mask(mask: ArrayLike | None, n: int) -> Array | None:
+    """Return the mask as a boolean array on a device, (n,)."""
     if mask is None:
         return None
     array = jnp.asarray(mask) if isinstance(mask, jax.Array) or is_traced(mask) else np.asarray(mask)
@@ -224,14 +272,18 @@ def _as_mask(mask: ArrayLike | None, n: int) -> Array | None:
 
 
 def _as_numbers(values: ArrayLike | None, n: int, name: str) -> Array | None:
+    """Return a number for each row, (n,). A scalar stands for them all."""
     if values is None:
         return None
     array = as_array(values, name)
-    _check_length(array.shape or (n,), n, name)
-    return array if array.ndim else jnp.broadcast_to(array, (n,))
+    if array.ndim == 0:
+        return jnp.broadcast_to(array, (n,))
+    _check_length(array.shape, n, name)
+    return array
 
 
 def _as_groups(groups: ArrayLike | None, n: int) -> Array | None:
+    """Return each row's group as a 32-bit integer, (n,). Outside jit, groups may be named by any values."""
     if groups is None:
         return None
     _check_length(np.shape(groups), n, "groups")
@@ -239,7 +291,7 @@ def _as_groups(groups: ArrayLike | None, n: int) -> Array | None:
         if not jnp.issubdtype(groups.dtype, jnp.integer):
             raise TypeError(f"Expected integers for groups under jit; got dtype {groups.dtype}.")
         return groups.astype(jnp.int32)
-    names, positions = factorised(groups)
+    names, codes = factorised(groups)
     if "" in names:
-        raise ValueError(f"Row {(positions == names.index('')).argmax()} has no group. Give every row one.")
-    return jax.device_put(positions.astype(np.int32))
+        raise ValueError(f"Row {(codes == names.index('')).argmax()} has no group. Give every row one.")
+    return jax.device_put(codes.astype(np.int32))

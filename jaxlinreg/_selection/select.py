@@ -1,9 +1,14 @@
-"""score and select, and the three ways to run the engine: as one program, from the host, and from disk."""
+"""The public `score` and `select`, and the three ways in which they run the engine.
+
+1. As one compiled program: under jit, for a sharded pool, and for a small one. `score` does so for any array.
+2. From the host, with a program for each step: for a large pool on one device.
+3. From the host, reading the pool a chunk at a time: for a sparse matrix, and for the sources of `jaxlinreg.stream`.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,31 +23,25 @@ from .._components.component import read_inputs
 from .._components.reading import source_of
 from .._inference.beliefs import Belief, component_of
 from .._inference.precision import in_its_precision
-from .._inference.weights.weight_space import WeightSpace
-from .._linalg.root import MANY_FEATURES
 from .._runtime.devices import PASS_WEIGHT, Axes, is_sharded, row_numbers, run_program
 from .._runtime.no_derivative import without_derivative
 from .._runtime.progress import Counter, stage, tick
 from .._runtime.pytree import replace
 from .._runtime.status import Status
-from .._runtime.target import Target, is_staging, target_of, tracing_for
+from .._runtime.target import is_staging, target_of, tracing_for
 from .._runtime.types import ArrayLike, Table
-from ..basis._core import count_features
 from ..criteria import Variance
 from ..criteria._core import CriterionLike
-from .engine import Selection, method_of, prepare, scores_of, selection_of
-from .job import Job, Task
-from .methods.dense_process import DENSE_ROWS, makes_few_picks
+from .engine import Selection, prepare, scores_of, selection_of
+from .job import Job, PoolProblem
 from .picks import RowAttributes
 from .pools.disk import SHORTLIST_CHUNKS, DiskPool
 from .pools.feature_spaces import FeatureSpace
-from .pools.host_driven import DrivenPool
-from .pools.pool import HeldPool, Pool
-from .request import UNDERIVED_SCORES, PerRow, as_job, delivered, warn_if_batch_outgrows_model, with_limits
+from .pools.host_driven import HostDrivenPool
+from .pools.pool import HeldPool, Pool, RowCount
+from .request import SCORES_HAVE_NO_DERIVATIVE, PerRow, as_job, deliver, warn_if_batch_outgrows_model, with_limits
 
 T = TypeVar("T")
-# Up to this many rows times features, a pool is its own shortlist.
-_SMALL_ENTRIES = 5 * 2**20
 
 
 @in_its_precision
@@ -57,22 +56,18 @@ def score(
     """Score each row of the pool as the next to label. Returns (n,).
 
     Args:
-        belief: a Model, a Posterior or a Process.
-        pool: the candidates' inputs, (n, d) or (n,).
-        criterion: a `criteria.Criterion`, or a function (belief, x) -> (n,).
+        belief: a prior or a posterior: a Model, a Posterior or a Process.
+        pool: the candidate set, as inputs, (n, d) or (n,).
+        criterion: the acquisition function: a `criteria.Criterion`, or a function (belief, x) -> (n,).
         pending: inputs whose labels have not come yet, (p, d).
-        noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,).
+        noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,), where β is the noise precision.
     """
-    x = _read(belief, pool)
+    x = _read_pool(belief, pool)
     job = as_job(belief, x, criterion, pending)
     per_row = PerRow.of(pool, x.shape[0], noise_scale=noise_scale)
     if isinstance(x, Source):
         return score_source(job, x, per_row, None, Counter())
-    real, rows = _padded(job, x, per_row)
-    job = _sharing_targets(job, rows[0])
-    scores, status = run_program(_score, (job, real), rows, per_row=True, work=PASS_WEIGHT * job.belief.work(x))
-    status.report(name="pending")
-    return first_rows(scores, len(x))
+    return _score_array(job, x, per_row)
 
 
 @in_its_precision
@@ -96,14 +91,14 @@ def select(
     Scores that are equal to rounding go to the lowest index.
 
     Args:
-        belief: a Model, a Posterior or a Process.
-        pool: the candidates' inputs, (n, d) or (n,). A sparse matrix is read in chunks.
+        belief: a prior or a posterior: a Model, a Posterior or a Process.
+        pool: the candidate set, as inputs, (n, d) or (n,). A sparse matrix is read in chunks.
         k: the number of picks, or with a budget the most. It is static under jit.
-        criterion: a `criteria.Criterion`, or a function (belief, x) -> (n,).
+        criterion: the acquisition function: a `criteria.Criterion`, or a function (belief, x) -> (n,).
         pending: inputs whose labels have not come yet, (p, d). They count as earlier picks.
         mask: True where a row is eligible, (n,).
         replace: whether a row may be picked again. It is static under jit.
-        noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,).
+        noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,), where β is the noise precision.
         cost: what each row costs, (n,). Picks then go by score per cost.
         budget: the most to spend, a scalar. Each pick is the best that still fits.
         groups: each row's group, (n,). Under jit they are 32-bit integers.
@@ -113,7 +108,7 @@ def select(
     >>> jlr.select(model, [[3.0, 0.0], [3.0, 0.0], [0.0, 1.0]], 2).indices.tolist()
     [0, 2]
     """
-    x = _read(belief, pool)
+    x = _read_pool(belief, pool)
     n = x.shape[0]
     per_row = PerRow.of(pool, n, mask, cost, noise_scale, groups)
     job = as_job(belief, x, criterion, pending, per_row.mask, k)
@@ -121,131 +116,136 @@ def select(
     warn_if_batch_outgrows_model(job, n)
     if isinstance(x, Source):
         return select_source(job, x, per_row, None, Counter())
-    selection = select_held(job, x, per_row)
+    selection = _select_from_array(job, x, per_row)
     if not is_staging():
         return selection
-    return dataclasses.replace(
-        selection, scores=without_derivative(selection.scores, (job, x, per_row), UNDERIVED_SCORES)
-    )
+    scores = without_derivative(selection.scores, (job, x, per_row), SCORES_HAVE_NO_DERIVATIVE)
+    return dataclasses.replace(selection, scores=scores)
 
 
-def _read(belief: Belief, pool: Table) -> Array | Source:
+def _read_pool(belief: Belief, pool: Table) -> Array | Source:
+    """Return the pool as an array that the belief takes, or as a source of such chunks if it is sparse."""
     component = component_of(belief)
     return source_of(component, pool, "pool") if is_sparse(pool) else read_inputs(component, pool, "pool")
 
 
-def _padded(job: Job, x: Array, per_row: PerRow) -> tuple[np.int32 | None, tuple[Array, PerRow]]:
-    """The number of real rows if some are padding, and the arrays over rows."""
-    if not (method_of(job).pads_pool and worth_padding(x, job, per_row)):
-        return None, (x, per_row)
+class _PaddedPool(NamedTuple):
+    """A pool's inputs and per-row arrays, and the number of rows before their padding, or None if they have none."""
+
+    x: Array
+    per_row: PerRow
+    n_real: RowCount | None
+
+
+def _pad_pool(job: Job, x: Array, per_row: PerRow) -> _PaddedPool:
+    """Pad a small pool with ineligible rows, so that pools of nearby sizes share a program."""
+    if not (job.method.can_pad_pool and worth_padding(x, job, per_row)):
+        return _PaddedPool(x, per_row, None)
     mask = real_row_mask(len(x)) if per_row.mask is None else padded(per_row.mask, False)
-    return np.int32(len(x)), (padded(x), replace(padded(per_row), mask=mask))
+    return _PaddedPool(padded(x), replace(padded(per_row), mask=mask), np.int32(len(x)))
 
 
-def _sharing_targets(job: Job, x: Array) -> Job:
-    """Weighted targets that are the pool's own rows need no covariance of their own."""
-    if (
-        not job.belief.model.has_kernel
-        or getattr(job.criterion, "weights", None) is None
-        or is_staging()
-        or is_sharded(x)
-    ):
-        return job
-    is_pool = job.criterion.greedy_method == "trace" and np.array_equal(job.criterion.targets, x, equal_nan=True)
-    return replace(job, criterion=job.criterion.replace(targets=None)) if is_pool else job
+def _score_array(job: Job, x: Array, per_row: PerRow) -> Array:
+    """Score a pool that is in memory, in one program."""
+    padded_x, padded_per_row, n_real = _pad_pool(job, x, per_row)
+    job = job.method.simplify_job(job, padded_x)
+    work = PASS_WEIGHT * job.belief.work(x)
+    scores, status = run_program(_score_program, (job, n_real), (padded_x, padded_per_row), per_row=True, work=work)
+    status.report(name="pending")
+    return first_rows(scores, len(x))
 
 
-def _is_small(job: Job, x: Array) -> bool:
-    """Whether all the work is best made one small program.
+def _select_from_array(job: Job, x: Array, per_row: PerRow) -> Selection:
+    """Pick from a pool that is in memory, in one program or from the host."""
+    work = job.representation.work(job, x)
+    padded_x, padded_per_row, n_real = _pad_pool(job, x, per_row)
+    job = job.method.simplify_job(job, padded_x)
 
-    For a process on a CPU, many picks are a program apart, which need not be compiled again as the labels grow.
-    """
-    if job.belief.model.has_kernel:
-        return len(x) <= DENSE_ROWS and (makes_few_picks(job) or target_of((job, x)) is Target.ACCELERATOR)
-    m = sum(count_features(belief.model.basis, x, belief.dtype(x)) for belief in job.beliefs)
-    return len(x) * max(m, 1024) <= _SMALL_ENTRIES
+    def make_pool(space: FeatureSpace) -> Pool:
+        return HostDrivenPool(HeldPool(padded_x, space, n_real=n_real), work).with_kept_features()
 
-
-def _with_room_for_labels(belief: WeightSpace) -> WeightSpace:
-    """Rows of zeros change nothing, and let a small campaign keep one program while its labels grow."""
-    if belief.rows is None or len(belief.rows[1]) >= MANY_FEATURES // 2:
-        return belief
-    alpha, rows = belief.rows
-    return replace(belief, rows=(alpha, padded(rows, 0, at_least=MANY_FEATURES // 2)))
-
-
-def select_held(job: Job, x: Array, per_row: PerRow) -> Selection:
-    work = job.belief.work(x, picks=job.most)
-    if job.belief.model.has_kernel and len(x) <= DENSE_ROWS:
-        work *= PASS_WEIGHT
-    real, (x, padded_rows) = _padded(job, x, per_row)
-    job = _sharing_targets(job, x)
-    if is_staging() or is_sharded((job, x, per_row)) or _is_small(job, x):
-        if real is not None and not job.belief.model.has_kernel:
-            job = replace(job, beliefs=tuple(map(_with_room_for_labels, job.beliefs)))  # type: ignore[arg-type]
-        return delivered(job, per_row, *run_program(_select, (job, real), (x, padded_rows), work=work))
-
-    def pool_in(space: FeatureSpace) -> Pool:
-        return DrivenPool(HeldPool(x, space, real=real), work).kept()  # type: ignore[arg-type]
-
-    return delivered(job, per_row, *_from_the_host(selection_of, job, x, len(x), padded_rows, pool_in, real))
-
-
-def select_source(job: Job, source: Source, per_row: PerRow, chunk_size: int | None, counter: Counter) -> Selection:
-    n = source.shape[0]
-    if n > SHORTLIST_CHUNKS * rows_per_chunk(chunk_size, source.read(0, 1)):
-        return delivered(job, per_row, *_from_disk(selection_of, job, source, per_row, chunk_size, counter))
-    selection = select_held(job, as_array(load(source, 0, n), "pool"), per_row)
-    counter.update(rows=n, passes=1, picks=int(selection.count))
-    return selection
+    if is_staging() or is_sharded((job, padded_x, per_row)) or job.representation.is_small(job, padded_x):
+        if n_real is not None:
+            job = job.representation.with_room_for_labels(job)
+        selection, status = run_program(_select_program, (job, n_real), (padded_x, padded_per_row), work=work)
+    else:
+        selection, status = _run_on_host(selection_of, job, padded_x, len(padded_x), padded_per_row, make_pool, n_real)
+    return deliver(job, per_row, selection, status)
 
 
 def score_source(job: Job, source: Source, per_row: PerRow, chunk_size: int | None, counter: Counter) -> Array:
-    scores, status = _from_disk(scores_of, job, source, per_row, chunk_size, counter)
+    """Score a pool that is read in chunks, and report the progress to the counter."""
+    scores, status = _run_on_source(scores_of, job, source, per_row, chunk_size, counter)
     status.report(name="pending")
     return scores
 
 
-def _from_disk(
-    fn: Callable[[Task], T], job: Job, source: Source, per_row: PerRow, chunk_size: int | None, counter: Counter
-) -> T:
-    first = load(source, 0, 1)
-    pool_in = functools.partial(DiskPool, source, chunk_size=rows_per_chunk(chunk_size, first), counter=counter)
-    return _from_the_host(fn, job, as_array(first, "pool"), source.shape[0], per_row, pool_in)
+def select_source(job: Job, source: Source, per_row: PerRow, chunk_size: int | None, counter: Counter) -> Selection:
+    """Pick from a pool that is read in chunks, and report the progress to the counter.
+
+    A pool that is no longer than a shortlist is loaded whole.
+    """
+    n = source.shape[0]
+    if n > SHORTLIST_CHUNKS * rows_per_chunk(chunk_size, source.read(0, 1)):
+        selection, status = _run_on_source(selection_of, job, source, per_row, chunk_size, counter)
+        return deliver(job, per_row, selection, status)
+    selection = _select_from_array(job, as_array(load(source, 0, n), "pool"), per_row)
+    counter.update(rows=n, passes=1, picks=int(selection.count))
+    return selection
 
 
-def _from_the_host(
-    fn: Callable[[Task], T],
+def _run_on_source(
+    solve: Callable[[PoolProblem], T],
     job: Job,
-    like: Array,
+    source: Source,
+    per_row: PerRow,
+    chunk_size: int | None,
+    counter: Counter,
+) -> T:
+    """Run `solve`, which is `scores_of` or `selection_of`, from the host on a `DiskPool`."""
+    first_row = load(source, 0, 1)
+    make_pool = functools.partial(DiskPool, source, chunk_size=rows_per_chunk(chunk_size, first_row), counter=counter)
+    return _run_on_host(solve, job, as_array(first_row, "pool"), source.shape[0], per_row, make_pool)
+
+
+def _run_on_host(
+    solve: Callable[[PoolProblem], T],
+    job: Job,
+    example_rows: Array,
     n: int,
     per_row: PerRow,
-    pool_in: Callable[[FeatureSpace], Pool],
-    real: np.int32 | None = None,
+    make_pool: Callable[[FeatureSpace], Pool],
+    n_real: RowCount | None = None,
 ) -> T:
-    with tracing_for(target_of((job, like))), stage("Picking", job.most):
+    """Run `solve`, which is `scores_of` or `selection_of`, from the host on a pool of n rows like `example_rows`."""
+    with tracing_for(target_of((job, example_rows))), stage("Picking", job.most):
         tick(0)
-        ready = run_program(prepare, (job, like), (), work=0)
+        prepared = run_program(prepare, (job, example_rows), (), work=0)
+        # NumPy makes these arrays, since jax.numpy would compile a program for each.
         eligible = jax.device_put(np.ones(n, bool)) if per_row.mask is None else per_row.mask
-        rows = RowAttributes(
-            jax.device_put(np.arange(n, dtype=np.int32)), per_row.cost, per_row.noise_scale, per_row.group
-        )
-        return fn(ready.task(job, pool_in(ready.space), rows, eligible, real))  # type: ignore[arg-type]
+        ids = jax.device_put(np.arange(n, dtype=np.int32))
+        rows = RowAttributes(ids, per_row.cost, per_row.noise_scale, per_row.group)
+        return solve(prepared.on_pool(job, make_pool(prepared.space), rows, eligible, n_real))
 
 
-def _held_task(job: Job, real: Array | None, x: Array, per_row: PerRow, axes: Axes) -> Task:
-    ready = prepare(job, x)
+def _held_problem(job: Job, n_real: Array | None, x: Array, per_row: PerRow, axes: Axes) -> PoolProblem:
+    """Bind the job to this device's rows, inside a program."""
+    prepared = prepare(job, x)
     rows = RowAttributes(row_numbers(len(x), axes), per_row.cost, per_row.noise_scale, per_row.group)
     eligible = jnp.ones(len(x), bool) if per_row.mask is None else per_row.mask
-    return ready.task(job, HeldPool(x, ready.space, axes, real), rows, eligible, real)
+    return prepared.on_pool(job, HeldPool(x, prepared.space, axes, n_real), rows, eligible, n_real)
 
 
-def _score(job: Job, real: Array | None, x: Array, per_row: PerRow, *, axes: Axes) -> tuple[Array, Status]:
-    return scores_of(_held_task(job, real, x, per_row, axes))
+def _score_program(job: Job, n_real: Array | None, x: Array, per_row: PerRow, *, axes: Axes) -> tuple[Array, Status]:
+    """Do all of `score` as one program, for this device's rows."""
+    return scores_of(_held_problem(job, n_real, x, per_row, axes))
 
 
-def _select(job: Job, real: Array | None, x: Array, per_row: PerRow, *, axes: Axes) -> tuple[Selection, Status]:
+def _select_program(
+    job: Job, n_real: Array | None, x: Array, per_row: PerRow, *, axes: Axes
+) -> tuple[Selection, Status]:
+    """Do all of `select` as one program, for this device's rows."""
     # Picks have no derivative. Stopping it here lets select sit inside a function that is differentiated.
-    task = _held_task(*lax.stop_gradient((job, real, x, per_row)), axes)
-    task = dataclasses.replace(task, pool=task.pool.kept())  # type: ignore[attr-defined]
-    return selection_of(task, whole=not axes and _is_small(job, x))
+    problem = _held_problem(*lax.stop_gradient((job, n_real, x, per_row)), axes)
+    problem = dataclasses.replace(problem, pool=cast(HeldPool, problem.pool).with_kept_features())
+    return selection_of(problem, takes_whole_pool=not axes and job.representation.is_small(job, x))

@@ -1,6 +1,14 @@
-"""The loop over single picks. It picks from the joint Gaussian of a shortlist, for as long as that beats a rival."""
+"""The innermost loop of the lazy and dense methods, which makes a *block* of picks from one shortlist.
 
-from typing import Generic, Protocol, TypeVar
+It has the joint Gaussian of the shortlist's latent values. At each step it takes the best row, observes it, and so
+lowers the variances of the rest. It stops when the block is full, or when the best row no longer beats the best upper
+bound outside the shortlist, since a row out there might then be the greedy pick.
+
+Observing a row turns the covariance Σ into Σ − uuᵀ, and u is that pick's *downdate*. A block's downdates are kept apart
+from Σ, so that the caller can apply them all by one matrix product.
+"""
+
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,77 +16,112 @@ from jax import Array
 from ..._linalg.root import write_rows
 from ..._runtime.pytree import pytree
 from ..loop import LoopState
-from ..picks import Picks, RowAttributes, at
+from ..picks import Picks, RowAttributes, rows_at
 from ..plan import BlockPlan
-from ..ranking import Leader
+from ..ranking import BestRow
 from .marginals import Marginals, Scorer
 
 Downdates = TypeVar("Downdates")
 
 
-class Joint(Protocol[Downdates]):
-    """A shortlist's Gaussian at the start of a block. What the block's picks take from it is kept apart."""
+class ShortlistRows(NamedTuple):
+    """What is known of a shortlist's rows: their attributes, which of them may still be picked, and their marginals."""
 
-    def no_downdates(self, size: int) -> Downdates: ...
+    rows: RowAttributes
+    free: Array
+    marginals: Marginals
 
-    def marginals(self, downdates: Downdates) -> Marginals: ...
 
-    def can_observe(self, downdates: Downdates, position: Array) -> Array | bool: ...
+class JointGaussian(Protocol[Downdates]):
+    """A shortlist's Gaussian at the start of a block. It never changes: the block's picks go into its `Downdates`."""
+
+    def no_downdates(self, block_size: int) -> Downdates:
+        """Return the downdates before the first pick, with room for a block of them."""
+
+    def marginals(self, downdates: Downdates) -> Marginals:
+        """Return the marginals of all the shortlist's rows, after these downdates."""
+
+    def can_observe(self, downdates: Downdates, position: Array) -> Array | bool:
+        """Say whether the row at this position can be picked in this block, or must wait for the next."""
 
     def observing(
         self, downdates: Downdates, position: Array, slot: Array, is_picked: Array
     ) -> tuple[Downdates, Marginals]:
-        """Also returns where that one row stood before, to full precision."""
+        """Observe the row at this position, if it `is_picked`, as pick number `slot` of the block.
+
+        Return the new downdates, and that one row's marginals from before it was observed, to full precision.
+        """
 
 
 @pytree
-class Block(Generic[Downdates]):
-    """`chosen` are positions in the shortlist."""
+class BlockState(Generic[Downdates]):
+    """The state of the loop over a block's picks.
+
+    Attributes:
+        downdates: what the block's picks have taken from the covariance.
+        free: which rows of the shortlist may still be picked, (s,).
+        picks: all the picks so far, with those before the block.
+        scorer: the criterion as they have left it.
+        positions: where each of the block's picks is in the shortlist, (block size,).
+        is_running: whether the last step made a pick.
+    """
 
     downdates: Downdates
     free: Array
     picks: Picks
     scorer: Scorer
-    chosen: Array
-    going: Array
+    positions: Array
+    is_running: Array
 
 
 def pick_a_block(
-    joint: Joint[Downdates],
+    joint: JointGaussian[Downdates],
     rows: RowAttributes,
     state: LoopState[Scorer],
     plan: BlockPlan,
-    rival: Leader | None,
-    certain: Array,
-) -> Block[Downdates]:
-    """The rival is the best bound outside the shortlist, or None if that is the whole pool.
+    best_bound_outside: BestRow | None,
+    certain_pick: Array,
+) -> BlockState[Downdates]:
+    """Pick greedily from a shortlist, for as long as the picks are sure to be the greedy ones of the whole pool.
 
-    The pick whose number is `certain` is known to be the shortlist's best row.
+    Args:
+        joint: the shortlist's Gaussian.
+        rows: the attributes of its rows.
+        state: the picks so far, the shortlist's free rows, and the scorer.
+        plan: how long the block is, and how its loop runs.
+        best_bound_outside: the best upper bound on a rank outside the shortlist, or None if that is the whole pool.
+        certain_pick: the number, among all the picks, of one that is known to be the shortlist's best row. It is made
+            without any test, so that every shortlist yields a pick.
     """
-    began = state.picks.count
+    n_before_block = state.picks.count
 
-    def pick(_: Array, block: Block[Downdates]) -> Block[Downdates]:
-        slot = block.picks.count - began  # writing at the loop's own counter would split a GPU's graph
-        now = joint.marginals(block.downdates)
+    def pick(_: Array, block: BlockState[Downdates]) -> BlockState[Downdates]:
+        slot = block.picks.count - n_before_block  # Writing at the loop's counter would split a GPU's graph.
+        marginals = joint.marginals(block.downdates)
         scorer = block.scorer
-        if rival is None:
-            scorer = scorer.among(now, rows, block.picks.affordable(rows, block.free), ())
-        leader, is_trusted = scorer.leader(now, rows, block.picks, block.free, ())
-        position = rows.position_of(leader.index)
-        is_ahead = is_trusted & joint.can_observe(block.downdates, position) & (rival is None or leader.beats(rival))
-        is_picked = block.going & leader.exists & (is_ahead | (block.picks.count == certain)) & (block.picks.wanted > 0)
-        downdates, exact = joint.observing(block.downdates, position, slot, is_picked)
-        row = at(rows, position[None])
-        picks, free = block.picks.taking(row, scorer.scores(exact, row), is_picked, rows, block.free)
-        return Block(
-            downdates,
-            free,
-            picks,
-            scorer.after(exact, row, is_picked),
-            write_rows(block.chosen, position, slot),
-            is_picked,
-        )
+        if best_bound_outside is None:
+            scorer = scorer.among(marginals, rows, block.picks.open_rows(rows, block.free), ())
+        best, is_exact = scorer.best_row(marginals, rows, block.picks, block.free, ())
+        position = rows.position_of(best.index)
 
-    unused = jnp.zeros(plan.block, jnp.int32)
-    first = Block(joint.no_downdates(plan.block), state.free, state.picks, state.own, unused, jnp.bool(True))
-    return plan.steps(pick, first, lambda block: block.going)
+        is_greedy = is_exact & joint.can_observe(block.downdates, position)
+        if best_bound_outside is not None:
+            is_greedy &= best.beats(best_bound_outside)
+        is_certain = block.picks.count == certain_pick
+        is_picked = block.is_running & best.exists & (is_greedy | is_certain) & block.picks.wants_more
+
+        downdates, row_marginals = joint.observing(block.downdates, position, slot, is_picked)
+        row = rows_at(rows, position[None])
+        picks, free = block.picks.with_one_more(row, scorer.scores(row_marginals, row), is_picked, rows, block.free)
+        scorer = scorer.after(row_marginals, row, is_picked)
+        return BlockState(downdates, free, picks, scorer, write_rows(block.positions, position, slot), is_picked)
+
+    first = BlockState(
+        downdates=joint.no_downdates(plan.block_size),
+        free=state.free,
+        picks=state.picks,
+        scorer=state.method_state,
+        positions=jnp.zeros(plan.block_size, jnp.int32),
+        is_running=jnp.bool(True),
+    )
+    return plan.run_block(pick, first, lambda block: block.is_running)

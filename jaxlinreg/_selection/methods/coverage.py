@@ -1,7 +1,13 @@
-"""LCMD (Holzmüller and others, 2023): the farthest row of the cluster with the largest sum of squared distances.
+"""Greedy selection for `Coverage`, by LCMD: largest cluster, maximum distance (Holzmüller and others, 2023).
 
-One matrix product gives the pool's distances from several rows that are likely to be picked soon, and those of the
-last few products are kept. Picks then cost O(n) each for as long as the exact rule chooses among those rows.
+The *centres* are the labelled rows, the pending rows and the picks so far. Each row of the pool belongs to the
+*cluster* of its nearest centre in feature space. The next pick is the farthest row of the cluster whose squared
+distances have the largest sum, and it then becomes a centre. Every distance here is a squared one.
+
+A pick needs every row's distance from it, and a pass over the pool for each pick would be slow. So each round guesses
+several rows that are likely to be picked soon, and one matrix product gives the pool's distances from them all. The
+distances from the last few rounds' rows are *cached*. Picks then cost O(n) each, for as long as the exact rule chooses
+a cached row. A wrong guess costs only time.
 """
 
 import jax
@@ -13,195 +19,250 @@ from ..._linalg.algebra import epsilon, squared_norms
 from ..._runtime.devices import Axes, all_gather, max_over_devices, sum_over_devices
 from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Fault, Status
-from ..job import Job, Method, Task
-from ..loop import LoopState, rounds
-from ..picks import Picks, RowAttributes, at, checked_rows
+from ..job import Job, Method, PoolProblem
+from ..loop import LoopState, run_rounds
+from ..picks import Picks, RowAttributes, flag_bad_rows, rows_at
 from ..plan import BlockPlan
 from ..pools.feature_spaces import FeatureSpace
 from ..pools.pool import Chunk, HeldPool
-from ..ranking import Leader, shortlist
+from ..ranking import BestRow, shortlist
 
-NEARER_ULPS = 64
-_LIKELY = 32
-_ROUNDS_HELD = 4
-_HELD_DISTANCES = 2**26
+# A later centre takes a row only if it is nearer by more than this many units in the last place.
+_NEARER_ULPS = 64
+# In each round, each device guesses this many rows: the most for which the cache fits, but no fewer than the least.
+_MOST_GUESSES = 32
+_LEAST_GUESSES = 4
+# The cache has room for the guesses of this many rounds, and should hold no more than this many distances.
+_CACHED_ROUNDS = 4
+_CACHED_DISTANCES = 2**26
+# The mean of this many of the first centres serves as a point among the data.
+_ROWS_FOR_ORIGIN = 64
 
 
 @pytree
-class Clusters:
-    """Each row's squared distance from its nearest centre, and that centre's number."""
+class _Clusters:
+    """Each row's distance from its nearest centre, (n,), and that centre's number, (n,)."""
 
     distance: Array
     centre: Array
 
-    def nearer(self, distance: Array, centre: Array, first: Array) -> "Clusters":
-        """Move rows to a new centre. At equal distances, to rounding, the earlier centre keeps them."""
-        moves = first | (distance < (1 - NEARER_ULPS * epsilon(distance)) * self.distance)
-        return Clusters(jnp.where(moves, distance, self.distance), jnp.where(moves, centre, self.centre))
-
-
-def _assigned(given: HeldPool | None, chunk: Chunk) -> Clusters:
-    """Cluster some rows around the given inputs, or around the origin if there are none."""
-    clusters = Clusters(chunk.space.norms(chunk.phi), jnp.zeros(len(chunk.phi), jnp.int32))
-    if given is None:
-        return clusters
-    phi, x, space = lax.stop_gradient((chunk.phi, given.x, given.space))
-    origin = space.features(x[:64]).mean(0)
-    reach = squared_norms(phi - origin)
-
-    def closer(clusters: Clusters, rows: Array, _: Array | None, start: Array) -> Clusters:
-        distances = space.distances(phi, space.features(rows), origin, reach)
-        best = distances.min(0)
-        nearest = (distances <= best * (1 + NEARER_ULPS * epsilon(phi))).argmax(0).astype(jnp.int32)
-        return clusters.nearer(best, start + nearest, start == 0)
-
-    centre = fold_rows(closer, lax.stop_gradient(clusters), x, max(space.m, len(phi))).centre
-    # The distance that counts is exact, and carries the derivatives.
-    if len(given) <= len(phi):
-        return Clusters(chunk.space.paired_distances(chunk.phi, given.whole()[centre]), centre)
-    return Clusters(chunk.space.paired_distances(chunk.phi, given.space.features(given.x[centre])), centre)
-
-
-def _given_centres(job: Job, space: FeatureSpace, status: Status) -> tuple[HeldPool | None, Status]:
-    pending = None if job.pending is None else job.pending.x  # its padding repeats a row, which changes nothing
-    parts = []
-    for x, fault in ((job.criterion.labelled, Fault.EXTRA_ROW), (pending, Fault.INPUT_ROW)):
-        if x is not None:
-            sizes = map_rows(lambda chunk: space.norms(space.features(chunk)), x, row_size=space.m)
-            status = status.flag_row(first_flagged(~jnp.isfinite(sizes)), fault)
-            parts.append(job.cast_inputs(x, space.dtype))
-    return HeldPool(jnp.concatenate(parts), space) if parts else None, status
-
-
-def _survey(task: Task) -> tuple[Clusters, int, Status]:
-    """The first clusters, and how many centres they have. The prior plays no part, so a flat one is no fault."""
-    pool = task.pool
-    given, status = pool.call(_given_centres, task.job, pool.space, task.status)
-    clusters = pool.map(_assigned, given)
-    status = pool.call(checked_rows, status, task.rows, task.eligible, clusters.distance)
-    return clusters, 0 if given is None else len(given), status
-
-
-def _scores(task: Task) -> tuple[Array, Status]:
-    clusters, _, status = _survey(task)
-    return clusters.distance, status
+    def with_centre(self, distance: Array, centre: Array, is_first: Array) -> "_Clusters":
+        """Move to a new centre the rows that are nearer to it, by these distances. The first centre takes them all."""
+        moves = is_first | (distance < (1 - _NEARER_ULPS * epsilon(distance)) * self.distance)
+        return _Clusters(jnp.where(moves, distance, self.distance), jnp.where(moves, centre, self.centre))
 
 
 @pytree
-class Partition:
-    """The clusters, each one's sum of squared distances, and the next pick."""
+class _Partition:
+    """The pool's clusters, and what the rule makes of them.
 
-    clusters: Clusters
+    Attributes:
+        clusters: each row's centre, and its distance from it.
+        sums: the sum of the distances of each cluster's free rows, with zero for the centres still to come.
+        next_pick: the row that the rule chooses, whose rank is its distance.
+    """
+
+    clusters: _Clusters
     sums: Array
-    leader: Leader
-
-
-def _partition(clusters: Clusters, free: Array, ids: Array, *, axes: Axes, count: int) -> Partition:
-    spread = jnp.where(free, clusters.distance, 0)
-    sums = sum_over_devices(jax.ops.segment_sum(spread, clusters.centre, count, mode="promise_in_bounds"), axes)
-    widest = Leader.of(sums, jnp.arange(count, dtype=jnp.int32))
-    inside = free & ((clusters.centre == widest.index) | (widest.score == 0))
-    return Partition(clusters, sums, Leader.of(jnp.where(inside, spread, -jnp.inf), ids, axes))
+    next_pick: BestRow
 
 
 @pytree
-class HeldDistances:
-    """Rows that may be picked soon, with ids of −1 for none, and every row's squared distance from each."""
+class _DistanceCache:
+    """Rows that may be picked soon, with an index of −1 in an empty slot, and the pool's distances, (slots, n)."""
 
     rows: RowAttributes
     distances: Array
 
 
 @pytree
-class Cover:
-    partition: Partition
-    held: HeldDistances
+class _CoverageState:
+    """The method's state: the clusters so far, and the cached distances."""
+
+    partition: _Partition
+    cache: _DistanceCache
 
 
-def _likely(state: LoopState[Cover], ids: Array, *, axes: Axes, size: int) -> tuple[Array, Array]:
-    """Positions of rows to hold next, and the slots of those to let go. It is a guess, which affects speed alone."""
-    partition = state.own.partition
-    held = state.own.held.rows.ids
-    spread = jnp.where(state.free, partition.clusters.distance, 0)
-    centre = partition.clusters.centre
-    farthest = max_over_devices(jax.ops.segment_max(spread, centre, len(partition.sums)), axes)
-    # Far rows of wide clusters.
-    priority = jnp.nan_to_num(spread * (jnp.sqrt(partition.sums / partition.sums.max()) / farthest)[centre])
-    priority = jnp.where(ids == partition.leader.index, 2, jnp.where(state.free, priority, -1))
-    positions = jnp.where(held >= ids[0], held - ids[0], len(ids))
-    kept = shortlist(priority.at[positions].set(-1, mode="drop"), size)
-    worth = max_over_devices(jnp.take(priority, positions, fill_value=-2), axes).astype(jnp.float32)
-    return kept, lax.top_k(-worth, len(held) // _ROUNDS_HELD)[1]
+class CoverageMethod(Method):
+    """Greedy selection by LCMD. It needs only distances, so it serves a basis and a kernel alike."""
+
+    has_lookahead = False
+    reason_to_refuse_costs = "it chooses a cluster first, so a row's distance is not its worth"
+
+    def scores(self, problem: PoolProblem) -> tuple[Array, Status]:
+        clusters, _, status = _first_clusters(problem)
+        return clusters.distance, status
+
+    def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
+        pool, rows = problem.pool, problem.rows
+        clusters, n_first_centres, status = _first_clusters(problem)
+        n_that_fit = _CACHED_DISTANCES // _CACHED_ROUNDS // len(pool)
+        n_guesses = min(max(n_that_fit, _LEAST_GUESSES), _MOST_GUESSES, len(pool))
+        # Distances by a matrix product lose the fewest digits if they are expanded about the rows' mean.
+        origin = jnp.divide(*pool.sum(_sum_and_count, None, problem.eligible))
+        from_origin = pool.map(_distances_from_origin, origin)
+
+        def pick(state: LoopState[_CoverageState]) -> LoopState[_CoverageState]:
+            positions, slots = pool.call(_guess_next_picks, state, rows.ids, size=n_guesses)
+            phi, guessed_rows = pool.call(_gather_guesses, pool.take(positions), rows, positions)
+            row_size = 0 if plan.has_counted_loops else len(phi)
+            distances = pool.map(_distances_from_guesses, (phi, origin), from_origin, row_size=row_size)
+            arguments = state, guessed_rows, distances, slots, rows
+            return pool.call_moderate(_pick_while_cached, *arguments, plan=plan, n_first_centres=n_first_centres)
+
+        n_centres = n_first_centres + problem.job.capacity
+        partition = pool.call(_partition, clusters, problem.eligible, rows.ids, n_centres=n_centres)
+        cache = pool.call(_empty_cache, rows, clusters, n_slots=_CACHED_ROUNDS * n_guesses * lax.axis_size(pool.axes))
+        state = run_rounds(pool, rows, problem.first_loop_state(_CoverageState(partition, cache), status), pick)
+        return state.picks, state.status
 
 
-def _whole(likely: HeldPool, rows: RowAttributes, kept: Array, *, axes: Axes) -> tuple[Array, RowAttributes]:
-    return likely.whole(), all_gather(at(rows, kept), axes)
+def _first_clusters(problem: PoolProblem) -> tuple[_Clusters, int, Status]:
+    """Return the clusters before any pick, their number of centres, and the first fault.
+
+    The prior plays no part, so a flat one is no fault.
+    """
+    pool = problem.pool
+    centres, status = pool.call(_first_centres, problem.job, pool.space, problem.status)
+    clusters = pool.map(_assign_to_centres, centres)
+    status = pool.call(flag_bad_rows, status, problem.rows, problem.eligible, clusters.distance)
+    return clusters, 0 if centres is None else len(centres), status
 
 
-def _sum_of_rows(_: None, chunk: Chunk, fresh: Array, eligible: Array) -> tuple[Array, Array]:
-    return jnp.where((fresh & eligible)[:, None], chunk.phi, 0).sum(0), (fresh & eligible).sum(dtype=chunk.phi.dtype)
+def _first_centres(job: Job, space: FeatureSpace, status: Status) -> tuple[HeldPool | None, Status]:
+    """Return the labelled and the pending rows as one pool, or None if there are none, and flag any that is bad."""
+    pending = None if job.pending is None else job.pending.x  # Its padding repeats a row, which changes nothing.
+    parts = []
+    for x, fault in ((job.criterion.labelled, Fault.EXTRA_ROW), (pending, Fault.INPUT_ROW)):
+        if x is not None:
+            squared_lengths = map_rows(lambda rows: space.squared_lengths(space.features(rows)), x, row_size=space.m)
+            status = status.flag_row(first_flagged(~jnp.isfinite(squared_lengths)), fault)
+            parts.append(job.cast_inputs(x, space.dtype))
+    if not parts:
+        return None, status
+    return HeldPool(jnp.concatenate(parts), space), status
 
 
-def _reach(origin: Array, chunk: Chunk) -> Array:
+def _assign_to_centres(centres: HeldPool | None, chunk: Chunk) -> _Clusters:
+    """Cluster a chunk of rows around these centres. If there are none, the distances are from φ = 0."""
+    clusters = _Clusters(chunk.space.squared_lengths(chunk.phi), jnp.zeros(len(chunk.phi), jnp.int32))
+    if centres is None:
+        return clusters
+    phi, centre_inputs, space = lax.stop_gradient((chunk.phi, centres.x, centres.space))
+    origin = space.features(centre_inputs[:_ROWS_FOR_ORIGIN]).mean(0)
+    from_origin = squared_norms(phi - origin)
+
+    def try_more_centres(clusters: _Clusters, inputs: Array, _: Array | None, start: Array) -> _Clusters:
+        distances = space.distances(phi, space.features(inputs), origin, from_origin)
+        least = distances.min(0)
+        nearest = (distances <= least * (1 + _NEARER_ULPS * epsilon(phi))).argmax(0).astype(jnp.int32)
+        return clusters.with_centre(least, start + nearest, start == 0)
+
+    centre = fold_rows(try_more_centres, lax.stop_gradient(clusters), centre_inputs, max(space.m, len(phi))).centre
+    # The distance from the chosen centre is computed again, exactly and with its derivatives.
+    if len(centres) <= len(phi):
+        centre_features = centres.gathered_features()[centre]
+    else:
+        centre_features = centres.space.features(centres.x[centre])
+    return _Clusters(chunk.space.paired_distances(chunk.phi, centre_features), centre)
+
+
+def _partition(clusters: _Clusters, free: Array, ids: Array, *, axes: Axes, n_centres: int) -> _Partition:
+    """Apply the rule: sum each cluster's distances, and find the farthest free row of the one with the largest sum."""
+    distance = jnp.where(free, clusters.distance, 0)
+    sums = sum_over_devices(jax.ops.segment_sum(distance, clusters.centre, n_centres, mode="promise_in_bounds"), axes)
+    largest = BestRow.of(sums, jnp.arange(n_centres, dtype=jnp.int32))
+    # If every free row lies on a centre, any of them will do.
+    is_candidate = free & ((clusters.centre == largest.index) | (largest.rank == 0))
+    return _Partition(clusters, sums, BestRow.of(jnp.where(is_candidate, distance, -jnp.inf), ids, axes))
+
+
+def _sum_and_count(_: None, chunk: Chunk, is_counted: Array, eligible: Array) -> tuple[Array, Array]:
+    """Return the sum of the features of a chunk's eligible rows, and their number."""
+    is_used = is_counted & eligible
+    return jnp.where(is_used[:, None], chunk.phi, 0).sum(0), is_used.sum(dtype=chunk.phi.dtype)
+
+
+def _distances_from_origin(origin: Array, chunk: Chunk) -> Array:
     return squared_norms(chunk.phi - origin)
 
 
-def _from_likely(shared: tuple[Array, Array], chunk: Chunk, reach: Array) -> Array:
-    return chunk.space.distances(chunk.phi, *shared, reach).T
+def _empty_cache(rows: RowAttributes, clusters: _Clusters, *, n_slots: int) -> _DistanceCache:
+    no_rows = jax.tree.map(lambda leaf: jnp.full(n_slots, -1, leaf.dtype), rows)
+    return _DistanceCache(no_rows, jnp.zeros((n_slots, len(rows.ids)), clusters.distance.dtype))
 
 
-def _nothing_held(rows: RowAttributes, clusters: Clusters, *, slots: int) -> HeldDistances:
-    nobody = jax.tree.map(lambda leaf: jnp.full(slots, -1, leaf.dtype), rows)
-    return HeldDistances(nobody, jnp.zeros((slots, len(rows.ids)), clusters.distance.dtype))
+def _guess_next_picks(state: LoopState[_CoverageState], ids: Array, *, axes: Axes, size: int) -> tuple[Array, Array]:
+    """Return the positions of this device's rows to cache next, and the slots that every device's are to take.
+
+    The next pick is always among those rows, unless it is cached already. The rest is a guess.
+    """
+    partition = state.method_state.partition
+    cached_ids = state.method_state.cache.rows.ids
+    distance = jnp.where(state.free, partition.clusters.distance, 0)
+    centre = partition.clusters.centre
+    farthest = max_over_devices(jax.ops.segment_max(distance, centre, len(partition.sums)), axes)
+    # A free row's priority is from 0 to 1, and is high for a far row of a cluster with a large sum. The next pick has
+    # 2, a row that is not free has −1, and an empty slot has −2.
+    priority = jnp.nan_to_num(distance * (jnp.sqrt(partition.sums / partition.sums.max()) / farthest)[centre])
+    priority = jnp.where(ids == partition.next_pick.index, 2, jnp.where(state.free, priority, -1))
+    cached_positions = jnp.where(cached_ids >= ids[0], cached_ids - ids[0], len(ids))
+    guesses = shortlist(priority.at[cached_positions].set(-1, mode="drop"), size)
+    cached_priority = max_over_devices(jnp.take(priority, cached_positions, fill_value=-2), axes).astype(jnp.float32)
+    return guesses, lax.top_k(-cached_priority, len(cached_ids) // _CACHED_ROUNDS)[1]
 
 
-def _pick_among(
-    state: LoopState[Cover],
-    new: HeldDistances,
+def _gather_guesses(
+    guesses: HeldPool, rows: RowAttributes, positions: Array, *, axes: Axes
+) -> tuple[Array, RowAttributes]:
+    """Return the features and the attributes of every device's guesses."""
+    return guesses.gathered_features(), all_gather(rows_at(rows, positions), axes)
+
+
+def _distances_from_guesses(shared: tuple[Array, Array], chunk: Chunk, from_origin: Array) -> Array:
+    """Return a chunk's distances from the guessed rows, (n, guesses). `shared` has their features, and the origin."""
+    guesses, origin = shared
+    return chunk.space.distances(chunk.phi, guesses, origin, from_origin).T
+
+
+def _pick_while_cached(
+    state: LoopState[_CoverageState],
+    guessed_rows: RowAttributes,
+    distances: Array,
     slots: Array,
     rows: RowAttributes,
     *,
     axes: Axes,
     plan: BlockPlan,
-    n_given: int,
-) -> LoopState[Cover]:
-    held = jax.tree.map(lambda old, fresh: old.at[slots].set(fresh.T), state.own.held, new)
+    n_first_centres: int,
+) -> LoopState[_CoverageState]:
+    """Put the guesses and their distances, (n, guesses), in these slots. Then pick while the next pick is cached."""
+    cache = jax.tree.map(
+        lambda cached, new: cached.at[slots].set(new),
+        state.method_state.cache,
+        _DistanceCache(guessed_rows, distances.T),
+    )
 
-    def is_held(carry: tuple[Partition, Picks, Array]) -> Array:
+    def can_pick_next(carry: tuple[_Partition, Picks, Array]) -> Array:
         partition, picks, _ = carry
-        return (picks.wanted > 0) & partition.leader.exists & (held.rows.ids == partition.leader.index).any()
+        return picks.wants_more & partition.next_pick.exists & (cache.rows.ids == partition.next_pick.index).any()
 
-    def pick(_: Array, carry: tuple[Partition, Picks, Array]) -> tuple[Partition, Picks, Array]:
+    def pick(_: Array, carry: tuple[_Partition, Picks, Array]) -> tuple[_Partition, Picks, Array]:
         partition, picks, free = carry
-        is_picked = is_held(carry)
-        slot = held.rows.position_of(partition.leader.index)
-        centre = n_given + picks.count
-        column = jnp.where(rows.ids == partition.leader.index, 0, held.distances[slot])
-        clusters = partition.clusters.nearer(jnp.where(is_picked, column, jnp.inf), centre, is_picked & (centre == 0))
-        picks, free = picks.taking(at(held.rows, slot[None]), partition.leader.score, is_picked, rows, free)
-        return _partition(clusters, free, rows.ids, axes=axes, count=len(partition.sums)), picks, free
+        is_picked = can_pick_next(carry)
+        slot = cache.rows.position_of(partition.next_pick.index)
+        centre = n_first_centres + picks.count
+        from_pick = jnp.where(rows.ids == partition.next_pick.index, 0, cache.distances[slot])
+        is_first_centre = is_picked & (centre == 0)
+        clusters = partition.clusters.with_centre(jnp.where(is_picked, from_pick, jnp.inf), centre, is_first_centre)
+        row = rows_at(cache.rows, slot[None])
+        picks, free = picks.with_one_more(row, partition.next_pick.rank, is_picked, rows, free)
+        return _partition(clusters, free, rows.ids, axes=axes, n_centres=len(partition.sums)), picks, free
 
-    plan = replace(plan, block=plan.block if plan.counted else len(held.distances))
-    partition, picks, free = plan.steps(pick, (state.own.partition, state.picks, state.free), is_held)
-    return replace(state, picks=picks, free=free, own=Cover(partition, held))
-
-
-def _select(task: Task, plan: BlockPlan) -> LoopState[Cover]:
-    pool, rows = task.pool, task.rows
-    clusters, n_given, status = _survey(task)
-    size = min(max(_HELD_DISTANCES // _ROUNDS_HELD // len(pool), 4), _LIKELY, len(pool))
-    origin = jnp.divide(*pool.sum(_sum_of_rows, None, task.eligible))
-    reach = pool.map(_reach, origin)
-
-    def pick(state: LoopState[Cover]) -> LoopState[Cover]:
-        kept, spare = pool.call(_likely, state, rows.ids, size=size)
-        centres, likely = pool.call(_whole, pool.take(kept), rows, kept)
-        distances = pool.map(_from_likely, (centres, origin), reach, row_size=0 if plan.counted else len(centres))
-        return pool.pick(_pick_among, state, HeldDistances(likely, distances), spare, rows, plan=plan, n_given=n_given)
-
-    partition = pool.call(_partition, clusters, task.eligible, rows.ids, count=n_given + task.job.k)
-    held = pool.call(_nothing_held, rows, clusters, slots=_ROUNDS_HELD * size * lax.axis_size(pool.axes))
-    return rounds(pool, rows, task.begin(Cover(partition, held), status), pick)
-
-
-BY_CLUSTERS = Method(_scores, _select, refuses_costs="it chooses a cluster first, so a row's distance is not its worth")
+    if not plan.has_counted_loops:
+        # A loop that can stop early may as well have room to use the whole cache.
+        plan = replace(plan, block_size=len(cache.distances))
+    partition, picks, free = plan.run_block(
+        pick, (state.method_state.partition, state.picks, state.free), can_pick_next
+    )
+    return replace(state, picks=picks, free=free, method_state=_CoverageState(partition, cache))

@@ -1,413 +1,187 @@
-"""Picks on a process, from the dense covariance Σ of some rows.
+"""Greedy selection on a Gaussian process from a small pool, by the pool's dense posterior covariance Σ.
 
-Observing row j lowers Σ by uuᵀ, where u = Σⱼ / √(Σⱼⱼ + noise). Those of a block of picks are kept apart, and then
-applied by one matrix product. By `IOptimal`, row i scores Σₜ weightₜ Σᵢₜ² / (Σᵢᵢ + noise), over the targets t (Cohn,
-Ghahramani and Jordan, 1996).
+The pool is its own shortlist, so no bounds are needed. Observing row j turns Σ into Σ − uuᵀ, where
+u = Σⱼ / √(Σⱼⱼ + noise) is the pick's *downdate*. `pick_a_block` keeps the downdates of a block of picks apart, and one
+matrix product then applies them to Σ. A few picks read only their own rows of Σ, so for those it is never formed.
+
+There are two steps, each of which is a program of its own when the host drives them. The first computes Σ. The second
+makes the picks from Σ alone, so it serves any kernel and any number of labels without being compiled again.
+
+This module has that loop, and the shortlist for criteria that score each row from its own mean and variance, which
+`lazy_process` calls on. `dense_trace` has the shortlist for `IOptimal`.
 """
 
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Protocol, Self, cast
 
-import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from ..._arrays.chunks import first_flagged
-from ..._inference.process.function_space import FunctionSpace, KernelPredictor
-from ..._inference.process.posterior_kernel import PosteriorKernel, clamped_variance
-from ..._linalg.algebra import crossprod, dot, epsilon, squared_norms
-from ..._linalg.leading import count_used
-from ..._linalg.root import write_rows
-from ..._linalg.tiles import TILE
-from ..._runtime.devices import Axes, all_gather, first_row_number
+from ..._inference.process.function_space import FunctionSpace
+from ..._runtime.devices import Axes, all_gather
 from ..._runtime.pytree import pytree, replace
-from ..._runtime.status import Fault, Status
-from ...criteria import Candidates, Criterion
-from ...kernels._core import Embedded
-from ..job import Job, Method, Pending, Task, begin
-from ..loop import LoopState, can_pick
-from ..picks import Picks, RowAttributes, at, checked_variances
+from ..._runtime.status import Status
+from ..beliefs.covariance import CovarianceDowndates, DenseCovariance, covariance_on_demand, dense_covariance
+from ..beliefs.process import ProcessMoments
+from ..job import Job, PoolProblem
+from ..loop import LoopState, before_first_round, can_pick
+from ..picks import PickLimits, Picks, RowAttributes, flag_bad_variances, rows_at
 from ..plan import FEW_PICKS, BlockPlan
-from ..pools.pool import HeldPool
-from ..ranking import shortlist
-from .block import Joint, pick_a_block
-from .marginals import Marginals, Scorer, details_at, scorer_for
-
-#: A pool of up to this many rows is its own shortlist.
-DENSE_ROWS = 4096
-# By `IOptimal`, a block's picks come from the rows that score best at its start: this many for each pick.
-_HELD_A_PICK = 2
+from ..pools.feature_spaces import FeatureSpace
+from ..pools.pool import Chunk, HeldPool
+from .block import JointGaussian, pick_a_block
+from .marginals import Marginals, Scorer, marginals_of, scorer_for
 
 
-def given_pending(
-    predictor: KernelPredictor, pending: Pending | None, like: Array, room: int = 0
-) -> tuple[PosteriorKernel, Status]:
-    """The covariance once the pending rows are observed, with slots to spare for `room` more."""
-    kernel, status = predictor.kernel, predictor.status
-    count = 0 if pending is None else len(pending.x)
-    if count + room == 0:
-        return kernel, status
-    size = len(kernel) + count + room
-    kernel = kernel.resized(size + -size % TILE if kernel.is_tiled else size, predictor.sound_rows(like))
-    kernel = replace(kernel, has_room=kernel.has_room or room > 0)
-    if pending is None:
-        return kernel, status
-    rows, unread = predictor.embed(pending.x)
-    status = status.flag_row(first_flagged(~jnp.isfinite(unread + kernel.prior.variances(rows))), Fault.INPUT_ROW)
-    sqrt_precision = jnp.where(pending.real, kernel.sqrt_precision_for(predictor.noise), 0)
-    kernel, later = kernel.extended(rows, sqrt_precision, count_used(kernel.sqrt_precision))
-    return kernel, status.then(later)
+class DenseShortlist(JointGaussian[Any], Protocol):
+    """A `JointGaussian` with a dense covariance, which lasts from one block of picks to the next."""
+
+    def for_block(self, scorer: Scorer, rows: RowAttributes, picks: Picks, free: Array, block_size: int) -> Self:
+        """Return the shortlist with whatever the next block needs worked out."""
+
+    def after(self, downdates: Any) -> Self:
+        """Return the shortlist with a block's downdates applied to its covariance."""
+
+    def check_variances(self, status: Status) -> Status:
+        """Flag a variance that shows the kernel to be indefinite, and note how many digits subtraction has cost."""
 
 
-def marginals_given(job: Job, predictor: KernelPredictor, kernel: PosteriorKernel, x: Array) -> Marginals:
-    """With the means less the model's level."""
-    rows, unread = predictor.embed(x)
-    mean = predictor.offsets(rows)
-    return Marginals(mean, kernel.variances(rows) + unread, details_at(job, x, kernel.prior.dtype))
+class DensePool(NamedTuple):
+    """A whole pool as one shortlist, with the scorer for its first pick and any fault that was found in making it."""
 
-
-def first_scorer(job: Job, predictor: KernelPredictor, kernel: PosteriorKernel) -> Scorer:
-    return scorer_for(job, predictor.level, predictor.noise, lambda x: marginals_given(job, predictor, kernel, x))
-
-
-class Downdates(NamedTuple):
-    """A row u for each pick of a block, and the variances that they leave."""
-
-    rows: Array
-    variance: Array
+    shortlist: DenseShortlist
+    scorer: Scorer
+    status: Status
 
 
 @pytree
-class _LazyMatrix:
-    """A covariance whose rows are computed when they are read. Rows that are not sound covary with none."""
+class MarginalShortlist:
+    """A `DenseShortlist` for a criterion that scores each row from its own mean and variance.
 
-    kernel: PosteriorKernel
-    rows: Embedded
-    whitened: Array
-    is_sound: Array
-
-    def __getitem__(self, position: Array) -> Array:
-        prior = self.kernel.prior.between(at(self.rows, position[None]), self.rows)[0]
-        shared = self.kernel.scale * (prior - dot(self.whitened, self.whitened[position]))
-        return jnp.where(self.is_sound & self.is_sound[position], shared, 0)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.is_sound), len(self.is_sound)
-
-
-@pytree
-class Covariance:
-    """Of s rows: with themselves and then any targets, (s, s + t); and their variances, noise and prior variances."""
-
-    matrix: Array
-    variance: Array
-    noise: Array
-    prior: Array
-
-    def no_downdates(self, size: int) -> Downdates:
-        return Downdates(jnp.zeros((size, self.matrix.shape[1]), self.variance.dtype), self.variance)
-
-    def variances(self, downdates: Downdates) -> Array:
-        return jnp.maximum(downdates.variance, epsilon(self.prior) * self.prior)
-
-    def precision_root(self, downdates: Downdates, position: Array, is_picked: Array) -> Array:
-        return jnp.where(is_picked, lax.rsqrt(self.variances(downdates)[position] + self.noise[position]), 0)
-
-    def observing(
-        self, downdates: Downdates, position: Array, slot: Array, is_picked: Array
-    ) -> tuple[Downdates, Array]:
-        """Also returns the pick's row u."""
-        drop = self.matrix[position] - dot(downdates.rows[:, position], downdates.rows)
-        drop *= self.precision_root(downdates, position, is_picked)
-        return Downdates(
-            write_rows(downdates.rows, drop, slot), downdates.variance - jnp.square(drop[: len(self.noise)])
-        ), drop
-
-    def after(self, downdates: Downdates) -> Self:
-        return replace(
-            self,
-            matrix=self.matrix - crossprod(downdates.rows[:, : len(self.noise)], downdates.rows),
-            variance=downdates.variance,
-        )
-
-    def judged(self, status: Status) -> Status:
-        """Picks may show that a kernel is indefinite, or leave only variances that are mostly rounding."""
-        left = (jnp.maximum(self.variance, 0) + self.noise).max(where=jnp.isfinite(self.variance), initial=0)
-        status = status.with_condition(jnp.nanmax(self.prior) / left)
-        return status.flag((clamped_variance(self.variance, self.prior) < 0).any(), Fault.INDEFINITE)
-
-
-def covariance_of(
-    predictor: KernelPredictor, kernel: PosteriorKernel, x: Array, noise: Array
-) -> tuple[Covariance, Array]:
-    """Of the first rows of x, which have this noise, with them all. Also returns the variances of them all.
-
-    A row that cannot be read has a variance of NaN.
+    Attributes:
+        first_marginals: the marginals that the rows came with. Their variances are replaced by the covariance's.
+        covariance: the rows' covariance at the start of the block.
     """
-    rows = predictor.sound_rows(x)
-    shared, own = kernel.covariance(rows)
-    prior = kernel.scale * kernel.prior.variances(rows)
-    variance = clamped_variance(jnp.diagonal(shared) + own, prior) + predictor.embed(x)[1]
-    is_sound = jnp.isfinite(variance)
-    matrix = jnp.where(is_sound & is_sound[:, None], shared, 0)
-    return Covariance(matrix[: len(noise)], variance[: len(noise)], noise, prior[: len(noise)]), variance
 
+    first_marginals: Marginals
+    covariance: DenseCovariance
 
-def _lazy_covariance(
-    predictor: KernelPredictor, kernel: PosteriorKernel, x: Array, noise: Array
-) -> tuple[Covariance, Array]:
-    """As `covariance_of`, for one block of picks, which reads only a few of the matrix's rows."""
-    rows = predictor.sound_rows(x)
-    whitened = kernel.whitened(rows)
-    prior = kernel.scale * kernel.prior.variances(rows)
-    variance = clamped_variance(prior - kernel.scale * squared_norms(whitened), prior) + predictor.embed(x)[1]
-    matrix = _LazyMatrix(kernel, rows, whitened, jnp.isfinite(variance))
-    return Covariance(cast(Array, matrix), variance, noise, prior), variance
-
-
-def makes_few_picks(job: Job) -> bool:
-    return job.k <= FEW_PICKS and job.criterion.greedy_method == "bounds"
-
-
-@pytree
-class ByVariance:
-    """A shortlist for a criterion that scores each row from its own mean and variance."""
-
-    first: Marginals
-    covariance: Covariance
-
-    def for_block(self, scorer: Scorer, rows: RowAttributes, picks: Picks, free: Array, size: int) -> Self:
+    def for_block(self, scorer: Scorer, rows: RowAttributes, picks: Picks, free: Array, block_size: int) -> Self:
         return self
 
-    def no_downdates(self, size: int) -> Downdates:
-        return self.covariance.no_downdates(size)
+    def no_downdates(self, block_size: int) -> CovarianceDowndates:
+        return self.covariance.no_downdates(block_size)
 
-    def marginals(self, downdates: Downdates) -> Marginals:
-        return replace(self.first, variance=self.covariance.variances(downdates))
+    def marginals(self, downdates: CovarianceDowndates) -> Marginals:
+        return replace(self.first_marginals, variance=self.covariance.variances(downdates))
 
-    def can_observe(self, downdates: Downdates, position: Array) -> bool:
+    def can_observe(self, downdates: CovarianceDowndates, position: Array) -> bool:
         return True
 
     def observing(
-        self, downdates: Downdates, position: Array, slot: Array, is_picked: Array
-    ) -> tuple[Downdates, Marginals]:
-        return self.covariance.observing(downdates, position, slot, is_picked)[0], at(
-            self.marginals(downdates), position[None]
-        )
+        self, downdates: CovarianceDowndates, position: Array, slot: Array, is_picked: Array
+    ) -> tuple[CovarianceDowndates, Marginals]:
+        new_downdates, _ = self.covariance.observing(downdates, position, slot, is_picked)
+        return new_downdates, rows_at(self.marginals(downdates), position[None])
 
-    def after(self, downdates: Downdates) -> Self:
+    def after(self, downdates: CovarianceDowndates) -> Self:
         return replace(self, covariance=self.covariance.after(downdates))
 
-    def judged(self, status: Status) -> Status:
-        return self.covariance.judged(status)
+    def check_variances(self, status: Status) -> Status:
+        return self.covariance.check_variances(status)
 
 
-@pytree
-class _Fall(Criterion):
-    """The fall in the targets' variance, which the shortlist works out."""
-
-    scores_can_rise = False
-
-    def score(self, rows: Candidates) -> Array:
-        return rows.details
+def process_scorer(job: Job, moments: ProcessMoments, space: FeatureSpace) -> Scorer:
+    """Return the scorer for the first pick, given the process's moments with the pending rows observed."""
+    predictor = moments.predictor
+    return scorer_for(job, predictor.level, predictor.noise, lambda x: marginals_of((job, moments), Chunk(space, x)))
 
 
-class _Falls(NamedTuple):
-    """One output's drops, and its numerators Σₜ weightₜ Σᵢₜ². A drop's image is the block's first Σ (weights · u)."""
-
-    downdates: Downdates
-    numerators: Array
-    images: Array
+def makes_few_picks(job: Job) -> bool:
+    """Say whether `select_by_marginals` would make the job's picks without forming Σ."""
+    return job.capacity <= FEW_PICKS
 
 
-@pytree
-class _Targeted:
-    """One output. A pick must be among the `held` rows, for which `products` has Σₜ weightₜ Σⱼₜ Σᵢₜ."""
-
-    covariance: Covariance
-    weights: Array
-    numerators: Array | None = None
-    products: Array | None = None
-
-    def with_numerators(self) -> Self:
-        return replace(self, numerators=(jnp.square(self.covariance.matrix) * self.weights).sum(1))
-
-    def no_falls(self, size: int) -> _Falls:
-        images = jnp.zeros((size, len(self.covariance.noise)), self.weights.dtype)
-        return _Falls(self.covariance.no_downdates(size), cast(Array, self.numerators), images)
-
-    def scores(self, falls: _Falls) -> Array:
-        return jnp.maximum(falls.numerators, 0) / (self.covariance.variances(falls.downdates) + self.covariance.noise)
-
-    def is_sharp(self, falls: _Falls, position: Array) -> Array:
-        """Numerators that have fallen far by subtraction are computed afresh by the next block."""
-        return falls.numerators[position] >= epsilon(self.weights) ** 0.5 * cast(Array, self.numerators)[position]
-
-    def observing(self, falls: _Falls, position: Array, among_held: Array, slot: Array, is_picked: Array) -> _Falls:
-        earlier = falls.downdates.rows
-        downdates, drop = self.covariance.observing(falls.downdates, position, slot, is_picked)
-        image = cast(Array, self.products)[among_held] - dot(earlier[:, position], falls.images)
-        image *= self.covariance.precision_root(falls.downdates, position, is_picked)
-        weighted = self.weights * drop
-        pull = image - dot(dot(earlier, weighted), earlier)[: len(image)]
-        own = drop[: len(image)]
-        numerators = falls.numerators + own * (own * dot(drop, weighted) - 2 * pull)
-        return _Falls(downdates, numerators, write_rows(falls.images, image, slot))
-
-    def holding(self, held: Array) -> Self:
-        matrix = self.covariance.matrix
-        return replace(self, products=dot(matrix[held] * self.weights, matrix.T))
+def select_by_marginals(problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
+    """Make the picks from a small pool, for a criterion that scores each row from its own mean and variance."""
+    job, pool = problem.job, problem.pool
+    dense = pool.call_moderate(_dense_marginals, job, problem.first_rows(len(pool)), problem.rows, problem.eligible)
+    if not makes_few_picks(job):
+        return select_in_blocks(problem, plan, dense)
+    arguments = dense, job.limits, problem.rows, problem.eligible, problem.status
+    return pool.call_moderate(_pick_one_block, *arguments, plan=replace(plan, block_size=job.capacity))
 
 
-@pytree
-class ByTargets:
-    """A shortlist for `IOptimal`. One product serves a block's picks, where each would otherwise read all of Σ."""
-
-    outputs: tuple[_Targeted, ...]
-    held: Array | None = None
-
-    def for_block(self, scorer: Scorer, rows: RowAttributes, picks: Picks, free: Array, size: int) -> "ByTargets":
-        fresh = ByTargets(tuple(output.with_numerators() for output in self.outputs))
-        held = shortlist(scorer.ranks(fresh.marginals(fresh.no_downdates(1)), rows, picks, free), _HELD_A_PICK * size)
-        return ByTargets(tuple(output.holding(held) for output in fresh.outputs), held)
-
-    def no_downdates(self, size: int) -> tuple[_Falls, ...]:
-        return tuple(output.no_falls(size) for output in self.outputs)
-
-    def marginals(self, downdates: tuple[_Falls, ...]) -> Marginals:
-        variance = downdates[0].downdates.variance
-        return Marginals(jnp.zeros_like(variance), variance, sum(map(_Targeted.scores, self.outputs, downdates)))
-
-    def can_observe(self, downdates: tuple[_Falls, ...], position: Array) -> Array:
-        are_sharp = [output.is_sharp(falls, position) for output, falls in zip(self.outputs, downdates, strict=True)]
-        return jnp.any(self.held == position) & jnp.stack(are_sharp).all()
-
-    def observing(
-        self, downdates: tuple[_Falls, ...], position: Array, slot: Array, is_picked: Array
-    ) -> tuple[tuple[_Falls, ...], Marginals]:
-        among_held = jnp.argmax(self.held == position)
-        pairs = zip(self.outputs, downdates, strict=True)
-        after = tuple(output.observing(falls, position, among_held, slot, is_picked) for output, falls in pairs)
-        return after, at(self.marginals(downdates), position[None])
-
-    def after(self, downdates: tuple[_Falls, ...]) -> "ByTargets":
-        pairs = zip(self.outputs, downdates, strict=True)
-        return ByTargets(tuple(_Targeted(own.covariance.after(falls.downdates), own.weights) for own, falls in pairs))
-
-    def judged(self, status: Status) -> Status:
-        for output in self.outputs:
-            status = output.covariance.judged(status)
-        return status
+def select_in_blocks(problem: PoolProblem, plan: BlockPlan, dense: DensePool) -> tuple[Picks, Status]:
+    """Make all the job's picks from a pool whose dense covariance is at hand."""
+    job = problem.job
+    arguments = dense, job.limits, problem.rows, problem.eligible, problem.status
+    return problem.pool.call_moderate(_pick_many_blocks, *arguments, plan=plan.for_dense_picks(job.capacity))
 
 
-Shortlist = ByVariance | ByTargets
-
-
-def _by_variance(
-    job: Job, x: Array, rows: RowAttributes, eligible: Array, dtype: np.dtype
-) -> tuple[ByVariance, Scorer, Status]:
-    predictor = cast(FunctionSpace, job.belief).predictor(x, dtype)
-    kernel, status = given_pending(predictor, job.pending, x)
-    covariance_by = _lazy_covariance if makes_few_picks(job) else covariance_of
-    covariance, variance = covariance_by(predictor, kernel, x, rows.noise(predictor.noise))
-    status = checked_variances(status, rows, eligible, variance, axes=()).then(
-        kernel.symmetry(predictor.sound_rows(x), eligible)
-    )
-    marginals = replace(marginals_given(job, predictor, kernel, x), variance=variance)
-    return ByVariance(marginals, covariance), first_scorer(job, predictor, kernel), status
-
-
-def _by_targets(
-    job: Job, x: Array, rows: RowAttributes, eligible: Array, is_real: Array, dtype: np.dtype
-) -> tuple[ByTargets, Scorer, Status]:
-    """With weights and no targets, the criterion's targets were the pool's own rows."""
-    targets = job.criterion.targets
-    given = getattr(job.criterion, "weights", None)
-    both = job.cast_inputs(x, dtype)
-    weights = is_real.astype(dtype) if given is None else given.astype(dtype)
-    if targets is not None:
-        both = jnp.concatenate([both, job.cast_inputs(targets, dtype)])
-        weights = jnp.pad(jnp.ones(len(targets), dtype) if given is None else weights, (len(x), 0))
-    outputs = []
-    status = Status.clean(dtype)
-    for belief in job.beliefs:
-        predictor = cast(FunctionSpace, belief).predictor(x, dtype)
-        kernel, own = given_pending(predictor, job.pending, x)
-        covariance, variance = covariance_of(predictor, kernel, both, rows.noise(predictor.noise))
-        status = checked_variances(status.then(own), rows, eligible, covariance.variance, axes=())
-        status = status.flag_row(first_flagged(~jnp.isfinite(variance[len(x) :])), Fault.EXTRA_ROW)
-        status = status.then(kernel.symmetry(predictor.sound_rows(x), eligible))
-        shares = jnp.where(jnp.isfinite(variance), weights, 0)
-        shares /= shares.sum()
-        # One output among several counts by the share of its variance, noise included, that a pick takes away.
-        worth = 1 / (dot(shares, jnp.nan_to_num(variance)) + predictor.noise) if len(job.beliefs) > 1 else 1
-        outputs.append(_Targeted(covariance, worth * shares))
-    return ByTargets(tuple(outputs)), Scorer(_Fall(), jnp.zeros((), dtype), predictor.noise), status
-
-
-def _whole_pool(
-    job: Job, pool: HeldPool, rows: RowAttributes, eligible: Array, n_real: Array | None, *, axes: Axes
-) -> tuple[Shortlist, Scorer, Status]:
+def _dense_marginals(job: Job, pool: HeldPool, rows: RowAttributes, eligible: Array, *, axes: Axes) -> DensePool:
+    """Gather every device's rows, and compute their means and their covariance given the pending rows."""
     x, rows, eligible = all_gather((pool.x, rows, eligible), axes)
-    if job.criterion.greedy_method != "trace":
-        return _by_variance(job, x, rows, eligible, pool.space.dtype)
-    is_real = jnp.arange(len(x)) < (len(x) if n_real is None else n_real)
-    return _by_targets(job, x, rows, eligible, is_real, pool.space.dtype)
+    predictor = cast(FunctionSpace, job.belief).predictor(x, pool.space.dtype)
+    moments, status = ProcessMoments.given_pending(predictor, job.pending, x)
+    make_covariance = covariance_on_demand if makes_few_picks(job) else dense_covariance
+    covariance, variance = make_covariance(moments, x, rows.noise_variances(predictor.noise))
+    status = flag_bad_variances(status, rows, eligible, variance, axes=())
+    status = status.then(moments.check_symmetry(x, eligible))
+    marginals = replace(marginals_of((job, moments), Chunk(pool.space, x)), variance=variance)
+    return DensePool(MarginalShortlist(marginals, covariance), process_scorer(job, moments, pool.space), status)
 
 
-def _pick_all(
-    whole: Shortlist,
-    scorer: Scorer,
-    limits: Job,
+def _first_state(
+    dense: DensePool, limits: PickLimits, rows: RowAttributes, eligible: Array, status: Status, axes: Axes
+) -> tuple[RowAttributes, LoopState[Scorer]]:
+    """Return the attributes of every device's rows, and the loop's state for them before the first pick."""
+    rows, free = all_gather((rows, eligible), axes)
+    picks, status, is_running = before_first_round(limits, rows, free, status, dense.status, axes=())
+    return rows, LoopState(picks, free, dense.scorer, status, is_running)
+
+
+def _pick_one_block(
+    dense: DensePool,
+    limits: PickLimits,
     rows: RowAttributes,
     eligible: Array,
-    statuses: tuple[Status, Status],
+    status: Status,
     *,
     axes: Axes,
     plan: BlockPlan,
 ) -> tuple[Picks, Status]:
-    rows, free = all_gather((rows, eligible), axes)
-    picks, status, going = begin(limits, rows, free, *statuses, axes=())
-
-    if isinstance(whole, ByVariance) and isinstance(whole.covariance.matrix, _LazyMatrix):
-        state = LoopState(picks, free, scorer, status, going)
-        block = pick_a_block(whole, rows, state, replace(plan, block=limits.k), None, picks.count)
-        return block.picks, replace(whole.covariance, variance=block.downdates.variance).judged(status)
-
-    def pick(state: LoopState[tuple[Shortlist, Scorer]]) -> LoopState[tuple[Shortlist, Scorer]]:
-        whole, scorer = state.own
-        joint = whole.for_block(scorer, rows, state.picks, state.free, plan.block)
-        block = pick_a_block(cast(Joint[Any], joint), rows, state.holding(scorer), plan, None, state.picks.count)
-        going = can_pick(block.picks, rows, block.free, status, axes=())
-        return LoopState(block.picks, block.free, (joint.after(block.downdates), block.scorer), status, going)
-
-    last = lax.while_loop(lambda state: state.going, pick, LoopState(picks, free, (whole, scorer), status, going))
-    return last.picks, last.own[0].judged(status)
+    """Make all the picks as one block, whose downdates need never be applied to Σ."""
+    rows, state = _first_state(dense, limits, rows, eligible, status, axes)
+    shortlist = cast(MarginalShortlist, dense.shortlist)
+    block = pick_a_block(shortlist, rows, state, plan, None, state.picks.count)
+    return block.picks, replace(shortlist.covariance, variance=block.downdates.variance).check_variances(state.status)
 
 
-def _begun(task: Task) -> tuple[Shortlist, Scorer, Status]:
-    return task.pool.pick(_whole_pool, task.job, task.first_rows(len(task.pool)), task.rows, task.eligible, task.n_real)
+_DenseState = LoopState[tuple[DenseShortlist, Scorer]]
 
 
-def select_densely(task: Task, plan: BlockPlan) -> LoopState[Scorer]:
-    """The picks are a program of their own, which serves any kernel and any number of labels."""
-    whole, scorer, status = _begun(task)
-    arguments = whole, scorer, task.limits, task.rows, task.eligible, (task.status, status)
-    picks, status = task.pool.pick(_pick_all, *arguments, plan=plan.for_dense_picks(task.job.k))
-    return LoopState(picks, task.eligible, scorer, status, np.False_)  # type: ignore[arg-type]
+def _pick_many_blocks(
+    dense: DensePool,
+    limits: PickLimits,
+    rows: RowAttributes,
+    eligible: Array,
+    status: Status,
+    *,
+    axes: Axes,
+    plan: BlockPlan,
+) -> tuple[Picks, Status]:
+    """Make the picks a block at a time, and apply each block's downdates to Σ. Every device makes the same picks."""
+    rows, first = _first_state(dense, limits, rows, eligible, status, axes)
+    status = first.status
 
+    def one_block(state: _DenseState) -> _DenseState:
+        shortlist, scorer = state.method_state
+        shortlist = shortlist.for_block(scorer, rows, state.picks, state.free, plan.block_size)
+        block = pick_a_block(shortlist, rows, state.with_method_state(scorer), plan, None, state.picks.count)
+        is_running = can_pick(block.picks, rows, block.free, status, axes=())
+        return LoopState(block.picks, block.free, (shortlist.after(block.downdates), block.scorer), status, is_running)
 
-def _own_falls(whole: ByTargets, rows: RowAttributes, *, axes: Axes) -> Array:
-    fresh = ByTargets(tuple(output.with_numerators() for output in whole.outputs))
-    count = len(rows.ids)
-    return lax.dynamic_slice_in_dim(
-        fresh.marginals(fresh.no_downdates(1)).details, first_row_number(count, axes), count
+    last = lax.while_loop(
+        lambda state: state.is_running, one_block, first.with_method_state((dense.shortlist, dense.scorer))
     )
-
-
-def _scores(task: Task) -> tuple[Array, Status]:
-    whole, _, status = _begun(task)
-    return task.pool.call(_own_falls, whole, task.rows), status
-
-
-BY_TARGETS = Method(_scores, select_densely, serves_all_outputs=True)
+    shortlist, _ = last.method_state
+    return last.picks, shortlist.check_variances(status)

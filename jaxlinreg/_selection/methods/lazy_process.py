@@ -1,16 +1,27 @@
-"""Lazy greedy selection on a process. Labels are just earlier picks, so a row's variance given some of them is a bound.
+"""Lazy greedy selection (Minoux, 1978) on a Gaussian process, for a criterion that scores each row from its marginal.
 
-Every row starts from its exact mean and its variance given the first labels. Before each block of picks, the rows whose
-bounds beat a cut are given twice as many labels, again and again, until they fall below it or are exact. Picks then
-come from a shortlist for as long as they beat the best bound outside it.
+Observing a row never raises a variance. So where a score rises with the variance, a row's score given only *some* of
+the observed rows is an upper bound. The observed rows fill the posterior kernel's *slots*: the labelled rows first,
+then the pending ones, then the picks. A variance given the first j slots costs O(j²), so a loose bound is very cheap.
+That is why this method is apart from `lazy_weights`, where a variance costs the same however many labels there are.
+
+Every row starts with its exact mean, and its variance given the first few labels. Then each round has two stages:
+
+1. *Tighten* the bounds. The rows with the best bounds are made exact, and those set a *cut*: the rank that enough exact
+   rows reach to fill half of a shortlist. Every row whose bound is above the cut is given twice as many slots, again
+   and again, until it falls below the cut or is exact.
+2. Pick from a shortlist of the best rows, by their dense covariance, while they beat the best bound outside it.
+
+Where a criterion's scores can rise, old scores bound nothing, and each pick is applied to every row in a pass. A small
+pool needs no bounds, and goes to `dense_process`.
 """
 
-from typing import Any, cast
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._inference.process.function_space import FunctionSpace, KernelPredictor
+from ..._inference.process.function_space import FunctionSpace
 from ..._inference.process.posterior_kernel import PosteriorKernel, clamped_variance
 from ..._inference.process.process import check_row_count
 from ..._linalg.algebra import dot
@@ -19,298 +30,347 @@ from ..._linalg.root import write_rows
 from ..._runtime.devices import Axes, all_gather, first_row_number, max_over_devices
 from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Status
-from ...criteria._core import rank_of
-from ..job import Job, Method, Task
-from ..loop import LoopState, rounds
-from ..picks import Picks, RowAttributes, at, checked_variances
-from ..plan import SPARE, BlockPlan
+from ..beliefs.covariance import dense_covariance
+from ..beliefs.process import ProcessMoments
+from ..job import Job, Method, PoolProblem
+from ..loop import LoopState, run_rounds
+from ..picks import Picks, RowAttributes, flag_bad_variances, rows_at
+from ..plan import DENSE_ROWS, SPARE_ROWS, BlockPlan
 from ..pools.pool import Chunk, HeldPool
-from ..ranking import Leader, at_least, ranked, shortlist, split_off
-from .block import pick_a_block
-from .dense_process import (
-    DENSE_ROWS,
-    ByVariance,
-    covariance_of,
-    first_scorer,
-    given_pending,
-    marginals_given,
-    select_densely,
-)
-from .marginals import Marginals, Scorer, scored
+from ..ranking import BestRow, as_ranks, at_least, shortlist, shortlist_and_best_outside
+from .block import ShortlistRows, pick_a_block
+from .dense_process import MarginalShortlist, makes_few_picks, process_scorer, select_by_marginals
+from .marginals import MarginalLookahead, Marginals, Scorer, marginals_of, scorer_among
 
 _SHORTLIST_ROWS = 1024
-_FIRST_LABELS = 128
-# Each search for bounds to tighten reads the whole pool, so it takes this share of it, in batches of this many rows.
-_TIGHTENED_SHARE = 1 / 16
-_BATCH = 1024
+# Every row's first bound is its variance given this many slots.
+_FIRST_SLOTS = 128
+# A user's kernel is checked for symmetry on this many of the pool's first rows.
+_CHECKED_ROWS = 64
+# Each search for bounds to tighten reads every row's rank, so it queues up to this share of the pool.
+_QUEUED_SHARE = 1 / 16
+# The queued rows are tightened this many at a time.
+_TIGHTENED_AT_ONCE = 1024
+
+_ProcessLookahead = MarginalLookahead[ProcessMoments]
+
+
+class LazyProcessMethod(Method):
+    """Lazy greedy selection for a belief with a kernel."""
+
+    def makes_few_picks(self, job: Job) -> bool:
+        return makes_few_picks(job)
+
+    def lookahead(self, problem: PoolProblem) -> tuple[_ProcessLookahead, Status]:
+        job = problem.job
+        # For a proposal the variances are asked for a few at a time, which would not repay inverting the factor.
+        return _begin(problem, room=job.capacity, n_rows=0 if job.makes_picks else len(problem.pool))
+
+    def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
+        job, pool = problem.job, problem.pool
+        if len(pool) * lax.axis_size(pool.axes) <= DENSE_ROWS:
+            return select_by_marginals(problem, plan)
+        check_row_count(cast(FunctionSpace, job.belief).n_rows + job.capacity)
+        block_size = min(SPARE_ROWS, job.capacity)
+        # A block is written to the slots whole, even where only its first picks are made.
+        lookahead, status = _begin(problem, room=job.capacity + block_size, n_rows=len(pool))
+        if job.criterion.scores_can_rise:
+            return _select_by_passes(problem, replace(plan, block_size=1), lookahead, status)
+        return _select_by_bounds(problem, replace(plan, block_size=block_size), lookahead, status)
+
+
+def _begin(problem: PoolProblem, room: int, n_rows: int) -> tuple[_ProcessLookahead, Status]:
+    """Return the lookahead before the first pick, with `room` slots to spare, and ready for `n_rows` variances."""
+    first_rows = problem.first_rows(_CHECKED_ROWS)
+    return problem.pool.call_moderate(_first_lookahead, problem.job, first_rows, room=room, n_rows=n_rows)
+
+
+def _first_lookahead(job: Job, first_rows: HeldPool, *, room: int, n_rows: int) -> tuple[_ProcessLookahead, Status]:
+    """Observe the pending rows, and check the kernel on the pool's first rows."""
+    x, space = first_rows.x, first_rows.space
+    predictor = cast(FunctionSpace, job.belief).predictor(x, space.dtype)
+    moments, status = ProcessMoments.given_pending(predictor, job.pending, x, room, n_rows)
+    status = status.then(moments.check_symmetry(x, jnp.ones(len(x), bool)))
+    return MarginalLookahead(moments, process_scorer(job, moments, space)), status
 
 
 @pytree
-class _Lookahead:
-    """The belief's means, its covariance given the pending rows and the picks, and the criterion as they left it."""
+class _ProcessBounds:
+    """The method's state, where scores cannot rise.
 
-    predictor: KernelPredictor
-    kernel: PosteriorKernel
-    scorer: Scorer
-
-
-@pytree
-class _Bounds:
-    """Each row's variance is that given the rows in the first `known` slots, and so an upper bound."""
+    Attributes:
+        marginals: those of the pool's rows, whose variances are upper bounds.
+        n_slots: how many of the first slots each row's variance is given, at least, (n,).
+        lookahead: the process and the criterion, given all the picks.
+    """
 
     marginals: Marginals
-    known: Array
-    lookahead: _Lookahead
+    n_slots: Array
+    lookahead: _ProcessLookahead
 
 
 @pytree
-class _Queue:
-    """The pool's ranks, and the best exact ones. The first `count` of the `positions` are to be given `level` slots."""
+class _TighteningQueue:
+    """The rows whose bounds are to be tightened next, and the ranks that choose them.
+
+    Attributes:
+        ranks: an upper bound on each row's rank, (n,).
+        best_exact_ranks: the best ranks that were made exact in this round, from the highest. The last is the cut.
+        positions: where the queued rows are in the pool. Only the first `count` of them mean anything.
+        count: how many rows are queued on this device.
+        n_slots: how many slots they are to be given.
+        has_rows: whether any device has queued a row.
+    """
 
     ranks: Array
-    exact: Array
+    best_exact_ranks: Array
     positions: Array
     count: Array
-    level: Array
-    is_due: Array
+    n_slots: Array
+    has_rows: Array
 
 
-def _begin(job: Job, like: HeldPool, *, room: int, n_rows: int = 0) -> tuple[_Lookahead, Status]:
-    predictor = cast(FunctionSpace, job.belief).predictor(like.x, like.space.dtype)
-    kernel, status = given_pending(predictor.for_rows(n_rows), job.pending, like.x, room)
-    status = status.then(kernel.symmetry(predictor.sound_rows(like.x), jnp.ones(len(like), bool)))
-    return _Lookahead(predictor, kernel, first_scorer(job, predictor, kernel)), status
+class _TighterBounds(NamedTuple):
+    """The new variance and rank of each row in a queue."""
+
+    variance: Array
+    ranks: Array
 
 
-def _exact_marginals(shared: tuple[Job, _Lookahead], chunk: Chunk) -> Marginals:
-    job, lookahead = shared
-    return marginals_given(job, lookahead.predictor, lookahead.kernel, chunk.x)
+def _select_by_bounds(
+    problem: PoolProblem, plan: BlockPlan, lookahead: _ProcessLookahead, status: Status
+) -> tuple[Picks, Status]:
+    """Pick in rounds, each of which tightens the bounds that matter and then makes one block of picks."""
+    pool, rows = problem.pool, problem.rows
+    queue_size = _TIGHTENED_AT_ONCE * max(int(_QUEUED_SHARE * len(pool)) // _TIGHTENED_AT_ONCE, 1)
+
+    def tighten(carry: tuple[_ProcessBounds, _TighteningQueue]) -> tuple[_ProcessBounds, _TighteningQueue]:
+        bounds, queue = carry
+        lookahead, marginals = bounds.lookahead, bounds.marginals
+        tighter = pool.call_heavy(_tighten_queued, lookahead, pool.take(queue.positions), marginals, rows, queue)
+        sqrt_precision = lookahead.moments.kernel.sqrt_precision
+        variance, n_slots, queue = pool.call(
+            _record_and_queue_next, marginals.variance, bounds.n_slots, queue, tighter, sqrt_precision
+        )
+        return _ProcessBounds(replace(marginals, variance=variance), n_slots, lookahead), queue
+
+    def pick(state: LoopState[_ProcessBounds]) -> LoopState[_ProcessBounds]:
+        queue = pool.call(_queue_best_rows, state.method_state, rows, state.picks, state.free, size=queue_size)
+        bounds, queue = pool.loop(lambda carry: carry[1].has_rows, tighten, (state.method_state, queue))
+        lookahead, marginals = bounds.lookahead, bounds.marginals
+        positions, shortlist_rows, best_bound_outside = pool.call(
+            _draw_shortlist, queue.ranks, marginals, rows, state.free, size=_SHORTLIST_ROWS
+        )
+        arguments = lookahead, pool.take(positions), shortlist_rows, best_bound_outside, state.picks, state.status
+        block = pool.call_moderate(_pick_from_shortlist, *arguments, plan=plan)
+        variance, n_slots = pool.call(
+            _record_exact, marginals.variance, bounds.n_slots, positions, block.variance, block.kernel.sqrt_precision
+        )
+        bounds = _ProcessBounds(replace(marginals, variance=variance), n_slots, block.applied_to(lookahead))
+        return replace(state, picks=block.picks, method_state=bounds, status=block.status)
+
+    marginals = pool.map(_first_bounds, (problem.job, lookahead.moments))
+    status = pool.call(flag_bad_variances, status, rows, problem.eligible, marginals.variance)
+    bounds = _ProcessBounds(marginals, pool.call(_first_slot_counts, problem.eligible), lookahead)
+    state = run_rounds(pool, rows, problem.first_loop_state(bounds, status), pick)
+    return state.picks, state.status
 
 
-def _first_bounds(shared: tuple[Job, _Lookahead], chunk: Chunk) -> Marginals:
-    job, lookahead = shared
-    return marginals_given(job, lookahead.predictor, lookahead.kernel.first(_FIRST_LABELS), chunk.x)
+def _first_bounds(shared: tuple[Job, ProcessMoments], chunk: Chunk) -> Marginals:
+    """Return a chunk's exact means, with its variances given the first slots only."""
+    job, moments = shared
+    return marginals_of((job, replace(moments, kernel=moments.kernel.first(_FIRST_SLOTS))), chunk)
 
 
-def _first_known(eligible: Array) -> Array:
-    return jnp.full(len(eligible), _FIRST_LABELS, jnp.int32)
+def _first_slot_counts(eligible: Array) -> Array:
+    return jnp.full(len(eligible), _FIRST_SLOTS, jnp.int32)
 
 
-def _leaders(bounds: _Bounds, rows: RowAttributes, picks: Picks, free: Array, *, size: int) -> _Queue:
-    """The best rows are made exact first, which sets the cut."""
-    ranks = bounds.lookahead.scorer.ranks(bounds.marginals, rows, picks, free)
+def _queue_best_rows(
+    bounds: _ProcessBounds, rows: RowAttributes, picks: Picks, free: Array, *, size: int
+) -> _TighteningQueue:
+    """Queue the rows with the best bounds to be made exact, which will set the cut."""
+    ranks = bounds.lookahead.scorer.open_ranks(bounds.marginals, rows, picks, free)
     best = shortlist(ranks, _SHORTLIST_ROWS)
-    exact = jnp.full(_SHORTLIST_ROWS // 2, -jnp.inf, ranks.dtype)
-    used = count_used(bounds.lookahead.kernel.sqrt_precision)
-    return _Queue(
-        ranks, exact, jnp.pad(best, (0, size - len(best)), "edge"), jnp.int32(len(best)), used, jnp.bool(True)
+    return _TighteningQueue(
+        ranks=ranks,
+        best_exact_ranks=jnp.full(_SHORTLIST_ROWS // 2, -jnp.inf, ranks.dtype),
+        positions=jnp.pad(best, (0, size - len(best)), "edge"),
+        count=jnp.int32(len(best)),
+        n_slots=count_used(bounds.lookahead.moments.kernel.sqrt_precision),
+        has_rows=jnp.bool(True),
     )
 
 
-def _tightened(
-    lookahead: _Lookahead, held: HeldPool, marginals: Marginals, rows: RowAttributes, queue: _Queue
-) -> tuple[Array, Array]:
-    """The variances and the ranks of the rows in the queue."""
+def _tighten_queued(
+    lookahead: _ProcessLookahead, queued: HeldPool, marginals: Marginals, rows: RowAttributes, queue: _TighteningQueue
+) -> _TighterBounds:
+    """Compute the queued rows' variances given the queue's number of slots. `marginals` and `rows` are the pool's."""
+    # A device with only as many rows as the queue is long has taken them all, in the pool's order and not the queue's.
+    is_in_pool_order = len(queued) == len(rows.ids)
 
-    def one_batch(number: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-        positions = lax.dynamic_slice_in_dim(queue.positions, number * _BATCH, _BATCH)
-        # A device with so few rows that the queue is as long holds them all, in their own order.
-        is_whole = len(held) == len(rows.ids)
-        x = held.x[positions] if is_whole else lax.dynamic_slice_in_dim(held.x, number * _BATCH, _BATCH)
-        old, own_rows = at((marginals, rows), positions)
-        new = replace(old, variance=jnp.minimum(lookahead.kernel.bounds(x, queue.level).clip(0), old.variance))
-        ranks = rank_of(lookahead.scorer.criterion, lookahead.scorer.candidates(new, own_rows))
-        return write_rows(found[0], new.variance, number * _BATCH), write_rows(found[1], ranks, number * _BATCH)
+    def one_batch(number: Array, tighter: _TighterBounds) -> _TighterBounds:
+        start = number * _TIGHTENED_AT_ONCE
+        positions = lax.dynamic_slice_in_dim(queue.positions, start, _TIGHTENED_AT_ONCE)
+        x = queued.x[positions] if is_in_pool_order else lax.dynamic_slice_in_dim(queued.x, start, _TIGHTENED_AT_ONCE)
+        old_marginals, batch_rows = rows_at((marginals, rows), positions)
+        variance = jnp.minimum(lookahead.moments.kernel.bounds(x, queue.n_slots).clip(0), old_marginals.variance)
+        ranks = lookahead.scorer.ranks(replace(old_marginals, variance=variance), batch_rows)
+        return _TighterBounds(write_rows(tighter.variance, variance, start), write_rows(tighter.ranks, ranks, start))
 
-    zeros = jnp.zeros(len(held), marginals.variance.dtype)
-    return lax.fori_loop(jnp.int32(0), -(-queue.count // _BATCH), one_batch, (zeros, zeros))
+    zeros = jnp.zeros(len(queued), marginals.variance.dtype)
+    n_batches = -(-queue.count // _TIGHTENED_AT_ONCE)
+    return lax.fori_loop(jnp.int32(0), n_batches, one_batch, _TighterBounds(zeros, zeros))
 
 
-def _next_in_line(
-    variance: Array, known: Array, queue: _Queue, found: tuple[Array, Array], sqrt_precision: Array, *, axes: Axes
-) -> tuple[Array, Array, _Queue]:
-    """Note what was found, and queue the rows above the cut that have been given the fewest slots."""
-    size = len(queue.positions)
-    used = count_used(sqrt_precision)
-    is_real = (jnp.arange(size) < queue.count) & (queue.ranks[queue.positions] > -jnp.inf)
-    positions = jnp.where(is_real, queue.positions, len(known))
-    found_ranks = ranked(found[1], is_real)
-    variance = variance.at[positions].set(found[0], mode="drop")
-    known = known.at[positions].set(queue.level, mode="drop")
-    ranks = queue.ranks.at[positions].set(found_ranks, mode="drop")
-    newly_exact = jnp.where(queue.level >= used, found_ranks, -jnp.inf)
-    exact, _ = lax.top_k(jnp.append(queue.exact, newly_exact), len(queue.exact))
+def _record_and_queue_next(
+    variance: Array,
+    n_slots: Array,
+    queue: _TighteningQueue,
+    tighter: _TighterBounds,
+    sqrt_precision: Array,
+    *,
+    axes: Axes,
+) -> tuple[Array, Array, _TighteningQueue]:
+    """Write the tighter bounds into the pool's variances and slot counts. Return those, and the next queue.
 
-    is_wanted = (known < used) & ((ranks > exact[-1]) | (at_least(ranks, exact[0]) & (ranks > -jnp.inf)))
+    The next queue has the rows above the cut that were given the fewest slots. `sqrt_precision` is the posterior
+    kernel's, and says how many of its slots are used.
+    """
+    queue_size, n_rows = len(queue.positions), len(n_slots)
+    n_used = count_used(sqrt_precision)
+    is_queued = (jnp.arange(queue_size) < queue.count) & (queue.ranks[queue.positions] > -jnp.inf)
+    positions = jnp.where(is_queued, queue.positions, n_rows)
+    tighter_ranks = as_ranks(tighter.ranks, is_queued)
+    variance = variance.at[positions].set(tighter.variance, mode="drop")
+    n_slots = n_slots.at[positions].set(queue.n_slots, mode="drop")
+    ranks = queue.ranks.at[positions].set(tighter_ranks, mode="drop")
+    newly_exact = jnp.where(queue.n_slots >= n_used, tighter_ranks, -jnp.inf)
+    best_exact_ranks, _ = lax.top_k(jnp.append(queue.best_exact_ranks, newly_exact), len(queue.best_exact_ranks))
+
+    is_above_cut = ranks > best_exact_ranks[-1]
+    ties_with_best = at_least(ranks, best_exact_ranks[0]) & (ranks > -jnp.inf)
+    is_too_loose = (n_slots < n_used) & (is_above_cut | ties_with_best)
+    # Double the fewest slots, and round up to a number that the kernel has a program for.
     step = step_for(len(sqrt_precision))
-    doubled = -(-2 * known.min(where=is_wanted, initial=used) // step) * step
-    # A level that is near the last would cost nearly as much.
-    level = jnp.where(3 * doubled > 2 * used, used, doubled)
-    is_next = is_wanted & (known < level)
-    count = jnp.minimum(is_next.sum(dtype=jnp.int32), size)
-    waiting = jnp.flatnonzero(is_next, size=size, fill_value=len(known) - 1).astype(jnp.int32)
-    return variance, known, _Queue(ranks, exact, waiting, count, level, max_over_devices(count, axes) > 0)
+    doubled = -(-2 * n_slots.min(where=is_too_loose, initial=n_used) // step) * step
+    # Past two thirds of the slots, all of them would cost little more.
+    next_slots = jnp.where(3 * doubled > 2 * n_used, n_used, doubled)
+    is_next = is_too_loose & (n_slots < next_slots)
+    count = jnp.minimum(is_next.sum(dtype=jnp.int32), queue_size)
+    next_positions = jnp.flatnonzero(is_next, size=queue_size, fill_value=n_rows - 1).astype(jnp.int32)
+    has_rows = max_over_devices(count, axes) > 0
+    return variance, n_slots, _TighteningQueue(ranks, best_exact_ranks, next_positions, count, next_slots, has_rows)
 
 
-def _draw(
+def _draw_shortlist(
     ranks: Array, marginals: Marginals, rows: RowAttributes, free: Array, *, axes: Axes, size: int
-) -> tuple[Array, tuple[RowAttributes, Array, Marginals], Leader]:
-    """A shortlist's positions and what is known of its rows, and the best of all that is outside it."""
-    kept, rival = split_off(ranks, rows.ids, size, axes)
-    return kept, at((rows, free, marginals), kept), rival
+) -> tuple[Array, ShortlistRows, BestRow]:
+    """Return a shortlist's positions, what is known of its rows, and the best bound outside it."""
+    positions, best_bound_outside = shortlist_and_best_outside(ranks, rows.ids, size, axes)
+    return positions, rows_at(ShortlistRows(rows, free, marginals), positions), best_bound_outside
 
 
-def _pick_from(
-    lookahead: _Lookahead,
+class _PickedBlock(NamedTuple):
+    """What a block of picks has changed. It leaves out the rest of the lookahead, which a program would copy.
+
+    Attributes:
+        picks: all the picks so far.
+        kernel: the process's covariance, given those.
+        scorer: the criterion as they have left it.
+        variance: the exact variances that they leave to this device's part of the shortlist.
+        status: the first fault.
+    """
+
+    picks: Picks
+    kernel: PosteriorKernel
+    scorer: Scorer
+    variance: Array
+    status: Status
+
+    def applied_to(self, lookahead: _ProcessLookahead) -> _ProcessLookahead:
+        """Return the lookahead after this block, given the one before it."""
+        return MarginalLookahead(replace(lookahead.moments, kernel=self.kernel), self.scorer)
+
+
+def _pick_from_shortlist(
+    lookahead: _ProcessLookahead,
     held: HeldPool,
-    known: tuple[RowAttributes, Array, Marginals],
-    rival: Leader,
+    shortlist_rows: ShortlistRows,
+    best_bound_outside: BestRow,
     picks: Picks,
     status: Status,
     *,
     axes: Axes,
     plan: BlockPlan,
-) -> tuple[Picks, PosteriorKernel, Scorer, Array, Status]:
-    """A block of picks. Also returns the variances that they leave to this device's part of the shortlist."""
-    x, (rows, free, marginals) = all_gather((held.x, known), axes)
-    predictor, kernel = lookahead.predictor, lookahead.kernel
-    covariance, _ = covariance_of(predictor, kernel, x, rows.noise(predictor.noise))
+) -> _PickedBlock:
+    """Make one block of picks from every device's shortlist, by its dense covariance, and observe them."""
+    x, (rows, free, marginals) = all_gather((held.x, shortlist_rows), axes)
+    moments = lookahead.moments
+    covariance, _ = dense_covariance(moments, x, rows.noise_variances(moments.predictor.noise))
     state = LoopState(picks, free, lookahead.scorer, status, jnp.bool(True))
-    block = pick_a_block(ByVariance(marginals, covariance), rows, state, plan, rival, picks.count)
-    is_made = jnp.arange(plan.block) < block.picks.count - picks.count
-    sqrt_precision = jnp.where(is_made, kernel.sqrt_precision_for(covariance.noise[block.chosen]), 0)
-    kernel, later = kernel.extended(
-        predictor.sound_rows(x[block.chosen]), sqrt_precision, count_used(kernel.sqrt_precision)
-    )
-    status = (
-        replace(covariance, variance=block.downdates.variance).judged(status).flag(~later.ok, later.fault, later.detail)
-    )
-    variance = lax.dynamic_slice_in_dim(
-        covariance.variances(block.downdates), first_row_number(len(held), axes), len(held)
-    )
-    return block.picks, kernel, block.scorer, variance, status
+    block = pick_a_block(MarginalShortlist(marginals, covariance), rows, state, plan, best_bound_outside, picks.count)
+
+    is_made = jnp.arange(plan.block_size) < block.picks.count - picks.count
+    sqrt_precision = jnp.where(is_made, moments.kernel.sqrt_precision_for(covariance.noise[block.positions]), 0)
+    moments, factor_status = moments.extended(moments.predictor.sound_rows(x[block.positions]), sqrt_precision)
+    status = replace(covariance, variance=block.downdates.variance).check_variances(status)
+    status = status.flag(~factor_status.ok, factor_status.fault, factor_status.detail)
+    variances = covariance.variances(block.downdates)
+    variances_here = lax.dynamic_slice_in_dim(variances, first_row_number(len(held), axes), len(held))
+    return _PickedBlock(block.picks, moments.kernel, block.scorer, variances_here, status)
 
 
-def _made_exact(
-    variance: Array, known: Array, positions: Array, found: Array, sqrt_precision: Array
+def _record_exact(
+    variance: Array, n_slots: Array, positions: Array, exact_variance: Array, sqrt_precision: Array
 ) -> tuple[Array, Array]:
-    return variance.at[positions].set(found), known.at[positions].set(count_used(sqrt_precision))
+    """Return the pool's variances and slot counts, with those at these positions given all the used slots."""
+    return variance.at[positions].set(exact_variance), n_slots.at[positions].set(count_used(sqrt_precision))
 
 
-def _last_direction(kernel: PosteriorKernel) -> Array:
+_PassState = LoopState[tuple[_ProcessLookahead, Marginals]]
+
+
+def _select_by_passes(
+    problem: PoolProblem, plan: BlockPlan, lookahead: _ProcessLookahead, status: Status
+) -> tuple[Picks, Status]:
+    """Pick one row in each round, and subtract its downdate from every row's variance, which so stays exact."""
+    pool, rows = problem.pool, problem.rows
+
+    def pick(state: _PassState) -> _PassState:
+        lookahead, marginals = state.method_state
+        scorer, ranks = pool.call(_rank_whole_pool, lookahead.scorer, marginals, rows, state.picks, state.free)
+        lookahead = replace(lookahead, scorer=scorer)
+        position, best_row, best_bound_outside = pool.call(_draw_shortlist, ranks, marginals, rows, state.free, size=1)
+        arguments = lookahead, pool.take(position), best_row, best_bound_outside, state.picks, state.status
+        block = pool.call_moderate(_pick_from_shortlist, *arguments, plan=plan)
+        direction = pool.call(_direction_of_last_pick, block.kernel)
+        variance = pool.map(_subtract_last_pick, (block.kernel, direction), marginals.variance)
+        method_state = block.applied_to(lookahead), replace(marginals, variance=variance)
+        return replace(state, picks=block.picks, method_state=method_state, status=block.status)
+
+    marginals = pool.map(marginals_of, (problem.job, lookahead.moments))
+    status = pool.call(flag_bad_variances, status, rows, problem.eligible, marginals.variance)
+    state = run_rounds(pool, rows, problem.first_loop_state((lookahead, marginals), status), pick)
+    return state.picks, state.status
+
+
+def _rank_whole_pool(
+    scorer: Scorer, marginals: Marginals, rows: RowAttributes, picks: Picks, free: Array, *, axes: Axes
+) -> tuple[Scorer, Array]:
+    """Show the criterion the whole pool. Return the scorer for the next pick, and the rows' ranks by it."""
+    scorer = scorer_among(scorer, marginals, rows, picks, free, axes=axes)
+    return scorer, scorer.open_ranks(marginals, rows, picks, free)
+
+
+def _direction_of_last_pick(kernel: PosteriorKernel) -> Array:
+    """Return the vector over slots that gives the last pick's downdate, from a row's kernel with the observed rows."""
     return kernel.direction(count_used(kernel.sqrt_precision) - 1)
 
 
-def _lowered(shared: tuple[PosteriorKernel, Array], chunk: Chunk, variance: Array) -> Array:
+def _subtract_last_pick(shared: tuple[PosteriorKernel, Array], chunk: Chunk, variance: Array) -> Array:
+    """Return a chunk's variances after the last pick, from those before it. That costs O(slots) a row."""
     kernel, direction = shared
     rows = kernel.prior.embed(chunk.x)
     lowered = variance - jnp.square(dot(kernel.products(rows), direction))
     return jnp.maximum(clamped_variance(lowered, kernel.scale * kernel.prior.variances(rows)), 0)
-
-
-def _by_bounds(task: Task, plan: BlockPlan, lookahead: _Lookahead, status: Status) -> LoopState[_Bounds]:
-    pool, rows = task.pool, task.rows
-    plan = replace(plan, block=min(SPARE, task.job.k))
-    n_queued = _BATCH * max(int(_TIGHTENED_SHARE * len(pool)) // _BATCH, 1)
-
-    def tighten(carry: tuple[_Bounds, _Queue]) -> tuple[_Bounds, _Queue]:
-        bounds, queue = carry
-        lookahead, marginals = bounds.lookahead, bounds.marginals
-        found = pool.sweep(_tightened, lookahead, pool.take(queue.positions), marginals, rows, queue)
-        variance, known, queue = pool.call(
-            _next_in_line, marginals.variance, bounds.known, queue, found, lookahead.kernel.sqrt_precision
-        )
-        return _Bounds(replace(marginals, variance=variance), known, lookahead), queue
-
-    def pick(state: LoopState[_Bounds]) -> LoopState[_Bounds]:
-        queue = pool.call(_leaders, state.own, rows, state.picks, state.free, size=n_queued)
-        bounds, queue = pool.loop(lambda carry: carry[1].is_due, tighten, (state.own, queue))
-        lookahead, marginals = bounds.lookahead, bounds.marginals
-        kept, held, rival = pool.call(_draw, queue.ranks, marginals, rows, state.free, size=_SHORTLIST_ROWS)
-        picks, kernel, scorer, found, status = pool.pick(
-            _pick_from, lookahead, pool.take(kept), held, rival, state.picks, state.status, plan=plan
-        )
-        variance, known = pool.call(_made_exact, marginals.variance, bounds.known, kept, found, kernel.sqrt_precision)
-        bounds = _Bounds(replace(marginals, variance=variance), known, _Lookahead(lookahead.predictor, kernel, scorer))
-        return replace(state, picks=picks, own=bounds, status=status)
-
-    marginals = pool.map(_first_bounds, (task.job, lookahead))
-    status = pool.call(checked_variances, status, rows, task.eligible, marginals.variance)
-    bounds = _Bounds(marginals, pool.call(_first_known, task.eligible), lookahead)
-    return rounds(pool, rows, task.begin(bounds, status), pick)
-
-
-def _ranks_among(
-    scorer: Scorer, marginals: Marginals, rows: RowAttributes, picks: Picks, free: Array, *, axes: Axes
-) -> tuple[Scorer, Array]:
-    scorer = scorer.among(marginals, rows, picks.affordable(rows, free), axes)
-    return scorer, scorer.ranks(marginals, rows, picks, free)
-
-
-def _by_passes(
-    task: Task, plan: BlockPlan, lookahead: _Lookahead, status: Status
-) -> LoopState[tuple[_Lookahead, Marginals]]:
-    """A row whose score can rise might overtake at any pick, so each pick is applied to every row."""
-    pool, rows = task.pool, task.rows
-
-    def pick(state: LoopState[tuple[_Lookahead, Marginals]]) -> LoopState[tuple[_Lookahead, Marginals]]:
-        lookahead, marginals = state.own
-        scorer, ranks = pool.call(_ranks_among, lookahead.scorer, marginals, rows, state.picks, state.free)
-        kept, held, rival = pool.call(_draw, ranks, marginals, rows, state.free, size=1)
-        arguments = replace(lookahead, scorer=scorer), pool.take(kept), held, rival, state.picks, state.status
-        picks, kernel, scorer, _, status = pool.pick(_pick_from, *arguments, plan=replace(plan, block=1))
-        variance = pool.map(_lowered, (kernel, pool.call(_last_direction, kernel)), marginals.variance)
-        own = _Lookahead(lookahead.predictor, kernel, scorer), replace(marginals, variance=variance)
-        return replace(state, picks=picks, own=own, status=status)
-
-    marginals = pool.map(_exact_marginals, (task.job, lookahead))
-    status = pool.call(checked_variances, status, rows, task.eligible, marginals.variance)
-    return rounds(pool, rows, task.begin((lookahead, marginals), status), pick)
-
-
-def _select(task: Task, plan: BlockPlan) -> LoopState[Any]:
-    job = task.job
-    if len(task.pool) * lax.axis_size(task.pool.axes) <= DENSE_ROWS:
-        return select_densely(task, plan)
-    check_row_count(cast(FunctionSpace, job.belief).n_rows + job.k)
-    lookahead, status = task.pool.pick(
-        _begin, job, task.first_rows(64), room=job.k + min(SPARE, job.k), n_rows=len(task.pool)
-    )
-    return (_by_passes if job.criterion.scores_can_rise else _by_bounds)(task, plan, lookahead, status)
-
-
-def _scores(task: Task) -> tuple[Array, Status]:
-    pool = task.pool
-    lookahead, status = pool.pick(_begin, task.job, task.first_rows(64), room=0, n_rows=len(pool))
-    marginals = pool.map(_exact_marginals, (task.job, lookahead))
-    status = pool.call(checked_variances, status, task.rows, task.eligible, marginals.variance)
-    return pool.call(scored, lookahead.scorer, marginals, task.rows, task.eligible), status
-
-
-@pytree
-class _AtPoints:
-    job: Job
-    lookahead: _Lookahead
-
-    def _marginals(self, x: Array) -> Marginals:
-        return marginals_given(self.job, self.lookahead.predictor, self.lookahead.kernel, x)
-
-    def ranks(self, x: Array) -> Array:
-        scorer = self.lookahead.scorer
-        return rank_of(scorer.criterion, scorer.candidates(self._marginals(x), RowAttributes.plain(len(x))))
-
-    def after(self, x: Array) -> tuple["_AtPoints", Array]:
-        predictor, kernel, scorer = self.lookahead.predictor, self.lookahead.kernel, self.lookahead.scorer
-        marginals = self._marginals(x)
-        sqrt_precision = kernel.sqrt_precision_for(predictor.noise)[None]
-        kernel, _ = kernel.extended(predictor.embed(x)[0], sqrt_precision, count_used(kernel.sqrt_precision))
-        lookahead = _Lookahead(predictor, kernel, scorer.after(marginals, RowAttributes.plain(1), jnp.bool(True)))
-        return _AtPoints(self.job, lookahead), scorer.scores(marginals, RowAttributes.plain(1))[0]
-
-
-def _at_points(task: Task) -> tuple[_AtPoints, Status]:
-    lookahead, status = _begin(task.job, task.first_rows(64), room=task.job.k)
-    return _AtPoints(task.job, lookahead), status
-
-
-BY_LAZY_BOUNDS = Method(_scores, _select, _at_points)

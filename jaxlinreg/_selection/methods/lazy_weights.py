@@ -1,18 +1,29 @@
-"""Lazy greedy selection (Minoux, 1978) with nested shortlists, where a row's score depends on its own variance.
+"""Lazy greedy selection (Minoux, 1978) over weights, for a criterion that scores each row from its mean and variance.
 
-Observing a row never raises the variance anywhere, so where scores follow it an old score is an upper bound. While
-the best row of a shortlist beats the best bound outside it, that row is the best of the whole pool. When it no longer
-does, the level above is brought up to date with one matrix product for all the picks since, and a new shortlist is
-drawn.
+A pick never raises a variance, and leaves the means alone. So where a score rises with the variance, a row's old score
+is an upper bound on its score now. While the best row of a shortlist beats the best bound outside it, that row is the
+best of the whole pool, and the rows outside need not be touched.
+
+The shortlists are nested. The pool gives a shortlist, which may give a shorter one, and so on down to the *innermost*,
+from which `pick_a_block` picks. When a shortlist can no longer be sure of its best row, the rows that it was drawn from
+are brought up to date with all the picks since, and a new shortlist is drawn from them.
+
+A pick with the features φ turns the weights' covariance S into S − uuᵀ, where u = Sφ / √(φᵀSφ + noise) is its
+*downdate*. The variance of a row φ′ falls by (φ′ · u)², so one matrix product applies many picks. That subtraction
+loses digits, so each variance has a *floor*, below which it is not trusted. If the best row sinks below its floor, the
+pool's variances are computed afresh from a root of S.
+
+Where a criterion's scores can rise, old scores bound nothing, and the whole pool is brought up to date after each pick.
 """
 
+import dataclasses
 import functools
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._linalg.algebra import dot, squared_norms
+from ..._linalg.algebra import squared_norms
 from ..._linalg.root import DenseRoot, Root, RootUpdate, write_rows, zero_after
 from ..._runtime.devices import Axes, all_gather
 from ..._runtime.pytree import pytree, replace, static
@@ -20,300 +31,379 @@ from ..._runtime.status import Status
 from ..._runtime.types import as_leaf
 from ...basis._factored import Factored, folded
 from ...criteria._core import looks_at_all_rows
-from ..job import Centre, Job, Method, Start, Task
-from ..loop import LoopState, rounds
-from ..picks import Picks, RowAttributes, at, checked_rows
-from ..plan import SPARE, BlockPlan
-from ..pools.feature_spaces import allowed_fall
-from ..pools.pool import Chunk, HeldPool, Pool, unmixed
-from ..ranking import Leader, split_off
-from .block import pick_a_block
-from .copies import earlier_copies
-from .marginals import (
-    MarginalPass,
-    Marginals,
-    Scorer,
-    at_points,
-    first_scorer,
-    folded_root,
-    marginals_of,
-    scored,
-    scorer_among,
-)
+from ..beliefs.backlog import Backlog, apply_backlog
+from ..beliefs.weights import WeightMoments, folded_root, starting_weights_and_constants
+from ..job import Job, Method, PoolProblem
+from ..loop import LoopState, run_rounds
+from ..picks import Picks, RowAttributes, flag_bad_rows, rows_at
+from ..plan import SPARE_ROWS, BlockPlan
+from ..pools.copies import count_earlier_copies
+from ..pools.feature_spaces import FeatureSpace, allowed_fall
+from ..pools.pool import Chunk, HeldPool, Pool, UnmixedPool
+from ..ranking import BestRow, shortlist_and_best_outside
+from .block import ShortlistRows, pick_a_block
+from .marginals import MarginalLookahead, Marginals, Scorer, marginals_of, scorer_among, scorer_for
+
+# Up to this many picks are always applied to the pool by subtraction, however cheap fresh variances would be.
+_ALWAYS_SUBTRACTED = 16
+# A copy's ceiling is raised by this factor, so that rounding cannot put it below the true variance.
+_CEILING_MARGIN = 1.001
 
 
 @pytree
-class Lookahead:
-    """The belief once the picks are observed. Each lowered every row's variance by (φ · direction)².
+class _PickEffects:
+    """What the picks so far have done to the criterion and to the belief.
 
-    `observed` holds their features over their noise's deviation.
+    Attributes:
+        scorer: the criterion as they have left it.
+        root: a root of the weights' covariance, given all of them.
+        downdates: each pick's downdate u, with zeros for those still to come, (capacity + SPARE_ROWS, m).
+        observed: each pick's features over its noise's deviation, likewise. The root can be made afresh from them.
+        plan: the sizes of the blocks and the shortlists.
     """
 
     scorer: Scorer
     root: Root
-    directions: Array
+    downdates: Array
     observed: Array
     plan: BlockPlan = static()
 
 
 @pytree
-class Level:
-    """The pool or a shortlist. Its variances allow for the first `applied` picks."""
+class _WeightBounds:
+    """The method's state, for the pool or for one shortlist.
+
+    Attributes:
+        marginals: those of its rows. Their variances allow for the first `n_applied` picks, and so are upper bounds.
+        effects: what all the picks have done.
+        n_applied: how many picks the variances allow for.
+    """
 
     marginals: Marginals
-    lookahead: Lookahead
-    applied: Array
+    effects: _PickEffects
+    n_applied: Array
 
-    def with_variance(self, variance: Array, applied: Array) -> "Level":
-        return replace(self, marginals=replace(self.marginals, variance=variance), applied=applied)
+    def with_variance(self, variance: Array, n_applied: Array) -> "_WeightBounds":
+        """Return the bounds with these variances, which allow for this many picks."""
+        return replace(self, marginals=replace(self.marginals, variance=variance), n_applied=n_applied)
+
+
+_State = LoopState[_WeightBounds]
+
+
+def _for_shortlist(state: _State, shortlist: ShortlistRows) -> _State:
+    """Return the state with the shortlist's rows in place of those that it was for."""
+    return replace(state, free=shortlist.free, method_state=replace(state.method_state, marginals=shortlist.marginals))
+
+
+def _with_picks(state: _State, picks: Picks, effects: _PickEffects) -> _State:
+    """Return the state with these picks and their effects. Its variances do not yet allow for the new ones."""
+    return replace(state, picks=picks, method_state=replace(state.method_state, effects=effects))
+
+
+def _best_row(state: _State, rows: RowAttributes, axes: Axes) -> tuple[BestRow, Array]:
+    """Return the row with the best bound, and whether its variance is above its floor."""
+    bounds = state.method_state
+    return bounds.effects.scorer.best_row(bounds.marginals, rows, state.picks, state.free, axes)
+
+
+class LazyWeightsMethod(Method):
+    """Lazy greedy selection for a belief over weights."""
+
+    def lookahead(self, problem: PoolProblem) -> tuple[MarginalLookahead[WeightMoments], Status]:
+        lookahead, status = _first_lookahead(problem)
+        if problem.job.makes_picks:
+            lookahead = replace(lookahead, moments=lookahead.moments.with_room(problem.job.capacity))
+        return lookahead, status
+
+    def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
+        job, pool, rows = problem.job, problem.pool, problem.rows
+        lookahead, status = _first_lookahead(problem)
+        is_one_shortlist = pool.shortlist_size(plan) == len(pool)
+        # Only a dense root has a matrix that the basis's can be folded into.
+        passes = UnmixedPool.of(pool) if isinstance(lookahead.moments.root, DenseRoot) else UnmixedPool(pool)
+        moments, effects = pool.call(_before_picks, lookahead, passes.basis, capacity=job.capacity, plan=plan)
+
+        marginals = passes.pool.map(marginals_of, (job, moments))
+        n_copies = None
+        if not (is_one_shortlist or job.criterion.scores_can_rise):
+            n_copies = count_earlier_copies(pool, rows, problem.eligible, marginals.variance)
+        floor, ceiling = pool.call(_floor_and_ceiling, marginals.variance, n_copies, rows, lookahead.scorer.noise)
+        status = pool.call(flag_bad_rows, status, rows, problem.eligible, marginals.variance)
+        bounds = _WeightBounds(replace(marginals, floor=floor, ceiling=ceiling), effects, as_leaf(0, np.int32))
+
+        # A row whose score can rise might overtake at any pick, so then every shortlist must end after one.
+        best_bound_outside = None
+        if job.criterion.scores_can_rise and not is_one_shortlist:
+            best_bound_outside = BestRow.unbeatable(pool.space.dtype)
+        pick = functools.partial(_pick_from_new_shortlist, pool, rows, best_bound_outside)
+        update = _PoolUpdate(pool, rows, passes, effects.root, is_one_shortlist)
+        state = update.show_pool_to_criterion(problem.first_loop_state(bounds, status))
+        state = run_rounds(pool, rows, state, pick, update)
+        return state.picks, pool.call(_check_last_root, state.method_state.effects, state.status)
+
+
+def _first_lookahead(problem: PoolProblem) -> tuple[MarginalLookahead[WeightMoments], Status]:
+    """Return the weights' moments and the scorer, given the pending rows."""
+    weights, constants = starting_weights_and_constants(problem)
+    moments = WeightMoments(weights.mean, weights.root, constants)
+    scorer = problem.pool.call(_first_scorer, problem.job, moments, weights.noise, problem.pool.space)
+    return MarginalLookahead(moments, scorer), weights.status
+
+
+def _first_scorer(job: Job, moments: WeightMoments, noise: Array, space: FeatureSpace) -> Scorer:
+    return scorer_for(
+        job, moments.constants.level, noise, lambda x: HeldPool(x, space).map(marginals_of, (job, moments))
+    )
+
+
+def _before_picks(
+    lookahead: MarginalLookahead[WeightMoments], basis: Factored | None, *, capacity: int, plan: BlockPlan
+) -> tuple[WeightMoments, _PickEffects]:
+    """Return the moments for a pass over the basis's unmixed features, and the effects of no picks."""
+    moments, scorer = lookahead.moments, lookahead.scorer
+    zeros = jnp.zeros((capacity + SPARE_ROWS, len(moments.mean)), scorer.noise.dtype)
+    effects = _PickEffects(scorer, moments.root.with_room(capacity, plan.block_size), zeros, zeros, plan)
+    return moments.for_unmixed_features(basis), effects
+
+
+def _floor_and_ceiling(
+    variance: Array, n_copies: Array | None, rows: RowAttributes, noise: Array
+) -> tuple[Array, Array | None]:
+    """Return the floors of fresh variances, and their ceilings if each row's earlier copies were counted.
+
+    Observing c copies of a row takes its variance from v to 1 / (1/v + c/noise), and other picks only lower it more.
+    """
+    floor = variance / allowed_fall(variance.dtype)
+    if n_copies is None:
+        return floor, None
+    after_copies = _CEILING_MARGIN / (1 / variance + n_copies / rows.noise_variances(noise))
+    return floor, jnp.where(n_copies > 0, after_copies, jnp.inf)
+
+
+def _check_last_root(effects: _PickEffects, status: Status) -> Status:
+    """Add to the status what the root says of its own rounding."""
+    return status.then(effects.root.status(effects.observed))
+
+
+def _pick_from_new_shortlist(
+    pool: Pool, rows: RowAttributes, best_bound_outside: BestRow | None, state: _State
+) -> _State:
+    """Draw a shortlist from these rows, whose variances are up to date, and make at least one pick from it.
+
+    The rows are the pool or an outer shortlist, and `best_bound_outside` is for all that lies beyond them.
+    """
+    size = pool.shortlist_size(state.method_state.effects.plan)
+    if size == len(pool):
+        positions = as_leaf(np.arange(size), np.int32)
+        shortlist_state = state
+    else:
+        positions, shortlist, best_bound_outside = pool.call(
+            _draw_shortlist, state, rows, best_bound_outside, size=size
+        )
+        rows = shortlist.rows
+        shortlist_state = _for_shortlist(state, shortlist)
+    picks, effects = pool.call_moderate(
+        _pick_while_sure, pool.take(positions), rows, best_bound_outside, shortlist_state
+    )
+    return _with_picks(state, picks, effects)
+
+
+def _draw_shortlist(
+    state: _State, rows: RowAttributes, best_bound_outside: BestRow | None, *, axes: Axes, size: int
+) -> tuple[Array, ShortlistRows, BestRow]:
+    """Return a shortlist's positions, what is known of its rows, and the best bound on all that is outside it."""
+    bounds = state.method_state
+    ranks = bounds.effects.scorer.open_ranks(bounds.marginals, rows, state.picks, state.free)
+    positions, best_left_out = shortlist_and_best_outside(ranks, rows.ids, size, axes)
+    if best_bound_outside is not None:
+        best_left_out = best_bound_outside.best_with(best_left_out)
+    return positions, rows_at(ShortlistRows(rows, state.free, bounds.marginals), positions), best_left_out
+
+
+def _pick_while_sure(
+    shortlist: HeldPool, rows: RowAttributes, best_bound_outside: BestRow | None, state: _State, *, axes: Axes
+) -> tuple[Picks, _PickEffects]:
+    """Pick a shortlist's best row, and go on for as long as its best is exact and beats the best bound outside.
+
+    A long shortlist does so through shorter ones, so this and `_pick_from_new_shortlist` call each other. The depth is
+    fixed by the sizes, when the program is traced.
+    """
+    plan = state.method_state.effects.plan
+    shortlist = shortlist.with_kept_features()
+
+    if shortlist.shortlist_size(plan) == len(shortlist):
+        # This is the innermost shortlist. Every device takes all of it, and makes the same picks.
+        shortlist = shortlist.on_every_device()
+        gathered = all_gather(ShortlistRows(rows, state.free, state.method_state.marginals), axes)
+        pick = functools.partial(
+            _pick_from_innermost, shortlist.x, gathered.rows, best_bound_outside, state.picks.count
+        )
+        state = run_rounds(shortlist, gathered.rows, _for_shortlist(state, gathered), pick)
+        return state.picks, state.method_state.effects
+
+    def update(state: _State) -> _State:
+        bounds, n_picks = state.method_state, state.picks.count
+        # Once the loop is to stop, the variances are not read again, so the backlog is left empty.
+        backlog = Backlog(
+            bounds.effects.downdates, jnp.where(state.is_running, bounds.n_applied, n_picks), n_picks, plan
+        )
+        variance = apply_backlog(shortlist, bounds.marginals.variance, backlog)
+        state = state.with_method_state(bounds.with_variance(variance, n_picks))
+        best, is_exact = _best_row(state, rows, axes)
+        is_ahead = best.exists if best_bound_outside is None else best.beats(best_bound_outside)
+        return replace(state, is_running=state.is_running & is_exact & is_ahead)
+
+    pick = functools.partial(_pick_from_new_shortlist, shortlist, rows, best_bound_outside)
+    state = run_rounds(shortlist, rows, state, pick, update)
+    return state.picks, state.method_state.effects
+
+
+# A block's downdates over weights: the update to the root in whitened coordinates, and the variances that it leaves.
+_WhitenedDowndates = tuple[RootUpdate, Array]
 
 
 @pytree
-class _Whitened:
-    """A shortlist in whitened coordinates, where a pick takes a few small products and no solve."""
+class _WhitenedShortlist:
+    """The innermost shortlist's `JointGaussian`. In whitened coordinates a pick takes a few small products.
 
-    first: Marginals
+    Attributes:
+        bounds: the marginals that the rows came with. Their variances are replaced by exact ones.
+        z: the rows' features times the root at the start of the block, (s, m), so that their covariance is zzᵀ.
+        noise: the noise variance of each row's label, (s,).
+    """
+
+    bounds: Marginals
     z: Array
     noise: Array
 
-    def no_downdates(self, size: int) -> tuple[RootUpdate, Array]:
-        return RootUpdate.empty(size, self.z), squared_norms(self.z)
+    def no_downdates(self, block_size: int) -> _WhitenedDowndates:
+        return RootUpdate.empty(block_size, self.z), squared_norms(self.z)
 
-    def marginals(self, downdates: tuple[RootUpdate, Array]) -> Marginals:
-        return replace(self.first, variance=downdates[1])
+    def marginals(self, downdates: _WhitenedDowndates) -> Marginals:
+        _, variance = downdates
+        return replace(self.bounds, variance=variance)
 
-    def can_observe(self, downdates: tuple[RootUpdate, Array], position: Array) -> bool:
+    def can_observe(self, downdates: _WhitenedDowndates, position: Array) -> bool:
         return True
 
     def observing(
-        self, downdates: tuple[RootUpdate, Array], position: Array, slot: Array, is_picked: Array
-    ) -> tuple[tuple[RootUpdate, Array], Marginals]:
-        update, drop, variance = downdates[0].observing(self.z[position], self.noise[position], slot, is_picked)
-        mean, details = at((self.first.mean, self.first.details), position[None])
-        return (update, downdates[1] - jnp.square((self.z * drop).sum(1))), Marginals(mean, variance[None], details)
+        self, downdates: _WhitenedDowndates, position: Array, slot: Array, is_picked: Array
+    ) -> tuple[_WhitenedDowndates, Marginals]:
+        update, variance = downdates
+        update, downdate, row_variance = update.observing(self.z[position], self.noise[position], slot, is_picked)
+        mean, details = rows_at((self.bounds.mean, self.bounds.details), position[None])
+        variance -= jnp.square((self.z * downdate).sum(1))
+        return (update, variance), Marginals(mean, row_variance[None], details)
 
 
-def _pick_a_block(
-    phi: Array, rows: RowAttributes, rival: Leader | None, certain: Array, state: LoopState[Level]
-) -> LoopState[Level]:
-    lookahead = state.own.lookahead
-    began = state.picks.count
-    noise = rows.noise(lookahead.scorer.noise)
-    joint = _Whitened(state.own.marginals, lookahead.root.whiten(phi), noise)
-    block = pick_a_block(joint, rows, state.holding(lookahead.scorer), lookahead.plan, rival, certain)
-    update = block.downdates[0]
-    directions = lookahead.root.unwhiten(update.downdates)
-    observed = phi[block.chosen] * lax.rsqrt(noise[block.chosen])[:, None]
-    lookahead = replace(
-        lookahead,
-        scorer=block.scorer,
-        root=lookahead.root.after(update, directions, began),
-        directions=write_rows(lookahead.directions, directions, began),
-        observed=write_rows(lookahead.observed, zero_after(observed, block.picks.count - began), began),
+def _pick_from_innermost(
+    phi: Array, rows: RowAttributes, best_bound_outside: BestRow | None, certain_pick: Array, state: _State
+) -> _State:
+    """Make one block of picks from the rows with the features phi, (s, m), and record their effects."""
+    effects = state.method_state.effects
+    n_before_block = state.picks.count
+    noise = rows.noise_variances(effects.scorer.noise)
+    joint = _WhitenedShortlist(state.method_state.marginals, effects.root.whiten(phi), noise)
+    block = pick_a_block(
+        joint, rows, state.with_method_state(effects.scorer), effects.plan, best_bound_outside, certain_pick
     )
-    return replace(state, picks=block.picks, own=replace(state.own, lookahead=lookahead), going=block.going)
+
+    update, _ = block.downdates
+    downdates = effects.root.unwhiten(update.downdates)
+    observed = phi[block.positions] * lax.rsqrt(noise[block.positions])[:, None]
+    effects = replace(
+        effects,
+        scorer=block.scorer,
+        root=effects.root.after(update, downdates, n_before_block),
+        downdates=write_rows(effects.downdates, downdates, n_before_block),
+        observed=write_rows(effects.observed, zero_after(observed, block.picks.count - n_before_block), n_before_block),
+    )
+    return replace(_with_picks(state, block.picks, effects), is_running=block.is_running)
 
 
-@pytree
-class _Backlog:
-    """The directions of the picks from `start` to `stop`, which variances do not yet allow for. Later ones are zero."""
+@dataclasses.dataclass(frozen=True)
+class _PoolUpdate:
+    """The step after each round of the outermost loop, which brings the whole pool's variances up to date.
 
-    directions: Array
-    start: Array
-    stop: Array
-    plan: BlockPlan = static()
+    Attributes:
+        pool: the candidates.
+        rows: their attributes.
+        passes: the same pool, as it is cheapest to make passes over.
+        first_root: the root before any pick, from which it is made afresh.
+        is_one_shortlist: whether the pool is its own shortlist.
+    """
 
+    pool: Pool
+    rows: RowAttributes
+    passes: UnmixedPool
+    first_root: Root
+    is_one_shortlist: bool
 
-def _lowered(backlog: _Backlog, chunk: Chunk, variance: Array) -> Array:
-    widths = backlog.plan.widths
+    def __call__(self, state: _State) -> _State:
+        pool = self.pool
+        state = self.show_pool_to_criterion(state)
+        if self.is_one_shortlist:
+            # Such a pool stops with picks still to make only when digits are lost.
+            should_recompute = state.is_running
+        else:
+            state = pool.branch(pool.call(_should_subtract, state), lambda: self._subtract(state), lambda: state)
+            should_recompute = pool.call(_should_recompute, state, self.rows)
+        return pool.branch(should_recompute, lambda: self._recompute(state), lambda: state)
 
-    def downdates(width: int, phi: Array, start: Array) -> Array:
-        return squared_norms(dot(phi, lax.dynamic_slice_in_dim(backlog.directions, start, width).T))
+    def show_pool_to_criterion(self, state: _State) -> _State:
+        """Let a criterion that looks at all the rows see them, for the next pick."""
+        bounds = state.method_state
+        if not looks_at_all_rows(bounds.effects.scorer.criterion):
+            return state
+        scorer = self.pool.call(
+            scorer_among, bounds.effects.scorer, bounds.marginals, self.rows, state.picks, state.free
+        )
+        return _with_picks(state, state.picks, replace(bounds.effects, scorer=scorer))
 
-    def apply(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        start, variance = carry
-        # The narrowest product that holds the picks still to apply, or else the widest.
-        choice = (backlog.stop - start > jnp.array(widths[:-1], jnp.int32)).sum(dtype=jnp.int32)
-        drop = lax.switch(choice, [functools.partial(downdates, width) for width in widths], phi, start)
-        return start + widths[-1], variance - drop
+    def _subtract(self, state: _State) -> _State:
+        """Lower the pool's variances by the downdates of the picks that they do not yet allow for."""
+        bounds = state.method_state
+        downdates = bounds.effects.downdates
+        if self.passes.basis is not None:
+            downdates = self.pool.call(_folded_downdates, self.passes.basis, downdates)
+        backlog = Backlog(downdates, bounds.n_applied, state.picks.count, bounds.effects.plan)
+        variance = apply_backlog(self.passes.pool, bounds.marginals.variance, backlog)
+        return state.with_method_state(bounds.with_variance(variance, state.picks.count))
 
-    phi = chunk.phi
-    if backlog.plan.counted:
-        return variance - downdates(widths[-1], phi, backlog.start)
-    return lax.while_loop(lambda carry: carry[0] < backlog.stop, apply, (backlog.start, variance))[1]
-
-
-def _brought_up_to_date(pool: Pool, variance: Array, backlog: _Backlog) -> Array:
-    widest = backlog.plan.widths[-1]
-    if not backlog.plan.counted:
-        return pool.map(_lowered, backlog, variance, row_size=widest)
-
-    def one_pass(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        start, variance = carry
-        return start + widest, pool.map(_lowered, replace(backlog, start=start), variance)
-
-    # Here the loop whose count depends on the data must be outside the loop over chunks.
-    return pool.loop(lambda carry: carry[0] < backlog.stop, one_pass, (backlog.start, variance))[1]
-
-
-def _outlook(state: LoopState[Level], rows: RowAttributes, rival: Leader | None, *, axes: Axes) -> tuple[Array, Array]:
-    """Whether the best row's score can be trusted, and whether it beats the rival."""
-    leader, is_trusted = state.own.lookahead.scorer.leader(state.own.marginals, rows, state.picks, state.free, axes)
-    return is_trusted, leader.exists if rival is None else leader.beats(rival)
-
-
-def _work_through(
-    pool: HeldPool, rows: RowAttributes, rival: Leader | None, state: LoopState[Level], *, axes: Axes
-) -> tuple[Picks, Lookahead]:
-    """Pick a shortlist's leader, and go on while it beats the rival."""
-    plan = state.own.lookahead.plan
-    pool = pool.kept()
-
-    def update(state: LoopState[Level]) -> LoopState[Level]:
-        level = state.own
-        count = state.picks.count
-        backlog = _Backlog(level.lookahead.directions, jnp.where(state.going, level.applied, count), count, plan)
-        variance = _brought_up_to_date(pool, level.marginals.variance, backlog)
-        state = replace(state, own=level.with_variance(variance, count))
-        is_trusted, is_ahead = _outlook(state, rows, rival, axes=axes)
-        return replace(state, going=state.going & is_trusted & is_ahead)
-
-    if pool.shortlist_size(plan) < len(pool):
-        state = rounds(pool, rows, state, functools.partial(_pick_from, pool, rows, rival), update)
-    else:
-        pool = pool.on_every_device()
-        rows, free, marginals = all_gather((rows, state.free, state.own.marginals), axes)
-        state = replace(state, free=free, own=replace(state.own, marginals=marginals))
-        state = rounds(pool, rows, state, functools.partial(_pick_a_block, pool.x, rows, rival, state.picks.count))
-    return state.picks, state.own.lookahead
+    def _recompute(self, state: _State) -> _State:
+        """Make the root afresh, and compute the pool's variances and their floors from it."""
+        bounds = state.method_state
+        root, root_for_passes = self.pool.call(_fresh_roots, bounds.effects, self.first_root, self.passes.basis)
+        variance, floor = self.passes.pool.map(_variances_and_floors, root_for_passes)
+        marginals = replace(bounds.marginals, variance=variance, floor=floor)
+        return state.with_method_state(_WeightBounds(marginals, replace(bounds.effects, root=root), state.picks.count))
 
 
-def _draw(
-    state: LoopState[Level], rows: RowAttributes, rival: Leader | None, *, axes: Axes, size: int
-) -> tuple[Array, tuple[RowAttributes, Array, Marginals], Leader]:
-    """A shortlist's positions and what is known of its rows, and the best of all that is outside it."""
-    ranks = state.own.lookahead.scorer.ranks(state.own.marginals, rows, state.picks, state.free)
-    kept, outside = split_off(ranks, rows.ids, size, axes)
-    return kept, at((rows, state.free, state.own.marginals), kept), outside if rival is None else rival.joined(outside)
+def _should_subtract(state: _State) -> Array:
+    """Say whether the new picks are few enough to subtract. Fresh variances lose no digits, so they win if as cheap."""
+    bounds = state.method_state
+    most_subtracted = max(bounds.effects.root.rescoring_cost, _ALWAYS_SUBTRACTED)
+    return state.is_running & (state.picks.count - bounds.n_applied <= most_subtracted)
 
 
-def _pick_from(pool: Pool, rows: RowAttributes, rival: Leader | None, state: LoopState[Level]) -> LoopState[Level]:
-    """Make at least one pick from rows whose marginals are up to date."""
-    size = pool.shortlist_size(state.own.lookahead.plan)
-    inner = state
-    if size == len(pool):
-        kept = as_leaf(np.arange(size), np.int32)
-    else:
-        kept, (rows, free, marginals), rival = pool.call(_draw, state, rows, rival, size=size)
-        inner = replace(state, free=free, own=replace(state.own, marginals=marginals))
-    picks, lookahead = pool.pick(_work_through, pool.take(kept), rows, rival, inner)
-    return replace(state, picks=picks, own=replace(state.own, lookahead=lookahead))
+def _should_recompute(state: _State, rows: RowAttributes, *, axes: Axes) -> Array:
+    """Say whether some picks are still not applied, or the best row has sunk below its floor."""
+    _, is_exact = _best_row(state, rows, axes)
+    return state.is_running & ((state.method_state.n_applied < state.picks.count) | ~is_exact)
 
 
-def _prepare(
-    job: Job, start: Start, centre: Centre, scorer: Scorer, basis: Factored | None, *, plan: BlockPlan
-) -> tuple[MarginalPass, Lookahead]:
-    buffer = jnp.zeros((job.k + SPARE, len(start.mean)), start.noise.dtype)
-    lookahead = Lookahead(scorer, start.root.with_room(job.k, plan.block), buffer, buffer, plan)
-    return MarginalPass(job, start.mean, start.root, centre).folded(basis), lookahead
+def _folded_downdates(basis: Factored, downdates: Array) -> Array:
+    """Return the downdates as they apply to the basis's unmixed features."""
+    return folded(basis, downdates.T).T
 
 
-def _limits(variance: Array, copies: Array | None, rows: RowAttributes, noise: Array) -> tuple[Array, Array | None]:
-    """The floor and the ceiling of variances that come straight from the factor."""
-    floor = variance / allowed_fall(variance.dtype)
-    if copies is None:
-        return floor, None
-    return floor, jnp.where(copies > 0, 1.001 / (1 / variance + copies / rows.noise(noise)), jnp.inf)
-
-
-def _renewed(lookahead: Lookahead, first: Root, basis: Factored | None) -> tuple[Root, Root]:
-    root = lookahead.root.renewed(first, lookahead.observed)
+def _fresh_roots(effects: _PickEffects, first_root: Root, basis: Factored | None) -> tuple[Root, Root]:
+    """Return the root without the rounding of its updates, and the same for the basis's unmixed features."""
+    root = effects.root.renewed(first_root, effects.observed)
     return root, folded_root(basis, root)
 
 
-def _variances(root: Root, chunk: Chunk) -> tuple[Array, Array]:
+def _variances_and_floors(root: Root, chunk: Chunk) -> tuple[Array, Array]:
     variance = root.variances(chunk.phi)
     return variance, variance / allowed_fall(variance.dtype)
-
-
-def _folded_directions(basis: Factored, directions: Array) -> Array:
-    return folded(basis, directions.T).T
-
-
-def _final_status(lookahead: Lookahead, status: Status) -> Status:
-    return status.then(lookahead.root.status(lookahead.observed))
-
-
-def _select(task: Task, plan: BlockPlan) -> LoopState[Level]:
-    pool, rows = task.pool, task.rows
-    start, centre = task.centred_start()
-    scorer = pool.call(first_scorer, task.job, start, centre, pool.space)
-    can_rise = task.job.criterion.scores_can_rise
-    is_own_shortlist = pool.shortlist_size(plan) == len(pool)
-    passes, basis = unmixed(pool) if isinstance(start.root, DenseRoot) else (pool, None)
-    marginal_pass, lookahead = pool.call(_prepare, task.job, start, centre, scorer, basis, plan=plan)
-    first_root = lookahead.root
-    # A row whose score can rise might overtake at any pick, so every shortlist ends after one.
-    rival = Leader.constant(np.inf, pool.space.dtype) if can_rise and not is_own_shortlist else None
-
-    def first_state() -> LoopState[Level]:
-        marginals = passes.map(marginals_of, marginal_pass)
-        copies = None if is_own_shortlist or can_rise else earlier_copies(task, marginals.variance)
-        floor, ceiling = pool.call(_limits, marginals.variance, copies, rows, start.noise)
-        status = pool.call(checked_rows, start.status, rows, task.eligible, marginals.variance)
-        level = Level(replace(marginals, floor=floor, ceiling=ceiling), lookahead, as_leaf(0, np.int32))
-        return renewed(task.begin(level, status))
-
-    def renewed(state: LoopState[Level]) -> LoopState[Level]:
-        if not looks_at_all_rows(scorer.criterion):
-            return state
-        lookahead = state.own.lookahead
-        current = pool.call(scorer_among, lookahead.scorer, state.own.marginals, rows, state.picks, state.free)
-        return replace(state, own=replace(state.own, lookahead=replace(lookahead, scorer=current)))
-
-    def rescored(state: LoopState[Level]) -> LoopState[Level]:
-        root, for_passes = pool.call(_renewed, state.own.lookahead, first_root, basis)
-        variance, floor = passes.map(_variances, for_passes)
-        marginals = replace(state.own.marginals, variance=variance, floor=floor)
-        return replace(state, own=Level(marginals, replace(state.own.lookahead, root=root), state.picks.count))
-
-    def lowered(state: LoopState[Level]) -> LoopState[Level]:
-        directions = state.own.lookahead.directions
-        if basis is not None:
-            directions = pool.call(_folded_directions, basis, directions)
-        backlog = _Backlog(directions, state.own.applied, state.picks.count, plan)
-        variance = _brought_up_to_date(passes, state.own.marginals.variance, backlog)
-        return replace(state, own=state.own.with_variance(variance, state.picks.count))
-
-    def update(state: LoopState[Level]) -> LoopState[Level]:
-        state = renewed(state)
-        # A pool that is its own shortlist stops early only when digits are lost.
-        if not is_own_shortlist:
-            state = pool.branch(pool.call(_should_lower, state), lambda: lowered(state), lambda: state)
-        is_due = state.going if is_own_shortlist else pool.call(_should_rescore, state, rows)
-        return pool.branch(is_due, lambda: rescored(state), lambda: state)
-
-    state = rounds(pool, rows, first_state(), functools.partial(_pick_from, pool, rows, rival), update)
-    return replace(state, status=pool.call(_final_status, state.own.lookahead, state.status))
-
-
-def _should_lower(state: LoopState[Level]) -> Array:
-    """Rescoring loses no digits, so it is used whenever it costs no more."""
-    return state.going & (state.picks.count - state.own.applied <= max(state.own.lookahead.root.rescoring_cost, 16))
-
-
-def _should_rescore(state: LoopState[Level], rows: RowAttributes, *, axes: Axes) -> Array:
-    _, is_trusted = state.own.lookahead.scorer.leader(state.own.marginals, rows, state.picks, state.free, axes)
-    return state.going & ((state.own.applied < state.picks.count) | ~is_trusted)
-
-
-def _scores(task: Task) -> tuple[Array, Status]:
-    pool = task.pool
-    start, centre = task.centred_start()
-    scorer = pool.call(first_scorer, task.job, start, centre, pool.space)
-    marginals = pool.map(marginals_of, MarginalPass(task.job, start.mean, start.root, centre))
-    status = pool.call(checked_rows, start.status, task.rows, task.eligible, marginals.variance)
-    return pool.call(scored, scorer, marginals, task.rows, task.eligible), status
-
-
-BY_BOUNDS = Method(_scores, _select, at_points)

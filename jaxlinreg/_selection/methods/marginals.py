@@ -1,7 +1,14 @@
-"""Where rows stand under a criterion that scores each from its own mean and variance."""
+"""Score rows by a criterion that looks at each row's own mean and variance, such as `UpperBound`.
+
+Those two numbers are the row's *marginal* distribution. The belief gives them through `Moments`, whether it is over
+weights or has a kernel, and a `Scorer` turns them into scores. A `MarginalLookahead` is the two together.
+
+Means are *centred*: they leave out a constant that all rows share, the *level*, which would round their differences
+away.
+"""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,26 +16,43 @@ import numpy as np
 from jax import Array, lax
 
 from ..._inference.view import Predictor
-from ..._linalg.algebra import dot, squared_norms
-from ..._linalg.root import DenseRoot, Root
 from ..._runtime.devices import Axes, all_gather, max_over_devices
 from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Status
-from ...basis._factored import Factored, folded
 from ...criteria._core import Candidates, Criterion, after_pick, among, details_of, looks_at_all_rows, rank_of, score_of
-from ..job import Centre, Job, Start, Task, after_one
-from ..picks import Picks, RowAttributes
-from ..pools.feature_spaces import FeatureSpace
-from ..pools.pool import Chunk, HeldPool
-from ..ranking import Leader, ranked
+from ..job import Job, PoolProblem
+from ..picks import Picks, RowAttributes, flag_bad_rows, flag_bad_variances
+from ..pools.pool import Chunk
+from ..ranking import BestRow, as_ranks
+
+
+class Moments(Protocol):
+    """A belief, given the pending rows and any picks, that gives each row's mean and variance. It is a pytree."""
+
+    #: Whether a variance can come out negative, which shows that a kernel is not positive definite.
+    can_be_indefinite: ClassVar[bool]
+
+    def at(self, chunk: Chunk) -> tuple[Array, Array]:
+        """Return the rows' centred means and their latent variances, (n,). A bad row's variance is not finite."""
+
+    def observing(self, chunk: Chunk, noise: Array) -> Self:
+        """Return the moments once the chunk's one row is observed with this noise variance. The means stay."""
+
+
+MomentsT = TypeVar("MomentsT", bound=Moments)
 
 
 @pytree
 class Marginals:
-    """Each row's centred mean, its variance, and the criterion's details of it.
+    """All that a criterion needs to score some rows.
 
-    Subtraction cannot be trusted below a row's `floor`, so there its variance counts as the floor. A copy's turn comes
-    only after the copies before it are observed, and its variance is then at most its `ceiling`.
+    Attributes:
+        mean: each row's centred mean, (n,).
+        variance: its latent variance, (n,).
+        details: what the criterion's `describe` returned for these rows.
+        floor: the least variance that can be trusted, where variances are lowered by subtraction, (n,), or None.
+        ceiling: the most variance that a row can have when it is picked, (n,), or None. It is finite for an exact copy
+            of earlier rows, whose turn comes only after those are observed.
     """
 
     mean: Array
@@ -38,146 +62,140 @@ class Marginals:
     ceiling: Array | None = None
 
     @property
-    def bound(self) -> Array:
+    def variance_bound(self) -> Array:
+        """Return the variance to score by: raised to the floor, to stay an upper bound, and cut at the ceiling."""
         variance = self.variance if self.floor is None else jnp.maximum(self.variance, self.floor)
         return variance if self.ceiling is None else jnp.minimum(variance, self.ceiling)
 
 
+def details_at(job: Job, x: Array, dtype: np.dtype) -> Any:
+    """Return what the job's criterion says of these inputs in its `describe`, for work in this precision."""
+    return details_of(job.criterion, job.belief.belief, job.cast_inputs(x, dtype))
+
+
+def marginals_of(shared: tuple[Job, Moments], chunk: Chunk) -> Marginals:
+    """Return the marginals of a chunk of rows under these moments. It has the form that `Pool.map` takes."""
+    job, moments = shared
+    mean, variance = moments.at(chunk)
+    return Marginals(mean, variance, details_at(job, chunk.x, chunk.space.dtype))
+
+
+def predicted_marginals(job: Job, predictor: Predictor, x: Array) -> Marginals:
+    """Return the marginals of these inputs under any predictor. Their means are not centred, so their level is 0."""
+    mean, variance = predictor.moments(x)
+    return Marginals(mean, variance, details_at(job, x, variance.dtype))
+
+
 @pytree
 class Scorer:
-    """A criterion, as the picks so far have left it, with the means' common level and 1/β."""
+    """A criterion, with what it needs to score `Marginals`.
+
+    Attributes:
+        criterion: the criterion as the picks so far have left it. A pick may change it, as by raising a value to beat.
+        level: the constant that centred means leave out.
+        noise: the noise variance, 1/β.
+    """
 
     criterion: Criterion
     level: Array
     noise: Array
 
     def candidates(self, marginals: Marginals, rows: RowAttributes) -> Candidates:
-        mean = self.level + marginals.mean
-        return Candidates(mean, marginals.bound, rows.noise(self.noise), rows.price, marginals.details, marginals.mean)
-
-    def scores(self, marginals: Marginals, rows: RowAttributes) -> Array:
-        return score_of(self.criterion, self.candidates(marginals, rows))
-
-    def ranks(self, marginals: Marginals, rows: RowAttributes, picks: Picks, free: Array) -> Array:
-        return ranked(rank_of(self.criterion, self.candidates(marginals, rows)), picks.affordable(rows, free))
-
-    def leader(
-        self, marginals: Marginals, rows: RowAttributes, picks: Picks, free: Array, axes: Axes
-    ) -> tuple[Leader, Array]:
-        """The best row, and whether its score can be trusted."""
-        leader = Leader.of(self.ranks(marginals, rows, picks, free), rows.ids, axes)
-        if marginals.floor is None:
-            return leader, jnp.bool(True)
-        has_sunk = ((rows.ids == leader.index) & (marginals.variance < marginals.floor)).any()
-        return leader, max_over_devices(has_sunk.astype(jnp.int32), axes) == 0
-
-    def among(self, marginals: Marginals, rows: RowAttributes, is_open: Array, axes: Axes) -> "Scorer":
-        """For the next pick from these rows, which are all that there are on every device."""
-        if not looks_at_all_rows(self.criterion):
-            return self
-        return replace(
-            self, criterion=among(self.criterion, *all_gather((self.candidates(marginals, rows), is_open), axes))
+        """Return the rows as a criterion sees them."""
+        return Candidates(
+            mean=self.level + marginals.mean,
+            variance=marginals.variance_bound,
+            noise_variance=rows.noise_variances(self.noise),
+            cost=rows.effective_cost,
+            details=marginals.details,
+            centered_mean=marginals.mean,
         )
 
+    def scores(self, marginals: Marginals, rows: RowAttributes) -> Array:
+        """Return the rows' scores, which are what the caller is shown, (n,)."""
+        return score_of(self.criterion, self.candidates(marginals, rows))
+
+    def ranks(self, marginals: Marginals, rows: RowAttributes) -> Array:
+        """Return the rows' ranks, which are what picks are compared by, (n,)."""
+        return rank_of(self.criterion, self.candidates(marginals, rows))
+
+    def open_ranks(self, marginals: Marginals, rows: RowAttributes, picks: Picks, free: Array) -> Array:
+        """Return the rows' ranks, with −inf for those that are not free or do not fit the budget."""
+        return as_ranks(self.ranks(marginals, rows), picks.open_rows(rows, free))
+
+    def best_row(
+        self, marginals: Marginals, rows: RowAttributes, picks: Picks, free: Array, axes: Axes
+    ) -> tuple[BestRow, Array]:
+        """Return the best row that can be picked, and whether its rank is exact: its variance is above its floor."""
+        best = BestRow.of(self.open_ranks(marginals, rows, picks, free), rows.ids, axes)
+        if marginals.floor is None:
+            return best, jnp.bool(True)
+        is_below_floor = ((rows.ids == best.index) & (marginals.variance < marginals.floor)).any()
+        return best, max_over_devices(is_below_floor.astype(jnp.int32), axes) == 0
+
+    def among(self, marginals: Marginals, rows: RowAttributes, is_open: Array, axes: Axes) -> "Scorer":
+        """Show the criterion the whole pool before a pick, if it asks to. These must be all the device's rows."""
+        if not looks_at_all_rows(self.criterion):
+            return self
+        candidates, is_open = all_gather((self.candidates(marginals, rows), is_open), axes)
+        return replace(self, criterion=among(self.criterion, candidates, is_open))
+
     def after(self, marginals: Marginals, row: RowAttributes, is_picked: Array) -> "Scorer":
+        """Tell the criterion of one row, if it `is_picked`. The marginals are those from before the pick."""
         return replace(self, criterion=after_pick(self.criterion, self.candidates(marginals, row), is_picked))
 
 
-@pytree
-class MarginalPass:
-    """What a pass needs to find where rows stand."""
+def scorer_for(job: Job, level: Array, noise: Array, marginals_at: Callable[[Array], Marginals]) -> Scorer:
+    """Return the scorer for the first pick, with the criterion in the working precision.
 
-    job: Job
-    mean: Array
-    root: Root
-    centre: Centre
+    The criterion is told of each pending row as an earlier pick. `marginals_at` gives the marginals of those inputs.
+    """
 
-    def folded(self, basis: Factored | None) -> "MarginalPass":
-        if basis is None:
-            return self
-        return replace(self, mean=folded(basis, self.mean), root=folded_root(basis, self.root))
+    def in_working_precision(leaf: Array) -> Array:
+        return jnp.asarray(leaf, noise.dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
+    def count_as_picked(scorer: Scorer, row: tuple[Marginals, Array]) -> tuple[Scorer, None]:
+        marginals, is_real = row
+        return scorer.after(jax.tree.map(lambda leaf: leaf[None], marginals), RowAttributes.plain(1), is_real), None
 
-def details_at(job: Job, x: Array, dtype: np.dtype) -> Any:
-    return details_of(job.criterion, job.belief.belief, job.cast_inputs(x, dtype))
-
-
-def predicted_marginals(job: Job, predictor: Predictor, x: Array) -> Marginals:
-    mean, variance = predictor.moments(x)
-    return Marginals(mean, variance, details_at(job, x, variance.dtype))
-
-
-def folded_root(basis: Factored | None, root: Root) -> Root:
-    """A dense root for the features before the basis's own. Both are upper triangular, and so is the result."""
-    return root if basis is None else replace(root, matrix=folded(basis, cast(DenseRoot, root).matrix))
-
-
-def marginals_of(marginal_pass: MarginalPass, chunk: Chunk) -> Marginals:
-    mean = dot(chunk.phi - marginal_pass.centre.features, marginal_pass.mean)
-    return Marginals(
-        mean, marginal_pass.root.variances(chunk.phi), details_at(marginal_pass.job, chunk.x, chunk.space.dtype)
-    )
+    scorer = Scorer(jax.tree.map(in_working_precision, job.criterion), level, noise)
+    if job.pending is None:
+        return scorer
+    return lax.scan(count_as_picked, scorer, (marginals_at(job.pending.x), job.pending.is_real))[0]
 
 
 def scorer_among(
     scorer: Scorer, marginals: Marginals, rows: RowAttributes, picks: Picks, free: Array, *, axes: Axes
 ) -> Scorer:
-    return scorer.among(marginals, rows, picks.affordable(rows, free), axes)
-
-
-def scored(scorer: Scorer, marginals: Marginals, rows: RowAttributes, eligible: Array, *, axes: Axes) -> Array:
-    return scorer.among(marginals, rows, eligible, axes).scores(marginals, rows)
-
-
-def first_scorer(job: Job, start: Start, centre: Centre, space: FeatureSpace) -> Scorer:
-    marginal_pass = MarginalPass(job, start.mean, start.root, centre)
-    return scorer_for(job, centre.level, start.noise, lambda x: HeldPool(x, space).map(marginals_of, marginal_pass))
-
-
-def scorer_for(job: Job, level: Array, noise: Array, marginals_at: Callable[[Array], Marginals]) -> Scorer:
-    """With the criterion in the working precision, once it has seen the pending rows as earlier picks."""
-
-    def in_dtype(leaf: Array) -> Array:
-        return jnp.asarray(leaf, noise.dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
-
-    def see(scorer: Scorer, row: tuple[Marginals, Array]) -> tuple[Scorer, None]:
-        marginals, is_real = row
-        return scorer.after(jax.tree.map(lambda leaf: leaf[None], marginals), RowAttributes.plain(1), is_real), None
-
-    scorer = Scorer(jax.tree.map(in_dtype, job.criterion), level, noise)
-    if job.pending is None:
-        return scorer
-    return lax.scan(see, scorer, (marginals_at(job.pending.x), job.pending.real))[0]
+    """Return the scorer for the next pick, once its criterion has seen the whole pool and which rows can be picked."""
+    return scorer.among(marginals, rows, picks.open_rows(rows, free), axes)
 
 
 @pytree
-class _BoundsAtPoints:
-    marginal_pass: MarginalPass
+class MarginalLookahead(Generic[MomentsT]):
+    """The `Lookahead` of a criterion that scores each row from its marginal: a belief's moments, and a scorer."""
+
+    moments: MomentsT
     scorer: Scorer
-    space: FeatureSpace
-    count: Array
 
-    def _marginals(self, x: Array) -> tuple[Marginals, Array]:
-        chunk = Chunk(self.space, x)
-        z = self.marginal_pass.root.whiten(chunk.phi)
-        # After a pick the root is no longer triangular.
-        return replace(marginals_of(self.marginal_pass, chunk), variance=squared_norms(z)), z
+    def score_pool(self, problem: PoolProblem, status: Status) -> tuple[Array, Status]:
+        pool, rows, eligible = problem.pool, problem.rows, problem.eligible
+        marginals = pool.map(marginals_of, (problem.job, self.moments))
+        flag_faults = flag_bad_variances if self.moments.can_be_indefinite else flag_bad_rows
+        status = pool.call(flag_faults, status, rows, eligible, marginals.variance)
+        return pool.call(_scores_of_pool, self.scorer, marginals, rows, eligible), status
 
-    def ranks(self, x: Array) -> Array:
-        return rank_of(
-            self.scorer.criterion, self.scorer.candidates(self._marginals(x)[0], RowAttributes.plain(len(x)))
-        )
+    def ranks(self, job: Job, chunk: Chunk) -> Array:
+        return self.scorer.ranks(marginals_of((job, self.moments), chunk), RowAttributes.plain(len(chunk.x)))
 
-    def after(self, x: Array) -> tuple["_BoundsAtPoints", Array]:
-        marginals, z = self._marginals(x)
-        root, _ = after_one(self.marginal_pass.root, z, self.scorer.noise, self.count)
-        scorer = self.scorer.after(marginals, RowAttributes.plain(1), jnp.bool(True))
-        moved = _BoundsAtPoints(replace(self.marginal_pass, root=root), scorer, self.space, self.count + 1)
-        return moved, self.scorer.scores(marginals, RowAttributes.plain(1))[0]
+    def after_picking(self, job: Job, chunk: Chunk) -> tuple["MarginalLookahead[MomentsT]", Array]:
+        marginals = marginals_of((job, self.moments), chunk)
+        row = RowAttributes.plain(1)
+        moments = self.moments.observing(chunk, self.scorer.noise)
+        scorer = self.scorer.after(marginals, row, jnp.bool(True))
+        return MarginalLookahead(moments, scorer), self.scorer.scores(marginals, row)[0]
 
 
-def at_points(task: Task) -> tuple[_BoundsAtPoints, Status]:
-    start, centre = task.centred_start()
-    scorer = first_scorer(task.job, start, centre, task.pool.space)
-    marginal_pass = MarginalPass(task.job, start.mean, start.root.with_room(task.job.k, 1), centre)
-    return _BoundsAtPoints(marginal_pass, scorer, task.pool.space, jnp.int32(0)), start.status
+def _scores_of_pool(scorer: Scorer, marginals: Marginals, rows: RowAttributes, eligible: Array, *, axes: Axes) -> Array:
+    """Return the score of each of the device's rows, once the criterion has seen the whole pool."""
+    return scorer.among(marginals, rows, eligible, axes).scores(marginals, rows)

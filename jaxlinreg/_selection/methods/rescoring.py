@@ -1,9 +1,12 @@
-"""Greedy selection with a plain function of the belief, which has to score the whole pool for every pick.
+"""Greedy selection by a plain function (belief, x) -> scores, which has to score the whole pool for every pick.
 
-Each pick is observed with its predicted label, so only the factor changes, by one row.
+Nothing is known of how such a function responds to a pick, so there is no shortcut. Each round calls it on the pool,
+takes the best row, and conditions the belief on that row with its predicted label. The mean then stays, and the
+belief's Cholesky factor takes in one row. The function is handed a real `Posterior` or `Process` every time.
 """
 
-from typing import Protocol, Self, cast
+import abc
+from typing import NamedTuple, Self, cast
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,164 +21,198 @@ from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Fault, Status
 from ..._runtime.usercode import call_traceable
 from ...criteria._core import per_cost
-from ..job import Job, Method, Pending, Start, Task
-from ..loop import LoopState, rounds
-from ..picks import Picks, RowAttributes, at, checked_rows
+from ..beliefs.weights import WeightsGivenPending, starting_weights
+from ..job import Job, Method, Pending, PoolProblem
+from ..loop import LoopState, run_rounds
+from ..picks import Picks, RowAttributes, flag_bad_rows, rows_at
 from ..plan import BlockPlan
-from ..pools.feature_spaces import FeatureSpace, KernelSpace
+from ..pools.feature_spaces import KernelSpace
 from ..pools.pool import Chunk, HeldPool
-from ..ranking import Leader, ranked
-
-
-class _Lookahead(Protocol):
-    """The belief once the pending rows and the picks so far are observed."""
-
-    @property
-    def belief(self) -> Posterior | Process: ...
-
-    def after(self, phi: Array, precision: Array) -> Self: ...
-
-    def judged(self, status: Status) -> Status: ...
+from ..ranking import BestRow, as_ranks
 
 
 @pytree
-class _OfWeights:
+class _FunctionLookahead(abc.ABC):
+    """The `Lookahead` of a plain function. It holds the belief, with the pending rows and the picks observed."""
+
+    belief: Posterior | Process
+
+    @abc.abstractmethod
+    def observing(self, phi: Array, noise_precision: Array) -> Self:
+        """Observe one row, given as the pool's space maps it, (m,), with its predicted label."""
+
+    @abc.abstractmethod
+    def check_factor(self, status: Status) -> Status:
+        """Add to the status any fault in the belief's factor, and its condition number."""
+
+    def score_pool(self, problem: PoolProblem, status: Status) -> tuple[Array, Status]:
+        return _score_rows(problem, self, problem.eligible, status)
+
+    def ranks(self, job: Job, chunk: Chunk) -> Array:
+        scores, _ = _call_criterion((job, self), chunk)
+        return scores
+
+    def after_picking(self, job: Job, chunk: Chunk) -> tuple[Self, Array]:
+        return self.observing(chunk.phi[0], self.belief.model.beta), self.ranks(job, chunk)[0]
+
+
+@pytree
+class _FunctionOfPosterior(_FunctionLookahead):
+    """The lookahead of a plain function, for a belief over weights."""
+
     belief: Posterior
 
     @classmethod
-    def of(cls, job: Job, start: Start) -> tuple["_OfWeights", Status]:
-        model = replace(job.belief.model, beta=1 / start.noise)
-        return cls(Posterior(model, start.mean, start.root.factor, start.status.ok)), start.status
+    def of(cls, job: Job, weights: WeightsGivenPending) -> tuple["_FunctionOfPosterior", Status]:
+        """Make a `Posterior` of these weights."""
+        model = replace(job.belief.model, beta=1 / weights.noise)
+        return cls(Posterior(model, weights.mean, weights.root.factor, weights.status.ok)), weights.status
 
-    def after(self, phi: Array, precision: Array) -> "_OfWeights":
-        factor = self.belief.factor
-        return _OfWeights(replace(self.belief, factor=add_row(factor, whiten(factor, phi), precision)))
+    def observing(self, phi: Array, noise_precision: Array) -> Self:
+        factor = add_row(self.belief.factor, whiten(self.belief.factor, phi), noise_precision)
+        return replace(self, belief=replace(self.belief, factor=factor))
 
-    def judged(self, status: Status) -> Status:
+    def check_factor(self, status: Status) -> Status:
         return status.then(factor_status(self.belief.factor))
 
 
 @pytree
-class _OfKernel:
+class _FunctionOfProcess(_FunctionLookahead):
+    """The lookahead of a plain function, for a belief with a kernel.
+
+    Attributes:
+        belief: the process, with room for all the picks.
+        space: the pool's, which turns a flattened row back into inputs.
+        status: the first fault in observing a row.
+    """
+
     belief: Process
     space: KernelSpace
     status: Status
 
     @classmethod
-    def of(cls, job: Job, like: HeldPool) -> tuple["_OfKernel", Status]:
-        space, state = cast(KernelSpace, like.space), cast(FunctionSpace, job.belief)
-        state = replace(state, model=replace(state.model, beta=state.model.beta.astype(space.dtype)))
-        pending = job.pending or Pending(jnp.nan_to_num(like.x, posinf=0, neginf=0), jnp.zeros(len(like), bool))
-        is_bad = pending.real & ~jnp.isfinite(space.norms(space.features(pending.x)))
-        slots = Slots(state.n_slots + len(pending.x) + job.k, has_room=True)
-        process, later = state.expecting(pending.x, pending.real * state.model.beta, slots)
-        status = Status.clean(space.dtype).flag_row(first_flagged(is_bad), Fault.INPUT_ROW).then(later)
+    def of(cls, job: Job, first_row: HeldPool) -> tuple["_FunctionOfProcess", Status]:
+        """Make a `Process` that has observed the pending rows. `first_row` is the pool's."""
+        space, view = cast(KernelSpace, first_row.space), cast(FunctionSpace, job.belief)
+        view = replace(view, model=replace(view.model, beta=view.model.beta.astype(space.dtype)))
+        pending = job.pending
+        if pending is None:
+            # A row of padding changes nothing, and gives even a prior the buffers of a Process.
+            pending = Pending(jnp.nan_to_num(first_row.x, posinf=0, neginf=0), jnp.zeros(len(first_row), bool))
+        is_bad = pending.is_real & ~jnp.isfinite(space.squared_lengths(space.features(pending.x)))
+        slots = Slots(view.n_slots + len(pending.x) + job.capacity, has_room=True)
+        process, later_status = view.expecting(pending.x, pending.is_real * view.model.beta, slots)
+        status = Status.clean(space.dtype).flag_row(first_flagged(is_bad), Fault.INPUT_ROW).then(later_status)
         return cls(process, space, status), status
 
-    def after(self, phi: Array, precision: Array) -> "_OfKernel":
+    def observing(self, phi: Array, noise_precision: Array) -> Self:
         x = self.space.inputs(phi[None])
-        process, status = FunctionSpace.of(self.belief).expecting(x, precision[None], self.belief._slots)
-        return _OfKernel(process, self.space, self.status.then(status))
+        process, status = FunctionSpace.of(self.belief).expecting(x, noise_precision[None], self.belief._slots)
+        return replace(self, belief=process, status=self.status.then(status))
 
-    def judged(self, status: Status) -> Status:
+    def check_factor(self, status: Status) -> Status:
         return status.then(self.status)
 
 
-def _begin(task: Task) -> tuple[_Lookahead, Status]:
-    if task.priors:
-        return task.pool.call(_OfWeights.of, task.job, task.start())
-    check_row_count(cast(FunctionSpace, task.job.belief).n_rows + task.job.k)
-    return task.pool.pick(_OfKernel.of, task.job, task.first_rows(1))
+class _RescoringMethod(Method):
+    """Greedy selection by a plain function. A subclass makes the lookahead for its kind of belief."""
+
+    can_pad_pool = False  # The function may have captured an array with one entry for each row.
+
+    @abc.abstractmethod
+    def lookahead(self, problem: PoolProblem) -> tuple[_FunctionLookahead, Status]: ...
+
+    def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
+        pool, rows = problem.pool, problem.rows
+
+        def pick(state: LoopState[_FunctionLookahead]) -> LoopState[_FunctionLookahead]:
+            scores, status = _score_rows(problem, state.method_state, state.free, state.status)
+            position, best = pool.call(_best_on_this_device, state.picks, rows, state.free, scores)
+            picks, lookahead = pool.call(_pick_best, state.picks, state.method_state, pool.take(position), best)
+            return replace(state, picks=picks, method_state=lookahead, status=status)
+
+        state = run_rounds(pool, rows, problem.first_loop_state(*self.lookahead(problem)), pick)
+        return state.picks, pool.call(_check_last_factor, state.method_state, state.status)
 
 
-def _sizes(_: None, chunk: Chunk) -> Array:
-    return chunk.space.norms(chunk.phi)
+class RescoringWeightsMethod(_RescoringMethod):
+    """Greedy selection by a plain function, for a belief over weights."""
+
+    def lookahead(self, problem: PoolProblem) -> tuple[_FunctionLookahead, Status]:
+        return problem.pool.call(_FunctionOfPosterior.of, problem.job, starting_weights(problem))
 
 
-def _called(shared: tuple[Job, _Lookahead], chunk: Chunk) -> tuple[Array, Array]:
-    """Each row's score, and its features' size. A good row stands in for each bad one, lest it fail the function."""
+class RescoringProcessMethod(_RescoringMethod):
+    """Greedy selection by a plain function, for a belief with a kernel."""
+
+    def lookahead(self, problem: PoolProblem) -> tuple[_FunctionLookahead, Status]:
+        job = problem.job
+        check_row_count(cast(FunctionSpace, job.belief).n_rows + job.capacity)
+        return problem.pool.call_moderate(_FunctionOfProcess.of, job, problem.first_rows(1))
+
+
+def _score_rows(
+    problem: PoolProblem, lookahead: _FunctionLookahead, free: Array, status: Status
+) -> tuple[Array, Status]:
+    """Score the whole pool in one pass, and flag the first free row that is bad or whose score is NaN."""
+    scores, squared_lengths = problem.pool.map(_call_criterion, (problem.job, lookahead), unchunked=True)
+    return scores, problem.pool.call(_flag_bad_scores, status, problem.rows, free, scores, squared_lengths)
+
+
+def _call_criterion(shared: tuple[Job, _FunctionLookahead], chunk: Chunk) -> tuple[Array, Array]:
+    """Return the function's score of each row, and the row's ‖φ‖², which is not finite if the row is bad.
+
+    A good row stands in for each bad one, which might otherwise make the function fail.
+    """
     job, lookahead = shared
     x = job.cast_inputs(chunk.x, chunk.space.dtype)
-    sizes = HeldPool(chunk.x, chunk.space, phi=chunk.kept).map(_sizes, None)
-    is_sound = jnp.isfinite(sizes).reshape(-1, *[1] * (x.ndim - 1))
-    scores = jnp.asarray(
-        call_traceable(job.criterion.fn, lookahead.belief, jnp.where(is_sound, x, x[is_sound.argmax()]))
-    )
+    # The function gets all the rows at once, but their features are still computed a part at a time.
+    squared_lengths = HeldPool(chunk.x, chunk.space, phi=chunk.kept_features).map(_squared_lengths, None)
+    is_sound = jnp.isfinite(squared_lengths).reshape(-1, *[1] * (x.ndim - 1))
+    sound_x = jnp.where(is_sound, x, x[is_sound.argmax()])
+    scores = jnp.asarray(call_traceable(job.criterion.fn, lookahead.belief, sound_x))
     if scores.shape != (len(x),):
         raise ValueError(f"Expected the criterion to return one score per row, shape ({len(x)},); got {scores.shape}.")
-    return scores.astype(chunk.space.dtype), sizes
+    return scores.astype(chunk.space.dtype), squared_lengths
 
 
-def _checked(status: Status, rows: RowAttributes, free: Array, scores: Array, sizes: Array, *, axes: Axes) -> Status:
-    status = checked_rows(status, rows, free, sizes, axes=axes)
-    return status.flag_row(rows.first(free & jnp.isnan(scores), axes), Fault.CRITERION_ROW)
+def _squared_lengths(_: None, chunk: Chunk) -> Array:
+    return chunk.space.squared_lengths(chunk.phi)
 
 
-def _scored(task: Task, lookahead: _Lookahead, free: Array, status: Status) -> tuple[Array, Status]:
-    scores, sizes = task.pool.map(_called, (task.job, lookahead), whole=True)
-    return scores, task.pool.call(_checked, status, task.rows, free, scores, sizes)
+def _flag_bad_scores(
+    status: Status, rows: RowAttributes, free: Array, scores: Array, squared_lengths: Array, *, axes: Axes
+) -> Status:
+    """Flag the first free row whose features are not finite, or else the first whose score is NaN."""
+    status = flag_bad_rows(status, rows, free, squared_lengths, axes=axes)
+    return status.flag_row(rows.first_index(free & jnp.isnan(scores), axes), Fault.CRITERION_ROW)
 
 
-def _scores(task: Task) -> tuple[Array, Status]:
-    lookahead, status = _begin(task)
-    return _scored(task, lookahead, task.eligible, status)
+class _ScoredRows(NamedTuple):
+    """Some rows' attributes, with the score and the rank of each."""
+
+    rows: RowAttributes
+    scores: Array
+    ranks: Array
 
 
-def _local_best(
-    picks: Picks, rows: RowAttributes, free: Array, scores: Array
-) -> tuple[Array, tuple[RowAttributes, Array, Array]]:
-    """The position of this device's best row, and that row with its score and its rank."""
-    ranks = ranked(per_cost(scores, rows.price), picks.affordable(rows, free))
-    position = rows.position_of(Leader.of(ranks, rows.ids).index)[None]
-    return position, at((rows, scores, ranks), position)
+def _best_on_this_device(picks: Picks, rows: RowAttributes, free: Array, scores: Array) -> tuple[Array, _ScoredRows]:
+    """Return the position of this device's best open row, (1,), and that row."""
+    ranks = as_ranks(per_cost(scores, rows.effective_cost), picks.open_rows(rows, free))
+    position = rows.position_of(BestRow.of(ranks, rows.ids).index)[None]
+    return position, rows_at(_ScoredRows(rows, scores, ranks), position)
 
 
-def _observed(
-    picks: Picks, lookahead: _Lookahead, held: HeldPool, best: tuple[RowAttributes, Array, Array], *, axes: Axes
-) -> tuple[Picks, _Lookahead]:
-    """Pick the best of each device's best row."""
+def _pick_best(
+    picks: Picks, lookahead: _FunctionLookahead, held: HeldPool, best: _ScoredRows, *, axes: Axes
+) -> tuple[Picks, _FunctionLookahead]:
+    """Pick the best of every device's best row, and observe it. `held` has the inputs of this device's."""
     rows, scores, ranks = all_gather(best, axes)
-    position = rows.position_of(Leader.of(ranks, rows.ids).index)
-    precision = 1 / rows.noise(1 / lookahead.belief.model.beta)[position]
-    picks = picks.extended(at(rows, position[None]), scores[position[None]], jnp.int32(1))
-    return picks, lookahead.after(held.whole()[position], precision)
+    position = rows.position_of(BestRow.of(ranks, rows.ids).index)
+    noise_precision = 1 / rows.noise_variances(1 / lookahead.belief.model.beta)[position]
+    picks = picks.extended(rows_at(rows, position[None]), scores[position[None]], jnp.int32(1))
+    return picks, lookahead.observing(held.gathered_features()[position], noise_precision)
 
 
-def _final_status(lookahead: _Lookahead, status: Status) -> Status:
-    return lookahead.judged(status)
-
-
-def _select(task: Task, plan: BlockPlan) -> LoopState[_Lookahead]:
-    pool = task.pool
-
-    def pick(state: LoopState[_Lookahead]) -> LoopState[_Lookahead]:
-        scores, status = _scored(task, state.own, state.free, state.status)
-        position, best = pool.call(_local_best, state.picks, task.rows, state.free, scores)
-        picks, lookahead = pool.call(_observed, state.picks, state.own, pool.take(position), best)
-        return replace(state, picks=picks, own=lookahead, status=status)
-
-    state = rounds(pool, task.rows, task.begin(*_begin(task)), pick)
-    return replace(state, status=pool.call(_final_status, state.own, state.status))
-
-
-@pytree
-class _FunctionAtPoints:
-    job: Job
-    lookahead: _Lookahead
-    space: FeatureSpace
-
-    def ranks(self, x: Array) -> Array:
-        return _called((self.job, self.lookahead), Chunk(self.space, x))[0]
-
-    def after(self, x: Array) -> tuple["_FunctionAtPoints", Array]:
-        lookahead = self.lookahead.after(self.space.features(x)[0], self.lookahead.belief.model.beta)
-        return replace(self, lookahead=lookahead), self.ranks(x)[0]
-
-
-def _at_points(task: Task) -> tuple[_FunctionAtPoints, Status]:
-    lookahead, status = _begin(task)
-    return _FunctionAtPoints(task.job, lookahead, task.pool.space), status
-
-
-# The function may have captured an array with one entry per row.
-BY_RESCORING = Method(_scores, _select, _at_points, pads_pool=False)
+def _check_last_factor(lookahead: _FunctionLookahead, status: Status) -> Status:
+    return lookahead.check_factor(status)

@@ -1,8 +1,18 @@
-"""Thompson sampling (Thompson, 1933): each of k draws of the weights takes its best free row.
+"""Thompson sampling (Thompson, 1933): make k draws of the weights, and let each in turn take its best free row.
 
-A shortlist proposes a row for every draw, and one pass tests them. The rows that come nearest to beating a proposal
-make the next shortlist, so a few passes settle them all.
+A row's *value* under a draw w is φ·w. Picks do not change the draws, but an earlier pick can take the row that a later
+draw wants, or fill that row's group. Holding every row's value under every draw would take too much memory. So each
+round guesses and then checks:
+
+1. A shortlist *proposes* a row for every draw that is not yet settled, as if there were no other rows.
+2. One pass tests the proposals against the rest of the pool. A *miss* is a draw for which some row beats the proposal.
+3. The proposals before the first miss are *settled*. They are exactly the picks that the whole pool would give.
+
+Each row has a *priority* for the next shortlist, which is how near it came to beating some proposal. So a few passes
+settle every draw. Values are compared without the part that constant features give to all rows alike.
 """
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,170 +22,202 @@ from ..._linalg.algebra import dot
 from ..._runtime.devices import Axes, all_gather, min_over_devices
 from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Status
-from ..job import Centre, Job, Method, Start, Task
-from ..loop import LoopState, rounds
-from ..picks import Picks, RowAttributes, at, checked_rows
-from ..plan import SPARE, BlockPlan
-from ..pools.feature_spaces import FeatureSpace
+from ...criteria import Criterion
+from ..beliefs.weights import ConstantFeatures, WeightsGivenPending, starting_weights, starting_weights_and_constants
+from ..job import Job, Method, PoolProblem
+from ..loop import LoopState, run_rounds
+from ..picks import Picks, RowAttributes, flag_bad_rows, rows_at
+from ..plan import SPARE_ROWS, BlockPlan
 from ..pools.pool import Chunk, HeldPool
-from ..ranking import Leader, ranked, shortlist
+from ..ranking import BestRow, ProposingShortlist, as_ranks
+
+# A shortlist has at least this many rows for each draw.
+_ROWS_PER_DRAW = 8
+# A row's first priority is its mean plus this many standard deviations.
+_PRIORITY_DEVIATIONS = 3
+
+
+@pytree
+class _DrawLookahead:
+    """The `Lookahead` of Thompson sampling. The first of its draws, (count, m), is the one for the next pick."""
+
+    draws: Array
+
+    def values(self, chunk: Chunk) -> Array:
+        """Return each row's value under the next draw."""
+        return dot(chunk.phi, self.draws[0])
+
+    def score_pool(self, problem: PoolProblem, status: Status) -> tuple[Array, Status]:
+        values = problem.pool.map(_DrawLookahead.values, self)
+        return values, problem.pool.call(flag_bad_rows, status, problem.rows, problem.eligible, values)
+
+    def ranks(self, job: Job, chunk: Chunk) -> Array:
+        return self.values(chunk)
+
+    def after_picking(self, job: Job, chunk: Chunk) -> tuple["_DrawLookahead", Array]:
+        return _DrawLookahead(jnp.roll(self.draws, -1, 0)), self.values(chunk)[0]
+
+
+class ThompsonMethod(Method):
+    """Thompson sampling, which needs a belief over weights."""
+
+    reason_to_refuse_costs = "each pick follows its own draw, so there is no score to divide by a cost"
+    can_pad_picks = False  # The draws depend on how many of them there are.
+
+    def needs_weights(self, criterion: Criterion, n_rows: int) -> bool:
+        return True
+
+    def lookahead(self, problem: PoolProblem) -> tuple[_DrawLookahead, Status]:
+        weights = starting_weights(problem)
+        draws = problem.pool.call(_draw_weights, problem.job, weights, count=max(problem.job.capacity, 1))
+        return _DrawLookahead(draws), weights.status
+
+    def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
+        job, pool, rows = problem.job, problem.pool, problem.rows
+        weights, constants = starting_weights_and_constants(problem)
+        draws = pool.call(_draw_weights, job, weights, count=job.capacity)
+        priorities = pool.map(_first_priorities, (job, weights, constants))
+        status = pool.call(flag_bad_rows, weights.status, rows, problem.eligible, priorities)
+        least_size = pool.proposing_size(replace(plan, proposing_share=0))
+        size = min(max(least_size, _ROWS_PER_DRAW * job.capacity), len(pool))
+
+        def pick(state: LoopState[Array]) -> LoopState[Array]:
+            shortlist = pool.call(_draw_shortlist, state, rows, size=size)
+            arguments = pool.take(shortlist.positions), shortlist.rows, shortlist.free, draws, constants, state.picks
+            proposed = pool.call_moderate(_propose_for_all_draws, *arguments, plan=plan)
+            if size == len(pool):
+                return replace(state, picks=pool.call(_settle_all, proposed))
+            proposals = _DrawProposals(draws, constants, proposed, state.picks.count)
+            row_size = max(job.capacity, pool.space.m)
+            misses = pool.map(_find_misses, proposals, rows, shortlist.free_outside, row_size=row_size)
+            picks, priorities = pool.call(_settle_before_first_miss, proposed, rows, misses)
+            return replace(state, picks=picks, method_state=priorities)
+
+        # The method's state is each row's priority.
+        state = run_rounds(pool, rows, problem.first_loop_state(priorities, status), pick)
+        return pool.call(_add_constant_parts, state.picks, draws, constants), state.status
 
 
 def _sign(job: Job) -> int:
+    """Return what a value is multiplied by, so that higher is better."""
     return -1 if job.criterion.minimize else 1
 
 
-def _draws(job: Job, start: Start, *, count: int) -> Array:
-    """Weights, (count, m), with their sign turned so that higher is better."""
-    noise = jax.random.normal(job.criterion.key, (len(start.mean), count), start.mean.dtype)
-    return _sign(job) * (start.mean + start.root.unwhiten(noise.T))
+def _draw_weights(job: Job, weights: WeightsGivenPending, *, count: int) -> Array:
+    """Return draws of the weights, (count, m), with their sign turned so that higher values are better."""
+    normals = jax.random.normal(job.criterion.key, (len(weights.mean), count), weights.mean.dtype)
+    return _sign(job) * (weights.mean + weights.root.unwhiten(normals.T))
 
 
-def _values(draws: Array, chunk: Chunk) -> Array:
-    return dot(chunk.phi, draws[0])
+def _first_priorities(shared: tuple[Job, WeightsGivenPending, ConstantFeatures], chunk: Chunk) -> Array:
+    """Guess which rows some draw will want, by an upper confidence bound."""
+    job, weights, constants = shared
+    mean = dot(chunk.phi - constants.values, weights.mean)
+    return _sign(job) * mean + _PRIORITY_DEVIATIONS * jnp.sqrt(weights.root.variances(chunk.phi))
 
 
-def _scores(task: Task) -> tuple[Array, Status]:
-    start = task.start()
-    values = task.pool.map(_values, task.pool.call(_draws, task.job, start, count=1))
-    return values, task.pool.call(checked_rows, start.status, task.rows, task.eligible, values)
+def _draw_shortlist(state: LoopState[Array], rows: RowAttributes, *, size: int) -> ProposingShortlist:
+    """Draw the free rows of the highest priority."""
+    return ProposingShortlist.of(as_ranks(state.method_state, state.free), rows, state.free, size)
 
 
-def _first_priorities(shared: tuple[Job, Start, Centre], chunk: Chunk) -> Array:
-    """A guess at which rows some draw will want."""
-    job, start, centre = shared
-    return _sign(job) * dot(chunk.phi - centre.features, start.mean) + 3 * jnp.sqrt(start.root.variances(chunk.phi))
-
-
-def _draw(state: LoopState[Array], rows: RowAttributes, *, size: int) -> tuple[Array, RowAttributes, Array, Array]:
-    """A shortlist's positions, rows and free rows, and the free rows outside it."""
-    kept = shortlist(ranked(state.own, state.free), size)
-    return kept, at(rows, kept), state.free[kept], state.free.at[kept].set(False)
-
-
-def _propose(
-    pool: HeldPool,
+def _propose_for_all_draws(
+    shortlist: HeldPool,
     rows: RowAttributes,
     free: Array,
     draws: Array,
-    centre: Centre,
+    constants: ConstantFeatures,
     picks: Picks,
     *,
     axes: Axes,
     plan: BlockPlan,
 ) -> Picks:
-    """The picks, if there were no other rows. A draw that finds none free gets a score of −inf."""
-    phi = pool.whole() - centre.features
+    """Complete the picks from the shortlist alone. A draw that finds no free row gets a score of −inf."""
+    phi = shortlist.gathered_features() - constants.values
     rows, free = all_gather((rows, free), axes)
-    draws = jnp.pad(draws, ((0, SPARE), (0, 0)))
+    draws = jnp.pad(draws, ((0, SPARE_ROWS), (0, 0)))
 
     def is_unfinished(carry: tuple[Picks, Array]) -> Array:
-        return carry[0].wanted > 0
+        picks, _ = carry
+        return picks.wants_more
 
     def one_block(carry: tuple[Picks, Array]) -> tuple[Picks, Array]:
-        values = dot(lax.dynamic_slice_in_dim(draws, carry[0].count, plan.block), phi.T)
+        picks, _ = carry
+        values = dot(lax.dynamic_slice_in_dim(draws, picks.count, plan.block_size), phi.T)
 
-        def pick(slot: Array, carry: tuple[Picks, Array]) -> tuple[Picks, Array]:
+        def one_draw(slot: Array, carry: tuple[Picks, Array]) -> tuple[Picks, Array]:
             picks, free = carry
-            leader = Leader.of(ranked(values[slot], free), rows.ids)
-            row = at(rows, rows.position_of(leader.index)[None])
-            return picks.taking(row, leader.score, picks.wanted > 0, rows, free)
+            best = BestRow.of(as_ranks(values[slot], free), rows.ids)
+            row = rows_at(rows, rows.position_of(best.index)[None])
+            return picks.with_one_more(row, best.rank, picks.wants_more, rows, free)
 
-        return plan.steps(pick, carry, is_unfinished)
+        return plan.run_block(one_draw, carry, is_unfinished)
 
     return lax.while_loop(is_unfinished, one_block, (picks, free))[0]
 
 
-@pytree
-class _Challenge:
-    """For each row: the first open draw whose proposal it beats, its value there, and its best margin in any."""
+class _DrawProposals(NamedTuple):
+    """The draws, (k, m), the constant features, a pick or a proposal for each draw, and how many are settled picks."""
 
-    draw: Array
+    draws: Array
+    constants: ConstantFeatures
+    picks: Picks
+    n_settled: Array
+
+
+class _DrawMisses(NamedTuple):
+    """How each row of the pool fares against the proposals. Each field is (n,).
+
+    Attributes:
+        first_miss: the number of the first unsettled draw whose proposal the row beats, or k if there is none.
+        value: the row's value under that draw.
+        margin: the most by which its value passes an unsettled proposal's, which is negative if it passes none.
+    """
+
+    first_miss: Array
     value: Array
     margin: Array
 
 
-def _tested(
-    shared: tuple[Array, Centre, Picks, Array], chunk: Chunk, rows: RowAttributes, outside: Array
-) -> _Challenge:
-    draws, centre, proposed, settled = shared
-    numbers = jnp.arange(len(draws), dtype=jnp.int32)
-    values = dot(chunk.phi - centre.features, draws.T)
-    leaders = Leader(proposed.scores[: len(draws)], proposed.indices[: len(draws)])
-    is_open = outside[:, None] & (numbers >= settled) & (numbers <= proposed.last_chance(rows)[:, None])
-    first = jnp.where(is_open & Leader(values, rows.ids[:, None]).beats(leaders), numbers, len(draws)).min(1)
-    margin = jnp.where((numbers >= settled) & leaders.exists, values - leaders.score, -jnp.inf).max(1)
-    return _Challenge(first, jnp.take_along_axis(values, first[:, None], 1, mode="clip")[:, 0], margin)
+def _find_misses(proposals: _DrawProposals, chunk: Chunk, rows: RowAttributes, free_outside: Array) -> _DrawMisses:
+    """Test the proposals against a chunk of rows. Only the rows that are `free_outside` the shortlist can miss."""
+    draws, constants, proposed, n_settled = proposals
+    n_draws = len(draws)
+    numbers = jnp.arange(n_draws, dtype=jnp.int32)
+    values = dot(chunk.phi - constants.values, draws.T)
+    best_rows = BestRow(proposed.scores[:n_draws], proposed.indices[:n_draws])
+    is_unsettled = numbers >= n_settled
+    is_open = free_outside[:, None] & is_unsettled & (numbers <= proposed.last_pick_with_room(rows)[:, None])
+    first_miss = jnp.where(is_open & BestRow(values, rows.ids[:, None]).beats(best_rows), numbers, n_draws).min(1)
+    margin = jnp.where(is_unsettled & best_rows.exists, values - best_rows.rank, -jnp.inf).max(1)
+    return _DrawMisses(first_miss, jnp.take_along_axis(values, first_miss[:, None], 1, mode="clip")[:, 0], margin)
 
 
-def _settled(proposed: Picks, count: Array | int) -> Picks:
-    """The first `count` proposals, less those that found no row."""
-    found = (proposed.scores[: proposed.k] > -jnp.inf).sum(dtype=jnp.int32)
-    return replace(proposed, count=jnp.minimum(found, count))
+def _settle_first(proposed: Picks, count: Array | int) -> Picks:
+    """Keep the picks of the first `count` draws, less any that found no row."""
+    n_with_rows = (proposed.scores[: proposed.capacity] > -jnp.inf).sum(dtype=jnp.int32)
+    return replace(proposed, count=jnp.minimum(n_with_rows, count))
 
 
-def _commit_all(proposed: Picks) -> Picks:
-    return _settled(proposed, proposed.k)
+def _settle_all(proposed: Picks) -> Picks:
+    return _settle_first(proposed, proposed.capacity)
 
 
-def _commit(proposed: Picks, rows: RowAttributes, challenge: _Challenge, *, axes: Axes) -> tuple[Picks, Array]:
-    """The picks before the first miss, and each row's priority for the next shortlist."""
-    first_miss = min_over_devices(challenge.draw.min(), axes)
-    # The row that the first missed draw wants must be in the next shortlist, and the other proposals should be.
-    wanted = Leader.of(jnp.where(challenge.draw == first_miss, challenge.value, -jnp.inf), rows.ids, axes)
-    is_proposed = ~proposed.without(rows, jnp.ones(len(rows.ids), bool))
-    top = jnp.abs(jnp.where(jnp.isfinite(challenge.margin), challenge.margin, 0)).max()
-    priority = jnp.where(rows.ids == wanted.index, 4 * top + 1, jnp.where(is_proposed, 2 * top, challenge.margin))
-    return _settled(proposed, first_miss), priority
+def _settle_before_first_miss(
+    proposed: Picks, rows: RowAttributes, misses: _DrawMisses, *, axes: Axes
+) -> tuple[Picks, Array]:
+    """Return the picks before the first miss on any device, and each row's priority for the next shortlist."""
+    first_miss = min_over_devices(misses.first_miss.min(), axes)
+    # The row that the first missed draw wants must be on the next shortlist, so that every round gains a pick. The
+    # proposed rows should be too. So both get priorities above every margin.
+    wanted = BestRow.of(jnp.where(misses.first_miss == first_miss, misses.value, -jnp.inf), rows.ids, axes)
+    is_proposed = ~proposed.unpicked(rows, jnp.ones(len(rows.ids), bool))
+    largest_margin = jnp.abs(jnp.where(jnp.isfinite(misses.margin), misses.margin, 0)).max()
+    priorities = jnp.where(is_proposed, 2 * largest_margin, misses.margin)
+    priorities = jnp.where(rows.ids == wanted.index, 4 * largest_margin + 1, priorities)
+    return _settle_first(proposed, first_miss), priorities
 
 
-def _with_levels(picks: Picks, draws: Array, centre: Centre) -> Picks:
-    return replace(picks, scores=picks.scores + jnp.pad(dot(draws, centre.features), (0, SPARE)))
-
-
-def _select(task: Task, plan: BlockPlan) -> LoopState[Array]:
-    pool, rows, job = task.pool, task.rows, task.job
-    start, centre = task.centred_start()
-    draws = pool.call(_draws, job, start, count=job.k)
-    priorities = pool.map(_first_priorities, (job, start, centre))
-    status = pool.call(checked_rows, start.status, rows, task.eligible, priorities)
-    size = min(max(pool.proposing_size(replace(plan, proposing_share=0)), 8 * job.k), len(pool))
-
-    def pick(state: LoopState[Array]) -> LoopState[Array]:
-        kept, inner, free, outside = pool.call(_draw, state, rows, size=size)
-        proposed = pool.pick(_propose, pool.take(kept), inner, free, draws, centre, state.picks, plan=plan)
-        if size == len(pool):
-            return replace(state, picks=pool.call(_commit_all, proposed))
-        shared = draws, centre, proposed, state.picks.count
-        challenge = pool.map(_tested, shared, rows, outside, row_size=max(job.k, pool.space.m))
-        picks, priorities = pool.call(_commit, proposed, rows, challenge)
-        return replace(state, picks=picks, own=priorities)
-
-    state = rounds(pool, rows, task.begin(priorities, status), pick)
-    return replace(state, picks=pool.call(_with_levels, state.picks, draws, centre))
-
-
-@pytree
-class _DrawsAtPoints:
-    draws: Array
-    space: FeatureSpace
-
-    def ranks(self, x: Array) -> Array:
-        return dot(self.space.features(x), self.draws[0])
-
-    def after(self, x: Array) -> tuple["_DrawsAtPoints", Array]:
-        return replace(self, draws=jnp.roll(self.draws, -1, 0)), self.ranks(x)[0]
-
-
-def _at_points(task: Task) -> tuple[_DrawsAtPoints, Status]:
-    start = task.start()
-    return _DrawsAtPoints(_draws(task.job, start, count=task.job.k), task.pool.space), start.status
-
-
-BY_DRAWS = Method(
-    _scores,
-    _select,
-    _at_points,
-    pads_picks=False,
-    refuses_costs="each pick follows its own draw, so there is no score to divide by a cost",
-)
+def _add_constant_parts(picks: Picks, draws: Array, constants: ConstantFeatures) -> Picks:
+    """Add to each pick's score the part that the constant features give under its draw."""
+    return replace(picks, scores=picks.scores + jnp.pad(dot(draws, constants.values), (0, SPARE_ROWS)))

@@ -1,15 +1,26 @@
-"""Greedy selection for the A and I criteria, which lower trace(BS) for a fixed matrix B (Fedorov, 1972).
+"""Greedy selection over weights for `AOptimal` and `IOptimal`, which lower trace(BS) for a fixed B (Fedorov, 1972).
 
-A row scores g / (noise + v), with v = φᵀSφ and g = φᵀSBSφ, summed over the outputs. That can rise after a pick, so old
-scores bound nothing. Instead a shortlist proposes a block of picks, one matrix product tests them against the whole
-pool, and those before the first miss are kept. They are exactly the greedy ones. When subtraction has cost v and g too
-many digits, a new epoch computes them from the factor.
+S is the weights' covariance, and `trace_weighting` defines B. A row with the features φ scores the fall in that trace
+that its label would bring, summed over the outputs:
+
+    g / (noise + v),  with the *variance* v = φᵀSφ and the *numerator* g = φᵀSBSφ.
+
+Together v and g are the row's *terms*. Its score can rise after a pick, so old scores bound nothing. Instead, each
+round guesses and then checks, by the steps in `trace_blocks`:
+
+1. A shortlist of the best rows *proposes* a block of picks, as if there were no other rows.
+2. One pass finds every other row's score at every step of the block. A *miss* is a step at which some row beats the
+   proposal, or might.
+3. The proposals before the first miss are accepted. They are exactly the greedy picks.
+
+The pool's terms are kept up to date by subtraction, which loses digits. When rounding could decide a pick, a new
+*epoch* begins, which factors the weights' precision again and computes all the terms afresh.
 """
 
 import dataclasses
 import functools
 import itertools
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,254 +32,328 @@ from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Status
 from ..._runtime.types import as_leaf
 from ...basis._factored import Factored
-from ..job import Job, Method, Start, Task, after_one, start_from
-from ..loop import LoopState, rounds
-from ..picks import Picks, RowAttributes, at, checked_rows
-from ..plan import SPARE, BlockPlan
-from ..pools.feature_spaces import FeatureSpace
-from ..pools.pool import Chunk, Pool, unmixed
-from ..ranking import Leader, shortlist
-from .copies import earlier_copies
-from .trace_blocks import Misses, TraceOutput, TraceTerms, Trial, lowered, propose, terms_of, tested
-from .trace_weighting import Weighting, Whitener, weighting_for
+from ...criteria import Criterion, IOptimal
+from ..beliefs.weights import WeightsGivenPending, observe_one_row, observe_pending
+from ..job import Job, Method, PoolProblem
+from ..loop import LoopState, run_rounds
+from ..picks import Picks, RowAttributes, flag_bad_rows
+from ..plan import SPARE_ROWS, BlockPlan
+from ..pools.copies import count_earlier_copies
+from ..pools.pool import Chunk, UnmixedPool
+from ..ranking import BestRow, ProposingShortlist
+from .trace_blocks import (
+    Misses,
+    ProposedBlock,
+    TraceOutput,
+    TraceTerms,
+    find_misses,
+    noise_by_output,
+    propose_block,
+    terms_after_accepted,
+    terms_of,
+)
+from .trace_weighting import Weighting, Whitener, has_targets, weighting_for
+
+_Outputs = tuple[TraceOutput, ...]
 
 
 @pytree
-class Epoch:
-    """`first` are the terms as they came from the factor, and `is_fresh` says that nothing was picked since."""
+class _TraceLookahead:
+    """The `Lookahead` of a trace criterion.
 
-    outputs: tuple[TraceOutput, ...]
-    terms: TraceTerms
-    first: TraceTerms
-    is_fresh: Array
+    Attributes:
+        outputs: each output's root and weighting.
+        whiteners: a quicker way to whiten a pass's features for each, or None if the roots are to observe picks.
+        n_picks: how many picks the roots have observed, or None if they are to observe none.
+    """
+
+    outputs: _Outputs
+    whiteners: tuple[Whitener, ...] | None
+    n_picks: Array | None = None
+
+    def terms(self, chunk: Chunk) -> TraceTerms:
+        """Compute the terms of a chunk of rows afresh."""
+        if self.whiteners is None:
+            return terms_of(self.outputs, [output.whiten(chunk.phi) for output in self.outputs])
+        return terms_of(self.outputs, [whitener(chunk.phi) for whitener in self.whiteners])
+
+    def score_pool(self, problem: PoolProblem, status: Status) -> tuple[Array, Status]:
+        pool, rows = problem.pool, problem.rows
+        terms = pool.map(_TraceLookahead.terms, self)
+        status = pool.call(_flag_bad_terms, status, rows, problem.eligible, terms)
+        return pool.call(_scores_from_terms, self.outputs, terms, rows), status
+
+    def ranks(self, job: Job, chunk: Chunk) -> Array:
+        return _scores_from_terms(self.outputs, self.terms(chunk), RowAttributes.plain(len(chunk.x)))
+
+    def after_picking(self, job: Job, chunk: Chunk) -> tuple["_TraceLookahead", Array]:
+        n_picks = cast(Array, self.n_picks)
+        outputs = []
+        for output in self.outputs:
+            root, update = observe_one_row(output.root, output.whiten(chunk.phi), output.noise, n_picks)
+            outputs.append(replace(output, root=root, weighting=output.weighting.after(update)))
+        return _TraceLookahead(tuple(outputs), None, n_picks + 1), self.ranks(job, chunk)[0]
 
 
-def _first_outputs(job: Job, starts: tuple[Start, ...], *, spare: int) -> tuple[tuple[TraceOutput, ...], Status]:
-    edges = itertools.pairwise(itertools.accumulate((len(start.mean) for start in starts), initial=0))
+def _scores_from_terms(outputs: _Outputs, terms: TraceTerms, rows: RowAttributes) -> Array:
+    return terms.scores(noise_by_output(outputs, rows))
+
+
+def _flag_bad_terms(status: Status, rows: RowAttributes, eligible: Array, terms: TraceTerms, *, axes: Axes) -> Status:
+    """Flag the first eligible row that has a term which is not finite."""
+    return flag_bad_rows(status, rows, eligible, (terms.variance + terms.numerator).sum(1), axes=axes)
+
+
+class TraceMethod(Method):
+    """Greedy selection by a trace criterion, for beliefs over weights."""
+
+    serves_all_outputs = True
+
+    def targets(self, criterion: Criterion) -> Array | None:
+        return cast(IOptimal, criterion).targets if has_targets(criterion) else None
+
+    def lookahead(self, problem: PoolProblem) -> tuple[_TraceLookahead, Status]:
+        makes_picks = problem.job.makes_picks
+        outputs, status = _first_outputs(problem, block_size=1 if makes_picks else 0)
+        lookahead, status = _fresh_lookahead(problem, UnmixedPool(problem.pool), outputs, status)
+        if makes_picks:
+            lookahead = _TraceLookahead(lookahead.outputs, None, jnp.int32(0))
+        return lookahead, status
+
+    def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
+        pool, rows = problem.pool, problem.rows
+        plan = plan.for_proposals(len(pool), pool.space.m)
+        first_outputs, status = _first_outputs(problem, plan.block_size)
+        passes = UnmixedPool.of(pool)
+        # A basis's matrix folds into a block's downdates whatever the root, but into a root only if that is dense.
+        are_dense = all(isinstance(output.root, DenseRoot) for output in first_outputs)
+        whitening_passes = passes if are_dense else UnmixedPool(pool)
+
+        def one_epoch(state: LoopState[_Outputs]) -> LoopState[_Outputs]:
+            outputs, status = pool.call(_with_fresh_roots, state.method_state, first_outputs, state.status)
+            lookahead, status = _fresh_lookahead(problem, whitening_passes, outputs, status)
+            terms = whitening_passes.pool.map(_TraceLookahead.terms, lookahead)
+            status, largest_ratios = pool.call(_inspect_fresh_terms, status, rows, state.free, terms)
+            n_copies = None
+            if pool.proposing_size(plan) < len(pool):
+                n_copies = count_earlier_copies(pool, rows, problem.eligible, terms.numerator)
+
+            epoch = _TraceEpoch(lookahead.outputs, terms, terms, as_leaf(True))
+            inner = LoopState(state.picks, state.free, epoch, status, pool.call(_has_no_fault, status))
+            inner = run_rounds(pool, rows, inner, _EpochRound(problem, plan, passes, largest_ratios, n_copies))
+            outputs = tuple(replace(output, weighting=None) for output in inner.method_state.outputs)
+            return replace(state, picks=inner.picks, method_state=outputs, status=status)
+
+        state = run_rounds(pool, rows, problem.first_loop_state(first_outputs, status), one_epoch)
+        return state.picks, state.status
+
+
+def _first_outputs(problem: PoolProblem, block_size: int) -> tuple[_Outputs, Status]:
+    """Return each output given the pending rows, with no weighting yet, and with room for blocks of this size."""
+    pool, job = problem.pool, problem.job
+    weights = tuple(pool.call(observe_pending, given_labels, job.pending) for given_labels in problem.weights)
+    outputs, status = pool.call(_side_by_side, weights, capacity=job.capacity, block_size=block_size)
+    if len(outputs) == 1:
+        return outputs, status
+    lookahead, _ = _fresh_lookahead(problem, UnmixedPool(pool), outputs, status)
+    pairs = zip(outputs, lookahead.outputs, strict=True)
+    return tuple(pool.call(_with_multiplier, output, weighted.weighting) for output, weighted in pairs), status
+
+
+def _side_by_side(
+    weights: tuple[WeightsGivenPending, ...], *, capacity: int, block_size: int
+) -> tuple[_Outputs, Status]:
+    """Give each output its columns of the pool's features and room for the picks, and combine their statuses."""
     outputs = []
-    for start, columns in zip(starts, edges, strict=True):
-        observed = jnp.zeros((job.k + SPARE, len(start.mean)), start.noise.dtype)
-        root = start.root.with_room(job.k, spare)
-        outputs.append(TraceOutput(root, None, observed, start.noise, jnp.ones_like(start.noise), *columns))
-    return tuple(outputs), functools.reduce(Status.then, (start.status for start in starts))
+    edges = itertools.accumulate((len(gaussian.mean) for gaussian in weights), initial=0)
+    for gaussian, (start, stop) in zip(weights, itertools.pairwise(edges), strict=True):
+        observed = jnp.zeros((capacity + SPARE_ROWS, stop - start), gaussian.noise.dtype)
+        root = gaussian.root.with_room(capacity, block_size)
+        outputs.append(TraceOutput(root, None, observed, gaussian.noise, jnp.ones_like(gaussian.noise), start, stop))
+    return tuple(outputs), functools.reduce(Status.then, (gaussian.status for gaussian in weights))
 
 
-def _with_worth(output: TraceOutput, weighting: Weighting) -> TraceOutput:
-    """One output among several counts by the share of its variance, noise included, that a pick takes away."""
-    size = weighting.sizes(output.root, jnp.eye(output.stop - output.start, dtype=output.noise.dtype)).sum()
-    return replace(output, worth=1 / (size + output.noise))
+def _with_multiplier(output: TraceOutput, weighting: Weighting) -> TraceOutput:
+    """Make one output among several count by the share of trace(BS) + noise that a pick takes away."""
+    identity = jnp.eye(output.stop - output.start, dtype=output.noise.dtype)
+    trace = weighting.quadratic_forms(output.root, identity).sum()
+    return replace(output, multiplier=1 / (trace + output.noise))
 
 
-def _begin(task: Task, spare: int) -> tuple[tuple[TraceOutput, ...], Status]:
-    pool, job = task.pool, task.job
-    starts = tuple(pool.call(start_from, prior, job.pending) for prior in task.priors)
-    outputs, status = pool.call(_first_outputs, job, starts, spare=spare)
-    if len(outputs) > 1:
-        weighed, _, _ = _weighed(task, (pool, None), outputs, status)
-        outputs = tuple(pool.call(_with_worth, old, new.weighting) for old, new in zip(outputs, weighed, strict=True))
-    return outputs, status
+def _fresh_lookahead(
+    problem: PoolProblem, passes: UnmixedPool, outputs: _Outputs, status: Status
+) -> tuple[_TraceLookahead, Status]:
+    """Compute the weightings of outputs whose roots are fresh. Return a lookahead for the features of these passes."""
+    pool = passes.pool
+    weighted_outputs, pool_whiteners = [], []
+    for output in outputs:
+        whitener = pool_whitener = Whitener(output.root, output.start, output.stop)
+        if passes.basis is not None:
+            pool_whitener = pool.call(_whitener_of_unmixed, output, passes.basis, m=pool.space.m)
+        weighting, status = weighting_for(problem.job.criterion, pool, whitener, status, pool_whitener)
+        weighted_outputs.append(replace(output, weighting=weighting))
+        pool_whiteners.append(pool_whitener)
+    return _TraceLookahead(tuple(weighted_outputs), tuple(pool_whiteners)), status
 
 
-def _folded_whitener(output: TraceOutput, basis: Factored, *, m: int) -> Whitener:
-    matrix = output.folded(basis, cast(DenseRoot, output.root).matrix, m)
+def _whitener_of_unmixed(output: TraceOutput, basis: Factored, *, m: int) -> Whitener:
+    """Fold the basis's matrix into the output's dense root, to whiten the unmixed features of a pool that has m."""
+    matrix = output.for_unmixed_features(basis, cast(DenseRoot, output.root).matrix, m)
     return Whitener(replace(output.root, matrix=matrix), output.start, output.stop)
 
 
-def _weighed(
-    task: Task, passes: tuple[Pool, Factored | None], outputs: tuple[TraceOutput, ...], status: Status
-) -> tuple[tuple[TraceOutput, ...], tuple[Whitener, ...], Status]:
-    """The outputs with their weightings, and what whitens the features of a pass."""
-    pool, basis = passes
-    weighed, whiteners = [], []
-    for output in outputs:
-        plain = Whitener(output.root, output.start, output.stop)
-        whiteners.append(plain if basis is None else pool.call(_folded_whitener, output, basis, m=pool.space.m))
-        weighting, status = weighting_for(task.job.criterion, pool, plain, status, whiteners[-1])
-        weighed.append(replace(output, weighting=weighting))
-    return tuple(weighed), tuple(whiteners), status
+def _with_fresh_roots(outputs: _Outputs, first_outputs: _Outputs, status: Status) -> tuple[_Outputs, Status]:
+    """Make each root afresh from the first one and the picks since, which rids it of the rounding of its updates."""
+    fresh_outputs = []
+    for output, first in zip(outputs, first_outputs, strict=True):
+        root = output.root.renewed(first.root, output.observed)
+        fresh_outputs.append(replace(output, root=root))
+        status = status.then(root.status(output.observed))
+    return tuple(fresh_outputs), status
 
 
-def _fresh_terms(shared: tuple[tuple[TraceOutput, ...], tuple[Whitener, ...]], chunk: Chunk) -> TraceTerms:
-    outputs, whiteners = shared
-    return terms_of(outputs, [whitener(chunk.phi) for whitener in whiteners])
-
-
-def _checked(
-    status: Status, rows: RowAttributes, eligible: Array, terms: TraceTerms, *, axes: Axes
+def _inspect_fresh_terms(
+    status: Status, rows: RowAttributes, free: Array, terms: TraceTerms, *, axes: Axes
 ) -> tuple[Status, Array]:
-    """Also returns each output's largest g / v, which sizes its weighting's rounding."""
-    ratios = jnp.where(eligible[:, None] & (terms.variance > 0), terms.gain / terms.variance, 0)
-    status = checked_rows(status, rows, eligible, (terms.variance + terms.gain).sum(1), axes=axes)
-    return status, max_over_devices(ratios.max(0), axes)
+    """Flag a free row whose terms are not finite. Return the status, and each output's largest g / v."""
+    ratios = jnp.where(free[:, None] & (terms.variance > 0), terms.numerator / terms.variance, 0)
+    return _flag_bad_terms(status, rows, free, terms, axes=axes), max_over_devices(ratios.max(0), axes)
 
 
-def _scored(outputs: tuple[TraceOutput, ...], terms: TraceTerms, rows: RowAttributes) -> Array:
-    return terms.scores(TraceOutput.noises(outputs, rows))
-
-
-def _scores(task: Task) -> tuple[Array, Status]:
-    pool = task.pool
-    outputs, whiteners, status = _weighed(task, (pool, None), *_begin(task, 0))
-    terms = pool.map(_fresh_terms, (outputs, whiteners))
-    status = pool.call(checked_rows, status, task.rows, task.eligible, pool.call(_sizes, terms))
-    return pool.call(_scored, outputs, terms, task.rows), status
-
-
-def _sizes(terms: TraceTerms) -> Array:
-    return (terms.variance + terms.gain).sum(1)
-
-
-def _draw(
-    state: LoopState[Epoch], rows: RowAttributes, copies: Array | None, *, size: int
-) -> tuple[Array, RowAttributes, Array, Array]:
-    """A shortlist's positions, rows and free rows, and the free rows outside it."""
-    noise = TraceOutput.noises(state.own.outputs, rows)
-    ranks = state.own.terms.ranks(noise, rows.price, state.picks.affordable(rows, state.free))
-    if copies is not None:  # a guess, which affects speed alone: later copies are needed later
-        ranks = jnp.where(rows.ids == Leader.of(ranks, rows.ids).index, ranks, ranks / (1 + copies / 2))
-    kept = shortlist(ranks, size)
-    return kept, at(rows, kept), state.free[kept], state.free.at[kept].set(False)
-
-
-@pytree
-class _Outcome:
-    """What became of a trial. Unless `is_partial`, the terms after all of it are the right ones, or are not needed."""
-
-    picks: Picks
-    outputs: tuple[TraceOutput, ...]
-    accepted: Array
-    is_partial: Array
-    going: Array
-
-
-def _commit(
-    picks: Picks,
-    outputs: tuple[TraceOutput, ...],
-    is_fresh: Array,
-    trial: Trial,
-    misses: Misses | None,
-    *,
-    axes: Axes,
-) -> _Outcome:
-    """Keep the proposals before the first miss."""
-    size = len(trial.leaders.score)
-    made = trial.leaders.exists.sum(dtype=jnp.int32)
-    accepted = made
-    is_blurred = jnp.bool(False)
-    if misses is not None:
-        first_miss = min_over_devices(misses.first_miss.min().astype(jnp.int32), axes)
-        is_blurred = (first_miss < size) & (
-            min_over_devices(misses.first_blur.min().astype(jnp.int32), axes) == first_miss
-        )
-        # The first proposal leads the whole pool, unless rounding has blurred old terms.
-        accepted = jnp.minimum(jnp.maximum(first_miss, is_fresh | ~is_blurred), made)
-    outputs = tuple(
-        output.after(step, accepted, picks.count) for output, step in zip(outputs, trial.steps, strict=True)
-    )
-    picks = picks.extended(trial.rows, trial.scores, accepted)
-    going = ~is_blurred & ((accepted < made) | (made == size)) & (picks.wanted > 0)
-    return _Outcome(picks, outputs, accepted, going & (accepted < made), going)
-
-
-def _renewed(
-    outputs: tuple[TraceOutput, ...], first: tuple[TraceOutput, ...], status: Status
-) -> tuple[tuple[TraceOutput, ...], Status]:
-    renewed = []
-    for output, original in zip(outputs, first, strict=True):
-        renewed.append(replace(output, root=output.root.renewed(original.root, output.observed)))
-        status = status.then(renewed[-1].root.status(output.observed))
-    return tuple(renewed), status
-
-
-@dataclasses.dataclass(frozen=True)
-class _Rounds:
-    """The rounds of one epoch."""
-
-    task: Task
-    plan: BlockPlan
-    passes: Pool
-    basis: Factored | None
-    peaks: Array
-    copies: Array | None
-
-    def __call__(self, state: LoopState[Epoch]) -> LoopState[Epoch]:
-        pool, rows, epoch = self.task.pool, self.task.rows, state.own
-        size = pool.proposing_size(self.plan)
-        proposer = functools.partial(
-            pool.pick, propose, state.picks, epoch.outputs, self.peaks, self.basis, plan=self.plan
-        )
-        if size == len(pool):  # nothing is outside the shortlist, so there is nothing to test
-            trial = proposer(pool.take(as_leaf(np.arange(size), np.int32)), rows, state.free)
-            outcome = pool.call(_commit, state.picks, epoch.outputs, epoch.is_fresh, trial, None)
-            terms = epoch.terms
-        else:
-            kept, inner, free, outside = pool.call(_draw, state, rows, self.copies, size=size)
-            trial = proposer(pool.take(kept), inner, free)
-            row_size = len(trial.steps) * 2 * self.plan.block
-            misses, final = self.passes.map(tested, trial, epoch.terms, epoch.first, rows, outside, row_size=row_size)
-            outcome = pool.call(_commit, state.picks, epoch.outputs, epoch.is_fresh, trial, misses)
-            partial = functools.partial(
-                self.passes.map, lowered, (trial, outcome.accepted), epoch.terms, row_size=row_size
-            )
-            terms = pool.branch(outcome.is_partial, partial, lambda: final)
-        epoch = Epoch(outcome.outputs, terms, epoch.first, as_leaf(False))
-        return replace(state, picks=outcome.picks, own=epoch, going=outcome.going)
-
-
-def _may_start(status: Status) -> Array:
+def _has_no_fault(status: Status) -> Array:
+    """Return `status.ok`. It is a step, so that the host does no eager operation of JAX."""
     return status.ok
 
 
-def _select(task: Task, plan: BlockPlan) -> LoopState[tuple[TraceOutput, ...]]:
-    pool, rows = task.pool, task.rows
-    plan = plan.for_proposals(len(pool), pool.space.m)
-    first, status = _begin(task, plan.block)
-    passes = unmixed(pool)
-    # A basis's constant matrix folds into a block's directions whatever the root, but into a whitener only if dense.
-    is_dense = all(isinstance(output.root, DenseRoot) for output in first)
-    whitening = passes if is_dense else (pool, None)
-
-    def one_epoch(state: LoopState[tuple[TraceOutput, ...]]) -> LoopState[tuple[TraceOutput, ...]]:
-        outputs, status = pool.call(_renewed, state.own, first, state.status)
-        outputs, whiteners, status = _weighed(task, whitening, outputs, status)
-        terms = whitening[0].map(_fresh_terms, (outputs, whiteners))
-        status, peaks = pool.call(_checked, status, rows, state.free, terms)
-        copies = None if pool.proposing_size(plan) == len(pool) else earlier_copies(task, terms.gain)
-        epoch = Epoch(outputs, terms, terms, as_leaf(True))
-        inner = LoopState(state.picks, state.free, epoch, status, pool.call(_may_start, status))
-        inner = rounds(pool, rows, inner, _Rounds(task, plan, *passes, peaks, copies))
-        outputs = tuple(replace(output, weighting=None) for output in inner.own.outputs)
-        return replace(state, picks=inner.picks, own=outputs, status=status)
-
-    return rounds(pool, rows, task.begin(first, status), one_epoch)
-
-
 @pytree
-class _TraceAtPoints:
-    outputs: tuple[TraceOutput, ...]
-    space: FeatureSpace
-    count: Array
+class _TraceEpoch:
+    """The method's state within an epoch.
 
-    def _whitened(self, x: Array) -> list[Array]:
-        phi = self.space.features(x)
-        return [output.whiten(phi) for output in self.outputs]
+    Attributes:
+        outputs: each output, given the picks so far.
+        terms: the terms of the pool's rows, given those picks.
+        fresh_terms: their terms at the start of the epoch, which set the size of the rounding errors.
+        is_fresh: whether nothing has been picked since that start.
+    """
 
-    def ranks(self, x: Array) -> Array:
-        return terms_of(self.outputs, self._whitened(x)).scores(
-            TraceOutput.noises(self.outputs, RowAttributes.plain(len(x)))
+    outputs: _Outputs
+    terms: TraceTerms
+    fresh_terms: TraceTerms
+    is_fresh: Array
+
+
+class _AcceptedProposals(NamedTuple):
+    """What became of a proposed block.
+
+    Attributes:
+        picks: all the picks, with the accepted proposals.
+        outputs: each output, given those.
+        n_accepted: how many proposals were accepted.
+        needs_new_terms: whether the epoch goes on without some proposals. The terms after all of them are then wrong.
+        is_running: whether the epoch goes on.
+    """
+
+    picks: Picks
+    outputs: _Outputs
+    n_accepted: Array
+    needs_new_terms: Array
+    is_running: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _EpochRound:
+    """One round of an epoch, which proposes a block, tests it, and accepts the proposals before the first miss.
+
+    Attributes:
+        problem: the job and its pool.
+        plan: the sizes of the block and the shortlist.
+        passes: the pool, as it is cheapest to make passes over.
+        largest_ratios: each output's largest g / v at the start of the epoch.
+        n_copies: how many exact copies of each row come before it, or None if that was not worth counting.
+    """
+
+    problem: PoolProblem
+    plan: BlockPlan
+    passes: UnmixedPool
+    largest_ratios: Array
+    n_copies: Array | None
+
+    def __call__(self, state: LoopState[_TraceEpoch]) -> LoopState[_TraceEpoch]:
+        pool, rows, epoch = self.problem.pool, self.problem.rows, state.method_state
+        size = pool.proposing_size(self.plan)
+        if size == len(pool):
+            # Nothing is outside the shortlist, so there is nothing to test, and the pool's terms are never read.
+            block = self._propose(state, as_leaf(np.arange(size), np.int32), rows, state.free)
+            accepted = pool.call(_accept_proposals, state.picks, epoch.outputs, epoch.is_fresh, block, None)
+            terms = epoch.terms
+        else:
+            shortlist = pool.call(_draw_shortlist, state, rows, self.n_copies, size=size)
+            block = self._propose(state, shortlist.positions, shortlist.rows, shortlist.free)
+            accepted, terms = self._test(state, block, shortlist.free_outside)
+        epoch = _TraceEpoch(accepted.outputs, terms, epoch.fresh_terms, as_leaf(False))
+        return replace(state, picks=accepted.picks, method_state=epoch, is_running=accepted.is_running)
+
+    def _propose(
+        self, state: LoopState[_TraceEpoch], positions: Array, rows: RowAttributes, free: Array
+    ) -> ProposedBlock:
+        """Propose a block from the shortlist at these positions, which has these rows."""
+        pool = self.problem.pool
+        arguments = state.picks, state.method_state.outputs, self.largest_ratios, self.passes.basis
+        return pool.call_moderate(propose_block, *arguments, pool.take(positions), rows, free, plan=self.plan)
+
+    def _test(
+        self, state: LoopState[_TraceEpoch], block: ProposedBlock, free_outside: Array
+    ) -> tuple[_AcceptedProposals, TraceTerms]:
+        """Test the block against the rows outside its shortlist. Return what is accepted, and the terms after that."""
+        pool, epoch = self.problem.pool, state.method_state
+        row_size = 2 * self.plan.block_size * len(block.updates)
+        misses, terms_after_all = self.passes.pool.map(
+            find_misses, block, epoch.terms, epoch.fresh_terms, self.problem.rows, free_outside, row_size=row_size
         )
+        accepted = pool.call(_accept_proposals, state.picks, epoch.outputs, epoch.is_fresh, block, misses)
 
-    def after(self, x: Array) -> tuple["_TraceAtPoints", Array]:
-        outputs = []
-        for output, z in zip(self.outputs, self._whitened(x), strict=True):
-            root, update = after_one(output.root, z, output.noise, self.count)
-            outputs.append(replace(output, root=root, weighting=output.weighting.after(update)))
-        return _TraceAtPoints(tuple(outputs), self.space, self.count + 1), self.ranks(x)[0]
+        def terms_after_some() -> TraceTerms:
+            return self.passes.pool.map(
+                terms_after_accepted, (block, accepted.n_accepted), epoch.terms, row_size=row_size
+            )
 
-
-def _at_points(task: Task) -> tuple[_TraceAtPoints, Status]:
-    outputs, _, status = _weighed(task, (task.pool, None), *_begin(task, 1))
-    return _TraceAtPoints(outputs, task.pool.space, jnp.int32(0)), status
+        return accepted, pool.branch(accepted.needs_new_terms, terms_after_some, lambda: terms_after_all)
 
 
-BY_TRACE = Method(_scores, _select, _at_points, serves_all_outputs=True)
+def _draw_shortlist(
+    state: LoopState[_TraceEpoch], rows: RowAttributes, n_copies: Array | None, *, size: int
+) -> ProposingShortlist:
+    """Draw the rows that are likely to be picked soon. Apart from the best, it is a guess that affects speed alone."""
+    epoch = state.method_state
+    noise = noise_by_output(epoch.outputs, rows)
+    ranks = epoch.terms.ranks(noise, rows.effective_cost, state.picks.open_rows(rows, state.free))
+    if n_copies is not None:
+        # Later copies of a row are needed later.
+        ranks = jnp.where(rows.ids == BestRow.of(ranks, rows.ids).index, ranks, ranks / (1 + n_copies / 2))
+    return ProposingShortlist.of(ranks, rows, state.free, size)
+
+
+def _accept_proposals(
+    picks: Picks, outputs: _Outputs, is_fresh: Array, block: ProposedBlock, misses: Misses | None, *, axes: Axes
+) -> _AcceptedProposals:
+    """Accept the proposals before the first miss on any device, or all of them if there was nothing to test.
+
+    The epoch ends if rounding left that miss in doubt, or if the shortlist stopped short of a full block by itself.
+    """
+    block_size = len(block.scores)
+    n_proposed = block.best_rows.exists.sum(dtype=jnp.int32)
+    n_accepted = n_proposed
+    is_in_doubt = jnp.bool(False)
+    if misses is not None:
+        first_miss = min_over_devices(misses.first_miss.min().astype(jnp.int32), axes)
+        first_doubt = min_over_devices(misses.first_doubt.min().astype(jnp.int32), axes)
+        is_in_doubt = (first_miss < block_size) & (first_doubt == first_miss)
+        # The first proposal is the best of the whole pool, unless subtraction has left the pool's terms in doubt.
+        is_first_certain = is_fresh | ~is_in_doubt
+        n_accepted = jnp.minimum(jnp.maximum(first_miss, is_first_certain), n_proposed)
+    pairs = zip(outputs, block.updates, strict=True)
+    outputs = tuple(output.after(update, n_accepted, picks.count) for output, update in pairs)
+    picks = picks.extended(block.rows, block.scores, n_accepted)
+    has_rejected = n_accepted < n_proposed
+    is_running = ~is_in_doubt & (has_rejected | (n_proposed == block_size)) & picks.wants_more
+    return _AcceptedProposals(picks, outputs, n_accepted, is_running & has_rejected, is_running)

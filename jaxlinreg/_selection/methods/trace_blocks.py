@@ -1,11 +1,18 @@
-"""A block of picks for a trace criterion: proposed from a shortlist, and tested against the pool.
+"""One block of picks for a trace criterion: propose it from a shortlist, and test it against the rest of the pool.
 
-In whitened coordinates, observing a row lowers another row z's variance v by (z·drop)², and its gain g by
-(z·drop)(z·pull). So one product with a block's drops and pulls gives every row's score at every step of the block.
+A row scores g / (noise + v), summed over the outputs. For its whitened features z, the *variance* is v = zᵀPz and the
+*numerator* is g = zᵀPMPz. Here M is the criterion's weighting, and P is the weights' covariance in the whitened
+coordinates, which is the identity at the start of the block. Together v and g are the row's *terms*.
+
+A pick turns P into P − uuᵀ, where u is its *downdate*. That lowers every row's v by (z·u)², and its g by (z·u)(z·q),
+where q = 2PMu − (uᵀMu)u is the pick's *numerator downdate*. So one matrix product with a block's u and q gives every
+row's score at every step of the block.
+
+Those subtractions lose digits. A row is *in doubt* when its rounding errors could decide whether it beats a proposal.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,40 +22,57 @@ from ..._linalg.root import Root, RootUpdate, write_rows, zero_after
 from ..._runtime.devices import Axes, all_gather
 from ..._runtime.pytree import pytree, replace, static
 from ...basis._factored import Factored, folded
-from ..picks import Picks, RowAttributes, at
+from ..picks import Picks, RowAttributes, rows_at
 from ..plan import BlockPlan
 from ..pools.feature_spaces import allowed_fall
 from ..pools.pool import Chunk, HeldPool
-from ..ranking import Leader, ranked
+from ..ranking import BestRow, as_ranks
+
+# A term's rounding error is taken to be at most this many units in the last place of its value before any subtraction.
+_ERROR_ULPS = 16
 
 
 @pytree
 class TraceTerms:
-    """v and g, with an axis over rows and then one over outputs."""
+    """The variance v and the numerator g of some rows, each (n, outputs). A last axis may run over a block's steps."""
 
     variance: Array
-    gain: Array
+    numerator: Array
+
+    @classmethod
+    def fall_by(cls, along_downdate: Array, along_numerator_downdate: Array) -> "TraceTerms":
+        """Return how far a pick lowers the terms, from the rows' products z·u and z·q."""
+        return cls(jnp.square(along_downdate), along_downdate * along_numerator_downdate)
+
+    def minus(self, fall: "TraceTerms") -> "TraceTerms":
+        return TraceTerms(self.variance - fall.variance, self.numerator - fall.numerator)
 
     def scores(self, noise: Array) -> Array:
-        return (jnp.maximum(self.gain, 0) / (noise + jnp.maximum(self.variance, 0))).sum(1)
+        """Return g / (noise + v), summed over the outputs."""
+        return (jnp.maximum(self.numerator, 0) / (noise + jnp.maximum(self.variance, 0))).sum(1)
 
     def ranks(self, noise: Array, cost: Array | None, is_open: Array) -> Array:
-        return ranked(self.scores(noise) if cost is None else self.scores(noise) / cost, is_open)
-
-    def lowered(self, downdates: "TraceTerms") -> "TraceTerms":
-        return TraceTerms(self.variance - downdates.variance, self.gain - downdates.gain)
+        """Return the scores per cost, with −inf for the rows that are not open."""
+        scores = self.scores(noise)
+        return as_ranks(scores if cost is None else scores / cost, is_open)
 
 
 @pytree
-class Step:
-    """What a block of proposals does to one output.
+class ProposedUpdate:
+    """What a block of b proposals would do to one output. Unused proposals have downdates of zero.
 
-    `directions` are its drops on features. `columns` are its drops and then its pulls, on the features of a pass.
+    Attributes:
+        root_update: the update to the output's root, in whitened coordinates.
+        downdates: the vectors u as they multiply features, and not whitened rows, (b, m).
+        vectors_for_pass: the vectors u and then the vectors q, as they multiply the features of a pass, (2b, m).
+        observed: the proposals' features over their noise's deviation, (b, m).
+        start: the first of the output's columns among the pool's features.
+        stop: the column after its last.
     """
 
-    update: RootUpdate
-    directions: Array
-    columns: Array
+    root_update: RootUpdate
+    downdates: Array
+    vectors_for_pass: Array
     observed: Array
     start: int = static()
     stop: int = static()
@@ -56,230 +80,339 @@ class Step:
 
 @pytree
 class TraceOutput:
-    """One output's belief, on its columns of the features. `observed` holds the picks over their noise's deviation.
+    """One output's belief and weighting, given the picks so far.
 
-    Its gains are multiplied by `worth`. Between epochs it has no `weighting`.
+    Attributes:
+        root: a root of the weights' covariance.
+        weighting: the criterion's `Weighting` for that root, or None while the root is about to be made afresh.
+        observed: the picks' features over their noise's deviation, from which it is made, (capacity + SPARE_ROWS, m).
+        noise: the noise variance, 1/β.
+        multiplier: what the output's numerators are multiplied by, to be comparable with those of the other outputs.
+        start: the first of the output's columns among the pool's features.
+        stop: the column after its last.
     """
 
     root: Root
     weighting: Any
     observed: Array
     noise: Array
-    worth: Array
+    multiplier: Array
     start: int = static()
     stop: int = static()
 
-    @staticmethod
-    def noises(outputs: Sequence["TraceOutput"], rows: RowAttributes) -> Array:
-        return jnp.stack([rows.noise(output.noise) for output in outputs], axis=1)
-
     def whiten(self, phi: Array) -> Array:
+        """Return this output's part of the pool's features, whitened."""
         return self.root.whiten(phi[:, self.start : self.stop])
 
-    def folded(self, basis: Factored | None, columns: Array, m: int) -> Array:
-        """Only the last output's features end as the pool's do, with those that the basis mixes."""
-        return columns if basis is None or self.stop < m else folded(basis, columns)
+    def for_unmixed_features(self, basis: Factored | None, columns: Array, m: int) -> Array:
+        """Return what a pass's features must multiply to give this output's features times these columns.
 
-    def after(self, step: Step, accepted: Array, count: Array) -> "TraceOutput":
-        update = step.update.first(accepted)
+        The pool has m features. Those that its basis mixes come at their end, so only the last output has any.
+        """
+        if basis is None or self.stop < m:
+            return columns
+        return folded(basis, columns)
+
+    def after(self, proposed: ProposedUpdate, n_accepted: Array, n_earlier: Array) -> "TraceOutput":
+        """Observe the first `n_accepted` proposals of a block, which come after `n_earlier` picks."""
+        update = proposed.root_update.first(n_accepted)
         return replace(
             self,
-            root=self.root.after(update, zero_after(step.directions, accepted), count),
+            root=self.root.after(update, zero_after(proposed.downdates, n_accepted), n_earlier),
             weighting=self.weighting.after(update),
-            observed=write_rows(self.observed, zero_after(step.observed, accepted), count),
+            observed=write_rows(self.observed, zero_after(proposed.observed, n_accepted), n_earlier),
         )
 
 
+def noise_by_output(outputs: Sequence[TraceOutput], rows: RowAttributes) -> Array:
+    """Return the noise variance of each row's label for each output, (n, outputs)."""
+    return jnp.stack([rows.noise_variances(output.noise) for output in outputs], axis=1)
+
+
 def terms_of(outputs: Sequence[TraceOutput], whitened: Sequence[Array]) -> TraceTerms:
-    pairs = list(zip(outputs, whitened, strict=True))
-    variances = [squared_norms(z) for _, z in pairs]
-    gains = [output.worth * output.weighting.sizes(output.root, z) for output, z in pairs]
-    return TraceTerms(jnp.stack(variances, axis=1), jnp.stack(gains, axis=1))
+    """Compute the terms of some rows afresh, from their whitened features for each output."""
+    variances = [squared_norms(z) for z in whitened]
+    numerators = [
+        output.multiplier * output.weighting.quadratic_forms(output.root, z)
+        for output, z in zip(outputs, whitened, strict=True)
+    ]
+    return TraceTerms(jnp.stack(variances, axis=1), jnp.stack(numerators, axis=1))
+
+
+def _rows_in_doubt(
+    fresh: TraceTerms, current: TraceTerms, noise: Array, cost: Array | None, ranks: Array, best_rank: Array
+) -> Array:
+    """Mark the open rows whose terms have fallen so far from the fresh ones that rounding could make them the best."""
+    score_to_beat = jnp.broadcast_to(best_rank if cost is None else best_rank * cost, ranks.shape)
+    # Errors in g and v of the size of their fresh values would move a score near the best by this much.
+    sensitivity = (fresh.numerator + score_to_beat[:, None] * fresh.variance) / (
+        noise + jnp.maximum(current.variance, 0)
+    )
+    sensitivity = sensitivity.sum(1)
+    has_lost_digits = sensitivity > allowed_fall(sensitivity.dtype) * score_to_beat
+    could_win = current.scores(noise) + _ERROR_ULPS * jnp.finfo(sensitivity.dtype).eps * sensitivity > score_to_beat
+    return (ranks > -jnp.inf) & has_lost_digits & could_win
 
 
 @pytree
-class Trial:
-    """A block of proposals. `leaders` are −inf for the unused, and `left` is the budget before each.
+class ProposedBlock:
+    """A block of b proposals: the picks that would be made if the shortlist were the whole pool.
 
-    `picks` are those that there would be if all were kept, of which the first `began` are certain.
+    Attributes:
+        best_rows: each proposal's rank and index, (b,). The rank is −inf for those that are unused.
+        rows: the proposals' attributes, (b,).
+        scores: their scores, (b,).
+        budget_left: what could be spent before each, (b,).
+        picks: all the picks, if every proposal were accepted.
+        n_earlier: how many of those came before the block, and are certain.
+        noise: each output's noise variance, 1/β.
+        updates: what the proposals would do to each output.
+        has_counted_loops: whether the plan avoids branches that depend on data.
     """
 
-    leaders: Leader
+    best_rows: BestRow
     rows: RowAttributes
     scores: Array
-    left: Array
+    budget_left: Array
     picks: Picks
-    began: Array
-    noises: Array
-    steps: tuple[Step, ...]
-    counted: bool = static()
+    n_earlier: Array
+    noise: Array
+    updates: tuple[ProposedUpdate, ...]
+    has_counted_loops: bool = static()
 
-    def downdates(self, phi: Array) -> TraceTerms:
-        """With a last axis over the proposals."""
-        products = jnp.stack([dot(phi[:, step.start : step.stop], step.columns.T) for step in self.steps], axis=1)
-        along, across = jnp.split(products, 2, axis=2)
-        return TraceTerms(jnp.square(along), along * across)
+    def falls(self, phi: Array) -> TraceTerms:
+        """Return how far each proposal lowers the terms of the rows with these features, (n, outputs, b)."""
+        products = [dot(phi[:, update.start : update.stop], update.vectors_for_pass.T) for update in self.updates]
+        return TraceTerms.fall_by(*jnp.split(jnp.stack(products, axis=1), 2, axis=2))
+
+
+class _OutputDowndates(NamedTuple):
+    """One output's vectors u, as an update to its root, and its vectors q, (b, m), for a block's proposals so far."""
+
+    root_update: RootUpdate
+    numerator_downdates: Array
 
 
 @pytree
-class _ProposalBlock:
-    """The state of the loop over proposals. `chosen` are positions in the shortlist."""
+class _ProposingState:
+    """The state of the loop over a block's proposals.
+
+    Attributes:
+        terms: those of the shortlist's rows, after the proposals so far.
+        free: which of its rows may still be proposed.
+        picks: the earlier picks, and the proposals so far.
+        ranks: each proposal's rank, or −inf, (b,).
+        budget_left: what could be spent before each, (b,).
+        positions: where each is in the shortlist, (b,).
+        downdates: what they have done to each output.
+        is_running: whether the last step made a proposal.
+    """
 
     terms: TraceTerms
     free: Array
     picks: Picks
     ranks: Array
-    left: Array
-    chosen: Array
-    updates: tuple[RootUpdate, ...]
-    pulls: tuple[Array, ...]
-    going: Array
+    budget_left: Array
+    positions: Array
+    downdates: tuple[_OutputDowndates, ...]
+    is_running: Array
 
 
-def _blurred(first: TraceTerms, now: TraceTerms, noise: Array, cost: Array | None, ranks: Array, best: Array) -> Array:
-    """Whether rounding in a row's terms, which have fallen from `first`, could decide if it beats the best."""
-    best_score = jnp.broadcast_to(best if cost is None else best * cost, ranks.shape)
-    doubt = ((first.gain + best_score[:, None] * first.variance) / (noise + jnp.maximum(now.variance, 0))).sum(1)
-    could_win = now.scores(noise) + 16 * jnp.finfo(doubt.dtype).eps * doubt > best_score
-    return (ranks > -jnp.inf) & (doubt > allowed_fall(doubt.dtype) * best_score) & could_win
-
-
-def _pull(output: TraceOutput, earlier: RootUpdate, drop: Array) -> Array:
-    weighted = output.worth * output.weighting.times(output.root, drop)
-    return 2 * (weighted - dot(dot(earlier.downdates, weighted), earlier.downdates)) - dot(drop, weighted) * drop
-
-
-def propose(
+def propose_block(
     picks: Picks,
     outputs: tuple[TraceOutput, ...],
-    peaks: Array,
+    largest_ratios: Array,
     basis: Factored | None,
-    pool: HeldPool,
+    shortlist: HeldPool,
     rows: RowAttributes,
     free: Array,
     *,
     axes: Axes,
     plan: BlockPlan,
-) -> Trial:
-    """Pick greedily inside a shortlist, whose terms are computed afresh, until rounding would blur them."""
-    phi = pool.whole()
+) -> ProposedBlock:
+    """Pick greedily inside a shortlist, whose terms are computed afresh, until the block is full or a pick is in doubt.
+
+    `largest_ratios` has each output's largest g / v when its weighting was computed, which sets the size of that
+    weighting's rounding errors. `basis` is that of the `UnmixedPool` on which the block will be tested.
+    """
+    phi = shortlist.gathered_features()
     rows, free = all_gather((rows, free), axes)
     whitened = [output.whiten(phi) for output in outputs]
-    noise = TraceOutput.noises(outputs, rows)
-    first = terms_of(outputs, whitened)
+    noise = noise_by_output(outputs, rows)
+    fresh = terms_of(outputs, whitened)
 
-    def one_more(_: Array, block: _ProposalBlock) -> _ProposalBlock:
-        slot = block.picks.count - picks.count  # the loop's own counter would split a GPU's graph
-        ranks = block.terms.ranks(noise, rows.price, block.picks.affordable(rows, block.free))
-        leader = Leader.of(ranks, rows.ids)
-        position = rows.position_of(leader.index)
-        own = at(block.terms, position[None])
-        is_sharp = ~_blurred(first, block.terms, noise, rows.price, ranks, leader.score).any()
-        is_sharp &= own.gain.sum() * allowed_fall(phi.dtype) >= (peaks * own.variance).sum()
-        is_picked = block.going & leader.exists & (block.picks.wanted > 0) & (is_sharp | (slot == 0))
-        updates = []
-        pulls = []
-        alongs = []
-        acrosses = []
-        for number, (output, z) in enumerate(zip(outputs, whitened, strict=True)):
-            update, drop, _ = block.updates[number].observing(z[position], noise[position, number], slot, is_picked)
-            pull = _pull(output, block.updates[number], drop)
-            along, across = plan.two_products(z, drop, pull)
-            updates.append(update)
-            pulls.append(write_rows(block.pulls[number], pull, slot))
-            alongs.append(along)
-            acrosses.append(across)
-        along, across = jnp.stack(alongs, axis=1), jnp.stack(acrosses, axis=1)
-        score = own.scores(noise[position])
-        tentative, free = block.picks.taking(at(rows, position[None]), score, is_picked, rows, block.free)
-        return _ProposalBlock(
-            block.terms.lowered(TraceTerms(jnp.square(along), along * across)),
-            free,
-            tentative,
-            write_rows(block.ranks, jnp.where(is_picked, leader.score, -jnp.inf), slot),
-            write_rows(block.left, block.picks.left, slot),
-            write_rows(block.chosen, position, slot),
-            tuple(updates),
-            tuple(pulls),
-            is_picked,
+    def propose_one(_: Array, state: _ProposingState) -> _ProposingState:
+        slot = state.picks.count - picks.count  # Writing at the loop's counter would split a GPU's graph.
+        ranks = state.terms.ranks(noise, rows.effective_cost, state.picks.open_rows(rows, state.free))
+        best = BestRow.of(ranks, rows.ids)
+        position = rows.position_of(best.index)
+        row_terms = rows_at(state.terms, position[None])
+        is_accurate = ~_rows_in_doubt(fresh, state.terms, noise, rows.effective_cost, ranks, best.rank).any()
+        is_accurate &= (
+            row_terms.numerator.sum() * allowed_fall(phi.dtype) >= (largest_ratios * row_terms.variance).sum()
+        )
+        # The first proposal is always made, since its terms are fresh.
+        is_picked = state.is_running & best.exists & state.picks.wants_more & (is_accurate | (slot == 0))
+        downdates, fall = _observe_proposal(outputs, whitened, noise, state.downdates, position, slot, is_picked, plan)
+        row, score = rows_at(rows, position[None]), row_terms.scores(noise[position])
+        new_picks, free = state.picks.with_one_more(row, score, is_picked, rows, state.free)
+        return _ProposingState(
+            terms=state.terms.minus(fall),
+            free=free,
+            picks=new_picks,
+            ranks=write_rows(state.ranks, jnp.where(is_picked, best.rank, -jnp.inf), slot),
+            budget_left=write_rows(state.budget_left, state.picks.budget_left, slot),
+            positions=write_rows(state.positions, position, slot),
+            downdates=downdates,
+            is_running=is_picked,
         )
 
-    updates = tuple(RootUpdate.empty(plan.block, z) for z in whitened)
-    zeros = jnp.zeros(plan.block, phi.dtype)
-    unused = (
-        zeros - jnp.inf,
-        zeros,
-        jnp.zeros(plan.block, jnp.int32),
-        updates,
-        tuple(each.downdates for each in updates),
+    no_updates = [RootUpdate.empty(plan.block_size, z) for z in whitened]
+    first = _ProposingState(
+        terms=fresh,
+        free=free,
+        picks=picks,
+        ranks=jnp.full(plan.block_size, -jnp.inf, phi.dtype),
+        budget_left=jnp.zeros(plan.block_size, phi.dtype),
+        positions=jnp.zeros(plan.block_size, jnp.int32),
+        downdates=tuple(_OutputDowndates(update, update.downdates) for update in no_updates),
+        is_running=jnp.bool(True),
     )
-    block = plan.steps(one_more, _ProposalBlock(first, free, picks, *unused, jnp.bool(True)), lambda block: block.going)
+    last = plan.run_block(propose_one, first, lambda state: state.is_running)
 
-    steps = []
-    for number, output in enumerate(outputs):
-        columns = output.root.unwhiten(jnp.concatenate([block.updates[number].downdates, block.pulls[number]]))
-        observed = phi[block.chosen, output.start : output.stop] * lax.rsqrt(noise[block.chosen, number])[:, None]
-        for_passes = output.folded(basis, columns.T, phi.shape[1]).T
-        steps.append(
-            Step(block.updates[number], columns[: plan.block], for_passes, observed, output.start, output.stop)
-        )
-    chosen = at(rows, block.chosen)
-    scores = lax.dynamic_slice_in_dim(block.picks.scores, picks.count, plan.block)
-    noises = jnp.stack([output.noise for output in outputs])
-    leaders = Leader(block.ranks, chosen.ids)
-    return Trial(leaders, chosen, scores, block.left, block.picks, picks.count, noises, tuple(steps), plan.counted)
+    proposed_rows = rows_at(rows, last.positions)
+    return ProposedBlock(
+        best_rows=BestRow(last.ranks, proposed_rows.ids),
+        rows=proposed_rows,
+        scores=lax.dynamic_slice_in_dim(last.picks.scores, picks.count, plan.block_size),
+        budget_left=last.budget_left,
+        picks=last.picks,
+        n_earlier=picks.count,
+        noise=jnp.stack([output.noise for output in outputs]),
+        updates=_proposed_updates(outputs, last, phi, noise, basis),
+        has_counted_loops=plan.has_counted_loops,
+    )
+
+
+def _observe_proposal(
+    outputs: tuple[TraceOutput, ...],
+    whitened: list[Array],
+    noise: Array,
+    earlier: tuple[_OutputDowndates, ...],
+    position: Array,
+    slot: Array,
+    is_picked: Array,
+    plan: BlockPlan,
+) -> tuple[tuple[_OutputDowndates, ...], TraceTerms]:
+    """Observe the shortlist's row at this position, if it `is_picked`, as proposal number `slot`.
+
+    Return each output's downdates with this one's among them, and the fall in the shortlist's terms.
+    """
+    downdates, along_u, along_q = [], [], []
+    for number, (output, z, so_far) in enumerate(zip(outputs, whitened, earlier, strict=True)):
+        root_update, u, _ = so_far.root_update.observing(z[position], noise[position, number], slot, is_picked)
+        q = _numerator_downdate(output, so_far.root_update.downdates, u)
+        z_u, z_q = plan.two_products(z, u, q)
+        downdates.append(_OutputDowndates(root_update, write_rows(so_far.numerator_downdates, q, slot)))
+        along_u.append(z_u)
+        along_q.append(z_q)
+    return tuple(downdates), TraceTerms.fall_by(jnp.stack(along_u, axis=1), jnp.stack(along_q, axis=1))
+
+
+def _numerator_downdate(output: TraceOutput, earlier: Array, u: Array) -> Array:
+    """Return q = 2PMu − (uᵀMu)u, where P = I − earlierᵀearlier allows for the block's earlier downdates."""
+    weighted = output.multiplier * output.weighting.times(output.root, u)
+    return 2 * (weighted - dot(dot(earlier, weighted), earlier)) - dot(u, weighted) * u
+
+
+def _proposed_updates(
+    outputs: tuple[TraceOutput, ...], last: _ProposingState, phi: Array, noise: Array, basis: Factored | None
+) -> tuple[ProposedUpdate, ...]:
+    """Turn each output's whitened downdates into vectors that multiply features. `phi` is the shortlist's."""
+    updates = []
+    for number, (output, downdates) in enumerate(zip(outputs, last.downdates, strict=True)):
+        root_update, start, stop = downdates.root_update, output.start, output.stop
+        vectors = output.root.unwhiten(jnp.concatenate([root_update.downdates, downdates.numerator_downdates]))
+        observed = phi[last.positions, start:stop] * lax.rsqrt(noise[last.positions, number])[:, None]
+        for_pass = output.for_unmixed_features(basis, vectors.T, phi.shape[1]).T
+        updates.append(ProposedUpdate(root_update, vectors[: len(last.positions)], for_pass, observed, start, stop))
+    return tuple(updates)
 
 
 @pytree
 class Misses:
-    """For each row, the first proposal that it beats or might beat, and the first where rounding leaves that open.
+    """Where each row of the pool contradicts a block. Both fields are (n,), and are the block's length for nowhere.
 
-    Both are the block's length where there is none.
+    Attributes:
+        first_miss: the number of the first proposal that the row beats, or might beat.
+        first_doubt: the number of the first at which the row is in doubt.
     """
 
     first_miss: Array
-    first_blur: Array
+    first_doubt: Array
 
 
-def tested(
-    trial: Trial, chunk: Chunk, terms: TraceTerms, first: TraceTerms, rows: RowAttributes, outside: Array
+def find_misses(
+    block: ProposedBlock, chunk: Chunk, terms: TraceTerms, fresh: TraceTerms, rows: RowAttributes, free_outside: Array
 ) -> tuple[Misses, TraceTerms]:
-    """Also returns the terms after all the proposals."""
-    downdates = trial.downdates(chunk.phi)
-    leaders = trial.leaders
-    steps = jnp.arange(len(leaders.score), dtype=jnp.int32)
-    final = terms.lowered(TraceTerms(downdates.variance.sum(2), downdates.gain.sum(2)))
-    noise = trial.noises * rows.noise(jnp.ones((), trial.noises.dtype))[:, None]
+    """Test a block against a chunk of rows. Return their misses, and their terms after all of the proposals.
+
+    `terms` are the rows' terms before the block, and `fresh` are those from before any subtraction. Only the rows that
+    are `free_outside` the shortlist can miss.
+    """
+    falls = block.falls(chunk.phi)
+    best_rows = block.best_rows
+    block_size = len(best_rows.rank)
+    final = terms.minus(TraceTerms(falls.variance.sum(2), falls.numerator.sum(2)))
+    noise = block.noise * rows.noise_variances(jnp.ones((), block.noise.dtype))[:, None]
+
+    def test_every_step() -> Misses:
+        return _misses_by_step(block, falls, terms, fresh, noise, rows, free_outside)
+
+    if block.has_counted_loops:
+        return test_every_step(), final
+    # Most chunks have no row that comes near even the weakest proposal, by a bound on its rank over the whole block.
+    slack = 2 * _ERROR_ULPS * jnp.finfo(noise.dtype).eps
+    most_numerator = terms.numerator - jnp.minimum(falls.numerator, 0).sum(2) + slack * fresh.numerator
+    least_variance = final.variance - slack * fresh.variance
+    is_open = replace(block.picks, budget_left=block.budget_left[0]).open_rows(rows, free_outside)
+    bounds = TraceTerms(least_variance, most_numerator).ranks(noise, rows.effective_cost, is_open)
+    is_any_near = (bounds >= jnp.where(best_rows.exists, best_rows.rank, jnp.inf).min()).any()
+    nowhere = jnp.full(len(bounds), block_size, jnp.uint8)
+    return lax.cond(is_any_near, test_every_step, lambda: Misses(nowhere, nowhere)), final
+
+
+def _misses_by_step(
+    block: ProposedBlock,
+    falls: TraceTerms,
+    terms: TraceTerms,
+    fresh: TraceTerms,
+    noise: Array,
+    rows: RowAttributes,
+    free_outside: Array,
+) -> Misses:
+    """Compare each row with each proposal, by the terms that it has after the proposals before that one."""
+    best_rows = block.best_rows
+    steps = jnp.arange(len(best_rows.rank), dtype=jnp.int32)
 
     def first_step(flags: Array) -> Array:
-        return jnp.where(leaders.exists & flags, steps, len(steps)).min(1).astype(jnp.uint8)
+        return jnp.where(best_rows.exists & flags, steps, len(steps)).min(1).astype(jnp.uint8)
 
-    def step_by_step() -> Misses:
-        earlier = (steps[:, None] < steps).astype(noise.dtype)
-        then, old, own_noise, row, free, last_chance = at(
-            (first, terms, noise, rows, outside, trial.picks.last_chance(rows)), (..., None)
-        )
-        now = old.lowered(TraceTerms(dot(downdates.variance, earlier), dot(downdates.gain, earlier)))
-        is_open = replace(trial.picks, left=trial.left).affordable(row, free & (trial.began + steps <= last_chance))
-        ranks = now.ranks(own_noise, row.price, is_open)
-        is_blurred = _blurred(then, now, own_noise, row.price, ranks, leaders.score)
-        return Misses(first_step(is_blurred | Leader(ranks, row.ids).beats(leaders)), first_step(is_blurred))
-
-    if trial.counted:
-        return step_by_step(), final
-    # Most chunks have no row that comes near even the weakest proposal.
-    slack = 32 * jnp.finfo(noise.dtype).eps
-    best_gain = terms.gain - jnp.minimum(downdates.gain, 0).sum(2) + slack * first.gain
-    is_open = replace(trial.picks, left=trial.left[0]).affordable(rows, outside)
-    highest = TraceTerms(final.variance - slack * first.variance, best_gain).ranks(noise, rows.price, is_open)
-    is_near = (highest >= jnp.where(leaders.exists, leaders.score, jnp.inf).min()).any()
-    none = jnp.full(len(highest), len(steps), jnp.uint8)
-    return lax.cond(is_near, step_by_step, lambda: Misses(none, none)), final
+    # From here on, every array over rows has a last axis for the steps.
+    last_pick_with_room = block.picks.last_pick_with_room(rows)[:, None]
+    fresh, terms, noise, rows, free_outside = rows_at((fresh, terms, noise, rows, free_outside), (..., None))
+    is_earlier = (steps[:, None] < steps).astype(noise.dtype)
+    current = terms.minus(TraceTerms(dot(falls.variance, is_earlier), dot(falls.numerator, is_earlier)))
+    is_free = free_outside & (block.n_earlier + steps <= last_pick_with_room)
+    is_open = replace(block.picks, budget_left=block.budget_left).open_rows(rows, is_free)
+    ranks = current.ranks(noise, rows.effective_cost, is_open)
+    is_in_doubt = _rows_in_doubt(fresh, current, noise, rows.effective_cost, ranks, best_rows.rank)
+    return Misses(first_step(is_in_doubt | BestRow(ranks, rows.ids).beats(best_rows)), first_step(is_in_doubt))
 
 
-def lowered(shared: tuple[Trial, Array], chunk: Chunk, terms: TraceTerms) -> TraceTerms:
-    """The terms after the proposals that were accepted."""
-    trial, accepted = shared
-    downdates = trial.downdates(chunk.phi)
-    is_used = jnp.arange(len(trial.scores), dtype=jnp.int32) < accepted
-    return terms.lowered(TraceTerms((downdates.variance * is_used).sum(2), (downdates.gain * is_used).sum(2)))
+def terms_after_accepted(shared: tuple[ProposedBlock, Array], chunk: Chunk, terms: TraceTerms) -> TraceTerms:
+    """Return a chunk's terms after the accepted proposals. `shared` has the block, and how many of them there are."""
+    block, n_accepted = shared
+    falls = block.falls(chunk.phi)
+    is_accepted = jnp.arange(len(block.scores), dtype=jnp.int32) < n_accepted
+    return terms.minus(TraceTerms((falls.variance * is_accepted).sum(2), (falls.numerator * is_accepted).sum(2)))

@@ -1,4 +1,11 @@
-"""The matrix B of a trace criterion, as WᵀBW in the coordinates that a root W whitens."""
+"""The matrix B of a trace criterion, which picks rows to lower trace(BS), where S is the weights' covariance.
+
+For `AOptimal`, B is the identity. For `IOptimal` it is the weighted mean of φφᵀ over some *targets*, the inputs whose
+variance is to be lowered, so that trace(BS) is their mean variance.
+
+With a root W such that S = WWᵀ, a row's features φ are *whitened* to z = Wᵀφ. A *weighting* is B in those coordinates,
+M = WᵀBW, which makes φᵀSBSφ equal to zᵀMz. It is held in whichever of three forms is cheapest.
+"""
 
 from typing import Any, Protocol, Self
 
@@ -11,26 +18,49 @@ from ..._linalg.factor import gram
 from ..._linalg.root import Root, RootUpdate
 from ..._runtime.pytree import pytree, static
 from ..._runtime.status import Fault, Status
+from ...criteria._core import GreedyMethod
 from ..pools.pool import Chunk, HeldPool, Pool
 
 
+def has_targets(criterion: Any) -> bool:
+    """Say whether this is a trace criterion that averages over targets, as `IOptimal` is and `AOptimal` is not.
+
+    Its attribute `targets` then holds those inputs, or is None if they are the pool itself.
+    """
+    return criterion.greedy_method == GreedyMethod.TRACE and hasattr(criterion, "targets")
+
+
+def averages_over_the_pool(criterion: Any) -> bool:
+    """Say whether this is a trace criterion whose targets are the pool itself."""
+    return has_targets(criterion) and criterion.targets is None
+
+
+def target_weights(criterion: Any) -> Array | None:
+    """Return how much each of a trace criterion's targets counts, (t,), or None if they count equally."""
+    return getattr(criterion, "weights", None)
+
+
 class Weighting(Protocol):
-    def times(self, root: Root, z: Array) -> Array: ...
+    """The matrix M = WᵀBW for some root W. Its methods take that root, and whitened rows z, (n, m)."""
 
-    def sizes(self, root: Root, z: Array) -> Array:
-        """Each row's quadratic form."""
+    def times(self, root: Root, z: Array) -> Array:
+        """Return Mz for each row."""
 
-    def after(self, update: RootUpdate) -> Self: ...
+    def quadratic_forms(self, root: Root, z: Array) -> Array:
+        """Return zᵀMz for each row, (n,)."""
+
+    def after(self, update: RootUpdate) -> Self:
+        """Return the weighting for the root as this update leaves it."""
 
 
 @pytree
-class OfWeights:
-    """B = I, which needs no matrix."""
+class _IdentityWeighting:
+    """The weighting M = WᵀW, for B = I. The root is all that it needs."""
 
     def times(self, root: Root, z: Array) -> Array:
         return root.whiten(root.unwhiten(z))
 
-    def sizes(self, root: Root, z: Array) -> Array:
+    def quadratic_forms(self, root: Root, z: Array) -> Array:
         return squared_norms(root.unwhiten(z))
 
     def after(self, update: RootUpdate) -> Self:
@@ -38,38 +68,46 @@ class OfWeights:
 
 
 @pytree
-class OfRows:
-    """rowsᵀrows, for fewer targets than features."""
+class _LowRankWeighting:
+    """The weighting M = rowsᵀrows, for fewer targets than features. A row is a whitened target times √(its share)."""
 
     rows: Array
 
     def times(self, root: Root, z: Array) -> Array:
         return dot(dot(z, self.rows.T), self.rows)
 
-    def sizes(self, root: Root, z: Array) -> Array:
+    def quadratic_forms(self, root: Root, z: Array) -> Array:
         return squared_norms(dot(z, self.rows.T))
 
-    def after(self, update: RootUpdate) -> "OfRows":
-        return OfRows(update.times(self.rows))
+    def after(self, update: RootUpdate) -> "_LowRankWeighting":
+        return _LowRankWeighting(update.times(self.rows))
 
 
 @pytree
-class OfMoments:
+class _DenseWeighting:
+    """The weighting M as a matrix, (m, m)."""
+
     matrix: Array
 
     def times(self, root: Root, z: Array) -> Array:
         return dot(z, self.matrix)
 
-    def sizes(self, root: Root, z: Array) -> Array:
+    def quadratic_forms(self, root: Root, z: Array) -> Array:
         return (dot(z, self.matrix) * z).sum(1)
 
-    def after(self, update: RootUpdate) -> "OfMoments":
-        return OfMoments(update.times(update.times(self.matrix).T))
+    def after(self, update: RootUpdate) -> "_DenseWeighting":
+        return _DenseWeighting(update.times(update.times(self.matrix).T))
 
 
 @pytree
 class Whitener:
-    """A root straight from its factor, for the features in these columns of the pool's."""
+    """A function that whitens one output's features, by a root that is fresh from its factor and so is quick to apply.
+
+    Attributes:
+        root: a root of that output's covariance, which has had no update.
+        start: the first of that output's columns among the pool's features.
+        stop: the column after its last.
+    """
 
     root: Root
     start: int = static()
@@ -79,50 +117,51 @@ class Whitener:
         return self.root.whiten_fresh(phi[:, self.start : self.stop])
 
 
-def _moments(whitener: Whitener, chunk: Chunk, fresh: Array, weights: Array | None) -> tuple[Array, Array]:
-    used = fresh & jnp.isfinite(lax.stop_gradient(chunk.phi)).all(1)
-    rows = whitener(jnp.where(used[:, None], chunk.phi, 0))
-    if weights is None:
-        return gram(rows, rows), used.sum(dtype=rows.dtype)
-    return gram(rows * weights[:, None], rows), weights.sum(where=used)
+def weighting_for(
+    criterion: Any, pool: Pool, whitener: Whitener, status: Status, pool_whitener: Whitener | None = None
+) -> tuple[Weighting, Status]:
+    """Return a trace criterion's weighting for the whitener's root, and the status with any bad target flagged.
+
+    `pool_whitener` is for passes over the pool, where those see the unmixed features of an `UnmixedPool`.
+    """
+    if not has_targets(criterion):
+        return _IdentityWeighting(), status
+    if averages_over_the_pool(criterion):
+        return _mean_over_pool(pool, whitener if pool_whitener is None else pool_whitener), status
+    targets = HeldPool(criterion.targets, pool.space)
+    return pool.call(_mean_over_targets, targets, target_weights(criterion), whitener, status)
 
 
-def _mean_moments(moments: Array, count: Array) -> OfMoments:
-    return OfMoments(moments / jnp.where(count > 0, count, 1))
-
-
-def _over_pool(pool: Pool, whitener: Whitener, weights: Array | None = None) -> OfMoments:
-    """The mean over the pool's finite rows."""
-    return pool.call(_mean_moments, *pool.sum(_moments, whitener, weights))
-
-
-def _over_targets(
+def _mean_over_targets(
     targets: HeldPool, weights: Array | None, whitener: Whitener, status: Status
 ) -> tuple[Weighting, Status]:
-    targets = targets.kept()
-    sizes = targets.map(lambda _, chunk: squared_norms(chunk.phi), None)
-    status = status.flag_row(first_flagged(~jnp.isfinite(sizes)), Fault.EXTRA_ROW)
-    weights = jnp.ones_like(sizes) if weights is None else weights.astype(sizes.dtype)
+    """Return the weighted mean of zzᵀ over the targets, and flag the first whose features are not finite."""
+    targets = targets.with_kept_features()
+    squared_lengths = targets.map(lambda _, chunk: squared_norms(chunk.phi), None)
+    status = status.flag_row(first_flagged(~jnp.isfinite(squared_lengths)), Fault.EXTRA_ROW)
+    weights = jnp.ones_like(squared_lengths) if weights is None else weights.astype(squared_lengths.dtype)
     if len(targets) < whitener.stop - whitener.start:
-        return OfRows(whitener(targets.whole()) * jnp.sqrt(weights / weights.sum())[:, None]), status
-    return _over_pool(targets, whitener, weights), status
+        z = whitener(targets.gathered_features())
+        return _LowRankWeighting(z * jnp.sqrt(weights / weights.sum())[:, None]), status
+    return _mean_over_pool(targets, whitener, weights), status
 
 
-def averages_over_the_pool(criterion: Any) -> bool:
-    return criterion.greedy_method == "trace" and getattr(criterion, "targets", ()) is None
+def _mean_over_pool(pool: Pool, whitener: Whitener, weights: Array | None = None) -> _DenseWeighting:
+    """Return the weighted mean of zzᵀ over the rows whose features are finite, in one pass."""
+    total, total_weight = pool.sum(_sum_outer_products, whitener, weights)
+    return pool.call(_divide_by_weight, total, total_weight)
 
 
-def weighting_for(
-    criterion: Any, pool: Pool, whitener: Whitener, status: Status, for_passes: Whitener | None = None
-) -> tuple[Weighting, Status]:
-    """B is the identity for a criterion with no attribute `targets`, and otherwise the mean of φφᵀ over them.
+def _sum_outer_products(
+    whitener: Whitener, chunk: Chunk, is_counted: Array, weights: Array | None
+) -> tuple[Array, Array]:
+    """Return the weighted sum of zzᵀ over a chunk's finite rows, and the sum of their weights."""
+    is_used = is_counted & jnp.isfinite(lax.stop_gradient(chunk.phi)).all(1)
+    z = whitener(jnp.where(is_used[:, None], chunk.phi, 0))
+    if weights is None:
+        return gram(z, z), is_used.sum(dtype=z.dtype)
+    return gram(z * weights[:, None], z), weights.sum(where=is_used)
 
-    `for_passes` whitens the pool's features, where those are a Factored's before its root.
-    """
-    if averages_over_the_pool(criterion):
-        return _over_pool(pool, for_passes or whitener), status
-    if not hasattr(criterion, "targets"):
-        return OfWeights(), status
-    return pool.call(
-        _over_targets, HeldPool(criterion.targets, pool.space), getattr(criterion, "weights", None), whitener, status
-    )
+
+def _divide_by_weight(total: Array, total_weight: Array) -> _DenseWeighting:
+    return _DenseWeighting(total / jnp.where(total_weight > 0, total_weight, 1))

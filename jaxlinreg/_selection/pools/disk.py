@@ -1,4 +1,4 @@
-"""A pool that is read in chunks, with the same operations as one on the device."""
+"""A `Pool` that is read a chunk at a time, from a memmap, an HDF5 dataset, a sparse matrix or the like."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -13,20 +13,29 @@ from ..._arrays.passes import aligned_zeros, load, prefetched
 from ..._arrays.sources import Source
 from ..._runtime.devices import run_program
 from ..._runtime.progress import Counter
-from ..plan import BlockPlan
+from ..plan import PROPOSING_ENTRIES, BlockPlan
 from .feature_spaces import FeatureSpace
-from .host_driven import OnHost, mapped, summed
+from .host_driven import HostControl, map_over, sum_over
 from .pool import HeldPool
 
 T = TypeVar("T")
+#: A shortlist has this many chunks' worth of rows at most.
 SHORTLIST_CHUNKS = 8
 # Up to this many rows are read one by one. For more, a source that only has slices must be read through.
 _FEW_ROWS = 128
 
 
 @dataclasses.dataclass(frozen=True)
-class DiskPool(OnHost):
-    """It holds a few numbers for each row, and eight chunks' worth of rows at most."""
+class DiskPool(HostControl):
+    """A pool that stays where it is stored. Selection holds only a shortlist, and a few numbers for each row.
+
+    Attributes:
+        source: the rows.
+        space: what turns them into features.
+        chunk_size: how many rows are read at a time.
+        counter: where the passes, the rows read and the picks are reported.
+        heights: the rows' heights, (n,), if passes are to see unmixed features. See `UnmixedPool`.
+    """
 
     source: Source
     space: FeatureSpace
@@ -38,38 +47,42 @@ class DiskPool(OnHost):
     def __len__(self) -> int:
         return self.source.shape[0]
 
-    def _pass(
-        self, kernel: Callable[..., T], shared: object, per_row: object, **options: Any
+    def _results_by_chunk(
+        self, program: Callable[..., T], shared: object, per_row: object, **options: Any
     ) -> Iterator[tuple[slice, T]]:
-        on_host = jax.tree.map(np.asarray, (self.heights, per_row))
+        """Run the program on each chunk in turn. Yield the chunk's slice of the pool, and its result on the host."""
+        per_row_on_host = jax.tree.map(np.asarray, (self.heights, per_row))
 
         def launch(chunk: tuple[slice, np.ndarray]) -> T:
-            part, block = chunk
-            heights, own = jax.tree.map(lambda leaf: leaf[part], on_host)
-            held = HeldPool(as_array(block, "pool"), self.space, heights=heights)
-            return run_program(kernel, (held, shared, own), (), **options)
+            part, inputs = chunk
+            heights, chunk_per_row = jax.tree.map(lambda leaf: leaf[part], per_row_on_host)
+            held = HeldPool(as_array(inputs, "pool"), self.space, heights=heights)
+            return run_program(program, (held, shared, chunk_per_row), (), **options)
 
         self.counter.start_pass()
         parts = (slice(start, start + self.chunk_size) for start in range(0, len(self), self.chunk_size))
         chunks = ((part, load(self.source, part.start, part.stop)) for part in parts)
-        for (part, block), result in prefetched(chunks, launch):
+        for (part, inputs), result in prefetched(chunks, launch):
             yield part, jax.tree.map(np.asarray, result)
-            self.counter.update(rows=part.start + len(block))
+            self.counter.update(rows=part.start + len(inputs))
 
-    def map(self, fn: Callable[..., T], shared: object, *per_row: object, row_size: int = 0, whole: bool = False) -> T:
-        results: Any = None
-        for part, result in self._pass(mapped, shared, per_row, fn=fn, row_size=row_size, whole=whole):
+    def map(
+        self, fn: Callable[..., T], shared: object, *per_row: object, row_size: int = 0, unchunked: bool = False
+    ) -> T:
+        buffers: Any = None
+        results = self._results_by_chunk(map_over, shared, per_row, fn=fn, row_size=row_size, unchunked=unchunked)
+        for part, result in results:
             if part.start == 0:
-                results = jax.tree.map(lambda leaf: aligned_zeros((len(self), *leaf.shape[1:]), leaf.dtype), result)
-            for buffer, leaf in zip(jax.tree.leaves(results), jax.tree.leaves(result), strict=True):
+                buffers = jax.tree.map(lambda leaf: aligned_zeros((len(self), *leaf.shape[1:]), leaf.dtype), result)
+            for buffer, leaf in zip(jax.tree.leaves(buffers), jax.tree.leaves(result), strict=True):
                 buffer[part] = leaf
-        return jax.device_put(results)
+        return jax.device_put(buffers)
 
     def sum(self, fn: Callable[..., T], shared: object, *per_row: object) -> T:
         sums: Any = None
-        for _, terms in self._pass(summed, shared, per_row, fn=fn):
-            wide = jax.tree.map(np.float64, terms)
-            sums = wide if sums is None else jax.tree.map(np.add, sums, wide)
+        for _, terms in self._results_by_chunk(sum_over, shared, per_row, fn=fn):
+            terms_in_float64 = jax.tree.map(np.float64, terms)
+            sums = terms_in_float64 if sums is None else jax.tree.map(np.add, sums, terms_in_float64)
         return jax.device_put(jax.tree.map(lambda leaf: np.asarray(leaf, self.space.dtype), sums))
 
     def take(self, positions: Array) -> HeldPool:
@@ -77,12 +90,12 @@ class DiskPool(OnHost):
         stride = self.chunk_size if len(wanted) > _FEW_ROWS else 1
         if stride > 1 and not self.source.is_indexable:
             self.counter.start_pass()
-        like = self.source.read(0, 1)
-        rows = aligned_zeros((len(wanted), *like.shape[1:]), like.dtype)
-        # A piece at a time, so that the shortlist is never held twice.
-        size = max(self.chunk_size // 8, _FEW_ROWS)
-        for start in range(0, len(wanted), size):
-            rows[start : start + size] = self.source.take(wanted[start : start + size], stride)
+        first_row = self.source.read(0, 1)
+        rows = aligned_zeros((len(wanted), *first_row.shape[1:]), first_row.dtype)
+        # The rows come a piece at a time, so that the shortlist is never held twice.
+        piece_size = max(self.chunk_size // 8, _FEW_ROWS)
+        for start in range(0, len(wanted), piece_size):
+            rows[start : start + piece_size] = self.source.take(wanted[start : start + piece_size], stride)
         return HeldPool(as_array(rows, "pool"), self.space)
 
     def with_heights(self, heights: Array) -> Self:
@@ -92,9 +105,9 @@ class DiskPool(OnHost):
         return min(SHORTLIST_CHUNKS * self.chunk_size, len(self))
 
     def proposing_size(self, plan: BlockPlan) -> int:
-        """Longer than on the device, since a wrong proposal costs a read of the pool."""
-        return min(self.shortlist_size(plan), max(2**23 // self.space.m, 1024))
+        """Return more rows than a pool on the device would, since a wrong proposal costs a read of the whole pool."""
+        return min(self.shortlist_size(plan), max(PROPOSING_ENTRIES // self.space.m, 1024))
 
-    def announce(self, picks: Array) -> None:
-        super().announce(picks)
-        self.counter.update(picks=int(picks))
+    def report_progress(self, n_picks: Array) -> None:
+        super().report_progress(n_picks)
+        self.counter.update(picks=int(n_picks))

@@ -1,4 +1,8 @@
-"""What the rows of a pool are turned into, and how far apart those are."""
+"""Turn the rows of a pool into features, and measure squared distances between them.
+
+For a basis the features φ are explicit. A kernel's cannot be listed, so `KernelSpace` finds their lengths and distances
+from the kernel: ‖φ(a) − φ(b)‖² = k(a, a) + k(b, b) − 2k(a, b).
+"""
 
 import jax
 import jax.numpy as jnp
@@ -14,106 +18,132 @@ from ...basis._core import Basis, features
 from ...basis._factored import Factored
 from ...kernels._core import PreparedKernel
 
+# With up to this many features, distances come from differences on every processor.
 _FEW_FEATURES = 8
+# Distances that a product left inexact are computed again for this many rows at a time.
 _REPAIRED_AT_ONCE = 32
 
 
 def allowed_fall(dtype: jnp.dtype) -> float:
-    """How far scores may fall by subtraction, which loses digits, before they are computed again from the factor."""
+    """Return by what factor subtraction may shrink a number before it is computed afresh: a third of its digits."""
     return float(jnp.finfo(dtype).eps) ** -(1 / 3)
 
 
 @pytree
 class FeatureSpace:
-    """The m features that rows are turned into, by a basis that is prepared."""
+    """The features of a basis.
+
+    Attributes:
+        basis: the basis, which is prepared already.
+        m: the number of its features.
+        dtype: the working precision.
+    """
 
     basis: Basis
     m: int = static()
     dtype: np.dtype = static()
 
     def features(self, x: Array) -> Array:
+        """Return the features of these inputs, (n, m)."""
         return features(self.basis, x, self.dtype)
 
     @property
     def factored(self) -> Factored | None:
+        """Return the basis if it is a `Factored`, whose constant matrix passes can skip, and otherwise None."""
         return self.basis if isinstance(self.basis, Factored) else None
 
     def largest_feature(self, x: Array) -> Array:
+        """Return the largest magnitude of any feature of these inputs."""
         return jnp.abs(self.features(x)).max()
 
-    def norms(self, phi: Array) -> Array:
-        """Each row's squared length, which is not finite if the row is unsound."""
+    def squared_lengths(self, phi: Array) -> Array:
+        """Return each row's ‖φ‖², (n,), which is not finite for a row that cannot be read."""
         return squared_norms(phi)
 
-    def paired_distances(self, phi: Array, others: Array) -> Array:
-        return squared_norms(phi - others)
+    def paired_distances(self, phi: Array, partners: Array) -> Array:
+        """Return the squared distance of each row from the same row of `partners`, (n,)."""
+        return squared_norms(phi - partners)
 
-    def distances(self, phi: Array, centres: Array, origin: Array, reach: Array) -> Array:
-        """Squared distances, (c, n), with several digits however near a row is to a centre.
+    def distances(self, phi: Array, centres: Array, origin: Array, from_origin: Array) -> Array:
+        """Return the squared distances of n rows from c centres, (c, n), with several digits however small they are.
 
-        `reach` is each row's squared distance from `origin`, a point among the data.
+        `origin` is a point among the data, (m,), and `from_origin` is each row's squared distance from it, (n,).
         """
-
-        def by_differences(rows: Array) -> Array:
-            return squared_norms(rows - centres[:, None])
-
-        def by_product() -> Array:
-            """Far quicker on a CPU, but it cancels. The rows that lose too many digits are done again."""
-            others = centres - origin
-            radii = squared_norms(others)
-            distances = (dot(phi, -2 * others.T) + reach[:, None] + (radii + 2 * dot(others, origin))).T
-            sizes = reach + radii[:, None] + 2 * jnp.sqrt(squared_norms(origin) * radii)[:, None]
-            doubtful = (distances * allowed_fall(phi.dtype) < sizes).any(0)
-            queue = jnp.flatnonzero(doubtful, size=len(phi) + _REPAIRED_AT_ONCE)
-
-            def repair(batch: Array, distances: Array) -> Array:
-                some = lax.dynamic_slice_in_dim(queue, batch * _REPAIRED_AT_ONCE, _REPAIRED_AT_ONCE)
-                return distances.at[:, some].set(by_differences(phi[some]))
-
-            return lax.fori_loop(
-                jnp.int32(0), -(-doubtful.sum(dtype=jnp.int32) // _REPAIRED_AT_ONCE), repair, distances
-            )
-
         if phi.shape[1] <= _FEW_FEATURES:
-            return by_differences(phi)
-        return for_target(lambda target: by_product() if target is Target.CPU else by_differences(phi))
+            return _distances_by_differences(phi, centres)
+
+        def on_target(target: Target) -> Array:
+            if target is Target.CPU:
+                return _distances_by_product(phi, centres, origin, from_origin)
+            return _distances_by_differences(phi, centres)
+
+        return for_target(on_target)
+
+
+def _distances_by_differences(phi: Array, centres: Array) -> Array:
+    return squared_norms(phi - centres[:, None])
+
+
+def _distances_by_product(phi: Array, centres: Array, origin: Array, from_origin: Array) -> Array:
+    """Return squared distances, (c, n), by expanding ‖(φ − origin) − (centre − origin)‖² into a matrix product.
+
+    That is far quicker on a CPU, but its terms cancel. The rows that lose too many digits are done by differences.
+    """
+    offsets = centres - origin
+    squared_offsets = squared_norms(offsets)
+    distances = (dot(phi, -2 * offsets.T) + from_origin[:, None] + (squared_offsets + 2 * dot(offsets, origin))).T
+    term_sizes = from_origin + squared_offsets[:, None] + 2 * jnp.sqrt(squared_norms(origin) * squared_offsets)[:, None]
+    is_inexact = (distances * allowed_fall(phi.dtype) < term_sizes).any(0)
+    queue = jnp.flatnonzero(is_inexact, size=len(phi) + _REPAIRED_AT_ONCE)
+
+    def repair(batch: Array, distances: Array) -> Array:
+        positions = lax.dynamic_slice_in_dim(queue, batch * _REPAIRED_AT_ONCE, _REPAIRED_AT_ONCE)
+        return distances.at[:, positions].set(_distances_by_differences(phi[positions], centres))
+
+    n_batches = -(-is_inexact.sum(dtype=jnp.int32) // _REPAIRED_AT_ONCE)
+    return lax.fori_loop(jnp.int32(0), n_batches, repair, distances)
 
 
 @pytree
 class KernelSpace(FeatureSpace):
-    """A kernel's features cannot be listed, so its basis is the identity, and flat inputs stand for them.
+    """The implicit features of a kernel. A row's flattened inputs stand for its φ, and the basis is the identity.
 
-    Work on a row holds m numbers.
+    Here `m` is not the length of φ. It is how many numbers the work on one row holds, which sets the size of a chunk.
+
+    Attributes:
+        kernel: the prior's kernel.
+        row_shape: the shape of one row's inputs, before they are flattened.
     """
 
     kernel: PreparedKernel
     row_shape: tuple[int, ...] = static()
 
     def features(self, x: Array) -> Array:
+        """Return the flattened inputs, in the type that the kernel takes."""
         return self.kernel.kernel.cast_inputs(x, self.dtype).reshape(len(x), np.prod(self.row_shape, dtype=int))
 
-    def largest_feature(self, x: Array) -> Array:
-        return jnp.sqrt(self.norms(self.features(x)).max())
-
     def inputs(self, phi: Array) -> Array:
+        """Return the inputs that `features` flattened."""
         return phi.reshape(len(phi), *self.row_shape)
 
-    def norms(self, phi: Array) -> Array:
+    def largest_feature(self, x: Array) -> Array:
+        """Return the largest √k(x, x), which no implicit feature can pass."""
+        return jnp.sqrt(self.squared_lengths(self.features(x)).max())
+
+    def squared_lengths(self, phi: Array) -> Array:
         x = self.inputs(phi)
         return self.kernel.variances(self.kernel.embed(x)) + nan_at_bad_rows(self.kernel.kernel, x, self.dtype)
 
-    def paired_distances(self, phi: Array, others: Array) -> Array:
-        def product(*pair: object) -> Array:
+    def paired_distances(self, phi: Array, partners: Array) -> Array:
+        def covariance(*pair: object) -> Array:
             return self.kernel.between(*jax.tree.map(lambda leaf: leaf[None], pair))[0, 0]
 
-        products = jax.vmap(product)(*(self.kernel.embed(self.inputs(rows)) for rows in (phi, others)))
-        return jnp.maximum(self.norms(phi) + self.norms(others) - 2 * products, 0)
+        products = jax.vmap(covariance)(self.kernel.embed(self.inputs(phi)), self.kernel.embed(self.inputs(partners)))
+        return jnp.maximum(self.squared_lengths(phi) + self.squared_lengths(partners) - 2 * products, 0)
 
-    def distances(self, phi: Array, centres: Array, origin: Array, reach: Array) -> Array:
-        products = self.kernel.between(
-            *(
-                self.kernel.embed(self.inputs(rows))
-                for rows in (centres, with_stand_ins(phi, jnp.isfinite(self.norms(phi))))
-            )
-        )
-        return jnp.maximum(self.norms(centres)[:, None] + self.norms(phi) - 2 * products, 0)
+    def distances(self, phi: Array, centres: Array, origin: Array, from_origin: Array) -> Array:
+        """Return the squared distances of n rows from c centres, (c, n), by the kernel. The origin plays no part."""
+        sound_rows = with_stand_ins(phi, jnp.isfinite(self.squared_lengths(phi)))
+        embedded_centres = self.kernel.embed(self.inputs(centres))
+        products = self.kernel.between(embedded_centres, self.kernel.embed(self.inputs(sound_rows)))
+        return jnp.maximum(self.squared_lengths(centres)[:, None] + self.squared_lengths(phi) - 2 * products, 0)

@@ -1,11 +1,11 @@
-"""A pool whose loops and branches run on the host.
+"""A `Pool` whose loops and branches run on the host.
 
 Each step is a small program of its own, so a step that is never taken is never compiled, and progress can be shown.
 """
 
 import dataclasses
-from collections.abc import Callable, Hashable
-from typing import Self, TypeVar
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
@@ -18,40 +18,45 @@ from .feature_spaces import FeatureSpace
 from .pool import HeldPool
 
 T = TypeVar("T")
-# A step on arrays smaller than this takes less time than optimising it would.
-_LARGE = 2**19
+# A step whose arrays have no more entries than this takes less time than optimising it would.
+_SMALL_STEP_ENTRIES = 2**19
 
 
-class OnHost:
-    """The glue of a pool on a device or on disk."""
+class HostControl:
+    """The operations of `Pool` that make no pass, as the host runs them for rows on one device or on disk."""
 
     axes: Axes = ()
 
-    def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
-        largest = max(map(np.size, jax.tree.leaves(arguments)))
-        return run_program(fn, arguments, (), work=MODERATE_WORK if largest > _LARGE else 0, **options)  # type: ignore[arg-type]
+    def call(self, fn: Callable[..., T], *arguments: object, **options: Any) -> T:
+        is_small = max(map(np.size, jax.tree.leaves(arguments))) <= _SMALL_STEP_ENTRIES
+        return run_program(fn, arguments, (), work=0 if is_small else MODERATE_WORK, **options)
 
-    def pick(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
-        return run_program(fn, arguments, (), work=MODERATE_WORK, **options)  # type: ignore[arg-type]
+    def call_moderate(self, fn: Callable[..., T], *arguments: object, **options: Any) -> T:
+        return run_program(fn, arguments, (), work=MODERATE_WORK, **options)
 
-    def sweep(self, fn: Callable[..., T], *arguments: object) -> T:
+    def call_heavy(self, fn: Callable[..., T], *arguments: object) -> T:
         return run_program(fn, arguments, ())
 
-    def loop(self, going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
-        while going(state):
+    def loop(self, is_running: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+        while is_running(state):
             state = step(state)
         return state
 
-    def branch(self, choice: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
-        return if_true() if choice else if_false()
+    def branch(self, condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+        return if_true() if condition else if_false()
 
-    def announce(self, picks: Array) -> None:
-        tick(int(picks))
+    def report_progress(self, n_picks: Array) -> None:
+        tick(int(n_picks))
 
 
 @dataclasses.dataclass(frozen=True)
-class DrivenPool(OnHost):
-    """Rows on one device. `work` counts the operations of the whole job, which says how hard to optimise a pass."""
+class HostDrivenPool(HostControl):
+    """A `Pool` of rows on one device, over which each pass is a program that the host starts.
+
+    Attributes:
+        held: the rows.
+        work: a rough count of the operations of the whole job, which says how hard to optimise a pass.
+    """
 
     held: HeldPool
     work: float
@@ -67,29 +72,27 @@ class DrivenPool(OnHost):
     def __len__(self) -> int:
         return len(self.held)
 
-    def kept(self) -> "DrivenPool":
-        if not self.held.is_worth_keeping:
+    def with_kept_features(self) -> "HostDrivenPool":
+        """Return the pool with its features computed once, if they are worth keeping."""
+        if not self.held.should_keep_features:
             return self
-        return DrivenPool(dataclasses.replace(self.held, phi=self.pick(_kept, self.held)), self.work)
+        phi = self.call_moderate(_kept_features, self.held)
+        return HostDrivenPool(dataclasses.replace(self.held, phi=phi), self.work)
 
-    def map(self, fn: Callable[..., T], shared: object, *per_row: object, row_size: int = 0, whole: bool = False) -> T:
-        return run_program(
-            mapped,
-            (self.held, shared, per_row),
-            (),
-            work=PASS_WEIGHT * self.work,
-            fn=fn,
-            row_size=row_size,
-            whole=whole,
-        )
+    def map(
+        self, fn: Callable[..., T], shared: object, *per_row: object, row_size: int = 0, unchunked: bool = False
+    ) -> T:
+        arguments = self.held, shared, per_row
+        work = PASS_WEIGHT * self.work
+        return run_program(map_over, arguments, (), work=work, fn=fn, row_size=row_size, unchunked=unchunked)
 
     def sum(self, fn: Callable[..., T], shared: object, *per_row: object) -> T:
-        return run_program(summed, (self.held, shared, per_row), (), work=PASS_WEIGHT * self.work, fn=fn)
+        return run_program(sum_over, (self.held, shared, per_row), (), work=PASS_WEIGHT * self.work, fn=fn)
 
     def take(self, positions: Array) -> HeldPool:
         if len(positions) == len(self):
             return self.held.take(positions)
-        x, phi = run_program(_taken, (self.held, positions), (), work=0)
+        x, phi = run_program(_inputs_and_features_at, (self.held, positions), (), work=0)
         return HeldPool(x, self.space, phi=phi)
 
     def with_heights(self, heights: Array) -> Self:
@@ -102,26 +105,30 @@ class DrivenPool(OnHost):
         return self.held.proposing_size(plan)
 
 
-def _kept(held: HeldPool) -> Array | None:
-    return held.kept().phi
+def _kept_features(held: HeldPool) -> Array | None:
+    """Return the features alone, since a program copies all that it returns."""
+    return held.with_kept_features().phi
 
 
-def _taken(held: HeldPool, positions: Array) -> tuple[Array, Array | None]:
+def _inputs_and_features_at(held: HeldPool, positions: Array) -> tuple[Array, Array | None]:
+    """Return the inputs at these positions, and their features if the pool keeps them."""
     taken = held.take(positions)
     return taken.x, taken.phi
 
 
-def mapped(
+def map_over(
     held: HeldPool,
     shared: object,
     per_row: tuple[object, ...],
     *,
     fn: Callable[..., T],
     row_size: int,
-    whole: bool,
+    unchunked: bool,
 ) -> T:
-    return held.map(fn, shared, *per_row, row_size=row_size, whole=whole)
+    """Call `held.map`, in the form that `run_program` compiles."""
+    return held.map(fn, shared, *per_row, row_size=row_size, unchunked=unchunked)
 
 
-def summed(held: HeldPool, shared: object, per_row: tuple[object, ...], *, fn: Callable[..., T]) -> T:
+def sum_over(held: HeldPool, shared: object, per_row: tuple[object, ...], *, fn: Callable[..., T]) -> T:
+    """Call `held.sum`, in the form that `run_program` compiles."""
     return held.sum(fn, shared, *per_row)

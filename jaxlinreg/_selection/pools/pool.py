@@ -1,10 +1,18 @@
-"""The candidates, as the greedy methods see them: on one device, sharded, or on disk."""
+"""The candidates, as the greedy methods see them.
+
+A method is written once, against the `Pool` protocol, and then runs wherever the rows are. With a `HeldPool`, which is
+defined here, the whole method is traced into one program, on one device or across several. With the pools of
+`host_driven.py` and `disk.py`, the method runs on the host and each of its steps is a program.
+
+A *pass* visits every row of the pool, a chunk at a time, so that the features of all the rows are never held at once.
+"""
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ..._arrays.chunks import map_rows, sum_rows
@@ -13,28 +21,43 @@ from ..._runtime.devices import Axes, all_gather, bind_axes
 from ..._runtime.pytree import pytree, replace, static
 from ...basis._core import Identity, is_identity
 from ...basis._factored import Factored, heights_at, unmixed_features
-from ..picks import at
+from ..picks import rows_at
 from ..plan import BlockPlan
 from .feature_spaces import FeatureSpace
 
 T = TypeVar("T")
+#: A number of rows that is traced, so that it does not fix a program's shape. On the host it is a NumPy scalar.
+RowCount: TypeAlias = Array | np.int32
+
+# A pass whose features are at hand is not chunked, if what it computes has no more than this many entries.
 _UNCHUNKED_ENTRIES = 2**27
+# A pool's features are computed once and kept if they have no more than this many entries.
 _KEPT_ENTRIES = 2**25
 
 
 class Chunk:
-    """Some rows' inputs, as they are stored, and their features, which are computed when they are first read."""
+    """Some rows of a pool, inside a program. Their features are computed only if they are read.
 
-    def __init__(self, space: FeatureSpace, x: Array, kept: Array | None = None, heights: Array | None = None) -> None:
+    Attributes:
+        space: what turns inputs into features.
+        x: the inputs as they are stored, (n, d).
+        kept_features: their features, (n, m), if the pool has kept them.
+        heights: the rows' heights, (n,), if the pool is an `UnmixedPool`'s.
+    """
+
+    def __init__(
+        self, space: FeatureSpace, x: Array, kept_features: Array | None = None, heights: Array | None = None
+    ) -> None:
         self.space = space
         self.x = x
-        self.kept = kept
+        self.kept_features = kept_features
         self.heights = heights
 
     @functools.cached_property
     def phi(self) -> Array:
-        if self.kept is not None:
-            return self.kept
+        """Return the features, (n, m)."""
+        if self.kept_features is not None:
+            return self.kept_features
         if self.heights is not None and self.space.factored is not None:
             return unmixed_features(self.space.factored, self.x, self.heights)
         return self.space.features(self.x)
@@ -43,70 +66,93 @@ class Chunk:
 class Pool(Protocol):
     """The operations that every greedy method is written against.
 
-    A method's own code is glue, which may run on the host. The functions that it passes in are compiled, so they must
-    be defined at the top of a module, and their arguments must be pytrees.
+    A method's own code only connects these operations, and may run on the host. The functions that it passes to `map`,
+    `sum` and the `call`s are compiled, and are the keys of their programs in the cache. So they must be defined at the
+    top level of a module or a class, and their arguments must be pytrees.
     """
 
     @property
-    def space(self) -> FeatureSpace: ...
+    def space(self) -> FeatureSpace:
+        """Return what turns the rows into features."""
 
     @property
-    def axes(self) -> Axes: ...
+    def axes(self) -> Axes:
+        """Return the mesh axes that split the rows among devices, if there are any."""
 
     @property
-    def keeps_features(self) -> bool: ...
+    def keeps_features(self) -> bool:
+        """Say whether the rows' features are stored, so that a pass need not compute them."""
 
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """Return the number of rows on this device."""
 
-    def map(self, fn: Callable[..., T], shared: object, *per_row: object, row_size: int = 0, whole: bool = False) -> T:
-        """One pass of fn(shared, chunk, *per_row), which returns arrays over rows.
+    def map(
+        self, fn: Callable[..., T], shared: object, *per_row: object, row_size: int = 0, unchunked: bool = False
+    ) -> T:
+        """Make one pass of fn(shared, chunk, *per_row), and join its results, which are arrays over rows.
 
-        `row_size` is how many numbers it holds for each row, if not m. With `whole`, chunks are as long as they can be.
+        Each of `per_row` is a pytree of arrays over the pool's rows, and `fn` gets the chunk's part. `row_size` is how
+        many numbers `fn` holds for each row, if that is not m. If `unchunked`, chunks are as long as they can be.
         """
 
     def sum(self, fn: Callable[..., T], shared: object, *per_row: object) -> T:
-        """One pass that adds up fn(shared, chunk, fresh, *per_row), in which only the `fresh` rows may count."""
+        """Make one pass that adds up fn(shared, chunk, is_counted, *per_row), over all the devices.
+
+        Chunks may overlap or hold padding, so `fn` must leave out the rows that `is_counted` does not mark.
+        """
 
     def take(self, positions: Array) -> "HeldPool":
-        """Hold these rows, whose positions rise."""
+        """Return a pool of the rows at these rising positions. As many positions as there are rows stand for all."""
 
     def with_heights(self, heights: Array) -> Self:
-        """The pool whose features are a Factored's before its root."""
+        """Return the pool whose passes see unmixed features, with these heights. See `UnmixedPool`."""
 
     def shortlist_size(self, plan: BlockPlan) -> int:
-        """The most rows that are worth taking at once."""
+        """Return the most rows that are worth taking at once."""
 
     def proposing_size(self, plan: BlockPlan) -> int:
-        """How many rows to propose picks from, when a pass must then test them."""
+        """Return how many rows to propose picks from, when a pass must then test the proposals."""
 
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
-        """A step that reads no rows: fn(*arguments, **options), with `axes` if it takes them."""
+        """Run a step that makes no pass: fn(*arguments, **options), with `axes` if it takes them.
 
-    def pick(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
-        """`call`, for a step that works long on a shortlist."""
+        The options are static. The three kinds of call differ only in how hard the step is optimised, where it is a
+        program of its own. This one is for a little work.
+        """
 
-    def sweep(self, fn: Callable[..., T], *arguments: object) -> T:
-        """`call`, for a step that works on a good share of the pool's rows."""
+    def call_moderate(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
+        """Run a step as `call` does, for longer work such as a block of picks from a shortlist."""
 
-    def loop(self, going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T: ...
+    def call_heavy(self, fn: Callable[..., T], *arguments: object) -> T:
+        """Run a step as `call` does, for work on a good share of the pool's rows."""
 
-    def branch(self, choice: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T: ...
+    def loop(self, is_running: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+        """Apply `step` to the state for as long as it `is_running`, like lax.while_loop."""
 
-    def announce(self, picks: Array) -> None:
-        """Say how many picks are made."""
+    def branch(self, condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+        """Return the result of one of two functions, like lax.cond."""
+
+    def report_progress(self, n_picks: Array) -> None:
+        """Tell any listener how many picks have been made."""
 
 
 @pytree
 class HeldPool:
-    """One device's rows, inside a compiled program. Their features are computed a chunk at a time, or kept in `phi`.
+    """A `Pool` of one device's rows, inside a compiled program.
 
-    Rows after the first `real` are padding, and stay out of sums.
+    Attributes:
+        x: the inputs, (n, d).
+        space: what turns them into features.
+        axes: the mesh axes that split the whole pool among devices.
+        n_real: the number of rows before the padding, which stays out of sums, or None if there is no padding.
+        phi: the features, (n, m), if they are kept. Otherwise each pass computes them a chunk at a time.
+        heights: the rows' heights, (n,), if passes are to see unmixed features. See `UnmixedPool`.
     """
 
     x: Array
     space: FeatureSpace
     axes: Axes = static(default=())
-    real: Array | None = None
+    n_real: RowCount | None = None
     phi: Array | None = None
     heights: Array | None = None
 
@@ -118,49 +164,58 @@ class HeldPool:
         return self.phi is not None
 
     @property
-    def is_worth_keeping(self) -> bool:
-        return not (self.keeps_features or is_identity(self.space.basis)) and len(self) * self.space.m <= _KEPT_ENTRIES
+    def should_keep_features(self) -> bool:
+        """Say whether the features are still to be computed, and are few enough to keep."""
+        if self.keeps_features or is_identity(self.space.basis):
+            return False
+        return len(self) * self.space.m <= _KEPT_ENTRIES
 
-    def kept(self) -> "HeldPool":
-        """With the features computed once, if they fit."""
-        return replace(self, phi=self.map(_features, None)) if self.is_worth_keeping else self
+    def with_kept_features(self) -> "HeldPool":
+        """Return the pool with its features computed once, if they are worth keeping."""
+        return replace(self, phi=self.map(_features, None)) if self.should_keep_features else self
 
-    def map(self, fn: Callable[..., T], shared: object, *per_row: object, row_size: int = 0, whole: bool = False) -> T:
-        def mapped(stored: tuple[Any, ...], *rest: object) -> T:
-            return fn(shared, Chunk(self.space, *stored), *rest)
+    def map(
+        self, fn: Callable[..., T], shared: object, *per_row: object, row_size: int = 0, unchunked: bool = False
+    ) -> T:
+        def on_chunk(stored: tuple[Any, ...], *chunk_per_row: object) -> T:
+            return fn(shared, Chunk(self.space, *stored), *chunk_per_row)
 
         stored = self.x, self.phi, self.heights
         # Slicing a chunk copies it, which on a CPU takes as long as a narrow product.
-        is_ready = self.keeps_features or (is_identity(self.space.basis) and self.x.dtype == self.space.dtype)
-        if whole or (is_ready and 0 < row_size < self.space.m and len(self) * row_size <= _UNCHUNKED_ENTRIES):
-            return mapped(stored, *per_row)
-        return map_rows(mapped, stored, *per_row, row_size=max(row_size, self.space.m))
+        has_features = self.keeps_features or (is_identity(self.space.basis) and self.x.dtype == self.space.dtype)
+        is_narrow = 0 < row_size < self.space.m and len(self) * row_size <= _UNCHUNKED_ENTRIES
+        if unchunked or (has_features and is_narrow):
+            return on_chunk(stored, *per_row)
+        return map_rows(on_chunk, stored, *per_row, row_size=max(row_size, self.space.m))
 
     def sum(self, fn: Callable[..., T], shared: object, *per_row: object) -> T:
-        def terms(rows: tuple[Any, ...], fresh: Array | None) -> tuple[T, None]:
-            stored, real, *rest = rows
-            return fn(shared, Chunk(self.space, *stored), real if fresh is None else real & fresh, *rest), None
+        def terms(rows: tuple[Any, ...], is_unseen: Array | None) -> tuple[T, None]:
+            stored, is_real, *chunk_per_row = rows
+            is_counted = is_real if is_unseen is None else is_real & is_unseen
+            return fn(shared, Chunk(self.space, *stored), is_counted, *chunk_per_row), None
 
-        real = jnp.arange(len(self), dtype=jnp.int32) < (len(self) if self.real is None else self.real)
-        return sum_rows(terms, ((self.x, self.phi, self.heights), real, *per_row), self.space.m, self.axes)[0]
+        n_real = len(self) if self.n_real is None else self.n_real
+        is_real = jnp.arange(len(self), dtype=jnp.int32) < n_real
+        return sum_rows(terms, ((self.x, self.phi, self.heights), is_real, *per_row), self.space.m, self.axes)[0]
 
     def take(self, positions: Array) -> "HeldPool":
         if len(positions) == len(self):
-            return replace(self, real=None)
-        return HeldPool(self.x[positions], self.space, self.axes, phi=at(self.phi, positions))
+            return replace(self, n_real=None)
+        return HeldPool(self.x[positions], self.space, self.axes, phi=rows_at(self.phi, positions))
 
     def with_heights(self, heights: Array) -> Self:
         return replace(self, heights=heights)
 
-    def whole(self) -> Array:
-        """The features of every device's rows. For shortlists only."""
-        if is_identity(self.space.basis):  # the inputs may be narrower than their features
+    def gathered_features(self) -> Array:
+        """Return the features of every device's rows, in the pool's order. It is for shortlists only."""
+        if is_identity(self.space.basis):  # The inputs may be of a narrower type, and so be cheaper to send.
             return self.space.features(all_gather(self.x, self.axes))
-        return all_gather(self.map(_features, None) if self.phi is None else self.phi, self.axes)
+        phi = self.map(_features, None) if self.phi is None else self.phi
+        return all_gather(phi, self.axes)
 
     def on_every_device(self) -> "HeldPool":
-        """All the devices' rows, from which each makes the same picks."""
-        phi = self.whole()
+        """Return a pool of all the devices' rows, from which each makes the same picks. Its inputs are the features."""
+        phi = self.gathered_features()
         return HeldPool(phi, replace(self.space, basis=Identity()), phi=phi)
 
     def shortlist_size(self, plan: BlockPlan) -> int:
@@ -172,28 +227,46 @@ class HeldPool:
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         return bind_axes(fn, self.axes, *arguments, **options)
 
-    pick = sweep = call
+    call_moderate = call_heavy = call
 
-    def loop(self, going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
-        return lax.while_loop(going, step, state)
+    def loop(self, is_running: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+        return lax.while_loop(is_running, step, state)
 
-    def branch(self, choice: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
-        return lax.cond(choice, if_true, if_false)
+    def branch(self, condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+        return lax.cond(condition, if_true, if_false)
 
-    def announce(self, picks: Array) -> None:
-        pass
+    def report_progress(self, n_picks: Array) -> None:
+        """Do nothing, since a compiled program cannot report."""
 
 
 def _features(_: None, chunk: Chunk) -> Array:
     return chunk.phi
 
 
-def unmixed(pool: Pool) -> tuple[Pool, Factored | None]:
-    """A pool for repeated passes, and the basis whose root `folded` must put into what multiplies its features."""
-    if pool.space.factored is None or pool.keeps_features:
-        return pool, None
-    return pool.with_heights(pool.map(_heights, pool.space.factored)), pool.space.factored
+class UnmixedPool(NamedTuple):
+    """A pool for repeated passes, which may skip the costly part of its features.
+
+    A `Factored` basis multiplies a row's kernel values at c centres by a constant triangular matrix, at O(c²) a row.
+    The *unmixed* features leave that product out, and cost O(c) once each row's *height*, the scale of its last
+    features, is known. The matrix must then be *folded* into whatever multiplies the features next.
+
+    Attributes:
+        pool: the pool to make passes over.
+        basis: the basis whose matrix must be folded in, or None if the pool's features are the ordinary ones.
+    """
+
+    pool: Pool
+    basis: Factored | None = None
+
+    @classmethod
+    def of(cls, pool: Pool) -> "UnmixedPool":
+        """Find the rows' heights in one pass, if the basis is a `Factored` and the features are not kept."""
+        basis = pool.space.factored
+        if basis is None or pool.keeps_features:
+            return cls(pool)
+        return cls(pool.with_heights(pool.map(_heights, basis)), basis)
 
 
 def _heights(basis: Factored, chunk: Chunk) -> Array:
+    """Return each row's height, or NaN for a row that cannot be read."""
     return heights_at(basis, chunk.x) + nan_at_bad_rows(basis, chunk.x, chunk.space.dtype)

@@ -1,0 +1,1 @@
+"""A belief as the greedy methods work with it: given the pending rows, and ready to observe picks."""

@@ -1,0 +1,72 @@
+"""Lower the variances of many rows by many picks at once, for a belief over weights.
+
+A pick with the downdate u lowers the variance of a row with the features φ by (φ · u)². So one product of the rows'
+features with the picks' downdates applies them all. A program's shapes are fixed, so that product comes in the few
+sizes that the plan lists, and the downdates past the last pick are zero.
+"""
+
+import functools
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._linalg.algebra import dot, squared_norms
+from ..._runtime.pytree import pytree, replace, static
+from ..plan import BlockPlan
+from ..pools.pool import Chunk, Pool
+
+
+@pytree
+class Backlog:
+    """The picks that some variances do not yet allow for.
+
+    Attributes:
+        downdates: those of all the picks, followed by rows of zeros, (capacity + SPARE_ROWS, m).
+        start: the number of the first pick to apply.
+        stop: the number of picks so far.
+        plan: the sizes of the products, and the kind of loop over them.
+    """
+
+    downdates: Array
+    start: Array
+    stop: Array
+    plan: BlockPlan = static()
+
+
+def apply_backlog(pool: Pool, variance: Array, backlog: Backlog) -> Array:
+    """Return the variances of the pool's rows, (n,), once the backlog's picks are subtracted from these."""
+    largest = backlog.plan.product_sizes[-1]
+    if not backlog.plan.has_counted_loops:
+        return pool.map(_apply_all, backlog, variance, row_size=largest)
+
+    # On a GPU, the loop whose count depends on the data must be outside the loop over chunks.
+    def one_pass(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        start, variance = carry
+        return start + largest, pool.map(_apply_one_product, replace(backlog, start=start), variance)
+
+    return pool.loop(lambda carry: carry[0] < backlog.stop, one_pass, (backlog.start, variance))[1]
+
+
+def _fall_in_variance(downdates: Array, n_picks: int, phi: Array, start: Array) -> Array:
+    """Return Σ (φ · u)² for each row, over the downdates u of `n_picks` picks from number `start` on."""
+    return squared_norms(dot(phi, lax.dynamic_slice_in_dim(downdates, start, n_picks).T))
+
+
+def _apply_one_product(backlog: Backlog, chunk: Chunk, variance: Array) -> Array:
+    """Subtract from a chunk's variances as many of the backlog's first picks as the largest product holds."""
+    return variance - _fall_in_variance(backlog.downdates, backlog.plan.product_sizes[-1], chunk.phi, backlog.start)
+
+
+def _apply_all(backlog: Backlog, chunk: Chunk, variance: Array) -> Array:
+    """Subtract the whole backlog from a chunk's variances, while its features are in the cache."""
+    sizes = backlog.plan.product_sizes
+    products = [functools.partial(_fall_in_variance, backlog.downdates, size) for size in sizes]
+    phi = chunk.phi
+
+    def one_product(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        start, variance = carry
+        # Choose the smallest product that holds the picks still to apply, or else the largest.
+        choice = (backlog.stop - start > jnp.array(sizes[:-1], jnp.int32)).sum(dtype=jnp.int32)
+        return start + sizes[-1], variance - lax.switch(choice, products, phi, start)
+
+    return lax.while_loop(lambda carry: carry[0] < backlog.stop, one_product, (backlog.start, variance))[1]

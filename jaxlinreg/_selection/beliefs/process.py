@@ -1,0 +1,81 @@
+"""A Gaussian process, as the greedy methods start from it and observe picks in it.
+
+The posterior kernel has a *slot* for each observed row: first the labelled rows, then the pending ones, and then the
+picks. Those last two are observed with their predicted labels, so they change the covariance and leave the mean alone.
+"""
+
+from typing import ClassVar, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from ..._arrays.chunks import first_flagged
+from ..._inference.process.function_space import KernelPredictor
+from ..._inference.process.posterior_kernel import PosteriorKernel
+from ..._linalg.leading import count_used
+from ..._linalg.tiles import TILE
+from ..._runtime.pytree import pytree, replace
+from ..._runtime.status import Fault, Status
+from ...kernels._core import Embedded
+from ..job import Pending
+from ..pools.pool import Chunk
+
+
+@pytree
+class ProcessMoments:
+    """The `Moments` of rows under a Gaussian process.
+
+    Attributes:
+        predictor: the process given its labels, which gives the means and the noise.
+        kernel: its covariance given the pending rows and the picks too.
+    """
+
+    predictor: KernelPredictor
+    kernel: PosteriorKernel
+
+    can_be_indefinite: ClassVar[bool] = True
+
+    @classmethod
+    def given_pending(
+        cls, predictor: KernelPredictor, pending: Pending | None, example_rows: Array, room: int = 0, n_rows: int = 0
+    ) -> tuple["ProcessMoments", Status]:
+        """Observe the pending rows, and leave slots for `room` picks.
+
+        `example_rows` are any inputs like the pool's, which fill the unused slots of a process with no labels.
+        `n_rows` says how many variances will be asked for, since very many repay inverting the factor.
+        """
+        kernel, status = predictor.for_rows(n_rows).kernel, predictor.status
+        n_pending = 0 if pending is None else len(pending.x)
+        if n_pending + room == 0:
+            return cls(predictor, kernel), status
+        n_slots = len(kernel) + n_pending + room
+        if kernel.is_tiled:
+            n_slots += -n_slots % TILE
+        kernel = kernel.resized(n_slots, predictor.sound_rows(example_rows))
+        moments = cls(predictor, replace(kernel, has_room=kernel.has_room or room > 0))
+        if pending is None:
+            return moments, status
+        rows, nan_if_unreadable = predictor.embed(pending.x)
+        is_bad = ~jnp.isfinite(nan_if_unreadable + kernel.prior.variances(rows))
+        status = status.flag_row(first_flagged(is_bad), Fault.INPUT_ROW)
+        sqrt_precision = jnp.where(pending.is_real, kernel.sqrt_precision_for(predictor.noise), 0)
+        moments, later_status = moments.extended(rows, sqrt_precision)
+        return moments, status.then(later_status)
+
+    def extended(self, rows: Embedded, sqrt_precision: Array) -> tuple[Self, Status]:
+        """Observe these embedded rows, in the first unused slots. One whose `sqrt_precision` is 0 changes nothing."""
+        kernel, status = self.kernel.extended(rows, sqrt_precision, count_used(self.kernel.sqrt_precision))
+        return replace(self, kernel=kernel), status
+
+    def at(self, chunk: Chunk) -> tuple[Array, Array]:
+        rows, nan_if_unreadable = self.predictor.embed(chunk.x)
+        return self.predictor.offsets(rows), self.kernel.variances(rows) + nan_if_unreadable
+
+    def observing(self, chunk: Chunk, noise: Array) -> Self:
+        sqrt_precision = self.kernel.sqrt_precision_for(noise)[None]
+        rows, _ = self.predictor.embed(chunk.x)
+        return self.extended(rows, sqrt_precision)[0]
+
+    def check_symmetry(self, x: Array, is_used: Array) -> Status:
+        """Return a fault if a user's kernel is not symmetric among the rows of x that are used."""
+        return self.kernel.symmetry(self.predictor.sound_rows(x), is_used)

@@ -1,0 +1,109 @@
+"""The two ways in which a job's beliefs are held: as Gaussians over weights, or as Gaussian processes with a kernel.
+
+`request.as_job` chooses one of them, and the job carries it. The engine then asks it whatever depends on the choice.
+The `Representation` protocol in `job.py` says what each question means.
+"""
+
+from typing import cast
+
+import numpy as np
+from jax import Array
+
+from ..._arrays.inputs import padded_size
+from ..._arrays.padding import padded
+from ..._inference.weights.weight_space import WeightSpace
+from ..._linalg.root import MANY_FEATURES
+from ..._runtime.devices import PASS_WEIGHT
+from ..._runtime.pytree import replace
+from ..._runtime.status import Status
+from ..._runtime.target import Target, target_of
+from ...basis import Concat, Identity
+from ...basis._core import count_features, prepare_basis
+from ...kernels._core import PreparedKernel
+from ..job import Job, Representation, WeightsGivenLabels
+from ..plan import DENSE_ROWS, FEW_PICKS
+from ..pools.feature_spaces import FeatureSpace, KernelSpace
+
+# A pool over weights is small if its rows times its features are no more than this.
+_SMALL_ENTRIES = 5 * 2**20
+# For that purpose a row counts as this many features at least.
+_LEAST_COUNTED_FEATURES = 1024
+
+
+class _WeightRepresentation:
+    """Beliefs whose views are `WeightSpace`s. The features of several outputs go side by side."""
+
+    def prepare(
+        self, job: Job, x: Array, dtype: np.dtype
+    ) -> tuple[tuple[WeightsGivenLabels, ...], FeatureSpace, Status]:
+        outputs = []
+        for view in cast(tuple[WeightSpace, ...], job.beliefs):
+            distribution = view.weights(x, dtype)
+            space = FeatureSpace(prepare_basis(view.basis, dtype), len(distribution.mean), dtype)
+            outputs.append(WeightsGivenLabels(distribution, space))
+        if len(outputs) > 1:
+            joint_basis = prepare_basis(Concat(*(output.space.basis for output in outputs)), dtype)
+            space = FeatureSpace(joint_basis, sum(output.space.m for output in outputs), dtype)
+        else:
+            space = outputs[0].space
+        return tuple(outputs), space, outputs[0].distribution.status
+
+    def work(self, job: Job, x: Array) -> float:
+        return job.belief.work(x, picks=job.most)
+
+    def is_small(self, job: Job, x: Array) -> bool:
+        m = sum(count_features(view.model.basis, x, view.dtype(x)) for view in job.beliefs)
+        return len(x) * max(m, _LEAST_COUNTED_FEATURES) <= _SMALL_ENTRIES
+
+    def capacity_for(self, n_picks: int, n_rows: int) -> int:
+        return padded_size(n_picks)
+
+    def with_room_for_labels(self, job: Job) -> Job:
+        views = cast(tuple[WeightSpace, ...], job.beliefs)
+        return replace(job, beliefs=tuple(map(_with_padded_rows, views)))
+
+
+def _with_padded_rows(view: WeightSpace) -> WeightSpace:
+    """Pad a posterior that is held as a few labelled rows to a fixed number of them. Rows of zeros change nothing."""
+    if view.rows is None:
+        return view
+    alpha, rows = view.rows
+    if len(rows) >= MANY_FEATURES // 2:
+        return view
+    return replace(view, rows=(alpha, padded(rows, 0, at_least=MANY_FEATURES // 2)))
+
+
+class _KernelRepresentation:
+    """Beliefs whose views are `FunctionSpace`s."""
+
+    def prepare(
+        self, job: Job, x: Array, dtype: np.dtype
+    ) -> tuple[tuple[WeightsGivenLabels, ...], FeatureSpace, Status]:
+        predictor = job.belief.predictor(x)
+        kernel = PreparedKernel.of(job.belief.model.kernel, dtype)
+        status = Status.clean(dtype).flag(~predictor.status.ok, predictor.status.fault)
+        return (), KernelSpace(Identity(), predictor.row_size, dtype, kernel, x.shape[1:]), status
+
+    def work(self, job: Job, x: Array) -> float:
+        work = job.belief.work(x, picks=job.most)
+        return work * PASS_WEIGHT if len(x) <= DENSE_ROWS else work
+
+    def is_small(self, job: Job, x: Array) -> bool:
+        if len(x) > DENSE_ROWS:
+            return False
+        # On a CPU, many picks are better made a program apart, which need not be compiled again as the labels grow.
+        return job.method.makes_few_picks(job) or target_of((job, x)) is Target.ACCELERATOR
+
+    def capacity_for(self, n_picks: int, n_rows: int) -> int:
+        # A few picks from a small pool have a cheaper program, which more room would rule out.
+        if n_picks <= FEW_PICKS and n_rows <= DENSE_ROWS:
+            return FEW_PICKS
+        return padded_size(n_picks)
+
+    def with_room_for_labels(self, job: Job) -> Job:
+        """Return the job as it is, since a process is padded when it is conditioned."""
+        return job
+
+
+OVER_WEIGHTS: Representation = _WeightRepresentation()
+OVER_KERNEL: Representation = _KernelRepresentation()

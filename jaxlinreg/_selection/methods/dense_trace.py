@@ -1,0 +1,269 @@
+"""Greedy selection by `IOptimal` on a Gaussian process, from the dense covariance Σ of a small pool and its targets.
+
+The *targets* are the inputs whose variance is to be lowered, and target t has the weight wₜ. Row i scores the fall in
+their weighted variance that its label would bring (Cohn, Ghahramani and Jordan, 1996):
+
+    Nᵢ / (Σᵢᵢ + noise),  where the *numerator* Nᵢ is the sum over the targets of wₜ Σᵢₜ².
+
+A pick turns Σ into Σ − uuᵀ, where u is its *downdate*. With ∘ for the elementwise product, it so turns Nᵢ into
+Nᵢ − 2uᵢ (Σ(w∘u))ᵢ + uᵢ² u·(w∘u). The product Σ(w∘u) would read all of Σ at every pick. So at the start of each block
+of picks, one matrix product *prepares* the rows that then score best. The block ends if any other row takes the lead.
+
+The loop is that of `dense_process`. A larger pool, or `AOptimal`, needs weights and goes to `trace`.
+"""
+
+from typing import Any, NamedTuple, Self, cast
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..._arrays.chunks import first_flagged
+from ..._inference.process.function_space import FunctionSpace
+from ..._linalg.algebra import dot, epsilon
+from ..._linalg.root import write_rows
+from ..._runtime.devices import Axes, all_gather, first_row_number, is_sharded
+from ..._runtime.pytree import pytree, replace
+from ..._runtime.status import Fault, Status
+from ..._runtime.target import is_staging
+from ...criteria import Candidates, Criterion
+from ..beliefs.covariance import CovarianceDowndates, DenseCovariance, dense_covariance
+from ..beliefs.process import ProcessMoments
+from ..job import Job, Method, PoolProblem
+from ..picks import Picks, RowAttributes, flag_bad_variances, rows_at
+from ..plan import DENSE_ROWS, BlockPlan
+from ..pools.pool import HeldPool
+from ..ranking import shortlist
+from .dense_process import DensePool, select_in_blocks
+from .marginals import Marginals, Scorer
+from .trace_weighting import has_targets, target_weights
+
+# A block prepares this many rows for each pick that it has room for.
+_PREPARED_PER_PICK = 2
+
+
+class DenseTraceMethod(Method):
+    """Greedy selection by `IOptimal` for beliefs with kernels, where the pool and the targets are small."""
+
+    has_lookahead = False
+    serves_all_outputs = True
+
+    def needs_weights(self, criterion: Any, n_rows: int) -> bool:
+        if not has_targets(criterion):  # The trace is then that of the weights' own covariance.
+            return True
+        n_targets = 0 if criterion.targets is None else len(criterion.targets)
+        return max(n_rows, n_targets) > DENSE_ROWS
+
+    def simplify_job(self, job: Job, x: Array) -> Job:
+        """Drop weighted targets that are the pool's own rows, and keep their weights. Σ then needs no more columns."""
+        if target_weights(job.criterion) is None or is_staging() or is_sharded(x):
+            return job
+        if not np.array_equal(job.criterion.targets, x, equal_nan=True):
+            return job
+        return replace(job, criterion=job.criterion.replace(targets=None))
+
+    def scores(self, problem: PoolProblem) -> tuple[Array, Status]:
+        dense = _begin(problem)
+        return problem.pool.call(_scores_on_this_device, dense.shortlist, problem.rows), dense.status
+
+    def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
+        return select_in_blocks(problem, plan, _begin(problem))
+
+
+@pytree
+class _ScoreInDetails(Criterion):
+    """The criterion that `pick_a_block` is given. The shortlist works out the scores, and passes them as details."""
+
+    scores_can_rise = False
+
+    def score(self, rows: Candidates) -> Array:
+        return rows.details
+
+
+class _NumeratorDowndates(NamedTuple):
+    """What the picks of a block have done to one output so far.
+
+    Attributes:
+        covariance: their downdates u, and the variances that those leave.
+        numerators: the numerators N that they leave, (s,).
+        images: Σ(w∘u) for each of them, with Σ as it was at the start of the block, (block size, s).
+    """
+
+    covariance: CovarianceDowndates
+    numerators: Array
+    images: Array
+
+
+@pytree
+class _TargetedOutput:
+    """One output's covariance at the start of a block, with what its scores need.
+
+    Attributes:
+        covariance: Σ, between the s rows of the pool and those and the t targets.
+        weights: w, for each column of Σ, (s + t,).
+        numerators: N, (s,), or None between blocks.
+        products: Σ(w∘Σⱼ) for each prepared row j, (prepared, s), or None between blocks.
+    """
+
+    covariance: DenseCovariance
+    weights: Array
+    numerators: Array | None = None
+    products: Array | None = None
+
+    def with_numerators(self) -> Self:
+        """Compute the numerators afresh from Σ."""
+        return replace(self, numerators=(jnp.square(self.covariance.matrix) * self.weights).sum(1))
+
+    def with_products(self, prepared: Array) -> Self:
+        """Compute the products for the rows at these positions."""
+        matrix = self.covariance.matrix
+        return replace(self, products=dot(matrix[prepared] * self.weights, matrix.T))
+
+    def no_downdates(self, block_size: int) -> _NumeratorDowndates:
+        """Return the downdates before the first pick of a block."""
+        images = jnp.zeros((block_size, len(self.covariance.noise)), self.weights.dtype)
+        return _NumeratorDowndates(self.covariance.no_downdates(block_size), cast(Array, self.numerators), images)
+
+    def scores(self, downdates: _NumeratorDowndates) -> Array:
+        """Return each row's score after these downdates, (s,)."""
+        label_variance = self.covariance.variances(downdates.covariance) + self.covariance.noise
+        return jnp.maximum(downdates.numerators, 0) / label_variance
+
+    def is_accurate(self, downdates: _NumeratorDowndates, position: Array) -> Array:
+        """Say whether subtraction has left this row's numerator half its digits. If not, the next block renews it."""
+        return downdates.numerators[position] >= epsilon(self.weights) ** 0.5 * cast(Array, self.numerators)[position]
+
+    def observing(
+        self, downdates: _NumeratorDowndates, position: Array, prepared_number: Array, slot: Array, is_picked: Array
+    ) -> _NumeratorDowndates:
+        """Observe the row at this position, if it `is_picked`. It is row `prepared_number` of the products."""
+        earlier = downdates.covariance.vectors
+        covariance, downdate = self.covariance.observing(downdates.covariance, position, slot, is_picked)
+        # The downdate is a row of the first Σ less some earlier downdates, so its image follows from theirs.
+        image = cast(Array, self.products)[prepared_number] - dot(earlier[:, position], downdates.images)
+        image *= self.covariance.downdate_scale(downdates.covariance, position, is_picked)
+        weighted = self.weights * downdate
+        # This is Σ(w∘u) for Σ as the earlier picks have left it.
+        current_image = image - dot(dot(earlier, weighted), earlier)[: len(image)]
+        at_rows = downdate[: len(image)]
+        numerators = downdates.numerators + at_rows * (at_rows * dot(downdate, weighted) - 2 * current_image)
+        return _NumeratorDowndates(covariance, numerators, write_rows(downdates.images, image, slot))
+
+
+_AllDowndates = tuple[_NumeratorDowndates, ...]
+
+
+@pytree
+class _TargetShortlist:
+    """A `DenseShortlist` for `IOptimal`. A row's score is the sum of its scores for the outputs.
+
+    Attributes:
+        outputs: the covariance of each output.
+        prepared: the positions of the rows that this block can pick, or None between blocks.
+    """
+
+    outputs: tuple[_TargetedOutput, ...]
+    prepared: Array | None = None
+
+    def with_numerators(self) -> "_TargetShortlist":
+        """Compute every output's numerators afresh."""
+        return _TargetShortlist(tuple(output.with_numerators() for output in self.outputs))
+
+    def for_block(
+        self, scorer: Scorer, rows: RowAttributes, picks: Picks, free: Array, block_size: int
+    ) -> "_TargetShortlist":
+        fresh = self.with_numerators()
+        ranks = scorer.open_ranks(fresh.marginals(fresh.no_downdates(1)), rows, picks, free)
+        prepared = shortlist(ranks, _PREPARED_PER_PICK * block_size)
+        return _TargetShortlist(tuple(output.with_products(prepared) for output in fresh.outputs), prepared)
+
+    def no_downdates(self, block_size: int) -> _AllDowndates:
+        return tuple(output.no_downdates(block_size) for output in self.outputs)
+
+    def marginals(self, downdates: _AllDowndates) -> Marginals:
+        """Return marginals whose details are the scores. The criterion reads nothing else."""
+        variance = downdates[0].covariance.variance
+        scores = sum(map(_TargetedOutput.scores, self.outputs, downdates))
+        return Marginals(jnp.zeros_like(variance), variance, scores)
+
+    def can_observe(self, downdates: _AllDowndates, position: Array) -> Array:
+        pairs = zip(self.outputs, downdates, strict=True)
+        are_accurate = [output.is_accurate(so_far, position) for output, so_far in pairs]
+        return jnp.any(self.prepared == position) & jnp.stack(are_accurate).all()
+
+    def observing(
+        self, downdates: _AllDowndates, position: Array, slot: Array, is_picked: Array
+    ) -> tuple[_AllDowndates, Marginals]:
+        prepared_number = jnp.argmax(self.prepared == position)
+        new_downdates = tuple(
+            output.observing(so_far, position, prepared_number, slot, is_picked)
+            for output, so_far in zip(self.outputs, downdates, strict=True)
+        )
+        return new_downdates, rows_at(self.marginals(downdates), position[None])
+
+    def after(self, downdates: _AllDowndates) -> "_TargetShortlist":
+        outputs = tuple(
+            _TargetedOutput(output.covariance.after(so_far.covariance), output.weights)
+            for output, so_far in zip(self.outputs, downdates, strict=True)
+        )
+        return _TargetShortlist(outputs)
+
+    def check_variances(self, status: Status) -> Status:
+        for output in self.outputs:
+            status = output.covariance.check_variances(status)
+        return status
+
+
+def _begin(problem: PoolProblem) -> DensePool:
+    """Return the whole pool as one shortlist."""
+    arguments = problem.job, problem.first_rows(len(problem.pool)), problem.rows, problem.eligible, problem.n_real
+    return problem.pool.call_moderate(_dense_with_targets, *arguments)
+
+
+def _dense_with_targets(
+    job: Job, pool: HeldPool, rows: RowAttributes, eligible: Array, n_real: Array | None, *, axes: Axes
+) -> DensePool:
+    """Gather every device's rows, and compute each output's covariance of those with them and with the targets."""
+    x, rows, eligible = all_gather((pool.x, rows, eligible), axes)
+    dtype = pool.space.dtype
+    columns, weights = _columns_and_weights(job, x, n_real, dtype)
+    outputs = []
+    status = Status.clean(dtype)
+    for view in job.beliefs:
+        predictor = cast(FunctionSpace, view).predictor(x, dtype)
+        moments, output_status = ProcessMoments.given_pending(predictor, job.pending, x)
+        covariance, variance = dense_covariance(moments, columns, rows.noise_variances(predictor.noise))
+        status = flag_bad_variances(status.then(output_status), rows, eligible, covariance.variance, axes=())
+        status = status.flag_row(first_flagged(~jnp.isfinite(variance[len(x) :])), Fault.EXTRA_ROW)
+        status = status.then(moments.check_symmetry(x, eligible))
+        shares = jnp.where(jnp.isfinite(variance), weights, 0)
+        shares /= shares.sum()
+        if len(job.beliefs) > 1:
+            # One output among several counts by the share of its variance, noise included, that a pick takes away.
+            shares *= 1 / (dot(shares, jnp.nan_to_num(variance)) + predictor.noise)
+        outputs.append(_TargetedOutput(covariance, shares))
+    scorer = Scorer(_ScoreInDetails(), jnp.zeros((), dtype), predictor.noise)
+    return DensePool(_TargetShortlist(tuple(outputs)), scorer, status)
+
+
+def _columns_and_weights(job: Job, x: Array, n_real: Array | None, dtype: np.dtype) -> tuple[Array, Array]:
+    """Return the inputs for the columns of Σ, which are the pool x and then any targets, and a weight for each.
+
+    A criterion with no targets takes the pool as its targets. If it has weights all the same, `simplify_job` left them.
+    """
+    targets, weights = job.criterion.targets, target_weights(job.criterion)
+    columns = job.cast_inputs(x, dtype)
+    if targets is None:
+        if weights is None:
+            weights = jnp.arange(len(x)) < (len(x) if n_real is None else n_real)
+        return columns, weights.astype(dtype)
+    weights = jnp.ones(len(targets), dtype) if weights is None else weights.astype(dtype)
+    return jnp.concatenate([columns, job.cast_inputs(targets, dtype)]), jnp.pad(weights, (len(x), 0))
+
+
+def _scores_on_this_device(whole_pool: _TargetShortlist, rows: RowAttributes, *, axes: Axes) -> Array:
+    """Return the scores of this device's rows, before any pick."""
+    fresh = whole_pool.with_numerators()
+    scores = fresh.marginals(fresh.no_downdates(1)).details
+    n_here = len(rows.ids)
+    return lax.dynamic_slice_in_dim(scores, first_row_number(n_here, axes), n_here)

@@ -1,0 +1,57 @@
+"""Count the exact copies of each row in a pool.
+
+Copies tie, so many copies of one good row would crowd every other row out of a shortlist. But ties go to the lowest
+index, so a copy is picked only after the copies before it. A method that knows their number can leave it out till then.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..._arrays.hashes import hashes_of
+from ..._arrays.inputs import is_traced
+from ..._runtime.devices import Axes, max_over_devices
+from ..picks import RowAttributes
+from .pool import Chunk, Pool
+
+# This many rows are sampled, to see whether the pool has enough copies to be worth a pass.
+_SAMPLE_SIZE = 1024
+
+
+def count_earlier_copies(pool: Pool, rows: RowAttributes, eligible: Array, values: Array) -> Array | None:
+    """Count, for each row, the rows before it on its device with the same inputs, attributes and eligibility.
+
+    `values` are any numbers over the rows that are equal for copies. If few of them are equal, the pass is not made.
+    The result is then None on the host, and all zeros inside a program.
+    """
+    has_many_ties = pool.call(_has_many_ties, values)
+    if not (is_traced(has_many_ties) or has_many_ties):
+        return None
+
+    def count() -> Array:
+        return pool.call(_count_earlier_equals, pool.map(_row_hashes, None, rows, eligible))
+
+    return pool.branch(has_many_ties, count, lambda: jnp.zeros(len(pool), jnp.int32))
+
+
+def _has_many_ties(values: Array, *, axes: Axes) -> Array:
+    """Say whether, on some device, over a sixteenth of a fixed sample of the values each equal two more of it."""
+    sample = values[np.unique(np.random.RandomState(0).randint(len(values), size=_SAMPLE_SIZE))]
+    sample = sample.reshape(len(sample), -1)[:, 0]
+    is_tied = (sample == sample[:, None]).sum(1) > 2
+    has_many = is_tied.sum(dtype=jnp.int32) > len(sample) // 16
+    return max_over_devices(has_many.astype(jnp.int32), axes) > 0
+
+
+def _row_hashes(_: None, chunk: Chunk, rows: RowAttributes, eligible: Array) -> Array:
+    """Return a hash of all that is known of each row but its index, as two words, (n, 2)."""
+    return hashes_of(*jax.tree.leaves((chunk.x, eligible, rows.cost, rows.noise_scale, rows.group)))
+
+
+def _count_earlier_equals(hashes: Array) -> Array:
+    """Count, for each row, the rows before it that have its hash. The sort is stable, so equals keep their order."""
+    positions = jnp.arange(len(hashes), dtype=jnp.int32)
+    high, low, order = lax.sort((*hashes.T, positions), num_keys=2)
+    is_first_of_equals = (high != jnp.roll(high, 1)) | (low != jnp.roll(low, 1))
+    return positions.at[order].set(positions - lax.cummax(jnp.where(is_first_of_equals, positions, 0)))
