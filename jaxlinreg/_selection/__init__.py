@@ -7,8 +7,8 @@ has a *method* that finds the same picks with far fewer passes over the pool.
 
 The path from `select` to a method:
 
-1. `request.py` checks the arguments and makes a `Job`, which carries the criterion's `Method`. That is looked up in
-   `engine.method_for`. If the method needs weights and the belief has a kernel, `centers.py` converts the belief.
+1. `request.py` checks the arguments and makes a `Job`, which carries the criterion's `Method`. That is
+   looked up in `engine.method_for`. If it needs weights and the belief has a kernel, `centers.py` converts the belief.
 2. `select.py` wraps the candidates in one of the `pools/`. It runs the rest as one compiled program, or drives it step
    by step from the host.
 3. `engine.py` prepares the belief, checks the rows, calls `job.method.select` on a `PoolProblem`, and packs the result.

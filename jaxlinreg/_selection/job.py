@@ -1,7 +1,7 @@
 """What a greedy method is asked, and what it must supply.
 
-A `Job` is what the caller asked for, wherever the pool is. A `PoolProblem` is that job, prepared and bound to a pool.
-A `Method` solves a `PoolProblem`.
+A `Job` is what the caller asked for, wherever the pool is. A `PoolProblem` is that job, prepared and bound
+to a pool. A `Method` solves a `PoolProblem`.
 """
 
 import abc

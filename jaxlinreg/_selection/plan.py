@@ -1,6 +1,6 @@
 """The sizes and the kinds of loop that suit each processor. A plan changes the speed, and never the picks.
 
-A *block* is a run of picks that are made from one shortlist before anything larger is touched. Throughout, n is the
+A *block* is a series of picks that are made from one shortlist before anything larger is touched. Throughout, n is the
 number of rows, m the number of features, and an *entry* is one feature of one row.
 """
 

@@ -1,4 +1,4 @@
-"""Check the arguments of `score`, `select` and `propose`, turn them into a `Job`, and deliver a selection's result.
+"""Turn the arguments of `score`, `select` and `propose` into a checked `Job`, and deliver a selection.
 
 All of this happens outside the compiled programs, and is the same wherever the pool is.
 """

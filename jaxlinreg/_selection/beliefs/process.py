@@ -23,7 +23,7 @@ from ..pools.pool import Chunk
 
 @pytree
 class ProcessMoments:
-    """The `Moments` of rows under a Gaussian process.
+    """The means and variances of rows under a Gaussian process. It is a `Moments` of `methods/marginals.py`.
 
     Attributes:
         predictor: the process given its labels, which gives the means and the noise.

@@ -2,7 +2,7 @@
 
 The weights' covariance S is held as a *root* W, with S = WWᵀ. A row with the features φ is *whitened* to z = Wᵀφ, and
 its latent variance is then ‖z‖². A pending row or a pick is observed with its predicted label, so it changes the root
-and leaves the mean alone.
+and leaves the mean alone. `UnmixedPool` in `pools/pool.py` explains *unmixed* features and *folding*.
 """
 
 from typing import ClassVar, Self, cast
@@ -129,7 +129,7 @@ def folded_root(basis: Factored | None, root: Root) -> Root:
 
 @pytree
 class WeightMoments:
-    """The `Moments` of rows under a Gaussian over weights.
+    """The means and variances of rows under a Gaussian over weights. It is a `Moments` of `methods/marginals.py`.
 
     Attributes:
         mean: the weights' mean, (m,).

@@ -11,7 +11,7 @@ are brought up to date with all the picks since, and a new shortlist is drawn fr
 A pick with the features φ turns the weights' covariance S into S − uuᵀ, where u = Sφ / √(φᵀSφ + noise) is its
 *downdate*. The variance of a row φ′ falls by (φ′ · u)², so one matrix product applies many picks. That subtraction
 loses digits, so each variance has a *floor*, below which it is not trusted. If the best row sinks below its floor, the
-pool's variances are computed afresh from a root of S.
+pool's variances are computed afresh from a *root* of S, a matrix W with S = WWᵀ.
 
 Where a criterion's scores can rise, old scores bound nothing, and the whole pool is brought up to date after each pick.
 """
@@ -152,6 +152,7 @@ def _first_lookahead(problem: PoolProblem) -> tuple[MarginalLookahead[WeightMome
 
 
 def _first_scorer(job: Job, moments: WeightMoments, noise: Array, space: FeatureSpace) -> Scorer:
+    """Return the scorer for the first pick. The pending rows' features are computed a chunk at a time."""
     return scorer_for(
         job, moments.constants.level, noise, lambda x: HeldPool(x, space).map(marginals_of, (job, moments))
     )

@@ -173,7 +173,10 @@ def scorer_among(
 
 @pytree
 class MarginalLookahead(Generic[MomentsT]):
-    """The `Lookahead` of a criterion that scores each row from its marginal: a belief's moments, and a scorer."""
+    """The `Lookahead` of a criterion that scores each row from its marginal: a belief's moments, and a scorer.
+
+    It serves weights and kernels alike. Only the moments differ.
+    """
 
     moments: MomentsT
     scorer: Scorer

@@ -215,4 +215,5 @@ def _pick_best(
 
 
 def _check_last_factor(lookahead: _FunctionLookahead, status: Status) -> Status:
+    """Call `check_factor` as a step, which must be a function that is the same at every call."""
     return lookahead.check_factor(status)

@@ -96,6 +96,7 @@ class _TraceLookahead:
 
 
 def _scores_from_terms(outputs: _Outputs, terms: TraceTerms, rows: RowAttributes) -> Array:
+    """Return each row's score, given the noise of its label for each output."""
     return terms.scores(noise_by_output(outputs, rows))
 
 

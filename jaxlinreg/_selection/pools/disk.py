@@ -34,14 +34,14 @@ class DiskPool(HostControl):
         space: what turns them into features.
         chunk_size: how many rows are read at a time.
         counter: where the passes, the rows read and the picks are reported.
-        heights: the rows' heights, (n,), if passes are to see unmixed features. See `UnmixedPool`.
+        residual_stds: the rows' residual deviations, (n,), if passes see unmixed features. See `UnmixedPool`.
     """
 
     source: Source
     space: FeatureSpace
     chunk_size: int
     counter: Counter
-    heights: Array | None = None
+    residual_stds: Array | None = None
     keeps_features = False
 
     def __len__(self) -> int:
@@ -51,12 +51,12 @@ class DiskPool(HostControl):
         self, program: Callable[..., T], shared: object, per_row: object, **options: Any
     ) -> Iterator[tuple[slice, T]]:
         """Run the program on each chunk in turn. Yield the chunk's slice of the pool, and its result on the host."""
-        per_row_on_host = jax.tree.map(np.asarray, (self.heights, per_row))
+        per_row_on_host = jax.tree.map(np.asarray, (self.residual_stds, per_row))
 
         def launch(chunk: tuple[slice, np.ndarray]) -> T:
             part, inputs = chunk
-            heights, chunk_per_row = jax.tree.map(lambda leaf: leaf[part], per_row_on_host)
-            held = HeldPool(as_array(inputs, "pool"), self.space, heights=heights)
+            residual_stds, chunk_per_row = jax.tree.map(lambda leaf: leaf[part], per_row_on_host)
+            held = HeldPool(as_array(inputs, "pool"), self.space, residual_stds=residual_stds)
             return run_program(program, (held, shared, chunk_per_row), (), **options)
 
         self.counter.start_pass()
@@ -98,8 +98,8 @@ class DiskPool(HostControl):
             rows[start : start + piece_size] = self.source.take(wanted[start : start + piece_size], stride)
         return HeldPool(as_array(rows, "pool"), self.space)
 
-    def with_heights(self, heights: Array) -> Self:
-        return dataclasses.replace(self, heights=heights)
+    def with_residual_stds(self, residual_stds: Array) -> Self:
+        return dataclasses.replace(self, residual_stds=residual_stds)
 
     def shortlist_size(self, plan: BlockPlan) -> int:
         return min(SHORTLIST_CHUNKS * self.chunk_size, len(self))

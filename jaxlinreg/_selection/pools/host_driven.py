@@ -95,8 +95,8 @@ class HostDrivenPool(HostControl):
         x, phi = run_program(_inputs_and_features_at, (self.held, positions), (), work=0)
         return HeldPool(x, self.space, phi=phi)
 
-    def with_heights(self, heights: Array) -> Self:
-        return dataclasses.replace(self, held=self.held.with_heights(heights))
+    def with_residual_stds(self, residual_stds: Array) -> Self:
+        return dataclasses.replace(self, held=self.held.with_residual_stds(residual_stds))
 
     def shortlist_size(self, plan: BlockPlan) -> int:
         return self.held.shortlist_size(plan)

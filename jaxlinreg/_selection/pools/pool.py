@@ -42,24 +42,24 @@ class Chunk:
         space: what turns inputs into features.
         x: the inputs as they are stored, (n, d).
         kept_features: their features, (n, m), if the pool has kept them.
-        heights: the rows' heights, (n,), if the pool is an `UnmixedPool`'s.
+        residual_stds: the rows' residual deviations, (n,), if their features are to be unmixed. See `UnmixedPool`.
     """
 
     def __init__(
-        self, space: FeatureSpace, x: Array, kept_features: Array | None = None, heights: Array | None = None
+        self, space: FeatureSpace, x: Array, kept_features: Array | None = None, residual_stds: Array | None = None
     ) -> None:
         self.space = space
         self.x = x
         self.kept_features = kept_features
-        self.heights = heights
+        self.residual_stds = residual_stds
 
     @functools.cached_property
     def phi(self) -> Array:
         """Return the features, (n, m)."""
         if self.kept_features is not None:
             return self.kept_features
-        if self.heights is not None and self.space.factored is not None:
-            return unmixed_features(self.space.factored, self.x, self.heights)
+        if self.residual_stds is not None and self.space.factored is not None:
+            return unmixed_features(self.space.factored, self.x, self.residual_stds)
         return self.space.features(self.x)
 
 
@@ -104,8 +104,8 @@ class Pool(Protocol):
     def take(self, positions: Array) -> "HeldPool":
         """Return a pool of the rows at these rising positions. As many positions as there are rows stand for all."""
 
-    def with_heights(self, heights: Array) -> Self:
-        """Return the pool whose passes see unmixed features, with these heights. See `UnmixedPool`."""
+    def with_residual_stds(self, residual_stds: Array) -> Self:
+        """Return the pool whose passes see unmixed features, given these deviations. See `UnmixedPool`."""
 
     def shortlist_size(self, plan: BlockPlan) -> int:
         """Return the most rows that are worth taking at once."""
@@ -146,7 +146,7 @@ class HeldPool:
         axes: the mesh axes that split the whole pool among devices.
         n_real: the number of rows before the padding, which stays out of sums, or None if there is no padding.
         phi: the features, (n, m), if they are kept. Otherwise each pass computes them a chunk at a time.
-        heights: the rows' heights, (n,), if passes are to see unmixed features. See `UnmixedPool`.
+        residual_stds: the rows' residual deviations, (n,), if passes see unmixed features. See `UnmixedPool`.
     """
 
     x: Array
@@ -154,7 +154,7 @@ class HeldPool:
     axes: Axes = static(default=())
     n_real: RowCount | None = None
     phi: Array | None = None
-    heights: Array | None = None
+    residual_stds: Array | None = None
 
     def __len__(self) -> int:
         return len(self.x)
@@ -180,7 +180,7 @@ class HeldPool:
         def on_chunk(stored: tuple[Any, ...], *chunk_per_row: object) -> T:
             return fn(shared, Chunk(self.space, *stored), *chunk_per_row)
 
-        stored = self.x, self.phi, self.heights
+        stored = self.x, self.phi, self.residual_stds
         # Slicing a chunk copies it, which on a CPU takes as long as a narrow product.
         has_features = self.keeps_features or (is_identity(self.space.basis) and self.x.dtype == self.space.dtype)
         is_narrow = 0 < row_size < self.space.m and len(self) * row_size <= _UNCHUNKED_ENTRIES
@@ -196,15 +196,15 @@ class HeldPool:
 
         n_real = len(self) if self.n_real is None else self.n_real
         is_real = jnp.arange(len(self), dtype=jnp.int32) < n_real
-        return sum_rows(terms, ((self.x, self.phi, self.heights), is_real, *per_row), self.space.m, self.axes)[0]
+        return sum_rows(terms, ((self.x, self.phi, self.residual_stds), is_real, *per_row), self.space.m, self.axes)[0]
 
     def take(self, positions: Array) -> "HeldPool":
         if len(positions) == len(self):
             return replace(self, n_real=None)
         return HeldPool(self.x[positions], self.space, self.axes, phi=rows_at(self.phi, positions))
 
-    def with_heights(self, heights: Array) -> Self:
-        return replace(self, heights=heights)
+    def with_residual_stds(self, residual_stds: Array) -> Self:
+        return replace(self, residual_stds=residual_stds)
 
     def gathered_features(self) -> Array:
         """Return the features of every device's rows, in the pool's order. It is for shortlists only."""
@@ -247,8 +247,9 @@ class UnmixedPool(NamedTuple):
     """A pool for repeated passes, which may skip the costly part of its features.
 
     A `Factored` basis multiplies a row's kernel values at c centres by a constant triangular matrix, at O(c²) a row.
-    The *unmixed* features leave that product out, and cost O(c) once each row's *height*, the scale of its last
-    features, is known. The matrix must then be *folded* into whatever multiplies the features next.
+    The *unmixed* features leave that product out, and cost O(c) once each row's *residual deviation* is known: the
+    square root of the variance that the centres leave out, which scales its random Fourier features. The matrix must
+    then be *folded* into whatever multiplies the features next.
 
     Attributes:
         pool: the pool to make passes over.
@@ -260,13 +261,13 @@ class UnmixedPool(NamedTuple):
 
     @classmethod
     def of(cls, pool: Pool) -> "UnmixedPool":
-        """Find the rows' heights in one pass, if the basis is a `Factored` and the features are not kept."""
+        """Find the residual deviations in one pass, if the basis is a `Factored` and the features are not kept."""
         basis = pool.space.factored
         if basis is None or pool.keeps_features:
             return cls(pool)
-        return cls(pool.with_heights(pool.map(_heights, basis)), basis)
+        return cls(pool.with_residual_stds(pool.map(_residual_stds, basis)), basis)
 
 
-def _heights(basis: Factored, chunk: Chunk) -> Array:
-    """Return each row's height, or NaN for a row that cannot be read."""
+def _residual_stds(basis: Factored, chunk: Chunk) -> Array:
+    """Return each row's residual deviation, or NaN for a row that cannot be read."""
     return heights_at(basis, chunk.x) + nan_at_bad_rows(basis, chunk.x, chunk.space.dtype)
