@@ -186,7 +186,7 @@ class Method(abc.ABC):
         return None
 
     def simplify_job(self, job: Job, x: Array) -> Job:
-        """Return a job with the same result for the pool x, which may be cheaper. It is called before any program."""
+        """Return a job, perhaps cheaper, with the same result for the pool x. It runs outside the job's programs."""
         return job
 
     def makes_few_picks(self, job: Job) -> bool:

@@ -189,6 +189,7 @@ class MarginalLookahead(Generic[MomentsT]):
         return pool.call(_scores_of_pool, self.scorer, marginals, rows, eligible), status
 
     def ranks(self, job: Job, chunk: Chunk) -> Array:
+        # A chunk is not a whole pool, so here the criterion's `among` is not called.
         return self.scorer.ranks(marginals_of((job, self.moments), chunk), RowAttributes.plain(len(chunk.x)))
 
     def after_picking(self, job: Job, chunk: Chunk) -> tuple["MarginalLookahead[MomentsT]", Array]:
