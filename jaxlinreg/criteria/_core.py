@@ -1,4 +1,9 @@
-"""The open base of all criteria, what they see of the rows, and the calls into them, which may be a user's code."""
+"""The base class of criteria (acquisition functions), and the functions through which the library calls them.
+
+A criterion's methods are hooks that a user may override. So the library calls the hooks that run inside a program
+through `score_of`, `rank_of`, `details_of`, `prepared_for`, `among` and `after_pick`. These go through
+`call_user_code`, which notices when a value that the user's code captures has changed.
+"""
 
 import enum
 from collections.abc import Callable
@@ -20,6 +25,7 @@ from ..tables._cells import is_table
 
 #: read(inputs, name) gives inputs as the belief takes them, (t, d), or None if there are none.
 Reader: TypeAlias = Callable[[Table | None, str], Array | None]
+# Only `GreedyMethod.BOUNDS` calls these hooks.
 _ROW_HOOKS = ("score", "rank", "describe", "after_pick", "among")
 
 
@@ -40,7 +46,7 @@ class GreedyMethod(enum.StrEnum):
 
 @pytree
 class Candidates:
-    """Some rows of the pool, as a Criterion sees them.
+    """Some rows of the pool (the candidate set), as a Criterion sees them.
 
     Attributes:
         mean: the predicted label, (n,), or (n, t) for several outputs. Picks do not change it.
@@ -60,7 +66,7 @@ class Candidates:
 
 
 class Criterion(Extensible):
-    """How rows are scored. A subclass writes `score`, and may write the other methods.
+    """A criterion (acquisition function), which scores rows. A subclass writes `score`, and may write other hooks.
 
     Set `scores_can_rise = False` if a score never rises as the variance falls or as `after_pick` is applied. Selection
     then uses shortlists, in memory and from disk; otherwise it reads the pool once for each pick.
@@ -98,53 +104,56 @@ class Criterion(Extensible):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        written = [name for name in _ROW_HOOKS if name in vars(cls)]
-        if written and cls.greedy_method != GreedyMethod.BOUNDS:
+        hooks = [name for name in _ROW_HOOKS if name in vars(cls)]
+        if hooks and cls.greedy_method != GreedyMethod.BOUNDS:
             raise TypeError(
-                f"{cls.__name__} defines {written[0]}, which the '{cls.greedy_method}' method of its base never calls. "
+                f"{cls.__name__} defines {hooks[0]}, which the '{cls.greedy_method}' method of its base never calls. "
                 "Extend Criterion itself, or pass a function (posterior, x) as the criterion."
             )
 
     def score(self, rows: Candidates) -> Array:
-        """Each row's score, (n,), from that row alone."""
+        """Return each row's score, (n,), from that row alone."""
         raise NotImplementedError(f"{type(self).__name__} has no score(rows) of its own. Call jaxlinreg.score.")
 
     def rank(self, rows: Candidates) -> Array:
-        """What picks are compared by, (n,): the score, per cost if there are costs, or anything in the same order."""
+        """Return what rows are compared by, (n,): the score, per cost if there are costs, or anything in that order."""
         return per_cost(score_of(self, rows), rows.cost)
 
     def describe(self, belief: Belief, x: Array) -> Any:
-        """Arrays over the inputs x, (n, d), that picks do not change. They come back as `rows.details`."""
+        """Return any arrays over the inputs x, (n, d), that picks do not change. They come back as `rows.details`."""
         return None
 
     def after_pick(self, row: Candidates) -> Self:
-        """The criterion once this row, whose arrays have no first axis, is picked. Make it with `replace`."""
+        """Return the criterion once this row, whose arrays have no first axis, is picked. Make it with `replace`."""
         return self
 
     def among(self, rows: Candidates, is_open: Array) -> Self:
-        """The criterion for the next pick, given all the rows and which can still be picked. Make it with `replace`.
+        """Return the criterion for the next pick, given all the rows and a mask of those that can still be picked.
 
-        It is called only where `scores_can_rise`.
+        Make it with `replace`. This hook is called only if `scores_can_rise`.
         """
         return self
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
-        """The criterion with the work done once that `describe` needs for every chunk of inputs like x."""
+        """Return the criterion with any work done that `describe` would repeat for every chunk of inputs like x."""
         return self
 
     def with_inputs_read(self, read: Reader) -> Self:
-        """The criterion with read(inputs, name) in place of any inputs that it holds, such as a data frame."""
+        """Return the criterion with read(inputs, name) in place of any inputs that it holds, such as a data frame."""
         return self
 
     def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
-        """For a backtest's round of this number, given the labelled inputs and best(sign), their best prediction."""
+        """Return the criterion for a backtest's round of this number, in which the inputs x have labels.
+
+        best(1) is the highest predicted label at those inputs, and best(-1) is the lowest.
+        """
         return self
 
     def review_picks(self, scores: Array, has_costs: bool) -> None:
         """Warn of anything doubtful in a finished selection. It is not called under jit."""
 
     def replace(self, **changes: object) -> Self:
-        """A copy with some attributes changed."""
+        """Return a copy with some attributes changed."""
         return replace(self, **changes)
 
 
@@ -152,7 +161,11 @@ CriterionLike: TypeAlias = Criterion | Callable[[Posterior, Array], Array] | Cal
 
 
 class Wrapper(Criterion):
-    """A criterion around another. A subclass gives that one its own rows."""
+    """A criterion that modifies an inner `criterion`.
+
+    This base passes on the settings, and the hooks that run on the host. A subclass passes on the other hooks, and must
+    hand the inner criterion its rows with the `details` that the inner `describe` made.
+    """
 
     criterion: Criterion
 
@@ -179,6 +192,7 @@ class Wrapper(Criterion):
 
 
 def innermost(criterion: Criterion) -> Criterion:
+    """Return the criterion inside all the wrappers."""
     return innermost(criterion.criterion) if isinstance(criterion, Wrapper) else criterion
 
 
@@ -192,13 +206,21 @@ def can_be_constrained(criterion: Criterion) -> bool:
     return criterion.greedy_method not in (GreedyMethod.CLUSTERS, GreedyMethod.DRAWS)
 
 
+def looks_at_all_rows(criterion: Criterion) -> bool:
+    """Say whether the criterion's `among` must see the whole pool before each pick."""
+    return criterion.scores_can_rise and type(criterion).among is not Criterion.among
+
+
 @pytree
 class _FunctionCriterion(Criterion):
+    """A user's plain function fn(belief, x) -> (n,), held as a criterion."""
+
     fn: Any
     greedy_method: ClassVar[GreedyMethod] = GreedyMethod.FUNCTION
 
 
 def as_criterion(criterion: CriterionLike) -> Criterion:
+    """Return a Criterion as it is, or wrap a function (belief, x) in one."""
     if isinstance(criterion, Criterion):
         return criterion
     if not callable(criterion) or isinstance(criterion, type):
@@ -208,30 +230,73 @@ def as_criterion(criterion: CriterionLike) -> Criterion:
     return _FunctionCriterion(as_traceable(criterion))
 
 
-def held_inputs(value: Table | None, name: str) -> Any:
-    """Inputs as an array. A table stays as it is until a belief reads it by its own names."""
-    if value is None:
+def as_stored_inputs(inputs: Table | None, name: str) -> Any:
+    """Return a constructor's inputs in the form that a criterion stores until its `with_inputs_read` is called.
+
+    A table is kept whole, because only the belief knows which columns to read. Anything else becomes an array.
+    """
+    if inputs is None:
         return None
-    if is_table(value):
-        return StaticValue(value)
-    # On the host they keep their precision, in case they meet a belief that needs it.
-    rows = (
-        as_array(value, name) if isinstance(value, jax.Array) or is_traced(value) else np.array(host_array(value, name))
-    )
+    if is_table(inputs):
+        return StaticValue(inputs)
+    rows: Array | np.ndarray
+    if isinstance(inputs, jax.Array) or is_traced(inputs):
+        rows = as_array(inputs, name)
+    else:
+        # On the host they keep their precision, in case they meet a belief that needs it.
+        rows = np.array(host_array(inputs, name))
     check_input_shape(rows.shape, name, any_shape=True)
     return rows
 
 
 def per_cost(scores: Array, cost: Array | None) -> Array:
-    """A negative score is multiplied by its cost, so that the cheaper of two equal rows always wins."""
+    """Divide scores by their costs. A negative score is multiplied, so that the cheaper of two equal rows wins."""
     return scores if cost is None else jnp.where(scores < 0, scores * cost, scores / cost)
 
 
 def log_per_cost(log_scores: Array, cost: Array | None) -> Array:
+    """Return log(score / cost), given the logarithms of the scores."""
     return log_scores if cost is None else log_scores - jnp.log(cost)
 
 
-def _one_per_row(values: Array, rows: Candidates) -> Array:
+def score_of(criterion: Criterion, rows: Candidates) -> Array:
+    """Call the criterion's `score`, and return one score for each row, (n,)."""
+    return _as_one_per_row(call_user_code(type(criterion).score, criterion, rows), rows)
+
+
+def rank_of(criterion: Criterion, rows: Candidates) -> Array:
+    """Call the criterion's `rank`, and return one value for each row, (n,)."""
+    cls = type(criterion)
+    # A built-in `rank` is in the order of the built-in `score`, so it does not hold once a user has overridden that.
+    is_rank_stale = is_library_code(cls.rank) and not is_library_code(cls.score)
+    rank = Criterion.rank if is_rank_stale else cls.rank
+    return _as_one_per_row(call_user_code(rank, criterion, rows), rows)
+
+
+def details_of(criterion: Criterion, belief: Belief, x: Array) -> Any:
+    """Call the criterion's `describe`, and return the `details` of the inputs x."""
+    return call_user_code(type(criterion).describe, criterion, belief, x)
+
+
+def prepared_for(criterion: Criterion, belief: Belief, x: Array) -> Criterion:
+    """Call the criterion's `prepared_for`, and return a criterion that is ready to describe inputs like x."""
+    return call_user_code(type(criterion).prepared_for, criterion, belief, x)
+
+
+def among(criterion: Criterion, rows: Candidates, is_open: Array) -> Criterion:
+    """Call the criterion's `among`, and return the criterion for the next pick."""
+    updated = call_user_code(type(criterion).among, criterion, rows, is_open)
+    return _apply_update(criterion, updated, jnp.bool(True), "among")
+
+
+def after_pick(criterion: Criterion, row: Candidates, is_picked: Array) -> Criterion:
+    """Call the criterion's `after_pick` on a row whose arrays have length 1, and keep the result if `is_picked`."""
+    updated = call_user_code(type(criterion).after_pick, criterion, jax.tree.map(lambda leaf: leaf[0], row))
+    return _apply_update(criterion, updated, is_picked, "after_pick")
+
+
+def _as_one_per_row(values: Array, rows: Candidates) -> Array:
+    """Return a hook's values in the rows' precision, or raise if there is not one for each row."""
     if jnp.shape(values) != rows.variance.shape:
         raise ValueError(
             f"Expected the criterion to return one score per row, shape {rows.variance.shape}; got {jnp.shape(values)}."
@@ -239,49 +304,17 @@ def _one_per_row(values: Array, rows: Candidates) -> Array:
     return jnp.asarray(values, rows.variance.dtype)
 
 
-def score_of(criterion: Criterion, rows: Candidates) -> Array:
-    return _one_per_row(call_user_code(type(criterion).score, criterion, rows), rows)
+def _apply_update(criterion: Criterion, updated: Criterion, applies: Array, hook: str) -> Criterion:
+    """Return what a hook made of the criterion if the update `applies`, and otherwise the criterion as it was.
 
-
-def rank_of(criterion: Criterion, rows: Candidates) -> Array:
-    kind = type(criterion)
-    # Our shortcuts hold for our own scores alone.
-    rank = Criterion.rank if is_library_code(kind.rank) and not is_library_code(kind.score) else kind.rank
-    return _one_per_row(call_user_code(rank, criterion, rows), rows)
-
-
-def among(criterion: Criterion, rows: Candidates, is_open: Array) -> Criterion:
-    return _as_before(
-        call_user_code(type(criterion).among, criterion, rows, is_open), criterion, jnp.bool(True), "among"
-    )
-
-
-def looks_at_all_rows(criterion: Criterion) -> bool:
-    return criterion.scores_can_rise and type(criterion).among is not Criterion.among
-
-
-def prepared_for(criterion: Criterion, belief: Belief, x: Array) -> Criterion:
-    return call_user_code(type(criterion).prepared_for, criterion, belief, x)
-
-
-def details_of(criterion: Criterion, belief: Belief, x: Array) -> Any:
-    return call_user_code(type(criterion).describe, criterion, belief, x)
-
-
-def after_pick(criterion: Criterion, row: Candidates, is_picked: Array) -> Criterion:
-    """The criterion once this one row is picked, if it is."""
-    changed = call_user_code(type(criterion).after_pick, criterion, jax.tree.map(lambda leaf: leaf[0], row))
-    return _as_before(changed, criterion, is_picked, "after_pick")
-
-
-def _as_before(changed: Criterion, criterion: Criterion, counts: Array, hook: str) -> Criterion:
-    """What a hook returned, if that `counts`, in the types that the criterion had."""
-    if changed is criterion:
+    The criterion is carried through a compiled loop, so its structure and its dtypes must not change.
+    """
+    if updated is criterion:
         return criterion
-    if len({jax.tree.structure(changed), jax.tree.structure(criterion)}) > 1:
-        raise TypeError(f"Expected {hook} to change only floats and arrays; {criterion!r} became {changed!r}.")
+    if len({jax.tree.structure(updated), jax.tree.structure(criterion)}) > 1:
+        raise TypeError(f"Expected {hook} to change only floats and arrays; {criterion!r} became {updated!r}.")
 
-    def chosen(new: Array, old: Array) -> Array:
-        return new if new is old else jnp.where(counts, new, old).astype(old.dtype)
+    def update_leaf(new: Array, old: Array) -> Array:
+        return new if new is old else jnp.where(applies, new, old).astype(old.dtype)
 
-    return jax.tree.map(chosen, changed, criterion)
+    return jax.tree.map(update_leaf, updated, criterion)

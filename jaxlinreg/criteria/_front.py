@@ -1,9 +1,14 @@
-"""Several aims at once, by the volume that a row is expected to add beyond the Pareto front.
+"""The Pareto front of several aims, and how far a row is expected to reach past it.
 
-Seen from a reference point, the volume that some points dominate is proportional to the mean, over directions, of the
-front's radius to the power t (Zhang and Golovin, 2020). So the front is kept as one radius for each direction. A row's
-gain along a direction is the least of its outputs' expected gains there, each a softplus of its distance past the
-front. That is a smooth and cheap stand-in for the expected improvement in hypervolume.
+Each of the t outputs becomes a *utility*, of which more is better: the label, its negative, or minus its distance from
+a target. Utilities are measured from a reference point below the front, in units of the front's extent.
+
+Along a direction λ with positive entries, a point with utilities u has the *radius* minⱼ uⱼ/λⱼ, and the front's radius
+r(λ) is the greatest of its points'. The volume that the front dominates is proportional to the mean of r(λ)ᵗ over
+directions (Zhang and Golovin, 2020). So the front is kept as one radius for each direction.
+
+A row's gain along a direction is the least of its outputs' expected gains in radius, each a softplus of its distance
+past the front. The mean over directions is a smooth and cheap stand-in for the expected hypervolume improvement.
 """
 
 import functools
@@ -15,43 +20,62 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._runtime.pytree import pytree, replace, static
+from .._runtime.pytree import pytree, static
 from .._runtime.types import as_leaf
 
+#: The factor that turns a label into a value to maximise, for each aim that is not a target.
 SIGNS = {"maximize": 1, "minimize": -1}
-# With this slope the logistic curve is close to the normal's.
-_SLOPE = 1.7
+# With this slope the logistic curve is close to the normal's distribution function.
+_LOGISTIC_SLOPE = 1.7
 # The reference point lies this share of the front's extent beyond its worst values.
 _MARGIN = 0.25
 
 
-def _directions(count: int, t: int) -> np.ndarray:
-    """Unit vectors with positive entries, (count, t)."""
-    if t == 1:
+def _directions(count: int, n_aims: int) -> np.ndarray:
+    """Return unit vectors with positive entries, (count, n_aims). One aim has only one direction."""
+    if n_aims == 1:
         return np.ones((1, 1))
-    if t == 2:
+    if n_aims == 2:
         angles = (np.arange(count) + 0.5) / count * np.pi / 2
         return np.column_stack([np.cos(angles), np.sin(angles)])
-    draws = np.abs(np.random.RandomState(0).normal(size=(count, t))) + 0.01
+    # Radii divide by the entries, so those are kept away from zero.
+    draws = np.abs(np.random.RandomState(0).normal(size=(count, n_aims))) + 0.01
     return draws / np.linalg.norm(draws, axis=1, keepdims=True)
 
 
-def undominated(worth: np.ndarray) -> np.ndarray:
-    """Which rows, (n,), no other row beats or equals in every column and beats in one. Higher is better."""
-    is_kept = np.ones(len(worth), bool)
-    for row in np.argsort(-worth.sum(1)):
+def undominated(utilities: np.ndarray) -> np.ndarray:
+    """Mark the rows of utilities, (n, t), that are on the Pareto front. More is better.
+
+    A row is dominated if another is at least as good in every column, and better in one.
+    """
+    is_kept = np.ones(len(utilities), bool)
+    # Rows with large sums tend to dominate many others, which can then be skipped.
+    for row in np.argsort(-utilities.sum(1)):
         if is_kept[row]:
-            is_kept &= (worth > worth[row]).any(1) | (worth == worth[row]).all(1)
+            is_kept &= (utilities > utilities[row]).any(1) | (utilities == utilities[row]).all(1)
     return is_kept
 
 
 def _log_softplus(z: Array) -> Array:
+    """Return log(log(1 + eᶻ)). Far below zero that is z, and the plain formula would underflow."""
     return jnp.where(z < -12, z, jnp.log(jax.nn.softplus(jnp.maximum(z, -12))))
 
 
 @pytree
 class Front:
-    """A Pareto front, as its radius along each direction from the reference point, in units of its extent."""
+    """A Pareto front of t outputs, held as its radius along each direction from the reference point.
+
+    The methods take rows' `means` and standard `deviations` in the labels' units, as one array for each output.
+
+    Attributes:
+        targets: the value that each output should hit, or 0 where it has none, (t,).
+        reference: the reference point's utilities, in the labels' units, (t,).
+        extent: the unit in which each utility is measured, (t,).
+        directions: unit vectors, (n_directions, t).
+        radii: the front's radius along each direction, (n_directions,).
+        softness: a share of the extent that is added to every deviation, in quadrature.
+        signs: for each output, 1 to maximise, −1 to minimise and 0 to hit a target.
+    """
 
     targets: Array
     reference: Array
@@ -59,62 +83,96 @@ class Front:
     directions: Array
     radii: Array
     softness: Array
-    #: 1 to maximise, −1 to minimise and 0 to hit a target.
     signs: tuple[int, ...] = static()
 
     @classmethod
     def of(
-        cls, aims: Sequence[str | float], reached: np.ndarray, noises: np.ndarray, n_directions: int, wide: bool
+        cls,
+        aims: Sequence[str | float],
+        reached: np.ndarray,
+        noise_deviations: np.ndarray,
+        n_directions: int,
+        is_wide: bool,
     ) -> "Front":
-        """For runs with these outputs, (runs, t), and the deviation of each output's noise.
+        """Build the front of runs that reached these outputs, (runs, t). It works on the host, and compiles nothing.
 
-        A `wide` front counts gains as far out as halfway to the worst run in each output. Otherwise a front that has
-        shrunk to one of its ends sees little reason to leave it.
+        A wide front has its reference point at least halfway to the worst run in each output. Without that, a front
+        that has shrunk to one of its ends sees little reason to leave it.
         """
         signs = tuple(SIGNS[aim] if isinstance(aim, str) else 0 for aim in aims)
         targets = np.array([0 if isinstance(aim, str) else aim for aim in aims], float)
-        worth = np.where(signs, reached * signs, -np.abs(reached - targets))
-        front = worth[undominated(worth)]
-        extent = np.maximum(np.maximum(np.ptp(front, axis=0), worth.std(0) / (1 if len(aims) == 1 else 4)), noises)
+        utilities = np.where(signs, reached * signs, -np.abs(reached - targets))
+        front = utilities[undominated(utilities)]
+        # A front may be a single point, so its extent is at least the noise, and a share of the runs' spread.
+        least_extent = utilities.std(0) if len(aims) == 1 else utilities.std(0) / 4
+        extent = np.maximum(np.maximum(np.ptp(front, axis=0), least_extent), noise_deviations)
         reference = front.min(0) - _MARGIN * extent
-        if wide:
-            reference = np.minimum(reference, (front.min(0) + worth.min(0)) / 2)
+        if is_wide:
+            reference = np.minimum(reference, (front.min(0) + utilities.min(0)) / 2)
             extent = np.maximum(extent, (front.max(0) - reference) / (1 + _MARGIN))
         directions = _directions(n_directions, len(aims))
         radii = ((front[:, None] - reference) / extent / directions).min(2).max(0)
-        named = {"targets": targets, "reference": reference, "extent": extent, "directions": directions, "radii": radii}
-        arrays = {name: as_leaf(array, float) for name, array in named.items()}
-        return cls(**arrays, softness=as_leaf(0, float), signs=signs)
+        return cls(
+            targets=as_leaf(targets, float),
+            reference=as_leaf(reference, float),
+            extent=as_leaf(extent, float),
+            directions=as_leaf(directions, float),
+            radii=as_leaf(radii, float),
+            softness=as_leaf(0, float),
+            signs=signs,
+        )
 
-    def _worth(self, output: int, mean: Array) -> Array:
+    def _scaled_utility(self, output: int, mean: Array) -> Array:
+        """Return the utility of one output's means, from the reference point and in units of the extent."""
         sign = self.signs[output]
-        worth = sign * mean if sign else -jnp.abs(mean - self.targets[output])
-        return (worth - self.reference[output]) / self.extent[output]
+        utility = sign * mean if sign else -jnp.abs(mean - self.targets[output])
+        return (utility - self.reference[output]) / self.extent[output]
 
-    def radii_of(self, means: Sequence[Array], leads: Sequence[Array] | None = None) -> Array:
-        """Of rows with these means, each better by its lead, with a last axis over the directions."""
+    def radii_of(self, means: Sequence[Array], bonuses: Sequence[Array] | None = None) -> Array:
+        """Return the radii of rows with these means, (..., n_directions). Any `bonuses` add to their utilities."""
         radii = []
         for output, mean in enumerate(means):
-            worth = self._worth(output, mean) + (0 if leads is None else leads[output] / self.extent[output])
-            radii.append(worth[..., None] / self.directions[:, output])
+            utility = self._scaled_utility(output, mean)
+            if bonuses is not None:
+                utility += bonuses[output] / self.extent[output]
+            radii.append(utility[..., None] / self.directions[:, output])
         return functools.reduce(jnp.minimum, radii)
 
-    def joined(self, means: Sequence[Array], deviations: Sequence[Array]) -> "Front":
-        """With one more run, a deviation better than its prediction, or that much further from a target."""
-        leads = [own if sign else -own for own, sign in zip(deviations, self.signs, strict=True)]
-        return replace(self, radii=jnp.maximum(self.radii, self.radii_of(means, leads)))
+    def radii_after_pick(self, means: Sequence[Array], deviations: Sequence[Array]) -> Array:
+        """Return the front's radii once one row has joined it.
+
+        Each of the row's outputs counts as one deviation better than its mean, or that much further from a target.
+        """
+        bonuses = [deviation if sign else -deviation for deviation, sign in zip(deviations, self.signs, strict=True)]
+        return jnp.maximum(self.radii, self.radii_of(means, bonuses))
 
     def log_gain(self, means: Sequence[Array], deviations: Sequence[Array]) -> Array:
-        gains = []
-        for output, (mean, deviation) in enumerate(zip(means, deviations, strict=True)):
-            spread = jnp.hypot(deviation / self.extent[output], self.softness + 1e-6)[:, None]
-            direction = self.directions[:, output]
-            front = self.radii * direction
-            lead = self._worth(output, mean)[:, None] - front
-            gain = jnp.log(spread / _SLOPE) - jnp.log(direction) + _log_softplus(_SLOPE * lead / spread)
-            if not self.signs[output]:  # a label cannot do better than hit its target, and may miss on either side
-                room = jnp.maximum(-self.reference[output] / self.extent[output] - front, 1e-4)
-                gain -= 2 * jnp.log1p(spread / room)
-            gains.append(gain)
+        """Return the logarithm of each row's gain, (n,): the mean over directions of its outputs' least gain."""
+        log_gains = [
+            self._log_gain_of_output(output, mean, deviation)
+            for output, (mean, deviation) in enumerate(zip(means, deviations, strict=True))
+        ]
         # Directions count alike. Weighting each by its radius would let a pick raise other rows' scores.
-        return jax.nn.logsumexp(functools.reduce(jnp.minimum, gains), axis=1) - math.log(len(self.radii))
+        return jax.nn.logsumexp(functools.reduce(jnp.minimum, log_gains), axis=1) - math.log(len(self.radii))
+
+    def _log_gain_of_output(self, output: int, mean: Array, deviation: Array) -> Array:
+        """Return the logarithm of one output's expected gain in radius, (n, n_directions).
+
+        A utility with mean u and deviation s passes a level c by about (s/k) softplus(k (u − c) / s) on average, where
+        k is the logistic slope. Along a direction λ the level is r(λ) λⱼ, and dividing by λⱼ gives the gain in radius.
+        """
+        scaled_deviation = jnp.hypot(deviation / self.extent[output], self.softness + 1e-6)[:, None]
+        direction = self.directions[:, output]
+        level = self.radii * direction
+        improvement = self._scaled_utility(output, mean)[:, None] - level
+        log_gain = (
+            jnp.log(scaled_deviation / _LOGISTIC_SLOPE)
+            - jnp.log(direction)
+            + _log_softplus(_LOGISTIC_SLOPE * improvement / scaled_deviation)
+        )
+        if not self.signs[output]:
+            # A label cannot do better than hit its target, and may miss on either side. So a deviation that is large
+            # beside the room between the front and the target lowers the gain.
+            headroom = jnp.maximum(-self.reference[output] / self.extent[output] - level, 1e-4)
+            log_gain -= 2 * jnp.log1p(scaled_deviation / headroom)
+        return log_gain

@@ -1,4 +1,7 @@
-"""Hypervolume: the criterion for several aims, or for a value to hit."""
+"""The criterion (acquisition function) for several aims, or for a value to hit.
+
+This file gathers each output's predictions, and follows the picks. The Pareto front and its formulas are in `_front`.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Self
@@ -17,16 +20,26 @@ from ._front import SIGNS, Front
 from ._limits import OtherBelief, Requirement, all_prepared, is_probable, likely_rows, log_chance_of_all
 
 
-class _Details(NamedTuple):
-    """The outputs' predictions before any pick, and the log chance of meeting the requirements."""
+class _HypervolumeDetails(NamedTuple):
+    """What `Hypervolume` knows of some rows before any pick.
 
-    outputs: tuple[Prediction | None, ...]
+    Attributes:
+        predictions: one for each aim. The first is None if the rows' own mean and variance serve for it.
+        log_chance: that of meeting the requirements, (n,), or None if there are none.
+    """
+
+    predictions: tuple[Prediction | None, ...]
     log_chance: Array | None
 
 
 @pytree
 class Hypervolume(Criterion):
-    """The expected gain in the volume that the runs dominate, for one aim or several. Rows are ranked by its logarithm.
+    """A smooth stand-in for the expected hypervolume improvement (EHVI), for one aim or several.
+
+    The hypervolume is the volume that the runs dominate, seen from a reference point. Let r(λ) be the Pareto front's
+    radius along a direction λ, and let uⱼ be how far output j is better than the reference. A row scores the mean over
+    directions of minⱼ E[max(uⱼ/λⱼ − r(λ), 0)], with a softplus for each expectation. The directions follow Zhang and
+    Golovin (2020). Rows are ranked by the score's logarithm.
 
     Each pick joins the front, one deviation better than its prediction, so a batch spreads along it. Make the
     criterion outside jit, and select with the same belief.
@@ -44,7 +57,8 @@ class Hypervolume(Criterion):
             `select` a pass for each pick.
     """
 
-    _others: tuple[OtherBelief | None, ...]
+    # A belief for each aim. The first is None if the rows' own mean and variance serve for it.
+    _beliefs: tuple[OtherBelief | None, ...]
     _front: Front
     requiring: tuple[Requirement, ...]
     output: int | str | None = static()
@@ -66,22 +80,20 @@ class Hypervolume(Criterion):
         values = host_array(reached, "reached").astype(float).reshape(shape_of(reached)[0], -1)
         if values.shape[1] != len(aims) or len(values) == 0 or not np.isfinite(values).all():
             raise ValueError(f"Expected finite values of shape (runs, {len(aims)}) in reached; got {values.shape}.")
-        others = [OtherBelief.of(belief, each, "an aim") for each in aims]
-        noises = np.array([float(other.state.model.beta) ** -0.5 for other in others])
+        beliefs = [OtherBelief.of(belief, output, "an aim") for output in aims]
+        noise_deviations = np.array([float(output.state.model.beta) ** -0.5 for output in beliefs])
+        n_directions = as_count(n_directions, "n_directions", 1)
+        has_several_aims = len(aims) > 1
         front = Front.of(
-            list(aims.values()),
-            values,
-            noises,
-            as_count(n_directions, "n_directions", 1),
-            within_reach and len(aims) > 1,
+            list(aims.values()), values, noise_deviations, n_directions, is_wide=within_reach and has_several_aims
         )
-        assign(
-            self,
-            _front=replace(front, softness=as_parameter(softness, "softness", ndim=(0,), must_be="zero or positive")),
-        )
-        # The first output's mean and variance come with the rows. Near a target, less variance can raise a score.
-        is_in_rows = front.signs[0] != 0 if not within_reach else len(aims) == 1
-        assign(self, _others=(None if is_in_rows else others[0], *others[1:]))
+        front = replace(front, softness=as_parameter(softness, "softness", ndim=(0,), must_be="zero or positive"))
+        # The rows come with the first output's mean, and its variance given the picks so far. Its variance before the
+        # picks is needed in two cases. With `within_reach` and several aims, `_moments` compares the two. Without it no
+        # score may rise, and near a target a falling variance can raise one.
+        needs_first_belief = has_several_aims if within_reach else front.signs[0] == 0
+        first_belief = beliefs[0] if needs_first_belief else None
+        assign(self, _front=front, _beliefs=(first_belief, *beliefs[1:]))
         assign(self, requiring=tuple(requiring), output=next(iter(aims)), within_reach=bool(within_reach))
 
     @property
@@ -89,12 +101,12 @@ class Hypervolume(Criterion):
         return self.within_reach
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
-        others = tuple(other and other.prepared_for(belief, x) for other in self._others)
-        return self.replace(_others=others, requiring=all_prepared(self.requiring, belief, x))
+        beliefs = tuple(None if output is None else output.prepared_for(belief, x) for output in self._beliefs)
+        return self.replace(_beliefs=beliefs, requiring=all_prepared(self.requiring, belief, x))
 
-    def describe(self, belief: Belief, x: Array) -> _Details:
-        outputs = tuple(None if other is None else other.at(belief, x) for other in self._others)
-        return _Details(outputs, log_chance_of_all(self.requiring, belief, x))
+    def describe(self, belief: Belief, x: Array) -> _HypervolumeDetails:
+        predictions = tuple(None if output is None else output.at(belief, x) for output in self._beliefs)
+        return _HypervolumeDetails(predictions, log_chance_of_all(self.requiring, belief, x))
 
     def score(self, rows: Candidates) -> Array:
         return jnp.exp(self._log_gain(rows))
@@ -103,36 +115,48 @@ class Hypervolume(Criterion):
         return log_per_cost(self._log_gain(rows), rows.cost)
 
     def among(self, rows: Candidates, is_open: Array) -> Self:
-        if (log_chance := rows.details.log_chance) is not None:
-            is_open = likely_rows(log_chance, is_open)
+        """Draw the front back, if `within_reach`, by its mean lead over the front of the open rows' means."""
+        if rows.details.log_chance is not None:
+            is_open = likely_rows(rows.details.log_chance, is_open)
         radii = self._front.radii
-        reach = self._front.radii_of(self._moments(rows)[0]).max(0, where=is_open[:, None], initial=-jnp.inf)
+        means, _ = self._moments(rows)
+        open_radii = self._front.radii_of(means).max(0, where=is_open[:, None], initial=-jnp.inf)
         # The whole front draws back alike. Drawing back each direction alone would erase what the picks added to it.
-        excess = jnp.maximum((radii - reach).mean(), 0)
-        return self._with_radii(jnp.where(self.within_reach & is_open.any(), radii - excess, radii))
+        gap = jnp.maximum((radii - open_radii).mean(), 0)
+        return self._with_radii(jnp.where(self.within_reach & is_open.any(), radii - gap, radii))
 
     def after_pick(self, row: Candidates) -> Self:
-        radii = self._front.joined(*self._moments(row)).radii
+        """Add the pick to the front, if it will probably meet the requirements."""
+        radii = self._front.radii_after_pick(*self._moments(row))
         if row.details.log_chance is None:
             return self._with_radii(radii)
         return self._with_radii(jnp.where(is_probable(row.details.log_chance), radii, self._front.radii))
 
     def _with_radii(self, radii: Array) -> Self:
+        """Return a copy whose front has these radii."""
         return self.replace(_front=replace(self._front, radii=radii))
 
     def _moments(self, rows: Candidates) -> tuple[list[Array], list[Array]]:
-        """Each output's means, and its latent deviations."""
-        outputs = rows.details.outputs
-        variance = jnp.maximum(rows.variance, jnp.finfo(rows.variance.dtype).tiny)
-        means = [rows.mean if own is None else own.mean for own in outputs]
-        variances = [variance if own is None else own.latent_variance for own in outputs]
-        if self.within_reach and outputs[0] is not None:
-            # The picks so far are worth as many labels at this row to the other outputs as they were to the first.
-            labels = jnp.maximum(rows.noise_variance / variance - rows.noise_variance / variances[0], 0)
-            noises = (jnp.maximum(own.variance - own.latent_variance, 1e-6 * own.variance) for own in outputs)
-            variances = [own / (1 + labels * own / noise) for own, noise in zip(variances, noises, strict=True)]
-        return means, list(map(jnp.sqrt, variances))
+        """Return the rows' means and their latent standard deviations, each as a list over the aims."""
+        predictions = rows.details.predictions
+        first_variance = jnp.maximum(rows.variance, jnp.finfo(rows.variance.dtype).tiny)
+        means = [rows.mean if prediction is None else prediction.mean for prediction in predictions]
+        variances = [first_variance if prediction is None else prediction.latent_variance for prediction in predictions]
+        if self.within_reach and predictions[0] is not None:
+            # The picks lowered the first output's variance as some number of labels at this very row would have.
+            # They are taken to be worth as many labels to the other outputs.
+            n_labels = jnp.maximum(rows.noise_variance / first_variance - rows.noise_variance / variances[0], 0)
+            variances = [_variance_after_labels(prediction, n_labels) for prediction in predictions]
+        return means, [jnp.sqrt(variance) for variance in variances]
 
     def _log_gain(self, rows: Candidates) -> Array:
+        """Return the logarithm of each row's expected gain times its chance of meeting any requirements."""
         log_gain = self._front.log_gain(*self._moments(rows))
         return log_gain if rows.details.log_chance is None else log_gain + rows.details.log_chance
+
+
+def _variance_after_labels(prediction: Prediction, n_labels: Array) -> Array:
+    """Return each row's latent variance v after n labels at that row, v / (1 + n v / noise variance)."""
+    latent = prediction.latent_variance
+    noise = jnp.maximum(prediction.variance - latent, 1e-6 * prediction.variance)  # the difference may round to zero
+    return latent / (1 + n_labels * latent / noise)

@@ -1,4 +1,9 @@
-"""Criteria for learning the most. None depends on the labels."""
+"""Criteria (acquisition functions) for active learning. None depends on the labels' values.
+
+Below, v is a row's latent variance and σ² is its noise variance. For a linear model v = φᵀSφ, where φ is the row's
+features and S is the weights' covariance. `AOptimal`, `IOptimal` and `Coverage` only hold their settings: their scores
+are computed by the method in `_selection` that their `greedy_method` names.
+"""
 
 from collections.abc import Callable
 from typing import ClassVar, Self
@@ -13,12 +18,12 @@ from .._arrays.padding import padded, worth_padding
 from .._runtime.pytree import assign, pytree
 from .._runtime.types import ArrayLike, Table
 from .._runtime.usercode import from_traceable
-from ._core import Candidates, Criterion, GreedyMethod, Reader, held_inputs
+from ._core import Candidates, Criterion, GreedyMethod, Reader, as_stored_inputs
 
 
 @pytree
 class Variance(Criterion):
-    """The latent variance."""
+    """Uncertainty sampling: a row scores its latent variance v, which leaves out the noise."""
 
     scores_can_rise = False
 
@@ -28,7 +33,10 @@ class Variance(Criterion):
 
 @pytree
 class DOptimal(Criterion):
-    """A label's information, ½ log(1 + variance / noise). With equal noise it picks as Variance does."""
+    """The information gain of a label (greedy D-optimality): ½ log(1 + latent variance / noise variance).
+
+    With equal noise it picks as `Variance` does.
+    """
 
     scores_can_rise = False
 
@@ -36,21 +44,29 @@ class DOptimal(Criterion):
         return jnp.log1p(rows.variance / rows.noise_variance) / 2
 
     def rank(self, rows: Candidates) -> Array:
-        return rows.variance / rows.noise_variance if rows.cost is None else self.score(rows) / rows.cost
+        if rows.cost is None:  # the ratio is in the same order as the score, and needs no logarithm
+            return rows.variance / rows.noise_variance
+        return self.score(rows) / rows.cost
 
 
 @pytree
 class AOptimal(Criterion):
-    """The drop in the trace of the weights' covariance, φᵀS²φ / (1/β + φᵀSφ). It uses a Process's `to_weights()`."""
+    """Greedy A-optimality: the fall in the trace of the weights' covariance S, which is φᵀS²φ / (φᵀSφ + 1/β).
+
+    Here φ is a row's features, and β is the noise precision. On a Process it uses `to_weights()`.
+    """
 
     greedy_method: ClassVar[GreedyMethod] = GreedyMethod.TRACE
 
 
 @pytree
 class IOptimal(Criterion):
-    """The drop in the mean latent variance over `targets`: the mean of covariance² / (variance + noise) over them.
+    """Integrated variance reduction (greedy I-optimality): the fall in the mean latent variance over `targets`.
 
-    For a `Separate`, each output's drop counts as a share of its mean predictive variance, and they are added.
+    A row x scores the mean over the targets t of cov(x, t)² / (latent variance at x + noise variance), as in Cohn,
+    Ghahramani and Jordan (1996).
+
+    For a `Separate`, each output's fall counts as a share of its mean predictive variance, and they are added.
     On a Process it is exact for a pool and targets of up to 4,096 rows each. For more it uses `to_weights()`.
 
     Args:
@@ -64,14 +80,14 @@ class IOptimal(Criterion):
     greedy_method: ClassVar[GreedyMethod] = GreedyMethod.TRACE
 
     def __init__(self, targets: Table | None = None, *, weights: ArrayLike | None = None) -> None:
-        assign(self, targets=held_inputs(targets, "targets"), weights=None)
+        assign(self, targets=as_stored_inputs(targets, "targets"), weights=None)
         if targets is not None and len(from_traceable(self.targets)) == 0:  # type: ignore[arg-type]
             raise ValueError("Expected at least one row of targets; got none.")
         if weights is not None:
             if targets is None:
                 raise ValueError("weights are for the rows of targets. Pass those too, such as the pool itself.")
-            given = aligned_by_index(weights, "weights", targets, "targets")
-            assign(self, weights=as_parameter(given, "weights", ndim=(1,), must_be="zero or positive"))
+            aligned = aligned_by_index(weights, "weights", targets, "targets")
+            assign(self, weights=as_parameter(aligned, "weights", ndim=(1,), must_be="zero or positive"))
 
     def with_inputs_read(self, read: Reader) -> Self:
         targets = read(from_traceable(self.targets), "targets")
@@ -80,7 +96,7 @@ class IOptimal(Criterion):
             return self.replace(targets=targets)
         if len(weights) != len(targets) or not (is_traced(weights) or np.any(np.asarray(weights))):
             raise ValueError(f"Expected a weight for each of the {len(targets):,} targets, and not all of them zero.")
-        if worth_padding(targets, weights):
+        if worth_padding(targets, weights):  # so that nearby numbers of targets share a program
             targets = padded(targets)
             weights = padded(weights, 0)
         return self.replace(targets=targets, weights=weights)
@@ -88,11 +104,12 @@ class IOptimal(Criterion):
 
 @pytree
 class Coverage(Criterion):
-    """LCMD (Holzmüller et al., JMLR 2023): the farthest row of the cluster with the largest sum of squared distances.
+    """Largest cluster maximum distance (LCMD; Holzmüller and others, 2023), which spreads the picks over the pool.
 
-    Each eligible row belongs to its nearest centre in feature space, which for a kernel is its own. The centres are
-    `labelled`, the pending inputs and the picks so far; the labels play no part. A row's score is its squared distance
-    from its centre, or from the origin while there is no centre.
+    Each eligible row belongs to the cluster of its nearest centre, in the feature space of the basis or the kernel. The
+    centres are `labelled`, the pending inputs and the picks so far; the labels play no part. A row's score is its
+    squared distance from its centre, or from the origin while there is no centre. Each pick is the farthest row of the
+    cluster whose scores sum to most.
 
     Args:
         labelled: the inputs that already have labels, (t, d).
@@ -102,12 +119,12 @@ class Coverage(Criterion):
     greedy_method: ClassVar[GreedyMethod] = GreedyMethod.CLUSTERS
 
     def __init__(self, labelled: Table | None = None) -> None:
-        assign(self, labelled=held_inputs(labelled, "labelled"))
+        assign(self, labelled=as_stored_inputs(labelled, "labelled"))
 
     def with_inputs_read(self, read: Reader) -> Self:
         labelled = read(from_traceable(self.labelled), "labelled")
         if labelled is not None and worth_padding(labelled):
-            labelled = padded(labelled)  # copies of a centre get no rows
+            labelled = padded(labelled)  # the padding copies a centre, and a copy's cluster stays empty
         return self.replace(labelled=labelled)
 
     def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:

@@ -1,8 +1,18 @@
-"""Limits on other responses, and the criteria that keep to them."""
+"""Constraints for Bayesian optimisation, and the criteria (acquisition functions) that allow for them.
+
+A `Condition` gives each row a chance of meeting it (the probability of feasibility). Conditions count as independent,
+so their log chances add. `Feasibility` scores that chance alone, and `Constrained` weights another criterion by it.
+
+This file also owns the rule of half the chance, which every other part takes from here:
+
+- A row with under half the chance of the likeliest open row comes after all the others (`likely_rows`). An open row is
+  one that can still be picked. `chance_weights` has the same effect on a method that can only weight its scores.
+- Only a row whose chance is over a half may become the incumbent, which is the value to beat (`is_probable`).
+"""
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -29,8 +39,8 @@ from ._core import (
     after_pick,
     among,
     as_criterion,
+    as_stored_inputs,
     details_of,
-    held_inputs,
     log_per_cost,
     per_cost,
     prepared_for,
@@ -41,54 +51,73 @@ from ._core import (
 _LOG_HALF = -math.log(2)
 # Each halving of a row's chance, below that of the likeliest, takes this much more from the logarithm of its weight.
 _PENALTY_PER_HALVING = 14
-# Rows that must wait their turn rank below this.
-_LAST = -1e36
+# `Constrained` ranks likely rows at this value or above, and unlikely rows below it.
+_LEAST_LIKELY_RANK = -1e36
+# Log chances are kept above this floor, so that their differences are never NaN.
+_MIN_LOG_CHANCE = -1e30
+# This is the log chance of a row that `OneOf` does not list. It is finite, so other conditions still order such rows.
+_LOG_CHANCE_UNLISTED = -1e3
 
 
 @pytree
 class OtherBelief:
-    """A belief about one output, asked about inputs that the belief which picks has read."""
+    """A belief about one output, which a criterion consults beside the belief that was passed to `select`.
+
+    The methods take that selecting `belief`, and inputs x as it has encoded them.
+
+    Attributes:
+        state: the view of the consulted belief.
+        predictor: what predicts for it, or None until `prepared_for` is called. A caller may put a cheaper one here.
+    """
 
     state: BeliefView
     predictor: Predictor | None = None
 
     @classmethod
     def of(cls, belief: Belief, output: int | str | None, asker: str) -> "OtherBelief":
+        """Take one output of a belief. `asker` names the caller in the error if that output is not clear."""
         return cls(view_of(one_output(belief, output, asker)))
 
-    def _as_its_own(self, belief: Belief, x: Array) -> Array:
+    def _recode(self, belief: Belief, x: Array) -> Array:
+        """Convert inputs from the selecting belief's columns and codes to those of the consulted belief."""
         source = component_of(belief).input_schema
-        own = self.state.model._component.input_schema
-        return x if source is None or own is None else own.recode(x, source)
+        target = self.state.model._component.input_schema
+        if source is None or target is None:
+            return x
+        return target.recode(x, source)
 
     def prepared_for(self, belief: Belief, x: Array) -> "OtherBelief":
+        """Return a copy that holds a predictor for inputs like x, so that each chunk of rows need not make one."""
         if self.predictor is not None:
             return self
-        return replace(self, predictor=self.state.predictor(self._as_its_own(belief, x)))
+        return replace(self, predictor=self.state.predictor(self._recode(belief, x)))
 
     def at(self, belief: Belief, x: Array) -> Prediction:
-        rows = self._as_its_own(belief, x)
+        """Return the consulted belief's prediction at x, which is NaN after a fault."""
+        rows = self._recode(belief, x)
         predictor = self.state.predictor(rows) if self.predictor is None else self.predictor
         return predictor.status.poison(predictor.prediction(*predictor.moments(rows)))
 
 
 class Condition:
-    """What a row should meet, with some chance of doing so. It goes in a criterion's `requiring`."""
+    """A constraint that each row meets with some chance. It goes in a criterion's `requiring`."""
 
     def _with_inputs_read(self, read: Reader) -> Self:
+        """Return the condition with any inputs that it holds read, as in `Criterion.with_inputs_read`."""
         return self
 
     def _prepared_for(self, belief: Belief, x: Array) -> Self:
+        """Return the condition with any work done that `_log_chance_for` would repeat for every chunk of inputs."""
         return self
 
     def _log_chance_for(self, belief: Belief, x: Array) -> Array:
-        """At inputs that the belief which picks has read."""
+        """Return the log chance, (n,), of meeting the condition at inputs x that the selecting belief has encoded."""
         raise NotImplementedError
 
 
 @pytree
 class OneOf(Condition):
-    """That a row be one of these, for `Constrained`. All the others then come after them.
+    """The condition that a row be one of these. `Constrained` then picks them before any other row.
 
     Args:
         rows: inputs, (t, d).
@@ -97,22 +126,27 @@ class OneOf(Condition):
     rows: Array
 
     def __init__(self, rows: Table) -> None:
-        assign(self, rows=held_inputs(rows, "rows"))
+        assign(self, rows=as_stored_inputs(rows, "rows"))
 
     def _with_inputs_read(self, read: Reader) -> Self:
-        if (rows := read(from_traceable(self.rows), "rows")) is None:
+        rows = read(from_traceable(self.rows), "rows")
+        if rows is None:
             raise ValueError("Expected at least one row in OneOf; got none.")
         return replace(self, rows=rows)
 
     def _log_chance_for(self, belief: Belief, x: Array) -> Array:
-        # They may have come in another precision than the pool.
-        own, listed = (hashes_of(rows.astype(jnp.float32)) for rows in (x, self.rows))
-        return jnp.where((own[:, None] == listed).all(2).any(1), 0, -1e3).astype(working_dtype(x))
+        # Rows are compared in float32, because the list may have come in another precision than the pool.
+        hashes = hashes_of(x.astype(jnp.float32))
+        listed_hashes = hashes_of(self.rows.astype(jnp.float32))
+        is_listed = (hashes[:, None] == listed_hashes).all(2).any(1)
+        return jnp.where(is_listed, 0, _LOG_CHANCE_UNLISTED).astype(working_dtype(x))
 
 
 @pytree
 class Requirement(Condition):
-    """A limit on another response, on one side or on both, for a criterion's `requiring`.
+    """A limit on another response (an outcome constraint), on one side or on both, for a criterion's `requiring`.
+
+    A row's chance of meeting it is that of a new label, so it allows for the noise.
 
     Args:
         belief: the belief about that response. It takes the same inputs, or reads its own by name.
@@ -121,7 +155,7 @@ class Requirement(Condition):
         output: which one is meant, if the belief has several.
     """
 
-    _other: OtherBelief
+    _response: OtherBelief
     below: Array | None
     above: Array | None
 
@@ -133,72 +167,90 @@ class Requirement(Condition):
         above: ArrayLike | None = None,
         output: int | str | None = None,
     ) -> None:
-        high, low = (None if limit is None else as_label(limit, "the limit") for limit in (below, above))
+        high = None if below is None else as_label(below, "the limit")
+        low = None if above is None else as_label(above, "the limit")
         if high is None and low is None:
             raise ValueError("Expected one of below and above, or both; got neither.")
         if high is not None and low is not None and not is_traced((low, high)) and low >= high:
             raise ValueError(f"No label is both above {low} and below {high}. Expected one of them, or a range.")
-        assign(self, _other=OtherBelief.of(belief, output, "Requirement"), below=high, above=low)
+        assign(self, _response=OtherBelief.of(belief, output, "Requirement"), below=high, above=low)
 
     def log_chance(self, x: Table) -> Array:
-        """The logarithm of the chance that a label at each of the inputs, (n, d), meets the limit. Returns (n,)."""
-        return _log_chance_at(self._other.state.belief, (self.above, self.below), x)
+        """Return the logarithm of the chance, (n,), that a label at each of the inputs, (n, d), meets the limit."""
+        return _predict_log_chance(self._response.state.belief, (self.above, self.below), x)
 
     def _prepared_for(self, belief: Belief, x: Array) -> Self:
-        return replace(self, _other=self._other.prepared_for(belief, x))
+        return replace(self, _response=self._response.prepared_for(belief, x))
 
     def _log_chance_for(self, belief: Belief, x: Array) -> Array:
-        return _log_chance(self.above, self.below, self._other.at(belief, x))
+        return _log_chance_within(self.above, self.below, self._response.at(belief, x))
 
 
 @in_its_precision
-def _log_chance_at(belief: Belief, limits: tuple[Array | None, Array | None], x: Table) -> Array:
-    label = predict(belief, x)
-    rows = padded(label) if worth_padding(label.mean) else label
-    return first_rows(run_program(_log_chance, (*limits, rows), (), work=0), len(label.mean))
+def _predict_log_chance(belief: Belief, limits: tuple[Array | None, Array | None], x: Table) -> Array:
+    """Predict at a caller's inputs, and return the log chance that each label lies within the (low, high) limits."""
+    prediction = predict(belief, x)
+    n = len(prediction.mean)
+    if worth_padding(prediction.mean):  # so that nearby numbers of rows share a program
+        prediction = padded(prediction)
+    return first_rows(run_program(_log_chance_within, (*limits, prediction), (), work=0), n)
 
 
-def _log_chance(low: Array | None, high: Array | None, label: Prediction) -> Array:
-    def standardised(limit: Array) -> Array:
-        return (jnp.asarray(limit, label.mean.dtype) - label.mean) / jnp.sqrt(label.variance)
+def _log_chance_within(low: Array | None, high: Array | None, prediction: Prediction) -> Array:
+    """Return the log chance that each predicted label lies between the limits, of which one may be None."""
+    dtype = prediction.mean.dtype
 
-    if low is not None and high is not None:
-        return _log_chance_between(standardised(low), standardised(high))
-    return log_ndtr(-standardised(low) if high is None else standardised(high)).astype(label.mean.dtype)  # type: ignore[arg-type]
+    def z_score(limit: Array | None) -> Array:
+        return (jnp.asarray(limit, dtype) - prediction.mean) / jnp.sqrt(prediction.variance)
 
-
-def _log_chance_between(low: Array, high: Array) -> Array:
-    """That a standard normal lies between these."""
-    # Mirrored into the lower tail, where small chances keep their digits.
-    is_upper = low > -high
-    near = log_ndtr(jnp.where(is_upper, -low, high))
-    far = log_ndtr(jnp.where(is_upper, -high, low))
-    return (near + jnp.log(jnp.maximum(-jnp.expm1(jnp.nan_to_num(far - near, nan=-1)), 1e-30))).astype(low.dtype)
+    if high is None:
+        return log_ndtr(-z_score(low)).astype(dtype)
+    if low is None:
+        return log_ndtr(z_score(high)).astype(dtype)
+    return _log_normal_mass(z_score(low), z_score(high))
 
 
-def all_read(requiring: tuple[Condition, ...], read: Reader) -> tuple[Condition, ...]:
-    return tuple(each._with_inputs_read(read) for each in requiring)
+def _log_normal_mass(low: Array, high: Array) -> Array:
+    """Return log(P(high) − P(low)), where P is the standard normal's distribution function."""
+    # An interval that lies mostly above zero is mirrored into the lower tail, where small chances keep their digits.
+    is_mirrored = low > -high
+    log_upper = log_ndtr(jnp.where(is_mirrored, -low, high))
+    log_lower = log_ndtr(jnp.where(is_mirrored, -high, low))
+    # The difference is NaN where both logarithms are −inf.
+    share_between = -jnp.expm1(jnp.nan_to_num(log_lower - log_upper, nan=-1))
+    return (log_upper + jnp.log(jnp.maximum(share_between, 1e-30))).astype(low.dtype)
+
+
+def _all_with_inputs_read(requiring: tuple[Condition, ...], read: Reader) -> tuple[Condition, ...]:
+    """Return the conditions with any inputs that they hold read."""
+    return tuple(condition._with_inputs_read(read) for condition in requiring)
 
 
 def all_prepared(requiring: tuple[Condition, ...], belief: Belief, x: Array) -> tuple[Condition, ...]:
-    return tuple(each._prepared_for(belief, x) for each in requiring)
+    """Return the conditions, each made ready for inputs like x."""
+    return tuple(condition._prepared_for(belief, x) for condition in requiring)
 
 
 def log_chance_of_all(requiring: tuple[Condition, ...], belief: Belief, x: Array) -> Array | None:
+    """Return the log chance, (n,), that each input meets every condition, or None if there are no conditions."""
     if not requiring:
         return None
-    return jnp.stack([each._log_chance_for(belief, x) for each in requiring]).sum(0)
+    return jnp.stack([condition._log_chance_for(belief, x) for condition in requiring]).sum(0)
 
 
-def _some(requiring: Iterable[Condition]) -> tuple[Condition, ...]:
-    if not (listed := tuple(requiring)):
+def _as_conditions(requiring: Iterable[Condition]) -> tuple[Condition, ...]:
+    """Return the conditions as a tuple, or raise if there are none."""
+    conditions = tuple(requiring)
+    if not conditions:
         raise ValueError("Expected at least one Requirement; got none.")
-    return listed
+    return conditions
 
 
 @pytree
 class Feasibility(Criterion):
-    """The chance of meeting every requirement, which picks do not change. Rows are ranked by its logarithm.
+    """The probability of feasibility: the product of a row's chances of meeting each requirement.
+
+    Picks do not change it. Rows are ranked by its logarithm.
 
     Args:
         requiring: one or more Requirements.
@@ -209,15 +261,16 @@ class Feasibility(Criterion):
     scores_can_rise = False
 
     def __init__(self, requiring: Iterable[Condition]) -> None:
-        assign(self, requiring=_some(requiring))
+        assign(self, requiring=_as_conditions(requiring))
 
     def with_inputs_read(self, read: Reader) -> Self:
-        return self.replace(requiring=all_read(self.requiring, read))
+        return self.replace(requiring=_all_with_inputs_read(self.requiring, read))
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
         return self.replace(requiring=all_prepared(self.requiring, belief, x))
 
     def describe(self, belief: Belief, x: Array) -> Array | None:
+        """Return each input's log chance of meeting the requirements, (n,)."""
         return log_chance_of_all(self.requiring, belief, x)
 
     def score(self, rows: Candidates) -> Array:
@@ -227,17 +280,25 @@ class Feasibility(Criterion):
         return log_per_cost(rows.details, rows.cost)
 
 
-class _Details(NamedTuple):
+class _ConstrainedDetails(NamedTuple):
+    """The rows' log chances of meeting the requirements, (n,), and the inner criterion's details."""
+
     log_chance: Array
     inner: Any
+
+
+def _inner_rows(rows: Candidates) -> Candidates:
+    """Return the rows of a `Constrained` as its inner criterion sees them."""
+    return replace(rows, details=rows.details.inner)
 
 
 @pytree
 class Constrained(Wrapper):
     """Any criterion but `Coverage` and `Thompson`, weighted by the chance of meeting some requirements.
 
+    A positive score is multiplied by that chance (the probability of feasibility), and a negative one is divided by it.
     A row with under half the chance of the likeliest that is left comes after all the others, however high its score.
-    A pick that is unlikely to meet them moves no value that is to be beaten.
+    A pick that is unlikely to meet the requirements does not move the value to beat.
 
     Args:
         criterion: a Criterion, or a function (belief, x) -> (n,).
@@ -246,52 +307,63 @@ class Constrained(Wrapper):
 
     criterion: Criterion
     requiring: tuple[Condition, ...]
-    # The log chance of the likeliest row that is left, or NaN until the rows are seen.
-    _likeliest: Array
+    # The log chance of the likeliest row that is left, or NaN until `among` has seen the rows.
+    _max_log_chance: Array
 
     scores_can_rise = True
 
     def __init__(self, criterion: CriterionLike, requiring: Iterable[Condition]) -> None:
-        assign(self, criterion=as_criterion(criterion), requiring=_some(requiring), _likeliest=jax.device_put(math.nan))
+        assign(self, criterion=as_criterion(criterion), requiring=_as_conditions(requiring))
+        assign(self, _max_log_chance=jax.device_put(math.nan))
 
     def with_inputs_read(self, read: Reader) -> Self:
-        return super().with_inputs_read(read).replace(requiring=all_read(self.requiring, read))
+        return super().with_inputs_read(read).replace(requiring=_all_with_inputs_read(self.requiring, read))
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
         inner = prepared_for(self.criterion, belief, x)
         return self.replace(criterion=inner, requiring=all_prepared(self.requiring, belief, x))
 
-    def describe(self, belief: Belief, x: Array) -> _Details:
-        log_chance = jnp.maximum(log_chance_of_all(self.requiring, belief, x), -1e30)  # type: ignore[arg-type]
-        return _Details(log_chance, details_of(self.criterion, belief, x))
+    def describe(self, belief: Belief, x: Array) -> _ConstrainedDetails:
+        log_chance = cast(Array, log_chance_of_all(self.requiring, belief, x))
+        return _ConstrainedDetails(jnp.maximum(log_chance, _MIN_LOG_CHANCE), details_of(self.criterion, belief, x))
 
     def _is_unlikely(self, rows: Candidates) -> Array:
-        return rows.details.log_chance < _least_log_chance(self._likeliest)
+        """Mark the rows that have under half the chance of the likeliest. None is marked before `among` is called."""
+        return rows.details.log_chance < _least_log_chance(self._max_log_chance)
 
     def score(self, rows: Candidates) -> Array:
-        return per_cost(score_of(self.criterion, _inner(rows)), jnp.exp(-rows.details.log_chance.clip(-80)))
+        inverse_chance = jnp.exp(-rows.details.log_chance.clip(-80))  # the clip keeps it finite in float32
+        return per_cost(score_of(self.criterion, _inner_rows(rows)), inverse_chance)
 
     def rank(self, rows: Candidates) -> Array:
+        """Rank the likely rows by the inner criterion, and below them the unlikely rows by their chance alone."""
         log_chance = rows.details.log_chance
-        odds = jnp.exp((jnp.nan_to_num(self._likeliest) - log_chance).clip(-30, 30))
-        weighted = replace(_inner(rows), cost=odds if rows.cost is None else odds * rows.cost)
-        ranks = jnp.maximum(rank_of(self.criterion, weighted), _LAST)
-        return jnp.where(self._is_unlikely(rows), _LAST * (2 + jnp.log1p(-log_chance)), ranks)
+        # The inner rank may be on any scale, such as a logarithm. It must allow for costs, so the chance enters as one.
+        cost = jnp.exp((jnp.nan_to_num(self._max_log_chance) - log_chance).clip(-30, 30))
+        if rows.cost is not None:
+            cost = cost * rows.cost
+        inner_ranks = rank_of(self.criterion, replace(_inner_rows(rows), cost=cost))
+        likely_ranks = jnp.maximum(inner_ranks, _LEAST_LIKELY_RANK)
+        unlikely_ranks = _LEAST_LIKELY_RANK * (2 + jnp.log1p(-log_chance))
+        return jnp.where(self._is_unlikely(rows), unlikely_ranks, likely_ranks)
 
     def among(self, rows: Candidates, is_open: Array) -> Self:
-        own = self.replace(_likeliest=rows.details.log_chance.max(where=is_open, initial=-1e30))
+        """Note the greatest chance among the open rows, and show the inner criterion only the likely ones."""
+        updated = self.replace(_max_log_chance=rows.details.log_chance.max(where=is_open, initial=_MIN_LOG_CHANCE))
         if not self.criterion.scores_can_rise:
-            return own
-        return own.replace(criterion=among(self.criterion, _inner(rows), is_open & ~own._is_unlikely(rows)))
+            return updated
+        is_likely = is_open & ~updated._is_unlikely(rows)
+        return updated.replace(criterion=among(self.criterion, _inner_rows(rows), is_likely))
 
     def after_pick(self, row: Candidates) -> Self:
-        rows = jax.tree.map(lambda leaf: leaf[None], _inner(row))
-        return self.replace(criterion=after_pick(self.criterion, rows, is_probable(row.details.log_chance)))
+        """Tell the inner criterion of the pick, if it will probably meet the requirements."""
+        one_row = jax.tree.map(lambda leaf: leaf[None], _inner_rows(row))
+        return self.replace(criterion=after_pick(self.criterion, one_row, is_probable(row.details.log_chance)))
 
 
-def _least_log_chance(likeliest: Array) -> Array:
+def _least_log_chance(max_log_chance: Array) -> Array:
     """Return the log chance below which a row comes last: that of half the chance of the likeliest row."""
-    return likeliest + _LOG_HALF
+    return max_log_chance + _LOG_HALF
 
 
 def likely_rows(log_chance: Numbers, is_open: Numbers) -> Numbers:
@@ -304,14 +376,11 @@ def is_probable(log_chance: Numbers) -> Numbers:
     return log_chance > _LOG_HALF
 
 
-def chance_weights(log_chance: Array, likeliest: Array) -> Array:
-    """Return weights for the scores of a greedy method that `Constrained` cannot wrap, given the greatest log chance.
+def chance_weights(log_chance: Array, max_log_chance: Array) -> Array:
+    """Return weights for the scores of a greedy method that `Constrained` cannot wrap.
 
-    A weight is the row's chance over the greatest. It drops steeply at each halving, so unlikely rows come last.
+    A weight is the row's chance over the greatest. It falls steeply at each halving, so unlikely rows come last.
     """
-    log_ratio = jnp.nan_to_num(log_chance - likeliest).clip(max=0)
-    return jnp.exp((log_ratio - _PENALTY_PER_HALVING * jnp.floor(log_ratio / _LOG_HALF)).clip(-45))
-
-
-def _inner(rows: Candidates) -> Candidates:
-    return replace(rows, details=rows.details.inner)
+    log_ratio = jnp.nan_to_num(log_chance - max_log_chance).clip(max=0)
+    n_halvings = jnp.floor(log_ratio / _LOG_HALF)
+    return jnp.exp((log_ratio - _PENALTY_PER_HALVING * n_halvings).clip(-45))  # the clip keeps every weight above zero

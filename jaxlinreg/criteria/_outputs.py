@@ -1,4 +1,8 @@
-"""A user's criterion sees the means of all of a Separate's outputs, as it does those of a Posterior."""
+"""A wrapper that shows a user's criterion the means of all the outputs of a `Separate`.
+
+A Posterior with t outputs gives a criterion means of shape (n, t). A Separate has one belief for each output, and
+selection follows only its lead output, so the other means must be supplied here.
+"""
 
 from typing import Any, Self
 
@@ -13,19 +17,21 @@ from ._limits import OtherBelief
 
 
 def is_users_score(criterion: Criterion) -> bool:
-    kind = type(innermost(criterion))
-    return not (is_library_code(kind.score) and is_library_code(kind.rank))
+    """Say whether a user wrote the `score` or the `rank` of the criterion inside any wrappers."""
+    cls = type(innermost(criterion))
+    return not (is_library_code(cls.score) and is_library_code(cls.rank))
 
 
 @pytree
 class WithEveryMean(Wrapper):
-    """The criterion, with the means that `outputs` predict in place of the lead output's."""
+    """A criterion that sees the means of all the `outputs`, (n, t), in place of the lead output's, (n,)."""
 
     criterion: Criterion
     outputs: tuple[OtherBelief, ...]
 
     @classmethod
     def of(cls, criterion: Criterion, belief: Separate) -> "WithEveryMean":
+        """Wrap the criterion so that it sees every output of this belief."""
         return cls(criterion, tuple(OtherBelief(view_of(output)) for output in belief.outputs))
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
@@ -37,18 +43,20 @@ class WithEveryMean(Wrapper):
         return means, details_of(self.criterion, belief, x)
 
     def score(self, rows: Candidates) -> Array:
-        return score_of(self.criterion, _unwrapped(rows))
+        return score_of(self.criterion, _with_every_mean(rows))
 
     def rank(self, rows: Candidates) -> Array:
-        return rank_of(self.criterion, _unwrapped(rows))
+        return rank_of(self.criterion, _with_every_mean(rows))
 
     def among(self, rows: Candidates, is_open: Array) -> Self:
-        return self.replace(criterion=among(self.criterion, _unwrapped(rows), is_open))
+        return self.replace(criterion=among(self.criterion, _with_every_mean(rows), is_open))
 
     def after_pick(self, row: Candidates) -> Self:
-        return self.replace(criterion=call_user_code(type(self.criterion).after_pick, self.criterion, _unwrapped(row)))
+        inner = call_user_code(type(self.criterion).after_pick, self.criterion, _with_every_mean(row))
+        return self.replace(criterion=inner)
 
 
-def _unwrapped(rows: Candidates) -> Candidates:
+def _with_every_mean(rows: Candidates) -> Candidates:
+    """Return the rows as the inner criterion sees them, by unpacking what `WithEveryMean.describe` returned."""
     means, details = rows.details
     return replace(rows, mean=means, centered_mean=means, details=details)

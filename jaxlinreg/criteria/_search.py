@@ -1,4 +1,9 @@
-"""Criteria that look for the best rows, and not for the best model."""
+"""Criteria (acquisition functions) for Bayesian optimisation of one output: UCB, EI and Thompson sampling.
+
+Below, μ is a row's predicted mean and v is its latent variance. The formulas are for maximising, and a criterion
+minimises by negating μ. For UCB and EI, each pick of a batch is observed with its predicted label (the "kriging
+believer"), so v falls and μ stays.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -19,30 +24,37 @@ from ..basis._function import BasisLike, as_basis
 from ._core import Candidates, Criterion, GreedyMethod, log_per_cost
 from ._limits import Requirement, all_prepared, is_probable, likely_rows, log_chance_of_all
 
+# Below this z, log(p(z) + zP(z)) loses digits, and a continued fraction of this many terms is used instead.
+_TAIL_START = -3
+_TAIL_TERMS_FLOAT32 = 12
+_TAIL_TERMS_FLOAT64 = 40
 
-class Search(Criterion):
-    """A criterion that wants one output high, or else low."""
+
+class _SingleObjective(Criterion):
+    """A criterion that maximises or minimises one output."""
 
     minimize: bool
     scores_can_rise = False
     needs_one_output = True
 
 
-def _sign(criterion: Search) -> int:
+def _sign(criterion: _SingleObjective) -> int:
+    """Return the factor, 1 or −1, that turns a label into a value to maximise."""
     return -1 if criterion.minimize else 1
 
 
 def _deviation(variance: Array) -> Array:
+    """Return the standard deviation, kept above zero so that it can be divided by and differentiated."""
     return jnp.sqrt(jnp.maximum(variance, jnp.finfo(variance.dtype).tiny))
 
 
 @pytree
-class UpperBound(Search):
-    """mean + κ √(latent variance), or −mean + κ √(latent variance) to minimise.
+class UpperBound(_SingleObjective):
+    """The upper confidence bound (UCB): mean + κ √(latent variance). To minimise, the mean is negated.
 
     Each pick is observed with its predicted label, so the mean stays and the variance falls. With costs, a positive
     bound is divided by the cost and a negative one multiplied by it, so the cheaper of two equal rows always wins.
-    That depends on where the labels' zero is.
+    The order then depends on where the labels' zero is.
 
     Args:
         kappa: κ ≥ 0, a scalar. More explores more.
@@ -62,22 +74,28 @@ class UpperBound(Search):
         return _upper_bound(self, rows.mean, rows)
 
     def rank(self, rows: Candidates) -> Array:
-        return _upper_bound(self, rows.centered_mean, rows) if rows.cost is None else super().rank(rows)
+        if rows.cost is not None:
+            return super().rank(rows)
+        # Without costs a shared offset does not change the order, and the centred mean has more digits.
+        return _upper_bound(self, rows.centered_mean, rows)
 
 
 def _upper_bound(criterion: "UpperBound | Guided", mean: Array, rows: Candidates) -> Array:
-    # A traced κ below zero would let scores rise, so it becomes a fault.
+    """Return ±mean + κ √v for each row."""
+    # A traced κ cannot be checked by the constructor. One below zero would let scores rise, so NaN makes it a fault.
     kappa = jnp.where(criterion.kappa >= 0, criterion.kappa, jnp.nan)
     return _sign(criterion) * mean + kappa * _deviation(rows.variance)
 
 
 @pytree
-class Guided(Search):
-    """guess(x) + κ √(latent variance), for when a guess knows more than the labels do yet. The mean plays no part.
+class Guided(_SingleObjective):
+    """An upper confidence bound around a guess in place of the mean: guess(x) + κ √(latent variance).
+
+    It is for the start of a search, when the guess knows more than the labels do.
 
     Args:
         guess: a basis or a function of x, such as a cheap simulation. Its first feature is the guess.
-        kappa: κ ≥ 0, a scalar, in the guess's units for each of the labels'. More spreads the picks more.
+        kappa: κ ≥ 0, a scalar, in units of the guess per unit of the label. More spreads the picks more.
         minimize: whether a lower guess is better.
         output: which one is meant, if the belief has several.
     """
@@ -101,25 +119,37 @@ class Guided(Search):
 
 
 def _log_improvement(z: Array) -> Array:
-    """log(φ(z) + zΦ(z)), which cancels and then underflows if it is computed as it is written."""
-    near = jnp.where(z > -3, z, -3)
-    far = jnp.where(z > -3, 3, -z)
-    tail = jnp.zeros_like(z)
-    for term in range(12 if z.dtype == jnp.float32 else 40, 0, -1):  # Laplace's continued fraction for Mills' ratio
-        tail = term / (far + tail)
-    constant = math.log(2 * math.pi) / 2
-    direct = jnp.log(jnp.exp(-near * near / 2 - constant) + near * ndtr(near))
-    return jnp.where(z > -3, direct, -far * far / 2 - constant - jnp.log1p(far / tail))
+    """Return log(p(z) + zP(z)), where p and P are the standard normal's density and distribution function.
+
+    For z = −t far below zero, the sum cancels and then underflows. There it equals p(t) / (1 + t/c), with
+    c = 1/(t + 2/(t + 3/(t + …))) from Laplace's continued fraction for Mills' ratio.
+    """
+    # Each formula gets a harmless argument where the other is used, so that no NaN reaches the gradient.
+    is_direct = z > _TAIL_START
+    direct_z = jnp.where(is_direct, z, _TAIL_START)
+    t = jnp.where(is_direct, -_TAIL_START, -z)
+    n_terms = _TAIL_TERMS_FLOAT32 if z.dtype == jnp.float32 else _TAIL_TERMS_FLOAT64
+    fraction = jnp.zeros_like(z)
+    for term in range(n_terms, 0, -1):
+        fraction = term / (t + fraction)
+    log_sqrt_2pi = math.log(2 * math.pi) / 2
+    direct = jnp.log(jnp.exp(-direct_z * direct_z / 2 - log_sqrt_2pi) + direct_z * ndtr(direct_z))
+    tail = -t * t / 2 - log_sqrt_2pi - jnp.log1p(t / fraction)
+    return jnp.where(is_direct, direct, tail)
 
 
 @pytree
-class ExpectedImprovement(Search):
-    """The expected amount by which the latent value passes `best`. Rows are ranked by its logarithm.
+class ExpectedImprovement(_SingleObjective):
+    """Expected improvement (EI): the expected amount by which the latent value passes `best`.
+
+    For a mean μ and a latent variance v it is √v (p(z) + zP(z)), with z = (μ − best) / √v, and the standard normal's
+    density p and distribution function P (Jones, Schonlau and Welch, 1998). Rows are ranked by its logarithm.
 
     Each pick is observed with its predicted label, and `best` moves to the pick's mean if that is better.
 
     Args:
-        best: the value to beat, a scalar. With noisy labels, use the best predicted mean at the labelled rows.
+        best: the value to beat (the incumbent), a scalar. With noisy labels, use the best predicted mean at the
+            labelled rows.
         minimize: whether lower labels are better.
         output: which one is meant, if the belief has several.
         requiring: Requirements. The improvement is weighted by the chance of meeting them all, which picks do not
@@ -132,8 +162,8 @@ class ExpectedImprovement(Search):
     best: Array
     requiring: tuple[Requirement, ...]
     patience: Array
-    # The picks since `best` last fell.
-    _waited: Array
+    # The number of picks since `among` was last called.
+    _recent_picks: Array
     minimize: bool = static()
     output: int | str | None = static()
     within_reach: bool = static()
@@ -150,7 +180,7 @@ class ExpectedImprovement(Search):
     ) -> None:
         assign(self, best=as_label(best, "best"), requiring=tuple(requiring))
         assign(self, patience=as_parameter(patience, "patience", ndim=(0,), must_be="zero or positive"))
-        assign(self, _waited=as_leaf(0.0))
+        assign(self, _recent_picks=as_leaf(0.0))
         assign(self, minimize=bool(minimize), output=output, within_reach=bool(within_reach))
 
     @property
@@ -161,44 +191,52 @@ class ExpectedImprovement(Search):
         return self.replace(requiring=all_prepared(self.requiring, belief, x))
 
     def describe(self, belief: Belief, x: Array) -> Array | None:
+        """Return each input's log chance of meeting the requirements, (n,), or None if there are none."""
         return log_chance_of_all(self.requiring, belief, x)
 
     def score(self, rows: Candidates) -> Array:
-        return jnp.exp(_log_score(self, rows))
+        return jnp.exp(_log_expected_improvement(self, rows))
 
     def rank(self, rows: Candidates) -> Array:
-        return log_per_cost(_log_score(self, rows), rows.cost)
+        return log_per_cost(_log_expected_improvement(self, rows), rows.cost)
 
     def among(self, rows: Candidates, is_open: Array) -> Self:
+        """Move `best` back towards the best mean among the open rows, if `within_reach` and none is as good."""
         if rows.details is not None:
             is_open = likely_rows(rows.details, is_open)
-        reach = (_sign(self) * rows.mean).max(where=is_open, initial=-jnp.inf)
-        excess = _sign(self) * self.best - reach
-        kept = jnp.where(self.patience > 0, jnp.exp2(-self._waited / self.patience), 0)
-        is_beyond = self.within_reach & is_open.any() & (excess > 0) & (kept < 1)
-        best = jnp.where(is_beyond, _sign(self) * (reach + kept * excess), self.best)
-        return self.replace(best=best, _waited=jnp.zeros_like(self._waited))
+        sign = _sign(self)
+        best_open_mean = (sign * rows.mean).max(where=is_open, initial=-jnp.inf)
+        gap = sign * self.best - best_open_mean
+        share_kept = jnp.where(self.patience > 0, jnp.exp2(-self._recent_picks / self.patience), 0)
+        falls = self.within_reach & is_open.any() & (gap > 0) & (share_kept < 1)
+        best = jnp.where(falls, sign * (best_open_mean + share_kept * gap), self.best)
+        return self.replace(best=best, _recent_picks=jnp.zeros_like(self._recent_picks))
 
     def after_pick(self, row: Candidates) -> Self:
+        """Move `best` to the pick's mean, if that is better and the pick will probably meet the requirements."""
         is_better = _sign(self) * (row.mean - self.best) > 0
         if row.details is not None:
             is_better &= is_probable(row.details)
-        return self.replace(best=jnp.where(is_better, row.mean, self.best), _waited=self._waited + 1)
+        return self.replace(best=jnp.where(is_better, row.mean, self.best), _recent_picks=self._recent_picks + 1)
 
     def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
         return self.replace(best=as_label(best(_sign(self)), "best"))
 
 
-def _log_score(criterion: ExpectedImprovement, rows: Candidates) -> Array:
+def _log_expected_improvement(criterion: ExpectedImprovement, rows: Candidates) -> Array:
+    """Return the logarithm of each row's expected improvement times its chance of meeting any requirements."""
     deviation = _deviation(rows.variance)
-    lead = _sign(criterion) * (rows.mean - criterion.best)
-    log_score = jnp.log(deviation) + _log_improvement((lead / deviation).clip(-1e17, 1e30))
+    improvement = _sign(criterion) * (rows.mean - criterion.best)
+    z = (improvement / deviation).clip(-1e17, 1e30)  # so that the result is finite in float32
+    log_score = jnp.log(deviation) + _log_improvement(z)
     return log_score if rows.details is None else log_score + rows.details
 
 
 @pytree
-class Thompson(Search):
-    """Draw k weight vectors, as `sample` does, and let each take its best free row. A score is that draw's value.
+class Thompson(_SingleObjective):
+    """Thompson sampling: each pick is the best row that is left under its own draw from the belief.
+
+    The draws are weight vectors w, as `sample` makes them. A pick's score is its draw's value φ(x)·w.
 
     Args:
         key: a JAX random key. Use a new one for each batch.
