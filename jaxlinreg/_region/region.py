@@ -1,0 +1,161 @@
+"""`Region` says where runs may be: in a box, perhaps with linear limits and with components that sum to a total.
+
+Searches work in the unit cube, in which each input runs from 0 at its low bound to 1 at its high bound. A Region
+converts to and from those coordinates, and `geometry` describes the set in them.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._arrays.inputs import as_parameter, host_array, is_traced
+from .._runtime.errors import USE_FLOAT64, NumericalError
+from .._runtime.pytree import assign, pytree
+from .._runtime.types import ArrayLike
+from .geometry import SPREAD_POINTS, Cube, Polytope, build_polytope
+
+
+@pytree
+class Region:
+    """A box, with linear limits and components that sum to a total. It is accepted wherever `bounds` is.
+
+    Args:
+        bounds: a low and a high for each input, (d, 2).
+        limits: (a, b), with shapes (l, d) and (l,): every run x has a·x ≤ b.
+        mixture: the positions of the inputs that sum to `total`.
+        total: their sum, a scalar.
+
+    >>> triangle = jlr.design.Region([[0, 1], [0, 1]], limits=([[1, 1]], [1]))
+    >>> triangle.contains([[0.5, 0.5], [0.6, 0.6]]).tolist()
+    [True, False]
+    """
+
+    bounds: Array
+    # The set itself, in the unit cube.
+    _shape: Cube | Polytope
+    # The caller's bounds less `bounds`, which are rounded to the working precision.
+    _rounding: Array
+
+    def __init__(
+        self,
+        bounds: ArrayLike,
+        *,
+        limits: tuple[ArrayLike, ArrayLike] | None = None,
+        mixture: Sequence[int] = (),
+        total: float = 1.0,
+    ) -> None:
+        box = _as_box(bounds)
+        if is_traced(box):
+            assign(self, bounds=box, _rounding=jnp.zeros_like(box))
+        else:
+            unrounded = host_array(bounds, "bounds").astype(float)
+            rounded = _round_inward(unrounded, box.dtype)
+            rounding = (unrounded - rounded).astype(box.dtype)
+            assign(self, bounds=jax.device_put(rounded), _rounding=jax.device_put(rounding))
+        if not (is_traced(total) or np.isfinite(total)):
+            raise ValueError(f"Expected a finite total; got {total}.")
+        if limits is None and len(mixture) == 0:
+            assign(self, _shape=Cube())
+        elif is_traced((box, limits, total)):
+            raise TypeError(
+                "A Region with limits or a mixture is worked out on the host. Make it outside jit, and pass it in."
+            )
+        else:
+            assign(self, _shape=build_polytope(unrounded, limits, mixture, total))
+
+    def spread(self) -> np.ndarray:
+        """Return 4,096 points spread over the region, (4096, d): Sobol's in a box, and otherwise from a random walk."""
+        return self._reference_on_host(evenly=True)[:SPREAD_POINTS]
+
+    def landmarks(self) -> np.ndarray:
+        """Return the points where polynomial models want their runs, 6,562 at most.
+
+        For a box they are the grid of each input's ends and middle. Otherwise they are the corners that a search by
+        linear programs finds, the middles between pairs of them, and last the corners' mean.
+        """
+        return self._reference_on_host(evenly=False)[SPREAD_POINTS:]
+
+    def contains(self, x: ArrayLike, *, tolerance: float = 1e-6) -> np.ndarray:
+        """Mark the rows of x, (n, d), that are inside, give or take `tolerance` as a share of each input's range."""
+        low, high = self._unrounded_bounds().T
+        rows = host_array(x, "x").reshape(-1, len(low))
+        if rows.dtype == np.float32:  # a bound, once rounded as these rows are, is still that bound
+            is_low = rows == low.astype(rows.dtype)
+            is_high = rows == high.astype(rows.dtype)
+            rows = np.where(is_low, low, np.where(is_high, high, rows))
+        varies = high > low
+        unit = (rows - low) / np.where(varies, high - low, 1)
+        unit_high = np.where(varies, 1.0, 0.0)
+        is_in_box = ((unit >= -tolerance) & (unit <= unit_high + tolerance)).all(1)
+        # A point meets the limits if projecting it onto the region hardly moves it.
+        unit = jnp.asarray(np.where(varies, unit, 0))
+        distance = np.abs(np.asarray(self._shape.nearest(unit) - unit)).max(1)
+        return is_in_box & (distance <= 4 * tolerance)
+
+    def _unrounded_bounds(self) -> np.ndarray:
+        """Return the caller's bounds, (d, 2), in float64 on the host."""
+        return np.asarray(self.bounds, float) + np.asarray(self._rounding, float)
+
+    def _reference_on_host(self, evenly: bool) -> np.ndarray:
+        """Return the spread points and then the landmarks, in the inputs' units and in float64."""
+        low, high = self._unrounded_bounds().T
+        return low + (high - low) * np.asarray(self._shape.reference_points(len(low), evenly), float)
+
+    # The methods below are for the library's searches, and work inside a program.
+
+    def _reference(self, dtype: np.dtype, evenly: bool) -> Array:
+        """Return `SPREAD_POINTS` spread points and then the landmarks, in the unit cube.
+
+        With `evenly`, a box gets Sobol's points, which average more exactly but need a slow import.
+        """
+        return jnp.asarray(self._shape.reference_points(len(self.bounds), evenly), dtype)
+
+    def _in_cube(self, x: Array) -> Array:
+        """Convert points from the inputs' units to the unit cube."""
+        low, high = self.bounds.astype(x.dtype).T
+        return (x - low) / jnp.where(high > low, high - low, 1)
+
+    def _placed(self, unit: Array) -> Array:
+        """Convert points from the unit cube to the inputs' units."""
+        low, high = self.bounds.astype(unit.dtype).T
+        return low * (1 - unit) + high * unit
+
+    def _inside(self, unit: Array) -> Array:
+        """Convert points from the unit cube to the inputs' units, and clip any that rounding took past a bound."""
+        return jnp.clip(self._placed(unit), *self.bounds.astype(unit.dtype).T)
+
+
+def as_region(bounds: Region | ArrayLike) -> Region:
+    """Return a Region as it is, or make one from a box's bounds, (d, 2)."""
+    return bounds if isinstance(bounds, Region) else Region(bounds)
+
+
+def _as_box(bounds: ArrayLike) -> Array:
+    """Return the bounds as an array, (d, 2). Raise if their shape is wrong, or if a low is above its high."""
+    box = as_parameter(bounds, "bounds", ndim=(1, 2))
+    if box.ndim != 2 or box.shape[1] != 2 or len(box) == 0:
+        raise ValueError(f"Expected bounds of shape (d, 2), a low and a high for each input; got {box.shape}.")
+    if not is_traced(box):
+        is_reversed = np.diff(np.asarray(box))[:, 0] < 0
+        if is_reversed.any():
+            column = is_reversed.argmax()
+            raise ValueError(f"Expected low <= high in bounds; input {column} has {box[column]}.")
+    return box
+
+
+def _round_inward(bounds: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Round bounds to a dtype so that no range grows. A fixed input, whose low is its high, is rounded as usual."""
+    low, high = bounds.astype(dtype).T
+    is_range = bounds[:, 0] < bounds[:, 1]
+    low = np.where(is_range & (low < bounds[:, 0]), np.nextafter(low, dtype.type(np.inf)), low)
+    high = np.where(is_range & (high > bounds[:, 1]), np.nextafter(high, dtype.type(-np.inf)), high)
+    is_lost = is_range & (low >= high)
+    if is_lost.any():
+        raise NumericalError(
+            f"The range of input {is_lost.argmax()}, {bounds[is_lost][0].tolist()}, is too narrow for {dtype} at that "
+            f"size. Subtract the offset, or {USE_FLOAT64}."
+        )
+    return np.column_stack([low, high])
