@@ -1,8 +1,12 @@
-"""Optimal designs, each with a lower bound on its efficiency.
+"""Optimal designs of experiments, which choose a whole set of runs at once, for what they will tell about a model.
 
-With p features, N runs and M = XᵀX / N, a design's `value` is D = det(M)^(1/p), which is maximised, or
-A = trace(M⁻¹) / p or I = the mean of φᵀM⁻¹φ, which are minimised. X includes the runs that already exist. Given a
-belief in place of a basis, its precision divided by β is added to XᵀX.
+Let X hold the p features φ of N runs, including those that already exist. The information matrix per run is
+M = XᵀX / N. A design's `value` is D = det(M)^(1/p), which is maximised, or A = trace(M⁻¹) / p or I = the mean of
+φᵀM⁻¹φ, which are minimised. Given a belief (a prior or a posterior) in place of a basis, its precision divided by the
+noise precision β is added to XᵀX.
+
+A design's efficiency is its value as a share of the best possible, inverted for A and I. `exact`, `continuous` and
+`approximate` give a lower bound on it, from the equivalence theorem.
 """
 
 from .._region import Region

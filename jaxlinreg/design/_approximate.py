@@ -1,7 +1,16 @@
-"""Optimal weights on candidates, and the equivalence theorem's bound on any design's efficiency."""
+"""Approximate designs, and the equivalence theorem's bound on the efficiency of any design.
+
+An approximate design gives each candidate a share of the runs, which need not be a whole number of them. Its *support*
+is the candidates whose share is not zero. The best shares solve a convex problem, here by exchanging weight between
+pairs of rows. With the symbols of `_objective` and `_problem`, every design of n runs has
+
+    efficiency ≥ trace(GH) / (trace(GF) + n max zᵀGz),
+
+where the maximum is over the candidates. By the equivalence theorem the bound is 1 at the optimum (Fedorov, 1972).
+"""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,17 +28,31 @@ from .._runtime.types import ArrayLike
 from .._selection.ranking import shortlist
 from ..basis._function import BasisLike
 from ..criteria import Criterion, DOptimal
-from ._exchange import DesignState, greedy_start
-from ._problem import REMEDY, Problem, Rows, check_arguments, covariance_of, pose
+from ._arguments import REMEDY, DesignArguments, check_arguments
+from ._exchange import ExchangeState, greedy_start
+from ._problem import Problem, WhitenedRows, build_problem, covariance_of
 
 _MAX_ROUNDS = 2000
-_STALLED_ROUNDS = 40
+# The search stops after this many rounds in a row that do not raise the bound.
+_MAX_STALLED_ROUNDS = 40
 _MAX_WORKING_ROWS = 8192
+# A round's exchanges stop once the working set's shortfall in efficiency is this many times smaller.
+_SHORTFALL_REDUCTION = 8
+# The approximate design that an exact one is compared with is sought to within this shortfall.
+_COMPARISON_TOLERANCE = 1e-4
 
 
 @pytree
 class ApproximateDesign:
-    """`weights` sum to 1, one for each of `points`, the candidates. No other weights beat `efficiency_bound`."""
+    """A design that gives each candidate a share of the runs.
+
+    Attributes:
+        points: the candidates.
+        weights: each one's share, (rows,). They sum to 1.
+        value: the design's D, A or I.
+        efficiency_bound: a lower bound on its efficiency against any other weights on these candidates.
+        ok: False, with NaN in the results, after a fault under jit or vmap.
+    """
 
     points: Array
     weights: Array
@@ -50,7 +73,7 @@ def approximate(
     """Find the share of runs for each candidate, and go on until its efficiency is certified to be 1 − tol or more.
 
     Args:
-        basis: a basis, for a flat prior, or a belief, for a Bayesian design.
+        basis: a basis, for a flat prior, or a belief (a prior or a posterior), for a Bayesian design.
         candidates: inputs, (rows, d) or (rows,).
         criterion: `criteria.DOptimal()`, `AOptimal()` or `IOptimal()`.
         tol: the shortfall in efficiency that is accepted.
@@ -63,17 +86,18 @@ def approximate(
     points = as_array(candidates, "candidates")
     x = as_inputs(points, "candidates")
     tolerance = as_parameter(tol, "tol", ndim=(0,), must_be="positive")
-    belief, criterion, _ = check_arguments(basis, criterion, None, (), x)
+    arguments = check_arguments(basis, criterion, None, (), x)
     (weights, value, bound), status = run_program(
-        _approximate,
-        (belief, criterion, x, tolerance),
+        _find_approximate_design,
+        (arguments, x, tolerance),
         (),
         n=as_count(n, "n", 1),
-        work=max(MODERATE_WORK, belief.work(x, 100)),
+        work=max(MODERATE_WORK, arguments.view.work(x, 100)),
     )
     status.report(name="candidates", remedy=REMEDY)
+    falls_short = 1 - bound > tolerance
     design = ApproximateDesign(points, weights, value, bound, status.ok)
-    if not is_traced(short := 1 - design.efficiency_bound > tolerance) and short:
+    if not is_traced(falls_short) and falls_short:
         warn(
             f"The design's efficiency is certified only to 1 − {1 - float(design.efficiency_bound):.1e}, short of "
             f"tol={float(tolerance):g}. Raise tol, or {USE_FLOAT64}.",
@@ -82,120 +106,153 @@ def approximate(
     return design
 
 
-def _approximate(*arguments: Any, n: int) -> tuple[tuple[Array, Array, Array], Status]:
-    belief, criterion, x, tolerance = lax.stop_gradient(arguments)
-    problem, status = pose(belief, criterion, None, x, n, x)
-    weights, loss, bound = optimal_weights(problem, problem.rows(x), tolerance, _MAX_ROUNDS)
-    status = status.flag(~jnp.isfinite(loss), Fault.SINGULAR_DESIGN)
-    return status.poison((weights, problem.value(loss), bound)), status
+def _find_approximate_design(
+    arguments: DesignArguments, x: Array, tolerance: Array, *, n: int
+) -> tuple[tuple[Array, Array, Array], Status]:
+    """Return the weights, the value and the efficiency bound. This is the program of `approximate`."""
+    arguments, x, tolerance = lax.stop_gradient((arguments, x, tolerance))
+    problem, status = build_problem(arguments, x, n, default_targets=x)
+    best = _optimal_weights(problem, problem.candidate_rows(x), tolerance, _MAX_ROUNDS)
+    status = status.flag(~jnp.isfinite(best.loss), Fault.SINGULAR_DESIGN)
+    return status.poison((best.weights, problem.value(best.loss), best.bound)), status
 
 
-def efficiency_bound(problem: Problem, rows: Rows, first: Array, loss: Array, rounds: int) -> Array:
-    """Bound an exact design's efficiency against every design on `rows`, through weights that are nearly optimal."""
-    _, relaxed_loss, bound = optimal_weights(problem, rows, 1e-4, rounds, first)
-    return jnp.minimum(bound * jnp.exp(relaxed_loss - loss), 1)
+def efficiency_bound(problem: Problem, rows: WhitenedRows, positions: Array, loss: Array, max_rounds: int) -> Array:
+    """Return a lower bound on the efficiency of an exact design with this loss, against every design on `rows`.
+
+    The theorem's bound is loose at an exact design. So this finds nearly optimal weights, starting from the design's
+    `positions` among the rows, and multiplies their bound by the design's efficiency against them.
+    """
+    best = _optimal_weights(problem, rows, _COMPARISON_TOLERANCE, max_rounds, positions)
+    return jnp.minimum(best.bound * jnp.exp(best.loss - loss), 1)
 
 
-def _certificate(problem: Problem, covariance: Array, slopes: Array) -> Array:
-    """No design has more efficiency than tr(G fixed) + n max zᵀGz over tr(GH) times this one's."""
+def _equivalence_bound(problem: Problem, state: ExchangeState) -> Array:
+    """Return trace(GH) / (trace(GF) + n max zᵀGz), with the maximum over the rows that the state covers."""
     objective = problem.objective
-    return objective.level(covariance) / (
-        (objective.gradient(covariance) * problem.fixed).sum() + problem.n * slopes.max()
-    )
+    fixed_sensitivity = (objective.sensitivity_matrix(state.covariance) * problem.fixed_information).sum()
+    greatest_total = fixed_sensitivity + problem.n * state.forms.sensitivity.max()
+    return objective.total_sensitivity(state.covariance) / greatest_total
 
 
-class _Shifting(NamedTuple):
-    counts: Array
-    current: DesignState
-    steps: Array
-    going: Array
+class _CertifiedWeights(NamedTuple):
+    """Every candidate's share of the runs, with that design's loss and the lower bound on its efficiency."""
 
-
-def _exchange_weights(problem: Problem, z: Array, counts: Array, covariance: Array, goal: Array, steps: int) -> Array:
-    """Move weight to the row that the criterion wants most, from the row and by the amount that gain most."""
-    rows = Rows(z)
-    objective = problem.objective
-
-    def step(state: _Shifting) -> _Shifting:
-        covariance, leverage = state.current
-        to = leverage.slope.argmax()
-        exchange = objective.exchange(
-            leverage.at(to), leverage, state.current.between(rows, objective, z[to]), covariance
-        )
-        amounts = jnp.clip(jnp.nan_to_num(exchange.best_amount()), 0, state.counts)
-        amounts = jnp.where(exchange.gain(amounts) > -jnp.inf, amounts, amounts / 2)
-        gains = exchange.gain(amounts)
-        source = gains.argmax()
-        amount = jnp.where(gains[source] > 0, amounts[source], 0)
-        current = state.current.added(rows, objective, z[to], amount).added(rows, objective, z[source], -amount)
-        going = (amount > 0) & (_certificate(problem, current.covariance, current.leverage.slope) < goal)
-        return _Shifting(state.counts.at[to].add(amount).at[source].add(-amount), current, state.steps + 1, going)
-
-    start = _Shifting(counts, DesignState.of(rows, objective, covariance), jnp.int32(0), jnp.bool(True))
-    return lax.while_loop(lambda state: state.going & (state.steps < steps), step, start).counts
-
-
-class Certified(NamedTuple):
     weights: Array
     loss: Array
     bound: Array
 
 
-class _Round(NamedTuple):
-    """The working set's positions and counts, the best weights so far, and the rounds since them and in all."""
+class _WorkingSetState(NamedTuple):
+    """The state of `_optimal_weights` between rounds.
 
-    kept: Array
-    counts: Array
-    best: Certified
-    stalls: Array
-    done: Array
-
-
-def optimal_weights(
-    problem: Problem, rows: Rows, tolerance: Array | float, rounds: int, first: Array | None = None
-) -> Certified:
-    """The best weights certified in at most this many rounds, from a design at the positions `first`, if there is one.
-
-    Each round exchanges weight inside a working set, the support and the most wanted rows, and then scores all rows.
+    Attributes:
+        positions: the working set's positions among the candidates.
+        counts: how many runs each of those has. They sum to n, and need not be whole.
+        best: the weights with the highest bound so far.
+        n_stalled_rounds: the rounds since `best` changed.
+        n_rounds: all the rounds so far.
     """
-    count = len(rows.x)
-    p = len(problem.root)
-    dtype = problem.root.dtype
-    # An optimal design needs at most p(p + 1)/2 points.
-    size = min(count, max(4 * p, min(p * (p + 1) // 2 + 4 * p + 128, _MAX_WORKING_ROWS)))
-    margin = 4 * epsilon(problem.root)
 
-    def one_round(state: _Round) -> _Round:
-        kept, counts = state.kept, state.counts
-        information = problem.information(rows.take(kept), counts)
-        current = DesignState.of(rows, problem.objective, covariance_of(information))
-        covariance = current.covariance
-        slopes = current.leverage.slope
-        bound = jnp.minimum(_certificate(problem, covariance, slopes), 1) - margin
-        weights = jnp.zeros(count, dtype).at[kept].add(counts / problem.n)
-        better = bound > state.best.bound
-        best = jax.tree.map(
-            functools.partial(jnp.where, better), Certified(weights, problem.loss(information), bound), state.best
-        )
-        # Keep room for newcomers even if the support has spread over the whole working set.
-        support = weights > (jnp.sort(counts)[size // 16] if size < count else 0) / problem.n
-        kept = shortlist(jnp.where(support, 2, jnp.nan_to_num(jnp.maximum(slopes, 0) / slopes.max())), size)
-        z = rows.take(kept)
-        counts = weights[kept] * (problem.n / weights[kept].sum())
-        goal = jnp.where(1 - bound > tolerance, 1 - (1 - bound) / 8, 0)
-        counts = _exchange_weights(
-            problem, z, counts, covariance_of(problem.information(z, counts)), goal, 10 * p + 100
-        )
-        return _Round(
-            kept, counts * (problem.n / counts.sum()), best, jnp.where(better, 0, state.stalls + 1), state.done + 1
-        )
+    positions: Array
+    counts: Array
+    best: _CertifiedWeights
+    n_stalled_rounds: Array
+    n_rounds: Array
 
-    def unfinished(state: _Round) -> Array:
-        return (1 - state.best.bound > tolerance) & (state.stalls < _STALLED_ROUNDS) & (state.done < rounds)
 
-    if first is None or len(first) > size:
-        first = greedy_start(problem, rows, jnp.ones(count, dtype), min(2 * p, size), True)
-    counts = jnp.where(jnp.arange(size) < len(first), problem.n / len(first), 0).astype(dtype)
-    nothing = Certified(jnp.zeros(count, dtype), jnp.array(jnp.inf, dtype), jnp.zeros((), dtype))
-    start = _Round(jnp.resize(first, (size,)).astype(jnp.int32), counts, nothing, jnp.int32(0), jnp.int32(0))
-    return lax.while_loop(unfinished, one_round, start).best
+def _optimal_weights(
+    problem: Problem, rows: WhitenedRows, tolerance: Array | float, max_rounds: int, start: Array | None = None
+) -> _CertifiedWeights:
+    """Improve weights on the rows until their bound is within `tolerance` of 1, or the rounds stall or run out.
+
+    Each round scores all the rows, which gives the bound. It then exchanges weight inside a small *working set*, which
+    holds the support and the most sensitive rows. `start` has the positions of a first design's runs, if there is one.
+    """
+    p = problem.n_columns
+    dtype = problem.dtype
+    # An optimal design needs at most p(p + 1)/2 points. The rest of the working set is room for new rows.
+    size = min(len(rows), max(4 * p, min(p * (p + 1) // 2 + 4 * p + 128, _MAX_WORKING_ROWS)))
+    rounding_margin = 4 * epsilon(problem.whitening)
+
+    def one_round(old: _WorkingSetState) -> _WorkingSetState:
+        information = problem.information(rows.take(old.positions), old.counts)
+        state = ExchangeState.of(rows, problem.objective, covariance_of(information))
+        bound = jnp.minimum(_equivalence_bound(problem, state), 1) - rounding_margin
+        weights = jnp.zeros(len(rows), dtype).at[old.positions].add(old.counts / problem.n)
+        is_better = bound > old.best.bound
+        latest = _CertifiedWeights(weights, problem.loss(information), bound)
+        best = jax.tree.map(functools.partial(jnp.where, is_better), latest, old.best)
+
+        positions = _next_working_set(weights, old.counts, state.forms.sensitivity, problem.n)
+        z = rows.take(positions)
+        counts = weights[positions] * (problem.n / weights[positions].sum())
+        goal = jnp.where(1 - bound > tolerance, 1 - (1 - bound) / _SHORTFALL_REDUCTION, 0)
+        counts = _exchange_weights(problem, z, counts, goal, max_steps=10 * p + 100)
+        counts = counts * (problem.n / counts.sum())
+        n_stalled_rounds = jnp.where(is_better, 0, old.n_stalled_rounds + 1)
+        return _WorkingSetState(positions, counts, best, n_stalled_rounds, old.n_rounds + 1)
+
+    def goes_on(state: _WorkingSetState) -> Array:
+        falls_short = 1 - state.best.bound > tolerance
+        return falls_short & (state.n_stalled_rounds < _MAX_STALLED_ROUNDS) & (state.n_rounds < max_rounds)
+
+    if start is None or len(start) > size:
+        start = greedy_start(problem, rows, jnp.ones(len(rows), dtype), min(2 * p, size), repeats=True)
+    # The start's runs share the weight equally, and copies of them with no weight fill the working set.
+    positions = jnp.resize(start, (size,)).astype(jnp.int32)
+    counts = jnp.where(jnp.arange(size) < len(start), problem.n / len(start), 0).astype(dtype)
+    uncertified = _CertifiedWeights(jnp.zeros(len(rows), dtype), jnp.array(jnp.inf, dtype), jnp.zeros((), dtype))
+    first = _WorkingSetState(positions, counts, uncertified, jnp.int32(0), jnp.int32(0))
+    return lax.while_loop(goes_on, one_round, first).best
+
+
+def _next_working_set(weights: Array, counts: Array, sensitivities: Array, n: int) -> Array:
+    """Return the positions of the support and then of the most sensitive rows, as many as there are `counts`.
+
+    `weights` and `sensitivities` run over all the candidates, and `counts` over the last working set.
+    """
+    size = len(counts)
+    # The lightest sixteenth give up their claim, so there is room even if the support has filled the working set.
+    least_count = jnp.sort(counts)[size // 16] if size < len(weights) else 0
+    is_kept = weights > least_count / n
+    relative_sensitivities = jnp.nan_to_num(jnp.maximum(sensitivities, 0) / sensitivities.max())
+    return shortlist(jnp.where(is_kept, 2, relative_sensitivities), size)
+
+
+class _WeightExchangeState(NamedTuple):
+    """The state of `_exchange_weights`: the working set's counts, the design that they make, and the steps so far."""
+
+    counts: Array
+    design: ExchangeState
+    n_steps: Array
+    is_unfinished: Array
+
+
+def _exchange_weights(problem: Problem, z: Array, counts: Array, goal: Array, max_steps: int) -> Array:
+    """Improve the counts of the rows z, until their bound among those rows reaches `goal` or no exchange gains.
+
+    Each step moves weight to the most sensitive row, from the row and by the amount that gain most.
+    """
+    rows = WhitenedRows(z)
+    objective = problem.objective
+
+    def step(old: _WeightExchangeState) -> _WeightExchangeState:
+        covariance, forms = old.design
+        receiver = forms.sensitivity.argmax()
+        cross = old.design.cross_forms(rows, objective, z[receiver])
+        exchange = objective.exchange(forms.at(receiver), forms, cross, covariance)
+        amounts = jnp.clip(jnp.nan_to_num(exchange.best_weight()), 0, old.counts)
+        # An amount that would make the design nearly singular is halved.
+        amounts = jnp.where(exchange.gain(amounts) > -jnp.inf, amounts, amounts / 2)
+        gains = exchange.gain(amounts)
+        donor = gains.argmax()
+        amount = jnp.where(gains[donor] > 0, amounts[donor], 0)
+        design = old.design.add(rows, objective, z[receiver], amount).add(rows, objective, z[donor], -amount)
+        is_unfinished = (amount > 0) & (_equivalence_bound(problem, design) < goal)
+        counts = old.counts.at[receiver].add(amount).at[donor].add(-amount)
+        return _WeightExchangeState(counts, design, old.n_steps + 1, is_unfinished)
+
+    design = ExchangeState.of(rows, objective, covariance_of(problem.information(z, counts)))
+    first = _WeightExchangeState(counts, design, jnp.int32(0), jnp.bool(True))
+    return lax.while_loop(lambda state: state.is_unfinished & (state.n_steps < max_steps), step, first).counts

@@ -1,9 +1,18 @@
-"""Exact designs anywhere in a region. The search works in the unit cube."""
+"""Exact designs whose runs may lie anywhere in a region.
+
+The search works in the unit cube, and has three stages:
+
+1. Greedy starts are chosen from the region's reference points, which are its spread points and then its landmarks.
+2. Coordinate exchange offers each run a few other places, and is repeated by iterated local search.
+3. Projected gradient descent moves all the runs of the best few designs.
+
+The symbols are those of `_objective`.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +22,8 @@ from jax import Array, lax
 from .._arrays.inputs import as_count
 from .._inference.beliefs import Belief
 from .._inference.precision import in_its_precision
-from .._linalg.algebra import dot, epsilon
-from .._region import SPREAD_POINTS, Region, as_region
+from .._linalg.algebra import dot
+from .._region import MOVES_PER_INPUT, SPREAD_POINTS, Region, as_region
 from .._runtime.devices import MODERATE_WORK, run_program
 from .._runtime.pytree import pytree
 from .._runtime.status import Fault, Status
@@ -23,37 +32,39 @@ from .._selection.methods.trace_weighting import averages_over_the_pool
 from ..basis._function import BasisLike
 from ..criteria import Criterion, DOptimal
 from ._approximate import efficiency_bound
-from ._exchange import (
-    DesignState,
-    covariance_after,
-    interchanged,
-    search,
-    uniforms,
-    varied_starts,
-)
-from ._problem import (
-    REMEDY,
-    Problem,
-    Rows,
-    as_seed,
-    block_numbers,
-    block_sizes,
-    check_arguments,
-    covariance_of,
-    pose,
-)
+from ._arguments import REMEDY, DesignArguments, as_seed, block_numbers, block_sizes, check_arguments
+from ._exchange import ExchangeState, covariance_after, least_gain, swap_between_blocks, varied_starts
+from ._local_search import hashed_uniforms, iterated_local_search
+from ._problem import Problem, WhitenedRows, build_problem, covariance_of, singularity_status
 
-_STARTS = 32
-_SWEEPS = 40
-_REFINED = 4
-_REFINING_STEPS = 200
-# Multiplications that the exchanges may take before the numbers of starts and sweeps are cut.
+_MAX_STARTS = 32
+_MAX_SWEEPS = 40
+# The exchanges may take this many multiplications before the numbers of starts and sweeps are cut.
 _EFFORT = 2e10
+# A sweep that lowers the loss by less than this has reached a local optimum. Gradient steps find the rest.
+_SWEEP_TOLERANCE = 1e-4
+# A sweep takes this many random numbers for each run's jump, before those for its moves.
+_JUMP_UNIFORMS = 2
+_REFINED_DESIGNS = 4
+_REFINING_STEPS = 200
+_FIRST_STEP_SIZE = 1e-2
+# A gradient step may end this far above the best loss so far.
+_ALLOWED_RISE = 1e-3
+# The rounds that are spent on the approximate design behind the efficiency bound.
+_BOUND_ROUNDS = 10
 
 
 @pytree
 class ContinuousDesign:
-    """`points` are (n, d), in the order of their `blocks`. For what the bound is taken over, see `continuous`."""
+    """A design of n runs inside a region.
+
+    Attributes:
+        points: the runs, in the order of their blocks, (n, d).
+        value: the design's D, A or I.
+        efficiency_bound: a lower bound on its efficiency against the designs that `continuous` describes.
+        ok: False, with NaN in the results, after a fault under jit or vmap.
+        blocks: each run's block, counted from 0, (n,).
+    """
 
     points: Array
     value: Array
@@ -79,7 +90,7 @@ def continuous(
     and 4,096 points all over it. An I criterion with no targets averages over the region's `spread`.
 
     Args:
-        basis: a basis, for a flat prior, or a belief, for a Bayesian design.
+        basis: a basis, for a flat prior, or a belief (a prior or a posterior), for a Bayesian design.
         bounds: a low and a high for each input, (d, 2), or a Region.
         n: the number of new runs.
         criterion: `criteria.DOptimal()`, `AOptimal()` or `IOptimal()`.
@@ -90,107 +101,177 @@ def continuous(
     """
     region = as_region(bounds)
     sizes = block_sizes(blocks, as_count(n, "n", 1))
-    shared = check_arguments(
-        basis, criterion, existing, sizes, jax.ShapeDtypeStruct(region.bounds.shape[::-1], region.bounds.dtype)
+    # There are no candidates, so the checks get the shape of two runs: the lows and the highs.
+    like_inputs = jax.ShapeDtypeStruct((2, len(region.bounds)), region.bounds.dtype)
+    arguments = check_arguments(basis, criterion, existing, sizes, like_inputs)
+    results, status = run_program(
+        _find_continuous_design, (arguments, region, as_seed(key)), (), sizes=sizes, work=MODERATE_WORK
     )
-    results, status = run_program(_continuous, (*shared, region, as_seed(key)), (), sizes=sizes, work=MODERATE_WORK)
     status.report(name="the points tried inside bounds", remedy=REMEDY)
     return ContinuousDesign(*results, status.ok, jax.device_put(block_numbers(sizes)))
 
 
-def _sweep(problem: Problem, region: Region, reference: Array, luck: Array, points: Array, kicked: Array) -> Array:
-    """Offer each run the region's moves from where it is, and last a jump to one of its reference points."""
-    if problem.blocks is not None:
-        points = points[interchanged(problem, problem.of_runs(points))]
-    objective = problem.objective
-    # A kick goes to a landmark for half of the runs, since polynomial models are best there.
-    jumps = jnp.where(
-        luck[:, 0] < 0.5, SPREAD_POINTS + luck[:, 1] * (len(reference) - SPREAD_POINTS), luck[:, 1] * SPREAD_POINTS
+def _find_continuous_design(
+    arguments: DesignArguments, region: Region, seed: Array, *, sizes: tuple[int, ...]
+) -> tuple[tuple[Array, Array, Array], Status]:
+    """Return the points, the value and the efficiency bound. This is the program of `continuous`."""
+    arguments, region, seed = lax.stop_gradient((arguments, region, seed))
+    n = sum(sizes)
+    dtype = arguments.view.dtype(region.bounds)
+    reference = region._reference(dtype, evenly=averages_over_the_pool(arguments.criterion))
+    unblocked, status = _problem_in_unit_cube(arguments, region, reference, n)
+    problem = unblocked.in_blocks(sizes)
+
+    designs, losses = _coordinate_exchange(problem, region, reference, seed)
+    best_few = designs[losses.argsort()[:_REFINED_DESIGNS]]
+    designs, losses = jax.vmap(functools.partial(_refine, problem, region))(best_few)
+    points = designs[losses.argmin()]
+
+    # Traced bounds could not be checked before now.
+    status = status.flag((region.bounds[:, 0] > region.bounds[:, 1]).any(), Fault.SETTINGS)
+    status = status.then(singularity_status(problem.information(problem.run_rows(points))))
+    compared_rows = unblocked.candidate_rows(jnp.concatenate([points, reference]))
+    bound = efficiency_bound(unblocked, compared_rows, jnp.arange(n), losses.min(), _BOUND_ROUNDS)
+    return status.poison((region._inside(points), problem.value(losses.min()), bound)), status
+
+
+def _problem_in_unit_cube(
+    arguments: DesignArguments, region: Region, reference: Array, n: int
+) -> tuple[Problem, Status]:
+    """Set up the choice of n runs whose inputs are points of the unit cube, with the reference points as candidates."""
+    candidates = region._placed(reference)
+    spread = region._placed(reference[:SPREAD_POINTS])
+    problem, status = build_problem(arguments, candidates, n, default_targets=spread)
+    return dataclasses.replace(problem, featurize=lambda unit: problem.featurize(region._placed(unit))), status
+
+
+def _coordinate_exchange(problem: Problem, region: Region, reference: Array, seed: Array) -> tuple[Array, Array]:
+    """Search from many greedy starts, and return each one's best design, (starts, n, d), and its loss."""
+    n_moves = MOVES_PER_INPUT * len(region.bounds)
+    n_offers = n_moves + 2  # a run may also stay, or jump
+    total_sweeps = _EFFORT / (problem.n * n_offers * problem.n_columns**2)
+    n_starts = int(np.clip(total_sweeps / _MAX_SWEEPS, _REFINED_DESIGNS, _MAX_STARTS))
+    n_sweeps = int(np.clip(total_sweeps / n_starts, 2, _MAX_SWEEPS))
+
+    def loss(points: Array) -> Array:
+        return problem.loss(problem.information(problem.run_rows(points)))
+
+    rows = problem.candidate_rows(problem.in_every_block(reference))
+    uniforms = hashed_uniforms(seed, 0, (n_starts, len(rows)), reference.dtype)
+    starts = reference[varied_starts(uniforms, problem, rows, repeats=True) % len(reference)]
+    sweep = functools.partial(_sweep, problem, region, reference)
+    return iterated_local_search(
+        seed,
+        starts,
+        sweep,
+        loss,
+        n_sweeps=n_sweeps,
+        tolerance=_SWEEP_TOLERANCE,
+        uniforms_per_run=_JUMP_UNIFORMS + n_moves,
     )
-    moves = region._shape.moves(points, luck[:, 2:])
-    offers = jnp.concatenate([points[:, None], moves, reference[jumps.astype(jnp.int32), None]], axis=1)
+
+
+def _sweep(
+    problem: Problem, region: Region, reference: Array, uniforms: Array, points: Array, is_kicked: Array
+) -> Array:
+    """Move each run in turn to the best place that it is offered, and return the new points, (n, d).
+
+    A run's first offer is to stay. Then come the region's moves from where it is, and last a jump to a random reference
+    point. A run that is kicked takes the jump, unless that would make the design nearly singular.
+    """
+    if problem.blocks is not None:
+        points = points[swap_between_blocks(problem, problem.run_rows(points))]
+    objective = problem.objective
+    jumps = _random_jumps(len(reference), uniforms[:, 0], uniforms[:, 1])
+    moves = region._shape.moves(points, uniforms[:, _JUMP_UNIFORMS:])
+    offers = jnp.concatenate([points[:, None], moves, reference[jumps, None]], axis=1)
 
     def exchange_run(covariance: Array, run: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        places, z, kick = run
-        current = DesignState.of(Rows(z), objective, covariance)
-        both = current.between(Rows(z), objective, z[0])
-        gains = objective.exchange(current.leverage, current.leverage.at(0), both, covariance).gain()
-        best = jnp.where(kick & (gains[-1] > -jnp.inf), len(z) - 1, gains.at[0].set(64 * epsilon(z)).argmax())
-        amount = (best > 0).astype(z.dtype)
-        return covariance_after(covariance_after(covariance, z[best], amount), z[0], -amount), places[best]
+        places, z, is_run_kicked = run
+        rows = WhitenedRows(z)
+        state = ExchangeState.of(rows, objective, covariance)
+        cross = state.cross_forms(rows, objective, z[0])
+        gains = objective.exchange(state.forms, state.forms.at(0), cross, covariance).gain()
+        # Staying is credited with the least gain that counts, so a move must beat that.
+        best = gains.at[0].set(least_gain(z)).argmax()
+        choice = jnp.where(is_run_kicked & (gains[-1] > -jnp.inf), len(z) - 1, best)
+        weight = (choice > 0).astype(z.dtype)
+        covariance = covariance_after(covariance, z[choice], weight)
+        return covariance_after(covariance, z[0], -weight), places[choice]
 
-    z = problem.of_runs(offers)
-    return lax.scan(exchange_run, covariance_of(problem.information(z[:, 0])), (offers, z, kicked))[1]
+    offered_rows = problem.run_rows(offers)
+    covariance = covariance_of(problem.information(offered_rows[:, 0]))
+    _, points = lax.scan(exchange_run, covariance, (offers, offered_rows, is_kicked))
+    return points
 
 
-class _Descent(NamedTuple):
+def _random_jumps(n_reference_points: int, coins: Array, uniforms: Array) -> Array:
+    """Return a random position among the reference points for each run, given two random numbers for each.
+
+    Half of the jumps go to a landmark, since polynomial models are best there.
+    """
+    landmarks = SPREAD_POINTS + uniforms * (n_reference_points - SPREAD_POINTS)
+    return jnp.where(coins < 0.5, landmarks, uniforms * SPREAD_POINTS).astype(jnp.int32)
+
+
+class _RefinementState(NamedTuple):
+    """The latest points, (n, d), the loss's gradient there, the next step's size, and the best points so far."""
+
     points: Array
     gradient: Array
-    length: Array
+    step_size: Array
     best: Array
     best_loss: Array
 
 
 def _refine(problem: Problem, region: Region, points: Array) -> tuple[Array, Array]:
-    """Projected gradient descent with Barzilai–Borwein steps, keeping the best point seen."""
+    """Move all of a design's runs by projected gradient descent, and return the best design seen and its loss.
 
-    def step(_: Array, old: _Descent) -> _Descent:
-        trial = region._shape.nearest(old.points - old.length * old.gradient)
-        z, pull_back = jax.vjp(problem.of_runs, trial)
-        value = problem.loss(problem.information(z))
-        covariance = covariance_of(problem.information(z))
-        (gradient,) = pull_back(
-            -2 * dot(z, problem.objective.gradient(covariance)) / problem.objective.level(covariance)
-        )
-        gradient = jnp.nan_to_num(gradient, posinf=0, neginf=0)
-        move = trial - old.points
-        curvature = (move * (gradient - old.gradient)).sum()
-        guess = jnp.where(curvature > 0, jnp.square(move).sum() / curvature, 2 * old.length)
+    The step sizes are Barzilai and Borwein's, as in the spectral projected gradient method.
+
+    The L-BFGS drivers of `_linalg.minimise` cannot do this job. Most runs of a good design lie on the region's
+    boundary, so every step must be projected. optax's L-BFGS takes no constraints. SciPy's takes only a box, and runs
+    on the host, whereas this must work under a caller's jit or vmap. The ascent in `propose` differs too: it gives
+    each point a step size of its own, caps the distance moved, and accepts no step that loses.
+    """
+
+    def step(_: Array, old: _RefinementState) -> _RefinementState:
+        trial = region._shape.nearest(old.points - old.step_size * old.gradient)
+        loss, gradient = _loss_and_gradient(problem, trial)
+        displacement = trial - old.points
+        curvature = (displacement * (gradient - old.gradient)).sum()
+        step_size = jnp.where(curvature > 0, jnp.square(displacement).sum() / curvature, 2 * old.step_size)
         # The method needs its small rises, so only a large one is undone.
-        accept = value <= old.best_loss + 1e-3
-        return _Descent(
-            jnp.where(accept, trial, old.points),
-            jnp.where(accept, gradient, old.gradient),
-            jnp.where(accept, jnp.minimum(guess, region._shape.longest_step), old.length / 4),
-            jnp.where(value < old.best_loss, trial, old.best),
-            jnp.minimum(value, old.best_loss),
+        is_accepted = loss <= old.best_loss + _ALLOWED_RISE
+        return _RefinementState(
+            points=jnp.where(is_accepted, trial, old.points),
+            gradient=jnp.where(is_accepted, gradient, old.gradient),
+            step_size=jnp.where(is_accepted, jnp.minimum(step_size, region._shape.longest_step), old.step_size / 4),
+            best=jnp.where(loss < old.best_loss, trial, old.best),
+            best_loss=jnp.minimum(loss, old.best_loss),
         )
 
-    start = _Descent(
-        points, jnp.zeros_like(points), jnp.array(1e-2, points.dtype), points, jnp.array(jnp.inf, points.dtype)
+    # With a gradient of zero, the first step only evaluates the start.
+    start = _RefinementState(
+        points=points,
+        gradient=jnp.zeros_like(points),
+        step_size=jnp.array(_FIRST_STEP_SIZE, points.dtype),
+        best=points,
+        best_loss=jnp.array(jnp.inf, points.dtype),
     )
     end = lax.fori_loop(0, _REFINING_STEPS, step, start)
     return end.best, end.best_loss
 
 
-def _continuous(*arguments: Any, sizes: tuple[int, ...]) -> tuple[tuple[Array, Array, Array], Status]:
-    belief, criterion, existing, region, seed = lax.stop_gradient(arguments)
-    n = sum(sizes)
-    d = len(region.bounds)
-    reference = region._reference(belief.dtype(region.bounds), averages_over_the_pool(criterion))
-    placed, status = pose(
-        belief, criterion, existing, region._placed(reference), n, region._placed(reference[:SPREAD_POINTS])
-    )
-    unblocked = dataclasses.replace(placed, featurize=lambda unit: placed.featurize(region._placed(unit)))
-    problem = unblocked.in_blocks(sizes)
+def _loss_and_gradient(problem: Problem, points: Array) -> tuple[Array, Array]:
+    """Return a design's loss, and its gradient in the points up to a constant factor. Entries that fail become 0.
 
-    def loss(points: Array) -> Array:
-        return problem.loss(problem.information(problem.of_runs(points)))
-
-    affordable = _EFFORT / (n * (4 * d + 2) * len(problem.root) ** 2)
-    starts = int(np.clip(affordable / _SWEEPS, _REFINED, _STARTS))
-    rows = problem.rows(problem.in_every_block(reference))
-    designs = reference[
-        varied_starts(uniforms(seed, 0, (starts, len(rows.x)), reference.dtype), problem, rows, True) % len(reference)
-    ]
-    sweeps = int(np.clip(affordable / starts, 2, _SWEEPS))
-    sweep = functools.partial(_sweep, problem, region, reference)
-    designs, losses = search(seed, designs, sweep, loss, sweeps, 1e-4, 2 + 4 * d)
-    designs, losses = jax.vmap(functools.partial(_refine, problem, region))(designs[losses.argsort()[:_REFINED]])
-    points = designs[losses.argmin()]
-    status = status.flag((region.bounds[:, 0] > region.bounds[:, 1]).any(), Fault.SETTINGS)
-    status = status.then(problem.judge(problem.information(problem.of_runs(points))))
-    bound = efficiency_bound(
-        unblocked, unblocked.rows(jnp.concatenate([points, reference])), jnp.arange(n), losses.min(), 10
-    )
-    return status.poison((region._inside(points), problem.value(losses.min()), bound)), status
+    The gradient in the rows Z is −2ZG / trace(GH), so only the features need automatic differentiation.
+    """
+    z, pull_back = jax.vjp(problem.run_rows, points)
+    loss = problem.loss(problem.information(z))
+    covariance = covariance_of(problem.information(z))
+    objective = problem.objective
+    row_gradient = -2 * dot(z, objective.sensitivity_matrix(covariance)) / objective.total_sensitivity(covariance)
+    (gradient,) = pull_back(row_gradient)
+    return loss, jnp.nan_to_num(gradient, posinf=0, neginf=0)

@@ -1,7 +1,12 @@
-"""Exact designs from a list of candidates."""
+"""Exact designs, which have a whole number of runs at each point, from a list of candidates.
 
+The exchange algorithm replaces each run in turn by the candidate that gains most (Fedorov, 1972). It is repeated from
+many starts by iterated local search. A design is held as its runs' positions among the candidates. With blocks, the
+candidates are listed once for each block, and a run stays within its own block's copy.
+"""
+
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +16,6 @@ from jax import Array, lax
 from .._arrays.inputs import as_array, as_count, as_inputs
 from .._inference.beliefs import Belief
 from .._inference.precision import in_its_precision
-from .._linalg.algebra import epsilon
 from .._runtime.devices import MODERATE_WORK, run_program
 from .._runtime.pytree import pytree
 from .._runtime.status import Status
@@ -19,16 +23,33 @@ from .._runtime.types import ArrayLike
 from ..basis._function import BasisLike
 from ..criteria import Criterion, DOptimal
 from ._approximate import efficiency_bound
-from ._exchange import DesignState, interchanged, search, uniforms, varied_starts
-from ._problem import REMEDY, as_seed, block_numbers, block_sizes, check_arguments, covariance_of, pose
+from ._arguments import REMEDY, DesignArguments, as_seed, block_numbers, block_sizes, check_arguments
+from ._exchange import ExchangeState, least_gain, swap_between_blocks, varied_starts
+from ._local_search import hashed_uniforms, iterated_local_search, uniform_integers
+from ._problem import Problem, WhitenedRows, build_problem, covariance_of, singularity_status
 
 # The search tries about this many exchanges: a second or two on a CPU, and less for a small problem.
 _EFFORT = 2e8
+_MAX_STARTS = 64
+_MAX_SWEEPS = 80
+# More starts are added only while each can have this many sweeps.
+_SWEEPS_PER_START = 40
+# The rounds that are spent on the approximate design behind the efficiency bound.
+_BOUND_ROUNDS = 30
 
 
 @pytree
 class ExactDesign:
-    """`points` are the candidates at `indices`, sorted within each of the `blocks`. No n candidates beat the bound."""
+    """A design of n runs from a list of candidates.
+
+    Attributes:
+        points: the candidates at `indices`.
+        indices: the runs' positions among the candidates, sorted within each block, (n,).
+        value: the design's D, A or I.
+        efficiency_bound: a lower bound on its efficiency against any n runs from these candidates.
+        ok: False, with NaN and −1 in the results, after a fault under jit or vmap.
+        blocks: each run's block, counted from 0, (n,).
+    """
 
     points: Array
     indices: Array
@@ -50,10 +71,10 @@ def exact(
     key: Array | None = None,
     blocks: int | Sequence[int] | None = None,
 ) -> ExactDesign:
-    """Choose n new runs from the candidates, by exchange from many starts.
+    """Choose n new runs from the candidates, by the exchange algorithm from many starts.
 
     Args:
-        basis: a basis, for a flat prior, or a belief, for a Bayesian design.
+        basis: a basis, for a flat prior, or a belief (a prior or a posterior), for a Bayesian design.
         candidates: inputs, (rows, d) or (rows,).
         n: the number of new runs.
         criterion: `criteria.DOptimal()`, `AOptimal()` or `IOptimal()`.
@@ -70,70 +91,101 @@ def exact(
     n = as_count(n, "n", 1)
     sizes = block_sizes(blocks, n)
     x = as_inputs(points, "candidates")
-    shared = check_arguments(basis, criterion, existing, sizes, x)
+    arguments = check_arguments(basis, criterion, existing, sizes, x)
     if n > len(x) and not replace:
         raise ValueError(f"Asked for {n} distinct runs from {len(x)} candidates. Lower n, or pass replace=True.")
     results, status = run_program(
-        _exact, (*shared, points, as_seed(key)), (), sizes=sizes, repeats=bool(replace), work=MODERATE_WORK
+        _find_exact_design,
+        (arguments, points, as_seed(key)),
+        (),
+        sizes=sizes,
+        repeats=bool(replace),
+        work=MODERATE_WORK,
     )
     status.report(name="candidates", remedy=REMEDY)
     return ExactDesign(*results, status.ok, jax.device_put(block_numbers(sizes)))
 
 
-def _exact(*arguments: Any, sizes: tuple[int, ...], repeats: bool) -> tuple[tuple[Array, Array, Array, Array], Status]:
-    belief, criterion, existing, points, seed = lax.stop_gradient(arguments)
+def _find_exact_design(
+    arguments: DesignArguments, points: Array, seed: Array, *, sizes: tuple[int, ...], repeats: bool
+) -> tuple[tuple[Array, Array, Array, Array], Status]:
+    """Return the points, the indices, the value and the efficiency bound. This is the program of `exact`."""
+    arguments, points, seed = lax.stop_gradient((arguments, points, seed))
     x = points.reshape(len(points), -1)
-    n = sum(sizes)
-    unblocked, status = pose(belief, criterion, existing, x, n, x)
+    unblocked, status = build_problem(arguments, x, sum(sizes), default_targets=x)
     problem = unblocked.in_blocks(sizes)
-    rows = problem.rows(problem.in_every_block(x))
-    objective = problem.objective
-    dtype = problem.root.dtype
-    tolerance = 64 * epsilon(problem.root)
-    numbers = jnp.arange(len(rows.x), dtype=jnp.int32)
-    offsets = block_numbers(sizes) * np.int32(len(x))  # of each run's own copy of the candidates
+    rows = problem.candidate_rows(problem.in_every_block(x))
 
-    def sweep(luck: Array, indices: Array, kicked: Array) -> Array:
-        def exchange_run(
-            carry: tuple[DesignState, Array], run: tuple[Array, ...]
-        ) -> tuple[tuple[DesignState, Array], Array]:
-            (current, taken), (index, row, kick, chance) = carry, run
-            both = current.between(rows, objective, row)
-            leverage = current.leverage
-            gains = objective.exchange(leverage, leverage.at(index), both, current.covariance).gain()
-            barred = taken if len(sizes) == 1 else jnp.tile(taken, len(sizes)) | (numbers // len(x) != index // len(x))
-            gains = jnp.where(barred, -jnp.inf, gains)
-            new = jnp.where(kick, chance, gains.argmax().astype(jnp.int32))
-            moves = gains[new] > jnp.where(kick, -jnp.inf, tolerance)
-            new = jnp.where(moves, new, index)
-            amount = moves.astype(dtype)
-            current = current.added(rows, objective, rows.take(new[None])[0], amount).added(
-                rows, objective, row, -amount
-            )
-            return (current, taken if repeats else taken.at[index % len(x)].set(False).at[new % len(x)].set(True)), new
+    def loss(design: Array) -> Array:
+        return problem.loss(problem.information(rows.take(design)))
 
-        if len(sizes) > 1:
-            indices = indices[interchanged(problem, rows.take(indices))] % len(x) + offsets
-        z = rows.take(indices)
-        taken = jnp.zeros(len(x), bool)
-        start = DesignState.of(rows, objective, covariance_of(problem.information(z)))
-        chances = (luck[:, 0] * len(x)).astype(jnp.int32).clip(max=len(x) - 1) + offsets
-        return lax.scan(
-            exchange_run,
-            (start, taken if repeats else taken.at[indices % len(x)].set(True)),
-            (indices, z, kicked, chances),
-        )[1]
-
-    def loss(indices: Array) -> Array:
-        return problem.loss(problem.information(rows.take(indices)))
-
-    affordable = _EFFORT / (n * (len(rows.x) + len(problem.root) ** 2) * (1 + len(problem.root) / 50))
-    starts = int(np.clip(affordable / 40, 2, 64))
-    designs = varied_starts(uniforms(seed, 0, (starts, len(rows.x)), dtype), problem, rows, repeats)
-    designs, losses = search(seed, designs, sweep, loss, int(np.clip(affordable / starts, 2, 80)), tolerance, 1)
+    n_starts, n_sweeps = _search_size(problem, len(rows))
+    starts = varied_starts(hashed_uniforms(seed, 0, (n_starts, len(rows)), problem.dtype), problem, rows, repeats)
+    sweep = functools.partial(_sweep, problem, rows, sizes, repeats)
+    designs, losses = iterated_local_search(
+        seed, starts, sweep, loss, n_sweeps=n_sweeps, tolerance=least_gain(problem.whitening), uniforms_per_run=1
+    )
     best = jnp.sort(designs[losses.argmin()])
-    status = status.then(problem.judge(problem.information(rows.take(best))))
+    status = status.then(singularity_status(problem.information(rows.take(best))))
     indices = best % len(x)
-    bound = efficiency_bound(unblocked, unblocked.rows(x), indices, losses.min(), 30)
-    chosen, value, bound = status.poison((points[indices].astype(dtype), problem.value(losses.min()), bound))
-    return (chosen, jnp.where(status.ok, indices, -1), value, bound), status
+    bound = efficiency_bound(unblocked, unblocked.candidate_rows(x), indices, losses.min(), _BOUND_ROUNDS)
+    runs, value, bound = status.poison((points[indices].astype(problem.dtype), problem.value(losses.min()), bound))
+    return (runs, jnp.where(status.ok, indices, -1), value, bound), status
+
+
+def _search_size(problem: Problem, n_rows: int) -> tuple[int, int]:
+    """Return how many starts the effort allows, and how many sweeps for each."""
+    p = problem.n_columns
+    sweep_cost = problem.n * (n_rows + p**2) * (1 + p / 50)
+    total_sweeps = _EFFORT / sweep_cost
+    n_starts = int(np.clip(total_sweeps / _SWEEPS_PER_START, 2, _MAX_STARTS))
+    return n_starts, int(np.clip(total_sweeps / n_starts, 2, _MAX_SWEEPS))
+
+
+def _sweep(
+    problem: Problem,
+    rows: WhitenedRows,
+    sizes: tuple[int, ...],
+    repeats: bool,
+    uniforms: Array,
+    design: Array,
+    is_kicked: Array,
+) -> Array:
+    """Exchange each run in turn for its best candidate, or for a random one if it is kicked. Return the new design."""
+    objective = problem.objective
+    n_blocks = len(sizes)
+    n_candidates = len(rows) // n_blocks
+    positions = jnp.arange(len(rows), dtype=jnp.int32)
+    block_offsets = block_numbers(sizes) * np.int32(n_candidates)  # where each run's copy of the candidates begins
+
+    def exchange_run(
+        carry: tuple[ExchangeState, Array], run: tuple[Array, ...]
+    ) -> tuple[tuple[ExchangeState, Array], Array]:
+        state, is_taken = carry
+        old, old_row, is_run_kicked, random_position = run
+        cross = state.cross_forms(rows, objective, old_row)
+        gains = objective.exchange(state.forms, state.forms.at(old), cross, state.covariance).gain()
+        is_barred = is_taken
+        if n_blocks > 1:
+            is_barred = jnp.tile(is_taken, n_blocks) | (positions // n_candidates != old // n_candidates)
+        gains = jnp.where(is_barred, -jnp.inf, gains)
+        new = jnp.where(is_run_kicked, random_position, gains.argmax().astype(jnp.int32))
+        # A kick may lose, as long as its candidate is allowed and the design stays regular.
+        is_accepted = gains[new] > jnp.where(is_run_kicked, -jnp.inf, least_gain(problem.whitening))
+        new = jnp.where(is_accepted, new, old)
+        weight = is_accepted.astype(problem.dtype)
+        state = state.add(rows, objective, rows.take(new[None])[0], weight).add(rows, objective, old_row, -weight)
+        if not repeats:
+            is_taken = is_taken.at[old % n_candidates].set(False).at[new % n_candidates].set(True)
+        return (state, is_taken), new
+
+    if n_blocks > 1:
+        design = design[swap_between_blocks(problem, rows.take(design))] % n_candidates + block_offsets
+    z = rows.take(design)
+    state = ExchangeState.of(rows, objective, covariance_of(problem.information(z)))
+    is_taken = jnp.zeros(n_candidates, bool)
+    if not repeats:
+        is_taken = is_taken.at[design % n_candidates].set(True)
+    random_positions = uniform_integers(uniforms[:, 0], n_candidates) + block_offsets
+    _, design = lax.scan(exchange_run, (state, is_taken), (design, z, is_kicked, random_positions))
+    return design

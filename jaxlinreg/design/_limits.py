@@ -1,4 +1,14 @@
-"""Read linear limits from text. It is parsed, and never evaluated as code."""
+"""A reader of linear limits, such as "1 < u - v < 3". The text is parsed, and is never evaluated as code.
+
+The grammar is
+
+    limits  = sum comparison sum {comparison sum}
+    sum     = product {("+" | "-") product}
+    product = atom {("*" | "/") atom}
+    atom    = {"+" | "-"} (name | number | "(" sum ")")
+
+Each expression becomes a *linear form*: a vector with a coefficient for each name, and last the constant.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -8,32 +18,39 @@ import numpy as np
 _NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _MAX_LENGTH = 10_000
 _MAX_BRACKETS = 100
+# A strict comparison keeps this margin, as a share of its constant, or else of its largest coefficient.
+_STRICT_MARGIN = 1e-7
 
 
 def _tokens(text: str, names: Sequence[str]) -> list[str]:
     """Split a limit into names, numbers and signs, as they are written. Names are recognised in any letter case."""
     text = text.replace("≤", "<=").replace("≥", ">=")
+    # Longer names are tried first, since one name may begin with another.
     folded_names = sorted((name.casefold() for name in names if name), key=len, reverse=True)
-    known = "".join(rf"{re.escape(name)}(?!\w)|" for name in folded_names)
+    name_patterns = "".join(rf"{re.escape(name)}(?!\w)|" for name in folded_names)
     # Folding may lengthen the text, as from ß to ss, so this leads back from each folded letter to the written one.
     origins = [position for position, letter in enumerate(text) for _ in letter.casefold()]
-    matches = re.finditer(rf"{known}{_NUMBER}|[<>=]=?|\w+|\S", text.casefold())
+    matches = re.finditer(rf"{name_patterns}{_NUMBER}|[<>=]=?|\w+|\S", text.casefold())
     return [text[origins[match.start()] : origins[match.end() - 1] + 1] for match in matches]
 
 
-class _Parser:
-    """A linear form is a vector: one coefficient for each name, and then the constant."""
+class _LimitParser:
+    """A recursive-descent parser for one text. Each rule of the grammar is a method, which uses up its tokens."""
 
     def __init__(self, text: str, names: Sequence[str]) -> None:
         self.text = text
         self.names = list(names)
-        self.tokens = _tokens(text, names)[::-1]
+        self.tokens = _tokens(text, names)[::-1]  # reversed, so that the next one is popped from the end
 
     def failure(self, cause: str) -> ValueError:
+        """Return the error that quotes the text and gives this cause."""
         return ValueError(f"Cannot read the limit {self.text[:200]!r}: {cause}.")
 
     def take(self, *wanted: str) -> str:
-        return self.tokens.pop() if self.tokens and self.tokens[-1] in wanted else ""
+        """Use up and return the next token if it is one of these, and otherwise return the empty string."""
+        if self.tokens and self.tokens[-1] in wanted:
+            return self.tokens.pop()
+        return ""
 
     def position_of(self, token: str) -> int | None:
         """Find the name that is spelt exactly so, or else the only one that differs from it just in letter case."""
@@ -45,12 +62,15 @@ class _Parser:
         return self.names.index(alike[0]) if alike else None
 
     def atom(self) -> np.ndarray:
+        """Read a name, a number or a sum in brackets, with any signs before it, and return its form."""
         sign = 1
-        while mark := self.take("+", "-"):
-            sign *= -1 if mark == "-" else 1
+        while operator := self.take("+", "-"):
+            if operator == "-":
+                sign = -sign
         token = self.tokens.pop() if self.tokens else ""
         form = np.zeros(len(self.names) + 1)
-        if (position := self.position_of(token)) is not None:
+        position = self.position_of(token)
+        if position is not None:
             form[position] = 1
         elif re.fullmatch(_NUMBER, token):
             form[-1] = float(token)
@@ -65,41 +85,57 @@ class _Parser:
         return sign * form
 
     def product(self) -> np.ndarray:
+        """Read atoms that are multiplied or divided, and return their form. Raise if it would not be linear."""
         form = self.atom()
-        while mark := self.take("*", "/"):
-            other = self.atom()
-            if mark == "*" and not form[:-1].any():
-                form, other = other, form
-            if other[:-1].any() or (mark == "/" and other[-1] == 0):
+        while operator := self.take("*", "/"):
+            factor = self.atom()
+            if operator == "*" and _is_constant(form):
+                form, factor = factor, form
+            if not _is_constant(factor) or (operator == "/" and factor[-1] == 0):
                 raise self.failure("it must be linear, so multiply and divide only by numbers other than zero")
-            form = form * other[-1] if mark == "*" else form / other[-1]
+            form = form * factor[-1] if operator == "*" else form / factor[-1]
         return form
 
     def sum(self) -> np.ndarray:
+        """Read products that are added or subtracted, and return their form."""
         form = self.product()
+        # The operator is left for `atom`, which reads it as the next product's sign.
         while self.tokens and self.tokens[-1] in "+-":
             form = form + self.product()
         return form
 
     def limits(self) -> list[np.ndarray]:
-        """Forms that must be at most zero."""
+        """Read the whole text, and return the forms that must be at most zero."""
         if len(self.text) > _MAX_LENGTH or self.text.count("(") > _MAX_BRACKETS:
             raise self.failure(f"the most is {_MAX_LENGTH:,} characters and {_MAX_BRACKETS} brackets")
         left = self.sum()
         forms: list[np.ndarray] = []
-        while mark := self.take("<", "<=", ">", ">=", "=", "=="):
+        while comparison := self.take("<", "<=", ">", ">=", "=", "=="):
             right = self.sum()
-            form = left - right if mark[0] == "<" else right - left
-            form[-1] += 0 if mark.endswith("=") else 1e-7 * (abs(form[-1]) or np.abs(form).max())
-            forms += [form, -form] if mark[0] == "=" else [form]
+            forms += _comparison_forms(left, comparison, right)
             left = right
         if self.tokens or not forms:
-            raise self.failure(
-                f"expected +, -, *, /, <=, >= or =, and got {self.tokens[-1] if self.tokens else 'nothing'!r}"
-            )
+            unexpected = self.tokens[-1] if self.tokens else "nothing"
+            raise self.failure(f"expected +, -, *, /, <=, >= or =, and got {unexpected!r}")
         if not np.isfinite(np.array(forms)).all():
             raise self.failure("a number is too large")
         return forms
+
+
+def _is_constant(form: np.ndarray) -> bool:
+    """Say whether a form is a plain number, with no name in it."""
+    return not form[:-1].any()
+
+
+def _comparison_forms(left: np.ndarray, comparison: str, right: np.ndarray) -> list[np.ndarray]:
+    """Return the forms that must be at most zero for a comparison to hold: two for an equality, and otherwise one."""
+    form = left - right if comparison.startswith("<") else right - left
+    margin = 0.0
+    if comparison in ("<", ">"):
+        scale = abs(form[-1]) if form[-1] else np.abs(form).max()
+        margin = _STRICT_MARGIN * scale
+    form[-1] += margin
+    return [form, -form] if comparison.startswith("=") else [form]
 
 
 def linear_limits(texts: Iterable[str], names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -113,6 +149,8 @@ def linear_limits(texts: Iterable[str], names: Sequence[str]) -> tuple[np.ndarra
     >>> [part.tolist() for part in jlr.design.linear_limits(["2*(u - 1) >= v"], ["u", "v"])]
     [[[-2.0, 1.0]], [-2.0]]
     """
-    found = [form for text in ([texts] if isinstance(texts, str) else texts) for form in _Parser(text, names).limits()]
-    forms = np.array(found).reshape(len(found), len(names) + 1)
-    return forms[:, :-1], -forms[:, -1]
+    if isinstance(texts, str):
+        texts = [texts]
+    forms = [form for text in texts for form in _LimitParser(text, names).limits()]
+    matrix = np.array(forms).reshape(len(forms), len(names) + 1)
+    return matrix[:, :-1], -matrix[:, -1]

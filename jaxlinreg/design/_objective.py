@@ -1,4 +1,13 @@
-"""What a design optimises, as a function of its information H, and how exchanging one row for another changes it."""
+"""The objectives of optimal design, and how exchanging one row for another changes them.
+
+A design has the information matrix H, and the covariance S = H⁻¹. `Determinant` maximises det H (D-optimality), and
+`Trace` minimises trace(BS) for a fixed matrix B (A- and I-optimality). An objective has a *sensitivity matrix* G.
+Adding a little of a row z to the design adds a multiple of zzᵀ to H, and improves the objective in proportion to zᵀGz.
+G is S for log det H, and SBS for the trace.
+
+The effect of an exchange depends only on the products of its two rows through S and G (Fedorov, 1972). A search that
+keeps those for every candidate can therefore score all of a run's exchanges without factoring a matrix.
+"""
 
 from typing import NamedTuple
 
@@ -9,93 +18,130 @@ from jax import Array
 from .._linalg.algebra import cholesky, dot, invert_factor, log_det
 from .._runtime.pytree import pytree, replace, static
 
-# An exchange may shrink the determinant by this factor at most, so that no step reaches a singular design.
-MIN_RATIO = 0.02
+# An exchange must leave more than this share of the determinant, so that no step reaches a singular design.
+_MIN_DETERMINANT_RATIO = 0.02
 
 
-class Leverage(NamedTuple):
-    """For rows z and w, and S = H⁻¹: `plain` is zᵀSw, and `slope` how much the objective wants more of z = w."""
+class BilinearForms(NamedTuple):
+    """The products of rows z and w through S and G. They are a row's *self* forms if w = z, and else *cross* forms.
 
-    plain: Array
-    slope: Array
+    Attributes:
+        leverage: zᵀSw. For w = z it is the variance of the prediction at z, in units of the noise variance.
+        sensitivity: zᵀGw. For w = z it is the sensitivity function of the equivalence theorem.
+    """
 
-    def at(self, position: Array | int) -> "Leverage":
+    leverage: Array
+    sensitivity: Array
+
+    def at(self, position: Array | int) -> "BilinearForms":
+        """Return the forms of the row at this position."""
         return jax.tree.map(lambda values: values[position], self)
 
 
 class Exchange(NamedTuple):
-    """Moving an amount a from one row to another multiplies det H by 1 + a·rise − a²·bend.
+    """The effect of moving a weight a from one row to another, as polynomials in a.
 
-    It improves the objective by the fraction a·slope + a²·curve, divided by that ratio if `divided`.
+    It multiplies det H by the ratio 1 + a·det_slope − a²·det_curvature. It improves the objective by the fraction
+    a·gain_slope + a²·gain_curvature, which is divided by that ratio if `divides_by_ratio`.
     """
 
-    rise: Array
-    bend: Array
-    slope: Array
-    curve: Array
-    divided: bool
+    det_slope: Array
+    det_curvature: Array
+    gain_slope: Array
+    gain_curvature: Array
+    divides_by_ratio: bool
 
-    def gain(self, amount: Array | int = 1) -> Array:
-        """The relative improvement, or −inf where the design would come close to singular."""
-        ratio = 1 + amount * (self.rise - amount * self.bend)
-        gain = amount * (self.slope + amount * self.curve) / (ratio if self.divided else 1)
-        return jnp.where((ratio > MIN_RATIO) & ~jnp.isnan(gain), gain, -jnp.inf)
+    def gain(self, weight: Array | int = 1) -> Array:
+        """Return the objective's relative improvement, or −inf where the design would come close to singular."""
+        ratio = 1 + weight * (self.det_slope - weight * self.det_curvature)
+        gain = weight * (self.gain_slope + weight * self.gain_curvature)
+        if self.divides_by_ratio:
+            gain = gain / ratio
+        return jnp.where((ratio > _MIN_DETERMINANT_RATIO) & ~jnp.isnan(gain), gain, -jnp.inf)
 
-    def best_amount(self) -> Array:
-        if not self.divided:
-            return self.rise / (2 * self.bend)
-        discriminant = jnp.square(self.curve) - self.slope * (self.slope * self.bend + self.curve * self.rise)
-        return self.slope / jnp.maximum(jnp.sqrt(jnp.maximum(discriminant, 0)) - self.curve, 0)
+    def best_weight(self) -> Array:
+        """Return the weight at which the gain's derivative is zero. It may be negative, infinite or NaN."""
+        if not self.divides_by_ratio:
+            return self.det_slope / (2 * self.det_curvature)
+        # The derivative's numerator is gain_slope + 2a·gain_curvature + a²·quadratic_term.
+        quadratic_term = self.gain_slope * self.det_curvature + self.gain_curvature * self.det_slope
+        discriminant = jnp.square(self.gain_curvature) - self.gain_slope * quadratic_term
+        return self.gain_slope / jnp.maximum(jnp.sqrt(jnp.maximum(discriminant, 0)) - self.gain_curvature, 0)
 
 
-def _growth(new: Leverage, old: Leverage, both: Leverage) -> tuple[Array, Array]:
-    return new.plain - old.plain, jnp.maximum(new.plain * old.plain - jnp.square(both.plain), 0)
+def _determinant_change(added: BilinearForms, removed: BilinearForms, cross: BilinearForms) -> tuple[Array, Array]:
+    """Return an exchange's `det_slope` and `det_curvature`, by the matrix determinant lemma."""
+    slope = added.leverage - removed.leverage
+    curvature = jnp.maximum(added.leverage * removed.leverage - jnp.square(cross.leverage), 0)
+    return slope, curvature
 
 
 @pytree
 class Determinant:
-    """Maximise det H, of which `terms` columns count. A loss is −log of the efficiency, up to a constant."""
+    """D-optimality, which maximises det H. Its methods' docstrings hold for `Trace` too.
 
-    terms: int = static()
+    Attributes:
+        n_terms: the number of the model's features. Columns for blocks do not count.
+    """
+
+    n_terms: int = static()
 
     def loss(self, information: Array) -> Array:
-        return -log_det(cholesky(information)) / self.terms
+        """Return −log of the design's efficiency, up to a constant."""
+        return -log_det(cholesky(information)) / self.n_terms
 
-    def value(self, loss: Array, root: Array, runs: int) -> Array:
-        return jnp.exp(-loss - log_det(root) / self.terms) / runs
+    def value(self, loss: Array, whitening: Array, n_runs: int) -> Array:
+        """Convert a loss to the D, A or I that the user sees, which is per run and for the unwhitened features."""
+        return jnp.exp(-loss - log_det(whitening) / self.n_terms) / n_runs
 
-    def gradient(self, covariance: Array) -> Array:
-        """G, such that a row's slope is zᵀGz."""
+    def sensitivity_matrix(self, covariance: Array) -> Array:
+        """Return G."""
         return covariance
 
-    def of(self, rows: Array, covariance: Array) -> Leverage:
-        plain = (dot(rows, covariance) * rows).sum(-1)
-        return Leverage(plain, plain)
-
-    def pulls(self, row: Array, covariance: Array) -> Leverage:
-        """The vectors whose products with other rows are their Leverage with this one."""
-        pulled = dot(covariance, row)
-        return Leverage(pulled, pulled)
-
-    def lowered(self, leverage: Leverage, own: Leverage, both: Leverage, share: Array) -> Leverage:
-        plain = leverage.plain - share * both.plain
-        return Leverage(plain, plain)
-
-    def exchange(self, new: Leverage, old: Leverage, both: Leverage, covariance: Array) -> Exchange:
-        rise, bend = _growth(new, old, both)
-        return Exchange(rise, bend, rise, -bend, False)
-
-    def level(self, covariance: Array) -> Array | int:
-        """trace(GH)."""
+    def total_sensitivity(self, covariance: Array) -> Array | int:
+        """Return trace(GH), which is the sum of the sensitivities of all that makes up H."""
         return len(covariance)
 
-    def padded(self, nuisances: int) -> "Determinant":
+    def self_forms(self, rows: Array, covariance: Array) -> BilinearForms:
+        """Return zᵀSz and zᵀGz for each row z."""
+        leverage = (dot(rows, covariance) * rows).sum(-1)
+        return BilinearForms(leverage, leverage)
+
+    def cross_vectors(self, row: Array, covariance: Array) -> tuple[Array, Array]:
+        """Return Sw and Gw for one row w. Their products with other rows are the cross forms."""
+        covariance_row = dot(covariance, row)
+        return covariance_row, covariance_row
+
+    def forms_after(
+        self, forms: BilinearForms, added: BilinearForms, cross: BilinearForms, coefficients: Array
+    ) -> BilinearForms:
+        """Update rows' self `forms` after a·wwᵀ is added to H, by the Sherman–Morrison formula.
+
+        `added` has the self forms of w, and `cross` has the rows' cross forms with w. The coefficient of a row z is
+        a·zᵀSw / (1 + a·wᵀSw).
+        """
+        leverage = forms.leverage - coefficients * cross.leverage
+        return BilinearForms(leverage, leverage)
+
+    def exchange(
+        self, added: BilinearForms, removed: BilinearForms, cross: BilinearForms, covariance: Array
+    ) -> Exchange:
+        """Return the effect of exchanging rows, given the self forms of each and their cross forms. These broadcast."""
+        slope, curvature = _determinant_change(added, removed, cross)
+        return Exchange(slope, curvature, slope, -curvature, divides_by_ratio=False)
+
+    def with_nuisance_columns(self, count: int) -> "Determinant":
+        """Return the objective for rows that end in this many more columns, whose weights are of no interest."""
         return self
 
 
 @pytree
 class Trace:
-    """Minimise trace(weighting · H⁻¹)."""
+    """A- or I-optimality, which minimises trace(BS). `Determinant` documents the methods.
+
+    Attributes:
+        weighting: the matrix B, for whitened features.
+    """
 
     weighting: Array
 
@@ -103,36 +149,47 @@ class Trace:
         root = invert_factor(cholesky(information))
         return jnp.log((dot(self.weighting, root) * root).sum())
 
-    def value(self, loss: Array, root: Array, runs: int) -> Array:
-        return runs * jnp.exp(loss)
+    def value(self, loss: Array, whitening: Array, n_runs: int) -> Array:
+        return n_runs * jnp.exp(loss)
 
-    def gradient(self, covariance: Array) -> Array:
+    def sensitivity_matrix(self, covariance: Array) -> Array:
         return dot(covariance, dot(self.weighting, covariance))
 
-    def of(self, rows: Array, covariance: Array) -> Leverage:
-        pulled = dot(rows, covariance)
-        return Leverage((pulled * rows).sum(-1), (dot(pulled, self.weighting) * pulled).sum(-1))
-
-    def pulls(self, row: Array, covariance: Array) -> Leverage:
-        pulled = dot(covariance, row)
-        return Leverage(pulled, dot(covariance, dot(self.weighting, pulled)))
-
-    def lowered(self, leverage: Leverage, own: Leverage, both: Leverage, share: Array) -> Leverage:
-        return Leverage(
-            leverage.plain - share * both.plain, leverage.slope + share * (share * own.slope - 2 * both.slope)
-        )
-
-    def exchange(self, new: Leverage, old: Leverage, both: Leverage, covariance: Array) -> Exchange:
-        curve = 2 * both.plain * both.slope - old.plain * new.slope - new.plain * old.slope
-        level = self.level(covariance)
-        return Exchange(*_growth(new, old, both), (new.slope - old.slope) / level, curve / level, True)
-
-    def level(self, covariance: Array) -> Array:
+    def total_sensitivity(self, covariance: Array) -> Array:
         return (self.weighting * covariance).sum()
 
-    def padded(self, nuisances: int) -> "Trace":
-        """For rows with this many more columns, whose weights are of no interest."""
-        return replace(self, weighting=jnp.pad(self.weighting, (0, nuisances)))
+    def self_forms(self, rows: Array, covariance: Array) -> BilinearForms:
+        covariance_rows = dot(rows, covariance)
+        leverage = (covariance_rows * rows).sum(-1)
+        sensitivity = (dot(covariance_rows, self.weighting) * covariance_rows).sum(-1)
+        return BilinearForms(leverage, sensitivity)
+
+    def cross_vectors(self, row: Array, covariance: Array) -> tuple[Array, Array]:
+        covariance_row = dot(covariance, row)
+        return covariance_row, dot(covariance, dot(self.weighting, covariance_row))
+
+    def forms_after(
+        self, forms: BilinearForms, added: BilinearForms, cross: BilinearForms, coefficients: Array
+    ) -> BilinearForms:
+        leverage = forms.leverage - coefficients * cross.leverage
+        sensitivity = forms.sensitivity + coefficients * (coefficients * added.sensitivity - 2 * cross.sensitivity)
+        return BilinearForms(leverage, sensitivity)
+
+    def exchange(
+        self, added: BilinearForms, removed: BilinearForms, cross: BilinearForms, covariance: Array
+    ) -> Exchange:
+        curvature = (
+            2 * cross.leverage * cross.sensitivity
+            - removed.leverage * added.sensitivity
+            - added.leverage * removed.sensitivity
+        )
+        trace = self.total_sensitivity(covariance)
+        det_slope, det_curvature = _determinant_change(added, removed, cross)
+        slope = added.sensitivity - removed.sensitivity
+        return Exchange(det_slope, det_curvature, slope / trace, curvature / trace, divides_by_ratio=True)
+
+    def with_nuisance_columns(self, count: int) -> "Trace":
+        return replace(self, weighting=jnp.pad(self.weighting, (0, count)))
 
 
 Objective = Determinant | Trace

@@ -1,7 +1,13 @@
-"""plan: choose the polynomial that the runs can determine, add centre points, find the design, and shuffle it."""
+"""`plan`, the recipe that turns candidates and a number of runs into an experiment that is ready to carry out.
+
+It sets aside any centre points, chooses the richest polynomial that the runs can determine, finds a design for that by
+`exact` or `split_plot`, and shuffles the runs. It works on the host, and does not run under jit.
+"""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -13,12 +19,14 @@ from .._runtime.types import ArrayLike, shape_of
 from ..basis import Identity
 from ..criteria import Criterion, DOptimal
 from ..tables import already_run
+from ._arguments import count_block_shifts
 from ._exact import exact
 from ._split_plot import split_plot
 from ._terms import MODELS, Terms, find_mixture
 
-MAX_TERMS = 2000
-MAX_ENTRIES = 2**28
+# These limit a model's features, and their number times the number of candidates.
+_MAX_TERMS = 2000
+_MAX_ENTRIES = 2**28
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +38,7 @@ class Plan:
         groups: their blocks or whole plots, counted from 0, (n,).
         model: the polynomial that was planned for.
         n_terms: its number of features.
-        value: the criterion's.
+        value: the design's D, A or I.
         efficiency_bound: as for `exact`, or None for a split plot.
     """
 
@@ -39,6 +47,15 @@ class Plan:
     model: str
     n_terms: int
     value: float
+    efficiency_bound: float | None
+
+
+class _UnshuffledDesign(NamedTuple):
+    """A design before its runs are put in random order. The fields are those of `Plan`."""
+
+    indices: np.ndarray
+    groups: np.ndarray
+    value: Array
     efficiency_bound: float | None
 
 
@@ -82,110 +99,180 @@ def plan(
     'quadratic'
     """
     x = host_array(candidates, "candidates").astype(float).reshape(shape_of(candidates)[0], -1)
-    made = x[:0] if existing is None else host_array(existing, "existing").astype(float).reshape(-1, x.shape[1])
-    numeric = [column for column in range(x.shape[1]) if column not in (levels or {})]
+    d = x.shape[1]
+    existing_runs = x[:0] if existing is None else host_array(existing, "existing").astype(float).reshape(-1, d)
+    numeric = [column for column in range(d) if not levels or column not in levels]
     if mixture is None:
         mixture = [numeric[part] for part in find_mixture(x[:, numeric])] if numeric else []
-    is_plain = not (len(made) or center_points or blocks > 1) and replace and type(criterion) is DOptimal
-    if (len(hard) or plots) and not (len(hard) and is_plain):
+    has_extras = len(existing_runs) or center_points or blocks > 1 or not replace or type(criterion) is not DOptimal
+    if (len(hard) or plots) and (has_extras or not len(hard)):
         raise ValueError(
             "A split-plot design needs a hard-to-change factor, and is D-optimal. It may repeat runs, and takes no "
             "existing runs, centre points or blocks."
         )
 
-    def terms_of(rows: np.ndarray, model: str) -> Terms:
-        return Terms(rows, model, names=names, levels=levels, mixture=mixture)
-
-    free = np.arange(len(x)) if replace else np.flatnonzero(~already_run(x, made))
-    centres = free[_centres(x[free], numeric, as_count(center_points, "center_points"))]
-    free = free if replace else np.setdiff1d(free, centres)
-    if (count := as_count(n, "n", 1) - center_points) < as_count(blocks, "blocks", 1):
+    free, centres = _set_aside_centre_points(x, existing_runs, numeric, center_points, replace)
+    n_searched = as_count(n, "n", 1) - center_points
+    if n_searched < as_count(blocks, "blocks", 1):
         raise ValueError(f"{n} runs are too few for {center_points} centre points and {blocks} blocks.")
-    if not replace and count > len(free):
-        raise ValueError(f"Asked for {count} runs with no repeats, but there are only {len(free)} new candidates.")
+    if not replace and n_searched > len(free):
+        raise ValueError(f"Asked for {n_searched} runs with no repeats, but there are only {len(free)} new candidates.")
+
     # In blocks the centre points are shared out afterwards, so they cannot count as already run.
-    known = np.concatenate([made, x[centres]]) if blocks == 1 else made
-    n_shifts = 0 if blocks == 1 else blocks if len(made) else blocks - 1
-    widths = [len((levels or {}).get(column, "ab")) - 1 for column in range(x.shape[1])]
-    rows = np.concatenate([x[free], known])
-    model, features = _richest(terms_of, rows, [model] if model else MODELS, widths, count + len(known) - n_shifts, n)
+    fixed_runs = np.concatenate([existing_runs, x[centres]]) if blocks == 1 else existing_runs
+    n_shifts = count_block_shifts(blocks, has_existing=len(existing_runs) > 0)
+    model, features = _richest_model(
+        functools.partial(Terms, names=names, levels=levels, mixture=mixture),
+        np.concatenate([x[free], fixed_runs]),
+        models=[model] if model else MODELS,
+        main_effect_sizes=[len(levels[column]) - 1 if levels and column in levels else 1 for column in range(d)],
+        n_runs=n_searched + len(fixed_runs) - n_shifts,
+        n_asked=n,
+    )
 
     rng = np.random.default_rng(seed_of(key))
     with showing_progress(), stage("Searching for the design"):
         tick(0)
         if len(hard):
-            plots = plots or _enough_plots(x[:, list(hard)], features, n)
-            table = np.column_stack([x[:, list(hard)], features])
-            split = split_plot(lambda row: row[:, len(hard) :], table, n, hard=range(len(hard)), plots=plots, key=key)
-            indices = np.asarray(split.indices)
-            groups = rng.permutation(plots)[np.asarray(split.plots)]
-            value = split.value
-            bound = None
+            design = _in_whole_plots(x[:, list(hard)], features, n, plots, key, rng)
         else:
-            options = {"existing": features[len(free) :], "replace": replace, "key": key, "blocks": blocks}
-            design = exact(Identity(), features[: len(free)], count, criterion=criterion, **options)  # type: ignore[arg-type]
-            indices = np.concatenate([free[np.asarray(design.indices)], centres])
-            groups = np.concatenate([design.blocks, np.arange(count, n) % blocks])
-            value = design.value
-            bound = float(design.efficiency_bound)
-    order = np.lexsort((rng.random(n), groups))
-    return Plan(indices[order], groups[order], model, features.shape[1], float(value), bound)
+            design = _in_blocks(features, free, centres, n_searched, criterion, replace, blocks, key)
+    order = np.lexsort((rng.random(n), design.groups))
+    n_terms = features.shape[1]
+    return Plan(
+        design.indices[order], design.groups[order], model, n_terms, float(design.value), design.efficiency_bound
+    )
 
 
-def _centres(x: np.ndarray, numeric: list[int], count: int) -> np.ndarray:
-    """The rows nearest the middle of the numeric inputs."""
+def _set_aside_centre_points(
+    x: np.ndarray, existing_runs: np.ndarray, numeric: list[int], center_points: int, replace: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions of the candidates that the search may use, and those of the centre points."""
+    free = np.arange(len(x)) if replace else np.flatnonzero(~already_run(x, existing_runs))
+    centres = free[_centre_points(x[free], numeric, as_count(center_points, "center_points"))]
+    if not replace:
+        free = np.setdiff1d(free, centres)
+    return free, centres
+
+
+def _centre_points(x: np.ndarray, numeric: list[int], count: int) -> np.ndarray:
+    """Return `count` positions of the rows nearest the middle of the numeric inputs. Such rows are taken in turn."""
     if count == 0:
         return np.zeros(0, int)
-    if not (numeric := [column for column in numeric if len(x) and np.ptp(x[:, column])]):
+    varying = [column for column in numeric if len(x) and np.ptp(x[:, column])]
+    if not varying:
         raise ValueError("Centre points need a numeric factor: categories have no centre.")
-    values = x[:, numeric]
+    values = x[:, varying]
     unit = (values - values.min(0)) / np.ptp(values, axis=0)
-    # Where limits or a mixture cut the box, its middle may be on the edge or outside.
+    # Where limits or a mixture cut the box, its middle may be on the edge or outside. The candidates' mean is not.
     middle = 0.5 if np.abs(unit.mean(0) - 0.5).max() < 0.05 else unit.mean(0)
-    distance = np.square(unit - middle).sum(1)
-    if distance.min() > 0.05 * len(numeric):
+    squared_distances = np.square(unit - middle).sum(1)
+    if squared_distances.min() > 0.05 * len(varying):
         warn("No candidate is near the middle, so the centre points are the nearest there are.", AssumptionWarning)
-    return np.resize(np.flatnonzero((values == values[distance.argmin()]).all(1)), count)
+    is_nearest = (values == values[squared_distances.argmin()]).all(1)
+    return np.resize(np.flatnonzero(is_nearest), count)
 
 
-def _enough_plots(hard: np.ndarray, features: np.ndarray, n: int) -> int:
-    """What varies only between plots needs a plot for each term, and two more leave something to judge it by."""
-    _, first, setting = np.unique(hard, axis=0, return_index=True, return_inverse=True)
-    between = features.shape[1] - int(np.linalg.matrix_rank(features - features[first[setting.ravel()]]))
-    return min(max(n // 4, between + 2), max(n // 2, between))
-
-
-def _richest(
-    terms_of: Callable[[np.ndarray, str], Terms],
+def _richest_model(
+    make_terms: Callable[[np.ndarray, str], Terms],
     x: np.ndarray,
+    *,
     models: Sequence[str],
-    widths: list[int],
+    main_effect_sizes: list[int],
     n_runs: int,
     n_asked: int,
 ) -> tuple[str, np.ndarray]:
-    """The first model with no more independent features than runs, and their values at x."""
-    products = (sum(widths) ** 2 - sum(width**2 for width in widths)) // 2
+    """Return the first of the models that has no more independent features than `n_runs`, and those features at x.
+
+    `main_effect_sizes` has each input's number of features. `n_asked` is the caller's n, for the advice in an error.
+    """
+    n_interactions = (sum(main_effect_sizes) ** 2 - sum(size**2 for size in main_effect_sizes)) // 2
     for model in models:
-        size = products + sum(widths) + 1
-        if model != "linear" and products > max(4 * MAX_TERMS, n_runs):  # perhaps too many for a basis
+        n_features = n_interactions + sum(main_effect_sizes) + 1  # an estimate, until the terms are made
+        if model != "linear" and n_interactions > max(4 * _MAX_TERMS, n_runs):  # Terms might refuse so many
             continue
-        terms = terms_of(x, model)
-        size = terms.size()
-        if size > 2 * n_runs + 10 or (size > n_runs and size * len(x) > MAX_ENTRIES):
+        terms = make_terms(x, model)
+        n_features = terms.size()
+        # A model with somewhat more features than runs may still fit once the aliased ones are left out.
+        is_too_large = n_features * len(x) > _MAX_ENTRIES
+        if n_features > 2 * n_runs + 10 or (n_features > n_runs and is_too_large):
             continue
-        if size > MAX_TERMS or size * len(x) > MAX_ENTRIES:
+        if n_features > _MAX_TERMS or is_too_large:
             raise ValueError(
-                f"The {model} model has {size:,} terms on {len(x):,} candidates; the limits are {MAX_TERMS:,} terms "
-                f"and {MAX_ENTRIES:,} numbers. Choose a smaller model, or fewer candidates."
+                f"The {model} model has {n_features:,} terms on {len(x):,} candidates; the limits are {_MAX_TERMS:,} "
+                f"terms and {_MAX_ENTRIES:,} numbers. Choose a smaller model, or fewer candidates."
             )
-        kept = terms.independent(x)
-        if (size := int(kept.sum())) <= n_runs:
-            if aliased := [terms.labels()[term] for term in np.unique(terms.term_of_each_feature()[~kept])]:
+        is_independent = terms.independent(x)
+        n_features = int(is_independent.sum())
+        if n_features <= n_runs:
+            aliased = [terms.labels()[term] for term in np.unique(terms.term_of_each_feature()[~is_independent])]
+            if aliased:
                 message = f"These candidates cannot tell {aliased[:12]} from the terms before, so those are left out."
                 warn(message, AssumptionWarning)
-            return model, terms.matrix(x)[:, kept]
+            return model, terms.matrix(x)[:, is_independent]
     otherwise = "" if model == "linear" else ", or choose a smaller model"
     raise ValueError(
-        f"{n_runs} runs cannot determine the {size:,} terms of the {model} model. Blocks use up a run each. "
-        f"Ask for at least {n_asked + size - n_runs} runs{otherwise}."
+        f"{n_runs} runs cannot determine the {n_features:,} terms of the {model} model. Blocks use up a run each. "
+        f"Ask for at least {n_asked + n_features - n_runs} runs{otherwise}."
     )
+
+
+def _in_blocks(
+    features: np.ndarray,
+    free: np.ndarray,
+    centres: np.ndarray,
+    n_searched: int,
+    criterion: Criterion,
+    replace: bool,
+    blocks: int,
+    key: Array | None,
+) -> _UnshuffledDesign:
+    """Find an exact design in one block or more, and share the centre points out among the blocks.
+
+    `features` has a row for each of the `free` candidates, and then one for each run that counts as already made.
+    """
+    candidates, existing = features[: len(free)], features[len(free) :]
+    design = exact(
+        Identity(),
+        candidates,
+        n_searched,
+        criterion=criterion,
+        existing=existing,
+        replace=replace,
+        key=key,
+        blocks=blocks,
+    )
+    indices = np.concatenate([free[np.asarray(design.indices)], centres])
+    centre_blocks = np.arange(n_searched, n_searched + len(centres)) % blocks
+    groups = np.concatenate([design.blocks, centre_blocks])
+    return _UnshuffledDesign(indices, groups, design.value, float(design.efficiency_bound))
+
+
+def _in_whole_plots(
+    hard_inputs: np.ndarray,
+    features: np.ndarray,
+    n: int,
+    plots: int | None,
+    key: Array | None,
+    rng: np.random.Generator,
+) -> _UnshuffledDesign:
+    """Find a split-plot design for the candidates' features, and number its whole plots in random order."""
+    if not plots:
+        plots = _default_plot_count(hard_inputs, features, n)
+    n_hard = hard_inputs.shape[1]
+    table = np.column_stack([hard_inputs, features])
+    design = split_plot(lambda rows: rows[:, n_hard:], table, n, hard=range(n_hard), plots=plots, key=key)
+    groups = rng.permutation(plots)[np.asarray(design.plots)]
+    return _UnshuffledDesign(np.asarray(design.indices), groups, design.value, None)
+
+
+def _default_plot_count(hard_inputs: np.ndarray, features: np.ndarray, n: int) -> int:
+    """Return about one whole plot for every four runs, or more if the model needs them.
+
+    Each term that varies only between plots needs a plot. Two more give an estimate of the variance between plots, and
+    are added as far as plots of two runs allow.
+    """
+    _, first_of_setting, settings = np.unique(hard_inputs, axis=0, return_index=True, return_inverse=True)
+    within_settings = features - features[first_of_setting[settings.ravel()]]
+    n_whole_plot_terms = features.shape[1] - int(np.linalg.matrix_rank(within_settings))
+    return min(max(n // 4, n_whole_plot_terms + 2), max(n // 2, n_whole_plot_terms))

@@ -1,82 +1,100 @@
-"""A design problem, in coordinates where spreading the runs evenly gives the identity as information.
+"""A design problem in whitened coordinates, as the searches see it inside a program.
 
-Good designs are well conditioned there whatever the units, so the searches can work with an explicit inverse.
+An input x has the *row* z = φ(x)W. A design with the rows Z has the information matrix H = F + ZᵀZ, where F is the
+information that is fixed beforehand: the belief's precision divided by β, plus that of any existing runs.
+
+The whitening matrix W is chosen so that spreading the runs evenly over the candidates gives H = I. Good designs are
+then well conditioned whatever the features' units, so the searches can work with an explicit inverse of H.
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from .._arrays.chunks import first_flagged, fold_rows, map_rows
-from .._arrays.inputs import as_count, as_key, is_traced
-from .._components.reading import read_like
-from .._inference.beliefs import Belief, weight_space_of
-from .._inference.model import Model
 from .._inference.weights.distribution import featurizer
-from .._inference.weights.weight_space import WeightSpace
 from .._linalg.algebra import cholesky, crossprod, dot, epsilon, factor_status, invert_factor, qr_factor, squared_norms
 from .._linalg.root import DenseRoot
 from .._linalg.solve import Featurize
 from .._runtime.status import NO_ROW, Fault, Status
-from .._runtime.types import ArrayLike
 from .._selection.methods.trace_weighting import Whitener, weighting_for
 from .._selection.pools.feature_spaces import FeatureSpace
 from .._selection.pools.pool import HeldPool
-from ..basis._core import count_features, prepare_basis
-from ..basis._function import BasisLike
+from ..basis._core import prepare_basis
 from ..criteria import Criterion
-from ..criteria._learning import DOptimal
+from ..criteria._core import GreedyMethod
+from ._arguments import DesignArguments, block_numbers
 from ._objective import Determinant, Objective, Trace
 
-REMEDY = "pass a Model with alpha > 0 for a Bayesian design"
-# Features up to this size, a few chunks' worth, are computed once and kept.
+# Candidates' rows with up to this many entries, a few chunks' worth, are computed once and kept.
 _HELD_ENTRIES = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows:
-    """The whitened features Z = featurize(x) root of some inputs, or x itself when there is no root."""
+class WhitenedRows:
+    """The rows Z of some candidates, which are either held, or computed a chunk at a time whenever they are needed.
+
+    Attributes:
+        x: the rows themselves if `whitening` is None, and otherwise the inputs.
+        featurize: gives the inputs' features φ.
+        whitening: the matrix W, or None.
+    """
 
     x: Array
     featurize: Featurize = lambda x: x
-    root: Array | None = None
+    whitening: Array | None = None
 
-    def whitened(self, x: Array) -> Array:
-        return x if self.root is None else dot(self.featurize(x), self.root)
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def _rows_of(self, x: Array) -> Array:
+        """Return the rows for a part of `x`."""
+        return x if self.whitening is None else dot(self.featurize(x), self.whitening)
 
     def take(self, positions: Array) -> Array:
-        return self.whitened(self.x[positions])
+        """Return the rows at these positions."""
+        return self._rows_of(self.x[positions])
 
     def map(self, fn: Callable[[Array], Any]) -> Any:
-        return (
-            fn(self.x)
-            if self.root is None
-            else map_rows(lambda x: fn(self.whitened(x)), self.x, row_size=len(self.root))
-        )
+        """Return fn(Z), for a function that treats each row alone."""
+        if self.whitening is None:
+            return fn(self.x)
+        return map_rows(lambda x: fn(self._rows_of(x)), self.x, row_size=len(self.whitening))
 
     def times(self, vector: Array) -> Array:
-        if self.root is None:
+        """Return the product of Z with a vector."""
+        if self.whitening is None:
             return dot(self.x, vector)
-        weights = dot(self.root, vector)
+        weights = dot(self.whitening, vector)
         return map_rows(lambda x: dot(self.featurize(x), weights), self.x, row_size=len(weights))
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """Choose n rows Z for the objective of H = fixed + ZᵀZ. `existing_sum` adds up the rows of the existing runs.
+    """The choice of n rows Z that are best for an objective of H = F + ZᵀZ.
 
-    With `blocks`, each run's block, an input ends in its block's `contrasts`, and so does its row.
+    In a blocked design each block has an unknown shift. Every input and every row then ends in its block's contrasts,
+    which are the features for those shifts.
+
+    Attributes:
+        featurize: gives the features φ of inputs.
+        whitening: the matrix W, (p, p).
+        fixed_information: the matrix F, whitened, (p, p).
+        objective: what is optimised.
+        n: the number of new runs.
+        n_existing: the number of existing runs.
+        existing_sum: the sum of the existing runs' rows, without any contrasts.
+        blocks: each new run's block, (n,), or None for a design with no blocks.
+        contrasts: a row for each block of new runs. With no blocks it is (1, 0).
     """
 
     featurize: Featurize
-    root: Array
-    fixed: Array
+    whitening: Array
+    fixed_information: Array
     objective: Objective
     n: int
     n_existing: int
@@ -86,183 +104,174 @@ class Problem:
 
     @property
     def n_blocks(self) -> int:
+        """Return the number of blocks of new runs."""
         return len(self.contrasts)
 
+    @property
+    def n_columns(self) -> int:
+        """Return p, the length of a row, which includes any contrasts."""
+        return len(self.whitening)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Return the precision that the search works in."""
+        return self.whitening.dtype
+
     def in_blocks(self, sizes: tuple[int, ...]) -> "Problem":
-        """The same problem when each block, and the existing runs as one more, has an unknown shift of its own."""
+        """Return the same problem when each block, and the existing runs as one more, has an unknown shift."""
         if len(sizes) == 1:
             return self
-        counts = np.array([*sizes, *[self.n_existing] * (self.n_existing > 0)])[:, None]
-        # Orthonormal over the runs, and orthogonal to a constant: they then add nothing to det H by themselves.
-        columns = np.column_stack([np.ones(len(counts)), np.eye(len(counts))[:, :-1]])
-        spanning, _ = np.linalg.qr(np.sqrt(counts) * columns)
-        contrasts = jnp.asarray(spanning[:, 1:] / np.sqrt(counts), self.root.dtype)
-        extra = len(counts) - 1
-        beside = self.existing_sum[:, None] * contrasts[-1]
+        all_sizes = (*sizes, self.n_existing) if self.n_existing else sizes
+        contrasts = jnp.asarray(_block_contrasts(all_sizes), self.dtype)
+        n_shifts = len(all_sizes) - 1
+        # The last contrasts are the existing runs'. If there are no such runs, both of these matrices are zero.
+        existing_cross = self.existing_sum[:, None] * contrasts[-1]
+        existing_shifts = self.n_existing * jnp.outer(contrasts[-1], contrasts[-1])
+
+        def featurize(x: Array) -> Array:
+            return jnp.concatenate([self.featurize(x[:, :-n_shifts]), x[:, -n_shifts:]], axis=1)
+
+        identity = jnp.eye(n_shifts, dtype=self.dtype)
         return dataclasses.replace(
             self,
-            featurize=lambda x: jnp.concatenate([self.featurize(x[:, :-extra]), x[:, -extra:]], axis=1),
-            root=jnp.pad(self.root, (0, extra)).at[-extra:, -extra:].set(jnp.eye(extra, dtype=self.root.dtype)),
-            fixed=jnp.block(
-                [[self.fixed, beside], [beside.T, self.n_existing * jnp.outer(contrasts[-1], contrasts[-1])]]
+            featurize=featurize,
+            whitening=jnp.pad(self.whitening, (0, n_shifts)).at[-n_shifts:, -n_shifts:].set(identity),
+            fixed_information=jnp.block(
+                [[self.fixed_information, existing_cross], [existing_cross.T, existing_shifts]]
             ),
-            objective=self.objective.padded(extra),
+            objective=self.objective.with_nuisance_columns(n_shifts),
             blocks=jnp.asarray(block_numbers(sizes)),
             contrasts=contrasts[: len(sizes)],
         )
 
     def in_every_block(self, x: Array) -> Array:
-        """Candidates, once for each block in turn."""
+        """Return the candidates once for each block in turn, with that block's contrasts after their inputs."""
         if self.blocks is None:
             return x
-        return jnp.concatenate(
-            [jnp.tile(x.astype(self.root.dtype), (self.n_blocks, 1)), jnp.repeat(self.contrasts, len(x), 0)], axis=1
-        )
+        copies = jnp.tile(x.astype(self.dtype), (self.n_blocks, 1))
+        return jnp.concatenate([copies, jnp.repeat(self.contrasts, len(x), 0)], axis=1)
 
-    def of_runs(self, x: Array) -> Array:
-        """The rows of inputs (n, ..., d), whose first axis is the runs."""
+    def candidate_rows(self, x: Array) -> WhitenedRows:
+        """Return the rows of candidates, which end in their contrasts if there are blocks."""
+        if len(x) * self.n_columns <= _HELD_ENTRIES:
+            return WhitenedRows(self._rows_of(x))
+        return WhitenedRows(x, self.featurize, self.whitening)
+
+    def run_rows(self, x: Array) -> Array:
+        """Return the rows, (n, ..., p), of inputs, (n, ..., d), whose first axis is the runs. It adds the contrasts."""
         if self.blocks is not None:
-            own = self.contrasts[self.blocks].reshape(len(x), *[1] * (x.ndim - 2), -1)
-            x = jnp.concatenate([x, jnp.broadcast_to(own, (*x.shape[:-1], own.shape[-1]))], axis=-1)
-        return self.whitened(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
+            middle_axes = (1,) * (x.ndim - 2)
+            contrasts = self.contrasts[self.blocks].reshape(len(x), *middle_axes, -1)
+            x = jnp.concatenate([x, jnp.broadcast_to(contrasts, (*x.shape[:-1], contrasts.shape[-1]))], axis=-1)
+        return self._rows_of(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
 
-    def whitened(self, x: Array) -> Array:
-        return dot(self.featurize(x), self.root)
-
-    def rows(self, x: Array) -> Rows:
-        held = len(x) * len(self.root) <= _HELD_ENTRIES
-        return Rows(self.whitened(x)) if held else Rows(x, self.featurize, self.root)
+    def _rows_of(self, x: Array) -> Array:
+        """Return φ(x)W, for inputs that already end in any contrasts."""
+        return dot(self.featurize(x), self.whitening)
 
     def information(self, rows: Array, counts: Array | None = None) -> Array:
-        return self.fixed + crossprod(rows, rows if counts is None else rows * counts[:, None])
+        """Return H for a design that runs each of these rows once, or `counts` times, which need not be whole."""
+        weighted_rows = rows if counts is None else rows * counts[:, None]
+        return self.fixed_information + crossprod(rows, weighted_rows)
 
     def loss(self, information: Array) -> Array:
-        """−log of the efficiency, up to a constant. Infinite for a singular design."""
+        """Return −log of the design's efficiency, up to a constant. It is infinite for a singular design."""
         loss = self.objective.loss(information)
         return jnp.where(jnp.isfinite(loss), loss, jnp.inf)
 
     def value(self, loss: Array) -> Array:
-        return self.objective.value(loss, self.root, self.n + self.n_existing)
+        """Convert a loss to the D, A or I that the user sees."""
+        return self.objective.value(loss, self.whitening, self.n + self.n_existing)
 
-    def judge(self, information: Array) -> Status:
-        """A fault if the design leaves some weight undetermined."""
-        factor = cholesky(information)
-        singular = ~(
-            squared_norms(invert_factor(factor).ravel() * jnp.repeat(jnp.sqrt(jnp.diagonal(information)), len(factor)))
-            * epsilon(factor)
-            < 0.1
-        )
-        return Status.clean(factor.dtype).flag(singular, Fault.SINGULAR_DESIGN)
+
+def _block_contrasts(sizes: tuple[int, ...]) -> np.ndarray:
+    """Return the contrasts of blocks with these sizes, (blocks, blocks − 1).
+
+    Over the runs they are orthonormal, and orthogonal to a constant. So they add nothing to det H by themselves.
+    """
+    sqrt_sizes = np.sqrt(np.array(sizes)[:, None])
+    constant_and_indicators = np.column_stack([np.ones(len(sizes)), np.eye(len(sizes))[:, :-1]])
+    orthonormal, _ = np.linalg.qr(sqrt_sizes * constant_and_indicators)
+    return orthonormal[:, 1:] / sqrt_sizes
 
 
 def covariance_of(information: Array) -> Array:
+    """Return S = H⁻¹, which is NaN where H has no Cholesky factor."""
     root = invert_factor(cholesky(information))
     return dot(root, root.T)
 
 
-def block_sizes(blocks: int | Sequence[int] | None, n: int) -> tuple[int, ...]:
-    if isinstance(blocks, Sequence | np.ndarray):
-        if sum(sizes := tuple(as_count(size, "a block's size", 1) for size in blocks)) != n:
-            raise ValueError(f"Expected sizes in blocks that add up to n={n}; got {list(sizes)}.")
-        return sizes
-    if (count := 1 if blocks is None else as_count(blocks, "blocks", 1)) > n:
-        raise ValueError(f"Asked for {count} blocks of {n} runs in all. Ask for fewer blocks, or more runs.")
-    return tuple(n // count + (block < n % count) for block in range(count))
+def singularity_status(information: Array) -> Status:
+    """Return a fault if a design with this information leaves some weight undetermined in its precision."""
+    factor = cholesky(information)
+    column_lengths = jnp.sqrt(jnp.diagonal(information))
+    # This is Σᵢ Hᵢᵢ Sᵢᵢ, the sum of the variance inflation factors. NaN counts as singular.
+    inflation = squared_norms(invert_factor(factor).ravel() * jnp.repeat(column_lengths, len(factor)))
+    is_singular = ~(inflation * epsilon(factor) < 0.1)
+    return Status.clean(factor.dtype).flag(is_singular, Fault.SINGULAR_DESIGN)
 
 
-def block_numbers(sizes: tuple[int, ...]) -> np.ndarray:
-    return np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+def build_problem(arguments: DesignArguments, x: Array, n: int, default_targets: Array) -> tuple[Problem, Status]:
+    """Set up the choice of n runs, with no blocks, in coordinates that whiten an even spread over the candidates x.
 
-
-def _plans_designs(criterion: Criterion) -> bool:
-    return criterion.greedy_method == "trace" or type(criterion).score is DOptimal.score
-
-
-def _objective(criterion: Criterion, targets: HeldPool, root: DenseRoot) -> tuple[Objective, Status]:
-    """The determinant, or the mean variance trace(BS) with B whitened."""
-    m, dtype = targets.space.m, targets.space.dtype
-    if criterion.greedy_method != "trace":
-        return Determinant(m), Status.clean(dtype)
-    weighting, status = weighting_for(criterion, targets, Whitener(root, 0, m), Status.clean(dtype))
-    matrix = weighting.times(root, jnp.eye(m, dtype=dtype))
-    return Trace(matrix if hasattr(criterion, "targets") else matrix / m), status
-
-
-def check_arguments(
-    basis: BasisLike | Belief,
-    criterion: Criterion,
-    existing: ArrayLike | None,
-    sizes: tuple[int, ...],
-    x: Array | jax.ShapeDtypeStruct,
-) -> tuple[WeightSpace, Criterion, Array | None]:
-    """Return the belief, the criterion and the existing runs. `x` has the inputs' width and type."""
-    belief = basis if isinstance(basis, Belief) else Model(basis, alpha=0)
-    if x.shape[0] == 0:
-        raise ValueError("Expected at least one row of candidates; got none.")
-    state = weight_space_of(belief.to_weights(), "A design")
-    if not isinstance(criterion, Criterion) or not _plans_designs(criterion):
-        raise TypeError(f"Expected criteria.DOptimal(), AOptimal() or IOptimal() for a design; got {criterion!r}.")
-    read = functools.partial(read_like, state.basis, shape=x.shape)
-    criterion = criterion.with_inputs_read(read)
-    made = read(existing, "existing")
-    flat = count_features(state.basis, x, state.dtype(x))
-    if belief is basis:
-        known = state.mean is None and not is_traced(state.model.alpha)
-        flat = int((np.asarray(state.model.alpha) == 0).mean() * flat + 0.5) if known else 0
-    n = sum(sizes)
-    n_made = 0 if made is None else len(made)
-    shifts = len(sizes) - (n_made == 0) if len(sizes) > 1 else 0
-    if sizes and (runs := n + n_made) < flat + shifts:
-        raise ValueError(
-            f"{runs} runs cannot determine {flat} weights{f' and {shifts} shifts between blocks' * bool(shifts)} under "
-            f"a flat prior. Ask for at least {n + flat + shifts - runs} new runs, use a smaller basis, or {REMEDY}."
-        )
-    return state, criterion, made
-
-
-def as_seed(key: Array | None) -> Array | np.uint32:
-    return np.uint32(0) if key is None else jax.random.bits(as_key(key), dtype=jnp.uint32)
-
-
-def pose(
-    belief: WeightSpace, criterion: Criterion, existing: Array | None, x: Array, n: int, targets: Array
-) -> tuple[Problem, Status]:
-    """Set up n runs from inputs like x. `targets` serve an I criterion that has none of its own."""
-    dtype = belief.dtype(x)
-    prior = belief.weights(x, dtype)
-    featurize = featurizer(belief.basis, dtype)
-    known = prior.proper()[0] / jnp.sqrt(prior.beta)
+    An I criterion that has no targets averages over `default_targets`.
+    """
+    view, criterion, existing = arguments
+    dtype = view.dtype(x)
+    prior = view.weights(x, dtype)
+    featurize = featurizer(view.basis, dtype)
+    # A flat prior is no fault here, since the runs may make up for it.
+    prior_factor, _ = prior.proper()
+    fixed_factor = prior_factor / jnp.sqrt(prior.beta)
     status = prior.status
-    space = FeatureSpace(prepare_basis(belief.basis, dtype), len(known), dtype)
+    n_features = len(fixed_factor)
+    space = FeatureSpace(prepare_basis(view.basis, dtype), n_features, dtype)
 
-    def absorbed(factor: Array, rows: Array, weight: float, fault: Fault) -> tuple[Array, Status]:
-        def absorb(carry: tuple[Array, Array], chunk: Array, fresh: Array | None, start: Array) -> tuple[Array, Array]:
-            phi = featurize(chunk) * weight**0.5
-            bad_row = jnp.minimum(carry[1], first_flagged(~jnp.isfinite(phi).all(1), start))
-            return qr_factor(phi if fresh is None else jnp.where(fresh[:, None], phi, 0), carry[0]), bad_row
-
-        factor, bad_row = fold_rows(absorb, (factor, jnp.int32(NO_ROW)), rows, len(known))
-        return factor, status.flag_row(bad_row, fault)
-
-    existing_sum = jnp.zeros(len(known), dtype)
+    existing_sum = jnp.zeros(n_features, dtype)
     if existing is not None:
-        known, status = absorbed(known, existing, 1.0, Fault.EXISTING_ROW)
-        existing_sum = map_rows(featurize, existing, row_size=len(known)).sum(0)
-    even, status = absorbed(known, x, n / len(x), Fault.INPUT_ROW)
-    root = DenseRoot.of(even)
-    objective, sound = _objective(criterion, HeldPool(targets, space), root)
-    whitened = root.whiten(known)
-    fixed = crossprod(whitened, whitened)
-    n_existing = 0 if existing is None else len(existing)
+        fixed_factor, bad_row = _add_to_factor(fixed_factor, featurize, existing, 1.0)
+        status = status.flag_row(bad_row, Fault.EXISTING_ROW)
+        existing_sum = map_rows(featurize, existing, row_size=n_features).sum(0)
+    even_factor, bad_row = _add_to_factor(fixed_factor, featurize, x, n / len(x))
+    status = status.flag_row(bad_row, Fault.INPUT_ROW)
+
+    root = DenseRoot.of(even_factor)
+    objective, objective_status = _objective_of(criterion, HeldPool(default_targets, space), root)
+    whitened_factor = root.whiten(fixed_factor)
     problem = Problem(
-        featurize,
-        root.matrix,
-        fixed,
-        objective,
-        n,
-        n_existing,
-        root.whiten(existing_sum),
-        None,
-        jnp.zeros((1, 0), dtype),
+        featurize=featurize,
+        whitening=root.matrix,
+        fixed_information=crossprod(whitened_factor, whitened_factor),
+        objective=objective,
+        n=n,
+        n_existing=0 if existing is None else len(existing),
+        existing_sum=root.whiten(existing_sum),
+        blocks=None,
+        contrasts=jnp.zeros((1, 0), dtype),
     )
-    return problem, status.then(factor_status(even)).then(sound)
+    return problem, status.then(factor_status(even_factor)).then(objective_status)
+
+
+def _add_to_factor(factor: Array, featurize: Featurize, x: Array, weight: float) -> tuple[Array, Array]:
+    """Return the factor of RᵀR + weight·ΦᵀΦ, and the first input whose features Φ are not finite, or NO_ROW."""
+
+    def add_chunk(carry: tuple[Array, Array], chunk: Array, fresh: Array | None, start: Array) -> tuple[Array, Array]:
+        factor, bad_row = carry
+        phi = featurize(chunk) * weight**0.5
+        bad_row = jnp.minimum(bad_row, first_flagged(~jnp.isfinite(phi).all(1), start))
+        if fresh is not None:  # the last chunk overlaps the one before
+            phi = jnp.where(fresh[:, None], phi, 0)
+        return qr_factor(phi, factor), bad_row
+
+    return fold_rows(add_chunk, (factor, jnp.int32(NO_ROW)), x, len(factor))
+
+
+def _objective_of(criterion: Criterion, default_targets: HeldPool, root: DenseRoot) -> tuple[Objective, Status]:
+    """Return a criterion's objective for the features that `root` whitens, and a fault if a target is not finite."""
+    m, dtype = default_targets.space.m, default_targets.space.dtype
+    if criterion.greedy_method != GreedyMethod.TRACE:
+        return Determinant(m), Status.clean(dtype)
+    weighting, status = weighting_for(criterion, default_targets, Whitener(root, 0, m), Status.clean(dtype))
+    matrix = weighting.times(root, jnp.eye(m, dtype=dtype))
+    # An I criterion's B is already a mean over its targets. An A criterion's is divided to give a mean over weights.
+    return Trace(matrix if hasattr(criterion, "targets") else matrix / m), status

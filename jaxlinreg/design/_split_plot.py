@@ -1,10 +1,15 @@
 """D-optimal split-plot designs, by exchange (Jones and Goos, 2007).
 
-The runs of a whole plot share their hard-to-change settings, and a random shift whose variance is η times the noise's.
-A plot of s runs with features φᵢ then adds Σφᵢφᵢᵀ − η/(1 + sη) (Σφᵢ)(Σφᵢ)ᵀ to the information. A sweep gives each plot
-its best hard setting, and then each run its best candidate with that setting.
+The runs of a *whole plot* share a *setting* of the hard-to-change inputs, and a random shift whose variance is η times
+the noise's. The other inputs are *easy* to change. A plot of s runs with features φᵢ adds
+Σφᵢφᵢᵀ − η/(1 + sη) (Σφᵢ)(Σφᵢ)ᵀ to the information matrix.
+
+A sweep gives each plot its best setting, and then each of its runs the best candidate with that setting. Iterated local
+search repeats that from many random starts. A design is held as its runs' positions among the candidates, with every
+plot padded to the size of the largest.
 """
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -13,23 +18,34 @@ import numpy as np
 from jax import Array, lax
 
 from .._arrays.inputs import as_count, as_parameter, default_float, host_array
-from .._linalg.algebra import dot, epsilon
+from .._linalg.algebra import dot
 from .._runtime.devices import MODERATE_WORK, run_program
 from .._runtime.pytree import pytree
 from .._runtime.types import ArrayLike
 from ..basis._function import BasisLike, as_basis
-from ._exchange import search, uniforms
-from ._problem import as_seed, block_numbers, block_sizes
+from ._arguments import as_seed, block_numbers, block_sizes
+from ._exchange import least_gain
+from ._local_search import hashed_uniforms, iterated_local_search, uniform_integers
 
-MAX_ENTRIES = 2**25
+_MAX_ENTRIES = 2**25
+# The search may take about this many multiplications before the numbers of starts and sweeps are cut.
 _EFFORT = 3e10
-# Makes the information of a poor start invertible. The features have unit variance.
+_MAX_STARTS = 48
+_MAX_SWEEPS = 60
+# This makes the information of a poor start invertible. The whitened features have a mean square of 1.
 _RIDGE = 1e-3
 
 
 @pytree
 class SplitPlotDesign:
-    """`points` are the candidates at `indices`, and `plots` their whole plots. `value` is D, with the plots' shifts."""
+    """A design of n runs in whole plots.
+
+    Attributes:
+        points: the candidates at `indices`, (n, d).
+        indices: the runs' positions among the candidates, (n,).
+        plots: each run's whole plot, counted from 0, (n,).
+        value: the design's D, which allows for the plots' random shifts.
+    """
 
     points: Array
     indices: Array
@@ -71,107 +87,154 @@ def split_plot(
     m = phi.shape[1]
     if not np.isfinite(phi).all() or np.linalg.matrix_rank(phi) < m:
         raise ValueError(f"These candidates cannot determine all {m} features. Add candidates, or drop features.")
-    members = _members(x[:, list(hard)])
-    if members.size * max(m, x.shape[1]) > MAX_ENTRIES:
+    members = _members_of_settings(x[:, list(hard)])
+    if members.size * max(m, x.shape[1]) > _MAX_ENTRIES:
         raise ValueError(f"{len(x):,} candidates with {m:,} features are too many for a split plot. Use fewer.")
-    whitened, root = np.linalg.qr(phi)
+
+    orthonormal, factor = np.linalg.qr(phi)
+    whitened = (orthonormal * len(x) ** 0.5).astype(default_float())
     ranges = np.ptp(x, axis=0)
-    easy = np.delete(x / np.where(ranges > 0, ranges, 1), list(hard), axis=1)
-    whitened = (whitened * len(x) ** 0.5).astype(default_float())
-    table = _PlotTable(*jax.device_put((whitened, easy.astype(default_float()), members, eta)))
-    indices, information = run_program(_searched, (table, as_seed(key)), (), work=MODERATE_WORK, sizes=sizes)
-    values = np.linalg.eigvalsh(np.asarray(information, float))
-    if values[0] < _RIDGE:
+    easy = np.delete(x / np.where(ranges > 0, ranges, 1), list(hard), axis=1).astype(default_float())
+    problem = _SplitPlotProblem(*jax.device_put((whitened, easy, members, eta)))
+    indices, information = run_program(_find_split_plot, (problem, as_seed(key)), (), work=MODERATE_WORK, sizes=sizes)
+
+    eigenvalues = np.linalg.eigvalsh(np.asarray(information, float))
+    if eigenvalues[0] < _RIDGE:
         raise ValueError(f"{n} runs in {len(sizes)} whole plots cannot determine all {m} features. Add runs or plots.")
-    log_value = np.log(values).mean() + 2 * np.log(np.abs(root.diagonal())).mean() - np.log(n * len(x))
-    results = x[np.asarray(indices)].astype(default_float()), indices, block_numbers(sizes), np.exp(log_value)
-    return SplitPlotDesign(*jax.device_put(results))
+    # The last two terms undo the whitening, and make the value per run.
+    log_value = np.log(eigenvalues).mean() + 2 * np.log(np.abs(factor.diagonal())).mean() - np.log(n * len(x))
+    points = x[np.asarray(indices)].astype(default_float())
+    return SplitPlotDesign(*jax.device_put((points, indices, block_numbers(sizes), np.exp(log_value))))
 
 
-def _members(hard: np.ndarray) -> np.ndarray:
-    """The candidates of each hard setting, (settings, most), repeated to fill the row."""
-    _, setting, counts = np.unique(hard, axis=0, return_inverse=True, return_counts=True)
-    if len(counts) * counts.max() > MAX_ENTRIES:
+def _members_of_settings(hard_inputs: np.ndarray) -> np.ndarray:
+    """Return the positions of the candidates with each setting, (settings, members). A short list is repeated."""
+    _, settings, counts = np.unique(hard_inputs, axis=0, return_inverse=True, return_counts=True)
+    if len(counts) * counts.max() > _MAX_ENTRIES:
         raise ValueError(f"{len(counts):,} hard settings are too many for a split plot. Use fewer candidates.")
-    groups = np.split(np.argsort(setting.ravel(), kind="stable"), np.cumsum(counts)[:-1])
+    groups = np.split(np.argsort(settings.ravel(), kind="stable"), np.cumsum(counts)[:-1])
     return np.array([np.resize(group, counts.max()) for group in groups], np.int32)
 
 
 @pytree
-class _PlotTable:
-    """The candidates' whitened features, their easy inputs in ranges, their `_members`, and η."""
+class _SplitPlotProblem:
+    """The candidates of a split-plot design, as the search sees them.
+
+    Attributes:
+        phi: their whitened features, (rows, m).
+        easy: their easy inputs, each divided by its range.
+        members: the positions of those with each setting, (settings, members).
+        eta: η, the variance between plots over that between runs.
+    """
 
     phi: Array
     easy: Array
     members: Array
     eta: Array
 
-    def of_plots(self, slots: Array, is_real: Array) -> Array:
-        """The information of each plot, from its runs' candidates, (plots, most)."""
-        phi = jnp.where(is_real[..., None], self.phi[slots], 0)
+    def plot_information(self, runs: Array, is_real: Array) -> Array:
+        """Return each plot's information, (plots, m, m), from its runs, (plots, size). Padding is not `is_real`."""
+        phi = jnp.where(is_real[..., None], self.phi[runs], 0)
         sums = phi.sum(-2)
-        share = self.eta / (1 + is_real.sum(-1) * self.eta)
-        return jax.vmap(dot)(phi.swapaxes(1, 2), phi) - share[:, None, None] * sums[:, :, None] * sums[:, None]
+        shrinkage = self.eta / (1 + is_real.sum(-1) * self.eta)
+        return jax.vmap(dot)(phi.swapaxes(1, 2), phi) - shrinkage[:, None, None] * sums[:, :, None] * sums[:, None]
 
-    def ridged(self, information: Array) -> Array:
+    def with_ridge(self, information: Array) -> Array:
+        """Return the information with enough added to its diagonal to make it invertible."""
         return information + _RIDGE * jnp.eye(self.phi.shape[1], dtype=information.dtype)
 
     def loss(self, information: Array) -> Array:
-        return -jnp.linalg.slogdet(self.ridged(information))[1]
+        """Return −log det of the information, with the ridge."""
+        return -jnp.linalg.slogdet(self.with_ridge(information))[1]
 
     def under_each_setting(self, runs: Array) -> Array:
-        """The candidates nearest these runs, (settings, runs)."""
-        gaps = jnp.square(self.easy[self.members][:, None] - self.easy[runs][:, None]).sum(-1)
-        return jnp.take_along_axis(self.members, gaps.argmin(2).astype(jnp.int32), axis=1)
+        """Return for each setting the candidates whose easy inputs are nearest to these runs', (settings, runs)."""
+        distances = jnp.square(self.easy[self.members][:, None] - self.easy[runs][:, None]).sum(-1)
+        return jnp.take_along_axis(self.members, distances.argmin(2).astype(jnp.int32), axis=1)
 
-    def best_run(self, information: Array, plot: Array, is_other: Array, old: Array, members: Array) -> Array:
-        """To a plot's other runs, a run adds a multiple of (φ − centre)(φ − centre)ᵀ."""
-        spread = 1 + is_other.sum() * self.eta
-        centre = self.eta / spread * jnp.where(is_other[:, None], self.phi[plot], 0).sum(0)
-        own = self.phi[old] - centre
-        covariance = jnp.linalg.inv(self.ridged(information - spread / (spread + self.eta) * jnp.outer(own, own)))
+    def best_replacement(self, information: Array, runs: Array, is_kept: Array, old: Array, members: Array) -> Array:
+        """Return the one of `members` that best replaces the run `old` in a plot, whose other `runs` are `is_kept`.
+
+        To k other runs, a run adds (1 + kη) / (1 + kη + η) times (φ − c)(φ − c)ᵀ, with c = η Σφᵢ / (1 + kη). So the
+        best run has the greatest leverage of φ − c in the design without the old run.
+        """
+        inflation = 1 + is_kept.sum() * self.eta
+        centre = self.eta / inflation * jnp.where(is_kept[:, None], self.phi[runs], 0).sum(0)
+        old_row = self.phi[old] - centre
+        without_old = information - inflation / (inflation + self.eta) * jnp.outer(old_row, old_row)
+        covariance = jnp.linalg.inv(self.with_ridge(without_old))
         rows = self.phi[members] - centre
         return members[(dot(rows, covariance) * rows).sum(1).argmax()]
 
 
-def _searched(table: _PlotTable, seed: Array, *, sizes: tuple[int, ...]) -> tuple[Array, Array]:
-    is_real = jnp.asarray(np.arange(max(sizes)) < np.array(sizes)[:, None])
-    n_settings, most = table.members.shape
-    m = table.phi.shape[1]
+def _find_split_plot(problem: _SplitPlotProblem, seed: Array, *, sizes: tuple[int, ...]) -> tuple[Array, Array]:
+    """Return the best design's runs, (n,), and its whitened information. This is the program of `split_plot`."""
+    is_real_on_host = np.arange(max(sizes)) < np.array(sizes)[:, None]
+    is_real = jnp.asarray(is_real_on_host)
 
     def information(design: Array) -> Array:
-        return table.of_plots(design.reshape(is_real.shape), is_real).sum(0)
+        return problem.plot_information(design.reshape(is_real.shape), is_real).sum(0)
 
-    def at_random(luck: Array, count: int) -> Array:
-        return (luck * count).astype(jnp.int32).clip(max=count - 1)
-
-    def sweep(luck: Array, design: Array, kicked: Array) -> Array:
-        def improve_plot(slots: Array, step: tuple[Array, ...]) -> tuple[Array, None]:
-            plot, own_luck, own_kicks = step
-            rest = table.of_plots(slots, is_real).at[plot].set(0).sum(0)
-            moved = table.under_each_setting(slots[plot])
-            losses = table.loss(rest + table.of_plots(moved, jnp.broadcast_to(is_real[plot], moved.shape)))
-            setting = jnp.where(own_kicks[0], at_random(own_luck[0, 1], n_settings), losses.argmin())
-            members = table.members[setting]
-
-            def improve_run(position: Array, runs: Array) -> Array:
-                now = rest + table.of_plots(runs[None], is_real[plot][None])[0]
-                best = table.best_run(now, runs, is_real[plot].at[position].set(False), runs[position], members)
-                new = jnp.where(own_kicks[position], members[at_random(own_luck[position, 0], most)], best)
-                return runs.at[position].set(jnp.where(is_real[plot, position], new, runs[position]))
-
-            return slots.at[plot].set(lax.fori_loop(0, max(sizes), improve_run, moved[setting])), None
-
-        steps = jnp.arange(len(sizes)), luck.reshape(*is_real.shape, 2), kicked.reshape(is_real.shape)
-        return lax.scan(improve_plot, design.reshape(is_real.shape), steps)[0].ravel()
-
-    affordable = _EFFORT / (is_real.size * m * m * (most + is_real.size + m) + len(sizes) * n_settings * m**3 + 1e6)
-    starts = int(np.clip(affordable / 60, 2, 48))
-    luck = uniforms(seed, 0, (starts, len(sizes), max(sizes) + 1), table.phi.dtype)
-    designs = table.members[at_random(luck[..., :1], n_settings), at_random(luck[..., 1:], most)].reshape(starts, -1)
-    sweeps = int(np.clip(affordable / starts, 4, 60))
-    designs, losses = search(
-        seed, designs, sweep, lambda design: table.loss(information(design)), sweeps, 64 * epsilon(table.phi), 2
+    n_starts, n_sweeps = _search_size(problem, *is_real.shape)
+    designs, losses = iterated_local_search(
+        seed,
+        _random_starts(problem, seed, n_starts, *is_real.shape),
+        functools.partial(_sweep, problem, is_real),
+        lambda design: problem.loss(information(design)),
+        n_sweeps=n_sweeps,
+        tolerance=least_gain(problem.phi),
+        uniforms_per_run=2,
     )
     best = designs[losses.argmin()]
-    return best[np.flatnonzero(np.arange(max(sizes)) < np.array(sizes)[:, None])], information(best)
+    return best[np.flatnonzero(is_real_on_host)], information(best)
+
+
+def _search_size(problem: _SplitPlotProblem, n_plots: int, plot_size: int) -> tuple[int, int]:
+    """Return how many starts the effort allows, and how many sweeps for each."""
+    n_settings, n_members = problem.members.shape
+    m = problem.phi.shape[1]
+    n_runs = n_plots * plot_size
+    sweep_cost = n_runs * m * m * (n_members + n_runs + m) + n_plots * n_settings * m**3 + 1e6
+    total_sweeps = _EFFORT / sweep_cost
+    n_starts = int(np.clip(total_sweeps / _MAX_SWEEPS, 2, _MAX_STARTS))
+    return n_starts, int(np.clip(total_sweeps / n_starts, 4, _MAX_SWEEPS))
+
+
+def _random_starts(problem: _SplitPlotProblem, seed: Array, n_starts: int, n_plots: int, plot_size: int) -> Array:
+    """Return designs, (starts, plots × size), in which each plot has a random setting and random runs with it."""
+    n_settings, n_members = problem.members.shape
+    uniforms = hashed_uniforms(seed, 0, (n_starts, n_plots, plot_size + 1), problem.phi.dtype)
+    settings = uniform_integers(uniforms[..., :1], n_settings)
+    members = uniform_integers(uniforms[..., 1:], n_members)
+    return problem.members[settings, members].reshape(n_starts, -1)
+
+
+def _sweep(problem: _SplitPlotProblem, is_real: Array, uniforms: Array, design: Array, is_kicked: Array) -> Array:
+    """Improve each plot in turn, first its setting and then each run. Return the new design, (plots × size,).
+
+    A run that is kicked takes a random candidate. If it is the first of its plot, the plot takes a random setting too.
+    """
+    n_plots, plot_size = is_real.shape
+    n_settings, n_members = problem.members.shape
+
+    def improve_plot(plots: Array, step: tuple[Array, ...]) -> tuple[Array, None]:
+        plot, plot_uniforms, kicks = step
+        other_information = problem.plot_information(plots, is_real).at[plot].set(0).sum(0)
+        offers = problem.under_each_setting(plots[plot])
+        offered_information = problem.plot_information(offers, jnp.broadcast_to(is_real[plot], offers.shape))
+        losses = problem.loss(other_information + offered_information)
+        setting = jnp.where(kicks[0], uniform_integers(plot_uniforms[0, 1], n_settings), losses.argmin())
+        members = problem.members[setting]
+
+        def improve_run(position: Array, runs: Array) -> Array:
+            information = other_information + problem.plot_information(runs[None], is_real[plot][None])[0]
+            is_kept = is_real[plot].at[position].set(False)
+            best = problem.best_replacement(information, runs, is_kept, runs[position], members)
+            new = jnp.where(kicks[position], members[uniform_integers(plot_uniforms[position, 0], n_members)], best)
+            return runs.at[position].set(jnp.where(is_real[plot, position], new, runs[position]))
+
+        return plots.at[plot].set(lax.fori_loop(0, plot_size, improve_run, offers[setting])), None
+
+    steps = jnp.arange(n_plots), uniforms.reshape(n_plots, plot_size, 2), is_kicked.reshape(is_real.shape)
+    plots, _ = lax.scan(improve_plot, design.reshape(is_real.shape), steps)
+    return plots.ravel()

@@ -1,9 +1,14 @@
-"""Polynomial models in numbers, categories and the components of a mixture."""
+"""`Terms`, a polynomial (response surface) model in numbers, categories and the components of a mixture.
+
+A *term* is the product of two input columns, either of which may be `CONSTANT`. So (j, CONSTANT) is a main effect,
+(j, k) is an interaction, and (j, j) is a square. A numeric column has one *coded* feature, and a category has a
+contrast for each level but one. A term's features are all the products of its two columns' coded features.
+"""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +24,22 @@ from ..basis._linear import same_code
 from ..tables._cells import is_table
 from ..tables._schema import Schema
 
+#: The polynomials, from the richest to the simplest.
 MODELS = ("quadratic", "interactions", "linear")
+#: The position that stands for a column of ones in a term. As an index it is the last, which `Terms` relies on.
 CONSTANT = -1
 # Components written to two or three digits sum to their total only this closely.
 _ROUNDING = 0.011
+# `find_mixture` gives up on this many columns, and looks for their sum in a sample of about this many rows.
+_MAX_COMPONENTS = 200
+_SAMPLED_ROWS = 2000
+
+#: For each column, the names of its levels, or None if it is numeric.
+_ColumnLevels: TypeAlias = tuple[tuple[str, ...] | None, ...]
 
 
 def find_mixture(x: ArrayLike, *, share: float = 1.0) -> list[int]:
-    """The positions of columns that are never negative and have the same sum in every row, to 1%; or none.
+    """Return the positions of columns that are never negative and have the same sum in every row, to 1%, or else [].
 
     Args:
         x: numeric inputs, (n, d).
@@ -37,26 +50,39 @@ def find_mixture(x: ArrayLike, *, share: float = 1.0) -> list[int]:
     """
     rows = host_array(x, "x").astype(float)
     usable = np.flatnonzero((rows.min(0) >= 0) & (np.ptp(rows, axis=0) > 0))
-    if not 2 <= len(usable) < min(len(rows), 200):
+    if not 2 <= len(usable) < min(len(rows), _MAX_COMPONENTS):
         return []
-    some = rows[:: max(1, len(rows) // 2000), usable]
-    some = some[np.linalg.norm(some - np.median(some, axis=0), axis=1).argsort()[: int(np.ceil(share * len(some)))]]
-    for direction in np.linalg.svd(some - some.mean(0), full_matrices=False)[2][::-1][:3]:
-        parts = usable[direction / direction[np.abs(direction).argmax()] > 0.5]
-        sums = rows[:, parts].sum(1)
-        total = np.median(sums)
-        blends = not np.isin(rows[:, parts], (0, 1)).all()  # or they are a category's indicators
-        tolerance = min(_ROUNDING * total, np.ptp(rows[:, parts], axis=0).min() / 20)
-        if len(parts) > 1 and blends and np.mean(np.abs(sums - total) <= tolerance) >= share:
-            return parts.tolist()
+    sample = rows[:: max(1, len(rows) // _SAMPLED_ROWS), usable]
+    # Only the most central share of the rows is used, since the others need not have the sum.
+    distances = np.linalg.norm(sample - np.median(sample, axis=0), axis=1)
+    sample = sample[distances.argsort()[: int(np.ceil(share * len(sample)))]]
+    # A fixed sum is a direction with no variance, whose entries are equal for the components and zero elsewhere.
+    principal_directions = np.linalg.svd(sample - sample.mean(0), full_matrices=False)[2]
+    for direction in principal_directions[::-1][:3]:
+        components = usable[direction / direction[np.abs(direction).argmax()] > 0.5]
+        if _is_mixture(rows[:, components], share):
+            return components.tolist()
     return []
 
 
+def _is_mixture(columns: np.ndarray, share: float) -> bool:
+    """Say whether two or more columns have the same sum in this share of the rows, and are not a category's flags."""
+    sums = columns.sum(1)
+    total = np.median(sums)
+    are_indicators = np.isin(columns, (0, 1)).all()
+    tolerance = min(_ROUNDING * total, np.ptp(columns, axis=0).min() / 20)
+    return bool(columns.shape[1] > 1 and not are_indicators and np.mean(np.abs(sums - total) <= tolerance) >= share)
+
+
 def contrasts(count: int) -> np.ndarray:
-    """Orthogonal columns that sum to zero over the levels, (count, count − 1), so that no level is the reference."""
+    """Return Helmert contrasts for a category with this many levels, (count, count − 1).
+
+    The columns are orthogonal, have a mean square of 1, and sum to zero, so that no level is the reference.
+    """
     level = np.arange(count)[:, None]
     column = np.arange(1, count)
-    return np.where(level < column, -1, np.where(level == column, column, 0)) * (count / (column * (column + 1))) ** 0.5
+    unscaled = np.where(level < column, -1, np.where(level == column, column, 0))
+    return unscaled * (count / (column * (column + 1))) ** 0.5
 
 
 @pytree
@@ -83,10 +109,13 @@ class Terms(Basis):
     """
 
     names: tuple[str, ...] = static()
-    levels: tuple[tuple[str, ...] | None, ...] = static()
+    levels: _ColumnLevels = static()
     mixture: tuple[int, ...] = static()
+    # Each term's two columns.
     pairs: tuple[tuple[int, int], ...] = static()
-    # The coded columns are (x[:, owners], or x[:, owners] == codes where that is not NaN, less shift) times coding.
+    # The next four arrays have an entry for each numeric column, and for each level of each category. `owners` has the
+    # entry's input column. A level's entry is the indicator x == code. A number has a code of NaN, and its entry is
+    # (x − shift) · coding.
     owners: Any
     codes: Any
     shift: Any
@@ -114,55 +143,48 @@ class Terms(Basis):
             names = schema.names or None
             levels = {column: schema.levels[column] or () for column in schema.categories}
         rows = self._read(x)
-        parts = tuple(mixture)
-        alone = set(additive)
+        components = tuple(mixture)
+        additive_columns = set(additive)
         if not (rows.size and np.isfinite(rows).all()) or (names is not None and len(names) != rows.shape[1]):
             raise ValueError(f"Expected finite inputs of shape (n, d), and d names if any; got shape {rows.shape}.")
         columns = range(rows.shape[1])
-        low = rows.min(0)
-        high = rows.max(0)
-        kinds = tuple(tuple(levels[j]) if levels and j in levels else None for j in columns)
-        varies = [
-            len(kind) > 1 if kind else high[j] - low[j] > 1e-13 * max(-low[j], high[j]) for j, kind in enumerate(kinds)
-        ]
-        others = [j for j in columns if varies[j] and j not in parts]
-        crossed = [*parts, *(j for j in others if j not in alone)] if model != "linear" else []
-        # A mixture's interactions with a column add up to that column's main effect.
-        pairs = [
-            (j, CONSTANT) for j in (*(parts or [CONSTANT]), *others) if not (parts and j in others and j in crossed)
-        ]
-        pairs += itertools.combinations(crossed, 2)
-        pairs += [
-            (j, j)
-            for j in crossed
-            if model == "quadratic" and j in others and not kinds[j] and len(np.unique(rows[:, j])) > 2
-        ]
-        shift, scale = (rows.mean(0), rows.std(0)) if standardise else ((low + high) / 2, (high - low) / 2)
-        shift[list(parts)] = 0
-        scale[list(parts)] = np.median(rows[:, parts].sum(1))
-        owners = np.repeat(columns, [len(kind or "x") for kind in kinds])
-        known = [range(len(kind or ())) for kind in kinds] if schema is None else schema.codes
-        codes = np.concatenate([own or [np.nan] for own in known])
-        labels = tuple(names or (f"x{j}" for j in columns))
-        assign(self, names=labels, levels=kinds, mixture=parts, pairs=tuple(pairs))
+        column_levels = tuple(tuple(levels[j]) if levels and j in levels else None for j in columns)
+        pairs = _choose_terms(rows, model, column_levels, components, additive_columns)
+        shift, scale = _shift_and_scale(rows, components, standardise)
+        owners, codes = _owners_and_codes(column_levels, schema)
+        column_names = tuple(names) if names else tuple(f"x{j}" for j in columns)
+        assign(self, names=column_names, levels=column_levels, mixture=components, pairs=pairs)
         check_feature_count(self.size(), f"The {model} model")
-        arrays = codes, np.where(np.isnan(codes), shift[owners], 0), 1 / np.where(scale > 0, scale, 1)[owners]
-        held = jax.device_put((owners.astype(np.int32), *(np.asarray(array, default_float()) for array in arrays)))
-        assign(self, **dict(zip(("owners", "codes", "shift", "coding"), held, strict=True)))
+        arrays = {
+            "owners": owners.astype(np.int32),
+            "codes": np.asarray(codes, default_float()),
+            "shift": np.asarray(np.where(np.isnan(codes), shift[owners], 0), default_float()),
+            "coding": np.asarray(1 / np.where(scale > 0, scale, 1)[owners], default_float()),
+        }
+        assign(self, **jax.device_put(arrays))
 
     def _read(self, x: Table) -> np.ndarray:
+        """Return inputs as numbers, (n, d), in float64 on the host."""
         rows = host_array(x if self.input_schema is None else self.input_schema.encode(x), "x").astype(float)
         return rows.reshape(len(rows), -1)
 
-    def _width(self, column: int) -> int:
-        return 1 if column == CONSTANT or (kind := self.levels[column]) is None else len(kind) - 1
+    def _n_coded(self, column: int) -> int:
+        """Return the number of a column's coded features."""
+        if column == CONSTANT:
+            return 1
+        levels = self.levels[column]
+        return 1 if levels is None else len(levels) - 1
+
+    def _term_sizes(self) -> list[int]:
+        """Return the number of each term's features."""
+        return [self._n_coded(first) * self._n_coded(second) for first, second in self.pairs]
 
     def size(self) -> int:
-        """The number of features."""
-        return sum(self._width(first) * self._width(second) for first, second in self.pairs)
+        """Return the number of features."""
+        return sum(self._term_sizes())
 
     def labels(self) -> list[str]:
-        """Each term's name. One with a category in it has several features."""
+        """Return each term's name. A term with a category in it may have several features."""
 
         def label(first: int, second: int) -> str:
             if second == CONSTANT:
@@ -172,50 +194,109 @@ class Terms(Basis):
         return [label(*pair) for pair in self.pairs]
 
     def term_of_each_feature(self) -> np.ndarray:
-        """Positions in `labels()`, (m,)."""
-        return np.repeat(np.arange(len(self.pairs)), [self._width(a) * self._width(b) for a, b in self.pairs])
+        """Return the position in `labels()` of each feature's term, (m,)."""
+        return np.repeat(np.arange(len(self.pairs)), self._term_sizes())
 
-    def _evaluated(self, x: Any, xp: ModuleType) -> Any:
+    def _evaluate(self, x: Any, xp: ModuleType) -> Any:
+        """Return the features of inputs, (n, d), with `xp` as either numpy or jax.numpy."""
         if x.shape[1] != len(self.names):
             raise ValueError(f"These terms take {len(self.names)} inputs; got shape {x.shape}.")
         owners, codes, shift, coding = (xp.asarray(part) for part in (self.owners, self.codes, self.shift, self.coding))
-        hits = same_code(x[:, owners], codes)
-        coded = xp.where(xp.isnan(codes), (x[:, owners] - shift) * coding, hits).astype(x.dtype)
-        starts = np.cumsum([0, *map(self._width, range(len(self.names))), 1])
+        is_level = same_code(x[:, owners], codes)
+        coded = xp.where(xp.isnan(codes), (x[:, owners] - shift) * coding, is_level).astype(x.dtype)
         if any(self.levels):
-            mix = np.zeros((coded.shape[1], starts[-2]), x.dtype)
-            row = 0
-            for kind, start in zip(self.levels, starts, strict=False):
-                block = contrasts(len(kind)) if kind else np.ones((1, 1))
-                mix[row : row + len(block), start : start + block.shape[1]] = block
-                row += len(block)
-            coded = coded @ mix if xp is np else dot(coded, jnp.asarray(mix))
-        table = xp.concatenate([coded, xp.ones((len(x), 1), x.dtype)], axis=1)
-        own = list(itertools.starmap(range, itertools.pairwise(starts)))
-        left, right = np.array(
-            [pair for first, second in self.pairs for pair in itertools.product(own[first], own[second])]
-        ).T
-        return table[:, left] * table[:, right]
+            to_contrasts = self._contrast_matrix(x.dtype)
+            coded = coded @ to_contrasts if xp is np else dot(coded, jnp.asarray(to_contrasts))
+        coded_and_constant = xp.concatenate([coded, xp.ones((len(x), 1), x.dtype)], axis=1)
+        spans = self._coded_spans()
+        products = [pair for first, second in self.pairs for pair in itertools.product(spans[first], spans[second])]
+        left, right = np.array(products).T
+        return coded_and_constant[:, left] * coded_and_constant[:, right]
+
+    def _coded_spans(self) -> list[range]:
+        """Return where each column's features are among all the coded ones. The constant's come last."""
+        edges = np.cumsum([0, *(self._n_coded(column) for column in range(len(self.names))), 1])
+        return [range(start, stop) for start, stop in itertools.pairwise(edges)]
+
+    def _contrast_matrix(self, dtype: np.dtype) -> np.ndarray:
+        """Return the block-diagonal matrix that turns each category's indicators into contrasts, and keeps numbers."""
+        *spans, constant = self._coded_spans()
+        matrix = np.zeros((len(self.owners), constant.start), dtype)
+        row = 0
+        for levels, span in zip(self.levels, spans, strict=True):
+            block = contrasts(len(levels)) if levels else np.ones((1, 1))
+            matrix[row : row + len(block), span.start : span.start + block.shape[1]] = block
+            row += len(block)
+        return matrix
 
     def features(self, x: Array) -> Array:
-        return self._evaluated(x, jnp)
+        return self._evaluate(x, jnp)
 
     def matrix(self, x: Table) -> np.ndarray:
-        """The features of inputs (n, d), computed on the host in float64 with nothing to compile."""
-        return self._evaluated(self._read(x), np)
+        """Return the features of inputs (n, d), computed on the host in float64 with nothing to compile."""
+        return self._evaluate(self._read(x), np)
 
     def independent(self, x: Table) -> np.ndarray:
-        """Which features, (m,), are not combinations of those before them at the inputs (n, d)."""
+        """Mark the features, (m,), that are not combinations of those before them at the inputs (n, d)."""
         matrix = self.matrix(x)
+        # Gram–Schmidt runs on the triangular factor, whose columns have the same inner products in fewer rows.
         remainder = np.asarray(np.linalg.qr(matrix, mode="r"))
-        kept = np.zeros(matrix.shape[1], bool)
-        for j, size in enumerate(np.linalg.norm(matrix, axis=0)):
-            if (length := np.linalg.norm(remainder[:, j])) > 1e-6 * size:
-                kept[j] = True
+        is_independent = np.zeros(matrix.shape[1], bool)
+        for j, full_length in enumerate(np.linalg.norm(matrix, axis=0)):
+            length = np.linalg.norm(remainder[:, j])
+            if length > 1e-6 * full_length:
+                is_independent[j] = True
                 direction = remainder[:, j] / length
                 remainder -= np.outer(direction, direction @ remainder)
-        return kept
+        return is_independent
 
     @property
     def n_inputs(self) -> int:
         return len(self.names)
+
+
+def _choose_terms(
+    rows: np.ndarray, model: str, levels: _ColumnLevels, mixture: tuple[int, ...], additive: set[int]
+) -> tuple[tuple[int, int], ...]:
+    """Return each term's two columns: the constant or the mixture, the main effects, the interactions, the squares."""
+    low = rows.min(0)
+    high = rows.max(0)
+
+    def varies(j: int) -> bool:
+        if names := levels[j]:
+            return len(names) > 1
+        return high[j] - low[j] > 1e-13 * max(-low[j], high[j])
+
+    varying = [j for j in range(len(levels)) if varies(j) and j not in mixture]
+    interacting = [] if model == "linear" else [j for j in varying if j not in additive]
+    if mixture:
+        # The components add up to the constant, and their interactions with a column add up to its main effect.
+        pairs = [(j, CONSTANT) for j in mixture]
+        pairs += [(j, CONSTANT) for j in varying if j not in interacting]
+    else:
+        pairs = [(j, CONSTANT) for j in (CONSTANT, *varying)]
+    if model != "linear":
+        pairs += itertools.combinations([*mixture, *interacting], 2)
+    if model == "quadratic":
+        pairs += [(j, j) for j in interacting if not levels[j] and len(np.unique(rows[:, j])) > 2]
+    return tuple(pairs)
+
+
+def _shift_and_scale(rows: np.ndarray, mixture: tuple[int, ...], standardise: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return what to subtract from each column, and what to divide it by. Components become shares of their total."""
+    if standardise:
+        shift, scale = rows.mean(0), rows.std(0)
+    else:
+        low, high = rows.min(0), rows.max(0)
+        shift, scale = (low + high) / 2, (high - low) / 2
+    shift[list(mixture)] = 0
+    scale[list(mixture)] = np.median(rows[:, mixture].sum(1))
+    return shift, scale
+
+
+def _owners_and_codes(levels: _ColumnLevels, schema: Schema | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the `owners` and `codes` of `Terms`. With no schema, a level's code is its position."""
+    owners = np.repeat(range(len(levels)), [len(names) if names else 1 for names in levels])
+    positions = [range(len(names)) if names else None for names in levels]
+    level_codes = positions if schema is None else schema.codes
+    return owners, np.concatenate([codes if codes else [np.nan] for codes in level_codes])
