@@ -1,1 +1,5 @@
-"""`fit`: the default Gaussian process, from raw tables to a calibrated belief. It runs on the host."""
+"""This package takes raw tables to a calibrated belief, on the host. Begin at `fit.py`, which calls the steps in order.
+
+`suggest` fits its models by the same steps. docs/methods.md has the equations, and the sources that are cited here by
+number, such as [9].
+"""

@@ -1,4 +1,18 @@
-"""The default model: a constant, a line and a Matérn 5/2 kernel, with priors on their hyperparameters."""
+"""This module builds the default model's kernel: a constant, a linear trend and a Matérn 5/2 kernel.
+
+For standardised inputs and labels it is
+
+    k(x, x′) = 1 + linear · φ(x)·φ(x′) + signal · Matérn(x, x′),
+
+where φ holds the numbers and the levels' indicators. Both terms divide each column by the same width (length scale).
+Missing inputs and earlier tasks add further terms.
+
+Tuning does not move the hyperparameters themselves, but *coordinates* whose prior is a standard normal. Most set a
+hyperparameter to exp(mean + deviation · coordinate), with the mean and the deviation of a `Hyperprior`. Two do not:
+
+- `input_warp`, from −1 to 1, says how far skewed columns are warped: not at all, or until their skew is gone.
+- `unit_sharing` is 0 where the columns are standardised, and 1 where they keep their given relative scales.
+"""
 
 from typing import NamedTuple
 
@@ -16,194 +30,227 @@ from ..kernels._core import PreparedKernel
 from .constants import FEW_COLUMNS, Hyperprior
 
 # A kernel this wide does not see the column.
-_BLIND = 1e6
+_BLIND_WIDTH = 1e6
 
-#: The first coordinates of a `Family`. One for each column's own width follows them.
-LOG_NORMAL = ("width", "signal", "linear", "noise", "gaps", "earlier", "earlier_curve")
-COORDINATES = (*LOG_NORMAL, "input_bend", "sharing")
+#: These fields of `Hyperprior` have a coordinate each.
+LOG_NORMAL = ("width", "signal", "linear", "noise", "gaps", "earlier_linear", "earlier_signal")
+#: These are the first coordinates. One for each column's factor on the shared width follows them.
+COORDINATES = (*LOG_NORMAL, "input_warp", "unit_sharing")
 
 
 class Hyperparameters(NamedTuple):
-    """Those of one kernel, for standardised labels. `hidden` is the variance that a gap in each column hides."""
+    """The hyperparameters of one default kernel, for standardised labels.
+
+    Attributes:
+        width: each column's length scale, (d,).
+        signal: the Matérn kernel's variance.
+        linear: the linear trend's variance.
+        noise: the noise variance.
+        gap_variances: the variance that a row gains where each column is missing, (d,).
+        input_warp: the warp of the skewed columns, if there are any.
+        earlier_variances: those of the two terms in what earlier tasks predict, if there are any such tasks.
+        prior_variance: about the kernel's variance at a typical row.
+    """
 
     width: Array
     signal: Array
     linear: Array
     noise: Array
-    hidden: Array
-    bends: InputWarp | None
-    earlier: tuple[Array, Array] | None
+    gap_variances: Array
+    input_warp: InputWarp | None
+    earlier_variances: tuple[Array, Array] | None
     prior_variance: Array
 
 
 @pytree
-class Family:
-    """The default kernels of standardised inputs. Each is named by coordinates whose prior is a standard normal.
+class DefaultKernelFamily:
+    """The default kernel of some inputs, as a function of its p coordinates.
 
-    A coordinate sets a hyperparameter to exp(mean + deviation · coordinate), but for two. `input_bend`, from −1 to 1,
-    says how far skewed columns are bent. With a `sharing` of 0 the columns are standardised, and with 1 they share a
-    unit. A field is None where these inputs have no use for it, which keeps the compiled program small.
+    A field is None where these inputs have no use for it, which keeps the compiled program small.
 
     Attributes:
-        log_means: the prior mean of each logarithm: those of `LOG_NORMAL`, and then the columns' own widths.
-        log_deviations: their prior deviations.
-        owner: each column's position among the own widths, where an embedding's columns share one.
-        variances: each column's variance.
-        log_scales: the logarithm of each column's unit.
-        floor: the least noise, as a share of the prior's variance.
-        flags: the positions of the flags of gaps, and of their columns.
+        log_means: the prior mean of the logarithm that each coordinate sets, (p,).
+        log_deviations: their prior deviations, (p,).
+        trend: the basis φ of the linear trend.
+        full_input_warp: the warp that would take the skew out of the columns.
+        width_positions: which of the factors on the width each column has, where an embedding's columns share one.
+        extra_widths: what is added to each column's width, which is 0 except for categories.
+        column_variances: each standardised column's variance.
+        log_scales: the logarithm of each column's given scale over the largest, where they may share a unit.
+        is_additive: True for the columns that only the trend sees.
+        most_unit_sharing: the upper bound on `unit_sharing`, which is 0 for a few columns.
+        noise_floor: the least noise variance, as a share of the prior's.
+        categorical: the positions of the categories.
+        gap_flags: the positions of the columns that flag gaps, and those of the columns whose gaps they flag.
         n_tasks: the number of earlier tasks. The features of their `TaskMeans` follow the inputs.
     """
 
     log_means: Array
     log_deviations: Array
-    line: Linear
-    bends: InputWarp | None
-    owner: Array | None
-    least_width: Array
-    variances: Array
+    trend: Linear
+    full_input_warp: InputWarp | None
+    width_positions: Array | None
+    extra_widths: Array
+    column_variances: Array
     log_scales: Array | None
     is_additive: Array | None
-    most_sharing: Array
-    floor: Array
+    most_unit_sharing: Array
+    noise_floor: Array
     categorical: tuple[int, ...] = static()
-    flags: tuple[tuple[int, ...], ...] = static()
+    gap_flags: tuple[tuple[int, ...], ...] = static()
     n_tasks: int = static()
 
     @classmethod
     def of(
         cls,
-        survey: Preprocessing,
+        preprocessing: Preprocessing,
         prior: Hyperprior,
         additive: tuple[int, ...],
-        floor: float,
+        noise_floor: float,
         n_tasks: int,
-    ) -> "Family":
-        """Only the line sees an `additive` column."""
-        is_additive = np.isin(survey.kept, additive)
-        d = len(survey.kept)
+    ) -> "DefaultKernelFamily":
+        """Return the family for these inputs. `additive` holds the positions of columns that only the trend sees."""
+        is_additive = np.isin(preprocessing.kept, additive)
+        d = len(preprocessing.kept)
         # The more columns there are, the less the labels can say of each.
-        n_widths = survey.owners.max() + 1
-        own_spread = np.full(n_widths, prior.own_spread * min(1, FEW_COLUMNS / n_widths) ** 0.5)
+        n_widths = preprocessing.owners.max() + 1
+        width_deviations = np.full(n_widths, prior.column_width_deviation * min(1, FEW_COLUMNS / n_widths) ** 0.5)
         # A few columns are measurements, whose units must not matter. Many may be an embedding, with one geometry.
-        is_plain = survey.is_numeric & ~survey.is_embedded
-        most_sharing = float(np.clip(np.log2(max(is_plain.sum(), 1) / FEW_COLUMNS), 0, 1))
+        may_share_unit = preprocessing.is_numeric & ~preprocessing.is_embedded
+        most_unit_sharing = float(np.clip(np.log2(max(may_share_unit.sum(), 1) / FEW_COLUMNS), 0, 1))
         log_scales = np.zeros(d)
-        if most_sharing:
-            logs = np.log(survey.scale[is_plain])
-            log_scales[is_plain] = (logs - logs.max()).clip(-12)
+        if most_unit_sharing:
+            logs = np.log(preprocessing.scale[may_share_unit])
+            log_scales[may_share_unit] = (logs - logs.max()).clip(-12)
         means, deviations = np.array([getattr(prior, name) for name in LOG_NORMAL]).T
+        # The zeros hold the places of the two coordinates that set no logarithm.
         return cls(
             log_means=as_leaf(np.concatenate([means, [0, 0], np.zeros(n_widths)])),
-            log_deviations=as_leaf(np.concatenate([deviations, [0, 0], own_spread])),
-            line=survey.line(is_additive),
-            bends=survey.bends(),
-            owner=as_leaf(survey.owners, np.int32) if n_widths < d else None,
-            least_width=as_leaf(prior.least_width * ~survey.is_numeric),
-            variances=as_leaf(np.maximum(survey.variances(), 1e-3 / d)),
-            log_scales=as_leaf(log_scales) if most_sharing else None,
+            log_deviations=as_leaf(np.concatenate([deviations, [0, 0], width_deviations])),
+            trend=preprocessing.line(is_additive),
+            full_input_warp=preprocessing.bends(),
+            width_positions=as_leaf(preprocessing.owners, np.int32) if n_widths < d else None,
+            extra_widths=as_leaf(prior.extra_category_width * ~preprocessing.is_numeric),
+            column_variances=as_leaf(np.maximum(preprocessing.variances(), 1e-3 / d)),
+            log_scales=as_leaf(log_scales) if most_unit_sharing else None,
             is_additive=as_leaf(is_additive) if is_additive.any() else None,
-            most_sharing=as_leaf(most_sharing),
-            floor=as_leaf(floor),
-            categorical=tuple(survey.codes),
-            flags=tuple(tuple(positions.tolist()) for positions in survey.flags()),
+            most_unit_sharing=as_leaf(most_unit_sharing),
+            noise_floor=as_leaf(noise_floor),
+            categorical=tuple(preprocessing.codes),
+            gap_flags=tuple(tuple(positions.tolist()) for positions in preprocessing.flags()),
             n_tasks=n_tasks,
         )
 
     def coordinates(self, **named: float) -> np.ndarray:
-        """Returns these coordinates, with the others at their priors' means."""
+        """Return a vector, (p,), with these coordinates, and with the others at their priors' means."""
         vector = np.zeros(len(self.log_means))
         vector[[COORDINATES.index(name) for name in named]] = list(named.values())
         return vector
 
     def bounds(self) -> np.ndarray:
-        """Returns the least and the greatest value of each coordinate, (p, 2)."""
+        """Return the least and the greatest value of each coordinate, (p, 2)."""
         bounds = np.full((len(self.log_means), 2), [-np.inf, np.inf])
-        bounds[COORDINATES.index("input_bend")] = -1, 1
-        bounds[COORDINATES.index("sharing")] = 0, self.most_sharing
+        bounds[COORDINATES.index("input_warp")] = -1, 1
+        bounds[COORDINATES.index("unit_sharing")] = 0, self.most_unit_sharing
         return bounds
 
     def hyperparameters(self, coordinates: Numbers) -> Hyperparameters:
-        """Returns the hyperparameters at some coordinates, in the array library of those."""
+        """Return the hyperparameters at some coordinates. It computes in NumPy or in JAX, whichever holds those."""
         xp = coordinates.__array_namespace__()
         values = xp.exp(self.log_means + self.log_deviations * coordinates)
-        shared_width, signal, linear, noise, gaps, earlier_line, earlier_curve = values[: len(LOG_NORMAL)]
-        input_bend, sharing = coordinates[len(LOG_NORMAL) : len(COORDINATES)]
-        own_widths = values[len(COORDINATES) :]
-        if self.owner is not None:
-            own_widths = own_widths[self.owner]
-        stretch = 1 if self.log_scales is None else xp.exp(sharing * self.log_scales)
-        radius = xp.sqrt((self.variances * stretch * stretch).sum())
-        width = radius / stretch * (shared_width * own_widths + self.least_width)
-        reach = self.variances / xp.square(width)
-        prior_variance = 1 + signal + linear * reach.sum()
+        shared_width, signal, linear, noise, gaps, earlier_linear, earlier_signal = values[: len(LOG_NORMAL)]
+        warp_coordinate, unit_sharing = coordinates[len(LOG_NORMAL) : len(COORDINATES)]
+        width_factors = values[len(COORDINATES) :]
+        if self.width_positions is not None:
+            width_factors = width_factors[self.width_positions]
+        stretch = 1 if self.log_scales is None else xp.exp(unit_sharing * self.log_scales)
+        radius = xp.sqrt((self.column_variances * stretch * stretch).sum())
+        width = radius / stretch * (shared_width * width_factors + self.extra_widths)
+        scaled_variances = self.column_variances / xp.square(width)
+        prior_variance = 1 + signal + linear * scaled_variances.sum()
         if self.n_tasks:
-            prior_variance += 2 * earlier_line + earlier_curve
+            prior_variance += 2 * earlier_linear + earlier_signal
         return Hyperparameters(
             width=width,
             signal=signal,
             linear=linear,
-            noise=noise + self.floor * prior_variance,
+            noise=noise + self.noise_floor * prior_variance,
             # A gap hides about as much as the function varies with that column.
-            hidden=gaps * (signal + linear) * reach,
-            bends=self.bends and self.bends._replace(bend=self.bends.bend * (1 + input_bend) / 2),
-            earlier=(earlier_line, earlier_curve) if self.n_tasks else None,
+            gap_variances=gaps * (signal + linear) * scaled_variances,
+            input_warp=self._input_warp_at(warp_coordinate),
+            earlier_variances=(earlier_linear, earlier_signal) if self.n_tasks else None,
             prior_variance=prior_variance,
         )
 
-    def _kernel(self, values: Hyperparameters, narrowing: float = 1.0, level: float = 1.0) -> tuple[Kernel, Basis]:
-        """Returns the kernel, and the basis that gives its inputs."""
-        width = narrowing * values.width
-        if self.is_additive is not None:
-            width = width.__array_namespace__().where(self.is_additive, _BLIND, width)
-        line = values.linear * Features(replace(self.line, width=values.width))
-        kernel = level + line + values.signal * Matern(width, categorical=self.categorical)
-        return kernel, Identity() if values.bends is None else Bent(Identity(), *values.bends)
+    def _input_warp_at(self, coordinate: Numbers) -> InputWarp | None:
+        """Return the inputs' warp, which goes from none to the full one as its coordinate goes from −1 to 1."""
+        if self.full_input_warp is None:
+            return None
+        return self.full_input_warp._replace(bend=self.full_input_warp.bend * (1 + coordinate) / 2)
 
-    def _earlier_kernel(self, line: Array, curve: Array) -> Kernel:
-        """Of the features of `TaskMeans`: a weight of either sign for each, and a curve in their average."""
+    def _main_kernel(
+        self, hyperparameters: Hyperparameters, width_factor: float = 1.0, constant: float = 1.0
+    ) -> tuple[Kernel, Basis]:
+        """Return the sum of the three main terms, and the basis that warps standardised inputs for it."""
+        width = width_factor * hyperparameters.width
+        if self.is_additive is not None:
+            width = width.__array_namespace__().where(self.is_additive, _BLIND_WIDTH, width)
+        trend = hyperparameters.linear * Features(replace(self.trend, width=hyperparameters.width))
+        kernel = constant + trend + hyperparameters.signal * Matern(width, categorical=self.categorical)
+        if hyperparameters.input_warp is None:
+            return kernel, Identity()
+        return kernel, Bent(Identity(), *hyperparameters.input_warp)
+
+    def _earlier_kernel(self, linear: Array, signal: Array) -> Kernel:
+        """Return a kernel of the features of `TaskMeans`: a linear term in all, and a Matérn term in their average."""
         scales = np.append(1, np.full(self.n_tasks, (2 * self.n_tasks) ** 0.5))
         weighted = Features(Rescaled(Identity(), 0.0, scales))
-        return line * weighted + curve * Composed(Matern(1.5), Columns(Identity(), [0]))
+        return linear * weighted + signal * Composed(Matern(1.5), Columns(Identity(), [0]))
 
     def covariance(self, coordinates: Array, z: Array) -> tuple[Array, Array]:
-        """Returns the kernel's matrix at standardised inputs, and the variance that each label shares with no other."""
-        values = self.hyperparameters(coordinates)
-        d = len(self.variances)
-        kernel, basis = self._kernel(values)
-        kernel = Composed(kernel, Columns(basis, range(d)) if self.n_tasks else basis)
-        if values.earlier is not None:
+        """Return the kernel's matrix at the standardised inputs z, (n, n), and what noise and gaps add to its diagonal.
+
+        This is the form that tuning differentiates.
+        """
+        hyperparameters = self.hyperparameters(coordinates)
+        d = len(self.column_variances)
+        kernel, warping = self._main_kernel(hyperparameters)
+        kernel = Composed(kernel, Columns(warping, range(d)) if self.n_tasks else warping)
+        if hyperparameters.earlier_variances is not None:
             task_means = Columns(Identity(), range(d, d + self.n_tasks + 1))
-            kernel += Composed(self._earlier_kernel(*values.earlier), task_means)
-        unshared = jnp.full(len(z), values.noise)
-        flags, flagged = np.array(self.flags, np.int32)
+            kernel += Composed(self._earlier_kernel(*hyperparameters.earlier_variances), task_means)
+        diagonal = jnp.full(len(z), hyperparameters.noise)
+        flags, flagged = np.array(self.gap_flags, np.int32)
         if len(flags):
-            unshared += flagged_variance(z[:, flags], values.hidden[flagged])
+            diagonal += flagged_variance(z[:, flags], hyperparameters.gap_variances[flagged])
         prepared = PreparedKernel.of(kernel, z.dtype)
         rows = prepared.embed(z)
-        return prepared.between(rows, rows), unshared
+        return prepared.between(rows, rows), diagonal
 
-    def of_encoded_inputs(
+    def kernel_of_encoded_inputs(
         self,
-        values: Hyperparameters,
-        survey: Preprocessing,
-        narrowing: float,
-        earlier: Basis | None,
-        level: float = 1.0,
+        hyperparameters: Hyperparameters,
+        preprocessing: Preprocessing,
+        width_factor: float,
+        earlier_means: Basis | None,
+        constant: float = 1.0,
     ) -> Kernel:
-        """Returns the kernel that takes the inputs as they are encoded. `level` is its constant's variance."""
-        kernel, basis = self._kernel(values, narrowing, level)
-        kernel = Composed(kernel, survey.of_encoded_inputs(basis))
-        if earlier is not None and values.earlier is not None:
-            kernel += Composed(self._earlier_kernel(*values.earlier), earlier)
-        if survey.fill is None:
+        """Return the kernel that a belief keeps, which fills and standardises its inputs itself.
+
+        `width_factor` multiplies the Matérn kernel's widths, and `constant` is the variance of the constant term.
+        """
+        kernel, warping = self._main_kernel(hyperparameters, width_factor, constant)
+        kernel = Composed(kernel, preprocessing.of_encoded_inputs(warping))
+        if earlier_means is not None and hyperparameters.earlier_variances is not None:
+            kernel += Composed(self._earlier_kernel(*hyperparameters.earlier_variances), earlier_means)
+        if preprocessing.fill is None:
             return kernel
-        hidden = np.zeros(len(survey.fill) + len(survey.flagged))
-        hidden[survey.kept] = values.hidden
-        return kernel + Gaps(hidden[: len(survey.fill)])
+        gap_variances = np.zeros(len(preprocessing.fill) + len(preprocessing.flagged))
+        gap_variances[preprocessing.kept] = hyperparameters.gap_variances
+        return kernel + Gaps(gap_variances[: len(preprocessing.fill)])
 
 
 def n_fitted_widths(coordinates: np.ndarray) -> float:
-    """Returns about how many widths the labels have set: their squared distance from the prior, or one each."""
-    own_widths = coordinates[len(COORDINATES) :]
-    return min(float(own_widths @ own_widths), len(own_widths))
+    """Return about how many widths the labels have set: their squared distance from the prior, or at most them all."""
+    width_coordinates = coordinates[len(COORDINATES) :]
+    return min(float(width_coordinates @ width_coordinates), len(width_coordinates))

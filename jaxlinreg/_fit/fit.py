@@ -1,4 +1,7 @@
-"""fit: read the tables, tune a model for each output, and condition it."""
+"""`fit` goes from raw tables to a calibrated belief in five steps: read, preprocess, tune, condition and calibrate.
+
+"The model of fit and suggest" in docs/methods.md gives the equations.
+"""
 
 from collections.abc import Iterable
 from typing import cast
@@ -6,26 +9,18 @@ from typing import cast
 import numpy as np
 from jax import Array
 
-from .._arrays.frames import aligned_by_index
-from .._arrays.inputs import as_count, is_traced, seed_of, working_dtype
-from .._components.component import contains
+from .._arrays.inputs import is_traced
 from .._inference.beliefs import Separate
 from .._inference.model import Model
 from .._inference.process.process import Process
 from .._inference.weights.posterior import Posterior
 from .._preprocessing.inputs import fit_preprocessing
-from .._preprocessing.missing_codes import code_bounds
-from .._preprocessing.pool_scan import scan_pool
 from .._runtime.types import Table
-from ..basis import Encoded
-from ..design._terms import MODELS
-from ..tables import Schema
-from .constants import FIT_LEFT_OUT_ROWS, FIT_TUNING_ROWS, MAX_CENTERS, MAX_LABELS, Hyperprior
-from .doubtful import coded_labels, without_coded_inputs, without_slips
-from .fitted_output import FittedOutput, joined, unconditioned
-from .labels import Labels, refuse_rows
-from .modelling import tuned
-from .tuned_model import Capacity, Recipe, in_float64
+from .arguments import FitData, read_fit_arguments
+from .constants import FIT_LEFT_OUT_ROWS, FIT_TUNING_ROWS, MAX_CENTERS, Hyperprior
+from .doubtful import mark_coded_labels, without_slips
+from .fitted_output import FittedOutput, join_outputs, unconditioned_outputs
+from .tuned_model import Capacity, ModelSettings, TunedModel, tune_output
 
 
 def fit(
@@ -42,17 +37,19 @@ def fit(
     noise: Table | None = None,
     missing: str = "refuse",
 ) -> Process | Posterior | Separate:
-    """Tune and condition a model. Returns a Process, or for a basis a Posterior, or for several outputs a Separate.
+    """Tune a model's hyperparameters, condition it on the labels, and return the belief (the posterior).
 
-    The result takes raw inputs, and predicts in the labels' units. This runs on the host, and not under jit.
+    The default is a Gaussian process, whose widths (length scales) and noise are tuned by the evidence (log marginal
+    likelihood) and their priors. The belief is a Process, or for a basis a Posterior, or for several outputs a
+    Separate. It takes raw inputs, and predicts in the labels' units. This runs on the host, and not under jit.
 
     Args:
         x: inputs, (n, d) or (n,), or a table: a data frame, a dict of columns or a list of dicts. Its text columns
             are categories, and later tables are matched to it by column name.
         y: labels, (n,), or (n, t) for outputs that each get their own model. Those may have NaN for a label that is
             missing.
-        pool: inputs that the model will be asked about, (rows, d), in memory or on disk. They set the scales and
-            the levels.
+        pool: inputs that the model will be asked about (a candidate set), (rows, d), in memory or on disk. They set
+            the scales and the levels.
         categorical: positions or names of the columns that hold codes.
         key: a JAX random key, for the rows that are sampled. The same arguments give the same result.
         n_centers: how many labelled rows the variances rest on, up to 6,144. The mean always rests on them all.
@@ -73,89 +70,55 @@ def fit(
         raise TypeError(
             "fit chooses a model from the data's values, so it cannot be traced. Under jit, use tune and condition."
         )
-    if n_centers is not None and as_count(n_centers, "n_centers", 1) > MAX_CENTERS:
-        raise ValueError(f"Asked for {n_centers:,} centres; the limit is {MAX_CENTERS:,}.")
-    takes_missing = checked_options(model, missing)
-    seed = seed_of(key)
-    schema = schema_for(model, x, pool, categorical)
-    inputs = read_rows(schema, x, "x", takes_missing)
-    labels = Labels.of(aligned_by_index(y, "y", x), len(inputs), classes, aligned_by_index(noise, "noise", x))
-    _check_labels(labels)
-    check_label_count(len(inputs), model)
-    dtype = working_dtype(inputs, None if labels.classes else labels.columns)
-    summary = None
-    bounds = code_bounds(inputs, schema.categories)
-    if pool is not None and (source := schema.source(pool, "pool")).shape[0]:
-        with in_float64(source.rows):
-            counted = scan_pool(source, np.ones(source.shape[0], bool), inputs, schema.categories, takes_missing, seed)
-        summary, bounds = counted.summary, counted.code_bounds
-    inputs, is_usable = without_coded_inputs(inputs, bounds, takes_missing)
-    found = fit_preprocessing(
-        inputs[is_usable], summary, schema, takes_missing, seed, is_quiet=isinstance(model, Model)
+    data = read_fit_arguments(x, y, pool, categorical, key, n_centers, model, classes, noise, missing)
+    settings = _preprocess(data, model, additive, n_centers)
+    tuned_models = _tune_each_output(data, settings)
+    conditioned = [prior.conditioned_on_all() for prior in unconditioned_outputs(tuned_models, settings)]
+    calibrated = [fitted.calibrated() for fitted in conditioned]
+    return _belief_for_the_caller(calibrated, data, settings)
+
+
+def _preprocess(
+    data: FitData, model: str | Model, additive: Iterable[int | str] | None, n_centers: int | None
+) -> ModelSettings:
+    """Find how to fill and standardise the inputs, and return that with the model's other settings."""
+    preprocessing = fit_preprocessing(
+        data.x[data.is_usable],
+        data.pool_summary,
+        data.schema,
+        data.takes_missing,
+        data.seed,
+        is_quiet=isinstance(model, Model),
     )
-    shifts = tuple(sorted(schema.positions(additive, "additive")))
-    capacity = Capacity(n_centers or MAX_CENTERS, FIT_LEFT_OUT_ROWS)
-    recipe = Recipe(found, seed, model, shifts, Hyperprior(), FIT_TUNING_ROWS, dtype, capacity)
-    drafts = []
-    for series in labels.replaced(coded_labels(labels), np.nan).by_output():
-        rows = np.flatnonzero(is_usable & ~np.isnan(series.columns[:, 0]))
-        drafts.append(tuned(recipe, inputs, series, without_slips(inputs, series, rows, schema.categories)))
-    outputs = [output.on_every_row().calibrated() for output in unconditioned(drafts, recipe)]
-    outputs = [reading_tables(output, schema, isinstance(model, Model)) for output in outputs]
-    return joined(outputs, labels.names, found.unlabelled) if labels.shape else cast(Process, outputs[0].belief)
+    return ModelSettings(
+        preprocessing=preprocessing,
+        seed=data.seed,
+        model=model,
+        additive=tuple(sorted(data.schema.positions(additive, "additive"))),
+        prior=Hyperprior(),
+        n_tuning_rows=FIT_TUNING_ROWS,
+        dtype=data.dtype,
+        capacity=Capacity(n_centers or MAX_CENTERS, FIT_LEFT_OUT_ROWS),
+    )
 
 
-def checked_options(model: str | Model, missing: str) -> bool:
-    """Returns whether inputs may be missing."""
-    if not isinstance(model, Model) and not (isinstance(model, str) and model in ("smooth", *MODELS)):
-        raise ValueError(f"Expected one of {('smooth', *MODELS)} or a jaxlinreg.Model for model; got {model!r}.")
-    if missing not in ("refuse", "fill"):
-        raise ValueError(f'Expected "refuse" or "fill" for missing; got {missing!r}.')
-    if not isinstance(model, Model):
-        return missing == "fill"
-    takes_missing = contains(model._component, lambda part: part.takes_missing)
-    if missing == "fill" and not takes_missing:
-        raise ValueError('missing="fill" needs a model that takes gaps. Put basis.Filled in yours.')
-    return takes_missing
+def _tune_each_output(data: FitData, settings: ModelSettings) -> list[TunedModel]:
+    """Tune a model for each output, on the labels that are not missing, codes for a missing value, or mistyped."""
+    labels = data.labels.replaced(mark_coded_labels(data.labels), np.nan)
+    tuned_models = []
+    for output_labels in labels.by_output():
+        rows = np.flatnonzero(data.is_usable & ~np.isnan(output_labels.columns[:, 0]))
+        rows = without_slips(data.x, output_labels, rows, data.schema.categories)
+        tuned_models.append(tune_output(settings, data.x, output_labels, rows))
+    return tuned_models
 
 
-def check_label_count(count: int, model: str | Model) -> None:
-    if count > MAX_LABELS and (model.has_kernel if isinstance(model, Model) else model == "smooth"):
-        raise ValueError(
-            f"There are {count:,} labels; the limit is {MAX_LABELS:,}, since the time grows with their square. Fit a "
-            "sample of them, or condition a basis such as basis.Nystrom, which takes any number."
-        )
-
-
-def schema_for(model: str | Model, x: Table, pool: Table | None, categorical: Iterable[int | str] | None) -> Schema:
-    own = model._component.input_schema if isinstance(model, Model) else None
-    return own or Schema.of(x, pool, categorical=categorical)
-
-
-def reading_tables(output: FittedOutput, schema: Schema, is_callers: bool) -> FittedOutput:
-    """The caller's own model stays as it is, unless it must read names or levels."""
-    is_plain = is_callers and not schema.names and not schema.categories
-    if is_plain or output.model._component.input_schema is not None:
-        return output
-    return output.reading(lambda basis: Encoded(basis, schema))
-
-
-def read_rows(schema: Schema, x: Table, name: str, takes_missing: bool) -> np.ndarray:
-    source = schema.source(x, name)
-    rows = np.array(source.read(0, source.shape[0]))  # a copy, since results are worked out when they are read
-    if rows.shape[1] != len(schema.levels):
-        raise ValueError(f"Expected {name} with {len(schema.levels)} columns, like the pool; got {source.given_shape}.")
-    refuse_rows(np.isinf(rows), name, "has an infinity")
-    if not takes_missing:
-        refuse_rows(np.isnan(rows), name, "has a missing value", 'Correct it, remove it, or pass missing="fill"')
-    return rows
-
-
-def _check_labels(labels: Labels) -> None:
-    columns = labels.columns
-    if len(columns) == 0:
-        raise ValueError(f"Expected y of shape (n,) or (n, t), with at least one label; got {(0, *labels.shape)}.")
-    refuse_rows(np.isinf(columns) if columns.shape[1] > 1 else ~np.isfinite(columns), "y", "is missing or infinite")
-    for name, column in zip(labels.names or range(columns.shape[1]), columns.T, strict=True):
-        if np.isnan(column).all():
-            raise ValueError(f"Expected at least one label for each output; {name!r} has none.")
+def _belief_for_the_caller(
+    fitted_outputs: list[FittedOutput], data: FitData, settings: ModelSettings
+) -> Process | Posterior | Separate:
+    """Return one belief, which takes tables like the caller's x, and predicts in the shape of the caller's y."""
+    is_callers_model = isinstance(settings.model, Model)
+    fitted_outputs = [fitted.taking_tables(data.schema, is_callers_model) for fitted in fitted_outputs]
+    if data.labels.shape:
+        return join_outputs(fitted_outputs, data.labels.names, settings.preprocessing.unlabelled)
+    return cast(Process | Posterior, fitted_outputs[0].belief)

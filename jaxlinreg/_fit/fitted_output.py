@@ -1,16 +1,18 @@
-"""One output's belief: its draft, conditioned in a precision that suffices, with intervals that are calibrated."""
+"""This module takes each output's tuned model to a belief that predicts.
+
+`unconditioned_outputs` chooses a precision that suffices, and gives a `FittedOutput` for each model. Its methods then
+condition it and calibrate it, and each returns a changed copy.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
-from scipy.special import chdtri
 
-from .._arrays.hashes import hashes_of
-from .._arrays.inputs import LabelledRows, default_float
+from .._arrays.inputs import LabelledRows, default_float, erased_column
 from .._inference.beliefs import Separate, SingleBelief
 from .._inference.conditioning import condition
 from .._inference.model import Model, noting_float64_columns
@@ -20,228 +22,326 @@ from .._inference.process.iterative import solved_means
 from .._inference.process.on_host import HostFactor, means_on_host
 from .._inference.process.process import Process, with_mean
 from .._preprocessing.inputs import stable_sample
+from .._runtime.float64 import in_float64
 from .._runtime.pytree import replace
-from ..basis import Basis, Identity
+from ..basis import Basis, Encoded, Identity
 from ..kernels import Composed, Kernel
-from .constants import CALIBRATING_ROWS, OPTIMISM, PROCESS_ROWS
-from .temperature import with_temperature
-from .tuned_model import Capacity, Recipe, TunedModel, in_float64
-from .warp import Scale
+from ..tables import Schema
+from .calibration import NORMAL_95, LeftOutErrors, pure_error_bound, variance_inflation, with_temperature
+from .constants import AVERAGED_ROWS, FLOAT32_RANGE, PICKS_NOISE_OVER_ROUNDING
+from .tuned_model import Capacity, ModelSettings, TunedModel, is_process_model, rounding_floor
+from .warp import LabelWarp
 
-NORMAL_95 = 1.959964
-
-
-class LeftOut(NamedTuple):
-    """Some labelled rows' positions, their errors when they are not known, and those errors' variances."""
-
-    rows: np.ndarray
-    errors: np.ndarray
-    variances: np.ndarray
+Tree = TypeVar("Tree")
 
 
 @dataclasses.dataclass(frozen=True)
 class FittedOutput:
-    """`belief` is about `labels`, which are on `scale`, at the encoded inputs x. Row i has noise_scale[i] / β."""
+    """One output's belief, with the data to condition it again.
+
+    Attributes:
+        belief: the belief about the warped labels. It is a Model until it is conditioned.
+        x: the encoded inputs of all the labelled rows, (n, d). The belief may be conditioned on only some of them.
+        labels: their warped labels, (n,), or their classes' indicators, (n, classes).
+        noise_scale: row i has the noise variance noise_scale[i] / β.
+        tuned: the tuned model that it was made from.
+        capacity: how many rows a Gaussian process is conditioned and calibrated on.
+        seed: the seed of the order in which rows are sampled.
+        left_out: some leave-one-out errors, once a Gaussian process has been conditioned.
+        earlier_means: what earlier tasks predict, as features of the same inputs that the belief takes.
+    """
 
     belief: SingleBelief
     x: np.ndarray
     labels: np.ndarray
     noise_scale: np.ndarray
-    draft: TunedModel
+    tuned: TunedModel
     capacity: Capacity
     seed: int
-    left_out: LeftOut | None = None
-    #: What earlier tasks predict, at the same inputs.
-    earlier: Basis | None = None
+    left_out: LeftOutErrors | None = None
+    earlier_means: Basis | None = None
 
     @property
-    def scale(self) -> Scale:
-        return self.draft.scale
+    def warp(self) -> LabelWarp:
+        """Return the warp from the caller's labels to those that the belief is about."""
+        return self.tuned.warp
 
     @property
     def model(self) -> Model:
+        """Return the belief's prior."""
         return self.belief._models[0]
 
     @property
-    def noise(self) -> float:
+    def noise_variance(self) -> float:
+        """Return the noise variance of a new warped label, 1/β."""
         return 1 / float(self.model.beta)
 
-    def given(self, rows: np.ndarray, model: Model | None = None) -> "FittedOutput":
-        """Conditioned on these of its rows, which must be few enough to factor."""
-        return self._conditioned(rows, model or self.model)[0]
+    @property
+    def is_process(self) -> bool:
+        """Say whether the model is a Gaussian process, as opposed to a model over a basis's weights."""
+        return is_process_model(self.model)
 
-    def _conditioned(self, rows: np.ndarray, model: Model) -> tuple["FittedOutput", HostFactor | None]:
-        if len(rows) == 0:
-            return dataclasses.replace(self, belief=model), None
-        with precision_for(model):
-            if not model.has_kernel:
-                data = self._data(rows, model.beta.dtype)
-                return dataclasses.replace(self, belief=condition(model, data.x, data.y, noise_scale=data.scale)), None
-            factored = HostFactor.of(model, self.x[rows], self.labels[rows], self.noise_scale[rows], self.capacity.room)
-            process = factored.process(self.capacity.room, self.capacity.n_covariance)
-        return dataclasses.replace(self, belief=process), factored
-
-    def _data(self, rows: np.ndarray, dtype: np.dtype) -> LabelledRows:
-        x, y, noise_scale = (jax.device_put(own[rows].astype(dtype)) for own in (self.x, self.labels, self.noise_scale))
-        return LabelledRows(x, y, None, noise_scale)
-
-    def sample(self, size: int) -> np.ndarray:
-        return stable_sample(np.ones(len(self.x), bool), size, self.seed)
+    @property
+    def exceeds_capacity(self) -> bool:
+        """Say whether there are more labels than can be factored. A basis takes any number."""
+        return self.is_process and len(self.x) > self.capacity.n_factored
 
     @property
     def factored_rows(self) -> np.ndarray:
-        return self.sample(self.capacity.n_exact if self.model.has_kernel else len(self.x))
+        """Return the positions of as many rows as can be factored, in random order."""
+        return self._random_rows(self.capacity.n_factored if self.exceeds_capacity else len(self.x))
 
-    def widened(self) -> "FittedOutput":
-        """With a model that computes in float64, for inputs that need it. It must be conditioned again."""
-        with in_float64():
-            model = jax.tree.map(functools.partial(_in_dtype, dtype=default_float()), self.model)
-        return self.with_model(replace(model, _result_dtype=model._result_dtype or self.model.beta.dtype.name))
+    def _random_rows(self, count: int) -> np.ndarray:
+        return stable_sample(np.ones(len(self.x), bool), count, self.seed)
 
-    def with_model(self, model: Model) -> "FittedOutput":
-        """For a model that changes no mean at the encoded inputs."""
-        return dataclasses.replace(
-            self, belief=model if isinstance(self.belief, Model) else replace(self.belief, model=model)
-        )
+    # Conditioning and calibration
 
-    def on_a_sample(self) -> "FittedOutput":
-        """Conditioned on as many rows as can be factored, with the leave-one-out errors of some."""
+    def conditioned_on(self, rows: np.ndarray, model: Model | None = None) -> "FittedOutput":
+        """Condition its prior, or else this model, on these of its rows, which must be few enough to factor."""
+        return self._conditioned_with_factor(rows, self.model if model is None else model)[0]
+
+    def conditioned_on_sample(self) -> "FittedOutput":
+        """Condition on as many rows as can be factored, and note the leave-one-out errors of some."""
         rows = self.factored_rows
-        output, factored = self._conditioned(rows, self.model)
-        if factored is None:
-            return output
+        fitted, factor = self._conditioned_with_factor(rows, self.model)
+        if factor is None:
+            return fitted
         count = min(self.capacity.n_left_out, len(rows))
-        left_out = LeftOut(rows[-count:], *factored.left_out_errors(count))
-        return dataclasses.replace(output, left_out=left_out)
+        return dataclasses.replace(fitted, left_out=LeftOutErrors(rows[-count:], *factor.left_out_errors(count)))
 
-    def on_every_row(self) -> "FittedOutput":
-        """Past the rows that can be factored, the mean is still that of them all, and some are held out once."""
+    def conditioned_on_all(self) -> "FittedOutput":
+        """Condition on every row, and note some errors to calibrate by.
+
+        Past the rows that can be factored, the variance rests on a sample, and conjugate gradients find the mean of
+        them all. The errors then come from a second solve, from which a few rows are held out together.
+        """
+        if not self.exceeds_capacity:
+            return self.conditioned_on_sample()
         n = len(self.x)
-        model = self.model
-        if n <= self.capacity.n_exact or not model.has_kernel:
-            return self.on_a_sample()
-        order = self.sample(n)
-        held = order[-min(self.capacity.n_left_out, n // 16 + 1) :]
-        output = self.given(order[: min(self.capacity.n_exact, n - len(held))])
+        order = self._random_rows(n)
+        n_held_out = min(self.capacity.n_left_out, n // 16 + 1)
+        held_out = order[-n_held_out:]
+        fitted = self.conditioned_on(order[: min(self.capacity.n_factored, n - n_held_out)])
         with in_float64():
-            means = solved_means(model, self._data(order, default_float()), len(held))
-        process = cast(Process, output.belief)
-        with precision_for(model):
-            whole, partial = (with_mean(process, mean) for mean in means)
-        found = predict(partial, self.x[held])
-        latent = np.asarray(found.latent_variance, float).reshape(len(held), -1)[:, 0]
-        left_out = LeftOut(
-            held, self.labels[held] - np.asarray(found.mean), latent + self.noise * self.noise_scale[held]
+            means = solved_means(self.model, self._labelled_rows(order, default_float()), n_held_out)
+        with precision_for(self.model):
+            given_all, given_the_rest = (with_mean(cast(Process, fitted.belief), mean) for mean in means)
+        prediction = predict(given_the_rest, self.x[held_out])
+        latent_variances = np.asarray(prediction.latent_variance, float).reshape(n_held_out, -1)[:, 0]
+        left_out = LeftOutErrors(
+            rows=held_out,
+            errors=self.labels[held_out] - np.asarray(prediction.mean),
+            variances=latent_variances + self.noise_variance * self.noise_scale[held_out],
         )
-        return dataclasses.replace(output, belief=whole, left_out=left_out)
+        return dataclasses.replace(fitted, belief=given_all, left_out=left_out)
+
+    def _conditioned_with_factor(self, rows: np.ndarray, model: Model) -> tuple["FittedOutput", HostFactor | None]:
+        """Condition a model on some rows. Return the Cholesky factor too, if that makes a Process."""
+        if len(rows) == 0:
+            return dataclasses.replace(self, belief=model), None
+        with precision_for(model):
+            if not self.is_process:
+                data = self._labelled_rows(rows, model.beta.dtype)
+                return dataclasses.replace(self, belief=condition(model, data.x, data.y, noise_scale=data.scale)), None
+            n_reserved = self.capacity.n_reserved
+            factor = HostFactor.of(model, self.x[rows], self.labels[rows], self.noise_scale[rows], n_reserved)
+            process = factor.process(n_reserved, self.capacity.n_covariance)
+        return dataclasses.replace(self, belief=process), factor
+
+    def _labelled_rows(self, rows: np.ndarray, dtype: np.dtype) -> LabelledRows:
+        """Return the data at these positions, on the device."""
+        arrays = self.x, self.labels, self.noise_scale
+        x, y, noise_scale = (jax.device_put(array[rows].astype(dtype)) for array in arrays)
+        return LabelledRows(x, y, None, noise_scale)
 
     def calibrated(self) -> "FittedOutput":
-        if (left_out := self.left_out) is None or np.ptp(self.labels) == 0:
+        """Scale the variances, or set the classes' temperature, to match the left-out errors. The means stay."""
+        left_out, model = self.left_out, self.model
+        if left_out is None or np.ptp(self.labels) == 0:
             return self
-        model, draft = self.model, self.draft
-        if draft.classes is not None:
-            labels = self.labels[left_out.rows]
-            fitted = labels - left_out.errors * (self.noise / left_out.variances)[:, None]
-            classes = with_temperature(draft.classes, labels, labels - left_out.errors, fitted)
+        if self.tuned.classes is not None:
+            indicators = self.labels[left_out.rows]
+            fitted_means = indicators - left_out.errors * (self.noise_variance / left_out.variances)[:, None]
+            classes = with_temperature(self.tuned.classes, indicators, indicators - left_out.errors, fitted_means)
             return self.with_model(replace(model, _classes=classes))
         # Where most replicates agree exactly, the 95% quantile of the errors does not see those that differ.
-        inflation = max(_inflation(left_out, draft), _pure_error(self.x, self.labels, self.noise_scale) / self.noise)
+        inflation = max(
+            variance_inflation(left_out, self.tuned),
+            pure_error_bound(self.x, self.labels, self.noise_scale) / self.noise_variance,
+        )
         with precision_for(model):
             alpha, beta = (
-                jax.device_put(np.asarray(np.asarray(own) / inflation, own.dtype)) for own in (model.alpha, model.beta)
+                jax.device_put(np.asarray(np.asarray(precision) / inflation, precision.dtype))
+                for precision in (model.alpha, model.beta)
             )
         return self.with_model(replace(model, alpha=alpha, beta=beta))
 
-    def reverting_to(self, level: float) -> "FittedOutput":
-        """Returns it with a mean that goes back to this level far from every label. It needs the default model."""
-        kernel_of = cast(Callable[[], Kernel], self.draft.kernel_with_known_level)
-        with in_float64():
-            changes = jax.tree.map(
-                functools.partial(_in_dtype, dtype=self.model.beta.dtype), (kernel_of(), float(level))
-            )
-        return self.given(self.factored_rows, replace(self.model, kernel=changes[0], prior_mean=changes[1]))
+    # Changes of model
 
-    def guided_by(self, earlier: Basis | None) -> "FittedOutput":
+    def with_model(self, model: Model) -> "FittedOutput":
+        """Put this model in the belief without conditioning again, which is right only if the factor would stay."""
+        if isinstance(self.belief, Model):
+            return dataclasses.replace(self, belief=model)
+        return dataclasses.replace(self, belief=replace(self.belief, model=model))
+
+    def with_float64_model(self) -> "FittedOutput":
+        """Make the model compute in float64, for inputs that need it. The result must be conditioned again."""
+        with in_float64():
+            model = _cast_floats(self.model, default_float())
+        return self.with_model(replace(model, _result_dtype=model._result_dtype or self.model.beta.dtype.name))
+
+    def with_known_prior_mean(self, level: float) -> "FittedOutput":
+        """Condition the default model again, with a mean that goes back to this level far from every label."""
+        build_kernel = cast(Callable[[], Kernel], self.tuned.kernel_with_known_level)
+        with in_float64():
+            kernel, prior_mean = _cast_floats((build_kernel(), float(level)), self.model.beta.dtype)
+        return self.conditioned_on(self.factored_rows, replace(self.model, kernel=kernel, prior_mean=prior_mean))
+
+    def with_earlier_means(self, earlier_means: Basis | None) -> "FittedOutput":
+        """Keep what earlier tasks predict beside the belief, in its precision."""
         with precision_for(self.model):
-            own = jax.tree.map(functools.partial(_in_dtype, dtype=self.model.beta.dtype), earlier)
-        return dataclasses.replace(self, earlier=own)
+            return dataclasses.replace(self, earlier_means=_cast_floats(earlier_means, self.model.beta.dtype))
+
+    def with_input_transform(self, wrap: Callable[[Basis], Basis]) -> "FittedOutput":
+        """Make the belief transform its inputs first. wrap(basis) must give that basis of the transformed inputs."""
+        model = self.model
+        with precision_for(model):
+            earlier_means = None if self.earlier_means is None else wrap(self.earlier_means)
+            if self.is_process:
+                model = replace(model, kernel=Composed(model.kernel, wrap(Identity())))
+            else:
+                model = replace(model, basis=wrap(model.basis))
+            return dataclasses.replace(self, earlier_means=earlier_means).with_model(model)
+
+    def taking_tables(self, schema: Schema, is_callers_model: bool) -> "FittedOutput":
+        """Make the belief take tables as the caller writes them, and encode them by this schema.
+
+        A model that the caller gave stays as it is, unless it must read names or levels.
+        """
+        needs_no_schema = is_callers_model and not schema.names and not schema.categories
+        if needs_no_schema or self.model._component.input_schema is not None:
+            return self
+        return self.with_input_transform(lambda basis: Encoded(basis, schema))
+
+    # Predictions
 
     def means(self, x: np.ndarray) -> np.ndarray:
+        """Return the means of the warped labels at a few encoded rows."""
         if not isinstance(self.belief, Process):
             return np.asarray(predict_mean(self.belief, x), float)
         with precision_for(self.belief):
             return means_on_host(self.belief, x)
 
-    def interval(self, x: np.ndarray) -> np.ndarray:
-        """The medians of new labels and the ends of their 95% intervals, (3, rows), in the labels' units."""
-        found = jax.tree.map(functools.partial(np.asarray, dtype=float), predict(self.belief, x))
-        return self.scale.back(found.mean + NORMAL_95 * np.array([[0], [-1], [1]]) * np.sqrt(found.variance))
-
-    def reading(self, wrap: Callable[[Basis], Basis]) -> "FittedOutput":
-        """With a model whose inputs go through wrap(basis) first."""
-        model = self.model
-        with precision_for(model):
-            output = self if self.earlier is None else dataclasses.replace(self, earlier=wrap(self.earlier))
-            if model.has_kernel:
-                return output.with_model(replace(model, kernel=Composed(model.kernel, wrap(Identity()))))
-            return output.with_model(replace(model, basis=wrap(model.basis)))
+    def medians_and_intervals(self, x: np.ndarray) -> np.ndarray:
+        """Return the medians of new labels and the low and high ends of their 95% intervals, (3, rows), unwarped."""
+        prediction = jax.tree.map(functools.partial(np.asarray, dtype=float), predict(self.belief, x))
+        sides = np.array([[0], [-1], [1]])
+        return self.warp.inverse(prediction.mean + NORMAL_95 * sides * np.sqrt(prediction.variance))
 
 
-def _inflation(left_out: LeftOut, draft: TunedModel) -> float:
-    """What all variances are multiplied by, so that 95% intervals cover 95% of the labels that are left out.
+def join_outputs(fitted_outputs: Sequence[FittedOutput], names: tuple[str, ...], sample: np.ndarray) -> Separate:
+    """Return one belief about all the outputs.
 
-    The hyperparameters were tuned on those same labels, so it also allows for how much that flatters them.
+    Its `lead` is the output with the most left to learn: the one whose latent variance, at a `sample` of encoded
+    candidates, is the greatest share of its labels' variance.
     """
-    n = len(draft.x)
-    ratio = np.quantile(np.square(left_out.errors) / left_out.variances, 0.95) / NORMAL_95**2
-    least = 1 if draft.known_noise.any() else 0.01
-    optimism = 1 + OPTIMISM[0] / min(n, PROCESS_ROWS) ** 0.5 + OPTIMISM[1] * draft.n_fitted / n
-    return float(max(ratio, least) ** min(n / CALIBRATING_ROWS, 1) * optimism)
+    beliefs = tuple(fitted.belief for fitted in fitted_outputs)
+    if len(beliefs) == 1:
+        return Separate(beliefs, names, 0)
+    shares = []
+    for fitted in fitted_outputs:
+        # One labelled row is included, since the sample may be empty.
+        rows = np.concatenate([fitted.x[:1], sample[: AVERAGED_ROWS - 1]])
+        latent_variance = np.asarray(predict(fitted.belief, rows).latent_variance, float).mean()
+        label_variance = fitted.labels.var() if len(fitted.labels) else 0
+        shares.append(latent_variance / (label_variance or np.inf))
+    return Separate(beliefs, names, int(np.argmax(shares)))
 
 
-def _pure_error(x: np.ndarray, labels: np.ndarray, noise_scale: np.ndarray) -> float:
-    """Returns a 95% lower bound on the noise variance from the scatter among replicates, or 0 if there are none."""
-    _, settings = np.unique(hashes_of(np.ascontiguousarray(x)).view(np.uint64)[:, 0], return_inverse=True)
-    if (freedom := len(x) - settings.max() - 1) == 0:
-        return 0.0
-    means = np.bincount(settings, labels / noise_scale) / np.bincount(settings, 1 / noise_scale)
-    return float((np.square(labels - means[settings]) / noise_scale).sum() / chdtri(freedom, 0.05))
-
-
-def unconditioned(drafts: Sequence[TunedModel], recipe: Recipe) -> list[FittedOutput]:
-    """If float32 is too little for any of them, they all compute in float64."""
-    survey, dtype = recipe.survey, recipe.dtype
-    if recipe.precision == "float32":
-        drafts = [draft.with_noise_for_float32(recipe) for draft in drafts]
+def unconditioned_outputs(tuned_models: Sequence[TunedModel], settings: ModelSettings) -> list[FittedOutput]:
+    """Return each model ready to be conditioned. If float32 is too little for any, they all compute in float64."""
+    if settings.precision == "float32":
+        tuned_models = [_with_noise_for_float32(tuned, settings) for tuned in tuned_models]
     with in_float64():
-        has_float64 = default_float() == np.float64
-        has_wide_results = any(draft.results_outgrow_float32 for draft in drafts)
-        is_wide = has_float64 and (has_wide_results or any(draft.outgrows_float32(recipe) for draft in drafts))
-        result_dtype = ("float64" if has_wide_results else dtype.name) if is_wide else None
-        outputs = []
-        for draft in drafts:
-            model = replace(
-                draft.model, beta=np.float64(1 / draft.noise), _result_dtype=result_dtype, _classes=draft.classes
-            )
-            model = jax.tree.map(functools.partial(_in_dtype, dtype=np.dtype(float) if is_wide else dtype), model)
-            if is_wide:
-                model = noting_float64_columns(model, np.concatenate([draft.x, survey.unlabelled], dtype=float))
-            noise_scale = (draft.noise_shares / float(draft.model.beta) + np.square(draft.known_noise)) / draft.noise
-            outputs.append(FittedOutput(model, draft.x, draft.labels, noise_scale, draft, recipe.capacity, recipe.seed))
-    return outputs
+        result_dtype = _result_dtype_after_float64(tuned_models, settings)
+        return [_unconditioned_output(tuned, settings, result_dtype) for tuned in tuned_models]
 
 
-def _in_dtype(leaf: object, dtype: np.dtype) -> object:
-    """On the host, which compiles nothing."""
-    is_float = isinstance(leaf, float) or getattr(leaf, "dtype", None) in (np.float32, np.float64)
-    return jax.device_put(np.asarray(leaf, dtype)) if is_float else leaf
+def _unconditioned_output(tuned: TunedModel, settings: ModelSettings, result_dtype: str | None) -> FittedOutput:
+    """Cast the model to the data's dtype, or to float64 if it has a `result_dtype`. Its β becomes a new label's."""
+    beta = np.float64(1 / tuned.noise_variance)
+    model = replace(tuned.model, beta=beta, _result_dtype=result_dtype, _classes=tuned.classes)
+    if result_dtype is None:
+        model = _cast_floats(model, settings.dtype)
+    else:
+        model = noting_float64_columns(_cast_floats(model, np.dtype(float)), _all_inputs(tuned, settings))
+    noise_scale = (tuned.noise_shares / float(tuned.model.beta) + np.square(tuned.known_noise)) / tuned.noise_variance
+    return FittedOutput(model, tuned.x, tuned.labels, noise_scale, tuned, settings.capacity, settings.seed)
 
 
-def joined(outputs: Sequence[FittedOutput], names: tuple[str, ...], sample: np.ndarray) -> Separate:
-    """Its lead is the output whose latent variance, at some rows, is the greatest share of its labels'."""
-    shares = [0.0] * len(outputs)
-    for number, output in enumerate(outputs if len(outputs) > 1 else ()):
-        latent = np.asarray(predict(output.belief, np.concatenate([output.x[:1], sample[:255]])).latent_variance, float)
-        variance = output.labels.var() if len(output.labels) else 0
-        shares[number] = latent.mean() / (variance or np.inf)
-    return Separate(tuple(output.belief for output in outputs), names, int(np.argmax(shares)))
+def _with_noise_for_float32(tuned: TunedModel, settings: ModelSettings) -> TunedModel:
+    """Raise the noise of every label to at least what picks need in float32."""
+    n_rows = min(len(tuned.x), settings.capacity.n_factored) + settings.n_future_rows
+    floor = rounding_floor(n_rows, settings.dtype, PICKS_NOISE_OVER_ROUNDING) * tuned.prior_variance
+    if tuned.least_noise_variance * np.min(tuned.noise_shares, initial=1) >= floor:
+        return tuned
+    variance = max(1 / float(tuned.model.beta), floor)
+    model = replace(tuned.model, beta=np.float64(1 / variance))
+    return dataclasses.replace(tuned, model=model, noise_shares=np.maximum(tuned.noise_shares, floor / variance))
+
+
+def _result_dtype_after_float64(tuned_models: Sequence[TunedModel], settings: ModelSettings) -> str | None:
+    """Return the dtype of the predictions if the models must compute in float64, and otherwise None."""
+    if default_float() != np.float64:
+        return None
+    if any(map(_results_need_float64, tuned_models)):
+        return "float64"
+    if any(_computation_needs_float64(tuned, settings) for tuned in tuned_models):
+        return settings.dtype.name
+    return None
+
+
+def _results_need_float64(tuned: TunedModel) -> bool:
+    """Say whether float32 cannot even hold the predictions, since the labels have a large offset or an extreme size."""
+    variances = np.array([tuned.noise_variance, tuned.prior_variance or tuned.noise_variance])
+    has_large_offset = _float32_blurs(np.abs(tuned.labels).max(initial=0), tuned.noise_variance)
+    return has_large_offset or bool((np.abs(np.log10(variances)) > 30).any())
+
+
+def _computation_needs_float64(tuned: TunedModel, settings: ModelSettings) -> bool:
+    """Say whether float32's rounding, of the kernel or an input, could move a prediction by a tenth of a deviation."""
+    floor = rounding_floor(len(tuned.x) + settings.n_future_rows, np.dtype("float32")) * tuned.prior_variance
+    if settings.precision == "float64" or (settings.precision == "exact" and tuned.least_noise_variance < floor):
+        return True
+    preprocessing = settings.preprocessing
+    # A huge scale marks a column that the model does not see.
+    is_seen_number = preprocessing.is_numeric & (preprocessing.scale < 1e29)
+    spreads = preprocessing.scale[is_seen_number]
+    offsets = np.abs(preprocessing.shift[is_seen_number]) / spreads
+    # The function changes by about the labels' deviation over a column's spread, which converts an offset's rounding.
+    label_deviation = np.std(tuned.labels if len(tuned.x) else 0)
+    has_large_offset = _float32_blurs(offsets.max(initial=0) * label_deviation, tuned.noise_variance / 100)
+    loses_a_column = erased_column(_all_inputs(tuned, settings)) is not None
+    sizes = np.append(spreads, np.sqrt([tuned.noise_variance, tuned.prior_variance or tuned.noise_variance]))
+    has_extreme_size = bool((np.abs(np.log(sizes)) > np.log(FLOAT32_RANGE)).any())
+    return has_large_offset or loses_a_column or has_extreme_size
+
+
+def _float32_blurs(size: float, variance: float) -> bool:
+    """Say whether float32's rounding of a number of this size is over a tenth of this variance's deviation."""
+    return bool(np.finfo(np.float32).eps * size > 0.1 * variance**0.5)
+
+
+def _all_inputs(tuned: TunedModel, settings: ModelSettings) -> np.ndarray:
+    """Return the labelled rows and the pool's sample, in float64."""
+    return np.concatenate([tuned.x, settings.preprocessing.unlabelled], dtype=float)
+
+
+def _cast_floats(tree: Tree, dtype: np.dtype) -> Tree:
+    """Cast a pytree's floating leaves. That is done on the host, which compiles nothing."""
+
+    def cast_leaf(leaf: object) -> object:
+        is_float = isinstance(leaf, float) or getattr(leaf, "dtype", None) in (np.float32, np.float64)
+        return jax.device_put(np.asarray(leaf, dtype)) if is_float else leaf
+
+    return jax.tree.map(cast_leaf, tree)

@@ -1,7 +1,15 @@
-"""Finds the most probable hyperparameters of the default model, with the warp of its labels.
+"""This module finds the maximum a posteriori (MAP) hyperparameters of the default model, and the warp of its labels.
 
-The recipe has checked its data, so only the marginal likelihood and its gradient are compiled. The priors and the warp
-are a few operations on vectors, and are done on the host.
+It minimises, by L-BFGS-B from one start or a few,
+
+    −log N(y | 0, K + D) − log |Jacobian| + ½ ‖point‖².
+
+A *point* holds the coordinates of a `DefaultKernelFamily`, and then the strength of the labels' warp over its prior
+deviation, so its prior is a standard normal. K and the diagonal D follow from the coordinates. y holds the warped and
+standardised labels, and the Jacobian is that map's [12].
+
+The data have been checked already, so only the marginal likelihood and its gradient are compiled. The priors and the
+warp are a few operations on vectors, and are done on the host.
 """
 
 import dataclasses
@@ -19,41 +27,42 @@ from .._linalg.minimise import Iterate, Stopping, minimise_by_scipy
 from .._runtime.devices import MODERATE_WORK, run_program
 from .._runtime.errors import NumericalError
 from .._runtime.progress import tick
-from .constants import AMBIGUOUS_LABELS, BEND_SPREAD, IDLE_STEPS, LABELS_A_WIDTH, LEAST_GAIN, MOST_STEPS
-from .default_kernel import COORDINATES, Family
-from .warp import warped
+from .constants import AMBIGUOUS_LABELS, IDLE_STEPS, LABELS_PER_WIDTH, LEAST_GAIN, MOST_STEPS, WARP_DEVIATION
+from .default_kernel import COORDINATES, DefaultKernelFamily
+from .warp import warp_shares
 
-# This few rows take less time unoptimised than optimising their program would.
+# This few rows take less time in an unoptimised program than XLA would take to optimise it.
 _FEW_ROWS = 32
-# The derivative in the bend is a central difference over this step.
-_BEND_STEP = 1e-4
+# The derivative in the warp's strength is a central difference over this step.
+_STRENGTH_STEP = 1e-4
 
 
 def _negative_log_likelihood(
-    coordinates: Array, labels: Array, known_variances: Array, family: Family, z: Array, is_real: Array
+    coordinates: Array, labels: Array, known_variances: Array, family: DefaultKernelFamily, z: Array, is_real: Array
 ) -> Array:
-    """A row of padding has the label 0 and the variance 1, and so adds nothing."""
-    shared, unshared = family.covariance(coordinates, z)
-    diagonal = is_real * (unshared + known_variances) + (1 - is_real)
-    return -normal_log_density(shared * is_real * is_real[:, None] + jnp.eye(len(z)) * diagonal, labels)[0]
+    """Return −log N(labels | 0, K + D), less a constant. A padded row, of label 0 and variance 1, adds nothing."""
+    matrix, noise = family.covariance(coordinates, z)
+    diagonal = is_real * (noise + known_variances) + (1 - is_real)
+    return -normal_log_density(matrix * is_real * is_real[:, None] + jnp.eye(len(z)) * diagonal, labels)[0]
 
 
+# It is made once, since compiled programs are cached by their function.
 _likelihood_and_gradients = jax.value_and_grad(_negative_log_likelihood, (0, 1, 2))
 
 
-def slots_for(count: int, most: int) -> int:
-    """Returns how many rows a sample of this many is padded to, where no sample has more than `most`."""
+def padded_sample_size(count: int, most: int) -> int:
+    """Return how many rows a sample of `count` is padded to, where no sample has more than `most`."""
     return _FEW_ROWS if count <= _FEW_ROWS else min(padded_size(count), most)
 
 
-def level_and_unit(values: np.ndarray) -> tuple[np.ndarray, float]:
-    """Returns each column's mean, and the deviation about those."""
-    level = values.mean(0)
-    variance = float(np.square(values - level).mean())
-    return level, variance**0.5 if variance > 1e-30 else 1.0
+def means_and_deviation(values: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return each column's mean, and one deviation about those means, which is 1 if the values do not vary."""
+    means = values.mean(0)
+    variance = float(np.square(values - means).mean())
+    return means, (variance**0.5 if variance > 1e-30 else 1.0)
 
 
-class _Standardised(NamedTuple):
+class _StandardisedLabels(NamedTuple):
     """Warped and standardised labels, (n, t), their known variances, and the logarithm of that map's Jacobian."""
 
     labels: np.ndarray
@@ -62,117 +71,151 @@ class _Standardised(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sample:
-    """Standardised inputs, labels as shares of their range, (n, t), and their known deviations on that scale.
+class TuningSample:
+    """The rows that the hyperparameters are tuned on.
 
-    It is padded to `n_slots` rows, so that one program serves nearby counts.
+    Attributes:
+        z: the standardised inputs, and after them any features of earlier tasks.
+        shares: the labels as shares of their range, (n, t).
+        known_noise: their known deviations, as shares of that range, (n,).
+        n_padded: how many rows they are padded to, so that one program serves nearby counts.
     """
 
     z: np.ndarray
     shares: np.ndarray
     known_noise: np.ndarray
-    n_slots: int
+    n_padded: int
 
-    def standardised(self, bend: float) -> _Standardised:
-        values, slopes = warped(self.shares, bend)
-        level, unit = level_and_unit(values)
-        known_variances = np.square(self.known_noise * slopes[:, 0] / unit)
-        return _Standardised((values - level) / unit, known_variances, float(np.log(slopes / unit).sum()))
+    def standardised(self, strength: float) -> _StandardisedLabels:
+        """Return the labels after a warp of this strength, with a mean of 0 and a variance of 1."""
+        warped, slopes = warp_shares(self.shares, strength)
+        means, deviation = means_and_deviation(warped)
+        known_variances = np.square(self.known_noise * slopes[:, 0] / deviation)
+        log_jacobian = float(np.log(slopes / deviation).sum())
+        return _StandardisedLabels((warped - means) / deviation, known_variances, log_jacobian)
 
 
-class _Posterior:
-    """The negative log posterior of a point, which is a family's coordinates and then the labels' bend."""
+class _NegativeLogPosterior:
+    """The objective in the module's docstring, for one sample."""
 
-    def __init__(self, family: Family, sample: Sample, bends: tuple[float, float]) -> None:
+    def __init__(self, family: DefaultKernelFamily, sample: TuningSample, warp_bounds: tuple[float, float]) -> None:
         self.sample = sample
-        self.has_bend = bends[0] < bends[1]
-        self.bounds = np.vstack([family.bounds(), np.divide(bends, BEND_SPREAD)])
-        self.fixed = jax.device_put((family, self._padded(sample.z, "edge"), self._padded(np.ones(len(sample.z)))))
+        self.tunes_warp = warp_bounds[0] < warp_bounds[1]
+        self.bounds = np.vstack([family.bounds(), np.divide(warp_bounds, WARP_DEVIATION)])
+        is_real = self._padded(np.ones(len(sample.z)))
+        self.fixed_arguments = jax.device_put((family, self._padded(sample.z, "edge"), is_real))
 
     def _padded(self, rows: np.ndarray, mode: str = "constant") -> np.ndarray:
-        return pad_or_cut(rows, self.sample.n_slots, mode)
+        return pad_or_cut(rows, self.sample.n_padded, mode)
 
     def start_at(self, coordinates: np.ndarray) -> Iterate:
+        """Evaluate the objective at these coordinates, with the weakest warp that the bounds allow."""
         return self.evaluate(np.append(coordinates, 0).clip(*self.bounds.T))[0]
 
     def evaluate(self, point: np.ndarray) -> tuple[Iterate, None]:
+        """Return the value and the gradient at a point, and None for the details that `minimise_by_scipy` allows."""
         tick()
-        n, bend = len(self.sample.z), BEND_SPREAD * point[-1]
-        labels, known_variances, log_jacobian = self.sample.standardised(bend)
-        arguments = point[:-1], self._padded(labels), self._padded(known_variances), *self.fixed
-        size = len(arguments[1])
-        work = MODERATE_WORK if size > _FEW_ROWS else 0
-        value, (gradient, by_labels, by_variances) = jax.device_get(
+        strength = WARP_DEVIATION * point[-1]
+        labels, known_variances, log_jacobian = self.sample.standardised(strength)
+        arguments = point[:-1], self._padded(labels), self._padded(known_variances), *self.fixed_arguments
+        work = MODERATE_WORK if self.sample.n_padded > _FEW_ROWS else 0
+        value, (by_coordinates, by_labels, by_variances) = jax.device_get(
             run_program(_likelihood_and_gradients, arguments, (), work=work)
         )
-
-        def linearised(bend: float) -> float:
-            moved = self.sample.standardised(bend)
-            return np.vdot(by_labels[:n], moved.labels) + by_variances[:n] @ moved.known_variances - moved.log_jacobian
-
-        slope = (
-            (linearised(bend + _BEND_STEP) - linearised(bend - _BEND_STEP)) / (2 * _BEND_STEP) if self.has_bend else 0
-        )
-        gradient = np.append(gradient, BEND_SPREAD * slope) + point
+        by_strength = self._derivative_in_strength(strength, by_labels, by_variances) if self.tunes_warp else 0
+        gradient = np.append(by_coordinates, WARP_DEVIATION * by_strength) + point
         return Iterate(point, value - log_jacobian + point @ point / 2, gradient), None
 
+    def _derivative_in_strength(self, strength: float, by_labels: np.ndarray, by_variances: np.ndarray) -> float:
+        """Apply the chain rule to the likelihood's gradients in the labels and their variances. Add the Jacobian's."""
+        n = len(self.sample.z)
+
+        def linearised(at: float) -> float:
+            moved = self.sample.standardised(at)
+            return np.vdot(by_labels[:n], moved.labels) + by_variances[:n] @ moved.known_variances - moved.log_jacobian
+
+        return (linearised(strength + _STRENGTH_STEP) - linearised(strength - _STRENGTH_STEP)) / (2 * _STRENGTH_STEP)
+
     def descend(self, start: Iterate) -> Iterate:
+        """Run L-BFGS-B from a start, and return its best iterate."""
         # Few labels say little about many widths, and those make every step dearer.
         n, t = self.sample.shares.shape
-        tolerance = LEAST_GAIN * t * max(n, LABELS_A_WIDTH * self.sample.z.shape[1])
-        stopping = Stopping(MOST_STEPS, 0.0, tolerance, np.inf, 0.0, 0.0, IDLE_STEPS)
+        tolerance = LEAST_GAIN * t * max(n, LABELS_PER_WIDTH * self.sample.z.shape[1])
+        stopping = Stopping(
+            max_steps=MOST_STEPS,
+            gradient=0.0,
+            small_gain=tolerance,
+            small_gradient=np.inf,
+            absolute_error=0.0,
+            relative_error=0.0,
+            patience=IDLE_STEPS,
+        )
         return minimise_by_scipy(self.evaluate, (start, None), stopping, self.bounds)[0].best
 
 
-def most_probable(family: Family, sample: Sample, bends: tuple[float, float]) -> tuple[np.ndarray, float]:
-    """Returns the family's most probable coordinates, and the labels' bend within these limits."""
+def find_map_estimate(
+    family: DefaultKernelFamily, sample: TuningSample, warp_bounds: tuple[float, float]
+) -> tuple[np.ndarray, float]:
+    """Return the family's most probable coordinates, and the most probable strength of the warp within its bounds."""
     if not np.ptp(sample.shares, axis=0).any():
         return family.coordinates(), 0.0
-    posterior = _Posterior(family, sample, bends)
-    starts = [start for start in map(posterior.start_at, _usual_starts(family)) if start.is_finite]
+    objective = _NegativeLogPosterior(family, sample, warp_bounds)
+    starts = [start for start in map(objective.start_at, _usual_starts(family)) if start.is_finite]
     if not starts:
         raise NumericalError("The marginal likelihood is not finite for these inputs and labels. Rescale them.")
-    starts.sort(key=_value)
-    first = starts[0]
-    best = min(map(posterior.descend, starts[: 2 if len(sample.z) <= AMBIGUOUS_LABELS else 1]), key=_value)
-    for start in map(posterior.start_at, _short_starts(family, sample)):
-        # It is worth a descent if it begins over halfway down the other's.
-        if 2 * start.value < first.value + best.value:
-            best = min(best, posterior.descend(start), key=_value)
-    return np.asarray(best.point[:-1]), BEND_SPREAD * float(best.point[-1])
+    starts.sort(key=_value_of)
+    n_descents = 2 if len(sample.z) <= AMBIGUOUS_LABELS else 1
+    best = min(map(objective.descend, starts[:n_descents]), key=_value_of)
+    short_coordinates = _start_with_short_width(family, sample)
+    if short_coordinates is not None:
+        short_start = objective.start_at(short_coordinates)
+        # It is worth a descent if it begins over halfway down from the best usual start to the best end.
+        if 2 * short_start.value < starts[0].value + best.value:
+            best = min(best, objective.descend(short_start), key=_value_of)
+    return np.asarray(best.point[:-1]), WARP_DEVIATION * float(best.point[-1])
 
 
-def _value(iterate: Iterate) -> float:
+def _value_of(iterate: Iterate) -> float:
     return float(iterate.value)
 
 
-def _usual_starts(family: Family) -> list[np.ndarray]:
+def _usual_starts(family: DefaultKernelFamily) -> list[np.ndarray]:
+    """Return the coordinates of the prior's mode, of little noise, of a strong trend, and of any shared unit."""
     starts = [family.coordinates(), family.coordinates(noise=-2.0), family.coordinates(noise=-4.0, linear=3.0)]
-    return [*starts, family.coordinates(sharing=1.0)] if family.most_sharing else starts
+    if family.most_unit_sharing:
+        starts.append(family.coordinates(unit_sharing=1.0))
+    return starts
 
 
-def _short_starts(family: Family, sample: Sample) -> list[np.ndarray]:
-    """From a long width, a quick wave looks like noise. This start is as short as neighbours agree over."""
-    n, d = len(sample.z), len(family.variances)
+def _start_with_short_width(family: DefaultKernelFamily, sample: TuningSample) -> np.ndarray | None:
+    """Return coordinates with a short width in one column, if the labels seem to oscillate quickly along it.
+
+    From a long width such an oscillation looks like noise, and a descent would not find it. It shows as residuals of a
+    linear fit that agree with their neighbours' in that column. Their *roughness* is von Neumann's ratio: the mean
+    squared step between neighbours over twice the variance, which is 1 ± 1/√n for noise.
+    """
+    n, d = len(sample.z), len(family.column_variances)
     if n < 4 * d + 8:
-        return []
+        return None
     z, labels = sample.z[:, :d], sample.shares[:, 0]
-    line = np.column_stack([np.ones(n), z])
-    residuals = labels - line @ np.linalg.lstsq(line, labels)[0]
+    design = np.column_stack([np.ones(n), z])
+    residuals = labels - design @ np.linalg.lstsq(design, labels)[0]
     ordered = residuals[np.argsort(z, axis=0)]
     roughness = np.square(np.diff(ordered, axis=0)).mean(0) / (2 * residuals.var() + 1e-300)
     roughness[list(family.categorical)] = 1
     column = roughness.argmin()
     spacing = np.median(np.diff(np.unique(z[:, column]))) if np.ptp(z[:, column]) else 0
-    if not (0 < roughness[column] < 1 - 3 / n**0.5 and spacing):
-        return []
+    is_smoother_than_noise = 0 < roughness[column] < 1 - 3 / n**0.5
+    if not is_smoother_than_noise or spacing == 0:
+        return None
+
     start = family.coordinates()
-    share = residuals.var() / labels.var()
+    unexplained_share = residuals.var() / labels.var()
     variances = [COORDINATES.index("signal"), COORDINATES.index("noise")]
-    logs = np.log([share, share * roughness[column] / 4])
+    logs = np.log([unexplained_share, unexplained_share * roughness[column] / 4])
     start[variances] = (logs - family.log_means[variances]) / family.log_deviations[variances]
-    wanted = 2 * spacing / roughness[column] ** 0.5
-    position = len(COORDINATES) + (column if family.owner is None else family.owner[column])
-    shortening = np.log(wanted / family.hyperparameters(start).width[column])
-    start[position] = min(shortening, 0) / family.log_deviations[position]
-    return [start]
+    short_width = 2 * spacing / roughness[column] ** 0.5
+    position = len(COORDINATES) + (column if family.width_positions is None else family.width_positions[column])
+    log_shortening = np.log(short_width / family.hyperparameters(start).width[column])
+    start[position] = min(log_shortening, 0) / family.log_deviations[position]
+    return start

@@ -1,4 +1,4 @@
-"""The polynomial models of `fit`: `Terms` of the standardised inputs, with α and β tuned by the evidence."""
+"""This module makes the polynomial models: `Terms` of the standardised inputs, with α and β tuned by the evidence."""
 
 import numpy as np
 
@@ -10,36 +10,45 @@ from ..tables import Schema
 from .constants import FAINT_SIGNAL, FEWEST_TO_TUNE
 
 
-def terms_for(schema: Schema, rows: np.ndarray, model: str, additive: tuple[int, ...]) -> Terms:
-    """For inputs like these rows. Columns with a fixed sum get a mixture's terms."""
+def polynomial_terms(schema: Schema, rows: np.ndarray, model: str, additive: tuple[int, ...]) -> Terms:
+    """Return the named model's terms, for inputs like these rows. Columns with a fixed sum get a mixture's terms."""
     numeric = [column for column, levels in enumerate(schema.levels) if levels is None]
     mixture = [numeric[part] for part in find_mixture(rows[:, numeric])] if numeric else []
     return Terms(rows, model, mixture=mixture, additive=additive, standardise=True, schema=schema)
 
 
-def polynomial_model(
-    terms: Terms, x: np.ndarray, y: np.ndarray, known_noise: np.ndarray, distinct: np.ndarray, has_pool: bool
+def tune_polynomial(
+    terms: Terms, x: np.ndarray, y: np.ndarray, known_noise: np.ndarray, tuning_rows: np.ndarray, has_pool: bool
 ) -> Model:
-    """Tuned on the `distinct` rows. The default has a signal of the labels' variance, and a tenth of it as noise."""
+    """Return the model of these terms, with α and β tuned at the positions `tuning_rows`.
+
+    Where the labels cannot set those, it warns and returns a default, whose weights have the labels' variance and whose
+    noise has a tenth of that.
+    """
     if len(y) == 0:
         return Model(terms, beta=10.0)
-    variance = (y.var() if np.ptp(y) else y[0] ** 2) or 1.0
-    is_level = np.arange(terms.size()) < max(len(terms.mixture), 1)
-    default = Model(terms, alpha=1 / variance, beta=10 / variance, prior_mean=np.where(is_level, y.mean(), 0))
+    variance = y.var() if np.ptp(y) else y[0] ** 2
+    if variance == 0:
+        variance = 1.0
+    # The first term is the intercept. A mixture has none, and its linear terms carry the labels' mean instead.
+    carries_mean = np.arange(terms.size()) < max(len(terms.mixture), 1)
+    default = Model(terms, alpha=1 / variance, beta=10 / variance, prior_mean=np.where(carries_mean, y.mean(), 0))
     if len(y) < FEWEST_TO_TUNE:
-        return _untuned(default, f"Tuning needs {FEWEST_TO_TUNE} labels")
+        return _fall_back_to(default, f"Tuning needs {FEWEST_TO_TUNE} labels")
     if np.ptp(y) == 0:
-        return _untuned(default, "Every label is the same")
-    with collecting(AssumptionWarning) as collapsed:
-        known = known_noise[distinct] if known_noise.any() else None
-        tuned = tune(default, x[distinct], y[distinct], noise=known).model
-    if collapsed and len(np.unique(x, axis=0)) <= terms.size():
-        return _untuned(default, "The polynomial can pass through every run")
-    if has_pool and 1 / float(tuned.alpha) < FAINT_SIGNAL * variance:  # it would pick one kind of run over and over
-        return _untuned(default, "The labels so far look like noise")
+        return _fall_back_to(default, "Every label is the same")
+    with collecting(AssumptionWarning) as tuning_warnings:
+        noise = known_noise[tuning_rows] if known_noise.any() else None
+        tuned = tune(default, x[tuning_rows], y[tuning_rows], noise=noise).model
+    if tuning_warnings and len(np.unique(x, axis=0)) <= terms.size():
+        return _fall_back_to(default, "The polynomial can pass through every run")
+    # A model with no signal would pick one kind of run from the pool over and over.
+    if has_pool and 1 / float(tuned.alpha) < FAINT_SIGNAL * variance:
+        return _fall_back_to(default, "The labels so far look like noise")
     return tuned
 
 
-def _untuned(default: Model, cause: str) -> Model:
+def _fall_back_to(default: Model, cause: str) -> Model:
+    """Warn that the model is not tuned, and return it."""
     warn(f"{cause}, so the model keeps its default settings and its standard deviations are rough.", AssumptionWarning)
     return default

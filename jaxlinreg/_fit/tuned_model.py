@@ -1,4 +1,8 @@
-"""One output's model, tuned in float64 and not yet conditioned: the default, a polynomial, or the caller's own."""
+"""This module tunes the hyperparameters of one output's model, in float64. The model is conditioned later.
+
+There are three kinds of model: the default Gaussian process, a polynomial, and a Model that the caller gave. Inputs are
+*encoded* here: a `Schema` has turned the caller's table into an array of numbers and level codes.
+"""
 
 import dataclasses
 import functools
@@ -10,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays.inputs import default_float, erased_column
+from .._arrays.inputs import default_float
 from .._inference.model import Model
 from .._inference.prediction import predict
 from .._inference.tuning.tune import tune
@@ -27,181 +31,287 @@ from ..kernels import Composed, Features, Kernel
 from ..kernels._tasks import TaskMeans
 from ..tables._classes import Classes
 from .constants import (
+    AVERAGED_ROWS,
     DEDUPLICATED_ROWS,
+    EXACT_NOISE_SHARE,
     FEW_LABELS,
-    FLOAT32_RANGE,
-    KNOWN_LEVEL,
+    KNOWN_LEVEL_VARIANCE,
     NOISE_OVER_ROUNDING,
-    PICKS_NOISE_OVER_ROUNDING,
     Hyperprior,
 )
-from .default_kernel import Family, n_fitted_widths
-from .map_estimate import Sample, level_and_unit, most_probable, slots_for
-from .polynomial import polynomial_model, terms_for
-from .warp import Scale
-
-
-def least_noise(n_rows: int, dtype: np.dtype, margin: float = NOISE_OVER_ROUNDING) -> float:
-    """The least noise variance, as a share of the prior's, at which rounding leaves a process of these rows sound."""
-    return max(margin * (n_rows + 8) * float(np.finfo(dtype).eps), 1e-10)
+from .default_kernel import DefaultKernelFamily, n_fitted_widths
+from .labels import OutputLabels
+from .map_estimate import TuningSample, find_map_estimate, means_and_deviation, padded_sample_size
+from .polynomial import polynomial_terms, tune_polynomial
+from .warp import LabelWarp
 
 
 class Capacity(NamedTuple):
-    """How many rows a process factors, how many of those calibrate it, and how many it has room for.
+    """How many rows a Gaussian process works with.
 
-    With `n_covariance`, its mean rests on them all and its covariance on that many at most.
+    Attributes:
+        n_factored: the most labelled rows that go into its Cholesky factor.
+        n_left_out: the most leave-one-out errors that calibrate it.
+        n_reserved: the least number of rows that it is padded to, so that its programs serve later rounds too.
+        n_covariance: if not None, its covariance rests on this many rows at most, and only its mean on them all.
     """
 
-    n_exact: int
+    n_factored: int
     n_left_out: int
-    room: int = 0
+    n_reserved: int = 0
     n_covariance: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
-    """What is fixed about a model before its labels are seen.
+class ModelSettings:
+    """All that is settled about a model before it is tuned.
 
     Attributes:
+        preprocessing: how encoded inputs are filled and standardised.
+        seed: the seed of every random sample of rows.
+        model: "smooth" for the default, the name of a polynomial, or the caller's Model.
         additive: the positions of columns that interact with nothing.
-        n_tuned: how many random rows it is tuned on, with `n_from_each_half` of the labels' range if it can.
+        prior: the priors on the default model's hyperparameters.
+        n_tuning_rows: how many random rows a Gaussian process is tuned on.
         dtype: that of the caller's data.
-        n_more: how many rows will be observed after the labelled ones.
-        narrowing: what the widths are multiplied by.
-        shaping: from the labels, the range that their bend may take and how far to trust the best of them.
-        knows_noise: whether every label comes with its noise, so that little more is expected.
-        least_noise: the least variance of the noise, as a share of the prior's.
+        capacity: how many rows a Gaussian process is conditioned and calibrated on.
+        n_from_each_half: how many of the tuning rows come from each half of the labels' range, if it has so many.
+        n_future_rows: how many pending rows and picks will be observed after the labelled ones.
+        width_factor: what the default model's widths are multiplied by after tuning.
+        warp_bounds: the least and the greatest strength of the default model's warp of the labels.
+        has_known_noise: whether every label comes with its noise, so that little more is expected.
+        noise_floor: the default model's least noise variance, as a share of the prior's.
         precision: with "exact", the model computes in float64 if it needs to. One that only picks keeps to one
             precision as its labels grow: "float64", or "float32" with a floor under its noise.
-        earlier: what earlier tasks predict.
-        hunted: the position of a class that is sought.
+        earlier_means: what earlier tasks predict, as features.
+        sought_class: the position of a class whose rows are sought.
     """
 
-    survey: Preprocessing
+    preprocessing: Preprocessing
     seed: int
     model: str | Model
     additive: tuple[int, ...]
     prior: Hyperprior
-    n_tuned: int
+    n_tuning_rows: int
     dtype: np.dtype
     capacity: Capacity
     n_from_each_half: int = 0
-    n_more: int = 0
-    narrowing: float = 1.0
-    shaping: Callable[[np.ndarray], tuple[tuple[float, float], float]] | None = None
-    knows_noise: bool = False
-    least_noise: float = 0.0
+    n_future_rows: int = 0
+    width_factor: float = 1.0
+    warp_bounds: tuple[float, float] = (0.0, 0.0)
+    has_known_noise: bool = False
+    noise_floor: float = 0.0
     precision: Literal["exact", "float32", "float64"] = "exact"
-    earlier: TaskMeans | None = None
-    hunted: int | None = None
+    earlier_means: TaskMeans | None = None
+    sought_class: int | None = None
+
+    @property
+    def is_process(self) -> bool:
+        """Say whether the model is a Gaussian process."""
+        return is_process_model(self.model)
+
+
+def is_process_model(model: str | Model) -> bool:
+    """Say whether a value of `model=` is a Gaussian process, as opposed to a model over a basis's weights."""
+    return model.has_kernel if isinstance(model, Model) else model == "smooth"
 
 
 @dataclasses.dataclass(frozen=True)
 class TunedModel:
-    """Encoded inputs, their labels as they are modelled, (n,) or (n, classes), and those labels' known deviations.
+    """One output's model with its hyperparameters tuned, and the data that it will be conditioned on.
 
-    The model's noise is its own, which comes on top of those. Only a kernel has a `prior_variance`.
-    `n_fitted` counts the widths that the labels have set. Each label gets its `noise_shares` of the model's noise.
-    The default model can also give its kernel with next to no constant term, so that the prior's mean stays as it is.
+    Label i has the noise variance noise_shares[i] / model.beta + known_noise[i]².
+
+    Attributes:
+        model: the prior, in float64.
+        x: the encoded inputs, (n, d).
+        labels: the warped labels, (n,), or the classes' indicators, (n, classes).
+        known_noise: the warped labels' known deviations, (n,).
+        warp: the warp that the labels went through.
+        classes: the classes, if the labels are classes.
+        prior_variance: a Gaussian process's latent variance at a typical row, and otherwise 0.
+        n_fitted_widths: about how many of the widths the labels have set.
+        noise_shares: each label's share of the tuned noise variance. It is tiny for a label that is taken as exact.
+        kernel_with_known_level: for the default model, a function that builds its kernel with next to no constant
+            term, so that the labels cannot move the prior's mean.
     """
 
     model: Model
     x: np.ndarray
     labels: np.ndarray
     known_noise: np.ndarray
-    scale: Scale
+    warp: LabelWarp
     classes: Classes | None
     prior_variance: float = 0.0
-    n_fitted: float = 0.0
+    n_fitted_widths: float = 0.0
     noise_shares: np.ndarray | float = 1.0
     kernel_with_known_level: Callable[[], Kernel] | None = None
 
     @functools.cached_property
-    def noise(self) -> float:
-        """The variance of a new label's noise, which includes the typical known one."""
-        return 1 / float(self.model.beta) + float(np.median(np.square(self.known_noise)) if len(self.x) else 0)
-
-    def with_noise_for_float32(self, recipe: Recipe) -> "TunedModel":
-        """Returns it with at least the noise that picks need in float32. They bear more rounding than predictions."""
-        n_rows = min(len(self.x), recipe.capacity.n_exact) + recipe.n_more
-        floor = least_noise(n_rows, recipe.dtype, PICKS_NOISE_OVER_ROUNDING) * self.prior_variance
-        if self.least_variance * np.min(self.noise_shares, initial=1) >= floor:
-            return self
-        variance = max(1 / float(self.model.beta), floor)
-        model = replace(self.model, beta=np.float64(1 / variance))
-        return dataclasses.replace(self, model=model, noise_shares=np.maximum(self.noise_shares, floor / variance))
+    def noise_variance(self) -> float:
+        """Return the noise variance of a new label: the tuned one, plus the median of the known ones."""
+        known_variance = np.median(np.square(self.known_noise)) if len(self.x) else 0
+        return 1 / float(self.model.beta) + float(known_variance)
 
     @property
-    def least_variance(self) -> float:
-        return 1 / float(self.model.beta) + float(np.square(self.known_noise).min(initial=np.inf) if len(self.x) else 0)
-
-    def outgrows_float32(self, recipe: Recipe) -> bool:
-        """Whether rounding in the kernel's matrix or an input could move a prediction by a tenth of a deviation."""
-        least = least_noise(len(self.x) + recipe.n_more, np.dtype("float32")) * self.prior_variance
-        if recipe.precision == "float64" or (recipe.precision == "exact" and self.least_variance < least):
-            return True
-        survey = recipe.survey
-        spreads = survey.scale[survey.is_numeric & (survey.scale < 1e29)]
-        offsets = np.abs(survey.shift[survey.is_numeric & (survey.scale < 1e29)]) / spreads
-        sizes = np.append(spreads, np.sqrt([self.noise, self.prior_variance or self.noise]))
-        is_blurred = _is_rounded_away(
-            offsets.max(initial=0) * np.std(self.labels if len(self.x) else 0), self.noise / 100
-        )
-        is_erased = erased_column(np.concatenate([self.x, survey.unlabelled], dtype=float)) is not None
-        return is_blurred or is_erased or bool((np.abs(np.log(sizes)) > np.log(FLOAT32_RANGE)).any())
-
-    @property
-    def results_outgrow_float32(self) -> bool:
-        sizes = np.array([self.noise, self.prior_variance or self.noise])
-        is_offset = _is_rounded_away(np.abs(self.labels).max(initial=0), self.noise)
-        return is_offset or bool((np.abs(np.log10(sizes)) > 30).any())
+    def least_noise_variance(self) -> float:
+        """Return the tuned noise variance, plus the least of the known ones."""
+        known_variance = np.square(self.known_noise).min(initial=np.inf) if len(self.x) else 0
+        return 1 / float(self.model.beta) + float(known_variance)
 
 
-def _is_rounded_away(size: float, variance: float) -> bool:
-    return bool(np.finfo(np.float32).eps * size > 0.1 * variance**0.5)
+def rounding_floor(n_rows: int, dtype: np.dtype, margin: float = NOISE_OVER_ROUNDING) -> float:
+    """Return the least noise variance, as a share of the prior's, at which a process of n rows survives rounding."""
+    return max(margin * (n_rows + 8) * float(np.finfo(dtype).eps), 1e-10)
+
+
+def tune_output(
+    settings: ModelSettings, x: np.ndarray, labels: OutputLabels, rows: np.ndarray, is_exact: np.ndarray | None = None
+) -> TunedModel:
+    """Tune a model of one output's labels at the positions `rows`. It will pass through any that `is_exact` marks."""
+    settings = dataclasses.replace(settings, has_known_noise=bool(labels.has_known_noise[rows].all()))
+    tuned = fit_hyperparameters(settings, x[rows], labels.columns[rows], labels.known_noise[rows], labels.classes)
+    if is_exact is None:
+        return tuned
+    return dataclasses.replace(tuned, noise_shares=np.where(is_exact[rows], EXACT_NOISE_SHARE, 1))
 
 
 def fit_hyperparameters(
-    recipe: Recipe,
+    settings: ModelSettings,
     x: np.ndarray,
     labels: np.ndarray,
     known_noise: np.ndarray,
     classes: Classes | None = None,
 ) -> TunedModel:
-    """The most probable model of these labels, (n, 1) or (n, classes)."""
+    """Return the most probable model of these labels, (n, 1) or (n, classes). There may be none."""
     labels = labels.astype(float)
-    if classes is not None and recipe.hunted is not None:
+    if classes is not None and settings.sought_class is not None:
         # The borders between the other classes are beside the point, and would set the widths.
-        is_hit = labels[:, recipe.hunted]
-        two_classes = np.column_stack([is_hit, 1 - is_hit])
-        draft = fit_hyperparameters(dataclasses.replace(recipe, hunted=None), x, two_classes, known_noise, classes)
-        return dataclasses.replace(draft, labels=labels)
-    if len(x):
-        _check_size(np.ptp(labels) or np.abs(labels).max() or 1.0)
-    rows = _distinct(x, labels, known_noise, recipe.seed)
-    draft = TunedModel(Model(Identity()), x, labels if classes else labels[:, 0], known_noise, Scale(), classes)
+        is_sought = labels[:, settings.sought_class]
+        two_classes = np.column_stack([is_sought, 1 - is_sought])
+        settings = dataclasses.replace(settings, sought_class=None)
+        return dataclasses.replace(fit_hyperparameters(settings, x, two_classes, known_noise, classes), labels=labels)
+    _check_size_of_labels(labels)
+    distinct_rows = _distinct_rows(x, labels, known_noise, settings.seed)
+    # This holds the data, and a placeholder for the model.
+    untuned = TunedModel(Model(Identity()), x, labels if classes else labels[:, 0], known_noise, LabelWarp(), classes)
     with in_float64(), stage("Tuning"):
-        if isinstance(recipe.model, str) and recipe.model != "smooth":
-            return _polynomial(recipe, draft, np.sort(rows))
-        if 0 < len(x) < FEW_LABELS:
-            warn(f"With {len(x)} labels, the noise and the widths rest mostly on their priors.", AssumptionWarning)
-        if len(x) > 1 and not np.ptp(labels, axis=0).any():
-            warn("Every label is the same, so the size of the signal and of the noise are guesses.", AssumptionWarning)
-        places = places_in_groups(labels[rows, 0] > (labels.min() / 2 + labels.max() / 2 if len(x) else 0))
-        sample = rows[np.argsort(places >= recipe.n_from_each_half, kind="stable")[: recipe.n_tuned]]
-        if isinstance(recipe.model, Model):
-            return _callers(recipe, recipe.model, draft, sample if recipe.model.has_kernel else rows)
-        return _smooth(recipe, draft, sample)
+        if isinstance(settings.model, str) and settings.model != "smooth":
+            return _tune_polynomial_model(settings, untuned, np.sort(distinct_rows))
+        _warn_of_weak_labels(labels)
+        rows = _tuning_rows(settings, labels, distinct_rows)
+        if isinstance(settings.model, Model):
+            return _tune_callers_model(settings, settings.model, untuned, rows)
+        return _tune_default_model(settings, untuned, rows)
 
 
-def _check_size(span: float) -> None:
-    """The variances are squares, and a fall in them goes by their squares."""
+def _check_size_of_labels(labels: np.ndarray) -> None:
+    """Raise unless float64 can hold the labels' fourth powers, since a fall in a variance goes by its square."""
+    if len(labels) == 0:
+        return
+    span = np.ptp(labels) or np.abs(labels).max() or 1.0
     if not 1e-70 < span < 1e70:
         raise NumericalError(f"The labels vary by about {span:.1e}, whose square float64 cannot carry. Rescale them.")
 
 
+def _warn_of_weak_labels(labels: np.ndarray) -> None:
+    """Warn if the labels are too few or too alike to set the hyperparameters."""
+    n = len(labels)
+    if 0 < n < FEW_LABELS:
+        warn(f"With {n} labels, the noise and the widths rest mostly on their priors.", AssumptionWarning)
+    if n > 1 and not np.ptp(labels, axis=0).any():
+        warn("Every label is the same, so the size of the signal and of the noise are guesses.", AssumptionWarning)
+
+
+def _distinct_rows(x: np.ndarray, labels: np.ndarray, known_noise: np.ndarray, seed: int) -> np.ndarray:
+    """Return the rows' positions in random order, without exact copies, which would suggest that there is no noise."""
+    rows = stable_sample(np.ones(len(x), bool), DEDUPLICATED_ROWS, seed)
+    first_copies = {(x[row].tobytes(), labels[row].tobytes(), known_noise[row]): row for row in np.sort(rows)[::-1]}
+    n_copies = len(rows) - len(first_copies)
+    if n_copies and labels.shape[1] == 1:
+        warn(f"{n_copies:,} exact copies of rows, labels included, count once in tuning the noise.", AssumptionWarning)
+    return rows[np.isin(rows, list(first_copies.values()))]
+
+
+def _tuning_rows(settings: ModelSettings, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return those of the shuffled `rows` to tune on: a sample for a Gaussian process, and all for a basis."""
+    if not settings.is_process:
+        return rows
+    middle = labels.min() / 2 + labels.max() / 2 if len(labels) else 0
+    places_in_half = places_in_groups(labels[rows, 0] > middle)
+    order = np.argsort(places_in_half >= settings.n_from_each_half, kind="stable")
+    return rows[order[: settings.n_tuning_rows]]
+
+
+def _tune_default_model(settings: ModelSettings, untuned: TunedModel, rows: np.ndarray) -> TunedModel:
+    """Find the MAP kernel and warp on these rows, and give them in the labels' units. With no rows, use the priors'."""
+    n = len(untuned.x)
+    labels = untuned.labels.reshape(n, -1) if n else np.zeros((1, 1))
+    family = _default_family(settings, untuned, labels)
+    coordinates = family.coordinates()
+    warp = LabelWarp(labels.min(), float(np.ptp(labels) or abs(labels.min()) or 1.0))
+    if len(rows):
+        sample = _tuning_sample(settings, untuned.x[rows], labels[rows], untuned.known_noise[rows], warp)
+        coordinates, strength = find_map_estimate(family, sample, settings.warp_bounds)
+        warp = dataclasses.replace(warp, strength=strength)
+
+    # The hyperparameters are for standardised labels, so α, β and the prior's mean undo that standardisation.
+    warped = warp.forward(labels)
+    if len(rows):
+        warped = warped[rows]
+    means, deviation = means_and_deviation(warped / warp.span - warp.low / warp.span)
+    variance = (warp.span * deviation) ** 2
+    hyperparameters = family.hyperparameters(coordinates)
+    build_kernel = functools.partial(
+        family.kernel_of_encoded_inputs,
+        hyperparameters,
+        settings.preprocessing,
+        settings.width_factor,
+        settings.earlier_means,
+    )
+    # Classes share one prior mean, and the kernel's constant learns how each differs from it.
+    model = Model(
+        build_kernel(constant=1.0),
+        alpha=1 / variance,
+        beta=1 / (variance * hyperparameters.noise),
+        prior_mean=warp.low + warp.span * means.mean(),
+    )
+    return TunedModel(
+        model=model,
+        x=untuned.x,
+        labels=warp.forward(untuned.labels),
+        known_noise=untuned.known_noise * warp.slope(labels[:n, 0]),
+        warp=warp,
+        classes=untuned.classes,
+        prior_variance=variance * float(hyperparameters.prior_variance),
+        n_fitted_widths=n_fitted_widths(coordinates),
+        kernel_with_known_level=functools.partial(build_kernel, constant=KNOWN_LEVEL_VARIANCE),
+    )
+
+
+def _default_family(settings: ModelSettings, untuned: TunedModel, labels: np.ndarray) -> DefaultKernelFamily:
+    """Return the default kernels for these data, with a floor under the noise, and a prior to suit any known noise."""
+    noise_floor = max(rounding_floor(len(untuned.x) + settings.n_future_rows, default_float()), settings.noise_floor)
+    prior = settings.prior
+    if settings.has_known_noise and np.ptp(labels):
+        prior = prior.for_known_noise(float(np.median(untuned.known_noise) / labels.std()))
+    n_tasks = 0 if settings.earlier_means is None else settings.earlier_means.n_tasks
+    return DefaultKernelFamily.of(settings.preprocessing, prior, settings.additive, noise_floor, n_tasks)
+
+
+def _tuning_sample(
+    settings: ModelSettings, x: np.ndarray, labels: np.ndarray, known_noise: np.ndarray, warp: LabelWarp
+) -> TuningSample:
+    """Return these rows with their inputs standardised, and their labels as shares of the warp's range."""
+    z = settings.preprocessing.standardised(x)
+    if settings.earlier_means is not None:
+        z = np.column_stack([z, features_at(settings.earlier_means, x)])
+    n_padded = padded_sample_size(max(len(x), settings.capacity.n_reserved), settings.n_tuning_rows)
+    return TuningSample(z, (labels - warp.low) / warp.span, known_noise / warp.span, n_padded)
+
+
 def features_at(basis: Basis, x: np.ndarray) -> np.ndarray:
-    """In one small program, which serves nearby numbers of rows."""
+    """Return a basis's features at a few rows, by one small program that serves nearby numbers of rows."""
     rows = padded_rows(x.astype(default_float()))
     return np.asarray(run_program(_features, (basis, rows), (), work=MODERATE_WORK))[: len(x)]
 
@@ -210,112 +320,60 @@ def _features(basis: Basis, x: Array) -> Array:
     return features_of(basis, x, x.dtype)
 
 
-def _smooth(recipe: Recipe, draft: TunedModel, rows: np.ndarray) -> TunedModel:
-    survey, earlier = recipe.survey, recipe.earlier
-    labels = draft.labels.reshape(len(draft.x), -1) if len(draft.x) else np.zeros((1, 1))
-    floor = max(least_noise(len(draft.x) + recipe.n_more, default_float()), recipe.least_noise)
-    bends, trust = ((0.0, 0.0), 0.0) if recipe.shaping is None else recipe.shaping(labels[:, 0])
-    prior = recipe.prior.trusting(trust)
-    if recipe.knows_noise and np.ptp(labels):
-        prior = prior.knowing_noise(float(np.median(draft.known_noise) / labels.std()))
-    family = Family.of(survey, prior, recipe.additive, floor, 0 if earlier is None else earlier.n_tasks)
-    coordinates = family.coordinates()
-    scale = Scale(labels.min(), float(np.ptp(labels) or abs(labels.min()) or 1.0))
-    if len(rows):
-        z = survey.standardised(draft.x[rows])
-        shares = (labels[rows] - scale.low) / scale.span
-        z = z if earlier is None else np.column_stack([z, features_at(earlier, draft.x[rows])])
-        n_slots = slots_for(max(len(rows), recipe.capacity.room), recipe.n_tuned)
-        sample = Sample(z, shares, draft.known_noise[rows] / scale.span, n_slots)
-        coordinates, bend = most_probable(family, sample, bends)
-        scale = dataclasses.replace(scale, bend=bend)
-    values = scale.forward(labels)
-    level, unit = level_and_unit((values[rows] if len(rows) else values) / scale.span - scale.low / scale.span)
-    variance = (scale.span * unit) ** 2
-    settings = family.hyperparameters(coordinates)
-    kernel_at = functools.partial(family.of_encoded_inputs, settings, survey, recipe.narrowing, earlier)
-    # Each class has a mean of its own, which the constant learns.
-    model = Model(
-        kernel_at(level=1.0),
-        alpha=1 / variance,
-        beta=1 / (variance * settings.noise),
-        prior_mean=scale.low + scale.span * level.mean(),
-    )
-    known_noise = draft.known_noise * scale.slope(labels[: len(draft.x), 0])
-    prior_variance = variance * float(settings.prior_variance)
-    return TunedModel(
-        model,
-        draft.x,
-        scale.forward(draft.labels),
-        known_noise,
-        scale,
-        draft.classes,
-        prior_variance,
-        n_fitted_widths(coordinates),
-        kernel_with_known_level=functools.partial(kernel_at, level=KNOWN_LEVEL),
-    )
-
-
-def _noise_prior(variance: Array, model: Model) -> Array:
-    """It keeps a few labels from driving the noise to zero."""
-    mean, deviation = Hyperprior().noise
-    return -jnp.square((jnp.log(model.beta * variance) + mean) / deviation) / 2
-
-
-def _callers(recipe: Recipe, model: Model, draft: TunedModel, rows: np.ndarray) -> TunedModel:
-    """A kernel with no `prior_mean` is centred on the labels."""
-    if recipe.additive:
+def _tune_callers_model(settings: ModelSettings, model: Model, untuned: TunedModel, rows: np.ndarray) -> TunedModel:
+    """Tune the caller's model on these rows by `tune`. A kernel with no `prior_mean` is centred on the labels."""
+    if settings.additive:
         raise ValueError("additive= shapes the default model. In a model of your own, add a term for those columns.")
-    x, labels = draft.x[rows], draft.labels[rows]
+    x, labels = untuned.x[rows], untuned.labels[rows]
     trainable = None
-    if recipe.earlier is not None:
+    if settings.earlier_means is not None:
+        # The kernel gains a linear term in what the earlier tasks predict, of which only the variance is tuned.
         trainable = ["alpha", "beta", "kernel.kernels.1.variance"]
         trainable += [f"kernel.kernels.0.kernel.{path}" for path in model.kernel.declared("tuned")]
-        own = Composed(model.kernel, Identity())
-        model = replace(model, kernel=own + 1.0 * Features(recipe.earlier))
-    if model.has_kernel and model.prior_mean is None and len(x):
+        model = replace(model, kernel=Composed(model.kernel, Identity()) + 1.0 * Features(settings.earlier_means))
+    if settings.is_process and model.prior_mean is None and len(x):
         model = replace(model, prior_mean=jax.device_put(labels.mean()))
     if len(x) and np.ptp(labels, axis=0).any():
-        model = jax.tree.map(_widened, model)
+        model = jax.tree.map(_to_float64, model)
         with collecting(ConvergenceWarning), collecting(AssumptionWarning), collecting(PrecisionWarning):
             model = tune(
                 model,
                 x.astype(float),
                 labels,
                 trainable=trainable,
-                noise=draft.known_noise[rows] if draft.known_noise.any() else None,
-                log_prior=jax.tree_util.Partial(_noise_prior, float(labels.var())),
+                noise=untuned.known_noise[rows] if untuned.known_noise.any() else None,
+                log_prior=jax.tree_util.Partial(_log_prior_of_noise, float(labels.var())),
                 tolerance=1e-3,
             ).model
-    if not model.has_kernel:
-        return dataclasses.replace(draft, model=model)
-    sample = np.concatenate([draft.x, recipe.survey.unlabelled], dtype=float)[:256]
-    prior_variance = float(np.mean(np.asarray(predict(model, sample).latent_variance)))
-    floor = least_noise(len(draft.x) + recipe.n_more, default_float()) * prior_variance
-    model = replace(model, beta=jax.device_put(1 / np.maximum(1 / np.asarray(model.beta), floor)))
-    return dataclasses.replace(draft, model=model, prior_variance=prior_variance)
+    if not settings.is_process:
+        return dataclasses.replace(untuned, model=model)
+    typical_rows = np.concatenate([untuned.x, settings.preprocessing.unlabelled], dtype=float)[:AVERAGED_ROWS]
+    prior_variance = float(np.mean(np.asarray(predict(model, typical_rows).latent_variance)))
+    least_variance = rounding_floor(len(untuned.x) + settings.n_future_rows, default_float()) * prior_variance
+    model = replace(model, beta=jax.device_put(1 / np.maximum(1 / np.asarray(model.beta), least_variance)))
+    return dataclasses.replace(untuned, model=model, prior_variance=prior_variance)
 
 
-def _widened(leaf: Array) -> Array:
-    return jax.device_put(np.asarray(leaf, default_float())) if getattr(leaf, "dtype", None) == np.float32 else leaf
+def _log_prior_of_noise(label_variance: Array, model: Model) -> Array:
+    """Return the default log prior of a model's noise, which keeps a few labels from driving it to zero."""
+    mean, deviation = Hyperprior().noise
+    return -jnp.square((jnp.log(model.beta * label_variance) + mean) / deviation) / 2
 
 
-def _polynomial(recipe: Recipe, draft: TunedModel, distinct: np.ndarray) -> TunedModel:
-    survey = recipe.survey
-    if survey.fill is not None or draft.classes:
-        raise ValueError(f'The {recipe.model} model takes neither gaps nor classes. Use model="smooth".')
-    terms = terms_for(survey.schema, np.concatenate([draft.x, survey.unlabelled]), str(recipe.model), recipe.additive)
-    model = polynomial_model(terms, draft.x, draft.labels, draft.known_noise, distinct, len(survey.unlabelled) > 0)
-    return dataclasses.replace(draft, model=model)
+def _to_float64(leaf: Array) -> Array:
+    """Cast a leaf of float32 on the host, which compiles nothing. Float64 must be on."""
+    if getattr(leaf, "dtype", None) == np.float32:
+        return jax.device_put(np.asarray(leaf, default_float()))
+    return leaf
 
 
-def _distinct(x: np.ndarray, labels: np.ndarray, known_noise: np.ndarray, seed: int) -> np.ndarray:
-    """Rows to tune on, in random order. Copies with the same label would suggest that there is no noise."""
-    rows = stable_sample(np.ones(len(x), bool), DEDUPLICATED_ROWS, seed)
-    first = {(x[row].tobytes(), labels[row].tobytes(), known_noise[row]): row for row in np.sort(rows)[::-1]}
-    if len(first) < len(rows) and labels.shape[1] == 1:
-        warn(
-            f"{len(rows) - len(first):,} exact copies of rows, labels included, count once in tuning the noise.",
-            AssumptionWarning,
-        )
-    return rows[np.isin(rows, list(first.values()))]
+def _tune_polynomial_model(settings: ModelSettings, untuned: TunedModel, rows: np.ndarray) -> TunedModel:
+    """Tune the polynomial that the settings name, on these rows."""
+    preprocessing = settings.preprocessing
+    if preprocessing.fill is not None or untuned.classes:
+        raise ValueError(f'The {settings.model} model takes neither gaps nor classes. Use model="smooth".')
+    all_inputs = np.concatenate([untuned.x, preprocessing.unlabelled])
+    terms = polynomial_terms(preprocessing.schema, all_inputs, str(settings.model), settings.additive)
+    has_pool = len(preprocessing.unlabelled) > 0
+    model = tune_polynomial(terms, untuned.x, untuned.labels, untuned.known_noise, rows, has_pool)
+    return dataclasses.replace(untuned, model=model)

@@ -1,61 +1,76 @@
-"""The scale on which labels are modelled."""
+"""A search models a monotone warp of its labels, as in a warped Gaussian process [12].
+
+A label's share u of the labels' range becomes log(1 + (eᵇ − 1)u) / b, where b is the warp's *strength*. A positive
+strength stretches the low end of the range, a negative one stretches the high end, and 0 changes nothing.
+"""
 
 import dataclasses
 
 import numpy as np
 
+# The formula is 0 / 0 at a strength of 0, so this stands in for any smaller size.
+_LEAST_STRENGTH = 1e-9
 
-def warped(share: np.ndarray, bend: float) -> tuple[np.ndarray, np.ndarray]:
-    """Returns a logarithm that maps 0 to 0 and 1 to 1, and its slope. The slope at 0 is e^bend times that at 1.
 
-    Past both ends it goes on straight, so it has no pole, and its inverse does not explode.
+def warp_shares(shares: np.ndarray, strength: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the warped shares, and the warp's slope at each. It maps 0 to 0 and 1 to 1.
+
+    The slope at 0 is e^strength times that at 1. Past both ends the warp goes on straight, so it has no pole, and its
+    inverse does not explode.
     """
-    strength = max(abs(bend), 1e-9)
+    size = max(abs(strength), _LEAST_STRENGTH)
+    is_steep_at_zero = strength > -_LEAST_STRENGTH
     # Measuring from the steep end keeps the digits that tell the labels there apart.
-    distance = share if bend > -1e-9 else 1 - share
-    rise = np.expm1(strength)
+    distance = shares if is_steep_at_zero else 1 - shares
+    rise = np.expm1(size)
     within = distance.clip(0, 1)
-    inside = within * rise
-    value = (np.log1p(inside) + (distance - within) * rise / (1 + inside)) / strength
-    return value if bend > -1e-9 else 1 - value, rise / (1 + inside) / strength
+    scaled = within * rise
+    value = (np.log1p(scaled) + (distance - within) * rise / (1 + scaled)) / size
+    slope = rise / (1 + scaled) / size
+    return (value if is_steep_at_zero else 1 - value), slope
 
 
 @dataclasses.dataclass(frozen=True)
-class Scale:
-    """A label's share of the range from `low` is warped by `bend`. A belief is about that, in the labels' units."""
+class LabelWarp:
+    """A warp that maps the range from `low` to `low + span` onto itself, so that warped labels keep their units."""
 
     low: float = 0.0
     span: float = 1.0
-    bend: float = 0.0
+    strength: float = 0.0
 
     def forward(self, labels: np.ndarray) -> np.ndarray:
-        if self.bend == 0:
+        """Return the warped labels."""
+        if self.strength == 0:
             return labels
-        return self.low + self.span * warped(np.asarray((labels - self.low) / self.span), self.bend)[0]
+        return self.low + self.span * warp_shares(np.asarray((labels - self.low) / self.span), self.strength)[0]
 
     def slope(self, labels: np.ndarray) -> np.ndarray:
-        return warped((labels - self.low) / self.span, self.bend)[1]
+        """Return the derivative of `forward` at these labels."""
+        return warp_shares((labels - self.low) / self.span, self.strength)[1]
 
-    def back(self, values: np.ndarray) -> np.ndarray:
-        if self.bend == 0:
-            return values
-        strength = max(abs(self.bend), 1e-9)
-        share = (values - self.low) / self.span
-        value = strength * (share if self.bend > -1e-9 else 1 - share)
-        within = value.clip(0, strength)
-        distance = (np.expm1(within) + (value - within) * np.exp(within)) / np.expm1(strength)
-        return self.low + self.span * (distance if self.bend > -1e-9 else 1 - distance)
+    def inverse(self, warped: np.ndarray) -> np.ndarray:
+        """Return the labels that `forward` maps to these values."""
+        if self.strength == 0:
+            return warped
+        size = max(abs(self.strength), _LEAST_STRENGTH)
+        is_steep_at_zero = self.strength > -_LEAST_STRENGTH
+        shares = (warped - self.low) / self.span
+        exponent = size * (shares if is_steep_at_zero else 1 - shares)
+        within = exponent.clip(0, size)
+        distance = (np.expm1(within) + (exponent - within) * np.exp(within)) / np.expm1(size)
+        return self.low + self.span * (distance if is_steep_at_zero else 1 - distance)
 
 
-def bend_limits(labels: np.ndarray) -> tuple[float, float]:
-    """The strongest bends either way. They leave the scale about straight over the labels' quarter at its steep end.
+def widest_warp_bounds(labels: np.ndarray) -> tuple[float, float]:
+    """Return the least and the greatest strength that a warp of these labels, (n,), may have.
 
-    So the scale follows a search as it closes in, and the evidence cannot gain without end from one extreme label.
+    At either bound the warp is about straight over the quarter of the labels at its steep end. So it follows a search
+    as that closes in, and the evidence cannot gain without end from one extreme label.
     """
     distinct = np.unique(labels)
     if len(distinct) < 3:
         return 0.0, 0.0
     quarter = max(len(distinct) // 4, 1)
-    gaps = np.array([distinct[-1] - distinct[-1 - quarter], distinct[quarter] - distinct[0]])
-    high, low = np.log1p((distinct[-1] - distinct[0]) / gaps).clip(max=30)
-    return -high, low
+    quarter_spans = np.array([distinct[-1] - distinct[-1 - quarter], distinct[quarter] - distinct[0]])
+    at_top, at_bottom = np.log1p((distinct[-1] - distinct[0]) / quarter_spans).clip(max=30)
+    return -at_top, at_bottom

@@ -1,4 +1,8 @@
-"""What `suggest` picks by: a belief, and one of the public criteria."""
+"""An `Acquisition` holds the conditioned models, and makes the criterion (acquisition function) that picks go by.
+
+The criterion is one of the public ones, so `select` can use it on the belief just as a caller would. The `Strategy`
+names it, and the table in "How suggest picks", in docs/methods.md, gives each one's score.
+"""
 
 import dataclasses
 import functools
@@ -8,10 +12,9 @@ from typing import cast
 
 import numpy as np
 
-from .._fit.constants import DIRECTIONS, GUIDED_SPREAD, HUNTING_SPREAD, MOST_TARGETS, PATIENCE
+from .._fit.constants import CLASS_SEARCH_KAPPA, DIRECTIONS, GUIDED_KAPPA, PATIENCE
 from .._fit.fitted_output import FittedOutput
 from .._inference.beliefs import Belief, Separate
-from .._preprocessing.inputs import stable_sample
 from .._runtime.pytree import replace
 from ..basis import Basis
 from ..criteria import (
@@ -29,20 +32,17 @@ from ..criteria import (
     Variance,
 )
 from ..criteria._core import GreedyMethod, can_be_constrained
-from ..criteria._front import SIGNS
 from .goal import Goal
-from .neighbours import hardness, nearest_rows
+from .neighbours import local_error_ratios, nearest_rows
 from .strategy import LEARNING_CRITERIA, Strategy
 
-
-def sampled_targets(count: int, seed: int) -> np.ndarray:
-    """The positions of as many of the caller's targets as are used, in random order."""
-    return stable_sample(np.ones(count, bool), MOST_TARGETS, seed)
+# These criteria take no arguments. To reach the limits, `Variance` is weighted by the chance of keeping them.
+_PLAIN_CRITERIA = {"variance": Variance, "feasibility": Variance, "d-optimal": DOptimal, "a-optimal": AOptimal}
 
 
 @dataclasses.dataclass(frozen=True)
 class Targets:
-    """The encoded rows that picks should learn about, and how much each counts."""
+    """The encoded rows at which picks should lower the variance, and how much each counts."""
 
     x: np.ndarray
     weights: np.ndarray
@@ -50,169 +50,227 @@ class Targets:
 
 @dataclasses.dataclass(frozen=True)
 class Acquisition:
-    """`goal` is in the labels' units. `failures` is about 1 for a failed run. `contenders` are the runs to beat,
-    and `contender_rows` their positions among the past runs.
+    """The conditioned models and the goal, from which the belief and the criterion of `select` are made.
 
-    With several outputs, `template` has their names and their lead. `given` is a criterion that the caller gave,
-    `wanted` are the caller's targets, and `hunted` is the position of a class that is sought. `breaches` stand in for
-    the outputs whose labels lie on their limits: each is above zero where its limit is broken.
+    Attributes:
+        strategy: the names of the criterion and the shortlist.
+        goal: the aims and the limits, in the units of the labels before any warp.
+        fitted_outputs: a model for each output.
+        violation_models: by output, for those whose labels pile up on a limit, a model that is above 0 beyond it.
+        failure_model: a model that is about 1 where runs fail and 0 elsewhere, if some failed and some did not.
+        template: if y is a table, a belief that holds the outputs' names and their lead. `belief` fills in the models.
+        possible_incumbents: the encoded inputs of the past runs that might be the best so far.
+        callers_criterion: the criterion that the caller gave, if the picks go by that.
+        callers_targets: the encoded rows that the caller wants to learn about, if any.
+        sought_class: the position of a class whose rows are sought.
+        is_exact: whether the models are fit to report from, and not only to pick by.
+        takes_callers_inputs: whether the models take runs as the caller writes them.
     """
 
     strategy: Strategy
     goal: Goal
-    outputs: tuple[FittedOutput, ...]
-    failures: FittedOutput | None
+    fitted_outputs: tuple[FittedOutput, ...]
+    violation_models: dict[int, FittedOutput]
+    failure_model: FittedOutput | None
     template: Separate | None
-    contenders: np.ndarray
-    contender_rows: np.ndarray
-    given: Criterion | None = None
-    wanted: np.ndarray | None = None
-    hunted: int | None = None
-    breaches: dict[int, FittedOutput] = dataclasses.field(default_factory=dict)
+    possible_incumbents: np.ndarray
+    callers_criterion: Criterion | None
+    callers_targets: np.ndarray | None
+    sought_class: int | None
+    is_exact: bool
+    takes_callers_inputs: bool = False
 
     @property
     def belief(self) -> Belief:
+        """Return one belief about all the outputs."""
         if self.template is None:
-            return self.outputs[0].belief
-        return replace(self.template, outputs=tuple(output.belief for output in self.outputs))
+            return self.fitted_outputs[0].belief
+        return replace(self.template, outputs=tuple(fitted.belief for fitted in self.fitted_outputs))
 
     @property
-    def has_targets(self) -> bool:
+    def has_labels(self) -> bool:
+        """Say whether the models have any labelled row."""
+        return len(self.fitted_outputs[0].x) > 0
+
+    @property
+    def learns_about_shortlist(self) -> bool:
+        """Say whether the criterion is I-optimal with the shortlist's own rows as its targets."""
         return self.strategy.criterion in ("spread", "learning", "margin")
 
     @property
     def takes_every_row(self) -> bool:
-        """Whether its criterion depends on the whole pool, or the caller asked for that."""
-        return self.strategy.criterion in LEARNING_CRITERIA or (
-            self.given is not None and self.given.greedy_method != GreedyMethod.BOUNDS
+        """Say whether a pool must not be screened, since the criterion depends on all of it or the caller asked so."""
+        if self.strategy.criterion in LEARNING_CRITERIA:
+            return True
+        return self.callers_criterion is not None and self.callers_criterion.greedy_method != GreedyMethod.BOUNDS
+
+    # Changes of model
+
+    def map_models(self, change: Callable[[FittedOutput], FittedOutput]) -> "Acquisition":
+        """Return a copy with this change made to every model."""
+        violation_models = {output: change(fitted) for output, fitted in self.violation_models.items()}
+        failure_model = None if self.failure_model is None else change(self.failure_model)
+        fitted_outputs = tuple(map(change, self.fitted_outputs))
+        return dataclasses.replace(
+            self, fitted_outputs=fitted_outputs, violation_models=violation_models, failure_model=failure_model
         )
 
-    def with_outputs(self, change: Callable[[FittedOutput], FittedOutput]) -> "Acquisition":
-        breaches = {number: change(output) for number, output in self.breaches.items()}
-        failures = self.failures and change(self.failures)
-        return dataclasses.replace(self, outputs=tuple(map(change, self.outputs)), failures=failures, breaches=breaches)
+    def conditioned_near(self, x: np.ndarray) -> "Acquisition":
+        """Condition any model that has more labels than can be factored on those that are nearest to these rows."""
 
-    def near(self, x: np.ndarray) -> "Acquisition":
-        """Where there are too many labels to factor, with those that are nearest to these rows."""
+        def near_x(fitted: FittedOutput) -> FittedOutput:
+            if not fitted.exceeds_capacity or len(x) == 0:
+                return fitted
+            return fitted.conditioned_on(nearest_rows(fitted.model, fitted.x, x, fitted.capacity.n_factored))
 
-        def local(output: FittedOutput) -> FittedOutput:
-            if len(output.x) <= output.capacity.n_exact or not output.model.has_kernel or len(x) == 0:
-                return output
-            return output.given(nearest_rows(output.model, output.x, x, output.capacity.n_exact))
+        return self.map_models(near_x)
 
-        return self.with_outputs(local)
-
-    def on_scale(self, output: int, value: float) -> float:
-        return float(self.outputs[output].scale.forward(np.array([value]))[0])
-
-    @property
-    def limits(self) -> list[Requirement]:
-        """Those that the caller set, once there are labels to say where they are kept."""
-        requiring: list[Requirement] = []
-        if len(self.outputs[0].x) == 0:
-            return requiring
-        for output, ends in self.goal.limits.items():
-            if output in self.breaches:
-                requiring.append(Requirement(self.breaches[output].belief, below=0.0))
-                continue
-            low, high = (self.on_scale(output, end) if math.isfinite(end) else None for end in ends)
-            requiring.append(Requirement(self.outputs[output].belief, above=low, below=high))
-        return requiring
-
-    @property
-    def success(self) -> list[Requirement]:
-        return [] if self.failures is None else [Requirement(self.failures.belief, below=0.5)]
-
-    def log_chance(self, x: np.ndarray, requiring: list[Requirement] | None = None) -> np.ndarray:
-        """That new labels at these rows keep every limit and do not fail, or else meet those requirements."""
-        each = [
-            np.asarray(own.log_chance(x), float)
-            for own in (self.limits + self.success if requiring is None else requiring)
-        ]
-        return np.sum([np.zeros(len(x)), *each], axis=0)
-
-    def criterion(self, targets: Targets | None = None, is_patient: bool = True) -> Criterion:
-        """A run that will fail teaches nothing, however near a limit it would come, so that counts first.
-
-        If it `is_patient`, a search's first picks try for a record, before it settles for the good rows that are left.
-        """
-        criterion = self.unconstrained(targets)
-        if not is_patient and self.strategy.criterion == "improvement":
-            criterion = criterion.replace(patience=np.float32(0))
-        for requiring in (self.limits, self.success) if can_be_constrained(criterion) else ():
-            criterion = Constrained(criterion, requiring) if requiring else criterion
-        return criterion
-
-    def unconstrained(self, targets: Targets | None) -> Criterion:
-        name = self.strategy.criterion
-        if self.given is not None:
-            return self.given
-        if name in ("improvement", "hypervolume"):
-            return self._search
-        if name == "guided":
-            number = self.goal.first_output
-            output = self.outputs[number]
-            kappa = GUIDED_SPREAD / output.draft.prior_variance**0.5
-            named = None if self.template is None else number
-            return Guided(cast(Basis, output.earlier), kappa, output=named)
-        if name == "hunt":
-            return UpperBound(HUNTING_SPREAD, output=self.hunted)
-        if self.wanted is not None:
-            return self._learning(self._callers_targets)
-        if name == "coverage":
-            return Coverage(self.outputs[0].x if len(self.outputs[0].x) else None)
-        kinds = {"variance": Variance, "feasibility": Variance, "d-optimal": DOptimal, "a-optimal": AOptimal}
-        if name in kinds or targets is None:
-            return kinds.get(name, IOptimal)()
-        return self._learning(targets)
-
-    @staticmethod
-    def _learning(targets: Targets) -> Criterion:
-        return IOptimal(targets.x, weights=targets.weights / targets.weights.max())
-
-    @functools.cached_property
-    def _callers_targets(self) -> Targets:
-        wanted = cast(np.ndarray, self.wanted)
-        return self.targets(wanted, np.ones(len(wanted)))
-
-    def targets(self, x: np.ndarray, is_target: np.ndarray) -> Targets:
-        """Weighted towards where the model errs."""
-        return Targets(x, is_target * np.mean([hardness(output, x) for output in self.outputs], axis=0))
-
-    @functools.cached_property
-    def _search(self) -> Criterion:
-        """The runs to beat count by their predictions, since a lucky label would mislead."""
-        lead = 0 if self.template is None else self.template.lead
-        order = sorted(self.goal.aims, key=lambda output: output != lead)
-        aims = {at: aim if isinstance(aim := self.goal.aims[at], str) else self.on_scale(at, aim) for at in order}
-        outputs = [self.outputs[at] for at in order]
-        if self.strategy.criterion == "improvement":
-            sign = SIGNS[str(aims[order[0]])]
-            labels = outputs[0].labels
-            beyond_reach = (sign * labels).max() + 1e3 * np.ptp(labels)
-            best = (sign * outputs[0].means(self.contenders)).max() if len(self.contenders) else beyond_reach
-            output = None if self.template is None else order[0]
-            patience = PATIENCE if len(self.contenders) else 0.0
-            return ExpectedImprovement(
-                sign * best, minimize=sign < 0, output=output, within_reach=True, patience=patience
-            )
-        # With no run to beat, an average one stands in.
-        reached = [
-            own.means(self.contenders) if len(self.contenders) else own.labels.mean(keepdims=True) for own in outputs
-        ]
-        n_directions = DIRECTIONS * (len(aims) - 1) or 1
-        return Hypervolume(self.belief, aims, np.column_stack(reached), n_directions=n_directions, within_reach=True)  # type: ignore[arg-type]
-
-    def expecting_the_worst(self) -> "Acquisition":
-        """For an open space: all that is far from every run looks as bad as the worst run.
+    def with_pessimistic_prior_mean(self) -> "Acquisition":
+        """Make all that is far from every run look as bad as the worst run, in a search of a Space for one aim.
 
         Most of a space is near its faces, and a model that expects an average label there spends its runs on the
-        corners (De Ath, Fieldsend and Everson, 2020).
+        corners [14].
         """
         if self.strategy.criterion != "improvement" or self.strategy.model != "local":
             return self
-        ((number, aim),) = self.goal.aims.items()
-        output = self.outputs[number]
-        worst = output.labels.min() if aim == "maximize" else output.labels.max()
-        changed = output.reverting_to(worst)
-        return dataclasses.replace(self, outputs=(*self.outputs[:number], changed, *self.outputs[number + 1 :]))
+        ((output, aim),) = self.goal.aims.items()
+        fitted_outputs = list(self.fitted_outputs)
+        labels = fitted_outputs[output].labels
+        worst = labels.min() if aim == "maximize" else labels.max()
+        fitted_outputs[output] = fitted_outputs[output].with_known_prior_mean(worst)
+        return dataclasses.replace(self, fitted_outputs=tuple(fitted_outputs))
+
+    # Limits and failures
+
+    def _warped(self, output: int, label: float) -> float:
+        return float(self.fitted_outputs[output].warp.forward(np.array([label]))[0])
+
+    @property
+    def limit_requirements(self) -> dict[int, Requirement]:
+        """Return the caller's limits by output, or none until there are labels to say where they are kept."""
+        if not self.has_labels:
+            return {}
+        return {output: self._limit_requirement(output) for output in self.goal.limits}
+
+    def _limit_requirement(self, output: int) -> Requirement:
+        if output in self.violation_models:
+            return Requirement(self.violation_models[output].belief, below=0.0)
+        low, high = (self._warped(output, end) if math.isfinite(end) else None for end in self.goal.limits[output])
+        return Requirement(self.fitted_outputs[output].belief, above=low, below=high)
+
+    @property
+    def success_requirements(self) -> list[Requirement]:
+        """Return the requirement that a run not fail, or none if there is no model of failures."""
+        return [] if self.failure_model is None else [Requirement(self.failure_model.belief, below=0.5)]
+
+    @property
+    def requirements(self) -> list[Requirement]:
+        """Return all that a new run should meet: it should keep every limit, and not fail."""
+        return [*self.limit_requirements.values(), *self.success_requirements]
+
+    def log_chance(self, x: np.ndarray) -> np.ndarray:
+        """Return the logarithm of the chance that a run at each of these rows meets all the requirements."""
+        return log_chance_of_meeting(self.requirements, x)
+
+    # The criterion
+
+    def criterion(self, targets: Targets | None = None, is_patient: bool = True) -> Criterion:
+        """Return the criterion, weighted by the chance of meeting the requirements where it allows that.
+
+        If it `is_patient`, a search's first picks try for a record, before it settles for the good rows that are left.
+        """
+        criterion = self.unconstrained_criterion(targets)
+        if not is_patient and self.strategy.criterion == "improvement":
+            criterion = criterion.replace(patience=np.float32(0))
+        if not can_be_constrained(criterion):
+            return criterion
+        # The outer constraint counts first. A run that fails teaches nothing, however near a limit it would come.
+        for requirements in (list(self.limit_requirements.values()), self.success_requirements):
+            if requirements:
+                criterion = Constrained(criterion, requirements)
+        return criterion
+
+    def unconstrained_criterion(self, targets: Targets | None) -> Criterion:
+        """Return the criterion that the strategy names. An I-optimal one with no `targets` learns about the pool."""
+        name = self.strategy.criterion
+        if self.callers_criterion is not None:
+            return self.callers_criterion
+        if name == "improvement":
+            return self._expected_improvement
+        if name == "hypervolume":
+            return self._hypervolume
+        if name == "guided":
+            return self._guided_by_earlier_tasks()
+        if name == "hunt":
+            return UpperBound(CLASS_SEARCH_KAPPA, output=self.sought_class)
+        if name == "targets":
+            return _i_optimal(self._weighted_callers_targets)
+        if name == "coverage":
+            return Coverage(self.fitted_outputs[0].x if self.has_labels else None)
+        if name in _PLAIN_CRITERIA:
+            return _PLAIN_CRITERIA[name]()
+        return IOptimal() if targets is None else _i_optimal(targets)
+
+    def weighted_targets(self, x: np.ndarray, is_target: np.ndarray) -> Targets:
+        """Return these rows as targets. Those that `is_target` marks count more where the models err more."""
+        error_ratios = np.mean([local_error_ratios(fitted, x) for fitted in self.fitted_outputs], axis=0)
+        return Targets(x, is_target * error_ratios)
+
+    @functools.cached_property
+    def _weighted_callers_targets(self) -> Targets:
+        x = cast(np.ndarray, self.callers_targets)
+        return self.weighted_targets(x, np.ones(len(x)))
+
+    def _output_argument(self, output: int) -> int | None:
+        """Return what a criterion's `output=` must be for this output, which is None unless y is a table."""
+        return None if self.template is None else output
+
+    def _guided_by_earlier_tasks(self) -> Criterion:
+        """Return the earlier tasks' average guess, plus the deviation as a share of the prior's."""
+        output = self.goal.first_output
+        fitted = self.fitted_outputs[output]
+        kappa = GUIDED_KAPPA / fitted.tuned.prior_variance**0.5
+        return Guided(cast(Basis, fitted.earlier_means), kappa, output=self._output_argument(output))
+
+    @functools.cached_property
+    def _expected_improvement(self) -> Criterion:
+        """Return the expected improvement [4] on the best predicted run, since a lucky label would mislead."""
+        (output,) = self.goal.aims
+        fitted, sign = self.fitted_outputs[output], self.goal.sign(output)
+        if len(self.possible_incumbents):
+            best, patience = (sign * fitted.means(self.possible_incumbents)).max(), PATIENCE
+        else:
+            # No row can beat this, so the value to beat falls at once to the best mean among the candidates.
+            best, patience = (sign * fitted.labels).max() + 1e3 * np.ptp(fitted.labels), 0.0
+        return ExpectedImprovement(
+            sign * best, minimize=sign < 0, output=self._output_argument(output), within_reach=True, patience=patience
+        )
+
+    @functools.cached_property
+    def _hypervolume(self) -> Criterion:
+        """Return the expected gain in hypervolume [7] beyond the front of the runs' predictions."""
+        lead = 0 if self.template is None else self.template.lead
+        aims: dict[int | str, str | float] = {}
+        reached = []
+        # The lead output comes first, since the criterion picks by the belief about its first aim.
+        for output in sorted(self.goal.aims, key=lambda output: output != lead):
+            aim, fitted = self.goal.aims[output], self.fitted_outputs[output]
+            aims[output] = aim if isinstance(aim, str) else self._warped(output, aim)
+            if len(self.possible_incumbents):
+                reached.append(fitted.means(self.possible_incumbents))
+            else:
+                # With no run to beat, an average one stands in.
+                reached.append(fitted.labels.mean(keepdims=True))
+        n_directions = max(DIRECTIONS * (len(aims) - 1), 1)
+        return Hypervolume(self.belief, aims, np.column_stack(reached), n_directions=n_directions, within_reach=True)
+
+
+def _i_optimal(targets: Targets) -> Criterion:
+    """Return the fall in the targets' weighted mean variance [13]."""
+    return IOptimal(targets.x, weights=targets.weights / targets.weights.max())
+
+
+def log_chance_of_meeting(requirements: list[Requirement], x: np.ndarray) -> np.ndarray:
+    """Return the logarithm of the chance that a run at each row meets all these requirements, taken as independent."""
+    log_chances = [np.asarray(requirement.log_chance(x), float) for requirement in requirements]
+    return np.sum([np.zeros(len(x)), *log_chances], axis=0)

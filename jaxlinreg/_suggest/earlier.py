@@ -1,4 +1,8 @@
-"""Earlier tasks. One process is fitted to the ranks of all their labels, and its means are the new task's features."""
+"""This module transfers what earlier tasks have learnt to the new one, as `earlier=` asks.
+
+Each task's labels become normal scores of their ranks, so their scales do not matter. One Gaussian process is fitted to
+them all, with the task as one more category. Its means for the tasks, a `TaskMeans`, are features of the new model.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,14 +13,15 @@ from scipy.special import ndtri
 
 from .._arrays.frames import aligned_by_index
 from .._fit.constants import EARLIER_LEAST_NOISE, EARLIER_ROWS, EARLIER_TUNING_ROWS, MAX_TASKS, Hyperprior
-from .._fit.doubtful import coded_labels
-from .._fit.fitted_output import FittedOutput, unconditioned
+from .._fit.doubtful import mark_coded_labels
+from .._fit.fitted_output import FittedOutput, unconditioned_outputs
 from .._fit.labels import Labels
-from .._fit.tuned_model import Capacity, Recipe, features_at, fit_hyperparameters, in_float64
+from .._fit.tuned_model import Capacity, ModelSettings, features_at, fit_hyperparameters
 from .._inference.process.process import Process
 from .._preprocessing.inputs import fit_preprocessing
 from .._preprocessing.passes import padded_rows
 from .._runtime.errors import AssumptionWarning, LabelWarning, collecting, warn
+from .._runtime.float64 import in_float64
 from .._runtime.types import Table, as_leaf
 from ..kernels._tasks import TaskMeans
 from ..tables import Schema
@@ -27,132 +32,174 @@ Earlier: TypeAlias = Sequence[tuple[Table, Table]] | None
 
 
 class EarlierTask(NamedTuple):
-    """Encoded inputs, and their labels with a column for each of the new task's outputs."""
+    """An earlier task's encoded inputs, and their labels with a column for each of the new task's outputs."""
 
     x: np.ndarray
     labels: np.ndarray
 
 
 def read_tasks(
-    earlier: Earlier, read: Callable[[Table, str], np.ndarray], names: Sequence[str], labels: Labels
+    earlier: Earlier, read: Callable[[Table, str], np.ndarray], input_names: Sequence[str], new_labels: Labels
 ) -> list[EarlierTask]:
-    """`names` are those of the new task's inputs, and `labels` its own."""
+    """Check and read `earlier=`. read(table, name) encodes inputs, and the last two arguments are the new task's."""
     if earlier is None:
         return []
-    if not isinstance(earlier, list | tuple) or not all(
-        isinstance(own, list | tuple) and len(own) == 2 for own in earlier
-    ):
+    if not isinstance(earlier, list | tuple) or not all(map(_is_pair, earlier)):
         raise TypeError("Expected earlier as a list with a pair (x, y) for each task.")
     if len(earlier) > MAX_TASKS:
         raise ValueError(f"There are {len(earlier):,} earlier tasks; the limit is {MAX_TASKS}. Pass the likeliest.")
-    if earlier and labels.classes is not None:
+    if earlier and new_labels.classes is not None:
         raise ValueError("earlier= is for labels that are quantities. For classes, add the earlier rows to x and y.")
     tasks = []
     for number, (x, y) in enumerate(earlier):
         name = f"earlier[{number}]"
-        if names and has_names(x) and (strays := [own for own in input_columns(x, name) if own not in names]):
-            raise ValueError(f"{name} has the inputs {strays[:10]}, which this task lacks. It has {list(names)[:20]}.")
+        _refuse_unknown_inputs(x, name, input_names)
         inputs = read(x, name)
-        task_labels = Labels.of(aligned_by_index(y, f"the labels of {name}", x), len(inputs))
-        with collecting(LabelWarning) as warnings:
-            task_labels = task_labels.replaced(coded_labels(task_labels), np.nan)
-        for warning in warnings:
-            rows = cast(LabelWarning, warning).rows[:20]
-            warn(
-                f"Rows {rows} of {name} have codes such as -999 for labels, which count as missing.", AssumptionWarning
-            )
-        tasks.append(EarlierTask(inputs, _like(task_labels, labels, name)))
+        labels = Labels.of(aligned_by_index(y, f"the labels of {name}", x), len(inputs))
+        tasks.append(EarlierTask(inputs, _match_outputs(_without_codes(labels, name), new_labels, name)))
     return tasks
 
 
-def _like(own: Labels, labels: Labels, name: str) -> np.ndarray:
-    count = labels.columns.shape[1]
-    if own.names and labels.names and max(count, len(own.names)) > 1:
-        if not set(own.names) & set(labels.names):
-            raise ValueError(f"{name} has the outputs {list(own.names)}, and this task has {list(labels.names)}.")
-        by_name = dict(zip(own.names, own.columns.T, strict=True))
-        return np.column_stack([by_name.get(output, np.full(len(own.columns), np.nan)) for output in labels.names])
-    if own.columns.shape[1] != count:
-        raise ValueError(f"Expected {name} with {count} outputs, like this task; got {own.columns.shape[1]}.")
-    return own.columns
+def _is_pair(task: object) -> bool:
+    return isinstance(task, list | tuple) and len(task) == 2
 
 
-def _normal_scores(labels: np.ndarray) -> np.ndarray:
-    """They depend on the labels' order alone."""
-    ordered = np.sort(labels)
-    ranks = (ordered.searchsorted(labels, "left") + ordered.searchsorted(labels, "right")) / 2
-    return ndtri(ranks / len(labels))
+def _refuse_unknown_inputs(x: Table, name: str, input_names: Sequence[str]) -> None:
+    """Raise if an earlier task has named columns that the new task lacks."""
+    if not input_names or not has_names(x):
+        return
+    strays = [column for column in input_columns(x, name) if column not in input_names]
+    if strays:
+        raise ValueError(
+            f"{name} has the inputs {strays[:10]}, which this task lacks. It has {list(input_names)[:20]}."
+        )
 
 
-def ranked_by(goal: Goal, tasks: Sequence[EarlierTask]) -> list[EarlierTask]:
-    """Returns the tasks with one label for each run, which is higher the better the run serves the whole goal."""
-    return [EarlierTask(task.x, _ranks(goal, task.labels.astype(float))[:, None]) for task in tasks]
+def _without_codes(labels: Labels, name: str) -> Labels:
+    """Return the labels with NaN for codes. The warning is reworded, since its rows are not rows of the caller's y."""
+    with collecting(LabelWarning) as warnings:
+        is_coded = mark_coded_labels(labels)
+    for warning in warnings:
+        rows = cast(LabelWarning, warning).rows[:20]
+        warn(f"Rows {rows} of {name} have codes such as -999 for labels, which count as missing.", AssumptionWarning)
+    return labels.replaced(is_coded, np.nan)
 
 
-def _ranks(goal: Goal, labels: np.ndarray) -> np.ndarray:
-    """Runs that keep the limits rank by how few others dominate them. The rest come after, by how far they miss."""
-    is_known = ~goal.failed(labels) & np.isfinite(labels[:, list(goal.aims)]).all(1)
-    labels = labels[is_known]
-    excess = np.zeros(len(labels))
+def _match_outputs(labels: Labels, new_labels: Labels, name: str) -> np.ndarray:
+    """Return an earlier task's labels in the new task's columns: by name, with NaN for any it lacks, or by position."""
+    count = new_labels.columns.shape[1]
+    if labels.names and new_labels.names and max(count, len(labels.names)) > 1:
+        if not set(labels.names) & set(new_labels.names):
+            raise ValueError(
+                f"{name} has the outputs {list(labels.names)}, and this task has {list(new_labels.names)}."
+            )
+        by_name = dict(zip(labels.names, labels.columns.T, strict=True))
+        missing = np.full(len(labels.columns), np.nan)
+        return np.column_stack([by_name.get(output, missing) for output in new_labels.names])
+    if labels.columns.shape[1] != count:
+        raise ValueError(f"Expected {name} with {count} outputs, like this task; got {labels.columns.shape[1]}.")
+    return labels.columns
+
+
+def ranked_by_goal(goal: Goal, tasks: Sequence[EarlierTask]) -> list[EarlierTask]:
+    """Return the tasks with one label for each run, which is higher the better the run serves the whole goal."""
+    return [EarlierTask(task.x, _goal_scores(goal, task.labels.astype(float))[:, None]) for task in tasks]
+
+
+def _goal_scores(goal: Goal, labels: np.ndarray) -> np.ndarray:
+    """Return a score for each run, (n,), of which only the order matters. It is NaN for a run that lacks a label.
+
+    Runs that keep the limits rank by how few others dominate them. The rest come after, by how far they miss.
+    """
+    is_complete = goal.mark_complete(labels)
+    labels = labels[is_complete]
+    violation = np.zeros(len(labels))
     for output, (low, high) in goal.limits.items():
         misses = np.nan_to_num(np.maximum(low - labels[:, output], labels[:, output] - high)).clip(0)
-        excess += misses / (misses.max(initial=0) or 1)
-    dominated = np.zeros(len(labels))
+        violation += misses / (misses.max(initial=0) or 1)
+    n_dominating = np.zeros(len(labels))
     if goal.aims:
-        worth = goal.worths(labels)
-        rivals = worth[excess == 0]
-        for rival in rivals[:: 1 + len(rivals) // EARLIER_ROWS]:
-            dominated += (rival >= worth).all(1) & (rival > worth).any(1)
-    ranks = np.full(len(is_known), np.nan)
-    ranks[is_known] = np.where(excess > 0, -len(labels) - excess, -dominated)
-    return ranks
+        utilities = goal.utilities(labels)
+        feasible = utilities[violation == 0]
+        for run in feasible[:: 1 + len(feasible) // EARLIER_ROWS]:
+            n_dominating += (run >= utilities).all(1) & (run > utilities).any(1)
+    scores = np.full(len(is_complete), np.nan)
+    scores[is_complete] = np.where(violation > 0, -len(labels) - violation, -n_dominating)
+    return scores
 
 
 def can_guide(tasks: Sequence[EarlierTask], output: int) -> bool:
-    """Whether any of them has labels that differ."""
-    return any(len(np.unique(own[np.isfinite(own)])) > 1 for own in (task.labels[:, output] for task in tasks))
+    """Say whether any of the tasks has labels of this output that differ."""
+    columns = (task.labels[:, output] for task in tasks)
+    return any(len(np.unique(column[np.isfinite(column)])) > 1 for column in columns)
 
 
-def means_of(tasks: Sequence[EarlierTask], output: int, recipe: Recipe, sign: int = 0) -> TaskMeans | None:
-    """For one output. In a search, which `sign` gives the way of, a run that failed counts as the worst."""
+def fit_task_means(
+    tasks: Sequence[EarlierTask], output: int, settings: ModelSettings, sign: int = 0
+) -> TaskMeans | None:
+    """Return what each task predicts of one output, as features, or None if they say nothing of it.
+
+    `sign` is 1 if a higher label is better and −1 if a lower one is. A run with no label then counts as the worst.
+    With a sign of 0 such runs are left out.
+    """
     if not can_guide(tasks, output):
         return None
     inputs, scores = [], []
     for number, task in enumerate(tasks):
         labels = task.labels[:, output].astype(float)
         is_known = np.isfinite(labels)
-        rows = is_known | (bool(sign) and is_known.any())
-        inputs.append(np.column_stack([task.x[rows], np.full(rows.sum(), number)]))
-        scores.append(_normal_scores(np.where(is_known, labels, -sign * np.finfo(float).max)[rows]))
+        is_used = np.ones(len(labels), bool) if sign and is_known.any() else is_known
+        inputs.append(np.column_stack([task.x[is_used], np.full(is_used.sum(), number)]))
+        worst = -sign * np.finfo(float).max
+        scores.append(_normal_scores(np.where(is_known, labels, worst)[is_used]))
     runs = np.column_stack([np.concatenate(inputs), np.concatenate(scores)])
-    found = recipe.survey
-    return _task_means(runs.tobytes(), len(tasks), found.schema, found.fill is not None, recipe.seed, recipe.dtype)
+    schema, takes_missing = settings.preprocessing.schema, settings.preprocessing.fill is not None
+    return _fit_joint_process(runs.tobytes(), len(tasks), schema, takes_missing, settings.seed, settings.dtype)
+
+
+def _normal_scores(labels: np.ndarray) -> np.ndarray:
+    """Return the standard normal quantile of each label's rank. Tied labels share their middle rank."""
+    ordered = np.sort(labels)
+    ranks = (ordered.searchsorted(labels, "left") + ordered.searchsorted(labels, "right")) / 2
+    return ndtri(ranks / len(labels))
 
 
 # Every round of a search passes the same earlier runs.
 @functools.lru_cache(maxsize=8)
-def _task_means(runs: bytes, count: int, columns: Schema, takes_missing: bool, seed: int, dtype: np.dtype) -> TaskMeans:
-    """`runs` holds the inputs, the task and the score of each."""
-    schema = Schema((), [*columns.levels, range(count)], [*columns.codes, range(count)])
+def _fit_joint_process(
+    runs: bytes, n_tasks: int, input_schema: Schema, takes_missing: bool, seed: int, dtype: np.dtype
+) -> TaskMeans:
+    """Fit one process to all the tasks. `runs` has each one's inputs, task and score, as bytes for the cache."""
+    schema = Schema((), [*input_schema.levels, range(n_tasks)], [*input_schema.codes, range(n_tasks)])
     x, y = np.hsplit(np.frombuffer(runs).reshape(-1, len(schema.levels) + 1), [-1])
-    found = fit_preprocessing(x, None, schema, takes_missing, seed, is_quiet=True)
-    capacity = Capacity(EARLIER_ROWS, 1)
-    recipe = Recipe(
-        found, seed, "smooth", (), Hyperprior(), EARLIER_TUNING_ROWS, dtype, capacity, least_noise=EARLIER_LEAST_NOISE
+    settings = ModelSettings(
+        preprocessing=fit_preprocessing(x, None, schema, takes_missing, seed, is_quiet=True),
+        seed=seed,
+        model="smooth",
+        additive=(),
+        prior=Hyperprior(),
+        n_tuning_rows=EARLIER_TUNING_ROWS,
+        dtype=dtype,
+        capacity=Capacity(n_factored=EARLIER_ROWS, n_left_out=1),
+        noise_floor=EARLIER_LEAST_NOISE,
     )
     with collecting(AssumptionWarning):
-        (output,) = unconditioned([fit_hyperparameters(recipe, x, y, np.zeros(len(y)))], recipe)
-    rows = x[output.factored_rows]
-    dual = np.asarray(cast(Process, output.given(output.factored_rows).belief)._dual, float)[: len(rows)]
-    return TaskMeans(output.draft.model.kernel, as_leaf(padded_rows(rows)), as_leaf(padded_rows(dual, 0)), count)
+        tuned = fit_hyperparameters(settings, x, y, np.zeros(len(y)))
+        (prior,) = unconditioned_outputs([tuned], settings)
+    rows = prior.factored_rows
+    process = cast(Process, prior.conditioned_on(rows).belief)
+    dual = np.asarray(process._dual, float)[: len(rows)]
+    return TaskMeans(tuned.model.kernel, as_leaf(padded_rows(x[rows])), as_leaf(padded_rows(dual, 0)), n_tasks)
 
 
-def trust_in(means: TaskMeans, output: FittedOutput, sample: np.ndarray) -> np.ndarray:
-    """For each task, how the new model's means go with that task's, from −1 to 1, at some candidates."""
+def trust_in_tasks(fitted: FittedOutput, sample: np.ndarray) -> np.ndarray:
+    """Return, for each earlier task, the correlation of its means with the new model's at a sample of candidates."""
     with in_float64():
-        theirs = features_at(means, sample)[:, 1:]
-    ours = output.means(sample)
-    theirs = theirs - theirs.mean(0)
-    ours = ours - ours.mean()
-    # Means that hardly vary are those of a task that taught nothing.
-    return ours @ theirs / (len(sample) * (ours.std() or 1) * np.hypot(theirs.std(0), 0.1))
+        # The first feature is the tasks' average.
+        task_means = features_at(cast(TaskMeans, fitted.earlier_means), sample)[:, 1:]
+    new_means = fitted.means(sample)
+    task_means = task_means - task_means.mean(0)
+    new_means = new_means - new_means.mean()
+    # Means that hardly vary are those of a task that taught nothing, so its correlation is shrunk towards 0.
+    task_deviations = np.hypot(task_means.std(0), 0.1)
+    return new_means @ task_means / (len(sample) * (new_means.std() or 1) * task_deviations)

@@ -1,32 +1,38 @@
-"""How far the best of a batch is expected to pass the best run so far."""
+"""These functions serve the expected gain, which is how far the best of a batch is expected to pass the incumbent.
+
+It is a Monte Carlo mean over joint draws of the function at the incumbent, which is the best run so far, and the picks.
+"""
 
 import numpy as np
 
-from .._fit.constants import FEW_VALUES, GAIN_DRAWS, GAIN_LEADERS
+from .._fit.constants import FEW_VALUES, GAIN_DRAWS, GAIN_TOP_LABELS
 
 
 def normal_draws(mean: np.ndarray, covariance: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return draws, (draws, rows), from a multivariate normal whose covariance may be singular."""
     variances, directions = np.linalg.eigh(covariance)
     return mean + rng.normal(size=(GAIN_DRAWS, len(mean))) * np.sqrt(variances.clip(0)) @ directions.T
 
 
-def discrete_share(sample: np.ndarray, categories: tuple[int, ...]) -> float:
-    """Of the inputs that vary in some candidates, the share that are categories or take only a few values."""
-    counts = 1 + (np.diff(np.sort(sample, axis=0), axis=0) > 0).sum(0)
-    is_discrete = (counts <= FEW_VALUES) | np.isin(np.arange(len(counts)), categories)
-    return float(is_discrete[counts > 1].mean()) if (counts > 1).any() else 0.0
+def share_of_discrete_inputs(sample: np.ndarray, categories: tuple[int, ...]) -> float:
+    """Return the share of the inputs that are categories or take few values, among those that vary in a sample."""
+    n_values = 1 + (np.diff(np.sort(sample, axis=0), axis=0) > 0).sum(0)
+    is_discrete = (n_values <= FEW_VALUES) | np.isin(np.arange(len(n_values)), categories)
+    varies = n_values > 1
+    return float(is_discrete[varies].mean()) if varies.any() else 0.0
 
 
-def within_records(draws: np.ndarray, reached: np.ndarray, share: float) -> np.ndarray:
-    """Draws of the worth of the best run and the picks, whose records are no larger than those `reached` suggest.
+def damp_records(draws: np.ndarray, past_utilities: np.ndarray, discrete_share: float) -> np.ndarray:
+    """Return the draws with a soft cap on how far they pass the best past run. Higher is better in both arrays.
 
-    A new combination of levels follows no trend beyond the labels. It is more like one more draw from them, and passes
-    the best by about the gaps between the leaders. A normal tail knows no ceiling, and promises several times that.
+    `draws` is (draws, rows), and its first column is the incumbent's. A new combination of levels follows no trend
+    beyond the labels. It is more like one more draw from them, and passes the best by about the gaps between the best
+    few. A normal tail knows no ceiling, and promises several times that. The cap loosens as fewer inputs are discrete.
     """
-    leaders = np.unique(reached[np.isfinite(reached)])[-GAIN_LEADERS:]
-    if share == 0 or len(leaders) < 2:
+    top = np.unique(past_utilities[np.isfinite(past_utilities)])[-GAIN_TOP_LABELS:]
+    if discrete_share == 0 or len(top) < 2:
         return draws
     medians = np.median(draws, axis=0)
-    most = (np.diff(leaders).mean() + (medians - medians[0]).clip(0)) / share
-    excess = (draws - np.maximum(leaders[-1], medians)).clip(0)
-    return draws - excess + most * np.tanh(excess / most)
+    most_excess = (np.diff(top).mean() + (medians - medians[0]).clip(0)) / discrete_share
+    excess = (draws - np.maximum(top[-1], medians)).clip(0)
+    return draws - excess + most_excess * np.tanh(excess / most_excess)

@@ -1,4 +1,7 @@
-"""What `suggest` is for: an aim and limits for each output, and which past runs count."""
+"""A `Goal` says what `suggest` is for: an aim and limits for each output. It also says which past runs meet those.
+
+An output is known by its position among the columns of y. Arrays called `labels` here are (runs, outputs).
+"""
 
 import dataclasses
 import math
@@ -8,8 +11,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from .._fit.constants import MOST_CONTENDERS
-from .._fit.doubtful import outstanding
+from .._fit.constants import MOST_POSSIBLE_INCUMBENTS
+from .._fit.doubtful import mark_outstanding
 from .._fit.labels import Labels, refuse_rows
 from ..criteria._front import SIGNS, undominated
 
@@ -18,16 +21,148 @@ Bounds: TypeAlias = tuple[float | None, float | None]
 Limits: TypeAlias = Mapping[str, Bounds] | Mapping[int, Bounds]
 
 
-def _position(output: object, names: tuple[str, ...], count: int, where: str) -> int:
+@dataclasses.dataclass(frozen=True)
+class Goal:
+    """What is sought of the outputs. A goal with some aim is a *search*, and one with none is to learn.
+
+    Attributes:
+        aims: by output, "maximize", "minimize" or a number to hit.
+        limits: by output, the (low, high) that its label should lie within. An open side is infinite.
+        ranges: by output, the (low, high) of the labels that are possible at all.
+    """
+
+    aims: dict[int, str | float]
+    limits: dict[int, tuple[float, float]]
+    ranges: dict[int, tuple[float, float]]
+
+    @classmethod
+    def of(cls, aim: Aim, require: Limits | None, labels: Labels, label_range: Limits | Bounds | None = None) -> "Goal":
+        """Check and read these arguments of `suggest`. The aims stay in the order in which the caller listed them."""
+        n_outputs = labels.shape[0] if labels.shape else 1
+        if labels.classes is not None and require:
+            raise ValueError("require sets limits on quantities, and these labels are classes. Use mask= instead.")
+        if isinstance(aim, Mapping) and "classify" in aim.values():
+            raise ValueError('Classes are learnt alone. Pass aim="classify", with one column of labels.')
+        if not isinstance(require, Mapping | None):
+            raise TypeError(f"Expected require as {{output: (low, high)}}; got {require!r}.")
+        limits = {
+            _position_of_output(output, labels.names, n_outputs, "require"): _read_bounds(output, bounds, "require")
+            for output, bounds in (require or {}).items()
+        }
+        aims = _read_aims(aim, labels.names, n_outputs, limits)
+        ranges = _read_ranges(label_range, labels)
+        return cls(aims, _binding_limits(limits, ranges, labels.names), ranges)
+
+    def in_output_order(self) -> "Goal":
+        """Return the goal with its aims and limits in the order of y's columns."""
+        return Goal(dict(sorted(self.aims.items())), dict(sorted(self.limits.items())), self.ranges)
+
+    @property
+    def searched_outputs(self) -> list[int]:
+        """Return the outputs that a search has an aim or a limit for. There are none if the goal is to learn."""
+        return sorted({*self.aims, *self.limits}) if self.aims else []
+
+    @property
+    def first_output(self) -> int:
+        """Return the first output with an aim, or else the first with a limit."""
+        return next(iter(self.aims if self.aims else self.limits))
+
+    def sign(self, output: int) -> int:
+        """Return 1 if a higher label is better, −1 if a lower one is, and otherwise 0."""
+        return SIGNS.get(str(self.aims.get(output)), 0)
+
+    def worth(self, output: int, values: np.ndarray) -> np.ndarray:
+        """Return the utility of some values of an output that has an aim. Higher is better."""
+        aim = self.aims[output]
+        return SIGNS[aim] * values if isinstance(aim, str) else -np.abs(values - aim)
+
+    def utilities(self, labels: np.ndarray) -> np.ndarray:
+        """Return each run's utility for each aim, (runs, aims)."""
+        return np.column_stack([self.worth(output, labels[:, output].astype(float)) for output in self.aims])
+
+    def clip_to_range(self, output: int, values: np.ndarray) -> np.ndarray:
+        """Return some values of an output, clipped to those that are possible."""
+        return values.clip(*self.ranges.get(output, (-np.inf, np.inf)))
+
+    def mark_failed(self, labels: np.ndarray) -> np.ndarray:
+        """Mark the runs that gave an infinity in an output that matters, or gave none of those outputs."""
+        relevant = labels[:, self.searched_outputs] if self.aims else labels
+        return np.isinf(relevant).any(1) | np.isnan(relevant).all(1)
+
+    def mark_complete(self, labels: np.ndarray) -> np.ndarray:
+        """Mark the runs that did not fail, and that have every output with an aim."""
+        return ~self.mark_failed(labels) & np.isfinite(labels[:, list(self.aims)]).all(1)
+
+    def is_met_by(self, labels: np.ndarray) -> np.ndarray:
+        """Mark the feasible runs, which are complete and are known to keep every limit."""
+        is_met = self.mark_complete(labels)
+        for output, (low, high) in self.limits.items():
+            is_met &= (labels[:, output] >= low) & (labels[:, output] <= high)
+        return is_met
+
+    def mark_outstanding_runs(self, x: np.ndarray, labels: np.ndarray, is_feasible: np.ndarray) -> np.ndarray:
+        """Mark the feasible runs that are far better than the rest for a single aim, and that no repeat refutes."""
+        is_outstanding = np.zeros(len(x), bool)
+        if len(self.aims) == 1:
+            is_outstanding[is_feasible] = mark_outstanding(self.utilities(labels[is_feasible])[:, 0])
+        ordinary_runs = x[is_feasible & ~is_outstanding]
+        for row in np.flatnonzero(is_outstanding):
+            is_outstanding[row] = not (ordinary_runs == x[row]).all(1).any()
+        return is_outstanding
+
+    def pareto_rows(self, labels: np.ndarray, is_feasible: np.ndarray) -> np.ndarray:
+        """Return the positions of the feasible runs that no other feasible run dominates, or none without an aim."""
+        if not self.aims or not is_feasible.any():
+            return np.zeros(0, np.intp)
+        rows = np.flatnonzero(is_feasible)
+        return rows[undominated(self.utilities(labels[rows]))]
+
+    def best_rows(self, labels: np.ndarray, is_allowed: np.ndarray) -> np.ndarray:
+        """Return the positions of the allowed runs that might be the best by some mix of the aims, or none without one.
+
+        Where there are too many, the Pareto front is kept first, and then the runs with the best sum of ranks.
+        """
+        if not self.aims:
+            return np.zeros(0, np.intp)
+        rows = np.flatnonzero(is_allowed)
+        if len(rows) <= MOST_POSSIBLE_INCUMBENTS:
+            return rows
+        utilities = self.utilities(labels[rows])
+        rank_sums = (-utilities).argsort(0).argsort(0).sum(1)
+        best_first = np.argsort(np.where(undominated(utilities), -1, rank_sums))
+        return np.sort(rows[best_first[:MOST_POSSIBLE_INCUMBENTS]])
+
+
+def _position_of_output(output: object, names: tuple[str, ...], n_outputs: int, argument: str) -> int:
+    """Return the position of an output that an argument gives by name or by position."""
     if str(output) in names:
         return names.index(str(output))
-    if isinstance(output, numbers.Integral) and 0 <= int(output) < count:
+    if isinstance(output, numbers.Integral) and 0 <= int(output) < n_outputs:
         return int(output)
-    choices = list(names or range(count))
-    raise ValueError(f"{where} names the output {output!r}, which y lacks. It has {choices[:20]}.")
+    choices = list(names or range(n_outputs))
+    raise ValueError(f"{argument} names the output {output!r}, which y lacks. It has {choices[:20]}.")
 
 
-def _checked_aim(aim: object) -> str | float:
+def _read_aims(
+    aim: Aim, names: tuple[str, ...], n_outputs: int, limits: dict[int, tuple[float, float]]
+) -> dict[int, str | float]:
+    """Return the aims other than to learn, by output. One aim alone is for the outputs with no limit, or else all."""
+    if not isinstance(aim, Mapping):
+        unlimited = [output for output in range(n_outputs) if output not in limits]
+        aim = dict.fromkeys(unlimited if unlimited else range(n_outputs), aim)
+        # These keys are positions, even where a name such as "0" looks like one.
+        names = ()
+    if not aim:
+        raise ValueError("Expected at least one output in aim; got none.")
+    aims = {
+        _position_of_output(output, names, n_outputs, "aim"): _check_aim(output_aim)
+        for output, output_aim in aim.items()
+    }
+    return {output: output_aim for output, output_aim in aims.items() if output_aim != "learn"}
+
+
+def _check_aim(aim: object) -> str | float:
+    """Return one output's aim as "learn", "maximize", "minimize" or a float, or raise."""
     if isinstance(aim, str) and aim in ("learn", "classify", *SIGNS):
         return "learn" if aim == "classify" else aim
     if isinstance(aim, numbers.Real) and not isinstance(aim, bool) and math.isfinite(aim):
@@ -38,31 +173,34 @@ def _checked_aim(aim: object) -> str | float:
     )
 
 
-def _checked_limit(output: object, bounds: Bounds, name: str = "require") -> tuple[float, float]:
+def _read_bounds(output: object, bounds: Bounds, name: str) -> tuple[float, float]:
+    """Return (low, high) as floats, with an infinity for an open side, or raise. `name` is the argument's."""
     try:
         low, high = bounds
-        limit = -math.inf if low is None else float(low), math.inf if high is None else float(high)
+        low = -math.inf if low is None else float(low)
+        high = math.inf if high is None else float(high)
     except (TypeError, ValueError):
-        limit = math.nan, math.nan
-    if not limit[0] < limit[1] or np.isinf(limit).all():
+        low = high = math.nan
+    if not low < high or (math.isinf(low) and math.isinf(high)):
         raise ValueError(
             f"Expected (low, high) with low < high in {name}[{output!r}], with None for one open side; got {bounds!r}."
         )
-    return limit
+    return low, high
 
 
-def ranges_of(label_range: Limits | Bounds | None, labels: Labels) -> dict[int, tuple[float, float]]:
-    """The labels that are possible, by each output's position. One pair alone is for every output."""
+def _read_ranges(label_range: Limits | Bounds | None, labels: Labels) -> dict[int, tuple[float, float]]:
+    """Return the possible labels by output, and raise at a label outside them. One pair alone is for every output."""
     if label_range is None:
         return {}
     if labels.classes is not None:
         raise ValueError("label_range is for quantities, and these labels are classes. Leave it out.")
-    count = labels.columns.shape[1]
-    given = label_range if isinstance(label_range, Mapping) else dict.fromkeys(range(count), label_range)
+    n_outputs = labels.columns.shape[1]
+    by_output = label_range if isinstance(label_range, Mapping) else dict.fromkeys(range(n_outputs), label_range)
     ranges = {}
-    for output, bounds in given.items():
-        position = _position(output, labels.names, count, "label_range")
-        low, high = ranges[position] = _checked_limit(output, bounds, "label_range")
+    for output, bounds in by_output.items():
+        position = _position_of_output(output, labels.names, n_outputs, "label_range")
+        low, high = _read_bounds(output, bounds, "label_range")
+        ranges[position] = low, high
         column = labels.columns[:, position]
         is_outside = np.isfinite(column) & ((column < low) | (column > high))
         advice = f"Correct rows {np.flatnonzero(is_outside)[:20].tolist()}, or widen label_range"
@@ -73,7 +211,7 @@ def ranges_of(label_range: Limits | Bounds | None, labels: Labels) -> dict[int, 
 def _binding_limits(
     limits: dict[int, tuple[float, float]], ranges: dict[int, tuple[float, float]], names: tuple[str, ...]
 ) -> dict[int, tuple[float, float]]:
-    """Opens each side of a limit that no possible label can break, since a normal tail would seem to break it."""
+    """Open each side of a limit that no possible label can break, since a normal tail would seem to break it."""
     binding = {}
     for output, (low, high) in limits.items():
         least, most = ranges.get(output, (-math.inf, math.inf))
@@ -82,108 +220,7 @@ def _binding_limits(
                 f"require asks for {low:g} to {high:g} in output {names[output] if names else output!r}, and "
                 f"label_range allows only {least:g} to {most:g}. No run can keep that limit, so correct one of the two."
             )
-        if low > least or high < most:
-            binding[output] = low if low > least else -math.inf, high if high < most else math.inf
+        low_binds, high_binds = low > least, high < most
+        if low_binds or high_binds:
+            binding[output] = (low if low_binds else -math.inf), (high if high_binds else math.inf)
     return binding
-
-
-@dataclasses.dataclass(frozen=True)
-class Goal:
-    """By each output's position: what is sought of it, and the range it must lie in. No aims means to learn.
-
-    `ranges` hold the labels that are possible at all.
-    """
-
-    aims: dict[int, str | float]
-    limits: dict[int, tuple[float, float]]
-    ranges: dict[int, tuple[float, float]]
-
-    @classmethod
-    def of(cls, aim: Aim, require: Limits | None, labels: Labels, label_range: Limits | Bounds | None = None) -> "Goal":
-        names = labels.names
-        count = (labels.shape or (1,))[0]
-        if labels.classes is not None and require:
-            raise ValueError("require sets limits on quantities, and these labels are classes. Use mask= instead.")
-        if isinstance(aim, Mapping) and "classify" in aim.values():
-            raise ValueError('Classes are learnt alone. Pass aim="classify", with one column of labels.')
-        if not isinstance(require, Mapping | None):
-            raise TypeError(f"Expected require as {{output: (low, high)}}; got {require!r}.")
-        limits = {
-            _position(output, names, count, "require"): _checked_limit(output, bounds)
-            for output, bounds in (require or {}).items()
-        }
-        if not isinstance(aim, Mapping):
-            aim = dict.fromkeys([output for output in range(count) if output not in limits] or range(count), aim)
-            names = ()
-        if not aim:
-            raise ValueError("Expected at least one output in aim; got none.")
-        aims = {_position(output, names, count, "aim"): _checked_aim(own) for output, own in aim.items()}
-        ranges = ranges_of(label_range, labels)
-        aims = {output: wanted for output, wanted in aims.items() if wanted != "learn"}
-        return cls(aims, _binding_limits(limits, ranges, labels.names), ranges)
-
-    def in_order(self) -> "Goal":
-        """As the outputs are, however the caller listed them."""
-        return Goal(dict(sorted(self.aims.items())), dict(sorted(self.limits.items())), self.ranges)
-
-    @property
-    def searched(self) -> list[int]:
-        """The outputs that a search has an aim or a limit for. There are none when the aim is to learn."""
-        return sorted({*self.aims, *self.limits}) if self.aims else []
-
-    @property
-    def first_output(self) -> int:
-        """The first output with an aim, or else with a limit."""
-        return next(iter(self.aims or self.limits))
-
-    def failed(self, labels: np.ndarray) -> np.ndarray:
-        """Which runs, of labels (n, t), gave an infinity, or none of the outputs that matter."""
-        used = labels[:, self.searched] if self.aims else labels
-        return np.isinf(used).any(1) | np.isnan(used).all(1)
-
-    def is_met_by(self, labels: np.ndarray) -> np.ndarray:
-        """Which runs have every output that is sought, and are known to keep every limit."""
-        is_met = ~self.failed(labels) & np.isfinite(labels[:, list(self.aims)]).all(1)
-        for output, (low, high) in self.limits.items():
-            is_met &= (labels[:, output] >= low) & (labels[:, output] <= high)
-        return is_met
-
-    def sign(self, output: int) -> int:
-        """1 if a higher label is better, −1 if a lower one is, and otherwise 0."""
-        return SIGNS.get(str(self.aims.get(output)), 0)
-
-    def possible(self, output: int, values: np.ndarray) -> np.ndarray:
-        return values.clip(*self.ranges.get(output, (-np.inf, np.inf)))
-
-    def believed(self, x: np.ndarray, labels: np.ndarray, is_allowed: np.ndarray) -> np.ndarray:
-        """Marks the allowed runs that are outstanding for a single aim, and that no repeat refutes."""
-        is_believed = np.zeros(len(x), bool)
-        if len(self.aims) == 1:
-            is_believed[is_allowed] = outstanding(self.worths(labels[is_allowed])[:, 0])
-        others = x[is_allowed & ~is_believed]
-        for row in np.flatnonzero(is_believed):
-            is_believed[row] = not (others == x[row]).all(1).any()
-        return is_believed
-
-    def contenders(self, labels: np.ndarray, is_allowed: np.ndarray) -> np.ndarray:
-        """The positions of the allowed runs that might be the best, by any mix of the aims."""
-        rows = np.flatnonzero(is_allowed & bool(self.aims))
-        if len(rows) <= MOST_CONTENDERS:
-            return rows
-        worth = self.worths(labels[rows])
-        places = (-worth).argsort(0).argsort(0).sum(1)
-        return np.sort(rows[np.argsort(np.where(undominated(worth), -1, places))[:MOST_CONTENDERS]])
-
-    def leaders(self, labels: np.ndarray, is_allowed: np.ndarray) -> np.ndarray:
-        """Returns the positions of the allowed runs that keep the limits, and that no other such run dominates."""
-        rows = np.flatnonzero(is_allowed & self.is_met_by(labels) & bool(self.aims))
-        return rows[undominated(self.worths(labels[rows]))] if len(rows) else rows
-
-    def worths(self, labels: np.ndarray) -> np.ndarray:
-        """Returns a column for each aim, in which higher is better, from labels (n, t)."""
-        return np.column_stack([self.worth(output, labels[:, output].astype(float)) for output in self.aims])
-
-    def worth(self, output: int, values: np.ndarray) -> np.ndarray:
-        """Higher is better."""
-        aim = self.aims[output]
-        return SIGNS[aim] * values if isinstance(aim, str) else -np.abs(values - aim)

@@ -1,4 +1,7 @@
-"""The labelled rows that are nearest to others, by a kernel's own distance, and what their errors say."""
+"""This module finds nearest neighbours by a kernel's distance, and says what their errors foretell.
+
+The squared distance between two rows is k(a, a) + k(b, b) − 2 k(a, b), so it respects the tuned widths.
+"""
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,51 +19,68 @@ from ..kernels import Kernel
 from ..kernels._core import PreparedKernel
 
 
-def _nearest(shared: tuple[Kernel, Array, Array], x: Array, mask: Array, *, count: int) -> tuple[Array, None]:
-    kernel, others, is_real = shared
-    ready = PreparedKernel.of(kernel, others.dtype)
-    centers = ready.embed(others)
-    sizes = jnp.where(is_real, ready.variances(centers), jnp.inf)
-
-    def at(chunk: Array) -> Array:
-        rows = ready.embed(chunk.reshape(len(chunk), -1))
-        squares = ready.variances(rows)[:, None] + sizes - 2 * ready.between(rows, centers)
-        return lax.top_k(-squares.astype(jnp.float32), count)[1] if count else squares.min(1)
-
-    return map_rows(at, x, row_size=len(others)), None
+def squared_distances_to_nearest(model: Model, x: Source, references: np.ndarray, n_padded: int = 0) -> np.ndarray:
+    """Return each row's squared distance from the nearest of the references, (n,)."""
+    return _search_neighbours(model, x, references, 0, n_padded)
 
 
-def nearest(model: Model, x: Source, others: np.ndarray, count: int = 0, n_others: int = 0) -> np.ndarray:
-    """For each row, the positions of that many of the others, or else its squared distance from the nearest."""
-    rows = padded_rows(np.resize(others, (max(len(others), n_others), others.shape[1])).astype(model.beta.dtype))
-    shared = model.kernel, rows, np.arange(len(rows)) < len(others)
-    with precision_for(model):
-        return on_host(over_rows(_nearest, shared, x, np.ones(x.shape[0], bool), count=count)[0])
-
-
-def nearest_rows(model: Model, x: np.ndarray, near: np.ndarray, count: int) -> np.ndarray:
-    """Returns the positions of the rows of x that are nearest to some others, from the nearest."""
-    reference = near[:: -(-len(near) // NEAR_ROWS)]
-    squares = nearest(model, Source(x, "x"), reference, n_others=NEAR_ROWS)
+def nearest_rows(model: Model, x: np.ndarray, references: np.ndarray, count: int) -> np.ndarray:
+    """Return the positions of the `count` rows of x that are nearest to any of the references, from the nearest."""
+    stride = -(-len(references) // NEAR_ROWS)
+    squares = squared_distances_to_nearest(model, Source(x, "x"), references[::stride], NEAR_ROWS)
     return np.argsort(squares, kind="stable")[:count]
 
 
-def hardness(output: FittedOutput, x: np.ndarray) -> np.ndarray:
-    """At each encoded row, the squared error to expect, over the one that the model expects.
+def _search_neighbours(model: Model, x: Source, references: np.ndarray, count: int, n_padded: int) -> np.ndarray:
+    """Return the positions of each row's `count` nearest references, or for a count of 0 its least squared distance.
 
-    A stationary model's variance never sees the labels, so it cannot say where the function is hard to learn. This
-    comes from the leave-one-out errors of the nearest labels, as far as those foretell each label's own error.
+    The references are padded to at least `n_padded` rows, so that one program serves any number up to that.
     """
-    left_out = output.left_out
-    if left_out is None or output.labels.ndim > 1 or len(left_out.rows) <= 2 * ERROR_NEIGHBOURS:
+    repeated = np.resize(references, (max(len(references), n_padded), references.shape[1]))
+    padded = padded_rows(repeated.astype(model.beta.dtype))
+    shared = model.kernel, padded, np.arange(len(padded)) < len(references)
+    with precision_for(model):
+        return on_host(over_rows(_neighbours_program, shared, x, np.ones(x.shape[0], bool), count=count)[0])
+
+
+def _neighbours_program(
+    shared: tuple[Kernel, Array, Array], x: Array, mask: Array, *, count: int
+) -> tuple[Array, None]:
+    """Do the work of `_search_neighbours` for one block of rows, in the form that `over_rows` asks for."""
+    kernel, references, is_real = shared
+    prepared = PreparedKernel.of(kernel, references.dtype)
+    embedded = prepared.embed(references)
+    reference_variances = jnp.where(is_real, prepared.variances(embedded), jnp.inf)
+
+    def at_chunk(chunk: Array) -> Array:
+        rows = prepared.embed(chunk.reshape(len(chunk), -1))
+        squares = prepared.variances(rows)[:, None] + reference_variances - 2 * prepared.between(rows, embedded)
+        return lax.top_k(-squares.astype(jnp.float32), count)[1] if count else squares.min(1)
+
+    return map_rows(at_chunk, x, row_size=len(references)), None
+
+
+def local_error_ratios(fitted: FittedOutput, x: np.ndarray) -> np.ndarray:
+    """Return, at each encoded row, the squared error to expect over the one that is usual for this model.
+
+    A stationary model's variance never sees the labels, so it cannot say where the function is hard to learn. The
+    leave-one-out errors of the nearest labels can, as far as such neighbours foretell each label's own error.
+    """
+    left_out = fitted.left_out
+    if left_out is None or fitted.labels.ndim > 1 or len(left_out.rows) <= 2 * ERROR_NEIGHBOURS:
         return np.ones(len(x))
-    sizes = np.abs(left_out.errors) / np.sqrt(left_out.variances)
-    labelled = output.x[left_out.rows]
-    most = min(output.capacity.room, output.capacity.n_left_out)
-    rows = Source(np.concatenate([np.resize(labelled, (max(len(labelled), most), x.shape[1])), x]), "x")
-    neighbours = sizes[nearest(output.model, rows, labelled, ERROR_NEIGHBOURS + 1, most)]
-    around = neighbours[: len(labelled), 1:].mean(1)
-    if not np.ptp(around) > 0:
+    error_sizes = np.abs(left_out.errors) / np.sqrt(left_out.variances)
+    labelled = fitted.x[left_out.rows]
+    # One pass finds the neighbours of the labelled rows and of x. Padding lets its program serve later rounds.
+    n_padded = min(fitted.capacity.n_reserved, fitted.capacity.n_left_out)
+    padded = np.resize(labelled, (max(len(labelled), n_padded), x.shape[1]))
+    queries = Source(np.concatenate([padded, x]), "x")
+    neighbours_errors = error_sizes[_search_neighbours(fitted.model, queries, labelled, ERROR_NEIGHBOURS + 1, n_padded)]
+    # A labelled row's first neighbour is itself.
+    around_labels = neighbours_errors[: len(labelled), 1:].mean(1)
+    around_x = neighbours_errors[-len(x) :, :-1].mean(1)
+    if not np.ptp(around_labels) > 0:
         return np.ones(len(x))
-    trust = np.clip(np.cov(around, sizes)[0, 1] / around.var(ddof=1), 0, 1)
-    return (1 + trust * (neighbours[-len(x) :, :-1].mean(1) / around.mean() - 1)) ** 2
+    # This is the slope of the regression of a label's error on its neighbours'.
+    slope = np.clip(np.cov(around_labels, error_sizes)[0, 1] / around_labels.var(ddof=1), 0, 1)
+    return (1 + slope * (around_x / around_labels.mean() - 1)) ** 2

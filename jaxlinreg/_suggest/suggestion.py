@@ -1,17 +1,21 @@
-"""What `suggest` returns. The parts that the picks did not need are worked out when they are first read."""
+"""Step 6 of `suggest` reports the picks, as a `Suggestion`.
+
+A Suggestion holds only the picks and their scores. It asks a `Report` for any other field, and that works it out when
+it is first read, so a caller who wants only the picks pays for no more. The *incumbent* is the best past run, as the
+model predicts it.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax
 import numpy as np
 
-from .._fit.constants import GAIN_PICKS
-from .._fit.fit import check_label_count
+from .._arrays.inputs import default_float
+from .._fit.arguments import check_label_count
+from .._fit.constants import AVERAGED_ROWS, GAIN_PICKS, REPLICATE_PICKS
 from .._fit.fitted_output import FittedOutput
-from .._fit.labels import Labels
 from .._inference.beliefs import Belief
 from .._inference.classification import classify
 from .._inference.prediction import predict_joint
@@ -19,15 +23,20 @@ from .._runtime.pytree import build_unchecked, summary_repr
 from ..criteria import Constrained, Criterion, OneOf
 from ..criteria._limits import is_probable
 from ..kernels._tasks import TaskMeans
-from .acquisition import Acquisition
-from .domains.domain import Domain, Picked
-from .earlier import trust_in
-from .gain import discrete_share, normal_draws, within_records
+from .acquisition import Acquisition, log_chance_of_meeting
+from .arguments import Problem
+from .conditioning import build_exact_acquisition
+from .domains.domain import Picked
+from .earlier import trust_in_tasks
+from .gain import damp_records, normal_draws, share_of_discrete_inputs
 from .strategy import Strategy
+from .surrogates import Surrogates
 
 
 class Best(NamedTuple):
-    """The past run to adopt if the search stopped now. It is the best by the model, so a lucky label does not win.
+    """The past run to adopt if the search stopped now (the incumbent).
+
+    It is the best by the model, so a lucky label does not win.
 
     Args:
         x: its inputs, as a row of x, or for a Space a dict.
@@ -53,11 +62,12 @@ class Suggestion:
             For classes it is the likeliest one.
         low: the low end of a 95% interval for that label, or NaN for a class.
         high: the high end.
-        belief: the fitted belief. A search's is about the labels on its own scale.
-        criterion: what the runs were picked by. On a small pool, `select` by this on the belief picks the same.
+        belief: the fitted belief (the posterior). A search's is about the labels on its own scale, after any warp.
+        criterion: what the runs were picked by (the acquisition function). On a small pool, `select` by this on the
+            belief picks the same.
         scores: each one's score when it was picked, (k,), or NaN where none was needed.
-        chance: that of each keeping every limit in `require`, and not failing, (k,). With limits and no labels
-            it is NaN.
+        chance: the probability that each keeps every limit in `require` and does not fail, (k,). With limits and no
+            labels it is NaN.
         strategy: what was chosen and why. It prints in a few plain lines.
         best: for one aim, the run to adopt now. It is None until some run is likely to keep the limits.
         gain: how much better than that the best of these picks is expected to be, in the labels' units, or None.
@@ -84,7 +94,7 @@ class Suggestion:
         def __getattr__(self, name: str) -> object:
             if name not in self.__dataclass_fields__:
                 raise AttributeError(f"'Suggestion' object has no attribute {name!r}")
-            # As it would have been during the call, wherever it is read from.
+            # A field is worked out as it would have been during the call, even if it is first read under jit.
             with jax.enable_x64(self._report.has_float64), jax.core.eval_context():
                 return getattr(self._report, name)
 
@@ -92,121 +102,70 @@ class Suggestion:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
 
+def report_picks(problem: Problem, surrogates: Surrogates, acquisition: Acquisition, picked: Picked) -> Suggestion:
+    """Return the Suggestion of the picks that this acquisition made. It computes nothing yet."""
+    report = Report(problem, surrogates, acquisition, picked, has_float64=default_float() == np.float64)
+    return build_unchecked(Suggestion, indices=picked.indices, x=picked.x, scores=picked.scores, _report=report)
+
+
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Says what is known of some picks. `sample` holds some encoded candidates.
+    """The source of a Suggestion's lazy fields. It has a property of the same name for each.
 
-    The picks may have been made by a quicker model, so the exact one is asked for when something is first read.
+    Attributes:
+        problem: what `suggest` was asked.
+        surrogates: the tuned models.
+        picking_acquisition: what the picks were made by, which may have quick models in place of the exact ones.
+        picked: the picks.
+        has_float64: whether JAX had float64 on during the call.
     """
 
-    exact_choice: Callable[[], Acquisition]
-    domain: Domain
-    labels: Labels
+    problem: Problem
+    surrogates: Surrogates
+    picking_acquisition: Acquisition
     picked: Picked
-    sample: np.ndarray
     has_float64: bool
 
-    def suggestion(self) -> Suggestion:
-        return build_unchecked(
-            Suggestion, indices=self.picked.indices, x=self.picked.x, scores=self.picked.scores, _report=self
-        )
+    # The models that are reported from
 
     @functools.cached_property
-    def choice(self) -> Acquisition:
-        return self.exact_choice()
+    def _exact(self) -> Acquisition:
+        """Return the exact models. They are conditioned now, unless they made the picks."""
+        if self.picking_acquisition.is_exact:
+            return self.picking_acquisition
+        return build_exact_acquisition(self.problem, self.picking_acquisition.strategy, self.surrogates)
 
     @functools.cached_property
     def _near_picks(self) -> Acquisition:
-        return self.choice.near(self.picked.inputs)
-
-    @property
-    def _can_predict(self) -> bool:
-        return len(self.choice.outputs[0].x) > 0 and len(self.picked.inputs) > 0
+        """Return the exact models, given the labels nearest to the picks if there are too many to factor."""
+        return self._exact.conditioned_near(self.picked.inputs)
 
     @functools.cached_property
-    def _intervals(self) -> np.ndarray:
-        x = self.picked.inputs
-        if self.labels.classes is not None or not self._can_predict:
-            return np.full((3, len(x), *self.labels.shape), np.nan)
-        goal = self.choice.goal
-        ends = [goal.possible(number, output.interval(x)) for number, output in enumerate(self._near_picks.outputs)]
-        return np.stack(ends, axis=-1).reshape(3, len(x), *self.labels.shape)
-
-    @functools.cached_property
-    def prediction(self) -> np.ndarray:
-        if self.labels.classes is None or not self._can_predict:
-            return self._intervals[0]
-        return np.asarray(classify(self._near_picks.outputs[0].belief, self.picked.inputs).label)
-
-    @property
-    def low(self) -> np.ndarray:
-        return self._intervals[1]
-
-    @property
-    def high(self) -> np.ndarray:
-        return self._intervals[2]
-
-    @functools.cached_property
-    def chance(self) -> np.ndarray:
-        x = self.picked.inputs
-        if self.choice.goal.limits and len(self.choice.outputs[0].x) == 0:
-            return np.full(len(x), np.nan)
-        if len(self.labels.columns) and len(self.choice.outputs[0].x) == 0:
-            # Every run has failed, and Laplace's rule of succession is all that there is to go by.
-            return np.full(len(x), 1 / (len(self.labels.columns) + 2))
-        return np.exp(self._near_picks.log_chance(x)) if len(x) else np.zeros(0)
-
-    @property
-    def _sought(self) -> int | None:
-        """The output of the one aim, if there is just one."""
-        aims = self.choice.goal.aims
-        return next(iter(aims)) if len(aims) == 1 and len(self.choice.outputs[0].x) else None
-
-    def _joint(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        joint = predict_joint(self._near_picks.outputs[self._sought or 0].belief, x)
-        return np.asarray(joint.mean, float), np.asarray(joint.covariance, float)
-
-    def _replicates(self) -> tuple[str, ...]:
-        """A remark, if some of a search's first picks are so close that the noise would hide how they differ."""
-        x = self.picked.inputs[:64]
-        if self._sought is None or len(x) < 2:
-            return ()
-        mean, covariance = self._joint(x)
-        squares = (
-            np.square(mean - mean[:, None]) + covariance.diagonal() + covariance.diagonal()[:, None] - 2 * covariance
-        )
-        count = np.tril(squares < self.choice.outputs[self._sought].noise / 10, -1).any(1).sum()
-        remark = (
-            f"{count} of the first {len(x)} picks are in effect replicates of others: noise will hide the difference."
-        )
-        return (remark,) if count else ()
-
-    @functools.cached_property
-    def strategy(self) -> Strategy:
-        strategy = self.choice.strategy
-        return dataclasses.replace(strategy, remarks=strategy.remarks + self._replicates(), trust=self._trust)
-
-    @property
-    def _trust(self) -> tuple[float, ...]:
-        """Over the outputs that the earlier tasks have. While they guide the picks, they all count alike."""
-        pairs = [(cast(TaskMeans, own.earlier), own) for own in self.choice.outputs if own.earlier is not None]
-        if not pairs:
-            return ()
-        if self.choice.strategy.criterion == "guided":
-            return (1.0,) * pairs[0][0].n_tasks
-        if len(pairs[0][1].x) == 0:
-            return (0.0,) * pairs[0][0].n_tasks
-        return tuple(np.mean([trust_in(*pair, self.sample[:256]) for pair in pairs], axis=0).tolist())
+    def _near_incumbent(self) -> Acquisition:
+        """Return the exact models, given the labels nearest to the best runs if there are too many to factor."""
+        return self._exact.conditioned_near(self._exact.possible_incumbents)
 
     @functools.cached_property
     def _for_the_caller(self) -> Acquisition:
-        def of_every_label(output: FittedOutput) -> FittedOutput:
-            if len(output.x) <= output.capacity.n_exact or not output.model.has_kernel:
-                return output
-            check_label_count(len(output.x), output.model)
-            return output.on_every_row()
+        """Return models that take runs as the caller writes them, and whose means rest on every label."""
 
-        return self.domain.for_the_caller(self.choice)[0].with_outputs(of_every_label)
+        def on_every_label(fitted: FittedOutput) -> FittedOutput:
+            if not fitted.exceeds_capacity:
+                return fitted
+            check_label_count(len(fitted.x), fitted.model)
+            return fitted.conditioned_on_all()
+
+        acquisition = self._exact
+        if not acquisition.takes_callers_inputs:
+            acquisition = self.problem.domain.with_callers_inputs(acquisition)
+        return acquisition.map_models(on_every_label)
+
+    @property
+    def _candidate_sample(self) -> np.ndarray:
+        """Return some candidates, encoded as the exact models take them."""
+        if self._exact.takes_callers_inputs:
+            return self.picked.inputs
+        return self.surrogates.settings.preprocessing.unlabelled
 
     @functools.cached_property
     def belief(self) -> Belief:
@@ -214,55 +173,155 @@ class Report:
 
     @functools.cached_property
     def criterion(self) -> Criterion:
+        """Return the criterion. If the picks were made among the rows of unsure class, it keeps to those too."""
         targets = self.picked.targets
         criterion = self._for_the_caller.criterion(targets)
-        if targets is None or self.choice.strategy.shortlist != "unsure":
+        if targets is None or self._exact.strategy.shortlist != "unsure":
             return criterion
         return Constrained(criterion, [OneOf(targets.x)])
 
-    @functools.cached_property
-    def _near_contenders(self) -> Acquisition:
-        return self.choice.near(self.choice.contenders)
+    # Predictions at the picks
+
+    @property
+    def _can_predict(self) -> bool:
+        return self._exact.has_labels and len(self.picked.inputs) > 0
 
     @functools.cached_property
-    def _leader(self) -> int | None:
-        """The position of the best among the contenders that are likely to keep the caller's limits."""
-        if self._sought is None or len(self.choice.contender_rows) == 0:
+    def _medians_and_intervals(self) -> np.ndarray:
+        """Return the picks' medians and the two ends of their intervals, (3, k) or (3, k, t), or NaN if unknown."""
+        x, labels = self.picked.inputs, self.problem.labels
+        if labels.classes is not None or not self._can_predict:
+            return np.full((3, len(x), *labels.shape), np.nan)
+        by_output = [
+            self.problem.goal.clip_to_range(output, fitted.medians_and_intervals(x))
+            for output, fitted in enumerate(self._near_picks.fitted_outputs)
+        ]
+        return np.stack(by_output, axis=-1).reshape(3, len(x), *labels.shape)
+
+    @functools.cached_property
+    def prediction(self) -> np.ndarray:
+        if self.problem.labels.classes is None or not self._can_predict:
+            return self._medians_and_intervals[0]
+        return np.asarray(classify(self._near_picks.fitted_outputs[0].belief, self.picked.inputs).label)
+
+    @property
+    def low(self) -> np.ndarray:
+        return self._medians_and_intervals[1]
+
+    @property
+    def high(self) -> np.ndarray:
+        return self._medians_and_intervals[2]
+
+    @functools.cached_property
+    def chance(self) -> np.ndarray:
+        x, n_runs = self.picked.inputs, len(self.problem.x)
+        if not self._exact.has_labels:
+            if self.problem.goal.limits:
+                return np.full(len(x), np.nan)
+            if n_runs:
+                # Every run has failed, and Laplace's rule of succession is all that there is to go by.
+                return np.full(len(x), 1 / (n_runs + 2))
+        return np.exp(self._near_picks.log_chance(x)) if len(x) else np.zeros(0)
+
+    # The incumbent and the gain, which need a single aim
+
+    @property
+    def _aimed_output(self) -> int | None:
+        """Return the output that has an aim, or None unless there is just one and it has labels."""
+        aims = self.problem.goal.aims
+        return next(iter(aims)) if len(aims) == 1 and self._exact.has_labels else None
+
+    def _joint_prediction(self, output: int, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and the covariance of an output's warped latent values, at rows near the picks."""
+        joint = predict_joint(self._near_picks.fitted_outputs[output].belief, x)
+        return np.asarray(joint.mean, float), np.asarray(joint.covariance, float)
+
+    @functools.cached_property
+    def _incumbent(self) -> int | None:
+        """Return which of the possible incumbents is predicted best, among those likely to keep the limits."""
+        output, x = self._aimed_output, self._exact.possible_incumbents
+        if output is None or len(x) == 0:
             return None
-        choice, x = self._near_contenders, self.choice.contenders
-        output = choice.outputs[self._sought]
+        acquisition = self._near_incumbent
         # Where labels pile up on a limit, a run's own label says best whether it keeps it.
         limits = [
-            own for number, own in zip(choice.goal.limits, choice.limits, strict=True) if number not in choice.breaches
+            requirement
+            for limited_output, requirement in acquisition.limit_requirements.items()
+            if limited_output not in acquisition.violation_models
         ]
-        likely = np.flatnonzero(is_probable(choice.log_chance(x, limits)))
-        worth = choice.goal.worth(self._sought, output.scale.back(output.means(x)))
-        return int(likely[worth[likely].argmax()]) if len(likely) else None
+        likely = np.flatnonzero(is_probable(log_chance_of_meeting(limits, x)))
+        fitted = acquisition.fitted_outputs[output]
+        utilities = self.problem.goal.worth(output, fitted.warp.inverse(fitted.means(x)))
+        return int(likely[utilities[likely].argmax()]) if len(likely) else None
 
     @functools.cached_property
     def best(self) -> Best | None:
-        if self._leader is None or self._sought is None:
+        output, incumbent = self._aimed_output, self._incumbent
+        if output is None or incumbent is None:
             return None
-        ends = self._near_contenders.outputs[self._sought].interval(self.choice.contenders[self._leader, None])[:, 0]
-        ends = self.choice.goal.possible(self._sought, ends)
-        return Best(self.domain.past_run(self.choice.contender_rows[self._leader]), *ends.tolist())
+        x = self._exact.possible_incumbents[incumbent, None]
+        estimates = self._near_incumbent.fitted_outputs[output].medians_and_intervals(x)[:, 0]
+        median, low, high = self.problem.goal.clip_to_range(output, estimates).tolist()
+        run = self.problem.domain.past_run(self.surrogates.possible_incumbent_rows[incumbent])
+        return Best(run, median, low, high)
 
     @functools.cached_property
     def gain(self) -> float | None:
-        """By draws of the latent values at the best run and at the picks, and of whether each keeps the limits."""
-        if self._leader is None or self._sought is None or self.best is None:
+        """Return how far the best pick that meets the requirements beats the incumbent, as a mean over joint draws."""
+        output, incumbent = self._aimed_output, self._incumbent
+        if output is None or incumbent is None or self.best is None:
             return None
-        choice, goal, sought = self._near_picks, self.choice.goal, self._sought
-        output = choice.outputs[sought]
-        x = np.concatenate([choice.contenders[self._leader, None], self.picked.inputs[:GAIN_PICKS]])
-        rng = np.random.default_rng(output.seed)
-        labels = goal.possible(sought, output.scale.back(normal_draws(*self._joint(x), rng)))
-        reached = goal.worth(sought, self.labels.columns[self.choice.contender_rows, sought].astype(float))
-        share = discrete_share(self.sample, self.domain.schema.categories)
-        worth = within_records(goal.worth(sought, labels), reached, share)
-        is_kept = np.log(rng.random(worth.shape)) <= choice.log_chance(x)
-        gain = np.where(is_kept, worth - worth[:, :1], 0).max(1).mean()
-        if not goal.sign(sought):
+        goal, acquisition = self.problem.goal, self._near_picks
+        x = np.concatenate([acquisition.possible_incumbents[incumbent, None], self.picked.inputs[:GAIN_PICKS]])
+        rng = np.random.default_rng(self.problem.seed)
+        warped_draws = normal_draws(*self._joint_prediction(output, x), rng)
+        draws = goal.clip_to_range(output, acquisition.fitted_outputs[output].warp.inverse(warped_draws))
+
+        past_labels = self.problem.labels.columns[self.surrogates.possible_incumbent_rows, output].astype(float)
+        discrete_share = share_of_discrete_inputs(self._candidate_sample, self.problem.domain.schema.categories)
+        utilities = damp_records(goal.worth(output, draws), goal.worth(output, past_labels), discrete_share)
+        meets_requirements = np.log(rng.random(utilities.shape)) <= acquisition.log_chance(x)
+        gain = np.where(meets_requirements, utilities - utilities[:, :1], 0).max(1).mean()
+        if goal.sign(output) == 0:
             return float(gain)
-        most = goal.worth(sought, goal.possible(sought, np.array([-np.inf, np.inf]))).max()
-        return float(min(gain, most - goal.worth(sought, np.array(self.best.prediction))))
+        # The incumbent's prediction plus the gain must be a label that is possible.
+        best_possible = goal.worth(output, goal.clip_to_range(output, np.array([-np.inf, np.inf]))).max()
+        return float(min(gain, best_possible - goal.worth(output, np.array(self.best.prediction))))
+
+    # The strategy
+
+    @functools.cached_property
+    def strategy(self) -> Strategy:
+        """Return the strategy, with what came to light in fitting and picking."""
+        strategy = self._exact.strategy
+        remarks = self.surrogates.remarks + self._remarks_on_replicates()
+        return dataclasses.replace(strategy, remarks=remarks, trust=self._trust_in_earlier_tasks())
+
+    def _remarks_on_replicates(self) -> tuple[str, ...]:
+        """Return a remark if some of a search's first picks are so close that the noise would hide how they differ."""
+        output, x = self._aimed_output, self.picked.inputs[:REPLICATE_PICKS]
+        if output is None or len(x) < 2:
+            return ()
+        mean, covariance = self._joint_prediction(output, x)
+        variances = covariance.diagonal()
+        expected_squared_differences = np.square(mean - mean[:, None]) + variances + variances[:, None] - 2 * covariance
+        is_close = expected_squared_differences < self._exact.fitted_outputs[output].noise_variance / 10
+        count = np.tril(is_close, -1).any(1).sum()
+        remark = (
+            f"{count} of the first {len(x)} picks are in effect replicates of others: noise will hide the difference."
+        )
+        return (remark,) if count else ()
+
+    def _trust_in_earlier_tasks(self) -> tuple[float, ...]:
+        """Return how closely the models follow each earlier task, as a mean over the outputs that those tasks have."""
+        informed = [fitted for fitted in self._exact.fitted_outputs if fitted.earlier_means is not None]
+        if not informed:
+            return ()
+        n_tasks = cast(TaskMeans, informed[0].earlier_means).n_tasks
+        # While the tasks guide the picks, they all count alike.
+        if self._exact.strategy.criterion == "guided":
+            return (1.0,) * n_tasks
+        if not self._exact.has_labels:
+            return (0.0,) * n_tasks
+        sample = self._candidate_sample[:AVERAGED_ROWS]
+        return tuple(np.mean([trust_in_tasks(fitted, sample) for fitted in informed], axis=0).tolist())

@@ -7,8 +7,8 @@ from sklearn.linear_model import BayesianRidge
 
 import jaxlinreg as jlr
 from benchmarks import sweeps
-from jaxlinreg._fit import default_kernel as smooth
-from jaxlinreg._fit import map_estimate as most_probable
+from jaxlinreg._fit.default_kernel import COORDINATES
+from jaxlinreg._fit.map_estimate import _NegativeLogPosterior
 
 from .. import reference
 from ..problems import POOL, Y, bowl, problem, truth
@@ -131,10 +131,10 @@ def test_the_few_columns_that_matter_are_found_among_hundreds(rng):
 @pytest.mark.slow
 def test_the_gradient_is_right_where_skewed_inputs_are_bent_least(x64, rng, monkeypatch):
     posteriors = []
-    monkeypatch.setattr(most_probable._Posterior, "descend", lambda self, start: posteriors.append(self) or start)
+    monkeypatch.setattr(_NegativeLogPosterior, "descend", lambda self, start: posteriors.append(self) or start)
     x = rng.lognormal(size=(60, 2))
     jlr.fit(x, np.sin(x).sum(1))
-    posterior, position = posteriors[0], smooth.COORDINATES.index("input_bend")
+    posterior, position = posteriors[0], COORDINATES.index("input_warp")
     direction = np.eye(len(posterior.bounds))[position]
     least = posterior.bounds[position, 0]
     at_bound, inside = (posterior.evaluate(bend * direction)[0] for bend in (least, least + 1e-5))

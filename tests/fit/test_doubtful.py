@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import jaxlinreg as jlr
-from jaxlinreg._fit.doubtful import ceiling, slips
+from jaxlinreg._fit.doubtful import mark_slips, upper_cap
 from jaxlinreg._preprocessing.missing_codes import is_code
 from jaxlinreg.diagnostics import LabelWarning, OutlierWarning, collecting
 
@@ -20,7 +20,7 @@ def error(belief, asked):
 
 
 def slips_in(x, y, categories=()):
-    return np.flatnonzero(slips(x.reshape(len(y), -1), y, np.zeros(len(y), bool), categories)).tolist()
+    return np.flatnonzero(mark_slips(x.reshape(len(y), -1), y, np.zeros(len(y), bool), categories)).tolist()
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -206,8 +206,8 @@ def test_diverged_trials_are_capped_and_do_no_harm(bad):
 
 def test_a_cap_stays_bad_and_never_hides_a_limit_or_a_trade_off(rng):
     labels = np.append(rng.random(30), [1e4, 1e7])
-    assert labels[:30].max() < ceiling(labels) < 2 and 50 < ceiling(labels, at_least=50) < 100
-    assert ceiling(labels[:30]) == ceiling(10.0 ** (-9 * np.arange(30))) == np.inf
+    assert labels[:30].max() < upper_cap(labels) < 2 and 50 < upper_cap(labels, at_least=50) < 100
+    assert upper_cap(labels[:30]) == upper_cap(10.0 ** (-9 * np.arange(30))) == np.inf
     x, _, pool = problem()
     is_dear = x[:, 0] > 0.75
     y = {"cost": 1 + x[:, 1] + 1e3 * is_dear, "purity": x[:, 0] + 0.01 * rng.normal(size=40)}

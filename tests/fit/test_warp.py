@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxlinreg as jlr
-from jaxlinreg._fit import warp as scale
+from jaxlinreg._fit.warp import LabelWarp
 
 from ..problems import POOL, Y, bowl, suggested
 
@@ -21,12 +21,12 @@ def test_the_evidence_bends_labels_that_span_decades_and_leaves_a_noisy_bowl_alo
         assert np.std(chosen - forced) < 0.5 * np.std(chosen - other)
 
 
-@pytest.mark.parametrize("bend", [-14, -2, 0, 2, 14])
-def test_a_scale_rises_can_be_undone_and_has_the_slope_that_it_says(bend):
-    own, labels = scale.Scale(3.0, 10.0, bend), np.linspace(-5, 20, 52)
-    assert (np.diff(values := own.forward(labels)) > 0).all()
-    np.testing.assert_allclose(own.back(values), labels, rtol=1e-6)
-    np.testing.assert_allclose(own.slope(labels), (own.forward(labels + 1e-6) - values) / 1e-6, rtol=1e-3)
+@pytest.mark.parametrize("strength", [-14, -2, 0, 2, 14])
+def test_a_warp_rises_can_be_undone_and_has_the_slope_that_it_says(strength):
+    warp, labels = LabelWarp(3.0, 10.0, strength), np.linspace(-5, 20, 52)
+    assert (np.diff(values := warp.forward(labels)) > 0).all()
+    np.testing.assert_allclose(warp.inverse(values), labels, rtol=1e-6)
+    np.testing.assert_allclose(warp.slope(labels), (warp.forward(labels + 1e-6) - values) / 1e-6, rtol=1e-3)
 
 
 @pytest.mark.long

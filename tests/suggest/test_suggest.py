@@ -105,11 +105,11 @@ def test_bad_input_names_its_cause_before_any_tuning(options, error, message):
 @pytest.mark.parametrize("terminal", [False, True])
 def test_long_work_shows_progress_only_on_a_terminal(monkeypatch, terminal):
     screen, recipe = io.StringIO(), sys.modules["jaxlinreg._suggest.suggest"]
-    choice = recipe.Acquisition
+    build = recipe.build_acquisition
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setattr("jaxlinreg._runtime.progress._QUIET_SECONDS", 0)
-    monkeypatch.setattr(recipe, "Acquisition", lambda **parts: time.sleep(0.4) or choice(**parts))
+    monkeypatch.setattr(recipe, "build_acquisition", lambda *parts: time.sleep(0.4) or build(*parts))
     suggested()
     assert ("Tuning" in screen.getvalue()) == terminal == screen.getvalue().endswith(" \r")
 

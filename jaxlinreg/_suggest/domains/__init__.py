@@ -1,1 +1,1 @@
-"""What `suggest` picks among: the rows of a pool, or the runs of a Space."""
+"""A domain is what `suggest` picks among: a pool or a Space. Each kind screens its candidates and selects from them."""

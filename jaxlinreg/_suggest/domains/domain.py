@@ -1,18 +1,25 @@
-"""What `suggest` needs of the things that it picks among: a pool, or a Space."""
+"""This module says what `suggest` needs of a domain, which is the pool or the Space that it picks among."""
 
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..._preprocessing.inputs import PoolSummary
+from ..._fit.constants import MOST_TARGETS
+from ..._preprocessing.inputs import PoolSummary, stable_sample
+from ..._runtime.types import Table
 from ...tables import Schema
 from ..acquisition import Acquisition, Targets
 
 
 class Picked(NamedTuple):
-    """The picks: their rows in a pool if there is one, as the caller would write them, and as the model reads them.
+    """The picks, in the order in which they were made.
 
-    Picks that no criterion made have a score of NaN. `targets` are those that the first picks learnt about.
+    Attributes:
+        indices: their positions in the pool, or None for a Space.
+        x: the picks as the caller would write them.
+        inputs: the picks as the models that made them take them, (k, d).
+        scores: each one's score, or NaN where no criterion made it.
+        targets: the rows that the first picks from a pool learnt about, if they had any.
     """
 
     indices: np.ndarray | None
@@ -23,24 +30,38 @@ class Picked(NamedTuple):
 
 
 class Domain(Protocol):
-    """A pool or a Space, with the request's k and limits."""
+    """A pool or a Space, with the number of picks that is wanted and any limits on them."""
 
     @property
-    def schema(self) -> Schema: ...
+    def schema(self) -> Schema:
+        """Return the schema of the encoded rows."""
 
     @property
-    def count(self) -> float:
-        """How many can be picked, which is infinite if they are too many to list."""
+    def n_candidates(self) -> float:
+        """Return how many candidates can be picked, which is infinite if they are too many to list."""
 
-    def summary(self) -> PoolSummary: ...
+    def read(self, table: Table, name: str) -> np.ndarray:
+        """Check a table of inputs, and return its encoded rows. Errors call the table `name`."""
 
-    def contains(self, x: np.ndarray) -> np.ndarray:
-        """Which of the past runs could be chosen again, and so set the value to beat."""
+    def read_targets(self, table: Table) -> np.ndarray:
+        """Check the caller's targets, and return the encoded rows of as many as are used."""
 
-    def pick(self, choice: Acquisition, pending: np.ndarray) -> Picked: ...
+    def summary(self) -> PoolSummary:
+        """Return a sample of the encoded candidates and their extent, which set the model's scales."""
+
+    def contains_past_runs(self, x: np.ndarray) -> np.ndarray:
+        """Mark the past runs, encoded in x, that could be chosen again. Only those set a value to beat."""
+
+    def pick(self, acquisition: Acquisition, pending: np.ndarray) -> Picked:
+        """Screen the candidates and select from them. Call it once, since it uses up candidates and random numbers."""
 
     def past_run(self, row: int) -> Any:
-        """As the caller would write it."""
+        """Return one past run's inputs, as the caller would write them."""
 
-    def for_the_caller(self, choice: Acquisition) -> tuple[Acquisition, "Domain"]:
-        """With beliefs that read runs as the caller writes them, and the domain whose rows those take."""
+    def with_callers_inputs(self, acquisition: Acquisition) -> Acquisition:
+        """Return the acquisition with models that take runs as the caller writes them."""
+
+
+def sample_of_targets(rows: np.ndarray, seed: int) -> np.ndarray:
+    """Return as many of the caller's targets as are used, in random order."""
+    return rows[stable_sample(np.ones(len(rows), bool), MOST_TARGETS, seed)]

@@ -1,4 +1,9 @@
-"""The rows of a pool that can still be picked."""
+"""This module keeps track of which rows of a pool can still be picked, as a batch is made from one shortlist or many.
+
+A row is *free* if the caller's mask allows it and no pick has used it up. It is *open* if it is also within the budget
+and its group's quota, and is not deferred as a duplicate. A *rank* is a score that rows are compared by: higher is
+better.
+"""
 
 import dataclasses
 import functools
@@ -18,90 +23,127 @@ from ..._runtime.types import Numbers
 
 
 @dataclasses.dataclass
-class Eligible:
-    """A pool's rows, and what the picks so far have left of them, of the budget, and of each group's `room`."""
+class EligibleRows:
+    """A pool's n rows, and what the picks so far have left of them. Only `take` changes it.
+
+    Attributes:
+        source: the encoded rows, wherever they are.
+        is_free: True for the rows that the mask allows and no pick has used up, (n,).
+        cost: each row's cost, (n,), if the caller gave costs.
+        budget_left: what can still be spent, which may be infinite.
+        group: each row's group as a number from 0, (n,), if the caller gave groups.
+        quota_left: how many more picks each of those groups may have.
+        allows_repeats: whether a row may be picked again.
+        duplicates: what defers copies of past, pending and picked runs, or None if no row needs deferring.
+        seed: the seed of every random sample of rows.
+    """
 
     source: Source
     is_free: np.ndarray
     cost: np.ndarray | None
-    budget: float
+    budget_left: float
     group: np.ndarray | None
-    room: np.ndarray | None
-    repeats: bool
-    turns: DuplicateGroups | None
+    quota_left: np.ndarray | None
+    allows_repeats: bool
+    duplicates: DuplicateGroups | None
     seed: int
 
     @property
     def is_open(self) -> np.ndarray:
-        is_open = self.is_free if self.cost is None else self.is_free & (self.cost <= np.float64(self.budget))
-        is_open = is_open if self.room is None else is_open & (self.room[self.group] > 0)
-        return is_open if self.turns is None else self.turns.first_in_line(is_open)
+        """Mark the rows that could be the next pick, (n,)."""
+        is_open = self.is_free
+        if self.cost is not None:
+            is_open = is_open & (self.cost <= np.float64(self.budget_left))
+        if self.quota_left is not None:
+            is_open = is_open & (self.quota_left[self.group] > 0)
+        if self.duplicates is not None:
+            is_open = self.duplicates.first_in_line(is_open)
+        return is_open
 
     def take(self, row: int) -> bool:
-        """Pick a row, unless it costs too much or its group is full."""
+        """Pick a row, unless it costs too much or its group is full, and say whether it was picked."""
         cost = 0 if self.cost is None else float(self.cost[row])
-        if cost > self.budget or (self.group is not None and self.room is not None and not self.room[self.group[row]]):
+        if cost > self.budget_left:
             return False
-        self.budget -= cost
-        self.is_free[row] = self.repeats
-        if self.group is not None and self.room is not None:
-            self.room[self.group[row]] -= 1
-        if self.turns is not None:
-            self.turns.counts[self.turns.run[row]] += not self.repeats
+        if self.group is not None and self.quota_left is not None:
+            if self.quota_left[self.group[row]] == 0:
+                return False
+            self.quota_left[self.group[row]] -= 1
+        self.budget_left -= cost
+        self.is_free[row] = self.allows_repeats
+        if self.duplicates is not None and not self.allows_repeats:
+            self.duplicates.counts[self.duplicates.run[row]] += 1
         return True
 
-    def without_copies(self, rows: np.ndarray) -> np.ndarray:
-        """The positions among these rows of the cheapest copy of each run, in order."""
-        if self.turns is None:
-            return np.arange(len(rows))
-        order = np.arange(len(rows)) if self.cost is None else np.argsort(self.cost[rows], kind="stable")
-        return np.sort(order[np.unique(self.turns.run[rows[order]], return_index=True)[1]])
-
-    def relative_cost(self, rows: np.ndarray | slice) -> np.ndarray | None:
-        """Over the least of any free row, so that the unit does not matter."""
-        return (
-            None if self.cost is None else np.where(self.is_free, self.cost / self.least_cost, 1)[rows].clip(max=1e30)
-        )
-
-    @functools.cached_property
-    def least_cost(self) -> float:
-        return 1.0 if self.cost is None else float(self.cost[self.is_free].min())
-
-    def per_cost(self, rows: np.ndarray, log_scores: np.ndarray) -> np.ndarray:
-        return log_scores if self.cost is None else log_scores - np.log(self.cost[rows].astype(float))
-
-    def limits(self, rows: np.ndarray, count: int) -> tuple[int, dict[str, Any]]:
-        """How many of that many picks these rows can give, and the keywords of `select` that hold for all the rows."""
-        per_group = None if self.room is None else int(self.room.max())
-        sizes = np.array([len(rows)]) if self.group is None else np.bincount(self.group[rows])
-        most = np.minimum(count * (sizes > 0) if self.repeats else sizes, per_group or count).sum()
-        budget = min(self.budget / self.least_cost * (1 + 1e-5), 1e35) if np.isfinite(self.budget) else None
-        return min(count, int(most)), {"replace": self.repeats, "per_group": per_group, "budget": budget}
-
     def sample(self, size: int) -> np.ndarray:
+        """Return the positions of up to this many open rows, in random order."""
         return stable_sample(self.is_open, size, self.seed)
 
-    def best_of_all(self, ranks: Numbers, size: int) -> np.ndarray:
-        """As `best`, from a rank for every row of the pool. More rows than that must be open."""
-        if is_on_an_accelerator(ranks) and self.turns is None and self.group is None:
-            return np.asarray(run_program(_highest, (), (ranks, self.is_open), size=size))
-        rows = np.flatnonzero(self.is_open)
-        return self.best(rows, on_host(ranks)[rows], size)
+    def without_copies(self, rows: np.ndarray) -> np.ndarray:
+        """Return the indices into `rows` that leave only the cheapest of each set of equal rows, in rising order."""
+        if self.duplicates is None:
+            return np.arange(len(rows))
+        order = np.arange(len(rows)) if self.cost is None else np.argsort(self.cost[rows], kind="stable")
+        return np.sort(order[np.unique(self.duplicates.run[rows[order]], return_index=True)[1]])
 
-    def best(self, rows: np.ndarray, ranks: np.ndarray, size: int) -> np.ndarray:
-        """Those of these rows that rank highest, with enough groups among them for the quota."""
-        if self.turns is not None:
+    # Costs and limits
+
+    @functools.cached_property
+    def _unit_of_cost(self) -> float:
+        """Return the least cost of any row that was free when this was first asked, before the first pick."""
+        return 1.0 if self.cost is None else float(self.cost[self.is_free].min())
+
+    def relative_cost(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray | None:
+        """Return the costs of these rows, or of all, over the least cost, so that the caller's unit does not matter."""
+        if self.cost is None:
+            return None
+        return np.where(self.is_free, self.cost / self._unit_of_cost, 1)[rows].clip(max=1e30)
+
+    def log_per_cost(self, rows: np.ndarray, log_scores: np.ndarray) -> np.ndarray:
+        """Return the logarithms of these rows' scores over their costs."""
+        return log_scores if self.cost is None else log_scores - np.log(self.cost[rows].astype(float))
+
+    def limits_for_select(self, rows: np.ndarray, count: int) -> tuple[int, dict[str, Any]]:
+        """Return how many of `count` picks these rows can give, and the keywords of `select` that limit its picks.
+
+        Those keywords may allow a little too much, since they give every group the largest quota that is left, and
+        allow for rounding in the budget. `take` has the last word.
+        """
+        per_group = None if self.quota_left is None else int(self.quota_left.max())
+        group_sizes = np.array([len(rows)]) if self.group is None else np.bincount(self.group[rows])
+        available = count * (group_sizes > 0) if self.allows_repeats else group_sizes
+        most = np.minimum(available, per_group or count).sum()
+        budget = None
+        if np.isfinite(self.budget_left):
+            budget = min(self.budget_left / self._unit_of_cost * (1 + 1e-5), 1e35)
+        return min(count, int(most)), {"replace": self.allows_repeats, "per_group": per_group, "budget": budget}
+
+    # The best rows
+
+    def best_of(self, rows: np.ndarray, ranks: np.ndarray, size: int) -> np.ndarray:
+        """Return the `size` of these rows that rank highest, in rising order, with enough groups for the quota."""
+        if self.duplicates is not None:
             distinct = self.without_copies(rows)
             rows, ranks = rows[distinct], ranks[distinct]
         ranks = np.where(np.isnan(ranks), -np.inf, ranks)
-        if self.group is None or self.room is None:
+        if self.group is None or self.quota_left is None:
             return np.sort(rows[np.argpartition(-ranks, min(size, len(rows)) - 1)[:size]])
         rows = rows[np.argsort(-ranks)]
         groups = self.group[rows]
-        turns = places_in_groups(groups) // (ROWS_PER_QUOTA * self.room[groups] * max(size // SHORTLIST_ROWS, 1))
-        return np.sort(rows[np.argsort(turns, kind="stable")[:size]])
+        # Every group's first allowance of rows comes before any group's second.
+        allowances = ROWS_PER_QUOTA * self.quota_left[groups] * max(size // SHORTLIST_ROWS, 1)
+        tiers = places_in_groups(groups) // allowances
+        return np.sort(rows[np.argsort(tiers, kind="stable")[:size]])
+
+    def best_of_all(self, ranks: Numbers, size: int) -> np.ndarray:
+        """Return `best_of` the open rows, given a rank for every row of the pool. Over `size` rows must be open."""
+        if is_on_an_accelerator(ranks) and self.duplicates is None and self.group is None:
+            return np.asarray(run_program(_highest_open_rows, (), (ranks, self.is_open), size=size))
+        rows = np.flatnonzero(self.is_open)
+        return self.best_of(rows, on_host(ranks)[rows], size)
 
 
-def _highest(ranks: Array, is_open: Array, *, axes: Axes, size: int) -> Array:
+def _highest_open_rows(ranks: Array, is_open: Array, *, axes: Axes, size: int) -> Array:
+    """Return the rising positions of the open rows that rank highest, without copying the ranks to the host."""
     finite = jnp.nan_to_num(ranks, nan=jnp.finfo(ranks.dtype).min)
     return jnp.sort(lax.top_k(all_gather(jnp.where(is_open, finite, -jnp.inf), axes), size)[1])

@@ -1,11 +1,15 @@
-"""Pick among the rows of a pool, in memory, on a device or on disk."""
+"""This module picks among the rows of a pool, which may be in memory, on a device or on disk.
+
+`PoolDomain.pick_positions` does steps 4 and 5 of `suggest`: it screens the pool down to a shortlist, and calls `select`
+on that. A large batch repeats both, with the picks so far as pending rows.
+"""
 
 import contextlib
 import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,10 +18,9 @@ from ... import stream
 from ..._arrays.frames import aligned_by_index
 from ..._arrays.inputs import default_float, erased_column, host_array, is_sparse
 from ..._arrays.sources import Source
-from ..._fit.constants import FEWEST_TO_FIX, MOST_PENDING, PICKS_A_ROUND
-from ..._fit.fit import reading_tables
+from ..._fit.arguments import read_rows
+from ..._fit.constants import FEWEST_TO_FIX, MOST_PENDING, PICKS_PER_SHORTLIST
 from ..._fit.labels import refuse_rows
-from ..._fit.tuned_model import in_float64
 from ..._inference.beliefs import Belief
 from ..._preprocessing.duplicates import DuplicateGroups
 from ..._preprocessing.inputs import SAMPLE_ROWS, PoolSummary, stable_sample
@@ -26,6 +29,7 @@ from ..._preprocessing.passes import rows_at
 from ..._preprocessing.pool_scan import scan_pool
 from ..._runtime.devices import on_host
 from ..._runtime.errors import PrecisionWarning, collecting
+from ..._runtime.float64 import in_float64
 from ..._runtime.progress import stage, tick
 from ..._runtime.status import Fault, Status
 from ..._runtime.types import ArrayLike, Table
@@ -38,22 +42,43 @@ from ...tables import Schema
 from ...tables._cells import is_table
 from ..acquisition import Acquisition, Targets
 from ..neighbours import nearest_rows
-from ..screening.shortlist import shortlist
-from .domain import Picked
-from .eligible import Eligible
+from ..screening.shortlist import ScreenedRows, screen_pool
+from .domain import Picked, sample_of_targets
+from .eligible import EligibleRows
+
+# The chance of meeting the requirements is found for this many rows at a time, which bounds the memory.
+_CHANCE_BLOCK_ROWS = 2**16
+
+
+class PoolPicks(NamedTuple):
+    """Some picks' positions in the pool, their scores, and the targets that the first of them learnt about, if any."""
+
+    positions: np.ndarray
+    scores: np.ndarray
+    targets: Targets | None
 
 
 @dataclasses.dataclass
-class InPool:
-    """`eligible` holds the rows of `table`, with all that the caller said about them."""
+class PoolDomain:
+    """A pool, as a `Domain`.
+
+    Attributes:
+        table: the pool, as the caller gave it.
+        schema: how its rows are encoded.
+        eligible: its encoded rows, and which of them can still be picked.
+        k: the number of picks.
+        takes_missing: whether rows may have gaps.
+        code_bounds: each column's low and high bound, (2, d), beyond which a value is a code for a missing one.
+    """
 
     table: Table
     schema: Schema
-    eligible: Eligible
+    eligible: EligibleRows
     k: int
+    takes_missing: bool
     code_bounds: np.ndarray
     _summary: PoolSummary
-    _past: Any = None
+    _past_table: Any = None
 
     @classmethod
     def of(
@@ -68,161 +93,197 @@ class InPool:
         budget: ArrayLike | None = None,
         groups: ArrayLike | None = None,
         per_group: int | None = None,
-        repeats: bool = False,
+        allows_repeats: bool = False,
         takes_missing: bool = False,
-        done: Sequence[np.ndarray] = (),
-        past: Table | None = None,
-    ) -> "InPool":
-        """With all of `select`'s checks made, so that none waits for the fit. `done` holds past and pending runs."""
+        runs: Sequence[np.ndarray] = (),
+        past_table: Table | None = None,
+    ) -> "PoolDomain":
+        """Scan a pool, and make all of `select`'s checks now, so that no error waits until the model is fitted.
+
+        `runs` holds the encoded past runs and then the pending ones, each only if there are any. `past_table` is the
+        caller's x.
+        """
         source = Source(table, "pool") if isinstance(table, jax.Array) else schema.source(table, "pool")
         n = source.shape[0]
         if n == 0:
             raise ValueError("The pool is empty. Expected at least one candidate row.")
-        with collecting(PrecisionWarning):  # costs are kept on the host, in float64
-            given = PerRow.of(table, n, mask, cost, None, groups)
-        checked_limits(n, k, given, repeats, budget, per_group)
-        is_free = np.ones(n, bool) if given.mask is None else np.array(on_host(given.mask))
-        costs = (
-            None
-            if cost is None
-            else np.broadcast_to(host_array(aligned_by_index(cost, "cost", table, "pool"), "cost"), n)
-        )
-        if costs is not None and (is_bad := is_free & ~(np.isfinite(costs) & (costs > 0))).any():
-            Status.clean(default_float()).flag(True, Fault.COST_ROW, is_bad.argmax()).report()
-        made = np.concatenate([np.zeros((0, source.shape[1]), np.float32), *done])
+        with collecting(PrecisionWarning):  # The costs that count are kept on the host, in their own precision.
+            per_row = PerRow.of(table, n, mask, cost, None, groups)
+        checked_limits(n, k, per_row, allows_repeats, budget, per_group)
+        is_free = np.ones(n, bool) if per_row.mask is None else np.array(on_host(per_row.mask))
+        costs = None if cost is None else _read_costs(cost, table, is_free)
+
+        all_runs = np.concatenate([np.zeros((0, source.shape[1]), np.float32), *runs])
         with in_float64(source.rows):
-            found = scan_pool(source, is_free, made, schema.categories, takes_missing, seed)
-            turns = DuplicateGroups.of(found, made, repeats)
+            scan = scan_pool(source, is_free, all_runs, schema.categories, takes_missing, seed)
+            duplicates = DuplicateGroups.of(scan, all_runs, allows_repeats)
         advice = 'Correct it, leave it out with mask=, or for gaps pass missing="fill"'
-        refuse_rows(is_free & ~found.is_usable, "the pool", "has a NaN or an infinity", advice)
-        for runs in done:
-            _refuse_rounded_column(runs, found.summary.sample, schema)
-        group = None if given.group is None else np.unique(given.group, return_inverse=True)[1]
-        room = None if group is None else np.full(group.max() + 1, min(int(per_group or k), k))
-        left = np.inf if budget is None else budget_with_tolerance(host_array(budget, "budget"), costs)
-        eligible = Eligible(source, is_free, costs, left, group, room, repeats, turns, seed)
-        if past is not None and not isinstance(past, jax.Array):  # the caller may change it before `best` is read
-            past = copy.deepcopy(rows_of(past, np.arange(len(done[0]))))
-        return cls(table, schema, eligible, k, found.code_bounds, found.summary, past)
+        refuse_rows(is_free & ~scan.is_usable, "the pool", "has a NaN or an infinity", advice)
+        for some_runs in runs:
+            _refuse_rounded_column(some_runs, scan.summary.sample, schema)
+
+        group = quota = None
+        if per_row.group is not None:
+            group = np.unique(per_row.group, return_inverse=True)[1]
+            quota = np.full(group.max() + 1, min(int(per_group or k), k))
+        host_budget = np.inf if budget is None else budget_with_tolerance(host_array(budget, "budget"), costs)
+        eligible = EligibleRows(source, is_free, costs, host_budget, group, quota, allows_repeats, duplicates, seed)
+        # The caller may change the table before `best` is read, unless it is a JAX array.
+        if past_table is not None and not isinstance(past_table, jax.Array):
+            past_table = copy.deepcopy(rows_of(past_table, np.arange(len(runs[0]))))
+        return cls(table, schema, eligible, k, takes_missing, scan.code_bounds, scan.summary, past_table)
 
     @property
-    def count(self) -> int:
+    def n_candidates(self) -> int:
         return self._summary.count
+
+    def read(self, table: Table, name: str) -> np.ndarray:
+        return read_rows(self.schema, table, name, self.takes_missing)
+
+    def read_targets(self, table: Table) -> np.ndarray:
+        return sample_of_targets(self.read(table, "targets"), self.eligible.seed)
 
     def summary(self) -> PoolSummary:
         return self._summary
 
-    def contains(self, x: np.ndarray) -> np.ndarray:
-        """A column that the whole pool holds fixed, such as a new substrate's, sets apart runs that differ in it."""
+    def contains_past_runs(self, x: np.ndarray) -> np.ndarray:
+        """Mark the runs that agree with the pool in every column that it holds fixed, such as a new substrate's."""
         low, high, has_gap = self._summary.extent
         n = len(self.eligible.is_free)
         is_fixed = (low == high) & ~has_gap & (n >= FEWEST_TO_FIX)
         if not is_fixed.any():
             return np.ones(len(x), bool)
+        # The extent is only of the rows that the mask allows, and a column that the mask fixes does not count.
         rows = rows_at(self.eligible.source, np.sort(stable_sample(np.ones(n, bool), SAMPLE_ROWS, 0)))
         is_fixed &= (rows == rows[0]).all(0)
         return np.isclose(x[:, is_fixed], rows[0, is_fixed], rtol=1e-6, atol=0).all(1)
 
-    def pick(self, choice: Acquisition, pending: np.ndarray) -> Picked:
-        indices, scores, targets = self.positions(choice, pending)
-        inputs = rows_at(self.eligible.source, indices)
-        numeric = [column for column, levels in enumerate(self.schema.levels) if levels is None]
-        warn_of_outlying_picks(self._summary.sample[:, numeric], inputs[:, numeric], indices)
-        return Picked(indices, rows_of(self.table, indices), inputs, scores, targets)
+    def past_run(self, row: int) -> Any:
+        run = rows_of(self._past_table, np.array([row]))
+        if isinstance(run, Mapping):
+            return {name: next(iter(column)) for name, column in run.items()}
+        if hasattr(run, "iloc"):
+            return run.iloc[0]
+        # These have no type for a single row, so it stays a table.
+        if is_sparse(run) or hasattr(run, "columns"):
+            return run
+        return run[0]
 
-    def positions(self, choice: Acquisition, pending: np.ndarray) -> tuple[np.ndarray, np.ndarray, Targets | None]:
-        """The picks' positions, their scores, and what the first of them learnt about."""
+    def with_callers_inputs(self, acquisition: Acquisition) -> Acquisition:
+        is_callers_model = acquisition.strategy.model == "your own"
+        acquisition = acquisition.map_models(lambda fitted: fitted.taking_tables(self.schema, is_callers_model))
+        return dataclasses.replace(acquisition, takes_callers_inputs=True)
+
+    def pick(self, acquisition: Acquisition, pending: np.ndarray) -> Picked:
+        positions, scores, targets = self.pick_positions(acquisition, pending)
+        inputs = rows_at(self.eligible.source, positions)
+        numeric = [column for column, levels in enumerate(self.schema.levels) if levels is None]
+        warn_of_outlying_picks(self._summary.sample[:, numeric], inputs[:, numeric], positions)
+        return Picked(positions, rows_of(self.table, positions), inputs, scores, targets)
+
+    def pick_positions(self, acquisition: Acquisition, pending: np.ndarray) -> PoolPicks:
+        """Screen and select, over and over, until there are k picks or no row can be picked."""
         eligible = self.eligible
-        one_round = self._among_all if choice.takes_every_row else self._shortlisted
-        picks: list[tuple[int, float]] = []
+        positions: list[int] = []
+        scores: list[float] = []
         first_targets = None
         with stage("Picking", self.k):
-            while len(picks) < self.k and eligible.is_open.any():
-                tick(len(picks))
-                rows, scores, targets = one_round(choice, self.k - len(picks), pending)
-                first_targets = first_targets or targets
+            while len(positions) < self.k and eligible.is_open.any():
+                tick(len(positions))
+                proposed = self._screen_and_select(acquisition, self.k - len(positions), pending)
+                if first_targets is None:
+                    first_targets = proposed.targets
                 # The device counts the budget in its own precision, and the host has the last word.
-                taken = [pick for pick in zip(rows.tolist(), scores.tolist(), strict=True) if eligible.take(pick[0])]
-                if not taken:
+                is_taken = np.array([eligible.take(row) for row in proposed.positions.tolist()], bool)
+                if not is_taken.any():
                     break
-                picks += taken
-                if len(picks) < self.k:
-                    pending = np.concatenate([pending, rows_at(eligible.source, np.array([row for row, _ in taken]))])
-            tick(len(picks))
-        return (
-            np.array([row for row, _ in picks], np.intp),
-            np.array([score for _, score in picks], float),
-            first_targets,
-        )
+                taken = proposed.positions[is_taken].astype(np.intp)
+                positions += taken.tolist()
+                scores += proposed.scores[is_taken].tolist()
+                if len(positions) < self.k:
+                    pending = np.concatenate([pending, rows_at(eligible.source, taken)])
+            tick(len(positions))
+        return PoolPicks(np.array(positions, np.intp), np.array(scores, float), first_targets)
 
-    def _shortlisted(
-        self, choice: Acquisition, count: int, pending: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, Targets | None]:
-        eligible = self.eligible
-        count = min(count, PICKS_A_ROUND)
-        rows, is_target = shortlist(choice, eligible, count, pending[-MOST_PENDING:])
+    def _screen_and_select(self, acquisition: Acquisition, count: int, pending: np.ndarray) -> PoolPicks:
+        """Propose up to `count` more picks."""
+        if acquisition.takes_every_row:
+            return self._select_from_whole_pool(acquisition, count, pending)
+        count = min(count, PICKS_PER_SHORTLIST)
+        shortlist = screen_pool(acquisition, self.eligible, count, pending[-MOST_PENDING:])
+        return self._select_from_shortlist(acquisition, shortlist, count, pending)
+
+    def _select_from_shortlist(
+        self, acquisition: Acquisition, shortlist: ScreenedRows, count: int, pending: np.ndarray
+    ) -> PoolPicks:
+        """Call `select` on a shortlist. Of too many labels or pending rows, it sees those nearest to the shortlist."""
+        eligible, rows = self.eligible, shortlist.positions
         x = rows_at(eligible.source, rows)
-        choice = choice.near(x)
-        model = choice.outputs[0].model
-        if len(pending) > MOST_PENDING and model.has_kernel:
-            pending = pending[np.sort(nearest_rows(model, pending, x, MOST_PENDING))]
-        targets = choice.targets(x, is_target) if choice.has_targets else None
-        count, limits = eligible.limits(rows, count)
-        groups = None if eligible.group is None else eligible.group[rows]
-        with _quietly():
-            found = select(
-                choice.belief,
+        acquisition = acquisition.conditioned_near(x)
+        fitted = acquisition.fitted_outputs[0]
+        if len(pending) > MOST_PENDING and fitted.is_process:
+            pending = pending[np.sort(nearest_rows(fitted.model, pending, x, MOST_PENDING))]
+        targets = acquisition.weighted_targets(x, shortlist.is_target) if acquisition.learns_about_shortlist else None
+        count, limits = eligible.limits_for_select(rows, count)
+        with _without_warnings_of_select():
+            selection = select(
+                acquisition.belief,
                 x,
                 count,
-                criterion=choice.criterion(targets),
+                criterion=acquisition.criterion(targets),
                 pending=pending,
                 cost=eligible.relative_cost(rows),
-                groups=groups,
+                groups=None if eligible.group is None else eligible.group[rows],
                 **limits,
             )
-        return rows[np.asarray(found.indices)], np.asarray(found.scores), targets
+        return PoolPicks(rows[np.asarray(selection.indices)], np.asarray(selection.scores), targets)
 
-    def _among_all(
-        self, choice: Acquisition, count: int, pending: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, Targets | None]:
-        """There are fewer picks than `count` if the other rows must wait their turn."""
+    def _select_from_whole_pool(self, acquisition: Acquisition, count: int, pending: np.ndarray) -> PoolPicks:
+        """Call `select` on all the open rows. It gives fewer than `count` picks if the other rows are deferred."""
         eligible, sample = self.eligible, self._summary.sample
         rows = np.flatnonzero(eligible.is_open)
         rows = rows[eligible.without_copies(rows)]
-        has_strays = eligible.turns is not None and eligible.turns.has_implausible_rows
-        targets = Targets(sample, np.ones(len(sample))) if has_strays else None
-        criterion = choice.criterion(targets)
-        belief = choice.belief
-        bare = choice.unconstrained(targets)
-        if choice.strategy.criterion == "coverage" and eligible.cost is not None:
+        # Blank rows and rows with codes must not count as targets, and the sample has none of them.
+        has_implausible_rows = eligible.duplicates is not None and eligible.duplicates.has_implausible_rows
+        targets = Targets(sample, np.ones(len(sample))) if has_implausible_rows else None
+        criterion = acquisition.criterion(targets)
+        if acquisition.strategy.criterion == "coverage" and eligible.cost is not None:
             raise ValueError('learn_by="coverage" takes no cost or budget. Use mask=, or leave learn_by out.')
-        if not can_be_constrained(bare):
-            parts = np.array_split(rows, -(-len(rows) // 2**16)) if choice.limits or choice.success else ()
-            log_chance = np.concatenate(
-                [choice.log_chance(rows_at(eligible.source, part)) for part in parts] or [0 * rows]
-            )
-            rows = rows[likely_rows(log_chance, np.ones(len(rows), bool))]
-        count, limits = eligible.limits(rows, count)
+        if not can_be_constrained(acquisition.unconstrained_criterion(targets)) and acquisition.requirements:
+            rows = self._likely_to_meet_requirements(acquisition, rows)
+        count, limits = eligible.limits_for_select(rows, count)
         mask = np.zeros(len(eligible.is_free), bool)
         mask[rows] = True
-        options = {"mask": mask, "cost": eligible.relative_cost(slice(None)), "groups": eligible.group}
-        with _quietly():
-            found = _selector(belief, eligible.source)(count, criterion=criterion, pending=pending, **options, **limits)
-        return np.asarray(found.indices), np.asarray(found.scores), targets
+        with _without_warnings_of_select():
+            selection = _select_for_source(acquisition.belief, eligible.source)(
+                count,
+                criterion=criterion,
+                pending=pending,
+                mask=mask,
+                cost=eligible.relative_cost(),
+                groups=eligible.group,
+                **limits,
+            )
+        return PoolPicks(np.asarray(selection.indices), np.asarray(selection.scores), targets)
 
-    def past_run(self, row: int) -> Any:
-        run = rows_of(self._past, np.array([row]))
-        if isinstance(run, Mapping):
-            return {name: next(iter(column)) for name, column in run.items()}
-        return run.iloc[0] if hasattr(run, "iloc") else run if is_sparse(run) or hasattr(run, "columns") else run[0]
+    def _likely_to_meet_requirements(self, acquisition: Acquisition, rows: np.ndarray) -> np.ndarray:
+        """Return the rows with at least half the likeliest one's chance, for a criterion that no chance can weight."""
+        blocks = np.array_split(rows, -(-len(rows) // _CHANCE_BLOCK_ROWS))
+        log_chance = np.concatenate([acquisition.log_chance(rows_at(self.eligible.source, block)) for block in blocks])
+        return rows[likely_rows(log_chance, np.ones(len(rows), bool))]
 
-    def for_the_caller(self, choice: Acquisition) -> tuple[Acquisition, "InPool"]:
-        is_callers = choice.strategy.model == "your own"
-        return choice.with_outputs(lambda output: reading_tables(output, self.schema, is_callers)), self
+
+def _read_costs(cost: ArrayLike, table: Table, is_free: np.ndarray) -> np.ndarray:
+    """Return each row's cost, on the host. Raise as `select` does if a free row's is not finite and positive."""
+    costs = np.broadcast_to(host_array(aligned_by_index(cost, "cost", table, "pool"), "cost"), len(is_free))
+    is_bad = is_free & ~(np.isfinite(costs) & (costs > 0))
+    if is_bad.any():
+        Status.clean(default_float()).flag(True, Fault.COST_ROW, is_bad.argmax()).report()
+    return costs
 
 
 def _refuse_rounded_column(runs: np.ndarray, candidates: np.ndarray, schema: Schema) -> None:
-    """Raises if one table shows that a column needs float64, and the other has already been rounded to float32."""
+    """Raise if one table shows that a column needs float64, and the other has already been rounded to float32."""
     for name, rounded, precise in (("The pool", candidates, runs), ("x", runs, candidates)):
         with np.errstate(over="ignore"):
             is_rounded = (rounded.astype(np.float32) == rounded).all(0)
@@ -240,13 +301,14 @@ def _refuse_rounded_column(runs: np.ndarray, candidates: np.ndarray, schema: Sch
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """The recipe has chosen the precision and the model for this batch, so `select` need not doubt them."""
+def _without_warnings_of_select() -> Iterator[None]:
+    """Silence `select`'s doubts about the precision and the model, which `suggest` has chosen for this batch."""
     with collecting(BatchWarning), collecting(PrecisionWarning):
         yield
 
 
-def _selector(belief: Belief, source: Source) -> Callable[..., Selection]:
+def _select_for_source(belief: Belief, source: Source) -> Callable[..., Selection]:
+    """Return `select` with its belief and pool filled in, or `stream.select` unless the rows are a plain array."""
     if isinstance(source.rows, jax.Array):
         return functools.partial(select, belief, source.rows)
     if type(source.rows) is np.ndarray:
@@ -254,20 +316,8 @@ def _selector(belief: Belief, source: Source) -> Callable[..., Selection]:
     return functools.partial(stream.select, belief, source.rows)
 
 
-def _arrow_rows(table: Any, indices: np.ndarray) -> Any:
-    import pyarrow as pa
-
-    try:
-        return table.take(indices)
-    except pa.ArrowNotImplementedError:  # for a view of strings, which can still be sliced
-        rows = [table.slice(index, 1) for index in indices] or [table.slice(0, 0)]
-        if hasattr(table, "column_names"):
-            return pa.concat_tables(map(pa.table, rows))
-        return pa.array([cell for row in rows for cell in row.to_pylist()], table.type)
-
-
 def rows_of(table: Any, indices: np.ndarray) -> Any:
-    """In the table's own form. Rows from disk come as an array."""
+    """Return some rows of a table, in the table's own form. Rows from disk come as an array."""
     if hasattr(table, "iloc"):
         return table.iloc[indices]
     if hasattr(table, "to_pylist"):
@@ -282,3 +332,17 @@ def rows_of(table: Any, indices: np.ndarray) -> Any:
         return table[indices]
     rows = rows_at(Source(table, "pool"), indices).reshape(-1, *table.shape[1:])
     return jax.device_put(rows) if isinstance(table, jax.Array) else rows
+
+
+def _arrow_rows(table: Any, indices: np.ndarray) -> Any:
+    """Return some rows of an Arrow table or column."""
+    import pyarrow as pa
+
+    try:
+        return table.take(indices)
+    except pa.ArrowNotImplementedError:
+        # A view of strings has no `take`, but can still be sliced.
+        rows = [table.slice(index, 1) for index in indices] if len(indices) else [table.slice(0, 0)]
+        if hasattr(table, "column_names"):
+            return pa.concat_tables(map(pa.table, rows))
+        return pa.array([cell for row in rows for cell in row.to_pylist()], table.type)

@@ -1,1 +1,1 @@
-"""Screening, which narrows a large pool to the shortlist that the picks are made among."""
+"""Screening is step 4 of `suggest`. It narrows a large pool, or a Space, to the shortlist that picks are made among."""

@@ -1,6 +1,9 @@
-"""Rank any rows by a criterion, as it stands before the first pick, to find those that are worth an exact look."""
+"""A `Ranker` ranks any rows by a criterion as it stands before the first pick, to find those worth a closer look.
 
-from collections.abc import Callable
+A row's *rank* is what `Criterion.rank` gives: a number in the same order as its score per cost, so higher is better.
+The functions whose names end in `_program` are compiled, and are at the top of the module since they key the cache.
+"""
+
 from typing import Any, cast
 
 import jax
@@ -16,7 +19,7 @@ from ..._inference.conditioning import condition
 from ..._inference.prediction import predict_mean
 from ..._inference.process.on_host import means_on_host, variances_on_host, with_pending_rows
 from ..._inference.process.process import Process
-from ..._inference.view import BeliefView
+from ..._inference.view import BeliefView, Predictor
 from ..._preprocessing.passes import over_rows
 from ..._runtime.devices import MODERATE_WORK, run_program
 from ..._runtime.pytree import pytree, replace
@@ -31,20 +34,15 @@ from ...criteria._limits import OtherBelief
 from .sketch import Sketch
 
 
-def _is_other(node: object) -> bool:
-    return isinstance(node, OtherBelief)
-
-
-def _expecting(belief: SingleBelief, pending: np.ndarray) -> SingleBelief:
-    """Returns the belief as if the pending rows had got their predicted labels."""
-    if isinstance(belief, Process):
-        return with_pending_rows(belief, pending)
-    return cast(SingleBelief, condition(belief, pending, predict_mean(belief, pending)))
-
-
 @pytree
 class Ranker:
-    """The job's belief has observed the pending rows. With a `sketch`, that stands in for it."""
+    """A belief and a criterion, ready to rank rows.
+
+    Attributes:
+        job: the job of `select` that holds the belief, which has observed the pending rows.
+        scorer: the criterion, which has seen the pending rows as earlier picks.
+        sketch: a cheap stand-in that predicts in the belief's place, or None.
+    """
 
     job: Job
     scorer: Scorer
@@ -52,75 +50,104 @@ class Ranker:
 
     @classmethod
     def of(
-        cls, belief: Belief, criterion: Criterion, pending: np.ndarray, sample: np.ndarray, seed: int | None = None
+        cls,
+        belief: Belief,
+        criterion: Criterion,
+        pending: np.ndarray,
+        sample: np.ndarray,
+        sketch_seed: int | None = None,
     ) -> "Ranker":
-        """With a seed, every process is sketched at the sample."""
-        like = as_array(sample[:1], "pool")
-        job = as_job(belief, like, criterion, pending)
+        """Return a ranker of encoded rows like those of the sample.
+
+        With a `sketch_seed`, each Gaussian process of one output is replaced by a sketch that is fitted at the sample.
+        That includes those inside the criterion, such as a limit's, if they take the same inputs.
+        """
+        example = as_array(sample[:1], "pool")
+        job = as_job(belief, example, criterion, pending)
         if len(pending):
-            job = replace(job, beliefs=(view_of(_expecting(job.belief.belief, pending)),))
+            job = replace(job, beliefs=(view_of(_observe_pending(job.belief.belief, pending)),))
+        input_schema = job.belief.model._component.input_schema
 
-        def sketch_of(state: BeliefView) -> Sketch | None:
-            if seed is None or not isinstance(state.belief, Process) or state.n_outputs > 1:
+        def sketch_of(view: BeliefView) -> Sketch | None:
+            if sketch_seed is None or not isinstance(view.belief, Process) or view.n_outputs > 1:
                 return None
-            return Sketch.of(state.belief, sample, seed)
+            return Sketch.of(view.belief, sample, sketch_seed)
 
-        def sketched(node: Any) -> Any:
-            is_ours = (
-                _is_other(node) and node.state.model._component.input_schema == job.belief.model._component.input_schema
-            )
-            return replace(node, predictor=sketch_of(node.state)) if is_ours else node
+        def with_sketch(node: Any) -> Any:
+            if isinstance(node, OtherBelief) and node.state.model._component.input_schema == input_schema:
+                return replace(node, predictor=sketch_of(node.state))
+            return node
 
-        job = replace(job, criterion=jax.tree.map(sketched, job.criterion, is_leaf=_is_other))
-        scorer = run_program(_first_scorer, (job, like), (), work=0 if job.pending is None else MODERATE_WORK)
+        sketched = jax.tree.map(with_sketch, job.criterion, is_leaf=lambda node: isinstance(node, OtherBelief))
+        job = replace(job, criterion=sketched)
+        work = 0 if job.pending is None else MODERATE_WORK
+        scorer = run_program(_first_scorer_program, (job, example), (), work=work)
         return cls(replace(job, criterion=None, pending=None), scorer, sketch_of(job.belief))
 
     def with_exact_means(self) -> "Ranker":
-        return self._with_sketches(lambda sketch: replace(sketch, mean=sketch.exact))
+        """Return the ranker with every sketch giving its process's exact mean. The deviations stay rough."""
 
-    def _with_sketches(self, change: Callable[[Sketch], Sketch]) -> "Ranker":
         def is_sketch(node: object) -> bool:
             return isinstance(node, Sketch)
 
-        return jax.tree.map(lambda node: change(node) if is_sketch(node) else node, self, is_leaf=is_sketch)
+        return jax.tree.map(lambda node: node.with_exact_mean() if is_sketch(node) else node, self, is_leaf=is_sketch)
 
-    def among(self, x: np.ndarray, share_gone: float = 0.0) -> "Ranker":
-        """With the criterion as these rows set it, once the best share of them by their means is gone."""
+    def adapted_to(self, x: np.ndarray, share_gone: float = 0.0) -> "Ranker":
+        """Let a criterion that looks at all the candidates, as for a value to beat, take these rows for them.
+
+        It does so as if the best `share_gone` of the rows, by their means, had been picked already.
+        """
         if not looks_at_all_rows(self.scorer.criterion):
             return self
         n_gone = int(np.ceil(share_gone * len(x)))
-        rows, moments, work = as_array(x, "pool"), None, MODERATE_WORK
-        if self.sketch is not None:  # the exact moments cost less than a program for the sketch's
+        rows = as_array(x, "pool")
+        if self.sketch is None:
+            moments, work = None, MODERATE_WORK
+        else:
+            # The exact moments cost less than compiling a program for the sketch's would.
             process = cast(Process, self.job.belief.belief)
-            moments, work = (
-                np.array([means_on_host(process, x), variances_on_host(process, x)], self.scorer.noise.dtype),
-                0,
-            )
-        return replace(self, scorer=run_program(_among, (self, rows, moments), (), work=work, n_gone=n_gone))
+            moments = np.array([means_on_host(process, x), variances_on_host(process, x)], self.scorer.noise.dtype)
+            work = 0
+        scorer = run_program(_adapted_scorer_program, (self, rows, moments), (), work=work, n_gone=n_gone)
+        return replace(self, scorer=scorer)
 
     def ranks(self, source: Source, mask: np.ndarray, cost: np.ndarray | None = None) -> Numbers:
-        """They stay where the rows are."""
-        return over_rows(_ranks, self, source, mask, *([] if cost is None else [cost]))[0]
+        """Return the rank of every row of a pool. If the pool is on a device, the ranks stay there."""
+        per_row = [] if cost is None else [cost]
+        return over_rows(_ranks_program, self, source, mask, *per_row)[0]
 
     def ranks_and_scores(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns those of a few encoded rows."""
-        return jax.device_get(run_program(_ranks_and_scores, (self, as_array(x, "pool")), (), work=MODERATE_WORK))
+        """Return the ranks and the scores of a few encoded rows, on the host."""
+        arguments = self, as_array(x, "pool")
+        return jax.device_get(run_program(_ranks_and_scores_program, arguments, (), work=MODERATE_WORK))
+
+    def predictor(self, x: Array) -> Predictor:
+        """Return what predicts at rows like these, inside a program: the sketch, or else the belief."""
+        return self.job.belief.predictor(x) if self.sketch is None else cast(Predictor, self.sketch)
 
     def marginals(self, x: Array) -> Marginals:
-        job = replace(self.job, criterion=self.scorer.criterion)
-        return predicted_marginals(job, self.job.belief.predictor(x) if self.sketch is None else self.sketch, x)  # type: ignore[arg-type]
+        """Return the rows' means and variances, and the criterion's details of them, inside a program."""
+        return predicted_marginals(replace(self.job, criterion=self.scorer.criterion), self.predictor(x), x)
 
 
-def _first_scorer(job: Job, like: Array) -> Scorer:
-    predictor = job.belief.predictor(like)
-    criterion = prepared_for(job.criterion, job.belief.belief, job.cast_inputs(like, predictor.noise.dtype))
+def _observe_pending(belief: SingleBelief, pending: np.ndarray) -> SingleBelief:
+    """Return the belief as if the pending rows had got their predicted labels."""
+    if isinstance(belief, Process):
+        return with_pending_rows(belief, pending)
+    return cast(SingleBelief, condition(belief, pending, predict_mean(belief, pending)))
+
+
+def _first_scorer_program(job: Job, example: Array) -> Scorer:
+    """Prepare the job's criterion for rows like the example, and show it the pending rows."""
+    predictor = job.belief.predictor(example)
+    criterion = prepared_for(job.criterion, job.belief.belief, job.cast_inputs(example, predictor.noise.dtype))
     job = replace(job, criterion=criterion)
-    return scorer_for(
-        job, jnp.zeros_like(predictor.noise), predictor.noise, lambda x: predicted_marginals(job, predictor, x)
-    )
+    level = jnp.zeros_like(predictor.noise)
+    return scorer_for(job, level, predictor.noise, lambda x: predicted_marginals(job, predictor, x))
 
 
-def _among(ranker: Ranker, x: Array, moments: Array | None, *, n_gone: int) -> Scorer:
+def _adapted_scorer_program(ranker: Ranker, x: Array, moments: Array | None, *, n_gone: int) -> Scorer:
+    """Do the work of `Ranker.adapted_to`. `moments` holds the rows' means and variances, (2, n), if they are known."""
     scorer = ranker.scorer
     if moments is None:
         marginals = ranker.marginals(x)
@@ -130,26 +157,27 @@ def _among(ranker: Ranker, x: Array, moments: Array | None, *, n_gone: int) -> S
     rows = RowAttributes.plain(len(x))
     is_open = jnp.ones(len(x), bool)
     if n_gone:
-        first = scorer.among(marginals, rows, is_open, ())
+        # With one variance for all the rows, the criterion ranks them by their means.
+        first_scorer = scorer.among(marginals, rows, is_open, ())
         by_mean = replace(marginals, variance=jnp.full_like(marginals.variance, marginals.variance.mean()))
-        ranks = rank_of(first.criterion, first.candidates(by_mean, rows))
+        ranks = rank_of(first_scorer.criterion, first_scorer.candidates(by_mean, rows))
         is_open = ranks <= jnp.sort(ranks)[-n_gone - 1]
     return scorer.among(marginals, rows, is_open, ())
 
 
-def _ranks_and_scores(ranker: Ranker, x: Array) -> tuple[Array, Array]:
+def _ranks_and_scores_program(ranker: Ranker, x: Array) -> tuple[Array, Array]:
     scorer = ranker.scorer
     candidates = scorer.candidates(ranker.marginals(x), RowAttributes.plain(len(x)))
     return rank_of(scorer.criterion, candidates), score_of(scorer.criterion, candidates)
 
 
-def _ranks(ranker: Ranker, x: Array, mask: Array, cost: Array | None = None) -> tuple[Array, None]:
+def _ranks_program(ranker: Ranker, x: Array, mask: Array, cost: Array | None = None) -> tuple[Array, None]:
+    """Rank one block of a pool, a chunk at a time, in the form that `over_rows` asks for."""
     scorer = ranker.scorer
 
-    def at(chunk: Array, cost: Array | None) -> Array:
+    def at_chunk(chunk: Array, cost: Array | None) -> Array:
         marginals = ranker.marginals(chunk.reshape(len(chunk), -1))
         rows = replace(RowAttributes.plain(len(chunk)), cost=None if cost is None else cost.astype(scorer.noise.dtype))
         return rank_of(scorer.criterion, scorer.candidates(marginals, rows))
 
-    row_size = (ranker.job.belief.predictor(x.reshape(len(x), -1)) if ranker.sketch is None else ranker.sketch).row_size
-    return map_rows(at, x, cost, row_size=row_size), None
+    return map_rows(at_chunk, x, cost, row_size=ranker.predictor(x.reshape(len(x), -1)).row_size), None

@@ -1,12 +1,17 @@
-"""The rows of a large pool that are worth an exact look."""
+"""This module screens a pool: it chooses the few thousand rows that `select` then makes its picks among.
 
-from typing import cast
+How it chooses depends on the criterion, as the table in "How suggest picks", in docs/methods.md, shows. It only ever
+chooses rows that are *open*, which means that they could be the next pick.
+"""
+
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from ..._fit.constants import (
     CLASSIFIED_ROWS,
     NEAR_TARGETS,
+    RANDOM_SHORTLIST_ROWS,
     SCREENED_ROWS,
     SCREENED_SHARE,
     SHORTLIST_ROWS,
@@ -20,84 +25,99 @@ from ..._preprocessing.passes import rows_at, subset
 from ..._runtime.devices import on_host
 from ...tables._classes import Classes
 from ..acquisition import Acquisition
-from ..domains.eligible import Eligible
-from ..neighbours import nearest
+from ..domains.eligible import EligibleRows
+from ..neighbours import squared_distances_to_nearest
 from .ranker import Ranker
 
 
-def shortlist(
-    choice: Acquisition, eligible: Eligible, count: int, pending: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rising positions of rows to make `count` picks among, and which of those the picks should learn about."""
-    rows = np.flatnonzero(eligible.is_open)
-    if choice.strategy.shortlist == "near":
-        rows = targets = _near_targets(choice, eligible)
-    elif choice.strategy.criterion == "margin":
-        rows = targets = _least_sure(choice, eligible, count)
-    elif len(rows) <= SHORTLIST_ROWS:
-        targets = rows
-    elif not choice.has_targets:
-        rows = targets = _most_promising(choice, eligible, pending)
+class ScreenedRows(NamedTuple):
+    """A shortlist: its rows' rising positions in the pool, and which of them picks to learn should learn about."""
+
+    positions: np.ndarray
+    is_target: np.ndarray
+
+
+def screen_pool(acquisition: Acquisition, eligible: EligibleRows, count: int, pending: np.ndarray) -> ScreenedRows:
+    """Return a shortlist to make `count` picks among, given some encoded pending rows."""
+    open_rows = np.flatnonzero(eligible.is_open)
+    if acquisition.strategy.shortlist == "near":
+        rows = targets = _rows_near_targets(acquisition, eligible)
+    elif acquisition.strategy.criterion == "margin":
+        rows = targets = _rows_of_unsure_class(acquisition, eligible, count)
+    elif len(open_rows) <= SHORTLIST_ROWS:
+        rows = targets = open_rows
+    elif acquisition.learns_about_shortlist:
+        rows, targets = _rows_to_learn_from(eligible, open_rows)
     else:
-        # What is learnt about is a fair sample, and beside it are rows that are cheap or in rare groups.
-        is_fair = eligible.cost is None and eligible.group is None
-        targets = np.sort(eligible.sample(SHORTLIST_ROWS if is_fair else SHORTLIST_ROWS // 2))
-        rows = (
-            targets
-            if is_fair
-            else np.union1d(targets, _others(eligible, np.setdiff1d(rows, targets, assume_unique=True)))
-        )
+        rows = targets = _most_promising_rows(acquisition, eligible, pending)
     rows = rows[eligible.without_copies(rows)]
     is_target = np.isin(rows, targets)
-    return rows, is_target if is_target.any() else ~is_target
+    return ScreenedRows(rows, is_target if is_target.any() else np.ones(len(rows), bool))
 
 
-def _near_targets(choice: Acquisition, eligible: Eligible) -> np.ndarray:
-    """Half are the nearest to the caller's targets, and half at random, for the targets that no row is near."""
-    output, *_ = choice.outputs
+def _rows_to_learn_from(eligible: EligibleRows, open_rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a random shortlist, and those of its rows that are a fair sample of the pool and so its targets.
+
+    With costs or groups, only half are. The others lean towards rows that are cheap or in rare groups.
+    """
+    if eligible.cost is None and eligible.group is None:
+        targets = np.sort(eligible.sample(SHORTLIST_ROWS))
+        return targets, targets
+    targets = np.sort(eligible.sample(SHORTLIST_ROWS // 2))
+    remaining = np.setdiff1d(open_rows, targets, assume_unique=True)
+    return np.union1d(targets, _random_half_shortlist(eligible, remaining)), targets
+
+
+def _random_half_shortlist(eligible: EligibleRows, rows: np.ndarray) -> np.ndarray:
+    """Return half a shortlist of these rows at random, leaning towards cheap rows, with enough groups for the quota."""
+    log_draws = np.log(stable_draws(len(eligible.is_free), eligible.seed)[rows])
+    return eligible.best_of(rows, eligible.log_per_cost(rows, log_draws), SHORTLIST_ROWS // 2)
+
+
+def _rows_near_targets(acquisition: Acquisition, eligible: EligibleRows) -> np.ndarray:
+    """Return the rows nearest to the caller's targets, and as many at random for the targets that no row is near."""
+    fitted = acquisition.fitted_outputs[0]
     rows = np.flatnonzero(eligible.is_open)
-    if not output.model.has_kernel:
-        return _others(eligible, rows)
-    squares = nearest(output.model, eligible.source, cast(np.ndarray, choice.wanted)[:NEAR_TARGETS])[rows]
-    near = eligible.best(rows, eligible.per_cost(rows, -np.log(squares.clip(1e-30))), SHORTLIST_ROWS // 2)
-    return np.union1d(near, _others(eligible, rows))
+    if not fitted.is_process:  # There is no kernel to measure distances by.
+        return _random_half_shortlist(eligible, rows)
+    targets = cast(np.ndarray, acquisition.callers_targets)[:NEAR_TARGETS]
+    squares = squared_distances_to_nearest(fitted.model, eligible.source, targets)[rows]
+    nearest = eligible.best_of(rows, eligible.log_per_cost(rows, -np.log(squares.clip(1e-30))), SHORTLIST_ROWS // 2)
+    return np.union1d(nearest, _random_half_shortlist(eligible, rows))
 
 
-def _others(eligible: Eligible, rows: np.ndarray) -> np.ndarray:
-    draws = np.log(stable_draws(len(eligible.is_free), eligible.seed)[rows])
-    return eligible.best(rows, eligible.per_cost(rows, draws), SHORTLIST_ROWS // 2)
-
-
-def _least_sure(choice: Acquisition, eligible: Eligible, count: int) -> np.ndarray:
-    (output,) = choice.outputs
+def _rows_of_unsure_class(acquisition: Acquisition, eligible: EligibleRows, count: int) -> np.ndarray:
+    """Return a few rows for each of `count` picks: those of a large sample whose two likeliest classes are closest."""
+    (fitted,) = acquisition.fitted_outputs
     rows = np.sort(eligible.sample(CLASSIFIED_ROWS))
     source = subset(eligible.source, rows)[0]
-    means = np.asarray(predict_mean(output.belief, source.rows))[: len(rows)]
-    leads = cast(Classes, output.model._classes).leads(means)
+    means = np.asarray(predict_mean(fitted.belief, source.rows))[: len(rows)]
+    margins = cast(Classes, fitted.model._classes).leads(means)
     size = min(UNSURE_PER_PICK * count, SHORTLIST_ROWS)
-    return eligible.best(rows, eligible.per_cost(rows, -np.log(leads + 1e-6)), size)
+    return eligible.best_of(rows, eligible.log_per_cost(rows, -np.log(margins + 1e-6)), size)
 
 
-def _most_promising(choice: Acquisition, eligible: Eligible, pending: np.ndarray) -> np.ndarray:
-    """A sketch ranks the whole pool, and then the exact mean ranks the best of those.
+def _most_promising_rows(acquisition: Acquisition, eligible: EligibleRows, pending: np.ndarray) -> np.ndarray:
+    """Return the rows that the criterion ranks best, and a few at random.
 
-    What is to be beaten is only what is left once the best few percent of the pool are gone. Against the very best,
-    good rows would rank by their deviations alone, and a large batch would run out of them. A few random rows come
-    too, since the best rows may all lie so close together that one pick settles them.
+    A cheap sketch of the process ranks the whole pool, and then the exact mean ranks the best of those. The value to
+    beat is only what is left once the best few percent of the pool are gone. Against the very best, good rows would
+    rank by their deviations alone, and a large batch would run out of them.
     """
     sample = eligible.sample(2 * SKETCH_ROWS)
     x = rows_at(eligible.source, sample)
-    belief = choice.belief
-    criterion = choice.criterion(is_patient=False)
+    belief = acquisition.belief
+    criterion = acquisition.criterion(is_patient=False)
     is_open = eligible.is_open
     rows = np.flatnonzero(is_open)
-    size = max(SCREENED_ROWS, len(is_open) // SCREENED_SHARE)
+    n_screened = max(SCREENED_ROWS, len(is_open) // SCREENED_SHARE)
     with precision_for(belief, criterion):
-        ranker = Ranker.of(belief, criterion, pending, x, eligible.seed).among(x[-SKETCH_ROWS:], 1 / SCREENED_SHARE)
-        if len(rows) > size:
-            ranks = ranker.ranks(eligible.source, is_open, eligible.relative_cost(slice(None)))
-            rows = eligible.best_of_all(ranks, size)
+        ranker = Ranker.of(belief, criterion, pending, x, sketch_seed=eligible.seed)
+        ranker = ranker.adapted_to(x[-SKETCH_ROWS:], share_gone=1 / SCREENED_SHARE)
+        if len(rows) > n_screened:
+            rough_ranks = ranker.ranks(eligible.source, is_open, eligible.relative_cost())
+            rows = eligible.best_of_all(rough_ranks, n_screened)
         ranks = ranker.with_exact_means().ranks(*subset(eligible.source, rows), eligible.relative_cost(rows))
     ranks = on_host(ranks)[: len(rows)]
-    at_random = sample[: SHORTLIST_ROWS // 16]
-    return np.union1d(at_random, eligible.best(rows, ranks, SHORTLIST_ROWS - len(at_random)))
+    at_random = sample[:RANDOM_SHORTLIST_ROWS]
+    return np.union1d(at_random, eligible.best_of(rows, ranks, SHORTLIST_ROWS - len(at_random)))

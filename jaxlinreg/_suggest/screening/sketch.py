@@ -1,4 +1,13 @@
-"""A cheap stand-in for a process, to rank millions of rows by. It only ever chooses a shortlist."""
+"""A `Sketch` is a cheap stand-in for a Gaussian process, to rank millions of rows by. It only ever chooses a shortlist.
+
+The process's kernel is split into the terms that have explicit features φ, such as a linear trend, and the rest, r. The
+sketch takes the mean, and likewise the standard deviation, to be
+
+    φ(x) · a + r(x, centres) · b,
+
+for a few centres, with the prior's mean added to the first. The coefficients a and b are fitted to the process's own
+predictions by least squares. So a row costs a kernel value for each centre, and not one for each label.
+"""
 
 from typing import NamedTuple
 
@@ -27,116 +36,167 @@ from ...basis._core import features_of, prepare_basis
 from ...kernels._core import Embedded, PreparedKernel, split_off_features
 
 
-class Weights(NamedTuple):
-    """What a sketch multiplies by: its plain features, its centres, and the first `n_labelled` of its labelled rows."""
+class SketchCoefficients(NamedTuple):
+    """The coefficients of one function in a sketch.
 
-    plain: Array
-    centers: Array
+    Attributes:
+        of_features: a, for the explicit features.
+        of_centers: b, for the rest of the kernel at the centres.
+        n_labelled: how many of the labelled rows add their exact term, r(x, row) · dual. It is 0 for a fitted function.
+    """
+
+    of_features: Array
+    of_centers: Array
     n_labelled: Array
 
 
 @pytree
 class Sketch:
-    """The mean and the deviation, as the `plain` features and the `rest` of the kernel at a few centres, times weights.
+    """A `Predictor` that approximates a process of one output.
 
-    With the `exact` weights as its `mean`, that is the process's own, from the `labelled` rows and their `dual`. Both
-    have the same shapes, so one program serves both.
+    Attributes:
+        feature_terms: the kernel's terms that have explicit features, each as a basis and its variance.
+        rest: the rest of the kernel, or None if there is none.
+        centers: the centres, as `rest` embeds them.
+        labelled: the labelled rows, as `rest` embeds them.
+        dual: their dual weights in the process's mean.
+        mean: the coefficients that it predicts the mean by.
+        exact_mean: those that give the process's own mean. They have the same shapes, so one program serves both.
+        deviation: the coefficients that it predicts the latent standard deviation by.
+        prior_mean: the process's constant prior mean.
+        noise: its noise variance.
     """
 
-    plain: tuple[tuple[Basis, Array], ...]
+    feature_terms: tuple[tuple[Basis, Array], ...]
     rest: PreparedKernel | None
     centers: Embedded
     labelled: Embedded
     dual: Array
-    mean: Weights
-    exact: Weights
-    deviation: Weights
-    level: Array
+    mean: SketchCoefficients
+    exact_mean: SketchCoefficients
+    deviation: SketchCoefficients
+    prior_mean: Array
     noise: Array
 
     least_rows = 0
 
     @classmethod
     def of(cls, process: Process, sample: np.ndarray, seed: int) -> "Sketch":
-        """Fits it by least squares at some encoded rows of the pool, beside the exact weights of the plain features.
+        """Fit a sketch to the process, at a sample of the pool's encoded rows.
 
         The mean's peaks are at labelled rows, so it is fitted at some of those too, and they are the first centres.
         """
-        labelled, dual = map(np.asarray, process._trend or (process._observed.x, process._dual))
-        peaks = labelled[stable_sample(dual != 0, SKETCH_ROWS, seed)]
-        others = np.resize(sample, (2 * SKETCH_ROWS - len(peaks), sample.shape[1]))
-        rows = np.concatenate([peaks, others], dtype=dual.dtype)
-        sketch, columns, plain_means = run_program(_exact, (process.model, rows, labelled, dual), (), work=0)
-        unexplained = means_on_host(process, rows) - np.asarray(plain_means)
-        targets = np.column_stack([unexplained, np.sqrt(variances_on_host(process, rows))])
-        solution = _ridge_solution(np.asarray(columns, float), targets).astype(dual.dtype)
-        exact_weights = np.asarray(sketch.mean.plain)
-        by_plain = np.zeros((len(exact_weights), 2), dual.dtype)
-        by_plain[:SKETCH_FEATURES], by_centers = np.split(solution, [min(len(exact_weights), SKETCH_FEATURES)])
-        mean = Weights(as_leaf(exact_weights + by_plain[:, 0]), as_leaf(by_centers[:, 0]), as_leaf(0, np.int32))
-        deviation = Weights(as_leaf(by_plain[:, 1]), as_leaf(by_centers[:, 1]), as_leaf(0, np.int32))
+        if process._trend is None:
+            labelled, dual = np.asarray(process._observed.x), np.asarray(process._dual)
+        else:
+            # Its covariance rests on only some of the labels, and this holds its whole mean.
+            labelled, dual = map(np.asarray, process._trend)
+        from_labelled = labelled[stable_sample(dual != 0, SKETCH_ROWS, seed)]
+        from_pool = np.resize(sample, (2 * SKETCH_ROWS - len(from_labelled), sample.shape[1]))
+        rows = np.concatenate([from_labelled, from_pool], dtype=dual.dtype)
+        arguments = process.model, rows, labelled, dual
+        sketch, design, explicit_means = run_program(_unfitted_sketch_program, arguments, (), work=0)
+
+        # The explicit features keep their exact weights in the mean, and the fit is to what those leave.
+        unexplained_means = means_on_host(process, rows) - np.asarray(explicit_means)
+        responses = np.column_stack([unexplained_means, np.sqrt(variances_on_host(process, rows))])
+        solution = _ridge_solution(np.asarray(design, float), responses).astype(dual.dtype)
+        exact_weights = np.asarray(sketch.exact_mean.of_features)
+        n_refitted = min(len(exact_weights), SKETCH_FEATURES)
+        of_features = np.zeros((len(exact_weights), 2), dual.dtype)
+        of_features[:n_refitted] = solution[:n_refitted]
+        of_centers = solution[n_refitted:]
+        no_rows = as_leaf(0, np.int32)
+        mean = SketchCoefficients(as_leaf(exact_weights + of_features[:, 0]), as_leaf(of_centers[:, 0]), no_rows)
+        deviation = SketchCoefficients(as_leaf(of_features[:, 1]), as_leaf(of_centers[:, 1]), no_rows)
         return replace(sketch, mean=jax.device_put(mean), deviation=jax.device_put(deviation))
+
+    def with_exact_mean(self) -> "Sketch":
+        """Return the sketch with the process's own mean, which costs a kernel value for each label."""
+        return replace(self, mean=self.exact_mean)
 
     @property
     def row_size(self) -> int:
-        return max(2 * SKETCH_CENTERS, len(self.mean.plain) // 4)
+        return max(2 * SKETCH_CENTERS, len(self.mean.of_features) // 4)
 
     @property
     def status(self) -> Status:
-        return Status.clean(self.level.dtype)
+        return Status.clean(self.prior_mean.dtype)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
-        mean = deviation = jnp.zeros(len(x), self.level.dtype)
+        """Return the means and the latent variances at a chunk of rows."""
+        dtype = self.prior_mean.dtype
+        mean = deviation = jnp.zeros(len(x), dtype)
         start = 0
-        for basis, variance in self.plain:  # joining them would cost more than their products do
-            features = features_of(basis, x, self.level.dtype)
-            columns = slice(start, start := start + features.shape[1])
-            mean += jnp.sqrt(variance) * dot(features, self.mean.plain[columns])
-            deviation += jnp.sqrt(variance) * dot(features, self.deviation.plain[columns])
+        # Joining the terms' features would cost more than their products do.
+        for basis, variance in self.feature_terms:
+            features = features_of(basis, x, dtype)
+            stop = start + features.shape[1]
+            mean += jnp.sqrt(variance) * dot(features, self.mean.of_features[start:stop])
+            deviation += jnp.sqrt(variance) * dot(features, self.deviation.of_features[start:stop])
+            start = stop
         if self.rest is not None:
             rows = self.rest.embed(x)
-            products = self.rest.between(rows, self.centers)
-            mean += dot(products, self.mean.centers)
-            deviation += dot(products, self.deviation.centers)
+            at_centers = self.rest.between(rows, self.centers)
+            mean += dot(at_centers, self.mean.of_centers)
+            deviation += dot(at_centers, self.deviation.of_centers)
             if self.labelled is not None:
                 mean += expansion_in_tiles(self.rest, rows, self.labelled, self.dual, self.mean.n_labelled)
-        return self.level + mean, jnp.square(jnp.maximum(deviation, 1e-3 * jnp.sqrt(self.noise)))
+        # A fitted deviation can fall below zero, so it gets a floor.
+        return self.prior_mean + mean, jnp.square(jnp.maximum(deviation, 1e-3 * jnp.sqrt(self.noise)))
 
     def prediction(self, mean: Array, variance: Array) -> Prediction:
         return prediction_of(mean, variance, self.noise)
 
 
-def _plain_features(terms: tuple[tuple[Basis, Array], ...], x: Array, dtype: np.dtype) -> Array:
+def _unfitted_sketch_program(model: Model, x: Array, labelled: Array, dual: Array) -> tuple[Sketch, Array, Array]:
+    """Return a sketch whose centres are the first rows of x, and in which only `exact_mean` is right so far.
+
+    With it come the design matrix of its least squares at x, and the part of the exact mean there that the prior's mean
+    and the explicit features give.
+    """
+    dtype = dual.dtype
+    terms, rest = split_off_features(model.kernel)
+    feature_terms = tuple((prepare_basis(basis, dtype), jnp.asarray(variance, dtype)) for basis, variance in terms)
+    kernel = None if rest is None else PreparedKernel.of(rest, dtype)
+    n_padded = len(dual) + -len(dual) % TILE
+    labelled, dual = resized(labelled, n_padded), resized(dual, n_padded, is_zero=True)
+    features = _explicit_features(feature_terms, x, dtype)
+    weights = crossprod(_explicit_features(feature_terms, labelled, dtype), dual)
+    design = features[:, :SKETCH_FEATURES]
+    centers = embedded_labelled = None
+    if kernel is not None:
+        rows, embedded_labelled = kernel.embed(x), kernel.embed(labelled)
+        centers = resized(rows, SKETCH_CENTERS)
+        design = jnp.concatenate([design, kernel.between(rows, centers)], axis=1)
+    exact = SketchCoefficients(weights, jnp.zeros(0 if kernel is None else SKETCH_CENTERS, dtype), count_used(dual))
+    prior_mean = jnp.asarray(0 if model.prior_mean is None else model.prior_mean, dtype)
+    sketch = Sketch(
+        feature_terms=feature_terms,
+        rest=kernel,
+        centers=centers,
+        labelled=embedded_labelled,
+        dual=dual,
+        mean=exact,
+        exact_mean=exact,
+        deviation=exact,
+        prior_mean=prior_mean,
+        noise=1 / model.beta.astype(dtype),
+    )
+    return sketch, design, prior_mean + dot(features, weights)
+
+
+def _explicit_features(terms: tuple[tuple[Basis, Array], ...], x: Array, dtype: np.dtype) -> Array:
+    """Return φ(x): the features of all the terms side by side, each times the root of its term's variance."""
     parts = [jnp.sqrt(variance) * features_of(basis, x, dtype) for basis, variance in terms]
     return jnp.concatenate([jnp.zeros((len(x), 0), dtype), *parts], axis=1)
 
 
-def _ridge_solution(columns: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """The ridge keeps the coefficients small enough for their rounding not to count."""
-    sizes = np.abs(columns).max(0)
+def _ridge_solution(design: np.ndarray, responses: np.ndarray) -> np.ndarray:
+    """Solve least squares, with a ridge that keeps the coefficients small enough for their rounding not to count."""
+    sizes = np.abs(design).max(0)
     ridge = np.finfo(np.float32).eps * np.square(sizes.clip(1e-3 * sizes.max() + 1e-150))
     # NumPy's products would wake a second pool of BLAS threads, which then spin against SciPy's.
-    gram, right = (scipy.linalg.blas.dgemm(1, columns, other, trans_a=True) for other in (columns, targets))
-    return scipy.linalg.cho_solve(scipy.linalg.cho_factor(gram + np.diag(ridge)), right)
-
-
-def _exact(model: Model, x: Array, labelled: Array, dual: Array) -> tuple[Sketch, Array, Array]:
-    """Returns a sketch with only its exact mean, and at these rows its columns and the mean of its plain part."""
-    dtype = dual.dtype
-    terms, rest = split_off_features(model.kernel)
-    plain = tuple((prepare_basis(basis, dtype), jnp.asarray(variance, dtype)) for basis, variance in terms)
-    kernel = None if rest is None else PreparedKernel.of(rest, dtype)
-    size = len(dual) + -len(dual) % TILE
-    labelled, dual = resized(labelled, size), resized(dual, size, is_zero=True)
-    features = _plain_features(plain, x, dtype)
-    weights = crossprod(_plain_features(plain, labelled, dtype), dual)
-    columns = features[:, :SKETCH_FEATURES]
-    centers = embedded = None
-    if kernel is not None:
-        rows, embedded = kernel.embed(x), kernel.embed(labelled)
-        centers = resized(rows, SKETCH_CENTERS)
-        columns = jnp.concatenate([columns, kernel.between(rows, centers)], axis=1)
-    exact = Weights(weights, jnp.zeros(0 if kernel is None else SKETCH_CENTERS, dtype), count_used(dual))
-    level = jnp.asarray(0 if model.prior_mean is None else model.prior_mean, dtype)
-    sketch = Sketch(plain, kernel, centers, embedded, dual, exact, exact, exact, level, 1 / model.beta.astype(dtype))
-    return sketch, columns, level + dot(features, weights)
+    gram = scipy.linalg.blas.dgemm(1, design, design, trans_a=True)
+    right_side = scipy.linalg.blas.dgemm(1, design, responses, trans_a=True)
+    return scipy.linalg.cho_solve(scipy.linalg.cho_factor(gram + np.diag(ridge)), right_side)

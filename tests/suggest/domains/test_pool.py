@@ -7,7 +7,7 @@ import pytest
 
 import jaxlinreg as jlr
 from jaxlinreg._runtime.target import Target, tracing_for
-from jaxlinreg._suggest.domains.pool import InPool
+from jaxlinreg._suggest.domains.pool import PoolDomain
 
 from ...problems import FREE, POOL, Y, suggested
 
@@ -172,10 +172,10 @@ def test_an_accelerator_finds_the_copies_and_the_best_rows_that_the_host_does(n_
     jobs += [(with_a_copy, all_but_one, np.tile(X, (2, 1))), (rows, all_but_one, rows[:1])]
     with tracing_for(Target.ACCELERATOR):
         pools = [
-            InPool.of(jax.device_put(pool, by_rows), jlr.tables.Schema.of(pool), 5, 0, mask=mask, done=[done])
+            PoolDomain.of(jax.device_put(pool, by_rows), jlr.tables.Schema.of(pool), 5, 0, mask=mask, runs=[done])
             for pool, mask, done in jobs
         ]
-        assert [pool.eligible.turns is not None for pool in pools] == [False, True, True, False, False]
+        assert [pool.eligible.duplicates is not None for pool in pools] == [False, True, True, False, False]
         ranks = np.append([np.inf, np.nan, -np.inf], rng.normal(size=597)).astype(np.float32)
         best = pools[-1].eligible.best_of_all(jax.device_put(ranks, by_rows), 50)
     assert best.tolist() == sorted(3 + np.argsort(-ranks[3:])[:50])

@@ -1,0 +1,144 @@
+"""This module checks the arguments of `fit`, and reads its tables into arrays. `suggest` shares some of the checks.
+
+A `Schema` *encodes* a table: its numbers stay as they are, and each level of a category becomes a code.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from .._arrays.frames import aligned_by_index
+from .._arrays.inputs import as_count, seed_of, working_dtype
+from .._components.component import contains
+from .._inference.model import Model
+from .._preprocessing.inputs import PoolSummary
+from .._preprocessing.missing_codes import code_bounds
+from .._preprocessing.pool_scan import scan_pool
+from .._runtime.float64 import in_float64
+from .._runtime.types import Table
+from ..design._terms import MODELS
+from ..tables import Schema
+from .constants import MAX_CENTERS, MAX_LABELS
+from .doubtful import without_coded_inputs
+from .labels import Labels, refuse_rows
+from .tuned_model import is_process_model
+
+
+class FitData(NamedTuple):
+    """What `fit` has read from its arguments.
+
+    Attributes:
+        schema: how the tables were encoded.
+        x: the encoded inputs, (n, d), with NaN for gaps and for codes that stand for a missing value.
+        is_usable: True for the rows whose inputs the model can use, (n,).
+        labels: the labels, and their known noise.
+        pool_summary: a sample of the pool and its extent, if a pool was given.
+        takes_missing: whether the model accepts gaps in its inputs.
+        dtype: the floating type of the caller's data.
+        seed: the seed of every random sample of rows.
+    """
+
+    schema: Schema
+    x: np.ndarray
+    is_usable: np.ndarray
+    labels: Labels
+    pool_summary: PoolSummary | None
+    takes_missing: bool
+    dtype: np.dtype
+    seed: int
+
+
+def read_fit_arguments(
+    x: Table,
+    y: Table,
+    pool: Table | None,
+    categorical: Iterable[int | str] | None,
+    key: Array | None,
+    n_centers: int | None,
+    model: str | Model,
+    classes: bool | None,
+    noise: Table | None,
+    missing: str,
+) -> FitData:
+    """Check and read these arguments, which are those of `fit`. A pool is read in one pass."""
+    if n_centers is not None and as_count(n_centers, "n_centers", 1) > MAX_CENTERS:
+        raise ValueError(f"Asked for {n_centers:,} centres; the limit is {MAX_CENTERS:,}.")
+    takes_missing = takes_missing_inputs(model, missing)
+    seed = seed_of(key)
+    schema = schema_for(model, x, pool, categorical)
+    inputs = read_rows(schema, x, "x", takes_missing)
+    labels = Labels.of(aligned_by_index(y, "y", x), len(inputs), classes, aligned_by_index(noise, "noise", x))
+    _check_labels(labels)
+    check_label_count(len(inputs), model)
+    dtype = dtype_of_data(inputs, labels)
+
+    pool_summary = None
+    bounds = code_bounds(inputs, schema.categories)
+    source = None if pool is None else schema.source(pool, "pool")
+    if source is not None and source.shape[0]:
+        with in_float64(source.rows):
+            scan = scan_pool(source, np.ones(source.shape[0], bool), inputs, schema.categories, takes_missing, seed)
+        pool_summary, bounds = scan.summary, scan.code_bounds
+    inputs, is_usable = without_coded_inputs(inputs, bounds, takes_missing)
+    return FitData(schema, inputs, is_usable, labels, pool_summary, takes_missing, dtype, seed)
+
+
+def takes_missing_inputs(model: str | Model, missing: str) -> bool:
+    """Say whether inputs may be missing. Raise if `model=` or `missing=` is invalid, or if the two disagree."""
+    if not isinstance(model, Model) and not (isinstance(model, str) and model in ("smooth", *MODELS)):
+        raise ValueError(f"Expected one of {('smooth', *MODELS)} or a jaxlinreg.Model for model; got {model!r}.")
+    if missing not in ("refuse", "fill"):
+        raise ValueError(f'Expected "refuse" or "fill" for missing; got {missing!r}.')
+    if not isinstance(model, Model):
+        return missing == "fill"
+    takes_missing = contains(model._component, lambda part: part.takes_missing)
+    if missing == "fill" and not takes_missing:
+        raise ValueError('missing="fill" needs a model that takes gaps. Put basis.Filled in yours.')
+    return takes_missing
+
+
+def check_label_count(count: int, model: str | Model) -> None:
+    """Raise if a Gaussian process would take too long to condition on this many labels."""
+    if count > MAX_LABELS and is_process_model(model):
+        raise ValueError(
+            f"There are {count:,} labels; the limit is {MAX_LABELS:,}, since the time grows with their square. Fit a "
+            "sample of them, or condition a basis such as basis.Nystrom, which takes any number."
+        )
+
+
+def schema_for(model: str | Model, x: Table, pool: Table | None, categorical: Iterable[int | str] | None) -> Schema:
+    """Return the schema that the caller's model has, if it has one, or else the one that these tables show."""
+    if isinstance(model, Model) and model._component.input_schema is not None:
+        return model._component.input_schema
+    return Schema.of(x, pool, categorical=categorical)
+
+
+def read_rows(schema: Schema, table: Table, name: str, takes_missing: bool) -> np.ndarray:
+    """Return a table's encoded rows, (n, d). Raise at an infinity, or at a gap that the model cannot take."""
+    source = schema.source(table, name)
+    # This is a copy, since the caller may change the table before a Suggestion's lazy fields are read.
+    rows = np.array(source.read(0, source.shape[0]))
+    if rows.shape[1] != len(schema.levels):
+        raise ValueError(f"Expected {name} with {len(schema.levels)} columns, like the pool; got {source.given_shape}.")
+    refuse_rows(np.isinf(rows), name, "has an infinity")
+    if not takes_missing:
+        refuse_rows(np.isnan(rows), name, "has a missing value", 'Correct it, remove it, or pass missing="fill"')
+    return rows
+
+
+def dtype_of_data(x: np.ndarray, labels: Labels) -> np.dtype:
+    """Return the floating type that the caller's data ask for. The indicators of classes have no say."""
+    return working_dtype(x, None if labels.classes else labels.columns)
+
+
+def _check_labels(labels: Labels) -> None:
+    """Raise unless every output has a label, and none is infinite. Only one of several outputs may lack some."""
+    columns = labels.columns
+    if len(columns) == 0:
+        raise ValueError(f"Expected y of shape (n,) or (n, t), with at least one label; got {(0, *labels.shape)}.")
+    refuse_rows(np.isinf(columns) if columns.shape[1] > 1 else ~np.isfinite(columns), "y", "is missing or infinite")
+    for name, column in zip(labels.names or range(columns.shape[1]), columns.T, strict=True):
+        if np.isnan(column).all():
+            raise ValueError(f"Expected at least one label for each output; {name!r} has none.")

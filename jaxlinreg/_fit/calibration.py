@@ -1,0 +1,103 @@
+"""This module calibrates a Gaussian process by its leave-one-out errors [9, section 5.4.2].
+
+For quantities it finds a factor on all the variances, with which 95% intervals cover 95% of new labels. For classes it
+finds the temperature that turns the indicators' means into probabilities which match how often they are right.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtri
+
+from .._arrays.hashes import hashes_of
+from ..tables._classes import Classes
+from .constants import CALIBRATING_ROWS, CLASS_RELIABILITY, NEW_CLASS_LEAD, OPTIMISM, PROCESS_ROWS
+from .tuned_model import TunedModel
+
+#: A normal variable lies within this many deviations of its mean with a chance of 95%.
+NORMAL_95 = 1.959964
+# The temperature and the threshold are chosen on these grids.
+_TEMPERATURES = np.geomspace(1e-3, 3, 80, dtype=np.float32)
+_THRESHOLDS = np.linspace(0.2, 0.6, 9)
+
+
+class LeftOutErrors(NamedTuple):
+    """The errors at some labelled rows, each predicted without its own label.
+
+    Attributes:
+        rows: the rows' positions, (m,).
+        errors: their labels less those predictions, (m,) or (m, classes).
+        variances: the variances that the model expects those errors to have, (m,).
+    """
+
+    rows: np.ndarray
+    errors: np.ndarray
+    variances: np.ndarray
+
+
+def variance_inflation(left_out: LeftOutErrors, tuned: TunedModel) -> float:
+    """Return what to multiply all variances by, so that 95% intervals cover 95% of the labels that are left out.
+
+    With few labels it is shrunk towards 1. The hyperparameters were tuned on those same labels, which makes their
+    errors look too small, so it has a further factor for that optimism.
+    """
+    n = len(tuned.x)
+    ratio = np.quantile(np.square(left_out.errors) / left_out.variances, 0.95) / NORMAL_95**2
+    # A noise that the caller gave must not be scaled down.
+    least_ratio = 1 if tuned.known_noise.any() else 0.01
+    optimism = 1 + OPTIMISM[0] / min(n, PROCESS_ROWS) ** 0.5 + OPTIMISM[1] * tuned.n_fitted_widths / n
+    return float(max(ratio, least_ratio) ** min(n / CALIBRATING_ROWS, 1) * optimism)
+
+
+def pure_error_bound(x: np.ndarray, labels: np.ndarray, noise_scale: np.ndarray) -> float:
+    """Return a 95% lower bound on the noise variance from the scatter among replicates, or 0 if there are none.
+
+    Replicates are rows with the same inputs. Row i has `noise_scale[i]` times that variance.
+    """
+    _, groups = np.unique(hashes_of(np.ascontiguousarray(x)).view(np.uint64)[:, 0], return_inverse=True)
+    degrees_of_freedom = len(x) - groups.max() - 1
+    if degrees_of_freedom == 0:
+        return 0.0
+    means = np.bincount(groups, labels / noise_scale) / np.bincount(groups, 1 / noise_scale)
+    return float((np.square(labels - means[groups]) / noise_scale).sum() / chdtri(degrees_of_freedom, 0.05))
+
+
+def with_temperature(
+    classes: Classes, indicators: np.ndarray, left_out_means: np.ndarray, fitted_means: np.ndarray
+) -> Classes:
+    """Return the classes with the most probable temperature T, where the probabilities are softmax(means / T).
+
+    The arrays are (m, classes): some rows' true indicators, and their means without and with their own labels. A
+    log-normal prior keeps labels that are all predicted rightly from sending T to zero, and it stands alone where no
+    class has a second label.
+    """
+    if classes.threshold is not None:
+        return _with_temperature_and_threshold(classes, indicators, left_out_means)
+    expected_lead = NEW_CLASS_LEAD * max(float(np.median(-classes.doubts(indicators, fitted_means))), 1e-3)
+    expected_log_odds = np.log(max(indicators.shape[1] - 1, 1) * CLASS_RELIABILITY / (1 - CLASS_RELIABILITY))
+    prior_temperature = expected_lead / expected_log_odds
+    # A class's only label says nothing of it once it is left out.
+    has_classmate = indicators @ indicators.sum(0) > 1
+    indicators, left_out_means = indicators[has_classmate], left_out_means[has_classmate]
+    logits = (left_out_means - left_out_means.max(1, keepdims=True)).astype(np.float32)
+    log_likelihoods = [
+        (indicators * logits).sum() / temperature - np.log(np.exp(logits / temperature).sum(1)).sum()
+        for temperature in _TEMPERATURES
+    ]
+    log_priors = -np.square(np.log(_TEMPERATURES / prior_temperature))
+    return dataclasses.replace(classes, temperature=float(_TEMPERATURES[np.argmax(log_likelihoods + log_priors)]))
+
+
+def _with_temperature_and_threshold(classes: Classes, indicators: np.ndarray, left_out_means: np.ndarray) -> Classes:
+    """Calibrate classes of which a row may have several. Each has the probability logistic((mean − threshold) / T)."""
+    # The means are binned, so that the grid's cost does not grow with the labels.
+    edges = np.linspace(-1, 2, 301)
+    means = (edges[1:] + edges[:-1]) / 2
+    n_false, n_true = (np.histogram(left_out_means[indicators == value].clip(-1, 2), edges)[0] for value in (0, 1))
+    logits = (means - _THRESHOLDS[:, None, None]) / _TEMPERATURES[:, None]
+    losses = np.logaddexp(0, logits) @ n_false + np.logaddexp(0, -logits) @ n_true
+    # The priors expect a temperature of about 0.1, and a threshold of about a half.
+    losses += np.square(np.log(_TEMPERATURES / 0.1)) + np.square((_THRESHOLDS[:, None] - 0.5) / 0.1)
+    best_threshold, best_temperature = np.unravel_index(losses.argmin(), losses.shape)
+    return Classes(classes.values, float(_TEMPERATURES[best_temperature]), float(_THRESHOLDS[best_threshold]))

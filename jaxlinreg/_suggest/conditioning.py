@@ -1,0 +1,62 @@
+"""Step 3 of `suggest` conditions the tuned models, and puts them together with the goal in an `Acquisition`.
+
+The picks from a large pool or an open Space are made by *quick* models, which have a fixed precision and may be rough.
+All else, and all that is reported, comes from *exact* ones. Both kinds are conditioned from the same tuned models.
+"""
+
+from .._fit.fitted_output import join_outputs, unconditioned_outputs
+from .._fit.tuned_model import ModelSettings
+from .acquisition import Acquisition
+from .arguments import Problem
+from .decisions import exact_settings, quick_settings
+from .strategy import Strategy
+from .surrogates import Surrogates
+
+
+def build_acquisition(problem: Problem, strategy: Strategy, surrogates: Surrogates) -> Acquisition:
+    """Return the acquisition to pick by, which has quick models where those will do."""
+    settings = quick_settings(problem, strategy, surrogates.settings)
+    if settings is None:
+        return build_exact_acquisition(problem, strategy, surrogates)
+    return _conditioned_acquisition(problem, strategy, surrogates, settings, is_exact=False)
+
+
+def build_exact_acquisition(problem: Problem, strategy: Strategy, surrogates: Surrogates) -> Acquisition:
+    """Return the acquisition with exact models."""
+    return _conditioned_acquisition(problem, strategy, surrogates, exact_settings(surrogates.settings), is_exact=True)
+
+
+def _conditioned_acquisition(
+    problem: Problem, strategy: Strategy, surrogates: Surrogates, settings: ModelSettings, is_exact: bool
+) -> Acquisition:
+    """Condition and calibrate every model, all in one precision, on as many labels as can be factored."""
+    tuned_models = [*surrogates.output_models, *surrogates.violation_models.values()]
+    if surrogates.failure_model is not None:
+        tuned_models.append(surrogates.failure_model)
+    fitted = [prior.conditioned_on_sample().calibrated() for prior in unconditioned_outputs(tuned_models, settings)]
+
+    # They come back in the order in which they were listed.
+    fitted_outputs = tuple(fitted.pop(0).with_earlier_means(means) for means in surrogates.earlier_means)
+    violation_models = {output: fitted.pop(0) for output in surrogates.violation_models}
+    failure_model = fitted.pop(0) if fitted else None
+    template = None
+    if problem.labels.shape:
+        template = join_outputs(fitted_outputs, problem.labels.names, settings.preprocessing.unlabelled)
+
+    acquisition = Acquisition(
+        strategy=strategy,
+        goal=problem.goal,
+        fitted_outputs=fitted_outputs,
+        violation_models=violation_models,
+        failure_model=failure_model,
+        template=template,
+        possible_incumbents=problem.x[surrogates.possible_incumbent_rows],
+        callers_criterion=None if strategy.criterion == "spread" else problem.callers_criterion,
+        callers_targets=problem.targets,
+        sought_class=problem.sought_class,
+        is_exact=is_exact,
+    )
+    if acquisition.callers_criterion is None:
+        return acquisition
+    # The caller's criterion may look at the belief and the rows, so it must get them in the caller's own terms.
+    return problem.domain.with_callers_inputs(acquisition)

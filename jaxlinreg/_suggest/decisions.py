@@ -1,0 +1,235 @@
+"""This module makes the decisions of `suggest`: its `Strategy`, and the settings of its models.
+
+It fits nothing and picks nothing. The table in "How suggest picks", in docs/methods.md, sums up the strategies.
+"""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from .._fit.constants import (
+    COVARIANCE_ROWS,
+    FEW_LABELS,
+    LARGE_BATCH,
+    POOL_TUNING_ROWS,
+    PROCESS_ROWS,
+    SHORTLIST_ROWS,
+    SPACE_PRIOR,
+    SPACE_TUNING_ROWS,
+    SUGGEST_LEFT_OUT_ROWS,
+    Hyperprior,
+)
+from .._fit.tuned_model import Capacity, ModelSettings
+from .._fit.warp import widest_warp_bounds
+from .._inference.model import Model
+from .._preprocessing.inputs import fit_preprocessing, skew
+from ..criteria._core import Criterion, has_row_score, innermost
+from ..criteria._front import SIGNS
+from .arguments import Problem
+from .domains.pool import PoolDomain
+from .domains.space import SpaceDomain
+from .earlier import can_guide, ranked_by_goal
+from .strategy import LEARNING_CRITERIA, Strategy
+
+
+def choose_strategy(problem: Problem) -> Strategy:
+    """Choose the labels' scale, the model, the criterion and the shortlist. The size of the batch has no say."""
+    _check_learning_options(problem)
+    criterion = _choose_criterion(problem)
+    return Strategy(_choose_scale(problem), _choose_model(problem), criterion, _choose_shortlist(problem, criterion))
+
+
+def _is_search(problem: Problem) -> bool:
+    """Say whether some output has an aim, and there are labels to pursue it by."""
+    return bool(problem.goal.aims) and problem.has_informative_labels
+
+
+def _check_learning_options(problem: Problem) -> None:
+    """Raise if `learn_by=` is unknown, or if it or `targets=` comes with an aim that has no use for it."""
+    learn_by, has_criterion = problem.learn_by, problem.callers_criterion is not None
+    if learn_by not in (None, *LEARNING_CRITERIA):
+        raise ValueError(f"Expected one of {list(LEARNING_CRITERIA)} for learn_by; got {learn_by!r}.")
+    if learn_by is not None and (_is_search(problem) or has_criterion):
+        raise ValueError(f'learn_by={learn_by!r} is for aim="learn", and a search has its own criterion. Omit one.')
+    has_other_aim = bool(problem.goal.aims) or has_criterion or problem.sought_class is not None
+    if problem.targets is not None and (has_other_aim or learn_by not in (None, "i-optimal")):
+        raise ValueError('targets= says where to learn, by I-optimal picks. Pass aim="learn" or "classify" with it.')
+
+
+def _has_default_model(problem: Problem) -> bool:
+    return isinstance(problem.model, str) and problem.model == "smooth"
+
+
+def _choose_scale(problem: Problem) -> str:
+    """Name how the labels are modelled. Only a search with the default model warps them."""
+    if problem.labels.classes is not None:
+        return "indicators"
+    if not _is_search(problem) or not _has_default_model(problem) or problem.sharpen is False:
+        return "as given"
+    return "sharpened" if problem.sharpen else "by evidence"
+
+
+def _choose_model(problem: Problem) -> str:
+    """Name the kind of model. A search of a Space gets the default one with a "local" prior."""
+    if isinstance(problem.model, Model):
+        return "your own"
+    if _is_search(problem) and isinstance(problem.domain, SpaceDomain) and _has_default_model(problem):
+        return "local"
+    return str(problem.model)
+
+
+def _choose_criterion(problem: Problem) -> str:
+    """Name the acquisition function, which `Acquisition.criterion` later makes."""
+    if problem.targets is not None:
+        return "targets"
+    if _follows_earlier_tasks(problem):
+        return "guided"
+    if problem.learn_by is not None:
+        return problem.learn_by
+    if (criterion := _usable_callers_criterion(problem)) is not None:
+        return type(innermost(criterion)).__name__.replace("_FunctionCriterion", "a function")
+    if not problem.has_informative_labels:
+        return "spread"
+    if problem.sought_class is not None:
+        return "hunt"
+    if not problem.goal.aims:
+        return "learning" if problem.labels.classes is None else "margin"
+    if problem.goal.limits and not problem.is_feasible.any():
+        return "feasibility"
+    first_aim, *further_aims = problem.goal.aims.values()
+    return "improvement" if isinstance(first_aim, str) and not further_aims else "hypervolume"
+
+
+def _follows_earlier_tasks(problem: Problem) -> bool:
+    """Say whether earlier tasks know more of where the goal is met than the few labels so far do."""
+    goal = problem.goal
+    learns_within_limits = bool(goal.limits) and problem.learn_by is None and problem.callers_criterion is None
+    if not (goal.aims or learns_within_limits) or problem.is_labelled.sum() >= FEW_LABELS:
+        return False
+    return can_guide(ranked_by_goal(goal, problem.earlier_tasks), 0)
+
+
+def _usable_callers_criterion(problem: Problem) -> Criterion | None:
+    """Return the caller's criterion, unless it would score rows by a model of ours that has seen no labels."""
+    criterion = problem.callers_criterion
+    if criterion is None or problem.has_informative_labels or isinstance(problem.model, Model):
+        return criterion
+    return None if has_row_score(criterion) else criterion
+
+
+def _choose_shortlist(problem: Problem, criterion: str) -> str:
+    """Name the way in which the candidates are screened."""
+    callers_criterion = _usable_callers_criterion(problem)
+    caller_scores_rows = callers_criterion is not None and has_row_score(callers_criterion)
+    # Only a criterion that scores each row alone can rank the candidates before any is picked.
+    can_rank = _is_search(problem) or criterion in ("guided", "hunt") or caller_scores_rows
+    needs_every_row = criterion in LEARNING_CRITERIA or (callers_criterion is not None and not caller_scores_rows)
+    if math.isinf(problem.domain.n_candidates):
+        return "evolved" if can_rank else "even"
+    if criterion == "margin":
+        return "unsure"
+    if problem.domain.n_candidates <= SHORTLIST_ROWS or needs_every_row:
+        return "all"
+    if can_rank:
+        return "promising"
+    return "random" if problem.targets is None else "near"
+
+
+def choose_settings(problem: Problem, strategy: Strategy) -> ModelSettings:
+    """Find how to fill and standardise the inputs, and return that with the other settings that all outputs share."""
+    domain = problem.domain
+    preprocessing = fit_preprocessing(
+        problem.x[problem.is_usable], domain.summary(), domain.schema, problem.takes_missing, problem.seed
+    )
+    if strategy.model == "local":
+        prior, n_tuning_rows = SPACE_PRIOR, SPACE_TUNING_ROWS
+    else:
+        prior, n_tuning_rows = Hyperprior(), POOL_TUNING_ROWS
+    n_future_rows = len(problem.pending) + problem.k
+    width_factor = 1.0
+    if not problem.has_informative_labels:
+        # With widths of a few times the spacing that the runs will have, picks spread evenly.
+        spacing = (len(problem.x) + n_future_rows) ** (-1 / len(preprocessing.kept))
+        width_factor = min(1, 3 * spacing)
+    return ModelSettings(
+        preprocessing=preprocessing,
+        seed=problem.seed,
+        model=problem.model,
+        additive=tuple(sorted(problem.named_schema.positions(problem.additive, "additive"))),
+        prior=prior,
+        n_tuning_rows=n_tuning_rows,
+        dtype=problem.dtype,
+        capacity=Capacity(PROCESS_ROWS, SUGGEST_LEFT_OUT_ROWS, _n_reserved_rows(problem, strategy)),
+        # A search's labels crowd at the top, and the few others say most about which inputs matter.
+        n_from_each_half=n_tuning_rows // 8 if problem.goal.aims else 0,
+        n_future_rows=n_future_rows,
+        width_factor=width_factor,
+        sought_class=problem.sought_class,
+    )
+
+
+def _screens_a_large_pool(problem: Problem, strategy: Strategy) -> bool:
+    is_large_pool = isinstance(problem.domain, PoolDomain) and problem.domain.n_candidates > SHORTLIST_ROWS
+    return is_large_pool and strategy.shortlist != "all"
+
+
+def _n_reserved_rows(problem: Problem, strategy: Strategy) -> int:
+    """Return how many rows to pad a process to, since large batches would otherwise compile again in every round."""
+    if problem.k < LARGE_BATCH or not _screens_a_large_pool(problem, strategy):
+        return 0
+    # A process with reserved rows has no reverse-mode derivative, which a criterion that reads the belief might take.
+    criterion = problem.callers_criterion
+    if criterion is not None and type(innermost(criterion)).describe is not Criterion.describe:
+        return 0
+    # Spare rows cost memory in their square, so a campaign that will stay small gets half as many.
+    stays_small = len(problem.x) + 4 * problem.k <= PROCESS_ROWS // 2
+    return PROCESS_ROWS // 2 if stays_small else PROCESS_ROWS
+
+
+def settings_for_search(
+    settings: ModelSettings, strategy: Strategy, aim: str | float | None, labels: np.ndarray
+) -> ModelSettings:
+    """Return the settings for one output of a search, with bounds on its warp and a prior that suit its labels, (n,).
+
+    Left to itself, the evidence explains a few outstanding combinations of levels as noise or as spikes, or flattens
+    them by a warp. A search gains more by believing them, and recombining their levels. So the more of the columns are
+    categories, the less the warp may flatten the good labels, and the more the prior allows for rare good runs.
+    """
+    low, high = widest_warp_bounds(labels) if strategy.scale in ("by evidence", "sharpened") else (0.0, 0.0)
+    if not isinstance(aim, str):
+        return dataclasses.replace(settings, warp_bounds=(low, high))
+    categorical_share = float(np.mean(~settings.preprocessing.is_numeric))
+    # A negative strength stretches the high labels apart, and a positive one flattens them.
+    if strategy.scale == "sharpened":
+        warp_bounds = (low, low) if aim == "maximize" else (high, high)
+    elif aim == "maximize":
+        warp_bounds = low, high * (1 - categorical_share)
+    else:
+        warp_bounds = low * (1 - categorical_share), high
+    skew_to_good_side = SIGNS[aim] * skew(labels / (np.ptp(labels) or 1))
+    rarity = categorical_share * float(np.clip(skew_to_good_side, 0, 1))
+    return dataclasses.replace(settings, warp_bounds=warp_bounds, prior=settings.prior.for_rare_good_runs(rarity))
+
+
+def quick_settings(problem: Problem, strategy: Strategy, settings: ModelSettings) -> ModelSettings | None:
+    """Return the settings of a model that only picks, or None if the exact model makes the picks.
+
+    Such a model keeps to one precision however its labels grow, so that its programs serve later rounds too.
+    """
+    uses_our_criterion = problem.callers_criterion is None
+    if strategy.shortlist == "evolved" and uses_our_criterion:
+        return dataclasses.replace(settings, precision="float64")
+    if not _screens_a_large_pool(problem, strategy):
+        return None
+    capacity = settings.capacity
+    if strategy.shortlist == "promising" and uses_our_criterion:
+        # A search goes mostly by the mean, so its covariance may rest on a sample. Spare rows then cost little memory.
+        n_reserved = PROCESS_ROWS if capacity.n_reserved else 0
+        capacity = capacity._replace(n_covariance=COVARIANCE_ROWS, n_reserved=n_reserved)
+    return dataclasses.replace(settings, precision="float32", capacity=capacity)
+
+
+def exact_settings(settings: ModelSettings) -> ModelSettings:
+    """Return the settings of the model that is reported, which has no spare rows and the precision that it needs."""
+    return dataclasses.replace(settings, capacity=settings.capacity._replace(n_reserved=0))

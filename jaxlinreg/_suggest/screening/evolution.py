@@ -1,0 +1,126 @@
+"""This module screens a Space whose runs are too many to list, by an evolution strategy.
+
+It starts with runs all over the space and near the best past ones. Each generation then mutates the runs that the
+criterion ranks best, by ever smaller steps. So it treats continuous, stepped and conditional parameters alike, needs no
+gradient, and only ever holds runs that keep the space's rules.
+
+Arrays called `runs` are (n, parameters), as `Rules` holds them. Steps and distances are in shares of each range.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..._fit.constants import AT_BOUND, GENERATIONS, LEAST_SEPARATION, PARENTS, POPULATION, SHORTLIST_ROWS
+from ..._inference.beliefs import Belief
+from ..._inference.precision import precision_for
+from ..._spaces.rules import Rules, distinct
+from ..._spaces.shares import as_shares
+from ...criteria import Criterion
+from .ranker import Ranker
+
+
+class EvolutionStrategy:
+    """One search for the runs that a criterion ranks best, given some pending runs.
+
+    encode(runs) must give the rows that the belief takes. The search draws its random numbers from `rng`.
+    """
+
+    def __init__(
+        self,
+        rules: Rules,
+        encode: Callable[[np.ndarray], np.ndarray],
+        belief: Belief,
+        criterion: Criterion,
+        pending: np.ndarray,
+        rng: np.random.Generator,
+    ) -> None:
+        self.rules = rules
+        self.encode = encode
+        self.belief = belief
+        self.criterion = criterion
+        self.pending_shares = as_shares(rules, pending)
+        self.rng = rng
+        with precision_for(belief, criterion):
+            example = encode(rules.at(np.full((1, len(rules.kinds)), 0.5)))
+            self.ranker = Ranker.of(belief, criterion, encode(pending), example)
+
+    def evolve(self, past: np.ndarray, n_picks: int) -> np.ndarray:
+        """Return every distinct run that was tried, from the best. There are enough for this many picks."""
+        size = max(POPULATION, 4 * n_picks)
+        anywhere = self.rules.sample(size, self.rng)
+        starts = past[-4 * POPULATION :] if len(past) else anywhere
+        best_starts = starts[np.argsort(-self._ranks(starts))[:PARENTS]]
+        parents = best_starts[self.rng.integers(len(best_starts), size=size)]
+        nearby = self._mutate(parents, step_sizes=10 ** self.rng.uniform(-2.5, -0.5, size))
+        runs = distinct(np.concatenate([anywhere, nearby]))
+        with precision_for(self.belief, self.criterion):
+            self.ranker = self.ranker.adapted_to(self._batch(np.concatenate([anywhere[: POPULATION // 2], nearby])))
+        ranks = self._ranks(runs)
+        for generation in range(GENERATIONS):
+            # The parents halve in number every second generation.
+            n_parents = max(PARENTS >> (generation // 2), n_picks)
+            parents = runs[np.argsort(-ranks)[:n_parents]]
+            step_sizes = 0.2 * 0.6**generation * 10 ** self.rng.uniform(-1.5, 0, size)
+            children = self._mutate(parents[np.arange(size) % len(parents)], step_sizes)
+            runs = np.concatenate([runs, children])
+            ranks = np.concatenate([ranks, self._ranks(children)])
+        return distinct(runs[np.argsort(-ranks, kind="stable")])
+
+    def scores(self, runs: np.ndarray) -> np.ndarray:
+        """Return the criterion's scores of a few runs, which must fit in one batch."""
+        with precision_for(self.belief, self.criterion):
+            return self.ranker.ranks_and_scores(self._batch(runs))[1][: len(runs)]
+
+    def _batch(self, runs: np.ndarray) -> np.ndarray:
+        """Return the encoded runs, repeated or cut to the one size that the ranker's program is compiled for."""
+        return np.resize(self.encode(runs), (POPULATION, runs.shape[1]))
+
+    def _ranks(self, runs: np.ndarray) -> np.ndarray:
+        """Return the criterion's rank of each run, where higher is better, or −∞ for one too near a pending run."""
+        batches = (self._batch(runs[start : start + POPULATION]) for start in range(0, len(runs), POPULATION))
+        with precision_for(self.belief, self.criterion):
+            ranks = [self.ranker.ranks_and_scores(batch)[0] for batch in batches]
+        is_separated = _distances_to_nearest(as_shares(self.rules, runs), self.pending_shares) >= LEAST_SEPARATION
+        return np.where(is_separated, np.concatenate([np.zeros(0), *ranks])[: len(runs)], -np.inf)
+
+    def _mutate(self, parents: np.ndarray, step_sizes: np.ndarray) -> np.ndarray:
+        """Return a child of each parent, less any that break the space's rules."""
+        shares = self.rules.shares_of(parents)
+        n, d = shares.shape
+        # Half of the children take a normal step in every number, and the others in about two.
+        chance_to_move = np.where(self.rng.random((n, 1)) < 0.5, 1, 2 / d)
+        moves = (self.rng.random((n, d)) < chance_to_move) & ~self.rules.is_level
+        shares += step_sizes[:, None] * self.rng.normal(size=(n, d)) * moves
+        # A run that is all but at a bound would tie with the one that is at it.
+        shares = np.select([shares < AT_BOUND, shares > 1 - AT_BOUND], [0, 1], shares)
+        # Now and then a discrete parameter jumps to a random value. So does an ingredient that may be left out, since a
+        # small step could never bring it in.
+        can_jump = np.array([kind.count < np.inf for kind in self.rules.kinds])
+        can_jump[self.rules.sparse.columns] = True
+        jumps = can_jump & (self.rng.random((n, d)) < 0.3 / max(int(can_jump.sum()), 1))
+        return self.rules.valid(self.rules.at(np.where(jumps, self.rng.random((n, d)), shares)))
+
+
+def separated_runs(rules: Rules, runs: np.ndarray, past: np.ndarray, pending: np.ndarray, count: int) -> np.ndarray:
+    """Return the first `count` runs that repeat no past run, and are apart from the pending runs and from each other.
+
+    If there is no such run, return the first of those that do not repeat a pending run.
+    """
+    shares = as_shares(rules, runs)
+    is_open = ~rules.repeats(runs, past)
+    is_open &= _distances_to_nearest(shares, as_shares(rules, pending)) >= LEAST_SEPARATION
+    kept: list[int] = []
+    while is_open.any() and len(kept) < count:
+        kept.append(int(is_open.argmax()))
+        is_open &= _distances_to_nearest(shares, shares[kept[-1], None]) >= LEAST_SEPARATION
+    if kept:
+        return runs[kept]
+    return runs[~rules.repeats(runs, pending)][:SHORTLIST_ROWS]
+
+
+def _distances_to_nearest(shares: np.ndarray, references: np.ndarray) -> np.ndarray:
+    """Return each row's distance from the nearest of the references, in the parameter where the two differ most."""
+    from scipy.spatial.distance import cdist  # It is slow to import.
+
+    return cdist(shares, references, "chebyshev").min(1, initial=np.inf)

@@ -1,0 +1,219 @@
+"""Step 2 of `suggest` tunes the surrogate models of the past runs.
+
+Each output has one. If some runs failed, a further model says where runs fail, and if an output's labels pile up on its
+limit, a further one says where that limit is violated. This step also finds the runs that could be the *incumbent*,
+which is the best run so far.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from .._fit.constants import FAILURE_PRIOR, Hyperprior
+from .._fit.doubtful import upper_cap, without_slips
+from .._fit.labels import OutputLabels
+from .._fit.tuned_model import ModelSettings, TunedModel, fit_hyperparameters, tune_output
+from .._runtime.errors import AssumptionWarning, collecting
+from ..criteria import AOptimal, Coverage, DOptimal, IOptimal, Variance
+from ..criteria._core import innermost
+from ..kernels._tasks import TaskMeans
+from .arguments import Problem
+from .decisions import settings_for_search
+from .earlier import fit_task_means, ranked_by_goal
+from .goal import Goal
+from .strategy import Strategy
+
+# These criteria never look for a high or a low label.
+_CRITERIA_THAT_ONLY_LEARN = Variance, DOptimal, AOptimal, IOptimal, Coverage
+
+
+class Surrogates(NamedTuple):
+    """The tuned models of the past runs. None is conditioned yet.
+
+    Attributes:
+        settings: the settings that they share.
+        output_models: a model for each output.
+        violation_models: by output, for those whose labels pile up on a limit, a model that is above 0 beyond it.
+        failure_model: a model that is about 1 where runs fail and 0 elsewhere, if some failed and some did not.
+        earlier_means: for each output, what earlier tasks predict of it, or None.
+        possible_incumbent_rows: the positions of the past runs that might be the best.
+        remarks: what the caller should know about how the labels were treated.
+    """
+
+    settings: ModelSettings
+    output_models: tuple[TunedModel, ...]
+    violation_models: dict[int, TunedModel]
+    failure_model: TunedModel | None
+    earlier_means: tuple[TaskMeans | None, ...]
+    possible_incumbent_rows: np.ndarray
+    remarks: tuple[str, ...]
+
+
+class _OutputSurrogates(NamedTuple):
+    """One output's part of the `Surrogates`."""
+
+    model: TunedModel
+    violation_model: TunedModel | None
+    earlier_means: TaskMeans | None
+    remarks: tuple[str, ...]
+
+
+def tune_surrogates(problem: Problem, strategy: Strategy, settings: ModelSettings) -> Surrogates:
+    """Tune every model that the acquisition function will need, on the usable runs."""
+    goal, columns = problem.goal, problem.labels.columns
+    is_outstanding = goal.mark_outstanding_runs(problem.x, columns, problem.is_feasible)
+    possible_incumbent_rows = _possible_incumbents(problem, is_outstanding)
+    pareto_rows = goal.pareto_rows(columns, problem.is_feasible)
+    parts = [
+        _tune_for_output(problem, strategy, settings, output, labels, pareto_rows, is_outstanding)
+        for output, labels in enumerate(problem.labels.by_output())
+    ]
+
+    remarks = []
+    if count := problem.n_coded_failures:
+        remarks.append(f"{count:,} of the labels are codes or penalties, so those runs count as failed.")
+    remarks += [remark for part in parts for remark in part.remarks]
+    failure_model = None
+    if problem.is_failed.any() and problem.is_labelled.any():
+        rows = problem.is_usable
+        failure_model = _tune_auxiliary_model(settings, problem.x[rows], problem.is_failed[rows], FAILURE_PRIOR)
+        remarks.append(
+            f"{problem.is_failed.sum():,} of the runs failed, so each pick is weighted by its chance of not failing."
+        )
+
+    earlier_means = [part.earlier_means for part in parts]
+    if strategy.criterion == "guided":
+        # The picks will follow how well the earlier runs served the whole goal, and not one output's labels.
+        ranked_tasks = ranked_by_goal(goal, problem.earlier_tasks)
+        earlier_means[goal.first_output] = fit_task_means(ranked_tasks, 0, settings, sign=1)
+    return Surrogates(
+        settings=settings,
+        output_models=tuple(part.model for part in parts),
+        violation_models={
+            output: part.violation_model for output, part in enumerate(parts) if part.violation_model is not None
+        },
+        failure_model=failure_model,
+        earlier_means=tuple(earlier_means),
+        possible_incumbent_rows=possible_incumbent_rows,
+        remarks=tuple(remarks),
+    )
+
+
+def _tune_for_output(
+    problem: Problem,
+    strategy: Strategy,
+    settings: ModelSettings,
+    output: int,
+    labels: OutputLabels,
+    pareto_rows: np.ndarray,
+    is_outstanding: np.ndarray,
+) -> _OutputSurrogates:
+    """Apply the policy on doubtful values to one output's labels, and tune its models."""
+    x, goal = problem.x, problem.goal
+    earlier_means = fit_task_means(problem.earlier_tasks, output, settings, goal.sign(output))
+    output_settings = dataclasses.replace(settings, earlier_means=earlier_means)
+    if not problem.is_labelled.any():
+        prior = fit_hyperparameters(output_settings, x[:0], np.zeros((0, 1)), np.zeros(0))
+        return _OutputSurrogates(prior, None, earlier_means, ())
+    rows = np.flatnonzero(np.isfinite(labels.columns[:, 0]) & problem.is_labelled)
+    if len(rows) == 0:
+        raise ValueError(f"Expected at least one label for each output; {labels.name or output!r} has none.")
+
+    remarks: tuple[str, ...] = ()
+    if output in goal.searched_outputs:
+        capped = _cap_bad_labels(goal, output, labels, rows, pareto_rows)
+        remarks = _remarks_on_caps(labels.columns[:, 0], capped, rows)
+        labels = labels._replace(columns=capped[:, None])
+        output_settings = settings_for_search(output_settings, strategy, goal.aims.get(output), capped[rows])
+    elif not _may_seek_extremes(problem):
+        rows = without_slips(x, labels, rows, settings.preprocessing.schema.categories)
+    # The evidence might take an outstanding label for noise, so the model is made to pass through it.
+    is_exact = is_outstanding & ~labels.has_known_noise & (output in goal.aims)
+    model = tune_output(output_settings, x, labels, rows, is_exact)
+    violation_model = None
+    if output in goal.limits:
+        violation_model = _tune_violation_model(settings, x[rows], labels.columns[rows, 0], goal.limits[output])
+    return _OutputSurrogates(model, violation_model, earlier_means, remarks)
+
+
+def _may_seek_extremes(problem: Problem) -> bool:
+    """Say whether the caller gave a criterion that might seek the very labels that look mistyped."""
+    criterion = problem.callers_criterion
+    return criterion is not None and not isinstance(innermost(criterion), _CRITERIA_THAT_ONLY_LEARN)
+
+
+def _cap_bad_labels(
+    goal: Goal, output: int, labels: OutputLabels, rows: np.ndarray, pareto_rows: np.ndarray
+) -> np.ndarray:
+    """Return an output's labels, (n,), with those that are very bad among the `rows` capped.
+
+    The caps lie beyond any number to hit, the limits, the labels whose noise is known, and those of the Pareto front.
+    """
+    values = labels.columns[:, 0].astype(float)
+    aim = goal.aims.get(output)
+    hits_a_number = isinstance(aim, float)
+    limit = goal.limits.get(output, (-np.inf, np.inf))
+    protected = np.concatenate(
+        [values[pareto_rows], values[labels.has_known_noise], limit, [aim] if hits_a_number else []]
+    )
+    protected = protected[np.isfinite(protected)]
+    high_is_bad = hits_a_number or aim == "minimize" or (aim is None and np.isfinite(limit[1]))
+    low_is_bad = hits_a_number or aim == "maximize" or (aim is None and np.isfinite(limit[0]))
+    high = upper_cap(values[rows], protected.max(initial=-np.inf)) if high_is_bad else np.inf
+    low = -upper_cap(-values[rows], -protected.min(initial=np.inf)) if low_is_bad else -np.inf
+    return values.clip(low, high)
+
+
+def _remarks_on_caps(labels: np.ndarray, capped: np.ndarray, rows: np.ndarray) -> tuple[str, ...]:
+    """Return a remark that names those of the rows whose labels were capped, if there are any."""
+    changed = rows[capped[rows] != labels[rows]]
+    if len(changed) == 0:
+        return ()
+    remark = (
+        f"The labels of rows {changed[:20].tolist()}, {len(changed):,} in all, are so much worse than the "
+        f"rest that they count as {capped[changed[0]]:.6g}."
+    )
+    return (remark,)
+
+
+def _tune_violation_model(
+    settings: ModelSettings, x: np.ndarray, labels: np.ndarray, limit: tuple[float, float]
+) -> TunedModel | None:
+    """Return a model of which side of the limit a label is on, or None unless several labels lie exactly on it.
+
+    Labels that pile up on a limit, as counts of zero do, keep it. The output's model would give each an even chance.
+    """
+    excess = np.maximum(limit[0] - labels, labels - limit[1]).astype(float)
+    if np.count_nonzero(excess == 0) < 2:
+        return None
+    sides = np.where(excess > 0, 0.5, -0.5)
+    return _tune_auxiliary_model(settings, x, sides + excess / (2 * np.abs(excess).max() or 1), Hyperprior())
+
+
+def _tune_auxiliary_model(settings: ModelSettings, x: np.ndarray, labels: np.ndarray, prior: Hyperprior) -> TunedModel:
+    """Tune a default model, without warnings, on labels that step up by about 1 where something goes wrong."""
+    settings = dataclasses.replace(settings, model="smooth", prior=prior)
+    with collecting(AssumptionWarning):
+        return fit_hyperparameters(settings, x, labels[:, None], np.zeros(len(x)))
+
+
+def _possible_incumbents(problem: Problem, is_outstanding: np.ndarray) -> np.ndarray:
+    """Return the positions of the runs that might be the best, among those that the caller could adopt.
+
+    If some of those are outstanding, no other run counts.
+    """
+    is_adoptable = problem.is_feasible & problem.domain.contains_past_runs(problem.x)
+    is_adoptable &= _mark_reliable_runs(problem.x, problem.is_failed)
+    if (is_adoptable & is_outstanding).any():
+        is_adoptable &= is_outstanding
+    return problem.goal.best_rows(problem.labels.columns, is_adoptable)
+
+
+def _mark_reliable_runs(x: np.ndarray, is_failed: np.ndarray) -> np.ndarray:
+    """Mark the runs that did not fail, and whose inputs failed in no more than half of their repeats."""
+    if not is_failed.any():
+        return ~is_failed
+    groups = np.unique(np.nan_to_num(x, nan=np.inf), axis=0, return_inverse=True)[1].ravel()
+    mostly_works = 2 * np.bincount(groups, is_failed) <= np.bincount(groups)
+    return ~is_failed & mostly_works[groups]
