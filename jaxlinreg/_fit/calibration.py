@@ -22,8 +22,8 @@ _TEMPERATURES = np.geomspace(1e-3, 3, 80, dtype=np.float32)
 _THRESHOLDS = np.linspace(0.2, 0.6, 9)
 
 
-class LeftOutErrors(NamedTuple):
-    """The errors at some labelled rows, each predicted without its own label.
+class LeftOutRows(NamedTuple):
+    """Some labelled rows, with the error that each has when it is predicted without its own label.
 
     Attributes:
         rows: the rows' positions, (m,).
@@ -36,7 +36,7 @@ class LeftOutErrors(NamedTuple):
     variances: np.ndarray
 
 
-def variance_inflation(left_out: LeftOutErrors, tuned: TunedModel) -> float:
+def variance_inflation(left_out: LeftOutRows, tuned: TunedModel) -> float:
     """Return what to multiply all variances by, so that 95% intervals cover 95% of the labels that are left out.
 
     With few labels it is shrunk towards 1. The hyperparameters were tuned on those same labels, which makes their

@@ -27,7 +27,7 @@ from .._runtime.pytree import replace
 from ..basis import Basis, Encoded, Identity
 from ..kernels import Composed, Kernel
 from ..tables import Schema
-from .calibration import NORMAL_95, LeftOutErrors, pure_error_bound, variance_inflation, with_temperature
+from .calibration import NORMAL_95, LeftOutRows, pure_error_bound, variance_inflation, with_temperature
 from .constants import AVERAGED_ROWS, FLOAT32_RANGE, PICKS_NOISE_OVER_ROUNDING
 from .tuned_model import Capacity, ModelSettings, TunedModel, is_process_model, rounding_floor
 from .warp import LabelWarp
@@ -58,7 +58,7 @@ class FittedOutput:
     tuned: TunedModel
     capacity: Capacity
     seed: int
-    left_out: LeftOutErrors | None = None
+    left_out: LeftOutRows | None = None
     earlier_means: Basis | None = None
 
     @property
@@ -107,7 +107,7 @@ class FittedOutput:
         if factor is None:
             return fitted
         count = min(self.capacity.n_left_out, len(rows))
-        return dataclasses.replace(fitted, left_out=LeftOutErrors(rows[-count:], *factor.left_out_errors(count)))
+        return dataclasses.replace(fitted, left_out=LeftOutRows(rows[-count:], *factor.left_out_errors(count)))
 
     def conditioned_on_all(self) -> "FittedOutput":
         """Condition on every row, and note some errors to calibrate by.
@@ -128,7 +128,7 @@ class FittedOutput:
             given_all, given_the_rest = (with_mean(cast(Process, fitted.belief), mean) for mean in means)
         prediction = predict(given_the_rest, self.x[held_out])
         latent_variances = np.asarray(prediction.latent_variance, float).reshape(n_held_out, -1)[:, 0]
-        left_out = LeftOutErrors(
+        left_out = LeftOutRows(
             rows=held_out,
             errors=self.labels[held_out] - np.asarray(prediction.mean),
             variances=latent_variances + self.noise_variance * self.noise_scale[held_out],

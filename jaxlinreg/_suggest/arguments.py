@@ -1,4 +1,4 @@
-"""Step 1 of `suggest` checks its arguments and reads them into a `Problem`, which is all that the later steps see."""
+"""Step 1 of `suggest` checks its arguments and reads them into a `SuggestProblem`, which the later steps work from."""
 
 import dataclasses
 import functools
@@ -64,7 +64,7 @@ class ModelOptions(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class SuggestProblem:
     """What `suggest` has read from its arguments. All rows are encoded.
 
     Attributes:
@@ -81,7 +81,7 @@ class Problem:
         sought_class: the position of the class that the caller gave as the aim, if any.
         targets: a sample of the rows that the caller wants to learn about, if any were given.
         earlier_tasks: the runs of other tasks.
-        learn_by: as the caller gave it. So are `model`, `sharpen` and `additive`.
+        learn_by, model, sharpen, additive: these arguments, as the caller gave them.
         takes_missing: whether the model accepts gaps in its inputs.
         dtype: the floating type of the caller's data.
         seed: the seed of every random choice.
@@ -132,7 +132,7 @@ class Problem:
 
 
 class _ReadInputs(NamedTuple):
-    """The fields of a `Problem` that are read from the tables of inputs. Codes are still in `x`."""
+    """The fields of a `SuggestProblem` that are read from the tables of inputs. Codes are still in `x`."""
 
     domain: Domain
     named_schema: Schema
@@ -150,7 +150,7 @@ def read_suggest_arguments(
     aim_options: AimOptions,
     pool_options: PoolOptions,
     model_options: ModelOptions,
-) -> Problem:
+) -> SuggestProblem:
     """Check and read these arguments, which are those of `suggest`. A pool is read in one pass."""
     k = as_count(k, "k", 1)
     seed = seed_of(key)
@@ -176,7 +176,7 @@ def read_suggest_arguments(
     if isinstance(inputs.domain, PoolDomain):
         encoded_x, is_usable = without_coded_inputs(encoded_x, inputs.domain.code_bounds, takes_missing)
     labels, n_coded_failures = _without_coded_labels(labels, goal)
-    return Problem(
+    return SuggestProblem(
         domain=inputs.domain,
         named_schema=inputs.named_schema,
         x=encoded_x,
@@ -252,9 +252,9 @@ def _refuse_for_a_space(options: PoolOptions, missing: str) -> None:
     """Raise if the caller gave an argument that only a pool takes."""
     is_given = {name: value is not None for name, value in options._asdict().items()}
     is_given |= {"replace": bool(options.replace), "missing": missing == "fill"}
-    for name in is_given:
-        if is_given[name]:
-            raise ValueError(f"{name} is about the rows of a pool, and a Space has none. Leave it out, or pass a pool.")
+    names = [name for name in is_given if is_given[name]]
+    if names:
+        raise ValueError(f"{names[0]} is about the rows of a pool, and a Space has none. Leave it out, or pass a pool.")
 
 
 def _read_space(

@@ -7,13 +7,13 @@ All else, and all that is reported, comes from *exact* ones. Both kinds are cond
 from .._fit.fitted_output import join_outputs, unconditioned_outputs
 from .._fit.tuned_model import ModelSettings
 from .acquisition import Acquisition
-from .arguments import Problem
+from .arguments import SuggestProblem
 from .decisions import exact_settings, quick_settings
 from .strategy import Strategy
 from .surrogates import Surrogates
 
 
-def build_acquisition(problem: Problem, strategy: Strategy, surrogates: Surrogates) -> Acquisition:
+def build_acquisition(problem: SuggestProblem, strategy: Strategy, surrogates: Surrogates) -> Acquisition:
     """Return the acquisition to pick by, which has quick models where those will do."""
     settings = quick_settings(problem, strategy, surrogates.settings)
     if settings is None:
@@ -21,13 +21,13 @@ def build_acquisition(problem: Problem, strategy: Strategy, surrogates: Surrogat
     return _conditioned_acquisition(problem, strategy, surrogates, settings, is_exact=False)
 
 
-def build_exact_acquisition(problem: Problem, strategy: Strategy, surrogates: Surrogates) -> Acquisition:
+def build_exact_acquisition(problem: SuggestProblem, strategy: Strategy, surrogates: Surrogates) -> Acquisition:
     """Return the acquisition with exact models."""
     return _conditioned_acquisition(problem, strategy, surrogates, exact_settings(surrogates.settings), is_exact=True)
 
 
 def _conditioned_acquisition(
-    problem: Problem, strategy: Strategy, surrogates: Surrogates, settings: ModelSettings, is_exact: bool
+    problem: SuggestProblem, strategy: Strategy, surrogates: Surrogates, settings: ModelSettings, is_exact: bool
 ) -> Acquisition:
     """Condition and calibrate every model, all in one precision, on as many labels as can be factored."""
     tuned_models = [*surrogates.output_models, *surrogates.violation_models.values()]

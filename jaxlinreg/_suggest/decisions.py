@@ -26,26 +26,26 @@ from .._inference.model import Model
 from .._preprocessing.inputs import fit_preprocessing, skew
 from ..criteria._core import Criterion, has_row_score, innermost
 from ..criteria._front import SIGNS
-from .arguments import Problem
+from .arguments import SuggestProblem
 from .domains.pool import PoolDomain
 from .domains.space import SpaceDomain
 from .earlier import can_guide, ranked_by_goal
 from .strategy import LEARNING_CRITERIA, Strategy
 
 
-def choose_strategy(problem: Problem) -> Strategy:
+def choose_strategy(problem: SuggestProblem) -> Strategy:
     """Choose the labels' scale, the model, the criterion and the shortlist. The size of the batch has no say."""
     _check_learning_options(problem)
     criterion = _choose_criterion(problem)
     return Strategy(_choose_scale(problem), _choose_model(problem), criterion, _choose_shortlist(problem, criterion))
 
 
-def _is_search(problem: Problem) -> bool:
+def _is_search(problem: SuggestProblem) -> bool:
     """Say whether some output has an aim, and there are labels to pursue it by."""
     return bool(problem.goal.aims) and problem.has_informative_labels
 
 
-def _check_learning_options(problem: Problem) -> None:
+def _check_learning_options(problem: SuggestProblem) -> None:
     """Raise if `learn_by=` is unknown, or if it or `targets=` comes with an aim that has no use for it."""
     learn_by, has_criterion = problem.learn_by, problem.callers_criterion is not None
     if learn_by not in (None, *LEARNING_CRITERIA):
@@ -57,11 +57,11 @@ def _check_learning_options(problem: Problem) -> None:
         raise ValueError('targets= says where to learn, by I-optimal picks. Pass aim="learn" or "classify" with it.')
 
 
-def _has_default_model(problem: Problem) -> bool:
+def _has_default_model(problem: SuggestProblem) -> bool:
     return isinstance(problem.model, str) and problem.model == "smooth"
 
 
-def _choose_scale(problem: Problem) -> str:
+def _choose_scale(problem: SuggestProblem) -> str:
     """Name how the labels are modelled. Only a search with the default model warps them."""
     if problem.labels.classes is not None:
         return "indicators"
@@ -70,7 +70,7 @@ def _choose_scale(problem: Problem) -> str:
     return "sharpened" if problem.sharpen else "by evidence"
 
 
-def _choose_model(problem: Problem) -> str:
+def _choose_model(problem: SuggestProblem) -> str:
     """Name the kind of model. A search of a Space gets the default one with a "local" prior."""
     if isinstance(problem.model, Model):
         return "your own"
@@ -79,7 +79,7 @@ def _choose_model(problem: Problem) -> str:
     return str(problem.model)
 
 
-def _choose_criterion(problem: Problem) -> str:
+def _choose_criterion(problem: SuggestProblem) -> str:
     """Name the acquisition function, which `Acquisition.criterion` later makes."""
     if problem.targets is not None:
         return "targets"
@@ -101,7 +101,7 @@ def _choose_criterion(problem: Problem) -> str:
     return "improvement" if isinstance(first_aim, str) and not further_aims else "hypervolume"
 
 
-def _follows_earlier_tasks(problem: Problem) -> bool:
+def _follows_earlier_tasks(problem: SuggestProblem) -> bool:
     """Say whether earlier tasks know more of where the goal is met than the few labels so far do."""
     goal = problem.goal
     learns_within_limits = bool(goal.limits) and problem.learn_by is None and problem.callers_criterion is None
@@ -110,7 +110,7 @@ def _follows_earlier_tasks(problem: Problem) -> bool:
     return can_guide(ranked_by_goal(goal, problem.earlier_tasks), 0)
 
 
-def _usable_callers_criterion(problem: Problem) -> Criterion | None:
+def _usable_callers_criterion(problem: SuggestProblem) -> Criterion | None:
     """Return the caller's criterion, unless it would score rows by a model of ours that has seen no labels."""
     criterion = problem.callers_criterion
     if criterion is None or problem.has_informative_labels or isinstance(problem.model, Model):
@@ -118,7 +118,7 @@ def _usable_callers_criterion(problem: Problem) -> Criterion | None:
     return None if has_row_score(criterion) else criterion
 
 
-def _choose_shortlist(problem: Problem, criterion: str) -> str:
+def _choose_shortlist(problem: SuggestProblem, criterion: str) -> str:
     """Name the way in which the candidates are screened."""
     callers_criterion = _usable_callers_criterion(problem)
     caller_scores_rows = callers_criterion is not None and has_row_score(callers_criterion)
@@ -136,7 +136,7 @@ def _choose_shortlist(problem: Problem, criterion: str) -> str:
     return "random" if problem.targets is None else "near"
 
 
-def choose_settings(problem: Problem, strategy: Strategy) -> ModelSettings:
+def choose_settings(problem: SuggestProblem, strategy: Strategy) -> ModelSettings:
     """Find how to fill and standardise the inputs, and return that with the other settings that all outputs share."""
     domain = problem.domain
     preprocessing = fit_preprocessing(
@@ -169,12 +169,12 @@ def choose_settings(problem: Problem, strategy: Strategy) -> ModelSettings:
     )
 
 
-def _screens_a_large_pool(problem: Problem, strategy: Strategy) -> bool:
+def _screens_a_large_pool(problem: SuggestProblem, strategy: Strategy) -> bool:
     is_large_pool = isinstance(problem.domain, PoolDomain) and problem.domain.n_candidates > SHORTLIST_ROWS
     return is_large_pool and strategy.shortlist != "all"
 
 
-def _n_reserved_rows(problem: Problem, strategy: Strategy) -> int:
+def _n_reserved_rows(problem: SuggestProblem, strategy: Strategy) -> int:
     """Return how many rows to pad a process to, since large batches would otherwise compile again in every round."""
     if problem.k < LARGE_BATCH or not _screens_a_large_pool(problem, strategy):
         return 0
@@ -212,7 +212,7 @@ def settings_for_search(
     return dataclasses.replace(settings, warp_bounds=warp_bounds, prior=settings.prior.for_rare_good_runs(rarity))
 
 
-def quick_settings(problem: Problem, strategy: Strategy, settings: ModelSettings) -> ModelSettings | None:
+def quick_settings(problem: SuggestProblem, strategy: Strategy, settings: ModelSettings) -> ModelSettings | None:
     """Return the settings of a model that only picks, or None if the exact model makes the picks.
 
     Such a model keeps to one precision however its labels grow, so that its programs serve later rounds too.

@@ -24,7 +24,7 @@ from ..criteria import Constrained, Criterion, OneOf
 from ..criteria._limits import is_probable
 from ..kernels._tasks import TaskMeans
 from .acquisition import Acquisition, log_chance_of_meeting
-from .arguments import Problem
+from .arguments import SuggestProblem
 from .conditioning import build_exact_acquisition
 from .domains.domain import Picked
 from .earlier import trust_in_tasks
@@ -102,7 +102,9 @@ class Suggestion:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
 
-def report_picks(problem: Problem, surrogates: Surrogates, acquisition: Acquisition, picked: Picked) -> Suggestion:
+def report_picks(
+    problem: SuggestProblem, surrogates: Surrogates, acquisition: Acquisition, picked: Picked
+) -> Suggestion:
     """Return the Suggestion of the picks that this acquisition made. It computes nothing yet."""
     report = Report(problem, surrogates, acquisition, picked, has_float64=default_float() == np.float64)
     return build_unchecked(Suggestion, indices=picked.indices, x=picked.x, scores=picked.scores, _report=report)
@@ -120,7 +122,7 @@ class Report:
         has_float64: whether JAX had float64 on during the call.
     """
 
-    problem: Problem
+    problem: SuggestProblem
     surrogates: Surrogates
     picking_acquisition: Acquisition
     picked: Picked

@@ -18,7 +18,7 @@ from .._runtime.errors import AssumptionWarning, collecting
 from ..criteria import AOptimal, Coverage, DOptimal, IOptimal, Variance
 from ..criteria._core import innermost
 from ..kernels._tasks import TaskMeans
-from .arguments import Problem
+from .arguments import SuggestProblem
 from .decisions import settings_for_search
 from .earlier import fit_task_means, ranked_by_goal
 from .goal import Goal
@@ -59,7 +59,7 @@ class _OutputSurrogates(NamedTuple):
     remarks: tuple[str, ...]
 
 
-def tune_surrogates(problem: Problem, strategy: Strategy, settings: ModelSettings) -> Surrogates:
+def tune_surrogates(problem: SuggestProblem, strategy: Strategy, settings: ModelSettings) -> Surrogates:
     """Tune every model that the acquisition function will need, on the usable runs."""
     goal, columns = problem.goal, problem.labels.columns
     is_outstanding = goal.mark_outstanding_runs(problem.x, columns, problem.is_feasible)
@@ -101,7 +101,7 @@ def tune_surrogates(problem: Problem, strategy: Strategy, settings: ModelSetting
 
 
 def _tune_for_output(
-    problem: Problem,
+    problem: SuggestProblem,
     strategy: Strategy,
     settings: ModelSettings,
     output: int,
@@ -137,7 +137,7 @@ def _tune_for_output(
     return _OutputSurrogates(model, violation_model, earlier_means, remarks)
 
 
-def _may_seek_extremes(problem: Problem) -> bool:
+def _may_seek_extremes(problem: SuggestProblem) -> bool:
     """Say whether the caller gave a criterion that might seek the very labels that look mistyped."""
     criterion = problem.callers_criterion
     return criterion is not None and not isinstance(innermost(criterion), _CRITERIA_THAT_ONLY_LEARN)
@@ -198,7 +198,7 @@ def _tune_auxiliary_model(settings: ModelSettings, x: np.ndarray, labels: np.nda
         return fit_hyperparameters(settings, x, labels[:, None], np.zeros(len(x)))
 
 
-def _possible_incumbents(problem: Problem, is_outstanding: np.ndarray) -> np.ndarray:
+def _possible_incumbents(problem: SuggestProblem, is_outstanding: np.ndarray) -> np.ndarray:
     """Return the positions of the runs that might be the best, among those that the caller could adopt.
 
     If some of those are outstanding, no other run counts.

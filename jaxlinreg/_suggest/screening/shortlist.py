@@ -31,7 +31,7 @@ from .ranker import Ranker
 
 
 class ScreenedRows(NamedTuple):
-    """A shortlist: its rows' rising positions in the pool, and which of them picks to learn should learn about."""
+    """A shortlist: its rows' rising positions in the pool, and True for those that a criterion should learn about."""
 
     positions: np.ndarray
     is_target: np.ndarray
