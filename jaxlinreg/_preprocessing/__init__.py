@@ -1,1 +1,6 @@
-"""What a pool and some labelled inputs look like: their scales, gaps, copies and outliers."""
+"""What `fit` and `suggest` learn from the inputs before any model exists: scales, gaps, duplicates and outliers.
+
+A *pool* is the candidate set, and a *run* is an input that has been evaluated. Rows reach this package *encoded*: a
+`tables.Schema` has already made each one an array of numbers, with a code for each level of a category. A *gap* is a
+missing value, which is encoded as NaN.
+"""

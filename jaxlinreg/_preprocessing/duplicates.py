@@ -1,4 +1,7 @@
-"""Which rows of a pool are copies of each other or of runs that were made, and so must wait their turn."""
+"""Find the rows of a pool that duplicate each other or a run, so that `suggest` picks them after all the others.
+
+Rows count as equal if their 64-bit hashes are, so the pool need not be read again after its scan.
+"""
 
 import dataclasses
 
@@ -12,57 +15,78 @@ from .._runtime.types import Numbers
 from .passes import is_on_an_accelerator, padded_rows
 from .pool_scan import PoolScan
 
-# The count of a run that waits for all others, however often they were made.
-_LAST = 2**40
-# One program serves a campaign of up to this many runs.
-_ROOM_FOR_RUNS = 2**14
-
-
-def _keys(hashes: Numbers) -> np.ndarray:
-    """The two halves of each, as one number."""
-    return np.ascontiguousarray(on_host(hashes)).view(np.uint64)[:, 0]
-
-
-def _has_copies(found: PoolScan, done: np.ndarray) -> bool:
-    done = np.unique(_keys(done))
-    if is_on_an_accelerator(found.hashes):
-        runs = done.view(np.uint32).reshape(-1, 2), np.ones(len(done), bool)
-        padded = tuple(padded_rows(own, 0, _ROOM_FOR_RUNS) for own in runs)
-        return bool(run_program(_has_equal_hashes, (padded,), ((found.hashes, found.is_usable),)))
-    ordered = np.sort(np.concatenate([_keys(found.hashes)[found.is_usable], done]))
-    return bool((ordered[1:] == ordered[:-1]).any())
-
-
-def _has_equal_hashes(done: tuple[Array, Array], pool: tuple[Array, Array], *, axes: Axes) -> Array:
-    """Each pair holds hashes, and whether each of those counts."""
-    hashes, counts = map(jnp.concatenate, zip(done, all_gather(pool, axes), strict=True))
-    counts, high, low = lax.sort((counts, hashes[:, 0], hashes[:, 1]), num_keys=3)
-    return (counts[:-1] & (high[1:] == high[:-1]) & (low[1:] == low[:-1])).any()
+# An implausible row starts with this count, which defers it behind any other row, however often that was evaluated.
+_IMPLAUSIBLE_COUNT = 2**40
+# The runs' hashes are padded to this many, so that one program serves every round of a campaign up to that size.
+_PADDED_RUNS = 2**14
 
 
 @dataclasses.dataclass
 class DuplicateGroups:
-    """A row waits for all those whose runs were made fewer times. Copies share a `run`, and each run has a count."""
+    """A pool's rows in groups of equal ones, by which duplicates of rows that are already evaluated are deferred.
+
+    A row may be picked only when no open row's group has a lower count. So no input is repeated while a new one is
+    left, and repeats are spread evenly. Implausible rows (blank, or with a code for a missing value) come last.
+
+    Attributes:
+        run: the number of each row's group, (n,).
+        counts: how often each group has been taken. That starts at 1 if it equals a past or pending run, and otherwise
+            at 0. The caller adds each pick.
+    """
 
     run: np.ndarray
     counts: np.ndarray
 
     @classmethod
-    def of(cls, found: PoolScan, runs: np.ndarray, repeats: bool) -> "DuplicateGroups | None":
-        """`runs` holds the past and pending runs. The result is None if no row has to wait."""
+    def of(cls, scan: PoolScan, runs: np.ndarray, repeats: bool) -> "DuplicateGroups | None":
+        """Group a scanned pool's rows, or return None if no row needs to be deferred.
+
+        `runs` holds the encoded inputs of the past and pending runs. With `repeats`, duplicates are welcome, and only
+        implausible rows are deferred.
+        """
         with np.errstate(over="ignore"):
-            done = hashes_of(np.ascontiguousarray(runs, found.hash_dtype))
-        if (repeats or not _has_copies(found, done)) and (found.is_plausible == found.is_usable).all():
+            run_keys = _as_keys(hashes_of(np.ascontiguousarray(runs, scan.hash_dtype)))
+        defers_duplicates = not repeats and _has_duplicates(scan, run_keys)
+        is_implausible = scan.is_usable & ~scan.is_plausible
+        if not defers_duplicates and not is_implausible.any():
             return None
-        keys, run = np.unique(_keys(found.hashes), return_inverse=True)
-        counts = np.isin(keys, _keys(done)[: 0 if repeats else None]).astype(int)
-        counts[run[found.is_usable & ~found.is_plausible]] = _LAST
-        return cls(run, counts)
+        group_keys, group_of_row = np.unique(_as_keys(scan.hashes), return_inverse=True)
+        counts = np.zeros(len(group_keys), int) if repeats else np.isin(group_keys, run_keys).astype(int)
+        counts[group_of_row[is_implausible]] = _IMPLAUSIBLE_COUNT
+        return cls(group_of_row, counts)
 
     @property
     def has_implausible_rows(self) -> bool:
-        return bool(self.counts.max() >= _LAST)
+        """Say whether any row is deferred because it is blank or holds a code for a missing value."""
+        return bool(self.counts.max() >= _IMPLAUSIBLE_COUNT)
 
     def first_in_line(self, is_open: np.ndarray) -> np.ndarray:
+        """Mark the open rows, (n,), that are not deferred: those whose groups have the lowest count of any open row."""
         counts = self.counts[self.run]
-        return is_open & (counts == counts.min(where=is_open, initial=2 * _LAST))
+        return is_open & (counts == counts.min(where=is_open, initial=2 * _IMPLAUSIBLE_COUNT))
+
+
+def _as_keys(hashes: Numbers) -> np.ndarray:
+    """Join the two 32-bit halves of each hash, (n, 2), into one 64-bit key on the host, (n,)."""
+    return np.ascontiguousarray(on_host(hashes)).view(np.uint64)[:, 0]
+
+
+def _has_duplicates(scan: PoolScan, run_keys: np.ndarray) -> bool:
+    """Say whether a usable row of the pool equals another, or a run. Runs that only repeat each other do not count."""
+    run_keys = np.unique(run_keys)
+    if is_on_an_accelerator(scan.hashes):
+        run_hashes = padded_rows(run_keys.view(np.uint32).reshape(-1, 2), 0, _PADDED_RUNS)
+        is_run = padded_rows(np.ones(len(run_keys), bool), False, _PADDED_RUNS)
+        return bool(run_program(_has_equal_hashes, (run_hashes, is_run), (scan.hashes, scan.is_usable)))
+    keys = np.sort(np.concatenate([_as_keys(scan.hashes)[scan.is_usable], run_keys]))
+    return bool((keys[1:] == keys[:-1]).any())
+
+
+def _has_equal_hashes(run_hashes: Array, is_run: Array, pool_hashes: Array, is_usable: Array, *, axes: Axes) -> Array:
+    """Say whether any two hashes are equal, of the runs and the usable rows. This program sorts them on the devices."""
+    pool_hashes, is_usable = all_gather((pool_hashes, is_usable), axes)
+    hashes = jnp.concatenate([run_hashes, pool_hashes])
+    is_counted = jnp.concatenate([is_run, is_usable])
+    # The hashes that do not count sort first, so the one after a hash that counts always counts too.
+    is_counted, first_half, second_half = lax.sort((is_counted, hashes[:, 0], hashes[:, 1]), num_keys=3)
+    return (is_counted[:-1] & (first_half[1:] == first_half[:-1]) & (second_half[1:] == second_half[:-1])).any()

@@ -1,4 +1,11 @@
-"""What the inputs look like: which columns vary, their scales and gaps, and how common each level is."""
+"""Fit the preprocessing of the inputs: fill their gaps, drop the columns that never vary, and standardise the numbers.
+
+It is fitted to a random sample of the labelled rows and the pool, and to the exact range of each column. "Inputs" in
+docs/methods.md describes the result. A *gap* is a missing value, and its *flag* is an added column that is 1 there. The
+stable random samples are here too, which `fit` and `suggest` use whenever they need only some of the rows.
+
+Everything here runs on the host, in NumPy.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -11,22 +18,40 @@ from ..basis._compose import fill_missing, warp_inputs
 from ..basis._core import check_feature_count
 from ..tables import Schema
 
+# A sample has this many rows, or fewer if it would then have too many entries.
 SAMPLE_ROWS = 4096
 _SAMPLE_ENTRIES = 2**22
-# How far a value may lie beyond the central 90% of its column, in lengths of that stretch, and still set a scale.
+_LEAST_SAMPLE_ROWS = 256
+# This is mixed into every seed. From a plain seed, the draws could be the very numbers that made the caller's rows.
+_SEED_SALT = 0x9E3779B9
+
+# Differences under these shares of a value's size may be mere rounding.
+_FLOAT64_ROUNDING = 1e-13
+_FLOAT32_ROUNDING = 2e-7
+# A value may lie this far beyond the central 90% of its column, in lengths of that stretch, and still set a scale.
 _FENCE = 10
-# A category with more levels than this acts through the kernel alone.
-_LINEAR_LEVELS = 256
-# A column that is divided by this is as good as unseen.
-_UNSEEN_SCALE = 1e30
-# At first an embedding counts as much as this many ordinary columns.
-_EMBEDDING_WORTH = 4
-_OWN_STREAM = 0x9E3779B9
-_BENDS = np.linspace(-5, 5, 21)
+# More numeric columns than this may be a network's activations.
+_MANY_COLUMNS = 32
+# A model does not notice a column that is divided by this.
+_IGNORED_COLUMN_SCALE = 1e30
+# An embedding's columns have this total variance, so at first it counts as much as this many ordinary columns.
+_EMBEDDING_VARIANCE = 4
+# A category with more levels than this is left out of the linear trend, unless it is additive.
+_MAX_TREND_LEVELS = 256
+
+# A column gets a warp if its skewness, over this many rows, is at least this large.
+_SKEW_ROWS = 1000
+_LEAST_SKEW = 0.3
+# These values of `Bent.bend` are tried. Each unit of it must remove this much skewness, so milder warps are preferred.
+_TRIED_BENDS = np.linspace(-5, 5, 21)
+_BEND_PENALTY = 0.02
 
 
 class Extent(NamedTuple):
-    """Over some rows: each column's least and greatest finite value, and whether it has a gap."""
+    """Each column's least and greatest finite value over some rows, and whether it has a gap there, each (d,).
+
+    A column with no finite value has a `low` of infinity and a `high` of minus infinity.
+    """
 
     low: np.ndarray
     high: np.ndarray
@@ -34,20 +59,29 @@ class Extent(NamedTuple):
 
     @classmethod
     def of(cls, x: np.ndarray) -> "Extent":
+        """Return the extent of the rows x, (n, d)."""
         is_finite = np.isfinite(x)
         values = x.astype(np.result_type(x, np.float32), copy=False)
         low = values.min(0, where=is_finite, initial=np.inf)
-        return cls(low, values.max(0, where=is_finite, initial=-np.inf), np.asarray(np.isnan(x).any(0)))
+        high = values.max(0, where=is_finite, initial=-np.inf)
+        return cls(low, high, np.asarray(np.isnan(x).any(0)))
 
     @classmethod
     def joined(cls, parts: list["Extent"]) -> "Extent":
-        low, high, has_gap = (np.array(each, float) for each in zip(*parts, strict=True))
-        return cls(low.min(0), high.max(0), np.asarray(has_gap.any(0)))
+        """Return the extent of several sets of rows together, in float64."""
+        lows, highs, gaps = (np.array(field, float) for field in zip(*parts, strict=True))
+        return cls(lows.min(0), highs.max(0), np.asarray(gaps.any(0)))
 
 
 @dataclasses.dataclass(frozen=True)
 class PoolSummary:
-    """A random sample of a pool's usable rows, the extent of them all, and how many there are."""
+    """What the preprocessing needs to know of a pool.
+
+    Attributes:
+        sample: some of its encoded rows, in random order, (rows, d).
+        extent: that of all the rows from which the sample was drawn.
+        count: how many of its rows can be picked.
+    """
 
     sample: np.ndarray
     extent: Extent
@@ -55,32 +89,42 @@ class PoolSummary:
 
 
 def sample_size(n_columns: int) -> int:
-    return min(SAMPLE_ROWS, max(_SAMPLE_ENTRIES // n_columns, 256))
+    """Return how many rows of this many columns a sample should have."""
+    return min(SAMPLE_ROWS, max(_SAMPLE_ENTRIES // n_columns, _LEAST_SAMPLE_ROWS))
 
 
 def stable_draws(n_rows: int, seed: int) -> np.ndarray:
-    """A uniform number for each row. From a plain seed, they could be the very numbers that made the caller's rows."""
-    return np.random.default_rng([seed, _OWN_STREAM]).random(n_rows)
+    """Return a uniform random number for each row, which depends only on the seed and the row's position."""
+    return np.random.default_rng([seed, _SEED_SALT]).random(n_rows)
 
 
 def stable_sample(is_eligible: np.ndarray, size: int, seed: int) -> np.ndarray:
-    """The positions of some eligible rows, in random order. One row more or less changes one of them at most."""
+    """Return the positions of up to `size` random eligible rows, in random order.
+
+    They are the rows with the least `stable_draws`. So one eligible row more or less changes one of them at most.
+    """
     rows = np.flatnonzero(is_eligible)
     draws = stable_draws(len(is_eligible), seed)[rows]
-    first = np.argpartition(draws, size - 1)[:size] if size < len(rows) else np.arange(len(rows))
-    return rows[first[np.argsort(draws[first])]]
+    chosen = np.argpartition(draws, size - 1)[:size] if size < len(rows) else np.arange(len(rows))
+    return rows[chosen[np.argsort(draws[chosen])]]
 
 
 def places_in_groups(groups: np.ndarray) -> np.ndarray:
-    """How many rows of its own group come before each."""
+    """Return, for each row, how many rows of its group come before it. Groups [5, 7, 5, 5] give [0, 0, 1, 2]."""
     order = np.argsort(groups, kind="stable")
     places = np.empty(len(groups), int)
     places[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
     return places
 
 
+def skew(values: np.ndarray) -> np.ndarray:
+    """Return the sample skewness along the first axis: the third central moment over the deviation cubed."""
+    centred = values - values.mean(0)
+    return (centred * centred * centred).mean(0) / np.maximum(values.std(0) ** 3, 1e-300)
+
+
 class InputWarp(NamedTuple):
-    """The arguments of `basis.Bent`."""
+    """A logarithmic warp of each standardised column, as `basis.Bent` takes it. A `bend` of 0 changes nothing."""
 
     low: np.ndarray
     span: np.ndarray
@@ -89,10 +133,22 @@ class InputWarp(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
-    """How encoded inputs become the model's: gaps are filled, some columns are `kept`, and numbers are standardised.
+    """The map from encoded inputs, (n, d), to the standardised inputs that a kernel sees, (n, k).
 
-    `unlabelled` holds encoded rows of the pool, and `sample` standardised rows of all kinds. `codes` and `shares` are
-    each category's, by its position among the kept columns.
+    It has three steps. The gaps are filled, and their flags are appended as new columns. Then k columns are kept. Last,
+    each becomes (x − shift) / scale, which leaves a category's codes as they are.
+
+    Attributes:
+        schema: says how tables were encoded.
+        fill: the value that stands in for a gap in each column, (d,), or None if the inputs may have no gaps.
+        flagged: the positions of the encoded columns that get a flag.
+        kept: the rising positions of the kept columns, (k,), among the d encoded ones and then the flags.
+        shift: what is subtracted from each kept column, (k,).
+        scale: what each is then divided by, (k,).
+        sample: standardised rows, with outliers clipped, (rows, k). Labelled rows come first, and then the pool's.
+        unlabelled: the pool's part of that sample as it was encoded, (rows, d). With no pool it has no rows.
+        codes: each category's codes, by its position among the kept columns.
+        shares: the share of the sample that has each of those codes, by the same positions.
     """
 
     schema: Schema
@@ -108,150 +164,195 @@ class Preprocessing:
 
     @property
     def is_numeric(self) -> np.ndarray:
+        """Mark the kept columns, (k,), that are not categories."""
         return ~np.isin(np.arange(len(self.kept)), list(self.codes))
 
     @property
     def owners(self) -> np.ndarray:
-        """A number for each kept column, which those of one embedding share."""
-        owners = self.kept.copy()
+        """Return the number of each kept column's width, (k,), counted from 0. An embedding's columns share one."""
+        first_columns = self.kept.copy()
         for columns in self.schema.embeddings:
-            owners[np.isin(self.kept, columns)] = columns[0]
-        return np.unique(owners, return_inverse=True)[1]
+            first_columns[np.isin(self.kept, columns)] = columns[0]
+        return np.unique(first_columns, return_inverse=True)[1]
 
     @property
     def is_embedded(self) -> np.ndarray:
+        """Mark the kept columns, (k,), that share their width with others, as the entries of an embedding do."""
         return np.bincount(self.owners)[self.owners] > 1
 
     def standardised(self, x: np.ndarray) -> np.ndarray:
-        """In float64, so that no offset or unit costs any digits."""
-        x = x if self.fill is None else fill_missing(x, self.fill, self.flagged)
+        """Preprocess encoded rows on the host. The result is in float64, so that no offset or unit costs any digits."""
+        if self.fill is not None:
+            x = fill_missing(x, self.fill, self.flagged)
         return (x[:, self.kept] - self.shift) / self.scale
 
     def variances(self) -> np.ndarray:
-        """Each column's share of the rows' squared distance from their mean, with an indicator for each level."""
+        """Return each standardised column's variance, (k,). A category's is the sum over its levels' indicators."""
         variances = self.sample.var(0)
         variances[list(self.shares)] = [1 - shares @ shares for shares in self.shares.values()]
         return variances
 
     def flags(self) -> tuple[np.ndarray, np.ndarray]:
-        """The positions, among the kept columns, of the flags of gaps, and of the columns that they are about."""
+        """Return the positions, among the kept columns, of the flags and of the columns whose gaps they mark."""
         flagged = np.array(self.flagged, int)
         flags = len(self.schema.levels) + np.arange(len(flagged))
         is_kept = np.isin(flags, self.kept) & np.isin(flagged, self.kept)
         return self.kept.searchsorted(flags[is_kept]), self.kept.searchsorted(flagged[is_kept])
 
-    def line(self, additive: np.ndarray) -> Linear:
-        """A line in the standardised inputs."""
-        counts = {j: len(own) if len(own) <= _LINEAR_LEVELS or additive[j] else 0 for j, own in self.codes.items()}
-        codes = {column: self.codes[column][:count] for column, count in counts.items()}
-        return Linear(1.0, codes, {column: self.shares[column][:count] for column, count in counts.items()})
+    def line(self, is_additive: np.ndarray) -> Linear:
+        """Return the basis of a linear trend in the standardised inputs, with an indicator for each level.
+
+        `is_additive`, (k,), marks the columns that only the trend sees. Those keep any number of levels.
+        """
+        codes, shares = {}, {}
+        for column, column_codes in self.codes.items():
+            is_in_trend = len(column_codes) <= _MAX_TREND_LEVELS or is_additive[column]
+            n_levels = len(column_codes) if is_in_trend else 0
+            codes[column] = column_codes[:n_levels]
+            shares[column] = self.shares[column][:n_levels]
+        return Linear(1.0, codes, shares)
 
     def bends(self) -> InputWarp | None:
-        """Those that would take the skew out of each numeric column, such as an age or a concentration."""
+        """Return the warp that takes the skew out of numeric columns, such as doses, or None if none needs it."""
         low = self.sample.min(0)
-        span = np.where(np.ptp(self.sample, axis=0) > 0, np.ptp(self.sample, axis=0), 1)
+        ranges = np.ptp(self.sample, axis=0)
+        span = np.where(ranges > 0, ranges, 1)
+        # These are the pool's rows if it has enough. A search's labelled rows are skewed by its own picks.
+        rows = self.sample[-_SKEW_ROWS:]
+        # The skewness of n normal values has a variance of about 6/n, and the largest of k such estimates is some
+        # √(2 log k) deviations. So much comes by chance, and is not worth a warp.
+        chance_skew = (6 / len(rows) * max(4, 2 * np.log(len(low)))) ** 0.5
+        is_skewed = np.abs(skew(rows)) > max(_LEAST_SKEW, chance_skew)
+        # A warp leaves the ends of a range in place, so it can do nothing for a column of two values.
+        has_inner_values = ((rows > rows.min(0)) & (rows < rows.max(0))).any(0)
         bend = np.zeros(len(low))
-        # The pool's rows come last. A search's labelled rows are skewed by its own picks.
-        rows = self.sample[-1000:]
-        # The skew that chance gives one of this many columns, in a sample of this size, is not worth a bend.
-        by_chance = (6 / len(rows) * max(4, 2 * np.log(len(low)))) ** 0.5
-        is_skewed = np.abs(skew(rows)) > max(0.3, by_chance)
-        has_middle = ((rows > rows.min(0)) & (rows < rows.max(0))).any(0)
-        for column in np.flatnonzero(self.is_numeric & ~self.is_embedded & is_skewed & has_middle):
-            skews = skew(warp_inputs(rows[:, column, None], low[column], span[column], _BENDS))
-            bend[column] = _BENDS[(np.abs(skews) + 0.02 * np.abs(_BENDS)).argmin()]
+        for column in np.flatnonzero(self.is_numeric & ~self.is_embedded & is_skewed & has_inner_values):
+            skews = skew(warp_inputs(rows[:, column, None], low[column], span[column], _TRIED_BENDS))
+            bend[column] = _TRIED_BENDS[(np.abs(skews) + _BEND_PENALTY * np.abs(_TRIED_BENDS)).argmin()]
         return InputWarp(low, span, bend) if bend.any() else None
 
     def of_encoded_inputs(self, basis: Basis) -> Basis:
-        """A basis of the standardised inputs, as one of the encoded inputs."""
+        """Put the preprocessing in front of a basis of the standardised inputs, so that it takes encoded inputs."""
         basis = Rescaled(basis, self.shift, self.scale)
         if len(self.kept) < len(self.schema.levels) + len(self.flagged):
             basis = Columns(basis, self.kept.tolist())
         return basis if self.fill is None else Filled(basis, self.fill, self.flagged)
 
 
-def skew(values: np.ndarray) -> np.ndarray:
-    centred = values - values.mean(0)
-    return (centred * centred * centred).mean(0) / np.maximum(values.std(0) ** 3, 1e-300)
-
-
-def _tamed(values: np.ndarray) -> np.ndarray:
-    """Pull in gross outliers, which would otherwise set the scale."""
-    low, high = np.quantile(values[:: max(1, len(values) // 512)], [0.05, 0.95], axis=0)
-    reach = np.where(high > low, _FENCE * (high - low), np.inf)
-    return values.clip(low - reach, high + reach)
-
-
-def _stand_ins(sample: np.ndarray, schema: Schema) -> np.ndarray:
-    """For a missing number its column's median, and for a missing level a code of its own."""
-    values = np.ma.median(np.ma.masked_invalid(sample), axis=0).filled(0)
-    values[list(schema.categories)] = [min([0, *(schema.codes[j] or ())]) - 2 for j in schema.categories]
-    return values
-
-
 def fit_preprocessing(
     x: np.ndarray, pool: PoolSummary | None, schema: Schema, takes_missing: bool, seed: int, is_quiet: bool = False
 ) -> Preprocessing:
+    """Fit the preprocessing to the labelled rows and the pool together.
+
+    Args:
+        x: the encoded inputs of the labelled rows, (n, d).
+        pool: a summary of the candidates, if there are any.
+        schema: says which columns are categories, and which make up embeddings.
+        takes_missing: whether gaps are to be filled.
+        seed: chooses the sample of x.
+        is_quiet: whether to give no warning of the columns that are dropped. With a pool there is none anyway.
+    """
     labelled = x[stable_sample(np.ones(len(x), bool), sample_size(x.shape[1]), seed)]
     unlabelled = x[:0] if pool is None else pool.sample
     sample = np.concatenate([labelled, unlabelled], dtype=float)
-    exact = Extent.joined([Extent.of(x), Extent.of(sample)])
-    low, high, has_gap = exact if pool is None else Extent.joined([exact, pool.extent])
-    rounding = max(1e-13, 2 * np.finfo(x.dtype).eps if x.dtype == np.float32 else 0)
-    # The pool's pass may have been in float32.
-    size_of = np.maximum(np.abs(low), np.abs(high))
-    varies = (exact.high - exact.low > rounding * size_of) | (high - low > 2e-7 * size_of)
-    codes = {j: np.array(schema.codes[j], np.float32) for j in schema.categories}
-    varies[list(codes)] = [len(own) + has_gap[j] > 1 for j, own in codes.items()]
-    if (
-        pool is None
-        and not is_quiet
-        and (flat := [schema.label(j) for j in np.flatnonzero(~varies & ~has_gap).tolist()])
-    ):
-        warn(
-            f"{len(flat):,} of the columns never vary in x, so the model ignores them: {flat[:10]}. If they will vary "
-            "later, pass those inputs as pool=.",
-            ColumnWarning,
-        )
-    fill = _stand_ins(sample, schema) if takes_missing else None
-    flagged = tuple(np.flatnonzero(has_gap & np.isfinite(low)).tolist())
+    exact_extent = Extent.joined([Extent.of(x), Extent.of(sample)])
+    extent = exact_extent if pool is None else Extent.joined([exact_extent, pool.extent])
+    varies = _varying_columns(exact_extent, extent, x.dtype, schema)
+    if pool is None and not is_quiet:
+        _warn_of_constant_columns(~varies & ~extent.has_gap, schema)
+
+    span = extent.high - extent.low
+    fill = _fill_values(sample, schema) if takes_missing else None
+    flagged = tuple(np.flatnonzero(extent.has_gap & np.isfinite(extent.low)).tolist())
     if fill is not None:
+        # Each flag is a new column that runs from 0 to 1.
         sample = fill_missing(sample, fill, flagged)
-        low, high, varies = (np.append(own, [end] * len(flagged)) for own, end in ((low, 0), (high, 1), (varies, 1)))
+        span = np.append(span, np.ones(len(flagged)))
+        varies = np.append(varies, np.ones(len(flagged), bool))
 
     kept = np.flatnonzero(varies)
     if len(kept) == 0:
-        blank = np.zeros((len(sample), 1))
-        return Preprocessing(
-            schema, fill, flagged, np.zeros(1, int), blank[0], blank[0] + _UNSEEN_SCALE, blank, unlabelled, {}, {}
-        )
-    codes = {int(kept.searchsorted(j)): own for j, own in codes.items() if varies[j]}
+        # A kernel needs some column, so the first is kept, at a scale that makes every value next to zero.
+        sample = np.zeros((len(sample), 1))
+        shift, scale = sample[0], np.full(1, _IGNORED_COLUMN_SCALE)
+        return Preprocessing(schema, fill, flagged, np.zeros(1, int), shift, scale, sample, unlabelled, {}, {})
+    sample, span = sample[:, kept], span[kept]
+
+    # Codes are compared in float32, as the bases and kernels compare them.
+    codes = {int(kept.searchsorted(j)): np.array(schema.codes[j], np.float32) for j in schema.categories if varies[j]}
     check_feature_count(len(kept) + sum(map(len, codes.values())) + 1, "A linear model of these columns and levels")
-    sample = sample[:, kept]
-    shares = {j: (sample[:, j, None].astype(np.float32) == own).mean(0) for j, own in codes.items()}
-    is_number = ~np.isin(np.arange(len(kept)), list(codes))
+    shares = {j: (sample[:, j, None].astype(np.float32) == codes[j]).mean(0) for j in codes}
+
+    is_numeric = ~np.isin(np.arange(len(kept)), list(codes))
     shift, scale = np.zeros(len(kept)), np.ones(len(kept))
-    sample[:, is_number], shift[is_number], scale[is_number] = _standardised(
-        sample[:, is_number], (high - low)[kept][is_number]
-    )
+    sample[:, is_numeric], shift[is_numeric], scale[is_numeric] = _standardise(sample[:, is_numeric], span[is_numeric])
     for columns in schema.embeddings:
-        if (is_own := np.isin(kept, columns) & is_number).any():
-            # One unit keeps its geometry.
-            unit = (np.square(scale[is_own]).sum() / _EMBEDDING_WORTH) ** 0.5
-            sample[:, is_own] *= scale[is_own] / unit
-            scale[is_own] = unit
+        is_entry = np.isin(kept, columns) & is_numeric
+        if is_entry.any():
+            # An embedding's entries share one scale, which keeps its geometry.
+            shared_scale = (np.square(scale[is_entry]).sum() / _EMBEDDING_VARIANCE) ** 0.5
+            sample[:, is_entry] *= scale[is_entry] / shared_scale
+            scale[is_entry] = shared_scale
     return Preprocessing(schema, fill, flagged, kept, shift, scale, sample, unlabelled, codes, shares)
 
 
-def _standardised(values: np.ndarray, span: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Numeric columns less their shift and over their scale, and those two."""
-    # A switch is coded as ±1, so that a rare one, such as a fingerprint's bit, does not count as far away.
-    is_switch = ((values == values.min(0)) | (values == values.max(0))).all(0)
-    values = np.where(is_switch, values, _tamed(values))
+def _varying_columns(exact_extent: Extent, extent: Extent, dtype: np.dtype, schema: Schema) -> np.ndarray:
+    """Mark the columns, (d,), that vary by more than rounding, and the categories with several levels, a gap being one.
+
+    `exact_extent` is that of the rows on the host, of which the labelled ones came in `dtype`. `extent` also covers the
+    whole pool, whose scan may have been in float32.
+    """
+    size = np.maximum(np.abs(extent.low), np.abs(extent.high))
+    rounding = 2 * np.finfo(np.float32).eps if dtype == np.float32 else _FLOAT64_ROUNDING
+    varies = exact_extent.high - exact_extent.low > rounding * size
+    varies |= extent.high - extent.low > _FLOAT32_ROUNDING * size
+    for column in schema.categories:
+        varies[column] = len(schema.codes[column] or ()) + extent.has_gap[column] > 1
+    return varies
+
+
+def _warn_of_constant_columns(is_constant: np.ndarray, schema: Schema) -> None:
+    """Warn that the model ignores the marked columns, if there are any."""
+    names = [schema.label(column) for column in np.flatnonzero(is_constant).tolist()]
+    if names:
+        warn(
+            f"{len(names):,} of the columns never vary in x, so the model ignores them: {names[:10]}. If they will "
+            "vary later, pass those inputs as pool=.",
+            ColumnWarning,
+        )
+
+
+def _fill_values(sample: np.ndarray, schema: Schema) -> np.ndarray:
+    """Return what stands in for a gap in each column, (d,): a number's median, or for a category an unused code."""
+    values = np.ma.median(np.ma.masked_invalid(sample), axis=0).filled(0)
+    for column in schema.categories:
+        # This lies below every listed code, and below the −1 of a level that the schema does not list.
+        values[column] = min([0, *(schema.codes[column] or ())]) - 2
+    return values
+
+
+def _standardise(values: np.ndarray, span: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Standardise a sample of numeric columns, and return it with each column's shift and scale.
+
+    The shift is the mean, and the scale is usually the standard deviation. `span` is each column's range over all rows.
+    """
+    is_binary = ((values == values.min(0)) | (values == values.max(0))).all(0)
+    values = np.where(is_binary, values, _clip_outliers(values))
     shift = values.mean(0)
-    spread = span * ((values - shift) / span).std(0)
-    scale = np.where(is_switch | (np.ptp(values, axis=0) <= 1e-13 * np.abs(shift)), span / 2, spread)
-    # Among many columns, one that is far smaller than the rest is a dead unit, and may yet wake.
-    if len(scale) > 32:
+    # Dividing by the span first keeps the squares from overflowing or vanishing.
+    deviation = span * ((values - shift) / span).std(0)
+    # A column with two values gets a step of 2, so that a rare one, such as a fingerprint's bit, is not far away. A
+    # column that varies only outside the sample is scaled by its range too.
+    is_constant = np.ptp(values, axis=0) <= _FLOAT64_ROUNDING * np.abs(shift)
+    scale = np.where(is_binary | is_constant, span / 2, deviation)
+    if len(scale) > _MANY_COLUMNS:
+        # A column that is far smaller than the rest is then like a dead neuron, which may yet fire at another row.
         scale = np.where(scale < 1e-12 * np.median(scale), np.median(scale), scale)
     return (values - shift) / scale, shift, scale
+
+
+def _clip_outliers(values: np.ndarray) -> np.ndarray:
+    """Clip each column's gross outliers, which would otherwise set its scale. Some 512 rows give the quantiles."""
+    low, high = np.quantile(values[:: max(1, len(values) // 512)], [0.05, 0.95], axis=0)
+    margin = np.where(high > low, _FENCE * (high - low), np.inf)
+    return values.clip(low - margin, high + margin)

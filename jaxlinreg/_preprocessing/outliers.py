@@ -1,6 +1,12 @@
-"""Robust distances from the bulk of a pool. This runs in NumPy, a slice at a time."""
+"""Find the rows that lie far from the bulk of a pool, by a robust Mahalanobis distance.
+
+The mean and covariance are first estimated from the central half of the rows, by the concentration steps of the minimum
+covariance determinant (Rousseeuw and Van Driessen, Technometrics 41, 1999). Ordinary rows are then let back in. All of
+this runs in NumPy, on a slice of the pool at a time.
+"""
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
@@ -10,17 +16,22 @@ from .._runtime.errors import OutlierWarning, warn
 from .._runtime.types import ArrayLike, Sliceable
 from ..design._terms import find_mixture
 
-SAMPLE_ROWS = 20_000
-MAX_COLUMNS = 4096
+_SAMPLE_ROWS = 20_000
+_SLICE_ENTRIES = 2**22
+_MAX_COLUMNS = 4096
 # With more columns than this, checking the picks would take longer than making them.
-_JUDGED_COLUMNS = 512
-# The standard deviation of a normal vector's length, in any dimension.
+_MAX_COLUMNS_OF_PICKS = 512
+_CONCENTRATION_STEPS = 3
+# This is about the standard deviation of a standard normal vector's length, in any dimension.
 _NORMAL_SPREAD = 0.5**0.5
+# A normal distribution's standard deviation is this many times its median absolute deviation (MAD).
 _MAD_TO_DEVIATION = 1.4826
+
+_RowFunction: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
 
 def outliers(pool: Sliceable | ArrayLike, *, threshold: float = 8.0) -> np.ndarray:
-    """One boolean per row: True for a row far from the rest, or with a NaN or an infinity. Pass `mask=~flags`.
+    """Mark the rows, (n,), that lie far from the rest, or have a NaN or an infinity. Pass `mask=~flags` to avoid them.
 
     A row is far if its Mahalanobis distance is more than `threshold` robust deviations above the median distance.
     The mean and covariance come from the central half of the rows, so a cluster of outliers cannot hide itself.
@@ -28,7 +39,8 @@ def outliers(pool: Sliceable | ArrayLike, *, threshold: float = 8.0) -> np.ndarr
     is judged by its logarithm, and the components of a mixture only by their sum.
 
     Args:
-        pool: inputs, (n, d) or (n,), in memory or on disk. Past 20,000 rows they are judged against a fixed sample.
+        pool: the candidate set, (n, d) or (n,), in memory or on disk. Past 20,000 rows they are judged against a fixed
+            sample.
         threshold: the robust deviations that count as far.
 
     >>> jlr.diagnostics.outliers([1.0, 2.0, 3.0, 2.5, 1.5, 90.0]).tolist()
@@ -37,32 +49,36 @@ def outliers(pool: Sliceable | ArrayLike, *, threshold: float = 8.0) -> np.ndarr
     source = Source(pool, "pool")
     threshold = float(as_parameter(threshold, "threshold", ndim=(0,), must_be="positive"))
     n, d = source.shape
-    if d > MAX_COLUMNS:
-        raise ValueError(f"The pool has {d:,} columns; the limit for outliers is {MAX_COLUMNS:,}.")
-    size = max(1, 2**22 // d)
-    starts = range(0, n, size)
-    drawn = np.sort(np.random.RandomState(0).permutation(n)[:SAMPLE_ROWS])
-    parts = [source.read(i, i + size)[drawn[(drawn >= i) & (drawn < i + size)] - i] for i in starts]
-    sample = np.concatenate([np.zeros((0, d)), *parts], dtype=float)
-    sample = sample[np.isfinite(sample).all(1)]
+    if d > _MAX_COLUMNS:
+        raise ValueError(f"The pool has {d:,} columns; the limit for outliers is {_MAX_COLUMNS:,}.")
+    slice_rows = max(1, _SLICE_ENTRIES // d)
+    sample = _finite_sample(source, slice_rows)
     if len(sample) == 0:
         return np.ones(n, bool)
     with np.errstate(invalid="ignore", over="ignore"):
-        convert = _natural_scales(sample)
-        distance, limit = _fit(convert(sample), threshold)
-        return np.concatenate([~(distance(convert(source.read(i, i + size).astype(float))) <= limit) for i in starts])
+        transform = _fit_transform(sample)
+        distance, cutoff = _fit_robust_distance(transform(sample), threshold)
+        slices = (source.read(start, start + slice_rows).astype(float) for start in range(0, n, slice_rows))
+        # A distance of NaN fails the comparison, and so counts as far.
+        return ~np.concatenate([distance(transform(rows)) <= cutoff for rows in slices])
 
 
 def warn_of_outlying_picks(sample: np.ndarray, picks: np.ndarray, positions: np.ndarray) -> None:
-    """For the numeric columns of a pool's sample, and of the picks that are at these positions in it."""
+    """Warn if any picks are outliers. Rows with a missing value are not judged.
+
+    Args:
+        sample: the numeric columns of a sample of the pool, (rows, d).
+        picks: the same columns of the picks, (k, d).
+        positions: the picks' positions in the pool, (k,), by which the warning names them.
+    """
     # A rare bit, such as a fingerprint's, is no sign of anything wrong.
-    columns = ~(np.isin(sample, (0, 1)).all(0) & np.isin(picks, (0, 1)).all(0))
-    sample, picks = sample[:, columns], picks[:, columns]
-    is_judged = ~np.isnan(picks).any(1)
+    is_binary = np.isin(sample, (0, 1)).all(0) & np.isin(picks, (0, 1)).all(0)
+    sample, picks = sample[:, ~is_binary], picks[:, ~is_binary]
+    is_complete = ~np.isnan(picks).any(1)
     sample = sample[~np.isnan(sample).any(1)]
-    if not 0 < sample.shape[1] <= _JUDGED_COLUMNS or len(sample) == 0:
+    if not 0 < sample.shape[1] <= _MAX_COLUMNS_OF_PICKS or len(sample) == 0:
         return
-    is_far = is_judged & outliers(np.concatenate([sample, np.nan_to_num(picks)]))[len(sample) :]
+    is_far = is_complete & outliers(np.concatenate([sample, np.nan_to_num(picks)]))[len(sample) :]
     if is_far.any():
         warn(
             f"{is_far.sum()} of the {len(picks):,} picks are outliers, far from the other candidates: rows "
@@ -72,57 +88,90 @@ def warn_of_outlying_picks(sample: np.ndarray, picks: np.ndarray, positions: np.
         )
 
 
-def _natural_scales(sample: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """Take logarithms of columns that run over decades, and judge a blend only by whether it is one."""
-    low, high = np.quantile(sample, [0.1, 0.9], axis=0)
-    least = sample.min(0, where=sample > 0, initial=np.inf)
-    decades = (sample.min(0) >= 0) & (high >= 300 * np.maximum(low, least))
-    parts = find_mixture(sample, share=0.9)
-    if decades.any():  # a sparse column is not one of them: its values must be far apart, zeros aside
-        positive = np.nanquantile(np.where(sample > 0, sample, np.nan)[:, decades], [0.1, 0.9], axis=0)
-        decades[decades] = positive[1] >= 100 * positive[0]
-    total = np.median(sample[:, parts].sum(1))
+def _finite_sample(source: Source, slice_rows: int) -> np.ndarray:
+    """Return the finite rows of a fixed random sample of the pool, in float64."""
+    n, d = source.shape
+    positions = np.sort(np.random.RandomState(0).permutation(n)[:_SAMPLE_ROWS])
+    parts = [np.zeros((0, d))]
+    for start in range(0, n, slice_rows):
+        stop = start + slice_rows
+        parts.append(source.read(start, stop)[positions[(positions >= start) & (positions < stop)] - start])
+    sample = np.concatenate(parts, dtype=float)
+    return sample[np.isfinite(sample).all(1)]
 
-    def convert(rows: np.ndarray) -> np.ndarray:
-        blends = rows[:, parts]
+
+def _fit_transform(sample: np.ndarray) -> _RowFunction:
+    """Return a function that puts rows, (n, d), on the scales at which distances are measured.
+
+    It takes the logarithm of each column that runs over decades. The components of a mixture become 0 where they make a
+    valid blend, and otherwise NaN, which marks the row as an outlier.
+    """
+    least_positive = sample.min(0, where=sample > 0, initial=np.inf)
+    is_logged = _runs_over_decades(sample, least_positive)
+    stand_in_for_zero = least_positive[is_logged] / 10
+    components = find_mixture(sample, share=0.9)
+    total = np.median(sample[:, components].sum(1))
+
+    def transform(rows: np.ndarray) -> np.ndarray:
+        blends = rows[:, components]
+        is_valid_blend = (np.abs(blends.sum(1) - total) <= 0.05 * total) & (blends >= 0).all(1)
         rows = rows.copy()
-        rows[:, decades] = np.log(np.where(rows[:, decades] == 0, least[decades] / 10, rows[:, decades]))
-        valid = (np.abs(blends.sum(1) - total) <= 0.05 * total) & (blends >= 0).all(1)
-        rows[:, parts] = np.where(valid, 0, np.nan)[:, None]
+        rows[:, is_logged] = np.log(np.where(rows[:, is_logged] == 0, stand_in_for_zero, rows[:, is_logged]))
+        rows[:, components] = np.where(is_valid_blend, 0, np.nan)[:, None]
         return rows
 
-    return convert
+    return transform
 
 
-def _fit(sample: np.ndarray, threshold: float) -> tuple[Callable[[np.ndarray], np.ndarray], float]:
-    """Return the distance function and the largest distance of an ordinary row."""
+def _runs_over_decades(sample: np.ndarray, least_positive: np.ndarray) -> np.ndarray:
+    """Mark the columns, (d,), that are never negative, and whose central 80% spans over two orders of magnitude."""
+    low, high = np.quantile(sample, [0.1, 0.9], axis=0)
+    is_wide = (sample.min(0) >= 0) & (high >= 300 * np.maximum(low, least_positive))
+    if is_wide.any():
+        # A sparse column can pass that test through its zeros, so the positive values alone must lie far apart too.
+        low, high = np.nanquantile(np.where(sample > 0, sample, np.nan)[:, is_wide], [0.1, 0.9], axis=0)
+        is_wide[is_wide] = high >= 100 * low
+    return is_wide
+
+
+def _fit_robust_distance(sample: np.ndarray, threshold: float) -> tuple[_RowFunction, float]:
+    """Return a function that gives rows' robust Mahalanobis distances, and the largest distance of an ordinary row.
+
+    The *core* is the part of the sample from which the mean and covariance are estimated.
+    """
     centre = np.quantile(sample, 0.5, axis=0, method="lower")
     deviations = np.abs(sample - centre)
-    tied = deviations <= 1e-12 * np.abs(centre)
+    is_tied = deviations <= 1e-12 * np.abs(centre)
     # Leaving out the ties gives a one-hot column the scale of its step, where the plain MAD would be zero.
-    typical = np.ma.median(np.ma.masked_array(deviations, tied), axis=0)
-    scale = _MAD_TO_DEVIATION * np.ma.filled(typical, np.inf)
-    standard = (sample - centre) / scale
+    median_deviations = np.ma.median(np.ma.masked_array(deviations, is_tied), axis=0)
+    scale = _MAD_TO_DEVIATION * np.ma.filled(median_deviations, np.inf)
+    standardised = (sample - centre) / scale
 
-    def distance_from(core: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    def distance_from(core: np.ndarray) -> _RowFunction:
         mean = core.mean(0)
-        # A floor under the variances, for columns that are mostly one value and for cores with few rows.
-        floor = 1e-3 + tied.mean(0) + min(1, 4 * core.shape[1] / len(core))
-        root = np.linalg.inv(np.linalg.cholesky((core - mean).T @ (core - mean) / len(core) + np.diag(floor))).T
-        return lambda rows: np.linalg.norm(((rows - centre) / scale - mean) @ root, axis=1)
+        # The variances need a floor for columns that are mostly one value, and for a core with few rows.
+        floor = 1e-3 + is_tied.mean(0) + min(1, 4 * core.shape[1] / len(core))
+        covariance = (core - mean).T @ (core - mean) / len(core) + np.diag(floor)
+        whitening = np.linalg.inv(np.linalg.cholesky(covariance)).T
+        return lambda rows: np.linalg.norm(((rows - centre) / scale - mean) @ whitening, axis=1)
 
-    def limit_of(distances: np.ndarray) -> float:
-        middle = np.median(distances)
-        return middle + threshold * max(_MAD_TO_DEVIATION * np.median(np.abs(distances - middle)), _NORMAL_SPREAD)
+    distances = np.linalg.norm(standardised, axis=1)
+    for _ in range(_CONCENTRATION_STEPS):
+        is_core = distances <= np.median(distances)
+        distance = distance_from(standardised[is_core])
+        distances = distance(sample)
+    # Let ordinary rows back in until no more come. A long tail gets in step by step, but a separate cluster does not.
+    while True:
+        cutoff = _cutoff(distances, threshold)
+        is_ordinary = distances <= cutoff
+        if not (is_ordinary & ~is_core).any():
+            return distance, cutoff
+        is_core = is_core | is_ordinary
+        distance = distance_from(standardised[is_core])
+        distances = distance(sample)
 
-    distances = np.linalg.norm(standard, axis=1)
-    for _ in range(3):  # concentrate on the central half
-        core = distances <= np.median(distances)
-        distance = distance_from(standard[core])
-        distances = distance(sample)
-    # Let ordinary rows back in until no more come. A long tail gets in step by step; a cluster beyond a gap does not.
-    while ((grown := core | (distances <= limit_of(distances))) != core).any():
-        core = grown
-        distance = distance_from(standard[grown])
-        distances = distance(sample)
-    return distance, limit_of(distances)
+
+def _cutoff(distances: np.ndarray, threshold: float) -> float:
+    """Return the distance that lies `threshold` robust deviations above the median of these."""
+    median = np.median(distances)
+    return median + threshold * max(_MAD_TO_DEVIATION * np.median(np.abs(distances - median)), _NORMAL_SPREAD)

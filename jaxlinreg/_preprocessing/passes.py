@@ -1,7 +1,14 @@
-"""Passes over a pool, wherever it is. A device array stays on its devices, and other rows come a block at a time."""
+"""Run a program over the encoded rows of a pool, or fetch some of them, wherever the pool is.
 
-import itertools
-from collections.abc import Callable, Hashable, Iterator
+A pool in a JAX array stays on its devices, and the program is called once. Any other pool, in the host's memory or on
+disk, is fed to the program a block of rows at a time, by `_arrays.passes.prefetched`. Within a call, the program itself
+bounds its memory with the loops of `_arrays.chunks`.
+
+The pools of `_selection.pools` cannot do this job. They are built on a belief's features, whereas `suggest` scans a
+pool before it has any model.
+"""
+
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 import jax
@@ -10,91 +17,132 @@ import numpy as np
 from jax import Array
 
 from .._arrays.inputs import as_array, padded_size
+from .._arrays.passes import prefetched
 from .._arrays.sources import Source
 from .._runtime.devices import Axes, first_row_number, run_program, sum_over_devices
 from .._runtime.target import Target, target_of
 from .._runtime.types import Numbers
 
-T = TypeVar("T")
 Values = TypeVar("Values")
-# About what a row costs against some thousands of centres. It says how hard to optimise a pass.
-_WORK_A_ROW = 2.5e6
-_BLOCK_ROWS = 2**15
+Summary = TypeVar("Summary")
+# A row costs about this many operations against some thousands of centres. That sets how hard XLA optimises a pass.
+_WORK_PER_ROW = 2.5e6
+_MAX_BLOCK_ROWS = 2**15
 
 
 def padded_rows(rows: np.ndarray, filler: float | None = None, at_least: int = 0) -> np.ndarray:
-    """With copies of the first row after them, or a filler, so that nearby counts share a compiled program."""
-    if (count := max(padded_size(len(rows)), at_least)) == len(rows):
+    """Pad a NumPy array to one of a few row counts, so that nearby counts share a compiled program.
+
+    The new rows hold `filler`, or without one they are copies of the first row. The result stays on the host in its own
+    precision, and an array that needs no padding is not copied.
+    """
+    count = max(padded_size(len(rows)), at_least)
+    if count == len(rows):
         return rows
-    spare = np.full((count - len(rows), *rows.shape[1:]), filler or 0, rows.dtype)
+    padding = np.full((count - len(rows), *rows.shape[1:]), 0 if filler is None else filler, rows.dtype)
     if filler is None and len(rows):
-        spare[:] = rows[0]
-    return np.concatenate([rows, spare])
+        padding[:] = rows[0]
+    return np.concatenate([rows, padding])
 
 
 def over_rows(
-    program: Callable[..., tuple[Values, T]],
+    program: Callable[..., tuple[Values, Summary]],
     shared: object,
     source: Source,
     mask: np.ndarray,
     *per_row: np.ndarray,
     **options: Hashable,
-) -> tuple[Values, list[T]]:
-    """program(shared, x, mask, *per_row) gives some values for each row, and a summary. Returns all of both.
+) -> tuple[Values, list[Summary]]:
+    """Run a program over a whole pool, and return its values for every row and its summary of each block.
 
-    The values of a device array's rows stay on its devices.
+    A pool in a JAX array is one block, whose results stay on its devices. Other pools' results are NumPy arrays.
+
+    Args:
+        program: is called as program(shared, x, mask, *per_row, **options) on a block x. It returns a pytree whose
+            leaves run over the block's rows, and a summary. It is a cache key, so define it at the top of a module.
+        shared: a pytree that every block needs.
+        source: the pool, (n, d).
+        mask: the rows that count, (n,). The program also sees False for padding. Other rows' values mean nothing.
+        per_row: further arrays with an entry for each row. They need none for the padding that `subset` adds.
+        options: the program's static keywords.
     """
 
-    def at(*rows: Array | np.ndarray) -> tuple[Values, T]:
-        return run_program(program, (shared,), rows, per_row=True, work=_WORK_A_ROW * len(rows[0]), **options)
+    def launch(x: Array, *others: np.ndarray) -> tuple[Values, Summary]:
+        return run_program(program, (shared,), (x, *others), per_row=True, work=_WORK_PER_ROW * len(x), **options)
 
+    n_rows = len(mask)
     if isinstance(source.rows, jax.Array):
-        found, summary = at(source.rows, mask, *(np.resize(own, len(mask)) for own in per_row))
-        return found, [summary]
-    # Each block is read and launched before the last one's result is waited for.
-    launched = itertools.chain((at(*rows) for rows in _blocks(source, mask, per_row)), [None])
-    values, summaries = zip(*(jax.device_get(result) for result, _ in itertools.pairwise(launched)), strict=True)
-    # Only the last block has padding.
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(mask)], *values), list(summaries)
+        values, summary = launch(source.rows, mask, *(np.resize(array, n_rows) for array in per_row))
+        return values, [summary]
+
+    block_rows = _rows_per_block(source)
+    # The last block is padded like the others, so that they all share one program. A small pool is padded less.
+    padded_length = block_rows if n_rows > block_rows // 2 else 0
+
+    def launch_block(start: int) -> tuple[Values, Summary]:
+        block = slice(start, start + block_rows)
+        rows = _read_block(source, block, mask[block])
+        return launch(
+            as_array(padded_rows(rows, at_least=padded_length), source.name),
+            padded_rows(mask[block], False, padded_length),
+            *(padded_rows(array[block], at_least=padded_length) for array in per_row),
+        )
+
+    results = [jax.device_get(result) for _, result in prefetched(range(0, n_rows, block_rows), launch_block)]
+    block_values, summaries = zip(*results, strict=True)
+    # Only the last block has padding, so one cut removes it all.
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:n_rows], *block_values), list(summaries)
 
 
-def _blocks(
-    source: Source, mask: np.ndarray, per_row: tuple[np.ndarray, ...]
-) -> Iterator[tuple[Array | np.ndarray, ...]]:
-    size = max(min(2 ** (source.block_rows.bit_length() - 1), _BLOCK_ROWS), padded_size(1))
-    # Every block of a large pool has one shape, and so one program.
-    room = size if len(mask) > size // 2 else 0
-    for start in range(0, len(mask), size):
-        eligible = mask[start : start + size]
-        rows = source.read(start, start + size)
-        if not eligible.all() and rows.dtype == np.float64:  # or rounding would be judged by rows that do not count
-            rows = np.where(eligible[:, None], rows, rows[eligible.argmax()])
-        others = (padded_rows(values[start : start + size], None, room) for values in per_row)
-        yield as_array(padded_rows(rows, None, room), source.name), padded_rows(eligible, False, room), *others
+def _rows_per_block(source: Source) -> int:
+    """Return how many rows of a pool on the host or on disk go into one call of a program.
+
+    Unlike `_arrays.passes.rows_per_chunk`, this is a power of two, which `padded_size` leaves as it is. So a full block
+    is never copied for padding. It is also small enough for a screened part of the pool to have the same shape.
+    """
+    power_of_two = 2 ** (source.block_rows.bit_length() - 1)
+    return max(min(power_of_two, _MAX_BLOCK_ROWS), padded_size(1))
+
+
+def _read_block(source: Source, block: slice, mask: np.ndarray) -> np.ndarray:
+    """Read a block of rows, of which `mask` marks those that count."""
+    rows = source.read(block.start, block.stop)
+    if rows.dtype == np.float64 and not mask.all():
+        # `as_array` warns if float32 would erase a column. Rows that do not count must have no say in that.
+        return np.where(mask[:, None], rows, rows[mask.argmax()])
+    return rows
 
 
 def is_on_an_accelerator(values: Numbers) -> bool:
-    """Such values are sorted where they are. A CPU sorts them many times faster in NumPy."""
+    """Say whether values are on an accelerator, and so are best sorted there. On a CPU, NumPy sorts far faster."""
     return isinstance(values, jax.Array) and target_of(values) is Target.ACCELERATOR
 
 
 def subset(source: Source, positions: np.ndarray) -> tuple[Source, np.ndarray]:
-    """The rows at these positions, where the pool is, and which of them are not padding."""
+    """Return the rows at these positions as a smaller pool, and a mask of its rows that are not padding.
+
+    The rows of a JAX array stay on its devices, and are padded. Any other pool's come to the host's memory unpadded.
+    """
     if not isinstance(source.rows, jax.Array):
         return Source(source.take(positions), source.name), np.ones(len(positions), bool)
-    wanted = padded_rows(positions.astype(np.int32))
-    rows = run_program(_gathered, (wanted,), (source.rows,), work=0)
-    return Source(rows, source.name), np.arange(len(wanted)) < len(positions)
+    padded_positions = padded_rows(positions.astype(np.int32))
+    rows = run_program(_gather_rows, (padded_positions,), (source.rows,), work=0)
+    return Source(rows, source.name), np.arange(len(padded_positions)) < len(positions)
 
 
 def rows_at(source: Source, positions: np.ndarray) -> np.ndarray:
-    """A few rows, on the host."""
-    rows = np.asarray(subset(source, positions)[0].rows)
-    return rows[: len(positions)].reshape(len(positions), source.shape[1])
+    """Return the rows at a few positions as a NumPy array, (positions, d)."""
+    smaller_pool, _ = subset(source, positions)
+    return np.asarray(smaller_pool.rows)[: len(positions)].reshape(len(positions), source.shape[1])
 
 
-def _gathered(positions: Array, x: Array, *, axes: Axes) -> Array:
-    """Each device gives the rows that it holds, and zeros for the others."""
-    own = positions - first_row_number(len(x), axes)
-    rows = jnp.take(x, jnp.where(own < 0, len(x), own), axis=0, mode="fill", fill_value=0)
+def _gather_rows(positions: Array, x: Array, *, axes: Axes) -> Array:
+    """Return x[positions] from an array that may be split over devices.
+
+    Each device takes the rows that it holds, and zeros for the others, so the sum over devices has them all.
+    """
+    local_positions = positions - first_row_number(len(x), axes)
+    # A negative position would count from the end, so it is moved out of range, where it gives zeros.
+    local_positions = jnp.where(local_positions < 0, len(x), local_positions)
+    rows = jnp.take(x, local_positions, axis=0, mode="fill", fill_value=0)
     return sum_over_devices(rows, axes).astype(x.dtype)

@@ -1,4 +1,12 @@
-"""One pass over a pool: which rows are usable, which hold no plausible run, and the hash of each."""
+"""Scan a pool once for all that `fit` and `suggest` must know of it: its bad rows, its ranges and its rows' hashes.
+
+The scan sorts the rows that the caller's mask allows:
+
+- A *usable* row has no infinity, and no NaN either unless the model takes missing values.
+- A *plausible* row is usable, is not blank (NaN throughout), and holds no code for a missing value, such as −999.
+
+Only plausible rows set a scale. The other usable rows can be picked, but last.
+"""
 
 import math
 from typing import NamedTuple
@@ -10,7 +18,7 @@ from jax import Array
 
 from .._arrays.chunks import fold_rows, map_rows
 from .._arrays.hashes import hashes_of
-from .._arrays.inputs import erased_column, working_dtype
+from .._arrays.inputs import default_float, erased_column, working_dtype
 from .._arrays.sources import Source
 from .._runtime.devices import Axes, max_over_devices, on_host
 from .._runtime.errors import OutlierWarning, warn
@@ -24,9 +32,15 @@ _FEW_ENTRIES = 2**18
 
 
 class PoolScan(NamedTuple):
-    """`summary` is of the plausible rows. The other usable ones are blank, or hold a code beyond the `code_bounds`.
+    """The result of scanning a pool of n rows and d columns.
 
-    Rows that are equal once they are cast to `hash_dtype` have equal `hashes`.
+    Attributes:
+        summary: a sample and the extent of the plausible rows, and the count of the usable ones.
+        is_usable: a mask of the usable rows, (n,).
+        is_plausible: a mask of the plausible rows, (n,).
+        code_bounds: a low and a high bound for each column, (2, d). A value beyond them is a code for a missing value.
+        hashes: 64 bits for each row, (n, 2). They are on the pool's devices if the pool is a JAX array.
+        hash_dtype: the type that the rows were cast to for hashing. Rows that are equal in it have equal hashes.
     """
 
     summary: PoolSummary
@@ -37,7 +51,9 @@ class PoolScan(NamedTuple):
     hash_dtype: np.dtype
 
 
-class _Facts(NamedTuple):
+class _RowChecks(NamedTuple):
+    """What one pass finds of each row: its hash, (n, 2), and three masks, (n,)."""
+
     hashes: Numbers
     is_usable: Numbers
     is_blank: Numbers
@@ -48,80 +64,108 @@ class _Facts(NamedTuple):
         return self.is_usable & ~self.is_blank & ~self.has_code
 
 
-def _facts_of(values: Numbers, mask: Numbers, bounds: Numbers, takes_missing: bool, hash_dtype: np.dtype) -> _Facts:
-    """Returns each row's hash, and whether it is usable, is blank, or has a code beyond the bounds."""
-    xp = values.__array_namespace__()
-    is_usable = mask & (~xp.isinf(values) if takes_missing else xp.isfinite(values)).all(1)
-    has_code = ((values < bounds[0]) | (values > bounds[1])).any(1)
-    return _Facts(hashes_of(values.astype(hash_dtype)), is_usable, xp.isnan(values).all(1), has_code)
-
-
-def _ends_of(values: Numbers, counts: Numbers) -> Numbers:
-    """Returns, over the rows that count: each column's least value negated, its greatest, and 1 for a gap."""
-    xp = values.__array_namespace__()
-    sides = -values, values, xp.isnan(values).astype(values.dtype)
-    return xp.stack([xp.where(counts[:, None] & ~xp.isnan(side), side, -np.inf).max(0) for side in sides])
-
-
-def _checked_rows(
-    bounds: Array, x: Array, mask: Array, *, axes: Axes, takes_missing: bool, hash_dtype: np.dtype
-) -> tuple[_Facts, Array]:
-    x = x.reshape(len(x), -1)
-    dtype = working_dtype(x)
-
-    def widened(ends: Array, chunk: tuple[Array, Array], *_: Array | None) -> Array:
-        return jnp.maximum(ends, _ends_of(chunk[0].astype(dtype), chunk[1]))
-
-    def facts_of(rows: Array, is_eligible: Array) -> _Facts:
-        return _facts_of(rows.astype(dtype), is_eligible, bounds, takes_missing, hash_dtype)
-
-    facts = map_rows(facts_of, x, mask, row_size=x.shape[1])
-    ends = fold_rows(widened, jnp.full((3, x.shape[1]), -jnp.inf, dtype), (x, facts.is_plausible), x.shape[1])
-    return facts, max_over_devices(ends, axes)
-
-
-def _one_pass(
-    pool: Source, mask: np.ndarray, bounds: np.ndarray, takes_missing: bool, hash_dtype: np.dtype
-) -> tuple[_Facts, list[np.ndarray]]:
-    """Returns the facts of every row, and the ends of each block's plausible ones."""
-    if isinstance(pool.rows, jax.Array) or math.prod(pool.shape) > _FEW_ENTRIES:
-        facts, ends = over_rows(_checked_rows, bounds, pool, mask, takes_missing=takes_missing, hash_dtype=hash_dtype)
-        return facts, jax.device_get(ends)
-    rows = pool.read(0, len(mask))
-    values = np.ascontiguousarray(rows, working_dtype(rows))
-    with np.errstate(over="ignore"):
-        facts = _facts_of(values, mask, bounds, takes_missing, hash_dtype)
-    return facts, [np.asarray(_ends_of(values, facts.is_plausible))]
-
-
 def scan_pool(
     pool: Source, mask: np.ndarray, labelled: np.ndarray, categories: tuple[int, ...], takes_missing: bool, seed: int
 ) -> PoolScan:
-    """Surveys the eligible rows. One pass is enough, unless it shows codes or a column that needs float64."""
-    bounds = code_bounds(labelled[:0], categories)
-    # Runs often come in one precision and the pool in another, so copies are judged in the lesser.
+    """Scan the rows of a pool that `mask` allows, and warn of any that hold codes for a missing value.
+
+    One pass is enough, unless it shows codes or a column that needs float64. Then the pass is repeated with that
+    knowledge, until it shows nothing new.
+
+    Args:
+        pool: the encoded candidates, (n, d).
+        mask: the rows that may be picked, (n,).
+        labelled: the encoded inputs of the runs, (runs, d). Codes are sought in these and the pool together.
+        categories: the positions of the columns that hold levels, none of which is taken for a missing value.
+        takes_missing: whether the model accepts NaN in its inputs.
+        seed: chooses the summary's sample.
+    """
+    bounds = code_bounds(labelled[:0], categories)  # No code is known yet, so these are all infinite.
+    # Runs often come in one precision and the pool in another, so duplicates are judged in the lesser.
     hash_dtype = np.dtype("float32")
-    seen = labelled
+    seen_rows = labelled
     while True:
-        facts, blocks = _one_pass(pool, mask, bounds, takes_missing, hash_dtype)
-        is_usable, is_blank, has_code = map(on_host, facts[1:])
-        is_plausible = is_usable & ~is_blank & ~has_code
-        extent = Extent.joined([Extent(-ends[0], ends[1], ends[2] > 0) for ends in blocks])
+        checks, extent = _scan_once(pool, mask, bounds, takes_missing, hash_dtype)
+        is_plausible = checks.is_plausible
         sample = rows_at(pool, stable_sample(is_plausible, sample_size(pool.shape[1]), seed))
-        # A rare code shows only as an end of its column, where it may hide another.
-        seen = np.concatenate([seen, sample, [extent.low, extent.high]])
-        next_bounds = code_bounds(seen, categories)
-        next_dtype = working_dtype() if erased_column(sample) else hash_dtype
+        # A code too rare for the sample shows only as an end of its column, where it may hide another.
+        seen_rows = np.concatenate([seen_rows, sample, [extent.low, extent.high]])
+        next_bounds = code_bounds(seen_rows, categories)
+        next_dtype = hash_dtype if erased_column(sample) is None else default_float()
         if np.array_equal(next_bounds, bounds) and next_dtype == hash_dtype:
             break
         bounds, hash_dtype = next_bounds, next_dtype
-    if len(coded := np.flatnonzero(is_usable & has_code)):
-        warn(
-            f"Rows {coded[:20].tolist()} of the pool, {len(coded):,} in all, hold what look like codes for a missing "
-            "value, such as -999. They set no scale, and are picked last. If such a value is real, make its column "
-            "categorical or change its unit.",
-            OutlierWarning,
-            rows=coded,
+    _warn_of_codes(np.flatnonzero(checks.is_usable & checks.has_code))
+    summary = PoolSummary(sample, extent, int(checks.is_usable.sum()))
+    return PoolScan(summary, checks.is_usable, is_plausible, bounds, checks.hashes, hash_dtype)
+
+
+def _scan_once(
+    pool: Source, mask: np.ndarray, bounds: np.ndarray, takes_missing: bool, hash_dtype: np.dtype
+) -> tuple[_RowChecks, Extent]:
+    """Return the checks of every row, and the extent of the plausible rows. All but the hashes are on the host."""
+    if isinstance(pool.rows, jax.Array) or math.prod(pool.shape) > _FEW_ENTRIES:
+        checks, block_maxima = over_rows(
+            _scan_block, bounds, pool, mask, takes_missing=takes_missing, hash_dtype=hash_dtype
         )
-    summary = PoolSummary(sample, extent, int(is_usable.sum()))
-    return PoolScan(summary, is_usable, is_plausible, bounds, facts.hashes, hash_dtype)
+        block_maxima = jax.device_get(block_maxima)
+        checks = _RowChecks(checks.hashes, *map(on_host, (checks.is_usable, checks.is_blank, checks.has_code)))
+    else:
+        rows = pool.read(0, len(mask))
+        rows = np.ascontiguousarray(rows, working_dtype(rows))
+        with np.errstate(over="ignore"):
+            checks = _check_rows(rows, mask, bounds, takes_missing, hash_dtype)
+        block_maxima = [_column_maxima(rows, checks.is_plausible)]
+    return checks, Extent.joined([Extent(-minus_low, high, gaps > 0) for minus_low, high, gaps in block_maxima])
+
+
+def _scan_block(
+    bounds: Array, x: Array, mask: Array, *, axes: Axes, takes_missing: bool, hash_dtype: np.dtype
+) -> tuple[_RowChecks, Array]:
+    """Return the checks of a block's rows, and the `_column_maxima` of the plausible ones, in a compiled program."""
+    x = x.reshape(len(x), -1)
+    n_columns = x.shape[1]
+    dtype = working_dtype(x)
+
+    def check_chunk(rows: Array, chunk_mask: Array) -> _RowChecks:
+        return _check_rows(rows.astype(dtype), chunk_mask, bounds, takes_missing, hash_dtype)
+
+    # Chunks may overlap, which does no harm to a maximum.
+    def add_chunk(maxima: Array, chunk: tuple[Array, Array], *_: Array | None) -> Array:
+        rows, is_plausible = chunk
+        return jnp.maximum(maxima, _column_maxima(rows.astype(dtype), is_plausible))
+
+    checks = map_rows(check_chunk, x, mask, row_size=n_columns)
+    maxima = fold_rows(add_chunk, jnp.full((3, n_columns), -jnp.inf, dtype), (x, checks.is_plausible), n_columns)
+    return checks, max_over_devices(maxima, axes)
+
+
+def _check_rows(rows: Numbers, mask: Numbers, bounds: Numbers, takes_missing: bool, hash_dtype: np.dtype) -> _RowChecks:
+    """Hash and check each row, in the array library of the rows: NumPy or JAX."""
+    xp = rows.__array_namespace__()
+    is_accepted = ~xp.isinf(rows) if takes_missing else xp.isfinite(rows)
+    is_usable = mask & is_accepted.all(1)
+    has_code = ((rows < bounds[0]) | (rows > bounds[1])).any(1)
+    return _RowChecks(hashes_of(rows.astype(hash_dtype)), is_usable, xp.isnan(rows).all(1), has_code)
+
+
+def _column_maxima(rows: Numbers, mask: Numbers) -> Numbers:
+    """Return each column's greatest −x, its greatest x, and 1 if it has a NaN, over the rows in the mask, (3, d).
+
+    That is an `Extent` written as three maxima, so that one operation combines those of chunks and of devices.
+    """
+    xp = rows.__array_namespace__()
+    quantities = -rows, rows, xp.isnan(rows).astype(rows.dtype)
+    return xp.stack([xp.where(mask[:, None] & ~xp.isnan(values), values, -np.inf).max(0) for values in quantities])
+
+
+def _warn_of_codes(positions: np.ndarray) -> None:
+    """Warn that the rows of the pool at these positions, if there are any, hold codes for a missing value."""
+    if len(positions):
+        warn(
+            f"Rows {positions[:20].tolist()} of the pool, {len(positions):,} in all, hold what look like codes for a "
+            "missing value, such as -999. They set no scale, and are picked last. If such a value is real, make its "
+            "column categorical or change its unit.",
+            OutlierWarning,
+            rows=positions,
+        )
