@@ -1,4 +1,10 @@
-"""Checks on the two dangers of active selection: picks that are invalid inputs, and a model that is wrong."""
+"""Check the data, the model and the picks, and report on them.
+
+- The data: `outliers` among the inputs, `suspect_labels`, and the `pareto_front` of the runs.
+- The model: each input's `effects` or `importance`, and the `findings` of a fit, which `report` and `as_text` show.
+- The picks: `backtest` replays selection on labelled data, against random sampling.
+- The library's warnings and progress: `collecting`, `listening` and `showing_progress`.
+"""
 
 from .._preprocessing.outliers import outliers
 from .._runtime.errors import ColumnWarning, LabelWarning, OutlierWarning, RowError, collecting

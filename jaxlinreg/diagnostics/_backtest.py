@@ -1,10 +1,13 @@
-"""Replay active learning or a search on labelled data, against random sampling."""
+"""Replay active learning or a search on labelled data, and compare it with random sampling.
 
-import copy
-import dataclasses
+Each *repeat* shuffles the rows, holds some out for testing, and hides the labels of the rest, which are its pool. Each
+*round* then lets a criterion pick a batch from the pool, reveals those labels, fits again and measures the test error.
+This module checks the arguments and gathers the results, and `_replay.py` runs the rounds.
+"""
+
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -13,34 +16,29 @@ from jax import Array
 from .._arrays.frames import aligned_by_index
 from .._arrays.inputs import as_count, host_array
 from .._components.reading import read_data
-from .._inference.beliefs import Belief, one_output
-from .._inference.classification import classify
-from .._inference.conditioning import condition
+from .._inference.beliefs import Belief
 from .._inference.model import Model
-from .._inference.prediction import predict_mean
-from .._inference.tuning.tune import tune
-from .._runtime.errors import AssumptionWarning, ConvergenceWarning, collecting, warn
-from .._runtime.progress import stage, tick
+from .._runtime.errors import AssumptionWarning, collecting
+from .._runtime.progress import stage
 from .._runtime.pytree import pytree
 from .._runtime.types import ArrayLike, Table
-from .._selection.select import select
-from .._suggest.domains.pool import rows_of
-from .._suggest.suggest import suggest
 from ..criteria import Coverage, Criterion, IOptimal, Variance
 from ..criteria._core import CriterionLike, as_criterion
 from ..tables import Schema
 from ..tables._cells import has_names
 from ..tables._classes import Classes, looks_like_classes
+from ._replay import Estimator, FunctionFitter, ModelFitter, Picker, Replay, RoundScore
 
+# If `model` is a functools.partial of `fit`, these keywords of it go to `suggest` too.
 _SHARED_KEYWORDS = {"categorical", "key", "model", "additive", "missing"}
 RANDOM = "random"
-#: A criterion for `select`, or an aim for `suggest`.
+#: This is a criterion for `select`, or an aim for `suggest`.
 Picking: TypeAlias = CriterionLike | str
 
 
 @pytree
 class Backtest:
-    """Curves by criterion name, and under "random".
+    """The curves of a backtest. Each dict has an entry for each criterion's name, and one for "random".
 
     Attributes:
         n_labels: the labels after each round, (rounds + 1,).
@@ -59,34 +57,6 @@ class Backtest:
     best: dict[str, np.ndarray]
     hits: dict[str, np.ndarray]
     accuracy: dict[str, np.ndarray]
-
-
-class Estimator(Protocol):
-    """As in scikit-learn."""
-
-    def fit(self, x: Any, y: Any, /) -> object: ...
-
-    def predict(self, x: Any, /) -> Any: ...
-
-
-@dataclasses.dataclass(frozen=True)
-class _Refit:
-    """Tunes and conditions a Model."""
-
-    model: Model
-    center: bool
-    trainable: Iterable[str] | None
-    width_spread: ArrayLike | None
-    converged: list[bool] = dataclasses.field(default_factory=list)
-
-    def __call__(self, x: np.ndarray, y: np.ndarray) -> tuple[Belief, np.ndarray]:
-        level = y.mean(0) if self.center else np.zeros(y.shape[1:], y.dtype)
-        firsts = np.unique(np.column_stack([x.reshape(len(x), -1), y]), return_index=True, axis=0)[1]
-        options: dict[str, Any] = {"trainable": self.trainable, "width_spread": self.width_spread}
-        with collecting(ConvergenceWarning):
-            tuned = tune(self.model, x, y - level, sample_weight=np.isin(np.arange(len(x)), firsts), **options)
-        self.converged.append(bool(tuned.converged))
-        return condition(tuned.model, x, y - level), level
 
 
 def backtest(
@@ -109,9 +79,10 @@ def backtest(
 ) -> Backtest:
     """Find out whether selection would have beaten random sampling on these rows, to learn or to find the best.
 
-    Each repeat gives every criterion the same test rows and the same first labels. Each round fits again, and gives
-    Coverage the labelled rows, ExpectedImprovement their best predicted label, and Thompson a new key. The interval
-    covers the luck of the splits, not that of the data.
+    Each repeat gives every criterion (acquisition function) the same test rows and the same first labels. The rows that
+    are not held out are the pool (candidate set). Each round fits again, and gives Coverage the labelled rows,
+    ExpectedImprovement their best predicted label, and Thompson a new key. The interval covers the luck of the splits,
+    not that of the data.
 
     Args:
         key: a JAX random key, for the splits.
@@ -128,137 +99,63 @@ def backtest(
         test_fraction: the share of rows held out. With 0, which suits a search, the error is taken over all rows.
         center: for a Model, whether each fit subtracts the mean of its labels.
         trainable: for a Model, as in `tune`.
-        width_spread: for a Model, as in `tune`.
+        width_spread: for a Model, as in `tune`. Widths are length scales.
         top: the share of the pool that counts as its top rows.
         estimator: a scikit-learn estimator. A copy is trained on each round's labels, and the errors are its own.
     """
-    named = _by_name(criteria)
+    pickers = _pickers_by_name(criteria)
     y = aligned_by_index(y, "y", x)
-    keywords = model.keywords if isinstance(model, functools.partial) else {}
-    has_classes = keywords.get("classes")
-    has_classes = "classify" in named.values() or (looks_like_classes(y) if has_classes is None else has_classes)
-    classes = Classes.of(y) if has_classes else None
-    if classes is not None and classes.threshold is not None:
-        raise ValueError("A backtest takes one class for each row, and y allows several. Replay one of them at a time.")
-    labels = host_array(y, "y") if classes is None else classes.array[classes.indicators(y).argmax(1)]
-    trainable = trainable if trainable is None or isinstance(trainable, str) else tuple(trainable)
-    tuner = _Refit(model, center, trainable, width_spread) if isinstance(model, Model) else None
-    if tuner is not None:
-        data = read_data(tuner.model._component, x, y, None)
+    fit_keywords = model.keywords if isinstance(model, functools.partial) else {}
+    has_classes = _has_classes(y, pickers, fit_keywords)
+    labels = _class_labels(y) if has_classes else host_array(y, "y")
+    if trainable is not None and not isinstance(trainable, str):
+        trainable = tuple(trainable)  # An iterator would serve only the first fit.
+
+    fitter: ModelFitter | FunctionFitter
+    if isinstance(model, Model):
+        fitter = ModelFitter(model, center, trainable, width_spread)
+        data = read_data(model._component, x, y, None)
         x, labels = np.asarray(data.x), np.asarray(data.y)
-    elif not callable(model):
+    elif callable(model):
+        fitter = FunctionFitter(model, has_classes)
+    else:
         raise TypeError(f"Expected a Model, or a function such as jaxlinreg.fit; got {type(model).__name__}.")
-    inputs = functools.partial(rows_of, x if has_names(x) else host_array(x, "x"))
-    _check_rows(_gaps_in(x, keywords.get("categorical")), labels, keywords.get("missing") == "fill")
+    inputs = x if has_names(x) else host_array(x, "x")
+    _check_rows(_missing_cells(x, fit_keywords.get("categorical")), labels, fit_keywords.get("missing") == "fill")
     if not (0 <= test_fraction < 1 and 0 < top <= 1):
         raise ValueError(f"Expected test_fraction and top between 0 and 1; got {test_fraction} and {top}.")
     n = len(labels)
-    steps = np.arange(as_count(rounds, "rounds", 1) + 1)
-    n_labels = as_count(initial, "initial", 2) + as_count(batch_size, "batch_size", 1) * steps
-    n_test = max(test_fraction > 0, round(test_fraction * n))
-    if n_labels[-1] > n - n_test:
-        raise ValueError(
-            f"The backtest needs {n_labels[-1]} rows to label and {n_test} to test on; got {n} in all. "
-            "Lower the initial labels, the batch size or the rounds."
-        )
-    sign, column = _aim(named, np.zeros(n) if has_classes else labels)
-    fitting = {"classes": True} if has_classes else {}
+    n_labels, n_test = _schedule(n, initial, batch_size, rounds, test_fraction)
+    sign, objective = _search_objective(pickers, np.zeros(n) if has_classes else labels)
 
-    def fitted(rows: np.ndarray, pool: np.ndarray) -> tuple[Belief, np.ndarray | float]:
-        """The belief, and the level that was taken from its labels."""
-        if tuner is not None:
-            return tuner(inputs(rows), labels[rows])
-        return cast(Callable[..., Belief], model)(inputs(rows), labels[rows], pool=inputs(pool), **fitting), 0
-
-    def judged(rows: np.ndarray, pool: np.ndarray, test: np.ndarray) -> tuple[Callable[[], Belief], float]:
-        """The belief, which is fitted only if it is needed, and the test error."""
-        once = functools.cache(lambda: fitted(rows, pool))
-        if estimator is not None:
-            trained = copy.deepcopy(estimator)
-            trained.fit(inputs(rows), labels[rows])
-            predicted = np.asarray(trained.predict(inputs(test))).reshape(labels[test].shape)
-        elif has_classes:
-            predicted = np.asarray(classify(once()[0], inputs(test)).label)
-        else:
-            predicted = np.asarray(predict_mean(once()[0], inputs(test))) + once()[1]
-        tick()
-        error = (
-            np.mean(predicted != labels[test]) if has_classes else np.sqrt(np.mean(np.square(predicted - labels[test])))
-        )
-        return lambda: once()[0], float(error)
-
-    def next_batch(
-        criterion: Criterion | str, belief: Callable[[], Belief], pool: np.ndarray, chosen: np.ndarray, number: int
-    ) -> np.ndarray:
-        past = inputs(pool[chosen])
-        mask = ~np.isin(np.arange(len(pool)), chosen)
-        if isinstance(criterion, str):
-            shared = {name: keywords[name] for name in keywords.keys() & _SHARED_KEYWORDS}
-            aim = "classify" if has_classes and criterion == "learn" else criterion
-            new = suggest(past, labels[pool[chosen]], inputs(pool), batch_size, aim=aim, mask=mask, **shared)
-            return np.asarray(new.indices)
-
-        def best(sign: int) -> float:
-            own = one_output(belief(), criterion.output, type(criterion).__name__)
-            return sign * float((sign * np.asarray(predict_mean(own, past))).max())
-
-        renewed = criterion.for_replay(number, past, best)
-        return np.asarray(select(belief(), inputs(pool), batch_size, criterion=renewed, mask=mask).indices)
-
-    curves: dict[str, list[list[tuple[float, float, int]]]] = {name: [] for name in named}
-    n_fits = as_count(repeats, "repeats", 2) * (1 + rounds * len(named))
+    replay = Replay(
+        inputs=inputs,
+        labels=labels,
+        has_classes=has_classes,
+        fitter=fitter,
+        estimator=estimator,
+        suggest_keywords={name: fit_keywords[name] for name in fit_keywords.keys() & _SHARED_KEYWORDS},
+        initial=initial,
+        batch_size=batch_size,
+        rounds=rounds,
+        objective=objective,
+        sign=sign,
+        top=top,
+    )
+    n_fits = as_count(repeats, "repeats", 2) * (1 + rounds * len(pickers))
+    results = []
     with stage("Replaying", n_fits), collecting(AssumptionWarning):
         for repeat in range(repeats):
             test, pool = np.split(np.asarray(jax.random.permutation(jax.random.fold_in(key, repeat), n)), [n_test])
-            test = test if n_test else pool
-            worth = sign * column[pool]
-            first = judged(pool[:initial], pool, test)
-            is_top = worth >= np.quantile(worth, 1 - top)
-            for name, criterion in named.items():
-                chosen = np.arange(initial)
-                belief, error = first
-                curve = [(error, sign * worth[chosen].max(), is_top[chosen].sum())]
-                for step, count in enumerate(n_labels[1:]):
-                    if criterion is None:
-                        chosen = np.arange(count)
-                    else:
-                        chosen = np.append(chosen, next_batch(criterion, belief, pool, chosen, repeat * rounds + step))
-                    belief, error = judged(pool[chosen], pool, test)
-                    curve.append((error, sign * worth[chosen].max(), is_top[chosen].sum()))
-                curves[name].append(curve)
-    if tuner is not None and (missed := tuner.converged.count(False)):
-        warn(
-            f"{missed} of {len(tuner.converged)} tunings did not converge; each used its best model.",
-            ConvergenceWarning,
-        )
-    errors, best, hits = (
-        {name: np.array(curve, float)[..., part] for name, curve in curves.items()} for part in range(3)
-    )
-    relative, interval = _compared(errors)
-    if has_classes:
-        accuracy = {name: 1 - own for name, own in errors.items()}
-        return Backtest(n_labels, errors, relative, interval, best={}, hits={}, accuracy=accuracy)
-    counts = {name: found.astype(int) for name, found in hits.items()}
-    return Backtest(n_labels, errors, relative, interval, best, counts, accuracy={})
+            results.append(replay.run_repeat(pickers, pool, test if n_test else pool, repeat))
+    if isinstance(fitter, ModelFitter):
+        fitter.warn_if_unconverged()
+    return _as_backtest(results, n_labels, has_classes)
 
 
-def _gaps_in(x: Any, categorical: Iterable[int | str] | None) -> np.ndarray:
-    """Say which cells of an array or a table hold no value."""
-    if hasattr(x, "isna"):
-        return np.asarray(x.isna())
-    rows = Schema.of(x, categorical=categorical).encode(x) if has_names(x) else x
-    return ~np.isfinite(host_array(rows, "x"))
+def _pickers_by_name(criteria: Mapping[str, Picking] | Iterable[Picking]) -> dict[str, Picker]:
+    """Check and name the criteria, and put random sampling before them."""
 
-
-def _check_rows(missing: np.ndarray, labels: np.ndarray, takes_missing: bool) -> None:
-    if (n := len(missing)) != len(labels):
-        raise ValueError(f"Expected y with one row per row of x ({n}); got shape {labels.shape}.")
-    unlabelled = ~np.isfinite(labels) if labels.dtype.kind == "f" else np.zeros(n, bool)
-    if (bad := np.column_stack([missing.reshape(n, -1) & (not takes_missing), unlabelled]).any(1)).any():
-        raise ValueError(f"Row {bad.argmax()} of x or y has a NaN or an infinity. Correct it or remove it.")
-
-
-def _by_name(criteria: Mapping[str, Picking] | Iterable[Picking]) -> dict[str, Criterion | str | None]:
     def name_of(criterion: Picking) -> str:
         return criterion if isinstance(criterion, str) else getattr(criterion, "__name__", type(criterion).__name__)
 
@@ -267,34 +164,109 @@ def _by_name(criteria: Mapping[str, Picking] | Iterable[Picking]) -> dict[str, C
     else:
         listed = criteria if isinstance(criteria, Iterable) and not isinstance(criteria, str) else [criteria]
         pairs = [(name_of(criterion), criterion) for criterion in listed]
-    named = {RANDOM: None} | {name: own if isinstance(own, str) else as_criterion(own) for name, own in pairs}
-    if len(named) != len(pairs) + 1:
+    pickers: dict[str, Picker] = {RANDOM: None}
+    for name, criterion in pairs:
+        pickers[name] = criterion if isinstance(criterion, str) else as_criterion(criterion)
+    if len(pickers) != len(pairs) + 1:
         raise ValueError(
             f"Expected criteria with different names, other than {RANDOM!r}; got {[name for name, _ in pairs]}. "
             "Pass a dict to name them."
         )
-    return named
+    return pickers
 
 
-def _aim(named: dict[str, Criterion | str | None], labels: np.ndarray) -> tuple[int, np.ndarray]:
-    """1 to maximise or −1 to minimise, and the labels that this is about."""
-    criteria = [rule for rule in named.values() if isinstance(rule, Criterion)]
-    aims = {(rule.minimize, rule.output or 0) for rule in criteria if hasattr(rule, "minimize")}
-    aims |= {(aim == "minimize", 0) for aim in ("maximize", "minimize") if aim in named.values()}
+def _has_classes(y: ArrayLike, pickers: dict[str, Picker], fit_keywords: Mapping[str, Any]) -> bool:
+    """Say whether the labels are classes: by an aim of "classify", by `fit`'s keyword, or else by their look."""
+    if "classify" in pickers.values():
+        return True
+    if fit_keywords.get("classes") is not None:
+        return bool(fit_keywords["classes"])
+    return looks_like_classes(y)
+
+
+def _class_labels(y: ArrayLike) -> np.ndarray:
+    """Return each row's class, (n,), in the form in which `classify` predicts it."""
+    classes = Classes.of(y)
+    if classes.threshold is not None:
+        raise ValueError("A backtest takes one class for each row, and y allows several. Replay one of them at a time.")
+    return classes.array[classes.indicators(y).argmax(1)]
+
+
+def _missing_cells(x: Any, categorical: Iterable[int | str] | None) -> np.ndarray:
+    """Mark the cells of an array or a table that hold no value."""
+    if hasattr(x, "isna"):
+        return np.asarray(x.isna())
+    rows = Schema.of(x, categorical=categorical).encode(x) if has_names(x) else x
+    return ~np.isfinite(host_array(rows, "x"))
+
+
+def _check_rows(is_missing: np.ndarray, labels: np.ndarray, takes_missing: bool) -> None:
+    """Raise if a row has no finite label, or has a missing input that the model cannot take."""
+    n = len(is_missing)
+    if n != len(labels):
+        raise ValueError(f"Expected y with one row per row of x ({n}); got shape {labels.shape}.")
+    is_bad_input = is_missing.reshape(n, -1) & (not takes_missing)
+    is_bad_label = ~np.isfinite(labels) if labels.dtype.kind == "f" else np.zeros(n, bool)
+    is_bad = np.column_stack([is_bad_input, is_bad_label]).any(1)
+    if is_bad.any():
+        raise ValueError(f"Row {is_bad.argmax()} of x or y has a NaN or an infinity. Correct it or remove it.")
+
+
+def _schedule(n: int, initial: int, batch_size: int, rounds: int, test_fraction: float) -> tuple[np.ndarray, int]:
+    """Return the count of labels after each round, (rounds + 1,), and of test rows. Raise if n rows are too few."""
+    steps = np.arange(as_count(rounds, "rounds", 1) + 1)
+    n_labels = as_count(initial, "initial", 2) + as_count(batch_size, "batch_size", 1) * steps
+    # Any positive fraction holds out at least one row.
+    n_test = max(test_fraction > 0, round(test_fraction * n))
+    if n_labels[-1] > n - n_test:
+        raise ValueError(
+            f"The backtest needs {n_labels[-1]} rows to label and {n_test} to test on; got {n} in all. "
+            "Lower the initial labels, the batch size or the rounds."
+        )
+    return n_labels, n_test
+
+
+def _search_objective(pickers: dict[str, Picker], labels: np.ndarray) -> tuple[int, np.ndarray]:
+    """Return 1 if the pickers maximise or −1 if they minimise, and the labels of the output that they seek, (n,).
+
+    If none of them is a search, the first output counts as maximised.
+    """
+    aims: set[tuple[bool, int | str]] = set()
+    for picker in pickers.values():
+        if isinstance(picker, Criterion) and hasattr(picker, "minimize"):
+            aims.add((picker.minimize, picker.output or 0))
+        elif isinstance(picker, str) and picker in ("maximize", "minimize"):
+            aims.add((picker == "minimize", 0))
     minimize, output = next(iter(aims), (False, 0))
     if len(aims) > 1 or isinstance(output, str):
         raise ValueError("Expected criteria that all maximise, or all minimise, one output given by its position.")
-    return -1 if minimize else 1, labels.reshape(len(labels), -1)[:, output]
+    sign = -1 if minimize else 1
+    return sign, labels.reshape(len(labels), -1)[:, output]
 
 
-def _compared(errors: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    from scipy.special import stdtrit  # slow to import, and the command imports this package for its outliers
+def _as_backtest(results: list[dict[str, list[RoundScore]]], n_labels: np.ndarray, has_classes: bool) -> Backtest:
+    """Gather the scores of all the repeats into arrays, (repeats, rounds + 1), and compare the errors with random's."""
+    errors, best, hits = {}, {}, {}
+    for name in results[0]:
+        scores = np.array([curves[name] for curves in results], float)
+        errors[name], best[name], hits[name] = scores[..., 0], scores[..., 1], scores[..., 2].astype(int)
+    relative, interval = _relative_to_random(errors)
+    if has_classes:
+        accuracy = {name: 1 - error for name, error in errors.items()}
+        return Backtest(n_labels, errors, relative, interval, best={}, hits={}, accuracy=accuracy)
+    return Backtest(n_labels, errors, relative, interval, best, hits, accuracy={})
 
+
+def _relative_to_random(errors: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Return the geometric mean of each picker's error over random's, and its 95% interval by a paired t-test."""
+    from scipy.special import stdtrit  # This is slow to import, and the command always imports this package.
+
+    tiny = np.finfo(float).tiny  # With this added, two exact fits tie.
     relative, interval = {}, {}
     for name, error in errors.items():
-        tiny = np.finfo(float).tiny  # so that two exact fits tie
-        logs = np.log(error + tiny) - np.log(errors[RANDOM] + tiny)
-        margin = stdtrit(len(logs) - 1, 0.975) * logs.std(0, ddof=1) / len(logs) ** 0.5
-        relative[name] = np.exp(logs.mean(0))
-        interval[name] = np.exp(logs.mean(0)[:, None] + margin[:, None] * [-1, 1])
+        log_ratios = np.log(error + tiny) - np.log(errors[RANDOM] + tiny)
+        n_repeats = len(log_ratios)
+        margin = stdtrit(n_repeats - 1, 0.975) * log_ratios.std(0, ddof=1) / n_repeats**0.5
+        relative[name] = np.exp(log_ratios.mean(0))
+        interval[name] = np.exp(log_ratios.mean(0)[:, None] + margin[:, None] * [-1, 1])
     return relative, interval

@@ -1,6 +1,11 @@
-"""What each input does: least-squares effects for a polynomial model, and a ranking for any other."""
+"""Say what each input does: by least-squares effects for a polynomial model, and by a ranking for any other.
+
+A *setting* is a distinct row of inputs, and runs at the same setting are *replicates*. Their scatter about their mean
+is the *pure error*, which estimates the noise whatever the model. The rest of the residuals is the *lack of fit*.
+"""
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +20,7 @@ from ..design._terms import CONSTANT, Terms, contrasts
 from ._whole_plots import WholePlotFit, plot_numbers
 
 MAX_TERMS = 2000
+_SHUFFLED_ROWS = 256
 
 
 @pytree
@@ -22,14 +28,15 @@ class Effects:
     """Least-squares effects with sum contrasts: one for each term, or for each of its levels.
 
     A number's effect is per unit, about the middle of its range. A level's is its difference from the mean of the
-    levels. A component's is the response of that component alone.
+    levels. That of a mixture's component is the response of that component alone.
 
     Attributes:
         names: what each is the effect of.
-        estimates: NaN where the runs cannot tell an effect from others.
+        estimates: the effects. They are NaN where the runs cannot tell an effect from others.
         standard_errors: NaN there too, and everywhere if nothing is left to estimate the noise.
         intervals: 95% intervals from Student's t, (effects, 2).
-        noise: the residuals' standard deviation, on `freedom` degrees of freedom.
+        noise: the residuals' standard deviation. In a split plot it is that of the runs within a plot.
+        freedom: the degrees of freedom of `noise`.
         lack_of_fit: F, its two degrees of freedom and its p-value, against the scatter of replicates; or None.
         p_values: two-sided, from Student's t.
         freedoms: the degrees of freedom of each effect's t. They differ only in a split plot.
@@ -47,42 +54,6 @@ class Effects:
     p_values: np.ndarray = None  # type: ignore[assignment]
     freedoms: np.ndarray = None  # type: ignore[assignment]
     plot_noise: float | None = None
-
-
-def _reported(terms: Terms) -> tuple[list[str], list[np.ndarray]]:
-    """The effects' names, and for each term the matrix that turns its weights into them."""
-
-    def part(column: int) -> tuple[list[str], np.ndarray]:
-        if column == CONSTANT:
-            return [""], np.ones((1, 1))
-        name, kind = terms.names[column], terms.levels[column]
-        if kind:
-            return [f"{name} = {level}" for level in kind], contrasts(len(kind))
-        return [name], np.full((1, 1), 1 if column in terms.mixture else coding[owners.searchsorted(column)])
-
-    names = []
-    blocks = []
-    owners = np.asarray(terms.owners)
-    coding = np.asarray(terms.coding, float)
-    for (first, second), label in zip(terms.pairs, terms.labels(), strict=True):
-        (left, a), (right, b) = part(first), part(second)
-        names += (
-            [label] if first == second else [" × ".join(filter(None, pair)) for pair in itertools.product(left, right)]
-        )
-        blocks.append(np.kron(a, b))
-    return names, blocks
-
-
-def precisions_of(noise_scale: ArrayLike | None, x: ArrayLike, n: int) -> np.ndarray:
-    """One over each row's noise scale."""
-    scale = (
-        np.ones(n)
-        if noise_scale is None
-        else host_array(aligned_by_index(noise_scale, "noise_scale", x), "noise_scale")
-    )
-    if scale.shape != (n,) or not (np.isfinite(scale) & (scale > 0)).all():
-        raise ValueError(f"Expected a finite, positive noise_scale for each of the {n} rows.")
-    return 1 / scale.astype(float)
 
 
 def effects(
@@ -103,92 +74,214 @@ def effects(
     >>> jlr.diagnostics.effects(line, [[0.0], [0.0], [4.0], [4.0]], [1.0, 3.0, 9.0, 11.0]).estimates.round(3).tolist()
     [6.0, 2.0]
     """
-    from scipy.special import (  # slow to import, and the command imports this package for its outliers
-        fdtrc,
-        stdtr,
-        stdtrit,
-    )
+    from scipy.special import stdtr, stdtrit  # This is slow to import, and the command always imports this package.
 
     if terms.size() > MAX_TERMS:
         raise ValueError(f"The model has {terms.size():,} terms; the limit for effects is {MAX_TERMS:,}.")
-    inputs = host_array(x if terms.input_schema is None else terms.input_schema.encode(x), "x")
-    labels = host_array(aligned_by_index(y, "y", x), "y").astype(float)
-    if (
-        labels.shape != (len(inputs),)
-        or not len(labels)
-        or not (np.isfinite(labels).all() and np.isfinite(inputs).all())
-    ):
-        raise ValueError(
-            f"Expected finite x, and finite y of shape ({len(inputs)},) with a label at least; got {labels.shape}."
-        )
-    inputs = inputs.reshape(len(labels), -1)
-    plot = (
-        np.zeros(len(labels), int) if plots is None else plot_numbers(aligned_by_index(plots, "plots", x), len(labels))
-    )
-    # Replicates are merged into their weighted mean, and their scatter about it is the pure error.
-    settings, setting = np.unique(np.column_stack([inputs, plot]), axis=0, return_inverse=True)
-    setting = setting.ravel()  # NumPy 2.0.0 gives a column
-    precisions = precisions_of(noise_scale, x, len(labels))
-    counts = np.bincount(setting, precisions)
-    means = np.bincount(setting, precisions * (labels - labels[0])) / counts + labels[0]
-    pure = precisions @ np.square(labels - means[setting])
-    repeats = len(labels) - len(settings)
+    inputs, labels = _read_runs(terms, x, y)
+    n = len(labels)
+    plot_of_run = np.zeros(n, int) if plots is None else plot_numbers(aligned_by_index(plots, "plots", x), n)
+    settings = _merge_replicates(inputs, plot_of_run, labels, row_weights(noise_scale, x, n))
 
-    phi = terms.matrix(settings[:, :-1])
-    left, values, right = np.linalg.svd(phi * np.sqrt(counts)[:, None], full_matrices=False)
-    rank = int((values > max(1e-9, 10 * np.finfo(terms.coding.dtype).eps) * values[0]).sum())
-    left, values, right = left[:, :rank], values[:rank], right[:rank]
-    coordinates = left.T @ (means * np.sqrt(counts))
-    residuals = means * np.sqrt(counts) - left @ coordinates
+    fit = _least_squares(terms, settings)
+    names, combinations, is_estimable = _effect_combinations(terms, fit)
+    estimates = combinations @ fit.coordinates
+    misfit = fit.residuals @ fit.residuals
+    squares = settings.pure_error + misfit
+    freedom = n - len(fit.singular_values)
 
-    # Each effect is a combination of the labels' coordinates in the orthonormal basis `left`.
-    names, blocks = _reported(terms)
-    edges = np.cumsum([block.shape[1] for block in blocks])[:-1]
-    seen = np.concatenate([block @ part for block, part in zip(blocks, np.split(right.T, edges), strict=True)])
-    determined = np.square(seen).sum(1) > (1 - 1e-6) * np.concatenate([np.square(block).sum(1) for block in blocks])
-    combinations = seen / values
-    estimates = combinations @ coordinates
-
-    misfit = residuals @ residuals
-    freedom = len(labels) - rank
-    if plots is None or not freedom:
-        noise = ((pure + misfit) / freedom) ** 0.5 if freedom else np.nan
+    if plots is None or freedom == 0:
+        noise = (squares / freedom) ** 0.5 if freedom else np.nan
         errors = noise * np.linalg.norm(combinations, axis=1)
         freedoms = np.full(len(names), float(freedom))
         plot_noise = None if plots is None else np.nan
     else:
-        split = WholePlotFit(left, residuals, np.sqrt(counts), settings[:, -1].astype(int), pure + misfit, freedom)
-        corrections, errors, freedoms = split.effects(combinations)
+        split_plot = WholePlotFit(fit.left, fit.residuals, np.sqrt(settings.weights), settings.plots, squares, freedom)
+        corrections, errors, freedoms = split_plot.effects(combinations)
         estimates = estimates + corrections
-        noise, plot_noise = split.deviations()
-        misfit, freedom = max(split.squares_within - pure, 0), split.freedom_within or freedom
-    estimates, errors, freedoms = np.where(determined, [estimates, errors, freedoms], np.nan)
-    intervals = estimates[:, None] + (stdtrit(freedoms, 0.975) * errors)[:, None] * [-1, 1]
-    test = None
-    if repeats and freedom > repeats and pure > 0:
-        ratio = float(misfit / (freedom - repeats) / (pure / repeats))
-        test = ratio, freedom - repeats, repeats, float(fdtrc(freedom - repeats, repeats, ratio))
+        noise, plot_noise = split_plot.deviations()
+        # What lies between plots may be their shifts, so lack of fit is judged within them.
+        misfit = max(split_plot.squares_within - settings.pure_error, 0)
+        if split_plot.freedom_within:
+            freedom = split_plot.freedom_within
+
+    estimates, errors, freedoms = np.where(is_estimable, [estimates, errors, freedoms], np.nan)
     with np.errstate(divide="ignore", invalid="ignore"):
         p_values = 2 * stdtr(freedoms, -np.abs(estimates / errors))
     return Effects(
-        tuple(names), estimates, errors, intervals, float(noise), freedom, test, p_values, freedoms, plot_noise
+        names=tuple(names),
+        estimates=estimates,
+        standard_errors=errors,
+        intervals=estimates[:, None] + (stdtrit(freedoms, 0.975) * errors)[:, None] * [-1, 1],
+        noise=float(noise),
+        freedom=freedom,
+        lack_of_fit=_test_lack_of_fit(misfit, freedom, settings),
+        p_values=p_values,
+        freedoms=freedoms,
+        plot_noise=plot_noise,
     )
 
 
-def importance(belief: Belief, x: ArrayLike) -> np.ndarray:
-    """How far the predicted mean moves with each input, interactions included, in the labels' units. Returns (d,).
+def _read_runs(terms: Terms, x: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """Return the encoded inputs, (n, d), and the labels in float64, (n,). Raise unless there are some, all finite."""
+    inputs = host_array(x if terms.input_schema is None else terms.input_schema.encode(x), "x")
+    labels = host_array(aligned_by_index(y, "y", x), "y").astype(float)
+    is_finite = np.isfinite(labels).all() and np.isfinite(inputs).all()
+    if labels.shape != (len(inputs),) or len(labels) == 0 or not is_finite:
+        raise ValueError(
+            f"Expected finite x, and finite y of shape ({len(inputs)},) with a label at least; got {labels.shape}."
+        )
+    return inputs.reshape(len(labels), -1), labels
 
-    It is the standard deviation due to shuffling that column, over 256 of the rows. It ranks inputs, and tests none.
+
+def row_weights(noise_scale: ArrayLike | None, x: ArrayLike, n: int) -> np.ndarray:
+    """Check a caller's `noise_scale` for the n rows of x, and return its inverse, (n,). By default that is all ones."""
+    if noise_scale is None:
+        return np.ones(n)
+    scale = host_array(aligned_by_index(noise_scale, "noise_scale", x), "noise_scale")
+    if scale.shape != (n,) or not (np.isfinite(scale) & (scale > 0)).all():
+        raise ValueError(f"Expected a finite, positive noise_scale for each of the {n} rows.")
+    return 1 / scale.astype(float)
+
+
+class _MergedRuns(NamedTuple):
+    """The runs, with each set of replicates merged into one row.
+
+    Attributes:
+        x: the settings, (settings, d).
+        plots: each one's whole plot, counted from 0. Equal inputs in different plots are different settings.
+        weights: the total weight of each one's runs.
+        means: the weighted mean of their labels.
+        pure_error: the weighted sum of squares of all the labels about those means.
+        pure_freedom: its degrees of freedom, which is the runs less the settings.
+    """
+
+    x: np.ndarray
+    plots: np.ndarray
+    weights: np.ndarray
+    means: np.ndarray
+    pure_error: float
+    pure_freedom: int
+
+
+def _merge_replicates(x: np.ndarray, plots: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> _MergedRuns:
+    """Merge the runs that have the same inputs and the same plot."""
+    distinct, setting_of_run = np.unique(np.column_stack([x, plots]), axis=0, return_inverse=True)
+    setting_of_run = setting_of_run.ravel()  # NumPy 2.0.0 gives a column.
+    totals = np.bincount(setting_of_run, weights)
+    # Summing differences from one label keeps a large offset from costing digits.
+    means = np.bincount(setting_of_run, weights * (labels - labels[0])) / totals + labels[0]
+    pure_error = weights @ np.square(labels - means[setting_of_run])
+    n_repeats = len(labels) - len(distinct)
+    return _MergedRuns(distinct[:, :-1], distinct[:, -1].astype(int), totals, means, pure_error, n_repeats)
+
+
+class _SvdFit(NamedTuple):
+    """A least-squares fit by the decomposition Φ = USVᵀ, cut to Φ's rank. Rows are scaled by their weights' roots.
+
+    Attributes:
+        left: U, (settings, rank).
+        singular_values: the diagonal of S, (rank,).
+        right: V, (features, rank).
+        coordinates: Uᵀy, (rank,). The features' coefficients are VS⁻¹ times these.
+        residuals: y − UUᵀy, (settings,).
+    """
+
+    left: np.ndarray
+    singular_values: np.ndarray
+    right: np.ndarray
+    coordinates: np.ndarray
+    residuals: np.ndarray
+
+
+def _least_squares(terms: Terms, settings: _MergedRuns) -> _SvdFit:
+    """Fit the terms to the settings' mean labels, by weighted least squares."""
+    row_scales = np.sqrt(settings.weights)
+    left, values, right = np.linalg.svd(terms.matrix(settings.x) * row_scales[:, None], full_matrices=False)
+    # The terms may hold their scales in float32, whose rounding must not add to the rank.
+    tolerance = max(1e-9, 10 * np.finfo(terms.coding.dtype).eps)
+    rank = int((values > tolerance * values[0]).sum())
+    left, values, right = left[:, :rank], values[:rank], right[:rank].T
+    scaled_means = settings.means * row_scales
+    coordinates = left.T @ scaled_means
+    return _SvdFit(left, values, right, coordinates, scaled_means - left @ coordinates)
+
+
+def _effect_combinations(terms: Terms, fit: _SvdFit) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """Return the effects' names, their weights on the fit's coordinates, (effects, rank), and which are estimable.
+
+    An effect is cᵀw, for the features' coefficients w. It is estimable if c lies in the span of V, so that |Vᵀc| = |c|.
+    """
+    names, matrices = _effects_of_terms(terms)
+    term_starts = np.cumsum([matrix.shape[1] for matrix in matrices])[:-1]
+    right_by_term = np.split(fit.right, term_starts)
+    projections = np.concatenate([matrix @ right for matrix, right in zip(matrices, right_by_term, strict=True)])
+    squared_norms = np.concatenate([np.square(matrix).sum(1) for matrix in matrices])
+    is_estimable = np.square(projections).sum(1) > (1 - 1e-6) * squared_norms
+    return names, projections / fit.singular_values, is_estimable
+
+
+def _effects_of_terms(terms: Terms) -> tuple[list[str], list[np.ndarray]]:
+    """Return the effects' names, and for each term the matrix that turns its coefficients into its effects."""
+    # The terms multiply each number by a factor, which an effect per unit must include.
+    input_of_factor = np.asarray(terms.owners)
+    factors = np.asarray(terms.coding, float)
+
+    def effects_of_input(column: int) -> tuple[list[str], np.ndarray]:
+        if column == CONSTANT:
+            return [""], np.ones((1, 1))
+        name, levels = terms.names[column], terms.levels[column]
+        if levels:
+            return [f"{name} = {level}" for level in levels], contrasts(len(levels))
+        return [name], np.full((1, 1), 1 if column in terms.mixture else factors[input_of_factor.searchsorted(column)])
+
+    names, matrices = [], []
+    # Every term is the product of two inputs, either of which may be the constant.
+    for (first, second), label in zip(terms.pairs, terms.labels(), strict=True):
+        first_names, first_matrix = effects_of_input(first)
+        second_names, second_matrix = effects_of_input(second)
+        if first == second:
+            names.append(label)
+        else:
+            names += [" × ".join(filter(None, pair)) for pair in itertools.product(first_names, second_names)]
+        matrices.append(np.kron(first_matrix, second_matrix))
+    return names, matrices
+
+
+def _test_lack_of_fit(misfit: float, freedom: int, settings: _MergedRuns) -> tuple[float, int, int, float] | None:
+    """Return F, its two degrees of freedom and its p-value, or None if the runs allow no such test.
+
+    `misfit` is the residual sum of squares less the pure error, and `freedom` the degrees of freedom of both together.
+    """
+    from scipy.special import fdtrc  # This is slow to import.
+
+    pure_freedom = settings.pure_freedom
+    misfit_freedom = freedom - pure_freedom
+    if pure_freedom > 0 and misfit_freedom > 0 and settings.pure_error > 0:
+        ratio = float(misfit / misfit_freedom / (settings.pure_error / pure_freedom))
+        return ratio, misfit_freedom, pure_freedom, float(fdtrc(misfit_freedom, pure_freedom, ratio))
+    return None
+
+
+def importance(belief: Belief, x: ArrayLike) -> np.ndarray:
+    """Return how far the predicted mean moves with each input, (d,), interactions included, in the labels' units.
+
+    It is the standard deviation due to shuffling that column, over 256 of the rows: a permutation importance. It ranks
+    inputs, and tests none.
 
     Args:
-        belief: a belief about one output.
+        belief: a prior or posterior for one output.
         x: inputs that show how each column varies, (n, d).
     """
     rng = np.random.default_rng(0)
     source = source_of(component_of(belief), x, "x")
     rows = source.read(0, source.shape[0])
-    base, other = rows[rng.integers(len(rows), size=(2, 256))]
-    mean = np.asarray(predict_mean(belief, base), float)
+    originals, donors = rows[rng.integers(len(rows), size=(2, _SHUFFLED_ROWS))]
+    mean = np.asarray(predict_mean(belief, originals), float)
     columns = np.arange(rows.shape[1])
-    moved = (np.asarray(predict_mean(belief, np.where(columns == column, other, base))) for column in columns)
-    return np.array([np.sqrt(np.mean(np.square(shuffled - mean)) / 2) for shuffled in moved])
+    deviations = []
+    for column in columns:
+        shuffled_mean = np.asarray(predict_mean(belief, np.where(columns == column, donors, originals)))
+        # The difference of two independent draws has twice the variance of one.
+        deviations.append(np.sqrt(np.mean(np.square(shuffled_mean - mean)) / 2))
+    return np.array(deviations)

@@ -1,4 +1,7 @@
-"""All that is worth saying about a fit to one response."""
+"""Check a fit to one response, and gather the figures and curves that `_report.py` lays out.
+
+A *response* is one output. Runs with the same inputs are *replicates*, and are exact copies if their labels match too.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -19,20 +22,26 @@ from .._runtime.types import ArrayLike, Table
 from ..design._terms import find_mixture
 from ..tables._cells import has_names, input_columns
 from ..tables._classes import Classes
-from ._effects import Effects, importance, precisions_of
+from ._effects import Effects, importance, row_weights
 
 MAX_CURVES = 60
-_STEPS = 25
-# A process is left out within groups of this many rows at most, which overstates its error.
+_MAX_RANKED_INPUTS = 256
+_CURVE_POINTS = 25
+# A process predicts a left-out run from a random part of at most this many rows. With more, that overstates its error.
 _LEFT_OUT_ROWS = 6144
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Curve:
-    """The prediction along one input, with the others at their means or commonest levels. A category has `levels`.
+    """The prediction along one input, with the others at their means or commonest levels.
 
-    `x` is that input in each run. `mean` and `deviation`, of the latent value, are at the values in `grid`. For a
-    category, `x` and `grid` hold positions in `levels`.
+    Attributes:
+        name: the input's name.
+        levels: a category's levels, or None for a number. A category's `x` and `grid` hold positions among them.
+        x: that input in each run, (n,).
+        grid: the values of that input at which the predictions are made.
+        mean: the predicted mean at each of those.
+        deviation: the standard deviation of the latent value there, which leaves out the noise.
     """
 
     name: str
@@ -48,17 +57,17 @@ class Curve:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Findings:
-    """A fit to one response.
+    """The checks of a fit to one response, as `findings` returns them.
 
     Attributes:
-        name: the response's.
-        summary: lines of text, by label.
+        name: the response's name.
+        summary: lines of text, by their headings.
         y: the labels, (n,).
         fitted: the posterior's mean at each run, (n,).
         left_out: its mean without that run, and any exact copy of it, (n,). NaN if the others say nothing of one.
-        effects: a polynomial model's, or None.
-        ranking: otherwise, each input's name and `importance`, the largest first.
-        curves: one for each input, or for the first 60.
+        effects: a polynomial model's effects, or None.
+        ranking: without those, each input's name and `importance`, the largest first.
+        curves: the prediction along each input, or along the first 60.
         has_classes: whether the labels are classes. Then `fitted` and `left_out` are 1 where they are right, else 0.
     """
 
@@ -74,141 +83,6 @@ class Findings:
 
     def __repr__(self) -> str:
         return summary_repr(self, vars(self))
-
-
-class _Inputs(NamedTuple):
-    """The runs as the posterior reads them, (n, d), with each column's name, and each category's levels by code."""
-
-    x: np.ndarray
-    names: list[str]
-    categories: dict[int, dict[float, str]]
-
-
-def _read_inputs(
-    posterior: Posterior | Process, x: Table, names: Sequence[str] | None, levels: Mapping[int, Sequence[str]]
-) -> _Inputs:
-    """Put the columns in the order in which they were fitted. The caller's `names` and `levels` are in that of x."""
-    schema = posterior.model._component.input_schema
-    rows = host_array(x if schema is None else schema.encode(x), "x").astype(float)
-    rows = rows.reshape(len(rows), -1)
-    fitted_names = list(schema.names) if schema is not None else []
-    given_names = list(input_columns(x, "x")) if has_names(x) else fitted_names
-    given_names = given_names or [f"x{column}" for column in range(rows.shape[1])]
-    fitted_names = fitted_names or given_names
-    if names is not None and len(names) not in (0, len(given_names)):
-        raise ValueError(f"Expected {len(given_names)} names, one for each column of x; got {len(names)}.")
-    renamed = dict(zip(given_names, () if names is None else names, strict=False))
-    categories = {}
-    if schema is not None:
-        for column in schema.categories:
-            pairs = zip(schema.codes[column] or (), schema.levels[column] or (), strict=True)
-            categories[column] = {float(np.float32(code)): level for code, level in pairs if level}
-    for position, level_names in levels.items():
-        categories[fitted_names.index(given_names[position])] = dict(enumerate(level_names))
-    return _Inputs(rows, [renamed.get(name, name) for name in fitted_names], categories)
-
-
-def _parts(posterior: Posterior | Process, count: int) -> list[np.ndarray]:
-    """Of that many rows, each few enough to factor."""
-    n_parts = view_of(posterior).n_parts(count, _LEFT_OUT_ROWS)
-    return np.array_split(np.random.default_rng(0).permutation(count), n_parts)
-
-
-def _left_out(
-    posterior: Posterior | Process, x: np.ndarray, y: np.ndarray, precisions: np.ndarray, keys: np.ndarray
-) -> np.ndarray:
-    """Rows with equal keys are merged into their mean, so that they are left out together."""
-    _, first, group = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-    group = group.ravel()  # NumPy 2.0.0 gives a column
-    totals = np.bincount(group, precisions)
-    labels = np.bincount(group, precisions * y) / totals
-    means = np.zeros(len(first))
-    try:
-        for part in _parts(posterior, len(first)):
-            means[part] = leave_one_out(
-                posterior.model, x[first[part]], labels[part], noise_scale=1 / totals[part]
-            ).mean
-    except NumericalError:
-        return np.full(len(y), np.nan)
-    return means[group]
-
-
-def _errors(
-    posterior: Posterior | Process, x: np.ndarray, y: np.ndarray, precisions: np.ndarray, fitted: np.ndarray
-) -> tuple[dict[str, str], np.ndarray]:
-    """The lines about the errors, and the predictions of runs that are left out."""
-
-    def mean_square(predictions: np.ndarray | float) -> float:
-        return float(np.average(np.square(y - predictions), weights=precisions))
-
-    kind = "weighted root mean square" if np.ptp(precisions) else "root mean square"
-    left_out = _left_out(posterior, x, y, precisions, np.column_stack([x, y]))
-    lines = {
-        "Training error": f"{mean_square(fitted) ** 0.5:.4g} ({kind})",
-        "Leave-one-out error": "unknown: some run is unlike all the others",
-    }
-    if np.isfinite(miss := mean_square(left_out)):
-        lines["Leave-one-out error"] = f"{miss**0.5:.4g} ({kind}, at the tuned settings)"
-        if np.ptp(y):
-            lines["Leave-one-out R2"] = f"{1 - miss / mean_square(np.average(y, weights=precisions)):.3f}"
-    has_replicates = len(np.unique(x, axis=0)) < len(np.unique(np.column_stack([x, y]), axis=0))
-    if has_replicates and np.isfinite(miss := mean_square(_left_out(posterior, x, y, precisions, x))):
-        lines["At a new setting"] = f"{miss**0.5:.4g} (the same, with replicates left out together)"
-    return lines, left_out
-
-
-def _level_positions(codes: np.ndarray, levels: Mapping[float, str]) -> np.ndarray:
-    """Find each code's position among the levels. It is NaN for a gap or an unknown level."""
-    positions = {code: position for position, code in enumerate(levels)}
-    return np.array([positions.get(code, np.nan) for code in codes.astype(np.float32).tolist()], float)
-
-
-def _curve(posterior: Posterior | Process, inputs: _Inputs, column: int, mixture: Sequence[int]) -> Curve:
-    x = inputs.x
-    known = np.ma.masked_invalid(x)
-    centre = known.mean(0).filled(np.nan)
-    for position in inputs.categories:
-        codes, counts = np.unique(known[:, position].compressed(), return_counts=True)
-        centre[position] = codes[counts.argmax()] if len(codes) else np.nan
-    levels = inputs.categories.get(column)
-    if levels:
-        in_runs = _level_positions(x[:, column], levels)
-        grid = np.unique(in_runs[~np.isnan(in_runs)])
-        values = np.array(list(levels), float)[grid.astype(int)]
-    else:
-        in_runs = x[:, column]
-        values = grid = np.linspace(np.nanmin(in_runs), np.nanmax(in_runs), _STEPS)
-    rows = np.tile(centre, (len(grid), 1))
-    parts = list(mixture)
-    if column in parts:  # the other components make up the rest, in their mean proportions
-        shares = np.where(np.array(parts) == column, 0, x[:, parts].mean(0))
-        rows[:, parts] = (rows[:, parts].sum(1) - values)[:, None] * shares / shares.sum()
-    rows[:, column] = values
-    prediction = predict(posterior, rows)
-    return Curve(
-        inputs.names[column],
-        list(levels.values()) if levels else None,
-        in_runs,
-        grid,
-        np.asarray(prediction.mean, float),
-        np.sqrt(np.asarray(prediction.latent_variance, float)),
-    )
-
-
-def _of_classes(posterior: Posterior | Process, inputs: np.ndarray, indicators: np.ndarray, name: str) -> Findings:
-    classes = cast(Classes, posterior.model._classes)
-    left_out = np.zeros(indicators.shape)
-    for part in _parts(posterior, len(inputs)):
-        left_out[part] = leave_one_out(posterior.model, inputs[part], indicators[part]).mean
-    fitted, are_right = (
-        1.0 * (classes.doubts(indicators, np.asarray(means)) < 0)
-        for means in (predict_mean(posterior, inputs), left_out)
-    )
-    summary = {
-        "Accuracy": f"{are_right.mean():.1%} (each run left out in turn)",
-        "Commonest class": f"{indicators.mean(0).max():.1%} of the runs",
-    }
-    return Findings(name, summary, np.ones(len(inputs)), fitted, are_right, None, [], [], has_classes=True)
 
 
 def findings(
@@ -234,58 +108,240 @@ def findings(
         levels: the names of each category's levels, by its column's position in x. By default those that were fitted.
         effects: what `effects` found, for a polynomial model. Without them up to 256 inputs are ranked.
         curves: whether to predict along each input, as a report needs.
-        noise_scale: row i has noise variance noise_scale[i] / β, (n,). The errors are then weighted by its inverse.
+        noise_scale: row i has noise variance noise_scale[i] / β, (n,), where β is the model's noise precision. The
+            errors are then weighted by its inverse.
     """
     inputs = _read_inputs(posterior, x, names, levels or {})
     rows = inputs.x
+    n_rows, n_columns = rows.shape
     if posterior.model._classes is not None:
-        return _of_classes(posterior, rows, np.asarray(labels_as_modelled(posterior, x, y)), name)
+        return _findings_of_classes(posterior, rows, np.asarray(labels_as_modelled(posterior, x, y)), name)
     labels = host_array(aligned_by_index(y, "y", x), "y").astype(float)
-    if labels.shape != (len(rows),):
-        raise ValueError(f"Expected y of shape ({len(rows)},), one label for each row of x; got {labels.shape}.")
-    n_columns = rows.shape[1]
+    if labels.shape != (n_rows,):
+        raise ValueError(f"Expected y of shape ({n_rows},), one label for each row of x; got {labels.shape}.")
+
     fitted = np.asarray(predict_mean(posterior, rows), float)
-    precisions = precisions_of(noise_scale, cast(ArrayLike, x), len(labels))
-    errors, left_out = _errors(posterior, rows, labels, precisions, fitted)
+    weights = row_weights(noise_scale, cast(ArrayLike, x), n_rows)
+    left_out = _left_out_means(posterior, rows, labels, weights, keys=np.column_stack([rows, labels]))
     noise = float(posterior.model.beta) ** -0.5
     summary = {
         "Spread of the target": f"{labels.std():.4g} (standard deviation)",
         "Noise": f"{noise:.4g} (standard deviation)",
-        **errors,
+        **_summarise_errors(posterior, rows, labels, weights, fitted, left_out),
     }
+
+    ranking = []
     if effects is not None:
-        summary |= _verdicts(effects)
-    sizes = importance(posterior, rows) if effects is None and n_columns <= 256 else np.zeros(0)
-    ranking = [(inputs.names[j], float(sizes[j])) for j in np.argsort(-sizes, kind="stable")]
-    mixture = getattr(posterior.model._component, "mixture", None) or find_mixture(rows)
-    with_values = np.flatnonzero(~np.isnan(rows).all(0)).tolist()
-    drawn = [_curve(posterior, inputs, column, mixture) for column in with_values[: MAX_CURVES * curves]]
-    for column in filter(inputs.categories.get, with_values if n_columns <= MAX_CURVES else ()):
-        summary |= _best_level(_curve(posterior, inputs, column, mixture))
-    return Findings(name, summary, labels, fitted, left_out, effects, ranking, drawn)
+        summary |= _summarise_effects(effects)
+    elif n_columns <= _MAX_RANKED_INPUTS:
+        importances = importance(posterior, rows)
+        ranking = [(inputs.names[j], float(importances[j])) for j in np.argsort(-importances, kind="stable")]
+
+    mixture = _mixture_components(posterior, rows)
+    columns_with_values = np.flatnonzero(~np.isnan(rows).all(0)).tolist()
+    drawn_columns = columns_with_values[:MAX_CURVES] if curves else []
+    drawn_curves = [_curve(posterior, inputs, column, mixture) for column in drawn_columns]
+    if n_columns <= MAX_CURVES:
+        for column in columns_with_values:
+            if inputs.categories.get(column):
+                summary |= _summarise_levels(_curve(posterior, inputs, column, mixture))
+    return Findings(name, summary, labels, fitted, left_out, effects, ranking, drawn_curves)
 
 
-def _best_level(curve: Curve) -> dict[str, str]:
-    """With the other inputs at their means or commonest levels."""
-    if (levels := curve.levels) is None or len(curve.grid) < 2:
-        return {}
-    highest, lowest = (
-        f"{levels[int(curve.grid[at])]} ({curve.mean[at]:.4g})" for at in (curve.mean.argmax(), curve.mean.argmin())
-    )
-    return {f"Best {curve.name}": f"highest with {highest}, and lowest with {lowest}"}
+class _NamedInputs(NamedTuple):
+    """The runs' inputs as the posterior reads them, with the names to print.
+
+    Attributes:
+        x: the encoded inputs, (n, d), with the columns in the order in which they were fitted.
+        names: each column's name.
+        categories: for each category's position, the names of its levels by their codes.
+    """
+
+    x: np.ndarray
+    names: list[str]
+    categories: dict[int, dict[float, str]]
 
 
-def _verdicts(effects: Effects) -> dict[str, str]:
-    if not effects.freedom:
+def _read_inputs(
+    posterior: Posterior | Process, x: Table, names: Sequence[str] | None, levels: Mapping[int, Sequence[str]]
+) -> _NamedInputs:
+    """Encode x, and put its columns in the fitted order. The caller's `names` and `levels` are in the order of x."""
+    schema = posterior.model._component.input_schema
+    rows = host_array(x if schema is None else schema.encode(x), "x").astype(float)
+    rows = rows.reshape(len(rows), -1)
+
+    fitted_names = [] if schema is None else list(schema.names)
+    names_in_x = list(input_columns(x, "x")) if has_names(x) else fitted_names
+    if not names_in_x:
+        names_in_x = [f"x{column}" for column in range(rows.shape[1])]
+    if not fitted_names:
+        fitted_names = names_in_x
+    if names is not None and len(names) not in (0, len(names_in_x)):
+        raise ValueError(f"Expected {len(names_in_x)} names, one for each column of x; got {len(names)}.")
+    new_names = {} if names is None else dict(zip(names_in_x, names, strict=False))
+
+    categories = {}
+    if schema is not None:
+        for column in schema.categories:
+            pairs = zip(schema.codes[column] or (), schema.levels[column] or (), strict=True)
+            # Codes are compared in float32, as the bases and kernels compare them.
+            categories[column] = {float(np.float32(code)): level for code, level in pairs if level}
+    for position, level_names in levels.items():
+        categories[fitted_names.index(names_in_x[position])] = dict(enumerate(level_names))
+    return _NamedInputs(rows, [new_names.get(name, name) for name in fitted_names], categories)
+
+
+def _findings_of_classes(posterior: Posterior | Process, x: np.ndarray, indicators: np.ndarray, name: str) -> Findings:
+    """Check whether each run's class is predicted, from the indicators of the labels, (n, classes)."""
+    classes = cast(Classes, posterior.model._classes)
+
+    def is_right(means: ArrayLike) -> np.ndarray:
+        return (classes.doubts(indicators, np.asarray(means)) < 0).astype(float)
+
+    left_out_means = np.zeros(indicators.shape)
+    for part in _random_parts(posterior, len(x)):
+        left_out_means[part] = leave_one_out(posterior.model, x[part], indicators[part]).mean
+    fitted, left_out = is_right(predict_mean(posterior, x)), is_right(left_out_means)
+    summary = {
+        "Accuracy": f"{left_out.mean():.1%} (each run left out in turn)",
+        "Commonest class": f"{indicators.mean(0).max():.1%} of the runs",
+    }
+    return Findings(name, summary, np.ones(len(x)), fitted, left_out, None, [], [], has_classes=True)
+
+
+def _random_parts(posterior: Posterior | Process, n_rows: int) -> list[np.ndarray]:
+    """Split the positions of that many rows at random, into parts that are small enough for `leave_one_out`."""
+    n_parts = view_of(posterior).n_parts(n_rows, _LEFT_OUT_ROWS)
+    return np.array_split(np.random.default_rng(0).permutation(n_rows), n_parts)
+
+
+def _left_out_means(
+    posterior: Posterior | Process, x: np.ndarray, y: np.ndarray, weights: np.ndarray, keys: np.ndarray
+) -> np.ndarray:
+    """Predict each run from the others, (n,). The result is all NaN if some run cannot be predicted without itself.
+
+    Runs whose rows of `keys` are equal are merged into their weighted mean, so that they are left out together.
+    """
+    _, first_runs, group_of_run = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+    group_of_run = group_of_run.ravel()  # NumPy 2.0.0 gives a column.
+    totals = np.bincount(group_of_run, weights)
+    labels = np.bincount(group_of_run, weights * y) / totals
+    means = np.zeros(len(first_runs))
+    try:
+        for part in _random_parts(posterior, len(first_runs)):
+            prediction = leave_one_out(posterior.model, x[first_runs[part]], labels[part], noise_scale=1 / totals[part])
+            means[part] = prediction.mean
+    except NumericalError:
+        return np.full(len(y), np.nan)
+    return means[group_of_run]
+
+
+def _summarise_errors(
+    posterior: Posterior | Process,
+    x: np.ndarray,
+    y: np.ndarray,
+    weights: np.ndarray,
+    fitted: np.ndarray,
+    left_out: np.ndarray,
+) -> dict[str, str]:
+    """Return the summary's lines about the training error and the leave-one-out errors."""
+
+    def mean_square(predictions: np.ndarray | float) -> float:
+        return float(np.average(np.square(y - predictions), weights=weights))
+
+    measure = "weighted root mean square" if np.ptp(weights) else "root mean square"
+    lines = {"Training error": f"{mean_square(fitted) ** 0.5:.4g} ({measure})"}
+    left_out_square = mean_square(left_out)
+    if np.isfinite(left_out_square):
+        lines["Leave-one-out error"] = f"{left_out_square**0.5:.4g} ({measure}, at the tuned settings)"
+        if np.ptp(y):
+            lines["Leave-one-out R2"] = f"{1 - left_out_square / mean_square(np.average(y, weights=weights)):.3f}"
+    else:
+        lines["Leave-one-out error"] = "unknown: some run is unlike all the others"
+    # A run that is left out alone is still predicted from its replicates, which flatters the model.
+    has_replicates = len(np.unique(x, axis=0)) < len(np.unique(np.column_stack([x, y]), axis=0))
+    if has_replicates:
+        new_setting_square = mean_square(_left_out_means(posterior, x, y, weights, keys=x))
+        if np.isfinite(new_setting_square):
+            lines["At a new setting"] = f"{new_setting_square**0.5:.4g} (the same, with replicates left out together)"
+    return lines
+
+
+def _summarise_effects(effects: Effects) -> dict[str, str]:
+    """Return the summary's lines about a least-squares fit: its residuals, and its lack of fit."""
+    if effects.freedom == 0:
         unknown = "unknown: there are as many terms as runs, so nothing is left to estimate the noise"
         return {"Noise": unknown, "Least squares": "an exact fit, with no standard errors; add runs or drop terms"}
     lines = {
         "Least squares": f"residual standard deviation {effects.noise:.4g}, on {effects.freedom:,} degrees of freedom"
     }
     if effects.lack_of_fit is not None:
-        ratio, above, below, chance = effects.lack_of_fit
-        verdict = "the model misses something; try a richer one" if chance < 0.05 else "none is evident"
+        ratio, misfit_freedom, pure_freedom, p_value = effects.lack_of_fit
+        verdict = "the model misses something; try a richer one" if p_value < 0.05 else "none is evident"
         lines["Lack of fit"] = (
-            f"F = {ratio:.4g} on {above:,} and {below:,} degrees of freedom, p = {chance:.3g}: {verdict}"
+            f"F = {ratio:.4g} on {misfit_freedom:,} and {pure_freedom:,} degrees of freedom, p = {p_value:.3g}: "
+            f"{verdict}"
         )
     return lines
+
+
+def _summarise_levels(curve: Curve) -> dict[str, str]:
+    """Return the summary's line about the levels of a category that predict highest and lowest, if it has several."""
+    levels = curve.levels
+    if levels is None or len(curve.grid) < 2:
+        return {}
+    highest, lowest = (
+        f"{levels[int(curve.grid[point])]} ({curve.mean[point]:.4g})"
+        for point in (curve.mean.argmax(), curve.mean.argmin())
+    )
+    return {f"Best {curve.name}": f"highest with {highest}, and lowest with {lowest}"}
+
+
+def _mixture_components(posterior: Posterior | Process, x: np.ndarray) -> list[int]:
+    """Return the positions of the columns that sum to a fixed total: as the model lists them, or else as x shows."""
+    listed = getattr(posterior.model._component, "mixture", None)
+    return list(listed) if listed else find_mixture(x)
+
+
+def _curve(posterior: Posterior | Process, inputs: _NamedInputs, column: int, mixture: list[int]) -> Curve:
+    """Predict along one column: over its range in the runs, or at each of its levels that they have."""
+    x = inputs.x
+    levels = inputs.categories.get(column)
+    if levels:
+        in_runs = _level_positions(x[:, column], levels)
+        grid = np.unique(in_runs[~np.isnan(in_runs)])
+        values = np.array(list(levels), float)[grid.astype(int)]
+    else:
+        in_runs = x[:, column]
+        values = grid = np.linspace(np.nanmin(in_runs), np.nanmax(in_runs), _CURVE_POINTS)
+    rows = np.tile(_typical_row(inputs), (len(grid), 1))
+    if column in mixture:
+        # The other components make up the rest of the total, in their mean proportions.
+        shares = np.where(np.array(mixture) == column, 0, x[:, mixture].mean(0))
+        rows[:, mixture] = (rows[:, mixture].sum(1) - values)[:, None] * shares / shares.sum()
+    rows[:, column] = values
+    prediction = predict(posterior, rows)
+    return Curve(
+        name=inputs.names[column],
+        levels=list(levels.values()) if levels else None,
+        x=in_runs,
+        grid=grid,
+        mean=np.asarray(prediction.mean, float),
+        deviation=np.sqrt(np.asarray(prediction.latent_variance, float)),
+    )
+
+
+def _typical_row(inputs: _NamedInputs) -> np.ndarray:
+    """Return each number's mean and each category's commonest code, (d,). A column with no value gives NaN."""
+    known = np.ma.masked_invalid(inputs.x)
+    row = known.mean(0).filled(np.nan)
+    for column in inputs.categories:
+        codes, counts = np.unique(known[:, column].compressed(), return_counts=True)
+        row[column] = codes[counts.argmax()] if len(codes) else np.nan
+    return row
+
+
+def _level_positions(codes: np.ndarray, levels: Mapping[float, str]) -> np.ndarray:
+    """Return each code's position among the levels. It is NaN for a missing value or an unknown level."""
+    positions = {code: position for position, code in enumerate(levels)}
+    return np.array([positions.get(code, np.nan) for code in codes.astype(np.float32).tolist()], float)

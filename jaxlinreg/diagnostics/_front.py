@@ -1,4 +1,4 @@
-"""The runs that no other beats."""
+"""Find the Pareto front of some runs, for aims and limits that are written as for `suggest`."""
 
 import numpy as np
 
@@ -10,9 +10,10 @@ from ..tables._cells import columns_of
 
 
 def pareto_front(y: Table, aim: Aim, *, require: Limits | None = None) -> np.ndarray:
-    """The positions of the runs that keep the limits, and that no other such run beats on one aim and matches on all.
+    """Return the positions of the runs that keep the limits, and that no other such run dominates.
 
-    They are in order of the first aim, from the best. With one aim they are the best runs.
+    One run dominates another if it is at least as good in every aim, and better in one. The positions are in order of
+    the first aim, from the best. With one aim they are those of the best runs.
 
     Args:
         y: labels, as for `suggest`. A run that lacks one that matters is left out.
@@ -22,12 +23,14 @@ def pareto_front(y: Table, aim: Aim, *, require: Limits | None = None) -> np.nda
     >>> jlr.diagnostics.pareto_front([[1, 5], [2, 2], [3, 3], [0, 9]], "minimize").tolist()
     [3, 0, 1]
     """
-    labels = Labels.of(y, len(next(iter(columns_of(y, "y").values()))))
+    first_column = next(iter(columns_of(y, "y").values()))
+    labels = Labels.of(y, len(first_column))
     columns = labels.columns.astype(float)
     goal = Goal.of(aim, require, labels)
     if not goal.aims:
         raise ValueError('A front needs an aim other than "learn".')
     rows = np.flatnonzero(goal.is_met_by(columns))
+    # Each aim becomes a column in which higher is better.
     worth = np.column_stack([goal.worth(output, columns[rows, output]) for output in goal.aims])
     front = np.flatnonzero(undominated(worth))
     return rows[front[np.argsort(-worth[front, 0], kind="stable")]]

@@ -1,20 +1,32 @@
-"""Findings as one HTML page, with no script and nothing to fetch."""
+"""Lay out the findings of a fit, as plain text or as one HTML page.
+
+The page has no script and nothing to fetch. Its figures are inline SVG, drawn here, so it needs no plotting library.
+Every name that comes from the caller's data is escaped.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
 from html import escape
+from typing import NamedTuple
 
 import numpy as np
 
 from ._findings import Curve, Findings
 
+# These are a figure's size and the margins around its frame, in SVG units.
 _WIDTH = 340
 _HEIGHT = 246
-_LEFT = 76
-_BOTTOM = 42
-_EDGE = 10
+_LEFT_MARGIN = 76
+_BOTTOM_MARGIN = 42
+_TOP_AND_RIGHT_MARGIN = 10
+_FRAME_WIDTH = _WIDTH - _LEFT_MARGIN - _TOP_AND_RIGHT_MARGIN
+_FRAME_HEIGHT = _HEIGHT - _BOTTOM_MARGIN - _TOP_AND_RIGHT_MARGIN
+_FRAME_BOTTOM = _HEIGHT - _BOTTOM_MARGIN
 _MAX_DOTS = 1000
+# An axis has room for the names of this many levels, with this many characters in all. Otherwise they are numbered.
 _MAX_NAMED_LEVELS = 5
+_MAX_LEVEL_CHARACTERS = 40
+_MAX_NUMBERED_TICKS = 12
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1d2430; background: #fff }
 body { max-width: 68em; margin: 2em auto; padding: 0 1em }
@@ -31,152 +43,8 @@ circle { fill: #1d2430; opacity: .45 } .frame { fill: none; stroke: #c4cad4 }
 """
 
 
-def precise(value: float, spread: float, least: int = 4) -> str:
-    """A number with at least this many digits, and enough to show its spread."""
-    if math.isnan(value):
-        return ""
-    extra = math.ceil(math.log10(abs(value) / spread)) + 3 if 0 < spread < abs(value) < math.inf else 0
-    return f"{value:.{min(max(least, extra), 16)}g}"
-
-
-class _Plot:
-    def __init__(self, across: np.ndarray, up: np.ndarray, names: tuple[str, str]) -> None:
-        self.ranges = []
-        self.marks = [
-            f'<text x="{(_LEFT + _WIDTH) / 2}" y="{_HEIGHT - 6}" text-anchor="middle">{escape(names[0][:45])}</text>',
-            f'<text transform="translate(11 {(_HEIGHT - _BOTTOM) / 2}) rotate(-90)" text-anchor="middle">'
-            f"{escape(names[1][:36])}</text>",
-        ]
-        for values in (across, up):
-            margin = 0.05 * (np.ptp(values) or abs(values[0]) or 1)
-            self.ranges.append((values.min() - margin, values.max() + margin))
-
-    def at(self, x: float, y: float) -> tuple[float, float]:
-        (left, right), (low, high) = self.ranges
-        across, up = (x - left) / (right - left), (y - low) / (high - low)
-        return round(_LEFT + across * (_WIDTH - _LEFT - _EDGE), 1), round(
-            _HEIGHT - _BOTTOM - up * (_HEIGHT - _BOTTOM - _EDGE), 1
-        )
-
-    def dots(self, x: np.ndarray, y: np.ndarray) -> None:
-        every = -(-len(x) // _MAX_DOTS)
-        self.marks += [
-            '<circle cx="{}" cy="{}" r="2.2"/>'.format(*self.at(a, b))
-            for a, b in zip(x[::every], y[::every], strict=True)
-        ]
-
-    def path(self, kind: str, x: Iterable[float], y: Iterable[float]) -> None:
-        points = " ".join("{},{}".format(*self.at(a, b)) for a, b in zip(x, y, strict=True))
-        self.marks.append(f'<polyline class="{kind}" points="{points}"/>')
-
-    def ticks(self, axis: int) -> list[tuple[float, str]]:
-        low, high = self.ranges[axis]
-        power = 10.0 ** math.floor(math.log10((high - low) / 4))
-        step = next(power * size for size in (1, 2, 5, 10) if (high - low) / (power * size) <= 5)
-        return [
-            (value, precise(value + 0, 100 * step, 4)) for value in step * np.arange(math.ceil(low / step), high / step)
-        ]
-
-    def figure(self, caption: str, ticks: list[tuple[float, str]] | None = None, note: str = "") -> str:
-        size = f'width="{_WIDTH - _LEFT - _EDGE}" height="{_HEIGHT - _BOTTOM - _EDGE}"'
-        frame = f'<rect class="frame" x="{_LEFT}" y="{_EDGE}" {size}/>'
-        labels = [
-            f'<text x="{self.at(x, 0)[0]}" y="{_HEIGHT - _BOTTOM + 16}" text-anchor="middle">{escape(text)}</text>'
-            for x, text in (self.ticks(0) if ticks is None else ticks)
-        ]
-        labels += [
-            f'<text x="{_LEFT - 4}" y="{self.at(0, y)[1] + 4}" text-anchor="end">{text}</text>'
-            for y, text in self.ticks(1)
-        ]
-        drawing = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join([frame, *self.marks, *labels])}</svg>'
-        return f"<figure>{drawing}<figcaption>{escape(caption)}<br><small>{escape(note)}</small></figcaption></figure>"
-
-
-def _scatter(x: np.ndarray, y: np.ndarray, slope: int, caption: str, names: tuple[str, str]) -> str:
-    ends = np.array([min(x.min(), y.min()), max(x.max(), y.max())] if slope else [x.min(), x.max()])
-    plot = _Plot(ends, np.append(y, slope * ends), names)
-    plot.path("line", ends, slope * ends)
-    plot.dots(x, y)
-    return plot.figure(caption)
-
-
-def _response(curve: Curve, y: np.ndarray, name: str) -> str:
-    low = curve.mean - 2 * curve.deviation
-    high = curve.mean + 2 * curve.deviation
-    plot = _Plot(
-        np.concatenate([curve.grid - 0.4, curve.grid + 0.4]) if curve.levels else curve.grid,
-        np.concatenate([y, low, high]),
-        (curve.name, name),
-    )
-    has_value = ~np.isnan(curve.x)
-    plot.dots(curve.x[has_value], y[has_value])
-    if not curve.levels:
-        plot.path("band", [*curve.grid, *curve.grid[::-1]], [*low, *high[::-1]])
-        plot.path("line", curve.grid, curve.mean)
-        return plot.figure(curve.name)
-    for code, mean, bottom, top in zip(curve.grid, curve.mean, low, high, strict=True):
-        plot.path("band", code + np.array([-0.3, 0.3, 0.3, -0.3]), [bottom, bottom, top, top])
-        plot.path("line", [code - 0.3, code + 0.3], [mean, mean])
-    named = [(code, curve.levels[int(code)]) for code in curve.grid]
-    if len(named) <= _MAX_NAMED_LEVELS and all(len(text) <= 40 // len(named) for _, text in named):
-        return plot.figure(curve.name, named)
-    numbers = [(code, f"{code + 1:.0f}") for code in curve.grid[:: -(-len(named) // 12)]]
-    return plot.figure(curve.name, numbers, "; ".join(f"{code + 1:.0f}: {text}" for code, text in named))
-
-
-def _table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> str:
-    head = "".join(f"<th>{escape(cell)}</th>" for cell in header)
-    body = "".join(
-        f"<tr><th>{escape(first)}</th>{''.join(f'<td>{escape(cell)}</td>' for cell in rest)}</tr>"
-        for first, *rest in rows
-    )
-    return f'<table class="{"numbers" * bool(header)}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
-
-
-def table_of(found: Findings) -> tuple[str, list[str], list[list[str]]]:
-    """The title, the header and the rows of the effects, or of the ranking."""
-    if (effects := found.effects) is None:
-        title = "Inputs, by how far the prediction moves with each (standard deviation)"
-        return title, ["Input", "Movement"], [[name, f"{size:.3g}"] for name, size in found.ranking]
-    rows = [
-        [
-            name,
-            precise(value, error) or "not determined",
-            precise(error, math.nan, 3),
-            *(precise(end, error) for end in ends),
-            precise(p_value, math.nan, 3),
-        ]
-        for name, value, error, ends, p_value in zip(
-            effects.names, effects.estimates, effects.standard_errors, effects.intervals, effects.p_values, strict=True
-        )
-    ]
-    title = "Effects by least squares: per unit about the middle of the range, or against the mean of the levels"
-    return title, ["Term", "Effect", "Std. error", "95% low", "95% high", "p"], rows
-
-
-def _section(found: Findings) -> str:
-    heading = f"<h2>{escape(found.name)}</h2>{_table(found.summary.items())}"
-    if found.has_classes:
-        return heading
-    title, header, rows = table_of(found)
-    checks = [_scatter(found.fitted, found.y - found.fitted, 0, "Residuals", (f"fitted {found.name}", "residual"))]
-    if np.isfinite(found.left_out).all():
-        checks.insert(
-            0,
-            _scatter(found.y, found.left_out, 1, "Each run left out in turn", (f"measured {found.name}", "predicted")),
-        )
-    return (
-        heading
-        + (f"<h3>{title}</h3>{_table(rows, header)}" if rows else "")
-        + f'<h3>Checks</h3><div class="figures">{"".join(checks)}</div>'
-        + "<h3>The response against each input</h3><p>Dots are the runs. The line is the prediction with the other "
-        + "inputs at their means or commonest levels, and the band is two standard deviations of it.</p>"
-        + f'<div class="figures">{"".join(_response(curve, found.y, found.name) for curve in found.curves)}</div>'
-    )
-
-
 def report(responses: Sequence[Findings], *, title: str = "Fit") -> str:
-    """One self-contained HTML page. All names in it are escaped, so they stay text.
+    """Return one self-contained HTML page about some fits. All names in it are escaped, so they stay text.
 
     Args:
         responses: what `findings` returned for each response.
@@ -186,21 +54,205 @@ def report(responses: Sequence[Findings], *, title: str = "Fit") -> str:
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{escape(title)}</title><style>{_STYLE}</style></head>"
-        f"<body><h1>{escape(title)}</h1>{''.join(map(_section, responses))}</body></html>\n"
+        f"<body><h1>{escape(title)}</h1>{''.join(map(_html_section, responses))}</body></html>\n"
     )
 
 
 def as_text(found: Findings) -> str:
-    """The summary and the table of a report, for a terminal.
+    """Return the summary and the table of a report as plain text, for a terminal.
 
     Args:
         found: what `findings` returned.
     """
-    lines = [f"{label:<21} {value}" for label, value in found.summary.items()]
-    title, header, rows = table_of(found)
-    if rows:
-        first, *rest = (max(map(len, column)) for column in zip(header, *rows, strict=True))
-        lines += ["", title]
-        for name, *cells in (header, *rows):
-            lines.append(f"  {name:<{first}}{''.join(map(str.rjust, cells, (width + 2 for width in rest)))}".rstrip())
+    lines = [f"{heading:<21} {text}" for heading, text in found.summary.items()]
+    table = _table_of_inputs(found)
+    if table.rows:
+        name_length, *lengths = (max(map(len, column)) for column in zip(table.header, *table.rows, strict=True))
+        lines += ["", table.title]
+        for name, *cells in (table.header, *table.rows):
+            numbers = "".join(cell.rjust(length + 2) for cell, length in zip(cells, lengths, strict=True))
+            lines.append(f"  {name:<{name_length}}{numbers}".rstrip())
     return "\n".join(lines)
+
+
+class _InputTable(NamedTuple):
+    """A table of what each input does, whose cells are already text."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def _table_of_inputs(findings: Findings) -> _InputTable:
+    """Return the table of the effects, or if there are none, that of the inputs' importance."""
+    effects = findings.effects
+    if effects is None:
+        title = "Inputs, by how far the prediction moves with each (standard deviation)"
+        return _InputTable(title, ["Input", "Movement"], [[name, f"{size:.3g}"] for name, size in findings.ranking])
+    rows = []
+    for name, estimate, error, interval, p_value in zip(
+        effects.names, effects.estimates, effects.standard_errors, effects.intervals, effects.p_values, strict=True
+    ):
+        effect = "not determined" if math.isnan(estimate) else _format_number(estimate, error)
+        low, high = (_format_number(end, error) for end in interval)
+        rows.append([name, effect, _format_number(error, digits=3), low, high, _format_number(p_value, digits=3)])
+    title = "Effects by least squares: per unit about the middle of the range, or against the mean of the levels"
+    return _InputTable(title, ["Term", "Effect", "Std. error", "95% low", "95% high", "p"], rows)
+
+
+def _format_number(value: float, spread: float = math.nan, digits: int = 4) -> str:
+    """Write a number with this many significant digits, or more if it takes more to show its spread. NaN is blank."""
+    if math.isnan(value):
+        return ""
+    if 0 < spread < abs(value) < math.inf:
+        digits = max(digits, math.ceil(math.log10(abs(value) / spread)) + 3)
+    return f"{value:.{min(digits, 16)}g}"
+
+
+def _html_section(findings: Findings) -> str:
+    """Return the part of the page about one response: its summary, its table, its checks and its curves."""
+    name, y = findings.name, findings.y
+    parts = [f"<h2>{escape(name)}</h2>", _html_table(findings.summary.items())]
+    if findings.has_classes:
+        return "".join(parts)
+    table = _table_of_inputs(findings)
+    if table.rows:
+        parts += [f"<h3>{table.title}</h3>", _html_table(table.rows, table.header)]
+    parts.append('<h3>Checks</h3><div class="figures">')
+    if np.isfinite(findings.left_out).all():
+        parts.append(_left_out_figure(findings))
+    parts += [
+        _residual_figure(findings),
+        "</div><h3>The response against each input</h3><p>Dots are the runs. The line is the prediction with the other "
+        "inputs at their means or commonest levels, and the band is two standard deviations of it.</p>",
+        f'<div class="figures">{"".join(_curve_figure(curve, y, name) for curve in findings.curves)}</div>',
+    ]
+    return "".join(parts)
+
+
+def _html_table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> str:
+    """Return a table in which each row's first cell is its heading. One with a header is styled for numbers."""
+    head = "".join(f"<th>{escape(cell)}</th>" for cell in header)
+    body = ""
+    for heading, *cells in rows:
+        data = "".join(f"<td>{escape(cell)}</td>" for cell in cells)
+        body += f"<tr><th>{escape(heading)}</th>{data}</tr>"
+    style = "numbers" if header else ""
+    return f'<table class="{style}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+
+
+def _left_out_figure(findings: Findings) -> str:
+    """Draw each run's leave-one-out prediction against its label, with the line on which they would be equal."""
+    measured, predicted = findings.y, findings.left_out
+    ends = np.array([min(measured.min(), predicted.min()), max(measured.max(), predicted.max())])
+    plot = _SvgPlot(ends, ends, f"measured {findings.name}", "predicted")
+    plot.add_path("line", ends, ends)
+    plot.add_dots(measured, predicted)
+    return plot.as_html("Each run left out in turn")
+
+
+def _residual_figure(findings: Findings) -> str:
+    """Draw each run's residual against its fitted value, with a line at zero."""
+    fitted, residuals = findings.fitted, findings.y - findings.fitted
+    ends = np.array([fitted.min(), fitted.max()])
+    plot = _SvgPlot(ends, np.append(residuals, 0), f"fitted {findings.name}", "residual")
+    plot.add_path("line", ends, [0, 0])
+    plot.add_dots(fitted, residuals)
+    return plot.as_html("Residuals")
+
+
+def _curve_figure(curve: Curve, y: np.ndarray, response_name: str) -> str:
+    """Draw the labels y against one input, with the prediction and a band of two standard deviations."""
+    low = curve.mean - 2 * curve.deviation
+    high = curve.mean + 2 * curve.deviation
+    # A level is drawn as a box around its position, which needs room on either side.
+    x_values = np.concatenate([curve.grid - 0.4, curve.grid + 0.4]) if curve.levels else curve.grid
+    plot = _SvgPlot(x_values, np.concatenate([y, low, high]), curve.name, response_name)
+    has_value = ~np.isnan(curve.x)
+    plot.add_dots(curve.x[has_value], y[has_value])
+    if not curve.levels:
+        plot.add_path("band", [*curve.grid, *curve.grid[::-1]], [*low, *high[::-1]])
+        plot.add_path("line", curve.grid, curve.mean)
+        return plot.as_html(curve.name)
+
+    for position, mean, bottom, top in zip(curve.grid, curve.mean, low, high, strict=True):
+        left, right = position - 0.3, position + 0.3
+        plot.add_path("band", [left, right, right, left], [bottom, bottom, top, top])
+        plot.add_path("line", [left, right], [mean, mean])
+    named_ticks = [(position, curve.levels[int(position)]) for position in curve.grid]
+    n_levels = len(named_ticks)
+    if n_levels <= _MAX_NAMED_LEVELS and all(len(text) <= _MAX_LEVEL_CHARACTERS // n_levels for _, text in named_ticks):
+        return plot.as_html(curve.name, named_ticks)
+    stride = math.ceil(n_levels / _MAX_NUMBERED_TICKS)
+    numbered_ticks = [(position, f"{position + 1:.0f}") for position in curve.grid[::stride]]
+    legend = "; ".join(f"{position + 1:.0f}: {text}" for position, text in named_ticks)
+    return plot.as_html(curve.name, numbered_ticks, legend)
+
+
+class _SvgPlot:
+    """One figure, to which marks are added in the data's units. Its axes cover `x_values` and `y_values`."""
+
+    def __init__(self, x_values: np.ndarray, y_values: np.ndarray, x_name: str, y_name: str) -> None:
+        self.x_range = _axis_range(x_values)
+        self.y_range = _axis_range(y_values)
+        # The axes' names are cut to the lengths that fit.
+        x_name, y_name = escape(x_name[:45]), escape(y_name[:36])
+        self.marks = [
+            f'<text x="{(_LEFT_MARGIN + _WIDTH) / 2}" y="{_HEIGHT - 6}" text-anchor="middle">{x_name}</text>',
+            f'<text transform="translate(11 {_FRAME_BOTTOM / 2}) rotate(-90)" text-anchor="middle">{y_name}</text>',
+        ]
+
+    def _svg_x(self, x: float) -> float:
+        low, high = self.x_range
+        return round(_LEFT_MARGIN + (x - low) / (high - low) * _FRAME_WIDTH, 1)
+
+    def _svg_y(self, y: float) -> float:
+        """Return the SVG coordinate of a height. That runs downwards from the top."""
+        low, high = self.y_range
+        return round(_FRAME_BOTTOM - (y - low) / (high - low) * _FRAME_HEIGHT, 1)
+
+    def add_dots(self, xs: np.ndarray, ys: np.ndarray) -> None:
+        """Add a dot for each point, or for evenly spaced ones if there are too many."""
+        stride = math.ceil(len(xs) / _MAX_DOTS)
+        for x, y in zip(xs[::stride], ys[::stride], strict=True):
+            self.marks.append(f'<circle cx="{self._svg_x(x)}" cy="{self._svg_y(y)}" r="2.2"/>')
+
+    def add_path(self, style: str, xs: Iterable[float], ys: Iterable[float]) -> None:
+        """Join some points. The style is "line", or "band" to fill the shape that they enclose."""
+        points = " ".join(f"{self._svg_x(x)},{self._svg_y(y)}" for x, y in zip(xs, ys, strict=True))
+        self.marks.append(f'<polyline class="{style}" points="{points}"/>')
+
+    def as_html(self, caption: str, x_ticks: list[tuple[float, str]] | None = None, note: str = "") -> str:
+        """Return the finished figure. `x_ticks` holds positions and their text, in place of round numbers."""
+        if x_ticks is None:
+            x_ticks = _round_ticks(*self.x_range)
+        size = f'width="{_FRAME_WIDTH}" height="{_FRAME_HEIGHT}"'
+        frame = f'<rect class="frame" x="{_LEFT_MARGIN}" y="{_TOP_AND_RIGHT_MARGIN}" {size}/>'
+        ticks = [
+            f'<text x="{self._svg_x(x)}" y="{_FRAME_BOTTOM + 16}" text-anchor="middle">{escape(text)}</text>'
+            for x, text in x_ticks
+        ]
+        ticks += [
+            f'<text x="{_LEFT_MARGIN - 4}" y="{self._svg_y(y) + 4}" text-anchor="end">{text}</text>'
+            for y, text in _round_ticks(*self.y_range)
+        ]
+        drawing = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join([frame, *self.marks, *ticks])}</svg>'
+        return f"<figure>{drawing}<figcaption>{escape(caption)}<br><small>{escape(note)}</small></figcaption></figure>"
+
+
+def _axis_range(values: np.ndarray) -> tuple[float, float]:
+    """Return the ends of an axis that covers these values with a margin, even if they are all equal."""
+    length = np.ptp(values)
+    if length == 0:
+        length = 1 if values[0] == 0 else abs(values[0])
+    margin = 0.05 * length
+    return values.min() - margin, values.max() + margin
+
+
+def _round_ticks(low: float, high: float) -> list[tuple[float, str]]:
+    """Return up to five ticks along an axis and their text, in steps of 1, 2 or 5 times a power of ten."""
+    power = 10.0 ** math.floor(math.log10((high - low) / 4))
+    step = next(power * multiple for multiple in (1, 2, 5, 10) if (high - low) / (power * multiple) <= 5)
+    values = step * np.arange(math.ceil(low / step), high / step)
+    # Adding zero turns −0.0 into 0.0, which prints with no sign.
+    return [(value, _format_number(value + 0, 100 * step)) for value in values]

@@ -1,32 +1,37 @@
-"""The labels to check again."""
+"""Rank labels by how badly the other labels predict them, so that the most doubtful can be checked again.
+
+A label's *doubt* is a score that comes from its leave-one-out prediction. Only the order of the doubts matters.
+"""
 
 import numpy as np
 
 from .._components.reading import read_data
 from .._inference.beliefs import Belief, Separate, SingleBelief, component_of, labels_as_modelled, model_of, view_of
 from .._inference.conditioning import leave_one_out
+from .._inference.model import Model
 from .._inference.precision import precision_for
 from .._runtime.errors import PrecisionWarning, collecting
 from .._runtime.types import Table
+from ..tables._classes import Classes
 
-# A process takes this many rows at once, and more are judged in parts.
+# A process takes this many rows at once, and more are judged in random parts.
 _ROWS_AT_ONCE = 6144
-_ROUNDS = 3
-# An error of more deviations than this earns a noise of its own in the next round.
-_ORDINARY = 3.0
-# How much another class's lead counts, beside a row's likeness to its own.
-_LEAD_SHARE = 0.2
+_MAX_ROUNDS = 3
+# A label whose error is more deviations than this can be given extra noise in the next round.
+_ORDINARY_DEVIATIONS = 3.0
+# Another class's lead over a row's class has this weight, beside 1 for the row's likeness to its class.
+_LEAD_WEIGHT = 0.2
 
 
 def suspect_labels(belief: Belief, x: Table, y: Table) -> np.ndarray:
-    """The positions of all the rows, (n,), with the most doubtful label first.
+    """Return the positions of all the rows, (n,), with the most doubtful label first.
 
     Each label is predicted from the others. A number is doubted by its error, in deviations, and a class by how unlike
     the others of that class the row looks. With several outputs, a row counts by its most doubtful one, and missing
     labels come last.
 
     Args:
-        belief: a belief about these labels, such as `fit` gives. Only its model is used.
+        belief: a prior or posterior for these labels, such as `fit` gives. Only its model is used.
         x: inputs, as for `condition`.
         y: their labels: numbers or classes.
 
@@ -35,48 +40,67 @@ def suspect_labels(belief: Belief, x: Table, y: Table) -> np.ndarray:
     4
     """
     with precision_for(belief), collecting(PrecisionWarning):
-        parts = belief._with_labels(x, y) if isinstance(belief, Separate) else [(belief, y)]
-        doubts = np.max([_doubts(part, x, labels) for part, labels in parts], axis=0)
+        outputs = belief._with_labels(x, y) if isinstance(belief, Separate) else [(belief, y)]
+        doubts = np.max([_doubts(output, x, labels) for output, labels in outputs], axis=0)
     return np.argsort(-doubts, kind="stable")
 
 
 def _doubts(belief: SingleBelief, x: Table, y: Table) -> np.ndarray:
+    """Return each row's doubt, (n,). It is infinite for an infinite label, and minus infinity for a missing one."""
     data = read_data(component_of(belief), x, labels_as_modelled(belief, x, y))
     inputs = np.asarray(data.x)
     labels = np.asarray(data.y).reshape(len(data.x), -1)
-    known = np.random.default_rng(0).permutation(np.flatnonzero(np.isfinite(labels).all(1)))
+    finite_rows = np.random.default_rng(0).permutation(np.flatnonzero(np.isfinite(labels).all(1)))
     doubts = np.where(np.isinf(labels).any(1), np.inf, -np.inf)
-    n_parts = view_of(belief).n_parts(len(known), _ROWS_AT_ONCE)
-    for rows in np.array_split(known, n_parts) if len(known) else ():
-        doubts[rows] = _left_out_doubts(belief, inputs[rows], labels[rows])
+    n_parts = view_of(belief).n_parts(len(finite_rows), _ROWS_AT_ONCE)
+    if len(finite_rows) == 0:
+        return doubts
+    model = model_of(belief)
+    for rows in np.array_split(finite_rows, n_parts):
+        if model._classes is None:
+            doubts[rows] = _doubts_of_numbers(model, inputs[rows], labels[rows])
+        else:
+            doubts[rows] = _doubts_of_classes(model, model._classes, inputs[rows], labels[rows])
     return doubts
 
 
-def _left_out_doubts(belief: SingleBelief, x: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    model = model_of(belief)
-    if model._classes is not None:
-        means = np.asarray(leave_one_out(model, x, labels).mean)
-        doubts = model._classes.doubts(labels, means)
-        return doubts if model._classes.threshold is not None else _LEAD_SHARE * doubts - _likeness(labels, means)
-    # One false label makes its neighbours look wrong too, until it has a noise of its own.
-    noise = 1 / float(model.beta)
-    scale = np.ones(len(x), labels.dtype)
-    for _ in range(_ROUNDS):
-        found = leave_one_out(model, x, labels, noise_scale=scale)
-        errors = np.abs(labels - np.asarray(found.mean, float)).max(1)
-        sizes = errors / np.sqrt(np.asarray(found.latent_variance, float)[:, 0] + noise)
-        is_leading = (sizes > _ORDINARY) & (sizes > sizes[scale == 1].max(initial=0) / 2)
-        if not (is_leading & (scale == 1)).any():
+def _doubts_of_numbers(model: Model, x: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return the size of each label's leave-one-out error, in deviations of its prediction, (n,).
+
+    One false label makes its neighbours look wrong too. So the worst labels get extra noise, as large as their errors,
+    and all the errors are found again.
+    """
+    noise_variance = 1 / float(model.beta)
+    noise_scale = np.ones(len(x), labels.dtype)
+    for _ in range(_MAX_ROUNDS):
+        prediction = leave_one_out(model, x, labels, noise_scale=noise_scale)
+        errors = np.abs(labels - np.asarray(prediction.mean, float)).max(1)
+        doubts = errors / np.sqrt(np.asarray(prediction.latent_variance, float)[:, 0] + noise_variance)
+        is_trusted = noise_scale == 1
+        # An error under half of the worst trusted label's may be only that label's doing, so it is judged next round.
+        is_gross = (doubts > _ORDINARY_DEVIATIONS) & (doubts > doubts[is_trusted].max(initial=0) / 2)
+        if not (is_gross & is_trusted).any():
             break
-        scale = np.where(is_leading | (scale > 1), np.clip(1 + errors**2 / noise, 2, 1e30), 1).astype(labels.dtype)
-    return sizes
+        inflated = np.clip(1 + errors**2 / noise_variance, 2, 1e30)
+        noise_scale = np.where(is_gross | (noise_scale > 1), inflated, 1).astype(labels.dtype)
+    return doubts
 
 
-def _likeness(indicators: np.ndarray, means: np.ndarray) -> np.ndarray:
-    """The cosine between each row's means and those of the other rows of its class, with the class's own indicator.
+def _doubts_of_classes(model: Model, classes: Classes, x: np.ndarray, indicators: np.ndarray) -> np.ndarray:
+    """Return how far the leave-one-out means speak against each row's class, (n,), from indicators, (n, classes)."""
+    means = np.asarray(leave_one_out(model, x, indicators).mean)
+    leads = classes.doubts(indicators, means)
+    if classes.threshold is not None:  # A row may have several classes, so there is no one class to compare it with.
+        return leads
+    return _LEAD_WEIGHT * leads - _likeness_to_class(indicators, means)
 
-    So a class that is often taken for another is doubted less there than one that never is.
+
+def _likeness_to_class(indicators: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """Return the cosine between each row's means and what is typical of its class, (n,).
+
+    What is typical is the sum of the means at the class's other rows, plus the class's indicator. So a class that is
+    often taken for another is doubted less there than one that never is.
     """
     typical = indicators @ (indicators.T @ means) - means + indicators
-    sizes = np.linalg.norm(typical, axis=1) * np.linalg.norm(means, axis=1)
-    return (typical * means).sum(1) / np.maximum(sizes, 1e-30)
+    norms = np.linalg.norm(typical, axis=1) * np.linalg.norm(means, axis=1)
+    return (typical * means).sum(1) / np.maximum(norms, 1e-30)

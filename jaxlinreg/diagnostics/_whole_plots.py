@@ -1,8 +1,9 @@
-"""Tests of effects in a split-plot design, where the runs of a whole plot share a random shift.
+"""Estimate and test effects in a split-plot design, where the runs of a whole plot share a random shift.
 
-The labels have the covariance σ²V, with V = I + ηZZᵀ and a column of Z for each plot. REML estimates σ² and η. The
-standard errors and degrees of freedom are those of Kenward and Roger (1997), which in a balanced design are those of
-the classical analysis of variance.
+The labels have the covariance σ²V, with V = I + ηZZᵀ and a column of Z for each plot. So σ² is the variance of a run's
+noise, and the *ratio* η is that of a plot's shift over it. Restricted maximum likelihood (REML) estimates both. The
+standard errors and degrees of freedom are those of Kenward and Roger (Biometrics 53, 1997), which in a balanced design
+are those of the classical analysis of variance.
 
 V has the eigenvalue 1 + ηs along a plot of size s, and 1 everywhere else, so no matrix of runs by runs is needed.
 """
@@ -13,13 +14,14 @@ from .._runtime.types import ArrayLike
 from ..tables._cells import factorised
 
 MAX_PLOTS = 4096
+# An eigenvalue under this share of the largest possible one is taken for zero.
 _ROUNDING = 1e-9
-# The likelihood can have two peaks, so the search for η starts from the best of these logarithms.
+# The likelihood can have two peaks, so the search starts from the best of these values of log(η · mean plot size).
 _LOG_RATIOS = np.arange(-14.0, 21.0, 0.25)
 
 
 def plot_numbers(plots: ArrayLike, n: int) -> np.ndarray:
-    """Number each row's plot from 0."""
+    """Check the n rows' whole plots, which are names or numbers, and number them from 0."""
     if np.shape(plots) != (n,):
         raise ValueError(f"Expected plots of shape ({n},), one for each row; got {np.shape(plots)}.")
     names, numbers = factorised(plots)
@@ -34,12 +36,25 @@ class WholePlotFit:
     """The REML fit of the two variances, from an ordinary least-squares fit whose rows are scaled to equal noise.
 
     Args:
-        basis: orthonormal columns that span the model's features, (rows, rank).
+        basis: U, orthonormal columns that span the model's features, (rows, rank).
         residuals: those of the ordinary fit, (rows,).
-        row_scales: what each row was multiplied by, (rows,).
+        row_scales: what each row was multiplied by, (rows,). These are the entries of Z.
         plots: each row's plot, counted from 0, (rows,).
         squares: the residual sum of squares, with the pure error of any replicates that were merged.
         freedom: its degrees of freedom, 1 or more.
+
+    Attributes:
+        sizes: each plot's size s, the diagonal of ZᵀZ, (plots,).
+        basis_sums: ZᵀU, (plots, rank).
+        residual_sums: Zᵀ times the residuals, (plots,).
+        gram_within: UᵀU, once each plot's mean is taken out of U, (rank, rank).
+        eigenvalues: the λ of each residual contrast between plots, whose variance is σ²(1 + ηλ).
+        squares_between: the square of each of those contrasts.
+        squares_within: the sum of squares of the other contrasts, which lie within plots, and have λ = 0.
+        freedom_within: how many of those there are.
+        all_eigenvalues: the λ of every contrast, within plots and then between them, (freedom,).
+        is_identified: whether the runs can tell the two variances apart.
+        ratio: the estimate of η. It is 0 if they cannot.
     """
 
     def __init__(
@@ -60,8 +75,8 @@ class WholePlotFit:
         centred = basis - row_scales[:, None] * (self.basis_sums / self.sizes[:, None])[plots]
         self.gram_within = centred.T @ centred
 
-        # The residuals split into independent contrasts. One between plots has the variance σ²(1 + ηλ), where λ is an
-        # eigenvalue of Zᵀ(I − H)Z and H is the hat matrix. One within plots has the variance σ².
+        # The residuals split into independent contrasts. Those between plots belong to the positive eigenvalues λ of
+        # Zᵀ(I − H)Z, where H = UUᵀ is the hat matrix.
         eigenvalues, vectors = np.linalg.eigh(np.diag(self.sizes) - self.basis_sums @ self.basis_sums.T)
         is_between = eigenvalues > _ROUNDING * self.sizes.max()
         self.eigenvalues = eigenvalues[is_between]
@@ -69,24 +84,25 @@ class WholePlotFit:
         self.squares_within = max(squares - self.squares_between.sum(), 0)
         self.freedom_within = freedom - len(self.eigenvalues)
 
-        self.loadings = np.concatenate([np.zeros(self.freedom_within), self.eigenvalues])
+        self.all_eigenvalues = np.concatenate([np.zeros(self.freedom_within), self.eigenvalues])
         # If all the contrasts have one λ, they cannot tell the two variances apart.
-        self.is_identified = np.ptp(self.loadings) > _ROUNDING * self.sizes.max()
+        self.is_identified = np.ptp(self.all_eigenvalues) > _ROUNDING * self.sizes.max()
         self.ratio = self._likeliest_ratio() if self.is_identified and squares > 0 else 0.0
 
-    def _variance(self, ratio: float) -> float:
+    def _noise_variance(self, ratio: float) -> float:
         """Return the likeliest σ² at this η."""
         return (self.squares_within + (self.squares_between / (1 + ratio * self.eigenvalues)).sum()) / self.freedom
 
     def _likeliest_ratio(self) -> float:
-        from scipy.optimize import minimize_scalar  # slow to import
+        """Return the η that maximises the restricted likelihood, with σ² at its likeliest value for each."""
+        from scipy.optimize import minimize_scalar  # This is slow to import.
 
         def ratio_at(log_ratio: float) -> float:
             return float(np.exp(log_ratio) / self.sizes.mean())
 
         def deviance(log_ratio: float) -> float:
             ratio = ratio_at(log_ratio)
-            return self.freedom * np.log(self._variance(ratio)) + np.log1p(ratio * self.eigenvalues).sum()
+            return self.freedom * np.log(self._noise_variance(ratio)) + np.log1p(ratio * self.eigenvalues).sum()
 
         best = int(np.argmin([deviance(log_ratio) for log_ratio in _LOG_RATIOS]))
         if best == 0:
@@ -95,12 +111,13 @@ class WholePlotFit:
         return ratio_at(minimize_scalar(deviance, bounds=bounds, method="bounded", options={"xatol": 1e-8}).x)
 
     def deviations(self) -> tuple[float, float]:
-        """Return the standard deviations of the runs within a plot, and of the plots' shifts."""
-        variance = self._variance(self.ratio)
-        return float(variance**0.5), float((self.ratio * variance) ** 0.5) if self.is_identified else np.nan
+        """Return the standard deviations of the runs within a plot, and of the plots' shifts, which may be NaN."""
+        variance = self._noise_variance(self.ratio)
+        plot_deviation = float((self.ratio * variance) ** 0.5) if self.is_identified else np.nan
+        return float(variance**0.5), plot_deviation
 
     def _projected(self, power: int, n_plot_factors: int) -> np.ndarray:
-        """Return Uᵀ V^−power (ZZᵀ)^n_plot_factors U, where U is the basis."""
+        """Return Uᵀ V^−power (ZZᵀ)^n_plot_factors U, (rank, rank)."""
         along_plots = self.sizes**n_plot_factors / (1 + self.ratio * self.sizes) ** power
         between = self.basis_sums.T @ (self.basis_sums * (along_plots / self.sizes)[:, None])
         if n_plot_factors:
@@ -110,33 +127,47 @@ class WholePlotFit:
     def effects(self, combinations: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return what to add to each ordinary estimate, its standard error, and its degrees of freedom.
 
-        Args:
-            combinations: each effect's weights on the coordinates in the basis, (effects, rank).
-        """
-        covariance = np.linalg.inv(self._projected(1, 0))
-        spread = combinations @ covariance
-        shares = self.ratio / (1 + self.ratio * self.sizes)
-        corrections = -spread @ (self.basis_sums.T @ (shares * self.residual_sums))
+        The corrections give the estimates of generalised least squares. The other two are NaN where they depend on a
+        variance that the runs cannot estimate.
 
-        # In units of σ²: each effect's variance, and its derivatives by the runs' variance and by the plots'.
-        variances = (spread * combinations).sum(1)
-        moved = [spread @ self._projected(2, component) for component in (0, 1)]
-        gradients = np.array([(part * spread).sum(1) for part in moved])
-        scores = np.array([np.ones(self.freedom), self.loadings]) / (1 + self.ratio * self.loadings)
-        information = scores @ scores.T / 2
-        uncertainty = np.linalg.inv(information) if self.is_identified else np.linalg.pinv(information, _ROUNDING)
+        Args:
+            combinations: each effect's weights c on the coordinates in the basis, (effects, rank).
+        """
+        # The coordinates' generalised estimates have the covariance C = (UᵀV⁻¹U)⁻¹. All variances are in units of σ².
+        covariance = np.linalg.inv(self._projected(1, 0))
+        cross = combinations @ covariance  # Each row is cᵀC.
+        variances = (cross * combinations).sum(1)
+        shrinkage = self.ratio / (1 + self.ratio * self.sizes)  # V⁻¹ = I − Z diag(shrinkage) Zᵀ
+        corrections = -cross @ (self.basis_sums.T @ (shrinkage * self.residual_sums))
+
+        # Component 0 is the runs' variance, and component 1 the plots'. V's derivatives by them are I and ZZᵀ.
+        components = (0, 1)
+        derivatives = [cross @ self._projected(2, component) for component in components]
+        variance_gradients = np.array([(derivative * cross).sum(1) for derivative in derivatives])
+        component_covariance = self._component_covariance()
 
         # That η is only estimated adds to each variance, and biases the plain formula down by as much again.
         inflation = sum(
-            uncertainty[i, j] * (spread @ self._projected(3, i + j) * spread - moved[i] @ covariance * moved[j]).sum(1)
-            for i in (0, 1)
-            for j in (0, 1)
+            component_covariance[i, j]
+            * (cross @ self._projected(3, i + j) * cross - derivatives[i] @ covariance * derivatives[j]).sum(1)
+            for i in components
+            for j in components
         )
-        errors = np.sqrt(self._variance(self.ratio) * (variances + 2 * np.maximum(inflation, 0)))
+        errors = np.sqrt(self._noise_variance(self.ratio) * (variances + 2 * np.maximum(inflation, 0)))
+        # For a single effect, Kenward and Roger's degrees of freedom are Satterthwaite's: 2v² over the variance of v.
         with np.errstate(divide="ignore", invalid="ignore"):
-            freedoms = 2 * np.square(variances) / (gradients * (uncertainty @ gradients)).sum(0)
+            variances_of_variances = (variance_gradients * (component_covariance @ variance_gradients)).sum(0)
+            freedoms = 2 * np.square(variances) / variances_of_variances
         if not self.is_identified:
             # Only σ²(1 + ηλ) is known, which serves an effect whose variance is a multiple of it.
-            is_known = np.abs(gradients[1] - self.loadings[0] * gradients[0]) <= 1e-6 * self.sizes.max() * variances
+            mismatch = variance_gradients[1] - self.all_eigenvalues[0] * variance_gradients[0]
+            is_known = np.abs(mismatch) <= 1e-6 * self.sizes.max() * variances
             errors, freedoms = np.where(is_known, [errors, freedoms], np.nan)
         return corrections, errors, freedoms
+
+    def _component_covariance(self) -> np.ndarray:
+        """Return the covariance of the two variances' estimates, (2, 2), as the inverse of their Fisher information."""
+        # These are the derivatives of each contrast's log variance by the two components.
+        slopes = np.array([np.ones(self.freedom), self.all_eigenvalues]) / (1 + self.ratio * self.all_eigenvalues)
+        information = slopes @ slopes.T / 2
+        return np.linalg.inv(information) if self.is_identified else np.linalg.pinv(information, _ROUNDING)
