@@ -1,5 +1,10 @@
-"""Pictures of fits and selections. It needs the `plot` extra. Each function draws on `ax`, or on a new figure."""
+"""Draw fits, selections and searches with matplotlib. This module needs the `plot` extra.
 
+Each function draws on `ax`, or on a new figure if that is None, and returns the axes. Like every adapter, the module
+uses only jaxlinreg's public API.
+"""
+
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +21,7 @@ _MAX_DOTS = 20_000
 
 
 def _axes(ax: Axes | None) -> Axes:
+    """Return the caller's axes, or those of a new figure."""
     return plt.subplots(layout="constrained")[1] if ax is None else ax
 
 
@@ -26,10 +32,12 @@ def predictive(
     data: tuple[ArrayLike, ArrayLike] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The mean over scalar inputs x, with bands of two standard deviations: dark for the function, light with noise.
+    """Draw the predicted mean over scalar inputs x, with bands of two standard deviations.
+
+    The dark band is for the latent function, and the light one for new labels, noise included.
 
     Args:
-        belief_or_fit: what predicts.
+        belief_or_fit: a prior, a posterior or a least-squares fit.
         x: inputs, (n,).
         data: an (x, y) pair to draw as dots.
         ax: where to draw.
@@ -40,12 +48,11 @@ def predictive(
     x = np.sort(x.ravel())
     prediction = jlr.predict(belief_or_fit, x)
     ax = _axes(ax)
-    parts = (
-        np.reshape(part, (len(x), -1)).T for part in (prediction.mean, prediction.latent_variance, prediction.variance)
-    )
-    for mean, *variances in zip(*parts, strict=True):
+    moments = prediction.mean, prediction.latent_variance, prediction.variance
+    by_output = (np.reshape(moment, (len(x), -1)).T for moment in moments)
+    for mean, latent_variance, label_variance in zip(*by_output, strict=True):
         colour = ax.plot(x, mean)[0].get_color()
-        for variance, opacity in zip(variances, (0.25, 0.12), strict=True):
+        for variance, opacity in ((latent_variance, 0.25), (label_variance, 0.12)):
             ax.fill_between(x, mean - 2 * variance**0.5, mean + 2 * variance**0.5, color=colour, alpha=opacity, lw=0)
     if data is not None:
         ax.plot(*map(np.asarray, data), "o", color="black", markersize=4)
@@ -56,7 +63,7 @@ def predictive(
 def weights(
     result: "jlr.Posterior | jlr.LeastSquaresFit | jlr.gaussian.Gaussian | jlr.RidgePath", *, ax: Axes | None = None
 ) -> Axes:
-    """The weights of a Posterior, a LeastSquaresFit, a Gaussian or a RidgePath, for one output.
+    """Draw the weights of a Posterior, a LeastSquaresFit, a Gaussian or a RidgePath, for one output.
 
     Two weights get ellipses at one, two and three standard deviations, and any other number get bars of two.
     A RidgePath gets a line for each weight.
@@ -70,7 +77,8 @@ def weights(
     if not isinstance(result, jlr.Posterior | jlr.LeastSquaresFit | jlr.gaussian.Gaussian | jlr.RidgePath):
         raise TypeError(f"Expected a Posterior, a fit, a Gaussian or a RidgePath; got {type(result).__name__}.")
     mean = np.asarray(result.weights if isinstance(result, jlr.LeastSquaresFit | jlr.RidgePath) else result.mean)
-    if mean.ndim != 1 + isinstance(result, jlr.RidgePath):
+    expected_ndim = 2 if isinstance(result, jlr.RidgePath) else 1
+    if mean.ndim != expected_ndim:
         raise ValueError(f"Expected the weights of one output; got shape {mean.shape}.")
     ax = _axes(ax)
     if isinstance(result, jlr.RidgePath):
@@ -79,10 +87,10 @@ def weights(
         ax.set(xscale="log", xlabel="ridge", ylabel="weight")
     elif len(mean) == 2:
         angles = np.linspace(0, 2 * np.pi, 200)
-        values, vectors = np.linalg.eigh(result.covariance)
-        circle = (vectors * np.sqrt(np.maximum(values, 0))) @ np.stack([np.cos(angles), np.sin(angles)])
+        variances, directions = np.linalg.eigh(result.covariance)
+        ellipse = (directions * np.sqrt(np.maximum(variances, 0))) @ np.stack([np.cos(angles), np.sin(angles)])
         for radius in (1, 2, 3):
-            ax.fill(*(mean[:, None] + radius * circle), color="C0", alpha=0.22, lw=0)
+            ax.fill(*(mean[:, None] + radius * ellipse), color="C0", alpha=0.22, lw=0)
         ax.set(xlabel="weight 0", ylabel="weight 1")
     else:
         ax.errorbar(np.arange(len(mean)), mean, 2 * np.sqrt(np.diagonal(result.covariance)), fmt="o")
@@ -92,9 +100,9 @@ def weights(
 
 
 def _names_of(table: Any) -> tuple[str, ...]:
-    """List a table's columns. An array has no names."""
-    first = table[0] if isinstance(table, list | tuple) and len(table) else table
-    has_names = hasattr(table, "columns") or isinstance(first, Mapping)
+    """Return the column names of a data frame, a dict of columns or a list of dicts. An array has none."""
+    is_list_of_dicts = isinstance(table, list | tuple) and len(table) > 0 and isinstance(table[0], Mapping)
+    has_names = hasattr(table, "columns") or isinstance(table, Mapping) or is_list_of_dicts
     return jlr.tables.Schema.of(table).names if has_names else ()
 
 
@@ -110,6 +118,7 @@ def _column_of(table: Any, position: int, name: str | None, table_name: str) -> 
     if levels is None:
         return np.asarray(jlr.tables.Schema([name], [None]).encode(table, table_name), float).ravel()
     codes = jlr.tables.Schema([name], [levels], [range(len(levels))]).encode(table, table_name)
+    # A missing or unknown level has the position −1, which is the last text.
     return np.array([*levels, "missing"])[np.nan_to_num(np.asarray(codes).ravel(), nan=-1).astype(int)]
 
 
@@ -121,7 +130,7 @@ def selection(
     columns: tuple[int | str, int | str] = (0, 1),
     ax: Axes | None = None,
 ) -> Axes:
-    """A Selection, or row numbers, among the pool and the `labelled` inputs, in two of the columns.
+    """Draw the picks among the pool (candidate set) and the `labelled` inputs, in two of the columns.
 
     With one column the height is the order of the picks. At most 20,000 evenly spaced rows of the pool are drawn.
 
@@ -134,28 +143,28 @@ def selection(
     """
     indices = np.asarray(getattr(picks, "indices", picks))
     names = _names_of(pool)
-    scalar = len(names) == 1 if names else np.shape(pool)[1:] in ((), (1,))
+    has_one_column = len(names) == 1 if names else np.shape(pool)[1:] in ((), (1,))
     positions = []
-    for column in (0,) if scalar else columns:
+    for column in (0,) if has_one_column else columns:
         if isinstance(column, str) and column not in names:
             raise ValueError(f"The pool has no column {column!r}. Its names are {list(names)}.")
         positions.append(names.index(column) if isinstance(column, str) else column)
 
     def coordinates(table: Any, table_name: str) -> list[np.ndarray]:
         drawn = [_column_of(table, position, names[position] if names else None, table_name) for position in positions]
-        return [drawn[0], np.zeros(len(drawn[0]))] if scalar else drawn
+        return [drawn[0], np.zeros(len(drawn[0]))] if has_one_column else drawn
 
-    across, up = coordinates(pool, "pool")
-    every = -(-len(across) // _MAX_DOTS)
+    pool_x, pool_y = coordinates(pool, "pool")
+    stride = math.ceil(len(pool_x) / _MAX_DOTS)
     ax = _axes(ax)
-    ax.scatter(across[::every], up[::every], s=6, color="0.8", lw=0, label="pool")
+    ax.scatter(pool_x[::stride], pool_y[::stride], s=6, color="0.8", lw=0, label="pool")
     if labelled is not None:
-        labelled_across, labelled_up = coordinates(labelled, "labelled")
-        ax.scatter(labelled_across, labelled_up, s=22, color="black", marker="x", lw=1, label="labelled")
-    heights = 1 + np.arange(len(indices)) if scalar else up[indices]
-    ax.scatter(across[indices], heights, s=30, color="C3", edgecolor="white", label="picked")
-    labels = [names[position] if names else f"input {position}" for position in positions]
-    ax.set(xlabel=labels[0], ylabel="pick" if scalar else labels[1])
+        labelled_x, labelled_y = coordinates(labelled, "labelled")
+        ax.scatter(labelled_x, labelled_y, s=22, color="black", marker="x", lw=1, label="labelled")
+    heights = 1 + np.arange(len(indices)) if has_one_column else pool_y[indices]
+    ax.scatter(pool_x[indices], heights, s=30, color="C3", edgecolor="white", label="picked")
+    axis_names = [names[position] if names else f"input {position}" for position in positions]
+    ax.set(xlabel=axis_names[0], ylabel="pick" if has_one_column else axis_names[1])
     ax.legend()
     return ax
 
@@ -163,7 +172,7 @@ def selection(
 def backtest(
     result: "jlr.diagnostics.Backtest", *, relative: bool = True, ax: Axes | None = None, best: bool = False
 ) -> Axes:
-    """Each criterion's error relative to random, with its 95% interval.
+    """Draw each criterion's test error relative to that of random sampling, with its 95% interval.
 
     Args:
         result: what `diagnostics.backtest` returned.
@@ -178,10 +187,13 @@ def backtest(
         line = ax.plot(result.n_labels, result.relative[name] if relative else values.mean(0), label=name, **style)[0]
         if relative:
             ax.fill_between(result.n_labels, *result.interval[name].T, color=line.get_color(), alpha=0.15, lw=0)
-    ax.set(
-        xlabel="labels",
-        ylabel="best label" if best else "test error relative to random" if relative else "test error (RMS)",
-    )
+    if best:
+        ylabel = "best label"
+    elif relative:
+        ylabel = "test error relative to random"
+    else:
+        ylabel = "test error (RMS)"
+    ax.set(xlabel="labels", ylabel=ylabel)
     ax.legend()
     return ax
 
@@ -193,7 +205,7 @@ def front(
     require: "Mapping[Any, tuple[float | None, float | None]] | None" = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The runs in their first two aims, with those on the Pareto front marked.
+    """Draw the runs by their first two aims, and mark those on the Pareto front.
 
     Args:
         y: labels with two outputs or more, as for `suggest`.
@@ -201,24 +213,28 @@ def front(
         require: as for `suggest`. A run that breaks a limit is never on the front.
         ax: where to draw.
     """
-    rows = jlr.diagnostics.pareto_front(y, aim, require=require)
+    front_rows = jlr.diagnostics.pareto_front(y, aim, require=require)
     schema = jlr.tables.Schema.of(y)
     values = np.asarray(schema.encode(y, "y"), float).reshape(-1, len(schema.levels))
     names = [schema.label(column) for column in range(values.shape[1])]
 
     def column_of(output: object) -> int:
+        """Return the position of an output that is given by its name or its position."""
         return names.index(str(output)) if str(output) in names else int(str(output))
 
     limited = [column_of(output) for output in require or ()]
-    columns = [column for column in range(len(names)) if column not in limited]
-    columns = (
-        [column_of(output) for output, own in aim.items() if own != "learn"] if isinstance(aim, Mapping) else columns
-    )
+    if isinstance(aim, Mapping):
+        columns = [column_of(output) for output, output_aim in aim.items() if output_aim != "learn"]
+    else:
+        # A single aim applies to every output that has no limit.
+        columns = [column for column in range(len(names)) if column not in limited]
     if len(columns) < 2:
         raise ValueError(f"Expected two aims or more to draw a front; got {len(columns)}. For one, use progress.")
     ax = _axes(ax)
     ax.scatter(values[:, columns[0]], values[:, columns[1]], s=16, color="0.7", lw=0, label="runs")
-    ax.plot(*values[rows][:, columns[:2]].T, "o-" if len(columns) == 2 else "o", color="C3", label="Pareto front")
+    # With more than two aims the front is no curve in this plane, so its runs are not joined.
+    style = "o-" if len(columns) == 2 else "o"
+    ax.plot(*values[front_rows][:, columns[:2]].T, style, color="C3", label="Pareto front")
     ax.set(xlabel=names[columns[0]], ylabel=names[columns[1]])
     ax.legend()
     return ax
@@ -227,7 +243,7 @@ def front(
 def progress(
     y: ArrayLike, aim: str | float = "maximize", *, label: str = "best so far", ax: Axes | None = None
 ) -> Axes:
-    """Each run's label in order, and the best so far. Failed runs are marked along the bottom.
+    """Draw each run's label in order, and the best so far. Failed runs are marked along the bottom.
 
     Args:
         y: one output's labels, (n,).
@@ -242,11 +258,9 @@ def progress(
         )
     numbers = np.arange(1, len(values) + 1)
     is_known = np.isfinite(values)
-    worth = (values if aim == "maximize" else -values) if isinstance(aim, str) else -np.abs(values - aim)
-    worth = np.where(is_known, worth, -np.inf)
-    leaders = np.maximum.accumulate(np.where(worth == np.maximum.accumulate(worth), numbers - 1, 0))
+    best_so_far = _best_so_far(values, aim)
     ax = _axes(ax)
-    colour = ax.step(numbers, np.where(is_known, values, np.nan)[leaders], where="post", label=label)[0].get_color()
+    colour = ax.step(numbers, best_so_far, where="post", label=label)[0].get_color()
     ax.scatter(numbers[is_known], values[is_known], s=10, color=colour, alpha=0.4, lw=0)
     ax.plot(numbers[~is_known], np.full((~is_known).sum(), 0.02), "x", color=colour, transform=ax.get_xaxis_transform())
     ax.set(xlabel="run", ylabel=getattr(y, "name", None) or "label")
@@ -254,8 +268,23 @@ def progress(
     return ax
 
 
+def _best_so_far(values: np.ndarray, aim: str | float) -> np.ndarray:
+    """Return the incumbent's label after each run, (n,). It is NaN until some run has a finite one."""
+    if aim == "maximize":
+        worth = values
+    elif isinstance(aim, str):
+        worth = -values
+    else:
+        worth = -np.abs(values - aim)
+    is_known = np.isfinite(values)
+    worth = np.where(is_known, worth, -np.inf)
+    is_record = worth == np.maximum.accumulate(worth)
+    incumbents = np.maximum.accumulate(np.where(is_record, np.arange(len(values)), 0))
+    return np.where(is_known, values, np.nan)[incumbents]
+
+
 def left_out(found: "jlr.diagnostics.Findings", *, ax: Axes | None = None) -> Axes:
-    """Each run's prediction when it is left out, against its label.
+    """Draw each run's leave-one-out prediction against its label.
 
     Args:
         found: what `diagnostics.findings` returned.

@@ -1,4 +1,8 @@
-"""A scikit-learn estimator. It needs the `sklearn` extra."""
+"""Offer Bayesian linear regression as a scikit-learn estimator. This module needs the `sklearn` extra.
+
+Like every adapter, it uses only jaxlinreg's public API. Each call sets JAX's precision to the estimator's `dtype` for
+its own duration, and the estimator stores and returns NumPy arrays.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self, cast
@@ -14,15 +18,17 @@ from jaxlinreg.basis import Concat, Constant, Function, Identity
 
 __all__ = ["BayesianRegressor"]
 
+# Features are computed for this many rows at a time, so that those of all the rows are never held.
 _SLICE_ROWS = 4096
 
 
 class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     """Bayesian linear regression on a basis, by default the inputs themselves.
 
-    `alpha` and `beta` are the precisions of the weights and of the noise, both scalars; None tunes them by the
-    evidence. `tune_widths` does so for the basis's widths. The intercept has a flat prior, and its uncertainty is part
-    of every prediction's. Each output is fitted apart from the others. `dtype` is "float64" or "float32".
+    `alpha` is the prior precision of the weights and `beta` the noise precision, both scalars. None tunes them by the
+    evidence (log marginal likelihood), and `tune_widths` does so for the basis's widths (length scales). The intercept
+    has a flat prior, and its uncertainty is part of every prediction's. Each output is fitted apart from the others.
+    `dtype` is "float64" or "float32".
 
     With basis="auto" the model is `jaxlinreg.fit`'s, for one output and with no weights, alpha or beta.
 
@@ -49,14 +55,14 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.dtype = dtype
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Tune, then condition. `sample_weight` counts repeats of a row."""
-        with self._precision():
-            x, y, weight = self._labelled(X, y, sample_weight, reset=True)
+        """Tune the hyperparameters, and then condition on the rows. `sample_weight` counts repeats of a row."""
+        with self._in_dtype():
+            x, y, weight = self._check_data(X, y, sample_weight, reset=True)
             if not weight.any():
                 raise ValueError("Expected at least one positive sample_weight; all weights are zero.")
             if isinstance(self.basis, str):
-                is_plain = all(value is None for value in (sample_weight, self.alpha, self.beta))
-                if self.basis != "auto" or y.ndim > 1 or not is_plain or not self.fit_intercept:
+                has_defaults = all(value is None for value in (sample_weight, self.alpha, self.beta))
+                if self.basis != "auto" or y.ndim > 1 or not has_defaults or not self.fit_intercept:
                     raise ValueError(
                         'The only named basis is "auto", for one output and with no weights, alpha or beta. It always '
                         "has an intercept, so fit_intercept must be True."
@@ -64,58 +70,66 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 posterior = cast("jlr.Posterior", jlr.fit(x, y).to_weights())
                 self.alpha_: float | np.ndarray = float(posterior.model.alpha[-1])
                 self.beta_: float | np.ndarray = float(posterior.model.beta)
-                return self._keep(posterior)
+                return self._store(posterior)
             if y.ndim == 1 or y.shape[1] == 1:
-                posterior, self.alpha_, self.beta_ = self._fitted(x, y, weight)
-                return self._keep(posterior)
-            posteriors, alphas, betas = zip(*(self._fitted(x, labels, weight) for labels in y.T), strict=True)
+                posterior, self.alpha_, self.beta_ = self._fit_output(x, y, weight)
+                return self._store(posterior)
+            posteriors, alphas, betas = zip(*(self._fit_output(x, labels, weight) for labels in y.T), strict=True)
             self.alpha_, self.beta_ = np.array(alphas), np.array(betas)
-            return self._keep(jlr.Separate(posteriors, (), _least_learnt(posteriors, x, y)))
+            return self._store(jlr.Separate(posteriors, (), _least_learnt_output(posteriors, x, y)))
 
     def partial_fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Add rows exactly. The first call is `fit`, and later ones keep the hyperparameters that it tuned."""
         if not hasattr(self, "posterior_"):
             return self.fit(X, y, sample_weight)
-        with self._precision():
-            x, y, weight = self._labelled(X, y, sample_weight, reset=False)
-            return self._keep(jlr.condition(self.posterior_, x, y, sample_weight=weight))
+        with self._in_dtype():
+            x, y, weight = self._check_data(X, y, sample_weight, reset=False)
+            return self._store(jlr.condition(self.posterior_, x, y, sample_weight=weight))
 
     def predict(self, X: ArrayLike, return_std: bool = False, return_cov: bool = False) -> Any:
-        """The mean, and if asked the standard deviation or the (n, n) covariance of new labels, noise included.
+        """Return the mean, and if asked the standard deviation or the (n, n) covariance of new labels, noise included.
 
         With t outputs each has a last axis of length t.
         """
         if return_std and return_cov:
             raise ValueError("Expected at most one of return_std and return_cov; got both.")
-        x = self._inputs(X)
-        with self._precision():
+        x = self._check_inputs(X)
+        with self._in_dtype():
             prediction = jax.tree.map(np.array, jlr.predict(self.posterior_, x))
+            if return_std:
+                return prediction.mean, np.sqrt(prediction.variance)
             if not return_cov:
-                return (prediction.mean, np.sqrt(prediction.variance)) if return_std else prediction.mean
-            latents = [np.asarray(jlr.predict_joint(posterior, x).covariance) for posterior in self._posteriors]
-        noises = 1 / np.atleast_1d(self.beta_).astype(x.dtype)
-        covariances = np.stack(latents, axis=-1) + np.eye(len(x), dtype=x.dtype)[..., None] * noises
+                return prediction.mean
+            latent = [np.asarray(jlr.predict_joint(posterior, x).covariance) for posterior in self._posteriors]
+        noise_variances = 1 / np.atleast_1d(self.beta_).astype(x.dtype)
+        covariances = np.stack(latent, axis=-1) + np.eye(len(x), dtype=x.dtype)[..., None] * noise_variances
         return prediction.mean, covariances.reshape(len(x), *prediction.mean.shape)
 
     def select(self, X: ArrayLike, k: int, *, pending: ArrayLike | None = None, **options: Any) -> np.ndarray:
-        """The positions of the k rows of X to label next. The options are those of `jaxlinreg.select`."""
-        x = self._inputs(X)
-        pending = None if pending is None or np.shape(pending)[0] == 0 else self._inputs(pending)
-        with self._precision():
+        """Return the positions of the k rows of X to label next. The options are those of `jaxlinreg.select`.
+
+        X is the pool (candidate set), and `pending` holds rows whose labels have not come yet.
+        """
+        x = self._check_inputs(X)
+        pending = None if pending is None or np.shape(pending)[0] == 0 else self._check_inputs(pending)
+        with self._in_dtype():
             return np.array(jlr.select(self.posterior_, x, k, pending=pending, **options).indices)
 
-    def _precision(self) -> Any:
+    def _in_dtype(self) -> Any:
+        """Return a context in which JAX computes in the estimator's `dtype`."""
         if self.dtype not in ("float64", "float32", float, np.float64, np.float32):
             raise ValueError(f"Expected dtype 'float64' or 'float32'; got {self.dtype!r}.")
         return jax.enable_x64(np.dtype(self.dtype) == np.float64)
 
-    def _inputs(self, X: ArrayLike) -> np.ndarray:
+    def _check_inputs(self, X: ArrayLike) -> np.ndarray:
+        """Return X as an array, once scikit-learn has checked it against the inputs that were fitted."""
         check_is_fitted(self, "posterior_")
         return validate_data(self, X, dtype=self.dtype, reset=False)
 
-    def _labelled(
+    def _check_data(
         self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None, reset: bool
-    ) -> tuple[np.ndarray, ...]:
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return checked inputs, labels and a weight for each row. With `reset`, X sets the expected columns."""
         x, labels = validate_data(self, X, y, dtype=self.dtype, multi_output=True, y_numeric=True, reset=reset)
         weight = 1.0 if sample_weight is None else sample_weight
         weight = np.full(len(x), weight) if np.isscalar(weight) else weight
@@ -124,65 +138,82 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             raise ValueError(f"Expected sample_weight of shape ({len(x)},) with no negative entry; got {weight.shape}.")
         return x, labels.astype(self.dtype), weight
 
-    def _fitted(self, x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> tuple["jlr.Posterior", float, float]:
+    def _fit_output(self, x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> tuple["jlr.Posterior", float, float]:
         """Fit one output, and return its posterior, alpha and beta."""
-        model = self._tuned(x, y, weight)
+        model = self._tune(x, y, weight)
         alpha, beta = float(model.alpha), float(model.beta)
         if self.fit_intercept:
-            alphas = np.append(0, np.full(model.basis(x[:1]).shape[1], alpha))
+            # The intercept is the first weight, and a prior precision of 0 makes its prior flat.
+            n_features = model.basis(x[:1]).shape[1]
+            alphas = np.append(0, np.full(n_features, alpha))
             model = jlr.Model(Concat(Constant(), model.basis), alpha=alphas, beta=beta)
         return cast("jlr.Posterior", jlr.condition(model, x, y, sample_weight=weight)), alpha, beta
 
-    def _tuned(self, x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> "jlr.Model":
+    def _tune(self, x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> "jlr.Model":
+        """Return one output's model, with no intercept yet. The widths are tuned first, and then alpha and beta."""
         settings: dict[str, Any] = {"alpha": self.alpha, "beta": self.beta}
-        given = {name: value for name, value in settings.items() if value is not None}
-        if any(np.ndim(value) for value in given.values()):
-            raise ValueError(f"Expected a scalar or None for alpha and beta; got {given}.")
-        model = jlr.Model(Identity() if self.basis is None else cast("jlr.basis.Basis", self.basis), **given)
-        free = [name for name in ("alpha", "beta") if name not in given]
+        fixed = {name: value for name, value in settings.items() if value is not None}
+        free = [name for name in settings if name not in fixed]
+        if any(np.ndim(value) for value in fixed.values()):
+            raise ValueError(f"Expected a scalar or None for alpha and beta; got {fixed}.")
+        model = jlr.Model(Identity() if self.basis is None else cast("jlr.basis.Basis", self.basis), **fixed)
         if self.fit_intercept:
             y = y - np.average(y, 0, weight)
-        wide = jlr.Model(Concat(model.basis, *[Constant()] * bool(self.fit_intercept)), **given)
-        if self.tune_widths and (widths := [f"basis.{path}" for path in wide.basis.declared("tuned")]):
-            tuned = jlr.tune(wide, x, y, sample_weight=weight, trainable=free + widths).model
-            model = jlr.Model(tuned.basis.bases[0], **given)  # type: ignore[attr-defined]
-        if not free:
-            return model
-        if np.count_nonzero(weight) == 1 and self.fit_intercept:
-            raise ValueError("Cannot tune on 1 sample. Give more rows, or set alpha and beta.")
+
+        # While the widths are tuned, an ordinary constant feature stands in for the intercept.
+        bases = [model.basis, Constant()] if self.fit_intercept else [model.basis]
+        start = jlr.Model(Concat(*bases), **fixed)
+        widths = [f"basis.{path}" for path in start.basis.declared("tuned")] if self.tune_widths else []
+        if widths:
+            tuned = jlr.tune(start, x, y, sample_weight=weight, trainable=free + widths).model
+            model = jlr.Model(tuned.basis.bases[0], **fixed)  # type: ignore[attr-defined]
+        return self._tune_precisions(model, x, y, weight, free) if free else model
+
+    def _tune_precisions(
+        self, model: "jlr.Model", x: np.ndarray, y: np.ndarray, weight: np.ndarray, free: list[str]
+    ) -> "jlr.Model":
+        """Tune those of alpha and beta that are `free`. If there is an intercept, y must already be centred."""
         basis = model.basis
         share = 1.0
         if self.fit_intercept:
-            # Integrating out a flat intercept centres the features and takes one from the number of rows.
+            if np.count_nonzero(weight) == 1:
+                raise ValueError("Cannot tune on 1 sample. Give more rows, or set alpha and beta.")
+            # Integrating out a flat intercept centres the features, and takes one from the number of rows, n.
             slices = [slice(start, start + _SLICE_ROWS) for start in range(0, len(x), _SLICE_ROWS)]
-            mean = sum(weight[rows] @ np.asarray(basis(x[rows])) for rows in slices) / weight.sum()
-            basis = Function(_centred, (basis, mean))
+            feature_means = sum(weight[rows] @ np.asarray(basis(x[rows])) for rows in slices) / weight.sum()
+            basis = Function(_centred_features, (basis, feature_means))
             share = max(1 - 1 / float(weight.sum()), 0.5)
+        # Multiplying the weights by (n − 1) / n and dividing beta by it changes only the evidence's count of rows.
         start = jlr.Model(basis, alpha=model.alpha, beta=model.beta / share)
         tuned = jlr.tune(start, x, y, sample_weight=weight * share, trainable=free).model
         return jlr.Model(model.basis, alpha=tuned.alpha, beta=tuned.beta * share)
 
     @property
     def _posteriors(self) -> "tuple[jlr.Posterior, ...]":
-        """The posterior of each output."""
+        """Return the posterior of each output."""
         return getattr(self.posterior_, "outputs", (self.posterior_,))
 
-    def _keep(self, belief: "jlr.Posterior | jlr.Process | jlr.Separate") -> Self:
+    def _store(self, belief: "jlr.Posterior | jlr.Process | jlr.Separate") -> Self:
+        """Set `posterior_`, `intercept_` and `coef_` from a belief, and return the estimator."""
         # NumPy arrays stay float64 through pickling, whatever JAX's setting is then.
         self.posterior_ = jax.tree.map(np.array, belief.to_weights())
         means = [posterior.mean for posterior in self._posteriors]
         mean = np.column_stack(means) if len(means) > 1 else means[0]
-        self.intercept_ = mean[0] if self.fit_intercept else 0 * mean[0]
-        self.coef_ = (mean[1:] if self.fit_intercept else mean).T
+        if self.fit_intercept:
+            self.intercept_, self.coef_ = mean[0], mean[1:].T
+        else:
+            self.intercept_, self.coef_ = np.zeros_like(mean)[0], mean.T
         return self
 
 
-def _least_learnt(posteriors: "Sequence[jlr.Posterior]", x: np.ndarray, y: np.ndarray) -> int:
-    """Find the output whose latent variance is the greatest share of its labels' variance."""
-    latent = [np.mean(jlr.predict(posterior, x[:_SLICE_ROWS]).latent_variance) for posterior in posteriors]
-    spread = y.var(0)
-    return int(np.argmax(np.array(latent) / np.where(spread > 0, spread, np.inf)))
+def _least_learnt_output(posteriors: "Sequence[jlr.Posterior]", x: np.ndarray, y: np.ndarray) -> int:
+    """Return the position of the output whose latent variance is the greatest share of its labels' variance."""
+    latent_variances = [np.mean(jlr.predict(posterior, x[:_SLICE_ROWS]).latent_variance) for posterior in posteriors]
+    label_variances = y.var(0)
+    return int(np.argmax(np.array(latent_variances) / np.where(label_variances > 0, label_variances, np.inf)))
 
 
-def _centred(params: tuple[Any, Any], x: Any) -> Any:
-    return params[0](x) - params[1]
+def _centred_features(params: tuple[Any, Any], x: Any) -> Any:
+    """Return a basis's features less their means. It is no closure, since its identity is a cache key."""
+    basis, feature_means = params
+    return basis(x) - feature_means
