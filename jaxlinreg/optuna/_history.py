@@ -1,0 +1,132 @@
+"""Turn the finished trials of an Optuna study into labels for `suggest`.
+
+The outputs are named "objective 0", "objective 1" and so on, and "constraint " with a constraint's name. A trial's
+*outcome* holds its value for each of them, and is empty if the trial failed.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from optuna.study import Study, StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from ._search_space import Run, SearchSpace
+
+#: This says "minimize" or "maximize" for each objective's name, as `suggest` takes its aims.
+Aims = dict[str, str]
+Outcome = dict[str, float]
+
+
+def aims_of(directions: Sequence[StudyDirection]) -> Aims:
+    """Name a study's objectives, and return the aim of each."""
+    return {
+        f"objective {number}": "minimize" if direction == StudyDirection.MINIMIZE else "maximize"
+        for number, direction in enumerate(directions)
+    }
+
+
+def outcomes_of(finished: list[FrozenTrial], aims: Aims) -> list[Outcome]:
+    """Return each trial's objectives and constraints by name. A pruned trial's objective is an estimate."""
+    complete = [trial for trial in finished if trial.state == TrialState.COMPLETE]
+    outcomes = []
+    for trial in finished:
+        if trial.state == TrialState.COMPLETE:
+            values = trial.values
+        elif trial.state == TrialState.PRUNED and trial.last_step is not None:
+            # Optuna prunes only in a study with one objective.
+            values = [_estimate_final_value(trial, trial.last_step, complete, aims["objective 0"])]
+        else:
+            values = []
+        constraints = {f"constraint {name}": value for name, value in trial.constraints.items()}
+        if values and not math.isnan(values[0]):
+            outcomes.append(dict(zip(aims, values, strict=True)) | constraints)
+        else:
+            outcomes.append({})
+    return outcomes
+
+
+def _estimate_final_value(pruned: FrozenTrial, step: int, complete: list[FrozenTrial], aim: str) -> float:
+    """Estimate the value at which a trial that was pruned at this step would have ended.
+
+    That is its last value, plus the median change of the complete trials after that step. It never beats their best.
+    """
+    changes = [trial.values[0] - trial.intermediate_values.get(step, math.nan) for trial in complete]
+    changes = [change for change in changes if math.isfinite(change)]
+    estimate = pruned.intermediate_values[step] + (np.median(changes) if changes else 0)
+    if not complete:
+        return float(estimate)
+    final_values = [trial.values[0] for trial in complete]
+    if aim == "minimize":
+        return float(np.maximum(estimate, min(final_values)))
+    return float(np.minimum(estimate, max(final_values)))
+
+
+def labels_of(outcomes: list[Outcome], name: str, aim: str | None) -> np.ndarray:
+    """Return one output's label in each trial, (n,), with NaN for a failed trial. A constraint has no `aim`.
+
+    A model cannot fit a value that is infinitely good, so such a value becomes a finite one that is plainly good.
+    """
+    # To Optuna, a constraint that a trial did not give is kept.
+    values = np.array([outcome.get(name, -math.inf) if outcome else math.nan for outcome in outcomes], float)
+    # The sign turns values into losses, of which the lower is the better.
+    sign = -1 if aim == "maximize" else 1
+    finite_losses = sign * values[np.isfinite(values)]
+    good_loss = _well_kept_constraint(finite_losses) if aim is None else _better_than_all(finite_losses)
+    return np.where(sign * values == -math.inf, sign * good_loss, values)
+
+
+def _well_kept_constraint(values: np.ndarray) -> float:
+    """Return a value that lies below a constraint's limit of zero by the typical size of these values, or else by 1."""
+    size = np.median(np.abs(values)) if len(values) else 0
+    return -size if size > 0 else -1
+
+
+def _better_than_all(losses: np.ndarray) -> float:
+    """Return a loss that lies as far below the least of these as that lies below their median, or else 1 below it."""
+    if len(losses) == 0:
+        return 0
+    margin = np.median(losses) - losses.min()
+    return losses.min() - (margin if margin > 0 else 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class EarlierStudy:
+    """The finished trials of a study of another task, which `suggest` takes in its argument `earlier`."""
+
+    name: str
+    directions: list[StudyDirection]
+    trials: list[FrozenTrial]
+
+    @classmethod
+    def of(cls, study: Study) -> "EarlierStudy":
+        """Copy what is needed from a study. Raise if it has no finished trial."""
+        trials = [trial for trial in study.trials if trial.state.is_finished() and trial.params]
+        if not trials:
+            raise ValueError(f"The earlier study {study.study_name!r} has no finished trial. Leave it out.")
+        return cls(study.study_name, list(study.directions), trials)
+
+    @property
+    def param_names(self) -> set[str]:
+        """Return the names of the parameters that any of the trials has."""
+        return {name for trial in self.trials for name in trial.params}
+
+    def as_task(self, space: SearchSpace, aims: Aims) -> tuple[list[Run], dict[str, np.ndarray]]:
+        """Return the trials as runs and labels for the new study, which has this space and these aims.
+
+        An objective whose direction was the opposite is negated, so that what was good there is good here.
+        """
+        if len(self.directions) != len(aims):
+            raise ValueError(f"The earlier study {self.name!r} has {len(self.directions)} objectives, not {len(aims)}.")
+        names = self.param_names
+        lacking = [name for name in space.distributions if name not in names and name not in space.conditions]
+        if lacking:
+            raise ValueError(f"The earlier study {self.name!r} lacks the parameters {lacking}. It has {sorted(names)}.")
+        earlier_aims = aims_of(self.directions)
+        outcomes = outcomes_of(self.trials, earlier_aims)
+        labels = {}
+        for name, earlier_aim in earlier_aims.items():
+            sign = 1 if earlier_aim == aims[name] else -1
+            labels[name] = sign * labels_of(outcomes, name, earlier_aim)
+        return [space.to_run(trial.params) for trial in self.trials], labels

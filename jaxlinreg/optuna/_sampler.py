@@ -1,0 +1,191 @@
+"""Choose each trial of an Optuna study by one call of `suggest` on the study's history.
+
+Optuna asks a sampler in two ways. `sample_relative` chooses together all the parameters that earlier trials have shown
+to exist, and `sample_independent` is then asked for each of the others. The sampler keeps no model between trials, so
+threads and processes can share a study through its storage.
+"""
+
+import contextlib
+import math
+import os
+import secrets
+import threading
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from optuna.distributions import BaseDistribution
+from optuna.samplers import BaseSampler, RandomSampler
+from optuna.study import Study
+from optuna.trial import FrozenTrial, TrialState
+
+import jaxlinreg as jlr
+
+from ._history import EarlierStudy, aims_of, labels_of, outcomes_of
+from ._search_space import Distributions, Params, Run, SearchSpace, latest_distributions
+
+# A trial's parameters reach the storage only as its objective asks for them. So all that were chosen for it are also
+# noted at once, in the system attribute with this key, where other workers can see them.
+_PROMISED = "jaxlinreg:promised"
+# This is the largest batch that is suggested for trials that other processes are choosing at the same time.
+_MAX_BATCH = 16
+
+# Threads choose one at a time, so that each trial knows of those before it.
+_choosing = threading.Lock()
+# This is the id of the process in which a sampler ran JAX. A forked worker inherits it, but not JAX's threads.
+_jax_process: int | None = None
+
+
+class Sampler(BaseSampler):
+    """An Optuna sampler that chooses all of a trial's parameters together, from the study's history alone.
+
+    Running trials count as pending, pruned ones by their intermediate values, and failed ones towards a chance of
+    failure. A parameter that appears only at some values of a categorical or an integer one is learnt to be
+    conditional. One that no trial has had yet is drawn at random, and so is one that a Space cannot hold.
+
+    It computes on the CPU, which leaves a GPU to the objective.
+
+    Args:
+        seed: the same seed and the same history give the same trials.
+        n_startup_trials: until this many have a result, pruned ones included, trials fill the space evenly.
+        constraints_func: gives a finished trial's constraints, each of which is kept if it is at most zero. Those set
+            by `Trial.set_constraint` count too.
+        earlier: studies of other tasks, with the same parameters and objectives. They guide even the first trials.
+            Their ranges and choices may differ from this study's.
+    """
+
+    def __init__(
+        self,
+        *,
+        seed: int | None = None,
+        n_startup_trials: int = 10,
+        constraints_func: Callable[[FrozenTrial], Sequence[float]] | None = None,
+        earlier: Sequence[Study] = (),
+    ) -> None:
+        if not isinstance(earlier, Sequence) or not all(isinstance(study, Study) for study in earlier):
+            raise TypeError(f"Expected earlier as a list of Optuna studies; got {earlier!r}.")
+        self._earlier = [EarlierStudy.of(study) for study in earlier]
+        self._seed = secrets.randbits(31) if seed is None else seed
+        self._n_startup_trials = n_startup_trials
+        self._constraints_func = constraints_func
+
+    def reseed_rng(self) -> None:
+        self._seed = secrets.randbits(31)
+
+    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> Distributions:
+        distributions = latest_distributions(_all_trials(study))
+        if distributions:
+            return distributions
+        # Until a trial has asked for its parameters, they are taken to be the earlier studies'.
+        return latest_distributions([past for earlier in self._earlier for past in earlier.trials])
+
+    def sample_independent(
+        self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
+    ) -> Any:
+        if self._earlier:
+            # `sample_relative` leaves to this method what it chose from an earlier study's distribution.
+            promised = study._storage.get_trial_system_attrs(trial._trial_id).get(_PROMISED, {})
+            with contextlib.suppress(KeyError, ValueError):  # Nothing was chosen, or nothing that this study offers.
+                value = param_distribution.to_internal_repr(promised[param_name])
+                if param_distribution._contains(value):
+                    return param_distribution.to_external_repr(value)
+        seed = zlib.crc32(repr((self._seed, trial.number, param_name)).encode())
+        return RandomSampler(seed).sample_independent(study, trial, param_name, param_distribution)
+
+    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: Distributions) -> dict[str, Any]:
+        _refuse_a_forked_worker()
+        with _choosing, jlr.diagnostics.collecting(jlr.AssumptionWarning):
+            history = [past for past in _all_trials(study) if past.number != trial.number]
+            study_distributions = latest_distributions(history)
+            # An enqueued trial, or a sampler that wraps this one, may fix some parameters. Such a sampler also takes
+            # them out of the search space, but the model needs them.
+            fixed = getattr(study.sampler, "_fixed_params", {}) | trial.system_attrs.get("fixed_params", {})
+            fixed_distributions = {name: study_distributions[name] for name in study_distributions if name in fixed}
+            space = SearchSpace.of(fixed_distributions | search_space, history, fixed)
+            if space.distributions.keys().isdisjoint(search_space):
+                return {}
+            with _jax_on_cpu():
+                params = space.to_params(self._suggest_run(study, trial, history, space))
+            study._storage.set_trial_system_attr(trial._trial_id, _PROMISED, params)
+        # Optuna fails a trial whose distribution differs from the search space's, as an earlier study's may. So what
+        # was chosen from one of those is left to `sample_independent`, which is told the trial's real distribution.
+        guessed = {name for earlier in self._earlier for name in earlier.param_names} - study_distributions.keys()
+        return {name: value for name, value in params.items() if name in search_space and name not in guessed}
+
+    def _suggest_run(self, study: Study, trial: FrozenTrial, history: list[FrozenTrial], space: SearchSpace) -> Run:
+        """Return the run that `suggest` picks for a trial. `history` holds all the study's other trials."""
+        aims = aims_of(study.directions)
+        finished = [past for past in history if past.state.is_finished() and past.params]
+        pending = [past for past in history if past.state == TrialState.RUNNING]
+        outcomes = outcomes_of(finished, aims)
+        n_results = sum(1 for outcome in outcomes if outcome)
+        if n_results < max(self._n_startup_trials, 1):
+            # With no labels, `suggest` fills the space evenly around the pending runs.
+            pending = finished + pending
+            finished, outcomes = [], []
+        limits = {name: (None, 0.0) for outcome in outcomes for name in outcome if name not in aims}
+
+        # A pending trial with no parameters is still being chosen by another process, from this same history. Those
+        # with lower numbers take the first picks of a batch, and this trial takes the last.
+        pending_params: list[Params] = []
+        n_undecided = 0
+        for past in pending:
+            params = past.system_attrs.get(_PROMISED, {}) | past.params
+            if params:
+                pending_params.append(params)
+            elif past.number < trial.number:
+                n_undecided += 1
+
+        candidates = space.as_space()
+        earlier_tasks = [earlier.as_task(space, aims) for earlier in self._earlier]
+        batch_size = min(1 + n_undecided % _MAX_BATCH, len(candidates.grid())) if n_undecided else 1
+        suggestion = jlr.suggest(
+            [space.to_run(past.params) for past in finished],
+            {name: labels_of(outcomes, name, aims.get(name)) for name in (*aims, *limits)},
+            candidates,
+            batch_size,
+            aim=aims,
+            require=limits,
+            pending=[space.to_run(params) for params in pending_params],
+            earlier=earlier_tasks,
+            key=jax.random.key(self._seed),
+            sharpen=True if len(aims) == 1 else None,  # With one objective, only the best value counts.
+        )
+        return suggestion.x[-1]
+
+    def after_trial(self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None) -> None:
+        if self._constraints_func is None or state not in (TrialState.COMPLETE, TrialState.PRUNED):
+            return
+        constraints = [float(value) for value in self._constraints_func(trial)]
+        if any(map(math.isnan, constraints)):
+            raise ValueError(f"Expected no NaN among the constraints of trial {trial.number}; got {constraints}.")
+        # This is where Optuna's own samplers put them, and where `Study.best_trials` looks.
+        study._storage.set_trial_system_attr(trial._trial_id, "constraints", constraints)
+
+
+def _refuse_a_forked_worker() -> None:
+    """Raise if this process was forked from one in which a sampler had run JAX."""
+    if _jax_process not in (None, os.getpid()):
+        raise RuntimeError(
+            "This worker was forked from a process that had run trials with the sampler, and JAX hangs after a fork. "
+            'Start workers with spawn, as multiprocessing.get_context("spawn") does.'
+        )
+
+
+def _jax_on_cpu() -> contextlib.AbstractContextManager[None]:
+    """Make the CPU this thread's device. At its first array on a GPU, JAX would take three quarters of its memory."""
+    global _jax_process
+    _jax_process = os.getpid()
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and "cpu" not in platforms.split(","):  # The user has ruled the CPU out.
+        return contextlib.nullcontext()
+    return jax.default_device(jax.local_devices(backend="cpu")[0])
+
+
+def _all_trials(study: Study) -> list[FrozenTrial]:
+    """Return all of a study's trials, straight from its storage.
+
+    HyperbandPruner passes a study that shows only one bracket's trials, so every bracket would repeat the others.
+    """
+    return study._storage.get_all_trials(study._study_id, deepcopy=False)
