@@ -1,4 +1,4 @@
-"""Tables as numbers: one Schema reads frames, arrays and files alike."""
+"""Turn tables into arrays of inputs. One Schema reads frames, arrays and files alike."""
 
 from ._molecules import fingerprints, sites
 from ._repeats import already_run

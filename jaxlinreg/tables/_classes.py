@@ -1,4 +1,8 @@
-"""Class labels, as indicator columns."""
+"""Turn class labels into indicator columns, on which a classifier is fitted by regression.
+
+An *indicator* is 1 in the rows that have its class, and 0 in the others. Usually each row has exactly one class. A row
+may have several (multi-label classification) if y is a table of true and false, or gives each row a list of tags.
+"""
 
 import dataclasses
 from collections.abc import Iterable
@@ -7,22 +11,27 @@ import numpy as np
 
 from .._runtime.errors import RowError
 from .._runtime.types import Table, shape_of
-from ._cells import Column, columns_of, factorised, has_names, is_category, levels_in, numbers_in, spelling
+from ._cells import Column, columns_of, exact_cells_of, factorised, has_names, is_category, numbers_in, spelling
 from ._tags import tags_in
 
 MAX_CLASSES = 4096
-Label = str | int | bool
+# Where a row may have several classes, it is first taken to have those whose indicators' means pass this.
+_DEFAULT_THRESHOLD = 0.5
+ClassValue = str | int | bool
 
 
 @dataclasses.dataclass(frozen=True)
 class Classes:
-    """The classes, in order. Their probabilities are the softmax of the indicators' means over `temperature`.
+    """The c classes of a classifier, and the rule by which its indicators' predicted means become probabilities.
 
-    With a `threshold`, a row may have several. Each one's probability is then the logistic function of its mean's
-    lead over that.
+    Attributes:
+        values: the classes, in the order of their indicators.
+        temperature: T. With one class for each row, the probabilities are softmax(means / T).
+        threshold: None, unless a row may have several classes. Each class's probability is then a logistic function
+            of how far its mean lies above this.
     """
 
-    values: tuple[Label, ...]
+    values: tuple[ClassValue, ...]
     temperature: float = 1.0
     threshold: float | None = None
 
@@ -36,48 +45,56 @@ class Classes:
         if tags is not None and not _is_one_column_of_lists(y):
             if not any(tags):
                 raise ValueError("No row of y has a tag. Expected at least one.")
-            return cls(_in_order(_label(tag, row) for row, cell in enumerate(tags) for tag in cell), threshold=0.5)
-        if _is_wide(y):
-            columns = tuple(columns_of(y, "y"))
-            return cls(_within_limit(columns if has_names(y) else tuple(range(len(columns)))), threshold=0.5)
-        column = _column_of(y)
-        names, positions = factorised(column)
-        cells = levels_in(column)[np.unique(positions, return_index=True)[1]]
-        found = [_label(cell, int((positions == number).argmax())) for number, cell in enumerate(cells)]
-        listed = getattr(getattr(column, "dtype", None), "categories", ())
-        return cls(_in_order([*(_label(cell, 0) for cell in listed), *found]))
+            tag_values = (_read_class(tag, row) for row, row_tags in enumerate(tags) for tag in row_tags)
+            return cls(_sort_classes(tag_values), threshold=_DEFAULT_THRESHOLD)
+        if _has_several_columns(y):
+            headings = tuple(columns_of(y, "y"))
+            values = headings if has_names(y) else tuple(range(len(headings)))
+            _check_class_count(len(values))
+            return cls(values, threshold=_DEFAULT_THRESHOLD)
+        column = _only_column(y)
+        _, positions = factorised(column)
+        _, first_rows = np.unique(positions, return_index=True)
+        cells = exact_cells_of(column)
+        observed = [_read_class(cells[row], int(row)) for row in first_rows]
+        declared = [_read_class(cell, 0) for cell in getattr(getattr(column, "dtype", None), "categories", ())]
+        return cls(_sort_classes([*declared, *observed]))
 
     @property
     def array(self) -> np.ndarray:
-        return np.array(self.values, None if len(set(map(type, self.values))) == 1 else object)
+        """Return the classes as an array, (c,). It holds objects if their types differ, so that none is converted."""
+        have_one_type = len(set(map(type, self.values))) == 1
+        return np.array(self.values, None if have_one_type else object)
 
     def indicators(self, y: Table) -> np.ndarray:
-        """(n, c), or (c,) for one label."""
+        """Return the labels' indicators in float32: (n, c), or (c,) for a lone label."""
         if self.threshold is not None:
             tags = tags_in(y)
-            return self._flags(y) if tags is None else self._flags_of_tags(tags)
-        names, positions = factorised(_column_of(y))
-        known = self._positions()
-        numbers = np.array([known.get(name, -1) for name in names], int)[positions]
-        if len(rows := np.flatnonzero(numbers < 0)):
-            raise _not_fitted(names[positions[rows[0]]], rows)
-        indicators = (numbers[:, None] == np.arange(len(self.values))).astype(np.float32)
+            return self._indicators_of_table(y) if tags is None else self._indicators_of_tags(tags)
+        spellings, positions = factorised(_only_column(y))
+        position_of = self._positions_by_spelling()
+        class_of_row = np.array([position_of.get(name, -1) for name in spellings], int)[positions]
+        unknown_rows = np.flatnonzero(class_of_row < 0)
+        if len(unknown_rows):
+            raise _unknown_class_error(spellings[positions[unknown_rows[0]]], unknown_rows)
+        indicators = (class_of_row[:, None] == np.arange(len(self.values))).astype(np.float32)
         return indicators[0] if np.isscalar(y) else indicators
 
-    def _positions(self) -> dict[str, int]:
+    def _positions_by_spelling(self) -> dict[str, int]:
         return {spelling(value): position for position, value in enumerate(self.values)}
 
-    def _flags_of_tags(self, tags: list[list[object]]) -> np.ndarray:
-        known = self._positions()
-        flags = np.zeros((len(tags), len(self.values)), np.float32)
-        for row, cell in enumerate(tags):
-            for name in map(spelling, cell):
-                if name not in known:
-                    raise _not_fitted(name, [row])
-                flags[row, known[name]] = 1
-        return flags
+    def _indicators_of_tags(self, tags: list[list[object]]) -> np.ndarray:
+        position_of = self._positions_by_spelling()
+        indicators = np.zeros((len(tags), len(self.values)), np.float32)
+        for row, row_tags in enumerate(tags):
+            for name in map(spelling, row_tags):
+                if name not in position_of:
+                    raise _unknown_class_error(name, [row])
+                indicators[row, position_of[name]] = 1
+        return indicators
 
-    def _flags(self, y: Table) -> np.ndarray:
+    def _indicators_of_table(self, y: Table) -> np.ndarray:
+        """Read a table of true and false. Columns are matched by name if both it and the classes have names."""
         columns = columns_of(y, "y")
         names = list(map(str, self.values)) if has_names(y) and isinstance(self.values[0], str) else list(columns)
         if len(names) != len(self.values) or not set(names) <= set(columns):
@@ -86,65 +103,81 @@ class Classes:
             raise ValueError(
                 "Expected one column of class labels, or a table of true and false. Fit each column alone."
             )
-        flags = np.column_stack([numbers_in(columns[name], name, "y") for name in names])
-        if len(rows := np.flatnonzero(~np.isin(flags, (0, 1)).all(1))):
+        indicators = np.column_stack([numbers_in(columns[name], name, "y") for name in names])
+        bad_rows = np.flatnonzero(~np.isin(indicators, (0, 1)).all(1))
+        if len(bad_rows):
             problem = "has a label that is neither true nor false"
-            raise RowError(f"Row {rows[0]} of y {problem}. Correct it or remove it.", rows, problem)
-        return flags.astype(np.float32)
+            raise RowError(f"Row {bad_rows[0]} of y {problem}. Correct it or remove it.", bad_rows, problem)
+        return indicators.astype(np.float32)
 
     def leads(self, means: np.ndarray) -> np.ndarray:
-        """How far each row is from another verdict, in the indicators' units."""
+        """Return each row's margin, (n,): how far its indicators' means, (n, c), are from giving another verdict.
+
+        That is the largest mean less the second largest. With a threshold it is twice the least distance from that,
+        which puts it on the same scale.
+        """
         if self.threshold is not None:
             return 2 * np.abs(means - self.threshold).min(1)
         second, first = np.partition(means, -2, axis=1)[:, -2:].T
         return first - second
 
     def doubts(self, indicators: np.ndarray, means: np.ndarray) -> np.ndarray:
-        """How far these means speak against each row's labels."""
+        """Return how far the means speak against each row's labels, (n,). It is negative where they are predicted.
+
+        That is the largest mean of a wrong class, less that of the row's class. With a threshold it is the furthest
+        that any mean lies on the wrong side of that. Both arguments are (n, c).
+        """
         if self.threshold is not None:
             return ((1 - 2 * indicators) * (means - self.threshold)).max(1)
         return np.where(indicators > 0, -np.inf, means).max(1) - (indicators * means).sum(1)
 
 
-def _not_fitted(name: str, rows: list[int] | np.ndarray) -> RowError:
+def looks_like_classes(y: Table) -> bool:
+    """Say whether labels are one column of text, have text as their tags, or are declared to be categories."""
+    tags = tags_in(y)
+    if tags is not None:
+        return any(isinstance(tag, str) for row_tags in tags for tag in row_tags)
+    columns = list(columns_of(y, "y").values()) if has_names(y) else [y]
+    if len(columns) != 1:
+        return False
+    shape = shape_of(columns[0])
+    if not shape or shape[1:] not in ((), (1,)):
+        return False
+    return is_category(_only_column(y))
+
+
+def _unknown_class_error(name: str, rows: list[int] | np.ndarray) -> RowError:
     problem = f"has the class {name!r}, which was not fitted"
     return RowError(f"Row {rows[0]} of y {problem}. Call fit again, on all the labels.", rows, problem)
 
 
-def _in_order(labels: Iterable[Label]) -> tuple[Label, ...]:
-    """Return the distinct labels: numbers by value, and then text."""
-    distinct = {spelling(label): label for label in labels}.values()
-    return _within_limit(tuple(sorted(distinct, key=lambda label: (isinstance(label, str), label))))
+def _sort_classes(values: Iterable[ClassValue]) -> tuple[ClassValue, ...]:
+    """Return the distinct classes: numbers by value, and then text."""
+    distinct = {spelling(value): value for value in values}.values()
+    _check_class_count(len(distinct))
+    return tuple(sorted(distinct, key=lambda value: (isinstance(value, str), value)))
+
+
+def _check_class_count(count: int) -> None:
+    if count > MAX_CLASSES:
+        raise ValueError(f"y has {count:,} classes; the limit is {MAX_CLASSES:,}. Merge the rare ones.")
 
 
 def _is_one_column_of_lists(y: Table) -> bool:
-    """Whether these are nested lists of shape (n, 1), which give each row exactly one class."""
-    return isinstance(y, list | tuple) and all(
-        isinstance(row, list | tuple | np.ndarray) and len(row) == 1 for row in y
-    )
-
-
-def _within_limit(values: tuple[Label, ...]) -> tuple[Label, ...]:
-    if len(values) > MAX_CLASSES:
-        raise ValueError(f"y has {len(values):,} classes; the limit is {MAX_CLASSES:,}. Merge the rare ones.")
-    return values
-
-
-def _is_wide(y: Table) -> bool:
-    return len(columns_of(y, "y")) > 1 if has_names(y) else shape_of(y)[1:] > (1,)
-
-
-def looks_like_classes(y: Table) -> bool:
-    """Whether labels are one column of text, have text as their tags, or are declared to be categories."""
-    if (tags := tags_in(y)) is not None:
-        return any(isinstance(tag, str) for cell in tags for tag in cell)
-    columns = list(columns_of(y, "y").values()) if has_names(y) else [y]
-    if len(columns) != 1 or not (shape := shape_of(columns[0])) or shape[1:] not in ((), (1,)):
+    """Say whether the labels are nested lists of shape (n, 1), which give each row exactly one class."""
+    if not isinstance(y, list | tuple):
         return False
-    return is_category(_column_of(y))
+    return all(isinstance(row, list | tuple | np.ndarray) and len(row) == 1 for row in y)
 
 
-def _column_of(y: Table) -> Column:
+def _has_several_columns(y: Table) -> bool:
+    if has_names(y):
+        return len(columns_of(y, "y")) > 1
+    return shape_of(y)[1:] > (1,)
+
+
+def _only_column(y: Table) -> Column:
+    """Return the labels as one column, or raise if they have several."""
     if hasattr(y, "dtype") and len(shape_of(y)) == 1:
         return y
     columns = columns_of([y] if np.isscalar(y) else y, "y")
@@ -153,14 +186,16 @@ def _column_of(y: Table) -> Column:
     return next(iter(columns.values()))
 
 
-def _label(cell: object, row: int) -> Label:
+def _read_class(cell: object, row: int) -> ClassValue:
+    """Return a cell as a plain bool, int or str, which can be saved. Raise if it is missing, or is a quantity."""
     if not spelling(cell).strip():
-        problem, advice = "has no class", "Remove that row, or pass it to suggest as pending"
-    elif isinstance(cell, float | np.floating) and not float(cell).is_integer():
+        advice = "Remove that row, or pass it to suggest as pending"
+        raise RowError(f"Row {row} of y has no class. {advice}.", [row], "has no class")
+    if isinstance(cell, float | np.floating) and not float(cell).is_integer():
         problem = f"is {cell}, which is a quantity and not a class"
-        advice = "Fit numbers as numbers, or bin them first"
-    elif isinstance(cell, bool | np.bool_):
+        raise RowError(f"Row {row} of y {problem}. Fit numbers as numbers, or bin them first.", [row], problem)
+    if isinstance(cell, bool | np.bool_):
         return bool(cell)
-    else:
-        return int(cell) if isinstance(cell, int | float | np.number) else spelling(cell)
-    raise RowError(f"Row {row} of y {problem}. {advice}.", [row], problem)
+    if isinstance(cell, int | float | np.number):
+        return int(cell)
+    return spelling(cell)

@@ -1,6 +1,11 @@
-"""Which rows of a pool have been run already, although their numbers may have been rounded on the way."""
+"""Find the rows of a pool that have been run already, although their numbers may have been rounded on the way.
+
+Comparing every row with every run would be slow. Rows that are close in every column are also close along any one
+direction, so the rows are sorted along a random direction, and each run is compared only with its neighbours there.
+"""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,57 +15,87 @@ from ._cells import columns_of, is_category, is_table
 from ._schema import Schema
 
 # Numbers that agree to this share are the same number, written out and read again.
-_SAME = 2.0**-42
-# A missing value equals another, and nothing else.
-_GAP = 1e300
+_SAME_NUMBER = 2.0**-42
+# This stands in for NaN, so that a missing value equals another and nothing else.
+_MISSING = 1e300
+# The columns' sizes and ranges are judged from about this many rows.
+_SAMPLE_ROWS = 2000
+# The pool may be on disk, so it is read this many numbers at a time.
+_CHUNK_ENTRIES = 2**22
 
 
-def rounding_of(values: np.ndarray, spans: np.ndarray) -> np.ndarray:
-    """How far a number may be from the one that it was rounded from, in a column with this range.
+class _NearRows(NamedTuple):
+    """The m rows that lie within the tolerance of one run.
+
+    Attributes:
+        run: the run's position.
+        rows: the rows' positions, (m,), in rising order.
+        differences: their absolute differences from the run, (m, d).
+    """
+
+    run: int
+    rows: np.ndarray
+    differences: np.ndarray
+
+
+def rounding_tolerance(values: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    """Return how far each value may be from the one that it was rounded from, in columns whose ranges are `spans`.
 
     That is what rounding to four digits moves it by, and never more than a thousandth of the range.
     """
-    return np.minimum(5e-4 * np.abs(values), 1e-3 * spans) + _SAME * (np.abs(values) + spans)
+    return np.minimum(5e-4 * np.abs(values), 1e-3 * spans) + _SAME_NUMBER * (np.abs(values) + spans)
 
 
-def _near_rows(rows: np.ndarray, runs: np.ndarray, near: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """For each run that has any, its position, those of the rows within `near` of it, and their differences."""
-    # Rows that are near each other are near along any direction, so sorting along one leaves few to compare.
+def _sample_rows(rows: np.ndarray) -> np.ndarray:
+    return rows[:: max(1, len(rows) // _SAMPLE_ROWS)]
+
+
+def _magnitudes(values: np.ndarray) -> np.ndarray:
+    """Return the absolute values, with 0 for any that is not finite."""
+    return np.abs(np.nan_to_num(values, posinf=0, neginf=0))
+
+
+def _mark_missing(values: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(np.asarray(values, float), nan=_MISSING)
+
+
+def _find_near_rows(rows: np.ndarray, runs: np.ndarray, tolerances: np.ndarray) -> Iterator[_NearRows]:
+    """Yield the rows that are near each run, for the runs that have any. `tolerances` has the runs' shape."""
     runs = np.asarray(runs, float)
-    sizes = np.abs(np.nan_to_num(np.concatenate([rows[:: max(1, len(rows) // 2000)], runs]), posinf=0, neginf=0)).max(0)
-    direction = (1 + np.random.default_rng(0).random(len(sizes))) / np.where(sizes > 0, sizes, 1)
+    column_sizes = _magnitudes(np.concatenate([_sample_rows(rows), runs])).max(0)
+    n_columns = len(column_sizes)
+    direction = (1 + np.random.default_rng(0).random(n_columns)) / np.where(column_sizes > 0, column_sizes, 1)
 
-    def along(values: np.ndarray) -> np.ndarray:
+    def project(values: np.ndarray) -> np.ndarray:
         return np.where(np.isfinite(values), values, 0) @ direction
 
-    step = max(2**22 // len(sizes), 1)
-    places = np.concatenate([along(rows[start : start + step]) for start in range(0, len(rows), step)])
-    order = np.argsort(places)
-    reach = near @ direction + _SAME * len(sizes)
-    firsts = places[order].searchsorted(along(runs) - reach, "left")
-    lasts = places[order].searchsorted(along(runs) + reach, "right")
-    runs = _without_gaps(runs)
-    for number in np.flatnonzero(lasts > firsts).tolist():
-        close = np.sort(order[firsts[number] : lasts[number]])
-        gaps = np.abs(_without_gaps(rows[close]) - runs[number])
-        if (is_near := (gaps <= near[number]).all(1)).any():
-            yield number, close[is_near], gaps[is_near]
+    chunk_rows = max(_CHUNK_ENTRIES // n_columns, 1)
+    starts = range(0, len(rows), chunk_rows)
+    projections = np.concatenate([project(rows[start : start + chunk_rows]) for start in starts])
+    order = np.argsort(projections)
+    reach = tolerances @ direction + _SAME_NUMBER * n_columns
+    firsts = projections[order].searchsorted(project(runs) - reach, "left")
+    lasts = projections[order].searchsorted(project(runs) + reach, "right")
+    runs = _mark_missing(runs)
+    for run in np.flatnonzero(lasts > firsts).tolist():
+        neighbours = np.sort(order[firsts[run] : lasts[run]])
+        differences = np.abs(_mark_missing(rows[neighbours]) - runs[run])
+        is_near = (differences <= tolerances[run]).all(1)
+        if is_near.any():
+            yield _NearRows(run, neighbours[is_near], differences[is_near])
 
 
-def _without_gaps(values: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(np.asarray(values, float), nan=_GAP)
-
-
-def is_near_any(rows: np.ndarray, runs: np.ndarray, near: np.ndarray) -> np.ndarray:
-    """Which rows are within `near`, which has the runs' shape, of some run in every column."""
-    found = np.zeros(len(rows), bool)
-    for _, close, _ in _near_rows(rows, runs, near) if len(rows) else ():
-        found[close] = True
-    return found
+def is_near_any(rows: np.ndarray, runs: np.ndarray, tolerances: np.ndarray) -> np.ndarray:
+    """Mark the rows that are within tolerance of some run in every column. `tolerances` has the runs' shape."""
+    is_near = np.zeros(len(rows), bool)
+    if len(rows):
+        for near in _find_near_rows(rows, runs, tolerances):
+            is_near[near.rows] = True
+    return is_near
 
 
 def already_run(pool: Table, runs: Table) -> np.ndarray:
-    """Which rows of the pool repeat one of the runs, (n,). Its opposite is the usual `mask`.
+    """Mark the rows of the pool (the candidate set) that repeat one of the runs, (n,). The opposite is a usual `mask`.
 
     A run with no exact copy there counts as its nearest row, if that differs only as a number rounded to four digits
     would, and by less than a thousandth of each column's range. A missing value matches another.
@@ -74,27 +109,33 @@ def already_run(pool: Table, runs: Table) -> np.ndarray:
     """
     categories: tuple[int, ...] = ()
     if is_table(pool) or is_table(runs):
-        named = runs if is_table(runs) else pool
-        texts = [position for position, column in enumerate(columns_of(named, "runs").values()) if is_category(column)]
-        schema = Schema.of(named, pool, categorical=texts)
+        table = runs if is_table(runs) else pool
+        categorical = [column for column, cells in enumerate(columns_of(table, "runs").values()) if is_category(cells)]
+        schema = Schema.of(table, pool, categorical=categorical)
         pool = schema.encode(pool, "pool")
         runs = schema.encode(runs, "runs")
         categories = schema.categories
-    rows = pool if isinstance(pool, np.ndarray) else host_array(pool, "pool")
-    given = host_array(runs, "runs")
-    if rows.ndim != 2 or given.shape[1:] != rows.shape[1:]:
-        raise ValueError(f"Expected a pool (n, d) and runs (rows, d); got {rows.shape} and {given.shape}.")
-    found = np.zeros(len(rows), bool)
-    if len(given) == 0 or len(rows) == 0:
-        return found
-    past = np.unique(given.astype(float), axis=0)
-    sample = np.concatenate([np.asarray(rows[:: max(1, len(rows) // 2000)], float), past])
+    pool_rows = pool if isinstance(pool, np.ndarray) else host_array(pool, "pool")
+    run_rows = host_array(runs, "runs")
+    if pool_rows.ndim != 2 or run_rows.shape[1:] != pool_rows.shape[1:]:
+        raise ValueError(f"Expected a pool (n, d) and runs (rows, d); got {pool_rows.shape} and {run_rows.shape}.")
+    return _mark_repeats(pool_rows, run_rows, categories)
+
+
+def _mark_repeats(pool: np.ndarray, runs: np.ndarray, categories: tuple[int, ...]) -> np.ndarray:
+    """Mark each run's nearest row of the pool, if it is within rounding, and that row's copies. Codes must be equal."""
+    is_repeat = np.zeros(len(pool), bool)
+    if len(runs) == 0 or len(pool) == 0:
+        return is_repeat
+    storage_error = max(np.finfo(array.dtype).eps if array.dtype.kind == "f" else 0 for array in (pool, runs))
+    runs = np.unique(runs.astype(float), axis=0)
+    sample = np.concatenate([np.asarray(_sample_rows(pool), float), runs])
     spans = np.ma.masked_invalid(sample).ptp(0).filled(0)
-    sizes = np.abs(np.nan_to_num(past, posinf=0, neginf=0))
-    stored = max(np.finfo(own.dtype).eps if own.dtype.kind == "f" else 0 for own in (rows, given))
-    near = np.maximum(rounding_of(sizes, spans), 2 * stored * sizes)
-    near[:, list(categories)] = 0
-    for number, close, gaps in _near_rows(rows, past, near):
-        nearest = (gaps / np.where(near[number] > 0, near[number], 1)).sum(1).argmin()
-        found[close[(gaps <= gaps[nearest] + _SAME * sizes[number]).all(1)]] = True
-    return found
+    sizes = _magnitudes(runs)
+    tolerances = np.maximum(rounding_tolerance(sizes, spans), 2 * storage_error * sizes)
+    tolerances[:, list(categories)] = 0
+    for run, rows, differences in _find_near_rows(pool, runs, tolerances):
+        nearest = (differences / np.where(tolerances[run] > 0, tolerances[run], 1)).sum(1).argmin()
+        is_as_near = (differences <= differences[nearest] + _SAME_NUMBER * sizes[run]).all(1)
+        is_repeat[rows[is_as_near]] = True
+    return is_repeat

@@ -1,4 +1,8 @@
-"""Schema: the names of the inputs, and the levels of each category."""
+"""A Schema records the names of a model's inputs and the levels of its categories, and encodes tables by them.
+
+To *encode* a table is to make an array, (n, d), with the columns in the fitted order and a code in place of each level.
+Within this module, `column` is a column's position, and `name` is what an error message calls a table.
+"""
 
 import dataclasses
 import datetime
@@ -28,21 +32,21 @@ from ._cells import (
     numbers_in,
     spelling,
 )
+from ._codes import UNSEEN, can_be_codes, default_codes, level_value, sort_levels
 
-# Float32 holds every whole number up to this.
-_LARGEST_CODE = 2**24
-UNSEEN = -1.0
-_SHORT_VECTOR = 8
+# A vector with more entries than this is an embedding.
+_LONGEST_SHORT_VECTOR = 8
 # A saved schema may spell a date in full, to its unit or with its time zone.
-_DATE = r"\d{4}-(0\d|1[012])-[0-3]\d[T ]\d\d:\d\d:\d\d(\.\d+)?([+-]\d\d:\d\d)?"
+_FULL_DATE = r"\d{4}-(0\d|1[012])-[0-3]\d[T ]\d\d:\d\d:\d\d(\.\d+)?([+-]\d\d:\d\d)?"
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Schema:
-    """How a table becomes an array of inputs: columns are matched by name, and each level gets a code.
+    """The rule by which a table becomes an array of inputs: columns are matched by name, and each level gets a code.
 
-    A level that is a number is its own code, so an array of such values reads as the frame does. Any other level's
-    code is its position in the list, and −1 stands for one that is not listed. Arrays are read by position.
+    A level is one of the values of a categorical column. A level that is a number is its own code, so an array of such
+    values reads as the frame does. Any other level's code is its position in the list, and −1 stands for one that is
+    not listed. Arrays are read by position.
 
     Args:
         names: the d columns' names, or () if they have none.
@@ -69,204 +73,246 @@ class Schema:
     ) -> None:
         if len(set(names)) != len(names) or len(names) not in (0, len(levels)):
             raise ValueError(f"Expected {len(levels)} different names, one per column, or none; got {list(names)}.")
-        spelt = tuple(None if own is None else tuple(map(spelling, own)) for own in levels)
+        spelt_levels = tuple(None if listed is None else tuple(map(spelling, listed)) for listed in levels)
         if codes is None:
-            codes = [None if own is None else _codes_for(own) for own in spelt]
+            codes = [None if listed is None else default_codes(listed) for listed in spelt_levels]
+        float_codes = tuple(None if listed is None else tuple(map(float, listed)) for listed in codes)
         object.__setattr__(self, "names", tuple(names))
-        object.__setattr__(self, "levels", spelt)
+        object.__setattr__(self, "levels", spelt_levels)
         object.__setattr__(self, "optional", tuple(optional))
-        object.__setattr__(self, "codes", tuple(None if own is None else tuple(map(float, own)) for own in codes))
+        object.__setattr__(self, "codes", float_codes)
 
     def __repr__(self) -> str:
-        counts = {self.label(column): len(self.levels[column] or ()) for column in self.categories[:8]}
-        return f"Schema({len(self.levels)} columns{f', levels={counts}' if counts else ''})"
+        counts = {self.label(column): len(self._levels_of(column)) for column in self.categories[:8]}
+        about_levels = f", levels={counts}" if counts else ""
+        return f"Schema({len(self.levels)} columns{about_levels})"
 
     @classmethod
     def of(
         cls, x: Table, pool: Table | None = None, *, categorical: Iterable[int | str] | int | str | None = None
     ) -> "Schema":
-        """The schema of x, with the levels of x and of the pool. Text is a category, as is what `categorical` lists."""
+        """Return the schema of x, with the levels of x and of the pool (the candidate set).
+
+        A column of text is a category, and so is any that `categorical` lists by name or by position.
+        """
         columns = input_columns(x, "x") if is_table(x) else {}
-        width = len(columns) or Source(x, "x").shape[1]
-        bare = cls(tuple(columns), [None] * width)
-        chosen = bare.positions(categorical, "categorical")
-        for position, (label, column) in enumerate(columns.items()):
-            if position not in chosen and is_category(column):
-                _refuse_numbers_as_text(column, label if has_names(x) else position)
-                chosen.add(position)
-        found: dict[int, set[str]] = {column: set() for column in chosen}
+        n_columns = len(columns) if columns else Source(x, "x").shape[1]
+        names_only = cls(tuple(columns), [None] * n_columns)
+        categories = names_only.positions(categorical, "categorical")
+        for column, (heading, cells) in enumerate(columns.items()):
+            if column not in categories and is_category(cells):
+                _refuse_numbers_as_text(cells, heading if has_names(x) else column)
+                categories.add(column)
+        seen_levels: dict[int, set[str]] = {column: set() for column in categories}
         for name, table in {"x": x, "pool": pool}.items():
             if table is not None:
-                bare._collect_levels(table, name, found)
-        return cls(bare.names, [_in_order(found[column]) if column in found else None for column in range(width)])
+                names_only._collect_levels(table, name, seen_levels)
+        levels = [sort_levels(seen_levels[column]) if column in categories else None for column in range(n_columns)]
+        return cls(names_only.names, levels)
 
     @property
     def categories(self) -> tuple[int, ...]:
-        """The positions of the columns that hold levels."""
+        """Return the positions of the columns that hold levels."""
         return tuple(column for column, levels in enumerate(self.levels) if levels is not None)
 
     @property
     def embeddings(self) -> list[list[int]]:
-        """The positions of the entries of each column of long vectors. Those of short ones are ordinary numbers."""
+        """Return the positions of each long vector's entries. A short vector's entries are ordinary numbers."""
         entries: dict[str, list[int]] = {}
-        for position, name in enumerate(self.names):
-            if match := re.fullmatch(r"(.+)\[\d+\]", name):
-                entries.setdefault(match[1], []).append(position)
-        return [positions for positions in entries.values() if len(positions) > _SHORT_VECTOR]
+        for column, heading in enumerate(self.names):
+            if match := re.fullmatch(r"(.+)\[\d+\]", heading):
+                entries.setdefault(match[1], []).append(column)
+        return [columns for columns in entries.values() if len(columns) > _LONGEST_SHORT_VECTOR]
 
     def label(self, column: int) -> str:
-        """A column's name, or else its position."""
+        """Return a column's name, or else its position as text."""
         return self.names[column] if self.names else str(column)
 
-    def encode(self, table: Table, name: str = "x") -> ArrayLike:
-        """The inputs, (n, d), of a frame, a dict of columns, a list of dicts or an array. `name` is for messages.
+    def positions(self, columns: Iterable[int | str] | int | str | None, name: str = "columns") -> set[int]:
+        """Return the positions of columns that are given by name or by position. `name` is for messages."""
+        if columns is None:
+            return set()
+        if isinstance(columns, int | str):
+            columns = [columns]
+        n_columns = len(self.levels)
+        positions = set()
+        for item in columns:
+            if isinstance(item, str) and item in self.names:
+                positions.add(self.names.index(item))
+            elif isinstance(item, int | np.integer) and not isinstance(item, bool) and -n_columns <= item < n_columns:
+                positions.add(int(item) % n_columns)
+            else:
+                or_names = f" or names from {list(self.names[:20])}" if self.names else ""
+                raise ValueError(f"Expected positions below {n_columns}{or_names} in {name}; got {item!r}.")
+        return positions
 
-        A missing value becomes NaN. A Series or a dict with one value for each column is one row.
+    def encode(self, table: Table, name: str = "x") -> ArrayLike:
+        """Return the inputs, (n, d), of a frame, a dict of columns, a list of dicts or an array.
+
+        A missing value becomes NaN. A Series or a dict with one value for each column is one row. `name` is what
+        messages call the table.
         """
         if self._is_one_row(table):
             table = [dict(table.items())]  # type: ignore[union-attr]
         if not is_table(table):
-            return self._checked_array(table, name)  # type: ignore[arg-type]
-        if is_traced(table):  # so its levels are codes already
-            return jnp.column_stack(self._matched(table, name))
-        columns = []
-        for position, cells in enumerate(self._matched(table, name)):
-            if self.levels[position] is None:
-                columns.append(numbers_in(cells, self.label(position), name))
+            return self._encode_array(table, name)  # type: ignore[arg-type]
+        if is_traced(table):  # Traced columns cannot hold text, so their levels are codes already.
+            return jnp.column_stack(self._match_columns(table, name))
+        encoded = []
+        for column, cells in enumerate(self._match_columns(table, name)):
+            if self.levels[column] is None:
+                encoded.append(numbers_in(cells, self.label(column), name))
             else:
-                columns.append(self._coded(position, cells))
-        return np.column_stack(columns)
+                encoded.append(self._encode_category(column, cells))
+        return np.column_stack(encoded)
 
     def recode(self, x: Array, source: "Schema") -> Array:
-        """Inputs that another schema encoded, (n, d), as this one would have encoded them. It works under jit."""
+        """Return inputs that `source` encoded, (n, d), as this schema would have encoded them. It works under jit."""
         if self == source or not (self.names and source.names):
             return x
-        if lacking := [label for label in self.names if label not in source.names]:
+        if lacking := [heading for heading in self.names if heading not in source.names]:
             raise ValueError(f"One belief needs the columns {lacking[:10]}, and the other was fitted without them.")
-        theirs = [source.names.index(label) for label in self.names]
-        x = x[:, np.array(theirs)]
-        for column, other in enumerate(theirs):
-            if (levels := source.levels[other]) is not None:
-                old = np.array(source.codes[other], np.float32)
-                new = self._codes_of(column, levels).astype(x.dtype)
-                hits = x[:, column, None].astype(jnp.float32) == old
-                x = x.at[:, column].set(jnp.where(hits.any(1), jnp.asarray(new)[hits.argmax(1)], x[:, column]))
+        source_columns = [source.names.index(heading) for heading in self.names]
+        x = x[:, np.array(source_columns)]
+        for column, source_column in enumerate(source_columns):
+            source_levels = source.levels[source_column]
+            if source_levels is not None:
+                old_codes = np.array(source.codes[source_column], np.float32)
+                new_codes = self._look_up_codes(column, source_levels).astype(x.dtype)
+                matches = x[:, column, None].astype(jnp.float32) == old_codes
+                recoded = jnp.where(matches.any(1), jnp.asarray(new_codes)[matches.argmax(1)], x[:, column])
+                x = x.at[:, column].set(recoded)
         return x
 
     def source(self, rows: Table, name: str) -> Source:
-        """Like `encode`, for rows that may be on disk: it gives an object whose `read(start, stop)` encodes them."""
+        """Return an object whose `read(start, stop)` encodes some of the rows, which may be on disk."""
         if is_table(rows):
             return Source(self.encode(rows, name), name)
-        return Source(rows, name, convert=(lambda block: self._checked_array(block, name)) if self.categories else None)
+        if not self.categories:
+            return Source(rows, name)
+        return Source(rows, name, convert=lambda block: self._encode_array(block, name))
+
+    def _levels_of(self, column: int) -> tuple[str, ...]:
+        """Return a column's levels. A numeric column has none."""
+        return self.levels[column] or ()
+
+    def _codes_of(self, column: int) -> tuple[float, ...]:
+        """Return the codes of a column's levels. A numeric column has none."""
+        return self.codes[column] or ()
 
     def _is_one_row(self, table: Any) -> bool:
+        """Say whether a table is a pandas Series whose index names the columns."""
         if not self.names or not hasattr(table, "iloc") or table.ndim != 1:
             return False
         is_numbered = table.index.dtype.kind in "iu"
-        return (len(table) == len(self.names) or not is_numbered) and set(self.names) <= {
-            *map(str, table.index),
-            *self.optional,
-        }
+        if is_numbered and len(table) != len(self.names):
+            return False
+        return set(self.names) <= {*map(str, table.index), *self.optional}
 
-    def _matched(self, table: Table, name: str) -> list[Column]:
-        found = input_columns(table, name)
-        if self.names and has_names(table):
-            gaps = np.full(len(next(iter(found.values()), ())), np.nan)
-            found = dict.fromkeys(self.optional, gaps) | found
-            if lacking := [label for label in self.names if label not in found]:
-                raise ValueError(
-                    f"{name} lacks the columns {lacking[:10]}, which were fitted. It has {list(found)[:20]}."
-                )
-            return [found[label] for label in self.names]
-        self._check_width(len(found), name)
-        return list(found.values())
+    def _match_columns(self, table: Table, name: str) -> list[Column]:
+        """Return a table's columns in this schema's order: by name if both have names, and otherwise by position."""
+        columns = input_columns(table, name)
+        if not (self.names and has_names(table)):
+            self._check_column_count(len(columns), name)
+            return list(columns.values())
+        n_rows = len(next(iter(columns.values()), ()))
+        columns = dict.fromkeys(self.optional, np.full(n_rows, np.nan)) | columns
+        if lacking := [heading for heading in self.names if heading not in columns]:
+            raise ValueError(
+                f"{name} lacks the columns {lacking[:10]}, which were fitted. It has {list(columns)[:20]}."
+            )
+        return [columns[heading] for heading in self.names]
 
-    def _check_width(self, width: int, name: str) -> None:
-        if width != len(self.levels):
-            raise ValueError(f"Expected a {name} with {len(self.levels)} columns, like x; got {width}.")
+    def _check_column_count(self, n_columns: int, name: str) -> None:
+        if n_columns != len(self.levels):
+            raise ValueError(f"Expected a {name} with {len(self.levels)} columns, like x; got {n_columns}.")
 
-    def positions(self, columns: Iterable[int | str] | int | str | None, name: str = "columns") -> set[int]:
-        """The positions of columns that are given by name or by position. `name` is for messages."""
-        if columns is None:
-            return set()
-        width = len(self.levels)
-        chosen = set()
-        for item in [columns] if isinstance(columns, int | str) else columns:
-            if isinstance(item, str) and item in self.names:
-                chosen.add(self.names.index(item))
-            elif isinstance(item, int | np.integer) and not isinstance(item, bool) and -width <= item < width:
-                chosen.add(int(item) % width)
-            else:
-                names = f" or names from {list(self.names[:20])}" if self.names else ""
-                raise ValueError(f"Expected positions below {width}{names} in {name}; got {item!r}.")
-        return chosen
-
-    def _collect_levels(self, table: Table, name: str, found: dict[int, set[str]]) -> None:
+    def _collect_levels(self, table: Table, name: str, seen_levels: dict[int, set[str]]) -> None:
+        """Add a table's levels to the sets in `seen_levels`, which has one for each category."""
+        # Each block is some of the rows, and is indexed by a column's position.
         blocks: Iterable[Any]
         if is_table(table):
-            blocks = [self._matched(table, name)]
+            blocks = [self._match_columns(table, name)]
         else:
             source = Source(table, name)
-            self._check_width(source.shape[1], name)
-            blocks = (block.T for block in source.blocks()) if found else ()
-            if isinstance(table, jax.Array) and len(table):
-                blocks = [{column: distinct_values(table, column) for column in found}]
-        for columns in blocks:
-            for column, levels in found.items():
-                levels.update(factorised(columns[column])[0])
+            self._check_column_count(source.shape[1], name)
+            if not seen_levels:  # Rows on disk need not be read at all.
+                return
+            if isinstance(table, jax.Array) and len(table):  # Only the distinct values leave the device.
+                blocks = [{column: distinct_values(table, column) for column in seen_levels}]
+            else:
+                blocks = (block.T for block in source.blocks())
+        for block in blocks:
+            for column, levels in seen_levels.items():
+                spellings, _ = factorised(block[column])
+                levels.update(spellings)
 
-    def _codes_of(self, column: int, cells: Sequence[str]) -> np.ndarray:
-        """The codes of these spellings. A new number among numbers keeps its value, like those that are listed."""
-        known = dict(zip(self.levels[column] or (), self.codes[column] or (), strict=True))
-        known |= {_as_date(level): code for level, code in known.items() if re.fullmatch(_DATE, level)}
-        known[""] = math.nan
-        as_values = self._keeps_values(column)
-        return np.array([known.get(cell, _number(cell, UNSEEN) if as_values else UNSEEN) for cell in cells], float)
+    def _look_up_codes(self, column: int, spellings: Sequence[str]) -> np.ndarray:
+        """Return the code of each spelling. Where the levels are their own codes, so is a number that is not listed."""
+        code_of = dict(zip(self._levels_of(column), self._codes_of(column), strict=True))
+        code_of |= {_respell_date(level): code for level, code in code_of.items() if re.fullmatch(_FULL_DATE, level)}
+        code_of[""] = math.nan
+        if self._codes_are_values(column):
+            return np.array([code_of.get(level, level_value(level, UNSEEN)) for level in spellings], float)
+        return np.array([code_of.get(level, UNSEEN) for level in spellings], float)
 
-    def _keeps_values(self, column: int) -> bool:
-        return self.codes[column] == tuple(map(_number, self.levels[column] or ())) or self.levels[column] is None
+    def _codes_are_values(self, column: int) -> bool:
+        """Say whether a column holds numbers, or levels that are their own codes."""
+        return self.levels[column] is None or self.codes[column] == tuple(map(level_value, self._levels_of(column)))
 
-    def _coded(self, column: int, cells: Column) -> np.ndarray:
-        distinct, positions = factorised(cells)
-        codes = self._codes_of(column, distinct).astype(np.float32)
-        is_new = ~np.isnan(codes) & ~np.isin(codes, np.array(self.codes[column], np.float32))
-        self._warn_of_unseen(column, [cell for cell, new in zip(distinct, is_new, strict=True) if new])
+    def _encode_category(self, column: int, cells: Column) -> np.ndarray:
+        """Return the code of each cell, (n,), in float32, and warn of levels that are not listed."""
+        spellings, positions = factorised(cells)
+        codes = self._look_up_codes(column, spellings).astype(np.float32)
+        is_unseen = ~np.isnan(codes) & ~np.isin(codes, np.array(self.codes[column], np.float32))
+        self._warn_of_unseen(column, [spellings[position] for position in np.flatnonzero(is_unseen)])
         return codes[positions]
 
-    def _checked_array(self, rows: ArrayLike, name: str) -> ArrayLike:
-        """An array holds codes already, except for numbers too long to be their own."""
+    def _encode_array(self, rows: ArrayLike, name: str) -> ArrayLike:
+        """Check the codes in an array of numbers, and put codes in place of levels that are too long to be codes.
+
+        An array of the wrong shape is returned as it is, for the caller to refuse.
+        """
         if not self.categories or is_traced(rows):
             return rows
         if isinstance(rows, jax.Array):
-            for column in self.categories if (*rows.shape, 1)[1] == len(self.levels) and rows.size else ():
-                self._warn_of_unlisted(column, distinct_values(rows, column))
+            n_columns = rows.shape[1] if rows.ndim > 1 else 1
+            if rows.size and n_columns == len(self.levels):
+                for column in self.categories:
+                    self._warn_of_unlisted_codes(column, distinct_values(rows, column))
             return rows
         array = host_array(rows, name)
-        array = array[:, None] if array.ndim == 1 else array
+        if array.ndim == 1:
+            array = array[:, None]
         if array.shape[1:] != (len(self.levels),):
             return rows
         replaced = {}
         for column in self.categories:
             if self._has_long_numbers(column):
-                # Rows that were encoded before must read the same again.
-                values = [_number(level) for level in self.levels[column] or ()]
-                is_code = np.isin(array[:, column].astype(float), np.setdiff1d(self.codes[column] or (), values))
-                replaced[column] = array[:, column].astype(np.float32)
-                replaced[column][~is_code] = self._coded(column, array[~is_code, column])
+                replaced[column] = self._encode_long_numbers(column, array[:, column])
             else:
-                self._warn_of_unlisted(column, array[:, column])
+                self._warn_of_unlisted_codes(column, array[:, column])
         if not replaced:
             return rows
         return np.column_stack([replaced.get(column, cells) for column, cells in enumerate(array.T)])
 
-    def _warn_of_unlisted(self, column: int, codes: np.ndarray) -> None:
-        given = codes.astype(np.float32)
-        is_new = np.isfinite(given) & ~np.isin(given, np.array(self.codes[column], np.float32))
-        self._warn_of_unseen(column, np.unique(given[is_new]).tolist())
-
     def _has_long_numbers(self, column: int) -> bool:
-        values = [_number(level) for level in self.levels[column] or ()]
-        return bool(np.isfinite(values).all()) and not _fit_for_codes(values)
+        """Say whether a category's levels are all numbers, but cannot be their own codes."""
+        values = [level_value(level) for level in self._levels_of(column)]
+        return bool(np.isfinite(values).all()) and not can_be_codes(values)
+
+    def _encode_long_numbers(self, column: int, cells: np.ndarray) -> np.ndarray:
+        """Return the cells' codes. A cell that is a code already stays, so that encoding twice changes nothing."""
+        values = [level_value(level) for level in self._levels_of(column)]
+        is_code = np.isin(cells.astype(float), np.setdiff1d(self._codes_of(column), values))
+        codes = cells.astype(np.float32)
+        codes[~is_code] = self._encode_category(column, cells[~is_code])
+        return codes
+
+    def _warn_of_unlisted_codes(self, column: int, codes: np.ndarray) -> None:
+        codes = codes.astype(np.float32)
+        is_unseen = np.isfinite(codes) & ~np.isin(codes, np.array(self.codes[column], np.float32))
+        self._warn_of_unseen(column, np.unique(codes[is_unseen]).tolist())
 
     def _warn_of_unseen(self, column: int, levels: Sequence[object]) -> None:
         if levels:
@@ -277,46 +323,17 @@ class Schema:
             )
 
 
-def _refuse_numbers_as_text(column: Column, label: str | int) -> None:
-    if (found := numbers_as_text(column)) is not None:
-        row, cell = found
-        problem = f"has the text {cell!r} in column {label!r}, where most cells look like numbers"
-        advice = f"Convert it to numbers, with NaN for a gap, or pass categorical=[{label!r}] if they are levels"
+def _refuse_numbers_as_text(cells: Column, heading: str | int) -> None:
+    """Raise if a column of text is mostly numbers, since it would otherwise become a category by mistake."""
+    culprit = numbers_as_text(cells)
+    if culprit is not None:
+        row, cell = culprit
+        problem = f"has the text {cell!r} in column {heading!r}, where most cells look like numbers"
+        advice = f"Convert it to numbers, with NaN for a gap, or pass categorical=[{heading!r}] if they are levels"
         raise RowError(f"Row {row} {problem}. {advice}.", [row], problem)
 
 
-def _as_date(level: str) -> str:
+def _respell_date(level: str) -> str:
+    """Spell a date that is written in full as `spelling` would spell that moment."""
     has_zone = re.search(r"[+-]\d\d:\d\d$", level)
     return spelling(datetime.datetime.fromisoformat(level) if has_zone else np.datetime64(level))
-
-
-def _number(level: str, otherwise: float = math.nan) -> float:
-    """The value of a level that is spelt as a number is. Text such as "007" or "1e3" stays text."""
-    try:
-        value = float(level)
-    except ValueError:
-        return otherwise
-    is_plain = spelling(value) == level or (level.lstrip("-").isdecimal() and str(int(level)) == level)
-    return value if is_plain and math.isfinite(value) else otherwise
-
-
-def _fit_for_codes(values: Sequence[float]) -> bool:
-    """Whether these stay finite and distinct in float32."""
-    return all(abs(value) <= _LARGEST_CODE for value in values) and len(set(np.array(values, np.float32))) == len(
-        values
-    )
-
-
-def _codes_for(levels: Sequence[str]) -> Sequence[float]:
-    values = [_number(level) for level in levels]
-    if _fit_for_codes(values):
-        return values
-    if not np.isfinite(values).all():
-        return range(len(levels))
-    # An array may hold long numbers or their codes, so no code may be one of the numbers.
-    return np.setdiff1d(np.arange(2 * len(levels)), values)[: len(levels)].tolist()
-
-
-def _in_order(levels: set[str]) -> list[str]:
-    """Numbers by value, and then text."""
-    return sorted(levels - {""}, key=lambda level: (_number(level, math.inf), level))

@@ -1,4 +1,4 @@
-"""Labels that give each row a list or a set of tags."""
+"""Read labels that give each row a list or a set of classes, called its tags (multi-label classification)."""
 
 from collections.abc import Sequence, Set
 from typing import Any
@@ -17,16 +17,16 @@ def tags_in(y: Table) -> list[list[object]] | None:
 
     Nested lists of numbers that are all equally long are a matrix, and not tags.
     """
-    rows = _cells(y)
-    if not any(_is_collection(row) for row in rows):
+    cells = _object_cells(y)
+    if not any(_is_collection(cell) for cell in cells):
         return None
-    if lacking := [number for number, row in enumerate(rows) if not _is_collection(row)]:
-        problem = f"is {rows[lacking[0]]!r}, where other rows have a list or a set"
+    if bad_rows := [row for row, cell in enumerate(cells) if not _is_collection(cell)]:
+        problem = f"is {cells[bad_rows[0]]!r}, where other rows have a list or a set"
         advice = "Give it a list too, which may be empty, or remove it"
-        raise RowError(f"Row {lacking[0]} of y {problem}. {advice}.", lacking, problem)
-    tags = [list(row) for row in rows]
-    is_rectangular = len(set(map(len, tags))) == 1 and not any(isinstance(row, Set) for row in rows)
-    if is_rectangular and not any(isinstance(tag, str) for row in tags for tag in row):
+        raise RowError(f"Row {bad_rows[0]} of y {problem}. {advice}.", bad_rows, problem)
+    tags = [list(cell) for cell in cells]
+    is_rectangular = len(set(map(len, tags))) == 1 and not any(isinstance(cell, Set) for cell in cells)
+    if is_rectangular and not any(isinstance(tag, str) for row_tags in tags for tag in row_tags):
         if isinstance(y, list | tuple):
             return None
         if len(tags[0]) > 1 and np.isin(tags, (0, 1)).all():
@@ -38,11 +38,11 @@ def _is_collection(cell: object) -> bool:
     return isinstance(cell, _COLLECTIONS) and getattr(cell, "ndim", 1) == 1
 
 
-def _cells(y: Any) -> Sequence[Any]:
-    """Return the cells of a list or of a lone column, and none for any other table."""
+def _object_cells(y: Any) -> Sequence[Any]:
+    """Return the cells of a list, or of a lone column of objects. No other table can hold tags, so it gives none."""
     if has_names(y):
         columns = list(columns_of(y, "y").values())
-        return _cells(columns[0]) if len(columns) == 1 else ()
+        return _object_cells(columns[0]) if len(columns) == 1 else ()
     if isinstance(y, list | tuple):
         return y
     if len(shape_of(y)) != 1:

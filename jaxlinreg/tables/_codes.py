@@ -1,0 +1,50 @@
+"""Choose the code, or number, that stands for each level of a category in an array of inputs.
+
+Codes must survive float32. Where the levels are numbers that do, each is its own code, so that an array of those
+numbers reads as a frame of them does.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ._cells import spelling
+
+#: The code of a level that a Schema does not list.
+UNSEEN = -1.0
+# Float32 holds every whole number up to this.
+_LARGEST_CODE = 2**24
+
+
+def level_value(level: str, otherwise: float = math.nan) -> float:
+    """Return the value of a level that is spelt as a finite number is. Text such as "007" or "1e3" has none."""
+    try:
+        value = float(level)
+    except ValueError:
+        return otherwise
+    is_plain = spelling(value) == level or (level.lstrip("-").isdecimal() and str(int(level)) == level)
+    return value if is_plain and math.isfinite(value) else otherwise
+
+
+def can_be_codes(values: Sequence[float]) -> bool:
+    """Say whether these numbers are small enough for codes, and stay distinct in float32. NaN is no code."""
+    if not all(abs(value) <= _LARGEST_CODE for value in values):
+        return False
+    return len(set(np.array(values, np.float32))) == len(values)
+
+
+def default_codes(levels: Sequence[str]) -> Sequence[float]:
+    """Return a code for each level: its value if all the values can be codes, and otherwise a small whole number."""
+    values = [level_value(level) for level in levels]
+    if can_be_codes(values):
+        return values
+    if not np.isfinite(values).all():
+        return range(len(levels))
+    # An array may hold long numbers or their codes, so no code may be one of the numbers.
+    return np.setdiff1d(np.arange(2 * len(levels)), values)[: len(levels)].tolist()
+
+
+def sort_levels(levels: set[str]) -> list[str]:
+    """Put the numbers first, by value, and then the text. The spelling of a missing value, "", is left out."""
+    return sorted(levels - {""}, key=lambda level: (level_value(level, math.inf), level))
