@@ -1,4 +1,13 @@
-"""The kinds of parameter in a Space. Each maps shares of its range to numbers, and numbers to the caller's values."""
+"""Define the kinds of parameter that a Space can have, and read them from what the caller wrote.
+
+A parameter's setting has three forms:
+
+- its *value* is what the caller sees, such as 0.01 or "water";
+- its *number* is what an array of runs holds: a numeric value itself, or a level's position in its list. Arguments
+  called `held` are arrays of such numbers;
+- its *share* says where that lies in the parameter's range, from 0 to 1. Searches and models work with shares, so
+  that units and log scales make no difference to them.
+"""
 
 import dataclasses
 import datetime
@@ -7,7 +16,7 @@ import itertools
 import math
 import numbers
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -23,28 +32,26 @@ _PLAIN_VALUE = (
 
 
 class Parameter(Protocol):
-    """A run holds one number for each parameter: its value, or a category's position among its levels."""
+    """One dimension of a Space, which converts between shares, numbers and values."""
 
     @property
     def count(self) -> float:
-        """How many values it has, which may be infinite."""
+        """Return how many values it has, which may be infinite."""
 
     def at(self, shares: np.ndarray) -> np.ndarray:
-        """Its numbers at these shares, from 0 to 1, which spread evenly over them."""
+        """Return its numbers at these shares. Uniform shares spread evenly over them."""
 
     def share_of(self, held: np.ndarray) -> np.ndarray:
-        """The inverse of `at`. It goes on outside the range."""
+        """Return the shares of these numbers. It inverts `at`, and goes on past 0 and 1 outside the range."""
 
-    def nearest(self, held: np.ndarray) -> np.ndarray: ...
+    def nearest(self, held: np.ndarray) -> np.ndarray:
+        """Move each number to the nearest that the parameter can take."""
 
     def every(self) -> np.ndarray:
-        """All of its numbers, if they are finitely many."""
+        """Return all its numbers. They must be finitely many."""
 
-    def value(self, number: float) -> Any: ...
-
-
-def is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+    def value(self, number: float) -> Any:
+        """Return the caller's value for one of its numbers."""
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -77,12 +84,49 @@ class Range:
 
     @property
     def count(self) -> float:
+        """Return how many values it has, which is infinite for a continuous range."""
         if self.step is None:
             return math.inf if self.low < self.high else 1
+        # The small addition keeps a last step that rounding would lose, as in 0.3 / 0.1.
         return math.floor((self.high - self.low) / self.step + 1e-9) + 1
 
-    def _ends(self) -> np.ndarray:
-        """On the range's scale. The first and the last step get a whole share each."""
+    def at(self, shares: np.ndarray) -> np.ndarray:
+        """Return the values at these shares of the range, where 0 is the low end and 1 the high end."""
+        first, last = self._scaled_ends()
+        values = first + (last - first) * shares
+        if self.log:
+            values = np.exp(values)
+        return self.nearest(np.select([shares <= 0, shares >= 1], [self.low, self.high], values))
+
+    def share_of(self, held: np.ndarray) -> np.ndarray:
+        """Return the shares of the range at which these values lie. It inverts `at`, and goes on outside the range."""
+        first, last = self._scaled_ends()
+        scaled = np.log(held) if self.log else held
+        length = last - first if last != first else 1
+        return (scaled - first) / length
+
+    def nearest(self, held: np.ndarray) -> np.ndarray:
+        """Move each of these numbers to the nearest value of the range."""
+        if self.step is None:
+            return np.clip(held, self.low, self.high)
+        n_steps = np.clip(np.round((held - self.low) / self.step), 0, self.count - 1)
+        return self._round_to_decimals(self.low + self.step * n_steps)
+
+    def every(self) -> np.ndarray:
+        """Return all the values, which must be finitely many."""
+        step = 0 if self.step is None else self.step
+        return self.nearest(self.low + step * np.arange(self.count))
+
+    def value(self, number: float) -> float:
+        """Return a number as a Python int if the bounds and the step are whole, and otherwise as a float."""
+        is_whole = self.step is not None and all(float(part).is_integer() for part in (self.low, self.high, self.step))
+        return round(number) if is_whole else float(number)
+
+    def _scaled_ends(self) -> np.ndarray:
+        """Return the numbers at shares 0 and 1, or on a log scale their logarithms.
+
+        With a step they lie half a step outside, so that the first and last values are as likely as the others.
+        """
         ends = np.array([self.low, self.high], float)
         if self.step is not None:
             ends = self.low + self.step * np.array([-0.5, self.count - 0.5])
@@ -90,69 +134,45 @@ class Range:
             return np.log(np.maximum(ends, self.low / 2))
         return ends
 
-    def at(self, shares: np.ndarray) -> np.ndarray:
-        first, last = self._ends()
-        values = first + (last - first) * shares
-        values = np.exp(values) if self.log else values
-        return self.nearest(np.select([shares <= 0, shares >= 1], [self.low, self.high], values))
-
-    def share_of(self, held: np.ndarray) -> np.ndarray:
-        first, last = self._ends()
-        return ((np.log(held) if self.log else held) - first) / ((last - first) or 1)
-
-    def nearest(self, held: np.ndarray) -> np.ndarray:
-        if self.step is None:
-            return np.clip(held, self.low, self.high)
-        values = self.low + self.step * np.clip(np.round((held - self.low) / self.step), 0, self.count - 1)
-        return self._as_written(values)
-
-    def _as_written(self, values: np.ndarray) -> np.ndarray:
-        """Three steps of 0.1 are 0.3."""
-        digits = 14 - math.ceil(math.log10(max(abs(self.low), abs(self.high), self.step or 0)))
-        return np.clip(np.round(values, digits) if 0 < digits < 22 else values, self.low, self.high)
-
-    def every(self) -> np.ndarray:
-        return self.nearest(self.low + (self.step or 0) * np.arange(self.count))
-
-    def value(self, number: float) -> float:
-        is_whole = self.step is not None and all(float(each).is_integer() for each in (self.low, self.high, self.step))
-        return round(number) if is_whole else float(number)
+    def _round_to_decimals(self, values: np.ndarray) -> np.ndarray:
+        """Round to 14 digits of the range's size, so that three steps of 0.1 are 0.3."""
+        step = 0 if self.step is None else self.step
+        decimals = 14 - math.ceil(math.log10(max(abs(self.low), abs(self.high), step)))
+        # NumPy rounds by way of a power of ten, and float64 holds those exactly only up to 1e22.
+        if 0 < decimals < 22:
+            values = np.round(values, decimals)
+        return np.clip(values, self.low, self.high)
 
 
-class Rounded(Range):
+class RoundedRange(Range):
     """A continuous range whose values, apart from its ends, are multiples of `unit`.
 
-    On a log scale, small values have a smaller unit: a power of ten, up to ten times `share` of the value.
+    On a log scale, small values have a smaller unit: a power of ten, up to ten times `resolution` of the value.
     """
 
     unit: float
-    share: float
+    resolution: float
 
-    def __init__(self, given: Range, unit: float, share: float) -> None:
-        super().__init__(given.low, given.high, log=given.log)
+    def __init__(self, continuous: Range, unit: float, resolution: float) -> None:
+        super().__init__(continuous.low, continuous.high, log=continuous.log)
         object.__setattr__(self, "unit", unit)
-        object.__setattr__(self, "share", share)
+        object.__setattr__(self, "resolution", resolution)
 
     def nearest(self, held: np.ndarray) -> np.ndarray:
         held = np.clip(held, self.low, self.high)
         if self.log:
-            unit = np.minimum(self.unit, 10 ** np.floor(np.log10(10 * self.share * held)))
+            unit = np.minimum(self.unit, 10 ** np.floor(np.log10(10 * self.resolution * held)))
+            # Each value needs its own count of decimals, so they are rounded by way of text.
             rounded = np.char.mod("%.14g", np.round(held / unit) * unit).astype(float).clip(self.low, self.high)
         else:
-            rounded = self._as_written(np.round(held / self.unit) * self.unit)
-        end = np.where(held - self.low < self.high - held, self.low, self.high)
-        return np.where(np.abs(held - end) <= np.abs(held - rounded), end, rounded)
-
-
-def round_unit(least: float) -> float:
-    """The first of 1, 2 or 5 times a power of ten that is no less than this."""
-    power = 10.0 ** math.floor(math.log10(least))
-    return next(size * power for size in (1, 2, 5, 10) if size * power >= least * (1 - 1e-9))
+            rounded = self._round_to_decimals(np.round(held / self.unit) * self.unit)
+        nearer_end = np.where(held - self.low < self.high - held, self.low, self.high)
+        return np.where(np.abs(held - nearer_end) <= np.abs(held - rounded), nearer_end, rounded)
 
 
 @dataclasses.dataclass(frozen=True)
 class Levels:
-    """Categories, of any type."""
+    """A categorical parameter, whose `values` may be of any type. A value's number is its position."""
 
     values: tuple[Any, ...]
 
@@ -162,7 +182,8 @@ class Levels:
 
     @property
     def names(self) -> list[str]:
-        return [name_of(value) for value in self.values]
+        """Return the text by which each level is known in a table."""
+        return [level_name(value) for value in self.values]
 
     def at(self, shares: np.ndarray) -> np.ndarray:
         return self.nearest(np.floor(shares * self.count))
@@ -181,8 +202,8 @@ class Levels:
 
 
 @dataclasses.dataclass(frozen=True)
-class Numbers:
-    """Listed numbers, in rising order. They are modelled by their rank, so 16, 32 and 64 are evenly spaced."""
+class ListedNumbers:
+    """A parameter with listed numeric `values`, in rising order. Shares go by rank: 16, 32 and 64 are evenly spaced."""
 
     values: tuple[Any, ...]
 
@@ -191,13 +212,14 @@ class Numbers:
         return len(self.values)
 
     def at(self, shares: np.ndarray) -> np.ndarray:
-        return np.array(self.values, float)[np.clip(shares * self.count, 0, self.count - 1).astype(int)]
+        ranks = np.clip(shares * self.count, 0, self.count - 1).astype(int)
+        return self.every()[ranks]
 
     def share_of(self, held: np.ndarray) -> np.ndarray:
-        listed = np.array(self.values, float)
+        listed = self.every()
+        span = np.ptp(listed) if self.count > 1 else 1
         inside = held.clip(listed[0], listed[-1])
-        beyond = (held - inside) / (np.ptp(listed) or 1)
-        return np.interp(inside, listed, (np.arange(self.count) + 0.5) / self.count) + beyond
+        return np.interp(inside, listed, (np.arange(self.count) + 0.5) / self.count) + (held - inside) / span
 
     def nearest(self, held: np.ndarray) -> np.ndarray:
         return self.at(self.share_of(held))
@@ -211,7 +233,7 @@ class Numbers:
 
 @dataclasses.dataclass(frozen=True)
 class Pinned:
-    """A numeric parameter that is held at one `number`. Past runs at other values keep their places on its scale."""
+    """A numeric parameter, `kind`, that a limit holds at one `number`. Past runs at others keep their shares of it."""
 
     kind: Parameter
     number: float
@@ -233,58 +255,91 @@ class Pinned:
         return self.kind.value(number)
 
 
-def name_of(level: object) -> str:
-    """None is a level like any other here."""
-    return spelling(level) or "None"
+def is_number(value: object) -> bool:
+    """Say whether a value is a real number. True and False are levels, and do not count."""
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def _looks_like_bounds(given: object) -> bool:
-    """Other libraries write a range as (low, high), (low, high, "log") or (low, high, step)."""
-    if not (isinstance(given, tuple) and len(given) in (2, 3) and all(map(is_number, given[:2]))):
+def level_name(level: object) -> str:
+    """Return a level's spelling. In a table None is a gap, but in a Space it may be a level, called "None"."""
+    name = spelling(level)
+    return name if name else "None"
+
+
+def ends_of(kind: Parameter) -> np.ndarray:
+    """Return a parameter's least and greatest numbers, (2,)."""
+    return kind.at(np.array([0.0, 1.0]))
+
+
+def can_take(kind: Parameter, held: np.ndarray) -> np.ndarray:
+    """Mark the numbers that a parameter can take, to within float64's rounding. NaN is not one."""
+    return np.isclose(kind.nearest(np.nan_to_num(held)), held, rtol=1e-12, atol=0)
+
+
+def nearest_in_columns(kinds: Sequence[Parameter], held: np.ndarray) -> np.ndarray:
+    """Move the numbers in each column of `held`, (n, len(kinds)), to the nearest that its parameter can take."""
+    return np.column_stack([kind.nearest(column) for kind, column in zip(kinds, held.T, strict=True)])
+
+
+def shares_in_columns(kinds: Sequence[Parameter], held: np.ndarray) -> np.ndarray:
+    """Return the share of each number in `held`, (n, len(kinds)). NaN counts as the middle of the range."""
+    shares = np.column_stack([kind.share_of(column) for kind, column in zip(kinds, held.T, strict=True)])
+    return np.nan_to_num(shares, nan=0.5)
+
+
+def as_parameter_of_space(name: str, description: object) -> Parameter:
+    """Make a parameter from what the caller wrote for it: a Range, a list of levels, or one fixed value."""
+    if isinstance(description, Range):
+        return description
+    if _looks_like_bounds(description):
+        raise ValueError(
+            f"Parameter {name!r} is {description}, which could be bounds or levels. For all the numbers between, write "
+            "Range(low, high), perhaps with log= or step=. For just these values, write a list."
+        )
+    values = _listed_values(name, description)
+    if not values:
+        raise ValueError(f"Parameter {name!r} has 0 levels; expected 1 to {MAX_LEVELS:,}.")
+    if len(values) > MAX_LEVELS:
+        raise ValueError(f"Parameter {name!r} has over {MAX_LEVELS:,} levels, the limit. Write a Range with a step.")
+    if len(set(map(level_name, values))) < len(values):
+        raise ValueError(f"Parameter {name!r} lists a level twice: {list(values[:20])}.")
+    are_numbers = all(is_number(value) and math.isfinite(value) for value in values)
+    # Long integers may be the same as floats, and can then be told apart only as levels.
+    if are_numbers and len(set(map(float, values))) == len(values):
+        return ListedNumbers(tuple(sorted(values)))
+    return Levels(values)
+
+
+def _looks_like_bounds(description: object) -> bool:
+    """Say whether this is a range as other libraries write it: (low, high), (low, high, "log") or (low, high, step)."""
+    if not (isinstance(description, tuple) and len(description) in (2, 3) and all(map(is_number, description[:2]))):
         return False
-    low, high, *rest = given
-    return all(0 < last < high - low if is_number(last) else "log" in str(last) for last in rest)
+    if len(description) == 2:
+        return True
+    low, high, last = description
+    if is_number(last):
+        return bool(0 < last < high - low)
+    return "log" in str(last)
 
 
-def _listed_values(name: str, given: Any) -> tuple[Any, ...]:
+def _listed_values(name: str, description: Any) -> tuple[Any, ...]:
     """Read the levels of a parameter, or its one fixed value. One more than the limit is read at most."""
-    if isinstance(given, Iterable) and hasattr(given, "tolist"):
-        given = given.tolist()
-    if isinstance(given, _PLAIN_VALUE):
-        return (given,)
-    if isinstance(given, Mapping) or not isinstance(given, Iterable):
+    if isinstance(description, Iterable) and hasattr(description, "tolist"):
+        description = description.tolist()
+    if isinstance(description, _PLAIN_VALUE):
+        return (description,)
+    if isinstance(description, Mapping) or not isinstance(description, Iterable):
         raise TypeError(
-            f"Parameter {name!r} is {given!r}, which a Space cannot draw values from. For numbers, write "
+            f"Parameter {name!r} is {description!r}, which a Space cannot draw values from. For numbers, write "
             "Range(low, high), perhaps with log= or step=, and for choices write a list. To give every run this very "
             "object, put it in a list of one."
         )
-    values = tuple(itertools.islice(given, MAX_LEVELS + 1))
+    values = tuple(itertools.islice(description, MAX_LEVELS + 1))
     if any(isinstance(value, Range) for value in values):
         raise TypeError(
             f"Parameter {name!r} has a Range among its levels. Write the Range alone, with when= if it does not always "
             "apply."
         )
-    if isinstance(given, set | frozenset):  # whose order changes from one process to the next
-        return tuple(sorted(values, key=name_of))
+    if isinstance(description, set | frozenset):  # A set's order changes from one process to the next.
+        return tuple(sorted(values, key=level_name))
     return values
-
-
-def as_parameter_of_space(name: str, given: object) -> Parameter:
-    if isinstance(given, Range):
-        return given
-    if _looks_like_bounds(given):
-        raise ValueError(
-            f"Parameter {name!r} is {given}, which could be bounds or levels. For all the numbers between, write "
-            "Range(low, high), perhaps with log= or step=. For just these values, write a list."
-        )
-    values = _listed_values(name, given)
-    if not values:
-        raise ValueError(f"Parameter {name!r} has 0 levels; expected 1 to {MAX_LEVELS:,}.")
-    if len(values) > MAX_LEVELS:
-        raise ValueError(f"Parameter {name!r} has over {MAX_LEVELS:,} levels, the limit. Write a Range with a step.")
-    if len(set(map(name_of, values))) < len(values):
-        raise ValueError(f"Parameter {name!r} lists a level twice: {list(values[:20])}.")
-    are_numbers = all(is_number(value) and math.isfinite(value) for value in values)
-    if are_numbers and len(set(map(float, values))) == len(values):  # long integers may differ by less than a float
-        return Numbers(tuple(sorted(values)))
-    return Levels(values)

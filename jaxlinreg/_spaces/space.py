@@ -1,4 +1,4 @@
-"""Space: the runs that are possible, as parameters with limits, and not as a pool."""
+"""A Space describes the runs that are possible by their parameters and rules, where a pool would list them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -9,12 +9,13 @@ from jax import Array
 from .._arrays.inputs import seed_of
 from .._runtime.types import Table
 from .grid import grid_of
-from .rules import Allow, Mixture, Rules
+from .limits import MixtureRule
+from .rules import Allow, Rules
 from .sparsity import AtMost
 
 
 class Space:
-    """The runs that `suggest` may choose.
+    """The runs that `suggest` may choose (a search space): named parameters, and the constraints among them.
 
     Args:
         parameters: {name: a Range, a list of levels, or one fixed value}, 256 at most. A fixed value that is not
@@ -42,7 +43,7 @@ class Space:
         *,
         where: Iterable[str] = (),
         forbid: Iterable[Mapping[str, object]] = (),
-        mixture: Mixture | Sequence[Mixture] | None = None,
+        mixture: MixtureRule | Sequence[MixtureRule] | None = None,
         when: Mapping[str, Mapping[str, object]] | None = None,
         resolution: float | None = None,
         allow: Allow | None = None,
@@ -55,12 +56,12 @@ class Space:
         return f"Space({self.parameters})"
 
     def contains(self, runs: Table) -> np.ndarray:
-        """Whether each run, in a list of dicts or a table, is one of the space's. Returns (n,)."""
+        """Mark the runs, in a list of dicts or a table, that belong to the space, (n,)."""
         return self._rules.contains(self._rules.read(runs, "runs"))
 
     def grid(self, *, key: Array | None = None) -> list[dict[str, Any]]:
-        """Candidates for a design: every level, 3 to 21 values of each Range, and the corners that the limits make.
+        """Return candidates for a design: every level, 3 to 21 values of each Range, and the corners that limits make.
 
-        Of a grid with over 20,000 points it takes that many at random, by the key.
+        From a grid of over 20,000 points it takes that many at random, by the key.
         """
         return self._rules.as_dicts(grid_of(self._rules, np.random.default_rng(seed_of(key))))

@@ -1,4 +1,8 @@
-"""The rules that at most so many of some parameters are not zero."""
+"""Keep a Space's `at_most` rules (cardinality constraints): at most k of some parameters are not zero in any run.
+
+The parameters that such a rule names are called *ingredients*. Runs are arrays of numbers, (n, d), with NaN where a
+parameter is absent, which counts as zero.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -6,12 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .._arrays.inputs import as_count
-from .parameters import Levels, Parameter
+from .parameters import Levels, Parameter, ends_of
 
 AtMost: TypeAlias = tuple[Sequence[str], int]
 
-# The share of random runs that use fewer ingredients than they may.
-_SPARSER = 0.25
+# This share of random runs draw their count of ingredients from 1 to the limit. The others use all that they may.
+_SPARSER_SHARE = 0.25
 
 
 def _read_rules(at_most: Any) -> list[tuple[list[str], int]]:
@@ -32,54 +36,60 @@ class Sparsity(NamedTuple):
         columns: the positions of the c parameters that some rule names.
         members: whether each of them is in each of the r rules, (c, r).
         most: how many of its members each rule allows, (r,).
-        forced: whether each of them can never be zero, (c,).
-        spans: the sizes of their ranges, (c,).
+        is_never_zero: whether each parameter cannot be zero, (c,).
+        spans: the lengths of their ranges, or 1 for a fixed one, (c,).
     """
 
     columns: np.ndarray
     members: np.ndarray
     most: np.ndarray
-    forced: np.ndarray
+    is_never_zero: np.ndarray
     spans: np.ndarray
 
     @classmethod
     def of(cls, at_most: AtMost | Sequence[AtMost] | None, names: list[str], kinds: list[Parameter]) -> "Sparsity":
+        """Read the argument of a Space whose parameters have these names and kinds."""
         rules = _read_rules(at_most)
         named = list(dict.fromkeys(name for ingredients, _ in rules for name in ingredients))
         if wrong := [name for name in named if name not in names or isinstance(kinds[names.index(name)], Levels)]:
             raise ValueError(f"at_most names {wrong[0]!r}, which is not a numeric parameter. They are {names[:20]}.")
         columns = np.array([names.index(name) for name in named], int)
         with np.errstate(divide="ignore"):
-            forced = np.array([kinds[column].nearest(np.zeros(1))[0] != 0 for column in columns], bool)
+            is_never_zero = np.array([kinds[column].nearest(np.zeros(1))[0] != 0 for column in columns], bool)
         members = np.zeros((len(named), len(rules)), bool)
         for position, (ingredients, count) in enumerate(rules):
             members[:, position] = [name in ingredients for name in named]
-            stuck = [names[column] for column in columns[members[:, position] & forced]]
+            stuck = [names[column] for column in columns[members[:, position] & is_never_zero]]
             if len(stuck) > count:
                 raise ValueError(f"at_most allows {count} to be other than zero, but {stuck} can never be zero.")
-        spans = np.array([np.ptp(kinds[column].at(np.array([0.0, 1.0]))) or 1 for column in columns])
-        return cls(columns, members, np.array([count for _, count in rules], int), forced, spans)
+        most = np.array([count for _, count in rules], int)
+        spans = np.array([np.ptp(ends_of(kinds[column])) for column in columns])
+        return cls(columns, members, most, is_never_zero, np.where(spans > 0, spans, 1))
 
-    def is_kept(self, held: np.ndarray) -> np.ndarray:
-        """Say which runs keep every rule. They may lack their last parameters so far."""
-        is_given = self.columns < held.shape[1]
-        is_used = np.nan_to_num(held[:, self.columns[is_given]]) != 0
-        return (is_used @ self.members[is_given].astype(float) <= self.most).all(1)
+    def is_kept(self, runs: np.ndarray) -> np.ndarray:
+        """Mark the runs that keep every rule, (n,). They may be partial, with only their first few columns so far."""
+        is_present = self.columns < runs.shape[1]
+        is_used = np.nan_to_num(runs[:, self.columns[is_present]]) != 0
+        return (is_used @ self.members[is_present].astype(float) <= self.most).all(1)
 
-    def unused(self, held: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
-        """Say which entries of these runs to set to zero.
+    def mark_unused(self, runs: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
+        """Mark the entries of these runs, (n, d), to set to zero so that they keep the rules.
 
-        Ingredients are taken from the largest down, or else in a random order. Each stays if all its rules have room.
+        Ingredients that cannot be zero stay. The others are taken from the largest down, or with `rng` in a random
+        order, and each stays if all its rules have room.
         """
-        sizes = np.abs(np.nan_to_num(held[:, self.columns])) / self.spans
-        room = np.tile(self.most, (len(held), 1))
+        priorities = np.abs(np.nan_to_num(runs[:, self.columns])) / self.spans
+        room = np.tile(self.most, (len(runs), 1))
         if rng is not None and len(self.columns):
-            sizes = rng.random(sizes.shape)
-            room = np.where(rng.random(room.shape) < _SPARSER, rng.integers(1, self.most + 1, room.shape), room)
-        is_unused = np.zeros(held.shape, bool)
-        for ingredient in np.argsort(np.where(self.forced, -np.inf, -sizes), axis=1).T:
-            is_member = self.members[ingredient]
-            stays = self.forced[ingredient] | ~(is_member & (room <= 0)).any(1)
+            priorities = rng.random(priorities.shape)
+            is_sparser = rng.random(room.shape) < _SPARSER_SHARE
+            room = np.where(is_sparser, rng.integers(1, self.most + 1, room.shape), room)
+        order = np.argsort(np.where(self.is_never_zero, -np.inf, -priorities), axis=1)
+        is_unused = np.zeros(runs.shape, bool)
+        # Each turn deals with one ingredient of every run.
+        for ingredients in order.T:
+            is_member = self.members[ingredients]
+            stays = self.is_never_zero[ingredients] | ~(is_member & (room <= 0)).any(1)
             room -= is_member & stays[:, None]
-            is_unused[np.arange(len(held)), self.columns[ingredient]] = ~stays
+            is_unused[np.arange(len(runs)), self.columns[ingredients]] = ~stays
         return is_unused

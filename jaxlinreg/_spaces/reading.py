@@ -1,0 +1,86 @@
+"""Read a caller's table of runs as an array of a Space's numbers, (n, d).
+
+`names` and `kinds` are those of the space's d parameters, and `table_name` is what messages call the table.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._runtime.errors import AssumptionWarning, warn
+from .._runtime.types import Table
+from ..tables._cells import Column, columns_of, exact_cells_of, has_names, numbers_in, spelling
+from .parameters import Levels, Parameter, Range, level_name
+
+# This is the number of any level that its parameter does not list.
+_UNLISTED = -1
+
+
+def read_numbers(table: Table, names: list[str], kinds: list[Parameter], table_name: str) -> np.ndarray:
+    """Return a table's numbers, with NaN for a gap. The table need not have a column for a fixed parameter."""
+    columns = _columns_by_name(table, names, table_name)
+    n_rows = len(next(iter(columns.values()), ()))
+    runs = np.full((n_rows, len(names)), math.nan)
+    for column, (name, kind) in enumerate(zip(names, kinds, strict=True)):
+        if name not in columns and kind.count == 1:
+            runs[:, column] = kind.at(np.zeros(1))
+            continue
+        cells = exact_cells_of(columns[name] if name in columns else [None] * n_rows)
+        if cells.ndim == 1 and cells.dtype.kind in "biuf" and not isinstance(kind, Levels):
+            runs[:, column] = cells  # A long column of plain numbers need not be read a cell at a time.
+        else:
+            runs[:, column] = numbers_of_values(list(cells), name, kind, table_name)
+    return runs
+
+
+def numbers_of_values(values: Sequence[Any], name: str, kind: Parameter, table_name: str) -> np.ndarray:
+    """Return the numbers of some values of one parameter: NaN for a gap, and −1 for a level that is not listed."""
+    if not isinstance(kind, Levels):
+        return numbers_in(np.array(values, object), name, table_name).astype(float)
+    position_of = {level: float(position) for position, level in enumerate(kind.names)}
+
+    def number_of(value: object) -> float:
+        return position_of.get(level_name(value), _UNLISTED if spelling(value) else math.nan)
+
+    return np.array([number_of(value) for value in values], float)
+
+
+def check_values(
+    runs: np.ndarray, applies: np.ndarray, names: list[str], kinds: list[Parameter], table_name: str
+) -> None:
+    """Raise if a parameter has no usable number where it applies. `applies` has the shape of the runs."""
+    is_missing = applies & ~np.isfinite(runs)
+    if is_missing.any():
+        row, column = np.argwhere(is_missing)[0].tolist()
+        raise ValueError(f"Row {row} of {table_name} has no finite value for {names[column]!r}, which applies there.")
+    for column, kind in enumerate(kinds):
+        if isinstance(kind, Range) and kind.log:
+            is_bad = applies[:, column] & (runs[:, column] <= 0)
+            if is_bad.any():
+                raise ValueError(f"Row {is_bad.argmax()} of {table_name} has {names[column]!r} <= 0, on a log scale.")
+
+
+def warn_of_unlisted_levels(
+    runs: np.ndarray, table: Table, names: list[str], is_level: np.ndarray, table_name: str
+) -> None:
+    """Warn of the table's levels that the space does not list. `runs` are what was read from it."""
+    for column in np.flatnonzero(is_level & (runs == _UNLISTED).any(0)):
+        cells = exact_cells_of(_columns_by_name(table, names, table_name)[names[column]])
+        unlisted = sorted(set(map(level_name, cells[runs[:, column] == _UNLISTED])))
+        warn(
+            f"The runs have the levels {unlisted[:10]} for {names[column]!r}, "
+            "which the space does not list. They count as one other level. Check their spelling.",
+            AssumptionWarning,
+        )
+
+
+def _columns_by_name(table: Any, names: list[str], table_name: str) -> dict[str, Column]:
+    """Return a table's columns. If they have no names, they are taken to be the parameters, in order."""
+    if has_names(table):
+        return columns_of(table, table_name)
+    columns = columns_of(np.array(table, object).reshape(len(table), -1), table_name)
+    if len(columns) != len(names):
+        raise ValueError(f"Expected {table_name} with the {len(names)} columns {names[:20]}.")
+    return dict(zip(names, columns.values(), strict=True))
