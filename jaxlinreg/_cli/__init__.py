@@ -1,4 +1,9 @@
-"""The `jaxlinreg` command. Nothing heavy is imported until the arguments are parsed, so --help is quick."""
+"""The `jaxlinreg` command reads tables, calls the library's public API, and writes tables.
+
+`commands/` has the subcommands, `files/` reads and writes their files, and `data/` decides what the columns mean.
+Throughout, `options` holds the parsed flags. It has only those of the subcommand that is running, so shared code reads
+some of them with `getattr`. Nothing heavy is imported until the flags are parsed, so that --help is quick.
+"""
 
 import argparse
 import gc
@@ -13,59 +18,66 @@ import jaxlinreg as jlr
 
 from .arguments import make_parser
 from .cache import keeping_compiled_programs
-from .interrupts import interruptibly
+from .interrupts import run_interruptibly
 from .messages import UserError, say
 
-_EXTRAS = ("pandas", "openpyxl", "pyarrow", "matplotlib")
-_CHEMISTRY = ("rdkit", "joblib")
+_CLI_PACKAGES = ("pandas", "openpyxl", "pyarrow", "matplotlib")
+_CHEMISTRY_PACKAGES = ("rdkit", "joblib")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or with the process's, and return its exit status."""
     options = make_parser().parse_args(argv)
-    if argv is not None:  # called from a program, whose process is not ours to set up
-        return _run(options, cached=False)
+    if argv is not None:  # The caller is a program, whose process is not ours to set up.
+        return _run_and_report_errors(options, use_cache=False)
     # JAX would take three quarters of a GPU's memory at once, whatever the job needs. It reads this on first use.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # Importing and tracing make many objects that last, and looking for cycles among them is a fifth of a short run.
     gc.set_threshold(1_000_000)
-    status = interruptibly(lambda: _run(options, cached=not options.no_cache))
+    status = run_interruptibly(lambda: _run_and_report_errors(options, use_cache=not options.no_cache))
     gc.freeze()
     return status
 
 
-def _run(options: argparse.Namespace, cached: bool) -> int:
+def _run_and_report_errors(options: argparse.Namespace, use_cache: bool) -> int:
+    """Return the exit status. An error that the user can put right becomes a message, and any other is raised."""
     try:
-        import jax
-
-        from .files.outputs import Outputs
-
-        command = importlib.import_module(f".commands.{options.command}", __name__)
-        with warnings.catch_warnings(), jax.enable_x64(not options.float32):
-            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
-            for category in (jlr.AssumptionWarning, jlr.ConvergenceWarning, jlr.PrecisionWarning):
-                warnings.simplefilter("default", category)
-            # The command says these in the table's own terms.
-            quietly = jlr.diagnostics.collecting(jlr.diagnostics.ColumnWarning)
-            with keeping_compiled_programs(cached), quietly, Outputs(options) as outputs:
-                command.run(options, outputs)
+        _run_subcommand(options, use_cache)
         return 0
     except ModuleNotFoundError as error:
-        package = (error.name or "").split(".")[0]
-        if package not in _EXTRAS + _CHEMISTRY:
+        package = str(error.name).split(".")[0]
+        if package not in _CLI_PACKAGES + _CHEMISTRY_PACKAGES:
             raise
-        wanted = " ".join(_CHEMISTRY if package in _CHEMISTRY else _EXTRAS)
+        wanted = " ".join(_CHEMISTRY_PACKAGES if package in _CHEMISTRY_PACKAGES else _CLI_PACKAGES)
         say(f"error: The command needs {error.name}. Install it with: python -m pip install {wanted}")
-    except BrokenPipeError:  # the reader, such as head, has seen enough
+    except BrokenPipeError:
+        # The reader, such as head, has seen enough. Python would complain again when it flushes the output at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError, ValueError, jlr.NumericalError) as error:
-        say(
-            f"error: {error.filename}: {error.strerror}."
-            if isinstance(error, OSError) and error.filename
-            else f"error: {error}"
-        )
+        if isinstance(error, OSError) and error.filename:
+            say(f"error: {error.filename}: {error.strerror}.")
+        else:
+            say(f"error: {error}")
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and not re.search("RESOURCE_EXHAUSTED|[Oo]ut of memory", str(error)):
             raise
         cause = f" ({str(error).splitlines()[0]})" if str(error) else ""
         say(f"error: Out of memory{cause}. Use fewer rows or columns, or store the pool as .npy, which is streamed.")
     return 1
+
+
+def _run_subcommand(options: argparse.Namespace, use_cache: bool) -> None:
+    """Run the subcommand in float64, unless --float32 is given, with the library's warnings shown as plain lines."""
+    import jax
+
+    from .files.outputs import Outputs
+
+    subcommand = importlib.import_module(f".commands.{options.command}", __name__)
+    with warnings.catch_warnings(), jax.enable_x64(not options.float32):
+        warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+        for category in (jlr.AssumptionWarning, jlr.ConvergenceWarning, jlr.PrecisionWarning):
+            warnings.simplefilter("default", category)
+        # The library knows columns by their positions, so the command gives these warnings itself, by name.
+        without_column_warnings = jlr.diagnostics.collecting(jlr.diagnostics.ColumnWarning)
+        with keeping_compiled_programs(use_cache), without_column_warnings, Outputs(options) as outputs:
+            subcommand.run(options, outputs)

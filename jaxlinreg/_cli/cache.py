@@ -1,4 +1,8 @@
-"""Keep compiled programs between runs, with JAX's persistent cache. Nothing here may fail a run."""
+"""Keep compiled programs from one call of the command to the next, with JAX's persistent cache.
+
+JAX runs whatever it finds there, so the folder must be private, and each program must match the checksum that was
+recorded for it. The cache only saves time, so no fault in it may make the command fail.
+"""
 
 import contextlib
 import hashlib
@@ -13,28 +17,59 @@ from pathlib import Path
 MAX_BYTES = 2**27
 
 
-def _folder() -> Path:
-    """One for each processor type and version, since a program may use instructions that another lacks."""
+@contextlib.contextmanager
+def keeping_compiled_programs(use_cache: bool) -> Iterator[None]:
+    """Turn the cache on for a block, and afterwards trim it and record its checksums."""
+    folder = _private_folder() if use_cache and not os.environ.get("JAXLINREG_NO_CACHE") else None
+    if folder is None:
+        yield
+        return
+    import jax
+
+    record = folder.with_name(f"{folder.name}.checksums")
+    checksums = _remove_damaged(folder, record)
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # JAX compiles afresh if it cannot read a program, as when another process is still writing it.
+    warnings.filterwarnings("ignore", ".*persistent compilation cache")
+    try:
+        yield
+    finally:
+        _trim(folder)
+        with contextlib.suppress(OSError):
+            programs = filter(Path.is_file, folder.iterdir())
+            record.write_bytes(
+                b"\n".join(checksums[path] if path in checksums else _checksum(path) for path in programs)
+            )
+
+
+def _processor_id() -> str:
+    """Return a short hash of this machine's type of processor, and of the instructions that it has."""
+    cpu_info = Path("/proc/cpuinfo")
+    lines = []
+    if cpu_info.exists():
+        lines = re.findall(r"^(?:flags|Features|model name|CPU part)\s*:.*", cpu_info.read_text(), re.MULTILINE)[:2]
+    description = lines if lines else platform.processor()
+    return hashlib.sha256(repr((platform.machine(), description)).encode()).hexdigest()[:16]
+
+
+def _folder_path() -> Path:
+    """Return the folder for this version of JAX and this processor. Another may lack instructions that ours has."""
     import jax
     import jaxlib
 
-    info = Path("/proc/cpuinfo")
-    features = (
-        re.findall(r"^(?:flags|Features|model name|CPU part)\s*:.*", info.read_text(), re.MULTILINE)[:2]
-        if info.exists()
-        else []
-    )
-    kind = hashlib.sha256(repr((platform.machine(), features or platform.processor())).encode()).hexdigest()[:16]
-    home = Path(given) if os.path.isabs(given := os.environ.get("XDG_CACHE_HOME", "")) else Path.home() / ".cache"
-    return home / "jaxlinreg" / f"{jax.__version__}-{jaxlib.__version__}-{kind}"
+    cache_home = os.environ.get("XDG_CACHE_HOME", "")
+    home = Path(cache_home) if os.path.isabs(cache_home) else Path.home() / ".cache"
+    return home / "jaxlinreg" / f"{jax.__version__}-{jaxlib.__version__}-{_processor_id()}"
 
 
 def _private_folder() -> Path | None:
-    """Whoever can write there can run code, so a folder that others can write is not used."""
+    """Make the cache's folder and return it, or return None if that fails or if other users could write there."""
     try:
-        for level in ((folder := _folder()).parent, folder):
-            level.mkdir(0o700, parents=True, exist_ok=True)
-            if hasattr(os, "getuid") and (level.stat().st_uid != os.getuid() or level.stat().st_mode & 0o022):
+        folder = _folder_path()
+        for path in (folder.parent, folder):
+            path.mkdir(0o700, parents=True, exist_ok=True)
+            if hasattr(os, "getuid") and (path.stat().st_uid != os.getuid() or path.stat().st_mode & 0o022):
                 return None
         return folder
     except (OSError, RuntimeError):
@@ -42,11 +77,13 @@ def _private_folder() -> Path | None:
 
 
 def _trim(folder: Path) -> None:
-    """Remove the oldest programs, of any version, that pass the limit."""
-    with contextlib.suppress(OSError):  # another run may be doing the same
-        total = 0
-        for path in sorted(filter(Path.is_file, folder.parent.rglob("*")), key=lambda path: -path.stat().st_mtime):
-            if (total := total + path.stat().st_size) > MAX_BYTES:
+    """Remove the oldest programs, of any version of JAX, until the rest take no more than `MAX_BYTES`."""
+    with contextlib.suppress(OSError):  # Another process may be doing the same.
+        newest_first = sorted(filter(Path.is_file, folder.parent.rglob("*")), key=lambda path: -path.stat().st_mtime)
+        total_bytes = 0
+        for path in newest_first:
+            total_bytes += path.stat().st_size
+            if total_bytes > MAX_BYTES:
                 path.unlink()
 
 
@@ -55,36 +92,14 @@ def _checksum(path: Path) -> bytes:
 
 
 def _remove_damaged(folder: Path, record: Path) -> dict[Path, bytes]:
-    """Remove the programs whose checksums are not on record, which JAX might run, and return the others' checksums."""
-    sound = {}
+    """Remove the programs whose checksums are not in the record, and return the checksums of the others."""
+    checksums = {}
     with contextlib.suppress(OSError):
-        known = set(record.read_bytes().split()) if record.exists() else set()
+        recorded = set(record.read_bytes().split()) if record.exists() else set()
         for path in filter(Path.is_file, folder.iterdir()):
-            if (checksum := _checksum(path)) in known:
-                sound[path] = checksum
+            checksum = _checksum(path)
+            if checksum in recorded:
+                checksums[path] = checksum
             else:
                 path.unlink(missing_ok=True)
-    return sound
-
-
-@contextlib.contextmanager
-def keeping_compiled_programs(wanted: bool) -> Iterator[None]:
-    """Turn the cache on for a run, and afterwards trim it and record its checksums."""
-    if not wanted or os.environ.get("JAXLINREG_NO_CACHE") or (folder := _private_folder()) is None:
-        yield
-        return
-    import jax
-
-    record = folder.with_name(f"{folder.name}.checksums")
-    sound = _remove_damaged(folder, record)
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    # JAX compiles afresh if it cannot read a program, as when another run is still writing it.
-    warnings.filterwarnings("ignore", ".*persistent compilation cache")
-    try:
-        yield
-    finally:
-        _trim(folder)
-        with contextlib.suppress(OSError):
-            programs = filter(Path.is_file, folder.iterdir())
-            record.write_bytes(b"\n".join(sound.get(path) or _checksum(path) for path in programs))
+    return checksums

@@ -5,17 +5,22 @@ import os
 from collections.abc import Callable
 
 from .._files import discard_unfinished
-from .messages import CLEAR
+from .messages import CLEAR_LINE
+
+# Shells give this status to a process that Ctrl-C ended.
+_INTERRUPTED_STATUS = 130
+_STDERR = 2
 
 
-def interruptibly(work: Callable[[], int]) -> int:
-    """Return work's status, or end the process at once."""
+def run_interruptibly(work: Callable[[], int]) -> int:
+    """Return the exit status that `work` returns. On Ctrl-C, remove unfinished files and end the process at once."""
     try:
         outcome = concurrent.futures.ThreadPoolExecutor(1).submit(work)
         while not concurrent.futures.wait([outcome], timeout=0.25).done:
-            pass  # on Windows, a wait with no end is deaf to Ctrl-C
+            pass  # On Windows, a wait with no end is deaf to Ctrl-C.
         return outcome.result()
     except KeyboardInterrupt:
         discard_unfinished()
-        os.write(2, f"{CLEAR * os.isatty(2)}Interrupted.\n".encode())  # the work may be holding sys.stderr
-        os._exit(130)
+        clear = CLEAR_LINE if os.isatty(_STDERR) else ""
+        os.write(_STDERR, f"{clear}Interrupted.\n".encode())  # The work may be holding the lock of sys.stderr.
+        os._exit(_INTERRUPTED_STATUS)

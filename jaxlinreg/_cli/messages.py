@@ -1,4 +1,4 @@
-"""What the command tells its user, on standard error."""
+"""Tell the command's user about progress and mistakes. Messages go to standard error, and leave the output clean."""
 
 import sys
 from collections.abc import Iterable
@@ -6,8 +6,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# Takes the place of a status line on a terminal.
-CLEAR = "\r\x1b[K"
+# On a terminal, this erases the line of progress that a message takes the place of.
+CLEAR_LINE = "\r\x1b[K"
 
 
 class UserError(Exception):
@@ -15,12 +15,16 @@ class UserError(Exception):
 
 
 def say(message: str) -> None:
-    print(f"{CLEAR * sys.stderr.isatty()}{message}\n", end="", file=sys.stderr, flush=True)
+    """Write a line to standard error."""
+    clear = CLEAR_LINE if sys.stderr.isatty() else ""
+    print(f"{clear}{message}\n", end="", file=sys.stderr, flush=True)
 
 
-def listed(items: Iterable[object], limit: int = 12) -> str:
+def quote_list(items: Iterable[object], limit: int = 12) -> str:
+    """Join the reprs of the first `limit` items for a message, and count any others."""
     shown = [repr(item) for item in items]
-    return ", ".join(shown[:limit]) + (f" and {len(shown) - limit:,} more" if len(shown) > limit else "")
+    rest = f" and {len(shown) - limit:,} more" if len(shown) > limit else ""
+    return ", ".join(shown[:limit]) + rest
 
 
 def one_value_each(flags: str, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:

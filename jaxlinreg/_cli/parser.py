@@ -1,4 +1,4 @@
-"""An argument parser that drops no repeated flag, and takes values that start with a minus sign."""
+"""Adapt argparse so that it drops no repeated flag, and takes values that start with a minus sign."""
 
 import argparse
 import re
@@ -8,19 +8,20 @@ from typing import Any
 
 
 class _StoreOnce(argparse.Action):
-    """Stores a flag's value, and refuses a different one, which argparse would let replace the first."""
+    """An action that stores a flag's value, and refuses a different one, which argparse would let replace it."""
 
     def __call__(
         self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, flag: str | None = None
     ) -> None:
-        given = vars(namespace).setdefault("_given", {})
-        if self.dest in given and given[self.dest] != value:
-            raise argparse.ArgumentError(self, f"takes one value; got {given[self.dest]!r} and {value!r}. Remove one.")
-        given[self.dest] = value
+        # The namespace already holds the defaults, so what was typed is recorded apart.
+        typed = vars(namespace).setdefault("_typed", {})
+        if self.dest in typed and typed[self.dest] != value:
+            raise argparse.ArgumentError(self, f"takes one value; got {typed[self.dest]!r} and {value!r}. Remove one.")
+        typed[self.dest] = value
         setattr(namespace, self.dest, value)
 
 
-class Parser(argparse.ArgumentParser):
+class CommandParser(argparse.ArgumentParser):
     """The parser of the command and of each subcommand."""
 
     def __init__(self, prog: str, **settings: Any) -> None:
@@ -42,5 +43,5 @@ class Parser(argparse.ArgumentParser):
         return word in self._option_string_actions and self._option_string_actions[word].nargs is None
 
     def _is_a_flag(self, word: str) -> bool:
-        """A word that looks like a long flag counts as one, even if it is misspelt."""
+        """Say whether a word is a flag. One that looks like a long flag counts, even if it is misspelt."""
         return word in self._option_string_actions or re.match("--([A-Za-z]|$)", word) is not None

@@ -1,43 +1,55 @@
-"""What --plot draws, in the user's own terms."""
+"""Draw the pictures that --plot asks for, with the user's own names for columns and levels."""
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 import jaxlinreg as jlr
 
-from .data.aims import Aim
-from .data.encoding import Input
+from .data.aims import Aims
+from .data.encoding import ModelInputs
 from .data.runs import Runs
-from .files.writing import Result
+from .files.writing import ResultColumn
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_MOST_CANDIDATES_DRAWN = 10_000
+_MOST_PREDICTIONS_DRAWN = 2000
+_LONGEST_TICK_LABEL = 24
 
-def draw_choice(ax: "Axes", inputs: list[Input], pool: np.ndarray, chosen: np.ndarray, past: np.ndarray | None) -> None:
-    background = pool[:: -(-len(pool) // 10_000)]
-    shown = np.concatenate([pool[chosen], background])[:, :2]
-    jlr.plot.selection(shown, np.arange(len(chosen)), labelled=None if past is None else past[:, :2], ax=ax)
-    for axis, column in zip((ax.xaxis, ax.yaxis), inputs, strict=False):
-        axis.set_label_text(column.label)
-        if column.levels is not None:
-            labels = [level[:24] for level in column.levels]
-            axis.set_ticks(range(len(labels)), labels, fontsize="small", ha="right", rotation=45 * (axis is ax.xaxis))
+
+def draw_picks(ax: "Axes", inputs: ModelInputs, pool: np.ndarray, picks: np.ndarray, past: np.ndarray | None) -> None:
+    """Draw the picks among the candidates and the past runs, along the first two inputs.
+
+    `pool` and `past` are encoded inputs, and `picks` are positions in the pool.
+    """
+    background = pool[:: math.ceil(len(pool) / _MOST_CANDIDATES_DRAWN)]
+    points = np.concatenate([pool[picks], background])[:, :2]
+    jlr.plot.selection(points, np.arange(len(picks)), labelled=None if past is None else past[:, :2], ax=ax)
+    for position, (axis, label) in enumerate(zip((ax.xaxis, ax.yaxis), inputs.labels, strict=False)):
+        axis.set_label_text(label)
+        if position in inputs.levels:
+            ticks = [level[:_LONGEST_TICK_LABEL] for level in inputs.levels[position]]
+            rotation = 45 if axis is ax.xaxis else 0
+            axis.set_ticks(range(len(ticks)), ticks, fontsize="small", ha="right", rotation=rotation)
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
 
 
-def draw_front(ax: "Axes", aim: Aim, runs: Runs, results: dict[str, Result]) -> None:
-    across, up = (runs.names[key] for key in aim.sought[:2])
-    jlr.plot.front(runs.measured, aim.aims, require=aim.limits, ax=ax)
+def draw_front(ax: "Axes", aims: Aims, runs: Runs, results: dict[str, ResultColumn]) -> None:
+    """Draw the past runs' Pareto front in the first two responses that are sought, and the picks' predictions."""
+    across, up = (runs.names[key] for key in aims.sought[:2])
+    jlr.plot.front(runs.measured, aims.by_response, require=aims.limits, ax=ax)
     ax.plot(results["prediction"].values, results[f"prediction_{up}"].values, "*", label="picks, as predicted")
     ax.set(xlabel=across, ylabel=up)
     ax.legend()
 
 
-def draw_predictions(ax: "Axes", name: str, columns: dict[str, Result]) -> None:
-    mean = columns["prediction"].values
-    ranks = np.arange(0, len(mean), -(-len(mean) // 2000))
-    shown = mean.argsort()[ranks]
-    ax.errorbar(ranks + 1, mean[shown], 2 * columns["std"].values[shown], fmt=".", ecolor="0.8")
+def draw_predictions(ax: "Axes", name: str, results: dict[str, ResultColumn]) -> None:
+    """Draw the predictions of the response with this name in rising order, with error bars."""
+    predictions = results["prediction"].values
+    ranks = np.arange(0, len(predictions), math.ceil(len(predictions) / _MOST_PREDICTIONS_DRAWN))
+    rows = predictions.argsort()[ranks]
+    ax.errorbar(ranks + 1, predictions[rows], 2 * results["std"].values[rows], fmt=".", ecolor="0.8")
     ax.set(xlabel="rank", ylabel=f"predicted {name}, with two standard deviations")

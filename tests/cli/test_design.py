@@ -80,3 +80,15 @@ def test_a_split_plot_holds_the_hard_factor_and_fit_says_what_that_means(command
     summary = command("fit runs.csv --target y --basis linear")[0]
     assert "Inputs                oven, u, v\n" in summary and "tests allow for them" in summary
     command("design --factor a=0:1 --factor b=0:1 --hard-to-change a --whole-plots 2 -n 8", error="cannot determine")
+
+
+def test_rules_judge_the_rows_of_a_table_as_they_are_written(command):
+    rows = [(u, v, f"lot{number}") for number, (u, v) in enumerate(itertools.product([0, 100, 200], repeat=2))]
+    pd.DataFrame(rows, columns=["u", "v", "lot"]).to_csv("grid.csv", index=False)
+    for rules, count in (
+        ("--where u<v", 3),
+        ("--nonzero u,v=1", 5),
+        ("--forbid u=0,v=100 --forbid lot=LOT8", 7),
+        ("--nonzero u,v=1 --forbid u=0,v=0", 4),
+    ):
+        assert f"these {count} candidates" in command(f"design --candidates grid.csv --columns u,v -n 3 {rules}")[1]

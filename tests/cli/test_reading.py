@@ -235,7 +235,8 @@ def test_formulas_that_were_never_calculated_and_those_that_were(command, clean)
 
 CAPPED_READ = """
 import resource, sys, openpyxl, psutil, pyarrow.dataset
-from jaxlinreg._cli import arguments, messages, reading
+from jaxlinreg._cli import arguments, messages
+from jaxlinreg._cli.files import reading
 cap = psutil.Process().memory_info().vms + 2**30
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 for path in sys.argv[1:]:

@@ -1,4 +1,4 @@
-"""jaxlinreg backtest: would selection have beaten random sampling on these runs?"""
+"""`jaxlinreg backtest` replays selection on past runs, to see whether it would have beaten random sampling."""
 
 import argparse
 import functools
@@ -8,73 +8,111 @@ import numpy as np
 
 import jaxlinreg as jlr
 
-from ..data.encoding import naming_vectors
-from ..data.runs import CRITERIA, model_settings, read_runs, targets_of
+from ..data.results import response_names
+from ..data.runs import model_settings, read_runs
 from ..files.outputs import Outputs
-from ..files.writing import figure, write_picture, write_rows
+from ..files.writing import format_number, write_picture, write_rows
 from ..messages import UserError, say
+from .criteria import CRITERIA_BY_NAME
 
 
 def run(options: argparse.Namespace, outputs: Outputs) -> None:
-    aim = options.maximize + options.minimize
-    if len(targets := targets_of(options, aim + options.target)) != 1:
+    """Read the runs, replay them, and write a row for each criterion and round."""
+    sought = options.maximize + options.minimize
+    is_search = bool(sought)
+    targets = response_names(options, sought + options.target)
+    if len(targets) != 1:
         raise UserError("Name one measured column, with --target, --maximize, --minimize or --classify.")
     runs = read_runs(options, targets)
     (key,) = runs.measured
-    x, y = runs.known(key)
-    y = y if runs.classes else y - runs.shifts(key, options)[runs.blocks[np.isfinite(runs.measured[key])]]
-    # Label two fifths of the rows at most, or every criterion would end up with much the same rows.
-    budget = 2 * len(y) // 5
-    initial = options.initial or min(30, max(6, budget // 4))
-    batch_size = options.batch_size or min(25, (budget - initial) // options.rounds)
+    x, y = runs.labelled_data(key)
+    if not runs.classes:
+        y = y - runs.block_shifts(key, options)[runs.block_codes[runs.is_labelled(key)]]
+    n_initial, batch_size = _choose_sizes(len(y), options)
+    say(
+        f"Replaying {n_initial} random labels and then {options.rounds} rounds of {batch_size}, {options.trials} times."
+    )
+    with jlr.diagnostics.showing_progress():
+        result = jlr.diagnostics.backtest(
+            jax.random.key(options.seed),
+            functools.partial(jlr.fit, **model_settings(options, runs.inputs)),
+            runs.inputs.name_vectors(x),
+            y,
+            initial=n_initial,
+            batch_size=batch_size,
+            rounds=options.rounds,
+            criteria=_choose_criteria(options, has_classes=bool(runs.classes)),
+            repeats=options.trials,
+            test_fraction=0 if is_search else 0.25,
+        )
+    write_picture(outputs, options.plot, lambda ax: jlr.plot.backtest(result, ax=ax, best=is_search))
+    rows = _report_search(result, key in runs.logs) if is_search else _report_learning(result)
+    write_rows(outputs, options.output, rows)
+
+
+def _choose_sizes(n_labelled: int, options: argparse.Namespace) -> tuple[int, int]:
+    """Return how many random labels a replay starts with, and how many it adds in each round."""
+    # By default two fifths of the rows are labelled at most, or every criterion would end with much the same rows.
+    budget = 2 * n_labelled // 5
+    n_initial = options.initial
+    if n_initial is None:
+        n_initial = min(30, max(6, budget // 4))
+    batch_size = options.batch_size
+    if batch_size is None:
+        batch_size = min(25, (budget - n_initial) // options.rounds)
     if batch_size < 1:
         raise UserError(
-            f"{len(y)} labelled rows are too few for {initial} initial labels and {options.rounds} rounds. "
+            f"{n_labelled} labelled rows are too few for {n_initial} initial labels and {options.rounds} rounds. "
             "Lower --rounds, or set --initial and --batch-size."
         )
-    say(f"Replaying {initial} random labels and then {options.rounds} rounds of {batch_size}, {options.trials} times.")
-    criteria: dict[str, jlr.criteria.Criterion | str] = {name: CRITERIA[name]() for name in options.criterion or ()}
-    # By default the picks are those that the select command would make.
-    if aim:
+    return n_initial, batch_size
+
+
+def _choose_criteria(options: argparse.Namespace, has_classes: bool) -> dict[str, "jlr.criteria.Criterion | str"]:
+    """Return the ways of picking to compare, by name. A string is an aim for `suggest`, as `select` would use it."""
+    criteria: dict[str, jlr.criteria.Criterion | str] = {}
+    if options.criterion:
+        criteria = {name: CRITERIA_BY_NAME[name]() for name in options.criterion}
+    if options.maximize or options.minimize:
         criteria["improvement"] = "minimize" if options.minimize else "maximize"
-    criteria = criteria or {"margin" if runs.classes else "i-optimal": "learn"}
-    result = jlr.diagnostics.showing_progress()(jlr.diagnostics.backtest)(
-        jax.random.key(options.seed),
-        functools.partial(jlr.fit, **model_settings(options, runs.inputs)),
-        naming_vectors(runs.inputs, x),
-        y,
-        initial=initial,
-        batch_size=batch_size,
-        rounds=options.rounds,
-        criteria=criteria,
-        repeats=options.trials,
-        test_fraction=0 if aim else 0.25,
-    )
-    write_picture(outputs, options.plot, lambda ax: jlr.plot.backtest(result, ax=ax, best=bool(aim)))
-    write_rows(outputs, options.output, _search_rows(result, key in runs.logs) if aim else _learning_rows(result))
+    if not criteria:
+        criteria["margin" if has_classes else "i-optimal"] = "learn"
+    return criteria
 
 
-def _learning_rows(result: "jlr.diagnostics.Backtest") -> list[list[str]]:
-    rows = [
-        ["criterion", "labels", "error", "relative_to_random", "low", "high", *["accuracy"] * bool(result.accuracy)]
-    ]
+def _report_learning(result: "jlr.diagnostics.Backtest") -> list[list[str]]:
+    """Tell the user how each criterion's last test error compares with random's, and return the table of errors."""
+    header = ["criterion", "labels", "error", "relative_to_random", "low", "high"]
+    if result.accuracy:
+        header.append("accuracy")
+    rows = [header]
     for name, errors in result.errors.items():
-        columns = result.n_labels, errors.mean(0), result.relative[name], *result.interval[name].T
-        columns += (result.accuracy[name].mean(0),) if result.accuracy else ()
-        rows += [[name, *map(figure, values)] for values in zip(*columns, strict=True)]
-        low, high = result.interval[name][-1]
-        verdict = "better than" if high < 1 else "worse than" if low > 1 else "not clearly different from"
+        columns = [result.n_labels, errors.mean(0), result.relative[name], *result.interval[name].T]
+        if result.accuracy:
+            columns.append(result.accuracy[name].mean(0))
+        rows += [[name, *map(format_number, values)] for values in zip(*columns, strict=True)]
         if name != "random":
+            low, high = result.interval[name][-1]
             ratio = f"{result.relative[name][-1]:.3f} times its error, 95% interval {low:.3f} to {high:.3f}"
-            say(f"With {result.n_labels[-1]} labels, {name} is {verdict} random: {ratio}.")
+            say(f"With {result.n_labels[-1]} labels, {name} is {_verdict(low, high)} random: {ratio}.")
     return rows
 
 
-def _search_rows(result: "jlr.diagnostics.Backtest", log: bool) -> list[list[str]]:
+def _verdict(low: float, high: float) -> str:
+    """Put into words an interval for the ratio of a criterion's error to random's."""
+    if high < 1:
+        return "better than"
+    if low > 1:
+        return "worse than"
+    return "not clearly different from"
+
+
+def _report_search(result: "jlr.diagnostics.Backtest", is_log: bool) -> list[list[str]]:
+    """Tell the user what each criterion reached in the end, and return the table of its best results and top rows."""
     rows = [["criterion", "labels", "best", "top_rows_found"]]
-    for name, found in result.best.items():
-        best = (np.exp(found) if log else found).mean(0)
+    for name, best_labels in result.best.items():
+        best = (np.exp(best_labels) if is_log else best_labels).mean(0)
         hits = result.hits[name].mean(0)
-        rows += [[name, *map(figure, values)] for values in zip(result.n_labels, best, hits, strict=True)]
+        rows += [[name, *map(format_number, values)] for values in zip(result.n_labels, best, hits, strict=True)]
         say(f"With {result.n_labels[-1]} labels, {name} reaches {best[-1]:.4g}, with {hits[-1]:.3g} of the top 1%.")
     return rows

@@ -1,63 +1,84 @@
-"""jaxlinreg predict: a saved model's predictions for new rows."""
+"""`jaxlinreg predict` adds a saved model's predictions to a table of new rows."""
 
 import argparse
-from typing import Any
 
 import jax
 import numpy as np
 
 import jaxlinreg as jlr
 
-from ..data.encoding import Input, encode, indicators, named_like, quantities_of
-from ..files.outputs import Outputs, is_model
+from ..data.encoding import ModelInputs, name_npy_columns
+from ..data.saved_model import SavedModel, load_model
+from ..files.outputs import Outputs
 from ..files.reading import read_table
+from ..files.table import Table
 from ..files.writing import (
     NORMAL_95,
-    Result,
+    ResultColumn,
     classified_columns,
     predicted_columns,
-    with_results,
+    rows_with_results,
     write_picture,
     write_rows,
 )
 from ..messages import UserError, say
 from ..pictures import draw_predictions
 
+# A table may be on disk, or hold bits as bytes, so only this many of its numbers are made into floats at a time.
+_CHUNK_ENTRIES = 2**24
+
 
 def run(options: argparse.Namespace, outputs: Outputs) -> None:
+    """Read the table and the model, predict every row, and write the table with the new columns."""
     table = read_table(options.table, options)
-    with jlr.diagnostics.collecting(jlr.PrecisionWarning):  # --float32 asks for the loss
-        saved = jlr.load(options.model)
-    if not is_model(saved):
-        raise UserError(
-            f"{options.model} does not say how to read columns. Expected a file written by jaxlinreg fit -o."
-        )
-    inputs = [Input(**column) for column in saved["inputs"]]
-    table = named_like(table, [column.name for column in sorted(inputs, key=lambda column: column.position)])
-    x = encode(table, inputs) if saved.get("codes") else indicators(inputs, encode(table, inputs))
-    if saved.get("block"):
-        codes = Input(**saved["block"]).codes_in(table)
-        if (codes < 0).any():
-            say("Rows that are in none of the fitted blocks are predicted for the average block.")
-        x = np.column_stack([x, codes])
-    size = max(1, 2**24 // x.shape[1])
-    parts = [_predicted(saved, np.asarray(x[start : start + size], float)) for start in range(0, len(x), size)]
-    columns = jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
-    columns = {name: columns[name] for name in parts[0]}
-    if options.plot and saved.get("classes"):
+    model = load_model(options.model)
+    in_fitted_order = sorted(model.inputs.sources, key=lambda column: column.position)
+    table = name_npy_columns(table, [column.name for column in in_fitted_order])
+    results = _predict_in_chunks(model, _encode(model, table))
+    if options.plot and model.has_classes:
         raise UserError("--plot draws quantities, and cannot draw classes. Leave it out.")
-    write_picture(outputs, options.plot, lambda ax: draw_predictions(ax, saved["target"], columns))
-    write_rows(outputs, options.output, with_results(table, range(len(table)), columns, quantities_of(inputs)))
+    write_picture(outputs, options.plot, lambda ax: draw_predictions(ax, model.responses[0].name, results))
+    write_rows(outputs, options.output, rows_with_results(table, range(len(table)), results, model.inputs.numeric_keys))
 
 
-def _predicted(saved: dict[str, Any], x: np.ndarray) -> dict[str, Result]:
-    if saved.get("classes"):
-        return classified_columns(jlr.classify(saved["posterior"], x))
-    columns: dict[str, Result] = {}
-    for response in (saved, *saved.get("others", ())):
-        prediction = jlr.predict(response["posterior"], x)
-        mean = np.asarray(prediction.mean, float) + response["offset"]
+def _encode(model: SavedModel, table: Table) -> np.ndarray:
+    """Return a table's inputs as the model's beliefs take them, with the block last if it has blocks."""
+    x = model.inputs.encode(table)
+    if model.takes_indicators and model.inputs.levels:
+        x = _codes_to_indicators(model.inputs, x)
+    if model.block is not None:
+        block_codes = model.block.encode_blocks(table)
+        if (block_codes < 0).any():
+            say("Rows that are in none of the fitted blocks are predicted for the average block.")
+        x = np.column_stack([x, block_codes])
+    return x
+
+
+def _codes_to_indicators(inputs: ModelInputs, x: np.ndarray) -> np.ndarray:
+    """Put a column of 0 and 1 for each level in place of a category's codes."""
+    columns = list(x.T)
+    for position, levels in inputs.levels.items():
+        columns[position] = columns[position][:, None] == np.arange(len(levels))
+    return np.column_stack(columns)
+
+
+def _predict_in_chunks(model: SavedModel, x: np.ndarray) -> dict[str, ResultColumn]:
+    chunk_rows = max(1, _CHUNK_ENTRIES // x.shape[1])
+    starts = range(0, len(x), chunk_rows)
+    chunks = [_predict(model, np.asarray(x[start : start + chunk_rows], float)) for start in starts]
+    joined = jax.tree.map(lambda *pieces: np.concatenate(pieces), *chunks)
+    return {name: joined[name] for name in chunks[0]}  # JAX has sorted the keys.
+
+
+def _predict(model: SavedModel, x: np.ndarray) -> dict[str, ResultColumn]:
+    """Return the columns to add for these inputs. Those of any response but the first end in its name."""
+    if model.has_classes:
+        return classified_columns(jlr.classify(model.responses[0].belief, x))
+    results: dict[str, ResultColumn] = {}
+    for number, response in enumerate(model.responses):
+        prediction = jlr.predict(response.belief, x)
+        mean = np.asarray(prediction.mean, float) + response.offset
         interval = mean + np.outer([0, -NORMAL_95, NORMAL_95], np.sqrt(np.asarray(prediction.variance, float)))
-        suffix = "" if response is saved else f"_{response['target']}"
-        columns |= predicted_columns(interval, response.get("log", False), response.get("range"), suffix)
-    return columns
+        suffix = f"_{response.name}" if number else ""
+        results |= predicted_columns(interval, response.log, response.label_range, suffix)
+    return results

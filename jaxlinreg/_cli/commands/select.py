@@ -1,210 +1,385 @@
-"""jaxlinreg select: read the tables, call `suggest`, and write the answer."""
+"""`jaxlinreg select` reads past runs and candidates, calls `suggest`, and writes the picks with their predictions.
+
+The candidates are either the rows of a table, which is `suggest`'s pool, or the Space that --factor describes. A
+response is a measured column, and is known by its key. `suggest` is not told of blocks: each block's shift is taken out
+of its labels first, and is added back to the predictions for any pick in that block.
+"""
 
 import argparse
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
 
 import jaxlinreg as jlr
 
-from ..data.aims import Aim
+from ..data.aims import Aims
 from ..data.columns import choose_inputs
-from ..data.encoding import encode, infer_inputs, named_like, naming_vectors, quantities_of
-from ..data.factors import Factors, keeps_rules
-from ..data.pool import limits_on, review
-from ..data.runs import Runs, left_out_rows, model_settings, results_in
+from ..data.encoding import infer_inputs, name_npy_columns
+from ..data.factors import Factors
+from ..data.pool import pool_arguments, warn_of_outliers
+from ..data.results import read_results
+from ..data.rules import keeps_rules
+from ..data.runs import Runs, left_out_rows, model_settings
 from ..files.outputs import Outputs
 from ..files.reading import read_table
-from ..files.table import Table, key_of, spelling, tidy
-from ..files.writing import Result, classified_columns, predicted_columns, with_results, write_picture, write_rows
-from ..messages import UserError, listed, say
-from ..pictures import draw_choice, draw_front
-from .fit import write_report
+from ..files.table import Table, key_of, spell_level, tidy
+from ..files.writing import (
+    ResultColumn,
+    classified_columns,
+    predicted_columns,
+    rows_with_results,
+    write_picture,
+    write_rows,
+)
+from ..messages import UserError, quote_list, say
+from ..pictures import draw_front, draw_picks
+from .report import report_findings
 
-# What becomes of past runs with no label, by whether their file is also the pool.
-_FATES = {
-    False: 'they count as pending, and the picks avoid them. If they failed, pass --failed ""',
-    True: "since this file is the pool too, they are the candidates",
-}
+# This stands in for an empty cell when runs are compared, so that one matches only another.
+_EMPTY = -1e30
+
+
+class _Campaign(NamedTuple):
+    """The state of the past runs.
+
+    Attributes:
+        runs: all of them.
+        finished: the positions of those that have some result, or that failed.
+        pending: the positions of those whose results have not come.
+        block_shifts: each block's shift, by response. A response is here only if it has some label.
+    """
+
+    runs: Runs
+    finished: np.ndarray
+    pending: np.ndarray
+    block_shifts: dict[str, np.ndarray]
+
+
+class _PickedRows(NamedTuple):
+    """The answer of `suggest`, with the picks as rows of a table.
+
+    Attributes:
+        suggestion: what `suggest` returned.
+        table: the pool, or for a Space a table of just the picks.
+        x: that table's encoded inputs, (n, d).
+        rows: the picks' positions in it, (k,).
+    """
+
+    suggestion: "jlr.Suggestion"
+    table: Table
+    x: np.ndarray
+    rows: np.ndarray
 
 
 def run(options: argparse.Namespace, outputs: Outputs) -> None:
-    aim = Aim.of(options)
+    """Read the tables, pick the next runs, tell the user where the campaign stands, and write the picks."""
+    aims = Aims.of(options)
     past = [read_table(path, options) for path in options.labelled]
-    table, factors = _candidates(options)
-    is_pool_too = bool(options.pool) and any(os.path.samefile(path, options.pool) for path in options.labelled)
-    table, runs = _runs(options, aim, past, table, _FATES[is_pool_too])
-    # A Space warns of these itself.
-    for column in runs.inputs if past and not options.pool and factors is None else ():
-        if column.levels and not column.reader and (strays := {*column.levels} - {*table.levels(column.key)[1]}):
-            say(f"warning: The runs have {listed(sorted(strays))} for {column.name!r}, which --factor does not offer.")
-    done = np.unique(np.nonzero([~np.isnan(runs.measured[key]) for key in aim.responses if past])[-1])
-    waiting = np.setdiff1d(np.arange(0 if is_pool_too else len(runs.x)), done)
-    shifts = {key: runs.shifts(key, options) for key in runs.measured if np.isfinite(runs.measured[key]).any()}
-    y = {key: _in_the_average_block(runs, key, block_shifts)[done] for key, block_shifts in shifts.items()}
+    candidates, factors = _read_candidates(options)
+    candidates, runs = _read_runs(past, candidates, aims, options)
+    if past and not options.pool and factors is None:  # A Space gives this warning itself.
+        _warn_of_levels_not_offered(runs, candidates)
+    campaign = _assess_campaign(runs, options)
+
     settings = model_settings(options, runs.inputs) | {"learn_by": options.criterion}
-    is_allowed = np.concatenate([np.ones(0, bool), *(keeps_rules(own, options, table) for own in past if aim.sought)])
-    settings |= _goal(aim, runs, past, list(y), is_allowed) if y or not options.earlier else {}
-    if noisy := [key for key in y if runs.known_noise(key) is not None]:
-        settings["noise"] = {key: runs.deviations(key)[done] for key in noisy}
-    if ranges := {key: own for key, own in runs.modelled_ranges().items() if key in y}:
-        settings["label_range"] = ranges
-    if options.find:
-        settings["aim"] = _class_to_find(options, runs)
+    is_allowed = np.ones(len(runs.x), bool)
+    if past and aims.sought:
+        is_allowed = np.concatenate([keeps_rules(table, candidates, options) for table in past])
+    settings |= _goal_settings(campaign, aims, is_allowed, options)
+    settings |= _label_settings(campaign)
     if options.earlier:
-        settings |= {} if y else {"aim": {key: own for key, own in aim.aims.items() if isinstance(own, str)}}
-        y = y or {key: np.full(len(done), np.nan) for key in aim.responses}
-        settings["earlier"] = [_earlier_task(path, runs, list(y), factors, options) for path in options.earlier]
-    y = y or {"": np.full(len(done), np.nan)}  # with no label, any run that was made has failed
-    # Classes go by their positions, since a name such as "learn" would be taken for an aim.
-    labels = pd.Categorical(runs.measured[aim.responses[0]][done].astype(int)) if runs.classes else y
+        keys = _modelled_responses(campaign, aims, options)
+        settings["earlier"] = [_read_earlier_task(path, keys, runs, factors, options) for path in options.earlier]
+    labels = _labels_of_finished_runs(campaign, aims, options)
 
     if factors is None:
-        x = encode(table, runs.inputs)
-        made = runs.x
-        limits = limits_on(table, x, runs, np.union1d(done, waiting), options)
-        # The columns' names are read from the finished runs, or from the pool if there are none.
-        finished = naming_vectors(runs.inputs, made[done])
-        pool = x if len(done) else naming_vectors(runs.inputs, x)
-        with jlr.diagnostics.collecting(jlr.diagnostics.OutlierWarning) as outliers, _telling_left_out(runs, done):
-            new = jlr.suggest(finished, labels, pool, options.k, pending=made[waiting], **limits, **settings)
-        rows = np.asarray(new.indices)
-        review(rows, limits.get("cost"), outliers if options.pool and not options.skip_outliers else [])
+        picked = _pick_from_pool(campaign, labels, candidates, settings, options)
     else:
-        made = factors.settings_in(past)
-        # A hundredth of a range is about what a laboratory can set, unless that leaves too few runs.
-        resolution = min(0.01, (4 * (options.k + len(made))) ** (-1 / len(factors.ranges)))
-        settings |= {"categorical": None, "missing": "refuse"}
-        with _telling_left_out(runs, done):
-            space = factors.space(resolution)
-            new = jlr.suggest(made[done], labels, space, options.k, pending=made[waiting], **settings)
-        table = factors.table(new.x)
-        rows = np.arange(len(table))
-        x = encode(table, runs.inputs)
+        picked = _pick_from_space(campaign, labels, factors, settings, options.k)
 
-    answer = {}
-    if new.best is not None:
-        best = (
-            np.asarray(new.best.x)[None]
-            if factors is None
-            else encode(factors.table([cast(dict, new.best.x)]), runs.inputs)
-        )
-        # Of its replicates, the first is named. An empty cell matches only another.
-        gaps = np.nan_to_num(runs.x[done], nan=-1e30) - np.nan_to_num(best.astype(float), nan=-1e30)
-        same = done[np.abs(gaps).sum(1).argmin()]
-        answer = aim.answer(new, past, runs, same) if is_allowed[same] else {}
-    for line in (*(f"{topic}: {text}" for topic, text in answer.items()), *new.strategy.remarks):
-        say(line)
-    for path, trust in zip(options.earlier, new.strategy.trust, strict=False):
-        say(f"Trust in {path}, from -1 to 1: {trust:z.2f}")
+    notes = {}
+    incumbent = _find_incumbent(picked.suggestion, campaign, factors)
+    if incumbent is not None and is_allowed[incumbent]:
+        notes = aims.describe_incumbent(picked.suggestion, runs, incumbent)
+    _tell_findings(notes, picked.suggestion.strategy, options.earlier)
     if options.report:
-        fits = {key: runs.fitted(key, options) for key in shifts}
-        write_report(options, outputs, runs, fits, answer, "The runs so far")
+        fits = {key: runs.fit(key, options) for key in campaign.block_shifts}
+        report_findings(options, outputs, runs, fits, "The runs so far", notes)
 
-    blocks = np.full(len(rows), -1) if runs.block is None else runs.block.codes_in(table)[rows]
     if runs.classes:
-        results = classified_columns(jlr.classify(new.belief, x[rows] if factors is None else new.x))
-        names = np.array(runs.as_typed(aim.responses[0], runs.classes))
-        results["prediction"] = Result(names[results["prediction"].values])
+        results = _class_results(picked, runs, is_space=factors is not None)
     else:
-        results = _results(new, runs, shifts, blocks, bool(settings.get("require")))
-    if len(aim.sought) > 1 and "aim" in settings:
-        write_picture(outputs, options.plot, lambda ax: draw_front(ax, aim, runs, results))
+        results = _quantity_results(picked, campaign, has_limits=bool(settings.get("require")))
+    if len(aims.sought) > 1 and "aim" in settings:
+        write_picture(outputs, options.plot, lambda ax: draw_front(ax, aims, runs, results))
     else:
-        write_picture(outputs, options.plot, lambda ax: draw_choice(ax, runs.inputs, x, rows, runs.x if past else None))
-    quantities = {*quantities_of(runs.inputs), *runs.measured, key_of(options.cost or "\0")}
-    write_rows(outputs, options.output, with_results(table, rows, results, quantities, numbered=bool(options.pool)))
+        past_x = runs.x if past else None
+        write_picture(outputs, options.plot, lambda ax: draw_picks(ax, runs.inputs, picked.x, picked.rows, past_x))
+    _write_picks(outputs, picked, results, runs, options)
 
 
-@contextlib.contextmanager
-def _telling_left_out(runs: Runs, done: np.ndarray) -> Iterator[None]:
-    with jlr.diagnostics.collecting(jlr.diagnostics.LabelWarning) as warnings:
-        yield
-    if warnings:
-        runs.tell_left_out(done[left_out_rows(warnings)])
+# Reading the tables
 
 
-def _in_the_average_block(runs: Runs, key: str, block_shifts: np.ndarray) -> np.ndarray:
-    """Return the labels less their blocks' shifts, but within the range that is possible. A failure stays one."""
-    labels = runs.y(key) - block_shifts[runs.blocks]
-    low, high = runs.modelled_ranges().get(key, (-np.inf, np.inf))
-    return np.where(np.isfinite(labels), labels.clip(low, high), labels)
+def _read_candidates(options: argparse.Namespace) -> tuple[Table, Factors | None]:
+    """Return a pool and None, or the outline of the factors and those factors, whose Space is then searched.
 
-
-def _class_to_find(options: argparse.Namespace, runs: Runs) -> int:
-    """Return its position among the classes."""
-    wanted = tidy(options.find)
-    level = spelling(wanted, runs.tables[0].plain_number(wanted)) if runs.classes else None
-    if level not in runs.classes:
-        names = runs.as_typed(key_of(options.classify or ""), runs.classes)
-        raise UserError(f"--find needs --classify and one of its classes, which are: {listed(names)}.")
-    return runs.classes.index(level)
-
-
-def _earlier_task(
-    path: str, runs: Runs, keys: list[str], factors: Factors | None, options: argparse.Namespace
-) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Its finished runs, with the same inputs and results as this task's."""
-    if not keys or options.classify:
-        raise UserError("--earlier needs a measured quantity. Name it with --maximize, --minimize or --target.")
-    table = read_table(path, options)
-    results = {key: results_in(table, key, False, [], options, "they are left out") for key in keys}
-    is_done = ~np.isnan(np.array(list(results.values()))).all(0)
-    x = encode(table, runs.inputs) if factors is None else factors.settings_in([table])
-    return x[is_done], {key: values[is_done] for key, values in results.items()}
-
-
-def _candidates(options: argparse.Namespace) -> tuple[Table, Factors | None]:
-    """The pool, or else the factors and their outline. What needs rows, such as a cost, gets the factors' grid."""
+    Costs, quotas and repeats need rows. With those, or if no factor is a range, the factors' grid is the pool.
+    """
     if options.pool:
         return read_table(options.pool, options), None
     if not (options.factor or options.mixture):
         raise UserError("Give the candidates with --pool, --factor or --mixture.")
     factors = Factors(options)
-    needs_rows = options.cost or options.budget is not None or options.per or options.at_most or options.repeats
-    return (factors.grid(), None) if needs_rows or not factors.ranges else (factors.outline, factors)
+    needs_rows = any((options.cost, options.budget is not None, options.per, options.at_most, options.repeats))
+    if needs_rows or not factors.ranges:
+        return factors.grid(), None
+    return factors.outline, factors
 
 
-def _runs(options: argparse.Namespace, aim: Aim, past: list[Table], table: Table, fate: str) -> tuple[Table, Runs]:
+def _pool_is_labelled_file(options: argparse.Namespace) -> bool:
+    """Say whether the pool is also a file of past runs, whose unlabelled rows are then not pending."""
+    return bool(options.pool) and any(os.path.samefile(path, options.pool) for path in options.labelled)
+
+
+def _read_runs(past: list[Table], candidates: Table, aims: Aims, options: argparse.Namespace) -> tuple[Table, Runs]:
+    """Choose the inputs, and read the past runs. Also return the candidates, since a .npy file gets its names here."""
     if not past:
-        inputs = infer_inputs([table], aim.responses, options)
-        return table, Runs([], inputs, np.zeros((0, len(inputs))), {}, {}, set(), None, np.zeros(0, int))
-    keys = [past[0].find(key) for key in aim.responses]
-    if table.array is not None:
-        table = named_like(table, [past[0].names[key] for key in choose_inputs(past, keys, options)])
-    return table, Runs.of(past, infer_inputs([*past, table], keys, options), keys, options, fate)
+        return candidates, Runs.empty(infer_inputs([candidates], aims.responses, options))
+    keys = [past[0].find(key) for key in aims.responses]
+    if candidates.array is not None:
+        candidates = name_npy_columns(candidates, [past[0].names[key] for key in choose_inputs(past, keys, options)])
+    if _pool_is_labelled_file(options):
+        about_empty = "since this file is the pool too, they are the candidates"
+    else:
+        about_empty = 'they count as pending, and the picks avoid them. If they failed, pass --failed ""'
+    return candidates, Runs.of(past, infer_inputs([*past, candidates], keys, options), keys, options, about_empty)
 
 
-def _goal(aim: Aim, runs: Runs, past: list[Table], labelled: list[str], is_allowed: np.ndarray) -> dict[str, object]:
-    """A search's aim and require, or nothing, to learn."""
-    if not labelled:
+def _warn_of_levels_not_offered(runs: Runs, grid: Table) -> None:
+    """Warn of the past runs' levels that the factors' grid lacks, since they are often misspellings."""
+    for position, levels in runs.inputs.levels.items():
+        column = runs.inputs.sources[position]
+        if levels and not column.reader:
+            strays = sorted(set(levels) - set(grid.distinct_levels(column.key)))
+            if strays:
+                say(f"warning: The runs have {quote_list(strays)} for {column.name!r}, which --factor does not offer.")
+
+
+def _assess_campaign(runs: Runs, options: argparse.Namespace) -> _Campaign:
+    """Sort the runs into finished and pending ones, and estimate the blocks' shifts."""
+    is_finished = np.zeros(len(runs.x), bool)
+    for results in runs.measured.values():
+        is_finished |= ~np.isnan(results)
+    pending = np.zeros(0, int) if _pool_is_labelled_file(options) else np.flatnonzero(~is_finished)
+    block_shifts = {key: runs.block_shifts(key, options) for key in runs.measured if runs.is_labelled(key).any()}
+    return _Campaign(runs, np.flatnonzero(is_finished), pending, block_shifts)
+
+
+def _read_earlier_task(
+    path: str, keys: list[str], runs: Runs, factors: Factors | None, options: argparse.Namespace
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Return the inputs and results of another task's finished runs, which has this task's inputs and responses."""
+    if not keys or options.classify:
+        raise UserError("--earlier needs a measured quantity. Name it with --maximize, --minimize or --target.")
+    table = read_table(path, options)
+    results = {key: read_results(table, key, options, "they are left out") for key in keys}
+    is_finished = ~np.isnan(np.array(list(results.values()))).all(0)
+    x = runs.inputs.encode(table) if factors is None else factors.settings_in([table])
+    return x[is_finished], {key: values[is_finished] for key, values in results.items()}
+
+
+# Making the arguments of suggest
+
+
+def _goal_settings(
+    campaign: _Campaign, aims: Aims, is_allowed: np.ndarray, options: argparse.Namespace
+) -> dict[str, Any]:
+    """Return `aim` and `require`, or neither if the picks are to learn. A search also names its best runs so far."""
+    runs = campaign.runs
+    n_labelled_responses = len(campaign.block_shifts)
+    goal: dict[str, Any] = {}
+    if n_labelled_responses == 0 and options.earlier:
+        # The earlier tasks' labels may be on any scale, so they cannot guide a search for a number.
+        goal = {"aim": {key: aim for key, aim in aims.by_response.items() if isinstance(aim, str)}}
+    elif n_labelled_responses == 0:
         say("With no labelled runs the picks spread over the candidates, and there are no predictions.")
     elif runs.classes:
-        return {"aim": "classify"}
-    elif aim.sought and len(labelled) < len(aim.responses):
+        goal = {"aim": "classify"}
+    elif aims.sought and n_labelled_responses < len(aims.responses):
         say("warning: Some response has no label yet, so the picks are chosen to learn, and not yet to search.")
-    elif aim.sought:
-        aim.tell_best(past, runs, is_allowed)
-        modelled = aim.in_logs(runs)
-        return {"aim": modelled.aims, "require": modelled.limits}
-    return {}
+    elif aims.sought:
+        aims.tell_best_runs(runs, is_allowed)
+        modelled = aims.as_modelled(runs)
+        goal = {"aim": modelled.by_response, "require": modelled.limits}
+    if options.find:
+        goal["aim"] = _class_to_find(runs, options)
+    return goal
 
 
-def _results(
-    new: "jlr.Suggestion", runs: Runs, shifts: dict[str, np.ndarray], blocks: np.ndarray, has_limits: bool
-) -> dict[str, Result]:
-    """For picks in these blocks, where −1 is the average one."""
-    results: dict[str, Result] = {}
-    for number, key in enumerate(runs.names or [""]):
-        interval = np.full((3, len(blocks)), np.nan)
-        if key in shifts:
-            output = list(shifts).index(key)
-            interval = np.array([new.prediction, new.low, new.high])[..., output] + np.append(shifts[key], 0)[blocks]
+def _class_to_find(runs: Runs, options: argparse.Namespace) -> int:
+    """Return the position among the classes of the one that --find names."""
+    wanted = tidy(options.find)
+    level = spell_level(wanted, runs.tables[0].plain_number(wanted)) if runs.classes else None
+    if level not in runs.classes:
+        names = runs.as_typed(key_of(options.classify), runs.classes) if runs.classes else []
+        raise UserError(f"--find needs --classify and one of its classes, which are: {quote_list(names)}.")
+    return runs.classes.index(level)
+
+
+def _label_settings(campaign: _Campaign) -> dict[str, Any]:
+    """Return `noise` and `label_range`, for any responses that have labels and have those."""
+    runs, labelled = campaign.runs, list(campaign.block_shifts)
+    settings: dict[str, Any] = {}
+    if noise := {key: runs.label_deviations(key)[campaign.finished] for key in labelled if runs.has_known_noise(key)}:
+        settings["noise"] = noise
+    if ranges := {key: ends for key, ends in runs.label_ranges().items() if key in labelled}:
+        settings["label_range"] = ranges
+    return settings
+
+
+def _modelled_responses(campaign: _Campaign, aims: Aims, options: argparse.Namespace) -> list[str]:
+    """Return the keys of the responses that have labels, or if none has, of those that --earlier has labels for."""
+    if campaign.block_shifts:
+        return list(campaign.block_shifts)
+    return aims.responses if options.earlier else [""]  # `suggest` needs some output, even with no name.
+
+
+def _labels_of_finished_runs(campaign: _Campaign, aims: Aims, options: argparse.Namespace) -> Any:
+    """Return `suggest`'s y: a column of classes, or a dict of labels by response, as if made in the average block."""
+    runs, finished = campaign.runs, campaign.finished
+    if runs.classes:
+        # Classes go by their positions, since a name such as "learn" would be taken for an aim.
+        return pd.Categorical(runs.measured[aims.responses[0]][finished].astype(int))
+    if not campaign.block_shifts:  # No run has a label, so any that finished has failed.
+        return {key: np.full(len(finished), np.nan) for key in _modelled_responses(campaign, aims, options)}
+    labels = {}
+    for key, shifts in campaign.block_shifts.items():
+        shifted = runs.labels(key) - shifts[runs.block_codes]
+        # A shift must not take a label out of the possible range, and a failure must stay infinite.
+        low, high = runs.label_ranges().get(key, (-np.inf, np.inf))
+        labels[key] = np.where(np.isfinite(shifted), shifted.clip(low, high), shifted)[finished]
+    return labels
+
+
+# Picking
+
+
+def _pick_from_pool(
+    campaign: _Campaign, labels: Any, table: Table, settings: dict[str, Any], options: argparse.Namespace
+) -> _PickedRows:
+    """Pick among the rows of a table, and tell the user what the picks cost and which are outliers."""
+    runs, finished, pending, _ = campaign
+    x = runs.inputs.encode(table)
+    about_rows = pool_arguments(table, x, runs.x[np.union1d(finished, pending)], runs.inputs, options)
+    # The library reads the columns' names from the finished runs, or from the pool if there are none.
+    finished_x = runs.inputs.name_vectors(runs.x[finished])
+    pool = x if len(finished) else runs.inputs.name_vectors(x)
+    with jlr.diagnostics.collecting(jlr.diagnostics.OutlierWarning) as outliers, _warning_of_left_out(campaign):
+        suggestion = jlr.suggest(finished_x, labels, pool, options.k, pending=runs.x[pending], **about_rows, **settings)
+    rows = np.asarray(suggestion.indices)
+    if about_rows["cost"] is not None:
+        say(f"The {len(rows):,} picks cost {about_rows['cost'][rows].sum():.10g} in all.")
+    if options.pool and not options.skip_outliers:
+        warn_of_outliers(rows, outliers)
+    return _PickedRows(suggestion, table, x, rows)
+
+
+def _pick_from_space(
+    campaign: _Campaign, labels: Any, factors: Factors, settings: dict[str, Any], k: int
+) -> _PickedRows:
+    """Search the factors' Space for k runs."""
+    runs, finished, pending, _ = campaign
+    past = factors.settings_in(runs.tables)
+    # A hundredth of a range is about what a laboratory can set, unless that leaves too few runs to choose from.
+    resolution = min(0.01, (4 * (k + len(past))) ** (-1 / len(factors.ranges)))
+    # A Space knows its own categories, and takes no gaps.
+    settings = settings | {"categorical": None, "missing": "refuse"}
+    with _warning_of_left_out(campaign):
+        space = factors.space(resolution)
+        suggestion = jlr.suggest(past[finished], labels, space, k, pending=past[pending], **settings)
+    table = factors.table(suggestion.x)
+    return _PickedRows(suggestion, table, runs.inputs.encode(table), np.arange(len(table)))
+
+
+@contextlib.contextmanager
+def _warning_of_left_out(campaign: _Campaign) -> Iterator[None]:
+    """Collect the library's warnings of labels that it leaves out, and give one that names their files and rows."""
+    with jlr.diagnostics.collecting(jlr.diagnostics.LabelWarning) as warnings:
+        yield
+    if warnings:
+        campaign.runs.warn_of_left_out(campaign.finished[left_out_rows(warnings)])
+
+
+# Reporting
+
+
+def _find_incumbent(suggestion: "jlr.Suggestion", campaign: _Campaign, factors: Factors | None) -> int | None:
+    """Return the position of the run that `suggest` calls best, or of its first replicate, or None if it names none."""
+    if suggestion.best is None:
+        return None
+    runs = campaign.runs
+    if factors is None:
+        best_x = np.asarray(suggestion.best.x)[None]
+    else:
+        best_x = runs.inputs.encode(factors.table([cast(dict, suggestion.best.x)]))
+    differences = np.nan_to_num(runs.x[campaign.finished], nan=_EMPTY) - np.nan_to_num(best_x.astype(float), nan=_EMPTY)
+    return int(campaign.finished[np.abs(differences).sum(1).argmin()])
+
+
+def _tell_findings(notes: dict[str, str], strategy: "jlr.Strategy", earlier_paths: list[str]) -> None:
+    """Show the notes on the best run, the library's remarks, and how far each earlier task is trusted."""
+    for topic, text in notes.items():
+        say(f"{topic}: {text}")
+    for remark in strategy.remarks:
+        say(remark)
+    for path, trust in zip(earlier_paths, strategy.trust, strict=False):
+        say(f"Trust in {path}, from -1 to 1: {trust:z.2f}")
+
+
+def _class_results(picked: _PickedRows, runs: Runs, is_space: bool) -> dict[str, ResultColumn]:
+    """Return the columns of each pick's likeliest class, as it was typed, and of its probability."""
+    x = picked.suggestion.x if is_space else picked.x[picked.rows]
+    results = classified_columns(jlr.classify(picked.suggestion.belief, x))
+    (key,) = runs.measured
+    names = np.array(runs.as_typed(key, runs.classes))
+    return results | {"prediction": ResultColumn(names[results["prediction"].values])}
+
+
+def _quantity_results(picked: _PickedRows, campaign: _Campaign, has_limits: bool) -> dict[str, ResultColumn]:
+    """Return the columns of the picks' predictions, their chance of meeting --require, and their scores."""
+    suggestion, runs = picked.suggestion, campaign.runs
+    if runs.block is None:
+        block_codes = np.full(len(picked.rows), -1)
+    else:
+        block_codes = runs.block.encode_blocks(picked.table)[picked.rows]
+    results: dict[str, ResultColumn] = {}
+    # With no past runs there are no responses, but the output still has its columns of predictions, left empty.
+    for number, key in enumerate(runs.names if runs.names else [""]):
+        interval = np.full((3, len(picked.rows)), np.nan)
+        if key in campaign.block_shifts:
+            output = list(campaign.block_shifts).index(key)
+            # The code −1 stands for the average block, and so finds the 0 at the end.
+            shifts = np.append(campaign.block_shifts[key], 0)[block_codes]
+            interval = np.array([suggestion.prediction, suggestion.low, suggestion.high])[..., output] + shifts
         suffix = f"_{runs.names[key]}" if number else ""
-        results |= predicted_columns(interval, key in runs.logs, runs.modelled_ranges().get(key), suffix)
-    chance = {"chance": Result(new.chance)} if has_limits else {}
-    return results | chance | {"score": Result(new.scores)}
+        results |= predicted_columns(interval, key in runs.logs, runs.label_ranges().get(key), suffix)
+    if has_limits:
+        results["chance"] = ResultColumn(suggestion.chance)
+    results["score"] = ResultColumn(suggestion.scores)
+    return results
+
+
+def _write_picks(
+    outputs: Outputs, picked: _PickedRows, results: dict[str, ResultColumn], runs: Runs, options: argparse.Namespace
+) -> None:
+    """Write the picks with their results. They get row numbers only if they come from the user's own pool."""
+    numeric_keys = {*runs.inputs.numeric_keys, *runs.measured}
+    if options.cost:
+        numeric_keys.add(key_of(options.cost))
+    rows = rows_with_results(picked.table, picked.rows, results, numeric_keys, numbered=bool(options.pool))
+    write_rows(outputs, options.output, rows)

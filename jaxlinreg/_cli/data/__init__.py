@@ -1,1 +1,5 @@
-"""What the columns of the command's tables mean: inputs, responses, aims and candidates."""
+"""Decide what the columns of the command's tables mean, and turn them into the library's arguments.
+
+An *input* is a column that the model reads. A *response*, or target, is a measured column that it predicts, and a
+*result* is one run's value there. A column is known by its *key*, which is its name, tidied and without letter case.
+"""

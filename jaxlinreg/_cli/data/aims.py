@@ -1,62 +1,69 @@
-"""What select is for: --target, --maximize, --minimize, --aim and --require."""
+"""Read what `select` is for, from --target, --maximize, --minimize, --aim and --require, and name the best runs.
+
+A response is a measured column, and is known by its key. It is *sought* if it is to be made high, low or equal to a
+number, and otherwise it is only learnt about or limited.
+"""
 
 import argparse
 import dataclasses
 import math
 import re
-from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
 
 import jaxlinreg as jlr
 
-from ..files.table import NUMBER, Table, key_of
+from ..files.table import NUMBER, key_of
 from ..messages import UserError, say
-from .runs import Runs, targets_of
+from .results import response_names
+from .runs import Runs
 
-_MOST_NAMED = 20
+_MOST_RUNS_NAMED = 20
+_MOST_INPUTS_NAMED = 20
 
 
 @dataclasses.dataclass(frozen=True)
-class Aim:
-    """`suggest`'s aim and require, by the columns' keys. The aims that are sought come first."""
+class Aims:
+    """The goal of a `select` command.
 
-    aims: dict[str, str | float]
+    Attributes:
+        by_response: `suggest`'s `aim`, which is "maximize", "minimize", a number to hit, or "learn". The responses that
+            are sought come first.
+        limits: `suggest`'s `require`, which is the (low, high) that a response must lie within.
+    """
+
+    by_response: dict[str, str | float]
     limits: dict[str, tuple[float, float]]
 
     @classmethod
-    def of(cls, options: argparse.Namespace) -> "Aim":
-        pairs: list[tuple[str, str | float]] = [(key_of(name), "maximize") for name in options.maximize]
-        pairs += [(key_of(name), "minimize") for name in options.minimize]
-        for text in options.aim:
-            if not (match := re.fullmatch(rf"(.+)=\s*({NUMBER})\s*", text)):
-                raise UserError(f"Expected --aim NAME=VALUE, with the number to hit; got {text!r}.")
-            pairs.append((key_of(match[1]), float(match[2])))
-        aims = dict(pairs)
-        if twice := [key for key, aim in pairs if aims[key] != aim]:
-            raise UserError(f"{twice[0]!r} has two different aims. Give it one.")
-        if options.require and not aims:
+    def of(cls, options: argparse.Namespace) -> "Aims":
+        """Read the flags, and raise if they contradict each other."""
+        sought = _read_sought(options)
+        if options.require and not sought:
             raise UserError("--require weights a search, so it needs --maximize, --minimize or --aim.")
-        if aims and options.criterion:
+        if sought and options.criterion:
             raise UserError("--criterion is for learning, with --target. A search chooses its own.")
-        if not (measured := targets_of(options, [*aims, *options.target])) and options.labelled:
+        names = response_names(options, [*sought, *options.target])
+        if not names and options.labelled:
             raise UserError(
                 "Name the measured column of --labelled with --target, --maximize, --minimize, --aim or --classify."
             )
-        learnt = {key_of(name): "learn" for name in measured if key_of(name) not in aims}
-        return cls(aims | learnt, _limits(options.require))
+        learnt = {key_of(name): "learn" for name in names if key_of(name) not in sought}
+        return cls(sought | learnt, _read_limits(options.require))
 
     @property
     def responses(self) -> list[str]:
-        return list(self.aims | self.limits)
+        """Return the keys of all the responses that have an aim or a limit."""
+        return list(self.by_response | self.limits)
 
     @property
     def sought(self) -> list[str]:
-        return [key for key, aim in self.aims.items() if aim != "learn"]
+        """Return the keys of the responses that are to be optimised."""
+        return [key for key, aim in self.by_response.items() if aim != "learn"]
 
-    def in_logs(self, runs: Runs) -> "Aim":
-        """For the labels as they are modelled."""
+    def as_modelled(self, runs: Runs) -> "Aims":
+        """Return these aims and limits on the scale that is modelled, which for a --log response is its logarithm."""
 
         def scaled(key: str, value: float) -> float:
             if key not in runs.logs or math.isinf(value):
@@ -65,58 +72,98 @@ class Aim:
                 raise UserError(f"{runs.names[key]!r} is on a log scale, so its aim and limits must be above zero.")
             return math.log(value)
 
-        aims = {key: aim if isinstance(aim, str) else scaled(key, aim) for key, aim in self.aims.items()}
-        return Aim(aims, {key: (scaled(key, low), scaled(key, high)) for key, (low, high) in self.limits.items()})
+        aims = {key: aim if isinstance(aim, str) else scaled(key, aim) for key, aim in self.by_response.items()}
+        return Aims(aims, {key: (scaled(key, low), scaled(key, high)) for key, (low, high) in self.limits.items()})
 
-    def tell_best(self, past: Sequence[Table], runs: Runs, is_allowed: np.ndarray) -> None:
-        """By the results as they were measured, among the runs that are allowed."""
-        measured = {key: np.where(is_allowed, own, np.nan) for key, own in runs.measured.items()}
-        front = jlr.diagnostics.pareto_front(measured, self.aims, require=self.limits)
-        which = " that meets --require" * bool(self.limits) + " within the limits" * (not is_allowed.all())
+    def tell_best_runs(self, runs: Runs, is_allowed: np.ndarray) -> None:
+        """Name the best of the allowed runs, or their Pareto front, by their results as measured."""
+        measured = {key: np.where(is_allowed, results, np.nan) for key, results in runs.measured.items()}
+        front = jlr.diagnostics.pareto_front(measured, self.by_response, require=self.limits)
+        proviso = ""
+        if self.limits:
+            proviso += " that meets --require"
+        if not is_allowed.all():
+            proviso += " within the limits"
         if len(front) == 0:
-            say(f"No run so far has every result{which}.")
+            say(f"No run so far has every result{proviso}.")
         elif len(self.sought) == 1:
-            say(f"The best run so far{which} is {self._described(past, runs, front[0])}.")
+            say(f"The best run so far{proviso} is {self._describe_run(runs, front[0])}.")
         else:
-            say(f"The Pareto front has {len(front):,} of the runs. No run{which} beats one of these on every aim:")
-            lines = [f"  {self._described(past, runs, run)}" for run in front[:_MOST_NAMED]]
-            say("\n".join(lines) + "\n  …" * (len(front) > _MOST_NAMED))
+            say(f"The Pareto front has {len(front):,} of the runs. No run{proviso} beats one of these on every aim:")
+            lines = [f"  {self._describe_run(runs, run)}" for run in front[:_MOST_RUNS_NAMED]]
+            if len(front) > _MOST_RUNS_NAMED:
+                lines.append("  …")
+            say("\n".join(lines))
 
-    def answer(self, new: "jlr.Suggestion", past: Sequence[Table], runs: Runs, run: int) -> dict[str, str]:
-        """What to adopt, which is that past run, and what the picks may add, in the table's own units."""
-        best = cast("jlr.Best", new.best)
-        gain = float(new.gain or 0)
+    def describe_incumbent(self, suggestion: "jlr.Suggestion", runs: Runs, incumbent: int) -> dict[str, str]:
+        """Return two lines, by topic, in the table's own units: the run to adopt now, and what the picks may gain.
+
+        `incumbent` is the position among the runs of the one that the suggestion calls best.
+        """
         (key,) = self.sought
-        value, low, high = np.exp(best[1:]) if key in runs.logs else best[1:]
-        gained = f"{math.expm1(gain):.1%}" if key in runs.logs else f"{gain:.3g}"
+        best = cast("jlr.Best", suggestion.best)
+        interval = best.prediction, best.low, best.high
+        gain = float(suggestion.gain) if suggestion.gain else 0.0
+        if key in runs.logs:
+            value, low, high = np.exp(interval)
+            gain_text = f"{math.expm1(gain):.1%}"
+        else:
+            value, low, high = interval
+            gain_text = f"{gain:.3g}"
+        value_text, low_text, high_text = (_format_in_interval(number, high - low) for number in (value, low, high))
+        name = runs.names[key]
         return {
-            "Run to adopt now": f"{self._described(past, runs, run)}. Run again, it should give {runs.names[key]} = "
-            f"{precise(value, high - low)} (95% between {precise(low, high - low)} and {precise(high, high - low)}).",
-            "Expected gain": f"the best of these picks should be {gained} better than that, in {runs.names[key]}.",
+            "Run to adopt now": f"{self._describe_run(runs, incumbent)}. Run again, it should give {name} = "
+            f"{value_text} (95% between {low_text} and {high_text}).",
+            "Expected gain": f"the best of these picks should be {gain_text} better than that, in {name}.",
         }
 
-    def _described(self, past: Sequence[Table], runs: Runs, run: int) -> str:
-        table, row = [(table, row) for table in past for row in range(len(table))][run]
-        inputs = list(dict.fromkeys(column.key for column in runs.inputs))
+    def _describe_run(self, runs: Runs, run: int) -> str:
+        """Say where a run is written, what it gave in the responses that are sought, and what its inputs were."""
+        table, row = runs.locate(run)
+        keys = [column.key for column in runs.inputs.columns[:_MOST_INPUTS_NAMED]]
         results = ", ".join(f"{runs.names[key]} = {runs.measured[key][run]:.10g}" for key in self.sought)
-        settings = ", ".join(f"{table.names[key]} = {str(table.columns[key][row]).strip()}" for key in inputs[:20])
+        settings = ", ".join(f"{table.names[key]} = {str(table.columns[key][row]).strip()}" for key in keys)
         return f"row {row + 1} of {table.path}, with {results}: {settings}"
 
 
-def precise(value: float, width: float) -> str:
-    """With the digits that an interval of this width needs."""
-    digits = math.ceil(math.log10(abs(value) / width)) + 2 if 0 < width < abs(value) < math.inf else 3
-    return f"{value:.{min(max(digits, 3), 16)}g}"
+def _format_in_interval(value: float, length: float) -> str:
+    """Return a number with three digits, or with more if it takes more to show an interval of this length."""
+    digits = 3
+    if 0 < length < abs(value) < math.inf:
+        digits = max(digits, math.ceil(math.log10(abs(value) / length)) + 2)
+    return f"{value:.{min(digits, 16)}g}"
 
 
-def _limits(texts: list[str]) -> dict[str, tuple[float, float]]:
+def _read_sought(options: argparse.Namespace) -> dict[str, str | float]:
+    """Return the aim of each response that --maximize, --minimize or --aim names."""
+    pairs: list[tuple[str, str | float]] = [(key_of(name), "maximize") for name in options.maximize]
+    pairs += [(key_of(name), "minimize") for name in options.minimize]
+    for text in options.aim:
+        match = re.fullmatch(rf"(.+)=\s*({NUMBER})\s*", text)
+        if not match:
+            raise UserError(f"Expected --aim NAME=VALUE, with the number to hit; got {text!r}.")
+        pairs.append((key_of(match[1]), float(match[2])))
+    aims = dict(pairs)
+    for key, aim in pairs:
+        if aims[key] != aim:
+            raise UserError(f"{key!r} has two different aims. Give it one.")
+    return aims
+
+
+def _read_limits(texts: list[str]) -> dict[str, tuple[float, float]]:
+    """Return the closed interval that all the --require flags leave to each response that they name."""
     limits: dict[str, tuple[float, float]] = {}
     for text in texts:
-        if not (match := re.fullmatch(rf"(.+?)\s*([<>])(=?)\s*({NUMBER})\s*", text)):
+        match = re.fullmatch(rf"(.+?)\s*([<>])(=?)\s*({NUMBER})\s*", text)
+        if not match:
             raise UserError(f"Expected --require NAME<VALUE or NAME>VALUE; got {text!r}.")
-        low, high = limits.get(key_of(match[1]), (-np.inf, np.inf))
-        value = float(match[4])
-        if not match[3]:
-            value = math.nextafter(value, -math.inf if match[2] == "<" else math.inf)
-        limits[key_of(match[1])] = (low, min(high, value)) if match[2] == "<" else (max(low, value), high)
+        name, sign, or_equal, number = match.groups()
+        bound = float(number)
+        low, high = limits.get(key_of(name), (-np.inf, np.inf))
+        if sign == "<":
+            high = min(high, bound if or_equal else math.nextafter(bound, -math.inf))
+        else:
+            low = max(low, bound if or_equal else math.nextafter(bound, math.inf))
+        limits[key_of(name)] = low, high
     return limits

@@ -1,259 +1,272 @@
-"""Decide which columns are inputs, and whether each is numeric or categorical."""
+"""Decide which columns are the model's inputs, and tell the user why each of the others is left out.
+
+Flags have the first word. A column that no flag names is an input unless it looks like an identifier, notes, the
+command's own earlier output, or another result. Columns are known by their keys, and `targets` are the keys of the
+responses. The first of the `tables` is the main one: the past runs if there are any, and otherwise the candidates.
+"""
 
 import argparse
-import collections
 import re
 
 import numpy as np
 import pandas as pd
 
-from ..files.table import DURATION, FACTORS, MANY_LEVELS, MISSING, NOTES, Table, key_of
-from ..messages import UserError, listed, one_value_each, say
-from .hints import check_text, is_named_like_a_result, reader_hint, refuse_row_numbers, warn_of_outcomes
+from ..files.table import FACTORS_PATH, MANY_LEVELS, NOTES_KEY, Table, key_of
+from ..messages import UserError, one_value_each, quote_list, say
+from .column_types import check_guessed_levels, looks_numeric
+from .hints import check_text_column, is_named_like_a_result, reader_hint, refuse_row_numbers, warn_of_measured_inputs
 
+#: `design` writes its groups of runs under these names.
 BLOCK = "block"
 WHOLE_PLOT = "whole_plot"
-_OURS = r"(row|score|chance|probability|(prediction|std|low|high)(_.*)?)(_new)*"
-MAX_GUESSED_LEVELS = 100
-_IDENTIFIER = (
+# This matches the keys of the columns that the command adds to a table.
+_OUTPUT_KEY = r"(row|score|chance|probability|(prediction|std|low|high)(_.*)?)(_new)*"
+_IDENTIFIER_KEY = (
     r"|#|no\.?|nr\.?|index|unnamed: [0-9]+|row|(.*[ _.-])?id"
     r"|(run|sample|entry|exp(eriment)?|trial)[ _.-]?(id|no\.?|number|#|order)?"
 )
-# A number in another notation, or with a unit or a currency.
-_QUANTITY = r"([^\w]{0,2})[0-9][0-9.,' ’]*(?:[eE][+-]?[0-9]+)?\s*([^\s0-9][^\s]{0,5})?"
 
 
-def named(flags: list[str], tables: list[Table], missing_ok: bool = False) -> list[str]:
-    """The keys of the columns that a flag names. A name may contain a comma, or stand for all of a vector's entries."""
+def named_keys(values: list[str], tables: list[Table], missing_ok: bool = False) -> list[str]:
+    """Return the keys of the columns that the values of a repeated flag name.
+
+    A value is split at its commas, unless it is itself a column's name. The name of a column of lists stands for all
+    its entries. A name that no table has is an error, unless `missing_ok`.
+    """
 
     def exists(name: str) -> bool:
         return any(key_of(name) in table.columns for table in tables)
 
-    def entries(name: str) -> list[str]:
+    def entries_of(name: str) -> list[str]:
         return [key for table in tables for key, vector in table.vectors.items() if key_of(vector) == key_of(name)]
 
-    names = [name for flag in flags for name in ([flag] if exists(flag) or entries(flag) else flag.split(","))]
-    names = [entry for name in names for entry in entries(name) or [name]]
-    return list(dict.fromkeys(key_of(name) if exists(name) or missing_ok else tables[0].find(name) for name in names))
+    keys = []
+    for value in values:
+        names = [value] if exists(value) or entries_of(value) else value.split(",")
+        for name in names:
+            if entries := entries_of(name):
+                keys += entries
+            else:
+                keys.append(key_of(name) if exists(name) or missing_ok else tables[0].find(name))
+    return list(dict.fromkeys(keys))
 
 
-def choose_inputs(tables: list[Table], targets: list[str], options: argparse.Namespace) -> dict[str, bool]:
-    """The inputs' keys, each with whether it is categorical. All the tables must have them."""
-    chosen, ignored, forced = (named(flags, tables) for flags in (options.columns, options.ignore, options.categorical))
-    forced += readers_of(tables, options)
-    if both := set(targets) & {*chosen, *forced}:
-        raise UserError(f"The target, {both.pop()!r}, cannot also be an input.")
-    if block := block_of(tables[0], options) if targets and targets[0] in tables[0].columns else "":
-        say(f"Column {tables[0].names[block]!r} holds blocks, each of which shifts its runs' results.")
-    left_out = {*targets, *ignored, *noise_columns(options, targets).values(), *filter(None, [block])}
-    # Factors are inputs whatever they are called, and nothing else is.
-    factors = [key for table in tables if table.path == FACTORS for key in table.columns]
-    others = [key for key in tables[0].columns if factors and key not in {*factors, *left_out}]
-    if unknown := [
-        tables[0].names[key] for key in others if not _why_not_an_input(key, tables[:1], tables[1:], tables[0])
-    ]:
-        say(f"warning: {listed(unknown)} in {tables[0].path} is not a --factor, so the model leaves it out.")
-    chosen = factors or [*chosen, *(readers_of(tables, options) if chosen else ())]
-    left_out |= {key_of(getattr(options, "cost", None) or "\0")} - set(chosen)
-    spoken_for = {*left_out, key_of(getattr(options, "per", None) or "\0")}
-    inputs = {}
-    for key in dict.fromkeys(chosen or (key for table in tables for key in table.columns)):
-        if key not in left_out and (key in chosen or key in forced or _is_an_input(key, tables, targets, spoken_for)):
-            inputs[key] = _is_categorical(key, tables, key in forced, getattr(options, "fill_missing", False))
-    if not inputs:
-        hints = [reader_hint(key, tables[:1]) for key in tables[0].columns]
-        advice = next(filter(None, hints), "Name them with --columns, or with --categorical for levels.")
-        raise UserError(f"No input columns are left. {advice}")
-    for key in inputs if len(inputs) > 1 and not chosen else ():
-        if not inputs[key]:
-            refuse_row_numbers(key, tables)
-    if len(tables) == 1 and not chosen and targets and targets[0] in tables[0].columns:
-        warn_of_outcomes(tables[0], inputs, targets)
-    return inputs
-
-
-def noise_columns(options: argparse.Namespace, targets: list[str]) -> dict[str, str]:
-    """For each response that --noise is about, the key of the column of its standard deviations."""
-    pairs = [tuple(map(key_of, text.rpartition("=")[::2])) for text in getattr(options, "noise", [])]
-    if any(response not in targets and (response or len(targets) != 1) for response, _ in pairs):
-        raise UserError(f"Say which result each --noise is about, as RESULT=COLUMN. The results are {listed(targets)}.")
-    return one_value_each("--noise", ((response or targets[0], column) for response, column in pairs))
-
-
-def readers_of(tables: list[Table], options: argparse.Namespace) -> dict[str, str]:
-    """For each column of molecules or of sequences, its flag."""
-    pairs = [(key, flag) for flag in ("smiles", "sequence") for key in named(getattr(options, flag), tables)]
+def reader_columns(tables: list[Table], options: argparse.Namespace) -> dict[str, str]:
+    """Map the key of each column of molecules to "smiles", and that of each column of sequences to "sequence"."""
+    pairs = [(key, flag) for flag in ("smiles", "sequence") for key in named_keys(getattr(options, flag), tables)]
     return one_value_each("--smiles and --sequence", pairs)
 
 
-def _is_an_input(key: str, tables: list[Table], targets: list[str], spoken_for: set[str]) -> bool:
-    """For a column that no flag names. It says why not."""
-    holders = [table for table in tables if key in table.columns]
+def noise_columns(options: argparse.Namespace, targets: list[str]) -> dict[str, str]:
+    """Map the key of each response that --noise is about to that of the column of its standard deviations."""
+    pairs = []
+    for text in getattr(options, "noise", []):
+        response, _, column = map(key_of, text.rpartition("="))
+        if not response and len(targets) == 1:
+            response = targets[0]
+        if response not in targets:
+            raise UserError(
+                f"Say which result each --noise is about, as RESULT=COLUMN. The results are {quote_list(targets)}."
+            )
+        pairs.append((response, column))
+    return one_value_each("--noise", pairs)
+
+
+def block_column(table: Table, options: argparse.Namespace) -> str:
+    """Return the key of the past runs' column of blocks, such as days or batches, or "" if there is none.
+
+    Without --block, that is a column called block which no flag claims, if it holds names or counts from 1.
+    """
+    if options.block:
+        return table.find(options.block)
+    claimed = [*options.columns, *options.ignore, *options.categorical]
+    claimed += [factor.partition("=")[0] for factor in getattr(options, "factor", [])]
+    for key in {BLOCK, "blocks"} & set(table.columns) - set(named_keys(claimed, [table], missing_ok=True)):
+        cells = {cell.removesuffix(".0") for cell in table.distinct_cells(key)} - {"", "0"}
+        counts_from_one = cells == {str(number + 1) for number in range(len(cells))}
+        if counts_from_one or not looks_numeric(key, [table]):
+            return key
+    return ""
+
+
+def choose_inputs(tables: list[Table], targets: list[str], options: argparse.Namespace) -> dict[str, bool]:
+    """Return the inputs' keys, each with whether it is categorical. Molecules and sequences count as categorical."""
+    main = tables[0]
+    listed = named_keys(options.columns, tables)
+    ignored = named_keys(options.ignore, tables)
+    categorical = named_keys(options.categorical, tables)
+    readers = reader_columns(tables, options)
+    categorical += readers
+    if both := set(targets) & {*listed, *categorical}:
+        raise UserError(f"The target, {both.pop()!r}, cannot also be an input.")
+
+    has_results = bool(targets) and targets[0] in main.columns
+    block = block_column(main, options) if has_results else ""
+    left_out = {*targets, *ignored}
+    if block:
+        say(f"Column {main.names[block]!r} holds blocks, each of which shifts its runs' results.")
+        left_out.add(block)
+    left_out.update(noise_columns(options, targets).values())
+
+    # Factors are inputs whatever they are called, and nothing else is.
+    if factors := [key for table in tables if table.path == FACTORS_PATH for key in table.columns]:
+        _warn_of_columns_beside_factors(tables, {*factors, *left_out})
+        listed = factors
+    elif listed:
+        listed += readers
+    left_out |= _key_of_flag(options, "cost") - set(listed)
+
+    keys = listed if listed else [key for table in tables for key in table.columns]
+    has_other_use = left_out | _key_of_flag(options, "per")
+    inputs = {}
+    for key in dict.fromkeys(keys):
+        if key in left_out:
+            continue
+        if listed or key in categorical or _accept_unnamed_column(key, tables, targets, has_other_use):
+            _check_in_every_table(key, tables)
+            inputs[key] = key in categorical or _is_categorical(key, tables, getattr(options, "fill_missing", False))
+    if not inputs:
+        hints = [reader_hint(key, [main]) for key in main.columns]
+        advice = next(filter(None, hints), "Name them with --columns, or with --categorical for levels.")
+        raise UserError(f"No input columns are left. {advice}")
+
+    if not listed:
+        for key, is_categorical in inputs.items():
+            if not is_categorical and len(inputs) > 1:
+                refuse_row_numbers(key, tables)
+        if has_results and len(tables) == 1:
+            warn_of_measured_inputs(main, inputs, targets)
+    return inputs
+
+
+def _key_of_flag(options: argparse.Namespace, flag: str) -> set[str]:
+    """Return the key of the one column that a flag names, in a set that is empty if the flag is not given."""
+    name = getattr(options, flag, None)
+    return {key_of(name)} if name else set()
+
+
+def _warn_of_columns_beside_factors(tables: list[Table], accounted_for: set[str]) -> None:
+    """Warn of the past runs' columns that look like inputs, but that no --factor describes."""
+    main, *others = tables
+    names = [
+        name
+        for key, name in main.names.items()
+        if key not in accounted_for and not _why_not_an_input(key, [main], others, main)
+    ]
+    if names:
+        say(f"warning: {quote_list(names)} in {main.path} is not a --factor, so the model leaves it out.")
+
+
+def _accept_unnamed_column(key: str, tables: list[Table], targets: list[str], has_other_use: set[str]) -> bool:
+    """Say whether a column that no flag names is an input. If it is not, tell the user why."""
+    having = [table for table in tables if key in table.columns]
     lacking = [table for table in tables if key not in table.columns]
-    name = holders[0].names[key]
-    is_numeric = _looks_numeric(key, holders)
-    if not lacking and not is_numeric and not re.fullmatch(_IDENTIFIER, key):
-        check_text(key, holders)
-    if reason := _why_not_an_input(key, holders, lacking, tables[0]):
-        say(f"{f'Column {name!r}' if name else 'The column with no name'} is not an input: {reason}.")
+    name = having[0].names[key]
+    if not lacking and not looks_numeric(key, having) and not re.fullmatch(_IDENTIFIER_KEY, key):
+        check_text_column(key, having)
+    if reason := _why_not_an_input(key, having, lacking, tables[0]):
+        subject = f"Column {name!r}" if name else "The column with no name"
+        say(f"{subject} is not an input: {reason}.")
         return False
     if _is_another_result(key, tables, targets):
         for table in lacking:
-            _refuse_if_renamed(key, tables[0], table, spoken_for)
+            _refuse_if_renamed(key, tables[0], table, has_other_use)
         say(f"warning: Column {name!r} is known only for finished runs, so it is left out. See --columns.")
         return False
     return True
 
 
-def _is_categorical(key: str, tables: list[Table], is_forced: bool, may_be_empty: bool) -> bool:
-    holder = next(table for table in tables if key in table.columns)
+def _check_in_every_table(key: str, tables: list[Table]) -> None:
+    """Raise if some table lacks this input."""
+    having = next(table for table in tables if key in table.columns)
     for table in tables:
         if key not in table.columns:
             raise UserError(
-                f"Column {holder.names[key]!r} is in {holder.path} but not in {table.path}, whose header is "
-                f"{listed(table.names.values())}. Give it the same name in both, or pass --ignore "
-                f"{holder.names[key]!r}. If that is not the header, pass --skip-rows FILE=N."
+                f"Column {having.names[key]!r} is in {having.path} but not in {table.path}, whose header is "
+                f"{quote_list(table.names.values())}. Give it the same name in both, or pass --ignore "
+                f"{having.names[key]!r}. If that is not the header, pass --skip-rows FILE=N."
             )
-    if is_forced or any(key in table.categorical for table in tables):
+
+
+def _is_categorical(key: str, tables: list[Table], may_be_empty: bool) -> bool:
+    """Say whether an input is declared by its table to hold levels, or seems to. A doubtful level is an error."""
+    if any(key in table.categorical for table in tables):
         return True
-    if _looks_numeric(key, tables):
+    if looks_numeric(key, tables):
         return False
-    _check_levels(key, tables, may_be_empty)
+    check_guessed_levels(key, tables, may_be_empty)
     return True
 
 
-def block_of(table: Table, options: argparse.Namespace) -> str:
-    """The key of the past runs' column of blocks, or "". One that is called block must be named or count from 1."""
-    if getattr(options, "block", None):
-        return table.find(options.block)
-    claimed = [*options.columns, *options.ignore, *options.categorical]
-    claimed += [factor.partition("=")[0] for factor in getattr(options, "factor", [])]
-    for key in {BLOCK, "blocks"} & set(table.columns) - set(named(claimed, [table], missing_ok=True)):
-        cells = {cell.removesuffix(".0") for cell in table.distinct(key)[1]} - {"", "0"}
-        is_numbered = cells == {str(number + 1) for number in range(len(cells))}
-        if hasattr(options, "block") and (is_numbered or not _looks_numeric(key, [table])):
-            return key
-    return ""
-
-
-def _why_not_an_input(key: str, holders: list[Table], lacking: list[Table], main: Table) -> str | None:
-    from_us = any("prediction" in table.columns and {"std", "probability"} & set(table.columns) for table in holders)
-    ours = re.fullmatch(_OURS, key) if from_us else lacking and key in ("row", "prediction", "std", "score")
-    # Where the table had a column of that name already, ours came with a suffix.
-    if ours and not any(f"{key}_new" in table.columns for table in holders):
+def _why_not_an_input(key: str, having: list[Table], lacking: list[Table], main: Table) -> str | None:
+    """Return a reason to leave a column out, or None. `having` and `lacking` are the tables with it and without it."""
+    if _is_earlier_output(key, having, lacking):
         return "it comes from an earlier output"
     if key == WHOLE_PLOT or (key == BLOCK and lacking):
         return "it groups the runs of a design"
     if key not in main.columns:
         return f"{main.path} does not have it"
-    if all(table.array is not None for table in holders):
+    if all(table.array is not None for table in having):
         return None
-    if all(table.is_empty(key).all() for table in holders):
+    if all(table.is_empty(key).all() for table in having):
         return "it is empty"
     override = "pass --columns or --categorical to use it"
-    if re.fullmatch(NOTES, key):
+    if re.fullmatch(NOTES_KEY, key):
         return f"it holds notes; {override}"
-    is_numeric = _looks_numeric(key, holders)
-    if is_numeric and not re.fullmatch(_IDENTIFIER, key):
+    is_numeric = looks_numeric(key, having)
+    is_named_like_an_identifier = re.fullmatch(_IDENTIFIER_KEY, key) is not None
+    if is_numeric and not is_named_like_an_identifier:
         return None
-    longest = max(holders, key=len)
+    longest = max(having, key=len)
     filled = longest.columns[key][~longest.is_empty(key)]
-    is_unique = len(pd.unique(filled)) >= 0.9 * len(filled)
-    if is_unique and re.fullmatch(_IDENTIFIER, key):
+    is_nearly_unique = len(pd.unique(filled)) >= 0.9 * len(filled)
+    if is_nearly_unique and is_named_like_an_identifier:
         return f"it identifies the rows; {override}"
     if not is_numeric and 2 * len(filled) < len(longest):
         return f"it is text and mostly empty, like notes; {override}"
-    if not is_numeric and is_unique and len(longest) >= MANY_LEVELS:
+    if not is_numeric and is_nearly_unique and len(longest) >= MANY_LEVELS:
         return f"its text differs in nearly every row, like an identifier; {override}"
     return None
 
 
-def _is_another_result(key: str, tables: list[Table], targets: list[str]) -> bool:
-    """Whether a column is known only where the target is."""
-    if not targets or key not in tables[0].columns or not _looks_numeric(key, tables[:1]):
+def _is_earlier_output(key: str, having: list[Table], lacking: list[Table]) -> bool:
+    """Say whether the command itself added this column, to a table that has now come back with results."""
+    # Where the user's table had a column of that name already, ours came with a suffix.
+    if any(f"{key}_new" in table.columns for table in having):
         return False
-    gaps = []
+    if any("prediction" in table.columns and {"std", "probability"} & set(table.columns) for table in having):
+        return re.fullmatch(_OUTPUT_KEY, key) is not None
+    return bool(lacking) and key in ("row", "prediction", "std", "score")
+
+
+def _is_another_result(key: str, tables: list[Table], targets: list[str]) -> bool:
+    """Say whether a numeric column has gaps, and in each table that has any, is filled just where the target is."""
+    if not targets or key not in tables[0].columns or not looks_numeric(key, tables[:1]):
+        return False
+    has_gaps = False
     for table in tables:
-        has_target = ~table.is_empty(targets[0]) if targets[0] in table.columns else np.zeros(len(table), bool)
-        is_empty = table.is_empty(key) if key in table.columns else np.ones(len(table), bool)
-        if (is_empty == has_target).any() and is_empty.any():
-            return False
-        gaps.append(is_empty.any())
-    return any(gaps)
+        is_filled = _mark_filled(table, key)
+        if not is_filled.all():
+            if (is_filled != _mark_filled(table, targets[0])).any():
+                return False
+            has_gaps = True
+    return has_gaps
 
 
-def _refuse_if_renamed(key: str, runs: Table, other: Table, spoken_for: set[str]) -> None:
-    """A table that lacks a column of the runs may have it under another name."""
-    for own in (own for own in other.columns if own not in runs.columns and own not in spoken_for):
-        is_numeric_input = _looks_numeric(own, [other]) and not _why_not_an_input(own, [other], [], other)
-        if is_numeric_input and (not is_named_like_a_result(key) or key in own or own in key):
+def _mark_filled(table: Table, key: str) -> np.ndarray:
+    """Mark the rows that have something in this column. None has, if the table lacks it."""
+    return ~table.is_empty(key) if key in table.columns else np.zeros(len(table), bool)
+
+
+def _refuse_if_renamed(key: str, runs: Table, lacking: Table, has_other_use: set[str]) -> None:
+    """Raise if a table that lacks a numeric column of the runs seems to have it under another name."""
+    for extra in lacking.columns:
+        if extra in runs.columns or extra in has_other_use:
+            continue
+        is_numeric_input = looks_numeric(extra, [lacking]) and not _why_not_an_input(extra, [lacking], [], lacking)
+        if is_numeric_input and (not is_named_like_a_result(key) or key in extra or extra in key):
             raise UserError(
-                f"Column {runs.names[key]!r} is in {runs.path} but not in {other.path}, which has "
-                f"{other.names[own]!r} instead. If they are one input, give it the same name in both. If not, pass "
+                f"Column {runs.names[key]!r} is in {runs.path} but not in {lacking.path}, which has "
+                f"{lacking.names[extra]!r} instead. If they are one input, give it the same name in both. If not, pass "
                 f"--ignore {runs.names[key]!r}."
             )
-
-
-def _has_numbered_names(key: str, tables: list[Table]) -> bool:
-    """Whether a name such as 8-1, which is no number and no range, stands among whole numbers."""
-    if not all(table.is_text(key) for table in tables):
-        return False
-    dashed = []
-    for cell in (cell for table in tables for cell in table.distinct(key)[1] if cell):
-        if not (match := re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", cell)):
-            return False
-        dashed.append(match[2] is not None and int(match[1]) >= int(match[2]))
-    return any(dashed)
-
-
-def _looks_numeric(key: str, tables: list[Table]) -> bool:
-    """One number is enough. A stray cell in a numeric column must be an error, not a reason to call it categorical."""
-    if _has_numbered_names(key, tables):
-        return False
-    shapes: list[object] = []
-    for table in tables:
-        if not table.is_text(key):
-            return True
-        for cell in table.distinct(key)[1]:
-            if table.plain_number(cell):
-                return True
-            if re.fullmatch(DURATION, cell):  # a few like 70:30 are more likely ratios
-                shapes.append(cell.count(":") == 2 or len(table.distinct(key)[1]) > 10)
-            elif cell.casefold() not in MISSING and not re.fullmatch(r"[-–—?]+", cell):
-                quantity = re.fullmatch(_QUANTITY, cell.replace("\u2212", "-").replace("-", "", 1))
-                if quantity and not quantity[2] and "-" not in cell[1:] and not re.search("[#<>]", cell):
-                    return True
-                shapes.append(quantity and not re.search("[0-9]-", cell) and quantity.groups())
-    # Numbers with one unit, perhaps with a few stray cells among many.
-    shape, count = collections.Counter(shapes).most_common(1)[0] if shapes else (None, 0)
-    return bool(shape) and (count == len(shapes) or count >= max(MANY_LEVELS, 0.8 * len(shapes)))
-
-
-def _check_levels(key: str, tables: list[Table], may_be_empty: bool) -> None:
-    name = tables[0].names[key]
-    hint = reader_hint(key, tables)
-    seen: dict[str, str] = {}
-    for table in tables:
-        codes, levels = table.levels(key, may_be_empty)
-        for code, level in enumerate(levels):
-            if re.fullmatch(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)", level):
-                problem = f"{level!r} is a spreadsheet error. Correct it"
-            elif level in ("NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null"):
-                problem = (
-                    f"{level!r} looks like a missing value. Give the run its level, remove it, pass --fill-missing"
-                )
-            elif key_of(level) == key and len(levels) > 1:
-                problem = f"{level!r} repeats the header. Remove the row"
-            elif seen.setdefault(level.casefold(), level) != level:
-                problem = f"{level!r} differs from {seen[level.casefold()]!r} only in case. Correct one"
-            else:
-                continue
-            place = table.place(int((codes == code).argmax()), key)
-            raise UserError(
-                f"{place}: {problem}, or pass --categorical {name!r} to keep the levels as they are. {hint}".strip()
-            )
-    if len(seen) > MAX_GUESSED_LEVELS:
-        raise UserError(
-            f"Column {name!r} has {len(seen):,} different texts, which would be as many features. "
-            + (hint or f"Pass --ignore {name!r}, or --categorical {name!r} if they are levels.")
-        )

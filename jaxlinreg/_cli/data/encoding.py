@@ -1,8 +1,19 @@
-"""Which of a table's columns feed the model, and their cells as a Schema reads them."""
+"""Turn a table's input columns into the array, (n, d), that the model reads.
+
+The command decides how each column is read: as numbers, their logarithms, levels, molecules or sequences. A numeric or
+categorical column makes one of the d inputs. A molecule makes one for each bit of its fingerprint, and a sequence a
+category for each *site*, or position. Levels are held and turned into codes by the library's `Schema`.
+
+`fit` and `suggest` are handed those codes, and not the text, from which they would make a Schema of their own. That
+one would lack the levels of pending runs, and would have a classifier of categories alone compute in float32. And a
+large pool of fingerprints would be copied a column at a time, which is slow.
+"""
 
 import argparse
 import dataclasses
+import functools
 import itertools
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
@@ -10,224 +21,304 @@ import pandas as pd
 import jaxlinreg as jlr
 
 from ..files.table import NO_BLOCK, Table, key_of
-from ..messages import UserError, listed, say
-from .columns import choose_inputs, named, readers_of
-from .hints import remark_on_twins
+from ..messages import UserError, quote_list, say
+from .columns import choose_inputs, named_keys, reader_columns
+from .hints import remark_on_redundant_names
 
 MAX_INPUTS = 4096
 MAX_ENCODED_CELLS = 2**28
-_BITS = 2048
+_FINGERPRINT_BITS = 2048
+_MOST_COLUMNS_DESCRIBED = 20
+# A .npy file is checked this many numbers at a time.
+_CHUNK_ENTRIES = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
-class Input:
-    """A column, its place in the table that it came from, and its levels if it is categorical.
+class InputColumn:
+    """The way to read one column of a table. Model files hold these fields, so their names and defaults are fixed.
 
-    A column with a `reader`, "smiles" or "sequence", makes an Input for each `part`: a bit, or a site. Bits are of
-    a kind of `fingerprint`, with `distinct` as for `tables.fingerprints`, or with None of atom pairs alone. An input
-    that `may_be_empty` has NaN for an empty cell. An entry of a column of lists has that column's name as its `vector`.
-    The defaults are what a saved file means by leaving a field out.
+    Attributes:
+        name: its name, as it was typed.
+        position: its place in the table that it came from. A .npy file has no names, and is read in that order.
+        log: whether its numbers are modelled by their logarithms.
+        reader: "smiles" for molecules, "sequence" for aligned sequences, or None.
+        fingerprint: for molecules, the `kind` of `tables.fingerprints`.
+        distinct: for molecules, the `distinct` of `tables.fingerprints`.
+        may_be_empty: whether an empty cell is allowed, and becomes NaN.
+        vector: the name of the column of lists that this is an entry of, if it is one.
+        schema: the levels of a category, or of each site of a sequence. It is None for numbers and molecules.
     """
 
     name: str
     position: int
-    levels: list[str] | None = None
     log: bool = False
     reader: str | None = None
-    part: int = 0
-    fingerprint: str | None = None
+    fingerprint: str = "atom-pair"
+    distinct: bool | str = "isomer"
     may_be_empty: bool = False
-    distinct: bool | str = True
     vector: str | None = None
+    schema: "jlr.tables.Schema | None" = None
 
     @property
     def key(self) -> str:
+        """Return the key by which tables know this column."""
         return key_of(self.name)
 
     @property
-    def label(self) -> str:
-        return f"log({self.name})" if self.log else f"{self.name}[{self.part + 1}]" if self.reader else self.name
+    def is_quantity(self) -> bool:
+        """Return whether the column holds numbers."""
+        return self.schema is None and self.reader is None
 
-    def codes_in(self, table: Table) -> np.ndarray:
-        """A block's position for each row, or −1 where the table names none of its levels."""
-        cells = table.blocks(self.key)
-        codes = pd.Index(self.levels).get_indexer(cells)
-        return np.where(cells == NO_BLOCK, -1, codes)
+    @property
+    def n_inputs(self) -> int:
+        """Return how many of the model's inputs the column makes."""
+        if self.reader == "smiles":
+            return _FINGERPRINT_BITS
+        return 1 if self.schema is None else len(self.schema.levels)
+
+    @property
+    def levels(self) -> list[list[str]]:
+        """Return the levels of each categorical input that the column makes, in the order of their codes."""
+        return [] if self.schema is None else [list(levels) for levels in self.schema.levels if levels is not None]
+
+    def label(self, part: int = 0) -> str:
+        """Return what to call the column's input. `part` counts a molecule's bits or a sequence's sites."""
+        if self.reader:
+            return f"{self.name}[{part + 1}]"
+        return f"log({self.name})" if self.log else self.name
+
+    def with_levels(self, levels: list[list[str]]) -> "InputColumn":
+        """Return this column with a list of levels for each input that it makes. A level's code is its position."""
+        labels = [self.label(part) for part in range(len(levels))]
+        codes = [range(len(listed)) for listed in levels]
+        return dataclasses.replace(self, schema=jlr.tables.Schema(labels, levels, codes))
+
+    def describe(self) -> str:
+        """Return the column's name for a summary, with its count of bits, sites or levels."""
+        if self.reader:
+            return f"{self.name} ({self.n_inputs:,} {'bits' if self.reader == 'smiles' else 'sites'})"
+        n_levels = sum(map(len, self.levels))
+        if n_levels == 0:
+            return self.label()
+        return f"{self.name} ({n_levels} {'level' if n_levels == 1 else 'levels'})"
+
+    def encode(self, table: Table) -> np.ndarray:
+        """Return the inputs that this column of a table makes, (n,) or (n, n_inputs)."""
+        if self.reader == "smiles":
+            return _read_structures(table, self)
+        if self.schema is None:
+            numbers = table.numbers(self.key, may_be_empty=self.may_be_empty)
+            if not self.log:
+                return numbers
+            check_positive(table, self.key, numbers)
+            return np.log(numbers)
+        if self.reader == "sequence":
+            letters = _read_structures(table, self)
+            if letters.shape[1] != self.n_inputs:
+                raise UserError(
+                    f"{table.place(0, self.key)}: expected {self.n_inputs} letters; got {letters.shape[1]}. "
+                    "Align them first."
+                )
+            return _encode_levels(self.schema, letters)
+        positions, levels = table.factorise_levels(self.key, self.may_be_empty)
+        return _encode_levels(self.schema, np.array(levels, object)[:, None])[positions]
+
+    def encode_blocks(self, table: Table) -> np.ndarray:
+        """Read this column as blocks. Return each row's code, (n,), or −1 if it names none of the known blocks."""
+        blocks = table.block_of_each_row(self.key)
+        (known,) = self.levels
+        return np.where(blocks == NO_BLOCK, -1, pd.Index(known).get_indexer(blocks))
 
 
-def levels_of(inputs: list[Input]) -> dict[int, list[str]]:
-    return {position: column.levels for position, column in enumerate(inputs) if column.levels is not None}
+@dataclasses.dataclass(frozen=True)
+class ModelInputs:
+    """The d inputs of a model, which are those that its `columns` make, in order."""
+
+    columns: tuple[InputColumn, ...]
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    @functools.cached_property
+    def sources(self) -> list[InputColumn]:
+        """Return the column that each of the d inputs comes from."""
+        return [column for column in self.columns for _ in range(column.n_inputs)]
+
+    @property
+    def labels(self) -> list[str]:
+        """Return what to call each of the d inputs."""
+        return [column.label(part) for column in self.columns for part in range(column.n_inputs)]
+
+    @functools.cached_property
+    def levels(self) -> dict[int, list[str]]:
+        """Return the levels of each categorical input, by its position."""
+        positions = [position for position, column in enumerate(self.sources) if column.schema is not None]
+        return dict(zip(positions, (levels for column in self.columns for levels in column.levels), strict=True))
+
+    @property
+    def numeric_keys(self) -> set[str]:
+        """Return the keys of the columns that hold numbers."""
+        return {column.key for column in self.columns if column.is_quantity}
+
+    def positions_of(self, keys: Collection[str]) -> list[int]:
+        """Return the positions of the inputs that come from the columns with these keys."""
+        return [position for position, column in enumerate(self.sources) if column.key in keys]
+
+    def describe(self) -> str:
+        """List the columns for a summary."""
+        described = ", ".join(column.describe() for column in self.columns[:_MOST_COLUMNS_DESCRIBED])
+        n_more = len(self.columns) - _MOST_COLUMNS_DESCRIBED
+        return f"{described} and {n_more} more" if n_more > 0 else described
+
+    def encode(self, table: Table) -> np.ndarray:
+        """Return a table's inputs, (n, d). A .npy file that already is them stays on disk."""
+        keys = [table.find(column.name) for column in self.columns]
+        are_plain_numbers = all(column.is_quantity and not column.log for column in self.columns)
+        if table.array is not None and keys == list(table.columns) and are_plain_numbers:
+            _check_finite(table, table.array, self.columns[0].may_be_empty)
+            return table.array
+        # Fingerprints alone are kept as bytes, so eight times as many of their bits fit in the same memory.
+        are_bits = all(column.reader == "smiles" for column in self.columns)
+        limit = 8 * MAX_ENCODED_CELLS if are_bits else MAX_ENCODED_CELLS
+        if len(table) * len(self) > limit:
+            raise UserError(
+                f"{table.path} makes {len(table):,} × {len(self):,} inputs; the limit in memory is {limit:,} "
+                "numbers. Save just the numeric inputs as .npy, which is streamed."
+            )
+        x = np.column_stack([column.encode(table) for column in self.columns])
+        return x.astype(np.uint8 if are_bits else float, copy=False)
+
+    def name_vectors(self, x: np.ndarray) -> np.ndarray | pd.DataFrame:
+        """Return encoded inputs as they are, or as a frame if some are the entries of a vector.
+
+        `fit` and `suggest` know an embedding by the names of its columns, such as v[0] and v[1].
+        """
+        if not any(column.vector for column in self.columns):
+            return x
+        names = [
+            f"{column.vector}[{position}]" if column.vector else str(position)
+            for position, column in enumerate(self.sources)
+        ]
+        return pd.DataFrame(x, columns=names)
 
 
-def quantities_of(inputs: list[Input]) -> set[str]:
-    return {column.key for column in inputs if column.levels is None}
+def infer_inputs(tables: list[Table], targets: list[str], options: argparse.Namespace) -> ModelInputs:
+    """Choose the input columns of these tables, find their levels, and list them for the user.
 
-
-@jlr.diagnostics.showing_progress()
-def _parts(table: Table, column: Input) -> np.ndarray:
-    """The bits or the sites of each row, (n, parts). Each distinct cell is read once."""
-    codes, cells = table.distinct(column.key)
-    kind = column.fingerprint
-    try:
-        if column.reader == "sequence":
-            return jlr.tables.sites(cells)[codes]
-        distinct = kind is not None and column.distinct
-        return jlr.tables.fingerprints(cells, kind=kind or "atom-pair", n_bits=_BITS, distinct=distinct)[codes]
-    except jlr.diagnostics.RowError as error:
-        first, *others = np.flatnonzero(np.isin(codes, error.rows)).tolist()
-        also = f" Check rows {listed(row + 1 for row in others)} too." * bool(others)
-        raise UserError(f"{table.place(first, column.key)}: the cell {error.problem}.{also}") from None
-
-
-def _inputs_of(column: Input, tables: list[Table], is_category: bool) -> list[Input]:
-    key = column.key
-    if column.reader == "smiles":
-        return [dataclasses.replace(column, part=bit) for bit in range(_BITS)]
-    if column.reader == "sequence":
-        sites = itertools.zip_longest(*(_parts(table, column).T for table in tables), fillvalue=[])
-        letters = [np.unique(np.concatenate(site)).tolist() for site in sites]
-        return [dataclasses.replace(column, levels=own, part=site) for site, own in enumerate(letters)]
-    levels = (
-        sorted({level for table in tables for level in table.levels(key, column.may_be_empty)[1]} - {""})
-        if is_category
-        else None
-    )
-    return [dataclasses.replace(column, levels=levels)]
-
-
-def infer_inputs(tables: list[Table], targets: list[str], options: argparse.Namespace) -> list[Input]:
-    """The inputs in order of name, so that the order of a file's columns changes nothing. A .npy file keeps its own."""
-    kinds = choose_inputs(tables, targets, options)
-    readers = readers_of(tables, options)
-    logs = {*named(options.log, tables), *(key for table in tables for key in table.logs)}
-    if wrong := [key for key in logs if kinds.get(key, key not in targets)]:
-        raise UserError(f"--log is for numeric inputs and responses, and {wrong[0]!r} is neither.")
-    arrays = [table for table in tables if table.array is not None]
-    keys = [key for key in arrays[0].columns if key in kinds] if arrays else sorted(kinds)
-    vectors = {key: vector for table in tables for key, vector in table.vectors.items() if not kinds.get(key)}
-    inputs = []
+    They are in order of name, so that the order of a file's columns changes nothing. A .npy file keeps its own order.
+    """
+    main = tables[0]
+    is_categorical = choose_inputs(tables, targets, options)
+    readers = reader_columns(tables, options)
+    logs = {*named_keys(options.log, tables), *(key for table in tables for key in table.logs)}
+    for key in logs:
+        is_numeric = not is_categorical[key] if key in is_categorical else key in targets
+        if not is_numeric:
+            raise UserError(f"--log is for numeric inputs and responses, and {key!r} is neither.")
+    npy_tables = [table for table in tables if table.array is not None]
+    keys = [key for key in npy_tables[0].columns if key in is_categorical] if npy_tables else sorted(is_categorical)
+    vectors = {key: vector for table in tables for key, vector in table.vectors.items()}
+    columns = []
     for key in keys:
-        column = Input(
-            name=tables[0].names[key],
-            position=list(tables[0].columns).index(key),
+        column = InputColumn(
+            name=main.names[key],
+            position=list(main.columns).index(key),
             log=key in logs,
             reader=readers.get(key),
-            fingerprint=options.fingerprint if readers.get(key) == "smiles" else None,
             may_be_empty=getattr(options, "fill_missing", False),
-            distinct="isomer",
-            vector=vectors.get(key),
+            vector=None if is_categorical[key] else vectors.get(key),
         )
-        inputs += _inputs_of(column, tables, kinds[key])
-    remark_on_twins(tables[0], [key for key in keys if kinds[key]], list(readers))
-    if (width := _width(inputs)) > MAX_INPUTS:
-        raise UserError(
-            f"The columns make {width:,} inputs; the limit is {MAX_INPUTS:,}. Leave some out with --ignore."
-        )
-    say(f"Inputs: {describe(inputs)}.")
+        if column.reader == "smiles":
+            column = dataclasses.replace(column, fingerprint=options.fingerprint)
+        elif is_categorical[key]:
+            column = column.with_levels(_find_levels(column, tables))
+        columns.append(column)
+    remark_on_redundant_names(main, [key for key in keys if is_categorical[key]], list(readers))
+    _check_input_count(columns)
+    inputs = ModelInputs(tuple(columns))
+    say(f"Inputs: {inputs.describe()}.")
     return inputs
 
 
-def _width(inputs: list[Input]) -> int:
-    """Count the numbers, levels and sites. A fingerprint or a vector counts once, as only memory limits those."""
-    wholes = {column.vector or column.key for column in inputs if column.vector or column.reader == "smiles"}
-    others = [column for column in inputs if not column.vector and column.reader != "smiles"]
-    return len(wholes) + sum(1 if column.reader else len(column.levels or "x") for column in others)
-
-
-def naming_vectors(inputs: list[Input], x: np.ndarray) -> np.ndarray | pd.DataFrame:
-    """Return encoded inputs in the form from which `fit` and `suggest` know an embedding: with names such as v[0]."""
-    if not any(column.vector for column in inputs):
-        return x
-    names = [f"{column.vector}[{j}]" if column.vector else str(j) for j, column in enumerate(inputs)]
-    return pd.DataFrame(x, columns=names)
-
-
-def describe(inputs: list[Input]) -> str:
-    parts = []
-    for column in {column.key: column for column in inputs}.values():
-        if column.reader:
-            parts.append(f"{column.name} ({column.part + 1:,} {'bits' if column.reader == 'smiles' else 'sites'})")
-        else:
-            count = len(column.levels or ())
-            parts.append(f"{column.name} ({count} level{'s' * (count > 1)})" if count else column.label)
-    return ", ".join(parts[:20]) + (f" and {len(parts) - 20} more" if len(parts) > 20 else "")
-
-
-def logarithms(table: Table, key: str, values: np.ndarray) -> np.ndarray:
-    if (bad := values <= 0).any():
-        raise UserError(
-            f"{table.place(int(bad.argmax()), key)}: a log scale needs values above zero; got {values[bad][0]:g}."
-        )
-    return np.log(values)
-
-
-def encode(table: Table, inputs: list[Input]) -> np.ndarray:
-    """The (n, d) inputs, with each level's position in its list. A .npy file that already is them stays on disk."""
-    keys = [table.find(column.name) for column in inputs]
-    if table.array is not None and keys == list(table.columns) and not any(c.levels or c.log for c in inputs):
-        _require_finite(table, table.array, inputs[0].may_be_empty)
-        return table.array
-    are_bits = all(column.reader == "smiles" for column in inputs)
-    if len(table) * len(inputs) > (limit := MAX_ENCODED_CELLS * (8 if are_bits else 1)):
-        raise UserError(
-            f"{table.path} makes {len(table):,} × {len(inputs):,} inputs; the limit in memory is {limit:,} "
-            "numbers. Save just the numeric inputs as .npy, which is streamed."
-        )
-    blocks = [_encoded(table, key, list(own)) for key, own in itertools.groupby(inputs, lambda column: column.key)]
-    return np.column_stack(blocks).astype(np.uint8 if are_bits else float, copy=False)
-
-
-def _encoded(table: Table, key: str, inputs: list[Input]) -> np.ndarray:
-    """For the Inputs that one column makes."""
-    first = inputs[0]
-    if first.reader == "smiles":
-        return _parts(table, first)
-    if first.levels is None:
-        numbers = table.numbers(key, may_be_empty=first.may_be_empty)
-        return logarithms(table, key, numbers) if first.log else numbers
-    codes, levels = table.levels(key, first.may_be_empty) if first.reader is None else (slice(None), [])
-    cells = np.array(levels, object)[:, None] if first.reader is None else _parts(table, first)
-    if cells.shape[1] != len(inputs):
-        raise UserError(
-            f"{table.place(0, key)}: expected {len(inputs)} letters; got {cells.shape[1]}. Align them first."
-        )
-    known = [column.levels or [] for column in inputs]
-    schema = jlr.tables.Schema([column.label for column in inputs], known, [range(len(own)) for own in known])
-    with jlr.diagnostics.collecting(jlr.diagnostics.ColumnWarning) as unseen:
-        encoded = np.asarray(schema.encode(cells))[codes]
-    for warning in unseen:
-        say(f"warning: {warning}")
-    return encoded
-
-
-def indicators(inputs: list[Input], x: np.ndarray) -> np.ndarray:
-    """One column for each level, as the models in files of version 1 take them."""
-    if not levels_of(inputs):
-        return x
-    pairs = zip(inputs, x.T, strict=True)
-    return np.column_stack(
-        [values if c.levels is None else values[:, None] == np.arange(len(c.levels)) for c, values in pairs]
-    )
-
-
-def _require_finite(table: Table, x: np.ndarray, may_be_empty: bool) -> None:
-    size = max(1, 2**22 // x.shape[1])
-    for start in range(0, len(x), size):
-        block = x[start : start + size]
-        for row, column in np.argwhere(np.isinf(block) if may_be_empty else ~np.isfinite(block))[:1]:
-            place = table.place(start + int(row), list(table.columns)[column])
-            raise UserError(f"{place}: expected a finite number; got {x[start + row, column]}.")
-
-
-def named_like(table: Table, names: list[str]) -> Table:
-    """Give the columns of a .npy file, which have no names, these in order."""
-    if table.array is None or {key_of(name) for name in names} <= set(table.columns):
+def name_npy_columns(table: Table, names: list[str]) -> Table:
+    """Give the columns of a .npy file, which have no names, these in order. Any other table is returned as it is."""
+    keys = [key_of(name) for name in names]
+    if table.array is None or set(keys) <= set(table.columns):
         return table
     if len(names) != len(table.columns):
         raise UserError(
-            f"Expected {len(names)} columns in {table.path}, for {listed(names)}; got {len(table.columns)}."
+            f"Expected {len(names)} columns in {table.path}, for {quote_list(names)}; got {len(table.columns)}."
         )
-    say(f"Taking the columns of {table.path} as {listed(names)}.")
-    keys = [key_of(name) for name in names]
+    say(f"Taking the columns of {table.path} as {quote_list(names)}.")
     columns = dict(zip(keys, table.columns.values(), strict=True))
     return dataclasses.replace(table, names=dict(zip(keys, names, strict=True)), columns=columns)
+
+
+def check_positive(table: Table, key: str, values: np.ndarray) -> None:
+    """Raise if the values of a column on a log scale are not all above zero. NaN passes."""
+    is_bad = values <= 0
+    if is_bad.any():
+        row = int(is_bad.argmax())
+        raise UserError(f"{table.place(row, key)}: a log scale needs values above zero; got {values[row]:g}.")
+
+
+def _find_levels(column: InputColumn, tables: list[Table]) -> list[list[str]]:
+    """Return the levels that the tables have in a category, or at each site of a sequence, sorted as text."""
+    if column.reader == "sequence":
+        sites = itertools.zip_longest(*(_read_structures(table, column).T for table in tables), fillvalue=[])
+        return [np.unique(np.concatenate(letters)).tolist() for letters in sites]
+    levels = {level for table in tables for level in table.distinct_levels(column.key, column.may_be_empty)}
+    return [sorted(levels - {""})]
+
+
+def _encode_levels(schema: "jlr.tables.Schema", cells: np.ndarray) -> np.ndarray:
+    """Return the codes of cells, (n, the schema's columns), and pass on any warning of levels that it does not list."""
+    with jlr.diagnostics.collecting(jlr.diagnostics.ColumnWarning) as warnings:
+        codes = np.asarray(schema.encode(dict(zip(schema.names, cells.T, strict=True))))
+    for warning in warnings:
+        say(f"warning: {warning}")
+    return codes
+
+
+@jlr.diagnostics.showing_progress()
+def _read_structures(table: Table, column: InputColumn) -> np.ndarray:
+    """Return the bits of each row's molecule, or the letters of its sequence, as a row of an array."""
+    positions, cells = table.factorise(column.key)
+    try:
+        if column.reader == "sequence":
+            return jlr.tables.sites(cells)[positions]
+        bits = jlr.tables.fingerprints(
+            cells, kind=column.fingerprint, n_bits=_FINGERPRINT_BITS, distinct=column.distinct
+        )
+        return bits[positions]
+    except jlr.diagnostics.RowError as error:
+        # The library saw each distinct cell once, so its rows are not the table's.
+        first_row, *later_rows = np.flatnonzero(np.isin(positions, error.rows)).tolist()
+        also = f" Check rows {quote_list(row + 1 for row in later_rows)} too." if later_rows else ""
+        raise UserError(f"{table.place(first_row, column.key)}: the cell {error.problem}.{also}") from None
+
+
+def _check_input_count(columns: list[InputColumn]) -> None:
+    """Raise if there are too many numbers, levels and sites. A fingerprint or a vector counts once."""
+    count = len({column.vector for column in columns if column.vector})
+    for column in columns:
+        if column.reader == "sequence":
+            count += column.n_inputs
+        elif not column.vector:
+            count += max(1, sum(map(len, column.levels)))
+    if count > MAX_INPUTS:
+        raise UserError(
+            f"The columns make {count:,} inputs; the limit is {MAX_INPUTS:,}. Leave some out with --ignore."
+        )
+
+
+def _check_finite(table: Table, x: np.ndarray, may_be_empty: bool) -> None:
+    """Raise if the array of a .npy file has an infinity, or a NaN where none is allowed."""
+    chunk_rows = max(1, _CHUNK_ENTRIES // x.shape[1])
+    for start in range(0, len(x), chunk_rows):
+        chunk = x[start : start + chunk_rows]
+        is_bad = np.isinf(chunk) if may_be_empty else ~np.isfinite(chunk)
+        if is_bad.any():
+            row, column = np.argwhere(is_bad)[0]
+            place = table.place(start + int(row), list(table.columns)[column])
+            raise UserError(f"{place}: expected a finite number; got {chunk[row, column]}.")

@@ -1,4 +1,7 @@
-"""Checks on columns that look like something other than what they are read as."""
+"""Notice columns that look like something other than what they are read as, and warn of them or refuse them.
+
+Columns are known by their keys. None of these checks changes how a column is read.
+"""
 
 import itertools
 import re
@@ -6,82 +9,82 @@ import re
 import numpy as np
 import pandas as pd
 
-from ..files.table import MANY_LEVELS, NOTES, NUMBER, Table
-from ..messages import UserError, listed, say
+from ..files.table import MANY_LEVELS, NOTES_KEY, NUMBER, Table
+from ..messages import UserError, quote_list, say
 
-_OUTCOME = (
+# A column of text is judged by this many distinct cells from each table.
+_SAMPLED_CELLS = 1000
+_RESULT_KEY = (
     r"(.*\W)?(yield|conv(ersion)?|area|(im)?purity|selectivity|recovery|ee|response|result|outcome|titer|titre)(\W.*)?"
 )
 _SMILES = r"(Cl|Br|[BCNOPSFIbcnops]|\[[^\]]+\]|[-=#$:/\\().%0-9*])+"
-_WITH_UNIT = rf"{NUMBER}(\w{{1,3}})? \D.*|{NUMBER}\w{{1,3}} [0-9].*"
-_AS_NUMBERS = "If those are quantities, write them as plain numbers in one unit, and move the unit to the header."
-# Text that may stand for an amount, with what to say of it.
-_AMOUNTS = {
-    rf"[^\W\d]{{1,12}} ?=? {NUMBER}.{{0,6}}": _AS_NUMBERS,
+_NUMBER_WITH_UNIT = rf"{NUMBER}(\w{{1,3}})? \D.*|{NUMBER}\w{{1,3}} [0-9].*"
+_ADVICE_ON_UNITS = "If those are quantities, write them as plain numbers in one unit, and move the unit to the header."
+# Text such as "pH 7.5" or a date may stand for a quantity, or may be a name.
+_ADVICE_BY_PATTERN = {
+    rf"[^\W\d]{{1,12}} ?=? {NUMBER}.{{0,6}}": _ADVICE_ON_UNITS,
     r"([0-9]{4}-[0-9]{2}-[0-9]{2}|[0-9]{1,2}[./-][0-9]{1,2}[./-][0-9]{2,4})([ T].*)?": (
         "If the date matters, write it as a number of days, or name it with --block."
     ),
 }
 
 
-def _some_cells(key: str, tables: list[Table]) -> list[str]:
-    return [cell for table in tables if table.is_text(key) for cell in table.distinct(key)[1][:1000] if cell]
+def _sample_cells(key: str, tables: list[Table]) -> list[str]:
+    """Return some of a column's distinct cells of text that are not empty."""
+    texts = (table.distinct_cells(key)[:_SAMPLED_CELLS] for table in tables if table.is_text(key))
+    return [cell for cells in texts for cell in cells if cell]
 
 
 def reader_hint(key: str, tables: list[Table]) -> str:
-    """Advice for a column of molecules or of sequences, or else nothing."""
-    cells = _some_cells(key, tables)
+    """Return advice to pass --smiles or --sequence if a column looks like molecules or sequences, and otherwise ""."""
+    cells = _sample_cells(key, tables)
     name = tables[0].names[key]
     if len(set(cells)) < MANY_LEVELS:
         return ""
     if np.mean([bool(re.fullmatch(_SMILES, cell) and re.search("[Cc]", cell)) for cell in cells]) > 0.9:
         return f"It looks like molecules: pass --smiles {name!r}."
-    length = len(cells[0]) if len(cells[0]) < 9 else "9,"  # short words of several lengths are more likely names
-    if (
-        np.mean([bool(re.fullmatch(f"(?=...)([A-Z*-]{{{length}}}|[acgtu-]{{{length}}})", cell)) for cell in cells])
-        > 0.9
-    ):
+    # Short words of several lengths are more likely names, so short sequences must all be as long as the first.
+    repeats = f"{{{len(cells[0])}}}" if len(cells[0]) < 9 else "{9,}"
+    sequence = f"(?=...)([A-Z*-]{repeats}|[acgtu-]{repeats})"
+    if np.mean([bool(re.fullmatch(sequence, cell)) for cell in cells]) > 0.9:
         return f"It looks like sequences: pass --sequence {name!r}."
     return ""
 
 
-def _are_mostly(pattern: str, cells: list[str]) -> bool:
-    alike = [cell for cell in cells if re.fullmatch(pattern, cell)]
-    return len(set(alike)) >= MANY_LEVELS and len(alike) >= 0.8 * len(cells)
+def _mostly_match(pattern: str, cells: list[str]) -> bool:
+    """Say whether many different cells match the pattern, and few do not."""
+    matching = [cell for cell in cells if re.fullmatch(pattern, cell)]
+    return len(set(matching)) >= MANY_LEVELS and len(matching) >= 0.8 * len(cells)
 
 
-def check_text(key: str, tables: list[Table]) -> None:
-    """For a text column with many different cells. Unless they are numbers with units, they might be names."""
-    cells = _some_cells(key, tables)
-    if not cells or re.fullmatch(NOTES, key):
+def check_text_column(key: str, tables: list[Table]) -> None:
+    """Raise if a column of text holds many numbers with units. Warn if it may hold anything else but plain levels."""
+    cells = _sample_cells(key, tables)
+    if not cells or re.fullmatch(NOTES_KEY, key):
         return
     name = tables[0].names[key]
     finding = f"Column {name!r} is text, such as {cells[0]!r}."
-    if _are_mostly(_WITH_UNIT, cells):
-        raise UserError(f"{finding} {_AS_NUMBERS} Otherwise pass --categorical {name!r} or --ignore {name!r}.")
-    advices = [reader_hint(key, tables), *(text for pattern, text in _AMOUNTS.items() if _are_mostly(pattern, cells))]
-    if any(advices):
-        say(f"warning: {finding} {next(filter(None, advices))}")
+    if _mostly_match(_NUMBER_WITH_UNIT, cells):
+        raise UserError(f"{finding} {_ADVICE_ON_UNITS} Otherwise pass --categorical {name!r} or --ignore {name!r}.")
+    advice = reader_hint(key, tables)
+    if not advice:
+        advice = next((text for pattern, text in _ADVICE_BY_PATTERN.items() if _mostly_match(pattern, cells)), "")
+    if advice:
+        say(f"warning: {finding} {advice}")
 
 
 def is_named_like_a_result(key: str) -> bool:
-    return re.fullmatch(_OUTCOME, key.replace("_", " ")) is not None
-
-
-def _sorted_numbers(key: str, table: Table) -> np.ndarray:
-    if not table.is_text(key):
-        return np.sort(table.columns[key])
-    codes, cells = table.distinct(key)
-    return np.sort(np.array([float(table.plain_number(cell) or "nan") for cell in cells])[codes])
+    """Say whether a column's name has a word such as "yield" or "purity" in it."""
+    return re.fullmatch(_RESULT_KEY, key.replace("_", " ")) is not None
 
 
 def refuse_row_numbers(key: str, tables: list[Table]) -> None:
-    """If no table repeats a value in the column, and in one it is 1 to n, or 0 to n − 1, in any order."""
+    """Raise if a column is 1 to n or 0 to n − 1 in some table, in any order, and repeats no value in any table."""
     if any(table.array is not None for table in tables):
         return
-    columns = [_sorted_numbers(key, table) for table in tables]
-    counts = any(len(own) >= 5 and own[0] in (0, 1) and (np.diff(own) == 1).all() for own in columns)
-    if counts and all(np.diff(own).all() for own in columns):
+    columns = [np.sort(table.numbers_or_nan(key)) for table in tables]
+    counts_rows = any(len(values) >= 5 and values[0] in (0, 1) and (np.diff(values) == 1).all() for values in columns)
+    if counts_rows and all(np.diff(values).all() for values in columns):
         name = tables[0].names[key]
         raise UserError(
             f"Column {name!r} just counts the rows. If it is an order or a label, pass --ignore {name!r}. If it is an "
@@ -89,40 +92,48 @@ def refuse_row_numbers(key: str, tables: list[Table]) -> None:
         )
 
 
-def warn_of_outcomes(table: Table, inputs: dict[str, bool], targets: list[str]) -> None:
-    """Results are named as such, follow the target, or differ in most runs and follow factors with few settings."""
+def warn_of_measured_inputs(table: Table, inputs: dict[str, bool], targets: list[str]) -> None:
+    """Warn of numeric inputs that may be results. `inputs` says whether each is categorical.
+
+    A column is suspect if it is named like a result. People write results to the right of their settings, so it is also
+    suspect if it differs in most runs, and stands right of a target or of all the columns with few values.
+    """
     if table.array is not None or len(inputs) > 100:
         return
     order = list(table.columns)
-    counts = {key: len(pd.unique(table.columns[key])) for key in inputs}
-    factors = [order.index(key) for key, count in counts.items() if 1 < count <= max(3, 0.4 * len(table))]
-    first = min(order.index(key) for key in targets) or len(order)
-    first = min(first, factors[-1]) if len(factors) > 1 else first
-    found = [
-        table.names[key]
-        for key, is_category in inputs.items()
-        if not is_category
-        and (is_named_like_a_result(key) or (order.index(key) > first and counts[key] > 0.6 * len(table)))
-    ]
-    if found:
+    n_values = {key: len(pd.unique(table.columns[key])) for key in inputs}
+    factor_positions = [order.index(key) for key, count in n_values.items() if 1 < count <= max(3, 0.4 * len(table))]
+    boundary = min(order.index(key) for key in targets)
+    if boundary == 0:  # A table that starts with its target does not follow that custom.
+        boundary = len(order)
+    if len(factor_positions) > 1:
+        boundary = min(boundary, factor_positions[-1])
+
+    def is_suspect(key: str) -> bool:
+        return is_named_like_a_result(key) or (order.index(key) > boundary and n_values[key] > 0.6 * len(table))
+
+    suspects = [table.names[key] for key, is_categorical in inputs.items() if not is_categorical and is_suspect(key)]
+    if suspects:
         say(
-            f"warning: {listed(found)} may be measured, and not set. A result makes a misleading input: name the "
-            "factors with --columns, or leave it out with --ignore."
+            f"warning: {quote_list(suspects)} may be measured, and not set. A result makes a misleading input: name "
+            "the factors with --columns, or leave it out with --ignore."
         )
 
 
-def remark_on_twins(table: Table, categories: list[str], molecules: list[str]) -> None:
-    """A column of names beside one of the molecules or sequences that they name."""
-    for name, other in itertools.product(set(categories) - set(molecules), molecules):
-        (first, names), (second, others) = table.distinct(name), table.distinct(other)
-        if 1 < len(names) == len(others) < len(table) and (first == second).all():
+def remark_on_redundant_names(table: Table, categories: list[str], structures: list[str]) -> None:
+    """Point out a category that only names the molecules or sequences in one of the columns `structures`."""
+    for category, structure in itertools.product(set(categories) - set(structures), structures):
+        name_of_row, names = table.factorise(category)
+        structure_of_row, cells = table.factorise(structure)
+        if 1 < len(names) == len(cells) < len(table) and (name_of_row == structure_of_row).all():
             say(
-                f"Columns {table.names[name]!r} and {table.names[other]!r} say the same, so they share its effect and "
-                f"each looks less important. To keep one, pass --ignore {table.names[name]!r}."
+                f"Columns {table.names[category]!r} and {table.names[structure]!r} say the same, so they share its "
+                f"effect and each looks less important. To keep one, pass --ignore {table.names[category]!r}."
             )
 
 
 def hint_at_logarithms(name: str, results: np.ndarray) -> None:
+    """Suggest --log for a response whose results are positive, skewed, and spread over more than two decades."""
     known = results[np.isfinite(results)]
     if len(known) >= 5 and known.min() > 0 and known.max() > 100 * known.min() and known.mean() > 2 * np.median(known):
         say(

@@ -1,4 +1,4 @@
-"""A table of candidates as `suggest`'s pool: which rows are eligible, what they cost, and their groups."""
+"""Prepare a table of candidates as `suggest`'s pool: find the eligible rows, their costs and their groups."""
 
 import argparse
 from typing import Any
@@ -8,78 +8,112 @@ import numpy as np
 import jaxlinreg as jlr
 
 from ..files.table import Table
-from ..messages import UserError, listed, say
-from .encoding import Input, levels_of
-from .factors import allowed
-from .runs import Runs
+from ..messages import UserError, quote_list, say
+from .encoding import ModelInputs
+from .rules import allowed_candidates
 
 
-def _numbers(x: np.ndarray, inputs: list[Input]) -> np.ndarray:
-    """The inputs in which a row can be an outlier."""
-    is_number = [column.levels is None and column.reader is None for column in inputs]
-    return x if all(is_number) else x[:, is_number] if any(is_number) else np.zeros((len(x), 1))
+def pool_arguments(
+    table: Table, pool: np.ndarray, started: np.ndarray, inputs: ModelInputs, options: argparse.Namespace
+) -> dict[str, Any]:
+    """Return the keyword arguments of `suggest` that are about the pool's rows.
 
-
-def limits_on(table: Table, x: np.ndarray, runs: Runs, made: np.ndarray, options: argparse.Namespace) -> dict[str, Any]:
-    """Keyword arguments for `suggest`. `made` are the positions of the runs that are made or pending."""
-    mask = allowed(table, options)
-    if not options.repeats and (repeats := mask & jlr.tables.already_run(x, runs.x[made])).any():
-        say(f"Skipping {repeats.sum():,} candidates that are already run or pending, to within rounding.")
-        mask &= ~repeats
-    if options.skip_outliers:
-        numbers = _numbers(x, runs.inputs)
-        outliers = mask & jlr.diagnostics.outliers(numbers)
-        outliers[outliers] = ~np.isnan(numbers[outliers]).any(1)
-        say(f"Skipping {outliers.sum():,} outliers.")
-        mask &= ~outliers
-    if mask.sum() < (1 if options.repeats or options.budget is not None else options.k):
-        raise UserError(
-            f"Asked for {options.k:,} picks, but only {mask.sum():,} of the {len(x):,} candidates are eligible. "
-            "Lower -k, or pass --repeats to allow runs that are made, pending or picked."
-        )
-    for column in levels_of(runs.inputs) if len(made) else ():
-        if runs.inputs[column].reader is None and not np.isin(x[mask, column], runs.x[made, column]).any():
-            say(
-                f"warning: No candidate shares a level of {runs.inputs[column].name!r} with the runs, so they say "
-                "nothing of it. For molecules or sequences, pass --smiles or --sequence with its name."
-            )
+    Args:
+        table: the candidates.
+        pool: their encoded inputs, (n, d).
+        started: the encoded inputs of the runs that are finished or pending, (runs, d).
+        inputs: what the d inputs are.
+        options: the flags.
+    """
+    is_eligible = _mark_eligible(table, pool, started, inputs, options)
+    if len(started):
+        _warn_of_unshared_levels(pool, is_eligible, started, inputs)
     if (options.at_most is None) != (options.per is None):
         raise UserError("A quota needs both --at-most N and --per COLUMN.")
-    groups = None if options.per is None else table.level_of_each(table.find(options.per))
-    say(f"Picking {options.k:,} of {mask.sum():,} candidates.")
+    groups = None if options.per is None else table.level_of_each_row(table.find(options.per))
+    say(f"Picking {options.k:,} of {is_eligible.sum():,} candidates.")
     return {
-        "mask": mask,
+        "mask": is_eligible,
         "replace": options.repeats,
         "groups": groups,
         "per_group": options.at_most,
-        **_costs(options, table),
+        "cost": _read_costs(table, options),
+        "budget": options.budget,
     }
 
 
-def review(rows: np.ndarray, cost: np.ndarray | None, outliers: list[Warning]) -> None:
-    """Say what the picks cost, and which are outliers."""
-    if cost is not None:
-        say(f"The {len(rows):,} picks cost {cost[rows].sum():.10g} in all.")
-    for far in (warning.rows for warning in outliers if isinstance(warning, jlr.diagnostics.OutlierWarning)):
-        numbers = listed(row + 1 for row in far)
-        if np.isin(far, rows).all():
+def warn_of_outliers(picks: np.ndarray, warnings: list[Warning]) -> None:
+    """Repeat the library's warnings of outliers, with rows counted from 1. `picks` are positions in the pool."""
+    for rows in (warning.rows for warning in warnings if isinstance(warning, jlr.diagnostics.OutlierWarning)):
+        numbers = quote_list(row + 1 for row in rows)
+        if np.isin(rows, picks).all():
             say(
-                f"warning: {len(far)} of the {len(rows)} picks are outliers, far from the other candidates: rows "
+                f"warning: {len(rows)} of the {len(picks)} picks are outliers, far from the other candidates: rows "
                 f"{numbers}. Check them, or pass --skip-outliers."
             )
         else:
             say(f"warning: Rows {numbers} seem to hold codes for a missing value, so they come last. Check them.")
 
 
-def _costs(options: argparse.Namespace, table: Table) -> dict[str, Any]:
+def _mark_eligible(
+    table: Table, pool: np.ndarray, started: np.ndarray, inputs: ModelInputs, options: argparse.Namespace
+) -> np.ndarray:
+    """Mark the candidates that keep the rules, and that the flags do not skip. Raise if too few are left."""
+    is_eligible = allowed_candidates(table, options)
+    if not options.repeats:
+        is_repeat = is_eligible & jlr.tables.already_run(pool, started)
+        if is_repeat.any():
+            say(f"Skipping {is_repeat.sum():,} candidates that are already run or pending, to within rounding.")
+            is_eligible &= ~is_repeat
+    if options.skip_outliers:
+        quantities = _quantities_in(pool, inputs)
+        is_outlier = is_eligible & jlr.diagnostics.outliers(quantities)
+        # A gap that --fill-missing accepts does not make its row an outlier.
+        is_outlier[is_outlier] = ~np.isnan(quantities[is_outlier]).any(1)
+        say(f"Skipping {is_outlier.sum():,} outliers.")
+        is_eligible &= ~is_outlier
+    n_needed = 1 if options.repeats or options.budget is not None else options.k
+    if is_eligible.sum() < n_needed:
+        raise UserError(
+            f"Asked for {options.k:,} picks, but only {is_eligible.sum():,} of the {len(pool):,} candidates are "
+            "eligible. Lower -k, or pass --repeats to allow runs that are made, pending or picked."
+        )
+    return is_eligible
+
+
+def _quantities_in(pool: np.ndarray, inputs: ModelInputs) -> np.ndarray:
+    """Return the pool's numeric inputs, in which a row can be an outlier, or a column of zeros if it has none."""
+    is_quantity = [column.is_quantity for column in inputs.sources]
+    if all(is_quantity):  # A pool on disk is not copied.
+        return pool
+    if any(is_quantity):
+        return pool[:, is_quantity]
+    return np.zeros((len(pool), 1))
+
+
+def _warn_of_unshared_levels(
+    pool: np.ndarray, is_eligible: np.ndarray, started: np.ndarray, inputs: ModelInputs
+) -> None:
+    """Warn of a category in which no eligible candidate has a level that any run has."""
+    for position in inputs.levels:
+        column = inputs.sources[position]
+        if column.reader is None and not np.isin(pool[is_eligible, position], started[:, position]).any():
+            say(
+                f"warning: No candidate shares a level of {column.name!r} with the runs, so they say "
+                "nothing of it. For molecules or sequences, pass --smiles or --sequence with its name."
+            )
+
+
+def _read_costs(table: Table, options: argparse.Namespace) -> np.ndarray | None:
+    """Return each candidate's cost, (n,), or None without --cost. Raise if the budget cannot buy any."""
     if options.cost is None:
         if options.budget is not None:
             raise UserError("--budget needs --cost, the column that says what each candidate costs.")
-        return {}
+        return None
     key = table.find(options.cost)
-    cost = table.numbers(key, may_be_levels=False)
-    if (cost <= 0).any():
-        raise UserError(f"{table.place(int(cost.argmin()), key)}: expected a cost above zero; got {cost.min():g}.")
-    if options.budget is not None and not cost.min() <= options.budget:
-        raise UserError(f"The budget is {options.budget:g}, and the cheapest candidate costs {cost.min():g}.")
-    return {"cost": cost, "budget": options.budget}
+    costs = table.numbers(key, is_input=False)
+    if (costs <= 0).any():
+        raise UserError(f"{table.place(int(costs.argmin()), key)}: expected a cost above zero; got {costs.min():g}.")
+    if options.budget is not None and not costs.min() <= options.budget:
+        raise UserError(f"The budget is {options.budget:g}, and the cheapest candidate costs {costs.min():g}.")
+    return costs

@@ -1,8 +1,12 @@
-"""Past runs: their inputs, responses and blocks."""
+"""Gather the past runs from their tables, and fit a model to each of their responses.
+
+A response is a measured column, and is known by its key. Its *results* are as they were measured, and its *labels* are
+what the model is fitted to, which with --log are their logarithms. A *block* is a group of runs, such as a day's, whose
+labels share an unknown shift. A run is known by its position, counted through all the tables.
+"""
 
 import argparse
 import dataclasses
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
@@ -12,100 +16,169 @@ import numpy as np
 import jaxlinreg as jlr
 
 from ..files.reading import read_table
-from ..files.table import NO_BLOCK, NUMBER, Table, key_of, typed_levels
-from ..messages import UserError, listed, one_value_each, say
-from .columns import WHOLE_PLOT, block_of, named, noise_columns
-from .encoding import Input, encode, infer_inputs, levels_of, logarithms, naming_vectors
+from ..files.table import NO_BLOCK, Table, typed_levels
+from ..messages import UserError, quote_list, say
+from .columns import WHOLE_PLOT, block_column, named_keys, noise_columns
+from .encoding import InputColumn, ModelInputs, infer_inputs
 from .hints import hint_at_logarithms
+from .results import find_classes, read_deviations, read_label_ranges, read_results
 
-CRITERIA = {
-    "i-optimal": jlr.criteria.IOptimal,
-    "variance": jlr.criteria.Variance,
-    "d-optimal": jlr.criteria.DOptimal,
-    "a-optimal": jlr.criteria.AOptimal,
-    "coverage": jlr.criteria.Coverage,
-}
+_MOST_PLACES_NAMED = 12
 
 
-class Fitted(NamedTuple):
-    """A response's model, and the runs whose results it leaves out as codes or slips."""
+class FittedResponse(NamedTuple):
+    """A response's belief (its posterior), and the runs whose results it leaves out, as codes such as -999 or slips."""
 
     belief: "jlr.Posterior | jlr.Process"
     left_out: np.ndarray
 
 
-def left_out_rows(warnings: list[Warning]) -> np.ndarray:
-    return np.unique([row for own in warnings for row in cast(jlr.diagnostics.LabelWarning, own).rows]).astype(int)
-
-
 @dataclasses.dataclass(frozen=True)
 class Runs:
-    """`measured` holds each response by its key, with NaN where it is empty and infinity where the run failed.
+    """The n past runs. The dicts are by response.
 
-    Those in `logs` are modelled by their logarithms. `blocks` are each run's position among `block`'s levels.
-    `noise` holds the known standard deviations of some responses. With `classes`, which are as `spelling` gives
-    them, the one response holds their positions. `ranges` hold the results that are possible.
+    Attributes:
+        tables: the files that they are written in.
+        inputs: what their d inputs are.
+        x: the encoded inputs, (n, d).
+        block_codes: each run's position among the blocks, (n,). They are all 0 if there are no blocks.
+        block: the column of blocks, if there are two or more.
+        names: each response's name as it was typed.
+        measured: the results, (n,), with NaN where the cell is empty and infinity where the run failed.
+        logs: the responses that are modelled by their logarithms.
+        noise: the results' known standard deviations, (n,), for the responses that have any.
+        classes: the classes of --classify, spelt as levels. The one response's results are then positions in this.
+        ranges: the (low, high) of the results that are possible, for the responses that have one.
     """
 
     tables: Sequence[Table]
-    inputs: list[Input]
+    inputs: ModelInputs
     x: np.ndarray
-    names: dict[str, str]
-    measured: dict[str, np.ndarray]
-    logs: set[str]
-    block: Input | None
-    blocks: np.ndarray
+    block_codes: np.ndarray
+    block: InputColumn | None = None
+    names: dict[str, str] = dataclasses.field(default_factory=dict)
+    measured: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    logs: set[str] = dataclasses.field(default_factory=set)
     noise: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     classes: list[str] = dataclasses.field(default_factory=list)
     ranges: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
 
     @classmethod
+    def empty(cls, inputs: ModelInputs) -> "Runs":
+        """Return no runs, as at the start of a campaign."""
+        return cls([], inputs, x=np.zeros((0, len(inputs))), block_codes=np.zeros(0, int))
+
+    @classmethod
     def of(
-        cls, tables: Sequence[Table], inputs: list[Input], keys: list[str], options: argparse.Namespace, fate: str
+        cls, tables: list[Table], inputs: ModelInputs, keys: list[str], options: argparse.Namespace, about_empty: str
     ) -> "Runs":
-        """`fate` says what becomes of the rows with no label."""
-        logs = set(keys) & set(named(options.log, list(tables), missing_ok=True))
-        classes = (
-            sorted({name for table in tables for name in _class_names(table, keys[0])} - {""})
-            if options.classify
-            else []
-        )
+        """Read the runs, with the responses in `keys`. `about_empty` tells the user what an empty result will mean."""
+        names = {key: tables[0].names[key] for key in keys}
+        logs = set(keys) & set(named_keys(options.log, tables, missing_ok=True))
+        classes = find_classes(tables, keys[0]) if options.classify else []
         measured = {
-            key: np.concatenate([results_in(table, key, key in logs, classes, options, fate) for table in tables])
+            key: np.concatenate(
+                [read_results(table, key, options, about_empty, log=key in logs, classes=classes) for table in tables]
+            )
             for key in keys
         }
-        for key in measured.keys() - logs if not classes else ():
-            hint_at_logarithms(tables[0].names[key], measured[key])
+        if not classes:
+            for key in measured.keys() - logs:
+                hint_at_logarithms(names[key], measured[key])
         noise = {
-            key: np.concatenate([_deviations(table, column) for table in tables])
+            key: np.concatenate([read_deviations(table, column) for table in tables])
             for key, column in noise_columns(options, keys).items()
         }
-        x = np.concatenate([encode(table, inputs) for table in tables])
-        block = None
-        blocks = np.zeros(len(x), int)
-        if key := block_of(tables[0], options):
-            levels, blocks = np.unique(np.concatenate([table.blocks(key) for table in tables]), return_inverse=True)
-            block = Input(tables[0].names[key], 0, levels.tolist()) if len(levels) > 1 else None
-        names = {key: tables[0].names[key] for key in keys}
-        runs = cls(tables, inputs, x, names, measured, logs, block, blocks, noise, classes, _ranges(options, keys))
-        for key, (low, high) in runs.ranges.items():
-            values = measured[key]
-            if len(outside := np.flatnonzero(np.isfinite(values) & ((values < low) | (values > high)))):
-                raise UserError(f"{names[key]!r} is outside {low:g} to {high:g} in {runs.places(outside)}.")
+        x = np.concatenate([inputs.encode(table) for table in tables])
+        block, block_codes = _read_blocks(tables, options)
+        ranges = read_label_ranges(options, keys)
+        runs = cls(tables, inputs, x, block_codes, block, names, measured, logs, noise, classes, ranges)
+        runs._check_within_ranges()
         return runs
 
-    def places(self, runs: Sequence[int] | np.ndarray) -> str:
-        """Where these runs are written."""
-        starts = np.cumsum([0, *map(len, self.tables)])
-        numbers = starts.searchsorted(runs, "right") - 1
-        if len(self.tables) == 1:
-            return f"row{'s' * (len(runs) > 1)} {listed(int(run) + 1 for run in runs)} of {self.tables[0].path}"
-        pairs = zip(runs, numbers, strict=True)
-        places = [f"row {run - starts[number] + 1} of {self.tables[number].path}" for run, number in pairs]
-        return ", ".join(places[:12]) + f" and {len(places) - 12:,} more" * (len(places) > 12)
+    def _check_within_ranges(self) -> None:
+        """Raise if a result lies outside its --label-range."""
+        for key, (low, high) in self.ranges.items():
+            results = self.measured[key]
+            outside = np.flatnonzero(self.is_labelled(key) & ((results < low) | (results > high)))
+            if len(outside):
+                raise UserError(f"{self.names[key]!r} is outside {low:g} to {high:g} in {self.places(outside)}.")
 
-    def modelled_ranges(self) -> dict[str, tuple[float, float]]:
-        """Return the `ranges` on the scale that is modelled. On a log scale, one such as 0: rules nothing out."""
+    # Naming things for the user
+
+    def locate(self, run: int) -> tuple[Table, int]:
+        """Return the table that a run is written in, and its row there."""
+        starts = np.cumsum([0, *map(len, self.tables)])
+        file = int(starts.searchsorted(run, "right")) - 1
+        return self.tables[file], int(run - starts[file])
+
+    def places(self, runs: np.ndarray) -> str:
+        """Describe where these runs are written, for a message."""
+        if len(self.tables) == 1:
+            noun = "rows" if len(runs) > 1 else "row"
+            return f"{noun} {quote_list(int(run) + 1 for run in runs)} of {self.tables[0].path}"
+        named = ", ".join(
+            f"row {row + 1} of {table.path}" for table, row in map(self.locate, runs[:_MOST_PLACES_NAMED])
+        )
+        n_more = len(runs) - _MOST_PLACES_NAMED
+        return f"{named} and {n_more:,} more" if n_more > 0 else named
+
+    def warn_of_left_out(self, runs: np.ndarray) -> None:
+        """Tell the user that the model has left out the results of these runs."""
+        say(
+            f"warning: The inputs cannot explain the result in {self.places(runs)}, or they hold a code such as -999, "
+            "so the model leaves that out. Correct it. If the result is right, give its error with --noise."
+        )
+
+    def modelled_name(self, key: str) -> str:
+        """Return what to call a response's labels."""
+        return f"log({self.names[key]})" if key in self.logs else self.names[key]
+
+    def as_typed(self, key: str, levels: Sequence[str]) -> list[str]:
+        """Return some of a column's levels or classes as the tables have them."""
+        typed = typed_levels(self.tables, key)
+        return [typed.get(level, level) for level in levels]
+
+    def typed_input_levels(self) -> dict[int, list[str]]:
+        """Return each categorical input's levels as they were typed, by position. A sequence's letters already are."""
+        typed = {}
+        for position, levels in self.inputs.levels.items():
+            column = self.inputs.sources[position]
+            typed[position] = levels if column.reader else self.as_typed(column.key, levels)
+        return typed
+
+    # The data as they are modelled
+
+    def is_labelled(self, key: str) -> np.ndarray:
+        """Mark the runs that gave a result for this response, (n,)."""
+        return np.isfinite(self.measured[key])
+
+    def labels(self, key: str) -> np.ndarray:
+        """Return every run's label, (n,), which is not finite if it gave no result."""
+        return np.log(self.measured[key]) if key in self.logs else self.measured[key]
+
+    def labelled_data(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return the inputs and the labels of the labelled runs. Classes come as the text that was typed."""
+        is_labelled = self.is_labelled(key)
+        y = self.labels(key)[is_labelled]
+        if self.classes:
+            y = np.array(self.as_typed(key, self.classes))[y.astype(int)]
+        return self.x[is_labelled], y
+
+    def has_known_noise(self, key: str) -> bool:
+        """Say whether --noise gives a standard deviation for any of this response's results."""
+        return key in self.noise and bool(self.noise[key].any())
+
+    def label_deviations(self, key: str) -> np.ndarray:
+        """Return every label's known standard deviation, (n,). A logarithm's is its result's relative error."""
+        return self.noise[key] / self.measured[key] if key in self.logs else self.noise[key]
+
+    def labelled_deviations(self, key: str) -> np.ndarray | None:
+        """Return the known standard deviations of the labelled runs, or None if there are none."""
+        return self.label_deviations(key)[self.is_labelled(key)] if self.has_known_noise(key) else None
+
+    def label_ranges(self) -> dict[str, tuple[float, float]]:
+        """Return the `ranges` on the scale of the labels. One that then rules nothing out, as 0: may, is left out."""
         with np.errstate(divide="ignore"):
             ranges = {
                 key: tuple(np.log(np.maximum(ends, 0))) if key in self.logs else ends
@@ -113,177 +186,102 @@ class Runs:
             }
         return {key: ends for key, ends in ranges.items() if np.isfinite(ends).any()}
 
-    def as_typed(self, key: str, levels: Sequence[str]) -> list[str]:
-        """Return a column's levels or classes as the tables have them."""
-        typed = typed_levels(self.tables, key)
-        return [typed.get(level, level) for level in levels]
-
-    def shown_levels(self) -> dict[int, list[str]]:
-        """Return each category's levels as they were typed, by its position. A sequence's letters already are."""
-        return {
-            position: levels if self.inputs[position].reader else self.as_typed(self.inputs[position].key, levels)
-            for position, levels in levels_of(self.inputs).items()
-        }
-
-    def plots(self) -> np.ndarray | None:
-        """Number each run's whole plot, or return None if no table has any.
+    def whole_plots(self) -> np.ndarray | None:
+        """Number each run's whole plot in a split-plot design, (n,), or return None if no table has any.
 
         Each file counts its plots afresh, and a run with no plot is one of its own.
         """
-        is_modelled = any(column.key == WHOLE_PLOT for column in self.with_block().inputs)
-        if is_modelled or not any(WHOLE_PLOT in table.columns for table in self.tables):
+        is_an_input = any(column.key == WHOLE_PLOT for column in self.with_block_as_input().inputs.columns)
+        if is_an_input or not any(WHOLE_PLOT in table.columns for table in self.tables):
             return None
         names = [
             f"{file} run {row}" if plot == NO_BLOCK else f"{file} plot {plot}"
             for file, table in enumerate(self.tables)
-            for row, plot in enumerate(table.blocks(WHOLE_PLOT))
+            for row, plot in enumerate(table.block_of_each_row(WHOLE_PLOT))
         ]
         return np.unique(names, return_inverse=True)[1]
 
-    def tell_left_out(self, runs: np.ndarray) -> None:
-        say(
-            f"warning: The inputs cannot explain the result in {self.places(runs)}, or they hold a code such as -999, "
-            "so the model leaves that out. Correct it. If the result is right, give its error with --noise."
-        )
-
-    def label(self, key: str) -> str:
-        return f"log({self.names[key]})" if key in self.logs else self.names[key]
-
-    def y(self, key: str) -> np.ndarray:
-        return np.log(self.measured[key]) if key in self.logs else self.measured[key]
-
-    def deviations(self, key: str) -> np.ndarray:
-        """The known noise of `y`."""
-        noise = self.noise.get(key, np.zeros(len(self.x)))
-        return noise / self.measured[key] if key in self.logs else noise
-
-    def known_noise(self, key: str) -> np.ndarray | None:
-        """That of the `known` runs, if any was given."""
-        return self.deviations(key)[np.isfinite(self.measured[key])] if self.noise.get(key, np.zeros(0)).any() else None
-
-    def with_block(self) -> "Runs":
-        """With the block, if there is one, as the last input."""
+    def with_block_as_input(self) -> "Runs":
+        """Return the runs with their block, if they have blocks, as one more input after the others."""
         if self.block is None:
             return self
-        return dataclasses.replace(self, inputs=[*self.inputs, self.block], x=np.column_stack([self.x, self.blocks]))
+        inputs = ModelInputs((*self.inputs.columns, self.block))
+        return dataclasses.replace(self, inputs=inputs, x=np.column_stack([self.x, self.block_codes]))
 
-    def known(self, key: str) -> tuple[np.ndarray, np.ndarray]:
-        rows = np.isfinite(self.measured[key])
-        y = self.y(key)[rows]
-        return self.x[rows], np.array(self.as_typed(key, self.classes))[y.astype(int)] if self.classes else y
+    def without_results(self, key: str, runs: np.ndarray) -> "Runs":
+        """Return all the runs, but with no result for this response in those at these positions."""
+        results = self.measured[key].copy()
+        results[runs] = np.nan
+        return dataclasses.replace(self, measured=self.measured | {key: results})
+
+    # Fitting
 
     @jlr.diagnostics.showing_progress()
-    def fitted(self, key: str, options: argparse.Namespace) -> "Fitted":
-        """A model of the inputs `with_block`, in which a block only adds its shift."""
-        runs = self.with_block()
-        additive = None if self.block is None else [len(self.inputs)]
+    def fit(self, key: str, options: argparse.Namespace) -> FittedResponse:
+        """Fit one response. The model's last input is the block, if there is one, which only adds its shift."""
+        runs = self.with_block_as_input()
         settings = model_settings(options, runs.inputs)
-        settings["classes"] = bool(self.classes)
-        x, y = runs.known(key)
+        x, y = runs.labelled_data(key)
         with jlr.diagnostics.collecting(jlr.diagnostics.LabelWarning) as warnings:
             belief = jlr.fit(
-                naming_vectors(runs.inputs, x), y, additive=additive, noise=self.known_noise(key), **settings
+                runs.inputs.name_vectors(x),
+                y,
+                additive=None if self.block is None else [len(self.inputs)],
+                noise=self.labelled_deviations(key),
+                classes=bool(self.classes),
+                **settings,
             )
-        left_out = np.flatnonzero(np.isfinite(self.measured[key]))[left_out_rows(warnings)]
-        return Fitted(cast("jlr.Posterior | jlr.Process", belief), left_out)
+        left_out = np.flatnonzero(self.is_labelled(key))[left_out_rows(warnings)]
+        return FittedResponse(cast("jlr.Posterior | jlr.Process", belief), left_out)
 
-    def without(self, key: str, runs: np.ndarray) -> "Runs":
-        values = self.measured[key].copy()
-        values[runs] = np.nan
-        return dataclasses.replace(self, measured=self.measured | {key: values})
-
-    def shifts(self, key: str, options: argparse.Namespace) -> np.ndarray:
-        """How far each block's results lie above those of the average block."""
-        if self.block is None or self.classes or np.isfinite(self.measured[key]).sum() < 2:
-            return np.zeros(self.blocks.max() + 1)
-        codes = np.arange(self.blocks.max() + 1)
-        means = jlr.predict(self.fitted(key, options).belief, np.column_stack([self.x[0 * codes], codes])).mean
-        return np.asarray(means, float) - np.mean(np.asarray(means, float))
-
-
-def model_settings(options: argparse.Namespace, inputs: list[Input]) -> dict[str, Any]:
-    """What `fit` and `suggest` share."""
-    if options.basis != "smooth" and (options.fill_missing or options.classify):
-        raise UserError(f"--basis {options.basis} takes neither --fill-missing nor --classify. Leave --basis out.")
-    key = jax.random.key(options.seed) if options.seed else None
-    missing = "fill" if options.fill_missing else "refuse"
-    return {"model": options.basis, "categorical": list(levels_of(inputs)), "key": key, "missing": missing}
-
-
-def _ranges(options: argparse.Namespace, keys: list[str]) -> dict[str, tuple[float, float]]:
-    ranges = []
-    for text in getattr(options, "label_range", ()):
-        match = re.fullmatch(rf"(?:(.+)=)?\s*({NUMBER})?\s*:\s*({NUMBER})?\s*", text)
-        if not match or not (match[2] or match[3]) or not float(match[2] or "-inf") < float(match[3] or "inf"):
-            raise UserError(f"Expected --label-range LOW:HIGH or RESULT=LOW:HIGH, with LOW < HIGH; got {text!r}.")
-        if options.classify or (key_of(match[1]) not in keys if match[1] else len(keys) > 1):
-            raise UserError(f"--label-range {text} must name one of the measured quantities, as in yield=0:100.")
-        ends = float(match[2] or "-inf"), float(match[3] or "inf")
-        ranges.append((key_of(match[1]) if match[1] else keys[0], ends))
-    return one_value_each("--label-range", ranges)
-
-
-def _class_names(table: Table, key: str) -> list[str]:
-    """Each row's, or "" if it has none yet. Spellings that differ only in case are an error."""
-    codes, names = table.levels(table.find(key), may_be_empty=True)
-    first: dict[str, str] = {}
-    for code, name in enumerate(names):
-        place = table.place(int((codes == code).argmax()), key)
-        if first.setdefault(name.casefold(), name) != name:
-            raise UserError(f"{place}: {name!r} differs from {first[name.casefold()]!r} only in case. Correct one.")
-        if re.fullmatch(r"-?[0-9]*\.[0-9]+", name):
-            raise UserError(f"{place}: {name!r} is a quantity, and not a class. Name its column with --target.")
-    return [names[code] for code in codes]
-
-
-def _deviations(table: Table, column: str) -> np.ndarray:
-    """An empty cell is a run whose error is not known."""
-    key = table.find(column)
-    values = np.nan_to_num(table.numbers(key, may_be_empty=True, may_be_levels=False))
-    if (values < 0).any():
-        raise UserError(f"{table.place(int(values.argmin()), key)}: a standard deviation cannot be {values.min():g}.")
-    return values
-
-
-def results_in(
-    table: Table, key: str, log: bool, classes: list[str], options: argparse.Namespace, fate: str
-) -> np.ndarray:
-    meanings = [(key_of(word), np.inf) for word in options.failed]
-    for text in options.read_as:
-        if not (match := re.fullmatch(rf"(.+)=\s*({NUMBER})\s*", text)):
-            raise UserError(f"Expected --read-as TEXT=NUMBER; got {text!r}.")
-        meanings.append((key_of(match[1]), float(match[2])))
-    words = one_value_each("--failed and --read-as", meanings)
-    if options.classify:
-        positions = {name: float(position) for position, name in enumerate(classes)}
-        values = np.array([positions.get(name, np.nan) for name in _class_names(table, key)])
-    else:
-        values = table.numbers(table.find(key), may_be_empty=True, may_be_levels=False, words=words)
-    if "" in words and not options.classify:
-        values = np.where(table.is_empty(table.find(key)), words[""], values)
-    if log:
-        logarithms(table, key, values)
-    for rows, news in ((np.isnan(values), fate), (np.isinf(values), "those runs failed")):
-        if rows.any():
-            numbers = listed((np.flatnonzero(rows) + 1).tolist(), 8)
-            say(f"{table.path} has no {table.names[key]!r} in {rows.sum():,} rows ({numbers}): {news}.")
-    return values
-
-
-def targets_of(options: argparse.Namespace, others: list[str]) -> list[str]:
-    """The measured columns: those others, or the one that --classify names."""
-    if options.classify and (others or getattr(options, "noise", None)):
-        raise UserError("--classify takes the place of a target, and goes with no other, and no --noise.")
-    return [options.classify] if options.classify else others
+    def block_shifts(self, key: str, options: argparse.Namespace) -> np.ndarray:
+        """Fit a response to find how far each block's labels lie above those of the average block, (blocks,)."""
+        n_blocks = self.block_codes.max() + 1
+        if self.block is None or self.classes or self.is_labelled(key).sum() < 2:
+            return np.zeros(n_blocks)
+        # A block's shift is the same everywhere, so any one run will show it.
+        in_each_block = np.column_stack([np.repeat(self.x[:1], n_blocks, 0), np.arange(n_blocks)])
+        means = np.asarray(jlr.predict(self.fit(key, options).belief, in_each_block).mean, float)
+        return means - means.mean()
 
 
 def read_runs(options: argparse.Namespace, targets: list[str]) -> Runs:
-    """For a command that takes only past runs."""
+    """Read the tables of `fit` or `backtest`, which have no candidates. `targets` are the responses' names."""
     tables = [read_table(path, options) for path in options.table]
     keys = list(dict.fromkeys(map(tables[0].find, targets)))
     runs = Runs.of(tables, infer_inputs(tables, keys, options), keys, options, "they are pending, and left out")
     for key in keys:
-        if (count := np.isfinite(runs.measured[key]).sum()) < 2:
+        n_labelled = runs.is_labelled(key).sum()
+        if n_labelled < 2:
             paths = " and ".join(options.table)
-            raise UserError(f"Expected at least 2 labelled rows in {paths}; {runs.names[key]!r} has {count}.")
+            raise UserError(f"Expected at least 2 labelled rows in {paths}; {runs.names[key]!r} has {n_labelled}.")
     return runs
+
+
+def model_settings(options: argparse.Namespace, inputs: ModelInputs) -> dict[str, Any]:
+    """Return the keyword arguments that `fit` and `suggest` share."""
+    if options.basis != "smooth" and (options.fill_missing or options.classify):
+        raise UserError(f"--basis {options.basis} takes neither --fill-missing nor --classify. Leave --basis out.")
+    return {
+        "model": options.basis,
+        "categorical": list(inputs.levels),
+        "key": jax.random.key(options.seed) if options.seed else None,
+        "missing": "fill" if options.fill_missing else "refuse",
+    }
+
+
+def left_out_rows(warnings: list[Warning]) -> np.ndarray:
+    """Return the distinct rows that these `LabelWarning`s name, as positions in the data that the library was given."""
+    rows = [row for warning in warnings for row in cast(jlr.diagnostics.LabelWarning, warning).rows]
+    return np.unique(rows).astype(int)
+
+
+def _read_blocks(tables: list[Table], options: argparse.Namespace) -> tuple[InputColumn | None, np.ndarray]:
+    """Return the column of blocks, or None if there are fewer than two, and each run's position among them."""
+    key = block_column(tables[0], options)
+    if not key:
+        return None, np.zeros(sum(map(len, tables)), int)
+    blocks, codes = np.unique(np.concatenate([table.block_of_each_row(key) for table in tables]), return_inverse=True)
+    if len(blocks) < 2:
+        return None, codes
+    return InputColumn(tables[0].names[key], position=0).with_levels([blocks.tolist()]), codes

@@ -1,1 +1,1 @@
-"""The files that the command reads and writes."""
+"""Read and write the command's files. This package knows their formats, and not what their columns mean."""

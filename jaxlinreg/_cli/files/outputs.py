@@ -1,12 +1,16 @@
-"""The files that a command writes. They all appear when it ends well, and none takes the place of someone's work."""
+"""Guard the files that a command writes. They all appear when it ends well, and none takes the place of someone's work.
+
+Without --force, a file is replaced only if it is empty, is a model or a report of ours, or would not change.
+"""
 
 import argparse
 import contextlib
 import filecmp
 import os
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from types import TracebackType
 from typing import IO, Self
 
 import jaxlinreg as jlr
@@ -14,14 +18,64 @@ import jaxlinreg as jlr
 from ..._files import written_atomically
 from ..messages import UserError
 
-_UNWRITTEN = (".parquet", ".npy", ".npz", ".xls", ".ods", ".gz", ".bz2", ".xz")
-_SOURCES = ("labelled", "earlier", "pool", "table", "model", "candidates", "existing")
+# A file with one of these endings would mislead, since what is written to it would be plain CSV.
+_UNWRITABLE_SUFFIXES = (".parquet", ".npy", ".npz", ".xls", ".ods", ".gz", ".bz2", ".xz")
+_INPUT_FILE_OPTIONS = ("labelled", "earlier", "pool", "table", "model", "candidates", "existing")
 _REPORT_START = b'<!doctype html><html lang="en"><head><meta charset="utf-8"><meta name="viewport"'
+# Every report has one of these lines near its start.
+_REPORT_LINES = (b"Spread of the target", b"Commonest class")
+
+
+class Outputs:
+    """A context that holds one command's unfinished files, and puts them in place if it ends without an error.
+
+    Making it checks the paths, so that a mistake in one is refused before the work starts.
+    """
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._force = options.force
+        self._unfinished = contextlib.ExitStack()
+        model_path = options.output if options.command == "fit" else None
+        report_path = getattr(options, "report", None)
+        if options.plot and Path(options.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise UserError(f"Expected a .png, .svg or .pdf file after --plot; got {options.plot!r}.")
+        if options.output and not model_path and Path(options.output).suffix.lower() in _UNWRITABLE_SUFFIXES:
+            raise UserError(f"Expected a .csv, .tsv or .xlsx file after -o; got {options.output!r}.")
+        output_paths = [Path(path) for path in (options.output, options.plot, report_path) if path]
+        _check_destinations(output_paths, _input_paths(options))
+        for path, is_ours in ((model_path, _holds_a_model), (report_path, _holds_a_report)):
+            if path and self._is_guarded(Path(path)) and not is_ours(Path(path)):
+                raise _overwrite_error(Path(path))
+        self._replaceable = {model_path, report_path}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, error_type: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._unfinished.__exit__(error_type, error, traceback)
+
+    @contextlib.contextmanager
+    def file(self, path: str) -> Iterator[IO[bytes]]:
+        """Yield a scratch file that will become `path`. Once it is written, raise if that would lose anything."""
+        scratch = self._unfinished.enter_context(written_atomically(path))
+        yield scratch
+        scratch.flush()
+        is_at_risk = path not in self._replaceable and self._is_guarded(Path(path))
+        if is_at_risk and not _have_same_content(Path(path), Path(scratch.name)):
+            raise _overwrite_error(Path(path))
+
+    def _is_guarded(self, path: Path) -> bool:
+        """Say whether a file holds something, and --force was not given."""
+        return not self._force and path.is_file() and path.stat().st_size > 0
 
 
 def is_model(saved: object) -> bool:
-    """Whether this is what `fit -o` saves."""
-    return isinstance(saved, dict) and {"posterior", "target", "offset", "inputs"} <= set(saved)
+    """Say whether a loaded object is what `fit -o` saves, in this release or an earlier one."""
+    if not isinstance(saved, dict) or not {"posterior", "target", "offset"} <= set(saved):
+        return False
+    return "columns" in saved or "inputs" in saved
 
 
 def _holds_a_model(path: Path) -> bool:
@@ -35,73 +89,45 @@ def _holds_a_model(path: Path) -> bool:
 def _holds_a_report(path: Path) -> bool:
     with open(path, "rb") as file:
         start = file.read(2**16)
-    return start.startswith(_REPORT_START) and any(
-        line in start for line in (b"Spread of the target", b"Commonest class")
-    )
+    return start.startswith(_REPORT_START) and any(line in start for line in _REPORT_LINES)
 
 
-def _parts_of_workbook(path: Path) -> dict[str, int]:
-    """The checksum of each, but for the one that says when it was written."""
+def _workbook_checksums(path: Path) -> dict[str, int]:
+    """Return the checksum of each part of a workbook, except the part that says when it was written."""
     with zipfile.ZipFile(path) as archive:
         return {member.filename: member.CRC for member in archive.infolist() if member.filename != "docProps/core.xml"}
 
 
-def _are_alike(old: Path, new: Path) -> bool:
+def _have_same_content(old: Path, new: Path) -> bool:
     if zipfile.is_zipfile(old) and zipfile.is_zipfile(new):
-        return _parts_of_workbook(old) == _parts_of_workbook(new)
+        return _workbook_checksums(old) == _workbook_checksums(new)
     return filecmp.cmp(old, new, shallow=False)
 
 
-def _refusal(path: Path) -> UserError:
+def _overwrite_error(path: Path) -> UserError:
     return UserError(f"{path} exists, and what it holds would be lost. Write to another file, or pass --force.")
 
 
-class Outputs:
-    """A context for one command. Whatever can be refused before the work starts is refused as it is made."""
-
-    def __init__(self, options: argparse.Namespace) -> None:
-        self._force = options.force
-        self._unfinished = contextlib.ExitStack()
-        model = options.output if options.command == "fit" else None
-        report = getattr(options, "report", None)
-        if options.plot and Path(options.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise UserError(f"Expected a .png, .svg or .pdf file after --plot; got {options.plot!r}.")
-        if options.output and not model and Path(options.output).suffix.lower() in _UNWRITTEN:
-            raise UserError(f"Expected a .csv, .tsv or .xlsx file after -o; got {options.output!r}.")
-        given = [getattr(options, name, None) for name in _SOURCES]
-        sources = [path for own in given for path in (own if isinstance(own, list) else [own])]
-        _check_places([Path(path) for path in (options.output, options.plot, report) if path], sources)
-        kinds: list[tuple[str | None, Callable[[Path], bool]]] = [(model, _holds_a_model), (report, _holds_a_report)]
-        self._ours = {path for path, _ in kinds}
-        for path, is_ours in kinds:
-            if path and self._is_guarded(Path(path)) and not is_ours(Path(path)):
-                raise _refusal(Path(path))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._unfinished.__exit__(*error)  # type: ignore[arg-type]
-
-    def _is_guarded(self, path: Path) -> bool:
-        return not self._force and path.is_file() and path.stat().st_size > 0
-
-    @contextlib.contextmanager
-    def file(self, path: str) -> Iterator[IO[bytes]]:
-        file = self._unfinished.enter_context(written_atomically(path))
-        yield file
-        file.flush()
-        if path not in self._ours and self._is_guarded(Path(path)) and not _are_alike(Path(path), Path(file.name)):
-            raise _refusal(Path(path))
+def _input_paths(options: argparse.Namespace) -> list[str]:
+    """Return the paths of all the files that the subcommand will read."""
+    paths: list[str] = []
+    for name in _INPUT_FILE_OPTIONS:
+        value = getattr(options, name, None)
+        if isinstance(value, list):
+            paths += value
+        elif value is not None:
+            paths.append(value)
+    return paths
 
 
-def _check_places(written: list[Path], sources: list[str | None]) -> None:
-    for path in written:
+def _check_destinations(output_paths: list[Path], input_paths: list[str]) -> None:
+    """Raise if an output cannot be written where it is asked for, or is the same file as an input or another output."""
+    for path in output_paths:
         if path.is_dir():
             raise UserError(f"Cannot write {path}: it is a folder.")
         if not path.parent.is_dir():
             raise UserError(f"Cannot write {path}: its folder does not exist.")
-        if path.exists() and any(source and os.path.exists(source) and path.samefile(source) for source in sources):
+        if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in input_paths):
             raise UserError(f"{path} is one of the inputs. Write to another file.")
-    if len({path.resolve() for path in written}) < len(written):
+    if len({path.resolve() for path in output_paths}) < len(output_paths):
         raise UserError("Two of -o, --plot and --report name the same file.")

@@ -1,123 +1,163 @@
-"""A Parquet file, or a folder of them, as a table."""
+"""Read a Parquet file, or a folder of them, as a Table.
+
+pyarrow is imported inside the functions, so that the other formats can be read without it.
+"""
 
 import base64
 import datetime
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..messages import UserError, listed
-from .table import Date, Table, key_of, keyed
+from ..messages import UserError, quote_list
+from .table import DateText, Table, key_of, names_by_key
 
 MAX_CELLS = 2**28
 MAX_BYTES = 2**32
+_NamedColumn: TypeAlias = tuple[str, np.ndarray]
+
+
+def read_parquet(path: str) -> Table:
+    """Read a table. A pandas index becomes its first columns, and a column of lists a column for each entry."""
+    import pyarrow as pa
+    import pyarrow.dataset
+
+    os.stat(path)  # A missing file gets the same message as in any other format.
+    try:
+        partitioning = "hive" if os.path.isdir(path) else None
+        dataset = pyarrow.dataset.dataset(os.path.abspath(path), format="parquet", partitioning=partitioning)
+        _check_size(path, dataset)
+        _check_same_columns(path, dataset)
+        data = dataset.to_table()
+    except (ValueError, OSError, pa.ArrowException) as error:
+        raise UserError(f"{path} is truncated, or is not a Parquet file or a folder of them: {error}") from None
+    pandas_metadata = data.schema.pandas_metadata
+    if not pandas_metadata:
+        pandas_metadata = {"index_columns": [], "columns": []}
+    data_fields = [field for field in data.column_names if field not in pandas_metadata["index_columns"]]
+    columns = list(_index_columns(data, pandas_metadata, data_fields))
+    vectors: dict[str, str] = {}
+    for position, field in enumerate(data.column_names):
+        if field in data_fields:
+            entries = list(_spread_lists(path, field, data.column(position)))
+            columns += entries
+            vectors |= {key_of(name): field for name, _ in entries if name != field}
+    if not columns:
+        raise UserError(f"{path} has no columns.")
+    names = names_by_key(path, [name for name, _ in columns])
+    cells = dict(zip(names, (values for _, values in columns), strict=True))
+    return Table(path, names, _without_blank_rows(cells), categorical=_declared_categories(dataset), vectors=vectors)
 
 
 def _check_size(path: str, dataset: Any) -> None:
-    """From the files' metadata, before any value is read."""
+    """Raise if the table is too large to hold. The files' metadata say so, before any value is read."""
     files = [fragment.metadata for fragment in dataset.get_fragments()]
     groups = [file.row_group(number) for file in files for number in range(file.num_row_groups)]
-    cells = sum(group.column(number).num_values for group in groups for number in range(group.num_columns))
-    if cells > MAX_CELLS or sum(group.total_byte_size for group in groups) > MAX_BYTES:
+    n_cells = sum(group.column(number).num_values for group in groups for number in range(group.num_columns))
+    if n_cells > MAX_CELLS or sum(group.total_byte_size for group in groups) > MAX_BYTES:
         raise UserError(
-            f"{path} has {cells:,} values; the limits in memory are {MAX_CELLS:,} values and {MAX_BYTES:,} bytes. "
+            f"{path} has {n_cells:,} values; the limits in memory are {MAX_CELLS:,} values and {MAX_BYTES:,} bytes. "
             "Save just the numeric inputs as .npy, which is streamed."
         )
 
 
-def _check_alike(path: str, dataset: Any) -> None:
-    """pyarrow takes a folder's columns from its first file, and would drop any others."""
+def _check_same_columns(path: str, dataset: Any) -> None:
+    """Raise if a folder's later files have columns that its first lacks, since pyarrow would drop them."""
     for file in dataset.get_fragments():
         extra = set(file.physical_schema.names) - set(dataset.schema.names)
-        if named := sorted(name for name in extra if not name.startswith("__index_level_")):
+        if dropped := sorted(name for name in extra if not name.startswith("__index_level_")):
             raise UserError(
-                f"{path}: {os.path.basename(file.path)} has the columns {listed(named)}, which the first file lacks. "
-                "Give all the files the same columns."
+                f"{path}: {os.path.basename(file.path)} has the columns {quote_list(dropped)}, which the first file "
+                "lacks. Give all the files the same columns."
             )
 
 
-def _cells(column: Any) -> np.ndarray:
+def _index_columns(data: Any, pandas_metadata: dict[str, Any], data_fields: list[str]) -> Iterator[_NamedColumn]:
+    """Yield each level of a pandas index as a column, unless it repeats one, or is an unnamed range."""
+    name_of_field = {column["field_name"]: column["name"] for column in pandas_metadata["columns"]}
+    for level, index in enumerate(pandas_metadata["index_columns"]):
+        if isinstance(index, dict):  # Of a range, only the ends are stored.
+            name = index["name"]
+            values = np.arange(index["start"], index["stop"], index["step"])
+            if name is not None and name not in data_fields and len(values) == len(data):
+                yield str(name), values
+        else:
+            name = name_of_field[index]
+            if name not in data_fields:
+                yield f"Unnamed: {level}" if name is None else str(name), _numbers_or_text(data[index])
+
+
+def _numbers_or_text(column: Any) -> np.ndarray:
+    """Return an Arrow column as an array of numbers, or else of text."""
     import pyarrow as pa
 
-    # Integers with a gap would become floats, and long ones would be rounded.
+    # Integers with a gap would become floats, and long ones would be rounded, so those are read as text.
     if pa.types.is_floating(column.type) or (pa.types.is_integer(column.type) and not column.null_count):
         return column.to_numpy()
-    values = column.to_pylist()
-    return np.array([Date(v) if isinstance(v, datetime.date) else "" if v is None else str(v) for v in values], object)
+    return np.array([_as_text(value) for value in column.to_pylist()], object)
 
 
-def _spread(path: str, name: str, column: Any) -> Iterator[tuple[str, np.ndarray]]:
-    """A column of lists of numbers, such as embeddings or fingerprints, becomes one column for each position."""
+def _as_text(value: object) -> str:
+    if isinstance(value, datetime.date):
+        return DateText(value)
+    return "" if value is None else str(value)
+
+
+def _holds_lists_of_numbers(column: Any) -> bool:
+    from pyarrow import types
+
+    is_list = types.is_list(column.type) or types.is_large_list(column.type) or types.is_fixed_size_list(column.type)
+    if not is_list or len(column) == 0:
+        return False
+    entry_type = column.type.value_type
+    return types.is_floating(entry_type) or types.is_integer(entry_type) or types.is_boolean(entry_type)
+
+
+def _spread_lists(path: str, name: str, column: Any) -> Iterator[_NamedColumn]:
+    """Yield a column as it is, or if it holds lists of numbers, such as embeddings, a column for each entry."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
     if isinstance(column.type, pa.FixedShapeTensorType):
         column = column.combine_chunks().storage
-    kind, types = column.type, pa.types
-    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
-    numeric = (types.is_floating, types.is_integer, types.is_boolean)
-    if not (is_list and len(column) and any(test(kind.value_type) for test in numeric)):
-        yield name, _cells(column)
+    if not _holds_lists_of_numbers(column):
+        yield name, _numbers_or_text(column)
         return
     lengths = pc.list_value_length(column).fill_null(0).to_numpy()
-    if (odd := lengths != lengths[0]).any():
+    is_odd = lengths != lengths[0]
+    if is_odd.any():
+        row = is_odd.argmax()
         raise UserError(
-            f"{path}, row {odd.argmax() + 1}, column {name!r}: its list has {lengths[odd.argmax()]} numbers, and the "
+            f"{path}, row {row + 1}, column {name!r}: its list has {lengths[row]} numbers, and the "
             f"first has {lengths[0]}. Make them equally long, or remove the column."
         )
     flat = pc.list_flatten(column)
-    numbers = np.asarray(flat.cast(pa.uint8()) if types.is_boolean(flat.type) else flat)
+    numbers = np.asarray(flat.cast(pa.uint8()) if pa.types.is_boolean(flat.type) else flat)
     for position, values in enumerate(numbers.reshape(len(column), -1).T):
         yield f"{name}_{position}", values
 
 
-def _categories(dataset: Any) -> frozenset[str]:
-    """Parquet gives a dictionary of integers back as plain integers, but keeps the Arrow schema that says so."""
+def _without_blank_rows(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Leave out the rows that are empty in every column but an unnamed index."""
+    named = [cells for key, cells in columns.items() if not key.startswith("unnamed: ")]
+    is_blank = np.all([cells == "" if cells.dtype == object else np.isnan(cells) for cells in named], 0)
+    if not is_blank.any():
+        return columns
+    return {key: cells[~is_blank] for key, cells in columns.items()}
+
+
+def _declared_categories(dataset: Any) -> frozenset[str]:
+    """Return the keys of the columns that were written as dictionaries, as a pandas Categorical is.
+
+    Parquet gives a dictionary of integers back as plain integers, but keeps the Arrow schema that says what it was.
+    """
     import pyarrow as pa
 
-    files = (fragment.metadata.metadata or {} for fragment in dataset.get_fragments())
-    written = [base64.b64decode(notes[b"ARROW:schema"]) for notes in files if b"ARROW:schema" in notes][:1]
-    fields = [field for schema in written for field in pa.ipc.read_schema(pa.py_buffer(schema))]
-    return frozenset(key_of(field.name) for field in fields if pa.types.is_dictionary(field.type))
-
-
-def read_parquet(path: str) -> Table:
-    import pyarrow as pa
-    import pyarrow.dataset
-
-    os.stat(path)  # for the usual message if it is missing
-    try:
-        partitioning = "hive" if os.path.isdir(path) else None
-        dataset = pyarrow.dataset.dataset(os.path.abspath(path), format="parquet", partitioning=partitioning)
-        _check_size(path, dataset)
-        _check_alike(path, dataset)
-        data = dataset.to_table()
-    except (ValueError, OSError, pa.ArrowException) as error:
-        raise UserError(f"{path} is truncated, or is not a Parquet file or a folder of them: {error}") from None
-    notes = data.schema.pandas_metadata or {"index_columns": [], "columns": []}
-    described = {note["field_name"]: note for note in notes["columns"]}
-    columns = list[tuple[str, np.ndarray]]()
-    others = [field for field in data.column_names if field not in notes["index_columns"]]
-    for level, index in enumerate(notes["index_columns"]):
-        name = index["name"] if isinstance(index, dict) else described[index]["name"]
-        if isinstance(index, dict):  # a range, of which only the ends are stored
-            values = np.arange(index["start"], index["stop"], index["step"])
-            columns += [(str(name), values)] * (name is not None and name not in others and len(values) == len(data))
-        elif name not in others:
-            columns.append((f"Unnamed: {level}" if name is None else str(name), _cells(data[index])))
-    vectors: dict[str, str] = {}
-    for position, field in enumerate(data.column_names):
-        if field in others:
-            entries = list(_spread(path, field, data.column(position)))
-            columns += entries
-            vectors |= {key_of(name): field for name, _ in entries if name != field}
-    if not columns:
-        raise UserError(f"{path} has no columns.")
-    names = keyed(path, [name for name, _ in columns])
-    cells = dict(zip(names, (values for _, values in columns), strict=True))
-    own = [cells[key] for key in names if not key.startswith("unnamed: ")]
-    if (is_blank := np.all([values == "" if values.dtype == object else np.isnan(values) for values in own], 0)).any():
-        cells = {key: values[~is_blank] for key, values in cells.items()}
-    return Table(path, names, cells, categorical=_categories(dataset), vectors=vectors)
+    for fragment in dataset.get_fragments():
+        metadata = fragment.metadata.metadata
+        if metadata and b"ARROW:schema" in metadata:
+            schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(metadata[b"ARROW:schema"])))
+            return frozenset(key_of(field.name) for field in schema if pa.types.is_dictionary(field.type))
+    return frozenset()

@@ -1,4 +1,8 @@
-"""Read a table as people save it, or say what is ambiguous about it."""
+"""Read a table as people save it, or say what is ambiguous about it.
+
+This module chooses the reader by the file's ending, and itself reads .npy files and delimited text. Text and workbooks
+are first read as a grid of cells, in which the header is then found.
+"""
 
 import argparse
 import bz2
@@ -10,7 +14,9 @@ import lzma
 import os
 import re
 import zlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,45 +25,60 @@ import jaxlinreg as jlr
 
 from ..messages import UserError, one_value_each, say
 from .parquet import read_parquet
-from .summaries import check_for_summaries
-from .table import Table, keyed, tidy
-from .workbooks import sheet_cells
+from .summaries import refuse_summary_rows
+from .table import Table, names_by_key, tidy
+from .workbooks import read_sheet
 
-_DELIMITERS = (",", ";", "\t", "|")
-_CXSMILES_END = re.compile(r' \|[^|\s]*:[^|\s]*\|(?="?$)')
-_OPENERS = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 MAX_TEXT_BYTES = 2**31
+_DELIMITERS = (",", ";", "\t", "|")
+# The delimiter is guessed from this many lines.
+_SNIFFED_LINES = 200
+# A molecule in CXSMILES, such as C[C@H](N)O |&1:1|, ends with bars that are no sign of a delimiter.
+_CXSMILES_END = re.compile(r' \|[^|\s]*:[^|\s]*\|(?="?$)')
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
-class _Flags:
-    """The reading flags as they apply to one file. FILE=VALUE wins over a bare value."""
+class _ReadingFlags:
+    """The reading flags, such as --decimal, as they apply to one file. FILE=VALUE wins over a bare value."""
 
     def __init__(self, path: str, options: argparse.Namespace) -> None:
-        self.path, self.options = path, options
+        self.path = path
+        self.options = options
 
     def text(self, name: str, default: str = "") -> str:
-        given = getattr(self.options, name)
-        pairs = [entry.partition("=")[::2] for entry in given if os.path.isfile(entry.partition("=")[0])]
-        own = [value for file, value in pairs if os.path.samefile(file, self.path)]
-        bare = [entry for entry in given if not os.path.isfile(entry.partition("=")[0])]
-        chosen = one_value_each(f"--{name.replace('_', '-')}", ((self.path, value) for value in own or bare))
+        """Return this file's value of the flag that `options` holds under this name."""
+        for_this_file, for_every_file = [], []
+        for entry in getattr(self.options, name):
+            file, _, value = entry.partition("=")
+            if not os.path.isfile(file):
+                for_every_file.append(entry)
+            elif os.path.samefile(file, self.path):
+                for_this_file.append(value)
+        values = for_this_file if for_this_file else for_every_file
+        chosen = one_value_each(f"--{name.replace('_', '-')}", ((self.path, value) for value in values))
         return chosen.get(self.path, default)
 
     def count(self, name: str) -> int:
-        if not (text := self.text(name, "0")).isdecimal():
+        """Return a flag's value as a whole number, which is 0 by default."""
+        text = self.text(name, "0")
+        if not text.isdecimal():
             raise UserError(f"Expected a count, or FILE=COUNT, after --{name.replace('_', '-')}; got {text!r}.")
         return int(text)
 
     def character(self, name: str, default: str = "") -> str:
+        """Return a flag's value as one punctuation mark. A tab may be written as "tab"."""
         text = self.text(name, default)
-        if len(text := "\t" if text in ("tab", "\\t") else text) > 1 or text.isalnum():
+        if text in ("tab", "\\t"):
+            text = "\t"
+        if len(text) > 1 or text.isalnum():
             raise UserError(f"Expected one punctuation mark, or FILE=MARK, after --{name}; got {text!r}.")
-        return text or default
+        return text if text else default
 
 
 @jlr.diagnostics.showing_progress()
 def read_table(path: str, options: argparse.Namespace) -> Table:
-    flags = _Flags(path, options)
+    """Read a file of any supported format. The table has at least one row."""
+    flags = _ReadingFlags(path, options)
     suffix = Path(path).suffix.lower()
     if suffix == ".npy":
         return _read_npy(path)
@@ -70,20 +91,21 @@ def read_table(path: str, options: argparse.Namespace) -> Table:
     if suffix in (".parquet", ".pq") or os.path.isdir(path):
         table = read_parquet(path)
     else:
-        cells = (
-            sheet_cells(path, flags.text("sheet"), decimal)
-            if suffix in (".xlsx", ".xlsm")
-            else _text_cells(path, flags)
-        )
+        if suffix in (".xlsx", ".xlsm"):
+            cells = read_sheet(path, flags.text("sheet"), decimal)
+        else:
+            cells = _read_delimited(path, flags)
+        # Skipped rows are blanked, and not removed, so that messages can give the file's own line numbers.
         cells[: flags.count("skip_rows")] = ""
-        table = Table(path, *_split_header(path, cells, flags), decimal, thousands)
+        table = _table_of_grid(path, cells, flags, decimal, thousands)
     if len(table) == 0:
         raise UserError(f"{path} has a header and no rows.")
-    check_for_summaries(table)
+    refuse_summary_rows(table)
     return table
 
 
 def _read_npy(path: str) -> Table:
+    """Map a .npy file into memory, without reading it. Its columns are called x1, x2 and so on."""
     try:
         array: np.ndarray = np.lib.format.open_memmap(path, "r")
     except (ValueError, EOFError) as error:
@@ -91,62 +113,28 @@ def _read_npy(path: str) -> Table:
     if array.ndim not in (1, 2) or array.size == 0 or array.dtype.kind not in "biuf":
         raise UserError(f"Expected rows of real numbers in {path}; got {array.dtype} of shape {array.shape}.")
     array = array.reshape(len(array), -1)
-    columns = {f"x{j + 1}": array[:, j] for j in range(array.shape[1])}
+    columns = {f"x{column + 1}": array[:, column] for column in range(array.shape[1])}
     return Table(path, {key: key for key in columns}, columns, array=array)
 
 
-def _read_text(path: str, encoding: str) -> str:
-    if not os.path.isfile(path):  # a pipe can be read only once
-        return Path(path).read_text(encoding)
-    with _OPENERS.get(Path(path).suffix.lower(), open)(path, "rb") as file:  # type: ignore[operator]
-        try:
-            file.seek(MAX_TEXT_BYTES)
-        except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
-            raise UserError(f"{path} is truncated, or is not compressed as its name says: {error}.") from None
-        if file.read(1):
-            raise UserError(
-                f"{path} holds over {MAX_TEXT_BYTES:,} bytes of text, the limit. Save it as Parquet or .npy."
-            )
-        file.seek(0)
-        return io.TextIOWrapper(file, encoding).read()
-
-
-def _text_cells(path: str, flags: _Flags) -> np.ndarray:
-    encoding = flags.text("encoding", "utf-8")
-    try:
-        text = _read_text(path, encoding).removeprefix("\ufeff")
-    except LookupError:
-        raise UserError(f"There is no text encoding called {encoding!r}.") from None
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text:
-        raise UserError(
-            f"{path} is not {encoding} text. Save it as CSV UTF-8, or name its encoding: --encoding {path}=cp1252 for "
-            f"Excel's plain CSV, or --encoding {path}=utf-16 for its Unicode text. A workbook must end in .xlsx."
-        )
-    skip = flags.count("skip_rows")
-    body = text.split("\n", skip)[skip] if text.count("\n") >= skip else ""
+def _read_delimited(path: str, flags: _ReadingFlags) -> np.ndarray:
+    """Return the cells of a CSV file or the like as a grid of text, with a row for each line, blank or not."""
+    text = _decode(path, flags.text("encoding", "utf-8"))
+    n_skipped = flags.count("skip_rows")
+    body = text.split("\n", n_skipped)[n_skipped] if text.count("\n") >= n_skipped else ""
     if not body.strip():
         raise UserError(f"{path} is empty.")
-    hint = re.match(r"sep=(.)\n", body)  # Excel's way to name the delimiter
-
-    def widths(delimiter: str) -> list[int]:
-        # The bars around the end of a CXSMILES, as in C[C@H](N)O |&1:1|, are no sign of a delimiter.
-        lines = (_CXSMILES_END.sub("", line) if delimiter == "|" else line for line in io.StringIO(body))
-        return [len(row) for row in itertools.islice(filter(None, csv.reader(lines, delimiter=delimiter)), 200)]
-
-    def fit(delimiter: str) -> tuple[int, int]:
-        """How many lines have the commonest width above one. Decimal commas split the rows but not the header."""
-        counts = [width for width in widths(delimiter) if width > 1]
-        return max(((counts.count(width), width) for width in set(counts)), default=(0, 0))
-
+    excel_hint = re.match(r"sep=(.)\n", body)  # This first line is Excel's way to name the delimiter.
     try:
-        delimiter = flags.character("delimiter") or (hint[1] if hint else max(_DELIMITERS, key=fit))
-        body = body[hint.end() - 1 :] if hint else body
+        delimiter = flags.character("delimiter")
+        if not delimiter:
+            delimiter = excel_hint[1] if excel_hint else _guess_delimiter(body)
+        if excel_hint:
+            body = body[excel_hint.end() - 1 :]
         frame = pd.read_csv(
-            io.StringIO("\n" * skip + body),
+            io.StringIO("\n" * n_skipped + body),
             sep=delimiter,
-            names=range(max(widths(delimiter), default=1) + 1),
+            names=range(max(_count_fields(body, delimiter), default=1) + 1),
             dtype=object,
             na_filter=False,
             skip_blank_lines=False,
@@ -159,33 +147,98 @@ def _text_cells(path: str, flags: _Flags) -> np.ndarray:
     return frame.to_numpy(object)
 
 
-def _split_header(
-    path: str, cells: np.ndarray, flags: _Flags
-) -> tuple[dict[str, str], dict[str, np.ndarray], np.ndarray]:
-    filled = np.asarray(np.frompyfunc(str.strip, 1, 1)(cells) != "")
-    rows = np.flatnonzero(filled.any(1))
-    if len(rows) == 0:
-        raise UserError(f"{path} is empty.")
-    counts = filled[rows].sum(1)
-    # A title is a lone cell above a wider table. A lone name further right belongs to a table with an unnamed index.
-    first = int((counts > 1).argmax())
-    if first and np.median(counts[first:]) == 2 and filled[rows[first - 1]].argmax() > filled[rows[first]].argmax():
-        first -= 1
-    elif first and re.search(r"^[-+]?[0-9]", cells[rows[first], filled[rows[first]].argmax()]):
-        first = 0
-    if first:
-        say(f"{path}: taking line {rows[first] + 1} as the header, and what is above it as a title.")
-    header = rows[first]
-    body = rows[first + 1 + flags.count("unit_rows") :]
-    used = np.flatnonzero(filled[header] | filled[body].any(0))
-    for column in used[1:][~filled[header, used[1:]]]:
-        row = body[filled[body, column].argmax()]
+def _decode(path: str, encoding: str) -> str:
+    """Return a file's text without its byte-order mark, or raise if it is not text in this encoding."""
+    try:
+        text = _read_text(path, encoding).removeprefix("\ufeff")
+    except LookupError:
+        raise UserError(f"There is no text encoding called {encoding!r}.") from None
+    except UnicodeError:
+        text = None
+    if text is None or "\0" in text:
         raise UserError(
-            f"{path}, line {row + 1}: column {column + 1} holds {cells[row, column]!r} but has no name in line "
-            f"{header + 1}. If that line is a title, pass --skip-rows {path}=N with the number of lines above the "
-            "header. Otherwise name the column, quote cells that hold the delimiter, or pass --delimiter."
+            f"{path} is not {encoding} text. Save it as CSV UTF-8, or name its encoding: --encoding {path}=cp1252 for "
+            f"Excel's plain CSV, or --encoding {path}=utf-16 for its Unicode text. A workbook must end in .xlsx."
         )
-    names = keyed(path, [tidy(name) for name in cells[header, used]])
+    return text
+
+
+def _read_text(path: str, encoding: str) -> str:
+    """Read a file that may be compressed. Its size is checked first, by seeking, which holds nothing in memory."""
+    if not os.path.isfile(path):  # A pipe can be read only once.
+        return Path(path).read_text(encoding)
+    with _OPENERS.get(Path(path).suffix.lower(), open)(path, "rb") as file:
+        try:
+            file.seek(MAX_TEXT_BYTES)
+        except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+            raise UserError(f"{path} is truncated, or is not compressed as its name says: {error}.") from None
+        if file.read(1):
+            raise UserError(
+                f"{path} holds over {MAX_TEXT_BYTES:,} bytes of text, the limit. Save it as Parquet or .npy."
+            )
+        file.seek(0)
+        return io.TextIOWrapper(file, encoding).read()
+
+
+def _count_fields(text: str, delimiter: str) -> list[int]:
+    """Return how many fields this delimiter makes of each of the first lines that are not blank."""
+    lines = (_CXSMILES_END.sub("", line) if delimiter == "|" else line for line in io.StringIO(text))
+    rows = filter(None, csv.reader(lines, delimiter=delimiter))
+    return [len(row) for row in itertools.islice(rows, _SNIFFED_LINES)]
+
+
+def _guess_delimiter(text: str) -> str:
+    """Return the delimiter that splits the most lines alike. Decimal commas lose, since the header has none."""
+
+    def agreement(delimiter: str) -> tuple[int, int]:
+        """Return how many lines have the commonest count of fields above one, and that count, which breaks ties."""
+        counts = [count for count in _count_fields(text, delimiter) if count > 1]
+        return max(((counts.count(count), count) for count in set(counts)), default=(0, 0))
+
+    return max(_DELIMITERS, key=agreement)
+
+
+def _table_of_grid(path: str, cells: np.ndarray, flags: _ReadingFlags, decimal: str, thousands: str) -> Table:
+    """Make a Table of a grid of text, without its title, its rows of units, and its blank rows and columns."""
+    is_filled = np.asarray(np.frompyfunc(str.strip, 1, 1)(cells) != "")
+    filled_rows = np.flatnonzero(is_filled.any(1))
+    if len(filled_rows) == 0:
+        raise UserError(f"{path} is empty.")
+    n_title_rows = _count_title_rows(cells, is_filled, filled_rows)
+    header = filled_rows[n_title_rows]
+    if n_title_rows:
+        say(f"{path}: taking line {header + 1} as the header, and what is above it as a title.")
+    body = filled_rows[n_title_rows + 1 + flags.count("unit_rows") :]
+    used_columns = np.flatnonzero(is_filled[header] | is_filled[body].any(0))
+    # Only the first column may lack a name, as a frame's index does.
+    for column in used_columns[1:]:
+        if not is_filled[header, column]:
+            row = body[is_filled[body, column].argmax()]
+            raise UserError(
+                f"{path}, line {row + 1}: column {column + 1} holds {cells[row, column]!r} but has no name in line "
+                f"{header + 1}. If that line is a title, pass --skip-rows {path}=N with the number of lines above the "
+                "header. Otherwise name the column, quote cells that hold the delimiter, or pass --delimiter."
+            )
+    names = names_by_key(path, [tidy(name) for name in cells[header, used_columns]])
+    # Whole numbers may be names, as a frame's default ones are.
     if all(re.fullmatch(r"[-+]?[0-9]*[.,]?[0-9]+", key) for key in names) and not all(map(str.isdecimal, names)):
         raise UserError(f"{path}, line {header + 1}: expected the columns' names; got numbers. Add a header row.")
-    return names, {key: cells[body, column] for key, column in zip(names, used, strict=True)}, body + 1
+    columns = {key: cells[body, column] for key, column in zip(names, used_columns, strict=True)}
+    return Table(path, names, columns, lines=body + 1, decimal=decimal, thousands=thousands)
+
+
+def _count_title_rows(cells: np.ndarray, is_filled: np.ndarray, filled_rows: np.ndarray) -> int:
+    """Count the filled rows above the header. A title is a lone cell above a table with several columns."""
+    counts = is_filled[filled_rows].sum(1)
+    n_lone = int((counts > 1).argmax())
+    if n_lone == 0:
+        return 0
+    last_lone, first_wide = filled_rows[n_lone - 1], filled_rows[n_lone]
+    start = is_filled[first_wide].argmax()
+    # A lone name above the second of two columns is the header of a table with an unnamed index.
+    if np.median(counts[n_lone:]) == 2 and is_filled[last_lone].argmax() > start:
+        return n_lone - 1
+    # A row that starts with a number is no header.
+    if re.search(r"^[-+]?[0-9]", cells[first_wide, start]):
+        return 0
+    return n_lone

@@ -1,4 +1,4 @@
-"""Closing rows such as Mean and SD, which would be fitted as runs."""
+"""Refuse a table that closes with rows such as Mean and SD, which would otherwise be fitted as runs."""
 
 import re
 from collections.abc import Callable
@@ -6,87 +6,106 @@ from collections.abc import Callable
 import numpy as np
 
 from ..messages import UserError
-from .table import NOTES, Table, key_of, tidy
+from .table import NOTES_KEY, Table, key_of, tidy
 
+# Summaries are looked for in this many rows at the end.
 _CLOSING_ROWS = 12
-_SUMMARY = (
+_SUMMARY_WORD = (
     r"(grand )?totals?|sum|average|avg|mean|median|variance|s\.?d|s\.?e\.?m|%? ?rsd"
     r"|st(d|andard)?\.? ?(dev(iation)?|err(or)?)"
 )
-# These may follow a summary, and alone may be a level.
-_LESSER_SUMMARY = r"min(imum)?|max(imum)?|n|count|range|std|se|cv"
+# One of these alone may be a level, so it takes two to make a summary.
+_AMBIGUOUS_WORD = r"min(imum)?|max(imum)?|n|count|range|std|se|cv"
 
 
-def check_for_summaries(table: Table) -> None:
+def refuse_summary_rows(table: Table) -> None:
+    """Raise if the last rows look like summaries of the others, by their words or by their numbers."""
     if len(table) < 2:
         return
-    labelled = [key for key in table.columns if table.is_text(key)]
-    for key in labelled:
-        if not re.fullmatch(NOTES, key):
-            _check_names_of_runs(table, key)
-    _check_for_totals(table)
-    lesser = 0
-    for row in range(len(table))[: -_CLOSING_ROWS - 1 : -1]:
-        key = next((key for key, cells in table.columns.items() if str(cells[row]).strip()), "")
-        if key not in labelled:
-            break
-        cell = table.columns[key][row]
-        label = key_of(cell)
-        if re.fullmatch(rf"({_SUMMARY})\W*(\(.*\)|± ?\w+)?", label) and (table.columns[key] == cell).sum() == 1:
-            raise _refusal(table, row, key)
-        if not re.fullmatch(rf"({_LESSER_SUMMARY})\W*", label):
-            break
-        lesser += (table.columns[key] == cell).sum() == 1
-        if lesser > 1 and len(table) > 4:
-            raise _refusal(table, row, key)
+    for key in table.columns:
+        if table.is_text(key) and not re.fullmatch(NOTES_KEY, key):
+            _refuse_words_after_numbered_runs(table, key)
+    _refuse_totals(table)
+    _refuse_captioned_rows(table)
 
 
-def _refusal(table: Table, row: int, key: str) -> UserError:
-    label = tidy(table.columns[key][row])
-    return UserError(f"{table.place(row, key)}: {label!r} looks like a summary, not a run. Remove the summary rows.")
-
-
-def _check_names_of_runs(table: Table, key: str) -> None:
-    """In a column that gives each run a number of its own, such as 7 or R7, a closing word stands out."""
+def _refuse_words_after_numbered_runs(table: Table, key: str) -> None:
+    """Raise if a column gives each run a number of its own, such as 7 or R7, and then has a summary's caption."""
     cells = table.columns[key]
-    start = max(len(table) - _CLOSING_ROWS, 0)
-    words = [row for row in range(start, len(table)) if re.match(r"[^\W\d][^0-9]*($|\()", tidy(cells[row]))]
-    if not words or words[0] < 3 or not all(re.search("[0-9]", cell) for cell in cells[: words[0]]):
+    closing_rows = range(max(len(table) - _CLOSING_ROWS, 0), len(table))
+    word_rows = [row for row in closing_rows if re.match(r"[^\W\d][^0-9]*($|\()", tidy(cells[row]))]
+    if not word_rows:
         return
-    names = [tidy(cell) for cell in cells[: words[0]]]
-    if len(set(names)) < len(names):
+    n_runs = word_rows[0]
+    if n_runs < 3 or not all(re.search("[0-9]", cell) for cell in cells[:n_runs]):
         return
-    for row in words:
-        if re.search(rf"\b({_SUMMARY})\b|^(min|max)(imum)?\W*$", key_of(cells[row])):
-            raise _refusal(table, row, key)
-    is_numbered = all(map(str.isdecimal, names))
-    if words[-1] == len(table) - 1 and (is_numbered or _count_summaries(table, words[0], np.mean) > 1):
+    run_names = [tidy(cell) for cell in cells[:n_runs]]
+    if len(set(run_names)) < len(run_names):
+        return
+    for row in word_rows:
+        if re.search(rf"\b({_SUMMARY_WORD})\b|^(min|max)(imum)?\W*$", key_of(cells[row])):
+            raise _summary_error(table, row, key)
+    # The word may be in another language. It is suspect below plain numbers, or beside the means of the columns.
+    are_plain_numbers = all(map(str.isdecimal, run_names))
+    if word_rows[-1] == len(table) - 1 and (are_plain_numbers or _count_summaries(table, n_runs, np.mean) > 1):
         raise UserError(
-            f"{table.place(words[0], key)}: {tidy(cells[words[0]])!r} follows numbered rows. If it is a summary, "
+            f"{table.place(n_runs, key)}: {tidy(cells[n_runs])!r} follows numbered rows. If it is a summary, "
             "remove it. If it is a run, give it a number too."
         )
 
 
-def _count_summaries(table: Table, row: int, summary: Callable[[np.ndarray], float]) -> int:
-    """How many of a row's numbers summarise those above them, to four digits. It is 0 if any other does not."""
-    count = 0
-    for key, cells in table.columns.items():
-        if table.is_text(key):
-            if not table.plain_number(tidy(cells[row])):
-                continue
-            codes, texts = table.distinct(key)
-            cells = np.array([float(table.plain_number(text) or "nan") for text in texts])[codes]
-        above = cells[:row][np.isfinite(cells[:row])]
-        if np.isfinite(cells[row]) and not (len(above) and np.isclose(cells[row], summary(above), 5e-4, 0)):
-            return 0
-        count += bool(np.isfinite(cells[row]) and np.ptp(above) > 0 and cells[row] not in above)
-    return count
-
-
-def _check_for_totals(table: Table) -> None:
-    """In any language, and with no label at all."""
+def _refuse_totals(table: Table) -> None:
+    """Raise if the last row holds the columns' totals, whatever its caption says, and if it has none."""
     if len(table) > 4 and _count_summaries(table, len(table) - 1, np.sum) > 1:
         raise UserError(
             f"{table.path}, row {len(table)}: each number is the total of its column. If it is a summary, remove it. "
             "If it is a run, move it further up."
         )
+
+
+def _refuse_captioned_rows(table: Table) -> None:
+    """Go up from the last row, and raise if a row's first filled cell is a summary's word that no other row has."""
+    n_ambiguous = 0
+    for row in reversed(range(len(table))[-_CLOSING_ROWS:]):
+        key = next((key for key, cells in table.columns.items() if str(cells[row]).strip()), "")
+        if key not in table.columns or not table.is_text(key):
+            return
+        cell = table.columns[key][row]
+        caption = key_of(cell)
+        if re.fullmatch(rf"({_SUMMARY_WORD})\W*(\(.*\)|± ?\w+)?", caption) and _occurs_once(table, key, cell):
+            raise _summary_error(table, row, key)
+        if not re.fullmatch(rf"({_AMBIGUOUS_WORD})\W*", caption):
+            return
+        if _occurs_once(table, key, cell):
+            n_ambiguous += 1
+        if n_ambiguous > 1 and len(table) > 4:
+            raise _summary_error(table, row, key)
+
+
+def _occurs_once(table: Table, key: str, cell: str) -> bool:
+    return bool((table.columns[key] == cell).sum() == 1)
+
+
+def _count_summaries(table: Table, row: int, summarise: Callable[[np.ndarray], float]) -> int:
+    """Count a row's numbers that summarise those above them, to four digits. Return 0 if any of its numbers does not.
+
+    A number that also occurs above, or whose column is constant, may agree by chance, so it is not counted.
+    """
+    count = 0
+    for key, cells in table.columns.items():
+        if table.is_text(key) and table.plain_number(tidy(cells[row])) is None:
+            continue
+        numbers = table.numbers_or_nan(key)
+        if not np.isfinite(numbers[row]):
+            continue
+        above = numbers[:row][np.isfinite(numbers[:row])]
+        if len(above) == 0 or not np.isclose(numbers[row], summarise(above), rtol=5e-4, atol=0):
+            return 0
+        if np.ptp(above) > 0 and numbers[row] not in above:
+            count += 1
+    return count
+
+
+def _summary_error(table: Table, row: int, key: str) -> UserError:
+    caption = tidy(table.columns[key][row])
+    return UserError(f"{table.place(row, key)}: {caption!r} looks like a summary, not a run. Remove the summary rows.")

@@ -1,4 +1,8 @@
-"""A table in memory, and its cells read as numbers or as levels."""
+"""Hold one of the user's tables in memory, and read its cells as numbers or as levels.
+
+A column is known by its *key*: its name, tidied and without letter case, so that names match however they were typed.
+A *level* is one of the values of a categorical column.
+"""
 
 import dataclasses
 import re
@@ -8,37 +12,47 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from ..messages import UserError, listed
+from ..messages import UserError, quote_list
 
-FACTORS = "--factor"  # in place of a path, for a table of candidates made from flags
-MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "<na>")
-PENDING = ("pending", "tbd")
-DURATION = r"([0-9]+ days?,? )?[0-9]+:[0-5][0-9](:[0-5][0-9](\.[0-9]+)?)?"
-NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
-# 007 and +44 start as no quantity does.
-CODE = r"\+|-?0[0-9]"
-NOTES = r"(.*[ _])?(notes?|comments?|remarks?|observations?|description)"
-MANY_LEVELS = 8
+#: A table of candidates that is made from flags has this in place of a path.
+FACTORS_PATH = "--factor"
+#: This is the block of the rows that name none.
 NO_BLOCK = "(none)"
-_GAPS = " To accept gaps among the inputs, pass --fill-missing."
+#: A column of text is judged by the look of its cells only if it has this many.
+MANY_LEVELS = 8
+#: A spreadsheet would run text that starts with one of these.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+MISSING_WORDS = ("", "na", "n/a", "nan", "null", "#n/a", "<na>")
+_PENDING_WORDS = ("pending", "tbd")
+
+# These are regular expressions.
+NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+DURATION = r"([0-9]+ days?,? )?[0-9]+:[0-5][0-9](:[0-5][0-9](\.[0-9]+)?)?"
+#: 007 and +44 start as no quantity does, so they are names.
+IDENTIFIER_START = r"\+|-?0[0-9]"
+#: This matches the key of a column of free text.
+NOTES_KEY = r"(.*[ _])?(notes?|comments?|remarks?|observations?|description)"
+
+_ADVICE_ON_GAPS = " To accept gaps among the inputs, pass --fill-missing."
 
 
-class Date(str):
+class DateText(str):
     """The text of a date, which a spreadsheet should get back as one."""
 
 
 def tidy(text: str) -> str:
-    """Text as it is compared: no stray spaces, and none of the apostrophes that guard our own output."""
+    """Return text as it is compared: with no stray spaces, and without the apostrophe that guards our own output."""
     text = " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").replace("\ufeff", "").split())
     return text[1:] if text[:1] == "'" and text[1:].startswith(FORMULA_STARTS) else text
 
 
 def key_of(name: str) -> str:
+    """Return the key of the column with this name."""
     return tidy(name).casefold()
 
 
-def keyed(path: str, names: list[str]) -> dict[str, str]:
+def names_by_key(path: str, names: list[str]) -> dict[str, str]:
+    """Map the key of each name in a file's header to that name. Raise if two have the same key."""
     by_key: dict[str, str] = {}
     for name in names:
         if key_of(name) in by_key:
@@ -50,13 +64,31 @@ def keyed(path: str, names: list[str]) -> dict[str, str]:
     return by_key
 
 
+def spell_level(cell: str, number: str | None) -> str:
+    """Return a cell's level, spelt alike in every format of file: 2.0 as "2", and TRUE as "true".
+
+    `number` is what `Table.plain_number` makes of the cell.
+    """
+    if number is not None and re.fullmatch(r"-?[0-9]+\.[0-9]+", number):
+        return number.rstrip("0").rstrip(".")
+    return cell.lower() if cell.lower() in ("true", "false") else cell
+
+
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Columns by key. Each is an array of text or of numbers. `lines` says where each row is in the file.
+    """The n rows of one file, or of the candidates that --factor describes.
 
-    A .npy file also keeps its memory map, `array`, of which the columns are views. Some sources say which
-    columns are `categorical`, or `logs`, on a log scale. For each column that is an entry of a column of lists,
-    `vectors` has that column's name.
+    Attributes:
+        path: the file, for messages.
+        names: each column's name as it was typed, by key.
+        columns: each column's cells, (n,), by key. They are text, with the dtype object, or numbers.
+        lines: each row's line in the file, (n,), if the file has lines.
+        decimal: the decimal mark in text.
+        thousands: the thousands separator in text, or "".
+        array: the memory map of a .npy file, of which the columns are views.
+        categorical: the keys of the columns that the source itself declares to be categorical.
+        logs: the keys of the columns that the source itself puts on a log scale.
+        vectors: the name of the column of lists that a column is an entry of, by the entry's key.
     """
 
     path: str
@@ -69,43 +101,61 @@ class Table:
     categorical: frozenset[str] = frozenset()
     logs: frozenset[str] = frozenset()
     vectors: dict[str, str] = dataclasses.field(default_factory=dict)
-    _distinct: dict[str, tuple[np.ndarray, list[str]]] = dataclasses.field(default_factory=dict, init=False)
+    _factorised: dict[str, tuple[np.ndarray, list[str]]] = dataclasses.field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
     def find(self, name: str) -> str:
+        """Return the key of the column with this name, or raise if there is none."""
         if key_of(name) not in self.columns:
             raise UserError(
-                f"{self.path} has no column {name!r}. Its header is {listed(self.names.values())}. "
+                f"{self.path} has no column {name!r}. Its header is {quote_list(self.names.values())}. "
                 "If the header is further down, pass --skip-rows N; if it is not split, pass --delimiter."
             )
         return key_of(name)
 
     def place(self, row: int, key: str) -> str:
+        """Describe where a cell is, for a message."""
         line = "" if self.lines is None else f" (line {self.lines[row]})"
         return f"{self.path}, row {row + 1}{line}, column {self.names[key]!r}"
 
     def is_text(self, key: str) -> bool:
+        """Say whether a column is stored as text, as every column of a CSV file is, even if it holds numbers."""
         return self.columns[key].dtype == object
 
-    def distinct(self, key: str) -> tuple[np.ndarray, list[str]]:
-        """Each row's position in a list of the column's distinct cells, so that each is looked at once."""
-        if key not in self._distinct:
-            codes, cells = pd.factorize(self.columns[key], use_na_sentinel=False)
-            texts = map(tidy, cells) if self.is_text(key) else ("" if np.isnan(cell) else str(cell) for cell in cells)
-            self._distinct[key] = codes, list(texts)
-        return self._distinct[key]
+    def factorise(self, key: str) -> tuple[np.ndarray, list[str]]:
+        """Return each row's position among a column's distinct cells, (n,), and those cells as tidy text.
+
+        Reading each distinct cell only once is what makes a large table quick. Two may be the same once tidied.
+        """
+        if key not in self._factorised:
+            positions, cells = pd.factorize(self.columns[key], use_na_sentinel=False)
+            if self.is_text(key):
+                texts = [tidy(cell) for cell in cells]
+            else:
+                texts = ["" if np.isnan(cell) else str(cell) for cell in cells]
+            self._factorised[key] = positions, texts
+        return self._factorised[key]
+
+    def distinct_cells(self, key: str) -> list[str]:
+        """Return a column's distinct cells, as tidy text."""
+        return self.factorise(key)[1]
 
     def is_empty(self, key: str) -> np.ndarray:
+        """Mark the rows whose cell in this column is empty, (n,)."""
         if not self.is_text(key):
             return np.isnan(self.columns[key])
-        codes, cells = self.distinct(key)
-        return np.array([cell == "" for cell in cells])[codes]
+        positions, cells = self.factorise(key)
+        return np.array([cell == "" for cell in cells])[positions]
 
     def plain_number(self, text: str, *, decimal: str | None = None) -> str | None:
-        """The cell with a decimal point and no thousands separators, or None if it is not a number."""
-        decimal = decimal or self.decimal
+        """Return a cell with a decimal point and no thousands separators, or None if it is not a number.
+
+        The cell is taken to have the table's decimal mark, unless another is given.
+        """
+        if decimal is None:
+            decimal = self.decimal
         text = text.replace("\u2212", "-")
         grouped = rf"[+-]?[0-9]{{1,3}}(?:{re.escape(self.thousands)}[0-9]{{3}})+(?:{re.escape(decimal)}[0-9]*)?"
         if self.thousands and re.fullmatch(grouped, text):
@@ -115,110 +165,150 @@ class Table:
         text = text.replace(decimal, ".")
         return text if re.fullmatch(NUMBER, text) else None
 
+    def numbers_or_nan(self, key: str) -> np.ndarray:
+        """Return a column's numbers, (n,), with NaN for any cell that is not one."""
+        if not self.is_text(key):
+            return self.columns[key]
+        positions, cells = self.factorise(key)
+        numbers = map(self.plain_number, cells)
+        return np.array([np.nan if number is None else float(number) for number in numbers])[positions]
+
     def numbers(
-        self, key: str, *, may_be_empty: bool = False, may_be_levels: bool = True, words: dict[str, float] | None = None
+        self, key: str, *, may_be_empty: bool = False, is_input: bool = True, words: dict[str, float] | None = None
     ) -> np.ndarray:
-        """The column as floats, with NaN for an empty cell. `words` are cells that stand for a value."""
-        is_word = np.zeros(len(self), bool)
+        """Return a column as floats, (n,), or raise with advice at a cell that is not a finite number.
+
+        Args:
+            key: the column.
+            may_be_empty: whether a cell may be empty or pending. It then becomes NaN.
+            is_input: whether the column is an input, for which a message can suggest --categorical or --fill-missing.
+            words: for a column of results, the values that some words stand for. Those may be infinite.
+        """
         if self.is_text(key):
-            codes, cells = self.distinct(key)
-            meant = [(words or {}).get(cell.casefold()) for cell in cells]
-            is_word = np.array([value is not None for value in meant])[codes]
-            plain = [
-                self.plain_number(cell) if value is None else str(value)
-                for cell, value in zip(cells, meant, strict=True)
-            ]
-            blanks = MISSING + PENDING * may_be_empty
-            stray = [
-                number is None and cell.casefold() not in blanks for cell, number in zip(cells, plain, strict=True)
-            ]
-            if any(stray):
-                row = int(np.array(stray)[codes].argmax())
-                advice = self._advice(row, key, cells[codes[row]], may_be_levels, words is not None)
-                raise UserError(f"{self.place(row, key)}: {cells[codes[row]]!r} is not a number. {advice}")
-            values = np.array([float(number or "nan") for number in plain])[codes]
+            values, is_word = self._parse_numbers(key, may_be_empty, is_input, words)
         else:
-            values = self.columns[key].astype(float)
-        if (bad := (np.isinf(values) & ~is_word) | (np.isnan(values) & (not may_be_empty))).any():
-            row = int(bad.argmax())
+            values, is_word = self.columns[key].astype(float), np.zeros(len(self), bool)
+        is_bad = np.isinf(values) & ~is_word
+        if not may_be_empty:
+            is_bad |= np.isnan(values)
+        if is_bad.any():
+            row = int(is_bad.argmax())
+            on_gaps = _ADVICE_ON_GAPS if is_input and np.isnan(values[row]) else ""
             raise UserError(
                 f"{self.place(row, key)}: expected a finite number; got {str(self.columns[key][row])!r}. "
-                f"Fill it in, or remove the row.{_GAPS * bool(may_be_levels and np.isnan(values[row]))}"
+                f"Fill it in, or remove the row.{on_gaps}"
             )
         return values
 
-    def _advice(self, row: int, key: str, cell: str, may_be_levels: bool, is_result: bool) -> str:
-        if is_result and (below := re.fullmatch(r"[<≤]=? ?([0-9.,eE+-]+).{0,8}", cell)):
-            half = float(self.plain_number(below[1]) or 0) / 2
-            return f"For a result below a detection limit, give its number, such as half: --read-as '{cell}={half:g}'."
-        other = "," if self.decimal == "." else "."
-        fixes = []
-        if self.plain_number(cell, decimal=other):
-            fixes.append(f"if {other!r} is the decimal mark, pass --decimal {other}")
-        if match := re.fullmatch(r"[+-]?[0-9]{1,3}([,.' ’])[0-9]{3}(?:\1[0-9]{3})*(?:[.,][0-9]+)?", cell):
-            fixes.append(f"if {match[1]!r} separates thousands, pass --thousands {match[1]!r}")
-        if not fixes and self._may_be_units(row):
-            fixes.append("if this row holds units, pass --unit-rows 1")
-        if fixes:
-            fixes[-1] += f" (for this file alone, put {self.path}= before the value)"
-        elif may_be_levels:
-            fixes.append(f"if the column's values are levels, pass --categorical {self.names[key]!r}")
-        elif is_result:
-            fixes.append(f"if the run gave no result, pass --failed {cell!r}")
-            fixes.append(f"if it stands for a number, such as none detected, pass --read-as '{cell}=0'")
-        first = "Correct it" if may_be_levels else "Correct it, or empty the cell if it is not measured yet"
-        if re.fullmatch(DURATION, cell):
-            first = "It is a time or a duration: write the column as plain numbers, such as minutes"
-        elif unit := re.fullmatch(rf"{NUMBER} ?(?!-[0-9])([^\s0-9.,' ’].{{0,15}})", cell):
-            first = f"It has the unit {unit[1]!r}: move that to the header, and leave plain numbers"
-        return "; ".join([first, *fixes]) + "."
+    def _parse_numbers(
+        self, key: str, may_be_empty: bool, is_input: bool, words: dict[str, float] | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the values of a column of text, (n,), with NaN for a blank, and which rows hold one of the words."""
+        positions, cells = self.factorise(key)
+        blanks = MISSING_WORDS + _PENDING_WORDS if may_be_empty else MISSING_WORDS
+        values = np.full(len(cells), np.nan)
+        is_word = np.zeros(len(cells), bool)
+        # The cells are in the order of their first rows, so the first stray is the one reported.
+        for position, cell in enumerate(cells):
+            if words is not None and cell.casefold() in words:
+                values[position] = words[cell.casefold()]
+                is_word[position] = True
+            elif (number := self.plain_number(cell)) is not None:
+                values[position] = float(number)
+            elif cell.casefold() not in blanks:
+                row = int((positions == position).argmax())
+                advice = self._advise_on_stray(row, key, cell, is_input, is_result=words is not None)
+                raise UserError(f"{self.place(row, key)}: {cell!r} is not a number. {advice}")
+        return values[positions], is_word[positions]
 
-    def _may_be_units(self, row: int) -> bool:
-        return row == 0 and not any(
-            not self.is_text(key) or self.plain_number(tidy(column[0])) for key, column in self.columns.items()
+    def _advise_on_stray(self, row: int, key: str, cell: str, is_input: bool, is_result: bool) -> str:
+        """Say what to do about a cell that should be a number, and is not."""
+        detection_limit = re.fullmatch(r"[<≤]=? ?([0-9.,eE+-]+).{0,8}", cell)
+        if is_result and detection_limit:
+            limit = self.plain_number(detection_limit[1])
+            half = 0 if limit is None else float(limit) / 2
+            return f"For a result below a detection limit, give its number, such as half: --read-as '{cell}={half:g}'."
+        if re.fullmatch(DURATION, cell):
+            remedy = "It is a time or a duration: write the column as plain numbers, such as minutes"
+        elif unit := re.fullmatch(rf"{NUMBER} ?(?!-[0-9])([^\s0-9.,' ’].{{0,15}})", cell):
+            remedy = f"It has the unit {unit[1]!r}: move that to the header, and leave plain numbers"
+        elif is_input:
+            remedy = "Correct it"
+        else:
+            remedy = "Correct it, or empty the cell if it is not measured yet"
+        flags = self._suggest_reading_flags(row, cell)
+        if flags:
+            flags[-1] += f" (for this file alone, put {self.path}= before the value)"
+        elif is_input:
+            flags.append(f"if the column's values are levels, pass --categorical {self.names[key]!r}")
+        elif is_result:
+            flags.append(f"if the run gave no result, pass --failed {cell!r}")
+            flags.append(f"if it stands for a number, such as none detected, pass --read-as '{cell}=0'")
+        return "; ".join([remedy, *flags]) + "."
+
+    def _suggest_reading_flags(self, row: int, cell: str) -> list[str]:
+        """Return a clause of advice for each reading flag that would explain this stray cell."""
+        flags = []
+        other_mark = "," if self.decimal == "." else "."
+        if self.plain_number(cell, decimal=other_mark):
+            flags.append(f"if {other_mark!r} is the decimal mark, pass --decimal {other_mark}")
+        if grouped := re.fullmatch(r"[+-]?[0-9]{1,3}([,.' ’])[0-9]{3}(?:\1[0-9]{3})*(?:[.,][0-9]+)?", cell):
+            flags.append(f"if {grouped[1]!r} separates thousands, pass --thousands {grouped[1]!r}")
+        if not flags and self._may_hold_units(row):
+            flags.append("if this row holds units, pass --unit-rows 1")
+        return flags
+
+    def _may_hold_units(self, row: int) -> bool:
+        """Say whether this is the first row, and has no number in any column."""
+        return row == 0 and all(
+            self.is_text(key) and self.plain_number(tidy(cells[0])) is None for key, cells in self.columns.items()
         )
 
-    def levels(self, key: str, may_be_empty: bool = False) -> tuple[np.ndarray, list[str]]:
-        """Like `distinct`, with numbers and truth values spelt one way whatever the file's type."""
-        codes, cells = self.distinct(key)
+    def factorise_levels(self, key: str, may_be_empty: bool = False) -> tuple[np.ndarray, list[str]]:
+        """Return what `factorise` does, with each cell spelt as a level. An empty cell is an error, or else ""."""
+        positions, cells = self.factorise(key)
         if may_be_empty:
-            cells = ["" if cell.casefold() in MISSING else cell for cell in cells]
+            cells = ["" if cell.casefold() in MISSING_WORDS else cell for cell in cells]
         elif "" in cells:
             row = int(self.is_empty(key).argmax())
             advice = "Give it a level, such as 'none', or remove the row."
-            units = " If this row holds units, pass --unit-rows 1." * self._may_be_units(row)
-            raise UserError(f"{self.place(row, key)}: the cell is empty. {advice}{units}{_GAPS}")
+            on_units = " If this row holds units, pass --unit-rows 1." if self._may_hold_units(row) else ""
+            raise UserError(f"{self.place(row, key)}: the cell is empty. {advice}{on_units}{_ADVICE_ON_GAPS}")
         numbers = [self.plain_number(cell) if self.is_text(key) else cell for cell in cells]
-        levels = [spelling(cell, number) for cell, number in zip(cells, numbers, strict=True)]
-        first: dict[str, str | None] = {}
-        for code, (level, number) in enumerate(zip(levels, numbers, strict=True)):
-            if first.setdefault(level, number) != number and "." in level:
+        levels = [spell_level(cell, number) for cell, number in zip(cells, numbers, strict=True)]
+        first_spellings: dict[str, str | None] = {}
+        for position, (level, number) in enumerate(zip(levels, numbers, strict=True)):
+            first = first_spellings.setdefault(level, number)
+            if first != number and "." in level:
                 raise UserError(
-                    f"{self.place(int((codes == code).argmax()), key)}: {number} and {first[level]} may be one level "
+                    f"{self.place(int((positions == position).argmax()), key)}: {number} and {first} may be one level "
                     "or two. Spell them alike, or put a letter before each."
                 )
-        return codes, levels
+        return positions, levels
 
-    def blocks(self, key: str) -> np.ndarray:
-        """Each row's level, where a missing cell or column is a level too."""
-        codes, cells = self.distinct(key) if key in self.columns else (np.zeros(len(self), int), [""])
-        return np.array([spelling(cell, self.plain_number(cell)) or NO_BLOCK for cell in cells], object)[codes]
+    def distinct_levels(self, key: str, may_be_empty: bool = False) -> list[str]:
+        """Return the level of each of a column's distinct cells."""
+        return self.factorise_levels(key, may_be_empty)[1]
 
-    def level_of_each(self, key: str) -> np.ndarray:
-        codes, levels = self.levels(key)
-        return np.array(levels, object)[codes]
+    def level_of_each_row(self, key: str) -> np.ndarray:
+        """Return each row's level, (n,). No cell may be empty."""
+        positions, levels = self.factorise_levels(key)
+        return np.array(levels, object)[positions]
+
+    def block_of_each_row(self, key: str) -> np.ndarray:
+        """Return each row's level, (n,), or `NO_BLOCK` where the cell is empty or the table lacks the column."""
+        if key not in self.columns:
+            return np.full(len(self), NO_BLOCK, object)
+        positions, cells = self.factorise(key)
+        blocks = [spell_level(cell, self.plain_number(cell)) if cell else NO_BLOCK for cell in cells]
+        return np.array(blocks, object)[positions]
 
 
 def typed_levels(tables: Iterable[Table], key: str) -> dict[str, str]:
-    """Map each level of a text column, as `spelling` gives it, to the way that it was first typed, such as TRUE."""
+    """Map each level of a column of text to the way that it was first typed, such as "true" to "TRUE"."""
     typed: dict[str, str] = {}
     for table in tables:
-        for cell in table.distinct(key)[1] if key in table.columns and table.is_text(key) else ():
-            typed.setdefault(spelling(cell, table.plain_number(cell)), cell)
+        if key in table.columns and table.is_text(key):
+            for cell in table.distinct_cells(key):
+                typed.setdefault(spell_level(cell, table.plain_number(cell)), cell)
     return typed
-
-
-def spelling(level: str, number: str | None) -> str:
-    if number is not None and re.fullmatch(r"-?[0-9]+\.[0-9]+", number):
-        return number.rstrip("0").rstrip(".")
-    return level.lower() if level.lower() in ("true", "false") else level

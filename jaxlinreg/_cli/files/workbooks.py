@@ -1,4 +1,9 @@
-"""The cells of an .xlsx sheet, as text."""
+"""Read the cells of one sheet of an .xlsx workbook, as text.
+
+A workbook is a zip archive of XML. openpyxl parses it, and is slow on large sheets and on blank cells that are only
+formatted. So the raw XML is scanned first, to refuse a huge sheet and to find where the filled cells end. pandas is not
+used, since it would turn an error such as #DIV/0! into an empty cell.
+"""
 
 import datetime
 import io
@@ -8,79 +13,149 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..messages import UserError, say
-from .table import Date, key_of
+from .table import DateText, key_of
 
 MAX_SHEET_CELLS = 20_000_000
 _MAX_TEXT_BYTES = 2**28
 _BLOCK_BYTES = 2**22
+# This matches the XML of a cell that holds something, and captures its column's letters and its row's number.
 _FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})([0-9]+)"[^>]*(?<!/)>(?!</c>)')
-Cells = dict[int, list[tuple[int, Any]]]
+#: The (column, value) pairs of a sheet's filled cells, by row. Rows and columns count from 0.
+_FilledCells: TypeAlias = dict[int, list[tuple[int, Any]]]
 
 
-def _too_large(path: str) -> UserError:
+def read_sheet(path: str, sheet_name: str, decimal: str) -> np.ndarray:
+    """Return a sheet's cells as a grid of text, in which numbers have this decimal mark.
+
+    If `sheet_name` is "", the workbook must have just one visible sheet that holds a table.
+    """
+    from openpyxl.utils.escape import unescape
+
+    def as_text(value: object) -> str:
+        if isinstance(value, datetime.date):
+            return DateText(value)
+        if isinstance(value, bool):
+            return str(value).upper()  # That is how a spreadsheet shows it.
+        if isinstance(value, float):
+            return repr(value).replace(".", decimal)
+        return "" if value is None else unescape(str(value))
+
+    content = io.BytesIO(Path(path).read_bytes())
+    try:
+        # openpyxl warns of styles and extensions, which do not matter here.
+        with warnings.catch_warnings(action="ignore"), zipfile.ZipFile(content) as archive:
+            values = _read_values(path, content, archive, sheet_name)
+    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError, TypeError) as error:
+        raise UserError(f"{path} is truncated, or is not an .xlsx workbook: {error}.") from None
+    return np.asarray(np.frompyfunc(as_text, 1, 1)(values))
+
+
+def _read_values(path: str, content: io.BytesIO, archive: zipfile.ZipFile, sheet_name: str) -> np.ndarray:
+    """Return the chosen sheet as a grid of Python values, with None for a blank, and its saved value for a formula."""
+    import openpyxl
+
+    _check_size(path, archive)
+    book = openpyxl.load_workbook(content, read_only=True)
+    extent = _filled_extent(archive)
+    sheets = {
+        sheet.title: _filled_cells(sheet, extent)
+        for sheet in book.worksheets
+        if sheet.sheet_state == "visible" or sheet_name
+    }
+    title = _choose_sheet(path, sheets, sheet_name)
+    rows = sheets[title]
+    n_rows = max(rows) + 1
+    n_columns = max(cells[-1][0] for cells in rows.values()) + 1
+    if n_rows * n_columns > MAX_SHEET_CELLS:
+        raise _too_large_error(path)
+    values = np.full((n_rows, n_columns), None, object)
+    for row, cells in rows.items():
+        for column, value in cells:
+            values[row, column] = value
+    if any(_is_formula(value) for cells in rows.values() for _, value in cells):
+        settings = archive.read("xl/workbook.xml") if "xl/workbook.xml" in archive.namelist() else b""
+        is_stale = bool(re.search(rb'fullCalcOnLoad="(1|true)"', settings))
+        saved_sheet = openpyxl.load_workbook(content, read_only=True, data_only=True)[title]
+        _replace_formulas(path, values, saved_sheet, is_stale)
+    return values
+
+
+def _too_large_error(path: str) -> UserError:
     return UserError(f"{path} spans over {MAX_SHEET_CELLS:,} cells, the limit for a sheet. Save it as CSV or Parquet.")
 
 
 def _blocks_of_cells(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[tuple[bytes, int]]:
-    """A sheet's XML, cut where a cell begins, with the number of filled cells in each piece."""
+    """Yield a sheet's XML in pieces that are cut where a cell begins, each with its count of filled cells."""
     rest = b""
     with archive.open(member) as file:
         while block := rest + file.read(_BLOCK_BYTES):
-            cut = last if (last := block.rfind(b"<c ")) > 0 else len(block)
+            last_cell = block.rfind(b"<c ")
+            cut = last_cell if last_cell > 0 else len(block)
             piece, rest = block[:cut], block[cut:]
             yield piece, piece.count(b"</c>") - piece.count(b'"></c>')
 
 
 def _check_size(path: str, archive: zipfile.ZipFile) -> None:
-    """Refuse from the archive's own sizes, or by counting cells, before any is parsed."""
+    """Raise if the workbook is too large, before any cell is parsed. A cell takes some 10 to 100 bytes of XML."""
     for member in archive.infolist():
         if "worksheets/" not in member.filename:
             if member.filename.endswith(".xml") and member.file_size > _MAX_TEXT_BYTES:
                 raise UserError(f"{path} holds over {_MAX_TEXT_BYTES:,} bytes of text, the limit. Save it as CSV.")
         elif member.file_size > 100 * MAX_SHEET_CELLS:
-            raise _too_large(path)
+            raise _too_large_error(path)
         elif member.file_size > 10 * MAX_SHEET_CELLS:
             counts = itertools.accumulate(count for _, count in _blocks_of_cells(archive, member))
             if any(count > MAX_SHEET_CELLS for count in counts):
-                raise _too_large(path)
+                raise _too_large_error(path)
 
 
-def _extent(archive: zipfile.ZipFile) -> dict[str, int]:
-    """The last row and column that any sheet fills, where its cells say so. Parsing the blanks beyond is slow."""
+def _filled_extent(archive: zipfile.ZipFile) -> dict[str, int]:
+    """Return the last row and column that any sheet fills, as keywords of `iter_rows`, or none if they are unknown."""
     from openpyxl.utils import column_index_from_string
 
-    height = width = 0
+    n_rows = n_columns = 0
     for member in archive.infolist():
-        for block, count in _blocks_of_cells(archive, member) if "worksheets/" in member.filename else ():
-            if count and len(places := _FILLED_CELL.findall(block)) != count:
+        if "worksheets/" not in member.filename:
+            continue
+        for block, count in _blocks_of_cells(archive, member):
+            if not count:
+                continue
+            addresses = _FILLED_CELL.findall(block)
+            if len(addresses) != count:  # Some cells do not say where they are.
                 return {}
-            if count:
-                letters, numbers = map(set, zip(*places, strict=True))
-                height = max(height, *map(int, numbers))
-                width = max(width, *(column_index_from_string(own.decode()) for own in letters))
-    # openpyxl pads every row, empty ones too, to the width that it is given.
-    return {} if not height else {"max_row": height} | ({"max_col": width} if height * width <= MAX_SHEET_CELLS else {})
+            column_letters, row_numbers = map(set, zip(*addresses, strict=True))
+            n_rows = max(n_rows, *map(int, row_numbers))
+            n_columns = max(n_columns, *(column_index_from_string(letters.decode()) for letters in column_letters))
+    if not n_rows:
+        return {}
+    # openpyxl pads every row, empty ones too, to the last column that it is given.
+    if n_rows * n_columns > MAX_SHEET_CELLS:
+        return {"max_row": n_rows}
+    return {"max_row": n_rows, "max_col": n_columns}
 
 
-def _filled(sheet: Any, extent: dict[str, int]) -> Cells:
-    """The cells that hold something, by row. Blanks that are only formatted may reach the sheet's far corner."""
+def _filled_cells(sheet: Any, extent: dict[str, int]) -> _FilledCells:
+    """Return the cells that hold something. Blanks that are only formatted may reach the sheet's far corner."""
     sheet.reset_dimensions()
     rows = {}
-    for number, row in enumerate(sheet.iter_rows(values_only=True, **extent)):
-        if count := len(row) - row.count(None):
-            rows[number] = list(itertools.islice((pair for pair in enumerate(row) if pair[1] is not None), count))
+    for row, values in enumerate(sheet.iter_rows(values_only=True, **extent)):
+        n_filled = len(values) - values.count(None)
+        if n_filled:
+            filled = ((column, value) for column, value in enumerate(values) if value is not None)
+            rows[row] = list(itertools.islice(filled, n_filled))  # This stops before the blanks at the row's end.
     return rows
 
 
-def _chosen(path: str, sheets: dict[str, Cells], name: str) -> str:
+def _choose_sheet(path: str, sheets: dict[str, _FilledCells], sheet_name: str) -> str:
+    """Return the title of the sheet with this name, or with no name of the only one that holds a table."""
     used = [title for title, rows in sheets.items() if rows]
-    wanted = [title for title in used if key_of(name or title) == key_of(title)]
-    tables = [title for title in wanted if any(len(row) > 1 for row in sheets[title].values())]
+    wanted = [title for title in used if not sheet_name or key_of(sheet_name) == key_of(title)]
+    tables = [title for title in wanted if any(len(cells) > 1 for cells in sheets[title].values())]
     if len(wanted) > 1 and len(tables) == 1:
         say(f"{path}: reading the sheet {tables[0]!r}, since the others have a single column.")
         wanted = tables
@@ -93,60 +168,28 @@ def _is_formula(value: object) -> bool:
     return value.startswith("=") if isinstance(value, str) else type(value).__name__.endswith("Formula")
 
 
-def _calculate(path: str, cells: np.ndarray, sheet: Any, stale: bool) -> None:
-    """Put the saved values in place of the formulas. A `stale` workbook asks to be calculated when it is opened."""
+def _replace_formulas(path: str, values: np.ndarray, saved_sheet: Any, is_stale: bool) -> None:
+    """Put the saved results in place of the formulas in `values`, or raise if they were never calculated.
+
+    A workbook is stale if it asks to be calculated when it is opened. The programs that write those save 0 as every
+    result, so a column of formulas that all hold 0 is then refused.
+    """
     advice = "Open the workbook in a spreadsheet and save it."
     results = []
-    for i, row in enumerate(sheet.iter_rows(max_row=len(cells), max_col=cells.shape[1])):
-        for j, cell in enumerate(row):
-            if _is_formula(formula := cells[i, j]) and cell.value != formula:
+    for row, cells in enumerate(saved_sheet.iter_rows(max_row=len(values), max_col=values.shape[1])):
+        for column, cell in enumerate(cells):
+            formula = values[row, column]
+            # Text that merely starts with "=" reads the same both ways.
+            if _is_formula(formula) and cell.value != formula:
                 if cell.value is None and cell.data_type != "str":
                     raise UserError(
                         f"{path}, cell {cell.coordinate}: the formula {formula} has no saved value. {advice}"
                     )
-                cells[i, j] = cell.value
+                values[row, column] = cell.value
                 results.append(cell)
-    calculated = {cell.column for cell in results if cell.value != 0}
-    if stale and (zero := next((cell for cell in results if cell.column not in calculated), None)) is not None:
-        raise UserError(f"{path}: formulas, from cell {zero.coordinate} on, were never calculated and hold 0. {advice}")
-
-
-def sheet_cells(path: str, name: str, decimal: str) -> np.ndarray:
-    import openpyxl  # pandas would turn an error such as #DIV/0! into an empty cell
-    from openpyxl.utils.escape import unescape
-
-    def text(value: object) -> str:
-        if isinstance(value, datetime.date):
-            return Date(value)
-        if isinstance(value, bool):
-            return str(value).upper()  # as a spreadsheet shows it
-        if isinstance(value, float):
-            return repr(value).replace(".", decimal)
-        return "" if value is None else unescape(str(value))
-
-    content = io.BytesIO(Path(path).read_bytes())
-    try:
-        with warnings.catch_warnings(action="ignore"), zipfile.ZipFile(content) as archive:  # of styles and extensions
-            _check_size(path, archive)
-            book = openpyxl.load_workbook(content, read_only=True)
-            extent = _extent(archive)
-            sheets = {
-                sheet.title: _filled(sheet, extent)
-                for sheet in book.worksheets
-                if sheet.sheet_state == "visible" or name
-            }
-            title = _chosen(path, sheets, name)
-            rows = sheets[title]
-            if (height := max(rows) + 1) * (width := max(row[-1][0] for row in rows.values()) + 1) > MAX_SHEET_CELLS:
-                raise _too_large(path)
-            cells = np.full((height, width), None, object)
-            for i, row in rows.items():
-                for j, value in row:
-                    cells[i, j] = value
-            if any(_is_formula(value) for row in rows.values() for _, value in row):
-                settings = archive.read("xl/workbook.xml") if "xl/workbook.xml" in archive.namelist() else b""
-                saved = openpyxl.load_workbook(content, read_only=True, data_only=True)[title]
-                _calculate(path, cells, saved, bool(re.search(rb'fullCalcOnLoad="(1|true)"', settings)))
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError, TypeError) as error:
-        raise UserError(f"{path} is truncated, or is not an .xlsx workbook: {error}.") from None
-    return np.asarray(np.frompyfunc(text, 1, 1)(cells))
+    calculated_columns = {cell.column for cell in results if cell.value != 0}
+    zeros = [cell for cell in results if cell.column not in calculated_columns]
+    if is_stale and zeros:
+        raise UserError(
+            f"{path}: formulas, from cell {zeros[0].coordinate} on, were never calculated and hold 0. {advice}"
+        )

@@ -1,0 +1,128 @@
+"""Read the rules on runs, --where, --forbid, --mixture and --nonzero, and find the rows of a table that keep them.
+
+Columns are known by their keys. The names and levels in a rule are looked up in the table of candidates, even when it
+is past runs that are being checked.
+"""
+
+import argparse
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+import jaxlinreg as jlr
+
+from ..files.table import NUMBER, Table, key_of, spell_level, tidy
+from ..messages import UserError, one_value_each, quote_list
+
+# A row's components may miss their total by this share of it, as 0.33 + 0.33 + 0.33 does.
+_MIXTURE_TOLERANCE = 0.011
+# A row keeps a limit if it does so as decimals, in which 0.1 + 0.2 ≤ 0.3. This share of its terms allows for that.
+_SUM_ROUNDING = 4e-16
+
+
+def read_mixture(rule: str) -> tuple[list[str], float]:
+    """Return the names of the components in one --mixture, and their total."""
+    text, _, total = map(tidy, rule.rpartition("="))
+    names = [tidy(name) for name in text.split(",")]
+    are_different = all(names) and len(set(map(key_of, names))) == len(names) > 1
+    if not (are_different and re.fullmatch(NUMBER, total) and 0 < float(total) < math.inf):
+        raise UserError(f"Expected --mixture A,B,C=TOTAL, with different names and a positive total; got {rule!r}.")
+    return names, float(total)
+
+
+def read_nonzero(rule: str) -> tuple[list[str], int]:
+    """Return the keys of the ingredients in one --nonzero, and how many of them a run may have."""
+    text, _, count = map(tidy, rule.rpartition("="))
+    if not (all(map(tidy, text.split(","))) and count.isdecimal() and int(count) > 0):
+        raise UserError(f"Expected --nonzero A,B,C=K, with a whole K of 1 or more; got {rule!r}.")
+    return list(dict.fromkeys(map(key_of, text.split(",")))), int(count)
+
+
+def read_forbid(rule: str, candidates: Table, open_keys: Sequence[str] = ()) -> dict[str, str]:
+    """Return the level that one --forbid names in each column, as the candidates spell it.
+
+    Some candidate must have that level, except in the columns of `open_keys`, where any value may be named.
+    """
+    pairs = []
+    for clause in re.split(r",(?=[^,=]*=)", rule):  # A level may itself hold a comma.
+        name, _, value = map(tidy, clause.partition("="))
+        key = key_of(name)
+        if not value or key not in candidates.columns:
+            names = quote_list(candidates.names.values())
+            raise UserError(f"Expected --forbid NAME=LEVEL,NAME=LEVEL with names from {names}; got {rule!r}.")
+        value = spell_level(value, candidates.plain_number(value))
+        levels = [value] if key in open_keys else candidates.distinct_levels(key)
+        in_any_case = [level for level in levels if level.casefold() == value.casefold()]
+        if not in_any_case:
+            raise UserError(f"--forbid {rule!r}: {name!r} has no level {value!r}. It has {quote_list(levels)}.")
+        pairs.append((key, value if value in in_any_case else in_any_case[0]))
+    return one_value_each("one --forbid", pairs)
+
+
+def allowed_candidates(candidates: Table, options: argparse.Namespace) -> np.ndarray:
+    """Mark the candidates that keep the rules, (n,), or raise if none does."""
+    is_allowed = keeps_rules(candidates, candidates, options)
+    if not is_allowed.any():
+        raise UserError("The region is empty: no candidate keeps all of --where, --forbid, --nonzero and --mixture.")
+    return is_allowed
+
+
+def keeps_rules(table: Table, candidates: Table, options: argparse.Namespace) -> np.ndarray:
+    """Mark the rows of a table that keep all the rules, (n,). It is either the candidates, or a table of past runs."""
+    is_kept = _keeps_sums(table, candidates, options)
+    for ingredients, most in map(read_nonzero, options.nonzero):
+        is_kept &= _has_few_ingredients(table, ingredients, most)
+    if options.forbid:
+        # The candidates may be just the ends of the factors' ranges, and a past run may have any number between.
+        open_keys = [] if table is candidates else _numeric_keys(candidates)
+        is_kept &= _avoids_combinations(table, [read_forbid(rule, candidates, open_keys) for rule in options.forbid])
+    return is_kept
+
+
+def _numeric_keys(table: Table) -> list[str]:
+    """Return the keys of the columns that hold nothing but numbers."""
+    return [
+        key
+        for key in table.columns
+        if not table.is_text(key) or all(map(table.plain_number, table.distinct_cells(key)))
+    ]
+
+
+def _keeps_sums(table: Table, candidates: Table, options: argparse.Namespace) -> np.ndarray:
+    """Mark the rows that keep every --where and --mixture.
+
+    `Space.contains` cannot judge these. Its slack on a limit would let u = v = 100 pass u < v, and it wants a
+    mixture's total exactly, where a table's components are rounded.
+    """
+    is_kept = np.ones(len(table), bool)
+    if options.where:
+        keys = _numeric_keys(candidates)
+        for weights, bound in zip(*jlr.design.linear_limits(options.where, keys), strict=True):
+            terms = [weight * table.numbers(key) for weight, key in zip(weights, keys, strict=True) if weight]
+            is_kept &= sum(terms) <= bound + _SUM_ROUNDING * sum(map(np.abs, terms))
+    for components, total in map(read_mixture, options.mixture):
+        sums = sum(table.numbers(table.find(name)) for name in components)
+        is_kept &= np.abs(sums - total) <= _MIXTURE_TOLERANCE * total
+    return is_kept
+
+
+def _has_few_ingredients(table: Table, ingredients: list[str], most: int) -> np.ndarray:
+    """Mark the rows that keep one --nonzero, by asking a Space whose ranges hold every row, and zero."""
+    amounts = {key: table.numbers(table.find(key)) for key in ingredients}
+    ranges = {key: jlr.Range(values.min(initial=0), values.max(initial=0)) for key, values in amounts.items()}
+    return jlr.Space(ranges, at_most=(ingredients, most)).contains(amounts)
+
+
+def _avoids_combinations(table: Table, forbidden: list[dict[str, str]]) -> np.ndarray:
+    """Mark the rows that match no --forbid, by asking a Space.
+
+    A column may have more levels than a Space could list. So they are numbered, with −1 for one that no row has.
+    """
+    codes, levels = {}, {}
+    for key in dict.fromkeys(key for combination in forbidden for key in combination):
+        codes[key], levels[key] = pd.Index(table.level_of_each_row(key)).factorize()
+    forbid = [{key: levels[key].get_indexer([level])[0] for key, level in rule.items()} for rule in forbidden]
+    return jlr.Space({key: jlr.Range(-1, len(levels[key])) for key in levels}, forbid=forbid).contains(codes)
