@@ -38,9 +38,8 @@ def keeping_compiled_programs(use_cache: bool) -> Iterator[None]:
         _trim(folder)
         with contextlib.suppress(OSError):
             programs = filter(Path.is_file, folder.iterdir())
-            record.write_bytes(
-                b"\n".join(checksums[path] if path in checksums else _checksum(path) for path in programs)
-            )
+            lines = [checksums[path] if path in checksums else _checksum(path) for path in programs]
+            record.write_bytes(b"\n".join(lines))
 
 
 def _processor_id() -> str:

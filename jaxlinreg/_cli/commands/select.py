@@ -105,7 +105,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
     incumbent = _find_incumbent(picked.suggestion, campaign, factors)
     if incumbent is not None and is_allowed[incumbent]:
         notes = aims.describe_incumbent(picked.suggestion, runs, incumbent)
-    _tell_findings(notes, picked.suggestion.strategy, options.earlier)
+    _tell_remarks(notes, picked.suggestion.strategy, options.earlier)
     if options.report:
         fits = {key: runs.fit(key, options) for key in campaign.block_shifts}
         report_findings(options, outputs, runs, fits, "The runs so far", notes)
@@ -331,7 +331,7 @@ def _find_incumbent(suggestion: "jlr.Suggestion", campaign: _Campaign, factors: 
     return int(campaign.finished[np.abs(differences).sum(1).argmin()])
 
 
-def _tell_findings(notes: dict[str, str], strategy: "jlr.Strategy", earlier_paths: list[str]) -> None:
+def _tell_remarks(notes: dict[str, str], strategy: "jlr.Strategy", earlier_paths: list[str]) -> None:
     """Show the notes on the best run, the library's remarks, and how far each earlier task is trusted."""
     for topic, text in notes.items():
         say(f"{topic}: {text}")

@@ -117,9 +117,8 @@ class Runs:
         if len(self.tables) == 1:
             noun = "rows" if len(runs) > 1 else "row"
             return f"{noun} {quote_list(int(run) + 1 for run in runs)} of {self.tables[0].path}"
-        named = ", ".join(
-            f"row {row + 1} of {table.path}" for table, row in map(self.locate, runs[:_MOST_PLACES_NAMED])
-        )
+        located = map(self.locate, runs[:_MOST_PLACES_NAMED])
+        named = ", ".join(f"row {row + 1} of {table.path}" for table, row in located)
         n_more = len(runs) - _MOST_PLACES_NAMED
         return f"{named} and {n_more:,} more" if n_more > 0 else named
 
@@ -178,7 +177,7 @@ class Runs:
         return self.label_deviations(key)[self.is_labelled(key)] if self.has_known_noise(key) else None
 
     def label_ranges(self) -> dict[str, tuple[float, float]]:
-        """Return the `ranges` on the scale of the labels. One that then rules nothing out, as 0: may, is left out."""
+        """Return the `ranges` on the scale of the labels. One that then rules nothing out is left out."""
         with np.errstate(divide="ignore"):
             ranges = {
                 key: tuple(np.log(np.maximum(ends, 0))) if key in self.logs else ends
