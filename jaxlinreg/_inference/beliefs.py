@@ -1,4 +1,9 @@
-"""Beliefs of every kind: those about several outputs, and the way from any of them to its `BeliefView`."""
+"""The kinds of belief together: Separate, which holds one for each output, and functions that take any kind.
+
+A belief is a prior (`Model`), a posterior (`Posterior` or `Process`), or a `Separate`. `view_of` is the one place that
+chooses between the weight-space view and the function-space view. Given a Separate, `view_of`, `model_of` and
+`component_of` answer for its lead output.
+"""
 
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -28,7 +33,9 @@ SingleBelief: TypeAlias = Model | Posterior | Process
 
 @pytree
 class Separate(KeepsPrecision):
-    """A belief for each of several outputs, as `fit` returns it. It works wherever one of them does.
+    """An independent belief (prior or posterior) for each of several outputs, as `fit` returns it.
+
+    It works wherever a belief about one output does.
 
     Attributes:
         outputs: a belief for each column of y, with its own noise.
@@ -42,38 +49,41 @@ class Separate(KeepsPrecision):
 
     @property
     def model(self) -> "Separate":
-        """The outputs' Models, before any label."""
-        return replace(self, outputs=tuple(model_of(part) for part in self.outputs))
+        """Return the outputs' Models, before any label."""
+        return replace(self, outputs=self._models)
 
     @property
     def _models(self) -> tuple[Model, ...]:
         return tuple(map(model_of, self.outputs))
 
     def to_weights(self, centers: Table | None = None) -> "Separate":
-        """With each output's belief over weights."""
-        return replace(self, outputs=tuple(part.to_weights(centers) for part in self.outputs))
+        """Return this belief with each output's `to_weights(centers)` in its place."""
+        return replace(self, outputs=tuple(output.to_weights(centers) for output in self.outputs))
 
     @property
     def ok(self) -> Array:
-        return jnp.stack([getattr(part, "ok", True) for part in self.outputs]).all()
+        """Say whether every output's belief was made without a fault."""
+        return jnp.stack([getattr(output, "ok", True) for output in self.outputs]).all()
 
-    def _in_order(self, y: Table) -> Table:
-        """Labels with the outputs' names, in the outputs' order. Columns with no names are taken by position."""
+    def _in_output_order(self, y: Table) -> Table:
+        """Return the labels with their columns in the outputs' order. Columns with no names are taken by position."""
         if not (self.names and has_names(y)):
             return y
         columns = columns_of(y, "y")
-        if set(self.names).isdisjoint(columns) and all(map(str.isdecimal, columns)):
+        is_only_numbered = set(self.names).isdisjoint(columns) and all(map(str.isdecimal, columns))
+        if is_only_numbered:
             return y
         if lacking := [name for name in self.names if name not in columns]:
             raise ValueError(f"y lacks the outputs {lacking}, which were fitted. It has {list(columns)[:20]}.")
         return np.column_stack([numbers_in(columns[name], name, "y") for name in self.names])
 
     def _with_labels(self, x: Table, y: Table) -> Iterator[tuple[SingleBelief, Array]]:
-        """Each output's belief, and its labels. One row of labels, (t,), gives a scalar for each."""
-        row: Any = y
-        if hasattr(row, "iloc") and row.ndim == 1 and set(self.names) == set(map(str, row.index)):
-            y = np.asarray(self._in_order(dict(row.items())))[0]
-        y = self._in_order(aligned_by_index(y, "y", x))
+        """Pair each output's belief with its column of labels. One row of labels, (t,), gives a scalar for each."""
+        series: Any = y
+        is_named_row = hasattr(series, "iloc") and series.ndim == 1 and set(self.names) == set(map(str, series.index))
+        if is_named_row:
+            y = np.asarray(self._in_output_order(dict(series.items())))[0]
+        y = self._in_output_order(aligned_by_index(y, "y", x))
         if shape_of(y)[1:] == (len(self.outputs),) and not is_traced(self):
             refuse_erased_labels(y, np.array([noise_variance_of(model) for model in self._models]))
         labels = as_array(y, "y")
@@ -87,55 +97,69 @@ class Separate(KeepsPrecision):
 Belief = Model | Posterior | Process | Separate
 
 
-def _lead(belief: Belief) -> SingleBelief:
+def _lead_output(belief: Belief) -> SingleBelief:
+    """Return a Separate's lead output, or any other belief itself."""
     if not isinstance(belief, Belief):
         raise TypeError(f"Expected a Model or a Posterior or Process; got {type(belief).__name__}.")
     return belief.outputs[belief.lead] if isinstance(belief, Separate) else belief
 
 
 def model_of(belief: Belief) -> Model:
-    """For several outputs, the lead's."""
-    return _lead(belief)._models[0]
+    """Return the belief's model, before any label."""
+    return _lead_output(belief)._models[0]
 
 
 def component_of(belief: Belief) -> Component:
-    """The basis or the kernel, which says how inputs are read."""
+    """Return the basis or the kernel, which says how inputs are read."""
     return model_of(belief)._component
 
 
 def view_of(belief: Belief) -> BeliefView:
-    """For several outputs, the lead's."""
-    single: Any = _lead(belief)
-    if batch := np.shape(getattr(single, "ok", True)):
+    """Return the function-space view of a kernel's belief, or the weight-space view of a basis's."""
+    single: Any = _lead_output(belief)
+    batch_shape = np.shape(getattr(single, "ok", True))
+    if batch_shape:
         raise ValueError(
-            f"This is a batch of posteriors, of shape {batch}, as vmap returns them. Call this function under "
+            f"This is a batch of posteriors, of shape {batch_shape}, as vmap returns them. Call this function under "
             "jax.vmap too, or take one with jax.tree.map(lambda leaf: leaf[i], posteriors)."
         )
     return FunctionSpace.of(single) if model_of(single).has_kernel else WeightSpace.of(single)
 
 
-def weight_space_of(belief: Belief, asker: str) -> WeightSpace:
-    state = view_of(belief)
-    if not isinstance(state, WeightSpace):
-        raise TypeError(f"{asker} needs weights, and this belief has a kernel. Call to_weights() on it first.")
-    return state
+def weight_space_of(belief: Belief, caller: str) -> WeightSpace:
+    """Return the weight-space view, or raise an error that names the `caller` if the belief has a kernel."""
+    view = view_of(belief)
+    if not isinstance(view, WeightSpace):
+        raise TypeError(f"{caller} needs weights, and this belief has a kernel. Call to_weights() on it first.")
+    return view
 
 
-def one_output(belief: Belief, output: int | str | None, asker: str) -> SingleBelief:
-    """The belief about one output, which must be named if there are several."""
+def one_output(belief: Belief, output: int | str | None, caller: str) -> SingleBelief:
+    """Return the belief about the output with this name or position, which may be None if there is only one.
+
+    An error names the `caller`.
+    """
     names = getattr(belief, "names", ())
     count = len(belief.outputs) if isinstance(belief, Separate) else view_of(belief).n_outputs
-    position: Any = names.index(output) if output in names else 0 if count == 1 and output is None else output
+    position: Any = output
+    if output in names:
+        position = names.index(output)
+    elif output is None and count == 1:
+        position = 0
     if position not in range(count):
-        choices = f"0 to {count - 1}" + f", or one of {names}" * bool(names)
+        choices = f"0 to {count - 1}"
+        if names:
+            choices += f", or one of {names}"
         raise ValueError(
-            f"This belief has {count} outputs. Say which {asker} is about with output= ({choices}); got {output!r}."
+            f"This belief has {count} outputs. Say which {caller} is about with output= ({choices}); got {output!r}."
         )
-    return belief.outputs[position] if isinstance(belief, Separate) else view_of(belief).output(position).belief
+    if isinstance(belief, Separate):
+        return belief.outputs[position]
+    return view_of(belief).output(position).belief
 
 
 def labels_as_modelled(belief: SingleBelief, x: Table, y: Table) -> Table:
-    """Labels as the belief models them. Classes become indicator columns, unless they already are."""
+    """Return the labels as the belief models them. Classes become indicator columns, unless they already are."""
     model = model_of(belief)
     classes = model._classes
     if classes is None:
@@ -143,11 +167,12 @@ def labels_as_modelled(belief: SingleBelief, x: Table, y: Table) -> Table:
         return y
     if is_traced(y):
         return y
-    if not has_names(y) and tags_in(y) is None and shape_of(y)[1:] == (len(classes.values),):
+    are_indicators = not has_names(y) and tags_in(y) is None and shape_of(y)[1:] == (len(classes.values),)
+    if are_indicators:
         return y
     return classes.indicators(aligned_by_index(y, "y", x))
 
 
 def noise_variance_of(model: Model) -> ArrayLike:
-    """On the host, which compiles nothing, unless it is traced."""
+    """Return 1/β. Unless β is traced, the division is done on the host, which compiles nothing."""
     return 1 / (model.beta if is_traced(model.beta) else np.asarray(model.beta))

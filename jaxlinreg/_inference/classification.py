@@ -1,4 +1,8 @@
-"""Class labels from a regression on their indicator columns."""
+"""Classification by a regression on the classes' indicator columns.
+
+The predicted means become probabilities through a softmax, or through a logistic curve for each class where a row can
+have several. Both divide by a temperature that `fit` has calibrated.
+"""
 
 from typing import NamedTuple
 
@@ -13,15 +17,13 @@ from .prediction import predict_mean
 
 
 class Classified(NamedTuple):
-    """Each row's likeliest class, (n,); the chance of every class, (n, c); and the classes in that order, (c,).
-
-    Under jit or grad, where arrays hold no text, `label` is the likeliest class's position. Where a row can
-    have several classes, `label` says whether each is likelier than not, (n, c).
+    """The result of `classify`, for n rows and c classes.
 
     Args:
-        label: the first of those.
-        probabilities: the second.
-        classes: the third.
+        label: each row's likeliest class, (n,). Under jit or grad, where arrays hold no text, it is that class's
+            position. Where a row can have several classes, it says whether each is likelier than not, (n, c).
+        probabilities: the probability of every class, (n, c).
+        classes: the classes in the order of those columns, (c,).
     """
 
     label: np.ndarray | Array
@@ -33,7 +35,7 @@ def classify(belief: Belief, x: Table) -> Classified:
     """Predict classes, with calibrated probabilities.
 
     Args:
-        belief: one that `fit` or `suggest` made from class labels.
+        belief: a belief (posterior) that `fit` or `suggest` made from class labels.
         x: inputs, as for `predict`.
 
     >>> belief = jlr.fit([1.0, 2.0, 3.0, 7.0, 8.0, 9.0], ["low"] * 3 + ["high"] * 3)
@@ -43,10 +45,12 @@ def classify(belief: Belief, x: Table) -> Classified:
     classes = model_of(belief)._classes
     if classes is None:
         raise ValueError("This belief was fitted to quantities, and has no classes. Fit it with classes=True.")
-    if classes.threshold is not None:
-        chances = jax.nn.sigmoid((predict_mean(belief, x) - classes.threshold) / classes.temperature)
-        return Classified(chances > 0.5 if is_traced(chances) else np.asarray(chances) > 0.5, chances, classes.array)
-    probabilities = jax.nn.softmax(predict_mean(belief, x) / classes.temperature)
+    means = predict_mean(belief, x)
+    if classes.threshold is not None:  # A row can have several classes.
+        probabilities = jax.nn.sigmoid((means - classes.threshold) / classes.temperature)
+        is_likely = probabilities > 0.5 if is_traced(probabilities) else np.asarray(probabilities) > 0.5
+        return Classified(is_likely, probabilities, classes.array)
+    probabilities = jax.nn.softmax(means / classes.temperature)
     if is_traced(probabilities):
         return Classified(probabilities.argmax(1), probabilities, classes.array)
     return Classified(classes.array[np.asarray(probabilities).argmax(1)], probabilities, classes.array)

@@ -1,4 +1,8 @@
-"""Bayesian updates, the evidence, and leave-one-out predictions."""
+"""The verbs that take labelled rows: `condition`, `log_evidence` and `leave_one_out`.
+
+Each reads and checks the rows, and hands them to the belief's view, which does the mathematics. A Separate is handled
+one output at a time.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar, overload
@@ -16,17 +20,21 @@ from .._runtime.status import Status
 from .._runtime.types import ArrayLike, Table
 from .beliefs import Belief, Separate, SingleBelief, component_of, labels_as_modelled, view_of
 from .precision import in_its_precision
-from .prediction import side_by_side
+from .prediction import stack_outputs
+from .predictor import Prediction
 from .process.process import Process
 from .seen_rows import refuse_seen_rows
-from .view import BeliefView, Prediction
+from .view import BeliefView
 from .weights.posterior import Posterior
 
 T = TypeVar("T")
 
 
-def _read(belief: SingleBelief, x: Table, y: Table, weight: ArrayLike | None, scale: ArrayLike | None) -> LabelledRows:
-    return read_data(component_of(belief), x, labels_as_modelled(belief, x, y), weight, scale)
+def _read_labelled_rows(
+    belief: SingleBelief, x: Table, y: Table, sample_weight: ArrayLike | None, noise_scale: ArrayLike | None
+) -> LabelledRows:
+    """Check what the user passed, and return it as the arrays that the belief models."""
+    return read_data(component_of(belief), x, labels_as_modelled(belief, x, y), sample_weight, noise_scale)
 
 
 @overload
@@ -61,7 +69,7 @@ def condition(
     One more row costs O(m²) for m features or labelled rows. It may be given as x of shape (d,) with a scalar y.
 
     Args:
-        belief: a Model, a Posterior or a Process.
+        belief: the prior, which is a Model, or an earlier Posterior or Process.
         x: inputs, (n, d) or (n,).
         y: labels, (n,) or (n, t).
         sample_weight: how many times each row counts, (n,). 0 removes it.
@@ -74,7 +82,7 @@ def condition(
     if isinstance(belief, Separate):
         outputs = _for_each_output(condition, belief, x, y, sample_weight, noise_scale)
         return replace(belief, outputs=tuple(outputs))
-    posterior, status = view_of(belief).conditioned(_read(belief, x, y, sample_weight, noise_scale))
+    posterior, status = view_of(belief).conditioned(_read_labelled_rows(belief, x, y, sample_weight, noise_scale))
     status.report()
     return posterior
 
@@ -88,9 +96,10 @@ def log_evidence(
     sample_weight: ArrayLike | None = None,
     noise_scale: ArrayLike | None = None,
 ) -> Array:
-    """log p(y | x), summed over outputs. For a basis it forms no n × n matrix.
+    """Return the log evidence (log marginal likelihood), log p(y | x), summed over outputs.
 
-    It is differentiable to any order in the hyperparameters, the basis and the data. A flat prior has no evidence.
+    For a basis it forms no n × n matrix. It is differentiable to any order in the hyperparameters, the basis and the
+    data. A flat prior has no evidence.
 
     Args:
         belief: a Model, or a Posterior or a Process for the evidence of the new rows given the old. For rows that it
@@ -102,40 +111,51 @@ def log_evidence(
     """
     if isinstance(belief, Separate):
         return jnp.stack(_for_each_output(log_evidence, belief, x, y, sample_weight, noise_scale)).sum()
-    state = view_of(belief)
-    data = _read(belief, x, y, sample_weight, noise_scale)
+    view = view_of(belief)
+    data = _read_labelled_rows(belief, x, y, sample_weight, noise_scale)
     refuse_seen_rows(belief, data, "log_evidence")
-    data = padded_data(data, state)
-    value, status = run_program(_log_evidence, (state,), (data,), work=state.work(data.x, 2))
+    data = padded_data(data, view)
+    value, status = run_program(_log_evidence, (view,), (data,), work=view.work(data.x, passes=2))
     status.report()
     return value
 
 
-def _log_evidence(state: BeliefView, data: LabelledRows, *, axes: Axes) -> tuple[Array, Status]:
-    value, status = state.log_evidence(data, axes)
+def _log_evidence(view: BeliefView, data: LabelledRows, *, axes: Axes) -> tuple[Array, Status]:
+    value, status = view.log_evidence(data, axes)
     return status.poison(value), status
 
 
 def _for_each_output(
-    fn: Callable[..., T], belief: Separate, x: Table, y: Table, weight: ArrayLike | None, scale: ArrayLike | None
+    verb: Callable[..., T],
+    belief: Separate,
+    x: Table,
+    y: Table,
+    sample_weight: ArrayLike | None,
+    noise_scale: ArrayLike | None,
 ) -> list[T]:
-    """A NaN marks a label that is missing, where that row has another."""
-    weight = aligned_by_index(weight, "sample_weight", x)
+    """Call the verb on each output's belief and labels.
+
+    A NaN marks a missing label, which gets the weight 0. A row with no label at all is left for the verb to refuse.
+    """
+    sample_weight = aligned_by_index(sample_weight, "sample_weight", x)
     pairs = list(belief._with_labels(x, y))
     is_missing = jnp.stack([jnp.isnan(labels) for _, labels in pairs])
     is_missing &= ~is_missing.all(0)
     results = []
-    for (part, labels), skipped in zip(pairs, is_missing, strict=True):
-        own = weight
-        if is_traced(skipped) or skipped.any():
-            own = jnp.where(skipped, 0, 1 if weight is None else as_array(weight, "sample_weight"))
-        results.append(fn(part, x, labels, sample_weight=own, noise_scale=scale))
+    for (output, labels), is_skipped in zip(pairs, is_missing, strict=True):
+        output_weight = sample_weight
+        if is_traced(is_skipped) or is_skipped.any():
+            row_weight = 1 if sample_weight is None else as_array(sample_weight, "sample_weight")
+            output_weight = jnp.where(is_skipped, 0, row_weight)
+        results.append(verb(output, x, labels, sample_weight=output_weight, noise_scale=noise_scale))
     return results
 
 
 @in_its_precision
 def leave_one_out(belief: Belief, x: Table, y: Table, *, noise_scale: ArrayLike | None = None) -> Prediction:
     """Predict each row given the belief and all the other rows, at about the cost of conditioning.
+
+    This is leave-one-out cross-validation in closed form (Rasmussen and Williams, 2006, section 5.4.2).
 
     Args:
         belief: a Model, or a belief that has not seen these rows. For one that has, pass its `model`. Outside jit,
@@ -149,12 +169,11 @@ def leave_one_out(belief: Belief, x: Table, y: Table, *, noise_scale: ArrayLike 
     [4.0, 3.5, 1.5]
     """
     if isinstance(belief, Separate):
-        return side_by_side(
-            [leave_one_out(part, x, own, noise_scale=noise_scale) for part, own in belief._with_labels(x, y)]
-        )
-    state = view_of(belief)
-    data = _read(belief, x, y, None, noise_scale)
+        pairs = belief._with_labels(x, y)
+        return stack_outputs([leave_one_out(output, x, labels, noise_scale=noise_scale) for output, labels in pairs])
+    view = view_of(belief)
+    data = _read_labelled_rows(belief, x, y, None, noise_scale)
     refuse_seen_rows(belief, data, "leave_one_out")
-    prediction, status = state.left_out(data)
+    prediction, status = view.leave_one_out(data)
     status.report()
     return prediction

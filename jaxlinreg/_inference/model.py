@@ -1,6 +1,9 @@
-"""Model: a basis or a kernel, with its prior and its noise."""
+"""Model, the prior belief: a basis or a kernel, with the precisions of its prior and of its noise.
 
-from typing import TYPE_CHECKING, cast
+This module also turns a kernel's model into a model over the weights of a basis.
+"""
+
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +12,7 @@ from jax import Array
 from .._arrays.inputs import as_parameter, working_dtype
 from .._components.component import Component, read_inputs
 from .._components.rounding import columns_needing_float64
+from .._runtime.devices import MODERATE_WORK, run_program
 from .._runtime.pytree import assign, build_unchecked, optional, pytree, replace, static
 from .._runtime.types import ArrayLike, Table
 from ..basis import Basis, Concat, Constant
@@ -17,26 +21,26 @@ from ..basis._function import BasisLike, as_basis
 from ..gaussian import Gaussian
 from ..kernels import Kernel
 from ..kernels._core import split_off_features
-from ..kernels._inducing import Inducing
+from ..kernels._inducing import Inducing, filled_centers
 from ..tables._classes import Classes
 from .precision import KeepsPrecision, in_its_precision
 
-# A level that is known becomes a weight whose prior is this much tighter than one label's noise.
-_KNOWN = 1e12
+# A kernel's known constant mean becomes a weight whose prior precision is this many times the noise precision.
+_KNOWN_MEAN_PRECISION = 1e12
 
 
 @pytree
 class Model(KeepsPrecision):
-    """y = f(x) + noise, with noise ~ N(0, 1/beta).
+    """The prior belief that y = f(x) + noise, with noise ~ N(0, 1/beta).
 
     With a basis, f(x) = φ(x)·w and w ~ N(0, 1/alpha). With a kernel, f is a Gaussian process whose covariance is
     kernel / alpha. The model has the attribute `basis` or `kernel`.
 
     Args:
         basis: a `basis.Basis`, a function of x, or a `kernels.Kernel`.
-        alpha: the prior precision, a scalar. For a basis it may be one per feature, (m,), or one per part of a
-            Concat, and 0 is the flat prior.
-        beta: the noise precision, a scalar.
+        alpha: the prior precision (inverse variance), a scalar. For a basis it may be one per feature, (m,), or one
+            per part of a Concat, and 0 is the flat prior.
+        beta: the noise precision (inverse variance), a scalar.
         prior: a Gaussian N(m₀, S₀) over the m weights. The prior then has mean m₀ and precision √alpha S₀⁻¹ √alpha.
         prior_mean: m₀ alone, (m,), in place of `prior`. For a kernel it is the mean of f, a scalar.
     """
@@ -47,8 +51,9 @@ class Model(KeepsPrecision):
     beta: Array
     prior: Gaussian | None
     prior_mean: Array | None = None
+    # Where the outputs are the indicator columns of class labels, this says which classes they stand for.
     _classes: Classes | None = static(default=None)
-    # Where this is set, the model computes in float64 whatever JAX's setting, and its results come back in this.
+    # Where this is set, the model computes in float64 whatever JAX's setting, and its results come back in this type.
     _result_dtype: str | None = static(default=None)
     # The positions of the input columns that float32 would erase, and that must therefore come in float64.
     _float64_columns: tuple[int, ...] | None = static(default=None)
@@ -70,19 +75,19 @@ class Model(KeepsPrecision):
             if prior is not None:
                 raise ValueError("A kernel has no weights for prior= to be about. Pass a scalar prior_mean.")
             assign(self, kernel=basis, alpha=as_parameter(alpha, "a kernel's alpha", ndim=(0,), must_be="positive"))
+            mean_ndim = 0
         else:
-            assign(
-                self, basis=as_basis(basis), alpha=as_parameter(alpha, "alpha", ndim=(0, 1), must_be="zero or positive")
-            )
-        rank = 0 if self.has_kernel else 1
+            assign(self, basis=as_basis(basis))
+            assign(self, alpha=as_parameter(alpha, "alpha", ndim=(0, 1), must_be="zero or positive"))
+            mean_ndim = 1
         assign(
             self,
             beta=as_parameter(beta, "beta", ndim=(0,), must_be="positive"),
             prior=prior,
-            prior_mean=None if prior_mean is None else as_parameter(prior_mean, "prior_mean", ndim=(rank,)),
+            prior_mean=None if prior_mean is None else as_parameter(prior_mean, "prior_mean", ndim=(mean_ndim,)),
         )
 
-    if not TYPE_CHECKING:
+    if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any attribute.
 
         def __getattr__(self, name: str) -> object:
             if name == "basis" and self.has_kernel:
@@ -91,11 +96,18 @@ class Model(KeepsPrecision):
 
     @property
     def has_kernel(self) -> bool:
+        """Say whether this model has a kernel, and not a basis."""
         return "kernel" in vars(self)
 
     @property
+    def _component_name(self) -> str:
+        """Return the name of the attribute that holds the kernel or the basis."""
+        return "kernel" if self.has_kernel else "basis"
+
+    @property
     def _component(self) -> Component:
-        return self.kernel if self.has_kernel else self.basis
+        """Return the kernel or the basis."""
+        return getattr(self, self._component_name)
 
     @property
     def _models(self) -> tuple["Model", ...]:
@@ -103,42 +115,62 @@ class Model(KeepsPrecision):
 
     @in_its_precision
     def to_weights(self, centers: Table | None = None) -> "Model":
-        """This model over the weights of a basis. A model of a basis returns itself.
+        """Return this model as one over the weights of a basis. A model of a basis returns itself.
 
-        `Features` become their bases. Other kernels need `centers`, (c, d), near which the features are accurate.
+        `Features` become their bases. Other kernels need `centers`, (c, d), which are the inducing points near which
+        the features are accurate.
         """
         if not self.has_kernel:
             return self
         if centers is None:
-            return over_weights(self, None, working_dtype(self.alpha))
-        from .process.function_space import FunctionSpace  # which imports this module
-
-        return cast(Model, FunctionSpace.of(self).to_weights(read_inputs(self.kernel, centers, "centers")))
+            return as_basis_model(self, None, working_dtype(self.alpha))
+        return prior_over_weights(self, read_inputs(self.kernel, centers, "centers"))
 
 
 def noting_float64_columns(model: Model, x: np.ndarray) -> Model:
-    """The model, which will refuse float32 in any column of these inputs that needs float64. Float64 must be on."""
-    return replace(model, _float64_columns=tuple(columns_needing_float64(model._component, x)) or None)
+    """Return a model that refuses float32 in each column of x that needs float64. Float64 must be on."""
+    columns = tuple(columns_needing_float64(model._component, x))
+    return replace(model, _float64_columns=columns if columns else None)
 
 
-def over_weights(model: Model, centers: Array | None, dtype: np.dtype) -> Model:
-    """A kernel's model, as a basis's."""
-    dtype = np.dtype(float) if model._result_dtype else dtype
+def prior_over_weights(model: Model, centers: Array) -> Model:
+    """Return a kernel's model as a basis's, with Nyström features at these centres and at some points among them."""
+    return run_program(_prior_over_weights, (model, centers), (), work=MODERATE_WORK)
+
+
+def _prior_over_weights(model: Model, centers: Array) -> Model:
+    return as_basis_model(model, filled_centers(centers, jnp.ones(len(centers), bool)), working_dtype(centers))
+
+
+def as_basis_model(model: Model, centers: Array | None, dtype: np.dtype) -> Model:
+    """Return a kernel's model as a basis's, with one α for each part of the basis.
+
+    The terms of the kernel that are inner products of features become those features, which is exact. The rest becomes
+    Nyström features at the centres (Williams and Seeger, 2001). A prior mean becomes a constant feature, whose weight
+    has so tight a prior that labels do not move it.
+    """
+    if model._result_dtype:
+        dtype = np.dtype(float)
     terms, rest = split_off_features(model.kernel)
     if centers is None and (rest is not None or model.prior_mean is not None):
         raise ValueError(
             "This kernel has no finite basis. Call to_weights(centers) with some inputs, or condition first."
         )
     if rest is not None and centers is not None:
-        features = Inducing.at(rest, centers, dtype)
-        terms.append((features, features.unit))
+        nystrom = Inducing.at(rest, centers, dtype)
+        terms.append((nystrom, nystrom.unit))
     bases = [basis for basis, _ in terms]
     alphas = [model.alpha / variance for _, variance in terms]
     if model.prior_mean is not None:
         bases.insert(0, Constant())
-        alphas.insert(0, _KNOWN * model.beta)
-    basis = bases[0] if len(bases) == 1 else Concat(*bases)
-    changes = {"basis": basis, "alpha": alphas[0] if len(bases) == 1 else jnp.stack(alphas)}
+        alphas.insert(0, _KNOWN_MEAN_PRECISION * model.beta)
+
+    fields = {name: value for name, value in vars(model).items() if name != "kernel"}
+    if len(bases) == 1:
+        fields.update(basis=bases[0], alpha=alphas[0])
+    else:
+        fields.update(basis=Concat(*bases), alpha=jnp.stack(alphas))
     if model.prior_mean is not None and centers is not None:
-        changes["prior_mean"] = jnp.zeros(count_features(basis, centers, dtype), dtype).at[0].set(model.prior_mean)
-    return build_unchecked(Model, **{name: value for name, value in vars(model).items() if name != "kernel"} | changes)
+        n_features = count_features(fields["basis"], centers, dtype)
+        fields["prior_mean"] = jnp.zeros(n_features, dtype).at[0].set(model.prior_mean)
+    return build_unchecked(Model, **fields)

@@ -1,10 +1,15 @@
-"""Beliefs that need float64, whatever JAX's setting. `fit` and `suggest` make one where float32 would be wrong."""
+"""Support for beliefs that need float64, whatever JAX's setting. Here "precision" means that of floating point.
+
+`fit` and `suggest` make such a belief where float32 would be wrong, by setting its model's `_result_dtype`. Every verb
+that takes a belief is wrapped in `in_its_precision`, which turns float64 on for the call and casts the results back to
+that type. The checks here refuse inputs and labels whose variation float32 has erased, or would erase.
+"""
 
 import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +17,7 @@ import numpy as np
 
 from .._arrays.inputs import default_float, host_array, is_traced
 from .._arrays.rounding import Rounding
+from .._components.component import Component
 from .._components.rounding import PROBED_ROWS, column_name, is_rounded_in_float32
 from .._runtime.errors import REMOVE_OFFSET, USE_FLOAT64, NumericalError
 from .._runtime.float64 import in_float64, lacks_float64
@@ -20,9 +26,6 @@ from .._runtime.target import default_device, is_staging
 from .._runtime.types import ArrayLike, Table
 from ..tables._cells import cells_of, has_names, input_columns, is_table
 
-if TYPE_CHECKING:
-    from .model import Model
-
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -30,17 +33,34 @@ T = TypeVar("T")
 _INPUT_ARGUMENTS = ("x", "pool", "pending", "centers", "candidates", "existing")
 
 
-class KeepsPrecision:
-    """The base of the beliefs, and of their forms inside compiled programs."""
+class PrecisionNeeds(Protocol):
+    """The attributes of a `Model` that say what precision it needs. That class describes them."""
 
     @property
-    def _models(self) -> tuple["Model", ...]:
-        return (self.model,)  # type: ignore[attr-defined]
+    def beta(self) -> jax.Array: ...
+
+    @property
+    def _component(self) -> Component: ...
+
+    @property
+    def _result_dtype(self) -> str | None: ...
+
+    @property
+    def _float64_columns(self) -> tuple[int, ...] | None: ...
+
+
+class KeepsPrecision:
+    """The base of the beliefs and of their views. One that needs float64 keeps it when it is pickled or copied."""
+
+    @property
+    def _models(self) -> tuple[PrecisionNeeds, ...]:
+        """Return the belief's model, or the model of each output of a Separate."""
+        raise NotImplementedError
 
     def __getstate__(self) -> dict[str, object]:
-        # With float64 off, JAX would cut its own arrays as it unpickled them.
         if result_dtype(self) is None:
             return vars(self)
+        # With float64 off, JAX would cut its arrays to float32 as it unpickled them, so they are saved as NumPy's.
         return jax.tree.map(_on_host, vars(self), is_leaf=lambda node: node is not self and _is_belief(node))
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -63,21 +83,21 @@ def _is_belief(node: object) -> bool:
     return isinstance(node, KeepsPrecision)
 
 
-def _models_needing_float64(arguments: tuple[object, ...]) -> Iterator["Model"]:
-    """Those of the beliefs among these, and of the beliefs in a criterion among them."""
+def _models_needing_float64(arguments: tuple[object, ...]) -> Iterator[PrecisionNeeds]:
+    """Yield the models that need float64, from the arguments that are beliefs or that hold some, as a criterion may."""
     holders = [argument for argument in arguments if isinstance(argument, KeepsPrecision | Extensible)]
     for belief in filter(_is_belief, jax.tree.leaves(holders, is_leaf=_is_belief)):
         yield from (model for model in belief._models if model._result_dtype)
 
 
 def result_dtype(*arguments: object) -> np.dtype | None:
-    """If any belief among these, or in a criterion among them, needs float64: the type that results come back in."""
+    """Return the type that results come back in if some belief in these arguments needs float64, and otherwise None."""
     names = [str(model._result_dtype) for model in _models_needing_float64(arguments)]
     return np.result_type(*names) if names else None
 
 
 def precision_for(*arguments: object) -> contextlib.AbstractContextManager[None]:
-    """A block with float64 on, if these need it."""
+    """Return a context in which float64 is on if some belief in these arguments needs it. Raise if it cannot be on."""
     models = list(_models_needing_float64(arguments))
     if not models:
         return contextlib.nullcontext()
@@ -110,17 +130,25 @@ def refuse_float32_inputs(beliefs: tuple[object, ...], table: Table | None, name
                 )
 
 
-def _dtype_of_column(model: "Model", table: Any, column: int, name: str) -> np.dtype | None:
-    """None where there are no rows, or where reading the table will raise an error of its own."""
+def _dtype_of_column(model: PrecisionNeeds, table: Any, column: int, name: str) -> np.dtype | None:
+    """Return the type of one of the model's input columns in this table.
+
+    It is None where there are no rows, or where reading the table will raise a better error.
+    """
     if not is_table(table):
         dtype = getattr(table, "dtype", None)
         return dtype if isinstance(dtype, np.dtype) and 0 not in table.shape else None
     columns = input_columns(table, name)
     schema = model._component.input_schema
-    labels = schema.names if schema is not None and schema.names and has_names(table) else list(columns)
-    if column >= len(labels) or (cells := columns.get(labels[column])) is None or len(cells) == 0:
+    column_names = list(columns)
+    if schema is not None and schema.names and has_names(table):
+        column_names = list(schema.names)
+    if column >= len(column_names):
         return None
-    return (cells if isinstance(cells, jax.Array) else cells_of(cells)).dtype
+    cells = columns.get(column_names[column])
+    if cells is None or len(cells) == 0:
+        return None
+    return cells.dtype if isinstance(cells, jax.Array) else cells_of(cells).dtype
 
 
 def refuse_erased_labels(y: Table, noise_variance: ArrayLike, name: str = "y", remedy: str = REMOVE_OFFSET) -> None:
@@ -144,33 +172,41 @@ def refuse_erased_labels(y: Table, noise_variance: ArrayLike, name: str = "y", r
 
 
 def _as_result(leaf: object, dtype: np.dtype) -> object:
+    """Cast a float64 array to the type that results come back in, and return any other leaf as it is."""
     if not isinstance(leaf, jax.Array | np.ndarray) or leaf.dtype != np.float64:
         return leaf
-    if dtype == np.float64:  # with float64 off, JAX would cut it at its first use
+    if dtype == np.float64:
+        # With float64 off, JAX would cut the array at its first use, so it comes back as NumPy's.
         return leaf if default_float() == np.float64 else np.asarray(leaf)
     if isinstance(leaf, np.ndarray) or is_staging() or len(leaf.devices()) > 1:
         return leaf.astype(dtype)
-    return jax.device_put(np.asarray(leaf, dtype), leaf.sharding if leaf.committed else None)  # which compiles nothing
+    # A cast on the host compiles nothing.
+    return jax.device_put(np.asarray(leaf, dtype), leaf.sharding if leaf.committed else None)
 
 
 def in_its_precision(verb: Callable[P, T]) -> Callable[P, T]:
-    """Let a function of a belief compute in the precision that the belief needs, on inputs that have it."""
+    """Decorate a function of a belief, so that it computes in float64 where the belief needs that.
+
+    It then also refuses inputs that have lost digits that the belief needs, and casts its results to `result_dtype`.
+    A belief among the results stays in float64.
+    """
     parameters = list(inspect.signature(verb).parameters)
     # A verb that chooses points returns inputs, which must keep the digits that the belief needs.
     returns_inputs = "bounds" in parameters or "candidates" in parameters
 
     @functools.wraps(verb)
-    def called(*arguments: P.args, **options: P.kwargs) -> T:
-        given = *arguments, *options.values()
-        if (dtype := result_dtype(*given)) is None:
+    def wrapper(*arguments: P.args, **options: P.kwargs) -> T:
+        all_arguments = (*arguments, *options.values())
+        dtype = result_dtype(*all_arguments)
+        if dtype is None:
             return verb(*arguments, **options)
         by_name: dict[str, Any] = dict(zip(parameters, arguments, strict=False)) | options
         for name in _INPUT_ARGUMENTS:
-            refuse_float32_inputs(given, by_name.get(name), name)
-        if returns_inputs and any(model._float64_columns for model in _models_needing_float64(given)):
+            refuse_float32_inputs(all_arguments, by_name.get(name), name)
+        if returns_inputs and any(model._float64_columns for model in _models_needing_float64(all_arguments)):
             dtype = np.dtype(np.float64)
-        with precision_for(*given):
+        with precision_for(*all_arguments):
             result = verb(*arguments, **options)
         return jax.tree.map(lambda leaf: _as_result(leaf, dtype), result, is_leaf=_is_belief)
 
-    return called
+    return wrapper

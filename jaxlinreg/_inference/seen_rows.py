@@ -1,6 +1,7 @@
 """Tell whether a belief was conditioned on some labelled rows already, so that a check on them would count them twice.
 
-A replicate has the inputs of an earlier row and a label of its own, so labels are compared as well as inputs.
+Here the *held* rows are those that the belief has seen, and the *new* rows are those that the caller passes. A
+replicate has the inputs of a held row but a fresh label, so labels are compared as well as inputs.
 """
 
 from collections import Counter, defaultdict
@@ -11,21 +12,23 @@ import numpy as np
 
 from .._arrays.inputs import LabelledRows
 from .._arrays.padding import padded_data
-from .._runtime.devices import on_host, run_program
+from .._runtime.devices import on_host
 from .._runtime.errors import NumericalError, PrecisionWarning, collecting
 from .._runtime.target import is_staging
 from .beliefs import SingleBelief
 from .prediction import predict
-from .process.function_space import FunctionSpace, _observations
+from .process.function_space import FunctionSpace
 from .process.process import Process
 from .weights.posterior import Posterior
 from .weights.weight_space import WeightSpace
 
-# A table with few distinct rows repeats them by chance. More copies than are this likely are no accident.
-_CHANCE = 1e-6
+# A table with few distinct rows repeats them by chance. An overlap that is less likely than this is no accident.
+_SIGNIFICANCE = 1e-6
 # Two posteriors are compared at this many rows. They agree within this share of what new labels would change.
 _COMPARED_ROWS = 256
 _AGREEMENT = 1e-3
+# Labels are the same if their median gap is below this many noise deviations. For replicates that median is 0.95.
+_SAME_LABEL_GAP = 0.1
 
 
 def refuse_seen_rows(belief: SingleBelief, data: LabelledRows, verb: str) -> None:
@@ -43,85 +46,95 @@ def refuse_seen_rows(belief: SingleBelief, data: LabelledRows, verb: str) -> Non
         )
 
 
-def _keys(rows: np.ndarray, dtype: np.dtype) -> list[bytes]:
-    """Make a key for each row, which is equal for rows that are equal in this precision."""
+def _row_keys(rows: np.ndarray, dtype: np.dtype) -> list[bytes]:
+    """Return a key for each row, which is equal for rows that are equal in this precision."""
+    # Adding 0 turns −0.0 into 0.0, and every NaN becomes one value, since their bytes may differ.
     return [row.tobytes() for row in np.nan_to_num(rows.astype(dtype) + 0, nan=np.inf)]
 
 
-def _input_keys(held: jax.Array, given: jax.Array) -> tuple[list[bytes], list[bytes]]:
-    dtype = min(held.dtype, given.dtype, key=lambda dtype: (dtype.kind != "f", dtype.itemsize))
-    return _keys(on_host(held), dtype), _keys(on_host(given), dtype)
+def _input_keys(held: jax.Array, new: jax.Array) -> tuple[list[bytes], list[bytes]]:
+    """Return the keys of two sets of inputs, in the narrower of their floating types."""
+    dtype = min(held.dtype, new.dtype, key=lambda dtype: (dtype.kind != "f", dtype.itemsize))
+    return _row_keys(on_host(held), dtype), _row_keys(on_host(new), dtype)
 
 
-def _mostly_shared(held: Sequence[Hashable], given: Sequence[Hashable]) -> bool:
+def _mostly_shared(held: Sequence[Hashable], new: Sequence[Hashable]) -> bool:
     """Say whether at least half of the shorter list is in the longer one."""
-    return 2 * (Counter(held) & Counter(given)).total() >= max(min(len(held), len(given)), 1)
+    n_shared = (Counter(held) & Counter(new)).total()
+    return 2 * n_shared >= max(min(len(held), len(new)), 1)
 
 
-def _are_copies(held: Sequence[Hashable], given: Sequence[Hashable]) -> bool:
+def _are_copies(held: Sequence[Hashable], new: Sequence[Hashable]) -> bool:
     """Say whether two lists are the same, or share more than two samples of one population would."""
-    from scipy.special import bdtrc  # slow to import
+    from scipy.special import bdtrc  # This is slow to import.
 
-    shorter, longer = sorted([Counter(held), Counter(given)], key=Counter.total)
+    shorter, longer = sorted([Counter(held), Counter(new)], key=Counter.total)
     if shorter == longer:
         return True
-    # A new row repeats one of the longer list about as often as those repeat each other (Good and Turing's estimate).
+    if not _mostly_shared(held, new):
+        return False
+    # A fresh row repeats one of the longer list about as often as those repeat each other (Good and Turing's estimate).
     n_repeated = sum(count for count in longer.values() if count > 1)
     repeat_rate = (n_repeated + 1) / (longer.total() + 2)
-    return _mostly_shared(held, given) and bdtrc((shorter & longer).total() - 1, shorter.total(), repeat_rate) < _CHANCE
+    # This is the binomial probability of sharing at least as many rows.
+    p_value = bdtrc((shorter & longer).total() - 1, shorter.total(), repeat_rate)
+    return p_value < _SIGNIFICANCE
 
 
 def _residuals(process: Process, data: LabelledRows) -> np.ndarray:
-    """Compute the labels less the prior's mean, (n, t), exactly as the process would hold them."""
-    state = FunctionSpace.of(process)
-    observed, _ = run_program(_observations, (state,), (padded_data(data, state),), work=state.work(data.x))
+    """Return the labels less the prior's mean, (n, t), rounded exactly as the process would hold them."""
+    view = FunctionSpace.of(process)
+    observed, _ = view.compute_observations(padded_data(data, view), work=view.work(data.x))
     return np.asarray(observed.residuals)[: len(data.x)].reshape(len(data.x), -1)
 
 
 def _counted_rows(data: LabelledRows) -> np.ndarray:
+    """Return the positions of the rows whose weight is not zero."""
     return np.arange(len(data.x)) if data.weight is None else np.flatnonzero(on_host(data.weight))
 
 
 def _holds_rows(process: Process, data: LabelledRows) -> bool:
-    """Compare the rows with those that the process keeps."""
+    """Say whether these are the inputs and labels that the process keeps."""
     observed = process._observed
-    held_x, given_x = _input_keys(observed.x, data.x)
-    held_rows, given_rows = np.flatnonzero(np.asarray(observed.sqrt_precision)), _counted_rows(data)
-    if not _mostly_shared([held_x[row] for row in held_rows], [given_x[row] for row in given_rows]):
+    held_x, new_x = _input_keys(observed.x, data.x)
+    held_rows = np.flatnonzero(np.asarray(observed.sqrt_precision))
+    new_rows = _counted_rows(data)
+    if not _mostly_shared([held_x[row] for row in held_rows], [new_x[row] for row in new_rows]):
         return False
-    held_y = _keys(np.asarray(observed.residuals), observed.residuals.dtype)
-    given_y = _keys(_residuals(process, data), observed.residuals.dtype)
+    held_y = _row_keys(np.asarray(observed.residuals), observed.residuals.dtype)
+    new_y = _row_keys(_residuals(process, data), observed.residuals.dtype)
     held = [(held_x[row], held_y[row]) for row in held_rows]
-    given = [(given_x[row], given_y[row]) for row in given_rows]
+    new = [(new_x[row], new_y[row]) for row in new_rows]
     # Replicates of counts or classes often agree, but not all of them do.
-    only_held, only_given = Counter(held) - Counter(given), Counter(given) - Counter(held)
-    has_new_labels = not {x for x, _ in only_held}.isdisjoint(x for x, _ in only_given)
-    return not has_new_labels and _are_copies(held, given)
+    only_held, only_new = Counter(held) - Counter(new), Counter(new) - Counter(held)
+    has_fresh_labels = not {x for x, _ in only_held}.isdisjoint(x for x, _ in only_new)
+    return not has_fresh_labels and _are_copies(held, new)
 
 
 def _mean_rests_on(process: Process, data: LabelledRows) -> bool:
-    """Compare the rows with those of a large fit, which keeps their inputs and dual weights but not their labels.
+    """Say whether these are the rows of a large fit, which keeps their inputs and dual weights but not their labels.
 
-    A label's residual is its dual weight times α/β, to the solver's tolerance.
+    A label less the posterior mean is its dual weight times α/β, to the solver's tolerance.
     """
-    if (trend := process._trend) is None:
+    added_mean = process._trend
+    if added_mean is None:
         return False
-    held_x, given_x = _input_keys(trend.x, data.x)
-    given_rows = _counted_rows(data)
-    if not _are_copies(held_x, [given_x[row] for row in given_rows]):
+    held_x, new_x = _input_keys(added_mean.x, data.x)
+    new_rows = _counted_rows(data)
+    if not _are_copies(held_x, [new_x[row] for row in new_rows]):
         return False
     alpha, beta = float(process.model.alpha), float(process.model.beta)
     held_residuals = defaultdict(list)
-    for key, dual in zip(held_x, np.asarray(trend.dual), strict=True):
+    for key, dual in zip(held_x, np.asarray(added_mean.dual), strict=True):
         held_residuals[key].append(np.atleast_1d(dual) * alpha / beta)
     residuals = _residuals(process, data)
+    # Each new label is compared with the nearest held label at the same inputs.
     gaps = [
-        np.abs(held_residuals[given_x[row]] - residuals[row]).max(1).min()
-        for row in given_rows
-        if given_x[row] in held_residuals
+        np.abs(held_residuals[new_x[row]] - residuals[row]).max(1).min()
+        for row in new_rows
+        if new_x[row] in held_residuals
     ]
-    # Half of all replicates differ by over 0.95 of the noise's deviation.
-    return bool(np.median(gaps) < 0.1 * beta**-0.5)
+    return bool(np.median(gaps) < _SAME_LABEL_GAP * beta**-0.5)
 
 
 def _results_from(posterior: Posterior, data: LabelledRows) -> bool:
@@ -133,11 +146,12 @@ def _results_from(posterior: Posterior, data: LabelledRows) -> bool:
         rows = _counted_rows(data)[:_COMPARED_ROWS]
         x = jax.device_put(on_host(data.x)[rows])
         try:
-            ours, theirs = (jax.tree.map(np.asarray, predict(belief, x)) for belief in (posterior, refitted))
+            held, new = (jax.tree.map(np.asarray, predict(belief, x)) for belief in (posterior, refitted))
         except NumericalError:
             return False
-    if len(rows) == 0 or not np.allclose(ours.latent_variance, theirs.latent_variance, rtol=_AGREEMENT, atol=0):
+    if len(rows) == 0 or not np.allclose(held.latent_variance, new.latent_variance, rtol=_AGREEMENT, atol=0):
         return False
-    replicate_effect = np.sqrt(np.square(on_host(data.y)[rows] - ours.mean).mean() / len(data.x))
-    rounding = 16 * np.finfo(ours.mean.dtype).eps * np.abs(ours.mean).max()
-    return bool(np.abs(ours.mean - theirs.mean).max() <= _AGREEMENT * replicate_effect + rounding)
+    # Fresh labels at the same inputs would move the means by about the standard error of the labels' average.
+    replicate_effect = np.sqrt(np.square(on_host(data.y)[rows] - held.mean).mean() / len(data.x))
+    rounding = 16 * np.finfo(held.mean.dtype).eps * np.abs(held.mean).max()
+    return bool(np.abs(held.mean - new.mean).max() <= _AGREEMENT * replicate_effect + rounding)

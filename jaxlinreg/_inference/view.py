@@ -1,92 +1,51 @@
-"""The few questions that every belief answers. The verbs ask these, and never which kind of belief they have."""
+"""BeliefView, the interface between the verbs, such as `condition` and `predict`, and the two kinds of belief.
 
-from typing import TYPE_CHECKING, Protocol, Self
+`WeightSpace` implements it for a basis, and `FunctionSpace` for a kernel. `beliefs.view_of` chooses between them, so a
+verb never asks which kind of belief it has.
+"""
+
+from typing import Protocol, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from .._arrays.inputs import LabelledRows
 from .._runtime.devices import Axes
-from .._runtime.pytree import pytree
 from .._runtime.status import Status
 from .model import Model
-
-if TYPE_CHECKING:
-    from .process.process import Process
-    from .weights.posterior import Posterior
-
-
-@pytree
-class Prediction:
-    """`variance` includes the noise and `latent_variance` does not. All three are (n,), or (n, t) for t outputs."""
-
-    mean: Array
-    variance: Array
-    latent_variance: Array
-
-
-def prediction_of(mean: Array, latent: Array, noise: Array) -> Prediction:
-    """From one latent variance for each row, which all the outputs share."""
-    latent = jnp.broadcast_to(latent if mean.ndim == latent.ndim else latent[:, None], mean.shape)
-    return Prediction(mean, latent + noise, latent)
-
-
-class Predictor(Protocol):
-    """A belief with all done that does not depend on the rows. Its methods take one chunk of them.
-
-    A row that cannot be read gets NaN, and one at which a kernel proves indefinite gets a negative variance.
-    """
-
-    @property
-    def noise(self) -> Array: ...
-
-    @property
-    def status(self) -> Status: ...
-
-    @property
-    def row_size(self) -> int:
-        """How many numbers it holds for each row."""
-
-    @property
-    def least_rows(self) -> int:
-        """The shortest chunk whose variances are efficient."""
-
-    def for_rows(self, count: int) -> Self:
-        """Ready for the variances of that many rows in all."""
-
-    def means(self, x: Array) -> Array: ...
-
-    def moments(self, x: Array) -> tuple[Array, Array]:
-        """The means, and the latent variances, (n,)."""
-
-    def prediction(self, mean: Array, variance: Array) -> Prediction:
-        """From those."""
-
-    def covariance(self, x: Array) -> tuple[Array, Array]:
-        """The latent covariance, (n, n), and apart from it the variance that each row shares with no other."""
+from .predictor import Prediction, Predictor
+from .predictor import prediction_of as prediction_of
+from .process.process import Process
+from .weights.posterior import Posterior
 
 
 class BeliefView(Protocol):
-    """A Model, a Posterior or a Process, on its way into a compiled program."""
+    """A Model, a Posterior or a Process, as a pytree that a compiled program can take.
+
+    `predictor` and `log_evidence` run inside a program. `conditioned` and `leave_one_out` start programs themselves.
+    """
 
     @property
-    def model(self) -> Model: ...
+    def model(self) -> Model:
+        """Return the model, before any label."""
 
     @property
-    def belief(self) -> "Model | Posterior | Process": ...
+    def belief(self) -> Model | Posterior | Process:
+        """Return the belief that this is a view of."""
 
     @property
-    def n_outputs(self) -> int: ...
+    def n_outputs(self) -> int:
+        """Return the number of outputs, which share one covariance."""
 
-    def output(self, position: int) -> Self: ...
+    def output(self, position: int) -> Self:
+        """Return the view of one of the outputs."""
 
     def dtype(self, *arrays: Array | jax.ShapeDtypeStruct) -> np.dtype:
-        """Data and labelled beliefs set the precision. Hyperparameters follow them."""
+        """Return the type to compute in. These arrays and the belief's labels set it, and hyperparameters do not."""
 
     def work(self, x: Array, passes: float = 1, picks: int = 0) -> float:
-        """A rough count of the operations in some passes over these rows, and in some picks from them."""
+        """Estimate the operations in some passes over these rows, and in some picks from them, for `run_program`."""
 
     def check_label_count(self, count: int) -> None:
         """Raise if the belief cannot be conditioned on this many labelled rows."""
@@ -95,11 +54,13 @@ class BeliefView(Protocol):
         """Return into how many parts to split labelled rows, so that no matrix of over `most_rows` rows is factored."""
 
     def predictor(self, x: Array) -> Predictor:
-        """For inputs like these."""
+        """Return a predictor for inputs with the columns and the type of x."""
 
-    def log_evidence(self, data: LabelledRows, axes: Axes) -> tuple[Array, Status]: ...
+    def log_evidence(self, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
+        """Return the log marginal likelihood of these labels given the belief, summed over the outputs."""
 
-    def conditioned(self, data: LabelledRows) -> "tuple[Posterior | Process, Status]":
-        """This and `left_out` start programs of their own."""
+    def conditioned(self, data: LabelledRows) -> tuple[Posterior | Process, Status]:
+        """Return the belief after it has seen these labelled rows."""
 
-    def left_out(self, data: LabelledRows) -> tuple[Prediction, Status]: ...
+    def leave_one_out(self, data: LabelledRows) -> tuple[Prediction, Status]:
+        """Predict each of these labelled rows from the belief and all the other rows."""

@@ -1,4 +1,7 @@
-"""score and select on a pool that is read in chunks."""
+"""`score` and `select` for a pool (candidate set) that is read in chunks.
+
+They only check their arguments. `_selection` does the work, as it does for a pool in memory.
+"""
 
 import numpy as np
 
@@ -25,12 +28,14 @@ def score(
     progress: StreamListener = False,
     noise_scale: ArrayLike | None = None,
 ) -> np.ndarray:
-    """`jaxlinreg.score` in one pass, or two for IOptimal over the pool itself. Returns a NumPy array, (n,).
+    """Score each row of a pool, as `jaxlinreg.score` does, and return a NumPy array, (n,).
+
+    It takes one pass over the pool, or two for IOptimal over the pool itself.
 
     Args:
-        belief: a Model, a Posterior or a Process.
-        pool: a source of the candidates' inputs, (n, d) or (n,).
-        criterion: a `criteria.Criterion`, or a function (belief, x) -> (n,).
+        belief: a Model (the prior), a Posterior or a Process.
+        pool: the candidate set, as a source of inputs, (n, d) or (n,).
+        criterion: the acquisition function: a `criteria.Criterion`, or a function (belief, x) -> (n,).
         pending: inputs whose labels have not come yet, (p, d).
         chunk_size: the rows read at a time.
         progress: True for a bar on a terminal, or a callable that receives a Progress.
@@ -61,13 +66,16 @@ def select(
     groups: ArrayLike | None = None,
     per_group: int | None = None,
 ) -> Selection:
-    """`jaxlinreg.select`, holding eight chunks' worth of rows at most, and a few numbers for each row of the pool.
+    """Pick a batch of rows greedily, as `jaxlinreg.select` does, from a pool that is read in chunks.
+
+    It holds eight chunks' worth of rows at most, and a few numbers for each row of the pool.
 
     Args:
-        belief: a Model, a Posterior or a Process.
-        pool: a source of the candidates' inputs, (n, d) or (n,).
+        belief: a Model (the prior), a Posterior or a Process.
+        pool: the candidate set, as a source of inputs, (n, d) or (n,).
         k: the number of picks, or with a budget the most.
-        criterion: a `criteria.Criterion`, or a function (belief, x) -> (n,), which costs a pass for each pick.
+        criterion: the acquisition function: a `criteria.Criterion`, or a function (belief, x) -> (n,), which costs a
+            pass for each pick.
         pending: inputs whose labels have not come yet, (p, d).
         mask: True where a row is eligible, (n,).
         replace: whether a row may be picked again.

@@ -1,142 +1,64 @@
-"""The function-space view: how a kernel's Model and its Process answer the questions of `State`."""
+"""The function-space view: the `BeliefView` of a kernel's Model or Process (Rasmussen and Williams, 2006, section 2.2).
 
-import math
-from typing import Self, cast
+A process keeps its labelled rows in buffers of a fixed length, whose places are called *slots*. Conditioning takes two
+programs. The first turns labelled rows into `Observations`. The second writes those into the next free slots, and adds
+their columns to the Cholesky factor. The private functions at the end of this module are the programs.
+"""
+
+from typing import NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..._arrays.chunks import first_flagged, fold_rows
-from ..._arrays.inputs import LabelledRows, is_traced, padded_size, warn_if_cut, working_dtype
+from ..._arrays.chunks import first_flagged
+from ..._arrays.inputs import LabelledRows, padded_size, working_dtype
 from ..._arrays.padding import first_rows, padded, padded_data
-from ..._components.component import nan_at_bad_rows
-from ..._components.rounding import is_rounded_in_float32, refuse_erased_inputs
 from ..._linalg.algebra import dot
 from ..._linalg.leading import count_used
 from ..._linalg.root import write_rows
 from ..._linalg.solve import count_observations, load_chunk, unusable
 from ..._linalg.tiles import TILE
 from ..._runtime.devices import MODERATE_WORK, Axes, all_gather, run_program
-from ..._runtime.pytree import pytree, replace, static
+from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Fault, Status
 from ..._runtime.target import is_staging
 from ..._runtime.types import as_leaf
-from ...kernels._core import Embedded, PreparedKernel
-from ...kernels._inducing import filled_centers
-from ..model import Model, over_weights
+from ..model import Model, prior_over_weights
 from ..precision import KeepsPrecision
-from ..view import Prediction, prediction_of
-from ..weights.distribution import settings_status
+from ..predictor import Prediction, prediction_of
 from ..weights.posterior import Posterior
-from ..weights.weight_space import WeightSpace
-from .posterior_kernel import PosteriorKernel, expansion_in_tiles, resized
-from .process import Expansion, Observations, Process, Slots, check_row_count
-
-# A triangular solve reads the whole factor for each chunk of rows, so chunks are this long if that is large.
-_SOLVED_ROWS = 2048
-# With this many rows to predict for each labelled one, the factor is worth inverting.
-_ROWS_TO_INVERT = 4
-_TURN_FLOAT64_ON = "It was fitted in float64, so make this call inside `with jax.enable_x64(True):` too"
-
-
-def with_stand_ins(x: Array, is_sound: Array) -> Array:
-    """With a sound row in place of each other, since a kernel may mix the rows of its second argument."""
-    stand_in = jnp.nan_to_num(x[is_sound.argmax()], posinf=0, neginf=0)
-    return jnp.where(is_sound.reshape(-1, *[1] * (x.ndim - 1)), x, stand_in)
-
-
-def expanded(kernel: PreparedKernel, rows: Embedded, centers: Embedded, dual: Array) -> Array:
-    """kernel(rows, centers) · dual, a few of the centres at a time."""
-
-    def add(total: Array, chunk: tuple[Embedded, Array], fresh: Array | None, _: Array) -> Array:
-        products = kernel.between(rows, chunk[0])
-        return total + dot(products if fresh is None else products * fresh, chunk[1])
-
-    n = len(jax.tree.leaves(rows)[0])
-    return fold_rows(add, jnp.zeros((n, *dual.shape[1:]), dual.dtype), (centers, dual), max(n, 1))
-
-
-@pytree
-class KernelPredictor:
-    """`trend` holds embedded rows. The prior's mean is that plus the `level`.
-
-    If it `is_tiled`, the trend has rows to spare.
-    """
-
-    kernel: PosteriorKernel
-    dual: Array
-    level: Array
-    trend: Expansion | None
-    noise: Array
-    status: Status
-    is_tiled: bool = static(default=False)
-
-    @property
-    def row_size(self) -> int:
-        return max(len(self.kernel), 256)
-
-    @property
-    def least_rows(self) -> int:
-        return min(len(self.kernel) // 2, _SOLVED_ROWS)
-
-    def for_rows(self, count: int) -> Self:
-        return replace(self, kernel=self.kernel.inverted()) if count > _ROWS_TO_INVERT * len(self.kernel) else self
-
-    def embed(self, x: Array) -> tuple[Embedded, Array]:
-        """The rows, and NaN for each that cannot be read or else zero."""
-        prior = self.kernel.prior
-        return prior.embed(x), nan_at_bad_rows(prior.kernel, x, prior.dtype)
-
-    def offsets(self, rows: Embedded) -> Array:
-        """The means, less the level."""
-        return self._with_trend(rows, self.kernel.times(rows, self.dual))
-
-    def _with_trend(self, rows: Embedded, learnt: Array) -> Array:
-        if self.trend is None:
-            return learnt
-        if self.is_tiled:
-            return learnt + expansion_in_tiles(self.kernel.prior, rows, *self.trend, count_used(self.trend.dual))
-        return learnt + expanded(self.kernel.prior, rows, *self.trend)
-
-    def means(self, x: Array) -> Array:
-        rows, unread = self.embed(x)
-        return ((self.level + self.offsets(rows)).T + unread).T
-
-    def moments(self, x: Array) -> tuple[Array, Array]:
-        rows, unread = self.embed(x)
-        learnt, variances = self.kernel.times_and_variances(rows, self.dual)
-        return self.level + self._with_trend(rows, learnt), variances + unread
-
-    def prediction(self, mean: Array, variance: Array) -> Prediction:
-        return prediction_of(mean, variance, self.noise)
-
-    def covariance(self, x: Array) -> tuple[Array, Array]:
-        return self.kernel.covariance(self.sound_rows(x))
-
-    def sound_rows(self, x: Array) -> Embedded:
-        """Embedded, with stand-ins for those that cannot be read."""
-        return self.kernel.prior.embed(with_stand_ins(x, self.embed(x)[1] == 0))
+from .kernel_predictor import KernelPredictor, embed_expansion, evaluate_expansion, kernel_work, with_stand_ins
+from .parts import Expansion, Observations, Slots
+from .posterior_kernel import PosteriorKernel, resized
+from .process import Process, check_precision, check_row_count, process_over_weights
 
 
 @pytree
 class FunctionSpace(KeepsPrecision):
-    """With no `process`, it is the model alone."""
+    """The `BeliefView` of a kernel's Model or Process.
+
+    Attributes:
+        model: the model, before any label.
+        process: None for a Model. Otherwise it is the Process with None for its model, so that a program does not take
+            the model twice.
+    """
 
     model: Model
     process: Process | None = None
 
     @classmethod
     def of(cls, belief: Model | Process) -> "FunctionSpace":
+        """Return the view of a belief, and warn or raise if a float64 process is about to be cut to float32."""
         if isinstance(belief, Model):
             return cls(belief)
-        if not belief.model._result_dtype:
-            if is_rounded_in_float32(belief._dual.dtype) and not is_traced(belief):
-                labelled = np.asarray(belief._observed.x)[: belief._n_rows]
-                refuse_erased_inputs(belief.model.kernel, labelled, "the labelled inputs", _TURN_FLOAT64_ON)
-            warn_if_cut(belief._dual)
+        check_precision(belief)
         return cls(belief.model, replace(belief, model=None))
+
+    @property
+    def _models(self) -> tuple[Model, ...]:
+        return (self.model,)
 
     @property
     def belief(self) -> Model | Process:
@@ -144,14 +66,17 @@ class FunctionSpace(KeepsPrecision):
 
     @property
     def n_slots(self) -> int:
+        """Return the number of slots, used or not."""
         return 0 if self.process is None else self.process._slots.count
 
     @property
     def n_rows(self) -> int:
+        """Return the number of slots up to the last that is used. Inside a program that is all of them."""
         return 0 if self.process is None else self.process._n_rows
 
     @property
-    def trend(self) -> Expansion | None:
+    def added_mean(self) -> Expansion | None:
+        """Return the expansion that labels beyond the factor's add to the prior's mean, if there is one."""
         return None if self.process is None else self.process._trend
 
     @property
@@ -159,13 +84,15 @@ class FunctionSpace(KeepsPrecision):
         return 1 if self.process is None or self.process._dual.ndim == 1 else self.process._dual.shape[1]
 
     def output(self, position: int) -> Self:
-        if (process := self.process) is None or process._dual.ndim == 1:
+        process = self.process
+        if process is None or process._dual.ndim == 1:
             return self
         observed = process._observed._replace(residuals=process._observed.residuals[:, position])
-        trend = process._trend and process._trend._replace(dual=process._trend.dual[:, position])
-        return replace(
-            self, process=replace(process, _observed=observed, _dual=process._dual[:, position], _trend=trend)
-        )
+        added_mean = self.added_mean
+        if added_mean is not None:
+            added_mean = added_mean._replace(dual=added_mean.dual[:, position])
+        process = replace(process, _observed=observed, _dual=process._dual[:, position], _trend=added_mean)
+        return replace(self, process=process)
 
     def dtype(self, *arrays: Array | jax.ShapeDtypeStruct) -> np.dtype:
         if self.model._result_dtype:
@@ -173,9 +100,10 @@ class FunctionSpace(KeepsPrecision):
         return working_dtype(None if self.process is None else self.process._dual, *arrays)
 
     def work(self, x: Array, passes: float = 1, picks: int = 0) -> float:
-        trend = 0 if self.trend is None else len(self.trend.x)
-        # Unoptimised, a kernel is so slow that each entry counts as hundreds of operations.
-        return math.inf if is_staging() else 400 * passes * len(x) * (self.n_slots + trend + picks or len(x))
+        n_columns = self.n_slots + picks + (0 if self.added_mean is None else len(self.added_mean.x))
+        if n_columns == 0:  # A model with no rows yet compares these rows with each other.
+            n_columns = len(x)
+        return kernel_work(passes * len(x) * n_columns)
 
     def check_label_count(self, count: int) -> None:
         check_row_count(count)
@@ -184,62 +112,69 @@ class FunctionSpace(KeepsPrecision):
         return -(-n_rows // most_rows)
 
     def predictor(self, x: Array | jax.ShapeDtypeStruct, dtype: np.dtype | None = None) -> KernelPredictor:
-        dtype = dtype or self.dtype(x)
-        model = self.model
-        alpha, beta = model.alpha.astype(dtype), model.beta.astype(dtype)
-        status = settings_status(alpha, beta).flag(alpha == 0, Fault.SETTINGS)
-        level = jnp.asarray(0 if model.prior_mean is None else model.prior_mean, dtype)
-        prior = PreparedKernel.of(model.kernel, dtype)
-        kernel = PosteriorKernel.of(prior, 1 / alpha)
-        if (process := self.process) is None:
-            return KernelPredictor(kernel, jnp.zeros(0, dtype), level, None, 1 / beta, status)
-        labelled, _, sqrt_precision = process._observed
-        if x.shape[1:] != labelled.shape[1:]:
-            raise ValueError(
-                f"Expected inputs whose rows have shape {labelled.shape[1:]}, like the labelled ones; got "
-                f"{x.shape[1:]}. Pass the same columns as before, with shape (n, d), or (1, d) for one row."
-            )
-        slots = process._slots
-        arrays = sqrt_precision.astype(dtype), process._factor.astype(dtype)
+        """Return a predictor for inputs like x. By default it computes in the type that they and the labels set."""
+        if dtype is None:
+            dtype = self.dtype(x)
+        predictor = KernelPredictor.of_prior(self.model, dtype)
+        process = self.process
+        if process is None:
+            return predictor
+        observed, slots = process._observed, process._slots
+        observed.check_columns(x)
+        prior = predictor.kernel.prior
         kernel = PosteriorKernel(
             prior,
-            1 / alpha,
-            prior.embed(labelled),
-            *arrays,
-            slots.has_room,
-            None,
-            slots.is_tiled and slots.count > TILE,
+            predictor.kernel.scale,
+            rows=prior.embed(observed.x),
+            sqrt_precision=observed.sqrt_precision.astype(dtype),
+            factor=process._factor.astype(dtype),
+            has_room=slots.has_room,
+            is_tiled=slots.is_tiled and slots.count > TILE,
         )
-        trend = process._trend and Expansion(prior.embed(process._trend.x), process._trend.dual.astype(dtype))
-        status = status.flag(~jnp.asarray(process.ok), Fault.FAILED_BELIEF)
-        return KernelPredictor(kernel, process._dual.astype(dtype), level, trend, 1 / beta, status, slots.is_tiled)
+        return replace(
+            predictor,
+            kernel=kernel,
+            dual=process._dual.astype(dtype),
+            added_mean=None if self.added_mean is None else embed_expansion(prior, self.added_mean),
+            status=predictor.status.flag(~jnp.asarray(process.ok), Fault.FAILED_BELIEF),
+            is_tiled=slots.is_tiled,
+        )
 
     def observations(self, data: LabelledRows) -> tuple[Observations, KernelPredictor]:
-        """Labelled rows as a process holds them, and a predictor whose status says if they are sound."""
+        """Return labelled rows as a process holds them, and a predictor whose status says if they are sound.
+
+        This runs inside a program. A row of weight 0 may hold anything, so it gets the inputs of a row that is used.
+        """
         if self.process is not None:
             data.check_outputs(self.process._dual.shape[1:])
         dtype = self.dtype(data.x, data.y)
         predictor = self.predictor(data.x, dtype)
+        prior = predictor.kernel.prior
         _, y, weight = load_chunk(lambda x: x, data, None, dtype)
         is_used = weight != 0
         x = with_stand_ins(self.model.kernel.cast_inputs(data.x, dtype), is_used)
-        rows, unread = predictor.embed(x)
+        rows, nan_if_bad = predictor.embed(x)
         residuals = y - predictor.level
-        if predictor.trend is not None:
-            residuals -= expanded(predictor.kernel.prior, rows, *predictor.trend).reshape(y.shape)
-        is_bad = is_used & unusable(residuals + (unread + predictor.kernel.prior.variances(rows))[:, None], weight)
-        status = predictor.status.flag_row(first_flagged(is_bad), Fault.DATA_ROW)
-        sqrt_precision = jnp.where(
-            is_used, predictor.kernel.sqrt_precision_for(predictor.noise / jnp.where(is_used, weight, 1)), 0
-        )
+        if predictor.added_mean is not None:
+            residuals -= evaluate_expansion(prior, rows, predictor.added_mean).reshape(y.shape)
+        # This sum is finite only where the label, the inputs and the kernel's variance all are.
+        must_be_finite = residuals + (nan_if_bad + prior.variances(rows))[:, None]
+        status = predictor.status.flag_row(first_flagged(is_used & unusable(must_be_finite, weight)), Fault.DATA_ROW)
+        row_noise = predictor.noise / jnp.where(is_used, weight, 1)
+        sqrt_precision = jnp.where(is_used, predictor.kernel.sqrt_precision_for(row_noise), 0)
         return Observations(x, data.like_y(residuals), sqrt_precision), replace(predictor, status=status)
 
+    def compute_observations(self, data: LabelledRows, work: float) -> tuple[Observations, Status]:
+        """Run `observations` as a program, on the rows of all the devices."""
+        return run_program(_observations, (self,), (data,), work=work)
+
     def log_evidence(self, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
+        """Return the log marginal likelihood of the labels given the belief (Rasmussen and Williams, eq. 2.30)."""
         data = all_gather(data, axes)
         check_row_count(len(data.x))
         (x, residuals, sqrt_precision), predictor = self.observations(data)
         kernel = predictor.kernel
-        rows = predictor.embed(x)[0]
+        rows, _ = predictor.embed(x)
         errors = (residuals.T - dot(kernel.products(rows), predictor.dual).T).T
         value, status = kernel.log_density(rows, sqrt_precision, errors.reshape(len(x), data.n_outputs))
         count, log_scales = count_observations(data, sqrt_precision.dtype, ())
@@ -247,161 +182,163 @@ class FunctionSpace(KeepsPrecision):
         return value, predictor.status.then(status).flag(~jnp.isfinite(value), Fault.OVERFLOW)
 
     def conditioned(self, data: LabelledRows) -> tuple[Process, Status]:
-        start = self.n_rows
-        n = len(data.x)
-        check_row_count(start + n)
-        if n == 0:
-            x, y = (as_leaf(np.zeros((1, *own.shape[1:])), own.dtype) for own in (data.x, data.y))
-            data = LabelledRows(x, y, as_leaf([0], np.uint8))
-        count = start + len(data.x) if is_staging() else padded_size(start + n)
-        data = data if n <= 1 else padded_data(data, self)
-        new, status = run_program(_observations, (self,), (data,), work=self.work(data.x))
-        return self.extended(new, status, Slots(count))
+        n_old, n_new = self.n_rows, len(data.x)
+        check_row_count(n_old + n_new)
+        if n_new == 0:
+            data = _one_padded_row(data)
+        # Inside a caller's program, padding would save no compiling.
+        n_slots = n_old + len(data.x) if is_staging() else padded_size(n_old + n_new)
+        if n_new > 1:
+            data = padded_data(data, self)
+        new, status = self.compute_observations(data, work=self.work(data.x))
+        return self._extended(new, status, Slots(n_slots))
 
-    def extended(self, new: Observations, status: Status, slots: Slots) -> tuple[Process, Status]:
+    def _extended(self, new: Observations, status: Status, slots: Slots) -> tuple[Process, Status]:
+        """Run the program that adds these observations to the process, and add any fault to their status."""
         work = self.work(new.x, picks=len(new.x))
-        arrays, status = run_program(_extended, (self, new, np.int32(self.n_rows), status), (), slots=slots, work=work)
-        return Process(self.model, *arrays, self.trend, slots), status
+        arrays, status = run_program(_extend, (self, new, np.int32(self.n_rows), status), (), slots=slots, work=work)
+        process = Process(self.model, arrays.ok, arrays.observed, arrays.factor, arrays.dual, self.added_mean, slots)
+        return process, status
 
-    def restored(self, observed: Observations, trend: Expansion | None, ok: bool) -> Process:
-        """The process of this model that held these, factored again."""
+    def restored(self, observed: Observations, added_mean: Expansion | None, ok: bool) -> Process:
+        """Return the process of this model that held these parts when it was saved. Its factor is computed again."""
         check_row_count(len(observed.x))
-        if len(observed.x) == 0:
+        if len(observed.x) == 0:  # A process needs a slot, so it gets one row of padding.
             observed = jax.tree.map(lambda rows: np.zeros((1, *rows.shape[1:]), rows.dtype), observed)
-        new = Observations(padded(observed.x), *padded(observed[1:], 0))
-        status = run_program(_sound_if, (ok, new.sqrt_precision), (), work=0)
-        process, status = self.extended(new, status, Slots(padded_size(len(observed.x))))
+        new = Observations(padded(observed.x), padded(observed.residuals, 0), padded(observed.sqrt_precision, 0))
+        status = run_program(_status_of_saved, (ok, new.sqrt_precision), (), work=0)
+        process, status = self._extended(new, status, Slots(padded_size(len(observed.x))))
         if ok:
             status.report(quiet=True)
-        return replace(process, _trend=trend)
+        return replace(process, _trend=added_mean)
 
     def with_rows(self, new: Observations, start: Array, slots: Slots) -> tuple[Process, Status]:
-        """Inside a program. The new rows go in the slots from `start` on."""
+        """Return the process with these slots, and the new rows in those from `start` on, inside a program."""
         predictor = self.predictor(new.x, new.sqrt_precision.dtype)
         kernel = replace(predictor.kernel, has_room=slots.has_room, is_tiled=False)
-        rows = predictor.embed(new.x)[0]
-        if self.process is not None:
-            size = max(slots.count, self.n_slots + (len(new.x) > 1) * len(new.x))
-            kernel = kernel.resized(size)
-            old = _in_slots(self.process._observed, size)
-            observed = jax.tree.map(
-                lambda held, own: write_rows(held.astype(jnp.result_type(held, own)), own, start), old, new
-            )
-        else:
+        rows, _ = predictor.embed(new.x)
+        if self.process is None:
             observed = new
+        else:
+            # Several new rows come with padding, which may reach past the final slots until it is cut off below.
+            n_needed = self.n_slots + len(new.x) if len(new.x) > 1 else self.n_slots
+            size = max(slots.count, n_needed)
+            kernel = kernel.resized(size)
+
+            def write(held: Array, added: Array) -> Array:
+                return write_rows(held.astype(jnp.result_type(held, added)), added, start)
+
+            observed = jax.tree.map(write, _resize_observations(self.process._observed, size), new)
         kernel, status = kernel.extended(rows, new.sqrt_precision, start)
         kernel = kernel.resized(slots.count)
-        observed = _in_slots(observed, slots.count)
-        dual = kernel.dual(observed.residuals)
-        return Process(self.model, status.ok, observed, kernel.factor, dual, self.trend, slots), status
+        observed = _resize_observations(observed, slots.count)
+        dual = kernel.dual_weights(observed.residuals)
+        return Process(self.model, status.ok, observed, kernel.factor, dual, self.added_mean, slots), status
 
     def expecting(self, x: Array, precisions: Array, slots: Slots) -> tuple[Process, Status]:
-        """Inside a program: as if these rows had got their predicted labels, with these noise precisions."""
+        """Return the process as if these rows had got their predicted labels, with these noise precisions, (n,).
+
+        That lowers the variances and leaves the mean as it is. This runs inside a program.
+        """
         predictor = self.predictor(x, precisions.dtype)
         kernel = predictor.kernel
-        rows = predictor.embed(x)[0]
+        rows, _ = predictor.embed(x)
         residuals = dot(kernel.products(rows), predictor.dual)
-        new = Observations(
-            self.model.kernel.cast_inputs(x, precisions.dtype), residuals, jnp.sqrt(kernel.scale * precisions)
-        )
+        inputs = self.model.kernel.cast_inputs(x, precisions.dtype)
+        new = Observations(inputs, residuals, jnp.sqrt(kernel.scale * precisions))
         return self.with_rows(new, count_used(kernel.sqrt_precision), slots)
 
-    def left_out(self, data: LabelledRows) -> tuple[Prediction, Status]:
+    def leave_one_out(self, data: LabelledRows) -> tuple[Prediction, Status]:
         process, status = self.conditioned(data)
         status.report(quiet=True)
-        (errors, variances, noise), later = FunctionSpace.of(process).left_out_errors(self.n_rows, len(data.x))
-        return run_program(_left_out, (data.y, errors, variances, noise, status.then(later)), (), work=0)
+        left_out, later_status = FunctionSpace.of(process)._left_out_errors(self.n_rows, len(data.x))
+        return run_program(_left_out_prediction, (data.y, left_out, status.then(later_status)), (), work=0)
 
-    def left_out_errors(self, start: int, count: int) -> tuple[tuple[Array, Array, Array], Status]:
-        """For the last labels, each given all the others: its error, that error's variance, and its noise."""
+    def _left_out_errors(self, start: int, count: int) -> tuple["_LeftOutErrors", Status]:
+        """Return the leave-one-out errors of the last `count` labels, which are in the slots from `start` on."""
         size = count if is_staging() else min(padded_size(count), self.n_slots)
-        found, status = run_program(
-            _left_out_errors, (self, np.int32(start)), (), size=size, work=min(size**3, MODERATE_WORK)
-        )
-        return first_rows(found, count), status
+        work = min(size**3, MODERATE_WORK)
+        left_out, status = run_program(_left_out_errors, (self, np.int32(start)), (), size=size, work=work)
+        return first_rows(left_out, count), status
 
-    def trimmed(self) -> Self:
-        """Without the room that it has to spare."""
-        if (
-            (process := self.process) is None
-            or is_traced(process)
-            or not (process._slots.has_room or process._slots.is_tiled)
-        ):
-            return self
-        count = padded_size(self.n_rows)
-        observed, dual = first_rows((process._observed, process._dual), count)
-        factor = jax.device_put(np.ascontiguousarray(np.asarray(process._factor)[:count, :count]))
-        return replace(
-            self, process=replace(process, _observed=observed, _factor=factor, _dual=dual, _slots=Slots(count))
-        )
-
-    def to_weights(self, centers: Array | None) -> Model | Posterior:
-        """With features at the labelled rows and at these inputs, which are read already."""
-        if self.process is None:
-            return run_program(_prior_over_weights, (self, centers), (), work=MODERATE_WORK)
-        state = self.trimmed()
-        x = cast(Process, state.process)._observed.x
-        model, data = run_program(_over_weights, (state, centers), (), work=state.work(x))
-        posterior, status = WeightSpace.of(model).conditioned(data)
-        status.report(quiet=True)
-        return posterior
+    def to_weights(self, centers: Array) -> Model | Posterior:
+        """Return the belief over weights, with features at any labelled rows and at these centres, already read."""
+        belief = self.belief
+        if isinstance(belief, Model):
+            return prior_over_weights(belief, centers)
+        return process_over_weights(belief, centers)
 
 
-def _in_slots(observed: Observations, size: int) -> Observations:
-    return Observations(resized(observed.x, size), *resized(observed[1:], size, is_zero=True))
+class _ProcessArrays(NamedTuple):
+    """The fields of a Process that conditioning changes."""
+
+    ok: Array
+    observed: Observations
+    factor: Array
+    dual: Array
 
 
-def _sound_if(ok: Array, like: Array) -> Status:
+class _LeftOutErrors(NamedTuple):
+    """For each label: its error given all the other labels, that error's variance, and the label's noise variance."""
+
+    errors: Array
+    variances: Array
+    noise: Array
+
+
+def _one_padded_row(like: LabelledRows) -> LabelledRows:
+    """Return one row of weight 0, with the shapes and types of these rows."""
+    x, y = (as_leaf(np.zeros((1, *array.shape[1:])), array.dtype) for array in (like.x, like.y))
+    return LabelledRows(x, y, as_leaf([0], np.uint8))
+
+
+def _resize_observations(observed: Observations, size: int) -> Observations:
+    """Cut or pad the observations to this many slots. Padding repeats the last inputs, and is zero in the rest."""
+    return Observations(
+        resized(observed.x, size),
+        resized(observed.residuals, size, is_zero=True),
+        resized(observed.sqrt_precision, size, is_zero=True),
+    )
+
+
+def _status_of_saved(ok: Array, like: Array) -> Status:
+    """Return a status in the type of `like`, which has a fault unless the saved process was `ok`."""
     return Status.clean(like.dtype).flag(~ok, Fault.FAILED_BELIEF)
 
 
-def _observations(state: FunctionSpace, data: LabelledRows, *, axes: Axes) -> tuple[Observations, Status]:
-    observed, predictor = state.observations(all_gather(data, axes))
+def _observations(view: FunctionSpace, data: LabelledRows, *, axes: Axes) -> tuple[Observations, Status]:
+    observed, predictor = view.observations(all_gather(data, axes))
     return observed, predictor.status
 
 
-def _extended(
-    state: FunctionSpace, new: Observations, start: Array, status: Status, *, slots: Slots
-) -> tuple[tuple[Array, Observations, Array, Array], Status]:
-    process, later = state.with_rows(new, start, slots)
-    status = status.then(later).flag(~jnp.isfinite(process._dual).all(), Fault.OVERFLOW)
-    return (status.ok, process._observed, process._factor, status.poison(process._dual)), status
+def _extend(
+    view: FunctionSpace, new: Observations, start: Array, status: Status, *, slots: Slots
+) -> tuple[_ProcessArrays, Status]:
+    """Return the arrays of the process with the new rows. After a fault, its dual weights are NaN."""
+    process, later_status = view.with_rows(new, start, slots)
+    status = status.then(later_status).flag(~jnp.isfinite(process._dual).all(), Fault.OVERFLOW)
+    return _ProcessArrays(status.ok, process._observed, process._factor, status.poison(process._dual)), status
 
 
-def _left_out_errors(state: FunctionSpace, start: Array, *, size: int) -> tuple[tuple[Array, Array, Array], Status]:
-    predictor = state.predictor(cast(Process, state.process)._observed.x)
+def _left_out_errors(view: FunctionSpace, start: Array, *, size: int) -> tuple[_LeftOutErrors, Status]:
+    """Return the errors in `size` slots from `start` on (Rasmussen and Williams, 2006, eq. 5.12).
+
+    Those slots must include the last that is used. The results past that one are padding.
+    """
+    predictor = view.predictor(cast(Process, view.process)._observed.x)
     kernel = predictor.kernel
-    first = jnp.minimum(start, len(kernel) - size)
+    # The padded range may run past the end, so the corner of the factor that is inverted may have to start earlier.
+    corner_start = jnp.minimum(start, len(kernel) - size)
     slots = jnp.minimum(start + jnp.arange(size), len(kernel) - 1)
-    shares = kernel.noise_shares(first, size)[slots - first]
+    noise_shares = kernel.noise_shares(corner_start, size)[slots - corner_start]
     noise = kernel.scale / jnp.square(kernel.sqrt_precision[slots])
-    return ((predictor.dual[slots].T * (noise / kernel.scale / shares)).T, noise / shares, noise), predictor.status
+    errors = (predictor.dual[slots].T * (noise / kernel.scale / noise_shares)).T
+    return _LeftOutErrors(errors, noise / noise_shares, noise), predictor.status
 
 
-def _left_out(y: Array, errors: Array, variances: Array, noise: Array, status: Status) -> tuple[Prediction, Status]:
+def _left_out_prediction(y: Array, left_out: _LeftOutErrors, status: Status) -> tuple[Prediction, Status]:
+    """Return the prediction of each label from all the others."""
+    errors, variances, noise = left_out
     per_row = (-1, *[1] * (y.ndim - 1))
-    prediction = prediction_of(
-        y.astype(errors.dtype) - errors, jnp.maximum(variances - noise, 0), noise.reshape(per_row)
-    )
-    return status.poison(prediction), status
-
-
-def _prior_over_weights(state: FunctionSpace, centers: Array) -> Model:
-    return over_weights(state.model, filled_centers(centers, jnp.ones(len(centers), bool)), state.dtype(centers))
-
-
-def _over_weights(state: FunctionSpace, more: Array | None) -> tuple[Model, LabelledRows]:
-    x, residuals, sqrt_precision = cast(Process, state.process)._observed
-    predictor = state.predictor(x)
-    labels = predictor.level + residuals
-    if predictor.trend is not None:
-        labels += expanded(predictor.kernel.prior, predictor.kernel.rows, *predictor.trend)
-    weights = jnp.square(sqrt_precision) * predictor.noise / predictor.kernel.scale
-    centers = x
-    is_real = sqrt_precision > 0
-    if more is not None:
-        state.predictor(more)  # which checks the columns
-        centers = jnp.concatenate([x, state.model.kernel.cast_inputs(more, sqrt_precision.dtype)])
-        is_real = jnp.pad(is_real, (0, len(more)), constant_values=True)
-    model = over_weights(state.model, filled_centers(centers, is_real), sqrt_precision.dtype)
-    return model, LabelledRows(x, predictor.status.poison(labels), weights)
+    mean = y.astype(errors.dtype) - errors
+    return status.poison(prediction_of(mean, jnp.maximum(variances - noise, 0), noise.reshape(per_row))), status

@@ -1,11 +1,18 @@
-"""A process of more labels than can be factored.
+"""The posterior mean of a Gaussian process with more labels than can be factored.
 
-Its mean is the exact one. Some of the rows are factored, and what the others add to those is found by conjugate
-gradients that never hold the kernel's matrix. So every step's error is on the scale of what the first rows leave
-unknown, however small the noise is. Its variance is that given some of the rows, which is an upper bound.
+The first rows are *factored* as usual. What the *remaining* rows add to that mean is found by preconditioned conjugate
+gradients, which never hold the kernel's matrix. They solve
+
+    (I + W½KW½) · solution = the remaining labels' errors from the first mean, over the noise's deviation,
+
+where K is the kernel's matrix at the remaining rows given the factored ones, and W½ holds their `sqrt_precision`. So
+every step's error is on the scale of what the factored rows leave unknown, however small the noise is.
+
+Two such problems are solved side by side, as columns: one with all the remaining rows, and one that holds out the last
+few. The errors at those few say how exact the mean needs to be.
 """
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -23,174 +30,208 @@ from ..._runtime.types import as_leaf
 from ...kernels._core import Embedded
 from ..model import Model
 from .function_space import FunctionSpace
+from .parts import Expansion
 from .posterior_kernel import PosteriorKernel, resized
-from .preconditioner import BLOCK_ROWS, Neighbourhoods
-from .process import Expansion
+from .preconditioner import BLOCK_ROWS, BlockPreconditioner
 
 T = TypeVar("T")
 
 _FACTORED_ROWS = 4096
 _MOST_STEPS = 200
-# It stops when the means at the labelled rows are exact to this share of a held-out label's typical error.
+# The steps stop when the means at the labelled rows are exact to this share of a held-out label's typical error.
 _TOLERANCE = 0.15
-# A normal's deviation, over the median of its size.
+# This is a normal variable's standard deviation over the median of its absolute value.
 _MEDIAN_TO_DEVIATION = 1.4826
 
 
+def solved_means(model: Model, data: LabelledRows, n_held_out: int) -> tuple[Expansion, Expansion]:
+    """Return the posterior mean less the prior's: given all the rows, and given all but the last `n_held_out`.
+
+    The rows must be in random order, since the first are factored and the last are held out.
+    """
+    n_rows, n_outputs = len(data.x), data.n_outputs
+    n_factored = min(_FACTORED_ROWS, n_rows - n_held_out)
+    n_remaining = n_rows - n_factored
+    factored, remaining = _slice_rows(data, 0, n_factored), _slice_rows(data, n_factored, n_rows)
+    process, status = FunctionSpace.of(model).conditioned(factored)
+    status.report(quiet=True)
+    system, right_side = run_program(_build_system, (FunctionSpace.of(process), remaining), ())
+
+    # The second problem costs next to nothing, since the time goes into the kernel.
+    is_used = np.arange(len(right_side))[:, None] < np.repeat([n_remaining, n_remaining - n_held_out], n_outputs)
+    solution, relative_error = _solve(system, np.tile(np.asarray(right_side), 2), is_used)
+    status.flag(np.isnan(relative_error), Fault.INDEFINITE).report(quiet=True)
+    if relative_error > _TOLERANCE:
+        message = f"After {_MOST_STEPS} steps, the mean may still be off by {relative_error:.2g} of a label's error."
+        warn(message, ConvergenceWarning)
+
+    correction, remaining_dual = map(np.asarray, run_program(_dual_weights, (system, solution), ()))
+    factored_dual = np.tile(np.asarray(process._dual).reshape(-1, n_outputs), 2) - correction
+    duals = np.concatenate([factored_dual[:n_factored], remaining_dual[:n_remaining]])
+    given_all, given_most = (Expansion(data.x, data.like_y(cast(Array, dual))) for dual in np.split(duals, 2, axis=1))
+    return given_all, given_most
+
+
+def _slice_rows(data: LabelledRows, start: int, stop: int) -> LabelledRows:
+    """Return some of the rows. They are sliced on the host, which compiles nothing."""
+    return jax.device_put(jax.tree.map(lambda rows: np.asarray(rows)[start:stop], data))
+
+
 def _in_tiles(rows: T) -> T:
+    """Reshape each array over rows to (tiles, BLOCK_ROWS, ...)."""
     return jax.tree.map(lambda array: array.reshape(len(array) // BLOCK_ROWS, BLOCK_ROWS, *array.shape[1:]), rows)
 
 
 @pytree
-class _System:
-    """I + sKs, where K is the `kernel` given its own rows, and s holds the strengths of the other `rows`.
+class _RemainingSystem:
+    """The matrix I + W½KW½ of the remaining rows, which are padded to whole tiles.
 
-    `own` is the variance that each row shares with no other.
+    Attributes:
+        kernel: the covariance given the factored rows.
+        rows: the remaining rows, embedded.
+        sqrt_precision: the diagonal of W½.
+        unshared_variance: the part of each row's prior variance that no two rows share.
     """
 
     kernel: PosteriorKernel
     rows: Embedded
     sqrt_precision: Array
-    own: Array
+    unshared_variance: Array
 
-    def explained(self, duals: Array) -> Array:
-        """Duals at the kernel's own rows, for the part of this expansion that those already know."""
+    def explained_dual(self, dual: Array) -> Array:
+        """Return the factored rows' dual weights for the part of an expansion at the remaining rows that they explain.
 
-        def add(total: Array, tile: tuple[Embedded, Array]) -> tuple[Array, None]:
-            return total + dot(tile[1].T, self.kernel.products(tile[0])), None
+        They are the weights that would fit its values at the factored rows, if those were the labels.
+        """
 
-        zeros = jnp.zeros((duals.shape[1], len(self.kernel)), duals.dtype)
-        return self.kernel.dual(lax.scan(add, zeros, _in_tiles((self.rows, duals)))[0].T)
+        def add_tile(total: Array, tile: tuple[Embedded, Array]) -> tuple[Array, None]:
+            tile_rows, tile_dual = tile
+            return total + dot(tile_dual.T, self.kernel.products(tile_rows)), None
+
+        zeros = jnp.zeros((dual.shape[1], len(self.kernel)), dual.dtype)
+        values, _ = lax.scan(add_tile, zeros, _in_tiles((self.rows, dual)))
+        return self.kernel.dual_weights(values.T)
 
     def times(self, columns: Array) -> Array:
-        """Each tile of the kernel serves its mirror image too."""
+        """Return the matrix times these columns. K is the prior's matrix less what the factored rows explain."""
         scaled = columns * self.sqrt_precision[:, None]
-        tiles = _in_tiles((self.rows, scaled))
+        row_tiles, scaled_tiles = _in_tiles((self.rows, scaled))
 
-        def add(total: Array, pair: Array) -> tuple[Array, None]:
-            first, second = pair
-            rows, values = jax.tree.map(lambda array: array[first], tiles)
-            others, their_values = jax.tree.map(lambda array: array[second], tiles)
-            tile = self.kernel.prior.between(rows, others)
-            total = total.at[first].add(dot(tile, their_values))
-            return total.at[second].add((first != second) * dot(values.T, tile).T), None
+        def add_prior_tile(total: Array, pair: Array) -> tuple[Array, None]:
+            """Add the product with one tile of the prior's upper triangle, and with its mirror image."""
+            i, j = pair
+            rows_i, scaled_i = jax.tree.map(lambda tiles: tiles[i], (row_tiles, scaled_tiles))
+            rows_j, scaled_j = jax.tree.map(lambda tiles: tiles[j], (row_tiles, scaled_tiles))
+            tile = self.kernel.prior.between(rows_i, rows_j)
+            total = total.at[i].add(dot(tile, scaled_j))
+            is_off_diagonal = i != j
+            return total.at[j].add(is_off_diagonal * dot(scaled_i.T, tile).T), None
 
-        explained = self.explained(scaled)
-        known = lax.map(lambda rows: dot(self.kernel.products(rows), explained), tiles[0])
-        pairs = jnp.asarray(np.column_stack(np.triu_indices(len(known))), jnp.int32)
-        total = lax.scan(add, _in_tiles(self.own[:, None] * scaled) - known, pairs)[0]
+        explained_dual = self.explained_dual(scaled)
+        explained = lax.map(lambda rows: dot(self.kernel.products(rows), explained_dual), row_tiles)
+        pairs = jnp.asarray(np.column_stack(np.triu_indices(len(explained))), jnp.int32)
+        total, _ = lax.scan(add_prior_tile, _in_tiles(self.unshared_variance[:, None] * scaled) - explained, pairs)
         return columns + self.sqrt_precision[:, None] * total.reshape(columns.shape)
 
 
-def _system(state: FunctionSpace, data: LabelledRows) -> tuple[_System, Array]:
-    """Also returns the right-hand side: the labels' errors, over the noise's deviation."""
-    (x, residuals, sqrt_precision), predictor = state.observations(data)
+def _build_system(view: FunctionSpace, data: LabelledRows) -> tuple[_RemainingSystem, Array]:
+    """Return the system for the remaining rows, given the view of the factored ones, and its right-hand side."""
+    (x, residuals, sqrt_precision), predictor = view.observations(data)
     kernel = predictor.kernel
-    duals = predictor.dual.reshape(len(predictor.dual), -1)
+    dual = predictor.dual.reshape(len(predictor.dual), -1)
 
-    def of_tile(rows: Embedded) -> tuple[Array, Array]:
-        own = kernel.prior.variances(rows) - jnp.diagonal(kernel.prior.between(rows, rows))
-        return own, dot(kernel.products(rows), duals)
+    def unshared_variance_and_mean(rows: Embedded) -> tuple[Array, Array]:
+        unshared = kernel.prior.variances(rows) - jnp.diagonal(kernel.prior.between(rows, rows))
+        return unshared, dot(kernel.products(rows), dual)
 
     size = len(x) + -len(x) % BLOCK_ROWS
     rows = resized(kernel.prior.embed(x), size)
     residuals, sqrt_precision = resized((residuals.reshape(len(x), -1), sqrt_precision), size, is_zero=True)
-    own, means = lax.map(of_tile, _in_tiles(rows))
+    unshared_variance, means = lax.map(unshared_variance_and_mean, _in_tiles(rows))
     errors = residuals - means.reshape(residuals.shape)
-    return _System(kernel, rows, sqrt_precision, own.ravel()), errors * sqrt_precision[:, None] * lax.rsqrt(
-        kernel.scale
-    )
+    right_side = errors * sqrt_precision[:, None] * lax.rsqrt(kernel.scale)
+    return _RemainingSystem(kernel, rows, sqrt_precision, unshared_variance.ravel()), right_side
 
 
-class _Guess(NamedTuple):
-    """At a row that is used, the residual bounds the mean's error. At any other it is the label's own error."""
+class _SolutionGuess(NamedTuple):
+    """A guess at the solution, and its residual, which is in units of the noise's deviation.
+
+    At a row that is used, the residual bounds the mean's error. At a held-out row it is the label's error.
+    """
 
     solution: Array
     residual: Array
 
 
-class _Iterate(NamedTuple):
-    """Of conjugate gradients, whose residuals jump about. `best` is the blend of them so far that has the least.
+class _ConjugateGradientState(NamedTuple):
+    """The state of conjugate gradients with minimal residual smoothing (Zhou and Walker, 1994).
 
-    That is minimal residual smoothing (Zhou and Walker, 1994).
+    Attributes:
+        latest: the iterate of conjugate gradients, whose residual jumps about from step to step.
+        smoothed: the blend of the iterates so far that has the least residual.
+        direction: the last search direction.
+        residual_product: the inner product of the residual before that step with its preconditioned self.
     """
 
-    last: _Guess
-    best: _Guess
+    latest: _SolutionGuess
+    smoothed: _SolutionGuess
     direction: Array
-    size: Array
+    residual_product: Array
 
 
-def _ratio(numerator: Array, denominator: Array) -> Array:
+def _ratio_or_zero(numerator: Array, denominator: Array) -> Array:
     return jnp.where(denominator == 0, 0, numerator / denominator)
 
 
-def _step(system: _System, blocks: Neighbourhoods, is_used: Array, old: _Iterate) -> _Iterate:
+def _conjugate_gradient_step(
+    system: _RemainingSystem, preconditioner: BlockPreconditioner, is_used: Array, state: _ConjugateGradientState
+) -> _ConjugateGradientState:
+    """Take one step in every column. `is_used` marks the rows of each column's problem."""
+
     def inner(first: Array, second: Array) -> Array:
         return (is_used * first * second).sum(0)
 
-    pull = blocks.solve(old.last.residual, is_used)
-    size = inner(old.last.residual, pull)
-    direction = pull + _ratio(size, old.size) * old.direction
-    product = system.times(direction)
-    length = _ratio(size, inner(direction, product))
-    last = _Guess(old.last.solution + length * direction, old.last.residual - length * product)
-    change = last.residual - old.best.residual
-    share = -_ratio(inner(old.best.residual, change), inner(change, change))
-    best = jax.tree.map(lambda before, after: before + share * (after - before), old.best, last)
-    return _Iterate(last, best, direction, size)
+    solution, residual = state.latest
+    preconditioned = preconditioner.solve(residual, is_used)
+    residual_product = inner(residual, preconditioned)
+    direction = preconditioned + _ratio_or_zero(residual_product, state.residual_product) * state.direction
+    image = system.times(direction)
+    step_length = _ratio_or_zero(residual_product, inner(direction, image))
+    latest = _SolutionGuess(solution + step_length * direction, residual - step_length * image)
+
+    change = latest.residual - state.smoothed.residual
+    share = -_ratio_or_zero(inner(state.smoothed.residual, change), inner(change, change))
+    smoothed = jax.tree.map(lambda before, after: before + share * (after - before), state.smoothed, latest)
+    return _ConjugateGradientState(latest, smoothed, direction, residual_product)
 
 
-def _duals(system: _System, solution: Array) -> tuple[Array, Array]:
-    """What is taken from those of the factored rows, and those of the others."""
-    duals = system.sqrt_precision[:, None] * solution * jnp.sqrt(system.kernel.scale)
-    return system.explained(duals), duals
-
-
-def _shortfall(residual: np.ndarray, is_used: np.ndarray) -> float:
-    """The residuals' size, over that of the errors at the rows that the last columns hold out."""
-    is_held_out = is_used[:, 0] & ~is_used[:, -1]
-    errors = np.sqrt(np.square(residual[is_held_out][:, ~is_used[is_held_out.argmax()]]).mean(1))
+def _relative_error(residual: np.ndarray, is_used: np.ndarray) -> float:
+    """Return the root mean square of the residuals at the used rows, over a held-out label's typical error."""
+    is_held_out_row = is_used[:, 0] & ~is_used[:, -1]
+    is_holding_out = ~is_used[is_held_out_row.argmax()]
+    held_out_errors = np.sqrt(np.square(residual[is_held_out_row][:, is_holding_out]).mean(1))
     # The unit is the noise's deviation, and no label is expected nearer than that.
-    return float(np.sqrt(np.square(residual[is_used]).mean()) / max(_MEDIAN_TO_DEVIATION * np.median(errors), 1))
+    typical_error = max(_MEDIAN_TO_DEVIATION * np.median(held_out_errors), 1)
+    return float(np.sqrt(np.square(residual[is_used]).mean()) / typical_error)
 
 
-def _solution(system: _System, right: np.ndarray, is_used: np.ndarray) -> tuple[Array, float]:
-    """Also returns its `_shortfall`."""
-    zeros = as_leaf(np.zeros_like(right))
-    start = _Guess(zeros, as_leaf(right))
-    now = jax.device_put(_Iterate(start, start, zeros, zeros[0]))
+def _solve(system: _RemainingSystem, right_side: np.ndarray, is_used: np.ndarray) -> tuple[Array, float]:
+    """Run the steps from the host. Return the solution and its `_relative_error`, which is NaN if they broke down."""
+    zeros = as_leaf(np.zeros_like(right_side))
+    start = _SolutionGuess(zeros, as_leaf(right_side))
+    state = jax.device_put(_ConjugateGradientState(start, start, zeros, zeros[0]))
     with stage("Solving"):
-        blocks = Neighbourhoods.of(system.kernel, system.rows, system.sqrt_precision)
+        preconditioner = BlockPreconditioner.of(system.kernel, system.rows, system.sqrt_precision)
         for _ in range(_MOST_STEPS):
-            now = run_program(_step, (system, blocks, is_used, now), ())
+            state = run_program(_conjugate_gradient_step, (system, preconditioner, is_used, state), ())
             tick()
-            if not (shortfall := _shortfall(np.asarray(now.best.residual), is_used)) > _TOLERANCE:
+            relative_error = _relative_error(np.asarray(state.smoothed.residual), is_used)
+            if relative_error <= _TOLERANCE or np.isnan(relative_error):
                 break
-    return now.best.solution, shortfall
+    return state.smoothed.solution, relative_error
 
 
-def solved_means(model: Model, data: LabelledRows, n_held_out: int) -> tuple[Expansion, Expansion]:
-    """The mean less the prior's: given all the rows, and given all but the last few. They must be in random order."""
-    n = len(data.x)
-    t = data.n_outputs
-    m = min(_FACTORED_ROWS, n - n_held_out)
-    first, others = (
-        jax.device_put(jax.tree.map(lambda rows, part=part: np.asarray(rows)[part], data))
-        for part in (slice(m), slice(m, n))
-    )
-    process, status = FunctionSpace.of(model).conditioned(first)
-    status.report(quiet=True)
-    system, right = run_program(_system, (FunctionSpace.of(process), others), ())
-    # The second problem costs next to nothing, since the time goes into the kernel.
-    is_used = np.arange(len(right))[:, None] < np.repeat([n - m, n - m - n_held_out], t)
-    solution, shortfall = _solution(system, np.tile(np.asarray(right), 2), is_used)
-    status.flag(np.isnan(shortfall), Fault.INDEFINITE).report(quiet=True)
-    if shortfall > _TOLERANCE:
-        message = f"After {_MOST_STEPS} steps, the mean may still be off by {shortfall:.2g} of a label's error."
-        warn(message, ConvergenceWarning)
-    explained, later = map(np.asarray, run_program(_duals, (system, solution), ()))
-    earlier = np.tile(np.asarray(process._dual).reshape(-1, t), 2) - explained
-    duals = np.split(np.concatenate([earlier[:m], later[: n - m]]), 2, axis=1)
-    whole, partial = (Expansion(data.x, data.like_y(dual)) for dual in duals)  # type: ignore[arg-type]
-    return whole, partial
+def _dual_weights(system: _RemainingSystem, solution: Array) -> tuple[Array, Array]:
+    """Return what to subtract from the factored rows' dual weights, and the dual weights of the remaining rows."""
+    dual = system.sqrt_precision[:, None] * solution * jnp.sqrt(system.kernel.scale)
+    return system.explained_dual(dual), dual

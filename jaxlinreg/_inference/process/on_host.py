@@ -1,12 +1,16 @@
-"""Conditions a process from the host, for the recipes, whose number of labels changes in every round.
+"""Condition a Gaussian process from the host, for `fit` and `suggest`, whose number of labels changes in every round.
 
 One small program makes the kernel's matrix a tile at a time, and LAPACK factors it. So nothing is compiled for the
-linear algebra, and nothing again as the labels grow. The rows must have been checked.
+linear algebra, and nothing again as the labels grow. The rows must have been checked already.
+
+As in `posterior_kernel.py`, what is factored is I + W½KW½, where K is the kernel's matrix and W½ holds the rows'
+`sqrt_precision`. A *slot* is a place for one labelled row in a Process, which may be padding.
 """
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -22,37 +26,65 @@ from ..._runtime.status import Fault, Status
 from ..._runtime.types import as_leaf
 from ...kernels._core import Kernel, PreparedKernel
 from ..model import Model
-from .posterior_kernel import rounding_of
-from .process import Expansion, Observations, Process, Slots, check_row_count, with_mean
+from .parts import Expansion, Observations, Slots
+from .posterior_kernel import rounding_allowance
+from .process import Process, check_row_count, with_mean
+
+# On a CPU, JAX takes an array with no copy if it starts at a multiple of this many bytes.
+_ALIGNMENT = 64
 
 
-def _tile(kernel: Kernel, a: Array, b: Array) -> tuple[Array, Array]:
+class _KernelTile(NamedTuple):
+    """A block of a kernel's matrix: where it lies, its values, and the prior variances of its rows."""
+
+    rows: slice
+    columns: slice
+    values: np.ndarray
+    row_variances: np.ndarray
+
+
+def _evaluate_tile(kernel: Kernel, a: Array, b: Array) -> tuple[Array, Array]:
+    """Return kernel(a, b) and the variances at a. This is the module's one program."""
     prepared = PreparedKernel.of(kernel, a.dtype)
     rows = prepared.embed(a)
     return prepared.between(rows, prepared.embed(b)), prepared.variances(rows)
 
 
-def _tiles(
-    kernel: Kernel, a: np.ndarray, b: np.ndarray, n_slots: int
-) -> Iterator[tuple[slice, slice, np.ndarray, np.ndarray]]:
-    """Yields each tile's rows and columns, the kernel there, and those rows' variances. If b is a, half are skipped."""
+def _kernel_tiles(kernel: Kernel, a: np.ndarray, b: np.ndarray, n_slots: int) -> Iterator[_KernelTile]:
+    """Yield the tiles of kernel(a, b). If b is a, those below the diagonal are skipped.
+
+    A process with the fewest slots gets tiles of that size, whose program compiles sooner.
+    """
     size = n_slots if n_slots == padded_size(1) else TILE
-
-    def pieces(x: np.ndarray) -> list[tuple[slice, Array]]:
-        parts = [slice(start, min(start + size, len(x))) for start in range(0, len(x), size)]
-        return [(part, jax.device_put(pad_or_cut(x[part], size))) for part in parts]
-
-    pairs = itertools.combinations_with_replacement(pieces(a), 2) if b is a else itertools.product(pieces(a), pieces(b))
     work = MODERATE_WORK if size == TILE else 0
-    for (rows, left), (columns, right) in pairs:
-        tile, variances = map(np.asarray, run_program(_tile, (kernel, left, right), (), work=work))
-        n_rows = rows.stop - rows.start
-        yield rows, columns, tile[:n_rows, : columns.stop - columns.start], variances[:n_rows]
+
+    def padded_pieces(x: np.ndarray) -> list[tuple[slice, Array]]:
+        spans = [slice(start, min(start + size, len(x))) for start in range(0, len(x), size)]
+        return [(span, jax.device_put(pad_or_cut(x[span], size))) for span in spans]
+
+    pairs: Iterable[tuple[tuple[slice, Array], tuple[slice, Array]]]
+    if b is a:
+        pairs = itertools.combinations_with_replacement(padded_pieces(a), 2)
+    else:
+        pairs = itertools.product(padded_pieces(a), padded_pieces(b))
+    for (rows, a_piece), (columns, b_piece) in pairs:
+        values, variances = map(np.asarray, run_program(_evaluate_tile, (kernel, a_piece, b_piece), (), work=work))
+        n_rows, n_columns = rows.stop - rows.start, columns.stop - columns.start
+        yield _KernelTile(rows, columns, values[:n_rows, :n_columns], variances[:n_rows])
 
 
 @dataclasses.dataclass(frozen=True)
 class HostFactor:
-    """The parts of a model's `Observations`, the upper Cholesky factor of I + sKs, and the mean's dual weights."""
+    """A conditioned Gaussian process in NumPy's arrays, with no padding.
+
+    Attributes:
+        model: the model, before any label.
+        x: the labelled inputs, (n, d).
+        residuals: the labels less the prior's mean, (n,) or (n, t).
+        sqrt_precision: √(β / (α noise_scale)) for each row, (n,).
+        factor: the upper Cholesky factor of I + W½KW½, (n, n).
+        dual: the dual weights of the mean, shaped like the residuals.
+    """
 
     model: Model
     x: np.ndarray
@@ -63,41 +95,30 @@ class HostFactor:
 
     @classmethod
     def of(cls, model: Model, x: np.ndarray, y: np.ndarray, noise_scale: np.ndarray, room: int = 0) -> "HostFactor":
-        """Row i has the noise variance noise_scale[i] / β. One program serves any number of rows up to `room`."""
+        """Condition the model on these rows, of which row i has the noise variance noise_scale[i] / β.
+
+        One program serves any number of rows up to `room`.
+        """
         dtype = model.beta.dtype
         # These round as those of `condition` do, so that `refuse_seen_rows` knows the labels again.
-        residuals = y.astype(dtype) - _level(model).astype(dtype)
-        return cls._of(model, x.astype(dtype), residuals, _sqrt_precision(model, noise_scale), room)
+        residuals = y.astype(dtype) - _prior_mean(model).astype(dtype)
+        return cls.of_residuals(model, x.astype(dtype), residuals, _sqrt_precision(model, noise_scale), room)
 
     @classmethod
-    def _of(
+    def of_residuals(
         cls, model: Model, x: np.ndarray, residuals: np.ndarray, sqrt_precision: np.ndarray, room: int
     ) -> "HostFactor":
+        """Condition the model on rows that are in the form of `Observations` already."""
         check_row_count(len(x))
-        dtype = model.beta.dtype
-        # Only the upper triangle is filled. Transposed, it is the lower one in LAPACK's order.
-        matrix = np.zeros((len(x), len(x)), dtype)
-        for rows, columns, tile, variances in _tiles(model.kernel, x, x, max(padded_size(len(x)), room)):
-            np.multiply(tile, sqrt_precision[rows, None] * sqrt_precision[columns], out=matrix[rows, columns])
-            if rows == columns:
-                matrix[rows, rows] = np.triu(matrix[rows, rows])
-                np.fill_diagonal(matrix[rows, rows], 1 + variances * np.square(sqrt_precision[rows]))
-        diagonal = matrix.diagonal().copy()
-        if not (is_finite := np.isfinite(diagonal)).all():
-            Status.clean(dtype).flag(True, Fault.DATA_ROW, is_finite.argmin()).report()
-        lower, failure = scipy.linalg.get_lapack_funcs("potrf", dtype=dtype)(
-            matrix.T, lower=True, clean=False, overwrite_a=True
-        )
-        # A pivot's square is 1 plus a row's variance over its noise, so a sound kernel leaves none below 1.
-        if failure or not (np.square(lower.diagonal()) >= 1 - rounding_of(diagonal)).all():
-            Status.clean(dtype).flag(True, Fault.INDEFINITE).report()
+        matrix = _upper_triangle(model, x, sqrt_precision, max(padded_size(len(x)), room))
+        lower = _factor_in_place(matrix)
         solved = scipy.linalg.cho_solve((lower, True), (residuals.T * sqrt_precision).T, check_finite=False)
         return cls(model, x, residuals, sqrt_precision, lower.T, (solved.T * sqrt_precision).T)
 
     def left_out_errors(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the last labels' errors given all the others, and those errors' variances.
+        """Return the errors of the last `count` labels, each given all the others, and those errors' variances.
 
-        These are eq. 5.12 of Rasmussen and Williams (2006). For the last rows, only a corner of the factor counts.
+        These are eq. 5.12 of Rasmussen and Williams (2006). For the last rows, only a corner of the factor is needed.
         """
         corner = self.factor[-count:, -count:]
         inverse = scipy.linalg.get_lapack_funcs("trtri", dtype=corner.dtype)(corner.T, lower=True)[0]
@@ -105,36 +126,71 @@ class HostFactor:
         return (self.dual[-count:].T / precisions).T, 1 / (float(self.model.alpha) * precisions)
 
     def process(self, room: int = 0, n_covariance: int | None = None) -> Process:
-        """Returns the Process, with room for that many rows. Its covariance may rest on only the first of them."""
-        n_slots = max(padded_size(len(self.dual)), room)
-        count = min(n_slots, n_covariance or n_slots)
-        used = min(count, len(self.dual))
-        factor = _aligned_identity(count, self.factor.dtype)
-        factor[:used, :used] = self.factor[:used, :used]
-        x = pad_or_cut(self.x, count)
+        """Return the Process, padded for at least `room` rows.
+
+        With `n_covariance`, its covariance rests on no more than that many of the first rows. Its mean rests on all.
+        """
+        n_padded = max(padded_size(len(self.dual)), room)
+        n_slots = min(n_padded, n_covariance) if n_covariance else n_padded
+        slots = Slots(n_slots, is_tiled=n_padded == room and n_slots % TILE == 0)
+        process = self._in_slots(slots)
+        if n_slots == n_padded:
+            return process
+        mean = Expansion(as_leaf(pad_or_cut(self.x, n_padded)), as_leaf(pad_or_cut(self.dual, n_padded, "constant")))
+        return with_mean(process, mean)
+
+    def _in_slots(self, slots: Slots) -> Process:
+        """Return a Process on the device, with each array cut or padded to these slots."""
+        n_used = min(slots.count, len(self.dual))
+        factor = _aligned_identity(slots.count, self.factor.dtype)
+        factor[:n_used, :n_used] = self.factor[:n_used, :n_used]
+        x = pad_or_cut(self.x, slots.count)
         residuals, sqrt_precision, dual = (
-            pad_or_cut(rows, count, "constant") for rows in (self.residuals, self.sqrt_precision, self.dual)
+            pad_or_cut(rows, slots.count, "constant") for rows in (self.residuals, self.sqrt_precision, self.dual)
         )
         observed = Observations(as_leaf(x), as_leaf(residuals), as_leaf(sqrt_precision))
-        slots = Slots(count, is_tiled=n_slots == room and count % TILE == 0)
         process = Process(self.model, as_leaf(True), observed, as_leaf(factor), as_leaf(dual), None, slots)
-        process = replace(jax.device_put(replace(process, model=None)), model=self.model)
-        if count == n_slots:
-            return process
-        mean = Expansion(as_leaf(pad_or_cut(self.x, n_slots)), as_leaf(pad_or_cut(self.dual, n_slots, "constant")))
-        return with_mean(process, mean)
+        # The model stays the same object, and only the other fields are moved.
+        return replace(jax.device_put(replace(process, model=None)), model=self.model)
+
+
+def _upper_triangle(model: Model, x: np.ndarray, sqrt_precision: np.ndarray, n_slots: int) -> np.ndarray:
+    """Return the upper triangle of I + W½KW½, with zeros below it."""
+    matrix = np.zeros((len(x), len(x)), model.beta.dtype)
+    for rows, columns, values, variances in _kernel_tiles(model.kernel, x, x, n_slots):
+        np.multiply(values, sqrt_precision[rows, None] * sqrt_precision[columns], out=matrix[rows, columns])
+        if rows == columns:
+            matrix[rows, rows] = np.triu(matrix[rows, rows])
+            np.fill_diagonal(matrix[rows, rows], 1 + variances * np.square(sqrt_precision[rows]))
+    return matrix
+
+
+def _factor_in_place(upper_triangle: np.ndarray) -> np.ndarray:
+    """Return the lower Cholesky factor, which overwrites the matrix. Raise if a row or the kernel is unsound."""
+    dtype = upper_triangle.dtype
+    diagonal = upper_triangle.diagonal().copy()
+    is_finite = np.isfinite(diagonal)
+    if not is_finite.all():
+        Status.clean(dtype).flag(True, Fault.DATA_ROW, is_finite.argmin()).report()
+    # Transposed, the upper triangle is the lower one in LAPACK's order, so nothing is copied.
+    potrf = scipy.linalg.get_lapack_funcs("potrf", dtype=dtype)
+    lower, failure = potrf(upper_triangle.T, lower=True, clean=False, overwrite_a=True)
+    # A pivot's square is 1 plus a row's variance over its noise, so a sound kernel leaves none below 1.
+    if failure or not (np.square(lower.diagonal()) >= 1 - rounding_allowance(diagonal)).all():
+        Status.clean(dtype).flag(True, Fault.INDEFINITE).report()
+    return lower
 
 
 def _aligned_identity(size: int, dtype: np.dtype) -> np.ndarray:
-    """On a CPU, JAX takes an array with no copy if it starts at a multiple of 64 bytes."""
-    memory = np.zeros(size * size + 64, dtype)
-    start = -memory.ctypes.data % 64 // dtype.itemsize
+    """Return an identity matrix that JAX on a CPU can take with no copy."""
+    memory = np.zeros(size * size + _ALIGNMENT, dtype)
+    start = -memory.ctypes.data % _ALIGNMENT // dtype.itemsize
     matrix = memory[start : start + size * size].reshape(size, size)
     np.fill_diagonal(matrix, 1)
     return matrix
 
 
-def _level(model: Model) -> np.ndarray:
+def _prior_mean(model: Model) -> np.ndarray:
     return np.asarray(0 if model.prior_mean is None else model.prior_mean, float)
 
 
@@ -143,41 +199,46 @@ def _sqrt_precision(model: Model, noise_scale: np.ndarray) -> np.ndarray:
 
 
 def with_pending_rows(process: Process, x: np.ndarray) -> Process:
-    """Returns the process as if these rows had got their predicted labels, which changes only its covariance."""
+    """Return the process as if these rows had got their predicted labels, which changes only its covariance."""
     model, x = process.model, x.astype(process._dual.dtype)
-    observed = [np.asarray(part)[: process._n_rows] for part in process._observed]
-    residuals = (means_on_host(replace(process, _trend=None), x) - _level(model)).astype(x.dtype)
-    x, residuals, sqrt_precision = map(
-        np.concatenate, zip(observed, (x, residuals, _sqrt_precision(model, np.ones(len(x)))), strict=True)
-    )
+    held = [np.asarray(array)[: process._n_rows] for array in process._observed]
+    # A residual is measured from the prior's mean, which includes any added mean.
+    pending_residuals = (means_on_host(replace(process, _trend=None), x) - _prior_mean(model)).astype(x.dtype)
+    pending = (x, pending_residuals, _sqrt_precision(model, np.ones(len(x))))
+    all_x, residuals, sqrt_precision = map(np.concatenate, zip(held, pending, strict=True))
     room = process._slots.count if process._slots.is_tiled else 0
-    return replace(HostFactor._of(model, x, residuals, sqrt_precision, room).process(room), _trend=process._trend)
+    factored = HostFactor.of_residuals(model, all_x, residuals, sqrt_precision, room)
+    return replace(factored.process(room), _trend=process._trend)
 
 
-def _covariances(process: Process, x: np.ndarray, centers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the kernel between some rows and centres, and the rows' variances."""
+def _kernel_matrix(process: Process, x: np.ndarray, centers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return kernel(x, centers), and the kernel's variances at x."""
     x = x.astype(centers.dtype)
     matrix, variances = np.empty((len(x), len(centers)), x.dtype), np.empty(len(x), x.dtype)
-    for rows, columns, tile, diagonal in _tiles(process.model.kernel, x, centers, process._slots.count):
-        matrix[rows, columns], variances[rows] = tile, diagonal
+    for tile in _kernel_tiles(process.model.kernel, x, centers, process._slots.count):
+        matrix[tile.rows, tile.columns] = tile.values
+        variances[tile.rows] = tile.row_variances
     return matrix, variances
 
 
 def means_on_host(process: Process, x: np.ndarray) -> np.ndarray:
-    """Returns the means at a few rows, as `predict_mean` does, by the program that made the process."""
-    means = np.zeros((len(x), *process._dual.shape[1:])) + _level(process.model)
-    for expansion in filter(None, (process._trend, (process._observed.x, process._dual))):
+    """Return the means at a few rows, as `predict_mean` does, but by the program that made the process."""
+    means = np.zeros((len(x), *process._dual.shape[1:])) + _prior_mean(process.model)
+    for expansion in (process._trend, Expansion(process._observed.x, process._dual)):
+        if expansion is None:
+            continue
         centers, dual = map(np.asarray, expansion)
         is_used = dual.reshape(len(dual), -1).any(1)
-        means += np.einsum("rc,c...->r...", _covariances(process, x, centers[is_used])[0], dual[is_used])
+        products, _ = _kernel_matrix(process, x, centers[is_used])
+        means += np.einsum("rc,c...->r...", products, dual[is_used])
     return means
 
 
 def variances_on_host(process: Process, x: np.ndarray) -> np.ndarray:
-    """Returns the latent variances at a few rows, in the same way."""
+    """Return the latent variances at a few rows, as `predict` does, but by the program that made the process."""
     n = process._n_rows
-    centers, _, sqrt_precision = (np.asarray(part)[:n] for part in process._observed)
-    products, prior = _covariances(process, x, centers)
+    centers, _, sqrt_precision = (np.asarray(array)[:n] for array in process._observed)
+    products, prior_variances = _kernel_matrix(process, x, centers)
     factor = np.asarray(process._factor)[:n, :n]
     whitened = scipy.linalg.solve_triangular(factor.T, (products * sqrt_precision).T, lower=True, check_finite=False)
-    return np.maximum(prior - np.square(whitened).sum(0), 0) / float(process.model.alpha)
+    return np.maximum(prior_variances - np.square(whitened).sum(0), 0) / float(process.model.alpha)

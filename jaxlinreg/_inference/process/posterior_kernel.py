@@ -1,7 +1,15 @@
-"""A Gaussian process's covariance, given the rows that are observed (Rasmussen and Williams, 2006, ch. 2).
+"""A Gaussian process's covariance, given the rows that are observed (Rasmussen and Williams, 2006, eq. 2.24).
 
-Each row has a strength s, which is √(scale / its noise variance). What is factored is I + sKs, so a row of strength
-zero changes nothing, and buffers can be padded with such rows.
+The prior covariance is scale · k, for a kernel k. Let K be the matrix of k at the observed rows, and W½ the diagonal
+matrix of their `sqrt_precision`, which is √(scale / noise variance). What is factored is
+
+    B = I + W½KW½ = RᵀR,
+
+as in their eq. 3.26. No eigenvalue of B is below 1, so it needs no jitter. The covariance between two rows a and b is
+then scale · (k(a, b) − z(a)·z(b)), where z(a) = k(a, observed) W½ R⁻¹ is the row a, *whitened*.
+
+A row whose `sqrt_precision` is zero changes nothing. So the observed rows are kept in buffers of a fixed length, whose
+unused places, or *slots*, hold such rows. Rows are *embedded* before k compares them, as `kernels._core` describes.
 """
 
 import functools
@@ -40,49 +48,57 @@ from ...kernels._core import Embedded, Kernel, PreparedKernel, as_staged
 T = TypeVar("T")
 _Pair = tuple[Array, Array]
 # Rounding reaches predictions as if the condition number were this share of its bound, since it averages out.
-_FELT_SHARE = 0.01
+_EFFECTIVE_CONDITION_SHARE = 0.01
 
 
 def resized(rows: T, size: int, is_zero: bool = False) -> T:
-    """Arrays over rows, cut to this many, or continued by their last row or by zeros."""
+    """Cut each array to `size` rows, or pad it with copies of its last row, or with zeros if `is_zero`."""
 
-    def one(array: Array) -> Array:
-        spare = [(0, max(size - len(array), 0))] + [(0, 0)] * (array.ndim - 1)
-        return jnp.pad(array[:size], spare, "constant" if is_zero else "edge")
+    def resize(array: Array) -> Array:
+        padding = [(0, max(size - len(array), 0))] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array[:size], padding, "constant" if is_zero else "edge")
 
-    return jax.tree.map(one, rows)
+    return jax.tree.map(resize, rows)
 
 
-def _outer(whitened: Array) -> Array:
+def _inner_products(whitened: Array) -> Array:
     return dot(whitened, whitened.T)
 
 
-def rounding_of(prior: Numbers) -> Numbers:
-    """How far below zero a variance that was found by subtraction from this may be, if the kernel is sound."""
-    return epsilon(prior) ** (1 / 3) * abs(prior)
+def rounding_allowance(prior_variance: Numbers) -> Numbers:
+    """Return how far rounding may lower a variance that was found by subtraction from this one, for a sound kernel."""
+    return epsilon(prior_variance) ** (1 / 3) * abs(prior_variance)
 
 
-def clamped_variance(variance: Array, prior: Array) -> Array:
-    """Above zero, unless it is too far below for rounding to explain."""
-    return jnp.where(variance < -rounding_of(prior), variance, jnp.maximum(variance, epsilon(prior) * prior))
+def clamped_variance(variance: Array, prior_variance: Array) -> Array:
+    """Lift variances to just above zero. One too negative for rounding to explain is kept, so that it is reported."""
+    is_indefinite = variance < -rounding_allowance(prior_variance)
+    return jnp.where(is_indefinite, variance, jnp.maximum(variance, epsilon(prior_variance) * prior_variance))
 
 
 def expansion_in_tiles(kernel: PreparedKernel, rows: Embedded, centers: Embedded, dual: Array, n_used: Array) -> Array:
-    """Returns kernel(rows, centers) · dual, for whole tiles of centres of which only the first `n_used` count."""
+    """Return kernel(rows, centers) · dual, for whole tiles of centres of which only the first `n_used` count."""
 
-    def add(number: Array, total: Array) -> Array:
-        tile, weights = tile_of((centers, dual), number)
-        return total + dot(kernel.between(rows, tile), weights)
+    def add_tile(number: Array, total: Array) -> Array:
+        tile_centers, tile_dual = tile_of((centers, dual), number)
+        return total + dot(kernel.between(rows, tile_centers), tile_dual)
 
-    return over_tiles(n_used, add, jnp.zeros((len(jax.tree.leaves(rows)[0]), *dual.shape[1:]), dual.dtype))
+    return over_tiles(n_used, add_tile, jnp.zeros((len(jax.tree.leaves(rows)[0]), *dual.shape[1:]), dual.dtype))
 
 
 @pytree
 class PosteriorKernel:
-    """scale · kernel, given the embedded `rows`, or with None given nothing. With `has_room`, many may be unused.
+    """The covariance of a Gaussian process given its observed rows. Its length is its number of slots.
 
-    Where it has the factor's `inverse`, a product with that takes the place of each triangular solve. If it
-    `is_tiled`, it works on a tile of the rows at a time, and skips the tiles that are unused.
+    Attributes:
+        prior: the kernel k.
+        scale: the multiple of k that is the prior covariance, which is 1/α.
+        rows: the observed rows, embedded, or None if there are no slots.
+        sqrt_precision: the diagonal of W½, (slots,).
+        factor: the upper-triangular R, (slots, slots).
+        has_room: whether so many slots may be unused that a triangular solve should stop short of them.
+        inverse: R⁻¹, or None. A product with it takes the place of each triangular solve.
+        is_tiled: whether it works on a tile of the slots at a time, and skips the tiles that are unused.
     """
 
     prior: PreparedKernel
@@ -96,32 +112,34 @@ class PosteriorKernel:
 
     @classmethod
     def of(cls, prior: PreparedKernel, scale: Array) -> "PosteriorKernel":
+        """Return the prior covariance, with no slots."""
         return cls(prior, scale, None, jnp.zeros(0, prior.dtype), jnp.zeros((0, 0), prior.dtype))
 
     def __len__(self) -> int:
         return len(self.sqrt_precision)
 
-    def inverted(self) -> Self:
-        """For many rows, which repay the inversion."""
+    def with_inverse(self) -> Self:
+        """Return the same covariance with its factor inverted, which pays when there are many rows to whiten."""
         return replace(self, inverse=invert_factor(self.factor) if len(self) else self.factor, is_tiled=False)
 
     def sqrt_precision_for(self, noise: Array) -> Array:
+        """Return the `sqrt_precision` of rows with these noise variances."""
         return jnp.sqrt(self.scale / noise)
 
     def products(self, rows: Embedded) -> Array:
-        """The kernel between these rows and the observed ones."""
+        """Return k(rows, observed), (n, slots)."""
         if self.rows is None:
             return jnp.zeros((len(jax.tree.leaves(rows)[0]), 0), self.prior.dtype)
         return self.prior.between(rows, self.rows)
 
     def times(self, rows: Embedded, dual: Array) -> Array:
-        """Returns `products(rows)` times a vector or a matrix over the observed rows."""
+        """Return k(rows, observed) · dual, for dual weights of shape (slots,) or (slots, t)."""
         if not self.is_tiled:
             return dot(self.products(rows), dual)
         return expansion_in_tiles(self.prior, rows, self.rows, dual, count_used(self.sqrt_precision))
 
-    def _whitened_in_tiles(self, rows: Embedded) -> Array:
-        """Returns R⁻ᵀ s K(observed, rows), with a column for each of these rows."""
+    def _whitened_columns_by_tiles(self, rows: Embedded) -> Array:
+        """Return the whitened rows as columns, (slots, n), working on a tile of the slots at a time."""
 
         def scaled_products(number: Array) -> Array:
             observed, sqrt_precision = tile_of((self.rows, self.sqrt_precision), number)
@@ -129,93 +147,114 @@ class PosteriorKernel:
 
         return tiled_whitening(self.factor, scaled_products, count_used(self.sqrt_precision))
 
-    def _on_used(self, fn: Callable[[int], T]) -> T:
-        return on_leading(fn, len(self), count_used(self.sqrt_precision)) if self.has_room else fn(len(self))
+    def _apply_to_whitened(self, fn: Callable[[Array], T], products: Array) -> T:
+        """Return fn(the whitened rows), given the rows' `products`.
 
-    def _whitened(self, products: Array, fn: Callable[[Array], T]) -> T:
-        def on_first(stop: int) -> T:
-            columns = products[:, :stop] * self.sqrt_precision[:stop]
+        With `has_room` the columns of unused slots may be left off, so the result's shape must not depend on those.
+        """
+
+        def on_first_slots(stop: int) -> T:
+            scaled = products[:, :stop] * self.sqrt_precision[:stop]
             if self.inverse is None:
-                return fn(whiten(self.factor[:stop, :stop], columns))
-            return fn(times_upper(columns, self.inverse[:stop, :stop]))
+                return fn(whiten(self.factor[:stop, :stop], scaled))
+            return fn(times_upper(scaled, self.inverse[:stop, :stop]))
 
-        return self._on_used(on_first) if len(self) else fn(products)
+        if len(self) == 0:
+            return fn(products)
+        if self.has_room:
+            return on_leading(on_first_slots, len(self), count_used(self.sqrt_precision))
+        return on_first_slots(len(self))
 
     def whitened(self, rows: Embedded) -> Array:
-        """Returns W, with a row for each of these and a column for each slot. Observing took scale · WWᵀ away."""
+        """Return the whitened rows Z, (n, slots). The observed rows have taken scale · ZZᵀ from their covariance."""
         if self.is_tiled:
-            return self._whitened_in_tiles(rows).T
+            return self._whitened_columns_by_tiles(rows).T
         if len(self) == 0:
             return self.products(rows)
-        return self._whitened(self.products(rows), lambda used: resized(used.T, len(self), is_zero=True).T)
 
-    def _explained(self, products: Array) -> Array:
+        def with_every_column(whitened: Array) -> Array:
+            return resized(whitened.T, len(self), is_zero=True).T
+
+        return self._apply_to_whitened(with_every_column, self.products(rows))
+
+    def _explained_variances(self, products: Array) -> Array:
+        """Return the squared norm of each whitened row, given the rows' `products`."""
         if self.inverse is None or self.has_room:
-            return self._whitened(products, squared_norms)
+            return self._apply_to_whitened(squared_norms, products)
         return norms_times_upper(products * self.sqrt_precision, self.inverse)
 
-    def variances(self, rows: Embedded) -> Array:
-        if self.is_tiled:
-            return self._variances_less(rows, squared_norms(self._whitened_in_tiles(rows).T))
-        return self._variances_less(rows, self._explained(self.products(rows)))
+    def _remaining_variances(self, rows: Embedded, explained: Array) -> Array:
+        """Return scale · (k(row, row) − explained), kept above zero."""
+        prior_variances = self.prior.variances(rows)
+        return self.scale * clamped_variance(prior_variances - explained, prior_variances)
 
-    def _variances_less(self, rows: Embedded, explained: Array) -> Array:
-        prior = self.prior.variances(rows)
-        return self.scale * clamped_variance(prior - explained, prior)
+    def variances(self, rows: Embedded) -> Array:
+        """Return the latent variances, (n,) (Rasmussen and Williams, 2006, eq. 2.26)."""
+        if self.is_tiled:
+            return self._remaining_variances(rows, squared_norms(self._whitened_columns_by_tiles(rows).T))
+        return self._remaining_variances(rows, self._explained_variances(self.products(rows)))
 
     def times_and_variances(self, rows: Embedded, dual: Array) -> tuple[Array, Array]:
-        """Returns `times` and `variances`, from one evaluation of the kernel where it is held whole."""
+        """Return `times` and `variances`. Unless it is tiled, one evaluation of the kernel serves both."""
         if self.is_tiled:
             return self.times(rows, dual), self.variances(rows)
         products = self.products(rows)
-        return dot(products, dual), self._variances_less(rows, self._explained(products))
+        return dot(products, dual), self._remaining_variances(rows, self._explained_variances(products))
 
     def bounds(self, x: Array, count: Array) -> Array:
-        """The variances at some inputs, given the first `count` observed rows at least. Its cost is that of those."""
+        """Return upper bounds on the variances at inputs x, which are not embedded.
 
-        def given(stop: int) -> Array:
-            first = self.first(stop)
-            return first.variances(first.prior.embed(x))
+        They are the variances given at least the first `count` observed rows, and cost only what those rows do.
+        """
 
-        return on_leading(given, len(self), count)
+        def variances_given_first(stop: int) -> Array:
+            kernel = self.first(stop)
+            return kernel.variances(kernel.prior.embed(x))
+
+        return on_leading(variances_given_first, len(self), count)
 
     def covariance(self, rows: Embedded) -> tuple[Array, Array]:
-        """Of some rows, and apart from it each one's own variance."""
+        """Return the latent covariance as a matrix, (n, n), plus the variance that no two rows share, (n,)."""
         prior = self.prior.between(rows, rows)
         if self.is_tiled:
-            whitened = self._whitened_in_tiles(rows)
+            whitened = self._whitened_columns_by_tiles(rows)
 
-            def subtract(number: Array, rest: Array) -> Array:
+            def subtract_tile(number: Array, rest: Array) -> Array:
                 return rest - crossprod(*tile_of((whitened, whitened), number))
 
-            shared = over_tiles(count_used(self.sqrt_precision), subtract, prior)
+            shared = over_tiles(count_used(self.sqrt_precision), subtract_tile, prior)
         else:
-            shared = prior - self._whitened(self.products(rows), _outer)
+            shared = prior - self._apply_to_whitened(_inner_products, self.products(rows))
         return self.scale * shared, self.scale * (self.prior.variances(rows) - jnp.diagonal(prior))
 
-    def dual(self, residuals: Array) -> Array:
-        """What `products` must multiply to give the mean of these labels, (n,) or (n, t)."""
+    def dual_weights(self, residuals: Array) -> Array:
+        """Return W½B⁻¹W½ · residuals, the dual weights of the mean (Rasmussen and Williams, 2006, eq. 2.27).
+
+        The residuals are the observed rows' labels less the prior's mean, (slots,) or (slots, t).
+        """
         sqrt_precision = self.sqrt_precision.reshape(-1, *[1] * (residuals.ndim - 1))
         return sqrt_precision * solve_precision(self.factor, sqrt_precision * residuals)
 
     def direction(self, slot: Array) -> Array:
-        """Observing the row in this slot lowered each row's variance by (products · direction)²."""
-        chosen = (jnp.arange(len(self)) == slot).astype(self.factor.dtype)
-        return jnp.sqrt(self.scale) * self.sqrt_precision * back_substitute(self.factor, chosen)
+        """Return d, (slots,), such that observing this slot's row lowered any row's variance by (products · d)²."""
+        one_hot = (jnp.arange(len(self)) == slot).astype(self.factor.dtype)
+        return jnp.sqrt(self.scale) * self.sqrt_precision * back_substitute(self.factor, one_hot)
 
     def noise_shares(self, start: Array, count: int) -> Array:
-        """For the last observed rows: the noise's share of the variance of each one's label, given all the others.
+        """Return the noise's share of the variance of each of the last labels given all the others, (count,).
 
-        They are in `count` slots from `start` on, with none used after those. So only a corner of the factor counts.
+        That is the diagonal of B⁻¹. The labels are in `count` slots from `start` on, and no later slot may be used, so
+        only a corner of the factor is needed.
         """
         return squared_norms(invert_factor(lax.dynamic_slice(self.factor, (start, start), (count, count))))
 
     def first(self, count: int) -> Self:
-        """Given only the first rows, so that its variances are upper bounds."""
-        return replace(self if count >= len(self) else self.resized(count), has_room=False, is_tiled=False)
+        """Return the covariance given only the rows in the first `count` slots, whose variances are upper bounds."""
+        kernel = self if count >= len(self) else self.resized(count)
+        return replace(kernel, has_room=False, is_tiled=False)
 
     def resized(self, size: int, like: Embedded = None) -> Self:
-        """With this many slots. If it has no rows yet, it needs some that are `like` them."""
+        """Cut or pad to this many slots. If it has no rows yet, it needs some rows `like` them to pad with."""
         rows = resized(like if self.rows is None else self.rows, size)
         sqrt_precision = resized(self.sqrt_precision, size, is_zero=True)
         factor, inverse = jax.tree.map(lambda upper: with_identity(upper, size), (self.factor, self.inverse))
@@ -224,25 +263,33 @@ class PosteriorKernel:
             self, rows=rows, sqrt_precision=sqrt_precision, factor=factor, inverse=inverse, is_tiled=is_tiled
         )
 
-    def _innovation(self, rows: Embedded, sqrt_precision: Array) -> tuple[Array, Array]:
-        """I + sKs for new rows, where K is this covariance over `scale`; and those rows, whitened by the factor."""
-        matrix = self.prior.matrix(rows) * sqrt_precision * sqrt_precision[:, None] + jnp.eye(
-            len(sqrt_precision), dtype=sqrt_precision.dtype
-        )
-        whitened = self.whitened(rows) * sqrt_precision[:, None]
-        return matrix - _outer(whitened) if len(self) else matrix, whitened
+    def _schur_complement(self, rows: Embedded, sqrt_precision: Array) -> tuple[Array, Array]:
+        """Return B for new rows, with this covariance over `scale` in place of K, (n, n).
 
-    def factor_of(self, rows: Embedded, sqrt_precision: Array) -> Array:
-        """That of I + sKs for new rows."""
-        return cholesky_of_symmetric(self._innovation(rows, sqrt_precision)[0])
+        The second result is the new rows, whitened and times their `sqrt_precision`, (n, slots).
+        """
+        scaled_prior = self.prior.matrix(rows) * sqrt_precision * sqrt_precision[:, None]
+        matrix = scaled_prior + jnp.eye(len(sqrt_precision), dtype=sqrt_precision.dtype)
+        whitened = self.whitened(rows) * sqrt_precision[:, None]
+        if len(self) > 0:
+            matrix -= _inner_products(whitened)
+        return matrix, whitened
+
+    def factor_for(self, rows: Embedded, sqrt_precision: Array) -> Array:
+        """Return the Cholesky factor of B for new rows, given the observed ones, (n, n)."""
+        matrix, _ = self._schur_complement(rows, sqrt_precision)
+        return cholesky_of_symmetric(matrix)
 
     def extended(self, rows: Embedded, sqrt_precision: Array, start: Array) -> tuple[Self, Status]:
-        """With more rows in the unused slots from `start` on. If it has no slots, it gets just enough."""
+        """Observe more rows, in the unused slots from `start` on. If there are no slots, it gets just enough.
+
+        The factor gains a block of columns: the whitened new rows, and below them the factor of the Schur complement.
+        """
         if self.rows is None:
-            factor = self.factor_of(rows, sqrt_precision)
-            first = replace(self, rows=rows, sqrt_precision=sqrt_precision, factor=factor)
-            return first, self._judged(rows, sqrt_precision, jnp.diagonal(factor))
-        matrix, whitened = self._innovation(rows, sqrt_precision)
+            factor = self.factor_for(rows, sqrt_precision)
+            grown = replace(self, rows=rows, sqrt_precision=sqrt_precision, factor=factor)
+            return grown, self._check_pivots(rows, sqrt_precision, jnp.diagonal(factor))
+        matrix, whitened = self._schur_complement(rows, sqrt_precision)
         corner = cholesky_of_symmetric(matrix)
         grown = replace(
             self,
@@ -251,52 +298,70 @@ class PosteriorKernel:
             factor=lax.dynamic_update_slice_in_dim(self.factor, write_rows(whitened.T, corner, start), start, 1),
         )
         if self.inverse is not None:
-            own = invert_factor(corner)
-            columns = write_rows(-dot(self.inverse, crossprod(whitened, own)), own, start)
+            inverse_corner = invert_factor(corner)
+            columns = write_rows(-dot(self.inverse, crossprod(whitened, inverse_corner)), inverse_corner, start)
             grown = replace(grown, inverse=lax.dynamic_update_slice_in_dim(self.inverse, columns, start, 1))
-        return grown, self._judged(rows, sqrt_precision, jnp.diagonal(corner))
+        return grown, self._check_pivots(rows, sqrt_precision, jnp.diagonal(corner))
 
     def log_density(self, rows: Embedded, sqrt_precision: Array, errors: Array) -> tuple[Array, Status]:
-        """Of new rows' errors, (n, t), less the terms that their noise alone would give beside the squares."""
-        scaled = errors * (sqrt_precision * lax.rsqrt(self.scale))[:, None]
-        value, pivots = normal_log_density(self._innovation(rows, sqrt_precision)[0], scaled)
-        return value, self._judged(rows, sqrt_precision, pivots)
+        """Return the log density of new labels' errors from the mean, (n, t), without the noise's normalising terms.
 
-    def _judged(self, rows: Embedded, sqrt_precision: Array, pivots: Array) -> Status:
-        """A pivot's square is 1 plus a row's variance over its noise, so a sound kernel leaves none below 1."""
-        ratios = lax.stop_gradient(self.prior.variances(rows) * jnp.square(sqrt_precision))
-        count = (self.sqrt_precision > 0).sum(dtype=ratios.dtype) + (sqrt_precision > 0).sum(dtype=ratios.dtype)
-        status = self.symmetry(rows, sqrt_precision > 0).with_condition(_FELT_SHARE * count * ratios.max(initial=1))
-        return status.flag(~(jnp.square(pivots) >= 1 - rounding_of(1 + ratios)).all(), Fault.INDEFINITE)
+        To complete it, the caller subtracts ½ log(2π · noise variance) for each label.
+        """
+        scaled_errors = errors * (sqrt_precision * lax.rsqrt(self.scale))[:, None]
+        matrix, _ = self._schur_complement(rows, sqrt_precision)
+        value, pivots = normal_log_density(matrix, scaled_errors)
+        return value, self._check_pivots(rows, sqrt_precision, pivots)
+
+    def _check_pivots(self, rows: Embedded, sqrt_precision: Array, pivots: Array) -> Status:
+        """Return a fault if the kernel is asymmetric or indefinite at new rows, and an estimate of B's condition.
+
+        The pivots are the new rows' entries on the factor's diagonal. A pivot's square is 1 plus a row's variance over
+        its noise, so a sound kernel leaves none below 1.
+        """
+        signal_to_noise = lax.stop_gradient(self.prior.variances(rows) * jnp.square(sqrt_precision))
+        dtype = signal_to_noise.dtype
+        n_rows = (self.sqrt_precision > 0).sum(dtype=dtype) + (sqrt_precision > 0).sum(dtype=dtype)
+        condition = _EFFECTIVE_CONDITION_SHARE * n_rows * signal_to_noise.max(initial=1)
+        status = self.symmetry(rows, sqrt_precision > 0).with_condition(condition)
+        is_sound = jnp.square(pivots) >= 1 - rounding_allowance(1 + signal_to_noise)
+        return status.flag(~is_sound.all(), Fault.INDEFINITE)
 
     def symmetry(self, rows: Embedded, is_used: Array) -> Status:
-        """Users' kernels are checked."""
+        """Return a fault if a user's kernel is asymmetric at the used rows, or its `diagonal` is below its matrix's.
+
+        The library's kernels are not checked.
+        """
         status = Status.clean(self.prior.dtype)
         if not contains(self.prior.kernel, lambda part: isinstance(part, Kernel) and as_staged(part) is None):
             return status
         matrix, variances = lax.stop_gradient((self.prior.between(rows, rows), self.prior.variances(rows)))
-        slack = rounding_of(jnp.where(is_used, jnp.abs(variances), 0).max())
-        is_lopsided = (is_used & (jnp.abs(matrix - matrix.T) > slack)).any(1) | (
-            variances < jnp.diagonal(matrix) - slack
-        )
-        return status.flag_row(first_flagged(is_used & is_lopsided), Fault.ASYMMETRIC)
+        allowance = rounding_allowance(jnp.where(is_used, jnp.abs(variances), 0).max())
+        is_asymmetric = (is_used & (jnp.abs(matrix - matrix.T) > allowance)).any(1)
+        has_low_diagonal = variances < jnp.diagonal(matrix) - allowance
+        return status.flag_row(first_flagged(is_used & (is_asymmetric | has_low_diagonal)), Fault.ASYMMETRIC)
 
 
-def _density_from(factor: Array, y: Array) -> tuple[Array, Array]:
+def _log_density_from_factor(factor: Array, y: Array) -> tuple[Array, Array]:
     return -(squared_norms(whiten(factor, y.T)).sum() + y.shape[1] * log_det(factor)) / 2, jnp.diagonal(factor)
 
 
 @jax.custom_jvp
 def normal_log_density(matrix: Array, y: Array) -> tuple[Array, Array]:
-    """Σ log N(column | 0, matrix) without its 2π, and the pivots. The rule's gradient costs a third of autodiff's."""
-    return _density_from(cholesky_of_symmetric(matrix), y)
+    """Return the sum of log N(column | 0, matrix) over the columns of y, without the terms in 2π.
+
+    The second result is the diagonal of the matrix's Cholesky factor, whose derivative counts as zero.
+    """
+    return _log_density_from_factor(cholesky_of_symmetric(matrix), y)
 
 
 @normal_log_density.defjvp
 def _normal_log_density_jvp(primals: _Pair, tangents: _Pair) -> tuple[_Pair, _Pair]:
+    """Differentiate by eq. 5.9 of Rasmussen and Williams (2006), which costs a third of differentiating the factor."""
     matrix, y = primals
+    matrix_change, y_change = tangents
     factor = cholesky_of_symmetric(matrix)
-    precision = covariance_from(factor)
-    dual = dot(precision, y)
-    change = ((dot(dual, dual.T) - y.shape[1] * precision) * tangents[0]).sum() / 2 - (dual * tangents[1]).sum()
-    return _density_from(factor, y), (change, jnp.zeros(len(y), y.dtype))
+    inverse = covariance_from(factor)
+    dual = dot(inverse, y)
+    change = ((dot(dual, dual.T) - y.shape[1] * inverse) * matrix_change).sum() / 2 - (dual * y_change).sum()
+    return _log_density_from_factor(factor, y), (change, jnp.zeros(len(y), y.dtype))

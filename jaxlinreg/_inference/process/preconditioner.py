@@ -1,7 +1,8 @@
-"""A preconditioner for a process's labels, which solves each block of nearby rows exactly.
+"""A preconditioner for the conjugate gradients of `iterative.py`, which solves each block of nearby rows exactly.
 
-The rows are cut into blocks twice, in different directions, so that most neighbours share a block in one of the two
-(additive Schwarz).
+The system's matrix is B = I + W½KW½, where K is a posterior kernel's matrix and W½ holds the rows' `sqrt_precision`.
+The rows are cut into blocks twice, in different directions, so that most neighbours share a block in one of the two.
+The preconditioner is the sum of the inverses of those blocks of B (additive Schwarz).
 """
 
 import jax
@@ -17,61 +18,75 @@ from ...kernels._core import Embedded
 from .posterior_kernel import PosteriorKernel
 
 BLOCK_ROWS = 1024
+# Rows are placed by their kernel values at this many of the observed rows.
 _LANDMARKS = 128
 
 
 @pytree
-class Neighbourhoods:
-    """For each block, the rising `positions` of its rows, and the inverse of their factor, in float32 to save room."""
+class BlockPreconditioner:
+    """The blocks of nearby rows, each with the inverse of its part of B.
+
+    Attributes:
+        positions: the rows in each block, in rising order, (blocks, BLOCK_ROWS).
+        inverse_factors: R⁻¹ for each block's Cholesky factor R, in float32 to save memory.
+    """
 
     positions: Array
-    roots: Array
+    inverse_factors: Array
 
     @classmethod
-    def of(cls, kernel: PosteriorKernel, rows: Embedded, sqrt_precision: Array) -> "Neighbourhoods":
-        """For I + sKs. The rows must fill a whole number of blocks."""
-        places = np.asarray(run_program(_places, (kernel, rows), ()))
-        everything = np.arange(len(places))
-        positions = np.array([block for axis in (0, 1) for block in _halved(places, everything, axis)], np.int32)
-        return cls(jax.device_put(positions), run_program(_roots, (kernel, rows, sqrt_precision, positions), ()))
+    def of(cls, kernel: PosteriorKernel, rows: Embedded, sqrt_precision: Array) -> "BlockPreconditioner":
+        """Return the preconditioner for these rows, which must fill a whole number of blocks."""
+        coordinates = np.asarray(run_program(_landmark_coordinates, (kernel, rows), ()))
+        all_rows = np.arange(len(coordinates))
+        blocks = [block for axis in (0, 1) for block in _split_into_blocks(coordinates, all_rows, axis)]
+        positions = np.array(blocks, np.int32)
+        inverse_factors = run_program(_inverse_factors, (kernel, rows, sqrt_precision, positions), ())
+        return cls(jax.device_put(positions), inverse_factors)
 
     def solve(self, columns: Array, is_used: Array) -> Array:
-        """Each column may leave out some last rows, since the factor of the others is then a corner of the whole."""
+        """Return about B⁻¹ · columns, where each column's system has only the rows that `is_used` marks for it.
 
-        def add(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
-            positions = block[0]
-            root = block[1].astype(columns.dtype)
-            whitened = is_used[positions] * crossprod(root, columns[positions])
-            return total.at[positions].add(dot(root, whitened)), None
+        A column may leave out only some last rows, since the factor of the others is then a corner of the whole.
+        """
 
-        return lax.scan(add, jnp.zeros_like(columns), (self.positions, self.roots))[0]
+        def add_block(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
+            positions, inverse_factor = block
+            inverse_factor = inverse_factor.astype(columns.dtype)
+            whitened = is_used[positions] * crossprod(inverse_factor, columns[positions])
+            return total.at[positions].add(dot(inverse_factor, whitened)), None
+
+        return lax.scan(add_block, jnp.zeros_like(columns), (self.positions, self.inverse_factors))[0]
 
 
-def _places(kernel: PosteriorKernel, rows: Embedded) -> Array:
-    """Coordinates in which rows lie about as the kernel sees them: its values at some landmarks, less their mean."""
+def _landmark_coordinates(kernel: PosteriorKernel, rows: Embedded) -> Array:
+    """Return coordinates in which rows lie about as the kernel sees them: its values at landmarks, less their mean."""
     landmarks = kernel.first(_LANDMARKS)
 
-    def at(chunk: Embedded) -> Array:
+    def coordinates_of(chunk: Embedded) -> Array:
         products = landmarks.products(chunk)
         return products - products.mean(1, keepdims=True)
 
-    return map_rows(at, rows, row_size=_LANDMARKS)
+    return map_rows(coordinates_of, rows, row_size=_LANDMARKS)
 
 
-def _halved(places: np.ndarray, positions: np.ndarray, axis: int) -> list[np.ndarray]:
-    """Blocks of these rows, by cutting them across that principal axis again and again."""
+def _split_into_blocks(coordinates: np.ndarray, positions: np.ndarray, axis: int) -> list[np.ndarray]:
+    """Split these rows into blocks, by halving them again and again across their principal axis number `axis`."""
     if len(positions) <= BLOCK_ROWS:
         return [np.sort(positions)]
-    centred = places[positions] - places[positions].mean(0)
+    centred = coordinates[positions] - coordinates[positions].mean(0)
     direction = np.linalg.eigh(centred.T @ centred)[1][:, -1 - axis]
     in_order = positions[np.argsort(centred @ direction)]
-    halves = np.split(in_order, [len(positions) // BLOCK_ROWS // 2 * BLOCK_ROWS])
-    return [block for half in halves for block in _halved(places, half, axis)]
+    n_blocks = len(positions) // BLOCK_ROWS
+    halves = np.split(in_order, [n_blocks // 2 * BLOCK_ROWS])
+    return [block for half in halves for block in _split_into_blocks(coordinates, half, axis)]
 
 
-def _roots(kernel: PosteriorKernel, rows: Embedded, sqrt_precision: Array, positions: Array) -> Array:
-    def of_block(own: Array) -> Array:
-        block = jax.tree.map(lambda leaf: leaf[own], (rows, sqrt_precision))
-        return invert_factor(kernel.factor_of(*block)).astype(jnp.float32)
+def _inverse_factors(kernel: PosteriorKernel, rows: Embedded, sqrt_precision: Array, positions: Array) -> Array:
+    """Factor each block of B, and return the factors' inverses."""
 
-    return lax.map(of_block, positions)
+    def invert_block(block_positions: Array) -> Array:
+        block = jax.tree.map(lambda leaf: leaf[block_positions], (rows, sqrt_precision))
+        return invert_factor(kernel.factor_for(*block)).astype(jnp.float32)
+
+    return lax.map(invert_block, positions)

@@ -1,25 +1,34 @@
-"""Process: the belief about a kernel's function."""
+"""Process, the belief about a kernel's function after some labels.
 
-import dataclasses
-from typing import TYPE_CHECKING, NamedTuple, cast
+It holds the labelled rows, the Cholesky factor of I + W½KW½, and the dual weights of its mean. K is the kernel's matrix
+at those rows, and W½ is the diagonal matrix of their `sqrt_precision`. `posterior_kernel.py` has the algebra.
+"""
+
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 from jax import Array
 
-from ..._arrays.inputs import is_traced
+from ..._arrays.inputs import is_traced, padded_size, warn_if_cut, working_dtype
+from ..._arrays.padding import first_rows
 from ..._components.reading import read_like
+from ..._components.rounding import is_rounded_in_float32, refuse_erased_inputs
 from ..._runtime.pytree import pytree, replace, static, summary_repr
 from ..._runtime.types import Table
 from ..model import Model
 from ..precision import KeepsPrecision, in_its_precision
 from ..weights.posterior import Posterior
+from .conversion import posterior_over_weights
+from .parts import Expansion, Observations, Slots
 
 # The factor of this many rows is 2 GB in float64, and takes half a minute.
 MAX_ROWS = 16_384
+_TURN_FLOAT64_ON = "It was fitted in float64, so make this call inside `with jax.enable_x64(True):` too"
 
 
 def check_row_count(count: int) -> None:
+    """Raise if a process cannot hold this many labelled rows."""
     if count > MAX_ROWS:
         raise ValueError(
             f"This process would hold {count:,} rows; the limit is {MAX_ROWS:,}, since its time grows with their cube. "
@@ -27,40 +36,9 @@ def check_row_count(count: int) -> None:
         )
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Slots:
-    """How many rows a process has room for. JAX prints this when a loop's carry changes, so it gives the remedy.
-
-    With `has_room`, many may be unused. If it `is_tiled`, its rows and any trend's come in whole tiles, and those that
-    are unused are skipped.
-    """
-
-    count: int
-    has_room: bool = False
-    is_tiled: bool = False
-
-    def __repr__(self) -> str:
-        return f"{self.count} rows (a Process grows: for a scan, call to_weights())"
-
-
-class Expansion(NamedTuple):
-    """The function kernel(·, x) · dual."""
-
-    x: Array
-    dual: Array
-
-
-class Observations(NamedTuple):
-    """Rows, their labels less the prior's mean, and their strengths, which are √(β weight / α) and 0 for padding."""
-
-    x: Array
-    residuals: Array
-    sqrt_precision: Array
-
-
 @pytree
 class Process(KeepsPrecision):
-    """The Gaussian process of a kernel's model given some labels, as `condition` and `fit` return it.
+    """The Gaussian process posterior of a kernel's model given some labels, as `condition` and `fit` return it.
 
     It holds the labelled rows and their Cholesky factor, and works wherever a Posterior does. It has no weights.
 
@@ -72,13 +50,16 @@ class Process(KeepsPrecision):
     model: Model
     ok: Array
     _observed: Observations
+    # This is the upper-triangular R with RᵀR = I + W½KW½, (slots, slots).
     _factor: Array
+    # The posterior mean is the prior's plus kernel(·, observed rows) · dual. The shape is (slots,) or (slots, t).
     _dual: Array
-    # What labels beyond the factor's reach add to the prior's mean.
+    # This is the *added mean*: where there are more labels than the factor holds, it adds their effect to the prior's
+    # mean. Otherwise it is None.
     _trend: Expansion | None
     _slots: Slots = static()
 
-    if not TYPE_CHECKING:
+    if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any attribute.
 
         def __getattr__(self, name: str) -> object:
             if name in ("mean", "covariance", "precision", "factor"):
@@ -89,35 +70,60 @@ class Process(KeepsPrecision):
         return summary_repr(self, {"model": self.model, "rows": self._n_rows, "ok": self.ok})
 
     @property
+    def _models(self) -> tuple[Model, ...]:
+        return (self.model,)
+
+    @property
     def _n_rows(self) -> int:
-        """Those that are used, or under a transformation all that might be."""
+        """Return the number of slots up to the last that is used, or of all the slots where that cannot be read."""
         sqrt_precision = self._observed.sqrt_precision
-        if (
-            not isinstance(sqrt_precision, jax.Array | np.ndarray)
-            or is_traced(sqrt_precision)
-            or sqrt_precision.ndim > 1
-        ):
+        is_concrete = isinstance(sqrt_precision, jax.Array | np.ndarray) and not is_traced(sqrt_precision)
+        if not is_concrete or sqrt_precision.ndim > 1:  # The second is a batch of processes, as vmap returns it.
             return self._slots.count
         return len(np.trim_zeros(np.asarray(sqrt_precision), "b"))
 
     @in_its_precision
     def to_weights(self, centers: Table | None = None) -> Posterior:
-        """This belief as a Posterior over features, for `sample`, or for a `lax.scan` of updates.
+        """Return this belief as a Posterior over features, for `sample`, or for a `lax.scan` of updates.
 
-        `Features` become their bases, which is exact. Any other kernel gets a feature for each labelled row, so the
-        mean and the variance stay, and a few waves for the variance between the rows, so covariances there are rough.
-        They are accurate near any more `centers`, (c, d), such as some rows of a pool.
+        `Features` become their bases, which is exact. Any other kernel gets a Nyström feature for each labelled row, so
+        the mean and the variance stay. A few random Fourier features carry the variance between the rows, so
+        covariances there are rough. They are accurate near any more `centers`, (c, d), such as some rows of a pool.
         """
-        from .function_space import FunctionSpace  # which imports this module
-
         rows = read_like(self.model.kernel, centers, "centers", self._observed.x.shape)
-        return cast(Posterior, FunctionSpace.of(self).to_weights(rows))
+        check_precision(self)
+        return process_over_weights(self, rows)
+
+
+def check_precision(process: Process) -> None:
+    """Warn if a float64 process is about to be cut to float32, and raise if that would erase its labelled inputs."""
+    if process.model._result_dtype:  # It computes in float64 whatever JAX's setting.
+        return
+    if is_rounded_in_float32(process._dual.dtype) and not is_traced(process):
+        labelled = np.asarray(process._observed.x)[: process._n_rows]
+        refuse_erased_inputs(process.model.kernel, labelled, "the labelled inputs", _TURN_FLOAT64_ON)
+    warn_if_cut(process._dual)
+
+
+def process_over_weights(process: Process, centers: Array | None) -> Posterior:
+    """Return the process as a Posterior, with features at its labelled rows and at any centres, already read."""
+    model, observed = process.model, process._observed
+    has_spare_slots = process._slots.has_room or process._slots.is_tiled
+    if has_spare_slots and not is_traced(replace(process, model=None)):
+        # Each slot would become a feature, so only the usual padding is kept.
+        observed = first_rows(observed, padded_size(process._n_rows))
+    dtype = np.dtype(float) if model._result_dtype else working_dtype(process._dual, observed.x)
+    return posterior_over_weights(model, observed, process._trend, process.ok, centers, dtype)
 
 
 def with_mean(process: Process, mean: Expansion) -> Process:
-    """A process of some of the rows, with the mean that they all give."""
+    """Return a process that keeps this one's covariance, and whose mean is the model's prior mean plus the expansion.
+
+    So the covariance may rest on only some of the labelled rows, while the mean rests on them all.
+    """
     observed = process._observed
     dtype = process._dual.dtype
+    # The arrays are made on the host, which compiles nothing.
     zeros = jax.device_put(np.zeros(observed.residuals.shape, dtype))
-    trend = Expansion(*jax.device_put((np.asarray(mean.x, observed.x.dtype), np.asarray(mean.dual, dtype))))
-    return replace(process, _observed=observed._replace(residuals=zeros), _dual=zeros, _trend=trend)
+    added_mean = Expansion(*jax.device_put((np.asarray(mean.x, observed.x.dtype), np.asarray(mean.dual, dtype))))
+    return replace(process, _observed=observed._replace(residuals=zeros), _dual=zeros, _trend=added_mean)

@@ -1,7 +1,8 @@
-"""The steps of tuning: from the host by SciPy, or inside a program by optax.
+"""The descent that tunes the hyperparameters: from the host by SciPy, or inside a program by optax.
 
-Both go in rounds. A round measures the curvatures, scales the parameters to match, and descends. A parameter may get
-much stiffer on the way, which in float32 stalls the descent. So a round that stalls is followed by another.
+Both go in rounds. A round measures the objective's curvatures, scales the parameters to match, and descends. A
+parameter may get much stiffer on the way, which in float32 stalls the descent. So a round that stalls is followed by
+another, from where it stopped.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -25,8 +26,15 @@ if TYPE_CHECKING:
 _MOST_ROUNDS = 2
 
 
-class Outcome(NamedTuple):
-    """What tuning ends with. The status says why, if it could not begin."""
+class TuningOutcome(NamedTuple):
+    """What tuning ends with.
+
+    Attributes:
+        optimum: the best parameters that were found.
+        converged: whether the descent met its test of convergence.
+        steps: the number of steps in all the rounds.
+        status: the fault that kept it from beginning, if there was one.
+    """
 
     optimum: Optimum
     converged: Array
@@ -34,35 +42,46 @@ class Outcome(NamedTuple):
     status: Status
 
 
-def descend_from_the_host(objective: Objective, data: LabelledRows, work: float) -> Outcome:
-    """Only the objective and its gradient are compiled."""
+def descend_from_the_host(objective: Objective, data: LabelledRows, work: float) -> TuningOutcome:
+    """Minimise the objective by SciPy's L-BFGS-B, so that only the objective and its gradient are compiled."""
 
     def evaluate(point: np.ndarray) -> tuple[Iterate, Evaluation]:
+        # This reads the variable `objective` as it is now, so it follows the rescaling and recentring below.
         evaluation = run_program(Objective.evaluate, (objective, point), (data,), work=work)
         return Iterate(point, np.asarray(evaluation.value), np.asarray(evaluation.gradient)), evaluation
 
     steps = np.int32(0)
     for _ in range(_MOST_ROUNDS):
-        start, first = evaluate(objective.origin())
-        status, stopping = jax.tree.map(np.asarray, (first.status, first.stopping))
+        start, at_start = evaluate(objective.origin())
+        status, stopping = jax.tree.map(np.asarray, (at_start.status, at_start.stopping))
         stopping = stopping._replace(max_steps=stopping.max_steps - steps)
-        gradients = [evaluate(point)[0].gradient for point in objective.probes()] if stopping.max_steps else []
-        if gradients:
-            objective = objective.preconditioned(start.gradient, np.stack(gradients))
+        probed_gradients = [evaluate(point)[0].gradient for point in objective.probes()] if stopping.max_steps else []
+        if probed_gradients:
+            objective = objective.preconditioned(start.gradient, np.stack(probed_gradients))
             start = start._replace(gradient=start.gradient * objective.scales)
-        descent, best = minimise_by_scipy(evaluate, (start, first), stopping)
+        descent, at_best = minimise_by_scipy(evaluate, (start, at_start), stopping)
         steps += descent.steps
         converged = descent.has_converged(stopping)
-        if converged or not gradients or not status.ok or descent.steps == stopping.max_steps:
+        # With nothing to rescale, another round would stall in the same way.
+        if converged or not probed_gradients or not status.ok or descent.steps == stopping.max_steps:
             break
         objective = objective.centered_at(descent.best.point)
-    return Outcome(best.optimum, jax.device_put(converged), jax.device_put(steps), status)
+    return TuningOutcome(at_best.optimum, jax.device_put(converged), jax.device_put(steps), status)
 
 
-class _Round(NamedTuple):
-    """Where a round ended, and the loss there. `steps` counts those of the earlier rounds too."""
+class _TuningRounds(NamedTuple):
+    """The state after some rounds of a descent inside a program.
 
-    number: Array | int
+    Attributes:
+        n_rounds: how many rounds are done.
+        center: the parameters' offsets from the start, at the best point.
+        loss: the objective's value there.
+        converged: whether the last round converged.
+        steps: the number of steps in all the rounds.
+        status: any fault where the last round began.
+    """
+
+    n_rounds: Array | int
     center: Array
     loss: Array
     converged: Array
@@ -72,30 +91,38 @@ class _Round(NamedTuple):
 
 def descend_in_a_program(
     objective: Objective, data: LabelledRows, optimizer: "optax.GradientTransformation | None", axes: Axes
-) -> Outcome:
-    """A caller's optimizer has its own step sizes, so it gets one round and no scaling."""
+) -> TuningOutcome:
+    """Minimise the objective inside a program, by optax's L-BFGS or by the caller's optimizer.
+
+    A caller's optimizer sets its step sizes itself, so it gets one round and no scaling.
+    """
     origin = jnp.asarray(objective.origin())
     points = jnp.vstack([origin, objective.probes()]) if optimizer is None else origin[None]
     has_probes = len(points) > 1
 
-    def next_round(last: _Round) -> _Round:
-        current = replace(objective, center=last.center)
-        evaluations = lax.map(lambda point: current.evaluate(point, data, axes=axes), points)
-        first = jax.tree.map(lambda stacked: stacked[0], evaluations)
-        scaled = current.preconditioned(first.gradient, evaluations.gradient[1:]) if has_probes else current
-        start = Iterate(origin, first.value, first.gradient * scaled.scales)
-        stopping = first.stopping._replace(max_steps=first.stopping.max_steps - last.steps)
+    def next_round(done: _TuningRounds) -> _TuningRounds:
+        centred = replace(objective, center=done.center)
+        evaluations = lax.map(lambda point: centred.evaluate(point, data, axes=axes), points)
+        at_start = jax.tree.map(lambda stacked: stacked[0], evaluations)
+        scaled = centred.preconditioned(at_start.gradient, evaluations.gradient[1:]) if has_probes else centred
+        start = Iterate(origin, at_start.value, at_start.gradient * scaled.scales)
+        stopping = at_start.stopping._replace(max_steps=at_start.stopping.max_steps - done.steps)
         descent = minimise_by_optax(lambda point: scaled.loss(point, data, axes)[0], start, stopping, optimizer)
-        center = scaled.centered_at(descent.best.point).center
-        converged = descent.has_converged(stopping)
-        return _Round(last.number + 1, center, descent.best.value, converged, last.steps + descent.steps, first.status)
+        return _TuningRounds(
+            done.n_rounds + 1,
+            center=scaled.centered_at(descent.best.point).center,
+            loss=descent.best.value,
+            converged=descent.has_converged(stopping),
+            steps=done.steps + descent.steps,
+            status=at_start.status,
+        )
 
-    def goes_on(last: _Round) -> Array:
-        is_stalled = ~last.converged & last.status.ok & (last.steps < objective.settings.max_steps)
-        return (last.number == 0) | (is_stalled & has_probes & (last.number < _MOST_ROUNDS))
+    def needs_a_round(done: _TuningRounds) -> Array:
+        is_stalled = ~done.converged & done.status.ok & (done.steps < objective.settings.max_steps)
+        return (done.n_rounds == 0) | (is_stalled & has_probes & (done.n_rounds < _MOST_ROUNDS))
 
     status = Status.clean(view_of(objective.start.model).dtype(data.x, data.y))
-    before = _Round(0, origin, jnp.zeros((), origin.dtype), jnp.bool(False), jnp.int32(0), status)
-    last = lax.while_loop(goes_on, next_round, before)
-    optimum = replace(objective, center=last.center).optimum_at(origin, last.loss, data, axes)
-    return Outcome(optimum, last.converged, last.steps, last.status)
+    no_rounds = _TuningRounds(0, origin, jnp.zeros((), origin.dtype), jnp.bool(False), jnp.int32(0), status)
+    done = lax.while_loop(needs_a_round, next_round, no_rounds)
+    optimum = replace(objective, center=done.center).optimum_at(origin, done.loss, data, axes)
+    return TuningOutcome(optimum, done.converged, done.steps, done.status)

@@ -1,4 +1,9 @@
-"""What `tune` minimises: the negative log marginal likelihood and log priors, per observation."""
+"""What `tune` minimises: the negative of the log marginal likelihood and of any log priors, per observation.
+
+The optimiser sees one flat vector, the *point*. Each trained number has an *offset* from its starting value, which is
+center + scales · point. A positive parameter is its starting value times exp(offset), and any other is that value plus
+its offset. So each round of a descent can begin at the origin, with scales that even out the curvatures.
+"""
 
 import math
 from collections.abc import Callable
@@ -21,15 +26,15 @@ from ..._runtime.usercode import call_traceable
 from ...basis._core import Basis, features_of
 from ..beliefs import view_of
 from .parameters import Tunable
-from .starting import Start
+from .starting import StartingPoint
 
 # A positive parameter stays within e^±this of its start, which keeps a useless feature's α finite.
 _LOG_RANGE = 25.0
 # The curvature in a parameter is measured over a move of this size.
-_PROBE = 1e-3
+_PROBE_STEP = 1e-3
 
 
-class Settings(NamedTuple):
+class TuneSettings(NamedTuple):
     """The arguments of `tune` whose values can change with no new compilation."""
 
     max_steps: int
@@ -39,7 +44,7 @@ class Settings(NamedTuple):
 
 
 class Optimum(NamedTuple):
-    """The trained parameters by their paths, and there the log evidence and the start's `penalty`."""
+    """Values of the trained parameters, by path, with the log marginal likelihood and the start's `penalty` there."""
 
     values: dict[str, Array]
     log_evidence: Array
@@ -47,7 +52,7 @@ class Optimum(NamedTuple):
 
 
 class Evaluation(NamedTuple):
-    """The loss and its gradient at a point, and the parameters there.
+    """The loss (`value`) and its gradient at a point, and the parameters there (`optimum`).
 
     `status` and `stopping` are read at the start alone. They come with every evaluation, so that one program serves.
     """
@@ -61,70 +66,89 @@ class Evaluation(NamedTuple):
 
 @pytree
 class Objective:
-    """A function of a point. Each trained number's offset from the start is `center` plus `scales` times the point.
+    """The loss as a function of a point. The methods that take data run inside a program, on one device's rows.
 
-    Positive parameters move in log space. The methods that take data run in a program, on one device's rows.
+    Attributes:
+        start: the model at zero offsets, and the way to evaluate the marginal likelihood.
+        warp: the warp of the labels at zero offsets, or None.
+        settings: the user's priors and limits.
+        center: the offsets at the origin, (p,) for p trained numbers.
+        scales: how far each offset moves for a unit move of the point, (p,).
+        trained: the paths of the trained parameters, in the order of the point's entries.
     """
 
-    start: Start
+    start: StartingPoint
     warp: Basis | None
-    settings: Settings
+    settings: TuneSettings
     center: Array
     scales: Array
     trained: tuple[str, ...] = static()
 
     @classmethod
-    def of(cls, start: Start, warp: Basis | None, settings: Settings, trained: tuple[str, ...]) -> "Objective":
+    def of(
+        cls, start: StartingPoint, warp: Basis | None, settings: TuneSettings, trained: tuple[str, ...]
+    ) -> "Objective":
+        """Return the objective whose origin is the start, with no scaling."""
         leaves = Tunable(start.model, warp).by_path()
         # Points have the default precision, which optax's state assumes.
         zeros = as_leaf(np.zeros(sum(np.size(leaves[path]) for path in trained)), default_float())
         return cls(start, warp, settings, zeros, zeros + 1, trained)
 
     @property
-    def _first(self) -> Tunable:
+    def _initial(self) -> Tunable:
+        """Return the model and the warp at zero offsets."""
         return Tunable(self.start.model, self.warp)
 
     @property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        leaves = self._first.by_path()
+        """Return the shape of each trained parameter, by path."""
+        leaves = self._initial.by_path()
         return {path: np.shape(leaves[path]) for path in self.trained}
 
     def origin(self) -> np.ndarray:
+        """Return the point of zeros. It is NumPy's, so that a descent from the host compiles nothing for it."""
         return np.zeros(self.scales.shape, self.scales.dtype)
 
     def probes(self) -> np.ndarray:
-        """Return a point near the origin for each parameter whose curvature might dwarf the others', one a row.
+        """Return points at which to measure curvatures, as rows. Each moves all the entries of one parameter a little.
 
-        A period's can be a million times a width's, and L-BFGS would then crawl. That of α, β and widths is about one.
+        A period's curvature can be a million times a width's, and L-BFGS would then crawl. α, β and the widths have
+        curvatures of about one, so they get no probe. Nor does a parameter that is trained alone.
         """
         if len(self.trained) == 1:
-            return self.origin()[None][:0]
-        gentle = {"alpha", "beta"} | self._first.declared("widths")
-        owners = np.repeat(np.arange(len(self.trained)), [math.prod(shape) for shape in self._shapes.values()])
-        probed = np.flatnonzero([path not in gentle for path in self.trained])
-        return (_PROBE * (owners == probed[:, None])).astype(self.scales.dtype)
+            return np.zeros((0, *self.scales.shape), self.scales.dtype)
+        well_scaled = {"alpha", "beta"} | self._initial.declared("widths")
+        sizes = [math.prod(shape) for shape in self._shapes.values()]
+        parameter_of_entry = np.repeat(np.arange(len(self.trained)), sizes)
+        probed = np.flatnonzero([path not in well_scaled for path in self.trained])
+        return (_PROBE_STEP * (parameter_of_entry == probed[:, None])).astype(self.scales.dtype)
 
     def preconditioned(self, gradient: Numbers, probed_gradients: Numbers) -> "Objective":
-        """Return it with scales that leave no curvature above one, from its gradients at the origin and `probes`."""
+        """Return the objective with scales that leave no probed curvature above one.
+
+        The gradients are those at the origin and at the `probes`, in NumPy's arrays or in JAX's.
+        """
         xp = gradient.__array_namespace__()
         is_moved = self.probes() > 0
         changes = xp.where(is_moved, probed_gradients - gradient, 0).sum(1, keepdims=True)
-        curvatures = abs(changes) / (_PROBE * is_moved.sum(1, keepdims=True).clip(1))
+        curvatures = abs(changes) / (_PROBE_STEP * is_moved.sum(1, keepdims=True).clip(1))
         curvatures = xp.where(is_moved & xp.isfinite(curvatures), curvatures, 0).max(0, initial=1)
         return replace(self, scales=(curvatures**-0.5).astype(self.scales.dtype))
 
     def centered_at(self, point: Numbers) -> "Objective":
-        """Return it with its origin at this point, and with no scaling."""
+        """Return the objective with its origin at this point, and with no scaling."""
         return replace(self, center=self.center + point * self.scales, scales=as_leaf(self.origin() + 1))
 
     def _offsets(self, point: Array) -> dict[str, Array]:
+        """Return each trained parameter's offset at a point, by path."""
         shapes = self._shapes
         pieces = lax.split(self.center + point * self.scales, [math.prod(shape) for shape in shapes.values()])
         return {path: piece.reshape(shape) for (path, shape), piece in zip(shapes.items(), pieces, strict=True)}
 
     def _values(self, point: Array) -> dict[str, Array]:
-        leaves = self._first.by_path()
-        positive = {"alpha", "beta"} | self._first.declared("positive")
+        """Return each trained parameter's value at a point, by path."""
+        leaves = self._initial.by_path()
+        positive = {"alpha", "beta"} | self._initial.declared("positive")
         values = {}
         for path, offset in self._offsets(point).items():
             start = jnp.asarray(leaves[path])
@@ -135,11 +159,15 @@ class Objective:
         return values
 
     def _log_prior(self, point: Array, moved: Tunable, dtype: np.dtype) -> Array:
-        """Return the user's log prior, plus the one that keeps each vector of widths in its given proportions."""
+        """Return the user's log prior, plus the one that keeps each vector of widths near its given proportions.
+
+        `moved` is the model and the warp at the point.
+        """
         log_prior = jnp.zeros((), dtype)
         if self.settings.log_prior is not None:
             arguments = [part for part in moved if part is not None]
-            if jnp.size(value := call_traceable(self.settings.log_prior, *arguments)) != 1:
+            value = call_traceable(self.settings.log_prior, *arguments)
+            if jnp.size(value) != 1:
                 raise ValueError(f"Expected log_prior to return a scalar; got shape {jnp.shape(value)}.")
             log_prior += jnp.asarray(value, dtype).reshape(())
         if self.settings.width_spread is not None:
@@ -151,18 +179,19 @@ class Objective:
         return log_prior
 
     def _n_observations(self, data: LabelledRows, axes: Axes) -> Array:
+        """Return the total weight of the rows times the number of outputs, in the type to compute in."""
         dtype = view_of(self.start.model).dtype(data.x, data.y)
         return count_observations(data, dtype, axes)[0] * data.n_outputs
 
     def loss(self, point: Array, data: LabelledRows, axes: Axes) -> tuple[Array, tuple[Optimum, Status]]:
-        """Return the value, which is NaN and never −inf where it fails, with the parameters and a status."""
+        """Return the loss at a point, with the parameters there and a status. A loss that fails is NaN, never −∞."""
         # The mean of equal values changes nothing, but its transpose adds up the devices' gradients.
         point = lax.pmean(point, axes) if axes else point
         count = self._n_observations(data, axes)
         dtype = count.dtype
         values = self._values(point)
-        moved = self._first.with_values(values)
-        modelled, log_jacobian = warped(moved.warp, data, dtype, axes)
+        moved = self._initial.with_values(values)
+        modelled, log_jacobian = warp_labels(moved.warp, data, dtype, axes)
         modelled = _with_known_noise(modelled, moved.model.beta.astype(dtype))
         log_evidence, status = self.start.log_evidence(moved.model, modelled, axes)
         log_evidence += log_jacobian
@@ -174,21 +203,22 @@ class Objective:
         return loss.astype(point.dtype), (Optimum(values, log_evidence, penalty), status)
 
     def evaluate(self, point: Array, data: LabelledRows, *, axes: Axes) -> Evaluation:
+        """Return the loss and its gradient at a point. This is the one program of a descent from the host."""
         (value, (optimum, status)), gradient = jax.value_and_grad(self.loss, has_aux=True)(point, data, axes)
         status = status.flag(~jnp.isfinite(jnp.append(gradient, value)).all(), Fault.BAD_START)
         return Evaluation(value, gradient, optimum, status, self._stopping(data, axes))
 
     def optimum_at(self, point: Array, loss: Array, data: LabelledRows, axes: Axes) -> Optimum:
-        """Recover the log evidence from a point's loss, with no pass over the rows' features."""
+        """Return the parameters at a point, and recover their log marginal likelihood from the loss there."""
         count = self._n_observations(data, axes)
         values = self._values(point)
-        moved = self._first.with_values(values)
+        moved = self._initial.with_values(values)
         penalty = jnp.asarray(self.start.penalty(moved.model), count.dtype)
         log_evidence = penalty - self._log_prior(point, moved, count.dtype) - loss.astype(count.dtype) * count
         return Optimum(values, log_evidence, penalty)
 
     def _stopping(self, data: LabelledRows, axes: Axes) -> Stopping:
-        """Stop at the tolerance, at a gain of a millionth of a nat, or at what rounding lets the loss show."""
+        """Return when to stop: at the tolerance, at a gain of a millionth of a nat, or at the loss's rounding."""
         count = self._n_observations(data, axes)
         return Stopping(
             max_steps=self.settings.max_steps,
@@ -201,23 +231,28 @@ class Objective:
         )
 
 
-def warped(warp: Basis | None, data: LabelledRows, dtype: np.dtype, axes: Axes) -> tuple[LabelledRows, Array]:
-    """Return the labels that the model is about, with their known noise, and the logarithm of the warp's Jacobian."""
+def warp_labels(warp: Basis | None, data: LabelledRows, dtype: np.dtype, axes: Axes) -> tuple[LabelledRows, Array]:
+    """Return the rows with their labels warped, and the logarithm of the warp's Jacobian.
+
+    The log marginal likelihood of the labels is that of the warped labels plus this logarithm (Snelson, Rasmussen and
+    Ghahramani, 2004). Any known noise is scaled by the warp's slope.
+    """
     if warp is None:
         return data, jnp.zeros((), dtype)
     weight = jnp.ones(len(data.y), dtype) if data.weight is None else data.weight.astype(dtype)
     y = data.y.astype(dtype).reshape(len(weight), -1)
+    # A row of weight 0 may hold anything, so it takes the labels of the first row that counts.
     y = jnp.where(weight[:, None] == 0, y[(weight != 0).argmax()], y)
     values, slopes = jax.jvp(
         lambda y: features_of(warp, y.reshape(-1, 1), dtype).reshape(y.shape), (y,), (jnp.ones_like(y),)
     )
     noise = None if data.noise is None else data.noise.astype(dtype) * slopes.mean(1)
-    return replace(data, y=data.like_y(values), noise=noise), sum_over_devices(
-        (weight[:, None] * jnp.log(slopes)).sum(), axes
-    )
+    log_jacobian = sum_over_devices((weight[:, None] * jnp.log(slopes)).sum(), axes)
+    return replace(data, y=data.like_y(values), noise=noise), log_jacobian
 
 
 def _with_known_noise(data: LabelledRows, beta: Array) -> LabelledRows:
+    """Return the rows with their known noise added to their noise scale. A negative noise makes that NaN."""
     if data.noise is None:
         return data
     known = jnp.where(data.noise >= 0, beta * jnp.square(data.noise.astype(beta.dtype)), jnp.nan)

@@ -1,6 +1,10 @@
-"""The widths and variances to try before the first step, since the evidence is flat where they are far off."""
+"""The grid of widths (length scales) and variances that `tune` tries before its first step.
 
-from collections.abc import Collection, Iterator
+The marginal likelihood is flat where they are far off, so a descent from there would go nowhere. Parameters are named
+by their paths, as in `parameters.py`. The *spread* of an input is its standard deviation.
+"""
+
+from collections.abc import Collection, Iterator, Set
 
 import jax
 import jax.numpy as jnp
@@ -22,25 +26,32 @@ _MULTIPLES_OF_GIVEN = (1, 1 / 3, 3, 1 / 10, 10, 1 / 30, 30)
 _MULTIPLES_OF_SPREAD = (1, 1 / 3, 3, 1 / 10, 1 / 30)
 
 
-def candidates(
-    model: Model, trained: Collection[str], sample: LabelledRows, dtype: np.dtype, keeps_proportions: bool
+def build_grid(
+    model: Model,
+    trained: Collection[str],
+    sample: LabelledRows,
+    dtype: np.dtype,
+    keeps_proportions: bool,
+    variance_paths: Set[str] = frozenset(),
 ) -> dict[str, Array]:
-    """Return values to try for the trained widths and variances, along a new first axis that starts with the given.
+    """Return values to try for the trained widths and variances, by path, and stacked along a new first axis.
 
-    First come multiples of the given widths. Then come multiples of widths that suit the spread of the sample's inputs,
-    and the same again with variances that balance the terms of a sum. With `keeps_proportions`, each vector of widths
-    is only ever scaled as a whole.
+    First come multiples of the given widths, beginning with the model as it is. Then come multiples of widths that suit
+    the spread of the sample's inputs, and the same again with variances that balance the terms of a sum. Only a kernel
+    has `variance_paths`. With `keeps_proportions`, each vector of widths is only ever scaled as a whole.
     """
     tunable = Tunable(model)
     leaves = {path: jnp.asarray(leaf) for path, leaf in tunable.by_path().items() if path in trained}
     widths = {path: leaves[path] for path in sorted(tunable.declared("widths") & leaves.keys())}
-    variances = {path: leaves[path] for path in sorted(_variance_paths(model) & leaves.keys())}
+    variances = {path: leaves[path] for path in sorted(variance_paths & leaves.keys())}
     groups = [_multiples(widths, variances, _MULTIPLES_OF_GIVEN)]
-    if spreads := _spreads(model, widths, sample, dtype):
-        widths |= _suited_to(spreads, widths, keeps_proportions)
+    spreads = _input_spreads(model, widths, sample, dtype)
+    if spreads:
+        widths |= _widths_for_spreads(spreads, widths, keeps_proportions)
         groups.append(_multiples(widths, variances, _MULTIPLES_OF_SPREAD))
     if variances:
-        groups.append(_multiples(widths, _balanced(model, variances, sample, dtype), _MULTIPLES_OF_SPREAD))
+        balanced = _balanced_variances(model, variances, sample, dtype)
+        groups.append(_multiples(widths, balanced, _MULTIPLES_OF_SPREAD))
     return jax.tree.map(lambda *values: jnp.concatenate(values), *groups)
 
 
@@ -53,19 +64,21 @@ def _multiples(widths: dict[str, Array], variances: dict[str, Array], factors: t
     return stacked
 
 
-def _variance_paths(model: Model) -> set[str]:
-    """Return the paths of the numbers that scale a kernel's parts."""
-    if not model.has_kernel:
-        return set()
+def kernel_variance_paths(model: Model) -> set[str]:
+    """Return the paths of the numbers that scale the parts of a model's kernel."""
     tunable = Tunable(model)
     leaves = tunable.by_path()
     return {path for path in tunable.declared("positive") if path.endswith(".variance") and np.ndim(leaves[path]) == 0}
 
 
-def _balanced(model: Model, variances: dict[str, Array], sample: LabelledRows, dtype: np.dtype) -> dict[str, Array]:
-    """Return variances at which each term adds as much to the prior's variance as the terms with none, or as all do.
+def _balanced_variances(
+    model: Model, variances: dict[str, Array], sample: LabelledRows, dtype: np.dtype
+) -> dict[str, Array]:
+    """Return variances at which each term of a kernel adds the same to the prior's variance, on average over the rows.
 
-    A line in years from 1990 has millions of times the variance of the term beside it, which then has no gradient.
+    That amount is what the terms with no trained variance add, or what all of them add if there are no such terms.
+    Without this, a line in years from 1990 has millions of times the variance of the term beside it, which then has no
+    gradient.
     """
 
     def prior_variance(variances: dict[str, Array]) -> Array:
@@ -75,22 +88,22 @@ def _balanced(model: Model, variances: dict[str, Array], sample: LabelledRows, d
     whole, slopes = jax.value_and_grad(prior_variance)(variances)
     fixed_part = prior_variance(jax.tree.map(jnp.zeros_like, variances))
     share = jnp.where(fixed_part > 0, fixed_part, whole)
-    return {path: _if_usable(share / slopes[path], variances[path]) for path in variances}
+    return {path: _positive_or(share / slopes[path], variances[path]) for path in variances}
 
 
-def _if_usable(value: Array, given: Array) -> Array:
-    value = value.astype(given.dtype)
-    return jnp.where(jnp.isfinite(value) & (value > 0), value, given)
+def _positive_or(value: Array, fallback: Array) -> Array:
+    """Return the value where it is finite and positive, and the fallback elsewhere, in the fallback's type."""
+    value = value.astype(fallback.dtype)
+    return jnp.where(jnp.isfinite(value) & (value > 0), value, fallback)
 
 
-def _spreads(model: Model, widths: dict[str, Array], sample: LabelledRows, dtype: np.dtype) -> dict[str, Array]:
+def _input_spreads(model: Model, widths: dict[str, Array], sample: LabelledRows, dtype: np.dtype) -> dict[str, Array]:
     """Return the spread of the inputs that each width sees, if it is a scalar or has one entry for each of them."""
     if not widths:
         return {}
-    root = "kernel" if model.has_kernel else "basis"
     return {
-        path: _spread(x.astype(dtype), sample.weight, getattr(reader, "categorical", ()))
-        for path, reader, x in _inputs_of_widths(model._component, root, sample.x, dtype)
+        path: _column_spreads(x.astype(dtype), sample.weight, getattr(holder, "categorical", ()))
+        for path, holder, x in _inputs_of_widths(model._component, model._component_name, sample.x, dtype)
         if path in widths and x.ndim == 2 and widths[path].shape in ((), x.shape[1:])
     }
 
@@ -104,11 +117,14 @@ def _inputs_of_widths(
         return
     yield from ((f"{path}.{name}", component, x) for name in component.widths)
     for name, part in named_parts(component):
-        if part.declared("widths") and (inputs := _passed_on(component, part, x, dtype)) is not None:
+        if not part.declared("widths"):
+            continue
+        inputs = _inputs_of_part(component, part, x, dtype)
+        if inputs is not None:
             yield from _inputs_of_widths(part, f"{path}.{name}", inputs, dtype)
 
 
-def _passed_on(component: Component, part: Component, x: Array, dtype: np.dtype) -> Array | None:
+def _inputs_of_part(component: Component, part: Component, x: Array, dtype: np.dtype) -> Array | None:
     """Return the inputs that a component gives to one of its parts, or None if they are not known."""
     if isinstance(component, Composed) and part is component.kernel:
         return features_of(component.basis, x, dtype)
@@ -121,8 +137,8 @@ def _passed_on(component: Component, part: Component, x: Array, dtype: np.dtype)
     return None
 
 
-def _spread(x: Array, weight: Array | None, categorical: Collection[int]) -> Array:
-    """Return each column's standard deviation. Two codes count as one apart, whatever their values."""
+def _column_spreads(x: Array, weight: Array | None, categorical: Collection[int]) -> Array:
+    """Return each column's standard deviation, or 1 for a categorical column, whose codes are not distances."""
     weights = jnp.isfinite(x).astype(x.dtype)
     if weight is not None:
         weights *= weight.astype(x.dtype)[:, None]
@@ -133,21 +149,23 @@ def _spread(x: Array, weight: Array | None, categorical: Collection[int]) -> Arr
     return jnp.where(np.isin(np.arange(x.shape[1]), list(categorical)), 1, jnp.nan_to_num(deviations))
 
 
-def _suited_to(spreads: dict[str, Array], given: dict[str, Array], keeps_proportions: bool) -> dict[str, Array]:
+def _widths_for_spreads(
+    spreads: dict[str, Array], widths: dict[str, Array], keeps_proportions: bool
+) -> dict[str, Array]:
     """Return widths at which a typical row is about one width from the middle of the inputs.
 
     Parts that see the same inputs, such as the short and the long term of a sum, keep the ratio of their given widths.
     If they started equal, the gradient could never tell them apart.
     """
     radii = jnp.stack([jnp.linalg.norm(spread) for spread in spreads.values()])
-    log_sizes = jnp.stack([jnp.log(given[path]).mean() for path in spreads])
+    log_sizes = jnp.stack([jnp.log(widths[path]).mean() for path in spreads])
     sees_the_same = radii[:, None] == radii
     ratios = jnp.exp(log_sizes - (sees_the_same * log_sizes).sum(1) / sees_the_same.sum(1))
     suited = {}
     for (path, spread), ratio in zip(spreads.items(), ratios, strict=True):
-        if keeps_proportions or given[path].ndim == 0:
-            width = ratio * given[path] * jnp.linalg.norm(spread / given[path])
+        if keeps_proportions or widths[path].ndim == 0:
+            width = ratio * widths[path] * jnp.linalg.norm(spread / widths[path])
         else:
             width = ratio * spread * len(spread) ** 0.5
-        suited[path] = _if_usable(width, given[path])  # a constant input says nothing about its width
+        suited[path] = _positive_or(width, widths[path])  # A constant input says nothing about its width.
     return suited

@@ -1,4 +1,9 @@
-"""Hyperparameters by gradient on the evidence."""
+"""`tune`, which chooses hyperparameters by the marginal likelihood (Rasmussen and Williams, 2006, section 5.4.1).
+
+A search finds a starting point, and a descent by gradient goes on from there. There are two routes. An ordinary call
+runs from the host, where SciPy takes the steps and little is compiled. Everything runs in one program instead under
+jit, vmap or grad, with a caller's optimizer, or where the search leaves no steps to take.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
@@ -12,7 +17,7 @@ from ..._arrays.inputs import LabelledRows, as_count, as_parameter, is_traced
 from ..._arrays.padding import padded_data
 from ..._components.reading import read_data
 from ..._linalg.implicit import at_optimum
-from ..._runtime.devices import MODERATE_WORK, Axes, max_over_devices, run_program, sum_over_devices
+from ..._runtime.devices import Axes, max_over_devices, run_program, sum_over_devices
 from ..._runtime.errors import USE_FLOAT64, AssumptionWarning, ConvergenceWarning, PrecisionWarning, warn
 from ..._runtime.no_derivative import without_derivative
 from ..._runtime.pytree import pytree
@@ -25,20 +30,23 @@ from ...basis._function import BasisLike, as_basis
 from ..beliefs import labels_as_modelled, view_of
 from ..model import Model
 from ..precision import in_its_precision
-from ..process.process import check_row_count
-from .descent import Outcome, descend_from_the_host, descend_in_a_program
-from .objective import Objective, Optimum, Settings, warped
+from .basis_start import BasisStartFinder
+from .descent import TuningOutcome, descend_from_the_host, descend_in_a_program
+from .kernel_start import GivenStart, KernelStartFinder
+from .objective import Objective, Optimum, TuneSettings, warp_labels
 from .parameters import Tunable
-from .starting import GivenStart, Search, Start, is_exact, needs_search, search_for_start, trains_scalar_precisions_only
+from .starting import SearchedStart, StartFinder, StartingPoint, trains_scalar_precisions_only
 
 if TYPE_CHECKING:
     import optax
 
 # Noise below this share of the labels' range counts as none.
-_COLLAPSED = 1e-3
+_COLLAPSED_NOISE = 1e-3
 # Past this many nats, the penalty that keeps the noise above rounding has moved the optimum.
-_FELT_PENALTY = 5.0
-_UNDERIVED = (
+_LARGE_PENALTY = 5.0
+# Tuning makes about this many passes over the rows, which sets how much its programs are optimised.
+_TYPICAL_PASSES = 50
+_NO_DERIVATIVE = (
     "tune has no derivative where it runs an optimizer. Differentiate log_evidence at the tuned model, after "
     "jax.lax.stop_gradient: at the optimum that is the derivative of the tuned evidence."
 )
@@ -46,9 +54,15 @@ _UNDERIVED = (
 
 @pytree
 class TuneResult:
-    """The best model found and its log evidence. `ok` is False, and they are NaN, after a fault under jit or vmap.
+    """The result of `tune`.
 
-    If a `warp` was given, this has the tuned one, and the model is about the labels that it gives.
+    Attributes:
+        model: the best model found.
+        log_evidence: its log evidence (log marginal likelihood).
+        converged: whether the optimiser converged.
+        num_steps: the number of steps that it took.
+        ok: False, with NaN in the tuned parameters and the log evidence, after a fault under jit or vmap.
+        warp: the tuned warp, if one was given. The model is then about the labels that it gives.
     """
 
     model: Model
@@ -76,11 +90,11 @@ def tune(
     warp: BasisLike | None = None,
     tolerance: ArrayLike = 0.0,
 ) -> TuneResult:
-    """Maximise the log evidence over a model's hyperparameters.
+    """Maximise the log evidence (log marginal likelihood) over a model's hyperparameters.
 
-    Trainable α and β start from the data. Trainable widths start from the best of several multiples of their given
-    values, and of the inputs' spread. Where it trains one α and β alone, the result has exact derivatives. Otherwise
-    asking for them is an error.
+    Trainable α and β (the prior and noise precisions) start from the data. Trainable widths (length scales) start from
+    the best of several multiples of their given values, and of the inputs' spread. Where it trains one α and β alone,
+    the result has exact derivatives. Otherwise asking for them is an error.
 
     Args:
         model: the Model to start from.
@@ -102,6 +116,41 @@ def tune(
         tolerance: it also stops once several steps in a row each gain fewer nats than this, and the gradient is too
             small to promise more.
     """
+    _check_types(model, optimizer, log_prior)
+    settings = _read_settings(max_steps, tolerance, width_spread, log_prior)
+    initial = Tunable(model, None if warp is None else as_basis(warp))
+    data = read_data(model._component, x, labels_as_modelled(model, x, y), sample_weight, noise_scale, noise)
+    view = view_of(model)
+    view.check_label_count(len(data.x))
+    data = padded_data(data, initial, settings)
+    trained = initial.paths_to_train(trainable)
+    finder = _start_finder_for(model, trained)
+    work = max(view.work(data.x, passes=_TYPICAL_PASSES), finder.least_work)
+
+    if is_staging() or optimizer is not None or _needs_no_steps(initial, settings, data, trained):
+        outcome, least_noise = run_program(
+            _tune_in_one_program,
+            (initial, settings),
+            (data,),
+            trained=trained,
+            optimizer=optimizer,
+            may_be_differentiated=is_staging(),
+            work=work,
+        )
+    else:
+        outcome, least_noise = _tune_from_the_host(initial, settings, data, trained, work)
+    outcome.status.report()
+
+    tuned = initial.with_values(outcome.optimum.values)
+    ok = jax.device_put(outcome.status.ok)
+    result = TuneResult(tuned.model, outcome.optimum.log_evidence, outcome.converged, outcome.steps, ok, tuned.warp)
+    if not is_traced((result, outcome, least_noise)):
+        _warn_of_doubts(result, finder, outcome.optimum.penalty, float(least_noise), max_steps)
+    return result
+
+
+def _check_types(model: object, optimizer: object, log_prior: object) -> None:
+    """Raise if one of these arguments of `tune` is the wrong kind of thing."""
     if not isinstance(model, Model):
         raise TypeError(
             f"Expected a Model; got {type(model).__name__}. For a belief with labels, tune its .model on all rows."
@@ -110,41 +159,28 @@ def tune(
         raise TypeError(f"Expected an optax optimizer, such as optax.adam(0.1); got {optimizer!r}.")
     if log_prior is not None and not callable(log_prior):
         raise TypeError(f"Expected a function of the model for log_prior; got {log_prior!r}.")
+
+
+def _read_settings(
+    max_steps: int, tolerance: ArrayLike, width_spread: ArrayLike | None, log_prior: Callable[..., Array] | None
+) -> TuneSettings:
+    """Check these arguments of `tune`, and return them in the form that a program takes."""
     spread = None
     if width_spread is not None:
         spread = as_parameter(width_spread, "width_spread", ndim=(0, 1), must_be="positive")
     least_gain = as_parameter(tolerance, "tolerance", ndim=(0,), must_be="zero or positive")
-    settings = Settings(as_count(max_steps, "max_steps"), least_gain, spread, as_traceable(log_prior))
-    given = Tunable(model, None if warp is None else as_basis(warp))
-    data = read_data(model._component, x, labels_as_modelled(model, x, y), sample_weight, noise_scale, noise)
-    check_row_count(len(data.x) * model.has_kernel)
-    data = padded_data(data, given, settings)
-    trained = given.to_train(trainable)
-    work = view_of(model).work(data.x, 50)
-    if model.has_kernel:
-        work = max(work, MODERATE_WORK)
-    if is_staging() or optimizer is not None or _needs_no_steps(given, settings, data, trained):
-        outcome, least_noise = run_program(
-            _tune_in_one_program,
-            (given, settings),
-            (data,),
-            trained=trained,
-            optimizer=optimizer,
-            is_traced=is_staging(),
-            work=work,
-        )
-    else:
-        outcome, least_noise = _tune_from_the_host(given, settings, data, trained, work)
-    outcome.status.report()
-    tuned = given.with_values(outcome.optimum.values)
-    ok = jax.device_put(outcome.status.ok)
-    result = TuneResult(tuned.model, outcome.optimum.log_evidence, outcome.converged, outcome.steps, ok, tuned.warp)
-    if not is_traced((result, outcome, least_noise)):
-        _warn_of_doubts(result, outcome.optimum.penalty, float(least_noise), max_steps)
-    return result
+    return TuneSettings(as_count(max_steps, "max_steps"), least_gain, spread, as_traceable(log_prior))
 
 
-def _warn_of_doubts(result: TuneResult, penalty: Array, least_noise: float, max_steps: int) -> None:
+def _start_finder_for(model: Model, trained: tuple[str, ...]) -> StartFinder:
+    """Return the finder for this kind of model. Nothing else in tuning asks whether it has a kernel or a basis."""
+    return KernelStartFinder(model, trained) if model.has_kernel else BasisStartFinder(model, trained)
+
+
+def _warn_of_doubts(
+    result: TuneResult, finder: StartFinder, penalty: Array, least_noise: float, max_steps: int
+) -> None:
+    """Warn if the descent did not converge, if the noise has collapsed, or if float32 has held the noise up."""
     noise = float(result.model.beta) ** -0.5
     if not result.converged:
         warn(
@@ -159,7 +195,7 @@ def _warn_of_doubts(result: TuneResult, penalty: Array, least_noise: float, max_
             "with log_prior=, remove copied rows, or use jaxlinreg.fit.",
             AssumptionWarning,
         )
-    if result.model.has_kernel and penalty.dtype == np.float32 and float(penalty) > _FELT_PENALTY:
+    if finder.warns_of_float32 and penalty.dtype == np.float32 and float(penalty) > _LARGE_PENALTY:
         warn(
             "The labels favour less noise than float32 can carry beside this kernel, so tune has stopped at a standard "
             f"deviation of {noise:.2g}. For the best model, use jaxlinreg.fit, or {USE_FLOAT64}.",
@@ -167,98 +203,126 @@ def _warn_of_doubts(result: TuneResult, penalty: Array, least_noise: float, max_
         )
 
 
-def _is_plain(given: Tunable, settings: Settings, data: LabelledRows) -> bool:
-    """Whether the objective is the log evidence of the labels as they are, with nothing added."""
-    return settings.log_prior is None and given.warp is None and data.noise is None
+def _is_plain_evidence(initial: Tunable, settings: TuneSettings, data: LabelledRows) -> bool:
+    """Say whether the objective is the marginal likelihood with no `log_prior`, no warp and no known noise."""
+    return settings.log_prior is None and initial.warp is None and data.noise is None
 
 
-def _needs_no_steps(given: Tunable, settings: Settings, data: LabelledRows, trained: tuple[str, ...]) -> bool:
-    return _is_plain(given, settings, data) and is_exact(given.model, data, trained)
+def _needs_no_steps(initial: Tunable, settings: TuneSettings, data: LabelledRows, trained: tuple[str, ...]) -> bool:
+    """Say whether the search for a start finds the optimum itself, which leaves nothing for a descent to do."""
+    return _is_plain_evidence(initial, settings, data) and _start_finder_for(initial.model, trained).is_exact(data)
 
 
-def _search(
-    given: Tunable, settings: Settings, data: LabelledRows, *, axes: Axes, trained: tuple[str, ...]
-) -> tuple[Search, Array | float]:
-    """Search for a start. Also return the noise's standard deviation below which it will count as collapsed."""
-    dtype = view_of(given.model).dtype(data.x, data.y)
-    modelled = warped(given.warp, data, dtype, axes)[0]
+def _search_for_start(
+    initial: Tunable, settings: TuneSettings, data: LabelledRows, *, axes: Axes, trained: tuple[str, ...]
+) -> tuple[SearchedStart, Array | float]:
+    """Search for a start. Return it with the least noise: the standard deviation below which noise has collapsed."""
+    dtype = view_of(initial.model).dtype(data.x, data.y)
+    modelled, _ = warp_labels(initial.warp, data, dtype, axes)
     # The prior of `width_spread` is centred on the given proportions, so the start must keep them.
-    search = search_for_start(given.model, modelled, trained, settings.width_spread is not None, axes)
+    keeps_proportions = settings.width_spread is not None
+    searched = _start_finder_for(initial.model, trained).search(modelled, keeps_proportions, axes)
     if "beta" not in trained or data.noise is not None:
-        return search, 0.0
-    y = modelled.y.astype(dtype).reshape(len(data.y), data.n_outputs)
+        return searched, 0.0
+    return searched, _least_noise(modelled, searched.n_features, dtype, axes)
+
+
+def _least_noise(data: LabelledRows, n_features: Array | int, dtype: np.dtype, axes: Axes) -> Array:
+    """Return a small share of the labels' range if the rows are few enough to be interpolated, and otherwise 0."""
+    y = data.y.astype(dtype).reshape(len(data.y), data.n_outputs)
     is_used = jnp.ones_like(y, bool) if data.weight is None else data.weight[:, None] > 0
-    high, low = (max_over_devices(jnp.where(is_used, side, -jnp.inf).max(0), axes) for side in (y, -y))
+    highest = max_over_devices(jnp.where(is_used, y, -jnp.inf).max(0), axes)
+    lowest = -max_over_devices(jnp.where(is_used, -y, -jnp.inf).max(0), axes)
     # With many more rows than features, a tiny noise is real.
-    has_few_rows = sum_over_devices(is_used[:, 0].sum(), axes) <= 2 * search.n_features
-    return search, jnp.where(has_few_rows, _COLLAPSED * (high + low).max(), 0)
+    has_few_rows = sum_over_devices(is_used[:, 0].sum(), axes) <= 2 * n_features
+    return jnp.where(has_few_rows, _COLLAPSED_NOISE * (highest - lowest).max(), 0)
 
 
 def _tune_from_the_host(
-    given: Tunable, settings: Settings, data: LabelledRows, trained: tuple[str, ...], work: float
-) -> tuple[Outcome, Array | float]:
-    """Compile the search for a start, if there is one, and the objective with its gradient. SciPy takes the steps."""
-    start: Start = GivenStart(given.model)
+    initial: Tunable, settings: TuneSettings, data: LabelledRows, trained: tuple[str, ...], work: float
+) -> tuple[TuningOutcome, Array | float]:
+    """Tune with SciPy taking the steps. Return the outcome, and the least noise that has not collapsed."""
+    start: StartingPoint = GivenStart(initial.model)
     least_noise: Array | float = 0.0
-    if needs_search(given.model, trained):
-        search, least_noise = run_program(_search, (given, settings), (data,), trained=trained, work=work)
-        search.status.report()
-        start = search.start
-    return descend_from_the_host(Objective.of(start, given.warp, settings, trained), data, work), least_noise
+    if _start_finder_for(initial.model, trained).needs_search():
+        searched, least_noise = run_program(_search_for_start, (initial, settings), (data,), trained=trained, work=work)
+        searched.status.report()
+        start = searched.start
+    return descend_from_the_host(Objective.of(start, initial.warp, settings, trained), data, work), least_noise
 
 
 def _tune_in_one_program(
-    given: Tunable,
-    settings: Settings,
+    initial: Tunable,
+    settings: TuneSettings,
     data: LabelledRows,
     *,
     axes: Axes,
     trained: tuple[str, ...],
     optimizer: "optax.GradientTransformation | None",
-    is_traced: bool,
-) -> tuple[Outcome, Array | float]:
-    """This serves a caller's own program, a caller's optimizer, and a search that leaves no steps to take."""
-    inputs = given, settings, data
-    given, settings, data = lax.stop_gradient(inputs)
-    least_noise: Array | float = 0.0
-    if needs_search(given.model, trained):
-        search, least_noise = _search(given, settings, data, axes=axes, trained=trained)
-        if optimizer is None and _needs_no_steps(given, settings, data, trained):
-            outcome = _at_start(search, trained)
-        else:
-            objective = Objective.of(search.start, given.warp, settings, trained)
-            outcome = descend_in_a_program(objective, data, optimizer, axes)
-        outcome = outcome._replace(status=search.status.then(outcome.status))
-    else:
-        objective = Objective.of(GivenStart(given.model), given.warp, settings, trained)
-        outcome = descend_in_a_program(objective, data, optimizer, axes)
+    may_be_differentiated: bool,
+) -> tuple[TuningOutcome, Array | float]:
+    """Tune inside one program. Return the outcome, and the least noise that has not collapsed.
+
+    The search and the descent are never differentiated. Under a caller's transformation the result either gets its
+    derivatives from the implicit function theorem, or raises an error when they are asked for.
+    """
+    inputs = (initial, settings, data)
+    outcome, least_noise = _search_and_descend(*lax.stop_gradient(inputs), trained, optimizer, axes)
     optimum, status = outcome.optimum, outcome.status
-    is_plain = optimizer is None and _is_plain(given, settings, data)
-    if is_traced and is_plain and trains_scalar_precisions_only(given.model, trained):
-        optimum = _with_derivatives(optimum, inputs[0].model, inputs[2], axes)
-    elif is_traced:
-        optimum = without_derivative(optimum, inputs, _UNDERIVED)
+    if may_be_differentiated:
+        is_plain = optimizer is None and _is_plain_evidence(initial, settings, data)
+        if is_plain and trains_scalar_precisions_only(initial.model, trained):
+            optimum = _with_derivatives(optimum, initial.model, data, axes)
+        else:
+            optimum = without_derivative(optimum, inputs, _NO_DERIVATIVE)
     return outcome._replace(optimum=status.poison(optimum), converged=outcome.converged & status.ok), least_noise
 
 
-def _at_start(search: Search, trained: tuple[str, ...]) -> Outcome:
-    leaves = Tunable(search.start.model).by_path()
-    penalty = jnp.asarray(search.start.penalty(search.start.model))
-    optimum = Optimum({path: leaves[path] for path in trained}, search.log_evidence, penalty)
-    status = Status.clean(search.log_evidence.dtype).flag(~jnp.isfinite(search.log_evidence), Fault.BAD_START)
-    return Outcome(optimum, jnp.bool(True), jnp.int32(0), status)
+def _search_and_descend(
+    initial: Tunable,
+    settings: TuneSettings,
+    data: LabelledRows,
+    trained: tuple[str, ...],
+    optimizer: "optax.GradientTransformation | None",
+    axes: Axes,
+) -> tuple[TuningOutcome, Array | float]:
+    """Run both stages of tuning inside a program, skipping either if it has nothing to do."""
+    if not _start_finder_for(initial.model, trained).needs_search():
+        objective = Objective.of(GivenStart(initial.model), initial.warp, settings, trained)
+        return descend_in_a_program(objective, data, optimizer, axes), 0.0
+    searched, least_noise = _search_for_start(initial, settings, data, axes=axes, trained=trained)
+    if optimizer is None and _needs_no_steps(initial, settings, data, trained):
+        outcome = _outcome_at_start(searched, trained)
+    else:
+        objective = Objective.of(searched.start, initial.warp, settings, trained)
+        outcome = descend_in_a_program(objective, data, optimizer, axes)
+    return outcome._replace(status=searched.status.then(outcome.status)), least_noise
+
+
+def _outcome_at_start(searched: SearchedStart, trained: tuple[str, ...]) -> TuningOutcome:
+    """Return the outcome of a search that has found the optimum itself: converged, in no steps."""
+    start, log_evidence = searched.start, searched.log_evidence
+    leaves = Tunable(start.model).by_path()
+    optimum = Optimum({path: leaves[path] for path in trained}, log_evidence, jnp.asarray(start.penalty(start.model)))
+    status = Status.clean(log_evidence.dtype).flag(~jnp.isfinite(log_evidence), Fault.BAD_START)
+    return TuningOutcome(optimum, jnp.bool(True), jnp.int32(0), status)
 
 
 def _with_derivatives(optimum: Optimum, model: Model, data: LabelledRows, axes: Axes) -> Optimum:
-    """The best α and β come from a search, which has no derivative of its own. They move by logarithms from there."""
-    values, evidence = lax.stop_gradient(optimum.values), optimum.log_evidence
+    """Give the best α and β, and their log marginal likelihood, derivatives in the model and the data.
+
+    The gradient in log α and log β is zero at the optimum, so the implicit function theorem says how those move.
+    """
+    values, log_evidence = lax.stop_gradient(optimum.values), optimum.log_evidence
 
     def moved(values: dict[str, Array], offsets: Array) -> dict[str, Array]:
         return {path: values[path] * jnp.exp(offset) for path, offset in zip(sorted(values), offsets, strict=True)}
 
-    def objective(offsets: Array, values: dict[str, Array], model: Model, data: LabelledRows) -> Array:
+    def log_evidence_at(offsets: Array, values: dict[str, Array], model: Model, data: LabelledRows) -> Array:
+        # The mean of equal values changes nothing, but its transpose adds up the devices' gradients.
         offsets = lax.pmean(offsets, axes) if axes else offsets
         return view_of(Tunable(model).with_values(moved(values, offsets)).model).log_evidence(data, axes)[0]
 
-    offsets, evidence = at_optimum(objective, jnp.zeros(len(values), evidence.dtype), evidence, values, model, data)
-    return Optimum(moved(values, offsets), evidence, optimum.penalty)
+    no_offsets = jnp.zeros(len(values), log_evidence.dtype)
+    offsets, log_evidence = at_optimum(log_evidence_at, no_offsets, log_evidence, values, model, data)
+    return Optimum(moved(values, offsets), log_evidence, optimum.penalty)

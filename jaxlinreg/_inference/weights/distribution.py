@@ -1,4 +1,8 @@
-"""A Gaussian over weights, as the solvers take it."""
+"""WeightDistribution, a Gaussian over the weights in the form that the solvers take, and how a Model becomes one.
+
+There are m weights, one for each feature. α is their prior precision, and β the noise precision. A *factor* is the
+upper-triangular R with RᵀR = precision.
+"""
 
 import math
 
@@ -19,66 +23,87 @@ from ...gaussian import _checked_cholesky
 from ..model import Model
 
 
-def work_of(basis: Basis, x: Array, passes: float = 1, picks: int = 0) -> float:
-    """A rough count of the operations in some passes over these rows, and in some picks from them."""
-    if is_staging():  # the count is of no use then
+def basis_work(basis: Basis, x: Array, passes: float = 1, picks: int = 0) -> float:
+    """Estimate the operations in some passes over these rows, and in some picks from them, for `run_program`."""
+    if is_staging():  # The estimate is not used inside a caller's program.
         return math.inf
     m = count_features(basis, x, working_dtype(x))
     return (len(x) + m) * m * (passes * (m + 20 * x.shape[1]) + 4 * picks)
 
 
 def featurizer(basis: Basis, dtype: np.dtype) -> Featurize:
-    ready = prepare_basis(basis, dtype)
-    return lambda x: features(ready, x, dtype)
+    """Return the function from inputs to their features. The basis is prepared once, and not for each chunk."""
+    prepared = prepare_basis(basis, dtype)
+    return lambda x: features(prepared, x, dtype)
 
 
-def check_width(m: int, expected: int, n_inputs: int) -> None:
-    if m != expected:
-        given = "(n,) or (n, 1)" if n_inputs == 1 else f"(n, {n_inputs})"
+def check_feature_count(n_features: int, n_weights: int, n_inputs: int) -> None:
+    """Raise if inputs of `n_inputs` columns give a number of features other than the number of fitted weights."""
+    if n_features != n_weights:
+        shape = "(n,) or (n, 1)" if n_inputs == 1 else f"(n, {n_inputs})"
         raise ValueError(
-            f"Expected inputs that give {expected} features, one per weight; inputs of shape {given} give {m}. "
-            "Pass the same columns as before, with shape (n, d), or (1, d) for one row."
+            f"Expected inputs that give {n_weights} features, one per weight; inputs of shape {shape} give "
+            f"{n_features}. Pass the same columns as before, with shape (n, d), or (1, d) for one row."
         )
 
 
 @pytree
 class WeightDistribution:
-    """A belief in one dtype. Its precision is rootᵀroot, or else diag(diagonal) plus rowsᵀrows if there are `rows`."""
+    """A prior or a posterior over the weights, with all its arrays in one dtype.
+
+    The precision is factorᵀfactor if there is a `factor`. Otherwise it is diag(diagonal), plus any rowsᵀrows.
+
+    Attributes:
+        mean: (m,), or (m, t) for t outputs.
+        diagonal: the prior precision of each weight, (m,), or zeros if there is a `factor`.
+        factor: (m, m), or None.
+        beta: the noise precision.
+        status: any fault in the hyperparameters, or in the belief that this came from.
+        rows: the features of fewer than m observed rows, each over its noise's deviation, or None.
+    """
 
     mean: Array
     diagonal: Array
-    root: Array | None
+    factor: Array | None
     beta: Array
     status: Status
     rows: Array | None = None
 
     def proper(self) -> tuple[Array, Status]:
-        """The factor of the precision, and a fault if it is flat in some direction."""
-        factor = self.root
-        if factor is None:
-            factor = (
-                jnp.diag(jnp.sqrt(self.diagonal)) if self.rows is None else factor_of_rows(self.diagonal, self.rows)
-            )
+        """Return the factor of the precision, and a fault if the distribution is flat (improper) in some direction."""
+        if self.factor is not None:
+            factor = self.factor
+        elif self.rows is not None:
+            factor = factor_of_rows(self.diagonal, self.rows)
+        else:
+            factor = jnp.diag(jnp.sqrt(self.diagonal))
         return factor, self.unless_flat(jnp.diagonal(factor))
 
     def unless_flat(self, diagonal: Array) -> Status:
+        """Return the status, with a fault if this diagonal of the precision, or of its factor, has a zero."""
         return self.status.flag((diagonal == 0).any(), Fault.FLAT_PRIOR, (diagonal == 0).argmax())
 
     def covariance_root(self) -> tuple[Root, Status]:
+        """Return a square root of the covariance, and a fault if the distribution is flat in some direction."""
         if self.rows is not None:
             return LowRankRoot.of(self.diagonal, self.rows), self.unless_flat(self.diagonal)
         factor, status = self.proper()
         return DenseRoot.of(factor), status
 
     def penalty(self, n_outputs: int) -> Penalty:
-        """The prior divided by β, so that derivatives in α and β need no pass over the data."""
+        """Return this prior as the penalty of a least-squares problem, with a mean of shape (m, t).
+
+        The precision is divided by β, so that derivatives in α and β need no pass over the data.
+        """
         mean = jnp.broadcast_to(self.mean.reshape(len(self.mean), -1), (len(self.mean), n_outputs))
-        root = self.rows if self.root is None and self.rows is not None and len(self.rows) else self.root
+        root = self.factor
+        if root is None and self.rows is not None and len(self.rows) > 0:
+            root = self.rows
         return Penalty(self.diagonal / self.beta, None if root is None else root / jnp.sqrt(self.beta), mean)
 
 
-def per_feature(model: Model, x: Array | jax.ShapeDtypeStruct, dtype: np.dtype) -> Model:
-    """The model with one α for each feature, if it has one for each part of its basis."""
+def with_alpha_per_feature(model: Model, x: Array | jax.ShapeDtypeStruct, dtype: np.dtype) -> Model:
+    """Return the model with one α for each feature, if it has one for each part of its basis, and else as it is."""
     groups = model.basis.prior_groups()
     if model.alpha.shape != (len(groups),) or len(groups) == 1:
         return model
@@ -86,25 +111,28 @@ def per_feature(model: Model, x: Array | jax.ShapeDtypeStruct, dtype: np.dtype) 
     return replace(model, alpha=model.alpha[np.repeat(np.arange(len(sizes)), sizes)])
 
 
-def settings_status(alpha: Array, beta: Array) -> Status:
-    valid = (jnp.isfinite(alpha) & (alpha >= 0)).all() & jnp.isfinite(beta) & (beta > 0)
-    return Status.clean(beta.dtype).flag(~valid, Fault.SETTINGS)
+def hyperparameter_status(alpha: Array, beta: Array) -> Status:
+    """Return a fault unless α ≥ 0 and β > 0, and both are finite. Model's constructor cannot check traced values."""
+    is_valid = (jnp.isfinite(alpha) & (alpha >= 0)).all() & jnp.isfinite(beta) & (beta > 0)
+    return Status.clean(beta.dtype).flag(~is_valid, Fault.SETTINGS)
 
 
-def prior_weights(model: Model, m: int, dtype: np.dtype, is_diagonal: bool) -> WeightDistribution:
-    """Of a model with one α for all its m features, or one for each."""
+def prior_weights(model: Model, m: int, dtype: np.dtype, allows_low_rank: bool) -> WeightDistribution:
+    """Return the prior over the m weights of a model that has one α for them all, or one for each.
+
+    If it `allows_low_rank` and the weights are many, it has an empty set of `rows`, so no m × m matrix is made from it.
+    """
     zeros = jnp.zeros(m, dtype)
     alpha = one_or_each(model.alpha, m, "alpha", "feature", dtype)
     beta = model.beta.astype(dtype)
-    status = settings_status(alpha, beta)
+    status = hyperparameter_status(alpha, beta)
     if model.prior is None:
         mean = zeros if model.prior_mean is None else one_or_each(model.prior_mean, m, "prior_mean", "feature", dtype)
-        return WeightDistribution(
-            mean, alpha, None, beta, status, jnp.zeros((0, m), dtype) if is_diagonal and m >= MANY_FEATURES else None
-        )
+        rows = jnp.zeros((0, m), dtype) if allows_low_rank and m >= MANY_FEATURES else None
+        return WeightDistribution(mean, alpha, None, beta, status, rows)
     if len(model.prior.mean) != m:
         raise ValueError(f"Expected a prior over {m} weights, one per feature; got {len(model.prior.mean)}.")
     # Factoring in reverse order gives S₀ = UUᵀ with U upper triangular, so U⁻¹ is the precision's factor.
-    reversed_root, sound = _checked_cholesky(model.prior.covariance.astype(dtype)[::-1, ::-1])
-    root = invert_factor(reversed_root.T[::-1, ::-1]) * jnp.sqrt(alpha)
-    return WeightDistribution(model.prior.mean.astype(dtype), zeros, root, beta, status.then(sound))
+    reversed_factor, cholesky_status = _checked_cholesky(model.prior.covariance.astype(dtype)[::-1, ::-1])
+    factor = invert_factor(reversed_factor.T[::-1, ::-1]) * jnp.sqrt(alpha)
+    return WeightDistribution(model.prior.mean.astype(dtype), zeros, factor, beta, status.then(cholesky_status))

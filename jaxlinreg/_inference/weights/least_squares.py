@@ -1,4 +1,9 @@
-"""Least squares and ridge regression, with their sampling distributions."""
+"""Least squares and ridge regression, with their sampling distributions.
+
+For the features Φ and A = ΦᵀΦ + ridge·I, the fitted weights are A⁻¹Φᵀy. Their sampling covariance is the sandwich
+σ²A⁻¹ΦᵀΦA⁻¹, for the noise variance σ². It is held as σ² · root · middle · rootᵀ, where root · rootᵀ = A⁻¹ and
+middle = rootᵀΦᵀΦ · root. With no ridge the middle is the identity, which is held as None.
+"""
 
 from typing import Any
 
@@ -23,19 +28,26 @@ from ...basis._core import Basis, count_features, features, prepare_basis
 from ...basis._function import BasisLike, as_basis
 from ...gaussian import Gaussian
 from ..precision import refuse_erased_labels
-from ..view import Prediction, prediction_of
-from .distribution import check_width, featurizer, work_of
+from ..predictor import Prediction, prediction_of
+from .distribution import basis_work, check_feature_count, featurizer
 
-USE_RIDGE = "pass a positive ridge="
+# This is the remedy that an error offers when the features do not determine the weights.
+_USE_RIDGE = "pass a positive ridge="
 
 
 @pytree
 class LeastSquaresFit:
     """The result of `least_squares`. With t outputs, `weights` is (m, t) and each statistic is (t,).
 
-    `noise_variance` is the residual sum of squares over its degrees of freedom: n − m with no ridge. It is infinite
-    when there are none left. `rms_error` is √(RSS / n). `r_squared` is centred if some combination of the features
-    is constant over the rows, and uncentred otherwise; it is 1 for targets that do not vary.
+    Attributes:
+        basis: the basis that was fitted.
+        weights: one for each feature, (m,).
+        noise_variance: the residual sum of squares (RSS) over its degrees of freedom, which are n − m with no ridge.
+            It is infinite when there are none left.
+        rms_error: √(RSS / n).
+        r_squared: R². It is centred if some combination of the features is constant over the rows, and uncentred
+            otherwise. It is 1 for labels that do not vary.
+        ok: False, with NaN in the arrays, after a fault under jit or vmap.
     """
 
     basis: Basis
@@ -49,46 +61,58 @@ class LeastSquaresFit:
     _middle: Array | None
 
     @property
+    def _has_output_axis(self) -> bool:
+        """Say whether the weights are (m, t). A fit that vmap returns has more axes in front of all its arrays."""
+        return self.weights.ndim == self._root.ndim
+
+    @property
     def covariance(self) -> Array:
-        """The weights' sampling covariance σ²A⁻¹ΦᵀΦA⁻¹, with A = ΦᵀΦ + ridge: (m, m), or (t, m, m)."""
-        unit = dot(self._root if self._middle is None else dot(self._root, self._middle), self._root.mT)
-        several = self.weights.ndim == self._root.ndim
-        return scaled(unit[..., None, :, :] if several else unit, self.noise_variance[..., None, None])
+        """Return the weights' sampling covariance σ²A⁻¹ΦᵀΦA⁻¹, with A = ΦᵀΦ + ridge: (m, m), or (t, m, m)."""
+        left = self._root if self._middle is None else dot(self._root, self._middle)
+        at_unit_noise = dot(left, self._root.mT)
+        if self._has_output_axis:
+            at_unit_noise = at_unit_noise[..., None, :, :]
+        return _times_noise(at_unit_noise, self.noise_variance[..., None, None])
 
     @property
     def standard_errors(self) -> Array:
-        """The square roots of the covariance's diagonal, shaped like `weights`."""
-        unit = sandwiched(self._root, self._middle)
-        if self.weights.ndim == self._root.ndim:
-            return jnp.sqrt(scaled(unit[..., None], self.noise_variance[..., None, :]))
-        return jnp.sqrt(scaled(unit, self.noise_variance[..., None]))
+        """Return the square roots of the covariance's diagonal, shaped like `weights`."""
+        at_unit_noise = _quadratic_forms(self._root, self._middle)
+        if self._has_output_axis:
+            return jnp.sqrt(_times_noise(at_unit_noise[..., None], self.noise_variance[..., None, :]))
+        return jnp.sqrt(_times_noise(at_unit_noise, self.noise_variance[..., None]))
 
 
 @pytree
-class SamplingState:
-    """A fit as `predict` takes it. Its latent variances are those for a noise variance of 1."""
+class LeastSquaresView:
+    """A fit as `predict` takes it, with the methods of `BeliefView` and of `Predictor` that `predict` calls.
+
+    `moments` gives the variances for a noise variance of 1, and `prediction` scales them by each output's noise.
+    """
 
     fit: LeastSquaresFit
 
     least_rows = 0
 
     @classmethod
-    def of(cls, fit: LeastSquaresFit) -> "SamplingState":
+    def of(cls, fit: LeastSquaresFit) -> "LeastSquaresView":
+        """Return the view of a fit, and warn if a float64 fit is about to be cut to float32."""
         warn_if_cut(fit.weights)
         return cls(fit)
 
     def work(self, x: Array) -> float:
-        return work_of(self.fit.basis, x)
+        return basis_work(self.fit.basis, x)
 
-    def predictor(self, x: Array) -> "SamplingState":
+    def predictor(self, x: Array) -> "LeastSquaresView":
+        """Return the view with its basis prepared, and its arrays in the type to compute in."""
         fit = self.fit
         dtype = working_dtype(fit.weights, x)
-        check_width(count_features(fit.basis, x, dtype), len(fit.weights), x.shape[1])
+        check_feature_count(count_features(fit.basis, x, dtype), len(fit.weights), x.shape[1])
         arrays = {name: getattr(fit, name) for name in ("weights", "_root", "_middle", "noise_variance")}
         arrays = jax.tree.map(lambda array: array.astype(dtype), arrays)
-        return SamplingState(replace(fit, basis=prepare_basis(fit.basis, dtype), **arrays))
+        return LeastSquaresView(replace(fit, basis=prepare_basis(fit.basis, dtype), **arrays))
 
-    def for_rows(self, count: int) -> "SamplingState":
+    def for_rows(self, count: int) -> "LeastSquaresView":
         return self
 
     @property
@@ -104,25 +128,26 @@ class SamplingState:
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         phi = features(self.fit.basis, x, self.fit.weights.dtype)
-        return dot(phi, self.fit.weights), sandwiched(dot(phi, self.fit._root), self.fit._middle)
+        return dot(phi, self.fit.weights), _quadratic_forms(dot(phi, self.fit._root), self.fit._middle)
 
     def prediction(self, mean: Array, variance: Array) -> Prediction:
         noise = self.fit.noise_variance
-        return prediction_of(mean, scaled(variance if mean.ndim == 1 else variance[:, None], noise), noise)
+        at_unit_noise = variance if mean.ndim == 1 else variance[:, None]
+        return prediction_of(mean, _times_noise(at_unit_noise, noise), noise)
 
 
-def sandwiched(rows: Array, middle: Array | None) -> Array:
-    """zᵀ middle z for each row z."""
+def _quadratic_forms(rows: Array, middle: Array | None) -> Array:
+    """Return zᵀ middle z for each row z, where None stands for the identity."""
     return squared_norms(rows) if middle is None else jnp.maximum((dot(rows, middle) * rows).sum(-1), 0)
 
 
-def scaled(unit: Array, noise: Array) -> Array:
-    """unit × noise, where an exact zero stays zero under an infinite noise variance."""
-    return unit * jnp.where((unit == 0) & jnp.isinf(noise), 0, noise)
+def _times_noise(at_unit_noise: Array, noise: Array) -> Array:
+    """Scale variances by the noise variance. An exact zero stays zero, even where that is infinite."""
+    return at_unit_noise * jnp.where((at_unit_noise == 0) & jnp.isinf(noise), 0, noise)
 
 
 def _as_ridge(ridge: ArrayLike) -> Array | None:
-    """None for a plain zero, which saves a pass over the data."""
+    """Return the checked ridge, or None for a plain zero, which saves a pass over the data."""
     if isinstance(ridge, int | float) and ridge == 0:
         return None
     return as_parameter(ridge, "ridge", ndim=(0, 1), must_be="zero or positive")
@@ -131,7 +156,7 @@ def _as_ridge(ridge: ArrayLike) -> Array | None:
 def least_squares(
     basis: BasisLike, x: ArrayLike, y: ArrayLike, *, ridge: ArrayLike = 0.0, sample_weight: ArrayLike | None = None
 ) -> LeastSquaresFit:
-    """Fit w = (ΦᵀΦ + ridge·I)⁻¹Φᵀy.
+    """Fit the weights w = (ΦᵀΦ + ridge·I)⁻¹Φᵀy, where Φ holds the features of x.
 
     Args:
         basis: a `basis.Basis`, or a function of x.
@@ -145,10 +170,10 @@ def least_squares(
     [1.0, 2.0]
     """
     basis = as_basis(basis)
-    shared = basis, _as_ridge(ridge)
-    data = padded_data(read_data(basis, x, y, sample_weight), shared)
-    fields, status = run_program(_least_squares, shared, (data,), work=work_of(basis, data.x, 4))
-    status.report(remedy=USE_RIDGE)
+    problem = (basis, _as_ridge(ridge))
+    data = padded_data(read_data(basis, x, y, sample_weight), problem)
+    fields, status = run_program(_least_squares, problem, (data,), work=basis_work(basis, data.x, passes=4))
+    status.report(remedy=_USE_RIDGE)
     fit = LeastSquaresFit(basis, *fields)
     refuse_erased_labels(y, fit.noise_variance)
     return fit
@@ -157,7 +182,7 @@ def least_squares(
 def estimator_distribution(
     basis: BasisLike, x: ArrayLike, true_weights: ArrayLike, noise_variance: ArrayLike, *, ridge: ArrayLike = 0.0
 ) -> Gaussian:
-    """The distribution of the fitted weights at fixed x, when y = Φw* + noise.
+    """Return the sampling distribution of the fitted weights at fixed x, when y = Φw* + noise.
 
     With A = ΦᵀΦ + ridge·I its mean is A⁻¹ΦᵀΦw*, so the bias is mean − w*, and its covariance is σ²A⁻¹ΦᵀΦA⁻¹.
 
@@ -172,13 +197,13 @@ def estimator_distribution(
     noise = as_parameter(noise_variance, "noise_variance", ndim=(0,), must_be="zero or positive")
     basis = as_basis(basis)
     inputs = read_inputs(basis, x, "x")
-    distribution, status = run_program(_estimator, (basis, _as_ridge(ridge), truth, noise), (inputs,))
-    status.report(remedy=USE_RIDGE)
+    distribution, status = run_program(_estimator_distribution, (basis, _as_ridge(ridge), truth, noise), (inputs,))
+    status.report(remedy=_USE_RIDGE)
     return distribution
 
 
 def solve_ridge(basis: Basis, ridge: Array | None, data: LabelledRows, axes: Axes) -> tuple[Solution, Array, Status]:
-    """The solution, the ridge for each feature, and a status."""
+    """Solve the ridge regression inside a program. Return the solution, the ridge for each feature, and a status."""
     dtype = working_dtype(data.x, data.y)
     m = count_features(basis, data.x, dtype)
     ridge = jnp.zeros(m, dtype) if ridge is None else one_or_each(ridge, m, "ridge", "feature", dtype)
@@ -187,8 +212,8 @@ def solve_ridge(basis: Basis, ridge: Array | None, data: LabelledRows, axes: Axe
     return solution, ridge, status.flag(solution.count == 0, Fault.NO_EVIDENCE).then(solution.status)
 
 
-def whitened_gram(featurize: Featurize, data: LabelledRows, root: Array, axes: Axes) -> Array:
-    """QᵀWQ for Q = Φ root. Under ridge, its eigenvalues are the hat matrix's."""
+def _sandwich_middle(featurize: Featurize, data: LabelledRows, root: Array, axes: Axes) -> Array:
+    """Return QᵀWQ for Q = Φ · root and the rows' weights W. Its nonzero eigenvalues are those of the hat matrix."""
 
     def terms(chunk: LabelledRows, fresh: Array | None) -> Any:
         phi, _, weight = load_chunk(featurize, chunk, fresh, root.dtype)
@@ -199,63 +224,79 @@ def whitened_gram(featurize: Featurize, data: LabelledRows, root: Array, axes: A
 
 
 def _spans_a_constant(solution: Solution, middle: Array | None) -> Array:
-    """Whether the features can reproduce the last target, a column of ones, when they are not penalised."""
+    """Say whether the features, if they were not penalised, could reproduce the last output, a column of ones."""
     solution, middle = lax.stop_gradient((solution, middle))
     eps = epsilon(solution.factor)
     if middle is None:
         return solution.residual[-1] <= eps * solution.count
+    # A ridge leaves a residual in any case, so the ones are projected on the features' span instead. The jitter lets
+    # that span have less than full rank.
     diagonal = jnp.diagonal(middle)
-    root = cholesky(middle + jnp.diag(jnp.where(diagonal > 0, eps**0.75 * diagonal, 1)))
-    explained = squared_norms(whiten(root, dot(solution.factor, solution.mean[:, -1])))
+    jitter = jnp.where(diagonal > 0, eps**0.75 * diagonal, 1)
+    middle_factor = cholesky(middle + jnp.diag(jitter))
+    explained = squared_norms(whiten(middle_factor, dot(solution.factor, solution.mean[:, -1])))
     return explained >= (1 - eps**0.5) * solution.count
 
 
-def _variation(y: Array, weight: Array, centred: Array, axes: Axes) -> Array:
-    """The sum of squares that R² compares the residuals with."""
+def _total_sum_of_squares(y: Array, weight: Array, is_centred: Array, axes: Axes) -> Array:
+    """Return the sum of squares that R² compares the residuals with, about the labels' mean or about zero, (t,)."""
     y = jnp.where((weight[:, None] != 0) | jnp.isfinite(y), y, 0)
     weight = weight[:, None]
     count = sum_over_devices(weight.sum(), axes)
-    for _ in range(2):  # the second round removes the first one's rounding, so that constant targets give zero
-        y -= jnp.where(centred, sum_over_devices((weight * y).sum(0), axes) / count, 0)
+    for _ in range(2):  # The second round removes the first one's rounding, so that constant labels give zero.
+        y -= jnp.where(is_centred, sum_over_devices((weight * y).sum(0), axes) / count, 0)
     return sum_over_devices((weight * jnp.square(y)).sum(0), axes)
+
+
+def _estimate_noise(residual: Array, count: Array, root: Array, middle: Array | None) -> Array:
+    """Return the residual sum of squares over its degrees of freedom, or infinity where there are none.
+
+    The fit uses up trace(2H − H²) of them, for the hat matrix H. With no ridge that is the number of features.
+    """
+    n_features = len(root)
+    used_up = n_features if middle is None else 2 * jnp.trace(middle) - jnp.square(middle).sum()
+    freedom = count - used_up
+    has_freedom = freedom > 8 * epsilon(root) * n_features
+    return jnp.where(has_freedom, residual / jnp.where(has_freedom, freedom, 1), jnp.inf)
 
 
 def _least_squares(
     basis: Basis, ridge: Array | None, data: LabelledRows, *, axes: Axes
 ) -> tuple[tuple[Any, ...], Status]:
+    """Return the fields of a LeastSquaresFit that follow its basis, in their order."""
     dtype = working_dtype(data.x, data.y)
     n = len(data.y)
     y = data.y.astype(dtype).reshape(n, data.n_outputs)
+    # A column of ones is fitted as one more output, to learn whether R² should be centred.
     with_ones = LabelledRows(data.x, jnp.concatenate([y, jnp.ones((n, 1), dtype)], axis=1), data.weight)
     solution, ridges, status = solve_ridge(basis, ridge, with_ones, axes)
     weights = refined_mean(featurizer(basis, dtype), with_ones, ridges, solution, axes)[:, :-1]
     root = invert_factor(solution.factor)
     count = solution.count
     residual = solution.residual[:-1]
-    middle = None if ridge is None else whitened_gram(featurizer(basis, dtype), with_ones, root, axes)
-    freedom = count - (len(root) if middle is None else 2 * jnp.trace(middle) - jnp.square(middle).sum())
-    spare = freedom > 8 * epsilon(root) * len(root)
-    noise = jnp.where(spare, residual / jnp.where(spare, freedom, 1), jnp.inf)
-    weight = jnp.ones(n, dtype) if data.weight is None else data.weight.astype(dtype)
-    variation = _variation(y, weight, _spans_a_constant(solution, middle), axes)
-    r_squared = jnp.where(variation > 0, 1 - residual / jnp.where(variation > 0, variation, 1), 1)
-    per_output = [data.like_y(a) for a in (weights, noise, jnp.sqrt(residual / count), r_squared)]
+    middle = None if ridge is None else _sandwich_middle(featurizer(basis, dtype), with_ones, root, axes)
+    noise = _estimate_noise(residual, count, root, middle)
+    row_weight = jnp.ones(n, dtype) if data.weight is None else data.weight.astype(dtype)
+    total = _total_sum_of_squares(y, row_weight, _spans_a_constant(solution, middle), axes)
+    r_squared = jnp.where(total > 0, 1 - residual / jnp.where(total > 0, total, 1), 1)
+    rms_error = jnp.sqrt(residual / count)
+    per_output = [data.like_y(field) for field in (weights, noise, rms_error, r_squared)]
     return (*status.poison(per_output), status.ok, *status.poison((root, middle))), status
 
 
-def _estimator(
+def _estimator_distribution(
     basis: Basis, ridge: Array | None, truth: Array, noise: Array, x: Array, *, axes: Axes
 ) -> tuple[Gaussian, Status]:
     dtype = working_dtype(x)
+    # Only the factor of A is needed, so any labels will do.
     data = LabelledRows(x, jnp.zeros(len(x), dtype), None)
     solution, ridges, status = solve_ridge(basis, ridge, data, axes)
     if truth.shape != ridges.shape:
         raise ValueError(f"Expected {len(ridges)} true_weights, one per feature; got {len(truth)}.")
     root = invert_factor(solution.factor)
     truth = truth.astype(dtype)
-    middle = root if ridge is None else dot(root, whitened_gram(featurizer(basis, dtype), data, root, axes))
+    left = root if ridge is None else dot(root, _sandwich_middle(featurizer(basis, dtype), data, root, axes))
     mean = truth - solve_precision(solution.factor, ridges * truth)
     status = status.flag(~(noise >= 0), Fault.SETTINGS)
-    return status.poison(
-        build_unchecked(Gaussian, mean=mean, covariance=noise.astype(dtype) * dot(middle, root.T))
-    ), status
+    covariance = noise.astype(dtype) * dot(left, root.T)
+    return status.poison(build_unchecked(Gaussian, mean=mean, covariance=covariance)), status

@@ -1,4 +1,10 @@
-"""Labelled rows as the solvers see them. A sparse kernel turns what its centres leave out into each row's noise."""
+"""Turn labelled rows into the features and the noise that the solvers see.
+
+For most bases there is nothing to do. But a sparse approximation of a kernel, such as `SparseMatern`, carries the
+variance that its centres leave out in some Fourier features whose weights labels never update. Those are called
+*unlearnt* here. At a labelled row they are set to zero, and their prior variance is added to that row's noise, as in
+the sparse Gaussian process of Snelson and Ghahramani (2006).
+"""
 
 import jax
 import jax.numpy as jnp
@@ -13,45 +19,50 @@ from ..._runtime.pytree import replace
 from ...basis._core import Basis, count_features, features, prepare_basis
 from ...basis._factored import Factored
 from ..model import Model
-from .distribution import per_feature
+from .distribution import with_alpha_per_feature
 
 
-def _has_fixed_waves(part: Component) -> bool:
+def _has_unlearnt_features(part: Component) -> bool:
     return isinstance(part, Factored) and not part.learns_waves
 
 
-def _is_unlearnt(basis: Basis, x: Array, dtype: np.dtype) -> np.ndarray:
-    """For each feature of a prepared basis, whether it is a wave that labels do not update."""
+def _mark_unlearnt(basis: Basis, x: Array, dtype: np.dtype) -> np.ndarray:
+    """Mark the features of a prepared basis whose weights labels do not update, (m,)."""
     if isinstance(basis, Factored):
-        plain = [] if basis.plain is None else [_is_unlearnt(basis.plain, x, dtype)]
+        plain = [] if basis.plain is None else [_mark_unlearnt(basis.plain, x, dtype)]
         return np.concatenate([*plain, np.zeros(len(basis.root), bool), np.full(basis.n_waves, not basis.learns_waves)])
     groups = basis.prior_groups()
     is_one_group = len({jax.tree.structure(groups), jax.tree.structure((basis,))}) == 1
-    if is_one_group or not contains(basis, _has_fixed_waves):
+    if is_one_group or not contains(basis, _has_unlearnt_features):
         return np.zeros(count_features(basis, x, dtype), bool)
-    return np.concatenate([_is_unlearnt(prepare_basis(group, dtype), x, dtype) for group in groups])
+    return np.concatenate([_mark_unlearnt(prepare_basis(group, dtype), x, dtype) for group in groups])
 
 
-def left_out_variance(model: Model, basis: Basis, x: Array, dtype: np.dtype) -> Array | None:
-    """The prior variance of the waves at each row, or None unless the model's prepared basis counts it as noise."""
-    if not contains(basis, _has_fixed_waves):
+def unlearnt_variance(model: Model, basis: Basis, x: Array, dtype: np.dtype) -> Array | None:
+    """Return the prior variance of the unlearnt features at each row, (n,), or None if there are no such features.
+
+    `basis` is the model's basis, already prepared.
+    """
+    if not contains(basis, _has_unlearnt_features):
         return None
-    is_wave = _is_unlearnt(basis, x, dtype)
-    alpha = jnp.broadcast_to(per_feature(model, x, dtype).alpha.astype(dtype), is_wave.shape)[is_wave]
+    is_unlearnt = _mark_unlearnt(basis, x, dtype)
+    all_alphas = jnp.broadcast_to(with_alpha_per_feature(model, x, dtype).alpha.astype(dtype), is_unlearnt.shape)
+    alpha = all_alphas[is_unlearnt]
 
-    def at(rows: Array) -> Array:
-        return (jnp.square(jnp.nan_to_num(features(basis, rows, dtype)[:, is_wave])) / alpha).sum(1)
+    def variance_at(rows: Array) -> Array:
+        return (jnp.square(jnp.nan_to_num(features(basis, rows, dtype)[:, is_unlearnt])) / alpha).sum(1)
 
-    return map_rows(at, x, row_size=len(is_wave))
+    return map_rows(variance_at, x, row_size=len(is_unlearnt))
 
 
-def as_observed(model: Model, data: LabelledRows, dtype: np.dtype) -> tuple[Featurize, LabelledRows]:
-    """The features that labels inform, and the rows with all of their noise."""
+def prepare_observations(model: Model, data: LabelledRows, dtype: np.dtype) -> tuple[Featurize, LabelledRows]:
+    """Return the function for the features that labels inform, and the rows with all of their noise in their scale."""
     basis = prepare_basis(model.basis, dtype)
-    left_out = left_out_variance(model, basis, data.x, dtype)
-    if left_out is None:
+    extra_noise = unlearnt_variance(model, basis, data.x, dtype)
+    if extra_noise is None:
         return lambda x: features(basis, x, dtype), data
-    is_wave = _is_unlearnt(basis, data.x, dtype)
-    given = jnp.ones_like(left_out) if data.scale is None else data.scale.astype(dtype)
-    scale = jnp.where(given > 0, given + model.beta.astype(dtype) * left_out, given)
-    return lambda x: jnp.where(is_wave, 0, features(basis, x, dtype)), replace(data, scale=scale)
+    is_unlearnt = _mark_unlearnt(basis, data.x, dtype)
+    scale = jnp.ones_like(extra_noise) if data.scale is None else data.scale.astype(dtype)
+    # A scale that is not positive stays as it is, so that the solver reports it.
+    total_scale = jnp.where(scale > 0, scale + model.beta.astype(dtype) * extra_noise, scale)
+    return lambda x: jnp.where(is_unlearnt, 0, features(basis, x, dtype)), replace(data, scale=total_scale)

@@ -1,4 +1,8 @@
-"""Posterior: the belief about a basis's weights."""
+"""Posterior, the Gaussian belief about a basis's weights after some labels.
+
+It holds its precision in one of two forms. The dense form is the Cholesky factor. The low-rank form is `LowRankRows`,
+which is kept in the attribute `_observed`. That is not a field, so JAX's transformations see only the dense form.
+"""
 
 import dataclasses
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,7 +22,13 @@ from ..precision import KeepsPrecision, in_its_precision, precision_for
 
 
 class LowRankRows(NamedTuple):
-    """A few rows that stand in for a wide factor: precision = diag(alpha) + rowsᵀrows. After `used`, zeros."""
+    """A precision of the form diag(alpha) + rowsᵀrows, which stands in for an m × m factor while labels are few.
+
+    Attributes:
+        alpha: the prior precision of each weight, (m,).
+        rows: the features of each labelled row over its noise's deviation, and then rows of zeros as padding.
+        used: how many of the rows are not padding.
+    """
 
     alpha: Array
     rows: Array
@@ -43,19 +53,21 @@ class Posterior(KeepsPrecision):
     mean: Array
     factor: Array
     ok: Array
-    # What rounding took from the mean. Without it, long runs of small updates would be lost.
+    # This is what rounding took from the mean. Without it, a long series of small updates would be lost.
     _remainder: Array = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         assign(self, _remainder=_zeros_like(self.mean))
 
-    if not TYPE_CHECKING:
+    if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any attribute.
 
         def __getattr__(self, name: str) -> Array:
-            if name != "factor" or (observed := low_rank_rows_of(self)) is None:
+            """Compute the factor of a posterior in the low-rank form."""
+            low_rank = low_rank_rows_of(self)
+            if name != "factor" or low_rank is None:
                 raise AttributeError(f"'Posterior' object has no attribute {name!r}")
             with precision_for(self):
-                return run_program(factor_of_rows, observed[:2], (), work=len(self.mean) ** 3)
+                return run_program(factor_of_rows, (low_rank.alpha, low_rank.rows), (), work=len(self.mean) ** 3)
 
     def __repr__(self) -> str:
         shown = {"model": self.model, "mean": self.mean, "factor": vars(self).get("factor"), "ok": self.ok}
@@ -63,34 +75,42 @@ class Posterior(KeepsPrecision):
             shown["factor"] = jax.ShapeDtypeStruct((len(self.mean),) * 2, self.mean.dtype)
         return summary_repr(self, shown)
 
+    @property
+    def _models(self) -> tuple[Model, ...]:
+        return (self.model,)
+
     def to_weights(self, centers: Table | None = None) -> "Posterior":
-        """This posterior, which is over weights already."""
+        """Return this posterior, which is over weights already."""
         return self
 
     @property
     @in_its_precision
     def precision(self) -> Array:
-        """S⁻¹ = S₀⁻¹ + βΦᵀΦ, (m, m)."""
+        """Return the weights' precision, S⁻¹ = S₀⁻¹ + βΦᵀΦ, (m, m)."""
         return dot(self.factor.mT, self.factor)
 
     @property
     @in_its_precision
     def covariance(self) -> Array:
-        """S, (m, m). It is computed on each access."""
+        """Return the weights' covariance S, (m, m). It is computed on each access."""
         root = jnp.vectorize(invert_factor, signature="(m,m)->(m,m)")(self.factor)
         return dot(root, root.mT)
 
 
 def _zeros_like(mean: Array) -> Array:
-    """Anything but an array, such as an axis for vmap, stands for itself."""
+    """Return zeros like an array, with no compiling. Anything else, such as an axis for vmap, is returned as it is."""
     if isinstance(mean, jax.core.Tracer):
         return jnp.zeros_like(mean)
-    return jax.device_put(np.zeros(mean.shape, mean.dtype)) if isinstance(mean, jax.Array | np.ndarray) else mean
+    if isinstance(mean, jax.Array | np.ndarray):
+        return jax.device_put(np.zeros(mean.shape, mean.dtype))
+    return mean
 
 
 def low_rank_rows_of(belief: Posterior) -> LowRankRows | None:
+    """Return the posterior's precision in the low-rank form, or None if it holds a factor."""
     return vars(belief).get("_observed")
 
 
-def low_rank_posterior(model: Model, mean: Array, observed: LowRankRows, ok: Array) -> Posterior:
-    return build_unchecked(Posterior, model=model, mean=mean, ok=ok, _remainder=_zeros_like(mean), _observed=observed)
+def low_rank_posterior(model: Model, mean: Array, low_rank: LowRankRows, ok: Array) -> Posterior:
+    """Return a posterior that holds its precision in the low-rank form."""
+    return build_unchecked(Posterior, model=model, mean=mean, ok=ok, _remainder=_zeros_like(mean), _observed=low_rank)

@@ -1,7 +1,12 @@
-"""Ridge regression for many ridges at once."""
+"""Ridge regression for many ridges at once.
+
+With the singular value decomposition Φ = U diag(s) Vᵀ of the features, a ridge λ gives the weights
+V diag(s / (s² + λ)) Uᵀy. So one decomposition serves all r ridges. There are n rows, m features and t outputs.
+"""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,9 +31,15 @@ from .least_squares import solve_ridge
 
 @pytree
 class RidgePath:
-    """For r ridges: `weights` (r, m), and the root-mean-square training and leave-one-out errors (r,).
+    """The result of `ridge_path`, for r ridges. Several outputs add a last axis to the weights and the errors.
 
-    Several outputs add a last axis. `loo_error` is infinite where some row is fitted exactly whatever its label.
+    Attributes:
+        ridges: the values that were tried, (r,).
+        weights: the fitted weights, (r, m).
+        rms_error: the root-mean-square error on the labelled rows, (r,).
+        loo_error: the root-mean-square leave-one-out error, (r,). It is infinite where some row is fitted exactly
+            whatever its label.
+        ok: False, with NaN in the weights and the errors, after a fault under jit or vmap.
     """
 
     ridges: Array
@@ -55,67 +66,92 @@ def ridge_path(basis: BasisLike, x: ArrayLike, y: ArrayLike, ridges: ArrayLike) 
     basis = as_basis(basis)
     path, status = run_program(_ridge_path, (basis, ridges), (read_data(basis, x, y, None),))
     status.report(remedy="leave the smallest values out of ridges=")
-    refuse_erased_labels(y, noise_variance=0.0)  # no one ridge says how large the noise is
+    refuse_erased_labels(y, noise_variance=0.0)  # No one ridge says how large the noise is.
     return path
+
+
+class _RidgeFits(NamedTuple):
+    """The weights, (r, m, t), and the root-mean-square training and leave-one-out errors, (r, t)."""
+
+    weights: Array
+    rms_error: Array
+    loo_error: Array
 
 
 def _ridge_path(basis: Basis, ridges: Array, data: LabelledRows, *, axes: Axes) -> tuple[RidgePath, Status]:
     dtype = working_dtype(data.x, data.y)
     ridges = ridges.astype(dtype)
-    results, status = _by_spectrum(axes, basis, ridges, data)
-    status = Status.clean(dtype).flag(~(jnp.isfinite(ridges) & (ridges >= 0)).all(), Fault.SETTINGS).then(status)
-    weights, rms_error, loo_error = status.poison([data.like_y(result) for result in results])
+    fits, fit_status = _fit_by_svd(axes, basis, ridges, data)
+    status = Status.clean(dtype).flag(~(jnp.isfinite(ridges) & (ridges >= 0)).all(), Fault.SETTINGS).then(fit_status)
+    weights, rms_error, loo_error = status.poison([data.like_y(field) for field in fits])
     return RidgePath(ridges, weights, rms_error, loo_error, status.ok), status
 
 
-def _errors(basis: Basis, data: LabelledRows, weights: Array, leverages: Any, axes: Axes) -> tuple[Array, Array]:
-    """The training and leave-one-out errors (r, t) of weights (r, m, t). leverages(Φ) is (r, n)."""
+def _with_errors(
+    basis: Basis, data: LabelledRows, weights: Array, leverages_of: Callable[[Array], Array], axes: Axes
+) -> _RidgeFits:
+    """Return the weights with their errors, from one pass over the rows. leverages_of(Φ) has the shape (r, n)."""
     dtype = weights.dtype
 
     def terms(chunk: LabelledRows, fresh: Array | None) -> Any:
-        phi, y, weight = load_chunk(featurizer(basis, dtype), chunk, fresh, dtype)
-        squares = weight[:, None] * jnp.square(y - dot(phi, weights))
-        room = (1 - leverages(phi))[..., None]
-        exact = room <= 64 * epsilon(phi)
-        held_out = squares / jnp.square(jnp.where(exact, 1, room))
-        return (squares.sum(1), held_out.sum(1), exact.sum(1, dtype), weight.sum()), None
+        phi, y, row_weight = load_chunk(featurizer(basis, dtype), chunk, fresh, dtype)
+        squares = row_weight[:, None] * jnp.square(y - dot(phi, weights))
+        one_less_leverage = (1 - leverages_of(phi))[..., None]
+        is_interpolated = one_less_leverage <= 64 * epsilon(phi)
+        loo_squares = squares / jnp.square(jnp.where(is_interpolated, 1, one_less_leverage))
+        return (squares.sum(1), loo_squares.sum(1), is_interpolated.sum(1, dtype), row_weight.sum()), None
 
-    (train, held_out, exact, count), _ = sum_rows(terms, data, max(weights.shape[1], weights[:, 0].size), axes)
-    return jnp.sqrt(train / count), jnp.where(exact > 0, jnp.inf, jnp.sqrt(held_out / count))
+    row_size = max(weights.shape[1], weights[:, 0].size)
+    (squares, loo_squares, n_interpolated, count), _ = sum_rows(terms, data, row_size, axes)
+    rms_error = jnp.sqrt(squares / count)
+    return _RidgeFits(weights, rms_error, jnp.where(n_interpolated > 0, jnp.inf, jnp.sqrt(loo_squares / count)))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _by_spectrum(axes: Axes, basis: Basis, ridges: Array, data: LabelledRows) -> tuple[tuple[Array, ...], Status]:
+def _fit_by_svd(axes: Axes, basis: Basis, ridges: Array, data: LabelledRows) -> tuple[_RidgeFits, Status]:
+    """Fit every ridge from one decomposition of the rows, after compressing them to m."""
     m = count_features(basis, data.x, ridges.dtype)
-    small = compress(featurizer(basis, ridges.dtype), data, m, ridges.dtype, axes)
-    missing = ((0, m - len(small.rows)), (0, 0))
-    rows = jnp.pad(small.rows, missing)
-    values, projected, vectors = spectrum(rows, jnp.pad(small.targets, missing))
-    inverse = 1 / (jnp.square(values) + ridges[:, None])
-    weights = dot(vectors, (values * inverse)[..., None] * projected)
-    errors = _errors(basis, data, weights, lambda phi: dot(inverse, jnp.square(dot(phi, vectors)).T), axes)
-    # Each feature's variance inflation at the smallest ridge, which the units of the columns do not affect.
-    inflation = dot(jnp.square(vectors), inverse[ridges.argmin()]) * (squared_norms(rows.T) + ridges.min())
+    compressed = compress(featurizer(basis, ridges.dtype), data, m, ridges.dtype, axes)
+    padding = ((0, m - len(compressed.rows)), (0, 0))
+    rows = jnp.pad(compressed.rows, padding)
+    singular_values, projected_labels, vectors = spectrum(rows, jnp.pad(compressed.targets, padding))
+    inverse_eigenvalues = 1 / (jnp.square(singular_values) + ridges[:, None])
+    weights = dot(vectors, (singular_values * inverse_eigenvalues)[..., None] * projected_labels)
+
+    def leverages_of(phi: Array) -> Array:
+        return dot(inverse_eigenvalues, jnp.square(dot(phi, vectors)).T)
+
+    fits = _with_errors(basis, data, weights, leverages_of, axes)
+
+    # The condition number comes from each feature's variance inflation at the smallest ridge, which the units of the
+    # columns do not affect. An error names the last of the columns whose inflation is near the greatest.
+    variances = dot(jnp.square(vectors), inverse_eigenvalues[ridges.argmin()])
+    inflation = variances * (squared_norms(rows.T) + ridges.min())
     inflation = jnp.where(jnp.isnan(inflation), jnp.inf, inflation)
     condition = jnp.sqrt(inflation.max())
-    column = m - 1 - (inflation >= inflation.max() / m**2)[::-1].argmax()
-    status = Status(small.status.fault, small.status.detail, condition)
-    return (weights, *errors), status.flag(condition * epsilon(rows) > SINGULAR, Fault.DEPENDENT, column)
+    dependent_column = m - 1 - (inflation >= inflation.max() / m**2)[::-1].argmax()
+    status = Status(compressed.status.fault, compressed.status.detail, condition)
+    return fits, status.flag(condition * epsilon(rows) > SINGULAR, Fault.DEPENDENT, dependent_column)
 
 
-@_by_spectrum.defjvp
-def _by_spectrum_jvp(axes: Axes, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-    # Singular vectors have no derivative where singular values repeat, so differentiate one fit per ridge.
-    def by_fits(basis: Basis, ridges: Array, data: LabelledRows) -> tuple[Array, ...]:
-        def one(ridge: Array) -> tuple[Array, ...]:
-            fit = solve_ridge(basis, ridge, data, axes)[0]
-            errors = _errors(
-                basis, data, fit.mean[None], lambda phi: squared_norms(whiten(fit.factor, phi))[None], axes
-            )
-            return fit.mean, errors[0][0], errors[1][0]
+@_fit_by_svd.defjvp
+def _fit_by_svd_jvp(axes: Axes, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+    """Differentiate one fit for each ridge, since singular vectors have no derivative where singular values repeat."""
 
-        return lax.map(jax.checkpoint(one, prevent_cse=False), ridges)
+    def fit_each_ridge(basis: Basis, ridges: Array, data: LabelledRows) -> _RidgeFits:
+        def fit_one(ridge: Array) -> _RidgeFits:
+            solution, _, _ = solve_ridge(basis, ridge, data, axes)
 
-    results, status = _by_spectrum(axes, *primals)
-    still = jax.jvp(lambda _: status, (0.0,), (0.0,))[1]
-    return (results, status), (jax.jvp(by_fits, primals, tangents)[1], still)
+            def leverages_of(phi: Array) -> Array:
+                return squared_norms(whiten(solution.factor, phi))[None]
+
+            fits = _with_errors(basis, data, solution.mean[None], leverages_of, axes)
+            return _RidgeFits(solution.mean, fits.rms_error[0], fits.loo_error[0])
+
+        return lax.map(jax.checkpoint(fit_one, prevent_cse=False), ridges)
+
+    fits, status = _fit_by_svd(axes, *primals)
+    # The derivative of a constant function gives zeros of the types that JAX expects, also for the status's integers.
+    _, status_tangent = jax.jvp(lambda _: status, (0.0,), (0.0,))
+    _, fits_tangent = jax.jvp(fit_each_ridge, primals, tangents)
+    return (fits, status), (fits_tangent, status_tangent)

@@ -1,4 +1,14 @@
-"""Bayesian updates of the weights, and the evidence, from a prior and some labelled rows."""
+"""The Bayesian update of the weights, and the marginal likelihood, from a prior and some labelled rows.
+
+The prior is N(m₀, A⁻¹), the n rows have the m features Φ and the labels y, and β is the noise precision. The posterior
+(Rasmussen and Williams, 2006, eq. 2.8, which has m₀ = 0) has
+
+    precision = A + βΦᵀΦ,    mean = precision⁻¹ (Am₀ + βΦᵀy).
+
+A *factor* is the upper-triangular R with RᵀR = precision. All of these functions run inside a program.
+"""
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,92 +23,134 @@ from ..._runtime.devices import Axes
 from ..._runtime.status import Fault, Status
 from ..model import Model
 from .distribution import WeightDistribution
-from .observations import as_observed
+from .observations import prepare_observations
+
+
+class DensePosteriorArrays(NamedTuple):
+    """A posterior's mean, what rounding took from that mean, and the factor of its precision, (m, m)."""
+
+    mean: Array
+    remainder: Array
+    factor: Array
+
+
+class LowRankPosteriorArrays(NamedTuple):
+    """A posterior's mean, and its precision as diag(alpha) + rowsᵀrows."""
+
+    mean: Array
+    alpha: Array
+    rows: Array
+
+
+def update_dense(
+    model: Model, prior: WeightDistribution, remainder: Array | None, data: LabelledRows, axes: Axes
+) -> tuple[DensePosteriorArrays, Status]:
+    """Condition on the rows, and return the posterior with its factor.
+
+    `remainder` is what rounding took from the prior's mean. It is None unless the prior is a posterior with a factor.
+    """
+    featurize, data = prepare_observations(model, data, prior.mean.dtype)
+    if remainder is not None and len(data.x) == 1 and not axes:
+        posterior, status = _add_one_row(featurize, prior, remainder, data)
+    else:
+        solution = solve(featurize, data, prior.penalty(data.n_outputs), axes)
+        factor = solution.factor * jnp.sqrt(prior.beta)
+        posterior, status = DensePosteriorArrays(solution.mean, jnp.zeros_like(solution.mean), factor), solution.status
+    status = prior.status.then(status)
+    posterior = posterior._replace(mean=data.like_y(posterior.mean), remainder=data.like_y(posterior.remainder))
+    return status.poison(posterior), status
 
 
 def _add_one_row(
     featurize: Featurize, prior: WeightDistribution, remainder: Array, data: LabelledRows
-) -> tuple[Array, Array, Array, Status]:
+) -> tuple[DensePosteriorArrays, Status]:
+    """Condition on one row in O(m²), by a step of recursive least squares and a rank-one update of the factor."""
     dtype = prior.mean.dtype
     factor, _ = prior.proper()
     phi, y, weight = load_chunk(featurize, data, None, dtype)
     mean = prior.penalty(data.n_outputs).mean
     whitened = whiten(factor, phi[0])
-    strength = prior.beta * weight[0]
+    noise_precision = prior.beta * weight[0]
     remainder = remainder.astype(dtype).reshape(mean.shape)
     errors = y - dot(phi, mean) - dot(phi, remainder)
-    gain = back_substitute(factor, whitened) * (strength / (1 + strength * squared_norms(whitened)))
-    factor = add_row(factor, whitened, strength)
+    # The Kalman gain is Sφ / (φᵀSφ + noise variance), for the prior's covariance S.
+    gain = back_substitute(factor, whitened) * (noise_precision / (1 + noise_precision * squared_norms(whitened)))
+    factor = add_row(factor, whitened, noise_precision)
     step = gain[:, None] * errors + remainder
     status = Status.clean(dtype).flag_row(first_flagged(unusable(errors, weight)), Fault.DATA_ROW)
     status = status.flag(~jnp.isfinite(factor).all(), Fault.OVERFLOW)
-    moved = lax.optimization_barrier(mean + step)
-    return moved, lax.stop_gradient(step - (moved - mean)), factor, status.then(factor_status(factor))
+    # This is Kahan's compensated sum. The barrier keeps the compiler from simplifying the remainder to zero.
+    new_mean = lax.optimization_barrier(mean + step)
+    new_remainder = lax.stop_gradient(step - (new_mean - mean))
+    return DensePosteriorArrays(new_mean, new_remainder, factor), status.then(factor_status(factor))
 
 
-def updated(
-    model: Model, prior: WeightDistribution, remainder: Array | None, data: LabelledRows, axes: Axes
-) -> tuple[tuple[Array, ...], Status]:
-    """The posterior's mean, what rounding took from that, its factor, and whether it is sound."""
-    featurize, data = as_observed(model, data, prior.mean.dtype)
-    if remainder is not None and len(data.x) == 1 and not axes:
-        mean, remainder, factor, status = _add_one_row(featurize, prior, remainder, data)
-    else:
-        solution = solve(featurize, data, prior.penalty(data.n_outputs), axes)
-        mean = solution.mean
-        factor = solution.factor * jnp.sqrt(prior.beta)
-        status = solution.status
-        remainder = jnp.zeros_like(mean)
-    status = prior.status.then(status)
-    return (*status.poison((data.like_y(mean), data.like_y(remainder), factor)), status.ok), status
+def update_low_rank(
+    model: Model, prior: WeightDistribution, n_used: Array | int, data: LabelledRows, capacity: int
+) -> tuple[LowRankPosteriorArrays, Status]:
+    """Condition on the rows, and return a posterior that keeps them in place of a factor.
 
-
-def thinly_updated(
-    model: Model, prior: WeightDistribution, used: Array, data: LabelledRows, capacity: int
-) -> tuple[tuple[Array, ...], Status]:
-    """In the space of the rows, which costs O(t²·m) for t labels where the factor would cost O(m³)."""
+    For n rows in all this costs O(n²m), where the factor would cost O(m³). The new rows go after the prior's first
+    `n_used`, and rows of zeros pad them all to `capacity`.
+    """
     dtype = prior.mean.dtype
     mean = prior.penalty(data.n_outputs).mean
-    phi, y, weight = load_chunk(*as_observed(model, data, dtype), None, dtype)
+    featurize, data = prepare_observations(model, data, dtype)
+    phi, y, weight = load_chunk(featurize, data, None, dtype)
     errors = y - dot(phi, mean)
-    strength = jnp.sqrt(prior.beta) * jnp.sqrt(weight)[:, None]
-    slots = used + jnp.arange(len(phi))
-    old = phi[:0] if prior.rows is None else prior.rows
-    rows = jnp.pad(old, ((0, capacity - len(old)), (0, 0))).at[slots].set(phi * strength, mode="drop")
-    surprise = jnp.zeros((capacity, data.n_outputs), dtype).at[slots].set(errors * strength, mode="drop")
-    scale = lax.rsqrt(prior.diagonal)
-    downdates, inverse = row_space(rows * scale)
-    mean += crossprod(downdates, crossprod(inverse, surprise)) * scale[:, None]
+    inverse_deviation = jnp.sqrt(prior.beta) * jnp.sqrt(weight)[:, None]
+
+    slots = n_used + jnp.arange(len(phi))
+    old_rows = phi[:0] if prior.rows is None else prior.rows
+    rows = jnp.pad(old_rows, ((0, capacity - len(old_rows)), (0, 0)))
+    rows = rows.at[slots].set(phi * inverse_deviation, mode="drop")
+    scaled_errors = jnp.zeros((capacity, data.n_outputs), dtype).at[slots].set(errors * inverse_deviation, mode="drop")
+
+    # With Z = rows · diag(prior_deviation), the mean moves by diag(prior_deviation) Zᵀ (I + ZZᵀ)⁻¹ scaled_errors.
+    prior_deviation = lax.rsqrt(prior.diagonal)
+    downdates, inverse_factor = row_space(rows * prior_deviation)
+    mean += crossprod(downdates, crossprod(inverse_factor, scaled_errors)) * prior_deviation[:, None]
+
     status = prior.unless_flat(prior.diagonal).flag_row(first_flagged(unusable(errors, weight)), Fault.DATA_ROW)
     status = status.flag(~(jnp.isfinite(mean).all() & jnp.isfinite(squared_norms(rows)).all()), Fault.OVERFLOW)
-    # Rows that nearly repeat others leave small pivots, and the digits lost are the ratio's.
-    lost = jnp.sqrt(1 + squared_norms(rows * scale)) * jnp.diagonal(inverse)
-    status = status.with_condition(lax.stop_gradient(lost).max())
-    return (*status.poison((data.like_y(mean), prior.diagonal, rows)), status.ok), status
+    # A row that nearly repeats others has a pivot far below its length, and that ratio says how many digits are lost.
+    length_over_pivot = jnp.sqrt(1 + squared_norms(rows * prior_deviation)) * jnp.diagonal(inverse_factor)
+    status = status.with_condition(lax.stop_gradient(length_over_pivot).max())
+    return status.poison(LowRankPosteriorArrays(data.like_y(mean), prior.diagonal, rows)), status
 
 
-def evidence_and_count(
+def log_evidence_and_count(
     model: Model, prior: WeightDistribution, data: LabelledRows, axes: Axes
 ) -> tuple[Array, Array, Status]:
-    """The log evidence and the total weight of the rows."""
+    """Return the log marginal likelihood, summed over the outputs, and the total weight of the rows.
+
+    With the posterior's mean w, each output gives
+    ½ [n log(β/2π) − log(det precision / det A) − β‖y − Φw‖² − (w − m₀)ᵀA(w − m₀)].
+    """
     prior_factor, status = prior.proper()
-    featurize, data = as_observed(model, data, prior.mean.dtype)
+    featurize, data = prepare_observations(model, data, prior.mean.dtype)
     solution = solve(featurize, data, prior.penalty(data.n_outputs), axes)
-    shrinkage = 2 * jnp.log(jnp.diagonal(solution.factor) * jnp.sqrt(prior.beta) / jnp.diagonal(prior_factor)).sum()
+    pivot_ratios = jnp.diagonal(solution.factor) * jnp.sqrt(prior.beta) / jnp.diagonal(prior_factor)
+    log_det_ratio = 2 * jnp.log(pivot_ratios).sum()
     count, log_scales = count_observations(data, prior.mean.dtype, axes)
-    per_output = count * jnp.log(prior.beta / (2 * jnp.pi)) - log_scales - shrinkage
+    per_output = count * jnp.log(prior.beta / (2 * jnp.pi)) - log_scales - log_det_ratio
     value = (data.n_outputs * per_output - prior.beta * (solution.residual + solution.penalty).sum()) / 2
     return value, count, status.then(solution.status)
 
 
-def evidence_of_few_rows(model: Model, prior: WeightDistribution, data: LabelledRows) -> Array:
-    """The log evidence from the rows' own n × n covariance. With fewer rows than features that is the cheaper one."""
-    featurize, data = as_observed(model, data, prior.mean.dtype)
+def log_evidence_of_few_rows(model: Model, prior: WeightDistribution, data: LabelledRows) -> Array:
+    """Return the log marginal likelihood from the labels' n × n covariance, which is cheaper when n < m.
+
+    That covariance is ΦA⁻¹Φᵀ + I/β (Rasmussen and Williams, 2006, eq. 2.30).
+    """
+    featurize, data = prepare_observations(model, data, prior.mean.dtype)
     phi, y, weight = load_chunk(featurize, data, None, prior.mean.dtype)
-    scale = jnp.sqrt(prior.beta) * jnp.sqrt(weight)[:, None]
-    rows = scale * (phi / jnp.sqrt(prior.diagonal) if prior.root is None else whiten(prior.root, phi))
+    inverse_deviation = jnp.sqrt(prior.beta) * jnp.sqrt(weight)[:, None]
+    whitened = phi / jnp.sqrt(prior.diagonal) if prior.factor is None else whiten(prior.factor, phi)
+    rows = inverse_deviation * whitened
     factor = factor_of(rows.T, jnp.eye(len(rows), dtype=rows.dtype))
-    misfit = squared_norms(whiten(factor, (scale * (y - dot(phi, prior.mean)[:, None])).T)).sum()
+    scaled_errors = inverse_deviation * (y - dot(phi, prior.mean)[:, None])
+    misfit = squared_norms(whiten(factor, scaled_errors.T)).sum()
     count, log_scales = count_observations(data, prior.mean.dtype, ())
     per_output = count * jnp.log(prior.beta / (2 * jnp.pi)) - log_scales - log_det(factor)
     return (data.n_outputs * per_output - misfit) / 2

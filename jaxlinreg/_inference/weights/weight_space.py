@@ -1,6 +1,12 @@
-"""The weight-space view: how a basis's Model and its Posterior answer the questions of `State`."""
+"""The weight-space view: the `BeliefView` and the `Predictor` of a basis's Model or Posterior.
 
-from typing import Self, cast
+If the weights have the mean w and the covariance S, a row with the features φ has the mean φ·w and the latent variance
+φᵀSφ (Rasmussen and Williams, 2006, eq. 2.9 and section 2.1.2). The posterior precision S⁻¹ is held in one of two forms.
+The *dense* form is its Cholesky factor, (m, m). The *low-rank* form is diag(α) + rowsᵀrows, for fewer labelled rows
+than features.
+"""
+
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +24,32 @@ from ..._runtime.status import Fault, Status
 from ...basis._core import Basis, count_features, features, prepare_basis
 from ..model import Model
 from ..precision import KeepsPrecision
-from ..view import Prediction, prediction_of
-from .distribution import WeightDistribution, check_width, per_feature, prior_weights, settings_status, work_of
-from .observations import left_out_variance
+from ..predictor import Prediction, prediction_of
+from .distribution import (
+    WeightDistribution,
+    basis_work,
+    check_feature_count,
+    hyperparameter_status,
+    prior_weights,
+    with_alpha_per_feature,
+)
+from .observations import unlearnt_variance
 from .posterior import LowRankRows, Posterior, low_rank_posterior, low_rank_rows_of
-from .updates import evidence_and_count, thinly_updated, updated
+from .updates import DensePosteriorArrays, LowRankPosteriorArrays, log_evidence_and_count, update_dense, update_low_rank
 
 
 @pytree
 class WeightPredictor:
+    """The `Predictor` of a belief over weights.
+
+    Attributes:
+        basis: the basis, already prepared.
+        mean: the weights' mean, (m,) or (m, t).
+        root: a square root of the weights' covariance.
+        noise: the noise variance, 1/β.
+        status: any fault of the belief.
+    """
+
     basis: Basis
     mean: Array
     root: Root
@@ -59,30 +82,45 @@ class WeightPredictor:
 
 @pytree
 class WeightSpace(KeepsPrecision):
-    """A posterior has a `mean`, and either a `factor` or α and `rows`, of which the first `used` are not zero.
+    """The `BeliefView` of a basis's Model or Posterior. For a Model, all from `mean` on is None.
 
-    `diagonal` says that the precision is diag(α) + rowsᵀrows, with no flat direction that rows could repair.
+    Attributes:
+        model: the model, before any label.
+        allows_low_rank: whether the precision is diag(α) plus that of any `rows`, with every α taken to be positive.
+            A flat direction needs the dense form, since later rows may repair it.
+        mean: the posterior's mean, (m,) or (m, t).
+        ok: whether the posterior was made without a fault.
+        factor: in the dense form, the Cholesky factor of the precision.
+        remainder: in the dense form, what rounding took from the mean.
+        rows: in the low-rank form, the pair of α, (m,), and the rows.
+        n_used: in the low-rank form, how many of the rows are not padding.
     """
 
     model: Model
-    diagonal: bool = static()
+    allows_low_rank: bool = static()
     mean: Array | None = None
     ok: Array | None = None
     factor: Array | None = None
     remainder: Array | None = None
     rows: tuple[Array, Array] | None = None
-    used: int | None = None
+    n_used: int | None = None
 
     @classmethod
     def of(cls, belief: Model | Posterior) -> "WeightSpace":
+        """Return the view of a belief, and warn if a float64 posterior is about to be cut to float32."""
         if isinstance(belief, Model):
-            proper = belief.alpha.ndim == 0 if is_traced(belief.alpha) else bool((np.asarray(belief.alpha) > 0).all())
-            return cls(belief, proper and belief.prior is None)
+            return cls(belief, _has_proper_diagonal_prior(belief))
         if not belief.model._result_dtype:
             warn_if_cut(belief.mean)
-        if (observed := low_rank_rows_of(belief)) is not None:
-            return cls(belief.model, True, belief.mean, belief.ok, rows=observed[:2], used=observed.used)
-        return cls(belief.model, False, belief.mean, belief.ok, belief.factor, belief._remainder)
+        low_rank = low_rank_rows_of(belief)
+        if low_rank is None:
+            return cls(belief.model, False, belief.mean, belief.ok, belief.factor, belief._remainder)
+        rows = (low_rank.alpha, low_rank.rows)
+        return cls(belief.model, True, belief.mean, belief.ok, rows=rows, n_used=low_rank.used)
+
+    @property
+    def _models(self) -> tuple[Model, ...]:
+        return (self.model,)
 
     @property
     def basis(self) -> Basis:
@@ -92,11 +130,17 @@ class WeightSpace(KeepsPrecision):
     def belief(self) -> Model | Posterior:
         if self.mean is None or self.ok is None:
             return self.model
-        if self.rows is not None:
-            used = len(self.rows[1]) if is_traced(self.used) else int(self.used or 0)
-            return low_rank_posterior(self.model, self.mean, LowRankRows(*self.rows, used), self.ok)
-        parts = {"mean": self.mean, "factor": self.factor, "ok": self.ok, "_remainder": self.remainder}
-        return build_unchecked(Posterior, model=self.model, **parts)
+        if self.rows is None:
+            return build_unchecked(
+                Posterior, model=self.model, mean=self.mean, factor=self.factor, ok=self.ok, _remainder=self.remainder
+            )
+        alpha, rows = self.rows
+        # Inside a program the count is unknown, so the padding counts as used. Its zeros change nothing.
+        n_used = len(rows) if is_traced(self.n_used) else self._count_used_rows()
+        return low_rank_posterior(self.model, self.mean, LowRankRows(alpha, rows, n_used), self.ok)
+
+    def _count_used_rows(self) -> int:
+        return 0 if self.n_used is None else int(self.n_used)
 
     @property
     def n_outputs(self) -> int:
@@ -109,10 +153,13 @@ class WeightSpace(KeepsPrecision):
         return replace(self, mean=mean, remainder=remainder)
 
     def dtype(self, *arrays: Array | jax.ShapeDtypeStruct) -> np.dtype:
-        return np.dtype(float) if self.model._result_dtype else working_dtype(self.factor, *(self.rows or ()), *arrays)
+        if self.model._result_dtype:
+            return np.dtype(float)
+        precision_arrays = (self.factor,) if self.rows is None else self.rows
+        return working_dtype(*precision_arrays, *arrays)
 
     def work(self, x: Array, passes: float = 1, picks: int = 0) -> float:
-        return work_of(self.basis, x, passes, picks)
+        return basis_work(self.basis, x, passes, picks)
 
     def check_label_count(self, count: int) -> None:
         """Accept any number of labelled rows, since they are summed a chunk at a time."""
@@ -122,24 +169,27 @@ class WeightSpace(KeepsPrecision):
         return 1
 
     def weights(self, x: Array | jax.ShapeDtypeStruct, dtype: np.dtype) -> WeightDistribution:
-        """Those that inputs like x need."""
-        m = count_features(self.basis, x, dtype)
+        """Return the distribution of the weights, with one for each feature that inputs like x give."""
+        n_features = count_features(self.basis, x, dtype)
         if self.mean is not None:
-            check_width(m, len(self.mean), x.shape[1])
-        return replace(self, model=per_feature(self.model, x, dtype)).sized(m, dtype)
+            check_feature_count(n_features, len(self.mean), x.shape[1])
+        view = replace(self, model=with_alpha_per_feature(self.model, x, dtype))
+        return view.weights_of_size(n_features, dtype)
 
-    def sized(self, m: int, dtype: np.dtype) -> WeightDistribution:
-        """`weights`, where their number is known."""
+    def weights_of_size(self, n_weights: int, dtype: np.dtype) -> WeightDistribution:
+        """Return the distribution of the weights, where their number is known and α is not one for each part."""
         if self.mean is None:
-            return prior_weights(self.model, m, dtype, self.diagonal)
+            return prior_weights(self.model, n_weights, dtype, self.allows_low_rank)
         mean = self.mean.astype(dtype)
         beta = self.model.beta.astype(dtype)
-        status = settings_status(self.model.alpha, beta).flag(~jnp.asarray(self.ok), Fault.FAILED_BELIEF)
+        status = hyperparameter_status(self.model.alpha, beta).flag(~jnp.asarray(self.ok), Fault.FAILED_BELIEF)
         if self.rows is not None:
-            return WeightDistribution(mean, self.rows[0].astype(dtype), None, beta, status, self.rows[1].astype(dtype))
-        return WeightDistribution(mean, jnp.zeros(m, dtype), jnp.asarray(self.factor, dtype), beta, status)
+            alpha, rows = self.rows
+            return WeightDistribution(mean, alpha.astype(dtype), None, beta, status, rows.astype(dtype))
+        return WeightDistribution(mean, jnp.zeros(n_weights, dtype), jnp.asarray(self.factor, dtype), beta, status)
 
     def prior_for(self, data: LabelledRows) -> WeightDistribution:
+        """Return the distribution of the weights before these rows. Raise if their columns or outputs do not fit."""
         if self.mean is not None:
             data.check_outputs(self.mean.shape[1:])
         return self.weights(data.x, self.dtype(data.x, data.y))
@@ -147,60 +197,91 @@ class WeightSpace(KeepsPrecision):
     def predictor(self, x: Array) -> WeightPredictor:
         weights = self.weights(x, self.dtype(x))
         root, status = weights.covariance_root()
-        return WeightPredictor(
-            prepare_basis(self.basis, weights.mean.dtype), weights.mean, root, 1 / weights.beta, status
-        )
+        basis = prepare_basis(self.basis, weights.mean.dtype)
+        return WeightPredictor(basis, weights.mean, root, 1 / weights.beta, status)
 
     def log_evidence(self, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
-        value, _, status = evidence_and_count(self.model, self.prior_for(data), data, axes)
+        value, _, status = log_evidence_and_count(self.model, self.prior_for(data), data, axes)
         return value, status
 
     def conditioned(self, data: LabelledRows) -> tuple[Posterior, Status]:
-        total = int(self.used or 0) + len(data.x)
-        data = data if len(data.x) == 1 else padded_data(data, self)
-        # A weight's square root has no derivative at zero.
-        if self.diagonal and not is_traced(data.weight) and not is_sharded(data):
-            m = count_features(self.basis, data.x, self.dtype(data.x, data.y))
-            if m >= MANY_FEATURES and total <= m // 2:
-                (mean, alpha, rows, ok), status = run_program(
-                    _thinly_updated, (self,), (data,), capacity=padded_size(total), work=4 * m * total**2
-                )
-                return low_rank_posterior(self.model, mean, LowRankRows(alpha, rows, total), ok), status
-        (mean, remainder, factor, ok), status = run_program(_updated, (self,), (data,), work=self.work(data.x, 2))
-        return build_unchecked(
-            Posterior, model=self.model, mean=mean, factor=factor, ok=ok, _remainder=remainder
-        ), status
+        """Return the posterior. It has the low-rank form while the features are many, and at least twice the rows."""
+        n_rows = self._count_used_rows() + len(data.x)
+        if len(data.x) != 1:  # A single row has a quicker update, which padding would rule out.
+            data = padded_data(data, self)
+        # The low-rank form takes the square root of each row's weight, which has no derivative at zero.
+        if self.allows_low_rank and not is_traced(data.weight) and not is_sharded(data):
+            n_features = count_features(self.basis, data.x, self.dtype(data.x, data.y))
+            if n_features >= MANY_FEATURES and n_rows <= n_features // 2:
+                return self._low_rank_posterior(data, n_rows, n_features)
+        return self._dense_posterior(data)
 
-    def left_out(self, data: LabelledRows) -> tuple[Prediction, Status]:
+    def _dense_posterior(self, data: LabelledRows) -> tuple[Posterior, Status]:
+        arrays, ok, status = run_program(_condition_dense, (self,), (data,), work=self.work(data.x, passes=2))
+        posterior = build_unchecked(
+            Posterior, model=self.model, mean=arrays.mean, factor=arrays.factor, ok=ok, _remainder=arrays.remainder
+        )
+        return posterior, status
+
+    def _low_rank_posterior(self, data: LabelledRows, n_rows: int, n_features: int) -> tuple[Posterior, Status]:
+        """Return the posterior in the low-rank form. `n_rows` counts the old rows and the new, without padding."""
+        work = 4 * n_features * n_rows**2
+        arrays, ok, status = run_program(_condition_low_rank, (self,), (data,), capacity=padded_size(n_rows), work=work)
+        return low_rank_posterior(self.model, arrays.mean, LowRankRows(arrays.alpha, arrays.rows, n_rows), ok), status
+
+    def leave_one_out(self, data: LabelledRows) -> tuple[Prediction, Status]:
         posterior, status = self.conditioned(data)
         status.report(quiet=True)
-        return run_program(_left_out, (WeightSpace.of(posterior),), (data,), per_row=True, work=self.work(data.x))
+        return run_program(_leave_one_out, (WeightSpace.of(posterior),), (data,), per_row=True, work=self.work(data.x))
 
 
-def _updated(state: WeightSpace, data: LabelledRows, *, axes: Axes) -> tuple[tuple[Array, ...], Status]:
-    return updated(state.model, state.prior_for(data), state.remainder, data, axes)
+def _has_proper_diagonal_prior(model: Model) -> bool:
+    """Say whether the prior's precision is diag(α) with no zero. A traced α is trusted only if it is a scalar."""
+    if model.prior is not None:
+        return False
+    if is_traced(model.alpha):
+        return model.alpha.ndim == 0
+    return bool((np.asarray(model.alpha) > 0).all())
 
 
-def _thinly_updated(state: WeightSpace, data: LabelledRows, *, capacity: int) -> tuple[tuple[Array, ...], Status]:
-    return thinly_updated(
-        state.model, state.prior_for(data), cast(Array, 0 if state.used is None else state.used), data, capacity
-    )
+def _condition_dense(
+    view: WeightSpace, data: LabelledRows, *, axes: Axes
+) -> tuple[DensePosteriorArrays, Array, Status]:
+    """Return the posterior's arrays, its `ok` and a status. Computing `ok` outside would compile another program."""
+    arrays, status = update_dense(view.model, view.prior_for(data), view.remainder, data, axes)
+    return arrays, status.ok, status
 
 
-def _left_out(state: WeightSpace, data: LabelledRows, *, axes: Axes) -> tuple[Prediction, Status]:
-    predictor = state.predictor(data.x)
+def _condition_low_rank(
+    view: WeightSpace, data: LabelledRows, *, capacity: int
+) -> tuple[LowRankPosteriorArrays, Array, Status]:
+    """Return the same as `_condition_dense`, in the low-rank form with room for `capacity` rows."""
+    n_used = 0 if view.n_used is None else view.n_used
+    arrays, status = update_low_rank(view.model, view.prior_for(data), n_used, data, capacity)
+    return arrays, status.ok, status
+
+
+def _leave_one_out(view: WeightSpace, data: LabelledRows, *, axes: Axes) -> tuple[Prediction, Status]:
+    """Predict each row given the others, from a posterior that has seen them all.
+
+    A row's leverage h is its posterior latent variance over its noise variance. Leaving the row out divides both its
+    residual and that latent variance by 1 − h. The variance of any features that labels do not update counts as noise.
+    """
+    predictor = view.predictor(data.x)
     dtype = predictor.mean.dtype
     mean, variance = map_rows(predictor.moments, data.x, row_size=predictor.row_size)
     noise = jnp.full(len(mean), predictor.noise) * (1 if data.scale is None else data.scale.astype(dtype))
-    left_out = left_out_variance(state.model, predictor.basis, data.x, dtype)
-    unlearnt = 0 if left_out is None else left_out
+    unlearnt_or_none = unlearnt_variance(view.model, predictor.basis, data.x, dtype)
+    unlearnt = 0 if unlearnt_or_none is None else unlearnt_or_none
     learnt = variance - unlearnt
-    spare = 1 - learnt / (noise + unlearnt)  # one less the row's leverage
-    status = predictor.status.flag_row(first_bad_row(spare < 16 * epsilon(spare), axes), Fault.LONE_ROW)
-    status = status.with_condition(max_over_devices(1 / spare.min(initial=1), axes))
+    one_less_leverage = 1 - learnt / (noise + unlearnt)
+
+    is_lone = one_less_leverage < 16 * epsilon(one_less_leverage)
+    status = predictor.status.flag_row(first_bad_row(is_lone, axes), Fault.LONE_ROW)
+    status = status.with_condition(max_over_devices(1 / one_less_leverage.min(initial=1), axes))
+
     y = data.y.astype(dtype)
     per_row = (-1, *[1] * (y.ndim - 1))
-    prediction = prediction_of(
-        y - (y - mean) / spare.reshape(per_row), learnt / spare + unlearnt, noise.reshape(per_row)
-    )
-    return status.poison(prediction), status
+    left_out_mean = y - (y - mean) / one_less_leverage.reshape(per_row)
+    left_out_variance = learnt / one_less_leverage + unlearnt
+    return status.poison(prediction_of(left_out_mean, left_out_variance, noise.reshape(per_row))), status

@@ -6,8 +6,7 @@ from scipy.spatial.distance import cdist
 
 import jaxlinreg as jlr
 from jaxlinreg._arrays.inputs import LabelledRows
-from jaxlinreg._inference.process import iterative
-from jaxlinreg._inference.process import preconditioner as neighbourhoods
+from jaxlinreg._inference.process import iterative, preconditioner
 from jaxlinreg.kernels import Matern
 
 N_ROWS, N_HELD_OUT = 1500, 100
@@ -21,7 +20,7 @@ def kernel(a, b):
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch, x64):
     monkeypatch.setattr(iterative, "_FACTORED_ROWS", 64)
-    for module in (iterative, neighbourhoods):
+    for module in (iterative, preconditioner):
         monkeypatch.setattr(module, "BLOCK_ROWS", 128)
 
 

@@ -1,0 +1,74 @@
+"""Prediction, which is what `predict` returns, and Predictor, the interface through which programs make one.
+
+The *latent* variance is that of the function f(x). A label's variance is that plus the noise variance.
+"""
+
+from typing import Protocol, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._runtime.pytree import pytree
+from .._runtime.status import Status
+
+
+@pytree
+class Prediction:
+    """The predictive distribution at each of n rows. Each array is (n,), or (n, t) for t outputs.
+
+    Attributes:
+        mean: the mean of the function, and of a new label.
+        variance: the variance of a new label, which includes the noise.
+        latent_variance: the variance of the function, without the noise.
+    """
+
+    mean: Array
+    variance: Array
+    latent_variance: Array
+
+
+def prediction_of(mean: Array, latent_variance: Array, noise: Array) -> Prediction:
+    """Return the Prediction with this noise variance. A latent variance of shape (n,) is shared by all the outputs."""
+    if latent_variance.ndim != mean.ndim:
+        latent_variance = latent_variance[:, None]
+    latent_variance = jnp.broadcast_to(latent_variance, mean.shape)
+    return Prediction(mean, latent_variance + noise, latent_variance)
+
+
+class Predictor(Protocol):
+    """A belief inside a program, after all the work that does not depend on the rows to predict at.
+
+    Its methods take one chunk of n rows. A row that cannot be read gets NaN, and one at which a kernel proves
+    indefinite gets a negative variance.
+    """
+
+    @property
+    def noise(self) -> Array:
+        """Return the noise variance."""
+
+    @property
+    def status(self) -> Status:
+        """Return any fault of the belief itself, such as a flat prior."""
+
+    @property
+    def row_size(self) -> int:
+        """Return how many numbers it holds for each row of a chunk, which sets the chunks' length."""
+
+    @property
+    def least_rows(self) -> int:
+        """Return the length of the shortest chunk whose variances it computes efficiently."""
+
+    def for_rows(self, count: int) -> Self:
+        """Return the predictor that is quickest for the variances of `count` rows in all."""
+
+    def means(self, x: Array) -> Array:
+        """Return the means, (n,) or (n, t)."""
+
+    def moments(self, x: Array) -> tuple[Array, Array]:
+        """Return the means, (n,) or (n, t), and the latent variances, (n,)."""
+
+    def prediction(self, mean: Array, variance: Array) -> Prediction:
+        """Return the Prediction for the results of `moments`."""
+
+    def covariance(self, x: Array) -> tuple[Array, Array]:
+        """Return the latent covariance as a matrix, (n, n), plus the variance that no two rows share, (n,)."""

@@ -1,0 +1,69 @@
+"""Turn a Gaussian process's labelled rows into a Posterior over the weights of a basis.
+
+The kernel becomes a basis with a Nyström feature at each labelled row, and at any more centres. That model is then
+conditioned on the process's labels. This module takes the parts of a process, so that `Process.to_weights` can call it.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..._arrays.inputs import LabelledRows
+from ..._runtime.devices import run_program
+from ..._runtime.status import Fault
+from ...kernels._inducing import filled_centers
+from ..model import Model, as_basis_model
+from ..weights.posterior import Posterior
+from ..weights.weight_space import WeightSpace
+from .kernel_predictor import KernelPredictor, embed_expansion, evaluate_expansion, kernel_work
+from .parts import Expansion, Observations
+
+
+def posterior_over_weights(
+    model: Model,
+    observed: Observations,
+    added_mean: Expansion | None,
+    ok: Array,
+    more_centers: Array | None,
+    dtype: np.dtype,
+) -> Posterior:
+    """Return the Posterior that stands in for the process with these parts, computing in `dtype`."""
+    n_slots = len(observed.x)
+    n_added = 0 if added_mean is None else len(added_mean.x)
+    arguments = (model, observed, added_mean, ok, more_centers)
+    work = kernel_work(n_slots * (n_slots + n_added))
+    basis_model, data = run_program(_as_linear_regression, arguments, (), dtype=dtype, work=work)
+    posterior, status = WeightSpace.of(basis_model).conditioned(data)
+    status.report(quiet=True)
+    return posterior
+
+
+def _as_linear_regression(
+    model: Model,
+    observed: Observations,
+    added_mean: Expansion | None,
+    ok: Array,
+    more_centers: Array | None,
+    *,
+    dtype: np.dtype,
+) -> tuple[Model, LabelledRows]:
+    """Return the model over a basis, and the labelled rows to condition it on. After a fault the labels are NaN."""
+    predictor = KernelPredictor.of_prior(model, dtype)
+    kernel = predictor.kernel.prior
+    status = predictor.status.flag(~jnp.asarray(ok), Fault.FAILED_BELIEF)
+    x, residuals, sqrt_precision = observed
+
+    # The labels and their weights are recovered by undoing what made the residuals and `sqrt_precision`.
+    labels = predictor.level + residuals
+    if added_mean is not None:
+        labels += evaluate_expansion(kernel, kernel.embed(x), embed_expansion(kernel, added_mean))
+    weights = jnp.square(sqrt_precision) * predictor.noise / predictor.kernel.scale
+
+    centers = x
+    is_real = sqrt_precision > 0
+    if more_centers is not None:
+        observed.check_columns(more_centers)
+        centers = jnp.concatenate([x, model.kernel.cast_inputs(more_centers, sqrt_precision.dtype)])
+        is_real = jnp.pad(is_real, (0, len(more_centers)), constant_values=True)
+    basis_model = as_basis_model(model, filled_centers(centers, is_real), sqrt_precision.dtype)
+    return basis_model, LabelledRows(x, status.poison(labels), weights)

@@ -1,0 +1,152 @@
+"""KernelPredictor, the `Predictor` of a Gaussian process.
+
+Its mean at x is the sum of three terms:
+
+    level + added_mean(x) + kernel(x, labelled rows) · dual.
+
+The level is the model's constant prior mean. The added mean is a kernel expansion that only a large fit has, which
+carries the labels that are too many to factor. The last term is that of Rasmussen and Williams (2006), eq. 2.27. Rows
+are *embedded* before a kernel compares them, as `kernels._core` describes.
+"""
+
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..._arrays.chunks import fold_rows
+from ..._components.component import nan_at_bad_rows
+from ..._linalg.algebra import dot
+from ..._linalg.leading import count_used
+from ..._runtime.pytree import pytree, replace, static
+from ..._runtime.status import Fault, Status
+from ..._runtime.target import is_staging
+from ...kernels._core import Embedded, PreparedKernel
+from ..model import Model
+from ..predictor import Prediction, prediction_of
+from ..weights.distribution import hyperparameter_status
+from .parts import Expansion
+from .posterior_kernel import PosteriorKernel, expansion_in_tiles
+
+# A triangular solve reads the whole factor for each chunk of rows, so chunks are this long if that is large.
+_SOLVED_ROWS = 2048
+# With this many rows to predict for each labelled one, the factor is worth inverting.
+_ROWS_TO_INVERT = 4
+# Unoptimised, a kernel is so slow that each entry of its matrix counts as this many operations.
+_OPERATIONS_PER_ENTRY = 400
+
+
+def kernel_work(n_entries: float) -> float:
+    """Estimate the operations in evaluating this many entries of a kernel's matrix, for `run_program`."""
+    return math.inf if is_staging() else _OPERATIONS_PER_ENTRY * n_entries
+
+
+def with_stand_ins(x: Array, is_sound: Array) -> Array:
+    """Return the rows, with the first sound one in place of each that is not sound.
+
+    A kernel may mix the rows of its second argument, so one NaN there could spoil the results for them all.
+    """
+    stand_in = jnp.nan_to_num(x[is_sound.argmax()], posinf=0, neginf=0)
+    return jnp.where(is_sound.reshape(-1, *[1] * (x.ndim - 1)), x, stand_in)
+
+
+def embed_expansion(kernel: PreparedKernel, expansion: Expansion) -> Expansion:
+    """Return the expansion with its centres embedded, and its dual weights in the kernel's type."""
+    return Expansion(kernel.embed(expansion.x), expansion.dual.astype(kernel.dtype))
+
+
+def evaluate_expansion(kernel: PreparedKernel, rows: Embedded, expansion: Expansion) -> Array:
+    """Return kernel(rows, centres) · dual for an embedded expansion, taking a chunk of its centres at a time."""
+
+    def add_chunk(total: Array, chunk: Expansion, fresh: Array | None, _: Array) -> Array:
+        products = kernel.between(rows, chunk.x)
+        return total + dot(products if fresh is None else products * fresh, chunk.dual)
+
+    n_rows = len(jax.tree.leaves(rows)[0])
+    zeros = jnp.zeros((n_rows, *expansion.dual.shape[1:]), expansion.dual.dtype)
+    return fold_rows(add_chunk, zeros, expansion, max(n_rows, 1))
+
+
+@pytree
+class KernelPredictor:
+    """The `Predictor` of a kernel's Model or Process.
+
+    Attributes:
+        kernel: the covariance given the labelled rows.
+        dual: the labelled rows' dual weights, (slots,) or (slots, t).
+        level: the model's constant prior mean.
+        added_mean: an embedded expansion that is added to the prior's mean, or None.
+        noise: the noise variance, 1/β.
+        status: any fault of the belief.
+        is_tiled: whether the added mean's centres come in whole tiles, of which the unused ones are skipped.
+    """
+
+    kernel: PosteriorKernel
+    dual: Array
+    level: Array
+    added_mean: Expansion | None
+    noise: Array
+    status: Status
+    is_tiled: bool = static(default=False)
+
+    @classmethod
+    def of_prior(cls, model: Model, dtype: np.dtype) -> "KernelPredictor":
+        """Return the predictor of a kernel's model, before any label."""
+        alpha, beta = model.alpha.astype(dtype), model.beta.astype(dtype)
+        status = hyperparameter_status(alpha, beta).flag(alpha == 0, Fault.SETTINGS)
+        level = jnp.asarray(0 if model.prior_mean is None else model.prior_mean, dtype)
+        kernel = PosteriorKernel.of(PreparedKernel.of(model.kernel, dtype), 1 / alpha)
+        return cls(kernel, jnp.zeros(0, dtype), level, None, 1 / beta, status)
+
+    @property
+    def row_size(self) -> int:
+        return max(len(self.kernel), 256)
+
+    @property
+    def least_rows(self) -> int:
+        return min(len(self.kernel) // 2, _SOLVED_ROWS)
+
+    def for_rows(self, count: int) -> Self:
+        if count > _ROWS_TO_INVERT * len(self.kernel):
+            return replace(self, kernel=self.kernel.with_inverse())
+        return self
+
+    def embed(self, x: Array) -> tuple[Embedded, Array]:
+        """Return the embedded rows, and a vector that is NaN for each row that cannot be read and zero for the rest."""
+        prior = self.kernel.prior
+        return prior.embed(x), nan_at_bad_rows(prior.kernel, x, prior.dtype)
+
+    def sound_rows(self, x: Array) -> Embedded:
+        """Return the embedded rows, with a readable row in place of each that cannot be read."""
+        _, nan_if_bad = self.embed(x)
+        return self.kernel.prior.embed(with_stand_ins(x, nan_if_bad == 0))
+
+    def offsets(self, rows: Embedded) -> Array:
+        """Return the means at embedded rows, less the level."""
+        return self._plus_added_mean(rows, self.kernel.times(rows, self.dual))
+
+    def _plus_added_mean(self, rows: Embedded, means: Array) -> Array:
+        if self.added_mean is None:
+            return means
+        if self.is_tiled:
+            centers, dual = self.added_mean
+            return means + expansion_in_tiles(self.kernel.prior, rows, centers, dual, count_used(dual))
+        return means + evaluate_expansion(self.kernel.prior, rows, self.added_mean)
+
+    def means(self, x: Array) -> Array:
+        rows, nan_if_bad = self.embed(x)
+        return ((self.level + self.offsets(rows)).T + nan_if_bad).T
+
+    def moments(self, x: Array) -> tuple[Array, Array]:
+        rows, nan_if_bad = self.embed(x)
+        means, variances = self.kernel.times_and_variances(rows, self.dual)
+        return self.level + self._plus_added_mean(rows, means), variances + nan_if_bad
+
+    def prediction(self, mean: Array, variance: Array) -> Prediction:
+        return prediction_of(mean, variance, self.noise)
+
+    def covariance(self, x: Array) -> tuple[Array, Array]:
+        return self.kernel.covariance(self.sound_rows(x))

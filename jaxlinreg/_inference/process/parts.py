@@ -1,0 +1,66 @@
+"""The records that a Process is made of.
+
+A process keeps its labelled rows in buffers of a fixed length, so that nearby counts share a compiled program. A *slot*
+is one place in those buffers. The slots that hold no labelled row are padding, which changes no result.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+from jax import Array
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Slots:
+    """How many rows a process has room for, and how it skips the slots that are unused.
+
+    Attributes:
+        count: the number of slots.
+        has_room: whether so many may be unused that a triangular solve should stop short of them.
+        is_tiled: whether the slots, and the centres of any added mean, come in whole tiles of which the unused ones
+            are skipped.
+    """
+
+    count: int
+    has_room: bool = False
+    is_tiled: bool = False
+
+    def __repr__(self) -> str:
+        # JAX prints this when a loop's carry changes its structure, so it gives the remedy.
+        return f"{self.count} rows (a Process grows: for a scan, call to_weights())"
+
+
+class Expansion(NamedTuple):
+    """The function kernel(·, x) · dual, which is the form of a posterior mean (Rasmussen and Williams, 2006, eq. 2.27).
+
+    Attributes:
+        x: the centres, (c, d).
+        dual: their dual weights, (c,), or (c, t) for t outputs.
+    """
+
+    x: Array
+    dual: Array
+
+
+class Observations(NamedTuple):
+    """Labelled rows as a process holds them.
+
+    Attributes:
+        x: the inputs, (n, d).
+        residuals: the labels less the prior's mean, (n,) or (n, t). That mean includes any added mean.
+        sqrt_precision: √(β weight / α) for each row, (n,), where the weight is the row's sample weight over its noise
+            scale. It is 0 for padding.
+    """
+
+    x: Array
+    residuals: Array
+    sqrt_precision: Array
+
+    def check_columns(self, x: Array | jax.ShapeDtypeStruct) -> None:
+        """Raise unless the rows of x have the shape of the labelled ones."""
+        if x.shape[1:] != self.x.shape[1:]:
+            raise ValueError(
+                f"Expected inputs whose rows have shape {self.x.shape[1:]}, like the labelled ones; got "
+                f"{x.shape[1:]}. Pass the same columns as before, with shape (n, d), or (1, d) for one row."
+            )

@@ -1,0 +1,189 @@
+"""Where tuning starts for a model of a basis.
+
+For each point of the grid of widths, one pass *compresses* the n labelled rows to at most m, for m features, that pose
+the same least-squares problem. Their singular values then give the best α and β. Where those two are all that is
+trained, the compressed rows also serve every step of the descent.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..._arrays.inputs import LabelledRows
+from ..._components.component import contains
+from ..._linalg.algebra import dot, epsilon, squared_norms
+from ..._linalg.compress import Compressed, compress, spectrum
+from ..._linalg.solve import count_observations
+from ..._runtime.devices import Axes, all_gather
+from ..._runtime.pytree import pytree, replace, static
+from ..._runtime.status import Status
+from ...basis import Identity
+from ..model import Model
+from ..weights.distribution import featurizer, with_alpha_per_feature
+from ..weights.updates import log_evidence_and_count, log_evidence_of_few_rows
+from ..weights.weight_space import WeightSpace
+from .spectrum import BestPrecisions, Spectrum
+from .start_grid import build_grid
+from .starting import SearchedStart, best_on_grid, flag_unusable_labels, starting_sample, trains_scalar_precisions_only
+
+# Where the rows alone determine the weights, the search over ridges reaches this much lower, in natural logarithms.
+_EXTRA_LOG_RANGE = 30
+
+
+@pytree
+class BasisStart:
+    """The `StartingPoint` of a basis's model.
+
+    Attributes:
+        model: the model to descend from.
+        noise_floor: a sum of squares that the penalty adds to that of the residuals.
+        compressed: the compressed rows, where they stay the same throughout the descent, and otherwise None.
+        n_features: the number of features.
+    """
+
+    model: Model
+    noise_floor: Array
+    compressed: Compressed | None
+    n_features: int = static()
+
+    @property
+    def rounding(self) -> float:
+        return 0.0
+
+    def log_evidence(self, model: Model, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
+        """Return the log marginal likelihood by the cheapest of three routes."""
+        if len(data.x) < self.n_features and not axes:
+            value = log_evidence_of_few_rows(model, WeightSpace.of(model).prior_for(data), data)
+            return value, Status.clean(self.noise_floor.dtype)
+        if self.compressed is None:
+            return WeightSpace.of(model).log_evidence(data, axes)
+        return _log_evidence_from_compressed(model, self.compressed, data, axes)
+
+    def penalty(self, model: Model) -> Array:
+        return model.beta.astype(self.noise_floor.dtype) * self.noise_floor / 2
+
+
+def _log_evidence_from_compressed(
+    model: Model, compressed: Compressed, data: LabelledRows, axes: Axes
+) -> tuple[Array, Status]:
+    """Return the log marginal likelihood of the data from its compressed rows, with no pass over the features."""
+    dtype = compressed.rows.dtype
+    identity_model = replace(with_alpha_per_feature(model, data.x, dtype), basis=Identity())
+    rows = LabelledRows(compressed.rows, compressed.targets, None)
+    prior = WeightSpace.of(identity_model).prior_for(rows)
+    value, n_compressed, status = log_evidence_and_count(identity_model, prior, rows, ())
+    # The labels' other dimensions are pure noise, whose sum of squares is `compressed.rest`.
+    beta = model.beta.astype(dtype)
+    n_pure_noise = data.n_outputs * (compressed.count - n_compressed)
+    value += (n_pure_noise * jnp.log(beta / (2 * jnp.pi)) - beta * compressed.rest.sum()) / 2
+    _, log_scales = count_observations(data, dtype, axes)
+    return value - data.n_outputs * log_scales / 2, status
+
+
+class _CompressionDetails(NamedTuple):
+    """What the search keeps from its pass over the rows at one point of the grid."""
+
+    noise_floor: Array
+    compressed: Compressed | None
+    status: Status
+
+
+@dataclasses.dataclass(frozen=True)
+class BasisStartFinder:
+    """The `StartFinder` of a basis's model."""
+
+    model: Model
+    trained: tuple[str, ...]
+
+    least_work = 0.0
+    warns_of_float32 = False
+
+    def needs_search(self) -> bool:
+        """Say yes, since the search also finds the floor under the noise."""
+        return True
+
+    def is_exact(self, data: LabelledRows) -> bool:
+        return self._has_fixed_noise_proportions(data) and trains_scalar_precisions_only(self.model, self.trained)
+
+    def _has_fixed_noise_proportions(self, data: LabelledRows) -> bool:
+        """Say whether the proportions between the rows' noise variances are the same at every α and β."""
+        if data.noise is not None:
+            return False
+        return not contains(self.model.basis, lambda part: getattr(part, "_leaves_variance_out", False))
+
+    def search(self, data: LabelledRows, keeps_proportions: bool, axes: Axes) -> SearchedStart:
+        view = WeightSpace.of(self.model)
+        dtype = view.dtype(data.x, data.y)
+        prior = view.weights(data.x, dtype)
+        n_features = len(prior.mean)
+        count, log_scales = count_observations(data, dtype, axes)
+        is_compressed_once = self._has_fixed_noise_proportions(data) and set(self.trained) <= {"alpha", "beta"}
+
+        def fit_precisions(model: Model) -> tuple[BestPrecisions, _CompressionDetails]:
+            compressed = replace(compress(featurizer(model.basis, dtype), data, n_features, dtype, axes), count=count)
+            kept = compressed if is_compressed_once else None
+            details = _CompressionDetails(_noise_floor(compressed), kept, compressed.status)
+            return _best_precisions(model, data.x, compressed, self.trained), details
+
+        grid = build_grid(self.model, self.trained, all_gather(starting_sample(data), axes), dtype, keeps_proportions)
+        best = best_on_grid(self.model, grid, self.trained, fit_precisions)
+        # The grid's first point is the model as it was given.
+        details = jax.tree.map(lambda stacked: stacked[0], best.all_details)
+        # A flat prior is a fault only if α is to stay as it is.
+        prior_status = prior.status if "alpha" in self.trained else prior.covariance_root()[1]
+        status = flag_unusable_labels(prior_status.then(details.status), data, axes)
+        start = BasisStart(best.model, details.noise_floor, details.compressed, n_features)
+        # The spectrum's value has the penalty in it, and lacks the term for the rows' noise scales.
+        log_evidence = best.log_evidence - data.n_outputs * log_scales / 2 + start.penalty(best.model)
+        return SearchedStart(start, log_evidence, n_features, status)
+
+
+def _noise_floor(compressed: Compressed) -> Array:
+    """Return a sum of squares, a little above rounding, to add to the residuals' so that β stays finite."""
+    label_squares = jnp.square(compressed.targets).sum() + compressed.rest.sum()
+    eps = epsilon(label_squares)
+    n_rows, n_features = compressed.rows.shape
+    determines_weights: Array | bool = False
+    if n_rows == n_features:
+        pivots = jnp.diagonal(compressed.rows)
+        determines_weights = (jnp.square(pivots) > 100 * eps * squared_norms(compressed.rows.T)).all()
+    # Where the rows leave some weights to the prior, a β near the limit of rounding could not be conditioned on.
+    share = jnp.where(determines_weights, (8 * eps) ** 2, eps ** (4 / 3)).astype(label_squares.dtype)
+    return share * jnp.where(label_squares > 0, label_squares, compressed.count)
+
+
+def _best_precisions(model: Model, x: Array, compressed: Compressed, trained: tuple[str, ...]) -> BestPrecisions:
+    """Return the best α and β for the compressed rows. α keeps its proportions between features, unless one is zero."""
+    dtype = compressed.rows.dtype
+    base_alpha = model.alpha.astype(dtype)
+    if "alpha" in trained:
+        base_alpha = jnp.where((base_alpha > 0).all(), base_alpha / base_alpha.max(), 1)
+    prior = WeightSpace.of(replace(model, alpha=base_alpha)).weights(x, dtype)
+    rows = prior.covariance_root()[0].whiten(compressed.rows)
+    residuals = compressed.targets - dot(compressed.rows, prior.mean)[:, None]
+    singular_values, projected, _ = spectrum(rows, residuals)
+    top = jnp.where(singular_values[0] > 0, singular_values[0], 1)
+    label_spectrum = Spectrum(
+        eigenvalues=jnp.square(singular_values / top),
+        top_singular_value=top,
+        label_squares=squared_norms(projected),
+        other_squares=compressed.rest.sum() + _noise_floor(compressed),
+        n_rows=compressed.count,
+        n_outputs=compressed.targets.shape[1],
+    )
+    least_log_ridge = _least_log_ridge(rows, singular_values, top)
+    best = label_spectrum.best_precisions(model.beta.astype(dtype), least_log_ridge, trained)
+    return best._replace(alpha=base_alpha * best.alpha if "alpha" in trained else base_alpha)
+
+
+def _least_log_ridge(rows: Array, singular_values: Array, top: Array) -> Array:
+    """Return the logarithm of the least ridge that is worth trying, over the greatest eigenvalue, top²."""
+    # Below this a ridge is lost in the rounding of even the smallest column.
+    column_norms = jnp.sqrt(squared_norms(rows.T)) / top
+    least = 2 * jnp.log(1e3 * epsilon(rows) * jnp.where(column_norms > 1e-6, column_norms, 1).min())
+    # Where the rows alone determine the weights, no ridge is too small.
+    has_full_rank = (len(singular_values) == rows.shape[1]) & (2 * jnp.log(singular_values[-1] / top) > least)
+    return least - jnp.where(has_full_rank, _EXTRA_LOG_RANGE, 0)

@@ -1,0 +1,143 @@
+"""Where tuning starts for a model of a kernel.
+
+For each point of the grid of widths and variances, the eigenvalues of the kernel's matrix on a sample of the rows give
+the best α and β. The descent then evaluates the marginal likelihood on all the rows.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._arrays.inputs import LabelledRows
+from ..._linalg.algebra import crossprod, epsilon, squared_norms
+from ..._linalg.solve import count_observations
+from ..._runtime.devices import MODERATE_WORK, Axes, all_gather
+from ..._runtime.pytree import pytree, replace, static
+from ..._runtime.status import Status
+from ..model import Model
+from ..process.function_space import FunctionSpace
+from .parameters import Tunable
+from .spectrum import BestPrecisions, Spectrum
+from .start_grid import build_grid, kernel_variance_paths
+from .starting import SearchedStart, best_on_grid, flag_unusable_labels, starting_sample
+
+
+class GivenStart(NamedTuple):
+    """The `StartingPoint` of a kernel's model as it was given, where there is nothing to search over.
+
+    No search has looked at the labels, so each evaluation checks them.
+    """
+
+    model: Model
+    rounding: float = 0.0
+
+    def log_evidence(self, model: Model, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
+        value, status = FunctionSpace.of(model).log_evidence(data, axes)
+        return value, flag_unusable_labels(status, lax.stop_gradient(data), axes)
+
+    def penalty(self, model: Model) -> float:
+        return 0.0
+
+
+@pytree
+class KernelStart:
+    """The `StartingPoint` of a kernel's model that a search has found.
+
+    Attributes:
+        model: the model to descend from.
+        sample: some of the labelled rows, on which the rounding of the kernel's matrix is estimated.
+        n_rows: the number of all the rows, or 0 if α and β are both fixed, which turns the penalty off.
+    """
+
+    model: Model
+    sample: LabelledRows
+    n_rows: int = static()
+
+    @property
+    def rounding(self) -> Array | float:
+        return 4 * self._rounding_over_noise(self.model) if self.n_rows else 0.0
+
+    def log_evidence(self, model: Model, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
+        return FunctionSpace.of(model).log_evidence(data, axes)
+
+    def penalty(self, model: Model) -> Array | float:
+        """Return a penalty that keeps the noise above the rounding of the kernel's matrix."""
+        if self.n_rows == 0:
+            return 0.0
+        return 8 * self.n_rows**1.5 * self._rounding_over_noise(model)
+
+    def _rounding_over_noise(self, model: Model) -> Array:
+        """Return the rounding error of a typical row's prior variance, over its noise variance."""
+        (x, _, sqrt_precision), predictor = FunctionSpace.of(model).observations(self.sample)
+        rows, _ = predictor.embed(x)
+        signal_to_noise = predictor.kernel.prior.variances(rows) * jnp.square(sqrt_precision)
+        return epsilon(signal_to_noise) * signal_to_noise.mean()
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelStartFinder:
+    """The `StartFinder` of a kernel's model."""
+
+    model: Model
+    trained: tuple[str, ...]
+
+    # A kernel that is compiled with no optimisation is too slow for the many steps of a descent.
+    least_work = MODERATE_WORK
+    warns_of_float32 = True
+
+    def needs_search(self) -> bool:
+        searched = {"alpha", "beta"} | Tunable(self.model).declared("widths")
+        return not searched.isdisjoint(self.trained)
+
+    def is_exact(self, data: LabelledRows) -> bool:
+        """Say no, since the search may see only a sample of the rows."""
+        return False
+
+    def search(self, data: LabelledRows, keeps_proportions: bool, axes: Axes) -> SearchedStart:
+        model, trained = self.model, self.trained
+        all_rows = all_gather(data, axes)
+        sample = starting_sample(all_rows)
+        observed, predictor = FunctionSpace.of(model).observations(all_rows)
+        # In the observations a row of weight 0, which may hold NaN, has a sound row's inputs.
+        sound_sample = starting_sample(replace(all_rows, x=observed.x))
+        dtype = observed.sqrt_precision.dtype
+        grid = build_grid(model, trained, sound_sample, dtype, keeps_proportions, kernel_variance_paths(model))
+        best = best_on_grid(model, grid, trained, functools.partial(_best_precisions, data=sample, trained=trained))
+        n_rows = len(all_rows.x) if "alpha" in trained or "beta" in trained else 0
+        status = flag_unusable_labels(predictor.status, data, axes)
+        start = KernelStart(best.model, sample, n_rows)
+        return SearchedStart(start, best.log_evidence, best.all_details[best.position], status)
+
+
+def _best_precisions(model: Model, data: LabelledRows, trained: tuple[str, ...]) -> tuple[BestPrecisions, Array]:
+    """Return the best α and β for these rows, and how many eigenvalues of the covariance then exceed the noise."""
+    base_alpha = jnp.ones_like(model.alpha) if "alpha" in trained else model.alpha
+    with_unit_noise = replace(model, alpha=base_alpha, beta=jnp.ones_like(model.beta))
+    (x, residuals, sqrt_precision), predictor = FunctionSpace.of(with_unit_noise).observations(data)
+    dtype = sqrt_precision.dtype
+    rows, _ = predictor.embed(x)
+
+    # Each row is scaled by the square root of its weight, so that all have the same noise.
+    matrix = predictor.kernel.prior.matrix(rows) * sqrt_precision * sqrt_precision[:, None]
+    labels = residuals.reshape(len(x), -1) * (sqrt_precision * jnp.sqrt(base_alpha).astype(dtype))[:, None]
+    eigenvalues, eigenvectors = jnp.linalg.eigh(jnp.nan_to_num(matrix))
+    label_squares = squared_norms(crossprod(eigenvectors, labels))
+    greatest = jnp.where(eigenvalues[-1] > 0, eigenvalues[-1], 1)
+    label_spectrum = Spectrum(
+        eigenvalues=eigenvalues.clip(0) / greatest,
+        top_singular_value=jnp.sqrt(greatest),
+        label_squares=label_squares,
+        other_squares=epsilon(label_squares) * jnp.where(label_squares.sum() > 0, label_squares.sum(), 1),
+        n_rows=count_observations(data, dtype, ())[0],
+        n_outputs=data.n_outputs,
+    )
+
+    least_log_ridge = jnp.log(16 * jnp.asarray(epsilon(greatest), dtype))
+    best = label_spectrum.best_precisions(model.beta.astype(dtype), least_log_ridge, trained)
+    n_above_noise = (eigenvalues * best.beta > best.alpha).sum(dtype=dtype)
+    if "alpha" not in trained:
+        best = best._replace(alpha=base_alpha.astype(dtype))
+    return best, n_above_noise

@@ -1,0 +1,95 @@
+"""The best α and β for a fixed basis or kernel, from the eigenvalues of its matrix.
+
+The labels y are N(0, G/α + I/β), where G is ΦΦᵀ for a basis and K for a kernel. In the eigenvectors of G that
+covariance is diagonal, so each value of the marginal likelihood costs only one sum over the eigenvalues. And given the
+ridge λ = α/β, the best β has a closed form. So a grid over λ alone finds the global optimum, in any units.
+
+Here α is a multiple of whatever prior precision G was made with.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_GRID_POINTS = 129
+# The first grid spans the whole range, and each later one spans two cells of the one before.
+_GRID_ROUNDS = 4
+# The greatest ridge to try is e to this power, times the greatest eigenvalue.
+_GREATEST_LOG_RIDGE = 12
+
+
+class BestPrecisions(NamedTuple):
+    """The best prior precision α and noise precision β, and the log marginal likelihood there."""
+
+    alpha: Array
+    beta: Array
+    log_evidence: Array
+
+
+class Spectrum(NamedTuple):
+    """The eigenvalues of G, and how the labels' sum of squares divides among its eigenvectors.
+
+    Attributes:
+        eigenvalues: each eigenvalue over the greatest.
+        top_singular_value: the square root of the greatest eigenvalue, which overflows far later than its square.
+        label_squares: the labels' sum of squares along each eigenvector, over all the outputs.
+        other_squares: their sum of squares outside those directions, plus a floor that keeps β finite.
+        n_rows: the total weight of the labelled rows.
+        n_outputs: the number of outputs.
+    """
+
+    eigenvalues: Array
+    top_singular_value: Array
+    label_squares: Array
+    other_squares: Array
+    n_rows: Array
+    n_outputs: int
+
+    def misfit(self, signal_to_noise: Array) -> Array:
+        """Return yᵀ(I + G/λ)⁻¹y for each of several ridges, given as the greatest eigenvalue over λ."""
+        return self.other_squares + (self.label_squares / (1 + self.eigenvalues * signal_to_noise[:, None])).sum(1)
+
+    def log_evidence(self, signal_to_noise: Array, betas: Array) -> Array:
+        """Return the log marginal likelihood for each of several ridges, given as for `misfit`, and its β."""
+        log_dets = jnp.log1p(self.eigenvalues * signal_to_noise[:, None]).sum(1)
+        per_output = self.n_rows * jnp.log(betas / (2 * jnp.pi)) - log_dets
+        return (self.n_outputs * per_output - betas * self.misfit(signal_to_noise)) / 2
+
+    def best_precisions(self, beta: Array, least_log_ridge: Array, trained: tuple[str, ...]) -> BestPrecisions:
+        """Return the best α and β. An α that is not `trained` stays at 1, and a β that is not stays at `beta`.
+
+        A log ridge is the logarithm of λ over the greatest eigenvalue, and none below `least_log_ridge` is tried.
+        """
+
+        def narrow(round_number: Array, ends: Array) -> Array:
+            grid = jnp.linspace(ends[0], ends[1], _GRID_POINTS, dtype=beta.dtype)
+            values, slopes = jax.jvp(
+                lambda grid: self._best_at(grid, beta, trained).log_evidence, (grid,), (jnp.ones_like(grid),)
+            )
+            # Near the top, rounding hides differences in value long before it hides the slope's sign.
+            best = jnp.where(round_number == 0, values.argmax(), (slopes[:-1] > 0).sum())
+            return jnp.stack([grid[jnp.maximum(best - 1, 0)], grid[jnp.minimum(best + 1, _GRID_POINTS - 1)]])
+
+        if "alpha" in trained or "beta" in trained:
+            whole_range = jnp.stack([least_log_ridge, jnp.full_like(least_log_ridge, _GREATEST_LOG_RIDGE)])
+            log_ridge = lax.fori_loop(0, _GRID_ROUNDS, narrow, whole_range).mean()
+        else:
+            log_ridge = -jnp.log(beta) - 2 * jnp.log(self.top_singular_value)
+        return BestPrecisions(*(values[0] for values in self._best_at(log_ridge[None], beta, trained)))
+
+    def _best_at(self, log_ridges: Array, beta: Array, trained: tuple[str, ...]) -> BestPrecisions:
+        """Return the best α and β that have each of these log ridges. A value that fails is −∞."""
+        signal_to_noise = jnp.exp(-log_ridges)
+        ridges = jnp.square(self.top_singular_value * jnp.exp(log_ridges / 2))
+        if "beta" not in trained:
+            betas = jnp.full_like(ridges, beta)
+        elif "alpha" not in trained:
+            betas = 1 / ridges
+        else:
+            # This is the number of labels over the misfit. A quotient's slope would square the misfit, which for small
+            # labels underflows.
+            betas = self.n_outputs * self.n_rows * jnp.exp(-jnp.log(self.misfit(signal_to_noise)))
+        values = self.log_evidence(signal_to_noise, betas)
+        return BestPrecisions(ridges * betas, betas, jnp.where(jnp.isnan(values), -jnp.inf, values))
