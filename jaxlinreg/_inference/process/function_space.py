@@ -2,7 +2,7 @@
 
 A process keeps its labelled rows in buffers of a fixed length, whose places are called *slots*. Conditioning takes two
 programs. The first turns labelled rows into `Observations`. The second writes those into the next free slots, and adds
-their columns to the Cholesky factor. The private functions at the end of this module are the programs.
+their columns to the Cholesky factor. The programs are among the private functions at the end of this module.
 """
 
 from typing import NamedTuple, Self, cast
@@ -251,10 +251,10 @@ class FunctionSpace(KeepsPrecision):
     def leave_one_out(self, data: LabelledRows) -> tuple[Prediction, Status]:
         process, status = self.conditioned(data)
         status.report(quiet=True)
-        left_out, later_status = FunctionSpace.of(process)._left_out_errors(self.n_rows, len(data.x))
+        left_out, later_status = FunctionSpace.of(process)._compute_left_out_errors(self.n_rows, len(data.x))
         return run_program(_left_out_prediction, (data.y, left_out, status.then(later_status)), (), work=0)
 
-    def _left_out_errors(self, start: int, count: int) -> tuple["_LeftOutErrors", Status]:
+    def _compute_left_out_errors(self, start: int, count: int) -> tuple["_LeftOutErrors", Status]:
         """Return the leave-one-out errors of the last `count` labels, which are in the slots from `start` on."""
         size = count if is_staging() else min(padded_size(count), self.n_slots)
         work = min(size**3, MODERATE_WORK)

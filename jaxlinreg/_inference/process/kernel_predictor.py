@@ -4,9 +4,11 @@ Its mean at x is the sum of three terms:
 
     level + added_mean(x) + kernel(x, labelled rows) · dual.
 
-The level is the model's constant prior mean. The added mean is a kernel expansion that only a large fit has, which
-carries the labels that are too many to factor. The last term is that of Rasmussen and Williams (2006), eq. 2.27. Rows
-are *embedded* before a kernel compares them, as `kernels._core` describes.
+The level is the model's constant prior mean. The added mean is a kernel expansion, which a process has only if its mean
+rests on more labels than its factor holds. The last term is eq. 2.27 of Rasmussen and Williams (2006).
+
+Rows are *embedded* before a kernel compares them, as `kernels._core` describes. A *slot* is a place for one labelled
+row, which may be padding.
 """
 
 import math

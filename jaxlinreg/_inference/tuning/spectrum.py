@@ -33,7 +33,7 @@ class Spectrum(NamedTuple):
 
     Attributes:
         eigenvalues: each eigenvalue over the greatest.
-        top_singular_value: the square root of the greatest eigenvalue, which overflows far later than its square.
+        top_singular_value: the square root of the greatest eigenvalue.
         label_squares: the labels' sum of squares along each eigenvector, over all the outputs.
         other_squares: their sum of squares outside those directions, plus a floor that keeps β finite.
         n_rows: the total weight of the labelled rows.

@@ -1,7 +1,7 @@
 """Turn labelled rows into the features and the noise that the solvers see.
 
 For most bases there is nothing to do. But a sparse approximation of a kernel, such as `SparseMatern`, carries the
-variance that its centres leave out in some Fourier features whose weights labels never update. Those are called
+variance that its centres leave out in random Fourier features whose weights labels never update. Those are called
 *unlearnt* here. At a labelled row they are set to zero, and their prior variance is added to that row's noise, as in
 the sparse Gaussian process of Snelson and Ghahramani (2006).
 """
