@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from ._inference.conditioning import condition, leave_one_out, log_evidence
     from ._inference.model import Model
     from ._inference.prediction import predict, predict_joint, predict_mean, sample
+    from ._inference.predictor import Prediction
     from ._inference.process.process import Process
     from ._inference.tuning.tune import TuneResult, tune
-    from ._inference.view import Prediction
     from ._inference.weights.least_squares import LeastSquaresFit, estimator_distribution, least_squares
     from ._inference.weights.posterior import Posterior
     from ._inference.weights.ridge_path import RidgePath, ridge_path
@@ -61,7 +61,7 @@ _NAMES_BY_MODULE = {
     "_inference.prediction": ("predict", "predict_joint", "predict_mean", "sample"),
     "_inference.process.process": ("Process",),
     "_inference.tuning.tune": ("TuneResult", "tune"),
-    "_inference.view": ("Prediction",),
+    "_inference.predictor": ("Prediction",),
     "_inference.weights.least_squares": ("LeastSquaresFit", "estimator_distribution", "least_squares"),
     "_inference.weights.posterior": ("Posterior",),
     "_inference.weights.ridge_path": ("RidgePath", "ridge_path"),

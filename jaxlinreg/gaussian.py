@@ -17,9 +17,9 @@ from ._arrays.inputs import (
     as_array,
     as_inputs,
     as_parameter,
+    broadcast_to_length,
     host_array,
     is_traced,
-    one_or_each,
     working_dtype,
 )
 from ._linalg.algebra import cholesky, crossprod, dot, epsilon, log_det, squared_norms, whiten
@@ -219,9 +219,9 @@ def _read_system(
     if a.shape[1] != len(mean):
         raise ValueError(f"Expected a of shape (p, {len(mean)}), to match the prior; got {a.shape}.")
     if noise.ndim < 2:
-        noise = jnp.diag(one_or_each(noise, len(a), "noise_covariance", "row of a", a.dtype))
+        noise = jnp.diag(broadcast_to_length(noise, len(a), "noise_covariance", "row of a", a.dtype))
     # b + noise is a Gaussian, whose constructor checks the noise's covariance.
-    offset = Gaussian(one_or_each(b, len(a), "b", "row of a", a.dtype), noise)
+    offset = Gaussian(broadcast_to_length(b, len(a), "b", "row of a", a.dtype), noise)
     return _LinearGaussianSystem(mean, covariance, a, offset.mean, offset.covariance)
 
 

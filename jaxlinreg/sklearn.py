@@ -163,7 +163,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         # While the widths are tuned, an ordinary constant feature stands in for the intercept.
         bases = [model.basis, Constant()] if self.fit_intercept else [model.basis]
         start = jlr.Model(Concat(*bases), **fixed)
-        widths = [f"basis.{path}" for path in start.basis.declared("tuned")] if self.tune_widths else []
+        widths = [f"basis.{path}" for path in start.basis.declared_paths("tuned")] if self.tune_widths else []
         if widths:
             tuned = jlr.tune(start, x, y, sample_weight=weight, trainable=free + widths).model
             model = jlr.Model(tuned.basis.bases[0], **fixed)  # type: ignore[attr-defined]

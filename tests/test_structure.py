@@ -1,6 +1,7 @@
 import argparse
 import ast
 import dataclasses
+import graphlib
 import importlib.util
 import inspect
 import itertools
@@ -56,6 +57,13 @@ def test_imports_point_one_way_and_adapters_use_the_public_api():
                 assert level[rest[0]] <= level[own], (path, rest)
                 if own in ("sklearn", "optuna", "plot", "_cli") and rest[0] not in (own, "_files"):
                     assert not any(part.startswith("_") for part in rest), (path, rest)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.glob("jaxlinreg/*/**/*.py")}
+    graph = {module: {name.rpartition(".")[0] for name in imports(path)} for module, path in paths.items()}
+    assert "jaxlinreg._inference.model" in graph["jaxlinreg._inference.beliefs"]
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_the_core_imports_no_extra_and_changes_no_setting():

@@ -53,15 +53,15 @@ def first_flagged(flags: Array, start: Array | int = 0) -> Array:
     return jnp.where(flags, start + jnp.arange(len(flags), dtype=jnp.int32), NO_ROW).min(initial=NO_ROW)
 
 
-def first_bad_row(flags: Array, axes: Axes) -> Array:
+def first_flagged_over_devices(flags: Array, axes: Axes) -> Array:
     """Return the number of the first flagged row on any device, or NO_ROW."""
     return min_over_devices(first_flagged(flags, first_row_number(len(flags), axes)), axes)
 
 
-def map_rows(fn: Callable[..., T], *rows: object, row_size: int, least: int = 0) -> T:
+def map_rows(fn: Callable[..., T], *rows: object, row_size: int, min_rows: int = 0) -> T:
     """Return fn(*rows), computed a chunk at a time, for a function that treats each row on its own.
 
-    A chunk may have `least` rows, however large `row_size` is.
+    A chunk may have `min_rows` rows, however large `row_size` is.
     """
     n = len(jax.tree.leaves(rows)[0])
 
@@ -79,7 +79,7 @@ def map_rows(fn: Callable[..., T], *rows: object, row_size: int, least: int = 0)
         starts = jnp.minimum(jnp.arange(n_chunks, dtype=jnp.int32) * chunk_size, n - chunk_size)
         return jax.tree.map(join, lax.map(on_chunk, starts))
 
-    return _in_chunks(loop, n, row_size, max(least, _MIN_ROWS), _MAX_MAPPED_ROWS)
+    return _in_chunks(loop, n, row_size, max(min_rows, _MIN_ROWS), _MAX_MAPPED_ROWS)
 
 
 def fold_rows(step: Callable[[T, Any, Array | None, Array], T], carry: T, rows: object, row_size: int) -> T:

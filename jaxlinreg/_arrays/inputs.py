@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from .._runtime.errors import REMOVE_OFFSET, PrecisionWarning, warn
-from .._runtime.float64 import off_the_tpu
+from .._runtime.float64 import move_off_tpu
 from .._runtime.pytree import pytree
 from .._runtime.status import NO_ROW
 from .._runtime.types import ArrayLike, Table, as_leaf
@@ -104,7 +104,7 @@ def as_array(value: Any, name: str) -> Array:
     if isinstance(value, dict) and is_traced(value):
         raise TypeError(f"{name} is a dict of columns, and this model takes columns by position. Stack them in order.")
     if isinstance(value, jax.Array) or is_traced(value):
-        array = jnp.asarray(off_the_tpu(value))
+        array = jnp.asarray(move_off_tpu(value))
         _require_real(array.dtype, name)
         return array
     host = host_array(value, name)
@@ -219,7 +219,7 @@ def seed_of(key: Array | None) -> int:
     return 0 if key is None else int(jax.random.bits(as_key(key), dtype=np.uint32))
 
 
-def one_or_each(value: Array, size: int, name: str, unit: str, dtype: Any) -> Array:
+def broadcast_to_length(value: Array, size: int, name: str, unit: str, dtype: Any) -> Array:
     """Return a vector of `size` entries, from a scalar or from one entry for each `unit`, such as "feature"."""
     if value.shape not in ((), (size,)):
         raise ValueError(f"Expected {name} to be a scalar or one value per {unit} ({size}); got shape {value.shape}.")
@@ -234,14 +234,14 @@ class LabelledRows:
         x: the inputs, (n, d).
         y: the labels, (n,), or (n, t) for t outputs.
         weight: how many times each row counts, (n,), or None for once. Padded rows have weight 0.
-        scale: a factor on each row's noise variance 1/β, (n,), or None for 1.
+        noise_scale: a factor on each row's noise variance 1/β, (n,), or None for 1.
         noise: the standard deviation of any further noise that each label is known to have, (n,), or None.
     """
 
     x: Array
     y: Array
     weight: Array | None
-    scale: Array | None = None
+    noise_scale: Array | None = None
     noise: Array | None = None
 
     @property
@@ -260,7 +260,7 @@ class LabelledRows:
         return per_output[..., 0] if self.y.ndim == 1 else per_output
 
 
-def warn_if_cut(result: Array) -> None:
+def warn_if_cut_to_float32(result: Array) -> None:
     """Warn if this array of a fitted result is in float64, while JAX now has that off and will cut it to float32."""
     if result.dtype == np.float64 and default_float() == np.float32:
         warn(

@@ -40,7 +40,22 @@ def _put_like(array: np.ndarray, original: object) -> Array:
     return jax.device_put(array, original.sharding if committed else None)  # type: ignore[attr-defined]
 
 
-def padded(rows: T, filler: object = None, at_least: int = 0) -> T:
+def padded_rows(rows: np.ndarray, filler: float | None = None, at_least: int = 0) -> np.ndarray:
+    """Pad a NumPy array to one of a few row counts, so that nearby counts share a compiled program.
+
+    The new rows hold `filler`, or without one they are copies of the first row. The result stays on the host in its own
+    precision, and an array that needs no padding is not copied.
+    """
+    count = max(padded_size(len(rows)), at_least)
+    if count == len(rows):
+        return rows
+    padding = np.full((count - len(rows), *rows.shape[1:]), 0 if filler is None else filler, rows.dtype)
+    if filler is None and len(rows):
+        padding[:] = rows[0]
+    return np.concatenate([rows, padding])
+
+
+def padded(rows: T, filler: float | None = None, at_least: int = 0) -> T:
     """Return each array padded to `padded_size`, or to `at_least` rows if that is more.
 
     The new rows are copies of the first row, or are full of `filler` if that is given.
@@ -48,9 +63,9 @@ def padded(rows: T, filler: object = None, at_least: int = 0) -> T:
 
     def pad(array: Array) -> Array:
         host = np.asarray(array)
-        row = host[:1] if filler is None else np.full_like(host[:1], filler)
-        count = max(padded_size(len(host)), at_least)
-        return _put_like(np.concatenate([host, np.repeat(row, count - len(host), 0)]), array)
+        longer = padded_rows(host, filler, at_least) if len(host) else host
+        # The result must not share its memory with a NumPy array that the caller may change.
+        return _put_like(longer.copy() if longer is host else longer, array)
 
     return jax.tree.map(pad, rows)
 
@@ -76,14 +91,14 @@ def first_rows(rows: T, n: int) -> T:
     return jax.tree.map(lambda array: array if len(array) == n else _put_like(np.asarray(array)[:n], array), rows)
 
 
-def as_columns(*arrays: Array) -> Array:
+def stack_columns(*arrays: Array) -> Array:
     """Stack arrays along a new last axis. Small ones are stacked on the host, or every new length would compile."""
     if worth_padding(arrays[0], arrays):
         return _put_like(np.stack(arrays, axis=-1), arrays[0])
     return jnp.stack(arrays, axis=-1)
 
 
-def padded_data(data: LabelledRows, *others: object) -> LabelledRows:
+def pad_labelled_rows(data: LabelledRows, *others: object) -> LabelledRows:
     """Return labelled rows padded with rows of weight zero, which change no result, if that is worthwhile.
 
     `others` are the other arguments of the program that they will go into.

@@ -37,7 +37,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return buffer[offset : offset + n_bytes].view(dtype).reshape(shape)
 
 
-def load(source: Source, start: int, stop: int) -> np.ndarray:
+def load_rows(source: Source, start: int, stop: int) -> np.ndarray:
     """Bring rows into aligned memory, so that a memmap's pages are read now and not during the computation."""
     block = source.read(start, stop)
     if block.flags.c_contiguous and block.ctypes.data % _ALIGNMENT == 0:

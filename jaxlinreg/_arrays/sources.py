@@ -19,7 +19,7 @@ class Source:
         name: what messages call these rows.
         rows: the object that is sliced.
         convert: a function that is applied to each block that is read, or None.
-        given_shape: the shape as the user passed it, which may be (n,).
+        original_shape: the shape as the user passed it, which may be (n,).
         shape: the same, but with (n, 1) for (n,). It has more axes only with `any_shape`.
         is_indexable: whether scattered rows can be read by their positions, at the cost of those rows alone.
     """
@@ -38,7 +38,7 @@ class Source:
         self.name = name
         self.rows = getattr(rows, "iloc", rows)
         self.convert = convert
-        self.given_shape = shape
+        self.original_shape = shape
         self.shape = (*shape, 1) if len(shape) == 1 else shape
         self.is_indexable = isinstance(rows, np.ndarray) or is_sparse(rows)
 
@@ -52,9 +52,9 @@ class Source:
                 f"Could not read rows {start} to {stop - 1} of {self.name}; its file may be truncated: {error}"
             ) from error
         block = host_array(block, self.name)
-        if block.shape != (stop - start, *self.given_shape[1:]):
+        if block.shape != (stop - start, *self.original_shape[1:]):
             raise ValueError(
-                f"{self.name} claims shape {self.given_shape}, but rows {start} to {stop - 1} came with shape "
+                f"{self.name} claims shape {self.original_shape}, but rows {start} to {stop - 1} came with shape "
                 f"{block.shape}. Its file may be truncated."
             )
         return self._converted(block)
@@ -86,7 +86,7 @@ class Source:
             parts = [self.read(0, 0)]
         return np.concatenate(parts)[np.argsort(order)]
 
-    def glimpse(self, count: int) -> np.ndarray:
+    def sample_rows(self, count: int) -> np.ndarray:
         """Return up to `count` rows at little cost: evenly spaced ones if they can be indexed, or else the first."""
         if not self.is_indexable:
             return self.read(0, count)

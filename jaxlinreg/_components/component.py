@@ -69,9 +69,9 @@ class Component(Extensible):
         """
         raise NotImplementedError
 
-    def declared(self, kind: str) -> list[str]:
+    def declared_paths(self, kind: str) -> list[str]:
         """Return the paths of the parameters, at any depth, that are of this kind: "positive", "tuned" or "widths"."""
-        paths_in_parts = (f"{name}.{path}" for name, part in named_parts(self) for path in part.declared(kind))
+        paths_in_parts = (f"{name}.{path}" for name, part in named_parts(self) for path in part.declared_paths(kind))
         return [*getattr(self, kind), *paths_in_parts]
 
 
@@ -79,28 +79,28 @@ class Composite(Component):
     """A component that hands its inputs unchanged to some of its parts, and so takes the inputs that those take."""
 
     @property
-    def _readers(self) -> tuple[Component, ...]:
+    def _input_parts(self) -> tuple[Component, ...]:
         """Return the parts that get the inputs unchanged. By default all of them do."""
         return tuple(part for _, part in named_parts(self))
 
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
         # If one part needs the inputs as they are stored, the others convert them for themselves.
-        is_needed_as_stored = any(part.cast_inputs(x, dtype) is x for part in self._readers)
+        is_needed_as_stored = any(part.cast_inputs(x, dtype) is x for part in self._input_parts)
         return x if is_needed_as_stored else x.astype(dtype)
 
     @property
     def n_inputs(self) -> int | None:
-        counts = (part.n_inputs for part in self._readers)
+        counts = (part.n_inputs for part in self._input_parts)
         return next((count for count in counts if count), None)
 
     @property
     def input_schema(self) -> Schema | None:
-        schemas = (part.input_schema for part in self._readers)
+        schemas = (part.input_schema for part in self._input_parts)
         return next((schema for schema in schemas if schema is not None), None)
 
     @property
     def takes_any_shape(self) -> bool:
-        return all(part.takes_any_shape for part in self._readers)
+        return all(part.takes_any_shape for part in self._input_parts)
 
 
 def check_one_schema(parts: tuple[Component, ...], plural: str) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from .._arrays.frames import aligned_by_index
-from .._arrays.inputs import LabelledRows, as_array, host_array, is_traced, one_or_each
+from .._arrays.inputs import LabelledRows, as_array, broadcast_to_length, host_array, is_traced
 from .._arrays.sources import Source
 from .._runtime.types import ArrayLike, Table, shape_of
 from ..tables._cells import has_names
@@ -17,7 +17,7 @@ from .component import Component, read_inputs
 from .rounding import PROBED_ROWS, is_rounded_in_float32, refuse_erased_inputs
 
 
-def read_like(component: Component, table: Table | None, name: str, shape: tuple[int, ...]) -> Array | None:
+def read_optional_inputs(component: Component, table: Table | None, name: str, shape: tuple[int, ...]) -> Array | None:
     """Read optional inputs, which must have the columns of an array of this `shape`. Return None if there are none."""
     if table is None:
         return None
@@ -30,7 +30,7 @@ def read_like(component: Component, table: Table | None, name: str, shape: tuple
     return inputs
 
 
-def source_of(component: Component, rows: Table, name: str) -> Source:
+def read_source(component: Component, rows: Table, name: str) -> Source:
     """Return a `Source` that reads inputs a block at a time, so that they can stay on disk.
 
     Like `read_inputs`, it raises if a sample of the rows shows that float32 would lose digits that the model needs.
@@ -42,11 +42,11 @@ def source_of(component: Component, rows: Table, name: str) -> Source:
     dtype = getattr(source.rows, "dtype", None)
     may_be_rounded = not isinstance(dtype, np.dtype) or is_rounded_in_float32(dtype)
     if may_be_rounded and not isinstance(source.rows, jax.Array) and component.n_inputs in (None, source.shape[1]):
-        refuse_erased_inputs(component, source.glimpse(PROBED_ROWS), name)
+        refuse_erased_inputs(component, source.sample_rows(PROBED_ROWS), name)
     return source
 
 
-def read_data(
+def read_labelled_rows(
     component: Component,
     x: Table,
     y: Table,
@@ -71,7 +71,7 @@ def read_data(
         if value is None:
             return None
         array = as_array(aligned_by_index(value, name, x), name)
-        return array if array.shape == (n,) else one_or_each(array, n, name, "row", array.dtype)
+        return array if array.shape == (n,) else broadcast_to_length(array, n, name, "row", array.dtype)
 
     return LabelledRows(
         inputs,

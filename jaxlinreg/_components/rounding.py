@@ -7,7 +7,7 @@ its covariances with some nearby rows, the *anchors*, take the place of features
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import jax
 import numpy as np
@@ -17,9 +17,7 @@ from .._arrays.inputs import default_float, is_traced
 from .._arrays.rounding import Rounding
 from .._runtime.devices import run_program
 from .._runtime.errors import REMOVE_OFFSET, NumericalError
-
-if TYPE_CHECKING:
-    from .component import Component
+from ..tables import Schema
 
 #: The features are compared at this many rows.
 PROBED_ROWS = 64
@@ -28,7 +26,18 @@ _TOLERANCE_IF_ERASED = 0.005
 _TOLERANCE_IF_NOT_ERASED = 0.1
 
 
-def columns_needing_float64(component: "Component", x: np.ndarray) -> Iterator[int]:
+class Probeable(Protocol):
+    """The part of a `Component` that the checks here use."""
+
+    @property
+    def input_schema(self) -> Schema | None: ...
+
+    def cast_inputs(self, x: Array, dtype: np.dtype) -> Array: ...
+
+    def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array: ...
+
+
+def columns_needing_float64(component: Probeable, x: np.ndarray) -> Iterator[int]:
     """Yield the position of each column of x, (n, d) or (n,), whose rounding to float32 would change the features."""
     if x.ndim not in (1, 2) or x.size == 0:
         return
@@ -47,7 +56,7 @@ def columns_needing_float64(component: "Component", x: np.ndarray) -> Iterator[i
             yield column
 
 
-def _change_in_features(component: "Component", rows: np.ndarray, column: int, stored_dtype: np.dtype) -> float:
+def _change_in_features(component: Probeable, rows: np.ndarray, column: int, stored_dtype: np.dtype) -> float:
     """Return the greatest change in any feature, relative to its size, when this column moves to the next float32."""
     if stored_dtype.kind in "iu" and _keeps_integers(component, rows.shape):
         return 0.0
@@ -70,13 +79,13 @@ def _change_in_features(component: "Component", rows: np.ndarray, column: int, s
     return float((np.abs(after - before) / np.maximum(sizes, least_size)).max())
 
 
-def _keeps_integers(component: "Component", shape: tuple[int, ...]) -> bool:
+def _keeps_integers(component: Probeable, shape: tuple[int, ...]) -> bool:
     """Say whether the component takes integer inputs of this shape as they are, so that they are never rounded."""
     tokens = np.zeros(shape, np.int32)
     return component.cast_inputs(tokens, np.dtype("float32")) is tokens  # type: ignore[arg-type,comparison-overlap]
 
 
-def _probe_program(component: "Component", x: Array, anchors: Array) -> Array:
+def _probe_program(component: Probeable, x: Array, anchors: Array) -> Array:
     """Call the component's probe. This function is the key of a compiled program, so it cannot be a closure."""
     return component._probe(x, anchors, default_float())
 
@@ -87,7 +96,7 @@ def is_rounded_in_float32(dtype: np.dtype) -> bool:
     return default_float() == np.float32 and dtype.kind in "fiu" and dtype.itemsize >= least_bytes
 
 
-def refuse_erased_inputs(component: "Component", x: np.ndarray, name: str, remedy: str = REMOVE_OFFSET) -> None:
+def refuse_erased_inputs(component: Probeable, x: np.ndarray, name: str, remedy: str = REMOVE_OFFSET) -> None:
     """Raise if float64 is off, and float32 would lose digits of x that the model needs.
 
     The message calls the inputs `name`, and ends with the `remedy`.
@@ -102,7 +111,7 @@ def refuse_erased_inputs(component: "Component", x: np.ndarray, name: str, remed
         )
 
 
-def column_name(component: "Component", column: int) -> str:
+def column_name(component: Probeable, column: int) -> str:
     """Return what a message calls an input column: its name in quotes if it has one, or else its position."""
     schema = component.input_schema
     if schema is not None and schema.names:

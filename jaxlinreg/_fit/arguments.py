@@ -121,7 +121,9 @@ def read_rows(schema: Schema, table: Table, name: str, takes_missing: bool) -> n
     # This is a copy, since the caller may change the table before a Suggestion's lazy fields are read.
     rows = np.array(source.read(0, source.shape[0]))
     if rows.shape[1] != len(schema.levels):
-        raise ValueError(f"Expected {name} with {len(schema.levels)} columns, like the pool; got {source.given_shape}.")
+        raise ValueError(
+            f"Expected {name} with {len(schema.levels)} columns, like the pool; got {source.original_shape}."
+        )
     refuse_rows(np.isinf(rows), name, "has an infinity")
     if not takes_missing:
         refuse_rows(np.isnan(rows), name, "has a missing value", 'Correct it, remove it, or pass missing="fill"')

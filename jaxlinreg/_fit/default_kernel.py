@@ -113,7 +113,7 @@ class DefaultKernelFamily:
         is_additive = np.isin(preprocessing.kept, additive)
         d = len(preprocessing.kept)
         # The more columns there are, the less the labels can say of each.
-        n_widths = preprocessing.owners.max() + 1
+        n_widths = preprocessing.width_indices.max() + 1
         width_deviations = np.full(n_widths, prior.column_width_deviation * min(1, FEW_COLUMNS / n_widths) ** 0.5)
         # A few columns are measurements, whose units must not matter. Many may be an embedding, with one geometry.
         may_share_unit = preprocessing.is_numeric & ~preprocessing.is_embedded
@@ -127,9 +127,9 @@ class DefaultKernelFamily:
         return cls(
             log_means=as_leaf(np.concatenate([means, [0, 0], np.zeros(n_widths)])),
             log_deviations=as_leaf(np.concatenate([deviations, [0, 0], width_deviations])),
-            trend=preprocessing.line(is_additive),
-            full_input_warp=preprocessing.bends(),
-            width_positions=as_leaf(preprocessing.owners, np.int32) if n_widths < d else None,
+            trend=preprocessing.trend_basis(is_additive),
+            full_input_warp=preprocessing.input_warp(),
+            width_positions=as_leaf(preprocessing.width_indices, np.int32) if n_widths < d else None,
             extra_widths=as_leaf(prior.extra_category_width * ~preprocessing.is_numeric),
             column_variances=as_leaf(np.maximum(preprocessing.variances(), 1e-3 / d)),
             log_scales=as_leaf(log_scales) if most_unit_sharing else None,
@@ -137,7 +137,7 @@ class DefaultKernelFamily:
             most_unit_sharing=as_leaf(most_unit_sharing),
             noise_floor=as_leaf(noise_floor),
             categorical=tuple(preprocessing.codes),
-            gap_flags=tuple(tuple(positions.tolist()) for positions in preprocessing.flags()),
+            gap_flags=tuple(tuple(positions.tolist()) for positions in preprocessing.flag_positions()),
             n_tasks=n_tasks,
         )
 
@@ -240,14 +240,14 @@ class DefaultKernelFamily:
         `width_factor` multiplies the Matérn kernel's widths, and `constant` is the variance of the constant term.
         """
         kernel, warping = self._main_kernel(hyperparameters, width_factor, constant)
-        kernel = Composed(kernel, preprocessing.of_encoded_inputs(warping))
+        kernel = Composed(kernel, preprocessing.before_basis(warping))
         if earlier_means is not None and hyperparameters.earlier_variances is not None:
             kernel += Composed(self._earlier_kernel(*hyperparameters.earlier_variances), earlier_means)
-        if preprocessing.fill is None:
+        if preprocessing.fill_values is None:
             return kernel
-        gap_variances = np.zeros(len(preprocessing.fill) + len(preprocessing.flagged))
+        gap_variances = np.zeros(len(preprocessing.fill_values) + len(preprocessing.flagged))
         gap_variances[preprocessing.kept] = hyperparameters.gap_variances
-        return kernel + Gaps(gap_variances[: len(preprocessing.fill)])
+        return kernel + Gaps(gap_variances[: len(preprocessing.fill_values)])
 
 
 def n_fitted_widths(coordinates: np.ndarray) -> float:

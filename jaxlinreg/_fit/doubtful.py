@@ -11,7 +11,7 @@ these rules are cautious. None fits a model, and a label whose noise is known is
 
 import numpy as np
 
-from .._preprocessing.missing_codes import is_code
+from .._preprocessing.missing_codes import is_missing_code
 from .._runtime.errors import AssumptionWarning, LabelWarning, warn
 from .constants import FEWEST_FOR_A_SLIP, FEWEST_OTHERS, LABELS_PER_SLIP, PEAK_NEIGHBOURS
 from .labels import Labels, OutputLabels
@@ -22,7 +22,7 @@ def mark_coded_labels(labels: Labels) -> np.ndarray:
     is_coded = np.zeros(labels.columns.shape, bool)
     for output, output_labels in enumerate(labels.by_output()):
         values = output_labels.columns[:, 0]
-        is_coded[:, output] = is_code(values) & ~output_labels.has_known_noise
+        is_coded[:, output] = is_missing_code(values) & ~output_labels.has_known_noise
         rows = np.flatnonzero(is_coded[:, output])
         _warn_of_labels(rows, values[rows], output_labels.name)
     return is_coded

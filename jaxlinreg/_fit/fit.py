@@ -120,5 +120,5 @@ def _belief_for_the_caller(
     is_callers_model = isinstance(settings.model, Model)
     fitted_outputs = [fitted.taking_tables(data.schema, is_callers_model) for fitted in fitted_outputs]
     if data.labels.shape:
-        return join_outputs(fitted_outputs, data.labels.names, settings.preprocessing.unlabelled)
+        return join_outputs(fitted_outputs, data.labels.names, settings.preprocessing.pool_sample)
     return cast(Process | Posterior, fitted_outputs[0].belief)

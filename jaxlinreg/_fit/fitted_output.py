@@ -15,13 +15,13 @@ import numpy as np
 from .._arrays.inputs import LabelledRows, default_float, erased_column
 from .._inference.beliefs import Separate, SingleBelief
 from .._inference.conditioning import condition
-from .._inference.model import Model, noting_float64_columns
+from .._inference.model import Model, with_float64_columns_noted
 from .._inference.precision import precision_for
 from .._inference.prediction import predict, predict_mean
-from .._inference.process.iterative import solved_means
+from .._inference.process.iterative import solve_posterior_means
 from .._inference.process.on_host import HostFactor, means_on_host
-from .._inference.process.process import Process, with_mean
-from .._preprocessing.inputs import stable_sample
+from .._inference.process.process import Process, with_added_mean
+from .._preprocessing.sampling import stable_sample
 from .._runtime.float64 import in_float64
 from .._runtime.pytree import replace
 from ..basis import Basis, Encoded, Identity
@@ -123,9 +123,9 @@ class FittedOutput:
         held_out = order[-n_held_out:]
         fitted = self.conditioned_on(order[: min(self.capacity.n_factored, n - n_held_out)])
         with in_float64():
-            means = solved_means(self.model, self._labelled_rows(order, default_float()), n_held_out)
+            means = solve_posterior_means(self.model, self._labelled_rows(order, default_float()), n_held_out)
         with precision_for(self.model):
-            given_all, given_the_rest = (with_mean(cast(Process, fitted.belief), mean) for mean in means)
+            given_all, given_the_rest = (with_added_mean(cast(Process, fitted.belief), mean) for mean in means)
         prediction = predict(given_the_rest, self.x[held_out])
         latent_variances = np.asarray(prediction.latent_variance, float).reshape(n_held_out, -1)[:, 0]
         left_out = LeftOutRows(
@@ -142,7 +142,9 @@ class FittedOutput:
         with precision_for(model):
             if not self.is_process:
                 data = self._labelled_rows(rows, model.beta.dtype)
-                return dataclasses.replace(self, belief=condition(model, data.x, data.y, noise_scale=data.scale)), None
+                return dataclasses.replace(
+                    self, belief=condition(model, data.x, data.y, noise_scale=data.noise_scale)
+                ), None
             n_reserved = self.capacity.n_reserved
             factor = HostFactor.of(model, self.x[rows], self.labels[rows], self.noise_scale[rows], n_reserved)
             process = factor.process(n_reserved, self.capacity.n_covariance)
@@ -274,7 +276,7 @@ def _unconditioned_output(tuned: TunedModel, settings: ModelSettings, result_dty
     if result_dtype is None:
         model = _cast_floats(model, settings.dtype)
     else:
-        model = noting_float64_columns(_cast_floats(model, np.dtype(float)), _all_inputs(tuned, settings))
+        model = with_float64_columns_noted(_cast_floats(model, np.dtype(float)), _all_inputs(tuned, settings))
     noise_scale = (tuned.noise_shares / float(tuned.model.beta) + np.square(tuned.known_noise)) / tuned.noise_variance
     return FittedOutput(model, tuned.x, tuned.labels, noise_scale, tuned, settings.capacity, settings.seed)
 
@@ -334,7 +336,7 @@ def _float32_blurs(size: float, variance: float) -> bool:
 
 def _all_inputs(tuned: TunedModel, settings: ModelSettings) -> np.ndarray:
     """Return the labelled rows and the pool's sample, in float64."""
-    return np.concatenate([tuned.x, settings.preprocessing.unlabelled], dtype=float)
+    return np.concatenate([tuned.x, settings.preprocessing.pool_sample], dtype=float)
 
 
 def _cast_floats(tree: Tree, dtype: np.dtype) -> Tree:

@@ -13,7 +13,7 @@ import numpy as np
 from .._arrays.inputs import host_array
 from .._runtime.errors import RowError
 from .._runtime.types import Table, shape_of
-from ..tables._cells import columns_of, has_names, is_table, numbers_as_text, numbers_in
+from ..tables._cells import columns_of, find_number_as_text, has_names, is_table, numbers_in
 from ..tables._classes import Classes, looks_like_classes
 from ..tables._tags import tags_in
 
@@ -125,7 +125,7 @@ def _refuse_numbers_as_text(y: Table) -> None:
     else:
         cells = np.fromiter((tag for cell in tags for tag in cell), object)
         rows = np.repeat(np.arange(len(tags)), list(map(len, tags)))
-    stray = numbers_as_text(cells)
+    stray = find_number_as_text(cells)
     if stray is not None:
         position, cell = stray
         row = int(rows[position])

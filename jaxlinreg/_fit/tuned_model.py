@@ -15,11 +15,12 @@ import numpy as np
 from jax import Array
 
 from .._arrays.inputs import default_float
+from .._arrays.padding import padded_rows
 from .._inference.model import Model
 from .._inference.prediction import predict
 from .._inference.tuning.tune import tune
-from .._preprocessing.inputs import Preprocessing, places_in_groups, stable_sample
-from .._preprocessing.passes import padded_rows
+from .._preprocessing.inputs import Preprocessing
+from .._preprocessing.sampling import rank_within_group, stable_sample
 from .._runtime.devices import MODERATE_WORK, run_program
 from .._runtime.errors import AssumptionWarning, ConvergenceWarning, NumericalError, PrecisionWarning, collecting, warn
 from .._runtime.float64 import in_float64
@@ -238,7 +239,7 @@ def _tuning_rows(settings: ModelSettings, labels: np.ndarray, rows: np.ndarray) 
     if not settings.is_process:
         return rows
     middle = labels.min() / 2 + labels.max() / 2 if len(labels) else 0
-    places_in_half = places_in_groups(labels[rows, 0] > middle)
+    places_in_half = rank_within_group(labels[rows, 0] > middle)
     order = np.argsort(places_in_half >= settings.n_from_each_half, kind="stable")
     return rows[order[: settings.n_tuning_rows]]
 
@@ -329,7 +330,7 @@ def _tune_callers_model(settings: ModelSettings, model: Model, untuned: TunedMod
     if settings.earlier_means is not None:
         # The kernel gains a linear term in what the earlier tasks predict, of which only the variance is tuned.
         trainable = ["alpha", "beta", "kernel.kernels.1.variance"]
-        trainable += [f"kernel.kernels.0.kernel.{path}" for path in model.kernel.declared("tuned")]
+        trainable += [f"kernel.kernels.0.kernel.{path}" for path in model.kernel.declared_paths("tuned")]
         model = replace(model, kernel=Composed(model.kernel, Identity()) + 1.0 * Features(settings.earlier_means))
     if settings.is_process and model.prior_mean is None and len(x):
         model = replace(model, prior_mean=jax.device_put(labels.mean()))
@@ -347,7 +348,7 @@ def _tune_callers_model(settings: ModelSettings, model: Model, untuned: TunedMod
             ).model
     if not settings.is_process:
         return dataclasses.replace(untuned, model=model)
-    typical_rows = np.concatenate([untuned.x, settings.preprocessing.unlabelled], dtype=float)[:AVERAGED_ROWS]
+    typical_rows = np.concatenate([untuned.x, settings.preprocessing.pool_sample], dtype=float)[:AVERAGED_ROWS]
     prior_variance = float(np.mean(np.asarray(predict(model, typical_rows).latent_variance)))
     least_variance = rounding_floor(len(untuned.x) + settings.n_future_rows, default_float()) * prior_variance
     model = replace(model, beta=jax.device_put(1 / np.maximum(1 / np.asarray(model.beta), least_variance)))
@@ -370,10 +371,10 @@ def _to_float64(leaf: Array) -> Array:
 def _tune_polynomial_model(settings: ModelSettings, untuned: TunedModel, rows: np.ndarray) -> TunedModel:
     """Tune the polynomial that the settings name, on these rows."""
     preprocessing = settings.preprocessing
-    if preprocessing.fill is not None or untuned.classes:
+    if preprocessing.fill_values is not None or untuned.classes:
         raise ValueError(f'The {settings.model} model takes neither gaps nor classes. Use model="smooth".')
-    all_inputs = np.concatenate([untuned.x, preprocessing.unlabelled])
+    all_inputs = np.concatenate([untuned.x, preprocessing.pool_sample])
     terms = polynomial_terms(preprocessing.schema, all_inputs, str(settings.model), settings.additive)
-    has_pool = len(preprocessing.unlabelled) > 0
+    has_pool = len(preprocessing.pool_sample) > 0
     model = tune_polynomial(terms, untuned.x, untuned.labels, untuned.known_noise, rows, has_pool)
     return dataclasses.replace(untuned, model=model)

@@ -77,7 +77,7 @@ class Separate(KeepsPrecision):
             raise ValueError(f"y lacks the outputs {lacking}, which were fitted. It has {list(columns)[:20]}.")
         return np.column_stack([numbers_in(columns[name], name, "y") for name in self.names])
 
-    def _with_labels(self, x: Table, y: Table) -> Iterator[tuple[SingleBelief, Array]]:
+    def _pair_with_labels(self, x: Table, y: Table) -> Iterator[tuple[SingleBelief, Array]]:
         """Pair each output's belief with its column of labels. One row of labels, (t,), gives a scalar for each."""
         series: Any = y
         is_named_row = hasattr(series, "iloc") and series.ndim == 1 and set(self.names) == set(map(str, series.index))

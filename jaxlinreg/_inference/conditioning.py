@@ -12,14 +12,14 @@ from jax import Array
 
 from .._arrays.frames import aligned_by_index
 from .._arrays.inputs import LabelledRows, as_array, is_traced
-from .._arrays.padding import padded_data
-from .._components.reading import read_data
+from .._arrays.padding import pad_labelled_rows
+from .._components.reading import read_labelled_rows
 from .._runtime.devices import Axes, run_program
 from .._runtime.pytree import replace
 from .._runtime.status import Status
 from .._runtime.types import ArrayLike, Table
 from .beliefs import Belief, Separate, SingleBelief, component_of, labels_as_modelled, view_of
-from .precision import in_its_precision
+from .precision import in_belief_precision
 from .prediction import stack_outputs
 from .predictor import Prediction
 from .process.process import Process
@@ -34,7 +34,7 @@ def _read_labelled_rows(
     belief: SingleBelief, x: Table, y: Table, sample_weight: ArrayLike | None, noise_scale: ArrayLike | None
 ) -> LabelledRows:
     """Check what the user passed, and return it as the arrays that the belief models."""
-    return read_data(component_of(belief), x, labels_as_modelled(belief, x, y), sample_weight, noise_scale)
+    return read_labelled_rows(component_of(belief), x, labels_as_modelled(belief, x, y), sample_weight, noise_scale)
 
 
 @overload
@@ -55,7 +55,7 @@ def condition(
     sample_weight: ArrayLike | None = None,
     noise_scale: ArrayLike | None = None,
 ) -> Separate: ...
-@in_its_precision
+@in_belief_precision
 def condition(
     belief: Belief,
     x: Table,
@@ -87,7 +87,7 @@ def condition(
     return posterior
 
 
-@in_its_precision
+@in_belief_precision
 def log_evidence(
     belief: Belief,
     x: Table,
@@ -114,7 +114,7 @@ def log_evidence(
     view = view_of(belief)
     data = _read_labelled_rows(belief, x, y, sample_weight, noise_scale)
     refuse_seen_rows(belief, data, "log_evidence")
-    data = padded_data(data, view)
+    data = pad_labelled_rows(data, view)
     value, status = run_program(_log_evidence, (view,), (data,), work=view.work(data.x, passes=2))
     status.report()
     return value
@@ -138,7 +138,7 @@ def _for_each_output(
     A NaN marks a missing label, which gets the weight 0. A row with no label at all is left for the verb to refuse.
     """
     sample_weight = aligned_by_index(sample_weight, "sample_weight", x)
-    pairs = list(belief._with_labels(x, y))
+    pairs = list(belief._pair_with_labels(x, y))
     is_missing = jnp.stack([jnp.isnan(labels) for _, labels in pairs])
     is_missing &= ~is_missing.all(0)
     results = []
@@ -151,7 +151,7 @@ def _for_each_output(
     return results
 
 
-@in_its_precision
+@in_belief_precision
 def leave_one_out(belief: Belief, x: Table, y: Table, *, noise_scale: ArrayLike | None = None) -> Prediction:
     """Predict each row given the belief and all the other rows, at about the cost of conditioning.
 
@@ -169,7 +169,7 @@ def leave_one_out(belief: Belief, x: Table, y: Table, *, noise_scale: ArrayLike 
     [4.0, 3.5, 1.5]
     """
     if isinstance(belief, Separate):
-        pairs = belief._with_labels(x, y)
+        pairs = belief._pair_with_labels(x, y)
         return stack_outputs([leave_one_out(output, x, labels, noise_scale=noise_scale) for output, labels in pairs])
     view = view_of(belief)
     data = _read_labelled_rows(belief, x, y, None, noise_scale)

@@ -21,9 +21,9 @@ from ..basis._function import BasisLike, as_basis
 from ..gaussian import Gaussian
 from ..kernels import Kernel
 from ..kernels._core import split_off_features
-from ..kernels._inducing import Inducing, filled_centers
+from ..kernels._inducing import Inducing, with_synthetic_centers
 from ..tables._classes import Classes
-from .precision import KeepsPrecision, in_its_precision
+from .precision import KeepsPrecision, in_belief_precision
 
 # A kernel's known constant mean becomes a weight whose prior precision is this many times the noise precision.
 _KNOWN_MEAN_PRECISION = 1e12
@@ -113,7 +113,7 @@ class Model(KeepsPrecision):
     def _models(self) -> tuple["Model", ...]:
         return (self,)
 
-    @in_its_precision
+    @in_belief_precision
     def to_weights(self, centers: Table | None = None) -> "Model":
         """Return this model as one over the weights of a basis. A model of a basis returns itself.
 
@@ -127,7 +127,7 @@ class Model(KeepsPrecision):
         return prior_over_weights(self, read_inputs(self.kernel, centers, "centers"))
 
 
-def noting_float64_columns(model: Model, x: np.ndarray) -> Model:
+def with_float64_columns_noted(model: Model, x: np.ndarray) -> Model:
     """Return a model that refuses float32 in each column of x that needs float64. Float64 must be on."""
     columns = tuple(columns_needing_float64(model._component, x))
     return replace(model, _float64_columns=columns if columns else None)
@@ -139,7 +139,7 @@ def prior_over_weights(model: Model, centers: Array) -> Model:
 
 
 def _prior_over_weights(model: Model, centers: Array) -> Model:
-    return as_basis_model(model, filled_centers(centers, jnp.ones(len(centers), bool)), working_dtype(centers))
+    return as_basis_model(model, with_synthetic_centers(centers, jnp.ones(len(centers), bool)), working_dtype(centers))
 
 
 def as_basis_model(model: Model, centers: Array | None, dtype: np.dtype) -> Model:

@@ -1,8 +1,8 @@
 """Support for beliefs that need float64, whatever JAX's setting. Here "precision" means that of floating point.
 
 `fit` and `suggest` make such a belief where float32 would be wrong, by setting its model's `_result_dtype`. Every verb
-that takes a belief is wrapped in `in_its_precision`, which turns float64 on for the call and casts the results back to
-that type. The checks here refuse inputs and labels whose variation float32 has erased, or would erase.
+that takes a belief is wrapped in `in_belief_precision`, which turns float64 on for the call and casts the results
+back to that type. The checks here refuse inputs and labels whose variation float32 has erased, or would erase.
 """
 
 import contextlib
@@ -184,7 +184,7 @@ def _as_result(leaf: object, dtype: np.dtype) -> object:
     return jax.device_put(np.asarray(leaf, dtype), leaf.sharding if leaf.committed else None)
 
 
-def in_its_precision(verb: Callable[P, T]) -> Callable[P, T]:
+def in_belief_precision(verb: Callable[P, T]) -> Callable[P, T]:
     """Decorate a function of a belief, so that it computes in float64 where the belief needs that.
 
     It then also refuses inputs that have lost digits that the belief needs, and casts its results to `result_dtype`.

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays.chunks import first_bad_row, map_rows
+from .._arrays.chunks import first_flagged_over_devices, map_rows
 from .._arrays.inputs import as_array, as_count, as_key, is_sparse, working_dtype
-from .._arrays.padding import as_columns, first_rows, padded, worth_padding
+from .._arrays.padding import first_rows, padded, stack_columns, worth_padding
 from .._components.component import Component, read_inputs
-from .._components.reading import source_of
+from .._components.reading import read_source
 from .._runtime.devices import PASS_WEIGHT, Axes, run_program
 from .._runtime.pytree import build_unchecked
 from .._runtime.status import Fault, Status
@@ -25,7 +25,7 @@ from ..basis._core import count_features
 from ..gaussian import Gaussian
 from .beliefs import Belief, Separate, component_of, one_output, view_of, weight_space_of
 from .model import Model
-from .precision import in_its_precision
+from .precision import in_belief_precision
 from .predictor import Prediction
 from .view import BeliefView
 from .weights.distribution import with_alpha_per_feature
@@ -42,10 +42,10 @@ _MAX_DRAWN_NUMBERS = 2**30
 
 def stack_outputs(results: list[T]) -> T:
     """Join the results for several outputs into one, whose arrays have a column for each output."""
-    return jax.tree.map(as_columns, *results)
+    return jax.tree.map(stack_columns, *results)
 
 
-@in_its_precision
+@in_belief_precision
 def predict(belief_or_fit: Belief | LeastSquaresFit, x: Table) -> Prediction:
     """Predict at x: the mean, the latent variance, and the variance of a label, which is 1/β more.
 
@@ -57,7 +57,7 @@ def predict(belief_or_fit: Belief | LeastSquaresFit, x: Table) -> Prediction:
     return _run_prediction(_predict, belief_or_fit, x)
 
 
-@in_its_precision
+@in_belief_precision
 def predict_mean(belief: Belief | LeastSquaresFit, x: Table) -> Array:
     """Predict the mean alone, (n,) or (n, t). With many labels or features it is far quicker than `predict`.
 
@@ -90,7 +90,7 @@ def _run_prediction(program: Callable[..., tuple[T, Status]], belief: Belief | L
     if not is_sparse(x):
         return predict_at(read_inputs(component, x, "x"))
     # A sparse matrix is made dense one block of rows at a time.
-    source = source_of(component, x, "x")
+    source = read_source(component, x, "x")
     starts = range(0, max(source.shape[0], 1), source.block_rows)
     blocks = [predict_at(as_array(source.read(start, start + source.block_rows), "x"), start) for start in starts]
     return jax.device_put(jax.tree.map(lambda *pieces: np.concatenate(pieces), *blocks))
@@ -99,14 +99,14 @@ def _run_prediction(program: Callable[..., tuple[T, Status]], belief: Belief | L
 def _flag_bad_inputs(status: Status, results: Array, axes: Axes) -> Status:
     """Flag the first row whose result is not finite."""
     is_finite = jnp.isfinite(results).all(range(1, results.ndim))
-    return status.flag_row(first_bad_row(~is_finite, axes), Fault.INPUT_ROW)
+    return status.flag_row(first_flagged_over_devices(~is_finite, axes), Fault.INPUT_ROW)
 
 
 def _predict(view: BeliefView, x: Array, *, axes: Axes) -> tuple[Prediction, Status]:
     predictor = view.predictor(x).for_rows(len(x))
-    mean, variance = map_rows(predictor.moments, x, row_size=predictor.row_size, least=predictor.least_rows)
+    mean, variance = map_rows(predictor.moments, x, row_size=predictor.row_size, min_rows=predictor.least_chunk_rows)
     status = _flag_bad_inputs(predictor.status, variance, axes)
-    status = status.flag_row(first_bad_row(variance < 0, axes), Fault.INDEFINITE)
+    status = status.flag_row(first_flagged_over_devices(variance < 0, axes), Fault.INDEFINITE)
     return status.poison(predictor.prediction(mean, variance)), status
 
 
@@ -117,7 +117,7 @@ def _predict_mean(view: BeliefView, x: Array, *, axes: Axes) -> tuple[Array, Sta
     return status.poison(mean), status
 
 
-@in_its_precision
+@in_belief_precision
 def predict_joint(belief: Belief, x: Table, *, output: int | str | None = None) -> Gaussian:
     """Return the joint distribution of the latent values at x: their mean, (n,), and their covariance, (n, n).
 
@@ -151,7 +151,7 @@ def _predict_joint(view: BeliefView, x: Array) -> tuple[tuple[Array, Array], Sta
     return status.poison((mean, covariance)), status
 
 
-@in_its_precision
+@in_belief_precision
 def sample(key: Array, belief: Belief, n: int, *, n_inputs: int | None = None) -> Array:
     """Draw weight vectors, (n, m), or (n, m, t) for several outputs.
 

@@ -55,7 +55,7 @@ class Predictor(Protocol):
         """Return how many numbers it holds for each row of a chunk, which sets the chunks' length."""
 
     @property
-    def least_rows(self) -> int:
+    def least_chunk_rows(self) -> int:
         """Return the length of the shortest chunk whose variances it computes efficiently."""
 
     def for_rows(self, count: int) -> Self:

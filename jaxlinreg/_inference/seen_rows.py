@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from .._arrays.inputs import LabelledRows
-from .._arrays.padding import padded_data
+from .._arrays.padding import pad_labelled_rows
 from .._runtime.devices import on_host
 from .._runtime.errors import NumericalError, PrecisionWarning, collecting
 from .._runtime.target import is_staging
@@ -84,7 +84,7 @@ def _are_copies(held: Sequence[Hashable], new: Sequence[Hashable]) -> bool:
 def _residuals(process: Process, data: LabelledRows) -> np.ndarray:
     """Return the labels less the prior's mean, (n, t), rounded exactly as the process would hold them."""
     view = FunctionSpace.of(process)
-    observed, _ = view.compute_observations(padded_data(data, view), work=view.work(data.x))
+    observed, _ = view.compute_observations(pad_labelled_rows(data, view), work=view.work(data.x))
     return np.asarray(observed.residuals)[: len(data.x)].reshape(len(data.x), -1)
 
 
@@ -116,7 +116,7 @@ def _mean_rests_on(process: Process, data: LabelledRows) -> bool:
 
     A label less the posterior mean is its dual weight times α/β, to the solver's tolerance.
     """
-    added_mean = process._trend
+    added_mean = process._added_mean
     if added_mean is None:
         return False
     held_x, new_x = _input_keys(added_mean.x, data.x)

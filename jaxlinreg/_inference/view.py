@@ -15,7 +15,6 @@ from .._runtime.devices import Axes
 from .._runtime.status import Status
 from .model import Model
 from .predictor import Prediction, Predictor
-from .predictor import prediction_of as prediction_of
 from .process.process import Process
 from .weights.posterior import Posterior
 

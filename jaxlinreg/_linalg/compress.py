@@ -15,7 +15,7 @@ from .._runtime.devices import Axes, all_gather, first_row_number, min_over_devi
 from .._runtime.pytree import pytree
 from .._runtime.status import NO_ROW, Fault, Status
 from .algebra import crossprod, dot, qr_factor, squared_norms
-from .solve import Featurize, Penalty, load_chunk, solve, unusable
+from .solve import Featurize, Penalty, load_chunk, mark_unusable_rows, solve
 
 # Below this many rows Householder QR is quick, and trying Cholesky first only adds compile time.
 _FEW_ROWS = 4096
@@ -28,14 +28,14 @@ class Compressed:
     Attributes:
         rows: the new rows of features, (r, m) with r ≤ m.
         targets: their labels, (r, t).
-        rest: the part of the sum of squares that they leave out, (t,).
+        residual: the part of the sum of squares that they leave out, (t,).
         count: the total weight of the original rows.
         status: any fault that was found in those.
     """
 
     rows: Array
     targets: Array
-    rest: Array
+    residual: Array
     count: Array
     status: Status
 
@@ -66,7 +66,11 @@ def _compress_by_householder(featurize: Featurize, data: LabelledRows, m: int, d
         """Return a chunk's W½[Φ y], its total weight, and the number of its first bad row."""
         phi, y, weight = load_chunk(featurize, chunk, fresh, dtype)
         rows = jnp.concatenate([phi, y], axis=1)
-        return rows * jnp.sqrt(weight)[:, None], weight.sum(), first_flagged(unusable(rows, weight), offset + start)
+        return (
+            rows * jnp.sqrt(weight)[:, None],
+            weight.sum(),
+            first_flagged(mark_unusable_rows(rows, weight), offset + start),
+        )
 
     def add_chunk(carry: Any, chunk: LabelledRows, fresh: Array | None, start: Array) -> Any:
         factor, count, bad_row = carry
@@ -88,7 +92,7 @@ def _compress_by_householder(featurize: Featurize, data: LabelledRows, m: int, d
     return Compressed(rows[:m, :m], rows[:m, m:], squared_norms(rows[m:, m:].T), count, status)
 
 
-def spectrum(rows: Array, targets: Array) -> tuple[Array, Array, Array]:
+def svd_with_targets(rows: Array, targets: Array) -> tuple[Array, Array, Array]:
     """Return s, Uᵀ targets and V, from the thin singular value decomposition rows = U diag(s) Vᵀ."""
     # With the large columns first, small singular values survive columns of very different units.
     order = jnp.argsort(-squared_norms(rows.T))

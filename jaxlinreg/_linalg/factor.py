@@ -190,7 +190,7 @@ def with_factor_derivatives(factor: Array, *blocks: Array) -> Array:
     return follow_change(factor, factor, gram_change(rows, jnp.ones(len(rows), rows.dtype)))
 
 
-def factor_of(*blocks: Array) -> Array:
+def differentiable_qr_factor(*blocks: Array) -> Array:
     """Return the factor of AᵀA from these blocks of A's rows, by QR, with derivatives at full precision."""
     return with_factor_derivatives(qr_factor(*lax.stop_gradient(blocks)), *blocks)
 
@@ -205,5 +205,5 @@ def orthonormalise(columns: Array) -> Array:
 @orthonormalise.defjvp
 def _orthonormalise_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     """Differentiate Q = columns R⁻¹. JAX's own rule for QR has products that an accelerator would round."""
-    _, d_q = jax.jvp(lambda columns: whiten(factor_of(columns), columns), primals, tangents)
+    _, d_q = jax.jvp(lambda columns: whiten(differentiable_qr_factor(columns), columns), primals, tangents)
     return orthonormalise(*primals), d_q

@@ -29,7 +29,7 @@ def count_used(weights: Array) -> Array:
     return jnp.where(is_used, jnp.arange(1, len(weights) + 1, dtype=jnp.int32), 0).max(initial=0)
 
 
-def step_for(size: int) -> int:
+def leading_step(size: int) -> int:
     """Return the step between the lengths that `on_leading` chooses among, for a buffer of this many rows."""
     if size <= _SMALL_BUFFER:
         return size
@@ -42,7 +42,7 @@ def on_leading(fn: Callable[[int], T], size: int, count: Array) -> T:
 
     `fn` works on the first `stop` rows. The shape of its result must not depend on that.
     """
-    step = step_for(size)
+    step = leading_step(size)
     if step == size:
         return fn(size)
     branches = [functools.partial(fn, min(stop, size)) for stop in range(step, size + step, step)]
@@ -50,7 +50,7 @@ def on_leading(fn: Callable[[int], T], size: int, count: Array) -> T:
     return for_target(lambda target: lax.switch((count - 1) // step, branches) if target is Target.CPU else fn(size))
 
 
-def with_identity(factor: Array, size: int) -> Array:
+def resize_factor(factor: Array, size: int) -> Array:
     """Return a triangular factor as size × size: its leading block, or all of it continued by the identity."""
     if size <= len(factor):
         return factor[:size, :size]

@@ -59,7 +59,7 @@ class RootUpdate:
         zeros = jnp.zeros((size, like.shape[-1]), like.dtype)
         return cls(zeros, zeros)
 
-    def observing(self, z: Array, noise: Array, slot: Array, wanted: Array) -> tuple["RootUpdate", Array, Array]:
+    def with_observation(self, z: Array, noise: Array, slot: Array, wanted: Array) -> tuple["RootUpdate", Array, Array]:
         """Add one observation to the update.
 
         Args:
@@ -80,11 +80,11 @@ class RootUpdate:
         update = RootUpdate(write_rows(self.downdates, downdate, slot), write_rows(self.multipliers, multiplier, slot))
         return update, downdate, variance
 
-    def first(self, count: Array) -> "RootUpdate":
+    def truncated(self, count: Array) -> "RootUpdate":
         """Return the update for only the first `count` observations, in the same shape."""
         return RootUpdate(zero_after(self.downdates, count), zero_after(self.multipliers, count))
 
-    def times(self, rows: Array) -> Array:
+    def apply_to(self, rows: Array) -> Array:
         """Return rows that were whitened by the root before the update, as the root after it would whiten them."""
         return rows - dot(dot(rows, self.downdates.T), self.multipliers)
 
@@ -126,7 +126,7 @@ class DenseRoot:
         """Return φW for each row of features."""
         return dot(phi, self.matrix)
 
-    def whiten_fresh(self, phi: Array) -> Array:
+    def whiten_triangular(self, phi: Array) -> Array:
         """Return φW at less cost, for a root that is still triangular because it has had no update since `of`."""
         return times_upper(phi, self.matrix)
 
@@ -142,14 +142,14 @@ class DenseRoot:
         """Return a root that can take this many more observations, in updates of `spare` rows each."""
         return self
 
-    def after(self, update: RootUpdate, downdates: Array, slot: Array) -> Self:
+    def updated(self, update: RootUpdate, downdates: Array, slot: Array) -> Self:
         """Return the root after an update.
 
         `downdates` is unwhiten(update.downdates), and `slot` is the number of picks before this update's.
         """
         return replace(self, matrix=self.matrix - crossprod(downdates, update.multipliers))
 
-    def renewed(self, first: "Root", rows: Array) -> "Root":
+    def recomputed(self, first: "Root", rows: Array) -> "Root":
         """Return a root of the same covariance, computed afresh so that it lacks the rounding of the updates.
 
         `first` is the root before any pick. `rows` are all those observed since, each over its noise's deviation.
@@ -192,7 +192,7 @@ class LowRankRoot:
         scale = lax.rsqrt(precision)
         if len(rows) == 0:
             return cls(scale, rows, rows, rows)
-        whitened_downdates, inverse_factor = row_space(rows * scale)
+        whitened_downdates, inverse_factor = whitened_downdates_and_inverse(rows * scale)
         multipliers = whiten(inverse_factor + jnp.eye(len(rows), dtype=rows.dtype), whitened_downdates.T).T
         return cls(scale, whitened_downdates * scale, multipliers, rows)
 
@@ -208,7 +208,7 @@ class LowRankRoot:
     def whiten(self, phi: Array) -> Array:
         return phi * self.scale - dot(dot(phi, self.downdates.T), self.multipliers)
 
-    whiten_fresh = whiten
+    whiten_triangular = whiten
 
     def unwhiten(self, z: Array) -> Array:
         return z * self.scale - dot(dot(z, self.multipliers.T), self.downdates)
@@ -224,7 +224,7 @@ class LowRankRoot:
         padding = ((0, picks + spare), (0, 0))
         return replace(self, downdates=jnp.pad(self.downdates, padding), multipliers=jnp.pad(self.multipliers, padding))
 
-    def after(self, update: RootUpdate, downdates: Array, slot: Array) -> Self:
+    def updated(self, update: RootUpdate, downdates: Array, slot: Array) -> Self:
         slot += len(self.rows)
         return replace(
             self,
@@ -232,7 +232,7 @@ class LowRankRoot:
             multipliers=write_rows(self.multipliers, update.multipliers, slot),
         )
 
-    def renewed(self, first: "Root", rows: Array) -> "Root":
+    def recomputed(self, first: "Root", rows: Array) -> "Root":
         """Return this root as it is. An update only adds rows to it, and rounds none of the earlier ones."""
         return self
 
@@ -249,7 +249,7 @@ class LowRankRoot:
 Root = DenseRoot | LowRankRoot
 
 
-def row_space(z: Array) -> tuple[Array, Array]:
+def whitened_downdates_and_inverse(z: Array) -> tuple[Array, Array]:
     """Return C⁻ᵀZ, (r, m), and C⁻¹, (r, r), for r whitened rows Z and the upper-triangular C with CᵀC = I + ZZᵀ.
 
     The first is the whitened downdates of observing those rows with unit noise. The two are the parts of Q in

@@ -97,8 +97,8 @@ def load_chunk(
 
         phi = finite_where_unused(featurize(finite_where_unused(chunk.x)))
         y = finite_where_unused(y)
-    if chunk.scale is not None:
-        scale = jnp.where(weight == 0, 1, chunk.scale.astype(dtype))
+    if chunk.noise_scale is not None:
+        scale = jnp.where(weight == 0, 1, chunk.noise_scale.astype(dtype))
         weight = jnp.where((scale > 0) & (scale < jnp.inf), weight / scale, jnp.nan)
     if fresh is not None:
         weight = jnp.where(fresh, weight, 0)
@@ -108,11 +108,11 @@ def load_chunk(
 def count_observations(data: LabelledRows, dtype: np.dtype, axes: Axes) -> tuple[Array, Array]:
     """Return the number of observations, Σ weight, and Σ weight · log(noise scale), over all devices."""
     weight = jnp.ones(len(data.y), dtype) if data.weight is None else data.weight.astype(dtype)
-    log_scales = 0 if data.scale is None else jnp.log(jnp.where(weight == 0, 1, data.scale.astype(dtype)))
+    log_scales = 0 if data.noise_scale is None else jnp.log(jnp.where(weight == 0, 1, data.noise_scale.astype(dtype)))
     return sum_over_devices((weight.sum(), (weight * log_scales).sum()), axes)
 
 
-def unusable(values: Array, weight: Array) -> Array:
+def mark_unusable_rows(values: Array, weight: Array) -> Array:
     """Mark the rows that hold a NaN or an infinity, or whose weight is negative or not finite."""
     return ~(jnp.isfinite(values).all(1) & jnp.isfinite(weight) & (weight >= 0))
 
@@ -175,7 +175,7 @@ def solve(featurize: Featurize, data: LabelledRows, penalty: Penalty, axes: Axes
         errors = y - dot(phi, guess)
         weighted = errors * weight[:, None]
         sums = change_of(phi, weight), crossprod(weighted, phi).T, (weighted * errors).sum(0), weight.sum()
-        return sums, unusable(errors, weight)
+        return sums, mark_unusable_rows(errors, weight)
 
     # With the errors e = y − Φ guess, the correlation is ΦᵀWe and the residual is eᵀWe.
     (change, correlation, residual, count), bad_row = sum_rows(chunk_sums, data, m, axes)

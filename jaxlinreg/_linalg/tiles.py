@@ -35,7 +35,7 @@ def _block(matrix: Array, row_tile: Array, column_tile: Array) -> Array:
     return lax.dynamic_slice(matrix, (row_tile * TILE, column_tile * TILE), (TILE, TILE))
 
 
-def tiled_whitening(factor: Array, rows_at: Callable[[Array], Array], n_used: Array) -> Array:
+def tiled_forward_substitution(factor: Array, rows_at: Callable[[Array], Array], n_used: Array) -> Array:
     """Return X = R⁻ᵀB for an upper-triangular R, by forward substitution in tiles: Xᵢ = Rᵢᵢ⁻ᵀ(Bᵢ − Σⱼ<ᵢ RⱼᵢᵀXⱼ).
 
     rows_at(i) gives the tile Bᵢ, so B is never held whole. X has as many rows as R, and is zero past the tiles in use.

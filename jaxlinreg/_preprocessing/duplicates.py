@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array, lax
 
 from .._arrays.hashes import hashes_of
+from .._arrays.padding import padded_rows
 from .._runtime.devices import Axes, all_gather, on_host, run_program
 from .._runtime.types import Numbers
-from .passes import is_on_an_accelerator, padded_rows
+from .passes import is_on_an_accelerator
 from .pool_scan import PoolScan
 
 # An implausible row starts with this count, which defers it behind any other row, however often that was evaluated.
@@ -29,12 +30,12 @@ class DuplicateGroups:
     left, and repeats are spread evenly. Implausible rows (blank, or with a code for a missing value) come last.
 
     Attributes:
-        run: the number of each row's group, (n,).
+        group_of_row: the number of each row's group, (n,).
         counts: how often each group has been taken. That starts at 1 if it equals a past or pending run, and otherwise
             at 0. The caller adds each pick.
     """
 
-    run: np.ndarray
+    group_of_row: np.ndarray
     counts: np.ndarray
 
     @classmethod
@@ -60,9 +61,9 @@ class DuplicateGroups:
         """Say whether any row is deferred because it is blank or holds a code for a missing value."""
         return bool(self.counts.max() >= _IMPLAUSIBLE_COUNT)
 
-    def first_in_line(self, is_open: np.ndarray) -> np.ndarray:
+    def not_deferred(self, is_open: np.ndarray) -> np.ndarray:
         """Mark the open rows, (n,), that are not deferred: those whose groups have the lowest count of any open row."""
-        counts = self.counts[self.run]
+        counts = self.counts[self.group_of_row]
         return is_open & (counts == counts.min(where=is_open, initial=2 * _IMPLAUSIBLE_COUNT))
 
 

@@ -1,8 +1,7 @@
 """Fit the preprocessing of the inputs: fill their gaps, drop the columns that never vary, and standardise the numbers.
 
 It is fitted to a random sample of the labelled rows and the pool, and to the exact range of each column. "Inputs" in
-docs/methods.md describes the result. A *gap* is a missing value, and its *flag* is an added column that is 1 there. The
-stable random samples are here too, which `fit` and `suggest` use whenever they need only some of the rows.
+docs/methods.md describes the result. A *gap* is a missing value, and its *flag* is an added column that is 1 there.
 
 Everything here runs on the host, in NumPy.
 """
@@ -17,13 +16,12 @@ from ..basis import Basis, Columns, Filled, Linear, Rescaled
 from ..basis._compose import fill_missing, warp_inputs
 from ..basis._core import check_feature_count
 from ..tables import Schema
+from .sampling import stable_sample
 
 # A sample has this many rows, or fewer if it would then have too many entries.
 SAMPLE_ROWS = 4096
 _SAMPLE_ENTRIES = 2**22
 _LEAST_SAMPLE_ROWS = 256
-# This is mixed into every seed. From a plain seed, the draws could be the very numbers that made the caller's rows.
-_SEED_SALT = 0x9E3779B9
 
 # Differences under these shares of a value's size may be mere rounding.
 _FLOAT64_ROUNDING = 1e-13
@@ -93,31 +91,7 @@ def sample_size(n_columns: int) -> int:
     return min(SAMPLE_ROWS, max(_SAMPLE_ENTRIES // n_columns, _LEAST_SAMPLE_ROWS))
 
 
-def stable_draws(n_rows: int, seed: int) -> np.ndarray:
-    """Return a uniform random number for each row, which depends only on the seed and the row's position."""
-    return np.random.default_rng([seed, _SEED_SALT]).random(n_rows)
-
-
-def stable_sample(is_eligible: np.ndarray, size: int, seed: int) -> np.ndarray:
-    """Return the positions of up to `size` random eligible rows, in random order.
-
-    They are the rows with the least `stable_draws`. So one eligible row more or less changes one of them at most.
-    """
-    rows = np.flatnonzero(is_eligible)
-    draws = stable_draws(len(is_eligible), seed)[rows]
-    chosen = np.argpartition(draws, size - 1)[:size] if size < len(rows) else np.arange(len(rows))
-    return rows[chosen[np.argsort(draws[chosen])]]
-
-
-def places_in_groups(groups: np.ndarray) -> np.ndarray:
-    """Return, for each row, how many rows of its group come before it. Groups [5, 7, 5, 5] give [0, 0, 1, 2]."""
-    order = np.argsort(groups, kind="stable")
-    places = np.empty(len(groups), int)
-    places[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
-    return places
-
-
-def skew(values: np.ndarray) -> np.ndarray:
+def skewness(values: np.ndarray) -> np.ndarray:
     """Return the sample skewness along the first axis: the third central moment over the deviation cubed."""
     centred = values - values.mean(0)
     return (centred * centred * centred).mean(0) / np.maximum(values.std(0) ** 3, 1e-300)
@@ -140,25 +114,25 @@ class Preprocessing:
 
     Attributes:
         schema: says how tables were encoded.
-        fill: the value that stands in for a gap in each column, (d,), or None if the inputs may have no gaps.
+        fill_values: the value that stands in for a gap in each column, (d,), or None if the inputs may have no gaps.
         flagged: the positions of the encoded columns that get a flag.
         kept: the rising positions of the kept columns, (k,), among the d encoded ones and then the flags.
         shift: what is subtracted from each kept column, (k,).
         scale: what each is then divided by, (k,).
         sample: standardised rows, with outliers clipped, (rows, k). Labelled rows come first, and then the pool's.
-        unlabelled: the pool's part of that sample as it was encoded, (rows, d). With no pool it has no rows.
+        pool_sample: the pool's part of that sample as it was encoded, (rows, d). With no pool it has no rows.
         codes: each category's codes, by its position among the kept columns.
         shares: the share of the sample that has each of those codes, by the same positions.
     """
 
     schema: Schema
-    fill: np.ndarray | None
+    fill_values: np.ndarray | None
     flagged: tuple[int, ...]
     kept: np.ndarray
     shift: np.ndarray
     scale: np.ndarray
     sample: np.ndarray
-    unlabelled: np.ndarray
+    pool_sample: np.ndarray
     codes: dict[int, np.ndarray]
     shares: dict[int, np.ndarray]
 
@@ -168,7 +142,7 @@ class Preprocessing:
         return ~np.isin(np.arange(len(self.kept)), list(self.codes))
 
     @property
-    def owners(self) -> np.ndarray:
+    def width_indices(self) -> np.ndarray:
         """Return the number of each kept column's width, (k,), counted from 0. An embedding's columns share one."""
         first_columns = self.kept.copy()
         for columns in self.schema.embeddings:
@@ -178,12 +152,12 @@ class Preprocessing:
     @property
     def is_embedded(self) -> np.ndarray:
         """Mark the kept columns, (k,), that share their width with others, as the entries of an embedding do."""
-        return np.bincount(self.owners)[self.owners] > 1
+        return np.bincount(self.width_indices)[self.width_indices] > 1
 
     def standardised(self, x: np.ndarray) -> np.ndarray:
         """Preprocess encoded rows on the host. The result is in float64, so that no offset or unit costs any digits."""
-        if self.fill is not None:
-            x = fill_missing(x, self.fill, self.flagged)
+        if self.fill_values is not None:
+            x = fill_missing(x, self.fill_values, self.flagged)
         return (x[:, self.kept] - self.shift) / self.scale
 
     def variances(self) -> np.ndarray:
@@ -192,14 +166,14 @@ class Preprocessing:
         variances[list(self.shares)] = [1 - shares @ shares for shares in self.shares.values()]
         return variances
 
-    def flags(self) -> tuple[np.ndarray, np.ndarray]:
+    def flag_positions(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the positions, among the kept columns, of the flags and of the columns whose gaps they mark."""
         flagged = np.array(self.flagged, int)
         flags = len(self.schema.levels) + np.arange(len(flagged))
         is_kept = np.isin(flags, self.kept) & np.isin(flagged, self.kept)
         return self.kept.searchsorted(flags[is_kept]), self.kept.searchsorted(flagged[is_kept])
 
-    def line(self, is_additive: np.ndarray) -> Linear:
+    def trend_basis(self, is_additive: np.ndarray) -> Linear:
         """Return the basis of a linear trend in the standardised inputs, with an indicator for each level.
 
         `is_additive`, (k,), marks the columns that only the trend sees. Those keep any number of levels.
@@ -212,7 +186,7 @@ class Preprocessing:
             shares[column] = self.shares[column][:n_levels]
         return Linear(1.0, codes, shares)
 
-    def bends(self) -> InputWarp | None:
+    def input_warp(self) -> InputWarp | None:
         """Return the warp that takes the skew out of numeric columns, such as doses, or None if none needs it."""
         low = self.sample.min(0)
         ranges = np.ptp(self.sample, axis=0)
@@ -222,21 +196,21 @@ class Preprocessing:
         # The skewness of n normal values has a variance of about 6/n, and the largest of k such estimates is some
         # √(2 log k) deviations. So much comes by chance, and is not worth a warp.
         chance_skew = (6 / len(rows) * max(4, 2 * np.log(len(low)))) ** 0.5
-        is_skewed = np.abs(skew(rows)) > max(_LEAST_SKEW, chance_skew)
+        is_skewed = np.abs(skewness(rows)) > max(_LEAST_SKEW, chance_skew)
         # A warp leaves the ends of a range in place, so it can do nothing for a column of two values.
         has_inner_values = ((rows > rows.min(0)) & (rows < rows.max(0))).any(0)
         bend = np.zeros(len(low))
         for column in np.flatnonzero(self.is_numeric & ~self.is_embedded & is_skewed & has_inner_values):
-            skews = skew(warp_inputs(rows[:, column, None], low[column], span[column], _TRIED_BENDS))
+            skews = skewness(warp_inputs(rows[:, column, None], low[column], span[column], _TRIED_BENDS))
             bend[column] = _TRIED_BENDS[(np.abs(skews) + _BEND_PENALTY * np.abs(_TRIED_BENDS)).argmin()]
         return InputWarp(low, span, bend) if bend.any() else None
 
-    def of_encoded_inputs(self, basis: Basis) -> Basis:
+    def before_basis(self, basis: Basis) -> Basis:
         """Put the preprocessing in front of a basis of the standardised inputs, so that it takes encoded inputs."""
         basis = Rescaled(basis, self.shift, self.scale)
         if len(self.kept) < len(self.schema.levels) + len(self.flagged):
             basis = Columns(basis, self.kept.tolist())
-        return basis if self.fill is None else Filled(basis, self.fill, self.flagged)
+        return basis if self.fill_values is None else Filled(basis, self.fill_values, self.flagged)
 
 
 def fit_preprocessing(

@@ -20,7 +20,7 @@ _HUGE_BESIDE_ZERO = 1e30
 _BOUND_MARGIN = 1e-6
 
 
-def is_code(values: np.ndarray) -> np.ndarray:
+def is_missing_code(values: np.ndarray) -> np.ndarray:
     """Mark the values, (n,), that are codes: conventional or huge numbers that lie far outside all the others."""
     values = values.astype(float)
     distinct = np.unique(values[np.isfinite(values)])
@@ -44,7 +44,7 @@ def code_bounds(rows: np.ndarray, categories: tuple[int, ...]) -> np.ndarray:
     has_large_values = (np.isfinite(rows) & (np.abs(rows) >= _SMALLEST_CODE)).any(0)
     for column in np.setdiff1d(np.flatnonzero(has_large_values), categories):
         values = rows[np.isfinite(rows[:, column]), column].astype(float)
-        is_missing = is_code(values)
+        is_missing = is_missing_code(values)
         low_codes = values[is_missing & (values < values[~is_missing].min())]
         high_codes = values[is_missing & (values > values[~is_missing].max())]
         bounds[0, column] = (low_codes + _BOUND_MARGIN * np.abs(low_codes)).max(initial=-np.inf)

@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 
 from .._arrays.inputs import as_array, padded_size
+from .._arrays.padding import padded_rows
 from .._arrays.passes import prefetched
 from .._arrays.sources import Source
 from .._runtime.devices import Axes, first_row_number, run_program, sum_over_devices
@@ -30,22 +31,7 @@ _WORK_PER_ROW = 2.5e6
 _MAX_BLOCK_ROWS = 2**15
 
 
-def padded_rows(rows: np.ndarray, filler: float | None = None, at_least: int = 0) -> np.ndarray:
-    """Pad a NumPy array to one of a few row counts, so that nearby counts share a compiled program.
-
-    The new rows hold `filler`, or without one they are copies of the first row. The result stays on the host in its own
-    precision, and an array that needs no padding is not copied.
-    """
-    count = max(padded_size(len(rows)), at_least)
-    if count == len(rows):
-        return rows
-    padding = np.full((count - len(rows), *rows.shape[1:]), 0 if filler is None else filler, rows.dtype)
-    if filler is None and len(rows):
-        padding[:] = rows[0]
-    return np.concatenate([rows, padding])
-
-
-def over_rows(
+def run_over_pool(
     program: Callable[..., tuple[Values, Summary]],
     shared: object,
     source: Source,
@@ -63,7 +49,7 @@ def over_rows(
         shared: a pytree that every block needs.
         source: the pool, (n, d).
         mask: the rows that count, (n,). The program also sees False for padding. Other rows' values mean nothing.
-        per_row: further arrays with an entry for each row. They need none for the padding that `subset` adds.
+        per_row: further arrays with an entry for each row. They need none for the padding that `sub_pool` adds.
         options: the program's static keywords.
     """
 
@@ -118,7 +104,7 @@ def is_on_an_accelerator(values: Numbers) -> bool:
     return isinstance(values, jax.Array) and target_of(values) is Target.ACCELERATOR
 
 
-def subset(source: Source, positions: np.ndarray) -> tuple[Source, np.ndarray]:
+def sub_pool(source: Source, positions: np.ndarray) -> tuple[Source, np.ndarray]:
     """Return the rows at these positions as a smaller pool, and a mask of its rows that are not padding.
 
     The rows of a JAX array stay on its devices, and are padded. Any other pool's come to the host's memory unpadded.
@@ -132,7 +118,7 @@ def subset(source: Source, positions: np.ndarray) -> tuple[Source, np.ndarray]:
 
 def rows_at(source: Source, positions: np.ndarray) -> np.ndarray:
     """Return the rows at a few positions as a NumPy array, (positions, d)."""
-    smaller_pool, _ = subset(source, positions)
+    smaller_pool, _ = sub_pool(source, positions)
     return np.asarray(smaller_pool.rows)[: len(positions)].reshape(len(positions), source.shape[1])
 
 

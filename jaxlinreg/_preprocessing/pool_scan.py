@@ -23,9 +23,10 @@ from .._arrays.sources import Source
 from .._runtime.devices import Axes, max_over_devices, on_host
 from .._runtime.errors import OutlierWarning, warn
 from .._runtime.types import Numbers
-from .inputs import Extent, PoolSummary, sample_size, stable_sample
+from .inputs import Extent, PoolSummary, sample_size
 from .missing_codes import code_bounds
-from .passes import over_rows, rows_at
+from .passes import rows_at, run_over_pool
+from .sampling import stable_sample
 
 # NumPy has checked this many numbers long before a program for them would be compiled.
 _FEW_ENTRIES = 2**18
@@ -105,7 +106,7 @@ def _scan_once(
 ) -> tuple[_RowChecks, Extent]:
     """Return the checks of every row, and the extent of the plausible rows. All but the hashes are on the host."""
     if isinstance(pool.rows, jax.Array) or math.prod(pool.shape) > _FEW_ENTRIES:
-        checks, block_maxima = over_rows(
+        checks, block_maxima = run_over_pool(
             _scan_block, bounds, pool, mask, takes_missing=takes_missing, hash_dtype=hash_dtype
         )
         block_maxima = jax.device_get(block_maxima)

@@ -35,7 +35,7 @@ class Region:
 
     bounds: Array
     # The set itself, in the unit cube.
-    _shape: Cube | Polytope
+    _geometry: Cube | Polytope
     # The caller's bounds less `bounds`, which are rounded to the working precision.
     _rounding: Array
 
@@ -58,13 +58,13 @@ class Region:
         if not (is_traced(total) or np.isfinite(total)):
             raise ValueError(f"Expected a finite total; got {total}.")
         if limits is None and len(mixture) == 0:
-            assign(self, _shape=Cube())
+            assign(self, _geometry=Cube())
         elif is_traced((box, limits, total)):
             raise TypeError(
                 "A Region with limits or a mixture is worked out on the host. Make it outside jit, and pass it in."
             )
         else:
-            assign(self, _shape=build_polytope(unrounded, limits, mixture, total))
+            assign(self, _geometry=build_polytope(unrounded, limits, mixture, total))
 
     def spread(self) -> np.ndarray:
         """Return 4,096 points spread over the region, (4096, d): Sobol's in a box, and otherwise from a random walk."""
@@ -92,7 +92,7 @@ class Region:
         is_in_box = ((unit >= -tolerance) & (unit <= unit_high + tolerance)).all(1)
         # A point meets the limits if projecting it onto the region hardly moves it.
         unit = jnp.asarray(np.where(varies, unit, 0))
-        distance = np.abs(np.asarray(self._shape.nearest(unit) - unit)).max(1)
+        distance = np.abs(np.asarray(self._geometry.nearest(unit) - unit)).max(1)
         return is_in_box & (distance <= 4 * tolerance)
 
     def _unrounded_bounds(self) -> np.ndarray:
@@ -102,30 +102,30 @@ class Region:
     def _reference_on_host(self, evenly: bool) -> np.ndarray:
         """Return the spread points and then the landmarks, in the inputs' units and in float64."""
         low, high = self._unrounded_bounds().T
-        return low + (high - low) * np.asarray(self._shape.reference_points(len(low), evenly), float)
+        return low + (high - low) * np.asarray(self._geometry.reference_points(len(low), evenly), float)
 
     # The methods below are for the library's searches, and work inside a program.
 
-    def _reference(self, dtype: np.dtype, evenly: bool) -> Array:
+    def _reference_points(self, dtype: np.dtype, evenly: bool) -> Array:
         """Return `SPREAD_POINTS` spread points and then the landmarks, in the unit cube.
 
         With `evenly`, a box gets Sobol's points, which average more exactly but need a slow import.
         """
-        return jnp.asarray(self._shape.reference_points(len(self.bounds), evenly), dtype)
+        return jnp.asarray(self._geometry.reference_points(len(self.bounds), evenly), dtype)
 
-    def _in_cube(self, x: Array) -> Array:
+    def _to_cube(self, x: Array) -> Array:
         """Convert points from the inputs' units to the unit cube."""
         low, high = self.bounds.astype(x.dtype).T
         return (x - low) / jnp.where(high > low, high - low, 1)
 
-    def _placed(self, unit: Array) -> Array:
+    def _from_cube(self, unit: Array) -> Array:
         """Convert points from the unit cube to the inputs' units."""
         low, high = self.bounds.astype(unit.dtype).T
         return low * (1 - unit) + high * unit
 
-    def _inside(self, unit: Array) -> Array:
+    def _from_cube_clipped(self, unit: Array) -> Array:
         """Convert points from the unit cube to the inputs' units, and clip any that rounding took past a bound."""
-        return jnp.clip(self._placed(unit), *self.bounds.astype(unit.dtype).T)
+        return jnp.clip(self._from_cube(unit), *self.bounds.astype(unit.dtype).T)
 
 
 def as_region(bounds: Region | ArrayLike) -> Region:

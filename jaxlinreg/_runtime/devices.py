@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from .float64 import off_the_tpu
+from .float64 import move_off_tpu
 from .program_cache import CachedProgram, cached_program
 from .target import Target, is_staging, target_of, tracing_for
 from .usercode import watching
@@ -170,7 +170,7 @@ def run_program(
     """
     # Flattening a model costs more than a small program does, so it is done once, and jit is given the leaves.
     leaves, structure = jax.tree.flatten((shared, rows))
-    leaves = off_the_tpu(leaves)
+    leaves = move_off_tpu(leaves)
     n_row_leaves = len(jax.tree.leaves(rows))
     first_row_leaf = leaves[-n_row_leaves] if n_row_leaves else None
     mesh, axes = _mesh_and_axes(leaves, first_row_leaf)
@@ -207,7 +207,7 @@ def _on_devices(call: _StaticCall, leaves: list[Any]) -> Any:
 
     def on_one_device(shared: tuple[object, ...], rows: tuple[object, ...]) -> object:
         with tracing_for(call.target):
-            return bind_axes(call.program, call.axes, *shared, *rows, **dict(call.options))
+            return call_with_axes(call.program, call.axes, *shared, *rows, **dict(call.options))
 
     mesh = call.mesh
     if mesh is None:
@@ -222,7 +222,7 @@ def _on_devices(call: _StaticCall, leaves: list[Any]) -> Any:
     return mapped(shared, rows)
 
 
-def bind_axes(program: Callable[..., T], axes: Axes, *arguments: object, **options: Hashable) -> T:
+def call_with_axes(program: Callable[..., T], axes: Axes, *arguments: object, **options: Hashable) -> T:
     """Call a program, with `axes` if it takes them. One that combines nothing across devices need not."""
     if "axes" in inspect.signature(program).parameters:
         options["axes"] = axes

@@ -53,7 +53,7 @@ def _require_a_cpu() -> None:
         ) from error
 
 
-def off_the_tpu(tree: T) -> T:
+def move_off_tpu(tree: T) -> T:
     """Copy any arrays that are on a TPU to the CPU, since a program runs where its arguments are.
 
     It does nothing outside `in_float64`, or inside a JAX transformation.

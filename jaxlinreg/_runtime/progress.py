@@ -2,7 +2,7 @@
 
 There are two kinds of report. Most functions open a named `stage` and `tick` off its steps, and these reach whoever is
 `listening`. The functions of `stream` take a `progress` argument instead, and report rows, passes and picks through a
-`Counter`.
+`StreamCounter`.
 """
 
 import contextlib
@@ -129,7 +129,7 @@ StreamListener = bool | None | Callable[[Progress], object]
 
 
 @dataclasses.dataclass
-class Counter:
+class StreamCounter:
     """A running count of the rows, passes and picks of a stream, which tells its listener of each update."""
 
     listener: Callable[[Progress], object] = lambda _: None
@@ -152,15 +152,15 @@ def _update_bar(bar: tqdm, progress: Progress) -> None:
 
 
 @contextlib.contextmanager
-def counting(progress: StreamListener, total_rows: int | None, k: int = 0) -> Iterator[Counter]:
+def stream_counter(progress: StreamListener, total_rows: int | None, k: int = 0) -> Iterator[StreamCounter]:
     """Yield a counter that reports as the user's `progress` argument asks."""
     if not (callable(progress) or progress is None or isinstance(progress, bool)):
         raise TypeError(f"Expected True, False or a callable for progress; got {progress!r}.")
     start = Progress(total_rows=total_rows, k=k)
     if progress is True and _has_terminal():
         with _make_bar(total=total_rows, unit=" rows", ncols=80) as bar:
-            yield Counter(functools.partial(_update_bar, bar), start)
+            yield StreamCounter(functools.partial(_update_bar, bar), start)
     elif callable(progress):
-        yield Counter(progress, start)
+        yield StreamCounter(progress, start)
     else:
-        yield Counter(progress=start)
+        yield StreamCounter(progress=start)

@@ -15,7 +15,8 @@ from .._arrays.padding import padded, worth_padding
 from .._arrays.sources import Source
 from .._components.component import nan_at_bad_rows
 from .._inference.beliefs import SingleBelief, view_of
-from .._inference.process.function_space import FunctionSpace, with_stand_ins
+from .._inference.process.function_space import FunctionSpace
+from .._inference.process.kernel_predictor import replace_unsound_rows
 from .._runtime.devices import Axes, all_gather, first_row_number, run_program, sum_over_devices
 from .._runtime.types import as_leaf
 from ..kernels._core import PreparedKernel
@@ -100,4 +101,4 @@ def _usable_centers(view: FunctionSpace, samples: list[Array]) -> Array:
         return kernel.between(alone, alone)[0, 0]
 
     variances = jax.vmap(variance)(kernel.embed(centers)) + nan_at_bad_rows(kernel.kernel, centers, kernel.dtype)
-    return with_stand_ins(centers, jnp.isfinite(variances))
+    return replace_unsound_rows(centers, jnp.isfinite(variances))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays.chunks import first_bad_row
+from .._arrays.chunks import first_flagged_over_devices
 from .._inference.precision import result_dtype
 from .._linalg.algebra import epsilon
 from .._linalg.root import zero_after
@@ -24,7 +24,7 @@ from ..criteria import Criterion
 from ..criteria._core import GreedyMethod, details_of, per_cost, prepared_for
 from ..criteria._limits import chance_weights
 from .beliefs.representations import OVER_KERNEL, OVER_WEIGHTS
-from .job import Job, Method, PoolProblem, Representation, WeightsGivenLabels
+from .job import Method, PoolProblem, Representation, SelectionJob, WeightsGivenLabels
 from .methods.coverage import CoverageMethod
 from .methods.dense_trace import DenseTraceMethod
 from .methods.lazy_process import LazyProcessMethod
@@ -96,28 +96,28 @@ class PreparedJob(NamedTuple):
     status: Status
 
     def on_pool(
-        self, job: Job, pool: Pool, rows: RowAttributes, eligible: Array, n_real: RowCount | None = None
+        self, job: SelectionJob, pool: Pool, rows: RowAttributes, eligible: Array, n_real: RowCount | None = None
     ) -> PoolProblem:
         """Bind the job that these were prepared from to a pool, which must use this `space`."""
         job = replace(job, criterion=self.criterion, feasibility=self.feasibility)
         return PoolProblem(job, self.weights, pool, rows, eligible, self.status, n_real)
 
 
-def prepare(job: Job, x: Array) -> PreparedJob:
+def prepare(job: SelectionJob, x: Array) -> PreparedJob:
     """Prepare the criterion and the beliefs for a pool whose rows have the shape and the type of those of x."""
     dtype = _working_dtype(job, x)
     first_row = job.cast_inputs(x[:1], dtype)
-    criterion = prepared_for(job.criterion, job.belief.belief, first_row)
-    feasibility = None if job.feasibility is None else prepared_for(job.feasibility, job.belief.belief, first_row)
+    criterion = prepared_for(job.criterion, job.view.belief, first_row)
+    feasibility = None if job.feasibility is None else prepared_for(job.feasibility, job.view.belief, first_row)
     weights, space, status = job.representation.prepare(job, x, dtype)
     return PreparedJob(criterion, feasibility, weights, space, status)
 
 
-def _working_dtype(job: Job, x: Array) -> np.dtype:
+def _working_dtype(job: SelectionJob, x: Array) -> np.dtype:
     """Return float64 if any belief in the job or in its criterion needs it, and otherwise the data's precision."""
-    if result_dtype(*job.beliefs, job.criterion, job.feasibility):
+    if result_dtype(*job.views, job.criterion, job.feasibility):
         return np.dtype(float)
-    return job.belief.dtype(x)
+    return job.view.dtype(x)
 
 
 def scores_of(problem: PoolProblem) -> tuple[Array, Status]:
@@ -152,13 +152,13 @@ def selection_of(problem: PoolProblem, takes_whole_pool: bool = False) -> tuple[
     return pool.call(_finish_selection, job.limits, picks, status)
 
 
-def _count_rows_needed(job: Job) -> int:
+def _count_rows_needed(job: SelectionJob) -> int:
     """Return how many rows must be eligible for the job's picks to be made."""
     if job.budget is not None:
         return 0
     if job.repeats:
         return min(job.capacity, 1)
-    return job.most
+    return job.n_wanted
 
 
 def _with_checked_rows(problem: PoolProblem, n_needed: int) -> PoolProblem:
@@ -189,10 +189,10 @@ def _check_attributes(
     return status.flag(n_eligible < n_needed, Fault.TOO_FEW_ROWS, n_eligible), attributes
 
 
-def _log_chances(job: Job, chunk: Chunk) -> Array:
+def _log_chances(job: SelectionJob, chunk: Chunk) -> Array:
     """Return the logarithm of each row's chance of meeting all the job's requirements."""
     x = job.cast_inputs(chunk.x, chunk.space.dtype)
-    return details_of(cast(Criterion, job.feasibility), job.belief.belief, x)
+    return details_of(cast(Criterion, job.feasibility), job.view.belief, x)
 
 
 def _chance_weights(log_chances: Array, eligible: Array, *, axes: Axes) -> Array:
@@ -208,7 +208,7 @@ def _finish_scores(
     if log_chances is not None:
         scores = per_cost(scores, jnp.exp(-log_chances.clip(_LEAST_LOG_CHANCE)))
     status = earlier.then(later)
-    status = status.flag_row(first_bad_row(jnp.isnan(scores), axes), Fault.CRITERION_ROW)
+    status = status.flag_row(first_flagged_over_devices(jnp.isnan(scores), axes), Fault.CRITERION_ROW)
     return status.poison(scores), status
 
 

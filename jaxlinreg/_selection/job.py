@@ -1,6 +1,6 @@
 """What a greedy method is asked, and what it must supply.
 
-A `Job` is what the caller asked for, wherever the pool is. A `PoolProblem` is that job, prepared and bound
+A `SelectionJob` is what the caller asked for, wherever the pool is. A `PoolProblem` is that job, prepared and bound
 to a pool. A `Method` solves a `PoolProblem`.
 """
 
@@ -33,11 +33,11 @@ class Pending:
 
 
 @pytree
-class Job:
+class SelectionJob:
     """The checked arguments of a call of `score`, `select` or `propose`, apart from those that run over the pool.
 
     Attributes:
-        beliefs: a view of the belief about each output that counts. Only a method that `serves_all_outputs` gets more
+        views: a view of the belief about each output that counts. Only a method that `serves_all_outputs` gets more
             than one.
         criterion: the criterion (acquisition function). Its method knows which attributes it has.
         pending: the rows whose labels have not come yet, or None.
@@ -47,13 +47,13 @@ class Job:
         method: the greedy method for this criterion in that representation.
         budget: the most to spend, or None.
         per_group: the most picks from any one group, or None.
-        most: the number of picks, or with a budget the most. It is traced.
+        n_wanted: the number of picks, or with a budget the most. It is traced.
         capacity: how many picks the buffers have room for. It is static, and may be rounded up from the number that is
             wanted, so that nearby numbers share a program.
         repeats: whether a row may be picked again.
     """
 
-    beliefs: tuple[BeliefView, ...]
+    views: tuple[BeliefView, ...]
     criterion: Any
     pending: Pending | None
     feasibility: Feasibility | None
@@ -61,19 +61,19 @@ class Job:
     method: "Method" = static()
     budget: Array | None = None
     per_group: Array | None = None
-    most: int = 0
+    n_wanted: int = 0
     capacity: int = static(default=0)
     repeats: bool = static(default=False)
 
     @property
-    def belief(self) -> BeliefView:
+    def view(self) -> BeliefView:
         """Return the view of the first output's belief, which is the only one for most methods."""
-        return self.beliefs[0]
+        return self.views[0]
 
     @property
     def limits(self) -> PickLimits:
         """Return the limits on the picks, for a program that should not be compiled again for each belief."""
-        return PickLimits(self.most, self.budget, self.per_group, self.capacity, self.repeats)
+        return PickLimits(self.n_wanted, self.budget, self.per_group, self.capacity, self.repeats)
 
     @property
     def makes_picks(self) -> bool:
@@ -82,7 +82,7 @@ class Job:
 
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
         """Return the inputs in the type that the belief's basis or kernel takes, for work in this precision."""
-        return self.belief.model._component.cast_inputs(x, dtype)
+        return self.view.model._component.cast_inputs(x, dtype)
 
 
 @pytree
@@ -108,7 +108,7 @@ class PoolProblem:
         n_real: the number of rows before the pool's padding, or None if it has none.
     """
 
-    job: Job
+    job: SelectionJob
     weights: tuple[WeightsGivenLabels, ...]
     pool: Pool
     rows: RowAttributes
@@ -139,10 +139,10 @@ class Lookahead(Protocol):
     def score_pool(self, problem: PoolProblem, status: Status) -> tuple[Array, Status]:
         """Return the score of every row of the pool, (n,), and the status with any bad row flagged."""
 
-    def ranks(self, job: Job, chunk: Chunk) -> Array:
+    def ranks(self, job: SelectionJob, chunk: Chunk) -> Array:
         """Return numbers in the order of these rows' scores, (n,), which have a derivative in the inputs."""
 
-    def after_picking(self, job: Job, chunk: Chunk) -> tuple[Self, Array]:
+    def after_picking(self, job: SelectionJob, chunk: Chunk) -> tuple[Self, Array]:
         """Observe the chunk's one row. Return the new lookahead, and the score that the row had before."""
 
 
@@ -185,11 +185,11 @@ class Method(abc.ABC):
         """Return any inputs besides the pool at which the belief's covariance matters, (t, d)."""
         return None
 
-    def simplify_job(self, job: Job, x: Array) -> Job:
+    def simplify_job(self, job: SelectionJob, x: Array) -> SelectionJob:
         """Return a job, perhaps cheaper, with the same result for the pool x. It runs outside the job's programs."""
         return job
 
-    def makes_few_picks(self, job: Job) -> bool:
+    def makes_few_picks(self, job: SelectionJob) -> bool:
         """Say whether it would make the job's picks from a small pool without forming their dense covariance."""
         return False
 
@@ -198,18 +198,18 @@ class Representation(Protocol):
     """How a job's beliefs are held, over weights or by a kernel. It answers all that the engine must ask of that."""
 
     def prepare(
-        self, job: Job, x: Array, dtype: np.dtype
+        self, job: SelectionJob, x: Array, dtype: np.dtype
     ) -> tuple[tuple[WeightsGivenLabels, ...], FeatureSpace, Status]:
         """Return each output's weights if it has any, the space that rows like x are mapped to, and any fault."""
 
-    def work(self, job: Job, x: Array) -> float:
+    def work(self, job: SelectionJob, x: Array) -> float:
         """Return a rough count of the operations in picking from the pool x, which says how hard to optimise."""
 
-    def is_small(self, job: Job, x: Array) -> bool:
+    def is_small(self, job: SelectionJob, x: Array) -> bool:
         """Say whether picking from the pool x is best made one small program, with the pool as its own shortlist."""
 
     def capacity_for(self, n_picks: int, n_rows: int) -> int:
         """Round a number of picks from a pool of `n_rows` up, so that nearby numbers share a program."""
 
-    def with_room_for_labels(self, job: Job) -> Job:
+    def with_room_for_labels(self, job: SelectionJob) -> SelectionJob:
         """Return the job with its beliefs padded, so that a small campaign keeps one program as its labels grow."""

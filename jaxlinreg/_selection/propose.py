@@ -19,7 +19,7 @@ from .._arrays.inputs import as_count, as_key
 from .._arrays.sources import Source
 from .._components.component import Component, contains
 from .._inference.beliefs import Belief, component_of
-from .._inference.precision import in_its_precision
+from .._inference.precision import in_belief_precision
 from .._linalg.algebra import squared_norms
 from .._region import SPREAD_POINTS, Region, as_region
 from .._runtime.devices import MODERATE_WORK, run_program
@@ -30,7 +30,7 @@ from .._runtime.target import is_staging
 from .._runtime.types import ArrayLike
 from ..criteria._core import CriterionLike
 from .engine import prepare, selection_of
-from .job import Job, Lookahead, PoolProblem
+from .job import Lookahead, PoolProblem, SelectionJob
 from .methods.trace_weighting import averages_over_the_pool
 from .picks import RowAttributes
 from .pools.pool import Chunk, HeldPool
@@ -65,7 +65,7 @@ class Proposal:
     ok: Array
 
 
-@in_its_precision
+@in_belief_precision
 def propose(
     belief: Belief,
     bounds: Region | ArrayLike,
@@ -99,7 +99,7 @@ def propose(
         raise ValueError(
             "This belief has categorical inputs, and a region has none. Use select on a pool of the settings."
         )
-    job = replace(as_job(belief, _stand_in_pool(region), criterion, pending, k=k), most=k, capacity=k)
+    job = replace(as_job(belief, _stand_in_pool(region), criterion, pending, k=k), n_wanted=k, capacity=k)
     if job.feasibility is not None:
         raise ValueError("propose takes a Constrained criterion only if that has a score. Use select on a pool.")
     key = jax.random.key(0) if key is None else as_key(key)
@@ -124,8 +124,8 @@ def _stand_in_pool(region: Region) -> Array | Source:
     """
     if not is_staging():
         return Source(_SpreadOnDemand(region), "bounds")
-    spread = region._reference(region.bounds.dtype, evenly=True)[:SPREAD_POINTS]
-    return jnp.repeat(region._placed(spread), 2, axis=0)
+    spread = region._reference_points(region.bounds.dtype, evenly=True)[:SPREAD_POINTS]
+    return jnp.repeat(region._from_cube(spread), 2, axis=0)
 
 
 @pytree
@@ -142,13 +142,13 @@ class _SpreadOnDemand:
         return np.repeat(self.region.spread(), 2, axis=0)[rows]
 
 
-def _propose_program(job: Job, region: Region, key: Array) -> tuple[Proposal, Status]:
+def _propose_program(job: SelectionJob, region: Region, key: Array) -> tuple[Proposal, Status]:
     """Do all of `propose` as one program. Points spread over the region serve as the pool, where one is needed."""
     job, region = lax.stop_gradient((job, region))
     prepared = prepare(job, region.bounds.T)
     needs_even_spread = not job.method.has_lookahead or averages_over_the_pool(job.criterion)
-    spread = region._reference(prepared.space.dtype, needs_even_spread)[:SPREAD_POINTS]
-    pool = HeldPool(region._placed(spread), prepared.space)
+    spread = region._reference_points(prepared.space.dtype, needs_even_spread)[:SPREAD_POINTS]
+    pool = HeldPool(region._from_cube(spread), prepared.space)
     problem = prepared.on_pool(job, pool, RowAttributes.plain(len(pool)), jnp.ones(len(pool), bool))
     if job.method.has_lookahead:
         points, scores, status = _search_region(problem, region, spread, key)
@@ -156,7 +156,7 @@ def _propose_program(job: Job, region: Region, key: Array) -> tuple[Proposal, St
         selection, status = selection_of(problem)
         points, scores = spread[selection.indices], selection.scores
     status = status.flag((region.bounds[:, 0] > region.bounds[:, 1]).any(), Fault.SETTINGS)
-    points, scores = status.poison((region._inside(points), scores))
+    points, scores = status.poison((region._from_cube_clipped(points), scores))
     return Proposal(points, scores, status.ok), status
 
 
@@ -181,10 +181,10 @@ def _search_region(problem: PoolProblem, region: Region, spread: Array, key: Arr
     lookahead, status = job.method.lookahead(problem)
     taken = jnp.full((k, spread.shape[1]), jnp.inf, space.dtype)
     if job.pending is not None:
-        taken = jnp.concatenate([taken, region._in_cube(job.pending.x.astype(space.dtype))])
+        taken = jnp.concatenate([taken, region._to_cube(job.pending.x.astype(space.dtype))])
 
     def ranks_given(state: _BetweenProposals, points: Array) -> Array:
-        ranks = state.lookahead.ranks(job, Chunk(space, region._placed(points)))
+        ranks = state.lookahead.ranks(job, Chunk(space, region._from_cube(points)))
         # A replicate can be the best way to learn, but never to search. The criteria that need one output search.
         if not job.criterion.needs_one_output:
             return ranks
@@ -198,7 +198,7 @@ def _search_region(problem: PoolProblem, region: Region, spread: Array, key: Arr
         ranks = map_rows(ranks_at, tried, row_size=space.m)
         ascent = _ascend(ranks_at, region, _best_starts(tried, ranks))
         point = ascent.points[ascent.ranks.argmax()]
-        lookahead, score = state.lookahead.after_picking(job, Chunk(space, region._placed(point[None])))
+        lookahead, score = state.lookahead.after_picking(job, Chunk(space, region._from_cube(point[None])))
         state = _BetweenProposals(lookahead, ascent.points, state.taken.at[number].set(point))
         return state, (score, jnp.isnan(ranks).any())
 
@@ -215,7 +215,7 @@ def _points_to_try(key: Array, region: Region, spread: Array, peaks: Array) -> A
     anywhere = spread[(uniform[:, 0] * SPREAD_POINTS).astype(jnp.int32)]
     is_near_peak = jnp.arange(_N_TRIED)[:, None] % 2 == 0
     jitter = (uniform[:, 1:] - 0.5) * jnp.where(is_near_peak, _JITTER_NEAR_PEAK, _JITTER_ELSEWHERE).astype(spread.dtype)
-    return region._shape.nearest(jnp.where(is_near_peak, jnp.resize(peaks, anywhere.shape), anywhere) + jitter)
+    return region._geometry.nearest(jnp.where(is_near_peak, jnp.resize(peaks, anywhere.shape), anywhere) + jitter)
 
 
 def _best_starts(tried: Array, ranks: Array) -> Array:
@@ -248,7 +248,7 @@ def _ascend(ranks_at: Callable[[Array], Array], region: Region, starts: Array) -
     def step(_: Array, old: _GradientAscent) -> _GradientAscent:
         gradient_norms = jnp.sqrt(squared_norms(old.gradients)).clip(jnp.finfo(starts.dtype).tiny)
         step_sizes = jnp.minimum(old.step_sizes, _LONGEST_STEP / gradient_norms)
-        points = region._shape.nearest(old.points + step_sizes[:, None] * old.gradients)
+        points = region._geometry.nearest(old.points + step_sizes[:, None] * old.gradients)
         ranks, pull_back = jax.vjp(ranks_at, points)
         gradients = jnp.nan_to_num(pull_back(jnp.ones_like(ranks))[0], posinf=0, neginf=0)
         curvature = ((points - old.points) * (old.gradients - gradients)).sum(1)

@@ -1,4 +1,4 @@
-"""Turn the arguments of `score`, `select` and `propose` into a checked `Job`, and deliver a selection.
+"""Turn the arguments of `score`, `select` and `propose` into a checked `SelectionJob`, and deliver a selection.
 
 All of this happens outside the compiled programs, and is the same wherever the pool is.
 """
@@ -13,7 +13,7 @@ from .._arrays.inputs import as_array, as_count, as_parameter, is_traced
 from .._arrays.padding import first_rows, padded, real_row_mask, worth_padding
 from .._arrays.sources import Source
 from .._components.component import contains
-from .._components.reading import read_like
+from .._components.reading import read_optional_inputs
 from .._inference.beliefs import Belief, Separate, SingleBelief, component_of, model_of, one_output, view_of
 from .._inference.precision import refuse_float32_inputs
 from .._inference.view import BeliefView
@@ -26,14 +26,14 @@ from .._runtime.types import ArrayLike, Table
 from ..basis import Matern
 from ..criteria import AOptimal, Constrained, Criterion, DOptimal, Feasibility, IOptimal, Variance
 from ..criteria._core import CriterionLike, as_criterion, has_row_score, innermost
-from ..criteria._limits import Condition
-from ..criteria._outputs import WithEveryMean, is_users_score
+from ..criteria._limits import Constraint
+from ..criteria._outputs import WithEveryMean, has_user_score
 from ..kernels._inducing import Inducing
-from ..tables._cells import factorised
+from ..tables._cells import factorise
 from .beliefs.representations import OVER_KERNEL, OVER_WEIGHTS
 from .centers import as_beliefs_over_weights
 from .engine import Selection, method_for
-from .job import Job, Pending, Representation
+from .job import Pending, Representation, SelectionJob
 
 #: The error for a derivative of the picks' scores.
 SCORES_HAVE_NO_DERIVATIVE = (
@@ -43,7 +43,7 @@ SCORES_HAVE_NO_DERIVATIVE = (
 
 
 @pytree
-class PerRow:
+class PerRowArguments:
     """The caller's arguments that have one entry for each row of the pool. Each has the shape (n,), or is None.
 
     Attributes:
@@ -67,7 +67,7 @@ class PerRow:
         cost: ArrayLike | None = None,
         noise_scale: ArrayLike | None = None,
         groups: ArrayLike | None = None,
-    ) -> "PerRow":
+    ) -> "PerRowArguments":
         """Check the arguments' shapes and types, for a pool of n rows. A pandas Series is aligned with its index."""
         return cls(
             mask=_as_mask(aligned_by_index(mask, "mask", pool, "pool"), n),
@@ -84,8 +84,8 @@ def as_job(
     pending: Table | None,
     mask: Array | None = None,
     k: int = 1,
-) -> Job:
-    """Return the job of scoring this pool, with its greedy method chosen. `with_limits` makes it one of picking.
+) -> SelectionJob:
+    """Return the job of scoring this pool, with its greedy method chosen. `with_pick_limits` makes it one of picking.
 
     `mask` and `k` matter only if a belief with a kernel must be turned into one over weights. They say where, and how
     densely, its features need centres.
@@ -98,7 +98,7 @@ def as_job(
 
     def read(table: Table | None, name: str) -> Array | None:
         refuse_float32_inputs((belief,), table, name)
-        return read_like(component_of(belief), table, name, pool.shape)
+        return read_optional_inputs(component_of(belief), table, name, pool.shape)
 
     criterion = criterion.with_inputs_read(read)
     outputs = _outputs_that_count(belief, criterion)
@@ -108,15 +108,15 @@ def as_job(
         n_pending = 0 if pending_rows is None else len(pending_rows)
         targets = method_for(criterion).targets(criterion)
         outputs = as_beliefs_over_weights(outputs, pool, mask, targets, as_count(k, "k") + n_pending)
-    if isinstance(belief, Separate) and is_users_score(criterion):
+    if isinstance(belief, Separate) and has_user_score(criterion):
         criterion = WithEveryMean.of(criterion, belief)
     views = tuple(map(view_of, outputs))
     feasibility = Feasibility(requiring).with_inputs_read(read) if requiring else None
     method = method_for(criterion, representation)
-    return Job(views, criterion, _as_pending(pending_rows, views), feasibility, representation, method)
+    return SelectionJob(views, criterion, _as_pending(pending_rows, views), feasibility, representation, method)
 
 
-def _split_off_requirements(criterion: Criterion) -> tuple[Criterion, tuple[Condition, ...]]:
+def _split_off_requirements(criterion: Criterion) -> tuple[Criterion, tuple[Constraint, ...]]:
     """Unwrap a `Constrained` around a criterion that has no `score`. Return that criterion, and the requirements.
 
     `Constrained` works by changing its criterion's `score`. Where there is none, the engine weights the rows instead.
@@ -155,9 +155,15 @@ def _as_pending(x: Array | None, views: tuple[BeliefView, ...]) -> Pending | Non
     return Pending(x, jax.device_put(np.ones(len(x), bool)))
 
 
-def with_limits(
-    job: Job, n: int, k: int, per_row: PerRow, repeats: bool, budget: ArrayLike | None, per_group: int | None
-) -> Job:
+def with_pick_limits(
+    job: SelectionJob,
+    n: int,
+    k: int,
+    per_row: PerRowArguments,
+    repeats: bool,
+    budget: ArrayLike | None,
+    per_group: int | None,
+) -> SelectionJob:
     """Return the job of making k picks from a pool of n rows, within any budget and quota."""
     reason = job.method.reason_to_refuse_costs
     if per_row.cost is not None and reason:
@@ -167,11 +173,11 @@ def with_limits(
     capacity = k
     if k > 0 and job.method.can_pad_picks and not is_staging():
         capacity = job.representation.capacity_for(k, n)
-    return replace(job, budget=checked_budget, per_group=quota, most=k, capacity=capacity, repeats=bool(repeats))
+    return replace(job, budget=checked_budget, per_group=quota, n_wanted=k, capacity=capacity, repeats=bool(repeats))
 
 
 def checked_limits(
-    n: int, k: int, per_row: PerRow, repeats: bool, budget: ArrayLike | None, per_group: int | None
+    n: int, k: int, per_row: PerRowArguments, repeats: bool, budget: ArrayLike | None, per_group: int | None
 ) -> tuple[Array | None, Array | None]:
     """Return the budget and the quota as arrays. Raise, before any pass, for whatever is seen to rule out k picks."""
     if budget is not None and per_row.cost is None:
@@ -187,7 +193,7 @@ def checked_limits(
     return checked_budget, quota
 
 
-def _require_enough_rows(n: int, k: int, per_row: PerRow, repeats: bool, per_group: int | None) -> None:
+def _require_enough_rows(n: int, k: int, per_row: PerRowArguments, repeats: bool, per_group: int | None) -> None:
     """Raise if the mask or the quota allows fewer than k picks. Traced or sharded arrays are left to the program."""
     is_readable = not is_traced((per_row, per_group)) and not is_sharded(per_row)
     eligible = np.asarray(per_row.mask) if per_row.mask is not None and is_readable else np.ones(n, bool)
@@ -202,15 +208,15 @@ def _require_enough_rows(n: int, k: int, per_row: PerRow, repeats: bool, per_gro
             raise ValueError(QUOTA.format(k=k, detail=n_allowed))
 
 
-def deliver(job: Job, per_row: PerRow, selection: Selection, status: Status) -> Selection:
+def deliver(job: SelectionJob, per_row: PerRowArguments, selection: Selection, status: Status) -> Selection:
     """Raise any fault, cut the arrays to the picks that were made, and let the criterion review them.
 
     Under jit or vmap none of that is possible, and the selection is returned as it is.
     """
-    status.report(name="pending", k=job.most)
+    status.report(name="pending", k=job.n_wanted)
     if is_traced(selection):
         return selection
-    if job.budget is not None or job.most < job.capacity:
+    if job.budget is not None or job.n_wanted < job.capacity:
         indices, scores = first_rows((selection.indices, selection.scores), int(selection.count))
         selection = replace(selection, indices=indices, scores=scores)
     job.criterion.review_picks(selection.scores, per_row.cost is not None)
@@ -234,21 +240,21 @@ class BatchWarning(AssumptionWarning):
     """There are more picks than the model has features."""
 
 
-def warn_if_batch_outgrows_model(job: Job, n: int) -> None:
+def warn_if_batch_outgrows_model(job: SelectionJob, n: int) -> None:
     """Warn if a batch for learning, from a pool of n rows, has more picks than a kernel's approximation has features.
 
     Such a basis has a few random Fourier features, which stand for all the variance that its centres leave out. A large
     batch uses them up, and its later picks then crowd together.
     """
-    weights_mean = getattr(job.belief, "mean", None)  # Only a posterior over weights has one.
+    weights_mean = getattr(job.view, "mean", None)  # Only a posterior over weights has one.
     is_for_learning = type(job.criterion) in (Variance, DOptimal, AOptimal, IOptimal)
     if not is_for_learning or weights_mean is None or is_staging() or job.budget is not None:
         return
     n_features = len(weights_mean)
-    approximates_kernel = contains(job.belief.model.basis, lambda part: isinstance(part, Matern | Inducing))
-    if job.most > n_features and n > 2 * job.most and approximates_kernel:
+    approximates_kernel = contains(job.view.model.basis, lambda part: isinstance(part, Matern | Inducing))
+    if job.n_wanted > n_features and n > 2 * job.n_wanted and approximates_kernel:
         warn(
-            f"These are {job.most:,} picks for a model with {n_features:,} features. So many can teach less than "
+            f"These are {job.n_wanted:,} picks for a model with {n_features:,} features. So many can teach less than "
             "random rows do. jaxlinreg.suggest has no such limit.",
             BatchWarning,
         )
@@ -291,7 +297,7 @@ def _as_groups(groups: ArrayLike | None, n: int) -> Array | None:
         if not jnp.issubdtype(groups.dtype, jnp.integer):
             raise TypeError(f"Expected integers for groups under jit; got dtype {groups.dtype}.")
         return groups.astype(jnp.int32)
-    names, codes = factorised(groups)
+    names, codes = factorise(groups)
     if "" in names:
         raise ValueError(f"Row {(codes == names.index('')).argmax()} has no group. Give every row one.")
     return jax.device_put(codes.astype(np.int32))

@@ -17,15 +17,15 @@ from jax import Array, lax
 
 from .._arrays.inputs import as_array, is_sparse
 from .._arrays.padding import first_rows, padded, real_row_mask, worth_padding
-from .._arrays.passes import load, rows_per_chunk
+from .._arrays.passes import load_rows, rows_per_chunk
 from .._arrays.sources import Source
 from .._components.component import read_inputs
-from .._components.reading import source_of
+from .._components.reading import read_source
 from .._inference.beliefs import Belief, component_of
-from .._inference.precision import in_its_precision
+from .._inference.precision import in_belief_precision
 from .._runtime.devices import PASS_WEIGHT, Axes, is_sharded, row_numbers, run_program
 from .._runtime.no_derivative import without_derivative
-from .._runtime.progress import Counter, stage, tick
+from .._runtime.progress import StreamCounter, stage, tick
 from .._runtime.pytree import replace
 from .._runtime.status import Status
 from .._runtime.target import is_staging, target_of, tracing_for
@@ -33,18 +33,25 @@ from .._runtime.types import ArrayLike, Table
 from ..criteria import Variance
 from ..criteria._core import CriterionLike
 from .engine import Selection, prepare, scores_of, selection_of
-from .job import Job, PoolProblem
+from .job import PoolProblem, SelectionJob
 from .picks import RowAttributes
 from .pools.disk import SHORTLIST_CHUNKS, DiskPool
 from .pools.feature_spaces import FeatureSpace
 from .pools.host_driven import HostDrivenPool
 from .pools.pool import HeldPool, Pool, RowCount
-from .request import SCORES_HAVE_NO_DERIVATIVE, PerRow, as_job, deliver, warn_if_batch_outgrows_model, with_limits
+from .request import (
+    SCORES_HAVE_NO_DERIVATIVE,
+    PerRowArguments,
+    as_job,
+    deliver,
+    warn_if_batch_outgrows_model,
+    with_pick_limits,
+)
 
 T = TypeVar("T")
 
 
-@in_its_precision
+@in_belief_precision
 def score(
     belief: Belief,
     pool: Table,
@@ -64,13 +71,13 @@ def score(
     """
     x = _read_pool(belief, pool)
     job = as_job(belief, x, criterion, pending)
-    per_row = PerRow.of(pool, x.shape[0], noise_scale=noise_scale)
+    per_row = PerRowArguments.of(pool, x.shape[0], noise_scale=noise_scale)
     if isinstance(x, Source):
-        return score_source(job, x, per_row, None, Counter())
+        return score_source(job, x, per_row, None, StreamCounter())
     return _score_array(job, x, per_row)
 
 
-@in_its_precision
+@in_belief_precision
 def select(
     belief: Belief,
     pool: Table,
@@ -110,12 +117,12 @@ def select(
     """
     x = _read_pool(belief, pool)
     n = x.shape[0]
-    per_row = PerRow.of(pool, n, mask, cost, noise_scale, groups)
+    per_row = PerRowArguments.of(pool, n, mask, cost, noise_scale, groups)
     job = as_job(belief, x, criterion, pending, per_row.mask, k)
-    job = with_limits(job, n, k, per_row, replace, budget, per_group)
+    job = with_pick_limits(job, n, k, per_row, replace, budget, per_group)
     warn_if_batch_outgrows_model(job, n)
     if isinstance(x, Source):
-        return select_source(job, x, per_row, None, Counter())
+        return select_source(job, x, per_row, None, StreamCounter())
     selection = _select_from_array(job, x, per_row)
     if not is_staging():
         return selection
@@ -126,18 +133,18 @@ def select(
 def _read_pool(belief: Belief, pool: Table) -> Array | Source:
     """Return the pool as an array that the belief takes, or as a source of such chunks if it is sparse."""
     component = component_of(belief)
-    return source_of(component, pool, "pool") if is_sparse(pool) else read_inputs(component, pool, "pool")
+    return read_source(component, pool, "pool") if is_sparse(pool) else read_inputs(component, pool, "pool")
 
 
 class _PaddedPool(NamedTuple):
     """A pool's inputs and per-row arrays, and the number of rows before their padding, or None if they have none."""
 
     x: Array
-    per_row: PerRow
+    per_row: PerRowArguments
     n_real: RowCount | None
 
 
-def _pad_pool(job: Job, x: Array, per_row: PerRow) -> _PaddedPool:
+def _pad_pool(job: SelectionJob, x: Array, per_row: PerRowArguments) -> _PaddedPool:
     """Pad a small pool with ineligible rows, so that pools of nearby sizes share a program."""
     if not (job.method.can_pad_pool and worth_padding(x, job, per_row)):
         return _PaddedPool(x, per_row, None)
@@ -145,17 +152,17 @@ def _pad_pool(job: Job, x: Array, per_row: PerRow) -> _PaddedPool:
     return _PaddedPool(padded(x), replace(padded(per_row), mask=mask), np.int32(len(x)))
 
 
-def _score_array(job: Job, x: Array, per_row: PerRow) -> Array:
+def _score_array(job: SelectionJob, x: Array, per_row: PerRowArguments) -> Array:
     """Score a pool that is in memory, in one program."""
     padded_x, padded_per_row, n_real = _pad_pool(job, x, per_row)
     job = job.method.simplify_job(job, padded_x)
-    work = PASS_WEIGHT * job.belief.work(x)
+    work = PASS_WEIGHT * job.view.work(x)
     scores, status = run_program(_score_program, (job, n_real), (padded_x, padded_per_row), per_row=True, work=work)
     status.report(name="pending")
     return first_rows(scores, len(x))
 
 
-def _select_from_array(job: Job, x: Array, per_row: PerRow) -> Selection:
+def _select_from_array(job: SelectionJob, x: Array, per_row: PerRowArguments) -> Selection:
     """Pick from a pool that is in memory, in one program or from the host."""
     work = job.representation.work(job, x)
     padded_x, padded_per_row, n_real = _pad_pool(job, x, per_row)
@@ -173,14 +180,18 @@ def _select_from_array(job: Job, x: Array, per_row: PerRow) -> Selection:
     return deliver(job, per_row, selection, status)
 
 
-def score_source(job: Job, source: Source, per_row: PerRow, chunk_size: int | None, counter: Counter) -> Array:
+def score_source(
+    job: SelectionJob, source: Source, per_row: PerRowArguments, chunk_size: int | None, counter: StreamCounter
+) -> Array:
     """Score a pool that is read in chunks, and report the progress to the counter."""
     scores, status = _run_on_source(scores_of, job, source, per_row, chunk_size, counter)
     status.report(name="pending")
     return scores
 
 
-def select_source(job: Job, source: Source, per_row: PerRow, chunk_size: int | None, counter: Counter) -> Selection:
+def select_source(
+    job: SelectionJob, source: Source, per_row: PerRowArguments, chunk_size: int | None, counter: StreamCounter
+) -> Selection:
     """Pick from a pool that is read in chunks, and report the progress to the counter.
 
     A pool that is no longer than a shortlist is loaded whole.
@@ -189,36 +200,36 @@ def select_source(job: Job, source: Source, per_row: PerRow, chunk_size: int | N
     if n > SHORTLIST_CHUNKS * rows_per_chunk(chunk_size, source.read(0, 1)):
         selection, status = _run_on_source(selection_of, job, source, per_row, chunk_size, counter)
         return deliver(job, per_row, selection, status)
-    selection = _select_from_array(job, as_array(load(source, 0, n), "pool"), per_row)
+    selection = _select_from_array(job, as_array(load_rows(source, 0, n), "pool"), per_row)
     counter.update(rows=n, passes=1, picks=int(selection.count))
     return selection
 
 
 def _run_on_source(
     solve: Callable[[PoolProblem], T],
-    job: Job,
+    job: SelectionJob,
     source: Source,
-    per_row: PerRow,
+    per_row: PerRowArguments,
     chunk_size: int | None,
-    counter: Counter,
+    counter: StreamCounter,
 ) -> T:
     """Run `solve`, which is `scores_of` or `selection_of`, from the host on a `DiskPool`."""
-    first_row = load(source, 0, 1)
+    first_row = load_rows(source, 0, 1)
     make_pool = functools.partial(DiskPool, source, chunk_size=rows_per_chunk(chunk_size, first_row), counter=counter)
     return _run_on_host(solve, job, as_array(first_row, "pool"), source.shape[0], per_row, make_pool)
 
 
 def _run_on_host(
     solve: Callable[[PoolProblem], T],
-    job: Job,
+    job: SelectionJob,
     example_rows: Array,
     n: int,
-    per_row: PerRow,
+    per_row: PerRowArguments,
     make_pool: Callable[[FeatureSpace], Pool],
     n_real: RowCount | None = None,
 ) -> T:
     """Run `solve`, which is `scores_of` or `selection_of`, from the host on a pool of n rows like `example_rows`."""
-    with tracing_for(target_of((job, example_rows))), stage("Picking", job.most):
+    with tracing_for(target_of((job, example_rows))), stage("Picking", job.n_wanted):
         tick(0)
         prepared = run_program(prepare, (job, example_rows), (), work=0)
         # NumPy makes these arrays, since jax.numpy would compile a program for each.
@@ -228,7 +239,9 @@ def _run_on_host(
         return solve(prepared.on_pool(job, make_pool(prepared.space), rows, eligible, n_real))
 
 
-def _held_problem(job: Job, n_real: Array | None, x: Array, per_row: PerRow, axes: Axes) -> PoolProblem:
+def _held_problem(
+    job: SelectionJob, n_real: Array | None, x: Array, per_row: PerRowArguments, axes: Axes
+) -> PoolProblem:
     """Bind the job to this device's rows, inside a program."""
     prepared = prepare(job, x)
     rows = RowAttributes(row_numbers(len(x), axes), per_row.cost, per_row.noise_scale, per_row.group)
@@ -236,13 +249,15 @@ def _held_problem(job: Job, n_real: Array | None, x: Array, per_row: PerRow, axe
     return prepared.on_pool(job, HeldPool(x, prepared.space, axes, n_real), rows, eligible, n_real)
 
 
-def _score_program(job: Job, n_real: Array | None, x: Array, per_row: PerRow, *, axes: Axes) -> tuple[Array, Status]:
+def _score_program(
+    job: SelectionJob, n_real: Array | None, x: Array, per_row: PerRowArguments, *, axes: Axes
+) -> tuple[Array, Status]:
     """Do all of `score` as one program, for this device's rows."""
     return scores_of(_held_problem(job, n_real, x, per_row, axes))
 
 
 def _select_program(
-    job: Job, n_real: Array | None, x: Array, per_row: PerRow, *, axes: Axes
+    job: SelectionJob, n_real: Array | None, x: Array, per_row: PerRowArguments, *, axes: Axes
 ) -> tuple[Selection, Status]:
     """Do all of `select` as one program, for this device's rows."""
     # Picks have no derivative. Stopping it here lets select sit inside a function that is differentiated.

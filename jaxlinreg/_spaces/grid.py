@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from .parameters import Parameter, Range
-from .rules import Rules, distinct
+from .rules import Rules, distinct_runs
 
 MAX_GRID = 20_000
 # Ranges get the most levels that keep the grid within this size, and three at least.
@@ -25,7 +25,7 @@ def grid_of(rules: Rules, rng: np.random.Generator) -> np.ndarray:
     runs = _combine_levels(rules.kinds, n_levels, rng)
     if rules.region is not None:
         runs = np.concatenate([runs, _runs_at_landmarks(rules, runs, rng)])
-    return distinct(rules.valid(runs, rng))
+    return distinct_runs(rules.repair(runs, rng))
 
 
 def _grid_levels(kind: Parameter, n_levels: int) -> np.ndarray:
@@ -58,7 +58,7 @@ def _runs_at_landmarks(rules: Rules, grid: np.ndarray, rng: np.random.Generator)
     settings = grid.copy()
     settings[:, rules.region_columns] = 0
     n_settings = max(1, MAX_GRID // 4 // len(landmarks))
-    settings = rng.permutation(distinct(settings))[:n_settings]
+    settings = rng.permutation(distinct_runs(settings))[:n_settings]
     runs = np.repeat(settings, len(landmarks), 0)
     runs[:, rules.region_columns] = np.tile(landmarks, (len(settings), 1))
     return runs

@@ -44,7 +44,7 @@ class Rules:
         kinds: the parameters, as runs are made from them: pinned by any equality, and rounded to the resolution.
         is_level: whether each is a category, (d,).
         conditional: the columns of the parameters that are absent from some runs.
-        sparse: the rules of `at_most`.
+        sparsity: the rules of `at_most`.
         region: the polytope that the linear limits leave, without those on conditional parameters, or None.
         region_columns: the columns that are the region's dimensions.
     """
@@ -88,7 +88,7 @@ class Rules:
             sum_weights = self._limits.sums.weights
             self.kinds, self._takes_any_value = round_ranges(self._unrounded_kinds, resolution, sum_weights)
 
-        self.sparse = Sparsity.of(at_most, self.names, self.kinds)
+        self.sparsity = Sparsity.of(at_most, self.names, self.kinds)
         self.region_columns, self.region = self._limits.not_involving(self.conditional).make_region(self.kinds)
         self._check_not_empty()
 
@@ -108,7 +108,7 @@ class Rules:
     @property
     def is_box(self) -> bool:
         """Return whether the space has no linear limit and no `at_most`."""
-        return len(self._limits) == 0 and len(self.sparse.columns) == 0
+        return len(self._limits) == 0 and len(self.sparsity.columns) == 0
 
     @functools.cached_property
     def _spans(self) -> np.ndarray:
@@ -164,7 +164,7 @@ class Rules:
         is_in_range = np.all([np.isnan(column) | can_take(kind, column) for kind, column in pairs], axis=0)
         return is_in_range & self._keeps_rules(runs, _SLACK)
 
-    def repeats(self, runs: np.ndarray, earlier_runs: np.ndarray) -> np.ndarray:
+    def mark_repeats(self, runs: np.ndarray, earlier_runs: np.ndarray) -> np.ndarray:
         """Mark the runs that are among the earlier ones, (n,). Continuous values need agree only to rounding."""
         is_continuous = np.array([kind.count == math.inf for kind in self.kinds])
         tolerances = np.where(is_continuous, rounding_tolerance(np.nan_to_num(earlier_runs), self._spans), 0)
@@ -172,7 +172,7 @@ class Rules:
 
     def _keeps_rules(self, runs: np.ndarray, slack: float = 0) -> np.ndarray:
         """Mark the runs that keep `at_most`, the linear limits (give or take `slack`), `forbid` and `allow`."""
-        is_kept = self.sparse.is_kept(runs) & self._limits.are_kept_by(runs, self.kinds, self._is_rounded, slack)
+        is_kept = self.sparsity.is_kept(runs) & self._limits.are_kept_by(runs, self.kinds, self._is_rounded, slack)
         for combination in self._forbidden:
             is_kept &= ~matches(runs, combination)
         if self._allow is not None and is_kept.any():
@@ -196,13 +196,13 @@ class Rules:
 
     # Making runs
 
-    def valid(self, runs: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
+    def repair(self, runs: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
         """Repair these runs as far as can be done, and return those that then keep every rule.
 
         Ingredients beyond `at_most` are set to zero: the smallest, or with `rng` random ones. Then the equalities are
         restored by the parameters that have room for it.
         """
-        is_unused = self.sparse.mark_unused(runs, rng)
+        is_unused = self.sparsity.mark_unused(runs, rng)
         runs = np.where(is_unused, 0.0, runs)
         runs = self._limits.sums.restore(runs, ~is_unused, self.kinds, self._takes_any_value)
         runs = blank_absent(runs, self._conditions)
@@ -217,7 +217,7 @@ class Rules:
         runs = blank_absent(runs, self._conditions)
         runs = runs[self._keeps_rules(runs)]
         if self._conditions:
-            runs = distinct(runs)
+            runs = distinct_runs(runs)
         return runs if len(runs) <= _MOST_LISTED else None
 
     def _promising_combinations(self) -> np.ndarray | None:
@@ -235,7 +235,7 @@ class Rules:
             if len(runs) * kind.count > _MOST_COMBINATIONS:
                 return None
             runs = np.column_stack([np.repeat(runs, int(kind.count), 0), np.tile(kind.every(), len(runs))])
-            runs = runs[self.sparse.is_kept(runs)]
+            runs = runs[self.sparsity.is_kept(runs)]
             least_sums = runs @ limits.weights[:, :n_set].T + least_terms[:, n_set:].sum(1)
             sizes = np.abs(least_sums) + np.abs(limits.bounds) + np.abs(least_terms).sum(1)
             runs = runs[(least_sums <= limits.bounds + _SLACK * sizes).all(1)]
@@ -251,14 +251,14 @@ class Rules:
             shares = rng.random((count, len(self.kinds)))
         runs = self.at(shares)
         has_flat_region = self.region is not None and self._limits.is_equality.any()
-        runs = runs[:0] if has_flat_region else self.valid(runs, rng)
+        runs = runs[:0] if has_flat_region else self.repair(runs, rng)
         for _ in range(_SAMPLING_ROUNDS):
-            runs = distinct(runs)
+            runs = distinct_runs(runs)
             if len(runs) >= count:
                 break
             draws = self._draw_in_region(max(count, _DRAWS_A_ROUND), rng)
-            runs = np.concatenate([runs, self.valid(draws, rng)])
-        return distinct(runs)[:count]
+            runs = np.concatenate([runs, self.repair(draws, rng)])
+        return distinct_runs(runs)[:count]
 
     def _draw_in_region(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draw random runs. If there is a region, its columns come from points that are spread over it."""
@@ -270,7 +270,7 @@ class Rules:
         return runs
 
 
-def distinct(runs: np.ndarray) -> np.ndarray:
+def distinct_runs(runs: np.ndarray) -> np.ndarray:
     """Return the first of each set of equal runs, in their order."""
     hashes = hashes_of(np.ascontiguousarray(runs)).view(np.uint64)[:, 0]
     _, first_rows = np.unique(hashes, return_index=True)

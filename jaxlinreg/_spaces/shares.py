@@ -2,7 +2,7 @@
 
 Runs are arrays of numbers, (n, d), with NaN where a parameter is absent, as in `rules.py`. A model sees them in one of
 three forms: `as_shares`, where each number is its place in its range from 0 to 1, `as_logs` or `as_values`. Each fills
-in the absent parameters. `of_values` puts the same conversion inside a basis.
+in the absent parameters. `reading_runs` puts the same conversion inside a basis.
 """
 
 import jax
@@ -64,7 +64,7 @@ def as_logs(rules: Rules, runs: np.ndarray) -> np.ndarray:
     return np.log(values, out=values, where=np.array(list(map(_is_log, _underlying_kinds(rules)))))
 
 
-def of_values(basis: Basis, rules: Rules, takes_shares: bool, takes_logs: bool) -> Basis:
+def reading_runs(basis: Basis, rules: Rules, takes_shares: bool, takes_logs: bool) -> Basis:
     """Wrap a basis so that it reads the caller's tables of runs.
 
     The basis takes what `as_shares` gives if `takes_shares`, or else what `as_logs` gives if `takes_logs`, and

@@ -18,7 +18,8 @@ import numpy as np
 from .._arrays.inputs import default_float, padded_size
 from .._inference.model import Model
 from .._inference.process.function_space import FunctionSpace
-from .._inference.process.process import Expansion, Observations, Process
+from .._inference.process.parts import Expansion, Observations
+from .._inference.process.process import Process
 from .._inference.weights.posterior import LowRankRows, Posterior, low_rank_posterior
 from .._runtime.errors import USE_FLOAT64, PrecisionWarning, warn
 from .._runtime.float64 import in_float64
@@ -193,7 +194,7 @@ def _build_process(fields: dict[str, Any]) -> Process:
     """Return a process from its model and observations, by factoring them again."""
     observed = Observations(*(fields[name] for name in OBSERVATION_FIELDS))
     trend = Expansion(*fields["trend"]) if fields["trend"] else None
-    return FunctionSpace.of(fields["model"]).restored(observed, trend, bool(fields["ok"]))
+    return FunctionSpace.of(fields["model"]).restore_process(observed, trend, bool(fields["ok"]))
 
 
 def _build_low_rank_posterior(fields: dict[str, Any]) -> Posterior:

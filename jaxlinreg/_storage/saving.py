@@ -94,7 +94,7 @@ def _low_rank_posterior_fields(posterior: Posterior, observed: LowRankRows) -> d
         "mean": posterior.mean,
         "ok": posterior.ok,
         "alpha": observed.alpha,
-        "rows": np.asarray(observed.rows)[: observed.used],
+        "rows": np.asarray(observed.rows)[: observed.n_used],
     }
 
 
@@ -103,7 +103,7 @@ def _process_fields(process: Process) -> dict[str, Any]:
     fields: dict[str, Any] = {"model": process.model, "ok": process.ok}
     for name, array in zip(OBSERVATION_FIELDS, process._observed, strict=True):
         fields[name] = np.asarray(array)[: process._n_rows]
-    fields["trend"] = None if process._trend is None else tuple(process._trend)
+    fields["trend"] = None if process._added_mean is None else tuple(process._added_mean)
     return fields
 
 

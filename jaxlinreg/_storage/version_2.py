@@ -14,9 +14,9 @@ from .._linalg.algebra import dot, squared_norms
 from .._runtime.pytree import pytree
 from ..basis import Basis, Encoded, Transformed
 from ..basis._compose import warp_inputs
-from ..basis._matern import unit_waves
+from ..basis._matern import unit_fourier_features
 from ..basis._nystrom import matern
-from ..basis._radial import scaled_distances
+from ..basis._radial import scaled_squared_distances
 from ..tables import Schema
 
 
@@ -80,10 +80,12 @@ class Smooth(Basis):
     def features(self, x: Array) -> Array:
         basis = jax.tree.map(lambda leaf: leaf.astype(x.dtype), self)
         z = warp_inputs(x, basis.low, basis.span, basis.bend) / basis.width
-        squared_distances = scaled_distances(z, basis.centers, jnp.ones((), x.dtype), "fitted")
+        squared_distances = scaled_squared_distances(z, basis.centers, jnp.ones((), x.dtype), "fitted")
         phi = dot(matern(squared_distances, 2.5), basis.root)
         missing_deviation = jnp.sqrt(jnp.maximum(1 - squared_norms(phi), jnp.finfo(x.dtype).eps))
-        return jnp.concatenate([phi, missing_deviation[:, None] * unit_waves(dot(z, basis.frequencies))], axis=1)
+        return jnp.concatenate(
+            [phi, missing_deviation[:, None] * unit_fourier_features(dot(z, basis.frequencies))], axis=1
+        )
 
 
 def migrate_encoded(columns: dict[str, tuple[Any, ...]], n_inputs: int, **coordinates: Any) -> Encoded:

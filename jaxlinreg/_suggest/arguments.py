@@ -19,7 +19,7 @@ from .._runtime.types import ArrayLike, Table
 from .._spaces.space import Space
 from ..criteria import Criterion
 from ..criteria._core import CriterionLike, as_criterion
-from ..criteria._front import SIGNS
+from ..criteria._front import AIM_SIGNS
 from ..tables import Schema
 from ..tables._cells import columns_of, has_names, spelling
 from ..tables._classes import looks_like_classes
@@ -121,7 +121,7 @@ class SuggestProblem:
     @functools.cached_property
     def is_feasible(self) -> np.ndarray:
         """Mark the usable runs that have every output that is sought, and are known to keep every limit."""
-        return self.is_usable & self.goal.is_met_by(self.labels.columns)
+        return self.is_usable & self.goal.mark_feasible(self.labels.columns)
 
     @functools.cached_property
     def has_informative_labels(self) -> bool:
@@ -224,7 +224,7 @@ def _names_a_class(aim: object, y: Table) -> bool:
     """Say whether the aim is a class to find rows of, as opposed to a keyword or a number to hit."""
     if isinstance(aim, bool | np.bool_):
         return True
-    if isinstance(aim, str) and aim in ("learn", "classify", *SIGNS):
+    if isinstance(aim, str) and aim in ("learn", "classify", *AIM_SIGNS):
         return False
     if not isinstance(aim, str | int | np.integer) or _is_empty(y):
         return False

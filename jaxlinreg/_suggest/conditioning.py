@@ -41,7 +41,7 @@ def _conditioned_acquisition(
     failure_model = fitted.pop(0) if fitted else None
     template = None
     if problem.labels.shape:
-        template = join_outputs(fitted_outputs, problem.labels.names, settings.preprocessing.unlabelled)
+        template = join_outputs(fitted_outputs, problem.labels.names, settings.preprocessing.pool_sample)
 
     acquisition = Acquisition(
         strategy=strategy,

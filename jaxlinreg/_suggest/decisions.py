@@ -23,9 +23,9 @@ from .._fit.constants import (
 from .._fit.tuned_model import Capacity, ModelSettings
 from .._fit.warp import widest_warp_bounds
 from .._inference.model import Model
-from .._preprocessing.inputs import fit_preprocessing, skew
-from ..criteria._core import Criterion, has_row_score, innermost
-from ..criteria._front import SIGNS
+from .._preprocessing.inputs import fit_preprocessing, skewness
+from ..criteria._core import Criterion, GreedyMethod, has_row_score, innermost
+from ..criteria._front import AIM_SIGNS
 from .arguments import SuggestProblem
 from .domains.pool import PoolDomain
 from .domains.space import SpaceDomain
@@ -88,7 +88,7 @@ def _choose_criterion(problem: SuggestProblem) -> str:
     if problem.learn_by is not None:
         return problem.learn_by
     if (criterion := _usable_callers_criterion(problem)) is not None:
-        return type(innermost(criterion)).__name__.replace("_FunctionCriterion", "a function")
+        return _name_of(criterion)
     if not problem.has_informative_labels:
         return "spread"
     if problem.sought_class is not None:
@@ -207,7 +207,7 @@ def settings_for_search(
         warp_bounds = low, high * (1 - categorical_share)
     else:
         warp_bounds = low * (1 - categorical_share), high
-    skew_to_good_side = SIGNS[aim] * skew(labels / (np.ptp(labels) or 1))
+    skew_to_good_side = AIM_SIGNS[aim] * skewness(labels / (np.ptp(labels) or 1))
     rarity = categorical_share * float(np.clip(skew_to_good_side, 0, 1))
     return dataclasses.replace(settings, warp_bounds=warp_bounds, prior=settings.prior.for_rare_good_runs(rarity))
 
@@ -233,3 +233,9 @@ def quick_settings(problem: SuggestProblem, strategy: Strategy, settings: ModelS
 def exact_settings(settings: ModelSettings) -> ModelSettings:
     """Return the settings of the model that is reported, which has no spare rows and the precision that it needs."""
     return dataclasses.replace(settings, capacity=settings.capacity._replace(n_reserved=0))
+
+
+def _name_of(criterion: Criterion) -> str:
+    """Return what a Strategy calls a criterion that the caller passed."""
+    bare = innermost(criterion)
+    return "a function" if bare.greedy_method == GreedyMethod.FUNCTION else type(bare).__name__

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from .._arrays.frames import aligned_by_index
+from .._arrays.padding import padded_rows
 from .._fit.constants import EARLIER_LEAST_NOISE, EARLIER_ROWS, EARLIER_TUNING_ROWS, MAX_TASKS, Hyperprior
 from .._fit.doubtful import mark_coded_labels
 from .._fit.fitted_output import FittedOutput, unconditioned_outputs
@@ -19,7 +20,6 @@ from .._fit.labels import Labels
 from .._fit.tuned_model import Capacity, ModelSettings, features_at, fit_hyperparameters
 from .._inference.process.process import Process
 from .._preprocessing.inputs import fit_preprocessing
-from .._preprocessing.passes import padded_rows
 from .._runtime.errors import AssumptionWarning, LabelWarning, collecting, warn
 from .._runtime.float64 import in_float64
 from .._runtime.types import Table, as_leaf
@@ -153,7 +153,7 @@ def fit_task_means(
         worst = -sign * np.finfo(float).max
         scores.append(_normal_scores(np.where(is_known, labels, worst)[is_used]))
     runs = np.column_stack([np.concatenate(inputs), np.concatenate(scores)])
-    schema, takes_missing = settings.preprocessing.schema, settings.preprocessing.fill is not None
+    schema, takes_missing = settings.preprocessing.schema, settings.preprocessing.fill_values is not None
     return _fit_joint_process(runs.tobytes(), len(tasks), schema, takes_missing, settings.seed, settings.dtype)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from .._fit.constants import MOST_POSSIBLE_INCUMBENTS
 from .._fit.doubtful import mark_outstanding
 from .._fit.labels import Labels, refuse_rows
-from ..criteria._front import SIGNS, undominated
+from ..criteria._front import AIM_SIGNS, undominated
 
 Aim: TypeAlias = str | float | Mapping[str, str | float] | Mapping[int, str | float]
 Bounds: TypeAlias = tuple[float | None, float | None]
@@ -69,16 +69,16 @@ class Goal:
 
     def sign(self, output: int) -> int:
         """Return 1 if a higher label is better, −1 if a lower one is, and otherwise 0."""
-        return SIGNS.get(str(self.aims.get(output)), 0)
+        return AIM_SIGNS.get(str(self.aims.get(output)), 0)
 
-    def worth(self, output: int, values: np.ndarray) -> np.ndarray:
+    def utility(self, output: int, values: np.ndarray) -> np.ndarray:
         """Return the utility of some values of an output that has an aim. Higher is better."""
         aim = self.aims[output]
-        return SIGNS[aim] * values if isinstance(aim, str) else -np.abs(values - aim)
+        return AIM_SIGNS[aim] * values if isinstance(aim, str) else -np.abs(values - aim)
 
     def utilities(self, labels: np.ndarray) -> np.ndarray:
         """Return each run's utility for each aim, (runs, aims)."""
-        return np.column_stack([self.worth(output, labels[:, output].astype(float)) for output in self.aims])
+        return np.column_stack([self.utility(output, labels[:, output].astype(float)) for output in self.aims])
 
     def clip_to_range(self, output: int, values: np.ndarray) -> np.ndarray:
         """Return some values of an output, clipped to those that are possible."""
@@ -93,7 +93,7 @@ class Goal:
         """Mark the runs that did not fail, and that have every output with an aim."""
         return ~self.mark_failed(labels) & np.isfinite(labels[:, list(self.aims)]).all(1)
 
-    def is_met_by(self, labels: np.ndarray) -> np.ndarray:
+    def mark_feasible(self, labels: np.ndarray) -> np.ndarray:
         """Mark the feasible runs, which are complete and are known to keep every limit."""
         is_met = self.mark_complete(labels)
         for output, (low, high) in self.limits.items():
@@ -163,7 +163,7 @@ def _read_aims(
 
 def _check_aim(aim: object) -> str | float:
     """Return one output's aim as "learn", "maximize", "minimize" or a float, or raise."""
-    if isinstance(aim, str) and aim in ("learn", "classify", *SIGNS):
+    if isinstance(aim, str) and aim in ("learn", "classify", *AIM_SIGNS):
         return "learn" if aim == "classify" else aim
     if isinstance(aim, numbers.Real) and not isinstance(aim, bool) and math.isfinite(aim):
         return float(aim)

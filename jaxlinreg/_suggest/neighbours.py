@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array, lax
 
 from .._arrays.chunks import map_rows
+from .._arrays.padding import padded_rows
 from .._arrays.sources import Source
 from .._fit.constants import ERROR_NEIGHBOURS, NEAR_ROWS
 from .._fit.fitted_output import FittedOutput
 from .._inference.model import Model
 from .._inference.precision import precision_for
-from .._preprocessing.passes import over_rows, padded_rows
+from .._preprocessing.passes import run_over_pool
 from .._runtime.devices import on_host
 from ..kernels import Kernel
 from ..kernels._core import PreparedKernel
@@ -40,13 +41,13 @@ def _search_neighbours(model: Model, x: Source, references: np.ndarray, count: i
     padded = padded_rows(repeated.astype(model.beta.dtype))
     shared = model.kernel, padded, np.arange(len(padded)) < len(references)
     with precision_for(model):
-        return on_host(over_rows(_neighbours_program, shared, x, np.ones(x.shape[0], bool), count=count)[0])
+        return on_host(run_over_pool(_neighbours_program, shared, x, np.ones(x.shape[0], bool), count=count)[0])
 
 
 def _neighbours_program(
     shared: tuple[Kernel, Array, Array], x: Array, mask: Array, *, count: int
 ) -> tuple[Array, None]:
-    """Do the work of `_search_neighbours` for one block of rows, in the form that `over_rows` asks for."""
+    """Do the work of `_search_neighbours` for one block of rows, in the form that `run_over_pool` asks for."""
     kernel, references, is_real = shared
     prepared = PreparedKernel.of(kernel, references.dtype)
     embedded = prepared.embed(references)

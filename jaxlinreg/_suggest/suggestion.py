@@ -167,7 +167,7 @@ class Report:
         """Return some candidates, encoded as the exact models take them."""
         if self._exact.takes_callers_inputs:
             return self.picked.inputs
-        return self.surrogates.settings.preprocessing.unlabelled
+        return self.surrogates.settings.preprocessing.pool_sample
 
     @functools.cached_property
     def belief(self) -> Belief:
@@ -253,7 +253,7 @@ class Report:
         ]
         likely = np.flatnonzero(is_probable(log_chance_of_meeting(limits, x)))
         fitted = acquisition.fitted_outputs[output]
-        utilities = self.problem.goal.worth(output, fitted.warp.inverse(fitted.means(x)))
+        utilities = self.problem.goal.utility(output, fitted.warp.inverse(fitted.means(x)))
         return int(likely[utilities[likely].argmax()]) if len(likely) else None
 
     @functools.cached_property
@@ -281,14 +281,14 @@ class Report:
 
         past_labels = self.problem.labels.columns[self.surrogates.possible_incumbent_rows, output].astype(float)
         discrete_share = share_of_discrete_inputs(self._candidate_sample, self.problem.domain.schema.categories)
-        utilities = damp_records(goal.worth(output, draws), goal.worth(output, past_labels), discrete_share)
+        utilities = damp_records(goal.utility(output, draws), goal.utility(output, past_labels), discrete_share)
         meets_requirements = np.log(rng.random(utilities.shape)) <= acquisition.log_chance(x)
         gain = np.where(meets_requirements, utilities - utilities[:, :1], 0).max(1).mean()
         if goal.sign(output) == 0:
             return float(gain)
         # The incumbent's prediction plus the gain must be a label that is possible.
-        best_possible = goal.worth(output, goal.clip_to_range(output, np.array([-np.inf, np.inf]))).max()
-        return float(min(gain, best_possible - goal.worth(output, np.array(self.best.prediction))))
+        best_possible = goal.utility(output, goal.clip_to_range(output, np.array([-np.inf, np.inf]))).max()
+        return float(min(gain, best_possible - goal.utility(output, np.array(self.best.prediction))))
 
     # The strategy
 

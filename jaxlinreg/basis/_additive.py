@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays.inputs import as_count, as_parameter, one_or_each
+from .._arrays.inputs import as_count, as_parameter, broadcast_to_length
 from .._runtime.pytree import assign, pytree, static
 from .._runtime.types import ArrayLike
 from ._core import Basis, check_feature_count
@@ -41,7 +41,7 @@ class Fourier(Basis):
     def features(self, x: Array) -> Array:
         n, d = x.shape
         check_feature_count(1 + 2 * self.order * d, f"A Fourier basis of order {self.order} in {d} inputs")
-        period = one_or_each(self.period, d, "period", "input", x.dtype)
+        period = broadcast_to_length(self.period, d, "period", "input", x.dtype)
         # The remainder is exact, so inputs many periods from zero keep their phase.
         fundamental = 2 * jnp.pi * jnp.fmod(x, period) / period
         angles = fundamental[..., None] * jnp.arange(1, self.order + 1, dtype=x.dtype)

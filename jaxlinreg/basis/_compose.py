@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays.inputs import as_count, as_parameter, one_or_each, working_dtype
+from .._arrays.inputs import as_count, as_parameter, broadcast_to_length, working_dtype
 from .._components.component import Component, Composite, check_one_schema
 from .._runtime.pytree import assign, pytree, replace, static
 from .._runtime.types import ArrayLike, Numbers
@@ -84,7 +84,7 @@ class Chained(Composite, Basis):
     first: Basis
 
     @property
-    def _readers(self) -> tuple[Component, ...]:
+    def _input_parts(self) -> tuple[Component, ...]:
         return (self.first,)
 
     def features(self, x: Array) -> Array:
@@ -118,8 +118,8 @@ class Rescaled(Transformed):
         )
 
     def transform(self, x: Array) -> Array:
-        shift = one_or_each(self.shift, x.shape[1], "shift", "input", x.dtype)
-        return (x - shift) / one_or_each(self.scale, x.shape[1], "scale", "input", x.dtype)
+        shift = broadcast_to_length(self.shift, x.shape[1], "shift", "input", x.dtype)
+        return (x - shift) / broadcast_to_length(self.scale, x.shape[1], "scale", "input", x.dtype)
 
     @property
     def n_inputs(self) -> int | None:
@@ -231,7 +231,7 @@ class Filled(Transformed):
         )
 
     def transform(self, x: Array) -> Array:
-        return fill_missing(x, one_or_each(self.values, x.shape[1], "values", "input", x.dtype), self.flagged)
+        return fill_missing(x, broadcast_to_length(self.values, x.shape[1], "values", "input", x.dtype), self.flagged)
 
 
 def fill_missing(x: Numbers, values: Numbers, flagged: Iterable[int]) -> Numbers:

@@ -1,7 +1,8 @@
 """The base class of all bases, the two simplest bases, and the functions through which the library calls any basis.
 
 A basis may be a user's code, so the library does not call its methods directly. It calls `prepare_basis` once, and then
-`features_of` or `features` on each chunk of rows. Those check the result, and note any value that the code captures.
+`features_of` or `features_flagging_bad_rows` on each chunk of rows. Those check the result, and note any value that the
+code captures.
 """
 
 from typing import ClassVar
@@ -31,7 +32,7 @@ def check_feature_count(count: int, subject: str) -> None:
 
 
 class Basis(Component):
-    """A feature map φ, from inputs to the features of a linear model. A subclass writes `features`.
+    """A feature map φ, from inputs to the features of a linear model. A subclass writes `features_flagging_bad_rows`.
 
     Every subclass is a pytree, whose attributes that are floats or arrays are its parameters. Three class attributes
     name some of them for `tune`. Those in `positive` move in log space, and those in `tuned` are trained by default.
@@ -97,7 +98,7 @@ def is_identity(basis: Basis) -> bool:
 
 
 def prepare_basis(basis: Basis, dtype: np.dtype) -> Basis:
-    """Return `basis.prepare(dtype)`, unless that would bypass the `features` of a user's subclass."""
+    """Return `basis.prepare(dtype)`, unless that would bypass the `features_flagging_bad_rows` of a user's subclass."""
     # A built-in `prepare` returns a basis that computes the built-in features, and knows nothing of an override.
     if is_library_code(type(basis).prepare) and not is_library_code(type(basis).features):
         return basis
@@ -115,7 +116,7 @@ def features_of(basis: Basis, x: Array, dtype: np.dtype) -> Array:
     return phi.astype(dtype)
 
 
-def features(basis: Basis, x: Array, dtype: np.dtype) -> Array:
+def features_flagging_bad_rows(basis: Basis, x: Array, dtype: np.dtype) -> Array:
     """Return the features of x, (n, m), and make sure that those of a bad row are not finite.
 
     A row is bad if it holds an infinity, or a NaN that the basis does not take for a missing value. A basis could hide

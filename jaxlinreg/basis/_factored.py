@@ -74,13 +74,13 @@ class Factored(Basis):
         return first_basis.cast_inputs(x, dtype)
 
     def features(self, x: Array) -> Array:
-        plain, kernel_columns, fourier = pieces_of(self, x)
+        plain, kernel_columns, fourier = feature_blocks(self, x)
         nystrom = times_upper(kernel_columns, self.root)
         residual_stds = _residual_stds(self, x, squared_norms(nystrom))
         return jnp.concatenate([plain, nystrom, residual_stds[:, None] * fourier], axis=1)
 
 
-def pieces_of(basis: Factored, x: Array) -> FeatureBlocks:
+def feature_blocks(basis: Factored, x: Array) -> FeatureBlocks:
     """Evaluate the three bases of a `Factored` at the rows x, in the dtype of its `root`."""
     dtype = working_dtype(basis.root)
     plain = jnp.zeros((len(x), 0), dtype) if basis.plain is None else features_of(basis.plain, x, dtype)
@@ -95,21 +95,21 @@ def _residual_stds(basis: Factored, x: Array, explained_variance: Array) -> Arra
     return jnp.sqrt(jnp.maximum(residual_variance, jnp.finfo(explained_variance.dtype).eps))
 
 
-def heights_at(basis: Factored, x: Array) -> Array:
+def residual_stds_at(basis: Factored, x: Array) -> Array:
     """Return the square root of each row's residual variance, (n,). It costs O(c²) a row, so pools keep the result."""
-    return _residual_stds(basis, x, norms_times_upper(pieces_of(basis, x).kernel_columns, basis.root))
+    return _residual_stds(basis, x, norms_times_upper(feature_blocks(basis, x).kernel_columns, basis.root))
 
 
 def unmixed_features(basis: Factored, x: Array, residual_stds: Array) -> Array:
     """Return the features with the kernel columns left unwhitened, (n, m), which cost only O(c) a row.
 
-    `residual_stds` is what `heights_at` gave for these rows.
+    `residual_stds` is what `residual_stds_at` gave for these rows.
     """
-    plain, kernel_columns, fourier = pieces_of(basis, x)
+    plain, kernel_columns, fourier = feature_blocks(basis, x)
     return jnp.concatenate([plain, kernel_columns, residual_stds[:, None] * fourier], axis=1)
 
 
-def folded(basis: Factored, matrix: Array) -> Array:
+def absorb_whitening(basis: Factored, matrix: Array) -> Array:
     """Multiply `root` into the rows of a matrix, (m, k), that meet the Nyström features.
 
     The unwhitened features times the result equal the true features times `matrix`.

@@ -90,7 +90,7 @@ class _UserFunction(Basis):
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
         return x if self._call_style(x, dtype).keeps_integers else x.astype(dtype)
 
-    def declared(self, kind: str) -> list[str]:
+    def declared_paths(self, kind: str) -> list[str]:
         """Return only the paths that this basis lists itself. A basis or kernel within `params` is not searched."""
         return list(getattr(self, kind))
 

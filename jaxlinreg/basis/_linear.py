@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays.inputs import as_parameter, host_array, one_or_each
+from .._arrays.inputs import as_parameter, broadcast_to_length, host_array
 from .._linalg.algebra import dot
 from .._runtime.pytree import assign, pytree, static
 from .._runtime.types import ArrayLike
@@ -69,7 +69,7 @@ class Linear(Basis):
         )
 
     def features(self, x: Array) -> Array:
-        width = one_or_each(self.width, x.shape[1], "width", "input", x.dtype)
+        width = broadcast_to_length(self.width, x.shape[1], "width", "input", x.dtype)
         if not self.categories:
             return x / width
         categorical, n_codes = np.array(self.categories, np.int32).T

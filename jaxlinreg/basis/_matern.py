@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays.inputs import as_count, as_inputs, as_parameter, one_or_each, working_dtype
+from .._arrays.inputs import as_count, as_inputs, as_parameter, broadcast_to_length, working_dtype
 from .._linalg.algebra import cholesky, dot, invert_factor
 from .._runtime.pytree import assign, pytree, replace, static
 from .._runtime.types import ArrayLike
@@ -25,7 +25,7 @@ from ._core import Basis, check_feature_count
 from ._factored import Factored
 from ._linear import same_code
 from ._nystrom import default_nugget, matern, whitening_matrix
-from ._radial import HasWidth, scaled_distances
+from ._radial import HasWidth, scaled_squared_distances
 
 # Up to this many categorical columns, each is a separate term of the distance, and the compiler fuses their sum.
 _FEW_CATEGORIES = 16
@@ -169,7 +169,7 @@ class _FlaggedVariance(Basis):
 
 def flagged_variance(x: Array, variances: Array) -> Array:
     """Return for each row, (n,), the sum of the `variances`, (d,), of its inputs that are above zero."""
-    return jnp.where(x > 0, one_or_each(variances, x.shape[1], "flag_variances", "input", x.dtype), 0).sum(1)
+    return jnp.where(x > 0, broadcast_to_length(variances, x.shape[1], "flag_variances", "input", x.dtype), 0).sum(1)
 
 
 def _accurate_cholesky(kernel_matrix: Array, nugget: float | Array) -> Array:
@@ -215,10 +215,10 @@ def mixed_squared_distances(x: Array, centers: Array, width: Array, categorical:
     A category adds 2 / width² where the codes differ, which is what its one-hot encoding would add.
     """
     if not categorical:
-        return scaled_distances(x, centers, width, "Matern")
+        return scaled_squared_distances(x, centers, width, "Matern")
     if x.shape[1] != centers.shape[1]:
         raise ValueError(f"This Matern takes {centers.shape[1]} inputs; got shape {x.shape}.")
-    width = one_or_each(width, x.shape[1], "width", "input", x.dtype)
+    width = broadcast_to_length(width, x.shape[1], "width", "input", x.dtype)
     mismatch = 2 / jnp.square(width)
     if len(categorical) <= _FEW_CATEGORIES:
         terms = [jnp.where(same_code(x[:, j, None], centers[:, j]), 0, mismatch[j]) for j in categorical]
@@ -227,7 +227,7 @@ def mixed_squared_distances(x: Array, centers: Array, width: Array, categorical:
         terms = [jnp.where(same_code(x[:, None, columns], centers[:, columns]), 0, mismatch[columns]).sum(2)]
     numeric = np.setdiff1d(np.arange(x.shape[1]), categorical)
     if len(numeric):
-        terms.append(scaled_distances(x[:, numeric], centers[:, numeric], width[numeric], "Matern"))
+        terms.append(scaled_squared_distances(x[:, numeric], centers[:, numeric], width[numeric], "Matern"))
     return functools.reduce(jnp.add, terms)
 
 
@@ -254,7 +254,7 @@ class _MaternFourierFeatures(Basis):
     basis: Matern
 
     def features(self, x: Array) -> Array:
-        width = one_or_each(self.basis.width, x.shape[1], "width", "input", x.dtype)
+        width = broadcast_to_length(self.basis.width, x.shape[1], "width", "input", x.dtype)
         frequencies = self.basis.frequencies.astype(x.dtype) / width[:, None]
         is_categorical = np.isin(np.arange(x.shape[1]), self.basis.categorical)
         phases = dot(jnp.where(is_categorical, 0, x), frequencies)
@@ -262,7 +262,7 @@ class _MaternFourierFeatures(Basis):
             # Codes have no order, so each stands for a pseudo-random number, which differs between frequencies.
             coordinates = _hash_codes(x[:, is_categorical], frequencies.shape[1])
             phases += (coordinates * frequencies[is_categorical]).sum(1)
-        return unit_waves(phases)
+        return unit_fourier_features(phases)
 
 
 def _hash_codes(codes: Array, count: int) -> Array:
@@ -282,7 +282,7 @@ def _hash_codes(codes: Array, count: int) -> Array:
     return (uniform - 0.5) * 12**0.5
 
 
-def unit_waves(phases: Array) -> Array:
+def unit_fourier_features(phases: Array) -> Array:
     """Return the approximate sines and then cosines of phases (n, w) in cycles, as (n, 2w) with rows of unit norm."""
     sines = _approximate_sine(phases)
     cosines = _approximate_sine(phases + 0.25)

@@ -24,7 +24,7 @@ from .._linalg.algebra import cholesky, invert_factor, times_upper
 from .._runtime.pytree import assign, pytree, static
 from .._runtime.types import ArrayLike
 from ._core import Basis, check_feature_count
-from ._radial import HasWidth, scaled_distances
+from ._radial import HasWidth, scaled_squared_distances
 
 
 def as_smoothness(nu: float) -> float:
@@ -105,7 +105,7 @@ class Nystrom(HasWidth):
 
     def kernel(self, x: Array) -> Array:
         """Return k(x, centers), (n, m), for floating inputs (n, d)."""
-        return matern(scaled_distances(x, self.centers, self.width, "Nystrom"), self.nu)
+        return matern(scaled_squared_distances(x, self.centers, self.width, "Nystrom"), self.nu)
 
     def features(self, x: Array) -> Array:
         # The class is named because a subclass's `prepare` may return a basis that calls this method again.

@@ -12,7 +12,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._arrays.chunks import first_flagged, map_rows
-from .._arrays.inputs import as_count, as_inputs, as_key, as_parameter, default_float, one_or_each, working_dtype
+from .._arrays.inputs import (
+    as_count,
+    as_inputs,
+    as_key,
+    as_parameter,
+    broadcast_to_length,
+    default_float,
+    working_dtype,
+)
 from .._linalg.algebra import contiguous_columns, dot, epsilon, squared_norms
 from .._runtime.pytree import assign, pytree
 from .._runtime.status import Fault, Status
@@ -30,7 +38,7 @@ def _inverse_widths(x: Array, width: Array, n_inputs: int, class_name: str) -> A
     """
     if x.shape[1] != n_inputs:
         raise ValueError(f"This {class_name} takes {n_inputs} inputs; got shape {x.shape}.")
-    width = one_or_each(width, n_inputs, "width", "input", x.dtype)
+    width = broadcast_to_length(width, n_inputs, "width", "input", x.dtype)
     return jnp.where(width > 0, 1 / width, jnp.nan)
 
 
@@ -70,7 +78,7 @@ def _weighted_squared_distances_jvp(primals: tuple[Array, ...], tangents: tuple[
     return _weighted_squared_distances(*primals), jax.jvp(as_one_product, primals, tangents)[1]
 
 
-def scaled_distances(x: Array, centers: Array, width: Array, class_name: str) -> Array:
+def scaled_squared_distances(x: Array, centers: Array, width: Array, class_name: str) -> Array:
     """Return ‖(x − c) / width‖² for each row x and each centre c, (n, m). `class_name` is for an error message."""
     weight = jnp.square(_inverse_widths(x, width, centers.shape[1], class_name))
     return _weighted_squared_distances(x, centers.astype(x.dtype), weight)
@@ -105,7 +113,7 @@ class RBF(HasWidth):
         assign(self, centers=centers, width=as_parameter(width, "width", ndim=(0, 1), must_be="positive"))
 
     def features(self, x: Array) -> Array:
-        return jnp.exp(-0.5 * scaled_distances(x, self.centers, self.width, "RBF"))
+        return jnp.exp(-0.5 * scaled_squared_distances(x, self.centers, self.width, "RBF"))
 
     @property
     def n_inputs(self) -> int:

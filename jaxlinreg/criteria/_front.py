@@ -24,7 +24,7 @@ from .._runtime.pytree import pytree, static
 from .._runtime.types import as_leaf
 
 #: The factor that turns a label into a value to maximise, for each aim that is not a target.
-SIGNS = {"maximize": 1, "minimize": -1}
+AIM_SIGNS = {"maximize": 1, "minimize": -1}
 # With this slope the logistic curve is close to the normal's distribution function.
 _LOGISTIC_SLOPE = 1.7
 # The reference point lies this share of the front's extent beyond its worst values.
@@ -99,7 +99,7 @@ class Front:
         A wide front has its reference point at least halfway to the worst run in each output. Without that, a front
         that has shrunk to one of its ends sees little reason to leave it.
         """
-        signs = tuple(SIGNS[aim] if isinstance(aim, str) else 0 for aim in aims)
+        signs = tuple(AIM_SIGNS[aim] if isinstance(aim, str) else 0 for aim in aims)
         targets = np.array([0 if isinstance(aim, str) else aim for aim in aims], float)
         utilities = np.where(signs, reached * signs, -np.abs(reached - targets))
         front = utilities[undominated(utilities)]

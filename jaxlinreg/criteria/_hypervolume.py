@@ -12,12 +12,12 @@ from jax import Array
 
 from .._arrays.inputs import as_count, as_parameter, host_array
 from .._inference.beliefs import Belief
-from .._inference.view import Prediction
+from .._inference.predictor import Prediction
 from .._runtime.pytree import assign, pytree, replace, static
 from .._runtime.types import ArrayLike, shape_of
 from ._core import Candidates, Criterion, log_per_cost
-from ._front import SIGNS, Front
-from ._limits import OtherBelief, Requirement, all_prepared, is_probable, likely_rows, log_chance_of_all
+from ._front import AIM_SIGNS, Front
+from ._limits import ConsultedBelief, Requirement, all_prepared, is_probable, likely_rows, log_chance_of_all
 
 
 class _HypervolumeDetails(NamedTuple):
@@ -58,7 +58,7 @@ class Hypervolume(Criterion):
     """
 
     # A belief for each aim. The first is None if the rows' own mean and variance serve for it.
-    _beliefs: tuple[OtherBelief | None, ...]
+    _beliefs: tuple[ConsultedBelief | None, ...]
     _front: Front
     requiring: tuple[Requirement, ...]
     output: int | str | None = static()
@@ -75,13 +75,13 @@ class Hypervolume(Criterion):
         softness: float = 0.0,
         within_reach: bool = False,
     ) -> None:
-        if not aims or any(isinstance(aim, str) and aim not in SIGNS for aim in aims.values()):
+        if not aims or any(isinstance(aim, str) and aim not in AIM_SIGNS for aim in aims.values()):
             raise ValueError(f'Expected aims of "maximize", "minimize" or a number; got {dict(aims)}.')
         values = host_array(reached, "reached").astype(float).reshape(shape_of(reached)[0], -1)
         if values.shape[1] != len(aims) or len(values) == 0 or not np.isfinite(values).all():
             raise ValueError(f"Expected finite values of shape (runs, {len(aims)}) in reached; got {values.shape}.")
-        beliefs = [OtherBelief.of(belief, output, "an aim") for output in aims]
-        noise_deviations = np.array([float(output.state.model.beta) ** -0.5 for output in beliefs])
+        beliefs = [ConsultedBelief.of(belief, output, "an aim") for output in aims]
+        noise_deviations = np.array([float(output.view.model.beta) ** -0.5 for output in beliefs])
         n_directions = as_count(n_directions, "n_directions", 1)
         has_several_aims = len(aims) > 1
         front = Front.of(

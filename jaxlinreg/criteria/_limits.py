@@ -1,6 +1,6 @@
 """Constraints for Bayesian optimisation, and the criteria (acquisition functions) that allow for them.
 
-A `Condition` gives each row a chance of meeting it (the probability of feasibility). Conditions count as independent,
+A `Constraint` gives each row a chance of meeting it (the probability of feasibility). Constraints count as independent,
 so their log chances add. `Feasibility` scores that chance alone, and `Constrained` weights another criterion by it.
 
 This file also owns the rule of half the chance, which every other part takes from here:
@@ -23,9 +23,10 @@ from .._arrays.hashes import hashes_of
 from .._arrays.inputs import as_label, is_traced, working_dtype
 from .._arrays.padding import first_rows, padded, worth_padding
 from .._inference.beliefs import Belief, component_of, one_output, view_of
-from .._inference.precision import in_its_precision
+from .._inference.precision import in_belief_precision
 from .._inference.prediction import predict
-from .._inference.view import BeliefView, Prediction, Predictor
+from .._inference.predictor import Prediction, Predictor
+from .._inference.view import BeliefView
 from .._runtime.devices import run_program
 from .._runtime.pytree import assign, pytree, replace
 from .._runtime.types import ArrayLike, Numbers, Table
@@ -55,69 +56,69 @@ _PENALTY_PER_HALVING = 14
 _LEAST_LIKELY_RANK = -1e36
 # Log chances are kept above this floor, so that their differences are never NaN.
 _MIN_LOG_CHANCE = -1e30
-# This is the log chance of a row that `OneOf` does not list. It is finite, so other conditions still order such rows.
+# This is the log chance of a row that `OneOf` does not list. It is finite, so other constraints still order such rows.
 _LOG_CHANCE_UNLISTED = -1e3
 
 
 @pytree
-class OtherBelief:
+class ConsultedBelief:
     """A belief about one output, which a criterion consults beside the belief that was passed to `select`.
 
     The methods take that selecting `belief`, and inputs x as it has encoded them.
 
     Attributes:
-        state: the view of the consulted belief.
+        view: the view of the consulted belief.
         predictor: what predicts for it, or None until `prepared_for` is called. A caller may put a cheaper one here.
     """
 
-    state: BeliefView
+    view: BeliefView
     predictor: Predictor | None = None
 
     @classmethod
-    def of(cls, belief: Belief, output: int | str | None, asker: str) -> "OtherBelief":
+    def of(cls, belief: Belief, output: int | str | None, asker: str) -> "ConsultedBelief":
         """Take one output of a belief. `asker` names the caller in the error if that output is not clear."""
         return cls(view_of(one_output(belief, output, asker)))
 
     def _recode(self, belief: Belief, x: Array) -> Array:
         """Convert inputs from the selecting belief's columns and codes to those of the consulted belief."""
         source = component_of(belief).input_schema
-        target = self.state.model._component.input_schema
+        target = self.view.model._component.input_schema
         if source is None or target is None:
             return x
         return target.recode(x, source)
 
-    def prepared_for(self, belief: Belief, x: Array) -> "OtherBelief":
+    def prepared_for(self, belief: Belief, x: Array) -> "ConsultedBelief":
         """Return a copy that holds a predictor for inputs like x, so that each chunk of rows need not make one."""
         if self.predictor is not None:
             return self
-        return replace(self, predictor=self.state.predictor(self._recode(belief, x)))
+        return replace(self, predictor=self.view.predictor(self._recode(belief, x)))
 
     def at(self, belief: Belief, x: Array) -> Prediction:
         """Return the consulted belief's prediction at x, which is NaN after a fault."""
         rows = self._recode(belief, x)
-        predictor = self.state.predictor(rows) if self.predictor is None else self.predictor
+        predictor = self.view.predictor(rows) if self.predictor is None else self.predictor
         return predictor.status.poison(predictor.prediction(*predictor.moments(rows)))
 
 
-class Condition:
+class Constraint:
     """A constraint that each row meets with some chance. It goes in a criterion's `requiring`."""
 
     def _with_inputs_read(self, read: Reader) -> Self:
-        """Return the condition with any inputs that it holds read, as in `Criterion.with_inputs_read`."""
+        """Return the constraint with any inputs that it holds read, as in `Criterion.with_inputs_read`."""
         return self
 
     def _prepared_for(self, belief: Belief, x: Array) -> Self:
-        """Return the condition with any work done that `_log_chance_for` would repeat for every chunk of inputs."""
+        """Return the constraint with any work done that `_log_chance_for` would repeat for every chunk of inputs."""
         return self
 
     def _log_chance_for(self, belief: Belief, x: Array) -> Array:
-        """Return the log chance, (n,), of meeting the condition at inputs x that the selecting belief has encoded."""
+        """Return the log chance, (n,), of meeting the constraint at inputs x that the selecting belief has encoded."""
         raise NotImplementedError
 
 
 @pytree
-class OneOf(Condition):
-    """The condition that a row be one of these. `Constrained` then picks them before any other row.
+class OneOf(Constraint):
+    """The constraint that a row be one of these. `Constrained` then picks them before any other row.
 
     Args:
         rows: inputs, (t, d).
@@ -143,7 +144,7 @@ class OneOf(Condition):
 
 
 @pytree
-class Requirement(Condition):
+class Requirement(Constraint):
     """A limit on another response (an outcome constraint), on one side or on both, for a criterion's `requiring`.
 
     A row's chance of meeting it is that of a new label, so it allows for the noise.
@@ -155,7 +156,7 @@ class Requirement(Condition):
         output: which one is meant, if the belief has several.
     """
 
-    _response: OtherBelief
+    _response: ConsultedBelief
     below: Array | None
     above: Array | None
 
@@ -173,11 +174,11 @@ class Requirement(Condition):
             raise ValueError("Expected one of below and above, or both; got neither.")
         if high is not None and low is not None and not is_traced((low, high)) and low >= high:
             raise ValueError(f"No label is both above {low} and below {high}. Expected one of them, or a range.")
-        assign(self, _response=OtherBelief.of(belief, output, "Requirement"), below=high, above=low)
+        assign(self, _response=ConsultedBelief.of(belief, output, "Requirement"), below=high, above=low)
 
     def log_chance(self, x: Table) -> Array:
         """Return the logarithm of the chance, (n,), that a label at each of the inputs, (n, d), meets the limit."""
-        return _predict_log_chance(self._response.state.belief, (self.above, self.below), x)
+        return _predict_log_chance(self._response.view.belief, (self.above, self.below), x)
 
     def _prepared_for(self, belief: Belief, x: Array) -> Self:
         return replace(self, _response=self._response.prepared_for(belief, x))
@@ -186,7 +187,7 @@ class Requirement(Condition):
         return _log_chance_within(self.above, self.below, self._response.at(belief, x))
 
 
-@in_its_precision
+@in_belief_precision
 def _predict_log_chance(belief: Belief, limits: tuple[Array | None, Array | None], x: Table) -> Array:
     """Predict at a caller's inputs, and return the log chance that each label lies within the (low, high) limits."""
     prediction = predict(belief, x)
@@ -221,29 +222,29 @@ def _log_normal_mass(low: Array, high: Array) -> Array:
     return (log_upper + jnp.log(jnp.maximum(share_between, 1e-30))).astype(low.dtype)
 
 
-def _all_with_inputs_read(requiring: tuple[Condition, ...], read: Reader) -> tuple[Condition, ...]:
-    """Return the conditions with any inputs that they hold read."""
-    return tuple(condition._with_inputs_read(read) for condition in requiring)
+def _all_with_inputs_read(requiring: tuple[Constraint, ...], read: Reader) -> tuple[Constraint, ...]:
+    """Return the constraints with any inputs that they hold read."""
+    return tuple(constraint._with_inputs_read(read) for constraint in requiring)
 
 
-def all_prepared(requiring: tuple[Condition, ...], belief: Belief, x: Array) -> tuple[Condition, ...]:
-    """Return the conditions, each made ready for inputs like x."""
-    return tuple(condition._prepared_for(belief, x) for condition in requiring)
+def all_prepared(requiring: tuple[Constraint, ...], belief: Belief, x: Array) -> tuple[Constraint, ...]:
+    """Return the constraints, each made ready for inputs like x."""
+    return tuple(constraint._prepared_for(belief, x) for constraint in requiring)
 
 
-def log_chance_of_all(requiring: tuple[Condition, ...], belief: Belief, x: Array) -> Array | None:
-    """Return the log chance, (n,), that each input meets every condition, or None if there are no conditions."""
+def log_chance_of_all(requiring: tuple[Constraint, ...], belief: Belief, x: Array) -> Array | None:
+    """Return the log chance, (n,), that each input meets every constraint, or None if there are no constraints."""
     if not requiring:
         return None
-    return jnp.stack([condition._log_chance_for(belief, x) for condition in requiring]).sum(0)
+    return jnp.stack([constraint._log_chance_for(belief, x) for constraint in requiring]).sum(0)
 
 
-def _as_conditions(requiring: Iterable[Condition]) -> tuple[Condition, ...]:
-    """Return the conditions as a tuple, or raise if there are none."""
-    conditions = tuple(requiring)
-    if not conditions:
+def _as_constraints(requiring: Iterable[Constraint]) -> tuple[Constraint, ...]:
+    """Return the constraints as a tuple, or raise if there are none."""
+    constraints = tuple(requiring)
+    if not constraints:
         raise ValueError("Expected at least one Requirement; got none.")
-    return conditions
+    return constraints
 
 
 @pytree
@@ -256,12 +257,12 @@ class Feasibility(Criterion):
         requiring: one or more Requirements.
     """
 
-    requiring: tuple[Condition, ...]
+    requiring: tuple[Constraint, ...]
 
     scores_can_rise = False
 
-    def __init__(self, requiring: Iterable[Condition]) -> None:
-        assign(self, requiring=_as_conditions(requiring))
+    def __init__(self, requiring: Iterable[Constraint]) -> None:
+        assign(self, requiring=_as_constraints(requiring))
 
     def with_inputs_read(self, read: Reader) -> Self:
         return self.replace(requiring=_all_with_inputs_read(self.requiring, read))
@@ -306,14 +307,14 @@ class Constrained(Wrapper):
     """
 
     criterion: Criterion
-    requiring: tuple[Condition, ...]
+    requiring: tuple[Constraint, ...]
     # The log chance of the likeliest row that is left, or NaN until `among` has seen the rows.
     _max_log_chance: Array
 
     scores_can_rise = True
 
-    def __init__(self, criterion: CriterionLike, requiring: Iterable[Condition]) -> None:
-        assign(self, criterion=as_criterion(criterion), requiring=_as_conditions(requiring))
+    def __init__(self, criterion: CriterionLike, requiring: Iterable[Constraint]) -> None:
+        assign(self, criterion=as_criterion(criterion), requiring=_as_constraints(requiring))
         assign(self, _max_log_chance=jax.device_put(math.nan))
 
     def with_inputs_read(self, read: Reader) -> Self:

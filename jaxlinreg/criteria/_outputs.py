@@ -13,10 +13,10 @@ from .._inference.beliefs import Belief, Separate, view_of
 from .._runtime.pytree import pytree, replace
 from .._runtime.usercode import call_user_code, is_library_code
 from ._core import Candidates, Criterion, Wrapper, among, details_of, innermost, prepared_for, rank_of, score_of
-from ._limits import OtherBelief
+from ._limits import ConsultedBelief
 
 
-def is_users_score(criterion: Criterion) -> bool:
+def has_user_score(criterion: Criterion) -> bool:
     """Say whether a user wrote the `score` or the `rank` of the criterion inside any wrappers."""
     cls = type(innermost(criterion))
     return not (is_library_code(cls.score) and is_library_code(cls.rank))
@@ -27,12 +27,12 @@ class WithEveryMean(Wrapper):
     """A criterion that sees the means of all the `outputs`, (n, t), in place of the lead output's, (n,)."""
 
     criterion: Criterion
-    outputs: tuple[OtherBelief, ...]
+    outputs: tuple[ConsultedBelief, ...]
 
     @classmethod
     def of(cls, criterion: Criterion, belief: Separate) -> "WithEveryMean":
         """Wrap the criterion so that it sees every output of this belief."""
-        return cls(criterion, tuple(OtherBelief(view_of(output)) for output in belief.outputs))
+        return cls(criterion, tuple(ConsultedBelief(view_of(output)) for output in belief.outputs))
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
         outputs = tuple(output.prepared_for(belief, x) for output in self.outputs)

@@ -18,7 +18,7 @@ from jax import Array, lax
 
 from .._arrays.inputs import as_array, as_count, as_inputs, as_parameter, is_traced
 from .._inference.beliefs import Belief
-from .._inference.precision import in_its_precision
+from .._inference.precision import in_belief_precision
 from .._linalg.algebra import epsilon
 from .._runtime.devices import MODERATE_WORK, run_program
 from .._runtime.errors import USE_FLOAT64, ConvergenceWarning, warn
@@ -61,7 +61,7 @@ class ApproximateDesign:
     ok: Array
 
 
-@in_its_precision
+@in_belief_precision
 def approximate(
     basis: BasisLike | Belief,
     candidates: ArrayLike,

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from .._arrays.inputs import as_count, as_key, is_traced
-from .._components.reading import read_like
+from .._components.reading import read_optional_inputs
 from .._inference.beliefs import Belief, weight_space_of
 from .._inference.model import Model
 from .._inference.weights.weight_space import WeightSpace
@@ -56,7 +56,7 @@ def check_arguments(
     view = weight_space_of(belief.to_weights(), "A design")
     if not isinstance(criterion, Criterion) or not _is_design_criterion(criterion):
         raise TypeError(f"Expected criteria.DOptimal(), AOptimal() or IOptimal() for a design; got {criterion!r}.")
-    read = functools.partial(read_like, view.basis, shape=x.shape)
+    read = functools.partial(read_optional_inputs, view.basis, shape=x.shape)
     criterion = criterion.with_inputs_read(read)
     existing_runs = read(existing, "existing")
     n_features = count_features(view.basis, x, view.dtype(x))

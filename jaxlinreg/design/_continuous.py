@@ -21,7 +21,7 @@ from jax import Array, lax
 
 from .._arrays.inputs import as_count
 from .._inference.beliefs import Belief
-from .._inference.precision import in_its_precision
+from .._inference.precision import in_belief_precision
 from .._linalg.algebra import dot
 from .._region import MOVES_PER_INPUT, SPREAD_POINTS, Region, as_region
 from .._runtime.devices import MODERATE_WORK, run_program
@@ -73,7 +73,7 @@ class ContinuousDesign:
     blocks: Array = None  # type: ignore[assignment]
 
 
-@in_its_precision
+@in_belief_precision
 def continuous(
     basis: BasisLike | Belief,
     bounds: Region | ArrayLike,
@@ -118,7 +118,7 @@ def _find_continuous_design(
     arguments, region, seed = lax.stop_gradient((arguments, region, seed))
     n = sum(sizes)
     dtype = arguments.view.dtype(region.bounds)
-    reference = region._reference(dtype, evenly=averages_over_the_pool(arguments.criterion))
+    reference = region._reference_points(dtype, evenly=averages_over_the_pool(arguments.criterion))
     unblocked, status = _problem_in_unit_cube(arguments, region, reference, n)
     problem = unblocked.in_blocks(sizes)
 
@@ -132,17 +132,17 @@ def _find_continuous_design(
     status = status.then(singularity_status(problem.information(problem.run_rows(points))))
     compared_rows = unblocked.candidate_rows(jnp.concatenate([points, reference]))
     bound = efficiency_bound(unblocked, compared_rows, jnp.arange(n), losses.min(), _BOUND_ROUNDS)
-    return status.poison((region._inside(points), problem.value(losses.min()), bound)), status
+    return status.poison((region._from_cube_clipped(points), problem.value(losses.min()), bound)), status
 
 
 def _problem_in_unit_cube(
     arguments: DesignArguments, region: Region, reference: Array, n: int
 ) -> tuple[Problem, Status]:
     """Set up the choice of n runs whose inputs are points of the unit cube, with the reference points as candidates."""
-    candidates = region._placed(reference)
-    spread = region._placed(reference[:SPREAD_POINTS])
+    candidates = region._from_cube(reference)
+    spread = region._from_cube(reference[:SPREAD_POINTS])
     problem, status = build_problem(arguments, candidates, n, default_targets=spread)
-    return dataclasses.replace(problem, featurize=lambda unit: problem.featurize(region._placed(unit))), status
+    return dataclasses.replace(problem, featurize=lambda unit: problem.featurize(region._from_cube(unit))), status
 
 
 def _coordinate_exchange(problem: Problem, region: Region, reference: Array, seed: Array) -> tuple[Array, Array]:
@@ -183,7 +183,7 @@ def _sweep(
         points = points[swap_between_blocks(problem, problem.run_rows(points))]
     objective = problem.objective
     jumps = _random_jumps(len(reference), uniforms[:, 0], uniforms[:, 1])
-    moves = region._shape.moves(points, uniforms[:, _JUMP_UNIFORMS:])
+    moves = region._geometry.moves(points, uniforms[:, _JUMP_UNIFORMS:])
     offers = jnp.concatenate([points[:, None], moves, reference[jumps, None]], axis=1)
 
     def exchange_run(covariance: Array, run: tuple[Array, Array, Array]) -> tuple[Array, Array]:
@@ -236,7 +236,7 @@ def _refine(problem: Problem, region: Region, points: Array) -> tuple[Array, Arr
     """
 
     def step(_: Array, old: _RefinementState) -> _RefinementState:
-        trial = region._shape.nearest(old.points - old.step_size * old.gradient)
+        trial = region._geometry.nearest(old.points - old.step_size * old.gradient)
         loss, gradient = _loss_and_gradient(problem, trial)
         displacement = trial - old.points
         curvature = (displacement * (gradient - old.gradient)).sum()
@@ -246,7 +246,7 @@ def _refine(problem: Problem, region: Region, points: Array) -> tuple[Array, Arr
         return _RefinementState(
             points=jnp.where(is_accepted, trial, old.points),
             gradient=jnp.where(is_accepted, gradient, old.gradient),
-            step_size=jnp.where(is_accepted, jnp.minimum(step_size, region._shape.longest_step), old.step_size / 4),
+            step_size=jnp.where(is_accepted, jnp.minimum(step_size, region._geometry.longest_step), old.step_size / 4),
             best=jnp.where(loss < old.best_loss, trial, old.best),
             best_loss=jnp.minimum(loss, old.best_loss),
         )

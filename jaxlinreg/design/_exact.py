@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from .._arrays.inputs import as_array, as_count, as_inputs
 from .._inference.beliefs import Belief
-from .._inference.precision import in_its_precision
+from .._inference.precision import in_belief_precision
 from .._runtime.devices import MODERATE_WORK, run_program
 from .._runtime.pytree import pytree
 from .._runtime.status import Status
@@ -59,7 +59,7 @@ class ExactDesign:
     blocks: Array = None  # type: ignore[assignment]
 
 
-@in_its_precision
+@in_belief_precision
 def exact(
     basis: BasisLike | Belief,
     candidates: ArrayLike,

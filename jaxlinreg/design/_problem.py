@@ -21,7 +21,7 @@ from .._linalg.algebra import cholesky, crossprod, dot, epsilon, factor_status, 
 from .._linalg.root import DenseRoot
 from .._linalg.solve import Featurize
 from .._runtime.status import NO_ROW, Fault, Status
-from .._selection.methods.trace_weighting import Whitener, weighting_for
+from .._selection.methods.trace_weighting import OutputWhitener, weighting_for
 from .._selection.pools.feature_spaces import FeatureSpace
 from .._selection.pools.pool import HeldPool
 from ..basis._core import prepare_basis
@@ -221,7 +221,7 @@ def build_problem(arguments: DesignArguments, x: Array, n: int, default_targets:
     prior = view.weights(x, dtype)
     featurize = featurizer(view.basis, dtype)
     # A flat prior is no fault here, since the runs may make up for it.
-    prior_factor, _ = prior.proper()
+    prior_factor, _ = prior.precision_factor()
     fixed_factor = prior_factor / jnp.sqrt(prior.beta)
     status = prior.status
     n_features = len(fixed_factor)
@@ -271,7 +271,7 @@ def _objective_of(criterion: Criterion, default_targets: HeldPool, root: DenseRo
     m, dtype = default_targets.space.m, default_targets.space.dtype
     if criterion.greedy_method != GreedyMethod.TRACE:
         return Determinant(m), Status.clean(dtype)
-    weighting, status = weighting_for(criterion, default_targets, Whitener(root, 0, m), Status.clean(dtype))
+    weighting, status = weighting_for(criterion, default_targets, OutputWhitener(root, 0, m), Status.clean(dtype))
     matrix = weighting.times(root, jnp.eye(m, dtype=dtype))
     # An I criterion's B is already a mean over its targets. An A criterion's is divided to give a mean over weights.
     return Trace(matrix if hasattr(criterion, "targets") else matrix / m), status

@@ -15,7 +15,7 @@ from jax import Array
 
 from .._arrays.frames import aligned_by_index
 from .._arrays.inputs import as_count, host_array
-from .._components.reading import read_data
+from .._components.reading import read_labelled_rows
 from .._inference.beliefs import Belief
 from .._inference.model import Model
 from .._runtime.errors import AssumptionWarning, collecting
@@ -114,7 +114,7 @@ def backtest(
     fitter: ModelFitter | FunctionFitter
     if isinstance(model, Model):
         fitter = ModelFitter(model, center, trainable, width_spread)
-        data = read_data(model._component, x, y, None)
+        data = read_labelled_rows(model._component, x, y, None)
         x, labels = np.asarray(data.x), np.asarray(data.y)
     elif callable(model):
         fitter = FunctionFitter(model, has_classes)

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._arrays.frames import aligned_by_index
 from .._arrays.inputs import host_array
-from .._components.reading import source_of
+from .._components.reading import read_source
 from .._inference.beliefs import Belief, component_of
 from .._inference.prediction import predict_mean
 from .._runtime.pytree import pytree, static
@@ -274,7 +274,7 @@ def importance(belief: Belief, x: ArrayLike) -> np.ndarray:
         x: inputs that show how each column varies, (n, d).
     """
     rng = np.random.default_rng(0)
-    source = source_of(component_of(belief), x, "x")
+    source = read_source(component_of(belief), x, "x")
     rows = source.read(0, source.shape[0])
     originals, donors = rows[rng.integers(len(rows), size=(2, _SHUFFLED_ROWS))]
     mean = np.asarray(predict_mean(belief, originals), float)

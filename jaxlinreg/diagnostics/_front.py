@@ -29,8 +29,8 @@ def pareto_front(y: Table, aim: Aim, *, require: Limits | None = None) -> np.nda
     goal = Goal.of(aim, require, labels)
     if not goal.aims:
         raise ValueError('A front needs an aim other than "learn".')
-    rows = np.flatnonzero(goal.is_met_by(columns))
+    rows = np.flatnonzero(goal.mark_feasible(columns))
     # Each aim becomes a column in which higher is better.
-    worth = np.column_stack([goal.worth(output, columns[rows, output]) for output in goal.aims])
+    worth = np.column_stack([goal.utility(output, columns[rows, output]) for output in goal.aims])
     front = np.flatnonzero(undominated(worth))
     return rows[front[np.argsort(-worth[front, 0], kind="stable")]]

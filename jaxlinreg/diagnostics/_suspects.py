@@ -5,7 +5,7 @@ A label's *doubt* is a score that comes from its leave-one-out prediction. Only 
 
 import numpy as np
 
-from .._components.reading import read_data
+from .._components.reading import read_labelled_rows
 from .._inference.beliefs import Belief, Separate, SingleBelief, component_of, labels_as_modelled, model_of, view_of
 from .._inference.conditioning import leave_one_out
 from .._inference.model import Model
@@ -40,14 +40,14 @@ def suspect_labels(belief: Belief, x: Table, y: Table) -> np.ndarray:
     4
     """
     with precision_for(belief), collecting(PrecisionWarning):
-        outputs = belief._with_labels(x, y) if isinstance(belief, Separate) else [(belief, y)]
+        outputs = belief._pair_with_labels(x, y) if isinstance(belief, Separate) else [(belief, y)]
         doubts = np.max([_doubts(output, x, labels) for output, labels in outputs], axis=0)
     return np.argsort(-doubts, kind="stable")
 
 
 def _doubts(belief: SingleBelief, x: Table, y: Table) -> np.ndarray:
     """Return each row's doubt, (n,). It is infinite for an infinite label, and minus infinity for a missing one."""
-    data = read_data(component_of(belief), x, labels_as_modelled(belief, x, y))
+    data = read_labelled_rows(component_of(belief), x, labels_as_modelled(belief, x, y))
     inputs = np.asarray(data.x)
     labels = np.asarray(data.y).reshape(len(data.x), -1)
     finite_rows = np.random.default_rng(0).permutation(np.flatnonzero(np.isfinite(labels).all(1)))

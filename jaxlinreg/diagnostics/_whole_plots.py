@@ -11,7 +11,7 @@ V has the eigenvalue 1 + ηs along a plot of size s, and 1 everywhere else, so n
 import numpy as np
 
 from .._runtime.types import ArrayLike
-from ..tables._cells import factorised
+from ..tables._cells import factorise
 
 MAX_PLOTS = 4096
 # An eigenvalue under this share of the largest possible one is taken for zero.
@@ -24,7 +24,7 @@ def plot_numbers(plots: ArrayLike, n: int) -> np.ndarray:
     """Check the n rows' whole plots, which are names or numbers, and number them from 0."""
     if np.shape(plots) != (n,):
         raise ValueError(f"Expected plots of shape ({n},), one for each row; got {np.shape(plots)}.")
-    names, numbers = factorised(plots)
+    names, numbers = factorise(plots)
     if "" in names:
         raise ValueError(f"Row {int((numbers == names.index('')).argmax())} has no plot. Give it one, or remove it.")
     if len(names) > MAX_PLOTS:

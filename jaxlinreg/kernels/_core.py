@@ -139,7 +139,7 @@ class TwoStepKernel(Kernel):
         return self._variances(self._embed(self.cast_inputs(x, dtype), dtype), dtype)
 
 
-def as_staged(kernel: object) -> TwoStepKernel | None:
+def as_two_step(kernel: object) -> TwoStepKernel | None:
     """Return the kernel if it can be evaluated in two steps, or None for anything else, such as a user's kernel."""
     if not isinstance(kernel, TwoStepKernel):
         return None
@@ -150,7 +150,7 @@ def as_staged(kernel: object) -> TwoStepKernel | None:
 
 def split_off_features(kernel: Kernel) -> KernelSplit:
     """Separate the terms of a kernel that have a finite basis from the rest. A user's kernel has no such terms."""
-    two_step = as_staged(kernel)
+    two_step = as_two_step(kernel)
     return KernelSplit([], kernel) if two_step is None else two_step._split_off_features()
 
 
@@ -170,7 +170,7 @@ class PreparedKernel:
         """Return the kernel with each of its bases prepared. The bases inside a user's kernel are left alone."""
 
         def is_basis_or_user_kernel(node: object) -> bool:
-            return isinstance(node, Component) and as_staged(node) is None
+            return isinstance(node, Component) and as_two_step(node) is None
 
         def prepare(node: object) -> object:
             return prepare_basis(node, dtype) if isinstance(node, Basis) else node
@@ -180,12 +180,12 @@ class PreparedKernel:
     def embed(self, x: Array) -> Embedded:
         """Embed the rows x, which may have any type that they are stored in."""
         x = self.kernel.cast_inputs(x, self.dtype)
-        two_step = as_staged(self.kernel)
+        two_step = as_two_step(self.kernel)
         return x if two_step is None else two_step._embed(x, self.dtype)
 
     def between(self, a: Embedded, b: Embedded) -> Array:
         """Return the covariance between n embedded rows and m others, (n, m)."""
-        two_step = as_staged(self.kernel)
+        two_step = as_two_step(self.kernel)
         if two_step is not None:
             return two_step._between(a, b, self.dtype)
         covariance = call_user_code(type(self.kernel).covariance, self.kernel, a, b)
@@ -193,7 +193,7 @@ class PreparedKernel:
 
     def variances(self, a: Embedded) -> Array:
         """Return the variance of each embedded row, (n,), with any part that it shares with no other row."""
-        two_step = as_staged(self.kernel)
+        two_step = as_two_step(self.kernel)
         if two_step is not None:
             return two_step._variances(a, self.dtype)
         if type(self.kernel).diagonal in (Kernel.diagonal, TwoStepKernel.diagonal):

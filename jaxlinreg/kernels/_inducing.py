@@ -15,7 +15,7 @@ from .._components.component import Composite
 from .._linalg.algebra import cholesky, dot, invert_factor, squared_norms
 from .._runtime.pytree import pytree
 from ..basis import Basis, Factored
-from ..basis._matern import slack_of, unit_waves
+from ..basis._matern import slack_of, unit_fourier_features
 from ..basis._nystrom import default_nugget
 from ._core import Embedded, Kernel, PreparedKernel
 
@@ -149,10 +149,10 @@ class _InducingFourierFeatures(Basis):
     frequencies: Array
 
     def features(self, x: Array) -> Array:
-        return unit_waves(dot(_flatten_rows(x, self.origin.dtype) - self.origin, self.frequencies))
+        return unit_fourier_features(dot(_flatten_rows(x, self.origin.dtype) - self.origin, self.frequencies))
 
 
-def filled_centers(x: Array, is_real: Array) -> Array:
+def with_synthetic_centers(x: Array, is_real: Array) -> Array:
     """Return centres that are the real rows of x, and synthetic rows that are scattered over their range.
 
     A synthetic row replaces each row of padding, where `is_real` is False, and more are appended to reach

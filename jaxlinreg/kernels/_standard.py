@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays.inputs import as_count, as_parameter, one_or_each
+from .._arrays.inputs import as_count, as_parameter, broadcast_to_length
 from .._components.component import Component, Composite
 from .._linalg.algebra import dot, squared_norms
 from .._runtime.pytree import assign, pytree, replace, static
@@ -102,14 +102,14 @@ class Periodic(_Correlation):
 
     def _embed(self, x: Array, dtype: np.dtype) -> Array:
         """Map each input onto a unit circle, (n, 2d). On those circles this is the Gaussian kernel."""
-        period = one_or_each(self.period, x.shape[1], "period", "input", dtype)
+        period = broadcast_to_length(self.period, x.shape[1], "period", "input", dtype)
         # The remainder is exact, so inputs many periods from zero keep their phase.
         angles = 2 * jnp.pi * jnp.fmod(x, period) / period
         # Without the barrier, the compiler could compute the sines again for every pair of rows.
         return lax.optimization_barrier(jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1))
 
     def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
-        width = one_or_each(self.width, a.shape[1] // 2, "width", "input", dtype)
+        width = broadcast_to_length(self.width, a.shape[1] // 2, "width", "input", dtype)
         return matern(mixed_squared_distances(a, b, jnp.tile(width, 2), categorical=()), nu=math.inf)
 
 
@@ -149,7 +149,7 @@ class Gaps(TwoStepKernel):
 
     def _embed(self, x: Array, dtype: np.dtype) -> Array:
         """Return each row's variance, (n,), which is all that this kernel needs of it."""
-        return (jnp.isnan(x) * one_or_each(self.variances, x.shape[1], "variances", "input", dtype)).sum(1)
+        return (jnp.isnan(x) * broadcast_to_length(self.variances, x.shape[1], "variances", "input", dtype)).sum(1)
 
     def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
         return jnp.zeros((len(a), len(b)), dtype)
@@ -176,7 +176,7 @@ class Composed(Composite, TwoStepKernel):
         assign(self, kernel=as_kernel(kernel), basis=as_basis(basis))
 
     @property
-    def _readers(self) -> tuple[Component, ...]:
+    def _input_parts(self) -> tuple[Component, ...]:
         return (self.basis,)
 
     def _embed(self, x: Array, dtype: np.dtype) -> Embedded:

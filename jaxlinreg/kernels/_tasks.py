@@ -33,7 +33,7 @@ class TaskMeans(Composite, Basis):
     n_tasks: int = static()
 
     @property
-    def _readers(self) -> tuple[Component, ...]:
+    def _input_parts(self) -> tuple[Component, ...]:
         """Return no parts, since the kernel gets one more column than this basis does."""
         return ()
 

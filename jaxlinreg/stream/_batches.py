@@ -15,7 +15,7 @@ from .._arrays.frames import aligned_by_index
 from .._arrays.inputs import host_array
 from .._arrays.passes import rows_per_chunk
 from .._arrays.sources import Source
-from .._components.reading import source_of
+from .._components.reading import read_source
 from .._inference.beliefs import Belief, Separate, component_of, labels_as_modelled
 from .._inference.precision import refuse_float32_inputs
 
@@ -39,7 +39,7 @@ def batches_of_sources(
     belief: Belief, x: Any, y: Any, sample_weight: Any, chunk_size: int | None
 ) -> tuple[int, Iterator[LabelledBatch]]:
     """Check that the sources agree in length. Return their number of rows, and batches that are read on demand."""
-    inputs = source_of(component_of(belief), x, "x")
+    inputs = read_source(component_of(belief), x, "x")
     sample_weight = aligned_by_index(sample_weight, "sample_weight", x)
     labels = Source(_modelled_labels(belief, x, y), "y")
     n = inputs.shape[0]
@@ -48,13 +48,13 @@ def batches_of_sources(
     if labels.shape[0] != n or weights.shape != (n, 1):
         raise ValueError(
             f"Expected y and sample_weight with one row per row of x ({n}); "
-            f"got shapes {labels.given_shape} and {weights.given_shape}."
+            f"got shapes {labels.original_shape} and {weights.original_shape}."
         )
     size = rows_per_chunk(chunk_size, inputs.read(0, 1))
 
     def read_batch(start: int) -> LabelledBatch:
         x, y, weight = (source.read(start, start + size) for source in (inputs, labels, weights))
-        return LabelledBatch(x, y.reshape(-1, *labels.given_shape[1:]), weight[:, 0])
+        return LabelledBatch(x, y.reshape(-1, *labels.original_shape[1:]), weight[:, 0])
 
     return n, map(read_batch, range(0, n, size))
 
@@ -85,7 +85,7 @@ def _read_batch(belief: Belief, item: Any, where: str) -> LabelledBatch:
         raise TypeError(f"Expected (x, y) or (x, y, sample_weight) as {where}; got {type(item).__name__}.")
     table = item[0]
     refuse_float32_inputs((belief,), table, where)
-    source = source_of(component_of(belief), table, where)
+    source = read_source(component_of(belief), table, where)
     x = source.read(0, source.shape[0])
     y = host_array(_modelled_labels(belief, table, item[1]), where)
     weight = host_array(aligned_by_index(item[2], "sample_weight", table) if len(item) == 3 else 1.0, where)

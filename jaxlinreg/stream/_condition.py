@@ -13,10 +13,10 @@ import numpy as np
 
 from .._arrays.inputs import LabelledRows, as_array
 from .._arrays.passes import prefetched
-from .._components.reading import read_data
+from .._components.reading import read_labelled_rows
 from .._inference import conditioning
 from .._inference.beliefs import Belief, Separate, noise_variance_of, view_of
-from .._inference.precision import in_its_precision, refuse_erased_labels
+from .._inference.precision import in_belief_precision, refuse_erased_labels
 from .._inference.process.process import Process
 from .._inference.weights.distribution import with_alpha_per_feature
 from .._inference.weights.observations import prepare_observations
@@ -24,7 +24,7 @@ from .._inference.weights.posterior import Posterior
 from .._inference.weights.weight_space import WeightSpace
 from .._linalg.compress import Compressed, compress
 from .._runtime.devices import Axes, run_program
-from .._runtime.progress import StreamListener, counting
+from .._runtime.progress import StreamListener, stream_counter
 from .._runtime.pytree import replace
 from .._runtime.status import Fault
 from .._runtime.types import ArrayLike, Sliceable
@@ -34,7 +34,7 @@ from ._batches import LabelledChunk, batches_of_iterable, batches_of_sources, eq
 _NO_ROWS = "Expected at least one labelled row; the stream has none."
 
 
-@in_its_precision
+@in_belief_precision
 def condition(
     belief: Belief,
     x: Sliceable | ArrayLike | Iterable[tuple[ArrayLike, ...]],
@@ -78,7 +78,7 @@ def _condition_chunk_by_chunk(
     belief: Belief, chunks: Iterator[LabelledChunk], progress: StreamListener, n_rows: int | None
 ) -> Posterior | Process | Separate:
     """Condition on each chunk in turn. `n_rows` is the stream's length, if that is known."""
-    with counting(progress, n_rows) as counter:
+    with stream_counter(progress, n_rows) as counter:
         counter.start_pass()
         for n_real, (x, y, weight) in chunks:
             belief = conditioning.condition(
@@ -109,12 +109,12 @@ def _compress_stream(
     def launch(chunk: LabelledChunk) -> Compressed:
         x, y, weight = chunk.batch
         refuse_erased_labels(y[: chunk.n_real], noise_variance_of(view.model))
-        return run_program(_compress_chunk, (view,), (read_data(view.basis, as_array(x, "x"), y, weight),))
+        return run_program(_compress_chunk, (view,), (read_labelled_rows(view.basis, as_array(x, "x"), y, weight),))
 
     # This is the triangular factor of [features, labels] for the rows so far.
     merged: np.ndarray | None = None
     n_done = 0
-    with counting(progress, n_rows) as counter:
+    with stream_counter(progress, n_rows) as counter:
         counter.start_pass()
         for chunk, compressed in prefetched(chunks, launch):
             if compressed.status.fault != int(Fault.NO_EVIDENCE):  # One chunk's weights may well all be zero.

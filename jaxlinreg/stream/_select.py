@@ -5,19 +5,19 @@ They only check their arguments. `_selection` does the work, as it does for a po
 
 import numpy as np
 
-from .._components.reading import source_of
+from .._components.reading import read_source
 from .._inference.beliefs import Belief, component_of
-from .._inference.precision import in_its_precision
-from .._runtime.progress import StreamListener, counting
+from .._inference.precision import in_belief_precision
+from .._runtime.progress import StreamListener, stream_counter
 from .._runtime.types import ArrayLike, Table
 from .._selection.engine import Selection
-from .._selection.request import PerRow, as_job, warn_if_batch_outgrows_model, with_limits
+from .._selection.request import PerRowArguments, as_job, warn_if_batch_outgrows_model, with_pick_limits
 from .._selection.select import score_source, select_source
 from ..criteria import Variance
 from ..criteria._core import CriterionLike
 
 
-@in_its_precision
+@in_belief_precision
 def score(
     belief: Belief,
     pool: Table,
@@ -41,14 +41,16 @@ def score(
         progress: True for a bar on a terminal, or a callable that receives a Progress.
         noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,).
     """
-    source = source_of(component_of(belief), pool, "pool")
+    source = read_source(component_of(belief), pool, "pool")
     n = source.shape[0]
     job = as_job(belief, source, criterion, pending)
-    with counting(progress, n) as counter:
-        return np.array(score_source(job, source, PerRow.of(pool, n, noise_scale=noise_scale), chunk_size, counter))
+    with stream_counter(progress, n) as counter:
+        return np.array(
+            score_source(job, source, PerRowArguments.of(pool, n, noise_scale=noise_scale), chunk_size, counter)
+        )
 
 
-@in_its_precision
+@in_belief_precision
 def select(
     belief: Belief,
     pool: Table,
@@ -87,11 +89,11 @@ def select(
         groups: each row's group, (n,).
         per_group: the most picks from any one group.
     """
-    source = source_of(component_of(belief), pool, "pool")
+    source = read_source(component_of(belief), pool, "pool")
     n = source.shape[0]
-    per_row = PerRow.of(pool, n, mask, cost, noise_scale, groups)
+    per_row = PerRowArguments.of(pool, n, mask, cost, noise_scale, groups)
     job = as_job(belief, source, criterion, pending, per_row.mask, k)
-    job = with_limits(job, n, k, per_row, replace, budget, per_group)
+    job = with_pick_limits(job, n, k, per_row, replace, budget, per_group)
     warn_if_batch_outgrows_model(job, n)
-    with counting(progress, n, job.most) as counter:
+    with stream_counter(progress, n, job.n_wanted) as counter:
         return select_source(job, source, per_row, chunk_size, counter)

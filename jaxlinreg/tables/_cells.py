@@ -140,7 +140,7 @@ def is_category(column: Column) -> bool:
     return cells.dtype.kind in "UT" or (cells.dtype == object and _has_text(cells))
 
 
-def numbers_as_text(column: Column) -> tuple[int, str] | None:
+def find_number_as_text(column: Column) -> tuple[int, str] | None:
     """Return a row and its cell to complain of, if a column of text is mostly numbers. Otherwise return None.
 
     One stray cell such as "n/a" is enough to turn a column of numbers into text, so the first stray is the one named.
@@ -148,7 +148,7 @@ def numbers_as_text(column: Column) -> tuple[int, str] | None:
     """
     if _is_declared_category(column):
         return None
-    cells, positions = factorised(column)
+    cells, positions = factorise(column)
     is_number = np.array([_WRITTEN_NUMBER.fullmatch(cell.strip()) is not None for cell in cells], bool)
     is_stray = ~is_number & np.array([cell != "" for cell in cells], bool)
     if is_number[positions].sum() <= is_stray[positions].sum():
@@ -204,7 +204,7 @@ def exact_cells_of(column: Column) -> np.ndarray:
     return cells
 
 
-def factorised(column: Column) -> tuple[list[str], np.ndarray]:
+def factorise(column: Column) -> tuple[list[str], np.ndarray]:
     """Return the spellings of a column's distinct cells, and each cell's position among them, (n,)."""
     cells = exact_cells_of(column)
     if cells.dtype != object:

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._runtime.errors import RowError
 from .._runtime.types import Table, shape_of
-from ._cells import Column, columns_of, exact_cells_of, factorised, has_names, is_category, numbers_in, spelling
+from ._cells import Column, columns_of, exact_cells_of, factorise, has_names, is_category, numbers_in, spelling
 from ._tags import tags_in
 
 MAX_CLASSES = 4096
@@ -53,7 +53,7 @@ class Classes:
             _check_class_count(len(values))
             return cls(values, threshold=_DEFAULT_THRESHOLD)
         column = _only_column(y)
-        _, positions = factorised(column)
+        _, positions = factorise(column)
         _, first_rows = np.unique(positions, return_index=True)
         cells = exact_cells_of(column)
         observed = [_read_class(cells[row], int(row)) for row in first_rows]
@@ -71,7 +71,7 @@ class Classes:
         if self.threshold is not None:
             tags = tags_in(y)
             return self._indicators_of_table(y) if tags is None else self._indicators_of_tags(tags)
-        spellings, positions = factorised(_only_column(y))
+        spellings, positions = factorise(_only_column(y))
         position_of = self._positions_by_spelling()
         class_of_row = np.array([position_of.get(name, -1) for name in spellings], int)[positions]
         unknown_rows = np.flatnonzero(class_of_row < 0)
@@ -110,7 +110,7 @@ class Classes:
             raise RowError(f"Row {bad_rows[0]} of y {problem}. Correct it or remove it.", bad_rows, problem)
         return indicators.astype(np.float32)
 
-    def leads(self, means: np.ndarray) -> np.ndarray:
+    def margins(self, means: np.ndarray) -> np.ndarray:
         """Return each row's margin, (n,): how far its indicators' means, (n, c), are from giving another verdict.
 
         That is the largest mean less the second largest. With a threshold it is twice the least distance from that,

@@ -23,12 +23,12 @@ from .._runtime.errors import ColumnWarning, RowError, warn
 from .._runtime.types import ArrayLike, Table
 from ._cells import (
     Column,
-    factorised,
+    factorise,
+    find_number_as_text,
     has_names,
     input_columns,
     is_category,
     is_table,
-    numbers_as_text,
     numbers_in,
     spelling,
 )
@@ -244,7 +244,7 @@ class Schema:
                 blocks = (block.T for block in source.blocks())
         for block in blocks:
             for column, levels in seen_levels.items():
-                spellings, _ = factorised(block[column])
+                spellings, _ = factorise(block[column])
                 levels.update(spellings)
 
     def _look_up_codes(self, column: int, spellings: Sequence[str]) -> np.ndarray:
@@ -262,7 +262,7 @@ class Schema:
 
     def _encode_category(self, column: int, cells: Column) -> np.ndarray:
         """Return the code of each cell, (n,), in float32, and warn of levels that are not listed."""
-        spellings, positions = factorised(cells)
+        spellings, positions = factorise(cells)
         codes = self._look_up_codes(column, spellings).astype(np.float32)
         is_unseen = ~np.isnan(codes) & ~np.isin(codes, np.array(self.codes[column], np.float32))
         self._warn_of_unseen(column, [spellings[position] for position in np.flatnonzero(is_unseen)])
@@ -325,7 +325,7 @@ class Schema:
 
 def _refuse_numbers_as_text(cells: Column, heading: str | int) -> None:
     """Raise if a column of text is mostly numbers, since it would otherwise become a category by mistake."""
-    culprit = numbers_as_text(cells)
+    culprit = find_number_as_text(cells)
     if culprit is not None:
         row, cell = culprit
         problem = f"has the text {cell!r} in column {heading!r}, where most cells look like numbers"

@@ -6,7 +6,7 @@ import pytest
 
 import jaxlinreg as jlr
 from jaxlinreg._fit.doubtful import mark_slips, upper_cap
-from jaxlinreg._preprocessing.missing_codes import is_code
+from jaxlinreg._preprocessing.missing_codes import is_missing_code
 from jaxlinreg.diagnostics import LabelWarning, OutlierWarning, collecting
 
 from .. import reference
@@ -29,7 +29,7 @@ def test_a_code_is_known_by_its_value_at_any_share(code, dtype, rng):
     for share in (0.02, 0.3, 0.9):
         is_missing = np.arange(200) < 200 * share
         values = np.where(is_missing, code, rng.uniform(0, 300, 200)).astype(dtype)
-        np.testing.assert_array_equal(is_code(values), is_missing)
+        np.testing.assert_array_equal(is_missing_code(values), is_missing)
 
 
 def test_true_values_are_no_codes(rng):
@@ -44,8 +44,8 @@ def test_true_values_are_no_codes(rng):
         np.append(-1, 1.7e12 + rng.uniform(0, 1e9, 20)),
         6e23 * np.exp(-np.square(np.linspace(-25, 25, 60))),
     ):
-        assert not is_code(np.array(values)).any(), values
-    assert is_code(np.append(-999, 1.7e12 + rng.uniform(0, 1e9, 20))).tolist() == [True] + [False] * 20
+        assert not is_missing_code(np.array(values)).any(), values
+    assert is_missing_code(np.append(-999, 1.7e12 + rng.uniform(0, 1e9, 20))).tolist() == [True] + [False] * 20
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -94,7 +94,7 @@ def test_a_label_whose_noise_is_given_is_kept():
 def test_real_tables_lose_no_label(name, rng):
     x, y = reference.table(name)
     for rows in (rng.permutation(len(y))[:n] for n in (100, 300, len(y))):
-        assert slips_in(x[rows], y[rows]) == [] and not is_code(y[rows]).any()
+        assert slips_in(x[rows], y[rows]) == [] and not is_missing_code(y[rows]).any()
 
 
 def test_one_is_found_among_more_labels_than_are_factored_and_by_a_polynomial():

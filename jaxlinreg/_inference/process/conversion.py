@@ -11,7 +11,7 @@ from jax import Array
 from ..._arrays.inputs import LabelledRows
 from ..._runtime.devices import run_program
 from ..._runtime.status import Fault
-from ...kernels._inducing import filled_centers
+from ...kernels._inducing import with_synthetic_centers
 from ..model import Model, as_basis_model
 from ..weights.posterior import Posterior
 from ..weights.weight_space import WeightSpace
@@ -65,5 +65,5 @@ def _as_linear_regression(
         observed.check_columns(more_centers)
         centers = jnp.concatenate([x, model.kernel.cast_inputs(more_centers, sqrt_precision.dtype)])
         is_real = jnp.pad(is_real, (0, len(more_centers)), constant_values=True)
-    basis_model = as_basis_model(model, filled_centers(centers, is_real), sqrt_precision.dtype)
+    basis_model = as_basis_model(model, with_synthetic_centers(centers, is_real), sqrt_precision.dtype)
     return basis_model, LabelledRows(x, status.poison(labels), weights)

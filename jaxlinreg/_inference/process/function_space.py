@@ -14,11 +14,11 @@ from jax import Array
 
 from ..._arrays.chunks import first_flagged
 from ..._arrays.inputs import LabelledRows, padded_size, working_dtype
-from ..._arrays.padding import first_rows, padded, padded_data
+from ..._arrays.padding import first_rows, pad_labelled_rows, padded
 from ..._linalg.algebra import dot
 from ..._linalg.leading import count_used
 from ..._linalg.root import write_rows
-from ..._linalg.solve import count_observations, load_chunk, unusable
+from ..._linalg.solve import count_observations, load_chunk, mark_unusable_rows
 from ..._linalg.tiles import TILE
 from ..._runtime.devices import MODERATE_WORK, Axes, all_gather, run_program
 from ..._runtime.pytree import pytree, replace
@@ -29,7 +29,7 @@ from ..model import Model, prior_over_weights
 from ..precision import KeepsPrecision
 from ..predictor import Prediction, prediction_of
 from ..weights.posterior import Posterior
-from .kernel_predictor import KernelPredictor, embed_expansion, evaluate_expansion, kernel_work, with_stand_ins
+from .kernel_predictor import KernelPredictor, embed_expansion, evaluate_expansion, kernel_work, replace_unsound_rows
 from .parts import Expansion, Observations, Slots
 from .posterior_kernel import PosteriorKernel, resized
 from .process import Process, check_precision, check_row_count, process_over_weights
@@ -77,7 +77,7 @@ class FunctionSpace(KeepsPrecision):
     @property
     def added_mean(self) -> Expansion | None:
         """Return the expansion that labels beyond the factor's add to the prior's mean, if there is one."""
-        return None if self.process is None else self.process._trend
+        return None if self.process is None else self.process._added_mean
 
     @property
     def n_outputs(self) -> int:
@@ -91,7 +91,7 @@ class FunctionSpace(KeepsPrecision):
         added_mean = self.added_mean
         if added_mean is not None:
             added_mean = added_mean._replace(dual=added_mean.dual[:, position])
-        process = replace(process, _observed=observed, _dual=process._dual[:, position], _trend=added_mean)
+        process = replace(process, _observed=observed, _dual=process._dual[:, position], _added_mean=added_mean)
         return replace(self, process=process)
 
     def dtype(self, *arrays: Array | jax.ShapeDtypeStruct) -> np.dtype:
@@ -152,14 +152,16 @@ class FunctionSpace(KeepsPrecision):
         prior = predictor.kernel.prior
         _, y, weight = load_chunk(lambda x: x, data, None, dtype)
         is_used = weight != 0
-        x = with_stand_ins(self.model.kernel.cast_inputs(data.x, dtype), is_used)
+        x = replace_unsound_rows(self.model.kernel.cast_inputs(data.x, dtype), is_used)
         rows, nan_if_bad = predictor.embed(x)
         residuals = y - predictor.level
         if predictor.added_mean is not None:
             residuals -= evaluate_expansion(prior, rows, predictor.added_mean).reshape(y.shape)
         # This sum is finite only where the label, the inputs and the kernel's variance all are.
         must_be_finite = residuals + (nan_if_bad + prior.variances(rows))[:, None]
-        status = predictor.status.flag_row(first_flagged(is_used & unusable(must_be_finite, weight)), Fault.DATA_ROW)
+        status = predictor.status.flag_row(
+            first_flagged(is_used & mark_unusable_rows(must_be_finite, weight)), Fault.DATA_ROW
+        )
         row_noise = predictor.noise / jnp.where(is_used, weight, 1)
         sqrt_precision = jnp.where(is_used, predictor.kernel.sqrt_precision_for(row_noise), 0)
         return Observations(x, data.like_y(residuals), sqrt_precision), replace(predictor, status=status)
@@ -189,7 +191,7 @@ class FunctionSpace(KeepsPrecision):
         # Inside a caller's program, padding would save no compiling.
         n_slots = n_old + len(data.x) if is_staging() else padded_size(n_old + n_new)
         if n_new > 1:
-            data = padded_data(data, self)
+            data = pad_labelled_rows(data, self)
         new, status = self.compute_observations(data, work=self.work(data.x))
         return self._extended(new, status, Slots(n_slots))
 
@@ -200,7 +202,7 @@ class FunctionSpace(KeepsPrecision):
         process = Process(self.model, arrays.ok, arrays.observed, arrays.factor, arrays.dual, self.added_mean, slots)
         return process, status
 
-    def restored(self, observed: Observations, added_mean: Expansion | None, ok: bool) -> Process:
+    def restore_process(self, observed: Observations, added_mean: Expansion | None, ok: bool) -> Process:
         """Return the process of this model that held these parts when it was saved. Its factor is computed again."""
         check_row_count(len(observed.x))
         if len(observed.x) == 0:  # A process needs a slot, so it gets one row of padding.
@@ -210,7 +212,7 @@ class FunctionSpace(KeepsPrecision):
         process, status = self._extended(new, status, Slots(padded_size(len(observed.x))))
         if ok:
             status.report(quiet=True)
-        return replace(process, _trend=added_mean)
+        return replace(process, _added_mean=added_mean)
 
     def with_rows(self, new: Observations, start: Array, slots: Slots) -> tuple[Process, Status]:
         """Return the process with these slots, and the new rows in those from `start` on, inside a program."""
@@ -235,7 +237,7 @@ class FunctionSpace(KeepsPrecision):
         dual = kernel.dual_weights(observed.residuals)
         return Process(self.model, status.ok, observed, kernel.factor, dual, self.added_mean, slots), status
 
-    def expecting(self, x: Array, precisions: Array, slots: Slots) -> tuple[Process, Status]:
+    def with_predicted_labels(self, x: Array, precisions: Array, slots: Slots) -> tuple[Process, Status]:
         """Return the process as if these rows had got their predicted labels, with these noise precisions, (n,).
 
         That lowers the variances and leaves the mean as it is. This runs inside a program.

@@ -44,7 +44,7 @@ _TOLERANCE = 0.15
 _MEDIAN_TO_DEVIATION = 1.4826
 
 
-def solved_means(model: Model, data: LabelledRows, n_held_out: int) -> tuple[Expansion, Expansion]:
+def solve_posterior_means(model: Model, data: LabelledRows, n_held_out: int) -> tuple[Expansion, Expansion]:
     """Return the posterior mean less the prior's: given all the rows, and given all but the last `n_held_out`.
 
     The rows must be in random order, since the first are factored and the last are held out.

@@ -46,7 +46,7 @@ def kernel_work(n_entries: float) -> float:
     return math.inf if is_staging() else _OPERATIONS_PER_ENTRY * n_entries
 
 
-def with_stand_ins(x: Array, is_sound: Array) -> Array:
+def replace_unsound_rows(x: Array, is_sound: Array) -> Array:
     """Return the rows, with the first sound one in place of each that is not sound.
 
     A kernel may mix the rows of its second argument, so one NaN there could spoil the results for them all.
@@ -108,7 +108,7 @@ class KernelPredictor:
         return max(len(self.kernel), 256)
 
     @property
-    def least_rows(self) -> int:
+    def least_chunk_rows(self) -> int:
         return min(len(self.kernel) // 2, _SOLVED_ROWS)
 
     def for_rows(self, count: int) -> Self:
@@ -121,12 +121,12 @@ class KernelPredictor:
         prior = self.kernel.prior
         return prior.embed(x), nan_at_bad_rows(prior.kernel, x, prior.dtype)
 
-    def sound_rows(self, x: Array) -> Embedded:
+    def embed_sound_rows(self, x: Array) -> Embedded:
         """Return the embedded rows, with a readable row in place of each that cannot be read."""
         _, nan_if_bad = self.embed(x)
-        return self.kernel.prior.embed(with_stand_ins(x, nan_if_bad == 0))
+        return self.kernel.prior.embed(replace_unsound_rows(x, nan_if_bad == 0))
 
-    def offsets(self, rows: Embedded) -> Array:
+    def means_less_level(self, rows: Embedded) -> Array:
         """Return the means at embedded rows, less the level."""
         return self._plus_added_mean(rows, self.kernel.times(rows, self.dual))
 
@@ -140,7 +140,7 @@ class KernelPredictor:
 
     def means(self, x: Array) -> Array:
         rows, nan_if_bad = self.embed(x)
-        return ((self.level + self.offsets(rows)).T + nan_if_bad).T
+        return ((self.level + self.means_less_level(rows)).T + nan_if_bad).T
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         rows, nan_if_bad = self.embed(x)
@@ -151,4 +151,4 @@ class KernelPredictor:
         return prediction_of(mean, variance, self.noise)
 
     def covariance(self, x: Array) -> tuple[Array, Array]:
-        return self.kernel.covariance(self.sound_rows(x))
+        return self.kernel.covariance(self.embed_sound_rows(x))

@@ -28,7 +28,7 @@ from ...kernels._core import Kernel, PreparedKernel
 from ..model import Model
 from .parts import Expansion, Observations, Slots
 from .posterior_kernel import rounding_allowance
-from .process import Process, check_row_count, with_mean
+from .process import Process, check_row_count, with_added_mean
 
 # On a CPU, JAX takes an array with no copy if it starts at a multiple of this many bytes.
 _ALIGNMENT = 64
@@ -137,7 +137,7 @@ class HostFactor:
         if n_slots == n_padded:
             return process
         mean = Expansion(as_leaf(pad_or_cut(self.x, n_padded)), as_leaf(pad_or_cut(self.dual, n_padded, "constant")))
-        return with_mean(process, mean)
+        return with_added_mean(process, mean)
 
     def _in_slots(self, slots: Slots) -> Process:
         """Return a Process on the device, with each array cut or padded to these slots."""
@@ -203,12 +203,12 @@ def with_pending_rows(process: Process, x: np.ndarray) -> Process:
     model, x = process.model, x.astype(process._dual.dtype)
     held = [np.asarray(array)[: process._n_rows] for array in process._observed]
     # A residual is measured from the prior's mean, which includes any added mean.
-    pending_residuals = (means_on_host(replace(process, _trend=None), x) - _prior_mean(model)).astype(x.dtype)
+    pending_residuals = (means_on_host(replace(process, _added_mean=None), x) - _prior_mean(model)).astype(x.dtype)
     pending = (x, pending_residuals, _sqrt_precision(model, np.ones(len(x))))
     all_x, residuals, sqrt_precision = map(np.concatenate, zip(held, pending, strict=True))
     room = process._slots.count if process._slots.is_tiled else 0
     factored = HostFactor.of_residuals(model, all_x, residuals, sqrt_precision, room)
-    return replace(factored.process(room), _trend=process._trend)
+    return replace(factored.process(room), _added_mean=process._added_mean)
 
 
 def _kernel_matrix(process: Process, x: np.ndarray, centers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -224,7 +224,7 @@ def _kernel_matrix(process: Process, x: np.ndarray, centers: np.ndarray) -> tupl
 def means_on_host(process: Process, x: np.ndarray) -> np.ndarray:
     """Return the means at a few rows, as `predict_mean` does, but by the program that made the process."""
     means = np.zeros((len(x), *process._dual.shape[1:])) + _prior_mean(process.model)
-    for expansion in (process._trend, Expansion(process._observed.x, process._dual)):
+    for expansion in (process._added_mean, Expansion(process._observed.x, process._dual)):
         if expansion is None:
             continue
         centers, dual = map(np.asarray, expansion)

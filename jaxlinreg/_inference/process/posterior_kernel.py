@@ -37,13 +37,13 @@ from ..._linalg.algebra import (
     times_upper,
     whiten,
 )
-from ..._linalg.leading import count_used, on_leading, with_identity
+from ..._linalg.leading import count_used, on_leading, resize_factor
 from ..._linalg.root import write_rows
-from ..._linalg.tiles import TILE, over_tiles, tile_of, tiled_whitening
+from ..._linalg.tiles import TILE, over_tiles, tile_of, tiled_forward_substitution
 from ..._runtime.pytree import pytree, replace, static
 from ..._runtime.status import Fault, Status
 from ..._runtime.types import Numbers
-from ...kernels._core import Embedded, Kernel, PreparedKernel, as_staged
+from ...kernels._core import Embedded, Kernel, PreparedKernel, as_two_step
 
 T = TypeVar("T")
 _Pair = tuple[Array, Array]
@@ -145,7 +145,7 @@ class PosteriorKernel:
             observed, sqrt_precision = tile_of((self.rows, self.sqrt_precision), number)
             return self.prior.between(rows, observed).T * sqrt_precision[:, None]
 
-        return tiled_whitening(self.factor, scaled_products, count_used(self.sqrt_precision))
+        return tiled_forward_substitution(self.factor, scaled_products, count_used(self.sqrt_precision))
 
     def _apply_to_whitened(self, fn: Callable[[Array], T], products: Array) -> T:
         """Return fn(the whitened rows), given the rows' `products`.
@@ -201,14 +201,14 @@ class PosteriorKernel:
         products = self.products(rows)
         return dot(products, dual), self._remaining_variances(rows, self._explained_variances(products))
 
-    def bounds(self, x: Array, count: Array) -> Array:
+    def variance_bounds(self, x: Array, count: Array) -> Array:
         """Return upper bounds on the variances at inputs x, which are not embedded.
 
         They are the variances given at least the first `count` observed rows, and cost only what those rows do.
         """
 
         def variances_given_first(stop: int) -> Array:
-            kernel = self.first(stop)
+            kernel = self.given_first(stop)
             return kernel.variances(kernel.prior.embed(x))
 
         return on_leading(variances_given_first, len(self), count)
@@ -235,7 +235,7 @@ class PosteriorKernel:
         sqrt_precision = self.sqrt_precision.reshape(-1, *[1] * (residuals.ndim - 1))
         return sqrt_precision * solve_precision(self.factor, sqrt_precision * residuals)
 
-    def direction(self, slot: Array) -> Array:
+    def downdate_direction(self, slot: Array) -> Array:
         """Return d, (slots,), such that observing this slot's row lowered any row's variance by (products · d)²."""
         one_hot = (jnp.arange(len(self)) == slot).astype(self.factor.dtype)
         return jnp.sqrt(self.scale) * self.sqrt_precision * back_substitute(self.factor, one_hot)
@@ -248,7 +248,7 @@ class PosteriorKernel:
         """
         return squared_norms(invert_factor(lax.dynamic_slice(self.factor, (start, start), (count, count))))
 
-    def first(self, count: int) -> Self:
+    def given_first(self, count: int) -> Self:
         """Return the covariance given only the rows in the first `count` slots, whose variances are upper bounds."""
         kernel = self if count >= len(self) else self.resized(count)
         return replace(kernel, has_room=False, is_tiled=False)
@@ -257,7 +257,7 @@ class PosteriorKernel:
         """Cut or pad to this many slots. If it has no rows yet, it needs some rows `like` them to pad with."""
         rows = resized(like if self.rows is None else self.rows, size)
         sqrt_precision = resized(self.sqrt_precision, size, is_zero=True)
-        factor, inverse = jax.tree.map(lambda upper: with_identity(upper, size), (self.factor, self.inverse))
+        factor, inverse = jax.tree.map(lambda upper: resize_factor(upper, size), (self.factor, self.inverse))
         is_tiled = self.is_tiled and size % TILE == 0
         return replace(
             self, rows=rows, sqrt_precision=sqrt_precision, factor=factor, inverse=inverse, is_tiled=is_tiled
@@ -323,17 +323,17 @@ class PosteriorKernel:
         dtype = signal_to_noise.dtype
         n_rows = (self.sqrt_precision > 0).sum(dtype=dtype) + (sqrt_precision > 0).sum(dtype=dtype)
         condition = _EFFECTIVE_CONDITION_SHARE * n_rows * signal_to_noise.max(initial=1)
-        status = self.symmetry(rows, sqrt_precision > 0).with_condition(condition)
+        status = self.check_symmetry(rows, sqrt_precision > 0).with_condition(condition)
         is_sound = jnp.square(pivots) >= 1 - rounding_allowance(1 + signal_to_noise)
         return status.flag(~is_sound.all(), Fault.INDEFINITE)
 
-    def symmetry(self, rows: Embedded, is_used: Array) -> Status:
+    def check_symmetry(self, rows: Embedded, is_used: Array) -> Status:
         """Return a fault if a user's kernel is asymmetric at the used rows, or its `diagonal` is below its matrix's.
 
         The library's kernels are not checked.
         """
         status = Status.clean(self.prior.dtype)
-        if not contains(self.prior.kernel, lambda part: isinstance(part, Kernel) and as_staged(part) is None):
+        if not contains(self.prior.kernel, lambda part: isinstance(part, Kernel) and as_two_step(part) is None):
             return status
         matrix, variances = lax.stop_gradient((self.prior.between(rows, rows), self.prior.variances(rows)))
         allowance = rounding_allowance(jnp.where(is_used, jnp.abs(variances), 0).max())

@@ -61,7 +61,7 @@ class BlockPreconditioner:
 
 def _landmark_coordinates(kernel: PosteriorKernel, rows: Embedded) -> Array:
     """Return coordinates in which rows lie about as the kernel sees them: its values at landmarks, less their mean."""
-    landmarks = kernel.first(_LANDMARKS)
+    landmarks = kernel.given_first(_LANDMARKS)
 
     def coordinates_of(chunk: Embedded) -> Array:
         products = landmarks.products(chunk)

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..._arrays.inputs import is_traced, padded_size, warn_if_cut, working_dtype
+from ..._arrays.inputs import is_traced, padded_size, warn_if_cut_to_float32, working_dtype
 from ..._arrays.padding import first_rows
-from ..._components.reading import read_like
+from ..._components.reading import read_optional_inputs
 from ..._components.rounding import is_rounded_in_float32, refuse_erased_inputs
 from ..._runtime.pytree import pytree, replace, static, summary_repr
 from ..._runtime.types import Table
 from ..model import Model
-from ..precision import KeepsPrecision, in_its_precision
+from ..precision import KeepsPrecision, in_belief_precision
 from ..weights.posterior import Posterior
 from .conversion import posterior_over_weights
 from .parts import Expansion, Observations, Slots
@@ -56,7 +56,7 @@ class Process(KeepsPrecision):
     _dual: Array
     # This is the *added mean*: where there are more labels than the factor holds, it adds their effect to the prior's
     # mean. Otherwise it is None.
-    _trend: Expansion | None
+    _added_mean: Expansion | None
     _slots: Slots = static()
 
     if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any attribute.
@@ -82,7 +82,7 @@ class Process(KeepsPrecision):
             return self._slots.count
         return len(np.trim_zeros(np.asarray(sqrt_precision), "b"))
 
-    @in_its_precision
+    @in_belief_precision
     def to_weights(self, centers: Table | None = None) -> Posterior:
         """Return this belief as a Posterior over features, for `sample`, or for a `lax.scan` of updates.
 
@@ -90,7 +90,7 @@ class Process(KeepsPrecision):
         the mean and the variance stay. A few random Fourier features carry the variance between the rows, so
         covariances there are rough. They are accurate near any more `centers`, (c, d), such as some rows of a pool.
         """
-        rows = read_like(self.model.kernel, centers, "centers", self._observed.x.shape)
+        rows = read_optional_inputs(self.model.kernel, centers, "centers", self._observed.x.shape)
         check_precision(self)
         return process_over_weights(self, rows)
 
@@ -102,7 +102,7 @@ def check_precision(process: Process) -> None:
     if is_rounded_in_float32(process._dual.dtype) and not is_traced(process):
         labelled = np.asarray(process._observed.x)[: process._n_rows]
         refuse_erased_inputs(process.model.kernel, labelled, "the labelled inputs", _TURN_FLOAT64_ON)
-    warn_if_cut(process._dual)
+    warn_if_cut_to_float32(process._dual)
 
 
 def process_over_weights(process: Process, centers: Array | None) -> Posterior:
@@ -113,10 +113,10 @@ def process_over_weights(process: Process, centers: Array | None) -> Posterior:
         # Each slot would become a feature, so only the usual padding is kept.
         observed = first_rows(observed, padded_size(process._n_rows))
     dtype = np.dtype(float) if model._result_dtype else working_dtype(process._dual, observed.x)
-    return posterior_over_weights(model, observed, process._trend, process.ok, centers, dtype)
+    return posterior_over_weights(model, observed, process._added_mean, process.ok, centers, dtype)
 
 
-def with_mean(process: Process, mean: Expansion) -> Process:
+def with_added_mean(process: Process, mean: Expansion) -> Process:
     """Return a process that keeps this one's covariance, and whose mean is the model's prior mean plus the expansion.
 
     So the covariance may rest on only some of the labelled rows, while the mean rests on them all.
@@ -126,4 +126,4 @@ def with_mean(process: Process, mean: Expansion) -> Process:
     # The arrays are made on the host, which compiles nothing.
     zeros = jax.device_put(np.zeros(observed.residuals.shape, dtype))
     added_mean = Expansion(*jax.device_put((np.asarray(mean.x, observed.x.dtype), np.asarray(mean.dual, dtype))))
-    return replace(process, _observed=observed._replace(residuals=zeros), _dual=zeros, _trend=added_mean)
+    return replace(process, _observed=observed._replace(residuals=zeros), _dual=zeros, _added_mean=added_mean)

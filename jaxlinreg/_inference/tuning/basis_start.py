@@ -15,7 +15,7 @@ from jax import Array
 from ..._arrays.inputs import LabelledRows
 from ..._components.component import contains
 from ..._linalg.algebra import dot, epsilon, squared_norms
-from ..._linalg.compress import Compressed, compress, spectrum
+from ..._linalg.compress import Compressed, compress, svd_with_targets
 from ..._linalg.solve import count_observations
 from ..._runtime.devices import Axes, all_gather
 from ..._runtime.pytree import pytree, replace, static
@@ -75,10 +75,10 @@ def _log_evidence_from_compressed(
     rows = LabelledRows(compressed.rows, compressed.targets, None)
     prior = WeightSpace.of(identity_model).prior_for(rows)
     value, n_compressed, status = log_evidence_and_count(identity_model, prior, rows, ())
-    # The labels' other dimensions are pure noise, whose sum of squares is `compressed.rest`.
+    # The labels' other dimensions are pure noise, whose sum of squares is `compressed.residual`.
     beta = model.beta.astype(dtype)
     n_pure_noise = data.n_outputs * (compressed.count - n_compressed)
-    value += (n_pure_noise * jnp.log(beta / (2 * jnp.pi)) - beta * compressed.rest.sum()) / 2
+    value += (n_pure_noise * jnp.log(beta / (2 * jnp.pi)) - beta * compressed.residual.sum()) / 2
     _, log_scales = count_observations(data, dtype, axes)
     return value - data.n_outputs * log_scales / 2, status
 
@@ -143,7 +143,7 @@ class BasisStartFinder:
 
 def _noise_floor(compressed: Compressed) -> Array:
     """Return a sum of squares, a little above rounding, to add to the residuals' so that β stays finite."""
-    label_squares = jnp.square(compressed.targets).sum() + compressed.rest.sum()
+    label_squares = jnp.square(compressed.targets).sum() + compressed.residual.sum()
     eps = epsilon(label_squares)
     n_rows, n_features = compressed.rows.shape
     determines_weights: Array | bool = False
@@ -164,13 +164,13 @@ def _best_precisions(model: Model, x: Array, compressed: Compressed, trained: tu
     prior = WeightSpace.of(replace(model, alpha=base_alpha)).weights(x, dtype)
     rows = prior.covariance_root()[0].whiten(compressed.rows)
     residuals = compressed.targets - dot(compressed.rows, prior.mean)[:, None]
-    singular_values, projected, _ = spectrum(rows, residuals)
+    singular_values, projected, _ = svd_with_targets(rows, residuals)
     top = jnp.where(singular_values[0] > 0, singular_values[0], 1)
     label_spectrum = Spectrum(
         eigenvalues=jnp.square(singular_values / top),
         top_singular_value=top,
         label_squares=squared_norms(projected),
-        other_squares=compressed.rest.sum() + _noise_floor(compressed),
+        other_squares=compressed.residual.sum() + _noise_floor(compressed),
         n_rows=compressed.count,
         n_outputs=compressed.targets.shape[1],
     )

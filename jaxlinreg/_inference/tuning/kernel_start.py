@@ -89,7 +89,7 @@ class KernelStartFinder:
     warns_of_float32 = True
 
     def needs_search(self) -> bool:
-        searched = {"alpha", "beta"} | Tunable(self.model).declared("widths")
+        searched = {"alpha", "beta"} | Tunable(self.model).declared_paths("widths")
         return not searched.isdisjoint(self.trained)
 
     def is_exact(self, data: LabelledRows) -> bool:

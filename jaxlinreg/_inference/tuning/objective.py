@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._arrays.inputs import LabelledRows, default_float, one_or_each
+from ..._arrays.inputs import LabelledRows, broadcast_to_length, default_float
 from ..._linalg.algebra import epsilon
 from ..._linalg.minimise import Stopping
 from ..._linalg.solve import count_observations
@@ -117,7 +117,7 @@ class Objective:
         """
         if len(self.trained) == 1:
             return np.zeros((0, *self.scales.shape), self.scales.dtype)
-        well_scaled = {"alpha", "beta"} | self._initial.declared("widths")
+        well_scaled = {"alpha", "beta"} | self._initial.declared_paths("widths")
         sizes = [math.prod(shape) for shape in self._shapes.values()]
         parameter_of_entry = np.repeat(np.arange(len(self.trained)), sizes)
         probed = np.flatnonzero([path not in well_scaled for path in self.trained])
@@ -148,7 +148,7 @@ class Objective:
     def _values(self, point: Array) -> dict[str, Array]:
         """Return each trained parameter's value at a point, by path."""
         leaves = self._initial.by_path()
-        positive = {"alpha", "beta"} | self._initial.declared("positive")
+        positive = {"alpha", "beta"} | self._initial.declared_paths("positive")
         values = {}
         for path, offset in self._offsets(point).items():
             start = jnp.asarray(leaves[path])
@@ -171,10 +171,12 @@ class Objective:
                 raise ValueError(f"Expected log_prior to return a scalar; got shape {jnp.shape(value)}.")
             log_prior += jnp.asarray(value, dtype).reshape(())
         if self.settings.width_spread is not None:
-            widths = moved.declared("widths")
+            widths = moved.declared_paths("widths")
             for path, offset in self._offsets(point).items():
                 if path in widths and offset.ndim:
-                    spread = one_or_each(self.settings.width_spread, len(offset), "width_spread", "input", dtype)
+                    spread = broadcast_to_length(
+                        self.settings.width_spread, len(offset), "width_spread", "input", dtype
+                    )
                     log_prior -= jnp.square((offset - offset.mean()).astype(dtype) / spread).sum() / 2
         return log_prior
 
@@ -256,4 +258,6 @@ def _with_known_noise(data: LabelledRows, beta: Array) -> LabelledRows:
     if data.noise is None:
         return data
     known = jnp.where(data.noise >= 0, beta * jnp.square(data.noise.astype(beta.dtype)), jnp.nan)
-    return replace(data, scale=known + (1 if data.scale is None else data.scale.astype(beta.dtype)), noise=None)
+    return replace(
+        data, noise_scale=known + (1 if data.noise_scale is None else data.noise_scale.astype(beta.dtype)), noise=None
+    )

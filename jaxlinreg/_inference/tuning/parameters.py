@@ -33,16 +33,18 @@ class Tunable(NamedTuple):
         """Return a copy with these values at these paths."""
         return jax.tree.unflatten(jax.tree.structure(self), list((self.by_path() | changes).values()))
 
-    def declared(self, kind: str) -> set[str]:
+    def declared_paths(self, kind: str) -> set[str]:
         """Return the paths of the parameters that are declared as this kind: "positive", "tuned" or "widths"."""
         parts = {self.model._component_name: self.model._component, "warp": self.warp}
-        names = [f"{field}.{name}" for field, part in parts.items() if part is not None for name in part.declared(kind)]
+        names = [
+            f"{field}.{name}" for field, part in parts.items() if part is not None for name in part.declared_paths(kind)
+        ]
         return self._paths_under(names, f"count as {kind}")
 
     def paths_to_train(self, trainable: Iterable[str] | None) -> tuple[str, ...]:
         """Return the paths that the user's `trainable` selects, or by default α, β and those declared as tuned."""
         if trainable is None:
-            chosen = {"alpha", "beta"} | self.declared("tuned")
+            chosen = {"alpha", "beta"} | self.declared_paths("tuned")
         else:
             chosen = self._paths_under([trainable] if isinstance(trainable, str) else trainable, "train")
         paths = self._parameter_paths()

@@ -42,7 +42,7 @@ def build_grid(
     """
     tunable = Tunable(model)
     leaves = {path: jnp.asarray(leaf) for path, leaf in tunable.by_path().items() if path in trained}
-    widths = {path: leaves[path] for path in sorted(tunable.declared("widths") & leaves.keys())}
+    widths = {path: leaves[path] for path in sorted(tunable.declared_paths("widths") & leaves.keys())}
     variances = {path: leaves[path] for path in sorted(variance_paths & leaves.keys())}
     groups = [_multiples(widths, variances, _MULTIPLES_OF_GIVEN)]
     spreads = _input_spreads(model, widths, sample, dtype)
@@ -68,7 +68,9 @@ def kernel_variance_paths(model: Model) -> set[str]:
     """Return the paths of the numbers that scale the parts of a model's kernel."""
     tunable = Tunable(model)
     leaves = tunable.by_path()
-    return {path for path in tunable.declared("positive") if path.endswith(".variance") and np.ndim(leaves[path]) == 0}
+    return {
+        path for path in tunable.declared_paths("positive") if path.endswith(".variance") and np.ndim(leaves[path]) == 0
+    }
 
 
 def _balanced_variances(
@@ -113,11 +115,11 @@ def _inputs_of_widths(
 ) -> Iterator[tuple[str, Component, Array]]:
     """Yield the path of each width in a basis or a kernel, the part that holds it, and the inputs that this sees."""
     if not isinstance(component, Composite | Transformed):
-        yield from ((f"{path}.{name}", component, x) for name in component.declared("widths"))
+        yield from ((f"{path}.{name}", component, x) for name in component.declared_paths("widths"))
         return
     yield from ((f"{path}.{name}", component, x) for name in component.widths)
     for name, part in named_parts(component):
-        if not part.declared("widths"):
+        if not part.declared_paths("widths"):
             continue
         inputs = _inputs_of_part(component, part, x, dtype)
         if inputs is not None:
@@ -132,7 +134,7 @@ def _inputs_of_part(component: Component, part: Component, x: Array, dtype: np.d
         return features_of(component.first, x, dtype)
     if isinstance(component, Transformed) and part is component.basis:
         return call_user_code(type(component).transform, component, component.cast_inputs(x, dtype))
-    if isinstance(component, Composite) and any(part is reader for reader in component._readers):
+    if isinstance(component, Composite) and any(part is reader for reader in component._input_parts):
         return x
     return None
 

@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array, lax
 
 from ..._arrays.inputs import LabelledRows, as_count, as_parameter, is_traced
-from ..._arrays.padding import padded_data
-from ..._components.reading import read_data
+from ..._arrays.padding import pad_labelled_rows
+from ..._components.reading import read_labelled_rows
 from ..._linalg.implicit import at_optimum
 from ..._runtime.devices import Axes, max_over_devices, run_program, sum_over_devices
 from ..._runtime.errors import USE_FLOAT64, AssumptionWarning, ConvergenceWarning, PrecisionWarning, warn
@@ -29,7 +29,7 @@ from ...basis._core import Basis
 from ...basis._function import BasisLike, as_basis
 from ..beliefs import labels_as_modelled, view_of
 from ..model import Model
-from ..precision import in_its_precision
+from ..precision import in_belief_precision
 from .basis_start import BasisStartFinder
 from .descent import TuningOutcome, descend_from_the_host, descend_in_a_program
 from .kernel_start import GivenStart, KernelStartFinder
@@ -73,7 +73,7 @@ class TuneResult:
     warp: Basis | None = None
 
 
-@in_its_precision
+@in_belief_precision
 def tune(
     model: Model,
     x: Table,
@@ -119,10 +119,10 @@ def tune(
     _check_types(model, optimizer, log_prior)
     settings = _read_settings(max_steps, tolerance, width_spread, log_prior)
     initial = Tunable(model, None if warp is None else as_basis(warp))
-    data = read_data(model._component, x, labels_as_modelled(model, x, y), sample_weight, noise_scale, noise)
+    data = read_labelled_rows(model._component, x, labels_as_modelled(model, x, y), sample_weight, noise_scale, noise)
     view = view_of(model)
     view.check_label_count(len(data.x))
-    data = padded_data(data, initial, settings)
+    data = pad_labelled_rows(data, initial, settings)
     trained = initial.paths_to_train(trainable)
     finder = _start_finder_for(model, trained)
     work = max(view.work(data.x, passes=_TYPICAL_PASSES), finder.least_work)

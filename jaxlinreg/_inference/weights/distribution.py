@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..._arrays.inputs import one_or_each, working_dtype
+from ..._arrays.inputs import broadcast_to_length, working_dtype
 from ..._linalg.algebra import invert_factor
 from ..._linalg.root import MANY_FEATURES, DenseRoot, LowRankRoot, Root, factor_of_rows
 from ..._linalg.solve import Featurize, Penalty
 from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Fault, Status
 from ..._runtime.target import is_staging
-from ...basis._core import Basis, count_features, features, prepare_basis
+from ...basis._core import Basis, count_features, features_flagging_bad_rows, prepare_basis
 from ...gaussian import _checked_cholesky
 from ..model import Model
 
@@ -34,7 +34,7 @@ def basis_work(basis: Basis, x: Array, passes: float = 1, picks: int = 0) -> flo
 def featurizer(basis: Basis, dtype: np.dtype) -> Featurize:
     """Return the function from inputs to their features. The basis is prepared once, and not for each chunk."""
     prepared = prepare_basis(basis, dtype)
-    return lambda x: features(prepared, x, dtype)
+    return lambda x: features_flagging_bad_rows(prepared, x, dtype)
 
 
 def check_feature_count(n_features: int, n_weights: int, n_inputs: int) -> None:
@@ -69,7 +69,7 @@ class WeightDistribution:
     status: Status
     rows: Array | None = None
 
-    def proper(self) -> tuple[Array, Status]:
+    def precision_factor(self) -> tuple[Array, Status]:
         """Return the factor of the precision, and a fault if the distribution is flat (improper) in some direction."""
         if self.factor is not None:
             factor = self.factor
@@ -77,17 +77,17 @@ class WeightDistribution:
             factor = factor_of_rows(self.diagonal, self.rows)
         else:
             factor = jnp.diag(jnp.sqrt(self.diagonal))
-        return factor, self.unless_flat(jnp.diagonal(factor))
+        return factor, self.flag_flat_prior(jnp.diagonal(factor))
 
-    def unless_flat(self, diagonal: Array) -> Status:
+    def flag_flat_prior(self, diagonal: Array) -> Status:
         """Return the status, with a fault if this diagonal of the precision, or of its factor, has a zero."""
         return self.status.flag((diagonal == 0).any(), Fault.FLAT_PRIOR, (diagonal == 0).argmax())
 
     def covariance_root(self) -> tuple[Root, Status]:
         """Return a square root of the covariance, and a fault if the distribution is flat in some direction."""
         if self.rows is not None:
-            return LowRankRoot.of(self.diagonal, self.rows), self.unless_flat(self.diagonal)
-        factor, status = self.proper()
+            return LowRankRoot.of(self.diagonal, self.rows), self.flag_flat_prior(self.diagonal)
+        factor, status = self.precision_factor()
         return DenseRoot.of(factor), status
 
     def penalty(self, n_outputs: int) -> Penalty:
@@ -123,11 +123,15 @@ def prior_weights(model: Model, m: int, dtype: np.dtype, allows_low_rank: bool) 
     If it `allows_low_rank` and the weights are many, it has an empty set of `rows`, so no m × m matrix is made from it.
     """
     zeros = jnp.zeros(m, dtype)
-    alpha = one_or_each(model.alpha, m, "alpha", "feature", dtype)
+    alpha = broadcast_to_length(model.alpha, m, "alpha", "feature", dtype)
     beta = model.beta.astype(dtype)
     status = hyperparameter_status(alpha, beta)
     if model.prior is None:
-        mean = zeros if model.prior_mean is None else one_or_each(model.prior_mean, m, "prior_mean", "feature", dtype)
+        mean = (
+            zeros
+            if model.prior_mean is None
+            else broadcast_to_length(model.prior_mean, m, "prior_mean", "feature", dtype)
+        )
         rows = jnp.zeros((0, m), dtype) if allows_low_rank and m >= MANY_FEATURES else None
         return WeightDistribution(mean, alpha, None, beta, status, rows)
     if len(model.prior.mean) != m:

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._arrays.chunks import sum_rows
-from ..._arrays.inputs import LabelledRows, as_parameter, one_or_each, warn_if_cut, working_dtype
-from ..._arrays.padding import padded_data
+from ..._arrays.inputs import LabelledRows, as_parameter, broadcast_to_length, warn_if_cut_to_float32, working_dtype
+from ..._arrays.padding import pad_labelled_rows
 from ..._components.component import read_inputs
-from ..._components.reading import read_data
+from ..._components.reading import read_labelled_rows
 from ..._linalg.algebra import cholesky, dot, epsilon, invert_factor, solve_precision, squared_norms, whiten
 from ..._linalg.factor import gram
 from ..._linalg.refine import refined_mean
@@ -24,7 +24,7 @@ from ..._runtime.devices import Axes, run_program, sum_over_devices
 from ..._runtime.pytree import build_unchecked, pytree, replace
 from ..._runtime.status import Fault, Status
 from ..._runtime.types import ArrayLike
-from ...basis._core import Basis, count_features, features, prepare_basis
+from ...basis._core import Basis, count_features, features_flagging_bad_rows, prepare_basis
 from ...basis._function import BasisLike, as_basis
 from ...gaussian import Gaussian
 from ..precision import refuse_erased_labels
@@ -92,12 +92,12 @@ class LeastSquaresView:
 
     fit: LeastSquaresFit
 
-    least_rows = 0
+    least_chunk_rows = 0
 
     @classmethod
     def of(cls, fit: LeastSquaresFit) -> "LeastSquaresView":
         """Return the view of a fit, and warn if a float64 fit is about to be cut to float32."""
-        warn_if_cut(fit.weights)
+        warn_if_cut_to_float32(fit.weights)
         return cls(fit)
 
     def work(self, x: Array) -> float:
@@ -124,10 +124,10 @@ class LeastSquaresView:
         return Status.clean(self.fit.weights.dtype).flag(~self.fit.ok, Fault.FAILED_BELIEF)
 
     def means(self, x: Array) -> Array:
-        return dot(features(self.fit.basis, x, self.fit.weights.dtype), self.fit.weights)
+        return dot(features_flagging_bad_rows(self.fit.basis, x, self.fit.weights.dtype), self.fit.weights)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
-        phi = features(self.fit.basis, x, self.fit.weights.dtype)
+        phi = features_flagging_bad_rows(self.fit.basis, x, self.fit.weights.dtype)
         return dot(phi, self.fit.weights), _quadratic_forms(dot(phi, self.fit._root), self.fit._middle)
 
     def prediction(self, mean: Array, variance: Array) -> Prediction:
@@ -171,7 +171,7 @@ def least_squares(
     """
     basis = as_basis(basis)
     problem = (basis, _as_ridge(ridge))
-    data = padded_data(read_data(basis, x, y, sample_weight), problem)
+    data = pad_labelled_rows(read_labelled_rows(basis, x, y, sample_weight), problem)
     fields, status = run_program(_least_squares, problem, (data,), work=basis_work(basis, data.x, passes=4))
     status.report(remedy=_USE_RIDGE)
     fit = LeastSquaresFit(basis, *fields)
@@ -206,7 +206,7 @@ def solve_ridge(basis: Basis, ridge: Array | None, data: LabelledRows, axes: Axe
     """Solve the ridge regression inside a program. Return the solution, the ridge for each feature, and a status."""
     dtype = working_dtype(data.x, data.y)
     m = count_features(basis, data.x, dtype)
-    ridge = jnp.zeros(m, dtype) if ridge is None else one_or_each(ridge, m, "ridge", "feature", dtype)
+    ridge = jnp.zeros(m, dtype) if ridge is None else broadcast_to_length(ridge, m, "ridge", "feature", dtype)
     solution = solve(featurizer(basis, dtype), data, Penalty(ridge, None, jnp.zeros((m, data.n_outputs), dtype)), axes)
     status = Status.clean(dtype).flag(~(jnp.isfinite(ridge) & (ridge >= 0)).all(), Fault.SETTINGS)
     return solution, ridge, status.flag(solution.count == 0, Fault.NO_EVIDENCE).then(solution.status)

@@ -16,7 +16,7 @@ from ..._arrays.inputs import LabelledRows
 from ..._components.component import Component, contains
 from ..._linalg.solve import Featurize
 from ..._runtime.pytree import replace
-from ...basis._core import Basis, count_features, features, prepare_basis
+from ...basis._core import Basis, count_features, features_flagging_bad_rows, prepare_basis
 from ...basis._factored import Factored
 from ..model import Model
 from .distribution import with_alpha_per_feature
@@ -50,7 +50,9 @@ def unlearnt_variance(model: Model, basis: Basis, x: Array, dtype: np.dtype) -> 
     alpha = all_alphas[is_unlearnt]
 
     def variance_at(rows: Array) -> Array:
-        return (jnp.square(jnp.nan_to_num(features(basis, rows, dtype)[:, is_unlearnt])) / alpha).sum(1)
+        return (jnp.square(jnp.nan_to_num(features_flagging_bad_rows(basis, rows, dtype)[:, is_unlearnt])) / alpha).sum(
+            1
+        )
 
     return map_rows(variance_at, x, row_size=len(is_unlearnt))
 
@@ -60,9 +62,11 @@ def prepare_observations(model: Model, data: LabelledRows, dtype: np.dtype) -> t
     basis = prepare_basis(model.basis, dtype)
     extra_noise = unlearnt_variance(model, basis, data.x, dtype)
     if extra_noise is None:
-        return lambda x: features(basis, x, dtype), data
+        return lambda x: features_flagging_bad_rows(basis, x, dtype), data
     is_unlearnt = _mark_unlearnt(basis, data.x, dtype)
-    scale = jnp.ones_like(extra_noise) if data.scale is None else data.scale.astype(dtype)
+    scale = jnp.ones_like(extra_noise) if data.noise_scale is None else data.noise_scale.astype(dtype)
     # A scale that is not positive stays as it is, so that the solver reports it.
     total_scale = jnp.where(scale > 0, scale + model.beta.astype(dtype) * extra_noise, scale)
-    return lambda x: jnp.where(is_unlearnt, 0, features(basis, x, dtype)), replace(data, scale=total_scale)
+    return lambda x: jnp.where(is_unlearnt, 0, features_flagging_bad_rows(basis, x, dtype)), replace(
+        data, noise_scale=total_scale
+    )

@@ -18,7 +18,7 @@ from ..._runtime.devices import run_program
 from ..._runtime.pytree import assign, build_unchecked, pytree, summary_repr
 from ..._runtime.types import Table
 from ..model import Model
-from ..precision import KeepsPrecision, in_its_precision, precision_for
+from ..precision import KeepsPrecision, in_belief_precision, precision_for
 
 
 class LowRankRows(NamedTuple):
@@ -27,12 +27,12 @@ class LowRankRows(NamedTuple):
     Attributes:
         alpha: the prior precision of each weight, (m,).
         rows: the features of each labelled row over its noise's deviation, and then rows of zeros as padding.
-        used: how many of the rows are not padding.
+        n_used: how many of the rows are not padding.
     """
 
     alpha: Array
     rows: Array
-    used: int
+    n_used: int
 
 
 @pytree
@@ -84,13 +84,13 @@ class Posterior(KeepsPrecision):
         return self
 
     @property
-    @in_its_precision
+    @in_belief_precision
     def precision(self) -> Array:
         """Return the weights' precision, S⁻¹ = S₀⁻¹ + βΦᵀΦ, (m, m)."""
         return dot(self.factor.mT, self.factor)
 
     @property
-    @in_its_precision
+    @in_belief_precision
     def covariance(self) -> Array:
         """Return the weights' covariance S, (m, m). It is computed on each access."""
         root = jnp.vectorize(invert_factor, signature="(m,m)->(m,m)")(self.factor)

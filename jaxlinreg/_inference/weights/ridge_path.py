@@ -14,9 +14,9 @@ from jax import Array, lax
 
 from ..._arrays.chunks import sum_rows
 from ..._arrays.inputs import LabelledRows, as_parameter, working_dtype
-from ..._components.reading import read_data
+from ..._components.reading import read_labelled_rows
 from ..._linalg.algebra import dot, epsilon, squared_norms, whiten
-from ..._linalg.compress import compress, spectrum
+from ..._linalg.compress import compress, svd_with_targets
 from ..._linalg.solve import load_chunk
 from ..._runtime.devices import Axes, run_program
 from ..._runtime.pytree import pytree
@@ -64,7 +64,7 @@ def ridge_path(basis: BasisLike, x: ArrayLike, y: ArrayLike, ridges: ArrayLike) 
     if len(ridges) == 0:
         raise ValueError("Expected at least one value in ridges; got none.")
     basis = as_basis(basis)
-    path, status = run_program(_ridge_path, (basis, ridges), (read_data(basis, x, y, None),))
+    path, status = run_program(_ridge_path, (basis, ridges), (read_labelled_rows(basis, x, y, None),))
     status.report(remedy="leave the smallest values out of ridges=")
     refuse_erased_labels(y, noise_variance=0.0)  # No one ridge says how large the noise is.
     return path
@@ -114,7 +114,7 @@ def _fit_by_svd(axes: Axes, basis: Basis, ridges: Array, data: LabelledRows) -> 
     compressed = compress(featurizer(basis, ridges.dtype), data, m, ridges.dtype, axes)
     padding = ((0, m - len(compressed.rows)), (0, 0))
     rows = jnp.pad(compressed.rows, padding)
-    singular_values, projected_labels, vectors = spectrum(rows, jnp.pad(compressed.targets, padding))
+    singular_values, projected_labels, vectors = svd_with_targets(rows, jnp.pad(compressed.targets, padding))
     inverse_eigenvalues = 1 / (jnp.square(singular_values) + ridges[:, None])
     weights = dot(vectors, (singular_values * inverse_eigenvalues)[..., None] * projected_labels)
 

@@ -16,9 +16,9 @@ from jax import Array, lax
 from ..._arrays.chunks import first_flagged
 from ..._arrays.inputs import LabelledRows
 from ..._linalg.algebra import add_row, back_substitute, crossprod, dot, factor_status, log_det, squared_norms, whiten
-from ..._linalg.factor import factor_of
-from ..._linalg.root import row_space
-from ..._linalg.solve import Featurize, count_observations, load_chunk, solve, unusable
+from ..._linalg.factor import differentiable_qr_factor
+from ..._linalg.root import whitened_downdates_and_inverse
+from ..._linalg.solve import Featurize, count_observations, load_chunk, mark_unusable_rows, solve
 from ..._runtime.devices import Axes
 from ..._runtime.status import Fault, Status
 from ..model import Model
@@ -66,7 +66,7 @@ def _add_one_row(
 ) -> tuple[DensePosteriorArrays, Status]:
     """Condition on one row in O(m²), by a step of recursive least squares and a rank-one update of the factor."""
     dtype = prior.mean.dtype
-    factor, _ = prior.proper()
+    factor, _ = prior.precision_factor()
     phi, y, weight = load_chunk(featurize, data, None, dtype)
     mean = prior.penalty(data.n_outputs).mean
     whitened = whiten(factor, phi[0])
@@ -77,7 +77,7 @@ def _add_one_row(
     gain = back_substitute(factor, whitened) * (noise_precision / (1 + noise_precision * squared_norms(whitened)))
     factor = add_row(factor, whitened, noise_precision)
     step = gain[:, None] * errors + remainder
-    status = Status.clean(dtype).flag_row(first_flagged(unusable(errors, weight)), Fault.DATA_ROW)
+    status = Status.clean(dtype).flag_row(first_flagged(mark_unusable_rows(errors, weight)), Fault.DATA_ROW)
     status = status.flag(~jnp.isfinite(factor).all(), Fault.OVERFLOW)
     # This is Kahan's compensated sum. The barrier keeps the compiler from simplifying the remainder to zero.
     new_mean = lax.optimization_barrier(mean + step)
@@ -108,10 +108,12 @@ def update_low_rank(
 
     # With Z = rows · diag(prior_deviation), the mean moves by diag(prior_deviation) Zᵀ (I + ZZᵀ)⁻¹ scaled_errors.
     prior_deviation = lax.rsqrt(prior.diagonal)
-    downdates, inverse_factor = row_space(rows * prior_deviation)
+    downdates, inverse_factor = whitened_downdates_and_inverse(rows * prior_deviation)
     mean += crossprod(downdates, crossprod(inverse_factor, scaled_errors)) * prior_deviation[:, None]
 
-    status = prior.unless_flat(prior.diagonal).flag_row(first_flagged(unusable(errors, weight)), Fault.DATA_ROW)
+    status = prior.flag_flat_prior(prior.diagonal).flag_row(
+        first_flagged(mark_unusable_rows(errors, weight)), Fault.DATA_ROW
+    )
     status = status.flag(~(jnp.isfinite(mean).all() & jnp.isfinite(squared_norms(rows)).all()), Fault.OVERFLOW)
     # A row that nearly repeats others has a pivot far below its length, and that ratio says how many digits are lost.
     length_over_pivot = jnp.sqrt(1 + squared_norms(rows * prior_deviation)) * jnp.diagonal(inverse_factor)
@@ -127,7 +129,7 @@ def log_evidence_and_count(
     With the posterior's mean w, each output gives
     ½ [n log(β/2π) − log(det precision / det A) − β‖y − Φw‖² − (w − m₀)ᵀA(w − m₀)].
     """
-    prior_factor, status = prior.proper()
+    prior_factor, status = prior.precision_factor()
     featurize, data = prepare_observations(model, data, prior.mean.dtype)
     solution = solve(featurize, data, prior.penalty(data.n_outputs), axes)
     pivot_ratios = jnp.diagonal(solution.factor) * jnp.sqrt(prior.beta) / jnp.diagonal(prior_factor)
@@ -148,7 +150,7 @@ def log_evidence_of_few_rows(model: Model, prior: WeightDistribution, data: Labe
     inverse_deviation = jnp.sqrt(prior.beta) * jnp.sqrt(weight)[:, None]
     whitened = phi / jnp.sqrt(prior.diagonal) if prior.factor is None else whiten(prior.factor, phi)
     rows = inverse_deviation * whitened
-    factor = factor_of(rows.T, jnp.eye(len(rows), dtype=rows.dtype))
+    factor = differentiable_qr_factor(rows.T, jnp.eye(len(rows), dtype=rows.dtype))
     scaled_errors = inverse_deviation * (y - dot(phi, prior.mean)[:, None])
     misfit = squared_norms(whiten(factor, scaled_errors.T)).sum()
     count, log_scales = count_observations(data, prior.mean.dtype, ())

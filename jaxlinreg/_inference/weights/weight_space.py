@@ -13,15 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..._arrays.chunks import first_bad_row, map_rows
-from ..._arrays.inputs import LabelledRows, is_traced, padded_size, warn_if_cut, working_dtype
-from ..._arrays.padding import padded_data
+from ..._arrays.chunks import first_flagged_over_devices, map_rows
+from ..._arrays.inputs import LabelledRows, is_traced, padded_size, warn_if_cut_to_float32, working_dtype
+from ..._arrays.padding import pad_labelled_rows
 from ..._linalg.algebra import dot, epsilon
 from ..._linalg.root import MANY_FEATURES, Root
 from ..._runtime.devices import Axes, is_sharded, max_over_devices, run_program
 from ..._runtime.pytree import build_unchecked, pytree, replace, static
 from ..._runtime.status import Fault, Status
-from ...basis._core import Basis, count_features, features, prepare_basis
+from ...basis._core import Basis, count_features, features_flagging_bad_rows, prepare_basis
 from ..model import Model
 from ..precision import KeepsPrecision
 from ..predictor import Prediction, prediction_of
@@ -56,7 +56,7 @@ class WeightPredictor:
     noise: Array
     status: Status
 
-    least_rows = 0
+    least_chunk_rows = 0
 
     @property
     def row_size(self) -> int:
@@ -66,17 +66,17 @@ class WeightPredictor:
         return self
 
     def means(self, x: Array) -> Array:
-        return dot(features(self.basis, x, self.mean.dtype), self.mean)
+        return dot(features_flagging_bad_rows(self.basis, x, self.mean.dtype), self.mean)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
-        phi = features(self.basis, x, self.mean.dtype)
+        phi = features_flagging_bad_rows(self.basis, x, self.mean.dtype)
         return dot(phi, self.mean), self.root.variances(phi)
 
     def prediction(self, mean: Array, variance: Array) -> Prediction:
         return prediction_of(mean, variance, self.noise)
 
     def covariance(self, x: Array) -> tuple[Array, Array]:
-        whitened = self.root.whiten(features(self.basis, x, self.mean.dtype))
+        whitened = self.root.whiten(features_flagging_bad_rows(self.basis, x, self.mean.dtype))
         return dot(whitened, whitened.T), jnp.zeros(len(x), self.mean.dtype)
 
 
@@ -111,12 +111,12 @@ class WeightSpace(KeepsPrecision):
         if isinstance(belief, Model):
             return cls(belief, _has_proper_diagonal_prior(belief))
         if not belief.model._result_dtype:
-            warn_if_cut(belief.mean)
+            warn_if_cut_to_float32(belief.mean)
         low_rank = low_rank_rows_of(belief)
         if low_rank is None:
             return cls(belief.model, False, belief.mean, belief.ok, belief.factor, belief._remainder)
         rows = (low_rank.alpha, low_rank.rows)
-        return cls(belief.model, True, belief.mean, belief.ok, rows=rows, n_used=low_rank.used)
+        return cls(belief.model, True, belief.mean, belief.ok, rows=rows, n_used=low_rank.n_used)
 
     @property
     def _models(self) -> tuple[Model, ...]:
@@ -208,7 +208,7 @@ class WeightSpace(KeepsPrecision):
         """Return the posterior. It has the low-rank form while the features are many, and at least twice the rows."""
         n_rows = self._count_used_rows() + len(data.x)
         if len(data.x) != 1:  # A single row has a quicker update, which padding would rule out.
-            data = padded_data(data, self)
+            data = pad_labelled_rows(data, self)
         # The low-rank form takes the square root of each row's weight, which has no derivative at zero.
         if self.allows_low_rank and not is_traced(data.weight) and not is_sharded(data):
             n_features = count_features(self.basis, data.x, self.dtype(data.x, data.y))
@@ -270,14 +270,14 @@ def _leave_one_out(view: WeightSpace, data: LabelledRows, *, axes: Axes) -> tupl
     predictor = view.predictor(data.x)
     dtype = predictor.mean.dtype
     mean, variance = map_rows(predictor.moments, data.x, row_size=predictor.row_size)
-    noise = jnp.full(len(mean), predictor.noise) * (1 if data.scale is None else data.scale.astype(dtype))
+    noise = jnp.full(len(mean), predictor.noise) * (1 if data.noise_scale is None else data.noise_scale.astype(dtype))
     unlearnt_or_none = unlearnt_variance(view.model, predictor.basis, data.x, dtype)
     unlearnt = 0 if unlearnt_or_none is None else unlearnt_or_none
     learnt = variance - unlearnt
     one_less_leverage = 1 - learnt / (noise + unlearnt)
 
     is_lone = one_less_leverage < 16 * epsilon(one_less_leverage)
-    status = predictor.status.flag_row(first_bad_row(is_lone, axes), Fault.LONE_ROW)
+    status = predictor.status.flag_row(first_flagged_over_devices(is_lone, axes), Fault.LONE_ROW)
     status = status.with_condition(max_over_devices(1 / one_less_leverage.min(initial=1), axes))
 
     y = data.y.astype(dtype)

@@ -95,7 +95,7 @@ def dense_covariance(moments: ProcessMoments, x: Array, noise: Array) -> tuple[D
     The shortlist is the first s rows of x, whose labels have these noise variances, (s,). Any later rows are targets.
     """
     predictor, kernel = moments.predictor, moments.kernel
-    rows = predictor.sound_rows(x)
+    rows = predictor.embed_sound_rows(x)
     shared, unshared = kernel.covariance(rows)
     prior_variance = kernel.scale * kernel.prior.variances(rows)
     _, nan_if_unreadable = predictor.embed(x)
@@ -138,7 +138,7 @@ def covariance_on_demand(moments: ProcessMoments, x: Array, noise: Array) -> tup
     That is cheaper for a few picks. It serves one block only, since `after` needs the whole matrix.
     """
     predictor, kernel = moments.predictor, moments.kernel
-    rows = predictor.sound_rows(x)
+    rows = predictor.embed_sound_rows(x)
     whitened = kernel.whitened(rows)
     prior_variance = kernel.scale * kernel.prior.variances(rows)
     _, nan_if_unreadable = predictor.embed(x)

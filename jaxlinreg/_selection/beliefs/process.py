@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._arrays.chunks import first_flagged
-from ..._inference.process.function_space import KernelPredictor
+from ..._inference.process.kernel_predictor import KernelPredictor
 from ..._inference.process.posterior_kernel import PosteriorKernel
 from ..._linalg.leading import count_used
 from ..._linalg.tiles import TILE
@@ -51,7 +51,7 @@ class ProcessMoments:
         n_slots = len(kernel) + n_pending + room
         if kernel.is_tiled:
             n_slots += -n_slots % TILE
-        kernel = kernel.resized(n_slots, predictor.sound_rows(example_rows))
+        kernel = kernel.resized(n_slots, predictor.embed_sound_rows(example_rows))
         moments = cls(predictor, replace(kernel, has_room=kernel.has_room or room > 0))
         if pending is None:
             return moments, status
@@ -69,7 +69,7 @@ class ProcessMoments:
 
     def at(self, chunk: Chunk) -> tuple[Array, Array]:
         rows, nan_if_unreadable = self.predictor.embed(chunk.x)
-        return self.predictor.offsets(rows), self.kernel.variances(rows) + nan_if_unreadable
+        return self.predictor.means_less_level(rows), self.kernel.variances(rows) + nan_if_unreadable
 
     def observing(self, chunk: Chunk, noise: Array) -> Self:
         sqrt_precision = self.kernel.sqrt_precision_for(noise)[None]
@@ -78,4 +78,4 @@ class ProcessMoments:
 
     def check_symmetry(self, x: Array, is_used: Array) -> Status:
         """Return a fault if a user's kernel is not symmetric among the rows of x that are used."""
-        return self.kernel.symmetry(self.predictor.sound_rows(x), is_used)
+        return self.kernel.check_symmetry(self.predictor.embed_sound_rows(x), is_used)

@@ -20,7 +20,7 @@ from ..._runtime.target import Target, target_of
 from ...basis import Concat, Identity
 from ...basis._core import count_features, prepare_basis
 from ...kernels._core import PreparedKernel
-from ..job import Job, Representation, WeightsGivenLabels
+from ..job import Representation, SelectionJob, WeightsGivenLabels
 from ..plan import DENSE_ROWS, FEW_PICKS
 from ..pools.feature_spaces import FeatureSpace, KernelSpace
 
@@ -34,10 +34,10 @@ class _WeightRepresentation:
     """Beliefs whose views are `WeightSpace`s. The features of several outputs go side by side."""
 
     def prepare(
-        self, job: Job, x: Array, dtype: np.dtype
+        self, job: SelectionJob, x: Array, dtype: np.dtype
     ) -> tuple[tuple[WeightsGivenLabels, ...], FeatureSpace, Status]:
         outputs = []
-        for view in cast(tuple[WeightSpace, ...], job.beliefs):
+        for view in cast(tuple[WeightSpace, ...], job.views):
             distribution = view.weights(x, dtype)
             space = FeatureSpace(prepare_basis(view.basis, dtype), len(distribution.mean), dtype)
             outputs.append(WeightsGivenLabels(distribution, space))
@@ -48,19 +48,19 @@ class _WeightRepresentation:
             space = outputs[0].space
         return tuple(outputs), space, outputs[0].distribution.status
 
-    def work(self, job: Job, x: Array) -> float:
-        return job.belief.work(x, picks=job.most)
+    def work(self, job: SelectionJob, x: Array) -> float:
+        return job.view.work(x, picks=job.n_wanted)
 
-    def is_small(self, job: Job, x: Array) -> bool:
-        m = sum(count_features(view.model.basis, x, view.dtype(x)) for view in job.beliefs)
+    def is_small(self, job: SelectionJob, x: Array) -> bool:
+        m = sum(count_features(view.model.basis, x, view.dtype(x)) for view in job.views)
         return len(x) * max(m, _LEAST_COUNTED_FEATURES) <= _SMALL_ENTRIES
 
     def capacity_for(self, n_picks: int, n_rows: int) -> int:
         return padded_size(n_picks)
 
-    def with_room_for_labels(self, job: Job) -> Job:
-        views = cast(tuple[WeightSpace, ...], job.beliefs)
-        return replace(job, beliefs=tuple(map(_with_padded_rows, views)))
+    def with_room_for_labels(self, job: SelectionJob) -> SelectionJob:
+        views = cast(tuple[WeightSpace, ...], job.views)
+        return replace(job, views=tuple(map(_with_padded_rows, views)))
 
 
 def _with_padded_rows(view: WeightSpace) -> WeightSpace:
@@ -77,18 +77,18 @@ class _KernelRepresentation:
     """Beliefs whose views are `FunctionSpace`s."""
 
     def prepare(
-        self, job: Job, x: Array, dtype: np.dtype
+        self, job: SelectionJob, x: Array, dtype: np.dtype
     ) -> tuple[tuple[WeightsGivenLabels, ...], FeatureSpace, Status]:
-        predictor = job.belief.predictor(x)
-        kernel = PreparedKernel.of(job.belief.model.kernel, dtype)
+        predictor = job.view.predictor(x)
+        kernel = PreparedKernel.of(job.view.model.kernel, dtype)
         status = Status.clean(dtype).flag(~predictor.status.ok, predictor.status.fault)
         return (), KernelSpace(Identity(), predictor.row_size, dtype, kernel, x.shape[1:]), status
 
-    def work(self, job: Job, x: Array) -> float:
-        work = job.belief.work(x, picks=job.most)
+    def work(self, job: SelectionJob, x: Array) -> float:
+        work = job.view.work(x, picks=job.n_wanted)
         return work * PASS_WEIGHT if len(x) <= DENSE_ROWS else work
 
-    def is_small(self, job: Job, x: Array) -> bool:
+    def is_small(self, job: SelectionJob, x: Array) -> bool:
         if len(x) > DENSE_ROWS:
             return False
         # On a CPU, many picks are better made a program apart, which need not be compiled again as the labels grow.
@@ -100,7 +100,7 @@ class _KernelRepresentation:
             return FEW_PICKS
         return padded_size(n_picks)
 
-    def with_room_for_labels(self, job: Job) -> Job:
+    def with_room_for_labels(self, job: SelectionJob) -> SelectionJob:
         """Return the job as it is, since a process is padded when it is conditioned."""
         return job
 

@@ -12,12 +12,12 @@ from jax import Array, lax
 
 from ..._arrays.chunks import first_flagged, fold_rows, map_rows
 from ..._linalg.algebra import dot, factor_status, squared_norms
-from ..._linalg.factor import factor_of
+from ..._linalg.factor import differentiable_qr_factor
 from ..._linalg.root import DenseRoot, LowRankRoot, Root, RootUpdate
 from ..._runtime.devices import Axes, max_over_devices, min_over_devices
 from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Fault, Status
-from ...basis._factored import Factored, folded, pieces_of
+from ...basis._factored import Factored, absorb_whitening, feature_blocks
 from ..job import Pending, PoolProblem, WeightsGivenLabels
 from ..pools.pool import Chunk, HeldPool
 
@@ -55,16 +55,16 @@ def observe_pending(weights: WeightsGivenLabels, pending: Pending | None) -> Wei
         return jnp.where(is_used[:, None], space.features(rows.x) * jnp.sqrt(distribution.beta), 0)
 
     def add_to_factor(factor: Array, rows: Pending, is_unseen: Array | None, _: Array) -> Array:
-        return factor_of(scaled_features(rows, is_unseen), factor)
+        return differentiable_qr_factor(scaled_features(rows, is_unseen), factor)
 
     squared_lengths = map_rows(lambda rows: squared_norms(scaled_features(rows)), pending, row_size=space.m)
     status = distribution.status.flag_row(first_flagged(~jnp.isfinite(squared_lengths)), Fault.INPUT_ROW)
     if distribution.rows is not None and len(distribution.rows) + len(pending.x) < space.m:
         root = LowRankRoot.of(distribution.diagonal, jnp.concatenate([distribution.rows, scaled_features(pending)]))
-        status = status.then(distribution.unless_flat(distribution.diagonal))
+        status = status.then(distribution.flag_flat_prior(distribution.diagonal))
     else:
         # Pending rows may make a flat prior proper, which only the dense factor can show.
-        factor = fold_rows(add_to_factor, distribution.proper()[0], pending, space.m)
+        factor = fold_rows(add_to_factor, distribution.precision_factor()[0], pending, space.m)
         root = DenseRoot.of(factor)
         status = status.then(factor_status(factor))
     return WeightsGivenPending(distribution.mean, root, 1 / distribution.beta, status)
@@ -103,7 +103,7 @@ def _observe_pending_and_probe(
     """Observe the pending rows, and find the features that are constant over the probed rows."""
     factored = probe.space.factored
     # In a Factored basis only the plain features count, since they alone are the same whether mixed or not.
-    phi = probe.space.features(probe.x) if factored is None else pieces_of(factored, probe.x).plain
+    phi = probe.space.features(probe.x) if factored is None else feature_blocks(factored, probe.x).plain
     phi = lax.stop_gradient(phi)
     high = max_over_devices(jnp.where(jnp.isfinite(phi), phi, -jnp.inf).max(0), axes)
     low = min_over_devices(jnp.where(jnp.isfinite(phi), phi, jnp.inf).min(0), axes)
@@ -113,8 +113,8 @@ def _observe_pending_and_probe(
 
 def observe_one_row(root: Root, z: Array, noise: Array, n_earlier: Array) -> tuple[Root, RootUpdate]:
     """Observe one whitened row, (1, m), after `n_earlier` picks. Return the new root, and the update that made it."""
-    update = RootUpdate.empty(1, z).observing(z[0], noise, jnp.int32(0), jnp.bool(True))[0]
-    return root.after(update, root.unwhiten(update.downdates), n_earlier), update
+    update = RootUpdate.empty(1, z).with_observation(z[0], noise, jnp.int32(0), jnp.bool(True))[0]
+    return root.updated(update, root.unwhiten(update.downdates), n_earlier), update
 
 
 def folded_root(basis: Factored | None, root: Root) -> Root:
@@ -124,7 +124,7 @@ def folded_root(basis: Factored | None, root: Root) -> Root:
     """
     if basis is None:
         return root
-    return replace(root, matrix=folded(basis, cast(DenseRoot, root).matrix))
+    return replace(root, matrix=absorb_whitening(basis, cast(DenseRoot, root).matrix))
 
 
 @pytree
@@ -165,4 +165,4 @@ class WeightMoments:
         """Return the moments for a pass over an `UnmixedPool` with this basis."""
         if basis is None:
             return self
-        return replace(self, mean=folded(basis, self.mean), root=folded_root(basis, self.root))
+        return replace(self, mean=absorb_whitening(basis, self.mean), root=folded_root(basis, self.root))

@@ -19,7 +19,7 @@ from ..._linalg.algebra import epsilon, squared_norms
 from ..._runtime.devices import Axes, all_gather, max_over_devices, sum_over_devices
 from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Fault, Status
-from ..job import Job, Method, PoolProblem
+from ..job import Method, PoolProblem, SelectionJob
 from ..loop import LoopState, run_rounds
 from ..picks import Picks, RowAttributes, flag_bad_rows, rows_at
 from ..plan import BlockPlan
@@ -129,7 +129,7 @@ def _first_clusters(problem: PoolProblem) -> tuple[_Clusters, int, Status]:
     return clusters, 0 if centres is None else len(centres), status
 
 
-def _first_centres(job: Job, space: FeatureSpace, status: Status) -> tuple[HeldPool | None, Status]:
+def _first_centres(job: SelectionJob, space: FeatureSpace, status: Status) -> tuple[HeldPool | None, Status]:
     """Return the labelled and the pending rows as one pool, or None if there are none, and flag any that is bad."""
     pending = None if job.pending is None else job.pending.x  # Its padding repeats a row, which changes nothing.
     parts = []

@@ -21,7 +21,7 @@ from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Status
 from ..beliefs.covariance import CovarianceDowndates, DenseCovariance, covariance_on_demand, dense_covariance
 from ..beliefs.process import ProcessMoments
-from ..job import Job, PoolProblem
+from ..job import PoolProblem, SelectionJob
 from ..loop import LoopState, before_first_round, can_pick
 from ..picks import PickLimits, Picks, RowAttributes, flag_bad_variances, rows_at
 from ..plan import FEW_PICKS, BlockPlan
@@ -89,13 +89,13 @@ class MarginalShortlist:
         return self.covariance.check_variances(status)
 
 
-def process_scorer(job: Job, moments: ProcessMoments, space: FeatureSpace) -> Scorer:
+def process_scorer(job: SelectionJob, moments: ProcessMoments, space: FeatureSpace) -> Scorer:
     """Return the scorer for the first pick, given the process's moments with the pending rows observed."""
     predictor = moments.predictor
     return scorer_for(job, predictor.level, predictor.noise, lambda x: marginals_of((job, moments), Chunk(space, x)))
 
 
-def makes_few_picks(job: Job) -> bool:
+def makes_few_picks(job: SelectionJob) -> bool:
     """Say whether `select_by_marginals` would make the job's picks without forming Σ."""
     return job.capacity <= FEW_PICKS
 
@@ -117,10 +117,12 @@ def select_in_blocks(problem: PoolProblem, plan: BlockPlan, dense: DensePool) ->
     return problem.pool.call_moderate(_pick_many_blocks, *arguments, plan=plan.for_dense_picks(job.capacity))
 
 
-def _dense_marginals(job: Job, pool: HeldPool, rows: RowAttributes, eligible: Array, *, axes: Axes) -> DensePool:
+def _dense_marginals(
+    job: SelectionJob, pool: HeldPool, rows: RowAttributes, eligible: Array, *, axes: Axes
+) -> DensePool:
     """Gather every device's rows, and compute their means and their covariance given the pending rows."""
     x, rows, eligible = all_gather((pool.x, rows, eligible), axes)
-    predictor = cast(FunctionSpace, job.belief).predictor(x, pool.space.dtype)
+    predictor = cast(FunctionSpace, job.view).predictor(x, pool.space.dtype)
     moments, status = ProcessMoments.given_pending(predictor, job.pending, x)
     make_covariance = covariance_on_demand if makes_few_picks(job) else dense_covariance
     covariance, variance = make_covariance(moments, x, rows.noise_variances(predictor.noise))

@@ -29,7 +29,7 @@ from ..._runtime.target import is_staging
 from ...criteria import Candidates, Criterion
 from ..beliefs.covariance import CovarianceDowndates, DenseCovariance, dense_covariance
 from ..beliefs.process import ProcessMoments
-from ..job import Job, Method, PoolProblem
+from ..job import Method, PoolProblem, SelectionJob
 from ..picks import Picks, RowAttributes, flag_bad_variances, rows_at
 from ..plan import DENSE_ROWS, BlockPlan
 from ..pools.pool import HeldPool
@@ -54,7 +54,7 @@ class DenseTraceMethod(Method):
         n_targets = 0 if criterion.targets is None else len(criterion.targets)
         return max(n_rows, n_targets) > DENSE_ROWS
 
-    def simplify_job(self, job: Job, x: Array) -> Job:
+    def simplify_job(self, job: SelectionJob, x: Array) -> SelectionJob:
         """Drop weighted targets that are the pool's own rows, and keep their weights. Σ then needs no more columns."""
         if target_weights(job.criterion) is None or is_staging() or is_sharded(x):
             return job
@@ -221,7 +221,7 @@ def _begin(problem: PoolProblem) -> DensePool:
 
 
 def _dense_with_targets(
-    job: Job, pool: HeldPool, rows: RowAttributes, eligible: Array, n_real: Array | None, *, axes: Axes
+    job: SelectionJob, pool: HeldPool, rows: RowAttributes, eligible: Array, n_real: Array | None, *, axes: Axes
 ) -> DensePool:
     """Gather every device's rows, and compute each output's covariance of those with them and with the targets."""
     x, rows, eligible = all_gather((pool.x, rows, eligible), axes)
@@ -229,7 +229,7 @@ def _dense_with_targets(
     columns, weights = _columns_and_weights(job, x, n_real, dtype)
     outputs = []
     status = Status.clean(dtype)
-    for view in job.beliefs:
+    for view in job.views:
         predictor = cast(FunctionSpace, view).predictor(x, dtype)
         moments, output_status = ProcessMoments.given_pending(predictor, job.pending, x)
         covariance, variance = dense_covariance(moments, columns, rows.noise_variances(predictor.noise))
@@ -238,7 +238,7 @@ def _dense_with_targets(
         status = status.then(moments.check_symmetry(x, eligible))
         shares = jnp.where(jnp.isfinite(variance), weights, 0)
         shares /= shares.sum()
-        if len(job.beliefs) > 1:
+        if len(job.views) > 1:
             # One output among several counts by the share of its variance, noise included, that a pick takes away.
             shares *= 1 / (dot(shares, jnp.nan_to_num(variance)) + predictor.noise)
         outputs.append(_TargetedOutput(covariance, shares))
@@ -246,7 +246,7 @@ def _dense_with_targets(
     return DensePool(_TargetShortlist(tuple(outputs)), scorer, status)
 
 
-def _columns_and_weights(job: Job, x: Array, n_real: Array | None, dtype: np.dtype) -> tuple[Array, Array]:
+def _columns_and_weights(job: SelectionJob, x: Array, n_real: Array | None, dtype: np.dtype) -> tuple[Array, Array]:
     """Return the inputs for the columns of Σ, which are the pool x and then any targets, and a weight for each.
 
     A criterion with no targets takes the pool as its targets. If it has weights all the same, `simplify_job` left them.

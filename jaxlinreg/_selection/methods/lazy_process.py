@@ -25,14 +25,14 @@ from ..._inference.process.function_space import FunctionSpace
 from ..._inference.process.posterior_kernel import PosteriorKernel, clamped_variance
 from ..._inference.process.process import check_row_count
 from ..._linalg.algebra import dot
-from ..._linalg.leading import count_used, step_for
+from ..._linalg.leading import count_used, leading_step
 from ..._linalg.root import write_rows
 from ..._runtime.devices import Axes, all_gather, first_row_number, max_over_devices
 from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Status
 from ..beliefs.covariance import dense_covariance
 from ..beliefs.process import ProcessMoments
-from ..job import Job, Method, PoolProblem
+from ..job import Method, PoolProblem, SelectionJob
 from ..loop import LoopState, run_rounds
 from ..picks import Picks, RowAttributes, flag_bad_variances, rows_at
 from ..plan import DENSE_ROWS, SPARE_ROWS, BlockPlan
@@ -58,7 +58,7 @@ _ProcessLookahead = MarginalLookahead[ProcessMoments]
 class LazyProcessMethod(Method):
     """Lazy greedy selection for a belief with a kernel."""
 
-    def makes_few_picks(self, job: Job) -> bool:
+    def makes_few_picks(self, job: SelectionJob) -> bool:
         return makes_few_picks(job)
 
     def lookahead(self, problem: PoolProblem) -> tuple[_ProcessLookahead, Status]:
@@ -70,7 +70,7 @@ class LazyProcessMethod(Method):
         job, pool = problem.job, problem.pool
         if len(pool) * lax.axis_size(pool.axes) <= DENSE_ROWS:
             return select_by_marginals(problem, plan)
-        check_row_count(cast(FunctionSpace, job.belief).n_rows + job.capacity)
+        check_row_count(cast(FunctionSpace, job.view).n_rows + job.capacity)
         block_size = min(SPARE_ROWS, job.capacity)
         # A block is written to the slots whole, even where only its first picks are made.
         lookahead, status = _begin(problem, room=job.capacity + block_size, n_rows=len(pool))
@@ -85,10 +85,12 @@ def _begin(problem: PoolProblem, room: int, n_rows: int) -> tuple[_ProcessLookah
     return problem.pool.call_moderate(_first_lookahead, problem.job, first_rows, room=room, n_rows=n_rows)
 
 
-def _first_lookahead(job: Job, first_rows: HeldPool, *, room: int, n_rows: int) -> tuple[_ProcessLookahead, Status]:
+def _first_lookahead(
+    job: SelectionJob, first_rows: HeldPool, *, room: int, n_rows: int
+) -> tuple[_ProcessLookahead, Status]:
     """Observe the pending rows, and check the kernel on the pool's first rows."""
     x, space = first_rows.x, first_rows.space
-    predictor = cast(FunctionSpace, job.belief).predictor(x, space.dtype)
+    predictor = cast(FunctionSpace, job.view).predictor(x, space.dtype)
     moments, status = ProcessMoments.given_pending(predictor, job.pending, x, room, n_rows)
     status = status.then(moments.check_symmetry(x, jnp.ones(len(x), bool)))
     return MarginalLookahead(moments, process_scorer(job, moments, space)), status
@@ -176,10 +178,10 @@ def _select_by_bounds(
     return state.picks, state.status
 
 
-def _first_bounds(shared: tuple[Job, ProcessMoments], chunk: Chunk) -> Marginals:
+def _first_bounds(shared: tuple[SelectionJob, ProcessMoments], chunk: Chunk) -> Marginals:
     """Return a chunk's exact means, with its variances given the first slots only."""
     job, moments = shared
-    return marginals_of((job, replace(moments, kernel=moments.kernel.first(_FIRST_SLOTS))), chunk)
+    return marginals_of((job, replace(moments, kernel=moments.kernel.given_first(_FIRST_SLOTS))), chunk)
 
 
 def _first_slot_counts(eligible: Array) -> Array:
@@ -214,7 +216,9 @@ def _tighten_queued(
         positions = lax.dynamic_slice_in_dim(queue.positions, start, _TIGHTENED_AT_ONCE)
         x = queued.x[positions] if is_in_pool_order else lax.dynamic_slice_in_dim(queued.x, start, _TIGHTENED_AT_ONCE)
         old_marginals, batch_rows = rows_at((marginals, rows), positions)
-        variance = jnp.minimum(lookahead.moments.kernel.bounds(x, queue.n_slots).clip(0), old_marginals.variance)
+        variance = jnp.minimum(
+            lookahead.moments.kernel.variance_bounds(x, queue.n_slots).clip(0), old_marginals.variance
+        )
         ranks = lookahead.scorer.ranks(replace(old_marginals, variance=variance), batch_rows)
         return _TighterBounds(write_rows(tighter.variance, variance, start), write_rows(tighter.ranks, ranks, start))
 
@@ -252,7 +256,7 @@ def _record_and_queue_next(
     ties_with_best = at_least(ranks, best_exact_ranks[0]) & (ranks > -jnp.inf)
     is_too_loose = (n_slots < n_used) & (is_above_cut | ties_with_best)
     # Double the fewest slots, and round up to a number that the kernel has a program for.
-    step = step_for(len(sqrt_precision))
+    step = leading_step(len(sqrt_precision))
     doubled = -(-2 * n_slots.min(where=is_too_loose, initial=n_used) // step) * step
     # Past two thirds of the slots, all of them would cost little more.
     next_slots = jnp.where(3 * doubled > 2 * n_used, n_used, doubled)
@@ -313,7 +317,7 @@ def _pick_from_shortlist(
 
     is_made = jnp.arange(plan.block_size) < block.picks.count - picks.count
     sqrt_precision = jnp.where(is_made, moments.kernel.sqrt_precision_for(covariance.noise[block.positions]), 0)
-    moments, factor_status = moments.extended(moments.predictor.sound_rows(x[block.positions]), sqrt_precision)
+    moments, factor_status = moments.extended(moments.predictor.embed_sound_rows(x[block.positions]), sqrt_precision)
     status = replace(covariance, variance=block.downdates.variance).check_variances(status)
     status = status.flag(~factor_status.ok, factor_status.fault, factor_status.detail)
     variances = covariance.variances(block.downdates)
@@ -365,7 +369,7 @@ def _rank_whole_pool(
 
 def _direction_of_last_pick(kernel: PosteriorKernel) -> Array:
     """Return the vector over slots that gives the last pick's downdate, from a row's kernel with the observed rows."""
-    return kernel.direction(count_used(kernel.sqrt_precision) - 1)
+    return kernel.downdate_direction(count_used(kernel.sqrt_precision) - 1)
 
 
 def _subtract_last_pick(shared: tuple[PosteriorKernel, Array], chunk: Chunk, variance: Array) -> Array:

@@ -29,11 +29,11 @@ from ..._runtime.devices import Axes, all_gather
 from ..._runtime.pytree import pytree, replace, static
 from ..._runtime.status import Status
 from ..._runtime.types import as_leaf
-from ...basis._factored import Factored, folded
+from ...basis._factored import Factored, absorb_whitening
 from ...criteria._core import looks_at_all_rows
 from ..beliefs.backlog import Backlog, apply_backlog
 from ..beliefs.weights import WeightMoments, folded_root, starting_weights_and_constants
-from ..job import Job, Method, PoolProblem
+from ..job import Method, PoolProblem, SelectionJob
 from ..loop import LoopState, run_rounds
 from ..picks import Picks, RowAttributes, flag_bad_rows, rows_at
 from ..plan import SPARE_ROWS, BlockPlan
@@ -151,7 +151,7 @@ def _first_lookahead(problem: PoolProblem) -> tuple[MarginalLookahead[WeightMome
     return MarginalLookahead(moments, scorer), weights.status
 
 
-def _first_scorer(job: Job, moments: WeightMoments, noise: Array, space: FeatureSpace) -> Scorer:
+def _first_scorer(job: SelectionJob, moments: WeightMoments, noise: Array, space: FeatureSpace) -> Scorer:
     """Return the scorer for the first pick. The pending rows' features are computed a chunk at a time."""
     return scorer_for(
         job, moments.constants.level, noise, lambda x: HeldPool(x, space).map(marginals_of, (job, moments))
@@ -292,7 +292,9 @@ class _WhitenedShortlist:
         self, downdates: _WhitenedDowndates, position: Array, slot: Array, is_picked: Array
     ) -> tuple[_WhitenedDowndates, Marginals]:
         update, variance = downdates
-        update, downdate, row_variance = update.observing(self.z[position], self.noise[position], slot, is_picked)
+        update, downdate, row_variance = update.with_observation(
+            self.z[position], self.noise[position], slot, is_picked
+        )
         mean, details = rows_at((self.bounds.mean, self.bounds.details), position[None])
         variance -= jnp.square((self.z * downdate).sum(1))
         return (update, variance), Marginals(mean, row_variance[None], details)
@@ -316,7 +318,7 @@ def _pick_from_innermost(
     effects = replace(
         effects,
         scorer=block.scorer,
-        root=effects.root.after(update, downdates, n_before_block),
+        root=effects.root.updated(update, downdates, n_before_block),
         downdates=write_rows(effects.downdates, downdates, n_before_block),
         observed=write_rows(effects.observed, zero_after(observed, block.picks.count - n_before_block), n_before_block),
     )
@@ -396,12 +398,12 @@ def _should_recompute(state: _State, rows: RowAttributes, *, axes: Axes) -> Arra
 
 def _folded_downdates(basis: Factored, downdates: Array) -> Array:
     """Return the downdates as they apply to the basis's unmixed features."""
-    return folded(basis, downdates.T).T
+    return absorb_whitening(basis, downdates.T).T
 
 
 def _fresh_roots(effects: _PickEffects, first_root: Root, basis: Factored | None) -> tuple[Root, Root]:
     """Return the root without the rounding of its updates, and the same for the basis's unmixed features."""
-    root = effects.root.renewed(first_root, effects.observed)
+    root = effects.root.recomputed(first_root, effects.observed)
     return root, folded_root(basis, root)
 
 

@@ -15,12 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._inference.view import Predictor
+from ..._inference.predictor import Predictor
 from ..._runtime.devices import Axes, all_gather, max_over_devices
 from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Status
 from ...criteria._core import Candidates, Criterion, after_pick, among, details_of, looks_at_all_rows, rank_of, score_of
-from ..job import Job, PoolProblem
+from ..job import PoolProblem, SelectionJob
 from ..picks import Picks, RowAttributes, flag_bad_rows, flag_bad_variances
 from ..pools.pool import Chunk
 from ..ranking import BestRow, as_ranks
@@ -68,19 +68,19 @@ class Marginals:
         return variance if self.ceiling is None else jnp.minimum(variance, self.ceiling)
 
 
-def details_at(job: Job, x: Array, dtype: np.dtype) -> Any:
+def details_at(job: SelectionJob, x: Array, dtype: np.dtype) -> Any:
     """Return what the job's criterion says of these inputs in its `describe`, for work in this precision."""
-    return details_of(job.criterion, job.belief.belief, job.cast_inputs(x, dtype))
+    return details_of(job.criterion, job.view.belief, job.cast_inputs(x, dtype))
 
 
-def marginals_of(shared: tuple[Job, Moments], chunk: Chunk) -> Marginals:
+def marginals_of(shared: tuple[SelectionJob, Moments], chunk: Chunk) -> Marginals:
     """Return the marginals of a chunk of rows under these moments. It has the form that `Pool.map` takes."""
     job, moments = shared
     mean, variance = moments.at(chunk)
     return Marginals(mean, variance, details_at(job, chunk.x, chunk.space.dtype))
 
 
-def predicted_marginals(job: Job, predictor: Predictor, x: Array) -> Marginals:
+def predicted_marginals(job: SelectionJob, predictor: Predictor, x: Array) -> Marginals:
     """Return the marginals of these inputs under any predictor. Their means are not centred, so their level is 0."""
     mean, variance = predictor.moments(x)
     return Marginals(mean, variance, details_at(job, x, variance.dtype))
@@ -145,7 +145,7 @@ class Scorer:
         return replace(self, criterion=after_pick(self.criterion, self.candidates(marginals, row), is_picked))
 
 
-def scorer_for(job: Job, level: Array, noise: Array, marginals_at: Callable[[Array], Marginals]) -> Scorer:
+def scorer_for(job: SelectionJob, level: Array, noise: Array, marginals_at: Callable[[Array], Marginals]) -> Scorer:
     """Return the scorer for the first pick, with the criterion in the working precision.
 
     The criterion is told of each pending row as an earlier pick. `marginals_at` gives the marginals of those inputs.
@@ -188,11 +188,11 @@ class MarginalLookahead(Generic[MomentsT]):
         status = pool.call(flag_faults, status, rows, eligible, marginals.variance)
         return pool.call(_scores_of_pool, self.scorer, marginals, rows, eligible), status
 
-    def ranks(self, job: Job, chunk: Chunk) -> Array:
+    def ranks(self, job: SelectionJob, chunk: Chunk) -> Array:
         # A chunk is not a whole pool, so here the criterion's `among` is not called.
         return self.scorer.ranks(marginals_of((job, self.moments), chunk), RowAttributes.plain(len(chunk.x)))
 
-    def after_picking(self, job: Job, chunk: Chunk) -> tuple["MarginalLookahead[MomentsT]", Array]:
+    def after_picking(self, job: SelectionJob, chunk: Chunk) -> tuple["MarginalLookahead[MomentsT]", Array]:
         marginals = marginals_of((job, self.moments), chunk)
         row = RowAttributes.plain(1)
         moments = self.moments.observing(chunk, self.scorer.noise)

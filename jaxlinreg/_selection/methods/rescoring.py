@@ -13,7 +13,8 @@ from jax import Array
 
 from ..._arrays.chunks import first_flagged
 from ..._inference.process.function_space import FunctionSpace
-from ..._inference.process.process import Process, Slots, check_row_count
+from ..._inference.process.parts import Slots
+from ..._inference.process.process import Process, check_row_count
 from ..._inference.weights.posterior import Posterior
 from ..._linalg.algebra import add_row, factor_status, whiten
 from ..._runtime.devices import Axes, all_gather
@@ -22,7 +23,7 @@ from ..._runtime.status import Fault, Status
 from ..._runtime.usercode import call_traceable
 from ...criteria._core import per_cost
 from ..beliefs.weights import WeightsGivenPending, starting_weights
-from ..job import Job, Method, Pending, PoolProblem
+from ..job import Method, Pending, PoolProblem, SelectionJob
 from ..loop import LoopState, run_rounds
 from ..picks import Picks, RowAttributes, flag_bad_rows, rows_at
 from ..plan import BlockPlan
@@ -48,11 +49,11 @@ class _FunctionLookahead(abc.ABC):
     def score_pool(self, problem: PoolProblem, status: Status) -> tuple[Array, Status]:
         return _score_rows(problem, self, problem.eligible, status)
 
-    def ranks(self, job: Job, chunk: Chunk) -> Array:
+    def ranks(self, job: SelectionJob, chunk: Chunk) -> Array:
         scores, _ = _call_criterion((job, self), chunk)
         return scores
 
-    def after_picking(self, job: Job, chunk: Chunk) -> tuple[Self, Array]:
+    def after_picking(self, job: SelectionJob, chunk: Chunk) -> tuple[Self, Array]:
         return self.observing(chunk.phi[0], self.belief.model.beta), self.ranks(job, chunk)[0]
 
 
@@ -63,9 +64,9 @@ class _FunctionOfPosterior(_FunctionLookahead):
     belief: Posterior
 
     @classmethod
-    def of(cls, job: Job, weights: WeightsGivenPending) -> tuple["_FunctionOfPosterior", Status]:
+    def of(cls, job: SelectionJob, weights: WeightsGivenPending) -> tuple["_FunctionOfPosterior", Status]:
         """Make a `Posterior` of these weights."""
-        model = replace(job.belief.model, beta=1 / weights.noise)
+        model = replace(job.view.model, beta=1 / weights.noise)
         return cls(Posterior(model, weights.mean, weights.root.factor, weights.status.ok)), weights.status
 
     def observing(self, phi: Array, noise_precision: Array) -> Self:
@@ -91,9 +92,9 @@ class _FunctionOfProcess(_FunctionLookahead):
     status: Status
 
     @classmethod
-    def of(cls, job: Job, first_row: HeldPool) -> tuple["_FunctionOfProcess", Status]:
+    def of(cls, job: SelectionJob, first_row: HeldPool) -> tuple["_FunctionOfProcess", Status]:
         """Make a `Process` that has observed the pending rows. `first_row` is the pool's."""
-        space, view = cast(KernelSpace, first_row.space), cast(FunctionSpace, job.belief)
+        space, view = cast(KernelSpace, first_row.space), cast(FunctionSpace, job.view)
         view = replace(view, model=replace(view.model, beta=view.model.beta.astype(space.dtype)))
         pending = job.pending
         if pending is None:
@@ -101,13 +102,15 @@ class _FunctionOfProcess(_FunctionLookahead):
             pending = Pending(jnp.nan_to_num(first_row.x, posinf=0, neginf=0), jnp.zeros(len(first_row), bool))
         is_bad = pending.is_real & ~jnp.isfinite(space.squared_lengths(space.features(pending.x)))
         slots = Slots(view.n_slots + len(pending.x) + job.capacity, has_room=True)
-        process, later_status = view.expecting(pending.x, pending.is_real * view.model.beta, slots)
+        process, later_status = view.with_predicted_labels(pending.x, pending.is_real * view.model.beta, slots)
         status = Status.clean(space.dtype).flag_row(first_flagged(is_bad), Fault.INPUT_ROW).then(later_status)
         return cls(process, space, status), status
 
     def observing(self, phi: Array, noise_precision: Array) -> Self:
         x = self.space.inputs(phi[None])
-        process, status = FunctionSpace.of(self.belief).expecting(x, noise_precision[None], self.belief._slots)
+        process, status = FunctionSpace.of(self.belief).with_predicted_labels(
+            x, noise_precision[None], self.belief._slots
+        )
         return replace(self, belief=process, status=self.status.then(status))
 
     def check_factor(self, status: Status) -> Status:
@@ -147,7 +150,7 @@ class RescoringProcessMethod(_RescoringMethod):
 
     def lookahead(self, problem: PoolProblem) -> tuple[_FunctionLookahead, Status]:
         job = problem.job
-        check_row_count(cast(FunctionSpace, job.belief).n_rows + job.capacity)
+        check_row_count(cast(FunctionSpace, job.view).n_rows + job.capacity)
         return problem.pool.call_moderate(_FunctionOfProcess.of, job, problem.first_rows(1))
 
 
@@ -159,7 +162,7 @@ def _score_rows(
     return scores, problem.pool.call(_flag_bad_scores, status, problem.rows, free, scores, squared_lengths)
 
 
-def _call_criterion(shared: tuple[Job, _FunctionLookahead], chunk: Chunk) -> tuple[Array, Array]:
+def _call_criterion(shared: tuple[SelectionJob, _FunctionLookahead], chunk: Chunk) -> tuple[Array, Array]:
     """Return the function's score of each row, and the row's ‖φ‖², which is not finite if the row is bad.
 
     A good row stands in for each bad one, which might otherwise make the function fail.

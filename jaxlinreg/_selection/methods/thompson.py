@@ -24,7 +24,7 @@ from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Status
 from ...criteria import Criterion
 from ..beliefs.weights import ConstantFeatures, WeightsGivenPending, starting_weights, starting_weights_and_constants
-from ..job import Job, Method, PoolProblem
+from ..job import Method, PoolProblem, SelectionJob
 from ..loop import LoopState, run_rounds
 from ..picks import Picks, RowAttributes, flag_bad_rows, rows_at
 from ..plan import SPARE_ROWS, BlockPlan
@@ -51,10 +51,10 @@ class _DrawLookahead:
         values = problem.pool.map(_DrawLookahead.values, self)
         return values, problem.pool.call(flag_bad_rows, status, problem.rows, problem.eligible, values)
 
-    def ranks(self, job: Job, chunk: Chunk) -> Array:
+    def ranks(self, job: SelectionJob, chunk: Chunk) -> Array:
         return self.values(chunk)
 
-    def after_picking(self, job: Job, chunk: Chunk) -> tuple["_DrawLookahead", Array]:
+    def after_picking(self, job: SelectionJob, chunk: Chunk) -> tuple["_DrawLookahead", Array]:
         return _DrawLookahead(jnp.roll(self.draws, -1, 0)), self.values(chunk)[0]
 
 
@@ -98,18 +98,18 @@ class ThompsonMethod(Method):
         return pool.call(_add_constant_parts, state.picks, draws, constants), state.status
 
 
-def _sign(job: Job) -> int:
+def _sign(job: SelectionJob) -> int:
     """Return what a value is multiplied by, so that higher is better."""
     return -1 if job.criterion.minimize else 1
 
 
-def _draw_weights(job: Job, weights: WeightsGivenPending, *, count: int) -> Array:
+def _draw_weights(job: SelectionJob, weights: WeightsGivenPending, *, count: int) -> Array:
     """Return draws of the weights, (count, m), with their sign turned so that higher values are better."""
     normals = jax.random.normal(job.criterion.key, (len(weights.mean), count), weights.mean.dtype)
     return _sign(job) * (weights.mean + weights.root.unwhiten(normals.T))
 
 
-def _first_priorities(shared: tuple[Job, WeightsGivenPending, ConstantFeatures], chunk: Chunk) -> Array:
+def _first_priorities(shared: tuple[SelectionJob, WeightsGivenPending, ConstantFeatures], chunk: Chunk) -> Array:
     """Guess which rows some draw will want, by an upper confidence bound."""
     job, weights, constants = shared
     mean = dot(chunk.phi - constants.values, weights.mean)

@@ -34,7 +34,7 @@ from ..._runtime.types import as_leaf
 from ...basis._factored import Factored
 from ...criteria import Criterion, IOptimal
 from ..beliefs.weights import WeightsGivenPending, observe_one_row, observe_pending
-from ..job import Job, Method, PoolProblem
+from ..job import Method, PoolProblem, SelectionJob
 from ..loop import LoopState, run_rounds
 from ..picks import Picks, RowAttributes, flag_bad_rows
 from ..plan import SPARE_ROWS, BlockPlan
@@ -52,7 +52,7 @@ from .trace_blocks import (
     terms_after_accepted,
     terms_of,
 )
-from .trace_weighting import Weighting, Whitener, has_targets, weighting_for
+from .trace_weighting import OutputWhitener, Weighting, has_targets, weighting_for
 
 _Outputs = tuple[TraceOutput, ...]
 
@@ -68,7 +68,7 @@ class _TraceLookahead:
     """
 
     outputs: _Outputs
-    whiteners: tuple[Whitener, ...] | None
+    whiteners: tuple[OutputWhitener, ...] | None
     n_picks: Array | None = None
 
     def terms(self, chunk: Chunk) -> TraceTerms:
@@ -83,10 +83,10 @@ class _TraceLookahead:
         status = pool.call(_flag_bad_terms, status, rows, problem.eligible, terms)
         return pool.call(_scores_from_terms, self.outputs, terms, rows), status
 
-    def ranks(self, job: Job, chunk: Chunk) -> Array:
+    def ranks(self, job: SelectionJob, chunk: Chunk) -> Array:
         return _scores_from_terms(self.outputs, self.terms(chunk), RowAttributes.plain(len(chunk.x)))
 
-    def after_picking(self, job: Job, chunk: Chunk) -> tuple["_TraceLookahead", Array]:
+    def after_picking(self, job: SelectionJob, chunk: Chunk) -> tuple["_TraceLookahead", Array]:
         n_picks = cast(Array, self.n_picks)
         outputs = []
         for output in self.outputs:
@@ -188,7 +188,7 @@ def _fresh_lookahead(
     pool = passes.pool
     weighted_outputs, pool_whiteners = [], []
     for output in outputs:
-        whitener = pool_whitener = Whitener(output.root, output.start, output.stop)
+        whitener = pool_whitener = OutputWhitener(output.root, output.start, output.stop)
         if passes.basis is not None:
             pool_whitener = pool.call(_whitener_of_unmixed, output, passes.basis, m=pool.space.m)
         weighting, status = weighting_for(problem.job.criterion, pool, whitener, status, pool_whitener)
@@ -197,17 +197,17 @@ def _fresh_lookahead(
     return _TraceLookahead(tuple(weighted_outputs), tuple(pool_whiteners)), status
 
 
-def _whitener_of_unmixed(output: TraceOutput, basis: Factored, *, m: int) -> Whitener:
+def _whitener_of_unmixed(output: TraceOutput, basis: Factored, *, m: int) -> OutputWhitener:
     """Fold the basis's matrix into the output's dense root, to whiten the unmixed features of a pool that has m."""
     matrix = output.for_unmixed_features(basis, cast(DenseRoot, output.root).matrix, m)
-    return Whitener(replace(output.root, matrix=matrix), output.start, output.stop)
+    return OutputWhitener(replace(output.root, matrix=matrix), output.start, output.stop)
 
 
 def _with_fresh_roots(outputs: _Outputs, first_outputs: _Outputs, status: Status) -> tuple[_Outputs, Status]:
     """Make each root afresh from the first one and the picks since, which rids it of the rounding of its updates."""
     fresh_outputs = []
     for output, first in zip(outputs, first_outputs, strict=True):
-        root = output.root.renewed(first.root, output.observed)
+        root = output.root.recomputed(first.root, output.observed)
         fresh_outputs.append(replace(output, root=root))
         status = status.then(root.status(output.observed))
     return tuple(fresh_outputs), status

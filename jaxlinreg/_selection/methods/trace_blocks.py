@@ -21,7 +21,7 @@ from ..._linalg.algebra import dot, squared_norms
 from ..._linalg.root import Root, RootUpdate, write_rows, zero_after
 from ..._runtime.devices import Axes, all_gather
 from ..._runtime.pytree import pytree, replace, static
-from ...basis._factored import Factored, folded
+from ...basis._factored import Factored, absorb_whitening
 from ..picks import Picks, RowAttributes, rows_at
 from ..plan import BlockPlan
 from ..pools.feature_spaces import allowed_fall
@@ -111,14 +111,14 @@ class TraceOutput:
         """
         if basis is None or self.stop < m:
             return columns
-        return folded(basis, columns)
+        return absorb_whitening(basis, columns)
 
     def after(self, proposed: ProposedUpdate, n_accepted: Array, n_earlier: Array) -> "TraceOutput":
         """Observe the first `n_accepted` proposals of a block, which come after `n_earlier` picks."""
-        update = proposed.root_update.first(n_accepted)
+        update = proposed.root_update.truncated(n_accepted)
         return replace(
             self,
-            root=self.root.after(update, zero_after(proposed.downdates, n_accepted), n_earlier),
+            root=self.root.updated(update, zero_after(proposed.downdates, n_accepted), n_earlier),
             weighting=self.weighting.after(update),
             observed=write_rows(self.observed, zero_after(proposed.observed, n_accepted), n_earlier),
         )
@@ -310,7 +310,7 @@ def _observe_proposal(
     """
     downdates, along_u, along_q = [], [], []
     for number, (output, z, so_far) in enumerate(zip(outputs, whitened, earlier, strict=True)):
-        root_update, u, _ = so_far.root_update.observing(z[position], noise[position, number], slot, is_picked)
+        root_update, u, _ = so_far.root_update.with_observation(z[position], noise[position, number], slot, is_picked)
         q = _numerator_downdate(output, so_far.root_update.downdates, u)
         z_u, z_q = plan.two_products(z, u, q)
         downdates.append(_OutputDowndates(root_update, write_rows(so_far.numerator_downdates, q, slot)))

@@ -80,7 +80,7 @@ class _LowRankWeighting:
         return squared_norms(dot(z, self.rows.T))
 
     def after(self, update: RootUpdate) -> "_LowRankWeighting":
-        return _LowRankWeighting(update.times(self.rows))
+        return _LowRankWeighting(update.apply_to(self.rows))
 
 
 @pytree
@@ -96,11 +96,11 @@ class _DenseWeighting:
         return (dot(z, self.matrix) * z).sum(1)
 
     def after(self, update: RootUpdate) -> "_DenseWeighting":
-        return _DenseWeighting(update.times(update.times(self.matrix).T))
+        return _DenseWeighting(update.apply_to(update.apply_to(self.matrix).T))
 
 
 @pytree
-class Whitener:
+class OutputWhitener:
     """A function that whitens one output's features, by a root that is fresh from its factor and so is quick to apply.
 
     Attributes:
@@ -114,11 +114,11 @@ class Whitener:
     stop: int = static()
 
     def __call__(self, phi: Array) -> Array:
-        return self.root.whiten_fresh(phi[:, self.start : self.stop])
+        return self.root.whiten_triangular(phi[:, self.start : self.stop])
 
 
 def weighting_for(
-    criterion: Any, pool: Pool, whitener: Whitener, status: Status, pool_whitener: Whitener | None = None
+    criterion: Any, pool: Pool, whitener: OutputWhitener, status: Status, pool_whitener: OutputWhitener | None = None
 ) -> tuple[Weighting, Status]:
     """Return a trace criterion's weighting for the whitener's root, and the status with any bad target flagged.
 
@@ -133,7 +133,7 @@ def weighting_for(
 
 
 def _mean_over_targets(
-    targets: HeldPool, weights: Array | None, whitener: Whitener, status: Status
+    targets: HeldPool, weights: Array | None, whitener: OutputWhitener, status: Status
 ) -> tuple[Weighting, Status]:
     """Return the weighted mean of zzᵀ over the targets, and flag the first whose features are not finite."""
     targets = targets.with_kept_features()
@@ -146,14 +146,14 @@ def _mean_over_targets(
     return _mean_over_pool(targets, whitener, weights), status
 
 
-def _mean_over_pool(pool: Pool, whitener: Whitener, weights: Array | None = None) -> _DenseWeighting:
+def _mean_over_pool(pool: Pool, whitener: OutputWhitener, weights: Array | None = None) -> _DenseWeighting:
     """Return the weighted mean of zzᵀ over the rows whose features are finite, in one pass."""
     total, total_weight = pool.sum(_sum_outer_products, whitener, weights)
     return pool.call(_divide_by_weight, total, total_weight)
 
 
 def _sum_outer_products(
-    whitener: Whitener, chunk: Chunk, is_counted: Array, weights: Array | None
+    whitener: OutputWhitener, chunk: Chunk, is_counted: Array, weights: Array | None
 ) -> tuple[Array, Array]:
     """Return the weighted sum of zzᵀ over a chunk's finite rows, and the sum of their weights."""
     is_used = is_counted & jnp.isfinite(lax.stop_gradient(chunk.phi)).all(1)

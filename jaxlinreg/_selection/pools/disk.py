@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from ..._arrays.inputs import as_array
-from ..._arrays.passes import aligned_zeros, load, prefetched
+from ..._arrays.passes import aligned_zeros, load_rows, prefetched
 from ..._arrays.sources import Source
 from ..._runtime.devices import run_program
-from ..._runtime.progress import Counter
+from ..._runtime.progress import StreamCounter
 from ..plan import PROPOSING_ENTRIES, BlockPlan
 from .feature_spaces import FeatureSpace
 from .host_driven import HostControl, map_over, sum_over
@@ -40,7 +40,7 @@ class DiskPool(HostControl):
     source: Source
     space: FeatureSpace
     chunk_size: int
-    counter: Counter
+    counter: StreamCounter
     residual_stds: Array | None = None
     keeps_features = False
 
@@ -61,7 +61,7 @@ class DiskPool(HostControl):
 
         self.counter.start_pass()
         parts = (slice(start, start + self.chunk_size) for start in range(0, len(self), self.chunk_size))
-        chunks = ((part, load(self.source, part.start, part.stop)) for part in parts)
+        chunks = ((part, load_rows(self.source, part.start, part.stop)) for part in parts)
         for (part, inputs), result in prefetched(chunks, launch):
             yield part, jax.tree.map(np.asarray, result)
             self.counter.update(rows=part.start + len(inputs))

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array, lax
 
 from ..._components.component import nan_at_bad_rows
-from ..._inference.process.function_space import with_stand_ins
+from ..._inference.process.kernel_predictor import replace_unsound_rows
 from ..._linalg.algebra import dot, squared_norms
 from ..._runtime.pytree import pytree, static
 from ..._runtime.target import Target, for_target
-from ...basis._core import Basis, features
+from ...basis._core import Basis, features_flagging_bad_rows
 from ...basis._factored import Factored
 from ...kernels._core import PreparedKernel
 
@@ -45,7 +45,7 @@ class FeatureSpace:
 
     def features(self, x: Array) -> Array:
         """Return the features of these inputs, (n, m)."""
-        return features(self.basis, x, self.dtype)
+        return features_flagging_bad_rows(self.basis, x, self.dtype)
 
     @property
     def factored(self) -> Factored | None:
@@ -123,7 +123,7 @@ class KernelSpace(FeatureSpace):
         return self.kernel.kernel.cast_inputs(x, self.dtype).reshape(len(x), np.prod(self.row_shape, dtype=int))
 
     def inputs(self, phi: Array) -> Array:
-        """Return the inputs that `features` flattened."""
+        """Return the inputs that `features_flagging_bad_rows` flattened."""
         return phi.reshape(len(phi), *self.row_shape)
 
     def largest_feature(self, x: Array) -> Array:
@@ -143,7 +143,7 @@ class KernelSpace(FeatureSpace):
 
     def distances(self, phi: Array, centres: Array, origin: Array, from_origin: Array) -> Array:
         """Return the squared distances of n rows from c centres, (c, n), by the kernel. The origin plays no part."""
-        sound_rows = with_stand_ins(phi, jnp.isfinite(self.squared_lengths(phi)))
+        sound_rows = replace_unsound_rows(phi, jnp.isfinite(self.squared_lengths(phi)))
         embedded_centres = self.kernel.embed(self.inputs(centres))
         products = self.kernel.between(embedded_centres, self.kernel.embed(self.inputs(sound_rows)))
         return jnp.maximum(self.squared_lengths(centres)[:, None] + self.squared_lengths(phi) - 2 * products, 0)

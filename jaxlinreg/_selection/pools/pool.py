@@ -17,10 +17,10 @@ from jax import Array, lax
 
 from ..._arrays.chunks import map_rows, sum_rows
 from ..._components.component import nan_at_bad_rows
-from ..._runtime.devices import Axes, all_gather, bind_axes
+from ..._runtime.devices import Axes, all_gather, call_with_axes
 from ..._runtime.pytree import pytree, replace, static
 from ...basis._core import Identity, is_identity
-from ...basis._factored import Factored, heights_at, unmixed_features
+from ...basis._factored import Factored, residual_stds_at, unmixed_features
 from ..picks import rows_at
 from ..plan import BlockPlan
 from .feature_spaces import FeatureSpace
@@ -225,7 +225,7 @@ class HeldPool:
         return plan.proposing_size(len(self), self.space.m)
 
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
-        return bind_axes(fn, self.axes, *arguments, **options)
+        return call_with_axes(fn, self.axes, *arguments, **options)
 
     call_moderate = call_heavy = call
 
@@ -270,4 +270,4 @@ class UnmixedPool(NamedTuple):
 
 def _residual_stds(basis: Factored, chunk: Chunk) -> Array:
     """Return each row's residual deviation, or NaN for a row that cannot be read."""
-    return heights_at(basis, chunk.x) + nan_at_bad_rows(basis, chunk.x, chunk.space.dtype)
+    return residual_stds_at(basis, chunk.x) + nan_at_bad_rows(basis, chunk.x, chunk.space.dtype)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ..._fit.constants import MOST_TARGETS
-from ..._preprocessing.inputs import PoolSummary, stable_sample
+from ..._preprocessing.inputs import PoolSummary
+from ..._preprocessing.sampling import stable_sample
 from ..._runtime.types import Table
 from ...tables import Schema
 from ..acquisition import Acquisition, Targets

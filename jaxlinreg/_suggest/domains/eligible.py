@@ -16,8 +16,8 @@ from jax import Array, lax
 from ..._arrays.sources import Source
 from ..._fit.constants import ROWS_PER_QUOTA, SHORTLIST_ROWS
 from ..._preprocessing.duplicates import DuplicateGroups
-from ..._preprocessing.inputs import places_in_groups, stable_sample
 from ..._preprocessing.passes import is_on_an_accelerator
+from ..._preprocessing.sampling import rank_within_group, stable_sample
 from ..._runtime.devices import Axes, all_gather, on_host, run_program
 from ..._runtime.types import Numbers
 
@@ -57,7 +57,7 @@ class EligibleRows:
         if self.quota_left is not None:
             is_open = is_open & (self.quota_left[self.group] > 0)
         if self.duplicates is not None:
-            is_open = self.duplicates.first_in_line(is_open)
+            is_open = self.duplicates.not_deferred(is_open)
         return is_open
 
     def take(self, row: int) -> bool:
@@ -72,7 +72,7 @@ class EligibleRows:
         self.budget_left -= cost
         self.is_free[row] = self.allows_repeats
         if self.duplicates is not None and not self.allows_repeats:
-            self.duplicates.counts[self.duplicates.run[row]] += 1
+            self.duplicates.counts[self.duplicates.group_of_row[row]] += 1
         return True
 
     def sample(self, size: int) -> np.ndarray:
@@ -84,7 +84,7 @@ class EligibleRows:
         if self.duplicates is None:
             return np.arange(len(rows))
         order = np.arange(len(rows)) if self.cost is None else np.argsort(self.cost[rows], kind="stable")
-        return np.sort(order[np.unique(self.duplicates.run[rows[order]], return_index=True)[1]])
+        return np.sort(order[np.unique(self.duplicates.group_of_row[rows[order]], return_index=True)[1]])
 
     # Costs and limits
 
@@ -132,7 +132,7 @@ class EligibleRows:
         groups = self.group[rows]
         # Every group's first allowance of rows comes before any group's second.
         allowances = ROWS_PER_QUOTA * self.quota_left[groups] * max(size // SHORTLIST_ROWS, 1)
-        tiers = places_in_groups(groups) // allowances
+        tiers = rank_within_group(groups) // allowances
         return np.sort(rows[np.argsort(tiers, kind="stable")[:size]])
 
     def best_of_all(self, ranks: Numbers, size: int) -> np.ndarray:

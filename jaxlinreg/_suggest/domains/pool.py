@@ -23,10 +23,11 @@ from ..._fit.constants import FEWEST_TO_FIX, MOST_PENDING, PICKS_PER_SHORTLIST
 from ..._fit.labels import refuse_rows
 from ..._inference.beliefs import Belief
 from ..._preprocessing.duplicates import DuplicateGroups
-from ..._preprocessing.inputs import SAMPLE_ROWS, PoolSummary, stable_sample
+from ..._preprocessing.inputs import SAMPLE_ROWS, PoolSummary
 from ..._preprocessing.outliers import warn_of_outlying_picks
 from ..._preprocessing.passes import rows_at
 from ..._preprocessing.pool_scan import scan_pool
+from ..._preprocessing.sampling import stable_sample
 from ..._runtime.devices import on_host
 from ..._runtime.errors import PrecisionWarning, collecting
 from ..._runtime.float64 import in_float64
@@ -34,7 +35,7 @@ from ..._runtime.progress import stage, tick
 from ..._runtime.status import Fault, Status
 from ..._runtime.types import ArrayLike, Table
 from ..._selection.engine import Selection
-from ..._selection.request import BatchWarning, PerRow, budget_with_tolerance, checked_limits
+from ..._selection.request import BatchWarning, PerRowArguments, budget_with_tolerance, checked_limits
 from ..._selection.select import select
 from ...criteria._core import can_be_constrained
 from ...criteria._limits import likely_rows
@@ -108,7 +109,7 @@ class PoolDomain:
         if n == 0:
             raise ValueError("The pool is empty. Expected at least one candidate row.")
         with collecting(PrecisionWarning):  # The costs that count are kept on the host, in their own precision.
-            per_row = PerRow.of(table, n, mask, cost, None, groups)
+            per_row = PerRowArguments.of(table, n, mask, cost, None, groups)
         checked_limits(n, k, per_row, allows_repeats, budget, per_group)
         is_free = np.ones(n, bool) if per_row.mask is None else np.array(on_host(per_row.mask))
         costs = None if cost is None else _read_costs(cost, table, is_free)

@@ -22,14 +22,14 @@ import numpy as np
 from ..._arrays.inputs import default_float, erased_column
 from ..._fit.constants import MAX_RUNS, SHORTLIST_ROWS, SPACE_SAMPLE_ROWS
 from ..._fit.fitted_output import FittedOutput
-from ..._inference.model import noting_float64_columns
+from ..._inference.model import with_float64_columns_noted
 from ..._inference.precision import precision_for
 from ..._preprocessing.inputs import Extent, PoolSummary
 from ..._runtime.errors import ColumnWarning, collecting
 from ..._runtime.progress import stage, tick
 from ..._runtime.types import Table
 from ..._spaces.parameters import Levels
-from ..._spaces.shares import ABSENT, as_logs, as_shares, as_values, of_values
+from ..._spaces.shares import ABSENT, as_logs, as_shares, as_values, reading_runs
 from ..._spaces.space import Space
 from ...tables import Schema
 from ..acquisition import Acquisition
@@ -144,11 +144,11 @@ class SpaceDomain:
                 fitted = fitted.with_float64_model()
             takes_logs = not self.takes_shares
             fitted = fitted.with_input_transform(
-                lambda basis: of_values(basis, self.rules, self.takes_shares, takes_logs)
+                lambda basis: reading_runs(basis, self.rules, self.takes_shares, takes_logs)
             )
             if fitted.model._result_dtype:
                 with precision_for(fitted.model):
-                    fitted = fitted.with_model(noting_float64_columns(fitted.model, past_values))
+                    fitted = fitted.with_model(with_float64_columns_noted(fitted.model, past_values))
             with collecting(ColumnWarning):  # Unlisted levels were warned of, by their names, when they were read.
                 return fitted.conditioned_on(fitted.factored_rows)
 
@@ -170,7 +170,7 @@ class SpaceDomain:
         elif acquisition.strategy.criterion == "spread" and self.rules.is_box:
             # Sobol's points fill a box evenly as they are, so only repeats need to be put last.
             runs = self._sobol_runs(self.k + len(self._past_and_pending))
-            runs = runs[np.argsort(self.rules.repeats(runs, self._past_and_pending), kind="stable")][: self.k]
+            runs = runs[np.argsort(self.rules.mark_repeats(runs, self._past_and_pending), kind="stable")][: self.k]
             scores = np.full(len(runs), np.nan)
         else:
             shortlist = self._sobol_runs(max(SHORTLIST_ROWS, 4 * self.k))
@@ -194,7 +194,7 @@ class SpaceDomain:
 
         If fewer than k of the runs are new, all of those come first with a score of NaN, and repeats make up the rest.
         """
-        is_new = ~self.rules.repeats(runs, self._past_and_pending)
+        is_new = ~self.rules.mark_repeats(runs, self._past_and_pending)
         if is_new.sum() < k:
             forced, mask = runs[is_new], ~is_new
         else:

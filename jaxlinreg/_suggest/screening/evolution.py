@@ -14,7 +14,7 @@ import numpy as np
 from ..._fit.constants import AT_BOUND, GENERATIONS, LEAST_SEPARATION, PARENTS, POPULATION, SHORTLIST_ROWS
 from ..._inference.beliefs import Belief
 from ..._inference.precision import precision_for
-from ..._spaces.rules import Rules, distinct
+from ..._spaces.rules import Rules, distinct_runs
 from ..._spaces.shares import as_shares
 from ...criteria import Criterion
 from .ranker import Ranker
@@ -53,7 +53,7 @@ class EvolutionStrategy:
         best_starts = starts[np.argsort(-self._ranks(starts))[:PARENTS]]
         parents = best_starts[self.rng.integers(len(best_starts), size=size)]
         nearby = self._mutate(parents, step_sizes=10 ** self.rng.uniform(-2.5, -0.5, size))
-        runs = distinct(np.concatenate([anywhere, nearby]))
+        runs = distinct_runs(np.concatenate([anywhere, nearby]))
         with precision_for(self.belief, self.criterion):
             self.ranker = self.ranker.adapted_to(self._batch(np.concatenate([anywhere[: POPULATION // 2], nearby])))
         ranks = self._ranks(runs)
@@ -65,7 +65,7 @@ class EvolutionStrategy:
             children = self._mutate(parents[np.arange(size) % len(parents)], step_sizes)
             runs = np.concatenate([runs, children])
             ranks = np.concatenate([ranks, self._ranks(children)])
-        return distinct(runs[np.argsort(-ranks, kind="stable")])
+        return distinct_runs(runs[np.argsort(-ranks, kind="stable")])
 
     def scores(self, runs: np.ndarray) -> np.ndarray:
         """Return the criterion's scores of a few runs, which must fit in one batch."""
@@ -97,9 +97,9 @@ class EvolutionStrategy:
         # Now and then a discrete parameter jumps to a random value. So does an ingredient that may be left out, since a
         # small step could never bring it in.
         can_jump = np.array([kind.count < np.inf for kind in self.rules.kinds])
-        can_jump[self.rules.sparse.columns] = True
+        can_jump[self.rules.sparsity.columns] = True
         jumps = can_jump & (self.rng.random((n, d)) < 0.3 / max(int(can_jump.sum()), 1))
-        return self.rules.valid(self.rules.at(np.where(jumps, self.rng.random((n, d)), shares)))
+        return self.rules.repair(self.rules.at(np.where(jumps, self.rng.random((n, d)), shares)))
 
 
 def separated_runs(rules: Rules, runs: np.ndarray, past: np.ndarray, pending: np.ndarray, count: int) -> np.ndarray:
@@ -108,7 +108,7 @@ def separated_runs(rules: Rules, runs: np.ndarray, past: np.ndarray, pending: np
     If there is no such run, return the first of those that do not repeat a pending run.
     """
     shares = as_shares(rules, runs)
-    is_open = ~rules.repeats(runs, past)
+    is_open = ~rules.mark_repeats(runs, past)
     is_open &= _distances_to_nearest(shares, as_shares(rules, pending)) >= LEAST_SEPARATION
     kept: list[int] = []
     while is_open.any() and len(kept) < count:
@@ -116,7 +116,7 @@ def separated_runs(rules: Rules, runs: np.ndarray, past: np.ndarray, pending: np
         is_open &= _distances_to_nearest(shares, shares[kept[-1], None]) >= LEAST_SEPARATION
     if kept:
         return runs[kept]
-    return runs[~rules.repeats(runs, pending)][:SHORTLIST_ROWS]
+    return runs[~rules.mark_repeats(runs, pending)][:SHORTLIST_ROWS]
 
 
 def _distances_to_nearest(shares: np.ndarray, references: np.ndarray) -> np.ndarray:

@@ -17,20 +17,21 @@ from ..._arrays.sources import Source
 from ..._inference.beliefs import Belief, SingleBelief, view_of
 from ..._inference.conditioning import condition
 from ..._inference.prediction import predict_mean
+from ..._inference.predictor import Predictor
 from ..._inference.process.on_host import means_on_host, variances_on_host, with_pending_rows
 from ..._inference.process.process import Process
-from ..._inference.view import BeliefView, Predictor
-from ..._preprocessing.passes import over_rows
+from ..._inference.view import BeliefView
+from ..._preprocessing.passes import run_over_pool
 from ..._runtime.devices import MODERATE_WORK, run_program
 from ..._runtime.pytree import pytree, replace
 from ..._runtime.types import Numbers
-from ..._selection.job import Job
+from ..._selection.job import SelectionJob
 from ..._selection.methods.marginals import Marginals, Scorer, details_at, predicted_marginals, scorer_for
 from ..._selection.picks import RowAttributes
 from ..._selection.request import as_job
 from ...criteria import Criterion
 from ...criteria._core import looks_at_all_rows, prepared_for, rank_of, score_of
-from ...criteria._limits import OtherBelief
+from ...criteria._limits import ConsultedBelief
 from .sketch import Sketch
 
 
@@ -44,7 +45,7 @@ class Ranker:
         sketch: a cheap stand-in that predicts in the belief's place, or None.
     """
 
-    job: Job
+    job: SelectionJob
     scorer: Scorer
     sketch: Sketch | None
 
@@ -65,8 +66,8 @@ class Ranker:
         example = as_array(sample[:1], "pool")
         job = as_job(belief, example, criterion, pending)
         if len(pending):
-            job = replace(job, beliefs=(view_of(_observe_pending(job.belief.belief, pending)),))
-        input_schema = job.belief.model._component.input_schema
+            job = replace(job, views=(view_of(_observe_pending(job.view.belief, pending)),))
+        input_schema = job.view.model._component.input_schema
 
         def sketch_of(view: BeliefView) -> Sketch | None:
             if sketch_seed is None or not isinstance(view.belief, Process) or view.n_outputs > 1:
@@ -74,15 +75,15 @@ class Ranker:
             return Sketch.of(view.belief, sample, sketch_seed)
 
         def with_sketch(node: Any) -> Any:
-            if isinstance(node, OtherBelief) and node.state.model._component.input_schema == input_schema:
-                return replace(node, predictor=sketch_of(node.state))
+            if isinstance(node, ConsultedBelief) and node.view.model._component.input_schema == input_schema:
+                return replace(node, predictor=sketch_of(node.view))
             return node
 
-        sketched = jax.tree.map(with_sketch, job.criterion, is_leaf=lambda node: isinstance(node, OtherBelief))
+        sketched = jax.tree.map(with_sketch, job.criterion, is_leaf=lambda node: isinstance(node, ConsultedBelief))
         job = replace(job, criterion=sketched)
         work = 0 if job.pending is None else MODERATE_WORK
         scorer = run_program(_first_scorer_program, (job, example), (), work=work)
-        return cls(replace(job, criterion=None, pending=None), scorer, sketch_of(job.belief))
+        return cls(replace(job, criterion=None, pending=None), scorer, sketch_of(job.view))
 
     def with_exact_means(self) -> "Ranker":
         """Return the ranker with every sketch giving its process's exact mean. The deviations stay rough."""
@@ -105,7 +106,7 @@ class Ranker:
             moments, work = None, MODERATE_WORK
         else:
             # The exact moments cost less than compiling a program for the sketch's would.
-            process = cast(Process, self.job.belief.belief)
+            process = cast(Process, self.job.view.belief)
             moments = np.array([means_on_host(process, x), variances_on_host(process, x)], self.scorer.noise.dtype)
             work = 0
         scorer = run_program(_adapted_scorer_program, (self, rows, moments), (), work=work, n_gone=n_gone)
@@ -114,7 +115,7 @@ class Ranker:
     def ranks(self, source: Source, mask: np.ndarray, cost: np.ndarray | None = None) -> Numbers:
         """Return the rank of every row of a pool. If the pool is on a device, the ranks stay there."""
         per_row = [] if cost is None else [cost]
-        return over_rows(_ranks_program, self, source, mask, *per_row)[0]
+        return run_over_pool(_ranks_program, self, source, mask, *per_row)[0]
 
     def ranks_and_scores(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the ranks and the scores of a few encoded rows, on the host."""
@@ -123,7 +124,7 @@ class Ranker:
 
     def predictor(self, x: Array) -> Predictor:
         """Return what predicts at rows like these, inside a program: the sketch, or else the belief."""
-        return self.job.belief.predictor(x) if self.sketch is None else cast(Predictor, self.sketch)
+        return self.job.view.predictor(x) if self.sketch is None else cast(Predictor, self.sketch)
 
     def marginals(self, x: Array) -> Marginals:
         """Return the rows' means and variances, and the criterion's details of them, inside a program."""
@@ -137,10 +138,10 @@ def _observe_pending(belief: SingleBelief, pending: np.ndarray) -> SingleBelief:
     return cast(SingleBelief, condition(belief, pending, predict_mean(belief, pending)))
 
 
-def _first_scorer_program(job: Job, example: Array) -> Scorer:
+def _first_scorer_program(job: SelectionJob, example: Array) -> Scorer:
     """Prepare the job's criterion for rows like the example, and show it the pending rows."""
-    predictor = job.belief.predictor(example)
-    criterion = prepared_for(job.criterion, job.belief.belief, job.cast_inputs(example, predictor.noise.dtype))
+    predictor = job.view.predictor(example)
+    criterion = prepared_for(job.criterion, job.view.belief, job.cast_inputs(example, predictor.noise.dtype))
     job = replace(job, criterion=criterion)
     level = jnp.zeros_like(predictor.noise)
     return scorer_for(job, level, predictor.noise, lambda x: predicted_marginals(job, predictor, x))
@@ -172,7 +173,7 @@ def _ranks_and_scores_program(ranker: Ranker, x: Array) -> tuple[Array, Array]:
 
 
 def _ranks_program(ranker: Ranker, x: Array, mask: Array, cost: Array | None = None) -> tuple[Array, None]:
-    """Rank one block of a pool, a chunk at a time, in the form that `over_rows` asks for."""
+    """Rank one block of a pool, a chunk at a time, in the form that `run_over_pool` asks for."""
     scorer = ranker.scorer
 
     def at_chunk(chunk: Array, cost: Array | None) -> Array:

@@ -20,8 +20,8 @@ from ..._fit.constants import (
 )
 from ..._inference.precision import precision_for
 from ..._inference.prediction import predict_mean
-from ..._preprocessing.inputs import stable_draws
-from ..._preprocessing.passes import rows_at, subset
+from ..._preprocessing.passes import rows_at, sub_pool
+from ..._preprocessing.sampling import stable_draws
 from ..._runtime.devices import on_host
 from ...tables._classes import Classes
 from ..acquisition import Acquisition
@@ -90,9 +90,9 @@ def _rows_of_unsure_class(acquisition: Acquisition, eligible: EligibleRows, coun
     """Return a few rows for each of `count` picks: those of a large sample whose two likeliest classes are closest."""
     (fitted,) = acquisition.fitted_outputs
     rows = np.sort(eligible.sample(CLASSIFIED_ROWS))
-    source = subset(eligible.source, rows)[0]
+    source = sub_pool(eligible.source, rows)[0]
     means = np.asarray(predict_mean(fitted.belief, source.rows))[: len(rows)]
-    margins = cast(Classes, fitted.model._classes).leads(means)
+    margins = cast(Classes, fitted.model._classes).margins(means)
     size = min(UNSURE_PER_PICK * count, SHORTLIST_ROWS)
     return eligible.best_of(rows, eligible.log_per_cost(rows, -np.log(margins + 1e-6)), size)
 
@@ -117,7 +117,7 @@ def _most_promising_rows(acquisition: Acquisition, eligible: EligibleRows, pendi
         if len(rows) > n_screened:
             rough_ranks = ranker.ranks(eligible.source, is_open, eligible.relative_cost())
             rows = eligible.best_of_all(rough_ranks, n_screened)
-        ranks = ranker.with_exact_means().ranks(*subset(eligible.source, rows), eligible.relative_cost(rows))
+        ranks = ranker.with_exact_means().ranks(*sub_pool(eligible.source, rows), eligible.relative_cost(rows))
     ranks = on_host(ranks)[: len(rows)]
     at_random = sample[:RANDOM_SHORTLIST_ROWS]
     return np.union1d(at_random, eligible.best_of(rows, ranks, SHORTLIST_ROWS - len(at_random)))

@@ -19,14 +19,14 @@ from jax import Array
 
 from ..._fit.constants import SKETCH_CENTERS, SKETCH_FEATURES, SKETCH_ROWS
 from ..._inference.model import Model
+from ..._inference.predictor import Prediction, prediction_of
 from ..._inference.process.on_host import means_on_host, variances_on_host
 from ..._inference.process.posterior_kernel import expansion_in_tiles, resized
 from ..._inference.process.process import Process
-from ..._inference.view import Prediction, prediction_of
 from ..._linalg.algebra import crossprod, dot
 from ..._linalg.leading import count_used
 from ..._linalg.tiles import TILE
-from ..._preprocessing.inputs import stable_sample
+from ..._preprocessing.sampling import stable_sample
 from ..._runtime.devices import run_program
 from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Status
@@ -78,7 +78,7 @@ class Sketch:
     prior_mean: Array
     noise: Array
 
-    least_rows = 0
+    least_chunk_rows = 0
 
     @classmethod
     def of(cls, process: Process, sample: np.ndarray, seed: int) -> "Sketch":
@@ -86,11 +86,11 @@ class Sketch:
 
         The mean's peaks are at labelled rows, so it is fitted at some of those too, and they are the first centres.
         """
-        if process._trend is None:
+        if process._added_mean is None:
             labelled, dual = np.asarray(process._observed.x), np.asarray(process._dual)
         else:
             # Its covariance rests on only some of the labels, and this holds its whole mean.
-            labelled, dual = map(np.asarray, process._trend)
+            labelled, dual = map(np.asarray, process._added_mean)
         from_labelled = labelled[stable_sample(dual != 0, SKETCH_ROWS, seed)]
         from_pool = np.resize(sample, (2 * SKETCH_ROWS - len(from_labelled), sample.shape[1]))
         rows = np.concatenate([from_labelled, from_pool], dtype=dual.dtype)

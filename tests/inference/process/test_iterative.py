@@ -30,7 +30,7 @@ def solved(rng, noise):
     y = np.sin(4 * x[:, :2] + 3 * x[:, 2:]) + noise * scale[:, None] ** 0.5 * rng.normal(size=(N_ROWS, 2))
     steps = []
     with jlr.diagnostics.listening(lambda *_: steps.append(1)):
-        means = iterative.solved_means(
+        means = iterative.solve_posterior_means(
             jlr.Model(Matern(1.0), beta=noise**-2), LabelledRows(x, y, None, scale), N_HELD_OUT
         )
     return x, y, scale, means, len(steps)

@@ -1,0 +1,30 @@
+"""Draw random samples of rows that change little when a row is added or removed."""
+
+import numpy as np
+
+# This is mixed into every seed. From a plain seed, the draws could be the very numbers that made the caller's rows.
+_SEED_SALT = 0x9E3779B9
+
+
+def stable_draws(n_rows: int, seed: int) -> np.ndarray:
+    """Return a uniform random number for each row, which depends only on the seed and the row's position."""
+    return np.random.default_rng([seed, _SEED_SALT]).random(n_rows)
+
+
+def stable_sample(is_eligible: np.ndarray, size: int, seed: int) -> np.ndarray:
+    """Return the positions of up to `size` random eligible rows, in random order.
+
+    They are the rows with the least `stable_draws`. So one eligible row more or less changes one of them at most.
+    """
+    rows = np.flatnonzero(is_eligible)
+    draws = stable_draws(len(is_eligible), seed)[rows]
+    chosen = np.argpartition(draws, size - 1)[:size] if size < len(rows) else np.arange(len(rows))
+    return rows[chosen[np.argsort(draws[chosen])]]
+
+
+def rank_within_group(groups: np.ndarray) -> np.ndarray:
+    """Return, for each row, how many rows of its group come before it. Groups [5, 7, 5, 5] give [0, 0, 1, 2]."""
+    order = np.argsort(groups, kind="stable")
+    places = np.empty(len(groups), int)
+    places[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    return places
