@@ -57,7 +57,9 @@ def outliers(pool: Sliceable | ArrayLike, *, threshold: float = 8.0) -> np.ndarr
         return np.ones(n, bool)
     with np.errstate(invalid="ignore", over="ignore"):
         transform = _fit_transform(sample)
-        distance, cutoff = _fit_robust_distance(transform(sample), threshold)
+        transformed = transform(sample)
+        # An invalid blend has become NaN. It is an outlier already, and would spoil every other row's distance.
+        distance, cutoff = _fit_robust_distance(transformed[np.isfinite(transformed).all(1)], threshold)
         slices = (source.read(start, start + slice_rows).astype(float) for start in range(0, n, slice_rows))
         # A distance of NaN fails the comparison, and so counts as far.
         return ~np.concatenate([distance(transform(rows)) <= cutoff for rows in slices])

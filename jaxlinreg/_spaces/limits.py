@@ -99,7 +99,8 @@ class LinearLimits:
         kinds = list(kinds)
         for weights, bound in zip(self.weights[self.is_equality], self.bounds[self.is_equality], strict=True):
             columns = np.flatnonzero(weights)
-            if len(columns) == 1:
+            # An equality is held as two opposite limits, and only the first of them pins its parameter.
+            if len(columns) == 1 and not isinstance(kinds[columns[0]], Pinned):
                 (column,) = columns
                 number = kinds[column].nearest(np.array([bound / weights[column]]))[0]
                 kinds[column] = Pinned(kinds[column], number)

@@ -217,7 +217,7 @@ def _schedule(n: int, initial: int, batch_size: int, rounds: int, test_fraction:
     steps = np.arange(as_count(rounds, "rounds", 1) + 1)
     n_labels = as_count(initial, "initial", 2) + as_count(batch_size, "batch_size", 1) * steps
     # Any positive fraction holds out at least one row.
-    n_test = max(test_fraction > 0, round(test_fraction * n))
+    n_test = max(int(test_fraction > 0), round(test_fraction * n))
     if n_labels[-1] > n - n_test:
         raise ValueError(
             f"The backtest needs {n_labels[-1]} rows to label and {n_test} to test on; got {n} in all. "

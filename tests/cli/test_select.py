@@ -343,3 +343,11 @@ def test_a_range_bounds_predictions_and_names_the_results_outside_it(command, ru
     command("fit runs.csv --target y --label-range y=:2.7 -o model.npz")
     assert frame(command("predict model.npz pool.csv")[0]).prediction.max() == 2.7
     command(f"{line} 0:{np.sort(runs.y)[9]}", error=r"outside 0 to .* in rows \d+, ")
+
+
+@pytest.mark.slow
+def test_a_search_keeps_a_limit_on_a_column_that_only_the_pool_has(command):
+    pd.DataFrame({"x": np.arange(0, 12, 2), "y": [0.1, 2.0, 4.1, 5.9, 8.0, 10.1]}).to_csv("runs.csv", index=False)
+    pd.DataFrame({"x": np.arange(1, 13, 2), "price": [1, 1, 1, 1, 9, 9]}).to_csv("pool.csv", index=False)
+    line = "select --labelled runs.csv --pool pool.csv --maximize y -k 2 --ignore price --where price<=5"
+    assert (frame(command(line)[0]).price == 1).all()

@@ -142,3 +142,9 @@ def test_diagnostics_keep_levels_that_are_long_numbers(reactions):
     np.testing.assert_allclose(findings.left_out, jlr.leave_one_out(belief.model, table, y).mean, atol=0.01)
     assert findings.summary["Best base"].startswith("highest with 1000000001 ")
     assert jlr.diagnostics.suspect_labels(belief, table, y + (y.index == 7))[0] == 7
+
+
+def test_one_invalid_blend_is_the_only_outlier_of_a_mixture(rng):
+    pool = rng.dirichlet([1, 1, 1], 300)
+    pool[40, 0] = 1
+    assert np.flatnonzero(outliers(pool)).tolist() == [40]

@@ -101,7 +101,11 @@ def _keeps_sums(table: Table, candidates: Table, options: argparse.Namespace) ->
     if options.where:
         keys = _numeric_keys(candidates)
         for weights, bound in zip(*jlr.design.linear_limits(options.where, keys), strict=True):
-            terms = [weight * table.numbers(key) for weight, key in zip(weights, keys, strict=True) if weight]
+            weight_of = {key: weight for weight, key in zip(weights, keys, strict=True) if weight}
+            # A limit on a column that only the candidates have, such as a price, says nothing about past runs.
+            if not weight_of.keys() <= table.columns.keys():
+                continue
+            terms = [weight * table.numbers(key) for key, weight in weight_of.items()]
             is_kept &= sum(terms) <= bound + _SUM_ROUNDING * sum(map(np.abs, terms))
     for components, total in map(read_mixture, options.mixture):
         sums = sum(table.numbers(table.find(name)) for name in components)

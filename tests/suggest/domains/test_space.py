@@ -404,3 +404,13 @@ def test_the_model_of_a_space_keeps_its_terms_from_round_to_round(rng):
     labels = rng.normal(size=24)
     kernels = [jlr.suggest(runs[:n], labels[:n], space, 1).belief.model.kernel for n in range(12, 24)]
     assert len({len(jax.tree.leaves(kernel)) for kernel in kernels}) == 1
+
+
+@pytest.mark.slow
+def test_a_log_range_that_a_limit_pins_keeps_its_scale_in_the_belief(rng):
+    space = jlr.Space({"rate": jlr.Range(1e-4, 1, log=True), "u": jlr.Range(0, 1)}, where=["rate = 0.01"])
+    runs = {"rate": 10 ** rng.uniform(-4, 0, 25), "u": rng.random(25)}
+    labels = np.log10(runs["rate"]) + runs["u"]
+    belief = jlr.suggest(runs, labels, space, 1, aim="maximize", sharpen=False).belief
+    new = {"rate": np.array([1e-3, 1e-2, 1e-1]), "u": np.full(3, 0.5)}
+    np.testing.assert_allclose(jlr.predict_mean(belief, new), [-2.5, -1.5, -0.5], atol=0.05)
