@@ -1,4 +1,4 @@
-"""Write a file whole or not at all, by way of a scratch file beside it that is renamed when it is complete."""
+"""Write a regular file atomically, by way of a scratch file beside it that is renamed when it is complete."""
 
 import contextlib
 import os
@@ -14,7 +14,11 @@ _unfinished: set[Path] = set()
 
 @contextlib.contextmanager
 def written_atomically(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """Yield a scratch file that takes the place of `path` if the block ends without an error."""
+    """Yield a scratch file that takes the place of `path` if the block ends without an error.
+
+    An existing file keeps its permissions, and a symbolic link is followed. If `path` is a pipe or a device, it is
+    opened and written directly, so that write is not atomic.
+    """
     if os.path.exists(path) and not os.path.isfile(path):  # A pipe or a device must not be replaced.
         with open(path, "wb") as file:
             yield file

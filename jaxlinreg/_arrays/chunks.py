@@ -1,10 +1,11 @@
-"""Loop over chunks of rows inside a program, so that no matrix of all n rows by all m features ever exists.
+"""Loop over chunks of rows inside compiled code, so that the features of many rows are never in memory at once.
 
-Each chunk is computed again in the backward pass, so a gradient holds no such matrix either.
+Each chunk is computed again in the backward pass, so the same holds for a gradient.
 
 All chunks have the same size. Padding would copy the rows, so the last chunk overlaps the one before it instead. A
 chunk's *fresh* rows are those that no earlier chunk held, and only they may be counted. `row_size` is the number of
-entries that the work makes for one row, such as its features, and it sets how many rows go in a chunk.
+entries that are computed for one row, such as its features, and it sets how many rows go in a chunk. `axes` names the
+mesh axes that split the rows among devices, if any.
 """
 
 from collections.abc import Callable
@@ -24,14 +25,16 @@ T = TypeVar("T")
 _CHUNK_ENTRIES = {Target.CPU: 2**19, Target.ACCELERATOR: 2**24}
 _MIN_ROWS = 256
 _MAX_MAPPED_ROWS = dict.fromkeys(Target, 2**17)
-# A short sum inside each product keeps float32 accurate, and the transposed chunk in cache.
+# `fold_rows` takes fewer rows at once, so that the sums over a chunk's rows stay accurate in float32, and so that the
+# transposed chunk fits in cache.
 _MAX_FOLDED_ROWS = {Target.CPU: 2**11, Target.ACCELERATOR: 2**15}
 
 
 def _in_chunks(loop: Callable[[int, int], T], n: int, row_size: int, min_rows: int, max_rows: dict[Target, int]) -> T:
     """Return loop(n_chunks, chunk_size), for equal chunks that cover n rows and suit the target processor.
 
-    The rows that a chunk may have are clipped to `min_rows` and `max_rows`. The n rows are then shared out evenly.
+    The limit on a chunk's rows is clipped between `min_rows` and `max_rows`. The n rows are then shared evenly among
+    the fewest chunks that this limit allows, so a chunk may have fewer than `min_rows`.
     """
 
     def count_and_size(target: Target) -> tuple[int, int]:
@@ -61,7 +64,7 @@ def first_flagged_over_devices(flags: Array, axes: Axes) -> Array:
 def map_rows(fn: Callable[..., T], *rows: object, row_size: int, min_rows: int = 0) -> T:
     """Return fn(*rows), computed a chunk at a time, for a function that treats each row on its own.
 
-    A chunk may have `min_rows` rows, however large `row_size` is.
+    `min_rows` raises the limit on a chunk's rows, which a large `row_size` would otherwise make small.
     """
     n = len(jax.tree.leaves(rows)[0])
 
@@ -85,7 +88,8 @@ def map_rows(fn: Callable[..., T], *rows: object, row_size: int, min_rows: int =
 def fold_rows(step: Callable[[T, Any, Array | None, Array], T], carry: T, rows: object, row_size: int) -> T:
     """Apply carry = step(carry, chunk, fresh, start) to each chunk of this device's rows, and return the last carry.
 
-    `fresh` marks the chunk's fresh rows, or is None if no chunks overlap. `start` is the position of its first row.
+    `fresh` marks the chunk's fresh rows, or is None if no chunks overlap. `start` is the position of the chunk's first
+    row among this device's rows.
     """
     n = len(jax.tree.leaves(rows)[0])
 
@@ -102,7 +106,7 @@ def fold_rows(step: Callable[[T, Any, Array | None, Array], T], carry: T, rows: 
         first_fresh_rows = jnp.arange(n_chunks, dtype=jnp.int32) * chunk_size
         return lax.scan(jax.checkpoint(on_chunk, prevent_cse=False), carry, first_fresh_rows)[0]
 
-    # Each step may add to a sum of row_size² entries, which a short chunk would not repay.
+    # Each step may add to a sum of row_size² entries, so a chunk needs about row_size rows to be worth that cost.
     return _in_chunks(loop, n, row_size, max(_MIN_ROWS, row_size), _MAX_FOLDED_ROWS)
 
 
@@ -111,8 +115,8 @@ def sum_rows(
 ) -> tuple[Any, Array]:
     """Return the total of some sums over all chunks and devices, and the number of the first bad row or NO_ROW.
 
-    fn(chunk, fresh) returns a pytree of sums over the chunk's fresh rows, and a mask of its bad rows or None. They are
-    added by Kahan summation, so the rounding error does not grow with the number of chunks.
+    fn(chunk, fresh) returns a pytree of sums over the chunk's fresh rows, and a mask of its bad rows or None. The sums
+    are added by Kahan summation, so the rounding error does not grow with the number of chunks.
     """
     n = len(jax.tree.leaves(rows)[0])
     offset = first_row_number(n, axes)

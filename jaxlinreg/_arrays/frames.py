@@ -1,6 +1,6 @@
-"""Handle the index of a data frame, which names its rows and is none of its columns.
+"""Handle the index of a data frame, which names its rows and is not one of its columns.
 
-Frames and tables are known by their attributes, so neither pandas nor Arrow is imported.
+Frames and tables are recognised by their attributes, so neither pandas nor Arrow is imported.
 """
 
 import re
@@ -13,9 +13,10 @@ T = TypeVar("T")
 
 
 def data_columns(table: Any) -> list[Any]:
-    """Return the names of a frame's or an Arrow table's columns, without those in which Arrow keeps a frame's index.
+    """Return the names of a frame's or an Arrow table's columns, leaving out any that hold a pandas index.
 
-    Arrow lists those in its metadata. An unnamed index is also known by its column's name, where that metadata is lost.
+    Arrow lists the index columns in its metadata. If the metadata is lost, an unnamed index is still recognised by a
+    column name such as `__index_level_0__`.
     """
     index_names = ()
     if hasattr(table, "column_names"):
@@ -29,22 +30,23 @@ def data_columns(table: Any) -> list[Any]:
 
 
 def _index_of(table: Any) -> Any:
-    """Return a table's pandas index, or None. A dict of columns has that of its first Series."""
+    """Return a table's pandas index, or None. For a dict of columns, return the index of its first Series."""
     columns = table.values() if isinstance(table, dict) else [table]
     return next((column.index for column in columns if hasattr(column, "iloc")), None)
 
 
 def _is_default_index(index: Any) -> bool:
-    """Say whether an index is just 0, 1, 2 and so on, as pandas makes it when it is given none."""
+    """Say whether an index is just 0, 1, 2 and so on, as pandas makes it by default."""
     return index.dtype.kind in "iu" and bool((index == np.arange(len(index))).all())
 
 
 def aligned_by_index(values: T, name: str, table: object, table_name: str = "x") -> T:
-    """Return values that run over a table's rows, such as its labels, in the table's order where both have an index.
+    """Reorder per-row values, such as a table's labels, to match the table's rows by their pandas indexes.
 
-    Without one, or where the two indexes have nothing in common, rows are paired by position. Indexes that overlap but
-    do not pair their rows one to one are an error, unless one of them is pandas's default. The two names are for that
-    message.
+    The values come back unchanged, and so are paired by position, if either side has no index, or if the indexes differ
+    in length or number of levels, or have no entry in common. Indexes that overlap but do not pair their rows one to
+    one are an error, unless one of them is pandas's default. `name` and `table_name` are what the error calls the two
+    arguments.
     """
     table_index = _index_of(table)
     if isinstance(values, Mapping) and _index_of(values) is not None:
@@ -68,7 +70,7 @@ def aligned_by_index(values: T, name: str, table: object, table_name: str = "x")
     if is_shared.all() and table_index.is_unique and values_index.is_unique:
         series: Any = values
         return series.iloc[values_index.get_indexer(table_index)]
-    if _is_default_index(table_index) or _is_default_index(values_index):  # It names no row, so the overlap is chance.
+    if _is_default_index(table_index) or _is_default_index(values_index):  # Any overlap with it is chance.
         return values
     raise ValueError(
         f"The indexes of {table_name} and {name} overlap, but do not pair their rows one to one. Give them the same "

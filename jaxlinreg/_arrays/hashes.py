@@ -12,7 +12,8 @@ def hashes_of(*parts: Numbers) -> Numbers:
     """Return a 64-bit hash of each row, as uint32 of shape (n, 2). The parts are arrays that run over the same rows.
 
     Each 32-bit word of a row is scrambled by two rounds of xor-shift and multiplication, with random odd multipliers
-    for its column, and the results are added. The seed is fixed, so that hashes from different calls can be compared.
+    for its column, and the results are added. The seed is fixed, so that hashes from different calls can be compared,
+    provided that the parts have the same dtypes and numbers of columns. NaN and +∞ hash alike.
     """
     xp = parts[0].__array_namespace__()
     random = np.random.RandomState(0)
@@ -27,9 +28,9 @@ def hashes_of(*parts: Numbers) -> Numbers:
 
 
 def _as_words(values: Numbers) -> Numbers:
-    """Return the bits of an (n, d) array as uint32, with two columns for each column of 64 bits.
+    """Return the bits of an (n, d) array as uint32, in which a column of a 64-bit type becomes two columns.
 
-    Equal values must give equal words. So both signs of zero become one, and every form of NaN becomes infinity.
+    Equal values must give equal words. So −0 becomes +0, and every form of NaN becomes infinity.
     """
     xp = values.__array_namespace__()
     if values.dtype.kind not in "biu":

@@ -1,6 +1,6 @@
-"""Turn what users pass into checked arrays, and choose the precision that work on them is done in.
+"""Turn what users pass into checked arrays, and choose the floating-point type to compute in.
 
-Wherever a function here takes a `name`, that is what its messages call the argument.
+A parameter `name` is what error messages call the user's argument. In shapes, n counts rows and d input columns.
 """
 
 import math
@@ -33,7 +33,7 @@ def default_float() -> np.dtype:
 def working_dtype(*arrays: Any) -> np.dtype:
     """Return the type to compute in: the widest floating type among the arrays, from float32 up to JAX's default.
 
-    Integer arrays and None have no say. If there is nothing else, the type is JAX's default.
+    Integer arrays, boolean arrays and None are ignored. If no array is floating, the type is JAX's default.
     """
     floats = [array.dtype for array in arrays if array is not None and jnp.issubdtype(array.dtype, jnp.floating)]
     if not floats:
@@ -52,7 +52,7 @@ def is_sparse(value: object) -> bool:
 
 
 def host_array(value: Any, name: str) -> np.ndarray:
-    """Read a list, array or data frame as a NumPy array of real numbers, with no copy if it already is one."""
+    """Convert a list, array, sparse matrix or frame to a dense NumPy array of real numbers, without a needless copy."""
     if value is None:
         raise TypeError(f"Expected an array for {name}; got None.")
     if np.ma.is_masked(value):
@@ -81,7 +81,7 @@ def _require_real(dtype: Any, name: str) -> None:
 
 
 def erased_column(array: np.ndarray) -> tuple[int, str] | None:
-    """Find the first column of whose variation float32 would keep under three digits.
+    """Find the first column whose variation float32 would keep to fewer than three digits, from a sample of the rows.
 
     Return its position and a phrase that describes the loss, or None if there is no such column.
     """
@@ -100,7 +100,11 @@ def _warn_if_rounding_erases(array: np.ndarray, name: str) -> None:
 
 
 def as_array(value: Any, name: str) -> Array:
-    """Put data on the device. Half-precision and integer arrays stay narrow; programs widen them by chunks."""
+    """Validate data and put it on the device.
+
+    Half-precision and integer arrays keep their types, and are converted to floats later, a chunk at a time. While
+    float64 is off, 64-bit data is cast to 32 bits, with a warning if that erases a column's variation.
+    """
     if isinstance(value, dict) and is_traced(value):
         raise TypeError(f"{name} is a dict of columns, and this model takes columns by position. Stack them in order.")
     if isinstance(value, jax.Array) or is_traced(value):
@@ -157,7 +161,7 @@ def padded_size(n: int) -> int:
 
 
 def as_parameter(value: Any, name: str, *, ndim: tuple[int, ...], must_be: str = "finite") -> Array:
-    """Copy a hyperparameter into a floating array. Its values are checked unless it is traced.
+    """Convert a hyperparameter to a floating array. Its values are checked unless it is traced.
 
     `ndim` lists the numbers of axes that it may have. `must_be` is "finite", "positive", "zero or positive" or
     "nonzero".
@@ -176,7 +180,7 @@ def as_parameter(value: Any, name: str, *, ndim: tuple[int, ...], must_be: str =
 
 
 def _check_values(values: np.ndarray, name: str, must_be: str) -> None:
-    """Raise unless every value is finite and meets the requirement that `must_be` names."""
+    """Raise unless every value is finite and satisfies the requirement that `must_be` names."""
     meets = {"finite": True, "positive": values > 0, "zero or positive": values >= 0, "nonzero": values != 0}
     is_bad = ~(np.isfinite(values) & meets[must_be])
     if is_bad.any():
@@ -185,9 +189,9 @@ def _check_values(values: np.ndarray, name: str, must_be: str) -> None:
 
 
 def as_label(value: ArrayLike, name: str) -> Array:
-    """Return a checked scalar in the labels' units, such as a limit.
+    """Return a checked scalar in the labels' units, such as the bound of a constraint on an output.
 
-    Unless it is a JAX array, it stays on the host in float64, in case it meets a belief that needs those digits.
+    Unless it is a JAX array, it stays on the host in float64, in case it is used with a model that computes in float64.
     """
     checked = as_parameter(value, name, ndim=(0,))
     return checked if isinstance(value, jax.Array) else as_leaf(value, float)
@@ -220,7 +224,10 @@ def seed_of(key: Array | None) -> int:
 
 
 def broadcast_to_length(value: Array, size: int, name: str, unit: str, dtype: Any) -> Array:
-    """Return a vector of `size` entries, from a scalar or from one entry for each `unit`, such as "feature"."""
+    """Return a vector of `size` entries, from a scalar or such a vector.
+
+    `unit` is the error message's word for what each entry belongs to, such as "feature".
+    """
     if value.shape not in ((), (size,)):
         raise ValueError(f"Expected {name} to be a scalar or one value per {unit} ({size}); got shape {value.shape}.")
     return jnp.broadcast_to(value.astype(dtype), (size,))
@@ -234,7 +241,7 @@ class LabelledRows:
         x: the inputs, (n, d).
         y: the labels, (n,), or (n, t) for t outputs.
         weight: how many times each row counts, (n,), or None for once. Padded rows have weight 0.
-        noise_scale: a factor on each row's noise variance 1/β, (n,), or None for 1.
+        noise_scale: a factor on each row's noise variance, which is otherwise the model's 1/β, (n,), or None for 1.
         noise: the standard deviation of any further noise that each label is known to have, (n,), or None.
     """
 
@@ -249,7 +256,7 @@ class LabelledRows:
         return 1 if self.y.ndim == 1 else self.y.shape[1]
 
     def check_outputs(self, shape: tuple[int, ...]) -> None:
-        """Raise unless one row of y has this shape, which is that of a belief's outputs: () or (t,)."""
+        """Raise unless one row of y has this shape, which is that of the posterior's outputs: () or (t,)."""
         if self.y.shape[1:] != shape:
             raise ValueError(
                 f"Expected y of shape {(len(self.y), *shape)}, with the posterior's outputs; got {self.y.shape}."
@@ -261,7 +268,7 @@ class LabelledRows:
 
 
 def warn_if_cut_to_float32(result: Array) -> None:
-    """Warn if this array of a fitted result is in float64, while JAX now has that off and will cut it to float32."""
+    """Warn if this array of a fitted result is float64 while JAX has float64 off, and so will cast it down."""
     if result.dtype == np.float64 and default_float() == np.float32:
         warn(
             "This was fitted in float64, which is now off, so it and the inputs are cut to float32. "

@@ -1,4 +1,4 @@
-"""Pad small arrays to a few row counts, so that a loop whose rows grow does not compile again every round.
+"""Pad small arrays to a few standard row counts, so that a data set that grows is not compiled for at every size.
 
 The padding and the cutting are done by NumPy on the host, since JAX would compile them for every new length.
 """
@@ -23,7 +23,7 @@ _MAX_BYTES = 2**25
 
 
 def worth_padding(x: Array, *others: object) -> bool:
-    """Say whether x should be padded before it goes into a program with these other arguments.
+    """Say whether x should be padded before it goes into a compiled function with these other arguments.
 
     It must be small, nothing may be on a mesh of devices, and the call must be outside any JAX transformation.
     """
@@ -43,8 +43,9 @@ def _put_like(array: np.ndarray, original: object) -> Array:
 def padded_rows(rows: np.ndarray, filler: float | None = None, at_least: int = 0) -> np.ndarray:
     """Pad a NumPy array to one of a few row counts, so that nearby counts share a compiled program.
 
-    The new rows hold `filler`, or without one they are copies of the first row. The result stays on the host in its own
-    precision, and an array that needs no padding is not copied.
+    The new rows hold `filler`, or are copies of the first row if `filler` is None. There are `padded_size` rows in all,
+    or `at_least` if that is more. The result stays on the host with its own dtype, and an array that needs no padding
+    is not copied.
     """
     count = max(padded_size(len(rows)), at_least)
     if count == len(rows):
@@ -56,9 +57,10 @@ def padded_rows(rows: np.ndarray, filler: float | None = None, at_least: int = 0
 
 
 def padded(rows: T, filler: float | None = None, at_least: int = 0) -> T:
-    """Return each array padded to `padded_size`, or to `at_least` rows if that is more.
+    """Return each array of a pytree on the device, padded to `padded_size`, or to `at_least` rows if that is more.
 
-    The new rows are copies of the first row, or are full of `filler` if that is given.
+    The new rows are copies of the first row, or are full of `filler` if that is given. An array with no rows is not
+    padded.
     """
 
     def pad(array: Array) -> Array:
@@ -71,7 +73,10 @@ def padded(rows: T, filler: float | None = None, at_least: int = 0) -> T:
 
 
 def pad_or_cut(rows: np.ndarray, count: int, mode: str = "edge") -> np.ndarray:
-    """Return exactly `count` rows. The mode "edge" pads with copies of the last row, and "constant" with zeros."""
+    """Return exactly `count` rows. The mode "edge" pads with copies of the last row, and "constant" with zeros.
+
+    In the mode "edge", `rows` must not be empty.
+    """
     rows = rows[:count]
     if len(rows) == count:
         return rows
@@ -80,7 +85,7 @@ def pad_or_cut(rows: np.ndarray, count: int, mode: str = "edge") -> np.ndarray:
 
 
 def real_row_mask(n: int) -> Array:
-    """Mark the first n of `padded_size(n)` rows, which are those that are not padding."""
+    """Mark the first n of `padded_size(n)` rows, which are the rows that are not padding."""
     return jax.device_put(np.arange(padded_size(n)) < n)
 
 
@@ -99,9 +104,9 @@ def stack_columns(*arrays: Array) -> Array:
 
 
 def pad_labelled_rows(data: LabelledRows, *others: object) -> LabelledRows:
-    """Return labelled rows padded with rows of weight zero, which change no result, if that is worthwhile.
+    """Pad labelled rows with rows of weight zero, if `worth_padding` says so. Otherwise return them unchanged.
 
-    `others` are the other arguments of the program that they will go into.
+    `others` are the other arguments of the compiled function that the rows will go into.
     """
     if not worth_padding(data.x, data, others):
         return data

@@ -50,9 +50,10 @@ def load_rows(source: Source, start: int, stop: int) -> np.ndarray:
 
 
 def prefetched(chunks: Iterable[T], launch: Callable[[T], Any]) -> Iterator[tuple[T, Any]]:
-    """Yield each chunk with launch(chunk), but only once the next has been loaded and launched.
+    """Yield each chunk with launch(chunk), but only once the next chunk, if any, has been loaded and launched.
 
-    JAX computes in the background, so loading overlaps computing with no thread of ours to stop after an interrupt.
+    `launch` should start a JAX computation, which runs asynchronously. Loading then overlaps computing without a thread
+    of our own, which would have to be stopped after an interrupt.
     """
     launched: list[tuple[T, Any]] = []
     for chunk in chunks:

@@ -1,6 +1,6 @@
 """Measure what float32 would do to the columns of an array on the host.
 
-A column is *erased* if float32 would keep under three digits of its variation. That happens where a large offset
+A column is *erased* if float32 would keep fewer than three digits of its variation. That happens where a large offset
 dwarfs the differences, as with times in seconds since 1970.
 """
 
@@ -18,8 +18,10 @@ class Rounding(NamedTuple):
     """The effect of float32 on each column of an array, as judged from a sample of its rows.
 
     Attributes:
-        rows: the sample, (n, d), with extreme and non-finite values replaced by typical ones.
-        spread: the range of each column's typical values, (d,). It is 0 for a constant column.
+        rows: the sample, (n, d), with each column clipped to its typical range, which leaves out about a tenth of the
+            values at each end. Non-finite values become the lower end of that range.
+        spread: the length of each column's typical range, or of its full range if the typical values are all equal,
+            (d,). It is 0 for a constant column.
         error: the most that float32 would move a value of each column of the sample, (d,).
     """
 
@@ -29,7 +31,7 @@ class Rounding(NamedTuple):
 
     @classmethod
     def of(cls, array: np.ndarray, n_rows: int = 1024) -> "Rounding":
-        """Measure up to `n_rows` evenly spaced rows of an array, (n, d) or (n,), that has at least one."""
+        """Measure up to `n_rows` evenly spaced rows of an array, (n, d) or (n,), that is not empty."""
         positions = np.linspace(0, len(array) - 1, min(len(array), n_rows)).astype(int)
         rows = array[positions].reshape(len(positions), -1).astype(float)
         is_finite = np.isfinite(rows)

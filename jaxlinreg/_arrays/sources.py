@@ -13,14 +13,15 @@ _BLOCK_ENTRIES = 2**24
 class Source:
     """A reader of the rows of a memmap, an HDF5 dataset, a Zarr array, a sparse matrix, a frame, an array or a list.
 
-    What it reads comes as a dense NumPy array. It never writes.
+    Rows are returned as dense NumPy arrays, and the source is never written to. A list or an Arrow table is converted
+    whole at the start. The other kinds are read on demand.
 
     Attributes:
         name: what messages call these rows.
         rows: the object that is sliced.
         convert: a function that is applied to each block that is read, or None.
         original_shape: the shape as the user passed it, which may be (n,).
-        shape: the same, but with (n, 1) for (n,). It has more axes only with `any_shape`.
+        shape: the same, but with (n, 1) for (n,). It may have more than two axes only if `any_shape` was passed.
         is_indexable: whether scattered rows can be read by their positions, at the cost of those rows alone.
     """
 
@@ -72,7 +73,8 @@ class Source:
     def take(self, positions: np.ndarray, stride: int | None = None) -> np.ndarray:
         """Return the rows at these positions, in this order.
 
-        Where only slices can be read, nearby rows share a slice. Each spans `stride` rows at most, or else a block.
+        If the source can only be sliced, it is divided into windows of `stride` rows (by default `block_rows`), and the
+        positions in each window are read with one slice.
         """
         if self.is_indexable:
             return self._converted(host_array(self.rows[positions], self.name))
@@ -87,7 +89,7 @@ class Source:
         return np.concatenate(parts)[np.argsort(order)]
 
     def sample_rows(self, count: int) -> np.ndarray:
-        """Return up to `count` rows at little cost: evenly spaced ones if they can be indexed, or else the first."""
+        """Return up to `count` rows at little cost: evenly spaced ones if `is_indexable`, or else the first ones."""
         if not self.is_indexable:
             return self.read(0, count)
         return self.take(np.linspace(0, self.shape[0] - 1, min(count, self.shape[0])).astype(int))

@@ -1,9 +1,11 @@
 """Matrix products at full precision, and algebra on Cholesky factors.
 
-The *factor* of a positive definite m × m matrix, such as a precision or a Gram matrix, is always the upper-triangular R
-for which RᵀR is that matrix. To *whiten* a row φ is to compute φR⁻¹.
+The *factor* of a positive definite m × m matrix, such as an inverse covariance or a Gram matrix, is always the
+upper-triangular R for which RᵀR is that matrix. To *whiten* a row φ is to compute φR⁻¹.
 
-GPUs and TPUs round the operands of `@` to 10 or 7 bits, so the library uses `dot` and `crossprod` in its place.
+By default GPUs round the operands of `@` to TF32, and TPUs to bfloat16. *Full precision* means without that rounding,
+so the library uses `dot` and `crossprod` in place of `@`. The *target* is the kind of processor that code is traced
+for.
 """
 
 import functools
@@ -33,7 +35,8 @@ _INVERSE_ITERATIONS = 3
 def _at_full_precision(product: Callable[[lax.Precision], Array], is_large_with_vector: bool) -> Array:
     """Return product(precision), with a precision that rounds neither operand on the target processor.
 
-    A CPU never rounds them. But from JAX 0.12 on, asking it not to makes a product with a vector twenty times slower.
+    A CPU never rounds the operands. But from JAX 0.12 on, `Precision.HIGHEST` makes its product of a large matrix with
+    a vector twenty times slower, so that case takes the default.
     """
     if not is_large_with_vector:
         return product(lax.Precision.HIGHEST)
@@ -48,8 +51,8 @@ def dot(a: Array, b: Array) -> Array:
 
 def crossprod(a: Array, b: Array) -> Array:
     """Return aᵀb, which is a sum over the rows, at full precision."""
-    has_vector = len(a) in (a.size, b.size)
-    over_rows = (((0,), (0,)), ((), ()))
+    has_vector = len(a) in (a.size, b.size)  # An operand with one entry for each row is a single column.
+    over_rows = (((0,), (0,)), ((), ()))  # Contract the first axis of each, with no batch axes.
     return _at_full_precision(
         lambda precision: lax.dot_general(a, b, over_rows, precision), has_vector and _is_large(a, b)
     )
@@ -62,7 +65,8 @@ def _is_large(a: Array, b: Array) -> bool:
 def contiguous_columns(rows: Array) -> list[Array]:
     """Return the columns of a matrix, each of them contiguous in memory on a CPU.
 
-    In place, a column's entries are too far apart for vector instructions. A product with the identity forces a copy.
+    In a row-major matrix, a column's entries are too far apart for vector instructions. A product with the identity
+    forces a copy.
     """
 
     def transposed(target: Target) -> Array:
@@ -138,7 +142,7 @@ def cholesky_of_symmetric(matrix: Array) -> Array:
 
 
 def qr_factor(*blocks: Array) -> Array:
-    """Return the factor of AᵀA, from these blocks of A's rows, by Householder QR. Large rows should come first."""
+    """Return the factor of AᵀA, from these blocks of A's rows, by Householder QR. Put large-valued rows first."""
     factor = jnp.linalg.qr(jnp.concatenate(blocks), mode="r")
     return jnp.where(jnp.diagonal(factor)[:, None] < 0, -factor, factor)
 
@@ -151,22 +155,22 @@ def whiten(factor: Array, rows: Array) -> Array:
 
 
 def back_substitute(factor: Array, columns: Array) -> Array:
-    """Return R⁻¹ columns."""
+    """Return R⁻¹ @ columns."""
     return lax.linalg.triangular_solve(factor.T, columns, left_side=True, lower=True, transpose_a=True)
 
 
 def solve_precision(factor: Array, columns: Array) -> Array:
-    """Return (RᵀR)⁻¹ columns."""
+    """Return (RᵀR)⁻¹ @ columns."""
     return back_substitute(factor, whiten(factor, columns.T).T)
 
 
 def invert_factor(factor: Array) -> Array:
-    """Return R⁻¹. If RᵀR is a precision, this is an upper-triangular square root of the covariance."""
+    """Return R⁻¹. If RᵀR is an inverse covariance, this is an upper-triangular square root of the covariance."""
     return back_substitute(factor, jnp.eye(len(factor), dtype=factor.dtype))
 
 
 def covariance_from(factor: Array) -> Array:
-    """Return (RᵀR)⁻¹ = R⁻¹R⁻ᵀ. A large R⁻¹ is taken in two halves of its columns, to skip the zeros under the first."""
+    """Return (RᵀR)⁻¹ = R⁻¹R⁻ᵀ. A large R⁻¹ is computed in blocks, to skip its lower-left block of zeros."""
     m = len(factor)
     half = m // 2
     if half < _BLOCK_COLUMNS:
@@ -220,8 +224,8 @@ def _column_lengths(matrix: Array) -> Array:
 def condition_number(factor: Array) -> Array:
     """Estimate a factor's condition number in O(m²), by inverse iteration. It is infinite for a factor that holds NaN.
 
-    The columns are first scaled to length 1, so that their units do not count. The estimate is then 1 over the least
-    singular value.
+    The columns are first scaled to length 1, so that their units do not count. The estimate is then 1 / (the least
+    singular value), so it omits the greatest singular value, which is between 1 and √m.
     """
     factor = lax.stop_gradient(factor)
     scaled = factor / _column_lengths(factor)
@@ -238,8 +242,9 @@ def condition_number(factor: Array) -> Array:
 def factor_status(factor: Array, condition: Array | None = None, converged: Array | bool = True) -> Status:
     """Return a status with a fault if a factor has overflowed, or is singular to the working precision.
 
-    The second fault names the column that is closest to depending on those before it. `condition` is the factor's
-    condition number, if that is known already. A factor whose iteration has not `converged` counts as singular.
+    If it is singular, the fault names the column that is closest to a linear combination of the columns before it.
+    `condition` is the factor's condition number, if that is known already. A factor whose iteration has not `converged`
+    counts as singular.
     """
     factor = lax.stop_gradient(factor)
     if condition is None:

@@ -1,7 +1,8 @@
 """Replace n labelled rows by at most m that pose the same least-squares problem, for m features of any rank.
 
-With W the diagonal of the rows' weights, the new rows and their labels are the first m rows of R in W½[Φ y] = QR. What
-lies below them gives the squared residuals that no choice of weights can remove.
+Let Φ (n, m) hold the features, y (n, t) the labels, and the diagonal W the rows' weights. The new rows and their labels
+are the first m rows of R in W½[Φ y] = QR. The rest of R gives the squared residuals that no choice of the feature
+weights w can remove. If n ≤ m and the rows are not split among devices, W½[Φ y] is used as it is.
 """
 
 from typing import Any
@@ -23,14 +24,16 @@ _FEW_ROWS = 4096
 
 @pytree
 class Compressed:
-    """A few rows that stand for many: for all w and each output, Σᵢ weightᵢ (yᵢ − φᵢ·w)² = ‖targets − rows w‖² + rest.
+    """A few rows that stand for many.
+
+    For all w and each output, Σᵢ weightᵢ (yᵢ − φᵢ·w)² = ‖targets − rows @ w‖² + residual.
 
     Attributes:
         rows: the new rows of features, (r, m) with r ≤ m.
         targets: their labels, (r, t).
         residual: the part of the sum of squares that they leave out, (t,).
         count: the total weight of the original rows.
-        status: any fault that was found in those.
+        status: any fault that was found in the original rows.
     """
 
     rows: Array
@@ -43,8 +46,8 @@ class Compressed:
 def compress(featurize: Featurize, data: LabelledRows, m: int, dtype: Any, axes: Axes) -> Compressed:
     """Compress labelled rows that have m features.
 
-    Many rows are tried by Cholesky first. The slower Householder QR is for few rows, and for features that are
-    dependent or nearly so.
+    If there are many rows, Cholesky is tried first. The slower Householder QR is for few rows, and for features that
+    are dependent or nearly so.
     """
     if len(data.x) <= max(m, _FEW_ROWS):
         return _compress_by_householder(featurize, data, m, dtype, axes)
@@ -59,7 +62,7 @@ def compress(featurize: Featurize, data: LabelledRows, m: int, dtype: Any, axes:
 
 
 def _compress_by_householder(featurize: Featurize, data: LabelledRows, m: int, dtype: Any, axes: Axes) -> Compressed:
-    """Compress by the QR of each chunk, stacked under the factor of those before it."""
+    """Compress by the QR of each chunk, stacked under the R of the chunks before it."""
     offset = first_row_number(len(data.x), axes)
 
     def weighted_rows(chunk: LabelledRows, fresh: Array | None, start: Array) -> tuple[Array, Array, Array]:

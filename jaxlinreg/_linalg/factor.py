@@ -5,8 +5,10 @@ twice the digits that QR would. Even so, its R makes Q = AR⁻¹ far better cond
 as CᵀC, and R becomes CR, until a pass is well conditioned. This is shifted CholeskyQR (Fukaya, Kannan, Nakatsukasa,
 Yamamoto and Yanagisawa, SIAM Journal on Scientific Computing 42, 2020).
 
-That loop cannot be differentiated in reverse, and need not be. `gram_change` and `follow_change` add nothing to the
-value of its result, and give it the exact derivatives, of every order, of the factor of the Gram matrix.
+JAX cannot differentiate that loop in reverse mode, so R is computed as a constant, and its derivatives are attached
+afterwards, in two steps. `gram_carrier` returns a *carrier*: a matrix whose value is zero, but whose derivatives are
+those of AᵀA. Carriers of chunks of rows can be summed. `attach_derivatives` then takes R and the carrier, and returns R
+with the exact derivatives, of every order, of the Cholesky factor of AᵀA.
 """
 
 from collections.abc import Callable
@@ -42,12 +44,13 @@ _MIN_ROWS_TO_SPLIT = 1024
 def gram(weighted: Array, rows: Array) -> Array:
     """Return weightedᵀ rows, which must be symmetric, as when `weighted` is the same rows times their weights.
 
-    In a large one, the block below the diagonal is copied from above it.
+    In a large result, the block below the diagonal is copied from above it.
     """
     if rows.shape[1] < _MIN_COLUMNS_TO_SPLIT or len(rows) < _MIN_ROWS_TO_SPLIT:
         return crossprod(weighted, rows)
     half = rows.shape[1] // 2
-    # A transpose of its own lets the CPU use its fastest product, and applies the weights in the same copy.
+    # The barrier makes the transpose a separate copy, which lets the CPU use its fastest product. XLA fuses the
+    # caller's multiplication by the weights into that copy.
     columns = for_target(lambda target: lax.optimization_barrier(weighted.T) if target is Target.CPU else weighted.T)
     top = dot(columns[:half], rows)
     bottom_right = dot(columns[half:], rows[:, half:])
@@ -57,7 +60,8 @@ def gram(weighted: Array, rows: Array) -> Array:
 def _scaled_cholesky(matrix: Array) -> tuple[Array, Array]:
     """Return the factor of a Gram matrix, found with its diagonal scaled to 1, and whether that needed no shift.
 
-    If Cholesky breaks down, the factor of a shifted matrix comes back. That only ever preconditions another pass.
+    If Cholesky breaks down, a small multiple of the identity (the *shift*) is added to the scaled matrix. The factor is
+    then inexact, and serves only to precondition another pass. It holds NaN if every shift fails.
     """
     scale = jnp.sqrt(jnp.diagonal(matrix))
     divisor = jnp.where(scale > 0, scale, 1)
@@ -117,9 +121,11 @@ def repeated_cholesky(
         matrix, right_side = lax.cond(state.n_passes == 0, lambda: moments(None), lambda: moments(state.factor))
         correction, is_unshifted = _scaled_cholesky(matrix)
         factor = dot(correction, state.factor)
-        # These are found one after the other, since batched triangular solves are forty times slower on a CPU.
+        # The two condition numbers are found one after the other, since batched triangular solves are forty times
+        # slower on a CPU.
         pass_condition, condition = lax.map(condition_number, jnp.stack([correction, factor]))
-        # One Cholesky loses the square of the condition number. Accept it while that leaves over half the digits.
+        # One Cholesky has a relative error of about condition² × eps. Accept it if that leaves more than half the
+        # digits, with a safety factor of 8.
         is_accurate = is_unshifted & (8 * pass_condition**2 < eps**-0.5)
         has_overflowed = (state.n_passes == 0) & ~jnp.isfinite(matrix).all()
         right_side = whiten(correction, right_side.T).T
@@ -141,12 +147,12 @@ def repeated_cholesky(
 
 
 @jax.custom_jvp
-def gram_change(rows: Array, weight: Array) -> Array:
+def gram_carrier(rows: Array, weight: Array) -> Array:
     """Return an m × m matrix of zeros that has the derivatives of the Gram matrix rowsᵀ diag(weight) rows."""
     return jnp.zeros((rows.shape[1], rows.shape[1]), rows.dtype)
 
 
-def _gram_change_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+def _gram_carrier_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
     """Apply d(AᵀWA) = H + Hᵀ with H = Aᵀ(W dA + dW A / 2), and skip a term whose tangent is known to be zero."""
     (rows, weight), (d_rows, d_weight) = primals, tangents
     terms = []
@@ -155,39 +161,39 @@ def _gram_change_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) ->
     if not isinstance(d_weight, jax.custom_derivatives.SymbolicZero):
         terms.append(rows * (d_weight / 2)[:, None])
     half = crossprod(rows, sum(terms[1:], terms[0]))
-    return gram_change(rows, weight), half + half.T
+    return gram_carrier(rows, weight), half + half.T
 
 
-gram_change.defjvp(_gram_change_jvp, symbolic_zeros=True)
+gram_carrier.defjvp(_gram_carrier_jvp, symbolic_zeros=True)
 
 
 @jax.custom_jvp
-def follow_change(factor: Array, preconditioner: Array, change: Array) -> Array:
-    """Return the factor R unchanged, but with the derivatives of the factor of RᵀR + Pᵀ change P.
+def attach_derivatives(factor: Array, preconditioner: Array, carrier: Array) -> Array:
+    """Return the factor R unchanged, but with the derivatives of the factor of RᵀR + Pᵀ carrier P.
 
-    `change` is a zero from `gram_change`, of rows that were whitened by the preconditioner P. That is the identity if
-    they were not whitened. Only `change` may vary.
+    `carrier` is `gram_carrier` of the rows AP⁻¹, or a sum of such, where P is the `preconditioner`. Pass P = I if the
+    rows were not whitened. Only the derivatives of `carrier` are used, so R and P must be constants.
     """
     return factor
 
 
-@follow_change.defjvp
-def _follow_change_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+@attach_derivatives.defjvp
+def _attach_derivatives_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     """Apply dR = UR, where U is the upper triangle of R⁻ᵀ d(RᵀR) R⁻¹ with its diagonal halved."""
     _, preconditioner, _ = primals
-    _, _, d_change = tangents
-    factor = follow_change(*primals)
+    _, _, d_carrier = tangents
+    factor = attach_derivatives(*primals)
     whitened = whiten(factor, preconditioner)
-    d_whitened_gram = crossprod(whitened, dot(d_change, whitened))
+    d_whitened_gram = crossprod(whitened, dot(d_carrier, whitened))
     upper = jnp.triu(d_whitened_gram) - jnp.diag(jnp.diagonal(d_whitened_gram)) / 2
     return factor, dot(upper, factor)
 
 
 def with_factor_derivatives(factor: Array, *blocks: Array) -> Array:
-    """Return a factor of AᵀA that was found by any means, with its derivatives in these blocks of A's rows."""
+    """Return a factor of AᵀA that was found by any means, with derivatives with respect to these blocks of A's rows."""
     factor = lax.stop_gradient(factor)
     rows = whiten(factor, jnp.concatenate(blocks))
-    return follow_change(factor, factor, gram_change(rows, jnp.ones(len(rows), rows.dtype)))
+    return attach_derivatives(factor, factor, gram_carrier(rows, jnp.ones(len(rows), rows.dtype)))
 
 
 def differentiable_qr_factor(*blocks: Array) -> Array:
@@ -204,6 +210,6 @@ def orthonormalise(columns: Array) -> Array:
 
 @orthonormalise.defjvp
 def _orthonormalise_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """Differentiate Q = columns R⁻¹. JAX's own rule for QR has products that an accelerator would round."""
+    """Differentiate Q = columns R⁻¹. JAX's own rule for QR would use TF32 or bfloat16 products on an accelerator."""
     _, d_q = jax.jvp(lambda columns: whiten(differentiable_qr_factor(columns), columns), primals, tangents)
     return orthonormalise(*primals), d_q

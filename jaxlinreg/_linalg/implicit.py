@@ -1,7 +1,7 @@
 """Give derivatives to an optimum that was found by other means, by the implicit function theorem.
 
-At an optimum the objective's gradient g(point, inputs) is zero. So, with H the Hessian in the point, the point moves by
-−H⁻¹ ∂g/∂inputs, and the value by ∂objective/∂inputs.
+At an optimum the objective's gradient g(point, inputs) is zero. So, with H the Hessian with respect to the point,
+∂point/∂inputs = −H⁻¹ ∂g/∂inputs, and ∂value/∂inputs is the objective's partial derivative at a fixed point.
 """
 
 import functools
@@ -21,8 +21,9 @@ _MAX_NEWTON_STEP = 0.05
 def at_optimum(objective: Callable[..., Array], point: Array, value: Array, *inputs: object) -> tuple[Array, Array]:
     """Return the optimal point and value of objective(point, *inputs), as they are given, but with derivatives.
 
-    Those are in the inputs, and in whatever the objective captures. The point is a vector of one or two entries. Its
-    derivatives are NaN where it is not stationary, as at the edge of a search.
+    The derivatives are with respect to the inputs, and to any traced values that the objective captures. The point must
+    be a vector of one or two entries. The point's derivatives are NaN where it is not stationary, as at a bound of the
+    search.
     """
     closed_objective, captured = jax.closure_convert(objective, point, *inputs)
     return _optimum(closed_objective, *lax.stop_gradient((point, value)), (*inputs, *captured))
@@ -30,7 +31,7 @@ def at_optimum(objective: Callable[..., Array], point: Array, value: Array, *inp
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _optimum(objective: Callable[..., Array], point: Array, value: Array, inputs: Any) -> tuple[Array, Array]:
-    """Return the point and the value unchanged. The rule below gives their derivatives in the inputs."""
+    """Return the point and the value unchanged. The rule below gives their derivatives."""
     return point, value
 
 

@@ -1,8 +1,9 @@
 """Work on only the leading rows of a buffer, whose last rows are unused.
 
-A program's shapes are fixed, but the number of rows in use may be data. So the work is compiled for a few lengths, and
-the program branches to the shortest that suffices. One program then serves many counts, at about the cost of each.
-Unlike the loops of `tiles.py`, this can be differentiated in reverse.
+Compiled code has fixed shapes, but the number of rows in use may be a traced value. So the work is compiled for a few
+lengths, and on a CPU the code branches to the shortest that suffices. One compilation then serves many counts, and each
+count costs little more than if it had been compiled alone. Unlike the loops of `tiles.py`, this can be differentiated
+in reverse mode.
 """
 
 import functools
@@ -40,7 +41,8 @@ def leading_step(size: int) -> int:
 def on_leading(fn: Callable[[int], T], size: int, count: Array) -> T:
     """Return fn(stop), for some static `stop` between the `count` of rows in use and the buffer's `size`.
 
-    `fn` works on the first `stop` rows. The shape of its result must not depend on that.
+    `fn` works on the first `stop` rows. Neither the shape nor the value of its result may depend on `stop`, so unused
+    rows must have no effect. A small buffer is always taken whole, and so is any buffer on an accelerator.
     """
     step = leading_step(size)
     if step == size:

@@ -1,6 +1,6 @@
-"""Minimise a smooth function by L-BFGS, with SciPy on the host or with optax inside a program.
+"""Minimise a smooth function by L-BFGS, with SciPy on the host or with optax inside compiled code.
 
-Both drivers record their steps in a `Descent`, and stop by the same `Stopping` rule. So those records are written to
+Both drivers record their steps in a `Descent`, and stop by the same `Stopping` rule. So these classes are written to
 serve NumPy's arrays and JAX's alike, with no `if` on a value.
 """
 
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# A stall counts as convergence where the gradient is this small, for an objective of size about one.
+# A stall, which is a run of idle steps (see `Stopping`), counts as convergence if no entry of the gradient exceeds
+# this. It assumes an objective of size about one.
 _STALL_GRADIENT = 1e-2
 # L-BFGS estimates the curvature from this many of its last steps.
 _MEMORY = 20
@@ -28,13 +29,14 @@ _LINE_SEARCH_STEPS = 20
 class Stopping(NamedTuple):
     """The rule for when a minimisation stops: at a small gradient, after some idle steps, or at a limit on steps.
 
-    A step is *idle* if it gains little and ends at a small gradient, or if its gain is within rounding. L-BFGS takes
-    some short steps while it learns the curvature, so one idle step does not show that it is done.
+    A step is *idle* if it changes the value little and ends at a small gradient, or if the change is within the value's
+    rounding error. L-BFGS takes some short steps while it learns the curvature, so one idle step does not show that it
+    is done.
 
     Attributes:
         max_steps: the limit on steps.
-        gradient: it stops when no entry of the gradient is larger than this.
-        small_gain: a step gains little if it changes the value by less than this.
+        gradient: the tolerance on the gradient. It stops when no entry at the best point exceeds this in size.
+        small_gain: a step changes the value little if the absolute change, up or down, is less than this.
         small_gradient: such a step is idle if the gradient's norm is then no more than this.
         absolute_error: the part of the value's rounding error that is fixed.
         relative_error: the rest of that error, as a share of the value.
@@ -103,9 +105,9 @@ class Descent(NamedTuple):
         xp = new.point.__array_namespace__()
         is_better = new.is_finite & (new.value <= self.best.value)
         best = Iterate(*(xp.where(is_better, *pair) for pair in zip(new, self.best, strict=True)))
-        gain = abs(self.latest.value - new.value)
-        is_small = (gain < stopping.small_gain) & (new.gradient_norm <= stopping.small_gradient)
-        is_idle = is_small | (gain <= stopping.rounding_error(new.value))
+        change = abs(self.latest.value - new.value)
+        is_small = (change < stopping.small_gain) & (new.gradient_norm <= stopping.small_gradient)
+        is_idle = is_small | (change <= stopping.rounding_error(new.value))
         return Descent(best, new, self.steps + 1, xp.where(is_idle, self.idle_steps + 1, 0))
 
     def should_continue(self, stopping: Stopping) -> Numbers:
@@ -114,9 +116,12 @@ class Descent(NamedTuple):
         return self.latest.is_finite & is_moving & (self.steps < stopping.max_steps)
 
     def has_converged(self, stopping: Stopping) -> Numbers:
-        """Say whether the best point is a minimum: its gradient meets the tolerance, or it stalled on flat ground."""
+        """Say whether the gradient at the best point meets the tolerance, or is small and the descent has stalled.
+
+        The gradient is not projected onto any bounds, so a minimum on a bound may not count as converged.
+        """
         max_gradient = self.best.max_gradient
-        # At a curvature of one, Newton's step would gain half the gradient's square.
+        # At a curvature of one, Newton's step would lower the value by half the gradient's square.
         is_within_rounding = max_gradient * max_gradient / 2 <= stopping.rounding_error(self.best.value)
         is_flat = is_within_rounding | (max_gradient <= _STALL_GRADIENT) | (max_gradient <= stopping.small_gradient)
         is_settled = is_flat & (self.idle_steps >= stopping.patience)
@@ -132,7 +137,9 @@ def minimise_by_scipy(
     """Minimise by L-BFGS-B on the host, so that only the objective is compiled.
 
     Args:
-        evaluate: a function from a point, (p,), to its iterate and any details that the caller wants to keep.
+        evaluate: a function from a point, (p,), to its iterate and any by-product of the evaluation (its *details*)
+            that the caller wants for the best point. It may return a non-finite iterate, which the line search backs
+            away from.
         first: what `evaluate` gave at the starting point.
         stopping: the rule for when to stop.
         bounds: the least and the greatest value of each coordinate, (p, 2), or None.
@@ -190,7 +197,11 @@ def minimise_by_optax(
     stopping: Stopping,
     optimizer: "optax.GradientTransformation | None",
 ) -> Descent:
-    """Minimise inside a compiled loop, with this optimizer or else with L-BFGS. The objective is NaN where it fails."""
+    """Minimise inside a compiled loop, with this optimizer or else with L-BFGS, and return the final state.
+
+    `objective` should return NaN at a point where it cannot be evaluated. A step that ends at such a point stops the
+    loop, and the state's `best` is still the best finite iterate.
+    """
     import optax  # It is slow to import.
 
     is_default = optimizer is None

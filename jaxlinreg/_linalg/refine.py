@@ -1,7 +1,8 @@
 """Improve a least-squares solution by one step of iterative refinement.
 
-The step is (RᵀR)⁻¹(ΦᵀW(y − Φw) − ridge · w), where R is the solution's factor and W holds the rows' weights. It helps
-only if the cancellation in y − Φw, and in Φᵀ times that, is computed in more than the working precision.
+The step is (RᵀR)⁻¹(ΦᵀW(y − Φw) − ridge · w), where Φ (n, m) holds the features, y (n, t) the labels, w the solution,
+the diagonal W the rows' weights, and RᵀR = ΦᵀWΦ + diag(ridge). It helps only if the cancellation in y − Φw, and in Φᵀ
+times that, is computed in more than the working precision.
 
 So each number is split into a *high* part of a few leading bits and a *low* part that is the rest. Matrix products of
 high parts have no rounding at all, and the other products are small. That gives about one and a half times the working
@@ -19,7 +20,7 @@ from .._runtime.devices import Axes
 from .algebra import crossprod, dot, solve_precision
 from .solve import Featurize, Solution, load_chunk
 
-# Up to this condition number the plain solution is as good.
+# Up to this condition number the unrefined solution is just as accurate.
 _WELL_CONDITIONED = 30
 
 
@@ -29,7 +30,7 @@ def _power_of_two_above(values: Array) -> Array:
 
 
 def _high_and_low(values: Array, bits: int) -> tuple[Array, Array]:
-    """Split values exactly into a high part, on a grid of this many bits for each column, and the rest."""
+    """Split values exactly into high + low, where high is rounded to `bits` bits below its column's largest entry."""
     spacing = _power_of_two_above(values) / 2**bits
     high = jnp.round(values / spacing) * spacing
     return high, values - high

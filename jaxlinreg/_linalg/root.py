@@ -1,13 +1,13 @@
-"""Hold the covariance S of m weights as a square root W, with S = WWᵀ, and update that as rows are observed.
+"""Hold the covariance S of m feature weights as a square root W, with S = WWᵀ, and update that as rows are observed.
 
 A row of features φ is *whitened* to z = φW, and its latent variance is ‖z‖². Observing it with the noise variance σ²
 changes the root by Potter's square-root update, which keeps S positive semi-definite whatever the rounding:
 
     W ← W(I − d gᵀ),  with  s = √(‖z‖² + σ²),  d = z / s  and  g = z / (s + σ).
 
-That is S ← S − uuᵀ with the *downdate* u = Wd (docs/methods.md, "How select picks"). Here d is called a whitened
-downdate, and g its *multiplier*. Using a root takes matrix products only, and no triangular solve, which an accelerator
-would run slowly.
+That is S ← S − uuᵀ with the *downdate* u = Wd (docs/methods.md, "How select picks"). A *pick* is a row that selection
+has chosen, and then observes in this way. Here d is called a whitened downdate, and g its *multiplier*. Using a root
+takes matrix products only, and no triangular solve, which an accelerator would run slowly.
 
 `DenseRoot` and `LowRankRoot` have the same methods, which are documented on the first. A *factor* is the
 upper-triangular R with RᵀR = S⁻¹.
@@ -45,8 +45,8 @@ class RootUpdate:
     Both arrays are (b, m), with a row for each observation and zeros for those still to come.
 
     Attributes:
-        downdates: the downdates, whitened by the root from before the block. The variance of a row z, whitened by
-            that root too, falls by ‖downdates z‖².
+        downdates: the downdates, whitened by the root from before the block. The variance of a row z, whitened by that
+            root too, falls by ‖downdates @ z‖².
         multipliers: Potter's vector g of each observation.
     """
 
@@ -55,7 +55,7 @@ class RootUpdate:
 
     @classmethod
     def empty(cls, size: int, like: Array) -> "RootUpdate":
-        """Return an update that changes nothing, with room for `size` rows of the length and dtype of `like`'s."""
+        """Return an update that changes nothing, with `size` rows of zeros. `like` gives their length and dtype."""
         zeros = jnp.zeros((size, like.shape[-1]), like.dtype)
         return cls(zeros, zeros)
 
@@ -65,7 +65,7 @@ class RootUpdate:
         Args:
             z: its row, (m,), whitened by the root from before the block.
             noise: its noise variance σ².
-            slot: the row of the update to write it in.
+            slot: the position in the update to write it at. That row and all later ones must still be zero.
             wanted: False to write zeros there, which change nothing.
 
         Returns:
@@ -119,7 +119,7 @@ class DenseRoot:
 
     @property
     def rescoring_cost(self) -> int:
-        """Return the cost of `variances`, as the number of downdates that could be applied to the rows instead."""
+        """Return the cost of `variances` for one row, in units of the cost of applying one downdate to that row."""
         return 3 * len(self.matrix) // 4
 
     def whiten(self, phi: Array) -> Array:
@@ -139,27 +139,32 @@ class DenseRoot:
         return norms_times_upper(phi, self.matrix)
 
     def with_room(self, picks: int, spare: int) -> "Root":
-        """Return a root that can take this many more observations, in updates of `spare` rows each."""
+        """Return a root with space for `picks` more observations, which come in updates of `spare` rows each.
+
+        A dense root is updated at a fixed size, so it needs no more space.
+        """
         return self
 
     def updated(self, update: RootUpdate, downdates: Array, slot: Array) -> Self:
         """Return the root after an update.
 
-        `downdates` is unwhiten(update.downdates), and `slot` is the number of picks before this update's.
+        `downdates` is unwhiten(update.downdates), and `slot` is the number of picks that earlier updates have added.
         """
         return replace(self, matrix=self.matrix - crossprod(downdates, update.multipliers))
 
     def recomputed(self, first: "Root", rows: Array) -> "Root":
         """Return a root of the same covariance, computed afresh so that it lacks the rounding of the updates.
 
-        `first` is the root before any pick. `rows` are all those observed since, each over its noise's deviation.
+        `first` is the root before any pick. `rows` holds the features of every pick since, each divided by its noise's
+        standard deviation.
         """
         return DenseRoot.of(qr_factor(rows, first.factor))
 
     def status(self, observed: Array) -> Status:
         """Return a status with the root's condition number, and a fault if its factor is singular.
 
-        `observed` holds the rows that were picked, each over its noise's deviation. A dense root does not need them.
+        `observed` holds the picks' features, each divided by its noise's standard deviation. A dense root does not need
+        them.
         """
         return factor_status(self.factor)
 
@@ -173,8 +178,9 @@ class LowRankRoot:
     Attributes:
         scale: the prior's standard deviation of each weight, (m,).
         downdates: a row u for each of the `rows`, and then any spare rows for picks, which begin as zeros.
-        multipliers: the rows that go with those, in the same shape.
-        rows: the features of the rows that were observed before any pick, each over its noise's deviation, (r, m).
+        multipliers: the multiplier g of each downdate, in the same shape.
+        rows: the features of the rows that were observed before any pick, each divided by its noise's standard
+            deviation, (r, m).
     """
 
     scale: Array
@@ -239,8 +245,8 @@ class LowRankRoot:
     def status(self, observed: Array) -> Status:
         """Return a status whose condition number says how many digits the variances have lost.
 
-        A variance loses the digits of the square root of the factor by which it has fallen from the prior's. That is
-        greatest at an observed row, where it is about 1 plus the ratio of the prior's variance to the noise's.
+        If a variance has fallen from the prior's by a factor f, its relative error is about √f times the machine
+        epsilon. The factor is greatest at an observed row, where f ≈ 1 + prior variance / noise variance.
         """
         ratio = jnp.maximum(*(squared_norms(rows * self.scale).max(initial=0) for rows in (self.rows, observed)))
         return Status.clean(self.scale.dtype).with_condition(jnp.sqrt(1 + ratio))
@@ -252,8 +258,9 @@ Root = DenseRoot | LowRankRoot
 def whitened_downdates_and_inverse(z: Array) -> tuple[Array, Array]:
     """Return C⁻ᵀZ, (r, m), and C⁻¹, (r, r), for r whitened rows Z and the upper-triangular C with CᵀC = I + ZZᵀ.
 
-    The first is the whitened downdates of observing those rows with unit noise. The two are the parts of Q in
-    [Zᵀ; I] = QC, so Z is never squared. Solving with C would lose the digits that repeated rows need.
+    The first result is the whitened downdates of observing those rows with unit noise. Both results are blocks of Q in
+    the QR decomposition [Zᵀ; I] = QC, so ZZᵀ is never formed. Solving with C would lose the digits that repeated rows
+    need.
     """
     m = z.shape[1]
     q = orthonormalise(jnp.concatenate([z.T, jnp.eye(len(z), dtype=z.dtype)]))

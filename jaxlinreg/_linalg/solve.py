@@ -5,8 +5,12 @@ and the mean w₀, it finds the w (m, t) that minimises each output's
 
     (y − Φw)ᵀ W (y − Φw) + (w − w₀)ᵀ P (w − w₀),
 
-and the upper-triangular factor R with RᵀR = ΦᵀWΦ + P. For a Bayesian model P is the prior's precision over β. Then w is
-the posterior mean, and βRᵀR is the posterior precision (docs/methods.md, "The linear model").
+and the upper-triangular factor R with RᵀR = ΦᵀWΦ + P. For a Bayesian model, P is the prior's precision matrix divided
+by β, the inverse of the noise variance. Then w is the posterior mean, and βRᵀR is the posterior precision
+(docs/methods.md, "The linear model").
+
+Two things are called weights. The *feature weights* are w, and the *row weights*, named `weight` in the code, are the
+diagonal of W. `axes` names the mesh axes that split the rows among devices, if any.
 """
 
 from collections.abc import Callable
@@ -22,7 +26,7 @@ from .._runtime.devices import Axes, sum_over_devices
 from .._runtime.pytree import pytree
 from .._runtime.status import Fault, Status
 from .algebra import crossprod, dot, solve_precision, squared_norms, whiten
-from .factor import follow_change, gram, gram_change, repeated_cholesky
+from .factor import attach_derivatives, gram, gram_carrier, repeated_cholesky
 
 #: A function from a chunk of inputs, (n, d), to their features, (n, m).
 Featurize = Callable[[Array], Array]
@@ -30,12 +34,12 @@ Featurize = Callable[[Array], Array]
 
 @pytree
 class Penalty:
-    """The quadratic penalty (w − mean)ᵀ P (w − mean) on each output's weights, with P = diag(ridge) + rootᵀroot.
+    """The quadratic penalty (w − mean)ᵀ P (w − mean) on each output's w, with P = diag(ridge) + rootᵀroot.
 
     Attributes:
         ridge: the diagonal part of P, (m,).
-        root: any number of rows of m columns that give the rest of P, or None.
-        mean: the weights that have no penalty, (m, t). Its dtype sets the solver's precision.
+        root: a square root of the rest of P, (r, m) for any r, or None.
+        mean: the feature weights w₀ at which the penalty is zero, (m, t). The solver computes in its dtype.
     """
 
     ridge: Array
@@ -43,7 +47,7 @@ class Penalty:
     mean: Array
 
     def times(self, columns: Array) -> Array:
-        """Return P columns, (m, t)."""
+        """Return the product P @ columns, (m, t)."""
         product = self.ridge[:, None] * columns
         return product if self.root is None else product + crossprod(self.root, dot(self.root, columns))
 
@@ -59,10 +63,10 @@ class Solution:
 
     Attributes:
         factor: the upper-triangular R with RᵀR = ΦᵀWΦ + P, (m, m).
-        mean: the weights w at the minimum, (m, t).
+        mean: the feature weights w at the minimum, (m, t).
         residual: the weighted sum of squared residuals there, (t,).
         penalty: the penalty there, (t,).
-        count: the sum of the rows' weights, which is the trace of W.
+        count: the trace of W, which is the sum of the row weights after each is divided by its noise scale.
         status: any fault, and the factor's condition number.
     """
 
@@ -77,11 +81,11 @@ class Solution:
 def load_chunk(
     featurize: Featurize, chunk: LabelledRows, fresh: Array | None, dtype: Any
 ) -> tuple[Array, Array, Array]:
-    """Return a chunk's features (n, m), labels (n, t) and weights (n,).
+    """Return a chunk's features (n, m), labels (n, t) and row weights (n,).
 
     A row's weight is divided by its noise scale, and is NaN if that scale is not finite and positive. It is zero for a
-    row that is not `fresh`, which an earlier chunk has counted. Rows that come with weight zero are harmless, whatever
-    they hold.
+    row that is not `fresh`, which an earlier chunk has counted. In a row that comes with weight zero, any NaN or
+    infinity is replaced by zero.
     """
     y = chunk.y.astype(dtype).reshape(len(chunk.y), chunk.n_outputs)
     if chunk.weight is None:
@@ -120,7 +124,7 @@ def mark_unusable_rows(values: Array, weight: Array) -> Array:
 def _factorise(
     featurize: Featurize, data: LabelledRows, penalty: Penalty, axes: Axes
 ) -> tuple[Array, Array, Array, Status]:
-    """Return the factor, a first solution, whether they took more than one pass, and a status. None has derivatives.
+    """Return the factor, a first solution, whether they took more than one pass, and a status, with no derivatives.
 
     The penalty enters as more rows of the least-squares problem: a square root of P, with labels that w₀ fits exactly.
     """
@@ -157,7 +161,8 @@ def solve(featurize: Featurize, data: LabelledRows, penalty: Penalty, axes: Axes
     """Minimise Σᵢ weightᵢ (yᵢ − φᵢ·w)² + penalty(w).
 
     After the factor and a first guess, one more pass takes the residuals. It refines the guess by a Newton step, finds
-    bad rows, and carries all the derivatives, so a gradient costs one further pass however many the factor took.
+    bad rows, and is the only pass that is differentiated, so a gradient costs one further pass however many the factor
+    took.
     """
     m = len(penalty.mean)
     dtype = penalty.mean.dtype
@@ -165,26 +170,26 @@ def solve(featurize: Featurize, data: LabelledRows, penalty: Penalty, axes: Axes
     guess = jnp.where(status.ok & jnp.isfinite(guess), guess, 0)
     identity = jnp.eye(m, dtype=dtype)
 
-    def change_of(rows: Array, weight: Array) -> Array:
+    def carrier_of(rows: Array, weight: Array) -> Array:
         """Return zeros that carry the derivatives of these rows' part of the Gram matrix."""
         # Where the factor needed whitened rows to be accurate, so do its derivatives.
-        return gram_change(lax.cond(was_repeated, lambda: whiten(constant_factor, rows), lambda: rows), weight)
+        return gram_carrier(lax.cond(was_repeated, lambda: whiten(constant_factor, rows), lambda: rows), weight)
 
     def chunk_sums(chunk: LabelledRows, fresh: Array | None) -> Any:
         phi, y, weight = load_chunk(featurize, chunk, fresh, dtype)
         errors = y - dot(phi, guess)
         weighted = errors * weight[:, None]
-        sums = change_of(phi, weight), crossprod(weighted, phi).T, (weighted * errors).sum(0), weight.sum()
+        sums = carrier_of(phi, weight), crossprod(weighted, phi).T, (weighted * errors).sum(0), weight.sum()
         return sums, mark_unusable_rows(errors, weight)
 
     # With the errors e = y − Φ guess, the correlation is ΦᵀWe and the residual is eᵀWe.
-    (change, correlation, residual, count), bad_row = sum_rows(chunk_sums, data, m, axes)
+    (carrier, correlation, residual, count), bad_row = sum_rows(chunk_sums, data, m, axes)
 
-    # Give the factor its derivatives, in the data and in the penalty.
-    change += change_of(identity, penalty.ridge)
+    # Give the factor its derivatives, with respect to the data and the penalty.
+    carrier += carrier_of(identity, penalty.ridge)
     if penalty.root is not None:
-        change += change_of(penalty.root, jnp.ones(len(penalty.root), dtype))
-    factor = follow_change(constant_factor, jnp.where(was_repeated, constant_factor, identity), change)
+        carrier += carrier_of(penalty.root, jnp.ones(len(penalty.root), dtype))
+    factor = attach_derivatives(constant_factor, jnp.where(was_repeated, constant_factor, identity), carrier)
 
     # Newton's step s changes the residual by sᵀΦᵀWΦs − 2sᵀΦᵀWe, and ΦᵀWΦ = RᵀR − P, so that needs no further pass.
     step = solve_precision(factor, correlation - penalty.times(guess - penalty.mean))
@@ -193,6 +198,6 @@ def solve(featurize: Featurize, data: LabelledRows, penalty: Penalty, axes: Axes
 
     status = Status.clean(dtype).flag_row(bad_row, Fault.DATA_ROW).then(status)
     status = status.flag(~(jnp.isfinite(mean).all() & jnp.isfinite(residual).all()), Fault.OVERFLOW)
-    # Rounding can leave an exact fit just below zero. Lift the value and keep its derivatives.
+    # Rounding can leave an exact fit just below zero. Clip the value at zero and keep its derivatives.
     residual -= lax.stop_gradient(jnp.minimum(residual, 0))
     return Solution(factor, mean, residual, penalty.quadratic_form(mean - penalty.mean), count, status)

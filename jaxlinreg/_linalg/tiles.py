@@ -1,8 +1,8 @@
-"""Loop over tiles of rows, and solve a triangular system by them, in buffers of which only the first rows are used.
+"""Loop over tiles of rows, and solve a triangular system tile by tile, in buffers whose last rows are unused.
 
 A *tile* is `TILE` consecutive rows, and a buffer holds a whole number of them. The loops stop at the last tile in use.
-So one small program serves every number of rows, at the cost of those rows. The loops' counts are not static, so they
-have no reverse-mode derivative.
+So one compilation serves every number of rows in use, and the run time depends on that number, not on the buffer's
+size. The loops' counts are not static, so they have no reverse-mode derivative.
 """
 
 from collections.abc import Callable

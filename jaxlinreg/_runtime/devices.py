@@ -28,12 +28,13 @@ T = TypeVar("T")
 #: The names of the mesh axes that split the rows. It is empty if every device holds them all.
 Axes = tuple[str, ...]
 
-# A small job on a CPU would wait longer for XLA's optimiser than it gains from it. So a job's *effort*, which is how
-# hard XLA optimises it, rises by one as its count of operations passes each of these limits.
+# On a CPU, a small program would wait longer for XLA's optimiser than it gains from it. So a call's *effort*, which is
+# how hard XLA optimises it, starts at 0 and rises by one for each of these limits that its `work` exceeds.
 _WORK_LIMITS = (3e9, 2e12)
-#: The `work` to claim for a loop that needs some optimising, but not all.
+#: The `work` to pass to `run_program` for effort 1, which suits a loop that needs some optimising, but not all.
 MODERATE_WORK = 1e10
-#: A factor on the `work` of one pass over rows. That is a small program, so it repays optimising this much sooner.
+#: Callers multiply the `work` of a single pass over rows by this. Such a program compiles quickly, so optimising it
+#: pays off at fewer operations.
 PASS_WEIGHT = 10
 
 _PARALLEL_CODEGEN: dict[str, object] = {"xla_cpu_parallel_codegen_split_count": 2}
@@ -92,7 +93,7 @@ def row_numbers(n_local: int, axes: Axes) -> Array:
 
 
 def _named_sharding(array: object) -> NamedSharding | None:
-    """Return how an array lies on a mesh, or None if it is on none or is already inside `shard_map`."""
+    """Return an array's sharding over a mesh, or None if it is on no mesh or is already inside `shard_map`."""
     sharding = jax.typeof(array).sharding if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
     # A mesh of one device counts too: its Explicit axes are part of the arrays' types.
     if isinstance(sharding, NamedSharding) and not sharding.mesh.empty and not sharding.mesh.manual_axes:
@@ -131,7 +132,7 @@ class _StaticCall(NamedTuple):
     Attributes:
         program: the function to compile.
         options: its static keyword arguments, as pairs of name and value.
-        per_row: whether the first of its two results runs over rows.
+        per_row: whether it returns a pair whose first part has one entry per row.
         mesh: the devices that the arrays lie on, or None.
         axes: the mesh axes that split the rows.
         target: the kind of processor to trace for, or None if that is not known yet.
@@ -156,17 +157,28 @@ def run_program(
     work: float = math.inf,
     **options: Hashable,
 ) -> T:
-    """Compile and call program(*shared, *rows, **options), and pass it `axes` if it takes them.
+    """Call program(*shared, *rows, **options) under `jax.jit`, on the devices that hold its arrays.
+
+    The compiled code is cached by the program, the options, and the arguments' structure, shapes and dtypes. It is
+    compiled again if a value that a user's function captures has changed (see `usercode.py`). If the arrays lie on a
+    mesh, the program runs under `shard_map`, and each device sees only its own part of `rows`. Inside `in_float64`,
+    arrays on a TPU are first copied to the CPU.
+
+    The common call `run_program(f, (a, b), (), work=0)` means `jax.jit(f)(a, b)`, with no argument split among devices
+    and with the quickest compilation.
 
     Args:
-        program: a function that is written for one device's rows.
-        shared: the arguments that every device gets whole.
-        rows: the arguments whose arrays run over rows. They are all split among devices as the first array is.
-        per_row: whether the program returns (results that run over rows, the rest). Whatever does not run over rows
-            must be the same on every device.
-        work: a rough count of the program's operations, where that is known and might be small. It sets how hard the
-            compiler optimises on a CPU.
-        options: static arguments. Each new value compiles again.
+        program: a function at the top of a module, written for one device's rows. If it has a parameter `axes`, that
+            receives the names of the mesh axes that split `rows`, for collectives such as `sum_over_devices`.
+        shared: the program's first positional arguments, as pytrees. Every device gets them whole.
+        rows: its remaining positional arguments, as pytrees whose arrays have one entry per row along their first axis.
+            They are all split among devices as the first array is. Pass () if nothing is to be split.
+        per_row: whether the program returns a pair (results with one entry per row, other results). The first part then
+            stays split like `rows`. Every other result must be the same on all devices.
+        work: a rough count of the program's arithmetic operations, which trades compile time against run time on a CPU.
+            0 compiles fastest, `MODERATE_WORK` optimises a little, and the default optimises fully. It is ignored on an
+            accelerator, and inside a JAX transformation.
+        options: the program's static keyword arguments, which must be hashable. Each new value compiles again.
     """
     # Flattening a model costs more than a small program does, so it is done once, and jit is given the leaves.
     leaves, structure = jax.tree.flatten((shared, rows))
@@ -183,14 +195,14 @@ def run_program(
 
 
 def _compiler_effort(work: float, target: Target | None) -> int:
-    """Return the position in `_COMPILER_OPTIONS` that suits a job of this many operations."""
+    """Return the position in `_COMPILER_OPTIONS` that suits a call of this many operations."""
     if is_staging() or target is not Target.CPU:
         return _DEFAULT_EFFORT
     return sum(work > limit for limit in _WORK_LIMITS)
 
 
 def _launch(effort: int, call: _StaticCall, cached: CachedProgram, leaves: list[Any]) -> Any:
-    """Call the program's jitted function for this effort, and make that first if the cache lacks it."""
+    """Call the program's jitted function for this effort, which is first created if the cache lacks it."""
     if effort not in cached.jitted:
         compiler_options = _COMPILER_OPTIONS[effort]
         cached.jitted[effort] = jax.jit(functools.partial(_on_devices, call), compiler_options=compiler_options)
@@ -223,7 +235,7 @@ def _on_devices(call: _StaticCall, leaves: list[Any]) -> Any:
 
 
 def call_with_axes(program: Callable[..., T], axes: Axes, *arguments: object, **options: Hashable) -> T:
-    """Call a program, with `axes` if it takes them. One that combines nothing across devices need not."""
+    """Call a program, with `axes` if it takes them. A program with no collectives need not take them."""
     if "axes" in inspect.signature(program).parameters:
         options["axes"] = axes
     return program(*arguments, **options)
@@ -241,15 +253,18 @@ def _gather_rows(rows: Array, *, axes: Axes) -> Array:
 
 
 def distinct_values(rows: Array, column: int) -> np.ndarray:
-    """Return a column's distinct values in rising order, up to some tens of thousands. The rows stay in place."""
+    """Return a column's distinct values in rising order, or only the smallest `_MAX_DISTINCT_VALUES` of them.
+
+    They are found on the device, so the rows are not copied to the host. NaN is left out unless every value is NaN.
+    """
     values, count = run_program(_distinct_in_column, (), (rows,), work=MODERATE_WORK, column=column)
     return np.asarray(values)[: int(count)]
 
 
 def _distinct_in_column(rows: Array, *, axes: Axes, column: int) -> tuple[Array, Array]:
-    """Return a column's distinct values, padded to a fixed length, and their count. NaN counts only if all are NaN."""
+    """Return a column's distinct values, padded or cut to a fixed length, and their count before any cut."""
     ordered = jnp.sort(all_gather(rows.reshape(len(rows), -1)[:, column], axes))
     differs_from_previous = ordered[1:] != ordered[:-1]
-    is_number = ordered[1:] == ordered[1:]
+    is_number = ordered[1:] == ordered[1:]  # This is False only for NaN, which sorts last.
     is_first = jnp.append(True, differs_from_previous & is_number)
     return ordered[jnp.flatnonzero(is_first, size=min(len(ordered), _MAX_DISTINCT_VALUES))], is_first.sum()

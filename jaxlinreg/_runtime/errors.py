@@ -19,11 +19,11 @@ REMOVE_OFFSET = f"Subtract the offset or rescale before you pass it, or {USE_FLO
 
 
 class NumericalError(ArithmeticError):
-    """The problem has no answer that the working precision can carry."""
+    """The problem cannot be solved in the floating-point type in use, as when it is singular or overflows."""
 
 
 class PrecisionWarning(UserWarning):
-    """The working precision leaves few correct digits in this result."""
+    """The floating-point type in use leaves few correct digits in this result."""
 
 
 class ConvergenceWarning(UserWarning):
@@ -31,11 +31,11 @@ class ConvergenceWarning(UserWarning):
 
 
 class AssumptionWarning(UserWarning):
-    """The data did not settle something, and the result rests on an assumption about it."""
+    """The data left a question open, so the result depends on an assumption, which the message states."""
 
 
 class ColumnWarning(AssumptionWarning):
-    """The labelled rows say nothing about a column, or about some of its levels."""
+    """The labelled rows carry no information about a column, or about some levels of a categorical column."""
 
 
 class _RowWarning(AssumptionWarning):
@@ -47,13 +47,14 @@ class _RowWarning(AssumptionWarning):
 
 
 class OutlierWarning(_RowWarning):
-    """Some picks lie so far from the other candidates that they may be corrupt. `rows` holds their positions."""
+    """Some chosen rows lie so far from the other candidates that they may be corrupt. `rows` holds their positions."""
 
 
 class LabelWarning(_RowWarning):
-    """Some labels are left out of the fit. `rows` holds their positions.
+    """Some labelled rows are left out of the fit. `rows` holds their positions.
 
-    Each is a missing-value code such as −999, or a slip such as a moved decimal point, or has a code in its inputs.
+    Either the row's label looks like a missing-value code such as −999, or like a mistake such as a moved decimal
+    point, or one of the row's inputs looks like a missing-value code.
     """
 
 
@@ -95,9 +96,11 @@ def collecting(category: type[Warning]) -> Iterator[list[Warning]]:
 
 
 def warn(message: str, category: type[Warning], **details: object) -> None:
-    """Issue a warning, unless a `collecting` block takes it. The details go to the category's constructor.
+    """Issue a warning, unless a `collecting` block takes it. `details` are keywords for the category's constructor.
 
-    It points at the first line outside this package, so that each of the user's calls is reported.
+    The warning is attributed to the innermost calling line outside this package. By default Python shows a given
+    warning once for each line, so a warning that was attributed to our own line would be hidden on the user's other
+    calls.
     """
     for collector in _collectors.get():
         if issubclass(category, collector.category):

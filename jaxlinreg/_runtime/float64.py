@@ -25,9 +25,10 @@ def lacks_float64(device: object) -> bool:
 
 @contextlib.contextmanager
 def in_float64(pool: object = None) -> Iterator[None]:
-    """Turn float64 on within this block, and run its programs on a device that has it.
+    """Turn float64 on within this block, and make the CPU the default device if the default is a TPU.
 
-    If the block is a pass over a `pool` that is on a TPU, nothing changes, since its rows have no more digits to keep.
+    `pool` is the array of candidate rows that the block will pass over, if any. If that array is already on a TPU, this
+    does nothing and float64 is not turned on, since the rows have no float64 digits to preserve.
     """
     if _is_on_a_tpu(pool):
         yield
@@ -54,7 +55,7 @@ def _require_a_cpu() -> None:
 
 
 def move_off_tpu(tree: T) -> T:
-    """Copy any arrays that are on a TPU to the CPU, since a program runs where its arguments are.
+    """Copy any arrays that are on a TPU to the CPU, since a compiled function runs where its arguments are.
 
     It does nothing outside `in_float64`, or inside a JAX transformation.
     """

@@ -1,8 +1,8 @@
-"""Mark results that have no derivative, so that asking for it fails where `stop_gradient` would silently give zero.
+"""Mark results that have no derivative, so that asking for one fails. `stop_gradient` would silently give zero.
 
 Such a result's tangent passes through a JAX primitive of ours. In forward mode that gives NaN. In reverse mode it
-raises, but only if a gradient really flows through it. So a function that uses only the results beside it, such as a
-selection's indices, can still be differentiated.
+raises, but only if a gradient really flows through it. So a function that uses only the other, unmarked results of the
+same call, such as a selection's indices, can still be differentiated.
 """
 
 import functools
@@ -48,7 +48,7 @@ def without_derivative(result: T, inputs: object, message: str) -> T:
 
 @without_derivative.defjvp
 def _without_derivative_jvp(message: str, primals: tuple[T, object], tangents: tuple[T, object]) -> tuple[T, T]:
-    """Make each tangent of the result depend on all those of the inputs, by way of the primitive."""
+    """Make each tangent of the result depend on all the inputs' tangents, by way of the primitive."""
     result, _ = primals
     _, input_tangents = tangents
     sums = [leaf.sum() for leaf in jax.tree.leaves(input_tangents) if jnp.issubdtype(leaf.dtype, jnp.floating)]

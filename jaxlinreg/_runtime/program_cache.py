@@ -1,7 +1,8 @@
 """Keep a bounded number of compiled programs for later calls, and drop those that were used least recently.
 
-JAX keeps compiled code for as long as its jitted function lives. So each program has a jitted function of its own for
-each set of shapes, and dropping its entry here frees the machine code.
+A *program* is a function that `devices.run_program` compiles. JAX keeps compiled code for as long as its jitted
+function lives. So each program has a jitted function of its own for each set of shapes, and dropping its entry here
+frees the machine code.
 """
 
 import collections
@@ -12,10 +13,10 @@ from typing import Any
 
 from .usercode import Watch
 
-# A program takes a few megabytes. One round of a campaign uses a few dozen at most.
+# A program takes a few megabytes. Fitting a model and choosing one batch uses a few dozen at most.
 MAX_PROGRAMS = 512
-# A user's function that is written inside a loop is new in every turn, and its programs are never used again. Such
-# programs have a limit of their own, so that they do not push the others out.
+# A user's function that is written inside a loop is a new object in every iteration, and its programs are never used
+# again. Such programs have a limit of their own, so that they do not push the others out.
 MAX_PROGRAMS_WITH_USER_CODE = 128
 
 
@@ -24,8 +25,9 @@ class CachedProgram:
     """What is kept of one program for one set of shapes.
 
     Attributes:
-        watch: the calls to users' code that it made when it was traced.
-        jitted: its jitted function for each of the compiler's levels of effort that has been asked for.
+        watch: a record of the calls that the program made to user-supplied functions when it was traced. It can tell
+            whether a value that those functions capture has changed since, which makes the compiled code stale.
+        jitted: its jitted function for each level of compiler optimisation (the *effort*) that has been asked for.
     """
 
     watch: Watch = dataclasses.field(default_factory=Watch)
@@ -38,7 +40,11 @@ _lock = threading.RLock()
 
 
 def cached_program(key: Hashable) -> CachedProgram:
-    """Return the entry for this key. It is a new, empty one if there was none, or if its users' code has changed."""
+    """Return the entry for this key, and mark it as the most recently used.
+
+    A new, empty entry is stored and returned if the key has none, or if a user-supplied function that the program calls
+    now computes something else. Checking that traces those functions again. A new entry may evict old ones.
+    """
     with _lock:
         entry = _entries.get(key)
         if entry is not None:

@@ -1,8 +1,8 @@
 """Report the progress of long work to a listener, or show it on a terminal.
 
-There are two kinds of report. Most functions open a named `stage` and `tick` off its steps, and these reach whoever is
-`listening`. The functions of `stream` take a `progress` argument instead, and report rows, passes and picks through a
-`StreamCounter`.
+There are two kinds of report. Most functions open a named `stage` and `tick` off its steps, which are reported to the
+listener that `listening` has set. The functions of `stream` take a `progress` argument instead, and report the rows
+read, the passes over the data and the picks (the chosen rows) through a `StreamCounter`.
 """
 
 import contextlib
@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterator
 
 from tqdm import tqdm
 
-#: It is called with the stage's name, the steps done, and the steps in all if that is known.
+#: A listener is called with the stage's name, the number of steps done, and the total number or None if it is unknown.
 Listener = Callable[[str, int, int | None], object]
 # Work that ends sooner than this shows nothing.
 _QUIET_SECONDS = 1.0
 _REDRAW_SECONDS = 0.25
-# A bar that is given its size also shows on a terminal that reports none.
+# tqdm hides the bar on a terminal that reports no size, so the size is given explicitly.
 _make_bar = functools.partial(tqdm, ncols=0, nrows=2, miniters=0)
 
 
@@ -40,10 +40,10 @@ _stage: contextvars.ContextVar[_Stage | None] = contextvars.ContextVar("stage", 
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    """Make `suggest`, `fit`, `select` and `backtest` report their progress to a listener within this block.
+    """Report the progress of long work, such as `suggest`, `fit`, `select` or `backtest`, to a listener in this block.
 
     Args:
-        listener: it is called as listener(stage, steps done, steps in all or None).
+        listener: it is called as listener(stage, steps done, total steps or None).
     """
     token = _listener.set(listener)
     try:
@@ -63,7 +63,7 @@ def stage(name: str, total: int | None = None) -> Iterator[None]:
 
 
 def tick(done: int | None = None) -> None:
-    """Report one more step of the current stage, or that `done` steps are finished in all."""
+    """Report one more step of the current stage, or report that it has finished `done` steps so far."""
     listener = _listener.get()
     current = _stage.get()
     if listener is not None and current is not None and not current.is_inner:
@@ -79,7 +79,8 @@ def _has_terminal() -> bool:
 def showing_progress() -> Iterator[None]:
     """Keep a line of status up to date during long work within this block, as `suggest` always does.
 
-    Nothing is shown if someone is `listening`, or if standard error is no terminal.
+    The line goes to standard error. Nothing is shown inside a `listening` block, or if standard error is not a
+    terminal.
     """
     if _listener.get() is not None or not _has_terminal():
         yield
@@ -110,11 +111,11 @@ class Progress:
     """How far a function of `stream` has come.
 
     Attributes:
-        rows: the rows that are done in this pass.
-        total_rows: the rows in one pass, or None for an iterable.
+        rows: the number of rows that have been processed in this pass over the data.
+        total_rows: the number of rows in one pass, or None for an iterable.
         passes: the number of this pass, counted from 1.
-        picks: the picks that are made.
-        k: the picks that were asked for.
+        picks: the number of rows that have been chosen so far.
+        k: the number of rows to choose, or 0 if the function chooses no rows.
     """
 
     rows: int = 0

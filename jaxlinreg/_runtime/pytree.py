@@ -2,9 +2,10 @@
 
 To JAX, each attribute of such an object is either *traced*, so that its arrays are leaves, or *static*, so that it is
 part of the tree's structure and a new value compiles again. The library's classes declare which is which, under the
-decorator `pytree`. Users' subclasses of `Extensible` declare nothing, and their attributes are sorted by `is_data`.
+decorator `pytree`. Users' subclasses of `Extensible` declare nothing, and their attributes are classified by `is_data`.
 
-Unflattening never runs a constructor, so a class's checks do not reject gradients or JAX's placeholders.
+Unflattening never runs a constructor, because JAX also builds objects whose leaves are gradients or placeholder
+objects, which the constructor's checks would reject.
 """
 
 import dataclasses
@@ -90,9 +91,9 @@ def _join_first_few(items: list[str]) -> str:
 
 
 def is_data(value: object) -> bool:
-    """Say whether a value can be traced: it is a float, an array, or a pytree of those.
+    """Say whether a value can be traced: each of its leaves, if it has any, is a float or an array.
 
-    Python's integers and text are not data, since they may set a program's shape.
+    Python's integers, booleans and strings are not data, since they may set the shape of an array.
     """
     return all(
         isinstance(leaf, float | jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
@@ -108,7 +109,10 @@ class StaticValue:
         self.value = value
 
     def _key(self) -> object:
-        """Return what is compared. With no hash, a list of numbers or text goes by its items, and all else by `id`."""
+        """Return the key for equality and hashing, which is the value's type and the value itself if it is hashable.
+
+        Otherwise a list of numbers or strings is compared by its items, and any other value by identity.
+        """
         try:
             hash(self.value)
         except TypeError:
@@ -161,7 +165,7 @@ def _traced_and_static_names(obj: object) -> tuple[tuple[str, ...], tuple[str, .
 
 
 def _register(cls: type) -> None:
-    """Tell JAX how to flatten a class. Its structure is the traced names, and the static names with their values."""
+    """Tell JAX how to flatten a class. The auxiliary data is the traced names and the static (name, value) pairs."""
 
     def flatten(obj: object) -> tuple[list[object], Any]:
         traced_names, static_names = _traced_and_static_names(obj)

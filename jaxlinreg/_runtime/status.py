@@ -1,7 +1,8 @@
 """Carry failure out of compiled code as data, and hold the message for each kind of fault.
 
-A compiled program cannot raise, so it returns a `Status`. The public function that ran it calls `Status.report`, which
-raises if the values are concrete. Inside the caller's own jit or vmap they are not, and the results are NaN instead.
+A compiled function (a *program*) cannot raise, so it returns a `Status`, which records the first *fault*, or failed
+check. The public function that ran the program calls `Status.report`, which raises if the values are concrete. Inside
+the caller's own jit or vmap they are traced, so nothing is raised, and `Status.poison` makes the results NaN.
 """
 
 import enum
@@ -17,10 +18,10 @@ from .pytree import pytree, replace
 T = TypeVar("T")
 #: This row number stands for no row. It is the largest int32, so that the minimum of some rows' numbers ignores it.
 NO_ROW = 2**31 - 1
-# These limit the condition number times the machine epsilon, which is about the relative error of a result. Past the
-# first a problem is refused, and past the second there is a warning.
+# These limit the condition number times the machine epsilon, which is about the relative error of a result. Above the
+# first limit a problem is refused as singular, and above the second there is a warning that few digits are correct.
 SINGULAR = 1 / 16
-FEW_DIGITS = 5e-3
+_RELATIVE_ERROR_TO_WARN = 5e-3
 
 
 class Fault(enum.IntEnum):
@@ -163,8 +164,8 @@ class Status:
 
     Attributes:
         fault: the first `Fault` that was found, or `Fault.NONE`.
-        detail: the row, column or count that the fault's message names.
-        condition: the largest condition number that was met, or 1. Its dtype is the working precision.
+        detail: the row number, column number or count that goes into the fault's message.
+        condition: the largest condition number that was met, or 1. Its dtype is the one that the work was done in.
     """
 
     fault: Array
@@ -173,7 +174,7 @@ class Status:
 
     @classmethod
     def clean(cls, dtype: Any) -> "Status":
-        """Return the status of work in this precision that has met no fault."""
+        """Return the status of work in this dtype that has met no fault."""
         return cls(jnp.int32(Fault.NONE), jnp.int32(0), jnp.ones((), dtype))
 
     @property
@@ -182,7 +183,7 @@ class Status:
         return self.fault == int(Fault.NONE)
 
     def flag(self, failed: Any, fault: Any, detail: Any = 0) -> "Status":
-        """Return the status with this fault recorded if `failed` is true, unless an earlier fault stands."""
+        """Return the status with this fault recorded if `failed` is true, unless it holds an earlier fault."""
         is_first = self.ok & failed
         return replace(
             self,
@@ -200,7 +201,7 @@ class Status:
         return replace(merged, condition=jnp.maximum(self.condition, later.condition))
 
     def with_condition(self, condition: Array) -> "Status":
-        """Return the status with this condition number, if it is the larger. A NaN is ignored."""
+        """Return the status with the larger of its condition number and this one. A NaN is ignored."""
         return replace(self, condition=jnp.fmax(self.condition, condition))
 
     def poison(self, tree: T) -> T:
@@ -208,12 +209,13 @@ class Status:
         return jax.tree.map(lambda leaf: leaf * jnp.where(self.ok, 1, jnp.nan).astype(leaf.dtype), tree)
 
     def report(self, *, first_row: int = 0, quiet: bool = False, **words: Any) -> None:
-        """Raise the fault, or warn of lost digits. Under jit or vmap there is nothing to read, so do nothing.
+        """Raise the fault, or warn of lost digits. Do nothing if the status is traced, as under jit or vmap.
 
         Args:
             first_row: the position in the user's data of the first row that the program saw, if it saw one block.
             quiet: whether to leave out the warning of lost digits.
-            words: values for the message's other blanks, such as `name`, `remedy` and `k`.
+            words: values for the message's other blanks, such as `name`, `remedy` and `k`. A fault whose message has a
+                blank other than `name` or `remedy` needs its value here.
         """
         if any(isinstance(leaf, jax.core.Tracer) for leaf in (self.fault, self.detail)):
             return
@@ -229,7 +231,7 @@ class Status:
         if quiet or isinstance(self.condition, jax.core.Tracer):
             return
         condition = float(self.condition)
-        if condition * float(jnp.finfo(dtype).eps) > FEW_DIGITS:
+        if condition * float(jnp.finfo(dtype).eps) > _RELATIVE_ERROR_TO_WARN:
             warn(
                 f"This problem has condition number {condition:.1e}, so {dtype} leaves about two correct digits. "
                 f"Centre and scale the inputs, or regularise more.{float64_advice}",

@@ -1,4 +1,4 @@
-"""Find the *target*, which is the kind of processor that a program is traced for.
+"""Find the *target*, which is the kind of processor that a compiled function (a *program*) is traced for.
 
 A CPU and an accelerator want different chunk sizes and loops. The machine's default back end does not say which will
 run a program: its arrays may be committed to another device, or the caller may lower it for another platform.
@@ -30,7 +30,10 @@ _current_target: contextvars.ContextVar[Target | None] = contextvars.ContextVar(
 
 @contextlib.contextmanager
 def tracing_for(target: Target | None) -> Iterator[None]:
-    """Trace this target's code within the block, whatever runs it. Tests run an accelerator's on a CPU this way."""
+    """Trace code for this target within the block, whichever processor will run it.
+
+    Tests use this to run an accelerator's code on a CPU. None means that the target is not known yet.
+    """
     token = _current_target.set(target)
     try:
         yield
@@ -38,7 +41,7 @@ def tracing_for(target: Target | None) -> Iterator[None]:
         _current_target.reset(token)
 
 
-# This module may first be imported inside a transformation, which the context steps out of.
+# This module may first be imported inside a JAX transformation. `eval_context` gives the top level even then.
 with jax.core.eval_context():
     _TOP_LEVEL_TRACE = get_opaque_trace_state()
 
@@ -63,7 +66,10 @@ def platform_of(device: object) -> object:
 
 
 def target_of(arguments: object) -> Target | None:
-    """Return where a call with these arguments will run, or None in a transformation, where only lowering can tell."""
+    """Return the target that `tracing_for` has set, or else the one on which a call with these arguments will run.
+
+    The latter is None inside a JAX transformation, where the platform is not known until lowering.
+    """
     if (target := _current_target.get()) is not None:
         return target
     arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
@@ -75,7 +81,7 @@ def target_of(arguments: object) -> Target | None:
 
 
 def for_target(fn: Callable[[Target], T]) -> T:
-    """Return fn(target). Where the target is not known yet, both are traced and lowering keeps one."""
+    """Return fn(target). Where the target is not known yet, fn is traced for both, and lowering keeps one."""
     if (target := _current_target.get()) is not None:
         return fn(target)
 

@@ -1,4 +1,4 @@
-"""Types for what the public functions accept, and two helpers that take such values as they come."""
+"""Types for what the public functions accept, and two helpers that work on such values on the host."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, cast
@@ -27,7 +27,7 @@ Numbers: TypeAlias = Any
 
 
 def as_leaf(value: ArrayLike, dtype: numpy.typing.DTypeLike | None = None) -> jax.Array:
-    """Return a NumPy array that is typed as a JAX array, which it will be once it is passed into a program.
+    """Return a NumPy array that type checkers see as a JAX array, for a pytree's leaf that jit will later convert.
 
     Unlike `jnp.asarray`, this compiles nothing.
     """

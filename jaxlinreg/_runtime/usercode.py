@@ -1,9 +1,9 @@
 """Call users' functions inside compiled programs, and notice when a value that they capture has changed.
 
-`jax.jit` knows a function by its identity, so a value that the function captures would go stale. Each call to a user's
-code is therefore noted in a `Watch` while a program is traced, with a *digest*, which is a hash of the operations and
-constants of that call. Before the program runs again the calls are traced afresh. If a digest has changed, the program
-is compiled again.
+A *program* is a function that `devices.run_program` compiles. `jax.jit` knows a function by its identity, so a value
+that the function captures would go stale. Each call to a user's code is therefore noted in a `Watch` while a program is
+traced, with a *digest*, which is a hash of the operations and constants of that call. Before the program runs again the
+calls are traced afresh. If a digest has changed, the program is compiled again.
 """
 
 import contextlib
@@ -107,7 +107,11 @@ def _hash_jaxpr(node: Any, feed: Callable[[Any], None], variable_numbers: dict[i
 
 @dataclasses.dataclass
 class Watch:
-    """The calls to users' code that one program made when it was traced, by function and structure of arguments."""
+    """A record of the calls to users' code that one program made when it was traced.
+
+    It keeps one call, the latest, for each function and tree structure of arguments. Calls that differ only in their
+    arrays' shapes or their static options replace each other.
+    """
 
     calls: dict[Hashable, _UserCall] = dataclasses.field(default_factory=dict)
 
@@ -130,13 +134,16 @@ def watching(watch: Watch) -> Iterator[None]:
     for call in watch.calls.values():
         if call.digest is None:
             call.digest = call.current_digest()
-    # A program that runs inside another makes that one depend on the same calls.
+    # A program that runs inside another makes the outer program depend on the same calls.
     if (outer_watch := _active_watch.get()) is not None:
         outer_watch.calls.update(watch.calls)
 
 
 def is_library_code(fn: object) -> bool:
-    """Say whether a function is ours. It goes by where it was written, since a user's wrapper may take our name."""
+    """Say whether a function was defined in this library.
+
+    It looks at the function's globals, since `functools.wraps` may give a user's wrapper our `__module__`.
+    """
     return getattr(fn, "__globals__", {}).get("__name__", "").startswith("jaxlinreg.")
 
 
@@ -176,9 +183,9 @@ def from_traceable(tree: T) -> T:
 
 
 class _TraceableCaller:
-    """A callable that unwraps a traceable function and its first argument, and calls the one on the other.
+    """A callable that undoes `as_traceable` on a function and on its first argument, and then calls the function.
 
-    It is an object, and not a function, so that `is_library_code` says no and its calls are watched.
+    It is an object, and not a function, so that `is_library_code` is False for it and its calls are watched.
     """
 
     def __call__(self, fn: Any, first: object, *rest: object) -> Any:
@@ -193,7 +200,7 @@ _traceable_caller = _TraceableCaller()
 
 
 def call_traceable(fn: object, *arguments: object) -> Any:
-    """Call a function that `as_traceable` returned. The first argument may be parameters that came from there too."""
+    """Call a function that `as_traceable` returned. The first argument may also come from `as_traceable`."""
     if is_library_code(from_traceable(fn)):
         return _traceable_caller(fn, *arguments)
     return call_user_code(_traceable_caller, fn, *arguments)

@@ -75,8 +75,9 @@ FIELDS: dict[type, tuple[str, ...]] = {
     version_2.Coordinates: ("basis", "numeric", "shift", "scale", "owners", "codes", "shares"),
     version_2.Smooth: ("low", "span", "bend", "width", "centers", "root", "frequencies"),
 }
-# Two types of node are not in that table, since they hold rows in place of a factor: "Process", and "ThinPosterior"
-# for a Posterior that has few labels. These are a file's names for the parts of a process's `Observations`.
+# Two types of node are not in that table, since they hold labelled rows in place of a Cholesky factor: "Process", and
+# "ThinPosterior" for a Posterior that has few labels. Below are a file's names for the fields of a process's
+# `Observations`, in order, so "strengths" is `sqrt_precision`.
 OBSERVATION_FIELDS = ("x", "residuals", "strengths")
 
 

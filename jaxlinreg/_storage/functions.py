@@ -23,16 +23,16 @@ BASES_WITH_CODE = (basis.Function, basis.Gradient)
 
 
 class MissingCodeError(Exception):
-    """The file is sound, but the functions passed with it do not fit. The message follows the file's path."""
+    """The file is sound, but the functions passed with it do not fit. `load` puts the path before the message."""
 
 
 def count_functions(obj: object) -> int:
-    """Return how many different functions `load` must be given to restore this object."""
+    """Return the number of distinct user functions in an object. If it is more than one, `load` needs a list."""
     # Flattening a posterior could compute its factor, so only its model is searched.
     parts = jax.tree.leaves(obj, is_leaf=lambda part: isinstance(part, (*BASES_WITH_CODE, Posterior)))
     models = [part.model for part in parts if isinstance(part, Posterior)]
     parts += jax.tree.leaves(models, is_leaf=lambda part: isinstance(part, BASES_WITH_CODE))
-    # A function is static, so it is told from others by its tree's structure.
+    # A function is static, so it is part of its tree's structure, and distinct functions have distinct structures.
     return len({jax.tree.structure(part.fn) for part in parts if isinstance(part, BASES_WITH_CODE)})
 
 

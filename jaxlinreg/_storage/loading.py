@@ -1,8 +1,8 @@
 """Read a saved file of any version so far, and rebuild its objects from their nodes, which `file_format.py` defines.
 
-While JAX's float64 is off, the 64-bit arrays of our objects are *cut* to 32 bits, with a warning, or with an error if
-the model needs those digits. Arrays that the user saved beside them stay whole, and so does a model that computes in
-float64 whatever the setting.
+While JAX's float64 is off, the float64 arrays of the library's objects are *cut* (cast) to float32, with a warning, or
+with an error if the model needs those digits. Float64 arrays that the user saved outside those objects are not cut, and
+nor are those of a model that computes in float64 whatever the setting.
 """
 
 import contextlib
@@ -51,8 +51,9 @@ def load(path: str | os.PathLike[str], fn: UserFunction | Sequence[UserFunction]
 
     Args:
         path: the file to read.
-        fn: the function of the saved Function or Gradient basis, or a list if there are several. Where the parameters
-            are a module, pass Function(fn, like) with a module of the same shapes, whose arrays are then replaced.
+        fn: the function of the saved Function or Gradient basis, or a list with one for each such basis, in the order
+            that they were saved. If a basis's parameters are a neural network's module, pass Function(fn, like), where
+            `like` is a module of the same shapes. The loaded basis gets a copy of `like` that holds the saved arrays.
     """
     functions = itertools.repeat(fn) if callable(fn) else iter(fn)
     with open(path, "rb") as file:
@@ -103,7 +104,7 @@ class _NodeDecoder:
         return obj
 
     def _decode(self, node: Any, is_user_data: bool) -> Any:
-        """Return the value of a node. It `is_user_data` if it lies inside none of our objects."""
+        """Return the value of a node. `is_user_data` says that the node is not inside an object of the library."""
         if not isinstance(node, dict):
             return node
         if node["type"] == "array":
@@ -127,9 +128,9 @@ class _NodeDecoder:
         return obj
 
     def _place_array(self, array: np.ndarray, is_user_data: bool) -> jax.Array | np.ndarray:
-        """Put an array on the device, unless JAX would round the user's floats or wrap integers around.
+        """Put an array on the device, and set `has_cut` if that cuts it to float32.
 
-        Those stay on the host, whole.
+        A NumPy array comes back instead if JAX would cut floats that are user data, or would wrap integers around.
         """
         device_dtype = jax.dtypes.canonicalize_dtype(array.dtype)
         if array.dtype.kind == "f" and device_dtype != array.dtype:
@@ -157,7 +158,7 @@ def _needs_float64(node: dict[str, Any]) -> bool:
 
 
 def _build_object(type_name: str, fields: dict[str, Any], functions: Iterator[UserFunction]) -> Any:
-    """Return the object for a type of node, from its decoded fields. Those of earlier versions are migrated here."""
+    """Return the object for a type of node, from its decoded fields. Earlier versions' nodes are migrated here."""
     if type_name == "Process":
         return _build_process(fields)
     if type_name == "ThinPosterior":
@@ -183,7 +184,7 @@ def _build_object(type_name: str, fields: dict[str, Any], functions: Iterator[Us
 
 def _check_sizes(cls: type, fields: dict[str, Any]) -> None:
     """Raise unless each field that sets the size of an array is an integer within its limit."""
-    if cls in (Schema, Terms):  # Their "levels" are those of categories, and not a wavelet's count.
+    if cls in (Schema, Terms):  # Their "levels" belong to categorical columns, and are not a wavelet's count.
         return
     for name in _MAX_SIZES.keys() & fields.keys():
         if type(fields[name]) is not int or not 0 <= fields[name] <= _MAX_SIZES[name]:
@@ -198,7 +199,7 @@ def _build_process(fields: dict[str, Any]) -> Process:
 
 
 def _build_low_rank_posterior(fields: dict[str, Any]) -> Posterior:
-    """Return a posterior that holds its few labelled rows in place of a factor, and pad those again with zeros."""
+    """Return a posterior that holds its few labelled rows in place of a factor, with the rows padded by zeros."""
     rows = np.asarray(fields["rows"])
     n_rows = len(rows)
     padding = ((0, padded_size(n_rows) - n_rows), (0, 0))

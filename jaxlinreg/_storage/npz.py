@@ -32,7 +32,7 @@ def check_members(archive: zipfile.ZipFile, file_size: int) -> None:
 
 
 def read_metadata(archive: zipfile.ZipFile) -> dict[str, Any]:
-    """Return the file's JSON, and raise unless that names our format and some version of it."""
+    """Return the file's JSON, and raise unless the JSON names our format and some version of it."""
     if archive.getinfo(_METADATA_MEMBER).file_size > MAX_METADATA_BYTES + _NPY_HEADER_BYTES:
         raise ValueError(f"its metadata is over the limit of {MAX_METADATA_BYTES:,} bytes")
     metadata = json.loads(_read_array(archive, _METADATA_MEMBER).tobytes())
@@ -47,7 +47,7 @@ def read_arrays(archive: zipfile.ZipFile) -> dict[str, np.ndarray]:
 
 
 def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    """Return one member's array, and raise if its header claims another size than it has."""
+    """Return one member's array, and raise if its header claims a size that differs from the member's."""
     with archive.open(name) as member:
         claimed_bytes = _claimed_bytes(member)
         held_bytes = archive.getinfo(name).file_size - member.tell()

@@ -1,6 +1,7 @@
 """Refuse to load what would be wrong once its 64-bit arrays are cut to 32 bits, as they are while float64 is off.
 
-Each check takes `saved`, which holds one object's float64 arrays as they are in the file, by the names of their fields.
+The public checks take `saved`, which maps the names of one object's fields to their float64 arrays as they are in the
+file. It is empty if nothing was cut. To *erase* a column is to keep fewer than three digits of its variation.
 """
 
 from typing import Any
@@ -14,7 +15,7 @@ from .._inference.precision import refuse_erased_labels
 from .._runtime.errors import NumericalError
 
 _REMEDY = 'It was saved in float64, so call jax.config.update("jax_enable_x64", True) before you load it'
-# As when a factor is made, less than about one correct digit is refused.
+# A smaller pivot would leave less than about one correct digit. The solver refuses a new factor at the same ratio.
 _MIN_RELATIVE_PIVOT = 16 * float(np.finfo(np.float32).eps)
 
 
@@ -52,7 +53,8 @@ def _check_rescaling(shift: np.ndarray, scale: np.ndarray) -> None:
 def _check_relative_pivots(triangle: np.ndarray, axis: int) -> None:
     """Raise if a triangular matrix is singular to float32 precision.
 
-    A pivot, over its feature's length along `axis`, measures how far that feature is from depending on the others.
+    A diagonal entry, divided by the norm of its feature's column (`axis` 0) or row (`axis` 1), measures how far that
+    feature is from a linear combination of the others.
     """
     is_lost = np.abs(triangle.diagonal()) < _MIN_RELATIVE_PIVOT * np.linalg.norm(triangle, axis=axis)
     if is_lost.any():

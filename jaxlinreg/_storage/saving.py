@@ -16,12 +16,14 @@ from .functions import BASES_WITH_CODE, count_functions, without_code
 
 
 def save(path: str | os.PathLike[str], obj: object) -> None:
-    """Write a belief (a prior or posterior), a fit, a basis, a kernel or a Gaussian to a file, whole or not at all.
+    """Write a prior, a posterior, a fit, a basis, a kernel or a Gaussian to a file.
+
+    A regular file is replaced atomically, so a failure leaves it as it was. A pipe or a device is written directly.
 
     Args:
         path: the file to write. No suffix is added to it.
-        obj: one of those, or dicts, lists and tuples of them, of arrays and of JSON values. Of a Function or Gradient
-            basis the arrays are saved, and the code is not.
+        obj: the object, or nested dicts, lists and tuples of such objects, arrays and JSON values. For a Function or
+            Gradient basis, the arrays are saved but the code is not.
     """
     arrays: dict[str, Any] = {}
     header = {"format": FORMAT, "version": VERSION, "functions": count_functions(obj)}
@@ -99,10 +101,11 @@ def _low_rank_posterior_fields(posterior: Posterior, observed: LowRankRows) -> d
 
 
 def _process_fields(process: Process) -> dict[str, Any]:
-    """Return the fields of a process: its observations without their padding, and not its factor."""
+    """Return the fields of a process: its observations without their padding. Its Cholesky factor is not saved."""
     fields: dict[str, Any] = {"model": process.model, "ok": process.ok}
     for name, array in zip(OBSERVATION_FIELDS, process._observed, strict=True):
         fields[name] = np.asarray(array)[: process._n_rows]
+    # "trend" is the file's name for the kernel expansion that is added to the process's prior mean.
     fields["trend"] = None if process._added_mean is None else tuple(process._added_mean)
     return fields
 

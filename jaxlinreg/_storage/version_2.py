@@ -22,15 +22,18 @@ from ..tables import Schema
 
 @pytree
 class Coordinates(Transformed):
-    """A basis of the standardised numeric columns, and then a centred indicator for each level of each category.
+    """A basis whose inputs are the standardised numeric columns, and then a centred indicator for each level.
+
+    A *level* is one of the values of a categorical column.
 
     Attributes:
-        basis: the basis of those coordinates.
+        basis: the basis that is applied to those coordinates.
         numeric: the positions of the numeric columns.
         shift: what is subtracted from each of them.
         scale: what each is then divided by.
-        owners: for each indicator, the position of its category's column.
-        codes: for each indicator, the value that turns it on. A column's last is NaN, for any level that is not listed.
+        owners: for each indicator, the position of its categorical column.
+        codes: for each indicator, the value that turns it on. A column's last code is NaN, which stands for any level
+            that is not listed.
         shares: what is subtracted from each indicator to centre it.
     """
 
@@ -47,7 +50,8 @@ class Coordinates(Transformed):
         if len(self.owners) == 0:
             return numbers
         is_on = x[:, self.owners] == self.codes.astype(x.dtype)
-        # The indicator for unlisted levels is the last of its column's, and is on where none of the others is.
+        # The indicator for unlisted levels comes last among its column's indicators, and is on if no earlier one of
+        # them is.
         n_on_so_far = jnp.cumsum(is_on, axis=1, dtype=jnp.int32)
         first_of_column = jnp.argmax(self.owners[:, None] == self.owners, axis=1)
         n_on_before_column = n_on_so_far[:, first_of_column] - is_on[:, first_of_column].astype(jnp.int32)
@@ -59,14 +63,15 @@ class Coordinates(Transformed):
 class Smooth(Basis):
     """The earlier form of `Bent(Matern(...))`: Nyström features of a Matérn 5/2 kernel on warped inputs.
 
-    Random Fourier features follow them, and carry the variance that they leave out.
+    Random Fourier features come after the Nyström features, scaled to supply the prior variance that the Nyström
+    features miss.
 
     Attributes:
         low, span, bend: the inputs' warp, as in `Bent`.
         width: the length scale of each input.
         centers: the Nyström centres, already warped and divided by the widths.
         root: the matrix that turns the kernel's values at the centres into features.
-        frequencies: those of the random Fourier features.
+        frequencies: the frequencies of the random Fourier features.
     """
 
     low: Array
@@ -89,11 +94,12 @@ class Smooth(Basis):
 
 
 def migrate_encoded(columns: dict[str, tuple[Any, ...]], n_inputs: int, **coordinates: Any) -> Encoded:
-    """Return an `Encoded` basis from the fields that version 2 saved of one.
+    """Return an `Encoded` basis from the fields that version 2 saved for it.
 
     Args:
         columns: the table's "names", and its "levels", which has None for a numeric column. A level's code was always
-            its position. A fit to an array has no levels here, and its categories' levels were their codes.
+            its position. A fit to an array has no levels here, and the levels of its categorical columns were their
+            codes.
         n_inputs: the number of columns.
         coordinates: the fields of `Coordinates`.
     """
