@@ -17,18 +17,22 @@ from rdkit.Chem import rdFingerprintGenerator
 
 # An attachment point, which SMILES writes as *, is a dummy atom where a fragment joins something else.
 _ATTACHMENT_POINT = Chem.MolFromSmarts("[#0]")
-# InChI cannot write an attachment point, so an element that no sample holds stands for it.
+# InChI cannot write an attachment point, so rutherfordium, which no real sample contains, stands in for it.
 _STAND_IN_ATOMIC_NUMBER = 104
 # InChI leaves out these shapes of a stereocentre, which are those of metal complexes.
 _COORDINATION_SHAPES = ("CHI_SQUAREPLANAR", "CHI_TRIGONALBIPYRAMIDAL", "CHI_OCTAHEDRAL")
 # A SMILES is printable ASCII with no space. The extensions of CXSMILES may follow it, between bars.
 _SMILES_SYNTAX = re.compile(r"[!-~]+( +\|[ -~]*\|)?")
-# A SMILES needs one of these marks to write a coordination shape, an extension or an attachment point.
+# A SMILES needs one of these marks to write a coordination shape, an extension or an attachment point. They are
+# @SP, @TB or @OH for the shapes, | for an extension, and * or #0 for an attachment point.
 _MARKS_BEYOND_INCHI = re.compile(r"@[STO]|\||\*|#0")
 
 
 def fingerprint_batch(texts: list[str], kind: str, n_bits: int, distinct: bool | str) -> tuple[np.ndarray, np.ndarray]:
-    """Return the bits that `tables.fingerprints` describes, (n, n_bits), and which texts are molecules, (n,)."""
+    """Return the bits that `tables.fingerprints` describes, (n, n_bits), and which texts are molecules, (n,).
+
+    There are n texts, and the row of a text that is not a molecule is all zeros.
+    """
     if kind == "morgan":
         generator = rdFingerprintGenerator.GetMorganGenerator(radius=2, fpSize=n_bits)
     else:
@@ -51,7 +55,7 @@ def fingerprint_batch(texts: list[str], kind: str, n_bits: int, distinct: bool |
 
 
 def are_one_molecule(first: str, second: str) -> bool:
-    """Say whether two SMILES spell the same molecule."""
+    """Say whether two SMILES, which must both be valid, describe the same molecule."""
     with rdBase.BlockLogs():
         return _canonical_cxsmiles(Chem.MolFromSmiles(first)) == _canonical_cxsmiles(Chem.MolFromSmiles(second))
 
@@ -74,9 +78,10 @@ def _inchi(molecule: Chem.Mol) -> str:
 
 
 def _isomer_identifier(molecule: Chem.Mol, smiles: str) -> str:
-    """Return an identifier that all spellings of a molecule share, and no other molecule has.
+    """Return an identifier that tells isomers apart, and does not depend on how the SMILES was written.
 
-    It is the InChI wherever that describes the molecule in full, since InChI does not depend on RDKit's version.
+    The InChI is preferred, since it does not depend on RDKit's version. Where InChI fails, or is known to drop part of
+    the structure, the identifier is the canonical CXSMILES.
     """
     # Walking over the atoms is slow, so the text is searched first.
     if _MARKS_BEYOND_INCHI.search(smiles) and _has_more_than_inchi_holds(molecule):
@@ -88,10 +93,10 @@ def _isomer_identifier(molecule: Chem.Mol, smiles: str) -> str:
 
 
 def _has_more_than_inchi_holds(molecule: Chem.Mol) -> bool:
-    """Say whether the molecule has something that InChI would drop without a word.
+    """Say whether the molecule has something that InChI would silently drop.
 
-    That is a coordination shape, relative stereochemistry such as a racemate's, an atropisomeric bond, or attachment
-    points with different numbers.
+    It looks for a coordination shape, relative stereochemistry such as a racemate's, an atropisomeric bond, or
+    attachment points with different numbers.
     """
     atoms = list(molecule.GetAtoms())
     return (
@@ -105,8 +110,9 @@ def _has_more_than_inchi_holds(molecule: Chem.Mol) -> bool:
 def _canonical_cxsmiles(molecule: Chem.Mol) -> str:
     """Write RDKit's canonical SMILES, with the extensions for racemates, atropisomers and dative bonds.
 
-    RDKit writes one complex in several ways if some of its ligands are alike. Numbering the donor atoms breaks those
-    ties, and the least text over all such numberings does not depend on how the complex was spelt.
+    RDKit writes one complex in several ways if some of its ligands are alike. Numbering the donor atoms, which are
+    bonded to the metal, breaks those ties. The lexicographically first text over all such numberings does not depend on
+    how the complex was spelt. If there are several metal centres, only one is numbered at a time.
     """
     molecule = Chem.Mol(molecule)
     for atom in molecule.GetAtoms():
@@ -129,7 +135,8 @@ def _canonical_cxsmiles(molecule: Chem.Mol) -> str:
 def _donor_orders(molecule: Chem.Mol) -> list[tuple[int, ...]]:
     """Return each order of a coordination centre's neighbours, its donor atoms, that sorts them by canonical rank.
 
-    Donors that are alike have equal ranks, and so give several orders. With no such centre, the one order is empty.
+    Donors that are alike have equal ranks, and so give several orders. The orders of all the centres are in one list.
+    With no coordination centre, the list holds one empty order.
     """
     ranks = list(Chem.CanonicalRankAtoms(molecule, breakTies=False, includeChirality=False))
     orders: list[tuple[int, ...]] = []

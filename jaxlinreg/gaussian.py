@@ -33,11 +33,12 @@ __all__ = ["Gaussian", "conditional", "fit", "linear_marginal", "linear_posterio
 
 @pytree
 class Gaussian:
-    """The normal distribution N(mean, covariance) of m variables. Two scalars make one with m = 1.
+    """The normal distribution N(mean, covariance) of m variables. A scalar mean and variance give m = 1.
 
     Args:
         mean: (m,).
-        covariance: (m, m).
+        covariance: (m, m). It must be symmetric, with no negative variance. Only the functions that factorise it check
+            that it is positive definite.
     """
 
     mean: Array
@@ -56,7 +57,7 @@ class Gaussian:
 
 
 def _is_symmetric_with_no_negative_variance(covariance: Array) -> Array:
-    """Say whether the matrix is symmetric, to a third of the digits of its correlations, with no negative variance."""
+    """Say whether no variance is negative, and |Σᵢⱼ − Σⱼᵢ| ≤ ε^(1/3) √(Σᵢᵢ Σⱼⱼ) throughout, for machine epsilon ε."""
     # A negative variance gives NaN here, which fails the comparison.
     std = jnp.sqrt(lax.stop_gradient(jnp.diagonal(covariance)))
     return (jnp.abs(covariance - covariance.T) <= epsilon(covariance) ** (1 / 3) * std * std[:, None]).all()
@@ -65,14 +66,14 @@ def _is_symmetric_with_no_negative_variance(covariance: Array) -> Array:
 def _checked_cholesky(covariance: Array) -> tuple[Array, Status]:
     """Return the Cholesky factor, and a status that flags a covariance that is not symmetric and positive definite."""
     factor = cholesky(covariance)
-    # A pivot at the level of rounding means that the matrix is singular, though the factorisation got through.
+    # A pivot at the level of rounding means that the matrix is singular, although the factorisation finished.
     is_definite = (jnp.square(jnp.diagonal(factor)) > 4 * epsilon(factor) * jnp.diagonal(covariance)).all()
     is_valid = is_definite & _is_symmetric_with_no_negative_variance(covariance)
     return factor, Status.clean(factor.dtype).flag(~is_valid, Fault.COVARIANCE)
 
 
 def _cholesky_or_raise(covariance: Array) -> Array:
-    """Return the Cholesky factor, or raise if the covariance has none. Under jit, that gives NaN instead."""
+    """Return the Cholesky factor, or raise unless the covariance is positive definite. Under jit, return NaN."""
     factor, status = _checked_cholesky(covariance)
     status.report()
     return status.poison(factor)
@@ -117,14 +118,15 @@ def fit(samples: ArrayLike) -> Gaussian:
         raise ValueError("Expected at least one sample; got none.")
 
     def moments_about(origin: Array) -> Any:
-        """Return the first two moments about the origin, as a pair, and the first row that is not finite."""
+        """Return the first two moments about `origin`, as a pair, and the number of the first non-finite row."""
 
         def sums_of_chunk(rows: Array, is_new: Array | None) -> Any:
             offsets = rows.astype(dtype) - origin
-            if is_new is not None:  # The last chunk may overlap the one before it.
+            if is_new is not None:  # The last chunk may overlap the previous one, whose rows must not count twice.
                 offsets = jnp.where(is_new[:, None], offsets, 0)
             return (offsets.sum(0) / n, crossprod(offsets, offsets) / n), ~jnp.isfinite(rows).all(1)
 
+        # m is the size of a row, and () means that there are no device axes to sum over.
         return sum_rows(sums_of_chunk, samples, m, ())
 
     # This is the corrected two-pass algorithm, which keeps its digits when the samples lie far from zero.
@@ -172,7 +174,8 @@ def marginal(g: Gaussian, indices: ArrayLike) -> Gaussian:
 def conditional(g: Gaussian, indices: ArrayLike, values: ArrayLike) -> Gaussian:
     """Return the distribution of the other variables a, given that the variables b at `indices` have these values.
 
-    It is N(μ_a + Σ_ab Σ_bb⁻¹ (x_b − μ_b), Σ_aa − Σ_ab Σ_bb⁻¹ Σ_ba).
+    It is N(μ_a + Σ_ab Σ_bb⁻¹ (x_b − μ_b), Σ_aa − Σ_ab Σ_bb⁻¹ Σ_ba), with a in increasing order. Σ_bb must be positive
+    definite.
 
     Args:
         g: a Gaussian over m variables.
@@ -243,7 +246,8 @@ def linear_posterior(
 ) -> Gaussian:
     """Return the posterior of x given y = a x + b + noise, for x ~ N(μ, Σ) and noise ~ N(0, Σ_y).
 
-    Its covariance is S = (Σ⁻¹ + aᵀΣ_y⁻¹a)⁻¹, and its mean is μ + SaᵀΣ_y⁻¹(y − b − aμ).
+    Its covariance is S = (Σ⁻¹ + aᵀΣ_y⁻¹a)⁻¹, and its mean is μ + SaᵀΣ_y⁻¹(y − b − aμ). Both Σ and Σ_y must be positive
+    definite.
 
     Args:
         prior: a Gaussian over x, (m,).
@@ -262,6 +266,7 @@ def linear_posterior(
     prior_factor, noise_factor = _cholesky_or_raise(covariance), _cholesky_or_raise(noise_covariance)
     design = whiten(noise_factor, dot(prior_factor, a.T)).T
     residual = whiten(noise_factor, y - b - dot(a, mean))
+    # The penalty is the prior of z, with precision 1 and mean 0. The identity makes `design` its own features.
     ridge = Penalty(jnp.ones_like(mean), None, jnp.zeros_like(mean)[:, None])
     solution = solve(lambda chunk: chunk, LabelledRows(design, residual, None), ridge, ())
     solution.status.report()

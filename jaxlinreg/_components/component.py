@@ -22,10 +22,12 @@ from .rounding import refuse_erased_inputs
 class Component(Extensible):
     """A basis or a kernel, which declares its parameters and the inputs that it takes.
 
+    Members with a leading underscore are not for users, but other modules of the library use them.
+
     Attributes:
-        positive: the parameters that `tune` moves in log space.
-        tuned: the parameters that `tune` trains by default.
-        widths: the parameters that are length scales.
+        positive: the names of the parameters that must stay positive, which `tune` optimises in log space.
+        tuned: the names of the parameters that `tune` trains by default.
+        widths: the names of the parameters that are length scales.
         takes_missing: whether NaN in an input marks a missing value, and not a bad row.
         takes_any_shape: whether a row may have any shape, as an image does.
         n_inputs: the number of input columns, or None if that is not fixed.
@@ -57,12 +59,12 @@ class Component(Extensible):
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
         """Convert stored inputs to the type that `features` or `covariance` should get, which is `dtype` by default.
 
-        A component whose inputs must stay integers, as tokens must, returns x itself.
+        A component whose inputs must stay integers, as an embedding's token ids must, returns x itself.
         """
         return x.astype(dtype)
 
     def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
-        """Return some numbers for each row of x, (n, m), that change whenever the model can tell that the row moved.
+        """Return m numbers for each of the n rows of x, (n, m), which show how the model responds to a change in x.
 
         A basis gives its features, and a kernel its covariances with the rows `anchors`. The module `rounding` uses
         them to find out whether float32 holds the inputs well enough.
@@ -76,7 +78,7 @@ class Component(Extensible):
 
 
 class Composite(Component):
-    """A component that hands its inputs unchanged to some of its parts, and so takes the inputs that those take."""
+    """A component that hands its inputs unchanged to some of its parts, and takes whatever inputs those parts take."""
 
     @property
     def _input_parts(self) -> tuple[Component, ...]:
@@ -84,7 +86,7 @@ class Composite(Component):
         return tuple(part for _, part in named_parts(self))
 
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
-        # If one part needs the inputs as they are stored, the others convert them for themselves.
+        # If any part needs x in its stored dtype, x is passed on unchanged, and each other part casts it for itself.
         is_needed_as_stored = any(part.cast_inputs(x, dtype) is x for part in self._input_parts)
         return x if is_needed_as_stored else x.astype(dtype)
 
@@ -128,7 +130,8 @@ def named_parts(component: Component) -> Iterator[tuple[str, Component]]:
 def read_inputs(component: Component, table: Table, name: str) -> Array:
     """Turn the table or array that a user passed as the argument `name` into checked inputs on the device.
 
-    The result has the shape (n, d), or (n, ...) for a component that takes rows of any shape.
+    The result has the shape (n, d), for n rows of d columns, or (n, ...) for a component that takes rows of any shape.
+    For data on the host, it raises NumericalError if float32 would lose digits that the component needs.
     """
     rows = table if component.input_schema is None else component.input_schema.encode(table, name)
     if isinstance(rows, jax.Array) or is_traced(rows):
@@ -161,9 +164,9 @@ def _check_column_count(component: Component, shape: tuple[int, ...], name: str)
 
 
 def nan_at_bad_rows(component: Component, x: Array, dtype: np.dtype) -> Array:
-    """Return NaN for each bad row of x and zero for the others, (n,). Adding this to a result marks those rows.
+    """Return NaN for each bad row of x and zero for each good row, (n,). Adding this to a result marks the bad rows.
 
-    A row is bad if it holds an infinity, or a NaN that no part of the component takes for a missing value.
+    A row is bad if it holds an infinity, or if it holds a NaN and neither the component nor any part `takes_missing`.
     """
     values = x.astype(dtype)
     takes_missing = contains(component, lambda part: part.takes_missing)

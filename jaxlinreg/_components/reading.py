@@ -1,7 +1,7 @@
-"""Read the data that users pass with a basis or a kernel: labelled rows, optional inputs, and rows on disk.
+"""Validate and convert the data that users pass with a basis or a kernel: labelled rows, other inputs, rows on disk.
 
-The `component` of each function is that basis or kernel, which says how a table's columns are read. A `name` is that of
-the user's argument, for error messages.
+The `component` of each function is that basis or kernel, whose schema, if it has one, turns a table into numbers. A
+`name` is the name of the user's argument, for error messages. Inputs have n rows and d columns.
 """
 
 import jax
@@ -18,7 +18,7 @@ from .rounding import PROBED_ROWS, is_rounded_in_float32, refuse_erased_inputs
 
 
 def read_optional_inputs(component: Component, table: Table | None, name: str, shape: tuple[int, ...]) -> Array | None:
-    """Read optional inputs, which must have the columns of an array of this `shape`. Return None if there are none."""
+    """Convert inputs whose rows must match those of a pool of this `shape`. Return None for None or an empty table."""
     if table is None:
         return None
     inputs = read_inputs(component, table, name)
@@ -33,7 +33,8 @@ def read_optional_inputs(component: Component, table: Table | None, name: str, s
 def read_source(component: Component, rows: Table, name: str) -> Source:
     """Return a `Source` that reads inputs a block at a time, so that they can stay on disk.
 
-    Like `read_inputs`, it raises if a sample of the rows shows that float32 would lose digits that the model needs.
+    Like `read_inputs`, it raises if a sample of the rows shows that float32 would lose digits that the model needs. A
+    JAX array is not checked, since it has been rounded already.
     """
     if component.input_schema is None:
         source = Source(rows, name, any_shape=component.takes_any_shape)
@@ -54,7 +55,7 @@ def read_labelled_rows(
     noise_scale: ArrayLike | None = None,
     noise: ArrayLike | None = None,
 ) -> LabelledRows:
-    """Read and check labelled rows. Each optional argument is a scalar or has one value for each row.
+    """Validate and convert labelled rows. Each optional argument is a scalar or has one value for each row.
 
     A scalar y means that x is a single row, which is how `lax.scan` hands it over.
     """
@@ -84,6 +85,7 @@ def read_labelled_rows(
 
 def _as_table_of_one_row(component: Component, x: Table) -> Table:
     """Reshape a scalar or a vector to (1, d). Named columns, and arrays of more axes, are returned as they are."""
+    # Only pandas objects have `iloc`. A Series is one row, whose index names the columns.
     is_read_by_name = hasattr(x, "iloc") and component.input_schema is not None and bool(component.input_schema.names)
     if has_names(x) or is_read_by_name or len(shape_of(x)) >= 2:
         return x

@@ -1,9 +1,10 @@
 """Find the input columns whose rounding to float32 a basis or a kernel would notice.
 
-A column is *erased* if float32 keeps under three digits of its variation, as with timestamps that are seconds apart.
-That does no harm in itself: a model may ignore the column, or be far too smooth to tell its values apart. So the model
-is probed. Its features are computed at some rows, and again with that column moved to the next float32. For a kernel,
-its covariances with some nearby rows, the *anchors*, take the place of features.
+A column is *erased* if rounding to float32 moves its values by more than 0.001 of their spread, as with timestamps that
+are seconds apart. Erasure does no harm in itself: a model may ignore the column, or be too smooth to tell its values
+apart. So the basis or kernel, the *component*, is *probed*. Its features are computed at a sample of the rows, and
+again with that column moved to the next float32 towards zero. For a kernel, its covariances with some nearby rows, the
+*anchors*, take the place of features.
 """
 
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ from ..tables import Schema
 
 #: The features are compared at this many rows.
 PROBED_ROWS = 64
-# A feature may change by these shares of its size, when a column that is erased, or one that is not, is moved.
+# These are the largest relative changes in a feature that count as harmless, when a column moves by one float32 step.
 _TOLERANCE_IF_ERASED = 0.005
 _TOLERANCE_IF_NOT_ERASED = 0.1
 
@@ -38,15 +39,19 @@ class Probeable(Protocol):
 
 
 def columns_needing_float64(component: Probeable, x: np.ndarray) -> Iterator[int]:
-    """Yield the position of each column of x, (n, d) or (n,), whose rounding to float32 would change the features."""
+    """Yield the positions of the columns of x, (n, d) or (n,), that float32 holds too coarsely for this component.
+
+    A column is probed only if it is erased, or if rounding would move a sampled value by more than 1. It is yielded if
+    the probe changes some feature by more than the tolerance. A traced component yields every erased column instead.
+    """
     if x.ndim not in (1, 2) or x.size == 0:
         return
     rounding = Rounding.of(x, PROBED_ROWS)
-    # A single timestamp has no variation to erase, but float32 cannot even hold its whole number.
+    # A lone timestamp has no spread, so it is never erased. Yet float32 rounds a value near 1.7e9 by up to 64.
     is_suspect = rounding.is_erased | (rounding.error > 1)
     for column in np.flatnonzero(is_suspect & np.isfinite(rounding.error)).tolist():
         if is_traced(component):
-            # Its parameters are unknown, so it cannot be probed, and is taken to notice any erased column.
+            # Under jit the component's parameters have no values, so it cannot be probed.
             is_noticed = rounding.is_erased[column]
         else:
             tolerance = _TOLERANCE_IF_ERASED if rounding.is_erased[column] else _TOLERANCE_IF_NOT_ERASED
@@ -66,32 +71,34 @@ def _change_in_features(component: Probeable, rows: np.ndarray, column: int, sto
     step = np.nextafter(rounded[:, column], np.float32(0)) - rounded[:, column]
     moved = rounded.copy()
     moved[:, column] += step
-    # A kernel is flat where two rows meet, so half of the anchors lie a few steps away.
+    # A smooth kernel has zero slope at zero distance, so half of the anchors are moved four steps away.
     anchors = rounded.copy()
     anchors[::2, column] += 4 * step[::2]
 
+    # `work` estimates the amount of computation, which is negligible here.
     probed = run_program(_probe_program, (component, np.concatenate([rounded, moved]), anchors), (), work=0)
     features = np.asarray(probed, float)
     before, after = np.split(np.where(np.isfinite(features), features, 0), 2)
     sizes = np.abs(before).max(0)
-    # A feature that happens to be near zero at these rows is measured against the largest feature, or against 1.
+    # A feature may be near zero at all these rows, so its size has a floor: the largest feature's size, capped at 1.
     least_size = sizes.max() if 0 < sizes.max() < 1 else 1
     return float((np.abs(after - before) / np.maximum(sizes, least_size)).max())
 
 
 def _keeps_integers(component: Probeable, shape: tuple[int, ...]) -> bool:
     """Say whether the component takes integer inputs of this shape as they are, so that they are never rounded."""
-    tokens = np.zeros(shape, np.int32)
-    return component.cast_inputs(tokens, np.dtype("float32")) is tokens  # type: ignore[arg-type,comparison-overlap]
+    dummy = np.zeros(shape, np.int32)
+    return component.cast_inputs(dummy, np.dtype("float32")) is dummy  # type: ignore[arg-type,comparison-overlap]
 
 
 def _probe_program(component: Probeable, x: Array, anchors: Array) -> Array:
-    """Call the component's probe. This function is the key of a compiled program, so it cannot be a closure."""
+    """Call the component's probe. Compiled code is cached by function identity, so this cannot be a closure."""
     return component._probe(x, anchors, default_float())
 
 
 def is_rounded_in_float32(dtype: np.dtype) -> bool:
     """Say whether float64 is off, and numbers of this type can have more digits than float32 holds."""
+    # Float32 has a 24-bit significand, so it rounds float64 and integers of 32 bits or more.
     least_bytes = 8 if dtype.kind == "f" else 4
     return default_float() == np.float32 and dtype.kind in "fiu" and dtype.itemsize >= least_bytes
 

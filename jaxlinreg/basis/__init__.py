@@ -1,6 +1,6 @@
-"""A basis, or feature map, is a callable φ from inputs (n, d) to features (n, m). None adds a hidden intercept.
+"""A basis, or feature map, is a callable φ from inputs (n, d) to features (n, m), for n rows.
 
-A `Model` of a basis is the Bayesian linear regression y = φ(x)·w + noise.
+A `Model` of a basis is the Bayesian linear regression y = φ(x)·w + noise. No intercept is added to the features.
 """
 
 from ._additive import Fourier, Wavelet

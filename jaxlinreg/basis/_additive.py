@@ -23,7 +23,7 @@ class Fourier(Basis):
     """A truncated Fourier series in each input.
 
     The features are 1, and then cos(2πjx / period) and sin(2πjx / period) for j = 1 … order, for each input in turn.
-    There are 1 + 2·order·d features and no interactions. They repeat with the period for all x.
+    There are 1 + 2·order·d features and no interactions. Here d is the number of inputs.
 
     Args:
         order: the highest harmonic.
@@ -32,6 +32,7 @@ class Fourier(Basis):
 
     order: int = static()
     period: Array
+    # `tune` keeps the period positive if asked to train it, which by default it does not.
     positive: ClassVar[tuple[str, ...]] = ("period",)
 
     def __init__(self, order: int, period: ArrayLike) -> None:
@@ -58,7 +59,8 @@ class Wavelet(Basis):
     """Dyadic wavelets in each input, which are shifted and narrowed copies of a mother wavelet ψ.
 
     The features are 1, and then 2^(j/2) ψ(2ʲx − k) for levels j < `levels` and shifts k < 2ʲ, for each input in turn.
-    There are 1 + (2^levels − 1)·d features and no interactions. The domain is [0, 1]: use Rescaled for another.
+    For d inputs there are 1 + (2^levels − 1)·d features, with no interactions. The domain is [0, 1]: use `Rescaled` for
+    another.
 
     Args:
         levels: the number of scales.
@@ -71,6 +73,7 @@ class Wavelet(Basis):
     family: str = static()
 
     def __init__(self, levels: int, *, family: str = "haar") -> None:
+        # The exponent is capped so that an absurd `levels` does not build a huge integer.
         check_feature_count(2 ** min(as_count(levels, "levels"), 64), f"A wavelet basis of {levels} levels")
         if family not in ("haar", "ricker"):
             raise ValueError(f"Expected family 'haar' or 'ricker'; got {family!r}.")

@@ -1,4 +1,7 @@
-"""Bases that are made from other bases, by putting them side by side or by transforming their inputs first."""
+"""Bases that are made from other bases, by putting them side by side or by transforming their inputs first.
+
+A basis maps n rows of d inputs, (n, d), to their features φ(x).
+"""
 
 from collections.abc import Iterable
 
@@ -21,7 +24,7 @@ from ._function import BasisLike, as_basis
 class Concat(Composite, Basis):
     """The features of several bases side by side: φ(x) = [φ₁(x), φ₂(x), …].
 
-    A `Model` may give each of the bases its own prior precision α.
+    A `Model` may give each of the bases its own α, the prior precision (inverse variance) of its weights.
 
     Args:
         bases: the parts. Each sees all the inputs.
@@ -43,7 +46,8 @@ class Concat(Composite, Basis):
         *earlier, last = (prepare_basis(basis, dtype) for basis in self.bases)
         if not isinstance(last, Factored):
             return replace(self, bases=(*earlier, last))
-        # Selection looks for a `Factored` only on the outside, so the earlier bases join its plain features.
+        # Selection uses its fast path only if the outermost basis is a `Factored`. So that one is returned, with the
+        # earlier bases moved into its `plain` features, which come first.
         plain = tuple(basis for basis in (*earlier, last.plain) if basis is not None)
         return replace(last, plain=replace(self, bases=plain) if plain else None)
 
@@ -63,7 +67,7 @@ class Transformed(Basis):
     basis: Basis
 
     def transform(self, x: Array) -> Array:
-        """Map floating inputs (n, d) to those of the inner basis, each row alone."""
+        """Map floating inputs (n, d) to the inputs of the inner basis. Rows must be treated independently."""
         raise NotImplementedError(f"{type(self).__name__} must define transform(x).")
 
     def features(self, x: Array) -> Array:
@@ -102,7 +106,7 @@ class Rescaled(Transformed):
     Args:
         basis: the basis of the rescaled inputs.
         shift: a scalar, or one per input, (d,).
-        scale: a scalar, or one per input, (d,). None may be zero.
+        scale: a scalar, or one per input, (d,). Every entry must be nonzero.
     """
 
     basis: Basis
@@ -134,13 +138,13 @@ class Bent(Transformed):
     """A basis of inputs that are warped along a logarithm, which spreads out skewed values such as concentrations.
 
     With u = (x − low) / span and b = bend, this input warping takes x to low + span · log(1 + (eᵇ − 1)u) / b. So each
-    range from low to low + span is mapped onto itself. Outside that range the curve goes on along its tangent.
+    range from low to low + span is mapped onto itself. Outside that range the curve continues along its tangent.
 
     Args:
         basis: the basis of the warped inputs.
         low: where each input's range starts, (d,).
         span: each range's length, (d,).
-        bend: the logarithm of the slope at the low end over that at the high end, (d,). 0 changes nothing.
+        bend: log(slope at the low end / slope at the high end), (d,). A bend of 0 leaves the input unchanged.
     """
 
     basis: Basis
@@ -168,16 +172,16 @@ class Bent(Transformed):
 def warp_inputs(x: Numbers, low: Numbers, span: Numbers, bend: Numbers) -> Numbers:
     """Apply the warp that `Bent` describes to inputs (n, d). It computes in NumPy or in JAX, whichever x is from."""
     xp = x.__array_namespace__()
-    share = (x - low) / span
-    inside = share.clip(0, 1)
-    outside = share - inside
+    u = (x - low) / span
+    inside = u.clip(0, 1)
+    outside = u - inside
     # The curve is 0 / 0 at a bend of 0. Near there, its Taylor series gives both the value and the derivative.
     is_near_zero = xp.abs(bend) < xp.finfo(bend.dtype).eps ** 0.5
     series = x + span * bend * (inside * (1 - inside) / 2 + outside * (0.5 - inside))
     safe_bend = xp.where(is_near_zero, 1, bend)
-    gain = xp.expm1(safe_bend)
+    expm1_bend = xp.expm1(safe_bend)
     # The first term is the logarithm within the range, and the second is its tangent beyond either end.
-    curve = xp.log1p(inside * gain) + outside * gain / (1 + inside * gain)
+    curve = xp.log1p(inside * expm1_bend) + outside * expm1_bend / (1 + inside * expm1_bend)
     return xp.where(is_near_zero, series, low + span * curve / safe_bend)
 
 
@@ -210,7 +214,7 @@ class Filled(Transformed):
 
     Args:
         basis: the basis of the d filled inputs and the indicators.
-        values: what stands in for each input where it is missing, (d,).
+        values: the value imputed for each input where it is missing, (d,).
         flagged: the positions of the inputs that get an indicator, which is 1 where they are missing.
 
     >>> jlr.basis.Filled(jlr.basis.Identity(), [5.0, 7.0], [1])([[1.0, float("nan")]]).tolist()
@@ -248,7 +252,8 @@ def fill_missing(x: Numbers, values: Numbers, flagged: Iterable[int]) -> Numbers
 class Encoded(Transformed):
     """A basis that reads tables, such as data frames: φ(table) = basis(schema.encode(table)).
 
-    The inner basis sees a number for each numeric column, and a level's code for each categorical one.
+    The inner basis sees a number for each numeric column, and for each categorical column the code, or number,
+    that stands for the row's level.
 
     Args:
         basis: the basis of the encoded inputs.

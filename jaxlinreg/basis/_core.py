@@ -1,8 +1,8 @@
 """The base class of all bases, the two simplest bases, and the functions through which the library calls any basis.
 
-A basis may be a user's code, so the library does not call its methods directly. It calls `prepare_basis` once, and then
-`features_of` or `features_flagging_bad_rows` on each chunk of rows. Those check the result, and note any value that the
-code captures.
+A basis maps n rows of d inputs to m features each. It may be a user's code, so the library does not call `prepare` or
+`features` directly. It calls `prepare_basis` once, and then `features_of` or `features_flagging_bad_rows` on each chunk
+of rows. These functions go through `call_user_code`, which notices changes to values that the user's code captures.
 """
 
 from typing import ClassVar
@@ -32,11 +32,12 @@ def check_feature_count(count: int, subject: str) -> None:
 
 
 class Basis(Component):
-    """A feature map φ, from inputs to the features of a linear model. A subclass writes `features_flagging_bad_rows`.
+    """A feature map φ, from inputs to the features of a linear model. A subclass writes `features`.
 
     Every subclass is a pytree, whose attributes that are floats or arrays are its parameters. Three class attributes
-    name some of them for `tune`. Those in `positive` move in log space, and those in `tuned` are trained by default.
-    Those in `widths` are length scales, which start from the best of several multiples and come under `width_spread`.
+    name some of them for `tune`. `positive` lists parameters to optimise in log space, and `tuned` those to train by
+    default. `widths` lists length scales: `tune` starts them from the best of several multiples of their values, and
+    its argument `width_spread` applies to them.
 
     >>> class Wave(jlr.basis.Basis):
     ...     positive = tuned = ("period",)
@@ -48,20 +49,20 @@ class Basis(Component):
     [[0.5], [1.5]]
     """
 
-    # This is true of a sparse approximation (FITC): labels never update the weights of some of its features, and the
-    # variance of those counts as noise at each labelled row.
+    # A sparse approximation (FITC) sets this to True, for `tune` to read. Labels never update the weights of some of
+    # its features, and the prior variance of those features counts as noise at each labelled row.
     _leaves_variance_out: ClassVar[bool] = False
 
     def features(self, x: Array) -> Array:
-        """Map floating inputs (n, d) to features (n, m), each row alone. It is called on chunks of rows."""
+        """Map floating inputs (n, d) to features (n, m). It gets chunks of rows, so must treat rows independently."""
         raise NotImplementedError(f"{type(self).__name__} must define features(x).")
 
     def prepare(self, dtype: np.dtype) -> "Basis":
-        """Return a basis with the same features, which has done the work that all chunks of this dtype share."""
+        """Return a basis with the same features, having precomputed in `dtype` whatever does not depend on the rows."""
         return self
 
     def prior_groups(self) -> tuple["Basis", ...]:
-        """Return bases whose features, side by side, are this one's. Each may have its own prior precision α."""
+        """Split this basis into bases whose features concatenate to its own. Each may have its own prior precision."""
         return (self,)
 
     def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
@@ -93,12 +94,12 @@ class Constant(Basis):
 
 
 def is_identity(basis: Basis) -> bool:
-    """Say whether rows are their own features, so that none need be computed or kept. A subclass does not count."""
+    """Say whether rows are their own features, so that no features need be stored. A subclass does not count."""
     return type(basis) is Identity
 
 
 def prepare_basis(basis: Basis, dtype: np.dtype) -> Basis:
-    """Return `basis.prepare(dtype)`, unless that would bypass the `features_flagging_bad_rows` of a user's subclass."""
+    """Return `basis.prepare(dtype)`, or the basis itself if preparing would bypass a user's override of `features`."""
     # A built-in `prepare` returns a basis that computes the built-in features, and knows nothing of an override.
     if is_library_code(type(basis).prepare) and not is_library_code(type(basis).features):
         return basis
@@ -106,7 +107,7 @@ def prepare_basis(basis: Basis, dtype: np.dtype) -> Basis:
 
 
 def features_of(basis: Basis, x: Array, dtype: np.dtype) -> Array:
-    """Return the features of x in `dtype`, (n, m), and check their shape. x may have any type that it is stored in."""
+    """Return the features of x in `dtype`, (n, m), and check their shape. x may be in its stored dtype."""
     phi = jnp.asarray(call_user_code(type(basis).features, basis, basis.cast_inputs(x, dtype)))
     if phi.ndim != 2 or len(phi) != len(x) or phi.shape[1] == 0 or jnp.iscomplexobj(phi):
         raise ValueError(
@@ -117,10 +118,10 @@ def features_of(basis: Basis, x: Array, dtype: np.dtype) -> Array:
 
 
 def features_flagging_bad_rows(basis: Basis, x: Array, dtype: np.dtype) -> Array:
-    """Return the features of x, (n, m), and make sure that those of a bad row are not finite.
+    """Return the features of x, (n, m), and make sure that each bad row has a feature that is not finite.
 
-    A row is bad if it holds an infinity, or a NaN that the basis does not take for a missing value. A basis could hide
-    that, as one that ignores a column does, and callers find bad rows by their features.
+    A row is bad if it holds an infinity, or a NaN that the basis does not take for a missing value. Callers find bad
+    rows by their features, so the fault must show even if the basis ignores the column that holds it.
     """
     phi = features_of(basis, x, dtype)
     if is_identity(basis):

@@ -3,11 +3,11 @@
 Take a kernel k and c centres (inducing points) whose kernel matrix is RᵀR. The *kernel columns* of a row x are
 k(x, centres). Whitening them gives its *Nyström features*, k(x, centres) R⁻¹ (Williams and Seeger, 2001). Their squared
 norm falls short of k(x, x) by the *residual variance*, which is about zero at a centre and grows away from the centres.
-A few random Fourier features, which `Factored` calls its `waves`, are scaled at each row to make that variance up.
+A few random Fourier features, which `Factored` calls its `waves`, are scaled at each row to supply that variance.
 
-Whitening costs O(c²) a row. But a pass over a pool only needs features @ matrix, so R⁻¹ can be multiplied into that
-matrix once, and the pass can use the unwhitened features. See "Constant matrices are multiplied first" in
-docs/methods.md.
+Whitening costs O(c²) a row. But a pass over a pool of candidates only needs features @ matrix, so R⁻¹ can be
+multiplied into that matrix once, and the pass can use the unwhitened features. See "Constant matrices are multiplied
+first" in docs/methods.md. In shapes, n is the number of rows and m the total number of features.
 """
 
 from collections.abc import Callable
@@ -44,8 +44,8 @@ class Factored(Basis):
     φ(x) = [plain(x), kernel(x) · root, s(x) · waves(x)], where s(x)² = 1 + extra(x) − slack − ‖kernel(x) · root‖² is
     the residual variance: the prior variance that the Nyström features, kernel(x) · root, leave out.
 
-    Return one from `prepare`, and selection multiplies `root` into whatever multiplies the features next. That spares
-    it one product for each row.
+    If a basis's `prepare` returns a `Factored`, selection computes φ(x) · M for a matrix M by multiplying `root` into M
+    first. This saves a product with `root` for each row.
 
     Args:
         plain: a basis of any features that come first, or None.
@@ -54,7 +54,7 @@ class Factored(Basis):
             centres' kernel matrix.
         waves: a basis whose features have unit norm at each row, such as normalised random Fourier features.
         n_waves: how many features `waves` has.
-        slack: a small part of the residual variance that `waves` need not carry.
+        slack: a small scalar that is subtracted from the residual variance, to discount what jitter adds to it.
         learns_waves: whether labels update the weights of `waves`. If not, the residual variance counts as noise at
             each labelled row, as in the FITC approximation.
         extra: a basis of one feature, which is added to the residual variance, or None.
@@ -91,12 +91,12 @@ def _residual_stds(basis: Factored, x: Array, explained_variance: Array) -> Arra
     """Return the square root of each row's residual variance, (n,), given its Nyström features' squared norm."""
     extra = 0 if basis.extra is None else features_of(basis.extra, x, explained_variance.dtype)[:, 0]
     residual_variance = 1 + extra - basis.slack - explained_variance
-    # Below this floor the variance is all rounding, and its square root would have a huge derivative.
+    # Below this floor the variance is only rounding error, and its square root would have a huge derivative.
     return jnp.sqrt(jnp.maximum(residual_variance, jnp.finfo(explained_variance.dtype).eps))
 
 
 def residual_stds_at(basis: Factored, x: Array) -> Array:
-    """Return the square root of each row's residual variance, (n,). It costs O(c²) a row, so pools keep the result."""
+    """Return the square root of each row's residual variance, (n,). It costs O(c²) a row, so callers cache it."""
     return _residual_stds(basis, x, norms_times_upper(feature_blocks(basis, x).kernel_columns, basis.root))
 
 
@@ -110,7 +110,7 @@ def unmixed_features(basis: Factored, x: Array, residual_stds: Array) -> Array:
 
 
 def absorb_whitening(basis: Factored, matrix: Array) -> Array:
-    """Multiply `root` into the rows of a matrix, (m, k), that meet the Nyström features.
+    """Multiply `root` into the rows of a matrix, (m, k), that correspond to the Nyström features.
 
     The unwhitened features times the result equal the true features times `matrix`.
     """
@@ -122,7 +122,8 @@ def absorb_whitening(basis: Factored, matrix: Array) -> Array:
 def wrap_keeping_factored(basis: Basis, wrap: Callable[[Basis], Basis]) -> Basis:
     """Return a basis with the features of wrap(basis), where `wrap` only transforms a basis's inputs.
 
-    Selection looks for a `Factored` only on the outside, so for one of those each inner basis is wrapped instead.
+    Selection recognises a `Factored` only as the outermost basis. So a `Factored` is not wrapped itself: each basis
+    inside it is.
     """
     if not isinstance(basis, Factored):
         return wrap(basis)

@@ -1,4 +1,8 @@
-"""Bases made from a user's function, such as a neural network: its outputs, or a sketch of its gradients."""
+"""Bases made from a user's function, such as a neural network: its outputs, or a sketch of its gradients.
+
+A basis maps n rows of inputs to m features each. *Tokens* are integer inputs, such as the indices into an embedding,
+which must not be converted to floats.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -15,7 +19,7 @@ from .._runtime.usercode import as_traceable, call_traceable
 from ._core import Basis, check_feature_count
 
 BasisLike: TypeAlias = Basis | Callable[[Array], Array]
-# `Gradient` differentiates as many rows at a time as fit in this many entries of the Jacobian.
+# `Gradient` limits its batches so that rows × parameters is at most this, with a minimum of one row.
 _JACOBIAN_ENTRIES = 2**22
 
 
@@ -61,7 +65,7 @@ class _UserFunction(Basis):
         return jax.vmap(call)(x) if style.row_by_row else call(x)
 
     def _call_style(self, x: Array, dtype: np.dtype) -> _CallStyle:
-        """Return the first style in which the function accepts inputs like x. Floats and whole batches come first."""
+        """Return the first style in which the function accepts x. Batches are tried before rows, floats before ints."""
         if not jnp.issubdtype(x.dtype, jnp.integer):
             integer_options = [False]
         elif self.tokens is None:
@@ -79,7 +83,7 @@ class _UserFunction(Basis):
 
     def _accepts(self, style: _CallStyle, x: Array, dtype: np.dtype) -> bool:
         """Say whether the function can be traced in this style on inputs like x, and gives a result for each row."""
-        # No other axis has this length, so a function of one row cannot pass by luck.
+        # No other axis has this length, so a function of one row is unlikely to give a result that long by chance.
         n_rows = max(x.shape[1:]) + 1
         rows = jax.ShapeDtypeStruct((n_rows, *x.shape[1:]), x.dtype if style.keeps_integers else dtype)
         try:
@@ -118,9 +122,10 @@ class Function(_UserFunction):
     Reuse one `fn`: a new function object, or a new value captured by it, means a new compilation.
 
     Args:
-        fn: a function, or a Flax or Equinox module. JAX must be able to trace it, and it must treat each row alone,
-            because it is called on chunks (n, ...) of the inputs. It returns (n, m).
-        params: any pytree, or a module. It is copied, so later changes to it do not reach the basis.
+        fn: a function, or a Flax or Equinox module. JAX must be able to trace it, and it must treat rows
+            independently, because it is called on chunks (n, ...) of the inputs. It returns (n, m).
+        params: any pytree, or a module. Its containers and NumPy arrays are copied, so later changes to them do not
+            reach the basis.
         positive: paths in `params`, such as "width", that `tune` must keep positive.
         tokens: True passes integer inputs as they are, and False makes them floats. By default they become floats
             unless `fn` refuses floats, as an embedding does.
@@ -154,7 +159,7 @@ class Gradient(_UserFunction):
 
     Args:
         fn: fn(params, x) gives one number for each row, (n,) or (n, 1).
-        params: any pytree, or a module. The gradient is taken in its floating arrays.
+        params: any pytree, or a module. The gradient is taken with respect to its floating-point leaves.
         key: a JAX random key, which fixes the sketch.
         n_features: the sketch's length.
         tokens: whether integer inputs are passed as they are, as for `Function`.
@@ -200,7 +205,7 @@ class Gradient(_UserFunction):
         return lax.map(sketch, self.cast_inputs(x, dtype), batch_size=max(1, _JACOBIAN_ENTRIES // n_parameters))
 
     def _signed_buckets(self, n_parameters: int) -> Array:
-        """Draw the count sketch. A parameter's ±j means that it goes to feature j, counted from 1, with that sign."""
+        """Draw the count sketch, as ±j for each parameter: add its derivative, with that sign, to feature j − 1."""
         draws = jax.random.randint(
             jax.random.key(self.key), (n_parameters,), -self.n_features, self.n_features, jnp.int32
         )

@@ -1,6 +1,7 @@
 """The basis of a linear model in numeric and categorical inputs.
 
-A categorical column holds *codes*, which are numbers that each stand for one level and have no order.
+A *level* is one of the values of a categorical column. The column holds *codes*, which are numbers that each stand for
+one level and have no order.
 """
 
 from collections.abc import Mapping
@@ -20,28 +21,31 @@ from ._core import Basis, check_feature_count
 class Linear(Basis):
     """The numeric inputs, and then a centred one-hot encoding of the categorical ones. There is no intercept.
 
-    The features come in three groups, and each is divided by the width of its input column j:
+    The features come in three groups, and each is divided by the `width` of its input column j:
 
     1. xⱼ, for each numeric column;
-    2. [xⱼ = code] − share, for each listed code of each category, where [·] is 1 if true and 0 if not;
-    3. [xⱼ is none of the listed codes], for each category.
+    2. [xⱼ = code] − share, for each listed code of each categorical column, where [·] is 1 if true and 0 if not;
+    3. [xⱼ is none of the listed codes], for each categorical column that lists any.
 
     Args:
-        width: the length scale: a scalar or one per input, (d,).
-        levels: a mapping from each category's position to its codes. A category with no codes is left out.
-        shares: a mapping from each category's position to how common each code is. By default they are equally common.
+        width: the length scale: a scalar or one for each of the d input columns, (d,).
+        levels: a mapping from each categorical column's position to its codes. A column with an empty list of codes
+            gives no features at all. A column that is not in the mapping is numeric.
+        shares: a mapping from each categorical column's position to the fraction of rows that have each code. By
+            default a column's codes have equal shares.
 
     >>> jlr.basis.Linear(1.0, {1: [7, 8]})([[3.0, 8], [4.0, 9]]).tolist()
     [[3.0, -0.5, 0.5, 0.0], [4.0, -0.5, -0.5, 1.0]]
     """
 
     width: Array
-    #: The codes of all the categories, end to end.
+    #: The codes of all the categorical columns, concatenated.
     codes: Array
     #: The share of each of those codes.
     shares: Array
-    #: Each category's position and its number of codes.
+    #: Each categorical column's position and its number of codes.
     categories: tuple[tuple[int, int], ...] = static()
+    # `tune` keeps the width positive if asked to train it, which by default it does not.
     positive = ("width",)
 
     def __init__(
@@ -59,7 +63,7 @@ class Linear(Basis):
             raise ValueError("Expected one share for each code of each category.")
         check_feature_count(sum(len(codes) + 1 for codes in codes_by_column.values()), "A line in these levels")
         ordered_shares = (shares[column] for column in codes_by_column)
-        # The empty lists let `concatenate` work where there are no categories.
+        # The empty lists let `concatenate` work where there are no categorical columns.
         assign(
             self,
             width=as_parameter(width, "width", ndim=(0, 1), must_be="positive"),
@@ -80,12 +84,12 @@ class Linear(Basis):
         columns_with_codes = categorical[n_codes > 0]
 
         one_hot = same_code(x[:, column_of_code], self.codes).astype(x.dtype)
-        # The product sums each category's indicators, which are all zero for a code that is not listed.
+        # The product sums each column's indicators, which are all zero for a code that is not listed.
         is_unlisted = 1 - dot(one_hot, jnp.asarray(column_of_code[:, None] == columns_with_codes, x.dtype))
         unscaled = jnp.concatenate([x[:, numeric], one_hot - self.shares.astype(x.dtype), is_unlisted], axis=1)
         return unscaled / width[np.concatenate([numeric, column_of_code, columns_with_codes])]
 
 
 def same_code(a: Array, b: Array) -> Array:
-    """Mark where two arrays hold the same code. They are compared in float32, so 0.1 is one level in any precision."""
+    """Mark where two arrays hold the same code. They are compared in float32, so 0.1 is one level in any dtype."""
     return a.astype(jnp.float32) == b.astype(jnp.float32)

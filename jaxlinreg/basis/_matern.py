@@ -1,10 +1,13 @@
-"""Features of the Matérn 5/2 kernel whose prior variance is 1 everywhere.
+"""Features of the Matérn 5/2 kernel, whose prior variance is about 1 even far from the data.
 
-Take some centres (inducing points), and a small *nugget* δ, or jitter. The Nyström features are k(x, centres) R⁻¹,
-with RᵀR = k(centres, centres) + δI. They give the Gaussian process's mean wherever the centres include the labelled
-rows (Williams and Seeger, 2001). Away from the centres their squared norm falls short of 1, by the *residual variance*.
-A few random Fourier features carry it: they are scaled, row by row, to the norm that is missing, so they all but vanish
-at the centres. `Factored` joins the two sets of features.
+Take c centres (inducing points), and a small *nugget* δ, or jitter. The Nyström features are k(x, centres) R⁻¹,
+with RᵀR = k(centres, centres) + δI. If the centres include the labelled rows, these features give the Gaussian
+process's mean, up to the nugget (Williams and Seeger, 2001). Away from the centres their squared norm falls short of 1,
+by the *residual variance*. A few random Fourier features are scaled at each row so that their squared norm is that
+variance, which is nearly zero at a centre. `Factored` joins the two sets of features.
+
+Inputs have n rows and d columns, and there are w frequencies. A *width* is a length scale. A categorical column holds
+*codes*, which are numbers that each stand for one level.
 
 Phases are measured in cycles, so that a sinusoid of the phase t is sin(2πt).
 """
@@ -29,7 +32,7 @@ from ._radial import HasWidth, scaled_squared_distances
 
 # Up to this many categorical columns, each is a separate term of the distance, and the compiler fuses their sum.
 _FEW_CATEGORIES = 16
-# This share of the residual variance at the centres is put down to rounding, and is left out of the features.
+# The nugget leaves a residual variance even at the centres. This fraction of its mean is subtracted at every row.
 _SLACK_SHARE = 0.8
 
 
@@ -37,11 +40,11 @@ _SLACK_SHARE = 0.8
 class Matern(HasWidth):
     """Nyström features of the Matérn 5/2 kernel, and then random Fourier features for the variance they leave out.
 
-    The kernel is k = (1 + √5 r + 5r²/3) exp(−√5 r). A number adds (difference / width)² to r². A category adds
-    2 / width² where the codes differ, so categories interact, at a cost that does not depend on their levels.
+    The kernel is k = (1 + √5 r + 5r²/3) exp(−√5 r). A numeric column adds (difference / width)² to r². A categorical
+    column adds 2 / width² where the codes differ, so the cost does not depend on its number of levels.
 
-    There are c + 2w features. The first c are k(x, centers) R⁻¹, where RᵀR = k(centers, centers) + δI. The others are
-    a sine and a cosine, both approximate, for each frequency. They are scaled at each row so that ‖φ(x)‖² is about 1.
+    There are c + 2w features. The first c are k(x, centers) R⁻¹, where RᵀR = k(centers, centers) + δI. The last 2w are
+    an approximate sine and cosine for each of w frequencies, scaled at each row so that ‖φ(x)‖² is about 1.
 
     Args:
         centers: the inducing points, (c, d), or (c,) for scalar inputs.
@@ -50,7 +53,8 @@ class Matern(HasWidth):
             divided by about π times the spacing of the centres.
         categorical: the positions of the columns that hold codes.
         nugget: the jitter δ, which lets centres repeat. By default it is c + 8 times the machine epsilon of `centers`,
-            the size of the rounding in their kernel matrix.
+            the size of the rounding error in their kernel matrix. A smaller δ is raised to the default for the dtype in
+            which the features are computed.
     """
 
     centers: Array
@@ -113,16 +117,16 @@ class SparseMatern(Matern):
 
     The variance that the centres leave out at a labelled row x, 1 − ‖k(x, centers) R⁻¹‖², is added to that row's noise.
     This is the FITC approximation (Snelson and Ghahramani, 2006). Labels never update the weights of the random Fourier
-    features, so no number of labels can explain that variance away, and intervals stay honest. The nugget may be far
-    smaller than `Matern`'s.
+    features, so no number of labels can explain that variance away, and intervals do not become too narrow. The nugget
+    may be far smaller than `Matern`'s.
 
     Args:
         centers: the inducing points, as for `Matern`.
         width: the length scale, as for `Matern`.
         frequencies: those of the random Fourier features, as for `Matern`.
         categorical: the positions of the columns that hold codes.
-        nugget: the jitter δ. One that is below √c times the machine epsilon is replaced by `Matern`'s default.
-        flag_variances: one variance for each input, (d,), which is added to what the centres leave out at a row where
+        nugget: the jitter δ. A δ below √c times the machine epsilon is replaced by `Matern`'s default.
+        flag_variances: one variance for each input, (d,), which is added to the residual variance of a row where
             that input is above zero. It is for inputs that flag a missing value.
     """
 
@@ -201,18 +205,19 @@ def _as_factored(basis: Matern, root: Array, nugget: float) -> Factored:
 
 
 def slack_of(root: Array, nugget: float) -> Array:
-    """Return the `slack` of a `Factored`: the residual variance that its random Fourier features need not carry.
+    """Return the `slack` of a `Factored`: the constant that is subtracted from each row's residual variance.
 
     Because of the nugget δ, even the c centres have a residual variance, whose mean is δ(1 − δ‖root‖²/c) in the
-    Frobenius norm. The slack is most of that.
+    Frobenius norm. The slack is `_SLACK_SHARE` times that mean.
     """
     return _SLACK_SHARE * nugget * (1 - nugget * jnp.square(root).sum() / len(root))
 
 
 def mixed_squared_distances(x: Array, centers: Array, width: Array, categorical: tuple[int, ...]) -> Array:
-    """Return the squared distance in widths from each row to each centre, (n, c), over numbers and categories.
+    """Return the squared distance in widths from each row to each centre, (n, c), summed over the columns.
 
-    A category adds 2 / width² where the codes differ, which is what its one-hot encoding would add.
+    A numeric column adds (difference / width)². A categorical column adds 2 / width² where the codes differ, which is
+    what its one-hot encoding would add.
     """
     if not categorical:
         return scaled_squared_distances(x, centers, width, "Matern")
@@ -270,10 +275,11 @@ def _hash_codes(codes: Array, count: int) -> Array:
 
     The hash takes the bits of a code as a float32, and mixes them in two rounds of a shift, an xor and a product.
     """
-    # −0 must hash as 0 does. Adding zero would see to that, but the compiler would remove the addition.
+    # −0 must hash as 0 does. Adding zero would turn −0 into 0, but the compiler would remove the addition.
     canonical = jnp.where(codes == 0, 0, lax.stop_gradient(codes)).astype(jnp.float32)
     bits = lax.bitcast_convert_type(canonical, jnp.uint32)[..., None]
     random_words = np.random.RandomState(0).randint(2**32, size=(2, codes.shape[1], count), dtype=np.uint32)
+    # Multiplying by an odd number is invertible modulo 2³², so distinct codes stay distinct.
     odd_words = random_words | np.uint32(1)
     hashed = (bits ^ (bits >> 16) ^ odd_words[1]) * odd_words[0]
     hashed = (hashed ^ (hashed >> 15)) * odd_words[1]

@@ -8,7 +8,8 @@ section 4.2.1):
     ν = 5/2    (1 + √5 r + 5r²/3) exp(−√5 r)
     ν = ∞      exp(−r²/2), which is the Gaussian or squared exponential kernel
 
-The *nugget* δ, or jitter, is added to the diagonal of the centres' kernel matrix so that it can always be factored.
+The *nugget* δ, or jitter, is added to the diagonal of the centres' kernel matrix so that rounding errors do not make it
+indefinite. The *centres* are the inducing points.
 """
 
 import functools
@@ -35,7 +36,7 @@ def as_smoothness(nu: float) -> float:
 
 
 def _accurate_exp(x: Array) -> Array:
-    """Return exp(x). A TPU's default is off by a hundred units of rounding, which a kernel matrix takes for noise."""
+    """Return exp(x). A TPU's default errs by about 100 ulps, which would act as noise in a kernel matrix."""
     return lax.exp(x, accuracy=lax.AccuracyMode.HIGHEST)
 
 
@@ -77,11 +78,12 @@ def _differentiable_matern_jvp(nu: float, primals: tuple[Array], tangents: tuple
 class Nystrom(HasWidth):
     """Nyström features of a Matérn or Gaussian kernel k, at m centres (inducing points).
 
-    φ(x) = k(x, centers) R⁻¹, where RᵀR = k(centers, centers) + δI, so that φ(x)·φ(c) = k(x, c) at every centre c. The
-    jitter δ is m + 8 times the machine epsilon, the size of the kernel matrix's own rounding, so centres may repeat.
+    φ(x) = k(x, centers) R⁻¹, where RᵀR = k(centers, centers) + δI, so that φ(x)·φ(c) ≈ k(x, c) at every centre c. The
+    jitter δ is (m + 8) × machine epsilon, the size of the kernel matrix's rounding error. It lets centres repeat.
 
-    If the centres include the labelled rows, the posterior's mean is the Gaussian process's. Its variance lacks
-    k(x, x) − ‖φ(x)‖², which is nearly all of it far from the centres. `Matern` puts that back.
+    If the centres include the labelled rows, the posterior mean is the Gaussian process's, up to the jitter. The
+    posterior variance is too small by k(x, x) − ‖φ(x)‖², which far from the centres is nearly the whole prior variance.
+    `Matern` adds features that restore the missing variance.
 
     Args:
         centers: the inducing points, (m, d), or (m,) for scalar inputs.
@@ -132,7 +134,7 @@ class _PreparedNystrom(Basis):
 
 
 def default_nugget(n_centers: int, dtype: np.dtype) -> float:
-    """Return a nugget δ that is as large as the rounding in the kernel matrix of this many centres."""
+    """Return a nugget δ that is as large as the rounding error in the kernel matrix of this many centres."""
     return (n_centers + 8) * float(jnp.finfo(dtype).eps)
 
 

@@ -1,7 +1,7 @@
 """Polynomial bases: monomials and Legendre polynomials up to a total degree, and Scheffé's models of mixtures.
 
-A term of the first two is a product of polynomials in one input each. Those are computed once, as a table with a column
-for each order and each input, and every term multiplies a few columns of that table.
+Each term of `Polynomial` or `Legendre` is a product of univariate polynomials. The univariate polynomials are computed
+once, as a table with a column for each order and each input, and every term multiplies a few columns of that table.
 """
 
 import functools
@@ -24,7 +24,7 @@ MAX_DEGREE = 256
 def _factor_columns(n_inputs: int, degree: int) -> np.ndarray:
     """Return the columns of the table whose product is each term, (n_factors, n_terms).
 
-    The polynomial of order p in input j is column p · n_inputs + j. A term with fewer factors than the others is padded
+    The polynomial of order p in input j is column p · n_inputs + j. A term with fewer than n_factors factors is padded
     with column 0, which is all ones.
     """
     check_feature_count(math.comb(n_inputs + degree, degree), f"A polynomial of degree {degree} in {n_inputs} inputs")
@@ -74,7 +74,7 @@ class Polynomial(Basis):
 class Legendre(Basis):
     """The terms of `Polynomial`, with each power xʲ replaced by the Legendre polynomial Pⱼ(x).
 
-    They span the same functions and are far better conditioned on [−1, 1]. Outside it they grow like any polynomial.
+    They span the same functions and are far better conditioned on [−1, 1]. Outside that range they grow quickly.
 
     Args:
         degree: the highest total degree.
@@ -101,7 +101,7 @@ class Mixture(Basis):
     sum makes them redundant.
 
     Args:
-        degree: the most components in a product: 1 is linear, 2 quadratic, and 3 the special cubic.
+        degree: the largest number of components in a product: 1 is linear, 2 quadratic, and 3 the special cubic.
     """
 
     degree: int = static()

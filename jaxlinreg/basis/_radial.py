@@ -1,7 +1,7 @@
 """The two bases of the Gaussian (squared exponential) kernel: radial basis functions and random Fourier features.
 
 This module also chooses centres, and computes the squared distances in widths (length scales) that the Matérn bases and
-kernels use too.
+kernels use too. In shapes, n counts rows, d inputs, and m centres or features.
 """
 
 import functools
@@ -34,7 +34,7 @@ _FEW_INPUTS = 16
 def _inverse_widths(x: Array, width: Array, n_inputs: int, class_name: str) -> Array:
     """Return 1 / width for each input, (d,), after checking that x has `n_inputs` columns.
 
-    A traced width could not be checked when it was set, so one that is not positive gives NaN.
+    A traced width could not be checked when it was set, so a width that is not positive gives NaN here.
     """
     if x.shape[1] != n_inputs:
         raise ValueError(f"This {class_name} takes {n_inputs} inputs; got shape {x.shape}.")
@@ -60,13 +60,14 @@ def _weighted_squared_distances(x: Array, centers: Array, weight: Array) -> Arra
     def by_differences() -> Array:
         return (jnp.square(x[:, None, :] - centers) * weight).sum(-1)
 
-    # The product is much faster, but its terms cancel. It is used only if that loses under a third of the digits.
+    # The product is much faster, but its terms cancel, with an absolute error of about ε‖b‖² near a centre, for machine
+    # epsilon ε. It is used only if that error is below ε^(2/3) for every centre.
     return lax.cond(b_squared.max() < epsilon(x) ** -(1 / 3), by_product, by_differences)
 
 
 @_weighted_squared_distances.defjvp
 def _weighted_squared_distances_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    """Differentiate −2a·b + ‖a‖² + ‖b‖², so that the backward pass is two thin products, with no (n, m, d) array."""
+    """Differentiate −2a·b + ‖a‖² + ‖b‖², so that the backward pass is two matrix products, with no (n, m, d) array."""
 
     def as_one_product(x: Array, centers: Array, weight: Array) -> Array:
         origin = lax.stop_gradient(centers.mean(0))
@@ -96,8 +97,8 @@ class HasWidth(Basis):
 class RBF(HasWidth):
     """Gaussian radial basis functions, one at each centre cⱼ: φⱼ(x) = exp(−½ ‖(x − cⱼ) / width‖²).
 
-    Far from every centre the features vanish, and so do the prediction and its latent variance: add a `Polynomial`
-    there with `Concat`.
+    Far from every centre the features vanish, and so do the prediction and its latent variance. To avoid this, add a
+    `Polynomial` with `Concat`.
 
     Args:
         centers: (m, d), or (m,) for scalar inputs. `place_centers` can choose them.
@@ -141,7 +142,7 @@ class RandomFourier(HasWidth):
     def __init__(self, key: Array, n_inputs: int, n_features: int, width: ArrayLike) -> None:
         check_feature_count(as_count(n_features, "n_features", 1), "This RandomFourier basis")
         frequency_key, phase_key = jax.random.split(as_key(key))
-        # The draws are in float32, so that a key gives the same basis in either precision.
+        # The draws are in float32, so that a key gives the same basis whether or not float64 is on.
         frequencies = jax.random.normal(frequency_key, (as_count(n_inputs, "n_inputs", 1), n_features), jnp.float32)
         phases = jax.random.uniform(phase_key, (n_features,), jnp.float32, maxval=2 * jnp.pi)
         assign(
@@ -164,9 +165,9 @@ class RandomFourier(HasWidth):
 def place_centers(key: Array, x: ArrayLike, n: int) -> Array:
     """Choose n rows of x as centres (inducing points), (n, d), by k-means++ seeding.
 
-    Each is drawn with probability proportional to its squared distance from those before it, so the centres follow
-    the data and still reach its edges. Distances are Euclidean: standardise x first. A row repeats only when x has
-    fewer than n distinct rows.
+    Each is drawn with probability proportional to its squared distance from the nearest earlier centre, so the centres
+    follow the data and still reach its edges. Distances are Euclidean: standardise x first. A row repeats only when x
+    has fewer than n distinct rows.
 
     Args:
         key: a JAX random key.

@@ -1,9 +1,9 @@
 """The base class of all kernels (covariance functions), their sums and products, and how the library calls them.
 
 The built-in kernels work in two steps. They *embed* each row alone, for example by computing its features, and then
-compare embedded rows. So a labelled row is embedded once, however many chunks of a pool it meets. A user's kernel has
-only `covariance`, and its embedding is the row itself. `PreparedKernel` gives both kinds one interface, and the rest of
-the library calls kernels through it.
+compare embedded rows. So a labelled row is embedded once, however many chunks of candidates it is compared with. A
+user's kernel has no such step, and its embedding is the row itself. `PreparedKernel` gives both kinds one interface,
+and the rest of the library calls kernels through it. In shapes, n and m count rows, and d counts inputs.
 """
 
 import functools
@@ -35,7 +35,7 @@ class KernelSplit(NamedTuple):
 
     Attributes:
         terms: each finite basis φᵢ, with its variance.
-        rest: the part for which no finite basis is known, or None if there is none.
+        rest: the remaining kernel, for which no finite basis is known, or None if the terms are the whole kernel.
     """
 
     terms: list[tuple[Basis, Array | float]]
@@ -106,11 +106,12 @@ def _constant_kernel(variance: ArrayLike) -> Kernel:
 class TwoStepKernel(Kernel):
     """A built-in kernel, which embeds each row alone and then compares embedded rows.
 
-    If a user's subclass overrides `covariance` or `diagonal`, the library calls those in place of the two steps.
+    If a user's subclass overrides `covariance` or `diagonal`, the library calls that method and skips the two steps.
+    The underscored methods are not for users. Built-in kernels override them, and `PreparedKernel` calls them.
     """
 
     def _embed(self, x: Array, dtype: np.dtype) -> Embedded:
-        """Do the work that depends on one row alone. By default there is none."""
+        """Compute whatever depends on one row alone. By default the rows are returned unchanged."""
         return x
 
     def _between(self, a: Embedded, b: Embedded, dtype: np.dtype) -> Array:
@@ -118,7 +119,7 @@ class TwoStepKernel(Kernel):
         raise NotImplementedError
 
     def _variances(self, a: Embedded, dtype: np.dtype) -> Array:
-        """Return the variance of each embedded row, (n,), with any part that it shares with no other row."""
+        """Return the variance of each embedded row, (n,), including any white-noise part that `covariance` omits."""
         raise NotImplementedError
 
     def _split_off_features(self) -> KernelSplit:
@@ -158,7 +159,7 @@ def split_off_features(kernel: Kernel) -> KernelSplit:
 class PreparedKernel:
     """Any kernel, built-in or a user's, with the dtype that it computes in.
 
-    Make one with `of`. Then `embed` each set of rows once, and pass the results to `between`, `variances` or `matrix`.
+    Build it with `of`. Then `embed` each set of rows once, and pass the results to `between`, `variances` or `matrix`.
     A built-in kernel wraps its parts with the plain constructor, since `of` has prepared their bases already.
     """
 
@@ -178,7 +179,7 @@ class PreparedKernel:
         return cls(jax.tree.map(prepare, kernel, is_leaf=is_basis_or_user_kernel), dtype)
 
     def embed(self, x: Array) -> Embedded:
-        """Embed the rows x, which may have any type that they are stored in."""
+        """Embed the rows x, which may be in their stored dtype."""
         x = self.kernel.cast_inputs(x, self.dtype)
         two_step = as_two_step(self.kernel)
         return x if two_step is None else two_step._embed(x, self.dtype)
@@ -192,7 +193,7 @@ class PreparedKernel:
         return self._check_user_result(covariance, "covariance", (len(a), len(b)))
 
     def variances(self, a: Embedded) -> Array:
-        """Return the variance of each embedded row, (n,), with any part that it shares with no other row."""
+        """Return the variance of each embedded row, (n,), including any white-noise part that `covariance` omits."""
         two_step = as_two_step(self.kernel)
         if two_step is not None:
             return two_step._variances(a, self.dtype)
@@ -203,7 +204,7 @@ class PreparedKernel:
         return self._check_user_result(diagonal, "diagonal", (len(a),))
 
     def matrix(self, a: Embedded) -> Array:
-        """Return the kernel matrix of embedded rows, (n, n). Its diagonal is `variances`, and the rest `between`."""
+        """Return the kernel matrix of embedded rows, (n, n). Its diagonal is `variances`, and all else `between`."""
         variances = self.variances(a)
         return jnp.where(jnp.eye(len(variances), dtype=bool), variances, self.between(a, a))
 
@@ -294,7 +295,7 @@ class Scaled(Composite, TwoStepKernel):
 class _Combination(Composite, TwoStepKernel):
     """The base of `Sum` and `Product`, which combines the values of several kernels entry by entry with `_combine`.
 
-    Its embedding is a tuple of theirs.
+    Its embedding is a tuple that holds each kernel's embedding.
     """
 
     kernels: tuple[Kernel, ...]
@@ -353,7 +354,7 @@ class Sum(_Combination):
 class Product(_Combination):
     """The product of kernels, which is what `*` makes: k(a, b) = ∏ᵢ kᵢ(a, b).
 
-    Two rows are alike only where every factor says so.
+    Two rows are strongly correlated only if they are so under every factor.
 
     Args:
         kernels: the factors. Each sees all the inputs.

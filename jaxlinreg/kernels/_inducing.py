@@ -1,9 +1,12 @@
 """A finite basis that approximates any kernel, from its values at some centres (inducing points).
 
 The first features are Nyström's, k(x, centres) R⁻¹, where RᵀR is the centres' kernel matrix (Williams and Seeger,
-2001). Their inner products are the kernel's wherever one of the two rows is a centre. Elsewhere their squared norm
-falls short of k(x, x), by the *residual variance*. A few random Fourier features carry that, and at a labelled row it
-counts as noise, as in `basis.SparseMatern`. This is how `to_weights` turns a kernel's model into a basis's.
+2001). If either of two rows is a centre, the inner product of their features equals the kernel, up to the *nugget*, or
+jitter, on that matrix's diagonal. Away from the centres the squared norm falls short of k(x, x), by the *residual
+variance*. A few random Fourier features supply that variance, and at a labelled row it counts as noise, as in
+`basis.SparseMatern`. `to_weights` uses this basis to turn a Gaussian process into a Bayesian linear regression.
+
+In shapes, n counts rows, c centres, and d the entries of a flattened row.
 """
 
 import jax.numpy as jnp
@@ -20,21 +23,22 @@ from ..basis._nystrom import default_nugget
 from ._core import Embedded, Kernel, PreparedKernel
 
 _N_FOURIER_FEATURES = 64
+# `with_synthetic_centers` returns at least this many centres.
 _FEWEST_CENTERS = 256
-# The spacing of the centres is measured at this many of them.
+# The spacing of the centres is measured at this many centres, the last ones.
 _CENTERS_FOR_SPACING = 64
 
 
 @pytree
 class Inducing(Composite, Basis):
-    """A basis with φ(x)·φ(x′) ≈ kernel(x, x′) / unit. Make one with `Inducing.at`.
+    """A basis with φ(x)·φ(x′) ≈ kernel(x, x′) / unit. Construct it with `Inducing.at`.
 
     Attributes:
         kernel: the kernel that is approximated.
         centers: the inducing points, (c, ...).
-        unit: a variance that the kernel is divided by, so that it is at most 1 at the centres. The weights' prior
-            variance must be multiplied by it.
-        rates: the frequencies of the random Fourier features, in cycles per unit of each flattened input, (d, 32).
+        unit: a variance that the kernel is divided by, so that k(x, x) / unit ≤ 1 at the centres. The weights' prior
+            variance must be multiplied by `unit`.
+        rates: the frequencies of the random Fourier features, (d, 32). A row x has the phases x · rates, in cycles.
     """
 
     kernel: Kernel
@@ -42,6 +46,7 @@ class Inducing(Composite, Basis):
     unit: Array
     rates: Array
 
+    # This marks a sparse (FITC) approximation, whose residual variance counts as noise.
     _leaves_variance_out = True
 
     @classmethod
@@ -80,10 +85,10 @@ class Inducing(Composite, Basis):
 
 
 def _variance_unit(kernel: PreparedKernel, centers: Array) -> Array:
-    """Return the kernel's greatest variance at the centres, times a margin if many of those are copies."""
+    """Return the kernel's greatest variance at the centres, times a margin if many centres are duplicates."""
     embedded = kernel.embed(centers)
-    # The nugget is a fixed share of the unit. Copies of a centre all round alike, so the errors of many would outweigh
-    # it. The margin therefore grows once over a thirty-second of the centres are alike, up to a factor of eight.
+    # The nugget is a fixed fraction of the unit. Duplicate centres have equal rounding errors, which add up and could
+    # exceed the nugget. So the margin rises above 1 once more than 1/32 of the centres coincide, to at most 8.
     margin = jnp.clip(32 * _largest_share_of_copies(kernel.between(embedded, embedded)), 1, 8)
     unit = lax.stop_gradient(margin * kernel.variances(embedded).max())
     return jnp.where(unit > 0, unit, 1)
@@ -99,8 +104,8 @@ def _largest_share_of_copies(covariance: Array) -> Array:
 def _draw_frequencies(centers: Array, dtype: np.dtype) -> Array:
     """Draw frequencies, from a fixed seed, whose features vary over about the distance between neighbouring centres.
 
-    What the centres leave out of the kernel varies over that distance too. The distance is a median, and is measured
-    in standard deviations of each input.
+    The residual, which the Nyström features leave out, varies over that distance too. The distance is the median from a
+    centre to its nearest distinct neighbour, and is measured in standard deviations of each input.
     """
     rows = lax.stop_gradient(_flatten_rows(centers, dtype))
     std = jnp.where(rows.std(0) > 0, rows.std(0), 1)
@@ -157,7 +162,7 @@ def with_synthetic_centers(x: Array, is_real: Array) -> Array:
 
     A synthetic row replaces each row of padding, where `is_real` is False, and more are appended to reach
     `_FEWEST_CENTERS`. Each of its entries lies between two random entries of that column in real rows. In a column of
-    whole numbers, which may be codes, it is the first of the two.
+    whole numbers, which may be the codes of categorical levels, the entry is a copy of one random real entry.
     """
     n_centers = max(len(x), _FEWEST_CENTERS)
     rows = x.reshape(len(x), -1)

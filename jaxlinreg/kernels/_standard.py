@@ -1,7 +1,7 @@
 """The standard covariance functions, and `Composed`, which applies a kernel to the features of a basis.
 
 Each is a `TwoStepKernel`: `_embed` does the work that depends on one row alone, `_between` gives the covariance of
-embedded rows, and `_variances` gives the variance of each.
+embedded rows, and `_variances` gives the variance of each. Inputs have n rows and d columns.
 """
 
 import math
@@ -34,10 +34,10 @@ class _Correlation(TwoStepKernel):
 
 @pytree
 class Matern(_Correlation):
-    """The Matérn kernel, of a function that changes much over about a `width` in each input.
+    """The Matérn kernel, with a length scale `width` in each input.
 
-    A number adds (difference / width)² to the squared distance r². A category adds 2 / width² where the codes differ.
-    The covariance is then:
+    A numeric column adds (difference / width)² to the squared distance r². A categorical column holds codes, which are
+    numbers that stand for its levels, and adds 2 / width² where the codes differ. The covariance is then:
 
         nu = 0.5    exp(−r)
         nu = 1.5    (1 + √3 r) exp(−√3 r)
@@ -54,6 +54,7 @@ class Matern(_Correlation):
     nu: float = static()
     categorical: tuple[int, ...] = static()
 
+    # `tune` trains the width by default, in log space, and treats it as a length scale.
     positive = tuned = widths = ("width",)
 
     def __init__(self, width: ArrayLike, *, nu: float = 2.5, categorical: Iterable[int] = ()) -> None:
@@ -78,14 +79,14 @@ class Matern(_Correlation):
 class Periodic(_Correlation):
     """The periodic, or exp-sine-squared, kernel, of a function that repeats in every input.
 
-    k(a, b) = exp(−2 Σⱼ sin²(π (aⱼ − bⱼ) / period) / width²).
+    k(a, b) = exp(−2 Σⱼ sin²(π (aⱼ − bⱼ) / periodⱼ) / widthⱼ²).
 
-    For a season in one column, compose it with `basis.Columns`. For one that drifts, multiply it by a `Matern`.
+    For seasonality in one column, compose it with `basis.Columns`. If the pattern drifts, multiply it by a `Matern`.
 
     Args:
-        period: a scalar or one per input, (d,). `tune` refines it, but must start near it.
-        width: the length scale within a period: a scalar or one per input, (d,). At 1 a period has about one peak, and
-            at less it has more.
+        period: a scalar or one per input, (d,). `tune` refines it, but must start near the true period.
+        width: the length scale within a period: a scalar or one per input, (d,). A width of 1 gives about one peak
+            in each period, and a smaller width gives more.
     """
 
     period: Array
@@ -117,8 +118,8 @@ class Periodic(_Correlation):
 class Tanimoto(_Correlation):
     """The Tanimoto, or Jaccard, kernel: k(a, b) = a·b / (a·a + b·b − a·b).
 
-    For bits, such as a molecule's fingerprint, it is the number that are set in both rows over the number that are set
-    in either. Two rows of zeros count as the same.
+    For bits, such as a molecule's fingerprint, it is the number that are set in both rows divided by the number that
+    are set in either. Two rows of zeros have k = 1.
     """
 
     def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
@@ -133,7 +134,7 @@ class Gaps(TwoStepKernel):
     """A white-noise kernel for missing inputs, which stands for the variation that their values would have explained.
 
     A row's variance is the sum of variancesⱼ over its inputs j that are NaN, and its covariance with any other row is
-    zero. Add it to a kernel that fills the gaps in, as one on `basis.Filled` does.
+    zero. Add it to a kernel that imputes the missing values, such as a kernel on `basis.Filled`.
 
     Args:
         variances: a scalar or one per input, (d,).
@@ -148,7 +149,7 @@ class Gaps(TwoStepKernel):
         assign(self, variances=as_parameter(variances, "variances", ndim=(0, 1), must_be="zero or positive"))
 
     def _embed(self, x: Array, dtype: np.dtype) -> Array:
-        """Return each row's variance, (n,), which is all that this kernel needs of it."""
+        """Return each row's variance, (n,), which is all that this kernel needs from the row."""
         return (jnp.isnan(x) * broadcast_to_length(self.variances, x.shape[1], "variances", "input", dtype)).sum(1)
 
     def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:

@@ -1,7 +1,7 @@
 """A basis for transfer learning, whose features are the predictions for some earlier tasks.
 
-One Gaussian process is fitted to all the earlier tasks, with the task as a category. Its posterior means are then
-features in the model of a new task. See "Earlier tasks" in docs/methods.md.
+One Gaussian process is fitted to all the earlier tasks, with the task as a categorical input. Its posterior means are
+then features in the model of a new task. See "Earlier tasks" in docs/methods.md.
 """
 
 import jax.numpy as jnp
@@ -16,14 +16,14 @@ from ._core import Kernel, PreparedKernel
 
 @pytree
 class TaskMeans(Composite, Basis):
-    """The posterior means of a process of several tasks, as 1 + n_tasks features: their average, and then each.
+    """The posterior means of a multi-task Gaussian process, as 1 + n_tasks features: their average, and then each mean.
 
     The mean for a task t at x is kernel((x, t), rows) · dual.
 
     Attributes:
         kernel: the process's kernel. Its last input is the task's number, from 0.
-        rows: the process's labelled inputs, each followed by its task's number, (r, d + 1).
-        dual: the dual weights of those rows, (r,). They are zero for padded rows.
+        rows: the process's r labelled rows of d inputs, each followed by its task's number, (r, d + 1).
+        dual: the dual weights (K + noise)⁻¹ y, (r,). They are zero for padding, the rows that only keep r fixed.
         n_tasks: the number of tasks.
     """
 

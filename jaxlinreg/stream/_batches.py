@@ -1,7 +1,9 @@
 """Read a stream of labelled rows on the host, and regroup it into chunks of one size.
 
 A *batch* is any number of rows, as a source or a user's iterable gives them. A *chunk* is a batch that has been
-regrouped or padded to a fixed size, so that one compiled program serves the whole stream.
+regrouped or padded to a fixed size, so that the whole stream needs only one compilation. A *source* is an array,
+perhaps on disk, that is read by slices of rows. A *belief* is the prior or posterior that is being conditioned. In
+shapes, n counts rows, d inputs and t outputs.
 """
 
 import itertools
@@ -29,7 +31,7 @@ class LabelledBatch(NamedTuple):
 
 
 class LabelledChunk(NamedTuple):
-    """A batch whose first `n_real` rows are the stream's. Any others are padding, with weight zero."""
+    """A batch whose first `n_real` rows are the stream's. Any later rows are padding, with weight zero."""
 
     n_real: int
     batch: LabelledBatch
@@ -60,7 +62,7 @@ def batches_of_sources(
 
 
 def batches_of_iterable(belief: Belief, items: Iterable[Any]) -> Iterator[LabelledBatch]:
-    """Yield each (x, y) or (x, y, sample_weight) of a user's iterable. Raise if its shapes are not the first one's."""
+    """Yield each (x, y) or (x, y, sample_weight) of a user's iterable. Raise if its columns differ from batch 0's."""
     first_batch_shapes = None
     first_row = 0
     for number, item in enumerate(items):
@@ -80,7 +82,7 @@ def batches_of_iterable(belief: Belief, items: Iterable[Any]) -> Iterator[Labell
 
 
 def _read_batch(belief: Belief, item: Any, where: str) -> LabelledBatch:
-    """Check one item of a user's iterable, and return it as arrays. An error says `where` it is."""
+    """Check one item of a user's iterable, and return it as arrays. `where` names the item in errors."""
     if not isinstance(item, tuple | list) or len(item) not in (2, 3):
         raise TypeError(f"Expected (x, y) or (x, y, sample_weight) as {where}; got {type(item).__name__}.")
     table = item[0]
@@ -100,6 +102,7 @@ def _read_batch(belief: Belief, item: Any, where: str) -> LabelledBatch:
 def _modelled_labels(belief: Belief, x: Any, y: Any) -> Any:
     """Return the labels in the order of x's rows, and with the columns that the belief models."""
     y = aligned_by_index(y, "y", x)
+    # A `Separate` has one belief for each output, and needs the columns of y in the order of those outputs.
     return belief._in_output_order(y) if isinstance(belief, Separate) else labels_as_modelled(belief, x, y)
 
 
@@ -130,6 +133,6 @@ def equal_chunks(batches: Iterator[LabelledBatch], chunk_size: int | None) -> It
 
 
 def _join(pieces: list[LabelledBatch], n_padding: int) -> LabelledBatch:
-    """Concatenate the pieces, and then some rows of zeros."""
+    """Concatenate the pieces, and then `n_padding` rows of zeros."""
     padding = LabelledBatch(*(np.zeros((n_padding, *array.shape[1:]), array.dtype) for array in pieces[0]))
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *pieces, padding)

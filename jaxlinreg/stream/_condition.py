@@ -1,8 +1,11 @@
 """Conditioning on labelled rows that do not fit in memory, in one pass.
 
-For a basis of m features, each chunk is compressed to at most m rows that pose the same least-squares problem. Those
-are merged by QR in float64 on the host, and the belief is conditioned once on the result. Any other belief is
-conditioned on each chunk in turn.
+For a basis of m features, each chunk is compressed to at most m rows that pose the same least-squares problem. These
+rows are merged by QR in float64 on the host, and the belief, a prior or a posterior, is conditioned once on the result.
+A Gaussian process, or a `Separate` with its belief for each output, is conditioned on each chunk in turn.
+
+A *source* is an array, perhaps on disk, that is read by slices of rows. A *view* is the library's internal interface to
+a belief, which for a basis is a `WeightSpace`. In shapes, n counts rows, d inputs and t outputs.
 """
 
 from collections.abc import Iterable, Iterator
@@ -47,12 +50,12 @@ def condition(
     """Update a belief with labelled rows, as `jaxlinreg.condition` does, in one pass over the sources x and y.
 
     Args:
-        belief: the prior, which is a Model, or an earlier Posterior or Process. A Process holds all of its rows.
+        belief: the prior, which is a Model, or an earlier Posterior or Process. A Process keeps its rows in memory.
         x: a source of inputs, (n, d) or (n,). With y left out, an iterable of (x, y) or (x, y, sample_weight)
             batches of any sizes.
         y: a source of labels, (n,) or (n, t).
         sample_weight: how many times each row counts, (n,).
-        chunk_size: the rows read at a time.
+        chunk_size: the number of rows read at a time.
         progress: True for a bar on a terminal, or a callable that receives a Progress.
     """
     view = view_of(belief)
@@ -117,7 +120,7 @@ def _compress_stream(
     with stream_counter(progress, n_rows) as counter:
         counter.start_pass()
         for chunk, compressed in prefetched(chunks, launch):
-            if compressed.status.fault != int(Fault.NO_EVIDENCE):  # One chunk's weights may well all be zero.
+            if compressed.status.fault != int(Fault.NO_EVIDENCE):  # A chunk's sample weights may all be zero.
                 compressed.status.report(first_row=n_done, quiet=True)
             block = np.column_stack([compressed.rows, compressed.targets]).astype(float)
             stacked = block if merged is None else np.concatenate([merged, block])
@@ -133,6 +136,8 @@ def _compress_stream(
 
 
 def _compress_chunk(view: WeightSpace, data: LabelledRows, *, axes: Axes) -> Compressed:
+    """Compress one chunk to at most m rows. `axes` names the device axes over which its rows are sharded."""
+    # The prior mean of the weights is needed only for its length m and its dtype.
     mean = view.prior_for(data).mean
     featurize, data = prepare_observations(view.model, data, mean.dtype)
     return compress(featurize, data, len(mean), mean.dtype, axes)
@@ -141,6 +146,7 @@ def _compress_chunk(view: WeightSpace, data: LabelledRows, *, axes: Axes) -> Com
 def _condition_on_compressed(belief: Belief, view: WeightSpace, stream: _CompressedStream) -> Posterior | Process:
     """Condition on the compressed rows. They are features already, so the basis is the identity for that one call."""
     model = view.model
+    # The prior precision α may be given for each part of the basis. The identity has no parts, so α is expanded first.
     identity_model = replace(with_alpha_per_feature(model, stream.inputs_like, stream.features.dtype), basis=Identity())
     prior = replace(belief, model=identity_model) if isinstance(belief, Posterior) else identity_model
     return replace(conditioning.condition(prior, stream.features, stream.labels), model=model)

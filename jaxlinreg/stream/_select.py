@@ -1,6 +1,8 @@
 """`score` and `select` for a pool (candidate set) that is read in chunks.
 
-They only check their arguments. `_selection` does the work, as it does for a pool in memory.
+These functions validate their arguments and gather them into a *job*, which `_selection` carries out as it does for a
+pool in memory. A *source* is an array, perhaps on disk, that is read by slices of rows. The pool has n rows of d
+inputs, and β is the model's noise precision (inverse variance).
 """
 
 import numpy as np
@@ -37,7 +39,7 @@ def score(
         pool: the candidate set, as a source of inputs, (n, d) or (n,).
         criterion: the acquisition function: a `criteria.Criterion`, or a function (belief, x) -> (n,).
         pending: inputs whose labels have not come yet, (p, d).
-        chunk_size: the rows read at a time.
+        chunk_size: the number of rows read at a time.
         progress: True for a bar on a terminal, or a callable that receives a Progress.
         noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,).
     """
@@ -70,24 +72,25 @@ def select(
 ) -> Selection:
     """Pick a batch of rows greedily, as `jaxlinreg.select` does, from a pool that is read in chunks.
 
-    It holds eight chunks' worth of rows at most, and a few numbers for each row of the pool.
+    It holds eight chunks' worth of rows at most, and a few numbers for each row of the pool. It may warn if k exceeds
+    the number of features of a basis that approximates a kernel.
 
     Args:
         belief: a Model (the prior), a Posterior or a Process.
         pool: the candidate set, as a source of inputs, (n, d) or (n,).
-        k: the number of picks, or with a budget the most.
+        k: the number of picks, or the maximum number if there is a budget.
         criterion: the acquisition function: a `criteria.Criterion`, or a function (belief, x) -> (n,), which costs a
             pass for each pick.
         pending: inputs whose labels have not come yet, (p, d).
         mask: True where a row is eligible, (n,).
         replace: whether a row may be picked again.
-        chunk_size: the rows read at a time.
+        chunk_size: the number of rows read at a time.
         progress: True for a bar on a terminal, or a callable that receives a Progress.
         noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,).
-        cost: what each row costs, (n,). Picks then go by score per cost.
-        budget: the most to spend, a scalar.
+        cost: what each row costs, (n,). Rows are then ranked by score / cost.
+        budget: the maximum total cost of the picks, a scalar.
         groups: each row's group, (n,).
-        per_group: the most picks from any one group.
+        per_group: the maximum number of picks from any one group.
     """
     source = read_source(component_of(belief), pool, "pool")
     n = source.shape[0]

@@ -1,8 +1,9 @@
 """Split anything that looks like a table into columns, and read their cells as numbers or as levels.
 
-A *category* is a column whose values are names, and not quantities. Each of its distinct values is a *level*, which is
-known by its `spelling`. The types of pandas, Arrow and Polars are recognised by their attributes, so that none of those
-packages is imported. An argument called `name` is what an error message calls the table, such as "x" or "pool".
+A *categorical* column, which `is_category` detects, holds names and not quantities. Each of its distinct values is a
+*level*, which is identified by its `spelling`, a canonical string. The types of pandas, Arrow and Polars are recognised
+by their attributes, so that none of those packages is imported. An argument called `name` is what an error message
+calls the table, such as "x" or "pool". A table has n rows.
 """
 
 import datetime
@@ -22,6 +23,7 @@ Column = Any
 _WRITTEN_NUMBER = re.compile(r"[<>≤≥]? ?[-+−]?(?:[0-9][0-9,]*\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)? ?%?")
 # Float64 holds every whole number up to this.
 _LARGEST_WHOLE = 2**53
+# Up to this many distinct integers that are written as text are taken for levels, however short the column is.
 _FEW_LEVELS = 8
 
 
@@ -33,7 +35,10 @@ def has_names(table: object) -> bool:
 
 
 def is_table(value: Any) -> bool:
-    """Say whether a value has named columns or may hold text, and so is more than an array of numbers."""
+    """Say whether a value has named columns or may hold text, and so is more than an array of numbers.
+
+    Of a nested list only the first row is searched for text, and of a flat list only the first item.
+    """
     if has_names(value) or _is_declared_category(value):
         return True
     if _is_arrow(value) or _is_polars(value):  # Their types are not NumPy's.
@@ -43,6 +48,7 @@ def is_table(value: Any) -> bool:
             return False
         first_row = value[0] if isinstance(value[0], list | tuple) else value[:1]
         return _has_text(first_row)
+    # These kinds are NumPy's objects, fixed-width strings and variable-width strings.
     return getattr(getattr(value, "dtype", None), "kind", "") in ("O", "U", "T")
 
 
@@ -73,7 +79,7 @@ def columns_of(table: Any, name: str) -> dict[str, Column]:
 
 
 def input_columns(table: Any, name: str) -> dict[str, Column]:
-    """Return a table's columns by name, with a column v of vectors (embeddings) spread into "v[0]", "v[1]" and on."""
+    """Return a table's columns by name, with a column v of vectors (embeddings) spread into "v[0]", "v[1]", etc."""
     columns: dict[str, Column] = {}
     for heading, cells in columns_of(table, name).items():
         vectors = _stack_vectors(cells, heading, name) if has_names(table) else None
@@ -141,10 +147,11 @@ def is_category(column: Column) -> bool:
 
 
 def find_number_as_text(column: Column) -> tuple[int, str] | None:
-    """Return a row and its cell to complain of, if a column of text is mostly numbers. Otherwise return None.
+    """Return the row and the cell for an error to name, if a column of text is mostly numbers, or else None.
 
-    One stray cell such as "n/a" is enough to turn a column of numbers into text, so the first stray is the one named.
-    A few whole numbers, with nothing else among them, are taken to be the names of levels.
+    One stray cell such as "n/a" is enough to turn a column of numbers into text, so the first stray is returned, or
+    the first number if there is no stray. A column of nothing but integers and blanks is taken to hold levels, and
+    gives None, if it has at most max(8, n / 2) distinct values.
     """
     if _is_declared_category(column):
         return None
@@ -162,7 +169,7 @@ def find_number_as_text(column: Column) -> tuple[int, str] | None:
 
 
 def spelling(cell: object) -> str:
-    """Return a level's name, or "" for a missing value. A whole number is spelt alike as an integer and as a float."""
+    """Return the string that identifies a cell's level, or "" for a missing value. Both 3 and 3.0 give "3"."""
     if isinstance(cell, float | np.floating):
         # Adding zero turns −0.0 into 0.0.
         return "" if np.isnan(cell) else str(cell + 0).removesuffix(".0")
@@ -173,7 +180,7 @@ def spelling(cell: object) -> str:
 
 
 def _spell_date(cell: np.datetime64 | datetime.date) -> str:
-    """Spell a moment in UTC, so that its unit, its time zone and its library make no difference."""
+    """Write a date or time in UTC, so that its unit, its time zone and its library make no difference."""
     if isinstance(cell, datetime.datetime) and cell.tzinfo is not None:
         cell = cell.astimezone(datetime.UTC).replace(tzinfo=None)
     moment = np.datetime64(cell)
@@ -186,14 +193,17 @@ def cells_of(column: Column) -> np.ndarray:
         cells = column.data.astype(column.dtype if column.dtype.kind == "f" else object)
         cells[column.mask] = None
         return cells
-    # NumPy would give a null in a dictionary the value of some level, and cannot read a view of strings.
+    # NumPy would turn a null in an Arrow dictionary array into some level, and cannot convert Arrow's string_view.
     if _is_arrow(column) and re.match("dictionary|string_view", str(column.type)):
         return np.array(column.to_pylist(), object)
     return np.asarray(column)
 
 
 def exact_cells_of(column: Column) -> np.ndarray:
-    """Return a column as `cells_of` does, but keep long integers whole. Beside a null, that rounds them to floats."""
+    """Return a column as `cells_of` does, but keep integers beyond 2⁵³ exact.
+
+    `cells_of` would round them, since NumPy converts an integer column that has a null to float64.
+    """
     cells = cells_of(column)
     if cells.dtype.kind != "f" or isinstance(column, np.ndarray) or not (np.abs(cells) >= _LARGEST_WHOLE).any():
         return cells
@@ -205,7 +215,10 @@ def exact_cells_of(column: Column) -> np.ndarray:
 
 
 def factorise(column: Column) -> tuple[list[str], np.ndarray]:
-    """Return the spellings of a column's distinct cells, and each cell's position among them, (n,)."""
+    """Return the spellings of a column's distinct cells, and each cell's position among them, (n,).
+
+    Distinct cells can share a spelling, as None and NaN do, so the list may have repeats.
+    """
     cells = exact_cells_of(column)
     if cells.dtype != object:
         distinct, positions = np.unique(cells, return_inverse=True)
@@ -219,6 +232,7 @@ def factorise(column: Column) -> tuple[list[str], np.ndarray]:
 def numbers_in(column: Column, label: str, name: str) -> np.ndarray:
     """Return a numeric column, (n,), with NaN for a missing value. An error calls it column `label` of table `name`."""
     cells = cells_of(column)
+    # For speed, only the first 100 objects are searched for vectors.
     if cells.ndim > 1 or (cells.dtype == object and any(np.ndim(cell) for cell in cells[:100])):
         raise TypeError(
             f"Column {label!r} of {name} holds vectors. Pass them as an array, as np.stack makes it, or give each "

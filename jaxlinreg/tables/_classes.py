@@ -2,6 +2,8 @@
 
 An *indicator* is 1 in the rows that have its class, and 0 in the others. Usually each row has exactly one class. A row
 may have several (multi-label classification) if y is a table of true and false, or gives each row a list of tags.
+A *mean* is the regression's prediction of an indicator. In shapes, n counts rows and c classes. Classes are matched by
+their `spelling`, a canonical string.
 """
 
 import dataclasses
@@ -15,7 +17,7 @@ from ._cells import Column, columns_of, exact_cells_of, factorise, has_names, is
 from ._tags import tags_in
 
 MAX_CLASSES = 4096
-# Where a row may have several classes, it is first taken to have those whose indicators' means pass this.
+# In multi-label classification a class is predicted where its mean exceeds a threshold, whose initial value is this.
 _DEFAULT_THRESHOLD = 0.5
 ClassValue = str | int | bool
 
@@ -28,7 +30,7 @@ class Classes:
         values: the classes, in the order of their indicators.
         temperature: T. With one class for each row, the probabilities are softmax(means / T).
         threshold: None, unless a row may have several classes. Each class's probability is then a logistic function
-            of how far its mean lies above this.
+            of (mean − threshold) / T.
     """
 
     values: tuple[ClassValue, ...]
@@ -39,7 +41,7 @@ class Classes:
     def of(cls, y: Table) -> "Classes":
         """Find the classes among the labels, and any others that a pandas Categorical lists.
 
-        A table has a class for each column, and rows of tags have one for each tag.
+        A table of several columns has a class for each column. Lists of tags have a class for each distinct tag.
         """
         tags = tags_in(y)
         if tags is not None and not _is_one_column_of_lists(y):
@@ -62,7 +64,7 @@ class Classes:
 
     @property
     def array(self) -> np.ndarray:
-        """Return the classes as an array, (c,). It holds objects if their types differ, so that none is converted."""
+        """Return the classes as an array, (c,). It holds objects if their types differ, so that each keeps its type."""
         have_one_type = len(set(map(type, self.values))) == 1
         return np.array(self.values, None if have_one_type else object)
 
@@ -94,7 +96,7 @@ class Classes:
         return indicators
 
     def _indicators_of_table(self, y: Table) -> np.ndarray:
-        """Read a table of true and false. Columns are matched by name if both it and the classes have names."""
+        """Convert a table of true and false. Columns are matched by name if the table and the classes have names."""
         columns = columns_of(y, "y")
         names = list(map(str, self.values)) if has_names(y) and isinstance(self.values[0], str) else list(columns)
         if len(names) != len(self.values) or not set(names) <= set(columns):
@@ -111,10 +113,10 @@ class Classes:
         return indicators.astype(np.float32)
 
     def margins(self, means: np.ndarray) -> np.ndarray:
-        """Return each row's margin, (n,): how far its indicators' means, (n, c), are from giving another verdict.
+        """Return each row's margin, (n,): how far its indicators' means, (n, c), are from changing the prediction.
 
-        That is the largest mean less the second largest. With a threshold it is twice the least distance from that,
-        which puts it on the same scale.
+        The margin is the largest mean minus the second largest. With a threshold it is 2 min |mean − threshold| over
+        the classes, where the 2 puts both cases on the same scale.
         """
         if self.threshold is not None:
             return 2 * np.abs(means - self.threshold).min(1)
@@ -122,10 +124,10 @@ class Classes:
         return first - second
 
     def doubts(self, indicators: np.ndarray, means: np.ndarray) -> np.ndarray:
-        """Return how far the means speak against each row's labels, (n,). It is negative where they are predicted.
+        """Return how strongly the means contradict each row's labels, (n,). It is negative for a correct prediction.
 
-        That is the largest mean of a wrong class, less that of the row's class. With a threshold it is the furthest
-        that any mean lies on the wrong side of that. Both arguments are (n, c).
+        The doubt is the largest mean of a wrong class minus the mean of the row's class. With a threshold it is the
+        furthest that any mean lies on the wrong side of the threshold. Both arguments are (n, c).
         """
         if self.threshold is not None:
             return ((1 - 2 * indicators) * (means - self.threshold)).max(1)
@@ -133,7 +135,7 @@ class Classes:
 
 
 def looks_like_classes(y: Table) -> bool:
-    """Say whether labels are one column of text, have text as their tags, or are declared to be categories."""
+    """Say whether labels are one column of text, have text as their tags, or have a categorical dtype."""
     tags = tags_in(y)
     if tags is not None:
         return any(isinstance(tag, str) for row_tags in tags for tag in row_tags)
@@ -173,6 +175,7 @@ def _is_one_column_of_lists(y: Table) -> bool:
 def _has_several_columns(y: Table) -> bool:
     if has_names(y):
         return len(columns_of(y, "y")) > 1
+    # Tuples compare lexicographically, so this is false for the shapes (), (n,) and (n, 1).
     return shape_of(y)[1:] > (1,)
 
 
@@ -187,7 +190,7 @@ def _only_column(y: Table) -> Column:
 
 
 def _read_class(cell: object, row: int) -> ClassValue:
-    """Return a cell as a plain bool, int or str, which can be saved. Raise if it is missing, or is a quantity."""
+    """Return a cell as a plain bool, int or str, which can be saved. Raise if it is missing or a fractional float."""
     if not spelling(cell).strip():
         advice = "Remove that row, or pass it to suggest as pending"
         raise RowError(f"Row {row} of y has no class. {advice}.", [row], "has no class")

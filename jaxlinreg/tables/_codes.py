@@ -1,7 +1,8 @@
-"""Choose the code, or number, that stands for each level of a category in an array of inputs.
+"""Choose the code, or number, that stands for each level of a categorical column in an array of inputs.
 
-Codes must survive float32. Where the levels are numbers that do, each is its own code, so that an array of those
-numbers reads as a frame of them does.
+A *level* is one of the column's distinct values, held as the string that `spelling` gives. Codes must stay distinct in
+float32. If all the levels are numbers that can be codes, each level is its own code, so that a plain array of those
+numbers means the same as a data frame of them.
 """
 
 import math
@@ -18,7 +19,7 @@ _LARGEST_CODE = 2**24
 
 
 def level_value(level: str, otherwise: float = math.nan) -> float:
-    """Return the value of a level that is spelt as a finite number is. Text such as "007" or "1e3" has none."""
+    """Return the finite number whose canonical spelling is `level`, or else `otherwise`, as for "007" or "1e3"."""
     try:
         value = float(level)
     except ValueError:
@@ -28,7 +29,7 @@ def level_value(level: str, otherwise: float = math.nan) -> float:
 
 
 def can_be_codes(values: Sequence[float]) -> bool:
-    """Say whether these numbers are small enough for codes, and stay distinct in float32. NaN is no code."""
+    """Say whether these numbers are small enough for codes, and stay distinct in float32. A NaN gives False."""
     if not all(abs(value) <= _LARGEST_CODE for value in values):
         return False
     return len(set(np.array(values, np.float32))) == len(values)
@@ -41,7 +42,8 @@ def default_codes(levels: Sequence[str]) -> Sequence[float]:
         return values
     if not np.isfinite(values).all():
         return range(len(levels))
-    # An array may hold long numbers or their codes, so no code may be one of the numbers.
+    # The levels are numbers that are too large or too close for float32. An array may hold either those numbers or
+    # their codes, so no code may equal one of the numbers.
     return np.setdiff1d(np.arange(2 * len(levels)), values)[: len(levels)].tolist()
 
 

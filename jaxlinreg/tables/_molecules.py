@@ -14,8 +14,9 @@ from ._cells import columns_of, has_names, spelling
 
 # One call returns at most this many bits. Each takes a byte, so that is 8 GiB.
 MAX_ENTRIES = 2**33
-# A worker is handed this many molecules at a time, and is only worth starting for several such batches.
+# A worker process is handed this many molecules at a time.
 _BATCH_SIZE = 256
+# Starting a worker process pays off only if it gets at least this many molecules.
 _LEAST_PER_WORKER = 2048
 
 
@@ -38,10 +39,10 @@ def _read_texts(values: Iterable[str], what: str) -> list[str]:
 
 
 def sites(sequences: Iterable[str]) -> np.ndarray:
-    """Split aligned sequences into a column of letters for each position, (n, length). `fit` reads them as categories.
+    """Split aligned sequences into a column of letters for each position, (n, length). To `fit` they are categorical.
 
     Args:
-        sequences: n strings of one length. Capital and small letters differ.
+        sequences: n strings of one length, once stripped of surrounding spaces. They are case-sensitive.
 
     >>> jlr.tables.sites(["VDGV", "ADGA"]).tolist()
     [['V', 'D', 'G', 'V'], ['A', 'D', 'G', 'A']]
@@ -67,19 +68,20 @@ def fingerprints(
 ) -> np.ndarray:
     """Return RDKit's hashed fingerprint of each molecule, (n, n_bits), with a byte of 0 or 1 for each bit.
 
-    It needs the `chem` extra.
+    It needs the `chem` extra. It raises if a string is not a molecule, and warns if different molecules get the same
+    fingerprint.
 
     Args:
         smiles: n SMILES strings.
         kind: "atom-pair", of atoms one to three bonds apart, or "morgan", of radius 2, which is like ECFP4.
         n_bits: the length of each fingerprint.
-        distinct: what four more bits are hashed from, so that different molecules get different fingerprints.
+        distinct: which identifier is hashed to set four more of the n_bits, so that different molecules rarely collide.
             "isomer" is the molecule's InChI, a standard identifier, or its canonical CXSMILES where InChI cannot
             describe it: with dative bonds, a metal's geometry, a racemate, an atropisomer or numbered attachment
             points. "inchi" is always the InChI. True is always the canonical SMILES, which can change with RDKit's
             version. False sets no such bits, so mirror images, salts of different metals and chains of different
-            lengths can get the same fingerprint, which brings a warning.
-        n_jobs: the most processes that share a long list, or -1 for one on each core.
+            lengths can get the same fingerprint.
+        n_jobs: the maximum number of worker processes, or -1 for one on each core.
     """
     try:
         import joblib
@@ -103,7 +105,7 @@ def fingerprints(
     bits = np.zeros((len(texts), n_bits), np.uint8)
     is_molecule = np.zeros(len(texts), bool)
     with stage("Fingerprints", len(texts)):
-        # RDKit holds the interpreter's lock, so the workers are processes.
+        # RDKit holds the GIL, so the workers are processes.
         results = joblib.Parallel(n_workers, return_as="generator")(
             joblib.delayed(fingerprint_batch)(texts[rows], kind, n_bits, distinct) for rows in batches
         )

@@ -1,4 +1,6 @@
-"""Find the rows of a pool that have been run already, although their numbers may have been rounded on the way.
+"""Find the candidate rows that have been evaluated already, although their numbers may have been rounded since.
+
+The *pool* is the n candidate rows, of d columns. A *run* is a row of inputs that has been evaluated.
 
 Comparing every row with every run would be slow. Rows that are close in every column are also close along any one
 direction, so the rows are sorted along a random direction, and each run is compared only with its neighbours there.
@@ -14,9 +16,9 @@ from .._runtime.types import Table
 from ._cells import columns_of, is_category, is_table
 from ._schema import Schema
 
-# Numbers that agree to this share are the same number, written out and read again.
+# Numbers within this relative tolerance are taken for one number that was written to text and parsed again.
 _SAME_NUMBER = 2.0**-42
-# This stands in for NaN, so that a missing value equals another and nothing else.
+# This stands in for NaN, so that a missing value matches only another missing value.
 _MISSING = 1e300
 # The columns' sizes and ranges are judged from about this many rows.
 _SAMPLE_ROWS = 2000
@@ -41,7 +43,8 @@ class _NearRows(NamedTuple):
 def rounding_tolerance(values: np.ndarray, spans: np.ndarray) -> np.ndarray:
     """Return how far each value may be from the one that it was rounded from, in columns whose ranges are `spans`.
 
-    That is what rounding to four digits moves it by, and never more than a thousandth of the range.
+    The tolerance is the most that rounding to four significant digits can move the value, capped at a thousandth of the
+    range, plus a tiny allowance for floating-point error.
     """
     return np.minimum(5e-4 * np.abs(values), 1e-3 * spans) + _SAME_NUMBER * (np.abs(values) + spans)
 
@@ -73,6 +76,7 @@ def _find_near_rows(rows: np.ndarray, runs: np.ndarray, tolerances: np.ndarray) 
     starts = range(0, len(rows), chunk_rows)
     projections = np.concatenate([project(rows[start : start + chunk_rows]) for start in starts])
     order = np.argsort(projections)
+    # The direction is positive, so this bounds the gap between the projections of a run and of any row near it.
     reach = tolerances @ direction + _SAME_NUMBER * n_columns
     firsts = projections[order].searchsorted(project(runs) - reach, "left")
     lasts = projections[order].searchsorted(project(runs) + reach, "right")
@@ -95,10 +99,12 @@ def is_near_any(rows: np.ndarray, runs: np.ndarray, tolerances: np.ndarray) -> n
 
 
 def already_run(pool: Table, runs: Table) -> np.ndarray:
-    """Mark the rows of the pool (the candidate set) that repeat one of the runs, (n,). The opposite is a usual `mask`.
+    """Mark the rows of the pool (the candidate set) that repeat one of the runs, (n,). Negate it to get a `mask`.
 
-    A run with no exact copy there counts as its nearest row, if that differs only as a number rounded to four digits
-    would, and by less than a thousandth of each column's range. A missing value matches another.
+    Each run marks its nearest row and that row's copies, among the rows that match it in every column. Numbers match if
+    they differ by no more than rounding to four significant digits could cause, and by at most a thousandth of the
+    column's range, which is estimated from a sample. They also match within twice their dtype's relative precision.
+    Categorical levels must be equal, and a missing value matches another missing value.
 
     Args:
         pool: inputs, (n, d), which may be a memory map, or a table.
@@ -123,7 +129,7 @@ def already_run(pool: Table, runs: Table) -> np.ndarray:
 
 
 def _mark_repeats(pool: np.ndarray, runs: np.ndarray, categories: tuple[int, ...]) -> np.ndarray:
-    """Mark each run's nearest row of the pool, if it is within rounding, and that row's copies. Codes must be equal."""
+    """Mark the rows that `already_run` describes. The columns at the positions `categories` must match exactly."""
     is_repeat = np.zeros(len(pool), bool)
     if len(runs) == 0 or len(pool) == 0:
         return is_repeat

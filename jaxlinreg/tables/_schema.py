@@ -1,6 +1,8 @@
-"""A Schema records the names of a model's inputs and the levels of its categories, and encodes tables by them.
+"""A Schema records the names of a model's inputs and the levels of its categorical columns, and encodes tables.
 
 To *encode* a table is to make an array, (n, d), with the columns in the fitted order and a code in place of each level.
+A *level* is a distinct value of a categorical column, held as its *spelling*, a canonical string. A *code* is the
+number that stands for a level. *Long numbers* are numeric levels that are too large or too close together for float32.
 Within this module, `column` is a column's position, and `name` is what an error message calls a table.
 """
 
@@ -44,9 +46,11 @@ _FULL_DATE = r"\d{4}-(0\d|1[012])-[0-3]\d[T ]\d\d:\d\d:\d\d(\.\d+)?([+-]\d\d:\d\
 class Schema:
     """The rule by which a table becomes an array of inputs: columns are matched by name, and each level gets a code.
 
-    A level is one of the values of a categorical column. A level that is a number is its own code, so an array of such
-    values reads as the frame does. Any other level's code is its position in the list, and −1 stands for one that is
-    not listed. Arrays are read by position.
+    A level is one of the values of a categorical column. If all of a column's levels are numbers of size at most 2²⁴
+    that stay distinct in float32, any number there is its own code, so a plain array means the same as a data frame.
+    Other columns of numeric levels get small integers that equal none of the levels. In a column with any text, a
+    level's code is its position in the list. A level that is neither listed nor its own code gets −1. An array's
+    columns are matched by position.
 
     Args:
         names: the d columns' names, or () if they have none.
@@ -93,7 +97,8 @@ class Schema:
     ) -> "Schema":
         """Return the schema of x, with the levels of x and of the pool (the candidate set).
 
-        A column of text is a category, and so is any that `categorical` lists by name or by position.
+        A column is categorical if it holds text, has a categorical dtype, or is listed in `categorical` by name or by
+        position. An unlisted column of text that is mostly numbers raises an error, unless they are a few integers.
         """
         columns = input_columns(x, "x") if is_table(x) else {}
         n_columns = len(columns) if columns else Source(x, "x").shape[1]
@@ -117,7 +122,7 @@ class Schema:
 
     @property
     def embeddings(self) -> list[list[int]]:
-        """Return the positions of each long vector's entries. A short vector's entries are ordinary numbers."""
+        """Return the positions of the columns "v[0]", "v[1]", … of each vector v that has more than eight entries."""
         entries: dict[str, list[int]] = {}
         for column, heading in enumerate(self.names):
             if match := re.fullmatch(r"(.+)\[\d+\]", heading):
@@ -150,7 +155,7 @@ class Schema:
         """Return the inputs, (n, d), of a frame, a dict of columns, a list of dicts or an array.
 
         A missing value becomes NaN. A Series or a dict with one value for each column is one row. `name` is what
-        messages call the table.
+        messages call the table. Levels that the schema does not list cause a ColumnWarning.
         """
         if self._is_one_row(table):
             table = [dict(table.items())]  # type: ignore[union-attr]
@@ -167,7 +172,10 @@ class Schema:
         return np.column_stack(encoded)
 
     def recode(self, x: Array, source: "Schema") -> Array:
-        """Return inputs that `source` encoded, (n, d), as this schema would have encoded them. It works under jit."""
+        """Return inputs that `source` encoded, (n, d), as this schema would have encoded them. It works under jit.
+
+        If either schema has no names, x is returned unchanged. A code that `source` does not list is also unchanged.
+        """
         if self == source or not (self.names and source.names):
             return x
         if lacking := [heading for heading in self.names if heading not in source.names]:
@@ -185,7 +193,10 @@ class Schema:
         return x
 
     def source(self, rows: Table, name: str) -> Source:
-        """Return an object whose `read(start, stop)` encodes some of the rows, which may be on disk."""
+        """Return an object whose `read(start, stop)` gives those rows, encoded.
+
+        A numeric array may stay on disk, and is encoded as it is read. Any other table is encoded whole, at once.
+        """
         if is_table(rows):
             return Source(self.encode(rows, name), name)
         if not self.categories:
@@ -204,6 +215,7 @@ class Schema:
         """Say whether a table is a pandas Series whose index names the columns."""
         if not self.names or not hasattr(table, "iloc") or table.ndim != 1:
             return False
+        # A Series with an integer index is probably a column, unless it has exactly one entry for each name.
         is_numbered = table.index.dtype.kind in "iu"
         if is_numbered and len(table) != len(self.names):
             return False
@@ -228,7 +240,7 @@ class Schema:
             raise ValueError(f"Expected a {name} with {len(self.levels)} columns, like x; got {n_columns}.")
 
     def _collect_levels(self, table: Table, name: str, seen_levels: dict[int, set[str]]) -> None:
-        """Add a table's levels to the sets in `seen_levels`, which has one for each category."""
+        """Add a table's levels to the sets in `seen_levels`, which has a set for each categorical column."""
         # Each block is some of the rows, and is indexed by a column's position.
         blocks: Iterable[Any]
         if is_table(table):
@@ -248,7 +260,7 @@ class Schema:
                 levels.update(spellings)
 
     def _look_up_codes(self, column: int, spellings: Sequence[str]) -> np.ndarray:
-        """Return the code of each spelling. Where the levels are their own codes, so is a number that is not listed."""
+        """Return the code of each spelling. If the levels are their own codes, an unlisted number is its own code."""
         code_of = dict(zip(self._levels_of(column), self._codes_of(column), strict=True))
         code_of |= {_respell_date(level): code for level, code in code_of.items() if re.fullmatch(_FULL_DATE, level)}
         code_of[""] = math.nan
@@ -269,9 +281,10 @@ class Schema:
         return codes[positions]
 
     def _encode_array(self, rows: ArrayLike, name: str) -> ArrayLike:
-        """Check the codes in an array of numbers, and put codes in place of levels that are too long to be codes.
+        """Warn of unlisted codes in an array of numbers, and replace long numbers by their codes.
 
-        An array of the wrong shape is returned as it is, for the caller to refuse.
+        A JAX array is only checked, and a traced one not even checked. An array of the wrong shape is returned as it
+        is, for the caller to refuse.
         """
         if not self.categories or is_traced(rows):
             return rows
@@ -297,7 +310,7 @@ class Schema:
         return np.column_stack([replaced.get(column, cells) for column, cells in enumerate(array.T)])
 
     def _has_long_numbers(self, column: int) -> bool:
-        """Say whether a category's levels are all numbers, but cannot be their own codes."""
+        """Say whether a categorical column's levels are all numbers, but cannot be their own codes."""
         values = [level_value(level) for level in self._levels_of(column)]
         return bool(np.isfinite(values).all()) and not can_be_codes(values)
 
@@ -324,7 +337,7 @@ class Schema:
 
 
 def _refuse_numbers_as_text(cells: Column, heading: str | int) -> None:
-    """Raise if a column of text is mostly numbers, since it would otherwise become a category by mistake."""
+    """Raise if a column of text is mostly numbers, since it would otherwise become categorical by mistake."""
     culprit = find_number_as_text(cells)
     if culprit is not None:
         row, cell = culprit

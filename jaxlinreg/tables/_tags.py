@@ -15,7 +15,8 @@ _COLLECTIONS = (list, tuple, Set, np.ndarray)
 def tags_in(y: Table) -> list[list[object]] | None:
     """Return each row's tags, or None if the labels are not held as a collection for each row.
 
-    Nested lists of numbers that are all equally long are a matrix, and not tags.
+    A list or tuple of equally long lists of numbers is a matrix, and gives None. It raises if only some rows hold a
+    collection, or if a column holds equally long vectors of 0 and 1.
     """
     cells = _object_cells(y)
     if not any(_is_collection(cell) for cell in cells):
@@ -39,7 +40,7 @@ def _is_collection(cell: object) -> bool:
 
 
 def _object_cells(y: Any) -> Sequence[Any]:
-    """Return the cells of a list, or of a lone column of objects. No other table can hold tags, so it gives none."""
+    """Return the cells of a list, or of a lone column of objects. For any other table, which has no tags, return ()."""
     if has_names(y):
         columns = list(columns_of(y, "y").values())
         return _object_cells(columns[0]) if len(columns) == 1 else ()
