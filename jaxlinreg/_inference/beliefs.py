@@ -1,8 +1,8 @@
-"""The kinds of belief together: Separate, which holds one for each output, and functions that take any kind.
+"""Separate, which holds one belief for each output, and the functions that accept any kind of belief.
 
-A belief is a prior (`Model`), a posterior (`Posterior` or `Process`), or a `Separate`. `view_of` is the one place that
-chooses between the weight-space view and the function-space view. Given a Separate, `view_of`, `model_of` and
-`component_of` answer for its lead output.
+A belief is a prior (`Model`), a posterior (`Posterior` or `Process`), or a `Separate`. Its *view* is the adapter that
+does its mathematics, and `view_of` chooses it: in weight space for a basis, or in function space for a kernel. Given a
+Separate, `view_of`, `model_of` and `component_of` use only the output at its position `lead`.
 """
 
 from collections.abc import Iterator
@@ -35,12 +35,14 @@ SingleBelief: TypeAlias = Model | Posterior | Process
 class Separate(KeepsPrecision):
     """An independent belief (prior or posterior) for each of several outputs, as `fit` returns it.
 
-    It works wherever a belief about one output does.
+    `condition`, `predict` and the like handle every output. Functions about one, such as `predict_joint`, take
+    `output=`.
 
     Attributes:
         outputs: a belief for each column of y, with its own noise.
         names: the columns' names, if they had any.
-        lead: the output that Variance and DOptimal look at: the one with the most left to learn.
+        lead: the position of the output that the criteria Variance and DOptimal use. `fit` chooses the output whose
+            latent variance is the greatest share of its labels' variance.
     """
 
     outputs: tuple[SingleBelief, ...]
@@ -49,7 +51,7 @@ class Separate(KeepsPrecision):
 
     @property
     def model(self) -> "Separate":
-        """Return the outputs' Models, before any label."""
+        """Return a Separate of the outputs' Models, which are their priors."""
         return replace(self, outputs=self._models)
 
     @property
@@ -57,7 +59,7 @@ class Separate(KeepsPrecision):
         return tuple(map(model_of, self.outputs))
 
     def to_weights(self, centers: Table | None = None) -> "Separate":
-        """Return this belief with each output's `to_weights(centers)` in its place."""
+        """Return a Separate in which each output's belief is converted by its `to_weights(centers)`."""
         return replace(self, outputs=tuple(output.to_weights(centers) for output in self.outputs))
 
     @property
@@ -70,6 +72,7 @@ class Separate(KeepsPrecision):
         if not (self.names and has_names(y)):
             return y
         columns = columns_of(y, "y")
+        # Column names such as "0" and "1" are a DataFrame's defaults, which count as no names.
         is_only_numbered = set(self.names).isdisjoint(columns) and all(map(str.isdecimal, columns))
         if is_only_numbered:
             return y
@@ -78,7 +81,10 @@ class Separate(KeepsPrecision):
         return np.column_stack([numbers_in(columns[name], name, "y") for name in self.names])
 
     def _pair_with_labels(self, x: Table, y: Table) -> Iterator[tuple[SingleBelief, Array]]:
-        """Pair each output's belief with its column of labels. One row of labels, (t,), gives a scalar for each."""
+        """Validate the labels of the t outputs, and pair each output's belief with its column of them.
+
+        One row of labels, (t,), gives a scalar for each output. `x` serves only to align a pandas index.
+        """
         series: Any = y
         is_named_row = hasattr(series, "iloc") and series.ndim == 1 and set(self.names) == set(map(str, series.index))
         if is_named_row:
@@ -105,17 +111,17 @@ def _lead_output(belief: Belief) -> SingleBelief:
 
 
 def model_of(belief: Belief) -> Model:
-    """Return the belief's model, before any label."""
+    """Return the belief's Model, which is its prior."""
     return _lead_output(belief)._models[0]
 
 
 def component_of(belief: Belief) -> Component:
-    """Return the basis or the kernel, which says how inputs are read."""
+    """Return the basis or the kernel, which decides how inputs are validated and converted."""
     return model_of(belief)._component
 
 
 def view_of(belief: Belief) -> BeliefView:
-    """Return the function-space view of a kernel's belief, or the weight-space view of a basis's."""
+    """Return the function-space view if the belief has a kernel, or the weight-space view if it has a basis."""
     single: Any = _lead_output(belief)
     batch_shape = np.shape(getattr(single, "ok", True))
     if batch_shape:
@@ -135,9 +141,9 @@ def weight_space_of(belief: Belief, caller: str) -> WeightSpace:
 
 
 def one_output(belief: Belief, output: int | str | None, caller: str) -> SingleBelief:
-    """Return the belief about the output with this name or position, which may be None if there is only one.
+    """Return the belief about the output with this name or position.
 
-    An error names the `caller`.
+    `output` may be None if there is only one output. `caller` is the function's name to put in an error message.
     """
     names = getattr(belief, "names", ())
     count = len(belief.outputs) if isinstance(belief, Separate) else view_of(belief).n_outputs
@@ -159,7 +165,10 @@ def one_output(belief: Belief, output: int | str | None, caller: str) -> SingleB
 
 
 def labels_as_modelled(belief: SingleBelief, x: Table, y: Table) -> Table:
-    """Return the labels as the belief models them. Classes become indicator columns, unless they already are."""
+    """Return the labels as the belief models them. Classes become indicator columns, unless they already are.
+
+    Numerical labels are returned as they are, but this raises if float32 would round their variation away.
+    """
     model = model_of(belief)
     classes = model._classes
     if classes is None:
@@ -174,5 +183,5 @@ def labels_as_modelled(belief: SingleBelief, x: Table, y: Table) -> Table:
 
 
 def noise_variance_of(model: Model) -> ArrayLike:
-    """Return 1/β. Unless β is traced, the division is done on the host, which compiles nothing."""
+    """Return 1/β. Unless the noise precision β is traced, NumPy does the division, so nothing is compiled."""
     return 1 / (model.beta if is_traced(model.beta) else np.asarray(model.beta))

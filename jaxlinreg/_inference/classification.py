@@ -1,7 +1,7 @@
 """Classification by a regression on the classes' indicator columns.
 
 The predicted means become probabilities through a softmax, or through a logistic curve for each class where a row can
-have several. Both divide by a temperature that `fit` has calibrated.
+have several classes. In both cases the means are divided by a temperature that `fit` has calibrated.
 """
 
 from typing import NamedTuple
@@ -20,8 +20,8 @@ class Classified(NamedTuple):
     """The result of `classify`, for n rows and c classes.
 
     Args:
-        label: each row's likeliest class, (n,). Under jit or grad, where arrays hold no text, it is that class's
-            position. Where a row can have several classes, it says whether each is likelier than not, (n, c).
+        label: each row's most probable class, (n,). Under jit or grad, where arrays hold no text, it is that class's
+            position. Where a row can have several classes, it says whether each has a probability above ½, (n, c).
         probabilities: the probability of every class, (n, c).
         classes: the classes in the order of those columns, (c,).
     """
@@ -48,8 +48,8 @@ def classify(belief: Belief, x: Table) -> Classified:
     means = predict_mean(belief, x)
     if classes.threshold is not None:  # A row can have several classes.
         probabilities = jax.nn.sigmoid((means - classes.threshold) / classes.temperature)
-        is_likely = probabilities > 0.5 if is_traced(probabilities) else np.asarray(probabilities) > 0.5
-        return Classified(is_likely, probabilities, classes.array)
+        has_class = probabilities > 0.5 if is_traced(probabilities) else np.asarray(probabilities) > 0.5
+        return Classified(has_class, probabilities, classes.array)
     probabilities = jax.nn.softmax(means / classes.temperature)
     if is_traced(probabilities):
         return Classified(probabilities.argmax(1), probabilities, classes.array)

@@ -1,7 +1,7 @@
-"""The verbs that take labelled rows: `condition`, `log_evidence` and `leave_one_out`.
+"""`condition`, `log_evidence` and `leave_one_out`, which take a belief (a prior or a posterior) and labelled rows.
 
-Each reads and checks the rows, and hands them to the belief's view, which does the mathematics. A Separate is handled
-one output at a time.
+Each validates and converts the rows, and hands them to the belief's view (see `view.py`), which does the mathematics. A
+Separate is handled one output at a time. There are n rows, d inputs and t outputs, and β is the noise precision.
 """
 
 from collections.abc import Callable
@@ -66,7 +66,8 @@ def condition(
 ) -> Posterior | Process | Separate:
     """Update a belief with labelled rows. A basis gives a Posterior, and a kernel a Process of 16,384 rows at most.
 
-    One more row costs O(m²) for m features or labelled rows. It may be given as x of shape (d,) with a scalar y.
+    One more row costs O(m²), where m counts a basis's features or a Process's rows. While a basis has 512 features or
+    more and only k ≤ m/2 rows, it costs O(k²m). A single row may be given as x of shape (d,) with a scalar y.
 
     Args:
         belief: the prior, which is a Model, or an earlier Posterior or Process.
@@ -103,7 +104,7 @@ def log_evidence(
 
     Args:
         belief: a Model, or a Posterior or a Process for the evidence of the new rows given the old. For rows that it
-            has seen, pass its `model`: as in `leave_one_out`, the belief itself is refused.
+            has seen, pass its `model`. Otherwise they count twice, which raises where detected, as in `leave_one_out`.
         x: inputs, (n, d) or (n,).
         y: labels, (n,) or (n, t).
         sample_weight: how many times each row counts, (n,). 0 removes it.
@@ -133,9 +134,9 @@ def _for_each_output(
     sample_weight: ArrayLike | None,
     noise_scale: ArrayLike | None,
 ) -> list[T]:
-    """Call the verb on each output's belief and labels.
+    """Call `verb`, which is `condition` or `log_evidence`, on each output's belief and labels.
 
-    A NaN marks a missing label, which gets the weight 0. A row with no label at all is left for the verb to refuse.
+    A NaN marks a missing label, which gets the sample weight 0. `verb` refuses a row with no label at all.
     """
     sample_weight = aligned_by_index(sample_weight, "sample_weight", x)
     pairs = list(belief._pair_with_labels(x, y))
@@ -159,7 +160,8 @@ def leave_one_out(belief: Belief, x: Table, y: Table, *, noise_scale: ArrayLike 
 
     Args:
         belief: a Model, or a belief that has not seen these rows. For one that has, pass its `model`. Outside jit,
-            a Process that holds the rows is refused, and so is a Posterior of just these rows. Replicates are new rows.
+            vmap and grad, it raises for a Process that holds the rows, and for a Posterior of exactly these rows.
+            Replicates, which repeat inputs with fresh labels, count as new rows.
         x: inputs, (n, d) or (n,).
         y: labels, (n,) or (n, t).
         noise_scale: row i has noise variance noise_scale[i] / β, (n,).

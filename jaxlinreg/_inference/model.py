@@ -1,6 +1,7 @@
-"""Model, the prior belief: a basis or a kernel, with the precisions of its prior and of its noise.
+"""Model, the prior belief: a basis or a kernel, with the prior precision α and the noise precision β.
 
-This module also turns a kernel's model into a model over the weights of a basis.
+A precision is an inverse variance. This module also converts a model that has a kernel into a model that has a basis,
+exactly where the kernel has finitely many features, and otherwise by the Nyström approximation.
 """
 
 from typing import TYPE_CHECKING
@@ -25,7 +26,7 @@ from ..kernels._inducing import Inducing, with_synthetic_centers
 from ..tables._classes import Classes
 from .precision import KeepsPrecision, in_belief_precision
 
-# A kernel's known constant mean becomes a weight whose prior precision is this many times the noise precision.
+# In that conversion, a known constant mean becomes a weight whose prior precision is this multiple of β.
 _KNOWN_MEAN_PRECISION = 1e12
 
 
@@ -34,14 +35,16 @@ class Model(KeepsPrecision):
     """The prior belief that y = f(x) + noise, with noise ~ N(0, 1/beta).
 
     With a basis, f(x) = φ(x)·w and w ~ N(0, 1/alpha). With a kernel, f is a Gaussian process whose covariance is
-    kernel / alpha. The model has the attribute `basis` or `kernel`.
+    kernel / alpha. The model has the attribute `basis` or the attribute `kernel`, never both.
 
     Args:
-        basis: a `basis.Basis`, a function of x, or a `kernels.Kernel`.
-        alpha: the prior precision (inverse variance), a scalar. For a basis it may be one per feature, (m,), or one
-            per part of a Concat, and 0 is the flat prior.
+        basis: a `basis.Basis`, or a function from x to its features. Despite the name it may instead be a
+            `kernels.Kernel`, which is then stored as `kernel`.
+        alpha: the prior precision (inverse variance), a scalar. For a basis of m features it may be one per
+            feature, (m,), or one per part of a Concat, and 0 is the flat prior.
         beta: the noise precision (inverse variance), a scalar.
-        prior: a Gaussian N(m₀, S₀) over the m weights. The prior then has mean m₀ and precision √alpha S₀⁻¹ √alpha.
+        prior: a Gaussian N(m₀, S₀) over the m weights. The prior then has mean m₀ and precision D S₀⁻¹ D, where
+            D = diag(√alpha). It needs a basis.
         prior_mean: m₀ alone, (m,), in place of `prior`. For a kernel it is the mean of f, a scalar.
     """
 
@@ -51,11 +54,12 @@ class Model(KeepsPrecision):
     beta: Array
     prior: Gaussian | None
     prior_mean: Array | None = None
+    # The underscored members are hidden from users, but other modules of the library use them.
     # Where the outputs are the indicator columns of class labels, this says which classes they stand for.
     _classes: Classes | None = static(default=None)
     # Where this is set, the model computes in float64 whatever JAX's setting, and its results come back in this type.
     _result_dtype: str | None = static(default=None)
-    # The positions of the input columns that float32 would erase, and that must therefore come in float64.
+    # The positions of the input columns whose variation float32 would round away, so that they must come in float64.
     _float64_columns: tuple[int, ...] | None = static(default=None)
 
     def __init__(
@@ -115,10 +119,10 @@ class Model(KeepsPrecision):
 
     @in_belief_precision
     def to_weights(self, centers: Table | None = None) -> "Model":
-        """Return this model as one over the weights of a basis. A model of a basis returns itself.
+        """Convert this model to one that has a basis, and so has weights. If it has a basis already, return it.
 
-        `Features` become their bases. Other kernels need `centers`, (c, d), which are the inducing points near which
-        the features are accurate.
+        A `kernels.Features` is replaced by its basis, which is exact. Other kernels, and a model with a `prior_mean`,
+        need `centers`, (c, d): c inducing points of d inputs each. The features are accurate near those points.
         """
         if not self.has_kernel:
             return self
@@ -128,13 +132,16 @@ class Model(KeepsPrecision):
 
 
 def with_float64_columns_noted(model: Model, x: np.ndarray) -> Model:
-    """Return a model that refuses float32 in each column of x that needs float64. Float64 must be on."""
+    """Return the model with `_float64_columns` set from the inputs x. Call this with JAX's float64 enabled."""
     columns = tuple(columns_needing_float64(model._component, x))
     return replace(model, _float64_columns=columns if columns else None)
 
 
 def prior_over_weights(model: Model, centers: Array) -> Model:
-    """Return a kernel's model as a basis's, with Nyström features at these centres and at some points among them."""
+    """Run `as_basis_model` as a compiled program, with these centres as the inducing points.
+
+    If the centres are few, `with_synthetic_centers` adds more, scattered over their range.
+    """
     return run_program(_prior_over_weights, (model, centers), (), work=MODERATE_WORK)
 
 
@@ -143,13 +150,13 @@ def _prior_over_weights(model: Model, centers: Array) -> Model:
 
 
 def as_basis_model(model: Model, centers: Array | None, dtype: np.dtype) -> Model:
-    """Return a kernel's model as a basis's, with one α for each part of the basis.
+    """Convert a model that has a kernel to one that has a basis, with one α for each part of that basis.
 
     The terms of the kernel that are inner products of features become those features, which is exact. The rest becomes
     Nyström features at the centres (Williams and Seeger, 2001). A prior mean becomes a constant feature, whose weight
-    has so tight a prior that labels do not move it.
+    has so tight a prior that labels hardly move it. `centers` may be None only if there is no rest and no prior mean.
     """
-    if model._result_dtype:
+    if model._result_dtype:  # It is set only on a model that must compute in float64.
         dtype = np.dtype(float)
     terms, rest = split_off_features(model.kernel)
     if centers is None and (rest is not None or model.prior_mean is not None):
@@ -158,6 +165,7 @@ def as_basis_model(model: Model, centers: Array | None, dtype: np.dtype) -> Mode
         )
     if rest is not None and centers is not None:
         nystrom = Inducing.at(rest, centers, dtype)
+        # A term is a basis and its weights' prior variance. These features approximate the kernel divided by `unit`.
         terms.append((nystrom, nystrom.unit))
     bases = [basis for basis, _ in terms]
     alphas = [model.alpha / variance for _, variance in terms]

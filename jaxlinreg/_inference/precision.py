@@ -1,8 +1,9 @@
 """Support for beliefs that need float64, whatever JAX's setting. Here "precision" means that of floating point.
 
-`fit` and `suggest` make such a belief where float32 would be wrong, by setting its model's `_result_dtype`. Every verb
-that takes a belief is wrapped in `in_belief_precision`, which turns float64 on for the call and casts the results
-back to that type. The checks here refuse inputs and labels whose variation float32 has erased, or would erase.
+`fit` and `suggest` make such a belief where float32 would be wrong, by setting its model's `_result_dtype`. The
+*verbs*, the public functions of a belief (a prior or a posterior), are wrapped in `in_belief_precision`. That turns
+float64 on for the call and casts the results to `_result_dtype`. The checks here refuse inputs and labels whose
+variation float32 has *erased* (rounded away), or would erase.
 """
 
 import contextlib
@@ -34,7 +35,7 @@ _INPUT_ARGUMENTS = ("x", "pool", "pending", "centers", "candidates", "existing")
 
 
 class PrecisionNeeds(Protocol):
-    """The attributes of a `Model` that say what precision it needs. That class describes them."""
+    """The attributes of a `Model` that say what precision it needs. They are described in `Model`."""
 
     @property
     def beta(self) -> jax.Array: ...
@@ -50,7 +51,7 @@ class PrecisionNeeds(Protocol):
 
 
 class KeepsPrecision:
-    """The base of the beliefs and of their views. One that needs float64 keeps it when it is pickled or copied."""
+    """The base of the beliefs and their views. A belief that needs float64 stays in float64 when pickled or copied."""
 
     @property
     def _models(self) -> tuple[PrecisionNeeds, ...]:
@@ -60,13 +61,13 @@ class KeepsPrecision:
     def __getstate__(self) -> dict[str, object]:
         if result_dtype(self) is None:
             return vars(self)
-        # With float64 off, JAX would cut its arrays to float32 as it unpickled them, so they are saved as NumPy's.
+        # With float64 off, JAX would round its arrays to float32 as it unpickled them, so they are saved as NumPy's.
         return jax.tree.map(_on_host, vars(self), is_leaf=lambda node: node is not self and _is_belief(node))
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         if result_dtype(self) is not None:
-            # With float64 off, jax.device_put would cut NumPy's arrays, but it leaves JAX's own whole.
+            # With float64 off, jax.device_put would round NumPy's arrays to float32. It leaves JAX's unchanged.
             with in_float64():
                 vars(self).update(jax.tree.map(_on_device, state, is_leaf=_is_belief))
 
@@ -84,7 +85,7 @@ def _is_belief(node: object) -> bool:
 
 
 def _models_needing_float64(arguments: tuple[object, ...]) -> Iterator[PrecisionNeeds]:
-    """Yield the models that need float64, from the arguments that are beliefs or that hold some, as a criterion may."""
+    """Yield the models that need float64, from arguments that are beliefs or contain beliefs, as a criterion may."""
     holders = [argument for argument in arguments if isinstance(argument, KeepsPrecision | Extensible)]
     for belief in filter(_is_belief, jax.tree.leaves(holders, is_leaf=_is_belief)):
         yield from (model for model in belief._models if model._result_dtype)
@@ -131,9 +132,9 @@ def refuse_float32_inputs(beliefs: tuple[object, ...], table: Table | None, name
 
 
 def _dtype_of_column(model: PrecisionNeeds, table: Any, column: int, name: str) -> np.dtype | None:
-    """Return the type of one of the model's input columns in this table.
+    """Return the dtype of one of the model's input columns in this table.
 
-    It is None where there are no rows, or where reading the table will raise a better error.
+    It is None where there are no rows or no dtype, or where converting the table will raise a better error later.
     """
     if not is_table(table):
         dtype = getattr(table, "dtype", None)
@@ -152,7 +153,10 @@ def _dtype_of_column(model: PrecisionNeeds, table: Any, column: int, name: str) 
 
 
 def refuse_erased_labels(y: Table, noise_variance: ArrayLike, name: str = "y", remedy: str = REMOVE_OFFSET) -> None:
-    """Raise if float32 would erase the labels' variation, and move them by over a tenth of the noise's deviation."""
+    """Raise if float32 would both erase the labels' variation and move them by over 0.1 noise standard deviations.
+
+    Only labels in NumPy arrays, lists, tuples or data frames are checked, and only while JAX's float64 is off.
+    """
     is_in_memory = isinstance(y, np.ndarray | list | tuple) or hasattr(y, "to_numpy")
     if default_float() == np.float64 or not is_in_memory or is_traced(y):
         return
@@ -176,11 +180,11 @@ def _as_result(leaf: object, dtype: np.dtype) -> object:
     if not isinstance(leaf, jax.Array | np.ndarray) or leaf.dtype != np.float64:
         return leaf
     if dtype == np.float64:
-        # With float64 off, JAX would cut the array at its first use, so it comes back as NumPy's.
+        # With float64 off, JAX would round the array to float32 at its first use, so it comes back as NumPy's.
         return leaf if default_float() == np.float64 else np.asarray(leaf)
     if isinstance(leaf, np.ndarray) or is_staging() or len(leaf.devices()) > 1:
         return leaf.astype(dtype)
-    # A cast on the host compiles nothing.
+    # A cast in NumPy compiles nothing.
     return jax.device_put(np.asarray(leaf, dtype), leaf.sharding if leaf.committed else None)
 
 
@@ -188,10 +192,11 @@ def in_belief_precision(verb: Callable[P, T]) -> Callable[P, T]:
     """Decorate a function of a belief, so that it computes in float64 where the belief needs that.
 
     It then also refuses inputs that have lost digits that the belief needs, and casts its results to `result_dtype`.
-    A belief among the results stays in float64.
+    A belief among the results stays in float64. So do all the results of a verb that chooses points, if some input
+    column needs float64.
     """
     parameters = list(inspect.signature(verb).parameters)
-    # A verb that chooses points returns inputs, which must keep the digits that the belief needs.
+    # A verb with one of these parameters chooses points. It returns inputs, which must not be rounded to float32.
     returns_inputs = "bounds" in parameters or "candidates" in parameters
 
     @functools.wraps(verb)

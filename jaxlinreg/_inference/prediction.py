@@ -1,7 +1,10 @@
-"""The verbs that read a belief: `predict`, `predict_mean`, `predict_joint`, and `sample`, which draws weights.
+"""Predictions from a belief (a prior or a posterior): `predict`, `predict_mean`, `predict_joint` and `sample`.
 
-Each public function checks its arguments and starts a program, which has its name with an underscore in front. Small
-inputs are padded to one of a few row counts, so that calls with nearby counts share a compiled program.
+Each of these four validates its arguments and then runs a *program*, a compiled function: `_predict` for `predict`, and
+so on. A program takes the belief's *view* (see `view.py`). It cannot raise, so it returns a `Status`, and `poison` sets
+its results to NaN after a fault. Small inputs are padded to one of a few row counts, so that calls share a program.
+
+In shapes, n counts the rows of x (but the draws in `sample`), d the inputs, m the weights and t the outputs.
 """
 
 from collections.abc import Callable
@@ -35,7 +38,7 @@ from .weights.weight_space import WeightSpace
 T = TypeVar("T")
 
 _MAX_JOINT_ROWS = 16_384
-# A joint covariance grows with the square of its rows, so only this many are worth padding.
+# A joint covariance grows with the square of its rows, so inputs with more rows than this are not padded.
 _MAX_PADDED_JOINT_ROWS = 256
 _MAX_DRAWN_NUMBERS = 2**30
 
@@ -47,7 +50,7 @@ def stack_outputs(results: list[T]) -> T:
 
 @in_belief_precision
 def predict(belief_or_fit: Belief | LeastSquaresFit, x: Table) -> Prediction:
-    """Predict at x: the mean, the latent variance, and the variance of a label, which is 1/β more.
+    """Predict at x: the mean, the latent variance, and the variance of a label, which adds the noise variance 1/β.
 
     Args:
         belief_or_fit: a belief (a prior or a posterior), or a LeastSquaresFit, whose variances come from the weights'
@@ -69,7 +72,7 @@ def predict_mean(belief: Belief | LeastSquaresFit, x: Table) -> Array:
 
 
 def _run_prediction(program: Callable[..., tuple[T, Status]], belief: Belief | LeastSquaresFit, x: Table) -> T:
-    """Read the inputs, and run `_predict` or `_predict_mean` on them for each output."""
+    """Validate and convert the inputs, and run `_predict` or `_predict_mean` on them for each output."""
     if isinstance(belief, Separate):
         return stack_outputs([_run_prediction(program, output, x) for output in belief.outputs])
     view: BeliefView | LeastSquaresView
@@ -82,6 +85,7 @@ def _run_prediction(program: Callable[..., tuple[T, Status]], belief: Belief | L
         raise TypeError(f"Expected a Model, a Posterior, a Process or a LeastSquaresFit; got {type(belief).__name__}.")
 
     def predict_at(inputs: Array, first_row: int = 0) -> T:
+        # `first_row` is the position of these inputs in x, so that an error names the right row.
         rows = padded(inputs) if len(inputs) > 1 and worth_padding(inputs, view) else inputs
         result, status = run_program(program, (view,), (rows,), per_row=True, work=PASS_WEIGHT * view.work(rows))
         status.report(first_row=first_row)
@@ -96,8 +100,8 @@ def _run_prediction(program: Callable[..., tuple[T, Status]], belief: Belief | L
     return jax.device_put(jax.tree.map(lambda *pieces: np.concatenate(pieces), *blocks))
 
 
-def _flag_bad_inputs(status: Status, results: Array, axes: Axes) -> Status:
-    """Flag the first row whose result is not finite."""
+def _flag_non_finite_rows(status: Status, results: Array, axes: Axes) -> Status:
+    """Flag the first row whose result is not finite. It is reported as a bad input, since those give NaN results."""
     is_finite = jnp.isfinite(results).all(range(1, results.ndim))
     return status.flag_row(first_flagged_over_devices(~is_finite, axes), Fault.INPUT_ROW)
 
@@ -105,7 +109,7 @@ def _flag_bad_inputs(status: Status, results: Array, axes: Axes) -> Status:
 def _predict(view: BeliefView, x: Array, *, axes: Axes) -> tuple[Prediction, Status]:
     predictor = view.predictor(x).for_rows(len(x))
     mean, variance = map_rows(predictor.moments, x, row_size=predictor.row_size, min_rows=predictor.least_chunk_rows)
-    status = _flag_bad_inputs(predictor.status, variance, axes)
+    status = _flag_non_finite_rows(predictor.status, variance, axes)
     status = status.flag_row(first_flagged_over_devices(variance < 0, axes), Fault.INDEFINITE)
     return status.poison(predictor.prediction(mean, variance)), status
 
@@ -113,7 +117,7 @@ def _predict(view: BeliefView, x: Array, *, axes: Axes) -> tuple[Prediction, Sta
 def _predict_mean(view: BeliefView, x: Array, *, axes: Axes) -> tuple[Array, Status]:
     predictor = view.predictor(x)
     mean = map_rows(predictor.means, x, row_size=predictor.row_size)
-    status = _flag_bad_inputs(predictor.status, mean, axes)
+    status = _flag_non_finite_rows(predictor.status, mean, axes)
     return status.poison(mean), status
 
 
@@ -124,7 +128,7 @@ def predict_joint(belief: Belief, x: Table, *, output: int | str | None = None) 
     Args:
         belief: a Model (the prior), a Posterior or a Process.
         x: inputs, (n, d) or (n,), with n at most 16,384.
-        output: which one is meant, if the belief has several.
+        output: the name or position of the output, if the belief has several.
     """
     view = view_of(one_output(belief, output, "predict_joint"))
     inputs = read_inputs(component_of(belief), x, "x")
@@ -132,10 +136,11 @@ def predict_joint(belief: Belief, x: Table, *, output: int | str | None = None) 
     if n > _MAX_JOINT_ROWS:
         raise ValueError(f"x has {n:,} rows; the limit for a joint covariance is {_MAX_JOINT_ROWS:,}.")
     rows = padded(inputs) if worth_padding(inputs, view) and n <= _MAX_PADDED_JOINT_ROWS else inputs
+    # Comparing the rows with each other costs about as much as picking them all, so the work is estimated as that.
     (mean, covariance), status = run_program(_predict_joint, (view, rows), (), work=view.work(rows, picks=len(rows)))
     status.report()
     if len(rows) > n:
-        # The padding is cut off on the host, which compiles nothing.
+        # The padding is cut off in NumPy, so nothing is compiled.
         mean = first_rows(mean, n)
         covariance = jax.device_put(np.asarray(covariance)[:n, :n].copy())
     return build_unchecked(Gaussian, mean=mean, covariance=covariance)
@@ -144,22 +149,24 @@ def predict_joint(belief: Belief, x: Table, *, output: int | str | None = None) 
 def _predict_joint(view: BeliefView, x: Array) -> tuple[tuple[Array, Array], Status]:
     """Return the mean and a covariance that is exactly symmetric, with the variances of `predict` on its diagonal."""
     predictor = view.predictor(x)
-    shared, _ = predictor.covariance(x)
+    # Only the entries off the diagonal are used, since `moments` gives the whole variances.
+    matrix, _ = predictor.covariance(x)
     mean, variance = predictor.moments(x)
-    status = _flag_bad_inputs(predictor.status, variance, ()).flag((variance < 0).any(), Fault.INDEFINITE)
-    covariance = jnp.where(jnp.eye(len(x), dtype=bool), variance, (shared + shared.T) / 2)
+    status = _flag_non_finite_rows(predictor.status, variance, ()).flag((variance < 0).any(), Fault.INDEFINITE)
+    covariance = jnp.where(jnp.eye(len(x), dtype=bool), variance, (matrix + matrix.T) / 2)
     return status.poison((mean, covariance)), status
 
 
 @in_belief_precision
 def sample(key: Array, belief: Belief, n: int, *, n_inputs: int | None = None) -> Array:
-    """Draw weight vectors, (n, m), or (n, m, t) for several outputs.
+    """Draw n vectors of the m weights, (n, m), or (n, m, t) for t outputs.
 
     Args:
         key: a JAX random key.
-        belief: a Posterior, or a Model (the prior) of a basis. For a Process, pass its `to_weights()`.
+        belief: a Posterior, or a Model (the prior) that has a basis. For a Process, pass its `to_weights()`.
         n: the number of draws.
-        n_inputs: d, for a Model whose size depends on its inputs, such as a Polynomial's with a scalar alpha.
+        n_inputs: the number of input columns. It is needed for a Model whose number of weights depends on that, such
+            as one with a Polynomial basis and a scalar alpha.
     """
     key = as_key(key)
     view = weight_space_of(belief, "sample")
@@ -168,7 +175,7 @@ def sample(key: Array, belief: Belief, n: int, *, n_inputs: int | None = None) -
     if view.mean is not None:
         n_weights, dtype = len(view.mean), view.dtype()
     else:
-        view, n_weights, dtype = _size_prior(view, n_inputs)
+        view, n_weights, dtype = _infer_prior_size(view, n_inputs)
     n_draws = as_count(n, "n")
     if n_draws * n_weights > _MAX_DRAWN_NUMBERS:
         raise ValueError(
@@ -196,8 +203,8 @@ def _sample_each_output(key: Array, belief: Separate, n: int, n_inputs: int | No
     return jnp.stack([sample(output_key, output, n, n_inputs=n_inputs) for output_key, output in pairs], axis=-1)
 
 
-def _size_prior(view: WeightSpace, n_inputs: int | None) -> tuple[WeightSpace, int, np.dtype]:
-    """Return the view of a Model to draw from, its number of weights and their type, with no inputs to go by."""
+def _infer_prior_size(view: WeightSpace, n_inputs: int | None) -> tuple[WeightSpace, int, np.dtype]:
+    """Return a Model's view, its number of weights and their dtype, which must be inferred since there is no x."""
     model = view.model
     prior_mean = model.prior_mean if model.prior is None else model.prior.mean
     dtype = working_dtype(model.alpha if prior_mean is None else prior_mean)
@@ -214,7 +221,7 @@ def _size_prior(view: WeightSpace, n_inputs: int | None) -> tuple[WeightSpace, i
 
 
 def _alpha_counts_the_weights(model: Model) -> bool:
-    """Say whether α has an entry for each weight, as opposed to being a scalar or having one for each of some parts."""
+    """Say whether the prior precision α has one entry per weight, and is not a scalar or one per part of the basis."""
     if model.alpha.ndim == 0:
         return False
     return len(model.alpha) != len(model.basis.prior_groups()) or model.alpha.shape == (1,)

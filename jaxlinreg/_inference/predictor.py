@@ -1,4 +1,4 @@
-"""Prediction, which is what `predict` returns, and Predictor, the interface through which programs make one.
+"""Prediction, which is what `predict` returns, and Predictor, the interface through which compiled code makes one.
 
 The *latent* variance is that of the function f(x). A label's variance is that plus the noise variance.
 """
@@ -36,10 +36,10 @@ def prediction_of(mean: Array, latent_variance: Array, noise: Array) -> Predicti
 
 
 class Predictor(Protocol):
-    """A belief inside a program, after all the work that does not depend on the rows to predict at.
+    """A prior or a posterior inside compiled code, with everything computed that does not depend on the test rows.
 
-    Its methods take one chunk of n rows. A row that cannot be read gets NaN, and one at which a kernel proves
-    indefinite gets a negative variance.
+    Its methods take one chunk of n rows. An invalid row, such as one with an infinity, gets NaN: in the result of
+    `means`, and in the variance from `moments`. A row at which a kernel proves indefinite gets a negative variance.
     """
 
     @property
@@ -52,7 +52,7 @@ class Predictor(Protocol):
 
     @property
     def row_size(self) -> int:
-        """Return how many numbers it holds for each row of a chunk, which sets the chunks' length."""
+        """Return about how many numbers are in memory for each row of a chunk, which sets the chunks' length."""
 
     @property
     def least_chunk_rows(self) -> int:
@@ -71,4 +71,7 @@ class Predictor(Protocol):
         """Return the Prediction for the results of `moments`."""
 
     def covariance(self, x: Array) -> tuple[Array, Array]:
-        """Return the latent covariance as a matrix, (n, n), plus the variance that no two rows share, (n,)."""
+        """Return the latent covariance in two parts: a matrix, (n, n), and a vector to add to its diagonal, (n,).
+
+        The vector is variance that is independent between rows, even equal ones, such as a kernel's nugget.
+        """

@@ -1,7 +1,8 @@
-"""Tell whether a belief was conditioned on some labelled rows already, so that a check on them would count them twice.
+"""Detect labelled rows that a posterior has seen already, which `log_evidence` or `leave_one_out` would count twice.
 
 Here the *held* rows are those that the belief has seen, and the *new* rows are those that the caller passes. A
-replicate has the inputs of a held row but a fresh label, so labels are compared as well as inputs.
+replicate has the inputs of a held row but a fresh label, so labels are compared as well as inputs. The tests are
+heuristic, and can miss an overlap. α and β are the model's prior precision and noise precision.
 """
 
 from collections import Counter, defaultdict
@@ -22,23 +23,24 @@ from .process.process import Process
 from .weights.posterior import Posterior
 from .weights.weight_space import WeightSpace
 
-# A table with few distinct rows repeats them by chance. An overlap that is less likely than this is no accident.
+# A table with few distinct rows repeats them by chance. An overlap with a p-value below this counts as a copy.
 _SIGNIFICANCE = 1e-6
-# Two posteriors are compared at this many rows. They agree within this share of what new labels would change.
+# Two posteriors are compared at up to this many rows. They agree if their variances differ by at most this share, and
+# their means by at most this share of the change that fresh labels would make.
 _COMPARED_ROWS = 256
 _AGREEMENT = 1e-3
-# Labels are the same if their median gap is below this many noise deviations. For replicates that median is 0.95.
+# Labels are the same if their median gap is below this many noise standard deviations. Replicates give 0.95.
 _SAME_LABEL_GAP = 0.1
 
 
 def refuse_seen_rows(belief: SingleBelief, data: LabelledRows, verb: str) -> None:
-    """Raise if the belief has seen these rows. Under jit, vmap or grad nothing can be checked."""
+    """Raise an error that names the function `verb` if the belief has seen these rows. Under a trace, do nothing."""
     if is_staging() or len(data.x) == 0:
         return
     if isinstance(belief, Process):
-        has_seen = _holds_rows(belief, data) or _mean_rests_on(belief, data)
+        has_seen = _holds_rows(belief, data) or _added_mean_holds_rows(belief, data)
     else:
-        has_seen = isinstance(belief, Posterior) and _results_from(belief, data)
+        has_seen = isinstance(belief, Posterior) and _is_reproduced_by(belief, data)
     if has_seen:
         raise ValueError(
             f"This belief was conditioned on these rows already, so {verb} would count each label twice and flatter "
@@ -47,7 +49,7 @@ def refuse_seen_rows(belief: SingleBelief, data: LabelledRows, verb: str) -> Non
 
 
 def _row_keys(rows: np.ndarray, dtype: np.dtype) -> list[bytes]:
-    """Return a key for each row, which is equal for rows that are equal in this precision."""
+    """Return a key for each row, which is equal for rows that are equal in this dtype."""
     # Adding 0 turns −0.0 into 0.0, and every NaN becomes one value, since their bytes may differ.
     return [row.tobytes() for row in np.nan_to_num(rows.astype(dtype) + 0, nan=np.inf)]
 
@@ -65,7 +67,7 @@ def _mostly_shared(held: Sequence[Hashable], new: Sequence[Hashable]) -> bool:
 
 
 def _are_copies(held: Sequence[Hashable], new: Sequence[Hashable]) -> bool:
-    """Say whether two lists are the same, or share more than two samples of one population would."""
+    """Say whether two lists have the same items, or overlap more than independent samples of one population would."""
     from scipy.special import bdtrc  # This is slow to import.
 
     shorter, longer = sorted([Counter(held), Counter(new)], key=Counter.total)
@@ -73,7 +75,7 @@ def _are_copies(held: Sequence[Hashable], new: Sequence[Hashable]) -> bool:
         return True
     if not _mostly_shared(held, new):
         return False
-    # A fresh row repeats one of the longer list about as often as those repeat each other (Good and Turing's estimate).
+    # The Good–Turing estimate: a fresh row matches the longer list about as often as that list's rows repeat.
     n_repeated = sum(count for count in longer.values() if count > 1)
     repeat_rate = (n_repeated + 1) / (longer.total() + 2)
     # This is the binomial probability of sharing at least as many rows.
@@ -105,16 +107,17 @@ def _holds_rows(process: Process, data: LabelledRows) -> bool:
     new_y = _row_keys(_residuals(process, data), observed.residuals.dtype)
     held = [(held_x[row], held_y[row]) for row in held_rows]
     new = [(new_x[row], new_y[row]) for row in new_rows]
-    # Replicates of counts or classes often agree, but not all of them do.
+    # Replicates of counts or classes often have equal labels. But one input with a different label shows fresh data.
     only_held, only_new = Counter(held) - Counter(new), Counter(new) - Counter(held)
     has_fresh_labels = not {x for x, _ in only_held}.isdisjoint(x for x, _ in only_new)
     return not has_fresh_labels and _are_copies(held, new)
 
 
-def _mean_rests_on(process: Process, data: LabelledRows) -> bool:
-    """Say whether these are the rows of a large fit, which keeps their inputs and dual weights but not their labels.
+def _added_mean_holds_rows(process: Process, data: LabelledRows) -> bool:
+    """Say whether these are the rows of the process's added mean.
 
-    A label less the posterior mean is its dual weight times α/β, to the solver's tolerance.
+    That is the kernel expansion of a fit too large to factor, which keeps its rows' inputs and dual weights but not
+    their labels. Label − posterior mean = dual weight × α/β, to the solver's tolerance, so residuals can be compared.
     """
     added_mean = process._added_mean
     if added_mean is None:
@@ -137,8 +140,11 @@ def _mean_rests_on(process: Process, data: LabelledRows) -> bool:
     return bool(np.median(gaps) < _SAME_LABEL_GAP * beta**-0.5)
 
 
-def _results_from(posterior: Posterior, data: LabelledRows) -> bool:
-    """Say whether these rows alone give this posterior. It keeps no rows, so a part of them cannot be recognised."""
+def _is_reproduced_by(posterior: Posterior, data: LabelledRows) -> bool:
+    """Say whether conditioning the prior on exactly these rows reproduces this posterior.
+
+    A Posterior does not keep its labels, so a subset of its rows cannot be recognised.
+    """
     with collecting(PrecisionWarning):
         refitted, status = WeightSpace.of(posterior.model).conditioned(data)
         if not (bool(status.ok) and bool(posterior.ok)) or refitted.mean.shape != posterior.mean.shape:

@@ -1,7 +1,8 @@
-"""BeliefView, the interface between the verbs, such as `condition` and `predict`, and the two kinds of belief.
+"""BeliefView, the interface through which `condition`, `predict` and the like use a belief (prior or posterior).
 
-`WeightSpace` implements it for a basis, and `FunctionSpace` for a kernel. `beliefs.view_of` chooses between them, so a
-verb never asks which kind of belief it has.
+`WeightSpace` implements it for a basis, and `FunctionSpace` for a kernel. `beliefs.view_of` chooses between them, so
+those functions need not ask which kind of belief they have. A *program* is a compiled function, which `run_program`
+runs.
 """
 
 from typing import Protocol, Self
@@ -27,7 +28,7 @@ class BeliefView(Protocol):
 
     @property
     def model(self) -> Model:
-        """Return the model, before any label."""
+        """Return the Model, which is the prior."""
 
     @property
     def belief(self) -> Model | Posterior | Process:
@@ -41,22 +42,28 @@ class BeliefView(Protocol):
         """Return the view of one of the outputs."""
 
     def dtype(self, *arrays: Array | jax.ShapeDtypeStruct) -> np.dtype:
-        """Return the type to compute in. These arrays and the belief's labels set it, and hyperparameters do not."""
+        """Return the dtype to compute in. These arrays and the belief's labels set it, and hyperparameters do not."""
 
     def work(self, x: Array, passes: float = 1, picks: int = 0) -> float:
-        """Estimate the operations in some passes over these rows, and in some picks from them, for `run_program`."""
+        """Estimate the arithmetic operations in `passes` passes over x, and in greedily choosing `picks` of its rows.
+
+        `run_program` uses the estimate to decide how hard the compiler should optimise.
+        """
 
     def check_label_count(self, count: int) -> None:
         """Raise if the belief cannot be conditioned on this many labelled rows."""
 
     def n_parts(self, n_rows: int, most_rows: int) -> int:
-        """Return into how many parts to split labelled rows, so that no matrix of over `most_rows` rows is factored."""
+        """Return into how many parts to split labelled rows, so that no kernel matrix exceeds `most_rows` rows."""
 
     def predictor(self, x: Array) -> Predictor:
         """Return a predictor for inputs with the columns and the type of x."""
 
     def log_evidence(self, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
-        """Return the log marginal likelihood of these labels given the belief, summed over the outputs."""
+        """Return the log marginal likelihood of these labels given the belief, summed over the outputs.
+
+        `axes` names the axes of the device mesh along which the rows are split. It is empty on one device.
+        """
 
     def conditioned(self, data: LabelledRows) -> tuple[Posterior | Process, Status]:
         """Return the belief after it has seen these labelled rows."""

@@ -1,7 +1,8 @@
 """Turn a Gaussian process's labelled rows into a Posterior over the weights of a basis.
 
-The kernel becomes a basis with a Nyström feature at each labelled row, and at any more centres. That model is then
-conditioned on the process's labels. This module takes the parts of a process, so that `Process.to_weights` can call it.
+The kernel becomes a basis with a Nyström feature at each labelled row, and at any further centres. That model is then
+conditioned on the process's labels. The functions take a process's fields (see `parts.py`), and not a `Process`, so
+that `process.py` can import this module.
 """
 
 import jax.numpy as jnp
@@ -27,7 +28,7 @@ def posterior_over_weights(
     more_centers: Array | None,
     dtype: np.dtype,
 ) -> Posterior:
-    """Return the Posterior that stands in for the process with these parts, computing in `dtype`."""
+    """Return the Posterior that approximates the process with these fields, computing in `dtype`."""
     n_slots = len(observed.x)
     n_added = 0 if added_mean is None else len(added_mean.x)
     arguments = (model, observed, added_mean, ok, more_centers)
@@ -53,7 +54,8 @@ def _as_linear_regression(
     status = predictor.status.flag(~jnp.asarray(ok), Fault.FAILED_BELIEF)
     x, residuals, sqrt_precision = observed
 
-    # The labels and their weights are recovered by undoing what made the residuals and `sqrt_precision`.
+    # A residual is label − constant prior mean (`level`) − added mean, and sqrt_precision² is weight · scale / noise.
+    # Solving those gives back the labels and the rows' weights.
     labels = predictor.level + residuals
     if added_mean is not None:
         labels += evaluate_expansion(kernel, kernel.embed(x), embed_expansion(kernel, added_mean))

@@ -1,8 +1,8 @@
-"""The function-space view: the `BeliefView` of a kernel's Model or Process (Rasmussen and Williams, 2006, section 2.2).
+"""The function-space view: Gaussian process regression behind `BeliefView` (Rasmussen and Williams, 2006, section 2.2).
 
 A process keeps its labelled rows in buffers of a fixed length, whose places are called *slots*. Conditioning takes two
-programs. The first turns labelled rows into `Observations`. The second writes those into the next free slots, and adds
-their columns to the Cholesky factor. The programs are among the private functions at the end of this module.
+*programs* (compiled functions). `_observations` turns labelled rows into `Observations`. `_extend` writes those into
+the next free slots, and adds their columns to the Cholesky factor. A program returns a `Status` in place of raising.
 """
 
 from typing import NamedTuple, Self, cast
@@ -37,7 +37,7 @@ from .process import Process, check_precision, check_row_count, process_over_wei
 
 @pytree
 class FunctionSpace(KeepsPrecision):
-    """The `BeliefView` of a kernel's Model or Process.
+    """The `BeliefView` of a Process, or of a Model that has a kernel.
 
     Attributes:
         model: the model, before any label.
@@ -50,7 +50,7 @@ class FunctionSpace(KeepsPrecision):
 
     @classmethod
     def of(cls, belief: Model | Process) -> "FunctionSpace":
-        """Return the view of a belief, and warn or raise if a float64 process is about to be cut to float32."""
+        """Return the view of a belief, and warn or raise if a float64 process is about to be rounded to float32."""
         if isinstance(belief, Model):
             return cls(belief)
         check_precision(belief)
@@ -76,7 +76,7 @@ class FunctionSpace(KeepsPrecision):
 
     @property
     def added_mean(self) -> Expansion | None:
-        """Return the expansion that labels beyond the factor's add to the prior's mean, if there is one."""
+        """Return the kernel expansion in the mean for labels that the Cholesky factor does not hold, or None."""
         return None if self.process is None else self.process._added_mean
 
     @property
@@ -109,10 +109,10 @@ class FunctionSpace(KeepsPrecision):
         check_row_count(count)
 
     def n_parts(self, n_rows: int, most_rows: int) -> int:
-        return -(-n_rows // most_rows)
+        return -(-n_rows // most_rows)  # This rounds up.
 
     def predictor(self, x: Array | jax.ShapeDtypeStruct, dtype: np.dtype | None = None) -> KernelPredictor:
-        """Return a predictor for inputs like x. By default it computes in the type that they and the labels set."""
+        """Return a predictor for inputs like x. By default it computes in the dtype that x and the labels set."""
         if dtype is None:
             dtype = self.dtype(x)
         predictor = KernelPredictor.of_prior(self.model, dtype)
@@ -141,7 +141,7 @@ class FunctionSpace(KeepsPrecision):
         )
 
     def observations(self, data: LabelledRows) -> tuple[Observations, KernelPredictor]:
-        """Return labelled rows as a process holds them, and a predictor whose status says if they are sound.
+        """Return labelled rows as a process holds them, and a predictor whose status flags any invalid row.
 
         This runs inside a program. A row of weight 0 may hold anything, so it gets the inputs of a row that is used.
         """
@@ -150,6 +150,7 @@ class FunctionSpace(KeepsPrecision):
         dtype = self.dtype(data.x, data.y)
         predictor = self.predictor(data.x, dtype)
         prior = predictor.kernel.prior
+        # Only the labels and the rows' weights are wanted, so the identity serves as the feature map.
         _, y, weight = load_chunk(lambda x: x, data, None, dtype)
         is_used = weight != 0
         x = replace_unsound_rows(self.model.kernel.cast_inputs(data.x, dtype), is_used)
@@ -203,7 +204,7 @@ class FunctionSpace(KeepsPrecision):
         return process, status
 
     def restore_process(self, observed: Observations, added_mean: Expansion | None, ok: bool) -> Process:
-        """Return the process of this model that held these parts when it was saved. Its factor is computed again."""
+        """Rebuild a saved process from its fields, by factoring again. The view must be of its Model."""
         check_row_count(len(observed.x))
         if len(observed.x) == 0:  # A process needs a slot, so it gets one row of padding.
             observed = jax.tree.map(lambda rows: np.zeros((1, *rows.shape[1:]), rows.dtype), observed)
@@ -215,7 +216,7 @@ class FunctionSpace(KeepsPrecision):
         return replace(process, _added_mean=added_mean)
 
     def with_rows(self, new: Observations, start: Array, slots: Slots) -> tuple[Process, Status]:
-        """Return the process with these slots, and the new rows in those from `start` on, inside a program."""
+        """Return the process resized to `slots`, with the new rows from slot `start` on. This runs inside a program."""
         predictor = self.predictor(new.x, new.sqrt_precision.dtype)
         kernel = replace(predictor.kernel, has_room=slots.has_room, is_tiled=False)
         rows, _ = predictor.embed(new.x)
@@ -238,7 +239,7 @@ class FunctionSpace(KeepsPrecision):
         return Process(self.model, status.ok, observed, kernel.factor, dual, self.added_mean, slots), status
 
     def with_predicted_labels(self, x: Array, precisions: Array, slots: Slots) -> tuple[Process, Status]:
-        """Return the process as if these rows had got their predicted labels, with these noise precisions, (n,).
+        """Condition on these n rows, with their predicted means as labels and with these noise precisions, (n,).
 
         That lowers the variances and leaves the mean as it is. This runs inside a program.
         """
@@ -264,7 +265,7 @@ class FunctionSpace(KeepsPrecision):
         return first_rows(left_out, count), status
 
     def to_weights(self, centers: Array) -> Model | Posterior:
-        """Return the belief over weights, with features at any labelled rows and at these centres, already read."""
+        """Convert the belief to one with a basis, with features at any labelled rows and at these validated centres."""
         belief = self.belief
         if isinstance(belief, Model):
             return prior_over_weights(belief, centers)
@@ -281,7 +282,7 @@ class _ProcessArrays(NamedTuple):
 
 
 class _LeftOutErrors(NamedTuple):
-    """For each label: its error given all the other labels, that error's variance, and the label's noise variance."""
+    """For each label: its leave-one-out error, that error's variance, and the label's noise variance."""
 
     errors: Array
     variances: Array
@@ -295,7 +296,7 @@ def _one_padded_row(like: LabelledRows) -> LabelledRows:
 
 
 def _resize_observations(observed: Observations, size: int) -> Observations:
-    """Cut or pad the observations to this many slots. Padding repeats the last inputs, and is zero in the rest."""
+    """Cut or pad the observations to this many slots. Padding repeats the last inputs, and is otherwise 0."""
     return Observations(
         resized(observed.x, size),
         resized(observed.residuals, size, is_zero=True),
@@ -323,9 +324,9 @@ def _extend(
 
 
 def _left_out_errors(view: FunctionSpace, start: Array, *, size: int) -> tuple[_LeftOutErrors, Status]:
-    """Return the errors in `size` slots from `start` on (Rasmussen and Williams, 2006, eq. 5.12).
+    """Return the leave-one-out errors in `size` slots from `start` on (Rasmussen and Williams, 2006, eq. 5.12).
 
-    Those slots must include the last that is used. The results past that one are padding.
+    That range must include the last used slot. The results for later slots are padding.
     """
     predictor = view.predictor(cast(Process, view.process)._observed.x)
     kernel = predictor.kernel

@@ -3,13 +3,13 @@
 The first rows are *factored* as usual. What the *remaining* rows add to that mean is found by preconditioned conjugate
 gradients, which never hold the kernel's matrix. They solve
 
-    (I + W½KW½) · solution = the remaining labels' errors from the first mean, over the noise's deviation,
+    (I + W½KW½) · solution = (remaining labels − mean given the factored rows) / noise standard deviation,
 
 where K is the kernel's matrix at the remaining rows given the factored ones, and W½ holds their `sqrt_precision`. So
 every step's error is on the scale of what the factored rows leave unknown, however small the noise is.
 
 Two such problems are solved side by side, as columns: one with all the remaining rows, and one that holds out the last
-few. The errors at those few say how exact the mean needs to be.
+few. The errors at the held-out rows say how accurate the mean needs to be. A *tile* is `BLOCK_ROWS` consecutive rows.
 """
 
 from typing import NamedTuple, TypeVar, cast
@@ -38,16 +38,17 @@ T = TypeVar("T")
 
 _FACTORED_ROWS = 4096
 _MOST_STEPS = 200
-# The steps stop when the means at the labelled rows are exact to this share of a held-out label's typical error.
+# The steps stop when the root-mean-square residual is at most this share of a held-out label's typical error.
 _TOLERANCE = 0.15
-# This is a normal variable's standard deviation over the median of its absolute value.
+# This is a centred normal variable's standard deviation divided by the median of its absolute value.
 _MEDIAN_TO_DEVIATION = 1.4826
 
 
 def solve_posterior_means(model: Model, data: LabelledRows, n_held_out: int) -> tuple[Expansion, Expansion]:
     """Return the posterior mean less the prior's: given all the rows, and given all but the last `n_held_out`.
 
-    The rows must be in random order, since the first are factored and the last are held out.
+    The rows must be in random order, since the first are factored and the last are held out. `n_held_out` must be
+    positive. This warns if the steps do not converge, and raises if the kernel proves indefinite.
     """
     n_rows, n_outputs = len(data.x), data.n_outputs
     n_factored = min(_FACTORED_ROWS, n_rows - n_held_out)
@@ -73,7 +74,7 @@ def solve_posterior_means(model: Model, data: LabelledRows, n_held_out: int) -> 
 
 
 def _slice_rows(data: LabelledRows, start: int, stop: int) -> LabelledRows:
-    """Return some of the rows. They are sliced on the host, which compiles nothing."""
+    """Return some of the rows. They are sliced in NumPy, so nothing is compiled."""
     return jax.device_put(jax.tree.map(lambda rows: np.asarray(rows)[start:stop], data))
 
 
@@ -90,7 +91,7 @@ class _RemainingSystem:
         kernel: the covariance given the factored rows.
         rows: the remaining rows, embedded.
         sqrt_precision: the diagonal of W½.
-        unshared_variance: the part of each row's prior variance that no two rows share.
+        unshared_variance: the part of each row's prior variance that is independent between rows (white noise).
     """
 
     kernel: PosteriorKernel
@@ -99,9 +100,9 @@ class _RemainingSystem:
     unshared_variance: Array
 
     def explained_dual(self, dual: Array) -> Array:
-        """Return the factored rows' dual weights for the part of an expansion at the remaining rows that they explain.
+        """Return the dual weights that the factored rows would get if their labels were g(factored rows).
 
-        They are the weights that would fit its values at the factored rows, if those were the labels.
+        Here g = prior kernel(·, remaining rows) · dual. So these weights give the part of g that those rows explain.
         """
 
         def add_tile(total: Array, tile: tuple[Embedded, Array]) -> tuple[Array, None]:
@@ -144,7 +145,7 @@ def _build_system(view: FunctionSpace, data: LabelledRows) -> tuple[_RemainingSy
         unshared = kernel.prior.variances(rows) - jnp.diagonal(kernel.prior.between(rows, rows))
         return unshared, dot(kernel.products(rows), dual)
 
-    size = len(x) + -len(x) % BLOCK_ROWS
+    size = len(x) + -len(x) % BLOCK_ROWS  # This rounds up to whole tiles.
     rows = resized(kernel.prior.embed(x), size)
     residuals, sqrt_precision = resized((residuals.reshape(len(x), -1), sqrt_precision), size, is_zero=True)
     unshared_variance, means = lax.map(unshared_variance_and_mean, _in_tiles(rows))
@@ -154,7 +155,7 @@ def _build_system(view: FunctionSpace, data: LabelledRows) -> tuple[_RemainingSy
 
 
 class _SolutionGuess(NamedTuple):
-    """A guess at the solution, and its residual, which is in units of the noise's deviation.
+    """A guess at the solution, and its residual, which is in units of the noise's standard deviation.
 
     At a row that is used, the residual bounds the mean's error. At a held-out row it is the label's error.
     """
@@ -167,7 +168,7 @@ class _ConjugateGradientState(NamedTuple):
     """The state of conjugate gradients with minimal residual smoothing (Zhou and Walker, 1994).
 
     Attributes:
-        latest: the iterate of conjugate gradients, whose residual jumps about from step to step.
+        latest: the iterate of conjugate gradients, whose residual's norm need not fall at each step.
         smoothed: the blend of the iterates so far that has the least residual.
         direction: the last search direction.
         residual_product: the inner product of the residual before that step with its preconditioned self.
@@ -206,17 +207,18 @@ def _conjugate_gradient_step(
 
 
 def _relative_error(residual: np.ndarray, is_used: np.ndarray) -> float:
-    """Return the root mean square of the residuals at the used rows, over a held-out label's typical error."""
+    """Return the root-mean-square residual at the used rows, divided by a typical held-out error."""
+    # The first half of the columns belong to the problem with all the rows, and the second half hold some rows out.
     is_held_out_row = is_used[:, 0] & ~is_used[:, -1]
     is_holding_out = ~is_used[is_held_out_row.argmax()]
     held_out_errors = np.sqrt(np.square(residual[is_held_out_row][:, is_holding_out]).mean(1))
-    # The unit is the noise's deviation, and no label is expected nearer than that.
+    # Errors are in units of the noise's standard deviation, so a typical one cannot truly be below 1.
     typical_error = max(_MEDIAN_TO_DEVIATION * np.median(held_out_errors), 1)
     return float(np.sqrt(np.square(residual[is_used]).mean()) / typical_error)
 
 
 def _solve(system: _RemainingSystem, right_side: np.ndarray, is_used: np.ndarray) -> tuple[Array, float]:
-    """Run the steps from the host. Return the solution and its `_relative_error`, which is NaN if they broke down."""
+    """Run the steps in a Python loop. Return the solution and its `_relative_error`, which is NaN after a breakdown."""
     zeros = as_leaf(np.zeros_like(right_side))
     start = _SolutionGuess(zeros, as_leaf(right_side))
     state = jax.device_put(_ConjugateGradientState(start, start, zeros, zeros[0]))

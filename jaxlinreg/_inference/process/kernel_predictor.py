@@ -5,10 +5,10 @@ Its mean at x is the sum of three terms:
     level + added_mean(x) + kernel(x, labelled rows) · dual.
 
 The level is the model's constant prior mean. The added mean is a kernel expansion, which a process has only if its mean
-rests on more labels than its factor holds. The last term is eq. 2.27 of Rasmussen and Williams (2006).
+uses more labels than its Cholesky factor holds. The last term is eq. 2.27 of Rasmussen and Williams (2006).
 
-Rows are *embedded* before a kernel compares them, as `kernels._core` describes. A *slot* is a place for one labelled
-row, which may be padding.
+Rows are *embedded* (preprocessed one by one) before a kernel compares them, as `kernels._core` describes. A *slot* is a
+place for one labelled row, which may be padding.
 """
 
 import math
@@ -33,11 +33,11 @@ from ..weights.distribution import hyperparameter_status
 from .parts import Expansion
 from .posterior_kernel import PosteriorKernel, expansion_in_tiles
 
-# A triangular solve reads the whole factor for each chunk of rows, so chunks are this long if that is large.
+# A triangular solve reads the whole factor for each chunk of rows, so a large factor gets chunks at least this long.
 _SOLVED_ROWS = 2048
-# With this many rows to predict for each labelled one, the factor is worth inverting.
+# With more than this many rows to predict for each slot, the factor is worth inverting.
 _ROWS_TO_INVERT = 4
-# Unoptimised, a kernel is so slow that each entry of its matrix counts as this many operations.
+# Compiled with no optimisation, a kernel is so slow that each entry of its matrix counts as this many operations.
 _OPERATIONS_PER_ENTRY = 400
 
 
@@ -47,7 +47,7 @@ def kernel_work(n_entries: float) -> float:
 
 
 def replace_unsound_rows(x: Array, is_sound: Array) -> Array:
-    """Return the rows, with the first sound one in place of each that is not sound.
+    """Return the rows, with a copy of the first valid row in place of each that `is_sound` does not mark as valid.
 
     A kernel may mix the rows of its second argument, so one NaN there could spoil the results for them all.
     """
@@ -64,6 +64,7 @@ def evaluate_expansion(kernel: PreparedKernel, rows: Embedded, expansion: Expans
     """Return kernel(rows, centres) · dual for an embedded expansion, taking a chunk of its centres at a time."""
 
     def add_chunk(total: Array, chunk: Expansion, fresh: Array | None, _: Array) -> Array:
+        # `fresh` masks out any centres that an earlier chunk has already counted.
         products = kernel.between(rows, chunk.x)
         return total + dot(products if fresh is None else products * fresh, chunk.dual)
 
@@ -74,16 +75,16 @@ def evaluate_expansion(kernel: PreparedKernel, rows: Embedded, expansion: Expans
 
 @pytree
 class KernelPredictor:
-    """The `Predictor` of a kernel's Model or Process.
+    """The `Predictor` of a Process, or of a Model that has a kernel.
 
     Attributes:
         kernel: the covariance given the labelled rows.
         dual: the labelled rows' dual weights, (slots,) or (slots, t).
         level: the model's constant prior mean.
         added_mean: an embedded expansion that is added to the prior's mean, or None.
-        noise: the noise variance, 1/β.
+        noise: the noise variance, 1 / model.beta.
         status: any fault of the belief.
-        is_tiled: whether the added mean's centres come in whole tiles, of which the unused ones are skipped.
+        is_tiled: whether the added mean's centres are processed in blocks of `TILE`, and the unused blocks skipped.
     """
 
     kernel: PosteriorKernel
@@ -96,7 +97,7 @@ class KernelPredictor:
 
     @classmethod
     def of_prior(cls, model: Model, dtype: np.dtype) -> "KernelPredictor":
-        """Return the predictor of a kernel's model, before any label."""
+        """Return the predictor of the prior. The model must have a kernel."""
         alpha, beta = model.alpha.astype(dtype), model.beta.astype(dtype)
         status = hyperparameter_status(alpha, beta).flag(alpha == 0, Fault.SETTINGS)
         level = jnp.asarray(0 if model.prior_mean is None else model.prior_mean, dtype)
@@ -117,12 +118,12 @@ class KernelPredictor:
         return self
 
     def embed(self, x: Array) -> tuple[Embedded, Array]:
-        """Return the embedded rows, and a vector that is NaN for each row that cannot be read and zero for the rest."""
+        """Return the embedded rows, and a vector that is NaN for each invalid row (such as ∞) and else zero."""
         prior = self.kernel.prior
         return prior.embed(x), nan_at_bad_rows(prior.kernel, x, prior.dtype)
 
     def embed_sound_rows(self, x: Array) -> Embedded:
-        """Return the embedded rows, with a readable row in place of each that cannot be read."""
+        """Return the embedded rows, with a valid row in place of each invalid one."""
         _, nan_if_bad = self.embed(x)
         return self.kernel.prior.embed(replace_unsound_rows(x, nan_if_bad == 0))
 

@@ -1,10 +1,11 @@
-"""Condition a Gaussian process from the host, for `fit` and `suggest`, whose number of labels changes in every round.
+"""Condition a Gaussian process in NumPy (on the *host*), for `fit` and `suggest`, whose number of labels varies.
 
-One small program makes the kernel's matrix a tile at a time, and LAPACK factors it. So nothing is compiled for the
-linear algebra, and nothing again as the labels grow. The rows must have been checked already.
+One small compiled function evaluates the kernel's matrix a square *tile* at a time, and LAPACK factors the matrix. So
+nothing is compiled for the linear algebra, and tiles have only two sizes. The rows must have been validated already.
 
 As in `posterior_kernel.py`, what is factored is I + W½KW½, where K is the kernel's matrix and W½ holds the rows'
-`sqrt_precision`. A *slot* is a place for one labelled row in a Process, which may be padding.
+`sqrt_precision`. A *slot* is a place for one labelled row in a Process, which may be padding. α and β are the prior
+precision and the noise precision. There are n rows, d inputs and t outputs.
 """
 
 import dataclasses
@@ -44,7 +45,7 @@ class _KernelTile(NamedTuple):
 
 
 def _evaluate_tile(kernel: Kernel, a: Array, b: Array) -> tuple[Array, Array]:
-    """Return kernel(a, b) and the variances at a. This is the module's one program."""
+    """Return kernel(a, b) and the variances at a. This is the module's only compiled function."""
     prepared = PreparedKernel.of(kernel, a.dtype)
     rows = prepared.embed(a)
     return prepared.between(rows, prepared.embed(b)), prepared.variances(rows)
@@ -53,7 +54,7 @@ def _evaluate_tile(kernel: Kernel, a: Array, b: Array) -> tuple[Array, Array]:
 def _kernel_tiles(kernel: Kernel, a: np.ndarray, b: np.ndarray, n_slots: int) -> Iterator[_KernelTile]:
     """Yield the tiles of kernel(a, b). If b is a, those below the diagonal are skipped.
 
-    A process with the fewest slots gets tiles of that size, whose program compiles sooner.
+    Tiles have `TILE` rows. But if `n_slots` is the smallest padded size they have that many, which compiles sooner.
     """
     size = n_slots if n_slots == padded_size(1) else TILE
     work = MODERATE_WORK if size == TILE else 0
@@ -83,7 +84,7 @@ class HostFactor:
         residuals: the labels less the prior's mean, (n,) or (n, t).
         sqrt_precision: √(β / (α noise_scale)) for each row, (n,).
         factor: the upper Cholesky factor of I + W½KW½, (n, n).
-        dual: the dual weights of the mean, shaped like the residuals.
+        dual: the dual weights, shaped like the residuals. The mean is the prior's plus kernel(·, x) · dual.
     """
 
     model: Model
@@ -97,10 +98,11 @@ class HostFactor:
     def of(cls, model: Model, x: np.ndarray, y: np.ndarray, noise_scale: np.ndarray, room: int = 0) -> "HostFactor":
         """Condition the model on these rows, of which row i has the noise variance noise_scale[i] / β.
 
-        One program serves any number of rows up to `room`.
+        `room` is the number of rows that the caller expects to reach. It only chooses the tile size, so that growing
+        to that many rows compiles nothing more.
         """
         dtype = model.beta.dtype
-        # These round as those of `condition` do, so that `refuse_seen_rows` knows the labels again.
+        # The residuals are rounded exactly as in `condition`, so that `refuse_seen_rows` can recognise the labels.
         residuals = y.astype(dtype) - _prior_mean(model).astype(dtype)
         return cls.of_residuals(model, x.astype(dtype), residuals, _sqrt_precision(model, noise_scale), room)
 
@@ -116,7 +118,7 @@ class HostFactor:
         return cls(model, x, residuals, sqrt_precision, lower.T, (solved.T * sqrt_precision).T)
 
     def left_out_errors(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the errors of the last `count` labels, each given all the others, and those errors' variances.
+        """Return the leave-one-out errors of the last `count` labels, and those errors' variances. `count` is positive.
 
         These are eq. 5.12 of Rasmussen and Williams (2006). For the last rows, only a corner of the factor is needed.
         """
@@ -128,7 +130,8 @@ class HostFactor:
     def process(self, room: int = 0, n_covariance: int | None = None) -> Process:
         """Return the Process, padded for at least `room` rows.
 
-        With `n_covariance`, its covariance rests on no more than that many of the first rows. Its mean rests on all.
+        `n_covariance` limits the slots, so the covariance is conditioned on at most that many leading rows. The mean
+        is still conditioned on all the rows: where the limit applies, it is held as the process's added mean.
         """
         n_padded = max(padded_size(len(self.dual)), room)
         n_slots = min(n_padded, n_covariance) if n_covariance else n_padded
@@ -166,7 +169,7 @@ def _upper_triangle(model: Model, x: np.ndarray, sqrt_precision: np.ndarray, n_s
 
 
 def _factor_in_place(upper_triangle: np.ndarray) -> np.ndarray:
-    """Return the lower Cholesky factor, which overwrites the matrix. Raise if a row or the kernel is unsound."""
+    """Return the lower Cholesky factor, which overwrites the matrix. Raise for a bad row or an indefinite kernel."""
     dtype = upper_triangle.dtype
     diagonal = upper_triangle.diagonal().copy()
     is_finite = np.isfinite(diagonal)
@@ -175,7 +178,7 @@ def _factor_in_place(upper_triangle: np.ndarray) -> np.ndarray:
     # Transposed, the upper triangle is the lower one in LAPACK's order, so nothing is copied.
     potrf = scipy.linalg.get_lapack_funcs("potrf", dtype=dtype)
     lower, failure = potrf(upper_triangle.T, lower=True, clean=False, overwrite_a=True)
-    # A pivot's square is 1 plus a row's variance over its noise, so a sound kernel leaves none below 1.
+    # A pivot's square is 1 + a row's conditional variance / its noise variance, so it is at least 1 for a valid kernel.
     if failure or not (np.square(lower.diagonal()) >= 1 - rounding_allowance(diagonal)).all():
         Status.clean(dtype).flag(True, Fault.INDEFINITE).report()
     return lower
@@ -184,6 +187,7 @@ def _factor_in_place(upper_triangle: np.ndarray) -> np.ndarray:
 def _aligned_identity(size: int, dtype: np.dtype) -> np.ndarray:
     """Return an identity matrix that JAX on a CPU can take with no copy."""
     memory = np.zeros(size * size + _ALIGNMENT, dtype)
+    # This is the number of elements from the start of the memory to the next aligned address.
     start = -memory.ctypes.data % _ALIGNMENT // dtype.itemsize
     matrix = memory[start : start + size * size].reshape(size, size)
     np.fill_diagonal(matrix, 1)
@@ -199,7 +203,7 @@ def _sqrt_precision(model: Model, noise_scale: np.ndarray) -> np.ndarray:
 
 
 def with_pending_rows(process: Process, x: np.ndarray) -> Process:
-    """Return the process as if these rows had got their predicted labels, which changes only its covariance."""
+    """Condition the process on these rows with their predicted means as labels, which changes only its covariance."""
     model, x = process.model, x.astype(process._dual.dtype)
     held = [np.asarray(array)[: process._n_rows] for array in process._observed]
     # A residual is measured from the prior's mean, which includes any added mean.
@@ -222,7 +226,7 @@ def _kernel_matrix(process: Process, x: np.ndarray, centers: np.ndarray) -> tupl
 
 
 def means_on_host(process: Process, x: np.ndarray) -> np.ndarray:
-    """Return the means at a few rows, as `predict_mean` does, but by the program that made the process."""
+    """Return the means at a few rows, as `predict_mean` does, but reusing the compiled `_evaluate_tile`."""
     means = np.zeros((len(x), *process._dual.shape[1:])) + _prior_mean(process.model)
     for expansion in (process._added_mean, Expansion(process._observed.x, process._dual)):
         if expansion is None:
@@ -235,7 +239,7 @@ def means_on_host(process: Process, x: np.ndarray) -> np.ndarray:
 
 
 def variances_on_host(process: Process, x: np.ndarray) -> np.ndarray:
-    """Return the latent variances at a few rows, as `predict` does, but by the program that made the process."""
+    """Return the latent variances at a few rows, as `predict` does, but reusing the compiled `_evaluate_tile`."""
     n = process._n_rows
     centers, _, sqrt_precision = (np.asarray(array)[:n] for array in process._observed)
     products, prior_variances = _kernel_matrix(process, x, centers)

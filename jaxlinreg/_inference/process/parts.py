@@ -1,7 +1,8 @@
 """The records that a Process is made of.
 
-A process keeps its labelled rows in buffers of a fixed length, so that nearby counts share a compiled program. A *slot*
-is one place in those buffers. The slots that hold no labelled row are padding, which changes no result.
+A process keeps its labelled rows in buffers of a fixed length, so that similar numbers of rows share compiled code. A
+*slot* is one place in those buffers. The slots that hold no labelled row are padding, which changes no result. The
+*added mean* is an `Expansion` in a process's mean, for labels that its Cholesky factor does not hold.
 """
 
 import dataclasses
@@ -17,9 +18,9 @@ class Slots:
 
     Attributes:
         count: the number of slots.
-        has_room: whether so many may be unused that a triangular solve should stop short of them.
-        is_tiled: whether the slots, and the centres of any added mean, come in whole tiles of which the unused ones
-            are skipped.
+        has_room: whether many slots may be unused, so that triangular solves should use only the leading ones.
+        is_tiled: whether the slots, and the centres of any added mean, are processed in blocks of `TILE` rows, and
+            the unused blocks skipped. Their numbers must then be multiples of `TILE`.
     """
 
     count: int
@@ -49,8 +50,8 @@ class Observations(NamedTuple):
     Attributes:
         x: the inputs, (n, d).
         residuals: the labels less the prior's mean, (n,) or (n, t). That mean includes any added mean.
-        sqrt_precision: √(β weight / α) for each row, (n,), where the weight is the row's sample weight over its noise
-            scale. It is 0 for padding.
+        sqrt_precision: √(β · sample weight / (α · noise scale)) for each row, (n,), where α and β are the prior
+            precision and the noise precision. It is 0 for padding.
     """
 
     x: Array

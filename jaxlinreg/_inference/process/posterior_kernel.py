@@ -9,7 +9,8 @@ as in their eq. 3.26. No eigenvalue of B is below 1, so it needs no jitter. The 
 then scale · (k(a, b) − z(a)·z(b)), where z(a) = k(a, observed) W½ R⁻¹ is the row a, *whitened*.
 
 A row whose `sqrt_precision` is zero changes nothing. So the observed rows are kept in buffers of a fixed length, whose
-unused places, or *slots*, hold such rows. Rows are *embedded* before k compares them, as `kernels._core` describes.
+unused places, or *slots*, hold such rows. Rows are *embedded* (preprocessed one by one) before k compares them, as
+`kernels._core` describes. In shapes, n counts the rows passed to a method, and t the outputs.
 """
 
 import functools
@@ -47,7 +48,7 @@ from ...kernels._core import Embedded, Kernel, PreparedKernel, as_two_step
 
 T = TypeVar("T")
 _Pair = tuple[Array, Array]
-# Rounding reaches predictions as if the condition number were this share of its bound, since it averages out.
+# Rounding errors partly cancel, so predictions behave as if B's condition number were this share of its upper bound.
 _EFFECTIVE_CONDITION_SHARE = 0.01
 
 
@@ -66,18 +67,22 @@ def _inner_products(whitened: Array) -> Array:
 
 
 def rounding_allowance(prior_variance: Numbers) -> Numbers:
-    """Return how far rounding may lower a variance that was found by subtraction from this one, for a sound kernel."""
+    """Return ε^⅓ · |prior_variance|: the rounding error to tolerate in a variance computed by subtraction from it."""
     return epsilon(prior_variance) ** (1 / 3) * abs(prior_variance)
 
 
 def clamped_variance(variance: Array, prior_variance: Array) -> Array:
-    """Lift variances to just above zero. One too negative for rounding to explain is kept, so that it is reported."""
+    """Clip variances below at ε · prior_variance. One too negative to be rounding is kept, so that it is reported."""
     is_indefinite = variance < -rounding_allowance(prior_variance)
     return jnp.where(is_indefinite, variance, jnp.maximum(variance, epsilon(prior_variance) * prior_variance))
 
 
 def expansion_in_tiles(kernel: PreparedKernel, rows: Embedded, centers: Embedded, dual: Array, n_used: Array) -> Array:
-    """Return kernel(rows, centers) · dual, for whole tiles of centres of which only the first `n_used` count."""
+    """Return kernel(rows, centers) · dual, taking a tile of `TILE` centres at a time.
+
+    The centres must fill whole tiles. Tiles after the first `n_used` centres are skipped, and dual weights after those
+    must be zero.
+    """
 
     def add_tile(number: Array, total: Array) -> Array:
         tile_centers, tile_dual = tile_of((centers, dual), number)
@@ -92,13 +97,13 @@ class PosteriorKernel:
 
     Attributes:
         prior: the kernel k.
-        scale: the multiple of k that is the prior covariance, which is 1/α.
+        scale: the multiple of k that is the prior covariance, which is 1 / model.alpha.
         rows: the observed rows, embedded, or None if there are no slots.
         sqrt_precision: the diagonal of W½, (slots,).
         factor: the upper-triangular R, (slots, slots).
-        has_room: whether so many slots may be unused that a triangular solve should stop short of them.
+        has_room: whether many slots may be unused, so that triangular solves should use only the leading ones.
         inverse: R⁻¹, or None. A product with it takes the place of each triangular solve.
-        is_tiled: whether it works on a tile of the slots at a time, and skips the tiles that are unused.
+        is_tiled: whether it works on a tile of `TILE` slots at a time, and skips the tiles that are unused.
     """
 
     prior: PreparedKernel
@@ -150,7 +155,7 @@ class PosteriorKernel:
     def _apply_to_whitened(self, fn: Callable[[Array], T], products: Array) -> T:
         """Return fn(the whitened rows), given the rows' `products`.
 
-        With `has_room` the columns of unused slots may be left off, so the result's shape must not depend on those.
+        With `has_room` the columns of unused slots may be left off, so fn's result must have one shape for any width.
         """
 
         def on_first_slots(stop: int) -> T:
@@ -166,7 +171,7 @@ class PosteriorKernel:
         return on_first_slots(len(self))
 
     def whitened(self, rows: Embedded) -> Array:
-        """Return the whitened rows Z, (n, slots). The observed rows have taken scale · ZZᵀ from their covariance."""
+        """Return the whitened rows Z, (n, slots). Conditioning subtracts scale · ZZᵀ from their prior covariance."""
         if self.is_tiled:
             return self._whitened_columns_by_tiles(rows).T
         if len(self) == 0:
@@ -184,7 +189,7 @@ class PosteriorKernel:
         return norms_times_upper(products * self.sqrt_precision, self.inverse)
 
     def _remaining_variances(self, rows: Embedded, explained: Array) -> Array:
-        """Return scale · (k(row, row) − explained), kept above zero."""
+        """Return scale · (k(row, row) − explained), clipped as in `clamped_variance`."""
         prior_variances = self.prior.variances(rows)
         return self.scale * clamped_variance(prior_variances - explained, prior_variances)
 
@@ -214,7 +219,10 @@ class PosteriorKernel:
         return on_leading(variances_given_first, len(self), count)
 
     def covariance(self, rows: Embedded) -> tuple[Array, Array]:
-        """Return the latent covariance as a matrix, (n, n), plus the variance that no two rows share, (n,)."""
+        """Return the latent covariance in two parts: a matrix, (n, n), and a vector to add to its diagonal, (n,).
+
+        The vector is variance that is independent between rows, even equal ones, such as a kernel's nugget.
+        """
         prior = self.prior.between(rows, rows)
         if self.is_tiled:
             whitened = self._whitened_columns_by_tiles(rows)
@@ -241,7 +249,7 @@ class PosteriorKernel:
         return jnp.sqrt(self.scale) * self.sqrt_precision * back_substitute(self.factor, one_hot)
 
     def noise_shares(self, start: Array, count: int) -> Array:
-        """Return the noise's share of the variance of each of the last labels given all the others, (count,).
+        """Return noise variance / leave-one-out predictive variance, for each of the last labels, (count,).
 
         That is the diagonal of B⁻¹. The labels are in `count` slots from `start` on, and no later slot may be used, so
         only a corner of the factor is needed.
@@ -254,7 +262,7 @@ class PosteriorKernel:
         return replace(kernel, has_room=False, is_tiled=False)
 
     def resized(self, size: int, like: Embedded = None) -> Self:
-        """Cut or pad to this many slots. If it has no rows yet, it needs some rows `like` them to pad with."""
+        """Cut or pad to this many slots. If there are no rows yet, `like` must give embedded rows to pad with."""
         rows = resized(like if self.rows is None else self.rows, size)
         sqrt_precision = resized(self.sqrt_precision, size, is_zero=True)
         factor, inverse = jax.tree.map(lambda upper: resize_factor(upper, size), (self.factor, self.inverse))
@@ -264,7 +272,7 @@ class PosteriorKernel:
         )
 
     def _schur_complement(self, rows: Embedded, sqrt_precision: Array) -> tuple[Array, Array]:
-        """Return B for new rows, with this covariance over `scale` in place of K, (n, n).
+        """Return B for new rows, with this posterior covariance / `scale` in place of K, (n, n).
 
         The second result is the new rows, whitened and times their `sqrt_precision`, (n, slots).
         """
@@ -281,7 +289,7 @@ class PosteriorKernel:
         return cholesky_of_symmetric(matrix)
 
     def extended(self, rows: Embedded, sqrt_precision: Array, start: Array) -> tuple[Self, Status]:
-        """Observe more rows, in the unused slots from `start` on. If there are no slots, it gets just enough.
+        """Observe more rows, in the unused slots from `start` on. If there are no slots, make one for each row.
 
         The factor gains a block of columns: the whitened new rows, and below them the factor of the Schur complement.
         """
@@ -316,8 +324,8 @@ class PosteriorKernel:
     def _check_pivots(self, rows: Embedded, sqrt_precision: Array, pivots: Array) -> Status:
         """Return a fault if the kernel is asymmetric or indefinite at new rows, and an estimate of B's condition.
 
-        The pivots are the new rows' entries on the factor's diagonal. A pivot's square is 1 plus a row's variance over
-        its noise, so a sound kernel leaves none below 1.
+        The pivots are the new rows' entries on the factor's diagonal. A pivot's square is 1 + a row's conditional
+        variance / its noise variance, so it is at least 1 for a positive semi-definite kernel.
         """
         signal_to_noise = lax.stop_gradient(self.prior.variances(rows) * jnp.square(sqrt_precision))
         dtype = signal_to_noise.dtype

@@ -1,8 +1,9 @@
-"""A preconditioner for the conjugate gradients of `iterative.py`, which solves each block of nearby rows exactly.
+"""A block preconditioner for the conjugate gradients of `iterative.py`. It inverts each block of nearby rows directly.
 
-The system's matrix is B = I + W½KW½, where K is a posterior kernel's matrix and W½ holds the rows' `sqrt_precision`.
-The rows are cut into blocks twice, in different directions, so that most neighbours share a block in one of the two.
-The preconditioner is the sum of the inverses of those blocks of B (additive Schwarz).
+The system's matrix is B = I + W½KW½, where K is the kernel's matrix conditioned on the rows that `kernel` has already
+observed, and W½ is the diagonal matrix of `sqrt_precision`, √(noise precision / prior precision). The rows are
+partitioned into blocks twice, along different directions, so that most neighbours share a block in one partition. The
+preconditioner is the sum of the inverses of those blocks of B (additive Schwarz), to float32's accuracy.
 """
 
 import jax
@@ -18,7 +19,7 @@ from ...kernels._core import Embedded
 from .posterior_kernel import PosteriorKernel
 
 BLOCK_ROWS = 1024
-# Rows are placed by their kernel values at this many of the observed rows.
+# A row's coordinates are its prior kernel values at this many *landmarks*, which are the kernel's first observed rows.
 _LANDMARKS = 128
 
 
@@ -27,8 +28,8 @@ class BlockPreconditioner:
     """The blocks of nearby rows, each with the inverse of its part of B.
 
     Attributes:
-        positions: the rows in each block, in rising order, (blocks, BLOCK_ROWS).
-        inverse_factors: R⁻¹ for each block's Cholesky factor R, in float32 to save memory.
+        positions: the indices of each block's rows, in ascending order, (blocks, BLOCK_ROWS).
+        inverse_factors: R⁻¹ for each block's upper Cholesky factor R, in float32 to save memory.
     """
 
     positions: Array
@@ -39,15 +40,16 @@ class BlockPreconditioner:
         """Return the preconditioner for these rows, which must fill a whole number of blocks."""
         coordinates = np.asarray(run_program(_landmark_coordinates, (kernel, rows), ()))
         all_rows = np.arange(len(coordinates))
-        blocks = [block for axis in (0, 1) for block in _split_into_blocks(coordinates, all_rows, axis)]
+        blocks = [block for pc_index in (0, 1) for block in _split_into_blocks(coordinates, all_rows, pc_index)]
         positions = np.array(blocks, np.int32)
         inverse_factors = run_program(_inverse_factors, (kernel, rows, sqrt_precision, positions), ())
         return cls(jax.device_put(positions), inverse_factors)
 
     def solve(self, columns: Array, is_used: Array) -> Array:
-        """Return about B⁻¹ · columns, where each column's system has only the rows that `is_used` marks for it.
+        """Apply the preconditioner to each column, restricted to the rows that the same column of `is_used` marks.
 
-        A column may leave out only some last rows, since the factor of the others is then a corner of the whole.
+        Both arrays are (rows, columns). Each column of `is_used` must be a prefix mask: True, and then False. The used
+        rows then come first in every block, so their Cholesky factor is the leading corner of the block's factor.
         """
 
         def add_block(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
@@ -60,7 +62,7 @@ class BlockPreconditioner:
 
 
 def _landmark_coordinates(kernel: PosteriorKernel, rows: Embedded) -> Array:
-    """Return coordinates in which rows lie about as the kernel sees them: its values at landmarks, less their mean."""
+    """Return each row's kernel values at the landmarks, less their mean. Similar rows get nearby coordinates."""
     landmarks = kernel.given_first(_LANDMARKS)
 
     def coordinates_of(chunk: Embedded) -> Array:
@@ -70,16 +72,19 @@ def _landmark_coordinates(kernel: PosteriorKernel, rows: Embedded) -> Array:
     return map_rows(coordinates_of, rows, row_size=_LANDMARKS)
 
 
-def _split_into_blocks(coordinates: np.ndarray, positions: np.ndarray, axis: int) -> list[np.ndarray]:
-    """Split these rows into blocks, by halving them again and again across their principal axis number `axis`."""
+def _split_into_blocks(coordinates: np.ndarray, positions: np.ndarray, pc_index: int) -> list[np.ndarray]:
+    """Split the rows at `positions` into blocks, by recursively bisecting them along a principal component.
+
+    `pc_index` is 0 for the first principal component of the rows being split, and 1 for the second.
+    """
     if len(positions) <= BLOCK_ROWS:
         return [np.sort(positions)]
     centred = coordinates[positions] - coordinates[positions].mean(0)
-    direction = np.linalg.eigh(centred.T @ centred)[1][:, -1 - axis]
+    direction = np.linalg.eigh(centred.T @ centred)[1][:, -1 - pc_index]
     in_order = positions[np.argsort(centred @ direction)]
     n_blocks = len(positions) // BLOCK_ROWS
     halves = np.split(in_order, [n_blocks // 2 * BLOCK_ROWS])
-    return [block for half in halves for block in _split_into_blocks(coordinates, half, axis)]
+    return [block for half in halves for block in _split_into_blocks(coordinates, half, pc_index)]
 
 
 def _inverse_factors(kernel: PosteriorKernel, rows: Embedded, sqrt_precision: Array, positions: Array) -> Array:

@@ -1,7 +1,10 @@
-"""Process, the belief about a kernel's function after some labels.
+"""Process, the posterior of a Gaussian process.
 
-It holds the labelled rows, the Cholesky factor of I + W½KW½, and the dual weights of its mean. K is the kernel's matrix
-at those rows, and W½ is the diagonal matrix of their `sqrt_precision`. `posterior_kernel.py` has the algebra.
+It holds the labelled rows, the Cholesky factor of I + W½KW½, and the *dual weights*, which are the coefficients of the
+kernel's values in the mean. K is the kernel's matrix at those rows. W½ is the diagonal matrix of their
+`sqrt_precision`, which is √(noise precision / prior precision). `posterior_kernel.py` has the algebra.
+
+The rows are kept in padded buffers, whose places are called *slots*. An unused slot has a `sqrt_precision` of zero.
 """
 
 from typing import TYPE_CHECKING
@@ -40,7 +43,9 @@ def check_row_count(count: int) -> None:
 class Process(KeepsPrecision):
     """The Gaussian process posterior of a kernel's model given some labels, as `condition` and `fit` return it.
 
-    It holds the labelled rows and their Cholesky factor, and works wherever a Posterior does. It has no weights.
+    It holds the labelled rows and their Cholesky factor, and predicts, conditions and selects as a Posterior does. But
+    it has no features, and so no weights of features. For `sample`, or anything else that needs those, call
+    `to_weights()`.
 
     Attributes:
         model: the Model that was conditioned.
@@ -49,13 +54,15 @@ class Process(KeepsPrecision):
 
     model: Model
     ok: Array
+    # The underscored members are hidden from users, but other modules of the library use them.
     _observed: Observations
     # This is the upper-triangular R with RᵀR = I + W½KW½, (slots, slots).
     _factor: Array
-    # The posterior mean is the prior's plus kernel(·, observed rows) · dual. The shape is (slots,) or (slots, t).
+    # The posterior mean is model.prior_mean + _added_mean(·) + kernel(·, observed rows) · _dual. The shape is (slots,),
+    # or (slots, t) for t outputs.
     _dual: Array
-    # This is the *added mean*: where there are more labels than the factor holds, it adds their effect to the prior's
-    # mean. Otherwise it is None.
+    # Where there are more labels than the factor holds, this kernel expansion carries their effect on the mean.
+    # Otherwise it is None.
     _added_mean: Expansion | None
     _slots: Slots = static()
 
@@ -75,7 +82,7 @@ class Process(KeepsPrecision):
 
     @property
     def _n_rows(self) -> int:
-        """Return the number of slots up to the last that is used, or of all the slots where that cannot be read."""
+        """Return the number of slots up to the last that is used, or of all the slots if traced or batched."""
         sqrt_precision = self._observed.sqrt_precision
         is_concrete = isinstance(sqrt_precision, jax.Array | np.ndarray) and not is_traced(sqrt_precision)
         if not is_concrete or sqrt_precision.ndim > 1:  # The second is a batch of processes, as vmap returns it.
@@ -86,9 +93,10 @@ class Process(KeepsPrecision):
     def to_weights(self, centers: Table | None = None) -> Posterior:
         """Return this belief as a Posterior over features, for `sample`, or for a `lax.scan` of updates.
 
-        `Features` become their bases, which is exact. Any other kernel gets a Nyström feature for each labelled row, so
-        the mean and the variance stay. A few random Fourier features carry the variance between the rows, so
-        covariances there are rough. They are accurate near any more `centers`, (c, d), such as some rows of a pool.
+        A `kernels.Features` is replaced by its basis, which is exact. Any other kernel gets a Nyström feature for each
+        row in the Cholesky factor, which closely preserves the mean and the variance. A few random Fourier features
+        carry the remaining variance, so covariances away from those rows are only approximate. To make them accurate
+        near other points, such as some candidates, pass those points as `centers`, (c, d).
         """
         rows = read_optional_inputs(self.model.kernel, centers, "centers", self._observed.x.shape)
         check_precision(self)
@@ -96,7 +104,7 @@ class Process(KeepsPrecision):
 
 
 def check_precision(process: Process) -> None:
-    """Warn if a float64 process is about to be cut to float32, and raise if that would erase its labelled inputs."""
+    """Warn if a float64 process is about to be rounded to float32. Raise if its inputs would lose their variation."""
     if process.model._result_dtype:  # It computes in float64 whatever JAX's setting.
         return
     if is_rounded_in_float32(process._dual.dtype) and not is_traced(process):
@@ -106,11 +114,11 @@ def check_precision(process: Process) -> None:
 
 
 def process_over_weights(process: Process, centers: Array | None) -> Posterior:
-    """Return the process as a Posterior, with features at its labelled rows and at any centres, already read."""
+    """Return the process as a Posterior, with features at its labelled rows and at any (validated) centres."""
     model, observed = process.model, process._observed
     has_spare_slots = process._slots.has_room or process._slots.is_tiled
     if has_spare_slots and not is_traced(replace(process, model=None)):
-        # Each slot would become a feature, so only the usual padding is kept.
+        # Slots were reserved for many more rows. Each would become a feature, so only the usual padding is kept.
         observed = first_rows(observed, padded_size(process._n_rows))
     dtype = np.dtype(float) if model._result_dtype else working_dtype(process._dual, observed.x)
     return posterior_over_weights(model, observed, process._added_mean, process.ok, centers, dtype)
@@ -119,11 +127,12 @@ def process_over_weights(process: Process, centers: Array | None) -> Posterior:
 def with_added_mean(process: Process, mean: Expansion) -> Process:
     """Return a process that keeps this one's covariance, and whose mean is the model's prior mean plus the expansion.
 
-    So the covariance may rest on only some of the labelled rows, while the mean rests on them all.
+    The process's own residuals and dual weights become zero. So the covariance may be conditioned on only some of the
+    labelled rows, while the mean is conditioned on them all.
     """
     observed = process._observed
     dtype = process._dual.dtype
-    # The arrays are made on the host, which compiles nothing.
+    # The arrays are made in NumPy, so nothing is compiled.
     zeros = jax.device_put(np.zeros(observed.residuals.shape, dtype))
     added_mean = Expansion(*jax.device_put((np.asarray(mean.x, observed.x.dtype), np.asarray(mean.dual, dtype))))
     return replace(process, _observed=observed._replace(residuals=zeros), _dual=zeros, _added_mean=added_mean)

@@ -1,8 +1,9 @@
-"""Where tuning starts for a model of a basis.
+"""The search for tuning's starting point, for a model that has a basis. `starting.py` describes the interfaces.
 
-For each point of the grid of widths, one pass *compresses* the n labelled rows to at most m, for m features, that pose
-the same least-squares problem. Their singular values then give the best α and β. Where those two are all that is
-trained, the compressed rows also serve every step of the descent.
+For each point of a grid of widths (length scales), one pass *compresses* the labelled rows. It replaces them by at most
+one row per feature, which pose the same least-squares problem. Their singular values then give the best prior precision
+α and noise precision β, whose ratio α/β is the *ridge*. Where only α and β are trained, and the rows' noise variances
+keep their proportions, the compressed rows also serve every step of the descent.
 """
 
 import dataclasses
@@ -35,11 +36,11 @@ _EXTRA_LOG_RANGE = 30
 
 @pytree
 class BasisStart:
-    """The `StartingPoint` of a basis's model.
+    """The `StartingPoint` for a model that has a basis.
 
     Attributes:
         model: the model to descend from.
-        noise_floor: a sum of squares that the penalty adds to that of the residuals.
+        noise_floor: a small amount that `penalty` in effect adds to the residual sum of squares, to keep β finite.
         compressed: the compressed rows, where they stay the same throughout the descent, and otherwise None.
         n_features: the number of features.
     """
@@ -54,7 +55,7 @@ class BasisStart:
         return 0.0
 
     def log_evidence(self, model: Model, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
-        """Return the log marginal likelihood by the cheapest of three routes."""
+        """Return the log marginal likelihood from the labels' covariance, the features or the compressed rows."""
         if len(data.x) < self.n_features and not axes:
             value = log_evidence_of_few_rows(model, WeightSpace.of(model).prior_for(data), data)
             return value, Status.clean(self.noise_floor.dtype)
@@ -93,7 +94,7 @@ class _CompressionDetails(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class BasisStartFinder:
-    """The `StartFinder` of a basis's model."""
+    """The `StartFinder` for a model that has a basis. `trained` holds the paths of the parameters to tune."""
 
     model: Model
     trained: tuple[str, ...]
@@ -102,7 +103,7 @@ class BasisStartFinder:
     warns_of_float32 = False
 
     def needs_search(self) -> bool:
-        """Say yes, since the search also finds the floor under the noise."""
+        """Return True, since the search also computes the start's `noise_floor`."""
         return True
 
     def is_exact(self, data: LabelledRows) -> bool:
@@ -112,6 +113,7 @@ class BasisStartFinder:
         """Say whether the proportions between the rows' noise variances are the same at every α and β."""
         if data.noise is not None:
             return False
+        # A sparse approximation of a kernel adds the variance that it leaves out to each row's noise.
         return not contains(self.model.basis, lambda part: getattr(part, "_leaves_variance_out", False))
 
     def search(self, data: LabelledRows, keeps_proportions: bool, axes: Axes) -> SearchedStart:
@@ -142,7 +144,7 @@ class BasisStartFinder:
 
 
 def _noise_floor(compressed: Compressed) -> Array:
-    """Return a sum of squares, a little above rounding, to add to the residuals' so that β stays finite."""
+    """Return an amount, a little above rounding, to add to the residual sum of squares so that β stays finite."""
     label_squares = jnp.square(compressed.targets).sum() + compressed.residual.sum()
     eps = epsilon(label_squares)
     n_rows, n_features = compressed.rows.shape
@@ -150,13 +152,16 @@ def _noise_floor(compressed: Compressed) -> Array:
     if n_rows == n_features:
         pivots = jnp.diagonal(compressed.rows)
         determines_weights = (jnp.square(pivots) > 100 * eps * squared_norms(compressed.rows.T)).all()
-    # Where the rows leave some weights to the prior, a β near the limit of rounding could not be conditioned on.
+    # Where the rows do not determine every weight, conditioning would fail at so large a β, so the floor is higher.
     share = jnp.where(determines_weights, (8 * eps) ** 2, eps ** (4 / 3)).astype(label_squares.dtype)
     return share * jnp.where(label_squares > 0, label_squares, compressed.count)
 
 
 def _best_precisions(model: Model, x: Array, compressed: Compressed, trained: tuple[str, ...]) -> BestPrecisions:
-    """Return the best α and β for the compressed rows. α keeps its proportions between features, unless one is zero."""
+    """Return the best α and β for the compressed rows.
+
+    A vector α is scaled as a whole. But if it is trained and has a zero entry, all its entries become equal.
+    """
     dtype = compressed.rows.dtype
     base_alpha = model.alpha.astype(dtype)
     if "alpha" in trained:
@@ -180,10 +185,10 @@ def _best_precisions(model: Model, x: Array, compressed: Compressed, trained: tu
 
 
 def _least_log_ridge(rows: Array, singular_values: Array, top: Array) -> Array:
-    """Return the logarithm of the least ridge that is worth trying, over the greatest eigenvalue, top²."""
+    """Return log(least ridge worth trying / greatest eigenvalue). `top` is the greatest singular value."""
     # Below this a ridge is lost in the rounding of even the smallest column.
     column_norms = jnp.sqrt(squared_norms(rows.T)) / top
     least = 2 * jnp.log(1e3 * epsilon(rows) * jnp.where(column_norms > 1e-6, column_norms, 1).min())
-    # Where the rows alone determine the weights, no ridge is too small.
+    # Where the rows alone determine the weights, a much smaller ridge is still safe.
     has_full_rank = (len(singular_values) == rows.shape[1]) & (2 * jnp.log(singular_values[-1] / top) > least)
     return least - jnp.where(has_full_rank, _EXTRA_LOG_RANGE, 0)

@@ -1,8 +1,9 @@
-"""The descent that tunes the hyperparameters: from the host by SciPy, or inside a program by optax.
+"""The descent that tunes the hyperparameters: by SciPy in plain Python (the *host*), or by optax in a compiled program.
 
 Both go in rounds. A round measures the objective's curvatures, scales the parameters to match, and descends. A
-parameter may get much stiffer on the way, which in float32 stalls the descent. So a round that stalls is followed by
-another, from where it stopped.
+curvature may grow greatly on the way, which in float32 stalls the descent. So a round that stalls is followed by
+another from where it stopped, up to `_MOST_ROUNDS`, if there are parameters to rescale. `objective.py` describes the
+*points* and the *probes*, at which curvatures are measured.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -33,7 +34,7 @@ class TuningOutcome(NamedTuple):
         optimum: the best parameters that were found.
         converged: whether the descent met its test of convergence.
         steps: the number of steps in all the rounds.
-        status: the fault that kept it from beginning, if there was one.
+        status: any fault at the point where the last round began.
     """
 
     optimum: Optimum

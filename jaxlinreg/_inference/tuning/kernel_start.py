@@ -1,7 +1,8 @@
-"""Where tuning starts for a model of a kernel.
+"""The search for tuning's starting point, for a model that has a kernel. `starting.py` describes the interfaces.
 
-For each point of the grid of widths and variances, the eigenvalues of the kernel's matrix on a sample of the rows give
-the best α and β. The descent then evaluates the marginal likelihood on all the rows.
+For each point of a grid of widths (length scales) and variances, the eigenvalues of the kernel's matrix on a sample of
+the rows give the best prior precision α and noise precision β. The descent then evaluates the marginal likelihood on
+all the rows.
 """
 
 import dataclasses
@@ -26,7 +27,7 @@ from .starting import SearchedStart, best_on_grid, flag_unusable_labels, startin
 
 
 class GivenStart(NamedTuple):
-    """The `StartingPoint` of a kernel's model as it was given, where there is nothing to search over.
+    """A `StartingPoint` that is the model as it was given, for when there is nothing to search over.
 
     No search has looked at the labels, so each evaluation checks them.
     """
@@ -44,12 +45,12 @@ class GivenStart(NamedTuple):
 
 @pytree
 class KernelStart:
-    """The `StartingPoint` of a kernel's model that a search has found.
+    """A `StartingPoint` that the search has found.
 
     Attributes:
         model: the model to descend from.
         sample: some of the labelled rows, on which the rounding of the kernel's matrix is estimated.
-        n_rows: the number of all the rows, or 0 if α and β are both fixed, which turns the penalty off.
+        n_rows: the number of rows, with padding, or 0 if α and β are both fixed, which turns the penalty off.
     """
 
     model: Model
@@ -70,7 +71,7 @@ class KernelStart:
         return 8 * self.n_rows**1.5 * self._rounding_over_noise(model)
 
     def _rounding_over_noise(self, model: Model) -> Array:
-        """Return the rounding error of a typical row's prior variance, over its noise variance."""
+        """Return the rounding error of a row's prior variance divided by its noise variance, on average."""
         (x, _, sqrt_precision), predictor = FunctionSpace.of(model).observations(self.sample)
         rows, _ = predictor.embed(x)
         signal_to_noise = predictor.kernel.prior.variances(rows) * jnp.square(sqrt_precision)
@@ -79,7 +80,7 @@ class KernelStart:
 
 @dataclasses.dataclass(frozen=True)
 class KernelStartFinder:
-    """The `StartFinder` of a kernel's model."""
+    """The `StartFinder` for a model that has a kernel. `trained` holds the paths of the parameters to tune."""
 
     model: Model
     trained: tuple[str, ...]
@@ -93,7 +94,7 @@ class KernelStartFinder:
         return not searched.isdisjoint(self.trained)
 
     def is_exact(self, data: LabelledRows) -> bool:
-        """Say no, since the search may see only a sample of the rows."""
+        """Return False, since the search may see only a sample of the rows."""
         return False
 
     def search(self, data: LabelledRows, keeps_proportions: bool, axes: Axes) -> SearchedStart:
@@ -101,7 +102,7 @@ class KernelStartFinder:
         all_rows = all_gather(data, axes)
         sample = starting_sample(all_rows)
         observed, predictor = FunctionSpace.of(model).observations(all_rows)
-        # In the observations a row of weight 0, which may hold NaN, has a sound row's inputs.
+        # In the observations a row of weight 0, which may hold NaN, has a valid row's inputs.
         sound_sample = starting_sample(replace(all_rows, x=observed.x))
         dtype = observed.sqrt_precision.dtype
         grid = build_grid(model, trained, sound_sample, dtype, keeps_proportions, kernel_variance_paths(model))
@@ -135,6 +136,7 @@ def _best_precisions(model: Model, data: LabelledRows, trained: tuple[str, ...])
         n_outputs=data.n_outputs,
     )
 
+    # A ridge α/β below 16 ε times the greatest eigenvalue would be lost in the eigenvalues' rounding.
     least_log_ridge = jnp.log(16 * jnp.asarray(epsilon(greatest), dtype))
     best = label_spectrum.best_precisions(model.beta.astype(dtype), least_log_ridge, trained)
     n_above_noise = (eigenvalues * best.beta > best.alpha).sum(dtype=dtype)

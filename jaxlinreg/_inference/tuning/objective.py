@@ -3,6 +3,9 @@
 The optimiser sees one flat vector, the *point*. Each trained number has an *offset* from its starting value, which is
 center + scales · point. A positive parameter is its starting value times exp(offset), and any other is that value plus
 its offset. So each round of a descent can begin at the origin, with scales that even out the curvatures.
+
+α and β are the prior precision and the noise precision, a *width* is a length scale, and a *warp* is a monotone map of
+the labels. Parameters are named by their paths, as in `parameters.py`.
 """
 
 import math
@@ -28,7 +31,7 @@ from ..beliefs import view_of
 from .parameters import Tunable
 from .starting import StartingPoint
 
-# A positive parameter stays within e^±this of its start, which keeps a useless feature's α finite.
+# A positive parameter stays within a factor of exp(_LOG_RANGE) of its start, which keeps a useless feature's α finite.
 _LOG_RANGE = 25.0
 # The curvature in a parameter is measured over a move of this size.
 _PROBE_STEP = 1e-3
@@ -52,9 +55,10 @@ class Optimum(NamedTuple):
 
 
 class Evaluation(NamedTuple):
-    """The loss (`value`) and its gradient at a point, and the parameters there (`optimum`).
+    """The loss (`value`) and its gradient at a point, and the parameters there (`optimum`, optimal or not).
 
-    `status` and `stopping` are read at the start alone. They come with every evaluation, so that one program serves.
+    `status` and `stopping` are used only at the start of a round. Every evaluation returns them, so that only one
+    function needs compiling.
     """
 
     value: Array
@@ -66,12 +70,12 @@ class Evaluation(NamedTuple):
 
 @pytree
 class Objective:
-    """The loss as a function of a point. The methods that take data run inside a program, on one device's rows.
+    """The loss as a function of a point. The methods that take data run in compiled code, on one device's rows.
 
     Attributes:
         start: the model at zero offsets, and the way to evaluate the marginal likelihood.
         warp: the warp of the labels at zero offsets, or None.
-        settings: the user's priors and limits.
+        settings: the user's priors, step limit and tolerance.
         center: the offsets at the origin, (p,) for p trained numbers.
         scales: how far each offset moves for a unit move of the point, (p,).
         trained: the paths of the trained parameters, in the order of the point's entries.
@@ -90,7 +94,7 @@ class Objective:
     ) -> "Objective":
         """Return the objective whose origin is the start, with no scaling."""
         leaves = Tunable(start.model, warp).by_path()
-        # Points have the default precision, which optax's state assumes.
+        # Points have JAX's default floating-point type, which optax's state assumes.
         zeros = as_leaf(np.zeros(sum(np.size(leaves[path]) for path in trained)), default_float())
         return cls(start, warp, settings, zeros, zeros + 1, trained)
 
@@ -106,14 +110,14 @@ class Objective:
         return {path: np.shape(leaves[path]) for path in self.trained}
 
     def origin(self) -> np.ndarray:
-        """Return the point of zeros. It is NumPy's, so that a descent from the host compiles nothing for it."""
+        """Return the point of zeros. It is NumPy's, so that SciPy's descent compiles nothing for it."""
         return np.zeros(self.scales.shape, self.scales.dtype)
 
     def probes(self) -> np.ndarray:
         """Return points at which to measure curvatures, as rows. Each moves all the entries of one parameter a little.
 
-        A period's curvature can be a million times a width's, and L-BFGS would then crawl. α, β and the widths have
-        curvatures of about one, so they get no probe. Nor does a parameter that is trained alone.
+        A period's curvature can be a million times a width's, and L-BFGS would then converge very slowly. α, β and the
+        widths have curvatures of about one, so they get no probe. Nor does a parameter that is trained alone.
         """
         if len(self.trained) == 1:
             return np.zeros((0, *self.scales.shape), self.scales.dtype)
@@ -181,13 +185,13 @@ class Objective:
         return log_prior
 
     def _n_observations(self, data: LabelledRows, axes: Axes) -> Array:
-        """Return the total weight of the rows times the number of outputs, in the type to compute in."""
+        """Return the sum of the sample weights times the number of outputs, in the type to compute in."""
         dtype = view_of(self.start.model).dtype(data.x, data.y)
         return count_observations(data, dtype, axes)[0] * data.n_outputs
 
     def loss(self, point: Array, data: LabelledRows, axes: Axes) -> tuple[Array, tuple[Optimum, Status]]:
         """Return the loss at a point, with the parameters there and a status. A loss that fails is NaN, never −∞."""
-        # The mean of equal values changes nothing, but its transpose adds up the devices' gradients.
+        # Every device has the same point, so `pmean` changes no value. Its derivative combines their gradients.
         point = lax.pmean(point, axes) if axes else point
         count = self._n_observations(data, axes)
         dtype = count.dtype
@@ -205,7 +209,7 @@ class Objective:
         return loss.astype(point.dtype), (Optimum(values, log_evidence, penalty), status)
 
     def evaluate(self, point: Array, data: LabelledRows, *, axes: Axes) -> Evaluation:
-        """Return the loss and its gradient at a point. This is the one program of a descent from the host."""
+        """Return the loss and its gradient at a point. This is all that SciPy's descent compiles."""
         (value, (optimum, status)), gradient = jax.value_and_grad(self.loss, has_aux=True)(point, data, axes)
         status = status.flag(~jnp.isfinite(jnp.append(gradient, value)).all(), Fault.BAD_START)
         return Evaluation(value, gradient, optimum, status, self._stopping(data, axes))
@@ -220,7 +224,11 @@ class Objective:
         return Optimum(values, log_evidence, penalty)
 
     def _stopping(self, data: LabelledRows, axes: Axes) -> Stopping:
-        """Return when to stop: at the tolerance, at a gain of a millionth of a nat, or at the loss's rounding."""
+        """Return the stopping rule. Thresholds in nats are divided by the number of observations, as the loss is.
+
+        A descent stops at `max_steps`, at a negligible gradient, or after several steps that each improve the loss by
+        less than the tolerance, a millionth of a nat, or the loss's rounding error.
+        """
         count = self._n_observations(data, axes)
         return Stopping(
             max_steps=self.settings.max_steps,

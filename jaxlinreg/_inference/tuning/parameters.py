@@ -1,7 +1,7 @@
 """The parameters that `tune` trains, each named by its path in the model, such as "basis.bases.0.width".
 
 A basis or a kernel *declares* which of its parameters are "positive", which are "tuned" by default, and which are
-"widths" (length scales). The paths of a warp's parameters begin with "warp".
+"widths" (length scales). A *warp* is a monotone map of the labels, and its parameters' paths begin with "warp".
 """
 
 import re
@@ -53,7 +53,7 @@ class Tunable(NamedTuple):
         return tuple(path for path in paths if path in chosen)
 
     def _parameter_paths(self) -> list[str]:
-        """Return the paths that can be trained: those of the floating leaves, but for `prior` and `prior_mean`."""
+        """Return the paths that can be trained: those of the floating-point leaves, except `prior` and `prior_mean`."""
         return [
             path
             for path, leaf in self.by_path().items()
@@ -61,7 +61,10 @@ class Tunable(NamedTuple):
         ]
 
     def _paths_under(self, names: Iterable[str], purpose: str) -> set[str]:
-        """Return the parameters' paths at or under these names. Raise if a name has none, and give the `purpose`."""
+        """Return the parameters' paths at or under these names. Raise if a name matches no path.
+
+        `purpose` is a verb for the error message, such as "train".
+        """
         paths = self._parameter_paths()
         chosen = set()
         for name in names:

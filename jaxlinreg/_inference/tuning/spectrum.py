@@ -1,8 +1,8 @@
-"""The best α and β for a fixed basis or kernel, from the eigenvalues of its matrix.
+"""The best prior precision α and noise precision β for a fixed basis or kernel, from the eigenvalues of its matrix.
 
-The labels y are N(0, G/α + I/β), where G is ΦΦᵀ for a basis and K for a kernel. In the eigenvectors of G that
-covariance is diagonal, so each value of the marginal likelihood costs only one sum over the eigenvalues. And given the
-ridge λ = α/β, the best β has a closed form. So a grid over λ alone finds the global optimum, in any units.
+The labels y are N(0, G/α + I/β), where G is ΦΦᵀ for the features Φ, or the kernel's matrix. In the eigenvectors of G
+that covariance is diagonal, so each value of the marginal likelihood costs only one sum over the eigenvalues. And given
+the ridge λ = α/β, the best β has a closed form. So a grid over λ alone searches globally, whatever the data's units.
 
 Here α is a multiple of whatever prior precision G was made with.
 """
@@ -32,9 +32,9 @@ class Spectrum(NamedTuple):
     """The eigenvalues of G, and how the labels' sum of squares divides among its eigenvectors.
 
     Attributes:
-        eigenvalues: each eigenvalue over the greatest.
+        eigenvalues: each eigenvalue divided by the greatest.
         top_singular_value: the square root of the greatest eigenvalue.
-        label_squares: the labels' sum of squares along each eigenvector, over all the outputs.
+        label_squares: the labels' sum of squares along each eigenvector, summed over the outputs.
         other_squares: their sum of squares outside those directions, plus a floor that keeps β finite.
         n_rows: the total weight of the labelled rows.
         n_outputs: the number of outputs.
@@ -48,7 +48,7 @@ class Spectrum(NamedTuple):
     n_outputs: int
 
     def misfit(self, signal_to_noise: Array) -> Array:
-        """Return yᵀ(I + G/λ)⁻¹y for each of several ridges, given as the greatest eigenvalue over λ."""
+        """Return yᵀ(I + G/λ)⁻¹y for each of several ridges, given as greatest eigenvalue / λ."""
         return self.other_squares + (self.label_squares / (1 + self.eigenvalues * signal_to_noise[:, None])).sum(1)
 
     def log_evidence(self, signal_to_noise: Array, betas: Array) -> Array:
@@ -60,7 +60,7 @@ class Spectrum(NamedTuple):
     def best_precisions(self, beta: Array, least_log_ridge: Array, trained: tuple[str, ...]) -> BestPrecisions:
         """Return the best α and β. An α that is not `trained` stays at 1, and a β that is not stays at `beta`.
 
-        A log ridge is the logarithm of λ over the greatest eigenvalue, and none below `least_log_ridge` is tried.
+        A log ridge is log(λ / greatest eigenvalue). The search tries no log ridge below `least_log_ridge`.
         """
 
         def narrow(round_number: Array, ends: Array) -> Array:
@@ -68,7 +68,8 @@ class Spectrum(NamedTuple):
             values, slopes = jax.jvp(
                 lambda grid: self._best_at(grid, beta, trained).log_evidence, (grid,), (jnp.ones_like(grid),)
             )
-            # Near the top, rounding hides differences in value long before it hides the slope's sign.
+            # Near the maximum, rounding hides differences in value long before it hides the slope's sign. So later
+            # rounds find the maximum by counting the rising slopes.
             best = jnp.where(round_number == 0, values.argmax(), (slopes[:-1] > 0).sum())
             return jnp.stack([grid[jnp.maximum(best - 1, 0)], grid[jnp.minimum(best + 1, _GRID_POINTS - 1)]])
 
@@ -88,8 +89,8 @@ class Spectrum(NamedTuple):
         elif "alpha" not in trained:
             betas = 1 / ridges
         else:
-            # This is the number of labels over the misfit. A quotient's slope would square the misfit, which for small
-            # labels underflows.
+            # This is the number of labels / misfit. The derivative of a plain division would square the misfit, which
+            # underflows for small labels.
             betas = self.n_outputs * self.n_rows * jnp.exp(-jnp.log(self.misfit(signal_to_noise)))
         values = self.log_evidence(signal_to_noise, betas)
         return BestPrecisions(ridges * betas, betas, jnp.where(jnp.isnan(values), -jnp.inf, values))

@@ -1,6 +1,6 @@
 """The grid of widths (length scales) and variances that `tune` tries before its first step.
 
-The marginal likelihood is flat where they are far off, so a descent from there would go nowhere. Parameters are named
+The marginal likelihood is flat where these are far off, so a descent from there would go nowhere. Parameters are named
 by their paths, as in `parameters.py`. The *spread* of an input is its standard deviation.
 """
 
@@ -76,11 +76,11 @@ def kernel_variance_paths(model: Model) -> set[str]:
 def _balanced_variances(
     model: Model, variances: dict[str, Array], sample: LabelledRows, dtype: np.dtype
 ) -> dict[str, Array]:
-    """Return variances at which each term of a kernel adds the same to the prior's variance, on average over the rows.
+    """Return variances at which each term of a kernel adds an equal amount to the rows' average prior variance.
 
     That amount is what the terms with no trained variance add, or what all of them add if there are no such terms.
-    Without this, a line in years from 1990 has millions of times the variance of the term beside it, which then has no
-    gradient.
+    Without this, a linear trend in calendar years (about 2000) has millions of times the variance of the other terms,
+    whose gradients then vanish.
     """
 
     def prior_variance(variances: dict[str, Array]) -> Array:
@@ -100,7 +100,7 @@ def _positive_or(value: Array, fallback: Array) -> Array:
 
 
 def _input_spreads(model: Model, widths: dict[str, Array], sample: LabelledRows, dtype: np.dtype) -> dict[str, Array]:
-    """Return the spread of the inputs that each width sees, if it is a scalar or has one entry for each of them."""
+    """Return the spread of the inputs of each width, by path, for widths that are scalars or have one per input."""
     if not widths:
         return {}
     return {
@@ -113,7 +113,7 @@ def _input_spreads(model: Model, widths: dict[str, Array], sample: LabelledRows,
 def _inputs_of_widths(
     component: Component, path: str, x: Array, dtype: np.dtype
 ) -> Iterator[tuple[str, Component, Array]]:
-    """Yield the path of each width in a basis or a kernel, the part that holds it, and the inputs that this sees."""
+    """Yield the path of each width in a basis or a kernel, the part that holds it, and that part's inputs."""
     if not isinstance(component, Composite | Transformed):
         yield from ((f"{path}.{name}", component, x) for name in component.declared_paths("widths"))
         return
@@ -145,7 +145,7 @@ def _column_spreads(x: Array, weight: Array | None, categorical: Collection[int]
     if weight is not None:
         weights *= weight.astype(x.dtype)[:, None]
     shares = weights / weights.sum(0)
-    # Measured from one of its values, a constant column has no spread from rounding either.
+    # Subtracting each column's maximum makes a constant column exactly zero, so rounding gives it no spread.
     offsets = jnp.where(weights > 0, x - jnp.where(weights > 0, x, -jnp.inf).max(0), 0)
     deviations = jnp.sqrt((shares * jnp.square(offsets - (shares * offsets).sum(0))).sum(0))
     return jnp.where(np.isin(np.arange(x.shape[1]), list(categorical)), 1, jnp.nan_to_num(deviations))
@@ -161,6 +161,7 @@ def _widths_for_spreads(
     """
     radii = jnp.stack([jnp.linalg.norm(spread) for spread in spreads.values()])
     log_sizes = jnp.stack([jnp.log(widths[path]).mean() for path in spreads])
+    # Parts whose spreads have equal norms are taken to have the same inputs.
     sees_the_same = radii[:, None] == radii
     ratios = jnp.exp(log_sizes - (sees_the_same * log_sizes).sum(1) / sees_the_same.sum(1))
     suited = {}

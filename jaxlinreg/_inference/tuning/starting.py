@@ -1,8 +1,9 @@
 """The search for the point that tuning starts from: its interface, and the steps that a basis and a kernel share.
 
 The marginal likelihood is flat where the widths (length scales) or the precisions are far off, so a descent from there
-would go nowhere. The search therefore tries a grid of widths (`start_grid.py`), each with its best α and β
-(`spectrum.py`). `basis_start.py` and `kernel_start.py` implement the protocols here, one for each kind of model.
+would go nowhere. The search therefore tries a grid of widths (`start_grid.py`), each with its best prior precision α
+and noise precision β (`spectrum.py`). `basis_start.py` and `kernel_start.py` implement the protocols here, one for each
+kind of model. `trained` holds the paths of the parameters to tune, such as "kernel.width".
 """
 
 from collections.abc import Callable
@@ -22,7 +23,8 @@ from .spectrum import BestPrecisions
 
 T = TypeVar("T")
 
-# A kernel's start is chosen on this many of the rows at most, and the inputs' spread on this many of each device's.
+# For a kernel, the search uses at most this many rows. For a basis it uses all the rows, but measures the inputs'
+# spread on at most this many from each device.
 _STARTING_ROWS = 512
 
 
@@ -35,13 +37,13 @@ class StartingPoint(Protocol):
 
     @property
     def rounding(self) -> Array | float:
-        """Return how far poor conditioning may move the log marginal likelihood of one label."""
+        """Return an estimate of the rounding error in the log marginal likelihood, per label."""
 
     def log_evidence(self, model: Model, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
         """Return the log marginal likelihood of a model that differs from the start's only in what is trained."""
 
     def penalty(self, model: Model) -> Array | float:
-        """Return what to subtract from that, so that an exact fit gets a large β and not an infinite one."""
+        """Return what to subtract from the log marginal likelihood, so that an exact fit gets a finite β."""
 
 
 class SearchedStart(NamedTuple):
@@ -65,7 +67,7 @@ class StartFinder(Protocol):
 
     @property
     def least_work(self) -> float:
-        """Return the least `work` to declare for tuning's programs, which sets how much they are optimised."""
+        """Return the least operation count to give `run_program`, which sets how hard the compiler optimises."""
 
     @property
     def warns_of_float32(self) -> bool:
@@ -78,7 +80,7 @@ class StartFinder(Protocol):
         """Say whether the search itself finds the best values of all that is trained."""
 
     def search(self, data: LabelledRows, keeps_proportions: bool, axes: Axes) -> SearchedStart:
-        """Choose α, β and the widths from the data, as far as they are trained. This runs inside a program.
+        """Choose α, β and the widths from the data, where they are trained. This runs inside compiled code.
 
         With `keeps_proportions`, each vector of widths is only ever scaled as a whole.
         """
@@ -91,7 +93,7 @@ def trains_scalar_precisions_only(model: Model, trained: tuple[str, ...]) -> boo
 
 
 def flag_unusable_labels(status: Status, data: LabelledRows, axes: Axes) -> Status:
-    """Flag data with no rows, and labels that are so small that they would be taken for zeros or for exact."""
+    """Flag data with no rows, and labels so small that the squares of their residuals could underflow."""
     dtype = status.condition.dtype
     y = data.y.astype(dtype).reshape(len(data.y), data.n_outputs)
     if data.weight is not None:
@@ -103,13 +105,16 @@ def flag_unusable_labels(status: Status, data: LabelledRows, axes: Axes) -> Stat
 
 
 def starting_sample(data: LabelledRows) -> LabelledRows:
-    """Return a few hundred evenly spaced rows, or all of them if there are no more."""
-    stride = -(-len(data.x) // _STARTING_ROWS)
+    """Return at most `_STARTING_ROWS` evenly spaced rows."""
+    stride = -(-len(data.x) // _STARTING_ROWS)  # This rounds up.
     return jax.tree.map(lambda rows: rows[::stride], data)
 
 
 class BestOnGrid(NamedTuple, Generic[T]):
-    """The best point of a grid: its model, its log marginal likelihood and its position, and every point's details."""
+    """The best point of a grid: its model, its log marginal likelihood and its position.
+
+    `all_details` stacks the second result of `fit_precisions` for every point of the grid.
+    """
 
     model: Model
     log_evidence: Array

@@ -1,8 +1,9 @@
 """`tune`, which chooses hyperparameters by the marginal likelihood (Rasmussen and Williams, 2006, section 5.4.1).
 
 A search finds a starting point, and a descent by gradient goes on from there. There are two routes. An ordinary call
-runs from the host, where SciPy takes the steps and little is compiled. Everything runs in one program instead under
-jit, vmap or grad, with a caller's optimizer, or where the search leaves no steps to take.
+runs from the *host* (plain Python), where SciPy takes the steps and little is compiled. Instead, everything runs in one
+*program* (compiled function) in three cases: under jit, vmap or grad; with a caller's optimizer; or where the search
+finds the optimum itself. `trained` holds the paths of the parameters that are tuned, such as "kernel.width".
 """
 
 from collections.abc import Callable, Iterable
@@ -40,7 +41,7 @@ from .starting import SearchedStart, StartFinder, StartingPoint, trains_scalar_p
 if TYPE_CHECKING:
     import optax
 
-# Noise below this share of the labels' range counts as none.
+# A noise standard deviation below this share of the labels' range has *collapsed*: the model interpolates the labels.
 _COLLAPSED_NOISE = 1e-3
 # Past this many nats, the penalty that keeps the noise above rounding has moved the optimum.
 _LARGE_PENALTY = 5.0
@@ -62,7 +63,7 @@ class TuneResult:
         converged: whether the optimiser converged.
         num_steps: the number of steps that it took.
         ok: False, with NaN in the tuned parameters and the log evidence, after a fault under jit or vmap.
-        warp: the tuned warp, if one was given. The model is then about the labels that it gives.
+        warp: the tuned warp, if one was given. The model then describes the warped labels.
     """
 
     model: Model
@@ -93,8 +94,11 @@ def tune(
     """Maximise the log evidence (log marginal likelihood) over a model's hyperparameters.
 
     Trainable α and β (the prior and noise precisions) start from the data. Trainable widths (length scales) start from
-    the best of several multiples of their given values, and of the inputs' spread. Where it trains one α and β alone,
-    the result has exact derivatives. Otherwise asking for them is an error.
+    the best of several multiples of their given values, and of the inputs' spread. It warns if it does not converge, if
+    the noise collapses towards zero, or if float32 limits how small the noise can be.
+
+    The result has exact derivatives if only a scalar α and β are trained, with no `optimizer`, `log_prior`, `noise` or
+    `warp`. Otherwise asking for derivatives is an error.
 
     Args:
         model: the Model to start from.
@@ -105,16 +109,16 @@ def tune(
         optimizer: any optax optimizer, by default L-BFGS. It sees the negative log evidence per observation.
         max_steps: the most steps that it may take.
         sample_weight: how many times each row counts, (n,). 0 removes it.
-        width_spread: a normal prior, with this standard deviation, on how far each log width moves from the mean move
-            of its vector of widths. A scalar, such as 0.5, or one per input, (d,).
-        log_prior: log_prior(model), a scalar, is added to the evidence. The result's `log_evidence` leaves it out.
+        width_spread: the standard deviation of a normal prior that keeps a vector of widths near its given proportions.
+            The prior is on each log width's change, less the mean change. A scalar, such as 0.5, or one per input.
+        log_prior: log_prior(model), a scalar, is added to the objective. The result's `log_evidence` leaves it out.
         noise_scale: row i has noise variance noise_scale[i] / β, (n,).
         noise: each label's known standard deviation, (n,), whose square is added to that variance. To condition the
             result, add β · noise² to `noise_scale`.
-        warp: a rising function of the labels, as a basis with one input and one feature. The model is then about
+        warp: an increasing function of the labels, as a basis with one input and one feature. The model then describes
             warp(y), and the warp is tuned with it by the evidence of y. `log_prior` gets it as a second argument.
-        tolerance: it also stops once several steps in a row each gain fewer nats than this, and the gradient is too
-            small to promise more.
+        tolerance: it also stops once several consecutive steps each improve the objective by fewer nats than this, and
+            end where the gradient's norm is at most √(2 · tolerance).
     """
     _check_types(model, optimizer, log_prior)
     settings = _read_settings(max_steps, tolerance, width_spread, log_prior)
@@ -145,7 +149,7 @@ def tune(
     ok = jax.device_put(outcome.status.ok)
     result = TuneResult(tuned.model, outcome.optimum.log_evidence, outcome.converged, outcome.steps, ok, tuned.warp)
     if not is_traced((result, outcome, least_noise)):
-        _warn_of_doubts(result, finder, outcome.optimum.penalty, float(least_noise), max_steps)
+        _warn_if_unreliable(result, finder, outcome.optimum.penalty, float(least_noise), max_steps)
     return result
 
 
@@ -173,14 +177,14 @@ def _read_settings(
 
 
 def _start_finder_for(model: Model, trained: tuple[str, ...]) -> StartFinder:
-    """Return the finder for this kind of model. Nothing else in tuning asks whether it has a kernel or a basis."""
+    """Return the `StartFinder`, which holds the steps of tuning that differ between a kernel and a basis."""
     return KernelStartFinder(model, trained) if model.has_kernel else BasisStartFinder(model, trained)
 
 
-def _warn_of_doubts(
+def _warn_if_unreliable(
     result: TuneResult, finder: StartFinder, penalty: Array, least_noise: float, max_steps: int
 ) -> None:
-    """Warn if the descent did not converge, if the noise has collapsed, or if float32 has held the noise up."""
+    """Warn if the descent did not converge, if the noise has collapsed, or if float32 has kept it too large."""
     noise = float(result.model.beta) ** -0.5
     if not result.converged:
         warn(
@@ -216,7 +220,7 @@ def _needs_no_steps(initial: Tunable, settings: TuneSettings, data: LabelledRows
 def _search_for_start(
     initial: Tunable, settings: TuneSettings, data: LabelledRows, *, axes: Axes, trained: tuple[str, ...]
 ) -> tuple[SearchedStart, Array | float]:
-    """Search for a start. Return it with the least noise: the standard deviation below which noise has collapsed."""
+    """Search for a start. Return it with the standard deviation below which noise counts as collapsed, or 0."""
     dtype = view_of(initial.model).dtype(data.x, data.y)
     modelled, _ = warp_labels(initial.warp, data, dtype, axes)
     # The prior of `width_spread` is centred on the given proportions, so the start must keep them.
@@ -228,7 +232,7 @@ def _search_for_start(
 
 
 def _least_noise(data: LabelledRows, n_features: Array | int, dtype: np.dtype, axes: Axes) -> Array:
-    """Return a small share of the labels' range if the rows are few enough to be interpolated, and otherwise 0."""
+    """Return a small share of the labels' range if there are at most twice as many rows as features, and else 0."""
     y = data.y.astype(dtype).reshape(len(data.y), data.n_outputs)
     is_used = jnp.ones_like(y, bool) if data.weight is None else data.weight[:, None] > 0
     highest = max_over_devices(jnp.where(is_used, y, -jnp.inf).max(0), axes)
@@ -309,9 +313,9 @@ def _outcome_at_start(searched: SearchedStart, trained: tuple[str, ...]) -> Tuni
 
 
 def _with_derivatives(optimum: Optimum, model: Model, data: LabelledRows, axes: Axes) -> Optimum:
-    """Give the best α and β, and their log marginal likelihood, derivatives in the model and the data.
+    """Return the same optimum, made differentiable with respect to the model and the data.
 
-    The gradient in log α and log β is zero at the optimum, so the implicit function theorem says how those move.
+    The gradient in log α and log β is zero at the optimum, so the implicit function theorem says how α and β move.
     """
     values, log_evidence = lax.stop_gradient(optimum.values), optimum.log_evidence
 
@@ -319,7 +323,7 @@ def _with_derivatives(optimum: Optimum, model: Model, data: LabelledRows, axes: 
         return {path: values[path] * jnp.exp(offset) for path, offset in zip(sorted(values), offsets, strict=True)}
 
     def log_evidence_at(offsets: Array, values: dict[str, Array], model: Model, data: LabelledRows) -> Array:
-        # The mean of equal values changes nothing, but its transpose adds up the devices' gradients.
+        # Every device has the same offsets, so `pmean` changes no value. Its derivative combines their gradients.
         offsets = lax.pmean(offsets, axes) if axes else offsets
         return view_of(Tunable(model).with_values(moved(values, offsets)).model).log_evidence(data, axes)[0]
 

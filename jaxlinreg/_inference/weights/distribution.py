@@ -24,8 +24,11 @@ from ..model import Model
 
 
 def basis_work(basis: Basis, x: Array, passes: float = 1, picks: int = 0) -> float:
-    """Estimate the operations in some passes over these rows, and in some picks from them, for `run_program`."""
-    if is_staging():  # The estimate is not used inside a caller's program.
+    """Estimate the arithmetic operations in `passes` passes over x, and in greedily choosing `picks` of its rows.
+
+    The constants are rough, since `run_program` uses the estimate only to decide how hard the compiler should optimise.
+    """
+    if is_staging():  # The estimate is not used under a caller's jit, vmap or grad.
         return math.inf
     m = count_features(basis, x, working_dtype(x))
     return (len(x) + m) * m * (passes * (m + 20 * x.shape[1]) + 4 * picks)
@@ -59,7 +62,7 @@ class WeightDistribution:
         factor: (m, m), or None.
         beta: the noise precision.
         status: any fault in the hyperparameters, or in the belief that this came from.
-        rows: the features of fewer than m observed rows, each over its noise's deviation, or None.
+        rows: the features of fewer than m observed rows, each divided by its noise's standard deviation, or None.
     """
 
     mean: Array
@@ -103,7 +106,7 @@ class WeightDistribution:
 
 
 def with_alpha_per_feature(model: Model, x: Array | jax.ShapeDtypeStruct, dtype: np.dtype) -> Model:
-    """Return the model with one α for each feature, if it has one for each part of its basis, and else as it is."""
+    """Expand an α that has one entry per part of the basis to one per feature. Return any other model as it is."""
     groups = model.basis.prior_groups()
     if model.alpha.shape != (len(groups),) or len(groups) == 1:
         return model
@@ -118,9 +121,10 @@ def hyperparameter_status(alpha: Array, beta: Array) -> Status:
 
 
 def prior_weights(model: Model, m: int, dtype: np.dtype, allows_low_rank: bool) -> WeightDistribution:
-    """Return the prior over the m weights of a model that has one α for them all, or one for each.
+    """Return the prior over the m weights of a model whose α is a scalar or has one entry per weight.
 
-    If it `allows_low_rank` and the weights are many, it has an empty set of `rows`, so no m × m matrix is made from it.
+    With `allows_low_rank` and at least `MANY_FEATURES` weights, the result's `rows` are empty and not None. That
+    selects the low-rank form, whose `covariance_root` makes no m × m matrix.
     """
     zeros = jnp.zeros(m, dtype)
     alpha = broadcast_to_length(model.alpha, m, "alpha", "feature", dtype)

@@ -3,6 +3,9 @@
 For the features Φ and A = ΦᵀΦ + ridge·I, the fitted weights are A⁻¹Φᵀy. Their sampling covariance is the sandwich
 σ²A⁻¹ΦᵀΦA⁻¹, for the noise variance σ². It is held as σ² · root · middle · rootᵀ, where root · rootᵀ = A⁻¹ and
 middle = rootᵀΦᵀΦ · root. With no ridge the middle is the identity, which is held as None.
+
+There are n rows, d inputs, m features and t outputs. The functions that take `axes`, the axes of the device mesh along
+which the rows are split, run inside compiled code.
 """
 
 from typing import Any
@@ -42,8 +45,8 @@ class LeastSquaresFit:
     Attributes:
         basis: the basis that was fitted.
         weights: one for each feature, (m,).
-        noise_variance: the residual sum of squares (RSS) over its degrees of freedom, which are n − m with no ridge.
-            It is infinite when there are none left.
+        noise_variance: the residual sum of squares (RSS) divided by its degrees of freedom, which are n − m with no
+            ridge. It is infinite when there are none left.
         rms_error: √(RSS / n).
         r_squared: R². It is centred if some combination of the features is constant over the rows, and uncentred
             otherwise. It is 1 for labels that do not vary.
@@ -96,7 +99,7 @@ class LeastSquaresView:
 
     @classmethod
     def of(cls, fit: LeastSquaresFit) -> "LeastSquaresView":
-        """Return the view of a fit, and warn if a float64 fit is about to be cut to float32."""
+        """Return the view of a fit, and warn if a float64 fit is about to be rounded to float32."""
         warn_if_cut_to_float32(fit.weights)
         return cls(fit)
 
@@ -142,12 +145,12 @@ def _quadratic_forms(rows: Array, middle: Array | None) -> Array:
 
 
 def _times_noise(at_unit_noise: Array, noise: Array) -> Array:
-    """Scale variances by the noise variance. An exact zero stays zero, even where that is infinite."""
+    """Scale variances by the noise variance. An exact zero stays zero, even where the noise is infinite."""
     return at_unit_noise * jnp.where((at_unit_noise == 0) & jnp.isinf(noise), 0, noise)
 
 
 def _as_ridge(ridge: ArrayLike) -> Array | None:
-    """Return the checked ridge, or None for a plain zero, which saves a pass over the data."""
+    """Return the checked ridge, or None for a Python zero, which saves a pass over the data."""
     if isinstance(ridge, int | float) and ridge == 0:
         return None
     return as_parameter(ridge, "ridge", ndim=(0, 1), must_be="zero or positive")
@@ -203,7 +206,7 @@ def estimator_distribution(
 
 
 def solve_ridge(basis: Basis, ridge: Array | None, data: LabelledRows, axes: Axes) -> tuple[Solution, Array, Status]:
-    """Solve the ridge regression inside a program. Return the solution, the ridge for each feature, and a status."""
+    """Solve the ridge regression. Return the solution, the ridge for each feature, and a status."""
     dtype = working_dtype(data.x, data.y)
     m = count_features(basis, data.x, dtype)
     ridge = jnp.zeros(m, dtype) if ridge is None else broadcast_to_length(ridge, m, "ridge", "feature", dtype)
@@ -249,13 +252,14 @@ def _total_sum_of_squares(y: Array, weight: Array, is_centred: Array, axes: Axes
 
 
 def _estimate_noise(residual: Array, count: Array, root: Array, middle: Array | None) -> Array:
-    """Return the residual sum of squares over its degrees of freedom, or infinity where there are none.
+    """Return the residual sum of squares divided by its degrees of freedom, or infinity where there are none.
 
     The fit uses up trace(2H − H²) of them, for the hat matrix H. With no ridge that is the number of features.
     """
     n_features = len(root)
     used_up = n_features if middle is None else 2 * jnp.trace(middle) - jnp.square(middle).sum()
     freedom = count - used_up
+    # Degrees of freedom that are within the trace's rounding error count as none.
     has_freedom = freedom > 8 * epsilon(root) * n_features
     return jnp.where(has_freedom, residual / jnp.where(has_freedom, freedom, 1), jnp.inf)
 

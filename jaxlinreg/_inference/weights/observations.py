@@ -1,8 +1,8 @@
 """Turn labelled rows into the features and the noise that the solvers see.
 
 For most bases there is nothing to do. But a sparse approximation of a kernel, such as `SparseMatern`, carries the
-variance that its centres leave out in random Fourier features whose weights labels never update. Those are called
-*unlearnt* here. At a labelled row they are set to zero, and their prior variance is added to that row's noise, as in
+variance that its centres leave out in random Fourier features (*waves*). Labels never update their weights, so they are
+called *unlearnt*. At a labelled row they are set to zero, and their prior variance is added to that row's noise, as in
 the sparse Gaussian process of Snelson and Ghahramani (2006).
 """
 
@@ -27,11 +27,13 @@ def _has_unlearnt_features(part: Component) -> bool:
 
 
 def _mark_unlearnt(basis: Basis, x: Array, dtype: np.dtype) -> np.ndarray:
-    """Mark the features of a prepared basis whose weights labels do not update, (m,)."""
+    """Return a mask of the unlearnt features among the m features of a prepared basis, (m,)."""
     if isinstance(basis, Factored):
+        # Its features come in this order: those of any plain basis, then the centres' features, then the waves.
         plain = [] if basis.plain is None else [_mark_unlearnt(basis.plain, x, dtype)]
         return np.concatenate([*plain, np.zeros(len(basis.root), bool), np.full(basis.n_waves, not basis.learns_waves)])
     groups = basis.prior_groups()
+    # A basis that has no parts gives itself as its only group, which ends the recursion.
     is_one_group = len({jax.tree.structure(groups), jax.tree.structure((basis,))}) == 1
     if is_one_group or not contains(basis, _has_unlearnt_features):
         return np.zeros(count_features(basis, x, dtype), bool)
@@ -58,7 +60,10 @@ def unlearnt_variance(model: Model, basis: Basis, x: Array, dtype: np.dtype) -> 
 
 
 def prepare_observations(model: Model, data: LabelledRows, dtype: np.dtype) -> tuple[Featurize, LabelledRows]:
-    """Return the function for the features that labels inform, and the rows with all of their noise in their scale."""
+    """Return the feature map with the unlearnt features set to zero, and the labelled rows.
+
+    The rows' `noise_scale` is increased to include the variance of the unlearnt features.
+    """
     basis = prepare_basis(model.basis, dtype)
     extra_noise = unlearnt_variance(model, basis, data.x, dtype)
     if extra_noise is None:

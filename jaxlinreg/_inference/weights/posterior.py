@@ -1,7 +1,8 @@
 """Posterior, the Gaussian belief about a basis's weights after some labels.
 
-It holds its precision in one of two forms. The dense form is the Cholesky factor. The low-rank form is `LowRankRows`,
-which is kept in the attribute `_observed`. That is not a field, so JAX's transformations see only the dense form.
+It holds the precision (inverse covariance) of its m weights in one of two forms. The dense form is the Cholesky factor.
+The low-rank form is `LowRankRows`, which is kept in the attribute `_observed`. That is not a field, so JAX's
+transformations see only the dense form.
 """
 
 import dataclasses
@@ -26,7 +27,7 @@ class LowRankRows(NamedTuple):
 
     Attributes:
         alpha: the prior precision of each weight, (m,).
-        rows: the features of each labelled row over its noise's deviation, and then rows of zeros as padding.
+        rows: the features of each labelled row divided by its noise's standard deviation, and then zeros as padding.
         n_used: how many of the rows are not padding.
     """
 
@@ -39,8 +40,8 @@ class LowRankRows(NamedTuple):
 class Posterior(KeepsPrecision):
     """The Gaussian belief about a model's weights, as `condition` returns it.
 
-    With many features and few labels it keeps the labelled rows in place of the factor, which is then made whenever
-    it is read. Flattening reads it, so a posterior's leaves are always the same.
+    With many features and few labels it keeps the labelled rows' features in place of the factor, which is then
+    computed on each access. Flattening the pytree computes it too, so a posterior always has the same set of leaves.
 
     Attributes:
         model: the Model that was conditioned.
@@ -53,7 +54,7 @@ class Posterior(KeepsPrecision):
     mean: Array
     factor: Array
     ok: Array
-    # This is what rounding took from the mean. Without it, a long series of small updates would be lost.
+    # This is the mean's rounding error, as in Kahan summation. Without it, many small updates would be lost.
     _remainder: Array = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -86,7 +87,7 @@ class Posterior(KeepsPrecision):
     @property
     @in_belief_precision
     def precision(self) -> Array:
-        """Return the weights' precision, S⁻¹ = S₀⁻¹ + βΦᵀΦ, (m, m)."""
+        """Return the weights' precision, S⁻¹ = S₀⁻¹ + βΦᵀΦ for prior covariance S₀ and features Φ, (m, m)."""
         return dot(self.factor.mT, self.factor)
 
     @property

@@ -1,4 +1,4 @@
-"""Ridge regression for many ridges at once.
+"""Ridge regression for many values of the penalty, or *ridges*, at once.
 
 With the singular value decomposition Φ = U diag(s) Vᵀ of the features, a ridge λ gives the weights
 V diag(s / (s² + λ)) Uᵀy. So one decomposition serves all r ridges. There are n rows, m features and t outputs.
@@ -52,7 +52,7 @@ class RidgePath:
 def ridge_path(basis: BasisLike, x: ArrayLike, y: ArrayLike, ridges: ArrayLike) -> RidgePath:
     """Fit every ridge in `ridges` from one factorisation, with the exact leave-one-out error from one more pass.
 
-    Row i's leave-one-out residual is rᵢ / (1 − hᵢ), where hᵢ = φᵢᵀ(ΦᵀΦ + ridge·I)⁻¹φᵢ.
+    Row i's leave-one-out residual is its residual / (1 − hᵢ), for the leverage hᵢ = φᵢᵀ(ΦᵀΦ + ridge·I)⁻¹φᵢ.
 
     Args:
         basis: a `basis.Basis`, or a function of x.
@@ -66,7 +66,7 @@ def ridge_path(basis: BasisLike, x: ArrayLike, y: ArrayLike, ridges: ArrayLike) 
     basis = as_basis(basis)
     path, status = run_program(_ridge_path, (basis, ridges), (read_labelled_rows(basis, x, y, None),))
     status.report(remedy="leave the smallest values out of ridges=")
-    refuse_erased_labels(y, noise_variance=0.0)  # No one ridge says how large the noise is.
+    refuse_erased_labels(y, noise_variance=0.0)  # The noise is not estimated here, so it may be tiny.
     return path
 
 
@@ -109,7 +109,7 @@ def _with_errors(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _fit_by_svd(axes: Axes, basis: Basis, ridges: Array, data: LabelledRows) -> tuple[_RidgeFits, Status]:
-    """Fit every ridge from one decomposition of the rows, after compressing them to m."""
+    """Fit every ridge from one decomposition of the rows, after compressing them to at most m equivalent rows."""
     m = count_features(basis, data.x, ridges.dtype)
     compressed = compress(featurizer(basis, ridges.dtype), data, m, ridges.dtype, axes)
     padding = ((0, m - len(compressed.rows)), (0, 0))
@@ -129,6 +129,7 @@ def _fit_by_svd(axes: Axes, basis: Basis, ridges: Array, data: LabelledRows) -> 
     inflation = variances * (squared_norms(rows.T) + ridges.min())
     inflation = jnp.where(jnp.isnan(inflation), jnp.inf, inflation)
     condition = jnp.sqrt(inflation.max())
+    # "Near" is within a factor of m². Reversing the mask makes argmax find the last such column.
     dependent_column = m - 1 - (inflation >= inflation.max() / m**2)[::-1].argmax()
     status = Status(compressed.status.fault, compressed.status.detail, condition)
     return fits, status.flag(condition * epsilon(rows) > SINGULAR, Fault.DEPENDENT, dependent_column)

@@ -5,7 +5,8 @@ The prior is N(m₀, A⁻¹), the n rows have the m features Φ and the labels y
 
     precision = A + βΦᵀΦ,    mean = precision⁻¹ (Am₀ + βΦᵀy).
 
-A *factor* is the upper-triangular R with RᵀR = precision. All of these functions run inside a program.
+A *factor* is the upper-triangular R with RᵀR = precision. All of these functions run inside compiled code, and
+report faults in a `Status`. `axes` names the axes of the device mesh along which the rows are split.
 """
 
 from typing import NamedTuple
@@ -27,7 +28,7 @@ from .observations import prepare_observations
 
 
 class DensePosteriorArrays(NamedTuple):
-    """A posterior's mean, what rounding took from that mean, and the factor of its precision, (m, m)."""
+    """A posterior's mean, that mean's rounding error (as in Kahan summation), and its precision's factor, (m, m)."""
 
     mean: Array
     remainder: Array
@@ -47,7 +48,7 @@ def update_dense(
 ) -> tuple[DensePosteriorArrays, Status]:
     """Condition on the rows, and return the posterior with its factor.
 
-    `remainder` is what rounding took from the prior's mean. It is None unless the prior is a posterior with a factor.
+    `remainder` is the rounding error of the prior's mean. It is None unless the prior is a posterior with a factor.
     """
     featurize, data = prepare_observations(model, data, prior.mean.dtype)
     if remainder is not None and len(data.x) == 1 and not axes:
@@ -88,7 +89,7 @@ def _add_one_row(
 def update_low_rank(
     model: Model, prior: WeightDistribution, n_used: Array | int, data: LabelledRows, capacity: int
 ) -> tuple[LowRankPosteriorArrays, Status]:
-    """Condition on the rows, and return a posterior that keeps them in place of a factor.
+    """Condition on the rows, and return a posterior that keeps their scaled features in place of a factor.
 
     For n rows in all this costs O(n²m), where the factor would cost O(m³). The new rows go after the prior's first
     `n_used`, and rows of zeros pad them all to `capacity`.
@@ -101,6 +102,7 @@ def update_low_rank(
     inverse_deviation = jnp.sqrt(prior.beta) * jnp.sqrt(weight)[:, None]
 
     slots = n_used + jnp.arange(len(phi))
+    # The new rows' own padding may reach past `capacity`, so writes out of range are dropped.
     old_rows = phi[:0] if prior.rows is None else prior.rows
     rows = jnp.pad(old_rows, ((0, capacity - len(old_rows)), (0, 0)))
     rows = rows.at[slots].set(phi * inverse_deviation, mode="drop")
@@ -124,10 +126,12 @@ def update_low_rank(
 def log_evidence_and_count(
     model: Model, prior: WeightDistribution, data: LabelledRows, axes: Axes
 ) -> tuple[Array, Array, Status]:
-    """Return the log marginal likelihood, summed over the outputs, and the total weight of the rows.
+    """Return the log marginal likelihood, summed over the outputs, and the sum of the rows' sample weights.
 
     With the posterior's mean w, each output gives
     ½ [n log(β/2π) − log(det precision / det A) − β‖y − Φw‖² − (w − m₀)ᵀA(w − m₀)].
+    That is for unweighted rows. Sample weights and noise scales weight the squared errors, n becomes the sum of the
+    sample weights, and Σ sample weight · log(noise scale) is subtracted inside the brackets.
     """
     prior_factor, status = prior.precision_factor()
     featurize, data = prepare_observations(model, data, prior.mean.dtype)

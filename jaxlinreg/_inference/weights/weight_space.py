@@ -1,9 +1,12 @@
-"""The weight-space view: the `BeliefView` and the `Predictor` of a basis's Model or Posterior.
+"""The weight-space view: the `BeliefView` and the `Predictor` of a Posterior, or of a Model with a basis.
 
 If the weights have the mean w and the covariance S, a row with the features φ has the mean φ·w and the latent variance
 φᵀSφ (Rasmussen and Williams, 2006, eq. 2.9 and section 2.1.2). The posterior precision S⁻¹ is held in one of two forms.
 The *dense* form is its Cholesky factor, (m, m). The *low-rank* form is diag(α) + rowsᵀrows, for fewer labelled rows
-than features.
+than features. Its `rows` are the labelled rows' features, each divided by its noise's standard deviation.
+
+There are m features and t outputs. α is the weights' prior precision, and β the noise precision. A *program* is a
+compiled function, which returns a `Status` in place of raising.
 """
 
 from typing import Self
@@ -82,16 +85,16 @@ class WeightPredictor:
 
 @pytree
 class WeightSpace(KeepsPrecision):
-    """The `BeliefView` of a basis's Model or Posterior. For a Model, all from `mean` on is None.
+    """The `BeliefView` of a Posterior, or of a Model with a basis. For a Model, `mean` and all later fields are None.
 
     Attributes:
         model: the model, before any label.
         allows_low_rank: whether the precision is diag(α) plus that of any `rows`, with every α taken to be positive.
-            A flat direction needs the dense form, since later rows may repair it.
+            An α of zero (a flat prior) needs the dense form, in which rows can still make the posterior proper.
         mean: the posterior's mean, (m,) or (m, t).
         ok: whether the posterior was made without a fault.
         factor: in the dense form, the Cholesky factor of the precision.
-        remainder: in the dense form, what rounding took from the mean.
+        remainder: in the dense form, the mean's rounding error, as in Kahan summation.
         rows: in the low-rank form, the pair of α, (m,), and the rows.
         n_used: in the low-rank form, how many of the rows are not padding.
     """
@@ -107,7 +110,7 @@ class WeightSpace(KeepsPrecision):
 
     @classmethod
     def of(cls, belief: Model | Posterior) -> "WeightSpace":
-        """Return the view of a belief, and warn if a float64 posterior is about to be cut to float32."""
+        """Return the view of a belief, and warn if a float64 posterior is about to be rounded to float32."""
         if isinstance(belief, Model):
             return cls(belief, _has_proper_diagonal_prior(belief))
         if not belief.model._result_dtype:
@@ -177,7 +180,10 @@ class WeightSpace(KeepsPrecision):
         return view.weights_of_size(n_features, dtype)
 
     def weights_of_size(self, n_weights: int, dtype: np.dtype) -> WeightDistribution:
-        """Return the distribution of the weights, where their number is known and α is not one for each part."""
+        """Return the distribution of the weights, given their number.
+
+        α must be a scalar or have one entry per weight, and not one per part of the basis.
+        """
         if self.mean is None:
             return prior_weights(self.model, n_weights, dtype, self.allows_low_rank)
         mean = self.mean.astype(dtype)
@@ -205,7 +211,10 @@ class WeightSpace(KeepsPrecision):
         return value, status
 
     def conditioned(self, data: LabelledRows) -> tuple[Posterior, Status]:
-        """Return the posterior. It has the low-rank form while the features are many, and at least twice the rows."""
+        """Return the posterior. It has the low-rank form where that is possible and worthwhile.
+
+        That needs at least `MANY_FEATURES` features, and at least twice as many features as rows in all.
+        """
         n_rows = self._count_used_rows() + len(data.x)
         if len(data.x) != 1:  # A single row has a quicker update, which padding would rule out.
             data = pad_labelled_rows(data, self)
@@ -264,8 +273,9 @@ def _condition_low_rank(
 def _leave_one_out(view: WeightSpace, data: LabelledRows, *, axes: Axes) -> tuple[Prediction, Status]:
     """Predict each row given the others, from a posterior that has seen them all.
 
-    A row's leverage h is its posterior latent variance over its noise variance. Leaving the row out divides both its
-    residual and that latent variance by 1 − h. The variance of any features that labels do not update counts as noise.
+    A row's leverage h is its posterior latent variance / its noise variance. Leaving the row out divides both its
+    residual and that latent variance by 1 − h. The variance of any *unlearnt* features, whose weights labels do not
+    update, counts as noise.
     """
     predictor = view.predictor(data.x)
     dtype = predictor.mean.dtype
@@ -276,6 +286,7 @@ def _leave_one_out(view: WeightSpace, data: LabelledRows, *, axes: Axes) -> tupl
     learnt = variance - unlearnt
     one_less_leverage = 1 - learnt / (noise + unlearnt)
 
+    # A leverage of 1, to rounding, means that this row alone determines some weight, so no other row can predict it.
     is_lone = one_less_leverage < 16 * epsilon(one_less_leverage)
     status = predictor.status.flag_row(first_flagged_over_devices(is_lone, axes), Fault.LONE_ROW)
     status = status.with_condition(max_over_devices(1 / one_less_leverage.min(initial=1), axes))
