@@ -1,8 +1,8 @@
-"""Turn a belief with a kernel into one over weights, for the criteria that need weights.
+"""Turn a Gaussian process into a Gaussian over a basis's weights, for the criteria that need weights.
 
-The features are Nyström's (Williams and Seeger, 2001), built on some inputs that are called *centres*. A covariance is
-exact where one of its two rows is a centre, and it is rough far from every centre. So the centres are the labelled
-rows, a sample of the candidates, and a sample of any targets.
+The features are Nyström's (Williams and Seeger, 2001), built on some inputs that are called *centres*. The covariance
+of two rows is exact if either row is a centre, and is only approximate far from every centre. So the centres are the
+labelled rows, a sample of the candidates, and a sample of any *targets*: the inputs whose variance `IOptimal` lowers.
 """
 
 import jax
@@ -39,9 +39,9 @@ def as_beliefs_over_weights(
     kernel_views = [view for view in map(view_of, beliefs) if isinstance(view, FunctionSpace)]
     if not kernel_views:
         return beliefs
-    # Picks to learn crowd where the features are extreme, unless there is about a centre for each of them.
-    room = _MOST_CENTERS - max(view.n_slots for view in kernel_views)
-    n_candidates = max(min(padded_size(n_picks), room), _FEWEST_CANDIDATES)
+    # With far fewer centres than picks, variance-reducing picks crowd where the features are extreme.
+    n_spare_centers = _MOST_CENTERS - max(view.n_slots for view in kernel_views)
+    n_candidates = max(min(padded_size(n_picks), n_spare_centers), _FEWEST_CANDIDATES)
     samples = [_sample_rows(pool, mask, n_candidates)]
     if targets is not None:
         samples.append(_sample_rows(targets, None, _MOST_TARGETS))
@@ -56,7 +56,10 @@ def as_beliefs_over_weights(
 
 
 def _sample_rows(rows: Array | Source, mask: Array | None, count: int) -> Array:
-    """Return up to `count` eligible rows, which are the same wherever the rows are kept. If few, they repeat."""
+    """Return a fixed sample of up to `count` eligible rows, which does not depend on where the rows are stored.
+
+    If there are too few eligible rows, the sample repeats some.
+    """
     n = rows.shape[0]
     count = min(count, padded_size(n))
     if mask is None:
@@ -70,16 +73,16 @@ def _sample_rows(rows: Array | Source, mask: Array | None, count: int) -> Array:
 
 
 def _stratified_sample(rows: Array, mask: Array, *, axes: Axes, count: int) -> Array:
-    """Split the eligible rows into `count` equal stretches, and return a row from each, by fixed random numbers.
+    """Split the eligible rows into `count` near-equal strata in order, and return a row from each, by a fixed seed.
 
-    Even steps would be simpler, but could fall in line with a grid.
+    Taking every nth row would be simpler, but could alias with a pool that is a grid.
     """
     n_by_device = all_gather(mask.sum(dtype=jnp.int32)[None], axes)
     stratum_size, remainder = jnp.divmod(n_by_device.sum(dtype=jnp.int32), count)
     strata = np.arange(count, dtype=np.int32)
-    shares = np.random.RandomState(0).random_sample(count).astype(np.float32)
+    fractions = np.random.RandomState(0).random_sample(count).astype(np.float32)
     # A sampled row is known by its place among the eligible rows: first among them all, and then among this device's.
-    places = strata * stratum_size + strata * remainder // count + (shares * stratum_size).astype(jnp.int32)
+    places = strata * stratum_size + strata * remainder // count + (fractions * stratum_size).astype(jnp.int32)
     is_earlier_device = jnp.arange(len(n_by_device)) < first_row_number(1, axes)
     places -= n_by_device.sum(where=is_earlier_device, dtype=jnp.int32)
     positions = jnp.searchsorted(jnp.cumsum(mask, dtype=jnp.int32), places, side="right")
@@ -89,9 +92,9 @@ def _stratified_sample(rows: Array, mask: Array, *, axes: Axes, count: int) -> A
 
 
 def _usable_centers(view: FunctionSpace, samples: list[Array]) -> Array:
-    """Join the samples, with a sound row in place of each that the kernel cannot take.
+    """Concatenate the samples, and replace each row whose kernel variance is not finite by a valid row.
 
-    One such centre would spoil every feature. The pass over the pool still reports the row, by its index.
+    One invalid centre would spoil every feature. The pass over the pool still reports the invalid row, by its index.
     """
     centers = jnp.concatenate(samples)
     kernel = PreparedKernel.of(view.model.kernel, view.dtype(centers))

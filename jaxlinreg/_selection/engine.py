@@ -1,8 +1,11 @@
 """Look up a criterion's greedy method, and do what `score` and `select` need before and after calling it.
 
 Before the method, the engine prepares the criterion and the belief, and checks the rows' costs and noise scales. After
-it, the engine checks the scores and packs the result. None of this depends on where the pool is, or on which method it
-is.
+it, the engine checks the scores and packs the result. None of this depends on where the pool is, or on the method.
+
+A *job* is the caller's checked request, without the pool. A *problem* is a job that is prepared and bound to a pool. A
+*plan* holds the block and shortlist sizes for one kind of processor, which `Target` names. A job's *views* are its
+beliefs, one for each output, behind an interface that is the same for a basis and for a kernel.
 """
 
 import dataclasses
@@ -47,7 +50,7 @@ METHODS: dict[GreedyMethod, dict[Representation, Method]] = {
 
 # Selection keeps a few vectors of m features for each pick, so it limits the picks times the features.
 MAX_PICK_ENTRIES = 2**30
-# A log chance counts as no less than this in a score, so that the inverse of the chance is finite in float32.
+# `score` clips a log probability of feasibility at this, so that 1 / probability is finite in float32.
 _LEAST_LOG_CHANCE = -80
 
 
@@ -68,8 +71,8 @@ class Selection:
         indices: rows of the pool (the candidate set) in the order picked, (k,).
         scores: each pick's score when it was picked, (k,).
         ok: False after a fault under jit or vmap. The indices are then −1 and the scores NaN.
-        count: the number of picks, which only a budget makes less than k. Outside jit the arrays have that length.
-            Inside, the indices end in −1 and the scores in 0.
+        count: the number of picks. It is k, unless a budget stops the picks early or a fault makes it 0. Outside jit
+            the arrays have that length. Under jit they have length k, and the unused indices are −1 and scores 0.
     """
 
     indices: Array
@@ -84,23 +87,23 @@ class PreparedJob(NamedTuple):
     Attributes:
         criterion: the criterion, prepared for this belief.
         feasibility: the job's requirements, prepared likewise, or None.
-        weights: each output's belief over weights, or none where the belief has a kernel.
-        space: what the pool's rows are to be turned into.
+        weight_beliefs: each output's Gaussian over its weights, or an empty tuple for a belief with a kernel.
+        space: the map from the pool's inputs to features.
         status: any fault in the belief.
     """
 
     criterion: Criterion
     feasibility: Criterion | None
-    weights: tuple[WeightsGivenLabels, ...]
+    weight_beliefs: tuple[WeightsGivenLabels, ...]
     space: FeatureSpace
     status: Status
 
     def on_pool(
         self, job: SelectionJob, pool: Pool, rows: RowAttributes, eligible: Array, n_real: RowCount | None = None
     ) -> PoolProblem:
-        """Bind the job that these were prepared from to a pool, which must use this `space`."""
+        """Bind the job that this was prepared from to a pool. The pool must have been made with `self.space`."""
         job = replace(job, criterion=self.criterion, feasibility=self.feasibility)
-        return PoolProblem(job, self.weights, pool, rows, eligible, self.status, n_real)
+        return PoolProblem(job, self.weight_beliefs, pool, rows, eligible, self.status, n_real)
 
 
 def prepare(job: SelectionJob, x: Array) -> PreparedJob:
@@ -109,12 +112,13 @@ def prepare(job: SelectionJob, x: Array) -> PreparedJob:
     first_row = job.cast_inputs(x[:1], dtype)
     criterion = prepared_for(job.criterion, job.view.belief, first_row)
     feasibility = None if job.feasibility is None else prepared_for(job.feasibility, job.view.belief, first_row)
-    weights, space, status = job.representation.prepare(job, x, dtype)
-    return PreparedJob(criterion, feasibility, weights, space, status)
+    weight_beliefs, space, status = job.representation.prepare(job, x, dtype)
+    return PreparedJob(criterion, feasibility, weight_beliefs, space, status)
 
 
 def _working_dtype(job: SelectionJob, x: Array) -> np.dtype:
-    """Return float64 if any belief in the job or in its criterion needs it, and otherwise the data's precision."""
+    """Return float64 if any belief in the job or in its criterion needs it, and otherwise the data's float type."""
+    # `result_dtype` returns None unless some belief needs float64. Which dtype it returns does not matter here.
     if result_dtype(*job.views, job.criterion, job.feasibility):
         return np.dtype(float)
     return job.view.dtype(x)
@@ -132,7 +136,8 @@ def scores_of(problem: PoolProblem) -> tuple[Array, Status]:
 def selection_of(problem: PoolProblem, takes_whole_pool: bool = False) -> tuple[Selection, Status]:
     """Return the greedy picks, and the first fault.
 
-    With `takes_whole_pool` the pool is its own shortlist, which makes a far smaller program.
+    With `takes_whole_pool`, the method picks from all the rows directly and draws no shortlist of the best ones. That
+    leaves far less code to compile, and suits a small pool.
     """
     job, pool = problem.job, problem.pool
     if job.capacity * pool.space.m > MAX_PICK_ENTRIES:
@@ -144,8 +149,8 @@ def selection_of(problem: PoolProblem, takes_whole_pool: bool = False) -> tuple[
     if not job.makes_picks:
         return pool.call(_finish_selection, job.limits, Picks.empty(job.limits, pool.space.dtype), problem.status)
 
-    def select_on(target: Target) -> tuple[Picks, Status]:
-        return job.method.select(problem, dataclasses.replace(PLANS[target], takes_whole_pool=takes_whole_pool))
+    def select_on(processor: Target) -> tuple[Picks, Status]:
+        return job.method.select(problem, dataclasses.replace(PLANS[processor], takes_whole_pool=takes_whole_pool))
 
     picks, status = for_target(select_on)
     status = _check_underflow(problem, picks, status)
@@ -162,7 +167,10 @@ def _count_rows_needed(job: SelectionJob) -> int:
 
 
 def _with_checked_rows(problem: PoolProblem, n_needed: int) -> PoolProblem:
-    """Return the problem with its rows' attributes checked, and with their chance weights if it has requirements."""
+    """Return the problem with its costs and noise scales checked, and a fault if under `n_needed` rows are eligible.
+
+    If the job has requirements, each row also gets a `chance_weight`, which multiplies its score.
+    """
     pool, job = problem.pool, problem.job
     status, attributes = pool.call(_check_attributes, problem.status, problem.rows, problem.eligible, n_needed)
     if job.feasibility is not None:
@@ -175,12 +183,14 @@ def _check_attributes(
 ) -> tuple[Status, dict[str, Array]]:
     """Flag a cost or a noise scale that is not finite and positive, and then too few eligible rows.
 
-    Return the status, and those two attributes by name, in the working precision and with 1 for each bad value.
+    Return the status, and a dict of whichever of `cost` and `noise_scale` were given, with 1 in place of each bad
+    value.
     """
     attributes = {}
     for name, fault in (("cost", Fault.COST_ROW), ("noise_scale", Fault.NOISE_ROW)):
         values = getattr(rows, name)
         if values is not None:
+            # The status's condition number has the working float type.
             values = values.astype(status.condition.dtype)
             is_valid = jnp.isfinite(values) & (values > 0)
             status = status.flag_row(rows.first_index(eligible & ~is_valid, axes), fault)
@@ -190,22 +200,25 @@ def _check_attributes(
 
 
 def _log_chances(job: SelectionJob, chunk: Chunk) -> Array:
-    """Return the logarithm of each row's chance of meeting all the job's requirements."""
+    """Return each row's log probability of satisfying all the job's requirements."""
     x = job.cast_inputs(chunk.x, chunk.space.dtype)
+    # `details_of` calls the criterion's `describe`, which for a `Feasibility` gives these log probabilities.
     return details_of(cast(Criterion, job.feasibility), job.view.belief, x)
 
 
 def _chance_weights(log_chances: Array, eligible: Array, *, axes: Axes) -> Array:
-    """Return a weight for each row's score, from its chance beside that of the likeliest eligible row."""
-    likeliest = max_over_devices(log_chances.max(where=eligible, initial=-1e30), axes)
-    return chance_weights(log_chances, likeliest)
+    """Return a multiplier for each row's score, from its probability of feasibility / the best eligible row's."""
+    max_log_chance = max_over_devices(log_chances.max(where=eligible, initial=-1e30), axes)
+    return chance_weights(log_chances, max_log_chance)
 
 
 def _finish_scores(
     scores: Array, log_chances: Array | None, earlier: Status, later: Status, *, axes: Axes
 ) -> tuple[Array, Status]:
-    """Weight the scores by any chances, and flag the first that is NaN. After a fault they are all NaN."""
+    """Scale the scores by any probabilities of feasibility, and flag the first NaN. After a fault all are NaN."""
     if log_chances is not None:
+        # With a cost of 1 / probability, a positive score is multiplied by the probability and a negative score is
+        # divided by it. So an improbable row loses in either case.
         scores = per_cost(scores, jnp.exp(-log_chances.clip(_LEAST_LOG_CHANCE)))
     status = earlier.then(later)
     status = status.flag_row(first_flagged_over_devices(jnp.isnan(scores), axes), Fault.CRITERION_ROW)

@@ -1,7 +1,10 @@
-"""What a greedy method is asked, and what it must supply.
+"""The records that describe a request for greedy picks, and the interfaces that a greedy method must supply.
 
-A `SelectionJob` is what the caller asked for, wherever the pool is. A `PoolProblem` is that job, prepared and bound
-to a pool. A `Method` solves a `PoolProblem`.
+A `SelectionJob` is what the caller asked for, apart from the pool (the candidates). A `PoolProblem` is that job,
+prepared and bound to a pool. A `Method` solves a `PoolProblem`.
+
+A *view* gives the same interface to any belief (a prior or a posterior). A *program* is a compiled function, and the
+*host* is the Python that runs outside it. The pool has n rows of d inputs.
 """
 
 import abc
@@ -26,7 +29,10 @@ from .pools.pool import Chunk, HeldPool, Pool, RowCount
 
 @pytree
 class Pending:
-    """Inputs whose labels have not come yet, (p, d). They count as earlier picks, but for the padding among them."""
+    """Inputs whose labels have not come yet, (p, d). The rows that `is_real` marks count as earlier picks.
+
+    The other rows are padding.
+    """
 
     x: Array
     is_real: Array
@@ -34,20 +40,21 @@ class Pending:
 
 @pytree
 class SelectionJob:
-    """The checked arguments of a call of `score`, `select` or `propose`, apart from those that run over the pool.
+    """The checked arguments of a call of `score`, `select` or `propose`, apart from the pool and per-row arrays.
 
     Attributes:
-        views: a view of the belief about each output that counts. Only a method that `serves_all_outputs` gets more
-            than one.
-        criterion: the criterion (acquisition function). Its method knows which attributes it has.
+        views: a view of the belief about each output whose covariance guides the picks. Only a method that
+            `serves_all_outputs` gets more than one.
+        criterion: the criterion (acquisition function). It is typed `Any`, since each method reads the attributes of
+            its own family of criteria.
         pending: the rows whose labels have not come yet, or None.
-        feasibility: the requirements of a `Constrained` criterion that has no score of each row to wrap, or None. The
-            engine weights the rows by their chance of meeting them.
-        representation: how the beliefs are held, over weights or by a kernel.
+        feasibility: the requirements of a `Constrained` whose inner criterion has no per-row `score`, or None. The
+            engine then scales each row's score according to its probability of satisfying them.
+        representation: whether the beliefs are held as Gaussians over a basis's weights, or as Gaussian processes.
         method: the greedy method for this criterion in that representation.
         budget: the most to spend, or None.
         per_group: the most picks from any one group, or None.
-        n_wanted: the number of picks, or with a budget the most. It is traced.
+        n_wanted: the number of picks, which is only a maximum if there is a budget. It is traced.
         capacity: how many picks the buffers have room for. It is static, and may be rounded up from the number that is
             wanted, so that nearby numbers share a program.
         repeats: whether a row may be picked again.
@@ -77,11 +84,11 @@ class SelectionJob:
 
     @property
     def makes_picks(self) -> bool:
-        """Say whether any picks are to be made, as they are not by `score`."""
+        """Say whether the job makes picks. A job of `score` makes none, and nor does one with k = 0."""
         return self.capacity > 0
 
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
-        """Return the inputs in the type that the belief's basis or kernel takes, for work in this precision."""
+        """Cast the inputs to the type that the belief's basis or kernel takes, when it computes in `dtype`."""
         return self.view.model._component.cast_inputs(x, dtype)
 
 
@@ -95,21 +102,21 @@ class WeightsGivenLabels:
 
 @dataclasses.dataclass(frozen=True)
 class PoolProblem:
-    """A job, prepared and bound to a pool. It is no pytree, so a method passes only its parts to compiled steps.
+    """A job, prepared and bound to a pool. It is not a pytree, so only its fields can go into a program.
 
     Attributes:
         job: the job, with its criterion prepared.
-        weights: each output's belief over weights. The pool's features are those of them all, side by side. It is empty
-            where the belief has a kernel.
+        weight_beliefs: each output's Gaussian over its weights, or an empty tuple for a belief with a kernel. The
+            pool's features are all the outputs' features, concatenated.
         pool: the candidates.
         rows: their indices, costs, noise scales and groups.
-        eligible: which of them may be picked, (n,).
+        eligible: which rows the caller's mask allows, (n,).
         status: any fault that was found before the method began.
-        n_real: the number of rows before the pool's padding, or None if it has none.
+        n_real: the number of real rows, which come before the padding, or None if the pool is not padded.
     """
 
     job: SelectionJob
-    weights: tuple[WeightsGivenLabels, ...]
+    weight_beliefs: tuple[WeightsGivenLabels, ...]
     pool: Pool
     rows: RowAttributes
     eligible: Array
@@ -131,8 +138,8 @@ class PoolProblem:
 class Lookahead(Protocol):
     """A criterion and its belief, as they would be with the pending rows and the picks so far observed.
 
-    It is a pytree that can score any inputs, so one class serves both `score` and `propose`. `select` computes scores
-    by the same code, but does not call `after_picking`. That would need a pass over the pool after every pick, which is
+    It is a pytree that can score any inputs, so one class serves both `score` and `propose`. `select` shares some of
+    its code, but does not call `after_picking`. Doing so would need a pass over the pool after every pick, which is
     what the methods are there to avoid.
     """
 
@@ -140,7 +147,7 @@ class Lookahead(Protocol):
         """Return the score of every row of the pool, (n,), and the status with any bad row flagged."""
 
     def ranks(self, job: SelectionJob, chunk: Chunk) -> Array:
-        """Return numbers in the order of these rows' scores, (n,), which have a derivative in the inputs."""
+        """Return numbers that sort as these rows' scores do, (n,), and are differentiable in the inputs."""
 
     def after_picking(self, job: SelectionJob, chunk: Chunk) -> tuple[Self, Array]:
         """Observe the chunk's one row. Return the new lookahead, and the score that the row had before."""
@@ -149,24 +156,24 @@ class Lookahead(Protocol):
 class Method(abc.ABC):
     """A way to find the exact greedy picks for one family of criteria. It has no state.
 
-    A subclass writes `select`, and either `lookahead` or `scores`. Those three may run on the host, so they do their
+    A subclass writes `select`, and either `lookahead` or `scores`. All three may run on the host, so they do their
     array work through the operations of the problem's `Pool`.
     """
 
     #: Whether it has a `lookahead`. If not, `propose` picks among fixed points by `select`.
     has_lookahead = True
-    #: Why it takes no costs or requirements, as the end of an error message. It is empty if it takes them.
+    #: Why the method refuses costs and requirements, as the end of an error message, or "" if it accepts them.
     reason_to_refuse_costs = ""
-    #: Whether it weighs all the outputs of a `Separate`, and not only the lead.
+    #: Whether it uses all the outputs of a `Separate`, and not only the `lead` output.
     serves_all_outputs = False
     #: Whether the pool may be padded with ineligible rows, so that pools of nearby sizes share a program.
     can_pad_pool = True
-    #: Whether it may be given room for more picks than are wanted, for the same purpose.
+    #: Whether the job's `capacity` may exceed the number of picks wanted, so that nearby numbers share a program.
     can_pad_picks = True
 
     @abc.abstractmethod
     def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
-        """Make the greedy picks, and return them with the first fault."""
+        """Return the greedy picks and the first fault. The plan has the block and shortlist sizes for the processor."""
 
     def lookahead(self, problem: PoolProblem) -> tuple[Lookahead, Status]:
         """Return the criterion and its belief given the pending rows, with room to observe the job's picks."""
@@ -186,30 +193,30 @@ class Method(abc.ABC):
         return None
 
     def simplify_job(self, job: SelectionJob, x: Array) -> SelectionJob:
-        """Return a job, perhaps cheaper, with the same result for the pool x. It runs outside the job's programs."""
+        """Return a job, perhaps cheaper, with the same result for the pool x. This is called before any program."""
         return job
 
     def makes_few_picks(self, job: SelectionJob) -> bool:
-        """Say whether it would make the job's picks from a small pool without forming their dense covariance."""
+        """Say whether the job has so few picks that a small pool's dense covariance would not be formed."""
         return False
 
 
 class Representation(Protocol):
-    """How a job's beliefs are held, over weights or by a kernel. It answers all that the engine must ask of that."""
+    """The operations that depend on whether a job's beliefs are Gaussians over weights or Gaussian processes."""
 
     def prepare(
         self, job: SelectionJob, x: Array, dtype: np.dtype
     ) -> tuple[tuple[WeightsGivenLabels, ...], FeatureSpace, Status]:
-        """Return each output's weights if it has any, the space that rows like x are mapped to, and any fault."""
+        """Return each output's Gaussian over weights (none for a kernel), the feature map for x, and any fault."""
 
     def work(self, job: SelectionJob, x: Array) -> float:
-        """Return a rough count of the operations in picking from the pool x, which says how hard to optimise."""
+        """Estimate the arithmetic in picking from the pool x. The estimate sets the compiler's optimisation level."""
 
     def is_small(self, job: SelectionJob, x: Array) -> bool:
-        """Say whether picking from the pool x is best made one small program, with the pool as its own shortlist."""
+        """Say whether the pool x is small enough to pick from in one program, without drawing shortlists from it."""
 
     def capacity_for(self, n_picks: int, n_rows: int) -> int:
         """Round a number of picks from a pool of `n_rows` up, so that nearby numbers share a program."""
 
     def with_room_for_labels(self, job: SelectionJob) -> SelectionJob:
-        """Return the job with its beliefs padded, so that a small campaign keeps one program as its labels grow."""
+        """Return the job with its beliefs padded, so that one program serves while the few labels grow in number."""

@@ -1,7 +1,8 @@
-"""The greedy loop, which the methods run on the pool and on its shortlists.
+"""The greedy loop, which the methods run on the pool of candidates and on shortlists of its best rows.
 
 In each *round* a method adds picks that are certain to be the greedy ones. The loop then marks the rows that those
-picks use up, and goes on while more picks are wanted and some row can still be picked.
+picks use up, and goes on while more picks are wanted and some row can still be picked. `axes` names the mesh axes that
+split the rows among devices.
 """
 
 from collections.abc import Callable
@@ -51,6 +52,7 @@ def before_first_round(
 ) -> tuple[Picks, Status, Array]:
     """Return the empty record of picks, the two statuses combined, and whether a first pick can be made."""
     status = earlier.then(later)
+    # The status's condition number has the working float type.
     picks = Picks.empty(limits, status.condition.dtype)
     return picks, status, can_pick(picks, rows, eligible, status, axes=axes)
 
@@ -62,7 +64,10 @@ def run_rounds(
     pick: LoopStep[MethodState],
     update: LoopStep[MethodState] | None = None,
 ) -> LoopState[MethodState]:
-    """Repeat `pick`, which adds to the picks, and then `update`, which sees the rows that they leave free."""
+    """Repeat rounds until `is_running` is False, and report the progress after each.
+
+    A round calls `pick`, which adds picks, then refreshes `free` and `is_running`, and then calls any `update`.
+    """
 
     def one_round(state: LoopState[MethodState]) -> LoopState[MethodState]:
         state = pick(state)

@@ -1,8 +1,10 @@
-"""What the caller said about each row, and the picks so far with their budget and quotas.
+"""Each candidate's cost, noise scale and group, and the rows picked so far with their budget and quotas.
 
 A row's *index* is its number in the whole pool. Its *position* is where it lies in the arrays at hand, which may hold
-one device's rows or a shortlist. A row is *eligible* if the caller's mask allows it. It is *free* if it is eligible and
-has not been used up, by being picked or by its group reaching its quota. It is *open* if it is free and its cost fits
+one device's rows or a shortlist. A pick's *number* is its place in the order of picking, from 0.
+
+A row is *eligible* if the caller's mask allows it. It is *free* if it is eligible and has not been used up, by being
+picked (unless repeats are allowed) or by its group reaching its quota. It is *open* if it is free and its cost fits
 what is left of the budget.
 """
 
@@ -28,10 +30,10 @@ def rows_at(rows: T, positions: Array | tuple[EllipsisType, None]) -> T:
     return jax.tree.map(lambda leaf: leaf[positions], rows)
 
 
-def _search_sorted(rising: Array, values: Array) -> Array:
-    """Return where each value would go among the rising ones. On a GPU the search is unrolled, to save launches."""
+def _search_sorted(sorted_values: Array, values: Array) -> Array:
+    """Return each value's insertion point in `sorted_values`. A GPU unrolls the search, to save kernel launches."""
     methods = {Target.CPU: "scan", Target.ACCELERATOR: "scan_unrolled"}
-    return for_target(lambda target: jnp.searchsorted(rising, values, method=methods[target]))
+    return for_target(lambda target: jnp.searchsorted(sorted_values, values, method=methods[target]))
 
 
 @pytree
@@ -39,11 +41,12 @@ class RowAttributes:
     """What is known of some rows apart from their inputs. Each field has one entry for each row, or is None.
 
     Attributes:
-        ids: the rows' indices in the whole pool, which rise.
+        ids: the rows' indices in the whole pool, in ascending order.
         cost: what each costs.
-        noise_scale: its label's noise variance, as a multiple of 1/β.
+        noise_scale: its label's noise variance, as a multiple of the model's noise variance, 1/β.
         group: the number of its group, for quotas.
-        chance_weight: what its score is multiplied by, for its chance of meeting some requirements.
+        chance_weight: what its score is multiplied by, to allow for its probability of satisfying the job's
+            requirements.
     """
 
     ids: Array
@@ -54,12 +57,12 @@ class RowAttributes:
 
     @classmethod
     def plain(cls, count: int) -> "RowAttributes":
-        """Return the attributes of rows 0 to count − 1, of which nothing was said."""
+        """Return the attributes of rows 0 to count − 1, with no costs, noise scales or groups."""
         return cls(jnp.arange(count, dtype=jnp.int32))
 
     @property
     def effective_cost(self) -> Array | None:
-        """Return what each score is divided by: the cost over the chance weight, or None if there is neither."""
+        """Return what each score is divided by: cost / chance_weight, or None if there is neither."""
         if self.chance_weight is None:
             return self.cost
         cost = 1 if self.cost is None else self.cost
@@ -84,17 +87,17 @@ def flag_bad_rows(status: Status, rows: RowAttributes, eligible: Array, values: 
 
 
 def flag_bad_variances(status: Status, rows: RowAttributes, eligible: Array, variances: Array, *, axes: Axes) -> Status:
-    """Flag the first eligible row whose variance is not finite, or else is negative, as an unsound kernel's can be."""
+    """Flag the first eligible row whose variance is not finite, or else is negative, from an indefinite kernel."""
     status = flag_bad_rows(status, rows, eligible, variances, axes=axes)
     return status.flag_row(rows.first_index(eligible & (variances < 0), axes), Fault.INDEFINITE)
 
 
 @pytree
 class PickLimits:
-    """The limits on a batch of picks. A program that takes these and no belief serves every belief and criterion.
+    """The limits on a batch of picks. They hold no belief, so code compiled for them serves any belief.
 
     Attributes:
-        n_wanted: the number of picks, or with a budget the most. It is traced.
+        n_wanted: the number of picks, which is only a maximum if there is a budget. It is traced.
         budget: the most to spend, or None.
         per_group: the most picks from any one group, or None.
         capacity: how many picks the buffers have room for, which is at least `n_wanted`.
@@ -115,7 +118,7 @@ class Quota:
     Attributes:
         limit: the most picks from a group.
         groups: each pick's group.
-        fills_group: for each pick, whether its group then had no more room.
+        fills_group: for each pick, whether its group had then reached the limit.
     """
 
     limit: Array
@@ -134,7 +137,7 @@ class Quota:
     def filling_pick(self, groups: Array, n_picks: Array) -> Array:
         """Return, for each of these groups, the number of the pick among the first `n_picks` that filled it.
 
-        That is NO_ROW for a group that still has room.
+        That is NO_ROW for a group that is still below the limit.
         """
         numbers = jnp.arange(len(self.groups), dtype=jnp.int32)
         numbers = jnp.where(self.fills_group & (numbers < n_picks), numbers, NO_ROW)
@@ -169,7 +172,8 @@ class Picks:
     def empty(cls, limits: PickLimits, dtype: jnp.dtype) -> "Picks":
         """Return the record before the first pick."""
         indices = jnp.full(limits.capacity + SPARE_ROWS, -1, jnp.int32)
-        # Costs that add up to the budget, to rounding, fit in it. Whole costs have no rounding, and must gain nothing.
+        # The budget gets a relative tolerance, so that costs whose sum equals it up to rounding still fit. The cap of
+        # 0.25 keeps the tolerance from admitting a further integer cost.
         budget = jnp.asarray(jnp.inf if limits.budget is None else limits.budget, dtype)
         budget += jnp.minimum(8 * jnp.finfo(dtype).eps * budget, 0.25)
         quota = None
@@ -217,7 +221,7 @@ class Picks:
         return picks, free & ~(is_picked & is_used_up)
 
     def unpicked(self, rows: RowAttributes, free: Array) -> Array:
-        """Mark the free rows that are not among the picks."""
+        """Mark the free rows that are not among the picks. `rows.ids` must be in ascending order."""
         indices = self.indices[: self.capacity]
         positions = _search_sorted(rows.ids, indices).astype(jnp.int32)
         is_made = jnp.arange(self.capacity, dtype=jnp.int32) < self.count
@@ -225,7 +229,10 @@ class Picks:
         return free.at[jnp.where(is_here, positions, len(free))].set(False, mode="drop")
 
     def last_pick_with_room(self, rows: RowAttributes) -> Array:
-        """Return, for each row, the number of the last pick at which its group had room, or NO_ROW if it still has."""
+        """Return, for each row, the number of the pick that filled its group's quota, or NO_ROW if none has.
+
+        NO_ROW is larger than any number, so the quota allows the row as pick j if j is at most the result.
+        """
         if self.quota is None or rows.group is None:
             return jnp.full(len(rows.ids), NO_ROW, jnp.int32)
         return self.quota.filling_pick(rows.group, self.count)

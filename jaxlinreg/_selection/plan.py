@@ -1,7 +1,10 @@
-"""The sizes and the kinds of loop that suit each processor. A plan changes the speed, and never the picks.
+"""The sizes and the kinds of loop that suit each processor. A plan changes the speed, but not the rule for picks.
 
-A *block* is a series of picks that are made from one shortlist before anything larger is touched. Throughout, n is the
-number of rows, m the number of features, and an *entry* is one feature of one row.
+A *shortlist* is a subset of the most promising candidates. Shortlists may be nested, and picks are made from the
+*innermost*. A *block* is a series of picks from one shortlist, during which no other row is read. Some methods only
+*propose* a block from a shortlist, and then test the proposals against the rest of the pool.
+
+Throughout, n is the number of rows, m the number of features, and an *entry* is one feature of one row.
 """
 
 import dataclasses
@@ -22,7 +25,7 @@ DENSE_ROWS = 4096
 FEW_PICKS = 16
 #: Buffers that are written or read a block at a time have this many rows to spare.
 SPARE_ROWS = 128
-#: A shortlist that proposes picks is not made longer than this many entries for the sake of a large pool.
+#: A shortlist that proposes picks grows with the pool, but only up to this many entries.
 PROPOSING_ENTRIES = 2**23
 # Past this many entries, a CPU gains from reading a shortlist once for two products.
 _CACHED_ENTRIES = 2**19
@@ -33,14 +36,14 @@ class BlockPlan:
     """How the picks are split into blocks, and how long the shortlists are.
 
     Attributes:
-        has_counted_loops: whether a block always runs all its steps, with those that are not wanted doing nothing.
-            A GPU then need not wait for the host to say whether to go on.
+        has_counted_loops: whether a block runs a fixed number of steps, of which the surplus ones do nothing.
+            A GPU then need not wait for the CPU to say whether to go on.
         block_size: the most picks in a block.
         innermost_entries: about how many entries the innermost shortlist has.
-        shortlist_entries: the most entries of a shortlist between that and the pool. With 0 there is no such shortlist.
+        shortlist_entries: the most entries of a shortlist between the innermost and the pool. With 0 there is none.
         product_sizes: how many picks one matrix product may apply to the variances, in rising order.
-        proposing_share: the share of a large pool that a trace criterion proposes picks from.
-        takes_whole_pool: whether the pool is so small that it serves as its own shortlist.
+        proposing_share: the fraction of a large pool that `AOptimal` or `IOptimal` proposes picks from.
+        takes_whole_pool: whether the pool is so small that every shortlist holds all its rows.
     """
 
     has_counted_loops: bool
@@ -52,11 +55,18 @@ class BlockPlan:
     takes_whole_pool: bool = False
 
     def innermost_size(self, m: int) -> int:
-        """Return how many rows are scored again after every pick. Their features stay in the cache."""
+        """Return the length of the innermost shortlist, whose rows are scored again after every pick.
+
+        That is `innermost_entries` / m, with m counted as at least 256, and with no fewer than 256 rows.
+        """
         return min(max(self.innermost_entries // m, 256), self.innermost_entries // 256)
 
     def shortlist_size(self, n: int, m: int) -> int:
-        """Return the length of a shortlist from n rows: a share of them, until that is nearly the innermost size."""
+        """Return the length of a shortlist that is drawn from n rows.
+
+        It is n/8 or n/12, capped by `shortlist_entries`. If that is under three times the innermost size, the innermost
+        size is used instead, or n if n is smaller.
+        """
         if self.takes_whole_pool:
             return n
         divisor = 8 if n > 2**18 else 12
@@ -74,25 +84,28 @@ class BlockPlan:
         return min(n, max(least, by_share))
 
     def for_proposals(self, n: int, m: int) -> "BlockPlan":
-        """Return the plan for proposed blocks. A long shortlist stays right for longer, so its blocks are longer."""
+        """Return the plan for proposed blocks. Blocks are doubled for a long shortlist, which misses less often."""
         is_long = not self.takes_whole_pool and self.proposing_share * n > 16 * self.innermost_size(m)
         return dataclasses.replace(self, block_size=2 * self.block_size) if is_long else self
 
     def for_dense_picks(self, n_picks: int) -> "BlockPlan":
-        """Return the plan for a dense covariance. A counted block makes all its steps, so few picks get short ones."""
+        """Return the plan for a dense covariance. Few picks get short blocks, since surplus steps can cost time."""
         if n_picks <= 256:
             return dataclasses.replace(self, block_size=64)
         return dataclasses.replace(self, block_size=256 if self.has_counted_loops else 128)
 
     def two_products(self, rows: Array, first: Array, second: Array) -> tuple[Array, Array]:
-        """Return rows · first and rows · second. A GPU fuses the sums into its graph, and a CPU reads the rows once."""
+        """Return rows · first and rows · second, as two fused sums, or on a CPU as one product if `rows` is large."""
         if self.has_counted_loops or rows.size <= _CACHED_ENTRIES:
             return (rows * first).sum(1), (rows * second).sum(1)
         both = dot(rows, jnp.stack([first, second], axis=1))
         return both[:, 0], both[:, 1]
 
     def run_block(self, step: Callable[[Array, T], T], state: T, is_running: Callable[[T], Array]) -> T:
-        """Apply step(number, state) up to `block_size` times. Once `is_running` is False, it must change nothing."""
+        """Apply step(number, state) up to `block_size` times.
+
+        A counted loop goes on after `is_running` turns False, so `step` must then make no further pick.
+        """
         if self.has_counted_loops:
             return lax.fori_loop(jnp.int32(0), jnp.int32(self.block_size), step, state)
 

@@ -1,8 +1,10 @@
-"""The public `propose`, which makes greedy picks from a continuous region where `select` has a pool.
+"""The public `propose`, which makes greedy picks from a continuous region, as `select` does from a finite pool.
 
 Each pick maximises the criterion by projected gradient ascent from many starts, and is then observed before the next.
-The criterion comes from the method's `Lookahead`, which also serves `score`. The search works in the unit cube, whose
-points the region maps to inputs.
+The greedy method's `Lookahead` holds the criterion and the belief given the earlier picks. It gives *ranks*, which are
+differentiable numbers that sort as the scores do. The search works in the unit cube, whose points the region maps to
+inputs. The *spread* is a fixed set of points that cover the region, and a *peak* is where an ascent ended. A method
+with no lookahead picks among the spread instead.
 """
 
 import functools
@@ -40,13 +42,13 @@ MAX_PROPOSALS = SPREAD_POINTS
 # For each pick, this many random points are ranked, and this many of the best become the starts of the ascent.
 _N_TRIED = 2048
 _N_STARTS = 32
-# A tried point is moved at random within a cube of this side: from a peak of the last pick, or from a spread point.
+# A random point is uniform in a cube of this side, centred on a peak of the last pick or on a point of the spread.
 _JITTER_NEAR_PEAK = 0.3
 _JITTER_ELSEWHERE = 0.1
 # The ascent makes this many steps, none of which is longer than this in the unit cube.
 _N_STEPS = 50
 _LONGEST_STEP = 0.2
-# The points of a search for an optimum differ by at least this share of some input's range.
+# In a search for an optimum, any two points differ in at least one input by this fraction of its range.
 _LEAST_SEPARATION = 1e-3
 
 
@@ -75,13 +77,14 @@ def propose(
     pending: ArrayLike | None = None,
     key: Array | None = None,
 ) -> Proposal:
-    """Pick k points of a region greedily, each by many starts and gradient steps on the criterion.
+    """Pick k points of a region greedily, each by gradient ascent on the criterion from many starts.
 
-    A search's points differ from each other, and from those pending, by a thousandth of some range at least.
-    IOptimal with no targets averages over 4,096 evenly spread points, and Coverage picks among them.
+    With a criterion that maximises or minimises one output, each point differs from the other points and the pending
+    ones by at least a thousandth of the range in at least one input. IOptimal with no targets averages over 4,096
+    evenly spread points, and Coverage picks among them.
 
     Args:
-        belief: a prior or a posterior: a Model, a Posterior or a Process, which has a derivative in its inputs.
+        belief: a prior or a posterior: a Model, a Posterior or a Process. It must be differentiable in its inputs.
         bounds: a low and a high for each input, (d, 2), or a `design.Region`.
         k: the number of points, at most 4,096. It is static under jit.
         criterion: the acquisition function: a `criteria.Criterion`, or a function (belief, x) -> (n,).
@@ -95,7 +98,7 @@ def propose(
     region = as_region(bounds)
     if as_count(k, "k", 1) > MAX_PROPOSALS:
         raise ValueError(f"Asked for {k:,} points; the limit is {MAX_PROPOSALS:,}. For more, use select on a pool.")
-    if contains(component_of(belief), _has_categories):
+    if contains(component_of(belief), _has_categorical_column):
         raise ValueError(
             "This belief has categorical inputs, and a region has none. Use select on a pool of the settings."
         )
@@ -110,17 +113,18 @@ def propose(
     return proposal
 
 
-def _has_categories(part: Component) -> bool:
-    """Say whether this part of a basis or a kernel reads any column as a category."""
+def _has_categorical_column(part: Component) -> bool:
+    """Say whether this part of a basis or a kernel treats any column as categorical."""
     levels = getattr(part, "levels", ()) if part.input_schema is None else part.input_schema.levels
     has_levels = isinstance(levels, tuple) and any(levels)
     return has_levels or bool(getattr(part, "categorical", ()))
 
 
 def _stand_in_pool(region: Region) -> Array | Source:
-    """Return points all over the region, from which a kernel that is turned into weights takes its centres.
+    """Return points all over the region. They supply the centres, if a kernel must be turned into Nyström features.
 
-    Each point comes twice. That makes them too many for a dense covariance, whose method has no lookahead.
+    Each point comes twice, so that there are more than `DENSE_ROWS`. Otherwise `IOptimal` would get the method for a
+    dense covariance, which has no lookahead.
     """
     if not is_staging():
         return Source(_SpreadOnDemand(region), "bounds")
@@ -130,7 +134,7 @@ def _stand_in_pool(region: Region) -> Array | Source:
 
 @pytree
 class _SpreadOnDemand:
-    """The rows of `_stand_in_pool` on the host. Making them is slow, so it is done only if they are read."""
+    """The rows of `_stand_in_pool`, in NumPy. Making them is slow, so it is done only if they are read."""
 
     region: Region
 
@@ -185,7 +189,8 @@ def _search_region(problem: PoolProblem, region: Region, spread: Array, key: Arr
 
     def ranks_given(state: _BetweenProposals, points: Array) -> Array:
         ranks = state.lookahead.ranks(job, Chunk(space, region._from_cube(points)))
-        # A replicate can be the best way to learn, but never to search. The criteria that need one output search.
+        # A replicate can be the best way to lower variance, but a search for an optimum should not repeat a point.
+        # `needs_one_output` marks the criteria that optimise one output.
         if not job.criterion.needs_one_output:
             return ranks
         is_taken = (jnp.abs(points[:, None] - state.taken).max(2) < _LEAST_SEPARATION).any(1)
@@ -210,7 +215,7 @@ def _search_region(problem: PoolProblem, region: Region, spread: Array, key: Arr
 
 
 def _points_to_try(key: Array, region: Region, spread: Array, peaks: Array) -> Array:
-    """Return random points of the region. The even rows are near the peaks, and the odd rows are anywhere."""
+    """Return random points of the region. Even rows are near the peaks, and odd rows near points of the spread."""
     uniform = jax.random.uniform(key, (_N_TRIED, spread.shape[1] + 1), spread.dtype)
     anywhere = spread[(uniform[:, 0] * SPREAD_POINTS).astype(jnp.int32)]
     is_near_peak = jnp.arange(_N_TRIED)[:, None] % 2 == 0
@@ -243,7 +248,7 @@ class _GradientAscent:
 
 
 def _ascend(ranks_at: Callable[[Array], Array], region: Region, starts: Array) -> _GradientAscent:
-    """Run projected gradient ascent with Barzilai–Borwein step sizes. A step that loses is tried again shorter."""
+    """Run projected gradient ascent with Barzilai–Borwein step sizes. A step that lowers the rank is shortened."""
 
     def step(_: Array, old: _GradientAscent) -> _GradientAscent:
         gradient_norms = jnp.sqrt(squared_norms(old.gradients)).clip(jnp.finfo(starts.dtype).tiny)

@@ -1,8 +1,8 @@
 """Compare rows by their ranks, and draw shortlists of the best.
 
-A *rank* is the number that picks are compared by: the score per cost, or anything in the same order, so that higher is
-better. A rank of −inf marks a row that cannot be picked. Ranks that are equal to rounding tie, and a tie goes to the
-row with the lowest index.
+A *rank* is not an ordinal. It is the real number that rows are compared by: the score per unit cost, or an increasing
+function of that, so that higher is better. A row is *open* if it can be picked now. A rank of −inf marks a row that is
+not open. Ranks that differ only by rounding tie, and a tie goes to the row with the lowest index.
 """
 
 from typing import NamedTuple
@@ -18,11 +18,11 @@ from .._runtime.status import NO_ROW
 from .._runtime.types import as_leaf
 from .picks import RowAttributes, rows_at
 
-# Ranks tie if they differ by no more than this many units in the last place.
+# Ranks tie if their relative difference is no more than this many machine epsilons.
 _TIE_ULPS = 16
 # A shortlist of up to this many rows is drawn by lax.top_k. On a CPU, bisection is several times faster for more.
 _MOST_BY_TOP_K = 4096
-# Positive floats sort like their bits, and this many of the first tell them apart to a percent.
+# Positive floats sort like their bits, and this many leading bits, after the sign, resolve them to within 1%.
 _KEY_BITS = 15
 
 
@@ -33,7 +33,10 @@ def at_least(rank: Array, threshold: Array) -> Array:
 
 
 def as_ranks(values: Array, is_open: Array) -> Array:
-    """Return the values, with −inf for exactly those rows that are not open. A NaN goes first, to be noticed."""
+    """Return the values, with −inf for exactly those rows that are not open.
+
+    An open row's NaN becomes +inf, so that the row is picked and its NaN is reported.
+    """
     above_minus_infinity = values.clip(jnp.finfo(values.dtype).min)
     return jnp.where(is_open, jnp.where(jnp.isnan(values), jnp.inf, above_minus_infinity), -jnp.inf)
 
@@ -53,7 +56,7 @@ class BestRow:
 
     @classmethod
     def unbeatable(cls, dtype: np.dtype) -> "BestRow":
-        """Return a bound that no row beats. Making it compiles nothing."""
+        """Return a bound that no row beats. It is built from NumPy values, so nothing is compiled."""
         return cls(as_leaf(np.inf, dtype), as_leaf(-1, np.int32))
 
     @property
@@ -72,7 +75,10 @@ class BestRow:
 
 
 def shortlist(ranks: Array, size: int) -> Array:
-    """Return the rising positions of `size` rows whose ranks are about the best. The very best is always among them."""
+    """Return the ascending positions of min(size, len(ranks)) rows with the best ranks.
+
+    The best row is always among them, but near the cutoff the choice is approximate.
+    """
     positions = jnp.arange(len(ranks), dtype=jnp.int32)
     if size >= len(ranks):
         return positions
@@ -83,7 +89,7 @@ def shortlist(ranks: Array, size: int) -> Array:
 
 
 def _gaps_to_best(ranks: Array) -> Array:
-    """Return each rank's relative distance from the best, in float32. It is 0 for a tie, and inf for a closed row."""
+    """Return each rank's relative distance from the best, in float32. It is 0 for a tie, and inf for a rank of −inf."""
     best = ranks.max()
     gaps = ((best - ranks) / jnp.where(best == 0, 1, jnp.abs(best))).astype(jnp.float32)
     gaps = jnp.nan_to_num(gaps, nan=1e38).clip(1e-37, 1e38)
@@ -91,7 +97,7 @@ def _gaps_to_best(ranks: Array) -> Array:
 
 
 def _smallest_by_bisection(gaps: Array, positions: Array, size: int) -> Array:
-    """Return the positions of the `size` smallest gaps, to a percent, by finding their threshold a bit at a time."""
+    """Return the positions of the `size` smallest gaps, to within 1%, by finding their threshold one bit at a time."""
     keys = (lax.bitcast_convert_type(gaps, jnp.int32) >> (31 - _KEY_BITS)).astype(jnp.int16)
 
     def settle_bit(bit: Array, threshold: Array) -> Array:
@@ -99,24 +105,24 @@ def _smallest_by_bisection(gaps: Array, positions: Array, size: int) -> Array:
         return jnp.where((keys < raised).sum(dtype=jnp.int32) < size, raised, threshold)
 
     threshold = lax.fori_loop(jnp.int32(0), jnp.int32(_KEY_BITS), settle_bit, jnp.int16(0))
-    # Every row below the threshold is taken, and the first rows that are level with it fill the room that is left.
+    # Every row below the threshold is taken, and the first rows that equal it fill the remaining places.
     is_below = keys < threshold
-    is_level = keys == threshold
-    n_below, n_level = jnp.cumsum(jnp.stack([is_below, is_level]), axis=1, dtype=jnp.int32)
-    room = size - n_below[-1]
-    is_taken = is_below | (is_level & (n_level <= room))
-    slots = jnp.where(is_taken, n_below + jnp.minimum(n_level, room) - 1, size)
+    is_equal = keys == threshold
+    n_below, n_equal = jnp.cumsum(jnp.stack([is_below, is_equal]), axis=1, dtype=jnp.int32)
+    n_remaining = size - n_below[-1]
+    is_taken = is_below | (is_equal & (n_equal <= n_remaining))
+    slots = jnp.where(is_taken, n_below + jnp.minimum(n_equal, n_remaining) - 1, size)
     return jnp.zeros(size, jnp.int32).at[slots].set(positions, mode="drop")
 
 
 def shortlist_and_best_outside(ranks: Array, ids: Array, size: int, axes: Axes) -> tuple[Array, BestRow]:
-    """Return the positions of this device's shortlist, and the best row that is on no device's."""
+    """Return the positions of this device's shortlist, and the best row that is on no device's shortlist."""
     positions = shortlist(ranks, size)
     return positions, BestRow.of(ranks.at[positions].set(-jnp.inf), ids, axes)
 
 
 class ProposingShortlist(NamedTuple):
-    """A shortlist that proposes picks, which a pass then tests against the rows outside it.
+    """A shortlist that proposes picks, which are then tested against the rows outside it.
 
     Attributes:
         positions: where its s rows are in this device's part of the pool, (s,).

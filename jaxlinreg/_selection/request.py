@@ -1,6 +1,9 @@
 """Turn the arguments of `score`, `select` and `propose` into a checked `SelectionJob`, and deliver a selection.
 
-All of this happens outside the compiled programs, and is the same wherever the pool is.
+A *job* holds the beliefs, the criterion, its greedy method and the limits on the picks, but not the pool of candidates.
+A belief is *over weights* if it is a Gaussian over a basis's weights, and not a Gaussian process.
+
+All of this happens before or after the compiled functions (*programs*), and is the same wherever the pool is.
 """
 
 import jax
@@ -49,7 +52,7 @@ class PerRowArguments:
     Attributes:
         mask: True where a row is eligible.
         cost: what each row costs.
-        noise_scale: its label's noise variance, as a multiple of 1/β.
+        noise_scale: its label's noise variance, as a multiple of the model's noise variance, 1/β.
         group: the number of its group, as a 32-bit integer.
     """
 
@@ -68,7 +71,7 @@ class PerRowArguments:
         noise_scale: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> "PerRowArguments":
-        """Check the arguments' shapes and types, for a pool of n rows. A pandas Series is aligned with its index."""
+        """Check the arguments' shapes and types, for a pool of n rows. A Series is aligned to the pool's index."""
         return cls(
             mask=_as_mask(aligned_by_index(mask, "mask", pool, "pool"), n),
             cost=_as_numbers(aligned_by_index(cost, "cost", pool, "pool"), n, "cost"),
@@ -85,10 +88,10 @@ def as_job(
     mask: Array | None = None,
     k: int = 1,
 ) -> SelectionJob:
-    """Return the job of scoring this pool, with its greedy method chosen. `with_pick_limits` makes it one of picking.
+    """Return the job of scoring this pool, with its greedy method chosen. `with_pick_limits` adds the picks.
 
-    `mask` and `k` matter only if a belief with a kernel must be turned into one over weights. They say where, and how
-    densely, its features need centres.
+    `mask` and `k` matter only if a belief with a kernel must be turned into one over weights. They decide which rows,
+    and how many, become the centres of its Nyström features.
     """
     if pool.shape[0] == 0:
         raise ValueError("The pool is empty. Expected at least one candidate row.")
@@ -101,7 +104,7 @@ def as_job(
         return read_optional_inputs(component_of(belief), table, name, pool.shape)
 
     criterion = criterion.with_inputs_read(read)
-    outputs = _outputs_that_count(belief, criterion)
+    outputs = _outputs_guiding_picks(belief, criterion)
     pending_rows = read(pending, "pending")
     representation = _choose_representation(outputs, criterion, pool.shape[0])
     if representation is OVER_WEIGHTS:
@@ -119,8 +122,9 @@ def as_job(
 def _split_off_requirements(criterion: Criterion) -> tuple[Criterion, tuple[Constraint, ...]]:
     """Unwrap a `Constrained` around a criterion that has no `score`. Return that criterion, and the requirements.
 
-    `Constrained` works by changing its criterion's `score`. Where there is none, the engine weights the rows instead.
-    Any other criterion comes back as it is, with no requirements.
+    `Constrained` works by changing its criterion's `score`. If the criterion has no `score`, the engine scales each
+    row's score by a multiplier instead, or this raises if the method refuses that. Any other criterion comes back as it
+    is, with no requirements.
     """
     if not isinstance(criterion, Constrained) or has_row_score(criterion):
         return criterion, ()
@@ -130,8 +134,11 @@ def _split_off_requirements(criterion: Criterion) -> tuple[Criterion, tuple[Cons
     return inner, (*requiring, *criterion.requiring)
 
 
-def _outputs_that_count(belief: Belief, criterion: Criterion) -> tuple[SingleBelief, ...]:
-    """Return the beliefs whose covariance the picks go by. For a `Separate` they are all its outputs, or its lead."""
+def _outputs_guiding_picks(belief: Belief, criterion: Criterion) -> tuple[SingleBelief, ...]:
+    """Return the beliefs whose covariance guides the picks.
+
+    For a `Separate` that is every output if the criterion's method serves several, and otherwise the `lead` output.
+    """
     if not isinstance(belief, Separate):
         return (belief,)
     if method_for(criterion).serves_all_outputs:
@@ -140,7 +147,7 @@ def _outputs_that_count(belief: Belief, criterion: Criterion) -> tuple[SingleBel
 
 
 def _choose_representation(outputs: tuple[SingleBelief, ...], criterion: Criterion, n_rows: int) -> Representation:
-    """Work with kernels if every output has one and the criterion's method can, and otherwise with weights."""
+    """Choose kernels if every output has one and the criterion's method supports that, and otherwise weights."""
     if method_for(criterion, OVER_KERNEL).needs_weights(criterion, n_rows):
         return OVER_WEIGHTS
     return OVER_KERNEL if all(model_of(output).has_kernel for output in outputs) else OVER_WEIGHTS
@@ -179,7 +186,7 @@ def with_pick_limits(
 def checked_limits(
     n: int, k: int, per_row: PerRowArguments, repeats: bool, budget: ArrayLike | None, per_group: int | None
 ) -> tuple[Array | None, Array | None]:
-    """Return the budget and the quota as arrays. Raise, before any pass, for whatever is seen to rule out k picks."""
+    """Return the budget and the quota as arrays. Without a budget, raise if the mask or the quota rules out k picks."""
     if budget is not None and per_row.cost is None:
         raise ValueError("A budget needs cost=, with one cost for each row of the pool.")
     if (per_group is None) != (per_row.group is None):
@@ -194,14 +201,14 @@ def checked_limits(
 
 
 def _require_enough_rows(n: int, k: int, per_row: PerRowArguments, repeats: bool, per_group: int | None) -> None:
-    """Raise if the mask or the quota allows fewer than k picks. Traced or sharded arrays are left to the program."""
-    is_readable = not is_traced((per_row, per_group)) and not is_sharded(per_row)
-    eligible = np.asarray(per_row.mask) if per_row.mask is not None and is_readable else np.ones(n, bool)
+    """Raise if the mask or the quota allows fewer than k picks. Traced or sharded arrays are checked in the program."""
+    can_check_on_host = not is_traced((per_row, per_group)) and not is_sharded(per_row)
+    eligible = np.asarray(per_row.mask) if per_row.mask is not None and can_check_on_host else np.ones(n, bool)
     if not repeats:
         n_eligible = int(eligible.sum())
         if k > n_eligible:
             raise ValueError(TOO_FEW_ROWS.format(k=k, detail=n_eligible))
-    if per_group is not None and is_readable:
+    if per_group is not None and can_check_on_host:
         _, group_sizes = np.unique(np.asarray(per_row.group)[eligible], return_counts=True)
         n_allowed = int(per_group * len(group_sizes) if repeats else group_sizes.clip(max=per_group).sum())
         if k > n_allowed:
@@ -209,7 +216,7 @@ def _require_enough_rows(n: int, k: int, per_row: PerRowArguments, repeats: bool
 
 
 def deliver(job: SelectionJob, per_row: PerRowArguments, selection: Selection, status: Status) -> Selection:
-    """Raise any fault, cut the arrays to the picks that were made, and let the criterion review them.
+    """Report any fault, cut the arrays to the picks that were made, and let the criterion warn about them.
 
     Under jit or vmap none of that is possible, and the selection is returned as it is.
     """
@@ -224,13 +231,16 @@ def deliver(job: SelectionJob, per_row: PerRowArguments, selection: Selection, s
 
 
 def budget_with_tolerance(budget: np.ndarray, cost: np.ndarray | None) -> float:
-    """Return the budget in float64, with room for the rounding of a sum and for what it and the costs came with."""
+    """Return the budget in float64, raised by a tolerance for rounding.
+
+    The tolerance covers a float64 sum of costs, and the rounding of the budget and the costs to their own float types.
+    """
     rounding = max(_relative_rounding(budget), _relative_rounding(cost))
     return float(budget) * (1 + 64 * 2.0**-52 + 4 * rounding)
 
 
 def _relative_rounding(values: np.ndarray | None) -> float:
-    """Return the machine epsilon of the values' type, or 0 if they are whole numbers, which were not rounded."""
+    """Return the machine epsilon of the values' type, or 0 for None or whole numbers, which are taken as exact."""
     if values is None or values.dtype.kind != "f" or not (values % 1).any():
         return 0
     return float(np.finfo(values.dtype).eps)
@@ -241,14 +251,15 @@ class BatchWarning(AssumptionWarning):
 
 
 def warn_if_batch_outgrows_model(job: SelectionJob, n: int) -> None:
-    """Warn if a batch for learning, from a pool of n rows, has more picks than a kernel's approximation has features.
+    """Warn if a variance-reducing criterion makes more picks than a basis that approximates a kernel has features.
 
     Such a basis has a few random Fourier features, which stand for all the variance that its centres leave out. A large
-    batch uses them up, and its later picks then crowd together.
+    batch uses them up, and its later picks then crowd together. There is no warning under jit, with a budget, or if the
+    picks are at least half of the pool's n rows.
     """
     weights_mean = getattr(job.view, "mean", None)  # Only a posterior over weights has one.
-    is_for_learning = type(job.criterion) in (Variance, DOptimal, AOptimal, IOptimal)
-    if not is_for_learning or weights_mean is None or is_staging() or job.budget is not None:
+    reduces_variance = type(job.criterion) in (Variance, DOptimal, AOptimal, IOptimal)
+    if not reduces_variance or weights_mean is None or is_staging() or job.budget is not None:
         return
     n_features = len(weights_mean)
     approximates_kernel = contains(job.view.model.basis, lambda part: isinstance(part, Matern | Inducing))
@@ -278,7 +289,7 @@ def _as_mask(mask: ArrayLike | None, n: int) -> Array | None:
 
 
 def _as_numbers(values: ArrayLike | None, n: int, name: str) -> Array | None:
-    """Return a number for each row, (n,). A scalar stands for them all."""
+    """Return a number for each row, (n,). A scalar is broadcast to every row."""
     if values is None:
         return None
     array = as_array(values, name)

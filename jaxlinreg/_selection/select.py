@@ -1,8 +1,12 @@
 """The public `score` and `select`, and the three ways in which they run the engine.
 
-1. As one compiled program: under jit, for a sharded pool, and for a small one. `score` does so for any array.
-2. From the host, with a program for each step: for a large pool on one device.
+1. As one *program* (compiled function): under jit, for a sharded pool, and for a small pool. `score` does so for any
+   dense array.
+2. From the *host* (Python), with a program for each step: for a large pool on one device.
 3. From the host, reading the pool a chunk at a time: for a sparse matrix, and for the sources of `jaxlinreg.stream`.
+
+A *job* is the checked request without the pool, and a *problem* is a job that is bound to a pool. The pool has n rows
+of d inputs.
 """
 
 import dataclasses
@@ -95,18 +99,18 @@ def select(
 ) -> Selection:
     """Pick k rows of the pool greedily: each has the best score given the belief, `pending` and the picks before it.
 
-    Scores that are equal to rounding go to the lowest index.
+    Scores that differ only by rounding tie, and a tie goes to the lowest index.
 
     Args:
         belief: a prior or a posterior: a Model, a Posterior or a Process.
         pool: the candidate set, as inputs, (n, d) or (n,). A sparse matrix is read in chunks.
-        k: the number of picks, or with a budget the most. It is static under jit.
+        k: the number of picks, which is only a maximum if there is a budget. It is static under jit.
         criterion: the acquisition function: a `criteria.Criterion`, or a function (belief, x) -> (n,).
         pending: inputs whose labels have not come yet, (p, d). They count as earlier picks.
         mask: True where a row is eligible, (n,).
         replace: whether a row may be picked again. It is static under jit.
         noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,), where β is the noise precision.
-        cost: what each row costs, (n,). Picks then go by score per cost.
+        cost: what each row costs, (n,). Rows are then compared by score per unit cost.
         budget: the most to spend, a scalar. Each pick is the best that still fits.
         groups: each row's group, (n,). Under jit they are 32-bit integers.
         per_group: the most picks from any one group. Pending rows do not count.
@@ -131,13 +135,13 @@ def select(
 
 
 def _read_pool(belief: Belief, pool: Table) -> Array | Source:
-    """Return the pool as an array that the belief takes, or as a source of such chunks if it is sparse."""
+    """Validate the pool and convert it to the belief's inputs: an array, or a `Source` of chunks if it is sparse."""
     component = component_of(belief)
     return read_source(component, pool, "pool") if is_sparse(pool) else read_inputs(component, pool, "pool")
 
 
 class _PaddedPool(NamedTuple):
-    """A pool's inputs and per-row arrays, and the number of rows before their padding, or None if they have none."""
+    """A pool's inputs and per-row arrays. `n_real` counts the rows before the padding, or is None if there is none."""
 
     x: Array
     per_row: PerRowArguments
@@ -194,7 +198,7 @@ def select_source(
 ) -> Selection:
     """Pick from a pool that is read in chunks, and report the progress to the counter.
 
-    A pool that is no longer than a shortlist is loaded whole.
+    A pool of at most `SHORTLIST_CHUNKS` chunks is loaded whole.
     """
     n = source.shape[0]
     if n > SHORTLIST_CHUNKS * rows_per_chunk(chunk_size, source.read(0, 1)):
@@ -260,7 +264,7 @@ def _select_program(
     job: SelectionJob, n_real: Array | None, x: Array, per_row: PerRowArguments, *, axes: Axes
 ) -> tuple[Selection, Status]:
     """Do all of `select` as one program, for this device's rows."""
-    # Picks have no derivative. Stopping it here lets select sit inside a function that is differentiated.
+    # Picks have no derivative. Stopping the gradient here lets select sit inside a function that is differentiated.
     problem = _held_problem(*lax.stop_gradient((job, n_real, x, per_row)), axes)
     problem = dataclasses.replace(problem, pool=cast(HeldPool, problem.pool).with_kept_features())
     return selection_of(problem, takes_whole_pool=not axes and job.representation.is_small(job, x))

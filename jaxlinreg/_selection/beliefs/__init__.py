@@ -1,1 +1,1 @@
-"""A belief as the greedy methods work with it: given the pending rows, and ready to observe picks."""
+"""A prior or a posterior as the greedy methods hold it: given any pending rows, and ready to observe picks."""

@@ -1,8 +1,9 @@
-"""Lower the variances of many rows by many picks at once, for a belief over weights.
+"""Lower the variances of many rows by many picks at once, for a Gaussian over m weights.
 
-A pick with the downdate u lowers the variance of a row with the features φ by (φ · u)². So one product of the rows'
-features with the picks' downdates applies them all. A program's shapes are fixed, so that product comes in the few
-sizes that the plan lists, and the downdates past the last pick are zero.
+A pick turns the weights' covariance S into S − uuᵀ, where u is its *downdate*. That lowers the variance of a row with
+the features φ by (φ · u)². So one product of the rows' features with the picks' downdates applies many picks. Compiled
+code has fixed shapes, so the product comes in the few sizes that the `BlockPlan` lists, and the downdates past the last
+pick are zero.
 """
 
 import functools
@@ -18,10 +19,10 @@ from ..pools.pool import Chunk, Pool
 
 @pytree
 class Backlog:
-    """The picks that some variances do not yet allow for.
+    """The picks that have not yet been subtracted from some variances.
 
     Attributes:
-        downdates: those of all the picks, followed by rows of zeros, (capacity + SPARE_ROWS, m).
+        downdates: the downdates of all the picks, followed by rows of zeros, (capacity + SPARE_ROWS, m).
         start: the number of the first pick to apply.
         stop: the number of picks so far.
         plan: the sizes of the products, and the kind of loop over them.
@@ -34,7 +35,7 @@ class Backlog:
 
 
 def apply_backlog(pool: Pool, variance: Array, backlog: Backlog) -> Array:
-    """Return the variances of the pool's rows, (n,), once the backlog's picks are subtracted from these."""
+    """Subtract the backlog's picks from `variance`, the variances of the pool's rows, (n,), and return the result."""
     largest = backlog.plan.product_sizes[-1]
     if not backlog.plan.has_counted_loops:
         return pool.map(_apply_all, backlog, variance, row_size=largest)

@@ -3,8 +3,9 @@
 Observing row j turns Σ into Σ − uuᵀ, where u = Σⱼ / √(Σⱼⱼ + noise) is the pick's *downdate*. Rewriting all of Σ for
 each pick would be slow. So the downdates of a block of picks are kept apart, and are then applied by one product.
 
-The shortlist has s rows. Σ may have t more columns, for *targets*: inputs whose variance matters, but which cannot be
-picked. A row is *sound* if the kernel can read it. One that is not has a variance of NaN, and covaries with no row.
+The *shortlist* is the s candidates that picks are made from. Σ may have t more columns, for *targets*: inputs whose
+variance matters, but which cannot be picked. A row is *sound* if it is a valid input for the kernel. An unsound row
+gets a variance of NaN, and a covariance of 0 with every row.
 """
 
 from typing import NamedTuple, Self, cast
@@ -40,8 +41,8 @@ class DenseCovariance:
 
     Attributes:
         matrix: the covariance of the shortlist with itself and then with any targets, (s, s + t).
-        variance: the shortlist's latent variances, (s,). They include any variance that a row shares with no other,
-            which the matrix leaves out.
+        variance: the shortlist's latent variances, (s,). They include any variance that is independent between rows,
+            such as white noise, which the matrix leaves out.
         noise: the noise variance of each row's label, (s,).
         prior_variance: each row's variance before any label, which sets the size of its rounding errors, (s,).
     """
@@ -56,7 +57,7 @@ class DenseCovariance:
         return CovarianceDowndates(jnp.zeros((block_size, self.matrix.shape[1]), self.variance.dtype), self.variance)
 
     def variances(self, downdates: CovarianceDowndates) -> Array:
-        """Return the variances after these downdates, kept above the size of their rounding errors, (s,)."""
+        """Return the variances after these downdates, clipped below at eps × the prior variance, (s,)."""
         return jnp.maximum(downdates.variance, epsilon(self.prior_variance) * self.prior_variance)
 
     def downdate_scale(self, downdates: CovarianceDowndates, position: Array, is_picked: Array) -> Array:
@@ -68,7 +69,7 @@ class DenseCovariance:
     ) -> tuple[CovarianceDowndates, Array]:
         """Observe the row at this position, if it `is_picked`, as pick number `slot` of the block.
 
-        Return the block's downdates, and this pick's, (s + t,).
+        Return the block's updated downdates, and this pick's downdate, (s + t,).
         """
         downdate = self.matrix[position] - dot(downdates.vectors[:, position], downdates.vectors)
         downdate *= self.downdate_scale(downdates, position, is_picked)
@@ -82,7 +83,10 @@ class DenseCovariance:
         return replace(self, matrix=matrix, variance=downdates.variance)
 
     def check_variances(self, status: Status) -> Status:
-        """Flag a variance that shows the kernel to be indefinite, and note how many digits subtraction has cost."""
+        """Flag a variance that shows the kernel to be indefinite, and record a condition number in the status.
+
+        That number is the largest prior variance / the largest variance of a label now. It measures the digits lost.
+        """
         label_variance = jnp.maximum(self.variance, 0) + self.noise
         largest = label_variance.max(where=jnp.isfinite(self.variance), initial=0)
         status = status.with_condition(jnp.nanmax(self.prior_variance) / largest)
@@ -113,8 +117,8 @@ class _MatrixOnDemand:
     Attributes:
         kernel: the posterior kernel.
         rows: the shortlist, embedded.
-        whitened: the matrix W, with a row for each of those, such that Σ = scale · (prior covariance − WWᵀ).
-        is_sound: which rows the kernel can read, (s,).
+        whitened: the matrix W, with s rows, such that Σ = scale · (prior covariance − WWᵀ).
+        is_sound: which rows are valid inputs for the kernel, (s,).
     """
 
     kernel: PosteriorKernel

@@ -1,7 +1,8 @@
 """A Gaussian process, as the greedy methods start from it and observe picks in it.
 
 The posterior kernel has a *slot* for each observed row: first the labelled rows, then the pending ones, and then the
-picks. Those last two are observed with their predicted labels, so they change the covariance and leave the mean alone.
+picks. A pending row is one whose label has not come yet. Pending rows and picks are observed with their predicted
+labels, so they change the covariance and leave the mean alone.
 """
 
 from typing import ClassVar, Self
@@ -39,10 +40,11 @@ class ProcessMoments:
     def given_pending(
         cls, predictor: KernelPredictor, pending: Pending | None, example_rows: Array, room: int = 0, n_rows: int = 0
     ) -> tuple["ProcessMoments", Status]:
-        """Observe the pending rows, and leave slots for `room` picks.
+        """Observe the pending rows, and leave `room` unused slots for picks.
 
         `example_rows` are any inputs like the pool's, which fill the unused slots of a process with no labels.
-        `n_rows` says how many variances will be asked for, since very many repay inverting the factor.
+        `n_rows` says how many variances will be asked for, since for very many it is quicker to invert the Cholesky
+        factor.
         """
         kernel, status = predictor.for_rows(n_rows).kernel, predictor.status
         n_pending = 0 if pending is None else len(pending.x)
@@ -63,7 +65,7 @@ class ProcessMoments:
         return moments, status.then(later_status)
 
     def extended(self, rows: Embedded, sqrt_precision: Array) -> tuple[Self, Status]:
-        """Observe these embedded rows, in the first unused slots. One whose `sqrt_precision` is 0 changes nothing."""
+        """Observe these embedded rows, in the first unused slots. A row whose `sqrt_precision` is 0 is ignored."""
         kernel, status = self.kernel.extended(rows, sqrt_precision, count_used(self.kernel.sqrt_precision))
         return replace(self, kernel=kernel), status
 

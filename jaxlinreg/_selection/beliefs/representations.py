@@ -1,7 +1,7 @@
 """The two ways in which a job's beliefs are held: as Gaussians over weights, or as Gaussian processes with a kernel.
 
-`request.as_job` chooses one of them, and the job carries it. The engine then asks it whatever depends on the choice.
-The `Representation` protocol in `job.py` says what each question means.
+A *job* is a checked request for scores or picks, and its *views* are its beliefs, one for each output. `request.as_job`
+chooses the representation, and stores it in the job. The `Representation` protocol in `job.py` documents each method.
 """
 
 from typing import cast
@@ -31,7 +31,7 @@ _LEAST_COUNTED_FEATURES = 1024
 
 
 class _WeightRepresentation:
-    """Beliefs whose views are `WeightSpace`s. The features of several outputs go side by side."""
+    """Beliefs whose views are `WeightSpace`s. The features of several outputs are concatenated."""
 
     def prepare(
         self, job: SelectionJob, x: Array, dtype: np.dtype
@@ -64,7 +64,10 @@ class _WeightRepresentation:
 
 
 def _with_padded_rows(view: WeightSpace) -> WeightSpace:
-    """Pad a posterior that is held as a few labelled rows to a fixed number of them. Rows of zeros change nothing."""
+    """Pad a posterior that is stored as a few rows of features, and not as a factor, with rows of zeros.
+
+    Zero rows do not change the posterior. Any other view is returned as it is.
+    """
     if view.rows is None:
         return view
     alpha, rows = view.rows
@@ -91,11 +94,11 @@ class _KernelRepresentation:
     def is_small(self, job: SelectionJob, x: Array) -> bool:
         if len(x) > DENSE_ROWS:
             return False
-        # On a CPU, many picks are better made a program apart, which need not be compiled again as the labels grow.
+        # On a CPU, many picks get a compiled function of their own, which is not compiled again as labels are added.
         return job.method.makes_few_picks(job) or target_of((job, x)) is Target.ACCELERATOR
 
     def capacity_for(self, n_picks: int, n_rows: int) -> int:
-        # A few picks from a small pool have a cheaper program, which more room would rule out.
+        # A few picks from a small pool take a cheaper path, which a larger capacity would rule out.
         if n_picks <= FEW_PICKS and n_rows <= DENSE_ROWS:
             return FEW_PICKS
         return padded_size(n_picks)

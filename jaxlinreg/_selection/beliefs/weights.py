@@ -1,8 +1,10 @@
-"""A Gaussian over weights, as the greedy methods start from it and observe picks in it.
+"""A Gaussian over a basis's m weights, as the greedy methods start from it and observe picks in it.
 
 The weights' covariance S is held as a *root* W, with S = WWᵀ. A row with the features φ is *whitened* to z = Wᵀφ, and
-its latent variance is then ‖z‖². A pending row or a pick is observed with its predicted label, so it changes the root
-and leaves the mean alone. `UnmixedPool` in `pools/pool.py` explains *unmixed* features and *folding*.
+its latent variance is then ‖z‖². A pending row (one whose label has not come yet) or a pick is observed with its
+predicted label, so it changes the root and leaves the mean alone. β is the noise precision. The *unmixed* features of a
+`Factored` basis skip its constant matrix, which is then *folded* (multiplied) into the mean and the root instead. See
+`UnmixedPool` in `pools/pool.py`.
 """
 
 from typing import ClassVar, Self, cast
@@ -43,7 +45,7 @@ class WeightsGivenPending:
 
 
 def observe_pending(weights: WeightsGivenLabels, pending: Pending | None) -> WeightsGivenPending:
-    """Add βφφᵀ to the weights' precision for each pending row, and take a root of the covariance."""
+    """Add βφφᵀ to the weights' precision matrix for each pending row, and take a root of the covariance."""
     distribution, space = weights.distribution, weights.space
     root: Root
     if pending is None:
@@ -74,12 +76,12 @@ def observe_pending(weights: WeightsGivenLabels, pending: Pending | None) -> Wei
 class ConstantFeatures:
     """The features that seem to be the same in every row, such as an intercept.
 
-    Means are compared without their part, since a large offset would round the differences away. A wrong guess does no
-    harm, because (φ − values) · mean + level is the row's mean whatever the values are.
+    Rows' means are compared without these features' contribution, since a large offset would round the differences
+    away. A wrong guess does no harm, because (φ − values) · mean + level is the row's mean whatever the values are.
 
     Attributes:
         values: each constant feature's value, with zero for those that vary, (m,).
-        level: their part of every row's mean.
+        level: their contribution to every row's mean, values · mean.
     """
 
     values: Array
@@ -88,13 +90,13 @@ class ConstantFeatures:
 
 def starting_weights(problem: PoolProblem) -> WeightsGivenPending:
     """Return the first output's weights, given the pending rows."""
-    return problem.pool.call(observe_pending, problem.weights[0], problem.job.pending)
+    return problem.pool.call(observe_pending, problem.weight_beliefs[0], problem.job.pending)
 
 
 def starting_weights_and_constants(problem: PoolProblem) -> tuple[WeightsGivenPending, ConstantFeatures]:
-    """Return the first output's weights, given the pending rows, and its constant features. Both take one step."""
+    """Return the first output's weights, given the pending rows, and its constant features, from one compiled call."""
     probe = problem.first_rows(_PROBED_ROWS)
-    return problem.pool.call(_observe_pending_and_probe, problem.weights[0], problem.job.pending, probe)
+    return problem.pool.call(_observe_pending_and_probe, problem.weight_beliefs[0], problem.job.pending, probe)
 
 
 def _observe_pending_and_probe(
@@ -118,9 +120,10 @@ def observe_one_row(root: Root, z: Array, noise: Array, n_earlier: Array) -> tup
 
 
 def folded_root(basis: Factored | None, root: Root) -> Root:
-    """Return a dense root for the basis's unmixed features. Its matrix and the root are triangular, as is the result.
+    """Return a dense root for the basis's unmixed features. The root must be dense and triangular.
 
-    With no basis, the features are the ordinary ones, and the root is returned as it is.
+    The basis's matrix is triangular too, and so is the result. With no basis, the features are the ordinary ones, and
+    the root is returned as it is.
     """
     if basis is None:
         return root
@@ -134,7 +137,7 @@ class WeightMoments:
     Attributes:
         mean: the weights' mean, (m,).
         root: a root of their covariance.
-        constants: the features whose part is left out of the rows' means.
+        constants: the features whose contribution is left out of the rows' means.
         n_picks: how many picks the root has observed, or None if it is to observe none.
     """
 

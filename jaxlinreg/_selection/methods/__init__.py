@@ -8,6 +8,7 @@
 | `Coverage`                           | `coverage`     | `coverage`                                      |
 | a plain function of the belief       | `rescoring`    | `rescoring`                                     |
 
-Where no method serves a kernel, the belief is first turned into one over weights. The other modules are parts:
-`marginals` and `block` of the lazy and dense methods, and `trace_blocks` and `trace_weighting` of `trace`.
+A belief is *over weights* if it is a Gaussian over a basis's weights, and *over a kernel* if it is a Gaussian process.
+Where no method serves a kernel, the belief is first turned into one over weights. The other modules are helpers:
+`marginals` and `block` for the lazy and dense methods, and `trace_blocks` and `trace_weighting` for the trace methods.
 """

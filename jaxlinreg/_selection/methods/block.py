@@ -1,8 +1,11 @@
 """The innermost loop of the lazy and dense methods, which makes a *block* of picks from one shortlist.
 
-It has the joint Gaussian of the shortlist's latent values. At each step it takes the best row, observes it, and so
-lowers the variances of the rest. It stops when the block is full, or when the best row no longer beats the best upper
-bound outside the shortlist, since a row out there might then be the greedy pick.
+A *shortlist* is a subset of s promising candidates, and the loop has the joint Gaussian of their latent values. A row's
+*marginal* is its mean and variance. Rows are compared by *rank*, which increases with the score per unit cost. At each
+step the loop takes the best row, observes it, and so lowers the variances of the rest. It stops when the block is full,
+or when the best row no longer beats the best upper bound outside the shortlist, since a row out there might then be the
+greedy pick. It also stops if rounding has made the best row's rank unreliable, if `can_observe` refuses that row, or if
+no more picks are wanted or possible.
 
 Observing a row turns the covariance Σ into Σ − uuᵀ, and u is that pick's *downdate*. A block's downdates are kept apart
 from Σ, so that the caller can apply them all by one matrix product.
@@ -61,7 +64,7 @@ class BlockState(Generic[Downdates]):
         downdates: what the block's picks have taken from the covariance.
         free: which rows of the shortlist may still be picked, (s,).
         picks: all the picks so far, with those before the block.
-        scorer: the criterion as they have left it.
+        scorer: the criterion, updated by those picks.
         positions: where each of the block's picks is in the shortlist, (block size,).
         is_running: whether the last step made a pick.
     """
@@ -89,14 +92,15 @@ def pick_a_block(
         rows: the attributes of its rows.
         state: the picks so far, the shortlist's free rows, and the scorer.
         plan: how long the block is, and how its loop runs.
-        best_bound_outside: the best upper bound on a rank outside the shortlist, or None if that is the whole pool.
-        certain_pick: the number, among all the picks, of one that is known to be the shortlist's best row. It is made
-            without any test, so that every shortlist yields a pick.
+        best_bound_outside: the best upper bound on a rank outside the shortlist, or None if the shortlist is the whole
+            pool.
+        certain_pick: a value of `picks.count` at which the shortlist's best row is known to be the greedy pick. That
+            pick skips the tests of accuracy and of the outside bound, so that every shortlist yields a pick.
     """
     n_before_block = state.picks.count
 
     def pick(_: Array, block: BlockState[Downdates]) -> BlockState[Downdates]:
-        slot = block.picks.count - n_before_block  # Writing at the loop's counter would split a GPU's graph.
+        slot = block.picks.count - n_before_block  # Indexing by the loop's counter would split the CUDA graph.
         marginals = joint.marginals(block.downdates)
         scorer = block.scorer
         if best_bound_outside is None:

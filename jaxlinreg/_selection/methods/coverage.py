@@ -8,6 +8,9 @@ A pick needs every row's distance from it, and a pass over the pool for each pic
 several rows that are likely to be picked soon, and one matrix product gives the pool's distances from them all. The
 distances from the last few rounds' rows are *cached*. Picks then cost O(n) each, for as long as the exact rule chooses
 a cached row. A wrong guess costs only time.
+
+The pool has n rows. A row is *free* if the mask, the earlier picks and the quotas allow it. A *slot* is a place for one
+row in the cache.
 """
 
 import jax
@@ -27,15 +30,15 @@ from ..pools.feature_spaces import FeatureSpace
 from ..pools.pool import Chunk, HeldPool
 from ..ranking import BestRow, shortlist
 
-# A later centre takes a row only if it is nearer by more than this many units in the last place.
+# A later centre takes a row only if it is nearer by a relative margin of this many machine epsilons.
 _NEARER_ULPS = 64
-# In each round, each device guesses this many rows: the most for which the cache fits, but no fewer than the least.
+# In each round, each device guesses as many rows as the cache can hold, within these limits.
 _MOST_GUESSES = 32
 _LEAST_GUESSES = 4
 # The cache has room for the guesses of this many rounds, and should hold no more than this many distances.
 _CACHED_ROUNDS = 4
 _CACHED_DISTANCES = 2**26
-# The mean of this many of the first centres serves as a point among the data.
+# The mean of this many of the first centres is the origin about which distances are expanded.
 _ROWS_FOR_ORIGIN = 64
 
 
@@ -54,7 +57,7 @@ class _Clusters:
 
 @pytree
 class _Partition:
-    """The pool's clusters, and what the rule makes of them.
+    """The pool's clusters, and the pick that the LCMD rule makes from them.
 
     Attributes:
         clusters: each row's centre, and its distance from it.
@@ -69,7 +72,10 @@ class _Partition:
 
 @pytree
 class _DistanceCache:
-    """Rows that may be picked soon, with an index of −1 in an empty slot, and the pool's distances, (slots, n)."""
+    """Rows that may be picked soon, and the distance of every row of the pool from each, (slots, n).
+
+    An empty slot has an index of −1.
+    """
 
     rows: RowAttributes
     distances: Array
@@ -105,6 +111,7 @@ class CoverageMethod(Method):
         def pick(state: LoopState[_CoverageState]) -> LoopState[_CoverageState]:
             positions, slots = pool.call(_guess_next_picks, state, rows.ids, size=n_guesses)
             phi, guessed_rows = pool.call(_gather_guesses, pool.take(positions), rows, positions)
+            # On a CPU, the distances take one number for each guess. A GPU forms the differences of all m features.
             row_size = 0 if plan.has_counted_loops else len(phi)
             distances = pool.map(_distances_from_guesses, (phi, origin), from_origin, row_size=row_size)
             arguments = state, guessed_rows, distances, slots, rows
@@ -120,7 +127,7 @@ class CoverageMethod(Method):
 def _first_clusters(problem: PoolProblem) -> tuple[_Clusters, int, Status]:
     """Return the clusters before any pick, their number of centres, and the first fault.
 
-    The prior plays no part, so a flat one is no fault.
+    The prior plays no part, so a flat prior is not an error.
     """
     pool = problem.pool
     centres, status = pool.call(_first_centres, problem.job, pool.space, problem.status)
@@ -130,7 +137,7 @@ def _first_clusters(problem: PoolProblem) -> tuple[_Clusters, int, Status]:
 
 
 def _first_centres(job: SelectionJob, space: FeatureSpace, status: Status) -> tuple[HeldPool | None, Status]:
-    """Return the labelled and the pending rows as one pool, or None if there are none, and flag any that is bad."""
+    """Return the labelled and the pending rows as one pool, or None if there are none, and flag a non-finite row."""
     pending = None if job.pending is None else job.pending.x  # Its padding repeats a row, which changes nothing.
     parts = []
     for x, fault in ((job.criterion.labelled, Fault.EXTRA_ROW), (pending, Fault.INPUT_ROW)):
@@ -193,9 +200,10 @@ def _empty_cache(rows: RowAttributes, clusters: _Clusters, *, n_slots: int) -> _
 
 
 def _guess_next_picks(state: LoopState[_CoverageState], ids: Array, *, axes: Axes, size: int) -> tuple[Array, Array]:
-    """Return the positions of this device's rows to cache next, and the slots that every device's are to take.
+    """Return the positions of this device's rows to cache next, and the cache's slots for all devices' rows.
 
-    The next pick is always among those rows, unless it is cached already. The rest is a guess.
+    The next pick is among some device's rows, unless it is cached already. The other rows are guesses. The slots are
+    those of the lowest priority, whose rows are evicted.
     """
     partition = state.method_state.partition
     cached_ids = state.method_state.cache.rows.ids
@@ -206,6 +214,7 @@ def _guess_next_picks(state: LoopState[_CoverageState], ids: Array, *, axes: Axe
     # 2, a row that is not free has −1, and an empty slot has −2.
     priority = jnp.nan_to_num(distance * (jnp.sqrt(partition.sums / partition.sums.max()) / farthest)[centre])
     priority = jnp.where(ids == partition.next_pick.index, 2, jnp.where(state.free, priority, -1))
+    # A device's indices are consecutive. An empty slot, or another device's row, gets an out-of-range position.
     cached_positions = jnp.where(cached_ids >= ids[0], cached_ids - ids[0], len(ids))
     guesses = shortlist(priority.at[cached_positions].set(-1, mode="drop"), size)
     cached_priority = max_over_devices(jnp.take(priority, cached_positions, fill_value=-2), axes).astype(jnp.float32)

@@ -1,14 +1,16 @@
 """Greedy selection on a Gaussian process from a small pool, by the pool's dense posterior covariance Σ.
 
-The pool is its own shortlist, so no bounds are needed. Observing row j turns Σ into Σ − uuᵀ, where
-u = Σⱼ / √(Σⱼⱼ + noise) is the pick's *downdate*. `pick_a_block` keeps the downdates of a block of picks apart, and one
-matrix product then applies them to Σ. A few picks read only their own rows of Σ, so for those it is never formed.
+Every row's variance is kept exact, so no bounds are needed, and the *shortlist* that picks are made from is the whole
+pool. Observing row j turns Σ into Σ − uuᵀ, where u = Σⱼ / √(Σⱼⱼ + noise) is the pick's *downdate*. `pick_a_block` keeps
+the downdates of a block of picks apart, and one matrix product then applies them to Σ. A few picks read only their own
+rows of Σ, so for at most `FEW_PICKS` picks by marginals, Σ is never formed.
 
-There are two steps, each of which is a program of its own when the host drives them. The first computes Σ. The second
-makes the picks from Σ alone, so it serves any kernel and any number of labels without being compiled again.
+There are two steps, which are compiled separately unless the whole selection is traced as one function. The first
+computes Σ. The second makes the picks from Σ alone, so it serves any kernel and any number of labels without being
+compiled again.
 
-This module has that loop, and the shortlist for criteria that score each row from its own mean and variance, which
-`lazy_process` calls on. `dense_trace` has the shortlist for `IOptimal`.
+This module has the loop over blocks. It also has the shortlist for criteria that score each row from its *marginal*,
+its own mean and variance, which `lazy_process` uses too. `dense_trace` has the shortlist for `IOptimal`.
 """
 
 from typing import Any, NamedTuple, Protocol, Self, cast
@@ -41,11 +43,11 @@ class DenseShortlist(JointGaussian[Any], Protocol):
         """Return the shortlist with a block's downdates applied to its covariance."""
 
     def check_variances(self, status: Status) -> Status:
-        """Flag a variance that shows the kernel to be indefinite, and note how many digits subtraction has cost."""
+        """Flag a variance that shows the kernel to be indefinite, and record a condition number in the status."""
 
 
 class DensePool(NamedTuple):
-    """A whole pool as one shortlist, with the scorer for its first pick and any fault that was found in making it."""
+    """A whole pool as one shortlist, with the scorer for the first pick, and any fault found in computing Σ."""
 
     shortlist: DenseShortlist
     scorer: Scorer

@@ -5,11 +5,13 @@ their weighted variance that its label would bring (Cohn, Ghahramani and Jordan,
 
     Nᵢ / (Σᵢᵢ + noise),  where the *numerator* Nᵢ is the sum over the targets of wₜ Σᵢₜ².
 
-A pick turns Σ into Σ − uuᵀ, where u is its *downdate*. With ∘ for the elementwise product, it so turns Nᵢ into
+A pick turns Σ into Σ − uuᵀ, where u is its *downdate*. With ∘ for the elementwise product, the pick turns Nᵢ into
 Nᵢ − 2uᵢ (Σ(w∘u))ᵢ + uᵢ² u·(w∘u). The product Σ(w∘u) would read all of Σ at every pick. So at the start of each block
-of picks, one matrix product *prepares* the rows that then score best. The block ends if any other row takes the lead.
+of picks, one matrix product *prepares* the rows that then score best. The block ends early if an unprepared row scores
+best, or if the best row's numerator has lost half its digits.
 
-The loop is that of `dense_process`. A larger pool, or `AOptimal`, needs weights and goes to `trace`.
+The loop is that of `dense_process`. A larger pool, or `AOptimal`, needs a Gaussian over a basis's weights, and goes to
+`trace`. In shapes, the pool has s rows and there are t targets. In the code, `weights` are the targets' weights w.
 """
 
 from typing import Any, NamedTuple, Self, cast
@@ -72,7 +74,7 @@ class DenseTraceMethod(Method):
 
 @pytree
 class _ScoreInDetails(Criterion):
-    """The criterion that `pick_a_block` is given. The shortlist works out the scores, and passes them as details."""
+    """The criterion that `pick_a_block` is given. It returns the scores that `_TargetShortlist` puts in `details`."""
 
     scores_can_rise = False
 
@@ -99,7 +101,7 @@ class _TargetedOutput:
     """One output's covariance at the start of a block, with what its scores need.
 
     Attributes:
-        covariance: Σ, between the s rows of the pool and those and the t targets.
+        covariance: Σ, with a row for each row of the pool, and a column for each of those and each target, (s, s + t).
         weights: w, for each column of Σ, (s + t,).
         numerators: N, (s,), or None between blocks.
         products: Σ(w∘Σⱼ) for each prepared row j, (prepared, s), or None between blocks.
@@ -130,7 +132,7 @@ class _TargetedOutput:
         return jnp.maximum(downdates.numerators, 0) / label_variance
 
     def is_accurate(self, downdates: _NumeratorDowndates, position: Array) -> Array:
-        """Say whether subtraction has left this row's numerator half its digits. If not, the next block renews it."""
+        """Say whether this row's numerator has kept half its digits. If not, the next block computes it afresh."""
         return downdates.numerators[position] >= epsilon(self.weights) ** 0.5 * cast(Array, self.numerators)[position]
 
     def observing(
@@ -139,7 +141,8 @@ class _TargetedOutput:
         """Observe the row at this position, if it `is_picked`. It is row `prepared_number` of the products."""
         earlier = downdates.covariance.vectors
         covariance, downdate = self.covariance.observing(downdates.covariance, position, slot, is_picked)
-        # The downdate is a row of the first Σ less some earlier downdates, so its image follows from theirs.
+        # The downdate is a linear combination of a row of the block's first Σ and the earlier downdates. So its image
+        # Σ(w∘u) is the same combination of their images.
         image = cast(Array, self.products)[prepared_number] - dot(earlier[:, position], downdates.images)
         image *= self.covariance.downdate_scale(downdates.covariance, position, is_picked)
         weighted = self.weights * downdate
@@ -181,7 +184,7 @@ class _TargetShortlist:
         return tuple(output.no_downdates(block_size) for output in self.outputs)
 
     def marginals(self, downdates: _AllDowndates) -> Marginals:
-        """Return marginals whose details are the scores. The criterion reads nothing else."""
+        """Return marginals with the scores in their `details`. The criterion reads nothing else."""
         variance = downdates[0].covariance.variance
         scores = sum(map(_TargetedOutput.scores, self.outputs, downdates))
         return Marginals(jnp.zeros_like(variance), variance, scores)
@@ -223,7 +226,7 @@ def _begin(problem: PoolProblem) -> DensePool:
 def _dense_with_targets(
     job: SelectionJob, pool: HeldPool, rows: RowAttributes, eligible: Array, n_real: Array | None, *, axes: Axes
 ) -> DensePool:
-    """Gather every device's rows, and compute each output's covariance of those with them and with the targets."""
+    """Gather every device's rows, and compute each output's Σ between them and the pool and targets."""
     x, rows, eligible = all_gather((pool.x, rows, eligible), axes)
     dtype = pool.space.dtype
     columns, weights = _columns_and_weights(job, x, n_real, dtype)
@@ -236,12 +239,13 @@ def _dense_with_targets(
         status = flag_bad_variances(status.then(output_status), rows, eligible, covariance.variance, axes=())
         status = status.flag_row(first_flagged(~jnp.isfinite(variance[len(x) :])), Fault.EXTRA_ROW)
         status = status.then(moments.check_symmetry(x, eligible))
-        shares = jnp.where(jnp.isfinite(variance), weights, 0)
-        shares /= shares.sum()
+        normalised_weights = jnp.where(jnp.isfinite(variance), weights, 0)
+        normalised_weights /= normalised_weights.sum()
         if len(job.views) > 1:
-            # One output among several counts by the share of its variance, noise included, that a pick takes away.
-            shares *= 1 / (dot(shares, jnp.nan_to_num(variance)) + predictor.noise)
-        outputs.append(_TargetedOutput(covariance, shares))
+            # With several outputs, divide each one's score by its mean target variance + noise, so that their units
+            # cancel.
+            normalised_weights *= 1 / (dot(normalised_weights, jnp.nan_to_num(variance)) + predictor.noise)
+        outputs.append(_TargetedOutput(covariance, normalised_weights))
     scorer = Scorer(_ScoreInDetails(), jnp.zeros((), dtype), predictor.noise)
     return DensePool(_TargetShortlist(tuple(outputs)), scorer, status)
 
@@ -249,7 +253,8 @@ def _dense_with_targets(
 def _columns_and_weights(job: SelectionJob, x: Array, n_real: Array | None, dtype: np.dtype) -> tuple[Array, Array]:
     """Return the inputs for the columns of Σ, which are the pool x and then any targets, and a weight for each.
 
-    A criterion with no targets takes the pool as its targets. If it has weights all the same, `simplify_job` left them.
+    A criterion with no targets takes the pool as its targets. It can still have weights, if `simplify_job` dropped
+    targets that were equal to the pool.
     """
     targets, weights = job.criterion.targets, target_weights(job.criterion)
     columns = job.cast_inputs(x, dtype)

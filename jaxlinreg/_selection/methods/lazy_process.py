@@ -3,13 +3,15 @@
 Observing a row never raises a variance. So where a score rises with the variance, a row's score given only *some* of
 the observed rows is an upper bound. The observed rows fill the posterior kernel's *slots*: the labelled rows first,
 then the pending ones, then the picks. A variance given the first j slots costs O(j²), so a loose bound is very cheap.
-That is why this method is apart from `lazy_weights`, where a variance costs the same however many labels there are.
+That is why this method is separate from `lazy_weights`, where a variance costs the same however many labels there are.
 
-Every row starts with its exact mean, and its variance given the first few labels. Then each round has two stages:
+Rows are compared by *rank*, which increases with the score per unit cost. A *lookahead* holds the process and the
+criterion, given the picks so far. Each of the n rows starts with its exact mean, and its variance given the first few
+labels. Then each round has two stages:
 
-1. *Tighten* the bounds. The rows with the best bounds are made exact, and those set a *cut*: the rank that enough exact
-   rows reach to fill half of a shortlist. Every row whose bound is above the cut is given twice as many slots, again
-   and again, until it falls below the cut or is exact.
+1. *Tighten* the bounds. The rows with the best bounds are made exact, and those set a *cut*: the jth best exact rank,
+   where j is half the length of a shortlist. Every row whose bound is above the cut is conditioned on twice as many
+   slots, repeatedly, until it falls below the cut or is exact.
 2. Pick from a shortlist of the best rows, by their dense covariance, while they beat the best bound outside it.
 
 Where a criterion's scores can rise, old scores bound nothing, and each pick is applied to every row in a pass. A small
@@ -63,7 +65,7 @@ class LazyProcessMethod(Method):
 
     def lookahead(self, problem: PoolProblem) -> tuple[_ProcessLookahead, Status]:
         job = problem.job
-        # For a proposal the variances are asked for a few at a time, which would not repay inverting the factor.
+        # `propose` asks for a few variances at a time, so inverting the Cholesky factor would not save time.
         return _begin(problem, room=job.capacity, n_rows=0 if job.makes_picks else len(problem.pool))
 
     def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
@@ -80,7 +82,7 @@ class LazyProcessMethod(Method):
 
 
 def _begin(problem: PoolProblem, room: int, n_rows: int) -> tuple[_ProcessLookahead, Status]:
-    """Return the lookahead before the first pick, with `room` slots to spare, and ready for `n_rows` variances."""
+    """Return the lookahead before the first pick, with `room` unused slots. It is optimised for `n_rows` variances."""
     first_rows = problem.first_rows(_CHECKED_ROWS)
     return problem.pool.call_moderate(_first_lookahead, problem.job, first_rows, room=room, n_rows=n_rows)
 
@@ -88,7 +90,7 @@ def _begin(problem: PoolProblem, room: int, n_rows: int) -> tuple[_ProcessLookah
 def _first_lookahead(
     job: SelectionJob, first_rows: HeldPool, *, room: int, n_rows: int
 ) -> tuple[_ProcessLookahead, Status]:
-    """Observe the pending rows, and check the kernel on the pool's first rows."""
+    """Observe the pending rows, and check the kernel's symmetry on the pool's first rows."""
     x, space = first_rows.x, first_rows.space
     predictor = cast(FunctionSpace, job.view).predictor(x, space.dtype)
     moments, status = ProcessMoments.given_pending(predictor, job.pending, x, room, n_rows)
@@ -101,8 +103,8 @@ class _ProcessBounds:
     """The method's state, where scores cannot rise.
 
     Attributes:
-        marginals: those of the pool's rows, whose variances are upper bounds.
-        n_slots: how many of the first slots each row's variance is given, at least, (n,).
+        marginals: the means and variances of the pool's rows. The variances are upper bounds.
+        n_slots: for each row, a number of leading slots that its variance is known to be conditioned on, (n,).
         lookahead: the process and the criterion, given all the picks.
     """
 
@@ -120,7 +122,7 @@ class _TighteningQueue:
         best_exact_ranks: the best ranks that were made exact in this round, from the highest. The last is the cut.
         positions: where the queued rows are in the pool. Only the first `count` of them mean anything.
         count: how many rows are queued on this device.
-        n_slots: how many slots they are to be given.
+        n_slots: how many slots their variances are to be conditioned on.
         has_rows: whether any device has queued a row.
     """
 
@@ -238,8 +240,8 @@ def _record_and_queue_next(
 ) -> tuple[Array, Array, _TighteningQueue]:
     """Write the tighter bounds into the pool's variances and slot counts. Return those, and the next queue.
 
-    The next queue has the rows above the cut that were given the fewest slots. `sqrt_precision` is the posterior
-    kernel's, and says how many of its slots are used.
+    The next queue has the rows above the cut that are conditioned on the fewest slots. `sqrt_precision` is the
+    posterior kernel's, and says how many of its slots are used.
     """
     queue_size, n_rows = len(queue.positions), len(n_slots)
     n_used = count_used(sqrt_precision)
@@ -255,7 +257,7 @@ def _record_and_queue_next(
     is_above_cut = ranks > best_exact_ranks[-1]
     ties_with_best = at_least(ranks, best_exact_ranks[0]) & (ranks > -jnp.inf)
     is_too_loose = (n_slots < n_used) & (is_above_cut | ties_with_best)
-    # Double the fewest slots, and round up to a number that the kernel has a program for.
+    # Double the fewest slots, and round up to a number that `variance_bounds` has a compiled branch for.
     step = leading_step(len(sqrt_precision))
     doubled = -(-2 * n_slots.min(where=is_too_loose, initial=n_used) // step) * step
     # Past two thirds of the slots, all of them would cost little more.
@@ -276,13 +278,13 @@ def _draw_shortlist(
 
 
 class _PickedBlock(NamedTuple):
-    """What a block of picks has changed. It leaves out the rest of the lookahead, which a program would copy.
+    """What a block of picks has changed. It omits the rest of the lookahead, which a compiled step would copy.
 
     Attributes:
         picks: all the picks so far.
-        kernel: the process's covariance, given those.
-        scorer: the criterion as they have left it.
-        variance: the exact variances that they leave to this device's part of the shortlist.
+        kernel: the process's covariance, given those picks.
+        scorer: the criterion, updated by those picks.
+        variance: the exact variances of this device's part of the shortlist, given those picks.
         status: the first fault.
     """
 
@@ -328,7 +330,7 @@ def _pick_from_shortlist(
 def _record_exact(
     variance: Array, n_slots: Array, positions: Array, exact_variance: Array, sqrt_precision: Array
 ) -> tuple[Array, Array]:
-    """Return the pool's variances and slot counts, with those at these positions given all the used slots."""
+    """Write the exact variances at these positions, and set those rows' slot counts to the number of used slots."""
     return variance.at[positions].set(exact_variance), n_slots.at[positions].set(count_used(sqrt_precision))
 
 
@@ -338,7 +340,7 @@ _PassState = LoopState[tuple[_ProcessLookahead, Marginals]]
 def _select_by_passes(
     problem: PoolProblem, plan: BlockPlan, lookahead: _ProcessLookahead, status: Status
 ) -> tuple[Picks, Status]:
-    """Pick one row in each round, and subtract its downdate from every row's variance, which so stays exact."""
+    """Pick one row in each round, and update every row's variance for that pick, so that all stay exact."""
     pool, rows = problem.pool, problem.rows
 
     def pick(state: _PassState) -> _PassState:
@@ -368,7 +370,7 @@ def _rank_whole_pool(
 
 
 def _direction_of_last_pick(kernel: PosteriorKernel) -> Array:
-    """Return the vector over slots that gives the last pick's downdate, from a row's kernel with the observed rows."""
+    """Return the vector a over slots such that the last pick lowers a row's variance by (a · `kernel.products`)²."""
     return kernel.downdate_direction(count_used(kernel.sqrt_precision) - 1)
 
 

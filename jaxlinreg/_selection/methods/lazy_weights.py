@@ -5,8 +5,8 @@ is an upper bound on its score now. While the best row of a shortlist beats the 
 best of the whole pool, and the rows outside need not be touched.
 
 The shortlists are nested. The pool gives a shortlist, which may give a shorter one, and so on down to the *innermost*,
-from which `pick_a_block` picks. When a shortlist can no longer be sure of its best row, the rows that it was drawn from
-are brought up to date with all the picks since, and a new shortlist is drawn from them.
+from which `pick_a_block` picks. When a shortlist's best row no longer beats the bound, the variances of the rows that
+it was drawn from are updated for all the picks since, and a new shortlist is drawn from them.
 
 A pick with the features φ turns the weights' covariance S into S − uuᵀ, where u = Sφ / √(φᵀSφ + noise) is its
 *downdate*. The variance of a row φ′ falls by (φ′ · u)², so one matrix product applies many picks. That subtraction
@@ -14,6 +14,10 @@ loses digits, so each variance has a *floor*, below which it is not trusted. If 
 pool's variances are computed afresh from a *root* of S, a matrix W with S = WWᵀ.
 
 Where a criterion's scores can rise, old scores bound nothing, and the whole pool is brought up to date after each pick.
+
+There are m features, and a shortlist has s rows. A `BlockPlan` sets the sizes. A row with exact copies before it also
+has a *ceiling*: the most variance that it can have once those copies are picked. The *unmixed* features of a `Factored`
+basis skip its constant matrix, which is then *folded* (multiplied) into the root. See `UnmixedPool`.
 """
 
 import dataclasses
@@ -55,10 +59,11 @@ class _PickEffects:
     """What the picks so far have done to the criterion and to the belief.
 
     Attributes:
-        scorer: the criterion as they have left it.
-        root: a root of the weights' covariance, given all of them.
+        scorer: the criterion, updated by the picks.
+        root: a root of the weights' covariance, given all the picks.
         downdates: each pick's downdate u, with zeros for those still to come, (capacity + SPARE_ROWS, m).
-        observed: each pick's features over its noise's deviation, likewise. The root can be made afresh from them.
+        observed: each pick's features / its noise's standard deviation, of the same shape. The root can be recomputed
+            from them.
         plan: the sizes of the blocks and the shortlists.
     """
 
@@ -74,9 +79,10 @@ class _WeightBounds:
     """The method's state, for the pool or for one shortlist.
 
     Attributes:
-        marginals: those of its rows. Their variances allow for the first `n_applied` picks, and so are upper bounds.
+        marginals: the rows' means and variances. The variances are given only the first `n_applied` picks, and so are
+            upper bounds.
         effects: what all the picks have done.
-        n_applied: how many picks the variances allow for.
+        n_applied: how many picks the variances are conditioned on.
     """
 
     marginals: Marginals
@@ -84,7 +90,7 @@ class _WeightBounds:
     n_applied: Array
 
     def with_variance(self, variance: Array, n_applied: Array) -> "_WeightBounds":
-        """Return the bounds with these variances, which allow for this many picks."""
+        """Return the bounds with these variances, which are conditioned on this many picks."""
         return replace(self, marginals=replace(self.marginals, variance=variance), n_applied=n_applied)
 
 
@@ -92,12 +98,12 @@ _State = LoopState[_WeightBounds]
 
 
 def _for_shortlist(state: _State, shortlist: ShortlistRows) -> _State:
-    """Return the state with the shortlist's rows in place of those that it was for."""
+    """Return the state with its `free` mask and its marginals replaced by the shortlist's."""
     return replace(state, free=shortlist.free, method_state=replace(state.method_state, marginals=shortlist.marginals))
 
 
 def _with_picks(state: _State, picks: Picks, effects: _PickEffects) -> _State:
-    """Return the state with these picks and their effects. Its variances do not yet allow for the new ones."""
+    """Return the state with these picks and their effects. Its variances are not yet updated for the new picks."""
     return replace(state, picks=picks, method_state=replace(state.method_state, effects=effects))
 
 
@@ -120,7 +126,7 @@ class LazyWeightsMethod(Method):
         job, pool, rows = problem.job, problem.pool, problem.rows
         lookahead, status = _first_lookahead(problem)
         is_one_shortlist = pool.shortlist_size(plan) == len(pool)
-        # Only a dense root has a matrix that the basis's can be folded into.
+        # Only a dense root has a matrix that the basis's matrix can be folded into.
         passes = UnmixedPool.of(pool) if isinstance(lookahead.moments.root, DenseRoot) else UnmixedPool(pool)
         moments, effects = pool.call(_before_picks, lookahead, passes.basis, capacity=job.capacity, plan=plan)
 
@@ -183,7 +189,7 @@ def _floor_and_ceiling(
 
 
 def _check_last_root(effects: _PickEffects, status: Status) -> Status:
-    """Add to the status what the root says of its own rounding."""
+    """Add to the status any fault in the final root, and its condition number."""
     return status.then(effects.root.status(effects.observed))
 
 
@@ -192,7 +198,8 @@ def _pick_from_new_shortlist(
 ) -> _State:
     """Draw a shortlist from these rows, whose variances are up to date, and make at least one pick from it.
 
-    The rows are the pool or an outer shortlist, and `best_bound_outside` is for all that lies beyond them.
+    The rows are the pool or an outer shortlist, and `best_bound_outside` bounds the ranks of all the other rows, if
+    there are any.
     """
     size = pool.shortlist_size(state.method_state.effects.plan)
     if size == len(pool):
@@ -225,7 +232,7 @@ def _draw_shortlist(
 def _pick_while_sure(
     shortlist: HeldPool, rows: RowAttributes, best_bound_outside: BestRow | None, state: _State, *, axes: Axes
 ) -> tuple[Picks, _PickEffects]:
-    """Pick a shortlist's best row, and go on for as long as its best is exact and beats the best bound outside.
+    """Pick a shortlist's best row, and go on for as long as its best row is exact and beats the outside bound.
 
     A long shortlist does so through shorter ones, so this and `_pick_from_new_shortlist` call each other. The depth is
     fixed by the sizes, when the program is traced.
@@ -303,7 +310,10 @@ class _WhitenedShortlist:
 def _pick_from_innermost(
     phi: Array, rows: RowAttributes, best_bound_outside: BestRow | None, certain_pick: Array, state: _State
 ) -> _State:
-    """Make one block of picks from the rows with the features phi, (s, m), and record their effects."""
+    """Make one block of picks from the rows with the features phi, (s, m), and record their effects.
+
+    `certain_pick` is the number of the pick that is made without a test, as in `pick_a_block`.
+    """
     effects = state.method_state.effects
     n_before_block = state.picks.count
     noise = rows.noise_variances(effects.scorer.noise)
@@ -332,9 +342,9 @@ class _PoolUpdate:
     Attributes:
         pool: the candidates.
         rows: their attributes.
-        passes: the same pool, as it is cheapest to make passes over.
-        first_root: the root before any pick, from which it is made afresh.
-        is_one_shortlist: whether the pool is its own shortlist.
+        passes: the same pool, with unmixed features if those make a pass over it cheaper.
+        first_root: the root before any pick, from which the current root is recomputed.
+        is_one_shortlist: whether the pool is so small that its shortlist holds every row.
     """
 
     pool: Pool
@@ -347,7 +357,7 @@ class _PoolUpdate:
         pool = self.pool
         state = self.show_pool_to_criterion(state)
         if self.is_one_shortlist:
-            # Such a pool stops with picks still to make only when digits are lost.
+            # Such a pool stops with picks still to make only when its best row falls below its floor.
             should_recompute = state.is_running
         else:
             state = pool.branch(pool.call(_should_subtract, state), lambda: self._subtract(state), lambda: state)
@@ -365,7 +375,7 @@ class _PoolUpdate:
         return _with_picks(state, state.picks, replace(bounds.effects, scorer=scorer))
 
     def _subtract(self, state: _State) -> _State:
-        """Lower the pool's variances by the downdates of the picks that they do not yet allow for."""
+        """Lower the pool's variances by the downdates of the picks that have not yet been applied to them."""
         bounds = state.method_state
         downdates = bounds.effects.downdates
         if self.passes.basis is not None:
@@ -384,7 +394,7 @@ class _PoolUpdate:
 
 
 def _should_subtract(state: _State) -> Array:
-    """Say whether the new picks are few enough to subtract. Fresh variances lose no digits, so they win if as cheap."""
+    """Say whether the new picks are few enough to subtract. Otherwise recomputing is cheaper, and more exact."""
     bounds = state.method_state
     most_subtracted = max(bounds.effects.root.rescoring_cost, _ALWAYS_SUBTRACTED)
     return state.is_running & (state.picks.count - bounds.n_applied <= most_subtracted)

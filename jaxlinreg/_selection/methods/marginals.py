@@ -4,7 +4,8 @@ Those two numbers are the row's *marginal* distribution. The belief gives them t
 weights or has a kernel, and a `Scorer` turns them into scores. A `MarginalLookahead` is the two together.
 
 Means are *centred*: they leave out a constant that all rows share, the *level*, which would round their differences
-away.
+away. Rows are compared by *rank*, which increases with the score per unit cost. A *job* is the caller's checked
+request, which holds the criterion and the belief. *Pending* rows are inputs whose labels have not come yet.
 """
 
 from collections.abc import Callable
@@ -33,7 +34,7 @@ class Moments(Protocol):
     can_be_indefinite: ClassVar[bool]
 
     def at(self, chunk: Chunk) -> tuple[Array, Array]:
-        """Return the rows' centred means and their latent variances, (n,). A bad row's variance is not finite."""
+        """Return the rows' centred means and their latent variances, (n,). An invalid row's variance is not finite."""
 
     def observing(self, chunk: Chunk, noise: Array) -> Self:
         """Return the moments once the chunk's one row is observed with this noise variance. The means stay."""
@@ -63,13 +64,13 @@ class Marginals:
 
     @property
     def variance_bound(self) -> Array:
-        """Return the variance to score by: raised to the floor, to stay an upper bound, and cut at the ceiling."""
+        """Return the variance to score by: at least the floor, to stay an upper bound, and at most the ceiling."""
         variance = self.variance if self.floor is None else jnp.maximum(self.variance, self.floor)
         return variance if self.ceiling is None else jnp.minimum(variance, self.ceiling)
 
 
 def details_at(job: SelectionJob, x: Array, dtype: np.dtype) -> Any:
-    """Return what the job's criterion says of these inputs in its `describe`, for work in this precision."""
+    """Return the result of the criterion's `describe` for these inputs, which are first cast for work in `dtype`."""
     return details_of(job.criterion, job.view.belief, job.cast_inputs(x, dtype))
 
 
@@ -91,9 +92,9 @@ class Scorer:
     """A criterion, with what it needs to score `Marginals`.
 
     Attributes:
-        criterion: the criterion as the picks so far have left it. A pick may change it, as by raising a value to beat.
+        criterion: the criterion, updated by the picks so far. A pick may, for example, raise its incumbent value.
         level: the constant that centred means leave out.
-        noise: the noise variance, 1/β.
+        noise: the model's noise variance.
     """
 
     criterion: Criterion
@@ -120,7 +121,7 @@ class Scorer:
         return rank_of(self.criterion, self.candidates(marginals, rows))
 
     def open_ranks(self, marginals: Marginals, rows: RowAttributes, picks: Picks, free: Array) -> Array:
-        """Return the rows' ranks, with −inf for those that are not free or do not fit the budget."""
+        """Return the rows' ranks, with −inf for those that `free` does not mark or that exceed the budget."""
         return as_ranks(self.ranks(marginals, rows), picks.open_rows(rows, free))
 
     def best_row(
@@ -146,7 +147,7 @@ class Scorer:
 
 
 def scorer_for(job: SelectionJob, level: Array, noise: Array, marginals_at: Callable[[Array], Marginals]) -> Scorer:
-    """Return the scorer for the first pick, with the criterion in the working precision.
+    """Return the scorer for the first pick, with the criterion in the working float type.
 
     The criterion is told of each pending row as an earlier pick. `marginals_at` gives the marginals of those inputs.
     """

@@ -3,6 +3,9 @@
 Nothing is known of how such a function responds to a pick, so there is no shortcut. Each round calls it on the pool,
 takes the best row, and conditions the belief on that row with its predicted label. The mean then stays, and the
 belief's Cholesky factor takes in one row. The function is handed a real `Posterior` or `Process` every time.
+
+A *lookahead* holds that belief. A row is *bad* if its features φ are not finite. It is *free* if the mask, the earlier
+picks and the quotas allow it, and *open* if it also fits the budget. Its *rank* is its score per unit cost.
 """
 
 import abc
@@ -40,7 +43,7 @@ class _FunctionLookahead(abc.ABC):
 
     @abc.abstractmethod
     def observing(self, phi: Array, noise_precision: Array) -> Self:
-        """Observe one row, given as the pool's space maps it, (m,), with its predicted label."""
+        """Observe one row with its predicted label. `phi` is its features, or for a kernel its flattened inputs."""
 
     @abc.abstractmethod
     def check_factor(self, status: Status) -> Status:
@@ -83,7 +86,7 @@ class _FunctionOfProcess(_FunctionLookahead):
 
     Attributes:
         belief: the process, with room for all the picks.
-        space: the pool's, which turns a flattened row back into inputs.
+        space: the pool's feature space, which turns a flattened row back into inputs.
         status: the first fault in observing a row.
     """
 
@@ -93,7 +96,7 @@ class _FunctionOfProcess(_FunctionLookahead):
 
     @classmethod
     def of(cls, job: SelectionJob, first_row: HeldPool) -> tuple["_FunctionOfProcess", Status]:
-        """Make a `Process` that has observed the pending rows. `first_row` is the pool's."""
+        """Make a `Process` that has observed the pending rows. `first_row` holds the pool's first row."""
         space, view = cast(KernelSpace, first_row.space), cast(FunctionSpace, job.view)
         view = replace(view, model=replace(view.model, beta=view.model.beta.astype(space.dtype)))
         pending = job.pending
@@ -209,7 +212,7 @@ def _best_on_this_device(picks: Picks, rows: RowAttributes, free: Array, scores:
 def _pick_best(
     picks: Picks, lookahead: _FunctionLookahead, held: HeldPool, best: _ScoredRows, *, axes: Axes
 ) -> tuple[Picks, _FunctionLookahead]:
-    """Pick the best of every device's best row, and observe it. `held` has the inputs of this device's."""
+    """Pick the best of every device's best row, and observe it. `held` holds this device's best row."""
     rows, scores, ranks = all_gather(best, axes)
     position = rows.position_of(BestRow.of(ranks, rows.ids).index)
     noise_precision = 1 / rows.noise_variances(1 / lookahead.belief.model.beta)[position]
@@ -218,5 +221,5 @@ def _pick_best(
 
 
 def _check_last_factor(lookahead: _FunctionLookahead, status: Status) -> Status:
-    """Call `check_factor` as a step, which must be a function that is the same at every call."""
+    """Call `check_factor` from a top-level function, since `Pool.call` caches compiled steps by their function."""
     return lookahead.check_factor(status)

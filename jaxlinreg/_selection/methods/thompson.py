@@ -1,15 +1,17 @@
 """Thompson sampling (Thompson, 1933): make k draws of the weights, and let each in turn take its best free row.
 
-A row's *value* under a draw w is φ·w. Picks do not change the draws, but an earlier pick can take the row that a later
-draw wants, or fill that row's group. Holding every row's value under every draw would take too much memory. So each
-round guesses and then checks:
+A row's *value* under a draw w is φ·w, for its m features φ. A row is *free* if the mask, the earlier picks and the
+quotas allow it. Picks do not change the draws, but an earlier pick can take the row that a later draw wants, or fill
+the quota of that row's group. Holding every row's value under every draw would take too much memory. So each round
+guesses and then checks:
 
-1. A shortlist *proposes* a row for every draw that is not yet settled, as if there were no other rows.
+1. A shortlist of promising rows *proposes* a row for every draw that is not yet settled, as if there were no other
+   rows.
 2. One pass tests the proposals against the rest of the pool. A *miss* is a draw for which some row beats the proposal.
 3. The proposals before the first miss are *settled*. They are exactly the picks that the whole pool would give.
 
 Each row has a *priority* for the next shortlist, which is how near it came to beating some proposal. So a few passes
-settle every draw. Values are compared without the part that constant features give to all rows alike.
+usually settle every draw. Values are compared without the part that constant features give to all rows alike.
 """
 
 from typing import NamedTuple
@@ -31,7 +33,7 @@ from ..plan import SPARE_ROWS, BlockPlan
 from ..pools.pool import Chunk, HeldPool
 from ..ranking import BestRow, ProposingShortlist, as_ranks
 
-# A shortlist has at least this many rows for each draw.
+# A shortlist has at least this many rows for each draw, if the pool has as many.
 _ROWS_PER_DRAW = 8
 # A row's first priority is its mean plus this many standard deviations.
 _PRIORITY_DEVIATIONS = 3
@@ -104,7 +106,7 @@ def _sign(job: SelectionJob) -> int:
 
 
 def _draw_weights(job: SelectionJob, weights: WeightsGivenPending, *, count: int) -> Array:
-    """Return draws of the weights, (count, m), with their sign turned so that higher values are better."""
+    """Return draws of the weights, (count, m), negated if the criterion minimises, so that higher is better."""
     normals = jax.random.normal(job.criterion.key, (len(weights.mean), count), weights.mean.dtype)
     return _sign(job) * (weights.mean + weights.root.unwhiten(normals.T))
 
@@ -157,7 +159,7 @@ def _propose_for_all_draws(
 
 
 class _DrawProposals(NamedTuple):
-    """The draws, (k, m), the constant features, a pick or a proposal for each draw, and how many are settled picks."""
+    """The draws, (k, m), the constant features, and a row for each draw. The first `n_settled` rows are final picks."""
 
     draws: Array
     constants: ConstantFeatures
@@ -171,7 +173,8 @@ class _DrawMisses(NamedTuple):
     Attributes:
         first_miss: the number of the first unsettled draw whose proposal the row beats, or k if there is none.
         value: the row's value under that draw.
-        margin: the most by which its value passes an unsettled proposal's, which is negative if it passes none.
+        margin: the most by which its value exceeds an unsettled proposal's. It is negative if the row is below them
+            all.
     """
 
     first_miss: Array
@@ -180,7 +183,7 @@ class _DrawMisses(NamedTuple):
 
 
 def _find_misses(proposals: _DrawProposals, chunk: Chunk, rows: RowAttributes, free_outside: Array) -> _DrawMisses:
-    """Test the proposals against a chunk of rows. Only the rows that are `free_outside` the shortlist can miss."""
+    """Test the proposals against a chunk of rows. Only free rows outside the shortlist can cause a miss."""
     draws, constants, proposed, n_settled = proposals
     n_draws = len(draws)
     numbers = jnp.arange(n_draws, dtype=jnp.int32)
@@ -194,7 +197,7 @@ def _find_misses(proposals: _DrawProposals, chunk: Chunk, rows: RowAttributes, f
 
 
 def _settle_first(proposed: Picks, count: Array | int) -> Picks:
-    """Keep the picks of the first `count` draws, less any that found no row."""
+    """Keep the picks of the first `count` draws, except for any draw that found no free row."""
     n_with_rows = (proposed.scores[: proposed.capacity] > -jnp.inf).sum(dtype=jnp.int32)
     return replace(proposed, count=jnp.minimum(n_with_rows, count))
 

@@ -1,20 +1,21 @@
 """Greedy selection over weights for `AOptimal` and `IOptimal`, which lower trace(BS) for a fixed B (Fedorov, 1972).
 
-S is the weights' covariance, and `trace_weighting` defines B. A row with the features φ scores the fall in that trace
-that its label would bring, summed over the outputs:
+S is the weights' covariance. B is the identity for `AOptimal`, and the weighted mean of φφᵀ over the target inputs for
+`IOptimal`. A *root* is a matrix W with S = WWᵀ, which *whitens* φ to Wᵀφ, and a *weighting* is WᵀBW. A row with the
+features φ scores the fall in trace(BS) that its label would bring, summed over the outputs:
 
     g / (noise + v),  with the *variance* v = φᵀSφ and the *numerator* g = φᵀSBSφ.
 
 Together v and g are the row's *terms*. Its score can rise after a pick, so old scores bound nothing. Instead, each
 round guesses and then checks, by the steps in `trace_blocks`:
 
-1. A shortlist of the best rows *proposes* a block of picks, as if there were no other rows.
+1. A shortlist of the best rows *proposes* a block (a short series) of picks, as if there were no other rows.
 2. One pass finds every other row's score at every step of the block. A *miss* is a step at which some row beats the
    proposal, or might.
 3. The proposals before the first miss are accepted. They are exactly the greedy picks.
 
 The pool's terms are kept up to date by subtraction, which loses digits. When rounding could decide a pick, a new
-*epoch* begins, which factors the weights' precision again and computes all the terms afresh.
+*epoch* begins, which factors the weights' precision matrix again and computes all the terms afresh.
 """
 
 import dataclasses
@@ -63,7 +64,8 @@ class _TraceLookahead:
 
     Attributes:
         outputs: each output's root and weighting.
-        whiteners: a quicker way to whiten a pass's features for each, or None if the roots are to observe picks.
+        whiteners: for each output, a quicker way to whiten the features during a pass over the pool, or None if the
+            roots are to observe picks.
         n_picks: how many picks the roots have observed, or None if they are to observe none.
     """
 
@@ -150,9 +152,9 @@ class TraceMethod(Method):
 
 
 def _first_outputs(problem: PoolProblem, block_size: int) -> tuple[_Outputs, Status]:
-    """Return each output given the pending rows, with no weighting yet, and with room for blocks of this size."""
+    """Return each output given the pending rows, with no weighting yet, and buffers for blocks of this size."""
     pool, job = problem.pool, problem.job
-    weights = tuple(pool.call(observe_pending, given_labels, job.pending) for given_labels in problem.weights)
+    weights = tuple(pool.call(observe_pending, given_labels, job.pending) for given_labels in problem.weight_beliefs)
     outputs, status = pool.call(_side_by_side, weights, capacity=job.capacity, block_size=block_size)
     if len(outputs) == 1:
         return outputs, status
@@ -175,7 +177,7 @@ def _side_by_side(
 
 
 def _with_multiplier(output: TraceOutput, weighting: Weighting) -> TraceOutput:
-    """Make one output among several count by the share of trace(BS) + noise that a pick takes away."""
+    """Set the output's multiplier to 1 / (trace(BS) + noise), so that the scores of several outputs are comparable."""
     identity = jnp.eye(output.stop - output.start, dtype=output.noise.dtype)
     trace = weighting.quadratic_forms(output.root, identity).sum()
     return replace(output, multiplier=1 / (trace + output.noise))
@@ -184,7 +186,10 @@ def _with_multiplier(output: TraceOutput, weighting: Weighting) -> TraceOutput:
 def _fresh_lookahead(
     problem: PoolProblem, passes: UnmixedPool, outputs: _Outputs, status: Status
 ) -> tuple[_TraceLookahead, Status]:
-    """Compute the weightings of outputs whose roots are fresh. Return a lookahead for the features of these passes."""
+    """Compute the outputs' weightings, and return a lookahead that takes the features of `passes`.
+
+    The roots must be fresh: they must have had no update since they were computed from a factor.
+    """
     pool = passes.pool
     weighted_outputs, pool_whiteners = [], []
     for output in outputs:
@@ -198,13 +203,13 @@ def _fresh_lookahead(
 
 
 def _whitener_of_unmixed(output: TraceOutput, basis: Factored, *, m: int) -> OutputWhitener:
-    """Fold the basis's matrix into the output's dense root, to whiten the unmixed features of a pool that has m."""
+    """Fold the basis's matrix into the output's dense root, to whiten the pool's m unmixed features."""
     matrix = output.for_unmixed_features(basis, cast(DenseRoot, output.root).matrix, m)
     return OutputWhitener(replace(output.root, matrix=matrix), output.start, output.stop)
 
 
 def _with_fresh_roots(outputs: _Outputs, first_outputs: _Outputs, status: Status) -> tuple[_Outputs, Status]:
-    """Make each root afresh from the first one and the picks since, which rids it of the rounding of its updates."""
+    """Recompute each root from the first root and the picks since, which removes its updates' rounding errors."""
     fresh_outputs = []
     for output, first in zip(outputs, first_outputs, strict=True):
         root = output.root.recomputed(first.root, output.observed)
@@ -222,7 +227,7 @@ def _inspect_fresh_terms(
 
 
 def _has_no_fault(status: Status) -> Array:
-    """Return `status.ok`. It is a step, so that the host does no eager operation of JAX."""
+    """Return `status.ok`. Compiling this avoids an eager JAX operation when Python drives the loop."""
     return status.ok
 
 
@@ -248,9 +253,10 @@ class _AcceptedProposals(NamedTuple):
 
     Attributes:
         picks: all the picks, with the accepted proposals.
-        outputs: each output, given those.
+        outputs: each output, given those picks.
         n_accepted: how many proposals were accepted.
-        needs_new_terms: whether the epoch goes on without some proposals. The terms after all of them are then wrong.
+        needs_new_terms: whether the epoch goes on although some proposals were rejected. The terms that were computed
+            for the whole block are then wrong.
         is_running: whether the epoch goes on.
     """
 
@@ -266,9 +272,9 @@ class _EpochRound:
     """One round of an epoch, which proposes a block, tests it, and accepts the proposals before the first miss.
 
     Attributes:
-        problem: the job and its pool.
+        problem: the request and its pool.
         plan: the sizes of the block and the shortlist.
-        passes: the pool, as it is cheapest to make passes over.
+        passes: the pool, with unmixed features if those make a pass cheaper. See `UnmixedPool`.
         largest_ratios: each output's largest g / v at the start of the epoch.
         n_copies: how many exact copies of each row come before it, or None if that was not worth counting.
     """
@@ -324,12 +330,12 @@ class _EpochRound:
 def _draw_shortlist(
     state: LoopState[_TraceEpoch], rows: RowAttributes, n_copies: Array | None, *, size: int
 ) -> ProposingShortlist:
-    """Draw the rows that are likely to be picked soon. Apart from the best, it is a guess that affects speed alone."""
+    """Draw the rows that are likely to be picked soon. The best row is included. The others affect only the speed."""
     epoch = state.method_state
     noise = noise_by_output(epoch.outputs, rows)
     ranks = epoch.terms.ranks(noise, rows.effective_cost, state.picks.open_rows(rows, state.free))
     if n_copies is not None:
-        # Later copies of a row are needed later.
+        # A copy is picked only after the copies before it, so demote it. The best row keeps its rank.
         ranks = jnp.where(rows.ids == BestRow.of(ranks, rows.ids).index, ranks, ranks / (1 + n_copies / 2))
     return ProposingShortlist.of(ranks, rows, state.free, size)
 
@@ -339,7 +345,8 @@ def _accept_proposals(
 ) -> _AcceptedProposals:
     """Accept the proposals before the first miss on any device, or all of them if there was nothing to test.
 
-    The epoch ends if rounding left that miss in doubt, or if the shortlist stopped short of a full block by itself.
+    The epoch ends if rounding left that miss in doubt, or if every proposal was accepted but they did not fill a block,
+    or if no more picks are wanted.
     """
     block_size = len(block.scores)
     n_proposed = block.best_rows.exists.sum(dtype=jnp.int32)

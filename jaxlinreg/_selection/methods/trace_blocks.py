@@ -1,7 +1,8 @@
 """One block of picks for a trace criterion: propose it from a shortlist, and test it against the rest of the pool.
 
-A row scores g / (noise + v), summed over the outputs. For its whitened features z, the *variance* is v = zᵀPz and the
-*numerator* is g = zᵀPMPz. Here M is the criterion's weighting, and P is the weights' covariance in the whitened
+A row scores g / (noise + v), summed over the outputs. Its m features φ are *whitened* to z = Wᵀφ, where the *root* W
+satisfies WWᵀ = the weights' covariance. The *variance* is v = zᵀPz and the *numerator* is g = zᵀPMPz. Here M is the
+criterion's *weighting*, the matrix that `trace_weighting` defines, and P is the weights' covariance in the whitened
 coordinates, which is the identity at the start of the block. Together v and g are the row's *terms*.
 
 A pick turns P into P − uuᵀ, where u is its *downdate*. That lowers every row's v by (z·u)², and its g by (z·u)(z·q),
@@ -9,6 +10,10 @@ where q = 2PMu − (uᵀMu)u is the pick's *numerator downdate*. So one matrix p
 row's score at every step of the block.
 
 Those subtractions lose digits. A row is *in doubt* when its rounding errors could decide whether it beats a proposal.
+
+A block has b steps, and a *pass* visits all n rows of the pool. A row is *free* if the mask, the earlier picks and the
+quotas allow it, and *open* if it also fits the budget. Its *rank* is its score per unit cost, or −inf if it is not
+open.
 """
 
 from collections.abc import Sequence
@@ -28,7 +33,7 @@ from ..pools.feature_spaces import allowed_fall
 from ..pools.pool import Chunk, HeldPool
 from ..ranking import BestRow, as_ranks
 
-# A term's rounding error is taken to be at most this many units in the last place of its value before any subtraction.
+# A term's rounding error is taken to be at most this many machine epsilons × its value before any subtraction.
 _ERROR_ULPS = 16
 
 
@@ -63,9 +68,10 @@ class ProposedUpdate:
 
     Attributes:
         root_update: the update to the output's root, in whitened coordinates.
-        downdates: the vectors u as they multiply features, and not whitened rows, (b, m).
-        vectors_for_pass: the vectors u and then the vectors q, as they multiply the features of a pass, (2b, m).
-        observed: the proposals' features over their noise's deviation, (b, m).
+        downdates: the vectors Wu, which multiply features φ as u multiplies z, (b, m).
+        vectors_for_pass: the vectors Wu and then Wq, with the basis's matrix multiplied in if the pass uses the unmixed
+            features of an `UnmixedPool`, (2b, m).
+        observed: each proposal's features / its noise's standard deviation, (b, m).
         start: the first of the output's columns among the pool's features.
         stop: the column after its last.
     """
@@ -85,8 +91,9 @@ class TraceOutput:
     Attributes:
         root: a root of the weights' covariance.
         weighting: the criterion's `Weighting` for that root, or None while the root is about to be made afresh.
-        observed: the picks' features over their noise's deviation, from which it is made, (capacity + SPARE_ROWS, m).
-        noise: the noise variance, 1/β.
+        observed: each pick's features / its noise's standard deviation, from which the root is recomputed, (capacity +
+            SPARE_ROWS, m).
+        noise: the model's noise variance.
         multiplier: what the output's numerators are multiplied by, to be comparable with those of the other outputs.
         start: the first of the output's columns among the pool's features.
         stop: the column after its last.
@@ -105,9 +112,9 @@ class TraceOutput:
         return self.root.whiten(phi[:, self.start : self.stop])
 
     def for_unmixed_features(self, basis: Factored | None, columns: Array, m: int) -> Array:
-        """Return what a pass's features must multiply to give this output's features times these columns.
+        """Return C such that (this output's unmixed features) · C = (its ordinary features) · `columns`.
 
-        The pool has m features. Those that its basis mixes come at their end, so only the last output has any.
+        The pool has m features. The basis's matrix acts only on the trailing ones, so only the last output is affected.
         """
         if basis is None or self.stop < m:
             return columns
@@ -165,9 +172,9 @@ class ProposedBlock:
         budget_left: what could be spent before each, (b,).
         picks: all the picks, if every proposal were accepted.
         n_earlier: how many of those came before the block, and are certain.
-        noise: each output's noise variance, 1/β.
+        noise: each output's noise variance.
         updates: what the proposals would do to each output.
-        has_counted_loops: whether the plan avoids branches that depend on data.
+        has_counted_loops: whether to avoid branches that depend on the data, as on a GPU.
     """
 
     best_rows: BestRow
@@ -198,7 +205,7 @@ class _ProposingState:
     """The state of the loop over a block's proposals.
 
     Attributes:
-        terms: those of the shortlist's rows, after the proposals so far.
+        terms: the terms of the shortlist's rows, after the proposals so far.
         free: which of its rows may still be proposed.
         picks: the earlier picks, and the proposals so far.
         ranks: each proposal's rank, or −inf, (b,).
@@ -242,7 +249,7 @@ def propose_block(
     fresh = terms_of(outputs, whitened)
 
     def propose_one(_: Array, state: _ProposingState) -> _ProposingState:
-        slot = state.picks.count - picks.count  # Writing at the loop's counter would split a GPU's graph.
+        slot = state.picks.count - picks.count  # Indexing by the loop's counter would split the CUDA graph.
         ranks = state.terms.ranks(noise, rows.effective_cost, state.picks.open_rows(rows, state.free))
         best = BestRow.of(ranks, rows.ids)
         position = rows.position_of(best.index)
@@ -306,7 +313,7 @@ def _observe_proposal(
 ) -> tuple[tuple[_OutputDowndates, ...], TraceTerms]:
     """Observe the shortlist's row at this position, if it `is_picked`, as proposal number `slot`.
 
-    Return each output's downdates with this one's among them, and the fall in the shortlist's terms.
+    Return each output's downdates including this proposal's, and the fall in the shortlist's terms.
     """
     downdates, along_u, along_q = [], [], []
     for number, (output, z, so_far) in enumerate(zip(outputs, whitened, earlier, strict=True)):
@@ -341,7 +348,9 @@ def _proposed_updates(
 
 @pytree
 class Misses:
-    """Where each row of the pool contradicts a block. Both fields are (n,), and are the block's length for nowhere.
+    """The first steps of a block at which each row of the pool contradicts it.
+
+    Both fields are (n,), and are b for a row with no such step. They are uint8, so b must be less than 256.
 
     Attributes:
         first_miss: the number of the first proposal that the row beats, or might beat.
@@ -358,7 +367,7 @@ def find_misses(
     """Test a block against a chunk of rows. Return their misses, and their terms after all of the proposals.
 
     `terms` are the rows' terms before the block, and `fresh` are those from before any subtraction. Only the rows that
-    are `free_outside` the shortlist can miss.
+    `free_outside` marks, which are free and not on the shortlist, are tested.
     """
     falls = block.falls(chunk.phi)
     best_rows = block.best_rows
@@ -373,10 +382,10 @@ def find_misses(
         return test_every_step(), final
     # Most chunks have no row that comes near even the weakest proposal, by a bound on its rank over the whole block.
     slack = 2 * _ERROR_ULPS * jnp.finfo(noise.dtype).eps
-    most_numerator = terms.numerator - jnp.minimum(falls.numerator, 0).sum(2) + slack * fresh.numerator
-    least_variance = final.variance - slack * fresh.variance
+    max_numerator = terms.numerator - jnp.minimum(falls.numerator, 0).sum(2) + slack * fresh.numerator
+    min_variance = final.variance - slack * fresh.variance
     is_open = replace(block.picks, budget_left=block.budget_left[0]).open_rows(rows, free_outside)
-    bounds = TraceTerms(least_variance, most_numerator).ranks(noise, rows.effective_cost, is_open)
+    bounds = TraceTerms(min_variance, max_numerator).ranks(noise, rows.effective_cost, is_open)
     is_any_near = (bounds >= jnp.where(best_rows.exists, best_rows.rank, jnp.inf).min()).any()
     nowhere = jnp.full(len(bounds), block_size, jnp.uint8)
     return lax.cond(is_any_near, test_every_step, lambda: Misses(nowhere, nowhere)), final
@@ -401,6 +410,7 @@ def _misses_by_step(
     # From here on, every array over rows has a last axis for the steps.
     last_pick_with_room = block.picks.last_pick_with_room(rows)[:, None]
     fresh, terms, noise, rows, free_outside = rows_at((fresh, terms, noise, rows, free_outside), (..., None))
+    # A product with this strictly triangular matrix sums the falls over the earlier steps.
     is_earlier = (steps[:, None] < steps).astype(noise.dtype)
     current = terms.minus(TraceTerms(dot(falls.variance, is_earlier), dot(falls.numerator, is_earlier)))
     is_free = free_outside & (block.n_earlier + steps <= last_pick_with_room)

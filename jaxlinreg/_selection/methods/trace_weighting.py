@@ -4,7 +4,8 @@ For `AOptimal`, B is the identity. For `IOptimal` it is the weighted mean of φ�
 variance is to be lowered, so that trace(BS) is their mean variance.
 
 With a root W such that S = WWᵀ, a row's features φ are *whitened* to z = Wᵀφ. A *weighting* is B in those coordinates,
-M = WᵀBW, which makes φᵀSBSφ equal to zᵀMz. It is held in whichever of three forms is cheapest.
+M = WᵀBW, which makes φᵀSBSφ equal to zᵀMz. It is held implicitly for B = I, as rows for fewer explicit targets than the
+m features, and otherwise as a matrix. In this file's names, `weights` are the targets' weights in the mean.
 """
 
 from typing import Any, Protocol, Self
@@ -69,7 +70,7 @@ class _IdentityWeighting:
 
 @pytree
 class _LowRankWeighting:
-    """The weighting M = rowsᵀrows, for fewer targets than features. A row is a whitened target times √(its share)."""
+    """The weighting M = rowsᵀrows, for fewer targets than features. A row is a whitened target × √(weight / total)."""
 
     rows: Array
 
@@ -101,7 +102,7 @@ class _DenseWeighting:
 
 @pytree
 class OutputWhitener:
-    """A function that whitens one output's features, by a root that is fresh from its factor and so is quick to apply.
+    """A function that whitens one output's features. Its root must be newly factored, which makes it quick to apply.
 
     Attributes:
         root: a root of that output's covariance, which has had no update.
@@ -122,7 +123,8 @@ def weighting_for(
 ) -> tuple[Weighting, Status]:
     """Return a trace criterion's weighting for the whitener's root, and the status with any bad target flagged.
 
-    `pool_whitener` is for passes over the pool, where those see the unmixed features of an `UnmixedPool`.
+    `pool_whitener` replaces `whitener` for the pool's own rows. It is needed if the pool is that of an `UnmixedPool`,
+    whose features skip the basis's constant matrix.
     """
     if not has_targets(criterion):
         return _IdentityWeighting(), status

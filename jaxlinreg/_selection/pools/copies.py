@@ -1,7 +1,8 @@
 """Count the exact copies of each row in a pool.
 
-Copies tie, so many copies of one good row would crowd every other row out of a shortlist. But ties go to the lowest
-index, so a copy is picked only after the copies before it. A method that knows their number can leave it out till then.
+Copies tie, so many copies of one good row would crowd every other row out of a shortlist of the best rows. But ties go
+to the lowest index, so a copy is picked only after the copies before it. A method that knows how many copies precede a
+row can leave that row out until then.
 """
 
 import jax
@@ -22,8 +23,9 @@ _SAMPLE_SIZE = 1024
 def count_earlier_copies(pool: Pool, rows: RowAttributes, eligible: Array, values: Array) -> Array | None:
     """Count, for each row, the rows before it on its device with the same inputs, attributes and eligibility.
 
-    `values` are any numbers over the rows that are equal for copies. If few of them are equal, the pass is not made.
-    The result is then None on the host, and all zeros inside a program.
+    Rows are compared by their hashes. `values` has any number for each row that is equal for copies, such as its
+    variance. If a sample of the values has few ties, nothing is counted. The result is then None, or all zeros under
+    tracing.
     """
     has_many_ties = pool.call(_has_many_ties, values)
     if not (is_traced(has_many_ties) or has_many_ties):
@@ -36,7 +38,7 @@ def count_earlier_copies(pool: Pool, rows: RowAttributes, eligible: Array, value
 
 
 def _has_many_ties(values: Array, *, axes: Axes) -> Array:
-    """Say whether, on some device, over a sixteenth of a fixed sample of the values each equal two more of it."""
+    """Say whether, on some device, more than 1/16 of a fixed sample of the values occur at least three times in it."""
     sample = values[np.unique(np.random.RandomState(0).randint(len(values), size=_SAMPLE_SIZE))]
     sample = sample.reshape(len(sample), -1)[:, 0]
     is_tied = (sample == sample[:, None]).sum(1) > 2
@@ -45,7 +47,7 @@ def _has_many_ties(values: Array, *, axes: Axes) -> Array:
 
 
 def _row_hashes(_: None, chunk: Chunk, rows: RowAttributes, eligible: Array) -> Array:
-    """Return a hash of all that is known of each row but its index, as two words, (n, 2)."""
+    """Hash each row's inputs, eligibility, cost, noise scale and group to two 32-bit words, (n, 2)."""
     return hashes_of(*jax.tree.leaves((chunk.x, eligible, rows.cost, rows.noise_scale, rows.group)))
 
 

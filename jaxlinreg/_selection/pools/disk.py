@@ -1,4 +1,7 @@
-"""A `Pool` that is read a chunk at a time, from a memmap, an HDF5 dataset, a sparse matrix or the like."""
+"""A `Pool` that is read a chunk at a time, from a memmap, an HDF5 dataset, a sparse matrix or the like.
+
+A *pass* reads every row. A *shortlist* is a subset of the best rows, which is loaded into memory to pick from.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -21,7 +24,7 @@ from .pool import HeldPool
 T = TypeVar("T")
 #: A shortlist has this many chunks' worth of rows at most.
 SHORTLIST_CHUNKS = 8
-# Up to this many rows are read one by one. For more, a source that only has slices must be read through.
+# Up to this many rows are read one by one. For more, a source that supports only slices is scanned in chunks.
 _FEW_ROWS = 128
 
 
@@ -34,7 +37,7 @@ class DiskPool(HostControl):
         space: what turns them into features.
         chunk_size: how many rows are read at a time.
         counter: where the passes, the rows read and the picks are reported.
-        residual_stds: the rows' residual deviations, (n,), if passes see unmixed features. See `UnmixedPool`.
+        residual_stds: the rows' residual standard deviations, (n,), if passes see unmixed features. See `UnmixedPool`.
     """
 
     source: Source
@@ -50,7 +53,7 @@ class DiskPool(HostControl):
     def _results_by_chunk(
         self, program: Callable[..., T], shared: object, per_row: object, **options: Any
     ) -> Iterator[tuple[slice, T]]:
-        """Run the program on each chunk in turn. Yield the chunk's slice of the pool, and its result on the host."""
+        """Compile `program` and run it on each chunk. Yield the chunk's slice of the pool, and the result in NumPy."""
         per_row_on_host = jax.tree.map(np.asarray, (self.residual_stds, per_row))
 
         def launch(chunk: tuple[slice, np.ndarray]) -> T:
@@ -105,7 +108,7 @@ class DiskPool(HostControl):
         return min(SHORTLIST_CHUNKS * self.chunk_size, len(self))
 
     def proposing_size(self, plan: BlockPlan) -> int:
-        """Return more rows than a pool on the device would, since a wrong proposal costs a read of the whole pool."""
+        """Return a generous size for a shortlist that proposes picks, since each wrong proposal costs a pass."""
         return min(self.shortlist_size(plan), max(PROPOSING_ENTRIES // self.space.m, 1024))
 
     def report_progress(self, n_picks: Array) -> None:

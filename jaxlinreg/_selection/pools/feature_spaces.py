@@ -1,7 +1,7 @@
 """Turn the rows of a pool into features, and measure squared distances between them.
 
-For a basis the features φ are explicit. A kernel's cannot be listed, so `KernelSpace` finds their lengths and distances
-from the kernel: ‖φ(a) − φ(b)‖² = k(a, a) + k(b, b) − 2k(a, b).
+For a basis the m features φ are explicit. A kernel's features are implicit, so `KernelSpace` finds their lengths and
+distances from the kernel: ‖φ(a) − φ(b)‖² = k(a, a) + k(b, b) − 2k(a, b).
 """
 
 import jax
@@ -25,7 +25,10 @@ _REPAIRED_AT_ONCE = 32
 
 
 def allowed_fall(dtype: jnp.dtype) -> float:
-    """Return by what factor subtraction may shrink a number before it is computed afresh: a third of its digits."""
+    """Return eps^(−1/3): the factor by which subtraction may shrink a number before it must be computed afresh.
+
+    Shrinking by that factor loses a third of the number's digits.
+    """
     return float(jnp.finfo(dtype).eps) ** -(1 / 3)
 
 
@@ -34,9 +37,9 @@ class FeatureSpace:
     """The features of a basis.
 
     Attributes:
-        basis: the basis, which is prepared already.
+        basis: the basis, as `prepare_basis` returns it.
         m: the number of its features.
-        dtype: the working precision.
+        dtype: the working float type.
     """
 
     basis: Basis
@@ -49,7 +52,7 @@ class FeatureSpace:
 
     @property
     def factored(self) -> Factored | None:
-        """Return the basis if it is a `Factored`, whose constant matrix passes can skip, and otherwise None."""
+        """Return the basis if it is a `Factored`, and otherwise None. See `UnmixedPool` for its use."""
         return self.basis if isinstance(self.basis, Factored) else None
 
     def largest_feature(self, x: Array) -> Array:
@@ -57,7 +60,7 @@ class FeatureSpace:
         return jnp.abs(self.features(x)).max()
 
     def squared_lengths(self, phi: Array) -> Array:
-        """Return each row's ‖φ‖², (n,), which is not finite for a row that cannot be read."""
+        """Return each row's ‖φ‖², (n,), which is not finite for a row that is not a valid input."""
         return squared_norms(phi)
 
     def paired_distances(self, phi: Array, partners: Array) -> Array:
@@ -65,7 +68,7 @@ class FeatureSpace:
         return squared_norms(phi - partners)
 
     def distances(self, phi: Array, centres: Array, origin: Array, from_origin: Array) -> Array:
-        """Return the squared distances of n rows from c centres, (c, n), with several digits however small they are.
+        """Return the squared distances of n rows from c centres, (c, n), accurately even where they are small.
 
         `origin` is a point among the data, (m,), and `from_origin` is each row's squared distance from it, (n,).
         """
@@ -87,7 +90,7 @@ def _distances_by_differences(phi: Array, centres: Array) -> Array:
 def _distances_by_product(phi: Array, centres: Array, origin: Array, from_origin: Array) -> Array:
     """Return squared distances, (c, n), by expanding ‖(φ − origin) − (centre − origin)‖² into a matrix product.
 
-    That is far quicker on a CPU, but its terms cancel. The rows that lose too many digits are done by differences.
+    That is far quicker on a CPU, but its terms cancel. Rows that lose too many digits are recomputed from differences.
     """
     offsets = centres - origin
     squared_offsets = squared_norms(offsets)
@@ -123,11 +126,11 @@ class KernelSpace(FeatureSpace):
         return self.kernel.kernel.cast_inputs(x, self.dtype).reshape(len(x), np.prod(self.row_shape, dtype=int))
 
     def inputs(self, phi: Array) -> Array:
-        """Return the inputs that `features_flagging_bad_rows` flattened."""
+        """Return the inputs that `features` flattened, in their original shape."""
         return phi.reshape(len(phi), *self.row_shape)
 
     def largest_feature(self, x: Array) -> Array:
-        """Return the largest √k(x, x), which no implicit feature can pass."""
+        """Return the largest √k(x, x), which no implicit feature can exceed."""
         return jnp.sqrt(self.squared_lengths(self.features(x)).max())
 
     def squared_lengths(self, phi: Array) -> Array:

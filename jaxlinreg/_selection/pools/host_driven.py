@@ -1,6 +1,7 @@
-"""A `Pool` whose loops and branches run on the host.
+"""A `Pool` whose loops and branches run on the host, which means in Python.
 
-Each step is a small program of its own, so a step that is never taken is never compiled, and progress can be shown.
+A *pass* visits every row of the pool. Each pass or other step is a *program* (compiled function) of its own, so a step
+that is never taken is never compiled, and progress can be shown.
 """
 
 import dataclasses
@@ -18,7 +19,7 @@ from .feature_spaces import FeatureSpace
 from .pool import HeldPool
 
 T = TypeVar("T")
-# A step whose arrays have no more entries than this takes less time than optimising it would.
+# A step whose arrays have no more entries than this takes less time to run than the compiler would take to optimise it.
 _SMALL_STEP_ENTRIES = 2**19
 
 
@@ -55,7 +56,8 @@ class HostDrivenPool(HostControl):
 
     Attributes:
         held: the rows.
-        work: a rough count of the operations of the whole job, which says how hard to optimise a pass.
+        work: a rough count of the operations of the whole selection, which sets the compiler's optimisation level for a
+            pass.
     """
 
     held: HeldPool

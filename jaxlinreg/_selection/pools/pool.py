@@ -1,10 +1,13 @@
 """The candidates, as the greedy methods see them.
 
 A method is written once, against the `Pool` protocol, and then runs wherever the rows are. With a `HeldPool`, which is
-defined here, the whole method is traced into one program, on one device or across several. With the pools of
-`host_driven.py` and `disk.py`, the method runs on the host and each of its steps is a program.
+defined here, the whole method is traced into one *program* (compiled function), on one device or across several. With
+the pools of `host_driven.py` and `disk.py`, the method runs in Python, on the *host*, and each of its steps is a
+program.
 
-A *pass* visits every row of the pool, a chunk at a time, so that the features of all the rows are never held at once.
+A *pass* visits every row of the pool, a chunk at a time, so that the features of a large pool need not be held at once.
+There are n rows, of d inputs and m features, and an *entry* is one element of an array. A *shortlist* is a subset of
+the best rows, whose size a `BlockPlan` sets.
 """
 
 import functools
@@ -42,7 +45,8 @@ class Chunk:
         space: what turns inputs into features.
         x: the inputs as they are stored, (n, d).
         kept_features: their features, (n, m), if the pool has kept them.
-        residual_stds: the rows' residual deviations, (n,), if their features are to be unmixed. See `UnmixedPool`.
+        residual_stds: the rows' residual standard deviations, (n,), if their features are to be unmixed. See
+            `UnmixedPool`.
     """
 
     def __init__(
@@ -92,7 +96,8 @@ class Pool(Protocol):
         """Make one pass of fn(shared, chunk, *per_row), and join its results, which are arrays over rows.
 
         Each of `per_row` is a pytree of arrays over the pool's rows, and `fn` gets the chunk's part. `row_size` is how
-        many numbers `fn` holds for each row, if that is not m. If `unchunked`, chunks are as long as they can be.
+        many numbers `fn` holds for each row, or 0 for m. If `unchunked`, `fn` gets all of a device's rows at once,
+        although a pool on disk is still read in chunks.
         """
 
     def sum(self, fn: Callable[..., T], shared: object, *per_row: object) -> T:
@@ -102,7 +107,10 @@ class Pool(Protocol):
         """
 
     def take(self, positions: Array) -> "HeldPool":
-        """Return a pool of the rows at these rising positions. As many positions as there are rows stand for all."""
+        """Return a pool of the rows at these ascending positions.
+
+        If there are as many positions as rows, a pool in memory ignores them and returns all its rows in order.
+        """
 
     def with_residual_stds(self, residual_stds: Array) -> Self:
         """Return the pool whose passes see unmixed features, given these deviations. See `UnmixedPool`."""
@@ -116,15 +124,15 @@ class Pool(Protocol):
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         """Run a step that makes no pass: fn(*arguments, **options), with `axes` if it takes them.
 
-        The options are static. The three kinds of call differ only in how hard the step is optimised, where it is a
-        program of its own. This one is for a little work.
+        The options are static. The three kinds of call differ only in the compiler's optimisation level, when the step
+        is a program of its own. `call` is for the lightest steps.
         """
 
     def call_moderate(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         """Run a step as `call` does, for longer work such as a block of picks from a shortlist."""
 
     def call_heavy(self, fn: Callable[..., T], *arguments: object) -> T:
-        """Run a step as `call` does, for work on a good share of the pool's rows."""
+        """Run a step as `call` does, for work on a large fraction of the pool's rows."""
 
     def loop(self, is_running: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
         """Apply `step` to the state for as long as it `is_running`, like lax.while_loop."""
@@ -146,7 +154,7 @@ class HeldPool:
         axes: the mesh axes that split the whole pool among devices.
         n_real: the number of rows before the padding, which stays out of sums, or None if there is no padding.
         phi: the features, (n, m), if they are kept. Otherwise each pass computes them a chunk at a time.
-        residual_stds: the rows' residual deviations, (n,), if passes see unmixed features. See `UnmixedPool`.
+        residual_stds: the rows' residual standard deviations, (n,), if passes see unmixed features. See `UnmixedPool`.
     """
 
     x: Array
@@ -207,14 +215,14 @@ class HeldPool:
         return replace(self, residual_stds=residual_stds)
 
     def gathered_features(self) -> Array:
-        """Return the features of every device's rows, in the pool's order. It is for shortlists only."""
+        """Return the features of every device's rows, in the pool's order. Use it only on a small pool."""
         if is_identity(self.space.basis):  # The inputs may be of a narrower type, and so be cheaper to send.
             return self.space.features(all_gather(self.x, self.axes))
         phi = self.map(_features, None) if self.phi is None else self.phi
         return all_gather(phi, self.axes)
 
     def on_every_device(self) -> "HeldPool":
-        """Return a pool of all the devices' rows, from which each makes the same picks. Its inputs are the features."""
+        """Return a pool of all the devices' rows, the same on each device. Its inputs are this pool's features."""
         phi = self.gathered_features()
         return HeldPool(phi, replace(self.space, basis=Identity()), phi=phi)
 
@@ -227,6 +235,7 @@ class HeldPool:
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         return call_with_axes(fn, self.axes, *arguments, **options)
 
+    # Inside one program there is no optimisation level to choose.
     call_moderate = call_heavy = call
 
     def loop(self, is_running: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
@@ -247,9 +256,9 @@ class UnmixedPool(NamedTuple):
     """A pool for repeated passes, which may skip the costly part of its features.
 
     A `Factored` basis multiplies a row's kernel values at c centres by a constant triangular matrix, at O(c²) a row.
-    The *unmixed* features leave that product out, and cost O(c) once each row's *residual deviation* is known: the
-    square root of the variance that the centres leave out, which scales its random Fourier features. The matrix must
-    then be *folded* into whatever multiplies the features next.
+    The *unmixed* features leave that product out, and cost O(c) once each row's *residual standard deviation* is known:
+    the square root of the variance that the centres leave out, which scales its random Fourier features. The matrix
+    must then be *folded* (multiplied) into whatever multiplies the features next.
 
     Attributes:
         pool: the pool to make passes over.
@@ -261,7 +270,7 @@ class UnmixedPool(NamedTuple):
 
     @classmethod
     def of(cls, pool: Pool) -> "UnmixedPool":
-        """Find the residual deviations in one pass, if the basis is a `Factored` and the features are not kept."""
+        """Find the residual standard deviations in one pass, for a `Factored` basis whose features are not kept."""
         basis = pool.space.factored
         if basis is None or pool.keeps_features:
             return cls(pool)
@@ -269,5 +278,5 @@ class UnmixedPool(NamedTuple):
 
 
 def _residual_stds(basis: Factored, chunk: Chunk) -> Array:
-    """Return each row's residual deviation, or NaN for a row that cannot be read."""
+    """Return each row's residual standard deviation, or NaN for a row that is not a valid input."""
     return residual_stds_at(basis, chunk.x) + nan_at_bad_rows(basis, chunk.x, chunk.space.dtype)
