@@ -1,11 +1,11 @@
 """The geometry of a region once its bounds are scaled to the unit cube: the whole `Cube`, or a `Polytope` inside it.
 
-Both give a search the same things:
+Below, d is the number of inputs. Both classes give a search the same things:
 
-- `reference_points`: first `SPREAD_POINTS` points spread all over the set, and then its *landmarks*. Those are the
-  corners and the middles between them, where the optimal designs of polynomial models put their runs.
+- `reference_points`: first `SPREAD_POINTS` points spread all over the set, and then its *landmarks*. The landmarks are
+  corners and midpoints between corners, where optimal designs for polynomial models tend to put their runs.
 - `nearest`: the projection onto the set, for projected gradient steps, and `longest_step`, a cap on their step size.
-- `moves`: the places that an exchange algorithm may offer a run.
+- `moves`: the places to which a design's exchange algorithm may try moving one of its points.
 """
 
 import itertools
@@ -24,10 +24,11 @@ from .._runtime.types import ArrayLike
 SPREAD_POINTS = 4096
 #: `moves` offers each point this many places for each input.
 MOVES_PER_INPUT = 4
+# This is the size of the three-level grid of eight inputs. A polytope has its centre as one more landmark.
 _MAX_LANDMARKS = 3**8
 _HIT_AND_RUN_STEPS = 40
 _PROJECTION_STEPS = 60
-# Distances in the unit cube below this are taken to be rounding.
+# Distances in the unit cube below this are taken to be rounding error.
 _TOLERANCE = 1e-9
 
 
@@ -37,16 +38,16 @@ class Cube:
 
     longest_step: ClassVar[float] = 1e4
 
-    def reference_points(self, d: int, evenly: bool) -> np.ndarray:
-        """Return the spread points, which are Sobol's if `evenly` and otherwise random, and then the landmarks."""
-        return np.concatenate([_spread_in_cube(d, evenly), _landmarks_of_cube(d)])
+    def reference_points(self, d: int, use_sobol: bool) -> np.ndarray:
+        """Return the spread points, which are a Sobol sequence or else random, and then the landmarks."""
+        return np.concatenate([_spread_in_cube(d, use_sobol), _landmarks_of_cube(d)])
 
     def nearest(self, points: Array) -> Array:
         """Project points onto the cube."""
         return points.clip(0, 1)
 
     def moves(self, points: Array, uniforms: Array) -> Array:
-        """Return the places, (n, 4d, d), where one input of a point, (n, d), is at an end, the middle or at random.
+        """Return copies of the points, (n, d), with one input set to 0, ½, 1 or a random level: (n, 4d, d).
 
         The random levels are the first d columns of `uniforms`, (n, 4d).
         """
@@ -57,13 +58,14 @@ class Cube:
         return places.reshape(n, MOVES_PER_INPUT * d, d)
 
 
-def _spread_in_cube(d: int, evenly: bool) -> np.ndarray:
+def _spread_in_cube(d: int, use_sobol: bool) -> np.ndarray:
     """Return `SPREAD_POINTS` points all over the unit cube, which are the same at every call."""
-    if not evenly:
+    if not use_sobol:
         return np.random.RandomState(0).rand(SPREAD_POINTS, d)
-    from scipy.stats import qmc  # importing it takes longer than most searches, which need no even points
+    from scipy.stats import qmc  # importing it takes longer than most searches, so it is done only on demand
 
-    # They are not scrambled, so every version of SciPy gives the same points. Each is moved to the middle of its cell.
+    # The sequence is not scrambled, so every version of SciPy gives the same points. Their coordinates are multiples of
+    # 1 / SPREAD_POINTS, starting from 0, so half a step is added to centre them.
     return qmc.Sobol(d, scramble=False).random(SPREAD_POINTS) + 0.5 / SPREAD_POINTS
 
 
@@ -76,16 +78,17 @@ def _landmarks_of_cube(d: int) -> np.ndarray:
 
 @pytree
 class Polytope:
-    """The points x = centre + t·directions that have normals·x ≤ offsets. They all lie in the unit cube.
+    """The points x = centre + t·directions, for any k-vector t, that have normals·x ≤ offsets, in the unit cube.
 
-    Equations, such as a mixture's sum, confine the set to a plane of k ≤ d dimensions.
+    Equations, such as a mixture's sum, confine the set to a *plane* (an affine subspace) of k ≤ d dimensions. Within
+    that plane it is bounded by l inequalities.
 
     Attributes:
         centre: a point inside, (d,).
         directions: orthonormal rows that span the plane, (k, d).
         normals: each inequality's outward unit normal, within the plane, (l, d).
         offsets: each inequality's right-hand side, (l,).
-        points: the spread points, and then the landmarks: the corners, the middles between them, and the centre.
+        points: the spread points, and then the landmarks: corners, midpoints between corners, and the centre.
     """
 
     centre: Array
@@ -93,10 +96,10 @@ class Polytope:
     normals: Array
     offsets: Array
     points: Array
-    longest_step: ClassVar[float] = 10.0  # from far away, `nearest` is rough
+    longest_step: ClassVar[float] = 10.0  # `nearest` is inaccurate for points that are far outside
 
-    def reference_points(self, d: int, evenly: bool) -> Array:
-        """Return the spread points, which are random whatever `evenly` says, and then the landmarks."""
+    def reference_points(self, d: int, use_sobol: bool) -> Array:
+        """Return the spread points, which are random whatever `use_sobol` says, and then the landmarks."""
         return self.points
 
     def moves(self, points: Array, uniforms: Array) -> Array:
@@ -111,7 +114,7 @@ class Polytope:
         return jnp.where(is_halfway, (landmarks + points[:, None]) / 2, landmarks).astype(points.dtype)
 
     def nearest(self, points: Array) -> Array:
-        """Project points onto the polytope. The results are inside it, but are only about the nearest.
+        """Project points onto the polytope. The results are inside it, but only approximately the nearest points.
 
         Nesterov's accelerated gradient ascent solves the dual problem, which has a Lagrange multiplier for each
         inequality. It takes a fixed number of steps, so its result is then pulled inside, towards the centre.
@@ -133,7 +136,7 @@ class Polytope:
         return self._advance(jnp.broadcast_to(centre, points.shape), in_plane - dot(multipliers, normals))
 
     def _along_plane(self, vectors: Array) -> Array:
-        """Return the part of each vector that lies along the plane, and so keeps the equations."""
+        """Return the part of each vector that lies along the plane, so that a step along it satisfies the equations."""
         directions = self.directions.astype(vectors.dtype)
         return dot(dot(vectors, directions.T), directions)
 
@@ -158,7 +161,7 @@ class _Inequalities(NamedTuple):
 def build_polytope(
     bounds: np.ndarray, limits: tuple[ArrayLike, ArrayLike] | None, mixture: Sequence[int], total: float
 ) -> Polytope:
-    """Work out the polytope of `Region`'s arguments by linear programs on the host, or raise if it is empty."""
+    """Build the polytope of `Region`'s arguments by linear programming, outside jit. Raise if it is empty."""
     from scipy.linalg import null_space  # only a region with limits pays for importing these
     from scipy.optimize import linprog
 
@@ -177,7 +180,8 @@ def build_polytope(
     is_equation = offsets - (normals * furthest_corners).sum(1) < _TOLERANCE
     directions = null_space(normals[is_equation]).T if is_equation.any() else np.eye(d)
 
-    # Random directions find more corners, though perhaps not all.
+    # Random directions find more corners, though perhaps not all. There are 24 tries for each corner that a box of this
+    # dimension would have, up to a cap.
     rng = np.random.default_rng(0)
     n_tries = min(24 * 2 ** len(directions), 384)
     random_corners = [lowest_corner(direction) for direction in rng.normal(size=(n_tries, d))]
@@ -185,8 +189,8 @@ def build_polytope(
     centre = corners.mean(0)
 
     faces = _within_plane(_Inequalities(normals[~is_equation], offsets[~is_equation]), centre, directions)
-    middles = _middles(corners, rng)
-    points = np.concatenate([_hit_and_run(corners, faces, rng), corners, middles, centre[None]])
+    midpoints = _midpoints(corners, rng)
+    points = np.concatenate([_hit_and_run(corners, faces, rng), corners, midpoints, centre[None]])
     return Polytope(*map(jnp.asarray, (centre, directions, faces.normals, faces.offsets, points)))
 
 
@@ -237,7 +241,7 @@ def _distinct_points(points: np.ndarray) -> np.ndarray:
 
 
 def _within_plane(inequalities: _Inequalities, centre: np.ndarray, directions: np.ndarray) -> _Inequalities:
-    """Restate inequalities with unit normals that lie along the plane. Those that are constant on it are left out."""
+    """Restate inequalities with unit normals that lie along the plane. Drop any that is constant on the plane."""
     normals = inequalities.normals @ directions.T @ directions
     slack = inequalities.offsets - inequalities.normals @ centre
     lengths = np.linalg.norm(normals, axis=1)
@@ -246,8 +250,8 @@ def _within_plane(inequalities: _Inequalities, centre: np.ndarray, directions: n
     return _Inequalities(normals, slack[varies] / lengths[varies] + normals @ centre)
 
 
-def _middles(corners: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return the middles between pairs of corners, in random order, up to the limit on the landmarks."""
+def _midpoints(corners: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return midpoints of pairs of corners in random order, so that with the corners they fit `_MAX_LANDMARKS`."""
     pairs = np.array(list(itertools.combinations(range(len(corners)), 2)), int).reshape(-1, 2)
     kept = rng.permutation(len(pairs))[: _MAX_LANDMARKS - len(corners)]
     return corners[pairs[kept]].mean(1)

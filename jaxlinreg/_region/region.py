@@ -1,7 +1,8 @@
-"""`Region` says where runs may be: in a box, perhaps with linear limits and with components that sum to a total.
+"""`Region`, the set of allowed inputs: a box, perhaps cut by linear inequalities and by a mixture's fixed sum.
 
-Searches work in the unit cube, in which each input runs from 0 at its low bound to 1 at its high bound. A Region
-converts to and from those coordinates, and `geometry` describes the set in them.
+Searches work in the unit cube, in which each input is scaled to be 0 at its low bound and 1 at its high bound. A Region
+converts to and from those coordinates, and `geometry` describes the set in them. Its underscored members are hidden
+from users, but `propose` and `design.continuous` use them.
 """
 
 from collections.abc import Sequence
@@ -20,11 +21,13 @@ from .geometry import SPREAD_POINTS, Cube, Polytope, build_polytope
 
 @pytree
 class Region:
-    """A box, with linear limits and components that sum to a total. It is accepted wherever `bounds` is.
+    """A box of inputs, with optional linear inequalities and a mixture, which is some inputs that sum to a total.
+
+    Pass it as the `bounds` of `propose` or `design.continuous`. With `limits` or a `mixture`, make it outside jit.
 
     Args:
-        bounds: a low and a high for each input, (d, 2).
-        limits: (a, b), with shapes (l, d) and (l,): every run x has a·x ≤ b.
+        bounds: a low and a high for each of the d inputs, (d, 2).
+        limits: (a, b), with shapes (l, d) and (l,), for l inequalities a·x ≤ b that a point x must satisfy.
         mixture: the positions of the inputs that sum to `total`.
         total: their sum, a scalar.
 
@@ -36,7 +39,7 @@ class Region:
     bounds: Array
     # The set itself, in the unit cube.
     _geometry: Cube | Polytope
-    # The caller's bounds less `bounds`, which are rounded to the working precision.
+    # The caller's bounds minus `bounds`, which are rounded inward to the working floating-point type.
     _rounding: Array
 
     def __init__(
@@ -67,19 +70,24 @@ class Region:
             assign(self, _geometry=build_polytope(unrounded, limits, mixture, total))
 
     def spread(self) -> np.ndarray:
-        """Return 4,096 points spread over the region, (4096, d): Sobol's in a box, and otherwise from a random walk."""
-        return self._reference_on_host(evenly=True)[:SPREAD_POINTS]
+        """Return points that fill the region, (4096, d): a Sobol sequence in a box, and otherwise hit-and-run draws."""
+        return self._reference_on_host(use_sobol=True)[:SPREAD_POINTS]
 
     def landmarks(self) -> np.ndarray:
-        """Return the points where polynomial models want their runs, 6,562 at most.
+        """Return the corners and midpoints at which optimal designs for polynomial models tend to put their runs.
 
-        For a box they are the grid of each input's ends and middle. Otherwise they are the corners that a search by
-        linear programs finds, the middles between pairs of them, and last the corners' mean.
+        For a box they are the grid of each input's ends and middle, or 3⁸ = 6,561 random points of that grid if there
+        are over 8 inputs. Otherwise they are the corners that a search by linear programming finds, then midpoints of
+        pairs of corners until there are up to 6,561 points, and last the corners' mean.
         """
-        return self._reference_on_host(evenly=False)[SPREAD_POINTS:]
+        return self._reference_on_host(use_sobol=False)[SPREAD_POINTS:]
 
     def contains(self, x: ArrayLike, *, tolerance: float = 1e-6) -> np.ndarray:
-        """Mark the rows of x, (n, d), that are inside, give or take `tolerance` as a share of each input's range."""
+        """Mark the rows of x, (n, d), that are inside the region, to within a tolerance.
+
+        `tolerance` is a share of each input's range, or an absolute distance for a fixed input. A row may pass a bound
+        by that much. It may miss the limits and the mixture's sum by four times as much in each input.
+        """
         low, high = self._unrounded_bounds().T
         rows = host_array(x, "x").reshape(-1, len(low))
         if rows.dtype == np.float32:  # a bound, once rounded as these rows are, is still that bound
@@ -90,7 +98,8 @@ class Region:
         unit = (rows - low) / np.where(varies, high - low, 1)
         unit_high = np.where(varies, 1.0, 0.0)
         is_in_box = ((unit >= -tolerance) & (unit <= unit_high + tolerance)).all(1)
-        # A point meets the limits if projecting it onto the region hardly moves it.
+        # A point meets the limits if projecting it onto the region hardly moves it. The projection is approximate and
+        # may be in float32, so it is allowed four times the tolerance.
         unit = jnp.asarray(np.where(varies, unit, 0))
         distance = np.abs(np.asarray(self._geometry.nearest(unit) - unit)).max(1)
         return is_in_box & (distance <= 4 * tolerance)
@@ -99,17 +108,18 @@ class Region:
         """Return the caller's bounds, (d, 2), in float64 on the host."""
         return np.asarray(self.bounds, float) + np.asarray(self._rounding, float)
 
-    def _reference_on_host(self, evenly: bool) -> np.ndarray:
+    def _reference_on_host(self, use_sobol: bool) -> np.ndarray:
         """Return the spread points and then the landmarks, in the inputs' units and in float64."""
         low, high = self._unrounded_bounds().T
-        return low + (high - low) * np.asarray(self._geometry.reference_points(len(low), evenly), float)
+        return low + (high - low) * np.asarray(self._geometry.reference_points(len(low), use_sobol), float)
 
-    # The methods below are for the library's searches, and work inside a program.
+    # The methods below are for the library's searches, and work inside a compiled function.
 
     def _reference_points(self, dtype: np.dtype, evenly: bool) -> Array:
         """Return `SPREAD_POINTS` spread points and then the landmarks, in the unit cube.
 
-        With `evenly`, a box gets Sobol's points, which average more exactly but need a slow import.
+        With `evenly`, a box's spread points are a Sobol sequence in place of random draws. That gives more accurate
+        averages, but needs a slow import.
         """
         return jnp.asarray(self._geometry.reference_points(len(self.bounds), evenly), dtype)
 
@@ -147,7 +157,10 @@ def _as_box(bounds: ArrayLike) -> Array:
 
 
 def _round_inward(bounds: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Round bounds to a dtype so that no range grows. A fixed input, whose low is its high, is rounded as usual."""
+    """Round bounds to a dtype so that no range grows, and raise if a range vanishes.
+
+    A fixed input, whose low equals its high, is rounded to the nearest value.
+    """
     low, high = bounds.astype(dtype).T
     is_range = bounds[:, 0] < bounds[:, 1]
     low = np.where(is_range & (low < bounds[:, 0]), np.nextafter(low, dtype.type(np.inf)), low)

@@ -1,8 +1,11 @@
 """The base class of criteria (acquisition functions), and the functions through which the library calls them.
 
-A criterion's methods are hooks that a user may override. So the library calls the hooks that run inside a program
-through `score_of`, `rank_of`, `details_of`, `prepared_for`, `among` and `after_pick`. These go through
+A criterion's methods are hooks that a user may override. So the library calls the hooks that run inside compiled code
+through `score_of`, `rank_of`, `details_of`, `prepared_for`, `among` and `after_pick`. These functions use
 `call_user_code`, which notices when a value that the user's code captures has changed.
+
+A *belief* is a prior or a posterior. The *pool* is the set of candidate rows, and a *pick* is a row that greedy
+selection has chosen. Shapes use n for rows and d for inputs.
 """
 
 import enum
@@ -23,7 +26,8 @@ from .._runtime.types import Table
 from .._runtime.usercode import as_traceable, call_user_code, is_library_code
 from ..tables._cells import is_table
 
-#: read(inputs, name) gives inputs as the belief takes them, (t, d), or None if there are none.
+#: read(inputs, name) validates inputs and converts them to the array that the belief takes, (rows, d). It returns None
+#: if there are no inputs. `name` is for error messages.
 Reader: TypeAlias = Callable[[Table | None, str], Array | None]
 # Only `GreedyMethod.BOUNDS` calls these hooks.
 _ROW_HOOKS = ("score", "rank", "describe", "after_pick", "among")
@@ -32,7 +36,7 @@ _ROW_HOOKS = ("score", "rank", "describe", "after_pick", "among")
 class GreedyMethod(enum.StrEnum):
     """The ways to find exact greedy picks. A criterion names one, and `_selection` has a `Method` for each."""
 
-    #: Each row is scored alone by the criterion's `score`, and old scores serve as upper bounds where they can.
+    #: Each row is scored alone by the criterion's `score`, and old scores are upper bounds unless `scores_can_rise`.
     BOUNDS = enum.auto()
     #: A row scores the fall in a weighted trace of the covariance, as for `AOptimal` and `IOptimal`.
     TRACE = enum.auto()
@@ -49,12 +53,13 @@ class Candidates:
     """Some rows of the pool (the candidate set), as a Criterion sees them.
 
     Attributes:
-        mean: the predicted label, (n,), or (n, t) for several outputs. Picks do not change it.
+        mean: the predicted label, (n,), or (n, t) for t outputs. Picks do not change it.
         variance: the latent variance given the picks so far, (n,).
         noise_variance: the variance of a label's noise, (n,).
         cost: what each row costs, (n,), or None.
         details: what the criterion's `describe` returned for these rows.
-        centered_mean: the mean less a constant that all rows share. It keeps the digits that a large offset takes.
+        centered_mean: the mean minus a constant that all rows share. It is more accurate than `mean` if the labels have
+            a large offset.
     """
 
     mean: Array
@@ -69,7 +74,7 @@ class Criterion(Extensible):
     """A criterion (acquisition function), which scores rows. A subclass writes `score`, and may write other hooks.
 
     Set `scores_can_rise = False` if a score never rises as the variance falls or as `after_pick` is applied. Selection
-    then uses shortlists, in memory and from disk; otherwise it reads the pool once for each pick.
+    then scores only a shortlist of the best rows again after a pick. Otherwise it reads the whole pool for each pick.
     With several outputs, `output` says which one the criterion sees.
 
     Every subclass is a pytree. Attributes that are floats or arrays are traced, so new values do not compile again.
@@ -99,7 +104,7 @@ class Criterion(Extensible):
         #: Whether a belief about several outputs is an error unless `output` names one.
         needs_one_output = False
 
-    #: How `select` finds the greedy picks. Only the default calls `score`.
+    #: How `select` finds the greedy picks. Only `GreedyMethod.BOUNDS` calls `score`.
     greedy_method: ClassVar[GreedyMethod] = GreedyMethod.BOUNDS
 
     def __init_subclass__(cls) -> None:
@@ -116,15 +121,21 @@ class Criterion(Extensible):
         raise NotImplementedError(f"{type(self).__name__} has no score(rows) of its own. Call jaxlinreg.score.")
 
     def rank(self, rows: Candidates) -> Array:
-        """Return what rows are compared by, (n,): the score, per cost if there are costs, or anything in that order."""
+        """Return the values by which rows are compared, (n,). The default is the score, per unit of any cost.
+
+        An override may return any values that sort the same way, such as logarithms that do not underflow.
+        """
         return per_cost(score_of(self, rows), rows.cost)
 
     def describe(self, belief: Belief, x: Array) -> Any:
-        """Return any arrays over the inputs x, (n, d), that picks do not change. They come back as `rows.details`."""
+        """Compute extra values for each row of the inputs x, (n, d), which the other hooks get as `rows.details`.
+
+        Return None, or a pytree of arrays whose first axis is the rows. They must not depend on the picks.
+        """
         return None
 
     def after_pick(self, row: Candidates) -> Self:
-        """Return the criterion once this row, whose arrays have no first axis, is picked. Make it with `replace`."""
+        """Return the criterion updated for a pick, by `replace`. The arrays of `row` have no axis for rows."""
         return self
 
     def among(self, rows: Candidates, is_open: Array) -> Self:
@@ -135,15 +146,15 @@ class Criterion(Extensible):
         return self
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
-        """Return the criterion with any work done that `describe` would repeat for every chunk of inputs like x."""
+        """Return a copy that caches whatever `describe` would compute again for every chunk of inputs like x."""
         return self
 
     def with_inputs_read(self, read: Reader) -> Self:
-        """Return the criterion with read(inputs, name) in place of any inputs that it holds, such as a data frame."""
+        """Return a copy whose stored inputs, such as a data frame, are converted to arrays by read(inputs, name)."""
         return self
 
     def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
-        """Return the criterion for a backtest's round of this number, in which the inputs x have labels.
+        """Return the criterion for round `number` of a backtest, when the inputs x have been labelled so far.
 
         best(1) is the highest predicted label at those inputs, and best(-1) is the lowest.
         """
@@ -163,8 +174,8 @@ CriterionLike: TypeAlias = Criterion | Callable[[Posterior, Array], Array] | Cal
 class Wrapper(Criterion):
     """A criterion that modifies an inner `criterion`.
 
-    This base passes on the settings, and the hooks that run on the host. A subclass passes on the other hooks, and must
-    hand the inner criterion its rows with the `details` that the inner `describe` made.
+    This base class forwards the settings, and the hooks that run outside compiled code. A subclass must forward the
+    other hooks. The rows that it passes must hold the `details` that the inner criterion's `describe` returned.
     """
 
     criterion: Criterion
@@ -202,7 +213,7 @@ def has_row_score(criterion: Criterion) -> bool:
 
 
 def can_be_constrained(criterion: Criterion) -> bool:
-    """Say whether the criterion's picks go by scores that a chance can weight."""
+    """Say whether the criterion picks by scores that can be weighted by the probability of feasibility."""
     return criterion.greedy_method not in (GreedyMethod.CLUSTERS, GreedyMethod.DRAWS)
 
 
@@ -233,7 +244,8 @@ def as_criterion(criterion: CriterionLike) -> Criterion:
 def as_stored_inputs(inputs: Table | None, name: str) -> Any:
     """Return a constructor's inputs in the form that a criterion stores until its `with_inputs_read` is called.
 
-    A table is kept whole, because only the belief knows which columns to read. Anything else becomes an array.
+    A table is kept whole, because only the belief knows which columns to read. None stays None, and anything else
+    becomes an array.
     """
     if inputs is None:
         return None
@@ -243,7 +255,7 @@ def as_stored_inputs(inputs: Table | None, name: str) -> Any:
     if isinstance(inputs, jax.Array) or is_traced(inputs):
         rows = as_array(inputs, name)
     else:
-        # On the host they keep their precision, in case they meet a belief that needs it.
+        # A NumPy array keeps float64 even where JAX would round it, in case the belief works in float64.
         rows = np.array(host_array(inputs, name))
     check_input_shape(rows.shape, name, any_shape=True)
     return rows
@@ -267,7 +279,7 @@ def score_of(criterion: Criterion, rows: Candidates) -> Array:
 def rank_of(criterion: Criterion, rows: Candidates) -> Array:
     """Call the criterion's `rank`, and return one value for each row, (n,)."""
     cls = type(criterion)
-    # A built-in `rank` is in the order of the built-in `score`, so it does not hold once a user has overridden that.
+    # A built-in `rank` sorts rows as the built-in `score` does, so it is wrong once a user has overridden `score`.
     is_rank_stale = is_library_code(cls.rank) and not is_library_code(cls.score)
     rank = Criterion.rank if is_rank_stale else cls.rank
     return _as_one_per_row(call_user_code(rank, criterion, rows), rows)
@@ -296,7 +308,7 @@ def after_pick(criterion: Criterion, row: Candidates, is_picked: Array) -> Crite
 
 
 def _as_one_per_row(values: Array, rows: Candidates) -> Array:
-    """Return a hook's values in the rows' precision, or raise if there is not one for each row."""
+    """Return a hook's values in the rows' dtype, or raise if there is not one for each row."""
     if jnp.shape(values) != rows.variance.shape:
         raise ValueError(
             f"Expected the criterion to return one score per row, shape {rows.variance.shape}; got {jnp.shape(values)}."
@@ -305,7 +317,7 @@ def _as_one_per_row(values: Array, rows: Candidates) -> Array:
 
 
 def _apply_update(criterion: Criterion, updated: Criterion, applies: Array, hook: str) -> Criterion:
-    """Return what a hook made of the criterion if the update `applies`, and otherwise the criterion as it was.
+    """Return `updated`, which the named hook returned, if `applies` is true, and otherwise the unchanged criterion.
 
     The criterion is carried through a compiled loop, so its structure and its dtypes must not change.
     """

@@ -1,10 +1,11 @@
-"""The Pareto front of several aims, and how far a row is expected to reach past it.
+"""The Pareto front of several aims (objectives), and how far a candidate row is expected to improve on it.
 
 Each of the t outputs becomes a *utility*, of which more is better: the label, its negative, or minus its distance from
-a target. Utilities are measured from a reference point below the front, in units of the front's extent.
+a target. Utilities are measured from a reference point below the front, in units of the front's *extent*, which is
+roughly its range in each utility.
 
 Along a direction λ with positive entries, a point with utilities u has the *radius* minⱼ uⱼ/λⱼ, and the front's radius
-r(λ) is the greatest of its points'. The volume that the front dominates is proportional to the mean of r(λ)ᵗ over
+r(λ) is the greatest radius of its points. The volume that the front dominates is proportional to the mean of r(λ)ᵗ over
 directions (Zhang and Golovin, 2020). So the front is kept as one radius for each direction.
 
 A row's gain along a direction is the least of its outputs' expected gains in radius, each a softplus of its distance
@@ -25,7 +26,7 @@ from .._runtime.types import as_leaf
 
 #: The factor that turns a label into a value to maximise, for each aim that is not a target.
 AIM_SIGNS = {"maximize": 1, "minimize": -1}
-# With this slope the logistic curve is close to the normal's distribution function.
+# The logistic function of 1.7z is within 0.01 of the standard normal distribution function of z.
 _LOGISTIC_SLOPE = 1.7
 # The reference point lies this share of the front's extent beyond its worst values.
 _MARGIN = 0.25
@@ -38,7 +39,7 @@ def _directions(count: int, n_aims: int) -> np.ndarray:
     if n_aims == 2:
         angles = (np.arange(count) + 0.5) / count * np.pi / 2
         return np.column_stack([np.cos(angles), np.sin(angles)])
-    # Radii divide by the entries, so those are kept away from zero.
+    # Radii divide by the entries, so the entries are kept away from zero.
     draws = np.abs(np.random.RandomState(0).normal(size=(count, n_aims))) + 0.01
     return draws / np.linalg.norm(draws, axis=1, keepdims=True)
 
@@ -94,16 +95,17 @@ class Front:
         n_directions: int,
         is_wide: bool,
     ) -> "Front":
-        """Build the front of runs that reached these outputs, (runs, t). It works on the host, and compiles nothing.
+        """Build the front of the runs so far, whose outputs are `reached`, (runs, t). It uses NumPy, outside jit.
 
-        A wide front has its reference point at least halfway to the worst run in each output. Without that, a front
-        that has shrunk to one of its ends sees little reason to leave it.
+        With `is_wide`, the reference point is at least halfway from the front's worst value to the worst run's, in each
+        output. Otherwise, if the front covers only one end of the trade-off, rows towards the other end score little.
         """
         signs = tuple(AIM_SIGNS[aim] if isinstance(aim, str) else 0 for aim in aims)
         targets = np.array([0 if isinstance(aim, str) else aim for aim in aims], float)
-        utilities = np.where(signs, reached * signs, -np.abs(reached - targets))
+        utilities = np.where(signs, reached * signs, -np.abs(reached - targets))  # a sign of 0 marks a target
         front = utilities[undominated(utilities)]
-        # A front may be a single point, so its extent is at least the noise, and a share of the runs' spread.
+        # A front may be a single point, so its extent is at least the noise's standard deviation, and at least a share
+        # of the standard deviation of the runs' utilities.
         least_extent = utilities.std(0) if len(aims) == 1 else utilities.std(0) / 4
         extent = np.maximum(np.maximum(np.ptp(front, axis=0), least_extent), noise_deviations)
         reference = front.min(0) - _MARGIN * extent
@@ -158,7 +160,7 @@ class Front:
     def _log_gain_of_output(self, output: int, mean: Array, deviation: Array) -> Array:
         """Return the logarithm of one output's expected gain in radius, (n, n_directions).
 
-        A utility with mean u and deviation s passes a level c by about (s/k) softplus(k (u − c) / s) on average, where
+        A utility with mean u and deviation s exceeds a level c by about (s/k) softplus(k (u − c) / s) on average, where
         k is the logistic slope. Along a direction λ the level is r(λ) λⱼ, and dividing by λⱼ gives the gain in radius.
         """
         scaled_deviation = jnp.hypot(deviation / self.extent[output], self.softness + 1e-6)[:, None]
@@ -171,8 +173,8 @@ class Front:
             + _log_softplus(_LOGISTIC_SLOPE * improvement / scaled_deviation)
         )
         if not self.signs[output]:
-            # A label cannot do better than hit its target, and may miss on either side. So a deviation that is large
-            # beside the room between the front and the target lowers the gain.
+            # A label cannot do better than hit its target, and may miss on either side. So the gain is divided by
+            # (1 + deviation / headroom)², where the headroom is the distance from the front to the target.
             headroom = jnp.maximum(-self.reference[output] / self.extent[output] - level, 1e-4)
             log_gain -= 2 * jnp.log1p(scaled_deviation / headroom)
         return log_gain

@@ -1,6 +1,8 @@
-"""The criterion (acquisition function) for several aims, or for a value to hit.
+"""The criterion (acquisition function) for several aims (objectives), or for a target value to hit.
 
-This file gathers each output's predictions, and follows the picks. The Pareto front and its formulas are in `_front`.
+This file gathers each output's predictions, and updates the Pareto front after each pick. The front and its formulas
+are in `_front`. A row's *chance* is its probability of satisfying the constraints, and an *open* row can still be
+picked.
 """
 
 from collections.abc import Iterable, Mapping
@@ -21,11 +23,11 @@ from ._limits import ConsultedBelief, Requirement, all_prepared, is_probable, li
 
 
 class _HypervolumeDetails(NamedTuple):
-    """What `Hypervolume` knows of some rows before any pick.
+    """The values that `Hypervolume.describe` computes for some rows, which picks do not change.
 
     Attributes:
-        predictions: one for each aim. The first is None if the rows' own mean and variance serve for it.
-        log_chance: that of meeting the requirements, (n,), or None if there are none.
+        predictions: one for each aim. The first is None if that aim uses the mean and the variance in `Candidates`.
+        log_chance: the log probability of satisfying the constraints, (n,), or None if there are no constraints.
     """
 
     predictions: tuple[Prediction | None, ...]
@@ -38,26 +40,27 @@ class Hypervolume(Criterion):
 
     The hypervolume is the volume that the runs dominate, seen from a reference point. Let r(λ) be the Pareto front's
     radius along a direction λ, and let uⱼ be how far output j is better than the reference. A row scores the mean over
-    directions of minⱼ E[max(uⱼ/λⱼ − r(λ), 0)], with a softplus for each expectation. The directions follow Zhang and
-    Golovin (2020). Rows are ranked by the score's logarithm.
+    directions of minⱼ E[max(uⱼ/λⱼ − r(λ), 0)], with a softplus for each expectation. For an aim that is a number to
+    hit, the expectation is reduced where the prediction is uncertain. The directions follow Zhang and Golovin (2020).
+    Rows are ranked by the score's logarithm.
 
-    Each pick joins the front, one deviation better than its prediction, so a batch spreads along it. Make the
-    criterion outside jit, and select with the same belief.
+    Each pick joins the front, one standard deviation better than its prediction (or that much further from a number to
+    hit), so a batch spreads along the front. Make the criterion outside jit, and select with the same belief.
 
     Args:
         belief: the belief about the outputs.
         aims: for each output's position or name, "maximize", "minimize", or a number to hit.
         reached: the outputs of the runs so far, in the order of `aims`, (runs, t). With noise, use their predictions.
-        requiring: Requirements. The gain is weighted by the chance of meeting them all.
-        n_directions: how finely the front is resolved.
-        softness: a share of the front's extent that is added to every deviation. Above zero, a large batch takes
-            the rows nearest the front before those that are merely uncertain.
-        within_reach: for a search in large batches. The front draws back as the best rows are taken, reaches out
-            halfway to the worst run, and every output's deviation falls near a pick. On a large pool it costs
-            `select` a pass for each pick.
+        requiring: Requirements. The score is multiplied by the probability of satisfying them all.
+        n_directions: the number of directions λ, which sets how finely the front is resolved.
+        softness: a share of the front's extent that is added in quadrature to every standard deviation. Above zero, a
+            large batch takes the rows nearest the front before those that are merely uncertain.
+        within_reach: for a search in large batches. The front shrinks as the best rows are taken. With several aims,
+            the reference point also moves at least halfway to the worst run, and a pick lowers every output's variance
+            nearby, not just the first output's. On a large pool it costs `select` a pass for each pick.
     """
 
-    # A belief for each aim. The first is None if the rows' own mean and variance serve for it.
+    # A belief for each aim. The first is None if that aim uses the mean and the variance in `Candidates`.
     _beliefs: tuple[ConsultedBelief | None, ...]
     _front: Front
     requiring: tuple[Requirement, ...]
@@ -89,8 +92,8 @@ class Hypervolume(Criterion):
         )
         front = replace(front, softness=as_parameter(softness, "softness", ndim=(0,), must_be="zero or positive"))
         # The rows come with the first output's mean, and its variance given the picks so far. Its variance before the
-        # picks is needed in two cases. With `within_reach` and several aims, `_moments` compares the two. Without it no
-        # score may rise, and near a target a falling variance can raise one.
+        # picks is needed in two cases. With `within_reach` and several aims, `_moments` compares the two. Without
+        # `within_reach` no score may rise, but if the first aim is a target (sign 0), a falling variance can raise one.
         needs_first_belief = has_several_aims if within_reach else front.signs[0] == 0
         first_belief = beliefs[0] if needs_first_belief else None
         assign(self, _front=front, _beliefs=(first_belief, *beliefs[1:]))
@@ -105,6 +108,7 @@ class Hypervolume(Criterion):
         return self.replace(_beliefs=beliefs, requiring=all_prepared(self.requiring, belief, x))
 
     def describe(self, belief: Belief, x: Array) -> _HypervolumeDetails:
+        """Compute the aims' predictions and the log chances at the inputs, which become `rows.details`."""
         predictions = tuple(None if output is None else output.at(belief, x) for output in self._beliefs)
         return _HypervolumeDetails(predictions, log_chance_of_all(self.requiring, belief, x))
 
@@ -115,18 +119,21 @@ class Hypervolume(Criterion):
         return log_per_cost(self._log_gain(rows), rows.cost)
 
     def among(self, rows: Candidates, is_open: Array) -> Self:
-        """Draw the front back, if `within_reach`, by its mean lead over the front of the open rows' means."""
+        """Shrink the front before a pick, if `within_reach`, by its mean lead over the front of the open rows' means.
+
+        With constraints, only the open rows with at least half the greatest chance count.
+        """
         if rows.details.log_chance is not None:
             is_open = likely_rows(rows.details.log_chance, is_open)
         radii = self._front.radii
         means, _ = self._moments(rows)
         open_radii = self._front.radii_of(means).max(0, where=is_open[:, None], initial=-jnp.inf)
-        # The whole front draws back alike. Drawing back each direction alone would erase what the picks added to it.
+        # Every radius shrinks by the same amount. Shrinking each one separately would erase what the picks added.
         gap = jnp.maximum((radii - open_radii).mean(), 0)
         return self._with_radii(jnp.where(self.within_reach & is_open.any(), radii - gap, radii))
 
     def after_pick(self, row: Candidates) -> Self:
-        """Add the pick to the front, if it will probably meet the requirements."""
+        """Add the pick to the front, if its chance is above ½."""
         radii = self._front.radii_after_pick(*self._moments(row))
         if row.details.log_chance is None:
             return self._with_radii(radii)
@@ -143,14 +150,14 @@ class Hypervolume(Criterion):
         means = [rows.mean if prediction is None else prediction.mean for prediction in predictions]
         variances = [first_variance if prediction is None else prediction.latent_variance for prediction in predictions]
         if self.within_reach and predictions[0] is not None:
-            # The picks lowered the first output's variance as some number of labels at this very row would have.
-            # They are taken to be worth as many labels to the other outputs.
+            # Find how many labels at this row would lower the first output's variance as much as the picks did.
+            # The picks are assumed to be worth the same number of labels to the other outputs.
             n_labels = jnp.maximum(rows.noise_variance / first_variance - rows.noise_variance / variances[0], 0)
             variances = [_variance_after_labels(prediction, n_labels) for prediction in predictions]
         return means, [jnp.sqrt(variance) for variance in variances]
 
     def _log_gain(self, rows: Candidates) -> Array:
-        """Return the logarithm of each row's expected gain times its chance of meeting any requirements."""
+        """Return the logarithm of each row's expected gain times its chance, if there are constraints."""
         log_gain = self._front.log_gain(*self._moments(rows))
         return log_gain if rows.details.log_chance is None else log_gain + rows.details.log_chance
 

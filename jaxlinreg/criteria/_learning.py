@@ -1,8 +1,8 @@
 """Criteria (acquisition functions) for active learning. None depends on the labels' values.
 
 Below, v is a row's latent variance and σ² is its noise variance. For a linear model v = φᵀSφ, where φ is the row's
-features and S is the weights' covariance. `AOptimal`, `IOptimal` and `Coverage` only hold their settings: their scores
-are computed by the method in `_selection` that their `greedy_method` names.
+features and S is the covariance of the model's weights. `AOptimal`, `IOptimal` and `Coverage` only hold their settings:
+their scores are computed by the method in `_selection` that their `greedy_method` names.
 """
 
 from collections.abc import Callable
@@ -44,7 +44,7 @@ class DOptimal(Criterion):
         return jnp.log1p(rows.variance / rows.noise_variance) / 2
 
     def rank(self, rows: Candidates) -> Array:
-        if rows.cost is None:  # the ratio is in the same order as the score, and needs no logarithm
+        if rows.cost is None:  # the ratio sorts rows as the score does, and needs no logarithm
             return rows.variance / rows.noise_variance
         return self.score(rows) / rows.cost
 
@@ -53,7 +53,8 @@ class DOptimal(Criterion):
 class AOptimal(Criterion):
     """Greedy A-optimality: the fall in the trace of the weights' covariance S, which is φᵀS²φ / (φᵀSφ + 1/β).
 
-    Here φ is a row's features, and β is the noise precision. On a Process it uses `to_weights()`.
+    Here φ is a row's features, and 1/β is the noise variance. A Process is first converted to a linear model by
+    `to_weights()`.
     """
 
     greedy_method: ClassVar[GreedyMethod] = GreedyMethod.TRACE
@@ -63,14 +64,16 @@ class AOptimal(Criterion):
 class IOptimal(Criterion):
     """Integrated variance reduction (greedy I-optimality): the fall in the mean latent variance over `targets`.
 
-    A row x scores the mean over the targets t of cov(x, t)² / (latent variance at x + noise variance), as in Cohn,
-    Ghahramani and Jordan (1996).
+    A row x scores the mean over the target inputs u of cov(x, u)² / (latent variance at x + noise variance), as in
+    Cohn, Ghahramani and Jordan (1996).
 
-    For a `Separate`, each output's fall counts as a share of its mean predictive variance, and they are added.
-    On a Process it is exact for a pool and targets of up to 4,096 rows each. For more it uses `to_weights()`.
+    For a `Separate`, each output's fall is divided by its mean predictive variance, and the results are added.
+    On a Process it is exact for a pool and targets of up to 4,096 rows each. With more rows, the Process is first
+    converted to a linear model by `to_weights()`.
 
     Args:
-        targets: inputs, (t, d). By default the whole pool, including finite rows that a mask makes ineligible.
+        targets: the t inputs at which predictions matter, (t, d). By default the whole pool, including finite rows that
+            a mask makes ineligible.
         weights: how much each of the given targets counts, (t,).
     """
 
@@ -96,7 +99,7 @@ class IOptimal(Criterion):
             return self.replace(targets=targets)
         if len(weights) != len(targets) or not (is_traced(weights) or np.any(np.asarray(weights))):
             raise ValueError(f"Expected a weight for each of the {len(targets):,} targets, and not all of them zero.")
-        if worth_padding(targets, weights):  # so that nearby numbers of targets share a program
+        if worth_padding(targets, weights):  # so that nearby numbers of targets share one compilation
             targets = padded(targets)
             weights = padded(weights, 0)
         return self.replace(targets=targets, weights=weights)
@@ -109,10 +112,10 @@ class Coverage(Criterion):
     Each eligible row belongs to the cluster of its nearest centre, in the feature space of the basis or the kernel. The
     centres are `labelled`, the pending inputs and the picks so far; the labels play no part. A row's score is its
     squared distance from its centre, or from the origin while there is no centre. Each pick is the farthest row of the
-    cluster whose scores sum to most.
+    cluster with the greatest sum of scores.
 
     Args:
-        labelled: the inputs that already have labels, (t, d).
+        labelled: the inputs that already have labels, (rows, d).
     """
 
     labelled: Array | None

@@ -1,13 +1,16 @@
 """Constraints for Bayesian optimisation, and the criteria (acquisition functions) that allow for them.
 
-A `Constraint` gives each row a chance of meeting it (the probability of feasibility). Constraints count as independent,
-so their log chances add. `Feasibility` scores that chance alone, and `Constrained` weights another criterion by it.
+A `Constraint` is either a `Requirement`, which puts a lower or an upper *limit* on another output, or a `OneOf`. A
+row's *chance* is its probability of feasibility: the probability that it satisfies the constraints. They are treated as
+independent, so their log chances add. `Feasibility` scores the chance alone, and `Constrained` weights another
+criterion by it. The arguments named `requiring` hold constraints.
 
-This file also owns the rule of half the chance, which every other part takes from here:
+This file also defines two thresholds on the chance, which other modules use:
 
-- A row with under half the chance of the likeliest open row comes after all the others (`likely_rows`). An open row is
-  one that can still be picked. `chance_weights` has the same effect on a method that can only weight its scores.
-- Only a row whose chance is over a half may become the incumbent, which is the value to beat (`is_probable`).
+- A relative one. An *open* row is one that can still be picked. It is *preferred* if its chance is at least half the
+  greatest among the open rows. Otherwise it is *deferred*, and is picked only after the preferred rows.
+  `chance_weights` approximates this for a selection method that can only weight its scores.
+- An absolute one. Only a row whose chance is above ½ may set the incumbent, which is the value to beat.
 """
 
 import math
@@ -50,10 +53,11 @@ from ._core import (
 )
 
 _LOG_HALF = -math.log(2)
-# Each halving of a row's chance, below that of the likeliest, takes this much more from the logarithm of its weight.
+# `chance_weights` subtracts this from a row's log weight for each whole halving of its chance below the greatest.
 _PENALTY_PER_HALVING = 14
-# `Constrained` ranks likely rows at this value or above, and unlikely rows below it.
-_LEAST_LIKELY_RANK = -1e36
+# `Constrained` ranks preferred rows at this value or above. Deferred rows get 2 to about 71 times this value, which is
+# lower, and still finite in float32.
+_MIN_PREFERRED_RANK = -1e36
 # Log chances are kept above this floor, so that their differences are never NaN.
 _MIN_LOG_CHANCE = -1e30
 # This is the log chance of a row that `OneOf` does not list. It is finite, so other constraints still order such rows.
@@ -62,13 +66,15 @@ _LOG_CHANCE_UNLISTED = -1e3
 
 @pytree
 class ConsultedBelief:
-    """A belief about one output, which a criterion consults beside the belief that was passed to `select`.
+    """A belief (a prior or a posterior) about one output, which a criterion uses besides the one passed to `select`.
 
-    The methods take that selecting `belief`, and inputs x as it has encoded them.
+    The methods' `belief` is the one passed to `select`, the *selecting* belief. Their inputs x are encoded by its
+    schema: they have its column order, and its codes for the levels of categorical columns.
 
     Attributes:
-        view: the view of the consulted belief.
-        predictor: what predicts for it, or None until `prepared_for` is called. A caller may put a cheaper one here.
+        view: the consulted belief, behind the interface that weight space and function space share.
+        predictor: the consulted belief's predictor, or None until `prepared_for` is called. A caller may supply a
+            cheaper one.
     """
 
     view: BeliefView
@@ -76,7 +82,7 @@ class ConsultedBelief:
 
     @classmethod
     def of(cls, belief: Belief, output: int | str | None, asker: str) -> "ConsultedBelief":
-        """Take one output of a belief. `asker` names the caller in the error if that output is not clear."""
+        """Take one output of a belief. `asker` names the caller in the error if `output` is needed but is None."""
         return cls(view_of(one_output(belief, output, asker)))
 
     def _recode(self, belief: Belief, x: Array) -> Array:
@@ -94,34 +100,37 @@ class ConsultedBelief:
         return replace(self, predictor=self.view.predictor(self._recode(belief, x)))
 
     def at(self, belief: Belief, x: Array) -> Prediction:
-        """Return the consulted belief's prediction at x, which is NaN after a fault."""
+        """Return the consulted belief's prediction at x. It is NaN if the predictor's status holds a fault."""
         rows = self._recode(belief, x)
         predictor = self.view.predictor(rows) if self.predictor is None else self.predictor
         return predictor.status.poison(predictor.prediction(*predictor.moments(rows)))
 
 
 class Constraint:
-    """A constraint that each row meets with some chance. It goes in a criterion's `requiring`."""
+    """A constraint that each row satisfies with some probability. It goes in a criterion's `requiring`.
+
+    The underscored methods are hidden from users. The functions of this module call them.
+    """
 
     def _with_inputs_read(self, read: Reader) -> Self:
-        """Return the constraint with any inputs that it holds read, as in `Criterion.with_inputs_read`."""
+        """Return a copy whose stored inputs are converted to arrays, as in `Criterion.with_inputs_read`."""
         return self
 
     def _prepared_for(self, belief: Belief, x: Array) -> Self:
-        """Return the constraint with any work done that `_log_chance_for` would repeat for every chunk of inputs."""
+        """Return a copy that caches whatever `_log_chance_for` would compute again for every chunk of inputs."""
         return self
 
     def _log_chance_for(self, belief: Belief, x: Array) -> Array:
-        """Return the log chance, (n,), of meeting the constraint at inputs x that the selecting belief has encoded."""
+        """Return the log chance, (n,), of satisfying the constraint at inputs x, encoded by `belief`'s schema."""
         raise NotImplementedError
 
 
 @pytree
 class OneOf(Constraint):
-    """The constraint that a row be one of these. `Constrained` then picks them before any other row.
+    """The constraint that a row equal one of the listed rows, in float32. `Constrained` picks such rows first.
 
     Args:
-        rows: inputs, (t, d).
+        rows: the listed inputs, (rows, d).
     """
 
     rows: Array
@@ -136,7 +145,7 @@ class OneOf(Constraint):
         return replace(self, rows=rows)
 
     def _log_chance_for(self, belief: Belief, x: Array) -> Array:
-        # Rows are compared in float32, because the list may have come in another precision than the pool.
+        # Rows are compared in float32, because the list may have come in a different dtype from the pool.
         hashes = hashes_of(x.astype(jnp.float32))
         listed_hashes = hashes_of(self.rows.astype(jnp.float32))
         is_listed = (hashes[:, None] == listed_hashes).all(2).any(1)
@@ -145,14 +154,16 @@ class OneOf(Constraint):
 
 @pytree
 class Requirement(Constraint):
-    """A limit on another response (an outcome constraint), on one side or on both, for a criterion's `requiring`.
+    """An outcome constraint: a lower limit, an upper limit or both on another output, for a criterion's `requiring`.
 
-    A row's chance of meeting it is that of a new label, so it allows for the noise.
+    A row's chance of satisfying it is the probability that a new label lies within the limits, so it includes the
+    noise.
 
     Args:
-        belief: the belief about that response. It takes the same inputs, or reads its own by name.
-        below: its label must be less than this, a scalar.
-        above: its label must be more than this, a scalar.
+        belief: the belief about that output. It takes the same inputs as the belief passed to `select`. If both were
+            fitted to tables, columns are matched by name.
+        below: the output's label must be less than this, a scalar.
+        above: the output's label must be more than this, a scalar.
         output: which one is meant, if the belief has several.
     """
 
@@ -177,7 +188,7 @@ class Requirement(Constraint):
         assign(self, _response=ConsultedBelief.of(belief, output, "Requirement"), below=high, above=low)
 
     def log_chance(self, x: Table) -> Array:
-        """Return the logarithm of the chance, (n,), that a label at each of the inputs, (n, d), meets the limit."""
+        """Return the log probability, (n,), that a new label at each of the inputs, (n, d), is within the limits."""
         return _predict_log_chance(self._response.view.belief, (self.above, self.below), x)
 
     def _prepared_for(self, belief: Belief, x: Array) -> Self:
@@ -192,7 +203,7 @@ def _predict_log_chance(belief: Belief, limits: tuple[Array | None, Array | None
     """Predict at a caller's inputs, and return the log chance that each label lies within the (low, high) limits."""
     prediction = predict(belief, x)
     n = len(prediction.mean)
-    if worth_padding(prediction.mean):  # so that nearby numbers of rows share a program
+    if worth_padding(prediction.mean):  # so that nearby numbers of rows share one compilation
         prediction = padded(prediction)
     return first_rows(run_program(_log_chance_within, (*limits, prediction), (), work=0), n)
 
@@ -223,17 +234,17 @@ def _log_normal_mass(low: Array, high: Array) -> Array:
 
 
 def _all_with_inputs_read(requiring: tuple[Constraint, ...], read: Reader) -> tuple[Constraint, ...]:
-    """Return the constraints with any inputs that they hold read."""
+    """Return the constraints with their stored inputs converted to arrays by `read`."""
     return tuple(constraint._with_inputs_read(read) for constraint in requiring)
 
 
 def all_prepared(requiring: tuple[Constraint, ...], belief: Belief, x: Array) -> tuple[Constraint, ...]:
-    """Return the constraints, each made ready for inputs like x."""
+    """Return the constraints, each with its predictor cached for inputs like x if it needs one."""
     return tuple(constraint._prepared_for(belief, x) for constraint in requiring)
 
 
 def log_chance_of_all(requiring: tuple[Constraint, ...], belief: Belief, x: Array) -> Array | None:
-    """Return the log chance, (n,), that each input meets every constraint, or None if there are no constraints."""
+    """Return the log chance, (n,), that each input satisfies every constraint, or None if there are no constraints."""
     if not requiring:
         return None
     return jnp.stack([constraint._log_chance_for(belief, x) for constraint in requiring]).sum(0)
@@ -249,12 +260,12 @@ def _as_constraints(requiring: Iterable[Constraint]) -> tuple[Constraint, ...]:
 
 @pytree
 class Feasibility(Criterion):
-    """The probability of feasibility: the product of a row's chances of meeting each requirement.
+    """The probability of feasibility: the product of a row's chances of satisfying each constraint.
 
     Picks do not change it. Rows are ranked by its logarithm.
 
     Args:
-        requiring: one or more Requirements.
+        requiring: one or more constraints, each a `Requirement` or a `OneOf`.
     """
 
     requiring: tuple[Constraint, ...]
@@ -271,7 +282,7 @@ class Feasibility(Criterion):
         return self.replace(requiring=all_prepared(self.requiring, belief, x))
 
     def describe(self, belief: Belief, x: Array) -> Array | None:
-        """Return each input's log chance of meeting the requirements, (n,)."""
+        """Compute each input's log chance of satisfying the constraints, (n,), which becomes `rows.details`."""
         return log_chance_of_all(self.requiring, belief, x)
 
     def score(self, rows: Candidates) -> Array:
@@ -282,7 +293,7 @@ class Feasibility(Criterion):
 
 
 class _ConstrainedDetails(NamedTuple):
-    """The rows' log chances of meeting the requirements, (n,), and the inner criterion's details."""
+    """The rows' log chances of satisfying the constraints, (n,), and what the inner `describe` returned."""
 
     log_chance: Array
     inner: Any
@@ -295,20 +306,20 @@ def _inner_rows(rows: Candidates) -> Candidates:
 
 @pytree
 class Constrained(Wrapper):
-    """Any criterion but `Coverage` and `Thompson`, weighted by the chance of meeting some requirements.
+    """Any criterion but `Coverage` and `Thompson`, weighted by the chance of satisfying some constraints.
 
     A positive score is multiplied by that chance (the probability of feasibility), and a negative one is divided by it.
-    A row with under half the chance of the likeliest that is left comes after all the others, however high its score.
-    A pick that is unlikely to meet the requirements does not move the value to beat.
+    A row is deferred, however high its score, while another row that can be picked has more than twice its chance. A
+    pick whose chance is ½ or less does not update the inner criterion, so it does not move the value to beat.
 
     Args:
         criterion: a Criterion, or a function (belief, x) -> (n,).
-        requiring: one or more of `Requirement` and `OneOf`.
+        requiring: one or more constraints, each a `Requirement` or a `OneOf`.
     """
 
     criterion: Criterion
     requiring: tuple[Constraint, ...]
-    # The log chance of the likeliest row that is left, or NaN until `among` has seen the rows.
+    # The greatest log chance among the open rows, or NaN until `among` has seen the rows.
     _max_log_chance: Array
 
     scores_can_rise = True
@@ -325,62 +336,67 @@ class Constrained(Wrapper):
         return self.replace(criterion=inner, requiring=all_prepared(self.requiring, belief, x))
 
     def describe(self, belief: Belief, x: Array) -> _ConstrainedDetails:
+        """Compute the inputs' log chances and the inner criterion's details, which become `rows.details`."""
         log_chance = cast(Array, log_chance_of_all(self.requiring, belief, x))
         return _ConstrainedDetails(jnp.maximum(log_chance, _MIN_LOG_CHANCE), details_of(self.criterion, belief, x))
 
-    def _is_unlikely(self, rows: Candidates) -> Array:
-        """Mark the rows that have under half the chance of the likeliest. None is marked before `among` is called."""
-        return rows.details.log_chance < _least_log_chance(self._max_log_chance)
+    def _is_deferred(self, rows: Candidates) -> Array:
+        """Mark the rows with under half the greatest chance. No row is marked until `among` has been called."""
+        return rows.details.log_chance < _min_preferred_log_chance(self._max_log_chance)
 
     def score(self, rows: Candidates) -> Array:
         inverse_chance = jnp.exp(-rows.details.log_chance.clip(-80))  # the clip keeps it finite in float32
+        # `per_cost` then multiplies a positive score by the chance, and divides a negative score by it.
         return per_cost(score_of(self.criterion, _inner_rows(rows)), inverse_chance)
 
     def rank(self, rows: Candidates) -> Array:
-        """Rank the likely rows by the inner criterion, and below them the unlikely rows by their chance alone."""
+        """Rank the preferred rows by their weighted scores, and below them the deferred rows by chance alone."""
         log_chance = rows.details.log_chance
-        # The inner rank may be on any scale, such as a logarithm. It must allow for costs, so the chance enters as one.
+        # The inner rank may be on any scale, such as a logarithm, so it cannot be multiplied by the chance. But every
+        # rank allows for costs, so the weighting is passed in as a cost of (greatest chance) / chance.
         cost = jnp.exp((jnp.nan_to_num(self._max_log_chance) - log_chance).clip(-30, 30))
         if rows.cost is not None:
             cost = cost * rows.cost
         inner_ranks = rank_of(self.criterion, replace(_inner_rows(rows), cost=cost))
-        likely_ranks = jnp.maximum(inner_ranks, _LEAST_LIKELY_RANK)
-        unlikely_ranks = _LEAST_LIKELY_RANK * (2 + jnp.log1p(-log_chance))
-        return jnp.where(self._is_unlikely(rows), unlikely_ranks, likely_ranks)
+        preferred_ranks = jnp.maximum(inner_ranks, _MIN_PREFERRED_RANK)
+        deferred_ranks = _MIN_PREFERRED_RANK * (2 + jnp.log1p(-log_chance))
+        return jnp.where(self._is_deferred(rows), deferred_ranks, preferred_ranks)
 
     def among(self, rows: Candidates, is_open: Array) -> Self:
-        """Note the greatest chance among the open rows, and show the inner criterion only the likely ones."""
+        """Record the open rows' greatest chance before a pick, and pass on only the preferred rows as open."""
         updated = self.replace(_max_log_chance=rows.details.log_chance.max(where=is_open, initial=_MIN_LOG_CHANCE))
+        # `Criterion.among` promises that the hook is called only if `scores_can_rise`.
         if not self.criterion.scores_can_rise:
             return updated
-        is_likely = is_open & ~updated._is_unlikely(rows)
-        return updated.replace(criterion=among(self.criterion, _inner_rows(rows), is_likely))
+        is_preferred = is_open & ~updated._is_deferred(rows)
+        return updated.replace(criterion=among(self.criterion, _inner_rows(rows), is_preferred))
 
     def after_pick(self, row: Candidates) -> Self:
-        """Tell the inner criterion of the pick, if it will probably meet the requirements."""
+        """Update the inner criterion for the pick, if the pick's chance is above ½."""
         one_row = jax.tree.map(lambda leaf: leaf[None], _inner_rows(row))
         return self.replace(criterion=after_pick(self.criterion, one_row, is_probable(row.details.log_chance)))
 
 
-def _least_log_chance(max_log_chance: Array) -> Array:
-    """Return the log chance below which a row comes last: that of half the chance of the likeliest row."""
+def _min_preferred_log_chance(max_log_chance: Array) -> Array:
+    """Return the log chance below which a row is deferred, which is log(greatest chance / 2)."""
     return max_log_chance + _LOG_HALF
 
 
 def likely_rows(log_chance: Numbers, is_open: Numbers) -> Numbers:
-    """Mark the open rows that `Constrained` takes first, which have at least half the chance of the likeliest."""
-    return is_open & (log_chance >= _least_log_chance(log_chance.max(where=is_open, initial=-math.inf)))
+    """Mark the preferred rows: the open rows whose chance is at least half the greatest among the open rows."""
+    return is_open & (log_chance >= _min_preferred_log_chance(log_chance.max(where=is_open, initial=-math.inf)))
 
 
 def is_probable(log_chance: Numbers) -> Numbers:
-    """Mark the rows that are more likely to meet the requirements than not. Only those set a value to beat."""
+    """Mark the rows whose chance of satisfying the constraints is above ½. Only such rows set a value to beat."""
     return log_chance > _LOG_HALF
 
 
 def chance_weights(log_chance: Array, max_log_chance: Array) -> Array:
-    """Return weights for the scores of a greedy method that `Constrained` cannot wrap.
+    """Return weights for the scores of a greedy method that does not call `Constrained.rank`.
 
-    A weight is the row's chance over the greatest. It falls steeply at each halving, so unlikely rows come last.
+    A weight is the row's chance divided by the greatest chance, times e⁻¹⁴ for each whole halving in that ratio. So a
+    deferred row beats a preferred row only if its score is over a million times as large.
     """
     log_ratio = jnp.nan_to_num(log_chance - max_log_chance).clip(max=0)
     n_halvings = jnp.floor(log_ratio / _LOG_HALF)

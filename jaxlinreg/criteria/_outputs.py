@@ -1,7 +1,7 @@
 """A wrapper that shows a user's criterion the means of all the outputs of a `Separate`.
 
 A Posterior with t outputs gives a criterion means of shape (n, t). A Separate has one belief for each output, and
-selection follows only its lead output, so the other means must be supplied here.
+selection predicts only one of them, the *lead* output, so the other means must be supplied here.
 """
 
 from typing import Any, Self
@@ -39,6 +39,7 @@ class WithEveryMean(Wrapper):
         return self.replace(criterion=prepared_for(self.criterion, belief, x), outputs=outputs)
 
     def describe(self, belief: Belief, x: Array) -> tuple[Array, Any]:
+        """Compute every output's mean, (n, t), and the inner criterion's details, which become `rows.details`."""
         means = jnp.stack([output.at(belief, x).mean for output in self.outputs], axis=1)
         return means, details_of(self.criterion, belief, x)
 

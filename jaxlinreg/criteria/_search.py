@@ -2,7 +2,8 @@
 
 Below, μ is a row's predicted mean and v is its latent variance. The formulas are for maximising, and a criterion
 minimises by negating μ. For UCB and EI, each pick of a batch is observed with its predicted label (the "kriging
-believer"), so v falls and μ stays.
+believer"), so v falls and μ stays. A row's *chance* is its probability of satisfying some constraints, and an *open*
+row is one that can still be picked.
 """
 
 import math
@@ -24,7 +25,8 @@ from ..basis._function import BasisLike, as_basis
 from ._core import Candidates, Criterion, GreedyMethod, log_per_cost
 from ._limits import Requirement, all_prepared, is_probable, likely_rows, log_chance_of_all
 
-# Below this z, log(p(z) + zP(z)) loses digits, and a continued fraction of this many terms is used instead.
+# Below this z, the direct formula in `_log_improvement` loses digits, so a continued fraction is used. Its number of
+# terms depends on the dtype.
 _TAIL_START = -3
 _TAIL_TERMS_FLOAT32 = 12
 _TAIL_TERMS_FLOAT64 = 40
@@ -57,7 +59,7 @@ class UpperBound(_SingleObjective):
     The order then depends on where the labels' zero is.
 
     Args:
-        kappa: κ ≥ 0, a scalar. More explores more.
+        kappa: κ ≥ 0, a scalar. A larger κ explores more.
         minimize: whether lower labels are better.
         output: which one is meant, if the belief has several.
     """
@@ -82,7 +84,8 @@ class UpperBound(_SingleObjective):
 
 def _upper_bound(criterion: "UpperBound | Guided", mean: Array, rows: Candidates) -> Array:
     """Return ±mean + κ √v for each row."""
-    # A traced κ cannot be checked by the constructor. One below zero would let scores rise, so NaN makes it a fault.
+    # A traced κ cannot be checked by the constructor. A negative κ would let scores rise, so it becomes NaN, which
+    # selection reports as an error.
     kappa = jnp.where(criterion.kappa >= 0, criterion.kappa, jnp.nan)
     return _sign(criterion) * mean + kappa * _deviation(rows.variance)
 
@@ -91,11 +94,11 @@ def _upper_bound(criterion: "UpperBound | Guided", mean: Array, rows: Candidates
 class Guided(_SingleObjective):
     """An upper confidence bound around a guess in place of the mean: guess(x) + κ √(latent variance).
 
-    It is for the start of a search, when the guess knows more than the labels do.
+    It is for the start of a search, when the guess predicts better than a model of the few labels does.
 
     Args:
         guess: a basis or a function of x, such as a cheap simulation. Its first feature is the guess.
-        kappa: κ ≥ 0, a scalar, in units of the guess per unit of the label. More spreads the picks more.
+        kappa: κ ≥ 0, a scalar, in units of the guess per unit of the label. A larger κ spreads the picks more.
         minimize: whether a lower guess is better.
         output: which one is meant, if the belief has several.
     """
@@ -112,6 +115,7 @@ class Guided(_SingleObjective):
         assign(self, minimize=bool(minimize), output=output)
 
     def describe(self, belief: Belief, x: Array) -> Array:
+        """Compute the guess at each input, (n,), which becomes `rows.details`."""
         return features_of(self.guess, x, working_dtype(x))[:, 0]
 
     def score(self, rows: Candidates) -> Array:
@@ -140,7 +144,7 @@ def _log_improvement(z: Array) -> Array:
 
 @pytree
 class ExpectedImprovement(_SingleObjective):
-    """Expected improvement (EI): the expected amount by which the latent value passes `best`.
+    """Expected improvement (EI): the expected amount by which the latent value exceeds `best`.
 
     For a mean μ and a latent variance v it is √v (p(z) + zP(z)), with z = (μ − best) / √v, and the standard normal's
     density p and distribution function P (Jones, Schonlau and Welch, 1998). Rows are ranked by its logarithm.
@@ -152,11 +156,13 @@ class ExpectedImprovement(_SingleObjective):
             labelled rows.
         minimize: whether lower labels are better.
         output: which one is meant, if the belief has several.
-        requiring: Requirements. The improvement is weighted by the chance of meeting them all, which picks do not
-            change, and `best` then moves only to a pick that is more likely to meet them than not.
-        within_reach: whether `best` falls to the best mean among the rows that are left. A large batch then goes on
-            taking good rows once the very best are gone. On a large pool it costs `select` a pass for each pick.
-        patience: over how many picks it falls half of the way, a scalar. Until then the picks try for a record.
+        requiring: Requirements. The improvement is multiplied by the probability of satisfying them all, which picks do
+            not change. `best` then moves only to a pick for which that probability is above ½.
+        within_reach: whether `best` is relaxed to the best mean among the rows that are left, if that mean is worse. A
+            large batch then goes on taking good rows once the very best are gone. On a large pool it costs `select` a
+            pass for each pick.
+        patience: with `within_reach`, the number of picks over which `best` closes half of that gap, a scalar. At 0 it
+            closes at once. More patience spends more picks on trying to beat the original `best`.
     """
 
     best: Array
@@ -191,7 +197,7 @@ class ExpectedImprovement(_SingleObjective):
         return self.replace(requiring=all_prepared(self.requiring, belief, x))
 
     def describe(self, belief: Belief, x: Array) -> Array | None:
-        """Return each input's log chance of meeting the requirements, (n,), or None if there are none."""
+        """Compute `rows.details`: each input's log chance, (n,), or None if there are no constraints."""
         return log_chance_of_all(self.requiring, belief, x)
 
     def score(self, rows: Candidates) -> Array:
@@ -201,7 +207,10 @@ class ExpectedImprovement(_SingleObjective):
         return log_per_cost(_log_expected_improvement(self, rows), rows.cost)
 
     def among(self, rows: Candidates, is_open: Array) -> Self:
-        """Move `best` back towards the best mean among the open rows, if `within_reach` and none is as good."""
+        """Relax `best` towards the open rows' best mean before a pick, if `within_reach` and that mean is worse.
+
+        With constraints, only the open rows with at least half the greatest chance count.
+        """
         if rows.details is not None:
             is_open = likely_rows(rows.details, is_open)
         sign = _sign(self)
@@ -213,7 +222,7 @@ class ExpectedImprovement(_SingleObjective):
         return self.replace(best=best, _recent_picks=jnp.zeros_like(self._recent_picks))
 
     def after_pick(self, row: Candidates) -> Self:
-        """Move `best` to the pick's mean, if that is better and the pick will probably meet the requirements."""
+        """Move `best` to the pick's mean, if that is better and the pick's chance is above ½."""
         is_better = _sign(self) * (row.mean - self.best) > 0
         if row.details is not None:
             is_better &= is_probable(row.details)
@@ -224,7 +233,7 @@ class ExpectedImprovement(_SingleObjective):
 
 
 def _log_expected_improvement(criterion: ExpectedImprovement, rows: Candidates) -> Array:
-    """Return the logarithm of each row's expected improvement times its chance of meeting any requirements."""
+    """Return the logarithm of each row's expected improvement times its chance, if there are constraints."""
     deviation = _deviation(rows.variance)
     improvement = _sign(criterion) * (rows.mean - criterion.best)
     z = (improvement / deviation).clip(-1e17, 1e30)  # so that the result is finite in float32
@@ -234,9 +243,10 @@ def _log_expected_improvement(criterion: ExpectedImprovement, rows: Candidates) 
 
 @pytree
 class Thompson(_SingleObjective):
-    """Thompson sampling: each pick is the best row that is left under its own draw from the belief.
+    """Thompson sampling: each pick is the best remaining row under a new draw from the belief.
 
-    The draws are weight vectors w, as `sample` makes them. A pick's score is its draw's value φ(x)·w.
+    The draws are weight vectors w, as `sample` makes them. A pick's score is its draw's value φ(x)·w, for features
+    φ(x).
 
     Args:
         key: a JAX random key. Use a new one for each batch.

@@ -2,11 +2,11 @@
 
 Let X hold the p features φ of N runs, including those that already exist. The information matrix per run is
 M = XᵀX / N. A design's `value` is D = det(M)^(1/p), which is maximised, or A = trace(M⁻¹) / p or I = the mean of
-φᵀM⁻¹φ, which are minimised. Given a belief (a prior or a posterior) in place of a basis, its precision divided by the
-noise precision β is added to XᵀX.
+φᵀM⁻¹φ, which are minimised. Given a belief (a prior or a posterior) in place of a basis, the inverse covariance of its
+weights, times the noise variance, is added to XᵀX.
 
-A design's efficiency is its value as a share of the best possible, inverted for A and I. `exact`, `continuous` and
-`approximate` give a lower bound on it, from the equivalence theorem.
+A design's efficiency is its value divided by the best possible value, or the reciprocal of that for A and I. `exact`,
+`continuous` and `approximate` give a lower bound on it, from the equivalence theorem.
 """
 
 from .._region import Region

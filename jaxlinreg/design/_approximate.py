@@ -1,8 +1,10 @@
 """Approximate designs, and the equivalence theorem's bound on the efficiency of any design.
 
-An approximate design gives each candidate a share of the runs, which need not be a whole number of them. Its *support*
-is the candidates whose share is not zero. The best shares solve a convex problem, here by exchanging weight between
-pairs of rows. With the symbols of `_objective` and `_problem`, every design of n runs has
+An approximate design gives each candidate a share of the runs, its *weight*, which need not be a whole number of runs.
+Its *support* is the candidates whose share is not zero. The best shares solve a convex problem, here by exchanging
+weight between pairs of rows. Let z be a candidate's whitened features, H the design's information matrix, and F the
+part of H that is fixed beforehand (see `_problem`). Let G be the sensitivity matrix (see `_objective`), so that a row's
+*sensitivity* zᵀGz says how fast weight on it improves the objective. Then every design of n runs has
 
     efficiency ≥ trace(GH) / (trace(GF) + n max zᵀGz),
 
@@ -35,10 +37,11 @@ from ._problem import Problem, WhitenedRows, build_problem, covariance_of
 _MAX_ROUNDS = 2000
 # The search stops after this many rounds in a row that do not raise the bound.
 _MAX_STALLED_ROUNDS = 40
+# This caps the working set of `_optimal_weights`, unless four rows for each feature are more.
 _MAX_WORKING_ROWS = 8192
-# A round's exchanges stop once the working set's shortfall in efficiency is this many times smaller.
+# A round's exchanges stop once the working set's shortfall, 1 − efficiency bound, has fallen by this factor.
 _SHORTFALL_REDUCTION = 8
-# The approximate design that an exact one is compared with is sought to within this shortfall.
+# `efficiency_bound` compares an exact design with an approximate one, whose search accepts this shortfall.
 _COMPARISON_TOLERANCE = 1e-4
 
 
@@ -49,9 +52,9 @@ class ApproximateDesign:
     Attributes:
         points: the candidates.
         weights: each one's share, (rows,). They sum to 1.
-        value: the design's D, A or I.
+        value: the design's D-, A- or I-criterion, as `jaxlinreg.design` defines them.
         efficiency_bound: a lower bound on its efficiency against any other weights on these candidates.
-        ok: False, with NaN in the results, after a fault under jit or vmap.
+        ok: False if the search failed under jit or vmap, where it cannot raise. The results are then NaN.
     """
 
     points: Array
@@ -70,14 +73,16 @@ def approximate(
     tol: float = 1e-4,
     n: int = 1,
 ) -> ApproximateDesign:
-    """Find the share of runs for each candidate, and go on until its efficiency is certified to be 1 − tol or more.
+    """Find each candidate's share of the runs, aiming for a design whose efficiency is certified to be 1 − tol or more.
+
+    If the search stalls or runs out of rounds first, it returns its best design, with a ConvergenceWarning outside jit.
 
     Args:
         basis: a basis, for a flat prior, or a belief (a prior or a posterior), for a Bayesian design.
         candidates: inputs, (rows, d) or (rows,).
         criterion: `criteria.DOptimal()`, `AOptimal()` or `IOptimal()`.
         tol: the shortfall in efficiency that is accepted.
-        n: the number of runs to be shared out, which sets their weight against a prior's.
+        n: the number of runs to be shared out, which sets how much they count against the prior.
 
     >>> best = jlr.design.approximate(jlr.basis.Polynomial(1), [-1.0, 0.0, 1.0])
     >>> [round(float(weight), 2) for weight in best.weights]
@@ -109,7 +114,7 @@ def approximate(
 def _find_approximate_design(
     arguments: DesignArguments, x: Array, tolerance: Array, *, n: int
 ) -> tuple[tuple[Array, Array, Array], Status]:
-    """Return the weights, the value and the efficiency bound. This is the program of `approximate`."""
+    """Return the weights, the value and the efficiency bound. `approximate` compiles this function."""
     arguments, x, tolerance = lax.stop_gradient((arguments, x, tolerance))
     problem, status = build_problem(arguments, x, n, default_targets=x)
     best = _optimal_weights(problem, problem.candidate_rows(x), tolerance, _MAX_ROUNDS)
@@ -121,7 +126,8 @@ def efficiency_bound(problem: Problem, rows: WhitenedRows, positions: Array, los
     """Return a lower bound on the efficiency of an exact design with this loss, against every design on `rows`.
 
     The theorem's bound is loose at an exact design. So this finds nearly optimal weights, starting from the design's
-    `positions` among the rows, and multiplies their bound by the design's efficiency against them.
+    `positions` among the rows, and multiplies the weights' bound by the exact design's efficiency relative to those
+    weights.
     """
     best = _optimal_weights(problem, rows, _COMPARISON_TOLERANCE, max_rounds, positions)
     return jnp.minimum(best.bound * jnp.exp(best.loss - loss), 1)
@@ -148,7 +154,7 @@ class _WorkingSetState(NamedTuple):
 
     Attributes:
         positions: the working set's positions among the candidates.
-        counts: how many runs each of those has. They sum to n, and need not be whole.
+        counts: how many runs each row of the working set has. They sum to n, and need not be whole.
         best: the weights with the highest bound so far.
         n_stalled_rounds: the rounds since `best` changed.
         n_rounds: all the rounds so far.
@@ -171,7 +177,7 @@ def _optimal_weights(
     """
     p = problem.n_columns
     dtype = problem.dtype
-    # An optimal design needs at most p(p + 1)/2 points. The rest of the working set is room for new rows.
+    # With p features, an optimal design needs at most p(p + 1)/2 points. The rest of the working set is for new rows.
     size = min(len(rows), max(4 * p, min(p * (p + 1) // 2 + 4 * p + 128, _MAX_WORKING_ROWS)))
     rounding_margin = 4 * epsilon(problem.whitening)
 
@@ -187,6 +193,7 @@ def _optimal_weights(
         positions = _next_working_set(weights, old.counts, state.forms.sensitivity, problem.n)
         z = rows.take(positions)
         counts = weights[positions] * (problem.n / weights[positions].sum())
+        # Once the bound is within the tolerance, a goal of 0 ends the exchanges after one step.
         goal = jnp.where(1 - bound > tolerance, 1 - (1 - bound) / _SHORTFALL_REDUCTION, 0)
         counts = _exchange_weights(problem, z, counts, goal, max_steps=10 * p + 100)
         counts = counts * (problem.n / counts.sum())
@@ -210,13 +217,15 @@ def _optimal_weights(
 def _next_working_set(weights: Array, counts: Array, sensitivities: Array, n: int) -> Array:
     """Return the positions of the support and then of the most sensitive rows, as many as there are `counts`.
 
-    `weights` and `sensitivities` run over all the candidates, and `counts` over the last working set.
+    `weights` and `sensitivities` have an entry for each candidate, and `counts` for each row of the last working set.
     """
     size = len(counts)
-    # The lightest sixteenth give up their claim, so there is room even if the support has filled the working set.
+    # The sixteenth of the rows with the least weight must compete on sensitivity, so that new rows can enter even if
+    # the support has filled the working set.
     least_count = jnp.sort(counts)[size // 16] if size < len(weights) else 0
     is_kept = weights > least_count / n
     relative_sensitivities = jnp.nan_to_num(jnp.maximum(sensitivities, 0) / sensitivities.max())
+    # Relative sensitivities are at most 1, so a score of 2 puts the kept rows first.
     return shortlist(jnp.where(is_kept, 2, relative_sensitivities), size)
 
 

@@ -1,4 +1,8 @@
-"""Checks of the arguments that the design functions share. They run on the host, before any program."""
+"""Checks of the arguments that the design functions share. They are made before any compiled search starts.
+
+A *run* is one experiment, and a *weight* is a coefficient of the linear model. A *block* is a group of runs whose
+labels share an unknown shift.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -25,11 +29,11 @@ REMEDY = "pass a Model with alpha > 0 for a Bayesian design"
 
 
 class DesignArguments(NamedTuple):
-    """The checked arguments of a design, ready for a program.
+    """The checked arguments of a design, ready for a compiled search.
 
     Attributes:
-        view: the belief about the weights. A bare basis has become a Model with a flat prior.
-        criterion: a D, A or I criterion, with any targets read.
+        view: the prior or posterior of the weights. A bare basis has become a Model with a flat prior.
+        criterion: `DOptimal`, `AOptimal` or `IOptimal`, with any targets converted to an array.
         existing: the inputs already run, (runs, d), or None if there are none.
     """
 
@@ -67,14 +71,15 @@ def check_arguments(
 
 
 def _is_design_criterion(criterion: Criterion) -> bool:
-    """Say whether this is an A, I or D criterion. A subclass of `DOptimal` counts only if it keeps that score."""
+    """Say whether this is an A, I or D criterion. A subclass of `DOptimal` counts only if it inherits `score`."""
     return criterion.greedy_method == GreedyMethod.TRACE or type(criterion).score is DOptimal.score
 
 
 def _count_flat_weights(view: WeightSpace, n_features: int) -> int:
-    """Return about how many weights have a flat prior (α = 0), or 0 if the belief has labels or its α is traced."""
+    """Return about how many weights have a prior precision α of 0. Return 0 for a posterior, or if α is traced."""
     if view.mean is not None or is_traced(view.model.alpha):
         return 0
+    # α may be one value for all the weights, so the share of zeros is scaled to the number of features, and rounded.
     return int((np.asarray(view.model.alpha) == 0).mean() * n_features + 0.5)
 
 

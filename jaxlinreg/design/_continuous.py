@@ -2,11 +2,14 @@
 
 The search works in the unit cube, and has three stages:
 
-1. Greedy starts are chosen from the region's reference points, which are its spread points and then its landmarks.
-2. Coordinate exchange offers each run a few other places, and is repeated by iterated local search.
+1. Greedy starts are chosen from the region's reference points, which are its *spread points*, which fill it, and then
+its *landmarks*, which are corners and midpoints.
+2. Coordinate exchange offers each run a few other places, and is repeated by iterated local search. A *sweep* is one
+pass over the runs, and a *kicked* run is forced to move at random, to leave a local optimum.
 3. Projected gradient descent moves all the runs of the best few designs.
 
-The symbols are those of `_objective`.
+A design has n runs (experiments) of d inputs. As in `_objective`, Z holds the runs' whitened features z, H is the
+information matrix, and G is the sensitivity matrix.
 """
 
 import dataclasses
@@ -60,9 +63,9 @@ class ContinuousDesign:
 
     Attributes:
         points: the runs, in the order of their blocks, (n, d).
-        value: the design's D, A or I.
+        value: the design's D-, A- or I-criterion, as `jaxlinreg.design` defines them.
         efficiency_bound: a lower bound on its efficiency against the designs that `continuous` describes.
-        ok: False, with NaN in the results, after a fault under jit or vmap.
+        ok: False if the search failed under jit or vmap, where it cannot raise. The results are then NaN.
         blocks: each run's block, counted from 0, (n,).
     """
 
@@ -96,8 +99,8 @@ def continuous(
         criterion: `criteria.DOptimal()`, `AOptimal()` or `IOptimal()`.
         existing: inputs already run, (runs, d).
         key: a JAX random key, for the starts. The same key, or none, gives the same design.
-        blocks: a number of blocks of about equal size, or their sizes. Each has an unknown shift, and so have the
-            existing runs. The bound then compares with designs that need no blocks.
+        blocks: a number of blocks of about equal size, or their sizes. Each block adds an unknown shift to its labels,
+            and the existing runs are one more block. `efficiency_bound` then compares with unblocked designs.
     """
     region = as_region(bounds)
     sizes = block_sizes(blocks, as_count(n, "n", 1))
@@ -114,7 +117,7 @@ def continuous(
 def _find_continuous_design(
     arguments: DesignArguments, region: Region, seed: Array, *, sizes: tuple[int, ...]
 ) -> tuple[tuple[Array, Array, Array], Status]:
-    """Return the points, the value and the efficiency bound. This is the program of `continuous`."""
+    """Return the points, the value and the efficiency bound. `continuous` compiles this function."""
     arguments, region, seed = lax.stop_gradient((arguments, region, seed))
     n = sum(sizes)
     dtype = arguments.view.dtype(region.bounds)
@@ -158,6 +161,7 @@ def _coordinate_exchange(problem: Problem, region: Region, reference: Array, see
 
     rows = problem.candidate_rows(problem.in_every_block(reference))
     uniforms = hashed_uniforms(seed, 0, (n_starts, len(rows)), reference.dtype)
+    # `rows` lists the reference points once for each block, so the remainder is a position among those points.
     starts = reference[varied_starts(uniforms, problem, rows, repeats=True) % len(reference)]
     sweep = functools.partial(_sweep, problem, region, reference)
     return iterated_local_search(
@@ -192,7 +196,7 @@ def _sweep(
         state = ExchangeState.of(rows, objective, covariance)
         cross = state.cross_forms(rows, objective, z[0])
         gains = objective.exchange(state.forms, state.forms.at(0), cross, covariance).gain()
-        # Staying is credited with the least gain that counts, so a move must beat that.
+        # Offer 0 is to stay. It is credited with `least_gain`, so that a move must gain more than rounding error.
         best = gains.at[0].set(least_gain(z)).argmax()
         choice = jnp.where(is_run_kicked & (gains[-1] > -jnp.inf), len(z) - 1, best)
         weight = (choice > 0).astype(z.dtype)
@@ -208,7 +212,7 @@ def _sweep(
 def _random_jumps(n_reference_points: int, coins: Array, uniforms: Array) -> Array:
     """Return a random position among the reference points for each run, given two random numbers for each.
 
-    Half of the jumps go to a landmark, since polynomial models are best there.
+    Half of the jumps go to a landmark, since optimal designs for polynomial models tend to put runs there.
     """
     landmarks = SPREAD_POINTS + uniforms * (n_reference_points - SPREAD_POINTS)
     return jnp.where(coins < 0.5, landmarks, uniforms * SPREAD_POINTS).astype(jnp.int32)
@@ -232,7 +236,7 @@ def _refine(problem: Problem, region: Region, points: Array) -> tuple[Array, Arr
     The L-BFGS drivers of `_linalg.minimise` cannot do this job. Most runs of a good design lie on the region's
     boundary, so every step must be projected. optax's L-BFGS takes no constraints. SciPy's takes only a box, and runs
     on the host, whereas this must work under a caller's jit or vmap. The ascent in `propose` differs too: it gives
-    each point a step size of its own, caps the distance moved, and accepts no step that loses.
+    each point a step size of its own, caps the distance moved, and accepts no step that makes a score worse.
     """
 
     def step(_: Array, old: _RefinementState) -> _RefinementState:
@@ -241,7 +245,7 @@ def _refine(problem: Problem, region: Region, points: Array) -> tuple[Array, Arr
         displacement = trial - old.points
         curvature = (displacement * (gradient - old.gradient)).sum()
         step_size = jnp.where(curvature > 0, jnp.square(displacement).sum() / curvature, 2 * old.step_size)
-        # The method needs its small rises, so only a large one is undone.
+        # The method is not monotone, so a step is rejected only if it raises the loss by much.
         is_accepted = loss <= old.best_loss + _ALLOWED_RISE
         return _RefinementState(
             points=jnp.where(is_accepted, trial, old.points),
@@ -264,7 +268,7 @@ def _refine(problem: Problem, region: Region, points: Array) -> tuple[Array, Arr
 
 
 def _loss_and_gradient(problem: Problem, points: Array) -> tuple[Array, Array]:
-    """Return a design's loss, and its gradient in the points up to a constant factor. Entries that fail become 0.
+    """Return a design's loss, and its gradient in the points up to a constant factor, with 0 where not finite.
 
     The gradient in the rows Z is −2ZG / trace(GH), so only the features need automatic differentiation.
     """

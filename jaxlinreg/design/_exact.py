@@ -1,8 +1,9 @@
 """Exact designs, which have a whole number of runs at each point, from a list of candidates.
 
 The exchange algorithm replaces each run in turn by the candidate that gains most (Fedorov, 1972). It is repeated from
-many starts by iterated local search. A design is held as its runs' positions among the candidates. With blocks, the
-candidates are listed once for each block, and a run stays within its own block's copy.
+many starts by iterated local search. A *sweep* is one pass over the runs, and a *kicked* run takes a random candidate,
+to leave a local optimum. A design is held as its runs' positions among the candidates. With blocks, the candidates are
+listed once for each block, and a run stays within its own block's copy.
 """
 
 import functools
@@ -45,9 +46,9 @@ class ExactDesign:
     Attributes:
         points: the candidates at `indices`.
         indices: the runs' positions among the candidates, sorted within each block, (n,).
-        value: the design's D, A or I.
+        value: the design's D-, A- or I-criterion, as `jaxlinreg.design` defines them.
         efficiency_bound: a lower bound on its efficiency against any n runs from these candidates.
-        ok: False, with NaN and −1 in the results, after a fault under jit or vmap.
+        ok: False if the search failed under jit or vmap, where it cannot raise. The results are then NaN or −1.
         blocks: each run's block, counted from 0, (n,).
     """
 
@@ -79,10 +80,10 @@ def exact(
         n: the number of new runs.
         criterion: `criteria.DOptimal()`, `AOptimal()` or `IOptimal()`.
         existing: inputs already run, (runs, d).
-        replace: whether a candidate may be run more than once.
+        replace: whether a candidate may be chosen more than once. A candidate in `existing` may be chosen either way.
         key: a JAX random key, for the starts. The same key, or none, gives the same design.
-        blocks: a number of blocks of about equal size, or their sizes. Each has an unknown shift, and so have the
-            existing runs. The bound then compares with designs that need no blocks.
+        blocks: a number of blocks of about equal size, or their sizes. Each block adds an unknown shift to its labels,
+            and the existing runs are one more block. `efficiency_bound` then compares with unblocked designs.
 
     >>> jlr.design.exact(jlr.basis.Polynomial(1), [-1.0, 0.0, 1.0], 4).points.tolist()
     [-1.0, -1.0, 1.0, 1.0]
@@ -109,7 +110,7 @@ def exact(
 def _find_exact_design(
     arguments: DesignArguments, points: Array, seed: Array, *, sizes: tuple[int, ...], repeats: bool
 ) -> tuple[tuple[Array, Array, Array, Array], Status]:
-    """Return the points, the indices, the value and the efficiency bound. This is the program of `exact`."""
+    """Return the points, the indices, the value and the efficiency bound. `exact` compiles this function."""
     arguments, points, seed = lax.stop_gradient((arguments, points, seed))
     x = points.reshape(len(points), -1)
     unblocked, status = build_problem(arguments, x, sum(sizes), default_targets=x)
@@ -127,7 +128,7 @@ def _find_exact_design(
     )
     best = jnp.sort(designs[losses.argmin()])
     status = status.then(singularity_status(problem.information(rows.take(best))))
-    indices = best % len(x)
+    indices = best % len(x)  # from positions in the blocks' copies to positions among the candidates
     bound = efficiency_bound(unblocked, unblocked.candidate_rows(x), indices, losses.min(), _BOUND_ROUNDS)
     runs, value, bound = status.poison((points[indices].astype(problem.dtype), problem.value(losses.min()), bound))
     return (runs, jnp.where(status.ok, indices, -1), value, bound), status
@@ -136,6 +137,7 @@ def _find_exact_design(
 def _search_size(problem: Problem, n_rows: int) -> tuple[int, int]:
     """Return how many starts the effort allows, and how many sweeps for each."""
     p = problem.n_columns
+    # This is a rough cost in exchanges tried. Each run tries every row and updates a p × p matrix, for p features.
     sweep_cost = problem.n * (n_rows + p**2) * (1 + p / 50)
     total_sweeps = _EFFORT / sweep_cost
     n_starts = int(np.clip(total_sweeps / _SWEEPS_PER_START, 2, _MAX_STARTS))
@@ -170,7 +172,7 @@ def _sweep(
             is_barred = jnp.tile(is_taken, n_blocks) | (positions // n_candidates != old // n_candidates)
         gains = jnp.where(is_barred, -jnp.inf, gains)
         new = jnp.where(is_run_kicked, random_position, gains.argmax().astype(jnp.int32))
-        # A kick may lose, as long as its candidate is allowed and the design stays regular.
+        # A kick may make the design worse, as long as its candidate is allowed and the design is not nearly singular.
         is_accepted = gains[new] > jnp.where(is_run_kicked, -jnp.inf, least_gain(problem.whitening))
         new = jnp.where(is_accepted, new, old)
         weight = is_accepted.astype(problem.dtype)

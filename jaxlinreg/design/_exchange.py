@@ -1,7 +1,9 @@
 """The steps that the exchange algorithms share: rank-one updates, greedy starts, and swaps between blocks.
 
 An exchange algorithm improves a design by replacing one run at a time (Fedorov, 1972). The symbols are those of
-`_objective`: z and w are whitened rows, H is the information matrix, and S is its inverse.
+`_objective`: z and w are whitened rows, H is the information matrix, and S is its inverse. A row's *self forms* are its
+leverage zᵀSz and its sensitivity zᵀGz, where G is the objective's sensitivity matrix. Its *cross forms* with w are zᵀSw
+and zᵀGw. A design has n runs, and a row has p entries.
 """
 
 from typing import NamedTuple
@@ -14,14 +16,14 @@ from .._linalg.algebra import dot, epsilon
 from ._objective import BilinearForms, Determinant, Objective
 from ._problem import Problem, WhitenedRows, covariance_of
 
-# A greedy start begins from this multiple of one run's even share of information, so that H can be inverted.
+# A greedy start adds this multiple of I / n, about one run's information, to H so that it can be inverted.
 _START_RIDGE = 1e-3
 # The most random of the starts lowers each candidate's leverage by up to this share.
 _MAX_HANDICAP = 0.9
 
 
 def least_gain(like: Array) -> float:
-    """Return the relative gain that an exchange must beat, since a smaller one may be this array's rounding."""
+    """Return the relative gain that an exchange must beat, since less may be rounding error in this array's dtype."""
     return 64 * epsilon(like)
 
 
@@ -60,7 +62,7 @@ def covariance_after(covariance: Array, row: Array, weight: Array | float) -> Ar
 
 
 def greedy_start(problem: Problem, rows: WhitenedRows, preferences: Array, count: int, repeats: bool) -> Array:
-    """Return the positions of `count` rows, each with the most leverage times preference given those before it.
+    """Pick `count` rows in turn, each maximising leverage × preference given the earlier picks. Return their positions.
 
     Such rows span the features, where random rows may not. With blocks, `rows` are the candidates once for each block
     in turn, and each pick is from its run's block.
@@ -86,7 +88,7 @@ def greedy_start(problem: Problem, rows: WhitenedRows, preferences: Array, count
 
 
 def varied_starts(uniforms: Array, problem: Problem, rows: WhitenedRows, repeats: bool) -> Array:
-    """Return greedy starts, (starts, n), from the plain one to some that are mostly random.
+    """Return greedy starts as positions, (starts, n). The first is purely greedy, and later ones are more random.
 
     `uniforms` has a random number for each start and each row.
     """
@@ -95,7 +97,7 @@ def varied_starts(uniforms: Array, problem: Problem, rows: WhitenedRows, repeats
 
 
 def swap_between_blocks(problem: Problem, z: Array) -> Array:
-    """Let each run in turn swap its setting with the run of another block that gains most (an interchange).
+    """Let each run in turn swap its setting (its inputs) with a run of another block, if the best such swap gains.
 
     `z` has the runs' rows, (n, p). Each run keeps its block. The result, (n,), says whose setting each run now has.
     """

@@ -1,4 +1,4 @@
-"""A reader of linear limits, such as "1 < u - v < 3". The text is parsed, and is never evaluated as code.
+"""A parser of linear constraints, such as "1 < u - v < 3". The text is parsed, and is never evaluated as code.
 
 The grammar is
 
@@ -18,7 +18,7 @@ import numpy as np
 _NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _MAX_LENGTH = 10_000
 _MAX_BRACKETS = 100
-# A strict comparison keeps this margin, as a share of its constant, or else of its largest coefficient.
+# A strict comparison is tightened by this share of its constant, or of its largest coefficient if the constant is 0.
 _STRICT_MARGIN = 1e-7
 
 
@@ -28,14 +28,14 @@ def _tokens(text: str, names: Sequence[str]) -> list[str]:
     # Longer names are tried first, since one name may begin with another.
     folded_names = sorted((name.casefold() for name in names if name), key=len, reverse=True)
     name_patterns = "".join(rf"{re.escape(name)}(?!\w)|" for name in folded_names)
-    # Folding may lengthen the text, as from ß to ss, so this leads back from each folded letter to the written one.
+    # Case folding may lengthen the text, as from ß to ss, so this maps each folded letter to its original position.
     origins = [position for position, letter in enumerate(text) for _ in letter.casefold()]
     matches = re.finditer(rf"{name_patterns}{_NUMBER}|[<>=]=?|\w+|\S", text.casefold())
     return [text[origins[match.start()] : origins[match.end() - 1] + 1] for match in matches]
 
 
 class _LimitParser:
-    """A recursive-descent parser for one text. Each rule of the grammar is a method, which uses up its tokens."""
+    """A recursive-descent parser for one text. Each rule of the grammar is a method, which consumes its tokens."""
 
     def __init__(self, text: str, names: Sequence[str]) -> None:
         self.text = text
@@ -47,13 +47,16 @@ class _LimitParser:
         return ValueError(f"Cannot read the limit {self.text[:200]!r}: {cause}.")
 
     def take(self, *wanted: str) -> str:
-        """Use up and return the next token if it is one of these, and otherwise return the empty string."""
+        """Consume and return the next token if it is one of these, and otherwise return the empty string."""
         if self.tokens and self.tokens[-1] in wanted:
             return self.tokens.pop()
         return ""
 
     def position_of(self, token: str) -> int | None:
-        """Find the name that is spelt exactly so, or else the only one that differs from it just in letter case."""
+        """Return the position of the name that a token spells, or None if it is not a name.
+
+        An exact match wins. Otherwise letter case is ignored, and it is an error if several names then match.
+        """
         if token in self.names:
             return self.names.index(token)
         alike = [name for name in self.names if name.casefold() == token.casefold()]
@@ -142,8 +145,8 @@ def linear_limits(texts: Iterable[str], names: Sequence[str]) -> tuple[np.ndarra
     """Turn text into the `limits` of a Region: (a, b), with shapes (l, d) and (l,), for a·x ≤ b.
 
     Args:
-        texts: comparisons of linear expressions, such as "2*u + v <= 4" or "1 < u - v < 3". A strict one keeps a
-            margin of one part in ten million, and an equality becomes two limits.
+        texts: comparisons of linear expressions, such as "2*u + v <= 4" or "1 < u - v < 3". A strict one is tightened
+            by one part in ten million, and an equality becomes two limits.
         names: the d inputs' names. Letter case counts only between names that differ in nothing else, such as T and t.
 
     >>> [part.tolist() for part in jlr.design.linear_limits(["2*(u - 1) >= v"], ["u", "v"])]

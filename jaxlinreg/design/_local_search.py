@@ -1,7 +1,8 @@
 """Iterated local search from many starts at once, which drives the exchange algorithms for exact designs.
 
-A *sweep* gives every run of a design its best exchange in turn. Sweeps lead to a local optimum. To leave it, the search
-goes back to that start's best design and *kicks* a few runs, which means that they take a random exchange.
+A design has n runs (experiments), and an *exchange* replaces one of them. A *sweep* gives every run its best exchange
+in turn. Sweeps lead to a local optimum. To leave it, the search goes back to that start's best design and *kicks* a few
+runs, which means that they take a random exchange.
 """
 
 import math
@@ -17,12 +18,12 @@ Sweep: TypeAlias = Callable[[Array, Array, Array], Array]
 
 # About this many runs are kicked at once, and always one or more.
 _KICKED_RUNS = 2.5
-# The search may take this many sweeps more than it was asked for, so that every start reaches a local optimum.
+# The search may take this many sweeps more than it was asked for, while some start has not reached a local optimum.
 _MAX_EXTRA_SWEEPS = 50
 
 
 class _Trajectory(NamedTuple):
-    """One start's latest design and its best, with their losses. `is_stuck` says that a plain sweep gained nothing."""
+    """One start's latest design and its best, with their losses. `is_stuck` says that the next sweep should kick."""
 
     latest: Array
     latest_loss: Array
@@ -89,6 +90,7 @@ def hashed_uniforms(seed: Array, stream: Array | int, shape: tuple[int, ...], dt
     Each `stream` gives other numbers. A search's starts use stream 0, and its sweeps use the streams from 1 on.
     """
     bits = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + seed
+    # The shifts and multipliers are those of Wellons's lowbias32 integer hash, which is applied twice.
     for salt in (jnp.asarray(stream).astype(jnp.uint32), seed):
         bits = (bits ^ (bits >> 16)) * jnp.uint32(0x7FEB352D) + salt
         bits = (bits ^ (bits >> 15)) * jnp.uint32(0x846CA68B)

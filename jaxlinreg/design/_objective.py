@@ -1,12 +1,12 @@
 """The objectives of optimal design, and how exchanging one row for another changes them.
 
-A design has the information matrix H, and the covariance S = H⁻¹. `Determinant` maximises det H (D-optimality), and
-`Trace` minimises trace(BS) for a fixed matrix B (A- and I-optimality). An objective has a *sensitivity matrix* G.
-Adding a little of a row z to the design adds a multiple of zzᵀ to H, and improves the objective in proportion to zᵀGz.
-G is S for log det H, and SBS for the trace.
+A *row* z or w is the whitened features of one run (see `_problem`). A design has the information matrix H, and the
+covariance S = H⁻¹. `Determinant` maximises det H (D-optimality), and `Trace` minimises trace(BS) for a fixed matrix B
+(A- and I-optimality). An objective has a *sensitivity matrix* G. Adding a little of a row z to the design adds a
+multiple of zzᵀ to H, and improves the objective in proportion to zᵀGz. G is S for log det H, and SBS for the trace.
 
 The effect of an exchange depends only on the products of its two rows through S and G (Fedorov, 1972). A search that
-keeps those for every candidate can therefore score all of a run's exchanges without factoring a matrix.
+stores those products for every candidate can therefore score all of a run's exchanges without factoring a matrix.
 """
 
 from typing import NamedTuple
@@ -39,7 +39,7 @@ class BilinearForms(NamedTuple):
 
 
 class Exchange(NamedTuple):
-    """The effect of moving a weight a from one row to another, as polynomials in a.
+    """The effect of moving a weight a (a number of runs, perhaps fractional) between two rows, as polynomials in a.
 
     It multiplies det H by the ratio 1 + a·det_slope − a²·det_curvature. It improves the objective by the fraction
     a·gain_slope + a²·gain_curvature, which is divided by that ratio if `divides_by_ratio`.
@@ -91,7 +91,7 @@ class Determinant:
         return -log_det(cholesky(information)) / self.n_terms
 
     def value(self, loss: Array, whitening: Array, n_runs: int) -> Array:
-        """Convert a loss to the D, A or I that the user sees, which is per run and for the unwhitened features."""
+        """Convert a loss to the reported D-, A- or I-criterion, which is per run and for the unwhitened features."""
         return jnp.exp(-loss - log_det(whitening) / self.n_terms) / n_runs
 
     def sensitivity_matrix(self, covariance: Array) -> Array:
@@ -99,7 +99,7 @@ class Determinant:
         return covariance
 
     def total_sensitivity(self, covariance: Array) -> Array | int:
-        """Return trace(GH), which is the sum of the sensitivities of all that makes up H."""
+        """Return trace(GH), which is the sum of the runs' sensitivities plus the fixed information's part."""
         return len(covariance)
 
     def self_forms(self, rows: Array, covariance: Array) -> BilinearForms:
@@ -131,7 +131,7 @@ class Determinant:
         return Exchange(slope, curvature, slope, -curvature, divides_by_ratio=False)
 
     def with_nuisance_columns(self, count: int) -> "Determinant":
-        """Return the objective for rows that end in this many more columns, whose weights are of no interest."""
+        """Return the objective for rows with `count` more columns at the end, whose coefficients are of no interest."""
         return self
 
 

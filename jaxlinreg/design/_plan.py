@@ -1,7 +1,10 @@
-"""`plan`, the recipe that turns candidates and a number of runs into an experiment that is ready to carry out.
+"""`plan`, which turns candidates and a number of runs into an experiment that is ready to carry out.
 
 It sets aside any centre points, chooses the richest polynomial that the runs can determine, finds a design for that by
-`exact` or `split_plot`, and shuffles the runs. It works on the host, and does not run under jit.
+`exact` or `split_plot`, and shuffles the runs. It does not work under jit.
+
+A *run* is one experiment. A *block* is a group of runs whose labels share an unknown shift. A *whole plot* is a group
+of runs in which the hard-to-change inputs stay the same.
 """
 
 import dataclasses
@@ -24,7 +27,7 @@ from ._exact import exact
 from ._split_plot import split_plot
 from ._terms import MODELS, Terms, find_mixture
 
-# These limit a model's features, and their number times the number of candidates.
+# These cap the number of a model's features, and that number times the number of candidates.
 _MAX_TERMS = 2000
 _MAX_ENTRIES = 2**28
 
@@ -36,9 +39,10 @@ class Plan:
     Attributes:
         indices: their rows among the candidates, (n,).
         groups: their blocks or whole plots, counted from 0, (n,).
-        model: the polynomial that was planned for.
+        model: the polynomial that was planned for: "quadratic", "interactions" or "linear".
         n_terms: its number of features.
-        value: the design's D, A or I.
+        value: the design's D-, A- or I-criterion, as `jaxlinreg.design` defines them. With several blocks, it leaves
+            out the centre points.
         efficiency_bound: as for `exact`, or None for a split plot.
     """
 
@@ -76,7 +80,10 @@ def plan(
     plots: int | None = None,
     key: Array | None = None,
 ) -> Plan:
-    """Plan n runs for a polynomial model. This is a recipe over `Terms`, `exact` and `split_plot`, for the host.
+    """Plan n runs for a polynomial model. It combines `Terms` with `exact` or `split_plot`, and works outside jit.
+
+    It gives an AssumptionWarning if it leaves out terms that the candidates cannot tell apart, or if no candidate is
+    near enough to the middle for a centre point.
 
     Args:
         candidates: inputs, (rows, d), as for `Terms`.
@@ -87,8 +94,10 @@ def plan(
         mixture: as for `Terms`. By default, any columns with a fixed sum.
         criterion: as for `exact`.
         existing: inputs already run, (runs, d).
-        replace: whether a candidate may be run more than once, or after it exists.
-        center_points: how many runs are at the middle of the numeric inputs. They take the levels in turn.
+        replace: whether a candidate may be chosen more than once, or when it is in `existing`. Centre points may repeat
+            either way.
+        center_points: how many runs are at the middle of the numeric inputs. They cycle through the candidates there,
+            such as one for each level of a categorical column.
         blocks: the number of blocks.
         hard: the positions of inputs that are hard to change. They ask for a D-optimal split plot, which takes no
             existing runs, centre points or blocks.
@@ -156,7 +165,10 @@ def _set_aside_centre_points(
 
 
 def _centre_points(x: np.ndarray, numeric: list[int], count: int) -> np.ndarray:
-    """Return `count` positions of the rows nearest the middle of the numeric inputs. Such rows are taken in turn."""
+    """Return `count` positions of the row nearest the middle of the numeric inputs, and warn if it is far from it.
+
+    If several rows share that row's numeric inputs, the positions cycle through them.
+    """
     if count == 0:
         return np.zeros(0, int)
     varying = [column for column in numeric if len(x) and np.ptp(x[:, column])]
@@ -164,7 +176,8 @@ def _centre_points(x: np.ndarray, numeric: list[int], count: int) -> np.ndarray:
         raise ValueError("Centre points need a numeric factor: categories have no centre.")
     values = x[:, varying]
     unit = (values - values.min(0)) / np.ptp(values, axis=0)
-    # Where limits or a mixture cut the box, its middle may be on the edge or outside. The candidates' mean is not.
+    # Where limits or a mixture cut the box, its middle may be on the edge or outside. The candidates' mean is inside,
+    # so it is used if it is 5% of a range or more from the middle.
     middle = 0.5 if np.abs(unit.mean(0) - 0.5).max() < 0.05 else unit.mean(0)
     squared_distances = np.square(unit - middle).sum(1)
     if squared_distances.min() > 0.05 * len(varying):
@@ -185,6 +198,7 @@ def _richest_model(
     """Return the first of the models that has no more independent features than `n_runs`, and those features at x.
 
     `main_effect_sizes` has each input's number of features. `n_asked` is the caller's n, for the advice in an error.
+    Features that are aliased (linear combinations of earlier ones at x) are left out, with a warning.
     """
     n_interactions = (sum(main_effect_sizes) ** 2 - sum(size**2 for size in main_effect_sizes)) // 2
     for model in models:
@@ -269,8 +283,8 @@ def _in_whole_plots(
 def _default_plot_count(hard_inputs: np.ndarray, features: np.ndarray, n: int) -> int:
     """Return about one whole plot for every four runs, or more if the model needs them.
 
-    Each term that varies only between plots needs a plot. Two more give an estimate of the variance between plots, and
-    are added as far as plots of two runs allow.
+    Each term that varies only between plots needs a plot. Two more plots give an estimate of the variance between
+    plots, and are added only while there are at least two runs for each plot.
     """
     _, first_of_setting, settings = np.unique(hard_inputs, axis=0, return_index=True, return_inverse=True)
     within_settings = features - features[first_of_setting[settings.ravel()]]

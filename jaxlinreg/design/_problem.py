@@ -1,7 +1,9 @@
-"""A design problem in whitened coordinates, as the searches see it inside a program.
+"""A design problem in whitened coordinates, as the searches see it inside a compiled function.
 
-An input x has the *row* z = φ(x)W. A design with the rows Z has the information matrix H = F + ZᵀZ, where F is the
-information that is fixed beforehand: the belief's precision divided by β, plus that of any existing runs.
+A *run* is one experiment at an input x, which has d columns. Its features φ(x) give it the whitened *row* z = φ(x)W,
+whose length p is the number of features plus the number of any contrasts between blocks. A design with the rows Z has
+the information matrix H = F + ZᵀZ, where F is the information that is fixed beforehand: the prior's precision matrix
+(the inverse covariance of the model's weights) times the noise variance 1/β, plus the information of any existing runs.
 
 The whitening matrix W is chosen so that spreading the runs evenly over the candidates gives H = I. Good designs are
 then well conditioned whatever the features' units, so the searches can work with an explicit inverse of H.
@@ -30,7 +32,7 @@ from ..criteria._core import GreedyMethod
 from ._arguments import DesignArguments, block_numbers
 from ._objective import Determinant, Objective, Trace
 
-# Candidates' rows with up to this many entries, a few chunks' worth, are computed once and kept.
+# If the candidates' rows have up to this many entries in all, they are computed once and kept in memory.
 _HELD_ENTRIES = 2**22
 
 
@@ -39,52 +41,52 @@ class WhitenedRows:
     """The rows Z of some candidates, which are either held, or computed a chunk at a time whenever they are needed.
 
     Attributes:
-        x: the rows themselves if `whitening` is None, and otherwise the inputs.
+        rows_or_inputs: the rows themselves if `whitening` is None, and otherwise the inputs.
         featurize: gives the inputs' features φ.
         whitening: the matrix W, or None.
     """
 
-    x: Array
+    rows_or_inputs: Array
     featurize: Featurize = lambda x: x
     whitening: Array | None = None
 
     def __len__(self) -> int:
-        return len(self.x)
+        return len(self.rows_or_inputs)
 
-    def _rows_of(self, x: Array) -> Array:
-        """Return the rows for a part of `x`."""
-        return x if self.whitening is None else dot(self.featurize(x), self.whitening)
+    def _rows_of(self, part: Array) -> Array:
+        """Return the rows for a part of `rows_or_inputs`."""
+        return part if self.whitening is None else dot(self.featurize(part), self.whitening)
 
     def take(self, positions: Array) -> Array:
         """Return the rows at these positions."""
-        return self._rows_of(self.x[positions])
+        return self._rows_of(self.rows_or_inputs[positions])
 
     def map(self, fn: Callable[[Array], Any]) -> Any:
         """Return fn(Z), for a function that treats each row alone."""
         if self.whitening is None:
-            return fn(self.x)
-        return map_rows(lambda x: fn(self._rows_of(x)), self.x, row_size=len(self.whitening))
+            return fn(self.rows_or_inputs)
+        return map_rows(lambda x: fn(self._rows_of(x)), self.rows_or_inputs, row_size=len(self.whitening))
 
     def times(self, vector: Array) -> Array:
         """Return the product of Z with a vector."""
         if self.whitening is None:
-            return dot(self.x, vector)
-        weights = dot(self.whitening, vector)
-        return map_rows(lambda x: dot(self.featurize(x), weights), self.x, row_size=len(weights))
+            return dot(self.rows_or_inputs, vector)
+        unwhitened = dot(self.whitening, vector)
+        return map_rows(lambda x: dot(self.featurize(x), unwhitened), self.rows_or_inputs, row_size=len(unwhitened))
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """The choice of n rows Z that are best for an objective of H = F + ZᵀZ.
 
-    In a blocked design each block has an unknown shift. Every input and every row then ends in its block's contrasts,
-    which are the features for those shifts.
+    In a blocked design the runs come in groups, and each such block adds an unknown shift to its labels. Every input
+    and every row then ends in its block's contrasts, which are the features for those shifts.
 
     Attributes:
         featurize: gives the features φ of inputs.
         whitening: the matrix W, (p, p).
         fixed_information: the matrix F, whitened, (p, p).
-        objective: what is optimised.
+        objective: the function of H that is optimised, a determinant or a trace.
         n: the number of new runs.
         n_existing: the number of existing runs.
         existing_sum: the sum of the existing runs' rows, without any contrasts.
@@ -114,7 +116,7 @@ class Problem:
 
     @property
     def dtype(self) -> np.dtype:
-        """Return the precision that the search works in."""
+        """Return the floating-point type that the search works in."""
         return self.whitening.dtype
 
     def in_blocks(self, sizes: tuple[int, ...]) -> "Problem":
@@ -124,7 +126,7 @@ class Problem:
         all_sizes = (*sizes, self.n_existing) if self.n_existing else sizes
         contrasts = jnp.asarray(_block_contrasts(all_sizes), self.dtype)
         n_shifts = len(all_sizes) - 1
-        # The last contrasts are the existing runs'. If there are no such runs, both of these matrices are zero.
+        # The last row of contrasts is for the existing runs. If there are no such runs, both matrices below are zero.
         existing_cross = self.existing_sum[:, None] * contrasts[-1]
         existing_shifts = self.n_existing * jnp.outer(contrasts[-1], contrasts[-1])
 
@@ -170,7 +172,7 @@ class Problem:
         return dot(self.featurize(x), self.whitening)
 
     def information(self, rows: Array, counts: Array | None = None) -> Array:
-        """Return H for a design that runs each of these rows once, or `counts` times, which need not be whole."""
+        """Return H for a design with one run at each of these rows, or with `counts` runs, which may be fractions."""
         weighted_rows = rows if counts is None else rows * counts[:, None]
         return self.fixed_information + crossprod(rows, weighted_rows)
 
@@ -180,7 +182,7 @@ class Problem:
         return jnp.where(jnp.isfinite(loss), loss, jnp.inf)
 
     def value(self, loss: Array) -> Array:
-        """Convert a loss to the D, A or I that the user sees."""
+        """Convert a loss to the reported value of the D-, A- or I-criterion, as the package's docstring defines it."""
         return self.objective.value(loss, self.whitening, self.n + self.n_existing)
 
 
@@ -202,10 +204,11 @@ def covariance_of(information: Array) -> Array:
 
 
 def singularity_status(information: Array) -> Status:
-    """Return a fault if a design with this information leaves some weight undetermined in its precision."""
+    """Return a status that holds the fault `SINGULAR_DESIGN` if H is singular to within rounding error."""
     factor = cholesky(information)
     column_lengths = jnp.sqrt(jnp.diagonal(information))
-    # This is Σᵢ Hᵢᵢ Sᵢᵢ, the sum of the variance inflation factors. NaN counts as singular.
+    # This is Σᵢ Hᵢᵢ Sᵢᵢ, the sum of the variance inflation factors, which estimates the condition number. H counts as
+    # singular if under one digit of its inverse would be right, or if the sum is NaN.
     inflation = squared_norms(invert_factor(factor).ravel() * jnp.repeat(column_lengths, len(factor)))
     is_singular = ~(inflation * epsilon(factor) < 0.1)
     return Status.clean(factor.dtype).flag(is_singular, Fault.SINGULAR_DESIGN)
@@ -214,13 +217,14 @@ def singularity_status(information: Array) -> Status:
 def build_problem(arguments: DesignArguments, x: Array, n: int, default_targets: Array) -> tuple[Problem, Status]:
     """Set up the choice of n runs, with no blocks, in coordinates that whiten an even spread over the candidates x.
 
-    An I criterion that has no targets averages over `default_targets`.
+    An I criterion that has no targets averages over the inputs `default_targets`. The status records the first fault,
+    such as an input whose features are not finite.
     """
     view, criterion, existing = arguments
     dtype = view.dtype(x)
     prior = view.weights(x, dtype)
     featurize = featurizer(view.basis, dtype)
-    # A flat prior is no fault here, since the runs may make up for it.
+    # The factor's status is ignored: a flat prior's is singular, but the runs may still determine the model's weights.
     prior_factor, _ = prior.precision_factor()
     fixed_factor = prior_factor / jnp.sqrt(prior.beta)
     status = prior.status
@@ -252,12 +256,15 @@ def build_problem(arguments: DesignArguments, x: Array, n: int, default_targets:
     return problem, status.then(factor_status(even_factor)).then(objective_status)
 
 
-def _add_to_factor(factor: Array, featurize: Featurize, x: Array, weight: float) -> tuple[Array, Array]:
-    """Return the factor of RᵀR + weight·ΦᵀΦ, and the first input whose features Φ are not finite, or NO_ROW."""
+def _add_to_factor(factor: Array, featurize: Featurize, x: Array, count: float) -> tuple[Array, Array]:
+    """Return the triangular factor of RᵀR + count·ΦᵀΦ, where R is `factor` and Φ holds the features of x.
+
+    Also return the position of the first input whose features are not finite, or NO_ROW.
+    """
 
     def add_chunk(carry: tuple[Array, Array], chunk: Array, fresh: Array | None, start: Array) -> tuple[Array, Array]:
         factor, bad_row = carry
-        phi = featurize(chunk) * weight**0.5
+        phi = featurize(chunk) * count**0.5
         bad_row = jnp.minimum(bad_row, first_flagged(~jnp.isfinite(phi).all(1), start))
         if fresh is not None:  # the last chunk overlaps the one before
             phi = jnp.where(fresh[:, None], phi, 0)
@@ -267,11 +274,14 @@ def _add_to_factor(factor: Array, featurize: Featurize, x: Array, weight: float)
 
 
 def _objective_of(criterion: Criterion, default_targets: HeldPool, root: DenseRoot) -> tuple[Objective, Status]:
-    """Return a criterion's objective for the features that `root` whitens, and a fault if a target is not finite."""
-    m, dtype = default_targets.space.m, default_targets.space.dtype
+    """Return a criterion's objective for the features that `root` whitens, and a status that flags a bad target."""
+    n_features, dtype = default_targets.space.m, default_targets.space.dtype
     if criterion.greedy_method != GreedyMethod.TRACE:
-        return Determinant(m), Status.clean(dtype)
-    weighting, status = weighting_for(criterion, default_targets, OutputWhitener(root, 0, m), Status.clean(dtype))
-    matrix = weighting.times(root, jnp.eye(m, dtype=dtype))
-    # An I criterion's B is already a mean over its targets. An A criterion's is divided to give a mean over weights.
-    return Trace(matrix if hasattr(criterion, "targets") else matrix / m), status
+        return Determinant(n_features), Status.clean(dtype)
+    weighting, status = weighting_for(
+        criterion, default_targets, OutputWhitener(root, 0, n_features), Status.clean(dtype)
+    )
+    matrix = weighting.times(root, jnp.eye(n_features, dtype=dtype))
+    # `matrix` is the B of the objective trace(BH⁻¹). For an I criterion, which has `targets`, it is already a mean over
+    # them. For an A criterion it is divided, to give the mean variance of the model's weights.
+    return Trace(matrix if hasattr(criterion, "targets") else matrix / n_features), status

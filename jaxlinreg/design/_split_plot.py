@@ -5,8 +5,9 @@ the noise's. The other inputs are *easy* to change. A plot of s runs with featur
 Σφᵢφᵢᵀ − η/(1 + sη) (Σφᵢ)(Σφᵢ)ᵀ to the information matrix.
 
 A sweep gives each plot its best setting, and then each of its runs the best candidate with that setting. Iterated local
-search repeats that from many random starts. A design is held as its runs' positions among the candidates, with every
-plot padded to the size of the largest.
+search repeats sweeps from many random starts, and *kicks* runs to random candidates to leave a local optimum. A design
+is held as its runs' positions among the candidates, with every plot padded to the size of the largest. A setting's
+*members* are the candidates that have it. Shapes use n for runs, d for inputs and m for features.
 """
 
 import functools
@@ -27,6 +28,7 @@ from ._arguments import as_seed, block_numbers, block_sizes
 from ._exchange import least_gain
 from ._local_search import hashed_uniforms, iterated_local_search, uniform_integers
 
+# This caps the entries of the members' features or inputs, with every setting padded to the most members.
 _MAX_ENTRIES = 2**25
 # The search may take about this many multiplications before the numbers of starts and sweeps are cut.
 _EFFORT = 3e10
@@ -44,7 +46,8 @@ class SplitPlotDesign:
         points: the candidates at `indices`, (n, d).
         indices: the runs' positions among the candidates, (n,).
         plots: each run's whole plot, counted from 0, (n,).
-        value: the design's D, which allows for the plots' random shifts.
+        value: the design's D-criterion, det(information / n)^(1/m) for m features, which allows for the plots' random
+            shifts.
     """
 
     points: Array
@@ -71,7 +74,7 @@ def split_plot(
         n: the number of runs.
         hard: the positions of the inputs that are hard to change.
         plots: a number of whole plots of about equal size, or their sizes.
-        ratio: the variance between plots over that between runs.
+        ratio: the variance of a plot's random shift, divided by the noise variance.
         key: a JAX random key, for the starts. The same key, or none, gives the same design.
 
     >>> square = [[-1.0, -1.0], [-1.0, 1.0], [1.0, -1.0], [1.0, 1.0]]
@@ -108,7 +111,7 @@ def split_plot(
 
 
 def _members_of_settings(hard_inputs: np.ndarray) -> np.ndarray:
-    """Return the positions of the candidates with each setting, (settings, members). A short list is repeated."""
+    """Return the positions of the candidates with each setting, (settings, members). Short lists cycle to fill."""
     _, settings, counts = np.unique(hard_inputs, axis=0, return_inverse=True, return_counts=True)
     if len(counts) * counts.max() > _MAX_ENTRIES:
         raise ValueError(f"{len(counts):,} hard settings are too many for a split plot. Use fewer candidates.")
@@ -123,8 +126,8 @@ class _SplitPlotProblem:
     Attributes:
         phi: their whitened features, (rows, m).
         easy: their easy inputs, each divided by its range.
-        members: the positions of those with each setting, (settings, members).
-        eta: η, the variance between plots over that between runs.
+        members: the positions of the candidates with each setting, (settings, members).
+        eta: η, the variance of a plot's random shift divided by the noise variance.
     """
 
     phi: Array
@@ -133,7 +136,7 @@ class _SplitPlotProblem:
     eta: Array
 
     def plot_information(self, runs: Array, is_real: Array) -> Array:
-        """Return each plot's information, (plots, m, m), from its runs, (plots, size). Padding is not `is_real`."""
+        """Return each plot's information, (plots, m, m), from its runs, (plots, size). `is_real` masks padding."""
         phi = jnp.where(is_real[..., None], self.phi[runs], 0)
         sums = phi.sum(-2)
         shrinkage = self.eta / (1 + is_real.sum(-1) * self.eta)
@@ -155,8 +158,8 @@ class _SplitPlotProblem:
     def best_replacement(self, information: Array, runs: Array, is_kept: Array, old: Array, members: Array) -> Array:
         """Return the one of `members` that best replaces the run `old` in a plot, whose other `runs` are `is_kept`.
 
-        To k other runs, a run adds (1 + kη) / (1 + kη + η) times (φ − c)(φ − c)ᵀ, with c = η Σφᵢ / (1 + kη). So the
-        best run has the greatest leverage of φ − c in the design without the old run.
+        If the plot has k other runs, a run adds (1 + kη) / (1 + kη + η) times (φ − c)(φ − c)ᵀ to the information, with
+        c = η Σφᵢ / (1 + kη). So the best run has the greatest leverage of φ − c in the design without the old run.
         """
         inflation = 1 + is_kept.sum() * self.eta
         centre = self.eta / inflation * jnp.where(is_kept[:, None], self.phi[runs], 0).sum(0)
@@ -168,7 +171,7 @@ class _SplitPlotProblem:
 
 
 def _find_split_plot(problem: _SplitPlotProblem, seed: Array, *, sizes: tuple[int, ...]) -> tuple[Array, Array]:
-    """Return the best design's runs, (n,), and its whitened information. This is the program of `split_plot`."""
+    """Return the best design's runs, (n,), and its whitened information. `split_plot` compiles this function."""
     is_real_on_host = np.arange(max(sizes)) < np.array(sizes)[:, None]
     is_real = jnp.asarray(is_real_on_host)
 
@@ -194,6 +197,7 @@ def _search_size(problem: _SplitPlotProblem, n_plots: int, plot_size: int) -> tu
     n_settings, n_members = problem.members.shape
     m = problem.phi.shape[1]
     n_runs = n_plots * plot_size
+    # This roughly counts the multiplications to try each run's members and each plot's settings, plus a fixed overhead.
     sweep_cost = n_runs * m * m * (n_members + n_runs + m) + n_plots * n_settings * m**3 + 1e6
     total_sweeps = _EFFORT / sweep_cost
     n_starts = int(np.clip(total_sweeps / _MAX_SWEEPS, 2, _MAX_STARTS))

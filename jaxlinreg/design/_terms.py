@@ -1,8 +1,9 @@
-"""`Terms`, a polynomial (response surface) model in numbers, categories and the components of a mixture.
+"""`Terms`, a polynomial (response surface) model of numeric columns, categorical columns and mixtures.
 
 A *term* is the product of two input columns, either of which may be `CONSTANT`. So (j, CONSTANT) is a main effect,
-(j, k) is an interaction, and (j, j) is a square. A numeric column has one *coded* feature, and a category has a
-contrast for each level but one. A term's features are all the products of its two columns' coded features.
+(j, k) is an interaction, and (j, j) is a square. A numeric column has one *coded* feature, its centred and scaled
+value. A categorical column's coded features are contrasts, one fewer than its levels. A term's features are all the
+products of its two columns' coded features. A *mixture* is some columns, its *components*, that sum to a fixed total.
 """
 
 import itertools
@@ -28,8 +29,8 @@ from ..tables._schema import Schema
 MODELS = ("quadratic", "interactions", "linear")
 #: The position that stands for a column of ones in a term. As an index it is the last, which `Terms` relies on.
 CONSTANT = -1
-# Components written to two or three digits sum to their total only this closely.
-_ROUNDING = 0.011
+# Components written to two or three digits may miss their total by this share of it.
+_SUM_TOLERANCE = 0.011
 # `find_mixture` gives up on this many columns, and looks for their sum in a sample of about this many rows.
 _MAX_COMPONENTS = 200
 _SAMPLED_ROWS = 2000
@@ -39,7 +40,10 @@ _ColumnLevels: TypeAlias = tuple[tuple[str, ...] | None, ...]
 
 
 def find_mixture(x: ArrayLike, *, share: float = 1.0) -> list[int]:
-    """Return the positions of columns that are never negative and have the same sum in every row, to 1%, or else [].
+    """Return the positions of non-negative columns with the same sum in each row, to about 1%, or [] if not found.
+
+    Constant columns are ignored, and columns that hold only 0 and 1 are not a mixture. The search needs more rows than
+    varying non-negative columns, and fewer than 200 such columns.
 
     Args:
         x: numeric inputs, (n, d).
@@ -53,12 +57,12 @@ def find_mixture(x: ArrayLike, *, share: float = 1.0) -> list[int]:
     if not 2 <= len(usable) < min(len(rows), _MAX_COMPONENTS):
         return []
     sample = rows[:: max(1, len(rows) // _SAMPLED_ROWS), usable]
-    # Only the most central share of the rows is used, since the others need not have the sum.
+    # Only the most central share of the rows is used, since the other rows need not have the sum.
     distances = np.linalg.norm(sample - np.median(sample, axis=0), axis=1)
     sample = sample[distances.argsort()[: int(np.ceil(share * len(sample)))]]
     # A fixed sum is a direction with no variance, whose entries are equal for the components and zero elsewhere.
     principal_directions = np.linalg.svd(sample - sample.mean(0), full_matrices=False)[2]
-    for direction in principal_directions[::-1][:3]:
+    for direction in principal_directions[::-1][:3]:  # the three of least variance
         components = usable[direction / direction[np.abs(direction).argmax()] > 0.5]
         if _is_mixture(rows[:, components], share):
             return components.tolist()
@@ -66,16 +70,17 @@ def find_mixture(x: ArrayLike, *, share: float = 1.0) -> list[int]:
 
 
 def _is_mixture(columns: np.ndarray, share: float) -> bool:
-    """Say whether two or more columns have the same sum in this share of the rows, and are not a category's flags."""
+    """Say whether two or more columns have the same sum in this share of the rows, and are not all 0 or 1."""
     sums = columns.sum(1)
     total = np.median(sums)
     are_indicators = np.isin(columns, (0, 1)).all()
-    tolerance = min(_ROUNDING * total, np.ptp(columns, axis=0).min() / 20)
+    # The sum must also vary far less than any one column does, or columns with large offsets would pass.
+    tolerance = min(_SUM_TOLERANCE * total, np.ptp(columns, axis=0).min() / 20)
     return bool(columns.shape[1] > 1 and not are_indicators and np.mean(np.abs(sums - total) <= tolerance) >= share)
 
 
 def contrasts(count: int) -> np.ndarray:
-    """Return Helmert contrasts for a category with this many levels, (count, count − 1).
+    """Return Helmert contrasts for a categorical column with this many levels, (count, count − 1).
 
     The columns are orthogonal, have a mean square of 1, and sum to zero, so that no level is the reference.
     """
@@ -89,20 +94,21 @@ def contrasts(count: int) -> np.ndarray:
 class Terms(Basis):
     """A polynomial model as a basis, with a constant, main effects, and perhaps interactions and squares.
 
-    Numbers are centred and scaled, and a category has a contrast for each level but one. A mixture gets Scheffé's
-    terms, in which its components stand in for the constant. A column that does not vary gets no term, and one with
-    two values no square.
+    Numeric columns are centred and scaled, and a categorical column has one contrast fewer than it has levels. A
+    mixture gets Scheffé's terms, in which its components stand in for the constant. A numeric column that does not vary
+    gets no term, and one with only two values gets no square.
 
     Args:
-        x: inputs like those to come, (n, d). A category's column holds the positions of its levels. Or a table, whose
-            text columns are categories: with no `names` or `levels`, later tables are then matched to it by name.
+        x: inputs like those to come, (n, d). A categorical column holds the positions of its levels. With no `names` or
+            `levels`, x may be a table whose text columns are categorical. Later tables' columns are then matched to its
+            columns by name.
         model: "linear", "interactions" or "quadratic".
         names: the d columns' names.
-        levels: the names of each category's levels, by its column's position.
+        levels: the names of each categorical column's levels, by the column's position.
         mixture: the positions of components that sum to a total.
         additive: the positions of columns that get no interactions, such as a block's.
         standardise: whether to use the mean and the standard deviation, in place of coding the range as −1 to 1.
-        schema: reads x and later tables, in place of `names` and `levels`.
+        schema: converts x and later tables to numbers, in place of `names` and `levels`.
 
     >>> jlr.design.Terms([[0, 0], [1, 1], [2, 0]], names=["heat", "base"], levels={1: ["K", "Na"]}).labels()
     ['constant', 'heat', 'base', 'heat × base', 'heat²']
@@ -113,9 +119,9 @@ class Terms(Basis):
     mixture: tuple[int, ...] = static()
     # Each term's two columns.
     pairs: tuple[tuple[int, int], ...] = static()
-    # The next four arrays have an entry for each numeric column, and for each level of each category. `owners` has the
-    # entry's input column. A level's entry is the indicator x == code. A number has a code of NaN, and its entry is
-    # (x − shift) · coding.
+    # The next four arrays have an entry for each numeric column, and for each level of each categorical column.
+    # `owners` has the entry's input column. A level's entry is the indicator x == code. A numeric column has a code of
+    # NaN, and its entry is (x − shift) · coding, so `coding` is 1 / scale.
     owners: Any
     codes: Any
     shift: Any
@@ -184,7 +190,7 @@ class Terms(Basis):
         return sum(self._term_sizes())
 
     def labels(self) -> list[str]:
-        """Return each term's name. A term with a category in it may have several features."""
+        """Return each term's name. A term with a categorical column may have several features."""
 
         def label(first: int, second: int) -> str:
             if second == CONSTANT:
@@ -194,7 +200,7 @@ class Terms(Basis):
         return [label(*pair) for pair in self.pairs]
 
     def term_of_each_feature(self) -> np.ndarray:
-        """Return the position in `labels()` of each feature's term, (m,)."""
+        """Return the position in `labels()` of each feature's term, (features,)."""
         return np.repeat(np.arange(len(self.pairs)), self._term_sizes())
 
     def _evaluate(self, x: Any, xp: ModuleType) -> Any:
@@ -204,7 +210,7 @@ class Terms(Basis):
         owners, codes, shift, coding = (xp.asarray(part) for part in (self.owners, self.codes, self.shift, self.coding))
         is_level = same_code(x[:, owners], codes)
         coded = xp.where(xp.isnan(codes), (x[:, owners] - shift) * coding, is_level).astype(x.dtype)
-        if any(self.levels):
+        if any(self.levels):  # there is a categorical column
             to_contrasts = self._contrast_matrix(x.dtype)
             coded = coded @ to_contrasts if xp is np else dot(coded, jnp.asarray(to_contrasts))
         coded_and_constant = xp.concatenate([coded, xp.ones((len(x), 1), x.dtype)], axis=1)
@@ -219,7 +225,7 @@ class Terms(Basis):
         return [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
     def _contrast_matrix(self, dtype: np.dtype) -> np.ndarray:
-        """Return the block-diagonal matrix that turns each category's indicators into contrasts, and keeps numbers."""
+        """Return the block-diagonal matrix that turns levels' indicators into contrasts, and copies numeric columns."""
         *spans, constant = self._coded_spans()
         matrix = np.zeros((len(self.owners), constant.start), dtype)
         row = 0
@@ -237,7 +243,7 @@ class Terms(Basis):
         return self._evaluate(self._read(x), np)
 
     def independent(self, x: Table) -> np.ndarray:
-        """Mark the features, (m,), that are not combinations of those before them at the inputs (n, d)."""
+        """Mark the features that are not linear combinations of earlier features at the inputs x, (n, d)."""
         matrix = self.matrix(x)
         # Gram–Schmidt runs on the triangular factor, whose columns have the same inner products in fewer rows.
         remainder = np.asarray(np.linalg.qr(matrix, mode="r"))
