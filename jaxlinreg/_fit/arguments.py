@@ -1,6 +1,7 @@
 """This module checks the arguments of `fit`, and reads its tables into arrays. `suggest` shares some of the checks.
 
-A `Schema` *encodes* a table: its numbers stay as they are, and each level of a category becomes a code.
+A `Schema` *encodes* a table: its numbers stay as they are, and each level of a categorical column becomes an integer. A
+*gap* is a missing input. The inputs have n rows and d columns.
 """
 
 from collections.abc import Iterable
@@ -31,7 +32,7 @@ class FitData(NamedTuple):
 
     Attributes:
         schema: how the tables were encoded.
-        x: the encoded inputs, (n, d), with NaN for gaps and for codes that stand for a missing value.
+        x: the encoded inputs, (n, d), with NaN for gaps and for numbers such as −999 that stand for a missing value.
         is_usable: True for the rows whose inputs the model can use, (n,).
         labels: the labels, and their known noise.
         pool_summary: a sample of the pool and its extent, if a pool was given.
@@ -62,7 +63,7 @@ def read_fit_arguments(
     noise: Table | None,
     missing: str,
 ) -> FitData:
-    """Check and read these arguments, which are those of `fit`. A pool is read in one pass."""
+    """Validate and convert the arguments of `fit`. Scan any pool once, and warn of inputs such as −999."""
     if n_centers is not None and as_count(n_centers, "n_centers", 1) > MAX_CENTERS:
         raise ValueError(f"Asked for {n_centers:,} centres; the limit is {MAX_CENTERS:,}.")
     takes_missing = takes_missing_inputs(model, missing)
@@ -131,12 +132,12 @@ def read_rows(schema: Schema, table: Table, name: str, takes_missing: bool) -> n
 
 
 def dtype_of_data(x: np.ndarray, labels: Labels) -> np.dtype:
-    """Return the floating type that the caller's data ask for. The indicators of classes have no say."""
+    """Return the floating type to compute in, given the caller's data. Class indicators do not affect it."""
     return working_dtype(x, None if labels.classes else labels.columns)
 
 
 def _check_labels(labels: Labels) -> None:
-    """Raise unless every output has a label, and none is infinite. Only one of several outputs may lack some."""
+    """Raise unless every output has a label, and none is infinite. NaN is allowed only with several outputs."""
     columns = labels.columns
     if len(columns) == 0:
         raise ValueError(f"Expected y of shape (n,) or (n, t), with at least one label; got {(0, *labels.shape)}.")

@@ -1,7 +1,8 @@
 """This module calibrates a Gaussian process by its leave-one-out errors [9, section 5.4.2].
 
-For quantities it finds a factor on all the variances, with which 95% intervals cover 95% of new labels. For classes it
-finds the temperature that turns the indicators' means into probabilities which match how often they are right.
+For quantities it finds a factor on all the variances, with which 95% intervals cover about 95% of new labels. For
+classes it finds the temperature that turns the indicators' means into probabilities which match how often they are
+right.
 """
 
 import dataclasses
@@ -27,7 +28,7 @@ class LeftOutRows(NamedTuple):
 
     Attributes:
         rows: the rows' positions, (m,).
-        errors: their labels less those predictions, (m,) or (m, classes).
+        errors: their labels minus those predictions, (m,) or (m, classes).
         variances: the variances that the model expects those errors to have, (m,).
     """
 
@@ -39,8 +40,8 @@ class LeftOutRows(NamedTuple):
 def variance_inflation(left_out: LeftOutRows, tuned: TunedModel) -> float:
     """Return what to multiply all variances by, so that 95% intervals cover 95% of the labels that are left out.
 
-    With few labels it is shrunk towards 1. The hyperparameters were tuned on those same labels, which makes their
-    errors look too small, so it has a further factor for that optimism.
+    With few labels the factor is shrunk towards 1. The hyperparameters were tuned on those same labels, which makes
+    their errors look too small, so there is a further factor for that optimism.
     """
     n = len(tuned.x)
     ratio = np.quantile(np.square(left_out.errors) / left_out.variances, 0.95) / NORMAL_95**2
@@ -53,8 +54,9 @@ def variance_inflation(left_out: LeftOutRows, tuned: TunedModel) -> float:
 def pure_error_bound(x: np.ndarray, labels: np.ndarray, noise_scale: np.ndarray) -> float:
     """Return a 95% lower bound on the noise variance from the scatter among replicates, or 0 if there are none.
 
-    Replicates are rows with the same inputs. Row i has `noise_scale[i]` times that variance.
+    Replicates are rows with the same inputs. Row i has `noise_scale[i]` times the noise variance.
     """
+    # A row's hash is two 32-bit halves, which are viewed as one 64-bit key.
     _, groups = np.unique(hashes_of(np.ascontiguousarray(x)).view(np.uint64)[:, 0], return_inverse=True)
     degrees_of_freedom = len(x) - groups.max() - 1
     if degrees_of_freedom == 0:
@@ -69,15 +71,16 @@ def with_temperature(
     """Return the classes with the most probable temperature T, where the probabilities are softmax(means / T).
 
     The arrays are (m, classes): some rows' true indicators, and their means without and with their own labels. A
-    log-normal prior keeps labels that are all predicted rightly from sending T to zero, and it stands alone where no
-    class has a second label.
+    log-normal prior keeps labels that are all predicted rightly from sending T to zero, and the prior alone decides
+    where no class has a second label.
     """
     if classes.threshold is not None:
         return _with_temperature_and_threshold(classes, indicators, left_out_means)
+    # `doubts` is minus the lead of the true class's mean over the best wrong class's.
     expected_lead = NEW_CLASS_LEAD * max(float(np.median(-classes.doubts(indicators, fitted_means))), 1e-3)
     expected_log_odds = np.log(max(indicators.shape[1] - 1, 1) * CLASS_RELIABILITY / (1 - CLASS_RELIABILITY))
     prior_temperature = expected_lead / expected_log_odds
-    # A class's only label says nothing of it once it is left out.
+    # Once a class's only row is left out, the class cannot be predicted, so that row's error is ignored.
     has_classmate = indicators @ indicators.sum(0) > 1
     indicators, left_out_means = indicators[has_classmate], left_out_means[has_classmate]
     logits = (left_out_means - left_out_means.max(1, keepdims=True)).astype(np.float32)

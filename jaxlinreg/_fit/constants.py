@@ -1,6 +1,8 @@
-"""This module holds the settings of `fit` and `suggest`, each with its reason. docs/methods.md says how they are used.
+"""This module holds the settings of `fit` and `suggest`. docs/methods.md says how they are used.
 
-The priors on the default model's hyperparameters are the defaults of `Hyperprior`.
+A *run* is an evaluated input, and a *pick* is a candidate that `suggest` chooses. A *search* optimises the labels, as
+opposed to learning the function. A *width* is a length scale, a *deviation* is a standard deviation, and the *evidence*
+is the marginal likelihood. The priors on the default model's hyperparameters are the defaults of `Hyperprior`.
 """
 
 import math
@@ -8,15 +10,17 @@ from typing import NamedTuple
 
 # Limits on size
 
-#: `fit` factors this many labelled rows at most, which takes a few seconds. The time grows with their cube.
+#: The most labelled rows in the Cholesky factor of `fit`. This many take a few seconds, and the time is cubic.
 MAX_CENTERS = 6144
-#: The mean of more labels is solved for in steps, whose time grows with their square. Half this many take minutes.
+#: The most labels that a Gaussian process is conditioned on. Beyond the factored rows, conjugate gradients find the
+#: mean, in quadratic time. Half this many labels already take minutes.
 MAX_LABELS = 200_000
-#: `suggest` is called in every round, so it factors fewer. This holds five batches of 1,000.
+#: The most labelled rows in the Cholesky factor of `suggest`. It is lower than for `fit`, since `suggest` is called in
+#: every round, and it still holds five batches of 1,000.
 PROCESS_ROWS = 5120
-#: Each earlier task adds a feature whose weight the new labels must set.
+#: The most earlier tasks. Each adds a feature whose weight must be learnt from the new labels.
 MAX_TASKS = 32
-#: A Space's picks come from an evolution strategy, which costs far more for each pick than a pool does.
+#: The most picks from a Space in one call. Its evolution strategy costs far more for each pick than a pool does.
 MAX_RUNS = 4096
 
 # Tuning
@@ -25,8 +29,9 @@ MAX_RUNS = 4096
 class Hyperprior(NamedTuple):
     """Log-normal priors on the default model's hyperparameters. Each pair is the logarithm's (mean, deviation).
 
-    Variances are multiples of the labels' variance. Widths are multiples of the rows' radius, which grows with the root
-    of the number of inputs, as Hvarfner, Hellsten and Nardi (2024) advise for widths.
+    Variances are multiples of the labels' variance. Widths are multiples of the inputs' root-mean-square distance from
+    their mean. That distance grows with the square root of the number of inputs, as Hvarfner, Hellsten and Nardi (2024)
+    advise for widths.
 
     Attributes:
         width: the factor that all the widths share.
@@ -37,7 +42,7 @@ class Hyperprior(NamedTuple):
         gaps: the variance that a missing input adds to its row, as a multiple of what that input would explain.
         earlier_linear: the variance of the weights on what earlier tasks predict.
         earlier_signal: the variance of the Matérn kernel in the average of those predictions.
-        extra_category_width: a constant that is added to each category's width.
+        extra_category_width: a constant that is added to the relative width of each categorical column.
     """
 
     width: tuple[float, float] = (0.2, 0.7)
@@ -51,179 +56,211 @@ class Hyperprior(NamedTuple):
     extra_category_width: float = 0.0
 
     def for_known_noise(self, deviation: float) -> "Hyperprior":
-        """Return a prior that expects little noise beyond the known `deviation`, which is a share of the labels'."""
+        """Return a prior that expects little noise beyond `deviation`, the known noise / the labels' deviation."""
         if deviation == 0:  # Exact labels get about the least noise that float64 can factor.
             return self._replace(noise=(-22.0, 2.0))
         return self._replace(noise=(min(self.noise[0], 2 * math.log(deviation) - 1), 2.5))
 
     def for_rare_good_runs(self, rarity: float) -> "Hyperprior":
-        """Return a prior with less noise and longer widths for categories, the more so as `rarity` goes from 0 to 1."""
+        """Return a prior with less noise and longer categorical widths, the more so as `rarity` goes from 0 to 1."""
         noise = self.noise[0] - 3 * rarity, self.noise[1] - rarity
         return self._replace(noise=noise, extra_category_width=max(self.extra_category_width, rarity))
 
 
-#: Where a search may go anywhere, a trend or a long width would send it to the corners. Its categories are broad, so
-#: that what is learnt at one level is tried at the others.
+#: The prior for a search of a Space. It has short widths and almost no linear trend, since extrapolation would send the
+#: picks to the corners. Categorical columns get long widths, so that what is learnt at one level carries over.
 SPACE_PRIOR = Hyperprior(width=(-0.4, 0.7), column_width_deviation=0.5, linear=(-6.0, 1.0), extra_category_width=1.0)
-#: The model of failures expects much noise: a stray failure is its noise, and a region of them its signal.
+#: The prior for the model of failed runs. It expects much noise, so that an isolated failure is explained as noise, and
+#: only a region of failures as signal.
 FAILURE_PRIOR = Hyperprior(noise=(-1.0, 1.0))
-#: The strength of the labels' warp has a normal prior of this deviation. A strength of 2 makes one end of their range
-#: seven times as steep as the other.
+#: The deviation of the normal prior on the strength of the labels' warp (see warp.py). At a strength of 2, the warp is
+#: seven times as steep at one end of the labels' range as at the other.
 WARP_DEVIATION = 2.0
-#: Up to this many columns are taken for measurements, each with its own unit and width. More may be an embedding.
+#: The most columns that are treated as unrelated measurements, each with its own unit and width. More columns may be an
+#: embedding, so they may share a unit, and the prior holds their widths closer together.
 FEW_COLUMNS = 32
-#: Tuning takes time in the cube of its rows. `fit` is called once, `suggest` in each round, and a Space at each trial.
+#: The most rows that a Gaussian process is tuned on, which takes cubic time. The more often tuning happens, the fewer
+#: it gets: `fit` is called once, `suggest` on a pool in each round, and a search of a Space at each trial.
 FIT_TUNING_ROWS = 1280
 POOL_TUNING_ROWS = 384
 SPACE_TUNING_ROWS = 256
-#: Exact copies are looked for among this many rows, which leaves enough to tune on unless nearly all are copies.
+#: The size of the random sample from which exact copies are removed before tuning. It leaves enough rows to tune on,
+#: unless nearly all are copies.
 DEDUPLICATED_ROWS = 20_480
-#: Tuning stops after two steps in a row that each gain fewer nats than this for each label. That is seldom more than
-#: a few nats short of the optimum.
+#: Tuning stops after IDLE_STEPS steps in a row that each raise the log posterior by less than LEAST_GAIN nats per
+#: label. It then seldom ends more than a few nats short of the optimum.
 LEAST_GAIN = 5e-4
 IDLE_STEPS = 2
-#: A descent takes 15 to 40 steps, so this only ends one that crawls.
+#: The most L-BFGS-B steps from one start. It usually takes 15 to 40, so this only ends a very slow descent.
 MOST_STEPS = 60
-#: With many inputs the tolerance is that of this many labels for each, since few labels say little about many widths.
+#: The tolerance of tuning is computed as if there were at least this many labels per input column. A few labels say
+#: little about many widths, so a tighter tolerance would be wasted.
 LABELS_PER_WIDTH = 3
-#: Up to this many labels, the evidence often has one peak for much noise and another for little, so tuning makes two
-#: descents.
+#: The most labels for which tuning descends from two of its usual starts, and not one. With so few, the evidence often
+#: has one peak for much noise and another for little.
 AMBIGUOUS_LABELS = 128
-#: With fewer labels, the priors outweigh them. A warning says so, and a search goes by any earlier tasks.
+#: The fewest labels that can outweigh the priors. With fewer, tuning warns, and a search follows any earlier tasks.
 FEW_LABELS = 5
-#: With fewer labels, the evidence of a polynomial alone cannot tell signal from noise.
+#: The fewest labels on which a polynomial is tuned. With fewer, the evidence cannot tell signal from noise.
 FEWEST_TO_TUNE = 6
-#: A polynomial whose prior has less than this share of the labels' variance has found no signal.
+#: The least prior variance of a tuned polynomial's weights, as a fraction of the labels' variance, that counts as
+#: signal. A model with less would pick the same kind of run again and again.
 FAINT_SIGNAL = 0.01
 
-# Precision
+# Floating-point precision
 
-#: Rounding moves a mean by about n / 4 units of the prior variance's last place, over the noise's deviation. With a
-#: noise variance of this many times n such units, that is a twenty-fourth of the deviation.
+#: The c in the floor on the noise variance, about c·n·ε·v, for n rows, machine epsilon ε and prior variance v. Rounding
+#: moves a mean by about n·ε·v / (4σ), where σ is the noise's deviation. At this floor, that is σ / 24.
 NOISE_OVER_ROUNDING = 6
-#: Picks bear more rounding than predictions do, and a higher floor would blur the best rows.
+#: The same c, for a model that only picks. Picks tolerate more rounding than predictions do, and a higher floor would
+#: blur the differences between the best rows.
 PICKS_NOISE_OVER_ROUNDING = 2
-#: Float32 can carry squares of squares, and their rounding, of sizes within this factor of 1.
+#: Float32 is used only if the scales of the inputs and labels are within this factor of 1. Their fourth powers then
+#: neither overflow nor underflow.
 FLOAT32_RANGE = 1e7
 
 # Calibration
 
-#: This many leave-one-out errors set the intervals. A thousand fix their 95% quantile to a few percent.
+#: The most leave-one-out errors that calibrate the intervals. A thousand fix their 95% quantile to a few percent.
 FIT_LEFT_OUT_ROWS = 2048
 SUGGEST_LEFT_OUT_ROWS = 1024
-#: From this many labels on, their errors alone say how wide the intervals are. Before that the model has a say, since
-#: the 95% quantile rests on fewer than twenty errors. By their errors alone, a dozen labels' intervals cover 89%.
+#: The number of labels from which the leave-one-out errors alone set the intervals. With fewer, the correction is
+#: shrunk towards none, since the 95% quantile rests on under twenty errors. Without that shrinkage, the 95% intervals
+#: from a dozen labels cover 89%.
 CALIBRATING_ROWS = 400
-#: Variances grow by 1 + a/√n + b·p/n, since p widths were tuned on the same n labels. These are a and b. They are
-#: empirical: without them, 95% intervals cover under 90% after 25 or 120 labels.
+#: The (a, b) in the factor 1 + a/√n + b·p/n on all variances, which allows for p widths having been tuned on the same n
+#: labels. The values are empirical: without the factor, 95% intervals cover under 90% after 25 or 120 labels.
 OPTIMISM = (2, 6)
-#: Before any error is seen, a new row is expected to give its true class this probability. That class is expected to
-#: lead the next by this share of its lead at a labelled row.
+#: The probability that a new row is expected to give its true class, before any error has been seen. With the next
+#: constant, it centres the prior on the softmax's temperature.
 CLASS_RELIABILITY = 0.98
+#: The expected lead of the true class's mean over the runner-up's at a new row, as a fraction of that lead at a
+#: labelled row. It is under 1, since a labelled row is helped by its own label.
 NEW_CLASS_LEAD = 2 / 3
 
 # Doubtful values
 
-#: A slip, which is a mistyped label, needs this many labels to stand out from.
+#: The fewest labels among which a slip (a mistyped label) is looked for. Fewer cannot show what is usual.
 FEWEST_FOR_A_SLIP = 8
-#: At most one label in this many is a slip. More than that are data.
+#: At most one label in this many, or a single label, counts as a slip or as outstanding. More are probably real.
 LABELS_PER_SLIP = 20
-#: A true peak has a high label among this many nearest neighbours.
+#: The number of nearest neighbours that are checked for another extreme label, which would show a real peak.
 PEAK_NEIGHBOURS = 3
-#: In a search, a very bad or an outstanding label needs this many others to stand out from.
+#: The fewest ordinary labels that a search needs before it calls another label very bad or outstanding.
 FEWEST_OTHERS = 5
-#: A label that is taken as exact has this share of the usual noise variance, and so outweighs hundreds of neighbours.
+#: The noise variance of a label that is taken as exact, as a fraction of the usual one. It is small enough for that
+#: label to outweigh hundreds of neighbours.
 EXACT_NOISE_SHARE = 1e-4
 
 # Shortlists
 
-#: The picks are made among this many rows of a larger pool, whose joint covariance takes 38 MB. With fewer, a batch of
-#: 1,000 misses second peaks, and the rare rows that teach most.
+#: The size of a shortlist: the rows of a larger pool among which the picks are made. Their joint covariance takes 38
+#: MB. With fewer, a batch of 1,000 misses secondary peaks, and the rare rows that are most informative.
 SHORTLIST_ROWS = 3072
-#: This many rows of a search's shortlist are random, since the best may lie so close that one pick settles them all.
+#: The number of random rows in a search's shortlist. The best rows may be so close together that one pick removes the
+#: uncertainty at them all.
 RANDOM_SHORTLIST_ROWS = SHORTLIST_ROWS // 16
-#: A larger batch is made from several shortlists in turn, so that each has about three rows for each pick.
+#: The most picks from one shortlist, so that it has about three rows for each. A larger batch uses several in turn.
 PICKS_PER_SHORTLIST = 1024
-#: Of more pending rows than this, only those nearest to the shortlist count, which bounds the factor's size.
+#: The most pending rows (runs with no label yet) that a Gaussian process observes when it picks from a shortlist, which
+#: bounds its Cholesky factor. If there are more, the nearest to the shortlist are used.
 MOST_PENDING = 2560
-#: A search's covariance only keeps its picks apart, so it rests on this many labels. The mean rests on them all.
+#: The most labels behind the covariance in a search of a large pool. A sample will do, since the covariance mainly
+#: keeps the picks apart. The mean uses all the factored labels.
 COVARIANCE_ROWS = 512
-#: From this many picks on, a campaign would outgrow a process's padding in each round, so rows are reserved for it.
+#: The batch size from which a Gaussian process is padded in advance for later rounds. Such batches would otherwise
+#: outgrow the usual padding, and force a new compilation, in every round.
 LARGE_BATCH = 128
-#: The sketch has this many centres, and so costs what a process of this many labels does.
+#: The number of centres in the sketch, the cheap approximation that ranks a whole pool. It predicts at the cost of a
+#: Gaussian process with this many labels.
 SKETCH_CENTERS = 128
-#: It is fitted at this many labelled rows and as many of the pool's, which is several for each coefficient.
+#: The sketch is fitted at twice this many rows, which is several for each centre. Up to half of them are labelled rows,
+#: and the rest come from the pool.
 SKETCH_ROWS = 512
-#: Of a linear trend with very many features, it fits only this many again. The others keep their exact weights.
+#: The most features of a linear trend whose weights the sketch refits, which bounds its least squares. Further features
+#: keep their exact weights.
 SKETCH_FEATURES = 512
-#: The exact mean ranks the rows that the sketch ranks best: this many, or one in this many of a larger pool.
+#: Of a pool of n rows, the sketch's best max(SCREENED_ROWS, n / SCREENING_FACTOR) are ranked again by the exact mean.
+#: That is many times a shortlist, which allows for the sketch's errors.
 SCREENED_ROWS = 2**15
-SCREENED_SHARE = 32
-#: Under a quota, a shortlist has this many rows of each group for each pick that it allows.
+SCREENING_FACTOR = 32
+#: Under `per_group=`, the rows of a group that are shortlisted first, for each pick that the group may still have. It
+#: keeps one good group from filling the shortlist.
 ROWS_PER_QUOTA = 4
-#: Rows of unsure class are sought in a sample of this many, which holds enough near every border.
+#: The size of the sample in which rows of uncertain class are sought. It holds enough near every class boundary.
 CLASSIFIED_ROWS = 49_152
-#: Each pick gets this many of the rows whose two likeliest classes are closest, so that it can be far from the others.
+#: The number of rows of uncertain class that are shortlisted for each pick, so that the picks can lie apart.
 UNSURE_PER_PICK = 8
-#: Distances are to at most this many targets, and this many rows of a shortlist, which bounds the cost of a pass.
+#: The most reference rows in a search for nearest neighbours, which bounds its cost. NEAR_TARGETS is for distances to
+#: the caller's targets, and NEAR_ROWS for distances to other rows, such as a shortlist's.
 NEAR_TARGETS = 256
 NEAR_ROWS = 1024
-#: Picks learn about this many of the caller's targets at most, so that their covariance with a shortlist fits.
+#: The most rows of `targets=` that are used, so that their covariance with a shortlist fits in memory.
 MOST_TARGETS = 2048
-#: Fewer rows than this may well agree in a column by chance, so they do not show that the column is held fixed.
+#: The fewest rows of a pool for which a constant column counts as fixed on purpose. Fewer may agree by chance.
 FEWEST_TO_FIX = 4
 
 # Criteria
 
-#: Of more runs than this, only those with the best labels can be the incumbent, which bounds the predictions needed.
+#: The most past runs that are considered for the incumbent (the best run so far), which bounds the predictions needed.
+#: If there are more, those with the best labels are kept.
 MOST_POSSIBLE_INCUMBENTS = 1024
-#: The value to beat falls half of the way to the best mean that is left in this many picks. With no patience, small
-#: batches find fewer of the best rows, and a search of a Space ends with about three times the regret.
+#: The number of picks over which expected improvement's value to beat falls halfway to the best mean among the
+#: remaining candidates. If it falls at once, small batches find fewer of the best rows, and a search of a Space ends
+#: with about three times the regret.
 PATIENCE = 8.0
-#: The hypervolume is estimated along this many directions for each aim after the first (Zhang and Golovin, 2020).
+#: The number of directions along which the hypervolume is estimated, per aim after the first (Zhang and Golovin, 2020).
 DIRECTIONS = 64
-#: This many deviations count beside a guess from earlier tasks, and beside the mean of a class that is sought. A search
-#: for a class wants hits now, so it explores less.
+#: The κ in scores of the form mean + κ · deviation: for picks that follow earlier tasks, and for picks that seek one
+#: class. The second is lower, since such a search wants hits now and should explore less.
 GUIDED_KAPPA = 1.0
 CLASS_SEARCH_KAPPA = 0.5
-#: The errors of this many nearest labels say how large an error to expect at a row, to about a fifth.
+#: The number of nearest labelled rows whose leave-one-out errors estimate the size of the error at a row. This many
+#: estimate it to about 20%.
 ERROR_NEIGHBOURS = 12
 
 # Spaces
 
-#: Picks take all that is far from every run to be as bad as the worst run. The kernel's constant then has this share
-#: of the labels' variance, so that the labels cannot move that level.
+#: The variance of the kernel's constant term, as a fraction of the labels' variance, when a search sets the prior mean
+#: to the worst label. It is tiny, so that the labels cannot move the mean away from that value.
 KNOWN_LEVEL_VARIANCE = 1e-3
-#: The model's scales come from this many random runs.
+#: The number of random points of a Space from which the inputs' scales are estimated.
 SPACE_SAMPLE_ROWS = 1024
-#: The evolution strategy scores this many runs at a time, so that one program serves every step.
+#: The number of candidates that the evolution strategy scores at a time. It is fixed, so that it compiles only once.
 POPULATION = 512
-#: It starts near this many of the best runs, and its steps shrink to a thirtieth over this many generations.
+#: The number of best runs that the evolution strategy starts from, and mutates in its first generations.
 PARENTS = 8
+#: The number of generations. Over this many, the mutations shrink to about a thirtieth of their first size.
 GENERATIONS = 8
-#: A run within this share of a bound moves onto it, or the two would tie.
+#: The distance from a bound, as a fraction of the range, within which a parameter is moved onto the bound. Otherwise a
+#: point just inside would tie with the one on the bound.
 AT_BOUND = 1e-4
-#: The runs of a batch differ by this share of some range, since closer ones would be replicates.
+#: The least difference between evolved picks in at least one parameter, as a fraction of its range. Closer picks would
+#: in effect be replicates.
 LEAST_SEPARATION = 0.01
 
 # Earlier tasks
 
-#: Their model rests on a sample of this many runs in all, since every candidate is compared with each.
+#: The most runs, from all earlier tasks together, that their model is conditioned on. Every candidate costs a kernel
+#: value for each of them.
 EARLIER_ROWS = 2048
+#: The most of those runs that their model is tuned on, which takes cubic time.
 EARLIER_TUNING_ROWS = 256
-#: Ranks are rough, and with this much noise float32 can carry their model.
+#: That model's least noise variance, as a fraction of its prior variance. Its labels are ranks, which are rough anyway,
+#: and with this much noise float32 is accurate enough.
 EARLIER_LEAST_NOISE = 1e-2
 
 # Reports
 
-#: The expected gain is the mean over this many joint draws, which is exact to a few percent, at so many first picks.
+#: The number of joint draws from which the expected gain is estimated. This many are accurate to a few percent.
 GAIN_DRAWS = 2048
+#: The most picks, from the first, that enter the expected gain. This bounds the size of their joint covariance.
 GAIN_PICKS = 255
-#: Where inputs are categories, a record passes the best label by about the mean gap between this many best labels.
+#: The number of best labels whose mean gap estimates how far a new best label would exceed them, for discrete inputs.
 GAIN_TOP_LABELS = 4
-#: A number with this few values counts as a category there.
+#: The most distinct values that a numeric column may have and still count as discrete for that estimate.
 FEW_VALUES = 5
-#: Only this many first picks are checked for replicates, since that needs their joint covariance.
+#: The most picks, from the first, that are checked for replicates, since the check needs their joint covariance.
 REPLICATE_PICKS = 64
-#: An average over the candidates is taken at this many rows, which costs one small prediction.
+#: The most rows at which an average over the candidates is estimated, so that it costs one small prediction.
 AVERAGED_ROWS = 256

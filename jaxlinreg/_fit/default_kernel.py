@@ -4,8 +4,9 @@ For standardised inputs and labels it is
 
     k(x, x′) = 1 + linear · φ(x)·φ(x′) + signal · Matérn(x, x′),
 
-where φ holds the numbers and the levels' indicators. Both terms divide each column by the same width (length scale).
-Missing inputs and earlier tasks add further terms.
+where φ holds the numeric columns, and an indicator for each level of a categorical column. Both terms divide each
+column by the same width (length scale). Missing inputs (*gaps*) and earlier tasks add further terms. There are d
+columns.
 
 Tuning does not move the hyperparameters themselves, but *coordinates* whose prior is a standard normal. Most set a
 hyperparameter to exp(mean + deviation · coordinate), with the mean and the deviation of a `Hyperprior`. Two do not:
@@ -29,7 +30,7 @@ from ..kernels import Composed, Features, Gaps, Kernel, Matern
 from ..kernels._core import PreparedKernel
 from .constants import FEW_COLUMNS, Hyperprior
 
-# A kernel this wide does not see the column.
+# With this width, the Matérn kernel in effect ignores a column.
 _BLIND_WIDTH = 1e6
 
 #: These fields of `Hyperprior` have a coordinate each.
@@ -73,14 +74,15 @@ class DefaultKernelFamily:
         log_deviations: their prior deviations, (p,).
         trend: the basis φ of the linear trend.
         full_input_warp: the warp that would take the skew out of the columns.
-        width_positions: which of the factors on the width each column has, where an embedding's columns share one.
-        extra_widths: what is added to each column's width, which is 0 except for categories.
+        width_positions: the index of each column's factor on the shared width, if an embedding's columns share a
+            factor.
+        extra_widths: what is added to each column's relative width, which is 0 except for categorical columns.
         column_variances: each standardised column's variance.
-        log_scales: the logarithm of each column's given scale over the largest, where they may share a unit.
+        log_scales: the logarithm of each column's given scale divided by the largest, if the columns may share a unit.
         is_additive: True for the columns that only the trend sees.
         most_unit_sharing: the upper bound on `unit_sharing`, which is 0 for a few columns.
-        noise_floor: the least noise variance, as a share of the prior's.
-        categorical: the positions of the categories.
+        noise_floor: the least noise variance, as a fraction of the prior variance.
+        categorical: the positions of the categorical columns.
         gap_flags: the positions of the columns that flag gaps, and those of the columns whose gaps they flag.
         n_tasks: the number of earlier tasks. The features of their `TaskMeans` follow the inputs.
     """
@@ -115,7 +117,8 @@ class DefaultKernelFamily:
         # The more columns there are, the less the labels can say of each.
         n_widths = preprocessing.width_indices.max() + 1
         width_deviations = np.full(n_widths, prior.column_width_deviation * min(1, FEW_COLUMNS / n_widths) ** 0.5)
-        # A few columns are measurements, whose units must not matter. Many may be an embedding, with one geometry.
+        # A few columns are taken as separate measurements, whose units must not matter. Many may be an embedding, whose
+        # columns' relative scales are meaningful.
         may_share_unit = preprocessing.is_numeric & ~preprocessing.is_embedded
         most_unit_sharing = float(np.clip(np.log2(max(may_share_unit.sum(), 1) / FEW_COLUMNS), 0, 1))
         log_scales = np.zeros(d)
@@ -155,7 +158,7 @@ class DefaultKernelFamily:
         return bounds
 
     def hyperparameters(self, coordinates: Numbers) -> Hyperparameters:
-        """Return the hyperparameters at some coordinates. It computes in NumPy or in JAX, whichever holds those."""
+        """Return the hyperparameters at some coordinates. It computes in NumPy or JAX, as their array type is."""
         xp = coordinates.__array_namespace__()
         values = xp.exp(self.log_means + self.log_deviations * coordinates)
         shared_width, signal, linear, noise, gaps, earlier_linear, earlier_signal = values[: len(LOG_NORMAL)]
@@ -202,7 +205,10 @@ class DefaultKernelFamily:
         return kernel, Bent(Identity(), *hyperparameters.input_warp)
 
     def _earlier_kernel(self, linear: Array, signal: Array) -> Kernel:
-        """Return a kernel of the features of `TaskMeans`: a linear term in all, and a Matérn term in their average."""
+        """Return a kernel of the earlier tasks' predictions: linear in them all, plus Matérn in their average.
+
+        The average is the first feature of a `TaskMeans`, and one feature for each task follows it.
+        """
         scales = np.append(1, np.full(self.n_tasks, (2 * self.n_tasks) ** 0.5))
         weighted = Features(Rescaled(Identity(), 0.0, scales))
         return linear * weighted + signal * Composed(Matern(1.5), Columns(Identity(), [0]))
@@ -251,6 +257,6 @@ class DefaultKernelFamily:
 
 
 def n_fitted_widths(coordinates: np.ndarray) -> float:
-    """Return about how many widths the labels have set: their squared distance from the prior, or at most them all."""
+    """Return the effective number of fitted widths: the squared norm of their coordinates, capped at their count."""
     width_coordinates = coordinates[len(COORDINATES) :]
     return min(float(width_coordinates @ width_coordinates), len(width_coordinates))

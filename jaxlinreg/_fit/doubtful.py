@@ -1,8 +1,8 @@
 """This module is the policy of `fit` and `suggest` on doubtful values. It knows four kinds.
 
-- A *code* is a number such as −999 that stands for a missing value. It is missing, however many there are.
+- A *code* is a number such as −999 that stands for a missing value. Every code counts as missing.
 - A *slip* is a mistyped label, such as one with a moved decimal point. A few are left out, except in a search.
-- A *very bad* label in a search is capped, so that it stays bad and sets no scale.
+- A *very bad* label in a search (an optimisation) is capped, so that it stays bad but does not dominate the scale.
 - An *outstanding* label in a search is far better than all the rest, and is taken as exact.
 
 Sizes alone cannot tell many false labels from as many true events, and dropping true data does the greater harm, so
@@ -49,7 +49,7 @@ def without_coded_inputs(x: np.ndarray, bounds: np.ndarray, takes_missing: bool)
 
 
 def without_slips(x: np.ndarray, labels: OutputLabels, rows: np.ndarray, categories: tuple[int, ...]) -> np.ndarray:
-    """Return those of the positions `rows` whose labels are no slips. A warning names the others."""
+    """Return those of the positions `rows` whose labels are not slips. A warning names the slips."""
     if labels.classes is not None:
         return rows
     values = labels.columns[rows, 0].astype(float)
@@ -59,7 +59,7 @@ def without_slips(x: np.ndarray, labels: OutputLabels, rows: np.ndarray, categor
 
 
 def mark_slips(x: np.ndarray, labels: np.ndarray, is_exempt: np.ndarray, categories: tuple[int, ...]) -> np.ndarray:
-    """Mark the few labels, (n,), that lie far outside all the others, although their inputs give no reason to."""
+    """Mark the few labels, (n,), that lie far outside the rest, unless they are exempt or the inputs explain it."""
     is_far = _mark_far_labels(labels, is_exempt)
     if is_far.any():
         is_far = _mark_far_labels(labels, is_exempt | _has_unusual_inputs(x, is_far, categories))
@@ -86,8 +86,9 @@ def _mark_far_labels(labels: np.ndarray, is_exempt: np.ndarray) -> np.ndarray:
     nearest_below = np.maximum.accumulate(np.where(ordered <= 0, ordered, -np.inf)[:most])
     gaps = np.minimum(nearest_above - rest_high, rest_low - nearest_below)
     spans = rest_high - rest_low
-    # Wide gaps come by chance among few labels, and in a long tail. Labels with no such tail span at most about four
-    # quartile ranges, or three times their shorter side.
+    # Wide gaps arise by chance among few labels, and in a long tail, so both cases discount the gap. Labels with no
+    # long tail span at most about four interquartile ranges, or three times the distance from the median to the nearer
+    # end.
     tailless_spans = np.minimum(4 * (high - low), 3 * np.minimum(rest_high, -rest_low))
     discounts = np.square(np.minimum(tailless_spans, spans) / np.where(spans > 0, spans, 1))
     is_wide_gap = discounts * gaps / (1 + (LABELS_PER_SLIP / n) ** 2) > spans
@@ -97,10 +98,11 @@ def _mark_far_labels(labels: np.ndarray, is_exempt: np.ndarray) -> np.ndarray:
 
 
 def _has_unusual_inputs(x: np.ndarray, is_far: np.ndarray, categories: tuple[int, ...]) -> np.ndarray:
-    """Mark the far rows that no other row can refute: the only runs of a level, or those far out in some input."""
+    """Mark the far rows whose inputs are unlike all ordinary rows': with an unseen level, or far out in a column."""
     is_unusual = np.zeros(len(x), bool)
     for column, values in enumerate(x.T):
         usual = np.unique(values[~is_far & ~np.isnan(values)])
+        # A numeric column with few distinct values is treated as categorical.
         if column in categories or len(usual) <= len(x) ** 0.5:
             is_unusual |= ~np.isin(values, usual) & ~np.isnan(values)
         else:
@@ -109,25 +111,26 @@ def _has_unusual_inputs(x: np.ndarray, is_far: np.ndarray, categories: tuple[int
 
 
 def _inputs_explain(x: np.ndarray, labels: np.ndarray, is_far: np.ndarray) -> bool:
-    """Say whether the far labels lie beyond a jump in the function, at a peak or at the end of a slope."""
+    """Say whether the far labels seem to lie beyond a jump in the function, at a peak or at the end of a slope."""
     # These are slow to import.
     from scipy.spatial import KDTree
     from scipy.stats import rankdata
 
     ranks = rankdata(np.nan_to_num(x, nan=np.inf), axis=0) / len(x)
-    # Beyond a jump they crowd into a narrower stretch of one input than so many random rows would.
+    # Beyond a jump, the far rows crowd into a narrower stretch of one input than so many random rows would.
     n_far = np.count_nonzero(is_far)
     stretches = ((ranks >= ranks[is_far].min(0)) & (ranks <= ranks[is_far].max(0))).mean(0)
     chance_of_crowding = x.shape[1] * n_far * stretches.min() ** (n_far - 1)
     if chance_of_crowding < 0.02:
         return True
-    # At a peak they have a neighbour beyond Tukey's fence, on the same side.
+    # At a peak, a far label has a neighbour beyond Tukey's fence, on the same side.
     low, high = np.quantile(labels, [0.25, 0.75])
     is_high, is_low = labels > high + 1.5 * (high - low), labels < low - 1.5 * (high - low)
     sides = is_high.astype(int) - is_low.astype(int)
     neighbours = KDTree(ranks).query(ranks[is_far], PEAK_NEIGHBOURS + 1)[1]
     is_alike = (sides[neighbours] == sides[is_far, None]) & (neighbours != np.flatnonzero(is_far)[:, None])
-    # On a slope they lie further along the trend of the other labels than any of those. It explains only so much.
+    # On a slope, a far row lies further along the ordinary labels' linear trend than any ordinary row. A slope can
+    # explain a label only within ten times the ordinary labels' range.
     trend = ranks @ ((ranks[~is_far] - 0.5).T @ (rankdata(labels[~is_far]) - (len(x) - n_far + 1) / 2))
     is_at_the_end = np.where(sides > 0, trend > trend[~is_far].max(), trend < trend[~is_far].min())[is_far]
     is_at_the_end &= np.abs(labels[is_far] - np.median(labels)) < 10 * np.ptp(labels[~is_far])
@@ -150,9 +153,10 @@ def _warn_of_labels(rows: np.ndarray, labels: np.ndarray, output_name: str | Non
 
 
 def upper_cap(labels: np.ndarray, at_least: float = -np.inf) -> float:
-    """Return the value at which to cap very high labels, so that they stay the highest and set no scale.
+    """Return the value at which to cap very high labels, so that they stay the highest but do not set the scale.
 
-    It is infinite if none is very high, and otherwise above `at_least`, which may be a limit or a value to hit.
+    The cap is infinite if no label is very high, and otherwise above `at_least`, which may be a constraint's bound or a
+    value to hit.
     """
     values = np.unique(np.append(labels, at_least) if np.isfinite(at_least) else labels)
     # Entry i of each array below is about the gap between values i and i + 1.
@@ -165,14 +169,14 @@ def upper_cap(labels: np.ndarray, at_least: float = -np.inf) -> float:
     if not is_wide_gap.any():
         return np.inf
     last_kept = is_wide_gap.argmax()
-    # A gap among the lower half shows labels that run over decades, which the search's warp is for.
+    # A gap among the lower half shows labels that span orders of magnitude. The labels' warp handles those.
     if last_kept + 1 < len(values) / 2:
         return np.inf
     return float(values[last_kept] + spans_below[last_kept] / 4)
 
 
 def mark_outstanding(values: np.ndarray) -> np.ndarray:
-    """Mark the few highest values, (n,), if they pass all the others by more than the others' whole range."""
+    """Mark the few highest values, (n,), if they exceed all the others by more than the others' whole range."""
     ordered = np.sort(values)
     most = max(len(values) // LABELS_PER_SLIP, 1)
     highest = ordered[max(len(values) - 1 - most, FEWEST_OTHERS - 1) :]

@@ -1,4 +1,4 @@
-"""`fit` goes from raw tables to a calibrated belief in five steps: read, preprocess, tune, condition and calibrate.
+"""`fit` goes from raw tables to a calibrated belief in five steps: validate, preprocess, tune, condition and calibrate.
 
 "The model of fit and suggest" in docs/methods.md gives the equations.
 """
@@ -44,23 +44,24 @@ def fit(
     Separate. It takes raw inputs, and predicts in the labels' units. This runs on the host, and not under jit.
 
     Args:
-        x: inputs, (n, d) or (n,), or a table: a data frame, a dict of columns or a list of dicts. Its text columns
-            are categories, and later tables are matched to it by column name.
+        x: inputs, (n, d) or (n,), or a table: a data frame, a dict of columns or a list of dicts. Its text columns are
+            categorical, and later tables are matched to it by column name.
         y: labels, (n,), or (n, t) for outputs that each get their own model. Those may have NaN for a label that is
             missing.
-        pool: inputs that the model will be asked about (a candidate set), (rows, d), in memory or on disk. They set
-            the scales and the levels.
-        categorical: positions or names of the columns that hold codes.
+        pool: inputs that the model will be asked about (a candidate set), (rows, d), in memory or on disk. They set the
+            columns' scales, and the levels of categorical columns.
+        categorical: positions or names of the columns whose numbers are codes for levels.
         key: a JAX random key, for the rows that are sampled. The same arguments give the same result.
-        n_centers: how many labelled rows the variances rest on, up to 6,144. The mean always rests on them all.
+        n_centers: how many labelled rows the variances rest on, up to 6,144. The mean uses every labelled row.
         model: "smooth", or a polynomial with the terms of `design.Terms`: "linear", "interactions" or "quadratic".
             Or a Model of your own, which is tuned from that start on the inputs as they are.
-        additive: positions or names of columns, such as a block's, that add to the label and interact with nothing.
+        additive: positions or names of columns, such as an experimental block's, that add to the label and interact
+            with nothing.
         classes: whether the labels are classes, for `classify`. By default text and a pandas Categorical are.
             With True, a table of true and false gives each row any number of classes.
         noise: each label's known standard deviation, in y's shape and units. The model may add more of its own.
             Such a label is never left out, and with 0 for every label they are exact.
-        missing: "refuse", or "fill" to accept NaN in the inputs. The result then does too.
+        missing: "refuse", or "fill" to accept NaN in the inputs. The belief then accepts NaN too.
 
     >>> belief = jlr.fit([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [12.1, 13.9, 16.0, 18.1, 19.9, 22.0])
     >>> round(float(jlr.predict(belief, [3.5]).mean[0]))
@@ -103,7 +104,7 @@ def _preprocess(
 
 
 def _tune_each_output(data: FitData, settings: ModelSettings) -> list[TunedModel]:
-    """Tune a model for each output, on the labels that are not missing, codes for a missing value, or mistyped."""
+    """Tune a model for each output. Leave out missing labels, and with a warning, codes such as −999 and typos."""
     labels = data.labels.replaced(mark_coded_labels(data.labels), np.nan)
     tuned_models = []
     for output_labels in labels.by_output():

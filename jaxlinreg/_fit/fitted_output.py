@@ -1,7 +1,10 @@
 """This module takes each output's tuned model to a belief that predicts.
 
-`unconditioned_outputs` chooses a precision that suffices, and gives a `FittedOutput` for each model. Its methods then
-condition it and calibrate it, and each returns a changed copy.
+`unconditioned_outputs` chooses a floating-point type that suffices, and gives a `FittedOutput` for each model. Its
+methods then condition it and calibrate it, and each returns a changed copy. A *belief* is a prior or a posterior. Its α
+and β are the inverse variances of the prior and of the noise. *Encoded* inputs are numbers, with a code for each level
+of a categorical column. To *factor* rows is to put them in a Gaussian process's Cholesky factor, whose size `Capacity`
+bounds.
 """
 
 import dataclasses
@@ -97,29 +100,29 @@ class FittedOutput:
     # Conditioning and calibration
 
     def conditioned_on(self, rows: np.ndarray, model: Model | None = None) -> "FittedOutput":
-        """Condition its prior, or else this model, on these of its rows, which must be few enough to factor."""
+        """Condition `model`, by default its own prior, on the positions `rows`, which must be few enough to factor."""
         return self._conditioned_with_factor(rows, self.model if model is None else model)[0]
 
     def conditioned_on_sample(self) -> "FittedOutput":
-        """Condition on as many rows as can be factored, and note the leave-one-out errors of some."""
+        """Condition on as many rows as can be factored. For a Gaussian process, store some leave-one-out errors."""
         rows = self.factored_rows
         fitted, factor = self._conditioned_with_factor(rows, self.model)
         if factor is None:
             return fitted
-        count = min(self.capacity.n_left_out, len(rows))
+        count = min(self.capacity.max_calibration_rows, len(rows))
         return dataclasses.replace(fitted, left_out=LeftOutRows(rows[-count:], *factor.left_out_errors(count)))
 
     def conditioned_on_all(self) -> "FittedOutput":
-        """Condition on every row, and note some errors to calibrate by.
+        """Condition on every row, and for a Gaussian process store some held-out errors to calibrate by.
 
-        Past the rows that can be factored, the variance rests on a sample, and conjugate gradients find the mean of
-        them all. The errors then come from a second solve, from which a few rows are held out together.
+        Past the rows that can be factored, the variance rests on a sample, and conjugate gradients find the mean given
+        every row. The errors then come from a second solve, from which a few rows are held out together.
         """
         if not self.exceeds_capacity:
             return self.conditioned_on_sample()
         n = len(self.x)
         order = self._random_rows(n)
-        n_held_out = min(self.capacity.n_left_out, n // 16 + 1)
+        n_held_out = min(self.capacity.max_calibration_rows, n // 16 + 1)
         held_out = order[-n_held_out:]
         fitted = self.conditioned_on(order[: min(self.capacity.n_factored, n - n_held_out)])
         with in_float64():
@@ -145,9 +148,9 @@ class FittedOutput:
                 return dataclasses.replace(
                     self, belief=condition(model, data.x, data.y, noise_scale=data.noise_scale)
                 ), None
-            n_reserved = self.capacity.n_reserved
-            factor = HostFactor.of(model, self.x[rows], self.labels[rows], self.noise_scale[rows], n_reserved)
-            process = factor.process(n_reserved, self.capacity.n_covariance)
+            min_padded_rows = self.capacity.min_padded_rows
+            factor = HostFactor.of(model, self.x[rows], self.labels[rows], self.noise_scale[rows], min_padded_rows)
+            process = factor.process(min_padded_rows, self.capacity.n_covariance)
         return dataclasses.replace(self, belief=process), factor
 
     def _labelled_rows(self, rows: np.ndarray, dtype: np.dtype) -> LabelledRows:
@@ -181,7 +184,7 @@ class FittedOutput:
     # Changes of model
 
     def with_model(self, model: Model) -> "FittedOutput":
-        """Put this model in the belief without conditioning again, which is right only if the factor would stay."""
+        """Swap in this model without conditioning again. It must leave the Cholesky factor valid."""
         if isinstance(self.belief, Model):
             return dataclasses.replace(self, belief=model)
         return dataclasses.replace(self, belief=replace(self.belief, model=model))
@@ -193,14 +196,14 @@ class FittedOutput:
         return self.with_model(replace(model, _result_dtype=model._result_dtype or self.model.beta.dtype.name))
 
     def with_known_prior_mean(self, level: float) -> "FittedOutput":
-        """Condition the default model again, with a mean that goes back to this level far from every label."""
+        """Condition the default model again, with a mean that reverts to `level` far from every labelled row."""
         build_kernel = cast(Callable[[], Kernel], self.tuned.kernel_with_known_level)
         with in_float64():
             kernel, prior_mean = _cast_floats((build_kernel(), float(level)), self.model.beta.dtype)
         return self.conditioned_on(self.factored_rows, replace(self.model, kernel=kernel, prior_mean=prior_mean))
 
     def with_earlier_means(self, earlier_means: Basis | None) -> "FittedOutput":
-        """Keep what earlier tasks predict beside the belief, in its precision."""
+        """Keep what earlier tasks predict beside the belief, in the belief's floating-point type."""
         with precision_for(self.model):
             return dataclasses.replace(self, earlier_means=_cast_floats(earlier_means, self.model.beta.dtype))
 
@@ -245,7 +248,7 @@ def join_outputs(fitted_outputs: Sequence[FittedOutput], names: tuple[str, ...],
     """Return one belief about all the outputs.
 
     Its `lead` is the output with the most left to learn: the one whose latent variance, at a `sample` of encoded
-    candidates, is the greatest share of its labels' variance.
+    candidates, is the greatest fraction of its labels' variance.
     """
     beliefs = tuple(fitted.belief for fitted in fitted_outputs)
     if len(beliefs) == 1:
@@ -261,7 +264,7 @@ def join_outputs(fitted_outputs: Sequence[FittedOutput], names: tuple[str, ...],
 
 
 def unconditioned_outputs(tuned_models: Sequence[TunedModel], settings: ModelSettings) -> list[FittedOutput]:
-    """Return each model ready to be conditioned. If float32 is too little for any, they all compute in float64."""
+    """Return each model ready to be conditioned. If any needs float64, they all compute in it."""
     if settings.precision == "float32":
         tuned_models = [_with_noise_for_float32(tuned, settings) for tuned in tuned_models]
     with in_float64():
@@ -270,7 +273,10 @@ def unconditioned_outputs(tuned_models: Sequence[TunedModel], settings: ModelSet
 
 
 def _unconditioned_output(tuned: TunedModel, settings: ModelSettings, result_dtype: str | None) -> FittedOutput:
-    """Cast the model to the data's dtype, or to float64 if it has a `result_dtype`. Its β becomes a new label's."""
+    """Cast the model to the data's dtype, or to float64 if there is a `result_dtype`.
+
+    1/β becomes the noise variance of a new label, which includes the median known noise.
+    """
     beta = np.float64(1 / tuned.noise_variance)
     model = replace(tuned.model, beta=beta, _result_dtype=result_dtype, _classes=tuned.classes)
     if result_dtype is None:
@@ -282,7 +288,7 @@ def _unconditioned_output(tuned: TunedModel, settings: ModelSettings, result_dty
 
 
 def _with_noise_for_float32(tuned: TunedModel, settings: ModelSettings) -> TunedModel:
-    """Raise the noise of every label to at least what picks need in float32."""
+    """Raise the noise of every label to at least the floor at which float32 is accurate enough to pick rows."""
     n_rows = min(len(tuned.x), settings.capacity.n_factored) + settings.n_future_rows
     floor = rounding_floor(n_rows, settings.dtype, PICKS_NOISE_OVER_ROUNDING) * tuned.prior_variance
     if tuned.least_noise_variance * np.min(tuned.noise_shares, initial=1) >= floor:
@@ -316,11 +322,12 @@ def _computation_needs_float64(tuned: TunedModel, settings: ModelSettings) -> bo
     if settings.precision == "float64" or (settings.precision == "exact" and tuned.least_noise_variance < floor):
         return True
     preprocessing = settings.preprocessing
-    # A huge scale marks a column that the model does not see.
+    # Preprocessing gives a huge scale to a column that the model should ignore.
     is_seen_number = preprocessing.is_numeric & (preprocessing.scale < 1e29)
     spreads = preprocessing.scale[is_seen_number]
     offsets = np.abs(preprocessing.shift[is_seen_number]) / spreads
-    # The function changes by about the labels' deviation over a column's spread, which converts an offset's rounding.
+    # The function changes by about the labels' standard deviation across a column's spread. So that deviation converts
+    # the rounding of an input's offset into the labels' units.
     label_deviation = np.std(tuned.labels if len(tuned.x) else 0)
     has_large_offset = _float32_blurs(offsets.max(initial=0) * label_deviation, tuned.noise_variance / 100)
     loses_a_column = erased_column(_all_inputs(tuned, settings)) is not None
@@ -330,7 +337,7 @@ def _computation_needs_float64(tuned: TunedModel, settings: ModelSettings) -> bo
 
 
 def _float32_blurs(size: float, variance: float) -> bool:
-    """Say whether float32's rounding of a number of this size is over a tenth of this variance's deviation."""
+    """Say whether float32's rounding of a number of this size exceeds 0.1 · √variance."""
     return bool(np.finfo(np.float32).eps * size > 0.1 * variance**0.5)
 
 

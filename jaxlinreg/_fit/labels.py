@@ -1,7 +1,7 @@
 """This module reads the caller's labels and their known noise into arrays.
 
 Labels are either quantities or classes. Each column of quantities is an *output*, and gets a model to itself. Classes
-become indicator columns, which all share one model and so count as one output.
+become indicator columns, which all share one model and so count as one output. There are n rows and t outputs.
 """
 
 import dataclasses
@@ -24,7 +24,8 @@ class OutputLabels(NamedTuple):
     Attributes:
         columns: one quantity, (n, 1), or an indicator for each class, (n, classes).
         known_noise: each label's known standard deviation, or 0, (n,).
-        has_known_noise: True where the caller gave that deviation, (n,). Such a label is never doubted.
+        has_known_noise: True where the caller gave that deviation, (n,). Such a label is never left out as a typo or a
+            code.
         name: the output's name, if it has one.
         classes: the classes, if these are their indicators.
     """
@@ -56,7 +57,7 @@ class Labels:
 
     @classmethod
     def of(cls, y: Table, n: int, are_classes: bool | None = False, noise: Table | None = None) -> "Labels":
-        """Read the labels of n rows. If `are_classes` is None, text and categories are taken for classes."""
+        """Read the labels of n rows. If `are_classes` is None, text and categorical data are taken for classes."""
         if are_classes is None:
             are_classes = looks_like_classes(y)
             if are_classes:

@@ -4,9 +4,11 @@ It minimises, by L-BFGS-B from one start or a few,
 
     −log N(y | 0, K + D) − log |Jacobian| + ½ ‖point‖².
 
-A *point* holds the coordinates of a `DefaultKernelFamily`, and then the strength of the labels' warp over its prior
-deviation, so its prior is a standard normal. K and the diagonal D follow from the coordinates. y holds the warped and
-standardised labels, and the Jacobian is that map's [12].
+A *point* holds the coordinates of a `DefaultKernelFamily`, and then the strength of the labels' warp divided by its
+prior standard deviation, so a point's prior is a standard normal. The kernel matrix K and the diagonal noise matrix D
+follow from the coordinates. y holds the warped and standardised labels, and the Jacobian is that of the map from the
+given labels to y [12]. There are n rows, d inputs, and t columns of labels, where t > 1 only for classes. A *width* is
+a length scale.
 
 The data have been checked already, so only the marginal likelihood and its gradient are compiled. The priors and the
 warp are a few operations on vectors, and are done on the host.
@@ -31,16 +33,16 @@ from .constants import AMBIGUOUS_LABELS, IDLE_STEPS, LABELS_PER_WIDTH, LEAST_GAI
 from .default_kernel import COORDINATES, DefaultKernelFamily
 from .warp import warp_shares
 
-# This few rows take less time in an unoptimised program than XLA would take to optimise it.
+# Up to this many rows, running unoptimised code takes less time than XLA would take to optimise it.
 _FEW_ROWS = 32
-# The derivative in the warp's strength is a central difference over this step.
+# The derivative in the warp's strength is a central difference with this step.
 _STRENGTH_STEP = 1e-4
 
 
 def _negative_log_likelihood(
     coordinates: Array, labels: Array, known_variances: Array, family: DefaultKernelFamily, z: Array, is_real: Array
 ) -> Array:
-    """Return −log N(labels | 0, K + D), less a constant. A padded row, of label 0 and variance 1, adds nothing."""
+    """Return −log N(labels | 0, K + D), up to a constant. A padded row, of label 0 and variance 1, adds nothing."""
     matrix, noise = family.covariance(coordinates, z)
     diagonal = is_real * (noise + known_variances) + (1 - is_real)
     return -normal_log_density(matrix * is_real * is_real[:, None] + jnp.eye(len(z)) * diagonal, labels)[0]
@@ -56,7 +58,7 @@ def padded_sample_size(count: int, most: int) -> int:
 
 
 def means_and_deviation(values: np.ndarray) -> tuple[np.ndarray, float]:
-    """Return each column's mean, and one deviation about those means, which is 1 if the values do not vary."""
+    """Return each column's mean, and one pooled standard deviation about those means, or 1 if nothing varies."""
     means = values.mean(0)
     variance = float(np.square(values - means).mean())
     return means, (variance**0.5 if variance > 1e-30 else 1.0)
@@ -76,9 +78,9 @@ class TuningSample:
 
     Attributes:
         z: the standardised inputs, and after them any features of earlier tasks.
-        shares: the labels as shares of their range, (n, t).
-        known_noise: their known deviations, as shares of that range, (n,).
-        n_padded: how many rows they are padded to, so that one program serves nearby counts.
+        shares: the labels, rescaled so that their range is 0 to 1, (n, t).
+        known_noise: their known standard deviations, on the same scale, (n,).
+        n_padded: how many rows they are padded to, so that similar counts share one compilation.
     """
 
     z: np.ndarray
@@ -113,7 +115,7 @@ class _NegativeLogPosterior:
         return self.evaluate(np.append(coordinates, 0).clip(*self.bounds.T))[0]
 
     def evaluate(self, point: np.ndarray) -> tuple[Iterate, None]:
-        """Return the value and the gradient at a point, and None for the details that `minimise_by_scipy` allows."""
+        """Return the value and the gradient at a point, and None as the auxiliary output for `minimise_by_scipy`."""
         tick()
         strength = WARP_DEVIATION * point[-1]
         labels, known_variances, log_jacobian = self.sample.standardised(strength)
@@ -127,7 +129,10 @@ class _NegativeLogPosterior:
         return Iterate(point, value - log_jacobian + point @ point / 2, gradient), None
 
     def _derivative_in_strength(self, strength: float, by_labels: np.ndarray, by_variances: np.ndarray) -> float:
-        """Apply the chain rule to the likelihood's gradients in the labels and their variances. Add the Jacobian's."""
+        """Return the derivative in the warp's strength of the likelihood term and the Jacobian term together.
+
+        `by_labels` and `by_variances` are the likelihood term's gradients in the labels and their known variances.
+        """
         n = len(self.sample.z)
 
         def linearised(at: float) -> float:
@@ -138,7 +143,8 @@ class _NegativeLogPosterior:
 
     def descend(self, start: Iterate) -> Iterate:
         """Run L-BFGS-B from a start, and return its best iterate."""
-        # Few labels say little about many widths, and those make every step dearer.
+        # Few labels say little about many widths, and many widths make every step slower, so the tolerance grows with
+        # the number of inputs.
         n, t = self.sample.shares.shape
         tolerance = LEAST_GAIN * t * max(n, LABELS_PER_WIDTH * self.sample.z.shape[1])
         stopping = Stopping(
@@ -169,7 +175,7 @@ def find_map_estimate(
     short_coordinates = _start_with_short_width(family, sample)
     if short_coordinates is not None:
         short_start = objective.start_at(short_coordinates)
-        # It is worth a descent if it begins over halfway down from the best usual start to the best end.
+        # Descend from it only if its value is below the midpoint of the best usual start's and the best result's.
         if 2 * short_start.value < starts[0].value + best.value:
             best = min(best, objective.descend(short_start), key=_value_of)
     return np.asarray(best.point[:-1]), WARP_DEVIATION * float(best.point[-1])
@@ -180,7 +186,7 @@ def _value_of(iterate: Iterate) -> float:
 
 
 def _usual_starts(family: DefaultKernelFamily) -> list[np.ndarray]:
-    """Return the coordinates of the prior's mode, of little noise, of a strong trend, and of any shared unit."""
+    """Return the starts: the prior's mode, low noise, a strong linear trend, and if allowed, columns sharing a unit."""
     starts = [family.coordinates(), family.coordinates(noise=-2.0), family.coordinates(noise=-4.0, linear=3.0)]
     if family.most_unit_sharing:
         starts.append(family.coordinates(unit_sharing=1.0))
@@ -192,7 +198,7 @@ def _start_with_short_width(family: DefaultKernelFamily, sample: TuningSample) -
 
     From a long width such an oscillation looks like noise, and a descent would not find it. It shows as residuals of a
     linear fit that agree with their neighbours' in that column. Their *roughness* is von Neumann's ratio: the mean
-    squared step between neighbours over twice the variance, which is 1 ± 1/√n for noise.
+    squared step between neighbours divided by twice the variance, which is 1 ± 1/√n for noise.
     """
     n, d = len(sample.z), len(family.column_variances)
     if n < 4 * d + 8:

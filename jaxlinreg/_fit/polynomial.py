@@ -1,4 +1,7 @@
-"""This module makes the polynomial models: `Terms` of the standardised inputs, with α and β tuned by the evidence."""
+"""This module makes the polynomial models, which are Bayesian linear regressions on `Terms` of standardised inputs.
+
+α and β, the inverse variances of the weights' prior and of the noise, are tuned by the marginal likelihood.
+"""
 
 import numpy as np
 
@@ -22,8 +25,9 @@ def tune_polynomial(
 ) -> Model:
     """Return the model of these terms, with α and β tuned at the positions `tuning_rows`.
 
-    Where the labels cannot set those, it warns and returns a default, whose weights have the labels' variance and whose
-    noise has a tenth of that.
+    Where the labels cannot determine α and β, it warns and returns a default: the weights' prior variance is the
+    labels' variance, and the noise variance is a tenth of that. With no labels, it takes their variance as 1 and does
+    not warn.
     """
     if len(y) == 0:
         return Model(terms, beta=10.0)

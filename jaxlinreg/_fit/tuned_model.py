@@ -1,7 +1,9 @@
 """This module tunes the hyperparameters of one output's model, in float64. The model is conditioned later.
 
 There are three kinds of model: the default Gaussian process, a polynomial, and a Model that the caller gave. Inputs are
-*encoded* here: a `Schema` has turned the caller's table into an array of numbers and level codes.
+*encoded* here: a `Schema` has turned the caller's table into an array of numbers and level codes. There are n rows and
+d columns. A *width* is a length scale, and α and β are the inverse variances of the prior and of the noise. *Picks* are
+the rows that `suggest` will choose, and *pending* rows are those whose labels have not come yet.
 """
 
 import dataclasses
@@ -52,14 +54,16 @@ class Capacity(NamedTuple):
 
     Attributes:
         n_factored: the most labelled rows that go into its Cholesky factor.
-        n_left_out: the most leave-one-out errors that calibrate it.
-        n_reserved: the least number of rows that it is padded to, so that its programs serve later rounds too.
-        n_covariance: if not None, its covariance rests on this many rows at most, and only its mean on them all.
+        max_calibration_rows: the most rows whose leave-one-out errors are computed, to calibrate it.
+        min_padded_rows: the least number of rows that its arrays are padded to. Their shapes then stay the same as
+            later rounds add labels, so nothing is compiled again. With 0 it has only the usual padding.
+        n_covariance: if not None, its covariance rests on this many rows at most, and its mean on all the factored
+            rows.
     """
 
     n_factored: int
-    n_left_out: int
-    n_reserved: int = 0
+    max_calibration_rows: int
+    min_padded_rows: int = 0
     n_covariance: int | None = None
 
 
@@ -76,14 +80,15 @@ class ModelSettings:
         n_tuning_rows: how many random rows a Gaussian process is tuned on.
         dtype: that of the caller's data.
         capacity: how many rows a Gaussian process is conditioned and calibrated on.
-        n_from_each_half: how many of the tuning rows come from each half of the labels' range, if it has so many.
+        n_from_each_half: the least number of tuning rows from each half of the labels' range, if that half has so many.
         n_future_rows: how many pending rows and picks will be observed after the labelled ones.
         width_factor: what the default model's widths are multiplied by after tuning.
         warp_bounds: the least and the greatest strength of the default model's warp of the labels.
         has_known_noise: whether every label comes with its noise, so that little more is expected.
-        noise_floor: the default model's least noise variance, as a share of the prior's.
-        precision: with "exact", the model computes in float64 if it needs to. One that only picks keeps to one
-            precision as its labels grow: "float64", or "float32" with a floor under its noise.
+        noise_floor: the default model's least noise variance, as a fraction of the prior variance.
+        precision: the floating-point type. With "exact", the model computes in float64 if it needs to. A model that
+            only picks fixes its type, so as not to recompile: "float64", or "float32" with a floor under its noise.
+            Even "float32" gives way to float64 for extreme offsets or scales.
         earlier_means: what earlier tasks predict, as features.
         sought_class: the position of a class whose rows are sought.
     """
@@ -131,10 +136,11 @@ class TunedModel:
         warp: the warp that the labels went through.
         classes: the classes, if the labels are classes.
         prior_variance: a Gaussian process's latent variance at a typical row, and otherwise 0.
-        n_fitted_widths: about how many of the widths the labels have set.
-        noise_shares: each label's share of the tuned noise variance. It is tiny for a label that is taken as exact.
-        kernel_with_known_level: for the default model, a function that builds its kernel with next to no constant
-            term, so that the labels cannot move the prior's mean.
+        n_fitted_widths: the effective number of widths that were fitted to the labels.
+        noise_shares: each label's multiplier of the tuned noise variance. It is 1, or tiny for a label that is taken as
+            exact.
+        kernel_with_known_level: for the default model, a function that builds its kernel with a negligible constant
+            term, so that the labels cannot shift the prior mean.
     """
 
     model: Model
@@ -162,14 +168,17 @@ class TunedModel:
 
 
 def rounding_floor(n_rows: int, dtype: np.dtype, margin: float = NOISE_OVER_ROUNDING) -> float:
-    """Return the least noise variance, as a share of the prior's, at which a process of n rows survives rounding."""
+    """Return the least ratio of noise variance to prior variance at which rounding is harmless, for n rows."""
     return max(margin * (n_rows + 8) * float(np.finfo(dtype).eps), 1e-10)
 
 
 def tune_output(
     settings: ModelSettings, x: np.ndarray, labels: OutputLabels, rows: np.ndarray, is_exact: np.ndarray | None = None
 ) -> TunedModel:
-    """Tune a model of one output's labels at the positions `rows`. It will pass through any that `is_exact` marks."""
+    """Tune a model of one output's labels at the positions `rows`.
+
+    Labels that `is_exact`, (n,), marks are tuned on as usual, but are given almost no noise for conditioning.
+    """
     settings = dataclasses.replace(settings, has_known_noise=bool(labels.has_known_noise[rows].all()))
     tuned = fit_hyperparameters(settings, x[rows], labels.columns[rows], labels.known_noise[rows], labels.classes)
     if is_exact is None:
@@ -184,10 +193,10 @@ def fit_hyperparameters(
     known_noise: np.ndarray,
     classes: Classes | None = None,
 ) -> TunedModel:
-    """Return the most probable model of these labels, (n, 1) or (n, classes). There may be none."""
+    """Return a model tuned on these labels, (n, 1) or (n, classes), where n may be 0. Warn if they say little."""
     labels = labels.astype(float)
     if classes is not None and settings.sought_class is not None:
-        # The borders between the other classes are beside the point, and would set the widths.
+        # Tune on the sought class against the rest. Boundaries among the rest are irrelevant, and would set the widths.
         is_sought = labels[:, settings.sought_class]
         two_classes = np.column_stack([is_sought, 1 - is_sought])
         settings = dataclasses.replace(settings, sought_class=None)
@@ -207,7 +216,7 @@ def fit_hyperparameters(
 
 
 def _check_size_of_labels(labels: np.ndarray) -> None:
-    """Raise unless float64 can hold the labels' fourth powers, since a fall in a variance goes by its square."""
+    """Raise unless float64 can hold the labels' fourth powers, which arise when criteria square covariances."""
     if len(labels) == 0:
         return
     span = np.ptp(labels) or np.abs(labels).max() or 1.0
@@ -225,8 +234,12 @@ def _warn_of_weak_labels(labels: np.ndarray) -> None:
 
 
 def _distinct_rows(x: np.ndarray, labels: np.ndarray, known_noise: np.ndarray, seed: int) -> np.ndarray:
-    """Return the rows' positions in random order, without exact copies, which would suggest that there is no noise."""
+    """Return the positions of up to DEDUPLICATED_ROWS rows in random order, keeping one of each set of copies.
+
+    Exact copies, labels included, would suggest that there is no noise. A warning counts them, except for classes.
+    """
     rows = stable_sample(np.ones(len(x), bool), DEDUPLICATED_ROWS, seed)
+    # Later entries overwrite earlier ones, so the reversed order keeps each row's first copy.
     first_copies = {(x[row].tobytes(), labels[row].tobytes(), known_noise[row]): row for row in np.sort(rows)[::-1]}
     n_copies = len(rows) - len(first_copies)
     if n_copies and labels.shape[1] == 1:
@@ -240,12 +253,16 @@ def _tuning_rows(settings: ModelSettings, labels: np.ndarray, rows: np.ndarray) 
         return rows
     middle = labels.min() / 2 + labels.max() / 2 if len(labels) else 0
     places_in_half = rank_within_group(labels[rows, 0] > middle)
+    # The first few rows from each half of the labels' range move to the front. The order is otherwise unchanged.
     order = np.argsort(places_in_half >= settings.n_from_each_half, kind="stable")
     return rows[order[: settings.n_tuning_rows]]
 
 
 def _tune_default_model(settings: ModelSettings, untuned: TunedModel, rows: np.ndarray) -> TunedModel:
-    """Find the MAP kernel and warp on these rows, and give them in the labels' units. With no rows, use the priors'."""
+    """Return the default model with its maximum a posteriori kernel and label warp, in the labels' units.
+
+    It is tuned at the positions `rows`. If there are none, the hyperparameters stay at their priors' medians.
+    """
     n = len(untuned.x)
     labels = untuned.labels.reshape(n, -1) if n else np.zeros((1, 1))
     family = _default_family(settings, untuned, labels)
@@ -307,12 +324,12 @@ def _tuning_sample(
     z = settings.preprocessing.standardised(x)
     if settings.earlier_means is not None:
         z = np.column_stack([z, features_at(settings.earlier_means, x)])
-    n_padded = padded_sample_size(max(len(x), settings.capacity.n_reserved), settings.n_tuning_rows)
+    n_padded = padded_sample_size(max(len(x), settings.capacity.min_padded_rows), settings.n_tuning_rows)
     return TuningSample(z, (labels - warp.low) / warp.span, known_noise / warp.span, n_padded)
 
 
 def features_at(basis: Basis, x: np.ndarray) -> np.ndarray:
-    """Return a basis's features at a few rows, by one small program that serves nearby numbers of rows."""
+    """Return a basis's features at a few rows, which are padded so that similar counts share one compilation."""
     rows = padded_rows(x.astype(default_float()))
     return np.asarray(run_program(_features, (basis, rows), (), work=MODERATE_WORK))[: len(x)]
 
@@ -362,7 +379,7 @@ def _log_prior_of_noise(label_variance: Array, model: Model) -> Array:
 
 
 def _to_float64(leaf: Array) -> Array:
-    """Cast a leaf of float32 on the host, which compiles nothing. Float64 must be on."""
+    """Cast a float32 leaf to float64 on the host, which compiles nothing. JAX's float64 mode must be on."""
     if getattr(leaf, "dtype", None) == np.float32:
         return jax.device_put(np.asarray(leaf, default_float()))
     return leaf

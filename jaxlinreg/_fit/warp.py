@@ -1,7 +1,8 @@
-"""A search models a monotone warp of its labels, as in a warped Gaussian process [12].
+"""An optimisation models a monotone warp of its labels, as in a warped Gaussian process [12].
 
-A label's share u of the labels' range becomes log(1 + (eᵇ − 1)u) / b, where b is the warp's *strength*. A positive
-strength stretches the low end of the range, a negative one stretches the high end, and 0 changes nothing.
+A label's *share* u is its position in the labels' range, from 0 to 1. It becomes log(1 + (eᵇ − 1)u) / b, where b is the
+warp's *strength*. A positive strength stretches the low end of the range, a negative one stretches the high end, and 0
+changes nothing.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ _LEAST_STRENGTH = 1e-9
 def warp_shares(shares: np.ndarray, strength: float) -> tuple[np.ndarray, np.ndarray]:
     """Return the warped shares, and the warp's slope at each. It maps 0 to 0 and 1 to 1.
 
-    The slope at 0 is e^strength times that at 1. Past both ends the warp goes on straight, so it has no pole, and its
+    The slope at 0 is e^strength times that at 1. Past both ends the warp continues linearly, so it has no pole, and its
     inverse does not explode.
     """
     size = max(abs(strength), _LEAST_STRENGTH)
@@ -64,8 +65,9 @@ class LabelWarp:
 def widest_warp_bounds(labels: np.ndarray) -> tuple[float, float]:
     """Return the least and the greatest strength that a warp of these labels, (n,), may have.
 
-    At either bound the warp is about straight over the quarter of the labels at its steep end. So it follows a search
-    as that closes in, and the evidence cannot gain without end from one extreme label.
+    At either bound the warp is nearly linear over the quarter of the labels at its steep end. So the bounds widen as an
+    optimisation's labels cluster near the best, but the marginal likelihood cannot grow without limit from one extreme
+    label.
     """
     distinct = np.unique(labels)
     if len(distinct) < 3:

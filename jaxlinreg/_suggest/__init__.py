@@ -3,5 +3,5 @@
 docs/methods.md has the equations, and the sources that are cited here by number, such as [13]. A *run* is an input that
 has been evaluated, and its *label* is the value that was observed. A run is *pending* until its label comes. The
 *candidates* are the rows of a pool or the points of a Space, and the *picks* are those that are chosen. Rows are
-*encoded* once they are an array of numbers, with a code for each level of a category.
+*encoded* once they are an array of numbers, with a code for each level of a categorical column.
 """

@@ -1,7 +1,10 @@
 """An `Acquisition` holds the conditioned models, and makes the criterion (acquisition function) that picks go by.
 
 The criterion is one of the public ones, so `select` can use it on the belief just as a caller would. The `Strategy`
-names it, and the table in "How suggest picks", in docs/methods.md, gives each one's score.
+names it, and the table in "How suggest picks", in docs/methods.md, gives each one's score. A *run* is an evaluated
+input, the *picks* are the rows that are chosen, and the *shortlist* is the rows that they are chosen among. A *limit*
+is a constraint from `require=`. The *requirements* are the limits, and that a run not fail. *Encoded* rows are an array
+of numbers.
 """
 
 import dataclasses
@@ -36,7 +39,8 @@ from .goal import Goal
 from .neighbours import local_error_ratios, nearest_rows
 from .strategy import LEARNING_CRITERIA, Strategy
 
-# These criteria take no arguments. To reach the limits, `Variance` is weighted by the chance of keeping them.
+# These criteria take no arguments. For "feasibility", `criterion` weights `Variance` by the chance of satisfying the
+# limits.
 _PLAIN_CRITERIA = {"variance": Variance, "feasibility": Variance, "d-optimal": DOptimal, "a-optimal": AOptimal}
 
 
@@ -56,9 +60,11 @@ class Acquisition:
         strategy: the names of the criterion and the shortlist.
         goal: the aims and the limits, in the units of the labels before any warp.
         fitted_outputs: a model for each output.
-        violation_models: by output, for those whose labels pile up on a limit, a model that is above 0 beyond it.
+        violation_models: by output, where several labels equal a limit's bound, a model that is positive where the
+            limit is violated.
         failure_model: a model that is about 1 where runs fail and 0 elsewhere, if some failed and some did not.
-        template: if y is a table, a belief that holds the outputs' names and their lead. `belief` fills in the models.
+        template: if y is a table, a belief that holds the outputs' names and its `lead`, the output with the most left
+            to learn. `belief` fills in the models.
         possible_incumbents: the encoded inputs of the past runs that might be the best so far.
         callers_criterion: the criterion that the caller gave, if the picks go by that.
         callers_targets: the encoded rows that the caller wants to learn about, if any.
@@ -116,7 +122,7 @@ class Acquisition:
         )
 
     def conditioned_near(self, x: np.ndarray) -> "Acquisition":
-        """Condition any model that has more labels than can be factored on those that are nearest to these rows."""
+        """Return a copy in which each model with too many labels to factor is conditioned on those nearest to x."""
 
         def near_x(fitted: FittedOutput) -> FittedOutput:
             if not fitted.exceeds_capacity or len(x) == 0:
@@ -126,7 +132,7 @@ class Acquisition:
         return self.map_models(near_x)
 
     def with_pessimistic_prior_mean(self) -> "Acquisition":
-        """Make all that is far from every run look as bad as the worst run, in a search of a Space for one aim.
+        """Set the prior mean to the worst label, if expected improvement is searching a Space. Otherwise do nothing.
 
         Most of a space is near its faces, and a model that expects an average label there spends its runs on the
         corners [14].
@@ -147,7 +153,7 @@ class Acquisition:
 
     @property
     def limit_requirements(self) -> dict[int, Requirement]:
-        """Return the caller's limits by output, or none until there are labels to say where they are kept."""
+        """Return the caller's limits by output, or none until there are labels to say where they are satisfied."""
         if not self.has_labels:
             return {}
         return {output: self._limit_requirement(output) for output in self.goal.limits}
@@ -165,7 +171,7 @@ class Acquisition:
 
     @property
     def requirements(self) -> list[Requirement]:
-        """Return all that a new run should meet: it should keep every limit, and not fail."""
+        """Return all that a new run should meet: it should satisfy every limit, and not fail."""
         return [*self.limit_requirements.values(), *self.success_requirements]
 
     def log_chance(self, x: np.ndarray) -> np.ndarray:
@@ -177,14 +183,16 @@ class Acquisition:
     def criterion(self, targets: Targets | None = None, is_patient: bool = True) -> Criterion:
         """Return the criterion, weighted by the chance of meeting the requirements where it allows that.
 
-        If it `is_patient`, a search's first picks try for a record, before it settles for the good rows that are left.
+        With `is_patient`, expected improvement's value to beat falls only gradually towards the best remaining mean, so
+        the first picks try to beat the best run. Without it, the value falls at once.
         """
         criterion = self.unconstrained_criterion(targets)
         if not is_patient and self.strategy.criterion == "improvement":
             criterion = criterion.replace(patience=np.float32(0))
         if not can_be_constrained(criterion):
             return criterion
-        # The outer constraint counts first. A run that fails teaches nothing, however near a limit it would come.
+        # Success is wrapped last, since the outer `Constrained` has priority. A run that fails teaches nothing, however
+        # near a limit it would come.
         for requirements in (list(self.limit_requirements.values()), self.success_requirements):
             if requirements:
                 criterion = Constrained(criterion, requirements)
@@ -212,7 +220,7 @@ class Acquisition:
         return IOptimal() if targets is None else _i_optimal(targets)
 
     def weighted_targets(self, x: np.ndarray, is_target: np.ndarray) -> Targets:
-        """Return these rows as targets. Those that `is_target` marks count more where the models err more."""
+        """Return these rows as targets, weighted by the models' local error, or by 0 where `is_target` is False."""
         error_ratios = np.mean([local_error_ratios(fitted, x) for fitted in self.fitted_outputs], axis=0)
         return Targets(x, is_target * error_ratios)
 
@@ -226,7 +234,7 @@ class Acquisition:
         return None if self.template is None else output
 
     def _guided_by_earlier_tasks(self) -> Criterion:
-        """Return the earlier tasks' average guess, plus the deviation as a share of the prior's."""
+        """Return the criterion: the earlier tasks' average prediction + κ · posterior / prior standard deviation."""
         output = self.goal.first_output
         fitted = self.fitted_outputs[output]
         kappa = GUIDED_KAPPA / fitted.tuned.prior_variance**0.5
@@ -248,7 +256,7 @@ class Acquisition:
 
     @functools.cached_property
     def _hypervolume(self) -> Criterion:
-        """Return the expected gain in hypervolume [7] beyond the front of the runs' predictions."""
+        """Return the expected gain in hypervolume [7] beyond the Pareto front of the runs' predictions."""
         lead = 0 if self.template is None else self.template.lead
         aims: dict[int | str, str | float] = {}
         reached = []
@@ -266,7 +274,7 @@ class Acquisition:
 
 
 def _i_optimal(targets: Targets) -> Criterion:
-    """Return the fall in the targets' weighted mean variance [13]."""
+    """Return the criterion that scores the reduction in the targets' weighted mean variance [13]."""
     return IOptimal(targets.x, weights=targets.weights / targets.weights.max())
 
 

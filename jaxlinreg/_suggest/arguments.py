@@ -1,4 +1,9 @@
-"""Step 1 of `suggest` checks its arguments and reads them into a `SuggestProblem`, which the later steps work from."""
+"""Step 1 of `suggest` validates its arguments and converts them into a `SuggestProblem` for the later steps.
+
+A *run* is an evaluated input, and is *pending* until its label comes. *Encoded* rows are an array of numbers, with an
+integer for each level of a categorical column. A *code* here is a number such as −999 that stands for a missing value,
+and a *gap* is a missing input. *Limits* are the constraints from `require=`.
+"""
 
 import dataclasses
 import functools
@@ -120,7 +125,7 @@ class SuggestProblem:
 
     @functools.cached_property
     def is_feasible(self) -> np.ndarray:
-        """Mark the usable runs that have every output that is sought, and are known to keep every limit."""
+        """Mark the usable runs that have every output that is sought, and are known to satisfy every limit."""
         return self.is_usable & self.goal.mark_feasible(self.labels.columns)
 
     @functools.cached_property
@@ -151,7 +156,7 @@ def read_suggest_arguments(
     pool_options: PoolOptions,
     model_options: ModelOptions,
 ) -> SuggestProblem:
-    """Check and read these arguments, which are those of `suggest`. A pool is read in one pass."""
+    """Validate and convert the arguments of `suggest`. Scan any pool once, and warn of codes for missing values."""
     k = as_count(k, "k", 1)
     seed = seed_of(key)
     model = model_options.model
@@ -232,7 +237,10 @@ def _names_a_class(aim: object, y: Table) -> bool:
 
 
 def _position_of_class(aim: object, labels: Labels) -> int | None:
-    """Return the position of the class that the aim names, or None while it is True or False and no row has it yet."""
+    """Return the position of the class that the aim names, or raise if no label has it.
+
+    An aim of True or False that no label has yet gives None instead, if there are fewer than two classes.
+    """
     names = [] if labels.classes is None else list(map(spelling, labels.classes.values))
     is_flag = isinstance(aim, bool | np.bool_)
     spellings = [spelling(aim)]
@@ -308,6 +316,7 @@ def _read_labels(y: Table, n: int, aim: Aim, require: Limits | None, noise: Tabl
     """Read the labels of n runs, as classes if the aim is to classify, or if it is to learn and they are text."""
     if n == 0 and _is_empty(y):
         return _no_labels(y, aim, require)
+    # None lets `Labels.of` decide from the labels' type.
     are_classes = {"classify": True, "learn": None}.get(aim, False) if isinstance(aim, str) else False
     return Labels.of(y, n, are_classes, noise)
 

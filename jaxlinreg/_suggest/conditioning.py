@@ -1,7 +1,8 @@
 """Step 3 of `suggest` conditions the tuned models, and puts them together with the goal in an `Acquisition`.
 
-The picks from a large pool or an open Space are made by *quick* models, which have a fixed precision and may be rough.
-All else, and all that is reported, comes from *exact* ones. Both kinds are conditioned from the same tuned models.
+The picks from a shortlist of a large pool, or from a search of a Space that cannot be listed, are usually made by
+*quick* models. Those have a fixed floating-point type and may be approximate. Other picks, and all reported
+predictions, come from *exact* models. Both kinds are conditioned from the same tuned models.
 """
 
 from .._fit.fitted_output import join_outputs, unconditioned_outputs
@@ -29,13 +30,13 @@ def build_exact_acquisition(problem: SuggestProblem, strategy: Strategy, surroga
 def _conditioned_acquisition(
     problem: SuggestProblem, strategy: Strategy, surrogates: Surrogates, settings: ModelSettings, is_exact: bool
 ) -> Acquisition:
-    """Condition and calibrate every model, all in one precision, on as many labels as can be factored."""
+    """Condition and calibrate every model, all in one dtype, on as many labels as its Cholesky factor holds."""
     tuned_models = [*surrogates.output_models, *surrogates.violation_models.values()]
     if surrogates.failure_model is not None:
         tuned_models.append(surrogates.failure_model)
     fitted = [prior.conditioned_on_sample().calibrated() for prior in unconditioned_outputs(tuned_models, settings)]
 
-    # They come back in the order in which they were listed.
+    # The fitted models are in the order in which they were listed.
     fitted_outputs = tuple(fitted.pop(0).with_earlier_means(means) for means in surrogates.earlier_means)
     violation_models = {output: fitted.pop(0) for output in surrogates.violation_models}
     failure_model = fitted.pop(0) if fitted else None

@@ -1,6 +1,9 @@
 """This module makes the decisions of `suggest`: its `Strategy`, and the settings of its models.
 
-It fits nothing and picks nothing. The table in "How suggest picks", in docs/methods.md, sums up the strategies.
+It fits nothing and picks nothing. The table in "How suggest picks", in docs/methods.md, sums up the strategies. A
+*search* optimises some output, as opposed to learning the function. The *picks* are the rows that are chosen, and the
+*shortlist* is the candidates that they are chosen among. A *width* is a length scale, and a *warp* is a monotone map of
+the labels.
 """
 
 import dataclasses
@@ -34,7 +37,7 @@ from .strategy import LEARNING_CRITERIA, Strategy
 
 
 def choose_strategy(problem: SuggestProblem) -> Strategy:
-    """Choose the labels' scale, the model, the criterion and the shortlist. The size of the batch has no say."""
+    """Choose the labels' scale, the model, the criterion and the shortlist. None depends on the batch's size."""
     _check_learning_options(problem)
     criterion = _choose_criterion(problem)
     return Strategy(_choose_scale(problem), _choose_model(problem), criterion, _choose_shortlist(problem, criterion))
@@ -111,7 +114,7 @@ def _follows_earlier_tasks(problem: SuggestProblem) -> bool:
 
 
 def _usable_callers_criterion(problem: SuggestProblem) -> Criterion | None:
-    """Return the caller's criterion, unless it would score rows by a model of ours that has seen no labels."""
+    """Return the caller's criterion, unless it would score rows by a built-in model that has seen no labels."""
     criterion = problem.callers_criterion
     if criterion is None or problem.has_informative_labels or isinstance(problem.model, Model):
         return criterion
@@ -160,8 +163,8 @@ def choose_settings(problem: SuggestProblem, strategy: Strategy) -> ModelSetting
         prior=prior,
         n_tuning_rows=n_tuning_rows,
         dtype=problem.dtype,
-        capacity=Capacity(PROCESS_ROWS, SUGGEST_LEFT_OUT_ROWS, _n_reserved_rows(problem, strategy)),
-        # A search's labels crowd at the top, and the few others say most about which inputs matter.
+        capacity=Capacity(PROCESS_ROWS, SUGGEST_LEFT_OUT_ROWS, _min_padded_rows(problem, strategy)),
+        # A search's labels crowd near the best, and the few poor ones say most about which inputs matter.
         n_from_each_half=n_tuning_rows // 8 if problem.goal.aims else 0,
         n_future_rows=n_future_rows,
         width_factor=width_factor,
@@ -174,15 +177,16 @@ def _screens_a_large_pool(problem: SuggestProblem, strategy: Strategy) -> bool:
     return is_large_pool and strategy.shortlist != "all"
 
 
-def _n_reserved_rows(problem: SuggestProblem, strategy: Strategy) -> int:
-    """Return how many rows to pad a process to, since large batches would otherwise compile again in every round."""
+def _min_padded_rows(problem: SuggestProblem, strategy: Strategy) -> int:
+    """Return how many rows to pad a Gaussian process to, or 0. Without that, large batches recompile in every round."""
     if problem.k < LARGE_BATCH or not _screens_a_large_pool(problem, strategy):
         return 0
-    # A process with reserved rows has no reverse-mode derivative, which a criterion that reads the belief might take.
+    # A process that is padded in this way has no reverse-mode derivative. A criterion that overrides `describe` can
+    # read the belief, and so might take one.
     criterion = problem.callers_criterion
     if criterion is not None and type(innermost(criterion)).describe is not Criterion.describe:
         return 0
-    # Spare rows cost memory in their square, so a campaign that will stay small gets half as many.
+    # Memory is quadratic in the padded size, so it is halved if four more batches would still fit.
     stays_small = len(problem.x) + 4 * problem.k <= PROCESS_ROWS // 2
     return PROCESS_ROWS // 2 if stays_small else PROCESS_ROWS
 
@@ -192,9 +196,10 @@ def settings_for_search(
 ) -> ModelSettings:
     """Return the settings for one output of a search, with bounds on its warp and a prior that suit its labels, (n,).
 
-    Left to itself, the evidence explains a few outstanding combinations of levels as noise or as spikes, or flattens
-    them by a warp. A search gains more by believing them, and recombining their levels. So the more of the columns are
-    categories, the less the warp may flatten the good labels, and the more the prior allows for rare good runs.
+    Left to itself, the marginal likelihood explains a few outstanding combinations of levels as noise or as spikes, or
+    flattens them by a warp. A search gains more by believing them, and recombining their levels. So the more of the
+    columns are categorical, the less the warp may flatten the good labels, and the more the prior allows for rare good
+    runs.
     """
     low, high = widest_warp_bounds(labels) if strategy.scale in ("by evidence", "sharpened") else (0.0, 0.0)
     if not isinstance(aim, str):
@@ -215,7 +220,7 @@ def settings_for_search(
 def quick_settings(problem: SuggestProblem, strategy: Strategy, settings: ModelSettings) -> ModelSettings | None:
     """Return the settings of a model that only picks, or None if the exact model makes the picks.
 
-    Such a model keeps to one precision however its labels grow, so that its programs serve later rounds too.
+    Such a model keeps one floating-point type as labels are added, so that later rounds need not compile again.
     """
     uses_our_criterion = problem.callers_criterion is None
     if strategy.shortlist == "evolved" and uses_our_criterion:
@@ -224,15 +229,15 @@ def quick_settings(problem: SuggestProblem, strategy: Strategy, settings: ModelS
         return None
     capacity = settings.capacity
     if strategy.shortlist == "promising" and uses_our_criterion:
-        # A search goes mostly by the mean, so its covariance may rest on a sample. Spare rows then cost little memory.
-        n_reserved = PROCESS_ROWS if capacity.n_reserved else 0
-        capacity = capacity._replace(n_covariance=COVARIANCE_ROWS, n_reserved=n_reserved)
+        # A search goes mostly by the mean, so its covariance may rest on a sample. Padding then costs little memory.
+        min_padded_rows = PROCESS_ROWS if capacity.min_padded_rows else 0
+        capacity = capacity._replace(n_covariance=COVARIANCE_ROWS, min_padded_rows=min_padded_rows)
     return dataclasses.replace(settings, precision="float32", capacity=capacity)
 
 
 def exact_settings(settings: ModelSettings) -> ModelSettings:
-    """Return the settings of the model that is reported, which has no spare rows and the precision that it needs."""
-    return dataclasses.replace(settings, capacity=settings.capacity._replace(n_reserved=0))
+    """Return the settings of the model that is reported, which has no extra padding for later rounds."""
+    return dataclasses.replace(settings, capacity=settings.capacity._replace(min_padded_rows=0))
 
 
 def _name_of(criterion: Criterion) -> str:

@@ -1,7 +1,8 @@
 """This module transfers what earlier tasks have learnt to the new one, as `earlier=` asks.
 
 Each task's labels become normal scores of their ranks, so their scales do not matter. One Gaussian process is fitted to
-them all, with the task as one more category. Its means for the tasks, a `TaskMeans`, are features of the new model.
+them all, with the task as one more categorical column. Its means for the tasks, a `TaskMeans`, are features of the new
+model. A *run* is an evaluated input, and *encoded* inputs are an array of numbers.
 """
 
 import functools
@@ -41,7 +42,10 @@ class EarlierTask(NamedTuple):
 def read_tasks(
     earlier: Earlier, read: Callable[[Table, str], np.ndarray], input_names: Sequence[str], new_labels: Labels
 ) -> list[EarlierTask]:
-    """Check and read `earlier=`. read(table, name) encodes inputs, and the last two arguments are the new task's."""
+    """Validate and convert `earlier=`.
+
+    read(table, name) encodes a table of inputs. `input_names` and `new_labels` are those of the new task.
+    """
     if earlier is None:
         return []
     if not isinstance(earlier, list | tuple) or not all(map(_is_pair, earlier)):
@@ -76,7 +80,10 @@ def _refuse_unknown_inputs(x: Table, name: str, input_names: Sequence[str]) -> N
 
 
 def _without_codes(labels: Labels, name: str) -> Labels:
-    """Return the labels with NaN for codes. The warning is reworded, since its rows are not rows of the caller's y."""
+    """Return the labels with NaN for codes such as −999, and warn of them.
+
+    The usual warning is reworded, since its rows would be taken for rows of the caller's y.
+    """
     with collecting(LabelWarning) as warnings:
         is_coded = mark_coded_labels(labels)
     for warning in warnings:
@@ -109,7 +116,8 @@ def ranked_by_goal(goal: Goal, tasks: Sequence[EarlierTask]) -> list[EarlierTask
 def _goal_scores(goal: Goal, labels: np.ndarray) -> np.ndarray:
     """Return a score for each run, (n,), of which only the order matters. It is NaN for a run that lacks a label.
 
-    Runs that keep the limits rank by how few others dominate them. The rest come after, by how far they miss.
+    Runs that satisfy the constraints (`goal.limits`) rank by how few such runs Pareto-dominate them, counted in a
+    subsample if there are many. The other runs come after, ranked by how far they violate the constraints.
     """
     is_complete = goal.mark_complete(labels)
     labels = labels[is_complete]
@@ -169,7 +177,7 @@ def _normal_scores(labels: np.ndarray) -> np.ndarray:
 def _fit_joint_process(
     runs: bytes, n_tasks: int, input_schema: Schema, takes_missing: bool, seed: int, dtype: np.dtype
 ) -> TaskMeans:
-    """Fit one process to all the tasks. `runs` has each one's inputs, task and score, as bytes for the cache."""
+    """Fit one process to all the tasks. `runs` is float64 rows of (inputs, task, score), as hashable bytes."""
     schema = Schema((), [*input_schema.levels, range(n_tasks)], [*input_schema.codes, range(n_tasks)])
     x, y = np.hsplit(np.frombuffer(runs).reshape(-1, len(schema.levels) + 1), [-1])
     settings = ModelSettings(
@@ -180,7 +188,7 @@ def _fit_joint_process(
         prior=Hyperprior(),
         n_tuning_rows=EARLIER_TUNING_ROWS,
         dtype=dtype,
-        capacity=Capacity(n_factored=EARLIER_ROWS, n_left_out=1),
+        capacity=Capacity(n_factored=EARLIER_ROWS, max_calibration_rows=1),
         noise_floor=EARLIER_LEAST_NOISE,
     )
     with collecting(AssumptionWarning):

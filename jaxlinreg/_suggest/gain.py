@@ -1,4 +1,4 @@
-"""These functions serve the expected gain, which is how far the best of a batch is expected to pass the incumbent.
+"""These functions serve the expected gain, which is how far the best of a batch is expected to beat the incumbent.
 
 It is a Monte Carlo mean over joint draws of the function at the incumbent, which is the best run so far, and the picks.
 """
@@ -15,19 +15,20 @@ def normal_draws(mean: np.ndarray, covariance: np.ndarray, rng: np.random.Genera
 
 
 def share_of_discrete_inputs(sample: np.ndarray, categories: tuple[int, ...]) -> float:
-    """Return the share of the inputs that are categories or take few values, among those that vary in a sample."""
+    """Return the share of the inputs that are categorical or take few values, among those that vary in a sample."""
     n_values = 1 + (np.diff(np.sort(sample, axis=0), axis=0) > 0).sum(0)
     is_discrete = (n_values <= FEW_VALUES) | np.isin(np.arange(len(n_values)), categories)
     varies = n_values > 1
     return float(is_discrete[varies].mean()) if varies.any() else 0.0
 
 
-def damp_records(draws: np.ndarray, past_utilities: np.ndarray, discrete_share: float) -> np.ndarray:
-    """Return the draws with a soft cap on how far they pass the best past run. Higher is better in both arrays.
+def cap_improvements(draws: np.ndarray, past_utilities: np.ndarray, discrete_share: float) -> np.ndarray:
+    """Return the draws with a soft cap on how far they exceed the best past run. Higher is better in both arrays.
 
-    `draws` is (draws, rows), and its first column is the incumbent's. A new combination of levels follows no trend
-    beyond the labels. It is more like one more draw from them, and passes the best by about the gaps between the best
-    few. A normal tail knows no ceiling, and promises several times that. The cap loosens as fewer inputs are discrete.
+    `draws` is (draws, rows), and its first column is the incumbent's. With discrete inputs, a new combination of levels
+    does not extrapolate a trend. It is more like one more draw from the past labels, so it exceeds the best by about
+    the gap between the best few. A normal tail would predict several times that. The cap loosens as `discrete_share`,
+    the fraction of the inputs that are discrete, falls.
     """
     top = np.unique(past_utilities[np.isfinite(past_utilities)])[-GAIN_TOP_LABELS:]
     if discrete_share == 0 or len(top) < 2:

@@ -1,6 +1,7 @@
 """A `Goal` says what `suggest` is for: an aim and limits for each output. It also says which past runs meet those.
 
-An output is known by its position among the columns of y. Arrays called `labels` here are (runs, outputs).
+A *run* is an evaluated input. A *limit* is a constraint on an output's label, from `require=`. An output is known by
+its position among the columns of y. Arrays called `labels` here are (runs, outputs).
 """
 
 import dataclasses
@@ -23,7 +24,7 @@ Limits: TypeAlias = Mapping[str, Bounds] | Mapping[int, Bounds]
 
 @dataclasses.dataclass(frozen=True)
 class Goal:
-    """What is sought of the outputs. A goal with some aim is a *search*, and one with none is to learn.
+    """What is sought of the outputs. A goal with some aim is a *search*, and one with no aim is to learn the function.
 
     Attributes:
         aims: by output, "maximize", "minimize" or a number to hit.
@@ -37,7 +38,7 @@ class Goal:
 
     @classmethod
     def of(cls, aim: Aim, require: Limits | None, labels: Labels, label_range: Limits | Bounds | None = None) -> "Goal":
-        """Check and read these arguments of `suggest`. The aims stay in the order in which the caller listed them."""
+        """Validate and convert these arguments of `suggest`. The aims stay in the caller's order."""
         n_outputs = labels.shape[0] if labels.shape else 1
         if labels.classes is not None and require:
             raise ValueError("require sets limits on quantities, and these labels are classes. Use mask= instead.")
@@ -85,7 +86,10 @@ class Goal:
         return values.clip(*self.ranges.get(output, (-np.inf, np.inf)))
 
     def mark_failed(self, labels: np.ndarray) -> np.ndarray:
-        """Mark the runs that gave an infinity in an output that matters, or gave none of those outputs."""
+        """Mark the runs with an infinity in any relevant output, or NaN in all of them.
+
+        In a search, the relevant outputs are those with an aim or a limit. Otherwise every output is relevant.
+        """
         relevant = labels[:, self.searched_outputs] if self.aims else labels
         return np.isinf(relevant).any(1) | np.isnan(relevant).all(1)
 
@@ -94,14 +98,17 @@ class Goal:
         return ~self.mark_failed(labels) & np.isfinite(labels[:, list(self.aims)]).all(1)
 
     def mark_feasible(self, labels: np.ndarray) -> np.ndarray:
-        """Mark the feasible runs, which are complete and are known to keep every limit."""
+        """Mark the feasible runs, which are complete and are known to satisfy every limit."""
         is_met = self.mark_complete(labels)
         for output, (low, high) in self.limits.items():
             is_met &= (labels[:, output] >= low) & (labels[:, output] <= high)
         return is_met
 
     def mark_outstanding_runs(self, x: np.ndarray, labels: np.ndarray, is_feasible: np.ndarray) -> np.ndarray:
-        """Mark the feasible runs that are far better than the rest for a single aim, and that no repeat refutes."""
+        """Mark the feasible runs that are far better than the rest. None is marked unless there is exactly one aim.
+
+        A run is not marked if another feasible run with the same inputs had an ordinary label.
+        """
         is_outstanding = np.zeros(len(x), bool)
         if len(self.aims) == 1:
             is_outstanding[is_feasible] = mark_outstanding(self.utilities(labels[is_feasible])[:, 0])
@@ -111,14 +118,14 @@ class Goal:
         return is_outstanding
 
     def pareto_rows(self, labels: np.ndarray, is_feasible: np.ndarray) -> np.ndarray:
-        """Return the positions of the feasible runs that no other feasible run dominates, or none without an aim."""
+        """Return the positions of the feasible runs on their Pareto front, or none if there is no aim."""
         if not self.aims or not is_feasible.any():
             return np.zeros(0, np.intp)
         rows = np.flatnonzero(is_feasible)
         return rows[undominated(self.utilities(labels[rows]))]
 
     def best_rows(self, labels: np.ndarray, is_allowed: np.ndarray) -> np.ndarray:
-        """Return the positions of the allowed runs that might be the best by some mix of the aims, or none without one.
+        """Return the positions of the allowed runs, up to MOST_POSSIBLE_INCUMBENTS, or none if there is no aim.
 
         Where there are too many, the Pareto front is kept first, and then the runs with the best sum of ranks.
         """
@@ -146,7 +153,10 @@ def _position_of_output(output: object, names: tuple[str, ...], n_outputs: int, 
 def _read_aims(
     aim: Aim, names: tuple[str, ...], n_outputs: int, limits: dict[int, tuple[float, float]]
 ) -> dict[int, str | float]:
-    """Return the aims other than to learn, by output. One aim alone is for the outputs with no limit, or else all."""
+    """Return the aims other than "learn", by output.
+
+    A single aim applies to the outputs with no limit, or to every output if they all have limits.
+    """
     if not isinstance(aim, Mapping):
         unlimited = [output for output in range(n_outputs) if output not in limits]
         aim = dict.fromkeys(unlimited if unlimited else range(n_outputs), aim)
@@ -189,7 +199,7 @@ def _read_bounds(output: object, bounds: Bounds, name: str) -> tuple[float, floa
 
 
 def _read_ranges(label_range: Limits | Bounds | None, labels: Labels) -> dict[int, tuple[float, float]]:
-    """Return the possible labels by output, and raise at a label outside them. One pair alone is for every output."""
+    """Return the possible labels by output, and raise at a label outside them. A single pair is for every output."""
     if label_range is None:
         return {}
     if labels.classes is not None:
@@ -211,7 +221,10 @@ def _read_ranges(label_range: Limits | Bounds | None, labels: Labels) -> dict[in
 def _binding_limits(
     limits: dict[int, tuple[float, float]], ranges: dict[int, tuple[float, float]], names: tuple[str, ...]
 ) -> dict[int, tuple[float, float]]:
-    """Open each side of a limit that no possible label can break, since a normal tail would seem to break it."""
+    """Return the limits without any bound that no possible label can violate. Raise if a limit cannot be satisfied.
+
+    The model's normal tails extend beyond the possible labels, so it would give such a bound some chance of violation.
+    """
     binding = {}
     for output, (low, high) in limits.items():
         least, most = ranges.get(output, (-math.inf, math.inf))

@@ -1,6 +1,7 @@
-"""This module finds nearest neighbours by a kernel's distance, and says what their errors foretell.
+"""This module finds nearest neighbours by a kernel's distance, and uses them to estimate a model's local error.
 
-The squared distance between two rows is k(a, a) + k(b, b) − 2 k(a, b), so it respects the tuned widths.
+The squared distance between two rows is k(a, a) + k(b, b) − 2 k(a, b), so it respects the tuned length scales. The
+model must have a kernel k. *References* are the rows that distances are measured to. All rows are encoded as numbers.
 """
 
 import jax.numpy as jnp
@@ -26,16 +27,22 @@ def squared_distances_to_nearest(model: Model, x: Source, references: np.ndarray
 
 
 def nearest_rows(model: Model, x: np.ndarray, references: np.ndarray, count: int) -> np.ndarray:
-    """Return the positions of the `count` rows of x that are nearest to any of the references, from the nearest."""
+    """Return the positions of the `count` rows of x that are closest to their nearest reference, closest first.
+
+    If there are more than NEAR_ROWS references, only every nth is used, so the result is approximate.
+    """
     stride = -(-len(references) // NEAR_ROWS)
     squares = squared_distances_to_nearest(model, Source(x, "x"), references[::stride], NEAR_ROWS)
     return np.argsort(squares, kind="stable")[:count]
 
 
 def _search_neighbours(model: Model, x: Source, references: np.ndarray, count: int, n_padded: int) -> np.ndarray:
-    """Return the positions of each row's `count` nearest references, or for a count of 0 its least squared distance.
+    """Find the nearest references to each of the n rows of x. What is returned depends on `count`.
 
-    The references are padded to at least `n_padded` rows, so that one program serves any number up to that.
+    With `count` > 0, return the positions of each row's `count` nearest references, nearest first, (n, count). With
+    `count` = 0, return each row's squared distance from its nearest reference, (n,).
+
+    The references are padded to at least `n_padded` rows, so that any number up to that shares one compilation.
     """
     repeated = np.resize(references, (max(len(references), n_padded), references.shape[1]))
     padded = padded_rows(repeated.astype(model.beta.dtype))
@@ -62,26 +69,29 @@ def _neighbours_program(
 
 
 def local_error_ratios(fitted: FittedOutput, x: np.ndarray) -> np.ndarray:
-    """Return, at each encoded row, the squared error to expect over the one that is usual for this model.
+    """Return, at each row, the expected squared error there divided by the model's typical squared error.
 
-    A stationary model's variance never sees the labels, so it cannot say where the function is hard to learn. The
-    leave-one-out errors of the nearest labels can, as far as such neighbours foretell each label's own error.
+    A stationary model's variance does not depend on the labels, so it cannot say where the function is hard to learn.
+    The standardised leave-one-out errors of the nearest labelled rows can. The ratio is shrunk towards 1 according to
+    how poorly the neighbours' errors predict a labelled row's own. It is 1 for classes, or with too few such errors.
     """
     left_out = fitted.left_out
     if left_out is None or fitted.labels.ndim > 1 or len(left_out.rows) <= 2 * ERROR_NEIGHBOURS:
         return np.ones(len(x))
-    error_sizes = np.abs(left_out.errors) / np.sqrt(left_out.variances)
+    standardised_errors = np.abs(left_out.errors) / np.sqrt(left_out.variances)
     labelled = fitted.x[left_out.rows]
-    # One pass finds the neighbours of the labelled rows and of x. Padding lets its program serve later rounds.
-    n_padded = min(fitted.capacity.n_reserved, fitted.capacity.n_left_out)
+    # One pass finds the neighbours of the labelled rows and of x. Padding saves compiling it again in later rounds.
+    n_padded = min(fitted.capacity.min_padded_rows, fitted.capacity.max_calibration_rows)
     padded = np.resize(labelled, (max(len(labelled), n_padded), x.shape[1]))
     queries = Source(np.concatenate([padded, x]), "x")
-    neighbours_errors = error_sizes[_search_neighbours(fitted.model, queries, labelled, ERROR_NEIGHBOURS + 1, n_padded)]
+    neighbours_errors = standardised_errors[
+        _search_neighbours(fitted.model, queries, labelled, ERROR_NEIGHBOURS + 1, n_padded)
+    ]
     # A labelled row's first neighbour is itself.
     around_labels = neighbours_errors[: len(labelled), 1:].mean(1)
     around_x = neighbours_errors[-len(x) :, :-1].mean(1)
     if not np.ptp(around_labels) > 0:
         return np.ones(len(x))
     # This is the slope of the regression of a label's error on its neighbours'.
-    slope = np.clip(np.cov(around_labels, error_sizes)[0, 1] / around_labels.var(ddof=1), 0, 1)
+    slope = np.clip(np.cov(around_labels, standardised_errors)[0, 1] / around_labels.var(ddof=1), 0, 1)
     return (1 + slope * (around_x / around_labels.mean() - 1)) ** 2

@@ -50,7 +50,7 @@ class Strategy:
         scale: how the labels are modelled, which may be through a warp.
         model: the kind of model.
         criterion: what the picks are made by (the acquisition function).
-        shortlist: what they are made among.
+        shortlist: which candidates the picks are made among.
         remarks: what else is worth knowing about these data and picks.
         trust: for each earlier task, how closely the model follows it: 1 wholly, 0 not at all, and −1 in reverse.
     """

@@ -56,31 +56,32 @@ def suggest(
         x: the past runs' inputs, as for `fit`. They may be empty.
         y: their labels, (n,) or (n, t), or a table with a column for each output. NaN or infinity is a failed run.
         among: a pool (candidate set) with x's columns, in memory or on disk, or a Space.
-        k: the number of runs, or with a budget the most.
-        aim: "learn", "maximize", "minimize", a number to hit, or a dict of those by output. One aim alone is for
-            every output that `require` does not name. "classify" learns class labels, as "learn" does with text.
-            One of the classes finds rows of that class. Or any criterion that `select` takes, which then sees the
-            labels in their own units.
-        require: {output: (low, high)}, with None for an open side.
+        k: the number of runs to pick. With a budget, it is the most that are picked.
+        aim: "learn", "maximize", "minimize", a number to hit, or a dict of those by output. A single aim applies to
+            every output that `require` does not name. "classify" learns class labels, as "learn" does with text. The
+            name of a class seeks rows of that class. It may also be any criterion that `select` takes, which then sees
+            the labels in their own units.
+        require: constraints on the labels, as {output: (low, high)}, with None for an open side.
         pending: runs whose labels have not come yet.
         mask: True where a row of the pool is eligible, (n,).
-        cost: what each row of the pool costs, (n,). Picks then go by score per cost.
+        cost: what each row of the pool costs, (n,). Rows are then ranked by score / cost.
         budget: the most to spend, a scalar.
         groups: each row's group, (n,).
         per_group: the most picks from any one group.
-        categorical: positions or names of the pool's columns that hold codes.
+        categorical: positions or names of the pool's columns whose numbers are codes for levels.
         key: a JAX random key. The same arguments give the same result.
         model: as for `fit`. Only the default warps the labels.
-        learn_by: "i-optimal", "variance", "d-optimal", "a-optimal" or "coverage" makes picks to learn by that
-            criterion, among all the rows of a pool.
+        learn_by: "i-optimal", "variance", "d-optimal", "a-optimal" or "coverage" sets the criterion for aim="learn". A
+            pool is then used whole, with no shortlist.
         replace: whether a run may be made again. Otherwise a copy of a past, pending or picked run comes last.
-        sharpen: whether a search models the logarithm of each label's shortfall from the best, or the labels as they
-            are. By default the evidence (marginal likelihood) decides.
+        sharpen: whether an optimisation models the logarithm of each label's shortfall from the best, or the labels as
+            they are. By default the evidence (marginal likelihood) decides.
         additive: as for `fit`.
         noise: as for `fit`.
         missing: as for `fit`, in a pool.
         earlier: a pair (x, y) for each of up to 32 other tasks with the same inputs. Their labels may be on any scale.
-        targets: the inputs that the model will be used on, where they differ from the pool. Picks learn about those.
+        targets: the inputs that the model will be used on, where they differ from the pool. The picks then lower the
+            variance at those inputs.
         label_range: (low, high) for the labels that are possible, or a dict of those by output. Predictions, intervals
             and the gain stay within it.
 
@@ -96,7 +97,7 @@ def suggest(
     pool_options = PoolOptions(mask, cost, budget, groups, per_group, categorical, replace)
     model_options = ModelOptions(model, sharpen, additive, noise, missing, earlier)
     with showing_progress():
-        # 1. Read the data, and decide what kind of job this is.
+        # 1. Read the data, and decide the strategy.
         problem = read_suggest_arguments(x, y, among, k, pending, key, aim_options, pool_options, model_options)
         strategy = choose_strategy(problem)
         # 2. Fit a model to each output.

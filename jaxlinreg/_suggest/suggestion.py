@@ -1,8 +1,10 @@
 """Step 6 of `suggest` reports the picks, as a `Suggestion`.
 
-A Suggestion holds only the picks and their scores. It asks a `Report` for any other field, and that works it out when
-it is first read, so a caller who wants only the picks pays for no more. The *incumbent* is the best past run, as the
-model predicts it.
+A Suggestion holds only the picks and their scores. It asks a `Report` for any other field, which computes the field
+when it is first read, so a caller who wants only the picks pays for no more. The *incumbent* is the best past run, as
+the model predicts it. The *picks* are the k chosen runs, and y has t outputs. *Exact* models are accurate enough to
+report from, while *quick* ones only pick (see conditioning.py). A *limit* is a constraint from `require=`, and the
+*requirements* are the limits and that a run not fail.
 """
 
 import dataclasses
@@ -28,7 +30,7 @@ from .arguments import SuggestProblem
 from .conditioning import build_exact_acquisition
 from .domains.domain import Picked
 from .earlier import trust_in_tasks
-from .gain import damp_records, normal_draws, share_of_discrete_inputs
+from .gain import cap_improvements, normal_draws, share_of_discrete_inputs
 from .strategy import Strategy
 from .surrogates import Surrogates
 
@@ -62,15 +64,15 @@ class Suggestion:
             For classes it is the likeliest one.
         low: the low end of a 95% interval for that label, or NaN for a class.
         high: the high end.
-        belief: the fitted belief (the posterior). A search's is about the labels on its own scale, after any warp.
+        belief: the fitted belief (the posterior). In an optimisation it predicts the warped labels, if there is a warp.
         criterion: what the runs were picked by (the acquisition function). On a small pool, `select` by this on the
             belief picks the same.
         scores: each one's score when it was picked, (k,), or NaN where none was needed.
-        chance: the probability that each keeps every limit in `require` and does not fail, (k,). With limits and no
-            labels it is NaN.
+        chance: the probability that each satisfies every constraint in `require` and does not fail, (k,). With
+            constraints and no labels it is NaN.
         strategy: what was chosen and why. It prints in a few plain lines.
-        best: for one aim, the run to adopt now. It is None until some run is likely to keep the limits.
-        gain: how much better than that the best of these picks is expected to be, in the labels' units, or None.
+        best: for one aim, the run to adopt now. It is None until some run is likely to satisfy the constraints.
+        gain: how much better than `best` the best of these picks is expected to be, in the labels' units, or None.
     """
 
     indices: np.ndarray | None
@@ -90,7 +92,7 @@ class Suggestion:
         return summary_repr(self, {"indices": self.indices, "prediction": self.prediction, "scores": self.scores})
 
     if not TYPE_CHECKING:
-
+        # This supplies the lazy fields. It is hidden from type checkers, which would otherwise accept any attribute.
         def __getattr__(self, name: str) -> object:
             if name not in self.__dataclass_fields__:
                 raise AttributeError(f"'Suggestion' object has no attribute {name!r}")
@@ -175,7 +177,7 @@ class Report:
 
     @functools.cached_property
     def criterion(self) -> Criterion:
-        """Return the criterion. If the picks were made among the rows of unsure class, it keeps to those too."""
+        """Return the criterion. If the picks were made among the rows of unsure class, it is restricted to them."""
         targets = self.picked.targets
         criterion = self._for_the_caller.criterion(targets)
         if targets is None or self._exact.strategy.shortlist != "unsure":
@@ -240,12 +242,13 @@ class Report:
 
     @functools.cached_property
     def _incumbent(self) -> int | None:
-        """Return which of the possible incumbents is predicted best, among those likely to keep the limits."""
+        """Return which of the possible incumbents is predicted best, among those likely to satisfy the limits."""
         output, x = self._aimed_output, self._exact.possible_incumbents
         if output is None or len(x) == 0:
             return None
         acquisition = self._near_incumbent
-        # Where labels pile up on a limit, a run's own label says best whether it keeps it.
+        # Where several labels equal a limit's bound, a run's own label is the best evidence that it satisfies the
+        # limit. Every possible incumbent's label does, so those limits are skipped.
         limits = [
             requirement
             for limited_output, requirement in acquisition.limit_requirements.items()
@@ -281,7 +284,7 @@ class Report:
 
         past_labels = self.problem.labels.columns[self.surrogates.possible_incumbent_rows, output].astype(float)
         discrete_share = share_of_discrete_inputs(self._candidate_sample, self.problem.domain.schema.categories)
-        utilities = damp_records(goal.utility(output, draws), goal.utility(output, past_labels), discrete_share)
+        utilities = cap_improvements(goal.utility(output, draws), goal.utility(output, past_labels), discrete_share)
         meets_requirements = np.log(rng.random(utilities.shape)) <= acquisition.log_chance(x)
         gain = np.where(meets_requirements, utilities - utilities[:, :1], 0).max(1).mean()
         if goal.sign(output) == 0:
@@ -294,7 +297,7 @@ class Report:
 
     @functools.cached_property
     def strategy(self) -> Strategy:
-        """Return the strategy, with what came to light in fitting and picking."""
+        """Return the strategy, with the remarks on fitting and picking, and the trust in earlier tasks."""
         strategy = self._exact.strategy
         remarks = self.surrogates.remarks + self._remarks_on_replicates()
         return dataclasses.replace(strategy, remarks=remarks, trust=self._trust_in_earlier_tasks())

@@ -1,8 +1,8 @@
 """Step 2 of `suggest` tunes the surrogate models of the past runs.
 
-Each output has one. If some runs failed, a further model says where runs fail, and if an output's labels pile up on its
-limit, a further one says where that limit is violated. This step also finds the runs that could be the *incumbent*,
-which is the best run so far.
+Each output has a model. If some runs failed, a further model says where runs fail, and if several of an output's labels
+equal a bound of its *limit* (its constraint from `require=`), a further model says where that limit is violated. This
+step also finds the runs that could be the *incumbent*, which is the best run so far.
 """
 
 import dataclasses
@@ -34,7 +34,8 @@ class Surrogates(NamedTuple):
     Attributes:
         settings: the settings that they share.
         output_models: a model for each output.
-        violation_models: by output, for those whose labels pile up on a limit, a model that is above 0 beyond it.
+        violation_models: by output, where several labels equal a limit's bound, a model that is positive where the
+            limit is violated.
         failure_model: a model that is about 1 where runs fail and 0 elsewhere, if some failed and some did not.
         earlier_means: for each output, what earlier tasks predict of it, or None.
         possible_incumbent_rows: the positions of the past runs that might be the best.
@@ -128,7 +129,7 @@ def _tune_for_output(
         output_settings = settings_for_search(output_settings, strategy, goal.aims.get(output), capped[rows])
     elif not _may_seek_extremes(problem):
         rows = without_slips(x, labels, rows, settings.preprocessing.schema.categories)
-    # The evidence might take an outstanding label for noise, so the model is made to pass through it.
+    # The marginal likelihood might take an outstanding label for noise, so the model is made to pass through it.
     is_exact = is_outstanding & ~labels.has_known_noise & (output in goal.aims)
     model = tune_output(output_settings, x, labels, rows, is_exact)
     violation_model = None
@@ -182,7 +183,8 @@ def _tune_violation_model(
 ) -> TunedModel | None:
     """Return a model of which side of the limit a label is on, or None unless several labels lie exactly on it.
 
-    Labels that pile up on a limit, as counts of zero do, keep it. The output's model would give each an even chance.
+    A label exactly on a bound, such as a count of zero, satisfies the limit. But the output's own model would give such
+    a run only a 50% chance of satisfying it.
     """
     excess = np.maximum(limit[0] - labels, labels - limit[1]).astype(float)
     if np.count_nonzero(excess == 0) < 2:
@@ -201,7 +203,7 @@ def _tune_auxiliary_model(settings: ModelSettings, x: np.ndarray, labels: np.nda
 def _possible_incumbents(problem: SuggestProblem, is_outstanding: np.ndarray) -> np.ndarray:
     """Return the positions of the runs that might be the best, among those that the caller could adopt.
 
-    If some of those are outstanding, no other run counts.
+    If some adoptable runs are outstanding (far better than all the rest), only those count.
     """
     is_adoptable = problem.is_feasible & problem.domain.contains_past_runs(problem.x)
     is_adoptable &= _mark_reliable_runs(problem.x, problem.is_failed)

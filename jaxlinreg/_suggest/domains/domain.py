@@ -1,4 +1,8 @@
-"""This module says what `suggest` needs of a domain, which is the pool or the Space that it picks among."""
+"""This module says what `suggest` needs of a domain, which is the pool or the Space that it picks among.
+
+The *picks* are the k chosen candidates. *Encoded* rows are an array of numbers with d columns. *Targets* are the inputs
+at which the picks should lower the variance.
+"""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -18,9 +22,9 @@ class Picked(NamedTuple):
     Attributes:
         indices: their positions in the pool, or None for a Space.
         x: the picks as the caller would write them.
-        inputs: the picks as the models that made them take them, (k, d).
+        inputs: the picks in the form that the acquisition's models take, (k, d).
         scores: each one's score, or NaN where no criterion made it.
-        targets: the rows that the first picks from a pool learnt about, if they had any.
+        targets: the targets of the first shortlist's picks from a pool, if they had any.
     """
 
     indices: np.ndarray | None
@@ -51,7 +55,7 @@ class Domain(Protocol):
         """Return a sample of the encoded candidates and their extent, which set the model's scales."""
 
     def contains_past_runs(self, x: np.ndarray) -> np.ndarray:
-        """Mark the past runs, encoded in x, that could be chosen again. Only those set a value to beat."""
+        """Mark the past runs, encoded in x, that could be chosen again. Only those can be the best run so far."""
 
     def pick(self, acquisition: Acquisition, pending: np.ndarray) -> Picked:
         """Screen the candidates and select from them. Call it once, since it uses up candidates and random numbers."""
@@ -64,5 +68,5 @@ class Domain(Protocol):
 
 
 def sample_of_targets(rows: np.ndarray, seed: int) -> np.ndarray:
-    """Return as many of the caller's targets as are used, in random order."""
+    """Return up to MOST_TARGETS of the caller's targets, in random order."""
     return rows[stable_sample(np.ones(len(rows), bool), MOST_TARGETS, seed)]

@@ -1,8 +1,8 @@
 """This module keeps track of which rows of a pool can still be picked, as a batch is made from one shortlist or many.
 
 A row is *free* if the caller's mask allows it and no pick has used it up. It is *open* if it is also within the budget
-and its group's quota, and is not deferred as a duplicate. A *rank* is a score that rows are compared by: higher is
-better.
+and its group's quota, and is not deferred. A copy of a past, pending or picked run is *deferred*: it waits until no row
+with fewer such copies is left. A *rank* is a score that rows are compared by: higher is better.
 """
 
 import dataclasses
@@ -70,6 +70,7 @@ class EligibleRows:
                 return False
             self.quota_left[self.group[row]] -= 1
         self.budget_left -= cost
+        # A picked row stays free only if repeats are allowed.
         self.is_free[row] = self.allows_repeats
         if self.duplicates is not None and not self.allows_repeats:
             self.duplicates.counts[self.duplicates.group_of_row[row]] += 1
@@ -86,7 +87,7 @@ class EligibleRows:
         order = np.arange(len(rows)) if self.cost is None else np.argsort(self.cost[rows], kind="stable")
         return np.sort(order[np.unique(self.duplicates.group_of_row[rows[order]], return_index=True)[1]])
 
-    # Costs and limits
+    # Costs, budget and quotas
 
     @functools.cached_property
     def _unit_of_cost(self) -> float:
@@ -94,20 +95,20 @@ class EligibleRows:
         return 1.0 if self.cost is None else float(self.cost[self.is_free].min())
 
     def relative_cost(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray | None:
-        """Return the costs of these rows, or of all, over the least cost, so that the caller's unit does not matter."""
+        """Return these rows' costs divided by the least cost, so the unit cancels. A row that is not free gets 1."""
         if self.cost is None:
             return None
         return np.where(self.is_free, self.cost / self._unit_of_cost, 1)[rows].clip(max=1e30)
 
     def log_per_cost(self, rows: np.ndarray, log_scores: np.ndarray) -> np.ndarray:
-        """Return the logarithms of these rows' scores over their costs."""
+        """Return log(score / cost) for these rows, given log(score)."""
         return log_scores if self.cost is None else log_scores - np.log(self.cost[rows].astype(float))
 
     def limits_for_select(self, rows: np.ndarray, count: int) -> tuple[int, dict[str, Any]]:
         """Return how many of `count` picks these rows can give, and the keywords of `select` that limit its picks.
 
         Those keywords may allow a little too much, since they give every group the largest quota that is left, and
-        allow for rounding in the budget. `take` has the last word.
+        allow for rounding in the budget. `take` enforces the exact limits.
         """
         per_group = None if self.quota_left is None else int(self.quota_left.max())
         group_sizes = np.array([len(rows)]) if self.group is None else np.bincount(self.group[rows])
@@ -121,7 +122,10 @@ class EligibleRows:
     # The best rows
 
     def best_of(self, rows: np.ndarray, ranks: np.ndarray, size: int) -> np.ndarray:
-        """Return the `size` of these rows that rank highest, in rising order, with enough groups for the quota."""
+        """Return up to `size` of these pool positions, sorted, choosing those of highest rank and dropping copies.
+
+        Under quotas, each group's best few rows are chosen first, so that one group cannot fill the result.
+        """
         if self.duplicates is not None:
             distinct = self.without_copies(rows)
             rows, ranks = rows[distinct], ranks[distinct]
@@ -136,7 +140,7 @@ class EligibleRows:
         return np.sort(rows[np.argsort(tiers, kind="stable")[:size]])
 
     def best_of_all(self, ranks: Numbers, size: int) -> np.ndarray:
-        """Return `best_of` the open rows, given a rank for every row of the pool. Over `size` rows must be open."""
+        """Return `best_of` the open rows, given a rank for every row of the pool. More than `size` must be open."""
         if is_on_an_accelerator(ranks) and self.duplicates is None and self.group is None:
             return np.asarray(run_program(_highest_open_rows, (), (ranks, self.is_open), size=size))
         rows = np.flatnonzero(self.is_open)
@@ -144,6 +148,6 @@ class EligibleRows:
 
 
 def _highest_open_rows(ranks: Array, is_open: Array, *, axes: Axes, size: int) -> Array:
-    """Return the rising positions of the open rows that rank highest, without copying the ranks to the host."""
+    """Return the sorted positions of the open rows that rank highest, without copying the ranks to the host."""
     finite = jnp.nan_to_num(ranks, nan=jnp.finfo(ranks.dtype).min)
     return jnp.sort(lax.top_k(all_gather(jnp.where(is_open, finite, -jnp.inf), axes), size)[1])

@@ -1,7 +1,10 @@
 """This module picks among the rows of a pool, which may be in memory, on a device or on disk.
 
 `PoolDomain.pick_positions` does steps 4 and 5 of `suggest`: it screens the pool down to a shortlist, and calls `select`
-on that. A large batch repeats both, with the picks so far as pending rows.
+on that. A large batch repeats both, with the picks so far as pending rows (runs whose labels have not come). A row is
+*free* if the mask allows it and no pick has used it up, and *open* if it could be the next pick (see eligible.py).
+*Targets* are the rows at which picks should lower the variance. The *requirements* are that a run satisfy `require=`
+and not fail.
 """
 
 import contextlib
@@ -68,8 +71,9 @@ class PoolDomain:
         schema: how its rows are encoded.
         eligible: its encoded rows, and which of them can still be picked.
         k: the number of picks.
-        takes_missing: whether rows may have gaps.
-        code_bounds: each column's low and high bound, (2, d), beyond which a value is a code for a missing one.
+        takes_missing: whether rows may have missing values.
+        code_bounds: each column's low and high bound, (2, d), beyond which a value is a code, such as −999, for a
+            missing one.
     """
 
     table: Table
@@ -148,13 +152,17 @@ class PoolDomain:
         return self._summary
 
     def contains_past_runs(self, x: np.ndarray) -> np.ndarray:
-        """Mark the runs that agree with the pool in every column that it holds fixed, such as a new substrate's."""
+        """Mark the runs that agree with the pool in every column that is constant in the pool.
+
+        For example, if every candidate uses one new substrate, a run on another substrate could not be chosen again.
+        """
         low, high, has_gap = self._summary.extent
         n = len(self.eligible.is_free)
         is_fixed = (low == high) & ~has_gap & (n >= FEWEST_TO_FIX)
         if not is_fixed.any():
             return np.ones(len(x), bool)
-        # The extent is only of the rows that the mask allows, and a column that the mask fixes does not count.
+        # The extent is only of the rows that the mask allows, so a sample of all the rows is checked too. A column that
+        # is constant only under the mask does not count.
         rows = rows_at(self.eligible.source, np.sort(stable_sample(np.ones(n, bool), SAMPLE_ROWS, 0)))
         is_fixed &= (rows == rows[0]).all(0)
         return np.isclose(x[:, is_fixed], rows[0, is_fixed], rtol=1e-6, atol=0).all(1)
@@ -194,7 +202,7 @@ class PoolDomain:
                 proposed = self._screen_and_select(acquisition, self.k - len(positions), pending)
                 if first_targets is None:
                     first_targets = proposed.targets
-                # The device counts the budget in its own precision, and the host has the last word.
+                # `select` adds up costs with rounding, so `take` checks each pick against the exact budget and quotas.
                 is_taken = np.array([eligible.take(row) for row in proposed.positions.tolist()], bool)
                 if not is_taken.any():
                     break
@@ -217,7 +225,7 @@ class PoolDomain:
     def _select_from_shortlist(
         self, acquisition: Acquisition, shortlist: ScreenedRows, count: int, pending: np.ndarray
     ) -> PoolPicks:
-        """Call `select` on a shortlist. Of too many labels or pending rows, it sees those nearest to the shortlist."""
+        """Call `select` on a shortlist. If there are too many labelled or pending rows, use those nearest to it."""
         eligible, rows = self.eligible, shortlist.positions
         x = rows_at(eligible.source, rows)
         acquisition = acquisition.conditioned_near(x)
@@ -240,7 +248,7 @@ class PoolDomain:
         return PoolPicks(rows[np.asarray(selection.indices)], np.asarray(selection.scores), targets)
 
     def _select_from_whole_pool(self, acquisition: Acquisition, count: int, pending: np.ndarray) -> PoolPicks:
-        """Call `select` on all the open rows. It gives fewer than `count` picks if the other rows are deferred."""
+        """Call `select` on all the open rows. It may give fewer than `count` picks, as copies are left out."""
         eligible, sample = self.eligible, self._summary.sample
         rows = np.flatnonzero(eligible.is_open)
         rows = rows[eligible.without_copies(rows)]
@@ -251,6 +259,7 @@ class PoolDomain:
         if acquisition.strategy.criterion == "coverage" and eligible.cost is not None:
             raise ValueError('learn_by="coverage" takes no cost or budget. Use mask=, or leave learn_by out.')
         if not can_be_constrained(acquisition.unconstrained_criterion(targets)) and acquisition.requirements:
+            # This criterion cannot be weighted by the chance, so unlikely rows are removed instead.
             rows = self._likely_to_meet_requirements(acquisition, rows)
         count, limits = eligible.limits_for_select(rows, count)
         mask = np.zeros(len(eligible.is_free), bool)
@@ -268,7 +277,7 @@ class PoolDomain:
         return PoolPicks(np.asarray(selection.indices), np.asarray(selection.scores), targets)
 
     def _likely_to_meet_requirements(self, acquisition: Acquisition, rows: np.ndarray) -> np.ndarray:
-        """Return the rows with at least half the likeliest one's chance, for a criterion that no chance can weight."""
+        """Return the rows whose chance of meeting the requirements is at least half of the greatest such chance."""
         blocks = np.array_split(rows, -(-len(rows) // _CHANCE_BLOCK_ROWS))
         log_chance = np.concatenate([acquisition.log_chance(rows_at(self.eligible.source, block)) for block in blocks])
         return rows[likely_rows(log_chance, np.ones(len(rows), bool))]
@@ -303,7 +312,7 @@ def _refuse_rounded_column(runs: np.ndarray, candidates: np.ndarray, schema: Sch
 
 @contextlib.contextmanager
 def _without_warnings_of_select() -> Iterator[None]:
-    """Silence `select`'s doubts about the precision and the model, which `suggest` has chosen for this batch."""
+    """Silence `select`'s warnings about the precision and the model, which `suggest` has chosen for this batch."""
     with collecting(BatchWarning), collecting(PrecisionWarning):
         yield
 

@@ -1,14 +1,14 @@
 """This module picks runs of a Space, by making a pool of its runs and selecting from that.
 
-A space that can be listed is its own pool. Otherwise a search gets its pool from an evolution strategy, and any other
-job from Sobol's points.
+A space that can be listed is its own pool. Otherwise an optimisation (a *search*) gets its pool from an evolution
+strategy, and any other aim gets it from a Sobol sequence. A *pending* run is one whose label has not come yet.
 
 Arrays called `runs` hold a Space's runs as its `Rules` do: (n, parameters), with a code for each level and NaN for a
 parameter that is absent. A model takes them *encoded*, with no NaN, and with each number in one of three forms:
 
-- as a share of its range, for the library's models;
+- as a *share*, its position in its range from 0 to 1, for the library's models;
 - as its value, or on a log range as its logarithm, for a Model that the caller gave;
-- always as its value, once `with_callers_inputs` has made either kind of model do the rest itself.
+- always as its value, once `with_callers_inputs` has moved the conversion inside the model.
 """
 
 import dataclasses
@@ -42,7 +42,7 @@ class SpaceDomain:
     """A Space, as a `Domain`.
 
     Attributes:
-        rules: the Space's parameters and limits.
+        rules: the Space's parameters and constraints.
         k: the number of picks.
         takes_shares: whether the model takes each number as a share of its range.
         schema: that of the encoded runs, which has no names.
@@ -62,7 +62,7 @@ class SpaceDomain:
         self.takes_shares = takes_shares
         self.dtype = default_float()
         self.seed = seed
-        # A category has two more codes: for a level that is not listed, and for a run that it is absent from.
+        # A categorical parameter has two more codes: for an unlisted level, and for a run that lacks the parameter.
         codes = [range(ABSENT, kind.count) if isinstance(kind, Levels) else None for kind in self.rules.kinds]
         self.schema = Schema((), codes)
         if k > self.n_candidates:
@@ -71,7 +71,7 @@ class SpaceDomain:
         self.past = no_runs if past is None else self._read_runs(past, "x")
         self.pending = no_runs if pending is None else self._read_runs(pending, "pending")
         self.targets = no_runs
-        # Each round of a campaign gets new random numbers, although its key may be the same.
+        # The number of runs so far enters the seed, so each round gets new random numbers even with the same key.
         is_first_round = past is None and pending is None
         self.rng = np.random.default_rng(seed if is_first_round else [seed, len(self._past_and_pending)])
 
@@ -108,7 +108,7 @@ class SpaceDomain:
         return functools.partial(as_values, self.rules) if acquisition.takes_callers_inputs else self.encode
 
     def summary(self) -> PoolSummary:
-        """Summarise the same sample in every round, or chance would change the model's terms and compile it again."""
+        """Return a summary of random runs. Their seed is fixed, or the model could change and recompile by chance."""
         rng = np.random.default_rng(self.seed)
         if self.rules.every_run is None:
             sample = self.rules.sample(SPACE_SAMPLE_ROWS, rng)
@@ -123,7 +123,7 @@ class SpaceDomain:
         return PoolSummary(x, Extent.of(x), len(x))
 
     def contains_past_runs(self, x: np.ndarray) -> np.ndarray:
-        """Mark the past runs that keep the Space's rules. That takes the runs themselves, and not their encoding x."""
+        """Mark the past runs that satisfy the Space's rules. It checks `self.past`, and ignores their encoding x."""
         return self.rules.contains(self.past)
 
     def past_run(self, row: int) -> dict[str, Any]:
@@ -162,7 +162,7 @@ class SpaceDomain:
     # Picking
 
     def pick(self, acquisition: Acquisition, pending: np.ndarray) -> Picked:
-        """Make a pool of runs, and select from it. The pending runs are its own, which it encodes as it needs to."""
+        """Make a pool of runs, and select from it. It ignores `pending`, and encodes `self.pending` as needed."""
         if self.rules.every_run is not None:
             runs, scores = self._select_from(self.rules.every_run, acquisition, self.k, self.pending)
         elif acquisition.strategy.shortlist == "evolved":
@@ -180,10 +180,11 @@ class SpaceDomain:
         return Picked(None, self.rules.as_dicts(runs), self._encoder_for(acquisition)(runs), scores)
 
     def _sobol_runs(self, count: int) -> np.ndarray:
-        """Return up to `count` allowed runs at Sobol's points, from where the runs so far would have left off."""
+        """Return up to `count` allowed runs from a Sobol sequence, skipping a point for each past or pending run."""
         from scipy.stats import qmc  # It is slow to import.
 
         n_skipped = len(self._past_and_pending)
+        # The sequence is at least four times as long as needed, since the rules may reject some points.
         sequence = qmc.Sobol(len(self.rules.kinds), seed=self.seed).random_base2((n_skipped + count).bit_length() + 2)
         return self.rules.sample(count, self.rng, sequence[n_skipped:])
 
@@ -208,7 +209,11 @@ class SpaceDomain:
         return np.concatenate([forced, runs[positions]]), np.append(np.full(len(forced), np.nan), scores)
 
     def _evolve_and_select(self, acquisition: Acquisition) -> tuple[np.ndarray, np.ndarray]:
-        """Return a search's picks and their scores. The first few get an evolution each, and later ones share."""
+        """Return a search's picks and their scores.
+
+        Each of the first eight picks gets its own run of the evolution strategy. After that, each run of the strategy
+        supplies a quarter as many picks as have been made so far.
+        """
         acquisition = acquisition.conditioned_near(acquisition.possible_incumbents).with_pessimistic_prior_mean()
         belief, criterion, encode = acquisition.belief, acquisition.criterion(), self._encoder_for(acquisition)
         picks = self.past[:0]

@@ -2,9 +2,10 @@
 
 It starts with runs all over the space and near the best past ones. Each generation then mutates the runs that the
 criterion ranks best, by ever smaller steps. So it treats continuous, stepped and conditional parameters alike, needs no
-gradient, and only ever holds runs that keep the space's rules.
+gradient, and only ever holds runs that satisfy the space's rules.
 
-Arrays called `runs` are (n, parameters), as `Rules` holds them. Steps and distances are in shares of each range.
+Arrays called `runs` are (n, parameters), as `Rules` holds them. Steps and distances are in *shares*, which are
+fractions of each parameter's range. A *pending* run is one whose label has not come yet.
 """
 
 from collections.abc import Callable
@@ -46,7 +47,10 @@ class EvolutionStrategy:
             self.ranker = Ranker.of(belief, criterion, encode(pending), example)
 
     def evolve(self, past: np.ndarray, n_picks: int) -> np.ndarray:
-        """Return every distinct run that was tried, from the best. There are enough for this many picks."""
+        """Return every distinct run that was tried, best first. The search grows with `n_picks`.
+
+        It also adapts `self.ranker` to the first candidates, so call `scores` only afterwards.
+        """
         size = max(POPULATION, 4 * n_picks)
         anywhere = self.rules.sample(size, self.rng)
         starts = past[-4 * POPULATION :] if len(past) else anywhere
@@ -68,7 +72,7 @@ class EvolutionStrategy:
         return distinct_runs(runs[np.argsort(-ranks, kind="stable")])
 
     def scores(self, runs: np.ndarray) -> np.ndarray:
-        """Return the criterion's scores of a few runs, which must fit in one batch."""
+        """Return the criterion's scores of a few runs, of which there may be up to POPULATION."""
         with precision_for(self.belief, self.criterion):
             return self.ranker.ranks_and_scores(self._batch(runs))[1][: len(runs)]
 
@@ -85,17 +89,17 @@ class EvolutionStrategy:
         return np.where(is_separated, np.concatenate([np.zeros(0), *ranks])[: len(runs)], -np.inf)
 
     def _mutate(self, parents: np.ndarray, step_sizes: np.ndarray) -> np.ndarray:
-        """Return a child of each parent, less any that break the space's rules."""
+        """Return a child of each parent, except for children that violate the space's rules."""
         shares = self.rules.shares_of(parents)
         n, d = shares.shape
         # Half of the children take a normal step in every number, and the others in about two.
         chance_to_move = np.where(self.rng.random((n, 1)) < 0.5, 1, 2 / d)
         moves = (self.rng.random((n, d)) < chance_to_move) & ~self.rules.is_level
         shares += step_sizes[:, None] * self.rng.normal(size=(n, d)) * moves
-        # A run that is all but at a bound would tie with the one that is at it.
+        # Values very near a bound move onto it, or they would tie with the run that is on the bound.
         shares = np.select([shares < AT_BOUND, shares > 1 - AT_BOUND], [0, 1], shares)
-        # Now and then a discrete parameter jumps to a random value. So does an ingredient that may be left out, since a
-        # small step could never bring it in.
+        # Now and then a discrete parameter jumps to a random value. So does a parameter under a sparsity rule, which
+        # may be switched off, since a small step could never bring it in.
         can_jump = np.array([kind.count < np.inf for kind in self.rules.kinds])
         can_jump[self.rules.sparsity.columns] = True
         jumps = can_jump & (self.rng.random((n, d)) < 0.3 / max(int(can_jump.sum()), 1))
@@ -103,9 +107,9 @@ class EvolutionStrategy:
 
 
 def separated_runs(rules: Rules, runs: np.ndarray, past: np.ndarray, pending: np.ndarray, count: int) -> np.ndarray:
-    """Return the first `count` runs that repeat no past run, and are apart from the pending runs and from each other.
+    """Return the first `count` runs, or fewer, that repeat no past run, and are apart from pending runs and each other.
 
-    If there is no such run, return the first of those that do not repeat a pending run.
+    If there is no such run, return up to SHORTLIST_ROWS runs that do not repeat a pending run, whatever `count` is.
     """
     shares = as_shares(rules, runs)
     is_open = ~rules.mark_repeats(runs, past)
@@ -120,7 +124,7 @@ def separated_runs(rules: Rules, runs: np.ndarray, past: np.ndarray, pending: np
 
 
 def _distances_to_nearest(shares: np.ndarray, references: np.ndarray) -> np.ndarray:
-    """Return each row's distance from the nearest of the references, in the parameter where the two differ most."""
+    """Return each row's Chebyshev distance (the largest difference in any column) from the nearest reference."""
     from scipy.spatial.distance import cdist  # It is slow to import.
 
     return cdist(shares, references, "chebyshev").min(1, initial=np.inf)

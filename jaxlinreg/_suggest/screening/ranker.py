@@ -1,7 +1,9 @@
 """A `Ranker` ranks any rows by a criterion as it stands before the first pick, to find those worth a closer look.
 
-A row's *rank* is what `Criterion.rank` gives: a number in the same order as its score per cost, so higher is better.
-The functions whose names end in `_program` are compiled, and are at the top of the module since they key the cache.
+A row's *rank* is what `Criterion.rank` gives: a number in the same order as its score / cost, so higher is better.
+The functions whose names end in `_program` are compiled, and are defined at module level since compiled code is cached
+by function. *Pending* rows are runs whose labels have not come yet. A criterion's *details* are whatever its `describe`
+computes for each row.
 """
 
 from typing import Any, cast
@@ -40,7 +42,7 @@ class Ranker:
     """A belief and a criterion, ready to rank rows.
 
     Attributes:
-        job: the job of `select` that holds the belief, which has observed the pending rows.
+        job: the arguments of `select` in validated form. Its belief has observed the pending rows.
         scorer: the criterion, which has seen the pending rows as earlier picks.
         sketch: a cheap stand-in that predicts in the belief's place, or None.
     """
@@ -61,7 +63,7 @@ class Ranker:
         """Return a ranker of encoded rows like those of the sample.
 
         With a `sketch_seed`, each Gaussian process of one output is replaced by a sketch that is fitted at the sample.
-        That includes those inside the criterion, such as a limit's, if they take the same inputs.
+        That includes those inside the criterion, such as a constraint's, if they take the same inputs.
         """
         example = as_array(sample[:1], "pool")
         job = as_job(belief, example, criterion, pending)
@@ -94,9 +96,10 @@ class Ranker:
         return jax.tree.map(lambda node: node.with_exact_mean() if is_sketch(node) else node, self, is_leaf=is_sketch)
 
     def adapted_to(self, x: np.ndarray, share_gone: float = 0.0) -> "Ranker":
-        """Let a criterion that looks at all the candidates, as for a value to beat, take these rows for them.
+        """Return a ranker whose criterion has seen these rows as a stand-in for all the candidates.
 
-        It does so as if the best `share_gone` of the rows, by their means, had been picked already.
+        That matters only to a criterion that looks at all the candidates, for example to set its value to beat. The
+        best fraction `share_gone` of the rows, by their means, count as already picked.
         """
         if not looks_at_all_rows(self.scorer.criterion):
             return self

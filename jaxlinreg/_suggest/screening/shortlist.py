@@ -1,7 +1,8 @@
 """This module screens a pool: it chooses the few thousand rows that `select` then makes its picks among.
 
 How it chooses depends on the criterion, as the table in "How suggest picks", in docs/methods.md, shows. It only ever
-chooses rows that are *open*, which means that they could be the next pick.
+chooses rows that are *open*, which means that they could be the next pick. *Targets* are the rows at which the picks
+should lower the variance. A *quota* is the most picks from one group.
 """
 
 from typing import NamedTuple, cast
@@ -13,7 +14,7 @@ from ..._fit.constants import (
     NEAR_TARGETS,
     RANDOM_SHORTLIST_ROWS,
     SCREENED_ROWS,
-    SCREENED_SHARE,
+    SCREENING_FACTOR,
     SHORTLIST_ROWS,
     SKETCH_ROWS,
     UNSURE_PER_PICK,
@@ -31,7 +32,7 @@ from .ranker import Ranker
 
 
 class ScreenedRows(NamedTuple):
-    """A shortlist: its rows' rising positions in the pool, and True for those that a criterion should learn about."""
+    """A shortlist: its rows' sorted positions in the pool, and True for those that a criterion should learn about."""
 
     positions: np.ndarray
     is_target: np.ndarray
@@ -58,7 +59,8 @@ def screen_pool(acquisition: Acquisition, eligible: EligibleRows, count: int, pe
 def _rows_to_learn_from(eligible: EligibleRows, open_rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return a random shortlist, and those of its rows that are a fair sample of the pool and so its targets.
 
-    With costs or groups, only half are. The others lean towards rows that are cheap or in rare groups.
+    With costs or groups, only half of the rows are targets. The other half lean towards rows that are cheap or in rare
+    groups.
     """
     if eligible.cost is None and eligible.group is None:
         targets = np.sort(eligible.sample(SHORTLIST_ROWS))
@@ -75,7 +77,7 @@ def _random_half_shortlist(eligible: EligibleRows, rows: np.ndarray) -> np.ndarr
 
 
 def _rows_near_targets(acquisition: Acquisition, eligible: EligibleRows) -> np.ndarray:
-    """Return the rows nearest to the caller's targets, and as many at random for the targets that no row is near."""
+    """Return the rows nearest to the first NEAR_TARGETS targets, and as many at random in case no row is near some."""
     fitted = acquisition.fitted_outputs[0]
     rows = np.flatnonzero(eligible.is_open)
     if not fitted.is_process:  # There is no kernel to measure distances by.
@@ -100,9 +102,10 @@ def _rows_of_unsure_class(acquisition: Acquisition, eligible: EligibleRows, coun
 def _most_promising_rows(acquisition: Acquisition, eligible: EligibleRows, pending: np.ndarray) -> np.ndarray:
     """Return the rows that the criterion ranks best, and a few at random.
 
-    A cheap sketch of the process ranks the whole pool, and then the exact mean ranks the best of those. The value to
-    beat is only what is left once the best few percent of the pool are gone. Against the very best, good rows would
-    rank by their deviations alone, and a large batch would run out of them.
+    A `Sketch`, a cheap approximation of the Gaussian process, ranks the whole pool, and then the exact mean ranks the
+    best of those. Expected improvement's value to beat is lowered to the best mean outside the top few percent of the
+    pool. If it were the very best value, good rows would be ranked by their standard deviations alone, and the
+    shortlist would hold too few good rows for a large batch.
     """
     sample = eligible.sample(2 * SKETCH_ROWS)
     x = rows_at(eligible.source, sample)
@@ -110,10 +113,10 @@ def _most_promising_rows(acquisition: Acquisition, eligible: EligibleRows, pendi
     criterion = acquisition.criterion(is_patient=False)
     is_open = eligible.is_open
     rows = np.flatnonzero(is_open)
-    n_screened = max(SCREENED_ROWS, len(is_open) // SCREENED_SHARE)
+    n_screened = max(SCREENED_ROWS, len(is_open) // SCREENING_FACTOR)
     with precision_for(belief, criterion):
         ranker = Ranker.of(belief, criterion, pending, x, sketch_seed=eligible.seed)
-        ranker = ranker.adapted_to(x[-SKETCH_ROWS:], share_gone=1 / SCREENED_SHARE)
+        ranker = ranker.adapted_to(x[-SKETCH_ROWS:], share_gone=1 / SCREENING_FACTOR)
         if len(rows) > n_screened:
             rough_ranks = ranker.ranks(eligible.source, is_open, eligible.relative_cost())
             rows = eligible.best_of_all(rough_ranks, n_screened)

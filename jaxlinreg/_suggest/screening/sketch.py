@@ -5,8 +5,8 @@ sketch takes the mean, and likewise the standard deviation, to be
 
     φ(x) · a + r(x, centres) · b,
 
-for a few centres, with the prior's mean added to the first. The coefficients a and b are fitted to the process's own
-predictions by least squares. So a row costs a kernel value for each centre, and not one for each label.
+for a few centres, with the prior mean added in the case of the mean. The coefficients a and b are fitted to the
+process's own predictions by least squares. So a row costs a kernel value for each centre, and not one for each label.
 """
 
 from typing import NamedTuple
@@ -42,7 +42,8 @@ class SketchCoefficients(NamedTuple):
     Attributes:
         of_features: a, for the explicit features.
         of_centers: b, for the rest of the kernel at the centres.
-        n_labelled: how many of the labelled rows add their exact term, r(x, row) · dual. It is 0 for a fitted function.
+        n_labelled: how many of the labelled rows add their exact term, r(x, row) times the row's dual weight. It is 0
+            for coefficients that come from least squares.
     """
 
     of_features: Array
@@ -59,9 +60,10 @@ class Sketch:
         rest: the rest of the kernel, or None if there is none.
         centers: the centres, as `rest` embeds them.
         labelled: the labelled rows, as `rest` embeds them.
-        dual: their dual weights in the process's mean.
+        dual: their dual weights, which multiply the kernel's values in the process's mean.
         mean: the coefficients that it predicts the mean by.
-        exact_mean: those that give the process's own mean. They have the same shapes, so one program serves both.
+        exact_mean: the coefficients that give the process's own mean. They have the same shapes, so one compiled
+            function serves both.
         deviation: the coefficients that it predicts the latent standard deviation by.
         prior_mean: the process's constant prior mean.
         noise: its noise variance.
@@ -89,7 +91,7 @@ class Sketch:
         if process._added_mean is None:
             labelled, dual = np.asarray(process._observed.x), np.asarray(process._dual)
         else:
-            # Its covariance rests on only some of the labels, and this holds its whole mean.
+            # The process's covariance rests on only some of the labels, and `_added_mean` holds its whole mean.
             labelled, dual = map(np.asarray, process._added_mean)
         from_labelled = labelled[stable_sample(dual != 0, SKETCH_ROWS, seed)]
         from_pool = np.resize(sample, (2 * SKETCH_ROWS - len(from_labelled), sample.shape[1]))
@@ -97,7 +99,7 @@ class Sketch:
         arguments = process.model, rows, labelled, dual
         sketch, design, explicit_means = run_program(_unfitted_sketch_program, arguments, (), work=0)
 
-        # The explicit features keep their exact weights in the mean, and the fit is to what those leave.
+        # The explicit features keep their exact weights in the mean, and the least squares fit the remainder.
         unexplained_means = means_on_host(process, rows) - np.asarray(explicit_means)
         responses = np.column_stack([unexplained_means, np.sqrt(variances_on_host(process, rows))])
         solution = _ridge_solution(np.asarray(design, float), responses).astype(dual.dtype)
@@ -152,13 +154,14 @@ class Sketch:
 def _unfitted_sketch_program(model: Model, x: Array, labelled: Array, dual: Array) -> tuple[Sketch, Array, Array]:
     """Return a sketch whose centres are the first rows of x, and in which only `exact_mean` is right so far.
 
-    With it come the design matrix of its least squares at x, and the part of the exact mean there that the prior's mean
-    and the explicit features give.
+    Also return the design matrix of the least squares at x, and the part of the exact mean at x that comes from the
+    prior mean and the explicit features.
     """
     dtype = dual.dtype
     terms, rest = split_off_features(model.kernel)
     feature_terms = tuple((prepare_basis(basis, dtype), jnp.asarray(variance, dtype)) for basis, variance in terms)
     kernel = None if rest is None else PreparedKernel.of(rest, dtype)
+    # Round up to a multiple of TILE.
     n_padded = len(dual) + -len(dual) % TILE
     labelled, dual = resized(labelled, n_padded), resized(dual, n_padded, is_zero=True)
     features = _explicit_features(feature_terms, x, dtype)
