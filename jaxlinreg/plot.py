@@ -1,7 +1,8 @@
 """Draw fits, selections and searches with matplotlib. This module needs the `plot` extra.
 
 Each function draws on `ax`, or on a new figure if that is None, and returns the axes. Like every adapter, the module
-uses only jaxlinreg's public API.
+uses only jaxlinreg's public API. A *run* is an evaluated input, its *label* is the observed value, and an *aim* says
+whether an output is to be maximised, minimised or brought to a number.
 """
 
 import math
@@ -65,11 +66,11 @@ def weights(
 ) -> Axes:
     """Draw the weights of a Posterior, a LeastSquaresFit, a Gaussian or a RidgePath, for one output.
 
-    Two weights get ellipses at one, two and three standard deviations, and any other number get bars of two.
-    A RidgePath gets a line for each weight.
+    With exactly two weights, it draws ellipses at one, two and three standard deviations. Otherwise it draws error bars
+    of two standard deviations. For a RidgePath it draws each weight against the ridge penalty.
 
     Args:
-        result: one of those.
+        result: the posterior, fit, Gaussian or path.
         ax: where to draw.
     """
     if isinstance(result, jlr.Process):
@@ -107,7 +108,7 @@ def _names_of(table: Any) -> tuple[str, ...]:
 
 
 def _column_of(table: Any, position: int, name: str | None, table_name: str) -> np.ndarray:
-    """Read a column by its name, or by its position if the table has no names. A category gives its levels, as text."""
+    """Read a column by its name, or by its position if the table has no names. A categorical column comes as text."""
     if name is None or not _names_of(table):
         rows = np.asarray(table)
         return rows if rows.ndim == 1 else rows[:, position]
@@ -118,7 +119,7 @@ def _column_of(table: Any, position: int, name: str | None, table_name: str) -> 
     if levels is None:
         return np.asarray(jlr.tables.Schema([name], [None]).encode(table, table_name), float).ravel()
     codes = jlr.tables.Schema([name], [levels], [range(len(levels))]).encode(table, table_name)
-    # A missing or unknown level has the position −1, which is the last text.
+    # A missing or unknown level has the position −1, which indexes the "missing" at the end.
     return np.array([*levels, "missing"])[np.nan_to_num(np.asarray(codes).ravel(), nan=-1).astype(int)]
 
 
@@ -130,9 +131,10 @@ def selection(
     columns: tuple[int | str, int | str] = (0, 1),
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw the picks among the pool (candidate set) and the `labelled` inputs, in two of the columns.
+    """Draw the picks (selected rows), the pool (candidate set) and the `labelled` inputs, in two of the columns.
 
-    With one column the height is the order of the picks. At most 20,000 evenly spaced rows of the pool are drawn.
+    If the pool has one column, a pick's height is its place in the order of picking. At most 20,000 evenly spaced rows
+    of the pool are drawn.
 
     Args:
         pool: the candidates, (n, d) or (n,), or a table.
@@ -178,7 +180,7 @@ def backtest(
         result: what `diagnostics.backtest` returned.
         relative: False draws the mean learning curves themselves.
         ax: where to draw.
-        best: True draws the mean of the best label found, for a search.
+        best: True draws the best label found, averaged over repeats, in place of any error.
     """
     ax = _axes(ax)
     relative = relative and not best
@@ -210,7 +212,7 @@ def front(
     Args:
         y: labels with two outputs or more, as for `suggest`.
         aim: as for `suggest`.
-        require: as for `suggest`. A run that breaks a limit is never on the front.
+        require: as for `suggest`. A run that violates one of these constraints is never on the front.
         ax: where to draw.
     """
     front_rows = jlr.diagnostics.pareto_front(y, aim, require=require)
@@ -222,12 +224,12 @@ def front(
         """Return the position of an output that is given by its name or its position."""
         return names.index(str(output)) if str(output) in names else int(str(output))
 
-    limited = [column_of(output) for output in require or ()]
+    constrained_columns = [column_of(output) for output in require or ()]
     if isinstance(aim, Mapping):
         columns = [column_of(output) for output, output_aim in aim.items() if output_aim != "learn"]
     else:
-        # A single aim applies to every output that has no limit.
-        columns = [column for column in range(len(names)) if column not in limited]
+        # A single aim applies to every output that has no constraint.
+        columns = [column for column in range(len(names)) if column not in constrained_columns]
     if len(columns) < 2:
         raise ValueError(f"Expected two aims or more to draw a front; got {len(columns)}. For one, use progress.")
     ax = _axes(ax)
@@ -243,11 +245,11 @@ def front(
 def progress(
     y: ArrayLike, aim: str | float = "maximize", *, label: str = "best so far", ax: Axes | None = None
 ) -> Axes:
-    """Draw each run's label in order, and the best so far. Failed runs are marked along the bottom.
+    """Draw each run's label in order, and the best so far. Failed runs (not finite) are marked along the bottom.
 
     Args:
         y: one output's labels, (n,).
-        aim: "maximize", "minimize" or a number to hit.
+        aim: "maximize", "minimize" or a target value, in which case the nearest label is the best.
         label: the line's name in the legend.
         ax: where to draw.
     """
@@ -269,16 +271,16 @@ def progress(
 
 
 def _best_so_far(values: np.ndarray, aim: str | float) -> np.ndarray:
-    """Return the incumbent's label after each run, (n,). It is NaN until some run has a finite one."""
+    """Return the best label so far after each run, (n,). It is NaN until some run has a finite label."""
     if aim == "maximize":
-        worth = values
+        utility = values
     elif isinstance(aim, str):
-        worth = -values
+        utility = -values
     else:
-        worth = -np.abs(values - aim)
+        utility = -np.abs(values - aim)
     is_known = np.isfinite(values)
-    worth = np.where(is_known, worth, -np.inf)
-    is_record = worth == np.maximum.accumulate(worth)
+    utility = np.where(is_known, utility, -np.inf)
+    is_record = utility == np.maximum.accumulate(utility)
     incumbents = np.maximum.accumulate(np.where(is_record, np.arange(len(values)), 0))
     return np.where(is_known, values, np.nan)[incumbents]
 

@@ -1,7 +1,7 @@
 """Offer Bayesian linear regression as a scikit-learn estimator. This module needs the `sklearn` extra.
 
-Like every adapter, it uses only jaxlinreg's public API. Each call sets JAX's precision to the estimator's `dtype` for
-its own duration, and the estimator stores and returns NumPy arrays.
+Like every adapter, it uses only jaxlinreg's public API. Each call sets JAX's floating-point type to the estimator's
+`dtype` for its own duration, and the estimator stores and returns NumPy arrays.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,16 +25,19 @@ _SLICE_ROWS = 4096
 class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     """Bayesian linear regression on a basis, by default the inputs themselves.
 
-    `alpha` is the prior precision of the weights and `beta` the noise precision, both scalars. None tunes them by the
-    evidence (log marginal likelihood), and `tune_widths` does so for the basis's widths (length scales). The intercept
-    has a flat prior, and its uncertainty is part of every prediction's. Each output is fitted apart from the others.
-    `dtype` is "float64" or "float32".
+    `alpha` is the prior precision (inverse variance) of the coefficients and `beta` is the noise precision, both
+    scalars. One that is None is tuned by maximising the evidence (marginal likelihood). With `tune_widths`, so are the
+    basis's widths (length scales). The intercept has a flat prior, and predictions include its uncertainty. Each output
+    is fitted independently. `dtype` is "float64" or "float32".
 
-    With basis="auto" the model is `jaxlinreg.fit`'s, for one output and with no weights, alpha or beta.
+    With basis="auto" the model is the one that `jaxlinreg.fit` chooses. That needs one output and an intercept, and
+    takes no `sample_weight`, `alpha` or `beta`.
 
-    After fitting it has `coef_` (one per feature), `intercept_`, `alpha_`, `beta_` and `posterior_`, a Posterior whose
-    first weight is the intercept. BayesianRidge calls `alpha_` and `beta_` `lambda_` and `alpha_`. With several
-    outputs, the first four have a row for each, and `posterior_` is a Separate of their Posteriors.
+    After fitting, the estimator has `coef_` (one per feature), `intercept_`, `alpha_`, `beta_` and `posterior_`. The
+    last is a Posterior over the coefficients, preceded by the intercept if one is fitted. With several outputs, the
+    first four have a row for each, and `posterior_` is a Separate, which holds a Posterior for each.
+
+    Scikit-learn's BayesianRidge uses other names: its `lambda_` is `alpha_` here, and its `alpha_` is `beta_`.
     """
 
     def __init__(
@@ -79,7 +82,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             return self._store(jlr.Separate(posteriors, (), _least_learnt_output(posteriors, x, y)))
 
     def partial_fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Add rows exactly. The first call is `fit`, and later ones keep the hyperparameters that it tuned."""
+        """Update the posterior exactly with more rows. The first call is `fit`, and later calls tune nothing."""
         if not hasattr(self, "posterior_"):
             return self.fit(X, y, sample_weight)
         with self._in_dtype():
@@ -89,7 +92,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def predict(self, X: ArrayLike, return_std: bool = False, return_cov: bool = False) -> Any:
         """Return the mean, and if asked the standard deviation or the (n, n) covariance of new labels, noise included.
 
-        With t outputs each has a last axis of length t.
+        With t outputs, each array that is returned has a last axis of length t.
         """
         if return_std and return_cov:
             raise ValueError("Expected at most one of return_std and return_cov; got both.")
@@ -143,14 +146,14 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         model = self._tune(x, y, weight)
         alpha, beta = float(model.alpha), float(model.beta)
         if self.fit_intercept:
-            # The intercept is the first weight, and a prior precision of 0 makes its prior flat.
+            # The intercept is the first coefficient, and a prior precision of 0 makes its prior flat.
             n_features = model.basis(x[:1]).shape[1]
             alphas = np.append(0, np.full(n_features, alpha))
             model = jlr.Model(Concat(Constant(), model.basis), alpha=alphas, beta=beta)
         return cast("jlr.Posterior", jlr.condition(model, x, y, sample_weight=weight)), alpha, beta
 
     def _tune(self, x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> "jlr.Model":
-        """Return one output's model, with no intercept yet. The widths are tuned first, and then alpha and beta."""
+        """Return one output's model, with no intercept yet. Any widths are tuned first, then alpha and beta again."""
         settings: dict[str, Any] = {"alpha": self.alpha, "beta": self.beta}
         fixed = {name: value for name, value in settings.items() if value is not None}
         free = [name for name in settings if name not in fixed]
@@ -172,18 +175,19 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def _tune_precisions(
         self, model: "jlr.Model", x: np.ndarray, y: np.ndarray, weight: np.ndarray, free: list[str]
     ) -> "jlr.Model":
-        """Tune those of alpha and beta that are `free`. If there is an intercept, y must already be centred."""
+        """Tune alpha, beta or both, as `free` names them. If there is an intercept, y must already be centred."""
         basis = model.basis
         share = 1.0
         if self.fit_intercept:
             if np.count_nonzero(weight) == 1:
                 raise ValueError("Cannot tune on 1 sample. Give more rows, or set alpha and beta.")
-            # Integrating out a flat intercept centres the features, and takes one from the number of rows, n.
+            # Integrating out a flat intercept centres the features, and reduces the number of rows from n to n − 1.
+            # Here n is the total sample weight, which may be under 2, so the factor (n − 1) / n is at least a half.
             slices = [slice(start, start + _SLICE_ROWS) for start in range(0, len(x), _SLICE_ROWS)]
             feature_means = sum(weight[rows] @ np.asarray(basis(x[rows])) for rows in slices) / weight.sum()
             basis = Function(_centred_features, (basis, feature_means))
             share = max(1 - 1 / float(weight.sum()), 0.5)
-        # Multiplying the weights by (n − 1) / n and dividing beta by it changes only the evidence's count of rows.
+        # Multiplying the sample weights by that factor, and dividing beta by it, changes only the evidence's n.
         start = jlr.Model(basis, alpha=model.alpha, beta=model.beta / share)
         tuned = jlr.tune(start, x, y, sample_weight=weight * share, trainable=free).model
         return jlr.Model(model.basis, alpha=tuned.alpha, beta=tuned.beta * share)
@@ -207,13 +211,16 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
 
 def _least_learnt_output(posteriors: "Sequence[jlr.Posterior]", x: np.ndarray, y: np.ndarray) -> int:
-    """Return the position of the output whose latent variance is the greatest share of its labels' variance."""
+    """Return the position of the output with the greatest ratio of mean latent variance to its labels' variance.
+
+    The mean is over the first `_SLICE_ROWS` rows. A Separate's Variance and DOptimal criteria look at this output.
+    """
     latent_variances = [np.mean(jlr.predict(posterior, x[:_SLICE_ROWS]).latent_variance) for posterior in posteriors]
     label_variances = y.var(0)
     return int(np.argmax(np.array(latent_variances) / np.where(label_variances > 0, label_variances, np.inf)))
 
 
 def _centred_features(params: tuple[Any, Any], x: Any) -> Any:
-    """Return a basis's features less their means. It is no closure, since its identity is a cache key."""
+    """Return a basis's features less their means. A closure in its place would be compiled again at each fit."""
     basis, feature_means = params
     return basis(x) - feature_means

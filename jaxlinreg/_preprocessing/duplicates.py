@@ -1,6 +1,8 @@
 """Find the rows of a pool that duplicate each other or a run, so that `suggest` picks them after all the others.
 
-Rows count as equal if their 64-bit hashes are, so the pool need not be read again after its scan.
+The pool is the candidate set, and a *run* is an input that has been, or is being, evaluated. A row is *open* if it can
+still be picked. `pool_scan.py` defines *usable* and *plausible* rows, and hashes each row. Rows count as equal if their
+64-bit hashes are equal, so the pool need not be read again after that scan.
 """
 
 import dataclasses
@@ -16,23 +18,23 @@ from .._runtime.types import Numbers
 from .passes import is_on_an_accelerator
 from .pool_scan import PoolScan
 
-# An implausible row starts with this count, which defers it behind any other row, however often that was evaluated.
+# An implausible row starts with this count, which puts it behind every plausible row, however often repeated.
 _IMPLAUSIBLE_COUNT = 2**40
-# The runs' hashes are padded to this many, so that one program serves every round of a campaign up to that size.
+# The runs' hashes are padded to this many, so that nothing is compiled again until there are more runs than this.
 _PADDED_RUNS = 2**14
 
 
 @dataclasses.dataclass
 class DuplicateGroups:
-    """A pool's rows in groups of equal ones, by which duplicates of rows that are already evaluated are deferred.
+    """A pool's rows in groups of equal rows, with a count for each group that decides which rows must wait.
 
     A row may be picked only when no open row's group has a lower count. So no input is repeated while a new one is
     left, and repeats are spread evenly. Implausible rows (blank, or with a code for a missing value) come last.
 
     Attributes:
         group_of_row: the number of each row's group, (n,).
-        counts: how often each group has been taken. That starts at 1 if it equals a past or pending run, and otherwise
-            at 0. The caller adds each pick.
+        counts: how often each group has been taken. A count starts at 1 if the group equals a past or pending run and
+            repeats are unwelcome, at 2⁴⁰ if it is implausible, and otherwise at 0. The caller adds its picks in place.
     """
 
     group_of_row: np.ndarray
@@ -42,8 +44,8 @@ class DuplicateGroups:
     def of(cls, scan: PoolScan, runs: np.ndarray, repeats: bool) -> "DuplicateGroups | None":
         """Group a scanned pool's rows, or return None if no row needs to be deferred.
 
-        `runs` holds the encoded inputs of the past and pending runs. With `repeats`, duplicates are welcome, and only
-        implausible rows are deferred.
+        `runs` holds the encoded inputs of the past and pending runs, as a `Schema` gives them. With `repeats`,
+        duplicates are welcome, and only implausible rows are deferred.
         """
         with np.errstate(over="ignore"):
             run_keys = _as_keys(hashes_of(np.ascontiguousarray(runs, scan.hash_dtype)))
@@ -84,7 +86,7 @@ def _has_duplicates(scan: PoolScan, run_keys: np.ndarray) -> bool:
 
 
 def _has_equal_hashes(run_hashes: Array, is_run: Array, pool_hashes: Array, is_usable: Array, *, axes: Axes) -> Array:
-    """Say whether any two hashes are equal, of the runs and the usable rows. This program sorts them on the devices."""
+    """Say whether any two hashes of the runs and the usable rows are equal, by a compiled sort on the devices."""
     pool_hashes, is_usable = all_gather((pool_hashes, is_usable), axes)
     hashes = jnp.concatenate([run_hashes, pool_hashes])
     is_counted = jnp.concatenate([is_run, is_usable])

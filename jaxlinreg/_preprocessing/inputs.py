@@ -1,7 +1,9 @@
 """Fit the preprocessing of the inputs: fill their gaps, drop the columns that never vary, and standardise the numbers.
 
-It is fitted to a random sample of the labelled rows and the pool, and to the exact range of each column. "Inputs" in
-docs/methods.md describes the result. A *gap* is a missing value, and its *flag* is an added column that is 1 there.
+It is fitted to a random sample of the labelled rows and the pool (candidate set), and to the exact range of each
+column. "Inputs" in docs/methods.md describes the result. The inputs arrive *encoded* by a `Schema`, as numbers, with a
+*code* for each level of a categorical column. A *gap* is a missing value (NaN), and its *flag* is an added column that
+is 1 there. An *embedding* is a group of columns that hold one vector, and a *width* is a length scale.
 
 Everything here runs on the host, in NumPy.
 """
@@ -23,24 +25,24 @@ SAMPLE_ROWS = 4096
 _SAMPLE_ENTRIES = 2**22
 _LEAST_SAMPLE_ROWS = 256
 
-# Differences under these shares of a value's size may be mere rounding.
+# Differences under these fractions of a value's magnitude may be mere rounding.
 _FLOAT64_ROUNDING = 1e-13
 _FLOAT32_ROUNDING = 2e-7
-# A value may lie this far beyond the central 90% of its column, in lengths of that stretch, and still set a scale.
-_FENCE = 10
+# A value is clipped if it lies outside its column's 5% to 95% quantiles by more than this times their distance apart.
+_OUTLIER_MARGIN = 10
 # More numeric columns than this may be a network's activations.
 _MANY_COLUMNS = 32
-# A model does not notice a column that is divided by this.
+# Dividing a column by this makes it so nearly zero that a model ignores it.
 _IGNORED_COLUMN_SCALE = 1e30
-# An embedding's columns have this total variance, so at first it counts as much as this many ordinary columns.
+# An embedding's columns have this total variance, so before tuning it counts as much as this many ordinary columns.
 _EMBEDDING_VARIANCE = 4
-# A category with more levels than this is left out of the linear trend, unless it is additive.
+# A categorical column with more levels than this is left out of the linear trend, unless only the trend models it.
 _MAX_TREND_LEVELS = 256
 
-# A column gets a warp if its skewness, over this many rows, is at least this large.
+# A column can be warped only if its absolute skewness, in at most this many rows, exceeds this value.
 _SKEW_ROWS = 1000
 _LEAST_SKEW = 0.3
-# These values of `Bent.bend` are tried. Each unit of it must remove this much skewness, so milder warps are preferred.
+# These values of `Bent.bend` are tried. The one that minimises |skewness| + penalty · |bend| is chosen.
 _TRIED_BENDS = np.linspace(-5, 5, 21)
 _BEND_PENALTY = 0.02
 
@@ -77,7 +79,7 @@ class PoolSummary:
 
     Attributes:
         sample: some of its encoded rows, in random order, (rows, d).
-        extent: that of all the rows from which the sample was drawn.
+        extent: the extent of all the rows from which the sample was drawn.
         count: how many of its rows can be picked.
     """
 
@@ -92,7 +94,7 @@ def sample_size(n_columns: int) -> int:
 
 
 def skewness(values: np.ndarray) -> np.ndarray:
-    """Return the sample skewness along the first axis: the third central moment over the deviation cubed."""
+    """Return the sample skewness along the first axis: the third central moment / the standard deviation cubed."""
     centred = values - values.mean(0)
     return (centred * centred * centred).mean(0) / np.maximum(values.std(0) ** 3, 1e-300)
 
@@ -110,19 +112,19 @@ class Preprocessing:
     """The map from encoded inputs, (n, d), to the standardised inputs that a kernel sees, (n, k).
 
     It has three steps. The gaps are filled, and their flags are appended as new columns. Then k columns are kept. Last,
-    each becomes (x − shift) / scale, which leaves a category's codes as they are.
+    each becomes (x − shift) / scale, with a shift of 0 and a scale of 1 for a categorical column.
 
     Attributes:
         schema: says how tables were encoded.
         fill_values: the value that stands in for a gap in each column, (d,), or None if the inputs may have no gaps.
         flagged: the positions of the encoded columns that get a flag.
-        kept: the rising positions of the kept columns, (k,), among the d encoded ones and then the flags.
+        kept: the positions of the kept columns, (k,), in increasing order. The flags come after the d encoded columns.
         shift: what is subtracted from each kept column, (k,).
         scale: what each is then divided by, (k,).
         sample: standardised rows, with outliers clipped, (rows, k). Labelled rows come first, and then the pool's.
         pool_sample: the pool's part of that sample as it was encoded, (rows, d). With no pool it has no rows.
-        codes: each category's codes, by its position among the kept columns.
-        shares: the share of the sample that has each of those codes, by the same positions.
+        codes: the codes of each categorical column's levels, keyed by its position among the kept columns.
+        shares: the fraction of the sample that has each of those codes, with the same keys.
     """
 
     schema: Schema
@@ -138,12 +140,12 @@ class Preprocessing:
 
     @property
     def is_numeric(self) -> np.ndarray:
-        """Mark the kept columns, (k,), that are not categories."""
+        """Mark the kept columns, (k,), that are not categorical."""
         return ~np.isin(np.arange(len(self.kept)), list(self.codes))
 
     @property
     def width_indices(self) -> np.ndarray:
-        """Return the number of each kept column's width, (k,), counted from 0. An embedding's columns share one."""
+        """Return the index of the width that each kept column uses, (k,). An embedding's columns share one width."""
         first_columns = self.kept.copy()
         for columns in self.schema.embeddings:
             first_columns[np.isin(self.kept, columns)] = columns[0]
@@ -155,13 +157,13 @@ class Preprocessing:
         return np.bincount(self.width_indices)[self.width_indices] > 1
 
     def standardised(self, x: np.ndarray) -> np.ndarray:
-        """Preprocess encoded rows on the host. The result is in float64, so that no offset or unit costs any digits."""
+        """Preprocess encoded rows on the host. The result is in float64, so that a large offset costs few digits."""
         if self.fill_values is not None:
             x = fill_missing(x, self.fill_values, self.flagged)
         return (x[:, self.kept] - self.shift) / self.scale
 
     def variances(self) -> np.ndarray:
-        """Return each standardised column's variance, (k,). A category's is the sum over its levels' indicators."""
+        """Return each standardised column's variance, (k,). For a categorical column, sum those of its indicators."""
         variances = self.sample.var(0)
         variances[list(self.shares)] = [1 - shares @ shares for shares in self.shares.values()]
         return variances
@@ -176,7 +178,8 @@ class Preprocessing:
     def trend_basis(self, is_additive: np.ndarray) -> Linear:
         """Return the basis of a linear trend in the standardised inputs, with an indicator for each level.
 
-        `is_additive`, (k,), marks the columns that only the trend sees. Those keep any number of levels.
+        `is_additive`, (k,), marks the columns that only the trend sees. Any other categorical column with more
+        than `_MAX_TREND_LEVELS` levels gets no indicators.
         """
         codes, shares = {}, {}
         for column, column_codes in self.codes.items():
@@ -193,8 +196,8 @@ class Preprocessing:
         span = np.where(ranges > 0, ranges, 1)
         # These are the pool's rows if it has enough. A search's labelled rows are skewed by its own picks.
         rows = self.sample[-_SKEW_ROWS:]
-        # The skewness of n normal values has a variance of about 6/n, and the largest of k such estimates is some
-        # √(2 log k) deviations. So much comes by chance, and is not worth a warp.
+        # The skewness of n normal values has a variance of about 6/n, and the largest of k such estimates is about
+        # √(2 log k) standard deviations. Skewness below that, or below two of them, may be chance, and is not warped.
         chance_skew = (6 / len(rows) * max(4, 2 * np.log(len(low)))) ** 0.5
         is_skewed = np.abs(skewness(rows)) > max(_LEAST_SKEW, chance_skew)
         # A warp leaves the ends of a range in place, so it can do nothing for a column of two values.
@@ -221,10 +224,10 @@ def fit_preprocessing(
     Args:
         x: the encoded inputs of the labelled rows, (n, d).
         pool: a summary of the candidates, if there are any.
-        schema: says which columns are categories, and which make up embeddings.
+        schema: says which columns are categorical, and which make up embeddings.
         takes_missing: whether gaps are to be filled.
         seed: chooses the sample of x.
-        is_quiet: whether to give no warning of the columns that are dropped. With a pool there is none anyway.
+        is_quiet: whether to omit the ColumnWarning about constant columns, which is given only if there is no pool.
     """
     labelled = x[stable_sample(np.ones(len(x), bool), sample_size(x.shape[1]), seed)]
     unlabelled = x[:0] if pool is None else pool.sample
@@ -246,7 +249,7 @@ def fit_preprocessing(
 
     kept = np.flatnonzero(varies)
     if len(kept) == 0:
-        # A kernel needs some column, so the first is kept, at a scale that makes every value next to zero.
+        # A kernel needs some column, so the first is kept, at a scale that makes every value almost zero.
         sample = np.zeros((len(sample), 1))
         shift, scale = sample[0], np.full(1, _IGNORED_COLUMN_SCALE)
         return Preprocessing(schema, fill, flagged, np.zeros(1, int), shift, scale, sample, unlabelled, {}, {})
@@ -271,10 +274,11 @@ def fit_preprocessing(
 
 
 def _varying_columns(exact_extent: Extent, extent: Extent, dtype: np.dtype, schema: Schema) -> np.ndarray:
-    """Mark the columns, (d,), that vary by more than rounding, and the categories with several levels, a gap being one.
+    """Mark the columns, (d,), that vary by more than rounding error.
 
-    `exact_extent` is that of the rows on the host, of which the labelled ones came in `dtype`. `extent` also covers the
-    whole pool, whose scan may have been in float32.
+    A categorical column varies if it has several levels, where a gap counts as a level. `exact_extent` covers the
+    labelled rows, whose type was `dtype`, and the pool's sample. `extent` also covers the rest of the pool, whose scan
+    may have been in float32.
     """
     size = np.maximum(np.abs(extent.low), np.abs(extent.high))
     rounding = 2 * np.finfo(np.float32).eps if dtype == np.float32 else _FLOAT64_ROUNDING
@@ -297,7 +301,7 @@ def _warn_of_constant_columns(is_constant: np.ndarray, schema: Schema) -> None:
 
 
 def _fill_values(sample: np.ndarray, schema: Schema) -> np.ndarray:
-    """Return what stands in for a gap in each column, (d,): a number's median, or for a category an unused code."""
+    """Return what fills a gap in each column, (d,): the median, or for a categorical column an unused code."""
     values = np.ma.median(np.ma.masked_invalid(sample), axis=0).filled(0)
     for column in schema.categories:
         # This lies below every listed code, and below the −1 of a level that the schema does not list.
@@ -315,18 +319,19 @@ def _standardise(values: np.ndarray, span: np.ndarray) -> tuple[np.ndarray, np.n
     shift = values.mean(0)
     # Dividing by the span first keeps the squares from overflowing or vanishing.
     deviation = span * ((values - shift) / span).std(0)
-    # A column with two values gets a step of 2, so that a rare one, such as a fingerprint's bit, is not far away. A
-    # column that varies only outside the sample is scaled by its range too.
+    # A column with two values is scaled so that they are 2 apart. By its standard deviation, a rare value, such as a
+    # fingerprint's bit, would be far away. A column that varies only outside the sample also gets half its range.
     is_constant = np.ptp(values, axis=0) <= _FLOAT64_ROUNDING * np.abs(shift)
     scale = np.where(is_binary | is_constant, span / 2, deviation)
     if len(scale) > _MANY_COLUMNS:
-        # A column that is far smaller than the rest is then like a dead neuron, which may yet fire at another row.
+        # A column on a far smaller scale than the rest may then be a nearly dead neuron. Its own scale would make a
+        # later row in which it fires enormous, so it gets the median scale.
         scale = np.where(scale < 1e-12 * np.median(scale), np.median(scale), scale)
     return (values - shift) / scale, shift, scale
 
 
 def _clip_outliers(values: np.ndarray) -> np.ndarray:
-    """Clip each column's gross outliers, which would otherwise set its scale. Some 512 rows give the quantiles."""
+    """Clip each column's gross outliers, which would otherwise set its scale. The quantiles are from a subsample."""
     low, high = np.quantile(values[:: max(1, len(values) // 512)], [0.05, 0.95], axis=0)
-    margin = np.where(high > low, _FENCE * (high - low), np.inf)
+    margin = np.where(high > low, _OUTLIER_MARGIN * (high - low), np.inf)
     return values.clip(low - margin, high + margin)

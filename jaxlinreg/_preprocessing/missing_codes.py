@@ -1,27 +1,29 @@
 """Recognise the numbers that stand for a missing value, such as −999 or a penalty of 1e27, among labels or inputs.
 
-Such a sentinel is called a *code* here, and has nothing to do with the codes of a category's levels. It is known by its
-value alone: it is conventional or huge, and it lies far outside the *ordinary* values, which are neither. So codes are
-found however large a share of the data they make up. docs/fit.md gives the policy, under "Doubtful values".
+Such a sentinel is called a *code* here, and has nothing to do with the codes of a categorical column's levels. It is
+known by its value alone, in one of two ways. Either it is *huge*, which means that it dwarfs most of the distinct
+values. Or it is *conventional*, such as 999, and lies far outside the *ordinary* values, which are neither. Only
+distinct values are compared, so a code is found however many rows hold it. docs/fit.md gives the policy, under
+"Doubtful values". The *size* of a number is its absolute value.
 """
 
 import numpy as np
 
-# Conventional codes are runs of nines between these sizes, and the ends of int32.
+# Conventional codes are strings of nines between these sizes, and the ends of int32.
 _SMALLEST_CODE = 999
 _LARGEST_NINES = 1e15
 _LARGEST_INT32 = 2**31 - 1
-# A number is huge from this size on, if it is also this many times the size of all the smaller values.
+# A number is huge from this size on, if it is also over this many times the next smaller size. So are larger numbers.
 _HUGE = 1e9
 _HUGE_RATIO = 1e8
-# Zero has no size to compare with, and levels such as 0 and 5e9 hertz are real.
+# If the next smaller size is zero there is no ratio, and data such as 0 and 5e9 hertz are real. So this limit applies.
 _HUGE_BESIDE_ZERO = 1e30
 # A bound lies this share of its code's size nearer to zero, so that it catches the code in float32 and in float64.
 _BOUND_MARGIN = 1e-6
 
 
 def is_missing_code(values: np.ndarray) -> np.ndarray:
-    """Mark the values, (n,), that are codes: conventional or huge numbers that lie far outside all the others."""
+    """Mark the values, (n,), that are codes: huge numbers, and conventional ones far outside the ordinary values."""
     values = values.astype(float)
     distinct = np.unique(values[np.isfinite(values)])
     is_huge = _is_huge(distinct)
@@ -30,7 +32,8 @@ def is_missing_code(values: np.ndarray) -> np.ndarray:
     is_far = np.zeros(len(distinct), bool)
     if len(ordinary):
         distances = np.maximum(ordinary[0] - distinct, distinct - ordinary[-1])
-        # The first test asks for twice the ordinary range. The second keeps a true 999 beside 997.8 and 998.1.
+        # The distance from the ordinary values must exceed twice their range. It must also exceed a tenth of the
+        # value's size, so that a true 999 beside 997.8 and 998.1 is not taken for a code.
         is_far = (distances / 2 > ordinary[-1] - ordinary[0]) & (distances > np.abs(distinct) / 10)
     return np.isin(values, distinct[is_huge | (is_conventional & is_far)])
 
@@ -54,7 +57,7 @@ def code_bounds(rows: np.ndarray, categories: tuple[int, ...]) -> np.ndarray:
 
 def _is_conventional(sizes: np.ndarray) -> np.ndarray:
     """Mark the sizes that people write for a missing value: 999, 999.9, 9999 and so on, and the ends of int32."""
-    # A run of nines falls short of the next power of ten by one unit of its last digit, to within float32's rounding.
+    # A string of nines falls short of the next power of ten by one unit of its last digit, to within float32 rounding.
     shortfall = 10 ** np.ceil(np.log10(sizes.clip(_SMALLEST_CODE, _LARGEST_NINES))) - sizes
     is_nines = (np.abs(shortfall[:, None] - [1, 0.1, 0.01, 0.001]) <= 1e-7 * sizes[:, None]).any(1)
     is_nines &= (shortfall > 0) & (sizes < _LARGEST_NINES)
@@ -62,7 +65,7 @@ def _is_conventional(sizes: np.ndarray) -> np.ndarray:
 
 
 def _is_huge(distinct: np.ndarray) -> np.ndarray:
-    """Mark the distinct values that dwarf all the others."""
+    """Mark the distinct values above the first great jump in size that has at least half of them below it."""
     sizes = np.sort(np.abs(distinct))
     smaller, larger = sizes[:-1], sizes[1:]
     is_jump = np.where(smaller > 0, (larger >= _HUGE) & (larger / _HUGE_RATIO > smaller), larger > _HUGE_BESIDE_ZERO)

@@ -1,4 +1,4 @@
-"""Find the rows that lie far from the bulk of a pool, by a robust Mahalanobis distance.
+"""Find the rows that lie far from the bulk of a pool (candidate set), by a robust Mahalanobis distance.
 
 The mean and covariance are first estimated from the central half of the rows, by the concentration steps of the minimum
 covariance determinant (Rousseeuw and Van Driessen, Technometrics 41, 1999). Ordinary rows are then let back in. All of
@@ -19,7 +19,7 @@ from ..design._terms import find_mixture
 _SAMPLE_ROWS = 20_000
 _SLICE_ENTRIES = 2**22
 _MAX_COLUMNS = 4096
-# With more columns than this, checking the picks would take longer than making them.
+# With more columns than this, checking the picks (the selected rows) would take longer than selecting them.
 _MAX_COLUMNS_OF_PICKS = 512
 _CONCENTRATION_STEPS = 3
 # This is about the standard deviation of a standard normal vector's length, in any dimension.
@@ -33,15 +33,16 @@ _RowFunction: TypeAlias = Callable[[np.ndarray], np.ndarray]
 def outliers(pool: Sliceable | ArrayLike, *, threshold: float = 8.0) -> np.ndarray:
     """Mark the rows, (n,), that lie far from the rest, or have a NaN or an infinity. Pass `mask=~flags` to avoid them.
 
-    A row is far if its Mahalanobis distance is more than `threshold` robust deviations above the median distance.
-    The mean and covariance come from the central half of the rows, so a cluster of outliers cannot hide itself.
-    Constant columns are ignored, and a rare level of a one-hot column is no outlier. A column that runs over decades
-    is judged by its logarithm, and the components of a mixture only by their sum.
+    A row is far if its Mahalanobis distance is more than `threshold` robust standard deviations above the median
+    distance. The mean and covariance start from the central half of the rows, so a cluster of outliers cannot hide
+    itself. Constant columns are ignored, and a rare level of a one-hot column is no outlier. A column that spans orders
+    of magnitude is judged by its logarithm. The components of a mixture (columns with a fixed total) need only be
+    non-negative and have that total, to within 5%.
 
     Args:
         pool: the candidate set, (n, d) or (n,), in memory or on disk. Past 20,000 rows they are judged against a fixed
             sample.
-        threshold: the robust deviations that count as far.
+        threshold: how many robust standard deviations count as far.
 
     >>> jlr.diagnostics.outliers([1.0, 2.0, 3.0, 2.5, 1.5, 90.0]).tolist()
     [False, False, False, False, False, True]
@@ -66,7 +67,7 @@ def outliers(pool: Sliceable | ArrayLike, *, threshold: float = 8.0) -> np.ndarr
 
 
 def warn_of_outlying_picks(sample: np.ndarray, picks: np.ndarray, positions: np.ndarray) -> None:
-    """Warn if any picks are outliers. Rows with a missing value are not judged.
+    """Warn if any picks are outliers. Rows with a missing value are not judged, nor is a pool with too many columns.
 
     Args:
         sample: the numeric columns of a sample of the pool, (rows, d).
@@ -105,11 +106,11 @@ def _finite_sample(source: Source, slice_rows: int) -> np.ndarray:
 def _fit_transform(sample: np.ndarray) -> _RowFunction:
     """Return a function that puts rows, (n, d), on the scales at which distances are measured.
 
-    It takes the logarithm of each column that runs over decades. The components of a mixture become 0 where they make a
-    valid blend, and otherwise NaN, which marks the row as an outlier.
+    It takes the logarithm of each column that spans orders of magnitude. The components of a mixture become 0 where
+    they make a valid blend (none negative, and the usual total), and otherwise NaN, which marks the row as an outlier.
     """
     least_positive = sample.min(0, where=sample > 0, initial=np.inf)
-    is_logged = _runs_over_decades(sample, least_positive)
+    is_logged = _spans_orders_of_magnitude(sample, least_positive)
     stand_in_for_zero = least_positive[is_logged] / 10
     components = find_mixture(sample, share=0.9)
     total = np.median(sample[:, components].sum(1))
@@ -125,8 +126,8 @@ def _fit_transform(sample: np.ndarray) -> _RowFunction:
     return transform
 
 
-def _runs_over_decades(sample: np.ndarray, least_positive: np.ndarray) -> np.ndarray:
-    """Mark the columns, (d,), that are never negative, and whose central 80% spans over two orders of magnitude."""
+def _spans_orders_of_magnitude(sample: np.ndarray, least_positive: np.ndarray) -> np.ndarray:
+    """Mark the columns, (d,), that are never negative, and whose 90% quantile is at least 300 times their 10% one."""
     low, high = np.quantile(sample, [0.1, 0.9], axis=0)
     is_wide = (sample.min(0) >= 0) & (high >= 300 * np.maximum(low, least_positive))
     if is_wide.any():
@@ -144,7 +145,8 @@ def _fit_robust_distance(sample: np.ndarray, threshold: float) -> tuple[_RowFunc
     centre = np.quantile(sample, 0.5, axis=0, method="lower")
     deviations = np.abs(sample - centre)
     is_tied = deviations <= 1e-12 * np.abs(centre)
-    # Leaving out the ties gives a one-hot column the scale of its step, where the plain MAD would be zero.
+    # A tie is a value equal to its column's median. Leaving the ties out gives a one-hot column the scale of its step,
+    # where the plain MAD would be zero.
     median_deviations = np.ma.median(np.ma.masked_array(deviations, is_tied), axis=0)
     scale = _MAD_TO_DEVIATION * np.ma.filled(median_deviations, np.inf)
     standardised = (sample - centre) / scale
@@ -174,6 +176,6 @@ def _fit_robust_distance(sample: np.ndarray, threshold: float) -> tuple[_RowFunc
 
 
 def _cutoff(distances: np.ndarray, threshold: float) -> float:
-    """Return the distance that lies `threshold` robust deviations above the median of these."""
+    """Return the distance that lies `threshold` robust standard deviations above the median of the distances."""
     median = np.median(distances)
     return median + threshold * max(_MAD_TO_DEVIATION * np.median(np.abs(distances - median)), _NORMAL_SPREAD)

@@ -1,10 +1,13 @@
-"""Run a program over the encoded rows of a pool, or fetch some of them, wherever the pool is.
+"""Run a compiled function over the rows of a pool, or fetch some of the rows, wherever the pool is stored.
+
+The *pool* is the candidate set, of n rows and d columns, and a *program* is a function that `run_program` compiles. The
+rows are already numbers: a `Schema` has replaced each level of a categorical column with a code.
 
 A pool in a JAX array stays on its devices, and the program is called once. Any other pool, in the host's memory or on
 disk, is fed to the program a block of rows at a time, by `_arrays.passes.prefetched`. Within a call, the program itself
 bounds its memory with the loops of `_arrays.chunks`.
 
-The pools of `_selection.pools` cannot do this job. They are built on a belief's features, whereas `suggest` scans a
+The pools of `_selection.pools` cannot be used here. They are built on a model's features, whereas `suggest` scans a
 pool before it has any model.
 """
 
@@ -26,7 +29,8 @@ from .._runtime.types import Numbers
 
 Values = TypeVar("Values")
 Summary = TypeVar("Summary")
-# A row costs about this many operations against some thousands of centres. That sets how hard XLA optimises a pass.
+# This is a rough count of the operations for one row, as when a kernel compares it with a few thousand labelled rows.
+# `run_program` uses the total, its `work`, to decide how much time XLA should spend on optimising the program.
 _WORK_PER_ROW = 2.5e6
 _MAX_BLOCK_ROWS = 2**15
 
@@ -48,8 +52,10 @@ def run_over_pool(
             leaves run over the block's rows, and a summary. It is a cache key, so define it at the top of a module.
         shared: a pytree that every block needs.
         source: the pool, (n, d).
-        mask: the rows that count, (n,). The program also sees False for padding. Other rows' values mean nothing.
-        per_row: further arrays with an entry for each row. They need none for the padding that `sub_pool` adds.
+        mask: the rows to process, (n,). The program also gets False for any padding. Where the mask is False, the
+            program may be given another row in place of the real one, so the values returned there are meaningless.
+        per_row: further arrays with an entry for each row. If `sub_pool` padded the pool, these arrays may have the
+            unpadded length, and are extended here.
         options: the program's static keywords.
     """
 
@@ -84,17 +90,18 @@ def _rows_per_block(source: Source) -> int:
     """Return how many rows of a pool on the host or on disk go into one call of a program.
 
     Unlike `_arrays.passes.rows_per_chunk`, this is a power of two, which `padded_size` leaves as it is. So a full block
-    is never copied for padding. It is also small enough for a screened part of the pool to have the same shape.
+    is never copied for padding. It is also small, so that the subset of a large pool that `suggest` ranks a second time
+    is read in blocks of the same shape as the whole pool.
     """
     power_of_two = 2 ** (source.block_rows.bit_length() - 1)
     return max(min(power_of_two, _MAX_BLOCK_ROWS), padded_size(1))
 
 
 def _read_block(source: Source, block: slice, mask: np.ndarray) -> np.ndarray:
-    """Read a block of rows, of which `mask` marks those that count."""
+    """Read a block of rows. In float64, replace the rows outside `mask` with copies of one inside it, if any is."""
     rows = source.read(block.start, block.stop)
     if rows.dtype == np.float64 and not mask.all():
-        # `as_array` warns if float32 would erase a column. Rows that do not count must have no say in that.
+        # `as_array` warns if rounding to float32 loses a column's variation. Excluded rows must not affect that test.
         return np.where(mask[:, None], rows, rows[mask.argmax()])
     return rows
 
@@ -125,7 +132,7 @@ def rows_at(source: Source, positions: np.ndarray) -> np.ndarray:
 def _gather_rows(positions: Array, x: Array, *, axes: Axes) -> Array:
     """Return x[positions] from an array that may be split over devices.
 
-    Each device takes the rows that it holds, and zeros for the others, so the sum over devices has them all.
+    Each device takes the rows that it holds, and zeros for the rest, so the sum over devices has every row.
     """
     local_positions = positions - first_row_number(len(x), axes)
     # A negative position would count from the end, so it is moved out of range, where it gives zeros.

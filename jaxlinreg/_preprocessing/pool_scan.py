@@ -1,11 +1,12 @@
-"""Scan a pool once for all that `fit` and `suggest` must know of it: its bad rows, its ranges and its rows' hashes.
+"""Scan a pool (candidate set) for what `fit` and `suggest` must know: its bad rows, its ranges and its rows' hashes.
 
-The scan sorts the rows that the caller's mask allows:
+The pool's n rows and d columns are *encoded*: a `Schema` has made them numbers. In this file a *code* is a sentinel for
+a missing value, as in `missing_codes.py`. The scan classifies the rows that the caller's mask allows:
 
 - A *usable* row has no infinity, and no NaN either unless the model takes missing values.
 - A *plausible* row is usable, is not blank (NaN throughout), and holds no code for a missing value, such as −999.
 
-Only plausible rows set a scale. The other usable rows can be picked, but last.
+Only plausible rows affect how the columns are standardised. The other usable rows can be picked, but last.
 """
 
 import math
@@ -28,7 +29,7 @@ from .missing_codes import code_bounds
 from .passes import rows_at, run_over_pool
 from .sampling import stable_sample
 
-# NumPy has checked this many numbers long before a program for them would be compiled.
+# A pool on the host with at most this many entries is checked in NumPy, which takes less time than compiling would.
 _FEW_ENTRIES = 2**18
 
 
@@ -76,20 +77,21 @@ def scan_pool(
     Args:
         pool: the encoded candidates, (n, d).
         mask: the rows that may be picked, (n,).
-        labelled: the encoded inputs of the runs, (runs, d). Codes are sought in these and the pool together.
-        categories: the positions of the columns that hold levels, none of which is taken for a missing value.
+        labelled: the encoded inputs of the past runs, (runs, d). Codes are sought in these and the pool together.
+        categories: the positions of the categorical columns, in which no codes are sought.
         takes_missing: whether the model accepts NaN in its inputs.
         seed: chooses the summary's sample.
     """
     bounds = code_bounds(labelled[:0], categories)  # No code is known yet, so these are all infinite.
-    # Runs often come in one precision and the pool in another, so duplicates are judged in the lesser.
+    # The runs and the pool often have different floating-point types, so rows are compared in float32 if that suffices.
     hash_dtype = np.dtype("float32")
     seen_rows = labelled
     while True:
         checks, extent = _scan_once(pool, mask, bounds, takes_missing, hash_dtype)
         is_plausible = checks.is_plausible
         sample = rows_at(pool, stable_sample(is_plausible, sample_size(pool.shape[1]), seed))
-        # A code too rare for the sample shows only as an end of its column, where it may hide another.
+        # A code too rare for the sample shows only as its column's minimum or maximum. A less extreme code may then
+        # show on the next pass, once the rows with the first are excluded.
         seen_rows = np.concatenate([seen_rows, sample, [extent.low, extent.high]])
         next_bounds = code_bounds(seen_rows, categories)
         next_dtype = hash_dtype if erased_column(sample) is None else default_float()
@@ -104,7 +106,7 @@ def scan_pool(
 def _scan_once(
     pool: Source, mask: np.ndarray, bounds: np.ndarray, takes_missing: bool, hash_dtype: np.dtype
 ) -> tuple[_RowChecks, Extent]:
-    """Return the checks of every row, and the extent of the plausible rows. All but the hashes are on the host."""
+    """Return every row's checks and the plausible rows' extent. Only the hashes may be left on the devices."""
     if isinstance(pool.rows, jax.Array) or math.prod(pool.shape) > _FEW_ENTRIES:
         checks, block_maxima = run_over_pool(
             _scan_block, bounds, pool, mask, takes_missing=takes_missing, hash_dtype=hash_dtype
@@ -153,7 +155,7 @@ def _check_rows(rows: Numbers, mask: Numbers, bounds: Numbers, takes_missing: bo
 def _column_maxima(rows: Numbers, mask: Numbers) -> Numbers:
     """Return each column's greatest −x, its greatest x, and 1 if it has a NaN, over the rows in the mask, (3, d).
 
-    That is an `Extent` written as three maxima, so that one operation combines those of chunks and of devices.
+    That is an `Extent` written as three maxima, so that one operation combines the extents of chunks or devices.
     """
     xp = rows.__array_namespace__()
     quantities = -rows, rows, xp.isnan(rows).astype(rows.dtype)

@@ -1,4 +1,4 @@
-"""Draw random samples of rows that change little when a row is added or removed."""
+"""Draw random samples of rows that change little when a row is appended, or is masked in or out."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ def stable_draws(n_rows: int, seed: int) -> np.ndarray:
 def stable_sample(is_eligible: np.ndarray, size: int, seed: int) -> np.ndarray:
     """Return the positions of up to `size` random eligible rows, in random order.
 
-    They are the rows with the least `stable_draws`. So one eligible row more or less changes one of them at most.
+    They have the smallest `stable_draws`. So a change in one row's eligibility changes at most one row of the sample.
     """
     rows = np.flatnonzero(is_eligible)
     draws = stable_draws(len(is_eligible), seed)[rows]
@@ -25,6 +25,6 @@ def stable_sample(is_eligible: np.ndarray, size: int, seed: int) -> np.ndarray:
 def rank_within_group(groups: np.ndarray) -> np.ndarray:
     """Return, for each row, how many rows of its group come before it. Groups [5, 7, 5, 5] give [0, 0, 1, 2]."""
     order = np.argsort(groups, kind="stable")
-    places = np.empty(len(groups), int)
-    places[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
-    return places
+    ranks = np.empty(len(groups), int)
+    ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    return ranks

@@ -1,4 +1,4 @@
-"""Check the data, the model and the picks, and report on them.
+"""Check the data, the model and the picks (the rows that selection chooses), and report on them.
 
 - The data: `outliers` among the inputs, `suspect_labels`, and the `pareto_front` of the runs.
 - The model: each input's `effects` or `importance`, and the `findings` of a fit, which `report` and `as_text` show.

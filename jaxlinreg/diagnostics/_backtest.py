@@ -3,6 +3,9 @@
 Each *repeat* shuffles the rows, holds some out for testing, and hides the labels of the rest, which are its pool. Each
 *round* then lets a criterion pick a batch from the pool, reveals those labels, fits again and measures the test error.
 This module checks the arguments and gathers the results, and `_replay.py` runs the rounds.
+
+A *picker* is what chooses the batches: a criterion (acquisition function) for `select`, an *aim* for `suggest`, such as
+"maximize", or None for random sampling. The data have n rows, d input columns and t outputs.
 """
 
 import functools
@@ -41,13 +44,14 @@ class Backtest:
     """The curves of a backtest. Each dict has an entry for each criterion's name, and one for "random".
 
     Attributes:
-        n_labels: the labels after each round, (rounds + 1,).
-        errors: the root-mean-square test error, or for classes the share that is wrong, (repeats, rounds + 1).
-        relative: the geometric mean over repeats of its ratio to random's, (rounds + 1,).
-        interval: a 95% interval for that, (rounds + 1, 2).
+        n_labels: the number of labels at the start and after each round, (rounds + 1,).
+        errors: the root-mean-square test error, or for classes the error rate, (repeats, rounds + 1).
+        relative: the geometric mean over repeats of the error divided by random sampling's error, (rounds + 1,).
+        interval: a 95% confidence interval for `relative`, (rounds + 1, 2).
         best: the best label found, (repeats, rounds + 1). It is the lowest if the criteria minimise.
-        hits: how many of the pool's top rows are found, (repeats, rounds + 1).
-        accuracy: for classes, the share of test rows that is right, (repeats, rounds + 1). They have no best or hits.
+        hits: how many of the pool's top rows have been labelled, (repeats, rounds + 1).
+        accuracy: 1 − the error rate, (repeats, rounds + 1). It is empty unless the labels are classes, and then `best`
+            and `hits` are empty.
     """
 
     n_labels: np.ndarray
@@ -80,9 +84,9 @@ def backtest(
     """Find out whether selection would have beaten random sampling on these rows, to learn or to find the best.
 
     Each repeat gives every criterion (acquisition function) the same test rows and the same first labels. The rows that
-    are not held out are the pool (candidate set). Each round fits again, and gives Coverage the labelled rows,
-    ExpectedImprovement their best predicted label, and Thompson a new key. The interval covers the luck of the splits,
-    not that of the data.
+    are not held out are the pool (candidate set). Each round fits again and updates the criterion: Coverage gets the
+    labelled rows, ExpectedImprovement gets the best prediction at those rows, and Thompson gets a new key. The interval
+    covers the randomness of the splits, but not that of the data set itself. AssumptionWarnings are silenced.
 
     Args:
         key: a JAX random key, for the splits.
@@ -90,18 +94,19 @@ def backtest(
             each round with exact copies of a row counted once.
         x: inputs, (n, d) or (n,), or a table, as for `fit`.
         y: labels, (n,) or (n, t), or classes as for `fit`.
-        initial: the random labels at the start.
-        batch_size: the labels in each round.
+        initial: the number of random rows that are labelled at the start.
+        batch_size: the number of rows that are labelled in each round.
         rounds: the number of rounds.
         criteria: a list, or a dict that names them. "learn", "classify", "maximize" and "minimize" stand for `suggest`
-            with that aim, and with the keywords of `model` if that is a functools.partial of `fit`.
+            with that aim, which fits its own model. If `model` is a functools.partial of `fit`, then `suggest` also
+            gets its `categorical`, `key`, `model`, `additive` and `missing`.
         repeats: the number of paired repeats.
         test_fraction: the share of rows held out. With 0, which suits a search, the error is taken over all rows.
         center: for a Model, whether each fit subtracts the mean of its labels.
         trainable: for a Model, as in `tune`.
         width_spread: for a Model, as in `tune`. Widths are length scales.
-        top: the share of the pool that counts as its top rows.
-        estimator: a scikit-learn estimator. A copy is trained on each round's labels, and the errors are its own.
+        top: the fraction of the pool, with the best labels, that counts as its top rows for `hits`.
+        estimator: a scikit-learn estimator. A copy is trained on each round's labels, and its test errors are reported.
     """
     pickers = _pickers_by_name(criteria)
     y = aligned_by_index(y, "y", x)
@@ -176,7 +181,7 @@ def _pickers_by_name(criteria: Mapping[str, Picking] | Iterable[Picking]) -> dic
 
 
 def _has_classes(y: ArrayLike, pickers: dict[str, Picker], fit_keywords: Mapping[str, Any]) -> bool:
-    """Say whether the labels are classes: by an aim of "classify", by `fit`'s keyword, or else by their look."""
+    """Say whether the labels are classes: by an aim of "classify", by `fit`'s keyword, or else by their type."""
     if "classify" in pickers.values():
         return True
     if fit_keywords.get("classes") is not None:
@@ -258,8 +263,8 @@ def _as_backtest(results: list[dict[str, list[RoundScore]]], n_labels: np.ndarra
 
 
 def _relative_to_random(errors: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """Return the geometric mean of each picker's error over random's, and its 95% interval by a paired t-test."""
-    from scipy.special import stdtrit  # This is slow to import, and the command always imports this package.
+    """Return the geometric mean of each picker's error / random sampling's error, and its paired 95% t-interval."""
+    from scipy.special import stdtrit  # This is slow to import, and the command line always imports this package.
 
     tiny = np.finfo(float).tiny  # With this added, two exact fits tie.
     relative, interval = {}, {}

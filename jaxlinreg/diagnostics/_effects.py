@@ -2,6 +2,8 @@
 
 A *setting* is a distinct row of inputs, and runs at the same setting are *replicates*. Their scatter about their mean
 is the *pure error*, which estimates the noise whatever the model. The rest of the residuals is the *lack of fit*.
+A *run* is one of the n rows of data. In a split-plot design, a *plot* is a group of runs that share a random shift.
+*Freedom* is short for degrees of freedom.
 """
 
 import itertools
@@ -27,13 +29,13 @@ _SHUFFLED_ROWS = 256
 class Effects:
     """Least-squares effects with sum contrasts: one for each term, or for each of its levels.
 
-    A number's effect is per unit, about the middle of its range. A level's is its difference from the mean of the
-    levels. That of a mixture's component is the response of that component alone.
+    A numeric input's effect is per unit of that input, about the middle of its range. A level's effect is its
+    difference from the mean of the levels. A mixture component's effect is the response to that component alone.
 
     Attributes:
-        names: what each is the effect of.
-        estimates: the effects. They are NaN where the runs cannot tell an effect from others.
-        standard_errors: NaN there too, and everywhere if nothing is left to estimate the noise.
+        names: the term or level that each effect belongs to.
+        estimates: the effects. They are NaN where an effect is not estimable, because it is aliased with others.
+        standard_errors: NaN for those effects too, and for all if there are no residual degrees of freedom.
         intervals: 95% intervals from Student's t, (effects, 2).
         noise: the residuals' standard deviation. In a split plot it is that of the runs within a plot.
         freedom: the degrees of freedom of `noise`.
@@ -65,7 +67,7 @@ def effects(
         terms: a `design.Terms` with at most 2,000 features.
         x: inputs, (n, d). Equal rows are replicates.
         y: labels, (n,).
-        noise_scale: each row's noise variance over the typical one, (n,). Rows are weighted by its inverse.
+        noise_scale: each row's noise variance divided by the typical one, (n,). Rows are weighted by its inverse.
         plots: each row's whole plot in a split-plot design, (n,), as a number or a name. The runs of a plot share a
             random shift, whose variance is estimated by REML. The effects are then by generalised least squares, with
             Kenward and Roger's standard errors and degrees of freedom. Only runs in one plot count as replicates.
@@ -74,7 +76,10 @@ def effects(
     >>> jlr.diagnostics.effects(line, [[0.0], [0.0], [4.0], [4.0]], [1.0, 3.0, 9.0, 11.0]).estimates.round(3).tolist()
     [6.0, 2.0]
     """
-    from scipy.special import stdtr, stdtrit  # This is slow to import, and the command always imports this package.
+    from scipy.special import (
+        stdtr,
+        stdtrit,
+    )  # This is slow to import, and the command line always imports this package.
 
     if terms.size() > MAX_TERMS:
         raise ValueError(f"The model has {terms.size():,} terms; the limit for effects is {MAX_TERMS:,}.")
@@ -100,7 +105,7 @@ def effects(
         corrections, errors, freedoms = split_plot.effects(combinations)
         estimates = estimates + corrections
         noise, plot_noise = split_plot.deviations()
-        # What lies between plots may be their shifts, so lack of fit is judged within them.
+        # Differences between plots may be due to their random shifts, so lack of fit is judged within plots.
         misfit = max(split_plot.squares_within - settings.pure_error, 0)
         if split_plot.freedom_within:
             freedom = split_plot.freedom_within
@@ -123,7 +128,7 @@ def effects(
 
 
 def _read_runs(terms: Terms, x: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """Return the encoded inputs, (n, d), and the labels in float64, (n,). Raise unless there are some, all finite."""
+    """Return the inputs as numbers, (n, d), and the labels in float64, (n,). Raise if they are empty or not finite."""
     inputs = host_array(x if terms.input_schema is None else terms.input_schema.encode(x), "x")
     labels = host_array(aligned_by_index(y, "y", x), "y").astype(float)
     is_finite = np.isfinite(labels).all() and np.isfinite(inputs).all()
@@ -153,7 +158,7 @@ class _MergedRuns(NamedTuple):
         weights: the total weight of each one's runs.
         means: the weighted mean of their labels.
         pure_error: the weighted sum of squares of all the labels about those means.
-        pure_freedom: its degrees of freedom, which is the runs less the settings.
+        pure_freedom: its degrees of freedom, which is the number of runs minus the number of settings.
     """
 
     x: np.ndarray
@@ -177,7 +182,9 @@ def _merge_replicates(x: np.ndarray, plots: np.ndarray, labels: np.ndarray, weig
 
 
 class _SvdFit(NamedTuple):
-    """A least-squares fit by the decomposition Φ = USVᵀ, cut to Φ's rank. Rows are scaled by their weights' roots.
+    """A least-squares fit by the singular value decomposition Φ = USVᵀ of the feature matrix, cut to its rank.
+
+    Each row of Φ, and of the settings' mean labels y, has been multiplied by the square root of its weight.
 
     Attributes:
         left: U, (settings, rank).
@@ -208,7 +215,7 @@ def _least_squares(terms: Terms, settings: _MergedRuns) -> _SvdFit:
 
 
 def _effect_combinations(terms: Terms, fit: _SvdFit) -> tuple[list[str], np.ndarray, np.ndarray]:
-    """Return the effects' names, their weights on the fit's coordinates, (effects, rank), and which are estimable.
+    """Return the effects' names, the (effects, rank) map from the fit's coordinates to them, and which are estimable.
 
     An effect is cᵀw, for the features' coefficients w. It is estimable if c lies in the span of V, so that |Vᵀc| = |c|.
     """
@@ -223,7 +230,7 @@ def _effect_combinations(terms: Terms, fit: _SvdFit) -> tuple[list[str], np.ndar
 
 def _effects_of_terms(terms: Terms) -> tuple[list[str], list[np.ndarray]]:
     """Return the effects' names, and for each term the matrix that turns its coefficients into its effects."""
-    # The terms multiply each number by a factor, which an effect per unit must include.
+    # The terms multiply each numeric input by a scale factor, which an effect per unit must include.
     input_of_factor = np.asarray(terms.owners)
     factors = np.asarray(terms.coding, float)
 
@@ -266,8 +273,8 @@ def _test_lack_of_fit(misfit: float, freedom: int, settings: _MergedRuns) -> tup
 def importance(belief: Belief, x: ArrayLike) -> np.ndarray:
     """Return how far the predicted mean moves with each input, (d,), interactions included, in the labels' units.
 
-    It is the standard deviation due to shuffling that column, over 256 of the rows: a permutation importance. It ranks
-    inputs, and tests none.
+    This is a permutation importance: the root-mean-square change in the mean, divided by √2, when that column is taken
+    from another random row. It uses 256 rows, drawn with replacement. It ranks the inputs, but is no significance test.
 
     Args:
         belief: a prior or posterior for one output.

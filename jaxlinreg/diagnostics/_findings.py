@@ -1,6 +1,8 @@
-"""Check a fit to one response, and gather the figures and curves that `_report.py` lays out.
+"""Check a fit to one response, and gather the statistics and curves that `_report.py` lays out.
 
-A *response* is one output. Runs with the same inputs are *replicates*, and are exact copies if their labels match too.
+A *response* is one output, and a *run* is one of the n rows of data, with d inputs. Runs with the same inputs are
+*replicates*, and are exact copies if their labels match too. Inputs are *encoded* when a `Schema` has made them
+numbers, with a *code* for each level of a categorical column.
 """
 
 import dataclasses
@@ -27,7 +29,8 @@ from ._effects import Effects, importance, row_weights
 MAX_CURVES = 60
 _MAX_RANKED_INPUTS = 256
 _CURVE_POINTS = 25
-# A process predicts a left-out run from a random part of at most this many rows. With more, that overstates its error.
+# For leave-one-out, a Gaussian process splits the runs into random parts of at most this many. If there are several
+# parts, each run is predicted from its own part alone, which overstates the error.
 _LEFT_OUT_ROWS = 6144
 
 
@@ -37,10 +40,10 @@ class Curve:
 
     Attributes:
         name: the input's name.
-        levels: a category's levels, or None for a number. A category's `x` and `grid` hold positions among them.
+        levels: its levels' names, or None if it is numeric. With levels, `x` and `grid` hold positions among them.
         x: that input in each run, (n,).
         grid: the values of that input at which the predictions are made.
-        mean: the predicted mean at each of those.
+        mean: the predicted mean at each point of the grid.
         deviation: the standard deviation of the latent value there, which leaves out the noise.
     """
 
@@ -64,11 +67,13 @@ class Findings:
         summary: lines of text, by their headings.
         y: the labels, (n,).
         fitted: the posterior's mean at each run, (n,).
-        left_out: its mean without that run, and any exact copy of it, (n,). NaN if the others say nothing of one.
+        left_out: its mean without that run, and any exact copy of it, (n,). It is all NaN if some run cannot be
+            predicted from the rest.
         effects: a polynomial model's effects, or None.
-        ranking: without those, each input's name and `importance`, the largest first.
+        ranking: each input's name and `importance`, the largest first. It is empty with effects, or over 256 inputs.
         curves: the prediction along each input, or along the first 60.
-        has_classes: whether the labels are classes. Then `fitted` and `left_out` are 1 where they are right, else 0.
+        has_classes: whether the labels are classes. Then `y` is all ones, and `fitted` and `left_out` are 1 where the
+            predicted class is right, and otherwise 0.
     """
 
     name: str
@@ -100,16 +105,16 @@ def findings(
     """Check a posterior against the runs that it was conditioned on, and see what each input does.
 
     Args:
-        posterior: of one output, or of classes. Then the figures are about whether each run's class is predicted.
+        posterior: of one output, or of classes. For classes, the findings say only whether each run's is predicted.
         x: its inputs, (n, d), or a table, whose columns are matched by name if the posterior was fitted to one.
         y: its labels, (n,).
         name: the response's name.
         names: a name for each column of x. By default they are the table's, or those that were fitted.
-        levels: the names of each category's levels, by its column's position in x. By default those that were fitted.
-        effects: what `effects` found, for a polynomial model. Without them up to 256 inputs are ranked.
+        levels: the names of each categorical column's levels, by its position in x. By default they are those fitted.
+        effects: what `effects` found, for a polynomial model. Without it the inputs are ranked, if at most 256.
         curves: whether to predict along each input, as a report needs.
-        noise_scale: row i has noise variance noise_scale[i] / β, (n,), where β is the model's noise precision. The
-            errors are then weighted by its inverse.
+        noise_scale: row i has noise variance noise_scale[i] / β, (n,), where β is the inverse of the model's noise
+            variance. The squared errors are then weighted by 1 / noise_scale.
     """
     inputs = _read_inputs(posterior, x, names, levels or {})
     rows = inputs.x
@@ -154,7 +159,7 @@ class _NamedInputs(NamedTuple):
     Attributes:
         x: the encoded inputs, (n, d), with the columns in the order in which they were fitted.
         names: each column's name.
-        categories: for each category's position, the names of its levels by their codes.
+        categories: for each categorical column's position, the names of its levels by their codes.
     """
 
     x: np.ndarray
@@ -286,7 +291,7 @@ def _summarise_effects(effects: Effects) -> dict[str, str]:
 
 
 def _summarise_levels(curve: Curve) -> dict[str, str]:
-    """Return the summary's line about the levels of a category that predict highest and lowest, if it has several."""
+    """Return the summary's line about the levels with the highest and lowest predictions, if the curve has several."""
     levels = curve.levels
     if levels is None or len(curve.grid) < 2:
         return {}
@@ -332,7 +337,7 @@ def _curve(posterior: Posterior | Process, inputs: _NamedInputs, column: int, mi
 
 
 def _typical_row(inputs: _NamedInputs) -> np.ndarray:
-    """Return each number's mean and each category's commonest code, (d,). A column with no value gives NaN."""
+    """Return each column's mean, or its commonest code if it is categorical, (d,). An empty column gives NaN."""
     known = np.ma.masked_invalid(inputs.x)
     row = known.mean(0).filled(np.nan)
     for column in inputs.categories:

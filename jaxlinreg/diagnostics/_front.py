@@ -1,4 +1,4 @@
-"""Find the Pareto front of some runs, for aims and limits that are written as for `suggest`."""
+"""Find the Pareto front of some runs, for objectives (aims) and constraints that are written as for `suggest`."""
 
 import numpy as np
 
@@ -10,15 +10,15 @@ from ..tables._cells import columns_of
 
 
 def pareto_front(y: Table, aim: Aim, *, require: Limits | None = None) -> np.ndarray:
-    """Return the positions of the runs that keep the limits, and that no other such run dominates.
+    """Return the positions of the runs that satisfy the constraints, and that no other such run dominates.
 
     One run dominates another if it is at least as good in every aim, and better in one. The positions are in order of
     the first aim, from the best. With one aim they are those of the best runs.
 
     Args:
-        y: labels, as for `suggest`. A run that lacks one that matters is left out.
+        y: labels, as for `suggest`. A run is left out if it lacks the label of an objective or a constraint.
         aim: as for `suggest`, other than "learn".
-        require: as for `suggest`.
+        require: the constraints, as for `suggest`.
 
     >>> jlr.diagnostics.pareto_front([[1, 5], [2, 2], [3, 3], [0, 9]], "minimize").tolist()
     [3, 0, 1]
@@ -31,6 +31,6 @@ def pareto_front(y: Table, aim: Aim, *, require: Limits | None = None) -> np.nda
         raise ValueError('A front needs an aim other than "learn".')
     rows = np.flatnonzero(goal.mark_feasible(columns))
     # Each aim becomes a column in which higher is better.
-    worth = np.column_stack([goal.utility(output, columns[rows, output]) for output in goal.aims])
-    front = np.flatnonzero(undominated(worth))
-    return rows[front[np.argsort(-worth[front, 0], kind="stable")]]
+    utilities = np.column_stack([goal.utility(output, columns[rows, output]) for output in goal.aims])
+    front = np.flatnonzero(undominated(utilities))
+    return rows[front[np.argsort(-utilities[front, 0], kind="stable")]]

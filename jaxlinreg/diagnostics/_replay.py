@@ -1,4 +1,8 @@
-"""Run the rounds of a backtest's repeat: pick a batch, reveal its labels, fit again and measure the test error."""
+"""Run the rounds of a backtest's repeat: pick a batch, reveal its labels, fit again and measure the test error.
+
+A *repeat* is one random split of the n rows into test rows and a *pool* of candidates. A *belief* is a fitted model, a
+*criterion* is an acquisition function, and an *aim* is a goal for `suggest`, such as "maximize".
+"""
 
 import copy
 import dataclasses
@@ -35,7 +39,7 @@ class Estimator(Protocol):
 
 
 class RoundFit(NamedTuple):
-    """One round's belief, and the offset that was subtracted from its labels, which its predictions need back."""
+    """One round's belief, and the offset subtracted from its labels, which must be added to its predictions."""
 
     belief: Belief
     offset: np.ndarray | float
@@ -43,7 +47,7 @@ class RoundFit(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ModelFitter:
-    """A way to fit in each round: tune the caller's Model from its start, and condition it.
+    """A way to fit in each round: tune the caller's Model from its initial hyperparameters, and condition it.
 
     `converged` gains an entry for each tuning. The other fields are the arguments of `backtest`.
     """
@@ -58,7 +62,7 @@ class ModelFitter:
         """Fit the labels y at these rows of the inputs. A Model has no use for the pool."""
         x = rows_of(inputs, rows)
         offset = y.mean(0) if self.center else np.zeros(y.shape[1:], y.dtype)
-        # Exact copies of a row would drive the tuned noise to zero, so only the first of each counts there.
+        # Exact copies of a row would drive the tuned noise to zero, so tuning uses only the first of each.
         first_copies = np.unique(np.column_stack([x.reshape(len(x), -1), y]), return_index=True, axis=0)[1]
         is_first_copy = np.isin(np.arange(len(x)), first_copies)
         options: dict[str, Any] = {"trainable": self.trainable, "width_spread": self.width_spread}
@@ -111,9 +115,9 @@ class Replay:
         has_classes: whether the labels are classes.
         fitter: makes each round's belief.
         estimator: the caller's estimator, whose errors are measured in place of the belief's, if there is one.
-        suggest_keywords: those that every call of `suggest` gets.
-        objective: the labels of the output that a search is about, (n,).
-        sign: 1 if the search maximises that, and −1 if it minimises.
+        suggest_keywords: the keywords that every call of `suggest` gets.
+        objective: the labels of the output that a search optimises, (n,).
+        sign: 1 if the search maximises the objective, and −1 if it minimises.
     """
 
     inputs: Any
@@ -133,11 +137,11 @@ class Replay:
         self, pickers: dict[str, Picker], pool: np.ndarray, test: np.ndarray, repeat: int
     ) -> dict[str, list[RoundScore]]:
         """Return each picker's scores before the first round and after every round. The pool is in random order."""
-        worth = self.sign * self.objective[pool]
-        is_top = worth >= np.quantile(worth, 1 - self.top)
+        utility = self.sign * self.objective[pool]
+        is_top = utility >= np.quantile(utility, 1 - self.top)
 
         def score(chosen: np.ndarray, error: float) -> RoundScore:
-            return RoundScore(error, self.sign * worth[chosen].max(), is_top[chosen].sum())
+            return RoundScore(error, self.sign * utility[chosen].max(), is_top[chosen].sum())
 
         # Every picker starts from the same labels, and so shares their fit.
         first_fit, first_error = self._evaluate(pool[: self.initial], pool, test)

@@ -1,7 +1,8 @@
 """Lay out the findings of a fit, as plain text or as one HTML page.
 
 The page has no script and nothing to fetch. Its figures are inline SVG, drawn here, so it needs no plotting library.
-Every name that comes from the caller's data is escaped.
+Every name that comes from the caller's data is escaped. A *response* is one output, a *run* is one row of data, and a
+*level* is one value of a categorical input.
 """
 
 import math
@@ -101,7 +102,7 @@ def _table_of_inputs(findings: Findings) -> _InputTable:
 
 
 def _format_number(value: float, spread: float = math.nan, digits: int = 4) -> str:
-    """Write a number with this many significant digits, or more if it takes more to show its spread. NaN is blank."""
+    """Write a number with `digits` significant digits, or enough to resolve a hundredth of `spread`. NaN is blank."""
     if math.isnan(value):
         return ""
     if 0 < spread < abs(value) < math.inf:
@@ -207,7 +208,7 @@ class _SvgPlot:
         return round(_LEFT_MARGIN + (x - low) / (high - low) * _FRAME_WIDTH, 1)
 
     def _svg_y(self, y: float) -> float:
-        """Return the SVG coordinate of a height. That runs downwards from the top."""
+        """Return the SVG coordinate of a height. SVG's y increases downwards from the top."""
         low, high = self.y_range
         return round(_FRAME_BOTTOM - (y - low) / (high - low) * _FRAME_HEIGHT, 1)
 
@@ -250,9 +251,9 @@ def _axis_range(values: np.ndarray) -> tuple[float, float]:
 
 
 def _round_ticks(low: float, high: float) -> list[tuple[float, str]]:
-    """Return up to five ticks along an axis and their text, in steps of 1, 2 or 5 times a power of ten."""
+    """Return about five ticks along an axis and their text, in steps of 1, 2 or 5 times a power of ten."""
     power = 10.0 ** math.floor(math.log10((high - low) / 4))
     step = next(power * multiple for multiple in (1, 2, 5, 10) if (high - low) / (power * multiple) <= 5)
     values = step * np.arange(math.ceil(low / step), high / step)
-    # Adding zero turns −0.0 into 0.0, which prints with no sign.
+    # Adding zero turns −0.0 into 0.0, which prints with no sign. This spread gives just the digits to resolve a step.
     return [(value, _format_number(value + 0, 100 * step)) for value in values]

@@ -14,21 +14,23 @@ from .._runtime.errors import PrecisionWarning, collecting
 from .._runtime.types import Table
 from ..tables._classes import Classes
 
-# A process takes this many rows at once, and more are judged in random parts.
+# A Gaussian process splits more rows than this into random parts, and predicts each row from its own part alone.
 _ROWS_AT_ONCE = 6144
 _MAX_ROUNDS = 3
-# A label whose error is more deviations than this can be given extra noise in the next round.
+# A label whose error is more standard deviations than this can be given extra noise in the next round.
 _ORDINARY_DEVIATIONS = 3.0
-# Another class's lead over a row's class has this weight, beside 1 for the row's likeness to its class.
+# For classes, doubt = this · lead − likeness. The lead is the largest predicted mean of a wrong class, minus that of
+# the row's class. The likeness is from `_likeness_to_class`.
 _LEAD_WEIGHT = 0.2
 
 
 def suspect_labels(belief: Belief, x: Table, y: Table) -> np.ndarray:
     """Return the positions of all the rows, (n,), with the most doubtful label first.
 
-    Each label is predicted from the others. A number is doubted by its error, in deviations, and a class by how unlike
-    the others of that class the row looks. With several outputs, a row counts by its most doubtful one, and missing
-    labels come last.
+    Each label is predicted from the others. A numeric label is ranked by its error, in standard deviations. A class is
+    ranked mainly by how much the row's prediction differs from those of its class's other rows. With several outputs, a
+    row is ranked by its most doubtful label. Rows with an infinite label come first, and rows with a missing label come
+    last, unless the outputs have separate models and another of the row's labels is known.
 
     Args:
         belief: a prior or posterior for these labels, such as `fit` gives. Only its model is used.
@@ -65,10 +67,10 @@ def _doubts(belief: SingleBelief, x: Table, y: Table) -> np.ndarray:
 
 
 def _doubts_of_numbers(model: Model, x: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Return the size of each label's leave-one-out error, in deviations of its prediction, (n,).
+    """Return the size of each label's leave-one-out error, in predictive standard deviations, (n,).
 
     One false label makes its neighbours look wrong too. So the worst labels get extra noise, as large as their errors,
-    and all the errors are found again.
+    and all the errors are found again, for up to `_MAX_ROUNDS` rounds. With several outputs, the largest error counts.
     """
     noise_variance = 1 / float(model.beta)
     noise_scale = np.ones(len(x), labels.dtype)
@@ -77,17 +79,18 @@ def _doubts_of_numbers(model: Model, x: np.ndarray, labels: np.ndarray) -> np.nd
         errors = np.abs(labels - np.asarray(prediction.mean, float)).max(1)
         doubts = errors / np.sqrt(np.asarray(prediction.latent_variance, float)[:, 0] + noise_variance)
         is_trusted = noise_scale == 1
-        # An error under half of the worst trusted label's may be only that label's doing, so it is judged next round.
+        # An error under half of the worst trusted label's may be caused by that label, so it is judged next round.
         is_gross = (doubts > _ORDINARY_DEVIATIONS) & (doubts > doubts[is_trusted].max(initial=0) / 2)
         if not (is_gross & is_trusted).any():
             break
+        # The lower bound keeps an inflated scale distinct from the 1 that marks a trusted label.
         inflated = np.clip(1 + errors**2 / noise_variance, 2, 1e30)
         noise_scale = np.where(is_gross | (noise_scale > 1), inflated, 1).astype(labels.dtype)
     return doubts
 
 
 def _doubts_of_classes(model: Model, classes: Classes, x: np.ndarray, indicators: np.ndarray) -> np.ndarray:
-    """Return how far the leave-one-out means speak against each row's class, (n,), from indicators, (n, classes)."""
+    """Return each row's doubt, (n,), from the leave-one-out means of the class indicators, (n, classes)."""
     means = np.asarray(leave_one_out(model, x, indicators).mean)
     leads = classes.doubts(indicators, means)
     if classes.threshold is not None:  # A row may have several classes, so there is no one class to compare it with.
@@ -98,8 +101,8 @@ def _doubts_of_classes(model: Model, classes: Classes, x: np.ndarray, indicators
 def _likeness_to_class(indicators: np.ndarray, means: np.ndarray) -> np.ndarray:
     """Return the cosine between each row's means and what is typical of its class, (n,).
 
-    What is typical is the sum of the means at the class's other rows, plus the class's indicator. So a class that is
-    often taken for another is doubted less there than one that never is.
+    What is typical is the sum of the means at the class's other rows, plus the class's indicator. So if class A is
+    often mistaken for B, a row of A that looks like B is doubted less than if that never happened.
     """
     typical = indicators @ (indicators.T @ means) - means + indicators
     norms = np.linalg.norm(typical, axis=1) * np.linalg.norm(means, axis=1)

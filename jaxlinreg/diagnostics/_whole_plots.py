@@ -1,9 +1,9 @@
 """Estimate and test effects in a split-plot design, where the runs of a whole plot share a random shift.
 
-The labels have the covariance σ²V, with V = I + ηZZᵀ and a column of Z for each plot. So σ² is the variance of a run's
-noise, and the *ratio* η is that of a plot's shift over it. Restricted maximum likelihood (REML) estimates both. The
-standard errors and degrees of freedom are those of Kenward and Roger (Biometrics 53, 1997), which in a balanced design
-are those of the classical analysis of variance.
+The labels have the covariance σ²V, with V = I + ηZZᵀ where Z has an indicator column for each plot. So σ² is the
+variance of a run's noise, and the *ratio* η is the variance of a plot's shift divided by σ². Restricted maximum
+likelihood (REML) estimates both. The standard errors and degrees of freedom (*freedom*, in names) are those of Kenward
+and Roger (Biometrics 53, 1997), which in a balanced design are those of the classical analysis of variance.
 
 V has the eigenvalue 1 + ηs along a plot of size s, and 1 everywhere else, so no matrix of runs by runs is needed.
 """
@@ -54,7 +54,7 @@ class WholePlotFit:
         freedom_within: how many of those there are.
         all_eigenvalues: the λ of every contrast, within plots and then between them, (freedom,).
         is_identified: whether the runs can tell the two variances apart.
-        ratio: the estimate of η. It is 0 if they cannot.
+        ratio: the estimate of η. It is 0 unless `is_identified`.
     """
 
     def __init__(
@@ -90,11 +90,11 @@ class WholePlotFit:
         self.ratio = self._likeliest_ratio() if self.is_identified and squares > 0 else 0.0
 
     def _noise_variance(self, ratio: float) -> float:
-        """Return the likeliest σ² at this η."""
+        """Return the σ² that maximises the restricted likelihood at this η."""
         return (self.squares_within + (self.squares_between / (1 + ratio * self.eigenvalues)).sum()) / self.freedom
 
     def _likeliest_ratio(self) -> float:
-        """Return the η that maximises the restricted likelihood, with σ² at its likeliest value for each."""
+        """Return the η that maximises the restricted likelihood, with σ² profiled out."""
         from scipy.optimize import minimize_scalar  # This is slow to import.
 
         def ratio_at(log_ratio: float) -> float:
@@ -111,7 +111,7 @@ class WholePlotFit:
         return ratio_at(minimize_scalar(deviance, bounds=bounds, method="bounded", options={"xatol": 1e-8}).x)
 
     def deviations(self) -> tuple[float, float]:
-        """Return the standard deviations of the runs within a plot, and of the plots' shifts, which may be NaN."""
+        """Return the standard deviations of the runs within a plot, and of the plots' shifts (NaN if unidentified)."""
         variance = self._noise_variance(self.ratio)
         plot_deviation = float((self.ratio * variance) ** 0.5) if self.is_identified else np.nan
         return float(variance**0.5), plot_deviation
@@ -127,8 +127,8 @@ class WholePlotFit:
     def effects(self, combinations: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return what to add to each ordinary estimate, its standard error, and its degrees of freedom.
 
-        The corrections give the estimates of generalised least squares. The other two are NaN where they depend on a
-        variance that the runs cannot estimate.
+        The corrections give the estimates of generalised least squares. The standard errors and degrees of freedom are
+        NaN where they depend on a variance that the runs cannot estimate.
 
         Args:
             combinations: each effect's weights c on the coordinates in the basis, (effects, rank).
@@ -146,7 +146,8 @@ class WholePlotFit:
         variance_gradients = np.array([(derivative * cross).sum(1) for derivative in derivatives])
         component_covariance = self._component_covariance()
 
-        # That η is only estimated adds to each variance, and biases the plain formula down by as much again.
+        # Estimating η adds `inflation` to each effect's variance, and the plug-in formula is biased down by as much
+        # again. So it is added twice.
         inflation = sum(
             component_covariance[i, j]
             * (cross @ self._projected(3, i + j) * cross - derivatives[i] @ covariance * derivatives[j]).sum(1)
@@ -159,7 +160,7 @@ class WholePlotFit:
             variances_of_variances = (variance_gradients * (component_covariance @ variance_gradients)).sum(0)
             freedoms = 2 * np.square(variances) / variances_of_variances
         if not self.is_identified:
-            # Only σ²(1 + ηλ) is known, which serves an effect whose variance is a multiple of it.
+            # Only σ²(1 + ηλ) is known, which suffices only for an effect whose variance is a multiple of it.
             mismatch = variance_gradients[1] - self.all_eigenvalues[0] * variance_gradients[0]
             is_known = np.abs(mismatch) <= 1e-6 * self.sizes.max() * variances
             errors, freedoms = np.where(is_known, [errors, freedoms], np.nan)

@@ -1,7 +1,8 @@
 """Turn the finished trials of an Optuna study into labels for `suggest`.
 
 The outputs are named "objective 0", "objective 1" and so on, and "constraint " with a constraint's name. A trial's
-*outcome* holds its value for each of them, and is empty if the trial failed.
+*outcome* holds its value for each output that it gave. It is empty if the trial counts as failed: it did fail, or was
+pruned before it reported a value, or its first objective is NaN. An *aim* is an objective's direction.
 """
 
 import dataclasses
@@ -50,7 +51,8 @@ def outcomes_of(finished: list[FrozenTrial], aims: Aims) -> list[Outcome]:
 def _estimate_final_value(pruned: FrozenTrial, step: int, complete: list[FrozenTrial], aim: str) -> float:
     """Estimate the value at which a trial that was pruned at this step would have ended.
 
-    That is its last value, plus the median change of the complete trials after that step. It never beats their best.
+    The estimate is its last value, plus the median change of the complete trials from that step to their end. It is
+    clipped so that it is no better than the best complete trial.
     """
     changes = [trial.values[0] - trial.intermediate_values.get(step, math.nan) for trial in complete]
     changes = [change for change in changes if math.isfinite(change)]
@@ -66,25 +68,26 @@ def _estimate_final_value(pruned: FrozenTrial, step: int, complete: list[FrozenT
 def labels_of(outcomes: list[Outcome], name: str, aim: str | None) -> np.ndarray:
     """Return one output's label in each trial, (n,), with NaN for a failed trial. A constraint has no `aim`.
 
-    A model cannot fit a value that is infinitely good, so such a value becomes a finite one that is plainly good.
+    A model cannot fit an infinitely good value, so that becomes a finite one: an objective better than all the others,
+    or a constraint that is amply satisfied. An infinitely bad value is returned as it is.
     """
-    # To Optuna, a constraint that a trial did not give is kept.
+    # To Optuna, a constraint that a trial did not report is satisfied, so it starts as −∞.
     values = np.array([outcome.get(name, -math.inf) if outcome else math.nan for outcome in outcomes], float)
     # The sign turns values into losses, of which the lower is the better.
     sign = -1 if aim == "maximize" else 1
     finite_losses = sign * values[np.isfinite(values)]
-    good_loss = _well_kept_constraint(finite_losses) if aim is None else _better_than_all(finite_losses)
+    good_loss = _amply_satisfied_value(finite_losses) if aim is None else _better_than_all(finite_losses)
     return np.where(sign * values == -math.inf, sign * good_loss, values)
 
 
-def _well_kept_constraint(values: np.ndarray) -> float:
-    """Return a value that lies below a constraint's limit of zero by the typical size of these values, or else by 1."""
+def _amply_satisfied_value(values: np.ndarray) -> float:
+    """Return a value that amply satisfies a constraint c ≤ 0: −median(|values|), or −1 if that is zero or undefined."""
     size = np.median(np.abs(values)) if len(values) else 0
     return -size if size > 0 else -1
 
 
 def _better_than_all(losses: np.ndarray) -> float:
-    """Return a loss that lies as far below the least of these as that lies below their median, or else 1 below it."""
+    """Return min − (median − min) of the losses, or min − 1 if the two are equal, or 0 if there are no losses."""
     if len(losses) == 0:
         return 0
     margin = np.median(losses) - losses.min()
@@ -113,7 +116,7 @@ class EarlierStudy:
         return {name for trial in self.trials for name in trial.params}
 
     def as_task(self, space: SearchSpace, aims: Aims) -> tuple[list[Run], dict[str, np.ndarray]]:
-        """Return the trials as runs and labels for the new study, which has this space and these aims.
+        """Return the trials as inputs and labels for the new study, which has this space and these aims.
 
         An objective whose direction was the opposite is negated, so that what was good there is good here.
         """

@@ -3,6 +3,9 @@
 Optuna asks a sampler in two ways. `sample_relative` chooses together all the parameters that earlier trials have shown
 to exist, and `sample_independent` is then asked for each of the others. The sampler keeps no model between trials, so
 threads and processes can share a study through its storage.
+
+`suggest` has its own words. A *run* is a trial's parameters as a point of a `Space`, an *aim* is an objective's
+direction, and `require` takes the constraints. A run is *pending* if it has no result yet.
 """
 
 import contextlib
@@ -25,10 +28,10 @@ import jaxlinreg as jlr
 from ._history import EarlierStudy, aims_of, labels_of, outcomes_of
 from ._search_space import Distributions, Params, Run, SearchSpace, latest_distributions
 
-# A trial's parameters reach the storage only as its objective asks for them. So all that were chosen for it are also
-# noted at once, in the system attribute with this key, where other workers can see them.
-_PROMISED = "jaxlinreg:promised"
-# This is the largest batch that is suggested for trials that other processes are choosing at the same time.
+# A trial's parameters reach the storage only as its objective asks for them. So all the values that were chosen for it
+# are also written at once to the system attribute with this key, where other workers can see them.
+_CHOSEN_PARAMS_KEY = "jaxlinreg:promised"
+# Processes that choose trials at the same time take different picks of one batch, which has at most this many.
 _MAX_BATCH = 16
 
 # Threads choose one at a time, so that each trial knows of those before it.
@@ -40,17 +43,22 @@ _jax_process: int | None = None
 class Sampler(BaseSampler):
     """An Optuna sampler that chooses all of a trial's parameters together, from the study's history alone.
 
-    Running trials count as pending, pruned ones by their intermediate values, and failed ones towards a chance of
-    failure. A parameter that appears only at some values of a categorical or an integer one is learnt to be
-    conditional. One that no trial has had yet is drawn at random, and so is one that a Space cannot hold.
+    Running trials count as pending. A pruned trial's result is estimated from its intermediate values, and failed
+    trials inform a model of the chance of failure. A parameter that appears only at some values of a categorical or
+    integer parameter is inferred to be conditional on it. A parameter is drawn at random if no trial has had it yet, or
+    if a Space cannot hold it.
 
-    It computes on the CPU, which leaves a GPU to the objective.
+    The sampler writes to the study's storage: each trial's chosen parameters, and the results of `constraints_func`,
+    go in its system attributes. For this it uses Optuna's private API, such as `study._storage`.
+
+    It computes on the CPU, unless JAX's `jax_platforms` excludes that, which leaves a GPU to the objective. It silences
+    AssumptionWarning. It raises RuntimeError in a worker forked from a process that has used it, since JAX would hang.
 
     Args:
-        seed: the same seed and the same history give the same trials.
-        n_startup_trials: until this many have a result, pruned ones included, trials fill the space evenly.
-        constraints_func: gives a finished trial's constraints, each of which is kept if it is at most zero. Those set
-            by `Trial.set_constraint` count too.
+        seed: the same seed and the same history give the same trials. Optuna replaces the seed if `n_jobs` is not 1.
+        n_startup_trials: trials are space-filling until this many have a result, pruned ones included.
+        constraints_func: gives a finished trial's constraints, each of which is satisfied if it is at most zero. Those
+            set by `Trial.set_constraint` count too.
         earlier: studies of other tasks, with the same parameters and objectives. They guide even the first trials.
             Their ranges and choices may differ from this study's.
     """
@@ -85,8 +93,8 @@ class Sampler(BaseSampler):
     ) -> Any:
         if self._earlier:
             # `sample_relative` leaves to this method what it chose from an earlier study's distribution.
-            promised = study._storage.get_trial_system_attrs(trial._trial_id).get(_PROMISED, {})
-            with contextlib.suppress(KeyError, ValueError):  # Nothing was chosen, or nothing that this study offers.
+            promised = study._storage.get_trial_system_attrs(trial._trial_id).get(_CHOSEN_PARAMS_KEY, {})
+            with contextlib.suppress(KeyError, ValueError):  # No value was chosen, or it is not among the choices.
                 value = param_distribution.to_internal_repr(promised[param_name])
                 if param_distribution._contains(value):
                     return param_distribution.to_external_repr(value)
@@ -107,11 +115,17 @@ class Sampler(BaseSampler):
                 return {}
             with _jax_on_cpu():
                 params = space.to_params(self._suggest_run(study, trial, history, space))
-            study._storage.set_trial_system_attr(trial._trial_id, _PROMISED, params)
-        # Optuna fails a trial whose distribution differs from the search space's, as an earlier study's may. So what
-        # was chosen from one of those is left to `sample_independent`, which is told the trial's real distribution.
-        guessed = {name for earlier in self._earlier for name in earlier.param_names} - study_distributions.keys()
-        return {name: value for name, value in params.items() if name in search_space and name not in guessed}
+            study._storage.set_trial_system_attr(trial._trial_id, _CHOSEN_PARAMS_KEY, params)
+        # Optuna fails a trial whose distribution differs from the search space's, as an earlier study's may. So a
+        # parameter known only from earlier studies is left to `sample_independent`, which gets the real distribution.
+        known_only_from_earlier = {
+            name for earlier in self._earlier for name in earlier.param_names
+        } - study_distributions.keys()
+        return {
+            name: value
+            for name, value in params.items()
+            if name in search_space and name not in known_only_from_earlier
+        }
 
     def _suggest_run(self, study: Study, trial: FrozenTrial, history: list[FrozenTrial], space: SearchSpace) -> Run:
         """Return the run that `suggest` picks for a trial. `history` holds all the study's other trials."""
@@ -121,17 +135,17 @@ class Sampler(BaseSampler):
         outcomes = outcomes_of(finished, aims)
         n_results = sum(1 for outcome in outcomes if outcome)
         if n_results < max(self._n_startup_trials, 1):
-            # With no labels, `suggest` fills the space evenly around the pending runs.
+            # With no labels, `suggest` picks a space-filling run, away from the pending ones.
             pending = finished + pending
             finished, outcomes = [], []
-        limits = {name: (None, 0.0) for outcome in outcomes for name in outcome if name not in aims}
+        constraint_limits = {name: (None, 0.0) for outcome in outcomes for name in outcome if name not in aims}
 
-        # A pending trial with no parameters is still being chosen by another process, from this same history. Those
-        # with lower numbers take the first picks of a batch, and this trial takes the last.
+        # A pending trial with no parameters is still being chosen by another process, from this same history. Such
+        # undecided trials with lower numbers take the first picks of a batch, and this trial takes the last pick.
         pending_params: list[Params] = []
         n_undecided = 0
         for past in pending:
-            params = past.system_attrs.get(_PROMISED, {}) | past.params
+            params = past.system_attrs.get(_CHOSEN_PARAMS_KEY, {}) | past.params
             if params:
                 pending_params.append(params)
             elif past.number < trial.number:
@@ -139,18 +153,22 @@ class Sampler(BaseSampler):
 
         candidates = space.as_space()
         earlier_tasks = [earlier.as_task(space, aims) for earlier in self._earlier]
+        # The modulus bounds the cost of a batch: past `_MAX_BATCH` undecided trials, the picks are reused from the
+        # first. The grid's size keeps a small discrete space from being asked for more runs than it has.
         batch_size = min(1 + n_undecided % _MAX_BATCH, len(candidates.grid())) if n_undecided else 1
         suggestion = jlr.suggest(
             [space.to_run(past.params) for past in finished],
-            {name: labels_of(outcomes, name, aims.get(name)) for name in (*aims, *limits)},
+            {name: labels_of(outcomes, name, aims.get(name)) for name in (*aims, *constraint_limits)},
             candidates,
             batch_size,
             aim=aims,
-            require=limits,
+            require=constraint_limits,
             pending=[space.to_run(params) for params in pending_params],
             earlier=earlier_tasks,
             key=jax.random.key(self._seed),
-            sharpen=True if len(aims) == 1 else None,  # With one objective, only the best value counts.
+            # With one objective only the best value matters, so model the logarithm of each value's shortfall from the
+            # best. With several, None lets the marginal likelihood decide whether to.
+            sharpen=True if len(aims) == 1 else None,
         )
         return suggestion.x[-1]
 
@@ -174,7 +192,10 @@ def _refuse_a_forked_worker() -> None:
 
 
 def _jax_on_cpu() -> contextlib.AbstractContextManager[None]:
-    """Make the CPU this thread's device. At its first array on a GPU, JAX would take three quarters of its memory."""
+    """Return a context in which the CPU is this thread's default device, and record that this process runs JAX.
+
+    At its first array on a GPU, JAX would take three quarters of the GPU's memory.
+    """
     global _jax_process
     _jax_process = os.getpid()
     platforms = jax.config.values["jax_platforms"]
@@ -186,6 +207,7 @@ def _jax_on_cpu() -> contextlib.AbstractContextManager[None]:
 def _all_trials(study: Study) -> list[FrozenTrial]:
     """Return all of a study's trials, straight from its storage.
 
-    HyperbandPruner passes a study that shows only one bracket's trials, so every bracket would repeat the others.
+    HyperbandPruner passes a study that shows only one bracket's trials, with which each bracket would repeat the
+    others' trials.
     """
     return study._storage.get_all_trials(study._study_id, deepcopy=False)

@@ -1,8 +1,8 @@
 """Translate between an Optuna study's parameters and a `jaxlinreg.Space`.
 
 Optuna's names may be any text, and its choices need not be text at all, so the Space knows both by position. Its
-parameters have the *aliases* "p0", "p1" and so on, and a category's levels are "#0", "#1" and so on. A trial's *params*
-are in Optuna's terms, and a *run* is the same point in the Space's.
+parameters have the *aliases* "p0", "p1" and so on, and the *levels* of a categorical one are "#0", "#1" and so on. A
+trial's *params* are in Optuna's terms, and a *run* is the same point in the Space's terms.
 
 Optuna does not declare conditional parameters: an objective just asks for them in some trials and not in others. So a
 parameter's condition is inferred from the history, as a *parent* whose value tells those trials apart.
@@ -37,7 +37,7 @@ _UNLISTED = "unlisted"
 def latest_distributions(trials: list[FrozenTrial]) -> Distributions:
     """Return the last distribution of each parameter in these trials, if it has several values and a Space can hold it.
 
-    The result is sorted by name.
+    Only the first `_MAX_PARAMETERS` such parameters to appear are returned. The result is sorted by name.
     """
     latest: Distributions = {}
     for trial in trials:
@@ -65,7 +65,7 @@ class _ParentCondition(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SearchSpace:
-    """The parameters of a study that are modelled, and the way between its trials and the runs of a Space.
+    """The parameters of a study that are modelled, and the conversion between its trials and the runs of a Space.
 
     Attributes:
         distributions: each parameter's distribution, by its name in Optuna. Their order gives the aliases.
@@ -100,7 +100,7 @@ class SearchSpace:
         return {name: f"p{position}" for position, name in enumerate(self.distributions)}
 
     def as_space(self) -> "jlr.Space":
-        """Return the Space of the next trial. Rules hold each fixed parameter at its value, if the Space has that."""
+        """Return the Space of the next trial. A fixed parameter is held at its value, if its distribution has it."""
         aliases = self.aliases
         parameters = {aliases[name]: _as_parameter(distribution) for name, distribution in self.distributions.items()}
         when = {aliases[name]: {aliases[parent]: values} for name, (parent, values) in self.conditions.items()}
@@ -133,7 +133,8 @@ def _infer_condition(name: str, distributions: Distributions, history: list[Para
     """Find a parent whose values tell the trials that have this parameter from the rest, or return None.
 
     The parent must appear in all the trials that have the parameter, and in some that do not. Of several, the one with
-    the fewest values is taken. The parameter then applies at every value at which it has not been seen to be absent.
+    the fewest values is taken. The parameter then applies at each of the parent's values, except those at which some
+    trial lacked it.
     """
     having = [params for params in history if name in params]
     for parent in sorted(distributions, key=lambda parent: len(_discrete_values(distributions[parent]))):
@@ -151,7 +152,7 @@ def _infer_condition(name: str, distributions: Distributions, history: list[Para
 
 
 def _was_dropped(is_present: list[bool]) -> bool:
-    """Say whether a parameter appears in one unbroken stretch of the trials, which has ended. It must be in some."""
+    """Say whether a parameter, which some trial must have, appears in one unbroken stretch of trials that has ended."""
     since_first = is_present[is_present.index(True) :]
     return False in since_first and not any(since_first[since_first.index(False) :])
 
@@ -175,7 +176,7 @@ def _as_parameter(distribution: BaseDistribution) -> "jlr.Range | list[str]":
 
 
 def _discrete_values(distribution: BaseDistribution) -> Sequence[object]:
-    """Return the values in the Space of a category or a small integer, which can be parents. Others give none."""
+    """Return a possible parent's values in the Space. They are empty unless it is categorical or a small integer."""
     if isinstance(distribution, CategoricalDistribution):
         return _levels(distribution)
     if isinstance(distribution, IntDistribution):
