@@ -26,16 +26,19 @@ _CHEMISTRY_PACKAGES = ("rdkit", "joblib")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command with these arguments, or with the process's, and return its exit status."""
+    """Run the command with these arguments, or with the process's, and return its exit status.
+
+    Only when `argv` is None does it use the compilation cache, handle Ctrl-C, and tune the garbage collector.
+    """
     options = make_parser().parse_args(argv)
     if argv is not None:  # The caller is a program, whose process is not ours to set up.
         return _run_and_report_errors(options, use_cache=False)
-    # JAX would take three quarters of a GPU's memory at once, whatever the job needs. It reads this on first use.
+    # JAX would take three quarters of a GPU's memory at once, however little is needed. It reads this on first use.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    # Importing and tracing make many objects that last, and looking for cycles among them is a fifth of a short run.
+    # Importing and tracing make many objects that last, and garbage collection would take a fifth of a short command.
     gc.set_threshold(1_000_000)
     status = run_interruptibly(lambda: _run_and_report_errors(options, use_cache=not options.no_cache))
-    gc.freeze()
+    gc.freeze()  # This spares the collection that Python would make at exit.
     return status
 
 
@@ -77,7 +80,8 @@ def _run_subcommand(options: argparse.Namespace, use_cache: bool) -> None:
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
         for category in (jlr.AssumptionWarning, jlr.ConvergenceWarning, jlr.PrecisionWarning):
             warnings.simplefilter("default", category)
-        # The library knows columns by their positions, so the command gives these warnings itself, by name.
+        # The library knows columns by their positions, so its ColumnWarnings are muted. The command gives its own, by
+        # name.
         without_column_warnings = jlr.diagnostics.collecting(jlr.diagnostics.ColumnWarning)
         with keeping_compiled_programs(use_cache), without_column_warnings, Outputs(options) as outputs:
             subcommand.run(options, outputs)

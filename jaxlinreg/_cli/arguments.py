@@ -113,7 +113,7 @@ def _define_backtest(backtest: argparse.ArgumentParser) -> None:
 
 
 def _integer(minimum: int, maximum: int = 2**31 - 1) -> Callable[[str], int]:
-    """Return a flag's type for whole numbers within these limits. argparse shows its name in errors."""
+    """Return a flag's type for whole numbers within these limits. Errors show the inner function's name."""
 
     def integer(text: str) -> int:
         if not minimum <= int(text) <= maximum:
@@ -124,7 +124,7 @@ def _integer(minimum: int, maximum: int = 2**31 - 1) -> Callable[[str], int]:
 
 
 def _add_reading_flags(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that every subcommand has: how to read tables, the precision and the cache."""
+    """Add the flags that every subcommand has: how to read tables, --float32 and --no-cache."""
     group = parser.add_argument_group("reading tables", "Each applies to every table, or to one as FILE=VALUE.")
     for flag, metavar, help_text in (
         ("--skip-rows", "N", "lines above the header"),

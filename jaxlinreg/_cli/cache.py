@@ -1,7 +1,8 @@
 """Keep compiled programs from one call of the command to the next, with JAX's persistent cache.
 
-JAX runs whatever it finds there, so the folder must be private, and each program must match the checksum that was
-recorded for it. The cache only saves time, so no fault in it may make the command fail.
+A *program* is a function that XLA has compiled. JAX runs whatever it finds in the cache's folder, so the folder must be
+private, and each program must match the checksum that was recorded for it (a CRC, which detects damage, not tampering).
+The cache only saves time, so no fault in it may make the command fail.
 """
 
 import contextlib
@@ -19,7 +20,10 @@ MAX_BYTES = 2**27
 
 @contextlib.contextmanager
 def keeping_compiled_programs(use_cache: bool) -> Iterator[None]:
-    """Turn the cache on for a block, and afterwards trim it and record its checksums."""
+    """Turn the cache on, and when the block ends trim it and record its checksums. JAX's settings are not restored.
+
+    Do nothing if `use_cache` is False, if JAXLINREG_NO_CACHE is set, or if there is no private folder.
+    """
     folder = _private_folder() if use_cache and not os.environ.get("JAXLINREG_NO_CACHE") else None
     if folder is None:
         yield
@@ -53,7 +57,7 @@ def _processor_id() -> str:
 
 
 def _folder_path() -> Path:
-    """Return the folder for this version of JAX and this processor. Another may lack instructions that ours has."""
+    """Return the folder for this version of JAX and this processor, whose instruction set the programs rely on."""
     import jax
     import jaxlib
 
@@ -69,14 +73,14 @@ def _private_folder() -> Path | None:
         for path in (folder.parent, folder):
             path.mkdir(0o700, parents=True, exist_ok=True)
             if hasattr(os, "getuid") and (path.stat().st_uid != os.getuid() or path.stat().st_mode & 0o022):
-                return None
+                return None  # Another user owns it, or (0o022) the group or others may write to it.
         return folder
     except (OSError, RuntimeError):
         return None
 
 
 def _trim(folder: Path) -> None:
-    """Remove the oldest programs, of any version of JAX, until the rest take no more than `MAX_BYTES`."""
+    """Remove the cache's oldest files, of any version of JAX, until the rest take no more than `MAX_BYTES`."""
     with contextlib.suppress(OSError):  # Another process may be doing the same.
         newest_first = sorted(filter(Path.is_file, folder.parent.rglob("*")), key=lambda path: -path.stat().st_mtime)
         total_bytes = 0

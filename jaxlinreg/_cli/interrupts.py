@@ -17,7 +17,7 @@ def run_interruptibly(work: Callable[[], int]) -> int:
     try:
         outcome = concurrent.futures.ThreadPoolExecutor(1).submit(work)
         while not concurrent.futures.wait([outcome], timeout=0.25).done:
-            pass  # On Windows, a wait with no end is deaf to Ctrl-C.
+            pass  # On Windows, Ctrl-C cannot interrupt a wait that has no timeout.
         return outcome.result()
     except KeyboardInterrupt:
         discard_unfinished()

@@ -21,14 +21,17 @@ def say(message: str) -> None:
 
 
 def quote_list(items: Iterable[object], limit: int = 12) -> str:
-    """Join the reprs of the first `limit` items for a message, and count any others."""
+    """Join the reprs of the first `limit` items for a message, and say how many more there are."""
     shown = [repr(item) for item in items]
     rest = f" and {len(shown) - limit:,} more" if len(shown) > limit else ""
     return ", ".join(shown[:limit]) + rest
 
 
 def one_value_each(flags: str, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
-    """Collect the (subject, value) pairs that repeated flags give, and refuse two values for one subject."""
+    """Make a dict of (subject, value) pairs from repeated flags, and raise if a subject has two different values.
+
+    A subject is what a flag is about, such as a column or a file. `flags` names the flags in the message.
+    """
     values: dict[str, T] = {}
     for subject, value in pairs:
         if values.setdefault(subject, value) != value:

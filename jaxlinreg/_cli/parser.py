@@ -8,7 +8,7 @@ from typing import Any
 
 
 class _StoreOnce(argparse.Action):
-    """An action that stores a flag's value, and refuses a different one, which argparse would let replace it."""
+    """An action that stores a flag's value, and refuses a second, different value. argparse would keep the last."""
 
     def __call__(
         self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, flag: str | None = None
@@ -27,7 +27,7 @@ class CommandParser(argparse.ArgumentParser):
     def __init__(self, prog: str, **settings: Any) -> None:
         # With no abbreviations, a new flag can never break a script.
         super().__init__(prog, allow_abbrev=False, **settings)
-        self.register("action", None, _StoreOnce)
+        self.register("action", None, _StoreOnce)  # This is the action of any flag that names none.
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         """Join a flag to a value such as -10:82 or -u+v<=1, which argparse would take for an unknown flag."""

@@ -23,7 +23,8 @@ _LONGEST_TICK_LABEL = 24
 def draw_picks(ax: "Axes", inputs: ModelInputs, pool: np.ndarray, picks: np.ndarray, past: np.ndarray | None) -> None:
     """Draw the picks among the candidates and the past runs, along the first two inputs.
 
-    `pool` and `past` are encoded inputs, and `picks` are positions in the pool.
+    `pool` (the candidates) and `past` are the model's numeric inputs, (rows, d). `picks` are the chosen rows of the
+    pool. A large pool is thinned to evenly spaced rows.
     """
     background = pool[:: math.ceil(len(pool) / _MOST_CANDIDATES_DRAWN)]
     points = np.concatenate([pool[picks], background])[:, :2]
@@ -38,7 +39,10 @@ def draw_picks(ax: "Axes", inputs: ModelInputs, pool: np.ndarray, picks: np.ndar
 
 
 def draw_front(ax: "Axes", aims: Aims, runs: Runs, results: dict[str, ResultColumn]) -> None:
-    """Draw the past runs' Pareto front in the first two responses that are sought, and the picks' predictions."""
+    """Draw the past runs' Pareto front in the first two responses that are optimised, and the picks' predictions.
+
+    `results` are the output's columns for the picks, in which the first response's is called just "prediction".
+    """
     across, up = (runs.names[key] for key in aims.sought[:2])
     jlr.plot.front(runs.measured, aims.by_response, require=aims.limits, ax=ax)
     ax.plot(results["prediction"].values, results[f"prediction_{up}"].values, "*", label="picks, as predicted")
@@ -47,7 +51,10 @@ def draw_front(ax: "Axes", aims: Aims, runs: Runs, results: dict[str, ResultColu
 
 
 def draw_predictions(ax: "Axes", name: str, results: dict[str, ResultColumn]) -> None:
-    """Draw the predictions of the response with this name in rising order, with error bars."""
+    """Draw the first response's predictions in rising order, ±2 standard deviations. `name` labels the axis.
+
+    A long table is thinned to evenly spaced ranks.
+    """
     predictions = results["prediction"].values
     ranks = np.arange(0, len(predictions), math.ceil(len(predictions) / _MOST_PREDICTIONS_DRAWN))
     rows = predictions.argsort()[ranks]

@@ -1,7 +1,8 @@
-"""Read and match combinations of levels, which are what a Space's `forbid` and `when` are written in.
+"""Parse and match combinations of levels, in which a Space's `forbid` and `when` are written.
 
-`names` and `kinds` are those of the space's d parameters, and `argument` is the keyword that messages should blame.
-Runs are arrays of numbers, (n, d), with NaN where a parameter is absent.
+`names` and `parameters` describe the space's d parameters, and `argument` is the keyword to name in error messages. The
+n runs are an array, (n, d), of *numbers*: a numeric value, a level's position in its list, or NaN where a conditional
+parameter is absent.
 """
 
 import graphlib
@@ -14,7 +15,7 @@ import numpy as np
 from .parameters import Parameter, can_take
 from .reading import numbers_of_values
 
-#: A run matches a combination if, in each column that is a key, it has one of those numbers.
+#: This maps columns to numbers. A run matches if, in each of these columns, it has one of the numbers listed.
 Combination: TypeAlias = dict[int, np.ndarray]
 
 
@@ -25,31 +26,31 @@ def column_of(name: object, names: list[str], argument: str) -> int:
     return names.index(name)
 
 
-def read_combination(rule: object, names: list[str], kinds: list[Parameter], argument: str) -> Combination:
-    """Read a rule of the form {name: a level, or a list of levels}."""
+def read_combination(rule: object, names: list[str], parameters: list[Parameter], argument: str) -> Combination:
+    """Validate a rule of the form {name: a level, or a list of levels}, and convert it to a Combination."""
     if not isinstance(rule, Mapping) or not rule:
         raise TypeError(f"Expected {{name: a level or a list of levels}} in {argument}; got {rule!r}.")
     combination = {}
     for name, written in rule.items():
         column = column_of(name, names, argument)
         levels = list(written) if isinstance(written, list | tuple | set | range) else [written]
-        numbers = numbers_of_values(levels, names[column], kinds[column], argument)
-        unknown = np.flatnonzero(~can_take(kinds[column], numbers))
+        numbers = numbers_of_values(levels, names[column], parameters[column], argument)
+        unknown = np.flatnonzero(~can_take(parameters[column], numbers))
         if len(unknown):
             raise ValueError(f"{argument} names the level {levels[unknown[0]]!r}, which {name!r} does not have.")
-        combination[column] = kinds[column].nearest(numbers)
+        combination[column] = parameters[column].nearest(numbers)
     return combination
 
 
 def read_conditions(
-    when: Mapping[str, Mapping[str, object]], names: list[str], kinds: list[Parameter]
+    when: Mapping[str, Mapping[str, object]], names: list[str], parameters: list[Parameter]
 ) -> dict[int, Combination]:
     """Map each conditional parameter's column to the combination at which it applies.
 
-    A parameter comes after any that it depends on, so that one pass finds all that are absent.
+    In the dict, a parameter comes after those that it depends on, so that `blank_absent` needs only one pass.
     """
     conditions = {
-        column_of(name, names, "when"): read_combination(rule, names, kinds, "when") for name, rule in when.items()
+        column_of(name, names, "when"): read_combination(rule, names, parameters, "when") for name, rule in when.items()
     }
     try:
         order = list(graphlib.TopologicalSorter(conditions).static_order())

@@ -1,7 +1,7 @@
-"""Read and check a Space's linear limits, a·run ≤ b, which come from `where` and `mixture`.
+"""Parse and check a Space's *limits*: the linear constraints a·run ≤ b that come from `where` and `mixture`.
 
-An equality is held as two opposite limits. `names` and `kinds` are those of the space's d parameters. Runs are arrays
-of numbers, (n, d), with NaN where a parameter is absent.
+An equality is stored as two opposite limits. `names` and `parameters` describe the space's d parameters. The n runs are
+an array, (n, d), with NaN where a conditional parameter is absent.
 """
 
 import functools
@@ -19,18 +19,18 @@ from .sums import Sums
 
 MixtureRule: TypeAlias = tuple[Sequence[str], float] | Sequence[str]
 
-# An equality holds to this share of its terms' sizes.
+# Both tolerances are fractions of the sum of the magnitudes of a limit's terms and bound. This is for equalities.
 _EQUALITY_TOLERANCE = 1e-12
-# Adding a few terms in another order moves their sum by about this share of their sizes.
+# Adding a few terms in another order changes their float64 sum by about this much.
 _SUM_ROUNDING = 4e-16
 
 
 class LinearLimits:
-    """The l limits weights·run ≤ bounds. A limit does not bind a run that lacks one of its parameters.
+    """The l limits weights·run ≤ bounds. A limit is ignored in a run that lacks one of its parameters.
 
     Attributes:
-        weights: (l, d).
-        bounds: (l,).
+        weights: the coefficients, (l, d).
+        bounds: the right-hand sides, (l,).
     """
 
     def __init__(self, weights: np.ndarray, bounds: np.ndarray) -> None:
@@ -43,13 +43,13 @@ class LinearLimits:
         where: Iterable[str],
         mixture: MixtureRule | Sequence[MixtureRule] | None,
         names: list[str],
-        kinds: list[Parameter],
+        parameters: list[Parameter],
         conditional: list[int],
     ) -> "LinearLimits":
-        """Read the arguments of a Space. `conditional` lists the columns that are absent from some runs."""
-        # Categories are looked up too, or the name of one could be taken for a number's that differs only in case.
+        """Parse a Space's `where` and `mixture`. `conditional` lists the columns that are absent from some runs."""
+        # Pass the categorical names too. Otherwise one could be matched to a numeric name that differs only in case.
         weights, bounds = linear_limits(where, names)
-        numeric = {column for column, kind in enumerate(kinds) if not isinstance(kind, Levels)}
+        numeric = {column for column, parameter in enumerate(parameters) if not isinstance(parameter, Levels)}
         for column in np.flatnonzero(weights.any(0)).tolist():
             if column not in numeric:
                 raise ValueError(
@@ -83,7 +83,10 @@ class LinearLimits:
 
     @functools.cached_property
     def sums(self) -> Sums:
-        """Return each equality of several terms once, shortest first, so that a sum precedes one that includes it."""
+        """Return the equalities that have several terms, one half of each.
+
+        Those with the fewest terms come first, so that a + b = 1 is restored before a + b + c = 2.
+        """
         is_second_half = np.tril(self._are_opposite, -1).any(1)
         n_terms = np.count_nonzero(self.weights, axis=1)
         rows = sorted(np.flatnonzero(is_second_half & (n_terms > 1)), key=n_terms.__getitem__)
@@ -91,64 +94,71 @@ class LinearLimits:
 
     def not_involving(self, columns: list[int]) -> "LinearLimits":
         """Return the limits that have no term in any of these columns."""
-        is_kept = ~self.weights[:, columns].any(1)
-        return LinearLimits(self.weights[is_kept], self.bounds[is_kept])
+        is_uninvolved = ~self.weights[:, columns].any(1)
+        return LinearLimits(self.weights[is_uninvolved], self.bounds[is_uninvolved])
 
-    def pin_parameters(self, kinds: list[Parameter]) -> list[Parameter]:
-        """Return the parameters, with any that an equality of one term fixes held at its nearest value."""
-        kinds = list(kinds)
+    def pin_parameters(self, parameters: list[Parameter]) -> list[Parameter]:
+        """Return the parameters, with each that an equality such as u = 2 fixes `Pinned` at its nearest value."""
+        parameters = list(parameters)
         for weights, bound in zip(self.weights[self.is_equality], self.bounds[self.is_equality], strict=True):
             columns = np.flatnonzero(weights)
-            # An equality is held as two opposite limits, and only the first of them pins its parameter.
-            if len(columns) == 1 and not isinstance(kinds[columns[0]], Pinned):
+            # An equality is stored as two opposite limits, and only the first of them pins its parameter.
+            if len(columns) == 1 and not isinstance(parameters[columns[0]], Pinned):
                 (column,) = columns
-                number = kinds[column].nearest(np.array([bound / weights[column]]))[0]
-                kinds[column] = Pinned(kinds[column], number)
-        return kinds
+                number = parameters[column].nearest(np.array([bound / weights[column]]))[0]
+                parameters[column] = Pinned(parameters[column], number)
+        return parameters
 
-    def make_region(self, kinds: list[Parameter]) -> tuple[np.ndarray, Region | None]:
-        """Return the columns that are in some limit and can vary, and their Region, which is None if there are none."""
-        ends = np.column_stack([ends_of(kind) for kind in kinds])
+    def make_region(self, parameters: list[Parameter]) -> tuple[np.ndarray, Region | None]:
+        """Return the columns that are in some limit and can vary, and their feasible polytope (None if no columns)."""
+        ends = np.column_stack([ends_of(parameter) for parameter in parameters])
         is_fixed = ends[0] == ends[1]
         columns = np.flatnonzero(self.weights.any(0) & ~is_fixed)
         if len(columns) == 0:
             return columns, None
         bounds = self.bounds - self.weights[:, is_fixed] @ ends[0, is_fixed]
-        binds = self.weights[:, columns].any(1)
+        has_free_term = self.weights[:, columns].any(1)
         with in_float64():
-            return columns, Region(ends.T[columns], limits=(self.weights[binds][:, columns], bounds[binds]))
+            return columns, Region(
+                ends.T[columns], limits=(self.weights[has_free_term][:, columns], bounds[has_free_term])
+            )
 
-    def are_kept_by(self, runs: np.ndarray, kinds: list[Parameter], is_rounded: bool, slack: float) -> np.ndarray:
-        """Mark the runs that keep every limit, (n,).
+    def are_satisfied_by(
+        self, runs: np.ndarray, parameters: list[Parameter], is_rounded: bool, slack: float
+    ) -> np.ndarray:
+        """Mark the runs that satisfy every limit, (n,).
 
         Args:
             runs: (n, d).
-            kinds: the parameters.
+            parameters: the parameters.
             is_rounded: whether the continuous parameters have been rounded to a resolution.
-            slack: how far a run may pass a limit, as a share of the sizes of its terms and its bound.
+            slack: how far a run may exceed a limit, as a fraction of the sum of the magnitudes of its terms and bound.
+                Equalities always get `_EQUALITY_TOLERANCE` at least. With 0, an inequality's tolerance depends on its
+                terms, as the comments below explain.
         """
-        is_kept = np.ones(len(runs), bool)
+        is_satisfied = np.ones(len(runs), bool)
         for weights, bound, is_equality in zip(self.weights, self.bounds, self.is_equality, strict=True):
             columns = np.flatnonzero(weights)
             terms = runs[:, columns] * weights[columns]
             tolerance: float | np.ndarray
             if is_equality:
                 tolerance = max(slack, _EQUALITY_TOLERANCE)
-            elif slack or is_rounded or all(kinds[column].count < math.inf for column in columns):
-                # Round numbers need only keep a limit as decimals, in which 0.1 + 0.2 ≤ 0.3.
+            elif slack or is_rounded or all(parameters[column].count < math.inf for column in columns):
+                # Round numbers need only satisfy a limit in decimal arithmetic, in which 0.1 + 0.2 ≤ 0.3.
                 tolerance = max(slack, _SUM_ROUNDING)
             elif len(columns) <= 2:
-                tolerance = 0
+                tolerance = 0  # Two terms have the same sum in either order.
             else:
-                # The limit must hold in whatever order the caller adds its terms. Multiples of 1/1024 add exactly.
+                # A negative tolerance leaves a margin, so that the limit holds in whatever order the caller adds its
+                # terms. Multiples of 1/1024 add exactly, and need no margin.
                 tolerance = np.where((terms * 1024 % 1 == 0).all(1), 0, -_SUM_ROUNDING)
             # An absent parameter makes the excess NaN, which breaks no limit.
-            is_kept &= ~(terms.sum(1) - bound > tolerance * (np.abs(terms).sum(1) + abs(bound)))
-        return is_kept
+            is_satisfied &= ~(terms.sum(1) - bound > tolerance * (np.abs(terms).sum(1) + abs(bound)))
+        return is_satisfied
 
 
 def _read_mixtures(mixture: Any) -> list[tuple[list[str], float]]:
-    """Read one mixture, or a list of them, as (names, total) pairs."""
+    """Convert one mixture, or a list of them, to (names, total) pairs."""
     if mixture is None:
         return []
     if not isinstance(mixture, Iterable):

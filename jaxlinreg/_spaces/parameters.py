@@ -1,12 +1,12 @@
-"""Define the kinds of parameter that a Space can have, and read them from what the caller wrote.
+"""Define the kinds of parameter that a Space can have, and make them from the caller's descriptions.
 
 A parameter's setting has three forms:
 
 - its *value* is what the caller sees, such as 0.01 or "water";
-- its *number* is what an array of runs holds: a numeric value itself, or a level's position in its list. Arguments
-  called `held` are arrays of such numbers;
-- its *share* says where that lies in the parameter's range, from 0 to 1. Searches and models work with shares, so
-  that units and log scales make no difference to them.
+- its *number* is what an array of runs holds: a numeric value itself, or a level's position in its list. The methods'
+  argument `held` is an array of such numbers;
+- its *share* is the number's normalised position in the parameter's range, from 0 to 1. Searches and models work with
+  shares, so that units and log scales make no difference to them.
 """
 
 import dataclasses
@@ -39,16 +39,16 @@ class Parameter(Protocol):
         """Return how many values it has, which may be infinite."""
 
     def at(self, shares: np.ndarray) -> np.ndarray:
-        """Return its numbers at these shares. Uniform shares spread evenly over them."""
+        """Convert shares to numbers. Uniform shares give numbers that are uniform on its linear or log scale."""
 
     def share_of(self, held: np.ndarray) -> np.ndarray:
-        """Return the shares of these numbers. It inverts `at`, and goes on past 0 and 1 outside the range."""
+        """Convert the numbers `held` to shares. A number outside the range has a share below 0 or above 1."""
 
     def nearest(self, held: np.ndarray) -> np.ndarray:
-        """Move each number to the nearest that the parameter can take."""
+        """Round each of the numbers `held` to the nearest number that the parameter can take."""
 
     def every(self) -> np.ndarray:
-        """Return all its numbers. They must be finitely many."""
+        """Return all the numbers that it can take. `count` must be finite."""
 
     def value(self, number: float) -> Any:
         """Return the caller's value for one of its numbers."""
@@ -56,12 +56,12 @@ class Parameter(Protocol):
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Range:
-    """The numbers from low to high, both included. Whole bounds and a whole step give Python ints.
+    """The numbers from low to high, both included. Integer bounds and an integer step give Python ints.
 
     Args:
         low: the least value.
-        high: the greatest, or with a step the most that it may be.
-        log: whether ratios matter, and not differences. The range must then be above zero.
+        high: the greatest value. With a step it is an upper bound, which the last step may fall short of.
+        log: whether to search and model it on a log scale. The range must then be above zero.
         step: the values are low, low + step and so on. By default they are continuous.
     """
 
@@ -91,7 +91,7 @@ class Range:
         return math.floor((self.high - self.low) / self.step + 1e-9) + 1
 
     def at(self, shares: np.ndarray) -> np.ndarray:
-        """Return the values at these shares of the range, where 0 is the low end and 1 the high end."""
+        """Return the values at these shares (fractions) of the range, where 0 is the low end and 1 the high end."""
         first, last = self._scaled_ends()
         values = first + (last - first) * shares
         if self.log:
@@ -99,21 +99,24 @@ class Range:
         return self.nearest(np.select([shares <= 0, shares >= 1], [self.low, self.high], values))
 
     def share_of(self, held: np.ndarray) -> np.ndarray:
-        """Return the shares of the range at which these values lie. It inverts `at`, and goes on outside the range."""
+        """Return the share (fraction) of the range at which each of the values `held` lies.
+
+        It inverts `at`, apart from rounding to a step. Outside the range it extrapolates, below 0 or above 1.
+        """
         first, last = self._scaled_ends()
         scaled = np.log(held) if self.log else held
         length = last - first if last != first else 1
         return (scaled - first) / length
 
     def nearest(self, held: np.ndarray) -> np.ndarray:
-        """Move each of these numbers to the nearest value of the range."""
+        """Round each of the numbers `held` to the nearest value of the range."""
         if self.step is None:
             return np.clip(held, self.low, self.high)
         n_steps = np.clip(np.round((held - self.low) / self.step), 0, self.count - 1)
         return self._round_to_decimals(self.low + self.step * n_steps)
 
     def every(self) -> np.ndarray:
-        """Return all the values, which must be finitely many."""
+        """Return all the values. `count` must be finite."""
         step = 0 if self.step is None else self.step
         return self.nearest(self.low + step * np.arange(self.count))
 
@@ -131,11 +134,12 @@ class Range:
         if self.step is not None:
             ends = self.low + self.step * np.array([-0.5, self.count - 0.5])
         if self.log:
+            # Half a step below `low` may be zero or negative, which has no logarithm.
             return np.log(np.maximum(ends, self.low / 2))
         return ends
 
     def _round_to_decimals(self, values: np.ndarray) -> np.ndarray:
-        """Round to 14 digits of the range's size, so that three steps of 0.1 are 0.3."""
+        """Round to 14 digits of the largest bound or step, so that 3 × 0.1 is 0.3, and clip to the range."""
         step = 0 if self.step is None else self.step
         decimals = 14 - math.ceil(math.log10(max(abs(self.low), abs(self.high), step)))
         # NumPy rounds by way of a power of ten, and float64 holds those exactly only up to 1e22.
@@ -145,27 +149,28 @@ class Range:
 
 
 class RoundedRange(Range):
-    """A continuous range whose values, apart from its ends, are multiples of `unit`.
+    """A continuous range whose values, apart from its ends, are multiples of `rounding_step`.
 
-    On a log scale, small values have a smaller unit: a power of ten, up to ten times `resolution` of the value.
+    On a log scale, the step at a value v is min(rounding_step, 10^⌊log10(10·resolution·v)⌋), so small values get finer
+    steps. The inherited `step` stays None, so `count` is still infinite.
     """
 
-    unit: float
+    rounding_step: float
     resolution: float
 
-    def __init__(self, continuous: Range, unit: float, resolution: float) -> None:
+    def __init__(self, continuous: Range, rounding_step: float, resolution: float) -> None:
         super().__init__(continuous.low, continuous.high, log=continuous.log)
-        object.__setattr__(self, "unit", unit)
+        object.__setattr__(self, "rounding_step", rounding_step)
         object.__setattr__(self, "resolution", resolution)
 
     def nearest(self, held: np.ndarray) -> np.ndarray:
         held = np.clip(held, self.low, self.high)
         if self.log:
-            unit = np.minimum(self.unit, 10 ** np.floor(np.log10(10 * self.resolution * held)))
+            steps = np.minimum(self.rounding_step, 10 ** np.floor(np.log10(10 * self.resolution * held)))
             # Each value needs its own count of decimals, so they are rounded by way of text.
-            rounded = np.char.mod("%.14g", np.round(held / unit) * unit).astype(float).clip(self.low, self.high)
+            rounded = np.char.mod("%.14g", np.round(held / steps) * steps).astype(float).clip(self.low, self.high)
         else:
-            rounded = self._round_to_decimals(np.round(held / self.unit) * self.unit)
+            rounded = self._round_to_decimals(np.round(held / self.rounding_step) * self.rounding_step)
         nearer_end = np.where(held - self.low < self.high - held, self.low, self.high)
         return np.where(np.abs(held - nearer_end) <= np.abs(held - rounded), nearer_end, rounded)
 
@@ -219,6 +224,7 @@ class ListedNumbers:
         listed = self.every()
         span = np.ptp(listed) if self.count > 1 else 1
         inside = held.clip(listed[0], listed[-1])
+        # Rank i has the share (i + 0.5) / count. Outside the list, the share is extrapolated linearly.
         return np.interp(inside, listed, (np.arange(self.count) + 0.5) / self.count) + (held - inside) / span
 
     def nearest(self, held: np.ndarray) -> np.ndarray:
@@ -233,9 +239,12 @@ class ListedNumbers:
 
 @dataclasses.dataclass(frozen=True)
 class Pinned:
-    """A numeric parameter, `kind`, that a limit holds at one `number`. Past runs at others keep their shares of it."""
+    """A numeric parameter, `original`, that an equality constraint fixes at one `number`.
 
-    kind: Parameter
+    Shares are still those of the original range, since past runs may have other numbers.
+    """
+
+    original: Parameter
     number: float
     count = 1
 
@@ -243,7 +252,7 @@ class Pinned:
         return np.full(shares.shape, self.number)
 
     def share_of(self, held: np.ndarray) -> np.ndarray:
-        return self.kind.share_of(held)
+        return self.original.share_of(held)
 
     def nearest(self, held: np.ndarray) -> np.ndarray:
         return self.at(held)
@@ -252,7 +261,7 @@ class Pinned:
         return np.array([self.number])
 
     def value(self, number: float) -> Any:
-        return self.kind.value(number)
+        return self.original.value(number)
 
 
 def is_number(value: object) -> bool:
@@ -261,29 +270,31 @@ def is_number(value: object) -> bool:
 
 
 def level_name(level: object) -> str:
-    """Return a level's spelling. In a table None is a gap, but in a Space it may be a level, called "None"."""
+    """Return a level as text. In a table None is a missing value, but in a Space it may be a level, called "None"."""
     name = spelling(level)
     return name if name else "None"
 
 
-def ends_of(kind: Parameter) -> np.ndarray:
+def ends_of(parameter: Parameter) -> np.ndarray:
     """Return a parameter's least and greatest numbers, (2,)."""
-    return kind.at(np.array([0.0, 1.0]))
+    return parameter.at(np.array([0.0, 1.0]))
 
 
-def can_take(kind: Parameter, held: np.ndarray) -> np.ndarray:
-    """Mark the numbers that a parameter can take, to within float64's rounding. NaN is not one."""
-    return np.isclose(kind.nearest(np.nan_to_num(held)), held, rtol=1e-12, atol=0)
+def can_take(parameter: Parameter, given: np.ndarray) -> np.ndarray:
+    """Mark the given numbers that a parameter can take, to a relative tolerance of 1e-12. NaN is marked False."""
+    return np.isclose(parameter.nearest(np.nan_to_num(given)), given, rtol=1e-12, atol=0)
 
 
-def nearest_in_columns(kinds: Sequence[Parameter], held: np.ndarray) -> np.ndarray:
-    """Move the numbers in each column of `held`, (n, len(kinds)), to the nearest that its parameter can take."""
-    return np.column_stack([kind.nearest(column) for kind, column in zip(kinds, held.T, strict=True)])
+def nearest_in_columns(parameters: Sequence[Parameter], given: np.ndarray) -> np.ndarray:
+    """Round each column of the given numbers, (n, len(parameters)), to numbers that its parameter can take."""
+    return np.column_stack([parameter.nearest(column) for parameter, column in zip(parameters, given.T, strict=True)])
 
 
-def shares_in_columns(kinds: Sequence[Parameter], held: np.ndarray) -> np.ndarray:
-    """Return the share of each number in `held`, (n, len(kinds)). NaN counts as the middle of the range."""
-    shares = np.column_stack([kind.share_of(column) for kind, column in zip(kinds, held.T, strict=True)])
+def shares_in_columns(parameters: Sequence[Parameter], given: np.ndarray) -> np.ndarray:
+    """Convert the given numbers, (n, len(parameters)), to shares. NaN becomes 0.5, the middle of the range."""
+    shares = np.column_stack(
+        [parameter.share_of(column) for parameter, column in zip(parameters, given.T, strict=True)]
+    )
     return np.nan_to_num(shares, nan=0.5)
 
 
@@ -304,7 +315,7 @@ def as_parameter_of_space(name: str, description: object) -> Parameter:
     if len(set(map(level_name, values))) < len(values):
         raise ValueError(f"Parameter {name!r} lists a level twice: {list(values[:20])}.")
     are_numbers = all(is_number(value) and math.isfinite(value) for value in values)
-    # Long integers may be the same as floats, and can then be told apart only as levels.
+    # Distinct long integers may round to the same float. They are then treated as categorical levels.
     if are_numbers and len(set(map(float, values))) == len(values):
         return ListedNumbers(tuple(sorted(values)))
     return Levels(values)
@@ -323,7 +334,7 @@ def _looks_like_bounds(description: object) -> bool:
 
 
 def _listed_values(name: str, description: Any) -> tuple[Any, ...]:
-    """Read the levels of a parameter, or its one fixed value. One more than the limit is read at most."""
+    """Return a parameter's levels, or its one fixed value. An iterable is cut off at `MAX_LEVELS` + 1 items."""
     if isinstance(description, Iterable) and hasattr(description, "tolist"):
         description = description.tolist()
     if isinstance(description, _PLAIN_VALUE):

@@ -1,6 +1,7 @@
-"""Read a caller's table of runs as an array of a Space's numbers, (n, d).
+"""Convert a caller's table to an array of n runs by a Space's d parameters.
 
-`names` and `kinds` are those of the space's d parameters, and `table_name` is what messages call the table.
+The array holds *numbers*: a numeric parameter's value, or a level's position in its list. `names` and `parameters`
+describe the d columns, and `table_name` is what messages call the table.
 """
 
 import math
@@ -18,28 +19,31 @@ from .parameters import Levels, Parameter, Range, level_name
 _UNLISTED = -1
 
 
-def read_numbers(table: Table, names: list[str], kinds: list[Parameter], table_name: str) -> np.ndarray:
-    """Return a table's numbers, with NaN for a gap. The table need not have a column for a fixed parameter."""
+def read_numbers(table: Table, names: list[str], parameters: list[Parameter], table_name: str) -> np.ndarray:
+    """Return a table's numbers, (n, d), with NaN for a missing value and −1 for a level that is not listed.
+
+    A column that the table lacks is NaN too, unless its parameter has only one value, which is then filled in.
+    """
     columns = _columns_by_name(table, names, table_name)
     n_rows = len(next(iter(columns.values()), ()))
     runs = np.full((n_rows, len(names)), math.nan)
-    for column, (name, kind) in enumerate(zip(names, kinds, strict=True)):
-        if name not in columns and kind.count == 1:
-            runs[:, column] = kind.at(np.zeros(1))
+    for column, (name, parameter) in enumerate(zip(names, parameters, strict=True)):
+        if name not in columns and parameter.count == 1:
+            runs[:, column] = parameter.at(np.zeros(1))
             continue
         cells = exact_cells_of(columns[name] if name in columns else [None] * n_rows)
-        if cells.ndim == 1 and cells.dtype.kind in "biuf" and not isinstance(kind, Levels):
+        if cells.ndim == 1 and cells.dtype.kind in "biuf" and not isinstance(parameter, Levels):
             runs[:, column] = cells  # A long column of plain numbers need not be read a cell at a time.
         else:
-            runs[:, column] = numbers_of_values(list(cells), name, kind, table_name)
+            runs[:, column] = numbers_of_values(list(cells), name, parameter, table_name)
     return runs
 
 
-def numbers_of_values(values: Sequence[Any], name: str, kind: Parameter, table_name: str) -> np.ndarray:
-    """Return the numbers of some values of one parameter: NaN for a gap, and −1 for a level that is not listed."""
-    if not isinstance(kind, Levels):
+def numbers_of_values(values: Sequence[Any], name: str, parameter: Parameter, table_name: str) -> np.ndarray:
+    """Return the numbers of some values of one parameter: NaN if missing, and −1 for a level that is not listed."""
+    if not isinstance(parameter, Levels):
         return numbers_in(np.array(values, object), name, table_name).astype(float)
-    position_of = {level: float(position) for position, level in enumerate(kind.names)}
+    position_of = {level: float(position) for position, level in enumerate(parameter.names)}
 
     def number_of(value: object) -> float:
         return position_of.get(level_name(value), _UNLISTED if spelling(value) else math.nan)
@@ -48,15 +52,18 @@ def numbers_of_values(values: Sequence[Any], name: str, kind: Parameter, table_n
 
 
 def check_values(
-    runs: np.ndarray, applies: np.ndarray, names: list[str], kinds: list[Parameter], table_name: str
+    runs: np.ndarray, applies: np.ndarray, names: list[str], parameters: list[Parameter], table_name: str
 ) -> None:
-    """Raise if a parameter has no usable number where it applies. `applies` has the shape of the runs."""
+    """Raise if a number is not finite, or is not positive on a log scale.
+
+    Only the entries where `applies`, (n, d), is True are checked. It is False where a conditional parameter is absent.
+    """
     is_missing = applies & ~np.isfinite(runs)
     if is_missing.any():
         row, column = np.argwhere(is_missing)[0].tolist()
         raise ValueError(f"Row {row} of {table_name} has no finite value for {names[column]!r}, which applies there.")
-    for column, kind in enumerate(kinds):
-        if isinstance(kind, Range) and kind.log:
+    for column, parameter in enumerate(parameters):
+        if isinstance(parameter, Range) and parameter.log:
             is_bad = applies[:, column] & (runs[:, column] <= 0)
             if is_bad.any():
                 raise ValueError(f"Row {is_bad.argmax()} of {table_name} has {names[column]!r} <= 0, on a log scale.")
@@ -65,7 +72,10 @@ def check_values(
 def warn_of_unlisted_levels(
     runs: np.ndarray, table: Table, names: list[str], is_level: np.ndarray, table_name: str
 ) -> None:
-    """Warn of the table's levels that the space does not list. `runs` are what was read from it."""
+    """Warn of the table's levels that the space does not list.
+
+    `runs` is the table as numbers, (n, d), and `is_level` marks the categorical parameters, (d,).
+    """
     for column in np.flatnonzero(is_level & (runs == _UNLISTED).any(0)):
         cells = exact_cells_of(_columns_by_name(table, names, table_name)[names[column]])
         unlisted = sorted(set(map(level_name, cells[runs[:, column] == _UNLISTED])))

@@ -1,8 +1,9 @@
-"""Bring a Space's parameters and rules together, to check runs against them and to make runs that keep them.
+"""Bring a Space's parameters and rules together, to check runs and to make runs that satisfy the rules.
 
-Runs are held as a NumPy array, (n, d), with one number for each of the d parameters: a numeric value, or a level's
-position in its list. A conditional parameter (`when`) is NaN in the runs that it does not apply to, and is then called
-*absent*. A *share* is a number's place in its parameter's range, from 0 to 1.
+A *rule* is any constraint, and a *limit* is a linear one. The n runs are a NumPy array, (n, d), with one number for
+each of the d parameters: a numeric value, or a level's position in its list. A conditional parameter (`when`) is NaN in
+the runs that it does not apply to, and is then called *absent*. A *share* is a number's place in its parameter's range,
+from 0 to 1.
 """
 
 import functools
@@ -29,29 +30,31 @@ MAX_PARAMETERS = 256
 _MOST_LISTED = 8192
 # Listing is given up if it would hold more combinations than this at once.
 _MOST_COMBINATIONS = 2**18
-# A caller's run may pass a limit by this share of the sizes of its terms.
-_SLACK = 1e-9
-# `sample` makes up for rejected runs with this many more rounds, each of at least this many draws.
+# A caller's run may exceed a limit by this fraction of the sum of the magnitudes of its terms and bound.
+_LIMIT_TOLERANCE = 1e-9
+# `sample` makes up for rejected runs with up to this many more rounds, each of at least this many draws.
 _SAMPLING_ROUNDS = 8
-_DRAWS_A_ROUND = 4096
+_DRAWS_PER_ROUND = 4096
 
 
 class Rules:
-    """The workings of a `Space`, whose arguments it takes.
+    """The implementation of a `Space`. It takes the same arguments, with `descriptions` for the Space's `parameters`.
 
     Attributes:
         names: the d parameters' names.
-        kinds: the parameters, as runs are made from them: pinned by any equality, and rounded to the resolution.
-        is_level: whether each is a category, (d,).
+        parameters: the parameters from which runs are made. Ranges are rounded to the resolution, and a parameter that
+            an equality such as u = 2 fixes is `Pinned`.
+        is_level: whether each parameter is categorical, (d,).
         conditional: the columns of the parameters that are absent from some runs.
         sparsity: the rules of `at_most`.
-        region: the polytope that the linear limits leave, without those on conditional parameters, or None.
+        region: the polytope that the limits allow, ignoring any limit on a conditional parameter. It is None if no such
+            limit involves a parameter that can vary.
         region_columns: the columns that are the region's dimensions.
     """
 
     def __init__(
         self,
-        parameters: Mapping[str, object],
+        descriptions: Mapping[str, object],
         where: Iterable[str],
         forbid: Iterable[Mapping[str, object]],
         mixture: MixtureRule | Sequence[MixtureRule] | None,
@@ -60,40 +63,40 @@ class Rules:
         allow: Allow | None,
         at_most: AtMost | Sequence[AtMost] | None,
     ) -> None:
-        if not isinstance(parameters, Mapping) or not all(isinstance(name, str) for name in parameters):
-            raise TypeError(f"Expected parameters as {{name: a Range, a list or a value}}; got {parameters!r}.")
-        if not 0 < len(parameters) <= MAX_PARAMETERS:
-            raise ValueError(f"The space has {len(parameters):,} parameters; expected 1 to {MAX_PARAMETERS}.")
-        self.names = list(parameters)
-        kinds = [as_parameter_of_space(name, description) for name, description in parameters.items()]
-        self.is_level = np.array([isinstance(kind, Levels) for kind in kinds])
+        if not isinstance(descriptions, Mapping) or not all(isinstance(name, str) for name in descriptions):
+            raise TypeError(f"Expected parameters as {{name: a Range, a list or a value}}; got {descriptions!r}.")
+        if not 0 < len(descriptions) <= MAX_PARAMETERS:
+            raise ValueError(f"The space has {len(descriptions):,} parameters; expected 1 to {MAX_PARAMETERS}.")
+        self.names = list(descriptions)
+        parameters = [as_parameter_of_space(name, description) for name, description in descriptions.items()]
+        self.is_level = np.array([isinstance(parameter, Levels) for parameter in parameters])
 
         if allow is not None and not callable(allow):
             raise TypeError(f"Expected a function of a dict of columns for allow; got {allow!r}.")
         self._allow = allow
         if isinstance(forbid, Mapping):
             forbid = [forbid]
-        self._forbidden = [read_combination(rule, self.names, kinds, "forbid") for rule in forbid]
-        self._conditions = read_conditions(when, self.names, kinds) if when else {}
+        self._forbidden = [read_combination(rule, self.names, parameters, "forbid") for rule in forbid]
+        self._conditions = read_conditions(when, self.names, parameters) if when else {}
         self.conditional = sorted(self._conditions)
-        self._limits = LinearLimits.of(where, mixture, self.names, kinds, self.conditional)
+        self._limits = LinearLimits.of(where, mixture, self.names, parameters, self.conditional)
 
         # The resolution is for the runs that are made here. A caller's runs need not be rounded to it.
-        self._unrounded_kinds = self._limits.pin_parameters(kinds)
+        self._unrounded_parameters = self._limits.pin_parameters(parameters)
         self._is_rounded = resolution is not None
         if resolution is None:
-            self.kinds = self._unrounded_kinds
-            self._takes_any_value = np.array([kind.count == math.inf for kind in self.kinds])
+            self.kinds = self._unrounded_parameters
+            self._takes_any_value = np.array([parameter.count == math.inf for parameter in self.kinds])
         else:
             sum_weights = self._limits.sums.weights
-            self.kinds, self._takes_any_value = round_ranges(self._unrounded_kinds, resolution, sum_weights)
+            self.kinds, self._takes_any_value = round_ranges(self._unrounded_parameters, resolution, sum_weights)
 
         self.sparsity = Sparsity.of(at_most, self.names, self.kinds)
         self.region_columns, self.region = self._limits.not_involving(self.conditional).make_region(self.kinds)
         self._check_not_empty()
 
     def _check_not_empty(self) -> None:
-        """Raise if no run keeps the rules, or if `allow` leaves too few for a search to find them."""
+        """Raise if no run is found that satisfies the rules, or if `allow` leaves too few for a search to find them."""
         runs = self.sample(256, np.random.default_rng(0)) if self.every_run is None else self.every_run
         if len(runs) == 0:
             raise ValueError(
@@ -113,17 +116,18 @@ class Rules:
     @functools.cached_property
     def _spans(self) -> np.ndarray:
         """Return the length of each parameter's range, (d,)."""
-        return np.ptp([ends_of(kind) for kind in self._unrounded_kinds], axis=1)
+        return np.ptp([ends_of(parameter) for parameter in self._unrounded_parameters], axis=1)
 
     # Converting between tables, runs and shares
 
     def read(self, table: Table, name: str) -> np.ndarray:
-        """Return the runs in a caller's table, which messages call `name`. They need not keep the rules.
+        """Return the runs in a caller's table, which messages call `name`. They need not satisfy the rules.
 
-        A value that is one of the space's but for rounding, such as 0.3333 for a third, is replaced by that one.
+        A value that looks like a rounded form of one of the space's, such as 0.3333 for 1/3, is replaced by the exact
+        value. Absent parameters become NaN. Raise if a parameter has no usable value where it applies.
         """
         runs = read_numbers(table, self.names, self.kinds, name)
-        nearest = nearest_in_columns(self._unrounded_kinds, np.nan_to_num(runs))
+        nearest = nearest_in_columns(self._unrounded_parameters, np.nan_to_num(runs))
         runs = np.where(np.abs(nearest - runs) <= rounding_tolerance(runs, self._spans), nearest, runs)
         applies = ~np.isnan(blank_absent(np.nan_to_num(runs), self._conditions))
         check_values(runs, applies, self.names, self.kinds, name)
@@ -137,54 +141,57 @@ class Rules:
         """Return each run as {name: the caller's value}, without its absent parameters."""
         return [
             {
-                name: kind.value(number)
-                for name, kind, number in zip(self.names, self.kinds, run, strict=True)
+                name: parameter.value(number)
+                for name, parameter, number in zip(self.names, self.kinds, run, strict=True)
                 if not math.isnan(number)
             }
             for run in runs
         ]
 
     def at(self, shares: np.ndarray) -> np.ndarray:
-        """Return the runs at these shares, (n, d). They need not keep the rules."""
-        return np.column_stack([kind.at(column) for kind, column in zip(self.kinds, shares.T, strict=True)])
+        """Return the runs at these shares, (n, d). They need not satisfy the rules."""
+        return np.column_stack([parameter.at(column) for parameter, column in zip(self.kinds, shares.T, strict=True)])
 
     def shares_of(self, runs: np.ndarray) -> np.ndarray:
         """Return the runs' shares, (n, d). An absent parameter counts as the middle of its range."""
         return shares_in_columns(self.kinds, runs)
 
     def nearest(self, numbers: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Move the numbers of just these columns, (n, len(columns)), to the nearest that their parameters can take."""
+        """Round numbers for these columns, (n, len(columns)), to the nearest that their parameters can take."""
         return nearest_in_columns([self.kinds[column] for column in columns], numbers)
 
     # Checking runs
 
     def contains(self, runs: np.ndarray) -> np.ndarray:
-        """Mark the runs whose numbers the parameters can take, and that keep every rule, (n,)."""
-        pairs = zip(self._unrounded_kinds, runs.T, strict=True)
-        is_in_range = np.all([np.isnan(column) | can_take(kind, column) for kind, column in pairs], axis=0)
-        return is_in_range & self._keeps_rules(runs, _SLACK)
+        """Mark the runs whose numbers the parameters can take, and that satisfy every rule, (n,)."""
+        pairs = zip(self._unrounded_parameters, runs.T, strict=True)
+        is_in_range = np.all([np.isnan(column) | can_take(parameter, column) for parameter, column in pairs], axis=0)
+        return is_in_range & self._satisfies_rules(runs, _LIMIT_TOLERANCE)
 
     def mark_repeats(self, runs: np.ndarray, earlier_runs: np.ndarray) -> np.ndarray:
         """Mark the runs that are among the earlier ones, (n,). Continuous values need agree only to rounding."""
-        is_continuous = np.array([kind.count == math.inf for kind in self.kinds])
+        is_continuous = np.array([parameter.count == math.inf for parameter in self.kinds])
         tolerances = np.where(is_continuous, rounding_tolerance(np.nan_to_num(earlier_runs), self._spans), 0)
         return is_near_any(runs, earlier_runs, tolerances)
 
-    def _keeps_rules(self, runs: np.ndarray, slack: float = 0) -> np.ndarray:
-        """Mark the runs that keep `at_most`, the linear limits (give or take `slack`), `forbid` and `allow`."""
-        is_kept = self.sparsity.is_kept(runs) & self._limits.are_kept_by(runs, self.kinds, self._is_rounded, slack)
+    def _satisfies_rules(self, runs: np.ndarray, slack: float = 0) -> np.ndarray:
+        """Mark the runs that satisfy `at_most`, `forbid`, `allow` and the limits (to a relative tolerance, `slack`)."""
+        is_feasible = self.sparsity.is_satisfied_by(runs) & self._limits.are_satisfied_by(
+            runs, self.kinds, self._is_rounded, slack
+        )
         for combination in self._forbidden:
-            is_kept &= ~matches(runs, combination)
-        if self._allow is not None and is_kept.any():
-            is_kept[is_kept] = self._call_allow(self._allow, runs[is_kept])
-        return is_kept
+            is_feasible &= ~matches(runs, combination)
+        if self._allow is not None and is_feasible.any():
+            is_feasible[is_feasible] = self._call_allow(self._allow, runs[is_feasible])
+        return is_feasible
 
     def _call_allow(self, allow: Allow, runs: np.ndarray) -> np.ndarray:
         """Ask the caller's function about these runs. An absent number is NaN there, and an absent level None."""
         columns = dict(zip(self.names, runs.T.copy(), strict=True))
-        for name, kind in zip(self.names, self.kinds, strict=True):
-            if isinstance(kind, Levels):
-                values = np.fromiter((*kind.values, None), object)
+        for name, parameter in zip(self.names, self.kinds, strict=True):
+            if isinstance(parameter, Levels):
+                # An absent level gets the index −1, which selects the None at the end.
+                values = np.fromiter((*parameter.values, None), object)
                 columns[name] = values[np.nan_to_num(columns[name], nan=-1).astype(int)]
         answer = np.asarray(allow(columns))
         if answer.dtype != bool or answer.shape != (len(runs),):
@@ -197,55 +204,59 @@ class Rules:
     # Making runs
 
     def repair(self, runs: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
-        """Repair these runs as far as can be done, and return those that then keep every rule.
+        """Repair these runs where possible, and return only those that then satisfy every rule.
 
-        Ingredients beyond `at_most` are set to zero: the smallest, or with `rng` random ones. Then the equalities are
-        restored by the parameters that have room for it.
+        Parameters in excess of an `at_most` are set to zero: the smallest relative to their ranges, or with `rng`
+        random ones. Then the other parameters are adjusted to satisfy the equalities, and absent ones become NaN. Runs
+        that violate an inequality, `forbid` or `allow` are not repaired, but dropped.
         """
         is_unused = self.sparsity.mark_unused(runs, rng)
         runs = np.where(is_unused, 0.0, runs)
         runs = self._limits.sums.restore(runs, ~is_unused, self.kinds, self._takes_any_value)
         runs = blank_absent(runs, self._conditions)
-        return runs[self._keeps_rules(runs)]
+        return runs[self._satisfies_rules(runs)]
 
     @functools.cached_property
     def every_run(self) -> np.ndarray | None:
-        """Return all the runs that keep the rules, or None if they are too many to list."""
+        """Return all the runs that satisfy the rules, or None if they are too many to list."""
         runs = self._promising_combinations()
         if runs is None:
             return None
         runs = blank_absent(runs, self._conditions)
-        runs = runs[self._keeps_rules(runs)]
+        runs = runs[self._satisfies_rules(runs)]
         if self._conditions:
             runs = distinct_runs(runs)
         return runs if len(runs) <= _MOST_LISTED else None
 
     def _promising_combinations(self) -> np.ndarray | None:
-        """Return the combinations of values that may keep the limits and `at_most`, or None if they are too many.
+        """Return the combinations of values that may satisfy the limits and `at_most`, or None if they are too many.
 
-        Parameters are added one at a time. A partial run is dropped once no choice of the others could save it.
+        Parameters are added one at a time. A partial run is dropped if it violates `at_most`, or if it would violate a
+        limit even with the most favourable values of the remaining parameters.
         """
-        if any(kind.count > _MOST_COMBINATIONS for kind in self.kinds):
+        if any(parameter.count > _MOST_COMBINATIONS for parameter in self.kinds):
             return None
         limits = self._limits.not_involving(self.conditional)
-        ends = np.column_stack([ends_of(kind) for kind in self.kinds])
+        ends = np.column_stack([ends_of(parameter) for parameter in self.kinds])
+        # This is the least that each parameter can contribute to each limit's left-hand side, (limits, d).
         least_terms = (limits.weights[:, None] * ends).min(1)
         runs = np.zeros((1, 0))
-        for n_set, kind in enumerate(self.kinds, 1):
-            if len(runs) * kind.count > _MOST_COMBINATIONS:
+        for n_set, parameter in enumerate(self.kinds, 1):
+            if len(runs) * parameter.count > _MOST_COMBINATIONS:
                 return None
-            runs = np.column_stack([np.repeat(runs, int(kind.count), 0), np.tile(kind.every(), len(runs))])
-            runs = runs[self.sparsity.is_kept(runs)]
+            runs = np.column_stack([np.repeat(runs, int(parameter.count), 0), np.tile(parameter.every(), len(runs))])
+            runs = runs[self.sparsity.is_satisfied_by(runs)]
             least_sums = runs @ limits.weights[:, :n_set].T + least_terms[:, n_set:].sum(1)
             sizes = np.abs(least_sums) + np.abs(limits.bounds) + np.abs(least_terms).sum(1)
-            runs = runs[(least_sums <= limits.bounds + _SLACK * sizes).all(1)]
+            runs = runs[(least_sums <= limits.bounds + _LIMIT_TOLERANCE * sizes).all(1)]
         return runs
 
     def sample(self, count: int, rng: np.random.Generator, shares: np.ndarray | None = None) -> np.ndarray:
-        """Return up to `count` distinct runs that keep the rules: those at these shares, and then random ones.
+        """Return up to `count` distinct runs that satisfy the rules.
 
-        Linear limits may leave a tiny part of the box, so further runs are drawn from the region. If it has an
-        equality, they all are.
+        The first are the runs at `shares`, which are uniformly random by default. The limits may allow only a tiny part
+        of the box, so any shortfall is drawn from the region. If there is a region and any equality, `shares` is
+        ignored, and all the runs are drawn from the region.
         """
         if shares is None:
             shares = rng.random((count, len(self.kinds)))
@@ -256,7 +267,7 @@ class Rules:
             runs = distinct_runs(runs)
             if len(runs) >= count:
                 break
-            draws = self._draw_in_region(max(count, _DRAWS_A_ROUND), rng)
+            draws = self._draw_in_region(max(count, _DRAWS_PER_ROUND), rng)
             runs = np.concatenate([runs, self.repair(draws, rng)])
         return distinct_runs(runs)[:count]
 
@@ -272,6 +283,7 @@ class Rules:
 
 def distinct_runs(runs: np.ndarray) -> np.ndarray:
     """Return the first of each set of equal runs, in their order."""
+    # Each run's two 32-bit hashes are viewed as one 64-bit integer.
     hashes = hashes_of(np.ascontiguousarray(runs)).view(np.uint64)[:, 0]
     _, first_rows = np.unique(hashes, return_index=True)
     return runs[np.sort(first_rows)]

@@ -1,8 +1,9 @@
 """Turn a Space's runs into a model's inputs, and let the fitted model read the caller's own tables.
 
-Runs are arrays of numbers, (n, d), with NaN where a parameter is absent, as in `rules.py`. A model sees them in one of
-three forms: `as_shares`, where each number is its place in its range from 0 to 1, `as_logs` or `as_values`. Each fills
-in the absent parameters. `reading_runs` puts the same conversion inside a basis.
+The n runs of d parameters are an array, (n, d), of *numbers*: a numeric value, a level's position in its list (its
+*code*), or NaN where a conditional parameter is absent. A model's inputs are made by `as_shares`, `as_logs` or
+`as_values`. A *share* is a number's normalised position in its range, from 0 to 1. Each fills in the absent parameters.
+`reading_runs` puts the same conversion inside a basis.
 """
 
 import jax
@@ -17,7 +18,7 @@ from ..tables import Schema
 from .parameters import Levels, ListedNumbers, Parameter, Pinned, Range, ends_of
 from .rules import Rules
 
-#: The code of a category in a run that lacks it.
+#: The code of a categorical parameter in a run from which it is absent.
 ABSENT = -2
 # The line through these knots maps each number to itself.
 _IDENTITY_KNOTS = np.array([[0.0, 1.0], [0.0, 1.0]])
@@ -28,9 +29,9 @@ class Shares(Transformed):
     """A basis whose inputs are first mapped to shares of their ranges, each along a piecewise linear curve.
 
     Attributes:
-        basis: the basis of the shares.
-        knots: for each input, (2, k): k rising numbers, and their shares. The curve goes on straight past the ends.
-        logs: for each input, whether its curve is of its logarithm.
+        basis: the basis that is applied to the shares.
+        knots: for each input, (2, k): k rising numbers, and their shares. The curve is extrapolated linearly.
+        logs: for each input, whether its logarithm is taken first. The knots are then logarithms too.
     """
 
     basis: Basis
@@ -47,80 +48,85 @@ class Shares(Transformed):
 
 
 def as_shares(rules: Rules, runs: np.ndarray) -> np.ndarray:
-    """Return the runs with a share for each numeric parameter, and a code for each level."""
-    stand_ins = [_stand_in(kind) if isinstance(kind, Levels) else np.nan for kind in rules.kinds]
+    """Return the runs with a share for each numeric parameter, and a code for each categorical one."""
+    stand_ins = [_stand_in(parameter) if isinstance(parameter, Levels) else np.nan for parameter in rules.kinds]
     codes = np.where(np.isnan(runs), stand_ins, runs)
     return np.where(rules.is_level, codes, rules.shares_of(runs))
 
 
 def as_values(rules: Rules, runs: np.ndarray) -> np.ndarray:
     """Return the runs' own numbers, with a stand-in for each parameter that is absent."""
-    return np.where(np.isnan(runs), list(map(_stand_in, _underlying_kinds(rules))), runs)
+    return np.where(np.isnan(runs), list(map(_stand_in, _unpinned_parameters(rules))), runs)
 
 
 def as_logs(rules: Rules, runs: np.ndarray) -> np.ndarray:
     """Return what `as_values` does, with the natural logarithm of each parameter whose range has `log=True`."""
     values = as_values(rules, runs)
-    return np.log(values, out=values, where=np.array(list(map(_is_log, _underlying_kinds(rules)))))
+    return np.log(values, out=values, where=np.array(list(map(_is_log, _unpinned_parameters(rules)))))
 
 
 def reading_runs(basis: Basis, rules: Rules, takes_shares: bool, takes_logs: bool) -> Basis:
-    """Wrap a basis so that it reads the caller's tables of runs.
+    """Wrap a basis so that it accepts the caller's tables of runs, and converts them to its own inputs.
 
-    The basis takes what `as_shares` gives if `takes_shares`, or else what `as_logs` gives if `takes_logs`, and
-    otherwise what `as_values` gives.
+    The flags say which inputs `basis` expects: those of `as_shares` or of `as_logs`. `takes_shares` has priority. With
+    neither flag, it expects those of `as_values`.
     """
-    kinds = _underlying_kinds(rules)
-    logs = tuple(map(_is_log, kinds))
+    parameters = _unpinned_parameters(rules)
+    logs = tuple(map(_is_log, parameters))
     if takes_shares or (takes_logs and any(logs)):
-        curves = [_knots(kind) if takes_shares else _IDENTITY_KNOTS for kind in kinds]
+        curves = [_knots(parameter) if takes_shares else _IDENTITY_KNOTS for parameter in parameters]
         basis = Shares(basis, tuple(jax.device_put(knots.astype(default_float())) for knots in curves), logs)
-    return Encoded(Filled(basis, list(map(_stand_in, kinds))), _schema_of(rules))
+    return Encoded(Filled(basis, list(map(_stand_in, parameters))), _schema_of(rules))
 
 
 def _schema_of(rules: Rules) -> Schema:
     """Return the schema of tables of runs, in which a level's code is its position in the space's list.
 
-    A category that may be absent lists a blank level too, so that `ABSENT` is not taken for an unknown code.
+    A categorical parameter that may be absent lists a blank level too, so that `ABSENT` is not taken for an unknown
+    code.
     """
     levels: list[list[str] | None] = []
     codes: list[list[int] | None] = []
-    for column, kind in enumerate(rules.kinds):
-        if not isinstance(kind, Levels):
+    for column, parameter in enumerate(rules.kinds):
+        if not isinstance(parameter, Levels):
             levels.append(None)
             codes.append(None)
         elif column in rules.conditional:
-            levels.append([*kind.names, ""])
-            codes.append([*range(kind.count), ABSENT])
+            levels.append([*parameter.names, ""])
+            codes.append([*range(parameter.count), ABSENT])
         else:
-            levels.append(kind.names)
-            codes.append([*range(kind.count)])
+            levels.append(parameter.names)
+            codes.append([*range(parameter.count)])
     return Schema(rules.names, levels, codes, optional=[rules.names[column] for column in rules.conditional])
 
 
-def _underlying_kinds(rules: Rules) -> list[Parameter]:
-    """Return the parameters, with the one that each `Pinned` wraps in its place."""
-    return [kind.kind if isinstance(kind, Pinned) else kind for kind in rules.kinds]
+def _unpinned_parameters(rules: Rules) -> list[Parameter]:
+    """Return the parameters, with each `Pinned` replaced by the original that it wraps."""
+    return [parameter.original if isinstance(parameter, Pinned) else parameter for parameter in rules.kinds]
 
 
-def _is_log(kind: Parameter) -> bool:
-    return isinstance(kind, Range) and kind.log
+def _is_log(parameter: Parameter) -> bool:
+    return isinstance(parameter, Range) and parameter.log
 
 
-def _knots(kind: Parameter) -> np.ndarray:
+def _knots(parameter: Parameter) -> np.ndarray:
     """Return the knots of the curve from a parameter's numbers, or their logarithms, to its shares, (2, k)."""
-    if isinstance(kind, Levels):  # A code stays as it is.
+    if isinstance(parameter, Levels):  # A code stays as it is.
         return _IDENTITY_KNOTS
-    numbers = kind.every() if isinstance(kind, ListedNumbers) else ends_of(kind)
+    numbers = parameter.every() if isinstance(parameter, ListedNumbers) else ends_of(parameter)
     if numbers[0] == numbers[-1]:  # A line needs two different knots.
         numbers = numbers[0] + np.array([0.0, 1.0])
-    return np.array([np.log(numbers) if _is_log(kind) else numbers, kind.share_of(numbers)])
+    return np.array([np.log(numbers) if _is_log(parameter) else numbers, parameter.share_of(numbers)])
 
 
-def _stand_in(kind: Parameter) -> float:
-    """Return the number that fills a gap: the middle of a range, the code of the level None, or else `ABSENT`."""
-    if isinstance(kind, Levels):
-        return next((code for code, value in enumerate(kind.values) if value is None), ABSENT)
-    knot_numbers, knot_shares = _knots(kind)
+def _stand_in(parameter: Parameter) -> float:
+    """Return the number that replaces an absent parameter.
+
+    For a numeric parameter it is the middle of the range. For a categorical one it is the code of the level None, if
+    that is listed, and otherwise `ABSENT`.
+    """
+    if isinstance(parameter, Levels):
+        return next((code for code, value in enumerate(parameter.values) if value is None), ABSENT)
+    knot_numbers, knot_shares = _knots(parameter)
     middle = np.interp(0.5, knot_shares, knot_numbers)
-    return float(np.exp(middle) if _is_log(kind) else middle)
+    return float(np.exp(middle) if _is_log(parameter) else middle)

@@ -18,17 +18,20 @@ class Space:
     """The runs that `suggest` may choose (a search space): named parameters, and the constraints among them.
 
     Args:
-        parameters: {name: a Range, a list of levels, or one fixed value}, 256 at most. A fixed value that is not
-            plain, like a number or text, goes in a list of one.
-        where: linear limits on the numeric parameters, such as "2*u + v <= 4", as for `design.linear_limits`. A limit
-            does not bind a run that lacks one of its parameters.
+        parameters: {name: a Range, a list of levels, or one fixed value}, 256 at most. A fixed value may stand alone if
+            it is of a simple type, such as a number or text. Put any other object in a list of one.
+        where: linear constraints (limits) on the numeric parameters, such as "2*u + v <= 4", as for
+            `design.linear_limits`. A limit is ignored in a run from which one of the limit's parameters is absent (see
+            `when`).
         forbid: combinations that cannot be run, each as {name: a level, or a list of levels}.
         mixture: (names, total) for numeric parameters with a fixed sum, or just their names for a sum of 1. It may
             also be a list of such rules, which all hold.
-        when: {name: {other: its levels}}. That parameter applies only at those levels, and is otherwise absent.
-        resolution: rounds each continuous Range to round numbers, which are at least this share of it apart.
-        allow: any other limit, as a function. It takes {name: a NumPy column of runs}, and returns True for each run
-            that is possible. An absent number is NaN there, and an absent level None.
+        when: {name: {other: its levels}}. The parameter `name` applies only in runs where `other` has one of those
+            levels, and is otherwise absent.
+        resolution: rounds each continuous Range to a step of this fraction of its span, rounded up to 1, 2 or 5 times a
+            power of ten. Steps may be finer on a log scale, and for the terms of an equality or a mixture.
+        allow: any other constraint, as a function. It takes {name: a NumPy column of runs}, and returns True for each
+            run that is possible. An absent number is NaN there, and an absent level None.
         at_most: (names, k) for numeric parameters, such as ingredients, of which at most k are not 0 in any run. It may
             also be a list of such rules, which all hold.
 
@@ -62,6 +65,7 @@ class Space:
     def grid(self, *, key: Array | None = None) -> list[dict[str, Any]]:
         """Return candidates for a design: every level, 3 to 21 values of each Range, and the corners that limits make.
 
-        From a grid of over 20,000 points it takes that many at random, by the key.
+        A Range with fewer values gives them all. Only runs that satisfy the constraints are returned. From a grid of
+        over 20,000 points, that many are drawn at random with `key`.
         """
         return self._rules.as_dicts(grid_of(self._rules, np.random.default_rng(seed_of(key))))

@@ -1,7 +1,7 @@
-"""Keep a Space's `at_most` rules (cardinality constraints): at most k of some parameters are not zero in any run.
+"""Enforce a Space's `at_most` rules (cardinality constraints): at most k of some parameters are not zero in any run.
 
-The parameters that such a rule names are called *ingredients*. Runs are arrays of numbers, (n, d), with NaN where a
-parameter is absent, which counts as zero.
+The parameters that such a rule names are called *ingredients*. The n runs of d parameters are an array, (n, d), with
+NaN where a parameter is absent, which counts as zero.
 """
 
 from collections.abc import Sequence
@@ -14,12 +14,12 @@ from .parameters import Levels, Parameter, ends_of
 
 AtMost: TypeAlias = tuple[Sequence[str], int]
 
-# This share of random runs draw their count of ingredients from 1 to the limit. The others use all that they may.
-_SPARSER_SHARE = 0.25
+# With this probability, a random run's allowance under a rule is drawn uniformly from 1 to k. Otherwise it is k.
+_SPARSER_PROBABILITY = 0.25
 
 
 def _read_rules(at_most: Any) -> list[tuple[list[str], int]]:
-    """Read one rule, or a list of them, as (names, count) pairs."""
+    """Convert one rule, or a list of them, to (names, count) pairs."""
     if at_most is None:
         return []
     is_list_of_rules = isinstance(at_most, list | tuple) and all(isinstance(rule, list | tuple) for rule in at_most)
@@ -47,49 +47,50 @@ class Sparsity(NamedTuple):
     spans: np.ndarray
 
     @classmethod
-    def of(cls, at_most: AtMost | Sequence[AtMost] | None, names: list[str], kinds: list[Parameter]) -> "Sparsity":
-        """Read the argument of a Space whose parameters have these names and kinds."""
+    def of(cls, at_most: AtMost | Sequence[AtMost] | None, names: list[str], parameters: list[Parameter]) -> "Sparsity":
+        """Validate and convert the `at_most` of a Space that has these parameters."""
         rules = _read_rules(at_most)
         named = list(dict.fromkeys(name for ingredients, _ in rules for name in ingredients))
-        if wrong := [name for name in named if name not in names or isinstance(kinds[names.index(name)], Levels)]:
+        if wrong := [name for name in named if name not in names or isinstance(parameters[names.index(name)], Levels)]:
             raise ValueError(f"at_most names {wrong[0]!r}, which is not a numeric parameter. They are {names[:20]}.")
         columns = np.array([names.index(name) for name in named], int)
         with np.errstate(divide="ignore"):
-            is_never_zero = np.array([kinds[column].nearest(np.zeros(1))[0] != 0 for column in columns], bool)
+            is_never_zero = np.array([parameters[column].nearest(np.zeros(1))[0] != 0 for column in columns], bool)
         members = np.zeros((len(named), len(rules)), bool)
         for position, (ingredients, count) in enumerate(rules):
             members[:, position] = [name in ingredients for name in named]
-            stuck = [names[column] for column in columns[members[:, position] & is_never_zero]]
-            if len(stuck) > count:
-                raise ValueError(f"at_most allows {count} to be other than zero, but {stuck} can never be zero.")
+            never_zero = [names[column] for column in columns[members[:, position] & is_never_zero]]
+            if len(never_zero) > count:
+                raise ValueError(f"at_most allows {count} to be other than zero, but {never_zero} can never be zero.")
         most = np.array([count for _, count in rules], int)
-        spans = np.array([np.ptp(ends_of(kinds[column])) for column in columns])
+        spans = np.array([np.ptp(ends_of(parameters[column])) for column in columns])
         return cls(columns, members, most, is_never_zero, np.where(spans > 0, spans, 1))
 
-    def is_kept(self, runs: np.ndarray) -> np.ndarray:
-        """Mark the runs that keep every rule, (n,). They may be partial, with only their first few columns so far."""
+    def is_satisfied_by(self, runs: np.ndarray) -> np.ndarray:
+        """Mark the runs that satisfy every rule, (n,). Runs may be partial, with only the first few columns."""
         is_present = self.columns < runs.shape[1]
         is_used = np.nan_to_num(runs[:, self.columns[is_present]]) != 0
         return (is_used @ self.members[is_present].astype(float) <= self.most).all(1)
 
     def mark_unused(self, runs: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
-        """Mark the entries of these runs, (n, d), to set to zero so that they keep the rules.
+        """Mark the entries of these runs, (n, d), to set to zero so that the runs satisfy the rules.
 
-        Ingredients that cannot be zero stay. The others are taken from the largest down, or with `rng` in a random
-        order, and each stays if all its rules have room.
+        Ingredients that cannot be zero stay. The other ingredients are visited from the largest down, relative to their
+        spans, and each stays unless one of its rules has no places left. With `rng` the order is random, and some runs
+        get fewer places than a rule allows.
         """
         priorities = np.abs(np.nan_to_num(runs[:, self.columns])) / self.spans
-        room = np.tile(self.most, (len(runs), 1))
+        places_left = np.tile(self.most, (len(runs), 1))
         if rng is not None and len(self.columns):
             priorities = rng.random(priorities.shape)
-            is_sparser = rng.random(room.shape) < _SPARSER_SHARE
-            room = np.where(is_sparser, rng.integers(1, self.most + 1, room.shape), room)
+            is_sparser = rng.random(places_left.shape) < _SPARSER_PROBABILITY
+            places_left = np.where(is_sparser, rng.integers(1, self.most + 1, places_left.shape), places_left)
         order = np.argsort(np.where(self.is_never_zero, -np.inf, -priorities), axis=1)
         is_unused = np.zeros(runs.shape, bool)
         # Each turn deals with one ingredient of every run.
         for ingredients in order.T:
             is_member = self.members[ingredients]
-            stays = self.is_never_zero[ingredients] | ~(is_member & (room <= 0)).any(1)
-            room -= is_member & stays[:, None]
+            stays = self.is_never_zero[ingredients] | ~(is_member & (places_left <= 0)).any(1)
+            places_left -= is_member & stays[:, None]
             is_unused[np.arange(len(runs)), self.columns[ingredients]] = ~stays
         return is_unused

@@ -1,7 +1,8 @@
-"""Move runs onto a Space's equalities of several terms, such as a mixture's total, which no random run would keep.
+"""Adjust runs to satisfy a Space's *sums*: its equality constraints of several terms, such as a mixture's total.
 
-A run is first projected onto the sums. That ignores the parameters' bounds and steps, so it is then moved to values
-that they can take, and whatever a sum lacks after that is given to its terms in turn.
+A random run would not satisfy a sum, so it is first projected onto the sums. The projection ignores the parameters'
+bounds and steps, so the terms are then rounded to values that they can take. Any remaining shortfall is offered to each
+term in turn.
 """
 
 from typing import NamedTuple
@@ -15,7 +16,7 @@ class Sums(NamedTuple):
     """The s equalities weights·run = totals.
 
     Attributes:
-        weights: (s, d), where d counts the space's parameters.
+        weights: the coefficients, (s, d), where d counts the space's parameters.
         totals: (s,).
     """
 
@@ -23,34 +24,37 @@ class Sums(NamedTuple):
     totals: np.ndarray
 
     def restore(
-        self, runs: np.ndarray, is_free: np.ndarray, kinds: list[Parameter], takes_any_value: np.ndarray
+        self, runs: np.ndarray, is_free: np.ndarray, parameters: list[Parameter], takes_any_value: np.ndarray
     ) -> np.ndarray:
-        """Return runs near these that keep the sums. Some may still miss one, if their terms have no room.
+        """Return nearby runs that satisfy the sums. A run may still fail to, if bounds or steps prevent it.
 
         Args:
             runs: the parameters' numbers, (n, d).
             is_free: which of those entries may be changed for the sake of a sum, (n, d).
-            kinds: the d parameters.
+            parameters: the d parameters.
             takes_any_value: which parameters have neither steps nor a coarse rounding, (d,).
         """
         if len(self.totals) == 0:
             return runs
         runs = self._project(runs, is_free)
         if np.count_nonzero(self.weights, axis=0).max() > 1:
-            # Sums that share terms cannot each make up for steps and bounds in turn, so they do it together.
-            runs = nearest_in_columns(kinds, runs)
-            shares = shares_in_columns(kinds, runs)
+            # Sums that share terms cannot be corrected one at a time. So round, and project again, moving only the
+            # continuous terms that are strictly inside their ranges (0 < share < 1).
+            runs = nearest_in_columns(parameters, runs)
+            shares = shares_in_columns(parameters, runs)
             runs = self._project(runs, is_free & takes_any_value & (shares > 0) & (shares < 1))
         is_free = is_free.copy()
         for weights, total in zip(self.weights, self.totals, strict=True):
             columns = np.flatnonzero(weights)
-            term_kinds = [kinds[column] for column in columns]
-            runs[:, columns] = _restore_sum(runs[:, columns], is_free[:, columns], term_kinds, weights[columns], total)
+            term_parameters = [parameters[column] for column in columns]
+            runs[:, columns] = _restore_sum(
+                runs[:, columns], is_free[:, columns], term_parameters, weights[columns], total
+            )
             is_free[:, columns] = False  # Otherwise a later sum that shares a term would undo this one.
         return runs
 
     def _project(self, runs: np.ndarray, is_free: np.ndarray) -> np.ndarray:
-        """Change the free entries of each run by the least amount that keeps the sums.
+        """Change the free entries of each run by the least amount that satisfies the sums.
 
         With A the weights, b the totals and F = diag(is_free), a run x becomes x + FAᵀ(AFAᵀ)⁺(b − Ax).
         """
@@ -62,17 +66,17 @@ class Sums(NamedTuple):
 
 
 def _restore_sum(
-    terms: np.ndarray, is_free: np.ndarray, kinds: list[Parameter], weights: np.ndarray, total: float
+    terms: np.ndarray, is_free: np.ndarray, parameters: list[Parameter], weights: np.ndarray, total: float
 ) -> np.ndarray:
-    """Move one sum's t terms, (n, t), to values that they can take, and give what it then lacks to each in turn."""
-    terms = nearest_in_columns(kinds, terms)
-    low, high = np.array([ends_of(kind) for kind in kinds]).T
+    """Round one sum's t terms, (n, t), to possible values, and add the shortfall to each free term in turn."""
+    terms = nearest_in_columns(parameters, terms)
+    low, high = np.array([ends_of(parameter) for parameter in parameters]).T
     # Terms that are inside their ranges go first, so that one at an end, such as 0, stays there if it can.
     for may_move in (is_free & (terms > low) & (terms < high), is_free):
-        for position, kind in enumerate(kinds):
+        for position, parameter in enumerate(parameters):
             shortfall = total - terms @ weights
-            moved = kind.nearest(terms[:, position] + shortfall / weights[position])
+            moved = parameter.nearest(terms[:, position] + shortfall / weights[position])
             is_short = np.abs(shortfall) > 1e-15 * (np.abs(terms) @ np.abs(weights))
             terms[:, position] = np.where(may_move[:, position] & is_short, moved, terms[:, position])
-    # A trace that rounding left above the low end is no real amount.
+    # A term that only rounding error leaves above its lower bound, such as 1e-17 for 0, is set to that bound.
     return np.where(terms - low < 1e-14 * (high - low), low, terms)

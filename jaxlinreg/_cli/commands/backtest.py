@@ -1,4 +1,8 @@
-"""`jaxlinreg backtest` replays selection on past runs, to see whether it would have beaten random sampling."""
+"""`jaxlinreg backtest` replays selection on past runs, to see whether it would have beaten random sampling.
+
+A replay hides the measured values (labels), and reveals those of the rows that a criterion (acquisition function)
+picks. A *search* maximises or minimises the measured column. Any other replay is judged by its error on held-out rows.
+"""
 
 import argparse
 import functools
@@ -108,7 +112,7 @@ def _verdict(low: float, high: float) -> str:
 
 
 def _report_search(result: "jlr.diagnostics.Backtest", is_log: bool) -> list[list[str]]:
-    """Tell the user what each criterion reached in the end, and return the table of its best results and top rows."""
+    """Print what each criterion reached in the end, and return a table of its best result and top-1% rows found."""
     rows = [["criterion", "labels", "best", "top_rows_found"]]
     for name, best_labels in result.best.items():
         best = (np.exp(best_labels) if is_log else best_labels).mean(0)

@@ -60,7 +60,7 @@ def _warn_of_levels_not_offered(inputs: ModelInputs, x: np.ndarray, existing: np
 def _plan_runs(
     candidates: Table, inputs: ModelInputs, x: np.ndarray, existing: np.ndarray, options: argparse.Namespace
 ) -> tuple["jlr.design.Plan", np.ndarray]:
-    """Plan among the candidates that keep the rules, and describe the plan. Return it, and each run's row of x."""
+    """Plan among the candidates that the constraints allow, and print a summary. Return the plan and its rows of x."""
     hard_keys = named_keys(options.hard_to_change, [candidates])
     mixtures = [named_keys(components, [candidates]) for components, _ in map(read_mixture, options.mixture)]
     implied_keys = _implied_components(mixtures, hard_keys)
@@ -89,9 +89,10 @@ def _plan_runs(
 
 
 def _implied_components(mixtures: list[list[str]], hard_keys: list[str]) -> list[str]:
-    """Name a component of each mixture but the first, which needs no term because the others determine it.
+    """Return the keys of the components to leave out of the model, because the rest of their mixture determines them.
 
-    The first mixture keeps all its components, since Scheffé's terms take the place of the constant.
+    Each mixture after the first gives its last component that is neither hard to change nor in an earlier mixture, if
+    it has one. The first mixture keeps all its components, since Scheffé's terms take the place of the constant.
     """
     implied = []
     for number, components in enumerate(mixtures[1:], 1):
@@ -110,7 +111,7 @@ def _describe_plan(plan: "jlr.design.Plan", n_candidates: int, options: argparse
     if plan.groups.any():
         grouping = f" inside {plan.groups.max() + 1} {_group_heading(options).replace('_', ' ')}s"
     say(f"{options.n} runs for the {plan.model} model ({plan.n_terms} terms), in random order{grouping}.")
-    if plan.efficiency_bound is None:  # A split plot has no bound.
+    if plan.efficiency_bound is None:  # A split-plot design has no bound on its efficiency.
         say(f"Taking the plots to vary as much as the runs inside one, D = {plan.value:.4g}.")
     else:
         bound = f"{options.criterion[0].upper()}-efficiency is at least {plan.efficiency_bound:.1%}"

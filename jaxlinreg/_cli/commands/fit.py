@@ -42,7 +42,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
 
 
 def _warn_of_constant_inputs(runs: Runs) -> None:
-    """Warn of the inputs that vary by no more than rounding. That is usual for a bit or a site, so those pass."""
+    """Warn of inputs that are constant to a relative 1e-13. Molecules and sequences are exempt."""
     is_constant = np.ptp(runs.x, axis=0) <= 1e-13 * np.abs(runs.x).max(0)
     columns = [runs.inputs.sources[position] for position in np.flatnonzero(is_constant)]
     if names := [column.name for column in columns if not column.reader]:

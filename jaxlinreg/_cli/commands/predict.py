@@ -42,7 +42,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
 
 
 def _encode(model: SavedModel, table: Table) -> np.ndarray:
-    """Return a table's inputs as the model's beliefs take them, with the block last if it has blocks."""
+    """Return a table's inputs as the saved posteriors take them, with any block (group of runs) as the last."""
     x = model.inputs.encode(table)
     if model.takes_indicators and model.inputs.levels:
         x = _codes_to_indicators(model.inputs, x)
@@ -55,7 +55,7 @@ def _encode(model: SavedModel, table: Table) -> np.ndarray:
 
 
 def _codes_to_indicators(inputs: ModelInputs, x: np.ndarray) -> np.ndarray:
-    """Put a column of 0 and 1 for each level in place of a category's codes."""
+    """Replace each categorical input's integer codes with one-hot columns, which old models take."""
     columns = list(x.T)
     for position, levels in inputs.levels.items():
         columns[position] = columns[position][:, None] == np.arange(len(levels))
@@ -71,7 +71,7 @@ def _predict_in_chunks(model: SavedModel, x: np.ndarray) -> dict[str, ResultColu
 
 
 def _predict(model: SavedModel, x: np.ndarray) -> dict[str, ResultColumn]:
-    """Return the columns to add for these inputs. Those of any response but the first end in its name."""
+    """Return the columns to add for these inputs. After the first response, their names end in the response's."""
     if model.has_classes:
         return classified_columns(jlr.classify(model.responses[0].belief, x))
     results: dict[str, ResultColumn] = {}

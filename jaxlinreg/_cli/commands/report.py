@@ -1,6 +1,7 @@
 """Gather the findings about each fitted response, which `fit` prints and which --report writes as a page.
 
-A response is a measured column, and is known by its key. Its belief is its posterior.
+A response is a measured column, and is known by its key (its case-folded name). Its *labels* are the values that are
+modelled, and its *belief* is its posterior. *Plots* are the whole plots of a split-plot design, and not pictures.
 """
 
 import argparse
@@ -26,7 +27,7 @@ def report_findings(
     title: str,
     notes: dict[str, str],
 ) -> list["jlr.diagnostics.Findings"]:
-    """Return each response's findings, name its most doubtful labels, and write the page if --report asks for one.
+    """Return each response's findings, print its most doubtful labels, and write the page if --report asks for one.
 
     `notes` are more lines for each summary, by topic. The doubtful labels are on the page, but not in what is returned.
     """
@@ -49,7 +50,7 @@ def _describe_suspect_labels(runs: Runs, key: str, belief: "jlr.Posterior | jlr.
     """Say where the most doubtful labels are written, or return "" if they cannot be ranked."""
     try:
         order = jlr.diagnostics.suspect_labels(belief, *runs.with_block_as_input().labelled_data(key))
-    except jlr.NumericalError:  # Some run is so unlike the others that it cannot be left out.
+    except jlr.NumericalError:  # Some run is so unlike the others that its leave-one-out prediction fails.
         return ""
     suspects = np.flatnonzero(runs.is_labelled(key))[order[:_MOST_SUSPECTS_NAMED]]
     return f"{runs.places(suspects)}, from the most doubtful"
@@ -102,14 +103,15 @@ def _gather_findings(
 
 
 def _noise_scale(belief: "jlr.Posterior | jlr.Process", deviations: np.ndarray | None) -> np.ndarray | None:
-    """Return each run's noise variance over the model's, 1/β, from the runs' known standard deviations.
+    """Return each run's noise variance divided by the model's noise variance 1/β, or None without `deviations`.
 
-    The model's noise is that of a run with the median known deviation. All the runs share what that leaves unexplained.
+    For known standard deviations s, that is βs² + max(1 − median(βs²), 1e-6). The model's noise is taken to be that of
+    the median run. The part of it that s does not explain is added to every run.
     """
     if deviations is None:
         return None
-    known_shares = np.square(deviations) * float(belief.model.beta)
-    return known_shares + max(1 - np.median(known_shares), 1e-6)
+    known_fractions = np.square(deviations) * float(belief.model.beta)
+    return known_fractions + max(1 - np.median(known_fractions), 1e-6)
 
 
 def _describe_data(runs: Runs, key: str) -> dict[str, str]:

@@ -1,8 +1,11 @@
 """`jaxlinreg select` reads past runs and candidates, calls `suggest`, and writes the picks with their predictions.
 
-The candidates are either the rows of a table, which is `suggest`'s pool, or the Space that --factor describes. A
-response is a measured column, and is known by its key. `suggest` is not told of blocks: each block's shift is taken out
-of its labels first, and is added back to the predictions for any pick in that block.
+The candidates are either the rows of a table, which is `suggest`'s pool, or the Space that --factor describes. A *pick*
+is a chosen candidate. A *response* is a measured column, and is known by its key (its case-folded name). Its *results*
+are as measured, and its *labels* are what is modelled, which with --log are their logarithms.
+
+A *block* is a group of runs, such as a day's, whose labels share a shift. `suggest` is not told of blocks: each block's
+shift is taken out of its labels first, and is added back to the predictions for any pick in that block.
 """
 
 import argparse
@@ -22,7 +25,7 @@ from ..data.encoding import infer_inputs, name_npy_columns
 from ..data.factors import Factors
 from ..data.pool import pool_arguments, warn_of_outliers
 from ..data.results import read_results
-from ..data.rules import keeps_rules
+from ..data.rules import satisfies_rules
 from ..data.runs import Runs, left_out_rows, model_settings
 from ..files.outputs import Outputs
 from ..files.reading import read_table
@@ -39,18 +42,19 @@ from ..messages import UserError, quote_list, say
 from ..pictures import draw_front, draw_picks
 from .report import report_findings
 
-# This stands in for an empty cell when runs are compared, so that one matches only another.
-_EMPTY = -1e30
+# This stands in for an empty cell when runs are compared, so that it matches only another empty cell.
+_MISSING_STAND_IN = -1e30
 
 
 class _Campaign(NamedTuple):
-    """The state of the past runs.
+    """The state of the experiments so far.
 
     Attributes:
-        runs: all of them.
+        runs: all the past runs.
         finished: the positions of those that have some result, or that failed.
         pending: the positions of those whose results have not come.
-        block_shifts: each block's shift, by response. A response is here only if it has some label.
+        block_shifts: each block's shift, by response. The keys are exactly the responses that have a label, even if
+            there are no blocks, so this also serves as the list of labelled responses.
     """
 
     runs: Runs
@@ -88,7 +92,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
     settings = model_settings(options, runs.inputs) | {"learn_by": options.criterion}
     is_allowed = np.ones(len(runs.x), bool)
     if past and aims.sought:
-        is_allowed = np.concatenate([keeps_rules(table, candidates, options) for table in past])
+        is_allowed = np.concatenate([satisfies_rules(table, candidates, options) for table in past])
     settings |= _goal_settings(campaign, aims, is_allowed, options)
     settings |= _label_settings(campaign)
     if options.earlier:
@@ -126,9 +130,10 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
 
 
 def _read_candidates(options: argparse.Namespace) -> tuple[Table, Factors | None]:
-    """Return a pool and None, or the outline of the factors and those factors, whose Space is then searched.
+    """Return the table of candidates, and the factors if their Space is to be searched, or else None.
 
-    Costs, quotas and repeats need rows. With those, or if no factor is a range, the factors' grid is the pool.
+    When a Space is searched, the table is only its outline: the levels and the ends of the ranges. Costs, quotas and
+    repeats need listed rows. With those flags, or if no factor is a range, the table is the factors' grid.
     """
     if options.pool:
         return read_table(options.pool, options), None
@@ -183,7 +188,7 @@ def _assess_campaign(runs: Runs, options: argparse.Namespace) -> _Campaign:
 def _read_earlier_task(
     path: str, keys: list[str], runs: Runs, factors: Factors | None, options: argparse.Namespace
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Return the inputs and results of another task's finished runs, which has this task's inputs and responses."""
+    """Return the inputs and results of the finished runs in an --earlier file, which must have this task's columns."""
     if not keys or options.classify:
         raise UserError("--earlier needs a measured quantity. Name it with --maximize, --minimize or --target.")
     table = read_table(path, options)
@@ -199,7 +204,11 @@ def _read_earlier_task(
 def _goal_settings(
     campaign: _Campaign, aims: Aims, is_allowed: np.ndarray, options: argparse.Namespace
 ) -> dict[str, Any]:
-    """Return `aim` and `require`, or neither if the picks are to learn. A search also names its best runs so far."""
+    """Return `suggest`'s `aim` and `require`, as far as they apply. An empty dict makes it pick runs to learn from.
+
+    It may print why no search is possible yet, or the best runs so far. `is_allowed` marks the past runs whose inputs
+    satisfy the constraints.
+    """
     runs = campaign.runs
     n_labelled_responses = len(campaign.block_shifts)
     goal: dict[str, Any] = {}
@@ -232,7 +241,7 @@ def _class_to_find(runs: Runs, options: argparse.Namespace) -> int:
 
 
 def _label_settings(campaign: _Campaign) -> dict[str, Any]:
-    """Return `noise` and `label_range`, for any responses that have labels and have those."""
+    """Return `suggest`'s `noise` and `label_range`, for the labelled responses that have --noise or --label-range."""
     runs, labelled = campaign.runs, list(campaign.block_shifts)
     settings: dict[str, Any] = {}
     if noise := {key: runs.label_deviations(key)[campaign.finished] for key in labelled if runs.has_known_noise(key)}:
@@ -243,7 +252,10 @@ def _label_settings(campaign: _Campaign) -> dict[str, Any]:
 
 
 def _modelled_responses(campaign: _Campaign, aims: Aims, options: argparse.Namespace) -> list[str]:
-    """Return the keys of the responses that have labels, or if none has, of those that --earlier has labels for."""
+    """Return the keys of the responses that have labels.
+
+    If no response has any, return all the responses' keys with --earlier, and otherwise the placeholder "".
+    """
     if campaign.block_shifts:
         return list(campaign.block_shifts)
     return aims.responses if options.earlier else [""]  # `suggest` needs some output, even with no name.
@@ -295,9 +307,10 @@ def _pick_from_space(
     """Search the factors' Space for k runs."""
     runs, finished, pending, _ = campaign
     past = factors.settings_in(runs.tables)
-    # A hundredth of a range is about what a laboratory can set, unless that leaves too few runs to choose from.
+    # A laboratory can set about a hundredth of a range. The resolution is finer if that is needed for the ranges' grid
+    # to have about four points for each past or new run.
     resolution = min(0.01, (4 * (k + len(past))) ** (-1 / len(factors.ranges)))
-    # A Space knows its own categories, and takes no gaps.
+    # A Space knows which of its parameters are categorical, and accepts no missing values.
     settings = settings | {"categorical": None, "missing": "refuse"}
     with _warning_of_left_out(campaign):
         space = factors.space(resolution)
@@ -319,7 +332,7 @@ def _warning_of_left_out(campaign: _Campaign) -> Iterator[None]:
 
 
 def _find_incumbent(suggestion: "jlr.Suggestion", campaign: _Campaign, factors: Factors | None) -> int | None:
-    """Return the position of the run that `suggest` calls best, or of its first replicate, or None if it names none."""
+    """Return the position of the first finished run nearest to `suggestion.best`, or None if there is no best."""
     if suggestion.best is None:
         return None
     runs = campaign.runs
@@ -327,7 +340,9 @@ def _find_incumbent(suggestion: "jlr.Suggestion", campaign: _Campaign, factors: 
         best_x = np.asarray(suggestion.best.x)[None]
     else:
         best_x = runs.inputs.encode(factors.table([cast(dict, suggestion.best.x)]))
-    differences = np.nan_to_num(runs.x[campaign.finished], nan=_EMPTY) - np.nan_to_num(best_x.astype(float), nan=_EMPTY)
+    differences = np.nan_to_num(runs.x[campaign.finished], nan=_MISSING_STAND_IN) - np.nan_to_num(
+        best_x.astype(float), nan=_MISSING_STAND_IN
+    )
     return int(campaign.finished[np.abs(differences).sum(1).argmin()])
 
 
@@ -342,7 +357,7 @@ def _tell_remarks(notes: dict[str, str], strategy: "jlr.Strategy", earlier_paths
 
 
 def _class_results(picked: _PickedRows, runs: Runs, is_space: bool) -> dict[str, ResultColumn]:
-    """Return the columns of each pick's likeliest class, as it was typed, and of its probability."""
+    """Return the columns of each pick's most probable class, as it was typed, and of its probability."""
     x = picked.suggestion.x if is_space else picked.x[picked.rows]
     results = classified_columns(jlr.classify(picked.suggestion.belief, x))
     (key,) = runs.measured

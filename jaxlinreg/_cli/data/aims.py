@@ -1,7 +1,8 @@
-"""Read what `select` is for, from --target, --maximize, --minimize, --aim and --require, and name the best runs.
+"""Parse the goal of `select` from --target, --maximize, --minimize, --aim and --require, and name the best runs.
 
-A response is a measured column, and is known by its key. It is *sought* if it is to be made high, low or equal to a
-number, and otherwise it is only learnt about or limited.
+A response is a measured column, and is known by its key (its tidied, case-folded name). It is *sought* if it is to be
+maximised, minimised or brought to a given value. Otherwise it is only learnt about, or constrained by --require. A
+*result* is its measured value in one run.
 """
 
 import argparse
@@ -59,7 +60,7 @@ class Aims:
 
     @property
     def sought(self) -> list[str]:
-        """Return the keys of the responses that are to be optimised."""
+        """Return the keys of the responses that are to be maximised, minimised or brought to a value."""
         return [key for key, aim in self.by_response.items() if aim != "learn"]
 
     def as_modelled(self, runs: Runs) -> "Aims":
@@ -76,7 +77,11 @@ class Aims:
         return Aims(aims, {key: (scaled(key, low), scaled(key, high)) for key, (low, high) in self.limits.items()})
 
     def tell_best_runs(self, runs: Runs, is_allowed: np.ndarray) -> None:
-        """Name the best of the allowed runs, or their Pareto front, by their results as measured."""
+        """Print the best past run by its measured results, or the Pareto front if several responses are sought.
+
+        Only runs that meet --require count, and only if `is_allowed`, (n,), says that their inputs satisfy the
+        constraints.
+        """
         measured = {key: np.where(is_allowed, results, np.nan) for key, results in runs.measured.items()}
         front = jlr.diagnostics.pareto_front(measured, self.by_response, require=self.limits)
         proviso = ""
@@ -96,9 +101,10 @@ class Aims:
             say("\n".join(lines))
 
     def describe_incumbent(self, suggestion: "jlr.Suggestion", runs: Runs, incumbent: int) -> dict[str, str]:
-        """Return two lines, by topic, in the table's own units: the run to adopt now, and what the picks may gain.
+        """Describe the best run so far (the incumbent) and the new runs' expected gain, as {heading: text}.
 
-        `incumbent` is the position among the runs of the one that the suggestion calls best.
+        `incumbent` is the position of `suggestion.best` among the runs. Exactly one response must be sought. The
+        numbers are in the table's own units, except that a --log response's gain is a percentage.
         """
         (key,) = self.sought
         best = cast("jlr.Best", suggestion.best)
@@ -128,7 +134,7 @@ class Aims:
 
 
 def _format_in_interval(value: float, length: float) -> str:
-    """Return a number with three digits, or with more if it takes more to show an interval of this length."""
+    """Format a number to 3 significant digits, or to more if needed to reach the second digit of `length`."""
     digits = 3
     if 0 < length < abs(value) < math.inf:
         digits = max(digits, math.ceil(math.log10(abs(value) / length)) + 2)

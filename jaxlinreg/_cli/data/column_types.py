@@ -1,7 +1,8 @@
-"""Guess whether a column holds numbers or the levels of a category, when no flag says.
+"""Guess whether a column is numeric or categorical, when no flag says.
 
-The guess leans towards numbers. A stray cell in a numeric column must be an error that names it, and not a reason to
-model every number as a level. A column is known by its key, and is judged by all the tables together.
+The guess leans towards numbers. One mistyped cell in a numeric column should cause an error that names the cell, and
+should not make the whole column categorical. A column is known by its key (its tidied, case-folded name), and is judged
+by all the tables together.
 """
 
 import collections
@@ -19,7 +20,11 @@ _MISSING_LEVELS = ("NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null")
 
 
 def looks_numeric(key: str, tables: list[Table]) -> bool:
-    """Say whether a column is meant to hold numbers: if one cell is a number, or nearly all have the same unit."""
+    """Say whether a column is meant to hold numbers.
+
+    It is if any cell is a number, or if nearly all cells are durations or have the same unit. The exception is a column
+    of numbered names, such as 7, 8, 8-1.
+    """
     if _has_numbered_names(key, tables):
         return False
     # Each cell that is not blank has a notation: "duration", a (prefix, unit) pair, or None for other text.
@@ -46,7 +51,7 @@ def looks_numeric(key: str, tables: list[Table]) -> bool:
 
 
 def _has_numbered_names(key: str, tables: list[Table]) -> bool:
-    """Say whether a name such as 8-1, which is no number and no range, stands among whole numbers."""
+    """Say whether a column holds only integers and pairs a-b, with some pair such as 8-1 that cannot be a range."""
     if not all(table.is_text(key) for table in tables):
         return False
     has_name = False
@@ -60,7 +65,7 @@ def _has_numbered_names(key: str, tables: list[Table]) -> bool:
 
 
 def check_guessed_levels(key: str, tables: list[Table], may_be_empty: bool) -> None:
-    """Raise if a column that was only guessed to be a category has a level that looks like a mistake, or too many."""
+    """Raise if a column that was only guessed to be categorical has too many levels, or one that looks wrong."""
     name = tables[0].names[key]
     hint = reader_hint(key, tables)
     first_spellings: dict[str, str] = {}

@@ -1,8 +1,9 @@
 """Decide which columns are the model's inputs, and tell the user why each of the others is left out.
 
-Flags have the first word. A column that no flag names is an input unless it looks like an identifier, notes, the
-command's own earlier output, or another result. Columns are known by their keys, and `targets` are the keys of the
-responses. The first of the `tables` is the main one: the past runs if there are any, and otherwise the candidates.
+Flags take priority. A column that no flag names is an input unless it looks like an identifier, notes, the
+command's own earlier output, or another result. Columns are known by their keys (tidied, case-folded names), and
+`targets` are the keys of the responses (the measured columns to model). The first of the `tables` is the main one: the
+past runs if there are any, and otherwise the candidates.
 """
 
 import argparse
@@ -16,11 +17,12 @@ from ..messages import UserError, one_value_each, quote_list, say
 from .column_types import check_guessed_levels, looks_numeric
 from .hints import check_text_column, is_named_like_a_result, reader_hint, refuse_row_numbers, warn_of_measured_inputs
 
-#: `design` writes its groups of runs under these names.
+#: `design` writes its blocks, or the whole plots of a split-plot design, in columns with these names.
 BLOCK = "block"
 WHOLE_PLOT = "whole_plot"
 # This matches the keys of the columns that the command adds to a table.
 _OUTPUT_KEY = r"(row|score|chance|probability|(prediction|std|low|high)(_.*)?)(_new)*"
+# This matches the keys of columns that name or number the rows. Its first alternative is the empty name.
 _IDENTIFIER_KEY = (
     r"|#|no\.?|nr\.?|index|unnamed: [0-9]+|row|(.*[ _.-])?id"
     r"|(run|sample|entry|exp(eriment)?|trial)[ _.-]?(id|no\.?|number|#|order)?"
@@ -58,7 +60,7 @@ def reader_columns(tables: list[Table], options: argparse.Namespace) -> dict[str
 
 
 def noise_columns(options: argparse.Namespace, targets: list[str]) -> dict[str, str]:
-    """Map the key of each response that --noise is about to that of the column of its standard deviations."""
+    """Map the key of each response that --noise names to the key of the column that holds its standard deviations."""
     pairs = []
     for text in getattr(options, "noise", []):
         response, _, column = map(key_of, text.rpartition("="))
@@ -75,7 +77,8 @@ def noise_columns(options: argparse.Namespace, targets: list[str]) -> dict[str, 
 def block_column(table: Table, options: argparse.Namespace) -> str:
     """Return the key of the past runs' column of blocks, such as days or batches, or "" if there is none.
 
-    Without --block, that is a column called block which no flag claims, if it holds names or counts from 1.
+    Without --block, a column called "block" or "blocks" is used if it holds text, or the integers from 1 up (zeros and
+    empty cells aside). It must not be named by --columns, --ignore, --categorical or --factor.
     """
     if options.block:
         return table.find(options.block)
@@ -90,7 +93,10 @@ def block_column(table: Table, options: argparse.Namespace) -> str:
 
 
 def choose_inputs(tables: list[Table], targets: list[str], options: argparse.Namespace) -> dict[str, bool]:
-    """Return the inputs' keys, each with whether it is categorical. Molecules and sequences count as categorical."""
+    """Return the inputs' keys, each with whether it is categorical. Molecules and sequences count as categorical.
+
+    It also prints why columns are left out, and warns of doubtful inputs.
+    """
     main = tables[0]
     listed = named_keys(options.columns, tables)
     ignored = named_keys(options.ignore, tables)
@@ -108,7 +114,7 @@ def choose_inputs(tables: list[Table], targets: list[str], options: argparse.Nam
         left_out.add(block)
     left_out.update(noise_columns(options, targets).values())
 
-    # Factors are inputs whatever they are called, and nothing else is.
+    # If the candidates come from --factor, the factors are the only inputs, whatever they are called.
     if factors := [key for table in tables if table.path == FACTORS_PATH for key in table.columns]:
         _warn_of_columns_beside_factors(tables, {*factors, *left_out})
         listed = factors
@@ -122,7 +128,7 @@ def choose_inputs(tables: list[Table], targets: list[str], options: argparse.Nam
     for key in dict.fromkeys(keys):
         if key in left_out:
             continue
-        if listed or key in categorical or _accept_unnamed_column(key, tables, targets, has_other_use):
+        if listed or key in categorical or _accept_unflagged_column(key, tables, targets, has_other_use):
             _check_in_every_table(key, tables)
             inputs[key] = key in categorical or _is_categorical(key, tables, getattr(options, "fill_missing", False))
     if not inputs:
@@ -157,8 +163,11 @@ def _warn_of_columns_beside_factors(tables: list[Table], accounted_for: set[str]
         say(f"warning: {quote_list(names)} in {main.path} is not a --factor, so the model leaves it out.")
 
 
-def _accept_unnamed_column(key: str, tables: list[Table], targets: list[str], has_other_use: set[str]) -> bool:
-    """Say whether a column that no flag names is an input. If it is not, tell the user why."""
+def _accept_unflagged_column(key: str, tables: list[Table], targets: list[str], has_other_use: set[str]) -> bool:
+    """Say whether a column that no flag names is an input. If it is not, tell the user why.
+
+    `has_other_use` holds the keys of the columns that have another role, such as responses and costs.
+    """
     having = [table for table in tables if key in table.columns]
     lacking = [table for table in tables if key not in table.columns]
     name = having[0].names[key]
@@ -189,7 +198,7 @@ def _check_in_every_table(key: str, tables: list[Table]) -> None:
 
 
 def _is_categorical(key: str, tables: list[Table], may_be_empty: bool) -> bool:
-    """Say whether an input is declared by its table to hold levels, or seems to. A doubtful level is an error."""
+    """Say whether an input is declared or guessed to be categorical. If guessed, raise at a level that looks wrong."""
     if any(key in table.categorical for table in tables):
         return True
     if looks_numeric(key, tables):
@@ -240,7 +249,11 @@ def _is_earlier_output(key: str, having: list[Table], lacking: list[Table]) -> b
 
 
 def _is_another_result(key: str, tables: list[Table], targets: list[str]) -> bool:
-    """Say whether a numeric column has gaps, and in each table that has any, is filled just where the target is."""
+    """Say whether a numeric column looks like another measured result, because its empty cells match the target's.
+
+    It must have an empty cell in some table, or be missing from one. In each such table it must be filled in exactly
+    the rows where the first target is.
+    """
     if not targets or key not in tables[0].columns or not looks_numeric(key, tables[:1]):
         return False
     has_gaps = False
@@ -254,7 +267,7 @@ def _is_another_result(key: str, tables: list[Table], targets: list[str]) -> boo
 
 
 def _mark_filled(table: Table, key: str) -> np.ndarray:
-    """Mark the rows that have something in this column. None has, if the table lacks it."""
+    """Mark the rows that have something in this column. If the table lacks the column, no row is marked."""
     return ~table.is_empty(key) if key in table.columns else np.zeros(len(table), bool)
 
 

@@ -1,12 +1,13 @@
-"""Turn a table's input columns into the array, (n, d), that the model reads.
+"""Turn a table's input columns into the *encoded* array that the model reads, of n rows by d inputs.
 
 The command decides how each column is read: as numbers, their logarithms, levels, molecules or sequences. A numeric or
-categorical column makes one of the d inputs. A molecule makes one for each bit of its fingerprint, and a sequence a
-category for each *site*, or position. Levels are held and turned into codes by the library's `Schema`.
+categorical column makes one of the d inputs. A molecule makes one for each bit of its fingerprint, and a sequence makes
+a categorical input for each *site*, or position. Levels are held and turned into codes by the library's `Schema`.
 
-`fit` and `suggest` are handed those codes, and not the text, from which they would make a Schema of their own. That
-one would lack the levels of pending runs, and would have a classifier of categories alone compute in float32. And a
-large pool of fingerprints would be copied a column at a time, which is slow.
+`fit` and `suggest` are handed those codes, and not the text, from which they would make a Schema of their own. Passing
+text would have three drawbacks. Their Schema would lack the levels that only pending runs have. A classifier whose
+inputs are all categorical would compute in float32. A large pool of fingerprints would be copied a column at a time,
+which is slow.
 """
 
 import argparse
@@ -45,8 +46,8 @@ class InputColumn:
         fingerprint: for molecules, the `kind` of `tables.fingerprints`.
         distinct: for molecules, the `distinct` of `tables.fingerprints`.
         may_be_empty: whether an empty cell is allowed, and becomes NaN.
-        vector: the name of the column of lists that this is an entry of, if it is one.
-        schema: the levels of a category, or of each site of a sequence. It is None for numbers and molecules.
+        vector: if this column was split out of a Parquet column of lists, such as an embedding, that column's name.
+        schema: the levels of a categorical column, or of each site of a sequence. It is None for numbers and molecules.
     """
 
     name: str
@@ -61,7 +62,7 @@ class InputColumn:
 
     @property
     def key(self) -> str:
-        """Return the key by which tables know this column."""
+        """Return the key by which tables know this column: its tidied, case-folded name."""
         return key_of(self.name)
 
     @property
@@ -124,7 +125,7 @@ class InputColumn:
         return _encode_levels(self.schema, np.array(levels, object)[:, None])[positions]
 
     def encode_blocks(self, table: Table) -> np.ndarray:
-        """Read this column as blocks. Return each row's code, (n,), or −1 if it names none of the known blocks."""
+        """Return the code of each row's block (group of runs), (n,), or −1 if the block is missing or unknown."""
         blocks = table.block_of_each_row(self.key)
         (known,) = self.levels
         return np.where(blocks == NO_BLOCK, -1, pd.Index(known).get_indexer(blocks))
@@ -171,7 +172,7 @@ class ModelInputs:
         return f"{described} and {n_more} more" if n_more > 0 else described
 
     def encode(self, table: Table) -> np.ndarray:
-        """Return a table's inputs, (n, d). A .npy file that already is them stays on disk."""
+        """Return a table's inputs, (n, d). A .npy file that needs no conversion is returned as its memory map."""
         keys = [table.find(column.name) for column in self.columns]
         are_plain_numbers = all(column.is_quantity and not column.log for column in self.columns)
         if table.array is not None and keys == list(table.columns) and are_plain_numbers:
@@ -191,7 +192,7 @@ class ModelInputs:
     def name_vectors(self, x: np.ndarray) -> np.ndarray | pd.DataFrame:
         """Return encoded inputs as they are, or as a frame if some are the entries of a vector.
 
-        `fit` and `suggest` know an embedding by the names of its columns, such as v[0] and v[1].
+        `fit` and `suggest` recognise an embedding by the names of its columns, such as v[0] and v[1].
         """
         if not any(column.vector for column in self.columns):
             return x
@@ -241,7 +242,10 @@ def infer_inputs(tables: list[Table], targets: list[str], options: argparse.Name
 
 
 def name_npy_columns(table: Table, names: list[str]) -> Table:
-    """Give the columns of a .npy file, which have no names, these in order. Any other table is returned as it is."""
+    """Rename the columns x1, x2, … of a .npy file to `names`, in order, and tell the user.
+
+    Any other table, or one that already has these names, is returned as it is.
+    """
     keys = [key_of(name) for name in names]
     if table.array is None or set(keys) <= set(table.columns):
         return table
@@ -263,7 +267,7 @@ def check_positive(table: Table, key: str, values: np.ndarray) -> None:
 
 
 def _find_levels(column: InputColumn, tables: list[Table]) -> list[list[str]]:
-    """Return the levels that the tables have in a category, or at each site of a sequence, sorted as text."""
+    """Return the levels that the tables have in a categorical column, or at each site of a sequence, sorted as text."""
     if column.reader == "sequence":
         sites = itertools.zip_longest(*(_read_structures(table, column).T for table in tables), fillvalue=[])
         return [np.unique(np.concatenate(letters)).tolist() for letters in sites]
@@ -299,7 +303,7 @@ def _read_structures(table: Table, column: InputColumn) -> np.ndarray:
 
 
 def _check_input_count(columns: list[InputColumn]) -> None:
-    """Raise if there are too many numbers, levels and sites. A fingerprint or a vector counts once."""
+    """Raise if the numeric columns, levels and sites total over `MAX_INPUTS`. A fingerprint or a vector counts once."""
     count = len({column.vector for column in columns if column.vector})
     for column in columns:
         if column.reader == "sequence":

@@ -1,6 +1,7 @@
 """Build the Space that --factor and --mixture describe, and convert between its runs and the command's tables.
 
-A *factor* is an input that the experimenter sets: a range, or a list of levels. It is known by its key.
+A *factor* is an input that the experimenter sets: a range, or a list of levels. It is known by its key (its tidied,
+case-folded name).
 """
 
 import argparse
@@ -20,12 +21,14 @@ from ..messages import UserError, quote_list
 from .columns import named_keys
 from .rules import read_forbid, read_mixture, read_nonzero
 
-#: Each level of a factor as it is modelled, with the text that it was typed as.
+#: This maps each level of a factor, as the Space has it, to the text that the user typed.
 _TypedLevels: TypeAlias = dict[str | float, str]
 
 
 class Factors:
-    """The factors that the flags describe. A component of --mixture is one, from 0 to its total, unless it is bounded.
+    """The factors that the flags describe.
+
+    A component of --mixture is a factor too. It ranges from 0 to the total, unless a --factor describes it.
 
     Attributes:
         names: each factor's name as it was typed, by key.
@@ -60,7 +63,7 @@ class Factors:
         self.outline = self._make_outline()
 
     def _make_outline(self) -> Table:
-        """Return a table in which each column goes round its factor's levels or ends."""
+        """Return a table in which each column cycles through its factor's levels or ends."""
         cycles: dict[str, list[str | float]] = {
             key: [values.low, values.high] if isinstance(values, jlr.Range) else list(values)
             for key, values in self._values.items()
@@ -85,7 +88,11 @@ class Factors:
         )
 
     def grid(self) -> Table:
-        """Return a table of candidates. They are rounded only where limits or logarithms would give endless digits."""
+        """Return a grid of candidates as a table.
+
+        With --where, --mixture or a log scale, values would have endless digits, so they are rounded to about 1e-3 of
+        their range. Otherwise the rounding, to 1e-12, only removes floating-point error.
+        """
         has_endless_digits = bool(self._options.where or self._mixtures or self.outline.logs)
         space = self.space(1e-3 if has_endless_digits else 1e-12)
         return self.table(space.grid(key=jax.random.key(self._options.seed)))
@@ -131,7 +138,7 @@ def _read_factor(specification: str, logs: list[str], categorical: list[str]) ->
 
 
 def _read_levels(specification: str, name: str, text: str, is_categorical: bool) -> _TypedLevels:
-    """Read the text after a factor's name as a line of CSV. Plain numbers are quantities, unless categorical."""
+    """Parse a factor's levels as a line of CSV. If all are plain numbers they become floats, unless categorical."""
     levels = [tidy(level) for level in next(csv.reader([text], skipinitialspace=True), [""])]
     is_broken_range = re.fullmatch(r"[-0-9.,]+:[-0-9.,:]+(log)?", text)
     if not (name and levels and all(levels)) or len(set(levels)) < len(levels) or is_broken_range:

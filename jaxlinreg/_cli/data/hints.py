@@ -1,6 +1,6 @@
 """Notice columns that look like something other than what they are read as, and warn of them or refuse them.
 
-Columns are known by their keys. None of these checks changes how a column is read.
+Columns are known by their keys (tidied, case-folded names). None of these checks changes how a column is read.
 """
 
 import itertools
@@ -45,6 +45,7 @@ def reader_hint(key: str, tables: list[Table]) -> str:
         return f"It looks like molecules: pass --smiles {name!r}."
     # Short words of several lengths are more likely names, so short sequences must all be as long as the first.
     repeats = f"{{{len(cells[0])}}}" if len(cells[0]) < 9 else "{9,}"
+    # The lookahead (?=...) asks for at least three characters.
     sequence = f"(?=...)([A-Z*-]{repeats}|[acgtu-]{repeats})"
     if np.mean([bool(re.fullmatch(sequence, cell)) for cell in cells]) > 0.9:
         return f"It looks like sequences: pass --sequence {name!r}."
@@ -58,7 +59,7 @@ def _mostly_match(pattern: str, cells: list[str]) -> bool:
 
 
 def check_text_column(key: str, tables: list[Table]) -> None:
-    """Raise if a column of text holds many numbers with units. Warn if it may hold anything else but plain levels."""
+    """Raise if a text column mostly holds numbers with units. Warn of molecules, sequences, dates or text like pH 7."""
     cells = _sample_cells(key, tables)
     if not cells or re.fullmatch(NOTES_KEY, key):
         return
@@ -95,8 +96,9 @@ def refuse_row_numbers(key: str, tables: list[Table]) -> None:
 def warn_of_measured_inputs(table: Table, inputs: dict[str, bool], targets: list[str]) -> None:
     """Warn of numeric inputs that may be results. `inputs` says whether each is categorical.
 
-    A column is suspect if it is named like a result. People write results to the right of their settings, so it is also
-    suspect if it differs in most runs, and stands right of a target or of all the columns with few values.
+    A result is a measured outcome, and `targets` are the keys of those that are modelled. A column is suspect if it is
+    named like a result. People write results to the right of their settings. So a column is also suspect if its values
+    are mostly distinct, and it stands to the right of a target, or of all the inputs that have few values.
     """
     if table.array is not None or len(inputs) > 100:
         return
@@ -120,15 +122,18 @@ def warn_of_measured_inputs(table: Table, inputs: dict[str, bool], targets: list
         )
 
 
-def remark_on_redundant_names(table: Table, categories: list[str], structures: list[str]) -> None:
-    """Point out a category that only names the molecules or sequences in one of the columns `structures`."""
-    for category, structure in itertools.product(set(categories) - set(structures), structures):
-        name_of_row, names = table.factorise(category)
+def remark_on_redundant_names(table: Table, categorical_keys: list[str], structures: list[str]) -> None:
+    """Point out a categorical column whose levels match a column of molecules or sequences one to one.
+
+    `structures` are the keys of the columns of molecules and sequences.
+    """
+    for key, structure in itertools.product(set(categorical_keys) - set(structures), structures):
+        name_of_row, names = table.factorise(key)
         structure_of_row, cells = table.factorise(structure)
         if 1 < len(names) == len(cells) < len(table) and (name_of_row == structure_of_row).all():
             say(
-                f"Columns {table.names[category]!r} and {table.names[structure]!r} say the same, so they share its "
-                f"effect and each looks less important. To keep one, pass --ignore {table.names[category]!r}."
+                f"Columns {table.names[key]!r} and {table.names[structure]!r} say the same, so they share its "
+                f"effect and each looks less important. To keep one, pass --ignore {table.names[key]!r}."
             )
 
 

@@ -1,4 +1,7 @@
-"""Prepare a table of candidates as `suggest`'s pool: find the eligible rows, their costs and their groups."""
+"""Prepare a table of candidates as `suggest`'s pool: find the eligible rows, their costs and their groups.
+
+A *pick* is a chosen candidate. *Encoded* inputs are the numeric array that the model reads, with a code for each level.
+"""
 
 import argparse
 from typing import Any
@@ -16,7 +19,7 @@ from .rules import allowed_candidates
 def pool_arguments(
     table: Table, pool: np.ndarray, started: np.ndarray, inputs: ModelInputs, options: argparse.Namespace
 ) -> dict[str, Any]:
-    """Return the keyword arguments of `suggest` that are about the pool's rows.
+    """Return the keyword arguments of `suggest` that are about the pool's rows, and print how many are eligible.
 
     Args:
         table: the candidates.
@@ -46,6 +49,7 @@ def warn_of_outliers(picks: np.ndarray, warnings: list[Warning]) -> None:
     """Repeat the library's warnings of outliers, with rows counted from 1. `picks` are positions in the pool."""
     for rows in (warning.rows for warning in warnings if isinstance(warning, jlr.diagnostics.OutlierWarning)):
         numbers = quote_list(row + 1 for row in rows)
+        # The library warns either of picks that are outliers, or of rows that seem to hold missing-value codes.
         if np.isin(rows, picks).all():
             say(
                 f"warning: {len(rows)} of the {len(picks)} picks are outliers, far from the other candidates: rows "
@@ -58,7 +62,7 @@ def warn_of_outliers(picks: np.ndarray, warnings: list[Warning]) -> None:
 def _mark_eligible(
     table: Table, pool: np.ndarray, started: np.ndarray, inputs: ModelInputs, options: argparse.Namespace
 ) -> np.ndarray:
-    """Mark the candidates that keep the rules, and that the flags do not skip. Raise if too few are left."""
+    """Mark the candidates that satisfy the constraints and are not skipped as repeats or outliers. Raise if too few."""
     is_eligible = allowed_candidates(table, options)
     if not options.repeats:
         is_repeat = is_eligible & jlr.tables.already_run(pool, started)
@@ -94,7 +98,7 @@ def _quantities_in(pool: np.ndarray, inputs: ModelInputs) -> np.ndarray:
 def _warn_of_unshared_levels(
     pool: np.ndarray, is_eligible: np.ndarray, started: np.ndarray, inputs: ModelInputs
 ) -> None:
-    """Warn of a category in which no eligible candidate has a level that any run has."""
+    """Warn of each categorical column in which the eligible candidates and the started runs have no level in common."""
     for position in inputs.levels:
         column = inputs.sources[position]
         if column.reader is None and not np.isin(pool[is_eligible, position], started[:, position]).any():

@@ -1,7 +1,7 @@
 """Read the measured columns (responses) of past runs, and what the flags say about them.
 
 A result is NaN where its cell is empty, and infinite where the run failed. With --classify, it is the position of the
-run's class in a list of the classes. Columns are known by their keys.
+run's class in a list of the classes. Columns are known by their keys (tidied, case-folded names).
 """
 
 import argparse
@@ -16,7 +16,7 @@ from .encoding import check_positive
 
 
 def response_names(options: argparse.Namespace, quantities: list[str]) -> list[str]:
-    """Return the names of the responses: the quantities that other flags name, or the one column of --classify."""
+    """Return the names of the responses: `quantities`, the numeric ones, or else the one column of --classify."""
     if options.classify and (quantities or getattr(options, "noise", None)):
         raise UserError("--classify takes the place of a target, and goes with no other, and no --noise.")
     return [options.classify] if options.classify else quantities
@@ -101,7 +101,7 @@ def _read_result_words(options: argparse.Namespace) -> dict[str, float]:
 
 
 def _class_of_each_row(table: Table, key: str) -> list[str]:
-    """Return each row's class, or "" if it has none yet. Raise for a fraction, or for two that differ only in case."""
+    """Return each row's class, or "" if it has none yet. Raise at a fraction, or at classes differing only in case."""
     positions, names = table.factorise_levels(table.find(key), may_be_empty=True)
     first_spellings: dict[str, str] = {}
     for position, name in enumerate(names):

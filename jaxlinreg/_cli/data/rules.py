@@ -1,7 +1,7 @@
-"""Read the rules on runs, --where, --forbid, --mixture and --nonzero, and find the rows of a table that keep them.
+"""Parse the *rules* (constraints) --where, --forbid, --mixture and --nonzero, and find the rows that satisfy them.
 
-Columns are known by their keys. The names and levels in a rule are looked up in the table of candidates, even when it
-is past runs that are being checked.
+Columns are known by their keys (tidied, case-folded names). The names and levels in a rule are looked up in the table
+of candidates, even when it is past runs that are being checked.
 """
 
 import argparse
@@ -17,9 +17,9 @@ import jaxlinreg as jlr
 from ..files.table import NUMBER, Table, key_of, spell_level, tidy
 from ..messages import UserError, one_value_each, quote_list
 
-# A row's components may miss their total by this share of it, as 0.33 + 0.33 + 0.33 does.
+# A row's components may miss their total by this fraction of it, as 0.33 + 0.33 + 0.33 does.
 _MIXTURE_TOLERANCE = 0.011
-# A row keeps a limit if it does so as decimals, in which 0.1 + 0.2 ≤ 0.3. This share of its terms allows for that.
+# A row may exceed a --where by this fraction of its terms' summed magnitudes, so that 0.1 + 0.2 ≤ 0.3 holds.
 _SUM_ROUNDING = 4e-16
 
 
@@ -34,7 +34,7 @@ def read_mixture(rule: str) -> tuple[list[str], float]:
 
 
 def read_nonzero(rule: str) -> tuple[list[str], int]:
-    """Return the keys of the ingredients in one --nonzero, and how many of them a run may have."""
+    """Return the keys of the ingredients in one --nonzero, and how many of them may be non-zero in a run."""
     text, _, count = map(tidy, rule.rpartition("="))
     if not (all(map(tidy, text.split(","))) and count.isdecimal() and int(count) > 0):
         raise UserError(f"Expected --nonzero A,B,C=K, with a whole K of 1 or more; got {rule!r}.")
@@ -63,23 +63,25 @@ def read_forbid(rule: str, candidates: Table, open_keys: Sequence[str] = ()) -> 
 
 
 def allowed_candidates(candidates: Table, options: argparse.Namespace) -> np.ndarray:
-    """Mark the candidates that keep the rules, (n,), or raise if none does."""
-    is_allowed = keeps_rules(candidates, candidates, options)
+    """Mark the candidates that satisfy the rules, (n,), or raise if none does."""
+    is_allowed = satisfies_rules(candidates, candidates, options)
     if not is_allowed.any():
         raise UserError("The region is empty: no candidate keeps all of --where, --forbid, --nonzero and --mixture.")
     return is_allowed
 
 
-def keeps_rules(table: Table, candidates: Table, options: argparse.Namespace) -> np.ndarray:
-    """Mark the rows of a table that keep all the rules, (n,). It is either the candidates, or a table of past runs."""
-    is_kept = _keeps_sums(table, candidates, options)
+def satisfies_rules(table: Table, candidates: Table, options: argparse.Namespace) -> np.ndarray:
+    """Mark the rows that satisfy all the rules, (n,). `table` is either `candidates` itself, or holds past runs."""
+    is_feasible = _satisfies_linear_rules(table, candidates, options)
     for ingredients, most in map(read_nonzero, options.nonzero):
-        is_kept &= _has_few_ingredients(table, ingredients, most)
+        is_feasible &= _has_few_ingredients(table, ingredients, most)
     if options.forbid:
         # The candidates may be just the ends of the factors' ranges, and a past run may have any number between.
         open_keys = [] if table is candidates else _numeric_keys(candidates)
-        is_kept &= _avoids_combinations(table, [read_forbid(rule, candidates, open_keys) for rule in options.forbid])
-    return is_kept
+        is_feasible &= _avoids_combinations(
+            table, [read_forbid(rule, candidates, open_keys) for rule in options.forbid]
+        )
+    return is_feasible
 
 
 def _numeric_keys(table: Table) -> list[str]:
@@ -91,13 +93,13 @@ def _numeric_keys(table: Table) -> list[str]:
     ]
 
 
-def _keeps_sums(table: Table, candidates: Table, options: argparse.Namespace) -> np.ndarray:
-    """Mark the rows that keep every --where and --mixture.
+def _satisfies_linear_rules(table: Table, candidates: Table, options: argparse.Namespace) -> np.ndarray:
+    """Mark the rows that satisfy every --where and --mixture.
 
-    `Space.contains` cannot judge these. Its slack on a limit would let u = v = 100 pass u < v, and it wants a
-    mixture's total exactly, where a table's components are rounded.
+    `Space.contains` cannot judge these. Its tolerance of 1e-9 would let u = v = 100 pass u < v. The same tolerance is
+    too tight for a mixture's total, since a table's components are rounded.
     """
-    is_kept = np.ones(len(table), bool)
+    is_feasible = np.ones(len(table), bool)
     if options.where:
         keys = _numeric_keys(candidates)
         for weights, bound in zip(*jlr.design.linear_limits(options.where, keys), strict=True):
@@ -106,15 +108,15 @@ def _keeps_sums(table: Table, candidates: Table, options: argparse.Namespace) ->
             if not weight_of.keys() <= table.columns.keys():
                 continue
             terms = [weight * table.numbers(key) for key, weight in weight_of.items()]
-            is_kept &= sum(terms) <= bound + _SUM_ROUNDING * sum(map(np.abs, terms))
+            is_feasible &= sum(terms) <= bound + _SUM_ROUNDING * sum(map(np.abs, terms))
     for components, total in map(read_mixture, options.mixture):
         sums = sum(table.numbers(table.find(name)) for name in components)
-        is_kept &= np.abs(sums - total) <= _MIXTURE_TOLERANCE * total
-    return is_kept
+        is_feasible &= np.abs(sums - total) <= _MIXTURE_TOLERANCE * total
+    return is_feasible
 
 
 def _has_few_ingredients(table: Table, ingredients: list[str], most: int) -> np.ndarray:
-    """Mark the rows that keep one --nonzero, by asking a Space whose ranges hold every row, and zero."""
+    """Mark the rows that satisfy one --nonzero, by asking a Space whose ranges hold every row, and zero."""
     amounts = {key: table.numbers(table.find(key)) for key in ingredients}
     ranges = {key: jlr.Range(values.min(initial=0), values.max(initial=0)) for key, values in amounts.items()}
     return jlr.Space(ranges, at_most=(ingredients, most)).contains(amounts)
@@ -123,7 +125,8 @@ def _has_few_ingredients(table: Table, ingredients: list[str], most: int) -> np.
 def _avoids_combinations(table: Table, forbidden: list[dict[str, str]]) -> np.ndarray:
     """Mark the rows that match no --forbid, by asking a Space.
 
-    A column may have more levels than a Space could list. So they are numbered, with −1 for one that no row has.
+    A column may have more levels than a Space could list. So its levels are numbered, and the Space gets a Range of
+    those numbers. A forbidden level that no row has is numbered −1.
     """
     codes, levels = {}, {}
     for key in dict.fromkeys(key for combination in forbidden for key in combination):

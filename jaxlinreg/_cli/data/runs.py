@@ -1,8 +1,9 @@
 """Gather the past runs from their tables, and fit a model to each of their responses.
 
-A response is a measured column, and is known by its key. Its *results* are as they were measured, and its *labels* are
-what the model is fitted to, which with --log are their logarithms. A *block* is a group of runs, such as a day's, whose
-labels share an unknown shift. A run is known by its position, counted through all the tables.
+A response is a measured column, and is known by its key (its tidied, case-folded name). Its *results* are as they were
+measured, and its *labels* are what the model is fitted to, which with --log are their logarithms. A *block* is a group
+of runs, such as a day's, whose labels share an unknown shift. A run is known by its position, counted through all the
+tables.
 """
 
 import argparse
@@ -27,7 +28,10 @@ _MOST_PLACES_NAMED = 12
 
 
 class FittedResponse(NamedTuple):
-    """A response's belief (its posterior), and the runs whose results it leaves out, as codes such as -999 or slips."""
+    """A response's posterior (belief), and the positions of the runs whose results the fit left out.
+
+    The library leaves out a result that looks like a missing-value code, such as -999, or like a gross error.
+    """
 
     belief: "jlr.Posterior | jlr.Process"
     left_out: np.ndarray
@@ -40,14 +44,14 @@ class Runs:
     Attributes:
         tables: the files that they are written in.
         inputs: what their d inputs are.
-        x: the encoded inputs, (n, d).
+        x: the inputs as numbers, with a code for each level, (n, d).
         block_codes: each run's position among the blocks, (n,). They are all 0 if there are no blocks.
         block: the column of blocks, if there are two or more.
         names: each response's name as it was typed.
         measured: the results, (n,), with NaN where the cell is empty and infinity where the run failed.
         logs: the responses that are modelled by their logarithms.
         noise: the results' known standard deviations, (n,), for the responses that have any.
-        classes: the classes of --classify, spelt as levels. The one response's results are then positions in this.
+        classes: the classes of --classify, spelt as levels. The one response's results are then indices into this list.
         ranges: the (low, high) of the results that are possible, for the responses that have one.
     """
 
@@ -65,7 +69,7 @@ class Runs:
 
     @classmethod
     def empty(cls, inputs: ModelInputs) -> "Runs":
-        """Return no runs, as at the start of a campaign."""
+        """Return an empty set of runs, for when no experiment has been made yet."""
         return cls([], inputs, x=np.zeros((0, len(inputs))), block_codes=np.zeros(0, int))
 
     @classmethod
@@ -134,12 +138,12 @@ class Runs:
         return f"log({self.names[key]})" if key in self.logs else self.names[key]
 
     def as_typed(self, key: str, levels: Sequence[str]) -> list[str]:
-        """Return some of a column's levels or classes as the tables have them."""
+        """Return some of a column's levels or classes as the user typed them, such as "TRUE" for "true"."""
         typed = typed_levels(self.tables, key)
         return [typed.get(level, level) for level in levels]
 
     def typed_input_levels(self) -> dict[int, list[str]]:
-        """Return each categorical input's levels as they were typed, by position. A sequence's letters already are."""
+        """Return each categorical input's levels as they were typed, by the input's position."""
         typed = {}
         for position, levels in self.inputs.levels.items():
             column = self.inputs.sources[position]
@@ -169,7 +173,7 @@ class Runs:
         return key in self.noise and bool(self.noise[key].any())
 
     def label_deviations(self, key: str) -> np.ndarray:
-        """Return every label's known standard deviation, (n,). A logarithm's is its result's relative error."""
+        """Return every label's known standard deviation, (n,). With --log it is the result's, divided by the result."""
         return self.noise[key] / self.measured[key] if key in self.logs else self.noise[key]
 
     def labelled_deviations(self, key: str) -> np.ndarray | None:
@@ -177,7 +181,7 @@ class Runs:
         return self.label_deviations(key)[self.is_labelled(key)] if self.has_known_noise(key) else None
 
     def label_ranges(self) -> dict[str, tuple[float, float]]:
-        """Return the `ranges` on the scale of the labels. One that then rules nothing out is left out."""
+        """Return the `ranges` on the scale of the labels. A range that becomes (−∞, ∞) is omitted."""
         with np.errstate(divide="ignore"):
             ranges = {
                 key: tuple(np.log(np.maximum(ends, 0))) if key in self.logs else ends
@@ -188,7 +192,8 @@ class Runs:
     def whole_plots(self) -> np.ndarray | None:
         """Number each run's whole plot in a split-plot design, (n,), or return None if no table has any.
 
-        Each file counts its plots afresh, and a run with no plot is one of its own.
+        Plots in different files are distinct, and a run that names no plot is a plot by itself. It is also None if the
+        column of plots is used as an input or as the block.
         """
         is_an_input = any(column.key == WHOLE_PLOT for column in self.with_block_as_input().inputs.columns)
         if is_an_input or not any(WHOLE_PLOT in table.columns for table in self.tables):
@@ -208,7 +213,7 @@ class Runs:
         return dataclasses.replace(self, inputs=inputs, x=np.column_stack([self.x, self.block_codes]))
 
     def without_results(self, key: str, runs: np.ndarray) -> "Runs":
-        """Return all the runs, but with no result for this response in those at these positions."""
+        """Return a copy in which this response's results are NaN at the positions `runs`."""
         results = self.measured[key].copy()
         results[runs] = np.nan
         return dataclasses.replace(self, measured=self.measured | {key: results})
@@ -217,7 +222,7 @@ class Runs:
 
     @jlr.diagnostics.showing_progress()
     def fit(self, key: str, options: argparse.Namespace) -> FittedResponse:
-        """Fit one response. The model's last input is the block, if there is one, which only adds its shift."""
+        """Fit one response. If there are blocks, the block is the last input, and has a purely additive effect."""
         runs = self.with_block_as_input()
         settings = model_settings(options, runs.inputs)
         x, y = runs.labelled_data(key)
@@ -234,7 +239,10 @@ class Runs:
         return FittedResponse(cast("jlr.Posterior | jlr.Process", belief), left_out)
 
     def block_shifts(self, key: str, options: argparse.Namespace) -> np.ndarray:
-        """Fit a response to find how far each block's labels lie above those of the average block, (blocks,)."""
+        """Fit a response to find how far each block's labels lie above those of the average block, (blocks,).
+
+        Return zeros, with no fit, if there are no blocks, if the response is a class, or if it has under two labels.
+        """
         n_blocks = self.block_codes.max() + 1
         if self.block is None or self.classes or self.is_labelled(key).sum() < 2:
             return np.zeros(n_blocks)
@@ -264,6 +272,7 @@ def model_settings(options: argparse.Namespace, inputs: ModelInputs) -> dict[str
     return {
         "model": options.basis,
         "categorical": list(inputs.levels),
+        # The default seed, 0, leaves the library to use its default key.
         "key": jax.random.key(options.seed) if options.seed else None,
         "missing": "fill" if options.fill_missing else "refuse",
     }

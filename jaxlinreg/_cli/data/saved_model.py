@@ -1,7 +1,7 @@
 """Write and read the model file that `fit -o` leaves for `predict`. docs/files.md lists its keys.
 
-The file is a dict, saved by the library. Beside each response's belief (its posterior), it says how to read a table's
-columns. The files of every earlier release must still open.
+The file is a dict, saved by the library. Beside the posterior (belief) of each response (measured column), it says how
+to read a table's columns. The files of every earlier release must still open.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ class SavedResponse(NamedTuple):
     """The model of one measured column.
 
     Attributes:
-        belief: the posterior, which is about the response less `offset`, on the scale that is modelled.
+        belief: the posterior of the response minus `offset`, on the scale that is modelled.
         name: the column's name.
         log: whether that scale is its logarithm.
         label_range: the results that are possible on that scale, if --label-range was given.
@@ -39,11 +39,11 @@ class SavedModel(NamedTuple):
     """The contents of a model file.
 
     Attributes:
-        responses: one for each target.
+        responses: one for each measured column.
         inputs: how to read the input columns.
-        block: how to read the column of blocks, which follows the inputs, if there is one.
+        block: how to read the column of blocks (groups of runs, such as days), or None. It is the beliefs' last input.
         has_classes: whether the one response is a column of classes.
-        takes_indicators: whether the beliefs take a column of 0 and 1 for each level, as those of version 1 do.
+        takes_indicators: whether the beliefs take one-hot columns in place of integer codes, as in version 1.
     """
 
     responses: list[SavedResponse]
@@ -107,7 +107,10 @@ def _column_record(column: InputColumn) -> dict[str, Any]:
 
 
 def _column_of_old_records(records: list[dict[str, Any]]) -> InputColumn:
-    """Read a column from a file with the key "inputs", which has a record for each bit and each site that it makes."""
+    """Convert one column's records from an old file, which has the key "inputs" in place of "columns".
+
+    Such a file has a record for each model input, and so for each bit of a fingerprint or position in a sequence.
+    """
     record = records[0]
     column = InputColumn(
         name=record["name"],

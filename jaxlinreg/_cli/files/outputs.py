@@ -1,6 +1,10 @@
-"""Guard the files that a command writes. They all appear when it ends well, and none takes the place of someone's work.
+"""Guard the files that a command writes, so that a failure leaves no partial output and no user's file is lost.
 
-Without --force, a file is replaced only if it is empty, is a model or a report of ours, or would not change.
+Tables, pictures and reports go to scratch files, which are renamed when the command succeeds. A pipe or a device is
+written directly. A model's path is checked here, but `jlr.save` writes it at once.
+
+Without --force, a file is replaced only if it is empty, if it would not change, or if a model replaces a model or a
+report replaces a report.
 """
 
 import argparse
@@ -29,7 +33,7 @@ _REPORT_LINES = (b"Spread of the target", b"Commonest class")
 class Outputs:
     """A context that holds one command's unfinished files, and puts them in place if it ends without an error.
 
-    Making it checks the paths, so that a mistake in one is refused before the work starts.
+    The constructor checks the paths, so that a mistake in one is refused before the work starts.
     """
 
     def __init__(self, options: argparse.Namespace) -> None:
@@ -58,7 +62,7 @@ class Outputs:
 
     @contextlib.contextmanager
     def file(self, path: str) -> Iterator[IO[bytes]]:
-        """Yield a scratch file that will become `path`. Once it is written, raise if that would lose anything."""
+        """Yield a scratch file that will become `path`. Afterwards, raise if `path` may not be replaced."""
         scratch = self._unfinished.enter_context(written_atomically(path))
         yield scratch
         scratch.flush()
@@ -93,7 +97,7 @@ def _holds_a_report(path: Path) -> bool:
 
 
 def _workbook_checksums(path: Path) -> dict[str, int]:
-    """Return the checksum of each part of a workbook, except the part that says when it was written."""
+    """Return the CRC of each part of a workbook, except the part that says when it was written."""
     with zipfile.ZipFile(path) as archive:
         return {member.filename: member.CRC for member in archive.infolist() if member.filename != "docProps/core.xml"}
 

@@ -20,7 +20,7 @@ _NamedColumn: TypeAlias = tuple[str, np.ndarray]
 
 
 def read_parquet(path: str) -> Table:
-    """Read a table. A pandas index becomes its first columns, and a column of lists a column for each entry."""
+    """Read a table. A pandas index becomes the first columns. A column of lists becomes one column for each entry."""
     import pyarrow as pa
     import pyarrow.dataset
 
@@ -52,7 +52,7 @@ def read_parquet(path: str) -> Table:
 
 
 def _check_size(path: str, dataset: Any) -> None:
-    """Raise if the table is too large to hold. The files' metadata say so, before any value is read."""
+    """Raise if the table is too large to hold. Only the files' metadata are read."""
     files = [fragment.metadata for fragment in dataset.get_fragments()]
     groups = [file.row_group(number) for file in files for number in range(file.num_row_groups)]
     n_cells = sum(group.column(number).num_values for group in groups for number in range(group.num_columns))
@@ -75,7 +75,7 @@ def _check_same_columns(path: str, dataset: Any) -> None:
 
 
 def _index_columns(data: Any, pandas_metadata: dict[str, Any], data_fields: list[str]) -> Iterator[_NamedColumn]:
-    """Yield each level of a pandas index as a column, unless it repeats one, or is an unnamed range."""
+    """Yield each level of a pandas index as a column, unless a data column has its name, or it is an unnamed range."""
     name_of_field = {column["field_name"]: column["name"] for column in pandas_metadata["columns"]}
     for level, index in enumerate(pandas_metadata["index_columns"]):
         if isinstance(index, dict):  # Of a range, only the ends are stored.
@@ -116,7 +116,7 @@ def _holds_lists_of_numbers(column: Any) -> bool:
 
 
 def _spread_lists(path: str, name: str, column: Any) -> Iterator[_NamedColumn]:
-    """Yield a column as it is, or if it holds lists of numbers, such as embeddings, a column for each entry."""
+    """Yield a column with its name. A column of numeric lists, such as embeddings, yields name_0, name_1 and so on."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -126,9 +126,9 @@ def _spread_lists(path: str, name: str, column: Any) -> Iterator[_NamedColumn]:
         yield name, _numbers_or_text(column)
         return
     lengths = pc.list_value_length(column).fill_null(0).to_numpy()
-    is_odd = lengths != lengths[0]
-    if is_odd.any():
-        row = is_odd.argmax()
+    has_other_length = lengths != lengths[0]
+    if has_other_length.any():
+        row = has_other_length.argmax()
         raise UserError(
             f"{path}, row {row + 1}, column {name!r}: its list has {lengths[row]} numbers, and the "
             f"first has {lengths[0]}. Make them equally long, or remove the column."

@@ -1,4 +1,4 @@
-"""Read a table as people save it, or say what is ambiguous about it.
+"""Read a user's file as a Table, or raise an error that says what is ambiguous about it.
 
 This module chooses the reader by the file's ending, and itself reads .npy files and delimited text. Text and workbooks
 are first read as a grid of cells, in which the header is then found.
@@ -46,7 +46,7 @@ class _ReadingFlags:
         self.options = options
 
     def text(self, name: str, default: str = "") -> str:
-        """Return this file's value of the flag that `options` holds under this name."""
+        """Return the value of a flag for this file. `name` is its attribute of `options`, such as "skip_rows"."""
         for_this_file, for_every_file = [], []
         for entry in getattr(self.options, name):
             file, _, value = entry.partition("=")
@@ -77,7 +77,7 @@ class _ReadingFlags:
 
 @jlr.diagnostics.showing_progress()
 def read_table(path: str, options: argparse.Namespace) -> Table:
-    """Read a file of any supported format. The table has at least one row."""
+    """Read a file of any supported format. Raise if it has no rows, or (except for .npy) ends in summary rows."""
     flags = _ReadingFlags(path, options)
     suffix = Path(path).suffix.lower()
     if suffix == ".npy":
@@ -130,10 +130,12 @@ def _read_delimited(path: str, flags: _ReadingFlags) -> np.ndarray:
         if not delimiter:
             delimiter = excel_hint[1] if excel_hint else _guess_delimiter(body)
         if excel_hint:
+            # Keep the hint's newline, so that the line numbers stay right.
             body = body[excel_hint.end() - 1 :]
         frame = pd.read_csv(
             io.StringIO("\n" * n_skipped + body),
             sep=delimiter,
+            # Allow one field more than the longest sampled line has. Shorter lines are padded.
             names=range(max(_count_fields(body, delimiter), default=1) + 1),
             dtype=object,
             na_filter=False,
@@ -164,7 +166,7 @@ def _decode(path: str, encoding: str) -> str:
 
 
 def _read_text(path: str, encoding: str) -> str:
-    """Read a file that may be compressed. Its size is checked first, by seeking, which holds nothing in memory."""
+    """Read a file that may be compressed. Unless it is a pipe, its size is checked first, by seeking."""
     if not os.path.isfile(path):  # A pipe can be read only once.
         return Path(path).read_text(encoding)
     with _OPENERS.get(Path(path).suffix.lower(), open)(path, "rb") as file:
@@ -188,7 +190,10 @@ def _count_fields(text: str, delimiter: str) -> list[int]:
 
 
 def _guess_delimiter(text: str) -> str:
-    """Return the delimiter that splits the most lines alike. Decimal commas lose, since the header has none."""
+    """Return the delimiter that splits the most lines into the same number of fields.
+
+    A decimal comma normally loses to the true delimiter, since it does not split the header.
+    """
 
     def agreement(delimiter: str) -> tuple[int, int]:
         """Return how many lines have the commonest count of fields above one, and that count, which breaks ties."""
@@ -220,7 +225,7 @@ def _table_of_grid(path: str, cells: np.ndarray, flags: _ReadingFlags, decimal: 
                 "header. Otherwise name the column, quote cells that hold the delimiter, or pass --delimiter."
             )
     names = names_by_key(path, [tidy(name) for name in cells[header, used_columns]])
-    # Whole numbers may be names, as a frame's default ones are.
+    # A header of numbers is probably data, unless they are all unsigned integers, like pandas' default names.
     if all(re.fullmatch(r"[-+]?[0-9]*[.,]?[0-9]+", key) for key in names) and not all(map(str.isdecimal, names)):
         raise UserError(f"{path}, line {header + 1}: expected the columns' names; got numbers. Add a header row.")
     columns = {key: cells[body, column] for key, column in zip(names, used_columns, strict=True)}
@@ -228,8 +233,9 @@ def _table_of_grid(path: str, cells: np.ndarray, flags: _ReadingFlags, decimal: 
 
 
 def _count_title_rows(cells: np.ndarray, is_filled: np.ndarray, filled_rows: np.ndarray) -> int:
-    """Count the filled rows above the header. A title is a lone cell above a table with several columns."""
+    """Count the filled rows above the header. A title row has one filled cell, above a table of several columns."""
     counts = is_filled[filled_rows].sum(1)
+    # This counts the leading rows with one filled cell. It is 0 if no row has more.
     n_lone = int((counts > 1).argmax())
     if n_lone == 0:
         return 0

@@ -1,4 +1,7 @@
-"""Refuse a table that closes with rows such as Mean and SD, which would otherwise be fitted as runs."""
+"""Refuse a table that closes with rows such as Mean and SD, which would otherwise be fitted as runs.
+
+A *caption* is a cell such as "Mean" that labels a summary row. A `key` is a column's tidied, case-folded name.
+"""
 
 import re
 from collections.abc import Callable
@@ -14,7 +17,7 @@ _SUMMARY_WORD = (
     r"(grand )?totals?|sum|average|avg|mean|median|variance|s\.?d|s\.?e\.?m|%? ?rsd"
     r"|st(d|andard)?\.? ?(dev(iation)?|err(or)?)"
 )
-# One of these alone may be a level, so it takes two to make a summary.
+# One of these alone may be an ordinary categorical value, so it takes two such rows to make a summary.
 _AMBIGUOUS_WORD = r"min(imum)?|max(imum)?|n|count|range|std|se|cv"
 
 
@@ -33,6 +36,7 @@ def _refuse_words_after_numbered_runs(table: Table, key: str) -> None:
     """Raise if a column gives each run a number of its own, such as 7 or R7, and then has a summary's caption."""
     cells = table.columns[key]
     closing_rows = range(max(len(table) - _CLOSING_ROWS, 0), len(table))
+    # A word starts with a letter, and has no digit before its end or an opening bracket, as in "Mean (n=3)".
     word_rows = [row for row in closing_rows if re.match(r"[^\W\d][^0-9]*($|\()", tidy(cells[row]))]
     if not word_rows:
         return
@@ -55,7 +59,7 @@ def _refuse_words_after_numbered_runs(table: Table, key: str) -> None:
 
 
 def _refuse_totals(table: Table) -> None:
-    """Raise if the last row holds the columns' totals, whatever its caption says, and if it has none."""
+    """Raise if the last row's numbers are the totals of their columns, whether or not the row has a caption."""
     if len(table) > 4 and _count_summaries(table, len(table) - 1, np.sum) > 1:
         raise UserError(
             f"{table.path}, row {len(table)}: each number is the total of its column. If it is a summary, remove it. "
@@ -64,7 +68,10 @@ def _refuse_totals(table: Table) -> None:
 
 
 def _refuse_captioned_rows(table: Table) -> None:
-    """Go up from the last row, and raise if a row's first filled cell is a summary's word that no other row has."""
+    """Raise if the last rows have captions, in their first filled cells, that occur only once in their column.
+
+    The search goes up from the last row, and stops at the first row that does not start with an ambiguous word.
+    """
     n_ambiguous = 0
     for row in reversed(range(len(table))[-_CLOSING_ROWS:]):
         key = next((key for key, cells in table.columns.items() if str(cells[row]).strip()), "")
@@ -87,9 +94,10 @@ def _occurs_once(table: Table, key: str, cell: str) -> bool:
 
 
 def _count_summaries(table: Table, row: int, summarise: Callable[[np.ndarray], float]) -> int:
-    """Count a row's numbers that summarise those above them, to four digits. Return 0 if any of its numbers does not.
+    """Count a row's numbers that equal `summarise` of the column above them, to a relative tolerance of 5e-4.
 
-    A number that also occurs above, or whose column is constant, may agree by chance, so it is not counted.
+    Return 0 if any of the row's numbers differs. A number that also occurs above, or whose column is constant, may
+    agree by chance, so it is not counted.
     """
     count = 0
     for key, cells in table.columns.items():

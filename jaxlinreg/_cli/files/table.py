@@ -16,9 +16,9 @@ from ..messages import UserError, quote_list
 
 #: A table of candidates that is made from flags has this in place of a path.
 FACTORS_PATH = "--factor"
-#: This is the block of the rows that name none.
+#: A block is a group of runs, such as a day's. This is the block of a row that does not name one.
 NO_BLOCK = "(none)"
-#: A column of text is judged by the look of its cells only if it has this many.
+#: Guesses from the look of text, such as that it holds identifiers or molecules, need at least this many cells.
 MANY_LEVELS = 8
 #: A spreadsheet would run text that starts with one of these.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -28,7 +28,7 @@ _PENDING_WORDS = ("pending", "tbd")
 # These are regular expressions.
 NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 DURATION = r"([0-9]+ days?,? )?[0-9]+:[0-5][0-9](:[0-5][0-9](\.[0-9]+)?)?"
-#: 007 and +44 start as no quantity does, so they are names.
+#: Text that starts like 007 or +44 is taken for an identifier, and not for a number.
 IDENTIFIER_START = r"\+|-?0[0-9]"
 #: This matches the key of a column of free text.
 NOTES_KEY = r"(.*[ _])?(notes?|comments?|remarks?|observations?|description)"
@@ -41,7 +41,10 @@ class DateText(str):
 
 
 def tidy(text: str) -> str:
-    """Return text as it is compared: with no stray spaces, and without the apostrophe that guards our own output."""
+    """Normalise text for comparison: its Unicode form, invisible characters and spaces.
+
+    Also remove the apostrophe that this command's own output puts before text that looks like a formula.
+    """
     text = " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").replace("\ufeff", "").split())
     return text[1:] if text[:1] == "'" and text[1:].startswith(FORMULA_STARTS) else text
 
@@ -88,7 +91,8 @@ class Table:
         array: the memory map of a .npy file, of which the columns are views.
         categorical: the keys of the columns that the source itself declares to be categorical.
         logs: the keys of the columns that the source itself puts on a log scale.
-        vectors: the name of the column of lists that a column is an entry of, by the entry's key.
+        vectors: for each column that was split out of a Parquet column of lists, that column's name, by the new
+            column's key.
     """
 
     path: str
@@ -127,7 +131,8 @@ class Table:
     def factorise(self, key: str) -> tuple[np.ndarray, list[str]]:
         """Return each row's position among a column's distinct cells, (n,), and those cells as tidy text.
 
-        Reading each distinct cell only once is what makes a large table quick. Two may be the same once tidied.
+        Reading each distinct cell only once is what makes a large table quick. Two distinct cells may be equal once
+        tidied. The result is cached.
         """
         if key not in self._factorised:
             positions, cells = pd.factorize(self.columns[key], use_na_sentinel=False)
@@ -180,9 +185,10 @@ class Table:
 
         Args:
             key: the column.
-            may_be_empty: whether a cell may be empty or pending. It then becomes NaN.
+            may_be_empty: whether a cell may be empty, or hold a word such as "NA" or "pending". It then becomes NaN.
             is_input: whether the column is an input, for which a message can suggest --categorical or --fill-missing.
-            words: for a column of results, the values that some words stand for. Those may be infinite.
+            words: for a column of measured results, the number that each word stands for, by its case-folded text.
+                These numbers may be infinite, which marks a failed run.
         """
         if self.is_text(key):
             values, is_word = self._parse_numbers(key, may_be_empty, is_input, words)
@@ -208,7 +214,7 @@ class Table:
         blanks = MISSING_WORDS + _PENDING_WORDS if may_be_empty else MISSING_WORDS
         values = np.full(len(cells), np.nan)
         is_word = np.zeros(len(cells), bool)
-        # The cells are in the order of their first rows, so the first stray is the one reported.
+        # The cells are in the order of their first rows, so the earliest non-number is the one reported.
         for position, cell in enumerate(cells):
             if words is not None and cell.casefold() in words:
                 values[position] = words[cell.casefold()]
@@ -222,7 +228,7 @@ class Table:
         return values[positions], is_word[positions]
 
     def _advise_on_stray(self, row: int, key: str, cell: str, is_input: bool, is_result: bool) -> str:
-        """Say what to do about a cell that should be a number, and is not."""
+        """Return advice on a stray cell, which is one that should be a number and is not."""
         detection_limit = re.fullmatch(r"[<≤]=? ?([0-9.,eE+-]+).{0,8}", cell)
         if is_result and detection_limit:
             limit = self.plain_number(detection_limit[1])
@@ -265,7 +271,11 @@ class Table:
         )
 
     def factorise_levels(self, key: str, may_be_empty: bool = False) -> tuple[np.ndarray, list[str]]:
-        """Return what `factorise` does, with each cell spelt as a level. An empty cell is an error, or else ""."""
+        """Return what `factorise` does, with each cell spelt as a level (see `spell_level`).
+
+        If `may_be_empty`, an empty cell or a word such as "NA" becomes "". Otherwise an empty cell is an error. So are
+        two spellings of one fraction, such as 1.1 and 1.10.
+        """
         positions, cells = self.factorise(key)
         if may_be_empty:
             cells = ["" if cell.casefold() in MISSING_WORDS else cell for cell in cells]

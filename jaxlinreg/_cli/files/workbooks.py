@@ -32,7 +32,8 @@ _FilledCells: TypeAlias = dict[int, list[tuple[int, Any]]]
 def read_sheet(path: str, sheet_name: str, decimal: str) -> np.ndarray:
     """Return a sheet's cells as a grid of text, in which numbers have this decimal mark.
 
-    If `sheet_name` is "", the workbook must have just one visible sheet that holds a table.
+    If `sheet_name` is "", the sheet is chosen among the visible ones by `_choose_sheet`, which may print a message. A
+    formula gives the result that was saved with it.
     """
     from openpyxl.utils.escape import unescape
 
@@ -56,7 +57,7 @@ def read_sheet(path: str, sheet_name: str, decimal: str) -> np.ndarray:
 
 
 def _read_values(path: str, content: io.BytesIO, archive: zipfile.ZipFile, sheet_name: str) -> np.ndarray:
-    """Return the chosen sheet as a grid of Python values, with None for a blank, and its saved value for a formula."""
+    """Return the chosen sheet as a grid of Python values, with None for a blank, and the saved result for a formula."""
     import openpyxl
 
     _check_size(path, archive)
@@ -97,6 +98,8 @@ def _blocks_of_cells(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Itera
             last_cell = block.rfind(b"<c ")
             cut = last_cell if last_cell > 0 else len(block)
             piece, rest = block[:cut], block[cut:]
+            # `</c>` closes a cell. In `<c r="A1" s="2"></c>` it directly follows the last attribute, so that cell is
+            # empty and is subtracted. An empty cell written as `<c r="A1"/>` is never counted.
             yield piece, piece.count(b"</c>") - piece.count(b'"></c>')
 
 
@@ -115,7 +118,11 @@ def _check_size(path: str, archive: zipfile.ZipFile) -> None:
 
 
 def _filled_extent(archive: zipfile.ZipFile) -> dict[str, int]:
-    """Return the last row and column that any sheet fills, as keywords of `iter_rows`, or none if they are unknown."""
+    """Return the last row and column that any sheet fills, as the `max_row` and `max_col` of `iter_rows`.
+
+    Return {} if no cell is filled, or if the cells' addresses cannot be found. `max_col` is left out if the rectangle
+    would have over `MAX_SHEET_CELLS` cells.
+    """
     from openpyxl.utils import column_index_from_string
 
     n_rows = n_columns = 0
@@ -141,7 +148,7 @@ def _filled_extent(archive: zipfile.ZipFile) -> dict[str, int]:
 
 def _filled_cells(sheet: Any, extent: dict[str, int]) -> _FilledCells:
     """Return the cells that hold something. Blanks that are only formatted may reach the sheet's far corner."""
-    sheet.reset_dimensions()
+    sheet.reset_dimensions()  # Ignore the size that the sheet declares, which may be wrong.
     rows = {}
     for row, values in enumerate(sheet.iter_rows(values_only=True, **extent)):
         n_filled = len(values) - values.count(None)
@@ -152,27 +159,35 @@ def _filled_cells(sheet: Any, extent: dict[str, int]) -> _FilledCells:
 
 
 def _choose_sheet(path: str, sheets: dict[str, _FilledCells], sheet_name: str) -> str:
-    """Return the title of the sheet with this name, or with no name of the only one that holds a table."""
-    used = [title for title, rows in sheets.items() if rows]
-    wanted = [title for title in used if not sheet_name or key_of(sheet_name) == key_of(title)]
-    tables = [title for title in wanted if any(len(cells) > 1 for cells in sheets[title].values())]
-    if len(wanted) > 1 and len(tables) == 1:
-        say(f"{path}: reading the sheet {tables[0]!r}, since the others have a single column.")
-        wanted = tables
-    if len(wanted) != 1:
-        raise UserError(f"{path} has the sheets {used}. Choose one with --sheet NAME." if used else f"{path} is empty.")
-    return wanted[0]
+    """Return the title of the one non-empty sheet to read, or raise if there is not exactly one.
+
+    A `sheet_name` is matched without regard to case, and "" matches every sheet. If several match, but only one has a
+    row with two or more filled cells, that one is chosen, and a message tells the user.
+    """
+    non_empty = [title for title, rows in sheets.items() if rows]
+    matching = [title for title in non_empty if not sheet_name or key_of(sheet_name) == key_of(title)]
+    multi_column = [title for title in matching if any(len(cells) > 1 for cells in sheets[title].values())]
+    if len(matching) > 1 and len(multi_column) == 1:
+        say(f"{path}: reading the sheet {multi_column[0]!r}, since the others have a single column.")
+        matching = multi_column
+    if len(matching) != 1:
+        raise UserError(
+            f"{path} has the sheets {non_empty}. Choose one with --sheet NAME." if non_empty else f"{path} is empty."
+        )
+    return matching[0]
 
 
 def _is_formula(value: object) -> bool:
+    # openpyxl gives a plain formula as text, and others as an ArrayFormula or a DataTableFormula.
     return value.startswith("=") if isinstance(value, str) else type(value).__name__.endswith("Formula")
 
 
 def _replace_formulas(path: str, values: np.ndarray, saved_sheet: Any, is_stale: bool) -> None:
     """Put the saved results in place of the formulas in `values`, or raise if they were never calculated.
 
-    A workbook is stale if it asks to be calculated when it is opened. The programs that write those save 0 as every
-    result, so a column of formulas that all hold 0 is then refused.
+    `saved_sheet` is the same sheet, loaded with results in place of formulas. `is_stale` says that the workbook asks to
+    be recalculated when it is opened. Libraries that write such workbooks save 0 as every result, so a column whose
+    formulas all hold 0 is then refused.
     """
     advice = "Open the workbook in a spreadsheet and save it."
     results = []

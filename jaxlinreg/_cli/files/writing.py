@@ -37,7 +37,7 @@ class ResultColumn(NamedTuple):
 
     Attributes:
         values: one for each row, (n,).
-        deviations: the standard deviations, (n,), that the values' digits must be able to show, if there are any.
+        deviations: the values' standard deviations, (n,), or None. They only set how many digits are written.
     """
 
     values: np.ndarray
@@ -51,7 +51,10 @@ class ResultColumn(NamedTuple):
 
 
 def format_number(value: float, deviation: float = np.nan) -> str:
-    """Return a number with 8 digits, or with more if it takes more to show four of its deviation. NaN is empty."""
+    """Format a number to 8 significant digits, or return "" for NaN.
+
+    More digits, up to 17, are used if they are needed to reach the fourth significant digit of `deviation`.
+    """
     if np.isnan(value):
         return ""
     digits = 8
@@ -63,12 +66,14 @@ def format_number(value: float, deviation: float = np.nan) -> str:
 def predicted_columns(
     interval: np.ndarray, log: bool, label_range: tuple[float, float] | None, suffix: str
 ) -> dict[str, ResultColumn]:
-    """Make one response's `prediction` and `std`. One that is modelled by its logarithm also gets `low` and `high`.
+    """Make the columns `prediction` and `std` of one response (measured column), and with `log` also `low` and `high`.
+
+    They are in the response's own units. The prediction is the median.
 
     Args:
         interval: each row's median and the ends of its 95% interval, (3, rows), on the scale that is modelled.
         log: whether that scale is the response's logarithm.
-        label_range: the labels that are possible on that scale, if any are not.
+        label_range: the (low, high) of the possible values on that scale, to which the interval is clipped, or None.
         suffix: follows each column's name.
     """
     median, low, high = interval if label_range is None else interval.clip(*label_range)
@@ -85,7 +90,7 @@ def predicted_columns(
 
 
 def classified_columns(classified: "jlr.Classified") -> dict[str, ResultColumn]:
-    """Make the columns of each row's likeliest class, and of its probability."""
+    """Make the columns of each row's most probable class, and of its probability."""
     return {
         "prediction": ResultColumn(np.asarray(classified.label)),
         "probability": ResultColumn(np.asarray(classified.probabilities).max(1)),
@@ -101,7 +106,8 @@ def rows_with_results(
 ) -> Iterator[list[str]]:
     """Yield a header, and then for each of these rows its number from 1 (if `numbered`), its cells and its results.
 
-    The results have one value for each of `rows`, in that order. `numeric_keys` are as for `copy_row`.
+    `results` are the columns to add, with one value for each of `rows`, in that order. `numeric_keys` are as for
+    `copy_row`.
     """
     header = [*table.names.values(), *(unused_name(table, name) for name in results)]
     yield [unused_name(table, "row"), *header] if numbered else header
@@ -120,8 +126,8 @@ def unused_name(table: Table, name: str) -> str:
 def copy_row(table: Table, row: int, numeric_keys: Collection[str]) -> list[str]:
     """Return a row as the user gave it, with numbers in the notation of the rest of the output.
 
-    `numeric_keys` are the columns that are known to hold quantities. In any other, a cell that a spreadsheet would
-    spell another way, such as 1.10, may be a name, so it stays text.
+    `numeric_keys` are the keys (case-folded names) of the columns that are known to be numeric. In any other column, a
+    cell that a spreadsheet would spell another way, such as 1.10, may be a name, so it stays text.
     """
     return [_copy_cell(table, cells[row], key in numeric_keys) for key, cells in table.columns.items()]
 
@@ -219,7 +225,7 @@ def write_picture(outputs: Outputs, path: str | None, draw: Callable[[Any], Any]
     file_format = Path(path).suffix[1:].lower()
     # With no date and no random names in it, the same picture is the same file.
     undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(file_format)
-    # A dollar sign in a user's column name is no formula.
+    # Matplotlib must not take a dollar sign in a column's name for the start of mathematics.
     with matplotlib.rc_context({"text.parse_math": False, "svg.hashsalt": "jaxlinreg"}), outputs.file(path) as file:
         figure = Figure(layout="constrained", dpi=150)
         draw(figure.add_subplot())
