@@ -149,8 +149,8 @@ class _NegativeLogPosterior:
         tolerance = LEAST_GAIN * t * max(n, LABELS_PER_WIDTH * self.sample.z.shape[1])
         stopping = Stopping(
             max_steps=MOST_STEPS,
-            gradient=0.0,
-            small_gain=tolerance,
+            gradient_tolerance=0.0,
+            small_change=tolerance,
             small_gradient=np.inf,
             absolute_error=0.0,
             relative_error=0.0,

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._runtime.status import SINGULAR, Fault, Status
+from .._runtime.status import MAX_RELATIVE_ERROR, Fault, Status
 from .._runtime.target import Target, for_target
 
 # Up to this many columns, `inner_products` writes its sum out.
@@ -250,7 +250,7 @@ def factor_status(factor: Array, condition: Array | None = None, converged: Arra
     if condition is None:
         condition = condition_number(factor)
     relative_pivots = jnp.nan_to_num(jnp.diagonal(factor) / _column_lengths(factor))
-    is_singular = (condition * epsilon(factor) > SINGULAR) | ~jnp.asarray(converged)
+    is_singular = (condition * epsilon(factor) > MAX_RELATIVE_ERROR) | ~jnp.asarray(converged)
     status = Status(jnp.int32(Fault.NONE), jnp.int32(0), condition)
     status = status.flag(jnp.isinf(factor).any(), Fault.OVERFLOW)
     return status.flag(is_singular, Fault.DEPENDENT, relative_pivots.argmin())

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._runtime.status import SINGULAR, Fault, Status
+from .._runtime.status import MAX_RELATIVE_ERROR, Fault, Status
 from .._runtime.target import Target, for_target
 from .algebra import (
     back_substitute,
@@ -115,7 +115,7 @@ def repeated_cholesky(
 
     def needs_another_pass(state: _CholeskyPasses) -> Array:
         is_unsettled = ~state.is_accurate & ~state.has_overflowed
-        return is_unsettled & (state.condition * eps <= SINGULAR) & (state.n_passes < _MAX_PASSES)
+        return is_unsettled & (state.condition * eps <= MAX_RELATIVE_ERROR) & (state.n_passes < _MAX_PASSES)
 
     def another_pass(state: _CholeskyPasses) -> _CholeskyPasses:
         matrix, right_side = lax.cond(state.n_passes == 0, lambda: moments(None), lambda: moments(state.factor))

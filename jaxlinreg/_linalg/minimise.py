@@ -35,7 +35,7 @@ class Stopping(NamedTuple):
 
     Attributes:
         max_steps: the limit on steps.
-        gradient: the tolerance on the gradient. It stops when no entry at the best point exceeds this in size.
+        gradient_tolerance: it stops when no entry of the gradient at the best point exceeds this in size.
         small_gain: a step changes the value little if the absolute change, up or down, is less than this.
         small_gradient: such a step is idle if the gradient's norm is then no more than this.
         absolute_error: the part of the value's rounding error that is fixed.
@@ -44,8 +44,8 @@ class Stopping(NamedTuple):
     """
 
     max_steps: Numbers
-    gradient: Numbers
-    small_gain: Numbers
+    gradient_tolerance: Numbers
+    small_change: Numbers
     small_gradient: Numbers
     absolute_error: Numbers
     relative_error: Numbers
@@ -106,13 +106,13 @@ class Descent(NamedTuple):
         is_better = new.is_finite & (new.value <= self.best.value)
         best = Iterate(*(xp.where(is_better, *pair) for pair in zip(new, self.best, strict=True)))
         change = abs(self.latest.value - new.value)
-        is_small = (change < stopping.small_gain) & (new.gradient_norm <= stopping.small_gradient)
+        is_small = (change < stopping.small_change) & (new.gradient_norm <= stopping.small_gradient)
         is_idle = is_small | (change <= stopping.rounding_error(new.value))
         return Descent(best, new, self.steps + 1, xp.where(is_idle, self.idle_steps + 1, 0))
 
     def should_continue(self, stopping: Stopping) -> Numbers:
         """Say whether to take another step."""
-        is_moving = (self.idle_steps < stopping.patience) & (self.best.max_gradient > stopping.gradient)
+        is_moving = (self.idle_steps < stopping.patience) & (self.best.max_gradient > stopping.gradient_tolerance)
         return self.latest.is_finite & is_moving & (self.steps < stopping.max_steps)
 
     def has_converged(self, stopping: Stopping) -> Numbers:
@@ -125,7 +125,7 @@ class Descent(NamedTuple):
         is_within_rounding = max_gradient * max_gradient / 2 <= stopping.rounding_error(self.best.value)
         is_flat = is_within_rounding | (max_gradient <= _STALL_GRADIENT) | (max_gradient <= stopping.small_gradient)
         is_settled = is_flat & (self.idle_steps >= stopping.patience)
-        return self.best.is_finite & (is_settled | (max_gradient <= stopping.gradient))
+        return self.best.is_finite & (is_settled | (max_gradient <= stopping.gradient_tolerance))
 
 
 def minimise_by_scipy(

@@ -115,13 +115,13 @@ class Region:
 
     # The methods below are for the library's searches, and work inside a compiled function.
 
-    def _reference_points(self, dtype: np.dtype, evenly: bool) -> Array:
+    def _reference_points(self, dtype: np.dtype, use_sobol: bool) -> Array:
         """Return `SPREAD_POINTS` spread points and then the landmarks, in the unit cube.
 
-        With `evenly`, a box's spread points are a Sobol sequence in place of random draws. That gives more accurate
+        With `use_sobol`, a box's spread points are a Sobol sequence in place of random draws. That gives more accurate
         averages, but needs a slow import.
         """
-        return jnp.asarray(self._geometry.reference_points(len(self.bounds), evenly), dtype)
+        return jnp.asarray(self._geometry.reference_points(len(self.bounds), use_sobol), dtype)
 
     def _to_cube(self, x: Array) -> Array:
         """Convert points from the inputs' units to the unit cube."""

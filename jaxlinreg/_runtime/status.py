@@ -20,7 +20,7 @@ T = TypeVar("T")
 NO_ROW = 2**31 - 1
 # These limit the condition number times the machine epsilon, which is about the relative error of a result. Above the
 # first limit a problem is refused as singular, and above the second there is a warning that few digits are correct.
-SINGULAR = 1 / 16
+MAX_RELATIVE_ERROR = 1 / 16
 _RELATIVE_ERROR_TO_WARN = 5e-3
 
 

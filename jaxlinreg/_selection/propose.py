@@ -128,7 +128,7 @@ def _stand_in_pool(region: Region) -> Array | Source:
     """
     if not is_staging():
         return Source(_SpreadOnDemand(region), "bounds")
-    spread = region._reference_points(region.bounds.dtype, evenly=True)[:SPREAD_POINTS]
+    spread = region._reference_points(region.bounds.dtype, use_sobol=True)[:SPREAD_POINTS]
     return jnp.repeat(region._from_cube(spread), 2, axis=0)
 
 

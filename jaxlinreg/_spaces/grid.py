@@ -23,8 +23,8 @@ _MAX_LANDMARKS = 400
 
 def grid_of(rules: Rules, rng: np.random.Generator) -> np.ndarray:
     """Return the distinct grid points and landmarks that satisfy the rules after `Rules.repair`, (n, d)."""
-    n_levels = next((count for count in (21, 11, 5) if _grid_size(rules.kinds, count) <= _PREFERRED_GRID_SIZE), 3)
-    runs = _combine_levels(rules.kinds, n_levels, rng)
+    n_levels = next((count for count in (21, 11, 5) if _grid_size(rules.parameters, count) <= _PREFERRED_GRID_SIZE), 3)
+    runs = _combine_levels(rules.parameters, n_levels, rng)
     if rules.region is not None:
         runs = np.concatenate([runs, _runs_at_landmarks(rules, runs, rng)])
     return distinct_runs(rules.repair(runs, rng))

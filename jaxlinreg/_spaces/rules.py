@@ -85,14 +85,14 @@ class Rules:
         self._unrounded_parameters = self._limits.pin_parameters(parameters)
         self._is_rounded = resolution is not None
         if resolution is None:
-            self.kinds = self._unrounded_parameters
-            self._takes_any_value = np.array([parameter.count == math.inf for parameter in self.kinds])
+            self.parameters = self._unrounded_parameters
+            self._takes_any_value = np.array([parameter.count == math.inf for parameter in self.parameters])
         else:
             sum_weights = self._limits.sums.weights
-            self.kinds, self._takes_any_value = round_ranges(self._unrounded_parameters, resolution, sum_weights)
+            self.parameters, self._takes_any_value = round_ranges(self._unrounded_parameters, resolution, sum_weights)
 
-        self.sparsity = Sparsity.of(at_most, self.names, self.kinds)
-        self.region_columns, self.region = self._limits.not_involving(self.conditional).make_region(self.kinds)
+        self.sparsity = Sparsity.of(at_most, self.names, self.parameters)
+        self.region_columns, self.region = self._limits.not_involving(self.conditional).make_region(self.parameters)
         self._check_not_empty()
 
     def _check_not_empty(self) -> None:
@@ -126,11 +126,11 @@ class Rules:
         A value that looks like a rounded form of one of the space's, such as 0.3333 for 1/3, is replaced by the exact
         value. Absent parameters become NaN. Raise if a parameter has no usable value where it applies.
         """
-        runs = read_numbers(table, self.names, self.kinds, name)
+        runs = read_numbers(table, self.names, self.parameters, name)
         nearest = nearest_in_columns(self._unrounded_parameters, np.nan_to_num(runs))
         runs = np.where(np.abs(nearest - runs) <= rounding_tolerance(runs, self._spans), nearest, runs)
         applies = ~np.isnan(blank_absent(np.nan_to_num(runs), self._conditions))
-        check_values(runs, applies, self.names, self.kinds, name)
+        check_values(runs, applies, self.names, self.parameters, name)
         return np.where(applies, runs, math.nan)
 
     def warn_of_unlisted(self, runs: np.ndarray, table: Table, name: str) -> None:
@@ -142,7 +142,7 @@ class Rules:
         return [
             {
                 name: parameter.value(number)
-                for name, parameter, number in zip(self.names, self.kinds, run, strict=True)
+                for name, parameter, number in zip(self.names, self.parameters, run, strict=True)
                 if not math.isnan(number)
             }
             for run in runs
@@ -150,15 +150,17 @@ class Rules:
 
     def at(self, shares: np.ndarray) -> np.ndarray:
         """Return the runs at these shares, (n, d). They need not satisfy the rules."""
-        return np.column_stack([parameter.at(column) for parameter, column in zip(self.kinds, shares.T, strict=True)])
+        return np.column_stack(
+            [parameter.at(column) for parameter, column in zip(self.parameters, shares.T, strict=True)]
+        )
 
     def shares_of(self, runs: np.ndarray) -> np.ndarray:
         """Return the runs' shares, (n, d). An absent parameter counts as the middle of its range."""
-        return shares_in_columns(self.kinds, runs)
+        return shares_in_columns(self.parameters, runs)
 
     def nearest(self, numbers: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Round numbers for these columns, (n, len(columns)), to the nearest that their parameters can take."""
-        return nearest_in_columns([self.kinds[column] for column in columns], numbers)
+        return nearest_in_columns([self.parameters[column] for column in columns], numbers)
 
     # Checking runs
 
@@ -170,14 +172,14 @@ class Rules:
 
     def mark_repeats(self, runs: np.ndarray, earlier_runs: np.ndarray) -> np.ndarray:
         """Mark the runs that are among the earlier ones, (n,). Continuous values need agree only to rounding."""
-        is_continuous = np.array([parameter.count == math.inf for parameter in self.kinds])
+        is_continuous = np.array([parameter.count == math.inf for parameter in self.parameters])
         tolerances = np.where(is_continuous, rounding_tolerance(np.nan_to_num(earlier_runs), self._spans), 0)
         return is_near_any(runs, earlier_runs, tolerances)
 
     def _satisfies_rules(self, runs: np.ndarray, slack: float = 0) -> np.ndarray:
         """Mark the runs that satisfy `at_most`, `forbid`, `allow` and the limits (to a relative tolerance, `slack`)."""
         is_feasible = self.sparsity.is_satisfied_by(runs) & self._limits.are_satisfied_by(
-            runs, self.kinds, self._is_rounded, slack
+            runs, self.parameters, self._is_rounded, slack
         )
         for combination in self._forbidden:
             is_feasible &= ~matches(runs, combination)
@@ -188,7 +190,7 @@ class Rules:
     def _call_allow(self, allow: Allow, runs: np.ndarray) -> np.ndarray:
         """Ask the caller's function about these runs. An absent number is NaN there, and an absent level None."""
         columns = dict(zip(self.names, runs.T.copy(), strict=True))
-        for name, parameter in zip(self.names, self.kinds, strict=True):
+        for name, parameter in zip(self.names, self.parameters, strict=True):
             if isinstance(parameter, Levels):
                 # An absent level gets the index −1, which selects the None at the end.
                 values = np.fromiter((*parameter.values, None), object)
@@ -212,7 +214,7 @@ class Rules:
         """
         is_unused = self.sparsity.mark_unused(runs, rng)
         runs = np.where(is_unused, 0.0, runs)
-        runs = self._limits.sums.restore(runs, ~is_unused, self.kinds, self._takes_any_value)
+        runs = self._limits.sums.restore(runs, ~is_unused, self.parameters, self._takes_any_value)
         runs = blank_absent(runs, self._conditions)
         return runs[self._satisfies_rules(runs)]
 
@@ -234,14 +236,14 @@ class Rules:
         Parameters are added one at a time. A partial run is dropped if it violates `at_most`, or if it would violate a
         limit even with the most favourable values of the remaining parameters.
         """
-        if any(parameter.count > _MOST_COMBINATIONS for parameter in self.kinds):
+        if any(parameter.count > _MOST_COMBINATIONS for parameter in self.parameters):
             return None
         limits = self._limits.not_involving(self.conditional)
-        ends = np.column_stack([ends_of(parameter) for parameter in self.kinds])
+        ends = np.column_stack([ends_of(parameter) for parameter in self.parameters])
         # This is the least that each parameter can contribute to each limit's left-hand side, (limits, d).
         least_terms = (limits.weights[:, None] * ends).min(1)
         runs = np.zeros((1, 0))
-        for n_set, parameter in enumerate(self.kinds, 1):
+        for n_set, parameter in enumerate(self.parameters, 1):
             if len(runs) * parameter.count > _MOST_COMBINATIONS:
                 return None
             runs = np.column_stack([np.repeat(runs, int(parameter.count), 0), np.tile(parameter.every(), len(runs))])
@@ -259,7 +261,7 @@ class Rules:
         ignored, and all the runs are drawn from the region.
         """
         if shares is None:
-            shares = rng.random((count, len(self.kinds)))
+            shares = rng.random((count, len(self.parameters)))
         runs = self.at(shares)
         has_flat_region = self.region is not None and self._limits.is_equality.any()
         runs = runs[:0] if has_flat_region else self.repair(runs, rng)
@@ -273,7 +275,7 @@ class Rules:
 
     def _draw_in_region(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draw random runs. If there is a region, its columns come from points that are spread over it."""
-        runs = self.at(rng.random((count, len(self.kinds))))
+        runs = self.at(rng.random((count, len(self.parameters))))
         if self.region is not None:
             points = self.region.spread()
             drawn = points[rng.integers(len(points), size=count)]

@@ -49,7 +49,7 @@ class Shares(Transformed):
 
 def as_shares(rules: Rules, runs: np.ndarray) -> np.ndarray:
     """Return the runs with a share for each numeric parameter, and a code for each categorical one."""
-    stand_ins = [_stand_in(parameter) if isinstance(parameter, Levels) else np.nan for parameter in rules.kinds]
+    stand_ins = [_stand_in(parameter) if isinstance(parameter, Levels) else np.nan for parameter in rules.parameters]
     codes = np.where(np.isnan(runs), stand_ins, runs)
     return np.where(rules.is_level, codes, rules.shares_of(runs))
 
@@ -87,7 +87,7 @@ def _schema_of(rules: Rules) -> Schema:
     """
     levels: list[list[str] | None] = []
     codes: list[list[int] | None] = []
-    for column, parameter in enumerate(rules.kinds):
+    for column, parameter in enumerate(rules.parameters):
         if not isinstance(parameter, Levels):
             levels.append(None)
             codes.append(None)
@@ -102,7 +102,7 @@ def _schema_of(rules: Rules) -> Schema:
 
 def _unpinned_parameters(rules: Rules) -> list[Parameter]:
     """Return the parameters, with each `Pinned` replaced by the original that it wraps."""
-    return [parameter.original if isinstance(parameter, Pinned) else parameter for parameter in rules.kinds]
+    return [parameter.original if isinstance(parameter, Pinned) else parameter for parameter in rules.parameters]
 
 
 def _is_log(parameter: Parameter) -> bool:

@@ -23,7 +23,7 @@ from .._inference.classification import classify
 from .._inference.prediction import predict_joint
 from .._runtime.pytree import build_unchecked, summary_repr
 from ..criteria import Constrained, Criterion, OneOf
-from ..criteria._limits import is_probable
+from ..criteria._limits import is_probably_feasible
 from ..kernels._tasks import TaskMeans
 from .acquisition import Acquisition, log_chance_of_meeting
 from .arguments import SuggestProblem
@@ -254,7 +254,7 @@ class Report:
             for limited_output, requirement in acquisition.limit_requirements.items()
             if limited_output not in acquisition.violation_models
         ]
-        likely = np.flatnonzero(is_probable(log_chance_of_meeting(limits, x)))
+        likely = np.flatnonzero(is_probably_feasible(log_chance_of_meeting(limits, x)))
         fitted = acquisition.fitted_outputs[output]
         utilities = self.problem.goal.utility(output, fitted.warp.inverse(fitted.means(x)))
         return int(likely[utilities[likely].argmax()]) if len(likely) else None

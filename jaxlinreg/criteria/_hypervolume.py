@@ -19,7 +19,7 @@ from .._runtime.pytree import assign, pytree, replace, static
 from .._runtime.types import ArrayLike, shape_of
 from ._core import Candidates, Criterion, log_per_cost
 from ._front import AIM_SIGNS, Front
-from ._limits import ConsultedBelief, Requirement, all_prepared, is_probable, likely_rows, log_chance_of_all
+from ._limits import ConsultedBelief, Requirement, all_prepared, is_probably_feasible, log_chance_of_all, preferred_rows
 
 
 class _HypervolumeDetails(NamedTuple):
@@ -124,7 +124,7 @@ class Hypervolume(Criterion):
         With constraints, only the open rows with at least half the greatest chance count.
         """
         if rows.details.log_chance is not None:
-            is_open = likely_rows(rows.details.log_chance, is_open)
+            is_open = preferred_rows(rows.details.log_chance, is_open)
         radii = self._front.radii
         means, _ = self._moments(rows)
         open_radii = self._front.radii_of(means).max(0, where=is_open[:, None], initial=-jnp.inf)
@@ -137,7 +137,7 @@ class Hypervolume(Criterion):
         radii = self._front.radii_after_pick(*self._moments(row))
         if row.details.log_chance is None:
             return self._with_radii(radii)
-        return self._with_radii(jnp.where(is_probable(row.details.log_chance), radii, self._front.radii))
+        return self._with_radii(jnp.where(is_probably_feasible(row.details.log_chance), radii, self._front.radii))
 
     def _with_radii(self, radii: Array) -> Self:
         """Return a copy whose front has these radii."""

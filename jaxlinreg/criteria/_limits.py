@@ -374,7 +374,7 @@ class Constrained(Wrapper):
     def after_pick(self, row: Candidates) -> Self:
         """Update the inner criterion for the pick, if the pick's chance is above ½."""
         one_row = jax.tree.map(lambda leaf: leaf[None], _inner_rows(row))
-        return self.replace(criterion=after_pick(self.criterion, one_row, is_probable(row.details.log_chance)))
+        return self.replace(criterion=after_pick(self.criterion, one_row, is_probably_feasible(row.details.log_chance)))
 
 
 def _min_preferred_log_chance(max_log_chance: Array) -> Array:
@@ -382,12 +382,12 @@ def _min_preferred_log_chance(max_log_chance: Array) -> Array:
     return max_log_chance + _LOG_HALF
 
 
-def likely_rows(log_chance: Numbers, is_open: Numbers) -> Numbers:
+def preferred_rows(log_chance: Numbers, is_open: Numbers) -> Numbers:
     """Mark the preferred rows: the open rows whose chance is at least half the greatest among the open rows."""
     return is_open & (log_chance >= _min_preferred_log_chance(log_chance.max(where=is_open, initial=-math.inf)))
 
 
-def is_probable(log_chance: Numbers) -> Numbers:
+def is_probably_feasible(log_chance: Numbers) -> Numbers:
     """Mark the rows whose chance of satisfying the constraints is above ½. Only such rows set a value to beat."""
     return log_chance > _LOG_HALF
 

@@ -23,7 +23,7 @@ from ..basis import Basis
 from ..basis._core import features_of
 from ..basis._function import BasisLike, as_basis
 from ._core import Candidates, Criterion, GreedyMethod, log_per_cost
-from ._limits import Requirement, all_prepared, is_probable, likely_rows, log_chance_of_all
+from ._limits import Requirement, all_prepared, is_probably_feasible, log_chance_of_all, preferred_rows
 
 # Below this z, the direct formula in `_log_improvement` loses digits, so a continued fraction is used. Its number of
 # terms depends on the dtype.
@@ -212,7 +212,7 @@ class ExpectedImprovement(_SingleObjective):
         With constraints, only the open rows with at least half the greatest chance count.
         """
         if rows.details is not None:
-            is_open = likely_rows(rows.details, is_open)
+            is_open = preferred_rows(rows.details, is_open)
         sign = _sign(self)
         best_open_mean = (sign * rows.mean).max(where=is_open, initial=-jnp.inf)
         gap = sign * self.best - best_open_mean
@@ -225,7 +225,7 @@ class ExpectedImprovement(_SingleObjective):
         """Move `best` to the pick's mean, if that is better and the pick's chance is above ½."""
         is_better = _sign(self) * (row.mean - self.best) > 0
         if row.details is not None:
-            is_better &= is_probable(row.details)
+            is_better &= is_probably_feasible(row.details)
         return self.replace(best=jnp.where(is_better, row.mean, self.best), _recent_picks=self._recent_picks + 1)
 
     def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:

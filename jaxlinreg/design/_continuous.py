@@ -121,7 +121,7 @@ def _find_continuous_design(
     arguments, region, seed = lax.stop_gradient((arguments, region, seed))
     n = sum(sizes)
     dtype = arguments.view.dtype(region.bounds)
-    reference = region._reference_points(dtype, evenly=averages_over_the_pool(arguments.criterion))
+    reference = region._reference_points(dtype, use_sobol=averages_over_the_pool(arguments.criterion))
     unblocked, status = _problem_in_unit_cube(arguments, region, reference, n)
     problem = unblocked.in_blocks(sizes)
 

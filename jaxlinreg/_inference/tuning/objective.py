@@ -232,8 +232,8 @@ class Objective:
         count = self._n_observations(data, axes)
         return Stopping(
             max_steps=self.settings.max_steps,
-            gradient=jnp.maximum(1e-5 / count, 100 * epsilon(count)),
-            small_gain=self.settings.tolerance / count,
+            gradient_tolerance=jnp.maximum(1e-5 / count, 100 * epsilon(count)),
+            small_change=self.settings.tolerance / count,
             # With this slope and a curvature of one nat, as a vague prior gives, only the tolerance is left to gain.
             small_gradient=jnp.sqrt(2 * self.settings.tolerance) / count,
             absolute_error=jnp.maximum(jnp.maximum(1e-6 / count, self.start.rounding), 8 * epsilon(count)),

@@ -20,7 +20,7 @@ from ..._linalg.compress import compress, svd_with_targets
 from ..._linalg.solve import load_chunk
 from ..._runtime.devices import Axes, run_program
 from ..._runtime.pytree import pytree
-from ..._runtime.status import SINGULAR, Fault, Status
+from ..._runtime.status import MAX_RELATIVE_ERROR, Fault, Status
 from ..._runtime.types import ArrayLike
 from ...basis._core import Basis, count_features
 from ...basis._function import BasisLike, as_basis
@@ -132,7 +132,7 @@ def _fit_by_svd(axes: Axes, basis: Basis, ridges: Array, data: LabelledRows) -> 
     # "Near" is within a factor of m². Reversing the mask makes argmax find the last such column.
     dependent_column = m - 1 - (inflation >= inflation.max() / m**2)[::-1].argmax()
     status = Status(compressed.status.fault, compressed.status.detail, condition)
-    return fits, status.flag(condition * epsilon(rows) > SINGULAR, Fault.DEPENDENT, dependent_column)
+    return fits, status.flag(condition * epsilon(rows) > MAX_RELATIVE_ERROR, Fault.DEPENDENT, dependent_column)
 
 
 @_fit_by_svd.defjvp

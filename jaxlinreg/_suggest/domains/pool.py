@@ -41,7 +41,7 @@ from ..._selection.engine import Selection
 from ..._selection.request import BatchWarning, PerRowArguments, budget_with_tolerance, checked_limits
 from ..._selection.select import select
 from ...criteria._core import can_be_constrained
-from ...criteria._limits import likely_rows
+from ...criteria._limits import preferred_rows
 from ...tables import Schema
 from ...tables._cells import is_table
 from ..acquisition import Acquisition, Targets
@@ -280,7 +280,7 @@ class PoolDomain:
         """Return the rows whose chance of meeting the requirements is at least half of the greatest such chance."""
         blocks = np.array_split(rows, -(-len(rows) // _CHANCE_BLOCK_ROWS))
         log_chance = np.concatenate([acquisition.log_chance(rows_at(self.eligible.source, block)) for block in blocks])
-        return rows[likely_rows(log_chance, np.ones(len(rows), bool))]
+        return rows[preferred_rows(log_chance, np.ones(len(rows), bool))]
 
 
 def _read_costs(cost: ArrayLike, table: Table, is_free: np.ndarray) -> np.ndarray:

@@ -63,7 +63,7 @@ class SpaceDomain:
         self.dtype = default_float()
         self.seed = seed
         # A categorical parameter has two more codes: for an unlisted level, and for a run that lacks the parameter.
-        codes = [range(ABSENT, kind.count) if isinstance(kind, Levels) else None for kind in self.rules.kinds]
+        codes = [range(ABSENT, kind.count) if isinstance(kind, Levels) else None for kind in self.rules.parameters]
         self.schema = Schema((), codes)
         if k > self.n_candidates:
             raise ValueError(f"Asked for {k:,} distinct runs, but the space has only {self.n_candidates:,}.")
@@ -185,7 +185,9 @@ class SpaceDomain:
 
         n_skipped = len(self._past_and_pending)
         # The sequence is at least four times as long as needed, since the rules may reject some points.
-        sequence = qmc.Sobol(len(self.rules.kinds), seed=self.seed).random_base2((n_skipped + count).bit_length() + 2)
+        sequence = qmc.Sobol(len(self.rules.parameters), seed=self.seed).random_base2(
+            (n_skipped + count).bit_length() + 2
+        )
         return self.rules.sample(count, self.rng, sequence[n_skipped:])
 
     def _select_from(

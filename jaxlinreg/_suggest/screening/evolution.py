@@ -43,7 +43,7 @@ class EvolutionStrategy:
         self.pending_shares = as_shares(rules, pending)
         self.rng = rng
         with precision_for(belief, criterion):
-            example = encode(rules.at(np.full((1, len(rules.kinds)), 0.5)))
+            example = encode(rules.at(np.full((1, len(rules.parameters)), 0.5)))
             self.ranker = Ranker.of(belief, criterion, encode(pending), example)
 
     def evolve(self, past: np.ndarray, n_picks: int) -> np.ndarray:
@@ -100,7 +100,7 @@ class EvolutionStrategy:
         shares = np.select([shares < AT_BOUND, shares > 1 - AT_BOUND], [0, 1], shares)
         # Now and then a discrete parameter jumps to a random value. So does a parameter under a sparsity rule, which
         # may be switched off, since a small step could never bring it in.
-        can_jump = np.array([kind.count < np.inf for kind in self.rules.kinds])
+        can_jump = np.array([kind.count < np.inf for kind in self.rules.parameters])
         can_jump[self.rules.sparsity.columns] = True
         jumps = can_jump & (self.rng.random((n, d)) < 0.3 / max(int(can_jump.sum()), 1))
         return self.rules.repair(self.rules.at(np.where(jumps, self.rng.random((n, d)), shares)))
