@@ -64,7 +64,7 @@ def first_flagged_over_devices(flags: Array, axes: Axes) -> Array:
 def map_rows(fn: Callable[..., T], *rows: object, row_size: int, min_rows: int = 0) -> T:
     """Return fn(*rows), computed a chunk at a time, for a function that treats each row on its own.
 
-    `min_rows` raises the limit on a chunk's rows, which a large `row_size` would otherwise make small.
+    A large `row_size` makes the chunks short. `min_rows` is the least that it may cut the allowed length of a chunk to.
     """
     n = len(jax.tree.leaves(rows)[0])
 
@@ -113,10 +113,11 @@ def fold_rows(step: Callable[[T, Any, Array | None, Array], T], carry: T, rows: 
 def sum_rows(
     fn: Callable[[Any, Array | None], tuple[Any, Array | None]], rows: Any, row_size: int, axes: Axes
 ) -> tuple[Any, Array]:
-    """Return the total of some sums over all chunks and devices, and the number of the first bad row or NO_ROW.
+    """Add up what `fn` returns for every chunk on every device. Also return the first bad row's number, or NO_ROW.
 
-    fn(chunk, fresh) returns a pytree of sums over the chunk's fresh rows, and a mask of its bad rows or None. The sums
-    are added by Kahan summation, so the rounding error does not grow with the number of chunks.
+    fn(chunk, fresh) returns a pytree of sums over the chunk's fresh rows, and either None or flags that are True at the
+    rows that it finds *bad*, such as those with a NaN. `fresh` is as in `fold_rows`. The sums are added by Kahan
+    summation, so the rounding error does not grow with the number of chunks.
     """
     n = len(jax.tree.leaves(rows)[0])
     offset = first_row_number(n, axes)

@@ -41,7 +41,9 @@ def _is_default_index(index: Any) -> bool:
 
 
 def aligned_by_index(values: T, name: str, table: object, table_name: str = "x") -> T:
-    """Reorder per-row values, such as a table's labels, to match the table's rows by their pandas indexes.
+    """Reorder per-row values, such as y or sample_weight, to match the rows of a table by their pandas indexes.
+
+    `values` may be a Series, a frame, or a dict of columns, each of which is reordered on its own.
 
     The values come back unchanged, and so are paired by position, if either side has no index, or if the indexes differ
     in length or number of levels, or have no entry in common. Indexes that overlap but do not pair their rows one to
@@ -50,7 +52,7 @@ def aligned_by_index(values: T, name: str, table: object, table_name: str = "x")
     """
     table_index = _index_of(table)
     if isinstance(values, Mapping) and _index_of(values) is not None:
-        # Each column has an index of its own. If the table has none, they all follow the first Series among them.
+        # Each column has an index of its own. If the table has none, the columns follow the first Series in `values`.
         if table_index is None:
             table, table_name = values, name
         columns: Any = {
@@ -70,7 +72,7 @@ def aligned_by_index(values: T, name: str, table: object, table_name: str = "x")
     if is_shared.all() and table_index.is_unique and values_index.is_unique:
         series: Any = values
         return series.iloc[values_index.get_indexer(table_index)]
-    if _is_default_index(table_index) or _is_default_index(values_index):  # Any overlap with it is chance.
+    if _is_default_index(table_index) or _is_default_index(values_index):  # Overlap with 0, 1, 2… is chance.
         return values
     raise ValueError(
         f"The indexes of {table_name} and {name} overlap, but do not pair their rows one to one. Give them the same "

@@ -8,18 +8,18 @@ import numpy as np
 from .._runtime.types import Numbers
 
 
-def hashes_of(*parts: Numbers) -> Numbers:
-    """Return a 64-bit hash of each row, as uint32 of shape (n, 2). The parts are arrays that run over the same rows.
+def hashes_of(*arrays: Numbers) -> Numbers:
+    """Return a 64-bit hash of each row, as uint32 of shape (n, 2). Hash i covers row i of every one of the arrays.
 
     Each 32-bit word of a row is scrambled by two rounds of xor-shift and multiplication, with random odd multipliers
     for its column, and the results are added. The seed is fixed, so that hashes from different calls can be compared,
-    provided that the parts have the same dtypes and numbers of columns. NaN and +∞ hash alike.
+    provided that the arrays have the same dtypes and numbers of columns. NaN and +∞ hash alike.
     """
-    xp = parts[0].__array_namespace__()
+    xp = arrays[0].__array_namespace__()
     random = np.random.RandomState(0)
-    halves = [xp.zeros(len(parts[0]), np.uint32)] * 2
-    for part in parts:
-        words = _as_words(part.reshape(len(part), np.prod(part.shape[1:], dtype=int)))
+    halves = [xp.zeros(len(arrays[0]), np.uint32)] * 2
+    for array in arrays:
+        words = _as_words(array.reshape(len(array), np.prod(array.shape[1:], dtype=int)))
         for half in range(2):
             multipliers = random.randint(2**32, size=(2, words.shape[1]), dtype=np.uint32) | np.uint32(1)
             mixed = (words ^ (words >> 16)) * multipliers[0]
@@ -30,7 +30,8 @@ def hashes_of(*parts: Numbers) -> Numbers:
 def _as_words(values: Numbers) -> Numbers:
     """Return the bits of an (n, d) array as uint32, in which a column of a 64-bit type becomes two columns.
 
-    Equal values must give equal words. So −0 becomes +0, and every form of NaN becomes infinity.
+    A type of fewer than 32 bits is widened. Equal values must give equal words, so −0 becomes +0, and every form of
+    NaN becomes infinity.
     """
     xp = values.__array_namespace__()
     if values.dtype.kind not in "biu":

@@ -52,7 +52,10 @@ def is_sparse(value: object) -> bool:
 
 
 def host_array(value: Any, name: str) -> np.ndarray:
-    """Convert a list, array, sparse matrix or frame to a dense NumPy array of real numbers, without a needless copy."""
+    """Convert a list, array, sparse matrix, frame or Arrow table to a dense NumPy array of real numbers.
+
+    It makes no needless copy. Any columns of an Arrow table that hold a pandas index are left out.
+    """
     if value is None:
         raise TypeError(f"Expected an array for {name}; got None.")
     if np.ma.is_masked(value):
@@ -152,7 +155,8 @@ def as_inputs(value: Table, name: str = "x", *, any_shape: bool = False) -> Arra
 def padded_size(n: int) -> int:
     """Return the number of rows to pad n rows to, so that nearby counts share a compiled program.
 
-    It is 128, or a multiple of 256. From 1,024 on, there are four sizes in each doubling.
+    It is 128, or a multiple of 256. From 1,024 on, there are four sizes in each doubling, such as 2,560, 3,072, 3,584
+    and 4,096.
     """
     if n <= 256:
         return 128 if n <= 128 else 256
@@ -189,7 +193,7 @@ def _check_values(values: np.ndarray, name: str, must_be: str) -> None:
 
 
 def as_label(value: ArrayLike, name: str) -> Array:
-    """Return a checked scalar in the labels' units, such as the bound of a constraint on an output.
+    """Return a checked scalar in the units of y (the labels), such as the bound of a constraint on an output.
 
     Unless it is a JAX array, it stays on the host in float64, in case it is used with a model that computes in float64.
     """
@@ -241,7 +245,8 @@ class LabelledRows:
         x: the inputs, (n, d).
         y: the labels, (n,), or (n, t) for t outputs.
         weight: how many times each row counts, (n,), or None for once. Padded rows have weight 0.
-        noise_scale: a factor on each row's noise variance, which is otherwise the model's 1/β, (n,), or None for 1.
+        noise_scale: a factor on each row's noise variance, (n,), or None for 1. Row i has the noise variance
+            noise_scale[i] / β, where β is the model's noise precision.
         noise: the standard deviation of any further noise that each label is known to have, (n,), or None.
     """
 

@@ -75,7 +75,7 @@ def padded(rows: T, filler: float | None = None, at_least: int = 0) -> T:
 def pad_or_cut(rows: np.ndarray, count: int, mode: str = "edge") -> np.ndarray:
     """Return exactly `count` rows. The mode "edge" pads with copies of the last row, and "constant" with zeros.
 
-    In the mode "edge", `rows` must not be empty.
+    Any rows past `count` are dropped. In the mode "edge", `rows` must not be empty.
     """
     rows = rows[:count]
     if len(rows) == count:

@@ -21,11 +21,11 @@ MAX_CHUNK_ROWS = 2**17
 _ALIGNMENT = 64
 
 
-def rows_per_chunk(chunk_size: int | None, block: np.ndarray) -> int:
-    """Return the user's `chunk_size`, checked, or else how many rows like those of `block` fill a chunk."""
+def rows_per_chunk(chunk_size: int | None, sample: np.ndarray) -> int:
+    """Return the user's `chunk_size`, checked, or else how many rows like those of `sample` fill a chunk."""
     if chunk_size is not None:
         return as_count(chunk_size, "chunk_size", 1)
-    row_bytes = math.prod(block.shape[1:]) * block.itemsize
+    row_bytes = math.prod(sample.shape[1:]) * sample.itemsize
     return int(np.clip(CHUNK_BYTES // row_bytes, 1, MAX_CHUNK_ROWS))
 
 

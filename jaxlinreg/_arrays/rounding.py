@@ -37,11 +37,11 @@ class Rounding(NamedTuple):
         is_finite = np.isfinite(rows)
         ordered = np.sort(np.where(is_finite, rows, np.nan), axis=0)
         n_finite = is_finite.sum(0)
-        # A few sentinels, such as a zero among times, must not hide how little the other values vary. So a tenth is
-        # trimmed from each end, and at least one value if there are five or more.
+        # A few missing-value codes, such as a zero among times, must not hide how little the other values vary. So a
+        # tenth is trimmed from each end, and at least one value if there are five or more.
         n_trimmed = np.maximum(n_finite // 10, n_finite > 4)
-        ranks = np.array([np.zeros_like(n_finite), n_trimmed, n_finite - 1 - n_trimmed, n_finite - 1])
-        least, low, high, greatest = np.nan_to_num(np.take_along_axis(ordered, ranks, 0))
+        sorted_positions = np.array([np.zeros_like(n_finite), n_trimmed, n_finite - 1 - n_trimmed, n_finite - 1])
+        least, low, high, greatest = np.nan_to_num(np.take_along_axis(ordered, sorted_positions, 0))
         rows = np.where(is_finite, rows.clip(low, high), low)
         with np.errstate(all="ignore"):
             spread = np.where(high > low, high - low, greatest - least)
@@ -56,7 +56,9 @@ class Rounding(NamedTuple):
 
     def describe(self, column: int) -> str:
         """Return what float32 does to a column, as the rest of a sentence that begins with the column's name."""
-        size = self.rows[0, column]
+        typical_value = self.rows[0, column]
         if self.is_erased[column]:
-            return f"varies by {self.spread[column]:.3g} around {size:.3g}, which float32 precision cannot carry"
-        return f"has values around {size:.3g}, which float32 rounds by up to {self.error[column]:.3g}"
+            return (
+                f"varies by {self.spread[column]:.3g} around {typical_value:.3g}, which float32 precision cannot carry"
+            )
+        return f"has values around {typical_value:.3g}, which float32 rounds by up to {self.error[column]:.3g}"

@@ -13,12 +13,12 @@ _BLOCK_ENTRIES = 2**24
 class Source:
     """A reader of the rows of a memmap, an HDF5 dataset, a Zarr array, a sparse matrix, a frame, an array or a list.
 
-    Rows are returned as dense NumPy arrays, and the source is never written to. A list or an Arrow table is converted
-    whole at the start. The other kinds are read on demand.
+    A *block* is some rows that are read together, as a dense NumPy array. The underlying object is never written to.
+    A list or an Arrow table is converted whole at the start. The other kinds are read on demand.
 
     Attributes:
         name: what messages call these rows.
-        rows: the object that is sliced.
+        rows: the underlying object, which is sliced by rows. For a pandas frame it is the frame's `iloc`.
         convert: a function that is applied to each block that is read, or None.
         original_shape: the shape as the user passed it, which may be (n,).
         shape: the same, but with (n, 1) for (n,). It may have more than two axes only if `any_shape` was passed.
@@ -73,7 +73,7 @@ class Source:
     def take(self, positions: np.ndarray, stride: int | None = None) -> np.ndarray:
         """Return the rows at these positions, in this order.
 
-        If the source can only be sliced, it is divided into windows of `stride` rows (by default `block_rows`), and the
+        Unless `is_indexable`, the rows are divided into windows of `stride` rows (by default `block_rows`), and the
         positions in each window are read with one slice.
         """
         if self.is_indexable:

@@ -160,7 +160,7 @@ def back_substitute(factor: Array, columns: Array) -> Array:
 
 
 def solve_precision(factor: Array, columns: Array) -> Array:
-    """Return (RᵀR)⁻¹ @ columns."""
+    """Return (RᵀR)⁻¹ @ columns. The *precision* in the name is the matrix RᵀR, as an inverse covariance."""
     return back_substitute(factor, whiten(factor, columns.T).T)
 
 
@@ -243,8 +243,8 @@ def factor_status(factor: Array, condition: Array | None = None, converged: Arra
     """Return a status with a fault if a factor has overflowed, or is singular to the working precision.
 
     If it is singular, the fault names the column that is closest to a linear combination of the columns before it.
-    `condition` is the factor's condition number, if that is known already. A factor whose iteration has not `converged`
-    counts as singular.
+    `condition` is the factor's condition number, if that is known already. `converged` is False if the repeated
+    Cholesky that made the factor never became accurate, and the factor then counts as singular.
     """
     factor = lax.stop_gradient(factor)
     if condition is None:

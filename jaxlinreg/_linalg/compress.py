@@ -30,10 +30,10 @@ class Compressed:
 
     Attributes:
         rows: the new rows of features, (r, m) with r ≤ m.
-        targets: their labels, (r, t).
+        targets: the new rows' labels, (r, t). "Targets" and "labels" mean the same here.
         residual: the part of the sum of squares that they leave out, (t,).
-        count: the total weight of the original rows.
-        status: any fault that was found in the original rows.
+        count: the total weight of the original rows, which is the trace of W.
+        status: any fault that was found in the original rows. It is `NO_EVIDENCE` if all their weights are zero.
     """
 
     rows: Array

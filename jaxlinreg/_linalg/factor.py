@@ -87,7 +87,7 @@ class _CholeskyPasses(NamedTuple):
 
     Attributes:
         factor: R so far, (m, m).
-        right_side: R⁻ᵀAᵀb, (m, t).
+        right_side: R⁻ᵀAᵀb, (m, t), for the right-hand sides b.
         condition: the condition number of R.
         is_accurate: whether the latest pass was well conditioned, so that R can be trusted.
         has_overflowed: whether AᵀA was not finite.

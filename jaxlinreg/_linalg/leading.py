@@ -19,19 +19,23 @@ T = TypeVar("T")
 
 # A buffer of up to this many rows is always taken whole.
 _SMALL_BUFFER = 512
+# There are at most this many lengths. Their step is at least `_MIN_STEP`, and a multiple of `_STEP_MULTIPLE`.
 _MAX_BRANCHES = 8
 _MIN_STEP = 128
 _STEP_MULTIPLE = 32
 
 
-def count_used(weights: Array) -> Array:
+def count_used(rows: Array) -> Array:
     """Return the number of rows up to the last one that is not all zero."""
-    is_used = (weights != 0).any(range(1, weights.ndim))
-    return jnp.where(is_used, jnp.arange(1, len(weights) + 1, dtype=jnp.int32), 0).max(initial=0)
+    is_used = (rows != 0).any(range(1, rows.ndim))
+    return jnp.where(is_used, jnp.arange(1, len(rows) + 1, dtype=jnp.int32), 0).max(initial=0)
 
 
 def leading_step(size: int) -> int:
-    """Return the step between the lengths that `on_leading` chooses among, for a buffer of this many rows."""
+    """Return the step between the lengths that `on_leading` chooses among, for a buffer of this many rows.
+
+    For a small buffer it is the whole size, so there is one length.
+    """
     if size <= _SMALL_BUFFER:
         return size
     n_multiples = -(-size // (_MAX_BRANCHES * _STEP_MULTIPLE))

@@ -36,7 +36,7 @@ class Stopping(NamedTuple):
     Attributes:
         max_steps: the limit on steps.
         gradient_tolerance: it stops when no entry of the gradient at the best point exceeds this in size.
-        small_gain: a step changes the value little if the absolute change, up or down, is less than this.
+        small_change: a step changes the value little if the absolute change, up or down, is less than this.
         small_gradient: such a step is idle if the gradient's norm is then no more than this.
         absolute_error: the part of the value's rounding error that is fixed.
         relative_error: the rest of that error, as a share of the value.
@@ -117,6 +117,9 @@ class Descent(NamedTuple):
 
     def has_converged(self, stopping: Stopping) -> Numbers:
         """Say whether the gradient at the best point meets the tolerance, or is small and the descent has stalled.
+
+        To stall is to take `patience` idle steps in a row. Small means within `small_gradient` or `_STALL_GRADIENT`, or
+        too small for a step to gain more than the value's rounding error.
 
         The gradient is not projected onto any bounds, so a minimum on a bound may not count as converged.
         """

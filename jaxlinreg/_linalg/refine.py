@@ -46,7 +46,8 @@ def refined_mean(featurize: Featurize, data: LabelledRows, ridge: Array, solutio
     def chunk_correlation(chunk: LabelledRows, fresh: Array | None) -> Any:
         """Return a chunk's ΦᵀW(y − Φw), and None for its bad rows, which are not looked for."""
         phi, y, weight = lax.stop_gradient(load_chunk(featurize, chunk, fresh, mean.dtype))
-        # A sum of products of two high parts must fit in the mantissa, however many terms it has.
+        # A sum of products of two high parts must fit in the mantissa, however many terms it has. So the sum's
+        # growth is subtracted from the mantissa's bits, and each of a product's two numbers gets half of the rest.
         bits = (jnp.finfo(mean.dtype).nmant - max(phi.shape).bit_length()) // 2
         # The columns' scales move from the features to w, so that all the terms of a sum lie on one grid.
         column_scale = _power_of_two_above(phi)

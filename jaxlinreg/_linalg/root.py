@@ -45,8 +45,8 @@ class RootUpdate:
     Both arrays are (b, m), with a row for each observation and zeros for those still to come.
 
     Attributes:
-        downdates: the downdates, whitened by the root from before the block. The variance of a row z, whitened by that
-            root too, falls by ‖downdates @ z‖².
+        downdates: the whitened downdates d, all with respect to the root from before the block. The variance of a row
+            z, whitened by that root too, falls by ‖downdates @ z‖². A `LowRankRoot`'s `downdates` are u = Wd instead.
         multipliers: Potter's vector g of each observation.
     """
 
@@ -59,12 +59,14 @@ class RootUpdate:
         zeros = jnp.zeros((size, like.shape[-1]), like.dtype)
         return cls(zeros, zeros)
 
-    def with_observation(self, z: Array, noise: Array, slot: Array, wanted: Array) -> tuple["RootUpdate", Array, Array]:
+    def with_observation(
+        self, z: Array, noise_variance: Array, slot: Array, wanted: Array
+    ) -> tuple["RootUpdate", Array, Array]:
         """Add one observation to the update.
 
         Args:
             z: its row, (m,), whitened by the root from before the block.
-            noise: its noise variance σ².
+            noise_variance: its noise variance σ².
             slot: the position in the update to write it at. That row and all later ones must still be zero.
             wanted: False to write zeros there, which change nothing.
 
@@ -73,10 +75,10 @@ class RootUpdate:
         """
         current = z - dot(dot(self.downdates, z), self.multipliers)
         variance = squared_norms(current)
-        deviation = jnp.sqrt(variance + noise)
+        deviation = jnp.sqrt(variance + noise_variance)
         # Potter's d belongs to the current root, so it is carried back to the root from before the block.
         downdate = jnp.where(wanted, (current - dot(dot(self.multipliers, current), self.downdates)) / deviation, 0)
-        multiplier = jnp.where(wanted, current / (deviation + jnp.sqrt(noise)), 0)
+        multiplier = jnp.where(wanted, current / (deviation + jnp.sqrt(noise_variance)), 0)
         update = RootUpdate(write_rows(self.downdates, downdate, slot), write_rows(self.multipliers, multiplier, slot))
         return update, downdate, variance
 
@@ -120,6 +122,7 @@ class DenseRoot:
     @property
     def rescoring_cost(self) -> int:
         """Return the cost of `variances` for one row, in units of the cost of applying one downdate to that row."""
+        # The triangular product skips a block of zeros, which is about a quarter of the matrix.
         return 3 * len(self.matrix) // 4
 
     def whiten(self, phi: Array) -> Array:
@@ -141,6 +144,8 @@ class DenseRoot:
     def with_room(self, picks: int, spare: int) -> "Root":
         """Return a root with space for `picks` more observations, which come in updates of `spare` rows each.
 
+        The last update is written whole even if it is partly zeros, so it may reach `spare` rows past the picks.
+
         A dense root is updated at a fixed size, so it needs no more space.
         """
         return self
@@ -148,7 +153,8 @@ class DenseRoot:
     def updated(self, update: RootUpdate, downdates: Array, slot: Array) -> Self:
         """Return the root after an update.
 
-        `downdates` is unwhiten(update.downdates), and `slot` is the number of picks that earlier updates have added.
+        `downdates` holds the downdates u, which are unwhiten(update.downdates). `slot` is the number of picks
+        that earlier updates have added.
         """
         return replace(self, matrix=self.matrix - crossprod(downdates, update.multipliers))
 
@@ -177,7 +183,7 @@ class LowRankRoot:
 
     Attributes:
         scale: the prior's standard deviation of each weight, (m,).
-        downdates: a row u for each of the `rows`, and then any spare rows for picks, which begin as zeros.
+        downdates: a downdate u, not whitened, for each of the `rows`, and then any rows of zeros that picks will fill.
         multipliers: the multiplier g of each downdate, in the same shape.
         rows: the features of the rows that were observed before any pick, each divided by its noise's standard
             deviation, (r, m).
@@ -204,6 +210,7 @@ class LowRankRoot:
 
     @property
     def rescoring_cost(self) -> int:
+        # `whiten` takes two products, one with the downdates and one with the multipliers.
         return 2 * len(self.downdates)
 
     @property

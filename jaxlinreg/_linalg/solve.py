@@ -10,7 +10,8 @@ by β, the inverse of the noise variance. Then w is the posterior mean, and βR�
 (docs/methods.md, "The linear model").
 
 Two things are called weights. The *feature weights* are w, and the *row weights*, named `weight` in the code, are the
-diagonal of W. `axes` names the mesh axes that split the rows among devices, if any.
+diagonal of W. Each is a row's sample weight divided by its *noise scale*, which is a factor on its noise variance.
+`axes` names the mesh axes that split the rows among devices, if any.
 """
 
 from collections.abc import Callable
@@ -84,8 +85,8 @@ def load_chunk(
     """Return a chunk's features (n, m), labels (n, t) and row weights (n,).
 
     A row's weight is divided by its noise scale, and is NaN if that scale is not finite and positive. It is zero for a
-    row that is not `fresh`, which an earlier chunk has counted. In a row that comes with weight zero, any NaN or
-    infinity is replaced by zero.
+    row where `fresh` is False, which marks a row that an earlier chunk has counted. None means that all rows are fresh.
+    In a row that comes with weight zero, any NaN or infinity is replaced by zero.
     """
     y = chunk.y.astype(dtype).reshape(len(chunk.y), chunk.n_outputs)
     if chunk.weight is None:
@@ -110,7 +111,10 @@ def load_chunk(
 
 
 def count_observations(data: LabelledRows, dtype: np.dtype, axes: Axes) -> tuple[Array, Array]:
-    """Return the number of observations, Σ weight, and Σ weight · log(noise scale), over all devices."""
+    """Return two sums over all devices: Σ weight, which is the number of observations, and Σ weight · log(noise scale).
+
+    Here `weight` is the sample weight, which is not divided by the noise scale.
+    """
     weight = jnp.ones(len(data.y), dtype) if data.weight is None else data.weight.astype(dtype)
     log_scales = 0 if data.noise_scale is None else jnp.log(jnp.where(weight == 0, 1, data.noise_scale.astype(dtype)))
     return sum_over_devices((weight.sum(), (weight * log_scales).sum()), axes)
@@ -132,7 +136,7 @@ def _factorise(
     penalty = lax.stop_gradient(penalty)
 
     def moments(factor: Array | None) -> tuple[Array, Array]:
-        """Return both sides of the normal equations, for rows that are whitened by `factor` if there is one."""
+        """Return both sides of the normal equations, for the rows Φ, or for the whitened rows ΦR⁻¹ given a factor R."""
 
         def chunk_moments(chunk: LabelledRows, fresh: Array | None) -> Any:
             phi, y, weight = lax.stop_gradient(load_chunk(featurize, chunk, fresh, dtype))

@@ -29,12 +29,13 @@ T = TypeVar("T")
 Axes = tuple[str, ...]
 
 # On a CPU, a small program would wait longer for XLA's optimiser than it gains from it. So a call's *effort*, which is
-# how hard XLA optimises it, starts at 0 and rises by one for each of these limits that its `work` exceeds.
+# how hard XLA optimises it, starts at 0 and rises by one for each of these limits that its `work` exceeds. `work` is
+# the caller's rough count of arithmetic operations, so `work=0` asks for the quickest compilation.
 _WORK_LIMITS = (3e9, 2e12)
 #: The `work` to pass to `run_program` for effort 1, which suits a loop that needs some optimising, but not all.
 MODERATE_WORK = 1e10
-#: Callers multiply the `work` of a single pass over rows by this. Such a program compiles quickly, so optimising it
-#: pays off at fewer operations.
+#: Callers multiply `work` by this for a program that makes only one pass over its rows. Such a program compiles
+#: quickly, so optimising it pays off at fewer operations.
 PASS_WEIGHT = 10
 
 _PARALLEL_CODEGEN: dict[str, object] = {"xla_cpu_parallel_codegen_split_count": 2}
@@ -107,7 +108,10 @@ def is_sharded(tree: object) -> bool:
 
 
 def _mesh_and_axes(leaves: list[Any], rows: Any) -> tuple[Mesh | AbstractMesh | None, Axes]:
-    """Return the mesh that a call's arrays lie on, if any, and those of its axes that split the array `rows`."""
+    """Return the mesh that a call's arrays lie on, if any, and the mesh's axes that split the array `rows`.
+
+    `leaves` are all the call's arrays. `rows` is the first of them that has one entry per row, or None if none has.
+    """
     sharding = _named_sharding(rows)
     if sharding is None:
         shardings = filter(None, map(_named_sharding, leaves))
@@ -136,7 +140,7 @@ class _StaticCall(NamedTuple):
         mesh: the devices that the arrays lie on, or None.
         axes: the mesh axes that split the rows.
         target: the kind of processor to trace for, or None if that is not known yet.
-        structure: the tree structure of the arguments (shared, rows).
+        structure: the tree structure of the pair of `run_program`'s arguments `shared` and `rows`.
     """
 
     program: Callable[..., object]

@@ -72,7 +72,10 @@ def _is_on_a_tpu(leaf: Any) -> bool:
 
 
 def _copy_to_cpu(array: jax.Array) -> jax.Array:
-    """Copy an array by way of NumPy, so that neither it nor the results are committed to the CPU."""
+    """Copy an array to the default device, which inside `in_float64` is not a TPU.
+
+    It goes by way of NumPy, so that neither the copy nor what is computed from it is committed to that device.
+    """
     if not array.is_fully_addressable:
         raise ValueError(
             "This work needs float64, so it is done on the CPU, and an array is spread over the TPUs of several "

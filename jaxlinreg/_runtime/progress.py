@@ -154,7 +154,10 @@ def _update_bar(bar: tqdm, progress: Progress) -> None:
 
 @contextlib.contextmanager
 def stream_counter(progress: StreamListener, total_rows: int | None, k: int = 0) -> Iterator[StreamCounter]:
-    """Yield a counter that reports as the user's `progress` argument asks."""
+    """Yield a counter that reports as the user's `progress` argument asks. `total_rows` and `k` are as in `Progress`.
+
+    True draws a bar only if standard error is a terminal.
+    """
     if not (callable(progress) or progress is None or isinstance(progress, bool)):
         raise TypeError(f"Expected True, False or a callable for progress; got {progress!r}.")
     start = Progress(total_rows=total_rows, k=k)

@@ -189,7 +189,7 @@ def _register(cls: type) -> None:
 
 
 class Extensible:
-    """The root of the classes that users extend. Every subclass is a pytree of its arrays and floats."""
+    """The base of the classes that users extend. Every subclass is a pytree of its arrays and floats."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

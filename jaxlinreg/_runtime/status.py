@@ -154,7 +154,8 @@ _MESSAGES: dict[int, tuple[type[Exception], str]] = {
         "log_prior or warp, have finite values and derivatives in each parameter that is tuned.",
     ),
 }
-# The detail of these faults is a row's number within the block of rows that the program was given.
+# A program may be given only a block of consecutive rows of the user's data. The detail of these faults is then a row's
+# number within that block.
 _FAULTS_IN_A_BLOCK = (Fault.DATA_ROW, Fault.INPUT_ROW, Fault.POOL_ROW, Fault.CRITERION_ROW)
 
 
@@ -205,7 +206,7 @@ class Status:
         return replace(self, condition=jnp.fmax(self.condition, condition))
 
     def poison(self, tree: T) -> T:
-        """Turn a result into NaN after a fault. It multiplies, and does not select, so that the gradient is NaN too."""
+        """Return a result as it is, or as NaN after a fault. It multiplies by NaN, so that the gradient is NaN too."""
         return jax.tree.map(lambda leaf: leaf * jnp.where(self.ok, 1, jnp.nan).astype(leaf.dtype), tree)
 
     def report(self, *, first_row: int = 0, quiet: bool = False, **words: Any) -> None:
@@ -213,7 +214,7 @@ class Status:
 
         Args:
             first_row: the position in the user's data of the first row that the program saw, if it saw one block.
-            quiet: whether to leave out the warning of lost digits.
+            quiet: whether to leave out the warning of lost digits. A fault is raised either way.
             words: values for the message's other blanks, such as `name`, `remedy` and `k`. A fault whose message has a
                 blank other than `name` or `remedy` needs its value here.
         """

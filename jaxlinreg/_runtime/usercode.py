@@ -200,7 +200,10 @@ _traceable_caller = _TraceableCaller()
 
 
 def call_traceable(fn: object, *arguments: object) -> Any:
-    """Call a function that `as_traceable` returned. The first argument may also come from `as_traceable`."""
+    """Call a function that `as_traceable` returned, and note the call in the watch if the function is a user's.
+
+    The first argument, such as the user's parameters, may also come from `as_traceable`.
+    """
     if is_library_code(from_traceable(fn)):
         return _traceable_caller(fn, *arguments)
     return call_user_code(_traceable_caller, fn, *arguments)

@@ -77,7 +77,8 @@ FIELDS: dict[type, tuple[str, ...]] = {
 }
 # Two types of node are not in that table, since they hold labelled rows in place of a Cholesky factor: "Process", and
 # "ThinPosterior" for a Posterior that has few labels. Below are a file's names for the fields of a process's
-# `Observations`, in order, so "strengths" is `sqrt_precision`.
+# `Observations`, in order. "residuals" are the labels less the prior's mean, and "strengths" is `sqrt_precision`, which
+# is proportional to 1 / (each row's noise standard deviation).
 OBSERVATION_FIELDS = ("x", "residuals", "strengths")
 
 

@@ -60,7 +60,11 @@ def _is_random_key(leaf: Any) -> bool:
 
 
 def with_code(fields: dict[str, Any], functions: Iterator[UserFunction]) -> dict[str, Any]:
-    """Return the `fn` and `params` of a basis, from its saved fields and the next function that was passed back."""
+    """Return the `fn` and `params` of a basis, from its saved fields and the next function that was passed back.
+
+    The user may pass back a bare function, or a whole Function or Gradient basis. Either is the *template*, which gives
+    the tree structure for a field that was saved as leaves.
+    """
     function = next(functions, None)
     if function is None:
         raise MissingCodeError(
@@ -73,7 +77,11 @@ def with_code(fields: dict[str, Any], functions: Iterator[UserFunction]) -> dict
 
 
 def _restore(saved: dict[str, Any], template: Any, name: str) -> Any:
-    """Undo `without_code` for the field with this name. Saved leaves take the places of the template's."""
+    """Undo `without_code` for the field with this name.
+
+    A value that was saved whole needs no template. Otherwise the saved leaves replace the template's leaves, and must
+    match them in number and shapes.
+    """
     if "whole" in saved:
         return as_traceable(saved["whole"])
     template_leaves, structure = jax.tree.flatten(template)

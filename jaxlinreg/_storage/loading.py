@@ -2,7 +2,7 @@
 
 While JAX's float64 is off, the float64 arrays of the library's objects are *cut* (cast) to float32, with a warning, or
 with an error if the model needs those digits. Float64 arrays that the user saved outside those objects are not cut, and
-nor are those of a model that computes in float64 whatever the setting.
+nor are those of a model that computes in float64 even while JAX has it off.
 """
 
 import contextlib
@@ -151,14 +151,20 @@ class _NodeDecoder:
 
 
 def _needs_float64(node: dict[str, Any]) -> bool:
-    """Say whether a node is a model that computes in float64 whatever JAX's setting, or a posterior of one."""
+    """Say whether a node is a model that computes in float64 whatever JAX's setting, or a posterior of one.
+
+    Only such a model has a "result_dtype", which is the type that it casts its results to.
+    """
     if node["type"] in ("Posterior", "ThinPosterior", "Process"):
         return _needs_float64(node["fields"]["model"])
     return node["type"] == "Model" and node["fields"].get("result_dtype") is not None
 
 
 def _build_object(type_name: str, fields: dict[str, Any], functions: Iterator[UserFunction]) -> Any:
-    """Return the object for a type of node, from its decoded fields. Earlier versions' nodes are migrated here."""
+    """Return the object for a type of node, from its decoded fields. Earlier versions' nodes are migrated here.
+
+    Version 2's "Columns" has no class now, so its fields come back as a dict, which `migrate_encoded` then takes.
+    """
     if type_name == "Process":
         return _build_process(fields)
     if type_name == "ThinPosterior":

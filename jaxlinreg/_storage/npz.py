@@ -42,7 +42,7 @@ def read_metadata(archive: zipfile.ZipFile) -> dict[str, Any]:
 
 
 def read_arrays(archive: zipfile.ZipFile) -> dict[str, np.ndarray]:
-    """Return all the file's arrays, by the names that its nodes use."""
+    """Return all the file's arrays, by the names that its JSON uses for them, such as "array_0"."""
     return {name.removesuffix(".npy"): _read_array(archive, name) for name in archive.namelist()}
 
 

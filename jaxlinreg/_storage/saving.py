@@ -71,7 +71,7 @@ def _as_saved_array(value: Any) -> np.ndarray:
 
 
 def _type_and_fields(value: Any) -> tuple[str, dict[str, Any]]:
-    """Return the type of node for a dict or one of our objects, and the values to save by their names in the file."""
+    """Return the node's "type" for a dict or one of our objects, and the fields to save, by their names in the file."""
     if type(value) is dict and all(isinstance(key, str) for key in value):
         return "dict", value
     if type(value) is Posterior:
@@ -105,7 +105,7 @@ def _process_fields(process: Process) -> dict[str, Any]:
     fields: dict[str, Any] = {"model": process.model, "ok": process.ok}
     for name, array in zip(OBSERVATION_FIELDS, process._observed, strict=True):
         fields[name] = np.asarray(array)[: process._n_rows]
-    # "trend" is the file's name for the kernel expansion that is added to the process's prior mean.
+    # "trend" is the file's name for a function kernel(·, centres) · weights that is added to the process's prior mean.
     fields["trend"] = None if process._added_mean is None else tuple(process._added_mean)
     return fields
 

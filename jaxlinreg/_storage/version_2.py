@@ -32,8 +32,8 @@ class Coordinates(Transformed):
         shift: what is subtracted from each of them.
         scale: what each is then divided by.
         owners: for each indicator, the position of its categorical column.
-        codes: for each indicator, the value that turns it on. A column's last code is NaN, which stands for any level
-            that is not listed.
+        codes: for each indicator, the input value that turns it on. A column's last code is NaN, which stands for any
+            unlisted level, meaning a value that equals none of the column's other codes.
         shares: what is subtracted from each indicator to centre it.
     """
 
@@ -70,7 +70,7 @@ class Smooth(Basis):
         low, span, bend: the inputs' warp, as in `Bent`.
         width: the length scale of each input.
         centers: the Nyström centres, already warped and divided by the widths.
-        root: the matrix that turns the kernel's values at the centres into features.
+        root: the matrix that turns a row's kernel values at the centres into its Nyström features.
         frequencies: the frequencies of the random Fourier features.
     """
 
@@ -85,6 +85,7 @@ class Smooth(Basis):
     def features(self, x: Array) -> Array:
         basis = jax.tree.map(lambda leaf: leaf.astype(x.dtype), self)
         z = warp_inputs(x, basis.low, basis.span, basis.bend) / basis.width
+        # z is divided by the widths already, so the width here is 1. "fitted" only names this basis in an error.
         squared_distances = scaled_squared_distances(z, basis.centers, jnp.ones((), x.dtype), "fitted")
         phi = dot(matern(squared_distances, 2.5), basis.root)
         missing_deviation = jnp.sqrt(jnp.maximum(1 - squared_norms(phi), jnp.finfo(x.dtype).eps))
@@ -97,9 +98,11 @@ def migrate_encoded(columns: dict[str, tuple[Any, ...]], n_inputs: int, **coordi
     """Return an `Encoded` basis from the fields that version 2 saved for it.
 
     Args:
-        columns: the table's "names", and its "levels", which has None for a numeric column. A level's code was always
-            its position. A fit to an array has no levels here, and the levels of its categorical columns were their
-            codes.
+        columns: the table's "names", and its "levels", which hold a list for each categorical column and None for each
+            numeric one. A level's *code* is the number that stands for it in the array of inputs. In a fit to a table,
+            the code is the level's position in its list, so ["red", "blue"] have the codes 0 and 1. In a fit to an
+            array, "levels" is empty. Each number in a categorical column is then both a level and its own code, and
+            those numbers are recovered from the `codes` in `coordinates`.
         n_inputs: the number of columns.
         coordinates: the fields of `Coordinates`.
     """

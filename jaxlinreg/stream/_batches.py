@@ -62,7 +62,10 @@ def batches_of_sources(
 
 
 def batches_of_iterable(belief: Belief, items: Iterable[Any]) -> Iterator[LabelledBatch]:
-    """Yield each (x, y) or (x, y, sample_weight) of a user's iterable. Raise if its columns differ from batch 0's."""
+    """Yield each (x, y) or (x, y, sample_weight) of a user's iterable as a batch.
+
+    Raise if a batch has another number of input columns or of outputs than the first batch.
+    """
     first_batch_shapes = None
     first_row = 0
     for number, item in enumerate(items):
@@ -100,7 +103,10 @@ def _read_batch(belief: Belief, item: Any, where: str) -> LabelledBatch:
 
 
 def _modelled_labels(belief: Belief, x: Any, y: Any) -> Any:
-    """Return the labels in the order of x's rows, and with the columns that the belief models."""
+    """Return the labels in the order of x's rows, and with the columns that the belief models.
+
+    For a classifier, the classes become indicator columns.
+    """
     y = aligned_by_index(y, "y", x)
     # A `Separate` has one belief for each output, and needs the columns of y in the order of those outputs.
     return belief._in_output_order(y) if isinstance(belief, Separate) else labels_as_modelled(belief, x, y)

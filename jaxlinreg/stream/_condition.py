@@ -2,10 +2,13 @@
 
 For a basis of m features, each chunk is compressed to at most m rows that pose the same least-squares problem. These
 rows are merged by QR in float64 on the host, and the belief, a prior or a posterior, is conditioned once on the result.
-A Gaussian process, or a `Separate` with its belief for each output, is conditioned on each chunk in turn.
+
+Two kinds of belief have no single set of features, so their rows cannot be compressed. One is a Gaussian process, which
+has a kernel. The other is a `Separate`, which holds an independent belief for each output. Both are conditioned on each
+chunk in turn.
 
 A *source* is an array, perhaps on disk, that is read by slices of rows. A *view* is the library's internal interface to
-a belief, which for a basis is a `WeightSpace`. In shapes, n counts rows, d inputs and t outputs.
+a belief. The view of a belief with a basis is a `WeightSpace`. In shapes, n counts rows, d inputs and t outputs.
 """
 
 from collections.abc import Iterable, Iterator
@@ -50,11 +53,13 @@ def condition(
     """Update a belief with labelled rows, as `jaxlinreg.condition` does, in one pass over the sources x and y.
 
     Args:
-        belief: the prior, which is a Model, or an earlier Posterior or Process. A Process keeps its rows in memory.
+        belief: a Model (the prior), an earlier Posterior or Process, or a Separate, which holds a belief for each
+            output. A Model with a kernel gives a Process, which keeps its rows in memory.
         x: a source of inputs, (n, d) or (n,). With y left out, an iterable of (x, y) or (x, y, sample_weight)
             batches of any sizes.
         y: a source of labels, (n,) or (n, t).
-        sample_weight: how many times each row counts, (n,).
+        sample_weight: how many times each row counts, (n,), or one number for all. An iterable gives the weights in its
+            batches instead.
         chunk_size: the number of rows read at a time.
         progress: True for a bar on a terminal, or a callable that receives a Progress.
     """
@@ -121,6 +126,8 @@ def _compress_stream(
         counter.start_pass()
         for chunk, compressed in prefetched(chunks, launch):
             if compressed.status.fault != int(Fault.NO_EVIDENCE):  # A chunk's sample weights may all be zero.
+                # This raises for a bad row. `quiet` leaves out the warning of lost digits, since that depends on all
+                # the rows and the prior, and the final conditioning gives it.
                 compressed.status.report(first_row=n_done, quiet=True)
             block = np.column_stack([compressed.rows, compressed.targets]).astype(float)
             stacked = block if merged is None else np.concatenate([merged, block])
@@ -146,7 +153,8 @@ def _compress_chunk(view: WeightSpace, data: LabelledRows, *, axes: Axes) -> Com
 def _condition_on_compressed(belief: Belief, view: WeightSpace, stream: _CompressedStream) -> Posterior | Process:
     """Condition on the compressed rows. They are features already, so the basis is the identity for that one call."""
     model = view.model
-    # The prior precision α may be given for each part of the basis. The identity has no parts, so α is expanded first.
+    # The prior precision α may have one value for each basis in a `Concat`. The identity basis has no such parts, so α
+    # is first expanded to one value for each feature.
     identity_model = replace(with_alpha_per_feature(model, stream.inputs_like, stream.features.dtype), basis=Identity())
     prior = replace(belief, model=identity_model) if isinstance(belief, Posterior) else identity_model
     return replace(conditioning.condition(prior, stream.features, stream.labels), model=model)

@@ -35,13 +35,13 @@ def score(
     It takes one pass over the pool, or two for IOptimal over the pool itself.
 
     Args:
-        belief: a Model (the prior), a Posterior or a Process.
+        belief: a Model (the prior), a Posterior, a Process, or a Separate, which holds a belief for each output.
         pool: the candidate set, as a source of inputs, (n, d) or (n,).
         criterion: the acquisition function: a `criteria.Criterion`, or a function (belief, x) -> (n,).
         pending: inputs whose labels have not come yet, (p, d).
         chunk_size: the number of rows read at a time.
         progress: True for a bar on a terminal, or a callable that receives a Progress.
-        noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,).
+        noise_scale: a factor on each row's noise variance, (n,). Row i's noise variance is noise_scale[i] / β.
     """
     source = read_source(component_of(belief), pool, "pool")
     n = source.shape[0]
@@ -76,17 +76,17 @@ def select(
     the number of features of a basis that approximates a kernel.
 
     Args:
-        belief: a Model (the prior), a Posterior or a Process.
+        belief: a Model (the prior), a Posterior, a Process, or a Separate, which holds a belief for each output.
         pool: the candidate set, as a source of inputs, (n, d) or (n,).
         k: the number of picks, or the maximum number if there is a budget.
         criterion: the acquisition function: a `criteria.Criterion`, or a function (belief, x) -> (n,), which costs a
             pass for each pick.
         pending: inputs whose labels have not come yet, (p, d).
-        mask: True where a row is eligible, (n,).
+        mask: True where a row may be picked, (n,).
         replace: whether a row may be picked again.
         chunk_size: the number of rows read at a time.
         progress: True for a bar on a terminal, or a callable that receives a Progress.
-        noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,).
+        noise_scale: a factor on each row's noise variance, (n,). Row i's noise variance is noise_scale[i] / β.
         cost: what each row costs, (n,). Rows are then ranked by score / cost.
         budget: the maximum total cost of the picks, a scalar.
         groups: each row's group, (n,).
