@@ -31,7 +31,8 @@ _MARKS_BEYOND_INCHI = re.compile(r"@[STO]|\||\*|#0")
 def fingerprint_batch(texts: list[str], kind: str, n_bits: int, distinct: bool | str) -> tuple[np.ndarray, np.ndarray]:
     """Return the bits that `tables.fingerprints` describes, (n, n_bits), and which texts are molecules, (n,).
 
-    There are n texts, and the row of a text that is not a molecule is all zeros.
+    There are n texts, and the row of a text that is not a molecule is all zeros. `kind` is "morgan" or "atom-pair".
+    `distinct` chooses the identifier, as in `_identifier`, or is False to hash none.
     """
     if kind == "morgan":
         generator = rdFingerprintGenerator.GetMorganGenerator(radius=2, fpSize=n_bits)
@@ -70,7 +71,10 @@ def _identifier(molecule: Chem.Mol, smiles: str, distinct: bool | str) -> str:
 
 
 def _inchi(molecule: Chem.Mol) -> str:
-    """Write the InChI with hydrogens and metals where they are drawn, so that tautomers and complexes differ."""
+    """Write the InChI with hydrogens and metals where they are drawn, so that tautomers and complexes differ.
+
+    Return "" if InChI cannot describe the molecule.
+    """
     molecule = Chem.Mol(molecule)
     for (position,) in molecule.GetSubstructMatches(_ATTACHMENT_POINT, maxMatches=molecule.GetNumAtoms()):
         molecule.GetAtomWithIdx(position).SetAtomicNum(_STAND_IN_ATOMIC_NUMBER)
@@ -133,10 +137,11 @@ def _canonical_cxsmiles(molecule: Chem.Mol) -> str:
 
 
 def _donor_orders(molecule: Chem.Mol) -> list[tuple[int, ...]]:
-    """Return each order of a coordination centre's neighbours, its donor atoms, that sorts them by canonical rank.
+    """Return each order of a metal centre's neighbours, its donor atoms, that sorts them by RDKit's canonical rank.
 
+    A metal centre is an atom with one of the `_COORDINATION_SHAPES`, and an order is a tuple of atoms' positions.
     Donors that are alike have equal ranks, and so give several orders. The orders of all the centres are in one list.
-    With no coordination centre, the list holds one empty order.
+    With no metal centre, the list holds one empty order.
     """
     ranks = list(Chem.CanonicalRankAtoms(molecule, breakTies=False, includeChirality=False))
     orders: list[tuple[int, ...]] = []

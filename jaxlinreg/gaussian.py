@@ -73,7 +73,10 @@ def _checked_cholesky(covariance: Array) -> tuple[Array, Status]:
 
 
 def _cholesky_or_raise(covariance: Array) -> Array:
-    """Return the Cholesky factor, or raise unless the covariance is positive definite. Under jit, return NaN."""
+    """Return the Cholesky factor, or raise unless the covariance is symmetric and positive definite.
+
+    Under jit nothing can be raised, so `report` does nothing and `poison` makes a bad covariance's factor NaN.
+    """
     factor, status = _checked_cholesky(covariance)
     status.report()
     return status.poison(factor)
@@ -118,7 +121,7 @@ def fit(samples: ArrayLike) -> Gaussian:
         raise ValueError("Expected at least one sample; got none.")
 
     def moments_about(origin: Array) -> Any:
-        """Return the first two moments about `origin`, as a pair, and the number of the first non-finite row."""
+        """Return the first two moments about `origin`, as a pair, and the position of the first non-finite row."""
 
         def sums_of_chunk(rows: Array, is_new: Array | None) -> Any:
             offsets = rows.astype(dtype) - origin
@@ -266,12 +269,13 @@ def linear_posterior(
     prior_factor, noise_factor = _cholesky_or_raise(covariance), _cholesky_or_raise(noise_covariance)
     design = whiten(noise_factor, dot(prior_factor, a.T)).T
     residual = whiten(noise_factor, y - b - dot(a, mean))
-    # The penalty is the prior of z, with precision 1 and mean 0. The identity makes `design` its own features.
+    # The penalty is the prior of z, with precision 1 and mean 0. The rows of `design` are the features, so the feature
+    # map that `solve` gets is the identity.
     ridge = Penalty(jnp.ones_like(mean), None, jnp.zeros_like(mean)[:, None])
     solution = solve(lambda chunk: chunk, LabelledRows(design, residual, None), ridge, ())
     solution.status.report()
 
-    # The posterior of z is then mapped back to x.
+    # The posterior of z is then mapped back to x. `solution.factor` is the Cholesky factor of z's posterior precision.
     covariance_root = whiten(solution.factor, prior_factor.T)
     posterior_mean = mean + dot(solution.mean[:, 0], prior_factor)
     return solution.status.poison(_symmetrised_gaussian(posterior_mean, dot(covariance_root, covariance_root.T)))

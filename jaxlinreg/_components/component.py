@@ -31,7 +31,8 @@ class Component(Extensible):
         takes_missing: whether NaN in an input marks a missing value, and not a bad row.
         takes_any_shape: whether a row may have any shape, as an image does.
         n_inputs: the number of input columns, or None if that is not fixed.
-        input_schema: how tables are read. With None, columns are numbers and are taken by position.
+        input_schema: how a table, such as a data frame, becomes an array of numbers. With None, the columns must be
+            numbers already, and are taken by position.
     """
 
     positive: ClassVar[tuple[str, ...]] = ()
@@ -57,8 +58,9 @@ class Component(Extensible):
         input_schema = None
 
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
-        """Convert stored inputs to the type that `features` or `covariance` should get, which is `dtype` by default.
+        """Convert inputs to the type that `features` or `covariance` should get, which is `dtype` by default.
 
+        x comes in its *stored* dtype, the one that the data are kept in, such as uint8 for fingerprints.
         A component whose inputs must stay integers, as an embedding's token ids must, returns x itself.
         """
         return x.astype(dtype)
@@ -66,8 +68,8 @@ class Component(Extensible):
     def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
         """Return m numbers for each of the n rows of x, (n, m), which show how the model responds to a change in x.
 
-        A basis gives its features, and a kernel its covariances with the rows `anchors`. The module `rounding` uses
-        them to find out whether float32 holds the inputs well enough.
+        A basis gives its features, and a kernel its covariances with `anchors`, which are m rows near those of x. The
+        module `rounding` uses these numbers to find out whether float32 holds the inputs well enough.
         """
         raise NotImplementedError
 

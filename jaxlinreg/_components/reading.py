@@ -18,7 +18,10 @@ from .rounding import PROBED_ROWS, is_rounded_in_float32, refuse_erased_inputs
 
 
 def read_optional_inputs(component: Component, table: Table | None, name: str, shape: tuple[int, ...]) -> Array | None:
-    """Convert inputs whose rows must match those of a pool of this `shape`. Return None for None or an empty table."""
+    """Convert inputs that must have the same columns as an array of this `shape`, such as the candidates.
+
+    The number of rows may differ: only `shape[1:]` is compared. Return None for None or an empty table.
+    """
     if table is None:
         return None
     inputs = read_inputs(component, table, name)
@@ -33,8 +36,8 @@ def read_optional_inputs(component: Component, table: Table | None, name: str, s
 def read_source(component: Component, rows: Table, name: str) -> Source:
     """Return a `Source` that reads inputs a block at a time, so that they can stay on disk.
 
-    Like `read_inputs`, it raises if a sample of the rows shows that float32 would lose digits that the model needs. A
-    JAX array is not checked, since it has been rounded already.
+    Like `read_inputs`, it raises if a sample of the rows shows that float32 would lose digits that the component needs.
+    A JAX array is not checked, since it has been rounded already. Nor are rows with the wrong number of columns.
     """
     if component.input_schema is None:
         source = Source(rows, name, any_shape=component.takes_any_shape)
@@ -57,7 +60,10 @@ def read_labelled_rows(
 ) -> LabelledRows:
     """Validate and convert labelled rows. Each optional argument is a scalar or has one value for each row.
 
-    A scalar y means that x is a single row, which is how `lax.scan` hands it over.
+    y is (n,), or (n, t) for t outputs. A scalar y means that x is a single row, which is how `lax.scan` hands it over.
+
+    `sample_weight` is how many times a row counts. `noise_scale` multiplies the model's noise variance at a row.
+    `noise` is the standard deviation of any further noise that the row's label is known to have.
     """
     labels = as_array(aligned_by_index(y, "y", x), "y")
     if labels.ndim == 0:

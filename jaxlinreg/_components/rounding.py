@@ -42,7 +42,8 @@ def columns_needing_float64(component: Probeable, x: np.ndarray) -> Iterator[int
     """Yield the positions of the columns of x, (n, d) or (n,), that float32 holds too coarsely for this component.
 
     A column is probed only if it is erased, or if rounding would move a sampled value by more than 1. It is yielded if
-    the probe changes some feature by more than the tolerance. A traced component yields every erased column instead.
+    the probe changes some feature by more than the tolerance. If the component is traced, as under jit, every erased
+    column is yielded instead. Inputs of more than two axes, such as images, yield nothing.
     """
     if x.ndim not in (1, 2) or x.size == 0:
         return
@@ -62,7 +63,10 @@ def columns_needing_float64(component: Probeable, x: np.ndarray) -> Iterator[int
 
 
 def _change_in_features(component: Probeable, rows: np.ndarray, column: int, stored_dtype: np.dtype) -> float:
-    """Return the greatest change in any feature, relative to its size, when this column moves to the next float32."""
+    """Return the greatest change in any feature, relative to its size, when this column moves to the next float32.
+
+    The change is 0 for integer inputs that the component takes as they are.
+    """
     if stored_dtype.kind in "iu" and _keeps_integers(component, rows.shape):
         return 0.0
     with np.errstate(over="ignore"):
@@ -75,7 +79,7 @@ def _change_in_features(component: Probeable, rows: np.ndarray, column: int, sto
     anchors = rounded.copy()
     anchors[::2, column] += 4 * step[::2]
 
-    # `work` estimates the amount of computation, which is negligible here.
+    # This runs the probe under jit. `work=0` says that it computes little, so the quickest compilation is best.
     probed = run_program(_probe_program, (component, np.concatenate([rounded, moved]), anchors), (), work=0)
     features = np.asarray(probed, float)
     before, after = np.split(np.where(np.isfinite(features), features, 0), 2)

@@ -46,8 +46,8 @@ class Concat(Composite, Basis):
         *earlier, last = (prepare_basis(basis, dtype) for basis in self.bases)
         if not isinstance(last, Factored):
             return replace(self, bases=(*earlier, last))
-        # Selection uses its fast path only if the outermost basis is a `Factored`. So that one is returned, with the
-        # earlier bases moved into its `plain` features, which come first.
+        # Selection saves a matrix product for each row if the outermost basis is a `Factored`. So the last basis is
+        # returned, with the other bases moved into its `plain` features, which come first.
         plain = tuple(basis for basis in (*earlier, last.plain) if basis is not None)
         return replace(last, plain=replace(self, bases=plain) if plain else None)
 

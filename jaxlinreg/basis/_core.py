@@ -37,7 +37,7 @@ class Basis(Component):
     Every subclass is a pytree, whose attributes that are floats or arrays are its parameters. Three class attributes
     name some of them for `tune`. `positive` lists parameters to optimise in log space, and `tuned` those to train by
     default. `widths` lists length scales: `tune` starts them from the best of several multiples of their values, and
-    its argument `width_spread` applies to them.
+    `tune`'s argument `width_spread` applies to them.
 
     >>> class Wave(jlr.basis.Basis):
     ...     positive = tuned = ("period",)
@@ -107,7 +107,7 @@ def prepare_basis(basis: Basis, dtype: np.dtype) -> Basis:
 
 
 def features_of(basis: Basis, x: Array, dtype: np.dtype) -> Array:
-    """Return the features of x in `dtype`, (n, m), and check their shape. x may be in its stored dtype."""
+    """Return the features of x in `dtype`, (n, m), and check their shape. x may have any real dtype."""
     phi = jnp.asarray(call_user_code(type(basis).features, basis, basis.cast_inputs(x, dtype)))
     if phi.ndim != 2 or len(phi) != len(x) or phi.shape[1] == 0 or jnp.iscomplexobj(phi):
         raise ValueError(

@@ -1,9 +1,10 @@
 """Nyström features, held as two factors so that selection can skip their costliest product.
 
 Take a kernel k and c centres (inducing points) whose kernel matrix is RᵀR. The *kernel columns* of a row x are
-k(x, centres). Whitening them gives its *Nyström features*, k(x, centres) R⁻¹ (Williams and Seeger, 2001). Their squared
-norm falls short of k(x, x) by the *residual variance*, which is about zero at a centre and grows away from the centres.
-A few random Fourier features, which `Factored` calls its `waves`, are scaled at each row to supply that variance.
+k(x, centres). To *whiten* them is to multiply them by R⁻¹, which `Factored` calls its `root`. That gives the row's
+*Nyström features* (Williams and Seeger, 2001). Their squared norm falls short of k(x, x) by the *residual variance*,
+which is about zero at a centre and grows away from the centres. A few random Fourier features, which `Factored` calls
+its `waves`, are scaled at each row to supply that variance.
 
 Whitening costs O(c²) a row. But a pass over a pool of candidates only needs features @ matrix, so R⁻¹ can be
 multiplied into that matrix once, and the pass can use the unwhitened features. See "Constant matrices are multiplied
@@ -49,15 +50,17 @@ class Factored(Basis):
 
     Args:
         plain: a basis of any features that come first, or None.
-        kernel: a basis that gives k(x, centres), at c centres (inducing points), for a kernel with k(x, x) = 1.
-        root: upper triangular, (c, c), with ‖kernel(x) · root‖ ≤ 1. It is the inverse of the Cholesky factor of the
-            centres' kernel matrix.
+        kernel: a basis that gives k(x, centres), at c centres (inducing points), for a kernel with
+            k(x, x) = 1 + extra(x).
+        root: the inverse of the Cholesky factor of the centres' kernel matrix. It is upper triangular, (c, c), with
+            ‖kernel(x) · root‖² ≤ k(x, x).
         waves: a basis whose features have unit norm at each row, such as normalised random Fourier features.
         n_waves: how many features `waves` has.
-        slack: a small scalar that is subtracted from the residual variance, to discount what jitter adds to it.
+        slack: a small scalar that is subtracted from the residual variance. The nugget, or jitter, on the diagonal of
+            the centres' kernel matrix leaves some residual variance even at a centre, and this cancels most of it.
         learns_waves: whether labels update the weights of `waves`. If not, the residual variance counts as noise at
             each labelled row, as in the FITC approximation.
-        extra: a basis of one feature, which is added to the residual variance, or None.
+        extra: a basis of one feature, which is added to the residual variance, or None for zero.
     """
 
     plain: Basis | None
@@ -103,7 +106,8 @@ def residual_stds_at(basis: Factored, x: Array) -> Array:
 def unmixed_features(basis: Factored, x: Array, residual_stds: Array) -> Array:
     """Return the features with the kernel columns left unwhitened, (n, m), which cost only O(c) a row.
 
-    `residual_stds` is what `residual_stds_at` gave for these rows.
+    They are "unmixed" because `root` has not combined the columns. `residual_stds` is what `residual_stds_at` gave for
+    these rows.
     """
     plain, kernel_columns, fourier = feature_blocks(basis, x)
     return jnp.concatenate([plain, kernel_columns, residual_stds[:, None] * fourier], axis=1)

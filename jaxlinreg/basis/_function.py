@@ -65,7 +65,11 @@ class _UserFunction(Basis):
         return jax.vmap(call)(x) if style.row_by_row else call(x)
 
     def _call_style(self, x: Array, dtype: np.dtype) -> _CallStyle:
-        """Return the first style in which the function accepts x. Batches are tried before rows, floats before ints."""
+        """Return the first style in which the function accepts x. If none works, return the first style.
+
+        Batches are tried before single rows, and floats before integers. Single rows are tried only for an Equinox
+        module, and integers only if x holds integers and `tokens` is not False. With `tokens` True they stay integers.
+        """
         if not jnp.issubdtype(x.dtype, jnp.integer):
             integer_options = [False]
         elif self.tokens is None:
@@ -124,8 +128,8 @@ class Function(_UserFunction):
     Args:
         fn: a function, or a Flax or Equinox module. JAX must be able to trace it, and it must treat rows
             independently, because it is called on chunks (n, ...) of the inputs. It returns (n, m).
-        params: any pytree, or a module. Its containers and NumPy arrays are copied, so later changes to them do not
-            reach the basis.
+        params: any pytree, or a module, or None to call fn(x). Its containers and NumPy arrays are copied, so later
+            changes to them do not reach the basis.
         positive: paths in `params`, such as "width", that `tune` must keep positive.
         tokens: True passes integer inputs as they are, and False makes them floats. By default they become floats
             unless `fn` refuses floats, as an embedding does.

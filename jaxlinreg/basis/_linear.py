@@ -29,8 +29,8 @@ class Linear(Basis):
 
     Args:
         width: the length scale: a scalar or one for each of the d input columns, (d,).
-        levels: a mapping from each categorical column's position to its codes. A column with an empty list of codes
-            gives no features at all. A column that is not in the mapping is numeric.
+        levels: a mapping from each categorical column's position to a list of its levels' codes. A column with an empty
+            list gives no features at all. A column that is not in the mapping is numeric.
         shares: a mapping from each categorical column's position to the fraction of rows that have each code. By
             default a column's codes have equal shares.
 
@@ -43,7 +43,7 @@ class Linear(Basis):
     codes: Array
     #: The share of each of those codes.
     shares: Array
-    #: Each categorical column's position and its number of codes.
+    #: A pair for each categorical column: its position, and its number of codes.
     categories: tuple[tuple[int, int], ...] = static()
     # `tune` keeps the width positive if asked to train it, which by default it does not.
     positive = ("width",)

@@ -1,10 +1,10 @@
 """Features of the Matérn 5/2 kernel, whose prior variance is about 1 even far from the data.
 
-Take c centres (inducing points), and a small *nugget* δ, or jitter. The Nyström features are k(x, centres) R⁻¹,
-with RᵀR = k(centres, centres) + δI. If the centres include the labelled rows, these features give the Gaussian
-process's mean, up to the nugget (Williams and Seeger, 2001). Away from the centres their squared norm falls short of 1,
-by the *residual variance*. A few random Fourier features are scaled at each row so that their squared norm is that
-variance, which is nearly zero at a centre. `Factored` joins the two sets of features.
+Take c centres (inducing points), and a small number δ, the *nugget*. The Nyström features are k(x, centres) R⁻¹, with
+RᵀR = k(centres, centres) + δI. R⁻¹ is the *whitening matrix*, which the code calls `root`. If the centres include the
+labelled rows, these features give the Gaussian process's mean, up to the nugget (Williams and Seeger, 2001). Away from
+the centres their squared norm falls short of 1, by the *residual variance*. A few random Fourier features are scaled at
+each row so that their squared norm is that variance, which is nearly zero at a centre. `Factored` joins the two sets.
 
 Inputs have n rows and d columns, and there are w frequencies. A *width* is a length scale. A categorical column holds
 *codes*, which are numbers that each stand for one level.
@@ -52,9 +52,9 @@ class Matern(HasWidth):
         frequencies: those of the random Fourier features, in cycles per width, (d, w). Use standard normal draws,
             divided by about π times the spacing of the centres.
         categorical: the positions of the columns that hold codes.
-        nugget: the jitter δ, which lets centres repeat. By default it is c + 8 times the machine epsilon of `centers`,
-            the size of the rounding error in their kernel matrix. A smaller δ is raised to the default for the dtype in
-            which the features are computed.
+        nugget: δ, often called jitter, which lets centres repeat. By default it is c + 8 times the machine epsilon of
+            `centers`, the size of the rounding error in their kernel matrix. A smaller δ is raised to the default for
+            the dtype in which the features are computed.
     """
 
     centers: Array
@@ -125,7 +125,7 @@ class SparseMatern(Matern):
         width: the length scale, as for `Matern`.
         frequencies: those of the random Fourier features, as for `Matern`.
         categorical: the positions of the columns that hold codes.
-        nugget: the jitter δ. A δ below √c times the machine epsilon is replaced by `Matern`'s default.
+        nugget: δ, as for `Matern`. A δ below √c times the machine epsilon is replaced by `Matern`'s default.
         flag_variances: one variance for each input, (d,), which is added to the residual variance of a row where
             that input is above zero. It is for inputs that flag a missing value.
     """
@@ -299,4 +299,5 @@ def unit_fourier_features(phases: Array) -> Array:
 def _approximate_sine(phases: Array) -> Array:
     """Approximate sin(2π phases) by parabolas. On a CPU, true sines would cost as much as all the other features."""
     reduced = phases - jnp.round(phases)
+    # Like the sine, this is zero at the phases 0 and ±½, and ±1 at ±¼.
     return 8 * reduced * (1 - 2 * jnp.abs(reduced))

@@ -8,8 +8,9 @@ section 4.2.1):
     ν = 5/2    (1 + √5 r + 5r²/3) exp(−√5 r)
     ν = ∞      exp(−r²/2), which is the Gaussian or squared exponential kernel
 
-The *nugget* δ, or jitter, is added to the diagonal of the centres' kernel matrix so that rounding errors do not make it
-indefinite. The *centres* are the inducing points.
+The *centres* are the inducing points. The *nugget* δ is a small number that is added to the diagonal of their kernel
+matrix, so that rounding errors do not make it indefinite. With RᵀR that sum, R⁻¹ is the *whitening matrix*: it turns
+the kernel's values at the centres into features whose weights are independent under the prior.
 """
 
 import functools
@@ -79,9 +80,9 @@ class Nystrom(HasWidth):
     """Nyström features of a Matérn or Gaussian kernel k, at m centres (inducing points).
 
     φ(x) = k(x, centers) R⁻¹, where RᵀR = k(centers, centers) + δI, so that φ(x)·φ(c) ≈ k(x, c) at every centre c. The
-    jitter δ is (m + 8) × machine epsilon, the size of the kernel matrix's rounding error. It lets centres repeat.
+    nugget δ is (m + 8) × machine epsilon, the size of the kernel matrix's rounding error. It lets centres repeat.
 
-    If the centres include the labelled rows, the posterior mean is the Gaussian process's, up to the jitter. The
+    If the centres include the labelled rows, the posterior mean is the Gaussian process's, up to the nugget. The
     posterior variance is too small by k(x, x) − ‖φ(x)‖², which far from the centres is nearly the whole prior variance.
     `Matern` adds features that restore the missing variance.
 
@@ -124,7 +125,10 @@ class Nystrom(HasWidth):
 
 @pytree
 class _PreparedNystrom(Basis):
-    """A `Nystrom` basis whose whitening matrix, `root` = R⁻¹, has been computed."""
+    """A `Nystrom` basis whose whitening matrix R⁻¹ has been computed.
+
+    The field that holds R⁻¹ is called `root` because R⁻¹R⁻ᵀ is the inverse of the centres' kernel matrix plus δI.
+    """
 
     basis: Nystrom
     root: Array

@@ -2,6 +2,7 @@
 
 Each term of `Polynomial` or `Legendre` is a product of univariate polynomials. The univariate polynomials are computed
 once, as a table with a column for each order and each input, and every term multiplies a few columns of that table.
+*Order* is the degree of a univariate polynomial, and *degree* is the sum of the orders in a term.
 """
 
 import functools
@@ -54,7 +55,7 @@ def _check_degree(degree: int) -> None:
 class Polynomial(Basis):
     """Polynomial features: every monomial ∏ⱼ xⱼ^pⱼ with Σⱼ pⱼ ≤ degree.
 
-    The constant comes first, and the order is that of scikit-learn's PolynomialFeatures.
+    The constant comes first, and the terms are arranged as in scikit-learn's PolynomialFeatures.
 
     Args:
         degree: the highest total degree.

@@ -50,7 +50,7 @@ def _weighted_squared_distances(x: Array, centers: Array, weight: Array) -> Arra
         terms = (weight[j] * jnp.square(x[:, j, None] - column) for j, column in enumerate(center_columns))
         return functools.reduce(jnp.add, terms)
 
-    # With a and b measured from the centres' mean, ‖a − b‖² = ‖a‖² − 2a·b + ‖b‖² needs only a matrix product.
+    # With rows a and centres b measured from the centres' mean, ‖a − b‖² = ‖a‖² − 2a·b + ‖b‖² needs one matrix product.
     a, b = x - centers.mean(0), centers - centers.mean(0)
     b_squared = (jnp.square(b) * weight).sum(1)
 
@@ -200,4 +200,4 @@ def _place_centers(key: Array, x: Array, n: int) -> tuple[Array, Status]:
     uniforms = jax.random.uniform(key, (n,), jnp.float32).astype(dtype)
     _, centers = lax.scan(draw_center, jnp.full(len(x), jnp.inf, dtype), uniforms)
     status = Status.clean(dtype).flag_row(first_flagged(~jnp.isfinite(x).all(1)), Fault.INPUT_ROW)
-    return status.poison(centers), status
+    return status.poison(centers), status  # `poison` makes the centres NaN if a row was flagged.

@@ -5,7 +5,7 @@ through `score_of`, `rank_of`, `details_of`, `prepared_for`, `among` and `after_
 `call_user_code`, which notices when a value that the user's code captures has changed.
 
 A *belief* is a prior or a posterior. The *pool* is the set of candidate rows, and a *pick* is a row that greedy
-selection has chosen. Shapes use n for rows and d for inputs.
+selection has chosen. An *open* row is one that can still be picked. Shapes use n for rows and d for inputs.
 """
 
 import enum
@@ -36,7 +36,8 @@ _ROW_HOOKS = ("score", "rank", "describe", "after_pick", "among")
 class GreedyMethod(enum.StrEnum):
     """The ways to find exact greedy picks. A criterion names one, and `_selection` has a `Method` for each."""
 
-    #: Each row is scored alone by the criterion's `score`, and old scores are upper bounds unless `scores_can_rise`.
+    #: Each row is scored alone by the criterion's `score`. Unless `scores_can_rise`, a row's score before a pick is an
+    #: upper bound on its score after the pick, so most rows need not be scored again.
     BOUNDS = enum.auto()
     #: A row scores the fall in a weighted trace of the covariance, as for `AOptimal` and `IOptimal`.
     TRACE = enum.auto()
@@ -121,9 +122,10 @@ class Criterion(Extensible):
         raise NotImplementedError(f"{type(self).__name__} has no score(rows) of its own. Call jaxlinreg.score.")
 
     def rank(self, rows: Candidates) -> Array:
-        """Return the values by which rows are compared, (n,). The default is the score, per unit of any cost.
+        """Return the values by which rows are compared, (n,). They are not ordinals: the row with the highest wins.
 
-        An override may return any values that sort the same way, such as logarithms that do not underflow.
+        The default is the score divided by any cost, or a negative score multiplied by it. An override may return any
+        values that sort the same way, such as logarithms that do not underflow.
         """
         return per_cost(score_of(self, rows), rows.cost)
 
@@ -139,9 +141,10 @@ class Criterion(Extensible):
         return self
 
     def among(self, rows: Candidates, is_open: Array) -> Self:
-        """Return the criterion for the next pick, given all the rows and a mask of those that can still be picked.
+        """Return the criterion for the next pick, given all the rows.
 
-        Make it with `replace`. This hook is called only if `scores_can_rise`.
+        `is_open`, (n,), is True at the rows that can still be picked. Make the result with `replace`. This hook is
+        called only if `scores_can_rise`.
         """
         return self
 
@@ -156,7 +159,8 @@ class Criterion(Extensible):
     def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
         """Return the criterion for round `number` of a backtest, when the inputs x have been labelled so far.
 
-        best(1) is the highest predicted label at those inputs, and best(-1) is the lowest.
+        A backtest, or replay, repeats a search on rows whose labels are all known. best(1) is the highest predicted
+        label at x, and best(-1) is the lowest.
         """
         return self
 
@@ -174,7 +178,7 @@ CriterionLike: TypeAlias = Criterion | Callable[[Posterior, Array], Array] | Cal
 class Wrapper(Criterion):
     """A criterion that modifies an inner `criterion`.
 
-    This base class forwards the settings, and the hooks that run outside compiled code. A subclass must forward the
+    This base class forwards three attributes, and the hooks that run outside compiled code. A subclass must forward the
     other hooks. The rows that it passes must hold the `details` that the inner criterion's `describe` returned.
     """
 
@@ -277,7 +281,7 @@ def score_of(criterion: Criterion, rows: Candidates) -> Array:
 
 
 def rank_of(criterion: Criterion, rows: Candidates) -> Array:
-    """Call the criterion's `rank`, and return one value for each row, (n,)."""
+    """Call the criterion's `rank`, or the default `rank` if a user overrode only `score`. Return (n,)."""
     cls = type(criterion)
     # A built-in `rank` sorts rows as the built-in `score` does, so it is wrong once a user has overridden `score`.
     is_rank_stale = is_library_code(cls.rank) and not is_library_code(cls.score)

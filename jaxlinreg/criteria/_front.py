@@ -74,7 +74,7 @@ class Front:
         extent: the unit in which each utility is measured, (t,).
         directions: unit vectors, (n_directions, t).
         radii: the front's radius along each direction, (n_directions,).
-        softness: a share of the extent that is added to every deviation, in quadrature.
+        softness: a share of the extent that widens every deviation s, to √(s² + (softness · extent)²).
         signs: for each output, 1 to maximise, −1 to minimise and 0 to hit a target.
     """
 
@@ -95,7 +95,10 @@ class Front:
         n_directions: int,
         is_wide: bool,
     ) -> "Front":
-        """Build the front of the runs so far, whose outputs are `reached`, (runs, t). It uses NumPy, outside jit.
+        """Build the front of the runs (evaluated rows), whose outputs are `reached`, (runs, t). Call it outside jit.
+
+        Each of the t `aims` is "maximize", "minimize" or a target. `noise_deviations`, (t,), are the standard
+        deviations of the outputs' noise.
 
         With `is_wide`, the reference point is at least halfway from the front's worst value to the worst run's, in each
         output. Otherwise, if the front covers only one end of the trade-off, rows towards the other end score little.
@@ -104,8 +107,8 @@ class Front:
         targets = np.array([0 if isinstance(aim, str) else aim for aim in aims], float)
         utilities = np.where(signs, reached * signs, -np.abs(reached - targets))  # a sign of 0 marks a target
         front = utilities[undominated(utilities)]
-        # A front may be a single point, so its extent is at least the noise's standard deviation, and at least a share
-        # of the standard deviation of the runs' utilities.
+        # A front may be a single point, so its extent is at least the noise's standard deviation, and at least the
+        # standard deviation of the runs' utilities, or a quarter of that with several aims.
         least_extent = utilities.std(0) if len(aims) == 1 else utilities.std(0) / 4
         extent = np.maximum(np.maximum(np.ptp(front, axis=0), least_extent), noise_deviations)
         reference = front.min(0) - _MARGIN * extent
@@ -131,7 +134,10 @@ class Front:
         return (utility - self.reference[output]) / self.extent[output]
 
     def radii_of(self, means: Sequence[Array], bonuses: Sequence[Array] | None = None) -> Array:
-        """Return the radii of rows with these means, (..., n_directions). Any `bonuses` add to their utilities."""
+        """Return the radii of rows with these means, (..., n_directions).
+
+        Any `bonuses`, one array for each output in the labels' units, are added to the rows' utilities.
+        """
         radii = []
         for output, mean in enumerate(means):
             utility = self._scaled_utility(output, mean)

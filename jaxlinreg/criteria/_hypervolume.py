@@ -2,7 +2,7 @@
 
 This file gathers each output's predictions, and updates the Pareto front after each pick. The front and its formulas
 are in `_front`. A row's *chance* is its probability of satisfying the constraints, and an *open* row can still be
-picked.
+picked. A *run* is a row that has been evaluated.
 """
 
 from collections.abc import Iterable, Mapping
@@ -119,7 +119,10 @@ class Hypervolume(Criterion):
         return log_per_cost(self._log_gain(rows), rows.cost)
 
     def among(self, rows: Candidates, is_open: Array) -> Self:
-        """Shrink the front before a pick, if `within_reach`, by its mean lead over the front of the open rows' means.
+        """Shrink the front before a pick, if `within_reach`, so that the open rows can still reach it.
+
+        The open rows' means have a front of their own. If the front lies beyond that one, on average over the
+        directions, every radius shrinks by the average gap.
 
         With constraints, only the open rows with at least half the greatest chance count.
         """
@@ -133,7 +136,7 @@ class Hypervolume(Criterion):
         return self._with_radii(jnp.where(self.within_reach & is_open.any(), radii - gap, radii))
 
     def after_pick(self, row: Candidates) -> Self:
-        """Add the pick to the front, if its chance is above ½."""
+        """Add the pick to the front, unless there are constraints and its chance is ½ or less."""
         radii = self._front.radii_after_pick(*self._moments(row))
         if row.details.log_chance is None:
             return self._with_radii(radii)
@@ -144,7 +147,11 @@ class Hypervolume(Criterion):
         return self.replace(_front=replace(self._front, radii=radii))
 
     def _moments(self, rows: Candidates) -> tuple[list[Array], list[Array]]:
-        """Return the rows' means and their latent standard deviations, each as a list over the aims."""
+        """Return the rows' means and their latent standard deviations, each as a list over the aims.
+
+        With `within_reach` every deviation allows for the picks so far. Without it only the first aim's does, and only
+        if that aim is not a target.
+        """
         predictions = rows.details.predictions
         first_variance = jnp.maximum(rows.variance, jnp.finfo(rows.variance.dtype).tiny)
         means = [rows.mean if prediction is None else prediction.mean for prediction in predictions]

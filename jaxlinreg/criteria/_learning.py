@@ -1,7 +1,7 @@
 """Criteria (acquisition functions) for active learning. None depends on the labels' values.
 
 Below, v is a row's latent variance and σ² is its noise variance. For a linear model v = φᵀSφ, where φ is the row's
-features and S is the covariance of the model's weights. `AOptimal`, `IOptimal` and `Coverage` only hold their settings:
+features and S is the covariance of the model's weights. `AOptimal`, `IOptimal` and `Coverage` have no `score`:
 their scores are computed by the method in `_selection` that their `greedy_method` names.
 """
 
@@ -67,13 +67,13 @@ class IOptimal(Criterion):
     A row x scores the mean over the target inputs u of cov(x, u)² / (latent variance at x + noise variance), as in
     Cohn, Ghahramani and Jordan (1996).
 
-    For a `Separate`, each output's fall is divided by its mean predictive variance, and the results are added.
-    On a Process it is exact for a pool and targets of up to 4,096 rows each. With more rows, the Process is first
-    converted to a linear model by `to_weights()`.
+    For a `Separate`, which has a belief for each output, each output's fall is divided by that output's mean predictive
+    variance, and the results are added. On a Process the score is exact for a pool and targets of up to 4,096 rows
+    each. With more rows, the Process is first converted to a linear model by `to_weights()`.
 
     Args:
-        targets: the t inputs at which predictions matter, (t, d). By default the whole pool, including finite rows that
-            a mask makes ineligible.
+        targets: the t inputs at which predictions matter, (t, d). By default they are all the finite rows of the pool
+            (the candidate set), even those that the `mask` of `select` bars from being picked.
         weights: how much each of the given targets counts, (t,).
     """
 
@@ -110,9 +110,9 @@ class Coverage(Criterion):
     """Largest cluster maximum distance (LCMD; Holzmüller and others, 2023), which spreads the picks over the pool.
 
     Each eligible row belongs to the cluster of its nearest centre, in the feature space of the basis or the kernel. The
-    centres are `labelled`, the pending inputs and the picks so far; the labels play no part. A row's score is its
-    squared distance from its centre, or from the origin while there is no centre. Each pick is the farthest row of the
-    cluster with the greatest sum of scores.
+    centres are `labelled`, the pending inputs (whose labels are awaited) and the picks so far; the labels play no part.
+    A row's score is its squared distance from its centre, or from the origin while there is no centre. Each pick is the
+    farthest row of the cluster with the greatest sum of scores.
 
     Args:
         labelled: the inputs that already have labels, (rows, d).

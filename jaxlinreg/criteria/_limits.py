@@ -55,8 +55,8 @@ from ._core import (
 _LOG_HALF = -math.log(2)
 # `chance_weights` subtracts this from a row's log weight for each whole halving of its chance below the greatest.
 _PENALTY_PER_HALVING = 14
-# `Constrained` ranks preferred rows at this value or above. Deferred rows get 2 to about 71 times this value, which is
-# lower, and still finite in float32.
+# A rank is a value that rows are compared by, not an ordinal, and the highest wins. `Constrained` gives preferred rows
+# this rank or above. Deferred rows get 2 to about 71 times this value, which is lower, and still finite in float32.
 _MIN_PREFERRED_RANK = -1e36
 # Log chances are kept above this floor, so that their differences are never NaN.
 _MIN_LOG_CHANCE = -1e30
@@ -73,8 +73,8 @@ class ConsultedBelief:
 
     Attributes:
         view: the consulted belief, behind the interface that weight space and function space share.
-        predictor: the consulted belief's predictor, or None until `prepared_for` is called. A caller may supply a
-            cheaper one.
+        predictor: what the consulted belief precomputes in order to predict, or None until `prepared_for` is called. A
+            caller may supply a cheaper one.
     """
 
     view: BeliefView
@@ -87,11 +87,11 @@ class ConsultedBelief:
 
     def _recode(self, belief: Belief, x: Array) -> Array:
         """Convert inputs from the selecting belief's columns and codes to those of the consulted belief."""
-        source = component_of(belief).input_schema
-        target = self.view.model._component.input_schema
-        if source is None or target is None:
+        selecting_schema = component_of(belief).input_schema
+        consulted_schema = self.view.model._component.input_schema
+        if selecting_schema is None or consulted_schema is None:
             return x
-        return target.recode(x, source)
+        return consulted_schema.recode(x, selecting_schema)
 
     def prepared_for(self, belief: Belief, x: Array) -> "ConsultedBelief":
         """Return a copy that holds a predictor for inputs like x, so that each chunk of rows need not make one."""
@@ -100,7 +100,7 @@ class ConsultedBelief:
         return replace(self, predictor=self.view.predictor(self._recode(belief, x)))
 
     def at(self, belief: Belief, x: Array) -> Prediction:
-        """Return the consulted belief's prediction at x. It is NaN if the predictor's status holds a fault."""
+        """Return the consulted belief's prediction at x. It is NaN if making the predictor failed numerically."""
         rows = self._recode(belief, x)
         predictor = self.view.predictor(rows) if self.predictor is None else self.predictor
         return predictor.status.poison(predictor.prediction(*predictor.moments(rows)))
@@ -164,7 +164,7 @@ class Requirement(Constraint):
             fitted to tables, columns are matched by name.
         below: the output's label must be less than this, a scalar.
         above: the output's label must be more than this, a scalar.
-        output: which one is meant, if the belief has several.
+        output: the position or name of the limited output, if the belief has several.
     """
 
     _response: ConsultedBelief
@@ -205,6 +205,7 @@ def _predict_log_chance(belief: Belief, limits: tuple[Array | None, Array | None
     n = len(prediction.mean)
     if worth_padding(prediction.mean):  # so that nearby numbers of rows share one compilation
         prediction = padded(prediction)
+    # This runs `_log_chance_within` under jit. `work=0` asks for the quickest compilation.
     return first_rows(run_program(_log_chance_within, (*limits, prediction), (), work=0), n)
 
 

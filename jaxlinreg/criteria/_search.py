@@ -61,7 +61,7 @@ class UpperBound(_SingleObjective):
     Args:
         kappa: κ ≥ 0, a scalar. A larger κ explores more.
         minimize: whether lower labels are better.
-        output: which one is meant, if the belief has several.
+        output: the position or name of the output to optimise, if the belief has several.
     """
 
     kappa: Array
@@ -100,7 +100,7 @@ class Guided(_SingleObjective):
         guess: a basis or a function of x, such as a cheap simulation. Its first feature is the guess.
         kappa: κ ≥ 0, a scalar, in units of the guess per unit of the label. A larger κ spreads the picks more.
         minimize: whether a lower guess is better.
-        output: which one is meant, if the belief has several.
+        output: the position or name of the output to optimise, if the belief has several.
     """
 
     guess: Basis
@@ -155,14 +155,14 @@ class ExpectedImprovement(_SingleObjective):
         best: the value to beat (the incumbent), a scalar. With noisy labels, use the best predicted mean at the
             labelled rows.
         minimize: whether lower labels are better.
-        output: which one is meant, if the belief has several.
+        output: the position or name of the output to optimise, if the belief has several.
         requiring: Requirements. The improvement is multiplied by the probability of satisfying them all, which picks do
             not change. `best` then moves only to a pick for which that probability is above ½.
         within_reach: whether `best` is relaxed to the best mean among the rows that are left, if that mean is worse. A
             large batch then goes on taking good rows once the very best are gone. On a large pool it costs `select` a
             pass for each pick.
-        patience: with `within_reach`, the number of picks over which `best` closes half of that gap, a scalar. At 0 it
-            closes at once. More patience spends more picks on trying to beat the original `best`.
+        patience: with `within_reach`, the number of picks over which `best` closes half of its gap to that mean, a
+            scalar. At 0 the gap closes at once. More patience spends more picks on trying to beat the original `best`.
     """
 
     best: Array
@@ -217,12 +217,12 @@ class ExpectedImprovement(_SingleObjective):
         best_open_mean = (sign * rows.mean).max(where=is_open, initial=-jnp.inf)
         gap = sign * self.best - best_open_mean
         share_kept = jnp.where(self.patience > 0, jnp.exp2(-self._recent_picks / self.patience), 0)
-        falls = self.within_reach & is_open.any() & (gap > 0) & (share_kept < 1)
-        best = jnp.where(falls, sign * (best_open_mean + share_kept * gap), self.best)
+        is_relaxed = self.within_reach & is_open.any() & (gap > 0) & (share_kept < 1)
+        best = jnp.where(is_relaxed, sign * (best_open_mean + share_kept * gap), self.best)
         return self.replace(best=best, _recent_picks=jnp.zeros_like(self._recent_picks))
 
     def after_pick(self, row: Candidates) -> Self:
-        """Move `best` to the pick's mean, if that is better and the pick's chance is above ½."""
+        """Move `best` to the pick's mean, if that is better and, with constraints, its chance is above ½."""
         is_better = _sign(self) * (row.mean - self.best) > 0
         if row.details is not None:
             is_better &= is_probably_feasible(row.details)
@@ -251,7 +251,7 @@ class Thompson(_SingleObjective):
     Args:
         key: a JAX random key. Use a new one for each batch.
         minimize: whether lower labels are better. Scores are then minus the values.
-        output: which one is meant, if the belief has several.
+        output: the position or name of the output to optimise, if the belief has several.
     """
 
     key: Array

@@ -45,7 +45,9 @@ class KernelSplit(NamedTuple):
 class Kernel(Component):
     """A covariance function k(a, b), of a function's values at two inputs. A subclass writes `covariance`.
 
-    Kernels add and multiply, with each other and with numbers. A number is a variance, which `tune` trains.
+    Kernels add and multiply, with each other and with numbers. A number is a variance, which `tune` trains: adding
+    it adds an intercept of that variance, and multiplying by it scales the kernel.
+
     Every subclass is a pytree, and names its parameters in `positive`, `tuned` and `widths` as a `Basis` does.
 
     >>> class Brownian(jlr.kernels.Kernel):
@@ -141,7 +143,10 @@ class TwoStepKernel(Kernel):
 
 
 def as_two_step(kernel: object) -> TwoStepKernel | None:
-    """Return the kernel if it can be evaluated in two steps, or None for anything else, such as a user's kernel."""
+    """Return the kernel if it can be evaluated in two steps, or None for anything else, such as a user's kernel.
+
+    A subclass of a built-in kernel counts as a user's kernel if it overrides `covariance` or `diagonal`.
+    """
     if not isinstance(kernel, TwoStepKernel):
         return None
     if type(kernel).covariance is not TwoStepKernel.covariance or type(kernel).diagonal is not TwoStepKernel.diagonal:
@@ -168,7 +173,10 @@ class PreparedKernel:
 
     @classmethod
     def of(cls, kernel: Kernel, dtype: np.dtype) -> "PreparedKernel":
-        """Return the kernel with each of its bases prepared. The bases inside a user's kernel are left alone."""
+        """Return the kernel with each of its bases prepared. The bases inside a user's kernel are left alone.
+
+        To prepare a basis is to precompute whatever does not depend on the rows, as `Basis.prepare` does.
+        """
 
         def is_basis_or_user_kernel(node: object) -> bool:
             return isinstance(node, Component) and as_two_step(node) is None
@@ -179,7 +187,7 @@ class PreparedKernel:
         return cls(jax.tree.map(prepare, kernel, is_leaf=is_basis_or_user_kernel), dtype)
 
     def embed(self, x: Array) -> Embedded:
-        """Embed the rows x, which may be in their stored dtype."""
+        """Embed the rows x, which need not have been cast to this dtype."""
         x = self.kernel.cast_inputs(x, self.dtype)
         two_step = as_two_step(self.kernel)
         return x if two_step is None else two_step._embed(x, self.dtype)

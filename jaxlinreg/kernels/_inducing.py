@@ -1,9 +1,9 @@
 """A finite basis that approximates any kernel, from its values at some centres (inducing points).
 
 The first features are Nyström's, k(x, centres) R⁻¹, where RᵀR is the centres' kernel matrix (Williams and Seeger,
-2001). If either of two rows is a centre, the inner product of their features equals the kernel, up to the *nugget*, or
-jitter, on that matrix's diagonal. Away from the centres the squared norm falls short of k(x, x), by the *residual
-variance*. A few random Fourier features supply that variance, and at a labelled row it counts as noise, as in
+2001). If either of two rows is a centre, the inner product of their features equals the kernel, up to the *nugget*, a
+small number added to that matrix's diagonal. Away from the centres the squared norm falls short of k(x, x), by the
+*residual variance*. A few random Fourier features supply that variance, and at a labelled row it counts as noise, as in
 `basis.SparseMatern`. `to_weights` uses this basis to turn a Gaussian process into a Bayesian linear regression.
 
 In shapes, n counts rows, c centres, and d the entries of a flattened row.
@@ -125,7 +125,7 @@ def _flatten_rows(x: Array, dtype: np.dtype) -> Array:
 
 @pytree
 class _InducingColumns(Composite, Basis):
-    """The kernel columns k(x, centres) / unit, before they are whitened."""
+    """The values k(x, centres) / unit, which `Factored` multiplies by R⁻¹."""
 
     kernel: PreparedKernel
     centers: Embedded
@@ -160,9 +160,10 @@ class _InducingFourierFeatures(Basis):
 def with_synthetic_centers(x: Array, is_real: Array) -> Array:
     """Return centres that are the real rows of x, and synthetic rows that are scattered over their range.
 
-    A synthetic row replaces each row of padding, where `is_real` is False, and more are appended to reach
-    `_FEWEST_CENTERS`. Each of its entries lies between two random entries of that column in real rows. In a column of
-    whole numbers, which may be the codes of categorical levels, the entry is a copy of one random real entry.
+    `is_real`, (n,), is False at padding, the rows that only keep the shape of x fixed. A synthetic row replaces each of
+    them, and more are appended to reach `_FEWEST_CENTERS`. Each synthetic entry lies between two random real entries of
+    its column. In a column of whole numbers, which may be the codes of categorical levels, it is a copy of one random
+    real entry.
     """
     n_centers = max(len(x), _FEWEST_CENTERS)
     rows = x.reshape(len(x), -1)
@@ -170,8 +171,8 @@ def with_synthetic_centers(x: Array, is_real: Array) -> Array:
     real_rows_first = jnp.argsort(~is_real)
 
     def draw_real_entries(uniform: np.ndarray) -> Array:
-        ranks = (uniform * is_real.sum()).astype(jnp.int32)
-        return jnp.take_along_axis(rows, real_rows_first[ranks], 0)
+        draws = (uniform * is_real.sum()).astype(jnp.int32)
+        return jnp.take_along_axis(rows, real_rows_first[draws], 0)
 
     start, end, fraction = draw_real_entries(uniforms[0]), draw_real_entries(uniforms[1]), uniforms[2]
     is_whole = ((rows == jnp.round(rows)) | jnp.isnan(rows)).all(0)

@@ -102,7 +102,7 @@ class Periodic(_Correlation):
         )
 
     def _embed(self, x: Array, dtype: np.dtype) -> Array:
-        """Map each input onto a unit circle, (n, 2d). On those circles this is the Gaussian kernel."""
+        """Map each input onto a unit circle, (n, 2d). The periodic kernel is the Gaussian kernel of these points."""
         period = broadcast_to_length(self.period, x.shape[1], "period", "input", dtype)
         # The remainder is exact, so inputs many periods from zero keep their phase.
         angles = 2 * jnp.pi * jnp.fmod(x, period) / period
@@ -131,7 +131,7 @@ class Tanimoto(_Correlation):
 
 @pytree
 class Gaps(TwoStepKernel):
-    """A white-noise kernel for missing inputs, which stands for the variation that their values would have explained.
+    """A white-noise kernel for gaps (missing inputs), for the variation that their values would have explained.
 
     A row's variance is the sum of variancesⱼ over its inputs j that are NaN, and its covariance with any other row is
     zero. Add it to a kernel that imputes the missing values, such as a kernel on `basis.Filled`.

@@ -1,7 +1,8 @@
 """A basis for transfer learning, whose features are the predictions for some earlier tasks.
 
-One Gaussian process is fitted to all the earlier tasks, with the task as a categorical input. Its posterior means are
-then features in the model of a new task. See "Earlier tasks" in docs/methods.md.
+An *earlier task* is a related problem with the same inputs, whose labels are known, such as the same reaction with
+another substrate. One Gaussian process is fitted to all the earlier tasks, with the task as a categorical input. Its
+posterior means are then features in the model of a new task. See "Earlier tasks" in docs/methods.md.
 """
 
 import jax.numpy as jnp
@@ -34,7 +35,11 @@ class TaskMeans(Composite, Basis):
 
     @property
     def _input_parts(self) -> tuple[Component, ...]:
-        """Return no parts, since the kernel gets one more column than this basis does."""
+        """Return (), so that this basis does not take its number of inputs, its schema or its casts from the kernel.
+
+        A `Composite` copies those from the parts that get its inputs unchanged. The kernel is not such a part, since
+        the task's number is appended to each row that it gets.
+        """
         return ()
 
     @property

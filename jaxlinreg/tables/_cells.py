@@ -35,7 +35,7 @@ def has_names(table: object) -> bool:
 
 
 def is_table(value: Any) -> bool:
-    """Say whether a value has named columns or may hold text, and so is more than an array of numbers.
+    """Say whether a value is more than an array of numbers: it has named columns or levels, or may hold text.
 
     Of a nested list only the first row is searched for text, and of a flat list only the first item.
     """
@@ -151,21 +151,21 @@ def find_number_as_text(column: Column) -> tuple[int, str] | None:
 
     One stray cell such as "n/a" is enough to turn a column of numbers into text, so the first stray is returned, or
     the first number if there is no stray. A column of nothing but integers and blanks is taken to hold levels, and
-    gives None, if it has at most max(8, n / 2) distinct values.
+    gives None, if it has at most max(8, n / 2) distinct values. A column with a categorical dtype gives None too.
     """
     if _is_declared_category(column):
         return None
-    cells, positions = factorise(column)
-    is_number = np.array([_WRITTEN_NUMBER.fullmatch(cell.strip()) is not None for cell in cells], bool)
-    is_stray = ~is_number & np.array([cell != "" for cell in cells], bool)
+    spellings, positions = factorise(column)
+    is_number = np.array([_WRITTEN_NUMBER.fullmatch(cell.strip()) is not None for cell in spellings], bool)
+    is_stray = ~is_number & np.array([cell != "" for cell in spellings], bool)
     if is_number[positions].sum() <= is_stray[positions].sum():
         return None
-    are_whole = all(re.fullmatch(r"-?[0-9]*", cell) for cell in cells)
-    if are_whole and len(cells) <= max(_FEW_LEVELS, len(positions) // 2):
+    are_whole = all(re.fullmatch(r"-?[0-9]*", cell) for cell in spellings)
+    if are_whole and len(spellings) <= max(_FEW_LEVELS, len(positions) // 2):
         return None
     is_to_blame = is_stray if is_stray.any() else is_number
     row = int(is_to_blame[positions].argmax())
-    return row, cells[positions[row]]
+    return row, spellings[positions[row]]
 
 
 def spelling(cell: object) -> str:

@@ -41,7 +41,8 @@ class Classes:
     def of(cls, y: Table) -> "Classes":
         """Find the classes among the labels, and any others that a pandas Categorical lists.
 
-        A table of several columns has a class for each column. Lists of tags have a class for each distinct tag.
+        A table of several columns has a class for each column. Lists of tags have a class for each distinct tag. In
+        both cases a row may have several classes. But nested lists of shape (n, 1) count as one column of labels.
         """
         tags = tags_in(y)
         if tags is not None and not _is_one_column_of_lists(y):
@@ -75,7 +76,7 @@ class Classes:
             return self._indicators_of_table(y) if tags is None else self._indicators_of_tags(tags)
         spellings, positions = factorise(_only_column(y))
         position_of = self._positions_by_spelling()
-        class_of_row = np.array([position_of.get(name, -1) for name in spellings], int)[positions]
+        class_of_row = np.array([position_of.get(spelt, -1) for spelt in spellings], int)[positions]
         unknown_rows = np.flatnonzero(class_of_row < 0)
         if len(unknown_rows):
             raise _unknown_class_error(spellings[positions[unknown_rows[0]]], unknown_rows)
@@ -116,7 +117,7 @@ class Classes:
         """Return each row's margin, (n,): how far its indicators' means, (n, c), are from changing the prediction.
 
         The margin is the largest mean minus the second largest. With a threshold it is 2 min |mean − threshold| over
-        the classes, where the 2 puts both cases on the same scale.
+        the classes, where the 2 gives means of exactly 0 and 1 a margin of 1 in both cases, at a threshold of ½.
         """
         if self.threshold is not None:
             return 2 * np.abs(means - self.threshold).min(1)

@@ -12,14 +12,17 @@ import numpy as np
 
 from ._cells import spelling
 
-#: The code of a level that a Schema does not list.
+#: The code of a level that a Schema does not list, unless that level is a number that is its own code.
 UNSEEN = -1.0
 # Float32 holds every whole number up to this.
 _LARGEST_CODE = 2**24
 
 
 def level_value(level: str, otherwise: float = math.nan) -> float:
-    """Return the finite number whose canonical spelling is `level`, or else `otherwise`, as for "007" or "1e3"."""
+    """Return the finite number whose canonical spelling is `level`, or `otherwise` if there is none.
+
+    So "7" gives 7.0, but "Na", "007" and "1e3" all give `otherwise`.
+    """
     try:
         value = float(level)
     except ValueError:
@@ -36,7 +39,10 @@ def can_be_codes(values: Sequence[float]) -> bool:
 
 
 def default_codes(levels: Sequence[str]) -> Sequence[float]:
-    """Return a code for each level: its value if all the values can be codes, and otherwise a small whole number."""
+    """Return a code for each level: its value if all the values can be codes, and otherwise a small whole number.
+
+    For example, "10" and "20" get 10 and 20, "K" and "Na" get 0 and 1, and "0" and "20240101" get 1 and 2.
+    """
     values = [level_value(level) for level in levels]
     if can_be_codes(values):
         return values

@@ -78,11 +78,11 @@ def _find_near_rows(rows: np.ndarray, runs: np.ndarray, tolerances: np.ndarray) 
     order = np.argsort(projections)
     # The direction is positive, so this bounds the gap between the projections of a run and of any row near it.
     reach = tolerances @ direction + _SAME_NUMBER * n_columns
-    firsts = projections[order].searchsorted(project(runs) - reach, "left")
-    lasts = projections[order].searchsorted(project(runs) + reach, "right")
+    window_starts = projections[order].searchsorted(project(runs) - reach, "left")
+    window_stops = projections[order].searchsorted(project(runs) + reach, "right")
     runs = _mark_missing(runs)
-    for run in np.flatnonzero(lasts > firsts).tolist():
-        neighbours = np.sort(order[firsts[run] : lasts[run]])
+    for run in np.flatnonzero(window_stops > window_starts).tolist():
+        neighbours = np.sort(order[window_starts[run] : window_stops[run]])
         differences = np.abs(_mark_missing(rows[neighbours]) - runs[run])
         is_near = (differences <= tolerances[run]).all(1)
         if is_near.any():
@@ -99,9 +99,11 @@ def is_near_any(rows: np.ndarray, runs: np.ndarray, tolerances: np.ndarray) -> n
 
 
 def already_run(pool: Table, runs: Table) -> np.ndarray:
-    """Mark the rows of the pool (the candidate set) that repeat one of the runs, (n,). Negate it to get a `mask`.
+    """Mark the rows of the pool (the candidate set) that repeat one of the runs, (n,).
 
-    Each run marks its nearest row and that row's copies, among the rows that match it in every column. Numbers match if
+    Its negation marks the rows that are still to be run, as the `mask` of `select` does.
+
+    Of the rows that match a run in every column, only the nearest is marked, with any copies of it. Numbers match if
     they differ by no more than rounding to four significant digits could cause, and by at most a thousandth of the
     column's range, which is estimated from a sample. They also match within twice their dtype's relative precision.
     Categorical levels must be equal, and a missing value matches another missing value.

@@ -3,7 +3,11 @@
 To *encode* a table is to make an array, (n, d), with the columns in the fitted order and a code in place of each level.
 A *level* is a distinct value of a categorical column, held as its *spelling*, a canonical string. A *code* is the
 number that stands for a level. *Long numbers* are numeric levels that are too large or too close together for float32.
-Within this module, `column` is a column's position, and `name` is what an error message calls a table.
+A level is *unseen* if the schema does not list it. The *pool* is the table of candidate rows.
+
+Within this module, `column` is a column's position, `heading` is its name, and `cells` are its values, whose type is
+`Column`. `name` is what an error message calls a table. The class `Source` reads rows a block at a time, and the method
+`Schema.source` makes one. The argument `source` of `recode` is unrelated: it is the schema that is converted from.
 """
 
 import dataclasses
@@ -46,16 +50,19 @@ _FULL_DATE = r"\d{4}-(0\d|1[012])-[0-3]\d[T ]\d\d:\d\d:\d\d(\.\d+)?([+-]\d\d:\d\
 class Schema:
     """The rule by which a table becomes an array of inputs: columns are matched by name, and each level gets a code.
 
-    A level is one of the values of a categorical column. If all of a column's levels are numbers of size at most 2²⁴
-    that stay distinct in float32, any number there is its own code, so a plain array means the same as a data frame.
-    Other columns of numeric levels get small integers that equal none of the levels. In a column with any text, a
-    level's code is its position in the list. A level that is neither listed nor its own code gets −1. An array's
-    columns are matched by position.
+    A level is one of the values of a categorical column. A column's codes follow one of three rules:
+
+    - If its levels are all numbers of size at most 2²⁴ that stay distinct in float32, any number is its own code. So
+      the levels 10 and 20 get 10 and 20, an unseen 15 gets 15, and a plain array means the same as a data frame.
+    - Other numeric levels get the smallest whole numbers that equal none of the levels. So 0 and 20240101 get 1 and 2.
+    - In a column with any text, a level's code is its position in the list. So "K" and "Na" get 0 and 1.
+
+    Any other unseen level, one that the schema does not list, gets −1. An array's columns are matched by position.
 
     Args:
         names: the d columns' names, or () if they have none.
         levels: for each of the d columns, its levels, or None if it holds numbers.
-        codes: for each column its levels' codes, or None, in place of the rule above.
+        codes: for each column, its levels' codes, or None if it holds numbers. By default the rules above choose them.
         optional: the names of columns that a table may lack. Their values are then missing.
 
     >>> schema = jlr.tables.Schema.of({"heat": [60, 80], "base": ["Na", "K"]})
@@ -98,26 +105,29 @@ class Schema:
         """Return the schema of x, with the levels of x and of the pool (the candidate set).
 
         A column is categorical if it holds text, has a categorical dtype, or is listed in `categorical` by name or by
-        position. An unlisted column of text that is mostly numbers raises an error, unless they are a few integers.
+        position. A column of text whose cells are mostly numbers raises an error, unless it is in `categorical`, has a
+        categorical dtype, or holds only a few distinct integers.
         """
-        columns = input_columns(x, "x") if is_table(x) else {}
-        n_columns = len(columns) if columns else Source(x, "x").shape[1]
-        names_only = cls(tuple(columns), [None] * n_columns)
-        categories = names_only.positions(categorical, "categorical")
-        for column, (heading, cells) in enumerate(columns.items()):
-            if column not in categories and is_category(cells):
+        cells_by_heading = input_columns(x, "x") if is_table(x) else {}
+        n_columns = len(cells_by_heading) if cells_by_heading else Source(x, "x").shape[1]
+        names_only = cls(tuple(cells_by_heading), [None] * n_columns)
+        categorical_columns = names_only.positions(categorical, "categorical")
+        for column, (heading, cells) in enumerate(cells_by_heading.items()):
+            if column not in categorical_columns and is_category(cells):
                 _refuse_numbers_as_text(cells, heading if has_names(x) else column)
-                categories.add(column)
-        seen_levels: dict[int, set[str]] = {column: set() for column in categories}
+                categorical_columns.add(column)
+        seen_levels: dict[int, set[str]] = {column: set() for column in categorical_columns}
         for name, table in {"x": x, "pool": pool}.items():
             if table is not None:
                 names_only._collect_levels(table, name, seen_levels)
-        levels = [sort_levels(seen_levels[column]) if column in categories else None for column in range(n_columns)]
+        levels = [
+            sort_levels(seen_levels[column]) if column in categorical_columns else None for column in range(n_columns)
+        ]
         return cls(names_only.names, levels)
 
     @property
     def categories(self) -> tuple[int, ...]:
-        """Return the positions of the columns that hold levels."""
+        """Return the positions of the categorical columns. Their levels are in `levels`."""
         return tuple(column for column, levels in enumerate(self.levels) if levels is not None)
 
     @property
@@ -127,7 +137,7 @@ class Schema:
         for column, heading in enumerate(self.names):
             if match := re.fullmatch(r"(.+)\[\d+\]", heading):
                 entries.setdefault(match[1], []).append(column)
-        return [columns for columns in entries.values() if len(columns) > _LONGEST_SHORT_VECTOR]
+        return [positions for positions in entries.values() if len(positions) > _LONGEST_SHORT_VECTOR]
 
     def label(self, column: int) -> str:
         """Return a column's name, or else its position as text."""
@@ -155,7 +165,8 @@ class Schema:
         """Return the inputs, (n, d), of a frame, a dict of columns, a list of dicts or an array.
 
         A missing value becomes NaN. A Series or a dict with one value for each column is one row. `name` is what
-        messages call the table. Levels that the schema does not list cause a ColumnWarning.
+        messages call the table. Unseen levels cause a ColumnWarning. An array of numbers is taken to hold codes
+        already, except that on the host, numeric levels that cannot be their own codes are replaced.
         """
         if self._is_one_row(table):
             table = [dict(table.items())]  # type: ignore[union-attr]
@@ -172,9 +183,10 @@ class Schema:
         return np.column_stack(encoded)
 
     def recode(self, x: Array, source: "Schema") -> Array:
-        """Return inputs that `source` encoded, (n, d), as this schema would have encoded them. It works under jit.
+        """Return inputs that the schema `source` encoded, (n, d), as this schema would have encoded them.
 
         If either schema has no names, x is returned unchanged. A code that `source` does not list is also unchanged.
+        It works under jit.
         """
         if self == source or not (self.names and source.names):
             return x
@@ -193,7 +205,7 @@ class Schema:
         return x
 
     def source(self, rows: Table, name: str) -> Source:
-        """Return an object whose `read(start, stop)` gives those rows, encoded.
+        """Return a reader of the rows, whose `read(start, stop)` gives that range of them, encoded.
 
         A numeric array may stay on disk, and is encoded as it is read. Any other table is encoded whole, at once.
         """
@@ -212,7 +224,7 @@ class Schema:
         return self.codes[column] or ()
 
     def _is_one_row(self, table: Any) -> bool:
-        """Say whether a table is a pandas Series whose index names the columns."""
+        """Say whether a table is a pandas Series whose index names every column that is not optional."""
         if not self.names or not hasattr(table, "iloc") or table.ndim != 1:
             return False
         # A Series with an integer index is probably a column, unless it has exactly one entry for each name.
@@ -222,7 +234,10 @@ class Schema:
         return set(self.names) <= {*map(str, table.index), *self.optional}
 
     def _match_columns(self, table: Table, name: str) -> list[Column]:
-        """Return a table's columns in this schema's order: by name if both have names, and otherwise by position."""
+        """Return a table's columns in this schema's order: by name if both have names, and otherwise by position.
+
+        When matching by name, other columns are ignored, and an `optional` column that the table lacks is all NaN.
+        """
         columns = input_columns(table, name)
         if not (self.names and has_names(table)):
             self._check_column_count(len(columns), name)
@@ -246,21 +261,24 @@ class Schema:
         if is_table(table):
             blocks = [self._match_columns(table, name)]
         else:
-            source = Source(table, name)
-            self._check_column_count(source.shape[1], name)
+            reader = Source(table, name)
+            self._check_column_count(reader.shape[1], name)
             if not seen_levels:  # Rows on disk need not be read at all.
                 return
             if isinstance(table, jax.Array) and len(table):  # Only the distinct values leave the device.
                 blocks = [{column: distinct_values(table, column) for column in seen_levels}]
             else:
-                blocks = (block.T for block in source.blocks())
+                blocks = (block.T for block in reader.blocks())
         for block in blocks:
             for column, levels in seen_levels.items():
                 spellings, _ = factorise(block[column])
                 levels.update(spellings)
 
     def _look_up_codes(self, column: int, spellings: Sequence[str]) -> np.ndarray:
-        """Return the code of each spelling. If the levels are their own codes, an unlisted number is its own code."""
+        """Return the code of each spelling, with NaN for a missing value and `UNSEEN` for an unseen level.
+
+        If the column's levels are their own codes, an unseen number is its own code too.
+        """
         code_of = dict(zip(self._levels_of(column), self._codes_of(column), strict=True))
         code_of |= {_respell_date(level): code for level, code in code_of.items() if re.fullmatch(_FULL_DATE, level)}
         code_of[""] = math.nan
@@ -273,7 +291,7 @@ class Schema:
         return self.levels[column] is None or self.codes[column] == tuple(map(level_value, self._levels_of(column)))
 
     def _encode_category(self, column: int, cells: Column) -> np.ndarray:
-        """Return the code of each cell, (n,), in float32, and warn of levels that are not listed."""
+        """Return the code of each cell, (n,), in float32, and warn of unseen levels."""
         spellings, positions = factorise(cells)
         codes = self._look_up_codes(column, spellings).astype(np.float32)
         is_unseen = ~np.isnan(codes) & ~np.isin(codes, np.array(self.codes[column], np.float32))
@@ -281,7 +299,7 @@ class Schema:
         return codes[positions]
 
     def _encode_array(self, rows: ArrayLike, name: str) -> ArrayLike:
-        """Warn of unlisted codes in an array of numbers, and replace long numbers by their codes.
+        """Warn of unseen levels in an array of numbers, and replace long numbers by their codes.
 
         A JAX array is only checked, and a traced one not even checked. An array of the wrong shape is returned as it
         is, for the caller to refuse.
@@ -323,6 +341,7 @@ class Schema:
         return codes
 
     def _warn_of_unlisted_codes(self, column: int, codes: np.ndarray) -> None:
+        """Warn of the unseen levels in a column that is encoded already: those whose codes the schema lacks."""
         codes = codes.astype(np.float32)
         is_unseen = np.isfinite(codes) & ~np.isin(codes, np.array(self.codes[column], np.float32))
         self._warn_of_unseen(column, np.unique(codes[is_unseen]).tolist())

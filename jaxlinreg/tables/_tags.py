@@ -16,7 +16,7 @@ def tags_in(y: Table) -> list[list[object]] | None:
     """Return each row's tags, or None if the labels are not held as a collection for each row.
 
     A list or tuple of equally long lists of numbers is a matrix, and gives None. It raises if only some rows hold a
-    collection, or if a column holds equally long vectors of 0 and 1.
+    collection, or if a column holds equally long vectors of several zeros and ones, which are indicators and not tags.
     """
     cells = _object_cells(y)
     if not any(_is_collection(cell) for cell in cells):
