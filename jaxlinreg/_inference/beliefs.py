@@ -68,7 +68,10 @@ class Separate(KeepsPrecision):
         return jnp.stack([getattr(output, "ok", True) for output in self.outputs]).all()
 
     def _in_output_order(self, y: Table) -> Table:
-        """Return the labels with their columns in the outputs' order. Columns with no names are taken by position."""
+        """Return the labels with their columns in the outputs' order.
+
+        Columns are taken by position if they have no names, or if the outputs have none.
+        """
         if not (self.names and has_names(y)):
             return y
         columns = columns_of(y, "y")
@@ -111,7 +114,7 @@ def _lead_output(belief: Belief) -> SingleBelief:
 
 
 def model_of(belief: Belief) -> Model:
-    """Return the belief's Model, which is its prior."""
+    """Return the belief's Model, which is its prior. For a Separate it is the lead output's Model."""
     return _lead_output(belief)._models[0]
 
 
@@ -167,7 +170,8 @@ def one_output(belief: Belief, output: int | str | None, caller: str) -> SingleB
 def labels_as_modelled(belief: SingleBelief, x: Table, y: Table) -> Table:
     """Return the labels as the belief models them. Classes become indicator columns, unless they already are.
 
-    Numerical labels are returned as they are, but this raises if float32 would round their variation away.
+    Labels that are traced are returned as they are. So are the labels of a belief with no classes, but this raises if
+    float32 would round their variation away. `x` serves only to align a pandas index.
     """
     model = model_of(belief)
     classes = model._classes

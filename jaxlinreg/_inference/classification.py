@@ -20,8 +20,8 @@ class Classified(NamedTuple):
     """The result of `classify`, for n rows and c classes.
 
     Args:
-        label: each row's most probable class, (n,). Under jit or grad, where arrays hold no text, it is that class's
-            position. Where a row can have several classes, it says whether each has a probability above ½, (n, c).
+        label: each row's most probable class, (n,). Under jit, vmap or grad, where arrays hold no text, it is that
+            class's position. If a row can have several classes, it marks those with a probability above ½, (n, c).
         probabilities: the probability of every class, (n, c).
         classes: the classes in the order of those columns, (c,).
     """

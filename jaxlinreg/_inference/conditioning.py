@@ -70,9 +70,10 @@ def condition(
     more and only k ≤ m/2 rows, it costs O(k²m). A single row may be given as x of shape (d,) with a scalar y.
 
     Args:
-        belief: the prior, which is a Model, or an earlier Posterior or Process.
+        belief: the prior, which is a Model, or an earlier Posterior or Process. A Separate gives a Separate.
         x: inputs, (n, d) or (n,).
-        y: labels, (n,) or (n, t).
+        y: labels, (n,) or (n, t), or classes if the belief was fitted to classes. For a Separate, NaN marks a label
+            that is missing, but every row needs at least one label.
         sample_weight: how many times each row counts, (n,). 0 removes it.
         noise_scale: row i has noise variance noise_scale[i] / β, (n,).
 
@@ -105,8 +106,9 @@ def log_evidence(
     Args:
         belief: a Model, or a Posterior or a Process for the evidence of the new rows given the old. For rows that it
             has seen, pass its `model`. Otherwise they count twice, which raises where detected, as in `leave_one_out`.
+            A Separate gives the sum over its outputs' beliefs.
         x: inputs, (n, d) or (n,).
-        y: labels, (n,) or (n, t).
+        y: labels, (n,) or (n, t), as for `condition`.
         sample_weight: how many times each row counts, (n,). 0 removes it.
         noise_scale: row i has noise variance noise_scale[i] / β, (n,).
     """
@@ -136,7 +138,8 @@ def _for_each_output(
 ) -> list[T]:
     """Call `verb`, which is `condition` or `log_evidence`, on each output's belief and labels.
 
-    A NaN marks a missing label, which gets the sample weight 0. `verb` refuses a row with no label at all.
+    A NaN marks a missing label, which gets the sample weight 0. A row with no label at all keeps its weight, so that
+    `verb` refuses it.
     """
     sample_weight = aligned_by_index(sample_weight, "sample_weight", x)
     pairs = list(belief._pair_with_labels(x, y))

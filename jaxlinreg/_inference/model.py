@@ -26,7 +26,7 @@ from ..kernels._inducing import Inducing, with_synthetic_centers
 from ..tables._classes import Classes
 from .precision import KeepsPrecision, in_belief_precision
 
-# In that conversion, a known constant mean becomes a weight whose prior precision is this multiple of β.
+# When a kernel becomes a basis, a known constant mean becomes a weight whose prior precision is this multiple of β.
 _KNOWN_MEAN_PRECISION = 1e12
 
 
@@ -41,7 +41,8 @@ class Model(KeepsPrecision):
         basis: a `basis.Basis`, or a function from x to its features. Despite the name it may instead be a
             `kernels.Kernel`, which is then stored as `kernel`.
         alpha: the prior precision (inverse variance), a scalar. For a basis of m features it may be one per
-            feature, (m,), or one per part of a Concat, and 0 is the flat prior.
+            feature, (m,), or one per part of a Concat, and 0 is the flat prior. With `prior` it scales that prior's
+            precision.
         beta: the noise precision (inverse variance), a scalar.
         prior: a Gaussian N(m₀, S₀) over the m weights. The prior then has mean m₀ and precision D S₀⁻¹ D, where
             D = diag(√alpha). It needs a basis.
@@ -122,7 +123,7 @@ class Model(KeepsPrecision):
         """Convert this model to one that has a basis, and so has weights. If it has a basis already, return it.
 
         A `kernels.Features` is replaced by its basis, which is exact. Other kernels, and a model with a `prior_mean`,
-        need `centers`, (c, d): c inducing points of d inputs each. The features are accurate near those points.
+        need `centers`, (c, d): c inducing points of d inputs each. The features are accurate near the centres.
         """
         if not self.has_kernel:
             return self
@@ -152,9 +153,9 @@ def _prior_over_weights(model: Model, centers: Array) -> Model:
 def as_basis_model(model: Model, centers: Array | None, dtype: np.dtype) -> Model:
     """Convert a model that has a kernel to one that has a basis, with one α for each part of that basis.
 
-    The terms of the kernel that are inner products of features become those features, which is exact. The rest becomes
-    Nyström features at the centres (Williams and Seeger, 2001). A prior mean becomes a constant feature, whose weight
-    has so tight a prior that labels hardly move it. `centers` may be None only if there is no rest and no prior mean.
+    The terms of the kernel that are inner products of features become those features, which is exact. The other terms
+    become Nyström features at the centres (Williams and Seeger, 2001). A prior mean becomes a constant feature, whose
+    weight has so tight a prior that labels hardly move it. Nyström features and a prior mean both need `centers`.
     """
     if model._result_dtype:  # It is set only on a model that must compute in float64.
         dtype = np.dtype(float)

@@ -119,7 +119,10 @@ def precision_for(*arguments: object) -> contextlib.AbstractContextManager[None]
 
 
 def refuse_float32_inputs(beliefs: tuple[object, ...], table: Table | None, name: str) -> None:
-    """Raise if one of these beliefs needs a column in float64, and the table has it in a narrower floating type."""
+    """Raise if one of these beliefs needs a column in float64, and the table has it in a narrower floating type.
+
+    `beliefs` may be all of a verb's arguments, since other objects are ignored. `name` is the table's name in errors.
+    """
     for model in _models_needing_float64(beliefs):
         for column in model._float64_columns or ():
             dtype = _dtype_of_column(model, table, column, name)
@@ -155,7 +158,8 @@ def _dtype_of_column(model: PrecisionNeeds, table: Any, column: int, name: str) 
 def refuse_erased_labels(y: Table, noise_variance: ArrayLike, name: str = "y", remedy: str = REMOVE_OFFSET) -> None:
     """Raise if float32 would both erase the labels' variation and move them by over 0.1 noise standard deviations.
 
-    Only labels in NumPy arrays, lists, tuples or data frames are checked, and only while JAX's float64 is off.
+    Only labels in NumPy arrays, lists, tuples or data frames are checked, and only while JAX's float64 is off. The
+    error calls the labels `name`, and ends with the advice in `remedy`.
     """
     is_in_memory = isinstance(y, np.ndarray | list | tuple) or hasattr(y, "to_numpy")
     if default_float() == np.float64 or not is_in_memory or is_traced(y):
@@ -176,11 +180,14 @@ def refuse_erased_labels(y: Table, noise_variance: ArrayLike, name: str = "y", r
 
 
 def _as_result(leaf: object, dtype: np.dtype) -> object:
-    """Cast a float64 array to the type that results come back in, and return any other leaf as it is."""
+    """Cast a float64 array to the type that results come back in, and return any other leaf as it is.
+
+    If that type is float64 while JAX's float64 is off, the result is a NumPy array.
+    """
     if not isinstance(leaf, jax.Array | np.ndarray) or leaf.dtype != np.float64:
         return leaf
     if dtype == np.float64:
-        # With float64 off, JAX would round the array to float32 at its first use, so it comes back as NumPy's.
+        # With float64 off, JAX would round its own array to float32 at the first use.
         return leaf if default_float() == np.float64 else np.asarray(leaf)
     if isinstance(leaf, np.ndarray) or is_staging() or len(leaf.devices()) > 1:
         return leaf.astype(dtype)

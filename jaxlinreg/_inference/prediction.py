@@ -126,7 +126,7 @@ def predict_joint(belief: Belief, x: Table, *, output: int | str | None = None) 
     """Return the joint distribution of the latent values at x: their mean, (n,), and their covariance, (n, n).
 
     Args:
-        belief: a Model (the prior), a Posterior or a Process.
+        belief: a Model (the prior), a Posterior, a Process or a Separate.
         x: inputs, (n, d) or (n,), with n at most 16,384.
         output: the name or position of the output, if the belief has several.
     """
@@ -149,7 +149,7 @@ def predict_joint(belief: Belief, x: Table, *, output: int | str | None = None) 
 def _predict_joint(view: BeliefView, x: Array) -> tuple[tuple[Array, Array], Status]:
     """Return the mean and a covariance that is exactly symmetric, with the variances of `predict` on its diagonal."""
     predictor = view.predictor(x)
-    # Only the entries off the diagonal are used, since `moments` gives the whole variances.
+    # Only the entries off the diagonal are used, since `moments` gives the variances with any nugget included.
     matrix, _ = predictor.covariance(x)
     mean, variance = predictor.moments(x)
     status = _flag_non_finite_rows(predictor.status, variance, ()).flag((variance < 0).any(), Fault.INDEFINITE)
@@ -163,7 +163,8 @@ def sample(key: Array, belief: Belief, n: int, *, n_inputs: int | None = None) -
 
     Args:
         key: a JAX random key.
-        belief: a Posterior, or a Model (the prior) that has a basis. For a Process, pass its `to_weights()`.
+        belief: a Posterior, a Model (the prior) that has a basis, or a Separate of those. For a belief that has a
+            kernel, pass its `to_weights()`.
         n: the number of draws.
         n_inputs: the number of input columns. It is needed for a Model whose number of weights depends on that, such
             as one with a Polynomial basis and a scalar alpha.
@@ -221,7 +222,10 @@ def _infer_prior_size(view: WeightSpace, n_inputs: int | None) -> tuple[WeightSp
 
 
 def _alpha_counts_the_weights(model: Model) -> bool:
-    """Say whether the prior precision α has one entry per weight, and is not a scalar or one per part of the basis."""
+    """Say whether the length of the prior precision α can be taken as the number of weights.
+
+    It cannot if α is a scalar, or if it has as many entries as the basis has parts, and those are several.
+    """
     if model.alpha.ndim == 0:
         return False
     return len(model.alpha) != len(model.basis.prior_groups()) or model.alpha.shape == (1,)

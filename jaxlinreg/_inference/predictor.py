@@ -48,7 +48,7 @@ class Predictor(Protocol):
 
     @property
     def status(self) -> Status:
-        """Return any fault of the belief itself, such as a flat prior."""
+        """Return any fault of the belief itself, such as a flat prior, whose variances are infinite."""
 
     @property
     def row_size(self) -> int:
@@ -68,7 +68,7 @@ class Predictor(Protocol):
         """Return the means, (n,) or (n, t), and the latent variances, (n,)."""
 
     def prediction(self, mean: Array, variance: Array) -> Prediction:
-        """Return the Prediction for the results of `moments`."""
+        """Return the Prediction for the means and the latent variances that `moments` gave."""
 
     def covariance(self, x: Array) -> tuple[Array, Array]:
         """Return the latent covariance in two parts: a matrix, (n, n), and a vector to add to its diagonal, (n,).

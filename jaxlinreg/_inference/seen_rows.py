@@ -25,16 +25,21 @@ from .weights.weight_space import WeightSpace
 
 # A table with few distinct rows repeats them by chance. An overlap with a p-value below this counts as a copy.
 _SIGNIFICANCE = 1e-6
-# Two posteriors are compared at up to this many rows. They agree if their variances differ by at most this share, and
-# their means by at most this share of the change that fresh labels would make.
+# Two posteriors are compared at up to this many rows.
 _COMPARED_ROWS = 256
+# Two posteriors agree if their variances differ by at most this share, and their means by at most this share of the
+# change that fresh labels would make.
 _AGREEMENT = 1e-3
-# Labels are the same if their median gap is below this many noise standard deviations. Replicates give 0.95.
+# Labels are the same if their median gap is below this many noise standard deviations. Replicates have a median gap
+# of 0.95.
 _SAME_LABEL_GAP = 0.1
 
 
 def refuse_seen_rows(belief: SingleBelief, data: LabelledRows, verb: str) -> None:
-    """Raise an error that names the function `verb` if the belief has seen these rows. Under a trace, do nothing."""
+    """Raise an error that names the function `verb` if the belief has seen these rows.
+
+    Under jit, vmap or grad the rows' values are unknown, so nothing is checked.
+    """
     if is_staging() or len(data.x) == 0:
         return
     if isinstance(belief, Process):
@@ -61,7 +66,7 @@ def _input_keys(held: jax.Array, new: jax.Array) -> tuple[list[bytes], list[byte
 
 
 def _mostly_shared(held: Sequence[Hashable], new: Sequence[Hashable]) -> bool:
-    """Say whether at least half of the shorter list is in the longer one."""
+    """Say whether at least half of the shorter list is in the longer one. It is False if either list is empty."""
     n_shared = (Counter(held) & Counter(new)).total()
     return 2 * n_shared >= max(min(len(held), len(new)), 1)
 
@@ -84,7 +89,7 @@ def _are_copies(held: Sequence[Hashable], new: Sequence[Hashable]) -> bool:
 
 
 def _residuals(process: Process, data: LabelledRows) -> np.ndarray:
-    """Return the labels less the prior's mean, (n, t), rounded exactly as the process would hold them."""
+    """Return the labels less the prior's mean and any added mean, (n, t), rounded as the process would hold them."""
     view = FunctionSpace.of(process)
     observed, _ = view.compute_observations(pad_labelled_rows(data, view), work=view.work(data.x))
     return np.asarray(observed.residuals)[: len(data.x)].reshape(len(data.x), -1)
@@ -96,7 +101,7 @@ def _counted_rows(data: LabelledRows) -> np.ndarray:
 
 
 def _holds_rows(process: Process, data: LabelledRows) -> bool:
-    """Say whether these are the inputs and labels that the process keeps."""
+    """Say whether the new rows are mostly copies of the process's held rows, in both inputs and labels."""
     observed = process._observed
     held_x, new_x = _input_keys(observed.x, data.x)
     held_rows = np.flatnonzero(np.asarray(observed.sqrt_precision))
@@ -116,8 +121,9 @@ def _holds_rows(process: Process, data: LabelledRows) -> bool:
 def _added_mean_holds_rows(process: Process, data: LabelledRows) -> bool:
     """Say whether these are the rows of the process's added mean.
 
-    That is the kernel expansion of a fit too large to factor, which keeps its rows' inputs and dual weights but not
-    their labels. Label − posterior mean = dual weight × α/β, to the solver's tolerance, so residuals can be compared.
+    The *added mean* is kernel(·, rows) · dual weights, which a process has if its labels were too many to factor. It
+    keeps the rows' inputs and dual weights, but not their labels. However, label − posterior mean = dual weight × α/β,
+    to the solver's tolerance, so residuals can be compared.
     """
     added_mean = process._added_mean
     if added_mean is None:

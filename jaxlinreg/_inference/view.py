@@ -54,7 +54,10 @@ class BeliefView(Protocol):
         """Raise if the belief cannot be conditioned on this many labelled rows."""
 
     def n_parts(self, n_rows: int, most_rows: int) -> int:
-        """Return into how many parts to split labelled rows, so that no kernel matrix exceeds `most_rows` rows."""
+        """Return into how many parts to split labelled rows, so that no kernel matrix exceeds `most_rows` rows.
+
+        A basis makes no kernel matrix, so it always gives 1.
+        """
 
     def predictor(self, x: Array) -> Predictor:
         """Return a predictor for inputs with the columns and the type of x."""

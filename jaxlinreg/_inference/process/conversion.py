@@ -1,8 +1,8 @@
 """Turn a Gaussian process's labelled rows into a Posterior over the weights of a basis.
 
-The kernel becomes a basis with a Nyström feature at each labelled row, and at any further centres. That model is then
-conditioned on the process's labels. The functions take a process's fields (see `parts.py`), and not a `Process`, so
-that `process.py` can import this module.
+The kernel becomes a basis. Terms that have finitely many features keep them, and the other terms get a Nyström feature
+at each row in `observed`, and at any further centres. That model is then conditioned on those rows' labels. The
+functions take a process's fields (see `parts.py`), and not a `Process`, so that `process.py` can import this module.
 """
 
 import jax.numpy as jnp
@@ -54,18 +54,18 @@ def _as_linear_regression(
     status = predictor.status.flag(~jnp.asarray(ok), Fault.FAILED_BELIEF)
     x, residuals, sqrt_precision = observed
 
-    # A residual is label − constant prior mean (`level`) − added mean, and sqrt_precision² is weight · scale / noise.
-    # Solving those gives back the labels and the rows' weights.
+    # A residual is label − constant prior mean (`level`) − added mean. And sqrt_precision² is row weight · scale /
+    # noise variance, where scale = 1/α. Solving these two equations gives back the labels and the row weights.
     labels = predictor.level + residuals
     if added_mean is not None:
         labels += evaluate_expansion(kernel, kernel.embed(x), embed_expansion(kernel, added_mean))
-    weights = jnp.square(sqrt_precision) * predictor.noise / predictor.kernel.scale
+    row_weights = jnp.square(sqrt_precision) * predictor.noise / predictor.kernel.scale
 
     centers = x
-    is_real = sqrt_precision > 0
+    is_used = sqrt_precision > 0
     if more_centers is not None:
         observed.check_columns(more_centers)
         centers = jnp.concatenate([x, model.kernel.cast_inputs(more_centers, sqrt_precision.dtype)])
-        is_real = jnp.pad(is_real, (0, len(more_centers)), constant_values=True)
-    basis_model = as_basis_model(model, with_synthetic_centers(centers, is_real), sqrt_precision.dtype)
-    return basis_model, LabelledRows(x, status.poison(labels), weights)
+        is_used = jnp.pad(is_used, (0, len(more_centers)), constant_values=True)
+    basis_model = as_basis_model(model, with_synthetic_centers(centers, is_used), sqrt_precision.dtype)
+    return basis_model, LabelledRows(x, status.poison(labels), row_weights)

@@ -3,6 +3,9 @@
 A process keeps its labelled rows in buffers of a fixed length, whose places are called *slots*. Conditioning takes two
 *programs* (compiled functions). `_observations` turns labelled rows into `Observations`. `_extend` writes those into
 the next free slots, and adds their columns to the Cholesky factor. A program returns a `Status` in place of raising.
+
+An `Observations` holds *residuals*, which are labels less the prior's mean and any added mean. An *error* is a label
+less a prediction of it. `work` is a rough count of operations for `run_program`, and 0 compiles fastest.
 """
 
 from typing import NamedTuple, Self, cast
@@ -71,12 +74,12 @@ class FunctionSpace(KeepsPrecision):
 
     @property
     def n_rows(self) -> int:
-        """Return the number of slots up to the last that is used. Inside a program that is all of them."""
+        """Return the number of slots up to the last that is used. Inside a program every slot counts as used."""
         return 0 if self.process is None else self.process._n_rows
 
     @property
     def added_mean(self) -> Expansion | None:
-        """Return the kernel expansion in the mean for labels that the Cholesky factor does not hold, or None."""
+        """Return the part of the mean that comes from more labels than the Cholesky factor holds, or None."""
         return None if self.process is None else self.process._added_mean
 
     @property
@@ -198,6 +201,7 @@ class FunctionSpace(KeepsPrecision):
 
     def _extended(self, new: Observations, status: Status, slots: Slots) -> tuple[Process, Status]:
         """Run the program that adds these observations to the process, and add any fault to their status."""
+        # Comparing the new rows with each other costs about as much as picking them all.
         work = self.work(new.x, picks=len(new.x))
         arrays, status = run_program(_extend, (self, new, np.int32(self.n_rows), status), (), slots=slots, work=work)
         process = Process(self.model, arrays.ok, arrays.observed, arrays.factor, arrays.dual, self.added_mean, slots)
@@ -212,7 +216,7 @@ class FunctionSpace(KeepsPrecision):
         status = run_program(_status_of_saved, (ok, new.sqrt_precision), (), work=0)
         process, status = self._extended(new, status, Slots(padded_size(len(observed.x))))
         if ok:
-            status.report(quiet=True)
+            status.report(quiet=True)  # This raises a fault, but does not warn of lost digits.
         return replace(process, _added_mean=added_mean)
 
     def with_rows(self, new: Observations, start: Array, slots: Slots) -> tuple[Process, Status]:
@@ -340,7 +344,7 @@ def _left_out_errors(view: FunctionSpace, start: Array, *, size: int) -> tuple[_
 
 
 def _left_out_prediction(y: Array, left_out: _LeftOutErrors, status: Status) -> tuple[Prediction, Status]:
-    """Return the prediction of each label from all the others."""
+    """Return the prediction of each label from all the others, given the labels and their leave-one-out errors."""
     errors, variances, noise = left_out
     per_row = (-1, *[1] * (y.ndim - 1))
     mean = y.astype(errors.dtype) - errors

@@ -9,7 +9,10 @@ where K is the kernel's matrix at the remaining rows given the factored ones, an
 every step's error is on the scale of what the factored rows leave unknown, however small the noise is.
 
 Two such problems are solved side by side, as columns: one with all the remaining rows, and one that holds out the last
-few. The errors at the held-out rows say how accurate the mean needs to be. A *tile* is `BLOCK_ROWS` consecutive rows.
+few. The errors at the held-out rows say how accurate the mean needs to be.
+
+A *tile* is `BLOCK_ROWS` consecutive rows, unlike the preconditioner's *blocks*, which are of nearby rows. A *residual*
+is the right-hand side less the matrix times a guess, except in `_build_system`, which has labels less the prior's mean.
 """
 
 from typing import NamedTuple, TypeVar, cast
@@ -91,7 +94,7 @@ class _RemainingSystem:
         kernel: the covariance given the factored rows.
         rows: the remaining rows, embedded.
         sqrt_precision: the diagonal of W½.
-        unshared_variance: the part of each row's prior variance that is independent between rows (white noise).
+        unshared_variance: the part of each row's prior variance that is independent between rows (a nugget).
     """
 
     kernel: PosteriorKernel
@@ -102,7 +105,8 @@ class _RemainingSystem:
     def explained_dual(self, dual: Array) -> Array:
         """Return the dual weights that the factored rows would get if their labels were g(factored rows).
 
-        Here g = prior kernel(·, remaining rows) · dual. So these weights give the part of g that those rows explain.
+        Here g = prior kernel(·, remaining rows) · dual. So the result gives the part of g that the factored rows
+        explain. *Dual weights* are the coefficients of the kernel's values in a mean.
         """
 
         def add_tile(total: Array, tile: tuple[Embedded, Array]) -> tuple[Array, None]:
@@ -207,7 +211,10 @@ def _conjugate_gradient_step(
 
 
 def _relative_error(residual: np.ndarray, is_used: np.ndarray) -> float:
-    """Return the root-mean-square residual at the used rows, divided by a typical held-out error."""
+    """Return the root-mean-square residual at the used rows, divided by a typical held-out error.
+
+    Both arrays are (rows, columns). `is_used` marks the rows of each column's problem.
+    """
     # The first half of the columns belong to the problem with all the rows, and the second half hold some rows out.
     is_held_out_row = is_used[:, 0] & ~is_used[:, -1]
     is_holding_out = ~is_used[is_held_out_row.argmax()]

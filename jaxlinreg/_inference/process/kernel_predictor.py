@@ -34,22 +34,25 @@ from .parts import Expansion
 from .posterior_kernel import PosteriorKernel, expansion_in_tiles
 
 # A triangular solve reads the whole factor for each chunk of rows, so a large factor gets chunks at least this long.
-_SOLVED_ROWS = 2048
+_LEAST_CHUNK_ROWS = 2048
 # With more than this many rows to predict for each slot, the factor is worth inverting.
-_ROWS_TO_INVERT = 4
+_ROWS_PER_SLOT_TO_INVERT = 4
 # Compiled with no optimisation, a kernel is so slow that each entry of its matrix counts as this many operations.
 _OPERATIONS_PER_ENTRY = 400
 
 
 def kernel_work(n_entries: float) -> float:
-    """Estimate the operations in evaluating this many entries of a kernel's matrix, for `run_program`."""
+    """Estimate the operations in evaluating this many entries of a kernel's matrix, for `run_program`.
+
+    Under a caller's jit, vmap or grad the estimate is not used, and is infinite.
+    """
     return math.inf if is_staging() else _OPERATIONS_PER_ENTRY * n_entries
 
 
 def replace_unsound_rows(x: Array, is_sound: Array) -> Array:
-    """Return the rows, with a copy of the first valid row in place of each that `is_sound` does not mark as valid.
+    """Return the rows, with a copy of the first sound (valid) row in place of each row where `is_sound` is False.
 
-    A kernel may mix the rows of its second argument, so one NaN there could spoil the results for them all.
+    A kernel may mix the rows of its second argument, so one NaN there could spoil the results for all the rows.
     """
     stand_in = jnp.nan_to_num(x[is_sound.argmax()], posinf=0, neginf=0)
     return jnp.where(is_sound.reshape(-1, *[1] * (x.ndim - 1)), x, stand_in)
@@ -110,15 +113,15 @@ class KernelPredictor:
 
     @property
     def least_chunk_rows(self) -> int:
-        return min(len(self.kernel) // 2, _SOLVED_ROWS)
+        return min(len(self.kernel) // 2, _LEAST_CHUNK_ROWS)
 
     def for_rows(self, count: int) -> Self:
-        if count > _ROWS_TO_INVERT * len(self.kernel):
+        if count > _ROWS_PER_SLOT_TO_INVERT * len(self.kernel):
             return replace(self, kernel=self.kernel.with_inverse())
         return self
 
     def embed(self, x: Array) -> tuple[Embedded, Array]:
-        """Return the embedded rows, and a vector that is NaN for each invalid row (such as ∞) and else zero."""
+        """Return the embedded rows, and a vector that is NaN for each invalid row (say with an ∞), and else 0."""
         prior = self.kernel.prior
         return prior.embed(x), nan_at_bad_rows(prior.kernel, x, prior.dtype)
 

@@ -1,7 +1,8 @@
 """Condition a Gaussian process in NumPy (on the *host*), for `fit` and `suggest`, whose number of labels varies.
 
 One small compiled function evaluates the kernel's matrix a square *tile* at a time, and LAPACK factors the matrix. So
-nothing is compiled for the linear algebra, and tiles have only two sizes. The rows must have been validated already.
+nothing is compiled for the linear algebra, and that function is compiled for only two sizes of tile. The rows must have
+been validated already.
 
 As in `posterior_kernel.py`, what is factored is I + W½KW½, where K is the kernel's matrix and W½ holds the rows'
 `sqrt_precision`. A *slot* is a place for one labelled row in a Process, which may be padding. α and β are the prior
@@ -52,9 +53,10 @@ def _evaluate_tile(kernel: Kernel, a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _kernel_tiles(kernel: Kernel, a: np.ndarray, b: np.ndarray, n_slots: int) -> Iterator[_KernelTile]:
-    """Yield the tiles of kernel(a, b). If b is a, those below the diagonal are skipped.
+    """Yield the tiles of kernel(a, b). If b is the same object as a, tiles below the diagonal are skipped.
 
-    Tiles have `TILE` rows. But if `n_slots` is the smallest padded size they have that many, which compiles sooner.
+    `n_slots` is the number of slots of the process that the tiles are for. Tiles have `TILE` rows, unless `n_slots` is
+    the smallest padded size. They then have `n_slots` rows, and are compiled with no optimisation, which is quicker.
     """
     size = n_slots if n_slots == padded_size(1) else TILE
     work = MODERATE_WORK if size == TILE else 0
@@ -110,7 +112,7 @@ class HostFactor:
     def of_residuals(
         cls, model: Model, x: np.ndarray, residuals: np.ndarray, sqrt_precision: np.ndarray, room: int
     ) -> "HostFactor":
-        """Condition the model on rows that are in the form of `Observations` already."""
+        """Condition the model on rows that are in the form of `Observations` already. `room` is as for `of`."""
         check_row_count(len(x))
         matrix = _upper_triangle(model, x, sqrt_precision, max(padded_size(len(x)), room))
         lower = _factor_in_place(matrix)
@@ -131,7 +133,8 @@ class HostFactor:
         """Return the Process, padded for at least `room` rows.
 
         `n_covariance` limits the slots, so the covariance is conditioned on at most that many leading rows. The mean
-        is still conditioned on all the rows: where the limit applies, it is held as the process's added mean.
+        is still conditioned on all the rows. Where the limit applies, the mean is held apart from the slots, as the
+        process's *added mean*.
         """
         n_padded = max(padded_size(len(self.dual)), room)
         n_slots = min(n_padded, n_covariance) if n_covariance else n_padded

@@ -1,8 +1,9 @@
 """The records that a Process is made of.
 
 A process keeps its labelled rows in buffers of a fixed length, so that similar numbers of rows share compiled code. A
-*slot* is one place in those buffers. The slots that hold no labelled row are padding, which changes no result. The
-*added mean* is an `Expansion` in a process's mean, for labels that its Cholesky factor does not hold.
+*slot* is one place in those buffers. The slots that hold no labelled row are padding, which changes no result. A
+process may have more labels than its Cholesky factor holds. Its mean then includes an `Expansion` over all the labelled
+rows, which is called the *added mean*.
 """
 
 import dataclasses

@@ -10,7 +10,9 @@ then scale · (k(a, b) − z(a)·z(b)), where z(a) = k(a, observed) W½ R⁻¹ i
 
 A row whose `sqrt_precision` is zero changes nothing. So the observed rows are kept in buffers of a fixed length, whose
 unused places, or *slots*, hold such rows. Rows are *embedded* (preprocessed one by one) before k compares them, as
-`kernels._core` describes. In shapes, n counts the rows passed to a method, and t the outputs.
+`kernels._core` describes. The *products* of some rows are the kernel's values k(rows, observed).
+
+In shapes, n counts the rows passed to a method, and t the outputs.
 """
 
 import functools
@@ -72,7 +74,10 @@ def rounding_allowance(prior_variance: Numbers) -> Numbers:
 
 
 def clamped_variance(variance: Array, prior_variance: Array) -> Array:
-    """Clip variances below at ε · prior_variance. One too negative to be rounding is kept, so that it is reported."""
+    """Clip variances from below at ε · prior_variance, where ε is the machine epsilon.
+
+    A variance that is too negative to come from rounding stays as it is, so that an indefinite kernel is reported.
+    """
     is_indefinite = variance < -rounding_allowance(prior_variance)
     return jnp.where(is_indefinite, variance, jnp.maximum(variance, epsilon(prior_variance) * prior_variance))
 
@@ -209,7 +214,8 @@ class PosteriorKernel:
     def variance_bounds(self, x: Array, count: Array) -> Array:
         """Return upper bounds on the variances at inputs x, which are not embedded.
 
-        They are the variances given at least the first `count` observed rows, and cost only what those rows do.
+        The bounds are the variances given only some leading slots, at least `count` of them. They cost as much as if
+        there were no other slots.
         """
 
         def variances_given_first(stop: int) -> Array:
@@ -244,7 +250,10 @@ class PosteriorKernel:
         return sqrt_precision * solve_precision(self.factor, sqrt_precision * residuals)
 
     def downdate_direction(self, slot: Array) -> Array:
-        """Return d, (slots,), such that observing this slot's row lowered any row's variance by (products · d)²."""
+        """Return d, (slots,), which says how much observing this slot's row lowered the variances.
+
+        Given the earlier slots, it lowered the variance at a row a by (k(a, observed) · d)².
+        """
         one_hot = (jnp.arange(len(self)) == slot).astype(self.factor.dtype)
         return jnp.sqrt(self.scale) * self.sqrt_precision * back_substitute(self.factor, one_hot)
 
@@ -336,9 +345,10 @@ class PosteriorKernel:
         return status.flag(~is_sound.all(), Fault.INDEFINITE)
 
     def check_symmetry(self, rows: Embedded, is_used: Array) -> Status:
-        """Return a fault if a user's kernel is asymmetric at the used rows, or its `diagonal` is below its matrix's.
+        """Return a fault if a user's kernel is asymmetric at the rows that `is_used` marks.
 
-        The library's kernels are not checked.
+        It is also a fault if the kernel's `diagonal` method gives less than the diagonal of its matrix. The library's
+        kernels are not checked.
         """
         status = Status.clean(self.prior.dtype)
         if not contains(self.prior.kernel, lambda part: isinstance(part, Kernel) and as_two_step(part) is None):

@@ -28,8 +28,9 @@ class BlockPreconditioner:
     """The blocks of nearby rows, each with the inverse of its part of B.
 
     Attributes:
-        positions: the indices of each block's rows, in ascending order, (blocks, BLOCK_ROWS).
-        inverse_factors: R⁻¹ for each block's upper Cholesky factor R, in float32 to save memory.
+        positions: the indices of each block's rows, in ascending order, (blocks, BLOCK_ROWS). The blocks of both
+            partitions are stacked, so each row appears twice.
+        inverse_factors: R⁻¹ for the upper Cholesky factor R of each block of B, in float32 to save memory.
     """
 
     positions: Array
@@ -37,7 +38,7 @@ class BlockPreconditioner:
 
     @classmethod
     def of(cls, kernel: PosteriorKernel, rows: Embedded, sqrt_precision: Array) -> "BlockPreconditioner":
-        """Return the preconditioner for these rows, which must fill a whole number of blocks."""
+        """Return the preconditioner for these rows, which `kernel.prior` has embedded and which fill whole blocks."""
         coordinates = np.asarray(run_program(_landmark_coordinates, (kernel, rows), ()))
         all_rows = np.arange(len(coordinates))
         blocks = [block for pc_index in (0, 1) for block in _split_into_blocks(coordinates, all_rows, pc_index)]

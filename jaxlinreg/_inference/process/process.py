@@ -2,7 +2,7 @@
 
 It holds the labelled rows, the Cholesky factor of I + W½KW½, and the *dual weights*, which are the coefficients of the
 kernel's values in the mean. K is the kernel's matrix at those rows. W½ is the diagonal matrix of their
-`sqrt_precision`, which is √(noise precision / prior precision). `posterior_kernel.py` has the algebra.
+`sqrt_precision`, which is √(the row's noise precision / prior precision). `posterior_kernel.py` has the algebra.
 
 The rows are kept in padded buffers, whose places are called *slots*. An unused slot has a `sqrt_precision` of zero.
 """
@@ -82,7 +82,7 @@ class Process(KeepsPrecision):
 
     @property
     def _n_rows(self) -> int:
-        """Return the number of slots up to the last that is used, or of all the slots if traced or batched."""
+        """Return the number of slots up to the last that is used. A traced or batched process counts all its slots."""
         sqrt_precision = self._observed.sqrt_precision
         is_concrete = isinstance(sqrt_precision, jax.Array | np.ndarray) and not is_traced(sqrt_precision)
         if not is_concrete or sqrt_precision.ndim > 1:  # The second is a batch of processes, as vmap returns it.
@@ -104,7 +104,10 @@ class Process(KeepsPrecision):
 
 
 def check_precision(process: Process) -> None:
-    """Warn if a float64 process is about to be rounded to float32. Raise if its inputs would lose their variation."""
+    """Warn if a float64 process is about to be rounded to float32. Raise if its inputs would lose their variation.
+
+    Here "precision" means that of floating point, and not an inverse variance.
+    """
     if process.model._result_dtype:  # It computes in float64 whatever JAX's setting.
         return
     if is_rounded_in_float32(process._dual.dtype) and not is_traced(process):

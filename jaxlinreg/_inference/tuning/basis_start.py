@@ -40,7 +40,8 @@ class BasisStart:
 
     Attributes:
         model: the model to descend from.
-        noise_floor: a small amount that `penalty` in effect adds to the residual sum of squares, to keep β finite.
+        noise_floor: a small sum of squares, and not a variance. Subtracting `penalty` is the same as adding it to the
+            residual sum of squares, which keeps β finite.
         compressed: the compressed rows, where they stay the same throughout the descent, and otherwise None.
         n_features: the number of features.
     """
@@ -55,7 +56,11 @@ class BasisStart:
         return 0.0
 
     def log_evidence(self, model: Model, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
-        """Return the log marginal likelihood from the labels' covariance, the features or the compressed rows."""
+        """Return the log marginal likelihood by the cheapest of three routes.
+
+        With fewer rows than features, on one device, it uses the labels' covariance. Otherwise it uses the compressed
+        rows if they were kept, and makes a pass over the features if not.
+        """
         if len(data.x) < self.n_features and not axes:
             value = log_evidence_of_few_rows(model, WeightSpace.of(model).prior_for(data), data)
             return value, Status.clean(self.noise_floor.dtype)
@@ -138,7 +143,7 @@ class BasisStartFinder:
         prior_status = prior.status if "alpha" in self.trained else prior.covariance_root()[1]
         status = flag_unusable_labels(prior_status.then(details.status), data, axes)
         start = BasisStart(best.model, details.noise_floor, details.compressed, n_features)
-        # The spectrum's value has the penalty in it, and lacks the term for the rows' noise scales.
+        # The search's value has the penalty subtracted, and lacks the term for the rows' noise scales.
         log_evidence = best.log_evidence - data.n_outputs * log_scales / 2 + start.penalty(best.model)
         return SearchedStart(start, log_evidence, n_features, status)
 
@@ -160,7 +165,8 @@ def _noise_floor(compressed: Compressed) -> Array:
 def _best_precisions(model: Model, x: Array, compressed: Compressed, trained: tuple[str, ...]) -> BestPrecisions:
     """Return the best α and β for the compressed rows.
 
-    A vector α is scaled as a whole. But if it is trained and has a zero entry, all its entries become equal.
+    A precision that is not trained keeps its value. A trained vector α is scaled as a whole, unless it has a zero
+    entry, in which case all its entries become equal. `x` serves only to count the features.
     """
     dtype = compressed.rows.dtype
     base_alpha = model.alpha.astype(dtype)

@@ -2,8 +2,8 @@
 
 Both go in rounds. A round measures the objective's curvatures, scales the parameters to match, and descends. A
 curvature may grow greatly on the way, which in float32 stalls the descent. So a round that stalls is followed by
-another from where it stopped, up to `_MOST_ROUNDS`, if there are parameters to rescale. `objective.py` describes the
-*points* and the *probes*, at which curvatures are measured.
+another from where it stopped, up to `_MOST_ROUNDS`, if there are parameters to rescale. A *point* is the flat vector
+that the optimiser moves, and a *probe* is a point at which a curvature is measured (see `objective.py`).
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -44,7 +44,10 @@ class TuningOutcome(NamedTuple):
 
 
 def descend_from_the_host(objective: Objective, data: LabelledRows, work: float) -> TuningOutcome:
-    """Minimise the objective by SciPy's L-BFGS-B, so that only the objective and its gradient are compiled."""
+    """Minimise the objective by SciPy's L-BFGS-B, so that only the objective and its gradient are compiled.
+
+    `work` is a rough count of arithmetic operations, from which `run_program` decides how hard to optimise.
+    """
 
     def evaluate(point: np.ndarray) -> tuple[Iterate, Evaluation]:
         # This reads the variable `objective` as it is now, so it follows the rescaling and recentring below.

@@ -33,6 +33,7 @@ class GivenStart(NamedTuple):
     """
 
     model: Model
+    # The rounding error of the log marginal likelihood is not estimated.
     rounding: float = 0.0
 
     def log_evidence(self, model: Model, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
@@ -65,7 +66,7 @@ class KernelStart:
         return FunctionSpace.of(model).log_evidence(data, axes)
 
     def penalty(self, model: Model) -> Array | float:
-        """Return a penalty that keeps the noise above the rounding of the kernel's matrix."""
+        """Return a penalty that keeps the noise above the rounding of the kernel's matrix, or 0 if `n_rows` is 0."""
         if self.n_rows == 0:
             return 0.0
         return 8 * self.n_rows**1.5 * self._rounding_over_noise(model)
@@ -102,10 +103,10 @@ class KernelStartFinder:
         all_rows = all_gather(data, axes)
         sample = starting_sample(all_rows)
         observed, predictor = FunctionSpace.of(model).observations(all_rows)
-        # In the observations a row of weight 0, which may hold NaN, has a valid row's inputs.
-        sound_sample = starting_sample(replace(all_rows, x=observed.x))
+        # A row of weight 0 may hold NaN, so `observed.x` has a valid row's inputs in its place.
+        finite_sample = starting_sample(replace(all_rows, x=observed.x))
         dtype = observed.sqrt_precision.dtype
-        grid = build_grid(model, trained, sound_sample, dtype, keeps_proportions, kernel_variance_paths(model))
+        grid = build_grid(model, trained, finite_sample, dtype, keeps_proportions, kernel_variance_paths(model))
         best = best_on_grid(model, grid, trained, functools.partial(_best_precisions, data=sample, trained=trained))
         n_rows = len(all_rows.x) if "alpha" in trained or "beta" in trained else 0
         status = flag_unusable_labels(predictor.status, data, axes)
@@ -121,7 +122,8 @@ def _best_precisions(model: Model, data: LabelledRows, trained: tuple[str, ...])
     dtype = sqrt_precision.dtype
     rows, _ = predictor.embed(x)
 
-    # Each row is scaled by the square root of its weight, so that all have the same noise.
+    # Each row is scaled by √(sample weight / noise scale), so that all have the same noise. An α that is not trained
+    # is divided into the matrix.
     matrix = predictor.kernel.prior.matrix(rows) * sqrt_precision * sqrt_precision[:, None]
     labels = residuals.reshape(len(x), -1) * (sqrt_precision * jnp.sqrt(base_alpha).astype(dtype))[:, None]
     eigenvalues, eigenvectors = jnp.linalg.eigh(jnp.nan_to_num(matrix))

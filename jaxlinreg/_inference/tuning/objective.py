@@ -1,4 +1,7 @@
-"""What `tune` minimises: the negative of the log marginal likelihood and of any log priors, per observation.
+"""What `tune` minimises: the *loss*, −(log marginal likelihood + any log priors − penalty) / number of observations.
+
+The *penalty* comes from the `StartingPoint`, and keeps the noise above rounding error. An *observation* is one output's
+label at one row, counted as many times as the row's sample weight.
 
 The optimiser sees one flat vector, the *point*. Each trained number has an *offset* from its starting value, which is
 center + scales · point. A positive parameter is its starting value times exp(offset), and any other is that value plus
@@ -163,9 +166,10 @@ class Objective:
         return values
 
     def _log_prior(self, point: Array, moved: Tunable, dtype: np.dtype) -> Array:
-        """Return the user's log prior, plus the one that keeps each vector of widths near its given proportions.
+        """Return the sum of the user's `log_prior` and the log prior of `width_spread`. Each is 0 if not given.
 
-        `moved` is the model and the warp at the point.
+        The second keeps each vector of widths near its given proportions. `moved` is the model and the warp at the
+        point.
         """
         log_prior = jnp.zeros((), dtype)
         if self.settings.log_prior is not None:
@@ -190,7 +194,10 @@ class Objective:
         return count_observations(data, dtype, axes)[0] * data.n_outputs
 
     def loss(self, point: Array, data: LabelledRows, axes: Axes) -> tuple[Array, tuple[Optimum, Status]]:
-        """Return the loss at a point, with the parameters there and a status. A loss that fails is NaN, never −∞."""
+        """Return the loss at a point, with the parameters there and a status.
+
+        After a fault, or where it would be infinite, the loss is NaN. So a descent never takes −∞ for an improvement.
+        """
         # Every device has the same point, so `pmean` changes no value. Its derivative combines their gradients.
         point = lax.pmean(point, axes) if axes else point
         count = self._n_observations(data, axes)
@@ -245,7 +252,8 @@ def warp_labels(warp: Basis | None, data: LabelledRows, dtype: np.dtype, axes: A
     """Return the rows with their labels warped, and the logarithm of the warp's Jacobian.
 
     The log marginal likelihood of the labels is that of the warped labels plus this logarithm (Snelson, Rasmussen and
-    Ghahramani, 2004). Any known noise is scaled by the warp's slope.
+    Ghahramani, 2004). Any known noise is scaled by the warp's slope. With no warp, the rows come back as they are,
+    with 0.
     """
     if warp is None:
         return data, jnp.zeros((), dtype)
@@ -262,7 +270,10 @@ def warp_labels(warp: Basis | None, data: LabelledRows, dtype: np.dtype, axes: A
 
 
 def _with_known_noise(data: LabelledRows, beta: Array) -> LabelledRows:
-    """Return the rows with their known noise added to their noise scale. A negative noise makes that NaN."""
+    """Return the rows with any known `noise` (a standard deviation) folded into their `noise_scale`.
+
+    A row's noise variance is noise_scale / β, so β · noise² is added to its scale. A negative noise gives NaN.
+    """
     if data.noise is None:
         return data
     known = jnp.where(data.noise >= 0, beta * jnp.square(data.noise.astype(beta.dtype)), jnp.nan)

@@ -42,7 +42,7 @@ class Tunable(NamedTuple):
         return self._paths_under(names, f"count as {kind}")
 
     def paths_to_train(self, trainable: Iterable[str] | None) -> tuple[str, ...]:
-        """Return the paths that the user's `trainable` selects, or by default α, β and those declared as tuned."""
+        """Return the paths that the user's `trainable` selects. None selects "alpha", "beta" and all "tuned" paths."""
         if trainable is None:
             chosen = {"alpha", "beta"} | self.declared_paths("tuned")
         else:

@@ -4,7 +4,7 @@ The labels y are N(0, G/α + I/β), where G is ΦΦᵀ for the features Φ, or t
 that covariance is diagonal, so each value of the marginal likelihood costs only one sum over the eigenvalues. And given
 the ridge λ = α/β, the best β has a closed form. So a grid over λ alone searches globally, whatever the data's units.
 
-Here α is a multiple of whatever prior precision G was made with.
+G may already include a prior precision, such as one for each feature. The α found here then multiplies that precision.
 """
 
 from typing import NamedTuple
@@ -35,8 +35,8 @@ class Spectrum(NamedTuple):
         eigenvalues: each eigenvalue divided by the greatest.
         top_singular_value: the square root of the greatest eigenvalue.
         label_squares: the labels' sum of squares along each eigenvector, summed over the outputs.
-        other_squares: their sum of squares outside those directions, plus a floor that keeps β finite.
-        n_rows: the total weight of the labelled rows.
+        other_squares: the labels' sum of squares outside the eigenvectors' span, plus a floor that keeps β finite.
+        n_rows: the sum of the rows' sample weights, in which a row of weight 2 counts twice. It need not be whole.
         n_outputs: the number of outputs.
     """
 
@@ -48,17 +48,22 @@ class Spectrum(NamedTuple):
     n_outputs: int
 
     def misfit(self, signal_to_noise: Array) -> Array:
-        """Return yᵀ(I + G/λ)⁻¹y for each of several ridges, given as greatest eigenvalue / λ."""
+        """Return yᵀ(I + G/λ)⁻¹y for k ridges λ, (k,). `signal_to_noise` is greatest eigenvalue / λ for each, (k,)."""
         return self.other_squares + (self.label_squares / (1 + self.eigenvalues * signal_to_noise[:, None])).sum(1)
 
     def log_evidence(self, signal_to_noise: Array, betas: Array) -> Array:
-        """Return the log marginal likelihood for each of several ridges, given as for `misfit`, and its β."""
+        """Return the log marginal likelihood for k pairs of a ridge λ and a noise precision β, (k,).
+
+        Pair i has greatest eigenvalue / λ = signal_to_noise[i], and β = betas[i].
+        """
         log_dets = jnp.log1p(self.eigenvalues * signal_to_noise[:, None]).sum(1)
         per_output = self.n_rows * jnp.log(betas / (2 * jnp.pi)) - log_dets
         return (self.n_outputs * per_output - betas * self.misfit(signal_to_noise)) / 2
 
     def best_precisions(self, beta: Array, least_log_ridge: Array, trained: tuple[str, ...]) -> BestPrecisions:
-        """Return the best α and β. An α that is not `trained` stays at 1, and a β that is not stays at `beta`.
+        """Return the best α and β. `trained` names the parameters that may change, such as "alpha" and "beta".
+
+        An α that is not trained stays at 1, and a β that is not trained stays at `beta`.
 
         A log ridge is log(λ / greatest eigenvalue). The search tries no log ridge below `least_log_ridge`.
         """
@@ -81,7 +86,7 @@ class Spectrum(NamedTuple):
         return BestPrecisions(*(values[0] for values in self._best_at(log_ridge[None], beta, trained)))
 
     def _best_at(self, log_ridges: Array, beta: Array, trained: tuple[str, ...]) -> BestPrecisions:
-        """Return the best α and β that have each of these log ridges. A value that fails is −∞."""
+        """Return the best α and β at each log ridge. A log marginal likelihood that comes out as NaN becomes −∞."""
         signal_to_noise = jnp.exp(-log_ridges)
         ridges = jnp.square(self.top_singular_value * jnp.exp(log_ridges / 2))
         if "beta" not in trained:
@@ -92,5 +97,5 @@ class Spectrum(NamedTuple):
             # This is the number of labels / misfit. The derivative of a plain division would square the misfit, which
             # underflows for small labels.
             betas = self.n_outputs * self.n_rows * jnp.exp(-jnp.log(self.misfit(signal_to_noise)))
-        values = self.log_evidence(signal_to_noise, betas)
-        return BestPrecisions(ridges * betas, betas, jnp.where(jnp.isnan(values), -jnp.inf, values))
+        log_evidences = self.log_evidence(signal_to_noise, betas)
+        return BestPrecisions(ridges * betas, betas, jnp.where(jnp.isnan(log_evidences), -jnp.inf, log_evidences))

@@ -1,7 +1,8 @@
 """The grid of widths (length scales) and variances that `tune` tries before its first step.
 
 The marginal likelihood is flat where these are far off, so a descent from there would go nowhere. Parameters are named
-by their paths, as in `parameters.py`. The *spread* of an input is its standard deviation.
+by their paths, as in `parameters.py`. The *spread* of an input is its standard deviation. A *variance* is the parameter
+that multiplies one term of a kernel, and the *sample* is some of the labelled rows.
 """
 
 from collections.abc import Collection, Iterator, Set
@@ -36,9 +37,11 @@ def build_grid(
 ) -> dict[str, Array]:
     """Return values to try for the trained widths and variances, by path, and stacked along a new first axis.
 
-    First come multiples of the given widths, beginning with the model as it is. Then come multiples of widths that suit
-    the spread of the sample's inputs, and the same again with variances that balance the terms of a sum. Only a kernel
-    has `variance_paths`. With `keeps_proportions`, each vector of widths is only ever scaled as a whole.
+    First come multiples of the given widths, beginning with the model as it is. Where the inputs' spread is known,
+    multiples of widths that suit that spread come next. If variances are trained, the latest widths' multiples come
+    again, with variances that balance the terms of a sum. The grid is empty if no width or variance is trained.
+
+    Only a kernel has `variance_paths`. With `keeps_proportions`, each vector of widths is only ever scaled as a whole.
     """
     tunable = Tunable(model)
     leaves = {path: jnp.asarray(leaf) for path, leaf in tunable.by_path().items() if path in trained}
@@ -78,7 +81,7 @@ def _balanced_variances(
 ) -> dict[str, Array]:
     """Return variances at which each term of a kernel adds an equal amount to the rows' average prior variance.
 
-    That amount is what the terms with no trained variance add, or what all of them add if there are no such terms.
+    That amount is the sum over the terms that have no trained variance. If that sum is 0, it is the sum over all terms.
     Without this, a linear trend in calendar years (about 2000) has millions of times the variance of the other terms,
     whose gradients then vanish.
     """
@@ -89,8 +92,8 @@ def _balanced_variances(
 
     whole, slopes = jax.value_and_grad(prior_variance)(variances)
     fixed_part = prior_variance(jax.tree.map(jnp.zeros_like, variances))
-    share = jnp.where(fixed_part > 0, fixed_part, whole)
-    return {path: _positive_or(share / slopes[path], variances[path]) for path in variances}
+    amount = jnp.where(fixed_part > 0, fixed_part, whole)
+    return {path: _positive_or(amount / slopes[path], variances[path]) for path in variances}
 
 
 def _positive_or(value: Array, fallback: Array) -> Array:
@@ -100,7 +103,10 @@ def _positive_or(value: Array, fallback: Array) -> Array:
 
 
 def _input_spreads(model: Model, widths: dict[str, Array], sample: LabelledRows, dtype: np.dtype) -> dict[str, Array]:
-    """Return the spread of the inputs of each width, by path, for widths that are scalars or have one per input."""
+    """Return, by each width's path, the spread of each input column that the width applies to.
+
+    A width is left out unless it is a scalar or has one entry per column, and its inputs are a known matrix.
+    """
     if not widths:
         return {}
     return {

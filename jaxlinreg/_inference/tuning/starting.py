@@ -43,7 +43,7 @@ class StartingPoint(Protocol):
         """Return the log marginal likelihood of a model that differs from the start's only in what is trained."""
 
     def penalty(self, model: Model) -> Array | float:
-        """Return what to subtract from the log marginal likelihood, so that an exact fit gets a finite β."""
+        """Return what to subtract from the log marginal likelihood, so that a fit with no residual has a finite β."""
 
 
 class SearchedStart(NamedTuple):
@@ -51,7 +51,8 @@ class SearchedStart(NamedTuple):
 
     Attributes:
         start: the best point that it tried.
-        log_evidence: the log marginal likelihood there. It is that of the whole data only where the search `is_exact`.
+        log_evidence: the log marginal likelihood there. It is reliable only where the `StartFinder` `is_exact`. For a
+            kernel it covers only a sample of the rows.
         n_features: the number of features, or for a kernel the number of its eigenvalues that exceed the noise.
         status: any fault in the model or the data.
     """
@@ -67,7 +68,7 @@ class StartFinder(Protocol):
 
     @property
     def least_work(self) -> float:
-        """Return the least operation count to give `run_program`, which sets how hard the compiler optimises."""
+        """Return a floor on the estimate of operations by which `run_program` decides how hard to optimise."""
 
     @property
     def warns_of_float32(self) -> bool:
@@ -77,12 +78,13 @@ class StartFinder(Protocol):
         """Say whether there is anything to search over. If not, tuning starts from the model as it was given."""
 
     def is_exact(self, data: LabelledRows) -> bool:
-        """Say whether the search itself finds the best values of all that is trained."""
+        """Say whether the search itself finds the best values of all that is trained, so that no descent is needed."""
 
     def search(self, data: LabelledRows, keeps_proportions: bool, axes: Axes) -> SearchedStart:
         """Choose α, β and the widths from the data, where they are trained. This runs inside compiled code.
 
-        With `keeps_proportions`, each vector of widths is only ever scaled as a whole.
+        A kernel's search also chooses the trained variances of its terms. With `keeps_proportions`, each
+        vector of widths is only ever scaled as a whole.
         """
 
 
@@ -93,7 +95,7 @@ def trains_scalar_precisions_only(model: Model, trained: tuple[str, ...]) -> boo
 
 
 def flag_unusable_labels(status: Status, data: LabelledRows, axes: Axes) -> Status:
-    """Flag data with no rows, and labels so small that the squares of their residuals could underflow."""
+    """Flag data whose sample weights sum to 0, and labels so small that squared residuals could underflow."""
     dtype = status.condition.dtype
     y = data.y.astype(dtype).reshape(len(data.y), data.n_outputs)
     if data.weight is not None:

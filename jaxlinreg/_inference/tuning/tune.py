@@ -1,7 +1,7 @@
 """`tune`, which chooses hyperparameters by the marginal likelihood (Rasmussen and Williams, 2006, section 5.4.1).
 
 A search finds a starting point, and a descent by gradient goes on from there. There are two routes. An ordinary call
-runs from the *host* (plain Python), where SciPy takes the steps and little is compiled. Instead, everything runs in one
+runs from the *host* (plain Python), where SciPy takes the steps and little is compiled. But everything runs in one
 *program* (compiled function) in three cases: under jit, vmap or grad; with a caller's optimizer; or where the search
 finds the optimum itself. `trained` holds the paths of the parameters that are tuned, such as "kernel.width".
 """
@@ -43,7 +43,8 @@ if TYPE_CHECKING:
 
 # A noise standard deviation below this share of the labels' range has *collapsed*: the model interpolates the labels.
 _COLLAPSED_NOISE = 1e-3
-# Past this many nats, the penalty that keeps the noise above rounding has moved the optimum.
+# Tuning subtracts a penalty from the log evidence, to keep the noise above rounding error. A penalty of more than this
+# many nats has moved the optimum.
 _LARGE_PENALTY = 5.0
 # Tuning makes about this many passes over the rows, which sets how much its programs are optimised.
 _TYPICAL_PASSES = 50
@@ -113,8 +114,8 @@ def tune(
             The prior is on each log width's change, less the mean change. A scalar, such as 0.5, or one per input.
         log_prior: log_prior(model), a scalar, is added to the objective. The result's `log_evidence` leaves it out.
         noise_scale: row i has noise variance noise_scale[i] / β, (n,).
-        noise: each label's known standard deviation, (n,), whose square is added to that variance. To condition the
-            result, add β · noise² to `noise_scale`.
+        noise: each label's known standard deviation, (n,), whose square is added to the row's noise variance. To
+            condition the result, add β · noise² to `noise_scale`.
         warp: an increasing function of the labels, as a basis with one input and one feature. The model then describes
             warp(y), and the warp is tuned with it by the evidence of y. `log_prior` gets it as a second argument.
         tolerance: it also stops once several consecutive steps each improve the objective by fewer nats than this, and
@@ -132,7 +133,7 @@ def tune(
     work = max(view.work(data.x, passes=_TYPICAL_PASSES), finder.least_work)
 
     if is_staging() or optimizer is not None or _needs_no_steps(initial, settings, data, trained):
-        outcome, least_noise = run_program(
+        outcome, collapse_threshold = run_program(
             _tune_in_one_program,
             (initial, settings),
             (data,),
@@ -142,14 +143,14 @@ def tune(
             work=work,
         )
     else:
-        outcome, least_noise = _tune_from_the_host(initial, settings, data, trained, work)
+        outcome, collapse_threshold = _tune_from_the_host(initial, settings, data, trained, work)
     outcome.status.report()
 
     tuned = initial.with_values(outcome.optimum.values)
     ok = jax.device_put(outcome.status.ok)
     result = TuneResult(tuned.model, outcome.optimum.log_evidence, outcome.converged, outcome.steps, ok, tuned.warp)
-    if not is_traced((result, outcome, least_noise)):
-        _warn_if_unreliable(result, finder, outcome.optimum.penalty, float(least_noise), max_steps)
+    if not is_traced((result, outcome, collapse_threshold)):
+        _warn_if_unreliable(result, finder, outcome.optimum.penalty, float(collapse_threshold), max_steps)
     return result
 
 
@@ -182,19 +183,19 @@ def _start_finder_for(model: Model, trained: tuple[str, ...]) -> StartFinder:
 
 
 def _warn_if_unreliable(
-    result: TuneResult, finder: StartFinder, penalty: Array, least_noise: float, max_steps: int
+    result: TuneResult, finder: StartFinder, penalty: Array, collapse_threshold: float, max_steps: int
 ) -> None:
     """Warn if the descent did not converge, if the noise has collapsed, or if float32 has kept it too large."""
-    noise = float(result.model.beta) ** -0.5
+    noise_deviation = float(result.model.beta) ** -0.5
     if not result.converged:
         warn(
             f"tune stopped after {int(result.num_steps)} of at most {max_steps} steps without converging; the result "
             "is the best model found. Raise max_steps, train fewer parameters, or use float64.",
             ConvergenceWarning,
         )
-    if noise < least_noise:
+    if noise_deviation < collapse_threshold:
         warn(
-            f"The noise has collapsed to a standard deviation of {noise:.2g}: with so few "
+            f"The noise has collapsed to a standard deviation of {noise_deviation:.2g}: with so few "
             "rows the model can pass through every label, and its intervals will be too narrow. Put a prior on beta "
             "with log_prior=, remove copied rows, or use jaxlinreg.fit.",
             AssumptionWarning,
@@ -202,7 +203,7 @@ def _warn_if_unreliable(
     if finder.warns_of_float32 and penalty.dtype == np.float32 and float(penalty) > _LARGE_PENALTY:
         warn(
             "The labels favour less noise than float32 can carry beside this kernel, so tune has stopped at a standard "
-            f"deviation of {noise:.2g}. For the best model, use jaxlinreg.fit, or {USE_FLOAT64}.",
+            f"deviation of {noise_deviation:.2g}. For the best model, use jaxlinreg.fit, or {USE_FLOAT64}.",
             PrecisionWarning,
         )
 
@@ -220,7 +221,10 @@ def _needs_no_steps(initial: Tunable, settings: TuneSettings, data: LabelledRows
 def _search_for_start(
     initial: Tunable, settings: TuneSettings, data: LabelledRows, *, axes: Axes, trained: tuple[str, ...]
 ) -> tuple[SearchedStart, Array | float]:
-    """Search for a start. Return it with the standard deviation below which noise counts as collapsed, or 0."""
+    """Search for a start. Return it with the standard deviation below which the noise counts as collapsed.
+
+    That threshold is 0, so that nothing counts as collapsed, if β is not trained or the labels have a known `noise`.
+    """
     dtype = view_of(initial.model).dtype(data.x, data.y)
     modelled, _ = warp_labels(initial.warp, data, dtype, axes)
     # The prior of `width_spread` is centred on the given proportions, so the start must keep them.
@@ -228,11 +232,14 @@ def _search_for_start(
     searched = _start_finder_for(initial.model, trained).search(modelled, keeps_proportions, axes)
     if "beta" not in trained or data.noise is not None:
         return searched, 0.0
-    return searched, _least_noise(modelled, searched.n_features, dtype, axes)
+    return searched, _collapse_threshold(modelled, searched.n_features, dtype, axes)
 
 
-def _least_noise(data: LabelledRows, n_features: Array | int, dtype: np.dtype, axes: Axes) -> Array:
-    """Return a small share of the labels' range if there are at most twice as many rows as features, and else 0."""
+def _collapse_threshold(data: LabelledRows, n_features: Array | int, dtype: np.dtype, axes: Axes) -> Array:
+    """Return the standard deviation below which the noise counts as collapsed.
+
+    It is a small share of the labels' range if there are at most twice as many rows as features, and otherwise 0.
+    """
     y = data.y.astype(dtype).reshape(len(data.y), data.n_outputs)
     is_used = jnp.ones_like(y, bool) if data.weight is None else data.weight[:, None] > 0
     highest = max_over_devices(jnp.where(is_used, y, -jnp.inf).max(0), axes)
@@ -245,14 +252,16 @@ def _least_noise(data: LabelledRows, n_features: Array | int, dtype: np.dtype, a
 def _tune_from_the_host(
     initial: Tunable, settings: TuneSettings, data: LabelledRows, trained: tuple[str, ...], work: float
 ) -> tuple[TuningOutcome, Array | float]:
-    """Tune with SciPy taking the steps. Return the outcome, and the least noise that has not collapsed."""
+    """Tune with SciPy taking the steps. Return the outcome, and the threshold from `_search_for_start`, or 0."""
     start: StartingPoint = GivenStart(initial.model)
-    least_noise: Array | float = 0.0
+    collapse_threshold: Array | float = 0.0
     if _start_finder_for(initial.model, trained).needs_search():
-        searched, least_noise = run_program(_search_for_start, (initial, settings), (data,), trained=trained, work=work)
+        searched, collapse_threshold = run_program(
+            _search_for_start, (initial, settings), (data,), trained=trained, work=work
+        )
         searched.status.report()
         start = searched.start
-    return descend_from_the_host(Objective.of(start, initial.warp, settings, trained), data, work), least_noise
+    return descend_from_the_host(Objective.of(start, initial.warp, settings, trained), data, work), collapse_threshold
 
 
 def _tune_in_one_program(
@@ -265,13 +274,13 @@ def _tune_in_one_program(
     optimizer: "optax.GradientTransformation | None",
     may_be_differentiated: bool,
 ) -> tuple[TuningOutcome, Array | float]:
-    """Tune inside one program. Return the outcome, and the least noise that has not collapsed.
+    """Tune inside one program. Return the outcome, and the threshold from `_search_for_start`, or 0.
 
     The search and the descent are never differentiated. Under a caller's transformation the result either gets its
     derivatives from the implicit function theorem, or raises an error when they are asked for.
     """
     inputs = (initial, settings, data)
-    outcome, least_noise = _search_and_descend(*lax.stop_gradient(inputs), trained, optimizer, axes)
+    outcome, collapse_threshold = _search_and_descend(*lax.stop_gradient(inputs), trained, optimizer, axes)
     optimum, status = outcome.optimum, outcome.status
     if may_be_differentiated:
         is_plain = optimizer is None and _is_plain_evidence(initial, settings, data)
@@ -279,7 +288,7 @@ def _tune_in_one_program(
             optimum = _with_derivatives(optimum, initial.model, data, axes)
         else:
             optimum = without_derivative(optimum, inputs, _NO_DERIVATIVE)
-    return outcome._replace(optimum=status.poison(optimum), converged=outcome.converged & status.ok), least_noise
+    return outcome._replace(optimum=status.poison(optimum), converged=outcome.converged & status.ok), collapse_threshold
 
 
 def _search_and_descend(
@@ -294,13 +303,13 @@ def _search_and_descend(
     if not _start_finder_for(initial.model, trained).needs_search():
         objective = Objective.of(GivenStart(initial.model), initial.warp, settings, trained)
         return descend_in_a_program(objective, data, optimizer, axes), 0.0
-    searched, least_noise = _search_for_start(initial, settings, data, axes=axes, trained=trained)
+    searched, collapse_threshold = _search_for_start(initial, settings, data, axes=axes, trained=trained)
     if optimizer is None and _needs_no_steps(initial, settings, data, trained):
         outcome = _outcome_at_start(searched, trained)
     else:
         objective = Objective.of(searched.start, initial.warp, settings, trained)
         outcome = descend_in_a_program(objective, data, optimizer, axes)
-    return outcome._replace(status=searched.status.then(outcome.status)), least_noise
+    return outcome._replace(status=searched.status.then(outcome.status)), collapse_threshold
 
 
 def _outcome_at_start(searched: SearchedStart, trained: tuple[str, ...]) -> TuningOutcome:

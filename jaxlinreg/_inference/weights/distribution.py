@@ -1,7 +1,11 @@
 """WeightDistribution, a Gaussian over the weights in the form that the solvers take, and how a Model becomes one.
 
-There are m weights, one for each feature. α is their prior precision, and β the noise precision. A *factor* is the
-upper-triangular R with RᵀR = precision.
+It also has three helpers that Bayesian regression shares with least squares: `basis_work` estimates a basis's cost,
+`featurizer` makes its feature map, and `check_feature_count` checks inputs against fitted weights.
+
+There are m weights, one for each feature, and β is the noise precision. α is the weights' prior precision, unless the
+model has a Gaussian `prior`, whose precision α then scales. A *factor* is the upper-triangular R with RᵀR = precision.
+A *root* (the type `Root`) is a square root of the covariance. Only `Penalty.root` is a square root of a precision.
 """
 
 import math
@@ -31,6 +35,7 @@ def basis_work(basis: Basis, x: Array, passes: float = 1, picks: int = 0) -> flo
     if is_staging():  # The estimate is not used under a caller's jit, vmap or grad.
         return math.inf
     m = count_features(basis, x, working_dtype(x))
+    # A feature is taken to cost 20 operations for each input column, and a pick 4 for each feature of each row.
     return (len(x) + m) * m * (passes * (m + 20 * x.shape[1]) + 4 * picks)
 
 
@@ -58,11 +63,12 @@ class WeightDistribution:
 
     Attributes:
         mean: (m,), or (m, t) for t outputs.
-        diagonal: the prior precision of each weight, (m,), or zeros if there is a `factor`.
+        diagonal: the prior precision α of each weight, (m,), or zeros if there is a `factor`.
         factor: (m, m), or None.
         beta: the noise precision.
         status: any fault in the hyperparameters, or in the belief that this came from.
-        rows: the features of fewer than m observed rows, each divided by its noise's standard deviation, or None.
+        rows: in the *low-rank* form, the features of fewer than m labelled rows, each divided by its noise's standard
+            deviation. A prior in that form has the shape (0, m) here. In any other form this is None.
     """
 
     mean: Array
@@ -94,15 +100,17 @@ class WeightDistribution:
         return DenseRoot.of(factor), status
 
     def penalty(self, n_outputs: int) -> Penalty:
-        """Return this prior as the penalty of a least-squares problem, with a mean of shape (m, t).
+        """Return this distribution as the penalty of a least-squares problem, with a mean of shape (m, t).
 
         The precision is divided by β, so that derivatives in α and β need no pass over the data.
         """
         mean = jnp.broadcast_to(self.mean.reshape(len(self.mean), -1), (len(self.mean), n_outputs))
-        root = self.factor
-        if root is None and self.rows is not None and len(self.rows) > 0:
-            root = self.rows
-        return Penalty(self.diagonal / self.beta, None if root is None else root / jnp.sqrt(self.beta), mean)
+        precision_root = self.factor
+        if precision_root is None and self.rows is not None and len(self.rows) > 0:
+            precision_root = self.rows
+        return Penalty(
+            self.diagonal / self.beta, None if precision_root is None else precision_root / jnp.sqrt(self.beta), mean
+        )
 
 
 def with_alpha_per_feature(model: Model, x: Array | jax.ShapeDtypeStruct, dtype: np.dtype) -> Model:
@@ -123,8 +131,9 @@ def hyperparameter_status(alpha: Array, beta: Array) -> Status:
 def prior_weights(model: Model, m: int, dtype: np.dtype, allows_low_rank: bool) -> WeightDistribution:
     """Return the prior over the m weights of a model whose α is a scalar or has one entry per weight.
 
-    With `allows_low_rank` and at least `MANY_FEATURES` weights, the result's `rows` are empty and not None. That
-    selects the low-rank form, whose `covariance_root` makes no m × m matrix.
+    If the model has a Gaussian `prior`, of covariance S₀, the result has the factor of the precision D S₀⁻¹ D, where
+    D = diag(√α). Otherwise the precision is diag(α). Then, with `allows_low_rank` and at least `MANY_FEATURES` weights,
+    the result has the low-rank form with no rows yet, so that its `covariance_root` makes no m × m matrix.
     """
     zeros = jnp.zeros(m, dtype)
     alpha = broadcast_to_length(model.alpha, m, "alpha", "feature", dtype)
@@ -140,7 +149,7 @@ def prior_weights(model: Model, m: int, dtype: np.dtype, allows_low_rank: bool) 
         return WeightDistribution(mean, alpha, None, beta, status, rows)
     if len(model.prior.mean) != m:
         raise ValueError(f"Expected a prior over {m} weights, one per feature; got {len(model.prior.mean)}.")
-    # Factoring in reverse order gives S₀ = UUᵀ with U upper triangular, so U⁻¹ is the precision's factor.
+    # Factoring in reverse order gives S₀ = UUᵀ with U upper triangular, so U⁻¹ is the factor of S₀⁻¹.
     reversed_factor, cholesky_status = _checked_cholesky(model.prior.covariance.astype(dtype)[::-1, ::-1])
     factor = invert_factor(reversed_factor.T[::-1, ::-1]) * jnp.sqrt(alpha)
     return WeightDistribution(model.prior.mean.astype(dtype), zeros, factor, beta, status.then(cholesky_status))

@@ -4,8 +4,10 @@ For the features Φ and A = ΦᵀΦ + ridge·I, the fitted weights are A⁻¹Φ�
 σ²A⁻¹ΦᵀΦA⁻¹, for the noise variance σ². It is held as σ² · root · middle · rootᵀ, where root · rootᵀ = A⁻¹ and
 middle = rootᵀΦᵀΦ · root. With no ridge the middle is the identity, which is held as None.
 
-There are n rows, d inputs, m features and t outputs. The functions that take `axes`, the axes of the device mesh along
-which the rows are split, run inside compiled code.
+Sample weights, or *row weights*, say how many times each row counts in these sums and in n. Plain "weights" are those
+of the features. There are n rows, d inputs, m features and t outputs.
+
+The functions that take `axes`, the axes of the device mesh along which the rows are split, run inside compiled code.
 """
 
 from typing import Any
@@ -59,7 +61,7 @@ class LeastSquaresFit:
     rms_error: Array
     r_squared: Array
     ok: Array
-    # The covariance is noise_variance × root · middle · rootᵀ. With no ridge the middle is the identity, and None.
+    # The covariance is noise_variance × root · middle · rootᵀ. With no ridge, None stands for the identity.
     _root: Array
     _middle: Array | None
 
@@ -216,18 +218,21 @@ def solve_ridge(basis: Basis, ridge: Array | None, data: LabelledRows, axes: Axe
 
 
 def _sandwich_middle(featurize: Featurize, data: LabelledRows, root: Array, axes: Axes) -> Array:
-    """Return QᵀWQ for Q = Φ · root and the rows' weights W. Its nonzero eigenvalues are those of the hat matrix."""
+    """Return QᵀWQ for Q = Φ · root and the row weights W. Its nonzero eigenvalues are those of the hat matrix."""
 
     def terms(chunk: LabelledRows, fresh: Array | None) -> Any:
-        phi, _, weight = load_chunk(featurize, chunk, fresh, root.dtype)
+        phi, _, row_weight = load_chunk(featurize, chunk, fresh, root.dtype)
         rows = dot(phi, root)
-        return gram(rows * weight[:, None], rows), None
+        return gram(rows * row_weight[:, None], rows), None
 
     return sum_rows(terms, data, len(root), axes)[0]
 
 
 def _spans_a_constant(solution: Solution, middle: Array | None) -> Array:
-    """Say whether the features, if they were not penalised, could reproduce the last output, a column of ones."""
+    """Say whether the features, if they were not penalised, could reproduce a constant.
+
+    The solution's last output must be a column of ones, which `_least_squares` adds to the labels.
+    """
     solution, middle = lax.stop_gradient((solution, middle))
     eps = epsilon(solution.factor)
     if middle is None:
@@ -241,27 +246,28 @@ def _spans_a_constant(solution: Solution, middle: Array | None) -> Array:
     return explained >= (1 - eps**0.5) * solution.count
 
 
-def _total_sum_of_squares(y: Array, weight: Array, is_centred: Array, axes: Axes) -> Array:
+def _total_sum_of_squares(y: Array, row_weight: Array, is_centred: Array, axes: Axes) -> Array:
     """Return the sum of squares that R² compares the residuals with, about the labels' mean or about zero, (t,)."""
-    y = jnp.where((weight[:, None] != 0) | jnp.isfinite(y), y, 0)
-    weight = weight[:, None]
-    count = sum_over_devices(weight.sum(), axes)
+    y = jnp.where((row_weight[:, None] != 0) | jnp.isfinite(y), y, 0)
+    row_weight = row_weight[:, None]
+    count = sum_over_devices(row_weight.sum(), axes)
     for _ in range(2):  # The second round removes the first one's rounding, so that constant labels give zero.
-        y -= jnp.where(is_centred, sum_over_devices((weight * y).sum(0), axes) / count, 0)
-    return sum_over_devices((weight * jnp.square(y)).sum(0), axes)
+        y -= jnp.where(is_centred, sum_over_devices((row_weight * y).sum(0), axes) / count, 0)
+    return sum_over_devices((row_weight * jnp.square(y)).sum(0), axes)
 
 
-def _estimate_noise(residual: Array, count: Array, root: Array, middle: Array | None) -> Array:
+def _estimate_noise(residual_squares: Array, count: Array, root: Array, middle: Array | None) -> Array:
     """Return the residual sum of squares divided by its degrees of freedom, or infinity where there are none.
 
-    The fit uses up trace(2H − H²) of them, for the hat matrix H. With no ridge that is the number of features.
+    The degrees of freedom are `count`, the sum of the row weights, less trace(2H − H²) for the hat matrix H. With no
+    ridge that trace is the number of features.
     """
     n_features = len(root)
     used_up = n_features if middle is None else 2 * jnp.trace(middle) - jnp.square(middle).sum()
     freedom = count - used_up
     # Degrees of freedom that are within the trace's rounding error count as none.
     has_freedom = freedom > 8 * epsilon(root) * n_features
-    return jnp.where(has_freedom, residual / jnp.where(has_freedom, freedom, 1), jnp.inf)
+    return jnp.where(has_freedom, residual_squares / jnp.where(has_freedom, freedom, 1), jnp.inf)
 
 
 def _least_squares(
@@ -277,13 +283,13 @@ def _least_squares(
     weights = refined_mean(featurizer(basis, dtype), with_ones, ridges, solution, axes)[:, :-1]
     root = invert_factor(solution.factor)
     count = solution.count
-    residual = solution.residual[:-1]
+    residual_squares = solution.residual[:-1]
     middle = None if ridge is None else _sandwich_middle(featurizer(basis, dtype), with_ones, root, axes)
-    noise = _estimate_noise(residual, count, root, middle)
+    noise = _estimate_noise(residual_squares, count, root, middle)
     row_weight = jnp.ones(n, dtype) if data.weight is None else data.weight.astype(dtype)
     total = _total_sum_of_squares(y, row_weight, _spans_a_constant(solution, middle), axes)
-    r_squared = jnp.where(total > 0, 1 - residual / jnp.where(total > 0, total, 1), 1)
-    rms_error = jnp.sqrt(residual / count)
+    r_squared = jnp.where(total > 0, 1 - residual_squares / jnp.where(total > 0, total, 1), 1)
+    rms_error = jnp.sqrt(residual_squares / count)
     per_output = [data.like_y(field) for field in (weights, noise, rms_error, r_squared)]
     return (*status.poison(per_output), status.ok, *status.poison((root, middle))), status
 

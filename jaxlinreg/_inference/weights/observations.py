@@ -1,9 +1,9 @@
 """Turn labelled rows into the features and the noise that the solvers see.
 
 For most bases there is nothing to do. But a sparse approximation of a kernel, such as `SparseMatern`, carries the
-variance that its centres leave out in random Fourier features (*waves*). Labels never update their weights, so they are
-called *unlearnt*. At a labelled row they are set to zero, and their prior variance is added to that row's noise, as in
-the sparse Gaussian process of Snelson and Ghahramani (2006).
+variance that its centres leave out in random Fourier features (*waves*). Unless the basis `learns_waves`, labels never
+update the waves' weights, and the waves are called *unlearnt*. At a labelled row unlearnt features are set to zero, and
+their prior variance is added to that row's noise, as in the sparse Gaussian process of Snelson and Ghahramani (2006).
 """
 
 import jax
@@ -29,7 +29,8 @@ def _has_unlearnt_features(part: Component) -> bool:
 def _mark_unlearnt(basis: Basis, x: Array, dtype: np.dtype) -> np.ndarray:
     """Return a mask of the unlearnt features among the m features of a prepared basis, (m,)."""
     if isinstance(basis, Factored):
-        # Its features come in this order: those of any plain basis, then the centres' features, then the waves.
+        # Its features come in this order: those of any `plain` basis, one for each centre (a row of `root`), and then
+        # the waves.
         plain = [] if basis.plain is None else [_mark_unlearnt(basis.plain, x, dtype)]
         return np.concatenate([*plain, np.zeros(len(basis.root), bool), np.full(basis.n_waves, not basis.learns_waves)])
     groups = basis.prior_groups()
@@ -62,7 +63,8 @@ def unlearnt_variance(model: Model, basis: Basis, x: Array, dtype: np.dtype) -> 
 def prepare_observations(model: Model, data: LabelledRows, dtype: np.dtype) -> tuple[Featurize, LabelledRows]:
     """Return the feature map with the unlearnt features set to zero, and the labelled rows.
 
-    The rows' `noise_scale` is increased to include the variance of the unlearnt features.
+    Row i's noise variance is noise_scale[i] / β. So β times the variance of any unlearnt features is added to the rows'
+    `noise_scale`.
     """
     basis = prepare_basis(model.basis, dtype)
     extra_noise = unlearnt_variance(model, basis, data.x, dtype)

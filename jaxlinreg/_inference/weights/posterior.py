@@ -1,8 +1,8 @@
 """Posterior, the Gaussian belief about a basis's weights after some labels.
 
 It holds the precision (inverse covariance) of its m weights in one of two forms. The dense form is the Cholesky factor.
-The low-rank form is `LowRankRows`, which is kept in the attribute `_observed`. That is not a field, so JAX's
-transformations see only the dense form.
+The low-rank form is `LowRankRows`, which is kept in the attribute `_observed`. That attribute is not a dataclass field,
+so JAX's transformations see only the dense form.
 """
 
 import dataclasses
@@ -87,7 +87,10 @@ class Posterior(KeepsPrecision):
     @property
     @in_belief_precision
     def precision(self) -> Array:
-        """Return the weights' precision, S⁻¹ = S₀⁻¹ + βΦᵀΦ for prior covariance S₀ and features Φ, (m, m)."""
+        """Return the weights' precision, S⁻¹ = S₀⁻¹ + βΦᵀΦ for prior covariance S₀ and features Φ, (m, m).
+
+        β is the noise precision. Each row's term in ΦᵀΦ is multiplied by any sample weight / noise scale.
+        """
         return dot(self.factor.mT, self.factor)
 
     @property

@@ -31,7 +31,7 @@ from .least_squares import solve_ridge
 
 @pytree
 class RidgePath:
-    """The result of `ridge_path`, for r ridges. Several outputs add a last axis to the weights and the errors.
+    """The result of `ridge_path`, for r ridges. With t outputs, the weights and the errors get a last axis of t.
 
     Attributes:
         ridges: the values that were tried, (r,).
@@ -97,6 +97,7 @@ def _with_errors(
         phi, y, row_weight = load_chunk(featurizer(basis, dtype), chunk, fresh, dtype)
         squares = row_weight[:, None] * jnp.square(y - dot(phi, weights))
         one_less_leverage = (1 - leverages_of(phi))[..., None]
+        # A leverage of 1, to rounding, means that the row is fitted exactly whatever its label.
         is_interpolated = one_less_leverage <= 64 * epsilon(phi)
         loo_squares = squares / jnp.square(jnp.where(is_interpolated, 1, one_less_leverage))
         return (squares.sum(1), loo_squares.sum(1), is_interpolated.sum(1, dtype), row_weight.sum()), None
@@ -123,13 +124,13 @@ def _fit_by_svd(axes: Axes, basis: Basis, ridges: Array, data: LabelledRows) -> 
 
     fits = _with_errors(basis, data, weights, leverages_of, axes)
 
-    # The condition number comes from each feature's variance inflation at the smallest ridge, which the units of the
-    # columns do not affect. An error names the last of the columns whose inflation is near the greatest.
+    # With A = ΦᵀΦ + smallest ridge · I, feature j has the variance inflation (A⁻¹)ⱼⱼ · Aⱼⱼ. It does not depend on the
+    # columns' units, and gives the condition number. An error names the last column with nearly the most inflation.
     variances = dot(jnp.square(vectors), inverse_eigenvalues[ridges.argmin()])
     inflation = variances * (squared_norms(rows.T) + ridges.min())
     inflation = jnp.where(jnp.isnan(inflation), jnp.inf, inflation)
     condition = jnp.sqrt(inflation.max())
-    # "Near" is within a factor of m². Reversing the mask makes argmax find the last such column.
+    # "Nearly" is within a factor of m². Reversing the mask makes argmax find the last such column.
     dependent_column = m - 1 - (inflation >= inflation.max() / m**2)[::-1].argmax()
     status = Status(compressed.status.fault, compressed.status.detail, condition)
     return fits, status.flag(condition * epsilon(rows) > MAX_RELATIVE_ERROR, Fault.DEPENDENT, dependent_column)

@@ -5,8 +5,10 @@ The prior is N(m₀, A⁻¹), the n rows have the m features Φ and the labels y
 
     precision = A + βΦᵀΦ,    mean = precision⁻¹ (Am₀ + βΦᵀy).
 
-A *factor* is the upper-triangular R with RᵀR = precision. All of these functions run inside compiled code, and
-report faults in a `Status`. `axes` names the axes of the device mesh along which the rows are split.
+Each row's term in ΦᵀΦ and Φᵀy is multiplied by its *row weight*, which is its sample weight / its noise scale. The
+"prior" is the belief before these rows, and may be an earlier posterior. A *factor* is the upper-triangular R with
+RᵀR = precision. All of these functions run inside compiled code, and most report faults in a `Status`. `axes` names
+the axes of the device mesh along which the rows are split.
 """
 
 from typing import NamedTuple
@@ -68,17 +70,17 @@ def _add_one_row(
     """Condition on one row in O(m²), by a step of recursive least squares and a rank-one update of the factor."""
     dtype = prior.mean.dtype
     factor, _ = prior.precision_factor()
-    phi, y, weight = load_chunk(featurize, data, None, dtype)
+    phi, y, row_weight = load_chunk(featurize, data, None, dtype)
     mean = prior.penalty(data.n_outputs).mean
     whitened = whiten(factor, phi[0])
-    noise_precision = prior.beta * weight[0]
+    noise_precision = prior.beta * row_weight[0]
     remainder = remainder.astype(dtype).reshape(mean.shape)
     errors = y - dot(phi, mean) - dot(phi, remainder)
     # The Kalman gain is Sφ / (φᵀSφ + noise variance), for the prior's covariance S.
     gain = back_substitute(factor, whitened) * (noise_precision / (1 + noise_precision * squared_norms(whitened)))
     factor = add_row(factor, whitened, noise_precision)
     step = gain[:, None] * errors + remainder
-    status = Status.clean(dtype).flag_row(first_flagged(mark_unusable_rows(errors, weight)), Fault.DATA_ROW)
+    status = Status.clean(dtype).flag_row(first_flagged(mark_unusable_rows(errors, row_weight)), Fault.DATA_ROW)
     status = status.flag(~jnp.isfinite(factor).all(), Fault.OVERFLOW)
     # This is Kahan's compensated sum. The barrier keeps the compiler from simplifying the remainder to zero.
     new_mean = lax.optimization_barrier(mean + step)
@@ -91,15 +93,15 @@ def update_low_rank(
 ) -> tuple[LowRankPosteriorArrays, Status]:
     """Condition on the rows, and return a posterior that keeps their scaled features in place of a factor.
 
-    For n rows in all this costs O(n²m), where the factor would cost O(m³). The new rows go after the prior's first
-    `n_used`, and rows of zeros pad them all to `capacity`.
+    For n rows in all this costs O(n²m), where the factor would cost O(m³). The prior holds `n_used` rows already.
+    The new rows go after those, and rows of zeros pad the result to `capacity` rows.
     """
     dtype = prior.mean.dtype
     mean = prior.penalty(data.n_outputs).mean
     featurize, data = prepare_observations(model, data, dtype)
-    phi, y, weight = load_chunk(featurize, data, None, dtype)
+    phi, y, row_weight = load_chunk(featurize, data, None, dtype)
     errors = y - dot(phi, mean)
-    inverse_deviation = jnp.sqrt(prior.beta) * jnp.sqrt(weight)[:, None]
+    inverse_deviation = jnp.sqrt(prior.beta) * jnp.sqrt(row_weight)[:, None]
 
     slots = n_used + jnp.arange(len(phi))
     # The new rows' own padding may reach past `capacity`, so writes out of range are dropped.
@@ -111,10 +113,11 @@ def update_low_rank(
     # With Z = rows · diag(prior_deviation), the mean moves by diag(prior_deviation) Zᵀ (I + ZZᵀ)⁻¹ scaled_errors.
     prior_deviation = lax.rsqrt(prior.diagonal)
     downdates, inverse_factor = whitened_downdates_and_inverse(rows * prior_deviation)
+    # With CᵀC = I + ZZᵀ, `downdates` is C⁻ᵀZ and `inverse_factor` is C⁻¹.
     mean += crossprod(downdates, crossprod(inverse_factor, scaled_errors)) * prior_deviation[:, None]
 
     status = prior.flag_flat_prior(prior.diagonal).flag_row(
-        first_flagged(mark_unusable_rows(errors, weight)), Fault.DATA_ROW
+        first_flagged(mark_unusable_rows(errors, row_weight)), Fault.DATA_ROW
     )
     status = status.flag(~(jnp.isfinite(mean).all() & jnp.isfinite(squared_norms(rows)).all()), Fault.OVERFLOW)
     # A row that nearly repeats others has a pivot far below its length, and that ratio says how many digits are lost.
@@ -147,11 +150,12 @@ def log_evidence_and_count(
 def log_evidence_of_few_rows(model: Model, prior: WeightDistribution, data: LabelledRows) -> Array:
     """Return the log marginal likelihood from the labels' n × n covariance, which is cheaper when n < m.
 
-    That covariance is ΦA⁻¹Φᵀ + I/β (Rasmussen and Williams, 2006, eq. 2.30).
+    For unweighted rows that covariance is ΦA⁻¹Φᵀ + I/β (Rasmussen and Williams, 2006, eq. 2.30). The prior must hold no
+    labelled `rows`, and its mean must be (m,). No fault is reported.
     """
     featurize, data = prepare_observations(model, data, prior.mean.dtype)
-    phi, y, weight = load_chunk(featurize, data, None, prior.mean.dtype)
-    inverse_deviation = jnp.sqrt(prior.beta) * jnp.sqrt(weight)[:, None]
+    phi, y, row_weight = load_chunk(featurize, data, None, prior.mean.dtype)
+    inverse_deviation = jnp.sqrt(prior.beta) * jnp.sqrt(row_weight)[:, None]
     whitened = phi / jnp.sqrt(prior.diagonal) if prior.factor is None else whiten(prior.factor, phi)
     rows = inverse_deviation * whitened
     factor = differentiable_qr_factor(rows.T, jnp.eye(len(rows), dtype=rows.dtype))

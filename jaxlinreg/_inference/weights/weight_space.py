@@ -89,13 +89,14 @@ class WeightSpace(KeepsPrecision):
 
     Attributes:
         model: the model, before any label.
-        allows_low_rank: whether the precision is diag(α) plus that of any `rows`, with every α taken to be positive.
-            An α of zero (a flat prior) needs the dense form, in which rows can still make the posterior proper.
+        allows_low_rank: whether conditioning may give the low-rank form. It may for a posterior in that form already,
+            and for a prior whose precision is diag(α) with no zero. An α of zero (a flat prior) needs the dense form,
+            in which labelled rows can still make the posterior proper.
         mean: the posterior's mean, (m,) or (m, t).
         ok: whether the posterior was made without a fault.
         factor: in the dense form, the Cholesky factor of the precision.
         remainder: in the dense form, the mean's rounding error, as in Kahan summation.
-        rows: in the low-rank form, the pair of α, (m,), and the rows.
+        rows: in the low-rank form, a pair: α, (m,), and the labelled rows' scaled features, padded with zeros.
         n_used: in the low-rank form, how many of the rows are not padding.
     """
 
@@ -195,7 +196,7 @@ class WeightSpace(KeepsPrecision):
         return WeightDistribution(mean, jnp.zeros(n_weights, dtype), jnp.asarray(self.factor, dtype), beta, status)
 
     def prior_for(self, data: LabelledRows) -> WeightDistribution:
-        """Return the distribution of the weights before these rows. Raise if their columns or outputs do not fit."""
+        """Return the weights' distribution before these rows. Raise if the rows' columns or outputs do not match it."""
         if self.mean is not None:
             data.check_outputs(self.mean.shape[1:])
         return self.weights(data.x, self.dtype(data.x, data.y))
@@ -213,12 +214,13 @@ class WeightSpace(KeepsPrecision):
     def conditioned(self, data: LabelledRows) -> tuple[Posterior, Status]:
         """Return the posterior. It has the low-rank form where that is possible and worthwhile.
 
-        That needs at least `MANY_FEATURES` features, and at least twice as many features as rows in all.
+        That needs `allows_low_rank`, at least `MANY_FEATURES` features, and at least twice as many features as old and
+        new rows together. The rows must also be on one device, with sample weights that are not traced.
         """
         n_rows = self._count_used_rows() + len(data.x)
         if len(data.x) != 1:  # A single row has a quicker update, which padding would rule out.
             data = pad_labelled_rows(data, self)
-        # The low-rank form takes the square root of each row's weight, which has no derivative at zero.
+        # The low-rank form takes the square root of each sample weight, which has no derivative at zero.
         if self.allows_low_rank and not is_traced(data.weight) and not is_sharded(data):
             n_features = count_features(self.basis, data.x, self.dtype(data.x, data.y))
             if n_features >= MANY_FEATURES and n_rows <= n_features // 2:
