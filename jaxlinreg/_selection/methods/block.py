@@ -1,11 +1,12 @@
 """The innermost loop of the lazy and dense methods, which makes a *block* of picks from one shortlist.
 
 A *shortlist* is a subset of s promising candidates, and the loop has the joint Gaussian of their latent values. A row's
-*marginal* is its mean and variance. Rows are compared by *rank*, which increases with the score per unit cost. At each
-step the loop takes the best row, observes it, and so lowers the variances of the rest. It stops when the block is full,
-or when the best row no longer beats the best upper bound outside the shortlist, since a row out there might then be the
-greedy pick. It also stops if rounding has made the best row's rank unreliable, if `can_observe` refuses that row, or if
-no more picks are wanted or possible.
+*marginal* is its mean and variance. Rows are compared by *rank*, a real number that increases with the score per unit
+cost. At each step the loop takes the best row, observes it (with its predicted label, so that no mean changes), and so
+lowers the variances of the rest. It stops when the block is full, or when the best row no longer beats the best upper
+bound outside the shortlist, since a row out there might then be the greedy pick. It also stops if the best row's
+variance has sunk below its *floor*, where rounding makes it unreliable, if `can_observe` refuses that row, or if no
+more picks are wanted or possible.
 
 Observing a row turns the covariance Σ into Σ − uuᵀ, and u is that pick's *downdate*. A block's downdates are kept apart
 from Σ, so that the caller can apply them all by one matrix product.
@@ -36,7 +37,11 @@ class ShortlistRows(NamedTuple):
 
 
 class JointGaussian(Protocol[Downdates]):
-    """A shortlist's Gaussian at the start of a block. It never changes: the block's picks go into its `Downdates`."""
+    """A shortlist's Gaussian at the start of a block. It never changes: the block's picks go into its `Downdates`.
+
+    Each implementation chooses that type. It holds the vectors u so far, and whatever else they change, such as the
+    variances. A `position` is a row's place in the shortlist.
+    """
 
     def no_downdates(self, block_size: int) -> Downdates:
         """Return the downdates before the first pick, with room for a block of them."""
@@ -95,7 +100,8 @@ def pick_a_block(
         best_bound_outside: the best upper bound on a rank outside the shortlist, or None if the shortlist is the whole
             pool.
         certain_pick: a value of `picks.count` at which the shortlist's best row is known to be the greedy pick. That
-            pick skips the tests of accuracy and of the outside bound, so that every shortlist yields a pick.
+            pick skips the tests of the floor, of `can_observe` and of the outside bound, so that every shortlist yields
+            a pick.
     """
     n_before_block = state.picks.count
 
@@ -103,12 +109,13 @@ def pick_a_block(
         slot = block.picks.count - n_before_block  # Indexing by the loop's counter would split the CUDA graph.
         marginals = joint.marginals(block.downdates)
         scorer = block.scorer
+        # Only the whole pool may be shown to the criterion. Every device has all these rows, so the axes are ().
         if best_bound_outside is None:
             scorer = scorer.among(marginals, rows, block.picks.open_rows(rows, block.free), ())
-        best, is_exact = scorer.best_row(marginals, rows, block.picks, block.free, ())
+        best, is_above_floor = scorer.best_row(marginals, rows, block.picks, block.free, ())
         position = rows.position_of(best.index)
 
-        is_greedy = is_exact & joint.can_observe(block.downdates, position)
+        is_greedy = is_above_floor & joint.can_observe(block.downdates, position)
         if best_bound_outside is not None:
             is_greedy &= best.beats(best_bound_outside)
         is_certain = block.picks.count == certain_pick

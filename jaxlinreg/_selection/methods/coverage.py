@@ -2,7 +2,8 @@
 
 The *centres* are the labelled rows, the pending rows and the picks so far. Each row of the pool belongs to the
 *cluster* of its nearest centre in feature space. The next pick is the farthest row of the cluster whose squared
-distances have the largest sum, and it then becomes a centre. Every distance here is a squared one.
+distances have the largest sum, and it then becomes a centre. If there is no centre yet, the first pick is the row
+farthest from φ = 0. Every distance here is a squared one.
 
 A pick needs every row's distance from it, and a pass over the pool for each pick would be slow. So each round guesses
 several rows that are likely to be picked soon, and one matrix product gives the pool's distances from them all. The
@@ -10,7 +11,8 @@ distances from the last few rounds' rows are *cached*. Picks then cost O(n) each
 a cached row. A wrong guess costs only time.
 
 The pool has n rows. A row is *free* if the mask, the earlier picks and the quotas allow it. A *slot* is a place for one
-row in the cache.
+row in the cache. `rows` holds rows' attributes, and `ids` their indices in the whole pool. The `rank` of a `BestRow` is
+the value that it won by: a row's distance, or a cluster's sum.
 """
 
 import jax
@@ -38,7 +40,8 @@ _LEAST_GUESSES = 4
 # The cache has room for the guesses of this many rounds, and should hold no more than this many distances.
 _CACHED_ROUNDS = 4
 _CACHED_DISTANCES = 2**26
-# The mean of this many of the first centres is the origin about which distances are expanded.
+# A matrix product gives ‖a − b‖² as ‖a‖² − 2a·b + ‖b‖², which loses digits unless a and b are measured from a nearby
+# *origin*. For the first clusters, that is the mean of this many of the first centres.
 _ROWS_FOR_ORIGIN = 64
 
 
@@ -50,7 +53,10 @@ class _Clusters:
     centre: Array
 
     def with_centre(self, distance: Array, centre: Array, is_first: Array) -> "_Clusters":
-        """Move to a new centre the rows that are nearer to it, by these distances. The first centre takes them all."""
+        """Move to a new centre the rows that are nearer to it, by these distances.
+
+        If it `is_first`, so that there was no centre before, it takes all the rows.
+        """
         moves = is_first | (distance < (1 - _NEARER_ULPS * epsilon(distance)) * self.distance)
         return _Clusters(jnp.where(moves, distance, self.distance), jnp.where(moves, centre, self.centre))
 
@@ -72,9 +78,11 @@ class _Partition:
 
 @pytree
 class _DistanceCache:
-    """Rows that may be picked soon, and the distance of every row of the pool from each, (slots, n).
+    """Rows that may be picked soon, and the pool's distances from them.
 
-    An empty slot has an index of −1.
+    Attributes:
+        rows: the attributes of the row in each slot, (slots,). An empty slot has an index of −1.
+        distances: the distance of every row of the pool from each of those rows, (slots, n).
     """
 
     rows: RowAttributes
@@ -104,14 +112,15 @@ class CoverageMethod(Method):
         clusters, n_first_centres, status = _first_clusters(problem)
         n_that_fit = _CACHED_DISTANCES // _CACHED_ROUNDS // len(pool)
         n_guesses = min(max(n_that_fit, _LEAST_GUESSES), _MOST_GUESSES, len(pool))
-        # Distances by a matrix product lose the fewest digits if they are expanded about the rows' mean.
+        # Distances by a matrix product lose the fewest digits if the origin is the eligible rows' mean.
         origin = jnp.divide(*pool.sum(_sum_and_count, None, problem.eligible))
         from_origin = pool.map(_distances_from_origin, origin)
 
         def pick(state: LoopState[_CoverageState]) -> LoopState[_CoverageState]:
             positions, slots = pool.call(_guess_next_picks, state, rows.ids, size=n_guesses)
             phi, guessed_rows = pool.call(_gather_guesses, pool.take(positions), rows, positions)
-            # On a CPU, the distances take one number for each guess. A GPU forms the differences of all m features.
+            # On a CPU, a row's distances take one number for each guess. A GPU, whose plan has counted loops, forms the
+            # differences of all m features, and a `row_size` of 0 stands for m.
             row_size = 0 if plan.has_counted_loops else len(phi)
             distances = pool.map(_distances_from_guesses, (phi, origin), from_origin, row_size=row_size)
             arguments = state, guessed_rows, distances, slots, rows
@@ -200,10 +209,10 @@ def _empty_cache(rows: RowAttributes, clusters: _Clusters, *, n_slots: int) -> _
 
 
 def _guess_next_picks(state: LoopState[_CoverageState], ids: Array, *, axes: Axes, size: int) -> tuple[Array, Array]:
-    """Return the positions of this device's rows to cache next, and the cache's slots for all devices' rows.
+    """Return the positions of this device's `size` rows to cache next, and the slots that every device's go into.
 
-    The next pick is among some device's rows, unless it is cached already. The other rows are guesses. The slots are
-    those of the lowest priority, whose rows are evicted.
+    One device's rows include the next pick, unless it is cached already. The other rows are guesses. The slots are
+    those whose present rows have the lowest priority, and those rows are evicted.
     """
     partition = state.method_state.partition
     cached_ids = state.method_state.cache.rows.ids
@@ -245,7 +254,10 @@ def _pick_while_cached(
     plan: BlockPlan,
     n_first_centres: int,
 ) -> LoopState[_CoverageState]:
-    """Put the guesses and their distances, (n, guesses), in these slots. Then pick while the next pick is cached."""
+    """Put the guesses and their distances, (n, guesses), in these slots. Then pick while the next pick is cached.
+
+    A round makes no more picks than a block has steps, which on a CPU is as many as the cache has slots.
+    """
     cache = jax.tree.map(
         lambda cached, new: cached.at[slots].set(new),
         state.method_state.cache,

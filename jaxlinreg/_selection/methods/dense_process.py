@@ -11,6 +11,9 @@ compiled again.
 
 This module has the loop over blocks. It also has the shortlist for criteria that score each row from its *marginal*,
 its own mean and variance, which `lazy_process` uses too. `dense_trace` has the shortlist for `IOptimal`.
+
+`rows` holds the rows' attributes, such as their indices and costs. A row is *eligible* if the caller's mask allows it,
+and *free* if, besides, no pick or full quota has used it up.
 """
 
 from typing import Any, NamedTuple, Protocol, Self, cast
@@ -59,7 +62,8 @@ class MarginalShortlist:
     """A `DenseShortlist` for a criterion that scores each row from its own mean and variance.
 
     Attributes:
-        first_marginals: the marginals that the rows came with. Their variances are replaced by the covariance's.
+        first_marginals: the marginals that the rows came with. Their variances are ignored, and read from `covariance`
+            instead.
         covariance: the rows' covariance at the start of the block.
     """
 
@@ -122,7 +126,10 @@ def select_in_blocks(problem: PoolProblem, plan: BlockPlan, dense: DensePool) ->
 def _dense_marginals(
     job: SelectionJob, pool: HeldPool, rows: RowAttributes, eligible: Array, *, axes: Axes
 ) -> DensePool:
-    """Gather every device's rows, and compute their means and their covariance given the pending rows."""
+    """Gather every device's rows, and compute their means and their covariance given the pending rows.
+
+    For a few picks only the variances are computed, and a row of Σ is left until a pick reads it.
+    """
     x, rows, eligible = all_gather((pool.x, rows, eligible), axes)
     predictor = cast(FunctionSpace, job.view).predictor(x, pool.space.dtype)
     moments, status = ProcessMoments.given_pending(predictor, job.pending, x)
@@ -156,6 +163,7 @@ def _pick_one_block(
     """Make all the picks as one block, whose downdates need never be applied to Σ."""
     rows, state = _first_state(dense, limits, rows, eligible, status, axes)
     shortlist = cast(MarginalShortlist, dense.shortlist)
+    # No row is outside the shortlist, so there is no outside bound, and the first pick is certain.
     block = pick_a_block(shortlist, rows, state, plan, None, state.picks.count)
     return block.picks, replace(shortlist.covariance, variance=block.downdates.variance).check_variances(state.status)
 

@@ -5,10 +5,14 @@ their weighted variance that its label would bring (Cohn, Ghahramani and Jordan,
 
     Nᵢ / (Σᵢᵢ + noise),  where the *numerator* Nᵢ is the sum over the targets of wₜ Σᵢₜ².
 
+A belief may predict several quantities, or *outputs*, each with its own Σ. A row's score is then the sum of its scores
+for the outputs, each divided by (that output's mean target variance + noise) from before the first pick.
+
 A pick turns Σ into Σ − uuᵀ, where u is its *downdate*. With ∘ for the elementwise product, the pick turns Nᵢ into
-Nᵢ − 2uᵢ (Σ(w∘u))ᵢ + uᵢ² u·(w∘u). The product Σ(w∘u) would read all of Σ at every pick. So at the start of each block
-of picks, one matrix product *prepares* the rows that then score best. The block ends early if an unprepared row scores
-best, or if the best row's numerator has lost half its digits.
+Nᵢ − 2uᵢ (Σ(w∘u))ᵢ + uᵢ² u·(w∘u). Computing Σ(w∘u), the *image* of u, would read all of Σ at every pick. So at the start
+of each block of picks, one matrix product *prepares* the rows j that then score best, by computing the images Σ(w∘Σⱼ)
+of their rows of Σ. A pick's image follows cheaply from those. The block ends early if an unprepared row scores best, or
+if the best row's numerator has lost half its digits.
 
 The loop is that of `dense_process`. A larger pool, or `AOptimal`, needs a Gaussian over a basis's weights, and goes to
 `trace`. In shapes, the pool has s rows and there are t targets. In the code, `weights` are the targets' weights w.
@@ -57,7 +61,10 @@ class DenseTraceMethod(Method):
         return max(n_rows, n_targets) > DENSE_ROWS
 
     def simplify_job(self, job: SelectionJob, x: Array) -> SelectionJob:
-        """Drop weighted targets that are the pool's own rows, and keep their weights. Σ then needs no more columns."""
+        """Drop weighted targets that are the pool's own rows, and keep their weights. Σ then needs no more columns.
+
+        Nothing is dropped under tracing, or if the pool is split among devices.
+        """
         if target_weights(job.criterion) is None or is_staging() or is_sharded(x):
             return job
         if not np.array_equal(job.criterion.targets, x, equal_nan=True):
@@ -65,11 +72,11 @@ class DenseTraceMethod(Method):
         return replace(job, criterion=job.criterion.replace(targets=None))
 
     def scores(self, problem: PoolProblem) -> tuple[Array, Status]:
-        dense = _begin(problem)
+        dense = _dense_pool(problem)
         return problem.pool.call(_scores_on_this_device, dense.shortlist, problem.rows), dense.status
 
     def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
-        return select_in_blocks(problem, plan, _begin(problem))
+        return select_in_blocks(problem, plan, _dense_pool(problem))
 
 
 @pytree
@@ -86,9 +93,9 @@ class _NumeratorDowndates(NamedTuple):
     """What the picks of a block have done to one output so far.
 
     Attributes:
-        covariance: their downdates u, and the variances that those leave.
+        covariance: their effect on Σ: their downdates u, and the variances that those leave.
         numerators: the numerators N that they leave, (s,).
-        images: Σ(w∘u) for each of them, with Σ as it was at the start of the block, (block size, s).
+        images: the image Σ(w∘u) of each pick's downdate, with Σ as it was at the start of the block, (block size, s).
     """
 
     covariance: CovarianceDowndates
@@ -102,9 +109,11 @@ class _TargetedOutput:
 
     Attributes:
         covariance: Σ, with a row for each row of the pool, and a column for each of those and each target, (s, s + t).
-        weights: w, for each column of Σ, (s + t,).
+            If the targets are the pool itself, they add no columns.
+        weights: w, for each column of Σ, which is 0 for a column that is not a target, (s + t,). They sum to 1 for a
+            lone output. With several outputs, they include the divisor of this output's score.
         numerators: N, (s,), or None between blocks.
-        products: Σ(w∘Σⱼ) for each prepared row j, (prepared, s), or None between blocks.
+        products: the image Σ(w∘Σⱼ) for each prepared row j, (prepared, s), or None between blocks.
     """
 
     covariance: DenseCovariance
@@ -138,7 +147,10 @@ class _TargetedOutput:
     def observing(
         self, downdates: _NumeratorDowndates, position: Array, prepared_number: Array, slot: Array, is_picked: Array
     ) -> _NumeratorDowndates:
-        """Observe the row at this position, if it `is_picked`. It is row `prepared_number` of the products."""
+        """Observe the row at this position, if it `is_picked`, as pick number `slot` of the block.
+
+        `prepared_number` is its place among the prepared rows, and so in `products`.
+        """
         earlier = downdates.covariance.vectors
         covariance, downdate = self.covariance.observing(downdates.covariance, position, slot, is_picked)
         # The downdate is a linear combination of a row of the block's first Σ and the earlier downdates. So its image
@@ -177,6 +189,7 @@ class _TargetShortlist:
     ) -> "_TargetShortlist":
         fresh = self.with_numerators()
         ranks = scorer.open_ranks(fresh.marginals(fresh.no_downdates(1)), rows, picks, free)
+        # These are the positions of the best rows that can be picked, by score per unit cost.
         prepared = shortlist(ranks, _PREPARED_PER_PICK * block_size)
         return _TargetShortlist(tuple(output.with_products(prepared) for output in fresh.outputs), prepared)
 
@@ -217,7 +230,7 @@ class _TargetShortlist:
         return status
 
 
-def _begin(problem: PoolProblem) -> DensePool:
+def _dense_pool(problem: PoolProblem) -> DensePool:
     """Return the whole pool as one shortlist."""
     arguments = problem.job, problem.first_rows(len(problem.pool)), problem.rows, problem.eligible, problem.n_real
     return problem.pool.call_moderate(_dense_with_targets, *arguments)
@@ -226,7 +239,10 @@ def _begin(problem: PoolProblem) -> DensePool:
 def _dense_with_targets(
     job: SelectionJob, pool: HeldPool, rows: RowAttributes, eligible: Array, n_real: Array | None, *, axes: Axes
 ) -> DensePool:
-    """Gather every device's rows, and compute each output's Σ between them and the pool and targets."""
+    """Gather every device's rows, and compute each output's Σ, with columns for those rows and for any targets.
+
+    `n_real` is the number of rows before the pool's padding, or None if it has none.
+    """
     x, rows, eligible = all_gather((pool.x, rows, eligible), axes)
     dtype = pool.space.dtype
     columns, weights = _columns_and_weights(job, x, n_real, dtype)
@@ -235,16 +251,16 @@ def _dense_with_targets(
     for view in job.views:
         predictor = cast(FunctionSpace, view).predictor(x, dtype)
         moments, output_status = ProcessMoments.given_pending(predictor, job.pending, x)
-        covariance, variance = dense_covariance(moments, columns, rows.noise_variances(predictor.noise))
+        covariance, column_variances = dense_covariance(moments, columns, rows.noise_variances(predictor.noise))
         status = flag_bad_variances(status.then(output_status), rows, eligible, covariance.variance, axes=())
-        status = status.flag_row(first_flagged(~jnp.isfinite(variance[len(x) :])), Fault.EXTRA_ROW)
+        status = status.flag_row(first_flagged(~jnp.isfinite(column_variances[len(x) :])), Fault.EXTRA_ROW)
         status = status.then(moments.check_symmetry(x, eligible))
-        normalised_weights = jnp.where(jnp.isfinite(variance), weights, 0)
+        normalised_weights = jnp.where(jnp.isfinite(column_variances), weights, 0)
         normalised_weights /= normalised_weights.sum()
         if len(job.views) > 1:
             # With several outputs, divide each one's score by its mean target variance + noise, so that their units
             # cancel.
-            normalised_weights *= 1 / (dot(normalised_weights, jnp.nan_to_num(variance)) + predictor.noise)
+            normalised_weights *= 1 / (dot(normalised_weights, jnp.nan_to_num(column_variances)) + predictor.noise)
         outputs.append(_TargetedOutput(covariance, normalised_weights))
     scorer = Scorer(_ScoreInDetails(), jnp.zeros((), dtype), predictor.noise)
     return DensePool(_TargetShortlist(tuple(outputs)), scorer, status)
@@ -253,8 +269,8 @@ def _dense_with_targets(
 def _columns_and_weights(job: SelectionJob, x: Array, n_real: Array | None, dtype: np.dtype) -> tuple[Array, Array]:
     """Return the inputs for the columns of Σ, which are the pool x and then any targets, and a weight for each.
 
-    A criterion with no targets takes the pool as its targets. It can still have weights, if `simplify_job` dropped
-    targets that were equal to the pool.
+    A criterion with no targets takes the pool as its targets, apart from any padding after its first `n_real` rows. It
+    can still have weights, if `simplify_job` dropped targets that were equal to the pool.
     """
     targets, weights = job.criterion.targets, target_weights(job.criterion)
     columns = job.cast_inputs(x, dtype)

@@ -5,17 +5,22 @@ the observed rows is an upper bound. The observed rows fill the posterior kernel
 then the pending ones, then the picks. A variance given the first j slots costs O(j²), so a loose bound is very cheap.
 That is why this method is separate from `lazy_weights`, where a variance costs the same however many labels there are.
 
-Rows are compared by *rank*, which increases with the score per unit cost. A *lookahead* holds the process and the
-criterion, given the picks so far. Each of the n rows starts with its exact mean, and its variance given the first few
-labels. Then each round has two stages:
+Rows are compared by *rank*, which is no ordinal but a real number that increases with the score per unit cost. A row's
+*bound* is its rank by the variance at hand, and is *exact* if that variance is conditioned on all the used slots. A
+*lookahead* holds the process and the criterion, given the picks so far. Each of the n rows starts with its exact mean,
+and its variance given the first few labels. Then each round has two stages:
 
-1. *Tighten* the bounds. The rows with the best bounds are made exact, and those set a *cut*: the jth best exact rank,
-   where j is half the length of a shortlist. Every row whose bound is above the cut is conditioned on twice as many
-   slots, repeatedly, until it falls below the cut or is exact.
+1. *Tighten* the bounds. The rows with the best bounds are made exact, and those set a *cut*: the 512th best exact rank,
+   for a shortlist of 1024 rows. Every row whose bound is above the cut is conditioned on twice as many slots,
+   repeatedly, until it falls below the cut or is exact.
 2. Pick from a shortlist of the best rows, by their dense covariance, while they beat the best bound outside it.
 
 Where a criterion's scores can rise, old scores bound nothing, and each pick is applied to every row in a pass. A small
 pool needs no bounds, and goes to `dense_process`.
+
+In the code, `kernel` is the posterior kernel, and its `sqrt_precision` is nonzero for each slot that holds an observed
+row. `rows` holds rows' attributes, such as their indices and costs. `pool.call`, `call_moderate` and `call_heavy` all
+run a function as a compiled step, and differ only in how hard the compiler optimises it.
 """
 
 from typing import NamedTuple, cast
@@ -44,6 +49,7 @@ from .block import ShortlistRows, pick_a_block
 from .dense_process import MarginalShortlist, makes_few_picks, process_scorer, select_by_marginals
 from .marginals import MarginalLookahead, Marginals, Scorer, marginals_of, scorer_among
 
+# Each device's shortlist has this many rows.
 _SHORTLIST_ROWS = 1024
 # Every row's first bound is its variance given this many slots.
 _FIRST_SLOTS = 128
@@ -82,7 +88,10 @@ class LazyProcessMethod(Method):
 
 
 def _begin(problem: PoolProblem, room: int, n_rows: int) -> tuple[_ProcessLookahead, Status]:
-    """Return the lookahead before the first pick, with `room` unused slots. It is optimised for `n_rows` variances."""
+    """Return the lookahead before the first pick, with `room` unused slots.
+
+    `n_rows` is how many variances will be asked for. For very many, the Cholesky factor is inverted to save time.
+    """
     first_rows = problem.first_rows(_CHECKED_ROWS)
     return problem.pool.call_moderate(_first_lookahead, problem.job, first_rows, room=room, n_rows=n_rows)
 
@@ -149,34 +158,39 @@ def _select_by_bounds(
     queue_size = _TIGHTENED_AT_ONCE * max(int(_QUEUED_SHARE * len(pool)) // _TIGHTENED_AT_ONCE, 1)
 
     def tighten(carry: tuple[_ProcessBounds, _TighteningQueue]) -> tuple[_ProcessBounds, _TighteningQueue]:
-        bounds, queue = carry
-        lookahead, marginals = bounds.lookahead, bounds.marginals
+        method_state, queue = carry
+        lookahead, marginals = method_state.lookahead, method_state.marginals
         tighter = pool.call_heavy(_tighten_queued, lookahead, pool.take(queue.positions), marginals, rows, queue)
         sqrt_precision = lookahead.moments.kernel.sqrt_precision
         variance, n_slots, queue = pool.call(
-            _record_and_queue_next, marginals.variance, bounds.n_slots, queue, tighter, sqrt_precision
+            _record_and_queue_next, marginals.variance, method_state.n_slots, queue, tighter, sqrt_precision
         )
         return _ProcessBounds(replace(marginals, variance=variance), n_slots, lookahead), queue
 
     def pick(state: LoopState[_ProcessBounds]) -> LoopState[_ProcessBounds]:
         queue = pool.call(_queue_best_rows, state.method_state, rows, state.picks, state.free, size=queue_size)
-        bounds, queue = pool.loop(lambda carry: carry[1].has_rows, tighten, (state.method_state, queue))
-        lookahead, marginals = bounds.lookahead, bounds.marginals
+        method_state, queue = pool.loop(lambda carry: carry[1].has_rows, tighten, (state.method_state, queue))
+        lookahead, marginals = method_state.lookahead, method_state.marginals
         positions, shortlist_rows, best_bound_outside = pool.call(
             _draw_shortlist, queue.ranks, marginals, rows, state.free, size=_SHORTLIST_ROWS
         )
         arguments = lookahead, pool.take(positions), shortlist_rows, best_bound_outside, state.picks, state.status
         block = pool.call_moderate(_pick_from_shortlist, *arguments, plan=plan)
         variance, n_slots = pool.call(
-            _record_exact, marginals.variance, bounds.n_slots, positions, block.variance, block.kernel.sqrt_precision
+            _record_exact,
+            marginals.variance,
+            method_state.n_slots,
+            positions,
+            block.variance,
+            block.kernel.sqrt_precision,
         )
-        bounds = _ProcessBounds(replace(marginals, variance=variance), n_slots, block.applied_to(lookahead))
-        return replace(state, picks=block.picks, method_state=bounds, status=block.status)
+        method_state = _ProcessBounds(replace(marginals, variance=variance), n_slots, block.applied_to(lookahead))
+        return replace(state, picks=block.picks, method_state=method_state, status=block.status)
 
     marginals = pool.map(_first_bounds, (problem.job, lookahead.moments))
     status = pool.call(flag_bad_variances, status, rows, problem.eligible, marginals.variance)
-    bounds = _ProcessBounds(marginals, pool.call(_first_slot_counts, problem.eligible), lookahead)
-    state = run_rounds(pool, rows, problem.first_loop_state(bounds, status), pick)
+    method_state = _ProcessBounds(marginals, pool.call(_first_slot_counts, problem.eligible), lookahead)
+    state = run_rounds(pool, rows, problem.first_loop_state(method_state, status), pick)
     return state.picks, state.status
 
 
@@ -191,17 +205,17 @@ def _first_slot_counts(eligible: Array) -> Array:
 
 
 def _queue_best_rows(
-    bounds: _ProcessBounds, rows: RowAttributes, picks: Picks, free: Array, *, size: int
+    method_state: _ProcessBounds, rows: RowAttributes, picks: Picks, free: Array, *, size: int
 ) -> _TighteningQueue:
     """Queue the rows with the best bounds to be made exact, which will set the cut."""
-    ranks = bounds.lookahead.scorer.open_ranks(bounds.marginals, rows, picks, free)
+    ranks = method_state.lookahead.scorer.open_ranks(method_state.marginals, rows, picks, free)
     best = shortlist(ranks, _SHORTLIST_ROWS)
     return _TighteningQueue(
         ranks=ranks,
         best_exact_ranks=jnp.full(_SHORTLIST_ROWS // 2, -jnp.inf, ranks.dtype),
         positions=jnp.pad(best, (0, size - len(best)), "edge"),
         count=jnp.int32(len(best)),
-        n_slots=count_used(bounds.lookahead.moments.kernel.sqrt_precision),
+        n_slots=count_used(method_state.lookahead.moments.kernel.sqrt_precision),
         has_rows=jnp.bool(True),
     )
 
@@ -240,8 +254,9 @@ def _record_and_queue_next(
 ) -> tuple[Array, Array, _TighteningQueue]:
     """Write the tighter bounds into the pool's variances and slot counts. Return those, and the next queue.
 
-    The next queue has the rows above the cut that are conditioned on the fewest slots. `sqrt_precision` is the
-    posterior kernel's, and says how many of its slots are used.
+    A row's bound is too loose if it is not exact, and is above the cut or ties with the best exact rank. The next
+    queue's number of slots is about twice the fewest that such a row has, or all of them, and it takes those rows that
+    have fewer. `sqrt_precision` is the posterior kernel's, and says how many of its slots are used.
     """
     queue_size, n_rows = len(queue.positions), len(n_slots)
     n_used = count_used(sqrt_precision)
@@ -301,7 +316,7 @@ class _PickedBlock(NamedTuple):
 
 def _pick_from_shortlist(
     lookahead: _ProcessLookahead,
-    held: HeldPool,
+    shortlist_pool: HeldPool,
     shortlist_rows: ShortlistRows,
     best_bound_outside: BestRow,
     picks: Picks,
@@ -310,20 +325,26 @@ def _pick_from_shortlist(
     axes: Axes,
     plan: BlockPlan,
 ) -> _PickedBlock:
-    """Make one block of picks from every device's shortlist, by its dense covariance, and observe them."""
-    x, (rows, free, marginals) = all_gather((held.x, shortlist_rows), axes)
+    """Make one block of picks from every device's shortlist, by its dense covariance, and observe them.
+
+    `shortlist_pool` has the inputs of this device's part of the shortlist.
+    """
+    x, (rows, free, marginals) = all_gather((shortlist_pool.x, shortlist_rows), axes)
     moments = lookahead.moments
     covariance, _ = dense_covariance(moments, x, rows.noise_variances(moments.predictor.noise))
     state = LoopState(picks, free, lookahead.scorer, status, jnp.bool(True))
     block = pick_a_block(MarginalShortlist(marginals, covariance), rows, state, plan, best_bound_outside, picks.count)
 
     is_made = jnp.arange(plan.block_size) < block.picks.count - picks.count
+    # The block's unused places get a precision of zero, which leaves their slots unused.
     sqrt_precision = jnp.where(is_made, moments.kernel.sqrt_precision_for(covariance.noise[block.positions]), 0)
     moments, factor_status = moments.extended(moments.predictor.embed_sound_rows(x[block.positions]), sqrt_precision)
     status = replace(covariance, variance=block.downdates.variance).check_variances(status)
     status = status.flag(~factor_status.ok, factor_status.fault, factor_status.detail)
     variances = covariance.variances(block.downdates)
-    variances_here = lax.dynamic_slice_in_dim(variances, first_row_number(len(held), axes), len(held))
+    variances_here = lax.dynamic_slice_in_dim(
+        variances, first_row_number(len(shortlist_pool), axes), len(shortlist_pool)
+    )
     return _PickedBlock(block.picks, moments.kernel, block.scorer, variances_here, status)
 
 
@@ -364,7 +385,7 @@ def _select_by_passes(
 def _rank_whole_pool(
     scorer: Scorer, marginals: Marginals, rows: RowAttributes, picks: Picks, free: Array, *, axes: Axes
 ) -> tuple[Scorer, Array]:
-    """Show the criterion the whole pool. Return the scorer for the next pick, and the rows' ranks by it."""
+    """Show the criterion the whole pool, if it asks. Return the scorer for the next pick, and the rows' ranks by it."""
     scorer = scorer_among(scorer, marginals, rows, picks, free, axes=axes)
     return scorer, scorer.open_ranks(marginals, rows, picks, free)
 

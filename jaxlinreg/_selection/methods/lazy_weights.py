@@ -1,8 +1,9 @@
 """Lazy greedy selection (Minoux, 1978) over weights, for a criterion that scores each row from its mean and variance.
 
-A pick never raises a variance, and leaves the means alone. So where a score rises with the variance, a row's old score
-is an upper bound on its score now. While the best row of a shortlist beats the best bound outside it, that row is the
-best of the whole pool, and the rows outside need not be touched.
+A pick never raises a variance, and leaves the means alone. Rows are compared by *rank*, which is no ordinal but a real
+number that increases with the score per unit cost. Where a score rises with the variance, a row's old rank is an upper
+*bound* on its rank now. While the best row of a shortlist beats the best bound outside it, that row is the best of the
+whole pool, and the rows outside need not be touched.
 
 The shortlists are nested. The pool gives a shortlist, which may give a shorter one, and so on down to the *innermost*,
 from which `pick_a_block` picks. When a shortlist's best row no longer beats the bound, the variances of the rows that
@@ -10,14 +11,23 @@ it was drawn from are updated for all the picks since, and a new shortlist is dr
 
 A pick with the features φ turns the weights' covariance S into S − uuᵀ, where u = Sφ / √(φᵀSφ + noise) is its
 *downdate*. The variance of a row φ′ falls by (φ′ · u)², so one matrix product applies many picks. That subtraction
-loses digits, so each variance has a *floor*, below which it is not trusted. If the best row sinks below its floor, the
-pool's variances are computed afresh from a *root* of S, a matrix W with S = WWᵀ.
+loses digits, so each variance has a *floor*, below which it is not trusted. If the best row sinks below its floor, or
+if there are very many picks to apply, the pool's variances are computed afresh from a *root* of S, a matrix W with
+S = WWᵀ.
 
-Where a criterion's scores can rise, old scores bound nothing, and the whole pool is brought up to date after each pick.
+Where a criterion's scores can rise, old ranks bound nothing, and the whole pool is brought up to date after each pick.
 
-There are m features, and a shortlist has s rows. A `BlockPlan` sets the sizes. A row with exact copies before it also
-has a *ceiling*: the most variance that it can have once those copies are picked. The *unmixed* features of a `Factored`
-basis skip its constant matrix, which is then *folded* (multiplied) into the root. See `UnmixedPool`.
+Many identical rows would tie, and crowd all others out of a shortlist. But a tie goes to the earliest row, so the third
+copy, say, can be picked only after two have been observed. Its variance is therefore capped at its *ceiling*, which is
+what those two observations would leave.
+
+A `Factored` basis has the features φ = Aψ, for a constant matrix A that is costly to apply to every row. A pass over
+the pool may use the *unmixed* features ψ instead. A is then *folded* into whatever multiplies them: φ · u = ψ · Aᵀu, so
+u is replaced by Aᵀu, and likewise the mean and the root. See `UnmixedPool`.
+
+There are m features, and a shortlist has s rows. `rows` holds rows' attributes, such as their indices and costs, and
+`free` marks those that the mask, the earlier picks and the quotas allow. `pool.call` and `pool.call_moderate` both run
+a function as a compiled step, and the second optimises it harder.
 """
 
 import dataclasses
@@ -76,7 +86,7 @@ class _PickEffects:
 
 @pytree
 class _WeightBounds:
-    """The method's state, for the pool or for one shortlist.
+    """The method's state, for the pool or for one shortlist. The bounds on the rows' ranks are computed from it.
 
     Attributes:
         marginals: the rows' means and variances. The variances are given only the first `n_applied` picks, and so are
@@ -90,7 +100,7 @@ class _WeightBounds:
     n_applied: Array
 
     def with_variance(self, variance: Array, n_applied: Array) -> "_WeightBounds":
-        """Return the bounds with these variances, which are conditioned on this many picks."""
+        """Return this state with these variances, which are conditioned on this many picks."""
         return replace(self, marginals=replace(self.marginals, variance=variance), n_applied=n_applied)
 
 
@@ -108,9 +118,9 @@ def _with_picks(state: _State, picks: Picks, effects: _PickEffects) -> _State:
 
 
 def _best_row(state: _State, rows: RowAttributes, axes: Axes) -> tuple[BestRow, Array]:
-    """Return the row with the best bound, and whether its variance is above its floor."""
-    bounds = state.method_state
-    return bounds.effects.scorer.best_row(bounds.marginals, rows, state.picks, state.free, axes)
+    """Return the row with the best bound of those that can be picked, and whether its variance is above its floor."""
+    method_state = state.method_state
+    return method_state.effects.scorer.best_row(method_state.marginals, rows, state.picks, state.free, axes)
 
 
 class LazyWeightsMethod(Method):
@@ -127,24 +137,24 @@ class LazyWeightsMethod(Method):
         lookahead, status = _first_lookahead(problem)
         is_one_shortlist = pool.shortlist_size(plan) == len(pool)
         # Only a dense root has a matrix that the basis's matrix can be folded into.
-        passes = UnmixedPool.of(pool) if isinstance(lookahead.moments.root, DenseRoot) else UnmixedPool(pool)
-        moments, effects = pool.call(_before_picks, lookahead, passes.basis, capacity=job.capacity, plan=plan)
+        unmixed_pool = UnmixedPool.of(pool) if isinstance(lookahead.moments.root, DenseRoot) else UnmixedPool(pool)
+        moments, effects = pool.call(_before_picks, lookahead, unmixed_pool.basis, capacity=job.capacity, plan=plan)
 
-        marginals = passes.pool.map(marginals_of, (job, moments))
+        marginals = unmixed_pool.pool.map(marginals_of, (job, moments))
         n_copies = None
         if not (is_one_shortlist or job.criterion.scores_can_rise):
             n_copies = count_earlier_copies(pool, rows, problem.eligible, marginals.variance)
         floor, ceiling = pool.call(_floor_and_ceiling, marginals.variance, n_copies, rows, lookahead.scorer.noise)
         status = pool.call(flag_bad_rows, status, rows, problem.eligible, marginals.variance)
-        bounds = _WeightBounds(replace(marginals, floor=floor, ceiling=ceiling), effects, as_leaf(0, np.int32))
+        method_state = _WeightBounds(replace(marginals, floor=floor, ceiling=ceiling), effects, as_leaf(0, np.int32))
 
         # A row whose score can rise might overtake at any pick, so then every shortlist must end after one.
         best_bound_outside = None
         if job.criterion.scores_can_rise and not is_one_shortlist:
             best_bound_outside = BestRow.unbeatable(pool.space.dtype)
         pick = functools.partial(_pick_from_new_shortlist, pool, rows, best_bound_outside)
-        update = _PoolUpdate(pool, rows, passes, effects.root, is_one_shortlist)
-        state = update.show_pool_to_criterion(problem.first_loop_state(bounds, status))
+        update = _PoolUpdate(pool, rows, unmixed_pool, effects.root, is_one_shortlist)
+        state = update.show_pool_to_criterion(problem.first_loop_state(method_state, status))
         state = run_rounds(pool, rows, state, pick, update)
         return state.picks, pool.call(_check_last_root, state.method_state.effects, state.status)
 
@@ -159,6 +169,7 @@ def _first_lookahead(problem: PoolProblem) -> tuple[MarginalLookahead[WeightMome
 
 def _first_scorer(job: SelectionJob, moments: WeightMoments, noise: Array, space: FeatureSpace) -> Scorer:
     """Return the scorer for the first pick. The pending rows' features are computed a chunk at a time."""
+    # The level is the part of the mean that all rows share, such as an intercept. `Marginals` leave it out.
     return scorer_for(
         job, moments.constants.level, noise, lambda x: HeldPool(x, space).map(marginals_of, (job, moments))
     )
@@ -167,7 +178,10 @@ def _first_scorer(job: SelectionJob, moments: WeightMoments, noise: Array, space
 def _before_picks(
     lookahead: MarginalLookahead[WeightMoments], basis: Factored | None, *, capacity: int, plan: BlockPlan
 ) -> tuple[WeightMoments, _PickEffects]:
-    """Return the moments for a pass over the basis's unmixed features, and the effects of no picks."""
+    """Return the moments for the first pass over the pool, and the effects of no picks.
+
+    If there is a basis, its matrix is folded into the moments, so that the pass can use unmixed features.
+    """
     moments, scorer = lookahead.moments, lookahead.scorer
     zeros = jnp.zeros((capacity + SPARE_ROWS, len(moments.mean)), scorer.noise.dtype)
     effects = _PickEffects(scorer, moments.root.with_room(capacity, plan.block_size), zeros, zeros, plan)
@@ -198,8 +212,8 @@ def _pick_from_new_shortlist(
 ) -> _State:
     """Draw a shortlist from these rows, whose variances are up to date, and make at least one pick from it.
 
-    The rows are the pool or an outer shortlist, and `best_bound_outside` bounds the ranks of all the other rows, if
-    there are any.
+    The rows are the pool or an outer shortlist, and `best_bound_outside` bounds the ranks of all the other rows, or is
+    None if there are no others. If these rows are few enough, they are all on the shortlist.
     """
     size = pool.shortlist_size(state.method_state.effects.plan)
     if size == len(pool):
@@ -221,18 +235,18 @@ def _draw_shortlist(
     state: _State, rows: RowAttributes, best_bound_outside: BestRow | None, *, axes: Axes, size: int
 ) -> tuple[Array, ShortlistRows, BestRow]:
     """Return a shortlist's positions, what is known of its rows, and the best bound on all that is outside it."""
-    bounds = state.method_state
-    ranks = bounds.effects.scorer.open_ranks(bounds.marginals, rows, state.picks, state.free)
+    method_state = state.method_state
+    ranks = method_state.effects.scorer.open_ranks(method_state.marginals, rows, state.picks, state.free)
     positions, best_left_out = shortlist_and_best_outside(ranks, rows.ids, size, axes)
     if best_bound_outside is not None:
         best_left_out = best_bound_outside.best_with(best_left_out)
-    return positions, rows_at(ShortlistRows(rows, state.free, bounds.marginals), positions), best_left_out
+    return positions, rows_at(ShortlistRows(rows, state.free, method_state.marginals), positions), best_left_out
 
 
 def _pick_while_sure(
     shortlist: HeldPool, rows: RowAttributes, best_bound_outside: BestRow | None, state: _State, *, axes: Axes
 ) -> tuple[Picks, _PickEffects]:
-    """Pick a shortlist's best row, and go on for as long as its best row is exact and beats the outside bound.
+    """Pick a shortlist's best row, and go on while the next best is above its floor and beats any outside bound.
 
     A long shortlist does so through shorter ones, so this and `_pick_from_new_shortlist` call each other. The depth is
     fixed by the sizes, when the program is traced.
@@ -251,24 +265,26 @@ def _pick_while_sure(
         return state.picks, state.method_state.effects
 
     def update(state: _State) -> _State:
-        bounds, n_picks = state.method_state, state.picks.count
-        # Once the loop is to stop, the variances are not read again, so the backlog is left empty.
+        method_state, n_picks = state.method_state, state.picks.count
+        # The backlog is the picks still to be subtracted from the variances. Once the loop is to stop, the variances
+        # are not read again, so the backlog is left empty.
         backlog = Backlog(
-            bounds.effects.downdates, jnp.where(state.is_running, bounds.n_applied, n_picks), n_picks, plan
+            method_state.effects.downdates, jnp.where(state.is_running, method_state.n_applied, n_picks), n_picks, plan
         )
-        variance = apply_backlog(shortlist, bounds.marginals.variance, backlog)
-        state = state.with_method_state(bounds.with_variance(variance, n_picks))
-        best, is_exact = _best_row(state, rows, axes)
+        variance = apply_backlog(shortlist, method_state.marginals.variance, backlog)
+        state = state.with_method_state(method_state.with_variance(variance, n_picks))
+        best, is_above_floor = _best_row(state, rows, axes)
         is_ahead = best.exists if best_bound_outside is None else best.beats(best_bound_outside)
-        return replace(state, is_running=state.is_running & is_exact & is_ahead)
+        return replace(state, is_running=state.is_running & is_above_floor & is_ahead)
 
     pick = functools.partial(_pick_from_new_shortlist, shortlist, rows, best_bound_outside)
     state = run_rounds(shortlist, rows, state, pick, update)
     return state.picks, state.method_state.effects
 
 
-# A block's downdates over weights: the update to the root in whitened coordinates, and the variances that it leaves.
-_WhitenedDowndates = tuple[RootUpdate, Array]
+# What a block's picks have done so far: the update to the root, in whitened coordinates, and the shortlist's variances,
+# (s,). This pair is what `JointGaussian` and `BlockState` call the block's `downdates`.
+_UpdateAndVariances = tuple[RootUpdate, Array]
 
 
 @pytree
@@ -276,8 +292,10 @@ class _WhitenedShortlist:
     """The innermost shortlist's `JointGaussian`. In whitened coordinates a pick takes a few small products.
 
     Attributes:
-        bounds: the marginals that the rows came with. Their variances are replaced by exact ones.
-        z: the rows' features times the root at the start of the block, (s, m), so that their covariance is zzᵀ.
+        bounds: the `Marginals` that the rows came with, whose variances are only upper bounds. Those variances are
+            ignored, and computed afresh from z.
+        z: the rows' *whitened* features φW, for the root W at the start of the block, (s, m). The rows' covariance is
+            zzᵀ.
         noise: the noise variance of each row's label, (s,).
     """
 
@@ -285,20 +303,20 @@ class _WhitenedShortlist:
     z: Array
     noise: Array
 
-    def no_downdates(self, block_size: int) -> _WhitenedDowndates:
+    def no_downdates(self, block_size: int) -> _UpdateAndVariances:
         return RootUpdate.empty(block_size, self.z), squared_norms(self.z)
 
-    def marginals(self, downdates: _WhitenedDowndates) -> Marginals:
-        _, variance = downdates
+    def marginals(self, so_far: _UpdateAndVariances) -> Marginals:
+        _, variance = so_far
         return replace(self.bounds, variance=variance)
 
-    def can_observe(self, downdates: _WhitenedDowndates, position: Array) -> bool:
+    def can_observe(self, so_far: _UpdateAndVariances, position: Array) -> bool:
         return True
 
     def observing(
-        self, downdates: _WhitenedDowndates, position: Array, slot: Array, is_picked: Array
-    ) -> tuple[_WhitenedDowndates, Marginals]:
-        update, variance = downdates
+        self, so_far: _UpdateAndVariances, position: Array, slot: Array, is_picked: Array
+    ) -> tuple[_UpdateAndVariances, Marginals]:
+        update, variance = so_far
         update, downdate, row_variance = update.with_observation(
             self.z[position], self.noise[position], slot, is_picked
         )
@@ -312,7 +330,8 @@ def _pick_from_innermost(
 ) -> _State:
     """Make one block of picks from the rows with the features phi, (s, m), and record their effects.
 
-    `certain_pick` is the number of the pick that is made without a test, as in `pick_a_block`.
+    `certain_pick` is the number of picks when the shortlist was drawn. Its best row was then known to be the greedy
+    pick, so that one pick is made without a test.
     """
     effects = state.method_state.effects
     n_before_block = state.picks.count
@@ -342,7 +361,8 @@ class _PoolUpdate:
     Attributes:
         pool: the candidates.
         rows: their attributes.
-        passes: the same pool, with unmixed features if those make a pass over it cheaper.
+        passes: the pool to make passes over. `passes.pool` has the same rows, with unmixed features if those are
+            cheaper. `passes.basis` is then the basis whose matrix must be folded in, and is otherwise None.
         first_root: the root before any pick, from which the current root is recomputed.
         is_one_shortlist: whether the pool is so small that its shortlist holds every row.
     """
@@ -365,45 +385,50 @@ class _PoolUpdate:
         return pool.branch(should_recompute, lambda: self._recompute(state), lambda: state)
 
     def show_pool_to_criterion(self, state: _State) -> _State:
-        """Let a criterion that looks at all the rows see them, for the next pick."""
-        bounds = state.method_state
-        if not looks_at_all_rows(bounds.effects.scorer.criterion):
+        """Update the scorer for the next pick, if its criterion asks to see the whole pool first."""
+        method_state = state.method_state
+        if not looks_at_all_rows(method_state.effects.scorer.criterion):
             return state
         scorer = self.pool.call(
-            scorer_among, bounds.effects.scorer, bounds.marginals, self.rows, state.picks, state.free
+            scorer_among, method_state.effects.scorer, method_state.marginals, self.rows, state.picks, state.free
         )
-        return _with_picks(state, state.picks, replace(bounds.effects, scorer=scorer))
+        return _with_picks(state, state.picks, replace(method_state.effects, scorer=scorer))
 
     def _subtract(self, state: _State) -> _State:
         """Lower the pool's variances by the downdates of the picks that have not yet been applied to them."""
-        bounds = state.method_state
-        downdates = bounds.effects.downdates
+        method_state = state.method_state
+        downdates = method_state.effects.downdates
         if self.passes.basis is not None:
             downdates = self.pool.call(_folded_downdates, self.passes.basis, downdates)
-        backlog = Backlog(downdates, bounds.n_applied, state.picks.count, bounds.effects.plan)
-        variance = apply_backlog(self.passes.pool, bounds.marginals.variance, backlog)
-        return state.with_method_state(bounds.with_variance(variance, state.picks.count))
+        backlog = Backlog(downdates, method_state.n_applied, state.picks.count, method_state.effects.plan)
+        variance = apply_backlog(self.passes.pool, method_state.marginals.variance, backlog)
+        return state.with_method_state(method_state.with_variance(variance, state.picks.count))
 
     def _recompute(self, state: _State) -> _State:
         """Make the root afresh, and compute the pool's variances and their floors from it."""
-        bounds = state.method_state
-        root, root_for_passes = self.pool.call(_fresh_roots, bounds.effects, self.first_root, self.passes.basis)
+        method_state = state.method_state
+        root, root_for_passes = self.pool.call(_fresh_roots, method_state.effects, self.first_root, self.passes.basis)
         variance, floor = self.passes.pool.map(_variances_and_floors, root_for_passes)
-        marginals = replace(bounds.marginals, variance=variance, floor=floor)
-        return state.with_method_state(_WeightBounds(marginals, replace(bounds.effects, root=root), state.picks.count))
+        marginals = replace(method_state.marginals, variance=variance, floor=floor)
+        return state.with_method_state(
+            _WeightBounds(marginals, replace(method_state.effects, root=root), state.picks.count)
+        )
 
 
 def _should_subtract(state: _State) -> Array:
-    """Say whether the new picks are few enough to subtract. Otherwise recomputing is cheaper, and more exact."""
-    bounds = state.method_state
-    most_subtracted = max(bounds.effects.root.rescoring_cost, _ALWAYS_SUBTRACTED)
-    return state.is_running & (state.picks.count - bounds.n_applied <= most_subtracted)
+    """Say whether the loop goes on, and the new picks are few enough to subtract.
+
+    Recomputing the variances is more accurate, and costs as much as subtracting the root's `rescoring_cost` picks.
+    """
+    method_state = state.method_state
+    most_subtracted = max(method_state.effects.root.rescoring_cost, _ALWAYS_SUBTRACTED)
+    return state.is_running & (state.picks.count - method_state.n_applied <= most_subtracted)
 
 
 def _should_recompute(state: _State, rows: RowAttributes, *, axes: Axes) -> Array:
-    """Say whether some picks are still not applied, or the best row has sunk below its floor."""
-    _, is_exact = _best_row(state, rows, axes)
-    return state.is_running & ((state.method_state.n_applied < state.picks.count) | ~is_exact)
+    """Say whether the loop goes on, and either some picks are not yet applied or the best row is below its floor."""
+    _, is_above_floor = _best_row(state, rows, axes)
+    return state.is_running & ((state.method_state.n_applied < state.picks.count) | ~is_above_floor)
 
 
 def _folded_downdates(basis: Factored, downdates: Array) -> Array:
@@ -412,7 +437,7 @@ def _folded_downdates(basis: Factored, downdates: Array) -> Array:
 
 
 def _fresh_roots(effects: _PickEffects, first_root: Root, basis: Factored | None) -> tuple[Root, Root]:
-    """Return the root without the rounding of its updates, and the same for the basis's unmixed features."""
+    """Return the root without the rounding of its updates, and a copy with any basis's matrix folded in."""
     root = effects.root.recomputed(first_root, effects.observed)
     return root, folded_root(basis, root)
 

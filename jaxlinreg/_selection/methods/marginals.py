@@ -4,8 +4,13 @@ Those two numbers are the row's *marginal* distribution. The belief gives them t
 weights or has a kernel, and a `Scorer` turns them into scores. A `MarginalLookahead` is the two together.
 
 Means are *centred*: they leave out a constant that all rows share, the *level*, which would round their differences
-away. Rows are compared by *rank*, which increases with the score per unit cost. A *job* is the caller's checked
-request, which holds the criterion and the belief. *Pending* rows are inputs whose labels have not come yet.
+away. Rows are compared by *rank*, which is no ordinal but a real number that increases with the score per unit cost. A
+*job* is the caller's checked request, which holds the criterion and the belief. *Pending* rows are inputs whose labels
+have not come yet.
+
+`rows` holds the rows' attributes, such as their indices and costs, and never their inputs. Three masks narrow the pool
+in turn. A row is *eligible* if the caller's mask allows it. It is *free* if, besides, no pick or full quota has used it
+up. It is *open* if it is free and also fits what is left of the budget, so that it can be picked now.
 """
 
 from collections.abc import Callable
@@ -52,8 +57,9 @@ class Marginals:
         variance: its latent variance, (n,).
         details: what the criterion's `describe` returned for these rows.
         floor: the least variance that can be trusted, where variances are lowered by subtraction, (n,), or None.
-        ceiling: the most variance that a row can have when it is picked, (n,), or None. It is finite for an exact copy
-            of earlier rows, whose turn comes only after those are observed.
+        ceiling: the most variance that a row can have when it is picked, (n,), or None. It is inf unless the row is
+            identical to some earlier rows of the pool. Ties go to the earliest row, so those copies are picked first,
+            and the ceiling is the variance that observing them would leave.
     """
 
     mean: Array
@@ -121,13 +127,13 @@ class Scorer:
         return rank_of(self.criterion, self.candidates(marginals, rows))
 
     def open_ranks(self, marginals: Marginals, rows: RowAttributes, picks: Picks, free: Array) -> Array:
-        """Return the rows' ranks, with −inf for those that `free` does not mark or that exceed the budget."""
+        """Return the rows' ranks, with −inf for the rows that are not open."""
         return as_ranks(self.ranks(marginals, rows), picks.open_rows(rows, free))
 
     def best_row(
         self, marginals: Marginals, rows: RowAttributes, picks: Picks, free: Array, axes: Axes
     ) -> tuple[BestRow, Array]:
-        """Return the best row that can be picked, and whether its rank is exact: its variance is above its floor."""
+        """Return the best open row, and whether its variance is at least its floor (True if there are no floors)."""
         best = BestRow.of(self.open_ranks(marginals, rows, picks, free), rows.ids, axes)
         if marginals.floor is None:
             return best, jnp.bool(True)
@@ -135,14 +141,20 @@ class Scorer:
         return best, max_over_devices(is_below_floor.astype(jnp.int32), axes) == 0
 
     def among(self, marginals: Marginals, rows: RowAttributes, is_open: Array, axes: Axes) -> "Scorer":
-        """Show the criterion the whole pool before a pick, if it asks to. These must be all the device's rows."""
+        """Return the scorer for the next pick, with the criterion updated by its `among`, which sees the whole pool.
+
+        Most criteria do not ask to see the pool, and are unchanged. These rows must be all of this device's rows.
+        """
         if not looks_at_all_rows(self.criterion):
             return self
         candidates, is_open = all_gather((self.candidates(marginals, rows), is_open), axes)
         return replace(self, criterion=among(self.criterion, candidates, is_open))
 
     def after(self, marginals: Marginals, row: RowAttributes, is_picked: Array) -> "Scorer":
-        """Tell the criterion of one row, if it `is_picked`. The marginals are those from before the pick."""
+        """Return the scorer with the criterion updated for one row's being picked, or unchanged unless `is_picked`.
+
+        The marginals are that row's, from before the pick.
+        """
         return replace(self, criterion=after_pick(self.criterion, self.candidates(marginals, row), is_picked))
 
 
@@ -168,7 +180,7 @@ def scorer_for(job: SelectionJob, level: Array, noise: Array, marginals_at: Call
 def scorer_among(
     scorer: Scorer, marginals: Marginals, rows: RowAttributes, picks: Picks, free: Array, *, axes: Axes
 ) -> Scorer:
-    """Return the scorer for the next pick, once its criterion has seen the whole pool and which rows can be picked."""
+    """Return the scorer for the next pick, as `Scorer.among` does, working out which free rows are open."""
     return scorer.among(marginals, rows, picks.open_rows(rows, free), axes)
 
 
@@ -202,5 +214,5 @@ class MarginalLookahead(Generic[MomentsT]):
 
 
 def _scores_of_pool(scorer: Scorer, marginals: Marginals, rows: RowAttributes, eligible: Array, *, axes: Axes) -> Array:
-    """Return the score of each of the device's rows, once the criterion has seen the whole pool."""
+    """Return the score of each of the device's rows. The criterion first sees the whole pool, if it asks to."""
     return scorer.among(marginals, rows, eligible, axes).scores(marginals, rows)

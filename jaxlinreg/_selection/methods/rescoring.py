@@ -4,8 +4,10 @@ Nothing is known of how such a function responds to a pick, so there is no short
 takes the best row, and conditions the belief on that row with its predicted label. The mean then stays, and the
 belief's Cholesky factor takes in one row. The function is handed a real `Posterior` or `Process` every time.
 
-A *lookahead* holds that belief. A row is *bad* if its features φ are not finite. It is *free* if the mask, the earlier
-picks and the quotas allow it, and *open* if it also fits the budget. Its *rank* is its score per unit cost.
+A *lookahead* holds that belief. Its model's `beta` is 1 / the noise variance. A row is *bad* if its
+features φ are not finite, and otherwise *good*. It is *free* if the mask, the earlier picks and the quotas allow it,
+and *open* if it also fits the budget. Its *rank* is no ordinal, but its score per unit cost. `rows` holds rows'
+attributes, such as their indices and costs.
 """
 
 import abc
@@ -47,7 +49,7 @@ class _FunctionLookahead(abc.ABC):
 
     @abc.abstractmethod
     def check_factor(self, status: Status) -> Status:
-        """Add to the status any fault in the belief's factor, and its condition number."""
+        """Add to the status any fault in the belief's Cholesky factor, and that factor's condition number."""
 
     def score_pool(self, problem: PoolProblem, status: Status) -> tuple[Array, Status]:
         return _score_rows(problem, self, problem.eligible, status)
@@ -105,6 +107,7 @@ class _FunctionOfProcess(_FunctionLookahead):
             pending = Pending(jnp.nan_to_num(first_row.x, posinf=0, neginf=0), jnp.zeros(len(first_row), bool))
         is_bad = pending.is_real & ~jnp.isfinite(space.squared_lengths(space.features(pending.x)))
         slots = Slots(view.n_slots + len(pending.x) + job.capacity, has_room=True)
+        # The buffers get room for the pending rows and all the picks. Padding is observed with zero precision.
         process, later_status = view.with_predicted_labels(pending.x, pending.is_real * view.model.beta, slots)
         status = Status.clean(space.dtype).flag_row(first_flagged(is_bad), Fault.INPUT_ROW).then(later_status)
         return cls(process, space, status), status
@@ -160,7 +163,10 @@ class RescoringProcessMethod(_RescoringMethod):
 def _score_rows(
     problem: PoolProblem, lookahead: _FunctionLookahead, free: Array, status: Status
 ) -> tuple[Array, Status]:
-    """Score the whole pool in one pass, and flag the first free row that is bad or whose score is NaN."""
+    """Score the whole pool in one pass, and flag the first free row that is bad or whose score is NaN.
+
+    Before any pick, the free rows are the *eligible* ones, which the caller's mask allows.
+    """
     scores, squared_lengths = problem.pool.map(_call_criterion, (problem.job, lookahead), unchunked=True)
     return scores, problem.pool.call(_flag_bad_scores, status, problem.rows, free, scores, squared_lengths)
 
@@ -174,9 +180,9 @@ def _call_criterion(shared: tuple[SelectionJob, _FunctionLookahead], chunk: Chun
     x = job.cast_inputs(chunk.x, chunk.space.dtype)
     # The function gets all the rows at once, but their features are still computed a part at a time.
     squared_lengths = HeldPool(chunk.x, chunk.space, phi=chunk.kept_features).map(_squared_lengths, None)
-    is_sound = jnp.isfinite(squared_lengths).reshape(-1, *[1] * (x.ndim - 1))
-    sound_x = jnp.where(is_sound, x, x[is_sound.argmax()])
-    scores = jnp.asarray(call_traceable(job.criterion.fn, lookahead.belief, sound_x))
+    is_good = jnp.isfinite(squared_lengths).reshape(-1, *[1] * (x.ndim - 1))
+    good_x = jnp.where(is_good, x, x[is_good.argmax()])
+    scores = jnp.asarray(call_traceable(job.criterion.fn, lookahead.belief, good_x))
     if scores.shape != (len(x),):
         raise ValueError(f"Expected the criterion to return one score per row, shape ({len(x)},); got {scores.shape}.")
     return scores.astype(chunk.space.dtype), squared_lengths
@@ -210,14 +216,14 @@ def _best_on_this_device(picks: Picks, rows: RowAttributes, free: Array, scores:
 
 
 def _pick_best(
-    picks: Picks, lookahead: _FunctionLookahead, held: HeldPool, best: _ScoredRows, *, axes: Axes
+    picks: Picks, lookahead: _FunctionLookahead, own_row: HeldPool, best: _ScoredRows, *, axes: Axes
 ) -> tuple[Picks, _FunctionLookahead]:
-    """Pick the best of every device's best row, and observe it. `held` holds this device's best row."""
+    """Pick the best of every device's best row, and observe it. `own_row` is a pool of this device's best row."""
     rows, scores, ranks = all_gather(best, axes)
     position = rows.position_of(BestRow.of(ranks, rows.ids).index)
     noise_precision = 1 / rows.noise_variances(1 / lookahead.belief.model.beta)[position]
     picks = picks.extended(rows_at(rows, position[None]), scores[position[None]], jnp.int32(1))
-    return picks, lookahead.observing(held.gathered_features()[position], noise_precision)
+    return picks, lookahead.observing(own_row.gathered_features()[position], noise_precision)
 
 
 def _check_last_factor(lookahead: _FunctionLookahead, status: Status) -> Status:

@@ -1,9 +1,9 @@
 """Thompson sampling (Thompson, 1933): make k draws of the weights, and let each in turn take its best free row.
 
-A row's *value* under a draw w is φ·w, for its m features φ. A row is *free* if the mask, the earlier picks and the
-quotas allow it. Picks do not change the draws, but an earlier pick can take the row that a later draw wants, or fill
-the quota of that row's group. Holding every row's value under every draw would take too much memory. So each round
-guesses and then checks:
+A row's *value* under a draw w is φ·w, for its m features φ, or −φ·w if the criterion minimises. A row is *free* if the
+mask, the earlier picks and the quotas allow it. Picks do not change the draws, but an earlier pick can take the row
+that a later draw wants, or fill the quota of that row's group. Holding every row's value under every draw would take
+too much memory. So each round guesses and then checks:
 
 1. A shortlist of promising rows *proposes* a row for every draw that is not yet settled, as if there were no other
    rows.
@@ -11,7 +11,11 @@ guesses and then checks:
 3. The proposals before the first miss are *settled*. They are exactly the picks that the whole pool would give.
 
 Each row has a *priority* for the next shortlist, which is how near it came to beating some proposal. So a few passes
-usually settle every draw. Values are compared without the part that constant features give to all rows alike.
+usually settle every draw.
+
+A *constant* feature, such as an intercept, is the same in every row, and `constants.values` has its value, with zero
+for the other features. Its part of a row's value would round the differences between rows away, so it is left out until
+the end. A `rank` here is just a value or a priority. `rows` holds rows' attributes, such as their indices and groups.
 """
 
 from typing import NamedTuple
@@ -80,11 +84,12 @@ class ThompsonMethod(Method):
         draws = pool.call(_draw_weights, job, weights, count=job.capacity)
         priorities = pool.map(_first_priorities, (job, weights, constants))
         status = pool.call(flag_bad_rows, weights.status, rows, problem.eligible, priorities)
+        # With a share of 0, the plan gives its least size for a shortlist, which does not grow with the pool.
         least_size = pool.proposing_size(replace(plan, proposing_share=0))
         size = min(max(least_size, _ROWS_PER_DRAW * job.capacity), len(pool))
 
         def pick(state: LoopState[Array]) -> LoopState[Array]:
-            shortlist = pool.call(_draw_shortlist, state, rows, size=size)
+            shortlist = pool.call(_choose_shortlist, state, rows, size=size)
             arguments = pool.take(shortlist.positions), shortlist.rows, shortlist.free, draws, constants, state.picks
             proposed = pool.call_moderate(_propose_for_all_draws, *arguments, plan=plan)
             if size == len(pool):
@@ -118,8 +123,8 @@ def _first_priorities(shared: tuple[SelectionJob, WeightsGivenPending, ConstantF
     return _sign(job) * mean + _PRIORITY_DEVIATIONS * jnp.sqrt(weights.root.variances(chunk.phi))
 
 
-def _draw_shortlist(state: LoopState[Array], rows: RowAttributes, *, size: int) -> ProposingShortlist:
-    """Draw the free rows of the highest priority."""
+def _choose_shortlist(state: LoopState[Array], rows: RowAttributes, *, size: int) -> ProposingShortlist:
+    """Choose the free rows of the highest priority, which is what `state.method_state` holds."""
     return ProposingShortlist.of(as_ranks(state.method_state, state.free), rows, state.free, size)
 
 
@@ -134,7 +139,10 @@ def _propose_for_all_draws(
     axes: Axes,
     plan: BlockPlan,
 ) -> Picks:
-    """Complete the picks from the shortlist alone. A draw that finds no free row gets a score of −inf."""
+    """Return the settled `picks`, followed by a proposal from the shortlist for each remaining draw.
+
+    `rows` and `free` are the shortlist's. A draw that finds no free row gets a score of −inf.
+    """
     phi = shortlist.gathered_features() - constants.values
     rows, free = all_gather((rows, free), axes)
     draws = jnp.pad(draws, ((0, SPARE_ROWS), (0, 0)))
@@ -159,7 +167,14 @@ def _propose_for_all_draws(
 
 
 class _DrawProposals(NamedTuple):
-    """The draws, (k, m), the constant features, and a row for each draw. The first `n_settled` rows are final picks."""
+    """What a pass tests the pool against.
+
+    Attributes:
+        draws: the draws of the weights, (k, m).
+        constants: the constant features.
+        picks: a row for each draw. The first `n_settled` are final picks, and the rest are proposals.
+        n_settled: how many draws are settled.
+    """
 
     draws: Array
     constants: ConstantFeatures
@@ -186,12 +201,15 @@ def _find_misses(proposals: _DrawProposals, chunk: Chunk, rows: RowAttributes, f
     """Test the proposals against a chunk of rows. Only free rows outside the shortlist can cause a miss."""
     draws, constants, proposed, n_settled = proposals
     n_draws = len(draws)
-    numbers = jnp.arange(n_draws, dtype=jnp.int32)
+    draw_numbers = jnp.arange(n_draws, dtype=jnp.int32)
     values = dot(chunk.phi - constants.values, draws.T)
     best_rows = BestRow(proposed.scores[:n_draws], proposed.indices[:n_draws])
-    is_unsettled = numbers >= n_settled
-    is_open = free_outside[:, None] & is_unsettled & (numbers <= proposed.last_pick_with_room(rows)[:, None])
-    first_miss = jnp.where(is_open & BestRow(values, rows.ids[:, None]).beats(best_rows), numbers, n_draws).min(1)
+    is_unsettled = draw_numbers >= n_settled
+    # A row can contest a draw only while its group's quota has room.
+    can_contest = free_outside[:, None] & is_unsettled & (draw_numbers <= proposed.last_pick_with_room(rows)[:, None])
+    first_miss = jnp.where(
+        can_contest & BestRow(values, rows.ids[:, None]).beats(best_rows), draw_numbers, n_draws
+    ).min(1)
     margin = jnp.where(is_unsettled & best_rows.exists, values - best_rows.rank, -jnp.inf).max(1)
     return _DrawMisses(first_miss, jnp.take_along_axis(values, first_miss[:, None], 1, mode="clip")[:, 0], margin)
 
@@ -212,7 +230,8 @@ def _settle_before_first_miss(
     """Return the picks before the first miss on any device, and each row's priority for the next shortlist."""
     first_miss = min_over_devices(misses.first_miss.min(), axes)
     # The row that the first missed draw wants must be on the next shortlist, so that every round gains a pick. The
-    # proposed rows should be too. So both get priorities above every margin.
+    # proposed rows should be too. So both get priorities above every margin, and the wanted row gets the highest. The
+    # factors 2 and 4 serve only to keep that order, and the 1 keeps it if every margin is 0.
     wanted = BestRow.of(jnp.where(misses.first_miss == first_miss, misses.value, -jnp.inf), rows.ids, axes)
     is_proposed = ~proposed.unpicked(rows, jnp.ones(len(rows.ids), bool))
     largest_margin = jnp.abs(jnp.where(jnp.isfinite(misses.margin), misses.margin, 0)).max()

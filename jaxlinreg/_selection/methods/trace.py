@@ -2,12 +2,19 @@
 
 S is the weights' covariance. B is the identity for `AOptimal`, and the weighted mean of φφᵀ over the target inputs for
 `IOptimal`. A *root* is a matrix W with S = WWᵀ, which *whitens* φ to Wᵀφ, and a *weighting* is WᵀBW. A row with the
-features φ scores the fall in trace(BS) that its label would bring, summed over the outputs:
+features φ scores the fall in trace(BS) that its label would bring:
 
     g / (noise + v),  with the *variance* v = φᵀSφ and the *numerator* g = φᵀSBSφ.
 
-Together v and g are the row's *terms*. Its score can rise after a pick, so old scores bound nothing. Instead, each
-round guesses and then checks, by the steps in `trace_blocks`:
+Together v and g are the row's *terms*. Rows are compared by *rank*, which is no ordinal but the score per unit cost.
+
+A belief may predict several quantities, or *outputs*, each with its own weights. A row's score is then the sum of its
+scores for the outputs. To make those comparable, each output's g includes a *multiplier*, 1 / (trace(BS) + noise) from
+before the first pick. In the code, an `output` is the `TraceOutput` that holds one output's *state*: its root, its
+weighting, its multiplier and its record of the picks.
+
+A row's score can rise after a pick, so old scores bound nothing. Instead, each round guesses and then checks, by the
+steps in `trace_blocks`:
 
 1. A shortlist of the best rows *proposes* a block (a short series) of picks, as if there were no other rows.
 2. One pass finds every other row's score at every step of the block. A *miss* is a step at which some row beats the
@@ -62,11 +69,13 @@ _Outputs = tuple[TraceOutput, ...]
 class _TraceLookahead:
     """The `Lookahead` of a trace criterion.
 
+    It has two modes. One that *only scores* has `whiteners`, which are quick but need roots that have had no update.
+    One that *also picks*, by `after_picking`, has `n_picks` instead.
+
     Attributes:
-        outputs: each output's root and weighting.
-        whiteners: for each output, a quicker way to whiten the features during a pass over the pool, or None if the
-            roots are to observe picks.
-        n_picks: how many picks the roots have observed, or None if they are to observe none.
+        outputs: each output's state.
+        whiteners: a function for each output that whitens the pool's features, or None if the lookahead also picks.
+        n_picks: how many picks the roots have observed, or None if the lookahead only scores.
     """
 
     outputs: _Outputs
@@ -86,6 +95,7 @@ class _TraceLookahead:
         return pool.call(_scores_from_terms, self.outputs, terms, rows), status
 
     def ranks(self, job: SelectionJob, chunk: Chunk) -> Array:
+        # These rows have no costs, so their ranks are just their scores.
         return _scores_from_terms(self.outputs, self.terms(chunk), RowAttributes.plain(len(chunk.x)))
 
     def after_picking(self, job: SelectionJob, chunk: Chunk) -> tuple["_TraceLookahead", Array]:
@@ -127,15 +137,16 @@ class TraceMethod(Method):
         pool, rows = problem.pool, problem.rows
         plan = plan.for_proposals(len(pool), pool.space.m)
         first_outputs, status = _first_outputs(problem, plan.block_size)
-        passes = UnmixedPool.of(pool)
-        # A basis's matrix folds into a block's downdates whatever the root, but into a root only if that is dense.
+        unmixed_pool = UnmixedPool.of(pool)
+        # A pass can skip a `Factored` basis's constant matrix, if that is folded (multiplied) into whatever multiplies
+        # the features. Testing a block always allows that. Whitening allows it only if the roots are dense.
         are_dense = all(isinstance(output.root, DenseRoot) for output in first_outputs)
-        whitening_passes = passes if are_dense else UnmixedPool(pool)
+        pool_to_whiten = unmixed_pool if are_dense else UnmixedPool(pool)
 
         def one_epoch(state: LoopState[_Outputs]) -> LoopState[_Outputs]:
             outputs, status = pool.call(_with_fresh_roots, state.method_state, first_outputs, state.status)
-            lookahead, status = _fresh_lookahead(problem, whitening_passes, outputs, status)
-            terms = whitening_passes.pool.map(_TraceLookahead.terms, lookahead)
+            lookahead, status = _fresh_lookahead(problem, pool_to_whiten, outputs, status)
+            terms = pool_to_whiten.pool.map(_TraceLookahead.terms, lookahead)
             status, largest_ratios = pool.call(_inspect_fresh_terms, status, rows, state.free, terms)
             n_copies = None
             if pool.proposing_size(plan) < len(pool):
@@ -143,7 +154,7 @@ class TraceMethod(Method):
 
             epoch = _TraceEpoch(lookahead.outputs, terms, terms, as_leaf(True))
             inner = LoopState(state.picks, state.free, epoch, status, pool.call(_has_no_fault, status))
-            inner = run_rounds(pool, rows, inner, _EpochRound(problem, plan, passes, largest_ratios, n_copies))
+            inner = run_rounds(pool, rows, inner, _EpochRound(problem, plan, unmixed_pool, largest_ratios, n_copies))
             outputs = tuple(replace(output, weighting=None) for output in inner.method_state.outputs)
             return replace(state, picks=inner.picks, method_state=outputs, status=status)
 
@@ -152,7 +163,11 @@ class TraceMethod(Method):
 
 
 def _first_outputs(problem: PoolProblem, block_size: int) -> tuple[_Outputs, Status]:
-    """Return each output given the pending rows, with no weighting yet, and buffers for blocks of this size."""
+    """Return each output's state given the pending rows, with its multiplier but no weighting yet.
+
+    The roots have room for blocks of `block_size` picks, which is 0 if there will be none. A lone output keeps the
+    multiplier 1.
+    """
     pool, job = problem.pool, problem.job
     weights = tuple(pool.call(observe_pending, given_labels, job.pending) for given_labels in problem.weight_beliefs)
     outputs, status = pool.call(_side_by_side, weights, capacity=job.capacity, block_size=block_size)
@@ -166,7 +181,7 @@ def _first_outputs(problem: PoolProblem, block_size: int) -> tuple[_Outputs, Sta
 def _side_by_side(
     weights: tuple[WeightsGivenPending, ...], *, capacity: int, block_size: int
 ) -> tuple[_Outputs, Status]:
-    """Give each output its columns of the pool's features and room for the picks, and combine their statuses."""
+    """Make each output's state, with its columns of the pool's features and room for the picks. Merge the statuses."""
     outputs = []
     edges = itertools.accumulate((len(gaussian.mean) for gaussian in weights), initial=0)
     for gaussian, (start, stop) in zip(weights, itertools.pairwise(edges), strict=True):
@@ -184,18 +199,19 @@ def _with_multiplier(output: TraceOutput, weighting: Weighting) -> TraceOutput:
 
 
 def _fresh_lookahead(
-    problem: PoolProblem, passes: UnmixedPool, outputs: _Outputs, status: Status
+    problem: PoolProblem, unmixed_pool: UnmixedPool, outputs: _Outputs, status: Status
 ) -> tuple[_TraceLookahead, Status]:
-    """Compute the outputs' weightings, and return a lookahead that takes the features of `passes`.
+    """Compute the outputs' weightings, and return a lookahead that only scores, from the features of `unmixed_pool`.
 
-    The roots must be fresh: they must have had no update since they were computed from a factor.
+    Those features are the ordinary ones if it has no basis. The roots must be fresh: they must have had no update since
+    they were computed from a factor.
     """
-    pool = passes.pool
+    pool = unmixed_pool.pool
     weighted_outputs, pool_whiteners = [], []
     for output in outputs:
         whitener = pool_whitener = OutputWhitener(output.root, output.start, output.stop)
-        if passes.basis is not None:
-            pool_whitener = pool.call(_whitener_of_unmixed, output, passes.basis, m=pool.space.m)
+        if unmixed_pool.basis is not None:
+            pool_whitener = pool.call(_whitener_of_unmixed, output, unmixed_pool.basis, m=pool.space.m)
         weighting, status = weighting_for(problem.job.criterion, pool, whitener, status, pool_whitener)
         weighted_outputs.append(replace(output, weighting=weighting))
         pool_whiteners.append(pool_whitener)
@@ -221,7 +237,7 @@ def _with_fresh_roots(outputs: _Outputs, first_outputs: _Outputs, status: Status
 def _inspect_fresh_terms(
     status: Status, rows: RowAttributes, free: Array, terms: TraceTerms, *, axes: Axes
 ) -> tuple[Status, Array]:
-    """Flag a free row whose terms are not finite. Return the status, and each output's largest g / v."""
+    """Flag a free row whose terms are not finite. Return the status, and each output's largest g / v of a free row."""
     ratios = jnp.where(free[:, None] & (terms.variance > 0), terms.numerator / terms.variance, 0)
     return _flag_bad_terms(status, rows, free, terms, axes=axes), max_over_devices(ratios.max(0), axes)
 
@@ -236,7 +252,7 @@ class _TraceEpoch:
     """The method's state within an epoch.
 
     Attributes:
-        outputs: each output, given the picks so far.
+        outputs: each output's state, given the picks so far.
         terms: the terms of the pool's rows, given those picks.
         fresh_terms: their terms at the start of the epoch, which set the size of the rounding errors.
         is_fresh: whether nothing has been picked since that start.
@@ -253,7 +269,7 @@ class _AcceptedProposals(NamedTuple):
 
     Attributes:
         picks: all the picks, with the accepted proposals.
-        outputs: each output, given those picks.
+        outputs: each output's state, given those picks.
         n_accepted: how many proposals were accepted.
         needs_new_terms: whether the epoch goes on although some proposals were rejected. The terms that were computed
             for the whole block are then wrong.
@@ -274,8 +290,11 @@ class _EpochRound:
     Attributes:
         problem: the request and its pool.
         plan: the sizes of the block and the shortlist.
-        passes: the pool, with unmixed features if those make a pass cheaper. See `UnmixedPool`.
-        largest_ratios: each output's largest g / v at the start of the epoch.
+        passes: the pool to make passes over. Its features skip a `Factored` basis's constant matrix, if `passes.basis`
+            is not None. See `UnmixedPool`.
+        largest_ratios: each output's largest g / v over the free rows at the start of the epoch, (outputs,). It
+            measures the size of the weighting, and so of its rounding errors. A proposal whose own g / v is far smaller
+            cannot be trusted.
         n_copies: how many exact copies of each row come before it, or None if that was not worth counting.
     """
 
@@ -303,7 +322,7 @@ class _EpochRound:
     def _propose(
         self, state: LoopState[_TraceEpoch], positions: Array, rows: RowAttributes, free: Array
     ) -> ProposedBlock:
-        """Propose a block from the shortlist at these positions, which has these rows."""
+        """Propose a block from the shortlist at these positions of the pool. `rows` and `free` are the shortlist's."""
         pool = self.problem.pool
         arguments = state.picks, state.method_state.outputs, self.largest_ratios, self.passes.basis
         return pool.call_moderate(propose_block, *arguments, pool.take(positions), rows, free, plan=self.plan)
@@ -313,6 +332,7 @@ class _EpochRound:
     ) -> tuple[_AcceptedProposals, TraceTerms]:
         """Test the block against the rows outside its shortlist. Return what is accepted, and the terms after that."""
         pool, epoch = self.problem.pool, state.method_state
+        # For each proposal and each output, the pass holds two products for a row, from which its v and g fall.
         row_size = 2 * self.plan.block_size * len(block.updates)
         misses, terms_after_all = self.passes.pool.map(
             find_misses, block, epoch.terms, epoch.fresh_terms, self.problem.rows, free_outside, row_size=row_size
@@ -335,7 +355,8 @@ def _draw_shortlist(
     noise = noise_by_output(epoch.outputs, rows)
     ranks = epoch.terms.ranks(noise, rows.effective_cost, state.picks.open_rows(rows, state.free))
     if n_copies is not None:
-        # A copy is picked only after the copies before it, so demote it. The best row keeps its rank.
+        # A copy is picked only after the copies before it, so demote it. The divisor is only a rule of thumb, by which
+        # two earlier copies halve a rank. The best row keeps its rank.
         ranks = jnp.where(rows.ids == BestRow.of(ranks, rows.ids).index, ranks, ranks / (1 + n_copies / 2))
     return ProposingShortlist.of(ranks, rows, state.free, size)
 
@@ -345,8 +366,11 @@ def _accept_proposals(
 ) -> _AcceptedProposals:
     """Accept the proposals before the first miss on any device, or all of them if there was nothing to test.
 
-    The epoch ends if rounding left that miss in doubt, or if every proposal was accepted but they did not fill a block,
-    or if no more picks are wanted.
+    The first proposal is accepted even if it is a miss, unless that miss is in doubt and the terms are no longer fresh.
+    A miss is *in doubt* if rounding errors could have decided it.
+
+    The epoch ends if the first miss is in doubt, or if every proposal was accepted but they did not fill a block, or if
+    no more picks are wanted.
     """
     block_size = len(block.scores)
     n_proposed = block.best_rows.exists.sum(dtype=jnp.int32)

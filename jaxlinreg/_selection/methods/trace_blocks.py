@@ -1,9 +1,10 @@
 """One block of picks for a trace criterion: propose it from a shortlist, and test it against the rest of the pool.
 
-A row scores g / (noise + v), summed over the outputs. Its m features φ are *whitened* to z = Wᵀφ, where the *root* W
-satisfies WWᵀ = the weights' covariance. The *variance* is v = zᵀPz and the *numerator* is g = zᵀPMPz. Here M is the
-criterion's *weighting*, the matrix that `trace_weighting` defines, and P is the weights' covariance in the whitened
-coordinates, which is the identity at the start of the block. Together v and g are the row's *terms*.
+A row scores g / (noise + v), summed over the *outputs*, the quantities that the belief predicts. For each output, the
+row's m features φ are *whitened* to z = Wᵀφ, where the *root* W satisfies WWᵀ = the weights' covariance. The *variance*
+is v = zᵀPz and the *numerator* is g = zᵀPMPz. Here M is the criterion's *weighting*, the matrix that `trace_weighting`
+defines, times the output's `multiplier`. P is the weights' covariance in the whitened coordinates, which is the
+identity at the start of the block. Together v and g are the row's *terms*.
 
 A pick turns P into P − uuᵀ, where u is its *downdate*. That lowers every row's v by (z·u)², and its g by (z·u)(z·q),
 where q = 2PMu − (uᵀMu)u is the pick's *numerator downdate*. So one matrix product with a block's u and q gives every
@@ -12,8 +13,9 @@ row's score at every step of the block.
 Those subtractions lose digits. A row is *in doubt* when its rounding errors could decide whether it beats a proposal.
 
 A block has b steps, and a *pass* visits all n rows of the pool. A row is *free* if the mask, the earlier picks and the
-quotas allow it, and *open* if it also fits the budget. Its *rank* is its score per unit cost, or −inf if it is not
-open.
+quotas allow it, and *open* if it also fits the budget. Its *rank* is no ordinal, but its score per unit cost, or −inf
+if it is not open. `rows` holds rows' attributes, such as their indices and costs. An `output` is a `TraceOutput`, one
+output's state.
 """
 
 from collections.abc import Sequence
@@ -53,11 +55,11 @@ class TraceTerms:
         return TraceTerms(self.variance - fall.variance, self.numerator - fall.numerator)
 
     def scores(self, noise: Array) -> Array:
-        """Return g / (noise + v), summed over the outputs."""
+        """Return g / (noise + v), summed over the outputs. A term that rounding has made negative counts as 0."""
         return (jnp.maximum(self.numerator, 0) / (noise + jnp.maximum(self.variance, 0))).sum(1)
 
     def ranks(self, noise: Array, cost: Array | None, is_open: Array) -> Array:
-        """Return the scores per cost, with −inf for the rows that are not open."""
+        """Return the scores, divided by the costs if there are any, with −inf for the rows that are not open."""
         scores = self.scores(noise)
         return as_ranks(scores if cost is None else scores / cost, is_open)
 
@@ -69,8 +71,8 @@ class ProposedUpdate:
     Attributes:
         root_update: the update to the output's root, in whitened coordinates.
         downdates: the vectors Wu, which multiply features φ as u multiplies z, (b, m).
-        vectors_for_pass: the vectors Wu and then Wq, with the basis's matrix multiplied in if the pass uses the unmixed
-            features of an `UnmixedPool`, (2b, m).
+        vectors_for_pass: the b vectors Wu and then the b vectors Wq, (2b, m). If the pass skips a `Factored` basis's
+            constant matrix, as an `UnmixedPool` does, that matrix is multiplied into them.
         observed: each proposal's features / its noise's standard deviation, (b, m).
         start: the first of the output's columns among the pool's features.
         stop: the column after its last.
@@ -94,7 +96,8 @@ class TraceOutput:
         observed: each pick's features / its noise's standard deviation, from which the root is recomputed, (capacity +
             SPARE_ROWS, m).
         noise: the model's noise variance.
-        multiplier: what the output's numerators are multiplied by, to be comparable with those of the other outputs.
+        multiplier: what the output's numerators are multiplied by, to be comparable with those of the other outputs. It
+            is 1 for a lone output.
         start: the first of the output's columns among the pool's features.
         stop: the column after its last.
     """
@@ -111,14 +114,15 @@ class TraceOutput:
         """Return this output's part of the pool's features, whitened."""
         return self.root.whiten(phi[:, self.start : self.stop])
 
-    def for_unmixed_features(self, basis: Factored | None, columns: Array, m: int) -> Array:
-        """Return C such that (this output's unmixed features) · C = (its ordinary features) · `columns`.
+    def for_unmixed_features(self, basis: Factored | None, matrix: Array, m: int) -> Array:
+        """Return C such that (this output's unmixed features) · C = (its ordinary features) · `matrix`.
 
-        The pool has m features. The basis's matrix acts only on the trailing ones, so only the last output is affected.
+        The *unmixed* features skip the basis's constant matrix. That acts only on the tail of the pool's m features, so
+        C is just `matrix` for every output but the last, or if there is no basis.
         """
         if basis is None or self.stop < m:
-            return columns
-        return absorb_whitening(basis, columns)
+            return matrix
+        return absorb_whitening(basis, matrix)
 
     def after(self, proposed: ProposedUpdate, n_accepted: Array, n_earlier: Array) -> "TraceOutput":
         """Observe the first `n_accepted` proposals of a block, which come after `n_earlier` picks."""
@@ -149,7 +153,11 @@ def terms_of(outputs: Sequence[TraceOutput], whitened: Sequence[Array]) -> Trace
 def _rows_in_doubt(
     fresh: TraceTerms, current: TraceTerms, noise: Array, cost: Array | None, ranks: Array, best_rank: Array
 ) -> Array:
-    """Mark the open rows whose terms have fallen so far from the fresh ones that rounding could make them the best."""
+    """Mark the open rows whose terms have fallen so far from the fresh ones that rounding could make them the best.
+
+    `fresh` has the rows' terms from before any subtraction. `ranks` are from the `current` terms, and `best_rank` is
+    the proposal's.
+    """
     score_to_beat = jnp.broadcast_to(best_rank if cost is None else best_rank * cost, ranks.shape)
     # Errors in g and v of the size of their fresh values would move a score near the best by this much.
     sensitivity = (fresh.numerator + score_to_beat[:, None] * fresh.variance) / (
@@ -172,7 +180,7 @@ class ProposedBlock:
         budget_left: what could be spent before each, (b,).
         picks: all the picks, if every proposal were accepted.
         n_earlier: how many of those came before the block, and are certain.
-        noise: each output's noise variance.
+        noise: the model's noise variance for each output, before any row's own noise scale, (outputs,).
         updates: what the proposals would do to each output.
         has_counted_loops: whether to avoid branches that depend on the data, as on a GPU.
     """
@@ -239,8 +247,11 @@ def propose_block(
 ) -> ProposedBlock:
     """Pick greedily inside a shortlist, whose terms are computed afresh, until the block is full or a pick is in doubt.
 
-    `largest_ratios` has each output's largest g / v when its weighting was computed, which sets the size of that
-    weighting's rounding errors. `basis` is that of the `UnmixedPool` on which the block will be tested.
+    It also stops if no more picks are wanted or possible. `rows` and `free` are the shortlist's.
+
+    `largest_ratios` has each output's largest g / v over the pool's free rows when its weighting was computed, which
+    sets the size of that weighting's rounding errors. `basis` is that of the `UnmixedPool` on which the block will be
+    tested, or None if the test will use the ordinary features.
     """
     phi = shortlist.gathered_features()
     rows, free = all_gather((rows, free), axes)
@@ -255,6 +266,7 @@ def propose_block(
         position = rows.position_of(best.index)
         row_terms = rows_at(state.terms, position[None])
         is_accurate = ~_rows_in_doubt(fresh, state.terms, noise, rows.effective_cost, ranks, best.rank).any()
+        # The weighting's errors put g out in proportion to (largest ratio × v), so g must not be far below that.
         is_accurate &= (
             row_terms.numerator.sum() * allowed_fall(phi.dtype) >= (largest_ratios * row_terms.variance).sum()
         )
@@ -327,7 +339,7 @@ def _observe_proposal(
 
 
 def _numerator_downdate(output: TraceOutput, earlier: Array, u: Array) -> Array:
-    """Return q = 2PMu − (uᵀMu)u, where P = I − earlierᵀearlier allows for the block's earlier downdates."""
+    """Return q = 2PMu − (uᵀMu)u, where P = I − EᵀE, and the rows of E = `earlier` are the earlier downdates."""
     weighted = output.multiplier * output.weighting.times(output.root, u)
     return 2 * (weighted - dot(dot(earlier, weighted), earlier)) - dot(u, weighted) * u
 
@@ -354,7 +366,7 @@ class Misses:
 
     Attributes:
         first_miss: the number of the first proposal that the row beats, or might beat.
-        first_doubt: the number of the first at which the row is in doubt.
+        first_doubt: the number of the first proposal at which the row is in doubt.
     """
 
     first_miss: Array
@@ -373,6 +385,7 @@ def find_misses(
     best_rows = block.best_rows
     block_size = len(best_rows.rank)
     final = terms.minus(TraceTerms(falls.variance.sum(2), falls.numerator.sum(2)))
+    # The second factor is each row's own noise scale, its noise variance if the model's were 1.
     noise = block.noise * rows.noise_variances(jnp.ones((), block.noise.dtype))[:, None]
 
     def test_every_step() -> Misses:
@@ -381,6 +394,7 @@ def find_misses(
     if block.has_counted_loops:
         return test_every_step(), final
     # Most chunks have no row that comes near even the weakest proposal, by a bound on its rank over the whole block.
+    # To be safe, the bound allows for twice the rounding error that `_rows_in_doubt` does.
     slack = 2 * _ERROR_ULPS * jnp.finfo(noise.dtype).eps
     max_numerator = terms.numerator - jnp.minimum(falls.numerator, 0).sum(2) + slack * fresh.numerator
     min_variance = final.variance - slack * fresh.variance
@@ -408,6 +422,7 @@ def _misses_by_step(
         return jnp.where(best_rows.exists & flags, steps, len(steps)).min(1).astype(jnp.uint8)
 
     # From here on, every array over rows has a last axis for the steps.
+    # A row's group has room in its quota up to and including the pick with this number.
     last_pick_with_room = block.picks.last_pick_with_room(rows)[:, None]
     fresh, terms, noise, rows, free_outside = rows_at((fresh, terms, noise, rows, free_outside), (..., None))
     # A product with this strictly triangular matrix sums the falls over the earlier steps.
@@ -421,7 +436,7 @@ def _misses_by_step(
 
 
 def terms_after_accepted(shared: tuple[ProposedBlock, Array], chunk: Chunk, terms: TraceTerms) -> TraceTerms:
-    """Return a chunk's terms after the accepted proposals. `shared` has the block, and how many of them there are."""
+    """Return a chunk's terms after the accepted proposals. `shared` has the block, and how many were accepted."""
     block, n_accepted = shared
     falls = block.falls(chunk.phi)
     is_accepted = jnp.arange(len(block.scores), dtype=jnp.int32) < n_accepted

@@ -4,8 +4,10 @@ For `AOptimal`, B is the identity. For `IOptimal` it is the weighted mean of φ�
 variance is to be lowered, so that trace(BS) is their mean variance.
 
 With a root W such that S = WWᵀ, a row's features φ are *whitened* to z = Wᵀφ. A *weighting* is B in those coordinates,
-M = WᵀBW, which makes φᵀSBSφ equal to zᵀMz. It is held implicitly for B = I, as rows for fewer explicit targets than the
-m features, and otherwise as a matrix. In this file's names, `weights` are the targets' weights in the mean.
+M = WᵀBW, which makes φᵀSBSφ equal to zᵀMz. For B = I, M is never formed. If the criterion lists fewer targets than the
+m features, M is held as the whitened targets. Otherwise it is an m × m matrix.
+
+In this file's names, `weights` are how much each target counts in the mean, and never the model's weights.
 """
 
 from typing import Any, Protocol, Self
@@ -70,7 +72,10 @@ class _IdentityWeighting:
 
 @pytree
 class _LowRankWeighting:
-    """The weighting M = rowsᵀrows, for fewer targets than features. A row is a whitened target × √(weight / total)."""
+    """The weighting M = rowsᵀrows, for fewer targets than features.
+
+    Each of the `rows` is a whitened target × √(its weight / the sum of the weights), (targets, m).
+    """
 
     rows: Array
 
@@ -149,7 +154,10 @@ def _mean_over_targets(
 
 
 def _mean_over_pool(pool: Pool, whitener: OutputWhitener, weights: Array | None = None) -> _DenseWeighting:
-    """Return the weighted mean of zzᵀ over the rows whose features are finite, in one pass."""
+    """Return the weighted mean of zzᵀ over the rows whose features are finite, in one pass.
+
+    The pool holds the targets, whether or not they are the candidates. With no weights, they count equally.
+    """
     total, total_weight = pool.sum(_sum_outer_products, whitener, weights)
     return pool.call(_divide_by_weight, total, total_weight)
 
@@ -157,7 +165,10 @@ def _mean_over_pool(pool: Pool, whitener: OutputWhitener, weights: Array | None 
 def _sum_outer_products(
     whitener: OutputWhitener, chunk: Chunk, is_counted: Array, weights: Array | None
 ) -> tuple[Array, Array]:
-    """Return the weighted sum of zzᵀ over a chunk's finite rows, and the sum of their weights."""
+    """Return the weighted sum of zzᵀ over a chunk's finite rows, and the sum of their weights.
+
+    `is_counted` is False for padding, and for a row that another chunk has counted.
+    """
     is_used = is_counted & jnp.isfinite(lax.stop_gradient(chunk.phi)).all(1)
     z = whitener(jnp.where(is_used[:, None], chunk.phi, 0))
     if weights is None:
