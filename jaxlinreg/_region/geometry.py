@@ -6,6 +6,10 @@ Below, d is the number of inputs. Both classes give a search the same things:
   corners and midpoints between corners, where optimal designs for polynomial models tend to put their runs.
 - `nearest`: the projection onto the set, for projected gradient steps, and `longest_step`, a cap on their step size.
 - `moves`: the places to which a design's exchange algorithm may try moving one of its points.
+
+`Region` gives a polytope *limits*, which are linear inequalities, and perhaps a *mixture*, which is some inputs that
+must sum to a total. A *fixed* input is one whose low bound equals its high bound. `uniforms` are random numbers in [0,
+1).
 """
 
 import itertools
@@ -70,7 +74,7 @@ def _spread_in_cube(d: int, use_sobol: bool) -> np.ndarray:
 
 
 def _landmarks_of_cube(d: int) -> np.ndarray:
-    """Return the grid with levels 0, ½ and 1. If it is too large, return a sample that favours the ends."""
+    """Return the grid with levels 0, ½ and 1. For over 8 inputs, return a sample of it that favours 0 and 1."""
     if 3**d <= _MAX_LANDMARKS:
         return np.indices((3,) * d).reshape(d, -1).T / 2
     return np.random.RandomState(0).choice(3, (_MAX_LANDMARKS, d), p=[0.4, 0.2, 0.4]) / 2
@@ -126,6 +130,7 @@ class Polytope:
 
         def ascend(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             multipliers, previous = state
+            # This is Nesterov's schedule for the momentum.
             momentum = (step / (step + 3)).astype(in_plane.dtype)
             ahead = multipliers + momentum * (multipliers - previous)
             violations = dot(in_plane - dot(ahead, normals), normals.T) - offsets
@@ -140,14 +145,15 @@ class Polytope:
         directions = self.directions.astype(vectors.dtype)
         return dot(dot(vectors, directions.T), directions)
 
-    def _advance(self, points: Array, targets: Array) -> Array:
-        """Move points that are inside towards their targets, as far as the equations and the inequalities allow."""
-        steps = self._along_plane(targets - points)
+    def _advance(self, points: Array, destinations: Array) -> Array:
+        """Move points that are inside towards their destinations, as far as the equations and inequalities allow."""
+        steps = self._along_plane(destinations - points)
         normals = self.normals.astype(points.dtype)
         slack = self.offsets.astype(points.dtype) - dot(points, normals.T)
+        # `slack` is each point's distance from each face, and `approach` is how much of it the whole step would use.
         approach = dot(steps, normals.T)
-        never_blocks = approach <= 4 * jnp.finfo(approach.dtype).eps
-        allowed_shares = jnp.where(never_blocks, 1, slack.clip(0) / jnp.where(never_blocks, 1, approach))
+        is_harmless = approach <= 4 * jnp.finfo(approach.dtype).eps
+        allowed_shares = jnp.where(is_harmless, 1, slack.clip(0) / jnp.where(is_harmless, 1, approach))
         return points + steps * allowed_shares.min(-1, keepdims=True, initial=1)
 
 
@@ -197,7 +203,7 @@ def build_polytope(
 def _all_limits(
     d: int, limits: tuple[ArrayLike, ArrayLike] | None, mixture: Sequence[int], total: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Check the limits and the mixture, and return both as (a, b) for a·x ≤ b. The mixture's sum takes two rows."""
+    """Check any limits and mixture, and return them as (a, b) for a·x ≤ b. A mixture's sum takes two rows."""
     if limits is None:
         a, b = np.zeros((0, d)), np.zeros(0)
     else:

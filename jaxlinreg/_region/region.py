@@ -3,6 +3,9 @@
 Searches work in the unit cube, in which each input is scaled to be 0 at its low bound and 1 at its high bound. A Region
 converts to and from those coordinates, and `geometry` describes the set in them. Its underscored members are hidden
 from users, but `propose` and `design.continuous` use them.
+
+The *bounds* are the box's lows and highs, whereas the *limits* are the linear inequalities. A *fixed* input is one
+whose low equals its high. The *reference points* are the points of `spread`, and then those of `landmarks`.
 """
 
 from collections.abc import Sequence
@@ -70,7 +73,10 @@ class Region:
             assign(self, _geometry=build_polytope(unrounded, limits, mixture, total))
 
     def spread(self) -> np.ndarray:
-        """Return points that fill the region, (4096, d): a Sobol sequence in a box, and otherwise hit-and-run draws."""
+        """Return points that fill the region, (4096, d): a Sobol sequence in a plain box.
+
+        With limits or a mixture they are about uniform, from a random walk (hit-and-run sampling) with a fixed seed.
+        """
         return self._reference_on_host(use_sobol=True)[:SPREAD_POINTS]
 
     def landmarks(self) -> np.ndarray:

@@ -20,4 +20,9 @@ The path from `select` to a method:
 `score` takes the same path, and ends in `job.method.scores`. `propose.py` has no pool, and ascends the method's
 `Lookahead` by gradient steps. `job.py` defines these records and interfaces. `picks.py` keeps the picks, the budget
 and the quotas, `ranking.py` compares scores, and `plan.py` has the sizes for each kind of processor.
+
+Three words say whether a row can be picked, and each is narrower than the last. A row is *eligible* if the caller's
+mask allows it, *free* if no pick or quota has used it up either, and *open* if its cost also fits the remaining budget.
+A *rank* is not an ordinal, but a real number that sorts as the scores do. A variable `rows` is often a `RowAttributes`:
+the rows' indices, costs, noise scales and groups, without their inputs.
 """

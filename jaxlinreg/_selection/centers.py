@@ -3,6 +3,9 @@
 The features are Nyström's (Williams and Seeger, 2001), built on some inputs that are called *centres*. The covariance
 of two rows is exact if either row is a centre, and is only approximate far from every centre. So the centres are the
 labelled rows, a sample of the candidates, and a sample of any *targets*: the inputs whose variance `IOptimal` lowers.
+
+A row is *eligible* if `mask` is True there, or if there is no mask. `run_program(f, ..., work=0)` runs f under jit,
+with the quickest compilation.
 """
 
 import jax
@@ -21,7 +24,7 @@ from .._runtime.devices import Axes, all_gather, first_row_number, run_program, 
 from .._runtime.types import as_leaf
 from ..kernels._core import PreparedKernel
 
-# At least this many candidates become centres, if the pool has as many.
+# At least this many candidates are sampled as centres, unless the pool is smaller.
 _FEWEST_CANDIDATES = 512
 # A large batch gets more candidates as centres, until they and the labelled rows are this many.
 _MOST_CENTERS = 2048
@@ -56,9 +59,10 @@ def as_beliefs_over_weights(
 
 
 def _sample_rows(rows: Array | Source, mask: Array | None, count: int) -> Array:
-    """Return a fixed sample of up to `count` eligible rows, which does not depend on where the rows are stored.
+    """Return a fixed sample of up to `count` eligible rows, which is the same in memory, on disk or across devices.
 
-    If there are too few eligible rows, the sample repeats some.
+    The sample has `count` rows, or the padded number of all the rows if that is less. If too few rows are eligible, it
+    repeats some.
     """
     n = rows.shape[0]
     count = min(count, padded_size(n))
@@ -83,6 +87,7 @@ def _stratified_sample(rows: Array, mask: Array, *, axes: Axes, count: int) -> A
     fractions = np.random.RandomState(0).random_sample(count).astype(np.float32)
     # A sampled row is known by its place among the eligible rows: first among them all, and then among this device's.
     places = strata * stratum_size + strata * remainder // count + (fractions * stratum_size).astype(jnp.int32)
+    # With one row to a device, `first_row_number` is this device's own number.
     is_earlier_device = jnp.arange(len(n_by_device)) < first_row_number(1, axes)
     places -= n_by_device.sum(where=is_earlier_device, dtype=jnp.int32)
     positions = jnp.searchsorted(jnp.cumsum(mask, dtype=jnp.int32), places, side="right")

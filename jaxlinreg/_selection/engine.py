@@ -6,6 +6,11 @@ it, the engine checks the scores and packs the result. None of this depends on w
 A *job* is the caller's checked request, without the pool. A *problem* is a job that is prepared and bound to a pool. A
 *plan* holds the block and shortlist sizes for one kind of processor, which `Target` names. A job's *views* are its
 beliefs, one for each output, behind an interface that is the same for a basis and for a kernel.
+
+`rows` is a `RowAttributes`: the rows' indices, costs, noise scales and groups, without their inputs. A row's *noise
+scale* multiplies the model's noise variance. A row is *eligible* if the caller's mask allows it. *Requirements* are the
+constraints of a `Constrained` criterion, and a row's *chance* is its probability of satisfying them all, or of being
+*feasible*. `pool.call(f, ...)` runs f as compiled code, and supplies any `axes`, the mesh axes that split the rows.
 """
 
 import dataclasses
@@ -158,7 +163,7 @@ def selection_of(problem: PoolProblem, takes_whole_pool: bool = False) -> tuple[
 
 
 def _count_rows_needed(job: SelectionJob) -> int:
-    """Return how many rows must be eligible for the job's picks to be made."""
+    """Return how many rows must be eligible: none with a budget, at most one with repeats, and else one a pick."""
     if job.budget is not None:
         return 0
     if job.repeats:
@@ -207,20 +212,20 @@ def _log_chances(job: SelectionJob, chunk: Chunk) -> Array:
 
 
 def _chance_weights(log_chances: Array, eligible: Array, *, axes: Axes) -> Array:
-    """Return a multiplier for each row's score, from its probability of feasibility / the best eligible row's."""
+    """Return a multiplier for each row's score, from its chance divided by the best eligible row's chance."""
     max_log_chance = max_over_devices(log_chances.max(where=eligible, initial=-1e30), axes)
     return chance_weights(log_chances, max_log_chance)
 
 
 def _finish_scores(
-    scores: Array, log_chances: Array | None, earlier: Status, later: Status, *, axes: Axes
+    scores: Array, log_chances: Array | None, problem_status: Status, method_status: Status, *, axes: Axes
 ) -> tuple[Array, Status]:
     """Scale the scores by any probabilities of feasibility, and flag the first NaN. After a fault all are NaN."""
     if log_chances is not None:
         # With a cost of 1 / probability, a positive score is multiplied by the probability and a negative score is
         # divided by it. So an improbable row loses in either case.
         scores = per_cost(scores, jnp.exp(-log_chances.clip(_LEAST_LOG_CHANCE)))
-    status = earlier.then(later)
+    status = problem_status.then(method_status)
     status = status.flag_row(first_flagged_over_devices(jnp.isnan(scores), axes), Fault.CRITERION_ROW)
     return status.poison(scores), status
 
@@ -237,7 +242,7 @@ def _check_underflow(problem: PoolProblem, picks: Picks, status: Status) -> Stat
 
 
 def _inspect_picks(picks: Picks, rows: RowAttributes) -> tuple[Array, Array, Array]:
-    """Return the first pick's position, (1,), whether it is on this device, and whether all the scores are tiny."""
+    """Return the first pick's position, (1,), whether it is on this device, and whether all picks have tiny scores."""
     position = rows.position_of(picks.indices[0])[None]
     float_info = jnp.finfo(picks.scores.dtype)
     are_tiny = jnp.abs(zero_after(picks.scores, picks.count)).max() < float_info.tiny / float_info.eps
@@ -251,7 +256,7 @@ def _flag_tiny_features(status: Status, first_pick: HeldPool, is_here: Array, *,
 
 
 def _finish_selection(limits: PickLimits, picks: Picks, status: Status) -> tuple[Selection, Status]:
-    """Flag a pick whose score is NaN, or a quota that left too few picks, and pack the picks as a `Selection`."""
+    """Pack the picks as a `Selection`. Flag a NaN score or, if there is no budget, a quota that left too few picks."""
     is_made = jnp.arange(limits.capacity, dtype=jnp.int32) < picks.count
     indices = jnp.where(is_made, picks.indices[: limits.capacity], -1)
     scores = jnp.where(is_made, picks.scores[: limits.capacity], 0)

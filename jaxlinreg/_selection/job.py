@@ -105,12 +105,12 @@ class PoolProblem:
     """A job, prepared and bound to a pool. It is not a pytree, so only its fields can go into a program.
 
     Attributes:
-        job: the job, with its criterion prepared.
+        job: the job, with its criterion prepared, which means that its constants for this belief have been computed.
         weight_beliefs: each output's Gaussian over its weights, or an empty tuple for a belief with a kernel. The
             pool's features are all the outputs' features, concatenated.
         pool: the candidates.
-        rows: their indices, costs, noise scales and groups.
-        eligible: which rows the caller's mask allows, (n,).
+        rows: the candidates' indices, costs, noise scales and groups. Their inputs are in `pool`.
+        eligible: which rows the caller's mask allows, (n,). Padding is not eligible, and picks do not change this.
         status: any fault that was found before the method began.
         n_real: the number of real rows, which come before the padding, or None if the pool is not padded.
     """
@@ -147,7 +147,7 @@ class Lookahead(Protocol):
         """Return the score of every row of the pool, (n,), and the status with any bad row flagged."""
 
     def ranks(self, job: SelectionJob, chunk: Chunk) -> Array:
-        """Return numbers that sort as these rows' scores do, (n,), and are differentiable in the inputs."""
+        """Return the rows' scores or an increasing function of them, (n,), differentiably. They are not ordinals."""
 
     def after_picking(self, job: SelectionJob, chunk: Chunk) -> tuple[Self, Array]:
         """Observe the chunk's one row. Return the new lookahead, and the score that the row had before."""
@@ -157,14 +157,15 @@ class Method(abc.ABC):
     """A way to find the exact greedy picks for one family of criteria. It has no state.
 
     A subclass writes `select`, and either `lookahead` or `scores`. All three may run on the host, so they do their
-    array work through the operations of the problem's `Pool`.
+    array work through the operations of the problem's `Pool`. Here an *output* is one of several predicted quantities,
+    and a `Separate` is a belief that has an independent model for each.
     """
 
     #: Whether it has a `lookahead`. If not, `propose` picks among fixed points by `select`.
     has_lookahead = True
     #: Why the method refuses costs and requirements, as the end of an error message, or "" if it accepts them.
     reason_to_refuse_costs = ""
-    #: Whether it uses all the outputs of a `Separate`, and not only the `lead` output.
+    #: Whether it uses all the outputs of a `Separate`, and not only the one that `Separate.lead` names.
     serves_all_outputs = False
     #: Whether the pool may be padded with ineligible rows, so that pools of nearby sizes share a program.
     can_pad_pool = True
@@ -189,7 +190,7 @@ class Method(abc.ABC):
         return False
 
     def targets(self, criterion: Criterion) -> Array | None:
-        """Return any inputs besides the pool at which the belief's covariance matters, (t, d)."""
+        """Return any inputs besides the pool at which the covariance matters, such as `IOptimal`'s, (t, d)."""
         return None
 
     def simplify_job(self, job: SelectionJob, x: Array) -> SelectionJob:
@@ -219,4 +220,4 @@ class Representation(Protocol):
         """Round a number of picks from a pool of `n_rows` up, so that nearby numbers share a program."""
 
     def with_room_for_labels(self, job: SelectionJob) -> SelectionJob:
-        """Return the job with its beliefs padded, so that one program serves while the few labels grow in number."""
+        """Pad any belief that stores its labelled rows' features, so that adding labels needs no new program."""

@@ -3,6 +3,10 @@
 In each *round* a method adds picks that are certain to be the greedy ones. The loop then marks the rows that those
 picks use up, and goes on while more picks are wanted and some row can still be picked. `axes` names the mesh axes that
 split the rows among devices.
+
+An *eligible* row is one that the caller's mask allows. It is *free* until a pick or its group's quota uses it up, and a
+free row is *open* if its cost fits the remaining budget. `rows` holds the rows' indices, costs, noise scales and
+groups, and not their inputs. `pool.call(f, ...)` runs f as compiled code, and supplies `axes`.
 """
 
 from collections.abc import Callable
@@ -48,10 +52,16 @@ LoopStep = Callable[[LoopState[MethodState]], LoopState[MethodState]]
 
 
 def before_first_round(
-    limits: PickLimits, rows: RowAttributes, eligible: Array, earlier: Status, later: Status, *, axes: Axes
+    limits: PickLimits,
+    rows: RowAttributes,
+    eligible: Array,
+    problem_status: Status,
+    method_status: Status,
+    *,
+    axes: Axes,
 ) -> tuple[Picks, Status, Array]:
-    """Return the empty record of picks, the two statuses combined, and whether a first pick can be made."""
-    status = earlier.then(later)
+    """Return the empty record of picks, the first fault of the two statuses, and whether a first pick can be made."""
+    status = problem_status.then(method_status)
     # The status's condition number has the working float type.
     picks = Picks.empty(limits, status.condition.dtype)
     return picks, status, can_pick(picks, rows, eligible, status, axes=axes)
@@ -66,7 +76,8 @@ def run_rounds(
 ) -> LoopState[MethodState]:
     """Repeat rounds until `is_running` is False, and report the progress after each.
 
-    A round calls `pick`, which adds picks, then refreshes `free` and `is_running`, and then calls any `update`.
+    A round calls `pick`, which adds picks. The loop then refreshes `free` and `is_running`. Last it calls any `update`,
+    in which the method can bring its own state up to date with the new picks. That happens in the final round too.
     """
 
     def one_round(state: LoopState[MethodState]) -> LoopState[MethodState]:
@@ -88,6 +99,6 @@ def _after_round(
 
 
 def can_pick(picks: Picks, rows: RowAttributes, free: Array, status: Status, *, axes: Axes) -> Array:
-    """Say whether there is no fault, another pick is wanted, and some device has a free row that fits the budget."""
+    """Say whether there is no fault, another pick is wanted, and some device has an open row."""
     has_open_row = max_over_devices(picks.open_rows(rows, free).any().astype(jnp.int32), axes) > 0
     return status.ok & picks.wants_more & has_open_row

@@ -3,9 +3,15 @@
 A row's *index* is its number in the whole pool. Its *position* is where it lies in the arrays at hand, which may hold
 one device's rows or a shortlist. A pick's *number* is its place in the order of picking, from 0.
 
-A row is *eligible* if the caller's mask allows it. It is *free* if it is eligible and has not been used up, by being
-picked (unless repeats are allowed) or by its group reaching its quota. It is *open* if it is free and its cost fits
-what is left of the budget.
+Three boolean masks say whether a row can be picked, and each is narrower than the last:
+
+- *eligible*: the caller's mask allows the row, and it is not padding. This never changes.
+- *free*: it is eligible, and has not been used up by being picked (unless repeats are allowed), or by its group
+  reaching its *quota*, the most picks from one group.
+- *open*: it is free, and its cost fits what is left of the budget. The next pick is the best open row.
+
+An argument `rows` or `row` is a `RowAttributes`, and holds no inputs. `axes` names the mesh axes that split the rows
+among devices.
 """
 
 from types import EllipsisType
@@ -25,9 +31,9 @@ from .plan import SPARE_ROWS
 T = TypeVar("T")
 
 
-def rows_at(rows: T, positions: Array | tuple[EllipsisType, None]) -> T:
+def rows_at(per_row: T, positions: Array | tuple[EllipsisType, None]) -> T:
     """Index every array of a pytree by these positions. With (..., None), give each a last axis to broadcast along."""
-    return jax.tree.map(lambda leaf: leaf[positions], rows)
+    return jax.tree.map(lambda leaf: leaf[positions], per_row)
 
 
 def _search_sorted(sorted_values: Array, values: Array) -> Array:
@@ -73,7 +79,7 @@ class RowAttributes:
         return jnp.full(len(self.ids), noise) if self.noise_scale is None else noise * self.noise_scale
 
     def first_index(self, flags: Array, axes: Axes) -> Array:
-        """Return the index of the first flagged row on any device, or NO_ROW."""
+        """Return the lowest index of a row, on any device, where `flags` is True, or NO_ROW if there is none."""
         return min_over_devices(jnp.where(flags, self.ids, NO_ROW).min(), axes)
 
     def position_of(self, index: Array) -> Array:
@@ -155,7 +161,7 @@ class Picks:
         scores: its score when it was picked, of the same shape.
         count: how many picks have been made.
         n_wanted: how many are wanted in all.
-        budget_left: what may still be spent, which is inf if there is no budget.
+        budget_left: what may still be spent, which is inf if there is no budget. It includes a tolerance for rounding.
         quota: the record of the picks' groups, or None.
         repeats: whether a row may be picked again.
     """
@@ -193,11 +199,11 @@ class Picks:
         return self.n_wanted - self.count > 0
 
     def open_rows(self, rows: RowAttributes, free: Array) -> Array:
-        """Mark the free rows whose cost fits what is left of the budget."""
+        """Mark the free rows whose cost fits what is left of the budget. With no costs, every free row is open."""
         return free if rows.cost is None else free & (rows.cost <= self.budget_left)
 
     def extended(self, rows: RowAttributes, scores: Array, count: Array) -> "Picks":
-        """Add the first `count` of these rows to the picks, with their scores."""
+        """Add the first `count` of these rows to the picks, with their scores, and charge any budget and quota."""
         picks = replace(
             self,
             indices=write_rows(self.indices, rows.ids, self.count),
@@ -213,7 +219,10 @@ class Picks:
     def with_one_more(
         self, row: RowAttributes, score: Array, is_picked: Array, rows: RowAttributes, free: Array
     ) -> tuple["Picks", Array]:
-        """Add one row to the picks, if it `is_picked`. Return the picks, and which of `rows` are then still free."""
+        """Add `row` to the picks, if it `is_picked`. Return the picks, and which of `rows` are then still free.
+
+        `row` has the attributes of that one row. `free` marks which of `rows` were free before the pick.
+        """
         picks = self.extended(row, score.reshape(1), is_picked.astype(jnp.int32))
         is_used_up = jnp.zeros_like(free) if self.repeats else rows.ids == row.ids
         if picks.quota is not None:

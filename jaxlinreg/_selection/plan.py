@@ -41,7 +41,8 @@ class BlockPlan:
         block_size: the most picks in a block.
         innermost_entries: about how many entries the innermost shortlist has.
         shortlist_entries: the most entries of a shortlist between the innermost and the pool. With 0 there is none.
-        product_sizes: how many picks one matrix product may apply to the variances, in rising order.
+        product_sizes: the numbers of picks by which one matrix product can lower the rows' variances, in rising order.
+            A product is compiled for each.
         proposing_share: the fraction of a large pool that `AOptimal` or `IOptimal` proposes picks from.
         takes_whole_pool: whether the pool is so small that every shortlist holds all its rows.
     """
@@ -64,8 +65,8 @@ class BlockPlan:
     def shortlist_size(self, n: int, m: int) -> int:
         """Return the length of a shortlist that is drawn from n rows.
 
-        It is n/8 or n/12, capped by `shortlist_entries`. If that is under three times the innermost size, the innermost
-        size is used instead, or n if n is smaller.
+        With `takes_whole_pool` it is n. Otherwise it is n/12, or n/8 for over 2¹⁸ rows, capped by `shortlist_entries`.
+        If that is under three times the innermost size, the innermost size is used instead, or n if n is smaller.
         """
         if self.takes_whole_pool:
             return n
@@ -76,7 +77,11 @@ class BlockPlan:
         return min(n, self.innermost_size(m))
 
     def proposing_size(self, n: int, m: int) -> int:
-        """Return the length of a shortlist that proposes picks, which a pass over all n rows must then test."""
+        """Return the length of a shortlist that proposes picks, which a pass over all n rows must then test.
+
+        With `takes_whole_pool` it is n. Otherwise it is `proposing_share` of the rows, capped by `PROPOSING_ENTRIES`,
+        but at least the innermost size (four times that without counted loops), and never more than n.
+        """
         if self.takes_whole_pool:
             return n
         least = self.innermost_size(m) * (1 if self.has_counted_loops else 4)
@@ -84,7 +89,10 @@ class BlockPlan:
         return min(n, max(least, by_share))
 
     def for_proposals(self, n: int, m: int) -> "BlockPlan":
-        """Return the plan for proposed blocks. Blocks are doubled for a long shortlist, which misses less often."""
+        """Return the plan for proposed blocks, which are twice as long if the proposing shortlist is long.
+
+        A long shortlist is less likely to lack the true pick, so more of a block's proposals pass their test.
+        """
         is_long = not self.takes_whole_pool and self.proposing_share * n > 16 * self.innermost_size(m)
         return dataclasses.replace(self, block_size=2 * self.block_size) if is_long else self
 

@@ -2,9 +2,9 @@
 
 Each pick maximises the criterion by projected gradient ascent from many starts, and is then observed before the next.
 The greedy method's `Lookahead` holds the criterion and the belief given the earlier picks. It gives *ranks*, which are
-differentiable numbers that sort as the scores do. The search works in the unit cube, whose points the region maps to
-inputs. The *spread* is a fixed set of points that cover the region, and a *peak* is where an ascent ended. A method
-with no lookahead picks among the spread instead.
+not ordinals, but the scores or a differentiable, increasing function of them. The search works in the unit cube, whose
+points the region maps to inputs. The *spread* is a fixed set of points that cover the region, and a *peak* is where an
+ascent ended. A method with no lookahead picks among the spread instead.
 """
 
 import functools
@@ -39,7 +39,7 @@ from .pools.pool import Chunk, HeldPool
 from .request import SCORES_HAVE_NO_DERIVATIVE, as_job
 
 MAX_PROPOSALS = SPREAD_POINTS
-# For each pick, this many random points are ranked, and this many of the best become the starts of the ascent.
+# For each pick, this many random points are scored, and this many of the best become the starts of the ascent.
 _N_TRIED = 2048
 _N_STARTS = 32
 # A random point is uniform in a cube of this side, centred on a peak of the last pick or on a point of the spread.
@@ -123,6 +123,8 @@ def _has_categorical_column(part: Component) -> bool:
 def _stand_in_pool(region: Region) -> Array | Source:
     """Return points all over the region. They supply the centres, if a kernel must be turned into Nyström features.
 
+    Under jit they are an array. Otherwise they are a `Source`, which makes them only if they are read.
+
     Each point comes twice, so that there are more than `DENSE_ROWS`. Otherwise `IOptimal` would get the method for a
     dense covariance, which has no lookahead.
     """
@@ -149,6 +151,7 @@ class _SpreadOnDemand:
 def _propose_program(job: SelectionJob, region: Region, key: Array) -> tuple[Proposal, Status]:
     """Do all of `propose` as one program. Points spread over the region serve as the pool, where one is needed."""
     job, region = lax.stop_gradient((job, region))
+    # `prepare` needs only some rows like the inputs, so it gets two: the lows and the highs.
     prepared = prepare(job, region.bounds.T)
     needs_even_spread = not job.method.has_lookahead or averages_over_the_pool(job.criterion)
     spread = region._reference_points(prepared.space.dtype, needs_even_spread)[:SPREAD_POINTS]
@@ -219,13 +222,16 @@ def _points_to_try(key: Array, region: Region, spread: Array, peaks: Array) -> A
     uniform = jax.random.uniform(key, (_N_TRIED, spread.shape[1] + 1), spread.dtype)
     anywhere = spread[(uniform[:, 0] * SPREAD_POINTS).astype(jnp.int32)]
     is_near_peak = jnp.arange(_N_TRIED)[:, None] % 2 == 0
-    jitter = (uniform[:, 1:] - 0.5) * jnp.where(is_near_peak, _JITTER_NEAR_PEAK, _JITTER_ELSEWHERE).astype(spread.dtype)
-    return region._geometry.nearest(jnp.where(is_near_peak, jnp.resize(peaks, anywhere.shape), anywhere) + jitter)
+    offsets = (uniform[:, 1:] - 0.5) * jnp.where(is_near_peak, _JITTER_NEAR_PEAK, _JITTER_ELSEWHERE).astype(
+        spread.dtype
+    )
+    return region._geometry.nearest(jnp.where(is_near_peak, jnp.resize(peaks, anywhere.shape), anywhere) + offsets)
 
 
 def _best_starts(tried: Array, ranks: Array) -> Array:
     """Return the best of the tried points. Half are from the even rows and half from the odd, so that some explore."""
     ranks_by_half = jnp.nan_to_num(ranks, nan=-jnp.inf).reshape(-1, 2).T
+    # Entry j of the even half is row 2j, and entry j of the odd half is row 2j + 1.
     positions = 2 * lax.top_k(ranks_by_half, _N_STARTS // 2)[1] + jnp.arange(2, dtype=jnp.int32)[:, None]
     return tried[positions.ravel()]
 
@@ -236,8 +242,8 @@ class _GradientAscent:
 
     Attributes:
         points: the best point so far, (starts, d).
-        ranks: the criterion there, (starts,).
-        gradients: its gradient there, (starts, d).
+        ranks: the rank there, which is the score or an increasing function of it, (starts,).
+        gradients: the rank's gradient there, (starts, d).
         step_sizes: what the next step multiplies the gradient by, (starts,).
     """
 
@@ -248,7 +254,7 @@ class _GradientAscent:
 
 
 def _ascend(ranks_at: Callable[[Array], Array], region: Region, starts: Array) -> _GradientAscent:
-    """Run projected gradient ascent with Barzilai–Borwein step sizes. A step that lowers the rank is shortened."""
+    """Run projected gradient ascent with Barzilai–Borwein step sizes. A step that scores worse is retried shorter."""
 
     def step(_: Array, old: _GradientAscent) -> _GradientAscent:
         gradient_norms = jnp.sqrt(squared_norms(old.gradients)).clip(jnp.finfo(starts.dtype).tiny)

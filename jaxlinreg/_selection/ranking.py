@@ -1,8 +1,11 @@
 """Compare rows by their ranks, and draw shortlists of the best.
 
 A *rank* is not an ordinal. It is the real number that rows are compared by: the score per unit cost, or an increasing
-function of that, so that higher is better. A row is *open* if it can be picked now. A rank of −inf marks a row that is
-not open. Ranks that differ only by rounding tie, and a tie goes to the row with the lowest index.
+function of that, so that higher is better. Ranks that differ only by rounding tie, and a tie goes to the row with the
+lowest index in the pool. `ids` are those indices, whereas a *position* is a place in the arrays at hand.
+
+A row is *free* if the caller's mask allows it, and no pick or quota has used it up. It is *open* if it is free and its
+cost fits the remaining budget, so that it can be picked now. A rank of −inf marks a row that is not open.
 """
 
 from typing import NamedTuple
@@ -33,7 +36,7 @@ def at_least(rank: Array, threshold: Array) -> Array:
 
 
 def as_ranks(values: Array, is_open: Array) -> Array:
-    """Return the values, with −inf for exactly those rows that are not open.
+    """Turn scores, or an increasing function of them, into ranks: −inf for exactly the rows that are not open.
 
     An open row's NaN becomes +inf, so that the row is picked and its NaN is reported.
     """
@@ -56,7 +59,7 @@ class BestRow:
 
     @classmethod
     def unbeatable(cls, dtype: np.dtype) -> "BestRow":
-        """Return a bound that no row beats. It is built from NumPy values, so nothing is compiled."""
+        """Return an opponent that no row beats. It is built from NumPy values, so nothing is compiled."""
         return cls(as_leaf(np.inf, dtype), as_leaf(-1, np.int32))
 
     @property
@@ -126,9 +129,9 @@ class ProposingShortlist(NamedTuple):
 
     Attributes:
         positions: where its s rows are in this device's part of the pool, (s,).
-        rows: their attributes.
-        free: which of them may still be picked, (s,).
-        free_outside: which rows of the pool may still be picked and are not on the shortlist, (n,).
+        rows: those rows' indices, costs, noise scales and groups.
+        free: which of those rows are free, (s,).
+        free_outside: which of the pool's n rows are free and are not on the shortlist, (n,).
     """
 
     positions: Array

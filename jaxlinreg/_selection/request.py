@@ -4,6 +4,10 @@ A *job* holds the beliefs, the criterion, its greedy method and the limits on th
 A belief is *over weights* if it is a Gaussian over a basis's weights, and not a Gaussian process.
 
 All of this happens before or after the compiled functions (*programs*), and is the same wherever the pool is.
+
+A row is *eligible* if the caller's mask allows it to be picked. The *quota* is `per_group`, the most picks from one
+group, and `repeats` is `select`'s `replace`. *Requirements* are the constraints of a `Constrained` criterion. A
+`Separate` is a belief with an independent model for each of several *outputs*, or predicted quantities.
 """
 
 import jax
@@ -95,7 +99,7 @@ def as_job(
     """
     if pool.shape[0] == 0:
         raise ValueError("The pool is empty. Expected at least one candidate row.")
-    criterion, requiring = _split_off_requirements(as_criterion(criterion))
+    criterion, requirements = _split_off_requirements(as_criterion(criterion))
     if criterion.output is not None or criterion.needs_one_output:
         belief = one_output(belief, criterion.output, type(innermost(criterion)).__name__)
 
@@ -104,40 +108,41 @@ def as_job(
         return read_optional_inputs(component_of(belief), table, name, pool.shape)
 
     criterion = criterion.with_inputs_read(read)
-    outputs = _outputs_guiding_picks(belief, criterion)
+    beliefs = _outputs_guiding_picks(belief, criterion)
     pending_rows = read(pending, "pending")
-    representation = _choose_representation(outputs, criterion, pool.shape[0])
+    representation = _choose_representation(beliefs, criterion, pool.shape[0])
     if representation is OVER_WEIGHTS:
         n_pending = 0 if pending_rows is None else len(pending_rows)
         targets = method_for(criterion).targets(criterion)
-        outputs = as_beliefs_over_weights(outputs, pool, mask, targets, as_count(k, "k") + n_pending)
+        beliefs = as_beliefs_over_weights(beliefs, pool, mask, targets, as_count(k, "k") + n_pending)
     if isinstance(belief, Separate) and has_user_score(criterion):
         criterion = WithEveryMean.of(criterion, belief)
-    views = tuple(map(view_of, outputs))
-    feasibility = Feasibility(requiring).with_inputs_read(read) if requiring else None
+    views = tuple(map(view_of, beliefs))
+    feasibility = Feasibility(requirements).with_inputs_read(read) if requirements else None
     method = method_for(criterion, representation)
     return SelectionJob(views, criterion, _as_pending(pending_rows, views), feasibility, representation, method)
 
 
 def _split_off_requirements(criterion: Criterion) -> tuple[Criterion, tuple[Constraint, ...]]:
-    """Unwrap a `Constrained` around a criterion that has no `score`. Return that criterion, and the requirements.
+    """Unwrap a `Constrained` whose inner criterion has no `score` method. Return the inner one and the requirements.
 
-    `Constrained` works by changing its criterion's `score`. If the criterion has no `score`, the engine scales each
-    row's score by a multiplier instead, or this raises if the method refuses that. Any other criterion comes back as it
-    is, with no requirements.
+    `Constrained` works by changing the `score` method. Without that method, the greedy method computes the scores, and
+    the engine scales each by a multiplier, as it would for a cost. So this raises if the greedy method refuses costs.
+    Any other criterion comes back as it is, with no requirements.
     """
     if not isinstance(criterion, Constrained) or has_row_score(criterion):
         return criterion, ()
-    inner, requiring = _split_off_requirements(criterion.criterion)
+    inner, inner_requirements = _split_off_requirements(criterion.criterion)
     if reason := method_for(inner).reason_to_refuse_costs:
         raise ValueError(f"{type(inner).__name__} cannot be Constrained: {reason}. Use mask= instead.")
-    return inner, (*requiring, *criterion.requiring)
+    return inner, (*inner_requirements, *criterion.requiring)
 
 
 def _outputs_guiding_picks(belief: Belief, criterion: Criterion) -> tuple[SingleBelief, ...]:
     """Return the beliefs whose covariance guides the picks.
 
-    For a `Separate` that is every output if the criterion's method serves several, and otherwise the `lead` output.
+    For a `Separate` that is every output if the criterion's method serves several, and otherwise the one output
+    that its `lead` names. Any other belief is returned alone.
     """
     if not isinstance(belief, Separate):
         return (belief,)
@@ -146,11 +151,11 @@ def _outputs_guiding_picks(belief: Belief, criterion: Criterion) -> tuple[Single
     return (one_output(belief, belief.lead, ""),)
 
 
-def _choose_representation(outputs: tuple[SingleBelief, ...], criterion: Criterion, n_rows: int) -> Representation:
-    """Choose kernels if every output has one and the criterion's method supports that, and otherwise weights."""
+def _choose_representation(beliefs: tuple[SingleBelief, ...], criterion: Criterion, n_rows: int) -> Representation:
+    """Choose kernels if every belief has one and the method can use them for this many rows, and otherwise weights."""
     if method_for(criterion, OVER_KERNEL).needs_weights(criterion, n_rows):
         return OVER_WEIGHTS
-    return OVER_KERNEL if all(model_of(output).has_kernel for output in outputs) else OVER_WEIGHTS
+    return OVER_KERNEL if all(model_of(belief).has_kernel for belief in beliefs) else OVER_WEIGHTS
 
 
 def _as_pending(x: Array | None, views: tuple[BeliefView, ...]) -> Pending | None:
@@ -220,6 +225,7 @@ def deliver(job: SelectionJob, per_row: PerRowArguments, selection: Selection, s
 
     Under jit or vmap none of that is possible, and the selection is returned as it is.
     """
+    # `name` is the argument that an error blames for a bad input row. The pool's bad rows have a fault of their own.
     status.report(name="pending", k=job.n_wanted)
     if is_traced(selection):
         return selection

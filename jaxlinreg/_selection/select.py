@@ -6,7 +6,8 @@
 3. From the host, reading the pool a chunk at a time: for a sparse matrix, and for the sources of `jaxlinreg.stream`.
 
 A *job* is the checked request without the pool, and a *problem* is a job that is bound to a pool. The pool has n rows
-of d inputs.
+of d inputs. A row is *eligible* if the caller's mask allows it. `work` is a rough count of arithmetic operations, which
+sets how hard the compiler optimises, so `work=0` compiles fastest. `axes` names the mesh axes that split the rows.
 """
 
 import dataclasses
@@ -107,7 +108,7 @@ def select(
         k: the number of picks, which is only a maximum if there is a budget. It is static under jit.
         criterion: the acquisition function: a `criteria.Criterion`, or a function (belief, x) -> (n,).
         pending: inputs whose labels have not come yet, (p, d). They count as earlier picks.
-        mask: True where a row is eligible, (n,).
+        mask: True where a row is eligible, which means that it may be picked, (n,).
         replace: whether a row may be picked again. It is static under jit.
         noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,), where β is the noise precision.
         cost: what each row costs, (n,). Rows are then compared by score per unit cost.
@@ -149,7 +150,7 @@ class _PaddedPool(NamedTuple):
 
 
 def _pad_pool(job: SelectionJob, x: Array, per_row: PerRowArguments) -> _PaddedPool:
-    """Pad a small pool with ineligible rows, so that pools of nearby sizes share a program."""
+    """Pad a small pool with ineligible rows, if the method allows it, so that pools of nearby sizes share a program."""
     if not (job.method.can_pad_pool and worth_padding(x, job, per_row)):
         return _PaddedPool(x, per_row, None)
     mask = real_row_mask(len(x)) if per_row.mask is None else padded(per_row.mask, False)
@@ -198,7 +199,8 @@ def select_source(
 ) -> Selection:
     """Pick from a pool that is read in chunks, and report the progress to the counter.
 
-    A pool of at most `SHORTLIST_CHUNKS` chunks is loaded whole.
+    `chunk_size` is the rows in a chunk, or None for the default. A pool of at most `SHORTLIST_CHUNKS` chunks is loaded
+    whole.
     """
     n = source.shape[0]
     if n > SHORTLIST_CHUNKS * rows_per_chunk(chunk_size, source.read(0, 1)):
@@ -232,15 +234,18 @@ def _run_on_host(
     make_pool: Callable[[FeatureSpace], Pool],
     n_real: RowCount | None = None,
 ) -> T:
-    """Run `solve`, which is `scores_of` or `selection_of`, from the host on a pool of n rows like `example_rows`."""
+    """Run `solve`, which is `scores_of` or `selection_of`, from the host on the pool of n rows that `make_pool` makes.
+
+    `example_rows` have the shape and type of the pool's rows. `n_real` counts the rows before any padding.
+    """
     with tracing_for(target_of((job, example_rows))), stage("Picking", job.n_wanted):
         tick(0)
         prepared = run_program(prepare, (job, example_rows), (), work=0)
         # NumPy makes these arrays, since jax.numpy would compile a program for each.
         eligible = jax.device_put(np.ones(n, bool)) if per_row.mask is None else per_row.mask
         ids = jax.device_put(np.arange(n, dtype=np.int32))
-        rows = RowAttributes(ids, per_row.cost, per_row.noise_scale, per_row.group)
-        return solve(prepared.on_pool(job, make_pool(prepared.space), rows, eligible, n_real))
+        attributes = RowAttributes(ids, per_row.cost, per_row.noise_scale, per_row.group)
+        return solve(prepared.on_pool(job, make_pool(prepared.space), attributes, eligible, n_real))
 
 
 def _held_problem(
@@ -248,9 +253,9 @@ def _held_problem(
 ) -> PoolProblem:
     """Bind the job to this device's rows, inside a program."""
     prepared = prepare(job, x)
-    rows = RowAttributes(row_numbers(len(x), axes), per_row.cost, per_row.noise_scale, per_row.group)
+    attributes = RowAttributes(row_numbers(len(x), axes), per_row.cost, per_row.noise_scale, per_row.group)
     eligible = jnp.ones(len(x), bool) if per_row.mask is None else per_row.mask
-    return prepared.on_pool(job, HeldPool(x, prepared.space, axes, n_real), rows, eligible, n_real)
+    return prepared.on_pool(job, HeldPool(x, prepared.space, axes, n_real), attributes, eligible, n_real)
 
 
 def _score_program(

@@ -9,6 +9,9 @@ part of H that is fixed beforehand (see `_problem`). Let G be the sensitivity ma
     efficiency ≥ trace(GH) / (trace(GF) + n max zᵀGz),
 
 where the maximum is over the candidates. By the equivalence theorem the bound is 1 at the optimum (Fedorov, 1972).
+
+Here `weights` are always such shares, which sum to 1, and never the model's coefficients. `counts` are n times the
+weights, and a *bound* is the right-hand side above.
 """
 
 import functools
@@ -92,6 +95,7 @@ def approximate(
     x = as_inputs(points, "candidates")
     tolerance = as_parameter(tol, "tol", ndim=(0,), must_be="positive")
     arguments = check_arguments(basis, criterion, None, (), x)
+    # `work` sets how hard the compiler optimises. The search is reckoned as 100 passes over the candidates.
     (weights, value, bound), status = run_program(
         _find_approximate_design,
         (arguments, x, tolerance),
@@ -173,7 +177,8 @@ def _optimal_weights(
     """Improve weights on the rows until their bound is within `tolerance` of 1, or the rounds stall or run out.
 
     Each round scores all the rows, which gives the bound. It then exchanges weight inside a small *working set*, which
-    holds the support and the most sensitive rows. `start` has the positions of a first design's runs, if there is one.
+    holds the support and the most sensitive rows. `start` has the positions of a first design's runs. If it is None, or
+    is longer than the working set, a greedy start is used instead.
     """
     p = problem.n_columns
     dtype = problem.dtype
@@ -230,7 +235,10 @@ def _next_working_set(weights: Array, counts: Array, sensitivities: Array, n: in
 
 
 class _WeightExchangeState(NamedTuple):
-    """The state of `_exchange_weights`: the working set's counts, the design that they make, and the steps so far."""
+    """The state of `_exchange_weights`: the working set's counts, and the steps so far.
+
+    `design` has the covariance that those counts give, and each row's leverage and sensitivity under it.
+    """
 
     counts: Array
     design: ExchangeState

@@ -51,7 +51,8 @@ def check_arguments(
 ) -> DesignArguments:
     """Check a design's arguments, and raise if its runs are too few.
 
-    `sizes` has the number of new runs in each block, and is empty for an approximate design. Only the shape and the
+    `basis` may be a belief instead, and a belief with a kernel is converted to one over weights. `sizes` has the number
+    of new runs in each block. It is empty for an approximate design, whose runs are not counted. Only the shape and the
     dtype of the candidates x are used.
     """
     belief = basis if isinstance(basis, Belief) else Model(basis, alpha=0)
@@ -100,7 +101,7 @@ def _check_enough_runs(sizes: tuple[int, ...], n_existing: int, n_flat_weights: 
 
 
 def count_block_shifts(n_blocks: int, has_existing: bool) -> int:
-    """Return how many unknown shifts the blocks add. In a blocked design, any existing runs are one more block."""
+    """Return how many unknown shifts the blocks add. With two blocks or more, any existing runs are one more."""
     if n_blocks == 1:
         return 0
     return n_blocks if has_existing else n_blocks - 1

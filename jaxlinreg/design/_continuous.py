@@ -9,7 +9,8 @@ pass over the runs, and a *kicked* run is forced to move at random, to leave a l
 3. Projected gradient descent moves all the runs of the best few designs.
 
 A design has n runs (experiments) of d inputs. As in `_objective`, Z holds the runs' whitened features z, H is the
-information matrix, and G is the sensitivity matrix.
+information matrix, and G is the sensitivity matrix. The *loss* is −log of the design's efficiency, up to a constant. A
+*block* is a group of runs whose labels share an unknown shift, and `sizes` has each block's number of runs.
 """
 
 import dataclasses
@@ -53,7 +54,7 @@ _REFINING_STEPS = 200
 _FIRST_STEP_SIZE = 1e-2
 # A gradient step may end this far above the best loss so far.
 _ALLOWED_RISE = 1e-3
-# The rounds that are spent on the approximate design behind the efficiency bound.
+# The efficiency bound compares with an approximate design, whose search gets at most this many rounds.
 _BOUND_ROUNDS = 10
 
 
@@ -64,7 +65,8 @@ class ContinuousDesign:
     Attributes:
         points: the runs, in the order of their blocks, (n, d).
         value: the design's D-, A- or I-criterion, as `jaxlinreg.design` defines them.
-        efficiency_bound: a lower bound on its efficiency against the designs that `continuous` describes.
+        efficiency_bound: a lower bound on its efficiency against any design on a large, finite set of the region's
+            points. See `continuous`.
         ok: False if the search failed under jit or vmap, where it cannot raise. The results are then NaN.
         blocks: each run's block, counted from 0, (n,).
     """
@@ -134,8 +136,8 @@ def _find_continuous_design(
     status = status.flag((region.bounds[:, 0] > region.bounds[:, 1]).any(), Fault.SETTINGS)
     status = status.then(singularity_status(problem.information(problem.run_rows(points))))
     compared_rows = unblocked.candidate_rows(jnp.concatenate([points, reference]))
-    bound = efficiency_bound(unblocked, compared_rows, jnp.arange(n), losses.min(), _BOUND_ROUNDS)
-    return status.poison((region._from_cube_clipped(points), problem.value(losses.min()), bound)), status
+    least_efficiency = efficiency_bound(unblocked, compared_rows, jnp.arange(n), losses.min(), _BOUND_ROUNDS)
+    return status.poison((region._from_cube_clipped(points), problem.value(losses.min()), least_efficiency)), status
 
 
 def _problem_in_unit_cube(
@@ -181,7 +183,8 @@ def _sweep(
     """Move each run in turn to the best place that it is offered, and return the new points, (n, d).
 
     A run's first offer is to stay. Then come the region's moves from where it is, and last a jump to a random reference
-    point. A run that is kicked takes the jump, unless that would make the design nearly singular.
+    point. A run that is kicked takes the jump, unless that would make the design nearly singular. With blocks, runs
+    first swap places between blocks. `uniforms` has each run's random numbers: two for its jump, and then its moves'.
     """
     if problem.blocks is not None:
         points = points[swap_between_blocks(problem, problem.run_rows(points))]
@@ -199,9 +202,9 @@ def _sweep(
         # Offer 0 is to stay. It is credited with `least_gain`, so that a move must gain more than rounding error.
         best = gains.at[0].set(least_gain(z)).argmax()
         choice = jnp.where(is_run_kicked & (gains[-1] > -jnp.inf), len(z) - 1, best)
-        weight = (choice > 0).astype(z.dtype)
-        covariance = covariance_after(covariance, z[choice], weight)
-        return covariance_after(covariance, z[0], -weight), places[choice]
+        n_moved = (choice > 0).astype(z.dtype)
+        covariance = covariance_after(covariance, z[choice], n_moved)
+        return covariance_after(covariance, z[0], -n_moved), places[choice]
 
     offered_rows = problem.run_rows(offers)
     covariance = covariance_of(problem.information(offered_rows[:, 0]))
@@ -212,7 +215,8 @@ def _sweep(
 def _random_jumps(n_reference_points: int, coins: Array, uniforms: Array) -> Array:
     """Return a random position among the reference points for each run, given two random numbers for each.
 
-    Half of the jumps go to a landmark, since optimal designs for polynomial models tend to put runs there.
+    `coins` chooses between the landmarks and the spread points, and `uniforms` chooses among them. Half of the jumps go
+    to a landmark, since optimal designs for polynomial models tend to put runs there.
     """
     landmarks = SPREAD_POINTS + uniforms * (n_reference_points - SPREAD_POINTS)
     return jnp.where(coins < 0.5, landmarks, uniforms * SPREAD_POINTS).astype(jnp.int32)

@@ -2,8 +2,9 @@
 
 The exchange algorithm replaces each run in turn by the candidate that gains most (Fedorov, 1972). It is repeated from
 many starts by iterated local search. A *sweep* is one pass over the runs, and a *kicked* run takes a random candidate,
-to leave a local optimum. A design is held as its runs' positions among the candidates. With blocks, the candidates are
-listed once for each block, and a run stays within its own block's copy.
+to leave a local optimum. A design is held as its runs' positions among the candidates. A *block* is a group of
+runs whose labels share an unknown shift. With blocks, the candidates are listed once for each block, and a run stays
+within its own block's copy. `rows` are the whitened features of that whole list.
 """
 
 import functools
@@ -35,7 +36,7 @@ _MAX_STARTS = 64
 _MAX_SWEEPS = 80
 # More starts are added only while each can have this many sweeps.
 _SWEEPS_PER_START = 40
-# The rounds that are spent on the approximate design behind the efficiency bound.
+# The efficiency bound compares with an approximate design, whose search gets at most this many rounds.
 _BOUND_ROUNDS = 30
 
 
@@ -129,9 +130,11 @@ def _find_exact_design(
     best = jnp.sort(designs[losses.argmin()])
     status = status.then(singularity_status(problem.information(rows.take(best))))
     indices = best % len(x)  # from positions in the blocks' copies to positions among the candidates
-    bound = efficiency_bound(unblocked, unblocked.candidate_rows(x), indices, losses.min(), _BOUND_ROUNDS)
-    runs, value, bound = status.poison((points[indices].astype(problem.dtype), problem.value(losses.min()), bound))
-    return (runs, jnp.where(status.ok, indices, -1), value, bound), status
+    least_efficiency = efficiency_bound(unblocked, unblocked.candidate_rows(x), indices, losses.min(), _BOUND_ROUNDS)
+    runs, value, least_efficiency = status.poison(
+        (points[indices].astype(problem.dtype), problem.value(losses.min()), least_efficiency)
+    )
+    return (runs, jnp.where(status.ok, indices, -1), value, least_efficiency), status
 
 
 def _search_size(problem: Problem, n_rows: int) -> tuple[int, int]:
@@ -153,7 +156,11 @@ def _sweep(
     design: Array,
     is_kicked: Array,
 ) -> Array:
-    """Exchange each run in turn for its best candidate, or for a random one if it is kicked. Return the new design."""
+    """Exchange each run in turn for its best candidate, or for a random one if it is kicked. Return the new design.
+
+    With blocks, runs first swap candidates between blocks. `sizes` has each block's number of runs, `repeats` lets runs
+    share a candidate, and `uniforms`, (n, 1), chooses the kicked runs' candidates.
+    """
     objective = problem.objective
     n_blocks = len(sizes)
     n_candidates = len(rows) // n_blocks
@@ -175,8 +182,8 @@ def _sweep(
         # A kick may make the design worse, as long as its candidate is allowed and the design is not nearly singular.
         is_accepted = gains[new] > jnp.where(is_run_kicked, -jnp.inf, least_gain(problem.whitening))
         new = jnp.where(is_accepted, new, old)
-        weight = is_accepted.astype(problem.dtype)
-        state = state.add(rows, objective, rows.take(new[None])[0], weight).add(rows, objective, old_row, -weight)
+        n_moved = is_accepted.astype(problem.dtype)
+        state = state.add(rows, objective, rows.take(new[None])[0], n_moved).add(rows, objective, old_row, -n_moved)
         if not repeats:
             is_taken = is_taken.at[old % n_candidates].set(False).at[new % n_candidates].set(True)
         return (state, is_taken), new

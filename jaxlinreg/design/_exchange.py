@@ -4,6 +4,9 @@ An exchange algorithm improves a design by replacing one run at a time (Fedorov,
 `_objective`: z and w are whitened rows, H is the information matrix, and S is its inverse. A row's *self forms* are its
 leverage zᵀSz and its sensitivity zᵀGz, where G is the objective's sensitivity matrix. Its *cross forms* with w are zᵀSw
 and zᵀGw. A design has n runs, and a row has p entries.
+
+A *block* is a group of runs whose labels share an unknown shift. A row then ends in its block's *contrasts*, the
+features for those shifts. A `weight` is a number of runs, which may be a fraction, or negative to remove them.
 """
 
 from typing import NamedTuple
@@ -64,8 +67,9 @@ def covariance_after(covariance: Array, row: Array, weight: Array | float) -> Ar
 def greedy_start(problem: Problem, rows: WhitenedRows, preferences: Array, count: int, repeats: bool) -> Array:
     """Pick `count` rows in turn, each maximising leverage × preference given the earlier picks. Return their positions.
 
-    Such rows span the features, where random rows may not. With blocks, `rows` are the candidates once for each block
-    in turn, and each pick is from its run's block.
+    Such rows span the features, where random rows may not. `preferences` has a positive multiplier for each row. Each
+    pick counts as n / count runs, and `repeats` lets a candidate be picked again. With blocks, `count` must be n,
+    `rows` are the candidates once for each block in turn, and each pick is from its run's block.
     """
     objective = Determinant(problem.n_columns)  # only leverages are needed, whatever the problem's objective is
     n_candidates = len(rows) // problem.n_blocks
@@ -97,18 +101,18 @@ def varied_starts(uniforms: Array, problem: Problem, rows: WhitenedRows, repeats
 
 
 def swap_between_blocks(problem: Problem, z: Array) -> Array:
-    """Let each run in turn swap its setting (its inputs) with a run of another block, if the best such swap gains.
+    """Let each run in turn swap its inputs with a run of another block, if the best such swap gains.
 
-    `z` has the runs' rows, (n, p). Each run keeps its block. The result, (n,), says whose setting each run now has.
+    `z` has the runs' rows, (n, p). Each run keeps its block. The result, (n,), says whose inputs each run now has.
     """
-    is_setting = jnp.arange(z.shape[1]) < z.shape[1] - problem.contrasts.shape[1]
-    settings = jnp.where(is_setting, z, 0)
-    contrasts = jnp.where(is_setting, 0, z)
+    is_model_feature = jnp.arange(z.shape[1]) < z.shape[1] - problem.contrasts.shape[1]
+    features = jnp.where(is_model_feature, z, 0)
+    contrasts = jnp.where(is_model_feature, 0, z)
     objective = problem.objective
 
     def swap(carry: tuple[Array, Array], run: Array) -> tuple[tuple[Array, Array], None]:
         order, covariance = carry
-        a = settings[order[run]] - settings[order]
+        a = features[order[run]] - features[order]
         b = contrasts[run] - contrasts
         # A swap changes H by −abᵀ − baᵀ, which is the same as adding one row and removing another.
         added = (a - b) / 2**0.5

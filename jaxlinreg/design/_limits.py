@@ -7,7 +7,8 @@ The grammar is
     product = atom {("*" | "/") atom}
     atom    = {"+" | "-"} (name | number | "(" sum ")")
 
-Each expression becomes a *linear form*: a vector with a coefficient for each name, and last the constant.
+A *limit* is one such constraint. Each expression becomes a *linear form*: a vector with a coefficient for each name,
+and last the constant. With the names u and v, "2*u - 3" is [2, 0, −3].
 """
 
 import re
@@ -146,7 +147,7 @@ def linear_limits(texts: Iterable[str], names: Sequence[str]) -> tuple[np.ndarra
 
     Args:
         texts: comparisons of linear expressions, such as "2*u + v <= 4" or "1 < u - v < 3". A strict one is tightened
-            by one part in ten million, and an equality becomes two limits.
+            by one part in ten million, and an equality becomes two limits. A single string is taken as one text.
         names: the d inputs' names. Letter case counts only between names that differ in nothing else, such as T and t.
 
     >>> [part.tolist() for part in jlr.design.linear_limits(["2*(u - 1) >= v"], ["u", "v"])]

@@ -33,7 +33,7 @@ class _Trajectory(NamedTuple):
 
 
 class _LocalSearchState(NamedTuple):
-    """The sweeps so far, a mask of the starts that have ever been stuck, and all the starts' trajectories."""
+    """The sweeps so far, which starts have ever been stuck (`has_settled`), and all the starts' trajectories."""
 
     n_sweeps: Array
     has_settled: Array
@@ -53,7 +53,8 @@ def iterated_local_search(
     """Search from each of the `designs`, (starts, n, ...), and return each start's best design and its loss.
 
     A start is stuck when a sweep with no kicks lowers its loss by no more than `tolerance`. `sweep` is given new random
-    numbers every time, (n, uniforms_per_run).
+    numbers every time, (n, uniforms_per_run). Every start gets `n_sweeps` sweeps, and up to `_MAX_EXTRA_SWEEPS` more
+    while some start has never been stuck. `seed` is a 32-bit integer.
     """
     n_starts, n = designs.shape[:2]
     dtype = jax.eval_shape(loss, designs[0]).dtype

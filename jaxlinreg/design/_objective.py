@@ -1,9 +1,13 @@
 """The objectives of optimal design, and how exchanging one row for another changes them.
 
-A *row* z or w is the whitened features of one run (see `_problem`). A design has the information matrix H, and the
-covariance S = H⁻¹. `Determinant` maximises det H (D-optimality), and `Trace` minimises trace(BS) for a fixed matrix B
-(A- and I-optimality). An objective has a *sensitivity matrix* G. Adding a little of a row z to the design adds a
-multiple of zzᵀ to H, and improves the objective in proportion to zᵀGz. G is S for log det H, and SBS for the trace.
+A *run* is one experiment. Its *row*, z or w, is its whitened features φW, for a fixed triangular matrix W that keeps
+the search well conditioned (see `_problem`). A design has the information matrix H = F + Σzzᵀ, summed over its new
+runs, and the covariance S = H⁻¹. F is the *fixed information*, from the prior and from any existing runs. If the runs
+come in *blocks*, groups whose labels share an unknown shift, each row ends in extra features for those shifts.
+
+`Determinant` maximises det H (D-optimality), and `Trace` minimises trace(BS) for a fixed matrix B (A- and
+I-optimality). An objective has a *sensitivity matrix* G. Adding a little of a row z to the design adds a multiple of
+zzᵀ to H, and improves the objective in proportion to zᵀGz. G is S for log det H, and SBS for the trace.
 
 The effect of an exchange depends only on the products of its two rows through S and G (Fedorov, 1972). A search that
 stores those products for every candidate can therefore score all of a run's exchanges without factoring a matrix.
@@ -52,7 +56,7 @@ class Exchange(NamedTuple):
     divides_by_ratio: bool
 
     def gain(self, weight: Array | int = 1) -> Array:
-        """Return the objective's relative improvement, or −inf where the design would come close to singular."""
+        """Return the relative improvement from moving `weight` runs, or −inf if it is NaN or H gets nearly singular."""
         ratio = 1 + weight * (self.det_slope - weight * self.det_curvature)
         gain = weight * (self.gain_slope + weight * self.gain_curvature)
         if self.divides_by_ratio:
@@ -60,7 +64,7 @@ class Exchange(NamedTuple):
         return jnp.where((ratio > _MIN_DETERMINANT_RATIO) & ~jnp.isnan(gain), gain, -jnp.inf)
 
     def best_weight(self) -> Array:
-        """Return the weight at which the gain's derivative is zero. It may be negative, infinite or NaN."""
+        """Return the weight a at which the gain's derivative is zero. It may be negative, infinite or NaN."""
         if not self.divides_by_ratio:
             return self.det_slope / (2 * self.det_curvature)
         # The derivative's numerator is gain_slope + 2a·gain_curvature + a²·quadratic_term.
@@ -81,7 +85,7 @@ class Determinant:
     """D-optimality, which maximises det H. Its methods' docstrings hold for `Trace` too.
 
     Attributes:
-        n_terms: the number of the model's features. Columns for blocks do not count.
+        n_terms: the number of the model's features. The extra features for the shifts between blocks do not count.
     """
 
     n_terms: int = static()
@@ -91,7 +95,11 @@ class Determinant:
         return -log_det(cholesky(information)) / self.n_terms
 
     def value(self, loss: Array, whitening: Array, n_runs: int) -> Array:
-        """Convert a loss to the reported D-, A- or I-criterion, which is per run and for the unwhitened features."""
+        """Convert a loss to the reported D-, A- or I-criterion, which is per run and for the unwhitened features.
+
+        `whitening` is the transform W itself, which is the inverse of a Cholesky factor. It is triangular, so `log_det`
+        gives log det WᵀW, which undoes its effect on det H. `Trace` ignores it, since its B already allows for W.
+        """
         return jnp.exp(-loss - log_det(whitening) / self.n_terms) / n_runs
 
     def sensitivity_matrix(self, covariance: Array) -> Array:
@@ -99,7 +107,7 @@ class Determinant:
         return covariance
 
     def total_sensitivity(self, covariance: Array) -> Array | int:
-        """Return trace(GH), which is the sum of the runs' sensitivities plus the fixed information's part."""
+        """Return trace(GH), which is trace(GF) plus the sum of the new runs' sensitivities zᵀGz."""
         return len(covariance)
 
     def self_forms(self, rows: Array, covariance: Array) -> BilinearForms:
@@ -131,7 +139,7 @@ class Determinant:
         return Exchange(slope, curvature, slope, -curvature, divides_by_ratio=False)
 
     def with_nuisance_columns(self, count: int) -> "Determinant":
-        """Return the objective for rows with `count` more columns at the end, whose coefficients are of no interest."""
+        """Return the objective for rows that end in `count` more features, for block shifts that are of no interest."""
         return self
 
 

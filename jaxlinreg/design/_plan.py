@@ -4,7 +4,9 @@ It sets aside any centre points, chooses the richest polynomial that the runs ca
 `exact` or `split_plot`, and shuffles the runs. It does not work under jit.
 
 A *run* is one experiment. A *block* is a group of runs whose labels share an unknown shift. A *whole plot* is a group
-of runs in which the hard-to-change inputs stay the same.
+of runs in which the hard-to-change inputs stay the same. A *centre point* is a run at the middle of the numeric inputs.
+A *model* is the name of a polynomial. A *term* such as heat × base may have several *features*, but `n_terms`,
+`_MAX_TERMS` and the error messages count features.
 """
 
 import dataclasses
@@ -120,19 +122,21 @@ def plan(
             "existing runs, centre points or blocks."
         )
 
-    free, centres = _set_aside_centre_points(x, existing_runs, numeric, center_points, replace)
+    searchable, centres = _set_aside_centre_points(x, existing_runs, numeric, center_points, replace)
     n_searched = as_count(n, "n", 1) - center_points
     if n_searched < as_count(blocks, "blocks", 1):
         raise ValueError(f"{n} runs are too few for {center_points} centre points and {blocks} blocks.")
-    if not replace and n_searched > len(free):
-        raise ValueError(f"Asked for {n_searched} runs with no repeats, but there are only {len(free)} new candidates.")
+    if not replace and n_searched > len(searchable):
+        raise ValueError(
+            f"Asked for {n_searched} runs with no repeats, but there are only {len(searchable)} new candidates."
+        )
 
     # In blocks the centre points are shared out afterwards, so they cannot count as already run.
     fixed_runs = np.concatenate([existing_runs, x[centres]]) if blocks == 1 else existing_runs
     n_shifts = count_block_shifts(blocks, has_existing=len(existing_runs) > 0)
     model, features = _richest_model(
         functools.partial(Terms, names=names, levels=levels, mixture=mixture),
-        np.concatenate([x[free], fixed_runs]),
+        np.concatenate([x[searchable], fixed_runs]),
         models=[model] if model else MODELS,
         main_effect_sizes=[len(levels[column]) - 1 if levels and column in levels else 1 for column in range(d)],
         n_runs=n_searched + len(fixed_runs) - n_shifts,
@@ -145,7 +149,7 @@ def plan(
         if len(hard):
             design = _in_whole_plots(x[:, list(hard)], features, n, plots, key, rng)
         else:
-            design = _in_blocks(features, free, centres, n_searched, criterion, replace, blocks, key)
+            design = _in_blocks(features, searchable, centres, n_searched, criterion, replace, blocks, key)
     order = np.lexsort((rng.random(n), design.groups))
     n_terms = features.shape[1]
     return Plan(
@@ -156,12 +160,15 @@ def plan(
 def _set_aside_centre_points(
     x: np.ndarray, existing_runs: np.ndarray, numeric: list[int], center_points: int, replace: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the positions of the candidates that the search may use, and those of the centre points."""
-    free = np.arange(len(x)) if replace else np.flatnonzero(~already_run(x, existing_runs))
-    centres = free[_centre_points(x[free], numeric, as_count(center_points, "center_points"))]
+    """Return the positions of the candidates that the search may use, and those of the centre points.
+
+    With `replace` the search may use every candidate. Otherwise it may use neither existing runs nor centre points.
+    """
+    searchable = np.arange(len(x)) if replace else np.flatnonzero(~already_run(x, existing_runs))
+    centres = searchable[_centre_points(x[searchable], numeric, as_count(center_points, "center_points"))]
     if not replace:
-        free = np.setdiff1d(free, centres)
-    return free, centres
+        searchable = np.setdiff1d(searchable, centres)
+    return searchable, centres
 
 
 def _centre_points(x: np.ndarray, numeric: list[int], count: int) -> np.ndarray:
@@ -197,8 +204,10 @@ def _richest_model(
 ) -> tuple[str, np.ndarray]:
     """Return the first of the models that has no more independent features than `n_runs`, and those features at x.
 
-    `main_effect_sizes` has each input's number of features. `n_asked` is the caller's n, for the advice in an error.
-    Features that are aliased (linear combinations of earlier ones at x) are left out, with a warning.
+    `n_runs` counts the new and existing runs, less one for each shift between blocks. `main_effect_sizes` has each
+    input's number of features. `n_asked` is the caller's n, for the advice in an error. Features that are aliased
+    (linear combinations of earlier ones at x) are left out, with a warning. It raises if no model fits the runs, or if
+    one that might fit is too large to compute.
     """
     n_interactions = (sum(main_effect_sizes) ** 2 - sum(size**2 for size in main_effect_sizes)) // 2
     for model in models:
@@ -233,7 +242,7 @@ def _richest_model(
 
 def _in_blocks(
     features: np.ndarray,
-    free: np.ndarray,
+    searchable: np.ndarray,
     centres: np.ndarray,
     n_searched: int,
     criterion: Criterion,
@@ -243,9 +252,10 @@ def _in_blocks(
 ) -> _UnshuffledDesign:
     """Find an exact design in one block or more, and share the centre points out among the blocks.
 
-    `features` has a row for each of the `free` candidates, and then one for each run that counts as already made.
+    `features` has a row for each of the `searchable` candidates, and then one for each run that counts as already made.
+    `searchable` and `centres` are positions among all the candidates. `n_searched` leaves out the centre points.
     """
-    candidates, existing = features[: len(free)], features[len(free) :]
+    candidates, existing = features[: len(searchable)], features[len(searchable) :]
     design = exact(
         Identity(),
         candidates,
@@ -256,7 +266,7 @@ def _in_blocks(
         key=key,
         blocks=blocks,
     )
-    indices = np.concatenate([free[np.asarray(design.indices)], centres])
+    indices = np.concatenate([searchable[np.asarray(design.indices)], centres])
     centre_blocks = np.arange(n_searched, n_searched + len(centres)) % blocks
     groups = np.concatenate([design.blocks, centre_blocks])
     return _UnshuffledDesign(indices, groups, design.value, float(design.efficiency_bound))
@@ -270,7 +280,10 @@ def _in_whole_plots(
     key: Array | None,
     rng: np.random.Generator,
 ) -> _UnshuffledDesign:
-    """Find a split-plot design for the candidates' features, and number its whole plots in random order."""
+    """Find a split-plot design for the candidates' features, and number its whole plots in random order.
+
+    `plots` is the number of whole plots, or None or 0 for the default.
+    """
     if not plots:
         plots = _default_plot_count(hard_inputs, features, n)
     n_hard = hard_inputs.shape[1]
@@ -286,6 +299,7 @@ def _default_plot_count(hard_inputs: np.ndarray, features: np.ndarray, n: int) -
     Each term that varies only between plots needs a plot. Two more plots give an estimate of the variance between
     plots, and are added only while there are at least two runs for each plot.
     """
+    # A setting is one combination of the hard-to-change inputs' values.
     _, first_of_setting, settings = np.unique(hard_inputs, axis=0, return_index=True, return_inverse=True)
     within_settings = features - features[first_of_setting[settings.ravel()]]
     n_whole_plot_terms = features.shape[1] - int(np.linalg.matrix_rank(within_settings))

@@ -1,12 +1,14 @@
 """A design problem in whitened coordinates, as the searches see it inside a compiled function.
 
 A *run* is one experiment at an input x, which has d columns. Its features φ(x) give it the whitened *row* z = φ(x)W,
-whose length p is the number of features plus the number of any contrasts between blocks. A design with the rows Z has
-the information matrix H = F + ZᵀZ, where F is the information that is fixed beforehand: the prior's precision matrix
-(the inverse covariance of the model's weights) times the noise variance 1/β, plus the information of any existing runs.
+whose length p is the number of features plus the number of any contrasts. A *block* is a group of runs whose labels
+share an unknown shift, and *contrasts* are extra features that model those shifts. A design with the rows Z has the
+information matrix H = F + ZᵀZ, where F is the information that is fixed beforehand: the belief's precision matrix (the
+inverse covariance of the model's weights) times the noise variance 1/β, plus the information of any existing runs.
 
-The whitening matrix W is chosen so that spreading the runs evenly over the candidates gives H = I. Good designs are
-then well conditioned whatever the features' units, so the searches can work with an explicit inverse of H.
+The whitening matrix is W = R⁻¹, where RᵀR is the unwhitened information of runs that are spread evenly over the
+candidates. That spread then has H = I, and good designs are well conditioned whatever the features' units, so the
+searches can work with an explicit inverse of H.
 """
 
 import dataclasses
@@ -91,7 +93,7 @@ class Problem:
         n_existing: the number of existing runs.
         existing_sum: the sum of the existing runs' rows, without any contrasts.
         blocks: each new run's block, (n,), or None for a design with no blocks.
-        contrasts: a row for each block of new runs. With no blocks it is (1, 0).
+        contrasts: the contrasts of each block of new runs, (blocks, shifts). With no blocks its shape is (1, 0).
     """
 
     featurize: Featurize
@@ -120,7 +122,10 @@ class Problem:
         return self.whitening.dtype
 
     def in_blocks(self, sizes: tuple[int, ...]) -> "Problem":
-        """Return the same problem when each block, and the existing runs as one more, has an unknown shift."""
+        """Return the same problem when each block, and the existing runs as one more, has an unknown shift.
+
+        `sizes` has the number of new runs in each block. With only one block there are no shifts, even if runs exist.
+        """
         if len(sizes) == 1:
             return self
         all_sizes = (*sizes, self.n_existing) if self.n_existing else sizes
@@ -147,7 +152,10 @@ class Problem:
         )
 
     def in_every_block(self, x: Array) -> Array:
-        """Return the candidates once for each block in turn, with that block's contrasts after their inputs."""
+        """Return the candidates once for each block in turn, with that block's contrasts after their inputs.
+
+        With no blocks, x is returned as it is.
+        """
         if self.blocks is None:
             return x
         copies = jnp.tile(x.astype(self.dtype), (self.n_blocks, 1))
@@ -222,12 +230,12 @@ def build_problem(arguments: DesignArguments, x: Array, n: int, default_targets:
     """
     view, criterion, existing = arguments
     dtype = view.dtype(x)
-    prior = view.weights(x, dtype)
+    distribution = view.weights(x, dtype)
     featurize = featurizer(view.basis, dtype)
     # The factor's status is ignored: a flat prior's is singular, but the runs may still determine the model's weights.
-    prior_factor, _ = prior.precision_factor()
-    fixed_factor = prior_factor / jnp.sqrt(prior.beta)
-    status = prior.status
+    precision_factor, _ = distribution.precision_factor()
+    fixed_factor = precision_factor / jnp.sqrt(distribution.beta)
+    status = distribution.status
     n_features = len(fixed_factor)
     space = FeatureSpace(prepare_basis(view.basis, dtype), n_features, dtype)
 
@@ -239,49 +247,56 @@ def build_problem(arguments: DesignArguments, x: Array, n: int, default_targets:
     even_factor, bad_row = _add_to_factor(fixed_factor, featurize, x, n / len(x))
     status = status.flag_row(bad_row, Fault.INPUT_ROW)
 
-    root = DenseRoot.of(even_factor)
-    objective, objective_status = _objective_of(criterion, HeldPool(default_targets, space), root)
-    whitened_factor = root.whiten(fixed_factor)
+    covariance_root = DenseRoot.of(even_factor)
+    objective, objective_status = _objective_of(criterion, HeldPool(default_targets, space), covariance_root)
+    whitened_factor = covariance_root.whiten(fixed_factor)
     problem = Problem(
         featurize=featurize,
-        whitening=root.matrix,
+        whitening=covariance_root.matrix,
         fixed_information=crossprod(whitened_factor, whitened_factor),
         objective=objective,
         n=n,
         n_existing=0 if existing is None else len(existing),
-        existing_sum=root.whiten(existing_sum),
+        existing_sum=covariance_root.whiten(existing_sum),
         blocks=None,
         contrasts=jnp.zeros((1, 0), dtype),
     )
     return problem, status.then(factor_status(even_factor)).then(objective_status)
 
 
-def _add_to_factor(factor: Array, featurize: Featurize, x: Array, count: float) -> tuple[Array, Array]:
-    """Return the triangular factor of RᵀR + count·ΦᵀΦ, where R is `factor` and Φ holds the features of x.
+def _add_to_factor(factor: Array, featurize: Featurize, x: Array, runs_per_input: float) -> tuple[Array, Array]:
+    """Return the triangular factor of RᵀR + runs_per_input·ΦᵀΦ, where R is `factor` and Φ holds the features of x.
 
     Also return the position of the first input whose features are not finite, or NO_ROW.
     """
 
-    def add_chunk(carry: tuple[Array, Array], chunk: Array, fresh: Array | None, start: Array) -> tuple[Array, Array]:
+    def add_chunk(
+        carry: tuple[Array, Array], chunk: Array, is_unseen: Array | None, start: Array
+    ) -> tuple[Array, Array]:
         factor, bad_row = carry
-        phi = featurize(chunk) * count**0.5
+        phi = featurize(chunk) * runs_per_input**0.5
         bad_row = jnp.minimum(bad_row, first_flagged(~jnp.isfinite(phi).all(1), start))
-        if fresh is not None:  # the last chunk overlaps the one before
-            phi = jnp.where(fresh[:, None], phi, 0)
+        if is_unseen is not None:  # the last chunk overlaps the one before
+            phi = jnp.where(is_unseen[:, None], phi, 0)
         return qr_factor(phi, factor), bad_row
 
     return fold_rows(add_chunk, (factor, jnp.int32(NO_ROW)), x, len(factor))
 
 
-def _objective_of(criterion: Criterion, default_targets: HeldPool, root: DenseRoot) -> tuple[Objective, Status]:
-    """Return a criterion's objective for the features that `root` whitens, and a status that flags a bad target."""
+def _objective_of(
+    criterion: Criterion, default_targets: HeldPool, covariance_root: DenseRoot
+) -> tuple[Objective, Status]:
+    """Return a criterion's objective for whitened features, and a status that flags a bad target.
+
+    `covariance_root` holds W. A *target* is an input at which an I criterion averages the variance.
+    """
     n_features, dtype = default_targets.space.m, default_targets.space.dtype
     if criterion.greedy_method != GreedyMethod.TRACE:
         return Determinant(n_features), Status.clean(dtype)
     weighting, status = weighting_for(
-        criterion, default_targets, OutputWhitener(root, 0, n_features), Status.clean(dtype)
+        criterion, default_targets, OutputWhitener(covariance_root, 0, n_features), Status.clean(dtype)
     )
-    matrix = weighting.times(root, jnp.eye(n_features, dtype=dtype))
+    matrix = weighting.times(covariance_root, jnp.eye(n_features, dtype=dtype))
     # `matrix` is the B of the objective trace(BH⁻¹). For an I criterion, which has `targets`, it is already a mean over
     # them. For an A criterion it is divided, to give the mean variance of the model's weights.
     return Trace(matrix if hasattr(criterion, "targets") else matrix / n_features), status

@@ -1,8 +1,9 @@
 """D-optimal split-plot designs, by exchange (Jones and Goos, 2007).
 
-The runs of a *whole plot* share a *setting* of the hard-to-change inputs, and a random shift whose variance is η times
-the noise's. The other inputs are *easy* to change. A plot of s runs with features φᵢ adds
-Σφᵢφᵢᵀ − η/(1 + sη) (Σφᵢ)(Σφᵢ)ᵀ to the information matrix.
+A *run* is one experiment, and a *whole plot*, or *plot*, is a group of runs, such as those of one oven load. They share
+a *setting*, which is one value for each hard-to-change input, and a random shift whose variance is η times the noise's.
+The other inputs are *easy* to change. A plot of s runs with features φᵢ adds Σφᵢφᵢᵀ − η/(1 + sη) (Σφᵢ)(Σφᵢ)ᵀ to the
+information matrix.
 
 A sweep gives each plot its best setting, and then each of its runs the best candidate with that setting. Iterated local
 search repeats sweeps from many random starts, and *kicks* runs to random candidates to leave a local optimum. A design
@@ -111,7 +112,10 @@ def split_plot(
 
 
 def _members_of_settings(hard_inputs: np.ndarray) -> np.ndarray:
-    """Return the positions of the candidates with each setting, (settings, members). Short lists cycle to fill."""
+    """Return the positions of the candidates with each setting, (settings, members).
+
+    A setting with fewer members than the most repeats them, to fill its row.
+    """
     _, settings, counts = np.unique(hard_inputs, axis=0, return_inverse=True, return_counts=True)
     if len(counts) * counts.max() > _MAX_ENTRIES:
         raise ValueError(f"{len(counts):,} hard settings are too many for a split plot. Use fewer candidates.")
@@ -124,7 +128,7 @@ class _SplitPlotProblem:
     """The candidates of a split-plot design, as the search sees them.
 
     Attributes:
-        phi: their whitened features, (rows, m).
+        phi: their features, whitened to be orthogonal over the candidates with a mean square of 1, (rows, m).
         easy: their easy inputs, each divided by its range.
         members: the positions of the candidates with each setting, (settings, members).
         eta: η, the variance of a plot's random shift divided by the noise variance.
@@ -136,7 +140,10 @@ class _SplitPlotProblem:
     eta: Array
 
     def plot_information(self, runs: Array, is_real: Array) -> Array:
-        """Return each plot's information, (plots, m, m), from its runs, (plots, size). `is_real` masks padding."""
+        """Return each plot's information, (plots, m, m), from its runs' positions, (plots, size).
+
+        `is_real` is False where a plot is padded.
+        """
         phi = jnp.where(is_real[..., None], self.phi[runs], 0)
         sums = phi.sum(-2)
         shrinkage = self.eta / (1 + is_real.sum(-1) * self.eta)
@@ -156,7 +163,10 @@ class _SplitPlotProblem:
         return jnp.take_along_axis(self.members, distances.argmin(2).astype(jnp.int32), axis=1)
 
     def best_replacement(self, information: Array, runs: Array, is_kept: Array, old: Array, members: Array) -> Array:
-        """Return the one of `members` that best replaces the run `old` in a plot, whose other `runs` are `is_kept`.
+        """Return the one of `members` that best replaces the run `old` in a plot. All are positions of candidates.
+
+        `runs` are the plot's runs, and `is_kept` marks those that are neither `old` nor padding. `information` is the
+        whole design's, with the old run.
 
         If the plot has k other runs, a run adds (1 + kη) / (1 + kη + η) times (φ − c)(φ − c)ᵀ to the information, with
         c = η Σφᵢ / (1 + kη). So the best run has the greatest leverage of φ − c in the design without the old run.
@@ -209,8 +219,8 @@ def _random_starts(problem: _SplitPlotProblem, seed: Array, n_starts: int, n_plo
     n_settings, n_members = problem.members.shape
     uniforms = hashed_uniforms(seed, 0, (n_starts, n_plots, plot_size + 1), problem.phi.dtype)
     settings = uniform_integers(uniforms[..., :1], n_settings)
-    members = uniform_integers(uniforms[..., 1:], n_members)
-    return problem.members[settings, members].reshape(n_starts, -1)
+    member_numbers = uniform_integers(uniforms[..., 1:], n_members)
+    return problem.members[settings, member_numbers].reshape(n_starts, -1)
 
 
 def _sweep(problem: _SplitPlotProblem, is_real: Array, uniforms: Array, design: Array, is_kicked: Array) -> Array:
@@ -221,24 +231,24 @@ def _sweep(problem: _SplitPlotProblem, is_real: Array, uniforms: Array, design: 
     n_plots, plot_size = is_real.shape
     n_settings, n_members = problem.members.shape
 
-    def improve_plot(plots: Array, step: tuple[Array, ...]) -> tuple[Array, None]:
-        plot, plot_uniforms, kicks = step
-        other_information = problem.plot_information(plots, is_real).at[plot].set(0).sum(0)
-        offers = problem.under_each_setting(plots[plot])
-        offered_information = problem.plot_information(offers, jnp.broadcast_to(is_real[plot], offers.shape))
+    def improve_plot(runs_by_plot: Array, step: tuple[Array, ...]) -> tuple[Array, None]:
+        plot_number, plot_uniforms, kicks = step
+        other_information = problem.plot_information(runs_by_plot, is_real).at[plot_number].set(0).sum(0)
+        offers = problem.under_each_setting(runs_by_plot[plot_number])
+        offered_information = problem.plot_information(offers, jnp.broadcast_to(is_real[plot_number], offers.shape))
         losses = problem.loss(other_information + offered_information)
         setting = jnp.where(kicks[0], uniform_integers(plot_uniforms[0, 1], n_settings), losses.argmin())
         members = problem.members[setting]
 
         def improve_run(position: Array, runs: Array) -> Array:
-            information = other_information + problem.plot_information(runs[None], is_real[plot][None])[0]
-            is_kept = is_real[plot].at[position].set(False)
+            information = other_information + problem.plot_information(runs[None], is_real[plot_number][None])[0]
+            is_kept = is_real[plot_number].at[position].set(False)
             best = problem.best_replacement(information, runs, is_kept, runs[position], members)
             new = jnp.where(kicks[position], members[uniform_integers(plot_uniforms[position, 0], n_members)], best)
-            return runs.at[position].set(jnp.where(is_real[plot, position], new, runs[position]))
+            return runs.at[position].set(jnp.where(is_real[plot_number, position], new, runs[position]))
 
-        return plots.at[plot].set(lax.fori_loop(0, plot_size, improve_run, offers[setting])), None
+        return runs_by_plot.at[plot_number].set(lax.fori_loop(0, plot_size, improve_run, offers[setting])), None
 
     steps = jnp.arange(n_plots), uniforms.reshape(n_plots, plot_size, 2), is_kicked.reshape(is_real.shape)
-    plots, _ = lax.scan(improve_plot, design.reshape(is_real.shape), steps)
-    return plots.ravel()
+    runs_by_plot, _ = lax.scan(improve_plot, design.reshape(is_real.shape), steps)
+    return runs_by_plot.ravel()

@@ -2,8 +2,10 @@
 
 A *term* is the product of two input columns, either of which may be `CONSTANT`. So (j, CONSTANT) is a main effect,
 (j, k) is an interaction, and (j, j) is a square. A numeric column has one *coded* feature, its centred and scaled
-value. A categorical column's coded features are contrasts, one fewer than its levels. A term's features are all the
-products of its two columns' coded features. A *mixture* is some columns, its *components*, that sum to a fixed total.
+value. A categorical column's *levels* are its categories, and a level's *code* is the number that stands for it in x.
+Such a column's coded features are *contrasts*: combinations of the levels' indicators, one fewer than there are levels.
+A term's features are all the products of its two columns' coded features. A *mixture* is some columns, its
+*components*, that sum to a fixed total.
 """
 
 import itertools
@@ -47,7 +49,7 @@ def find_mixture(x: ArrayLike, *, share: float = 1.0) -> list[int]:
 
     Args:
         x: numeric inputs, (n, d).
-        share: the share of the rows that must have that sum.
+        share: the fraction of the rows that must have that sum. With 1, every row must.
 
     >>> jlr.design.find_mixture([[1, 9, 5], [4, 6, 2], [7, 3, 9], [2, 8, 1]])
     [0, 1]
@@ -106,7 +108,7 @@ class Terms(Basis):
         names: the d columns' names.
         levels: the names of each categorical column's levels, by the column's position.
         mixture: the positions of components that sum to a total.
-        additive: the positions of columns that get no interactions, such as a block's.
+        additive: the positions of columns that get no interactions or squares, such as one that names a run's batch.
         standardise: whether to use the mean and the standard deviation, in place of coding the range as −1 to 1.
         schema: converts x and later tables to numbers, in place of `names` and `levels`.
 
@@ -264,13 +266,16 @@ class Terms(Basis):
 def _choose_terms(
     rows: np.ndarray, model: str, levels: _ColumnLevels, mixture: tuple[int, ...], additive: set[int]
 ) -> tuple[tuple[int, int], ...]:
-    """Return each term's two columns: the constant or the mixture, the main effects, the interactions, the squares."""
+    """Return each term's two columns: the constant or the mixture, the main effects, the interactions, the squares.
+
+    With a mixture, a column that interacts gets no main effect. An `additive` column gets no interaction and no square.
+    """
     low = rows.min(0)
     high = rows.max(0)
 
     def varies(j: int) -> bool:
-        if names := levels[j]:
-            return len(names) > 1
+        if level_names := levels[j]:
+            return len(level_names) > 1
         return high[j] - low[j] > 1e-13 * max(-low[j], high[j])
 
     varying = [j for j in range(len(levels)) if varies(j) and j not in mixture]
@@ -302,7 +307,7 @@ def _shift_and_scale(rows: np.ndarray, mixture: tuple[int, ...], standardise: bo
 
 def _owners_and_codes(levels: _ColumnLevels, schema: Schema | None) -> tuple[np.ndarray, np.ndarray]:
     """Return the `owners` and `codes` of `Terms`. With no schema, a level's code is its position."""
-    owners = np.repeat(range(len(levels)), [len(names) if names else 1 for names in levels])
-    positions = [range(len(names)) if names else None for names in levels]
+    owners = np.repeat(range(len(levels)), [len(level_names) if level_names else 1 for level_names in levels])
+    positions = [range(len(level_names)) if level_names else None for level_names in levels]
     level_codes = positions if schema is None else schema.codes
     return owners, np.concatenate([codes if codes else [np.nan] for codes in level_codes])

@@ -1,9 +1,9 @@
 """Lower the variances of many rows by many picks at once, for a Gaussian over m weights.
 
 A pick turns the weights' covariance S into S − uuᵀ, where u is its *downdate*. That lowers the variance of a row with
-the features φ by (φ · u)². So one product of the rows' features with the picks' downdates applies many picks. Compiled
-code has fixed shapes, so the product comes in the few sizes that the `BlockPlan` lists, and the downdates past the last
-pick are zero.
+the features φ by (φ · u)². So one matrix product of the rows' features with the picks' downdates applies many picks.
+Compiled code has fixed shapes, so the number of picks in a product is one of the plan's few `product_sizes`. The
+downdates past the last pick are zero, so a product that is too large does no harm. Picks are numbered from 0.
 """
 
 import functools
@@ -25,7 +25,7 @@ class Backlog:
         downdates: the downdates of all the picks, followed by rows of zeros, (capacity + SPARE_ROWS, m).
         start: the number of the first pick to apply.
         stop: the number of picks so far.
-        plan: the sizes of the products, and the kind of loop over them.
+        plan: the processor's `product_sizes`, and its `has_counted_loops`, which is True for a GPU.
     """
 
     downdates: Array

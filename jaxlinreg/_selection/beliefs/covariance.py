@@ -1,7 +1,8 @@
 """The dense posterior covariance Σ of a shortlist under a Gaussian process, and how picks lower it.
 
 Observing row j turns Σ into Σ − uuᵀ, where u = Σⱼ / √(Σⱼⱼ + noise) is the pick's *downdate*. Rewriting all of Σ for
-each pick would be slow. So the downdates of a block of picks are kept apart, and are then applied by one product.
+each pick would be slow. So the downdates of a *block*, a series of consecutive picks, are kept apart, and are then
+applied by one matrix product.
 
 The *shortlist* is the s candidates that picks are made from. Σ may have t more columns, for *targets*: inputs whose
 variance matters, but which cannot be picked. A row is *sound* if it is a valid input for the kernel. An unsound row
@@ -85,7 +86,8 @@ class DenseCovariance:
     def check_variances(self, status: Status) -> Status:
         """Flag a variance that shows the kernel to be indefinite, and record a condition number in the status.
 
-        That number is the largest prior variance / the largest variance of a label now. It measures the digits lost.
+        That number is the largest prior variance, divided by the largest current variance of a label (latent plus
+        noise). It measures the digits that subtraction has lost.
         """
         label_variance = jnp.maximum(self.variance, 0) + self.noise
         largest = label_variance.max(where=jnp.isfinite(self.variance), initial=0)
@@ -99,13 +101,13 @@ def dense_covariance(moments: ProcessMoments, x: Array, noise: Array) -> tuple[D
     The shortlist is the first s rows of x, whose labels have these noise variances, (s,). Any later rows are targets.
     """
     predictor, kernel = moments.predictor, moments.kernel
-    rows = predictor.embed_sound_rows(x)
-    shared, unshared = kernel.covariance(rows)
-    prior_variance = kernel.scale * kernel.prior.variances(rows)
-    _, nan_if_unreadable = predictor.embed(x)
-    variance = clamped_variance(jnp.diagonal(shared) + unshared, prior_variance) + nan_if_unreadable
+    embedded = predictor.embed_sound_rows(x)
+    between_rows, independent_variance = kernel.covariance(embedded)
+    prior_variance = kernel.scale * kernel.prior.variances(embedded)
+    _, nan_if_unsound = predictor.embed(x)
+    variance = clamped_variance(jnp.diagonal(between_rows) + independent_variance, prior_variance) + nan_if_unsound
     is_sound = jnp.isfinite(variance)
-    matrix = jnp.where(is_sound & is_sound[:, None], shared, 0)
+    matrix = jnp.where(is_sound & is_sound[:, None], between_rows, 0)
     s = len(noise)
     return DenseCovariance(matrix[:s], variance[:s], noise, prior_variance[:s]), variance
 
@@ -116,8 +118,8 @@ class _MatrixOnDemand:
 
     Attributes:
         kernel: the posterior kernel.
-        rows: the shortlist, embedded.
-        whitened: the matrix W, with s rows, such that Σ = scale · (prior covariance − WWᵀ).
+        rows: the shortlist's inputs, *embedded*: converted to the form that the kernel computes with.
+        whitened: the matrix W, with s rows, such that Σ = kernel.scale · (K − WWᵀ), for the unscaled prior kernel K.
         is_sound: which rows are valid inputs for the kernel, (s,).
     """
 
@@ -142,11 +144,11 @@ def covariance_on_demand(moments: ProcessMoments, x: Array, noise: Array) -> tup
     That is cheaper for a few picks. It serves one block only, since `after` needs the whole matrix.
     """
     predictor, kernel = moments.predictor, moments.kernel
-    rows = predictor.embed_sound_rows(x)
-    whitened = kernel.whitened(rows)
-    prior_variance = kernel.scale * kernel.prior.variances(rows)
-    _, nan_if_unreadable = predictor.embed(x)
+    embedded = predictor.embed_sound_rows(x)
+    whitened = kernel.whitened(embedded)
+    prior_variance = kernel.scale * kernel.prior.variances(embedded)
+    _, nan_if_unsound = predictor.embed(x)
     explained = kernel.scale * squared_norms(whitened)
-    variance = clamped_variance(prior_variance - explained, prior_variance) + nan_if_unreadable
-    matrix = _MatrixOnDemand(kernel, rows, whitened, jnp.isfinite(variance))
+    variance = clamped_variance(prior_variance - explained, prior_variance) + nan_if_unsound
+    matrix = _MatrixOnDemand(kernel, embedded, whitened, jnp.isfinite(variance))
     return DenseCovariance(cast(Array, matrix), variance, noise, prior_variance), variance

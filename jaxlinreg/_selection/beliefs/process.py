@@ -3,6 +3,9 @@
 The posterior kernel has a *slot* for each observed row: first the labelled rows, then the pending ones, and then the
 picks. A pending row is one whose label has not come yet. Pending rows and picks are observed with their predicted
 labels, so they change the covariance and leave the mean alone.
+
+*Embedded* rows are inputs in the form that the kernel computes with. A *sound* row is a valid input for the kernel. A
+slot's `sqrt_precision` is √(kernel.scale / its noise variance), and is 0 for an unused slot.
 """
 
 from typing import ClassVar, Self
@@ -52,13 +55,14 @@ class ProcessMoments:
             return cls(predictor, kernel), status
         n_slots = len(kernel) + n_pending + room
         if kernel.is_tiled:
+            # A tiled kernel works on `TILE` slots at a time, so round up to a multiple of that.
             n_slots += -n_slots % TILE
         kernel = kernel.resized(n_slots, predictor.embed_sound_rows(example_rows))
         moments = cls(predictor, replace(kernel, has_room=kernel.has_room or room > 0))
         if pending is None:
             return moments, status
-        rows, nan_if_unreadable = predictor.embed(pending.x)
-        is_bad = ~jnp.isfinite(nan_if_unreadable + kernel.prior.variances(rows))
+        rows, nan_if_unsound = predictor.embed(pending.x)
+        is_bad = ~jnp.isfinite(nan_if_unsound + kernel.prior.variances(rows))
         status = status.flag_row(first_flagged(is_bad), Fault.INPUT_ROW)
         sqrt_precision = jnp.where(pending.is_real, kernel.sqrt_precision_for(predictor.noise), 0)
         moments, later_status = moments.extended(rows, sqrt_precision)
@@ -70,10 +74,12 @@ class ProcessMoments:
         return replace(self, kernel=kernel), status
 
     def at(self, chunk: Chunk) -> tuple[Array, Array]:
-        rows, nan_if_unreadable = self.predictor.embed(chunk.x)
-        return self.predictor.means_less_level(rows), self.kernel.variances(rows) + nan_if_unreadable
+        """Return the rows' means less the constant prior mean, and their latent variances, which are NaN if unsound."""
+        rows, nan_if_unsound = self.predictor.embed(chunk.x)
+        return self.predictor.means_less_level(rows), self.kernel.variances(rows) + nan_if_unsound
 
     def observing(self, chunk: Chunk, noise: Array) -> Self:
+        """Return the moments once the chunk's one row is observed with this noise variance."""
         sqrt_precision = self.kernel.sqrt_precision_for(noise)[None]
         rows, _ = self.predictor.embed(chunk.x)
         return self.extended(rows, sqrt_precision)[0]

@@ -2,6 +2,9 @@
 
 A *job* is a checked request for scores or picks, and its *views* are its beliefs, one for each output. `request.as_job`
 chooses the representation, and stores it in the job. The `Representation` protocol in `job.py` documents each method.
+
+An *output* is one predicted quantity. `work` is a rough count of operations, which sets how hard the compiler
+optimises. A *small* pool is picked from in one compiled function. The *capacity* is the number of picks, rounded up.
 """
 
 from typing import cast
@@ -64,9 +67,10 @@ class _WeightRepresentation:
 
 
 def _with_padded_rows(view: WeightSpace) -> WeightSpace:
-    """Pad a posterior that is stored as a few rows of features, and not as a factor, with rows of zeros.
+    """Pad a posterior that is stored as its labelled rows' features, and not as a Cholesky factor, with zero rows.
 
-    Zero rows do not change the posterior. Any other view is returned as it is.
+    Zero rows do not change the posterior. A view in another form, or with `MANY_FEATURES` / 2 rows or more, is returned
+    as it is.
     """
     if view.rows is None:
         return view
@@ -89,6 +93,7 @@ class _KernelRepresentation:
 
     def work(self, job: SelectionJob, x: Array) -> float:
         work = job.view.work(x, picks=job.n_wanted)
+        # Scaling the work up makes the compiler optimise harder for a pool that has a dense covariance.
         return work * PASS_WEIGHT if len(x) <= DENSE_ROWS else work
 
     def is_small(self, job: SelectionJob, x: Array) -> bool:

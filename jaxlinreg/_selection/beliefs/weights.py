@@ -45,7 +45,7 @@ class WeightsGivenPending:
 
 
 def observe_pending(weights: WeightsGivenLabels, pending: Pending | None) -> WeightsGivenPending:
-    """Add βφφᵀ to the weights' precision matrix for each pending row, and take a root of the covariance."""
+    """Add βφφᵀ to the weights' precision matrix for each pending row, if any, and take a root of the covariance."""
     distribution, space = weights.distribution, weights.space
     root: Root
     if pending is None:
@@ -53,6 +53,7 @@ def observe_pending(weights: WeightsGivenLabels, pending: Pending | None) -> Wei
         return WeightsGivenPending(distribution.mean, root, 1 / distribution.beta, status)
 
     def scaled_features(rows: Pending, is_unseen: Array | None = None) -> Array:
+        # The last chunk may overlap the one before it. `is_unseen` then marks the rows not yet added.
         is_used = rows.is_real if is_unseen is None else rows.is_real & is_unseen
         return jnp.where(is_used[:, None], space.features(rows.x) * jnp.sqrt(distribution.beta), 0)
 
@@ -61,6 +62,8 @@ def observe_pending(weights: WeightsGivenLabels, pending: Pending | None) -> Wei
 
     squared_lengths = map_rows(lambda rows: squared_norms(scaled_features(rows)), pending, row_size=space.m)
     status = distribution.status.flag_row(first_flagged(~jnp.isfinite(squared_lengths)), Fault.INPUT_ROW)
+    # A low-rank distribution keeps its labelled rows' scaled features in `rows`, and α in `diagonal`. It stays low-rank
+    # while there are fewer rows than weights.
     if distribution.rows is not None and len(distribution.rows) + len(pending.x) < space.m:
         root = LowRankRoot.of(distribution.diagonal, jnp.concatenate([distribution.rows, scaled_features(pending)]))
         status = status.then(distribution.flag_flat_prior(distribution.diagonal))
@@ -104,7 +107,7 @@ def _observe_pending_and_probe(
 ) -> tuple[WeightsGivenPending, ConstantFeatures]:
     """Observe the pending rows, and find the features that are constant over the probed rows."""
     factored = probe.space.factored
-    # In a Factored basis only the plain features count, since they alone are the same whether mixed or not.
+    # In a Factored basis only the `plain` features count: the leading ones, which its constant matrix leaves alone.
     phi = probe.space.features(probe.x) if factored is None else feature_blocks(factored, probe.x).plain
     phi = lax.stop_gradient(phi)
     high = max_over_devices(jnp.where(jnp.isfinite(phi), phi, -jnp.inf).max(0), axes)
@@ -114,7 +117,10 @@ def _observe_pending_and_probe(
 
 
 def observe_one_row(root: Root, z: Array, noise: Array, n_earlier: Array) -> tuple[Root, RootUpdate]:
-    """Observe one whitened row, (1, m), after `n_earlier` picks. Return the new root, and the update that made it."""
+    """Observe one whitened row, (1, m), whose label has this noise variance, after `n_earlier` picks.
+
+    Return the new root, and the update that made it.
+    """
     update = RootUpdate.empty(1, z).with_observation(z[0], noise, jnp.int32(0), jnp.bool(True))[0]
     return root.updated(update, root.unwhiten(update.downdates), n_earlier), update
 
@@ -149,6 +155,7 @@ class WeightMoments:
     can_be_indefinite: ClassVar[bool] = False
 
     def at(self, chunk: Chunk) -> tuple[Array, Array]:
+        """Return the rows' means, less the constant features' contribution, and their latent variances, (n,)."""
         mean = dot(chunk.phi - self.constants.values, self.mean)
         # A dense root is triangular until its first pick, and `variances` saves work by that.
         if self.n_picks is None:
@@ -160,6 +167,7 @@ class WeightMoments:
         return replace(self, root=self.root.with_room(n_picks, 1), n_picks=jnp.int32(0))
 
     def observing(self, chunk: Chunk, noise: Array) -> Self:
+        """Return the moments once the chunk's one row is observed with this noise variance. Call `with_room` first."""
         n_picks = cast(Array, self.n_picks)
         root, _ = observe_one_row(self.root, self.root.whiten(chunk.phi), noise, n_picks)
         return replace(self, root=root, n_picks=n_picks + 1)

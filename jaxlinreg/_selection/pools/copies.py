@@ -23,9 +23,12 @@ _SAMPLE_SIZE = 1024
 def count_earlier_copies(pool: Pool, rows: RowAttributes, eligible: Array, values: Array) -> Array | None:
     """Count, for each row, the rows before it on its device with the same inputs, attributes and eligibility.
 
-    Rows are compared by their hashes. `values` has any number for each row that is equal for copies, such as its
-    variance. If a sample of the values has few ties, nothing is counted. The result is then None, or all zeros under
-    tracing.
+    `rows` has the attributes: the costs, noise scales and groups. `eligible` marks the rows that the caller's mask
+    allows. Rows are compared by their hashes.
+
+    `values` is a cheap test for copies: any number that is equal for them, such as each row's variance, (n,). Of an
+    array with more axes, only each row's first entry is used. If a sample of the values has few ties, nothing is
+    counted. The result is then None, or all zeros under tracing.
     """
     has_many_ties = pool.call(_has_many_ties, values)
     if not (is_traced(has_many_ties) or has_many_ties):

@@ -1,6 +1,7 @@
 """A `Pool` that is read a chunk at a time, from a memmap, an HDF5 dataset, a sparse matrix or the like.
 
 A *pass* reads every row. A *shortlist* is a subset of the best rows, which is loaded into memory to pick from.
+A *program* is a compiled function. `Pool`, in `pool.py`, documents the methods.
 """
 
 import dataclasses
@@ -53,7 +54,10 @@ class DiskPool(HostControl):
     def _results_by_chunk(
         self, program: Callable[..., T], shared: object, per_row: object, **options: Any
     ) -> Iterator[tuple[slice, T]]:
-        """Compile `program` and run it on each chunk. Yield the chunk's slice of the pool, and the result in NumPy."""
+        """Compile `program` and run it on each chunk. Yield the chunk's slice of the pool, and the result in NumPy.
+
+        Each chunk gets `shared` whole, and its own rows of the arrays in `per_row`.
+        """
         per_row_on_host = jax.tree.map(np.asarray, (self.residual_stds, per_row))
 
         def launch(chunk: tuple[slice, np.ndarray]) -> T:
@@ -90,6 +94,7 @@ class DiskPool(HostControl):
 
     def take(self, positions: Array) -> HeldPool:
         wanted = np.asarray(positions)
+        # A source that supports only slices reads the wanted rows in each window of `stride` rows by one slice.
         stride = self.chunk_size if len(wanted) > _FEW_ROWS else 1
         if stride > 1 and not self.source.is_indexable:
             self.counter.start_pass()

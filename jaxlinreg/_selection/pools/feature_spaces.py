@@ -2,6 +2,8 @@
 
 For a basis the m features φ are explicit. A kernel's features are implicit, so `KernelSpace` finds their lengths and
 distances from the kernel: ‖φ(a) − φ(b)‖² = k(a, a) + k(b, b) − 2k(a, b).
+
+Here a *centre* is any row that distances are measured from, such as a pick. It is given by its φ.
 """
 
 import jax
@@ -52,7 +54,7 @@ class FeatureSpace:
 
     @property
     def factored(self) -> Factored | None:
-        """Return the basis if it is a `Factored`, and otherwise None. See `UnmixedPool` for its use."""
+        """Return the basis if it is a `Factored`, whose costly last step `UnmixedPool` can skip, and otherwise None."""
         return self.basis if isinstance(self.basis, Factored) else None
 
     def largest_feature(self, x: Array) -> Array:
@@ -70,7 +72,8 @@ class FeatureSpace:
     def distances(self, phi: Array, centres: Array, origin: Array, from_origin: Array) -> Array:
         """Return the squared distances of n rows from c centres, (c, n), accurately even where they are small.
 
-        `origin` is a point among the data, (m,), and `from_origin` is each row's squared distance from it, (n,).
+        `origin` is the features of a point among the data, (m,), and `from_origin` is each row's squared distance from
+        it, (n,). They are used only on a CPU with many features, where measuring from them lessens rounding error.
         """
         if phi.shape[1] <= _FEW_FEATURES:
             return _distances_by_differences(phi, centres)
@@ -99,8 +102,8 @@ def _distances_by_product(phi: Array, centres: Array, origin: Array, from_origin
     is_inexact = (distances * allowed_fall(phi.dtype) < term_sizes).any(0)
     queue = jnp.flatnonzero(is_inexact, size=len(phi) + _REPAIRED_AT_ONCE)
 
-    def repair(batch: Array, distances: Array) -> Array:
-        positions = lax.dynamic_slice_in_dim(queue, batch * _REPAIRED_AT_ONCE, _REPAIRED_AT_ONCE)
+    def repair(batch_number: Array, distances: Array) -> Array:
+        positions = lax.dynamic_slice_in_dim(queue, batch_number * _REPAIRED_AT_ONCE, _REPAIRED_AT_ONCE)
         return distances.at[:, positions].set(_distances_by_differences(phi[positions], centres))
 
     n_batches = -(-is_inexact.sum(dtype=jnp.int32) // _REPAIRED_AT_ONCE)

@@ -2,6 +2,10 @@
 
 A *pass* visits every row of the pool. Each pass or other step is a *program* (compiled function) of its own, so a step
 that is never taken is never compiled, and progress can be shown.
+
+`run_program` compiles and runs a function. Its `work` is a rough count of operations, which sets how hard the compiler
+optimises: least for 0, moderately for `MODERATE_WORK`, and fully by default. That is the only difference between
+`call`, `call_moderate` and `call_heavy`. `Pool`, in `pool.py`, documents the methods.
 """
 
 import dataclasses
@@ -85,6 +89,7 @@ class HostDrivenPool(HostControl):
         self, fn: Callable[..., T], shared: object, *per_row: object, row_size: int = 0, unchunked: bool = False
     ) -> T:
         arguments = self.held, shared, per_row
+        # A pass compiles quickly, so optimising it pays off sooner. `PASS_WEIGHT` scales its work up to say so.
         work = PASS_WEIGHT * self.work
         return run_program(map_over, arguments, (), work=work, fn=fn, row_size=row_size, unchunked=unchunked)
 

@@ -59,7 +59,7 @@ class Chunk:
 
     @functools.cached_property
     def phi(self) -> Array:
-        """Return the features, (n, m)."""
+        """Return the features, (n, m). They are unmixed if there are `residual_stds`. A kernel's are its inputs."""
         if self.kept_features is not None:
             return self.kept_features
         if self.residual_stds is not None and self.space.factored is not None:
@@ -95,9 +95,9 @@ class Pool(Protocol):
     ) -> T:
         """Make one pass of fn(shared, chunk, *per_row), and join its results, which are arrays over rows.
 
-        Each of `per_row` is a pytree of arrays over the pool's rows, and `fn` gets the chunk's part. `row_size` is how
-        many numbers `fn` holds for each row, or 0 for m. If `unchunked`, `fn` gets all of a device's rows at once,
-        although a pool on disk is still read in chunks.
+        Every chunk gets `shared` whole. Each of `per_row` is a pytree of arrays over the pool's rows, and `fn` gets the
+        chunk's part. `row_size` is how many numbers `fn` holds for each row, or 0 for m, and sets the chunks' length.
+        If `unchunked`, `fn` gets all of a device's rows at once, although a pool on disk is still read in chunks.
         """
 
     def sum(self, fn: Callable[..., T], shared: object, *per_row: object) -> T:
@@ -109,30 +109,32 @@ class Pool(Protocol):
     def take(self, positions: Array) -> "HeldPool":
         """Return a pool of the rows at these ascending positions.
 
-        If there are as many positions as rows, a pool in memory ignores them and returns all its rows in order.
+        If there are as many positions as rows, a pool in memory ignores them and returns all its rows in order. In
+        every other case the new pool has no `residual_stds`, so its features are the ordinary ones.
         """
 
     def with_residual_stds(self, residual_stds: Array) -> Self:
-        """Return the pool whose passes see unmixed features, given these deviations. See `UnmixedPool`."""
+        """Return the pool whose passes see unmixed features, given each row's residual deviation. See `UnmixedPool`."""
 
     def shortlist_size(self, plan: BlockPlan) -> int:
-        """Return the most rows that are worth taking at once."""
+        """Return the length of a shortlist to `take` from this pool."""
 
     def proposing_size(self, plan: BlockPlan) -> int:
         """Return how many rows to propose picks from, when a pass must then test the proposals."""
 
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
-        """Run a step that makes no pass: fn(*arguments, **options), with `axes` if it takes them.
+        """Return fn(*arguments, **options), for a step that makes no pass. `fn` also gets `axes`, if it takes them.
 
-        The options are static. The three kinds of call differ only in the compiler's optimisation level, when the step
-        is a program of its own. `call` is for the lightest steps.
+        The options are static. `call`, `call_moderate` and `call_heavy` give the same result, and inside one program
+        they are the same function. From the host each compiles `fn`, and they differ in how hard the compiler
+        optimises it. `call` is for light steps: it compiles as fast as it can, unless an argument is large.
         """
 
     def call_moderate(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
-        """Run a step as `call` does, for longer work such as a block of picks from a shortlist."""
+        """Do as `call` does, with moderate optimisation, for longer work such as a series of picks from a shortlist."""
 
     def call_heavy(self, fn: Callable[..., T], *arguments: object) -> T:
-        """Run a step as `call` does, for work on a large fraction of the pool's rows."""
+        """Do as `call` does, with full optimisation, for work on a large fraction of the pool's rows."""
 
     def loop(self, is_running: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
         """Apply `step` to the state for as long as it `is_running`, like lax.while_loop."""
@@ -199,6 +201,7 @@ class HeldPool:
     def sum(self, fn: Callable[..., T], shared: object, *per_row: object) -> T:
         def terms(rows: tuple[Any, ...], is_unseen: Array | None) -> tuple[T, None]:
             stored, is_real, *chunk_per_row = rows
+            # The last chunk may overlap the one before it. `is_unseen` then marks the rows not yet summed.
             is_counted = is_real if is_unseen is None else is_real & is_unseen
             return fn(shared, Chunk(self.space, *stored), is_counted, *chunk_per_row), None
 
