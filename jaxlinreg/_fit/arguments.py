@@ -76,6 +76,7 @@ def read_fit_arguments(
     dtype = dtype_of_data(inputs, labels)
 
     pool_summary = None
+    # An input beyond these bounds is taken for a number, such as −999, that stands for a missing value.
     bounds = code_bounds(inputs, schema.categories)
     source = None if pool is None else schema.source(pool, "pool")
     if source is not None and source.shape[0]:

@@ -2,7 +2,7 @@
 
 For quantities it finds a factor on all the variances, with which 95% intervals cover about 95% of new labels. For
 classes it finds the temperature that turns the indicators' means into probabilities which match how often they are
-right.
+right. A class's *indicator* is a label column that is 1 in the rows of that class, and 0 elsewhere.
 """
 
 import dataclasses
@@ -41,7 +41,8 @@ def variance_inflation(left_out: LeftOutRows, tuned: TunedModel) -> float:
     """Return what to multiply all variances by, so that 95% intervals cover 95% of the labels that are left out.
 
     With few labels the factor is shrunk towards 1. The hyperparameters were tuned on those same labels, which makes
-    their errors look too small, so there is a further factor for that optimism.
+    their errors look too small, so there is a further factor for that optimism. If the caller gave any known noise, the
+    result is at least 1.
     """
     n = len(tuned.x)
     ratio = np.quantile(np.square(left_out.errors) / left_out.variances, 0.95) / NORMAL_95**2
@@ -73,6 +74,9 @@ def with_temperature(
     The arrays are (m, classes): some rows' true indicators, and their means without and with their own labels. A
     log-normal prior keeps labels that are all predicted rightly from sending T to zero, and the prior alone decides
     where no class has a second label.
+
+    If a row may have several classes, which `classes.threshold` shows, then the threshold is fitted too, each class
+    gets a logistic probability in place of the softmax, and `fitted_means` is not used.
     """
     if classes.threshold is not None:
         return _with_temperature_and_threshold(classes, indicators, left_out_means)

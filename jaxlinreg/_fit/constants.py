@@ -3,6 +3,9 @@
 A *run* is an evaluated input, and a *pick* is a candidate that `suggest` chooses. A *search* optimises the labels, as
 opposed to learning the function. A *width* is a length scale, a *deviation* is a standard deviation, and the *evidence*
 is the marginal likelihood. The priors on the default model's hyperparameters are the defaults of `Hyperprior`.
+
+*Earlier tasks* are related data sets, from `suggest(earlier=...)`. The *factored* rows are the labelled rows in a
+Gaussian process's Cholesky factor.
 """
 
 import math
@@ -256,7 +259,7 @@ EARLIER_LEAST_NOISE = 1e-2
 GAIN_DRAWS = 2048
 #: The most picks, from the first, that enter the expected gain. This bounds the size of their joint covariance.
 GAIN_PICKS = 255
-#: The number of best labels whose mean gap estimates how far a new best label would exceed them, for discrete inputs.
+#: With discrete inputs, the mean gap between this many best labels estimates how far a new best would exceed the old.
 GAIN_TOP_LABELS = 4
 #: The most distinct values that a numeric column may have and still count as discrete for that estimate.
 FEW_VALUES = 5

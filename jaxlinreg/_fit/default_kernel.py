@@ -4,15 +4,19 @@ For standardised inputs and labels it is
 
     k(x, x′) = 1 + linear · φ(x)·φ(x′) + signal · Matérn(x, x′),
 
-where φ holds the numeric columns, and an indicator for each level of a categorical column. Both terms divide each
-column by the same width (length scale). Missing inputs (*gaps*) and earlier tasks add further terms. There are d
-columns.
+where φ holds the numeric columns, and an indicator for each level of a categorical column. Each of the d columns has
+one *width* (length scale), which the trend and the Matérn kernel share. The Matérn kernel departs from that in two
+ways: it ignores additive columns, and `width_factor` may narrow its widths after tuning.
+
+Missing inputs (*gaps*) add a further term, and *earlier tasks* add two. Earlier tasks are related data sets, from
+`suggest(earlier=...)`, and the kernel takes their predictions as extra inputs.
 
 Tuning does not move the hyperparameters themselves, but *coordinates* whose prior is a standard normal. Most set a
 hyperparameter to exp(mean + deviation · coordinate), with the mean and the deviation of a `Hyperprior`. Two do not:
 
 - `input_warp`, from −1 to 1, says how far skewed columns are warped: not at all, or until their skew is gone.
-- `unit_sharing` is 0 where the columns are standardised, and 1 where they keep their given relative scales.
+- `unit_sharing` is 0 where the columns are standardised, and 1 where their spreads keep the ratios that they have in
+  the caller's units.
 """
 
 from typing import NamedTuple
@@ -35,7 +39,7 @@ _BLIND_WIDTH = 1e6
 
 #: These fields of `Hyperprior` have a coordinate each.
 LOG_NORMAL = ("width", "signal", "linear", "noise", "gaps", "earlier_linear", "earlier_signal")
-#: These are the first coordinates. One for each column's factor on the shared width follows them.
+#: These are the first coordinates. After them comes one for each *column factor*, which multiplies the shared width.
 COORDINATES = (*LOG_NORMAL, "input_warp", "unit_sharing")
 
 
@@ -46,10 +50,11 @@ class Hyperparameters(NamedTuple):
         width: each column's length scale, (d,).
         signal: the Matérn kernel's variance.
         linear: the linear trend's variance.
-        noise: the noise variance.
+        noise: the noise variance, with its floor added.
         gap_variances: the variance that a row gains where each column is missing, (d,).
         input_warp: the warp of the skewed columns, if there are any.
-        earlier_variances: those of the two terms in what earlier tasks predict, if there are any such tasks.
+        earlier_variances: the variances of the linear term and of the Matérn term in the earlier tasks' predictions, or
+            None if there are no earlier tasks.
         prior_variance: about the kernel's variance at a typical row.
     """
 
@@ -74,17 +79,17 @@ class DefaultKernelFamily:
         log_deviations: their prior deviations, (p,).
         trend: the basis φ of the linear trend.
         full_input_warp: the warp that would take the skew out of the columns.
-        width_positions: the index of each column's factor on the shared width, if an embedding's columns share a
-            factor.
-        extra_widths: what is added to each column's relative width, which is 0 except for categorical columns.
+        width_positions: which column factor each column has, (d,), if an embedding's columns share one.
+        extra_widths: what is added to shared width × column factor. It is 0 except for categorical columns.
         column_variances: each standardised column's variance.
-        log_scales: the logarithm of each column's given scale divided by the largest, if the columns may share a unit.
+        log_scales: log(each column's spread / the largest spread), in the caller's units, if the columns may share a
+            unit. It is 0 for a categorical column, and for one that the schema puts in an embedding.
         is_additive: True for the columns that only the trend sees.
-        most_unit_sharing: the upper bound on `unit_sharing`, which is 0 for a few columns.
+        most_unit_sharing: the upper bound on `unit_sharing`, which is 0 for up to FEW_COLUMNS columns.
         noise_floor: the least noise variance, as a fraction of the prior variance.
         categorical: the positions of the categorical columns.
-        gap_flags: the positions of the columns that flag gaps, and those of the columns whose gaps they flag.
-        n_tasks: the number of earlier tasks. The features of their `TaskMeans` follow the inputs.
+        gap_flags: a pair: the positions of the columns that flag gaps, and of the columns whose gaps they flag.
+        n_tasks: the number of earlier tasks. In tuning, the features of their `TaskMeans` follow the d columns.
     """
 
     log_means: Array
@@ -163,15 +168,18 @@ class DefaultKernelFamily:
         values = xp.exp(self.log_means + self.log_deviations * coordinates)
         shared_width, signal, linear, noise, gaps, earlier_linear, earlier_signal = values[: len(LOG_NORMAL)]
         warp_coordinate, unit_sharing = coordinates[len(LOG_NORMAL) : len(COORDINATES)]
-        width_factors = values[len(COORDINATES) :]
+        column_factors = values[len(COORDINATES) :]
         if self.width_positions is not None:
-            width_factors = width_factors[self.width_positions]
-        stretch = 1 if self.log_scales is None else xp.exp(unit_sharing * self.log_scales)
-        radius = xp.sqrt((self.column_variances * stretch * stretch).sum())
-        width = radius / stretch * (shared_width * width_factors + self.extra_widths)
+            column_factors = column_factors[self.width_positions]
+        # Imagine each standardised column multiplied by its relative scale. There, a width is a multiple of the rows'
+        # root-mean-square distance from their mean. Dividing by the relative scale converts it to standardised units.
+        relative_scales = 1 if self.log_scales is None else xp.exp(unit_sharing * self.log_scales)
+        rms_distance = xp.sqrt((self.column_variances * relative_scales * relative_scales).sum())
+        width = rms_distance / relative_scales * (shared_width * column_factors + self.extra_widths)
         scaled_variances = self.column_variances / xp.square(width)
         prior_variance = 1 + signal + linear * scaled_variances.sum()
         if self.n_tasks:
+            # The 2 allows roughly for both parts of the linear term: the average, and the separate tasks.
             prior_variance += 2 * earlier_linear + earlier_signal
         return Hyperparameters(
             width=width,
@@ -194,7 +202,10 @@ class DefaultKernelFamily:
     def _main_kernel(
         self, hyperparameters: Hyperparameters, width_factor: float = 1.0, constant: float = 1.0
     ) -> tuple[Kernel, Basis]:
-        """Return the sum of the three main terms, and the basis that warps standardised inputs for it."""
+        """Return constant + trend + Matérn, and the basis that warps standardised inputs for that kernel.
+
+        `width_factor` multiplies only the Matérn kernel's widths, and `constant` is the variance of the constant term.
+        """
         width = width_factor * hyperparameters.width
         if self.is_additive is not None:
             width = width.__array_namespace__().where(self.is_additive, _BLIND_WIDTH, width)
@@ -209,6 +220,7 @@ class DefaultKernelFamily:
 
         The average is the first feature of a `TaskMeans`, and one feature for each task follows it.
         """
+        # These are divisors. However many tasks there are, together they get half the weight variance of the average.
         scales = np.append(1, np.full(self.n_tasks, (2 * self.n_tasks) ** 0.5))
         weighted = Features(Rescaled(Identity(), 0.0, scales))
         return linear * weighted + signal * Composed(Matern(1.5), Columns(Identity(), [0]))
@@ -216,7 +228,7 @@ class DefaultKernelFamily:
     def covariance(self, coordinates: Array, z: Array) -> tuple[Array, Array]:
         """Return the kernel's matrix at the standardised inputs z, (n, n), and what noise and gaps add to its diagonal.
 
-        This is the form that tuning differentiates.
+        This is the form that tuning differentiates. z has the d columns, and then any features of earlier tasks.
         """
         hyperparameters = self.hyperparameters(coordinates)
         d = len(self.column_variances)
@@ -243,7 +255,9 @@ class DefaultKernelFamily:
     ) -> Kernel:
         """Return the kernel that a belief keeps, which fills and standardises its inputs itself.
 
-        `width_factor` multiplies the Matérn kernel's widths, and `constant` is the variance of the constant term.
+        It takes *encoded* inputs: the caller's numbers, with an integer for each level of a categorical column.
+        `earlier_means` gives the earlier tasks' predictions at such inputs. `width_factor` multiplies only the Matérn
+        kernel's widths, and `constant` is the variance of the constant term.
         """
         kernel, warping = self._main_kernel(hyperparameters, width_factor, constant)
         kernel = Composed(kernel, preprocessing.before_basis(warping))

@@ -31,7 +31,8 @@ def mark_coded_labels(labels: Labels) -> np.ndarray:
 def without_coded_inputs(x: np.ndarray, bounds: np.ndarray, takes_missing: bool) -> tuple[np.ndarray, np.ndarray]:
     """Return the inputs with NaN for each code, and a mask of the rows that the model can then use.
 
-    The codes are the values beyond `bounds`, (2, d). A warning names their rows.
+    The codes are the values beyond `bounds`, (2, d). A warning names their rows. If the model `takes_missing` inputs,
+    it can use every row, and otherwise only the rows with no code.
     """
     is_coded = (x < bounds[0]) | (x > bounds[1])
     rows = np.flatnonzero(is_coded.any(1))
@@ -49,7 +50,10 @@ def without_coded_inputs(x: np.ndarray, bounds: np.ndarray, takes_missing: bool)
 
 
 def without_slips(x: np.ndarray, labels: OutputLabels, rows: np.ndarray, categories: tuple[int, ...]) -> np.ndarray:
-    """Return those of the positions `rows` whose labels are not slips. A warning names the slips."""
+    """Return those of the positions `rows` whose labels are not slips. A warning names the slips.
+
+    Classes have no slips. `categories` holds the positions of the categorical columns of x.
+    """
     if labels.classes is not None:
         return rows
     values = labels.columns[rows, 0].astype(float)
@@ -79,7 +83,8 @@ def _mark_far_labels(labels: np.ndarray, is_exempt: np.ndarray) -> np.ndarray:
     offsets = labels - np.median(labels)
     farthest_first = np.argsort(np.where(is_exempt, 0, -np.abs(offsets)), kind="stable")
     ordered = offsets[farthest_first]
-    # Entry i of each array below is about leaving out the first i + 1 labels.
+    # Entry i of each array below is about leaving out the farthest i + 1 labels. Its *gap* is the least distance from
+    # one of those to the range of the rest, and its *span* is the size of that range.
     rest_low = np.minimum.accumulate(ordered[::-1])[::-1][1 : most + 1]
     rest_high = np.maximum.accumulate(ordered[::-1])[::-1][1 : most + 1]
     nearest_above = np.minimum.accumulate(np.where(ordered > 0, ordered, np.inf)[:most])
@@ -91,6 +96,7 @@ def _mark_far_labels(labels: np.ndarray, is_exempt: np.ndarray) -> np.ndarray:
     # end.
     tailless_spans = np.minimum(4 * (high - low), 3 * np.minimum(rest_high, -rest_low))
     discounts = np.square(np.minimum(tailless_spans, spans) / np.where(spans > 0, spans, 1))
+    # `discounts` allows for a long tail, and the divisor for few labels.
     is_wide_gap = discounts * gaps / (1 + (LABELS_PER_SLIP / n) ** 2) > spans
     n_far = np.flatnonzero(is_wide_gap).max(initial=-1) + 1
     is_far[farthest_first[:n_far]] = True
@@ -116,6 +122,7 @@ def _inputs_explain(x: np.ndarray, labels: np.ndarray, is_far: np.ndarray) -> bo
     from scipy.spatial import KDTree
     from scipy.stats import rankdata
 
+    # Each input becomes its rank in its column, as a fraction from 0 to 1.
     ranks = rankdata(np.nan_to_num(x, nan=np.inf), axis=0) / len(x)
     # Beyond a jump, the far rows crowd into a narrower stretch of one input than so many random rows would.
     n_far = np.count_nonzero(is_far)
@@ -126,6 +133,7 @@ def _inputs_explain(x: np.ndarray, labels: np.ndarray, is_far: np.ndarray) -> bo
     # At a peak, a far label has a neighbour beyond Tukey's fence, on the same side.
     low, high = np.quantile(labels, [0.25, 0.75])
     is_high, is_low = labels > high + 1.5 * (high - low), labels < low - 1.5 * (high - low)
+    # A side is 1 above the upper fence, −1 below the lower one, and 0 between them.
     sides = is_high.astype(int) - is_low.astype(int)
     neighbours = KDTree(ranks).query(ranks[is_far], PEAK_NEIGHBOURS + 1)[1]
     is_alike = (sides[neighbours] == sides[is_far, None]) & (neighbours != np.flatnonzero(is_far)[:, None])
@@ -155,8 +163,8 @@ def _warn_of_labels(rows: np.ndarray, labels: np.ndarray, output_name: str | Non
 def upper_cap(labels: np.ndarray, at_least: float = -np.inf) -> float:
     """Return the value at which to cap very high labels, so that they stay the highest but do not set the scale.
 
-    The cap is infinite if no label is very high, and otherwise above `at_least`, which may be a constraint's bound or a
-    value to hit.
+    A label is very high if a wide gap parts it from at least half of the distinct values. The cap is infinite if no
+    label is very high, and otherwise above `at_least`, which may be a constraint's bound or a value to hit.
     """
     values = np.unique(np.append(labels, at_least) if np.isfinite(at_least) else labels)
     # Entry i of each array below is about the gap between values i and i + 1.

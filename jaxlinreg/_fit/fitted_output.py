@@ -4,7 +4,8 @@
 methods then condition it and calibrate it, and each returns a changed copy. A *belief* is a prior or a posterior. Its α
 and β are the inverse variances of the prior and of the noise. *Encoded* inputs are numbers, with a code for each level
 of a categorical column. To *factor* rows is to put them in a Gaussian process's Cholesky factor, whose size `Capacity`
-bounds.
+bounds. The *warp* is a monotone map of the labels (see warp.py), and *earlier tasks* are related data sets, from
+`suggest(earlier=...)`.
 """
 
 import dataclasses
@@ -50,7 +51,8 @@ class FittedOutput:
         tuned: the tuned model that it was made from.
         capacity: how many rows a Gaussian process is conditioned and calibrated on.
         seed: the seed of the order in which rows are sampled.
-        left_out: some leave-one-out errors, once a Gaussian process has been conditioned.
+        left_out: a Gaussian process's errors at some rows, each predicted without its own label, once
+            `conditioned_on_sample` or `conditioned_on_all` has stored them.
         earlier_means: what earlier tasks predict, as features of the same inputs that the belief takes.
     """
 
@@ -160,12 +162,16 @@ class FittedOutput:
         return LabelledRows(x, y, None, noise_scale)
 
     def calibrated(self) -> "FittedOutput":
-        """Scale the variances, or set the classes' temperature, to match the left-out errors. The means stay."""
+        """Scale the variances, or set the classes' temperature, to match the left-out errors. The means stay.
+
+        Nothing changes if no errors are stored, as for a basis, or if the labels are all the same.
+        """
         left_out, model = self.left_out, self.model
         if left_out is None or np.ptp(self.labels) == 0:
             return self
         if self.tuned.classes is not None:
             indicators = self.labels[left_out.rows]
+            # A row's error given its own label is its left-out error times noise variance / left-out variance.
             fitted_means = indicators - left_out.errors * (self.noise_variance / left_out.variances)[:, None]
             classes = with_temperature(self.tuned.classes, indicators, indicators - left_out.errors, fitted_means)
             return self.with_model(replace(model, _classes=classes))
@@ -221,7 +227,8 @@ class FittedOutput:
     def taking_tables(self, schema: Schema, is_callers_model: bool) -> "FittedOutput":
         """Make the belief take tables as the caller writes them, and encode them by this schema.
 
-        A model that the caller gave stays as it is, unless it must read names or levels.
+        A model that the caller gave stays as it is, unless it must read names or levels. So does any model whose kernel
+        or basis (its `_component`) has a schema already.
         """
         needs_no_schema = is_callers_model and not schema.names and not schema.categories
         if needs_no_schema or self.model._component.input_schema is not None:
@@ -264,7 +271,10 @@ def join_outputs(fitted_outputs: Sequence[FittedOutput], names: tuple[str, ...],
 
 
 def unconditioned_outputs(tuned_models: Sequence[TunedModel], settings: ModelSettings) -> list[FittedOutput]:
-    """Return each model ready to be conditioned. If any needs float64, they all compute in it."""
+    """Return each model ready to be conditioned. If any needs float64, they all compute in it.
+
+    With the precision "float32", each model's noise is first raised to a floor that makes rounding harmless for picks.
+    """
     if settings.precision == "float32":
         tuned_models = [_with_noise_for_float32(tuned, settings) for tuned in tuned_models]
     with in_float64():
@@ -275,7 +285,8 @@ def unconditioned_outputs(tuned_models: Sequence[TunedModel], settings: ModelSet
 def _unconditioned_output(tuned: TunedModel, settings: ModelSettings, result_dtype: str | None) -> FittedOutput:
     """Cast the model to the data's dtype, or to float64 if there is a `result_dtype`.
 
-    1/β becomes the noise variance of a new label, which includes the median known noise.
+    `result_dtype` is the type that a model which computes in float64 gives its predictions in. In either case, 1/β
+    becomes the noise variance of a new label, which includes the median known noise.
     """
     beta = np.float64(1 / tuned.noise_variance)
     model = replace(tuned.model, beta=beta, _result_dtype=result_dtype, _classes=tuned.classes)
@@ -317,7 +328,11 @@ def _results_need_float64(tuned: TunedModel) -> bool:
 
 
 def _computation_needs_float64(tuned: TunedModel, settings: ModelSettings) -> bool:
-    """Say whether float32's rounding, of the kernel or an input, could move a prediction by a tenth of a deviation."""
+    """Say whether float32's rounding, of the kernel or an input, could move a prediction by a tenth of a deviation.
+
+    The answer is also True if the settings ask for float64, if float32 would erase the variation in a column, or if a
+    scale is extreme. The rounding of the kernel counts only with the precision "exact".
+    """
     floor = rounding_floor(len(tuned.x) + settings.n_future_rows, np.dtype("float32")) * tuned.prior_variance
     if settings.precision == "float64" or (settings.precision == "exact" and tuned.least_noise_variance < floor):
         return True

@@ -24,8 +24,8 @@ class OutputLabels(NamedTuple):
     Attributes:
         columns: one quantity, (n, 1), or an indicator for each class, (n, classes).
         known_noise: each label's known standard deviation, or 0, (n,).
-        has_known_noise: True where the caller gave that deviation, (n,). Such a label is never left out as a typo or a
-            code.
+        has_known_noise: True where the caller gave that deviation, (n,). Such a label is never left out as a typo, or
+            as a number such as −999 that stands for a missing value.
         name: the output's name, if it has one.
         classes: the classes, if these are their indicators.
     """
@@ -43,8 +43,9 @@ class Labels:
 
     Attributes:
         columns: one for each output, (n, t), with NaN where a label is missing, or else an indicator for each class.
-        known_noise: each label's known standard deviation, (n, t), or NaN for an output that was given none.
-        shape: that of one row of y, which is (t,) for a table of quantities and otherwise ().
+        known_noise: each label's known standard deviation, (n, t), or NaN for an output that was given none. For
+            classes it is zeros, (n, 1).
+        shape: the shape of one row of y, which is (t,) for a table of quantities and otherwise ().
         names: the outputs' names, if they have any.
         classes: the classes, if the labels are classes.
     """
@@ -118,7 +119,10 @@ def _read_quantities(table: Table, name: str) -> tuple[np.ndarray, tuple[str, ..
 
 
 def _refuse_numbers_as_text(y: Table) -> None:
-    """Raise if most labels are numbers in text. One cell such as "n/a" would otherwise turn them all into classes."""
+    """Raise if most labels are numbers in text. One cell such as "n/a" would otherwise turn them all into classes.
+
+    Where each row of y is a collection of classes, its *tags*, every tag counts as a label.
+    """
     tags = tags_in(y)
     if tags is None:
         (cells,) = columns_of(y, "y").values()

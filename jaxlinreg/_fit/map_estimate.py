@@ -120,6 +120,7 @@ class _NegativeLogPosterior:
         strength = WARP_DEVIATION * point[-1]
         labels, known_variances, log_jacobian = self.sample.standardised(strength)
         arguments = point[:-1], self._padded(labels), self._padded(known_variances), *self.fixed_arguments
+        # `work` sets how hard XLA optimises the program, and 0 compiles fastest.
         work = MODERATE_WORK if self.sample.n_padded > _FEW_ROWS else 0
         value, (by_coordinates, by_labels, by_variances) = jax.device_get(
             run_program(_likelihood_and_gradients, arguments, (), work=work)
@@ -162,7 +163,10 @@ class _NegativeLogPosterior:
 def find_map_estimate(
     family: DefaultKernelFamily, sample: TuningSample, warp_bounds: tuple[float, float]
 ) -> tuple[np.ndarray, float]:
-    """Return the family's most probable coordinates, and the most probable strength of the warp within its bounds."""
+    """Return the family's most probable coordinates, and the most probable strength of the warp within its bounds.
+
+    If the labels are all the same, return the prior's mode and a strength of 0.
+    """
     if not np.ptp(sample.shares, axis=0).any():
         return family.coordinates(), 0.0
     objective = _NegativeLogPosterior(family, sample, warp_bounds)
@@ -197,8 +201,9 @@ def _start_with_short_width(family: DefaultKernelFamily, sample: TuningSample) -
     """Return coordinates with a short width in one column, if the labels seem to oscillate quickly along it.
 
     From a long width such an oscillation looks like noise, and a descent would not find it. It shows as residuals of a
-    linear fit that agree with their neighbours' in that column. Their *roughness* is von Neumann's ratio: the mean
-    squared step between neighbours divided by twice the variance, which is 1 ± 1/√n for noise.
+    linear fit that change little from row to row, once the rows are sorted by that column. Their *roughness* is von
+    Neumann's ratio: the mean squared step between neighbours divided by twice the variance, which is 1 ± 1/√n for
+    noise. The result is None if there are too few rows, or if no column's roughness is three standard errors below 1.
     """
     n, d = len(sample.z), len(family.column_variances)
     if n < 4 * d + 8:
@@ -218,8 +223,10 @@ def _start_with_short_width(family: DefaultKernelFamily, sample: TuningSample) -
     start = family.coordinates()
     unexplained_share = residuals.var() / labels.var()
     variances = [COORDINATES.index("signal"), COORDINATES.index("noise")]
+    # The signal starts with all the residuals' variance, and the noise with a quarter of its rough part.
     logs = np.log([unexplained_share, unexplained_share * roughness[column] / 4])
     start[variances] = (logs - family.log_means[variances]) / family.log_deviations[variances]
+    # For a smooth function, roughness is about (spacing / width)². The start is twice the width that this implies.
     short_width = 2 * spacing / roughness[column] ** 0.5
     position = len(COORDINATES) + (column if family.width_positions is None else family.width_positions[column])
     log_shortening = np.log(short_width / family.hyperparameters(start).width[column])

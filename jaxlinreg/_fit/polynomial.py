@@ -27,7 +27,8 @@ def tune_polynomial(
 
     Where the labels cannot determine α and β, it warns and returns a default: the weights' prior variance is the
     labels' variance, and the noise variance is a tenth of that. With no labels, it takes their variance as 1 and does
-    not warn.
+    not warn. With `has_pool`, which says that there are candidates to pick among, a tuned model that finds almost no
+    signal gives way to the default too. `known_noise` holds each label's known standard deviation, or 0.
     """
     if len(y) == 0:
         return Model(terms, beta=10.0)

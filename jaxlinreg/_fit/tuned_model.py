@@ -3,7 +3,8 @@
 There are three kinds of model: the default Gaussian process, a polynomial, and a Model that the caller gave. Inputs are
 *encoded* here: a `Schema` has turned the caller's table into an array of numbers and level codes. There are n rows and
 d columns. A *width* is a length scale, and α and β are the inverse variances of the prior and of the noise. *Picks* are
-the rows that `suggest` will choose, and *pending* rows are those whose labels have not come yet.
+the rows that `suggest` will choose, and *pending* rows are those whose labels have not come yet. *Earlier tasks* are
+related data sets, from `suggest(earlier=...)`. The *warp* is a monotone map of the labels (see warp.py).
 """
 
 import dataclasses
@@ -82,9 +83,9 @@ class ModelSettings:
         capacity: how many rows a Gaussian process is conditioned and calibrated on.
         n_from_each_half: the least number of tuning rows from each half of the labels' range, if that half has so many.
         n_future_rows: how many pending rows and picks will be observed after the labelled ones.
-        width_factor: what the default model's widths are multiplied by after tuning.
+        width_factor: what the widths of the default model's Matérn kernel are multiplied by after tuning.
         warp_bounds: the least and the greatest strength of the default model's warp of the labels.
-        has_known_noise: whether every label comes with its noise, so that little more is expected.
+        has_known_noise: whether every label comes with its noise, so that little further noise is expected.
         noise_floor: the default model's least noise variance, as a fraction of the prior variance.
         precision: the floating-point type. With "exact", the model computes in float64 if it needs to. A model that
             only picks fixes its type, so as not to recompile: "float64", or "float32" with a floor under its noise.
@@ -132,7 +133,7 @@ class TunedModel:
         model: the prior, in float64.
         x: the encoded inputs, (n, d).
         labels: the warped labels, (n,), or the classes' indicators, (n, classes).
-        known_noise: the warped labels' known deviations, (n,).
+        known_noise: the warped labels' known standard deviations, or 0, (n,).
         warp: the warp that the labels went through.
         classes: the classes, if the labels are classes.
         prior_variance: a Gaussian process's latent variance at a typical row, and otherwise 0.
@@ -162,13 +163,16 @@ class TunedModel:
 
     @property
     def least_noise_variance(self) -> float:
-        """Return the tuned noise variance, plus the least of the known ones."""
+        """Return the tuned noise variance, plus the least of the labels' known noise variances."""
         known_variance = np.square(self.known_noise).min(initial=np.inf) if len(self.x) else 0
         return 1 / float(self.model.beta) + float(known_variance)
 
 
 def rounding_floor(n_rows: int, dtype: np.dtype, margin: float = NOISE_OVER_ROUNDING) -> float:
-    """Return the least ratio of noise variance to prior variance at which rounding is harmless, for n rows."""
+    """Return the least ratio of noise variance to prior variance at which rounding is harmless, for n rows.
+
+    It is about `margin` · n · ε, for the machine epsilon ε of `dtype`.
+    """
     return max(margin * (n_rows + 8) * float(np.finfo(dtype).eps), 1e-10)
 
 
@@ -193,7 +197,10 @@ def fit_hyperparameters(
     known_noise: np.ndarray,
     classes: Classes | None = None,
 ) -> TunedModel:
-    """Return a model tuned on these labels, (n, 1) or (n, classes), where n may be 0. Warn if they say little."""
+    """Return a model tuned on these labels, (n, 1) or (n, classes), where n may be 0. Warn if they say little.
+
+    `known_noise`, (n,), holds each label's known standard deviation, or 0.
+    """
     labels = labels.astype(float)
     if classes is not None and settings.sought_class is not None:
         # Tune on the sought class against the rest. Boundaries among the rest are irrelevant, and would set the widths.
@@ -320,7 +327,7 @@ def _default_family(settings: ModelSettings, untuned: TunedModel, labels: np.nda
 def _tuning_sample(
     settings: ModelSettings, x: np.ndarray, labels: np.ndarray, known_noise: np.ndarray, warp: LabelWarp
 ) -> TuningSample:
-    """Return these rows with their inputs standardised, and their labels as shares of the warp's range."""
+    """Return these rows with their inputs standardised, and their labels as fractions of the warp's range."""
     z = settings.preprocessing.standardised(x)
     if settings.earlier_means is not None:
         z = np.column_stack([z, features_at(settings.earlier_means, x)])
@@ -339,13 +346,17 @@ def _features(basis: Basis, x: Array) -> Array:
 
 
 def _tune_callers_model(settings: ModelSettings, model: Model, untuned: TunedModel, rows: np.ndarray) -> TunedModel:
-    """Tune the caller's model on these rows by `tune`. A kernel with no `prior_mean` is centred on the labels."""
+    """Tune the caller's model on these rows by `tune`. A kernel with no `prior_mean` is centred on the labels.
+
+    Tuning is skipped unless some labels differ. A Gaussian process's noise is kept above the `rounding_floor`.
+    """
     if settings.additive:
         raise ValueError("additive= shapes the default model. In a model of your own, add a term for those columns.")
     x, labels = untuned.x[rows], untuned.labels[rows]
     trainable = None
     if settings.earlier_means is not None:
         # The kernel gains a linear term in what the earlier tasks predict, of which only the variance is tuned.
+        # In the sum that is built here, `kernels.0` wraps the caller's kernel, and `kernels.1` is the new term.
         trainable = ["alpha", "beta", "kernel.kernels.1.variance"]
         trainable += [f"kernel.kernels.0.kernel.{path}" for path in model.kernel.declared_paths("tuned")]
         model = replace(model, kernel=Composed(model.kernel, Identity()) + 1.0 * Features(settings.earlier_means))
@@ -375,6 +386,7 @@ def _tune_callers_model(settings: ModelSettings, model: Model, untuned: TunedMod
 def _log_prior_of_noise(label_variance: Array, model: Model) -> Array:
     """Return the default log prior of a model's noise, which keeps a few labels from driving it to zero."""
     mean, deviation = Hyperprior().noise
+    # log(β · label variance) is minus the log of the relative noise variance, so the mean is added.
     return -jnp.square((jnp.log(model.beta * label_variance) + mean) / deviation) / 2
 
 

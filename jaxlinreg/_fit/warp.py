@@ -9,7 +9,7 @@ import dataclasses
 
 import numpy as np
 
-# The formula is 0 / 0 at a strength of 0, so this stands in for any smaller size.
+# The formula is 0 / 0 at a strength of 0, so this stands in for any strength nearer to 0.
 _LEAST_STRENGTH = 1e-9
 
 
@@ -67,7 +67,7 @@ def widest_warp_bounds(labels: np.ndarray) -> tuple[float, float]:
 
     At either bound the warp is nearly linear over the quarter of the labels at its steep end. So the bounds widen as an
     optimisation's labels cluster near the best, but the marginal likelihood cannot grow without limit from one extreme
-    label.
+    label. With fewer than three distinct labels, both bounds are 0.
     """
     distinct = np.unique(labels)
     if len(distinct) < 3:

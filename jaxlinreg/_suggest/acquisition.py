@@ -4,7 +4,8 @@ The criterion is one of the public ones, so `select` can use it on the belief ju
 names it, and the table in "How suggest picks", in docs/methods.md, gives each one's score. A *run* is an evaluated
 input, the *picks* are the rows that are chosen, and the *shortlist* is the rows that they are chosen among. A *limit*
 is a constraint from `require=`. The *requirements* are the limits, and that a run not fail. *Encoded* rows are an array
-of numbers.
+of numbers. *Earlier tasks* are related data sets, from `earlier=`. A *warp* is a monotone map of an output's labels,
+and the models predict the warped labels.
 """
 
 import dataclasses
@@ -105,7 +106,10 @@ class Acquisition:
 
     @property
     def takes_every_row(self) -> bool:
-        """Say whether a pool must not be screened, since the criterion depends on all of it or the caller asked so."""
+        """Say whether a pool must not be screened, since the criterion depends on all of it or the caller asked so.
+
+        The caller asks so by `learn_by=`. A criterion of the method `BOUNDS` scores each row alone, so it can screen.
+        """
         if self.strategy.criterion in LEARNING_CRITERIA:
             return True
         return self.callers_criterion is not None and self.callers_criterion.greedy_method != GreedyMethod.BOUNDS
@@ -199,7 +203,11 @@ class Acquisition:
         return criterion
 
     def unconstrained_criterion(self, targets: Targets | None) -> Criterion:
-        """Return the criterion that the strategy names. An I-optimal one with no `targets` learns about the pool."""
+        """Return the caller's criterion, or else the one that the strategy names.
+
+        `targets` is used only by an I-optimal criterion, and only if the caller gave no targets. With neither, that
+        criterion learns about the pool that it is given.
+        """
         name = self.strategy.criterion
         if self.callers_criterion is not None:
             return self.callers_criterion
@@ -209,7 +217,7 @@ class Acquisition:
             return self._hypervolume
         if name == "guided":
             return self._guided_by_earlier_tasks()
-        if name == "hunt":
+        if name == "hunt":  # This seeks rows of one class.
             return UpperBound(CLASS_SEARCH_KAPPA, output=self.sought_class)
         if name == "targets":
             return _i_optimal(self._weighted_callers_targets)
@@ -250,6 +258,7 @@ class Acquisition:
         else:
             # No row can beat this, so the value to beat falls at once to the best mean among the candidates.
             best, patience = (sign * fitted.labels).max() + 1e3 * np.ptp(fitted.labels), 0.0
+        # `within_reach` lets the value to beat fall towards the best remaining mean, halfway in `patience` picks.
         return ExpectedImprovement(
             sign * best, minimize=sign < 0, output=self._output_argument(output), within_reach=True, patience=patience
         )

@@ -2,7 +2,8 @@
 
 A *run* is an evaluated input, and is *pending* until its label comes. *Encoded* rows are an array of numbers, with an
 integer for each level of a categorical column. A *code* here is a number such as −999 that stands for a missing value,
-and a *gap* is a missing input. *Limits* are the constraints from `require=`.
+and a *gap* is a missing input. *Limits* are the constraints from `require=`. *Earlier tasks* are related data sets,
+from `earlier=`.
 """
 
 import dataclasses
@@ -217,7 +218,10 @@ def _is_empty(table: Any) -> bool:
 
 
 def _read_aim(aim: Aim | CriterionLike, y: Table) -> tuple[Aim, Criterion | None, bool]:
-    """Return the aim to read the labels by, the criterion if `aim=` is one, and whether `aim=` names a class."""
+    """Return the aim to read the labels by, the criterion if `aim=` is one, and whether `aim=` names a class.
+
+    The first is "learn" for a criterion, "classify" for a class, and otherwise `aim=` itself.
+    """
     if isinstance(aim, Criterion) or callable(aim):
         return "learn", as_criterion(aim), False
     if _names_a_class(aim, y):
@@ -233,6 +237,7 @@ def _names_a_class(aim: object, y: Table) -> bool:
         return False
     if not isinstance(aim, str | int | np.integer) or _is_empty(y):
         return False
+    # Where y is a table of true and false, each column's name is a class.
     return looks_like_classes(y) or (isinstance(aim, str) and has_names(y) and aim in columns_of(y, "y"))
 
 

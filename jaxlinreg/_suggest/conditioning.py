@@ -2,7 +2,7 @@
 
 The picks from a shortlist of a large pool, or from a search of a Space that cannot be listed, are usually made by
 *quick* models. Those have a fixed floating-point type and may be approximate. Other picks, and all reported
-predictions, come from *exact* models. Both kinds are conditioned from the same tuned models.
+predictions, come from *exact* models. Both kinds are conditioned from the same tuned models, the `Surrogates`.
 """
 
 from .._fit.fitted_output import join_outputs, unconditioned_outputs
@@ -40,10 +40,12 @@ def _conditioned_acquisition(
     fitted_outputs = tuple(fitted.pop(0).with_earlier_means(means) for means in surrogates.earlier_means)
     violation_models = {output: fitted.pop(0) for output in surrogates.violation_models}
     failure_model = fitted.pop(0) if fitted else None
+    # For a table of outputs, this joint belief carries their names, and which has the most left to learn.
     template = None
     if problem.labels.shape:
         template = join_outputs(fitted_outputs, problem.labels.names, settings.preprocessing.pool_sample)
 
+    # "spread" means that the labels say nothing yet, and it sets aside any criterion that the caller gave.
     acquisition = Acquisition(
         strategy=strategy,
         goal=problem.goal,

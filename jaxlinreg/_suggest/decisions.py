@@ -3,7 +3,7 @@
 It fits nothing and picks nothing. The table in "How suggest picks", in docs/methods.md, sums up the strategies. A
 *search* optimises some output, as opposed to learning the function. The *picks* are the rows that are chosen, and the
 *shortlist* is the candidates that they are chosen among. A *width* is a length scale, and a *warp* is a monotone map of
-the labels.
+the labels. *Earlier tasks* are related data sets, from `earlier=`. strategy.py describes each name that is chosen here.
 """
 
 import dataclasses
@@ -114,7 +114,7 @@ def _follows_earlier_tasks(problem: SuggestProblem) -> bool:
 
 
 def _usable_callers_criterion(problem: SuggestProblem) -> Criterion | None:
-    """Return the caller's criterion, unless it would score rows by a built-in model that has seen no labels."""
+    """Return the caller's criterion, or None if it would score each row alone by a built-in model with no labels."""
     criterion = problem.callers_criterion
     if criterion is None or problem.has_informative_labels or isinstance(problem.model, Model):
         return criterion
@@ -199,12 +199,14 @@ def settings_for_search(
     Left to itself, the marginal likelihood explains a few outstanding combinations of levels as noise or as spikes, or
     flattens them by a warp. A search gains more by believing them, and recombining their levels. So the more of the
     columns are categorical, the less the warp may flatten the good labels, and the more the prior allows for rare good
-    runs.
+    runs. That holds for an aim to maximise or minimise. With a number to hit, or with no aim (an output that has only a
+    limit), the prior is unchanged, and the warp's bounds are not narrowed.
     """
     low, high = widest_warp_bounds(labels) if strategy.scale in ("by evidence", "sharpened") else (0.0, 0.0)
     if not isinstance(aim, str):
         return dataclasses.replace(settings, warp_bounds=(low, high))
     categorical_share = float(np.mean(~settings.preprocessing.is_numeric))
+    # `low` and `high` bound the warp's strength. "sharpened" fixes it at the bound that most stretches the good labels.
     # A negative strength stretches the high labels apart, and a positive one flattens them.
     if strategy.scale == "sharpened":
         warp_bounds = (low, low) if aim == "maximize" else (high, high)

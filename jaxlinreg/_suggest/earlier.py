@@ -1,5 +1,7 @@
 """This module transfers what earlier tasks have learnt to the new one, as `earlier=` asks.
 
+An *earlier task* is a related data set with the same input columns, such as last year's search on a similar product.
+
 Each task's labels become normal scores of their ranks, so their scales do not matter. One Gaussian process is fitted to
 them all, with the task as one more categorical column. Its means for the tasks, a `TaskMeans`, are features of the new
 model. A *run* is an evaluated input, and *encoded* inputs are an array of numbers.
@@ -114,7 +116,7 @@ def ranked_by_goal(goal: Goal, tasks: Sequence[EarlierTask]) -> list[EarlierTask
 
 
 def _goal_scores(goal: Goal, labels: np.ndarray) -> np.ndarray:
-    """Return a score for each run, (n,), of which only the order matters. It is NaN for a run that lacks a label.
+    """Return a score for each run, (n,), where higher is better. It is NaN if the run failed or lacks an aim's label.
 
     Runs that satisfy the constraints (`goal.limits`) rank by how few such runs Pareto-dominate them, counted in a
     subsample if there are many. The other runs come after, ranked by how far they violate the constraints.
@@ -196,6 +198,7 @@ def _fit_joint_process(
         (prior,) = unconditioned_outputs([tuned], settings)
     rows = prior.factored_rows
     process = cast(Process, prior.conditioned_on(rows).belief)
+    # These are the dual weights (K + noise)⁻¹ y, without their padding.
     dual = np.asarray(process._dual, float)[: len(rows)]
     return TaskMeans(tuned.model.kernel, as_leaf(padded_rows(x[rows])), as_leaf(padded_rows(dual, 0)), n_tasks)
 

@@ -2,6 +2,9 @@
 
 A *run* is an evaluated input. A *limit* is a constraint on an output's label, from `require=`. An output is known by
 its position among the columns of y. Arrays called `labels` here are (runs, outputs).
+
+A limit and a *range* are both a pair of *bounds*, (low, high). A limit says which labels are wanted, such as a yield
+above 90%. A range, from `label_range=`, says which are possible at all, such as a yield from 0 to 100%.
 """
 
 import dataclasses
@@ -73,7 +76,10 @@ class Goal:
         return AIM_SIGNS.get(str(self.aims.get(output)), 0)
 
     def utility(self, output: int, values: np.ndarray) -> np.ndarray:
-        """Return the utility of some values of an output that has an aim. Higher is better."""
+        """Return the utility of some values of an output that has an aim. Higher is better.
+
+        It is the value itself to maximise, minus the value to minimise, or minus its distance from a number to hit.
+        """
         aim = self.aims[output]
         return AIM_SIGNS[aim] * values if isinstance(aim, str) else -np.abs(values - aim)
 

@@ -22,14 +22,17 @@ from ..kernels._core import PreparedKernel
 
 
 def squared_distances_to_nearest(model: Model, x: Source, references: np.ndarray, n_padded: int = 0) -> np.ndarray:
-    """Return each row's squared distance from the nearest of the references, (n,)."""
+    """Return each row's squared distance from the nearest of the references, (n,).
+
+    The references are padded to at least `n_padded` rows, which saves compilations and does not change the result.
+    """
     return _search_neighbours(model, x, references, 0, n_padded)
 
 
 def nearest_rows(model: Model, x: np.ndarray, references: np.ndarray, count: int) -> np.ndarray:
     """Return the positions of the `count` rows of x that are closest to their nearest reference, closest first.
 
-    If there are more than NEAR_ROWS references, only every nth is used, so the result is approximate.
+    If there are more than NEAR_ROWS references, only an evenly spaced subset is used, so the result is approximate.
     """
     stride = -(-len(references) // NEAR_ROWS)
     squares = squared_distances_to_nearest(model, Source(x, "x"), references[::stride], NEAR_ROWS)
@@ -54,7 +57,10 @@ def _search_neighbours(model: Model, x: Source, references: np.ndarray, count: i
 def _neighbours_program(
     shared: tuple[Kernel, Array, Array], x: Array, mask: Array, *, count: int
 ) -> tuple[Array, None]:
-    """Do the work of `_search_neighbours` for one block of rows, in the form that `run_over_pool` asks for."""
+    """Do the work of `_search_neighbours` for one block of rows, in the form that `run_over_pool` asks for.
+
+    That form has a `mask`, which is not needed here, and returns a summary of the block, which is None here.
+    """
     kernel, references, is_real = shared
     prepared = PreparedKernel.of(kernel, references.dtype)
     embedded = prepared.embed(references)

@@ -47,12 +47,12 @@ class Strategy:
     """What `suggest` chose, each as a short name. It prints in plain words.
 
     Attributes:
-        scale: how the labels are modelled, which may be through a warp.
+        scale: how the labels are modelled, which may be through a warp (a monotone map).
         model: the kind of model.
         criterion: what the picks are made by (the acquisition function).
         shortlist: which candidates the picks are made among.
         remarks: what else is worth knowing about these data and picks.
-        trust: for each earlier task, how closely the model follows it: 1 wholly, 0 not at all, and −1 in reverse.
+        trust: for each task in `earlier=`, how closely the model follows it: 1 wholly, 0 not at all, and −1 in reverse.
     """
 
     scale: str

@@ -55,7 +55,7 @@ def suggest(
     Args:
         x: the past runs' inputs, as for `fit`. They may be empty.
         y: their labels, (n,) or (n, t), or a table with a column for each output. NaN or infinity is a failed run.
-        among: a pool (candidate set) with x's columns, in memory or on disk, or a Space.
+        among: a pool (candidate set) with x's columns, (rows, d), in memory or on disk, or a Space.
         k: the number of runs to pick. With a budget, it is the most that are picked.
         aim: "learn", "maximize", "minimize", a number to hit, or a dict of those by output. A single aim applies to
             every output that `require` does not name. "classify" learns class labels, as "learn" does with text. The
@@ -63,10 +63,10 @@ def suggest(
             the labels in their own units.
         require: constraints on the labels, as {output: (low, high)}, with None for an open side.
         pending: runs whose labels have not come yet.
-        mask: True where a row of the pool is eligible, (n,).
-        cost: what each row of the pool costs, (n,). Rows are then ranked by score / cost.
+        mask: True where a row of the pool may be picked, (rows,).
+        cost: what each row of the pool costs, (rows,). Rows are then ranked by score / cost.
         budget: the most to spend, a scalar.
-        groups: each row's group, (n,).
+        groups: the group of each row of the pool, (rows,).
         per_group: the most picks from any one group.
         categorical: positions or names of the pool's columns whose numbers are codes for levels.
         key: a JAX random key. The same arguments give the same result.

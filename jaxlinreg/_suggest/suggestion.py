@@ -4,7 +4,8 @@ A Suggestion holds only the picks and their scores. It asks a `Report` for any o
 when it is first read, so a caller who wants only the picks pays for no more. The *incumbent* is the best past run, as
 the model predicts it. The *picks* are the k chosen runs, and y has t outputs. *Exact* models are accurate enough to
 report from, while *quick* ones only pick (see conditioning.py). A *limit* is a constraint from `require=`, and the
-*requirements* are the limits and that a run not fail.
+*requirements* are the limits and that a run not fail. An output's *aim* is to maximise it, minimise it or hit a number,
+and a *utility* is a label converted so that higher is better for that aim. A *warp* is a monotone map of the labels.
 """
 
 import dataclasses
@@ -166,7 +167,10 @@ class Report:
 
     @property
     def _candidate_sample(self) -> np.ndarray:
-        """Return some candidates, encoded as the exact models take them."""
+        """Return a sample of the candidates, encoded as the exact models take them.
+
+        Where those models take the caller's own form of inputs, the picks stand in for the sample.
+        """
         if self._exact.takes_callers_inputs:
             return self.picked.inputs
         return self.surrogates.settings.preprocessing.pool_sample
@@ -248,7 +252,7 @@ class Report:
             return None
         acquisition = self._near_incumbent
         # Where several labels equal a limit's bound, a run's own label is the best evidence that it satisfies the
-        # limit. Every possible incumbent's label does, so those limits are skipped.
+        # limit. Every possible incumbent's label does, so those limits, which have violation models, are skipped.
         limits = [
             requirement
             for limited_output, requirement in acquisition.limit_requirements.items()
@@ -272,7 +276,10 @@ class Report:
 
     @functools.cached_property
     def gain(self) -> float | None:
-        """Return how far the best pick that meets the requirements beats the incumbent, as a mean over joint draws."""
+        """Return how far the best pick that meets the requirements beats the incumbent, as a mean over joint draws.
+
+        A draw in which no such pick beats the incumbent counts as 0. The result is None if `best` is.
+        """
         output, incumbent = self._aimed_output, self._incumbent
         if output is None or incumbent is None or self.best is None:
             return None
@@ -287,6 +294,7 @@ class Report:
         utilities = cap_improvements(goal.utility(output, draws), goal.utility(output, past_labels), discrete_share)
         meets_requirements = np.log(rng.random(utilities.shape)) <= acquisition.log_chance(x)
         gain = np.where(meets_requirements, utilities - utilities[:, :1], 0).max(1).mean()
+        # A sign of 0 means that the aim is a number to hit.
         if goal.sign(output) == 0:
             return float(gain)
         # The incumbent's prediction plus the gain must be a label that is possible.

@@ -3,6 +3,9 @@
 Each output has a model. If some runs failed, a further model says where runs fail, and if several of an output's labels
 equal a bound of its *limit* (its constraint from `require=`), a further model says where that limit is violated. This
 step also finds the runs that could be the *incumbent*, which is the best run so far.
+
+A label is *outstanding* if it is far better than all the rest, and a *slip* if it looks mistyped (see doubtful.py).
+*Earlier tasks* are related data sets, from `earlier=`.
 """
 
 import dataclasses
@@ -110,7 +113,12 @@ def _tune_for_output(
     pareto_rows: np.ndarray,
     is_outstanding: np.ndarray,
 ) -> _OutputSurrogates:
-    """Apply the policy on doubtful values to one output's labels, and tune its models."""
+    """Apply the policy on doubtful values to one output's labels, and tune its models.
+
+    In an output that a search is about, very bad labels are capped, but never those of `pareto_rows`, the runs on the
+    Pareto front. In any other output, slips are left out, unless the caller's criterion may be seeking them. If no run
+    has labels, the model is the prior.
+    """
     x, goal = problem.x, problem.goal
     earlier_means = fit_task_means(problem.earlier_tasks, output, settings, goal.sign(output))
     output_settings = dataclasses.replace(settings, earlier_means=earlier_means)
@@ -149,7 +157,8 @@ def _cap_bad_labels(
 ) -> np.ndarray:
     """Return an output's labels, (n,), with those that are very bad among the `rows` capped.
 
-    The caps lie beyond any number to hit, the limits, the labels whose noise is known, and those of the Pareto front.
+    The caps lie beyond all these values: any number to hit, the limit's bounds, the labels whose noise is known, and
+    the labels of the runs on the Pareto front.
     """
     values = labels.columns[:, 0].astype(float)
     aim = goal.aims.get(output)
@@ -189,6 +198,7 @@ def _tune_violation_model(
     excess = np.maximum(limit[0] - labels, labels - limit[1]).astype(float)
     if np.count_nonzero(excess == 0) < 2:
         return None
+    # The model's labels are from −1 to −0.5 within the limit, and from 0.5 to 1 outside it.
     sides = np.where(excess > 0, 0.5, -0.5)
     return _tune_auxiliary_model(settings, x, sides + excess / (2 * np.abs(excess).max() or 1), Hyperprior())
 

@@ -2,7 +2,7 @@
 
 A row is *free* if the caller's mask allows it and no pick has used it up. It is *open* if it is also within the budget
 and its group's quota, and is not deferred. A copy of a past, pending or picked run is *deferred*: it waits until no row
-with fewer such copies is left. A *rank* is a score that rows are compared by: higher is better.
+with fewer such copies is left. A *rank* is not an ordinal, but a score that rows are compared by: higher is better.
 """
 
 import dataclasses
@@ -95,7 +95,10 @@ class EligibleRows:
         return 1.0 if self.cost is None else float(self.cost[self.is_free].min())
 
     def relative_cost(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray | None:
-        """Return these rows' costs divided by the least cost, so the unit cancels. A row that is not free gets 1."""
+        """Return these rows' costs divided by the least cost, so the unit cancels. A row that is not free gets 1.
+
+        The result is None if the caller gave no costs.
+        """
         if self.cost is None:
             return None
         return np.where(self.is_free, self.cost / self._unit_of_cost, 1)[rows].clip(max=1e30)
@@ -134,7 +137,8 @@ class EligibleRows:
             return np.sort(rows[np.argpartition(-ranks, min(size, len(rows)) - 1)[:size]])
         rows = rows[np.argsort(-ranks)]
         groups = self.group[rows]
-        # Every group's first allowance of rows comes before any group's second.
+        # A group's allowance is ROWS_PER_QUOTA rows for each pick that it has left, or more if `size` spans several
+        # shortlists. Every group's first allowance of rows comes before any group's second.
         allowances = ROWS_PER_QUOTA * self.quota_left[groups] * max(size // SHORTLIST_ROWS, 1)
         tiers = rank_within_group(groups) // allowances
         return np.sort(rows[np.argsort(tiers, kind="stable")[:size]])

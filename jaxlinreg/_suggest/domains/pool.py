@@ -105,8 +105,9 @@ class PoolDomain:
     ) -> "PoolDomain":
         """Scan a pool, and make all of `select`'s checks now, so that no error waits until the model is fitted.
 
-        `runs` holds the encoded past runs and then the pending ones, each only if there are any. `past_table` is the
-        caller's x.
+        `runs` holds up to two encoded arrays: the past runs and then the pending ones, each only if there are any.
+        `past_table` is the caller's x, `allows_repeats` is `replace=`, and `takes_missing` says whether rows may have
+        missing values. The other keywords are those of `suggest`, so `mask` is True where a row may be picked.
         """
         source = Source(table, "pool") if isinstance(table, jax.Array) else schema.source(table, "pool")
         n = source.shape[0]
@@ -252,7 +253,8 @@ class PoolDomain:
         eligible, sample = self.eligible, self._summary.sample
         rows = np.flatnonzero(eligible.is_open)
         rows = rows[eligible.without_copies(rows)]
-        # Blank rows and rows with codes must not count as targets, and the sample has none of them.
+        # By default an I-optimal criterion has every row as a target. Implausible rows, which are blank or have codes
+        # such as −999, must not be targets, so the sample, which has none of them, is used in place of the pool.
         has_implausible_rows = eligible.duplicates is not None and eligible.duplicates.has_implausible_rows
         targets = Targets(sample, np.ones(len(sample))) if has_implausible_rows else None
         criterion = acquisition.criterion(targets)

@@ -44,8 +44,8 @@ class SpaceDomain:
     Attributes:
         rules: the Space's parameters and constraints.
         k: the number of picks.
-        takes_shares: whether the model takes each number as a share of its range.
-        schema: that of the encoded runs, which has no names.
+        takes_shares: whether the model is tuned on shares, as opposed to values and their logarithms.
+        schema: the schema of the encoded runs. It has no column names.
         past: the past runs.
         pending: the pending runs.
         targets: the caller's targets that are used, once `read_targets` has read them.
@@ -62,7 +62,8 @@ class SpaceDomain:
         self.takes_shares = takes_shares
         self.dtype = default_float()
         self.seed = seed
-        # A categorical parameter has two more codes: for an unlisted level, and for a run that lacks the parameter.
+        # A categorical parameter has two more codes: for a level that the Space does not list, and for a run that lacks
+        # the parameter. Both are negative, and ABSENT is the lower.
         codes = [range(ABSENT, kind.count) if isinstance(kind, Levels) else None for kind in self.rules.parameters]
         self.schema = Schema((), codes)
         if k > self.n_candidates:
@@ -168,7 +169,8 @@ class SpaceDomain:
         elif acquisition.strategy.shortlist == "evolved":
             runs, scores = self._evolve_and_select(acquisition)
         elif acquisition.strategy.criterion == "spread" and self.rules.is_box:
-            # Sobol's points fill a box evenly as they are, so only repeats need to be put last.
+            # A box has no rule that ties its numbers together. Sobol's points fill it evenly as they are, so only
+            # repeats need to be put last.
             runs = self._sobol_runs(self.k + len(self._past_and_pending))
             runs = runs[np.argsort(self.rules.mark_repeats(runs, self._past_and_pending), kind="stable")][: self.k]
             scores = np.full(len(runs), np.nan)
@@ -213,8 +215,8 @@ class SpaceDomain:
     def _evolve_and_select(self, acquisition: Acquisition) -> tuple[np.ndarray, np.ndarray]:
         """Return a search's picks and their scores.
 
-        Each of the first eight picks gets its own run of the evolution strategy. After that, each run of the strategy
-        supplies a quarter as many picks as have been made so far.
+        Each of the first eight picks gets an evolution to itself. After that, each evolution supplies a quarter as many
+        picks as have been made so far, and chooses them from a shortlist of eight runs for each.
         """
         acquisition = acquisition.conditioned_near(acquisition.possible_incumbents).with_pessimistic_prior_mean()
         belief, criterion, encode = acquisition.belief, acquisition.criterion(), self._encoder_for(acquisition)

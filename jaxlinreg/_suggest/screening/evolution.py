@@ -5,7 +5,8 @@ criterion ranks best, by ever smaller steps. So it treats continuous, stepped an
 gradient, and only ever holds runs that satisfy the space's rules.
 
 Arrays called `runs` are (n, parameters), as `Rules` holds them. Steps and distances are in *shares*, which are
-fractions of each parameter's range. A *pending* run is one whose label has not come yet.
+fractions of each parameter's range. A *pending* run is one whose label has not come yet. A *rank* is not an
+ordinal, but a score that runs are compared by: higher is better.
 """
 
 from collections.abc import Callable
@@ -43,11 +44,14 @@ class EvolutionStrategy:
         self.pending_shares = as_shares(rules, pending)
         self.rng = rng
         with precision_for(belief, criterion):
+            # The run at the middle of every range shows the ranker what a row looks like.
             example = encode(rules.at(np.full((1, len(rules.parameters)), 0.5)))
             self.ranker = Ranker.of(belief, criterion, encode(pending), example)
 
     def evolve(self, past: np.ndarray, n_picks: int) -> np.ndarray:
         """Return every distinct run that was tried, best first. The search grows with `n_picks`.
+
+        The best of the latest `past` runs, or of random runs if there are none, are the first parents.
 
         It also adapts `self.ranker` to the first candidates, so call `scores` only afterwards.
         """
@@ -56,6 +60,7 @@ class EvolutionStrategy:
         starts = past[-4 * POPULATION :] if len(past) else anywhere
         best_starts = starts[np.argsort(-self._ranks(starts))[:PARENTS]]
         parents = best_starts[self.rng.integers(len(best_starts), size=size)]
+        # The step sizes are log-uniform, from about 0.003 to 0.3 of each range.
         nearby = self._mutate(parents, step_sizes=10 ** self.rng.uniform(-2.5, -0.5, size))
         runs = distinct_runs(np.concatenate([anywhere, nearby]))
         with precision_for(self.belief, self.criterion):
@@ -92,7 +97,7 @@ class EvolutionStrategy:
         """Return a child of each parent, except for children that violate the space's rules."""
         shares = self.rules.shares_of(parents)
         n, d = shares.shape
-        # Half of the children take a normal step in every number, and the others in about two.
+        # Half of the children take a normal step in every number, and the others in about two of the numbers.
         chance_to_move = np.where(self.rng.random((n, 1)) < 0.5, 1, 2 / d)
         moves = (self.rng.random((n, d)) < chance_to_move) & ~self.rules.is_level
         shares += step_sizes[:, None] * self.rng.normal(size=(n, d)) * moves

@@ -1,9 +1,11 @@
 """A `Ranker` ranks any rows by a criterion as it stands before the first pick, to find those worth a closer look.
 
-A row's *rank* is what `Criterion.rank` gives: a number in the same order as its score / cost, so higher is better.
+A row's *rank* is not an ordinal. It is what `Criterion.rank` gives: a real number in the same order as the row's
+score / cost, so higher is better. *Pending* rows are runs whose labels have not come yet. A criterion's *details* are
+whatever its `describe` computes for each row. *Encoded* rows are numbers, with an integer for each categorical level.
+
 The functions whose names end in `_program` are compiled, and are defined at module level since compiled code is cached
-by function. *Pending* rows are runs whose labels have not come yet. A criterion's *details* are whatever its `describe`
-computes for each row.
+by function. The `work` of `run_program` changes no result: 0 compiles fastest, and `MODERATE_WORK` optimises a little.
 """
 
 from typing import Any, cast
@@ -42,7 +44,8 @@ class Ranker:
     """A belief and a criterion, ready to rank rows.
 
     Attributes:
-        job: the arguments of `select` in validated form. Its belief has observed the pending rows.
+        job: the arguments of `select` in validated form. Its belief has observed the pending rows. Its `criterion` and
+            `pending` are None, since the scorer holds the up-to-date criterion, and the pending rows have been counted.
         scorer: the criterion, which has seen the pending rows as earlier picks.
         sketch: a cheap stand-in that predicts in the belief's place, or None.
     """
@@ -69,6 +72,7 @@ class Ranker:
         job = as_job(belief, example, criterion, pending)
         if len(pending):
             job = replace(job, views=(view_of(_observe_pending(job.view.belief, pending)),))
+        # A model's `_component` is its kernel or its basis. Beliefs with equal schemas take the same inputs.
         input_schema = job.view.model._component.input_schema
 
         def sketch_of(view: BeliefView) -> Sketch | None:
@@ -77,12 +81,14 @@ class Ranker:
             return Sketch.of(view.belief, sample, sketch_seed)
 
         def with_sketch(node: Any) -> Any:
+            # A `ConsultedBelief` is a further belief that the criterion holds, such as a constraint's.
             if isinstance(node, ConsultedBelief) and node.view.model._component.input_schema == input_schema:
                 return replace(node, predictor=sketch_of(node.view))
             return node
 
         sketched = jax.tree.map(with_sketch, job.criterion, is_leaf=lambda node: isinstance(node, ConsultedBelief))
         job = replace(job, criterion=sketched)
+        # With no pending rows, the program has next to nothing to compute.
         work = 0 if job.pending is None else MODERATE_WORK
         scorer = run_program(_first_scorer_program, (job, example), (), work=work)
         return cls(replace(job, criterion=None, pending=None), scorer, sketch_of(job.view))
@@ -108,7 +114,7 @@ class Ranker:
         if self.sketch is None:
             moments, work = None, MODERATE_WORK
         else:
-            # The exact moments cost less than compiling a program for the sketch's would.
+            # Computing the exact means and variances on the host is quicker than compiling the sketch's predictions.
             process = cast(Process, self.job.view.belief)
             moments = np.array([means_on_host(process, x), variances_on_host(process, x)], self.scorer.noise.dtype)
             work = 0
@@ -116,7 +122,11 @@ class Ranker:
         return replace(self, scorer=scorer)
 
     def ranks(self, source: Source, mask: np.ndarray, cost: np.ndarray | None = None) -> Numbers:
-        """Return the rank of every row of a pool. If the pool is on a device, the ranks stay there."""
+        """Return the rank of every row of a pool. If the pool is on a device, the ranks stay there.
+
+        `mask`, (n,), marks the rows whose ranks are wanted. The other rows get meaningless ranks, and not −∞, so the
+        caller must leave them out. `cost`, (n,), is each row's cost.
+        """
         per_row = [] if cost is None else [cost]
         return run_over_pool(_ranks_program, self, source, mask, *per_row)[0]
 
@@ -146,12 +156,16 @@ def _first_scorer_program(job: SelectionJob, example: Array) -> Scorer:
     predictor = job.view.predictor(example)
     criterion = prepared_for(job.criterion, job.view.belief, job.cast_inputs(example, predictor.noise.dtype))
     job = replace(job, criterion=criterion)
+    # The level is a constant that the scorer's centred means leave out. Here they leave out nothing.
     level = jnp.zeros_like(predictor.noise)
     return scorer_for(job, level, predictor.noise, lambda x: predicted_marginals(job, predictor, x))
 
 
 def _adapted_scorer_program(ranker: Ranker, x: Array, moments: Array | None, *, n_gone: int) -> Scorer:
-    """Do the work of `Ranker.adapted_to`. `moments` holds the rows' means and variances, (2, n), if they are known."""
+    """Do the work of `Ranker.adapted_to`. `moments` holds the rows' means and variances, (2, n), if they are known.
+
+    The `n_gone` rows with the best means count as already picked.
+    """
     scorer = ranker.scorer
     if moments is None:
         marginals = ranker.marginals(x)
@@ -159,6 +173,7 @@ def _adapted_scorer_program(ranker: Ranker, x: Array, moments: Array | None, *, 
         details = details_at(replace(ranker.job, criterion=scorer.criterion), x, moments.dtype)
         marginals = Marginals(moments[0], moments[1], details)
     rows = RowAttributes.plain(len(x))
+    # The open rows are those that could still be picked.
     is_open = jnp.ones(len(x), bool)
     if n_gone:
         # With one variance for all the rows, the criterion ranks them by their means.
@@ -176,7 +191,10 @@ def _ranks_and_scores_program(ranker: Ranker, x: Array) -> tuple[Array, Array]:
 
 
 def _ranks_program(ranker: Ranker, x: Array, mask: Array, cost: Array | None = None) -> tuple[Array, None]:
-    """Rank one block of a pool, a chunk at a time, in the form that `run_over_pool` asks for."""
+    """Rank one block of a pool, a chunk at a time, in the form that `run_over_pool` asks for.
+
+    That form has a `mask`, which is not needed here, and returns a summary of the block, which is None here.
+    """
     scorer = ranker.scorer
 
     def at_chunk(chunk: Array, cost: Array | None) -> Array:

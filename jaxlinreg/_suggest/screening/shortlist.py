@@ -2,7 +2,8 @@
 
 How it chooses depends on the criterion, as the table in "How suggest picks", in docs/methods.md, shows. It only ever
 chooses rows that are *open*, which means that they could be the next pick. *Targets* are the rows at which the picks
-should lower the variance. A *quota* is the most picks from one group.
+should lower the variance. A *quota* is the most picks from one group. A *rank* is not an ordinal, but a score that rows
+are compared by: higher is better.
 """
 
 from typing import NamedTuple, cast
@@ -32,7 +33,7 @@ from .ranker import Ranker
 
 
 class ScreenedRows(NamedTuple):
-    """A shortlist: its rows' sorted positions in the pool, and True for those that a criterion should learn about."""
+    """A shortlist: its rows' sorted positions in the pool, and True for the rows that are also targets."""
 
     positions: np.ndarray
     is_target: np.ndarray
@@ -72,12 +73,16 @@ def _rows_to_learn_from(eligible: EligibleRows, open_rows: np.ndarray) -> tuple[
 
 def _random_half_shortlist(eligible: EligibleRows, rows: np.ndarray) -> np.ndarray:
     """Return half a shortlist of these rows at random, leaning towards cheap rows, with enough groups for the quota."""
+    # A uniform random number serves as each row's score.
     log_draws = np.log(stable_draws(len(eligible.is_free), eligible.seed)[rows])
     return eligible.best_of(rows, eligible.log_per_cost(rows, log_draws), SHORTLIST_ROWS // 2)
 
 
 def _rows_near_targets(acquisition: Acquisition, eligible: EligibleRows) -> np.ndarray:
-    """Return the rows nearest to the first NEAR_TARGETS targets, and as many at random in case no row is near some."""
+    """Return the rows nearest to the first NEAR_TARGETS targets, and as many at random in case no row is near some.
+
+    These are the caller's targets. A model with no kernel gets only the random rows.
+    """
     fitted = acquisition.fitted_outputs[0]
     rows = np.flatnonzero(eligible.is_open)
     if not fitted.is_process:  # There is no kernel to measure distances by.

@@ -7,6 +7,7 @@ sketch takes the mean, and likewise the standard deviation, to be
 
 for a few centres, with the prior mean added in the case of the mean. The coefficients a and b are fitted to the
 process's own predictions by least squares. So a row costs a kernel value for each centre, and not one for each label.
+A kernel *embeds* a row by doing in advance all the work on it that needs no other row, such as scaling it.
 """
 
 from typing import NamedTuple
@@ -80,6 +81,7 @@ class Sketch:
     prior_mean: Array
     noise: Array
 
+    # A `Predictor` states the shortest chunk of rows that it handles efficiently. Any length suits a sketch.
     least_chunk_rows = 0
 
     @classmethod
@@ -97,9 +99,11 @@ class Sketch:
         from_pool = np.resize(sample, (2 * SKETCH_ROWS - len(from_labelled), sample.shape[1]))
         rows = np.concatenate([from_labelled, from_pool], dtype=dual.dtype)
         arguments = process.model, rows, labelled, dual
+        # This runs once, on few rows, so `work=0` asks for the fastest compilation.
         sketch, design, explicit_means = run_program(_unfitted_sketch_program, arguments, (), work=0)
 
-        # The explicit features keep their exact weights in the mean, and the least squares fit the remainder.
+        # The mean starts from the explicit features' exact weights, and the least squares fit the remainder, which may
+        # adjust those weights. Column 0 of the responses and of the solution is the mean, and column 1 the deviation.
         unexplained_means = means_on_host(process, rows) - np.asarray(explicit_means)
         responses = np.column_stack([unexplained_means, np.sqrt(variances_on_host(process, rows))])
         solution = _ridge_solution(np.asarray(design, float), responses).astype(dual.dtype)
@@ -119,6 +123,7 @@ class Sketch:
 
     @property
     def row_size(self) -> int:
+        """Return about how many numbers a row needs at once, which sets how many rows a chunk has."""
         return max(2 * SKETCH_CENTERS, len(self.mean.of_features) // 4)
 
     @property
