@@ -2,7 +2,8 @@
 
 Each function draws on `ax`, or on a new figure if that is None, and returns the axes. Like every adapter, the module
 uses only jaxlinreg's public API. A *run* is an evaluated input, its *label* is the observed value, and an *aim* says
-whether an output is to be maximised, minimised or brought to a number.
+whether an output is to be maximised, minimised or brought to a number. A *table* is a data frame, a dict of
+columns or a list of dicts.
 """
 
 import math
@@ -35,7 +36,8 @@ def predictive(
 ) -> Axes:
     """Draw the predicted mean over scalar inputs x, with bands of two standard deviations.
 
-    The dark band is for the latent function, and the light one for new labels, noise included.
+    The dark band is for the latent function, and the light one for new labels, noise included. Each output gets its own
+    line and bands.
 
     Args:
         belief_or_fit: a prior, a posterior or a least-squares fit.
@@ -108,7 +110,10 @@ def _names_of(table: Any) -> tuple[str, ...]:
 
 
 def _column_of(table: Any, position: int, name: str | None, table_name: str) -> np.ndarray:
-    """Read a column by its name, or by its position if the table has no names. A categorical column comes as text."""
+    """Read a column by its name, or by its position if `name` is None or the table has no names.
+
+    A categorical column that is read by name comes as text. `table_name` is what error messages call the table.
+    """
     if name is None or not _names_of(table):
         rows = np.asarray(table)
         return rows if rows.ndim == 1 else rows[:, position]
@@ -139,7 +144,7 @@ def selection(
     Args:
         pool: the candidates, (n, d) or (n,), or a table.
         picks: a Selection, or row numbers, (k,).
-        labelled: inputs, (t, d), or a table, which is matched to the pool by column name.
+        labelled: inputs that already have labels, (rows, d), or a table, which is matched to the pool by column name.
         columns: the two to draw, by their names or their positions in the pool.
         ax: where to draw.
     """
@@ -178,9 +183,9 @@ def backtest(
 
     Args:
         result: what `diagnostics.backtest` returned.
-        relative: False draws the mean learning curves themselves.
+        relative: False draws the test errors themselves, averaged over repeats.
         ax: where to draw.
-        best: True draws the best label found, averaged over repeats, in place of any error.
+        best: True draws the best label found, averaged over repeats, in place of any error. Classes have no best label.
     """
     ax = _axes(ax)
     relative = relative and not best
@@ -211,8 +216,9 @@ def front(
 
     Args:
         y: labels with two outputs or more, as for `suggest`.
-        aim: as for `suggest`.
-        require: as for `suggest`. A run that violates one of these constraints is never on the front.
+        aim: one aim for all the unconstrained outputs, or a dict of aims by output, as for `suggest`.
+        require: each constrained output's (low, high) limits, as for `suggest`. A run that violates one of them is
+            never on the front.
         ax: where to draw.
     """
     front_rows = jlr.diagnostics.pareto_front(y, aim, require=require)
@@ -250,7 +256,7 @@ def progress(
     Args:
         y: one output's labels, (n,).
         aim: "maximize", "minimize" or a target value, in which case the nearest label is the best.
-        label: the line's name in the legend.
+        label: the line's name in the legend. This is matplotlib's sense of the word, and not a run's label.
         ax: where to draw.
     """
     values = np.asarray(y, float)
@@ -258,13 +264,15 @@ def progress(
         raise ValueError(
             f'Expected labels (n,), and "maximize", "minimize" or a number; got {values.shape} and {aim!r}.'
         )
-    numbers = np.arange(1, len(values) + 1)
+    run_numbers = np.arange(1, len(values) + 1)
     is_known = np.isfinite(values)
     best_so_far = _best_so_far(values, aim)
     ax = _axes(ax)
-    colour = ax.step(numbers, best_so_far, where="post", label=label)[0].get_color()
-    ax.scatter(numbers[is_known], values[is_known], s=10, color=colour, alpha=0.4, lw=0)
-    ax.plot(numbers[~is_known], np.full((~is_known).sum(), 0.02), "x", color=colour, transform=ax.get_xaxis_transform())
+    colour = ax.step(run_numbers, best_so_far, where="post", label=label)[0].get_color()
+    ax.scatter(run_numbers[is_known], values[is_known], s=10, color=colour, alpha=0.4, lw=0)
+    ax.plot(
+        run_numbers[~is_known], np.full((~is_known).sum(), 0.02), "x", color=colour, transform=ax.get_xaxis_transform()
+    )
     ax.set(xlabel="run", ylabel=getattr(y, "name", None) or "label")
     ax.legend()
     return ax

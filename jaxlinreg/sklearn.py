@@ -34,8 +34,9 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     takes no `sample_weight`, `alpha` or `beta`.
 
     After fitting, the estimator has `coef_` (one per feature), `intercept_`, `alpha_`, `beta_` and `posterior_`. The
-    last is a Posterior over the coefficients, preceded by the intercept if one is fitted. With several outputs, the
-    first four have a row for each, and `posterior_` is a Separate, which holds a Posterior for each.
+    last is a Posterior over the coefficients, preceded by the intercept if one is fitted. With several outputs,
+    `coef_`, `intercept_`, `alpha_` and `beta_` gain a first axis over the outputs, and `posterior_` is a Separate,
+    which holds a Posterior for each output.
 
     Scikit-learn's BayesianRidge uses other names: its `lambda_` is `alpha_` here, and its `alpha_` is `beta_`.
     """
@@ -111,7 +112,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def select(self, X: ArrayLike, k: int, *, pending: ArrayLike | None = None, **options: Any) -> np.ndarray:
         """Return the positions of the k rows of X to label next. The options are those of `jaxlinreg.select`.
 
-        X is the pool (candidate set), and `pending` holds rows whose labels have not come yet.
+        X is the pool (candidate set), and `pending` holds rows that were picked before, but have no labels yet.
         """
         x = self._check_inputs(X)
         pending = None if pending is None or np.shape(pending)[0] == 0 else self._check_inputs(pending)
@@ -153,10 +154,13 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return cast("jlr.Posterior", jlr.condition(model, x, y, sample_weight=weight)), alpha, beta
 
     def _tune(self, x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> "jlr.Model":
-        """Return one output's model, with no intercept yet. Any widths are tuned first, then alpha and beta again."""
-        settings: dict[str, Any] = {"alpha": self.alpha, "beta": self.beta}
-        fixed = {name: value for name, value in settings.items() if value is not None}
-        free = [name for name in settings if name not in fixed]
+        """Return one output's model, with no intercept yet. Any widths are tuned first, then alpha and beta again.
+
+        An alpha or beta that the caller gave is never tuned, and the widths are tuned only with `tune_widths`.
+        """
+        precisions: dict[str, Any] = {"alpha": self.alpha, "beta": self.beta}
+        fixed = {name: value for name, value in precisions.items() if value is not None}
+        to_tune = [name for name in precisions if name not in fixed]
         if any(np.ndim(value) for value in fixed.values()):
             raise ValueError(f"Expected a scalar or None for alpha and beta; got {fixed}.")
         model = jlr.Model(Identity() if self.basis is None else cast("jlr.basis.Basis", self.basis), **fixed)
@@ -168,29 +172,29 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         start = jlr.Model(Concat(*bases), **fixed)
         widths = [f"basis.{path}" for path in start.basis.declared_paths("tuned")] if self.tune_widths else []
         if widths:
-            tuned = jlr.tune(start, x, y, sample_weight=weight, trainable=free + widths).model
+            tuned = jlr.tune(start, x, y, sample_weight=weight, trainable=to_tune + widths).model
             model = jlr.Model(tuned.basis.bases[0], **fixed)  # type: ignore[attr-defined]
-        return self._tune_precisions(model, x, y, weight, free) if free else model
+        return self._tune_precisions(model, x, y, weight, to_tune) if to_tune else model
 
     def _tune_precisions(
-        self, model: "jlr.Model", x: np.ndarray, y: np.ndarray, weight: np.ndarray, free: list[str]
+        self, model: "jlr.Model", x: np.ndarray, y: np.ndarray, weight: np.ndarray, to_tune: list[str]
     ) -> "jlr.Model":
-        """Tune alpha, beta or both, as `free` names them. If there is an intercept, y must already be centred."""
+        """Tune alpha, beta or both, as `to_tune` names them. If there is an intercept, y must already be centred."""
         basis = model.basis
-        share = 1.0
+        row_factor = 1.0
         if self.fit_intercept:
             if np.count_nonzero(weight) == 1:
                 raise ValueError("Cannot tune on 1 sample. Give more rows, or set alpha and beta.")
             # Integrating out a flat intercept centres the features, and reduces the number of rows from n to n − 1.
-            # Here n is the total sample weight, which may be under 2, so the factor (n − 1) / n is at least a half.
+            # Here n is the total sample weight, which may be under 2, so `row_factor`, (n − 1) / n, has a floor of ½.
             slices = [slice(start, start + _SLICE_ROWS) for start in range(0, len(x), _SLICE_ROWS)]
             feature_means = sum(weight[rows] @ np.asarray(basis(x[rows])) for rows in slices) / weight.sum()
             basis = Function(_centred_features, (basis, feature_means))
-            share = max(1 - 1 / float(weight.sum()), 0.5)
-        # Multiplying the sample weights by that factor, and dividing beta by it, changes only the evidence's n.
-        start = jlr.Model(basis, alpha=model.alpha, beta=model.beta / share)
-        tuned = jlr.tune(start, x, y, sample_weight=weight * share, trainable=free).model
-        return jlr.Model(model.basis, alpha=tuned.alpha, beta=tuned.beta * share)
+            row_factor = max(1 - 1 / float(weight.sum()), 0.5)
+        # Multiplying the sample weights by `row_factor`, and dividing beta by it, changes only the evidence's n.
+        start = jlr.Model(basis, alpha=model.alpha, beta=model.beta / row_factor)
+        tuned = jlr.tune(start, x, y, sample_weight=weight * row_factor, trainable=to_tune).model
+        return jlr.Model(model.basis, alpha=tuned.alpha, beta=tuned.beta * row_factor)
 
     @property
     def _posteriors(self) -> "tuple[jlr.Posterior, ...]":

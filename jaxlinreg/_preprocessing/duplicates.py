@@ -1,8 +1,12 @@
 """Find the rows of a pool that duplicate each other or a run, so that `suggest` picks them after all the others.
 
 The pool is the candidate set, and a *run* is an input that has been, or is being, evaluated. A row is *open* if it can
-still be picked. `pool_scan.py` defines *usable* and *plausible* rows, and hashes each row. Rows count as equal if their
-64-bit hashes are equal, so the pool need not be read again after that scan.
+still be picked, and *deferred* if it must wait until other open rows have been picked. It is *usable* if the caller's
+mask allows it and the model can read it. A usable row is *implausible* if it is blank (NaN throughout), or holds a code
+for a missing value, such as −999.
+
+`pool_scan.py` classifies and hashes each row. Rows count as equal if their 64-bit hashes are equal, so the pool need
+not be read again after that scan.
 """
 
 import dataclasses
@@ -26,7 +30,7 @@ _PADDED_RUNS = 2**14
 
 @dataclasses.dataclass
 class DuplicateGroups:
-    """A pool's rows in groups of equal rows, with a count for each group that decides which rows must wait.
+    """A pool's rows in groups of equal rows, with a count for each group that decides which rows are deferred.
 
     A row may be picked only when no open row's group has a lower count. So no input is repeated while a new one is
     left, and repeats are spread evenly. Implausible rows (blank, or with a code for a missing value) come last.
@@ -44,8 +48,8 @@ class DuplicateGroups:
     def of(cls, scan: PoolScan, runs: np.ndarray, repeats: bool) -> "DuplicateGroups | None":
         """Group a scanned pool's rows, or return None if no row needs to be deferred.
 
-        `runs` holds the encoded inputs of the past and pending runs, as a `Schema` gives them. With `repeats`,
-        duplicates are welcome, and only implausible rows are deferred.
+        `runs` holds the inputs of the past and pending runs as numbers, (runs, d). With `repeats`, duplicates are
+        welcome, so only the implausible rows start out deferred.
         """
         with np.errstate(over="ignore"):
             run_keys = _as_keys(hashes_of(np.ascontiguousarray(runs, scan.hash_dtype)))

@@ -3,7 +3,8 @@
 It is fitted to a random sample of the labelled rows and the pool (candidate set), and to the exact range of each
 column. "Inputs" in docs/methods.md describes the result. The inputs arrive *encoded* by a `Schema`, as numbers, with a
 *code* for each level of a categorical column. A *gap* is a missing value (NaN), and its *flag* is an added column that
-is 1 there. An *embedding* is a group of columns that hold one vector, and a *width* is a length scale.
+is 1 there. An *embedding* is a group of columns that hold one vector, such as a text's. The default model is a linear
+*trend* plus a kernel, whose length scales are called *widths*.
 
 Everything here runs on the host, in NumPy.
 """
@@ -20,7 +21,7 @@ from ..basis._core import check_feature_count
 from ..tables import Schema
 from .sampling import stable_sample
 
-# A sample has this many rows, or fewer if it would then have too many entries.
+# A sample has `SAMPLE_ROWS` rows. A wide one has fewer, to fit in `_SAMPLE_ENTRIES`, but at least `_LEAST_SAMPLE_ROWS`.
 SAMPLE_ROWS = 4096
 _SAMPLE_ENTRIES = 2**22
 _LEAST_SAMPLE_ROWS = 256
@@ -28,9 +29,9 @@ _LEAST_SAMPLE_ROWS = 256
 # Differences under these fractions of a value's magnitude may be mere rounding.
 _FLOAT64_ROUNDING = 1e-13
 _FLOAT32_ROUNDING = 2e-7
-# A value is clipped if it lies outside its column's 5% to 95% quantiles by more than this times their distance apart.
+# With a and b a column's 5% and 95% quantiles, its sample is clipped to within this many times b − a of [a, b].
 _OUTLIER_MARGIN = 10
-# More numeric columns than this may be a network's activations.
+# More numeric columns than this may be a neural network's activations, which `_standardise` treats with more care.
 _MANY_COLUMNS = 32
 # Dividing a column by this makes it so nearly zero that a model ignores it.
 _IGNORED_COLUMN_SCALE = 1e30
@@ -39,7 +40,7 @@ _EMBEDDING_VARIANCE = 4
 # A categorical column with more levels than this is left out of the linear trend, unless only the trend models it.
 _MAX_TREND_LEVELS = 256
 
-# A column can be warped only if its absolute skewness, in at most this many rows, exceeds this value.
+# A column can be warped only if its absolute skewness, in at most `_SKEW_ROWS` rows, exceeds `_LEAST_SKEW`.
 _SKEW_ROWS = 1000
 _LEAST_SKEW = 0.3
 # These values of `Bent.bend` are tried. The one that minimises |skewness| + penalty · |bend| is chosen.
@@ -100,7 +101,11 @@ def skewness(values: np.ndarray) -> np.ndarray:
 
 
 class InputWarp(NamedTuple):
-    """A logarithmic warp of each standardised column, as `basis.Bent` takes it. A `bend` of 0 changes nothing."""
+    """A logarithmic warp of each standardised column, as `basis.Bent` takes it.
+
+    The range from `low` to `low + span` is mapped onto itself. `bend` is the logarithm of the slope at the low end
+    divided by that at the high end, so a `bend` of 0 changes nothing.
+    """
 
     low: np.ndarray
     span: np.ndarray
@@ -111,8 +116,9 @@ class InputWarp(NamedTuple):
 class Preprocessing:
     """The map from encoded inputs, (n, d), to the standardised inputs that a kernel sees, (n, k).
 
-    It has three steps. The gaps are filled, and their flags are appended as new columns. Then k columns are kept. Last,
-    each becomes (x − shift) / scale, with a shift of 0 and a scale of 1 for a categorical column.
+    It has three steps. The gaps are filled, and their flags are appended as new columns. Then the k columns that vary
+    are kept. Last, each becomes (x − shift) / scale, with a shift of 0 and a scale of 1 for a categorical column. If no
+    column varies, the first is kept, with a scale so large that a model ignores it.
 
     Attributes:
         schema: says how tables were encoded.
@@ -197,7 +203,7 @@ class Preprocessing:
         # These are the pool's rows if it has enough. A search's labelled rows are skewed by its own picks.
         rows = self.sample[-_SKEW_ROWS:]
         # The skewness of n normal values has a variance of about 6/n, and the largest of k such estimates is about
-        # √(2 log k) standard deviations. Skewness below that, or below two of them, may be chance, and is not warped.
+        # √(2 log k) standard deviations. Skewness under that many, or under two, may be chance, and is not warped.
         chance_skew = (6 / len(rows) * max(4, 2 * np.log(len(low)))) ** 0.5
         is_skewed = np.abs(skewness(rows)) > max(_LEAST_SKEW, chance_skew)
         # A warp leaves the ends of a range in place, so it can do nothing for a column of two values.
@@ -277,13 +283,13 @@ def _varying_columns(exact_extent: Extent, extent: Extent, dtype: np.dtype, sche
     """Mark the columns, (d,), that vary by more than rounding error.
 
     A categorical column varies if it has several levels, where a gap counts as a level. `exact_extent` covers the
-    labelled rows, whose type was `dtype`, and the pool's sample. `extent` also covers the rest of the pool, whose scan
-    may have been in float32.
+    labelled rows, whose type was `dtype`, and the pool's sample. `extent` also covers the rest of the pool. The pool
+    may have been scanned in float32, so `extent` is allowed more rounding error.
     """
-    size = np.maximum(np.abs(extent.low), np.abs(extent.high))
+    magnitude = np.maximum(np.abs(extent.low), np.abs(extent.high))
     rounding = 2 * np.finfo(np.float32).eps if dtype == np.float32 else _FLOAT64_ROUNDING
-    varies = exact_extent.high - exact_extent.low > rounding * size
-    varies |= extent.high - extent.low > _FLOAT32_ROUNDING * size
+    varies = exact_extent.high - exact_extent.low > rounding * magnitude
+    varies |= extent.high - extent.low > _FLOAT32_ROUNDING * magnitude
     for column in schema.categories:
         varies[column] = len(schema.codes[column] or ()) + extent.has_gap[column] > 1
     return varies

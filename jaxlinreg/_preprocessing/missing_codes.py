@@ -2,9 +2,9 @@
 
 Such a sentinel is called a *code* here, and has nothing to do with the codes of a categorical column's levels. It is
 known by its value alone, in one of two ways. Either it is *huge*, which means that it dwarfs most of the distinct
-values. Or it is *conventional*, such as 999, and lies far outside the *ordinary* values, which are neither. Only
-distinct values are compared, so a code is found however many rows hold it. docs/fit.md gives the policy, under
-"Doubtful values". The *size* of a number is its absolute value.
+values. Or it is *conventional*, such as 999, and lies far outside the *ordinary* values, which are neither huge nor
+conventional. Only distinct values are compared, so a code is found however many rows hold it. docs/fit.md gives the
+policy, under "Doubtful values". The *size* of a number is its absolute value.
 """
 
 import numpy as np
@@ -13,10 +13,12 @@ import numpy as np
 _SMALLEST_CODE = 999
 _LARGEST_NINES = 1e15
 _LARGEST_INT32 = 2**31 - 1
-# A number is huge from this size on, if it is also over this many times the next smaller size. So are larger numbers.
+# A *jump* is a size of at least `_HUGE` that is over `_HUGE_RATIO` times the next smaller size in the data, as with
+# 1e27 beside 3.5. The numbers from a jump upwards are huge, provided that at least half the values lie below it.
 _HUGE = 1e9
 _HUGE_RATIO = 1e8
-# If the next smaller size is zero there is no ratio, and data such as 0 and 5e9 hertz are real. So this limit applies.
+# If the next smaller size is zero there is no ratio, and data such as 0 and 5e9 hertz are real. So a jump from
+# zero must exceed this size.
 _HUGE_BESIDE_ZERO = 1e30
 # A bound lies this share of its code's size nearer to zero, so that it catches the code in float32 and in float64.
 _BOUND_MARGIN = 1e-6
@@ -39,9 +41,11 @@ def is_missing_code(values: np.ndarray) -> np.ndarray:
 
 
 def code_bounds(rows: np.ndarray, categories: tuple[int, ...]) -> np.ndarray:
-    """Return a low and a high bound for each column, (2, d), such that the codes in these rows lie beyond them.
+    """Return a low and a high bound for each column, (2, d), beyond which every value counts as a code.
 
-    A bound is infinite where there is no code on that side, and for the columns whose positions are in `categories`.
+    The low bound lies just above the codes that are below all the column's other values in these rows, and the high
+    bound likewise. A bound is infinite where there is no code on that side, and for the categorical columns, whose
+    positions are in `categories`.
     """
     bounds = np.array([[-np.inf], [np.inf]]).repeat(rows.shape[1], 1)
     has_large_values = (np.isfinite(rows) & (np.abs(rows) >= _SMALLEST_CODE)).any(0)
@@ -65,7 +69,7 @@ def _is_conventional(sizes: np.ndarray) -> np.ndarray:
 
 
 def _is_huge(distinct: np.ndarray) -> np.ndarray:
-    """Mark the distinct values above the first great jump in size that has at least half of them below it."""
+    """Mark the distinct values whose sizes reach the first jump that has at least half of the values below it."""
     sizes = np.sort(np.abs(distinct))
     smaller, larger = sizes[:-1], sizes[1:]
     is_jump = np.where(smaller > 0, (larger >= _HUGE) & (larger / _HUGE_RATIO > smaller), larger > _HUGE_BESIDE_ZERO)

@@ -20,7 +20,7 @@ _SAMPLE_ROWS = 20_000
 _SLICE_ENTRIES = 2**22
 _MAX_COLUMNS = 4096
 # With more columns than this, checking the picks (the selected rows) would take longer than selecting them.
-_MAX_COLUMNS_OF_PICKS = 512
+_MAX_COLUMNS_TO_CHECK_PICKS = 512
 _CONCENTRATION_STEPS = 3
 # This is about the standard deviation of a standard normal vector's length, in any dimension.
 _NORMAL_SPREAD = 0.5**0.5
@@ -31,17 +31,18 @@ _RowFunction: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
 
 def outliers(pool: Sliceable | ArrayLike, *, threshold: float = 8.0) -> np.ndarray:
-    """Mark the rows, (n,), that lie far from the rest, or have a NaN or an infinity. Pass `mask=~flags` to avoid them.
+    """Mark the rows, (n,), that lie far from the rest, or have a NaN or an infinity.
 
     A row is far if its Mahalanobis distance is more than `threshold` robust standard deviations above the median
     distance. The mean and covariance start from the central half of the rows, so a cluster of outliers cannot hide
     itself. Constant columns are ignored, and a rare level of a one-hot column is no outlier. A column that spans orders
     of magnitude is judged by its logarithm. The components of a mixture (columns with a fixed total) need only be
-    non-negative and have that total, to within 5%.
+    non-negative and have that total, to within 5%. To keep outliers from being picked, give `select` or `suggest` the
+    argument `mask=~outliers(pool)`.
 
     Args:
-        pool: the candidate set, (n, d) or (n,), in memory or on disk. Past 20,000 rows they are judged against a fixed
-            sample.
+        pool: the candidate set, (n, d) or (n,), in memory or on disk. If it has over 20,000 rows, each row is judged
+            against a fixed sample of that many.
         threshold: how many robust standard deviations count as far.
 
     >>> jlr.diagnostics.outliers([1.0, 2.0, 3.0, 2.5, 1.5, 90.0]).tolist()
@@ -59,7 +60,7 @@ def outliers(pool: Sliceable | ArrayLike, *, threshold: float = 8.0) -> np.ndarr
     with np.errstate(invalid="ignore", over="ignore"):
         transform = _fit_transform(sample)
         transformed = transform(sample)
-        # An invalid blend has become NaN. It is an outlier already, and would spoil every other row's distance.
+        # A row whose mixture is invalid now holds NaN. It is an outlier already, and would spoil the other distances.
         distance, cutoff = _fit_robust_distance(transformed[np.isfinite(transformed).all(1)], threshold)
         slices = (source.read(start, start + slice_rows).astype(float) for start in range(0, n, slice_rows))
         # A distance of NaN fails the comparison, and so counts as far.
@@ -67,7 +68,9 @@ def outliers(pool: Sliceable | ArrayLike, *, threshold: float = 8.0) -> np.ndarr
 
 
 def warn_of_outlying_picks(sample: np.ndarray, picks: np.ndarray, positions: np.ndarray) -> None:
-    """Warn if any picks are outliers. Rows with a missing value are not judged, nor is a pool with too many columns.
+    """Warn if any picks (selected rows) are outliers.
+
+    Columns of 0s and 1s, and rows with a missing value, are left out. If too many columns remain, nothing is checked.
 
     Args:
         sample: the numeric columns of a sample of the pool, (rows, d).
@@ -79,7 +82,7 @@ def warn_of_outlying_picks(sample: np.ndarray, picks: np.ndarray, positions: np.
     sample, picks = sample[:, ~is_binary], picks[:, ~is_binary]
     is_complete = ~np.isnan(picks).any(1)
     sample = sample[~np.isnan(sample).any(1)]
-    if not 0 < sample.shape[1] <= _MAX_COLUMNS_OF_PICKS or len(sample) == 0:
+    if not 0 < sample.shape[1] <= _MAX_COLUMNS_TO_CHECK_PICKS or len(sample) == 0:
         return
     is_far = is_complete & outliers(np.concatenate([sample, np.nan_to_num(picks)]))[len(sample) :]
     if is_far.any():
@@ -106,8 +109,9 @@ def _finite_sample(source: Source, slice_rows: int) -> np.ndarray:
 def _fit_transform(sample: np.ndarray) -> _RowFunction:
     """Return a function that puts rows, (n, d), on the scales at which distances are measured.
 
-    It takes the logarithm of each column that spans orders of magnitude. The components of a mixture become 0 where
-    they make a valid blend (none negative, and the usual total), and otherwise NaN, which marks the row as an outlier.
+    It takes the logarithm of each column that spans orders of magnitude. A *mixture* is a set of columns that have one
+    total in 90% of the sample, and a *blend* is a row's values in those columns. A valid blend, with that total and no
+    negative value, becomes zeros. Any other blend becomes NaN, which marks the row as an outlier.
     """
     least_positive = sample.min(0, where=sample > 0, initial=np.inf)
     is_logged = _spans_orders_of_magnitude(sample, least_positive)
@@ -127,7 +131,11 @@ def _fit_transform(sample: np.ndarray) -> _RowFunction:
 
 
 def _spans_orders_of_magnitude(sample: np.ndarray, least_positive: np.ndarray) -> np.ndarray:
-    """Mark the columns, (d,), that are never negative, and whose 90% quantile is at least 300 times their 10% one."""
+    """Mark the columns, (d,), that are never negative, and whose 90% quantile is at least 300 times their 10% one.
+
+    A 10% quantile of zero is replaced by `least_positive`, which is each column's smallest positive value. Among the
+    positive values alone, the ratio of the two quantiles must also be at least 100.
+    """
     low, high = np.quantile(sample, [0.1, 0.9], axis=0)
     is_wide = (sample.min(0) >= 0) & (high >= 300 * np.maximum(low, least_positive))
     if is_wide.any():
@@ -153,9 +161,10 @@ def _fit_robust_distance(sample: np.ndarray, threshold: float) -> tuple[_RowFunc
 
     def distance_from(core: np.ndarray) -> _RowFunction:
         mean = core.mean(0)
-        # The variances need a floor for columns that are mostly one value, and for a core with few rows.
-        floor = 1e-3 + is_tied.mean(0) + min(1, 4 * core.shape[1] / len(core))
-        covariance = (core - mean).T @ (core - mean) / len(core) + np.diag(floor)
+        # This is added to the variances, which would be too small for a column that is mostly one value, and for a core
+        # with few rows for its columns.
+        extra_variance = 1e-3 + is_tied.mean(0) + min(1, 4 * core.shape[1] / len(core))
+        covariance = (core - mean).T @ (core - mean) / len(core) + np.diag(extra_variance)
         whitening = np.linalg.inv(np.linalg.cholesky(covariance)).T
         return lambda rows: np.linalg.norm(((rows - centre) / scale - mean) @ whitening, axis=1)
 
@@ -176,6 +185,9 @@ def _fit_robust_distance(sample: np.ndarray, threshold: float) -> tuple[_RowFunc
 
 
 def _cutoff(distances: np.ndarray, threshold: float) -> float:
-    """Return the distance that lies `threshold` robust standard deviations above the median of the distances."""
+    """Return the distance that lies `threshold` robust standard deviations above the median of the distances.
+
+    The standard deviation is taken to be at least `_NORMAL_SPREAD`.
+    """
     median = np.median(distances)
     return median + threshold * max(_MAD_TO_DEVIATION * np.median(np.abs(distances - median)), _NORMAL_SPREAD)

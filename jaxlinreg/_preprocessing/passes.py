@@ -48,8 +48,9 @@ def run_over_pool(
     A pool in a JAX array is one block, whose results stay on its devices. Other pools' results are NumPy arrays.
 
     Args:
-        program: is called as program(shared, x, mask, *per_row, **options) on a block x. It returns a pytree whose
-            leaves run over the block's rows, and a summary. It is a cache key, so define it at the top of a module.
+        program: is called as program(shared, x, mask, *per_row, **options) on a block x, and also gets `axes`, the
+            mesh axes that split x among devices, if it has that parameter. It returns a pytree whose leaves run over
+            the block's rows, and a summary. The function is a cache key, so define it at the top of a module.
         shared: a pytree that every block needs.
         source: the pool, (n, d).
         mask: the rows to process, (n,). The program also gets False for any padding. Where the mask is False, the
@@ -90,8 +91,8 @@ def _rows_per_block(source: Source) -> int:
     """Return how many rows of a pool on the host or on disk go into one call of a program.
 
     Unlike `_arrays.passes.rows_per_chunk`, this is a power of two, which `padded_size` leaves as it is. So a full block
-    is never copied for padding. It is also small, so that the subset of a large pool that `suggest` ranks a second time
-    is read in blocks of the same shape as the whole pool.
+    is never copied for padding. It is also small, because `suggest` scores a large pool and then scores a subset of it
+    again. Small blocks have the same shape both times, so the program is compiled once.
     """
     power_of_two = 2 ** (source.block_rows.bit_length() - 1)
     return max(min(power_of_two, _MAX_BLOCK_ROWS), padded_size(1))
@@ -119,6 +120,7 @@ def sub_pool(source: Source, positions: np.ndarray) -> tuple[Source, np.ndarray]
     if not isinstance(source.rows, jax.Array):
         return Source(source.take(positions), source.name), np.ones(len(positions), bool)
     padded_positions = padded_rows(positions.astype(np.int32))
+    # `work=0` asks for the quickest compilation, since a gather gains little from being optimised.
     rows = run_program(_gather_rows, (padded_positions,), (source.rows,), work=0)
     return Source(rows, source.name), np.arange(len(padded_positions)) < len(positions)
 

@@ -71,8 +71,8 @@ def scan_pool(
 ) -> PoolScan:
     """Scan the rows of a pool that `mask` allows, and warn of any that hold codes for a missing value.
 
-    One pass is enough, unless it shows codes or a column that needs float64. Then the pass is repeated with that
-    knowledge, until it shows nothing new.
+    One pass is enough, unless it shows codes, or a column whose variation float32 would round away. Then the pass is
+    repeated, with bounds that catch those codes or with hashes in JAX's default float, until it shows nothing new.
 
     Args:
         pool: the encoded candidates, (n, d).
@@ -106,7 +106,10 @@ def scan_pool(
 def _scan_once(
     pool: Source, mask: np.ndarray, bounds: np.ndarray, takes_missing: bool, hash_dtype: np.dtype
 ) -> tuple[_RowChecks, Extent]:
-    """Return every row's checks and the plausible rows' extent. Only the hashes may be left on the devices."""
+    """Return every row's checks and the plausible rows' extent. Only the hashes may be left on the devices.
+
+    Here and below, `bounds` is as `PoolScan.code_bounds`, and `mask` is True for the rows that may be picked.
+    """
     if isinstance(pool.rows, jax.Array) or math.prod(pool.shape) > _FEW_ENTRIES:
         checks, block_maxima = run_over_pool(
             _scan_block, bounds, pool, mask, takes_missing=takes_missing, hash_dtype=hash_dtype
@@ -133,7 +136,7 @@ def _scan_block(
     def check_chunk(rows: Array, chunk_mask: Array) -> _RowChecks:
         return _check_rows(rows.astype(dtype), chunk_mask, bounds, takes_missing, hash_dtype)
 
-    # Chunks may overlap, which does no harm to a maximum.
+    # A chunk is the part of the block that one step of a loop handles. Chunks may overlap, which cannot harm a maximum.
     def add_chunk(maxima: Array, chunk: tuple[Array, Array], *_: Array | None) -> Array:
         rows, is_plausible = chunk
         return jnp.maximum(maxima, _column_maxima(rows.astype(dtype), is_plausible))
@@ -152,14 +155,16 @@ def _check_rows(rows: Numbers, mask: Numbers, bounds: Numbers, takes_missing: bo
     return _RowChecks(hashes_of(rows.astype(hash_dtype)), is_usable, xp.isnan(rows).all(1), has_code)
 
 
-def _column_maxima(rows: Numbers, mask: Numbers) -> Numbers:
-    """Return each column's greatest −x, its greatest x, and 1 if it has a NaN, over the rows in the mask, (3, d).
+def _column_maxima(rows: Numbers, is_plausible: Numbers) -> Numbers:
+    """Return each column's greatest −x, its greatest x, and 1 if it has a NaN, over the plausible rows, (3, d).
 
     That is an `Extent` written as three maxima, so that one operation combines the extents of chunks or devices.
     """
     xp = rows.__array_namespace__()
     quantities = -rows, rows, xp.isnan(rows).astype(rows.dtype)
-    return xp.stack([xp.where(mask[:, None] & ~xp.isnan(values), values, -np.inf).max(0) for values in quantities])
+    return xp.stack(
+        [xp.where(is_plausible[:, None] & ~xp.isnan(values), values, -np.inf).max(0) for values in quantities]
+    )
 
 
 def _warn_of_codes(positions: np.ndarray) -> None:

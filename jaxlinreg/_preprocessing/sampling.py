@@ -14,7 +14,8 @@ def stable_draws(n_rows: int, seed: int) -> np.ndarray:
 def stable_sample(is_eligible: np.ndarray, size: int, seed: int) -> np.ndarray:
     """Return the positions of up to `size` random eligible rows, in random order.
 
-    They have the smallest `stable_draws`. So a change in one row's eligibility changes at most one row of the sample.
+    The sample is the eligible rows with the smallest `stable_draws`. So a change in one row's eligibility changes at
+    most one row of the sample.
     """
     rows = np.flatnonzero(is_eligible)
     draws = stable_draws(len(is_eligible), seed)[rows]

@@ -5,7 +5,8 @@ Each *repeat* shuffles the rows, holds some out for testing, and hides the label
 This module checks the arguments and gathers the results, and `_replay.py` runs the rounds.
 
 A *picker* is what chooses the batches: a criterion (acquisition function) for `select`, an *aim* for `suggest`, such as
-"maximize", or None for random sampling. The data have n rows, d input columns and t outputs.
+"maximize", or None for random sampling. The data have n rows, d input columns and t outputs. A *search* is a
+picker that seeks the highest or the lowest label, where the others seek to learn the whole function.
 """
 
 import functools
@@ -35,7 +36,7 @@ from ._replay import Estimator, FunctionFitter, ModelFitter, Picker, Replay, Rou
 # If `model` is a functools.partial of `fit`, these keywords of it go to `suggest` too.
 _SHARED_KEYWORDS = {"categorical", "key", "model", "additive", "missing"}
 RANDOM = "random"
-#: This is a criterion for `select`, or an aim for `suggest`.
+#: This is a picker as the caller writes it: a criterion for `select`, or an aim for `suggest`.
 Picking: TypeAlias = CriterionLike | str
 
 
@@ -43,15 +44,17 @@ Picking: TypeAlias = CriterionLike | str
 class Backtest:
     """The curves of a backtest. Each dict has an entry for each criterion's name, and one for "random".
 
+    If the labels are classes, `best` and `hits` are empty. Otherwise `accuracy` is empty.
+
     Attributes:
         n_labels: the number of labels at the start and after each round, (rounds + 1,).
         errors: the root-mean-square test error, or for classes the error rate, (repeats, rounds + 1).
         relative: the geometric mean over repeats of the error divided by random sampling's error, (rounds + 1,).
         interval: a 95% confidence interval for `relative`, (rounds + 1, 2).
-        best: the best label found, (repeats, rounds + 1). It is the lowest if the criteria minimise.
-        hits: how many of the pool's top rows have been labelled, (repeats, rounds + 1).
-        accuracy: 1 − the error rate, (repeats, rounds + 1). It is empty unless the labels are classes, and then `best`
-            and `hits` are empty.
+        best: the best label found, (repeats, rounds + 1). It is the lowest if the criteria minimise, and otherwise the
+            highest. With several outputs it is of the output that the criteria optimise, or else of the first.
+        hits: how many of the pool's top rows have been labelled, (repeats, rounds + 1). `backtest`'s `top` sets those.
+        accuracy: 1 − the error rate, (repeats, rounds + 1).
     """
 
     n_labels: np.ndarray
@@ -103,8 +106,8 @@ def backtest(
         repeats: the number of paired repeats.
         test_fraction: the share of rows held out. With 0, which suits a search, the error is taken over all rows.
         center: for a Model, whether each fit subtracts the mean of its labels.
-        trainable: for a Model, as in `tune`.
-        width_spread: for a Model, as in `tune`. Widths are length scales.
+        trainable: for a Model, the hyperparameters to tune, as in `tune`.
+        width_spread: for a Model, how far its widths (length scales) may stray from their proportions, as in `tune`.
         top: the fraction of the pool, with the best labels, that counts as its top rows for `hits`.
         estimator: a scikit-learn estimator. A copy is trained on each round's labels, and its test errors are reported.
     """
@@ -198,7 +201,7 @@ def _class_labels(y: ArrayLike) -> np.ndarray:
 
 
 def _missing_cells(x: Any, categorical: Iterable[int | str] | None) -> np.ndarray:
-    """Mark the cells of an array or a table that hold no value."""
+    """Mark the cells of an array or a table that hold no value. Except in a pandas table, an infinity counts too."""
     if hasattr(x, "isna"):
         return np.asarray(x.isna())
     rows = Schema.of(x, categorical=categorical).encode(x) if has_names(x) else x
@@ -234,16 +237,17 @@ def _schedule(n: int, initial: int, batch_size: int, rounds: int, test_fraction:
 def _search_objective(pickers: dict[str, Picker], labels: np.ndarray) -> tuple[int, np.ndarray]:
     """Return 1 if the pickers maximise or −1 if they minimise, and the labels of the output that they seek, (n,).
 
-    If none of them is a search, the first output counts as maximised.
+    If no picker is a search, the first output counts as maximised. Raise if the searches differ in their direction or
+    their output, or if they give the output by its name.
     """
-    aims: set[tuple[bool, int | str]] = set()
+    objectives: set[tuple[bool, int | str]] = set()
     for picker in pickers.values():
         if isinstance(picker, Criterion) and hasattr(picker, "minimize"):
-            aims.add((picker.minimize, picker.output or 0))
+            objectives.add((picker.minimize, picker.output or 0))
         elif isinstance(picker, str) and picker in ("maximize", "minimize"):
-            aims.add((picker == "minimize", 0))
-    minimize, output = next(iter(aims), (False, 0))
-    if len(aims) > 1 or isinstance(output, str):
+            objectives.add((picker == "minimize", 0))
+    minimize, output = next(iter(objectives), (False, 0))
+    if len(objectives) > 1 or isinstance(output, str):
         raise ValueError("Expected criteria that all maximise, or all minimise, one output given by its position.")
     sign = -1 if minimize else 1
     return sign, labels.reshape(len(labels), -1)[:, output]

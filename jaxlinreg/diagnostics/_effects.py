@@ -1,9 +1,12 @@
 """Say what each input does: by least-squares effects for a polynomial model, and by a ranking for any other.
 
-A *setting* is a distinct row of inputs, and runs at the same setting are *replicates*. Their scatter about their mean
-is the *pure error*, which estimates the noise whatever the model. The rest of the residuals is the *lack of fit*.
-A *run* is one of the n rows of data. In a split-plot design, a *plot* is a group of runs that share a random shift.
-*Freedom* is short for degrees of freedom.
+A *run* is one of the n rows of data. A *setting* is a distinct row of inputs, and runs at the same setting are
+*replicates*. Their scatter about their mean is the *pure error*, which estimates the noise whatever the model. The rest
+of the residuals is the *lack of fit*, or `misfit`. In names, *freedom* is short for degrees of freedom.
+
+A *term* is a part of the polynomial, such as heat, heat² or heat × base. A term with a categorical input may have
+several *features*, which are columns of the design matrix. In a split-plot design, a *plot* (or *whole plot*) is a
+group of runs that share a random shift, such as the runs of one oven load. It is never a picture.
 """
 
 import itertools
@@ -30,18 +33,22 @@ class Effects:
     """Least-squares effects with sum contrasts: one for each term, or for each of its levels.
 
     A numeric input's effect is per unit of that input, about the middle of its range. A level's effect is its
-    difference from the mean of the levels. A mixture component's effect is the response to that component alone.
+    difference from the mean of the levels. In a mixture, whose components have a fixed total, a component's effect is
+    the label predicted for that component alone.
 
     Attributes:
         names: the term or level that each effect belongs to.
         estimates: the effects. They are NaN where an effect is not estimable, because it is aliased with others.
-        standard_errors: NaN for those effects too, and for all if there are no residual degrees of freedom.
+        standard_errors: their standard errors. These are NaN where an effect is not estimable, and everywhere if there
+            are no residual degrees of freedom.
         intervals: 95% intervals from Student's t, (effects, 2).
         noise: the residuals' standard deviation. In a split plot it is that of the runs within a plot.
         freedom: the degrees of freedom of `noise`.
-        lack_of_fit: F, its two degrees of freedom and its p-value, against the scatter of replicates; or None.
+        lack_of_fit: F, its two degrees of freedom and its p-value, against the scatter of replicates. It is None if no
+            replicates differ, or if the terms can fit every setting exactly.
         p_values: two-sided, from Student's t.
-        freedoms: the degrees of freedom of each effect's t. They differ only in a split plot.
+        freedoms: the degrees of freedom of each effect's t. They differ from `freedom` only in a split plot, and are
+            NaN where an effect is not estimable.
         plot_noise: the standard deviation of the whole plots' shifts, or None if no plots were given. It is NaN where
             the runs cannot estimate it, and so are the standard errors that depend on it.
     """
@@ -92,17 +99,19 @@ def effects(
     names, combinations, is_estimable = _effect_combinations(terms, fit)
     estimates = combinations @ fit.coordinates
     misfit = fit.residuals @ fit.residuals
-    squares = settings.pure_error + misfit
+    residual_squares = settings.pure_error + misfit
     freedom = n - len(fit.singular_values)
 
     if plots is None or freedom == 0:
-        noise = (squares / freedom) ** 0.5 if freedom else np.nan
-        errors = noise * np.linalg.norm(combinations, axis=1)
+        noise = (residual_squares / freedom) ** 0.5 if freedom else np.nan
+        standard_errors = noise * np.linalg.norm(combinations, axis=1)
         freedoms = np.full(len(names), float(freedom))
         plot_noise = None if plots is None else np.nan
     else:
-        split_plot = WholePlotFit(fit.left, fit.residuals, np.sqrt(settings.weights), settings.plots, squares, freedom)
-        corrections, errors, freedoms = split_plot.effects(combinations)
+        split_plot = WholePlotFit(
+            fit.left, fit.residuals, np.sqrt(settings.weights), settings.plots, residual_squares, freedom
+        )
+        corrections, standard_errors, freedoms = split_plot.effects(combinations)
         estimates = estimates + corrections
         noise, plot_noise = split_plot.deviations()
         # Differences between plots may be due to their random shifts, so lack of fit is judged within plots.
@@ -110,14 +119,14 @@ def effects(
         if split_plot.freedom_within:
             freedom = split_plot.freedom_within
 
-    estimates, errors, freedoms = np.where(is_estimable, [estimates, errors, freedoms], np.nan)
+    estimates, standard_errors, freedoms = np.where(is_estimable, [estimates, standard_errors, freedoms], np.nan)
     with np.errstate(divide="ignore", invalid="ignore"):
-        p_values = 2 * stdtr(freedoms, -np.abs(estimates / errors))
+        p_values = 2 * stdtr(freedoms, -np.abs(estimates / standard_errors))
     return Effects(
         names=tuple(names),
         estimates=estimates,
-        standard_errors=errors,
-        intervals=estimates[:, None] + (stdtrit(freedoms, 0.975) * errors)[:, None] * [-1, 1],
+        standard_errors=standard_errors,
+        intervals=estimates[:, None] + (stdtrit(freedoms, 0.975) * standard_errors)[:, None] * [-1, 1],
         noise=float(noise),
         freedom=freedom,
         lack_of_fit=_test_lack_of_fit(misfit, freedom, settings),
@@ -154,8 +163,8 @@ class _MergedRuns(NamedTuple):
 
     Attributes:
         x: the settings, (settings, d).
-        plots: each one's whole plot, counted from 0. Equal inputs in different plots are different settings.
-        weights: the total weight of each one's runs.
+        plots: each setting's whole plot, counted from 0. Equal inputs in different plots are different settings.
+        weights: the total weight of each setting's runs.
         means: the weighted mean of their labels.
         pure_error: the weighted sum of squares of all the labels about those means.
         pure_freedom: its degrees of freedom, which is the number of runs minus the number of settings.
@@ -173,12 +182,12 @@ def _merge_replicates(x: np.ndarray, plots: np.ndarray, labels: np.ndarray, weig
     """Merge the runs that have the same inputs and the same plot."""
     distinct, setting_of_run = np.unique(np.column_stack([x, plots]), axis=0, return_inverse=True)
     setting_of_run = setting_of_run.ravel()  # NumPy 2.0.0 gives a column.
-    totals = np.bincount(setting_of_run, weights)
+    total_weights = np.bincount(setting_of_run, weights)
     # Summing differences from one label keeps a large offset from costing digits.
-    means = np.bincount(setting_of_run, weights * (labels - labels[0])) / totals + labels[0]
+    means = np.bincount(setting_of_run, weights * (labels - labels[0])) / total_weights + labels[0]
     pure_error = weights @ np.square(labels - means[setting_of_run])
     n_repeats = len(labels) - len(distinct)
-    return _MergedRuns(distinct[:, :-1], distinct[:, -1].astype(int), totals, means, pure_error, n_repeats)
+    return _MergedRuns(distinct[:, :-1], distinct[:, -1].astype(int), total_weights, means, pure_error, n_repeats)
 
 
 class _SvdFit(NamedTuple):
@@ -230,9 +239,10 @@ def _effect_combinations(terms: Terms, fit: _SvdFit) -> tuple[list[str], np.ndar
 
 def _effects_of_terms(terms: Terms) -> tuple[list[str], list[np.ndarray]]:
     """Return the effects' names, and for each term the matrix that turns its coefficients into its effects."""
-    # The terms multiply each numeric input by a scale factor, which an effect per unit must include.
-    input_of_factor = np.asarray(terms.owners)
-    factors = np.asarray(terms.coding, float)
+    # The terms multiply each numeric input by a scale (`coding`), which an effect per unit must include. `owners` gives
+    # the input column to which each entry of `coding` belongs.
+    input_of_scale = np.asarray(terms.owners)
+    scales = np.asarray(terms.coding, float)
 
     def effects_of_input(column: int) -> tuple[list[str], np.ndarray]:
         if column == CONSTANT:
@@ -240,7 +250,7 @@ def _effects_of_terms(terms: Terms) -> tuple[list[str], list[np.ndarray]]:
         name, levels = terms.names[column], terms.levels[column]
         if levels:
             return [f"{name} = {level}" for level in levels], contrasts(len(levels))
-        return [name], np.full((1, 1), 1 if column in terms.mixture else factors[input_of_factor.searchsorted(column)])
+        return [name], np.full((1, 1), 1 if column in terms.mixture else scales[input_of_scale.searchsorted(column)])
 
     names, matrices = [], []
     # Every term is the product of two inputs, either of which may be the constant.

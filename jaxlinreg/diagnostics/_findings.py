@@ -1,8 +1,9 @@
 """Check a fit to one response, and gather the statistics and curves that `_report.py` lays out.
 
-A *response* is one output, and a *run* is one of the n rows of data, with d inputs. Runs with the same inputs are
-*replicates*, and are exact copies if their labels match too. Inputs are *encoded* when a `Schema` has made them
-numbers, with a *code* for each level of a categorical column.
+A *response* is the quantity that is modelled, which the printed summary also calls the target. A *run* is one of the n
+rows of data: it has d inputs and a *label*, which is the measured response. Runs with the same inputs are *replicates*,
+and are *exact copies* if their labels match too. Inputs are *encoded* when a `Schema` has made them numbers, with a
+*code* for each level of a categorical column.
 """
 
 import dataclasses
@@ -26,17 +27,20 @@ from ..tables._cells import has_names, input_columns
 from ..tables._classes import Classes
 from ._effects import Effects, importance, row_weights
 
+# This many inputs at most get a curve. With more inputs than this, the summary also omits the best levels.
 MAX_CURVES = 60
 _MAX_RANKED_INPUTS = 256
 _CURVE_POINTS = 25
 # For leave-one-out, a Gaussian process splits the runs into random parts of at most this many. If there are several
 # parts, each run is predicted from its own part alone, which overstates the error.
-_LEFT_OUT_ROWS = 6144
+_MAX_PART_ROWS = 6144
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Curve:
     """The prediction along one input, with the others at their means or commonest levels.
+
+    If the input is part of a mixture (inputs with a fixed total), the other parts are rescaled to keep that total.
 
     Attributes:
         name: the input's name.
@@ -67,13 +71,14 @@ class Findings:
         summary: lines of text, by their headings.
         y: the labels, (n,).
         fitted: the posterior's mean at each run, (n,).
-        left_out: its mean without that run, and any exact copy of it, (n,). It is all NaN if some run cannot be
-            predicted from the rest.
+        left_out: the mean at each run when that run is left out, (n,). For numeric labels, the run's exact copies are
+            left out with it, and every entry is NaN if some run cannot be predicted from the rest.
         effects: a polynomial model's effects, or None.
-        ranking: each input's name and `importance`, the largest first. It is empty with effects, or over 256 inputs.
-        curves: the prediction along each input, or along the first 60.
+        ranking: each input's name and `importance`, the largest first. It is empty if `effects` is not None, or if
+            there are more than 256 inputs.
+        curves: the prediction along each of the first 60 inputs that have any values, if curves were asked for.
         has_classes: whether the labels are classes. Then `y` is all ones, and `fitted` and `left_out` are 1 where the
-            predicted class is right, and otherwise 0.
+            predicted class is right, and otherwise 0. There are then no effects, ranking or curves.
     """
 
     name: str
@@ -105,13 +110,15 @@ def findings(
     """Check a posterior against the runs that it was conditioned on, and see what each input does.
 
     Args:
-        posterior: of one output, or of classes. For classes, the findings say only whether each run's is predicted.
-        x: its inputs, (n, d), or a table, whose columns are matched by name if the posterior was fitted to one.
-        y: its labels, (n,).
+        posterior: a model of one numeric response, or of classes. For classes, the findings say only whether each
+            run's class is predicted correctly, and `effects`, `curves` and `noise_scale` are ignored.
+        x: the runs' inputs, (n, d), or a table, whose columns are matched by name if the posterior was fitted to one.
+        y: the runs' labels, (n,).
         name: the response's name.
         names: a name for each column of x. By default they are the table's, or those that were fitted.
         levels: the names of each categorical column's levels, by its position in x. By default they are those fitted.
-        effects: what `effects` found, for a polynomial model. Without it the inputs are ranked, if at most 256.
+        effects: the result of `diagnostics.effects`, for a polynomial model. Without it the inputs are ranked by
+            `importance`, unless there are more than 256.
         curves: whether to predict along each input, as a report needs.
         noise_scale: row i has noise variance noise_scale[i] / β, (n,), where β is the inverse of the model's noise
             variance. The squared errors are then weighted by 1 / noise_scale.
@@ -201,6 +208,8 @@ def _findings_of_classes(posterior: Posterior | Process, x: np.ndarray, indicato
     classes = cast(Classes, posterior.model._classes)
 
     def is_right(means: ArrayLike) -> np.ndarray:
+        # A doubt is the largest mean of a wrong class minus the mean of the true class, so it is negative where the
+        # prediction is right. If a run may have several classes, it is negative where all of them are judged rightly.
         return (classes.doubts(indicators, np.asarray(means)) < 0).astype(float)
 
     left_out_means = np.zeros(indicators.shape)
@@ -216,7 +225,7 @@ def _findings_of_classes(posterior: Posterior | Process, x: np.ndarray, indicato
 
 def _random_parts(posterior: Posterior | Process, n_rows: int) -> list[np.ndarray]:
     """Split the positions of that many rows at random, into parts that are small enough for `leave_one_out`."""
-    n_parts = view_of(posterior).n_parts(n_rows, _LEFT_OUT_ROWS)
+    n_parts = view_of(posterior).n_parts(n_rows, _MAX_PART_ROWS)
     return np.array_split(np.random.default_rng(0).permutation(n_rows), n_parts)
 
 
@@ -225,16 +234,19 @@ def _left_out_means(
 ) -> np.ndarray:
     """Predict each run from the others, (n,). The result is all NaN if some run cannot be predicted without itself.
 
-    Runs whose rows of `keys` are equal are merged into their weighted mean, so that they are left out together.
+    Runs whose rows of `keys` are equal are merged into their weighted mean, so that they are left out together. The
+    `weights` are the inverses of the runs' noise scales.
     """
     _, first_runs, group_of_run = np.unique(keys, axis=0, return_index=True, return_inverse=True)
     group_of_run = group_of_run.ravel()  # NumPy 2.0.0 gives a column.
-    totals = np.bincount(group_of_run, weights)
-    labels = np.bincount(group_of_run, weights * y) / totals
+    total_weights = np.bincount(group_of_run, weights)
+    labels = np.bincount(group_of_run, weights * y) / total_weights
     means = np.zeros(len(first_runs))
     try:
         for part in _random_parts(posterior, len(first_runs)):
-            prediction = leave_one_out(posterior.model, x[first_runs[part]], labels[part], noise_scale=1 / totals[part])
+            prediction = leave_one_out(
+                posterior.model, x[first_runs[part]], labels[part], noise_scale=1 / total_weights[part]
+            )
             means[part] = prediction.mean
     except NumericalError:
         return np.full(len(y), np.nan)
@@ -249,7 +261,11 @@ def _summarise_errors(
     fitted: np.ndarray,
     left_out: np.ndarray,
 ) -> dict[str, str]:
-    """Return the summary's lines about the training error and the leave-one-out errors."""
+    """Return the summary's lines about the training error and the leave-one-out errors.
+
+    In the printed text, "the tuned settings" are the hyperparameters, which are not tuned again when a run is left out.
+    "A new setting" is something else: a row of inputs that no other run has.
+    """
 
     def mean_square(predictions: np.ndarray | float) -> float:
         return float(np.average(np.square(y - predictions), weights=weights))
@@ -266,9 +282,9 @@ def _summarise_errors(
     # A run that is left out alone is still predicted from its replicates, which flatters the model.
     has_replicates = len(np.unique(x, axis=0)) < len(np.unique(np.column_stack([x, y]), axis=0))
     if has_replicates:
-        new_setting_square = mean_square(_left_out_means(posterior, x, y, weights, keys=x))
-        if np.isfinite(new_setting_square):
-            lines["At a new setting"] = f"{new_setting_square**0.5:.4g} (the same, with replicates left out together)"
+        new_inputs_square = mean_square(_left_out_means(posterior, x, y, weights, keys=x))
+        if np.isfinite(new_inputs_square):
+            lines["At a new setting"] = f"{new_inputs_square**0.5:.4g} (the same, with replicates left out together)"
     return lines
 
 
@@ -309,7 +325,11 @@ def _mixture_components(posterior: Posterior | Process, x: np.ndarray) -> list[i
 
 
 def _curve(posterior: Posterior | Process, inputs: _NamedInputs, column: int, mixture: list[int]) -> Curve:
-    """Predict along one column: over its range in the runs, or at each of its levels that they have."""
+    """Predict along one column: over its range in the runs, or at each of its levels that the runs have.
+
+    The other columns are held at `_typical_row`. But if the column is one of `mixture`, the columns that sum to a fixed
+    total, then the others of those change so as to keep the total.
+    """
     x = inputs.x
     levels = inputs.categories.get(column)
     if levels:

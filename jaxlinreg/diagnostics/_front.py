@@ -1,4 +1,4 @@
-"""Find the Pareto front of some runs, for objectives (aims) and constraints that are written as for `suggest`."""
+"""Find the Pareto front of some runs, for aims (objectives) and constraints that are written as for `suggest`."""
 
 import numpy as np
 
@@ -16,9 +16,9 @@ def pareto_front(y: Table, aim: Aim, *, require: Limits | None = None) -> np.nda
     the first aim, from the best. With one aim they are those of the best runs.
 
     Args:
-        y: labels, as for `suggest`. A run is left out if it lacks the label of an objective or a constraint.
-        aim: as for `suggest`, other than "learn".
-        require: the constraints, as for `suggest`.
+        y: labels, as for `suggest`. A run is left out if it lacks the label of an aim or a constraint.
+        aim: "maximize", "minimize", a value to come near, or a dict of these by output, as for `suggest`.
+        require: the constraints, as a dict of each constrained output's (low, high) limits, as for `suggest`.
 
     >>> jlr.diagnostics.pareto_front([[1, 5], [2, 2], [3, 3], [0, 9]], "minimize").tolist()
     [3, 0, 1]

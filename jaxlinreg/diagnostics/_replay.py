@@ -49,7 +49,8 @@ class RoundFit(NamedTuple):
 class ModelFitter:
     """A way to fit in each round: tune the caller's Model from its initial hyperparameters, and condition it.
 
-    `converged` gains an entry for each tuning. The other fields are the arguments of `backtest`.
+    `converged` gains an entry for each tuning. With `center`, each fit subtracts the mean of its labels. `trainable`
+    and `width_spread` are passed to `tune`.
     """
 
     model: Model
@@ -107,7 +108,7 @@ class Replay:
     """The data and settings that every repeat shares.
 
     In its methods, `pool`, `test` and `rows` are positions among all the n rows, and `chosen` positions in the pool.
-    Fields that are not listed are the arguments of `backtest`.
+    A *picker* is what chooses each batch, as `Picker` describes.
 
     Attributes:
         inputs: x, as an array or as the caller's table.
@@ -116,8 +117,12 @@ class Replay:
         fitter: makes each round's belief.
         estimator: the caller's estimator, whose errors are measured in place of the belief's, if there is one.
         suggest_keywords: the keywords that every call of `suggest` gets.
+        initial: the number of random rows that are labelled at the start.
+        batch_size: the number of rows that are labelled in each round.
+        rounds: the number of rounds.
         objective: the labels of the output that a search optimises, (n,).
         sign: 1 if the search maximises the objective, and −1 if it minimises.
+        top: the fraction of the pool, with the best objective, whose rows count as hits.
     """
 
     inputs: Any
@@ -173,7 +178,7 @@ class Replay:
         else:
             belief, offset = get_fit()
             predicted = np.asarray(predict_mean(belief, rows_of(self.inputs, test))) + offset
-        tick()
+        tick()  # This advances the progress display.
         error = np.mean(predicted != truth) if self.has_classes else np.sqrt(np.mean(np.square(predicted - truth)))
         return get_fit, float(error)
 
@@ -185,11 +190,13 @@ class Replay:
             # The pool is shuffled, so its next rows are a random sample.
             return len(chosen) + np.arange(self.batch_size)
         runs, candidates = rows_of(self.inputs, pool[chosen]), rows_of(self.inputs, pool)
-        mask = ~np.isin(np.arange(len(pool)), chosen)
+        is_unlabelled = ~np.isin(np.arange(len(pool)), chosen)
         if isinstance(picker, str):
             aim = "classify" if self.has_classes and picker == "learn" else picker
             labels = self.labels[pool[chosen]]
-            suggestion = suggest(runs, labels, candidates, self.batch_size, aim=aim, mask=mask, **self.suggest_keywords)
+            suggestion = suggest(
+                runs, labels, candidates, self.batch_size, aim=aim, mask=is_unlabelled, **self.suggest_keywords
+            )
             return np.asarray(suggestion.indices)
 
         belief = get_fit().belief
@@ -198,5 +205,7 @@ class Replay:
             output_belief = one_output(belief, picker.output, type(picker).__name__)
             return sign * float((sign * np.asarray(predict_mean(output_belief, runs))).max())
 
+        # The criterion is brought up to date. It may call best_prediction(1) for the highest prediction at the labelled
+        # rows, or best_prediction(-1) for the lowest.
         criterion = picker.for_replay(round_number, runs, best_prediction)
-        return np.asarray(select(belief, candidates, self.batch_size, criterion=criterion, mask=mask).indices)
+        return np.asarray(select(belief, candidates, self.batch_size, criterion=criterion, mask=is_unlabelled).indices)

@@ -102,7 +102,10 @@ def _table_of_inputs(findings: Findings) -> _InputTable:
 
 
 def _format_number(value: float, spread: float = math.nan, digits: int = 4) -> str:
-    """Write a number with `digits` significant digits, or enough to resolve a hundredth of `spread`. NaN is blank."""
+    """Write a number with `digits` significant digits, or more if needed to resolve a hundredth of `spread`.
+
+    `spread` is the number's uncertainty, such as its standard error. NaN is written as a blank.
+    """
     if math.isnan(value):
         return ""
     if 0 < spread < abs(value) < math.inf:
@@ -111,7 +114,10 @@ def _format_number(value: float, spread: float = math.nan, digits: int = 4) -> s
 
 
 def _html_section(findings: Findings) -> str:
-    """Return the part of the page about one response: its summary, its table, its checks and its curves."""
+    """Return the part of the page about one response: its summary, its table, its checks and its curves.
+
+    For classes there is only the summary.
+    """
     name, y = findings.name, findings.y
     parts = [f"<h2>{escape(name)}</h2>", _html_table(findings.summary.items())]
     if findings.has_classes:
@@ -213,7 +219,7 @@ class _SvgPlot:
         return round(_FRAME_BOTTOM - (y - low) / (high - low) * _FRAME_HEIGHT, 1)
 
     def add_dots(self, xs: np.ndarray, ys: np.ndarray) -> None:
-        """Add a dot for each point, or for evenly spaced ones if there are too many."""
+        """Add a dot for each point, or for only every k-th point if there are more than `_MAX_DOTS`."""
         stride = math.ceil(len(xs) / _MAX_DOTS)
         for x, y in zip(xs[::stride], ys[::stride], strict=True):
             self.marks.append(f'<circle cx="{self._svg_x(x)}" cy="{self._svg_y(y)}" r="2.2"/>')
@@ -224,7 +230,10 @@ class _SvgPlot:
         self.marks.append(f'<polyline class="{style}" points="{points}"/>')
 
     def as_html(self, caption: str, x_ticks: list[tuple[float, str]] | None = None, note: str = "") -> str:
-        """Return the finished figure. `x_ticks` holds positions and their text, in place of round numbers."""
+        """Return the finished figure. `x_ticks` holds positions and their text, in place of round numbers.
+
+        The `note` goes under the caption, in small print.
+        """
         if x_ticks is None:
             x_ticks = _round_ticks(*self.x_range)
         size = f'width="{_FRAME_WIDTH}" height="{_FRAME_HEIGHT}"'
@@ -255,5 +264,5 @@ def _round_ticks(low: float, high: float) -> list[tuple[float, str]]:
     power = 10.0 ** math.floor(math.log10((high - low) / 4))
     step = next(power * multiple for multiple in (1, 2, 5, 10) if (high - low) / (power * multiple) <= 5)
     values = step * np.arange(math.ceil(low / step), high / step)
-    # Adding zero turns −0.0 into 0.0, which prints with no sign. This spread gives just the digits to resolve a step.
+    # Adding zero turns −0.0 into 0.0, which prints with no sign. A spread of 100 steps gives the digits for one step.
     return [(value, _format_number(value + 0, 100 * step)) for value in values]

@@ -15,7 +15,8 @@ from .._runtime.types import Table
 from ..tables._classes import Classes
 
 # A Gaussian process splits more rows than this into random parts, and predicts each row from its own part alone.
-_ROWS_AT_ONCE = 6144
+_MAX_PART_ROWS = 6144
+# The errors of numeric labels are found at most this many times, with more of the worst labels discounted each time.
 _MAX_ROUNDS = 3
 # A label whose error is more standard deviations than this can be given extra noise in the next round.
 _ORDINARY_DEVIATIONS = 3.0
@@ -28,9 +29,12 @@ def suspect_labels(belief: Belief, x: Table, y: Table) -> np.ndarray:
     """Return the positions of all the rows, (n,), with the most doubtful label first.
 
     Each label is predicted from the others. A numeric label is ranked by its error, in standard deviations. A class is
-    ranked mainly by how much the row's prediction differs from those of its class's other rows. With several outputs, a
-    row is ranked by its most doubtful label. Rows with an infinite label come first, and rows with a missing label come
-    last, unless the outputs have separate models and another of the row's labels is known.
+    ranked mainly by how much the row's prediction differs from those of its class's other rows. If a row may have
+    several classes, it is ranked by how far a prediction lies on the wrong side of the threshold. With several outputs,
+    a row is ranked by its most doubtful label.
+
+    Rows with an infinite label come first. Rows with a missing label come last, unless the outputs have separate models
+    and another of the row's labels is known.
 
     Args:
         belief: a prior or posterior for these labels, such as `fit` gives. Only its model is used.
@@ -54,7 +58,7 @@ def _doubts(belief: SingleBelief, x: Table, y: Table) -> np.ndarray:
     labels = np.asarray(data.y).reshape(len(data.x), -1)
     finite_rows = np.random.default_rng(0).permutation(np.flatnonzero(np.isfinite(labels).all(1)))
     doubts = np.where(np.isinf(labels).any(1), np.inf, -np.inf)
-    n_parts = view_of(belief).n_parts(len(finite_rows), _ROWS_AT_ONCE)
+    n_parts = view_of(belief).n_parts(len(finite_rows), _MAX_PART_ROWS)
     if len(finite_rows) == 0:
         return doubts
     model = model_of(belief)
@@ -73,6 +77,7 @@ def _doubts_of_numbers(model: Model, x: np.ndarray, labels: np.ndarray) -> np.nd
     and all the errors are found again, for up to `_MAX_ROUNDS` rounds. With several outputs, the largest error counts.
     """
     noise_variance = 1 / float(model.beta)
+    # This multiplies each label's noise variance. A label is *trusted* while its noise scale is still 1.
     noise_scale = np.ones(len(x), labels.dtype)
     for _ in range(_MAX_ROUNDS):
         prediction = leave_one_out(model, x, labels, noise_scale=noise_scale)
@@ -90,7 +95,10 @@ def _doubts_of_numbers(model: Model, x: np.ndarray, labels: np.ndarray) -> np.nd
 
 
 def _doubts_of_classes(model: Model, classes: Classes, x: np.ndarray, indicators: np.ndarray) -> np.ndarray:
-    """Return each row's doubt, (n,), from the leave-one-out means of the class indicators, (n, classes)."""
+    """Return each row's doubt, (n,), from the leave-one-out means of the class indicators, (n, classes).
+
+    `Classes.doubts` gives only the lead of a wrong class, which is one part of the doubt in this file's sense.
+    """
     means = np.asarray(leave_one_out(model, x, indicators).mean)
     leads = classes.doubts(indicators, means)
     if classes.threshold is not None:  # A row may have several classes, so there is no one class to compare it with.

@@ -1,11 +1,14 @@
 """Estimate and test effects in a split-plot design, where the runs of a whole plot share a random shift.
 
+A *run* is one row of data, and a *plot* (or *whole plot*) is a group of runs, such as one oven load, and not a picture.
 The labels have the covariance σ²V, with V = I + ηZZᵀ where Z has an indicator column for each plot. So σ² is the
 variance of a run's noise, and the *ratio* η is the variance of a plot's shift divided by σ². Restricted maximum
 likelihood (REML) estimates both. The standard errors and degrees of freedom (*freedom*, in names) are those of Kenward
 and Roger (Biometrics 53, 1997), which in a balanced design are those of the classical analysis of variance.
 
-V has the eigenvalue 1 + ηs along a plot of size s, and 1 everywhere else, so no matrix of runs by runs is needed.
+V has the eigenvalue 1 + ηs along a plot of size s, and 1 everywhere else, so no matrix of runs by runs is needed. A
+plot's *size* is the total weight of its runs, which is their number if they have equal noise. A *contrast* is one of
+the independent, unit-length combinations of the residuals, of which there is one for each degree of freedom.
 """
 
 import numpy as np
@@ -37,11 +40,12 @@ class WholePlotFit:
 
     Args:
         basis: U, orthonormal columns that span the model's features, (rows, rank).
-        residuals: those of the ordinary fit, (rows,).
+        residuals: the residuals of the ordinary fit, (rows,).
         row_scales: what each row was multiplied by, (rows,). These are the entries of Z.
         plots: each row's plot, counted from 0, (rows,).
-        squares: the residual sum of squares, with the pure error of any replicates that were merged.
-        freedom: its degrees of freedom, 1 or more.
+        squares: the residual sum of squares. A row may be the mean of several runs, and then this sum includes their
+            scatter about that mean.
+        freedom: the degrees of freedom of `squares`, 1 or more.
 
     Attributes:
         sizes: each plot's size s, the diagonal of ZᵀZ, (plots,).
@@ -51,7 +55,7 @@ class WholePlotFit:
         eigenvalues: the λ of each residual contrast between plots, whose variance is σ²(1 + ηλ).
         squares_between: the square of each of those contrasts.
         squares_within: the sum of squares of the other contrasts, which lie within plots, and have λ = 0.
-        freedom_within: how many of those there are.
+        freedom_within: the number of contrasts within plots.
         all_eigenvalues: the λ of every contrast, within plots and then between them, (freedom,).
         is_identified: whether the runs can tell the two variances apart.
         ratio: the estimate of η. It is 0 unless `is_identified`.
@@ -154,7 +158,7 @@ class WholePlotFit:
             for i in components
             for j in components
         )
-        errors = np.sqrt(self._noise_variance(self.ratio) * (variances + 2 * np.maximum(inflation, 0)))
+        standard_errors = np.sqrt(self._noise_variance(self.ratio) * (variances + 2 * np.maximum(inflation, 0)))
         # For a single effect, Kenward and Roger's degrees of freedom are Satterthwaite's: 2v² over the variance of v.
         with np.errstate(divide="ignore", invalid="ignore"):
             variances_of_variances = (variance_gradients * (component_covariance @ variance_gradients)).sum(0)
@@ -163,8 +167,8 @@ class WholePlotFit:
             # Only σ²(1 + ηλ) is known, which suffices only for an effect whose variance is a multiple of it.
             mismatch = variance_gradients[1] - self.all_eigenvalues[0] * variance_gradients[0]
             is_known = np.abs(mismatch) <= 1e-6 * self.sizes.max() * variances
-            errors, freedoms = np.where(is_known, [errors, freedoms], np.nan)
-        return corrections, errors, freedoms
+            standard_errors, freedoms = np.where(is_known, [standard_errors, freedoms], np.nan)
+        return corrections, standard_errors, freedoms
 
     def _component_covariance(self) -> np.ndarray:
         """Return the covariance of the two variances' estimates, (2, 2), as the inverse of their Fisher information."""

@@ -3,6 +3,7 @@
 The outputs are named "objective 0", "objective 1" and so on, and "constraint " with a constraint's name. A trial's
 *outcome* holds its value for each output that it gave. It is empty if the trial counts as failed: it did fail, or was
 pruned before it reported a value, or its first objective is NaN. An *aim* is an objective's direction.
+A trial is *finished* if it is complete, pruned or failed.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ._search_space import Run, SearchSpace
 
-#: This says "minimize" or "maximize" for each objective's name, as `suggest` takes its aims.
+#: A dict such as {"objective 0": "minimize", "objective 1": "maximize"}, which `suggest` takes as its argument `aim`.
 Aims = dict[str, str]
 Outcome = dict[str, float]
 
@@ -29,7 +30,7 @@ def aims_of(directions: Sequence[StudyDirection]) -> Aims:
 
 
 def outcomes_of(finished: list[FrozenTrial], aims: Aims) -> list[Outcome]:
-    """Return each trial's objectives and constraints by name. A pruned trial's objective is an estimate."""
+    """Return each trial's outcome, which is empty if it counts as failed. A pruned trial's objective is an estimate."""
     complete = [trial for trial in finished if trial.state == TrialState.COMPLETE]
     outcomes = []
     for trial in finished:
@@ -52,7 +53,7 @@ def _estimate_final_value(pruned: FrozenTrial, step: int, complete: list[FrozenT
     """Estimate the value at which a trial that was pruned at this step would have ended.
 
     The estimate is its last value, plus the median change of the complete trials from that step to their end. It is
-    clipped so that it is no better than the best complete trial.
+    clipped so that it is no better than the best complete trial. If no trial is complete, it is just the last value.
     """
     changes = [trial.values[0] - trial.intermediate_values.get(step, math.nan) for trial in complete]
     changes = [change for change in changes if math.isfinite(change)]
@@ -96,7 +97,7 @@ def _better_than_all(losses: np.ndarray) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class EarlierStudy:
-    """The finished trials of a study of another task, which `suggest` takes in its argument `earlier`."""
+    """The finished trials of a study of a related problem (a *task*), for `suggest`'s argument `earlier`."""
 
     name: str
     directions: list[StudyDirection]
@@ -104,7 +105,7 @@ class EarlierStudy:
 
     @classmethod
     def of(cls, study: Study) -> "EarlierStudy":
-        """Copy what is needed from a study. Raise if it has no finished trial."""
+        """Copy a study's name, its directions, and its finished trials that have parameters. Raise if none has any."""
         trials = [trial for trial in study.trials if trial.state.is_finished() and trial.params]
         if not trials:
             raise ValueError(f"The earlier study {study.study_name!r} has no finished trial. Leave it out.")
@@ -118,7 +119,9 @@ class EarlierStudy:
     def as_task(self, space: SearchSpace, aims: Aims) -> tuple[list[Run], dict[str, np.ndarray]]:
         """Return the trials as inputs and labels for the new study, which has this space and these aims.
 
-        An objective whose direction was the opposite is negated, so that what was good there is good here.
+        An objective whose direction was the opposite is negated, so that what was good there is good here. The earlier
+        study's constraints are not used. Raise if it has a different number of objectives, or lacks a parameter of the
+        space that is not conditional.
         """
         if len(self.directions) != len(aims):
             raise ValueError(f"The earlier study {self.name!r} has {len(self.directions)} objectives, not {len(aims)}.")

@@ -1,11 +1,12 @@
 """Choose each trial of an Optuna study by one call of `suggest` on the study's history.
 
-Optuna asks a sampler in two ways. `sample_relative` chooses together all the parameters that earlier trials have shown
+Optuna asks a sampler in two ways. `sample_relative` chooses together all the parameters that past trials have shown
 to exist, and `sample_independent` is then asked for each of the others. The sampler keeps no model between trials, so
 threads and processes can share a study through its storage.
 
 `suggest` has its own words. A *run* is a trial's parameters as a point of a `Space`, an *aim* is an objective's
-direction, and `require` takes the constraints. A run is *pending* if it has no result yet.
+direction, and `require` takes the constraints. A run is *pending* if it has no result yet. *Earlier* always refers
+to other studies, of related problems, whereas this study's own trials are its *history*.
 """
 
 import contextlib
@@ -41,12 +42,12 @@ _jax_process: int | None = None
 
 
 class Sampler(BaseSampler):
-    """An Optuna sampler that chooses all of a trial's parameters together, from the study's history alone.
+    """An Optuna sampler that chooses all of a trial's parameters together, from the study's history.
 
     Running trials count as pending. A pruned trial's result is estimated from its intermediate values, and failed
     trials inform a model of the chance of failure. A parameter that appears only at some values of a categorical or
     integer parameter is inferred to be conditional on it. A parameter is drawn at random if no trial has had it yet, or
-    if a Space cannot hold it.
+    if a Space cannot hold it, as with more than 10,000 choices.
 
     The sampler writes to the study's storage: each trial's chosen parameters, and the results of `constraints_func`,
     go in its system attributes. For this it uses Optuna's private API, such as `study._storage`.
@@ -59,7 +60,7 @@ class Sampler(BaseSampler):
         n_startup_trials: trials are space-filling until this many have a result, pruned ones included.
         constraints_func: gives a finished trial's constraints, each of which is satisfied if it is at most zero. Those
             set by `Trial.set_constraint` count too.
-        earlier: studies of other tasks, with the same parameters and objectives. They guide even the first trials.
+        earlier: studies of related problems, with the same parameters and objectives. They guide even the first trials.
             Their ranges and choices may differ from this study's.
     """
 
@@ -92,10 +93,11 @@ class Sampler(BaseSampler):
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
         if self._earlier:
-            # `sample_relative` leaves to this method what it chose from an earlier study's distribution.
-            promised = study._storage.get_trial_system_attrs(trial._trial_id).get(_CHOSEN_PARAMS_KEY, {})
+            # `sample_relative` may have chosen this parameter from an earlier study's distribution, and stored the
+            # value without returning it. That value is used if this study's distribution contains it.
+            chosen_params = study._storage.get_trial_system_attrs(trial._trial_id).get(_CHOSEN_PARAMS_KEY, {})
             with contextlib.suppress(KeyError, ValueError):  # No value was chosen, or it is not among the choices.
-                value = param_distribution.to_internal_repr(promised[param_name])
+                value = param_distribution.to_internal_repr(chosen_params[param_name])
                 if param_distribution._contains(value):
                     return param_distribution.to_external_repr(value)
         seed = zlib.crc32(repr((self._seed, trial.number, param_name)).encode())
@@ -135,7 +137,7 @@ class Sampler(BaseSampler):
         outcomes = outcomes_of(finished, aims)
         n_results = sum(1 for outcome in outcomes if outcome)
         if n_results < max(self._n_startup_trials, 1):
-            # With no labels, `suggest` picks a space-filling run, away from the pending ones.
+            # This is a start-up trial. With no labels, `suggest` picks a space-filling run, away from pending ones.
             pending = finished + pending
             finished, outcomes = [], []
         constraint_limits = {name: (None, 0.0) for outcome in outcomes for name in outcome if name not in aims}

@@ -30,7 +30,7 @@ _MAX_CHOICES = 10_000
 _LARGEST_WHOLE = 2**53
 # An integer with more values than this is not considered as a parent.
 _MAX_PARENT_VALUES = 64
-# This level stands for a choice that the distribution lacks, or for none at all.
+# This level stands for a choice that the distribution lacks, and also for a parameter that a trial never asked for.
 _UNLISTED = "unlisted"
 
 
@@ -70,7 +70,7 @@ class SearchSpace:
     Attributes:
         distributions: each parameter's distribution, by its name in Optuna. Their order gives the aliases.
         conditions: the condition of each parameter that is known to be conditional, by the same names.
-        fixed: the values that the next trial must have.
+        fixed: the values that the next trial must have, such as those of an enqueued trial, by the same names.
     """
 
     distributions: Distributions
@@ -79,7 +79,11 @@ class SearchSpace:
 
     @classmethod
     def of(cls, distributions: Distributions, trials: list[FrozenTrial], fixed: Params) -> "SearchSpace":
-        """Infer the conditions from a study's trials, and leave out the parameters that its objective has dropped."""
+        """Infer the conditions from a study's trials, and leave out the parameters that its objective has dropped.
+
+        A parameter counts as dropped if it has no condition, and the objective once asked for it in every trial of a
+        stretch, but never before that stretch or since.
+        """
         # A trial that failed may have stopped before it asked for all its parameters, so it is no evidence.
         history = [trial.params for trial in trials if trial.state in (TrialState.COMPLETE, TrialState.PRUNED)]
         kept, conditions = {}, {}
@@ -104,6 +108,7 @@ class SearchSpace:
         aliases = self.aliases
         parameters = {aliases[name]: _as_parameter(distribution) for name, distribution in self.distributions.items()}
         when = {aliases[name]: {aliases[parent]: values} for name, (parent, values) in self.conditions.items()}
+        # A fixed number becomes an equation in `where`. A fixed choice is held by forbidding all the other levels.
         where, forbid = [], []
         for name in self.fixed.keys() & aliases.keys():
             distribution, alias = self.distributions[name], aliases[name]
@@ -132,9 +137,9 @@ class SearchSpace:
 def _infer_condition(name: str, distributions: Distributions, history: list[Params]) -> _ParentCondition | None:
     """Find a parent whose values tell the trials that have this parameter from the rest, or return None.
 
-    The parent must appear in all the trials that have the parameter, and in some that do not. Of several, the one with
-    the fewest values is taken. The parameter then applies at each of the parent's values, except those at which some
-    trial lacked it.
+    The parent must appear in all the trials that have the parameter, and in some that do not. No value of the parent
+    may occur in both kinds of trial. Of several such parents, the one with the fewest values is taken. The parameter
+    then applies at each of the parent's values, except those at which some trial lacked the parameter.
     """
     having = [params for params in history if name in params]
     for parent in sorted(distributions, key=lambda parent: len(_discrete_values(distributions[parent]))):
@@ -152,7 +157,10 @@ def _infer_condition(name: str, distributions: Distributions, history: list[Para
 
 
 def _was_dropped(is_present: list[bool]) -> bool:
-    """Say whether a parameter, which some trial must have, appears in one unbroken stretch of trials that has ended."""
+    """Say whether a parameter appears in just one unbroken stretch of trials, which has ended.
+
+    `is_present` marks the trials that have the parameter, and some trial must. [False, True, False] counts as dropped.
+    """
     since_first = is_present[is_present.index(True) :]
     return False in since_first and not any(since_first[since_first.index(False) :])
 
