@@ -43,7 +43,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run_and_report_errors(options: argparse.Namespace, use_cache: bool) -> int:
-    """Return the exit status. An error that the user can put right becomes a message, and any other is raised."""
+    """Return the exit status. An error that the user can put right becomes a message, and any other is raised.
+
+    A closed pipe gives the status 1 with no message.
+    """
     try:
         _run_subcommand(options, use_cache)
         return 0
@@ -80,8 +83,8 @@ def _run_subcommand(options: argparse.Namespace, use_cache: bool) -> None:
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
         for category in (jlr.AssumptionWarning, jlr.ConvergenceWarning, jlr.PrecisionWarning):
             warnings.simplefilter("default", category)
-        # The library knows columns by their positions, so its ColumnWarnings are muted. The command gives its own, by
-        # name.
+        # The library knows columns by their positions, so its ColumnWarnings are muted. The command gives its own
+        # warnings, which name the columns.
         without_column_warnings = jlr.diagnostics.collecting(jlr.diagnostics.ColumnWarning)
         with keeping_compiled_programs(use_cache), without_column_warnings, Outputs(options) as outputs:
             subcommand.run(options, outputs)

@@ -113,7 +113,7 @@ def _define_backtest(backtest: argparse.ArgumentParser) -> None:
 
 
 def _integer(minimum: int, maximum: int = 2**31 - 1) -> Callable[[str], int]:
-    """Return a flag's type for whole numbers within these limits. Errors show the inner function's name."""
+    """Return an argparse `type` for whole numbers within these limits. Its name, `integer`, appears in errors."""
 
     def integer(text: str) -> int:
         if not minimum <= int(text) <= maximum:
@@ -161,11 +161,11 @@ def _add_column_flags(parser: argparse.ArgumentParser) -> None:
 def _add_candidate_flags(parser: argparse.ArgumentParser, table_flag: str, table_help: str) -> None:
     """Add the flags for the possible runs: a table or factors, and the rules among them."""
     group = parser.add_argument_group("the possible runs")
-    source = group.add_mutually_exclusive_group()
-    source.add_argument(table_flag, metavar="FILE", help=table_help)
+    table_or_factors = group.add_mutually_exclusive_group()
+    table_or_factors.add_argument(table_flag, metavar="FILE", help=table_help)
     for section, flag, metavar, help_text in (
         (
-            source,
+            table_or_factors,
             "--factor",
             "NAME=VALUES",
             'LOW:HIGH, LOW:HIGH:STEP, LOW:HIGH:log, levels A,B,"C,D", or one value; repeat it',
@@ -204,7 +204,7 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_report_and_label_flags(parser: argparse.ArgumentParser) -> None:
-    """Add --report, and the flags that say what is known about the labels."""
+    """Add --report, and the flags that give the known noise and possible range of the measured results (labels)."""
     parser.add_argument("--report", metavar="FILE", help="also write an HTML page of the effects and checks")
     parser.add_argument(
         "--noise",

@@ -22,7 +22,8 @@ MAX_BYTES = 2**27
 def keeping_compiled_programs(use_cache: bool) -> Iterator[None]:
     """Turn the cache on, and when the block ends trim it and record its checksums. JAX's settings are not restored.
 
-    Do nothing if `use_cache` is False, if JAXLINREG_NO_CACHE is set, or if there is no private folder.
+    Do nothing if `use_cache` is False, if JAXLINREG_NO_CACHE is set, or if there is no private folder. Otherwise
+    start by removing any program that does not match its checksum.
     """
     folder = _private_folder() if use_cache and not os.environ.get("JAXLINREG_NO_CACHE") else None
     if folder is None:

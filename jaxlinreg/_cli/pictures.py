@@ -38,25 +38,28 @@ def draw_picks(ax: "Axes", inputs: ModelInputs, pool: np.ndarray, picks: np.ndar
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
 
 
-def draw_front(ax: "Axes", aims: Aims, runs: Runs, results: dict[str, ResultColumn]) -> None:
+def draw_front(ax: "Axes", aims: Aims, runs: Runs, added_columns: dict[str, ResultColumn]) -> None:
     """Draw the past runs' Pareto front in the first two responses that are optimised, and the picks' predictions.
 
-    `results` are the output's columns for the picks, in which the first response's is called just "prediction".
+    A response is a measured column. `added_columns` are those that the command adds to the table of picks. The first
+    response's predictions are there as "prediction", and a later response's as "prediction_" and its name.
     """
     across, up = (runs.names[key] for key in aims.sought[:2])
     jlr.plot.front(runs.measured, aims.by_response, require=aims.limits, ax=ax)
-    ax.plot(results["prediction"].values, results[f"prediction_{up}"].values, "*", label="picks, as predicted")
+    ax.plot(
+        added_columns["prediction"].values, added_columns[f"prediction_{up}"].values, "*", label="picks, as predicted"
+    )
     ax.set(xlabel=across, ylabel=up)
     ax.legend()
 
 
-def draw_predictions(ax: "Axes", name: str, results: dict[str, ResultColumn]) -> None:
+def draw_predictions(ax: "Axes", name: str, added_columns: dict[str, ResultColumn]) -> None:
     """Draw the first response's predictions in rising order, ±2 standard deviations. `name` labels the axis.
 
-    A long table is thinned to evenly spaced ranks.
+    `added_columns` are those that `predict` adds to the table. A long table is thinned to evenly spaced ranks.
     """
-    predictions = results["prediction"].values
+    predictions = added_columns["prediction"].values
     ranks = np.arange(0, len(predictions), math.ceil(len(predictions) / _MOST_PREDICTIONS_DRAWN))
     rows = predictions.argsort()[ranks]
-    ax.errorbar(ranks + 1, predictions[rows], 2 * results["std"].values[rows], fmt=".", ecolor="0.8")
+    ax.errorbar(ranks + 1, predictions[rows], 2 * added_columns["std"].values[rows], fmt=".", ecolor="0.8")
     ax.set(xlabel="rank", ylabel=f"predicted {name}, with two standard deviations")

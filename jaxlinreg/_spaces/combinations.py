@@ -1,4 +1,6 @@
-"""Parse and match combinations of levels, in which a Space's `forbid` and `when` are written.
+"""Parse and match combinations of levels, such as {"solvent": "water", "depth": [1, 3]}, for `forbid` and `when`.
+
+Those are arguments of a Space. A value of a numeric parameter may be named in them, just as a categorical level may.
 
 `names` and `parameters` describe the space's d parameters, and `argument` is the keyword to name in error messages. The
 n runs are an array, (n, d), of *numbers*: a numeric value, a level's position in its list, or NaN where a conditional

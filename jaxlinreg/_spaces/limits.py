@@ -19,7 +19,7 @@ from .sums import Sums
 
 MixtureRule: TypeAlias = tuple[Sequence[str], float] | Sequence[str]
 
-# Both tolerances are fractions of the sum of the magnitudes of a limit's terms and bound. This is for equalities.
+# Both tolerances are fractions of the sum of the magnitudes of a limit's terms and bound. The first is for equalities.
 _EQUALITY_TOLERANCE = 1e-12
 # Adding a few terms in another order changes their float64 sum by about this much.
 _SUM_ROUNDING = 4e-16
@@ -98,7 +98,10 @@ class LinearLimits:
         return LinearLimits(self.weights[is_uninvolved], self.bounds[is_uninvolved])
 
     def pin_parameters(self, parameters: list[Parameter]) -> list[Parameter]:
-        """Return the parameters, with each that an equality such as u = 2 fixes `Pinned` at its nearest value."""
+        """Return the parameters, with a `Pinned` in place of any that a one-term equality, such as u = 2, fixes.
+
+        It is pinned at the nearest value that it can take.
+        """
         parameters = list(parameters)
         for weights, bound in zip(self.weights[self.is_equality], self.bounds[self.is_equality], strict=True):
             columns = np.flatnonzero(weights)
@@ -117,24 +120,24 @@ class LinearLimits:
         if len(columns) == 0:
             return columns, None
         bounds = self.bounds - self.weights[:, is_fixed] @ ends[0, is_fixed]
-        has_free_term = self.weights[:, columns].any(1)
+        has_varying_term = self.weights[:, columns].any(1)
         with in_float64():
             return columns, Region(
-                ends.T[columns], limits=(self.weights[has_free_term][:, columns], bounds[has_free_term])
+                ends.T[columns], limits=(self.weights[has_varying_term][:, columns], bounds[has_varying_term])
             )
 
     def are_satisfied_by(
-        self, runs: np.ndarray, parameters: list[Parameter], is_rounded: bool, slack: float
+        self, runs: np.ndarray, parameters: list[Parameter], is_rounded: bool, allowed_excess: float
     ) -> np.ndarray:
         """Mark the runs that satisfy every limit, (n,).
 
         Args:
             runs: (n, d).
-            parameters: the parameters.
+            parameters: the d parameters.
             is_rounded: whether the continuous parameters have been rounded to a resolution.
-            slack: how far a run may exceed a limit, as a fraction of the sum of the magnitudes of its terms and bound.
-                Equalities always get `_EQUALITY_TOLERANCE` at least. With 0, an inequality's tolerance depends on its
-                terms, as the comments below explain.
+            allowed_excess: how far a run may exceed a limit, as a fraction of the summed magnitudes of the limit's
+                terms and bound. Equalities always get `_EQUALITY_TOLERANCE` at least. With 0, an inequality's tolerance
+                depends on its terms, as the comments below explain.
         """
         is_satisfied = np.ones(len(runs), bool)
         for weights, bound, is_equality in zip(self.weights, self.bounds, self.is_equality, strict=True):
@@ -142,10 +145,10 @@ class LinearLimits:
             terms = runs[:, columns] * weights[columns]
             tolerance: float | np.ndarray
             if is_equality:
-                tolerance = max(slack, _EQUALITY_TOLERANCE)
-            elif slack or is_rounded or all(parameters[column].count < math.inf for column in columns):
+                tolerance = max(allowed_excess, _EQUALITY_TOLERANCE)
+            elif allowed_excess or is_rounded or all(parameters[column].count < math.inf for column in columns):
                 # Round numbers need only satisfy a limit in decimal arithmetic, in which 0.1 + 0.2 ≤ 0.3.
-                tolerance = max(slack, _SUM_ROUNDING)
+                tolerance = max(allowed_excess, _SUM_ROUNDING)
             elif len(columns) <= 2:
                 tolerance = 0  # Two terms have the same sum in either order.
             else:
@@ -158,7 +161,7 @@ class LinearLimits:
 
 
 def _read_mixtures(mixture: Any) -> list[tuple[list[str], float]]:
-    """Convert one mixture, or a list of them, to (names, total) pairs."""
+    """Convert None, one mixture, or a list of them, to (names, total) pairs. Names alone have a total of 1."""
     if mixture is None:
         return []
     if not isinstance(mixture, Iterable):

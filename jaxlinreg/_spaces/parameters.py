@@ -39,7 +39,7 @@ class Parameter(Protocol):
         """Return how many values it has, which may be infinite."""
 
     def at(self, shares: np.ndarray) -> np.ndarray:
-        """Convert shares to numbers. Uniform shares give numbers that are uniform on its linear or log scale."""
+        """Convert shares to numbers. Uniform shares give uniform numbers, on a Range's scale or over a list."""
 
     def share_of(self, held: np.ndarray) -> np.ndarray:
         """Convert the numbers `held` to shares. A number outside the range has a share below 0 or above 1."""
@@ -84,7 +84,7 @@ class Range:
 
     @property
     def count(self) -> float:
-        """Return how many values it has, which is infinite for a continuous range."""
+        """Return how many values it has, which is infinite for a continuous range, unless its ends are equal."""
         if self.step is None:
             return math.inf if self.low < self.high else 1
         # The small addition keeps a last step that rounding would lose, as in 0.3 / 0.1.

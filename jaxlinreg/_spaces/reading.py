@@ -40,7 +40,7 @@ def read_numbers(table: Table, names: list[str], parameters: list[Parameter], ta
 
 
 def numbers_of_values(values: Sequence[Any], name: str, parameter: Parameter, table_name: str) -> np.ndarray:
-    """Return the numbers of some values of one parameter: NaN if missing, and −1 for a level that is not listed."""
+    """Convert one parameter's values to numbers, with NaN for a missing value and −1 for a level that is not listed."""
     if not isinstance(parameter, Levels):
         return numbers_in(np.array(values, object), name, table_name).astype(float)
     position_of = {level: float(position) for position, level in enumerate(parameter.names)}

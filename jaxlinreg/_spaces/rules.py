@@ -84,6 +84,8 @@ class Rules:
         # The resolution is for the runs that are made here. A caller's runs need not be rounded to it.
         self._unrounded_parameters = self._limits.pin_parameters(parameters)
         self._is_rounded = resolution is not None
+        # `_takes_any_value` marks the parameters that can make up an equality's total exactly. With a resolution, those
+        # are only the few that `round_ranges` leaves almost unrounded for that purpose.
         if resolution is None:
             self.parameters = self._unrounded_parameters
             self._takes_any_value = np.array([parameter.count == math.inf for parameter in self.parameters])
@@ -110,7 +112,7 @@ class Rules:
 
     @property
     def is_box(self) -> bool:
-        """Return whether the space has no linear limit and no `at_most`."""
+        """Return whether the space has no linear limit and no `at_most`. It may still have other rules."""
         return len(self._limits) == 0 and len(self.sparsity.columns) == 0
 
     @functools.cached_property
@@ -120,22 +122,23 @@ class Rules:
 
     # Converting between tables, runs and shares
 
-    def read(self, table: Table, name: str) -> np.ndarray:
-        """Return the runs in a caller's table, which messages call `name`. They need not satisfy the rules.
+    def read(self, table: Table, table_name: str) -> np.ndarray:
+        """Return the runs in a caller's table, which messages call `table_name`. They may break the rules.
 
         A value that looks like a rounded form of one of the space's, such as 0.3333 for 1/3, is replaced by the exact
-        value. Absent parameters become NaN. Raise if a parameter has no usable value where it applies.
+        value. Absent parameters become NaN, and a level that the space does not list becomes −1. Raise if a parameter
+        has no usable value where it applies.
         """
-        runs = read_numbers(table, self.names, self.parameters, name)
+        runs = read_numbers(table, self.names, self.parameters, table_name)
         nearest = nearest_in_columns(self._unrounded_parameters, np.nan_to_num(runs))
         runs = np.where(np.abs(nearest - runs) <= rounding_tolerance(runs, self._spans), nearest, runs)
         applies = ~np.isnan(blank_absent(np.nan_to_num(runs), self._conditions))
-        check_values(runs, applies, self.names, self.parameters, name)
+        check_values(runs, applies, self.names, self.parameters, table_name)
         return np.where(applies, runs, math.nan)
 
-    def warn_of_unlisted(self, runs: np.ndarray, table: Table, name: str) -> None:
+    def warn_of_unlisted(self, runs: np.ndarray, table: Table, table_name: str) -> None:
         """Warn of the levels in a table that the space does not list. `runs` are what `read` made of it."""
-        warn_of_unlisted_levels(runs, table, self.names, self.is_level, name)
+        warn_of_unlisted_levels(runs, table, self.names, self.is_level, table_name)
 
     def as_dicts(self, runs: np.ndarray) -> list[dict[str, Any]]:
         """Return each run as {name: the caller's value}, without its absent parameters."""
@@ -176,10 +179,10 @@ class Rules:
         tolerances = np.where(is_continuous, rounding_tolerance(np.nan_to_num(earlier_runs), self._spans), 0)
         return is_near_any(runs, earlier_runs, tolerances)
 
-    def _satisfies_rules(self, runs: np.ndarray, slack: float = 0) -> np.ndarray:
-        """Mark the runs that satisfy `at_most`, `forbid`, `allow` and the limits (to a relative tolerance, `slack`)."""
+    def _satisfies_rules(self, runs: np.ndarray, tolerance: float = 0) -> np.ndarray:
+        """Mark the runs that satisfy `at_most`, `forbid`, `allow` and the limits (to this relative tolerance)."""
         is_feasible = self.sparsity.is_satisfied_by(runs) & self._limits.are_satisfied_by(
-            runs, self.parameters, self._is_rounded, slack
+            runs, self.parameters, self._is_rounded, tolerance
         )
         for combination in self._forbidden:
             is_feasible &= ~matches(runs, combination)
@@ -249,16 +252,16 @@ class Rules:
             runs = np.column_stack([np.repeat(runs, int(parameter.count), 0), np.tile(parameter.every(), len(runs))])
             runs = runs[self.sparsity.is_satisfied_by(runs)]
             least_sums = runs @ limits.weights[:, :n_set].T + least_terms[:, n_set:].sum(1)
-            sizes = np.abs(least_sums) + np.abs(limits.bounds) + np.abs(least_terms).sum(1)
-            runs = runs[(least_sums <= limits.bounds + _LIMIT_TOLERANCE * sizes).all(1)]
+            magnitudes = np.abs(least_sums) + np.abs(limits.bounds) + np.abs(least_terms).sum(1)
+            runs = runs[(least_sums <= limits.bounds + _LIMIT_TOLERANCE * magnitudes).all(1)]
         return runs
 
     def sample(self, count: int, rng: np.random.Generator, shares: np.ndarray | None = None) -> np.ndarray:
         """Return up to `count` distinct runs that satisfy the rules.
 
-        The first are the runs at `shares`, which are uniformly random by default. The limits may allow only a tiny part
-        of the box, so any shortfall is drawn from the region. If there is a region and any equality, `shares` is
-        ignored, and all the runs are drawn from the region.
+        The first are the repaired runs at `shares`, (n, d), which are uniformly random by default. Random draws make up
+        any shortfall. They come from `region` if there is one, since the limits may allow only a tiny part of the
+        ranges. If there is a region and any equality, `shares` is ignored, and all the runs are drawn from the region.
         """
         if shares is None:
             shares = rng.random((count, len(self.parameters)))

@@ -2,8 +2,8 @@
 
 The n runs of d parameters are an array, (n, d), of *numbers*: a numeric value, a level's position in its list (its
 *code*), or NaN where a conditional parameter is absent. A model's inputs are made by `as_shares`, `as_logs` or
-`as_values`. A *share* is a number's normalised position in its range, from 0 to 1. Each fills in the absent parameters.
-`reading_runs` puts the same conversion inside a basis.
+`as_values`. A *share* is a number's normalised position in its range, from 0 to 1. All three functions put a stand-in
+for each absent parameter. `reading_runs` puts the same conversion inside a basis (a feature map).
 """
 
 import jax
@@ -27,6 +27,8 @@ _IDENTITY_KNOTS = np.array([[0.0, 1.0], [0.0, 1.0]])
 @pytree
 class Shares(Transformed):
     """A basis whose inputs are first mapped to shares of their ranges, each along a piecewise linear curve.
+
+    An identity curve leaves an input as it is, which serves for codes, and for taking only logarithms.
 
     Attributes:
         basis: the basis that is applied to the shares.
@@ -122,8 +124,8 @@ def _knots(parameter: Parameter) -> np.ndarray:
 def _stand_in(parameter: Parameter) -> float:
     """Return the number that replaces an absent parameter.
 
-    For a numeric parameter it is the middle of the range. For a categorical one it is the code of the level None, if
-    that is listed, and otherwise `ABSENT`.
+    For a numeric parameter it is the number whose share is 0.5, such as the geometric mean of a log range's ends. For a
+    categorical one it is the code of the level None, if that is listed, and otherwise `ABSENT`.
     """
     if isinstance(parameter, Levels):
         return next((code for code, value in enumerate(parameter.values) if value is None), ABSENT)

@@ -14,7 +14,7 @@ from .parameters import Levels, Parameter, ends_of
 
 AtMost: TypeAlias = tuple[Sequence[str], int]
 
-# With this probability, a random run's allowance under a rule is drawn uniformly from 1 to k. Otherwise it is k.
+# With this probability, a rule's k is replaced, in one random run, by a count drawn uniformly from 1 to k.
 _SPARSER_PROBABILITY = 0.25
 
 
@@ -35,7 +35,7 @@ class Sparsity(NamedTuple):
     Attributes:
         columns: the positions of the c parameters that some rule names.
         members: whether each of them is in each of the r rules, (c, r).
-        most: how many of its members each rule allows, (r,).
+        most: how many of its members each rule allows not to be zero, (r,).
         is_never_zero: whether each parameter cannot be zero, (c,).
         spans: the lengths of their ranges, or 1 for a fixed one, (c,).
     """
@@ -68,16 +68,16 @@ class Sparsity(NamedTuple):
 
     def is_satisfied_by(self, runs: np.ndarray) -> np.ndarray:
         """Mark the runs that satisfy every rule, (n,). Runs may be partial, with only the first few columns."""
-        is_present = self.columns < runs.shape[1]
-        is_used = np.nan_to_num(runs[:, self.columns[is_present]]) != 0
-        return (is_used @ self.members[is_present].astype(float) <= self.most).all(1)
+        is_included = self.columns < runs.shape[1]
+        is_nonzero = np.nan_to_num(runs[:, self.columns[is_included]]) != 0
+        return (is_nonzero @ self.members[is_included].astype(float) <= self.most).all(1)
 
     def mark_unused(self, runs: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
         """Mark the entries of these runs, (n, d), to set to zero so that the runs satisfy the rules.
 
         Ingredients that cannot be zero stay. The other ingredients are visited from the largest down, relative to their
-        spans, and each stays unless one of its rules has no places left. With `rng` the order is random, and some runs
-        get fewer places than a rule allows.
+        spans, and each stays unless one of its rules has no places left. A rule has k places, and each member that
+        stays takes one. With `rng` the order is random, and some runs get fewer than k places.
         """
         priorities = np.abs(np.nan_to_num(runs[:, self.columns])) / self.spans
         places_left = np.tile(self.most, (len(runs), 1))

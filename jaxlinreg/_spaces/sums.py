@@ -1,8 +1,8 @@
 """Adjust runs to satisfy a Space's *sums*: its equality constraints of several terms, such as a mixture's total.
 
 A random run would not satisfy a sum, so it is first projected onto the sums. The projection ignores the parameters'
-bounds and steps, so the terms are then rounded to values that they can take. Any remaining shortfall is offered to each
-term in turn.
+bounds and steps, so the terms are then rounded to values that they can take. Each term in turn then makes up as much as
+it can of the remaining shortfall. A *share* is a value's place in its parameter's range, from 0 to 1.
 """
 
 from typing import NamedTuple
@@ -29,7 +29,7 @@ class Sums(NamedTuple):
         """Return nearby runs that satisfy the sums. A run may still fail to, if bounds or steps prevent it.
 
         Args:
-            runs: the parameters' numbers, (n, d).
+            runs: each run's value of each parameter, (n, d). A categorical parameter's is the position of its level.
             is_free: which of those entries may be changed for the sake of a sum, (n, d).
             parameters: the d parameters.
             takes_any_value: which parameters have neither steps nor a coarse rounding, (d,).

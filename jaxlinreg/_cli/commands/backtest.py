@@ -1,7 +1,8 @@
 """`jaxlinreg backtest` replays selection on past runs, to see whether it would have beaten random sampling.
 
 A replay hides the measured values (labels), and reveals those of the rows that a criterion (acquisition function)
-picks. A *search* maximises or minimises the measured column. Any other replay is judged by its error on held-out rows.
+picks. A *search* maximises or minimises the measured column, and is judged by the best rows that it finds. Any other
+replay is judged by its error on held-out rows. `key` is the measured column's case-folded name, and not a random key.
 """
 
 import argparse
@@ -30,7 +31,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
     runs = read_runs(options, targets)
     (key,) = runs.measured
     x, y = runs.labelled_data(key)
-    if not runs.classes:
+    if not runs.classes:  # Take out the shift that each block of runs, such as a day's, gives to its labels.
         y = y - runs.block_shifts(key, options)[runs.block_codes[runs.is_labelled(key)]]
     n_initial, batch_size = _choose_sizes(len(y), options)
     say(
@@ -56,7 +57,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
 
 def _choose_sizes(n_labelled: int, options: argparse.Namespace) -> tuple[int, int]:
     """Return how many random labels a replay starts with, and how many it adds in each round."""
-    # By default two fifths of the rows are labelled at most, or every criterion would end with much the same rows.
+    # By default two fifths of the rows are labelled at most, or all criteria would end with much the same rows.
     budget = 2 * n_labelled // 5
     n_initial = options.initial
     if n_initial is None:
@@ -112,7 +113,10 @@ def _verdict(low: float, high: float) -> str:
 
 
 def _report_search(result: "jlr.diagnostics.Backtest", is_log: bool) -> list[list[str]]:
-    """Print what each criterion reached in the end, and return a table of its best result and top-1% rows found."""
+    """Print what each criterion reached in the end, and return a table of its best result and top-1% rows found.
+
+    Both are averaged over the trials. `is_log` says that the labels are logarithms, which the table undoes.
+    """
     rows = [["criterion", "labels", "best", "top_rows_found"]]
     for name, best_labels in result.best.items():
         best = (np.exp(best_labels) if is_log else best_labels).mean(0)

@@ -19,13 +19,13 @@ from .report import report_findings
 
 
 def run(options: argparse.Namespace, outputs: Outputs) -> None:
-    """Read the runs, fit each measured column, and write what the flags ask for."""
-    targets = response_names(options, options.target)
-    if not targets:
+    """Read the past runs, fit each measured column (response), print the findings, and write any files asked for."""
+    responses = response_names(options, options.target)
+    if not responses:
         raise UserError("Name the measured column with --target, or a column of classes with --classify.")
     if options.classify and options.plot:
         raise UserError("--plot draws quantities, and cannot draw classes. Leave it out.")
-    runs = read_runs(options, targets)
+    runs = read_runs(options, responses)
     _warn_of_constant_inputs(runs)
     fits = {key: runs.fit(key, options) for key in runs.measured}
     for fitted in fits.values():
@@ -33,6 +33,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
             runs.warn_of_left_out(fitted.left_out)
     title = f"Fit of {', '.join(Path(table.path).name for table in runs.tables)}"
     findings = report_findings(options, outputs, runs, fits, title, notes={})
+    # The picture shows leave-one-out predictions. `fitted.left_out`, above, is unrelated: it lists rejected results.
     write_picture(outputs, options.plot, lambda ax: jlr.plot.left_out(findings[0], ax=ax))
     if options.output:
         _save(options.output, runs, fits)
@@ -42,7 +43,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
 
 
 def _warn_of_constant_inputs(runs: Runs) -> None:
-    """Warn of inputs that are constant to a relative 1e-13. Molecules and sequences are exempt."""
+    """Warn of inputs that are constant to a relative 1e-13. Molecules and sequences (`reader`) are exempt."""
     is_constant = np.ptp(runs.x, axis=0) <= 1e-13 * np.abs(runs.x).max(0)
     columns = [runs.inputs.sources[position] for position in np.flatnonzero(is_constant)]
     if names := [column.name for column in columns if not column.reader]:

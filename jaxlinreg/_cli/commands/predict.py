@@ -42,7 +42,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
 
 
 def _encode(model: SavedModel, table: Table) -> np.ndarray:
-    """Return a table's inputs as the saved posteriors take them, with any block (group of runs) as the last."""
+    """Return a table's inputs as numbers for the saved model. If it has blocks (groups of runs), they come last."""
     x = model.inputs.encode(table)
     if model.takes_indicators and model.inputs.levels:
         x = _codes_to_indicators(model.inputs, x)
@@ -55,7 +55,7 @@ def _encode(model: SavedModel, table: Table) -> np.ndarray:
 
 
 def _codes_to_indicators(inputs: ModelInputs, x: np.ndarray) -> np.ndarray:
-    """Replace each categorical input's integer codes with one-hot columns, which old models take."""
+    """Replace each categorical input's integer codes with one-hot columns, as old model files expect."""
     columns = list(x.T)
     for position, levels in inputs.levels.items():
         columns[position] = columns[position][:, None] == np.arange(len(levels))
@@ -71,13 +71,18 @@ def _predict_in_chunks(model: SavedModel, x: np.ndarray) -> dict[str, ResultColu
 
 
 def _predict(model: SavedModel, x: np.ndarray) -> dict[str, ResultColumn]:
-    """Return the columns to add for these inputs. After the first response, their names end in the response's."""
+    """Return the columns to add for these inputs: a class and its probability, or each response's predictions.
+
+    A response is a measured column. The first one's columns have plain names, such as "std", and a later one's have its
+    name as a suffix, such as "std_purity".
+    """
     if model.has_classes:
         return classified_columns(jlr.classify(model.responses[0].belief, x))
     results: dict[str, ResultColumn] = {}
     for number, response in enumerate(model.responses):
         prediction = jlr.predict(response.belief, x)
         mean = np.asarray(prediction.mean, float) + response.offset
+        # The three rows are the prediction and the ends of its 95% interval.
         interval = mean + np.outer([0, -NORMAL_95, NORMAL_95], np.sqrt(np.asarray(prediction.variance, float)))
         suffix = f"_{response.name}" if number else ""
         results |= predicted_columns(interval, response.log, response.label_range, suffix)

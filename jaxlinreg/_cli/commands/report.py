@@ -1,7 +1,8 @@
 """Gather the findings about each fitted response, which `fit` prints and which --report writes as a page.
 
 A response is a measured column, and is known by its key (its case-folded name). Its *labels* are the values that are
-modelled, and its *belief* is its posterior. *Plots* are the whole plots of a split-plot design, and not pictures.
+modelled, and its *belief* is its posterior. A *whole plot* is a group of runs in a split-plot design, for which the
+hard-to-change factors were set once. A *block* is a group of runs, such as a day's, whose labels share a shift.
 """
 
 import argparse
@@ -63,12 +64,12 @@ def _gather_findings(
     """Return the library's findings about one response, with the command's own lines added to their summary."""
     belief = fitted.belief
     runs = runs.without_results(key, fitted.left_out)
-    modelled = runs.with_block_as_input()
-    x, y = modelled.labelled_data(key)
-    names, levels = modelled.inputs.labels, modelled.typed_input_levels()
-    plots = runs.whole_plots()
-    if plots is not None:
-        plots = plots[runs.is_labelled(key)]
+    with_block = runs.with_block_as_input()
+    x, y = with_block.labelled_data(key)
+    names, levels = with_block.inputs.labels, with_block.typed_input_levels()
+    whole_plots = runs.whole_plots()
+    if whole_plots is not None:
+        whole_plots = whole_plots[runs.is_labelled(key)]
     noise_scale = _noise_scale(belief, runs.labelled_deviations(key))
     mixture = () if belief.model.has_kernel else getattr(belief.model.basis, "mixture", ())
 
@@ -79,9 +80,9 @@ def _gather_findings(
         if terms.size() > _MOST_TERMS_LISTED:
             say(f"The {options.basis} model has {terms.size():,} terms, too many to list.")
         else:
-            effects = jlr.diagnostics.effects(terms, x, y, noise_scale=noise_scale, plots=plots)
+            effects = jlr.diagnostics.effects(terms, x, y, noise_scale=noise_scale, plots=whole_plots)
     if mixture:
-        components = ", ".join(modelled.inputs.sources[position].name for position in mixture)
+        components = ", ".join(with_block.inputs.sources[position].name for position in mixture)
         say(f"{components} always have the same sum, so they are taken as a mixture.")
 
     findings = jlr.diagnostics.findings(
@@ -97,16 +98,16 @@ def _gather_findings(
     )
     summary = _describe_data(runs, key) | {"Model": _describe_model(belief, options.basis, bool(mixture))}
     summary |= findings.summary
-    if plots is not None:
-        summary["Whole plots"] = _describe_plots(len(np.unique(plots)), effects)
+    if whole_plots is not None:
+        summary["Whole plots"] = _describe_whole_plots(len(np.unique(whole_plots)), effects)
     return dataclasses.replace(findings, summary=summary | notes)
 
 
 def _noise_scale(belief: "jlr.Posterior | jlr.Process", deviations: np.ndarray | None) -> np.ndarray | None:
     """Return each run's noise variance divided by the model's noise variance 1/β, or None without `deviations`.
 
-    For known standard deviations s, that is βs² + max(1 − median(βs²), 1e-6). The model's noise is taken to be that of
-    the median run. The part of it that s does not explain is added to every run.
+    `deviations` are the labels' known standard deviations s, and the ratio is βs² + max(1 − median(βs²), 1e-6). That
+    takes 1/β to be the median run's noise variance, and adds to every run the part of 1/β that s² does not explain.
     """
     if deviations is None:
         return None
@@ -115,7 +116,7 @@ def _noise_scale(belief: "jlr.Posterior | jlr.Process", deviations: np.ndarray |
 
 
 def _describe_data(runs: Runs, key: str) -> dict[str, str]:
-    """Return the summary's lines about the target, the inputs and any blocks."""
+    """Return the summary's lines about the response (shown as "Target"), the inputs and any blocks."""
     classes = f"with {len(runs.classes):,} classes, " if runs.classes else ""
     lines = {
         "Target": f"{runs.modelled_name(key)}, {classes}on {runs.is_labelled(key).sum():,} runs",
@@ -126,14 +127,14 @@ def _describe_data(runs: Runs, key: str) -> dict[str, str]:
     return lines
 
 
-def _describe_model(belief: "jlr.Posterior | jlr.Process", basis: str, is_mixture: bool) -> str:
-    if basis == "smooth":
+def _describe_model(belief: "jlr.Posterior | jlr.Process", basis_name: str, is_mixture: bool) -> str:
+    if basis_name == "smooth":
         return "a smooth surface, in which the inputs may interact"
-    name = f"{basis} mixture" if is_mixture else basis
+    name = f"{basis_name} mixture" if is_mixture else basis_name
     return f"{name}, with {len(belief.to_weights().mean):,} terms"
 
 
-def _describe_plots(count: int, effects: "jlr.diagnostics.Effects | None") -> str:
+def _describe_whole_plots(count: int, effects: "jlr.diagnostics.Effects | None") -> str:
     """Say how many whole plots a split-plot design has, and whether the tests of the effects allow for them."""
     if effects is None or effects.plot_noise is None:
         return f"{count:,}, which this model does not allow for. For tests that do, pass a polynomial --basis"

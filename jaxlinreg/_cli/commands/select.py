@@ -6,6 +6,9 @@ are as measured, and its *labels* are what is modelled, which with --log are the
 
 A *block* is a group of runs, such as a day's, whose labels share a shift. `suggest` is not told of blocks: each block's
 shift is taken out of its labels first, and is added back to the predictions for any pick in that block.
+
+*Encoded* inputs are the numeric array that the model reads, with an integer code for each level. An *earlier task* is a
+related campaign, from an --earlier file, whose results may guide this one. `settings` are keywords for `suggest`.
 """
 
 import argparse
@@ -90,6 +93,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
     campaign = _assess_campaign(runs, options)
 
     settings = model_settings(options, runs.inputs) | {"learn_by": options.criterion}
+    # This marks the past runs that satisfy the constraints on the inputs. Only they may be reported as the best.
     is_allowed = np.ones(len(runs.x), bool)
     if past and aims.sought:
         is_allowed = np.concatenate([satisfies_rules(table, candidates, options) for table in past])
@@ -115,15 +119,15 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
         report_findings(options, outputs, runs, fits, "The runs so far", notes)
 
     if runs.classes:
-        results = _class_results(picked, runs, is_space=factors is not None)
+        added_columns = _class_columns(picked, runs, is_space=factors is not None)
     else:
-        results = _quantity_results(picked, campaign, has_limits=bool(settings.get("require")))
+        added_columns = _quantity_columns(picked, campaign, has_limits=bool(settings.get("require")))
     if len(aims.sought) > 1 and "aim" in settings:
-        write_picture(outputs, options.plot, lambda ax: draw_front(ax, aims, runs, results))
+        write_picture(outputs, options.plot, lambda ax: draw_front(ax, aims, runs, added_columns))
     else:
         past_x = runs.x if past else None
         write_picture(outputs, options.plot, lambda ax: draw_picks(ax, runs.inputs, picked.x, picked.rows, past_x))
-    _write_picks(outputs, picked, results, runs, options)
+    _write_picks(outputs, picked, added_columns, runs, options)
 
 
 # Reading the tables
@@ -188,7 +192,10 @@ def _assess_campaign(runs: Runs, options: argparse.Namespace) -> _Campaign:
 def _read_earlier_task(
     path: str, keys: list[str], runs: Runs, factors: Factors | None, options: argparse.Namespace
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Return the inputs and results of the finished runs in an --earlier file, which must have this task's columns."""
+    """Return the inputs and results of the finished runs in an --earlier file, which must have this task's columns.
+
+    The inputs are encoded, or with `factors` are the values as their Space reads them. The results are as measured.
+    """
     if not keys or options.classify:
         raise UserError("--earlier needs a measured quantity. Name it with --maximize, --minimize or --target.")
     table = read_table(path, options)
@@ -262,7 +269,7 @@ def _modelled_responses(campaign: _Campaign, aims: Aims, options: argparse.Names
 
 
 def _labels_of_finished_runs(campaign: _Campaign, aims: Aims, options: argparse.Namespace) -> Any:
-    """Return `suggest`'s y: a column of classes, or a dict of labels by response, as if made in the average block."""
+    """Return `suggest`'s y: a column of classes, or a dict of labels by response, with the blocks' shifts removed."""
     runs, finished = campaign.runs, campaign.finished
     if runs.classes:
         # Classes go by their positions, since a name such as "learn" would be taken for an aim.
@@ -287,15 +294,17 @@ def _pick_from_pool(
     """Pick among the rows of a table, and tell the user what the picks cost and which are outliers."""
     runs, finished, pending, _ = campaign
     x = runs.inputs.encode(table)
-    about_rows = pool_arguments(table, x, runs.x[np.union1d(finished, pending)], runs.inputs, options)
+    pool_settings = pool_arguments(table, x, runs.x[np.union1d(finished, pending)], runs.inputs, options)
     # The library reads the columns' names from the finished runs, or from the pool if there are none.
     finished_x = runs.inputs.name_vectors(runs.x[finished])
     pool = x if len(finished) else runs.inputs.name_vectors(x)
     with jlr.diagnostics.collecting(jlr.diagnostics.OutlierWarning) as outliers, _warning_of_left_out(campaign):
-        suggestion = jlr.suggest(finished_x, labels, pool, options.k, pending=runs.x[pending], **about_rows, **settings)
+        suggestion = jlr.suggest(
+            finished_x, labels, pool, options.k, pending=runs.x[pending], **pool_settings, **settings
+        )
     rows = np.asarray(suggestion.indices)
-    if about_rows["cost"] is not None:
-        say(f"The {len(rows):,} picks cost {about_rows['cost'][rows].sum():.10g} in all.")
+    if pool_settings["cost"] is not None:
+        say(f"The {len(rows):,} picks cost {pool_settings['cost'][rows].sum():.10g} in all.")
     if options.pool and not options.skip_outliers:
         warn_of_outliers(rows, outliers)
     return _PickedRows(suggestion, table, x, rows)
@@ -307,8 +316,8 @@ def _pick_from_space(
     """Search the factors' Space for k runs."""
     runs, finished, pending, _ = campaign
     past = factors.settings_in(runs.tables)
-    # A laboratory can set about a hundredth of a range. The resolution is finer if that is needed for the ranges' grid
-    # to have about four points for each past or new run.
+    # The resolution is the rounding step, as a fraction of each range. A laboratory can set about a hundredth. It is
+    # finer if the grid, of about resolution^(−ranges) points, would have under four for each past or new run.
     resolution = min(0.01, (4 * (k + len(past))) ** (-1 / len(factors.ranges)))
     # A Space knows which of its parameters are categorical, and accepts no missing values.
     settings = settings | {"categorical": None, "missing": "refuse"}
@@ -332,7 +341,7 @@ def _warning_of_left_out(campaign: _Campaign) -> Iterator[None]:
 
 
 def _find_incumbent(suggestion: "jlr.Suggestion", campaign: _Campaign, factors: Factors | None) -> int | None:
-    """Return the position of the first finished run nearest to `suggestion.best`, or None if there is no best."""
+    """Return the position of the best run so far: the first finished run nearest to `suggestion.best`, if any."""
     if suggestion.best is None:
         return None
     runs = campaign.runs
@@ -356,45 +365,51 @@ def _tell_remarks(notes: dict[str, str], strategy: "jlr.Strategy", earlier_paths
         say(f"Trust in {path}, from -1 to 1: {trust:z.2f}")
 
 
-def _class_results(picked: _PickedRows, runs: Runs, is_space: bool) -> dict[str, ResultColumn]:
+def _class_columns(picked: _PickedRows, runs: Runs, is_space: bool) -> dict[str, ResultColumn]:
     """Return the columns of each pick's most probable class, as it was typed, and of its probability."""
     x = picked.suggestion.x if is_space else picked.x[picked.rows]
-    results = classified_columns(jlr.classify(picked.suggestion.belief, x))
+    added_columns = classified_columns(jlr.classify(picked.suggestion.belief, x))
     (key,) = runs.measured
     names = np.array(runs.as_typed(key, runs.classes))
-    return results | {"prediction": ResultColumn(names[results["prediction"].values])}
+    return added_columns | {"prediction": ResultColumn(names[added_columns["prediction"].values])}
 
 
-def _quantity_results(picked: _PickedRows, campaign: _Campaign, has_limits: bool) -> dict[str, ResultColumn]:
-    """Return the columns of the picks' predictions, their chance of meeting --require, and their scores."""
+def _quantity_columns(picked: _PickedRows, campaign: _Campaign, has_limits: bool) -> dict[str, ResultColumn]:
+    """Return the columns of the picks' predictions, their chance of meeting any --require, and their scores."""
     suggestion, runs = picked.suggestion, campaign.runs
     if runs.block is None:
         block_codes = np.full(len(picked.rows), -1)
     else:
         block_codes = runs.block.encode_blocks(picked.table)[picked.rows]
-    results: dict[str, ResultColumn] = {}
+    added_columns: dict[str, ResultColumn] = {}
     # With no past runs there are no responses, but the output still has its columns of predictions, left empty.
     for number, key in enumerate(runs.names if runs.names else [""]):
         interval = np.full((3, len(picked.rows)), np.nan)
         if key in campaign.block_shifts:
-            output = list(campaign.block_shifts).index(key)
-            # The code −1 stands for the average block, and so finds the 0 at the end.
+            response_position = list(campaign.block_shifts).index(key)
+            # A pick in no known block has the code −1, which selects the appended 0: the average block's shift.
             shifts = np.append(campaign.block_shifts[key], 0)[block_codes]
-            interval = np.array([suggestion.prediction, suggestion.low, suggestion.high])[..., output] + shifts
+            interval = (
+                np.array([suggestion.prediction, suggestion.low, suggestion.high])[..., response_position] + shifts
+            )
         suffix = f"_{runs.names[key]}" if number else ""
-        results |= predicted_columns(interval, key in runs.logs, runs.label_ranges().get(key), suffix)
+        added_columns |= predicted_columns(interval, key in runs.logs, runs.label_ranges().get(key), suffix)
     if has_limits:
-        results["chance"] = ResultColumn(suggestion.chance)
-    results["score"] = ResultColumn(suggestion.scores)
-    return results
+        added_columns["chance"] = ResultColumn(suggestion.chance)
+    added_columns["score"] = ResultColumn(suggestion.scores)
+    return added_columns
 
 
 def _write_picks(
-    outputs: Outputs, picked: _PickedRows, results: dict[str, ResultColumn], runs: Runs, options: argparse.Namespace
+    outputs: Outputs,
+    picked: _PickedRows,
+    added_columns: dict[str, ResultColumn],
+    runs: Runs,
+    options: argparse.Namespace,
 ) -> None:
-    """Write the picks with their results. They get row numbers only if they come from the user's own pool."""
+    """Write the picks and the added columns. They get row numbers only if they come from the user's own pool."""
     numeric_keys = {*runs.inputs.numeric_keys, *runs.measured}
     if options.cost:
         numeric_keys.add(key_of(options.cost))
-    rows = rows_with_results(picked.table, picked.rows, results, numeric_keys, numbered=bool(options.pool))
+    rows = rows_with_results(picked.table, picked.rows, added_columns, numeric_keys, numbered=bool(options.pool))
     write_rows(outputs, options.output, rows)

@@ -26,7 +26,7 @@ _MOST_INPUTS_NAMED = 20
 
 @dataclasses.dataclass(frozen=True)
 class Aims:
-    """The goal of a `select` command.
+    """The goal of a `select` command. Both dicts are by response.
 
     Attributes:
         by_response: `suggest`'s `aim`, which is "maximize", "minimize", a number to hit, or "learn". The responses that
@@ -79,8 +79,8 @@ class Aims:
     def tell_best_runs(self, runs: Runs, is_allowed: np.ndarray) -> None:
         """Print the best past run by its measured results, or the Pareto front if several responses are sought.
 
-        Only runs that meet --require count, and only if `is_allowed`, (n,), says that their inputs satisfy the
-        constraints.
+        Only runs that meet --require count, and only if `is_allowed`, (n,), says that their inputs satisfy constraints
+        such as --where. The message calls those constraints "the limits", but `self.limits` are those of --require.
         """
         measured = {key: np.where(is_allowed, results, np.nan) for key, results in runs.measured.items()}
         front = jlr.diagnostics.pareto_front(measured, self.by_response, require=self.limits)
@@ -129,15 +129,15 @@ class Aims:
         table, row = runs.locate(run)
         keys = [column.key for column in runs.inputs.columns[:_MOST_INPUTS_NAMED]]
         results = ", ".join(f"{runs.names[key]} = {runs.measured[key][run]:.10g}" for key in self.sought)
-        settings = ", ".join(f"{table.names[key]} = {str(table.columns[key][row]).strip()}" for key in keys)
-        return f"row {row + 1} of {table.path}, with {results}: {settings}"
+        inputs = ", ".join(f"{table.names[key]} = {str(table.columns[key][row]).strip()}" for key in keys)
+        return f"row {row + 1} of {table.path}, with {results}: {inputs}"
 
 
-def _format_in_interval(value: float, length: float) -> str:
-    """Format a number to 3 significant digits, or to more if needed to reach the second digit of `length`."""
+def _format_in_interval(value: float, interval_width: float) -> str:
+    """Format a number to 3 significant digits, or to more if needed to reach the second digit of the width."""
     digits = 3
-    if 0 < length < abs(value) < math.inf:
-        digits = max(digits, math.ceil(math.log10(abs(value) / length)) + 2)
+    if 0 < interval_width < abs(value) < math.inf:
+        digits = max(digits, math.ceil(math.log10(abs(value) / interval_width)) + 2)
     return f"{value:.{min(digits, 16)}g}"
 
 

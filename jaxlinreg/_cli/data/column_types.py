@@ -22,8 +22,8 @@ _MISSING_LEVELS = ("NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null")
 def looks_numeric(key: str, tables: list[Table]) -> bool:
     """Say whether a column is meant to hold numbers.
 
-    It is if any cell is a number, or if nearly all cells are durations or have the same unit. The exception is a column
-    of numbered names, such as 7, 8, 8-1.
+    It is if any cell is a number, even in another notation such as 1,5 or $20, or if nearly all cells are durations or
+    have the same unit. The exception is a column of numbered names, such as 7, 8, 8-1.
     """
     if _has_numbered_names(key, tables):
         return False

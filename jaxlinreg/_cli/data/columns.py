@@ -2,8 +2,8 @@
 
 Flags take priority. A column that no flag names is an input unless it looks like an identifier, notes, the
 command's own earlier output, or another result. Columns are known by their keys (tidied, case-folded names), and
-`targets` are the keys of the responses (the measured columns to model). The first of the `tables` is the main one: the
-past runs if there are any, and otherwise the candidates.
+`responses` are the keys of the measured columns to model, which messages call targets or results. The first of the
+`tables` is the main one: the past runs if there are any, and otherwise the candidates.
 """
 
 import argparse
@@ -59,16 +59,16 @@ def reader_columns(tables: list[Table], options: argparse.Namespace) -> dict[str
     return one_value_each("--smiles and --sequence", pairs)
 
 
-def noise_columns(options: argparse.Namespace, targets: list[str]) -> dict[str, str]:
+def noise_columns(options: argparse.Namespace, responses: list[str]) -> dict[str, str]:
     """Map the key of each response that --noise names to the key of the column that holds its standard deviations."""
     pairs = []
     for text in getattr(options, "noise", []):
         response, _, column = map(key_of, text.rpartition("="))
-        if not response and len(targets) == 1:
-            response = targets[0]
-        if response not in targets:
+        if not response and len(responses) == 1:
+            response = responses[0]
+        if response not in responses:
             raise UserError(
-                f"Say which result each --noise is about, as RESULT=COLUMN. The results are {quote_list(targets)}."
+                f"Say which result each --noise is about, as RESULT=COLUMN. The results are {quote_list(responses)}."
             )
         pairs.append((response, column))
     return one_value_each("--noise", pairs)
@@ -92,10 +92,12 @@ def block_column(table: Table, options: argparse.Namespace) -> str:
     return ""
 
 
-def choose_inputs(tables: list[Table], targets: list[str], options: argparse.Namespace) -> dict[str, bool]:
+def choose_inputs(tables: list[Table], responses: list[str], options: argparse.Namespace) -> dict[str, bool]:
     """Return the inputs' keys, each with whether it is categorical. Molecules and sequences count as categorical.
 
-    It also prints why columns are left out, and warns of doubtful inputs.
+    With --factor, the inputs are the factors. Otherwise, with --columns, they are the columns that it, --smiles and
+    --sequence name. Otherwise every column is judged by its look. It also prints why columns are left out, and warns of
+    doubtful inputs.
     """
     main = tables[0]
     listed = named_keys(options.columns, tables)
@@ -103,16 +105,16 @@ def choose_inputs(tables: list[Table], targets: list[str], options: argparse.Nam
     categorical = named_keys(options.categorical, tables)
     readers = reader_columns(tables, options)
     categorical += readers
-    if both := set(targets) & {*listed, *categorical}:
+    if both := set(responses) & {*listed, *categorical}:
         raise UserError(f"The target, {both.pop()!r}, cannot also be an input.")
 
-    has_results = bool(targets) and targets[0] in main.columns
+    has_results = bool(responses) and responses[0] in main.columns
     block = block_column(main, options) if has_results else ""
-    left_out = {*targets, *ignored}
+    left_out = {*responses, *ignored}
     if block:
         say(f"Column {main.names[block]!r} holds blocks, each of which shifts its runs' results.")
         left_out.add(block)
-    left_out.update(noise_columns(options, targets).values())
+    left_out.update(noise_columns(options, responses).values())
 
     # If the candidates come from --factor, the factors are the only inputs, whatever they are called.
     if factors := [key for table in tables if table.path == FACTORS_PATH for key in table.columns]:
@@ -128,7 +130,7 @@ def choose_inputs(tables: list[Table], targets: list[str], options: argparse.Nam
     for key in dict.fromkeys(keys):
         if key in left_out:
             continue
-        if listed or key in categorical or _accept_unflagged_column(key, tables, targets, has_other_use):
+        if listed or key in categorical or _accept_unflagged_column(key, tables, responses, has_other_use):
             _check_in_every_table(key, tables)
             inputs[key] = key in categorical or _is_categorical(key, tables, getattr(options, "fill_missing", False))
     if not inputs:
@@ -141,7 +143,7 @@ def choose_inputs(tables: list[Table], targets: list[str], options: argparse.Nam
             if not is_categorical and len(inputs) > 1:
                 refuse_row_numbers(key, tables)
         if has_results and len(tables) == 1:
-            warn_of_measured_inputs(main, inputs, targets)
+            warn_of_measured_inputs(main, inputs, responses)
     return inputs
 
 
@@ -163,7 +165,7 @@ def _warn_of_columns_beside_factors(tables: list[Table], accounted_for: set[str]
         say(f"warning: {quote_list(names)} in {main.path} is not a --factor, so the model leaves it out.")
 
 
-def _accept_unflagged_column(key: str, tables: list[Table], targets: list[str], has_other_use: set[str]) -> bool:
+def _accept_unflagged_column(key: str, tables: list[Table], responses: list[str], has_other_use: set[str]) -> bool:
     """Say whether a column that no flag names is an input. If it is not, tell the user why.
 
     `has_other_use` holds the keys of the columns that have another role, such as responses and costs.
@@ -177,7 +179,7 @@ def _accept_unflagged_column(key: str, tables: list[Table], targets: list[str], 
         subject = f"Column {name!r}" if name else "The column with no name"
         say(f"{subject} is not an input: {reason}.")
         return False
-    if _is_another_result(key, tables, targets):
+    if _is_another_result(key, tables, responses):
         for table in lacking:
             _refuse_if_renamed(key, tables[0], table, has_other_use)
         say(f"warning: Column {name!r} is known only for finished runs, so it is left out. See --columns.")
@@ -248,19 +250,19 @@ def _is_earlier_output(key: str, having: list[Table], lacking: list[Table]) -> b
     return bool(lacking) and key in ("row", "prediction", "std", "score")
 
 
-def _is_another_result(key: str, tables: list[Table], targets: list[str]) -> bool:
-    """Say whether a numeric column looks like another measured result, because its empty cells match the target's.
+def _is_another_result(key: str, tables: list[Table], responses: list[str]) -> bool:
+    """Say whether a numeric column looks like another measured result, because its empty cells match a response's.
 
     It must have an empty cell in some table, or be missing from one. In each such table it must be filled in exactly
-    the rows where the first target is.
+    the rows where the first response is.
     """
-    if not targets or key not in tables[0].columns or not looks_numeric(key, tables[:1]):
+    if not responses or key not in tables[0].columns or not looks_numeric(key, tables[:1]):
         return False
     has_gaps = False
     for table in tables:
         is_filled = _mark_filled(table, key)
         if not is_filled.all():
-            if (is_filled != _mark_filled(table, targets[0])).any():
+            if (is_filled != _mark_filled(table, responses[0])).any():
                 return False
             has_gaps = True
     return has_gaps
@@ -272,7 +274,11 @@ def _mark_filled(table: Table, key: str) -> np.ndarray:
 
 
 def _refuse_if_renamed(key: str, runs: Table, lacking: Table, has_other_use: set[str]) -> None:
-    """Raise if a table that lacks a numeric column of the runs seems to have it under another name."""
+    """Raise if a table that lacks a numeric column of the runs seems to have it under another name.
+
+    The sign is a numeric column that only `lacking` has. If `key` is named like a result, such as "yield", one of the
+    two names must also contain the other. Columns in `has_other_use`, such as costs, are not considered.
+    """
     for extra in lacking.columns:
         if extra in runs.columns or extra in has_other_use:
             continue

@@ -40,11 +40,13 @@ class InputColumn:
 
     Attributes:
         name: its name, as it was typed.
-        position: its place in the table that it came from. A .npy file has no names, and is read in that order.
+        position: its place in the table that it came from. The columns of a .npy file, which have no names, are
+            matched to a saved model's in this order.
         log: whether its numbers are modelled by their logarithms.
         reader: "smiles" for molecules, "sequence" for aligned sequences, or None.
-        fingerprint: for molecules, the `kind` of `tables.fingerprints`.
-        distinct: for molecules, the `distinct` of `tables.fingerprints`.
+        fingerprint: for molecules, "atom-pair" or "morgan". It is the `kind` of `tables.fingerprints`.
+        distinct: for molecules, which identifier is hashed into a few extra bits, so that different molecules seldom
+            share a fingerprint. See `tables.fingerprints`.
         may_be_empty: whether an empty cell is allowed, and becomes NaN.
         vector: if this column was split out of a Parquet column of lists, such as an embedding, that column's name.
         schema: the levels of a categorical column, or of each site of a sequence. It is None for numbers and molecules.
@@ -147,7 +149,7 @@ class ModelInputs:
 
     @property
     def labels(self) -> list[str]:
-        """Return what to call each of the d inputs."""
+        """Return the name to show for each of the d inputs. These labels are captions, and not measured values."""
         return [column.label(part) for column in self.columns for part in range(column.n_inputs)]
 
     @functools.cached_property
@@ -172,7 +174,10 @@ class ModelInputs:
         return f"{described} and {n_more} more" if n_more > 0 else described
 
     def encode(self, table: Table) -> np.ndarray:
-        """Return a table's inputs, (n, d). A .npy file that needs no conversion is returned as its memory map."""
+        """Return a table's inputs, (n, d), as floats, or as bytes if all the columns are molecules.
+
+        A .npy file that needs no conversion is returned as its memory map, in its own dtype.
+        """
         keys = [table.find(column.name) for column in self.columns]
         are_plain_numbers = all(column.is_quantity and not column.log for column in self.columns)
         if table.array is not None and keys == list(table.columns) and are_plain_numbers:
@@ -203,17 +208,20 @@ class ModelInputs:
         return pd.DataFrame(x, columns=names)
 
 
-def infer_inputs(tables: list[Table], targets: list[str], options: argparse.Namespace) -> ModelInputs:
+def infer_inputs(tables: list[Table], responses: list[str], options: argparse.Namespace) -> ModelInputs:
     """Choose the input columns of these tables, find their levels, and list them for the user.
 
-    They are in order of name, so that the order of a file's columns changes nothing. A .npy file keeps its own order.
+    `responses` are the keys of the measured columns, which are never inputs.
+
+    The inputs are in order of name, so that the order of a file's columns changes nothing. A .npy file keeps its own
+    order.
     """
     main = tables[0]
-    is_categorical = choose_inputs(tables, targets, options)
+    is_categorical = choose_inputs(tables, responses, options)
     readers = reader_columns(tables, options)
     logs = {*named_keys(options.log, tables), *(key for table in tables for key in table.logs)}
     for key in logs:
-        is_numeric = not is_categorical[key] if key in is_categorical else key in targets
+        is_numeric = not is_categorical[key] if key in is_categorical else key in responses
         if not is_numeric:
             raise UserError(f"--log is for numeric inputs and responses, and {key!r} is neither.")
     npy_tables = [table for table in tables if table.array is not None]

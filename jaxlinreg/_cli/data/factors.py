@@ -1,7 +1,7 @@
 """Build the Space that --factor and --mixture describe, and convert between its runs and the command's tables.
 
 A *factor* is an input that the experimenter sets: a range, or a list of levels. It is known by its key (its tidied,
-case-folded name).
+case-folded name). A *mixture* is a set of factors, its *components*, that sum to a fixed total.
 """
 
 import argparse
@@ -72,7 +72,10 @@ class Factors:
         return self.table([{key: cycle[row % len(cycle)] for key, cycle in cycles.items()} for row in range(n_rows)])
 
     def space(self, resolution: float) -> "jlr.Space":
-        """Return the Space of these factors and of the rules among them, with its ranges rounded to this resolution."""
+        """Return the Space of these factors and of the rules among them, with its ranges rounded to this resolution.
+
+        The resolution is the rounding step, as a fraction of each range's span.
+        """
         combinations = [read_forbid(rule, self.outline, list(self.ranges)) for rule in self._options.forbid]
         forbid = [
             {key: level if key in self.outline.categorical else float(level) for key, level in combination.items()}
@@ -110,7 +113,10 @@ class Factors:
         return Table(FACTORS_PATH, self.names, columns, categorical=categorical, logs=logs)
 
     def settings_in(self, tables: Sequence[Table]) -> np.ndarray:
-        """Return the factors' values in tables of past runs, as the Space reads them: objects, (n, factors)."""
+        """Return the factors' values in tables of past runs, as the Space reads them, (n, factors).
+
+        It is an array of objects: text for a categorical factor, and floats for any other.
+        """
         parts = [np.zeros((0, len(self.names)), object)]
         for table in tables:
             columns = [
@@ -122,7 +128,7 @@ class Factors:
 
 
 def _read_factor(specification: str, logs: list[str], categorical: list[str]) -> "tuple[str, jlr.Range | _TypedLevels]":
-    """Return one --factor's name, and its range or levels. The two lists hold the keys of --log and --categorical."""
+    """Return one --factor's name, and its range or levels. The lists are the keys named by --log and --categorical."""
     name, _, text = map(tidy, specification.partition("="))
     match = re.fullmatch(rf"({NUMBER}) ?: ?({NUMBER})(?: ?: ?({NUMBER}))?( ?: ?log)?", text)
     if not (name and match and -math.inf < float(match[1]) < float(match[2]) < math.inf):
@@ -154,10 +160,10 @@ def _read_levels(specification: str, name: str, text: str, is_categorical: bool)
             f"--factor {name} would split {chemical[1]!r} at its comma. Put double quotes around it if it is one "
             f"""level, as in --factor '{name}="{chemical[1]}",other', and around each part if they are two."""
         )
-    are_quantities = not is_categorical and all(
+    are_numbers = not is_categorical and all(
         re.fullmatch(NUMBER, level) and not re.match(IDENTIFIER_START, level.lstrip("+")) for level in levels
     )
-    typed: _TypedLevels = {float(level) if are_quantities else spell_level(level, level): level for level in levels}
+    typed: _TypedLevels = {float(level) if are_numbers else spell_level(level, level): level for level in levels}
     if len(typed) < len(levels):
         raise UserError(f"--factor {name} spells one number in two ways. If they are names, put a letter before each.")
     return typed

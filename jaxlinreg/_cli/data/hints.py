@@ -44,9 +44,9 @@ def reader_hint(key: str, tables: list[Table]) -> str:
     if np.mean([bool(re.fullmatch(_SMILES, cell) and re.search("[Cc]", cell)) for cell in cells]) > 0.9:
         return f"It looks like molecules: pass --smiles {name!r}."
     # Short words of several lengths are more likely names, so short sequences must all be as long as the first.
-    repeats = f"{{{len(cells[0])}}}" if len(cells[0]) < 9 else "{9,}"
+    length_pattern = f"{{{len(cells[0])}}}" if len(cells[0]) < 9 else "{9,}"
     # The lookahead (?=...) asks for at least three characters.
-    sequence = f"(?=...)([A-Z*-]{repeats}|[acgtu-]{repeats})"
+    sequence = f"(?=...)([A-Z*-]{length_pattern}|[acgtu-]{length_pattern})"
     if np.mean([bool(re.fullmatch(sequence, cell)) for cell in cells]) > 0.9:
         return f"It looks like sequences: pass --sequence {name!r}."
     return ""
@@ -80,7 +80,10 @@ def is_named_like_a_result(key: str) -> bool:
 
 
 def refuse_row_numbers(key: str, tables: list[Table]) -> None:
-    """Raise if a column is 1 to n or 0 to n − 1 in some table, in any order, and repeats no value in any table."""
+    """Raise if a column is 1 to n or 0 to n − 1 in some table, in any order, and repeats no value in any table.
+
+    It takes n ≥ 5. Nothing is checked if any table is a .npy file.
+    """
     if any(table.array is not None for table in tables):
         return
     columns = [np.sort(table.numbers_or_nan(key)) for table in tables]
@@ -93,20 +96,21 @@ def refuse_row_numbers(key: str, tables: list[Table]) -> None:
         )
 
 
-def warn_of_measured_inputs(table: Table, inputs: dict[str, bool], targets: list[str]) -> None:
+def warn_of_measured_inputs(table: Table, inputs: dict[str, bool], responses: list[str]) -> None:
     """Warn of numeric inputs that may be results. `inputs` says whether each is categorical.
 
-    A result is a measured outcome, and `targets` are the keys of those that are modelled. A column is suspect if it is
-    named like a result. People write results to the right of their settings. So a column is also suspect if its values
-    are mostly distinct, and it stands to the right of a target, or of all the inputs that have few values.
+    A result is a measured outcome, and `responses` are the keys of those that are modelled. A column is suspect if it
+    is named like a result. People write results to the right of their inputs. So a column is also suspect if its values
+    are mostly distinct, and it stands to the right of a response, or of all the inputs that have few values. A .npy
+    file, or a table of over 100 inputs, is not checked.
     """
     if table.array is not None or len(inputs) > 100:
         return
     order = list(table.columns)
     n_values = {key: len(pd.unique(table.columns[key])) for key in inputs}
     factor_positions = [order.index(key) for key, count in n_values.items() if 1 < count <= max(3, 0.4 * len(table))]
-    boundary = min(order.index(key) for key in targets)
-    if boundary == 0:  # A table that starts with its target does not follow that custom.
+    boundary = min(order.index(key) for key in responses)
+    if boundary == 0:  # A table that starts with a response does not follow that custom.
         boundary = len(order)
     if len(factor_positions) > 1:
         boundary = min(boundary, factor_positions[-1])

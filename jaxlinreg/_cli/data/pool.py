@@ -1,6 +1,7 @@
 """Prepare a table of candidates as `suggest`'s pool: find the eligible rows, their costs and their groups.
 
 A *pick* is a chosen candidate. *Encoded* inputs are the numeric array that the model reads, with a code for each level.
+A candidate is *eligible* if it satisfies the constraints, and is not skipped as a repeat or as an outlier.
 """
 
 import argparse
@@ -48,21 +49,24 @@ def pool_arguments(
 def warn_of_outliers(picks: np.ndarray, warnings: list[Warning]) -> None:
     """Repeat the library's warnings of outliers, with rows counted from 1. `picks` are positions in the pool."""
     for rows in (warning.rows for warning in warnings if isinstance(warning, jlr.diagnostics.OutlierWarning)):
-        numbers = quote_list(row + 1 for row in rows)
+        row_numbers = quote_list(row + 1 for row in rows)
         # The library warns either of picks that are outliers, or of rows that seem to hold missing-value codes.
         if np.isin(rows, picks).all():
             say(
                 f"warning: {len(rows)} of the {len(picks)} picks are outliers, far from the other candidates: rows "
-                f"{numbers}. Check them, or pass --skip-outliers."
+                f"{row_numbers}. Check them, or pass --skip-outliers."
             )
         else:
-            say(f"warning: Rows {numbers} seem to hold codes for a missing value, so they come last. Check them.")
+            say(f"warning: Rows {row_numbers} seem to hold codes for a missing value, so they come last. Check them.")
 
 
 def _mark_eligible(
     table: Table, pool: np.ndarray, started: np.ndarray, inputs: ModelInputs, options: argparse.Namespace
 ) -> np.ndarray:
-    """Mark the candidates that satisfy the constraints and are not skipped as repeats or outliers. Raise if too few."""
+    """Mark the candidates that satisfy the constraints and are not skipped as repeats or outliers.
+
+    Raise if there are fewer than k. With --repeats or --budget, one is enough.
+    """
     is_eligible = allowed_candidates(table, options)
     if not options.repeats:
         is_repeat = is_eligible & jlr.tables.already_run(pool, started)
@@ -98,7 +102,10 @@ def _quantities_in(pool: np.ndarray, inputs: ModelInputs) -> np.ndarray:
 def _warn_of_unshared_levels(
     pool: np.ndarray, is_eligible: np.ndarray, started: np.ndarray, inputs: ModelInputs
 ) -> None:
-    """Warn of each categorical column in which the eligible candidates and the started runs have no level in common."""
+    """Warn of each categorical column in which the eligible candidates and the started runs have no level in common.
+
+    Sequences, which have a `reader`, are exempt.
+    """
     for position in inputs.levels:
         column = inputs.sources[position]
         if column.reader is None and not np.isin(pool[is_eligible, position], started[:, position]).any():

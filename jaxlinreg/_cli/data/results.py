@@ -33,6 +33,8 @@ def read_results(
 ) -> np.ndarray:
     """Return one response's results as they were measured, (n,), and tell the user which rows have none.
 
+    With --classify, each result is the position of the row's class in `classes`, as a float.
+
     Args:
         table: the runs.
         key: the response.
@@ -73,7 +75,7 @@ def read_deviations(table: Table, name: str) -> np.ndarray:
 
 
 def read_label_ranges(options: argparse.Namespace, keys: list[str]) -> dict[str, tuple[float, float]]:
-    """Return the (low, high) that --label-range gives to any of these responses. An open end is infinite."""
+    """Return the (low, high) that --label-range gives to any of these responses, as measured. An omitted end is ±∞."""
     pairs = []
     for text in getattr(options, "label_range", ()):
         match = re.fullmatch(rf"(?:(.+)=)?\s*({NUMBER})?\s*:\s*({NUMBER})?\s*", text)

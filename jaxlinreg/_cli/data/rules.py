@@ -41,10 +41,10 @@ def read_nonzero(rule: str) -> tuple[list[str], int]:
     return list(dict.fromkeys(map(key_of, text.split(",")))), int(count)
 
 
-def read_forbid(rule: str, candidates: Table, open_keys: Sequence[str] = ()) -> dict[str, str]:
+def read_forbid(rule: str, candidates: Table, any_value_keys: Sequence[str] = ()) -> dict[str, str]:
     """Return the level that one --forbid names in each column, as the candidates spell it.
 
-    Some candidate must have that level, except in the columns of `open_keys`, where any value may be named.
+    Some candidate must have that level, except in the columns of `any_value_keys`, where any value may be named.
     """
     pairs = []
     for clause in re.split(r",(?=[^,=]*=)", rule):  # A level may itself hold a comma.
@@ -54,7 +54,7 @@ def read_forbid(rule: str, candidates: Table, open_keys: Sequence[str] = ()) -> 
             names = quote_list(candidates.names.values())
             raise UserError(f"Expected --forbid NAME=LEVEL,NAME=LEVEL with names from {names}; got {rule!r}.")
         value = spell_level(value, candidates.plain_number(value))
-        levels = [value] if key in open_keys else candidates.distinct_levels(key)
+        levels = [value] if key in any_value_keys else candidates.distinct_levels(key)
         in_any_case = [level for level in levels if level.casefold() == value.casefold()]
         if not in_any_case:
             raise UserError(f"--forbid {rule!r}: {name!r} has no level {value!r}. It has {quote_list(levels)}.")
@@ -72,16 +72,16 @@ def allowed_candidates(candidates: Table, options: argparse.Namespace) -> np.nda
 
 def satisfies_rules(table: Table, candidates: Table, options: argparse.Namespace) -> np.ndarray:
     """Mark the rows that satisfy all the rules, (n,). `table` is either `candidates` itself, or holds past runs."""
-    is_feasible = _satisfies_linear_rules(table, candidates, options)
-    for ingredients, most in map(read_nonzero, options.nonzero):
-        is_feasible &= _has_few_ingredients(table, ingredients, most)
+    is_allowed = _satisfies_linear_rules(table, candidates, options)
+    for ingredients, most_nonzero in map(read_nonzero, options.nonzero):
+        is_allowed &= _has_few_ingredients(table, ingredients, most_nonzero)
     if options.forbid:
         # The candidates may be just the ends of the factors' ranges, and a past run may have any number between.
-        open_keys = [] if table is candidates else _numeric_keys(candidates)
-        is_feasible &= _avoids_combinations(
-            table, [read_forbid(rule, candidates, open_keys) for rule in options.forbid]
+        any_value_keys = [] if table is candidates else _numeric_keys(candidates)
+        is_allowed &= _avoids_combinations(
+            table, [read_forbid(rule, candidates, any_value_keys) for rule in options.forbid]
         )
-    return is_feasible
+    return is_allowed
 
 
 def _numeric_keys(table: Table) -> list[str]:
@@ -99,7 +99,7 @@ def _satisfies_linear_rules(table: Table, candidates: Table, options: argparse.N
     `Space.contains` cannot judge these. Its tolerance of 1e-9 would let u = v = 100 pass u < v. The same tolerance is
     too tight for a mixture's total, since a table's components are rounded.
     """
-    is_feasible = np.ones(len(table), bool)
+    is_allowed = np.ones(len(table), bool)
     if options.where:
         keys = _numeric_keys(candidates)
         for weights, bound in zip(*jlr.design.linear_limits(options.where, keys), strict=True):
@@ -108,18 +108,21 @@ def _satisfies_linear_rules(table: Table, candidates: Table, options: argparse.N
             if not weight_of.keys() <= table.columns.keys():
                 continue
             terms = [weight * table.numbers(key) for key, weight in weight_of.items()]
-            is_feasible &= sum(terms) <= bound + _SUM_ROUNDING * sum(map(np.abs, terms))
+            is_allowed &= sum(terms) <= bound + _SUM_ROUNDING * sum(map(np.abs, terms))
     for components, total in map(read_mixture, options.mixture):
         sums = sum(table.numbers(table.find(name)) for name in components)
-        is_feasible &= np.abs(sums - total) <= _MIXTURE_TOLERANCE * total
-    return is_feasible
+        is_allowed &= np.abs(sums - total) <= _MIXTURE_TOLERANCE * total
+    return is_allowed
 
 
-def _has_few_ingredients(table: Table, ingredients: list[str], most: int) -> np.ndarray:
-    """Mark the rows that satisfy one --nonzero, by asking a Space whose ranges hold every row, and zero."""
+def _has_few_ingredients(table: Table, ingredients: list[str], most_nonzero: int) -> np.ndarray:
+    """Mark the rows in which at most `most_nonzero` of the ingredients are not 0.
+
+    A Space does the check. Its ranges are made wide enough for zero and for every row, so that only the count matters.
+    """
     amounts = {key: table.numbers(table.find(key)) for key in ingredients}
     ranges = {key: jlr.Range(values.min(initial=0), values.max(initial=0)) for key, values in amounts.items()}
-    return jlr.Space(ranges, at_most=(ingredients, most)).contains(amounts)
+    return jlr.Space(ranges, at_most=(ingredients, most_nonzero)).contains(amounts)
 
 
 def _avoids_combinations(table: Table, forbidden: list[dict[str, str]]) -> np.ndarray:

@@ -3,7 +3,7 @@
 A response is a measured column, and is known by its key (its tidied, case-folded name). Its *results* are as they were
 measured, and its *labels* are what the model is fitted to, which with --log are their logarithms. A *block* is a group
 of runs, such as a day's, whose labels share an unknown shift. A run is known by its position, counted through all the
-tables.
+tables. The method `labels` is unrelated to `inputs.labels`, which are the inputs' names.
 """
 
 import argparse
@@ -50,7 +50,7 @@ class Runs:
         names: each response's name as it was typed.
         measured: the results, (n,), with NaN where the cell is empty and infinity where the run failed.
         logs: the responses that are modelled by their logarithms.
-        noise: the results' known standard deviations, (n,), for the responses that have any.
+        noise: the results' known standard deviations, (n,), for the responses that --noise names. 0 means unknown.
         classes: the classes of --classify, spelt as levels. The one response's results are then indices into this list.
         ranges: the (low, high) of the results that are possible, for the responses that have one.
     """
@@ -116,18 +116,18 @@ class Runs:
         file = int(starts.searchsorted(run, "right")) - 1
         return self.tables[file], int(run - starts[file])
 
-    def places(self, runs: np.ndarray) -> str:
-        """Describe where these runs are written, for a message."""
+    def places(self, positions: np.ndarray) -> str:
+        """Describe where the runs at these positions are written, for a message."""
         if len(self.tables) == 1:
-            noun = "rows" if len(runs) > 1 else "row"
-            return f"{noun} {quote_list(int(run) + 1 for run in runs)} of {self.tables[0].path}"
-        located = map(self.locate, runs[:_MOST_PLACES_NAMED])
+            noun = "rows" if len(positions) > 1 else "row"
+            return f"{noun} {quote_list(int(run) + 1 for run in positions)} of {self.tables[0].path}"
+        located = map(self.locate, positions[:_MOST_PLACES_NAMED])
         named = ", ".join(f"row {row + 1} of {table.path}" for table, row in located)
-        n_more = len(runs) - _MOST_PLACES_NAMED
+        n_more = len(positions) - _MOST_PLACES_NAMED
         return f"{named} and {n_more:,} more" if n_more > 0 else named
 
     def warn_of_left_out(self, runs: np.ndarray) -> None:
-        """Tell the user that the model has left out the results of these runs."""
+        """Tell the user that the model has left out the results of the runs at the positions `runs`."""
         say(
             f"warning: The inputs cannot explain the result in {self.places(runs)}, or they hold a code such as -999, "
             "so the model leaves that out. Correct it. If the result is right, give its error with --noise."
@@ -177,7 +177,7 @@ class Runs:
         return self.noise[key] / self.measured[key] if key in self.logs else self.noise[key]
 
     def labelled_deviations(self, key: str) -> np.ndarray | None:
-        """Return the known standard deviations of the labelled runs, or None if there are none."""
+        """Return `label_deviations` for the labelled runs alone, or None if no standard deviation is known."""
         return self.label_deviations(key)[self.is_labelled(key)] if self.has_known_noise(key) else None
 
     def label_ranges(self) -> dict[str, tuple[float, float]]:
@@ -192,8 +192,9 @@ class Runs:
     def whole_plots(self) -> np.ndarray | None:
         """Number each run's whole plot in a split-plot design, (n,), or return None if no table has any.
 
-        Plots in different files are distinct, and a run that names no plot is a plot by itself. It is also None if the
-        column of plots is used as an input or as the block.
+        A whole plot is a group of runs for which the hard-to-change factors were set once. Those in different files are
+        distinct, and a run that names none is a whole plot by itself. The result is also None if the column of whole
+        plots is used as an input or as the block.
         """
         is_an_input = any(column.key == WHOLE_PLOT for column in self.with_block_as_input().inputs.columns)
         if is_an_input or not any(WHOLE_PLOT in table.columns for table in self.tables):
@@ -212,10 +213,10 @@ class Runs:
         inputs = ModelInputs((*self.inputs.columns, self.block))
         return dataclasses.replace(self, inputs=inputs, x=np.column_stack([self.x, self.block_codes]))
 
-    def without_results(self, key: str, runs: np.ndarray) -> "Runs":
-        """Return a copy in which this response's results are NaN at the positions `runs`."""
+    def without_results(self, key: str, positions: np.ndarray) -> "Runs":
+        """Return a copy in which this response's results are NaN for the runs at these positions."""
         results = self.measured[key].copy()
-        results[runs] = np.nan
+        results[positions] = np.nan
         return dataclasses.replace(self, measured=self.measured | {key: results})
 
     # Fitting
@@ -252,10 +253,10 @@ class Runs:
         return means - means.mean()
 
 
-def read_runs(options: argparse.Namespace, targets: list[str]) -> Runs:
-    """Read the tables of `fit` or `backtest`, which have no candidates. `targets` are the responses' names."""
+def read_runs(options: argparse.Namespace, response_names: list[str]) -> Runs:
+    """Read the tables of `fit` or `backtest`, which have no candidates."""
     tables = [read_table(path, options) for path in options.table]
-    keys = list(dict.fromkeys(map(tables[0].find, targets)))
+    keys = list(dict.fromkeys(map(tables[0].find, response_names)))
     runs = Runs.of(tables, infer_inputs(tables, keys, options), keys, options, "they are pending, and left out")
     for key in keys:
         n_labelled = runs.is_labelled(key).sum()
@@ -272,7 +273,7 @@ def model_settings(options: argparse.Namespace, inputs: ModelInputs) -> dict[str
     return {
         "model": options.basis,
         "categorical": list(inputs.levels),
-        # The default seed, 0, leaves the library to use its default key.
+        # The default seed, 0, leaves the library to use its own fixed seed, so that fit is repeatable too.
         "key": jax.random.key(options.seed) if options.seed else None,
         "missing": "fill" if options.fill_missing else "refuse",
     }

@@ -43,7 +43,7 @@ class SavedModel(NamedTuple):
         inputs: how to read the input columns.
         block: how to read the column of blocks (groups of runs, such as days), or None. It is the beliefs' last input.
         has_classes: whether the one response is a column of classes.
-        takes_indicators: whether the beliefs take one-hot columns in place of integer codes, as in version 1.
+        takes_indicators: whether the beliefs take one-hot columns in place of integer codes, as in old files.
     """
 
     responses: list[SavedResponse]
@@ -54,7 +54,7 @@ class SavedModel(NamedTuple):
 
 
 def save_model(path: str, model: SavedModel) -> None:
-    """Write a model file. The first response's keys are the file's own, and the rest are listed under "others"."""
+    """Write a model file. The first response's fields are at the top level, and later responses under "others"."""
     first, *others = map(_response_record, model.responses)
     about_columns = {
         "columns": [_column_record(column) for column in model.inputs.columns],

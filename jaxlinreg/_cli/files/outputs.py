@@ -4,7 +4,7 @@ Tables, pictures and reports go to scratch files, which are renamed when the com
 written directly. A model's path is checked here, but `jlr.save` writes it at once.
 
 Without --force, a file is replaced only if it is empty, if it would not change, or if a model replaces a model or a
-report replaces a report.
+report replaces a report. An *output* or an *input* here is a file. `options.output` is only the one that -o names.
 """
 
 import argparse
@@ -62,7 +62,10 @@ class Outputs:
 
     @contextlib.contextmanager
     def file(self, path: str) -> Iterator[IO[bytes]]:
-        """Yield a scratch file that will become `path`. Afterwards, raise if `path` may not be replaced."""
+        """Yield a scratch file that will become `path`. Afterwards, raise if `path` may not be replaced.
+
+        For a pipe or a device, what is yielded writes to it directly.
+        """
         scratch = self._unfinished.enter_context(written_atomically(path))
         yield scratch
         scratch.flush()
@@ -71,7 +74,7 @@ class Outputs:
             raise _overwrite_error(Path(path))
 
     def _is_guarded(self, path: Path) -> bool:
-        """Say whether a file holds something, and --force was not given."""
+        """Say whether a file is protected from replacement: it exists and is not empty, and --force was not given."""
         return not self._force and path.is_file() and path.stat().st_size > 0
 
 

@@ -20,7 +20,7 @@ _NamedColumn: TypeAlias = tuple[str, np.ndarray]
 
 
 def read_parquet(path: str) -> Table:
-    """Read a table. A pandas index becomes the first columns. A column of lists becomes one column for each entry."""
+    """Read a table. A pandas index becomes the first columns. A column of numeric lists is split into columns."""
     import pyarrow as pa
     import pyarrow.dataset
 
@@ -38,17 +38,19 @@ def read_parquet(path: str) -> Table:
         pandas_metadata = {"index_columns": [], "columns": []}
     data_fields = [field for field in data.column_names if field not in pandas_metadata["index_columns"]]
     columns = list(_index_columns(data, pandas_metadata, data_fields))
-    vectors: dict[str, str] = {}
+    list_column_of: dict[str, str] = {}
     for position, field in enumerate(data.column_names):
         if field in data_fields:
             entries = list(_spread_lists(path, field, data.column(position)))
             columns += entries
-            vectors |= {key_of(name): field for name, _ in entries if name != field}
+            list_column_of |= {key_of(name): field for name, _ in entries if name != field}
     if not columns:
         raise UserError(f"{path} has no columns.")
     names = names_by_key(path, [name for name, _ in columns])
     cells = dict(zip(names, (values for _, values in columns), strict=True))
-    return Table(path, names, _without_blank_rows(cells), categorical=_declared_categories(dataset), vectors=vectors)
+    return Table(
+        path, names, _without_blank_rows(cells), categorical=_declared_categories(dataset), vectors=list_column_of
+    )
 
 
 def _check_size(path: str, dataset: Any) -> None:
@@ -75,7 +77,10 @@ def _check_same_columns(path: str, dataset: Any) -> None:
 
 
 def _index_columns(data: Any, pandas_metadata: dict[str, Any], data_fields: list[str]) -> Iterator[_NamedColumn]:
-    """Yield each level of a pandas index as a column, unless a data column has its name, or it is an unnamed range."""
+    """Yield each level of a pandas index as a column, unless a data column has its name, or it is an unnamed range.
+
+    A level here is one of the columns of a MultiIndex. A range whose length is not the table's is skipped too.
+    """
     name_of_field = {column["field_name"]: column["name"] for column in pandas_metadata["columns"]}
     for level, index in enumerate(pandas_metadata["index_columns"]):
         if isinstance(index, dict):  # Of a range, only the ends are stored.

@@ -66,7 +66,7 @@ class _ReadingFlags:
         return int(text)
 
     def character(self, name: str, default: str = "") -> str:
-        """Return a flag's value as one punctuation mark. A tab may be written as "tab"."""
+        """Return a flag's value as one punctuation mark or space, or else `default`. A tab may be written as "tab"."""
         text = self.text(name, default)
         if text in ("tab", "\\t"):
             text = "\t"
@@ -233,18 +233,21 @@ def _table_of_grid(path: str, cells: np.ndarray, flags: _ReadingFlags, decimal: 
 
 
 def _count_title_rows(cells: np.ndarray, is_filled: np.ndarray, filled_rows: np.ndarray) -> int:
-    """Count the filled rows above the header. A title row has one filled cell, above a table of several columns."""
+    """Count the filled rows above the header. A title row has one filled cell, above a table of several columns.
+
+    `is_filled` marks the cells that are not blank, and `filled_rows` are the positions of the rows that have any.
+    """
     counts = is_filled[filled_rows].sum(1)
     # This counts the leading rows with one filled cell. It is 0 if no row has more.
     n_lone = int((counts > 1).argmax())
     if n_lone == 0:
         return 0
     last_lone, first_wide = filled_rows[n_lone - 1], filled_rows[n_lone]
-    start = is_filled[first_wide].argmax()
+    first_column = is_filled[first_wide].argmax()
     # A lone name above the second of two columns is the header of a table with an unnamed index.
-    if np.median(counts[n_lone:]) == 2 and is_filled[last_lone].argmax() > start:
+    if np.median(counts[n_lone:]) == 2 and is_filled[last_lone].argmax() > first_column:
         return n_lone - 1
-    # A row that starts with a number is no header.
-    if re.search(r"^[-+]?[0-9]", cells[first_wide, start]):
+    # If the first row of several cells starts with a number, it is no header, so what is above it is no title.
+    if re.search(r"^[-+]?[0-9]", cells[first_wide, first_column]):
         return 0
     return n_lone

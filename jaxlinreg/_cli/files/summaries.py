@@ -33,7 +33,11 @@ def refuse_summary_rows(table: Table) -> None:
 
 
 def _refuse_words_after_numbered_runs(table: Table, key: str) -> None:
-    """Raise if a column gives each run a number of its own, such as 7 or R7, and then has a summary's caption."""
+    """Raise if a column gives each run a number of its own, such as 7 or R7, and then has a summary's caption.
+
+    An unknown word counts as a caption too, if the column ends in a word, and either the runs have plain numbers or the
+    first word's row holds the means of the columns.
+    """
     cells = table.columns[key]
     closing_rows = range(max(len(table) - _CLOSING_ROWS, 0), len(table))
     # A word starts with a letter, and has no digit before its end or an opening bracket, as in "Mean (n=3)".
@@ -70,7 +74,8 @@ def _refuse_totals(table: Table) -> None:
 def _refuse_captioned_rows(table: Table) -> None:
     """Raise if the last rows have captions, in their first filled cells, that occur only once in their column.
 
-    The search goes up from the last row, and stops at the first row that does not start with an ambiguous word.
+    One clear caption, such as "Mean", is enough. Ambiguous ones, such as "Min" and "Max", count only if there are two,
+    in a table of five rows or more. The search goes up from the last row, and continues only past ambiguous captions.
     """
     n_ambiguous = 0
     for row in reversed(range(len(table))[-_CLOSING_ROWS:]):

@@ -89,10 +89,10 @@ class Table:
         decimal: the decimal mark in text.
         thousands: the thousands separator in text, or "".
         array: the memory map of a .npy file, of which the columns are views.
-        categorical: the keys of the columns that the source itself declares to be categorical.
-        logs: the keys of the columns that the source itself puts on a log scale.
-        vectors: for each column that was split out of a Parquet column of lists, that column's name, by the new
-            column's key.
+        categorical: the keys of the columns that the Parquet file or --factor declares to be categorical.
+        logs: the keys of the columns that --factor puts on a log scale.
+        vectors: for each column that was split out of a Parquet column of lists, the name of the column of lists.
+            An example is {"v_0": "v", "v_1": "v"}.
     """
 
     path: str
@@ -209,7 +209,7 @@ class Table:
     def _parse_numbers(
         self, key: str, may_be_empty: bool, is_input: bool, words: dict[str, float] | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the values of a column of text, (n,), with NaN for a blank, and which rows hold one of the words."""
+        """Return the values of a column of text, (n,), with NaN for a blank, and which rows hold one of `words`."""
         positions, cells = self.factorise(key)
         blanks = MISSING_WORDS + _PENDING_WORDS if may_be_empty else MISSING_WORDS
         values = np.full(len(cells), np.nan)
@@ -228,7 +228,10 @@ class Table:
         return values[positions], is_word[positions]
 
     def _advise_on_stray(self, row: int, key: str, cell: str, is_input: bool, is_result: bool) -> str:
-        """Return advice on a stray cell, which is one that should be a number and is not."""
+        """Return advice on a stray cell, which is one that should be a number and is not.
+
+        The flags say whether its column is an input or a measured result. A column of costs, say, is neither.
+        """
         detection_limit = re.fullmatch(r"[<≤]=? ?([0-9.,eE+-]+).{0,8}", cell)
         if is_result and detection_limit:
             limit = self.plain_number(detection_limit[1])
@@ -306,7 +309,7 @@ class Table:
         return np.array(levels, object)[positions]
 
     def block_of_each_row(self, key: str) -> np.ndarray:
-        """Return each row's level, (n,), or `NO_BLOCK` where the cell is empty or the table lacks the column."""
+        """Return each row's level (its group), (n,), or `NO_BLOCK` if the cell is empty or the column absent."""
         if key not in self.columns:
             return np.full(len(self), NO_BLOCK, object)
         positions, cells = self.factorise(key)

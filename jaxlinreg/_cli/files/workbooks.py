@@ -90,7 +90,7 @@ def _too_large_error(path: str) -> UserError:
     return UserError(f"{path} spans over {MAX_SHEET_CELLS:,} cells, the limit for a sheet. Save it as CSV or Parquet.")
 
 
-def _blocks_of_cells(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[tuple[bytes, int]]:
+def _pieces_of_xml(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[tuple[bytes, int]]:
     """Yield a sheet's XML in pieces that are cut where a cell begins, each with its count of filled cells."""
     rest = b""
     with archive.open(member) as file:
@@ -104,7 +104,11 @@ def _blocks_of_cells(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Itera
 
 
 def _check_size(path: str, archive: zipfile.ZipFile) -> None:
-    """Raise if the workbook is too large, before any cell is parsed. A cell takes some 10 to 100 bytes of XML."""
+    """Raise if the workbook is too large, before any cell is parsed. A cell takes some 10 to 100 bytes of XML.
+
+    So a sheet's size in bytes settles the matter, unless it is 10 to 100 times the limit on cells. The cells are then
+    counted. The other XML files, such as the shared strings, have a limit in bytes.
+    """
     for member in archive.infolist():
         if "worksheets/" not in member.filename:
             if member.filename.endswith(".xml") and member.file_size > _MAX_TEXT_BYTES:
@@ -112,7 +116,7 @@ def _check_size(path: str, archive: zipfile.ZipFile) -> None:
         elif member.file_size > 100 * MAX_SHEET_CELLS:
             raise _too_large_error(path)
         elif member.file_size > 10 * MAX_SHEET_CELLS:
-            counts = itertools.accumulate(count for _, count in _blocks_of_cells(archive, member))
+            counts = itertools.accumulate(count for _, count in _pieces_of_xml(archive, member))
             if any(count > MAX_SHEET_CELLS for count in counts):
                 raise _too_large_error(path)
 
@@ -129,10 +133,10 @@ def _filled_extent(archive: zipfile.ZipFile) -> dict[str, int]:
     for member in archive.infolist():
         if "worksheets/" not in member.filename:
             continue
-        for block, count in _blocks_of_cells(archive, member):
+        for piece, count in _pieces_of_xml(archive, member):
             if not count:
                 continue
-            addresses = _FILLED_CELL.findall(block)
+            addresses = _FILLED_CELL.findall(piece)
             if len(addresses) != count:  # Some cells do not say where they are.
                 return {}
             column_letters, row_numbers = map(set, zip(*addresses, strict=True))
@@ -190,7 +194,7 @@ def _replace_formulas(path: str, values: np.ndarray, saved_sheet: Any, is_stale:
     formulas all hold 0 is then refused.
     """
     advice = "Open the workbook in a spreadsheet and save it."
-    results = []
+    formula_cells = []
     for row, cells in enumerate(saved_sheet.iter_rows(max_row=len(values), max_col=values.shape[1])):
         for column, cell in enumerate(cells):
             formula = values[row, column]
@@ -201,9 +205,9 @@ def _replace_formulas(path: str, values: np.ndarray, saved_sheet: Any, is_stale:
                         f"{path}, cell {cell.coordinate}: the formula {formula} has no saved value. {advice}"
                     )
                 values[row, column] = cell.value
-                results.append(cell)
-    calculated_columns = {cell.column for cell in results if cell.value != 0}
-    zeros = [cell for cell in results if cell.column not in calculated_columns]
+                formula_cells.append(cell)
+    calculated_columns = {cell.column for cell in formula_cells if cell.value != 0}
+    zeros = [cell for cell in formula_cells if cell.column not in calculated_columns]
     if is_stale and zeros:
         raise UserError(
             f"{path}: formulas, from cell {zeros[0].coordinate} on, were never calculated and hold 0. {advice}"

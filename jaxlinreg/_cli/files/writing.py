@@ -100,19 +100,18 @@ def classified_columns(classified: "jlr.Classified") -> dict[str, ResultColumn]:
 def rows_with_results(
     table: Table,
     rows: Iterable[int],
-    results: dict[str, ResultColumn],
+    added_columns: dict[str, ResultColumn],
     numeric_keys: Collection[str],
     numbered: bool = True,
 ) -> Iterator[list[str]]:
-    """Yield a header, and then for each of these rows its number from 1 (if `numbered`), its cells and its results.
+    """Yield a header, and then for each of these rows its number from 1 (if `numbered`), its cells and added cells.
 
-    `results` are the columns to add, with one value for each of `rows`, in that order. `numeric_keys` are as for
-    `copy_row`.
+    `added_columns` have one value for each of `rows`, in that order. `numeric_keys` are as for `copy_row`.
     """
-    header = [*table.names.values(), *(unused_name(table, name) for name in results)]
+    header = [*table.names.values(), *(unused_name(table, name) for name in added_columns)]
     yield [unused_name(table, "row"), *header] if numbered else header
     for position, row in enumerate(rows):
-        cells = [*copy_row(table, row, numeric_keys), *(result.cell(position) for result in results.values())]
+        cells = [*copy_row(table, row, numeric_keys), *(column.cell(position) for column in added_columns.values())]
         yield [NumberText(row + 1), *cells] if numbered else cells
 
 
@@ -132,7 +131,8 @@ def copy_row(table: Table, row: int, numeric_keys: Collection[str]) -> list[str]
     return [_copy_cell(table, cells[row], key in numeric_keys) for key, cells in table.columns.items()]
 
 
-def _copy_cell(table: Table, cell: Any, is_quantity: bool) -> str:
+def _copy_cell(table: Table, cell: Any, is_numeric_column: bool) -> str:
+    """Return a cell as a `NumberText`, a `DateText` or plain text. NaN becomes "", and 007 or +44 stays text."""
     if not isinstance(cell, str):
         return "" if np.isnan(cell) else NumberText(cell)
     if isinstance(cell, DateText):
@@ -141,11 +141,11 @@ def _copy_cell(table: Table, cell: Any, is_quantity: bool) -> str:
     if number is None or re.match(IDENTIFIER_START, number):
         return tidy(cell) if cell.startswith("'") else cell.strip()
     keeps_its_spelling = number in (repr(float(number)).removesuffix(".0"), f"{float(number):.15g}")
-    return NumberText(number) if keeps_its_spelling or is_quantity else number
+    return NumberText(number) if keeps_its_spelling or is_numeric_column else number
 
 
 def write_rows(outputs: Outputs, path: str | None, rows: Iterable[Sequence[str]]) -> None:
-    """Write a table in the format that the path's ending names, or with no path as CSV to standard output."""
+    """Write a table as .xlsx or .tsv if the path ends so, and otherwise as CSV. With no path, use standard output."""
     if path is None:
         sys.stdout.flush()
         _write_text(sys.stdout.buffer, rows, ",", "utf-8")
