@@ -15,14 +15,14 @@ from .._arrays.inputs import as_count, seed_of, working_dtype
 from .._components.component import contains
 from .._inference.model import Model
 from .._preprocessing.inputs import PoolSummary
-from .._preprocessing.missing_codes import code_bounds
+from .._preprocessing.missing_codes import missing_code_bounds
 from .._preprocessing.pool_scan import scan_pool
 from .._runtime.float64 import in_float64
 from .._runtime.types import Table
 from ..design._terms import MODELS
 from ..tables import Schema
 from .constants import MAX_CENTERS, MAX_LABELS
-from .doubtful import without_coded_inputs
+from .doubtful import without_missing_codes
 from .labels import Labels, refuse_rows
 from .tuned_model import is_process_model
 
@@ -77,13 +77,13 @@ def read_fit_arguments(
 
     pool_summary = None
     # An input beyond these bounds is taken for a number, such as −999, that stands for a missing value.
-    bounds = code_bounds(inputs, schema.categories)
+    bounds = missing_code_bounds(inputs, schema.categories)
     source = None if pool is None else schema.source(pool, "pool")
     if source is not None and source.shape[0]:
         with in_float64(source.rows):
             scan = scan_pool(source, np.ones(source.shape[0], bool), inputs, schema.categories, takes_missing, seed)
-        pool_summary, bounds = scan.summary, scan.code_bounds
-    inputs, is_usable = without_coded_inputs(inputs, bounds, takes_missing)
+        pool_summary, bounds = scan.summary, scan.missing_code_bounds
+    inputs, is_usable = without_missing_codes(inputs, bounds, takes_missing)
     return FitData(schema, inputs, is_usable, labels, pool_summary, takes_missing, dtype, seed)
 
 

@@ -17,7 +17,7 @@ from .constants import FEWEST_FOR_A_SLIP, FEWEST_OTHERS, LABELS_PER_SLIP, PEAK_N
 from .labels import Labels, OutputLabels
 
 
-def mark_coded_labels(labels: Labels) -> np.ndarray:
+def mark_missing_codes(labels: Labels) -> np.ndarray:
     """Mark the labels, (n, t), that are codes for a missing value. A warning names their rows."""
     is_coded = np.zeros(labels.columns.shape, bool)
     for output, output_labels in enumerate(labels.by_output()):
@@ -28,7 +28,7 @@ def mark_coded_labels(labels: Labels) -> np.ndarray:
     return is_coded
 
 
-def without_coded_inputs(x: np.ndarray, bounds: np.ndarray, takes_missing: bool) -> tuple[np.ndarray, np.ndarray]:
+def without_missing_codes(x: np.ndarray, bounds: np.ndarray, takes_missing: bool) -> tuple[np.ndarray, np.ndarray]:
     """Return the inputs with NaN for each code, and a mask of the rows that the model can then use.
 
     The codes are the values beyond `bounds`, (2, d). A warning names their rows. If the model `takes_missing` inputs,

@@ -18,7 +18,7 @@ from .._preprocessing.inputs import fit_preprocessing
 from .._runtime.types import Table
 from .arguments import FitData, read_fit_arguments
 from .constants import FIT_LEFT_OUT_ROWS, FIT_TUNING_ROWS, MAX_CENTERS, Hyperprior
-from .doubtful import mark_coded_labels, without_slips
+from .doubtful import mark_missing_codes, without_slips
 from .fitted_output import FittedOutput, join_outputs, unconditioned_outputs
 from .tuned_model import Capacity, ModelSettings, TunedModel, tune_output
 
@@ -105,7 +105,7 @@ def _preprocess(
 
 def _tune_each_output(data: FitData, settings: ModelSettings) -> list[TunedModel]:
     """Tune a model for each output. Leave out missing labels, and with a warning, codes such as −999 and typos."""
-    labels = data.labels.replaced(mark_coded_labels(data.labels), np.nan)
+    labels = data.labels.replaced(mark_missing_codes(data.labels), np.nan)
     tuned_models = []
     for output_labels in labels.by_output():
         rows = np.flatnonzero(data.is_usable & ~np.isnan(output_labels.columns[:, 0]))

@@ -1,4 +1,4 @@
-"""Separate, which holds one belief for each output, and the functions that accept any kind of belief.
+"""This module has the functions that accept any kind of belief, and `Separate`, which holds one for each output.
 
 A belief is a prior (`Model`), a posterior (`Posterior` or `Process`), or a `Separate`. Its *view* is the adapter that
 does its mathematics, and `view_of` chooses it: in weight space for a basis, or in function space for a kernel. Given a
@@ -180,6 +180,7 @@ def labels_as_modelled(belief: SingleBelief, x: Table, y: Table) -> Table:
         return y
     if is_traced(y):
         return y
+    # A list of tags for each row, such as [["a"], ["a", "b"]], may have the shape of indicators too.
     are_indicators = not has_names(y) and tags_in(y) is None and shape_of(y)[1:] == (len(classes.values),)
     if are_indicators:
         return y

@@ -40,7 +40,7 @@ def is_missing_code(values: np.ndarray) -> np.ndarray:
     return np.isin(values, distinct[is_huge | (is_conventional & is_far)])
 
 
-def code_bounds(rows: np.ndarray, categories: tuple[int, ...]) -> np.ndarray:
+def missing_code_bounds(rows: np.ndarray, categories: tuple[int, ...]) -> np.ndarray:
     """Return a low and a high bound for each column, (2, d), beyond which every value counts as a code.
 
     The low bound lies just above the codes that are below all the column's other values in these rows, and the high

@@ -58,7 +58,7 @@ def outliers(pool: Sliceable | ArrayLike, *, threshold: float = 8.0) -> np.ndarr
     if len(sample) == 0:
         return np.ones(n, bool)
     with np.errstate(invalid="ignore", over="ignore"):
-        transform = _fit_transform(sample)
+        transform = _rescaling_for(sample)
         transformed = transform(sample)
         # A row whose mixture is invalid now holds NaN. It is an outlier already, and would spoil the other distances.
         distance, cutoff = _fit_robust_distance(transformed[np.isfinite(transformed).all(1)], threshold)
@@ -70,7 +70,8 @@ def outliers(pool: Sliceable | ArrayLike, *, threshold: float = 8.0) -> np.ndarr
 def warn_of_outlying_picks(sample: np.ndarray, picks: np.ndarray, positions: np.ndarray) -> None:
     """Warn if any picks (selected rows) are outliers.
 
-    Columns of 0s and 1s, and rows with a missing value, are left out. If too many columns remain, nothing is checked.
+    Columns of 0s and 1s are ignored, and a pick with a missing value is never flagged. If too many columns remain,
+    nothing is checked.
 
     Args:
         sample: the numeric columns of a sample of the pool, (rows, d).
@@ -106,7 +107,7 @@ def _finite_sample(source: Source, slice_rows: int) -> np.ndarray:
     return sample[np.isfinite(sample).all(1)]
 
 
-def _fit_transform(sample: np.ndarray) -> _RowFunction:
+def _rescaling_for(sample: np.ndarray) -> _RowFunction:
     """Return a function that puts rows, (n, d), on the scales at which distances are measured.
 
     It takes the logarithm of each column that spans orders of magnitude. A *mixture* is a set of columns that have one

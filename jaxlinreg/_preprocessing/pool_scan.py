@@ -25,7 +25,7 @@ from .._runtime.devices import Axes, max_over_devices, on_host
 from .._runtime.errors import OutlierWarning, warn
 from .._runtime.types import Numbers
 from .inputs import Extent, PoolSummary, sample_size
-from .missing_codes import code_bounds
+from .missing_codes import missing_code_bounds
 from .passes import rows_at, run_over_pool
 from .sampling import stable_sample
 
@@ -48,7 +48,7 @@ class PoolScan(NamedTuple):
     summary: PoolSummary
     is_usable: np.ndarray
     is_plausible: np.ndarray
-    code_bounds: np.ndarray
+    missing_code_bounds: np.ndarray
     hashes: Numbers
     hash_dtype: np.dtype
 
@@ -82,7 +82,7 @@ def scan_pool(
         takes_missing: whether the model accepts NaN in its inputs.
         seed: chooses the summary's sample.
     """
-    bounds = code_bounds(labelled[:0], categories)  # No code is known yet, so these are all infinite.
+    bounds = missing_code_bounds(labelled[:0], categories)  # No code is known yet, so these are all infinite.
     # The runs and the pool often have different floating-point types, so rows are compared in float32 if that suffices.
     hash_dtype = np.dtype("float32")
     seen_rows = labelled
@@ -93,7 +93,7 @@ def scan_pool(
         # A code too rare for the sample shows only as its column's minimum or maximum. A less extreme code may then
         # show on the next pass, once the rows with the first are excluded.
         seen_rows = np.concatenate([seen_rows, sample, [extent.low, extent.high]])
-        next_bounds = code_bounds(seen_rows, categories)
+        next_bounds = missing_code_bounds(seen_rows, categories)
         next_dtype = hash_dtype if erased_column(sample) is None else default_float()
         if np.array_equal(next_bounds, bounds) and next_dtype == hash_dtype:
             break
@@ -108,7 +108,7 @@ def _scan_once(
 ) -> tuple[_RowChecks, Extent]:
     """Return every row's checks and the plausible rows' extent. Only the hashes may be left on the devices.
 
-    Here and below, `bounds` is as `PoolScan.code_bounds`, and `mask` is True for the rows that may be picked.
+    Here and below, `bounds` is as `PoolScan.missing_code_bounds`, and `mask` is True for the rows that may be picked.
     """
     if isinstance(pool.rows, jax.Array) or math.prod(pool.shape) > _FEW_ENTRIES:
         checks, block_maxima = run_over_pool(

@@ -35,7 +35,7 @@ class Fault(enum.IntEnum):
     DATA_ROW = enum.auto()
     INPUT_ROW = enum.auto()
     POOL_ROW = enum.auto()
-    EXTRA_ROW = enum.auto()
+    CRITERION_INPUT_ROW = enum.auto()
     EXISTING_ROW = enum.auto()
     CRITERION_ROW = enum.auto()
     COST_ROW = enum.auto()
@@ -93,7 +93,7 @@ _MESSAGES: dict[int, tuple[type[Exception], str]] = {
         ValueError,
         f"Row {{detail}} of the pool {_NOT_FINITE}. Correct it, or leave it out of select with mask=.",
     ),
-    Fault.EXTRA_ROW: (
+    Fault.CRITERION_INPUT_ROW: (
         ValueError,
         f"Row {{detail}} of the criterion's targets or labelled inputs {_NOT_FINITE}. Correct it or remove it.",
     ),
@@ -209,12 +209,12 @@ class Status:
         """Return a result as it is, or as NaN after a fault. It multiplies by NaN, so that the gradient is NaN too."""
         return jax.tree.map(lambda leaf: leaf * jnp.where(self.ok, 1, jnp.nan).astype(leaf.dtype), tree)
 
-    def report(self, *, first_row: int = 0, quiet: bool = False, **words: Any) -> None:
+    def report(self, *, first_row: int = 0, warn_of_rounding: bool = True, **words: Any) -> None:
         """Raise the fault, or warn of lost digits. Do nothing if the status is traced, as under jit or vmap.
 
         Args:
             first_row: the position in the user's data of the first row that the program saw, if it saw one block.
-            quiet: whether to leave out the warning of lost digits. A fault is raised either way.
+            warn_of_rounding: whether to warn of lost digits. A fault is raised either way.
             words: values for the message's other blanks, such as `name`, `remedy` and `k`. A fault whose message has a
                 blank other than `name` or `remedy` needs its value here.
         """
@@ -229,7 +229,7 @@ class Status:
             if fault in _FAULTS_IN_A_BLOCK:
                 detail += first_row
             raise error_type(template.format(detail=detail, dtype=dtype, float64=float64_advice, **words))
-        if quiet or isinstance(self.condition, jax.core.Tracer):
+        if not warn_of_rounding or isinstance(self.condition, jax.core.Tracer):
             return
         condition = float(self.condition)
         if condition * float(jnp.finfo(dtype).eps) > _RELATIVE_ERROR_TO_WARN:

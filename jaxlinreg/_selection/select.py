@@ -174,7 +174,7 @@ def _select_from_array(job: SelectionJob, x: Array, per_row: PerRowArguments) ->
     job = job.method.simplify_job(job, padded_x)
 
     def make_pool(space: FeatureSpace) -> Pool:
-        return HostDrivenPool(HeldPool(padded_x, space, n_real=n_real), work).with_kept_features()
+        return HostDrivenPool(HeldPool(padded_x, space, n_real=n_real), work).with_cached_features()
 
     if is_staging() or is_sharded((job, padded_x, per_row)) or job.representation.is_small(job, padded_x):
         if n_real is not None:
@@ -271,5 +271,5 @@ def _select_program(
     """Do all of `select` as one program, for this device's rows."""
     # Picks have no derivative. Stopping the gradient here lets select sit inside a function that is differentiated.
     problem = _held_problem(*lax.stop_gradient((job, n_real, x, per_row)), axes)
-    problem = dataclasses.replace(problem, pool=cast(HeldPool, problem.pool).with_kept_features())
+    problem = dataclasses.replace(problem, pool=cast(HeldPool, problem.pool).with_cached_features())
     return selection_of(problem, takes_whole_pool=not axes and job.representation.is_small(job, x))

@@ -67,16 +67,16 @@ def as_logs(rules: Rules, runs: np.ndarray) -> np.ndarray:
     return np.log(values, out=values, where=np.array(list(map(_is_log, _unpinned_parameters(rules)))))
 
 
-def reading_runs(basis: Basis, rules: Rules, takes_shares: bool, takes_logs: bool) -> Basis:
+def reading_runs(basis: Basis, rules: Rules, model_takes_shares: bool, model_takes_logs: bool) -> Basis:
     """Wrap a basis so that it accepts the caller's tables of runs, and converts them to its own inputs.
 
-    The flags say which inputs `basis` expects: those of `as_shares` or of `as_logs`. `takes_shares` has priority. With
-    neither flag, it expects those of `as_values`.
+    The flags say which inputs `basis` expects: those of `as_shares` or of `as_logs`. `model_takes_shares` has priority.
+    With neither flag, it expects those of `as_values`.
     """
     parameters = _unpinned_parameters(rules)
     logs = tuple(map(_is_log, parameters))
-    if takes_shares or (takes_logs and any(logs)):
-        curves = [_knots(parameter) if takes_shares else _IDENTITY_KNOTS for parameter in parameters]
+    if model_takes_shares or (model_takes_logs and any(logs)):
+        curves = [_knots(parameter) if model_takes_shares else _IDENTITY_KNOTS for parameter in parameters]
         basis = Shares(basis, tuple(jax.device_put(knots.astype(default_float())) for knots in curves), logs)
     return Encoded(Filled(basis, list(map(_stand_in, parameters))), _schema_of(rules))
 

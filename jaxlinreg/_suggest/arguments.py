@@ -1,9 +1,9 @@
 """Step 1 of `suggest` validates its arguments and converts them into a `SuggestProblem` for the later steps.
 
 A *run* is an evaluated input, and is *pending* until its label comes. *Encoded* rows are an array of numbers, with an
-integer for each level of a categorical column. A *code* here is a number such as −999 that stands for a missing value,
-and a *gap* is a missing input. *Limits* are the constraints from `require=`. *Earlier tasks* are related data sets,
-from `earlier=`.
+integer for each level of a categorical column. A *missing code* is a number such as −999 that stands for a missing
+value, and a *gap* is a missing input. *Limits* are the constraints from `require=`. *Earlier tasks* are related data
+sets, from `earlier=`.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from jax import Array
 from .._arrays.frames import aligned_by_index
 from .._arrays.inputs import as_count, seed_of, working_dtype
 from .._fit.arguments import dtype_of_data, read_rows, schema_for, takes_missing_inputs
-from .._fit.doubtful import mark_coded_labels, without_coded_inputs
+from .._fit.doubtful import mark_missing_codes, without_missing_codes
 from .._fit.labels import Labels
 from .._fit.tuned_model import is_process_model
 from .._inference.model import Model
@@ -87,7 +87,7 @@ class SuggestProblem:
         sought_class: the position of the class that the caller gave as the aim, if any.
         targets: a sample of the rows that the caller wants to learn about, if any were given.
         earlier_tasks: the runs of other tasks.
-        learn_by, model, sharpen, additive: these arguments, as the caller gave them.
+        learn_by, model, sharpen, additive: the arguments of `suggest` with these names, unchanged.
         takes_missing: whether the model accepts gaps in its inputs.
         dtype: the floating type of the caller's data.
         seed: the seed of every random choice.
@@ -126,7 +126,7 @@ class SuggestProblem:
 
     @functools.cached_property
     def is_feasible(self) -> np.ndarray:
-        """Mark the usable runs that have every output that is sought, and are known to satisfy every limit."""
+        """Mark the usable runs that have a label for every aim, and are known to satisfy every limit."""
         return self.is_usable & self.goal.mark_feasible(self.labels.columns)
 
     @functools.cached_property
@@ -180,7 +180,7 @@ def read_suggest_arguments(
 
     encoded_x, is_usable = inputs.x, np.ones(len(inputs.x), bool)
     if isinstance(inputs.domain, PoolDomain):
-        encoded_x, is_usable = without_coded_inputs(encoded_x, inputs.domain.code_bounds, takes_missing)
+        encoded_x, is_usable = without_missing_codes(encoded_x, inputs.domain.missing_code_bounds, takes_missing)
     labels, n_coded_failures = _without_coded_labels(labels, goal)
     return SuggestProblem(
         domain=inputs.domain,
@@ -237,7 +237,7 @@ def _names_a_class(aim: object, y: Table) -> bool:
         return False
     if not isinstance(aim, str | int | np.integer) or _is_empty(y):
         return False
-    # Where y is a table of true and false, each column's name is a class.
+    # An aim that names a column of y is taken for a class, since a table of true and false has a column for each.
     return looks_like_classes(y) or (isinstance(aim, str) and has_names(y) and aim in columns_of(y, "y"))
 
 
@@ -274,7 +274,7 @@ def _read_space(
     space: Space, past: Table | None, pending: Table | None, k: int, seed: int, model: str | Model
 ) -> _ReadInputs:
     """Read a Space, and the past and pending runs in it."""
-    domain = SpaceDomain(space, past, pending, k, seed, takes_shares=not isinstance(model, Model))
+    domain = SpaceDomain(space, past, pending, k, seed, model_takes_shares=not isinstance(model, Model))
     named_schema = Schema(list(space.parameters), [None] * len(space.parameters))
     past_rows = _no_rows(named_schema) if past is None else domain.encode(domain.past)
     pending_rows = _no_rows(named_schema) if pending is None else domain.encode(domain.pending)
@@ -336,6 +336,7 @@ def _no_labels(y: Table, aim: Aim, require: Limits | None) -> Labels:
     if names:
         shape = (len(names),)
     columns = np.zeros((0, *shape) if shape else (0, 1))
+    # The same empty array serves as the labels and as their known noise.
     return Labels(columns, columns, shape, names)
 
 
@@ -358,8 +359,9 @@ def _read_targets(targets: Table | None, domain: Domain) -> np.ndarray | None:
 def _without_coded_labels(labels: Labels, goal: Goal) -> tuple[Labels, int]:
     """Return the labels with codes such as −999 taken out, and how many runs then count as failed.
 
-    In an output that a search is about, a code or a huge penalty marks a failed run. Elsewhere it is a missing label.
+    In a search, a code or a huge penalty in an output that has an aim or a limit marks a failed run. Elsewhere it is a
+    missing label.
     """
-    is_coded = mark_coded_labels(labels)
+    is_coded = mark_missing_codes(labels)
     is_failure = is_coded & np.isin(np.arange(is_coded.shape[1]), goal.searched_outputs)
     return labels.replaced(is_coded, np.nan).replaced(is_failure, np.inf), int(is_failure.any(1).sum())

@@ -17,7 +17,7 @@ from scipy.special import ndtri
 from .._arrays.frames import aligned_by_index
 from .._arrays.padding import padded_rows
 from .._fit.constants import EARLIER_LEAST_NOISE, EARLIER_ROWS, EARLIER_TUNING_ROWS, MAX_TASKS, Hyperprior
-from .._fit.doubtful import mark_coded_labels
+from .._fit.doubtful import mark_missing_codes
 from .._fit.fitted_output import FittedOutput, unconditioned_outputs
 from .._fit.labels import Labels
 from .._fit.tuned_model import Capacity, ModelSettings, features_at, fit_hyperparameters
@@ -87,7 +87,7 @@ def _without_codes(labels: Labels, name: str) -> Labels:
     The usual warning is reworded, since its rows would be taken for rows of the caller's y.
     """
     with collecting(LabelWarning) as warnings:
-        is_coded = mark_coded_labels(labels)
+        is_coded = mark_missing_codes(labels)
     for warning in warnings:
         rows = cast(LabelWarning, warning).rows[:20]
         warn(f"Rows {rows} of {name} have codes such as -999 for labels, which count as missing.", AssumptionWarning)

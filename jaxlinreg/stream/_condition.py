@@ -126,9 +126,9 @@ def _compress_stream(
         counter.start_pass()
         for chunk, compressed in prefetched(chunks, launch):
             if compressed.status.fault != int(Fault.NO_EVIDENCE):  # A chunk's sample weights may all be zero.
-                # This raises for a bad row. `quiet` leaves out the warning of lost digits, since that depends on all
+                # This raises for a bad row. It does not warn of lost digits, since that depends on all
                 # the rows and the prior, and the final conditioning gives it.
-                compressed.status.report(first_row=n_done, quiet=True)
+                compressed.status.report(first_row=n_done, warn_of_rounding=False)
             block = np.column_stack([compressed.rows, compressed.targets]).astype(float)
             stacked = block if merged is None else np.concatenate([merged, block])
             merged = np.asarray(np.linalg.qr(stacked, mode="r"))

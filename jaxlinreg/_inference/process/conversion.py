@@ -1,8 +1,11 @@
 """Turn a Gaussian process's labelled rows into a Posterior over the weights of a basis.
 
 The kernel becomes a basis. Terms that have finitely many features keep them, and the other terms get a Nyström feature
-at each row in `observed`, and at any further centres. That model is then conditioned on those rows' labels. The
-functions take a process's fields (see `parts.py`), and not a `Process`, so that `process.py` can import this module.
+at each row in `observed`, and at any further centres. Where those are few, synthetic points scattered among them are
+centres too. That model is then conditioned on the labels.
+
+The functions take a process's fields (see `parts.py`), and not a `Process`, so that `process.py` can import this
+module.
 """
 
 import jax.numpy as jnp
@@ -28,14 +31,18 @@ def posterior_over_weights(
     more_centers: Array | None,
     dtype: np.dtype,
 ) -> Posterior:
-    """Return the Posterior that approximates the process with these fields, computing in `dtype`."""
+    """Return the Posterior that approximates a process, computing in `dtype`. Raise if it cannot be conditioned.
+
+    `observed` holds the labelled rows, with any padding. `added_mean` is a kernel expansion that is added to the prior
+    mean, and `ok` is False if an earlier step failed under jit. `more_centers`, (c, d), get features too.
+    """
     n_slots = len(observed.x)
     n_added = 0 if added_mean is None else len(added_mean.x)
     arguments = (model, observed, added_mean, ok, more_centers)
     work = kernel_work(n_slots * (n_slots + n_added))
     basis_model, data = run_program(_as_linear_regression, arguments, (), dtype=dtype, work=work)
     posterior, status = WeightSpace.of(basis_model).conditioned(data)
-    status.report(quiet=True)
+    status.report(warn_of_rounding=False)
     return posterior
 
 

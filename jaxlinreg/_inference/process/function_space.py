@@ -216,7 +216,7 @@ class FunctionSpace(KeepsPrecision):
         status = run_program(_status_of_saved, (ok, new.sqrt_precision), (), work=0)
         process, status = self._extended(new, status, Slots(padded_size(len(observed.x))))
         if ok:
-            status.report(quiet=True)  # This raises a fault, but does not warn of lost digits.
+            status.report(warn_of_rounding=False)
         return replace(process, _added_mean=added_mean)
 
     def with_rows(self, new: Observations, start: Array, slots: Slots) -> tuple[Process, Status]:
@@ -257,7 +257,7 @@ class FunctionSpace(KeepsPrecision):
 
     def leave_one_out(self, data: LabelledRows) -> tuple[Prediction, Status]:
         process, status = self.conditioned(data)
-        status.report(quiet=True)
+        status.report(warn_of_rounding=False)
         left_out, later_status = FunctionSpace.of(process)._compute_left_out_errors(self.n_rows, len(data.x))
         return run_program(_left_out_prediction, (data.y, left_out, status.then(later_status)), (), work=0)
 

@@ -58,13 +58,13 @@ def solve_posterior_means(model: Model, data: LabelledRows, n_held_out: int) -> 
     n_remaining = n_rows - n_factored
     factored, remaining = _slice_rows(data, 0, n_factored), _slice_rows(data, n_factored, n_rows)
     process, status = FunctionSpace.of(model).conditioned(factored)
-    status.report(quiet=True)
+    status.report(warn_of_rounding=False)
     system, right_side = run_program(_build_system, (FunctionSpace.of(process), remaining), ())
 
     # The second problem costs next to nothing, since the time goes into the kernel.
     is_used = np.arange(len(right_side))[:, None] < np.repeat([n_remaining, n_remaining - n_held_out], n_outputs)
     solution, relative_error = _solve(system, np.tile(np.asarray(right_side), 2), is_used)
-    status.flag(np.isnan(relative_error), Fault.INDEFINITE).report(quiet=True)
+    status.flag(np.isnan(relative_error), Fault.INDEFINITE).report(warn_of_rounding=False)
     if relative_error > _TOLERANCE:
         message = f"After {_MOST_STEPS} steps, the mean may still be off by {relative_error:.2g} of a label's error."
         warn(message, ConvergenceWarning)

@@ -111,7 +111,7 @@ class BasisStartFinder:
         """Return True, since the search also computes the start's `noise_floor`."""
         return True
 
-    def is_exact(self, data: LabelledRows) -> bool:
+    def search_suffices(self, data: LabelledRows) -> bool:
         return self._has_fixed_noise_proportions(data) and trains_scalar_precisions_only(self.model, self.trained)
 
     def _has_fixed_noise_proportions(self, data: LabelledRows) -> bool:
@@ -121,7 +121,7 @@ class BasisStartFinder:
         # A sparse approximation of a kernel adds the variance that it leaves out to each row's noise.
         return not contains(self.model.basis, lambda part: getattr(part, "_leaves_variance_out", False))
 
-    def search(self, data: LabelledRows, keeps_proportions: bool, axes: Axes) -> SearchedStart:
+    def search(self, data: LabelledRows, keeps_width_ratios: bool, axes: Axes) -> SearchedStart:
         view = WeightSpace.of(self.model)
         dtype = view.dtype(data.x, data.y)
         prior = view.weights(data.x, dtype)
@@ -135,7 +135,7 @@ class BasisStartFinder:
             details = _CompressionDetails(_noise_floor(compressed), kept, compressed.status)
             return _best_precisions(model, data.x, compressed, self.trained), details
 
-        grid = build_grid(self.model, self.trained, all_gather(starting_sample(data), axes), dtype, keeps_proportions)
+        grid = build_grid(self.model, self.trained, all_gather(starting_sample(data), axes), dtype, keeps_width_ratios)
         best = best_on_grid(self.model, grid, self.trained, fit_precisions)
         # The grid's first point is the model as it was given.
         details = jax.tree.map(lambda stacked: stacked[0], best.all_details)

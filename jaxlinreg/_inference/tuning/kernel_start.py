@@ -60,6 +60,7 @@ class KernelStart:
 
     @property
     def rounding(self) -> Array | float:
+        """Return the rounding error of the log marginal likelihood per label, with a safety factor of 4."""
         return 4 * self._rounding_over_noise(self.model) if self.n_rows else 0.0
 
     def log_evidence(self, model: Model, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
@@ -69,6 +70,7 @@ class KernelStart:
         """Return a penalty that keeps the noise above the rounding of the kernel's matrix, or 0 if `n_rows` is 0."""
         if self.n_rows == 0:
             return 0.0
+        # Rounding errors add up over the rows, so the penalty grows with their number. The constants are empirical.
         return 8 * self.n_rows**1.5 * self._rounding_over_noise(model)
 
     def _rounding_over_noise(self, model: Model) -> Array:
@@ -86,7 +88,7 @@ class KernelStartFinder:
     model: Model
     trained: tuple[str, ...]
 
-    # A kernel that is compiled with no optimisation is too slow for the many steps of a descent.
+    # `run_program` optimises by the work that it is told of, and an unoptimised kernel is too slow for a descent.
     least_work = MODERATE_WORK
     warns_of_float32 = True
 
@@ -94,11 +96,11 @@ class KernelStartFinder:
         searched = {"alpha", "beta"} | Tunable(self.model).declared_paths("widths")
         return not searched.isdisjoint(self.trained)
 
-    def is_exact(self, data: LabelledRows) -> bool:
+    def search_suffices(self, data: LabelledRows) -> bool:
         """Return False, since the search may see only a sample of the rows."""
         return False
 
-    def search(self, data: LabelledRows, keeps_proportions: bool, axes: Axes) -> SearchedStart:
+    def search(self, data: LabelledRows, keeps_width_ratios: bool, axes: Axes) -> SearchedStart:
         model, trained = self.model, self.trained
         all_rows = all_gather(data, axes)
         sample = starting_sample(all_rows)
@@ -106,7 +108,7 @@ class KernelStartFinder:
         # A row of weight 0 may hold NaN, so `observed.x` has a valid row's inputs in its place.
         finite_sample = starting_sample(replace(all_rows, x=observed.x))
         dtype = observed.sqrt_precision.dtype
-        grid = build_grid(model, trained, finite_sample, dtype, keeps_proportions, kernel_variance_paths(model))
+        grid = build_grid(model, trained, finite_sample, dtype, keeps_width_ratios, kernel_variance_paths(model))
         best = best_on_grid(model, grid, trained, functools.partial(_best_precisions, data=sample, trained=trained))
         n_rows = len(all_rows.x) if "alpha" in trained or "beta" in trained else 0
         status = flag_unusable_labels(predictor.status, data, axes)
@@ -122,8 +124,8 @@ def _best_precisions(model: Model, data: LabelledRows, trained: tuple[str, ...])
     dtype = sqrt_precision.dtype
     rows, _ = predictor.embed(x)
 
-    # Each row is scaled by √(sample weight / noise scale), so that all have the same noise. An α that is not trained
-    # is divided into the matrix.
+    # Each row is scaled by √(sample weight / noise scale), so that all have the same noise. `sqrt_precision` also
+    # holds 1 / √base_alpha, which belongs in the matrix but not in the labels, so it is taken out of those again.
     matrix = predictor.kernel.prior.matrix(rows) * sqrt_precision * sqrt_precision[:, None]
     labels = residuals.reshape(len(x), -1) * (sqrt_precision * jnp.sqrt(base_alpha).astype(dtype))[:, None]
     eigenvalues, eigenvectors = jnp.linalg.eigh(jnp.nan_to_num(matrix))
@@ -133,6 +135,7 @@ def _best_precisions(model: Model, data: LabelledRows, trained: tuple[str, ...])
         eigenvalues=eigenvalues.clip(0) / greatest,
         top_singular_value=jnp.sqrt(greatest),
         label_squares=label_squares,
+        # The eigenvectors span all the labels, so only rounding is left over. It keeps the best noise above zero.
         other_squares=epsilon(label_squares) * jnp.where(label_squares.sum() > 0, label_squares.sum(), 1),
         n_rows=count_observations(data, dtype, ())[0],
         n_outputs=data.n_outputs,

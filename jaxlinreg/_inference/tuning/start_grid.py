@@ -32,7 +32,7 @@ def build_grid(
     trained: Collection[str],
     sample: LabelledRows,
     dtype: np.dtype,
-    keeps_proportions: bool,
+    keeps_width_ratios: bool,
     variance_paths: Set[str] = frozenset(),
 ) -> dict[str, Array]:
     """Return values to try for the trained widths and variances, by path, and stacked along a new first axis.
@@ -41,7 +41,7 @@ def build_grid(
     multiples of widths that suit that spread come next. If variances are trained, the latest widths' multiples come
     again, with variances that balance the terms of a sum. The grid is empty if no width or variance is trained.
 
-    Only a kernel has `variance_paths`. With `keeps_proportions`, each vector of widths is only ever scaled as a whole.
+    Only a kernel has `variance_paths`. With `keeps_width_ratios`, each vector of widths is only ever scaled as a whole.
     """
     tunable = Tunable(model)
     leaves = {path: jnp.asarray(leaf) for path, leaf in tunable.by_path().items() if path in trained}
@@ -50,7 +50,7 @@ def build_grid(
     groups = [_multiples(widths, variances, _MULTIPLES_OF_GIVEN)]
     spreads = _input_spreads(model, widths, sample, dtype)
     if spreads:
-        widths |= _widths_for_spreads(spreads, widths, keeps_proportions)
+        widths |= _widths_for_spreads(spreads, widths, keeps_width_ratios)
         groups.append(_multiples(widths, variances, _MULTIPLES_OF_SPREAD))
     if variances:
         balanced = _balanced_variances(model, variances, sample, dtype)
@@ -158,7 +158,7 @@ def _column_spreads(x: Array, weight: Array | None, categorical: Collection[int]
 
 
 def _widths_for_spreads(
-    spreads: dict[str, Array], widths: dict[str, Array], keeps_proportions: bool
+    spreads: dict[str, Array], widths: dict[str, Array], keeps_width_ratios: bool
 ) -> dict[str, Array]:
     """Return widths at which a typical row is about one width from the middle of the inputs.
 
@@ -172,7 +172,7 @@ def _widths_for_spreads(
     ratios = jnp.exp(log_sizes - (sees_the_same * log_sizes).sum(1) / sees_the_same.sum(1))
     suited = {}
     for (path, spread), ratio in zip(spreads.items(), ratios, strict=True):
-        if keeps_proportions or widths[path].ndim == 0:
+        if keeps_width_ratios or widths[path].ndim == 0:
             width = ratio * widths[path] * jnp.linalg.norm(spread / widths[path])
         else:
             width = ratio * spread * len(spread) ** 0.5

@@ -51,8 +51,8 @@ class SearchedStart(NamedTuple):
 
     Attributes:
         start: the best point that it tried.
-        log_evidence: the log marginal likelihood there. It is reliable only where the `StartFinder` `is_exact`. For a
-            kernel it covers only a sample of the rows.
+        log_evidence: the log marginal likelihood there. It is reliable only where the `StartFinder` `search_suffices`.
+            For a kernel it covers only a sample of the rows.
         n_features: the number of features, or for a kernel the number of its eigenvalues that exceed the noise.
         status: any fault in the model or the data.
     """
@@ -77,13 +77,13 @@ class StartFinder(Protocol):
     def needs_search(self) -> bool:
         """Say whether there is anything to search over. If not, tuning starts from the model as it was given."""
 
-    def is_exact(self, data: LabelledRows) -> bool:
+    def search_suffices(self, data: LabelledRows) -> bool:
         """Say whether the search itself finds the best values of all that is trained, so that no descent is needed."""
 
-    def search(self, data: LabelledRows, keeps_proportions: bool, axes: Axes) -> SearchedStart:
+    def search(self, data: LabelledRows, keeps_width_ratios: bool, axes: Axes) -> SearchedStart:
         """Choose α, β and the widths from the data, where they are trained. This runs inside compiled code.
 
-        A kernel's search also chooses the trained variances of its terms. With `keeps_proportions`, each
+        A kernel's search also chooses the trained variances of its terms. With `keeps_width_ratios`, each
         vector of widths is only ever scaled as a whole.
         """
 

@@ -215,7 +215,9 @@ def _is_plain_evidence(initial: Tunable, settings: TuneSettings, data: LabelledR
 
 def _needs_no_steps(initial: Tunable, settings: TuneSettings, data: LabelledRows, trained: tuple[str, ...]) -> bool:
     """Say whether the search for a start finds the optimum itself, which leaves nothing for a descent to do."""
-    return _is_plain_evidence(initial, settings, data) and _start_finder_for(initial.model, trained).is_exact(data)
+    return _is_plain_evidence(initial, settings, data) and _start_finder_for(initial.model, trained).search_suffices(
+        data
+    )
 
 
 def _search_for_start(
@@ -228,8 +230,8 @@ def _search_for_start(
     dtype = view_of(initial.model).dtype(data.x, data.y)
     modelled, _ = warp_labels(initial.warp, data, dtype, axes)
     # The prior of `width_spread` is centred on the given proportions, so the start must keep them.
-    keeps_proportions = settings.width_spread is not None
-    searched = _start_finder_for(initial.model, trained).search(modelled, keeps_proportions, axes)
+    keeps_width_ratios = settings.width_spread is not None
+    searched = _start_finder_for(initial.model, trained).search(modelled, keeps_width_ratios, axes)
     if "beta" not in trained or data.noise is not None:
         return searched, 0.0
     return searched, _collapse_threshold(modelled, searched.n_features, dtype, axes)

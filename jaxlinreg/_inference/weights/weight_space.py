@@ -242,7 +242,7 @@ class WeightSpace(KeepsPrecision):
 
     def leave_one_out(self, data: LabelledRows) -> tuple[Prediction, Status]:
         posterior, status = self.conditioned(data)
-        status.report(quiet=True)
+        status.report(warn_of_rounding=False)
         return run_program(_leave_one_out, (WeightSpace.of(posterior),), (data,), per_row=True, work=self.work(data.x))
 
 

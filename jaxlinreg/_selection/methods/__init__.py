@@ -12,7 +12,7 @@ A belief is *over weights* if it is a Gaussian over a basis's weights, and *over
 Where no method serves a kernel, the belief is first turned into one over weights. The other modules are helpers:
 `marginals` and `block` for the lazy and dense methods, and `trace_blocks` and `trace_weighting` for the trace methods.
 
-The methods run their compiled steps through `pool.call`, `pool.call_moderate` and `pool.call_heavy`. Each is just
-fn(*arguments), with `axes` (the mesh axes that split the rows among devices) added if fn takes it. They differ only in
-how hard the compiler optimises.
+The methods run their compiled steps through `pool.call`, `pool.call_optimised` and `pool.call_fully_optimised`. Each is
+just fn(*arguments), with `axes` (the mesh axes that split the rows among devices) added if fn takes it. They differ
+only in how hard the compiler optimises.
 """

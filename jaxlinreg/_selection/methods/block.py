@@ -1,8 +1,10 @@
 """The innermost loop of the lazy and dense methods, which makes a *block* of picks from one shortlist.
 
 A *shortlist* is a subset of s promising candidates, and the loop has the joint Gaussian of their latent values. A row's
-*marginal* is its mean and variance. Rows are compared by *rank*, a real number that increases with the score per unit
-cost. At each step the loop takes the best row, observes it (with its predicted label, so that no mean changes), and so
+*marginal* is its mean and variance. Rows are compared by the criterion's `rank`, which is not a matrix's rank but a
+real number that increases with the score per unit cost.
+
+At each step the loop takes the best row, observes it (with its predicted label, so that no mean changes), and so
 lowers the variances of the rest. It stops when the block is full, or when the best row no longer beats the best upper
 bound outside the shortlist, since a row out there might then be the greedy pick. It also stops if the best row's
 variance has sunk below its *floor*, where rounding makes it unreliable, if `can_observe` refuses that row, or if no
@@ -88,7 +90,7 @@ def pick_a_block(
     state: LoopState[Scorer],
     plan: BlockPlan,
     best_bound_outside: BestRow | None,
-    certain_pick: Array,
+    n_picks_when_certain: Array,
 ) -> BlockState[Downdates]:
     """Pick greedily from a shortlist, for as long as the picks are sure to be the greedy ones of the whole pool.
 
@@ -106,10 +108,12 @@ def pick_a_block(
     n_before_block = state.picks.count
 
     def pick(_: Array, block: BlockState[Downdates]) -> BlockState[Downdates]:
-        slot = block.picks.count - n_before_block  # Indexing by the loop's counter would split the CUDA graph.
+        # On a GPU, this step is one CUDA graph. Indexing by the loop's counter, the first argument, would split it.
+        slot = block.picks.count - n_before_block
         marginals = joint.marginals(block.downdates)
         scorer = block.scorer
-        # Only the whole pool may be shown to the criterion. Every device has all these rows, so the axes are ().
+        # `among` lets the criterion adapt to the rows that are left, which needs the whole pool. Open rows are the free
+        # (not yet picked or excluded) ones that the budget can pay for. Every device has them all, so the axes are ().
         if best_bound_outside is None:
             scorer = scorer.among(marginals, rows, block.picks.open_rows(rows, block.free), ())
         best, is_above_floor = scorer.best_row(marginals, rows, block.picks, block.free, ())
@@ -118,7 +122,7 @@ def pick_a_block(
         is_greedy = is_above_floor & joint.can_observe(block.downdates, position)
         if best_bound_outside is not None:
             is_greedy &= best.beats(best_bound_outside)
-        is_certain = block.picks.count == certain_pick
+        is_certain = block.picks.count == n_picks_when_certain
         is_picked = block.is_running & best.exists & (is_greedy | is_certain) & block.picks.wants_more
 
         downdates, row_marginals = joint.observing(block.downdates, position, slot, is_picked)

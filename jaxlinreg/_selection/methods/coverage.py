@@ -124,7 +124,7 @@ class CoverageMethod(Method):
             row_size = 0 if plan.has_counted_loops else len(phi)
             distances = pool.map(_distances_from_guesses, (phi, origin), from_origin, row_size=row_size)
             arguments = state, guessed_rows, distances, slots, rows
-            return pool.call_moderate(_pick_while_cached, *arguments, plan=plan, n_first_centres=n_first_centres)
+            return pool.call_optimised(_pick_while_cached, *arguments, plan=plan, n_first_centres=n_first_centres)
 
         n_centres = n_first_centres + problem.job.capacity
         partition = pool.call(_partition, clusters, problem.eligible, rows.ids, n_centres=n_centres)
@@ -149,7 +149,7 @@ def _first_centres(job: SelectionJob, space: FeatureSpace, status: Status) -> tu
     """Return the labelled and the pending rows as one pool, or None if there are none, and flag a non-finite row."""
     pending = None if job.pending is None else job.pending.x  # Its padding repeats a row, which changes nothing.
     parts = []
-    for x, fault in ((job.criterion.labelled, Fault.EXTRA_ROW), (pending, Fault.INPUT_ROW)):
+    for x, fault in ((job.criterion.labelled, Fault.CRITERION_INPUT_ROW), (pending, Fault.INPUT_ROW)):
         if x is not None:
             squared_lengths = map_rows(lambda rows: space.squared_lengths(space.features(rows)), x, row_size=space.m)
             status = status.flag_row(first_flagged(~jnp.isfinite(squared_lengths)), fault)

@@ -109,18 +109,18 @@ def makes_few_picks(job: SelectionJob) -> bool:
 def select_by_marginals(problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
     """Make the picks from a small pool, for a criterion that scores each row from its own mean and variance."""
     job, pool = problem.job, problem.pool
-    dense = pool.call_moderate(_dense_marginals, job, problem.first_rows(len(pool)), problem.rows, problem.eligible)
+    dense = pool.call_optimised(_dense_marginals, job, problem.first_rows(len(pool)), problem.rows, problem.eligible)
     if not makes_few_picks(job):
         return select_in_blocks(problem, plan, dense)
     arguments = dense, job.limits, problem.rows, problem.eligible, problem.status
-    return pool.call_moderate(_pick_one_block, *arguments, plan=replace(plan, block_size=job.capacity))
+    return pool.call_optimised(_pick_one_block, *arguments, plan=replace(plan, block_size=job.capacity))
 
 
 def select_in_blocks(problem: PoolProblem, plan: BlockPlan, dense: DensePool) -> tuple[Picks, Status]:
     """Make all the job's picks from a pool whose dense covariance is at hand."""
     job = problem.job
     arguments = dense, job.limits, problem.rows, problem.eligible, problem.status
-    return problem.pool.call_moderate(_pick_many_blocks, *arguments, plan=plan.for_dense_picks(job.capacity))
+    return problem.pool.call_optimised(_pick_many_blocks, *arguments, plan=plan.for_dense_picks(job.capacity))
 
 
 def _dense_marginals(

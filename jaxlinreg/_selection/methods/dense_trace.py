@@ -233,7 +233,7 @@ class _TargetShortlist:
 def _dense_pool(problem: PoolProblem) -> DensePool:
     """Return the whole pool as one shortlist."""
     arguments = problem.job, problem.first_rows(len(problem.pool)), problem.rows, problem.eligible, problem.n_real
-    return problem.pool.call_moderate(_dense_with_targets, *arguments)
+    return problem.pool.call_optimised(_dense_with_targets, *arguments)
 
 
 def _dense_with_targets(
@@ -253,7 +253,7 @@ def _dense_with_targets(
         moments, output_status = ProcessMoments.given_pending(predictor, job.pending, x)
         covariance, column_variances = dense_covariance(moments, columns, rows.noise_variances(predictor.noise))
         status = flag_bad_variances(status.then(output_status), rows, eligible, covariance.variance, axes=())
-        status = status.flag_row(first_flagged(~jnp.isfinite(column_variances[len(x) :])), Fault.EXTRA_ROW)
+        status = status.flag_row(first_flagged(~jnp.isfinite(column_variances[len(x) :])), Fault.CRITERION_INPUT_ROW)
         status = status.then(moments.check_symmetry(x, eligible))
         normalised_weights = jnp.where(jnp.isfinite(column_variances), weights, 0)
         normalised_weights /= normalised_weights.sum()

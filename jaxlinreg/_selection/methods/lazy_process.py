@@ -19,8 +19,8 @@ Where a criterion's scores can rise, old scores bound nothing, and each pick is 
 pool needs no bounds, and goes to `dense_process`.
 
 In the code, `kernel` is the posterior kernel, and its `sqrt_precision` is nonzero for each slot that holds an observed
-row. `rows` holds rows' attributes, such as their indices and costs. `pool.call`, `call_moderate` and `call_heavy` all
-run a function as a compiled step, and differ only in how hard the compiler optimises it.
+row. `rows` holds rows' attributes, such as their indices and costs. `pool.call`, `call_optimised` and
+`call_fully_optimised` all run a function as a compiled step, and differ only in how hard the compiler optimises it.
 """
 
 from typing import NamedTuple, cast
@@ -93,7 +93,7 @@ def _begin(problem: PoolProblem, room: int, n_rows: int) -> tuple[_ProcessLookah
     `n_rows` is how many variances will be asked for. For very many, the Cholesky factor is inverted to save time.
     """
     first_rows = problem.first_rows(_CHECKED_ROWS)
-    return problem.pool.call_moderate(_first_lookahead, problem.job, first_rows, room=room, n_rows=n_rows)
+    return problem.pool.call_optimised(_first_lookahead, problem.job, first_rows, room=room, n_rows=n_rows)
 
 
 def _first_lookahead(
@@ -160,7 +160,9 @@ def _select_by_bounds(
     def tighten(carry: tuple[_ProcessBounds, _TighteningQueue]) -> tuple[_ProcessBounds, _TighteningQueue]:
         method_state, queue = carry
         lookahead, marginals = method_state.lookahead, method_state.marginals
-        tighter = pool.call_heavy(_tighten_queued, lookahead, pool.take(queue.positions), marginals, rows, queue)
+        tighter = pool.call_fully_optimised(
+            _tighten_queued, lookahead, pool.take(queue.positions), marginals, rows, queue
+        )
         sqrt_precision = lookahead.moments.kernel.sqrt_precision
         variance, n_slots, queue = pool.call(
             _record_and_queue_next, marginals.variance, method_state.n_slots, queue, tighter, sqrt_precision
@@ -175,7 +177,7 @@ def _select_by_bounds(
             _draw_shortlist, queue.ranks, marginals, rows, state.free, size=_SHORTLIST_ROWS
         )
         arguments = lookahead, pool.take(positions), shortlist_rows, best_bound_outside, state.picks, state.status
-        block = pool.call_moderate(_pick_from_shortlist, *arguments, plan=plan)
+        block = pool.call_optimised(_pick_from_shortlist, *arguments, plan=plan)
         variance, n_slots = pool.call(
             _record_exact,
             marginals.variance,
@@ -370,7 +372,7 @@ def _select_by_passes(
         lookahead = replace(lookahead, scorer=scorer)
         position, best_row, best_bound_outside = pool.call(_draw_shortlist, ranks, marginals, rows, state.free, size=1)
         arguments = lookahead, pool.take(position), best_row, best_bound_outside, state.picks, state.status
-        block = pool.call_moderate(_pick_from_shortlist, *arguments, plan=plan)
+        block = pool.call_optimised(_pick_from_shortlist, *arguments, plan=plan)
         direction = pool.call(_direction_of_last_pick, block.kernel)
         variance = pool.map(_subtract_last_pick, (block.kernel, direction), marginals.variance)
         method_state = block.applied_to(lookahead), replace(marginals, variance=variance)

@@ -26,7 +26,7 @@ the pool may use the *unmixed* features ψ instead. A is then *folded* into what
 u is replaced by Aᵀu, and likewise the mean and the root. See `UnmixedPool`.
 
 There are m features, and a shortlist has s rows. `rows` holds rows' attributes, such as their indices and costs, and
-`free` marks those that the mask, the earlier picks and the quotas allow. `pool.call` and `pool.call_moderate` both run
+`free` marks those that the mask, the earlier picks and the quotas allow. `pool.call` and `pool.call_optimised` both run
 a function as a compiled step, and the second optimises it harder.
 """
 
@@ -225,7 +225,7 @@ def _pick_from_new_shortlist(
         )
         rows = shortlist.rows
         shortlist_state = _for_shortlist(state, shortlist)
-    picks, effects = pool.call_moderate(
+    picks, effects = pool.call_optimised(
         _pick_while_sure, pool.take(positions), rows, best_bound_outside, shortlist_state
     )
     return _with_picks(state, picks, effects)
@@ -252,7 +252,7 @@ def _pick_while_sure(
     fixed by the sizes, when the program is traced.
     """
     plan = state.method_state.effects.plan
-    shortlist = shortlist.with_kept_features()
+    shortlist = shortlist.with_cached_features()
 
     if shortlist.shortlist_size(plan) == len(shortlist):
         # This is the innermost shortlist. Every device takes all of it, and makes the same picks.
@@ -326,19 +326,19 @@ class _WhitenedShortlist:
 
 
 def _pick_from_innermost(
-    phi: Array, rows: RowAttributes, best_bound_outside: BestRow | None, certain_pick: Array, state: _State
+    phi: Array, rows: RowAttributes, best_bound_outside: BestRow | None, n_picks_when_certain: Array, state: _State
 ) -> _State:
     """Make one block of picks from the rows with the features phi, (s, m), and record their effects.
 
-    `certain_pick` is the number of picks when the shortlist was drawn. Its best row was then known to be the greedy
-    pick, so that one pick is made without a test.
+    `n_picks_when_certain` is the number of picks when the shortlist was drawn. Its best row was then known to be the
+    greedy pick, so that one pick is made without a test.
     """
     effects = state.method_state.effects
     n_before_block = state.picks.count
     noise = rows.noise_variances(effects.scorer.noise)
     joint = _WhitenedShortlist(state.method_state.marginals, effects.root.whiten(phi), noise)
     block = pick_a_block(
-        joint, rows, state.with_method_state(effects.scorer), effects.plan, best_bound_outside, certain_pick
+        joint, rows, state.with_method_state(effects.scorer), effects.plan, best_bound_outside, n_picks_when_certain
     )
 
     update, _ = block.downdates

@@ -157,7 +157,7 @@ class RescoringProcessMethod(_RescoringMethod):
     def lookahead(self, problem: PoolProblem) -> tuple[_FunctionLookahead, Status]:
         job = problem.job
         check_row_count(cast(FunctionSpace, job.view).n_rows + job.capacity)
-        return problem.pool.call_moderate(_FunctionOfProcess.of, job, problem.first_rows(1))
+        return problem.pool.call_optimised(_FunctionOfProcess.of, job, problem.first_rows(1))
 
 
 def _score_rows(
@@ -179,7 +179,7 @@ def _call_criterion(shared: tuple[SelectionJob, _FunctionLookahead], chunk: Chun
     job, lookahead = shared
     x = job.cast_inputs(chunk.x, chunk.space.dtype)
     # The function gets all the rows at once, but their features are still computed a part at a time.
-    squared_lengths = HeldPool(chunk.x, chunk.space, phi=chunk.kept_features).map(_squared_lengths, None)
+    squared_lengths = HeldPool(chunk.x, chunk.space, phi=chunk.cached_features).map(_squared_lengths, None)
     is_good = jnp.isfinite(squared_lengths).reshape(-1, *[1] * (x.ndim - 1))
     good_x = jnp.where(is_good, x, x[is_good.argmax()])
     scores = jnp.asarray(call_traceable(job.criterion.fn, lookahead.belief, good_x))

@@ -91,7 +91,7 @@ class ThompsonMethod(Method):
         def pick(state: LoopState[Array]) -> LoopState[Array]:
             shortlist = pool.call(_choose_shortlist, state, rows, size=size)
             arguments = pool.take(shortlist.positions), shortlist.rows, shortlist.free, draws, constants, state.picks
-            proposed = pool.call_moderate(_propose_for_all_draws, *arguments, plan=plan)
+            proposed = pool.call_optimised(_propose_for_all_draws, *arguments, plan=plan)
             if size == len(pool):
                 return replace(state, picks=pool.call(_settle_all, proposed))
             proposals = _DrawProposals(draws, constants, proposed, state.picks.count)

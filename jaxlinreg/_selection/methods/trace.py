@@ -325,7 +325,7 @@ class _EpochRound:
         """Propose a block from the shortlist at these positions of the pool. `rows` and `free` are the shortlist's."""
         pool = self.problem.pool
         arguments = state.picks, state.method_state.outputs, self.largest_ratios, self.passes.basis
-        return pool.call_moderate(propose_block, *arguments, pool.take(positions), rows, free, plan=self.plan)
+        return pool.call_optimised(propose_block, *arguments, pool.take(positions), rows, free, plan=self.plan)
 
     def _test(
         self, state: LoopState[_TraceEpoch], block: ProposedBlock, free_outside: Array

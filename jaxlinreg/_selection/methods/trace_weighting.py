@@ -128,8 +128,8 @@ def weighting_for(
 ) -> tuple[Weighting, Status]:
     """Return a trace criterion's weighting for the whitener's root, and the status with any bad target flagged.
 
-    `pool_whitener` replaces `whitener` for the pool's own rows. It is needed if the pool is that of an `UnmixedPool`,
-    whose features skip the basis's constant matrix.
+    `pool_whitener` replaces `whitener` for the pool's own rows. Nyström features are kernel values times a fixed
+    matrix. An `UnmixedPool` saves work by giving the kernel values alone, so its whitener must include that matrix.
     """
     if not has_targets(criterion):
         return _IdentityWeighting(), status
@@ -143,9 +143,9 @@ def _mean_over_targets(
     targets: HeldPool, weights: Array | None, whitener: OutputWhitener, status: Status
 ) -> tuple[Weighting, Status]:
     """Return the weighted mean of zzᵀ over the targets, and flag the first whose features are not finite."""
-    targets = targets.with_kept_features()
+    targets = targets.with_cached_features()
     squared_lengths = targets.map(lambda _, chunk: squared_norms(chunk.phi), None)
-    status = status.flag_row(first_flagged(~jnp.isfinite(squared_lengths)), Fault.EXTRA_ROW)
+    status = status.flag_row(first_flagged(~jnp.isfinite(squared_lengths)), Fault.CRITERION_INPUT_ROW)
     weights = jnp.ones_like(squared_lengths) if weights is None else weights.astype(squared_lengths.dtype)
     if len(targets) < whitener.stop - whitener.start:
         z = whitener(targets.gathered_features())

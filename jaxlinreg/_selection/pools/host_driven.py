@@ -5,7 +5,7 @@ that is never taken is never compiled, and progress can be shown.
 
 `run_program` compiles and runs a function. Its `work` is a rough count of operations, which sets how hard the compiler
 optimises: least for 0, moderately for `MODERATE_WORK`, and fully by default. That is the only difference between
-`call`, `call_moderate` and `call_heavy`. `Pool`, in `pool.py`, documents the methods.
+`call`, `call_optimised` and `call_fully_optimised`. `Pool`, in `pool.py`, documents the methods.
 """
 
 import dataclasses
@@ -36,10 +36,10 @@ class HostControl:
         is_small = max(map(np.size, jax.tree.leaves(arguments))) <= _SMALL_STEP_ENTRIES
         return run_program(fn, arguments, (), work=0 if is_small else MODERATE_WORK, **options)
 
-    def call_moderate(self, fn: Callable[..., T], *arguments: object, **options: Any) -> T:
+    def call_optimised(self, fn: Callable[..., T], *arguments: object, **options: Any) -> T:
         return run_program(fn, arguments, (), work=MODERATE_WORK, **options)
 
-    def call_heavy(self, fn: Callable[..., T], *arguments: object) -> T:
+    def call_fully_optimised(self, fn: Callable[..., T], *arguments: object) -> T:
         return run_program(fn, arguments, ())
 
     def loop(self, is_running: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
@@ -78,11 +78,11 @@ class HostDrivenPool(HostControl):
     def __len__(self) -> int:
         return len(self.held)
 
-    def with_kept_features(self) -> "HostDrivenPool":
+    def with_cached_features(self) -> "HostDrivenPool":
         """Return the pool with its features computed once, if they are worth keeping."""
-        if not self.held.should_keep_features:
+        if not self.held.should_cache_features:
             return self
-        phi = self.call_moderate(_kept_features, self.held)
+        phi = self.call_optimised(_cached_features, self.held)
         return HostDrivenPool(dataclasses.replace(self.held, phi=phi), self.work)
 
     def map(
@@ -112,9 +112,9 @@ class HostDrivenPool(HostControl):
         return self.held.proposing_size(plan)
 
 
-def _kept_features(held: HeldPool) -> Array | None:
+def _cached_features(held: HeldPool) -> Array | None:
     """Return the features alone, since a program copies all that it returns."""
-    return held.with_kept_features().phi
+    return held.with_cached_features().phi
 
 
 def _inputs_and_features_at(held: HeldPool, positions: Array) -> tuple[Array, Array | None]:

@@ -44,24 +44,24 @@ class Chunk:
     Attributes:
         space: what turns inputs into features.
         x: the inputs as they are stored, (n, d).
-        kept_features: their features, (n, m), if the pool has kept them.
+        cached_features: their features, (n, m), if the pool has cached them.
         residual_stds: the rows' residual standard deviations, (n,), if their features are to be unmixed. See
             `UnmixedPool`.
     """
 
     def __init__(
-        self, space: FeatureSpace, x: Array, kept_features: Array | None = None, residual_stds: Array | None = None
+        self, space: FeatureSpace, x: Array, cached_features: Array | None = None, residual_stds: Array | None = None
     ) -> None:
         self.space = space
         self.x = x
-        self.kept_features = kept_features
+        self.cached_features = cached_features
         self.residual_stds = residual_stds
 
     @functools.cached_property
     def phi(self) -> Array:
         """Return the features, (n, m). They are unmixed if there are `residual_stds`. A kernel's are its inputs."""
-        if self.kept_features is not None:
-            return self.kept_features
+        if self.cached_features is not None:
+            return self.cached_features
         if self.residual_stds is not None and self.space.factored is not None:
             return unmixed_features(self.space.factored, self.x, self.residual_stds)
         return self.space.features(self.x)
@@ -125,15 +125,15 @@ class Pool(Protocol):
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         """Return fn(*arguments, **options), for a step that makes no pass. `fn` also gets `axes`, if it takes them.
 
-        The options are static. `call`, `call_moderate` and `call_heavy` give the same result, and inside one program
-        they are the same function. From the host each compiles `fn`, and they differ in how hard the compiler
+        The options are static. `call`, `call_optimised` and `call_fully_optimised` give the same result, and inside one
+        program they are the same function. From the host each compiles `fn`, and they differ in how hard the compiler
         optimises it. `call` is for light steps: it compiles as fast as it can, unless an argument is large.
         """
 
-    def call_moderate(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
+    def call_optimised(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         """Do as `call` does, with moderate optimisation, for longer work such as a series of picks from a shortlist."""
 
-    def call_heavy(self, fn: Callable[..., T], *arguments: object) -> T:
+    def call_fully_optimised(self, fn: Callable[..., T], *arguments: object) -> T:
         """Do as `call` does, with full optimisation, for work on a large fraction of the pool's rows."""
 
     def loop(self, is_running: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
@@ -174,15 +174,15 @@ class HeldPool:
         return self.phi is not None
 
     @property
-    def should_keep_features(self) -> bool:
+    def should_cache_features(self) -> bool:
         """Say whether the features are still to be computed, and are few enough to keep."""
         if self.keeps_features or is_identity(self.space.basis):
             return False
         return len(self) * self.space.m <= _KEPT_ENTRIES
 
-    def with_kept_features(self) -> "HeldPool":
+    def with_cached_features(self) -> "HeldPool":
         """Return the pool with its features computed once, if they are worth keeping."""
-        return replace(self, phi=self.map(_features, None)) if self.should_keep_features else self
+        return replace(self, phi=self.map(_features, None)) if self.should_cache_features else self
 
     def map(
         self, fn: Callable[..., T], shared: object, *per_row: object, row_size: int = 0, unchunked: bool = False
@@ -239,7 +239,7 @@ class HeldPool:
         return call_with_axes(fn, self.axes, *arguments, **options)
 
     # Inside one program there is no optimisation level to choose.
-    call_moderate = call_heavy = call
+    call_optimised = call_fully_optimised = call
 
     def loop(self, is_running: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
         return lax.while_loop(is_running, step, state)

@@ -81,7 +81,7 @@ class PoolDomain:
     eligible: EligibleRows
     k: int
     takes_missing: bool
-    code_bounds: np.ndarray
+    missing_code_bounds: np.ndarray
     _summary: PoolSummary
     _past_table: Any = None
 
@@ -137,7 +137,7 @@ class PoolDomain:
         # The caller may change the table before `best` is read, unless it is a JAX array.
         if past_table is not None and not isinstance(past_table, jax.Array):
             past_table = copy.deepcopy(rows_of(past_table, np.arange(len(runs[0]))))
-        return cls(table, schema, eligible, k, takes_missing, scan.code_bounds, scan.summary, past_table)
+        return cls(table, schema, eligible, k, takes_missing, scan.missing_code_bounds, scan.summary, past_table)
 
     @property
     def n_candidates(self) -> int:

@@ -44,7 +44,7 @@ class SpaceDomain:
     Attributes:
         rules: the Space's parameters and constraints.
         k: the number of picks.
-        takes_shares: whether the model is tuned on shares, as opposed to values and their logarithms.
+        model_takes_shares: whether the model is tuned on shares, as opposed to values and their logarithms.
         schema: the schema of the encoded runs. It has no column names.
         past: the past runs.
         pending: the pending runs.
@@ -53,13 +53,13 @@ class SpaceDomain:
     """
 
     def __init__(
-        self, space: Space, past: Table | None, pending: Table | None, k: int, seed: int, takes_shares: bool
+        self, space: Space, past: Table | None, pending: Table | None, k: int, seed: int, model_takes_shares: bool
     ) -> None:
         if k > MAX_RUNS:
             raise ValueError(f"Asked for {k:,} runs of a Space; the limit is {MAX_RUNS:,}. For more, pass a pool.")
         self.rules = space._rules
         self.k = k
-        self.takes_shares = takes_shares
+        self.model_takes_shares = model_takes_shares
         self.dtype = default_float()
         self.seed = seed
         # A categorical parameter has two more codes: for a level that the Space does not list, and for a run that lacks
@@ -100,7 +100,7 @@ class SpaceDomain:
 
     def encode(self, runs: np.ndarray) -> np.ndarray:
         """Return the runs in the form that the models are tuned on."""
-        if self.takes_shares:
+        if self.model_takes_shares:
             return as_shares(self.rules, runs).astype(self.dtype)
         return as_logs(self.rules, runs)
 
@@ -116,7 +116,7 @@ class SpaceDomain:
         else:
             sample = rng.permutation(self.rules.every_run)
         x = self.encode(np.resize(sample, (SPACE_SAMPLE_ROWS, sample.shape[1])))
-        if self.takes_shares and len(self.past):
+        if self.model_takes_shares and len(self.past):
             # Where a space was narrowed after the first runs, the model's scales must span those too.
             low, high = np.quantile(self.encode(self.past), [0.1, 0.9], axis=0)
             low, high = np.minimum(low, 0), np.maximum(high, 1)
@@ -143,9 +143,9 @@ class SpaceDomain:
             fitted = dataclasses.replace(fitted, x=values_of(fitted.x))
             if erased_column(past_values):
                 fitted = fitted.with_float64_model()
-            takes_logs = not self.takes_shares
+            model_takes_logs = not self.model_takes_shares
             fitted = fitted.with_input_transform(
-                lambda basis: reading_runs(basis, self.rules, self.takes_shares, takes_logs)
+                lambda basis: reading_runs(basis, self.rules, self.model_takes_shares, model_takes_logs)
             )
             if fitted.model._result_dtype:
                 with precision_for(fitted.model):
