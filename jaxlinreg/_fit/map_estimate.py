@@ -7,7 +7,7 @@ It minimises, by L-BFGS-B from one start or a few,
 A *point* holds the coordinates of a `DefaultKernelFamily`, and then the strength of the labels' warp divided by its
 prior standard deviation, so a point's prior is a standard normal. The kernel matrix K and the diagonal noise matrix D
 follow from the coordinates. y holds the warped and standardised labels, and the Jacobian is that of the map from the
-given labels to y [12]. There are n rows, d inputs, and t columns of labels, where t > 1 only for classes. A *width* is
+given labels to y. There are n rows, d inputs, and t columns of labels, where t > 1 only for classes. A *width* is
 a length scale.
 
 The data have been checked already, so only the marginal likelihood and its gradient are compiled. The priors and the

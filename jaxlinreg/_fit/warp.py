@@ -1,4 +1,4 @@
-"""An optimisation models a monotone warp of its labels, as in a warped Gaussian process [12].
+"""An optimisation models a monotone warp of its labels, as in Snelson, Rasmussen and Ghahramani (2004).
 
 A label's *share* u is its position in the labels' range, from 0 to 1. It becomes log(1 + (eᵇ − 1)u) / b, where b is the
 warp's *strength*. A positive strength stretches the low end of the range, a negative one stretches the high end, and 0

@@ -194,6 +194,7 @@ def run_program(
     shapes = tuple((getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves)
     cached = cached_program((call, shapes))
     effort = _compiler_effort(work, call.target)
+    # While the program is traced, its calls to users' code are recorded, so that later changes can be noticed.
     with watching(cached.watch):
         return _COMPILED[effort](call, cached, leaves)
 

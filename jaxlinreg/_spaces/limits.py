@@ -83,9 +83,10 @@ class LinearLimits:
 
     @functools.cached_property
     def sums(self) -> Sums:
-        """Return the equalities that have several terms, one half of each.
+        """Return the equalities that have several terms. Each is held as two opposite limits, and is listed once.
 
-        Those with the fewest terms come first, so that a + b = 1 is restored before a + b + c = 2.
+        A run that breaks them is adjusted to each in turn. Those with the fewest terms come first, so that a + b = 1
+        is dealt with before a + b + c = 2.
         """
         is_second_half = np.tril(self._are_opposite, -1).any(1)
         n_terms = np.count_nonzero(self.weights, axis=1)
@@ -147,7 +148,7 @@ class LinearLimits:
             if is_equality:
                 tolerance = max(allowed_excess, _EQUALITY_TOLERANCE)
             elif allowed_excess or is_rounded or all(parameters[column].count < math.inf for column in columns):
-                # Round numbers need only satisfy a limit in decimal arithmetic, in which 0.1 + 0.2 ≤ 0.3.
+                # Rounded or discrete values need only satisfy a limit in decimal arithmetic, in which 0.1 + 0.2 ≤ 0.3.
                 tolerance = max(allowed_excess, _SUM_ROUNDING)
             elif len(columns) <= 2:
                 tolerance = 0  # Two terms have the same sum in either order.

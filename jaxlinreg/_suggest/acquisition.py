@@ -61,8 +61,8 @@ class Acquisition:
         strategy: the names of the criterion and the shortlist.
         goal: the aims and the limits, in the units of the labels before any warp.
         fitted_outputs: a model for each output.
-        violation_models: by output, where several labels equal a limit's bound, a model that is positive where the
-            limit is violated.
+        violation_models: for each output whose labels pile up on a limit, as counts of zero do on a limit of zero,
+            a model that is positive where the limit is violated.
         failure_model: a model that is about 1 where runs fail and 0 elsewhere, if some failed and some did not.
         template: if y is a table, a belief that holds the outputs' names and its `lead`, the output with the most left
             to learn. `belief` fills in the models.
@@ -70,8 +70,9 @@ class Acquisition:
         callers_criterion: the criterion that the caller gave, if the picks go by that.
         callers_targets: the encoded rows that the caller wants to learn about, if any.
         sought_class: the position of a class whose rows are sought.
-        is_exact: whether the models are fit to report from, and not only to pick by.
-        takes_callers_inputs: whether the models take runs as the caller writes them.
+        is_exact: whether the models are the full ones. Those that only pick may have a floor under their noise, and
+            a covariance that rests on a sample of the labels.
+        takes_callers_inputs: whether the models take raw tables, and not encoded rows.
     """
 
     strategy: Strategy
@@ -101,14 +102,18 @@ class Acquisition:
 
     @property
     def learns_about_shortlist(self) -> bool:
-        """Say whether the criterion is I-optimal with the shortlist's own rows as its targets."""
+        """Say whether the criterion is I-optimal with the shortlist's own rows as its targets.
+
+        That serves "spread" (no labels yet), "learning", and "margin" (whose shortlist is the rows of least margin).
+        """
         return self.strategy.criterion in ("spread", "learning", "margin")
 
     @property
     def takes_every_row(self) -> bool:
-        """Say whether a pool must not be screened, since the criterion depends on all of it or the caller asked so.
+        """Say whether picks must be made among all the rows of a pool, and not among a shortlist of them.
 
-        The caller asks so by `learn_by=`. A criterion of the method `BOUNDS` scores each row alone, so it can screen.
+        That holds for the `LEARNING_CRITERIA`, which `learn_by=` names, and for a caller's criterion that does not
+        score each row alone, as those of the method `BOUNDS` do.
         """
         if self.strategy.criterion in LEARNING_CRITERIA:
             return True
@@ -136,10 +141,10 @@ class Acquisition:
         return self.map_models(near_x)
 
     def with_pessimistic_prior_mean(self) -> "Acquisition":
-        """Set the prior mean to the worst label, if expected improvement is searching a Space. Otherwise do nothing.
+        """Return a copy whose prior mean is the worst label, for expected improvement in a Space. Else return itself.
 
-        Most of a space is near its faces, and a model that expects an average label there spends its runs on the
-        corners [14].
+        It applies to the "local" model, the default in a Space. Most of a space is near its faces, and a model that
+        expects an average label there spends its runs on the corners (De Ath, Fieldsend and Everson, 2020).
         """
         if self.strategy.criterion != "improvement" or self.strategy.model != "local":
             return self
@@ -250,7 +255,7 @@ class Acquisition:
 
     @functools.cached_property
     def _expected_improvement(self) -> Criterion:
-        """Return the expected improvement [4] on the best predicted run, since a lucky label would mislead."""
+        """Return the expected improvement on the best predicted run, since a lucky label would mislead."""
         (output,) = self.goal.aims
         fitted, sign = self.fitted_outputs[output], self.goal.sign(output)
         if len(self.possible_incumbents):
@@ -265,7 +270,7 @@ class Acquisition:
 
     @functools.cached_property
     def _hypervolume(self) -> Criterion:
-        """Return the expected gain in hypervolume [7] beyond the Pareto front of the runs' predictions."""
+        """Return the expected gain in hypervolume beyond the Pareto front of the runs' predictions."""
         lead = 0 if self.template is None else self.template.lead
         aims: dict[int | str, str | float] = {}
         reached = []
@@ -283,7 +288,7 @@ class Acquisition:
 
 
 def _i_optimal(targets: Targets) -> Criterion:
-    """Return the criterion that scores the reduction in the targets' weighted mean variance [13]."""
+    """Return the criterion that scores the reduction in the targets' weighted mean variance (I-optimality)."""
     return IOptimal(targets.x, weights=targets.weights / targets.weights.max())
 
 

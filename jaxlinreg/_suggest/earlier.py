@@ -82,7 +82,7 @@ def _refuse_unknown_inputs(x: Table, name: str, input_names: Sequence[str]) -> N
 
 
 def _without_codes(labels: Labels, name: str) -> Labels:
-    """Return the labels with NaN for codes such as −999, and warn of them.
+    """Return the labels with NaN for missing-value codes such as −999, and warn of them.
 
     The usual warning is reworded, since its rows would be taken for rows of the caller's y.
     """
@@ -193,11 +193,12 @@ def _fit_joint_process(
         capacity=Capacity(n_factored=EARLIER_ROWS, max_calibration_rows=1),
         noise_floor=EARLIER_LEAST_NOISE,
     )
+    # Warnings about few or copied labels would seem to be about the caller's own runs, so they are dropped.
     with collecting(AssumptionWarning):
         tuned = fit_hyperparameters(settings, x, y, np.zeros(len(y)))
-        (prior,) = unconditioned_outputs([tuned], settings)
-    rows = prior.factored_rows
-    process = cast(Process, prior.conditioned_on(rows).belief)
+        (unconditioned,) = unconditioned_outputs([tuned], settings)
+    rows = unconditioned.factored_rows
+    process = cast(Process, unconditioned.conditioned_on(rows).belief)
     # These are the dual weights (K + noise)⁻¹ y, without their padding.
     dual = np.asarray(process._dual, float)[: len(rows)]
     return TaskMeans(tuned.model.kernel, as_leaf(padded_rows(x[rows])), as_leaf(padded_rows(dual, 0)), n_tasks)

@@ -44,20 +44,21 @@ class Hypervolume(Criterion):
     hit, the expectation is reduced where the prediction is uncertain. The directions follow Zhang and Golovin (2020).
     Rows are ranked by the score's logarithm.
 
-    Each pick joins the front, one standard deviation better than its prediction (or that much further from a number to
-    hit), so a batch spreads along the front. Make the criterion outside jit, and select with the same belief.
+    Each pick joins the front, so a batch spreads along it. A pick counts as one standard deviation better than its
+    prediction in an output to maximise or minimise, and as that much further away in one with a number to hit. Make
+    the criterion outside jit, and select with the same belief.
 
     Args:
         belief: the belief about the outputs.
         aims: for each output's position or name, "maximize", "minimize", or a number to hit.
-        reached: the outputs of the runs so far, in the order of `aims`, (runs, t). With noise, use their predictions.
+        reached: the outputs of the runs so far, in the order of `aims`, (runs, aims). With noise, use predictions.
         requiring: Requirements. The score is multiplied by the probability of satisfying them all.
         n_directions: the number of directions λ, which sets how finely the front is resolved.
         softness: a share of the front's extent that is added in quadrature to every standard deviation. Above zero, a
             large batch takes the rows nearest the front before those that are merely uncertain.
-        within_reach: for a search in large batches. The front shrinks as the best rows are taken. With several aims,
-            the reference point also moves at least halfway to the worst run, and a pick lowers every output's variance
-            nearby, not just the first output's. On a large pool it costs `select` a pass for each pick.
+        within_reach: whether the front shrinks as the best rows are taken, which suits large batches. With several
+            aims, the reference point also moves at least halfway to the worst run, and a pick lowers every output's
+            variance nearby, not just the first output's. On a large pool it costs `select` a pass for each pick.
     """
 
     # A belief for each aim. The first is None if that aim uses the mean and the variance in `Candidates`.
@@ -84,7 +85,7 @@ class Hypervolume(Criterion):
         if values.shape[1] != len(aims) or len(values) == 0 or not np.isfinite(values).all():
             raise ValueError(f"Expected finite values of shape (runs, {len(aims)}) in reached; got {values.shape}.")
         beliefs = [ConsultedBelief.of(belief, output, "an aim") for output in aims]
-        noise_deviations = np.array([float(output.view.model.beta) ** -0.5 for output in beliefs])
+        noise_deviations = np.array([float(consulted.view.model.beta) ** -0.5 for consulted in beliefs])
         n_directions = as_count(n_directions, "n_directions", 1)
         has_several_aims = len(aims) > 1
         front = Front.of(

@@ -16,8 +16,8 @@ def pareto_front(y: Table, aim: Aim, *, require: Limits | None = None) -> np.nda
     the first aim, from the best. With one aim they are those of the best runs.
 
     Args:
-        y: labels, as for `suggest`. A run is left out if it lacks the label of an aim or a constraint.
-        aim: "maximize", "minimize", a value to come near, or a dict of these by output, as for `suggest`.
+        y: labels, (n,) or (n, t), or a table. A run is left out if it lacks the label of an aim or a constraint.
+        aim: "maximize", "minimize", a value to come near, or a dict of these by output. "learn" ignores an output.
         require: the constraints, as a dict of each constrained output's (low, high) limits, as for `suggest`.
 
     >>> jlr.diagnostics.pareto_front([[1, 5], [2, 2], [3, 3], [0, 9]], "minimize").tolist()

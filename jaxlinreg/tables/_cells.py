@@ -230,7 +230,7 @@ def factorise(column: Column) -> tuple[list[str], np.ndarray]:
 
 
 def numbers_in(column: Column, label: str, name: str) -> np.ndarray:
-    """Return a numeric column, (n,), with NaN for a missing value. An error calls it column `label` of table `name`."""
+    """Return a numeric column, (n,), with NaN for a missing value. `label` is its heading, and `name` its table's."""
     cells = cells_of(column)
     # For speed, only the first 100 objects are searched for vectors.
     if cells.ndim > 1 or (cells.dtype == object and any(np.ndim(cell) for cell in cells[:100])):

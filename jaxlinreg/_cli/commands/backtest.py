@@ -74,7 +74,7 @@ def _choose_sizes(n_labelled: int, options: argparse.Namespace) -> tuple[int, in
 
 
 def _choose_criteria(options: argparse.Namespace, has_classes: bool) -> dict[str, "jlr.criteria.Criterion | str"]:
-    """Return the ways of picking to compare, by name. A string is an aim for `suggest`, as `select` would use it."""
+    """Return the ways of picking to compare, by name. Each is a criterion, or a string that is an aim of `suggest`."""
     criteria: dict[str, jlr.criteria.Criterion | str] = {}
     if options.criterion:
         criteria = {name: CRITERIA_BY_NAME[name]() for name in options.criterion}

@@ -1,7 +1,7 @@
 """Write tables of results, and pictures.
 
 Every cell is first made into text. Its type, `NumberText`, `DateText` or plain str, says how a spreadsheet should
-read it, so that a user's text stays text: it is neither run as a formula nor respelt as a number.
+read it. A user's text is never run as a formula, and in .xlsx, which has types, it is not respelt as a number.
 """
 
 import csv
@@ -138,6 +138,7 @@ def _copy_cell(table: Table, cell: Any, is_numeric_column: bool) -> str:
     if isinstance(cell, DateText):
         return cell
     number = table.plain_number(tidy(cell))
+    # An identifier such as 007 looks like a number, and stays text.
     if number is None or re.match(IDENTIFIER_START, number):
         return tidy(cell) if cell.startswith("'") else cell.strip()
     keeps_its_spelling = number in (repr(float(number)).removesuffix(".0"), f"{float(number):.15g}")
