@@ -12,8 +12,6 @@ import numpy as np
 
 from ._cells import spelling
 
-#: The code of a level that a Schema does not list, unless that level is a number that is its own code.
-UNSEEN = -1.0
 # Float32 holds every whole number up to this.
 _LARGEST_CODE = 2**24
 
@@ -51,6 +49,11 @@ def default_codes(levels: Sequence[str]) -> Sequence[float]:
     # The levels are numbers that are too large or too close for float32. An array may hold either those numbers or
     # their codes, so no code may equal one of the numbers.
     return np.setdiff1d(np.arange(2 * len(levels)), values)[: len(levels)].tolist()
+
+
+def unseen_code(codes: Sequence[float]) -> float:
+    """Return the code of a level that a column does not list: −1, or the next whole number below that is free."""
+    return float(np.setdiff1d(-np.arange(1, len(codes) + 2), codes).max())
 
 
 def sort_levels(levels: set[str]) -> list[str]:

@@ -38,7 +38,7 @@ from ._cells import (
     numbers_in,
     spelling,
 )
-from ._codes import UNSEEN, can_be_codes, default_codes, level_value, sort_levels
+from ._codes import can_be_codes, default_codes, level_value, sort_levels, unseen_code
 
 # A vector with more entries than this is an embedding.
 _LONGEST_SHORT_VECTOR = 8
@@ -57,7 +57,8 @@ class Schema:
     - Other numeric levels get the smallest whole numbers that equal none of the levels. So 0 and 20240101 get 1 and 2.
     - In a column with any text, a level's code is its position in the list. So "K" and "Na" get 0 and 1.
 
-    Any other unseen level, one that the schema does not list, gets −1. An array's columns are matched by position.
+    Any other unseen level, one that the schema does not list, gets −1, or a lower number if −1 is a level's code.
+    An array's columns are matched by position.
 
     Args:
         names: the d columns' names, or () if they have none.
@@ -275,16 +276,17 @@ class Schema:
                 levels.update(spellings)
 
     def _look_up_codes(self, column: int, spellings: Sequence[str]) -> np.ndarray:
-        """Return the code of each spelling, with NaN for a missing value and `UNSEEN` for an unseen level.
+        """Return the code of each spelling, with NaN for a missing value and `unseen_code` for an unseen level.
 
         If the column's levels are their own codes, an unseen number is its own code too.
         """
         code_of = dict(zip(self._levels_of(column), self._codes_of(column), strict=True))
         code_of |= {_respell_date(level): code for level, code in code_of.items() if re.fullmatch(_FULL_DATE, level)}
         code_of[""] = math.nan
+        unseen = unseen_code(self._codes_of(column))
         if self._codes_are_values(column):
-            return np.array([code_of.get(level, level_value(level, UNSEEN)) for level in spellings], float)
-        return np.array([code_of.get(level, UNSEEN) for level in spellings], float)
+            return np.array([code_of.get(level, level_value(level, unseen)) for level in spellings], float)
+        return np.array([code_of.get(level, unseen) for level in spellings], float)
 
     def _codes_are_values(self, column: int) -> bool:
         """Say whether a column holds numbers, or levels that are their own codes."""

@@ -158,3 +158,10 @@ def test_runs_are_found_despite_gaps_and_the_order_of_columns():
     pool = pd.DataFrame({"u": [1.0, np.nan, 3.0, 3.0], "v": [4.0, 5.0, 6.0, 6.0], "kind": list("aabc")})
     assert already_run(pool, pool[1:3][["kind", "v", "u"]]).tolist() == [False, True, True, False]
     assert already_run(pool[["u", "v"]].to_numpy(), [[1, 4], [np.nan, 9]]).tolist() == [True, False, False, False]
+
+
+def test_an_unseen_text_is_not_taken_for_the_level_minus_one():
+    schema = Schema.of({"setting": [-1, 0, 1]}, categorical=["setting"])
+    with pytest.warns(jlr.AssumptionWarning, match="high"):
+        known, unseen = np.asarray(schema.encode({"setting": ["-1", "high"]}))[:, 0]
+    assert known == -1 and unseen not in (-1, 0, 1)
