@@ -286,7 +286,7 @@ class _ProcessArrays(NamedTuple):
 
 
 class _LeftOutErrors(NamedTuple):
-    """For each label: its leave-one-out error, that error's variance, and the label's noise variance."""
+    """The leave-one-out error of each label, the variance of that error, and the variance of its noise."""
 
     errors: Array
     variances: Array
