@@ -14,7 +14,7 @@ from unittest import mock
 import jax
 
 from jaxlinreg._runtime import devices
-from jaxlinreg._runtime.target import Target, tracing_for
+from jaxlinreg._runtime.processor import Processor, tracing_for
 
 # Set by --data. docs/benchmarks.md says where each file comes from.
 data_folder = None
@@ -98,13 +98,13 @@ def memory_watched():
 def launches():
     """A list that gains the arguments of each program that the library launches, under the accelerator's plan."""
     calls = []
-    *for_a_cpu, compiled = devices._COMPILED
+    *for_a_cpu, compiled = devices._LAUNCHERS
 
     def noted(*arguments):
         calls.append(arguments)
         return compiled(*arguments)
 
-    with mock.patch.object(devices, "_COMPILED", [*for_a_cpu, noted]), tracing_for(Target.ACCELERATOR):
+    with mock.patch.object(devices, "_LAUNCHERS", [*for_a_cpu, noted]), tracing_for(Processor.ACCELERATOR):
         yield calls
 
 

@@ -49,7 +49,7 @@ def pytest_configure(config):
         jax.config.update("jax_num_cpu_devices", 4)
         jax.config.update("jax_include_full_tracebacks_in_locations", False)
         gc.set_threshold(200_000)
-        devices._COMPILED[1:3] = [functools.partial(_compiled, *devices._COMPILED[:2])] * 2
+        devices._LAUNCHERS[1:3] = [functools.partial(_compiled, *devices._LAUNCHERS[:2])] * 2
 
 
 @pytest.fixture(params=["float32", "float64"])

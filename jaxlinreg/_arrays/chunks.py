@@ -16,35 +16,37 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._runtime.devices import Axes, first_row_number, min_over_devices, sum_over_devices
+from .._runtime.processor import Processor, for_processor
 from .._runtime.status import NO_ROW
-from .._runtime.target import Target, for_target
 
 T = TypeVar("T")
 
 # A chunk has about this many entries. A CPU wants it to fit in cache, and an accelerator wants few launches.
-_CHUNK_ENTRIES = {Target.CPU: 2**19, Target.ACCELERATOR: 2**24}
+_CHUNK_ENTRIES = {Processor.CPU: 2**19, Processor.ACCELERATOR: 2**24}
 _MIN_ROWS = 256
-_MAX_MAPPED_ROWS = dict.fromkeys(Target, 2**17)
+_MAX_MAPPED_ROWS = dict.fromkeys(Processor, 2**17)
 # `fold_rows` takes fewer rows at once, so that the sums over a chunk's rows stay accurate in float32, and so that the
 # transposed chunk fits in cache.
-_MAX_FOLDED_ROWS = {Target.CPU: 2**11, Target.ACCELERATOR: 2**15}
+_MAX_FOLDED_ROWS = {Processor.CPU: 2**11, Processor.ACCELERATOR: 2**15}
 
 
-def _in_chunks(loop: Callable[[int, int], T], n: int, row_size: int, min_rows: int, max_rows: dict[Target, int]) -> T:
-    """Return loop(n_chunks, chunk_size), for equal chunks that cover n rows and suit the target processor.
+def _in_chunks(
+    loop: Callable[[int, int], T], n: int, row_size: int, min_rows: int, max_rows: dict[Processor, int]
+) -> T:
+    """Return loop(n_chunks, chunk_size), for equal chunks that cover n rows and suit the processor.
 
     The limit on a chunk's rows is clipped between `min_rows` and `max_rows`. The n rows are then shared evenly among
     the fewest chunks that this limit allows, so a chunk may have fewer than `min_rows`.
     """
 
-    def count_and_size(target: Target) -> tuple[int, int]:
-        allowed_rows = min(max(_CHUNK_ENTRIES[target] // row_size, min_rows), max_rows[target])
+    def count_and_size(processor: Processor) -> tuple[int, int]:
+        allowed_rows = min(max(_CHUNK_ENTRIES[processor] // row_size, min_rows), max_rows[processor])
         n_chunks = max(1, -(-n // allowed_rows))
         return n_chunks, -(-n // n_chunks)
 
-    if count_and_size(Target.CPU) == count_and_size(Target.ACCELERATOR):
-        return loop(*count_and_size(Target.CPU))
-    return for_target(lambda target: loop(*count_and_size(target)))
+    if count_and_size(Processor.CPU) == count_and_size(Processor.ACCELERATOR):
+        return loop(*count_and_size(Processor.CPU))
+    return for_processor(lambda processor: loop(*count_and_size(processor)))
 
 
 def _slice_rows(rows: Any, start: Array, size: int) -> Any:

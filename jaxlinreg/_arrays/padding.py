@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 from .._runtime.devices import is_sharded
+from .._runtime.processor import is_staging
 from .._runtime.pytree import replace
-from .._runtime.target import is_staging
 from .inputs import LabelledRows, padded_size
 
 T = TypeVar("T")

@@ -177,17 +177,21 @@ def rounding_floor(n_rows: int, dtype: np.dtype, margin: float = NOISE_OVER_ROUN
 
 
 def tune_output(
-    settings: ModelSettings, x: np.ndarray, labels: OutputLabels, rows: np.ndarray, is_exact: np.ndarray | None = None
+    settings: ModelSettings,
+    x: np.ndarray,
+    labels: OutputLabels,
+    rows: np.ndarray,
+    is_noiseless: np.ndarray | None = None,
 ) -> TunedModel:
     """Tune a model of one output's labels at the positions `rows`.
 
-    Labels that `is_exact`, (n,), marks are tuned on as usual, but are given almost no noise for conditioning.
+    Labels that `is_noiseless`, (n,), marks are tuned on as usual, but are given almost no noise for conditioning.
     """
     settings = dataclasses.replace(settings, has_known_noise=bool(labels.has_known_noise[rows].all()))
     tuned = fit_hyperparameters(settings, x[rows], labels.columns[rows], labels.known_noise[rows], labels.classes)
-    if is_exact is None:
+    if is_noiseless is None:
         return tuned
-    return dataclasses.replace(tuned, noise_shares=np.where(is_exact[rows], EXACT_NOISE_SHARE, 1))
+    return dataclasses.replace(tuned, noise_shares=np.where(is_noiseless[rows], EXACT_NOISE_SHARE, 1))
 
 
 def fit_hyperparameters(

@@ -22,8 +22,8 @@ from .._components.component import Component
 from .._components.rounding import PROBED_ROWS, column_name, is_rounded_in_float32
 from .._runtime.errors import REMOVE_OFFSET, USE_FLOAT64, NumericalError
 from .._runtime.float64 import in_float64, lacks_float64
+from .._runtime.processor import default_device, is_staging
 from .._runtime.pytree import Extensible
-from .._runtime.target import default_device, is_staging
 from .._runtime.types import ArrayLike, Table
 from ..tables._cells import cells_of, has_names, input_columns, is_table
 

@@ -15,7 +15,7 @@ from .._arrays.inputs import LabelledRows
 from .._arrays.padding import pad_labelled_rows
 from .._runtime.devices import on_host
 from .._runtime.errors import NumericalError, PrecisionWarning, collecting
-from .._runtime.target import is_staging
+from .._runtime.processor import is_staging
 from .beliefs import SingleBelief
 from .prediction import predict
 from .process.function_space import FunctionSpace

@@ -4,8 +4,7 @@ The *factor* of a positive definite m × m matrix, such as an inverse covariance
 upper-triangular R for which RᵀR is that matrix. To *whiten* a row φ is to compute φR⁻¹.
 
 By default GPUs round the operands of `@` to TF32, and TPUs to bfloat16. *Full precision* means without that rounding,
-so the library uses `dot` and `crossprod` in place of `@`. The *target* is the kind of processor that code is traced
-for.
+so the library uses `dot` and `crossprod` in place of `@`.
 """
 
 import functools
@@ -16,8 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._runtime.processor import Processor, for_processor
 from .._runtime.status import MAX_RELATIVE_ERROR, Fault, Status
-from .._runtime.target import Target, for_target
 
 # Up to this many columns, `inner_products` writes its sum out.
 _FEW_COLUMNS = 16
@@ -33,14 +32,16 @@ _INVERSE_ITERATIONS = 3
 
 
 def _at_full_precision(product: Callable[[lax.Precision], Array], is_large_with_vector: bool) -> Array:
-    """Return product(precision), with a precision that rounds neither operand on the target processor.
+    """Return product(precision), with a precision that rounds neither operand on the processor.
 
     A CPU never rounds the operands. But from JAX 0.12 on, `Precision.HIGHEST` makes its product of a large matrix with
     a vector twenty times slower, so that case takes the default.
     """
     if not is_large_with_vector:
         return product(lax.Precision.HIGHEST)
-    return for_target(lambda target: product(lax.Precision.DEFAULT if target is Target.CPU else lax.Precision.HIGHEST))
+    return for_processor(
+        lambda processor: product(lax.Precision.DEFAULT if processor is Processor.CPU else lax.Precision.HIGHEST)
+    )
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -69,12 +70,12 @@ def contiguous_columns(rows: Array) -> list[Array]:
     forces a copy.
     """
 
-    def transposed(target: Target) -> Array:
-        if target is Target.CPU and rows.shape[1] > 1:
+    def transposed(processor: Processor) -> Array:
+        if processor is Processor.CPU and rows.shape[1] > 1:
             return dot(jnp.eye(rows.shape[1], dtype=rows.dtype), rows.T)
         return rows.T
 
-    return list(for_target(transposed))
+    return list(for_processor(transposed))
 
 
 @jax.custom_jvp
@@ -110,7 +111,7 @@ def _times_upper_in_blocks(rows: Array, upper: Array, combine: Callable[[list[Ar
     if m < _MIN_COLUMNS_TO_SPLIT or len(rows) * m < _MIN_ENTRIES_TO_SPLIT:
         return in_blocks(1)
     n_blocks_on_cpu = min(max(m // _BLOCK_COLUMNS, 2), _MAX_BLOCKS)
-    return for_target(lambda target: in_blocks(n_blocks_on_cpu if target is Target.CPU else 1))
+    return for_processor(lambda processor: in_blocks(n_blocks_on_cpu if processor is Processor.CPU else 1))
 
 
 def times_upper(rows: Array, upper: Array) -> Array:
@@ -206,14 +207,14 @@ def add_row(factor: Array, whitened: Array, weight: Array) -> Array:
         tail_sum += z * row
         return tail_sum, row_scale * row + tail_scale * tail_sum
 
-    def updated_factor(target: Target) -> Array:
-        if target is Target.CPU:  # A loop over the rows is five times faster there.
+    def updated_factor(processor: Processor) -> Array:
+        if processor is Processor.CPU:  # A loop over the rows is five times faster there.
             terms = factor, whitened, row_scales, tail_scales
             return lax.scan(next_row_up, jnp.zeros_like(whitened), terms, reverse=True)[1]
         tail_sums = lax.cumsum(whitened[:, None] * factor, axis=0, reverse=True)
         return row_scales[:, None] * factor + tail_scales[:, None] * tail_sums
 
-    return for_target(updated_factor)
+    return for_processor(updated_factor)
 
 
 def _column_lengths(matrix: Array) -> Array:

@@ -18,8 +18,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._runtime.processor import Processor, for_processor
 from .._runtime.status import MAX_RELATIVE_ERROR, Fault, Status
-from .._runtime.target import Target, for_target
 from .algebra import (
     back_substitute,
     cholesky,
@@ -51,7 +51,9 @@ def gram(weighted: Array, rows: Array) -> Array:
     half = rows.shape[1] // 2
     # The barrier makes the transpose a separate copy, which lets the CPU use its fastest product. XLA fuses the
     # caller's multiplication by the weights into that copy.
-    columns = for_target(lambda target: lax.optimization_barrier(weighted.T) if target is Target.CPU else weighted.T)
+    columns = for_processor(
+        lambda processor: lax.optimization_barrier(weighted.T) if processor is Processor.CPU else weighted.T
+    )
     top = dot(columns[:half], rows)
     bottom_right = dot(columns[half:], rows[:, half:])
     return jnp.concatenate([top, jnp.concatenate([top[:, half:].T, bottom_right], axis=1)])

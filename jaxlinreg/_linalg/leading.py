@@ -13,7 +13,7 @@ from typing import TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._runtime.target import Target, for_target
+from .._runtime.processor import Processor, for_processor
 
 T = TypeVar("T")
 
@@ -53,7 +53,9 @@ def on_leading(fn: Callable[[int], T], size: int, count: Array) -> T:
         return fn(size)
     branches = [functools.partial(fn, min(stop, size)) for stop in range(step, size + step, step)]
     # An accelerator would wait longer for the choice than for the whole product.
-    return for_target(lambda target: lax.switch((count - 1) // step, branches) if target is Target.CPU else fn(size))
+    return for_processor(
+        lambda processor: lax.switch((count - 1) // step, branches) if processor is Processor.CPU else fn(size)
+    )
 
 
 def resize_factor(factor: Array, size: int) -> Array:

@@ -24,7 +24,7 @@ from .._arrays.padding import padded_rows
 from .._arrays.passes import prefetched
 from .._arrays.sources import Source
 from .._runtime.devices import Axes, first_row_number, run_program, sum_over_devices
-from .._runtime.target import Target, target_of
+from .._runtime.processor import Processor, processor_of
 from .._runtime.types import Numbers
 
 Values = TypeVar("Values")
@@ -109,7 +109,7 @@ def _read_block(source: Source, block: slice, mask: np.ndarray) -> np.ndarray:
 
 def is_on_an_accelerator(values: Numbers) -> bool:
     """Say whether values are on an accelerator, and so are best sorted there. On a CPU, NumPy sorts far faster."""
-    return isinstance(values, jax.Array) and target_of(values) is Target.ACCELERATOR
+    return isinstance(values, jax.Array) and processor_of(values) is Processor.ACCELERATOR
 
 
 def sub_pool(source: Source, positions: np.ndarray) -> tuple[Source, np.ndarray]:

@@ -20,8 +20,8 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from .float64 import move_off_tpu
+from .processor import Processor, is_staging, processor_of, tracing_for
 from .program_cache import CachedProgram, cached_program
-from .target import Target, is_staging, target_of, tracing_for
 from .usercode import watching
 
 T = TypeVar("T")
@@ -139,7 +139,7 @@ class _StaticCall(NamedTuple):
         per_row: whether it returns a pair whose first part has one entry per row.
         mesh: the devices that the arrays lie on, or None.
         axes: the mesh axes that split the rows.
-        target: the kind of processor to trace for, or None if that is not known yet.
+        processor: the kind of processor to trace for, or None if that is not known yet.
         structure: the tree structure of the pair of `run_program`'s arguments `shared` and `rows`.
     """
 
@@ -148,7 +148,7 @@ class _StaticCall(NamedTuple):
     per_row: bool
     mesh: Mesh | AbstractMesh | None
     axes: Axes
-    target: Target | None
+    processor: Processor | None
     structure: Any
 
 
@@ -190,18 +190,18 @@ def run_program(
     n_row_leaves = len(jax.tree.leaves(rows))
     first_row_leaf = leaves[-n_row_leaves] if n_row_leaves else None
     mesh, axes = _mesh_and_axes(leaves, first_row_leaf)
-    call = _StaticCall(program, tuple(options.items()), per_row, mesh, axes, target_of(leaves), structure)
+    call = _StaticCall(program, tuple(options.items()), per_row, mesh, axes, processor_of(leaves), structure)
     shapes = tuple((getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves)
     cached = cached_program((call, shapes))
-    effort = _compiler_effort(work, call.target)
+    effort = _compiler_effort(work, call.processor)
     # While the program is traced, its calls to users' code are recorded, so that later changes can be noticed.
     with watching(cached.watch):
-        return _COMPILED[effort](call, cached, leaves)
+        return _LAUNCHERS[effort](call, cached, leaves)
 
 
-def _compiler_effort(work: float, target: Target | None) -> int:
+def _compiler_effort(work: float, processor: Processor | None) -> int:
     """Return the position in `_COMPILER_OPTIONS` that suits a call of this many operations."""
-    if is_staging() or target is not Target.CPU:
+    if is_staging() or processor is not Processor.CPU:
         return _DEFAULT_EFFORT
     return sum(work > limit for limit in _WORK_LIMITS)
 
@@ -215,7 +215,7 @@ def _launch(effort: int, call: _StaticCall, cached: CachedProgram, leaves: list[
 
 
 # There is a launcher for each effort. Tests and benchmarks swap them, to watch the launches or to optimise less.
-_COMPILED = [functools.partial(_launch, effort) for effort in range(len(_COMPILER_OPTIONS))]
+_LAUNCHERS = [functools.partial(_launch, effort) for effort in range(len(_COMPILER_OPTIONS))]
 
 
 def _on_devices(call: _StaticCall, leaves: list[Any]) -> Any:
@@ -223,7 +223,7 @@ def _on_devices(call: _StaticCall, leaves: list[Any]) -> Any:
     shared, rows = jax.tree.unflatten(call.structure, leaves)
 
     def on_one_device(shared: tuple[object, ...], rows: tuple[object, ...]) -> object:
-        with tracing_for(call.target):
+        with tracing_for(call.processor):
             return call_with_axes(call.program, call.axes, *shared, *rows, **dict(call.options))
 
     mesh = call.mesh

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from .target import default_device, is_staging, platform_of
+from .processor import default_device, is_staging, platform_of
 
 T = TypeVar("T")
 

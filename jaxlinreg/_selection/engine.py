@@ -4,7 +4,7 @@ Before the method, the engine prepares the criterion and the belief, and checks 
 it, the engine checks the scores and packs the result. None of this depends on where the pool is, or on the method.
 
 A *job* is the caller's checked request, without the pool. A *problem* is a job that is prepared and bound to a pool. A
-*plan* holds the block and shortlist sizes for one kind of processor, which `Target` names. A job's *views* are its
+*plan* holds the block and shortlist sizes for one kind of processor, which `Processor` names. A job's *views* are its
 beliefs, one for each output, behind an interface that is the same for a basis and for a kernel.
 
 `rows` is a `RowAttributes`: the rows' indices, costs, noise scales and groups, without their inputs. A row's *noise
@@ -25,9 +25,9 @@ from .._inference.precision import result_dtype
 from .._linalg.algebra import epsilon
 from .._linalg.root import zero_after
 from .._runtime.devices import Axes, max_over_devices, sum_over_devices
+from .._runtime.processor import Processor, for_processor
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
-from .._runtime.target import Target, for_target
 from ..criteria import Criterion
 from ..criteria._core import GreedyMethod, details_of, per_cost, prepared_for
 from ..criteria._limits import chance_weights
@@ -154,10 +154,10 @@ def selection_of(problem: PoolProblem, takes_whole_pool: bool = False) -> tuple[
     if not job.makes_picks:
         return pool.call(_finish_selection, job.limits, Picks.empty(job.limits, pool.space.dtype), problem.status)
 
-    def select_on(processor: Target) -> tuple[Picks, Status]:
+    def select_on(processor: Processor) -> tuple[Picks, Status]:
         return job.method.select(problem, dataclasses.replace(PLANS[processor], takes_whole_pool=takes_whole_pool))
 
-    picks, status = for_target(select_on)
+    picks, status = for_processor(select_on)
     status = _check_underflow(problem, picks, status)
     return pool.call(_finish_selection, job.limits, picks, status)
 

@@ -23,9 +23,9 @@ from jax import Array, lax
 
 from .._linalg.root import write_rows, zero_after
 from .._runtime.devices import Axes, min_over_devices
+from .._runtime.processor import Processor, for_processor
 from .._runtime.pytree import pytree, replace, static
 from .._runtime.status import NO_ROW, Fault, Status
-from .._runtime.target import Target, for_target
 from .plan import SPARE_ROWS
 
 T = TypeVar("T")
@@ -38,8 +38,8 @@ def rows_at(per_row: T, positions: Array | tuple[EllipsisType, None]) -> T:
 
 def _search_sorted(sorted_values: Array, values: Array) -> Array:
     """Return each value's insertion point in `sorted_values`. A GPU unrolls the search, to save kernel launches."""
-    methods = {Target.CPU: "scan", Target.ACCELERATOR: "scan_unrolled"}
-    return for_target(lambda target: jnp.searchsorted(sorted_values, values, method=methods[target]))
+    methods = {Processor.CPU: "scan", Processor.ACCELERATOR: "scan_unrolled"}
+    return for_processor(lambda processor: jnp.searchsorted(sorted_values, values, method=methods[processor]))
 
 
 @pytree

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._linalg.algebra import dot
-from .._runtime.target import Target
+from .._runtime.processor import Processor
 
 T = TypeVar("T")
 
@@ -129,7 +129,7 @@ class BlockPlan:
 
 
 PLANS = {
-    Target.CPU: BlockPlan(
+    Processor.CPU: BlockPlan(
         has_counted_loops=False,
         block_size=32,
         innermost_entries=2**17,
@@ -137,7 +137,7 @@ PLANS = {
         product_sizes=(24, 48, 64, 96, 128),
         proposing_share=0.025,
     ),
-    Target.ACCELERATOR: BlockPlan(
+    Processor.ACCELERATOR: BlockPlan(
         has_counted_loops=True,
         block_size=16,
         innermost_entries=2**23,

@@ -26,9 +26,9 @@ from .._linalg.algebra import squared_norms
 from .._region import SPREAD_POINTS, Region, as_region
 from .._runtime.devices import MODERATE_WORK, run_program
 from .._runtime.no_derivative import without_derivative
+from .._runtime.processor import is_staging
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import Fault, Status
-from .._runtime.target import is_staging
 from .._runtime.types import ArrayLike
 from ..criteria._core import CriterionLike
 from .engine import prepare, selection_of

@@ -26,9 +26,9 @@ from .._inference.precision import refuse_float32_inputs
 from .._inference.view import BeliefView
 from .._runtime.devices import is_sharded
 from .._runtime.errors import AssumptionWarning, warn
+from .._runtime.processor import is_staging
 from .._runtime.pytree import pytree, replace
 from .._runtime.status import QUOTA, TOO_FEW_ROWS, Status
-from .._runtime.target import is_staging
 from .._runtime.types import ArrayLike, Table
 from ..basis import Matern
 from ..criteria import AOptimal, Constrained, Criterion, DOptimal, Feasibility, IOptimal, Variance

@@ -30,10 +30,10 @@ from .._inference.beliefs import Belief, component_of
 from .._inference.precision import in_belief_precision
 from .._runtime.devices import PASS_WEIGHT, Axes, is_sharded, row_numbers, run_program
 from .._runtime.no_derivative import without_derivative
+from .._runtime.processor import is_staging, processor_of, tracing_for
 from .._runtime.progress import StreamCounter, stage, tick
 from .._runtime.pytree import replace
 from .._runtime.status import Status
-from .._runtime.target import is_staging, target_of, tracing_for
 from .._runtime.types import ArrayLike, Table
 from ..criteria import Variance
 from ..criteria._core import CriterionLike
@@ -238,7 +238,7 @@ def _run_on_host(
 
     `example_rows` have the shape and type of the pool's rows. `n_real` counts the rows before any padding.
     """
-    with tracing_for(target_of((job, example_rows))), stage("Picking", job.n_wanted):
+    with tracing_for(processor_of((job, example_rows))), stage("Picking", job.n_wanted):
         tick(0)
         prepared = run_program(prepare, (job, example_rows), (), work=0)
         # NumPy makes these arrays, since jax.numpy would compile a program for each.

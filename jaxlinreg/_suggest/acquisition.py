@@ -70,8 +70,8 @@ class Acquisition:
         callers_criterion: the criterion that the caller gave, if the picks go by that.
         callers_targets: the encoded rows that the caller wants to learn about, if any.
         sought_class: the position of a class whose rows are sought.
-        is_exact: whether the models are the full ones. Those that only pick may have a floor under their noise, and
-            a covariance that rests on a sample of the labels.
+        has_full_models: whether the models are the full ones. Those that only pick may have a floor under their noise,
+            and a covariance that rests on a sample of the labels.
         takes_callers_inputs: whether the models take raw tables, and not encoded rows.
     """
 
@@ -85,7 +85,7 @@ class Acquisition:
     callers_criterion: Criterion | None
     callers_targets: np.ndarray | None
     sought_class: int | None
-    is_exact: bool
+    has_full_models: bool
     takes_callers_inputs: bool = False
 
     @property

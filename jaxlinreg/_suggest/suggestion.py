@@ -136,7 +136,7 @@ class Report:
     @functools.cached_property
     def _exact(self) -> Acquisition:
         """Return the exact models. They are conditioned now, unless they made the picks."""
-        if self.picking_acquisition.is_exact:
+        if self.picking_acquisition.has_full_models:
             return self.picking_acquisition
         return build_exact_acquisition(self.problem, self.picking_acquisition.strategy, self.surrogates)
 

@@ -138,8 +138,8 @@ def _tune_for_output(
     elif not _may_seek_extremes(problem):
         rows = without_slips(x, labels, rows, settings.preprocessing.schema.categories)
     # The marginal likelihood might take an outstanding label for noise, so the model is made to pass through it.
-    is_exact = is_outstanding & ~labels.has_known_noise & (output in goal.aims)
-    model = tune_output(output_settings, x, labels, rows, is_exact)
+    is_noiseless = is_outstanding & ~labels.has_known_noise & (output in goal.aims)
+    model = tune_output(output_settings, x, labels, rows, is_noiseless)
     violation_model = None
     if output in goal.limits:
         violation_model = _tune_violation_model(settings, x[rows], labels.columns[rows, 0], goal.limits[output])

@@ -212,7 +212,7 @@ def test_on_a_tpu_the_float64_work_is_done_on_the_cpu(has_float64, monkeypatch):
 
         return lambda *arguments: launch(*arguments) if devices.is_staging() else launched(*arguments)
 
-    monkeypatch.setattr(devices, "_COMPILED", list(map(noting, devices._COMPILED)))
+    monkeypatch.setattr(devices, "_LAUNCHERS", list(map(noting, devices._LAUNCHERS)))
     with jax.default_device(tpu), jax.enable_x64(has_float64):
         pool = jax.device_put(np.float32(ASKED_UNIT), tpu)
         belief = jlr.fit(UNIT, Y + 1e7, pool=pool)

@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 
 import jaxlinreg as jlr
 from benchmarks import workloads
-from jaxlinreg._runtime.target import Target, tracing_for
+from jaxlinreg._runtime.processor import Processor, tracing_for
 from jaxlinreg._selection.plan import PLANS
 from jaxlinreg.basis import RBF, Identity
 from jaxlinreg.criteria import AOptimal, Coverage, IOptimal, Variance
@@ -21,11 +21,11 @@ from ..reference import assert_greedy
 MODEL = jlr.Model(Identity(), alpha=1.0, beta=100.0)
 
 
-@pytest.fixture(params=Target, ids=lambda target: target.name.lower(), autouse=True)
+@pytest.fixture(params=Processor, ids=lambda processor: processor.name.lower(), autouse=True)
 def plan(request, monkeypatch):
     # A shorter shortlist, so that pools of a test's size have rows outside it.
-    smaller = dataclasses.replace(PLANS[Target.ACCELERATOR], innermost_entries=2**18)
-    monkeypatch.setitem(PLANS, Target.ACCELERATOR, smaller)
+    smaller = dataclasses.replace(PLANS[Processor.ACCELERATOR], innermost_entries=2**18)
+    monkeypatch.setitem(PLANS, Processor.ACCELERATOR, smaller)
     with tracing_for(request.param):
         yield
 

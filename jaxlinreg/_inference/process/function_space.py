@@ -24,9 +24,9 @@ from ..._linalg.root import write_rows
 from ..._linalg.solve import count_observations, load_chunk, mark_unusable_rows
 from ..._linalg.tiles import TILE
 from ..._runtime.devices import MODERATE_WORK, Axes, all_gather, run_program
+from ..._runtime.processor import is_staging
 from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Fault, Status
-from ..._runtime.target import is_staging
 from ..._runtime.types import as_leaf
 from ..model import Model, prior_over_weights
 from ..precision import KeepsPrecision

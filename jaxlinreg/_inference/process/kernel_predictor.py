@@ -23,9 +23,9 @@ from ..._arrays.chunks import fold_rows
 from ..._components.component import nan_at_bad_rows
 from ..._linalg.algebra import dot
 from ..._linalg.leading import count_used
+from ..._runtime.processor import is_staging
 from ..._runtime.pytree import pytree, replace, static
 from ..._runtime.status import Fault, Status
-from ..._runtime.target import is_staging
 from ...kernels._core import Embedded, PreparedKernel
 from ..model import Model
 from ..predictor import Prediction, prediction_of

@@ -21,9 +21,9 @@ from ..._linalg.implicit import at_optimum
 from ..._runtime.devices import Axes, max_over_devices, run_program, sum_over_devices
 from ..._runtime.errors import USE_FLOAT64, AssumptionWarning, ConvergenceWarning, PrecisionWarning, warn
 from ..._runtime.no_derivative import without_derivative
+from ..._runtime.processor import is_staging
 from ..._runtime.pytree import pytree
 from ..._runtime.status import Fault, Status
-from ..._runtime.target import is_staging
 from ..._runtime.types import ArrayLike, Table
 from ..._runtime.usercode import as_traceable
 from ...basis._core import Basis

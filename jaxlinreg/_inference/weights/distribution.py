@@ -19,9 +19,9 @@ from ..._arrays.inputs import broadcast_to_length, working_dtype
 from ..._linalg.algebra import invert_factor
 from ..._linalg.root import MANY_FEATURES, DenseRoot, LowRankRoot, Root, factor_of_rows
 from ..._linalg.solve import Featurize, Penalty
+from ..._runtime.processor import is_staging
 from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Fault, Status
-from ..._runtime.target import is_staging
 from ...basis._core import Basis, count_features, features_flagging_bad_rows, prepare_basis
 from ...gaussian import _checked_cholesky
 from ..model import Model

@@ -17,9 +17,9 @@ from ..._arrays.padding import padded
 from ..._inference.weights.weight_space import WeightSpace
 from ..._linalg.root import MANY_FEATURES
 from ..._runtime.devices import PASS_WEIGHT
+from ..._runtime.processor import Processor, processor_of
 from ..._runtime.pytree import replace
 from ..._runtime.status import Status
-from ..._runtime.target import Target, target_of
 from ...basis import Concat, Identity
 from ...basis._core import count_features, prepare_basis
 from ...kernels._core import PreparedKernel
@@ -100,7 +100,7 @@ class _KernelRepresentation:
         if len(x) > DENSE_ROWS:
             return False
         # On a CPU, many picks get a compiled function of their own, which is not compiled again as labels are added.
-        return job.method.makes_few_picks(job) or target_of((job, x)) is Target.ACCELERATOR
+        return job.method.makes_few_picks(job) or processor_of((job, x)) is Processor.ACCELERATOR
 
     def capacity_for(self, n_picks: int, n_rows: int) -> int:
         # A few picks from a small pool take a cheaper path, which a larger capacity would rule out.

@@ -29,9 +29,9 @@ from ..._inference.process.function_space import FunctionSpace
 from ..._linalg.algebra import dot, epsilon
 from ..._linalg.root import write_rows
 from ..._runtime.devices import Axes, all_gather, first_row_number, is_sharded
+from ..._runtime.processor import is_staging
 from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Fault, Status
-from ..._runtime.target import is_staging
 from ...criteria import Candidates, Criterion
 from ..beliefs.covariance import CovarianceDowndates, DenseCovariance, dense_covariance
 from ..beliefs.process import ProcessMoments

@@ -14,8 +14,8 @@ from jax import Array, lax
 from ..._components.component import nan_at_bad_rows
 from ..._inference.process.kernel_predictor import replace_unsound_rows
 from ..._linalg.algebra import dot, squared_norms
+from ..._runtime.processor import Processor, for_processor
 from ..._runtime.pytree import pytree, static
-from ..._runtime.target import Target, for_target
 from ...basis._core import Basis, features_flagging_bad_rows
 from ...basis._factored import Factored
 from ...kernels._core import PreparedKernel
@@ -78,12 +78,12 @@ class FeatureSpace:
         if phi.shape[1] <= _FEW_FEATURES:
             return _distances_by_differences(phi, centres)
 
-        def on_target(target: Target) -> Array:
-            if target is Target.CPU:
+        def on_processor(processor: Processor) -> Array:
+            if processor is Processor.CPU:
                 return _distances_by_product(phi, centres, origin, from_origin)
             return _distances_by_differences(phi, centres)
 
-        return for_target(on_target)
+        return for_processor(on_processor)
 
 
 def _distances_by_differences(phi: Array, centres: Array) -> Array:

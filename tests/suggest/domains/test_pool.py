@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxlinreg as jlr
-from jaxlinreg._runtime.target import Target, tracing_for
+from jaxlinreg._runtime.processor import Processor, tracing_for
 from jaxlinreg._suggest.domains.pool import PoolDomain
 
 from ...problems import FREE, POOL, Y, suggested
@@ -170,7 +170,7 @@ def test_an_accelerator_finds_the_copies_and_the_best_rows_that_the_host_does(n_
     everything, all_but_one = np.ones(600, bool), np.arange(600) > 0
     jobs = [(rows, everything, X), (rows, everything, rows[5:7]), (with_a_copy, everything, X)]
     jobs += [(with_a_copy, all_but_one, np.tile(X, (2, 1))), (rows, all_but_one, rows[:1])]
-    with tracing_for(Target.ACCELERATOR):
+    with tracing_for(Processor.ACCELERATOR):
         pools = [
             PoolDomain.of(jax.device_put(pool, by_rows), jlr.tables.Schema.of(pool), 5, 0, mask=mask, runs=[done])
             for pool, mask, done in jobs

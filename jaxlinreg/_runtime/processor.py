@@ -1,4 +1,4 @@
-"""Find the *target*, which is the kind of processor that a compiled function (a *program*) is traced for.
+"""Find the kind of processor that a compiled function (a *program*) is traced for.
 
 A CPU and an accelerator want different chunk sizes and loops. The machine's default back end does not say which will
 run a program: its arrays may be committed to another device, or the caller may lower it for another platform.
@@ -18,27 +18,27 @@ from jax.extend.core import get_opaque_trace_state
 T = TypeVar("T")
 
 
-class Target(enum.Enum):
+class Processor(enum.Enum):
     """The kind of processor that will run a program. An accelerator is a GPU or a TPU."""
 
     CPU = enum.auto()
     ACCELERATOR = enum.auto()
 
 
-_current_target: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
+_current_processor: contextvars.ContextVar[Processor | None] = contextvars.ContextVar("processor", default=None)
 
 
 @contextlib.contextmanager
-def tracing_for(target: Target | None) -> Iterator[None]:
-    """Trace code for this target within the block, whichever processor will run it.
+def tracing_for(processor: Processor | None) -> Iterator[None]:
+    """Trace code for this processor within the block, whichever processor will run it.
 
-    Tests use this to run an accelerator's code on a CPU. None means that the target is not known yet.
+    Tests use this to run an accelerator's code on a CPU. None means that the processor is not known yet.
     """
-    token = _current_target.set(target)
+    token = _current_processor.set(processor)
     try:
         yield
     finally:
-        _current_target.reset(token)
+        _current_processor.reset(token)
 
 
 # This module may first be imported inside a JAX transformation. `eval_context` gives the top level even then.
@@ -65,30 +65,30 @@ def platform_of(device: object) -> object:
     return getattr(device, "platform", device)
 
 
-def target_of(arguments: object) -> Target | None:
-    """Return the target that `tracing_for` has set, or else the one on which a call with these arguments will run.
+def processor_of(arguments: object) -> Processor | None:
+    """Return the processor that `tracing_for` has set, or else the one on which a call with these arguments will run.
 
     The latter is None inside a JAX transformation, where the platform is not known until lowering.
     """
-    if (target := _current_target.get()) is not None:
-        return target
+    if (processor := _current_processor.get()) is not None:
+        return processor
     arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
     if is_staging():
         return None
     committed = next((array for array in arrays if array.committed), None)
     device = default_device() if committed is None else next(iter(committed.devices()))
-    return Target.CPU if platform_of(device) == "cpu" else Target.ACCELERATOR
+    return Processor.CPU if platform_of(device) == "cpu" else Processor.ACCELERATOR
 
 
-def for_target(fn: Callable[[Target], T]) -> T:
-    """Return fn(target). Where the target is not known yet, fn is traced for both, and lowering keeps one."""
-    if (target := _current_target.get()) is not None:
-        return fn(target)
+def for_processor(fn: Callable[[Processor], T]) -> T:
+    """Return fn(processor). Where the processor is not known yet, fn is traced for both, and lowering keeps one."""
+    if (processor := _current_processor.get()) is not None:
+        return fn(processor)
 
-    def traced(target: Target) -> T:
-        with tracing_for(target):
-            return fn(target)
+    def traced(processor: Processor) -> T:
+        with tracing_for(processor):
+            return fn(processor)
 
     return lax.platform_dependent(
-        cpu=functools.partial(traced, Target.CPU), default=functools.partial(traced, Target.ACCELERATOR)
+        cpu=functools.partial(traced, Processor.CPU), default=functools.partial(traced, Processor.ACCELERATOR)
     )
