@@ -1,4 +1,4 @@
-"""Finding the best rows: the three search criteria, costs and budgets, and propose."""
+"""Finding the best rows: the three search criteria, costs and budgets."""
 
 import jax
 import jax.numpy as jnp
@@ -6,16 +6,14 @@ import numpy as np
 import pytest
 
 import jaxlinreg as jlr
-from jaxlinreg.basis import RBF, Identity, Polynomial
+from jaxlinreg.basis import Identity, Polynomial
 from jaxlinreg.criteria import (
     AOptimal,
     Coverage,
     DOptimal,
     ExpectedImprovement,
-    IOptimal,
     Thompson,
     UpperBound,
-    Variance,
 )
 
 from .. import reference
@@ -168,38 +166,6 @@ def test_the_cheaper_of_two_rows_with_a_negative_bound_is_picked():
     assert jlr.select(belief, [1.0, 1.0], 1, criterion=UpperBound(), cost=[5, 1]).indices[0] == 1
 
 
-@pytest.mark.parametrize(
-    "criterion",
-    [
-        Variance(),
-        ExpectedImprovement(0.9),
-        IOptimal(np.linspace(0, 2, 30)),
-        Thompson(jax.random.key(2)),
-        lambda p, x: jlr.predict(p, x).variance,
-    ],
-    ids=lambda criterion: type(criterion).__name__,
-)
-@pytest.mark.long
-def test_proposals_match_picks_from_a_fine_grid(criterion):
-    x, grid = np.array([0.1, 0.7, 0.9, 1.6]), np.linspace(0, 2, 2001)
-    posterior = jlr.condition(jlr.Model(RBF(np.linspace(-0.1, 2.2, 9), 0.3), beta=100.0), x, np.sin(3 * x))
-    proposal = jlr.propose(posterior, [[0, 2]], 3, criterion=criterion, pending=[1.2])
-    selection = jlr.select(posterior, grid, 3, criterion=criterion, pending=[1.2], replace=True)
-    np.testing.assert_allclose(proposal.points[:, 0], grid[np.asarray(selection.indices)], atol=5e-3)
-    np.testing.assert_allclose(proposal.scores, selection.scores, rtol=2e-2)
-
-
-def test_proposals_keep_to_a_region_under_jit():
-    region = jlr.design.Region([[0, 1]] * 3, limits=([[1, 0, 0]], [0.6]), mixture=[0, 1, 2])
-    posterior = jlr.condition(jlr.Model(Identity(), beta=1e3), np.eye(3), [3.0, 2.0, 1.0])
-    proposal = jax.jit(lambda region: jlr.propose(posterior, region, 1, criterion=UpperBound(0.0)))(region)
-    np.testing.assert_allclose(proposal.points, [[0.6, 0.4, 0]], atol=1e-4)
-    spread = jlr.propose(jlr.Model(Polynomial(1)), region, 5, criterion=Coverage()).points
-    assert region.contains(spread, tolerance=1e-5).all() and len(np.unique(spread, axis=0)) == 5
-    with pytest.raises(ValueError, match="NaN somewhere inside the bounds"):
-        jlr.propose(jlr.Model(jnp.sqrt), [[-1, 1]], 1, criterion=Variance())
-
-
 @pytest.mark.filterwarnings("ignore::jaxlinreg.PrecisionWarning")  # the labels have no noise
 @pytest.mark.slow
 def test_a_backtest_replays_a_search_with_fit(rng):
@@ -228,20 +194,10 @@ def test_a_large_offset_in_the_labels_changes_no_pick(criterion):
         assert jlr.select(model, pool, 3, criterion=criterion).indices.tolist() == [100, 99, 98]
 
 
-def test_proposals_for_a_search_are_distinct_and_inside_the_bounds_as_given():
-    model, bounds = jlr.Model(Identity(), alpha=1e4, prior_mean=[1.0, 1.0]), [[0.1, 0.6]] * 2
-    points = np.asarray(jlr.propose(model, bounds, 5, criterion=UpperBound(), pending=[[0.6, 0.6]]).points, float)
-    assert len(np.unique(np.vstack([points, [0.6, 0.6]]).round(4), axis=0)) == 6
-    assert 0.59 < points.min() <= points.max() <= 0.6
-    with pytest.raises(jlr.NumericalError, match="too narrow for float32"):
-        jlr.propose(model, [[1.7e9 + 10, 1.7e9 + 50]] * 2, 1, criterion=UpperBound())
-
-
 def test_sizes_past_the_limits_and_a_bad_key_are_refused_at_once():
     with pytest.raises(ValueError, match="the limit is 2,147,483,646"):
         jlr.select(MODEL, np.broadcast_to(np.zeros(1), (2**31, 1)), 1)
     with pytest.raises(ValueError, match="Draw them in several batches"):
         jlr.sample(jax.random.key(0), MODEL, 10**10, n_inputs=2)
-    for call in (lambda: jlr.sample(0, MODEL, 1), lambda: jlr.propose(MODEL, [[0, 1]], 1, criterion=Variance(), key=0)):
-        with pytest.raises(TypeError, match=r"jax\.random\.key"):
-            call()
+    with pytest.raises(TypeError, match=r"jax\.random\.key"):
+        jlr.sample(0, MODEL, 1)
