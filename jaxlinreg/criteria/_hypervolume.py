@@ -17,9 +17,17 @@ from .._inference.beliefs import Belief
 from .._inference.predictor import Prediction
 from .._runtime.pytree import assign, pytree, replace, static
 from .._runtime.types import ArrayLike, shape_of
-from ._core import Candidates, Criterion, log_per_cost
+from ._core import Candidates, Criterion, Reader, log_per_cost
 from ._front import AIM_SIGNS, Front
-from ._limits import ConsultedBelief, Requirement, all_prepared, is_probably_feasible, log_chance_of_all, preferred_rows
+from ._limits import (
+    ConsultedBelief,
+    Constraint,
+    all_prepared,
+    all_with_inputs_read,
+    is_probably_feasible,
+    log_chance_of_all,
+    preferred_rows,
+)
 
 
 class _HypervolumeDetails(NamedTuple):
@@ -52,7 +60,8 @@ class Hypervolume(Criterion):
         belief: the belief about the outputs.
         aims: for each output's position or name, "maximize", "minimize", or a number to hit.
         reached: the outputs of the runs so far, in the order of `aims`, (runs, aims). With noise, use predictions.
-        requiring: Requirements. The score is multiplied by the probability of satisfying them all.
+        requiring: constraints, each a `Requirement` or a `OneOf`. The score is multiplied by the probability of
+            satisfying them all.
         n_directions: the number of directions λ, which sets how finely the front is resolved.
         softness: a share of the front's extent that is added in quadrature to every standard deviation. Above zero, a
             large batch takes the rows nearest the front before those that are merely uncertain.
@@ -64,7 +73,7 @@ class Hypervolume(Criterion):
     # A belief for each aim. The first is None if that aim uses the mean and the variance in `Candidates`.
     _beliefs: tuple[ConsultedBelief | None, ...]
     _front: Front
-    requiring: tuple[Requirement, ...]
+    requiring: tuple[Constraint, ...]
     output: int | str | None = static()
     within_reach: bool = static()
 
@@ -74,7 +83,7 @@ class Hypervolume(Criterion):
         aims: Mapping[int | str, str | float],
         reached: ArrayLike,
         *,
-        requiring: Iterable[Requirement] = (),
+        requiring: Iterable[Constraint] = (),
         n_directions: int = 256,
         softness: float = 0.0,
         within_reach: bool = False,
@@ -103,6 +112,9 @@ class Hypervolume(Criterion):
     @property
     def scores_can_rise(self) -> bool:
         return self.within_reach
+
+    def with_inputs_read(self, read: Reader) -> Self:
+        return self.replace(requiring=all_with_inputs_read(self.requiring, read))
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
         beliefs = tuple(None if output is None else output.prepared_for(belief, x) for output in self._beliefs)

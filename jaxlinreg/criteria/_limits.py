@@ -234,7 +234,7 @@ def _log_normal_mass(low: Array, high: Array) -> Array:
     return (log_upper + jnp.log(jnp.maximum(share_between, 1e-30))).astype(low.dtype)
 
 
-def _all_with_inputs_read(requiring: tuple[Constraint, ...], read: Reader) -> tuple[Constraint, ...]:
+def all_with_inputs_read(requiring: tuple[Constraint, ...], read: Reader) -> tuple[Constraint, ...]:
     """Return the constraints with their stored inputs converted to arrays by `read`."""
     return tuple(constraint._with_inputs_read(read) for constraint in requiring)
 
@@ -277,7 +277,7 @@ class Feasibility(Criterion):
         assign(self, requiring=_as_constraints(requiring))
 
     def with_inputs_read(self, read: Reader) -> Self:
-        return self.replace(requiring=_all_with_inputs_read(self.requiring, read))
+        return self.replace(requiring=all_with_inputs_read(self.requiring, read))
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
         return self.replace(requiring=all_prepared(self.requiring, belief, x))
@@ -330,7 +330,7 @@ class Constrained(Wrapper):
         assign(self, _max_log_chance=jax.device_put(math.nan))
 
     def with_inputs_read(self, read: Reader) -> Self:
-        return super().with_inputs_read(read).replace(requiring=_all_with_inputs_read(self.requiring, read))
+        return super().with_inputs_read(read).replace(requiring=all_with_inputs_read(self.requiring, read))
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
         inner = prepared_for(self.criterion, belief, x)

@@ -22,8 +22,15 @@ from .._runtime.types import ArrayLike, Table, as_leaf
 from ..basis import Basis
 from ..basis._core import features_of
 from ..basis._function import BasisLike, as_basis
-from ._core import Candidates, Criterion, GreedyMethod, log_per_cost
-from ._limits import Requirement, all_prepared, is_probably_feasible, log_chance_of_all, preferred_rows
+from ._core import Candidates, Criterion, GreedyMethod, Reader, log_per_cost
+from ._limits import (
+    Constraint,
+    all_prepared,
+    all_with_inputs_read,
+    is_probably_feasible,
+    log_chance_of_all,
+    preferred_rows,
+)
 
 # Below this z, the direct formula in `_log_improvement` loses digits, so a continued fraction is used. Its number of
 # terms depends on the dtype.
@@ -156,8 +163,9 @@ class ExpectedImprovement(_SingleObjective):
             labelled rows.
         minimize: whether lower labels are better.
         output: the position or name of the output to optimise, if the belief has several.
-        requiring: Requirements. The improvement is multiplied by the probability of satisfying them all, which picks do
-            not change. `best` then moves only to a pick for which that probability is above ½.
+        requiring: constraints, each a `Requirement` or a `OneOf`. The improvement is multiplied by the probability of
+            satisfying them all, which picks do not change. `best` then moves only to a pick for which that probability
+            is above ½.
         within_reach: whether `best` is relaxed to the best mean among the rows that are left, if that mean is worse. A
             large batch then goes on taking good rows once the very best are gone. On a large pool it costs `select` a
             pass for each pick.
@@ -166,7 +174,7 @@ class ExpectedImprovement(_SingleObjective):
     """
 
     best: Array
-    requiring: tuple[Requirement, ...]
+    requiring: tuple[Constraint, ...]
     patience: Array
     # The number of picks since `among` was last called.
     _recent_picks: Array
@@ -180,7 +188,7 @@ class ExpectedImprovement(_SingleObjective):
         *,
         minimize: bool = False,
         output: int | str | None = None,
-        requiring: Iterable[Requirement] = (),
+        requiring: Iterable[Constraint] = (),
         within_reach: bool = False,
         patience: ArrayLike = 0.0,
     ) -> None:
@@ -192,6 +200,9 @@ class ExpectedImprovement(_SingleObjective):
     @property
     def scores_can_rise(self) -> bool:  # type: ignore[override]
         return self.within_reach
+
+    def with_inputs_read(self, read: Reader) -> Self:
+        return self.replace(requiring=all_with_inputs_read(self.requiring, read))
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
         return self.replace(requiring=all_prepared(self.requiring, belief, x))

@@ -12,6 +12,8 @@ from jaxlinreg.criteria import (
     Coverage,
     DOptimal,
     ExpectedImprovement,
+    Hypervolume,
+    OneOf,
     Thompson,
     UpperBound,
 )
@@ -159,6 +161,21 @@ def test_new_settings_do_not_compile_again(problem, compilations):
 def test_bad_input_names_its_cause(options, message):
     with pytest.raises(ValueError, match=message):
         jlr.select(MODEL, [1.0, 2.0], 1, **options)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda requiring: ExpectedImprovement(0.0, requiring=requiring),
+        lambda requiring: Hypervolume(MODEL, {0: "maximize"}, [0.0], requiring=requiring),
+    ],
+    ids=["improvement", "hypervolume"],
+)
+def test_the_rows_of_a_one_of_are_read_as_the_pool_is(make):
+    pool = [1.0, 2.0, 3.0]
+    assert jlr.select(MODEL, pool, 1, criterion=make([OneOf([2.0])])).indices.tolist() == [1]
+    with pytest.raises(ValueError, match="Expected rows with 1 columns"):
+        jlr.select(MODEL, pool, 1, criterion=make([OneOf([[2.0, 1.0]])]))
 
 
 def test_the_cheaper_of_two_rows_with_a_negative_bound_is_picked():
