@@ -21,6 +21,7 @@ from .._arrays.inputs import as_count, host_array, seed_of
 from .._runtime.errors import AssumptionWarning, warn
 from .._runtime.progress import showing_progress, stage, tick
 from .._runtime.types import ArrayLike, shape_of
+from .._runtime.usercode import from_traceable
 from ..basis import Identity
 from ..criteria import Criterion, DOptimal
 from ..tables import already_run
@@ -94,7 +95,7 @@ def plan(
         names: as for `Terms`.
         levels: as for `Terms`.
         mixture: as for `Terms`. By default, any columns with a fixed sum.
-        criterion: as for `exact`.
+        criterion: as for `exact`. Any targets are inputs, with the same columns as the candidates.
         existing: inputs already run, (runs, d).
         replace: whether a candidate may be chosen more than once, or when it is in `existing`. Centre points may repeat
             either way.
@@ -134,14 +135,17 @@ def plan(
     # In blocks the centre points are shared out afterwards, so they cannot count as already run.
     fixed_runs = np.concatenate([existing_runs, x[centres]]) if blocks == 1 else existing_runs
     n_shifts = count_block_shifts(blocks, has_existing=len(existing_runs) > 0)
-    model, features = _richest_model(
+    inputs = np.concatenate([x[searchable], fixed_runs])
+    model, featurize = _richest_model(
         functools.partial(Terms, names=names, levels=levels, mixture=mixture),
-        np.concatenate([x[searchable], fixed_runs]),
+        inputs,
         models=[model] if model else MODELS,
         main_effect_sizes=[len(levels[column]) - 1 if levels and column in levels else 1 for column in range(d)],
         n_runs=n_searched + len(fixed_runs) - n_shifts,
         n_asked=n,
     )
+    features = featurize(inputs)
+    criterion = _in_features(criterion, featurize, d)
 
     rng = np.random.default_rng(seed_of(key))
     with showing_progress(), stage("Searching for the design"):
@@ -201,8 +205,8 @@ def _richest_model(
     main_effect_sizes: list[int],
     n_runs: int,
     n_asked: int,
-) -> tuple[str, np.ndarray]:
-    """Return the first of the models that has no more independent features than `n_runs`, and those features at x.
+) -> tuple[str, Callable[[np.ndarray], np.ndarray]]:
+    """Return the first of the models that has at most `n_runs` independent features at x, and a function for them.
 
     `n_runs` counts the new and existing runs, less one for each shift between blocks. `main_effect_sizes` has each
     input's number of features. `n_asked` is the caller's n, for the advice in an error. Features that are aliased
@@ -232,12 +236,28 @@ def _richest_model(
             if aliased:
                 message = f"These candidates cannot tell {aliased[:12]} from the terms before, so those are left out."
                 warn(message, AssumptionWarning)
-            return model, terms.matrix(x)[:, is_independent]
+            return model, functools.partial(_kept_features, terms, is_independent)
     otherwise = "" if model == "linear" else ", or choose a smaller model"
     raise ValueError(
         f"{n_runs} runs cannot determine the {n_features:,} terms of the {model} model. Blocks use up a run each. "
         f"Ask for at least {n_asked + n_features - n_runs} runs{otherwise}."
     )
+
+
+def _kept_features(terms: Terms, is_kept: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Return the features that `is_kept` marks, at the inputs x."""
+    return terms.matrix(x)[:, is_kept]
+
+
+def _in_features(criterion: Criterion, featurize: Callable[[np.ndarray], np.ndarray], d: int) -> Criterion:
+    """Return the criterion with any targets turned into features. The candidates have d inputs."""
+    targets = from_traceable(getattr(criterion, "targets", None))
+    if targets is None:
+        return criterion
+    x = host_array(targets, "targets").astype(float).reshape(shape_of(targets)[0], -1)
+    if x.shape[1] != d:
+        raise ValueError(f"Expected targets with {d} columns, like the candidates; got shape {x.shape}.")
+    return criterion.replace(targets=featurize(x))
 
 
 def _in_blocks(

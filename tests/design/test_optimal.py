@@ -196,3 +196,18 @@ def test_a_split_plot_equals_the_best_found_by_brute_force(dtype, ratio):
     assert (pairs[:, 0, 1] == pairs[:, 1, 1]).all() and design.plots.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
     found = np.linalg.det((pairs.mT @ precision @ pairs).sum(0) / 8) ** (1 / 6)
     np.testing.assert_allclose([design.value, found], best, rtol=1e-4)
+
+
+def test_a_plan_takes_its_targets_as_inputs():
+    x, targets = np.linspace(0, 4, 5), np.array([3.0, 3.5, 4.0])
+    plan = design.plan(x, 4, criterion=IOptimal(targets))
+
+    def mean_variance(runs):
+        phi, at = np.vander(x[list(runs)], 3), np.vander(targets, 3)
+        return np.trace(at @ np.linalg.solve(phi.T @ phi, at.T)) / len(targets)
+
+    designs = [runs for runs in itertools.combinations_with_replacement(range(5), 4) if len(set(runs)) > 2]
+    best = min(map(mean_variance, designs))
+    np.testing.assert_allclose([mean_variance(plan.indices), plan.value], best, rtol=1e-4)
+    with pytest.raises(ValueError, match="targets with 1 columns"):
+        design.plan(x, 4, criterion=IOptimal(np.eye(3)))
