@@ -138,9 +138,9 @@ class PoolProblem:
 class Lookahead(Protocol):
     """A criterion and its belief, as they would be with the pending rows and the picks so far observed.
 
-    It is a pytree that can score any inputs, so one class serves both `score` and `propose`. `select` shares some of
-    its code, but does not call `after_picking`. Doing so would need a pass over the pool after every pick, which is
-    what the methods are there to avoid.
+    It is a pytree that can score any inputs, so one class serves both `score` and `propose`. `select` uses parts of
+    it, but does not call `rank_all` or `after_picking`. Doing so would need a pass over the pool after every pick,
+    which is what the methods are there to avoid.
     """
 
     def score_pool(self, problem: PoolProblem, status: Status) -> tuple[Array, Status]:
@@ -148,6 +148,13 @@ class Lookahead(Protocol):
 
     def ranks(self, job: SelectionJob, chunk: Chunk) -> Array:
         """Return the rows' scores or an increasing function of them, (n,), differentiably. They are not ordinals."""
+
+    def rank_all(self, job: SelectionJob, pool: HeldPool, is_open: Array, status: Status) -> tuple[Self, Array, Status]:
+        """Rank a pool that stands for all the candidates for the next pick, of which `is_open` marks those allowed.
+
+        Return the lookahead for that pick, the ranks, (n,), and the status with any fault that the picks have shown.
+        """
+        return self, pool.map(self.ranks, job), status
 
     def after_picking(self, job: SelectionJob, chunk: Chunk) -> tuple[Self, Array]:
         """Observe the chunk's one row. Return the new lookahead, and the score that the row had before."""

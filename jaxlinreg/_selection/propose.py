@@ -7,7 +7,6 @@ points the region maps to inputs. The *spread* is a fixed set of points that cov
 ascent ended. A method with no lookahead picks among the spread instead.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays.chunks import map_rows
 from .._arrays.inputs import as_count, as_key
 from .._arrays.sources import Source
 from .._components.component import Component, contains
@@ -81,7 +79,8 @@ def propose(
 
     With a criterion that maximises or minimises one output, each point differs from the other points and the pending
     ones by at least a thousandth of the range in at least one input. IOptimal with no targets averages over 4,096
-    evenly spread points, and Coverage picks among them.
+    evenly spread points, and Coverage picks among them. Before each pick, a criterion's `among` sees the 2,048 random
+    points from which that pick's starts are chosen.
 
     Args:
         belief: a prior or a posterior: a Model, a Posterior or a Process. It must be differentiable in its inputs.
@@ -174,11 +173,13 @@ class _BetweenProposals(NamedTuple):
         lookahead: the criterion, given the picks so far.
         peaks: where the last pick's ascents ended, (starts, d).
         taken: the picks, with inf for those still to come, and then the pending rows, (k + p, d).
+        status: the first fault.
     """
 
     lookahead: Lookahead
     peaks: Array
     taken: Array
+    status: Status
 
 
 def _search_region(problem: PoolProblem, region: Region, spread: Array, key: Array) -> tuple[Array, Array, Status]:
@@ -190,31 +191,36 @@ def _search_region(problem: PoolProblem, region: Region, spread: Array, key: Arr
     if job.pending is not None:
         taken = jnp.concatenate([taken, region._to_cube(job.pending.x.astype(space.dtype))])
 
-    def ranks_given(state: _BetweenProposals, points: Array) -> Array:
-        ranks = state.lookahead.ranks(job, Chunk(space, region._from_cube(points)))
-        # A replicate can be the best way to lower variance, but a search for an optimum should not repeat a point.
-        # `needs_one_output` marks the criteria that optimise one output.
-        if not job.criterion.needs_one_output:
-            return ranks
-        is_taken = (jnp.abs(points[:, None] - state.taken).max(2) < _LEAST_SEPARATION).any(1)
-        return jnp.where(is_taken, -jnp.inf, ranks)
-
-    def pick(state: _BetweenProposals, step: tuple[Array, Array]) -> tuple[_BetweenProposals, tuple[Array, Array]]:
+    def pick(state: _BetweenProposals, step: tuple[Array, Array]) -> tuple[_BetweenProposals, Array]:
         number, key = step
-        ranks_at = functools.partial(ranks_given, state)
         tried = _points_to_try(key, region, spread, state.peaks)
-        ranks = map_rows(ranks_at, tried, row_size=space.m)
+        is_open = _is_open(job, tried, state.taken)
+        pool = HeldPool(region._from_cube(tried), space)
+        lookahead, ranks, status = state.lookahead.rank_all(job, pool, is_open, state.status)
+        ranks = jnp.where(is_open, ranks, -jnp.inf)
+
+        def ranks_at(points: Array) -> Array:
+            ranks = lookahead.ranks(job, Chunk(space, region._from_cube(points)))
+            return jnp.where(_is_open(job, points, state.taken), ranks, -jnp.inf)
+
         ascent = _ascend(ranks_at, region, _best_starts(tried, ranks))
         point = ascent.points[ascent.ranks.argmax()]
-        lookahead, score = state.lookahead.after_picking(job, Chunk(space, region._from_cube(point[None])))
-        state = _BetweenProposals(lookahead, ascent.points, state.taken.at[number].set(point))
-        return state, (score, jnp.isnan(ranks).any())
+        later_lookahead, score = lookahead.after_picking(job, Chunk(space, region._from_cube(point[None])))
+        status = status.flag(jnp.isnan(ranks).any() | jnp.isnan(score), Fault.REGION_POINT)
+        return _BetweenProposals(later_lookahead, ascent.points, state.taken.at[number].set(point), status), score
 
     steps = jnp.arange(k), jax.random.split(key, k)
-    by_pick: tuple[Array, Array]
-    last, by_pick = lax.scan(pick, _BetweenProposals(lookahead, spread[:_N_STARTS], taken), steps)
-    scores, met_nan = by_pick
-    return last.taken[:k], scores, status.flag(met_nan.any() | jnp.isnan(scores).any(), Fault.REGION_POINT)
+    last, scores = lax.scan(pick, _BetweenProposals(lookahead, spread[:_N_STARTS], taken, status), steps)
+    return last.taken[:k], scores, last.status
+
+
+def _is_open(job: SelectionJob, points: Array, taken: Array) -> Array:
+    """Mark the points of the unit cube that may be picked, given the `taken` ones."""
+    # A replicate can be the best way to lower variance, but a search for an optimum should not repeat a point.
+    # `needs_one_output` marks the criteria that optimise one output.
+    if not job.criterion.needs_one_output:
+        return jnp.ones(len(points), bool)
+    return ~(jnp.abs(points[:, None] - taken).max(2) < _LEAST_SEPARATION).any(1)
 
 
 def _points_to_try(key: Array, region: Region, spread: Array, peaks: Array) -> Array:

@@ -7,7 +7,16 @@ import pytest
 
 import jaxlinreg as jlr
 from jaxlinreg.basis import RBF, Identity, Polynomial
-from jaxlinreg.criteria import Coverage, ExpectedImprovement, IOptimal, Thompson, UpperBound, Variance
+from jaxlinreg.criteria import (
+    Constrained,
+    Coverage,
+    ExpectedImprovement,
+    IOptimal,
+    Requirement,
+    Thompson,
+    UpperBound,
+    Variance,
+)
 
 
 @pytest.mark.parametrize(
@@ -49,6 +58,25 @@ def test_proposals_for_a_search_are_distinct_and_inside_the_bounds_as_given():
     assert 0.59 < points.min() <= points.max() <= 0.6
     with pytest.raises(jlr.NumericalError, match="too narrow for float32"):
         jlr.propose(model, [[1.7e9 + 10, 1.7e9 + 50]] * 2, 1, criterion=UpperBound())
+
+
+def test_a_proposal_has_at_least_half_the_greatest_chance_of_meeting_a_requirement():
+    line = jlr.condition(jlr.Model(Polynomial(1), beta=100.0), [0.0, 1.0], [0.0, 1.0])
+    criterion = Constrained(ExpectedImprovement(0.9), [Requirement(line, below=0.5)])
+    # The improvement rises with x, and the chance falls from about 1 to ½ where the mean reaches 0.5.
+    point = jlr.propose(line, [[0, 1]], 1, criterion=criterion).points
+    np.testing.assert_allclose(jlr.predict_mean(line, point), 0.5, atol=2e-3)
+
+
+class Indefinite(jlr.kernels.Kernel):
+    def covariance(self, a, b):
+        return 1 - 3 * jnp.square(a - b.T)  # at 0 and 1, the matrix has the eigenvalue −1
+
+
+@pytest.mark.parametrize("criterion", [Variance(), pytest.param(lambda _, x: x[:, 0], marks=pytest.mark.slow)])
+def test_a_kernel_that_is_not_positive_definite_is_reported(criterion):
+    with pytest.raises(jlr.NumericalError, match="not positive definite"):
+        jlr.propose(jlr.Model(Indefinite()), [[0, 1]], 3, criterion=criterion, pending=[0.1])
 
 
 def test_a_bad_key_is_refused_at_once():

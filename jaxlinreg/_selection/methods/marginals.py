@@ -24,11 +24,11 @@ from jax import Array, lax
 from ..._inference.predictor import Predictor
 from ..._runtime.devices import Axes, all_gather, max_over_devices
 from ..._runtime.pytree import pytree, replace
-from ..._runtime.status import Status
+from ..._runtime.status import Fault, Status
 from ...criteria._core import Candidates, Criterion, after_pick, among, details_of, looks_at_all_rows, rank_of, score_of
 from ..job import PoolProblem, SelectionJob
 from ..picks import Picks, RowAttributes, flag_bad_rows, flag_bad_variances
-from ..pools.pool import Chunk
+from ..pools.pool import Chunk, HeldPool
 from ..ranking import BestRow, as_ranks
 
 
@@ -202,8 +202,13 @@ class MarginalLookahead(Generic[MomentsT]):
         return pool.call(_scores_of_pool, self.scorer, marginals, rows, eligible), status
 
     def ranks(self, job: SelectionJob, chunk: Chunk) -> Array:
-        # A chunk is not a whole pool, so here the criterion's `among` is not called.
         return self.scorer.ranks(marginals_of((job, self.moments), chunk), RowAttributes.plain(len(chunk.x)))
+
+    def rank_all(self, job: SelectionJob, pool: HeldPool, is_open: Array, status: Status) -> tuple[Self, Array, Status]:
+        marginals, rows = pool.map(marginals_of, (job, self.moments)), RowAttributes.plain(len(pool))
+        scorer = self.scorer.among(marginals, rows, is_open, ())
+        status = status.flag((marginals.variance < 0).any(), Fault.INDEFINITE)
+        return replace(self, scorer=scorer), scorer.ranks(marginals, rows), status
 
     def after_picking(self, job: SelectionJob, chunk: Chunk) -> tuple["MarginalLookahead[MomentsT]", Array]:
         marginals = marginals_of((job, self.moments), chunk)

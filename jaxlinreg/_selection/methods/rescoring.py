@@ -58,6 +58,9 @@ class _FunctionLookahead(abc.ABC):
         scores, _ = _call_criterion((job, self), chunk)
         return scores
 
+    def rank_all(self, job: SelectionJob, pool: HeldPool, is_open: Array, status: Status) -> tuple[Self, Array, Status]:
+        return self, pool.map(self.ranks, job), self.check_factor(status)
+
     def after_picking(self, job: SelectionJob, chunk: Chunk) -> tuple[Self, Array]:
         return self.observing(chunk.phi[0], self.belief.model.beta), self.ranks(job, chunk)[0]
 

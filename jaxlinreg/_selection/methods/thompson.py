@@ -30,7 +30,7 @@ from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Status
 from ...criteria import Criterion
 from ..beliefs.weights import ConstantFeatures, WeightsGivenPending, starting_weights, starting_weights_and_constants
-from ..job import Method, PoolProblem, SelectionJob
+from ..job import Lookahead, Method, PoolProblem, SelectionJob
 from ..loop import LoopState, run_rounds
 from ..picks import Picks, RowAttributes, flag_bad_rows, rows_at
 from ..plan import SPARE_ROWS, BlockPlan
@@ -44,7 +44,7 @@ _PRIORITY_DEVIATIONS = 3
 
 
 @pytree
-class _DrawLookahead:
+class _DrawLookahead(Lookahead):
     """The `Lookahead` of Thompson sampling. The first of its draws, (count, m), is the one for the next pick."""
 
     draws: Array

@@ -42,7 +42,7 @@ from ..._runtime.types import as_leaf
 from ...basis._factored import Factored
 from ...criteria import Criterion, IOptimal
 from ..beliefs.weights import WeightsGivenPending, observe_one_row, observe_pending
-from ..job import Method, PoolProblem, SelectionJob
+from ..job import Lookahead, Method, PoolProblem, SelectionJob
 from ..loop import LoopState, run_rounds
 from ..picks import Picks, RowAttributes, flag_bad_rows
 from ..plan import SPARE_ROWS, BlockPlan
@@ -66,7 +66,7 @@ _Outputs = tuple[TraceOutput, ...]
 
 
 @pytree
-class _TraceLookahead:
+class _TraceLookahead(Lookahead):
     """The `Lookahead` of a trace criterion.
 
     It has two modes. One that *only scores* has `whiteners`, which are quick but need roots that have had no update.
