@@ -208,6 +208,6 @@ def test_a_plan_takes_its_targets_as_inputs():
 
     designs = [runs for runs in itertools.combinations_with_replacement(range(5), 4) if len(set(runs)) > 2]
     best = min(map(mean_variance, designs))
-    np.testing.assert_allclose([mean_variance(plan.indices), plan.value], best, rtol=1e-4)
+    np.testing.assert_allclose([mean_variance(plan.indices), plan.value / 4], best, rtol=1e-4)  # value is per run
     with pytest.raises(ValueError, match="targets with 1 columns"):
         design.plan(x, 4, criterion=IOptimal(np.eye(3)))
