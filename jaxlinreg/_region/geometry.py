@@ -7,9 +7,9 @@ Below, d is the number of inputs. Both classes give a search the same things:
 - `nearest`: the projection onto the set, for projected gradient steps, and `longest_step`, a cap on their step size.
 - `moves`: the places to which a design's exchange algorithm may try moving one of its points.
 
-`Region` gives a polytope *limits*, which are linear inequalities, and perhaps a *mixture*, which is some inputs that
-must sum to a total. A *fixed* input is one whose low bound equals its high bound. `uniforms` are random numbers in [0,
-1).
+`Region` gives a polytope *linear limits* (or just limits), which are inequalities on the inputs, and perhaps a
+*mixture*, which is some inputs that must sum to a total. A *fixed* input is one whose low bound equals its high bound.
+`uniforms` are random numbers in [0, 1).
 """
 
 import itertools

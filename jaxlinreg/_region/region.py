@@ -4,8 +4,9 @@ Searches work in the unit cube, in which each input is scaled to be 0 at its low
 converts to and from those coordinates, and `geometry` describes the set in them. Its underscored members are hidden
 from users, but `propose` and `design.continuous` use them.
 
-The *bounds* are the box's lows and highs, whereas the *limits* are the linear inequalities. A *fixed* input is one
-whose low equals its high. The *reference points* are the points of `spread`, and then those of `landmarks`.
+The *bounds* are the box's lows and highs, whereas the *linear limits* (or just limits) are the inequalities. A
+*fixed* input is one whose low equals its high. The *reference points* are the points of `spread`, and then those of
+`landmarks`.
 """
 
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ class Region:
 
     Args:
         bounds: a low and a high for each of the d inputs, (d, 2).
-        limits: (a, b), with shapes (l, d) and (l,), for l inequalities a·x ≤ b that a point x must satisfy.
+        limits: (a, b), with shapes (l, d) and (l,), for l linear limits a·x ≤ b that a point x must satisfy.
         mixture: the positions of the inputs that sum to `total`.
         total: their sum, a scalar.
 

@@ -10,7 +10,7 @@ beliefs, one for each output, behind an interface that is the same for a basis a
 `rows` is a `RowAttributes`: the rows' indices, costs, noise scales and groups, without their inputs. A row's *noise
 scale* multiplies the model's noise variance. A row is *eligible* if the caller's mask allows it. *Requirements* are the
 constraints of a `Constrained` criterion, and a row's *chance* is its probability of satisfying them all, or of being
-*feasible*. `pool.call(f, ...)` runs f as compiled code, and supplies any `axes`, the mesh axes that split the rows.
+*feasible*. `pool.call(f, ...)` runs f as a program, and supplies any `axes`, the mesh axes that split the rows.
 """
 
 import dataclasses
@@ -53,7 +53,7 @@ METHODS: dict[GreedyMethod, dict[Representation, Method]] = {
     GreedyMethod.FUNCTION: {OVER_WEIGHTS: RescoringWeightsMethod(), OVER_KERNEL: RescoringProcessMethod()},
 }
 
-# Selection keeps a few vectors of m features for each pick, so it limits the picks times the features.
+# Selection keeps a few vectors of m features for each pick, so the picks times the features have this maximum.
 MAX_PICK_ENTRIES = 2**30
 # `score` clips a log probability of feasibility at this, so that 1 / probability is finite in float32.
 _LEAST_LOG_CHANCE = -80
@@ -142,7 +142,7 @@ def selection_of(problem: PoolProblem, takes_whole_pool: bool = False) -> tuple[
     """Return the greedy picks, and the first fault.
 
     With `takes_whole_pool`, the method picks from all the rows directly and draws no shortlist of the best ones. That
-    leaves far less code to compile, and suits a small pool.
+    leaves a far smaller program to compile, and suits a small pool.
     """
     job, pool = problem.job, problem.pool
     if job.capacity * pool.space.m > MAX_PICK_ENTRIES:

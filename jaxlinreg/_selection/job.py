@@ -79,7 +79,7 @@ class SelectionJob:
 
     @property
     def limits(self) -> PickLimits:
-        """Return the limits on the picks, for a program that should not be compiled again for each belief."""
+        """Return the limits on the batch's size, for a program that should not be compiled again for each belief."""
         return PickLimits(self.n_wanted, self.budget, self.per_group, self.capacity, self.repeats)
 
     @property

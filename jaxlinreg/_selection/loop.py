@@ -6,7 +6,7 @@ split the rows among devices.
 
 An *eligible* row is one that the caller's mask allows. It is *free* until a pick or its group's quota uses it up, and a
 free row is *open* if its cost fits the remaining budget. `rows` holds the rows' indices, costs, noise scales and
-groups, and not their inputs. `pool.call(f, ...)` runs f as compiled code, and supplies `axes`.
+groups, and not their inputs. `pool.call(f, ...)` runs f as a compiled program, and supplies `axes`.
 """
 
 from collections.abc import Callable

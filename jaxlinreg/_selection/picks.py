@@ -100,7 +100,7 @@ def flag_bad_variances(status: Status, rows: RowAttributes, eligible: Array, var
 
 @pytree
 class PickLimits:
-    """The limits on a batch of picks. They hold no belief, so code compiled for them serves any belief.
+    """The limits on the size of a batch. They hold no belief, so a program compiled for them serves any belief.
 
     Attributes:
         n_wanted: the number of picks, which is only a maximum if there is a budget. It is traced.
@@ -119,15 +119,15 @@ class PickLimits:
 
 @pytree
 class Quota:
-    """A limit on the picks from any one group, and the record that it needs.
+    """A maximum number of picks from any one group, and the record that it needs.
 
     Attributes:
-        limit: the most picks from a group.
+        maximum: the most picks from a group.
         groups: each pick's group.
-        fills_group: for each pick, whether its group had then reached the limit.
+        fills_group: for each pick, whether its group had then reached the maximum.
     """
 
-    limit: Array
+    maximum: Array
     groups: Array
     fills_group: Array
 
@@ -137,13 +137,13 @@ class Quota:
         new_numbers = n_earlier + jnp.arange(len(new_groups), dtype=jnp.int32)
         is_same_group = groups == new_groups[:, None]
         is_no_later = jnp.arange(len(groups), dtype=jnp.int32) <= new_numbers[:, None]
-        is_full = (is_same_group & is_no_later).sum(1, dtype=jnp.int32) >= self.limit
-        return Quota(self.limit, groups, write_rows(self.fills_group, is_full, n_earlier))
+        is_full = (is_same_group & is_no_later).sum(1, dtype=jnp.int32) >= self.maximum
+        return Quota(self.maximum, groups, write_rows(self.fills_group, is_full, n_earlier))
 
     def filling_pick(self, groups: Array, n_picks: Array) -> Array:
         """Return, for each of these groups, the number of the pick among the first `n_picks` that filled it.
 
-        That is NO_ROW for a group that is still below the limit.
+        That is NO_ROW for a group that is still below the maximum.
         """
         numbers = jnp.arange(len(self.groups), dtype=jnp.int32)
         numbers = jnp.where(self.fills_group & (numbers < n_picks), numbers, NO_ROW)

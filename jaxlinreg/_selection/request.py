@@ -1,6 +1,6 @@
 """Turn the arguments of `score`, `select` and `propose` into a checked `SelectionJob`, and deliver a selection.
 
-A *job* holds the beliefs, the criterion, its greedy method and the limits on the picks, but not the pool of candidates.
+A *job* holds the beliefs, the criterion, its greedy method and the limits on the batch's size, but not the candidates.
 A belief is *over weights* if it is a Gaussian over a basis's weights, and not a Gaussian process.
 
 All of this happens before or after the compiled functions (*programs*), and is the same wherever the pool is.

@@ -2,7 +2,7 @@
 
 `Variance`, `DOptimal`, `AOptimal`, `IOptimal` and `Coverage` are for active learning. `UpperBound`,
 `ExpectedImprovement`, `Thompson`, `Guided` and `Hypervolume` are for Bayesian optimisation. `Constrained` and
-`Feasibility` allow for constraints, such as limits on other outputs.
+`Feasibility` allow for constraints, such as requirements on other outputs.
 
 For a criterion of your own, extend `Criterion`. Any JAX-traceable function (posterior, x) -> (n,) that scores each row
 alone works too, at the price of scoring the whole pool for every pick.

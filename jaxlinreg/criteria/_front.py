@@ -1,8 +1,8 @@
 """The Pareto front of several aims (objectives), and how far a candidate row is expected to improve on it.
 
 Each of the t outputs becomes a *utility*, of which more is better: the label, its negative, or minus its distance from
-a target. Utilities are measured from a reference point below the front, in units of the front's *extent*, which is
-roughly its range in each utility.
+an *aimed value*, which is a number to hit. Utilities are measured from a reference point below the front, in units of
+the front's *extent*, which is roughly its range in each utility.
 
 Along a direction λ with positive entries, a point with utilities u has the *radius* minⱼ uⱼ/λⱼ, and the front's radius
 r(λ) is the greatest radius of its points. The volume that the front dominates is proportional to the mean of r(λ)ᵗ over
@@ -24,7 +24,7 @@ from jax import Array
 from .._runtime.pytree import pytree, static
 from .._runtime.types import as_leaf
 
-#: The factor that turns a label into a value to maximise, for each aim that is not a target.
+#: The factor that turns a label into a value to maximise, for each aim that is not a number to hit.
 AIM_SIGNS = {"maximize": 1, "minimize": -1}
 # The logistic function of 1.7z is within 0.01 of the standard normal distribution function of z.
 _LOGISTIC_SLOPE = 1.7
@@ -69,16 +69,16 @@ class Front:
     The methods take rows' `means` and standard `deviations` in the labels' units, as one array for each output.
 
     Attributes:
-        targets: the value that each output should hit, or 0 where it has none, (t,).
+        aimed_values: the value that each output should hit, or 0 where it has none, (t,).
         reference: the reference point's utilities, in the labels' units, (t,).
         extent: the unit in which each utility is measured, (t,).
         directions: unit vectors, (n_directions, t).
         radii: the front's radius along each direction, (n_directions,).
         softness: a share of the extent that widens every deviation s, to √(s² + (softness · extent)²).
-        signs: for each output, 1 to maximise, −1 to minimise and 0 to hit a target.
+        signs: for each output, 1 to maximise, −1 to minimise and 0 to hit its aimed value.
     """
 
-    targets: Array
+    aimed_values: Array
     reference: Array
     extent: Array
     directions: Array
@@ -97,15 +97,15 @@ class Front:
     ) -> "Front":
         """Build the front of the runs (evaluated rows), whose outputs are `reached`, (runs, t). Call it outside jit.
 
-        Each of the t `aims` is "maximize", "minimize" or a target. `noise_deviations`, (t,), are the standard
+        Each of the t `aims` is "maximize", "minimize" or an aimed value. `noise_deviations`, (t,), are the standard
         deviations of the outputs' noise.
 
         With `is_wide`, the reference point is at least halfway from the front's worst value to the worst run's, in each
         output. Otherwise, if the front covers only one end of the trade-off, rows towards the other end score little.
         """
         signs = tuple(AIM_SIGNS[aim] if isinstance(aim, str) else 0 for aim in aims)
-        targets = np.array([0 if isinstance(aim, str) else aim for aim in aims], float)
-        utilities = np.where(signs, reached * signs, -np.abs(reached - targets))  # a sign of 0 marks a target
+        aimed_values = np.array([0 if isinstance(aim, str) else aim for aim in aims], float)
+        utilities = np.where(signs, reached * signs, -np.abs(reached - aimed_values))  # sign 0: a number to hit
         front = utilities[undominated(utilities)]
         # A front may be a single point, so its extent is at least the noise's standard deviation, and at least the
         # standard deviation of the runs' utilities, or a quarter of that with several aims.
@@ -118,7 +118,7 @@ class Front:
         directions = _directions(n_directions, len(aims))
         radii = ((front[:, None] - reference) / extent / directions).min(2).max(0)
         return cls(
-            targets=as_leaf(targets, float),
+            aimed_values=as_leaf(aimed_values, float),
             reference=as_leaf(reference, float),
             extent=as_leaf(extent, float),
             directions=as_leaf(directions, float),
@@ -130,7 +130,7 @@ class Front:
     def _scaled_utility(self, output: int, mean: Array) -> Array:
         """Return the utility of one output's means, from the reference point and in units of the extent."""
         sign = self.signs[output]
-        utility = sign * mean if sign else -jnp.abs(mean - self.targets[output])
+        utility = sign * mean if sign else -jnp.abs(mean - self.aimed_values[output])
         return (utility - self.reference[output]) / self.extent[output]
 
     def radii_of(self, means: Sequence[Array], bonuses: Sequence[Array] | None = None) -> Array:
@@ -149,7 +149,7 @@ class Front:
     def radii_after_pick(self, means: Sequence[Array], deviations: Sequence[Array]) -> Array:
         """Return the front's radii once one row has joined it.
 
-        Each of the row's outputs counts as one deviation better than its mean, or that much further from a target.
+        Each of the row's outputs counts as one deviation better than its mean, or that much further from its aim.
         """
         bonuses = [deviation if sign else -deviation for deviation, sign in zip(deviations, self.signs, strict=True)]
         return jnp.maximum(self.radii, self.radii_of(means, bonuses))
@@ -179,8 +179,8 @@ class Front:
             + _log_softplus(_LOGISTIC_SLOPE * improvement / scaled_deviation)
         )
         if not self.signs[output]:
-            # A label cannot do better than hit its target, and may miss on either side. So the gain is divided by
-            # (1 + deviation / headroom)², where the headroom is the distance from the front to the target.
+            # A label cannot do better than hit its aimed value, and may miss on either side. So the gain is divided by
+            # (1 + deviation / headroom)², where the headroom is the distance from the front to that value.
             headroom = jnp.maximum(-self.reference[output] / self.extent[output] - level, 1e-4)
             log_gain -= 2 * jnp.log1p(scaled_deviation / headroom)
         return log_gain

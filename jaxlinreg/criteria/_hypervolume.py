@@ -1,4 +1,4 @@
-"""The criterion (acquisition function) for several aims (objectives), or for a target value to hit.
+"""The criterion (acquisition function) for several aims (objectives), or for an aimed value to hit.
 
 This file gathers each output's predictions, and updates the Pareto front after each pick. The front and its formulas
 are in `_front`. A row's *chance* is its probability of satisfying the constraints, and an *open* row can still be
@@ -20,8 +20,8 @@ from .._runtime.types import ArrayLike, shape_of
 from ._core import Candidates, Criterion, Reader, log_per_cost
 from ._front import AIM_SIGNS, Front
 from ._limits import (
-    ConsultedBelief,
     Constraint,
+    ConsultedBelief,
     all_prepared,
     all_with_inputs_read,
     is_probably_feasible,
@@ -103,7 +103,7 @@ class Hypervolume(Criterion):
         front = replace(front, softness=as_parameter(softness, "softness", ndim=(0,), must_be="zero or positive"))
         # The rows come with the first output's mean, and its variance given the picks so far. Its variance before the
         # picks is needed in two cases. With `within_reach` and several aims, `_moments` compares the two. Without
-        # `within_reach` no score may rise, but if the first aim is a target (sign 0), a falling variance can raise one.
+        # `within_reach` no score may rise, but if the first aim is a number (sign 0), a falling variance can raise one.
         needs_first_belief = has_several_aims if within_reach else front.signs[0] == 0
         first_belief = beliefs[0] if needs_first_belief else None
         assign(self, _front=front, _beliefs=(first_belief, *beliefs[1:]))
@@ -163,7 +163,7 @@ class Hypervolume(Criterion):
         """Return the rows' means and their latent standard deviations, each as a list over the aims.
 
         With `within_reach` every deviation allows for the picks so far. Without it only the first aim's does, and only
-        if that aim is not a target.
+        if that aim is not a number to hit.
         """
         predictions = rows.details.predictions
         first_variance = jnp.maximum(rows.variance, jnp.finfo(rows.variance.dtype).tiny)

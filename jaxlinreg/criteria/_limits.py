@@ -1,6 +1,6 @@
 """Constraints for Bayesian optimisation, and the criteria (acquisition functions) that allow for them.
 
-A `Constraint` is either a `Requirement`, which puts a lower or an upper *limit* on another output, or a `OneOf`. A
+A `Constraint` is either a `Requirement`, which puts a lower or an upper *bound* on another output, or a `OneOf`. A
 row's *chance* is its probability of feasibility: the probability that it satisfies the constraints. They are treated as
 independent, so their log chances add. `Feasibility` scores the chance alone, and `Constrained` weights another
 criterion by it. The arguments named `requiring` hold constraints.
@@ -154,17 +154,17 @@ class OneOf(Constraint):
 
 @pytree
 class Requirement(Constraint):
-    """An outcome constraint: a lower limit, an upper limit or both on another output, for a criterion's `requiring`.
+    """An outcome constraint: a lower bound, an upper bound or both on another output, for a criterion's `requiring`.
 
-    A row's chance of satisfying it is the probability that a new label lies within the limits, so it includes the
-    noise.
+    A row's chance of satisfying it is the probability that a new label lies within the bounds, so it includes the
+    noise. Error messages call a bound "the limit".
 
     Args:
         belief: the belief about that output. It takes the same inputs as the belief passed to `select`. If both were
             fitted to tables, columns are matched by name.
         below: the output's label must be less than this, a scalar.
         above: the output's label must be more than this, a scalar.
-        output: the position or name of the limited output, if the belief has several.
+        output: the position or name of that output, if the belief has several.
     """
 
     _response: ConsultedBelief
@@ -188,7 +188,7 @@ class Requirement(Constraint):
         assign(self, _response=ConsultedBelief.of(belief, output, "Requirement"), below=high, above=low)
 
     def log_chance(self, x: Table) -> Array:
-        """Return the log probability, (n,), that a new label at each of the inputs, (n, d), is within the limits."""
+        """Return the log probability, (n,), that a new label at each of the inputs, (n, d), is within the bounds."""
         return _predict_log_chance(self._response.view.belief, (self.above, self.below), x)
 
     def _prepared_for(self, belief: Belief, x: Array) -> Self:
@@ -199,22 +199,22 @@ class Requirement(Constraint):
 
 
 @in_belief_precision
-def _predict_log_chance(belief: Belief, limits: tuple[Array | None, Array | None], x: Table) -> Array:
-    """Predict at a caller's inputs, and return the log chance that each label lies within the (low, high) limits."""
+def _predict_log_chance(belief: Belief, bounds: tuple[Array | None, Array | None], x: Table) -> Array:
+    """Predict at a caller's inputs, and return the log chance that each label lies within the (low, high) bounds."""
     prediction = predict(belief, x)
     n = len(prediction.mean)
     if worth_padding(prediction.mean):  # so that nearby numbers of rows share one compilation
         prediction = padded(prediction)
     # This runs `_log_chance_within` under jit. `work=0` asks for the quickest compilation.
-    return first_rows(run_program(_log_chance_within, (*limits, prediction), (), work=0), n)
+    return first_rows(run_program(_log_chance_within, (*bounds, prediction), (), work=0), n)
 
 
 def _log_chance_within(low: Array | None, high: Array | None, prediction: Prediction) -> Array:
-    """Return the log chance that each predicted label lies between the limits, of which one may be None."""
+    """Return the log chance that each predicted label lies between the bounds, of which one may be None."""
     dtype = prediction.mean.dtype
 
-    def z_score(limit: Array | None) -> Array:
-        return (jnp.asarray(limit, dtype) - prediction.mean) / jnp.sqrt(prediction.variance)
+    def z_score(bound: Array | None) -> Array:
+        return (jnp.asarray(bound, dtype) - prediction.mean) / jnp.sqrt(prediction.variance)
 
     if high is None:
         return log_ndtr(-z_score(low)).astype(dtype)

@@ -1,4 +1,4 @@
-"""A parser of linear constraints, such as "1 < u - v < 3". The text is parsed, and is never evaluated as code.
+"""A parser of linear limits on inputs, such as "1 < u - v < 3". The text is parsed, and is never run as Python.
 
 The grammar is
 
@@ -7,8 +7,8 @@ The grammar is
     product = atom {("*" | "/") atom}
     atom    = {"+" | "-"} (name | number | "(" sum ")")
 
-A *limit* is one such constraint. Each expression becomes a *linear form*: a vector with a coefficient for each name,
-and last the constant. With the names u and v, "2*u - 3" is [2, 0, −3].
+A *limit* here is always a linear limit. Each expression becomes a *linear form*: a vector with a coefficient for each
+name, and last the constant. With the names u and v, "2*u - 3" is [2, 0, −3].
 """
 
 import re

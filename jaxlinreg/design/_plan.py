@@ -187,8 +187,8 @@ def _centre_points(x: np.ndarray, numeric: list[int], count: int) -> np.ndarray:
         raise ValueError("Centre points need a numeric factor: categories have no centre.")
     values = x[:, varying]
     unit = (values - values.min(0)) / np.ptp(values, axis=0)
-    # Where limits or a mixture cut the box, its middle may be on the edge or outside. The candidates' mean is inside,
-    # so it is used if it is 5% of a range or more from the middle.
+    # Where linear limits or a mixture cut the box, its middle may be on the edge or outside. The candidates' mean is
+    # inside, so it is used if it is 5% of a range or more from the middle.
     middle = 0.5 if np.abs(unit.mean(0) - 0.5).max() < 0.05 else unit.mean(0)
     squared_distances = np.square(unit - middle).sum(1)
     if squared_distances.min() > 0.05 * len(varying):

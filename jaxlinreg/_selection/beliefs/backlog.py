@@ -2,8 +2,8 @@
 
 A pick turns the weights' covariance S into S − uuᵀ, where u is its *downdate*. That lowers the variance of a row with
 the features φ by (φ · u)². So one matrix product of the rows' features with the picks' downdates applies many picks.
-Compiled code has fixed shapes, so the number of picks in a product is one of the plan's few `product_sizes`. The
-downdates past the last pick are zero, so a product that is too large does no harm. Picks are numbered from 0.
+A compiled program has fixed shapes, so the number of picks in a product is one of the plan's few `product_sizes`.
+The downdates past the last pick are zero, so a product that is too large does no harm. Picks are numbered from 0.
 """
 
 import functools

@@ -34,7 +34,7 @@ from ..ranking import BestRow, shortlist
 
 # A later centre takes a row only if it is nearer by a relative margin of this many machine epsilons.
 _NEARER_ULPS = 64
-# In each round, each device guesses as many rows as the cache can hold, within these limits.
+# In each round, each device guesses as many rows as the cache can hold, but between these two numbers.
 _MOST_GUESSES = 32
 _LEAST_GUESSES = 4
 # The cache has room for the guesses of this many rounds, and should hold no more than this many distances.

@@ -15,7 +15,7 @@ of their rows of Σ. A pick's image follows cheaply from those. The block ends e
 if the best row's numerator has lost half its digits.
 
 The loop is that of `dense_process`. A larger pool, or `AOptimal`, needs a Gaussian over a basis's weights, and goes to
-`trace`. In shapes, the pool has s rows and there are t targets. In the code, `weights` are the targets' weights w.
+`trace`. In shapes, the pool has s rows and there are t targets. In this file, `weights` are the targets' weights w.
 """
 
 from typing import Any, NamedTuple, Self, cast

@@ -18,7 +18,7 @@ and its variance given the first few labels. Then each round has two stages:
 Where a criterion's scores can rise, old scores bound nothing, and each pick is applied to every row in a pass. A small
 pool needs no bounds, and goes to `dense_process`.
 
-In the code, `kernel` is the posterior kernel, and its `sqrt_precision` is nonzero for each slot that holds an observed
+Below, `kernel` is the posterior kernel, and its `sqrt_precision` is nonzero for each slot that holds an observed
 row. `rows` holds rows' attributes, such as their indices and costs. `pool.call`, `call_optimised` and
 `call_fully_optimised` all run a function as a compiled step, and differ only in how hard the compiler optimises it.
 """

@@ -10,7 +10,7 @@ Together v and g are the row's *terms*. Rows are compared by *rank*, which is no
 
 A belief may predict several quantities, or *outputs*, each with its own weights. A row's score is then the sum of its
 scores for the outputs. To make those comparable, each output's g includes a *multiplier*, 1 / (trace(BS) + noise) from
-before the first pick. In the code, an `output` is the `TraceOutput` that holds one output's *state*: its root, its
+before the first pick. Below, an `output` is the `TraceOutput` that holds one output's *state*: its root, its
 weighting, its multiplier and its record of the picks.
 
 A row's score can rise after a pick, so old scores bound nothing. Instead, each round guesses and then checks, by the

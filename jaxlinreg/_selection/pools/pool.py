@@ -70,7 +70,7 @@ class Chunk:
 class Pool(Protocol):
     """The operations that every greedy method is written against.
 
-    A method's own code only connects these operations, and may run on the host. The functions that it passes to `map`,
+    A method itself only connects these operations, and may run on the host. The functions that it passes to `map`,
     `sum` and the `call`s are compiled, and are the keys of their programs in the cache. So they must be defined at the
     top level of a module or a class, and their arguments must be pytrees.
     """
