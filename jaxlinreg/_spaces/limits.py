@@ -1,11 +1,12 @@
-"""Parse and check a Space's *limits*: the linear constraints a·run ≤ b that come from `where` and `mixture`.
+"""Parse and check a Space's *linear limits*: the constraints a·run ≤ b that come from `where` and `mixture`.
 
-An equality is stored as two opposite limits. `names` and `parameters` describe the space's d parameters. The n runs are
-an array, (n, d), with NaN where a conditional parameter is absent.
+Every limit here is a linear limit, and an equality is stored as two opposite ones. `names` and `parameters` describe
+the space's d parameters. The n runs are an array, (n, d), with NaN where a conditional parameter is absent.
 """
 
 import functools
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -31,11 +32,13 @@ class LinearLimits:
     Attributes:
         weights: the coefficients, (l, d).
         bounds: the right-hand sides, (l,).
+        margins: how far each bound was lowered because its comparison is strict, (l,). It is 0 for the others.
     """
 
-    def __init__(self, weights: np.ndarray, bounds: np.ndarray) -> None:
+    def __init__(self, weights: np.ndarray, bounds: np.ndarray, margins: np.ndarray) -> None:
         self.weights = weights
         self.bounds = bounds
+        self.margins = margins
 
     @classmethod
     def of(
@@ -47,8 +50,10 @@ class LinearLimits:
         conditional: list[int],
     ) -> "LinearLimits":
         """Parse a Space's `where` and `mixture`. `conditional` lists the columns that are absent from some runs."""
+        where = [where] if isinstance(where, str) else list(where)
         # Pass the categorical names too. Otherwise one could be matched to a numeric name that differs only in case.
         weights, bounds = linear_limits(where, names)
+        margins = linear_limits(_relaxed(where), _relaxed(names))[1] - bounds
         numeric = {column for column, parameter in enumerate(parameters) if not isinstance(parameter, Levels)}
         for column in np.flatnonzero(weights.any(0)).tolist():
             if column not in numeric:
@@ -65,7 +70,8 @@ class LinearLimits:
             is_component = np.isin(np.arange(len(names)), list(columns)).astype(float)
             weights = np.vstack([weights, is_component, -is_component])
             bounds = np.append(bounds, [total, -total])
-        return cls(weights, bounds)
+            margins = np.append(margins, [0, 0])
+        return cls(weights, bounds, margins)
 
     def __len__(self) -> int:
         return len(self.bounds)
@@ -96,7 +102,7 @@ class LinearLimits:
     def not_involving(self, columns: list[int]) -> "LinearLimits":
         """Return the limits that have no term in any of these columns."""
         is_uninvolved = ~self.weights[:, columns].any(1)
-        return LinearLimits(self.weights[is_uninvolved], self.bounds[is_uninvolved])
+        return LinearLimits(self.weights[is_uninvolved], self.bounds[is_uninvolved], self.margins[is_uninvolved])
 
     def pin_parameters(self, parameters: list[Parameter]) -> list[Parameter]:
         """Return the parameters, with a `Pinned` in place of any that a one-term equality, such as u = 2, fixes.
@@ -141,7 +147,8 @@ class LinearLimits:
                 depends on its terms, as the comments below explain.
         """
         is_satisfied = np.ones(len(runs), bool)
-        for weights, bound, is_equality in zip(self.weights, self.bounds, self.is_equality, strict=True):
+        limits = zip(self.weights, self.bounds, self.margins, self.is_equality, strict=True)
+        for weights, bound, margin, is_equality in limits:
             columns = np.flatnonzero(weights)
             terms = runs[:, columns] * weights[columns]
             tolerance: float | np.ndarray
@@ -153,12 +160,21 @@ class LinearLimits:
             elif len(columns) <= 2:
                 tolerance = 0  # Two terms have the same sum in either order.
             else:
-                # A negative tolerance leaves a margin, so that the limit holds in whatever order the caller adds its
-                # terms. Multiples of 1/1024 add exactly, and need no margin.
+                # A negative tolerance leaves some room, so that the limit holds in whatever order the caller adds its
+                # terms. Multiples of 1/1024 add exactly, and need no room.
                 tolerance = np.where((terms * 1024 % 1 == 0).all(1), 0, -_SUM_ROUNDING)
+            greatest_excess = tolerance * (np.abs(terms).sum(1) + abs(bound))
+            if margin:
+                # With large terms the tolerance would use up the margin, and "u < v" would admit u = v.
+                greatest_excess = np.minimum(greatest_excess, margin / 2)
             # An absent parameter makes the excess NaN, which breaks no limit.
-            is_satisfied &= ~(terms.sum(1) - bound > tolerance * (np.abs(terms).sum(1) + abs(bound)))
+            is_satisfied &= ~(terms.sum(1) - bound > greatest_excess)
         return is_satisfied
+
+
+def _relaxed(texts: list[str]) -> list[str]:
+    """Write each < and > as <= and >=. Names may hold these signs too, so they must be rewritten with their limits."""
+    return [re.sub(r"[<>](?!=)", r"\g<0>=", text) for text in texts]
 
 
 def _read_mixtures(mixture: Any) -> list[tuple[list[str], float]]:

@@ -414,3 +414,12 @@ def test_a_log_range_that_a_limit_pins_keeps_its_scale_in_the_belief(rng):
     belief = jlr.suggest(runs, labels, space, 1, aim="maximize", sharpen=False).belief
     new = {"rate": np.array([1e-3, 1e-2, 1e-1]), "u": np.full(3, 0.5)}
     np.testing.assert_allclose(jlr.predict_mean(belief, new), [-2.5, -1.5, -0.5], atol=0.05)
+
+
+@pytest.mark.parametrize("step", [1, 100, 10**9])
+def test_a_strict_limit_excludes_equal_values_of_any_size(step):
+    parameters = dict.fromkeys(["u", "v>0"], Range(0, 3 * step, step=step))
+    runs = [{"u": step * u, "v>0": step * v} for u in range(4) for v in range(4)]
+    space = Space(parameters, where=["u < v>0"])
+    assert space.contains(runs).tolist() == [run["u"] < run["v>0"] for run in runs]
+    assert all(run["u"] < run["v>0"] for run in space.grid())
