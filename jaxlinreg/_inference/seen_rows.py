@@ -100,6 +100,15 @@ def _counted_rows(data: LabelledRows) -> np.ndarray:
     return np.arange(len(data.x)) if data.weight is None else np.flatnonzero(on_host(data.weight))
 
 
+def _matched(residual: np.ndarray, held: np.ndarray | None, rounding: np.ndarray) -> tuple[float, ...]:
+    """Return the nearest of the held residuals, (k, t), if it is within `rounding`, and otherwise `residual`, (t,)."""
+    if held is not None:
+        nearest = held[np.abs(held - residual).max(1).argmin()]
+        if (np.abs(nearest - residual) <= rounding).all():
+            residual = nearest
+    return tuple(residual.tolist())
+
+
 def _holds_rows(process: Process, data: LabelledRows) -> bool:
     """Say whether the new rows are mostly copies of the process's held rows, in both inputs and labels."""
     observed = process._observed
@@ -108,10 +117,18 @@ def _holds_rows(process: Process, data: LabelledRows) -> bool:
     new_rows = _counted_rows(data)
     if not _mostly_shared([held_x[row] for row in held_rows], [new_x[row] for row in new_rows]):
         return False
-    held_y = _row_keys(np.asarray(observed.residuals), observed.residuals.dtype)
-    new_y = _row_keys(_residuals(process, data), observed.residuals.dtype)
-    held = [(held_x[row], held_y[row]) for row in held_rows]
-    new = [(new_x[row], new_y[row]) for row in new_rows]
+    held_y = np.asarray(observed.residuals).reshape(len(held_x), -1)
+    new_y = _residuals(process, data)
+    # The two sets of residuals may have been rounded in different floating types.
+    labels = on_host(data.y).reshape(new_y.shape)
+    epsilon = max(np.finfo(array.dtype).eps for array in (held_y, new_y, labels) if array.dtype.kind == "f")
+    rounding = 2 * epsilon * (np.abs(labels) + np.abs(new_y))
+    held = [(held_x[row], tuple(held_y[row].tolist())) for row in held_rows]
+    rows_at: defaultdict[bytes, list[int]] = defaultdict(list)
+    for row in held_rows.tolist():
+        rows_at[held_x[row]].append(row)
+    held_at = {key: held_y[rows] for key, rows in rows_at.items()}
+    new = [(new_x[row], _matched(new_y[row], held_at.get(new_x[row]), rounding[row])) for row in new_rows]
     # Replicates of counts or classes often have equal labels. But one input with a different label shows fresh data.
     only_held, only_new = Counter(held) - Counter(new), Counter(new) - Counter(held)
     has_fresh_labels = not {x for x, _ in only_held}.isdisjoint(x for x, _ in only_new)

@@ -145,3 +145,12 @@ def test_new_rows_that_happen_to_equal_old_ones_are_new(rng):
         expected = both - jlr.log_evidence(KERNEL_MODEL, old_x, old_y)
         belief = jlr.condition(KERNEL_MODEL, old_x, old_y)
         assert jlr.log_evidence(belief, new_x, new_y) == pytest.approx(float(expected), rel=0.01, abs=0.1)
+
+
+def test_a_process_knows_its_rows_in_another_precision(x64, rng):
+    x, y, replicates = runs_and_replicates(rng)
+    model = jlr.Model(jlr.kernels.Matern(0.5), beta=400.0, prior_mean=0.3)
+    belief = jlr.condition(model, x, y)
+    with pytest.raises(ValueError, match="conditioned on these rows already"):
+        jlr.log_evidence(belief, x, y.astype(np.float32))
+    assert np.isfinite(jlr.log_evidence(belief, x, replicates.astype(np.float32)))
