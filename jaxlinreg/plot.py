@@ -187,6 +187,8 @@ def backtest(
         ax: where to draw.
         best: True draws the best label found, averaged over repeats, in place of any error. Classes have no best label.
     """
+    if best and result.accuracy:
+        raise ValueError("This backtest is of classes, which have no best label. Leave out best=True.")
     ax = _axes(ax)
     relative = relative and not best
     for name, values in (result.best if best else result.errors).items():
@@ -199,7 +201,7 @@ def backtest(
     elif relative:
         ylabel = "test error relative to random"
     else:
-        ylabel = "test error (RMS)"
+        ylabel = "test error rate" if result.accuracy else "test error (RMS)"
     ax.set(xlabel="labels", ylabel=ylabel)
     ax.legend()
     return ax
@@ -216,8 +218,8 @@ def front(
 
     Args:
         y: labels with two outputs or more, as for `suggest`.
-        aim: one aim for all the unconstrained outputs, or a dict of aims by output, as for `suggest`.
-        require: each constrained output's (low, high) limits, as for `suggest`. A run that violates one of them is
+        aim: one aim for all the outputs that have no requirement, or a dict of aims by output, as for `suggest`.
+        require: the requirements, as (low, high) bounds by output, as for `suggest`. A run that breaks one of them is
             never on the front.
         ax: where to draw.
     """
@@ -234,7 +236,7 @@ def front(
     if isinstance(aim, Mapping):
         columns = [column_of(output) for output, output_aim in aim.items() if output_aim != "learn"]
     else:
-        # A single aim applies to every output that has no constraint.
+        # A single aim applies to every output that has no requirement.
         columns = [column for column in range(len(names)) if column not in constrained_columns]
     if len(columns) < 2:
         raise ValueError(f"Expected two aims or more to draw a front; got {len(columns)}. For one, use progress.")
@@ -255,7 +257,7 @@ def progress(
 
     Args:
         y: one output's labels, (n,).
-        aim: "maximize", "minimize" or a target value, in which case the nearest label is the best.
+        aim: "maximize", "minimize" or an aimed value, in which case the nearest label is the best.
         label: the line's name in the legend. This is matplotlib's sense of the word, and not a run's label.
         ax: where to draw.
     """
@@ -297,9 +299,11 @@ def left_out(found: "jlr.diagnostics.Findings", *, ax: Axes | None = None) -> Ax
     """Draw each run's leave-one-out prediction against its label.
 
     Args:
-        found: what `diagnostics.findings` returned.
+        found: what `diagnostics.findings` returned for a numeric response.
         ax: where to draw.
     """
+    if found.has_classes:
+        raise ValueError("left_out draws quantities, and cannot draw classes. Their accuracy is in found.summary.")
     ax = _axes(ax)
     ax.plot(found.y, found.left_out, "o", markersize=3)
     ax.axline((found.y.mean(),) * 2, slope=1, color="grey")

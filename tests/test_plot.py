@@ -74,3 +74,14 @@ def test_a_front_and_a_searchs_progress():
     )
     ax = jlr.plot.progress([3, np.nan, 4, 1, 2], "minimize")
     assert ax.lines[0].get_ydata().tolist() == [3, 3, 3, 1, 1] and ax.lines[1].get_xdata().tolist() == [2]
+
+
+def test_classes_are_not_drawn_as_quantities(ax):
+    rates = {"random": np.full((2, 2), 0.25)}
+    result = jlr.diagnostics.Backtest(np.array([5, 9]), rates, {}, {}, {}, {}, {"random": 1 - rates["random"]})
+    assert jlr.plot.backtest(result, relative=False, ax=ax).get_ylabel() == "test error rate"
+    with pytest.raises(ValueError, match="no best label"):
+        jlr.plot.backtest(result, best=True, ax=ax)
+    found = jlr.diagnostics.Findings("kind", {}, *np.ones((3, 4)), None, [], [], has_classes=True)
+    with pytest.raises(ValueError, match="cannot draw classes"):
+        jlr.plot.left_out(found, ax=ax)
