@@ -166,7 +166,8 @@ def leave_one_out(belief: Belief, x: Table, y: Table, *, noise_scale: ArrayLike 
             vmap and grad, it raises for a Process that holds the rows, and for a Posterior of exactly these rows.
             Replicates, which repeat inputs with fresh labels, count as new rows.
         x: inputs, (n, d) or (n,).
-        y: labels, (n,) or (n, t).
+        y: labels, (n,) or (n, t). None may be NaN, even for a Separate. If some are missing, call this on each of the
+            Separate's `outputs`, with the rows that have a label for that output.
         noise_scale: row i has noise variance noise_scale[i] / β, (n,).
 
     >>> left_out = jlr.leave_one_out(jlr.Model(jlr.basis.Constant(), alpha=0), [0, 0, 0], [1.0, 2.0, 6.0])

@@ -1,9 +1,9 @@
 """Bring a Space's parameters and rules together, to check runs and to make runs that satisfy the rules.
 
-A *rule* is any constraint, and a *limit* is a linear one. The n runs are a NumPy array, (n, d), with one number for
-each of the d parameters: a numeric value, or a level's position in its list. A conditional parameter (`when`) is NaN in
-the runs that it does not apply to, and is then called *absent*. A *share* is a number's place in its parameter's range,
-from 0 to 1.
+A *rule* is any constraint on the parameters, and a *limit* here is always a linear limit. The n runs are a NumPy array,
+(n, d), with one number for each of the d parameters: a numeric value, or a level's position in its list. A conditional
+parameter (`when`) is NaN in the runs that it does not apply to, and is then called *absent*. A *share* is a number's
+place in its parameter's range, from 0 to 1.
 """
 
 import functools

@@ -20,7 +20,7 @@ class Space:
     Args:
         parameters: {name: a Range, a list of levels, or one fixed value}, 256 at most. A fixed value may stand alone if
             it is of a simple type, such as a number or text. Put any other object in a list of one.
-        where: linear constraints (limits) on the numeric parameters, such as "2*u + v <= 4", as for
+        where: linear limits (constraints) on the numeric parameters, such as "2*u + v <= 4", as for
             `design.linear_limits`. A limit is ignored in a run from which one of the limit's parameters is absent (see
             `when`).
         forbid: combinations that cannot be run, each as {name: a level, or a list of levels}.
@@ -63,7 +63,7 @@ class Space:
         return self._rules.contains(self._rules.read(runs, "runs"))
 
     def grid(self, *, key: Array | None = None) -> list[dict[str, Any]]:
-        """Return candidates for a design: every level, 3 to 21 values of each Range, and the corners that limits make.
+        """Return candidates for a design: every level, 3 to 21 values of each Range, and the linear limits' corners.
 
         A Range with fewer values gives them all. Only runs that satisfy the constraints are returned. From a grid of
         over 20,000 points, that many are drawn at random with `key`.

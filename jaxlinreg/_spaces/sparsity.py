@@ -30,7 +30,7 @@ def _read_rules(at_most: Any) -> list[tuple[list[str], int]]:
 
 
 class Sparsity(NamedTuple):
-    """Limits on how many ingredients of a run are not zero. An ingredient may be in several rules.
+    """Rules that each set a maximum number of non-zero ingredients in a run. An ingredient may be in several rules.
 
     Attributes:
         columns: the positions of the c parameters that some rule names.

@@ -1,6 +1,6 @@
 """Save and restore the bases that hold a user's function, which are `basis.Function` and `basis.Gradient`.
 
-A file holds no code. Of such a basis's `fn` and `params`, each of which may be a pytree, it keeps either
+A file never holds the function itself. Of such a basis's `fn` and `params`, each of which may be a pytree, it keeps
 
 - {"whole": value}, if the value is made only of plain containers, arrays and JSON scalars, or
 - {"leaves": [arrays]} for anything else, such as a function or a neural network's module.

@@ -31,7 +31,7 @@ from .file_format import CLASS_OF_NAME, FIELDS, OBSERVATION_FIELDS, VERSION
 from .functions import BASES_WITH_CODE, MissingCodeError, UserFunction, with_code
 from .rounding import check_part, check_process
 
-# These integer fields set the sizes of arrays, so without limits a small file could ask for any amount of memory.
+# These integer fields set the sizes of arrays, so without a maximum a small file could ask for any amount of memory.
 _MAX_SIZES = {"degree": 2**8, "order": 2**13, "levels": 14, "n_features": 2**14, "n_tasks": 2**8}
 # Files of earlier versions lack these fields, which then take these values.
 _DEFAULTS_OF_LATER_FIELDS = {
@@ -189,7 +189,7 @@ def _build_object(type_name: str, fields: dict[str, Any], functions: Iterator[Us
 
 
 def _check_sizes(cls: type, fields: dict[str, Any]) -> None:
-    """Raise unless each field that sets the size of an array is an integer within its limit."""
+    """Raise unless each field that sets the size of an array is an integer within its maximum."""
     if cls in (Schema, Terms):  # Their "levels" belong to categorical columns, and are not a wavelet's count.
         return
     for name in _MAX_SIZES.keys() & fields.keys():

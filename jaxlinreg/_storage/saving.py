@@ -23,7 +23,7 @@ def save(path: str | os.PathLike[str], obj: object) -> None:
     Args:
         path: the file to write. No suffix is added to it.
         obj: the object, or nested dicts, lists and tuples of such objects, arrays and JSON values. For a Function or
-            Gradient basis, the arrays are saved but the code is not.
+            Gradient basis, the arrays are saved but the user's function is not.
     """
     arrays: dict[str, Any] = {}
     header = {"format": FORMAT, "version": VERSION, "functions": count_functions(obj)}

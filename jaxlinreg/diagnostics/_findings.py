@@ -1,6 +1,6 @@
 """Check a fit to one response, and gather the statistics and curves that `_report.py` lays out.
 
-A *response* is the quantity that is modelled, which the printed summary also calls the target. A *run* is one of the n
+A *response* is the quantity that is modelled, which the printed summary calls "the target". A *run* is one of the n
 rows of data: it has d inputs and a *label*, which is the measured response. Runs with the same inputs are *replicates*,
 and are *exact copies* if their labels match too. Inputs are *encoded* when a `Schema` has made them numbers, with a
 *code* for each level of a categorical column.
@@ -72,7 +72,8 @@ class Findings:
         y: the labels, (n,).
         fitted: the posterior's mean at each run, (n,).
         left_out: the mean at each run when that run is left out, (n,). For numeric labels, the run's exact copies are
-            left out with it, and every entry is NaN if some run cannot be predicted from the rest.
+            left out with it, and every entry is NaN if some run cannot be predicted from the rest. For classes, each
+            run is left out alone, so rows that were duplicated by mistake flatter the accuracy.
         effects: a polynomial model's effects, or None.
         ranking: each input's name and `importance`, the largest first. It is empty if `effects` is not None, or if
             there are more than 256 inputs.
@@ -212,6 +213,8 @@ def _findings_of_classes(posterior: Posterior | Process, x: np.ndarray, indicato
         # prediction is right. If a run may have several classes, it is negative where all of them are judged rightly.
         return (classes.doubts(indicators, np.asarray(means)) < 0).astype(float)
 
+    # Exact copies stay in, since true replicates often share a class. Leaving them out together would leave only the
+    # replicates of other classes to predict from.
     left_out_means = np.zeros(indicators.shape)
     for part in _random_parts(posterior, len(x)):
         left_out_means[part] = leave_one_out(posterior.model, x[part], indicators[part]).mean

@@ -1,4 +1,4 @@
-"""Find the Pareto front of some runs, for aims (objectives) and constraints that are written as for `suggest`."""
+"""Find the Pareto front of some runs, for aims (objectives) and requirements, written as for `suggest`."""
 
 import numpy as np
 
@@ -10,15 +10,15 @@ from ..tables._cells import columns_of
 
 
 def pareto_front(y: Table, aim: Aim, *, require: Limits | None = None) -> np.ndarray:
-    """Return the positions of the runs that satisfy the constraints, and that no other such run dominates.
+    """Return the positions of the runs that meet the requirements, and that no other such run dominates.
 
     One run dominates another if it is at least as good in every aim, and better in one. The positions are in order of
     the first aim, from the best. With one aim they are those of the best runs.
 
     Args:
-        y: labels, (n,) or (n, t), or a table. A run is left out if it lacks the label of an aim or a constraint.
+        y: labels, (n,) or (n, t), or a table. A run is left out if it lacks the label of an aim or a requirement.
         aim: "maximize", "minimize", a value to come near, or a dict of these by output. "learn" ignores an output.
-        require: the constraints, as a dict of each constrained output's (low, high) limits, as for `suggest`.
+        require: the requirements, as a dict of (low, high) bounds by output, as for `suggest`.
 
     >>> jlr.diagnostics.pareto_front([[1, 5], [2, 2], [3, 3], [0, 9]], "minimize").tolist()
     [3, 0, 1]
