@@ -97,6 +97,15 @@ def test_two_processes_with_one_seed_choose_different_trials_in_either_order():
     assert count_distinct(studies[0].trials) == 12
 
 
+def test_many_processes_that_choose_at_the_same_moment_choose_different_trials():
+    def choice_after(n_undecided):
+        study = study_of(lambda trial: trial.suggest_float("u", 0, 1), 1)
+        trials = [study.ask() for _ in range(n_undecided + 1)]
+        return trials[-1].suggest_float("u", 0, 1)
+
+    assert len({choice_after(n_undecided) for n_undecided in range(24)}) == 24  # The range's grid has only 21 values.
+
+
 def test_reseeding_changes_the_trials():
     def first(reseed):
         study = optuna.create_study(sampler=Sampler(seed=0))

@@ -1,4 +1,4 @@
-"""Choose each trial of an Optuna study by one call of `suggest` on the study's history.
+"""Choose each trial of an Optuna study by calling `suggest` on the study's history.
 
 Optuna asks a sampler in two ways. `sample_relative` chooses together all the parameters that past trials have shown
 to exist, and `sample_independent` is then asked for each of the others. The sampler keeps no model between trials, so
@@ -32,8 +32,9 @@ from ._search_space import Distributions, Params, Run, SearchSpace, latest_distr
 # A trial's parameters reach the storage only as its objective asks for them. So all the values that were chosen for it
 # are also written at once to the system attribute with this key, where other workers can see them.
 _CHOSEN_PARAMS_KEY = "jaxlinreg:promised"
-# Processes that choose trials at the same time take different picks of one batch, which has at most this many.
-_MAX_BATCH = 16
+# Processes that choose trials at the same time take different picks of one sequence. One call of `suggest` makes at most
+# this many of them, and they are pending in the next call.
+_MAX_BATCH = 256
 
 # Threads choose one at a time, so that each trial knows of those before it.
 _choosing = threading.Lock()
@@ -140,10 +141,10 @@ class Sampler(BaseSampler):
             # This is a start-up trial. With no labels, `suggest` picks a space-filling run, away from pending ones.
             pending = finished + pending
             finished, outcomes = [], []
-        constraint_limits = {name: (None, 0.0) for outcome in outcomes for name in outcome if name not in aims}
+        requirements = {name: (None, 0.0) for outcome in outcomes for name in outcome if name not in aims}
 
         # A pending trial with no parameters is still being chosen by another process, from this same history. Such
-        # undecided trials with lower numbers take the first picks of a batch, and this trial takes the last pick.
+        # undecided trials with lower numbers take the first picks of a sequence, and this trial takes the last pick.
         pending_params: list[Params] = []
         n_undecided = 0
         for past in pending:
@@ -155,23 +156,25 @@ class Sampler(BaseSampler):
 
         candidates = space.as_space()
         earlier_tasks = [earlier.as_task(space, aims) for earlier in self._earlier]
-        # The modulus bounds the cost of a batch: past `_MAX_BATCH` undecided trials, the picks are reused from the
-        # first. The grid's size keeps a small discrete space from being asked for more runs than it has.
-        batch_size = min(1 + n_undecided % _MAX_BATCH, len(candidates.grid())) if n_undecided else 1
-        suggestion = jlr.suggest(
-            [space.to_run(past.params) for past in finished],
-            {name: labels_of(outcomes, name, aims.get(name)) for name in (*aims, *constraint_limits)},
-            candidates,
-            batch_size,
-            aim=aims,
-            require=constraint_limits,
-            pending=[space.to_run(params) for params in pending_params],
-            earlier=earlier_tasks,
-            key=jax.random.key(self._seed),
-            # With one objective only the best value matters, so model the logarithm of each value's shortfall from the
-            # best. With several, None lets the marginal likelihood decide whether to.
-            sharpen=True if len(aims) == 1 else None,
-        )
+        # The grid's size keeps a small discrete space from being asked for more runs than it has.
+        max_batch = min(_MAX_BATCH, len(candidates.grid())) if n_undecided else 1
+        n_picks = n_undecided + 1
+        for n_picked in range(0, n_picks, max_batch):
+            suggestion = jlr.suggest(
+                [space.to_run(past.params) for past in finished],
+                {name: labels_of(outcomes, name, aims.get(name)) for name in (*aims, *requirements)},
+                candidates,
+                min(max_batch, n_picks - n_picked),
+                aim=aims,
+                require=requirements,
+                pending=[space.to_run(params) for params in pending_params],
+                earlier=earlier_tasks,
+                key=jax.random.key(self._seed),
+                # With one objective only the best value matters, so model the logarithm of each value's shortfall from
+                # the best. With several, None lets the marginal likelihood decide whether to.
+                sharpen=True if len(aims) == 1 else None,
+            )
+            pending_params += map(space.to_params, suggestion.x)
         return suggestion.x[-1]
 
     def after_trial(self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None) -> None:
