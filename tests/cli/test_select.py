@@ -319,6 +319,18 @@ def test_earlier_files_guide_the_first_picks_and_are_trusted_as_far_as_they_agre
 
 
 @pytest.mark.slow
+def test_an_earlier_file_guides_to_an_aimed_value_on_a_log_scale(command):
+    table = pd.DataFrame({"u": np.linspace(0, 1, 21), "y": np.logspace(0, 3, 21)})
+    table.to_csv("earlier.csv", index=False)
+    table[["u"]].to_csv("pool.csv", index=False)
+    table.iloc[[0, -1]].to_csv("runs.csv", index=False)
+    line = "select --labelled runs.csv --pool pool.csv --earlier earlier.csv --aim y=125 --log y -k 1"
+    assert frame(command(line)[0]).u[0] == pytest.approx(np.log10(125) / 3, abs=0.11)
+    table.assign(y=table.y - 1).to_csv("earlier.csv", index=False)
+    command(line, error="earlier.csv.*above zero")
+
+
+@pytest.mark.slow
 def test_rows_of_a_class_are_found(command, runs):
     runs.assign(y=np.where(runs.u > 0.6, "hit", "miss")).to_csv("runs.csv", index=False)
     line = "select --labelled runs.csv --pool pool.csv --classify y -k 5 --find"

@@ -192,17 +192,19 @@ def _assess_campaign(runs: Runs, options: argparse.Namespace) -> _Campaign:
 def _read_earlier_task(
     path: str, keys: list[str], runs: Runs, factors: Factors | None, options: argparse.Namespace
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Return the inputs and results of the finished runs in an --earlier file, which must have this task's columns.
+    """Return the inputs and labels of the finished runs in an --earlier file, which must have this task's columns.
 
-    The inputs are encoded, or with `factors` are the values as their Space reads them. The results are as measured.
+    The inputs are encoded, or with `factors` are the values as their Space reads them. The labels are on the scale that
+    is modelled, since `suggest` compares them with an aimed value and with the bounds of requirements.
     """
     if not keys or options.classify:
         raise UserError("--earlier needs a measured quantity. Name it with --maximize, --minimize or --target.")
     table = read_table(path, options)
-    results = {key: read_results(table, key, options, "they are left out") for key in keys}
-    is_finished = ~np.isnan(np.array(list(results.values()))).all(0)
+    results = {key: read_results(table, key, options, "they are left out", log=key in runs.logs) for key in keys}
+    labels = {key: np.log(values) if key in runs.logs else values for key, values in results.items()}
+    is_finished = ~np.isnan(np.array(list(labels.values()))).all(0)
     x = runs.inputs.encode(table) if factors is None else factors.settings_in([table])
-    return x[is_finished], {key: values[is_finished] for key, values in results.items()}
+    return x[is_finished], {key: values[is_finished] for key, values in labels.items()}
 
 
 # Making the arguments of suggest
