@@ -23,19 +23,19 @@ def written_atomically(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         with open(path, "wb") as file:
             yield file
         return
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
-    scratch = target.with_name(f".jaxlinreg-{secrets.token_hex(6)}.tmp")
+    destination = Path(path).resolve()
+    if not destination.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: the folder {destination.parent} does not exist.")
+    scratch = destination.with_name(f".jaxlinreg-{secrets.token_hex(6)}.tmp")
     _unfinished.add(scratch)
     try:
         with open(scratch, "xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, scratch)
-        os.replace(scratch, target)
+        if destination.exists():
+            shutil.copymode(destination, scratch)
+        os.replace(scratch, destination)
     except OSError as error:
         if error.filename is None or Path(error.filename) != scratch:
             raise

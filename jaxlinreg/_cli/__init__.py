@@ -1,8 +1,8 @@
 """The `jaxlinreg` command reads tables, calls the library's public API, and writes tables.
 
 `commands/` has the subcommands, `files/` reads and writes their files, and `data/` decides what the columns mean.
-Throughout, `options` holds the parsed flags. It has only those of the subcommand that is running, so shared code reads
-some of them with `getattr`. Nothing heavy is imported until the flags are parsed, so that --help is quick.
+Throughout, `options` holds the parsed flags. It has only those of the subcommand that is running, so shared functions
+read some of them with `getattr`. Nothing heavy is imported until the flags are parsed, so that --help is quick.
 """
 
 import argparse

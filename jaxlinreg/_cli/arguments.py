@@ -113,7 +113,7 @@ def _define_backtest(backtest: argparse.ArgumentParser) -> None:
 
 
 def _integer(minimum: int, maximum: int = 2**31 - 1) -> Callable[[str], int]:
-    """Return an argparse `type` for whole numbers within these limits. Its name, `integer`, appears in errors."""
+    """Return an argparse `type` for whole numbers within these bounds. Its name, `integer`, appears in errors."""
 
     def integer(text: str) -> int:
         if not minimum <= int(text) <= maximum:

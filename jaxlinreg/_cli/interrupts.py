@@ -1,4 +1,4 @@
-"""Let Ctrl-C stop long work. Compiled code cannot be interrupted, so it runs in a thread while the main one waits."""
+"""Let Ctrl-C stop long work. A program cannot be interrupted, so the work runs in a thread and the main one waits."""
 
 import concurrent.futures
 import os

@@ -20,11 +20,11 @@ def say(message: str) -> None:
     print(f"{clear}{message}\n", end="", file=sys.stderr, flush=True)
 
 
-def quote_list(items: Iterable[object], limit: int = 12) -> str:
-    """Join the reprs of the first `limit` items for a message, and say how many more there are."""
+def quote_list(items: Iterable[object], max_shown: int = 12) -> str:
+    """Join the reprs of the first `max_shown` items for a message, and say how many more there are."""
     shown = [repr(item) for item in items]
-    rest = f" and {len(shown) - limit:,} more" if len(shown) > limit else ""
-    return ", ".join(shown[:limit]) + rest
+    rest = f" and {len(shown) - max_shown:,} more" if len(shown) > max_shown else ""
+    return ", ".join(shown[:max_shown]) + rest
 
 
 def one_value_each(flags: str, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:

@@ -45,7 +45,7 @@ def draw_front(ax: "Axes", aims: Aims, runs: Runs, added_columns: dict[str, Resu
     response's predictions are there as "prediction", and a later response's as "prediction_" and its name.
     """
     across, up = (runs.names[key] for key in aims.sought[:2])
-    jlr.plot.front(runs.measured, aims.by_response, require=aims.limits, ax=ax)
+    jlr.plot.front(runs.measured, aims.by_response, require=aims.requirements, ax=ax)
     ax.plot(
         added_columns["prediction"].values, added_columns[f"prediction_{up}"].values, "*", label="picks, as predicted"
     )

@@ -32,8 +32,8 @@ from ._search_space import Distributions, Params, Run, SearchSpace, latest_distr
 # A trial's parameters reach the storage only as its objective asks for them. So all the values that were chosen for it
 # are also written at once to the system attribute with this key, where other workers can see them.
 _CHOSEN_PARAMS_KEY = "jaxlinreg:promised"
-# Processes that choose trials at the same time take different picks of one sequence. One call of `suggest` makes at most
-# this many of them, and they are pending in the next call.
+# Processes that choose trials at the same time take different picks of one sequence. One call of `suggest` makes at
+# most this many of them, and they are pending in the next call.
 _MAX_BATCH = 256
 
 # Threads choose one at a time, so that each trial knows of those before it.

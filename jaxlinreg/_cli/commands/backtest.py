@@ -25,10 +25,10 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
     """Read the runs, replay them, and write a row for each criterion and round."""
     sought = options.maximize + options.minimize
     is_search = bool(sought)
-    targets = response_names(options, sought + options.target)
-    if len(targets) != 1:
+    responses = response_names(options, sought + options.target)
+    if len(responses) != 1:
         raise UserError("Name one measured column, with --target, --maximize, --minimize or --classify.")
-    runs = read_runs(options, targets)
+    runs = read_runs(options, responses)
     (key,) = runs.measured
     x, y = runs.labelled_data(key)
     if not runs.classes:  # Take out the shift that each block of runs, such as a day's, gives to its labels.

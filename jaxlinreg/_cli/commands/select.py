@@ -121,7 +121,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
     if runs.classes:
         added_columns = _class_columns(picked, runs, is_space=factors is not None)
     else:
-        added_columns = _quantity_columns(picked, campaign, has_limits=bool(settings.get("require")))
+        added_columns = _quantity_columns(picked, campaign, has_requirements=bool(settings.get("require")))
     if len(aims.sought) > 1 and "aim" in settings:
         write_picture(outputs, options.plot, lambda ax: draw_front(ax, aims, runs, added_columns))
     else:
@@ -233,7 +233,7 @@ def _goal_settings(
     elif aims.sought:
         aims.tell_best_runs(runs, is_allowed)
         modelled = aims.as_modelled(runs)
-        goal = {"aim": modelled.by_response, "require": modelled.limits}
+        goal = {"aim": modelled.by_response, "require": modelled.requirements}
     if options.find:
         goal["aim"] = _class_to_find(runs, options)
     return goal
@@ -376,7 +376,7 @@ def _class_columns(picked: _PickedRows, runs: Runs, is_space: bool) -> dict[str,
     return added_columns | {"prediction": ResultColumn(names[added_columns["prediction"].values])}
 
 
-def _quantity_columns(picked: _PickedRows, campaign: _Campaign, has_limits: bool) -> dict[str, ResultColumn]:
+def _quantity_columns(picked: _PickedRows, campaign: _Campaign, has_requirements: bool) -> dict[str, ResultColumn]:
     """Return the columns of the picks' predictions, their chance of meeting any --require, and their scores."""
     suggestion, runs = picked.suggestion, campaign.runs
     if runs.block is None:
@@ -396,7 +396,7 @@ def _quantity_columns(picked: _PickedRows, campaign: _Campaign, has_limits: bool
             )
         suffix = f"_{runs.names[key]}" if number else ""
         added_columns |= predicted_columns(interval, key in runs.logs, runs.label_ranges().get(key), suffix)
-    if has_limits:
+    if has_requirements:
         added_columns["chance"] = ResultColumn(suggestion.chance)
     added_columns["score"] = ResultColumn(suggestion.scores)
     return added_columns

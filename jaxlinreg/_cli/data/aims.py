@@ -1,8 +1,8 @@
 """Parse the goal of `select` from --target, --maximize, --minimize, --aim and --require, and name the best runs.
 
 A response is a measured column, and is known by its key (its tidied, case-folded name). It is *sought* if it is to be
-maximised, minimised or brought to a given value. Otherwise it is only learnt about, or constrained by --require. A
-*result* is its measured value in one run.
+maximised, minimised or brought to an aimed value. Otherwise it is only learnt about, or has a *requirement*: bounds
+from --require that it must lie within. A *result* is its measured value in one run.
 """
 
 import argparse
@@ -29,13 +29,13 @@ class Aims:
     """The goal of a `select` command. Both dicts are by response.
 
     Attributes:
-        by_response: `suggest`'s `aim`, which is "maximize", "minimize", a number to hit, or "learn". The responses that
+        by_response: `suggest`'s `aim`, which is "maximize", "minimize", an aimed value, or "learn". The responses that
             are sought come first.
-        limits: `suggest`'s `require`, which is the (low, high) that a response must lie within.
+        requirements: `suggest`'s `require`, which is the bounds (low, high) that a response must lie within.
     """
 
     by_response: dict[str, str | float]
-    limits: dict[str, tuple[float, float]]
+    requirements: dict[str, tuple[float, float]]
 
     @classmethod
     def of(cls, options: argparse.Namespace) -> "Aims":
@@ -51,20 +51,20 @@ class Aims:
                 "Name the measured column of --labelled with --target, --maximize, --minimize, --aim or --classify."
             )
         learnt = {key_of(name): "learn" for name in names if key_of(name) not in sought}
-        return cls(sought | learnt, _read_limits(options.require))
+        return cls(sought | learnt, _read_requirements(options.require))
 
     @property
     def responses(self) -> list[str]:
-        """Return the keys of all the responses that have an aim or a limit."""
-        return list(self.by_response | self.limits)
+        """Return the keys of all the responses that have an aim or a requirement."""
+        return list(self.by_response | self.requirements)
 
     @property
     def sought(self) -> list[str]:
-        """Return the keys of the responses that are to be maximised, minimised or brought to a value."""
+        """Return the keys of the responses that are to be maximised, minimised or brought to an aimed value."""
         return [key for key, aim in self.by_response.items() if aim != "learn"]
 
     def as_modelled(self, runs: Runs) -> "Aims":
-        """Return these aims and limits on the scale that is modelled, which for a --log response is its logarithm."""
+        """Return these aims and requirements on the modelled scale, which for a --log response is its logarithm."""
 
         def scaled(key: str, value: float) -> float:
             if key not in runs.logs or math.isinf(value):
@@ -74,18 +74,19 @@ class Aims:
             return math.log(value)
 
         aims = {key: aim if isinstance(aim, str) else scaled(key, aim) for key, aim in self.by_response.items()}
-        return Aims(aims, {key: (scaled(key, low), scaled(key, high)) for key, (low, high) in self.limits.items()})
+        requirements = {key: (scaled(key, low), scaled(key, high)) for key, (low, high) in self.requirements.items()}
+        return Aims(aims, requirements)
 
     def tell_best_runs(self, runs: Runs, is_allowed: np.ndarray) -> None:
         """Print the best past run by its measured results, or the Pareto front if several responses are sought.
 
         Only runs that meet --require count, and only if `is_allowed`, (n,), says that their inputs satisfy constraints
-        such as --where. The message calls those constraints "the limits", but `self.limits` are those of --require.
+        such as --where. The message calls those constraints "the limits".
         """
         measured = {key: np.where(is_allowed, results, np.nan) for key, results in runs.measured.items()}
-        front = jlr.diagnostics.pareto_front(measured, self.by_response, require=self.limits)
+        front = jlr.diagnostics.pareto_front(measured, self.by_response, require=self.requirements)
         proviso = ""
-        if self.limits:
+        if self.requirements:
             proviso += " that meets --require"
         if not is_allowed.all():
             proviso += " within the limits"
@@ -157,19 +158,19 @@ def _read_sought(options: argparse.Namespace) -> dict[str, str | float]:
     return aims
 
 
-def _read_limits(texts: list[str]) -> dict[str, tuple[float, float]]:
+def _read_requirements(texts: list[str]) -> dict[str, tuple[float, float]]:
     """Return the closed interval that all the --require flags leave to each response that they name."""
-    limits: dict[str, tuple[float, float]] = {}
+    requirements: dict[str, tuple[float, float]] = {}
     for text in texts:
         match = re.fullmatch(rf"(.+?)\s*([<>])(=?)\s*({NUMBER})\s*", text)
         if not match:
             raise UserError(f"Expected --require NAME<VALUE or NAME>VALUE; got {text!r}.")
         name, sign, or_equal, number = match.groups()
         bound = float(number)
-        low, high = limits.get(key_of(name), (-np.inf, np.inf))
+        low, high = requirements.get(key_of(name), (-np.inf, np.inf))
         if sign == "<":
             high = min(high, bound if or_equal else math.nextafter(bound, -math.inf))
         else:
             low = max(low, bound if or_equal else math.nextafter(bound, math.inf))
-        limits[key_of(name)] = low, high
-    return limits
+        requirements[key_of(name)] = low, high
+    return requirements

@@ -185,10 +185,10 @@ class ModelInputs:
             return table.array
         # Fingerprints alone are kept as bytes, so eight times as many of their bits fit in the same memory.
         are_bits = all(column.reader == "smiles" for column in self.columns)
-        limit = 8 * MAX_ENCODED_CELLS if are_bits else MAX_ENCODED_CELLS
-        if len(table) * len(self) > limit:
+        max_cells = 8 * MAX_ENCODED_CELLS if are_bits else MAX_ENCODED_CELLS
+        if len(table) * len(self) > max_cells:
             raise UserError(
-                f"{table.path} makes {len(table):,} × {len(self):,} inputs; the limit in memory is {limit:,} "
+                f"{table.path} makes {len(table):,} × {len(self):,} inputs; the limit in memory is {max_cells:,} "
                 "numbers. Save just the numeric inputs as .npy, which is streamed."
             )
         x = np.column_stack([column.encode(table) for column in self.columns])

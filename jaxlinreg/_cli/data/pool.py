@@ -50,7 +50,7 @@ def warn_of_outliers(picks: np.ndarray, warnings: list[Warning]) -> None:
     """Repeat the library's warnings of outliers, with rows counted from 1. `picks` are positions in the pool."""
     for rows in (warning.rows for warning in warnings if isinstance(warning, jlr.diagnostics.OutlierWarning)):
         row_numbers = quote_list(row + 1 for row in rows)
-        # The library warns either of picks that are outliers, or of rows that seem to hold missing-value codes.
+        # The library warns either of picks that are outliers, or of rows that seem to hold missing codes.
         if np.isin(rows, picks).all():
             say(
                 f"warning: {len(rows)} of the {len(picks)} picks are outliers, far from the other candidates: rows "

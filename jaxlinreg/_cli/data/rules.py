@@ -104,7 +104,7 @@ def _satisfies_linear_rules(table: Table, candidates: Table, options: argparse.N
         keys = _numeric_keys(candidates)
         for weights, bound in zip(*jlr.design.linear_limits(options.where, keys), strict=True):
             weight_of = {key: weight for weight, key in zip(weights, keys, strict=True) if weight}
-            # A limit on a column that only the candidates have, such as a price, says nothing about past runs.
+            # A linear limit on a column that only the candidates have, such as a price, says nothing about past runs.
             if not weight_of.keys() <= table.columns.keys():
                 continue
             terms = [weight * table.numbers(key) for key, weight in weight_of.items()]

@@ -30,7 +30,7 @@ _MOST_PLACES_NAMED = 12
 class FittedResponse(NamedTuple):
     """A response's posterior (belief), and the positions of the runs whose results the fit left out.
 
-    The library leaves out a result that looks like a missing-value code, such as -999, or like a gross error.
+    The library leaves out a result that looks like a missing code, such as -999, or like a gross error.
     """
 
     belief: "jlr.Posterior | jlr.Process"

@@ -1,7 +1,8 @@
 """Guard the files that a command writes, so that a failure leaves no partial output and no user's file is lost.
 
 Tables, pictures and reports go to scratch files, which are renamed when the command succeeds. A pipe or a device is
-written directly. A model's path is checked here, but `jlr.save` writes it at once.
+written directly. A model's path is checked here, but `jlr.save` puts it in place at once, atomically. So the model is
+kept even if its summary then cannot be printed, as when a pipe closes early.
 
 Without --force, a file is replaced only if it is empty, if it would not change, or if a model replaces a model or a
 report replaces a report. An *output* or an *input* here is a file. `options.output` is only the one that -o names.

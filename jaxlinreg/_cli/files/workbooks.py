@@ -106,8 +106,8 @@ def _pieces_of_xml(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterato
 def _check_size(path: str, archive: zipfile.ZipFile) -> None:
     """Raise if the workbook is too large, before any cell is parsed. A cell takes some 10 to 100 bytes of XML.
 
-    So a sheet's size in bytes settles the matter, unless it is 10 to 100 times the limit on cells. The cells are then
-    counted. The other XML files, such as the shared strings, have a limit in bytes.
+    So a sheet's size in bytes settles the matter, unless it is 10 to 100 times the maximum number of cells. The cells
+    are then counted. The other XML files, such as the shared strings, have a maximum size in bytes.
     """
     for member in archive.infolist():
         if "worksheets/" not in member.filename:
