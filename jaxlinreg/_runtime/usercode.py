@@ -109,8 +109,8 @@ def _hash_jaxpr(node: Any, feed: Callable[[Any], None], variable_numbers: dict[i
 class Watch:
     """A record of the calls to users' code that one program made when it was traced.
 
-    It keeps one call, the latest, for each function and tree structure of arguments. Calls that differ only in their
-    arrays' shapes or their static options replace each other.
+    It keeps one call for each function, static options, and structure, shapes and dtypes of the arguments, since which
+    captured values a function reads may depend on any of those.
     """
 
     calls: dict[Hashable, _UserCall] = dataclasses.field(default_factory=dict)
@@ -162,7 +162,9 @@ def call_user_code(fn: Callable[..., T], *arguments: object, **options: Hashable
         _active_watch.reset(token)
     if watch is not None:
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf), jax.typeof(leaf).dtype), arguments)
-        watch.calls[fn, jax.tree.structure(arguments)] = _UserCall(functools.partial(fn, **options), shapes)
+        leaves, structure = jax.tree.flatten(shapes)
+        key = fn, tuple(options.items()), structure, tuple(leaves)
+        watch.calls[key] = _UserCall(functools.partial(fn, **options), shapes)
     return result
 
 

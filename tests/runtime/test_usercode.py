@@ -110,6 +110,14 @@ def test_captured_values_are_read_again_at_each_call(kind, compilations):
     close(jlr.score(model, pool, criterion=criterion), [30_000, 30_000])
 
 
+def test_a_captured_value_that_only_one_shape_of_input_reads_is_read_again():
+    units = np.ones(2, np.float32)
+    scaled = Function(lambda x: x / units[: x.shape[1]].copy())
+    model = jlr.Model(jlr.basis.Concat(jlr.basis.Columns(scaled, [0, 1]), jlr.basis.Columns(scaled, [0])))
+    for units[1] in (1.0, 0.5):
+        close(jlr.predict(model, np.ones((1, 2), np.float32)).latent_variance, [2 + 1 / units[1] ** 2])
+
+
 def test_objects_print_as_short_summaries(rng):
     x = rng.normal(size=(300, 2)).astype(np.float32)
     posterior = jlr.condition(jlr.Model(jlr.basis.RBF(x[:256], 0.5), beta=4.0), x, x[:, 0])
