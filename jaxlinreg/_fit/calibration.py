@@ -13,14 +13,25 @@ from scipy.special import chdtri
 
 from .._arrays.hashes import hashes_of
 from ..tables._classes import Classes
-from .constants import CALIBRATING_ROWS, CLASS_RELIABILITY, NEW_CLASS_LEAD, OPTIMISM, PROCESS_ROWS
+from .constants import (
+    CALIBRATING_ROWS,
+    CLASS_RELIABILITY,
+    EXPECTED_TEMPERATURE,
+    LEAST_ERROR_RATIO,
+    NEW_CLASS_LEAD,
+    OPTIMISM,
+    PROCESS_ROWS,
+    TEMPERATURE_GRID,
+    THRESHOLD_GRID,
+    THRESHOLD_PRIOR,
+)
 from .tuned_model import TunedModel
 
 #: A normal variable lies within this many deviations of its mean with a chance of 95%.
 NORMAL_95 = 1.959964
 # The temperature and the threshold are chosen on these grids.
-_TEMPERATURES = np.geomspace(1e-3, 3, 80, dtype=np.float32)
-_THRESHOLDS = np.linspace(0.2, 0.6, 9)
+_TEMPERATURES = np.geomspace(*TEMPERATURE_GRID, dtype=np.float32)
+_THRESHOLDS = np.linspace(*THRESHOLD_GRID)
 
 
 class LeftOutRows(NamedTuple):
@@ -47,7 +58,7 @@ def variance_inflation(left_out: LeftOutRows, tuned: TunedModel) -> float:
     n = len(tuned.x)
     ratio = np.quantile(np.square(left_out.errors) / left_out.variances, 0.95) / NORMAL_95**2
     # A noise that the caller gave must not be scaled down.
-    least_ratio = 1 if tuned.known_noise.any() else 0.01
+    least_ratio = 1 if tuned.known_noise.any() else LEAST_ERROR_RATIO
     optimism = 1 + OPTIMISM[0] / min(n, PROCESS_ROWS) ** 0.5 + OPTIMISM[1] * tuned.n_fitted_widths / n
     return float(max(ratio, least_ratio) ** min(n / CALIBRATING_ROWS, 1) * optimism)
 
@@ -104,7 +115,8 @@ def _with_temperature_and_threshold(classes: Classes, indicators: np.ndarray, le
     n_false, n_true = (np.histogram(left_out_means[indicators == value].clip(-1, 2), edges)[0] for value in (0, 1))
     logits = (means - _THRESHOLDS[:, None, None]) / _TEMPERATURES[:, None]
     losses = np.logaddexp(0, logits) @ n_false + np.logaddexp(0, -logits) @ n_true
-    # The priors expect a temperature of about 0.1, and a threshold of about a half.
-    losses += np.square(np.log(_TEMPERATURES / 0.1)) + np.square((_THRESHOLDS[:, None] - 0.5) / 0.1)
+    centre, scale = THRESHOLD_PRIOR
+    threshold_penalties = np.square((_THRESHOLDS[:, None] - centre) / scale)
+    losses += np.square(np.log(_TEMPERATURES / EXPECTED_TEMPERATURE)) + threshold_penalties
     best_threshold, best_temperature = np.unravel_index(losses.argmin(), losses.shape)
     return Classes(classes.values, float(_TEMPERATURES[best_temperature]), float(_THRESHOLDS[best_threshold]))

@@ -102,6 +102,17 @@ LABELS_PER_WIDTH = 3
 #: The most labels for which tuning descends from two of its usual starts, and not one. With so few, the evidence often
 #: has one peak for much noise and another for little.
 AMBIGUOUS_LABELS = 128
+#: The usual starts of tuning, in deviations from the priors' means: the priors' mode, low noise, and a strong linear
+#: trend with still less noise. There are several since the evidence may have several peaks.
+TUNING_STARTS: tuple[dict[str, float], ...] = ({}, {"noise": -2.0}, {"noise": -4.0, "linear": 3.0})
+#: A search's tuning rows are divided by this, to give how many are reserved for each half of the labels. Its labels
+#: crowd near the best, and the few poor ones say most about which inputs matter.
+TUNING_ROWS_PER_RESERVED = 8
+#: The widths before any label is informative, as a multiple of the spacing that the runs will have. With a few times
+#: that spacing, picks spread evenly.
+WIDTH_OVER_SPACING = 3
+#: The `tolerance` of `tune`, for a model that the caller gave.
+CALLERS_MODEL_TOLERANCE = 1e-3
 #: The fewest labels that can outweigh the priors. With fewer, tuning warns, and a search follows any earlier tasks.
 FEW_LABELS = 5
 #: The fewest labels on which a polynomial is tuned. With fewer, the evidence cannot tell signal from noise.
@@ -109,6 +120,8 @@ FEWEST_TO_TUNE = 6
 #: The least prior variance of a tuned polynomial's weights, as a fraction of the labels' variance, that counts as
 #: signal. A model with less would pick the same kind of run again and again.
 FAINT_SIGNAL = 0.01
+#: The labels' variance divided by the noise variance, for a polynomial whose labels cannot determine the noise.
+UNTUNED_SIGNAL_TO_NOISE = 10.0
 
 # Floating-point precision
 
@@ -134,6 +147,20 @@ CALIBRATING_ROWS = 400
 #: The (a, b) in the factor 1 + a/√n + b·p/n on all variances, which allows for p widths having been tuned on the same n
 #: labels. The values are empirical: without the factor, 95% intervals cover under 90% after 25 or 120 labels.
 OPTIMISM = (2, 6)
+#: The least ratio of observed to expected squared errors that is believed, so that errors of zero cannot shrink the
+#: intervals to nothing.
+LEAST_ERROR_RATIO = 0.01
+#: The (first, last, count) of the grids on which classes are calibrated. The temperatures are evenly spaced in their
+#: logarithm. A threshold is needed only where a row may have several classes.
+TEMPERATURE_GRID = (1e-3, 3, 80)
+THRESHOLD_GRID = (0.2, 0.6, 9)
+#: The priors where a row may have several classes: the expected temperature, and the threshold's (centre, scale). That
+#: centre is midway between an indicator's 0 and 1.
+EXPECTED_TEMPERATURE = 0.1
+THRESHOLD_PRIOR = (0.5, 0.1)
+#: Where not all labels are factored, about one in this many at most is held out for calibration. They are held out
+#: together, so the model that predicts them must keep most of the labels.
+LABELS_PER_HELD_OUT = 16
 #: The probability that a new row is expected to give its true class, before any error has been seen. With the next
 #: constant, it centres the prior on the softmax's temperature.
 CLASS_RELIABILITY = 0.98
@@ -147,8 +174,16 @@ NEW_CLASS_LEAD = 2 / 3
 FEWEST_FOR_A_SLIP = 8
 #: At most one label in this many, or a single label, counts as a slip or as outstanding. More are probably real.
 LABELS_PER_SLIP = 20
+#: Far labels lie beyond a jump in the function, and are not slips, if random rows would crowd as closely in one input
+#: with less than this chance.
+CROWDING_CHANCE = 0.02
+#: The farthest from the median that a slope can explain a label, as a multiple of the ordinary labels' range.
+SLOPE_REACH = 10
 #: The number of nearest neighbours that are checked for another extreme label, which would show a real peak.
 PEAK_NEIGHBOURS = 3
+#: How far a cap on very bad labels lies beyond the others, as a fraction of their range. The capped labels then stay
+#: the worst, but do not set the scale.
+CAP_MARGIN = 0.25
 #: The fewest ordinary labels that a search needs before it calls another label very bad or outstanding.
 FEWEST_OTHERS = 5
 #: The noise variance of a label that is taken as exact, as a fraction of the usual one. It is small enough for that
@@ -229,12 +264,38 @@ ERROR_NEIGHBOURS = 12
 KNOWN_LEVEL_VARIANCE = 1e-3
 #: The number of random points of a Space from which the inputs' scales are estimated.
 SPACE_SAMPLE_ROWS = 1024
+#: The quantiles of the past runs that those scales must span too, in case the Space was narrowed after its first runs.
+SPANNED_QUANTILES = (0.1, 0.9)
+#: The fewest candidates for each pick, among Sobol's points or in a generation, so that large batches have a choice.
+CANDIDATES_PER_PICK = 4
+#: An evolution supplies one pick for each this many that have been made, and at least one. So the evolutions grow in
+#: number only with the logarithm of the batch's size.
+PICKS_PER_NEW_PICK = 4
+#: The number of evolved runs that are shortlisted for each pick, so that picks can allow for each other.
+EVOLVED_PER_PICK = 8
 #: The number of candidates that the evolution strategy scores at a time. It is fixed, so that it compiles only once.
 POPULATION = 512
 #: The number of best runs that the evolution strategy starts from, and mutates in its first generations.
 PARENTS = 8
+#: The most past runs, from the latest, among which those parents are sought. This bounds the cost of ranking them.
+MOST_STARTS = 4 * POPULATION
 #: The number of generations. Over this many, the mutations shrink to about a thirtieth of their first size.
 GENERATIONS = 8
+#: The range of log₁₀ of the step sizes around the first parents. The sizes are log-uniform, from about 0.003 to 0.3 of
+#: each parameter's range, so that both near and far runs are tried.
+START_LOG_STEPS = (-2.5, -0.5)
+#: In generation g, a step size is LARGEST_STEP · STEP_DECAY^g · 10^u of a parameter's range, where u is uniform over
+#: LOG_STEP_FACTORS. So each generation tries many sizes, and later ones refine what earlier ones found.
+LARGEST_STEP = 0.2
+STEP_DECAY = 0.6
+LOG_STEP_FACTORS = (-1.5, 0)
+#: The fraction of children that step in every number. The others step in about MOVED_NUMBERS of them, and keep their
+#: parent's other values.
+FULL_STEP_SHARE = 0.5
+MOVED_NUMBERS = 2
+#: The mean number of a child's parameters that jump to a random value. Only a jump can change a level, or bring in a
+#: parameter that a sparsity rule has switched off.
+JUMPS_PER_CHILD = 0.3
 #: The distance from a bound, as a fraction of the range, within which a parameter is moved onto the bound. Otherwise a
 #: point just inside would tie with the one on the bound.
 AT_BOUND = 1e-4
@@ -252,6 +313,9 @@ EARLIER_TUNING_ROWS = 256
 #: That model's least noise variance, as a fraction of its prior variance. Its labels are ranks, which are rough anyway,
 #: and with this much noise float32 is accurate enough.
 EARLIER_LEAST_NOISE = 1e-2
+#: The deviation that is added in quadrature to that of a task's means, when the trust in it is reported. Means that
+#: hardly vary are those of a task that taught nothing, so its correlation is shrunk towards 0.
+TRUST_SHRINKAGE = 0.1
 
 # Reports
 
@@ -265,5 +329,8 @@ GAIN_TOP_LABELS = 4
 FEW_VALUES = 5
 #: The most picks, from the first, that are checked for replicates, since the check needs their joint covariance.
 REPLICATE_PICKS = 64
+#: Two picks count as replicates if the noise variance is over this many times their expected squared difference, since
+#: the noise would then hide how they differ.
+REPLICATE_NOISE_RATIO = 10
 #: The most rows at which an average over the candidates is estimated, so that it costs one small prediction.
 AVERAGED_ROWS = 256

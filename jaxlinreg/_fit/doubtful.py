@@ -13,7 +13,15 @@ import numpy as np
 
 from .._preprocessing.missing_codes import is_missing_code
 from .._runtime.errors import AssumptionWarning, LabelWarning, warn
-from .constants import FEWEST_FOR_A_SLIP, FEWEST_OTHERS, LABELS_PER_SLIP, PEAK_NEIGHBOURS
+from .constants import (
+    CAP_MARGIN,
+    CROWDING_CHANCE,
+    FEWEST_FOR_A_SLIP,
+    FEWEST_OTHERS,
+    LABELS_PER_SLIP,
+    PEAK_NEIGHBOURS,
+    SLOPE_REACH,
+)
 from .labels import Labels, OutputLabels
 
 
@@ -128,7 +136,7 @@ def _inputs_explain(x: np.ndarray, labels: np.ndarray, is_far: np.ndarray) -> bo
     n_far = np.count_nonzero(is_far)
     stretches = ((ranks >= ranks[is_far].min(0)) & (ranks <= ranks[is_far].max(0))).mean(0)
     chance_of_crowding = x.shape[1] * n_far * stretches.min() ** (n_far - 1)
-    if chance_of_crowding < 0.02:
+    if chance_of_crowding < CROWDING_CHANCE:
         return True
     # At a peak, a far label has a neighbour beyond Tukey's fence, on the same side.
     low, high = np.quantile(labels, [0.25, 0.75])
@@ -137,11 +145,10 @@ def _inputs_explain(x: np.ndarray, labels: np.ndarray, is_far: np.ndarray) -> bo
     sides = is_high.astype(int) - is_low.astype(int)
     neighbours = KDTree(ranks).query(ranks[is_far], PEAK_NEIGHBOURS + 1)[1]
     is_alike = (sides[neighbours] == sides[is_far, None]) & (neighbours != np.flatnonzero(is_far)[:, None])
-    # On a slope, a far row lies further along the ordinary labels' linear trend than any ordinary row. A slope can
-    # explain a label only within ten times the ordinary labels' range.
+    # On a slope, a far row lies further along the ordinary labels' linear trend than any ordinary row.
     trend = ranks @ ((ranks[~is_far] - 0.5).T @ (rankdata(labels[~is_far]) - (len(x) - n_far + 1) / 2))
     is_at_the_end = np.where(sides > 0, trend > trend[~is_far].max(), trend < trend[~is_far].min())[is_far]
-    is_at_the_end &= np.abs(labels[is_far] - np.median(labels)) < 10 * np.ptp(labels[~is_far])
+    is_at_the_end &= np.abs(labels[is_far] - np.median(labels)) < SLOPE_REACH * np.ptp(labels[~is_far])
     return bool((is_alike.any(1) | is_at_the_end).mean() > 0.5)
 
 
@@ -180,7 +187,7 @@ def upper_cap(labels: np.ndarray, at_least: float = -np.inf) -> float:
     # A gap among the lower half shows labels that span orders of magnitude. The labels' warp handles those.
     if last_kept + 1 < len(values) / 2:
         return np.inf
-    return float(values[last_kept] + spans_below[last_kept] / 4)
+    return float(values[last_kept] + CAP_MARGIN * spans_below[last_kept])
 
 
 def mark_outstanding(values: np.ndarray) -> np.ndarray:

@@ -32,7 +32,7 @@ from ..basis import Basis, Encoded, Identity
 from ..kernels import Composed, Kernel
 from ..tables import Schema
 from .calibration import NORMAL_95, LeftOutRows, pure_error_bound, variance_inflation, with_temperature
-from .constants import AVERAGED_ROWS, FLOAT32_RANGE, PICKS_NOISE_OVER_ROUNDING
+from .constants import AVERAGED_ROWS, FLOAT32_RANGE, LABELS_PER_HELD_OUT, PICKS_NOISE_OVER_ROUNDING
 from .tuned_model import Capacity, ModelSettings, TunedModel, is_process_model, rounding_floor
 from .warp import LabelWarp
 
@@ -124,7 +124,7 @@ class FittedOutput:
             return self.conditioned_on_sample()
         n = len(self.x)
         order = self._random_rows(n)
-        n_held_out = min(self.capacity.max_calibration_rows, n // 16 + 1)
+        n_held_out = min(self.capacity.max_calibration_rows, n // LABELS_PER_HELD_OUT + 1)
         held_out = order[-n_held_out:]
         fitted = self.conditioned_on(order[: min(self.capacity.n_factored, n - n_held_out)])
         with in_float64():

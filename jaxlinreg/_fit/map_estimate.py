@@ -29,7 +29,15 @@ from .._linalg.minimise import Iterate, Stopping, minimise_by_scipy
 from .._runtime.devices import MODERATE_WORK, run_program
 from .._runtime.errors import NumericalError
 from .._runtime.progress import tick
-from .constants import AMBIGUOUS_LABELS, IDLE_STEPS, LABELS_PER_WIDTH, LEAST_GAIN, MOST_STEPS, WARP_DEVIATION
+from .constants import (
+    AMBIGUOUS_LABELS,
+    IDLE_STEPS,
+    LABELS_PER_WIDTH,
+    LEAST_GAIN,
+    MOST_STEPS,
+    TUNING_STARTS,
+    WARP_DEVIATION,
+)
 from .default_kernel import COORDINATES, DefaultKernelFamily
 from .warp import warp_shares
 
@@ -190,8 +198,8 @@ def _value_of(iterate: Iterate) -> float:
 
 
 def _usual_starts(family: DefaultKernelFamily) -> list[np.ndarray]:
-    """Return the starts: the prior's mode, low noise, a strong linear trend, and if allowed, columns sharing a unit."""
-    starts = [family.coordinates(), family.coordinates(noise=-2.0), family.coordinates(noise=-4.0, linear=3.0)]
+    """Return the coordinates of TUNING_STARTS, and if the columns may share a unit, of a start at which they do."""
+    starts = [family.coordinates(**start) for start in TUNING_STARTS]
     if family.most_unit_sharing:
         starts.append(family.coordinates(unit_sharing=1.0))
     return starts

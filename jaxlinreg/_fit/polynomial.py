@@ -10,7 +10,7 @@ from .._inference.tuning.tune import tune
 from .._runtime.errors import AssumptionWarning, collecting, warn
 from ..design import Terms, find_mixture
 from ..tables import Schema
-from .constants import FAINT_SIGNAL, FEWEST_TO_TUNE
+from .constants import FAINT_SIGNAL, FEWEST_TO_TUNE, UNTUNED_SIGNAL_TO_NOISE
 
 
 def polynomial_terms(schema: Schema, rows: np.ndarray, model: str, additive: tuple[int, ...]) -> Terms:
@@ -31,13 +31,14 @@ def tune_polynomial(
     signal gives way to the default too. `known_noise` holds each label's known standard deviation, or 0.
     """
     if len(y) == 0:
-        return Model(terms, beta=10.0)
+        return Model(terms, beta=UNTUNED_SIGNAL_TO_NOISE)
     variance = y.var() if np.ptp(y) else y[0] ** 2
     if variance == 0:
         variance = 1.0
     # The first term is the intercept. A mixture has none, and its linear terms carry the labels' mean instead.
     carries_mean = np.arange(terms.size()) < max(len(terms.mixture), 1)
-    default = Model(terms, alpha=1 / variance, beta=10 / variance, prior_mean=np.where(carries_mean, y.mean(), 0))
+    beta = UNTUNED_SIGNAL_TO_NOISE / variance
+    default = Model(terms, alpha=1 / variance, beta=beta, prior_mean=np.where(carries_mean, y.mean(), 0))
     if len(y) < FEWEST_TO_TUNE:
         return _fall_back_to(default, f"Tuning needs {FEWEST_TO_TUNE} labels")
     if np.ptp(y) == 0:

@@ -36,6 +36,7 @@ from ..kernels._tasks import TaskMeans
 from ..tables._classes import Classes
 from .constants import (
     AVERAGED_ROWS,
+    CALLERS_MODEL_TOLERANCE,
     DEDUPLICATED_ROWS,
     EXACT_NOISE_SHARE,
     FEW_LABELS,
@@ -376,7 +377,7 @@ def _tune_callers_model(settings: ModelSettings, model: Model, untuned: TunedMod
                 trainable=trainable,
                 noise=untuned.known_noise[rows] if untuned.known_noise.any() else None,
                 log_prior=jax.tree_util.Partial(_log_prior_of_noise, float(labels.var())),
-                tolerance=1e-3,
+                tolerance=CALLERS_MODEL_TOLERANCE,
             ).model
     if not settings.is_process:
         return dataclasses.replace(untuned, model=model)

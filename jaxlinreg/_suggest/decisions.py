@@ -21,6 +21,8 @@ from .._fit.constants import (
     SPACE_PRIOR,
     SPACE_TUNING_ROWS,
     SUGGEST_LEFT_OUT_ROWS,
+    TUNING_ROWS_PER_RESERVED,
+    WIDTH_OVER_SPACING,
     Hyperprior,
 )
 from .._fit.tuned_model import Capacity, ModelSettings
@@ -152,9 +154,8 @@ def choose_settings(problem: SuggestProblem, strategy: Strategy) -> ModelSetting
     n_future_rows = len(problem.pending) + problem.k
     width_factor = 1.0
     if not problem.has_informative_labels:
-        # With widths of a few times the spacing that the runs will have, picks spread evenly.
         spacing = (len(problem.x) + n_future_rows) ** (-1 / len(preprocessing.kept))
-        width_factor = min(1, 3 * spacing)
+        width_factor = min(1, WIDTH_OVER_SPACING * spacing)
     return ModelSettings(
         preprocessing=preprocessing,
         seed=problem.seed,
@@ -164,8 +165,7 @@ def choose_settings(problem: SuggestProblem, strategy: Strategy) -> ModelSetting
         n_tuning_rows=n_tuning_rows,
         dtype=problem.dtype,
         capacity=Capacity(PROCESS_ROWS, SUGGEST_LEFT_OUT_ROWS, _min_padded_rows(problem, strategy)),
-        # A search's labels crowd near the best, and the few poor ones say most about which inputs matter.
-        n_from_each_half=n_tuning_rows // 8 if problem.goal.aims else 0,
+        n_from_each_half=n_tuning_rows // TUNING_ROWS_PER_RESERVED if problem.goal.aims else 0,
         n_future_rows=n_future_rows,
         width_factor=width_factor,
         sought_class=problem.sought_class,

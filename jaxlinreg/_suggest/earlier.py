@@ -16,7 +16,14 @@ from scipy.special import ndtri
 
 from .._arrays.frames import aligned_by_index
 from .._arrays.padding import padded_rows
-from .._fit.constants import EARLIER_LEAST_NOISE, EARLIER_ROWS, EARLIER_TUNING_ROWS, MAX_TASKS, Hyperprior
+from .._fit.constants import (
+    EARLIER_LEAST_NOISE,
+    EARLIER_ROWS,
+    EARLIER_TUNING_ROWS,
+    MAX_TASKS,
+    TRUST_SHRINKAGE,
+    Hyperprior,
+)
 from .._fit.doubtful import mark_missing_codes
 from .._fit.fitted_output import FittedOutput, unconditioned_outputs
 from .._fit.labels import Labels
@@ -212,6 +219,5 @@ def trust_in_tasks(fitted: FittedOutput, sample: np.ndarray) -> np.ndarray:
     new_means = fitted.means(sample)
     task_means = task_means - task_means.mean(0)
     new_means = new_means - new_means.mean()
-    # Means that hardly vary are those of a task that taught nothing, so its correlation is shrunk towards 0.
-    task_deviations = np.hypot(task_means.std(0), 0.1)
+    task_deviations = np.hypot(task_means.std(0), TRUST_SHRINKAGE)
     return new_means @ task_means / (len(sample) * (new_means.std() or 1) * task_deviations)

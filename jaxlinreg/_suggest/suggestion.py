@@ -17,7 +17,7 @@ import numpy as np
 
 from .._arrays.inputs import default_float
 from .._fit.arguments import check_label_count
-from .._fit.constants import AVERAGED_ROWS, GAIN_PICKS, REPLICATE_PICKS
+from .._fit.constants import AVERAGED_ROWS, GAIN_PICKS, REPLICATE_NOISE_RATIO, REPLICATE_PICKS
 from .._fit.fitted_output import FittedOutput
 from .._inference.beliefs import Belief
 from .._inference.classification import classify
@@ -318,7 +318,8 @@ class Report:
         mean, covariance = self._joint_prediction(output, x)
         variances = covariance.diagonal()
         expected_squared_differences = np.square(mean - mean[:, None]) + variances + variances[:, None] - 2 * covariance
-        is_close = expected_squared_differences < self._exact.fitted_outputs[output].noise_variance / 10
+        noise_variance = self._exact.fitted_outputs[output].noise_variance
+        is_close = expected_squared_differences < noise_variance / REPLICATE_NOISE_RATIO
         count = np.tril(is_close, -1).any(1).sum()
         remark = (
             f"{count} of the first {len(x)} picks are in effect replicates of others: noise will hide the difference."

@@ -20,7 +20,15 @@ from typing import Any
 import numpy as np
 
 from ..._arrays.inputs import default_float, erased_column
-from ..._fit.constants import MAX_RUNS, SHORTLIST_ROWS, SPACE_SAMPLE_ROWS
+from ..._fit.constants import (
+    CANDIDATES_PER_PICK,
+    EVOLVED_PER_PICK,
+    MAX_RUNS,
+    PICKS_PER_NEW_PICK,
+    SHORTLIST_ROWS,
+    SPACE_SAMPLE_ROWS,
+    SPANNED_QUANTILES,
+)
 from ..._fit.fitted_output import FittedOutput
 from ..._inference.model import with_float64_columns_noted
 from ..._inference.precision import precision_for
@@ -118,7 +126,7 @@ class SpaceDomain:
         x = self.encode(np.resize(sample, (SPACE_SAMPLE_ROWS, sample.shape[1])))
         if self.model_takes_shares and len(self.past):
             # Where a space was narrowed after the first runs, the model's scales must span those too.
-            low, high = np.quantile(self.encode(self.past), [0.1, 0.9], axis=0)
+            low, high = np.quantile(self.encode(self.past), SPANNED_QUANTILES, axis=0)
             low, high = np.minimum(low, 0), np.maximum(high, 1)
             x = np.where(self.rules.is_level, x, low + (high - low) * x).astype(x.dtype)
         return PoolSummary(x, Extent.of(x), len(x))
@@ -175,7 +183,7 @@ class SpaceDomain:
             runs = runs[np.argsort(self.rules.mark_repeats(runs, self._past_and_pending), kind="stable")][: self.k]
             scores = np.full(len(runs), np.nan)
         else:
-            shortlist = self._sobol_runs(max(SHORTLIST_ROWS, 4 * self.k))
+            shortlist = self._sobol_runs(max(SHORTLIST_ROWS, CANDIDATES_PER_PICK * self.k))
             runs, scores = self._select_from(shortlist, acquisition, self.k, self.pending)
         if len(runs) < self.k:
             raise ValueError(f"Asked for {self.k:,} distinct runs, but only {len(runs):,} were found in the space.")
@@ -215,8 +223,8 @@ class SpaceDomain:
     def _evolve_and_select(self, acquisition: Acquisition) -> tuple[np.ndarray, np.ndarray]:
         """Return a search's picks and their scores.
 
-        Each of the first eight picks gets an evolution to itself. After that, each evolution supplies a quarter as many
-        picks as have been made so far, and chooses them from a shortlist of eight runs for each.
+        Each of the first few picks gets an evolution to itself. After that, each evolution supplies a fixed fraction of
+        as many picks as have been made so far, and chooses them from a shortlist of its best runs.
         """
         acquisition = acquisition.conditioned_near(acquisition.possible_incumbents).with_pessimistic_prior_mean()
         belief, criterion, encode = acquisition.belief, acquisition.criterion(), self._encoder_for(acquisition)
@@ -225,10 +233,10 @@ class SpaceDomain:
         with stage("Picking", self.k):
             while len(picks) < self.k:
                 pending = np.concatenate([self.pending, picks])
-                count = max(len(picks) // 4, 1)
+                count = max(len(picks) // PICKS_PER_NEW_PICK, 1)
                 evolution = EvolutionStrategy(self.rules, encode, belief, criterion, pending, self.rng)
                 runs = evolution.evolve(self.past, count)
-                shortlist = separated_runs(self.rules, runs, self.past, pending, 8 * count)
+                shortlist = separated_runs(self.rules, runs, self.past, pending, EVOLVED_PER_PICK * count)
                 if len(shortlist) == 0:
                     break
                 if count == 1:  # The shortlist is in order already, from the best.

@@ -13,7 +13,23 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..._fit.constants import AT_BOUND, GENERATIONS, LEAST_SEPARATION, PARENTS, POPULATION, SHORTLIST_ROWS
+from ..._fit.constants import (
+    AT_BOUND,
+    CANDIDATES_PER_PICK,
+    FULL_STEP_SHARE,
+    GENERATIONS,
+    JUMPS_PER_CHILD,
+    LARGEST_STEP,
+    LEAST_SEPARATION,
+    LOG_STEP_FACTORS,
+    MOST_STARTS,
+    MOVED_NUMBERS,
+    PARENTS,
+    POPULATION,
+    SHORTLIST_ROWS,
+    START_LOG_STEPS,
+    STEP_DECAY,
+)
 from ..._inference.beliefs import Belief
 from ..._inference.precision import precision_for
 from ..._spaces.rules import Rules, distinct_runs
@@ -55,13 +71,12 @@ class EvolutionStrategy:
 
         It also adapts `self.ranker` to the first candidates, so call `scores` only afterwards.
         """
-        size = max(POPULATION, 4 * n_picks)
+        size = max(POPULATION, CANDIDATES_PER_PICK * n_picks)
         anywhere = self.rules.sample(size, self.rng)
-        starts = past[-4 * POPULATION :] if len(past) else anywhere
+        starts = past[-MOST_STARTS:] if len(past) else anywhere
         best_starts = starts[np.argsort(-self._ranks(starts))[:PARENTS]]
         parents = best_starts[self.rng.integers(len(best_starts), size=size)]
-        # The step sizes are log-uniform, from about 0.003 to 0.3 of each range.
-        nearby = self._mutate(parents, step_sizes=10 ** self.rng.uniform(-2.5, -0.5, size))
+        nearby = self._mutate(parents, step_sizes=10 ** self.rng.uniform(*START_LOG_STEPS, size))
         runs = distinct_runs(np.concatenate([anywhere, nearby]))
         with precision_for(self.belief, self.criterion):
             self.ranker = self.ranker.adapted_to(self._batch(np.concatenate([anywhere[: POPULATION // 2], nearby])))
@@ -70,7 +85,7 @@ class EvolutionStrategy:
             # The parents halve in number every second generation.
             n_parents = max(PARENTS >> (generation // 2), n_picks)
             parents = runs[np.argsort(-ranks)[:n_parents]]
-            step_sizes = 0.2 * 0.6**generation * 10 ** self.rng.uniform(-1.5, 0, size)
+            step_sizes = LARGEST_STEP * STEP_DECAY**generation * 10 ** self.rng.uniform(*LOG_STEP_FACTORS, size)
             children = self._mutate(parents[np.arange(size) % len(parents)], step_sizes)
             runs = np.concatenate([runs, children])
             ranks = np.concatenate([ranks, self._ranks(children)])
@@ -97,8 +112,8 @@ class EvolutionStrategy:
         """Return a child of each parent, except for children that violate the space's rules."""
         shares = self.rules.shares_of(parents)
         n, d = shares.shape
-        # Half of the children take a normal step in every number, and the others in about two of the numbers.
-        chance_to_move = np.where(self.rng.random((n, 1)) < 0.5, 1, 2 / d)
+        # Some children take a normal step in every number, and the others in only a few.
+        chance_to_move = np.where(self.rng.random((n, 1)) < FULL_STEP_SHARE, 1, MOVED_NUMBERS / d)
         moves = (self.rng.random((n, d)) < chance_to_move) & ~self.rules.is_level
         shares += step_sizes[:, None] * self.rng.normal(size=(n, d)) * moves
         # Values very near a bound move onto it, or they would tie with the run that is on the bound.
@@ -107,7 +122,7 @@ class EvolutionStrategy:
         # may be switched off, since a small step could never bring it in.
         can_jump = np.array([kind.count < np.inf for kind in self.rules.parameters])
         can_jump[self.rules.sparsity.columns] = True
-        jumps = can_jump & (self.rng.random((n, d)) < 0.3 / max(int(can_jump.sum()), 1))
+        jumps = can_jump & (self.rng.random((n, d)) < JUMPS_PER_CHILD / max(int(can_jump.sum()), 1))
         return self.rules.repair(self.rules.at(np.where(jumps, self.rng.random((n, d)), shares)))
 
 
