@@ -1,4 +1,4 @@
-"""Loop over chunks of rows inside compiled code, so that the features of many rows are never in memory at once.
+"""Loop over chunks of rows inside programs, so that the features of many rows are never in memory at once.
 
 Each chunk is computed again in the backward pass, so the same holds for a gradient.
 
@@ -35,8 +35,8 @@ def _in_chunks(
 ) -> T:
     """Return loop(n_chunks, chunk_size), for equal chunks that cover n rows and suit the processor.
 
-    The limit on a chunk's rows is clipped between `min_rows` and `max_rows`. The n rows are then shared evenly among
-    the fewest chunks that this limit allows, so a chunk may have fewer than `min_rows`.
+    A chunk's maximum of rows is clipped between `min_rows` and `max_rows`. The n rows are then shared evenly among
+    the fewest chunks that this maximum allows, so a chunk may have fewer than `min_rows`.
     """
 
     def count_and_size(processor: Processor) -> tuple[int, int]:

@@ -37,7 +37,7 @@ class Rounding(NamedTuple):
         is_finite = np.isfinite(rows)
         ordered = np.sort(np.where(is_finite, rows, np.nan), axis=0)
         n_finite = is_finite.sum(0)
-        # A few missing-value codes, such as a zero among times, must not hide how little the other values vary. So a
+        # A few missing codes, such as a zero among times, must not hide how little the other values vary. So a
         # tenth is trimmed from each end, and at least one value if there are five or more.
         n_trimmed = np.maximum(n_finite // 10, n_finite > 4)
         sorted_positions = np.array([np.zeros_like(n_finite), n_trimmed, n_finite - 1 - n_trimmed, n_finite - 1])

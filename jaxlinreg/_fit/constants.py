@@ -105,13 +105,13 @@ AMBIGUOUS_LABELS = 128
 #: The usual starts of tuning, in deviations from the priors' means: the priors' mode, low noise, and a strong linear
 #: trend with still less noise. There are several since the evidence may have several peaks.
 TUNING_STARTS: tuple[dict[str, float], ...] = ({}, {"noise": -2.0}, {"noise": -4.0, "linear": 3.0})
-#: A search's tuning rows are divided by this, to give how many are reserved for each half of the labels. Its labels
-#: crowd near the best, and the few poor ones say most about which inputs matter.
+#: A search's tuning rows are divided by this, to give how many are reserved for each half of the labels' range. Its
+#: labels crowd near the best, and the few poor ones say most about which inputs matter.
 TUNING_ROWS_PER_RESERVED = 8
 #: The widths before any label is informative, as a multiple of the spacing that the runs will have. With a few times
 #: that spacing, picks spread evenly.
 WIDTH_OVER_SPACING = 3
-#: The `tolerance` of `tune`, for a model that the caller gave.
+#: Tuning a model that the caller gave stops once several steps in a row each gain fewer nats than this.
 CALLERS_MODEL_TOLERANCE = 1e-3
 #: The fewest labels that can outweigh the priors. With fewer, tuning warns, and a search follows any earlier tasks.
 FEW_LABELS = 5

@@ -1,6 +1,6 @@
 """This module is the policy of `fit` and `suggest` on doubtful values. It knows four kinds.
 
-- A *code* is a number such as −999 that stands for a missing value. Every code counts as missing.
+- A *missing code* is a number such as −999 that stands for no value. It always counts as missing.
 - A *slip* is a mistyped label, such as one with a moved decimal point. A few are left out, except in a search.
 - A *very bad* label in a search (an optimisation) is capped, so that it stays bad but does not dominate the scale.
 - An *outstanding* label in a search is far better than all the rest, and is taken as exact.
@@ -26,7 +26,7 @@ from .labels import Labels, OutputLabels
 
 
 def mark_missing_codes(labels: Labels) -> np.ndarray:
-    """Mark the labels, (n, t), that are codes for a missing value. A warning names their rows."""
+    """Mark the labels, (n, t), that are missing codes. A warning names their rows."""
     is_coded = np.zeros(labels.columns.shape, bool)
     for output, output_labels in enumerate(labels.by_output()):
         values = output_labels.columns[:, 0]
@@ -37,10 +37,10 @@ def mark_missing_codes(labels: Labels) -> np.ndarray:
 
 
 def without_missing_codes(x: np.ndarray, bounds: np.ndarray, takes_missing: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Return the inputs with NaN for each code, and a mask of the rows that the model can then use.
+    """Return the inputs with NaN for each missing code, and a mask of the rows that the model can then use.
 
-    The codes are the values beyond `bounds`, (2, d). A warning names their rows. If the model `takes_missing` inputs,
-    it can use every row, and otherwise only the rows with no code.
+    The missing codes are the values beyond `bounds`, (2, d). A warning names their rows. If the model `takes_missing`
+    inputs, it can use every row, and otherwise only the rows with no missing code.
     """
     is_coded = (x < bounds[0]) | (x > bounds[1])
     rows = np.flatnonzero(is_coded.any(1))
@@ -153,7 +153,7 @@ def _inputs_explain(x: np.ndarray, labels: np.ndarray, is_far: np.ndarray) -> bo
 
 
 def _warn_of_labels(rows: np.ndarray, labels: np.ndarray, output_name: str | None) -> None:
-    """Warn of the rows whose labels are left out, as codes or as slips, if there are any."""
+    """Warn of the rows whose labels are left out, as missing codes or as slips, if there are any."""
     if len(rows) == 0:
         return
     of_output = f" of {output_name!r}" if output_name else ""
@@ -171,7 +171,7 @@ def upper_cap(labels: np.ndarray, at_least: float = -np.inf) -> float:
     """Return the value at which to cap very high labels, so that they stay the highest but do not set the scale.
 
     A label is very high if a wide gap parts it from at least half of the distinct values. The cap is infinite if no
-    label is very high, and otherwise above `at_least`, which may be a constraint's bound or a value to hit.
+    label is very high, and otherwise above `at_least`, which may be a requirement's bound or an aimed value.
     """
     values = np.unique(np.append(labels, at_least) if np.isfinite(at_least) else labels)
     # Entry i of each array below is about the gap between values i and i + 1.

@@ -104,7 +104,7 @@ def _preprocess(
 
 
 def _tune_each_output(data: FitData, settings: ModelSettings) -> list[TunedModel]:
-    """Tune a model for each output. Leave out missing labels, and with a warning, codes such as −999 and typos."""
+    """Tune a model for each output. Leave out missing labels, and with a warning, missing codes and typos."""
     labels = data.labels.replaced(mark_missing_codes(data.labels), np.nan)
     tuned_models = []
     for output_labels in labels.by_output():

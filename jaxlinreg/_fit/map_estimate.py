@@ -41,7 +41,7 @@ from .constants import (
 from .default_kernel import COORDINATES, DefaultKernelFamily
 from .warp import warp_shares
 
-# Up to this many rows, running unoptimised code takes less time than XLA would take to optimise it.
+# Up to this many rows, running an unoptimised program takes less time than XLA would take to optimise it.
 _FEW_ROWS = 32
 # The derivative in the warp's strength is a central difference with this step.
 _STRENGTH_STEP = 1e-4

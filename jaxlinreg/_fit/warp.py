@@ -66,7 +66,7 @@ def widest_warp_bounds(labels: np.ndarray) -> tuple[float, float]:
     """Return the least and the greatest strength that a warp of these labels, (n,), may have.
 
     At either bound the warp is nearly linear over the quarter of the labels at its steep end. So the bounds widen as an
-    optimisation's labels cluster near the best, but the marginal likelihood cannot grow without limit from one extreme
+    optimisation's labels cluster near the best, but the marginal likelihood cannot grow without end from one extreme
     label. With fewer than three distinct labels, both bounds are 0.
     """
     distinct = np.unique(labels)

@@ -30,7 +30,7 @@ class Compressed:
 
     Attributes:
         rows: the new rows of features, (r, m) with r ≤ m.
-        targets: the new rows' labels, (r, t). "Targets" and "labels" mean the same here.
+        targets: the new rows' labels, (r, t). They have nothing to do with the targets of `IOptimal`.
         residual: the part of the sum of squares that they leave out, (t,).
         count: the total weight of the original rows, which is the trace of W.
         status: any fault that was found in the original rows. It is `NO_EVIDENCE` if all their weights are zero.
@@ -95,9 +95,9 @@ def _compress_by_householder(featurize: Featurize, data: LabelledRows, m: int, d
     return Compressed(rows[:m, :m], rows[:m, m:], squared_norms(rows[m:, m:].T), count, status)
 
 
-def svd_with_targets(rows: Array, targets: Array) -> tuple[Array, Array, Array]:
-    """Return s, Uᵀ targets and V, from the thin singular value decomposition rows = U diag(s) Vᵀ."""
+def svd_with_targets(rows: Array, labels: Array) -> tuple[Array, Array, Array]:
+    """Return s, Uᵀ labels and V, from the thin singular value decomposition rows = U diag(s) Vᵀ."""
     # With the large columns first, small singular values survive columns of very different units.
     order = jnp.argsort(-squared_norms(rows.T))
     u, singular_values, v_transposed = jnp.linalg.svd(rows[:, order], full_matrices=False)
-    return singular_values, crossprod(u, targets), v_transposed.T[jnp.argsort(order)]
+    return singular_values, crossprod(u, labels), v_transposed.T[jnp.argsort(order)]

@@ -1,7 +1,7 @@
 """Work on only the leading rows of a buffer, whose last rows are unused.
 
-Compiled code has fixed shapes, but the number of rows in use may be a traced value. So the work is compiled for a few
-lengths, and on a CPU the code branches to the shortest that suffices. One compilation then serves many counts, and each
+A program has fixed shapes, but the number of rows in use may be a traced value. So the work is compiled for a few
+lengths, and on a CPU it branches to the shortest that suffices. One compilation then serves many counts, and each
 count costs little more than if it had been compiled alone. Unlike the loops of `tiles.py`, this can be differentiated
 in reverse mode.
 """

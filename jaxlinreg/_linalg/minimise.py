@@ -1,4 +1,4 @@
-"""Minimise a smooth function by L-BFGS, with SciPy on the host or with optax inside compiled code.
+"""Minimise a smooth function by L-BFGS, with SciPy on the host or with optax inside a program.
 
 Both drivers record their steps in a `Descent`, and stop by the same `Stopping` rule. So these classes are written to
 serve NumPy's arrays and JAX's alike, with no `if` on a value.
@@ -27,14 +27,14 @@ _LINE_SEARCH_STEPS = 20
 
 
 class Stopping(NamedTuple):
-    """The rule for when a minimisation stops: at a small gradient, after some idle steps, or at a limit on steps.
+    """The rule for when a minimisation stops: at a small gradient, after some idle steps, or after `max_steps`.
 
     A step is *idle* if it changes the value little and ends at a small gradient, or if the change is within the value's
     rounding error. L-BFGS takes some short steps while it learns the curvature, so one idle step does not show that it
     is done.
 
     Attributes:
-        max_steps: the limit on steps.
+        max_steps: the maximum number of steps.
         gradient_tolerance: it stops when no entry of the gradient at the best point exceeds this in size.
         small_change: a step changes the value little if the absolute change, up or down, is less than this.
         small_gradient: such a step is idle if the gradient's norm is then no more than this.

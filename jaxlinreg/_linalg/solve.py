@@ -9,7 +9,7 @@ and the upper-triangular factor R with RᵀR = ΦᵀWΦ + P. For a Bayesian mode
 by β, the inverse of the noise variance. Then w is the posterior mean, and βRᵀR is the posterior precision
 (docs/methods.md, "The linear model").
 
-Two things are called weights. The *feature weights* are w, and the *row weights*, named `weight` in the code, are the
+Two things are called weights. The *feature weights* are w, and the *row weights*, named `weight` below, are the
 diagonal of W. Each is a row's sample weight divided by its *noise scale*, which is a factor on its noise variance.
 `axes` names the mesh axes that split the rows among devices, if any.
 """

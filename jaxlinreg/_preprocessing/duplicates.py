@@ -2,8 +2,8 @@
 
 The pool is the candidate set, and a *run* is an input that has been, or is being, evaluated. A row is *open* if it can
 still be picked, and *deferred* if it must wait until other open rows have been picked. It is *usable* if the caller's
-mask allows it and the model can read it. A usable row is *implausible* if it is blank (NaN throughout), or holds a code
-for a missing value, such as −999.
+mask allows it and the model can read it. A usable row is *implausible* if it is blank (NaN throughout), or holds a
+missing code, such as −999.
 
 `pool_scan.py` classifies and hashes each row. Rows count as equal if their 64-bit hashes are equal, so the pool need
 not be read again after that scan.
@@ -33,7 +33,7 @@ class DuplicateGroups:
     """A pool's rows in groups of equal rows, with a count for each group that decides which rows are deferred.
 
     A row may be picked only when no open row's group has a lower count. So no input is repeated while a new one is
-    left, and repeats are spread evenly. Implausible rows (blank, or with a code for a missing value) come last.
+    left, and repeats are spread evenly. Implausible rows (blank, or with a missing code) come last.
 
     Attributes:
         group_of_row: the number of each row's group, (n,).
@@ -64,7 +64,7 @@ class DuplicateGroups:
 
     @property
     def has_implausible_rows(self) -> bool:
-        """Say whether any row is deferred because it is blank or holds a code for a missing value."""
+        """Say whether any row is deferred because it is blank or holds a missing code."""
         return bool(self.counts.max() >= _IMPLAUSIBLE_COUNT)
 
     def not_deferred(self, is_open: np.ndarray) -> np.ndarray:

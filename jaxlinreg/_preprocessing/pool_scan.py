@@ -1,10 +1,10 @@
 """Scan a pool (candidate set) for what `fit` and `suggest` must know: its bad rows, its ranges and its rows' hashes.
 
-The pool's n rows and d columns are *encoded*: a `Schema` has made them numbers. In this file a *code* is a sentinel for
-a missing value, as in `missing_codes.py`. The scan classifies the rows that the caller's mask allows:
+The pool's n rows and d columns are *encoded*: a `Schema` has made them numbers. The scan classifies the rows that the
+caller's mask allows:
 
 - A *usable* row has no infinity, and no NaN either unless the model takes missing values.
-- A *plausible* row is usable, is not blank (NaN throughout), and holds no code for a missing value, such as −999.
+- A *plausible* row is usable, is not blank (NaN throughout), and holds no missing code, such as −999.
 
 Only plausible rows affect how the columns are standardised. The other usable rows can be picked, but last.
 """
@@ -40,7 +40,7 @@ class PoolScan(NamedTuple):
         summary: a sample and the extent of the plausible rows, and the count of the usable ones.
         is_usable: a mask of the usable rows, (n,).
         is_plausible: a mask of the plausible rows, (n,).
-        code_bounds: a low and a high bound for each column, (2, d). A value beyond them is a code for a missing value.
+        code_bounds: a low and a high bound for each column, (2, d). A value beyond them is a missing code.
         hashes: 64 bits for each row, (n, 2). They are on the pool's devices if the pool is a JAX array.
         hash_dtype: the type that the rows were cast to for hashing. Rows that are equal in it have equal hashes.
     """
@@ -69,20 +69,20 @@ class _RowChecks(NamedTuple):
 def scan_pool(
     pool: Source, mask: np.ndarray, labelled: np.ndarray, categories: tuple[int, ...], takes_missing: bool, seed: int
 ) -> PoolScan:
-    """Scan the rows of a pool that `mask` allows, and warn of any that hold codes for a missing value.
+    """Scan the rows of a pool that `mask` allows, and warn of any that hold missing codes.
 
-    One pass is enough, unless it shows codes, or a column whose variation float32 would round away. Then the pass is
-    repeated, with bounds that catch those codes or with hashes in JAX's default float, until it shows nothing new.
+    One pass is enough, unless it shows missing codes, or a column whose variation float32 would round away. Then it is
+    repeated, with bounds that catch them or with hashes in JAX's default float, until it shows nothing new.
 
     Args:
         pool: the encoded candidates, (n, d).
         mask: the rows that may be picked, (n,).
-        labelled: the encoded inputs of the past runs, (runs, d). Codes are sought in these and the pool together.
-        categories: the positions of the categorical columns, in which no codes are sought.
+        labelled: the encoded inputs of the past runs, (runs, d). Missing codes are sought in these and the pool.
+        categories: the positions of the categorical columns, in which no missing codes are sought.
         takes_missing: whether the model accepts NaN in its inputs.
         seed: chooses the summary's sample.
     """
-    bounds = missing_code_bounds(labelled[:0], categories)  # No code is known yet, so these are all infinite.
+    bounds = missing_code_bounds(labelled[:0], categories)  # These are infinite until missing codes are found.
     # The runs and the pool often have different floating-point types, so rows are compared in float32 if that suffices.
     hash_dtype = np.dtype("float32")
     seen_rows = labelled
@@ -90,7 +90,7 @@ def scan_pool(
         checks, extent = _scan_once(pool, mask, bounds, takes_missing, hash_dtype)
         is_plausible = checks.is_plausible
         sample = rows_at(pool, stable_sample(is_plausible, sample_size(pool.shape[1]), seed))
-        # A code too rare for the sample shows only as its column's minimum or maximum. A less extreme code may then
+        # A missing code too rare for the sample shows only as its column's extreme. A less extreme one may then
         # show on the next pass, once the rows with the first are excluded.
         seen_rows = np.concatenate([seen_rows, sample, [extent.low, extent.high]])
         next_bounds = missing_code_bounds(seen_rows, categories)
@@ -168,7 +168,7 @@ def _column_maxima(rows: Numbers, is_plausible: Numbers) -> Numbers:
 
 
 def _warn_of_codes(positions: np.ndarray) -> None:
-    """Warn that the rows of the pool at these positions, if there are any, hold codes for a missing value."""
+    """Warn that the rows of the pool at these positions, if there are any, hold missing codes."""
     if len(positions):
         warn(
             f"Rows {positions[:20].tolist()} of the pool, {len(positions):,} in all, hold what look like codes for a "

@@ -2,9 +2,9 @@
 
 A *program* is a function that `run_program` compiles with `jax.jit`. It is written for one device's rows, and may take
 `axes`, the names of the mesh axes that split the rows among devices. With no axes every collective here does nothing,
-so the same code serves one device, several, and several processes.
+so the same program serves one device, several, and several processes.
 
-A program is part of the key of its compiled code, so it should be defined at the top of a module.
+A program is part of the key of its compilation, so it should be defined at the top of a module.
 """
 
 import functools
@@ -29,9 +29,9 @@ T = TypeVar("T")
 Axes = tuple[str, ...]
 
 # On a CPU, a small program would wait longer for XLA's optimiser than it gains from it. So a call's *effort*, which is
-# how hard XLA optimises it, starts at 0 and rises by one for each of these limits that its `work` exceeds. `work` is
+# how hard XLA optimises it, starts at 0 and rises by one for each of these levels that its `work` exceeds. `work` is
 # the caller's rough count of arithmetic operations, so `work=0` asks for the quickest compilation.
-_WORK_LIMITS = (3e9, 2e12)
+_WORK_LEVELS = (3e9, 2e12)
 #: The `work` to pass to `run_program` for effort 1, which suits a loop that needs some optimising, but not all.
 MODERATE_WORK = 1e10
 #: Callers multiply `work` by this for a program that makes only one pass over its rows. Such a program compiles
@@ -41,7 +41,7 @@ PASS_WEIGHT = 10
 _PARALLEL_CODEGEN: dict[str, object] = {"xla_cpu_parallel_codegen_split_count": 2}
 _WIDE_VECTORS: dict[str, object] = {"xla_cpu_prefer_vector_width": 512}
 if jax.__version_info__ >= (0, 11):
-    # XLA leaves the long sums to a library here, so splitting the short ones into trees only adds code to compile.
+    # XLA leaves the long sums to a library here, so splitting the short ones into trees only adds more to compile.
     _QUICK_COMPILING: dict[str, object] = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 else:
     # The older emitters compile in half the time, but fail to vectorise some loops.
@@ -131,7 +131,7 @@ def _mesh_and_axes(leaves: list[Any], rows: Any) -> tuple[Mesh | AbstractMesh | 
 
 
 class _StaticCall(NamedTuple):
-    """All that is static about a call of `run_program`. With the arrays' shapes, it is the key of the compiled code.
+    """All that is static about a call of `run_program`. With the arrays' shapes, it is the key of a compilation.
 
     Attributes:
         program: the function to compile.
@@ -163,8 +163,8 @@ def run_program(
 ) -> T:
     """Call program(*shared, *rows, **options) under `jax.jit`, on the devices that hold its arrays.
 
-    The compiled code is cached by the program, the options, and the arguments' structure, shapes and dtypes. It is
-    compiled again if a value that a user's function captures has changed (see `usercode.py`). If the arrays lie on a
+    A compilation is cached by the program, the options, and the arguments' structure, shapes and dtypes. It is
+    repeated if a value that a user's function captures has changed (see `usercode.py`). If the arrays lie on a
     mesh, the program runs under `shard_map`, and each device sees only its own part of `rows`. Inside `in_float64`,
     arrays on a TPU are first copied to the CPU.
 
@@ -194,7 +194,7 @@ def run_program(
     shapes = tuple((getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves)
     cached = cached_program((call, shapes))
     effort = _compiler_effort(work, call.processor)
-    # While the program is traced, its calls to users' code are recorded, so that later changes can be noticed.
+    # While the program is traced, its calls to users' functions are recorded, so that later changes can be noticed.
     with watching(cached.watch):
         return _LAUNCHERS[effort](call, cached, leaves)
 
@@ -203,7 +203,7 @@ def _compiler_effort(work: float, processor: Processor | None) -> int:
     """Return the position in `_COMPILER_OPTIONS` that suits a call of this many operations."""
     if is_staging() or processor is not Processor.CPU:
         return _DEFAULT_EFFORT
-    return sum(work > limit for limit in _WORK_LIMITS)
+    return sum(work > level for level in _WORK_LEVELS)
 
 
 def _launch(effort: int, call: _StaticCall, cached: CachedProgram, leaves: list[Any]) -> Any:

@@ -53,8 +53,8 @@ class OutlierWarning(_RowWarning):
 class LabelWarning(_RowWarning):
     """Some labelled rows are left out of the fit. `rows` holds their positions.
 
-    Either the row's label looks like a missing-value code such as −999, or like a mistake such as a moved decimal
-    point, or one of the row's inputs looks like a missing-value code.
+    Either the row's label looks like a missing code such as −999, or like a mistake such as a moved decimal
+    point, or one of the row's inputs looks like a missing code.
     """
 
 

@@ -30,9 +30,9 @@ _current_processor: contextvars.ContextVar[Processor | None] = contextvars.Conte
 
 @contextlib.contextmanager
 def tracing_for(processor: Processor | None) -> Iterator[None]:
-    """Trace code for this processor within the block, whichever processor will run it.
+    """Trace programs for this processor within the block, whichever processor will run them.
 
-    Tests use this to run an accelerator's code on a CPU. None means that the processor is not known yet.
+    Tests use this to run an accelerator's programs on a CPU. None means that the processor is not known yet.
     """
     token = _current_processor.set(processor)
     try:

@@ -1,8 +1,8 @@
 """Keep a bounded number of compiled programs for later calls, and drop those that were used least recently.
 
-A *program* is a function that `devices.run_program` compiles. JAX keeps compiled code for as long as its jitted
+A *program* is a function that `devices.run_program` compiles. JAX keeps a compilation for as long as its jitted
 function lives. So each program has a jitted function of its own for each set of shapes, and dropping its entry here
-frees the machine code.
+frees that memory.
 """
 
 import collections
@@ -16,7 +16,7 @@ from .usercode import Watch
 # A program takes a few megabytes. Fitting a model and choosing one batch uses a few dozen at most.
 MAX_PROGRAMS = 512
 # A user's function that is written inside a loop is a new object in every iteration, and its programs are never used
-# again. Such programs have a limit of their own, so that they do not push the others out.
+# again. Such programs have a maximum of their own, so that they do not push the others out.
 MAX_PROGRAMS_WITH_USER_CODE = 128
 
 
@@ -26,7 +26,7 @@ class CachedProgram:
 
     Attributes:
         watch: a record of the calls that the program made to user-supplied functions when it was traced. It can tell
-            whether a value that those functions capture has changed since, which makes the compiled code stale.
+            whether a value that those functions capture has changed since, which makes the program stale.
         jitted: its jitted function for each level of compiler optimisation (the *effort*) that has been asked for.
     """
 
@@ -59,7 +59,7 @@ def cached_program(key: Hashable) -> CachedProgram:
 
 
 def _drop_least_recently_used() -> None:
-    """Bring the cache within both of its limits. The caller holds the lock."""
+    """Bring the cache within both of its limits on size. The caller holds the lock."""
     with_user_code = [key for key, entry in _entries.items() if entry.watch.calls]
     for key in with_user_code[:-MAX_PROGRAMS_WITH_USER_CODE]:
         del _entries[key]

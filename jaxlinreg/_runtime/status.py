@@ -1,4 +1,4 @@
-"""Carry failure out of compiled code as data, and hold the message for each kind of fault.
+"""Carry failure out of programs as data, and hold the message for each kind of fault.
 
 A compiled function (a *program*) cannot raise, so it returns a `Status`, which records the first *fault*, or failed
 check. The public function that ran the program calls `Status.report`, which raises if the values are concrete. Inside
@@ -18,8 +18,8 @@ from .pytree import pytree, replace
 T = TypeVar("T")
 #: This row number stands for no row. It is the largest int32, so that the minimum of some rows' numbers ignores it.
 NO_ROW = 2**31 - 1
-# These limit the condition number times the machine epsilon, which is about the relative error of a result. Above the
-# first limit a problem is refused as singular, and above the second there is a warning that few digits are correct.
+# The condition number times the machine epsilon is about the relative error of a result. Above the first of these
+# values a problem is refused as singular, and above the second there is a warning that few digits are correct.
 MAX_RELATIVE_ERROR = 1 / 16
 _RELATIVE_ERROR_TO_WARN = 5e-3
 

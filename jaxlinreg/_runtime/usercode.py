@@ -1,9 +1,9 @@
 """Call users' functions inside compiled programs, and notice when a value that they capture has changed.
 
 A *program* is a function that `devices.run_program` compiles. `jax.jit` knows a function by its identity, so a value
-that the function captures would go stale. Each call to a user's code is therefore noted in a `Watch` while a program is
-traced, with a *digest*, which is a hash of the operations and constants of that call. Before the program runs again the
-calls are traced afresh. If a digest has changed, the program is compiled again.
+that the function captures would go stale. Each call to a user's function is therefore noted in a `Watch` while a
+program is traced, with a *digest*, which is a hash of the operations and constants of that call. Before the program
+runs again the calls are traced afresh. If a digest has changed, the program is compiled again.
 """
 
 import contextlib
@@ -78,7 +78,7 @@ def _hash_jaxpr(node: Any, feed: Callable[[Any], None], variable_numbers: dict[i
     """Feed a jaxpr's operations, wiring and constants to a hash. Its printed form would leave the constants out.
 
     `node` is a jaxpr or any part of one. `variable_numbers` numbers the variables in the order that they are met, by
-    their `id`, so that two traces of the same code give the same bytes.
+    their `id`, so that two traces of the same function give the same bytes.
     """
     if isinstance(node, jax.core.Tracer):
         # A captured tracer's value is unknown, so it never counts as unchanged.
@@ -107,7 +107,7 @@ def _hash_jaxpr(node: Any, feed: Callable[[Any], None], variable_numbers: dict[i
 
 @dataclasses.dataclass
 class Watch:
-    """A record of the calls to users' code that one program made when it was traced.
+    """A record of the calls to users' functions that one program made when it was traced.
 
     It keeps one call for each function, static options, and structure, shapes and dtypes of the arguments, since which
     captured values a function reads may depend on any of those.
@@ -125,7 +125,7 @@ _active_watch: contextvars.ContextVar[Watch | None] = contextvars.ContextVar("wa
 
 @contextlib.contextmanager
 def watching(watch: Watch) -> Iterator[None]:
-    """Note in `watch` the calls to users' code that are traced within this block."""
+    """Note in `watch` the calls to users' functions that are traced within this block."""
     token = _active_watch.set(watch)
     try:
         yield

@@ -2,10 +2,10 @@
 
 The criterion is one of the public ones, so `select` can use it on the belief just as a caller would. The `Strategy`
 names it, and the table in "How suggest picks", in docs/methods.md, gives each one's score. A *run* is an evaluated
-input, the *picks* are the rows that are chosen, and the *shortlist* is the rows that they are chosen among. A *limit*
-is a constraint from `require=`. The *requirements* are the limits, and that a run not fail. *Encoded* rows are an array
-of numbers. *Earlier tasks* are related data sets, from `earlier=`. A *warp* is a monotone map of an output's labels,
-and the models predict the warped labels.
+input, the *picks* are the rows that are chosen, and the *shortlist* is the rows that they are chosen among. The
+*requirements* are that outputs lie within the bounds from `require=`, and that a run not fail. *Encoded* rows are an
+array of numbers. *Earlier tasks* are related data sets, from `earlier=`. A *warp* is a monotone map of an output's
+labels, and the models predict the warped labels.
 """
 
 import dataclasses
@@ -41,7 +41,7 @@ from .neighbours import local_error_ratios, nearest_rows
 from .strategy import LEARNING_CRITERIA, Strategy
 
 # These criteria take no arguments. For "feasibility", `criterion` weights `Variance` by the chance of satisfying the
-# limits.
+# requirements.
 _PLAIN_CRITERIA = {"variance": Variance, "feasibility": Variance, "d-optimal": DOptimal, "a-optimal": AOptimal}
 
 
@@ -59,10 +59,10 @@ class Acquisition:
 
     Attributes:
         strategy: the names of the criterion and the shortlist.
-        goal: the aims and the limits, in the units of the labels before any warp.
+        goal: the aims and the requirements, in the units of the labels before any warp.
         fitted_outputs: a model for each output.
-        violation_models: for each output whose labels pile up on a limit, as counts of zero do on a limit of zero,
-            a model that is positive where the limit is violated.
+        violation_models: for each output whose labels pile up on a required bound, as counts may on a bound of zero,
+            a model that is positive where the requirement is violated.
         failure_model: a model that is about 1 where runs fail and 0 elsewhere, if some failed and some did not.
         template: if y is a table, a belief that holds the outputs' names and its `lead`, the output with the most left
             to learn. `belief` fills in the models.
@@ -155,22 +155,22 @@ class Acquisition:
         fitted_outputs[output] = fitted_outputs[output].with_known_prior_mean(worst)
         return dataclasses.replace(self, fitted_outputs=tuple(fitted_outputs))
 
-    # Limits and failures
+    # Requirements
 
     def _warped(self, output: int, label: float) -> float:
         return float(self.fitted_outputs[output].warp.forward(np.array([label]))[0])
 
     @property
-    def limit_requirements(self) -> dict[int, Requirement]:
-        """Return the caller's limits by output, or none until there are labels to say where they are satisfied."""
+    def output_requirements(self) -> dict[int, Requirement]:
+        """Return the caller's requirements by output, or none until there are labels to say where they are met."""
         if not self.has_labels:
             return {}
-        return {output: self._limit_requirement(output) for output in self.goal.limits}
+        return {output: self._output_requirement(output) for output in self.goal.required}
 
-    def _limit_requirement(self, output: int) -> Requirement:
+    def _output_requirement(self, output: int) -> Requirement:
         if output in self.violation_models:
             return Requirement(self.violation_models[output].belief, below=0.0)
-        low, high = (self._warped(output, end) if math.isfinite(end) else None for end in self.goal.limits[output])
+        low, high = (self._warped(output, end) if math.isfinite(end) else None for end in self.goal.required[output])
         return Requirement(self.fitted_outputs[output].belief, above=low, below=high)
 
     @property
@@ -180,8 +180,8 @@ class Acquisition:
 
     @property
     def requirements(self) -> list[Requirement]:
-        """Return all that a new run should meet: it should satisfy every limit, and not fail."""
-        return [*self.limit_requirements.values(), *self.success_requirements]
+        """Return all that a new run should meet: it should satisfy the caller's requirements, and not fail."""
+        return [*self.output_requirements.values(), *self.success_requirements]
 
     def log_chance(self, x: np.ndarray) -> np.ndarray:
         """Return the logarithm of the chance that a run at each of these rows meets all the requirements."""
@@ -201,8 +201,8 @@ class Acquisition:
         if not can_be_constrained(criterion):
             return criterion
         # Success is wrapped last, since the outer `Constrained` has priority. A run that fails teaches nothing, however
-        # near a limit it would come.
-        for requirements in (list(self.limit_requirements.values()), self.success_requirements):
+        # near the required bounds it would come.
+        for requirements in (list(self.output_requirements.values()), self.success_requirements):
             if requirements:
                 criterion = Constrained(criterion, requirements)
         return criterion

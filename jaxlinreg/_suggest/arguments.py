@@ -2,8 +2,8 @@
 
 A *run* is an evaluated input, and is *pending* until its label comes. *Encoded* rows are an array of numbers, with an
 integer for each level of a categorical column. A *missing code* is a number such as −999 that stands for a missing
-value, and a *gap* is a missing input. *Limits* are the constraints from `require=`. *Earlier tasks* are related data
-sets, from `earlier=`.
+value, and a *gap* is a missing input. A *requirement* is a range that an output must lie in, from `require=`. *Earlier
+tasks* are related data sets, from `earlier=`.
 """
 
 import dataclasses
@@ -76,13 +76,13 @@ class SuggestProblem:
     Attributes:
         domain: the pool or the Space to pick among.
         named_schema: a schema that has the inputs' names, which the domain's schema lacks for a Space.
-        x: the past runs' inputs, (n, d), with NaN for gaps and for codes that stand for a missing value.
+        x: the past runs' inputs, (n, d), with NaN for gaps and for missing codes.
         is_usable: True for the runs whose inputs the model can use, (n,).
-        labels: the past runs' labels. A code has become NaN, or infinity where it counts as a failed run.
+        labels: the past runs' labels. A missing code has become NaN, or infinity where it counts as a failed run.
         n_coded_failures: how many runs count as failed for that reason.
         pending: the pending runs.
         k: the number of picks.
-        goal: the aims and the limits.
+        goal: the aims and the requirements.
         callers_criterion: the criterion that the caller gave as the aim, if any.
         sought_class: the position of the class that the caller gave as the aim, if any.
         targets: a sample of the rows that the caller wants to learn about, if any were given.
@@ -126,7 +126,7 @@ class SuggestProblem:
 
     @functools.cached_property
     def is_feasible(self) -> np.ndarray:
-        """Mark the usable runs that have a label for every aim, and are known to satisfy every limit."""
+        """Mark the usable runs that have a label for every aim, and are known to satisfy every requirement."""
         return self.is_usable & self.goal.mark_feasible(self.labels.columns)
 
     @functools.cached_property
@@ -138,7 +138,7 @@ class SuggestProblem:
 
 
 class _ReadInputs(NamedTuple):
-    """The fields of a `SuggestProblem` that are read from the tables of inputs. Codes are still in `x`."""
+    """The fields of a `SuggestProblem` that are read from the tables of inputs. Missing codes are still in `x`."""
 
     domain: Domain
     named_schema: Schema
@@ -157,7 +157,7 @@ def read_suggest_arguments(
     pool_options: PoolOptions,
     model_options: ModelOptions,
 ) -> SuggestProblem:
-    """Validate and convert the arguments of `suggest`. Scan any pool once, and warn of codes for missing values."""
+    """Validate and convert the arguments of `suggest`. Scan any pool once, and warn of missing codes."""
     k = as_count(k, "k", 1)
     seed = seed_of(key)
     model = model_options.model
@@ -357,10 +357,10 @@ def _read_targets(targets: Table | None, domain: Domain) -> np.ndarray | None:
 
 
 def _without_coded_labels(labels: Labels, goal: Goal) -> tuple[Labels, int]:
-    """Return the labels with codes such as −999 taken out, and how many runs then count as failed.
+    """Return the labels with missing codes such as −999 taken out, and how many runs then count as failed.
 
-    In a search, a code or a huge penalty in an output that has an aim or a limit marks a failed run. Elsewhere it is a
-    missing label.
+    In a search, a missing code or a huge penalty in an output that has an aim or a requirement marks a failed run.
+    Elsewhere it is a missing label.
     """
     is_coded = mark_missing_codes(labels)
     is_failure = is_coded & np.isin(np.arange(is_coded.shape[1]), goal.searched_outputs)

@@ -100,7 +100,7 @@ def _choose_criterion(problem: SuggestProblem) -> str:
         return "hunt"
     if not problem.goal.aims:
         return "learning" if problem.labels.classes is None else "margin"
-    if problem.goal.limits and not problem.is_feasible.any():
+    if problem.goal.required and not problem.is_feasible.any():
         return "feasibility"
     first_aim, *further_aims = problem.goal.aims.values()
     return "improvement" if isinstance(first_aim, str) and not further_aims else "hypervolume"
@@ -109,8 +109,8 @@ def _choose_criterion(problem: SuggestProblem) -> str:
 def _follows_earlier_tasks(problem: SuggestProblem) -> bool:
     """Say whether earlier tasks know more of where the goal is met than the few labels so far do."""
     goal = problem.goal
-    learns_within_limits = bool(goal.limits) and problem.learn_by is None and problem.callers_criterion is None
-    if not (goal.aims or learns_within_limits) or problem.is_labelled.sum() >= FEW_LABELS:
+    learns_with_requirements = bool(goal.required) and problem.learn_by is None and problem.callers_criterion is None
+    if not (goal.aims or learns_with_requirements) or problem.is_labelled.sum() >= FEW_LABELS:
         return False
     return can_guide(ranked_by_goal(goal, problem.earlier_tasks), 0)
 
@@ -199,8 +199,8 @@ def settings_for_search(
     Left to itself, the marginal likelihood explains a few outstanding combinations of levels as noise or as spikes, or
     flattens them by a warp. A search gains more by believing them, and recombining their levels. So the more of the
     columns are categorical, the less the warp may flatten the good labels, and the more the prior allows for rare good
-    runs. That holds for an aim to maximise or minimise. With a number to hit, or with no aim (an output that has only a
-    limit), the prior is unchanged, and the warp's bounds are not narrowed.
+    runs. That holds for an aim to maximise or minimise. With an aimed value, or with no aim (an output that has only a
+    requirement), the prior is unchanged, and the warp's bounds are not narrowed.
     """
     low, high = widest_warp_bounds(labels) if strategy.scale in ("by evidence", "sharpened") else (0.0, 0.0)
     if not isinstance(aim, str):

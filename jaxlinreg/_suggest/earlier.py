@@ -69,7 +69,7 @@ def read_tasks(
         _refuse_unknown_inputs(x, name, input_names)
         inputs = read(x, name)
         labels = Labels.of(aligned_by_index(y, f"the labels of {name}", x), len(inputs))
-        tasks.append(EarlierTask(inputs, _match_outputs(_without_codes(labels, name), new_labels, name)))
+        tasks.append(EarlierTask(inputs, _match_outputs(_without_missing_codes(labels, name), new_labels, name)))
     return tasks
 
 
@@ -88,8 +88,8 @@ def _refuse_unknown_inputs(x: Table, name: str, input_names: Sequence[str]) -> N
         )
 
 
-def _without_codes(labels: Labels, name: str) -> Labels:
-    """Return the labels with NaN for missing-value codes such as −999, and warn of them.
+def _without_missing_codes(labels: Labels, name: str) -> Labels:
+    """Return the labels with NaN for missing codes such as −999, and warn of them.
 
     The usual warning is reworded, since its rows would be taken for rows of the caller's y.
     """
@@ -125,13 +125,13 @@ def ranked_by_goal(goal: Goal, tasks: Sequence[EarlierTask]) -> list[EarlierTask
 def _goal_scores(goal: Goal, labels: np.ndarray) -> np.ndarray:
     """Return a score for each run, (n,), where higher is better. It is NaN if the run failed or lacks an aim's label.
 
-    Runs that satisfy the constraints (`goal.limits`) rank by how few such runs Pareto-dominate them, counted in a
-    subsample if there are many. The other runs come after, ranked by how far they violate the constraints.
+    Runs that satisfy the requirements (`goal.required`) rank by how few such runs Pareto-dominate them, counted in a
+    subsample if there are many. The other runs come after, ranked by how far they violate the requirements.
     """
     is_complete = goal.mark_complete(labels)
     labels = labels[is_complete]
     violation = np.zeros(len(labels))
-    for output, (low, high) in goal.limits.items():
+    for output, (low, high) in goal.required.items():
         misses = np.nan_to_num(np.maximum(low - labels[:, output], labels[:, output] - high)).clip(0)
         violation += misses / (misses.max(initial=0) or 1)
     n_dominating = np.zeros(len(labels))

@@ -1,10 +1,10 @@
-"""A `Goal` says what `suggest` is for: an aim and limits for each output. It also says which past runs meet those.
+"""A `Goal` says what `suggest` is for: each output's aim and requirement. It also says which past runs meet those.
 
-A *run* is an evaluated input. A *limit* is a constraint on an output's label, from `require=`. An output is known by
-its position among the columns of y. Arrays called `labels` here are (runs, outputs).
+A *run* is an evaluated input. A *requirement* constrains an output's label, and comes from `require=`. An output is
+known by its position among the columns of y. Arrays called `labels` here are (runs, outputs).
 
-A limit and a *range* are both a pair of *bounds*, (low, high). A limit says which labels are wanted, such as a yield
-above 90%. A range, from `label_range=`, says which are possible at all, such as a yield from 0 to 100%.
+A requirement and a *range* are both a pair of *bounds*, (low, high). A requirement says which labels are wanted, such
+as a yield above 90%. A range, from `label_range=`, says which are possible at all, such as 0 to 100%.
 """
 
 import dataclasses
@@ -22,6 +22,7 @@ from ..criteria._front import AIM_SIGNS, undominated
 
 Aim: TypeAlias = str | float | Mapping[str, str | float] | Mapping[int, str | float]
 Bounds: TypeAlias = tuple[float | None, float | None]
+#: These are bounds on outputs, and have nothing to do with linear limits on inputs.
 Limits: TypeAlias = Mapping[str, Bounds] | Mapping[int, Bounds]
 
 
@@ -30,13 +31,13 @@ class Goal:
     """What is sought of the outputs. A goal with some aim is a *search*, and one with no aim is to learn the function.
 
     Attributes:
-        aims: by output, "maximize", "minimize" or a number to hit.
-        limits: by output, the (low, high) that its label should lie within. An open side is infinite.
+        aims: by output, "maximize", "minimize" or an aimed value.
+        required: by output, the (low, high) that its label should lie within. An open side is infinite.
         ranges: by output, the (low, high) of the labels that are possible at all.
     """
 
     aims: dict[int, str | float]
-    limits: dict[int, tuple[float, float]]
+    required: dict[int, tuple[float, float]]
     ranges: dict[int, tuple[float, float]]
 
     @classmethod
@@ -49,27 +50,27 @@ class Goal:
             raise ValueError('Classes are learnt alone. Pass aim="classify", with one column of labels.')
         if not isinstance(require, Mapping | None):
             raise TypeError(f"Expected require as {{output: (low, high)}}; got {require!r}.")
-        limits = {
+        required = {
             _position_of_output(output, labels.names, n_outputs, "require"): _read_bounds(output, bounds, "require")
             for output, bounds in (require or {}).items()
         }
-        aims = _read_aims(aim, labels.names, n_outputs, limits)
+        aims = _read_aims(aim, labels.names, n_outputs, required)
         ranges = _read_ranges(label_range, labels)
-        return cls(aims, _binding_limits(limits, ranges, labels.names), ranges)
+        return cls(aims, _binding_requirements(required, ranges, labels.names), ranges)
 
     def in_output_order(self) -> "Goal":
-        """Return the goal with its aims and limits in the order of y's columns."""
-        return Goal(dict(sorted(self.aims.items())), dict(sorted(self.limits.items())), self.ranges)
+        """Return the goal with its aims and requirements in the order of y's columns."""
+        return Goal(dict(sorted(self.aims.items())), dict(sorted(self.required.items())), self.ranges)
 
     @property
     def searched_outputs(self) -> list[int]:
-        """Return the outputs that a search has an aim or a limit for. There are none if the goal is to learn."""
-        return sorted({*self.aims, *self.limits}) if self.aims else []
+        """Return the outputs that a search has an aim or a requirement for. A goal to learn has none."""
+        return sorted({*self.aims, *self.required}) if self.aims else []
 
     @property
     def first_output(self) -> int:
-        """Return the first output with an aim, or else the first with a limit."""
-        return next(iter(self.aims if self.aims else self.limits))
+        """Return the first output with an aim, or else the first with a requirement."""
+        return next(iter(self.aims if self.aims else self.required))
 
     def sign(self, output: int) -> int:
         """Return 1 if a higher label is better, −1 if a lower one is, and otherwise 0."""
@@ -94,7 +95,7 @@ class Goal:
     def mark_failed(self, labels: np.ndarray) -> np.ndarray:
         """Mark the runs with an infinity in any relevant output, or NaN in all of them.
 
-        In a search, the relevant outputs are those with an aim or a limit. Otherwise every output is relevant.
+        In a search, the relevant outputs are those with an aim or a requirement. Otherwise all are relevant.
         """
         relevant = labels[:, self.searched_outputs] if self.aims else labels
         return np.isinf(relevant).any(1) | np.isnan(relevant).all(1)
@@ -104,9 +105,9 @@ class Goal:
         return ~self.mark_failed(labels) & np.isfinite(labels[:, list(self.aims)]).all(1)
 
     def mark_feasible(self, labels: np.ndarray) -> np.ndarray:
-        """Mark the feasible runs, which are complete and are known to satisfy every limit."""
+        """Mark the feasible runs, which are complete and are known to satisfy every requirement."""
         is_met = self.mark_complete(labels)
-        for output, (low, high) in self.limits.items():
+        for output, (low, high) in self.required.items():
             is_met &= (labels[:, output] >= low) & (labels[:, output] <= high)
         return is_met
 
@@ -157,15 +158,15 @@ def _position_of_output(output: object, names: tuple[str, ...], n_outputs: int, 
 
 
 def _read_aims(
-    aim: Aim, names: tuple[str, ...], n_outputs: int, limits: dict[int, tuple[float, float]]
+    aim: Aim, names: tuple[str, ...], n_outputs: int, required: dict[int, tuple[float, float]]
 ) -> dict[int, str | float]:
     """Return the aims other than "learn", by output.
 
-    A single aim applies to the outputs with no limit, or to every output if they all have limits.
+    A single aim applies to the outputs with no requirement, or to every output if they all have one.
     """
     if not isinstance(aim, Mapping):
-        unlimited = [output for output in range(n_outputs) if output not in limits]
-        aim = dict.fromkeys(unlimited if unlimited else range(n_outputs), aim)
+        unrestricted = [output for output in range(n_outputs) if output not in required]
+        aim = dict.fromkeys(unrestricted if unrestricted else range(n_outputs), aim)
         # These keys are positions, even where a name such as "0" looks like one.
         names = ()
     if not aim:
@@ -224,15 +225,15 @@ def _read_ranges(label_range: Limits | Bounds | None, labels: Labels) -> dict[in
     return ranges
 
 
-def _binding_limits(
-    limits: dict[int, tuple[float, float]], ranges: dict[int, tuple[float, float]], names: tuple[str, ...]
+def _binding_requirements(
+    required: dict[int, tuple[float, float]], ranges: dict[int, tuple[float, float]], names: tuple[str, ...]
 ) -> dict[int, tuple[float, float]]:
-    """Return the limits without any bound that no possible label can violate. Raise if a limit cannot be satisfied.
+    """Return the requirements without any bound that no possible label can violate. Raise if one cannot be met.
 
     The model's normal tails extend beyond the possible labels, so it would give such a bound some chance of violation.
     """
     binding = {}
-    for output, (low, high) in limits.items():
+    for output, (low, high) in required.items():
         least, most = ranges.get(output, (-math.inf, math.inf))
         if high < least or low > most:
             raise ValueError(

@@ -3,9 +3,9 @@
 A Suggestion holds only the picks and their scores. It asks a `Report` for any other field, which computes the field
 when it is first read, so a caller who wants only the picks pays for no more. The *incumbent* is the best past run, as
 the model predicts it. The *picks* are the k chosen runs, and y has t outputs. *Exact* models are accurate enough to
-report from, while *quick* ones only pick (see conditioning.py). A *limit* is a constraint from `require=`, and the
-*requirements* are the limits and that a run not fail. An output's *aim* is to maximise it, minimise it or hit a number,
-and a *utility* is a label converted so that higher is better for that aim. A *warp* is a monotone map of the labels.
+report from, while *quick* ones only pick (see conditioning.py). The *requirements* are those of `require=`, and that a
+run not fail. An output's *aim* is to maximise it, minimise it or hit an aimed value, and a *utility* is a label
+converted so that higher is better for that aim. A *warp* is a monotone map of the labels.
 """
 
 import dataclasses
@@ -224,7 +224,7 @@ class Report:
     def chance(self) -> np.ndarray:
         x, n_runs = self.picked.inputs, len(self.problem.x)
         if not self._exact.has_labels:
-            if self.problem.goal.limits:
+            if self.problem.goal.required:
                 return np.full(len(x), np.nan)
             if n_runs:
                 # Every run has failed, and Laplace's rule of succession is all that there is to go by.
@@ -246,19 +246,19 @@ class Report:
 
     @functools.cached_property
     def _incumbent(self) -> int | None:
-        """Return which of the possible incumbents is predicted best, among those likely to satisfy the limits."""
+        """Return which of the possible incumbents is predicted best, among those likely to satisfy `require=`."""
         output, x = self._aimed_output, self._exact.possible_incumbents
         if output is None or len(x) == 0:
             return None
         acquisition = self._near_incumbent
-        # Where several labels equal a limit's bound, a run's own label is the best evidence that it satisfies the
-        # limit. Every possible incumbent's label does, so those limits, which have violation models, are skipped.
-        limits = [
+        # Where several labels equal a required bound, a run's own label is the best evidence that it meets the
+        # requirement. Every possible incumbent's label does, so the requirements with violation models are skipped.
+        requirements = [
             requirement
-            for limited_output, requirement in acquisition.limit_requirements.items()
-            if limited_output not in acquisition.violation_models
+            for required_output, requirement in acquisition.output_requirements.items()
+            if required_output not in acquisition.violation_models
         ]
-        likely = np.flatnonzero(is_probably_feasible(log_chance_of_meeting(limits, x)))
+        likely = np.flatnonzero(is_probably_feasible(log_chance_of_meeting(requirements, x)))
         fitted = acquisition.fitted_outputs[output]
         utilities = self.problem.goal.utility(output, fitted.warp.inverse(fitted.means(x)))
         return int(likely[utilities[likely].argmax()]) if len(likely) else None

@@ -1,7 +1,7 @@
 """Step 2 of `suggest` tunes the surrogate models of the past runs.
 
 Each output has a model. If some runs failed, a further model says where runs fail, and if several of an output's labels
-equal a bound of its *limit* (its constraint from `require=`), a further model says where that limit is violated. This
+equal a bound of its *requirement* (from `require=`), a further model says where that requirement is violated. This
 step also finds the runs that could be the *incumbent*, which is the best run so far.
 
 A label is *outstanding* if it is far better than all the rest, and a *slip* if it looks mistyped (see doubtful.py).
@@ -37,8 +37,8 @@ class Surrogates(NamedTuple):
     Attributes:
         settings: the settings that they share.
         output_models: a model for each output.
-        violation_models: by output, where several labels equal a limit's bound, a model that is positive where the
-            limit is violated.
+        violation_models: by output, where several labels equal a required bound, a model that is positive where the
+            requirement is violated.
         failure_model: a model that is about 1 where runs fail and 0 elsewhere, if some failed and some did not.
         earlier_means: for each output, what earlier tasks predict of it, or None.
         possible_incumbent_rows: the positions of the past runs that might be the best.
@@ -141,8 +141,8 @@ def _tune_for_output(
     is_noiseless = is_outstanding & ~labels.has_known_noise & (output in goal.aims)
     model = tune_output(output_settings, x, labels, rows, is_noiseless)
     violation_model = None
-    if output in goal.limits:
-        violation_model = _tune_violation_model(settings, x[rows], labels.columns[rows, 0], goal.limits[output])
+    if output in goal.required:
+        violation_model = _tune_violation_model(settings, x[rows], labels.columns[rows, 0], goal.required[output])
     return _OutputSurrogates(model, violation_model, earlier_means, remarks)
 
 
@@ -157,19 +157,19 @@ def _cap_bad_labels(
 ) -> np.ndarray:
     """Return an output's labels, (n,), with those that are very bad among the `rows` capped.
 
-    The caps lie beyond all these values: any number to hit, the limit's bounds, the labels whose noise is known, and
+    The caps lie beyond all these values: any aimed value, the required bounds, the labels whose noise is known, and
     the labels of the runs on the Pareto front.
     """
     values = labels.columns[:, 0].astype(float)
     aim = goal.aims.get(output)
     hits_a_number = isinstance(aim, float)
-    limit = goal.limits.get(output, (-np.inf, np.inf))
+    bounds = goal.required.get(output, (-np.inf, np.inf))
     protected = np.concatenate(
-        [values[pareto_rows], values[labels.has_known_noise], limit, [aim] if hits_a_number else []]
+        [values[pareto_rows], values[labels.has_known_noise], bounds, [aim] if hits_a_number else []]
     )
     protected = protected[np.isfinite(protected)]
-    high_is_bad = hits_a_number or aim == "minimize" or (aim is None and np.isfinite(limit[1]))
-    low_is_bad = hits_a_number or aim == "maximize" or (aim is None and np.isfinite(limit[0]))
+    high_is_bad = hits_a_number or aim == "minimize" or (aim is None and np.isfinite(bounds[1]))
+    low_is_bad = hits_a_number or aim == "maximize" or (aim is None and np.isfinite(bounds[0]))
     high = upper_cap(values[rows], protected.max(initial=-np.inf)) if high_is_bad else np.inf
     low = -upper_cap(-values[rows], -protected.min(initial=np.inf)) if low_is_bad else -np.inf
     return values.clip(low, high)
@@ -188,17 +188,17 @@ def _remarks_on_caps(labels: np.ndarray, capped: np.ndarray, rows: np.ndarray) -
 
 
 def _tune_violation_model(
-    settings: ModelSettings, x: np.ndarray, labels: np.ndarray, limit: tuple[float, float]
+    settings: ModelSettings, x: np.ndarray, labels: np.ndarray, bounds: tuple[float, float]
 ) -> TunedModel | None:
-    """Return a model of which side of the limit a label is on, or None unless several labels lie exactly on it.
+    """Return a model of whether a label is outside the bounds, or None unless several labels lie exactly on one.
 
-    A label exactly on a bound, such as a count of zero, satisfies the limit. But the output's own model would give such
-    a run only a 50% chance of satisfying it.
+    A label exactly on a bound, such as a count of zero, satisfies the requirement. But the output's own model would
+    give such a run only a 50% chance of satisfying it.
     """
-    excess = np.maximum(limit[0] - labels, labels - limit[1]).astype(float)
+    excess = np.maximum(bounds[0] - labels, labels - bounds[1]).astype(float)
     if np.count_nonzero(excess == 0) < 2:
         return None
-    # The model's labels are from −1 to −0.5 within the limit, and from 0.5 to 1 outside it.
+    # The model's labels are from −1 to −0.5 within the bounds, and from 0.5 to 1 outside them.
     sides = np.where(excess > 0, 0.5, -0.5)
     return _tune_auxiliary_model(settings, x, sides + excess / (2 * np.abs(excess).max() or 1), Hyperprior())
 

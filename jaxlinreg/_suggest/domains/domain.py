@@ -35,7 +35,7 @@ class Picked(NamedTuple):
 
 
 class Domain(Protocol):
-    """A pool or a Space, with the number of picks that is wanted and any limits on them."""
+    """A pool or a Space, with the number of picks that is wanted and any budget or quotas for them."""
 
     @property
     def schema(self) -> Schema:

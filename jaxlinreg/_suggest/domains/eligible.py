@@ -107,11 +107,11 @@ class EligibleRows:
         """Return log(score / cost) for these rows, given log(score)."""
         return log_scores if self.cost is None else log_scores - np.log(self.cost[rows].astype(float))
 
-    def limits_for_select(self, rows: np.ndarray, count: int) -> tuple[int, dict[str, Any]]:
-        """Return how many of `count` picks these rows can give, and the keywords of `select` that limit its picks.
+    def keywords_for_select(self, rows: np.ndarray, count: int) -> tuple[int, dict[str, Any]]:
+        """Return how many of `count` picks these rows can give, and the keywords of `select` that restrict its picks.
 
         Those keywords may allow a little too much, since they give every group the largest quota that is left, and
-        allow for rounding in the budget. `take` enforces the exact limits.
+        allow for rounding in the budget. `take` enforces the exact quotas and budget.
         """
         per_group = None if self.quota_left is None else int(self.quota_left.max())
         group_sizes = np.array([len(rows)]) if self.group is None else np.bincount(self.group[rows])

@@ -72,8 +72,7 @@ class PoolDomain:
         eligible: its encoded rows, and which of them can still be picked.
         k: the number of picks.
         takes_missing: whether rows may have missing values.
-        code_bounds: each column's low and high bound, (2, d), beyond which a value is a code, such as −999, for a
-            missing one.
+        code_bounds: each column's low and high bound, (2, d), beyond which a value is a missing code, such as −999.
     """
 
     table: Table
@@ -234,7 +233,7 @@ class PoolDomain:
         if len(pending) > MOST_PENDING and fitted.is_process:
             pending = pending[np.sort(nearest_rows(fitted.model, pending, x, MOST_PENDING))]
         targets = acquisition.weighted_targets(x, shortlist.is_target) if acquisition.learns_about_shortlist else None
-        count, limits = eligible.limits_for_select(rows, count)
+        count, keywords = eligible.keywords_for_select(rows, count)
         with _without_warnings_of_select():
             selection = select(
                 acquisition.belief,
@@ -244,7 +243,7 @@ class PoolDomain:
                 pending=pending,
                 cost=eligible.relative_cost(rows),
                 groups=None if eligible.group is None else eligible.group[rows],
-                **limits,
+                **keywords,
             )
         return PoolPicks(rows[np.asarray(selection.indices)], np.asarray(selection.scores), targets)
 
@@ -253,8 +252,8 @@ class PoolDomain:
         eligible, sample = self.eligible, self._summary.sample
         rows = np.flatnonzero(eligible.is_open)
         rows = rows[eligible.without_copies(rows)]
-        # By default an I-optimal criterion has every row as a target. Implausible rows, which are blank or have codes
-        # such as −999, must not be targets, so the sample, which has none of them, is used in place of the pool.
+        # By default an I-optimal criterion has every row as a target. Implausible rows, which are blank or have
+        # missing codes, must not be targets, so the sample, which has none of them, is used in place of the pool.
         has_implausible_rows = eligible.duplicates is not None and eligible.duplicates.has_implausible_rows
         targets = Targets(sample, np.ones(len(sample))) if has_implausible_rows else None
         criterion = acquisition.criterion(targets)
@@ -263,7 +262,7 @@ class PoolDomain:
         if not can_be_constrained(acquisition.unconstrained_criterion(targets)) and acquisition.requirements:
             # This criterion cannot be weighted by the chance, so unlikely rows are removed instead.
             rows = self._likely_to_meet_requirements(acquisition, rows)
-        count, limits = eligible.limits_for_select(rows, count)
+        count, keywords = eligible.keywords_for_select(rows, count)
         mask = np.zeros(len(eligible.is_free), bool)
         mask[rows] = True
         with _without_warnings_of_select():
@@ -274,7 +273,7 @@ class PoolDomain:
                 mask=mask,
                 cost=eligible.relative_cost(),
                 groups=eligible.group,
-                **limits,
+                **keywords,
             )
         return PoolPicks(np.asarray(selection.indices), np.asarray(selection.scores), targets)
 

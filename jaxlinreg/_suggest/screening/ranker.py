@@ -4,7 +4,7 @@ A row's *rank* is not an ordinal. It is what `Criterion.rank` gives: a real numb
 score / cost, so higher is better. *Pending* rows are runs whose labels have not come yet. A criterion's *details* are
 whatever its `describe` computes for each row. *Encoded* rows are numbers, with an integer for each categorical level.
 
-The functions whose names end in `_program` are compiled, and are defined at module level since compiled code is cached
+The functions whose names end in `_program` are compiled, and are defined at module level since programs are cached
 by function. The `work` of `run_program` changes no result: 0 compiles fastest, and `MODERATE_WORK` optimises a little.
 """
 
