@@ -2,8 +2,8 @@
 
 Each function draws on `ax`, or on a new figure if that is None, and returns the axes. Like every adapter, the module
 uses only jaxlinreg's public API. A *run* is an evaluated input, its *label* is the observed value, and an *aim* says
-whether an output is to be maximised, minimised or brought to a number. A *table* is a data frame, a dict of
-columns or a list of dicts.
+whether an output is to be maximised, minimised, brought to a number, or only learnt. A *table* is a data frame, a dict
+of columns or a list of dicts.
 """
 
 import math
@@ -187,7 +187,7 @@ def backtest(
         ax: where to draw.
         best: True draws the best label found, averaged over repeats, in place of any error. Classes have no best label.
     """
-    if best and result.accuracy:
+    if best and result.accuracy:  # This dict of curves is empty unless the labels are classes.
         raise ValueError("This backtest is of classes, which have no best label. Leave out best=True.")
     ax = _axes(ax)
     relative = relative and not best

@@ -139,7 +139,7 @@ def check_input_shape(shape: tuple[int, ...], name: str, any_shape: bool) -> Non
         raise ValueError(f"Expected {name} of shape (n, d) with d >= 1, or (n,) for scalar inputs; got {shape}.")
     if len(shape) == 2 and shape[1] > MAX_COLUMNS and not any_shape:
         raise ValueError(f"{name} has {shape[1]:,} columns; the limit is {MAX_COLUMNS:,}. Hash or project them first.")
-    if shape[0] >= NO_ROW:
+    if shape[0] >= NO_ROW:  # Rows are numbered in int32, whose largest value is kept to mean "no row".
         raise ValueError(f"{name} has {shape[0]:,} rows; the limit is {NO_ROW - 1:,}.")
 
 

@@ -1,6 +1,7 @@
 """Pad small arrays to a few standard row counts, so that a data set that grows is not compiled for at every size.
 
-The padding and the cutting are done by NumPy on the host, since JAX would compile them for every new length.
+The padding and the cutting are done by NumPy on the host, since JAX would compile them for every new length. So
+nothing is padded while `is_staging()`, which is true inside any JAX transformation, such as jit, vmap or grad.
 """
 
 from typing import TypeVar

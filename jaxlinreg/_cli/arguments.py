@@ -40,7 +40,11 @@ def make_parser() -> argparse.ArgumentParser:
 def _define_select(select: argparse.ArgumentParser) -> None:
     _add_candidate_flags(select, "--pool", "a table of the candidates")
     select.add_argument(
-        "--labelled", action="append", default=[], metavar="FILE", help="past runs, pending if empty; repeat it"
+        "--labelled",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="past runs, pending where the result is empty; repeat it",
     )
     select.add_argument(
         "--earlier", action="append", default=[], metavar="FILE", help="the runs of another task; repeat it"
@@ -56,7 +60,9 @@ def _define_select(select: argparse.ArgumentParser) -> None:
     select.add_argument("--at-most", type=_integer(1), metavar="N", help="the most picks from one group of --per")
     select.add_argument("--per", metavar="NAME", help="the candidates' column of groups")
     select.add_argument("-k", type=_integer(1), required=True, help="how many to pick")
-    select.add_argument("--criterion", choices=CRITERIA, help="for --target; default: i-optimal among a sample")
+    select.add_argument(
+        "--criterion", choices=CRITERIA, help="for --target; default: i-optimal among a sample of the pool"
+    )
     select.add_argument("--repeats", action="store_true", help="allow candidates that are already run or picked")
     select.add_argument("--skip-outliers", action="store_true", help="never pick a candidate far from all the others")
     _add_report_and_label_flags(select)
@@ -197,7 +203,9 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     ):
         group.add_argument(flag, action="append", default=[], metavar=metavar, help=help_text)
     group.add_argument(
-        "--block", metavar="NAME", help="a column of days or batches that shift results (default: block)"
+        "--block",
+        metavar="NAME",
+        help="a column of days or batches that shift results (default: the column named block)",
     )
     group.add_argument("--classify", metavar="NAME", help="a column of class labels to learn, in place of a target")
     group.add_argument("--fill-missing", action="store_true", help="accept empty cells among the inputs")

@@ -5,7 +5,10 @@ methods then condition it and calibrate it, and each returns a changed copy. A *
 and β are the inverse variances of the prior and of the noise. *Encoded* inputs are numbers, with a code for each level
 of a categorical column. To *factor* rows is to put them in a Gaussian process's Cholesky factor, whose size `Capacity`
 bounds. The *warp* is a monotone map of the labels (see warp.py), and *earlier tasks* are related data sets, from
-`suggest(earlier=...)`.
+`suggest(earlier=...)`. The *pool* is the candidate rows, and *picks* are those that `suggest` chooses.
+
+A tuned model gives label i the noise variance noise_shares[i] / β + known_noise[i]². Its `noise_variance` is that of a
+typical label, and its `least_noise_variance` that of the label whose known noise is least.
 """
 
 import dataclasses
@@ -293,6 +296,7 @@ def _unconditioned_output(tuned: TunedModel, settings: ModelSettings, result_dty
     if result_dtype is None:
         model = _cast_floats(model, settings.dtype)
     else:
+        # Later calls can then refuse float32 in the columns whose variation it would round away.
         model = with_float64_columns_noted(_cast_floats(model, np.dtype(float)), _all_inputs(tuned, settings))
     noise_scale = (tuned.noise_shares / float(tuned.model.beta) + np.square(tuned.known_noise)) / tuned.noise_variance
     return FittedOutput(model, tuned.x, tuned.labels, noise_scale, tuned, settings.capacity, settings.seed)

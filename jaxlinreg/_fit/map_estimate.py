@@ -85,7 +85,7 @@ class TuningSample:
     """The rows that the hyperparameters are tuned on.
 
     Attributes:
-        z: the standardised inputs, and after them any features of earlier tasks.
+        z: the standardised inputs, and after them what any earlier, related tasks predict at those inputs.
         shares: the labels, rescaled so that their range is 0 to 1, (n, t).
         known_noise: their known standard deviations, on the same scale, (n,).
         n_padded: how many rows they are padded to, so that similar counts share one compilation.
@@ -182,6 +182,7 @@ def find_map_estimate(
     if not starts:
         raise NumericalError("The marginal likelihood is not finite for these inputs and labels. Rescale them.")
     starts.sort(key=_value_of)
+    # With few labels, the evidence often has one peak for much noise and another for little.
     n_descents = 2 if len(sample.z) <= AMBIGUOUS_LABELS else 1
     best = min(map(objective.descend, starts[:n_descents]), key=_value_of)
     short_coordinates = _start_with_short_width(family, sample)
@@ -198,7 +199,11 @@ def _value_of(iterate: Iterate) -> float:
 
 
 def _usual_starts(family: DefaultKernelFamily) -> list[np.ndarray]:
-    """Return the coordinates of TUNING_STARTS, and if the columns may share a unit, of a start at which they do."""
+    """Return the coordinates of TUNING_STARTS, and if the columns may share a unit, of a start at which they do.
+
+    Columns such as an embedding's share a unit. With `unit_sharing` 1 they keep their relative spreads, and with 0 each
+    is standardised. `most_unit_sharing` is the family's upper bound on it.
+    """
     starts = [family.coordinates(**start) for start in TUNING_STARTS]
     if family.most_unit_sharing:
         starts.append(family.coordinates(unit_sharing=1.0))

@@ -5,7 +5,8 @@ of two rows is exact if either row is a centre, and is only approximate far from
 labelled rows, a sample of the candidates, and a sample of any *targets*: the inputs whose variance `IOptimal` lowers.
 
 A row is *eligible* if `mask` is True there, or if there is no mask. `run_program(f, ..., work=0)` runs f under jit,
-with the quickest compilation.
+with the quickest compilation. A belief's *view* is its form inside compiled code, which for a kernel is a
+`FunctionSpace`. Its `n_slots` counts the labelled rows and their padding. `as_leaf` types a NumPy array as JAX's.
 """
 
 import jax

@@ -7,7 +7,8 @@ All of this happens before or after the compiled functions (*programs*), and is 
 
 A row is *eligible* if the caller's mask allows it to be picked. The *quota* is `per_group`, the most picks from one
 group, and `repeats` is `select`'s `replace`. *Requirements* are the constraints of a `Constrained` criterion. A
-`Separate` is a belief with an independent model for each of several *outputs*, or predicted quantities.
+`Separate` is a belief with an independent model for each of several *outputs*, or predicted quantities. A
+belief's *view* is its form inside a program. *Targets* are the inputs whose variance `IOptimal` lowers.
 """
 
 import jax
@@ -116,6 +117,7 @@ def as_job(
         targets = method_for(criterion).targets(criterion)
         beliefs = as_beliefs_over_weights(beliefs, pool, mask, targets, as_count(k, "k") + n_pending)
     if isinstance(belief, Separate) and has_user_score(criterion):
+        # Only one output's covariance guides the picks, but a user's `score` is given the means of them all.
         criterion = WithEveryMean.of(criterion, belief)
     views = tuple(map(view_of, beliefs))
     feasibility = Feasibility(requirements).with_inputs_read(read) if requirements else None
@@ -225,7 +227,7 @@ def deliver(job: SelectionJob, per_row: PerRowArguments, selection: Selection, s
 
     Under jit or vmap none of that is possible, and the selection is returned as it is.
     """
-    # `name` is the argument that an error blames for a bad input row. The pool's bad rows have a fault of their own.
+    # `name` is the argument that an error blames for a bad input row. A bad row of the pool is another kind of Fault.
     status.report(name="pending", k=job.n_wanted)
     if is_traced(selection):
         return selection

@@ -1,8 +1,8 @@
 """The base class of criteria (acquisition functions), and the functions through which the library calls them.
 
-A criterion's methods are hooks that a user may override. So the library calls the hooks that run inside programs
-through `score_of`, `rank_of`, `details_of`, `prepared_for`, `among` and `after_pick`. These functions use
-`call_user_code`, which notices when a value that a user's function captures has changed.
+A criterion's methods are hooks that a user may override. Some run inside *programs*, which are compiled functions.
+The library calls those through `score_of`, `rank_of`, `details_of`, `prepared_for`, `among` and `after_pick`. These
+functions use `call_user_code`, which notices when a value that a user's function captures has changed.
 
 A *belief* is a prior or a posterior. The *pool* is the set of candidate rows, and a *pick* is a row that greedy
 selection has chosen. An *open* row is one that can still be picked. Shapes use n for rows and d for inputs.

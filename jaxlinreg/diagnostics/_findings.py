@@ -213,11 +213,9 @@ def _findings_of_classes(posterior: Posterior | Process, x: np.ndarray, indicato
         # prediction is right. If a run may have several classes, it is negative where all of them are judged rightly.
         return (classes.doubts(indicators, np.asarray(means)) < 0).astype(float)
 
-    # Exact copies stay in, since true replicates often share a class. Leaving them out together would leave only the
-    # replicates of other classes to predict from.
-    left_out_means = np.zeros(indicators.shape)
-    for part in _random_parts(posterior, len(x)):
-        left_out_means[part] = leave_one_out(posterior.model, x[part], indicators[part]).mean
+    # A copy of a run would give its class away, and cannot be told from a replicate, which often has the same class.
+    # So all the runs at the same inputs are left out together.
+    left_out_means = _left_out_means(posterior, x, indicators, np.ones(len(x)), keys=x)
     fitted, left_out = is_right(predict_mean(posterior, x)), is_right(left_out_means)
     summary = {
         "Accuracy": f"{left_out.mean():.1%} (each run left out in turn)",
@@ -235,7 +233,7 @@ def _random_parts(posterior: Posterior | Process, n_rows: int) -> list[np.ndarra
 def _left_out_means(
     posterior: Posterior | Process, x: np.ndarray, y: np.ndarray, weights: np.ndarray, keys: np.ndarray
 ) -> np.ndarray:
-    """Predict each run from the others, (n,). The result is all NaN if some run cannot be predicted without itself.
+    """Predict each run's labels, (n,) or (n, t), from the other runs. All are NaN if one cannot be predicted.
 
     Runs whose rows of `keys` are equal are merged into their weighted mean, so that they are left out together. The
     `weights` are the inverses of the runs' noise scales.
@@ -243,8 +241,9 @@ def _left_out_means(
     _, first_runs, group_of_run = np.unique(keys, axis=0, return_index=True, return_inverse=True)
     group_of_run = group_of_run.ravel()  # NumPy 2.0.0 gives a column.
     total_weights = np.bincount(group_of_run, weights)
-    labels = np.bincount(group_of_run, weights * y) / total_weights
-    means = np.zeros(len(first_runs))
+    sums = [np.bincount(group_of_run, weights * column) for column in y.reshape(len(y), -1).T]
+    labels = (np.column_stack(sums) / total_weights[:, None]).reshape(-1, *y.shape[1:])
+    means = np.zeros(labels.shape)
     try:
         for part in _random_parts(posterior, len(first_runs)):
             prediction = leave_one_out(
@@ -252,7 +251,7 @@ def _left_out_means(
             )
             means[part] = prediction.mean
     except NumericalError:
-        return np.full(len(y), np.nan)
+        return np.full(y.shape, np.nan)
     return means[group_of_run]
 
 

@@ -1,4 +1,5 @@
 import functools
+import warnings
 
 import jax
 import numpy as np
@@ -148,3 +149,14 @@ def test_one_invalid_blend_is_the_only_outlier_of_a_mixture(rng):
     pool = rng.dirichlet([1, 1, 1], 300)
     pool[40, 0] = 1
     assert np.flatnonzero(outliers(pool)).tolist() == [40]
+
+
+@pytest.mark.slow
+def test_copies_of_runs_do_not_flatter_the_accuracy_of_classes(rng):
+    x = rng.random((40, 2))
+    coin = rng.choice(["heads", "tails"], 40)
+    x, coin = np.tile(x, (2, 1)), np.tile(coin, 2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", jlr.AssumptionWarning)
+        belief = jlr.fit(x, coin, model=jlr.Model(jlr.kernels.Matern(0.05), beta=100.0))
+    assert jlr.diagnostics.findings(belief, x, coin).left_out.mean() < 0.75

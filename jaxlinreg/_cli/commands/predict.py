@@ -38,6 +38,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
     if options.plot and model.has_classes:
         raise UserError("--plot draws quantities, and cannot draw classes. Leave it out.")
     write_picture(outputs, options.plot, lambda ax: draw_predictions(ax, model.responses[0].name, results))
+    # `numeric_keys` names the input columns whose cells are written as numbers, and not as text.
     write_rows(outputs, options.output, rows_with_results(table, range(len(table)), results, model.inputs.numeric_keys))
 
 

@@ -146,6 +146,7 @@ class Runs:
         """Return each categorical input's levels as they were typed, by the input's position."""
         typed = {}
         for position, levels in self.inputs.levels.items():
+            # This is the table's column that the input came from. One with a `reader` holds molecules or sequences.
             column = self.inputs.sources[position]
             typed[position] = levels if column.reader else self.as_typed(column.key, levels)
         return typed
@@ -228,6 +229,7 @@ class Runs:
         settings = model_settings(options, runs.inputs)
         x, y = runs.labelled_data(key)
         with jlr.diagnostics.collecting(jlr.diagnostics.LabelWarning) as warnings:
+            # `name_vectors` gives the entries of an embedding the names by which `fit` recognises one.
             belief = jlr.fit(
                 runs.inputs.name_vectors(x),
                 y,

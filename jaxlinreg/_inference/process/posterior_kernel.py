@@ -43,6 +43,7 @@ from ..._linalg.algebra import (
 from ..._linalg.leading import count_used, on_leading, resize_factor
 from ..._linalg.root import write_rows
 from ..._linalg.tiles import TILE, over_tiles, tile_of, tiled_forward_substitution
+from ..._runtime.processor import Processor, for_processor
 from ..._runtime.pytree import pytree, replace, static
 from ..._runtime.status import Fault, Status
 from ..._runtime.types import Numbers
@@ -146,7 +147,14 @@ class PosteriorKernel:
         """Return k(rows, observed) · dual, for dual weights of shape (slots,) or (slots, t)."""
         if not self.is_tiled:
             return dot(self.products(rows), dual)
-        return expansion_in_tiles(self.prior, rows, self.rows, dual, count_used(self.sqrt_precision))
+
+        def on_processor(processor: Processor) -> Array:
+            if processor is Processor.CPU:
+                return expansion_in_tiles(self.prior, rows, self.rows, dual, count_used(self.sqrt_precision))
+            # An accelerator would wait for the host at every tile, so it does not skip the unused ones.
+            return dot(self.products(rows), dual)
+
+        return for_processor(on_processor)
 
     def _whitened_columns_by_tiles(self, rows: Embedded) -> Array:
         """Return the whitened rows as columns, (slots, n), working on a tile of the slots at a time."""
