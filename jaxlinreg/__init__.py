@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from ._inference.beliefs import Separate
     from ._inference.classification import Classified, classify
     from ._inference.conditioning import condition, leave_one_out, log_evidence
+    from ._inference.functions import FunctionDraws, sample_functions
     from ._inference.model import Model
-    from ._inference.prediction import predict, predict_joint, predict_mean, sample
+    from ._inference.prediction import predict, predict_covariance, predict_joint, predict_mean, sample
     from ._inference.predictor import Prediction
     from ._inference.process.process import Process
     from ._inference.tuning.tune import TuneResult, tune
@@ -40,12 +41,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.5.0"
 __all__ = [
-    "AssumptionWarning", "Best", "Classified", "ConvergenceWarning", "LeastSquaresFit", "Model", "NumericalError",
-    "Posterior", "PrecisionWarning", "Prediction", "Process", "Proposal", "Range", "RidgePath", "Selection", "Separate",
-    "Space", "Strategy", "Suggestion", "TuneResult", "basis", "classify", "condition", "criteria", "design",
-    "diagnostics", "estimator_distribution", "fit", "gaussian", "kernels", "least_squares", "leave_one_out", "load",
-    "log_evidence", "predict", "predict_joint", "predict_mean", "propose", "ridge_path", "sample", "save", "score",
-    "select", "stream", "suggest", "tables", "tune",
+    "AssumptionWarning", "Best", "Classified", "ConvergenceWarning", "FunctionDraws", "LeastSquaresFit", "Model",
+    "NumericalError", "Posterior", "PrecisionWarning", "Prediction", "Process", "Proposal", "Range", "RidgePath",
+    "Selection", "Separate", "Space", "Strategy", "Suggestion", "TuneResult", "basis", "classify", "condition",
+    "criteria", "design", "diagnostics", "estimator_distribution", "fit", "gaussian", "kernels", "least_squares",
+    "leave_one_out", "load", "log_evidence", "predict", "predict_covariance", "predict_joint", "predict_mean",
+    "propose", "ridge_path", "sample", "sample_functions", "save", "score", "select", "stream", "suggest", "tables",
+    "tune",
 ]  # fmt: skip
 
 # Public names are imported on first use. Then `jaxlinreg --help` needs no JAX, and the core needs none of the extras,
@@ -57,8 +59,9 @@ _NAMES_BY_MODULE = {
     "_inference.beliefs": ("Separate",),
     "_inference.classification": ("Classified", "classify"),
     "_inference.conditioning": ("condition", "leave_one_out", "log_evidence"),
+    "_inference.functions": ("FunctionDraws", "sample_functions"),
     "_inference.model": ("Model",),
-    "_inference.prediction": ("predict", "predict_joint", "predict_mean", "sample"),
+    "_inference.prediction": ("predict", "predict_covariance", "predict_joint", "predict_mean", "sample"),
     "_inference.process.process": ("Process",),
     "_inference.tuning.tune": ("TuneResult", "tune"),
     "_inference.predictor": ("Prediction",),

@@ -13,9 +13,11 @@ import numpy as np
 from jax import Array
 
 from .._arrays.inputs import as_inputs, check_input_shape, host_array, is_traced
+from .._runtime.processor import is_staging
 from .._runtime.pytree import Extensible
 from .._runtime.types import Table, shape_of
 from ..tables import Schema
+from .paths import path_text
 from .rounding import refuse_erased_inputs
 
 
@@ -39,6 +41,8 @@ class Component(Extensible):
     tuned: ClassVar[tuple[str, ...]] = ()
     widths: ClassVar[tuple[str, ...]] = ()
     takes_missing: ClassVar[bool] = False
+    # Whether it takes only some values, which `_check_values` checks.
+    _has_known_values: ClassVar[bool] = False
 
     # The type checker sees properties, so that it lets a subclass define each as a property or as an attribute.
     if TYPE_CHECKING:
@@ -73,6 +77,12 @@ class Component(Extensible):
         """
         raise NotImplementedError
 
+    def _check_values(self, x: Array, name: str) -> None:
+        """Raise if the concrete inputs x hold a value that this component does not know, such as a wrong code.
+
+        It is called only if some part sets `_has_known_values`. `name` is what the message calls the inputs.
+        """
+
     def declared_paths(self, kind: str) -> list[str]:
         """Return the paths of the parameters, at any depth, that are of this kind: "positive", "tuned" or "widths"."""
         paths_in_parts = (f"{name}.{path}" for name, part in named_parts(self) for path in part.declared_paths(kind))
@@ -91,6 +101,10 @@ class Composite(Component):
         # If any part needs x in its stored dtype, x is passed on unchanged, and each other part casts it for itself.
         is_needed_as_stored = any(part.cast_inputs(x, dtype) is x for part in self._input_parts)
         return x if is_needed_as_stored else x.astype(dtype)
+
+    def _check_values(self, x: Array, name: str) -> None:
+        for part in self._input_parts:
+            check_values(part, x, name)
 
     @property
     def n_inputs(self) -> int | None:
@@ -126,7 +140,7 @@ def named_parts(component: Component) -> Iterator[tuple[str, Component]]:
 
     for path, node in jax.tree.leaves_with_path(component, is_part):
         if is_part(node):
-            yield jax.tree_util.keystr(path, simple=True, separator="."), node
+            yield path_text(path), node
 
 
 def read_inputs(component: Component, table: Table, name: str) -> Array:
@@ -139,14 +153,27 @@ def read_inputs(component: Component, table: Table, name: str) -> Array:
     if isinstance(rows, jax.Array) or is_traced(rows):
         inputs = as_inputs(rows, name, any_shape=component.takes_any_shape)
         _check_column_count(component, shape_of(rows), name)
-        return inputs
-    if hasattr(rows, "shape"):  # A wrong shape is refused before any copy is made.
-        check_input_shape(tuple(rows.shape), name, component.takes_any_shape)
-    host_rows = host_array(rows, name)
-    check_input_shape(host_rows.shape, name, component.takes_any_shape)
-    _check_column_count(component, host_rows.shape, name)
-    refuse_erased_inputs(component, host_rows, name)
-    return as_inputs(host_rows, name, any_shape=component.takes_any_shape)
+    else:
+        if hasattr(rows, "shape"):  # A wrong shape is refused before any copy is made.
+            check_input_shape(tuple(rows.shape), name, component.takes_any_shape)
+        host_rows = host_array(rows, name)
+        check_input_shape(host_rows.shape, name, component.takes_any_shape)
+        _check_column_count(component, host_rows.shape, name)
+        refuse_erased_inputs(component, host_rows, name)
+        inputs = as_inputs(host_rows, name, any_shape=component.takes_any_shape)
+    if not is_staging():
+        check_values(component, inputs, name)
+    return inputs
+
+
+def check_values(component: Component, x: Array, name: str) -> None:
+    """Call the component's `_check_values`, if it or any part of it takes only some values."""
+
+    def has_known_values(node: object) -> bool:
+        return isinstance(node, Component) and node._has_known_values
+
+    if any(map(has_known_values, jax.tree.leaves(component, has_known_values))):
+        component._check_values(x, name)
 
 
 def _check_column_count(component: Component, shape: tuple[int, ...], name: str) -> None:

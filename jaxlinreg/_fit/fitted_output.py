@@ -22,7 +22,7 @@ import numpy as np
 from .._arrays.inputs import LabelledRows, default_float, erased_column
 from .._inference.beliefs import Separate, SingleBelief
 from .._inference.conditioning import condition
-from .._inference.model import Model, with_float64_columns_noted
+from .._inference.model import Model, with_float64_columns_noted, with_parts_wrapped
 from .._inference.precision import precision_for
 from .._inference.prediction import predict, predict_mean
 from .._inference.process.iterative import solve_posterior_means
@@ -167,7 +167,8 @@ class FittedOutput:
     def calibrated(self) -> "FittedOutput":
         """Scale the variances, or set the classes' temperature, to match the left-out errors. The means stay.
 
-        Nothing changes if no errors are stored, as for a basis, or if the labels are all the same.
+        Nothing changes if no errors are stored, as for a basis, or if the labels are all the same. Nor do the
+        variances if the model holds α or β fixed.
         """
         left_out, model = self.left_out, self.model
         if left_out is None or np.ptp(self.labels) == 0:
@@ -178,6 +179,8 @@ class FittedOutput:
             fitted_means = indicators - left_out.errors * (self.noise_variance / left_out.variances)[:, None]
             classes = with_temperature(self.tuned.classes, indicators, indicators - left_out.errors, fitted_means)
             return self.with_model(replace(model, _classes=classes))
+        if not model._fixed_paths.isdisjoint({"alpha", "beta"}):
+            return self
         # Where most replicates agree exactly, the 95% quantile of the errors does not see those that differ.
         inflation = max(
             variance_inflation(left_out, self.tuned),
@@ -222,9 +225,11 @@ class FittedOutput:
         with precision_for(model):
             earlier_means = None if self.earlier_means is None else wrap(self.earlier_means)
             if self.is_process:
-                model = replace(model, kernel=Composed(model.kernel, wrap(Identity())))
+                model = with_parts_wrapped(model, kernel=Composed(model.kernel, wrap(Identity())))
             else:
-                model = replace(model, basis=wrap(model.basis))
+                model = with_parts_wrapped(model, basis=wrap(model.basis))
+            if model._mean_function is not None:
+                model = with_parts_wrapped(model, prior_mean=wrap(model._mean_function))
             return dataclasses.replace(self, earlier_means=earlier_means).with_model(model)
 
     def taking_tables(self, schema: Schema, is_callers_model: bool) -> "FittedOutput":

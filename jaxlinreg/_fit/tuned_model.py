@@ -9,6 +9,7 @@ related data sets, from `suggest(earlier=...)`. The *warp* is a monotone map of 
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -19,8 +20,9 @@ from jax import Array
 
 from .._arrays.inputs import default_float
 from .._arrays.padding import padded_rows
-from .._inference.model import Model
-from .._inference.prediction import predict
+from .._inference.model import Model, with_parts_wrapped
+from .._inference.prediction import predict, predict_mean
+from .._inference.tuning.parameters import Tunable
 from .._inference.tuning.tune import tune
 from .._preprocessing.inputs import Preprocessing
 from .._preprocessing.sampling import rank_within_group, stable_sample
@@ -353,22 +355,26 @@ def _features(basis: Basis, x: Array) -> Array:
 def _tune_callers_model(settings: ModelSettings, model: Model, untuned: TunedModel, rows: np.ndarray) -> TunedModel:
     """Tune the caller's model on these rows by `tune`. A kernel with no `prior_mean` is centred on the labels.
 
-    Tuning is skipped unless some labels differ. A Gaussian process's noise is kept above the `rounding_floor`.
+    Tuning is skipped unless some labels differ. A Gaussian process's tuned noise is kept above the `rounding_floor`.
     """
     if settings.additive:
         raise ValueError("additive= shapes the default model. In a model of your own, add a term for those columns.")
     x, labels = untuned.x[rows], untuned.labels[rows]
-    trainable = None
+    trainable = {"alpha", "beta", *Tunable(model).declared_paths("tuned")}
     if settings.earlier_means is not None:
         # The kernel gains a linear term in what the earlier tasks predict, of which only the variance is tuned.
         # In the sum that is built here, `kernels.0` wraps the caller's kernel, and `kernels.1` is the new term.
-        trainable = ["alpha", "beta", "kernel.kernels.1.variance"]
-        trainable += [f"kernel.kernels.0.kernel.{path}" for path in model.kernel.declared_paths("tuned")]
-        model = replace(model, kernel=Composed(model.kernel, Identity()) + 1.0 * Features(settings.earlier_means))
+        kernel = Composed(model.kernel, Identity()) + 1.0 * Features(settings.earlier_means)
+        trainable = {re.sub(r"^kernel\.", "kernel.kernels.0.kernel.", path) for path in trainable}
+        trainable.add("kernel.kernels.1.variance")
+        model = with_parts_wrapped(model, kernel=kernel)
     if settings.is_process and model.prior_mean is None and len(x):
         model = replace(model, prior_mean=jax.device_put(labels.mean()))
-    if len(x) and np.ptp(labels, axis=0).any():
+    if len(x) and np.ptp(labels, axis=0).any() and not trainable <= model._fixed_paths:
         model = jax.tree.map(_to_float64, model)
+        # The noise is expected to be a share of the variation that a mean function leaves.
+        explained = 0 if model._mean_function is None else np.asarray(predict_mean(model, x.astype(float)))
+        variance = float((labels.T - explained).var()) or float(labels.var())
         with collecting(ConvergenceWarning), collecting(AssumptionWarning), collecting(PrecisionWarning):
             model = tune(
                 model,
@@ -376,15 +382,16 @@ def _tune_callers_model(settings: ModelSettings, model: Model, untuned: TunedMod
                 labels,
                 trainable=trainable,
                 noise=untuned.known_noise[rows] if untuned.known_noise.any() else None,
-                log_prior=jax.tree_util.Partial(_log_prior_of_noise, float(labels.var())),
+                log_prior=jax.tree_util.Partial(_log_prior_of_noise, variance),
                 tolerance=CALLERS_MODEL_TOLERANCE,
             ).model
     if not settings.is_process:
         return dataclasses.replace(untuned, model=model)
     typical_rows = np.concatenate([untuned.x, settings.preprocessing.pool_sample], dtype=float)[:AVERAGED_ROWS]
     prior_variance = float(np.mean(np.asarray(predict(model, typical_rows).latent_variance)))
-    least_variance = rounding_floor(len(untuned.x) + settings.n_future_rows, default_float()) * prior_variance
-    model = replace(model, beta=jax.device_put(1 / np.maximum(1 / np.asarray(model.beta), least_variance)))
+    if "beta" not in model._fixed_paths:
+        least_variance = rounding_floor(len(untuned.x) + settings.n_future_rows, default_float()) * prior_variance
+        model = replace(model, beta=jax.device_put(1 / np.maximum(1 / np.asarray(model.beta), least_variance)))
     return dataclasses.replace(untuned, model=model, prior_variance=prior_variance)
 
 

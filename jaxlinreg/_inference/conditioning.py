@@ -4,6 +4,7 @@ Each validates and converts the rows, and hands them to the belief's view (see `
 Separate is handled one output at a time. There are n rows, d inputs and t outputs, and β is the noise precision.
 """
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar, overload
 
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._arrays.frames import aligned_by_index
-from .._arrays.inputs import LabelledRows, as_array, is_traced
+from .._arrays.inputs import LabelledRows, as_array, as_count, is_traced
 from .._arrays.padding import pad_labelled_rows
 from .._components.reading import read_labelled_rows
 from .._runtime.devices import Axes, run_program
@@ -19,6 +20,7 @@ from .._runtime.pytree import replace
 from .._runtime.status import Status
 from .._runtime.types import ArrayLike, Table
 from .beliefs import Belief, Separate, SingleBelief, component_of, labels_as_modelled, view_of
+from .model import for_table
 from .precision import in_belief_precision
 from .prediction import stack_outputs
 from .predictor import Prediction
@@ -45,6 +47,7 @@ def condition(
     *,
     sample_weight: ArrayLike | None = None,
     noise_scale: ArrayLike | None = None,
+    capacity: int | None = None,
 ) -> Posterior | Process: ...
 @overload
 def condition(
@@ -54,6 +57,7 @@ def condition(
     *,
     sample_weight: ArrayLike | None = None,
     noise_scale: ArrayLike | None = None,
+    capacity: int | None = None,
 ) -> Separate: ...
 @in_belief_precision
 def condition(
@@ -63,6 +67,7 @@ def condition(
     *,
     sample_weight: ArrayLike | None = None,
     noise_scale: ArrayLike | None = None,
+    capacity: int | None = None,
 ) -> Posterior | Process | Separate:
     """Update a belief with labelled rows. A basis gives a Posterior, and a kernel a Process of 16,384 rows at most.
 
@@ -76,15 +81,23 @@ def condition(
             that is missing, but every row needs at least one label.
         sample_weight: how many times each row counts, (n,). 0 removes it.
         noise_scale: row i has noise variance noise_scale[i] / β, (n,).
+        capacity: the most rows that a Process is to hold. It then keeps its shape through later calls, as `lax.scan`
+            needs. More rows are an error, or under jit make `ok` False. A Posterior never grows, and ignores this.
 
     >>> posterior = jlr.condition(jlr.Model(jlr.basis.Identity()), [1.0], [2.0])
     >>> round(float(posterior.mean[0]), 3), round(float(posterior.covariance[0, 0]), 3)
     (1.0, 0.5)
     """
     if isinstance(belief, Separate):
-        outputs = _for_each_output(condition, belief, x, y, sample_weight, noise_scale)
+        outputs = _for_each_output(
+            functools.partial(condition, capacity=capacity), belief, x, y, sample_weight, noise_scale
+        )
         return replace(belief, outputs=tuple(outputs))
-    posterior, status = view_of(belief).conditioned(_read_labelled_rows(belief, x, y, sample_weight, noise_scale))
+    belief = for_table(belief, x)
+    data = _read_labelled_rows(belief, x, y, sample_weight, noise_scale)
+    posterior, status = view_of(belief).conditioned(
+        data, None if capacity is None else as_count(capacity, "capacity", 1)
+    )
     status.report()
     return posterior
 
@@ -114,6 +127,7 @@ def log_evidence(
     """
     if isinstance(belief, Separate):
         return jnp.stack(_for_each_output(log_evidence, belief, x, y, sample_weight, noise_scale)).sum()
+    belief = for_table(belief, x)
     view = view_of(belief)
     data = _read_labelled_rows(belief, x, y, sample_weight, noise_scale)
     refuse_seen_rows(belief, data, "log_evidence")
@@ -177,6 +191,7 @@ def leave_one_out(belief: Belief, x: Table, y: Table, *, noise_scale: ArrayLike 
     if isinstance(belief, Separate):
         pairs = belief._pair_with_labels(x, y)
         return stack_outputs([leave_one_out(output, x, labels, noise_scale=noise_scale) for output, labels in pairs])
+    belief = for_table(belief, x)
     view = view_of(belief)
     data = _read_labelled_rows(belief, x, y, None, noise_scale)
     refuse_seen_rows(belief, data, "leave_one_out")

@@ -4,29 +4,36 @@ A precision is an inverse variance. This module also converts a model that has a
 exactly where the kernel has finitely many features, and otherwise by the Nyström approximation.
 """
 
-from typing import TYPE_CHECKING
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from .._arrays.inputs import as_parameter, working_dtype
 from .._components.component import Component, read_inputs
+from .._components.paths import leaves_by_path, matching_paths, parameter_paths, path_text
 from .._components.rounding import columns_needing_float64
 from .._runtime.devices import MODERATE_WORK, run_program
 from .._runtime.pytree import assign, build_unchecked, optional, pytree, replace, static
 from .._runtime.types import ArrayLike, Table
 from ..basis import Basis, Concat, Constant
-from ..basis._core import count_features
-from ..basis._function import BasisLike, as_basis
+from ..basis._core import count_features, features_of
+from ..basis._function import BasisLike, as_basis, as_scalar_function
 from ..gaussian import Gaussian
 from ..kernels import Kernel
-from ..kernels._core import split_off_features
+from ..kernels._core import as_kernel, split_off_features, with_names_looked_up
 from ..kernels._inducing import Inducing, with_synthetic_centers
+from ..tables import Schema
 from ..tables._classes import Classes
 from .precision import KeepsPrecision, in_belief_precision
 
-# When a kernel becomes a basis, a known constant mean becomes a weight whose prior precision is this multiple of β.
+T = TypeVar("T")
+
+# When a kernel becomes a basis, a known mean becomes a weight whose prior precision is this multiple of β.
 _KNOWN_MEAN_PRECISION = 1e12
 
 
@@ -38,15 +45,18 @@ class Model(KeepsPrecision):
     kernel / alpha. The model has the attribute `basis` or the attribute `kernel`, never both.
 
     Args:
-        basis: a `basis.Basis`, or a function from x to its features. Despite the name it may instead be a
-            `kernels.Kernel`, which is then stored as `kernel`.
+        basis: a `basis.Basis`, or a function from x to its features. A kernel may be given in this first place too.
+        kernel: a `kernels.Kernel`, in place of a basis.
         alpha: the prior precision (inverse variance), a scalar. For a basis of m features it may be one per
             feature, (m,), or one per part of a Concat, and 0 is the flat prior. With `prior` it scales that prior's
             precision.
         beta: the noise precision (inverse variance), a scalar.
         prior: a Gaussian N(m₀, S₀) over the m weights. The prior then has mean m₀ and precision D S₀⁻¹ D, where
             D = diag(√alpha). It needs a basis.
-        prior_mean: m₀ alone, (m,), in place of `prior`. For a kernel it is the mean of f, a scalar.
+        prior_mean: m₀ alone, (m,), in place of `prior`. For a kernel it is the mean of f: a scalar, or a function from
+            inputs (n, d) to (n,) that JAX can trace. The function gets the same inputs as the kernel.
+        fixed: the parameters that `tune`, `fit` and `suggest` leave alone. A name, such as "period" or "beta", holds
+            every parameter of that name. A path, such as "kernel.kernels.0", holds all that lies under it.
     """
 
     basis: Basis = optional()
@@ -54,7 +64,9 @@ class Model(KeepsPrecision):
     alpha: Array
     beta: Array
     prior: Gaussian | None
-    prior_mean: Array | None = None
+    # A function is held as a basis of one feature.
+    prior_mean: Array | Basis | None = None
+    fixed: tuple[str, ...] = static(default=())
     # The underscored members are hidden from users, but other modules of the library use them.
     # Where the outputs are the indicator columns of class labels, this says which classes they stand for.
     _classes: Classes | None = static(default=None)
@@ -65,32 +77,39 @@ class Model(KeepsPrecision):
 
     def __init__(
         self,
-        basis: BasisLike | Kernel,
+        basis: BasisLike | Kernel | None = None,
         *,
+        kernel: Kernel | None = None,
         alpha: ArrayLike = 1.0,
         beta: ArrayLike = 1.0,
         prior: Gaussian | None = None,
-        prior_mean: ArrayLike | None = None,
+        prior_mean: ArrayLike | BasisLike | None = None,
+        fixed: Iterable[str] | str = (),
     ) -> None:
+        if (basis is None) == (kernel is None):
+            raise TypeError("Expected a basis or a kernel, such as kernels.Matern(1.0), and not both.")
+        component = as_kernel(kernel) if basis is None else basis
         if prior is not None and prior_mean is not None:
             raise ValueError("Expected at most one of prior and prior_mean; got both. A prior has its own mean.")
         if prior is not None and not isinstance(prior, Gaussian):
             raise TypeError(f"Expected a gaussian.Gaussian or None for prior; got {type(prior).__name__}.")
-        if isinstance(basis, Kernel):
+        if isinstance(component, Kernel):
             if prior is not None:
                 raise ValueError("A kernel has no weights for prior= to be about. Pass a scalar prior_mean.")
-            assign(self, kernel=basis, alpha=as_parameter(alpha, "a kernel's alpha", ndim=(0,), must_be="positive"))
-            mean_ndim = 0
+            assign(self, kernel=component, alpha=as_parameter(alpha, "a kernel's alpha", ndim=(0,), must_be="positive"))
         else:
-            assign(self, basis=as_basis(basis))
+            assign(self, basis=as_basis(component))
             assign(self, alpha=as_parameter(alpha, "alpha", ndim=(0, 1), must_be="zero or positive"))
-            mean_ndim = 1
         assign(
             self,
             beta=as_parameter(beta, "beta", ndim=(0,), must_be="positive"),
             prior=prior,
-            prior_mean=None if prior_mean is None else as_parameter(prior_mean, "prior_mean", ndim=(mean_ndim,)),
+            prior_mean=_as_prior_mean(prior_mean, self.has_kernel),
+            fixed=(fixed,) if isinstance(fixed, str) else tuple(fixed),
         )
+        if not all(isinstance(name, str) for name in self.fixed):
+            raise TypeError(f'Expected names or paths in fixed, such as "period"; got {fixed!r}.')
+        _ = self._fixed_paths  # A wrong name raises now, and not when the model is tuned.
 
     if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any attribute.
 
@@ -115,6 +134,23 @@ class Model(KeepsPrecision):
         return getattr(self, self._component_name)
 
     @property
+    def _fixed_paths(self) -> set[str]:
+        """Return the paths of the parameters that `fixed` names."""
+        if not self.fixed:
+            return set()
+        return matching_paths(parameter_paths(leaves_by_path(self)), self.fixed, "hold fixed", at_any_depth=True)
+
+    @property
+    def _mean_function(self) -> Basis | None:
+        """Return the prior's mean as a basis of one feature if it is a function, and otherwise None."""
+        return self.prior_mean if isinstance(self.prior_mean, Basis) else None
+
+    @property
+    def _constant_mean(self) -> Array | None:
+        """Return the prior's mean unless it is a function: a scalar for a kernel, or the weights' mean for a basis."""
+        return None if isinstance(self.prior_mean, Basis) else self.prior_mean
+
+    @property
     def _models(self) -> tuple["Model", ...]:
         return (self,)
 
@@ -129,7 +165,40 @@ class Model(KeepsPrecision):
             return self
         if centers is None:
             return as_basis_model(self, None, working_dtype(self.alpha))
-        return prior_over_weights(self, read_inputs(self.kernel, centers, "centers"))
+        model = for_table(self, centers)
+        return prior_over_weights(model, read_inputs(model.kernel, centers, "centers"))
+
+
+def _as_prior_mean(prior_mean: ArrayLike | BasisLike | None, has_kernel: bool) -> Array | Basis | None:
+    """Check the argument `prior_mean`, and return it as a Model holds it."""
+    if prior_mean is None:
+        return None
+    if not callable(prior_mean):
+        return as_parameter(prior_mean, "prior_mean", ndim=(0 if has_kernel else 1,))
+    if not has_kernel:
+        raise TypeError("A function as prior_mean needs a kernel. For a basis, write kernels.Features(basis).")
+    return as_scalar_function(prior_mean)
+
+
+def for_table(belief: T, table: Table | Schema) -> T:
+    """Return a Model whose kernel has looked up its column names in this table. Other beliefs have done so."""
+    if not (isinstance(belief, Model) and belief.has_kernel):
+        return belief
+    kernel = with_names_looked_up(belief.kernel, table)
+    return belief if kernel is belief.kernel else replace(belief, kernel=kernel)
+
+
+def with_parts_wrapped(model: Model, **wrapped: Component) -> Model:
+    """Replace the kernel, the basis or the mean function by a component that holds it, and update `fixed`."""
+    if not model.fixed:
+        return replace(model, **wrapped)
+    fixed = model._fixed_paths
+    for field, outer in wrapped.items():
+        inner = getattr(model, field)
+        nodes = jax.tree.leaves_with_path(outer, lambda node, inner=inner: node is inner)  # type: ignore[misc]
+        steps = next(path_text(path) for path, node in nodes if node is inner)
+        fixed = {re.sub(rf"^{field}\.", f"{field}.{steps}.", path) for path in fixed}
+    return replace(model, **wrapped, fixed=tuple(sorted(fixed)))
 
 
 def with_float64_columns_noted(model: Model, x: np.ndarray) -> Model:
@@ -154,7 +223,7 @@ def as_basis_model(model: Model, centers: Array | None, dtype: np.dtype) -> Mode
     """Convert a model that has a kernel to one that has a basis, with one α for each part of that basis.
 
     The terms of the kernel that are inner products of features become those features, which is exact. The other terms
-    become Nyström features at the centres (Williams and Seeger, 2001). A prior mean becomes a constant feature, whose
+    become Nyström features at the centres (Williams and Seeger, 2001). A prior mean becomes a feature too, whose
     weight has so tight a prior that labels hardly move it. Nyström features and a prior mean both need `centers`.
     """
     if model._result_dtype:  # It is set only on a model that must compute in float64.
@@ -170,16 +239,25 @@ def as_basis_model(model: Model, centers: Array | None, dtype: np.dtype) -> Mode
         terms.append((nystrom, nystrom.unit))
     bases = [basis for basis, _ in terms]
     alphas = [model.alpha / variance for _, variance in terms]
-    if model.prior_mean is not None:
+    mean_function = model._mean_function
+    if mean_function is not None and centers is not None:
+        # The weight's error is multiplied by the function, so its precision must grow with the function's square.
+        size = jnp.nan_to_num(jnp.square(features_of(mean_function, centers, dtype)), posinf=0).max(initial=1)
+        bases.insert(0, mean_function)
+        alphas.insert(0, _KNOWN_MEAN_PRECISION * model.beta * size)
+    elif model.prior_mean is not None:
         bases.insert(0, Constant())
         alphas.insert(0, _KNOWN_MEAN_PRECISION * model.beta)
 
     fields = {name: value for name, value in vars(model).items() if name != "kernel"}
+    # The kernel's parameters have no place in the new model.
+    fields["fixed"] = tuple(sorted(model._fixed_paths & {"alpha", "beta"}))
     if len(bases) == 1:
         fields.update(basis=bases[0], alpha=alphas[0])
     else:
         fields.update(basis=Concat(*bases), alpha=jnp.stack(alphas))
     if model.prior_mean is not None and centers is not None:
         n_features = count_features(fields["basis"], centers, dtype)
-        fields["prior_mean"] = jnp.zeros(n_features, dtype).at[0].set(model.prior_mean)
+        weight = model._constant_mean if mean_function is None else 1
+        fields["prior_mean"] = jnp.zeros(n_features, dtype).at[0].set(weight)
     return build_unchecked(Model, **fields)

@@ -31,7 +31,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 # What the verbs call their arguments that hold inputs.
-_INPUT_ARGUMENTS = ("x", "pool", "pending", "centers", "candidates", "existing")
+_INPUT_ARGUMENTS = ("x", "a", "b", "pool", "pending", "centers", "candidates", "existing")
 
 
 class PrecisionNeeds(Protocol):
@@ -77,7 +77,7 @@ def _on_device(leaf: object) -> object:
 
 
 def _on_host(leaf: object) -> object:
-    return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
+    return np.asarray(leaf) if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
 
 def _is_belief(node: object) -> bool:

@@ -1,6 +1,6 @@
-"""Predictions from a belief (a prior or a posterior): `predict`, `predict_mean`, `predict_joint` and `sample`.
+"""Predictions from a belief (a prior or a posterior): `predict` and its three relatives, and `sample`.
 
-Each of these four validates its arguments and then runs a *program*, a compiled function: `_predict` for `predict`, and
+Each of these five validates its arguments and then runs a *program*, a compiled function: `_predict` for `predict`, and
 so on. A program takes the belief's *view* (see `view.py`). It cannot raise, so it returns a `Status`, and `poison` sets
 its results to NaN after a fault. Small inputs are padded to one of a few row counts, so that calls share a program.
 
@@ -8,7 +8,7 @@ In shapes, n counts the rows of x (but the draws in `sample`), d the inputs, m t
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -27,20 +27,20 @@ from .._runtime.types import Table
 from ..basis._core import count_features
 from ..gaussian import Gaussian
 from .beliefs import Belief, Separate, component_of, one_output, view_of, weight_space_of
-from .model import Model
+from .model import Model, for_table
 from .precision import in_belief_precision
 from .predictor import Prediction
 from .view import BeliefView
 from .weights.distribution import with_alpha_per_feature
 from .weights.least_squares import LeastSquaresFit, LeastSquaresView
-from .weights.weight_space import WeightSpace
+from .weights.weight_space import WeightSpace, draw_weights
 
 T = TypeVar("T")
 
 _MAX_JOINT_ROWS = 16_384
 # A joint covariance grows with the square of its rows, so inputs with more rows than this are not padded.
 _MAX_PADDED_JOINT_ROWS = 256
-_MAX_DRAWN_NUMBERS = 2**30
+_MAX_COVARIANCE_ENTRIES = 2**30
 
 
 def stack_outputs(results: list[T]) -> T:
@@ -75,6 +75,7 @@ def _run_prediction(program: Callable[..., tuple[T, Status]], belief: Belief | L
     """Validate and convert the inputs, and run `_predict` or `_predict_mean` on them for each output."""
     if isinstance(belief, Separate):
         return stack_outputs([_run_prediction(program, output, x) for output in belief.outputs])
+    belief = for_table(belief, x)
     view: BeliefView | LeastSquaresView
     component: Component
     if isinstance(belief, LeastSquaresFit):
@@ -83,6 +84,15 @@ def _run_prediction(program: Callable[..., tuple[T, Status]], belief: Belief | L
         view, component = view_of(belief), component_of(belief)
     else:
         raise TypeError(f"Expected a Model, a Posterior, a Process or a LeastSquaresFit; got {type(belief).__name__}.")
+    return run_on_rows(program, view, component, x)
+
+
+class _EstimatesWork(Protocol):
+    def work(self, x: Array) -> float: ...
+
+
+def run_on_rows(program: Callable[..., tuple[T, Status]], view: _EstimatesWork, component: Component, x: Table) -> T:
+    """Read x as the component's inputs, and return program(view, inputs), whose arrays have an entry for each row."""
 
     def predict_at(inputs: Array, first_row: int = 0) -> T:
         # `first_row` is the position of these inputs in x, so that an error names the right row.
@@ -100,7 +110,7 @@ def _run_prediction(program: Callable[..., tuple[T, Status]], belief: Belief | L
     return jax.device_put(jax.tree.map(lambda *pieces: np.concatenate(pieces), *blocks))
 
 
-def _flag_non_finite_rows(status: Status, results: Array, axes: Axes) -> Status:
+def flag_non_finite_rows(status: Status, results: Array, axes: Axes) -> Status:
     """Flag the first row whose result is not finite. It is reported as a bad input, since those give NaN results."""
     is_finite = jnp.isfinite(results).all(range(1, results.ndim))
     return status.flag_row(first_flagged_over_devices(~is_finite, axes), Fault.INPUT_ROW)
@@ -109,7 +119,7 @@ def _flag_non_finite_rows(status: Status, results: Array, axes: Axes) -> Status:
 def _predict(view: BeliefView, x: Array, *, axes: Axes) -> tuple[Prediction, Status]:
     predictor = view.predictor(x).for_rows(len(x))
     mean, variance = map_rows(predictor.moments, x, row_size=predictor.row_size, min_rows=predictor.least_chunk_rows)
-    status = _flag_non_finite_rows(predictor.status, variance, axes)
+    status = flag_non_finite_rows(predictor.status, variance, axes)
     status = status.flag_row(first_flagged_over_devices(variance < 0, axes), Fault.INDEFINITE)
     return status.poison(predictor.prediction(mean, variance)), status
 
@@ -117,7 +127,7 @@ def _predict(view: BeliefView, x: Array, *, axes: Axes) -> tuple[Prediction, Sta
 def _predict_mean(view: BeliefView, x: Array, *, axes: Axes) -> tuple[Array, Status]:
     predictor = view.predictor(x)
     mean = map_rows(predictor.means, x, row_size=predictor.row_size)
-    status = _flag_non_finite_rows(predictor.status, mean, axes)
+    status = flag_non_finite_rows(predictor.status, mean, axes)
     return status.poison(mean), status
 
 
@@ -130,6 +140,7 @@ def predict_joint(belief: Belief, x: Table, *, output: int | str | None = None) 
         x: inputs, (n, d) or (n,), with n at most 16,384.
         output: the name or position of the output, if the belief has several.
     """
+    belief = for_table(belief, x)
     view = view_of(one_output(belief, output, "predict_joint"))
     inputs = read_inputs(component_of(belief), x, "x")
     n = len(inputs)
@@ -152,9 +163,57 @@ def _predict_joint(view: BeliefView, x: Array) -> tuple[tuple[Array, Array], Sta
     # Only the entries off the diagonal are used, since `moments` gives the variances with any nugget included.
     matrix, _ = predictor.covariance(x)
     mean, variance = predictor.moments(x)
-    status = _flag_non_finite_rows(predictor.status, variance, ()).flag((variance < 0).any(), Fault.INDEFINITE)
+    status = flag_non_finite_rows(predictor.status, variance, ()).flag((variance < 0).any(), Fault.INDEFINITE)
     covariance = jnp.where(jnp.eye(len(x), dtype=bool), variance, (matrix + matrix.T) / 2)
     return status.poison((mean, covariance)), status
+
+
+@in_belief_precision
+def predict_covariance(belief: Belief, a: Table, b: Table, *, output: int | str | None = None) -> Array:
+    """Return the covariance between the latent values at the rows a and those at the rows b, (len(a), len(b)).
+
+    The longer of the two is read in chunks. White variance, such as that of `kernels.Gaps`, is left out.
+
+    Args:
+        belief: a Model (the prior), a Posterior, a Process or a Separate.
+        a: inputs, (n, d) or (n,).
+        b: other inputs. The result may have 2³⁰ entries at most.
+        output: the name or position of the output, if the belief has several.
+
+    >>> jlr.predict_covariance(jlr.Model(jlr.basis.Identity()), [1.0, 2.0], [3.0]).tolist()
+    [[3.0], [6.0]]
+    """
+    belief = one_output(for_table(belief, a), output, "predict_covariance")
+    view = view_of(belief)
+    rows, columns = (read_inputs(component_of(belief), table, name) for table, name in ((a, "a"), (b, "b")))
+    if rows.shape[1:] != columns.shape[1:]:
+        raise ValueError(f"Expected a and b with the same columns; got shapes {rows.shape} and {columns.shape}.")
+    if len(rows) * len(columns) > _MAX_COVARIANCE_ENTRIES:
+        raise ValueError(
+            f"a × b is {len(rows):,} × {len(columns):,}; the limit is {_MAX_COVARIANCE_ENTRIES:,}. Take a part of "
+            "either at a time."
+        )
+    if min(len(rows), len(columns)) == 0:
+        return jnp.zeros((len(rows), len(columns)), view.dtype(rows, columns))
+    work = PASS_WEIGHT * view.work(max(rows, columns, key=len), picks=min(len(rows), len(columns)))
+    covariance, statuses = run_program(_predict_covariance, (view, rows, columns), (), work=work)
+    for name, status in zip("ab", statuses, strict=True):
+        status.report(name=name)
+    return covariance
+
+
+def _predict_covariance(view: BeliefView, a: Array, b: Array) -> tuple[Array, tuple[Status, Status]]:
+    """Return the covariance, and a status for each of a and b."""
+    if len(a) < len(b):
+        transposed, (of_b, of_a) = _predict_covariance(view, b, a)
+        return transposed.T, (of_a, of_b)
+    predictor = view.predictor(a).for_rows(len(a))
+    row_size = max(predictor.row_size, len(b))
+    covariance = map_rows(predictor.covariance_with(b), a, row_size=row_size, min_rows=predictor.least_chunk_rows)
+    of_b = flag_non_finite_rows(predictor.status, predictor.means(b), ())
+    # An invalid row of b spoils every row of the result, so a is blamed only if b is sound.
+    of_a = flag_non_finite_rows(predictor.status, jnp.where(of_b.ok, covariance.sum(1), 0), ())
+    return of_a.then(of_b).poison(covariance), (of_a, of_b)
 
 
 @in_belief_precision
@@ -164,7 +223,7 @@ def sample(key: Array, belief: Belief, n: int, *, n_inputs: int | None = None) -
     Args:
         key: a JAX random key.
         belief: a Posterior, a Model (the prior) that has a basis, or a Separate of those. For a belief that has a
-            kernel, pass its `to_weights()`.
+            kernel, pass its `to_weights()`, or use `sample_functions`.
         n: the number of draws.
         n_inputs: the number of input columns. It is needed for a Model whose number of weights depends on that, such
             as one with a Polynomial basis and a scalar alpha.
@@ -178,10 +237,6 @@ def sample(key: Array, belief: Belief, n: int, *, n_inputs: int | None = None) -
     else:
         view, n_weights, dtype = _infer_prior_size(view, n_inputs)
     n_draws = as_count(n, "n")
-    if n_draws * n_weights > _MAX_DRAWN_NUMBERS:
-        raise ValueError(
-            f"n × weights is {n:,} × {n_weights:,}; the limit is {_MAX_DRAWN_NUMBERS:,}. Draw them in several batches."
-        )
     draws, status = run_program(_sample, (view, key), (), n_draws=n_draws, n_weights=n_weights, dtype=dtype)
     status.report()
     return draws
@@ -191,9 +246,7 @@ def _sample(view: WeightSpace, key: Array, *, n_draws: int, n_weights: int, dtyp
     """Return the mean plus a square root of the covariance times standard normals, for each draw and each output."""
     weights = view.weights_of_size(n_weights, dtype)
     root, status = weights.covariance_root()
-    normals = jax.random.normal(key, (n_weights, n_draws * weights.mean.size // n_weights), dtype)
-    offsets = root.unwhiten(normals.T).T.reshape(n_weights, n_draws, *weights.mean.shape[1:])
-    return status.poison(weights.mean + jnp.moveaxis(offsets, 1, 0)), status
+    return status.poison(draw_weights(key, n_draws, weights.mean, root)), status
 
 
 def _sample_each_output(key: Array, belief: Separate, n: int, n_inputs: int | None) -> Array:
@@ -207,7 +260,7 @@ def _sample_each_output(key: Array, belief: Separate, n: int, n_inputs: int | No
 def _infer_prior_size(view: WeightSpace, n_inputs: int | None) -> tuple[WeightSpace, int, np.dtype]:
     """Return a Model's view, its number of weights and their dtype, which must be inferred since there is no x."""
     model = view.model
-    prior_mean = model.prior_mean if model.prior is None else model.prior.mean
+    prior_mean = model._constant_mean if model.prior is None else model.prior.mean
     dtype = working_dtype(model.alpha if prior_mean is None else prior_mean)
     n_inputs = model.basis.n_inputs if n_inputs is None else as_count(n_inputs, "n_inputs", 1)
     if n_inputs is not None:

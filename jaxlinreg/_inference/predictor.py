@@ -1,15 +1,19 @@
-"""Prediction, which is what `predict` returns, and Predictor, the interface through which compiled code makes one.
+"""Prediction, which is what `predict` returns, and the forms in which compiled code predicts and draws functions.
 
 The *latent* variance is that of the function f(x). A label's variance is that plus the noise variance.
 """
 
+from collections.abc import Callable
 from typing import Protocol, Self
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from .._runtime.pytree import pytree
+from .._linalg.algebra import dot
+from .._runtime.pytree import pytree, static
 from .._runtime.status import Status
+
+_MAX_DRAWN_NUMBERS = 2**30
 
 
 @pytree
@@ -75,3 +79,56 @@ class Predictor(Protocol):
 
         The vector is variance that is independent between rows, even equal ones, such as a kernel's nugget.
         """
+
+    def covariance_with(self, b: Array) -> Callable[[Array], Array]:
+        """Return a function from a chunk of rows to their latent covariances with the rows b, (n, len(b)).
+
+        It leaves out any variance that is independent between rows. An invalid row of the chunk gets NaN.
+        """
+
+
+@pytree
+class Draws:
+    """Some functions that were drawn from a belief. Draw j is f(x) = levels[j] + features(x, its set) · weights[j].
+
+    Consecutive draws form *sets* of equal size, and the draws of a set share their features.
+
+    Attributes:
+        features: a pytree that maps a chunk of n rows, and a set's number, to m features for each row, (n, m). An
+            invalid row gets NaN.
+        weights: each draw's coefficients, (sets × set_size, m). The last set may be filled up with spare draws.
+        levels: a constant for each draw, without the spare ones, (draws,). It is kept apart, since it could round the
+            differences between rows away.
+        set_size: the number of draws in a set.
+    """
+
+    features: Callable[[Array, Array], Array]
+    weights: Array
+    levels: Array
+    set_size: int = static()
+
+    def __len__(self) -> int:
+        return len(self.levels)
+
+    @property
+    def row_size(self) -> int:
+        """Return about how many numbers are in memory for each row of a chunk."""
+        return max(self.weights.shape)
+
+    def values_less_levels(self, x: Array) -> Array:
+        """Return every draw's values at a chunk of rows, without its level, (n, draws)."""
+        if self.set_size == len(self):
+            return dot(self.features(x, jnp.int32(0)), self.weights.T)
+        sets = self.weights.reshape(-1, self.set_size, self.weights.shape[1])
+        numbers = jnp.arange(len(sets), dtype=jnp.int32)
+        by_set = lax.map(lambda number: dot(self.features(x, number), sets[number].T), numbers)
+        return jnp.moveaxis(by_set, 0, 1).reshape(len(x), len(self.weights))[:, : len(self)]
+
+
+def check_draw_count(n_draws: int, n_weights: int) -> None:
+    """Raise if the weights of this many draws would take too much memory."""
+    if n_draws * n_weights > _MAX_DRAWN_NUMBERS:
+        raise ValueError(
+            f"n × weights is {n_draws:,} × {n_weights:,}; the limit is {_MAX_DRAWN_NUMBERS:,}. Draw them in several "
+            "batches."
+        )

@@ -15,7 +15,7 @@ from .._arrays.inputs import LabelledRows
 from .._runtime.devices import Axes
 from .._runtime.status import Status
 from .model import Model
-from .predictor import Prediction, Predictor
+from .predictor import Draws, Prediction, Predictor
 from .process.process import Process
 from .weights.posterior import Posterior
 
@@ -23,7 +23,7 @@ from .weights.posterior import Posterior
 class BeliefView(Protocol):
     """A Model, a Posterior or a Process, as a pytree that a compiled program can take.
 
-    `predictor` and `log_evidence` run inside a program. `conditioned` and `leave_one_out` start programs themselves.
+    `predictor`, `draws` and `log_evidence` run inside a program. `conditioned` and `leave_one_out` start programs.
     """
 
     @property
@@ -37,6 +37,10 @@ class BeliefView(Protocol):
     @property
     def n_outputs(self) -> int:
         """Return the number of outputs, which share one covariance."""
+
+    @property
+    def has_output_axis(self) -> bool:
+        """Say whether its labels had a column for each output, even if there is only one."""
 
     def output(self, position: int) -> Self:
         """Return the view of one of the outputs."""
@@ -62,14 +66,17 @@ class BeliefView(Protocol):
     def predictor(self, x: Array) -> Predictor:
         """Return a predictor for inputs with the columns and the type of x."""
 
+    def draws(self, key: Array, n_draws: int, x: Array, dtype: np.dtype) -> tuple[Draws, Status]:
+        """Draw functions of inputs like the rows x, whose values play no part. The view must be of one output."""
+
     def log_evidence(self, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
         """Return the log marginal likelihood of these labels given the belief, summed over the outputs.
 
         `axes` names the axes of the device mesh along which the rows are split. It is empty on one device.
         """
 
-    def conditioned(self, data: LabelledRows) -> tuple[Posterior | Process, Status]:
-        """Return the belief after it has seen these labelled rows."""
+    def conditioned(self, data: LabelledRows, capacity: int | None = None) -> tuple[Posterior | Process, Status]:
+        """Return the belief after it has seen these labelled rows. `capacity` is that of `condition`."""
 
     def leave_one_out(self, data: LabelledRows) -> tuple[Prediction, Status]:
         """Predict each of these labelled rows from the belief and all the other rows."""

@@ -9,6 +9,7 @@ objects, which the constructor's checks would reject.
 """
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar, dataclass_transform
@@ -21,7 +22,9 @@ T = TypeVar("T")
 _DTYPE_ABBREVIATIONS = {"float": "f", "uint": "u", "int": "i"}
 # These have a shape and a dtype, but no values to show.
 _ABSTRACT_ARRAYS = (jax.core.Tracer, jax.ShapeDtypeStruct)
-_MAX_ITEMS_SHOWN = 8
+_MAX_ITEMS_SHOWN = 16
+# An array with up to this many entries is printed in full.
+_MAX_ENTRIES_SHOWN = 32
 _MAX_CHARACTERS_SHOWN = 200
 
 
@@ -55,32 +58,47 @@ def replace(obj: T, **changes: object) -> T:
 
 def summary_repr(obj: object, values: dict[str, object]) -> str:
     """Return "Class(name=value, ...)" for these attributes, with arrays in short form and private names left out."""
-    shown = (f"{name}={_short_repr(value)}" for name, value in values.items() if not name.startswith("_"))
+    shown = (f"{name}={short_repr(value)}" for name, value in values.items() if not name.startswith("_"))
     return f"{type(obj).__name__}({', '.join(shown)})"
 
 
-def _short_repr(value: object) -> str:
-    """Return a repr that stays short, however large the value's arrays and containers are."""
-    if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+def short_repr(value: object) -> str:
+    """Return a repr that stays short, however large the value is. That of a small value can be typed back."""
+    if isinstance(value, jax.Array | np.ndarray | np.number | jax.ShapeDtypeStruct):
         return _short_array_repr(value)
+    if isinstance(value, float):
+        return _number_repr(value)
     if isinstance(value, dict):
-        return "{" + _join_first_few([f"{key!r}: {_short_repr(item)}" for key, item in value.items()]) + "}"
-    if isinstance(value, tuple | list):
-        return f"({_join_first_few([_short_repr(item) for item in value])})"
+        return "{" + _join_first_few([f"{key!r}: {short_repr(item)}" for key, item in value.items()]) + "}"
+    if isinstance(value, list):
+        return f"[{_join_first_few([short_repr(item) for item in value])}]"
+    if isinstance(value, tuple):
+        return f"({_join_first_few([short_repr(item) for item in value])}{',' if len(value) == 1 else ''})"
     if type(value).__module__.startswith("jaxlinreg"):
         return repr(value)
     return repr(value)[:_MAX_CHARACTERS_SHOWN]
 
 
-def _short_array_repr(array: jax.Array | np.ndarray | jax.ShapeDtypeStruct) -> str:
-    """Return an array's type and shape, such as f32[256,256], or its value if it is one known number."""
-    if array.shape == () and array.dtype.kind in "biuf" and not isinstance(array, _ABSTRACT_ARRAYS):
-        number = np.asarray(array).item()
-        return f"{number:.6g}" if isinstance(number, float) else str(number)
+def _short_array_repr(array: jax.Array | np.ndarray | np.number | jax.ShapeDtypeStruct) -> str:
+    """Return a few known numbers as nested lists, and any other array as its type and shape, such as f32[256,256]."""
+    is_known = not isinstance(array, _ABSTRACT_ARRAYS) and getattr(array, "is_fully_addressable", True)
+    if is_known and 0 < array.size <= _MAX_ENTRIES_SHOWN and getattr(array.dtype, "kind", "V") in "biuf":
+        return _numbers_repr(np.asarray(array).tolist())
     dtype_name = str(array.dtype)
     for word, abbreviation in _DTYPE_ABBREVIATIONS.items():
         dtype_name = dtype_name.replace(word, abbreviation)
     return f"{dtype_name}[{','.join(map(str, array.shape))}]"
+
+
+def _numbers_repr(values: list[Any] | float) -> str:
+    if isinstance(values, list):
+        return f"[{', '.join(map(_numbers_repr, values))}]"
+    return _number_repr(values) if isinstance(values, float) else str(values)
+
+
+def _number_repr(number: float) -> str:
+    """Return six significant digits, or an expression for a number that Python has no literal for."""
+    return f"{number:.6g}" if math.isfinite(number) else f"float('{number}')"
 
 
 def _join_first_few(items: list[str]) -> str:

@@ -53,6 +53,7 @@ class Fault(enum.IntEnum):
     REGION_POINT = enum.auto()
     INDEFINITE = enum.auto()
     ASYMMETRIC = enum.auto()
+    CAPACITY = enum.auto()
 
 
 # These two messages are also raised by checks on the host.
@@ -144,6 +145,10 @@ _MESSAGES: dict[int, tuple[type[Exception], str]] = {
         ValueError,
         "Expected a symmetric, positive definite kernel, whose diagonal(a) is no less than that of covariance(a, a). "
         "At row {detail} this one is not.",
+    ),
+    Fault.CAPACITY: (
+        ValueError,
+        "This process would hold more rows than its capacity of {detail}. Give condition a larger capacity=.",
     ),
     Fault.NO_EVIDENCE: (ValueError, "Expected at least one row with a positive weight; got none."),
     Fault.BAD_START: (

@@ -6,10 +6,9 @@ labelled rows, a sample of the candidates, and a sample of any *targets*: the in
 
 A row is *eligible* if `mask` is True there, or if there is no mask. `run_program(f, ..., work=0)` runs f under jit,
 with the quickest compilation. A belief's *view* is its form inside compiled code, which for a kernel is a
-`FunctionSpace`. Its `n_slots` counts the labelled rows and their padding. `as_leaf` types a NumPy array as JAX's.
+`FunctionSpace`. Its `n_slots` counts the labelled rows and their padding. `as_leaf` gives a NumPy array JAX's type.
 """
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -104,10 +103,6 @@ def _usable_centers(view: FunctionSpace, samples: list[Array]) -> Array:
     """
     centers = jnp.concatenate(samples)
     kernel = PreparedKernel.of(view.model.kernel, view.dtype(centers))
-
-    def variance(row: object) -> Array:
-        alone = jax.tree.map(lambda leaf: leaf[None], row)
-        return kernel.between(alone, alone)[0, 0]
-
-    variances = jax.vmap(variance)(kernel.embed(centers)) + nan_at_bad_rows(kernel.kernel, centers, kernel.dtype)
+    embedded = kernel.embed(centers)
+    variances = kernel.paired(embedded, embedded) + nan_at_bad_rows(kernel.kernel, centers, kernel.dtype)
     return replace_unsound_rows(centers, jnp.isfinite(variances))

@@ -38,7 +38,7 @@ from .methods.dense_trace import DenseTraceMethod
 from .methods.lazy_process import LazyProcessMethod
 from .methods.lazy_weights import LazyWeightsMethod
 from .methods.rescoring import RescoringProcessMethod, RescoringWeightsMethod
-from .methods.thompson import ThompsonMethod
+from .methods.thompson import ThompsonProcessMethod, ThompsonWeightsMethod
 from .methods.trace import TraceMethod
 from .picks import PickLimits, Picks, RowAttributes
 from .plan import PLANS
@@ -49,7 +49,7 @@ METHODS: dict[GreedyMethod, dict[Representation, Method]] = {
     GreedyMethod.BOUNDS: {OVER_WEIGHTS: LazyWeightsMethod(), OVER_KERNEL: LazyProcessMethod()},
     GreedyMethod.TRACE: {OVER_WEIGHTS: TraceMethod(), OVER_KERNEL: DenseTraceMethod()},
     GreedyMethod.CLUSTERS: {OVER_WEIGHTS: CoverageMethod(), OVER_KERNEL: CoverageMethod()},
-    GreedyMethod.DRAWS: {OVER_WEIGHTS: ThompsonMethod(), OVER_KERNEL: ThompsonMethod()},
+    GreedyMethod.DRAWS: {OVER_WEIGHTS: ThompsonWeightsMethod(), OVER_KERNEL: ThompsonProcessMethod()},
     GreedyMethod.FUNCTION: {OVER_WEIGHTS: RescoringWeightsMethod(), OVER_KERNEL: RescoringProcessMethod()},
 }
 

@@ -14,6 +14,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 from jax import Array
 
+from .._inference.model import Model
 from .._inference.view import BeliefView
 from .._inference.weights.distribution import WeightDistribution
 from .._runtime.pytree import pytree, static
@@ -192,8 +193,8 @@ class Method(abc.ABC):
         lookahead, status = self.lookahead(problem)
         return lookahead.score_pool(problem, status)
 
-    def needs_weights(self, criterion: Criterion, n_rows: int) -> bool:
-        """Say whether a belief with a kernel must be turned into one over weights, for a pool of this many rows."""
+    def needs_weights(self, criterion: Criterion, model: Model, n_rows: int) -> bool:
+        """Say whether a belief of this kernel's model must become one over weights, for a pool of this many rows."""
         return False
 
     def targets(self, criterion: Criterion) -> Array | None:

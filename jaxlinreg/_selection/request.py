@@ -155,9 +155,11 @@ def _outputs_guiding_picks(belief: Belief, criterion: Criterion) -> tuple[Single
 
 def _choose_representation(beliefs: tuple[SingleBelief, ...], criterion: Criterion, n_rows: int) -> Representation:
     """Choose kernels if every belief has one and the method can use them for this many rows, and otherwise weights."""
-    if method_for(criterion, OVER_KERNEL).needs_weights(criterion, n_rows):
-        return OVER_WEIGHTS
-    return OVER_KERNEL if all(model_of(belief).has_kernel for belief in beliefs) else OVER_WEIGHTS
+    method = method_for(criterion, OVER_KERNEL)
+    can_use_kernels = all(
+        model.has_kernel and not method.needs_weights(criterion, model, n_rows) for model in map(model_of, beliefs)
+    )
+    return OVER_KERNEL if can_use_kernels else OVER_WEIGHTS
 
 
 def _as_pending(x: Array | None, views: tuple[BeliefView, ...]) -> Pending | None:

@@ -13,8 +13,10 @@ from .._inference.weights.posterior import Posterior
 from .._inference.weights.ridge_path import RidgePath
 from .._spaces.shares import Shares
 from ..basis._compose import Chained
+from ..basis._function import ScalarFunction
 from ..design._terms import Terms
 from ..gaussian import Gaussian
+from ..kernels._core import OnColumns
 from ..kernels._inducing import Inducing
 from ..kernels._tasks import TaskMeans
 from ..tables._classes import Classes
@@ -22,13 +24,16 @@ from ..tables._schema import Schema
 from . import version_2
 
 FORMAT = "jaxlinreg"
-VERSION = 6
+VERSION = 7
 MAX_METADATA_BYTES = 2**26
 
 # These are the classes that can be saved, with the attributes that are saved of each. A file drops a name's leading
 # underscore. This table is the file format, so renaming a class or a field in it needs a new VERSION and a migration.
 FIELDS: dict[type, tuple[str, ...]] = {
-    Model: ("basis", "kernel", "alpha", "beta", "prior", "prior_mean", "_classes", "_result_dtype", "_float64_columns"),
+    Model: (
+        "basis", "kernel", "alpha", "beta", "prior", "prior_mean", "fixed", "_classes", "_result_dtype",
+        "_float64_columns",
+    ),
     Classes: ("values", "temperature", "threshold"),
     Posterior: ("model", "mean", "factor", "ok", "_remainder"),
     Separate: ("outputs", "names", "lead"),
@@ -50,6 +55,7 @@ FIELDS: dict[type, tuple[str, ...]] = {
     Terms: ("names", "levels", "mixture", "pairs", "owners", "codes", "shift", "coding", "input_schema"),
     basis.Nystrom: ("centers", "width", "nu"),
     basis.Function: ("positive", "tokens"),
+    ScalarFunction: ("positive", "tokens"),
     basis.Gradient: ("key", "n_features", "tokens"),
     basis.Linear: ("width", "codes", "shares", "categories"),
     basis.Matern: ("centers", "width", "frequencies", "categorical", "nugget"),
@@ -62,6 +68,10 @@ FIELDS: dict[type, tuple[str, ...]] = {
     TaskMeans: ("kernel", "rows", "dual", "n_tasks"),
     Inducing: ("kernel", "centers", "unit", "rates"),
     kernels.Matern: ("width", "nu", "categorical"),
+    kernels.SquaredExponential: ("width",),
+    kernels.RationalQuadratic: ("width", "shape"),
+    kernels.Coregion: ("n_tasks", "rank", "loadings", "variances"),
+    OnColumns: ("kernel", "columns", "schema"),
     kernels.Periodic: ("period", "width"),
     kernels.Tanimoto: (),
     kernels.Gaps: ("variances",),
@@ -74,7 +84,7 @@ FIELDS: dict[type, tuple[str, ...]] = {
     Shares: ("basis", "knots", "logs"),
     version_2.Coordinates: ("basis", "numeric", "shift", "scale", "owners", "codes", "shares"),
     version_2.Smooth: ("low", "span", "bend", "width", "centers", "root", "frequencies"),
-}
+}  # fmt: skip
 # Two types of node are not in that table, since they hold labelled rows in place of a Cholesky factor: "Process", and
 # "ThinPosterior" for a Posterior that has few labels. Below are a file's names for the fields of a process's
 # `Observations`, in order. "residuals" are the labels less the prior's mean, and "strengths" is `sqrt_precision`, which

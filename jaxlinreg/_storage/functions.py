@@ -68,7 +68,8 @@ def with_code(fields: dict[str, Any], functions: Iterator[UserFunction]) -> dict
     function = next(functions, None)
     if function is None:
         raise MissingCodeError(
-            "holds a Function or Gradient basis, and no code. Pass each function back, in order, as load(path, fn)"
+            "holds a Function or Gradient basis or a function as prior_mean, and no code. Pass each function back, in "
+            "order, as load(path, fn)"
         )
     template = function if isinstance(function, BASES_WITH_CODE) else basis.Function(function)
     params = _restore(fields["params"], template.params, "params")

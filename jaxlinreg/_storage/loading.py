@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._arrays.inputs import default_float, padded_size
+from .._arrays.inputs import as_count, default_float, padded_size
 from .._inference.model import Model
 from .._inference.process.function_space import FunctionSpace
 from .._inference.process.parts import Expansion, Observations
@@ -43,6 +43,7 @@ _DEFAULTS_OF_LATER_FIELDS = {
     "warp": None,
     "threshold": None,
     "optional": (),
+    "fixed": (),
 }
 
 
@@ -51,8 +52,9 @@ def load(path: str | os.PathLike[str], fn: UserFunction | Sequence[UserFunction]
 
     Args:
         path: the file to read.
-        fn: the function of the saved Function or Gradient basis, or a list with one for each such basis, in the order
-            that they were saved. If a basis's parameters are a neural network's module, pass Function(fn, like), where
+        fn: the function of the saved Function or Gradient basis or of a `prior_mean`, or a list with one for each, in
+            the order that they were saved, which puts a model's `prior_mean` after its kernel.
+            If a basis's parameters are a neural network's module, pass Function(fn, like), where
             `like` is a module of the same shapes. The loaded basis gets a copy of `like` that holds the saved arrays.
     """
     functions = itertools.repeat(fn) if callable(fn) else iter(fn)
@@ -181,7 +183,7 @@ def _build_object(type_name: str, fields: dict[str, Any], functions: Iterator[Us
     fields = _DEFAULTS_OF_LATER_FIELDS | fields
     if cls is Posterior and "remainder" not in fields:  # Version 1 lacks it, and the constructor sets it to zero.
         return Posterior(fields["model"], fields["mean"], fields["factor"], fields["ok"])
-    fn_and_params = with_code(fields, functions) if cls in BASES_WITH_CODE else {}
+    fn_and_params = with_code(fields, functions) if issubclass(cls, BASES_WITH_CODE) else {}
     names = list(FIELDS[cls])
     if cls is Model:  # It has a basis or a kernel, and lacks the other attribute.
         names.remove("basis" if "kernel" in fields else "kernel")
@@ -201,7 +203,8 @@ def _build_process(fields: dict[str, Any]) -> Process:
     """Return a process from its model and observations, by factoring them again."""
     observed = Observations(*(fields[name] for name in OBSERVATION_FIELDS))
     trend = Expansion(*fields["trend"]) if fields["trend"] else None
-    return FunctionSpace.of(fields["model"]).restore_process(observed, trend, bool(fields["ok"]))
+    capacity = None if fields.get("capacity") is None else as_count(fields["capacity"], "the capacity", 1)
+    return FunctionSpace.of(fields["model"]).restore_process(observed, trend, bool(fields["ok"]), capacity)
 
 
 def _build_low_rank_posterior(fields: dict[str, Any]) -> Posterior:

@@ -107,6 +107,7 @@ def _process_fields(process: Process) -> dict[str, Any]:
         fields[name] = np.asarray(array)[: process._n_rows]
     # "trend" is the file's name for a function kernel(·, centres) · weights that is added to the process's prior mean.
     fields["trend"] = None if process._added_mean is None else tuple(process._added_mean)
+    fields["capacity"] = process._slots.count if process._slots.is_fixed else None
     return fields
 
 

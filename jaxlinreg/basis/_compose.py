@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays.inputs import as_count, as_parameter, broadcast_to_length, working_dtype
+from .._arrays.inputs import MAX_COLUMNS, as_count, as_parameter, broadcast_to_length, working_dtype
 from .._components.component import Component, Composite, check_one_schema
-from .._runtime.pytree import assign, pytree, replace, static
+from .._runtime.pytree import assign, pytree, replace, short_repr, static
 from .._runtime.types import ArrayLike, Numbers
 from .._runtime.usercode import call_user_code
 from ..tables import Schema
@@ -38,6 +38,9 @@ class Concat(Composite, Basis):
         parts = tuple(map(as_basis, bases))
         check_one_schema(parts, "bases")
         assign(self, bases=parts)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(short_repr, self.bases))})"
 
     def features(self, x: Array) -> Array:
         return jnp.concatenate([features_of(basis, x, working_dtype(x)) for basis in self.bases], axis=1)
@@ -191,18 +194,21 @@ class Columns(Transformed):
 
     Args:
         basis: the basis of those columns.
-        positions: the columns that it sees, in order.
+        positions: the columns that it sees, in order. A negative position counts from the end.
     """
 
     basis: Basis
     positions: tuple[int, ...] = static()
 
     def __init__(self, basis: BasisLike, positions: Iterable[int]) -> None:
-        assign(self, basis=as_basis(basis), positions=tuple(as_count(column, "a position") for column in positions))
+        positions = tuple(as_count(column, "a position", -MAX_COLUMNS) for column in positions)
+        assign(self, basis=as_basis(basis), positions=positions)
 
     def transform(self, x: Array) -> Array:
-        if max(self.positions, default=-1) >= x.shape[1]:
-            raise ValueError(f"This basis needs column {max(self.positions)}; got inputs of shape {x.shape}.")
+        n_columns = x.shape[1]
+        for position in self.positions:
+            if not -n_columns <= position < n_columns:
+                raise ValueError(f"This model needs column {position}; the inputs have columns 0 to {n_columns - 1}.")
         return x[:, np.array(self.positions, np.int32)]
 
 

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from .._arrays.inputs import as_count, as_key, working_dtype
 from .._runtime.errors import USE_FLOAT64
-from .._runtime.pytree import assign, pytree, static
+from .._runtime.pytree import assign, build_unchecked, pytree, static, summary_repr
 from .._runtime.usercode import as_traceable, call_traceable
 from ._core import Basis, check_feature_count
 
@@ -154,6 +154,26 @@ class Function(_UserFunction):
 
 
 @pytree
+class ScalarFunction(Function):
+    """A user's function that gives one number for each row, (n,), as a basis of one feature. It is a prior's mean."""
+
+    def __init__(self, fn: Callable[..., Array], params: Any = None, **options: Any) -> None:
+        super().__init__(fn, params, **options)
+
+    def __repr__(self) -> str:
+        return repr(self.fn) if self.params is None else summary_repr(self, vars(self)).removeprefix("Scalar")
+
+    def features(self, x: Array) -> Array:
+        values = jnp.asarray(super().features(x))
+        if values.shape not in ((len(x),), (len(x), 1)):
+            raise ValueError(
+                f"Expected prior_mean to give one number for each row: shape ({len(x)},) for inputs of shape "
+                f"{x.shape}. It gave shape {values.shape}."
+            )
+        return values.reshape(len(x), 1)
+
+
+@pytree
 class Gradient(_UserFunction):
     """A sketch of a network's gradient, whose inner products approach its empirical neural tangent kernel.
 
@@ -223,3 +243,9 @@ def _is_floating(leaf: Any) -> bool:
 def as_basis(basis: BasisLike) -> Basis:
     """Return a basis as it is, or wrap a plain function of x in `Function`."""
     return basis if isinstance(basis, Basis) else Function(basis)
+
+
+def as_scalar_function(function: BasisLike) -> Basis:
+    """Return a plain function or a `Function` as a `ScalarFunction`, and any other basis as it is."""
+    basis = as_basis(function)
+    return build_unchecked(ScalarFunction, **vars(basis)) if type(basis) is Function else basis

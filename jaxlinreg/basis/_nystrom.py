@@ -41,7 +41,7 @@ def _accurate_exp(x: Array) -> Array:
     return lax.exp(x, accuracy=lax.AccuracyMode.HIGHEST)
 
 
-def _safe_sqrt(squares: Array) -> Array:
+def safe_sqrt(squares: Array) -> Array:
     """Return the square root, with a value and a derivative of zero wherever the argument is not positive."""
     is_zero = squares <= 0
     # The argument is replaced too, since an infinite derivative in the unused branch would still give NaN.
@@ -53,7 +53,7 @@ def matern(squared_distances: Array, nu: float) -> Array:
     if nu == math.inf:
         return _accurate_exp(-squared_distances / 2)
     if nu == 0.5:
-        return _accurate_exp(-_safe_sqrt(squared_distances))
+        return _accurate_exp(-safe_sqrt(squared_distances))
     return _differentiable_matern(squared_distances, nu)
 
 
@@ -69,7 +69,7 @@ def _differentiable_matern(squared_distances: Array, nu: float) -> Array:
 def _differentiable_matern_jvp(nu: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     """Differentiate in r² directly. That slope is finite at zero, where the chain rule through r would give NaN."""
     (squared_distances,), (tangent,) = primals, tangents
-    s = _safe_sqrt(2 * nu * squared_distances)
+    s = safe_sqrt(2 * nu * squared_distances)
     decay = _accurate_exp(-s)
     slope = -5 / 6 * (1 + s) * decay if nu == 2.5 else -3 / 2 * decay
     return _differentiable_matern(squared_distances, nu), slope * tangent

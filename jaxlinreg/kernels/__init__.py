@@ -4,6 +4,10 @@ Kernels add and multiply. A `Model` of a kernel is a Gaussian process.
 """
 
 from ._core import Features, Kernel, Product, Scaled, Sum
-from ._standard import Composed, Gaps, Matern, Periodic, Tanimoto
+from ._coregion import Coregion
+from ._standard import Composed, Gaps, Matern, Periodic, RationalQuadratic, SquaredExponential, Tanimoto
 
-__all__ = ["Composed", "Features", "Gaps", "Kernel", "Matern", "Periodic", "Product", "Scaled", "Sum", "Tanimoto"]
+__all__ = [
+    "Composed", "Coregion", "Features", "Gaps", "Kernel", "Matern", "Periodic", "Product", "RationalQuadratic",
+    "Scaled", "SquaredExponential", "Sum", "Tanimoto",
+]  # fmt: skip

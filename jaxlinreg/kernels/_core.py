@@ -1,4 +1,4 @@
-"""The base class of all kernels (covariance functions), their sums and products, and how the library calls them.
+"""The base class of all kernels (covariance functions), the kernels that it makes, and how the library calls them.
 
 The built-in kernels work in two steps. They *embed* each row alone, for example by computing its features, and then
 compare embedded rows. So a labelled row is embedded once, however many chunks of candidates it is compared with. A
@@ -8,23 +8,27 @@ and the rest of the library calls kernels through it. In shapes, n and m count r
 
 import functools
 import numbers
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .._arrays.inputs import as_inputs, as_parameter, working_dtype
-from .._components.component import Component, Composite, check_one_schema, read_inputs
+from .._components.component import Component, Composite, check_one_schema, check_values, contains, read_inputs
 from .._linalg.algebra import inner_products, squared_norms
-from .._runtime.pytree import assign, pytree, static
+from .._runtime.pytree import assign, pytree, replace, short_repr, static
 from .._runtime.types import ArrayLike, Table
 from .._runtime.usercode import call_user_code
-from ..basis import Basis, Constant
+from ..basis import Basis, Columns, Constant, Encoded, Identity
+from ..basis._compose import Chained
 from ..basis._core import features_of, prepare_basis
 from ..basis._function import BasisLike, as_basis
+from ..tables import Schema
+from ..tables._cells import has_names
+from ._spectra import FeatureRequest, random_projections
 
 #: Embedded rows are a pytree of arrays, whose first axes run over the rows.
 Embedded: TypeAlias = Any
@@ -78,10 +82,23 @@ class Kernel(Component):
 
     def __call__(self, a: Table, b: Table | None = None) -> Array:
         """Return the covariance between two sets of inputs, (n, m), or without b the kernel matrix of a, (n, n)."""
-        inputs = [read_inputs(self, x, name) for name, x in (("a", a), ("b", b)) if x is not None]
-        prepared = PreparedKernel.of(self, working_dtype(*inputs))
+        kernel = with_names_looked_up(self, a)
+        inputs = [read_inputs(kernel, x, name) for name, x in (("a", a), ("b", b)) if x is not None]
+        prepared = PreparedKernel.of(kernel, working_dtype(*inputs))
         embedded = [prepared.embed(x) for x in inputs]
         return prepared.matrix(*embedded) if b is None else prepared.between(*embedded)
+
+    def on(self, columns: int | str | Iterable[int | str]) -> "Kernel":
+        """Return this kernel of only some input columns, which are also called its active dimensions.
+
+        Args:
+            columns: a position or a name, or several in the order that the kernel takes them. Names are looked up in
+                the first table that the model is given.
+
+        >>> jlr.kernels.SquaredExponential(1.0).on(1)([[0.0, 2.0], [9.0, 2.0]]).tolist()
+        [[1.0, 1.0], [1.0, 1.0]]
+        """
+        return OnColumns(self, columns)
 
     def __add__(self, other: "Kernel | ArrayLike") -> "Kernel":
         if isinstance(other, numbers.Integral) and other == 0:
@@ -124,6 +141,13 @@ class TwoStepKernel(Kernel):
         """Return the variance of each embedded row, (n,), including any white-noise part that `covariance` omits."""
         raise NotImplementedError
 
+    def _random_features(self, request: FeatureRequest, a: Embedded, origin: Embedded) -> Array:
+        """Return complex features of embedded rows, (n, m), whose products average to `_between`. See `_spectra.py`.
+
+        `origin` is one embedded row near the data, from which phases are measured so that they stay small.
+        """
+        raise NotImplementedError
+
     def _split_off_features(self) -> KernelSplit:
         """Separate the terms that have a finite basis from the rest. By default there are no such terms."""
         return KernelSplit([], self)
@@ -152,6 +176,16 @@ def as_two_step(kernel: object) -> TwoStepKernel | None:
     if type(kernel).covariance is not TwoStepKernel.covariance or type(kernel).diagonal is not TwoStepKernel.diagonal:
         return None
     return kernel
+
+
+def has_user_part(kernel: Kernel) -> bool:
+    """Say whether the kernel, or a kernel inside it, is a user's. The library knows no random features for those."""
+    return contains(kernel, lambda part: isinstance(part, Kernel) and as_two_step(part) is None)
+
+
+def random_features(kernel: Kernel, request: FeatureRequest, a: Embedded, origin: Embedded) -> Array:
+    """Return the `_random_features` of a kernel that has no user's part."""
+    return cast(TwoStepKernel, kernel)._random_features(request, a, origin)
 
 
 def split_off_features(kernel: Kernel) -> KernelSplit:
@@ -211,6 +245,14 @@ class PreparedKernel:
         diagonal = call_user_code(type(self.kernel).diagonal, self.kernel, a)
         return self._check_user_result(diagonal, "diagonal", (len(a),))
 
+    def paired(self, a: Embedded, b: Embedded) -> Array:
+        """Return the covariance of each embedded row of a with the same row of b, (n,)."""
+
+        def of_one_pair(*pair: Embedded) -> Array:
+            return self.between(*jax.tree.map(lambda leaf: leaf[None], pair))[0, 0]
+
+        return jax.vmap(of_one_pair)(a, b)
+
     def matrix(self, a: Embedded) -> Array:
         """Return the kernel matrix of embedded rows, (n, n). Its diagonal is `variances`, and all else `between`."""
         variances = self.variances(a)
@@ -259,6 +301,9 @@ class Features(Composite, TwoStepKernel):
     def _variances(self, a: Array, dtype: np.dtype) -> Array:
         return squared_norms(a)
 
+    def _random_features(self, request: FeatureRequest, a: Array, origin: Array) -> Array:
+        return random_projections(request, a)
+
     def _split_off_features(self) -> KernelSplit:
         return KernelSplit([(self.basis, 1.0)], None)
 
@@ -292,6 +337,9 @@ class Scaled(Composite, TwoStepKernel):
     def _variances(self, a: Embedded, dtype: np.dtype) -> Array:
         return self.variance.astype(dtype) * PreparedKernel(self.kernel, dtype).variances(a)
 
+    def _random_features(self, request: FeatureRequest, a: Embedded, origin: Embedded) -> Array:
+        return jnp.sqrt(self.variance.astype(request.dtype)) * random_features(self.kernel, request, a, origin)
+
     def _split_off_features(self) -> KernelSplit:
         terms, rest = split_off_features(self.kernel)
         return KernelSplit(
@@ -308,6 +356,9 @@ class _Combination(Composite, TwoStepKernel):
 
     kernels: tuple[Kernel, ...]
     _combine: ClassVar[Callable[..., Array]]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(short_repr, self.kernels))})"
 
     def _set_kernels(self, kernels: tuple[Kernel, ...]) -> None:
         """Check the kernels and store them. A sum within a sum, or a product within a product, is flattened."""
@@ -333,6 +384,11 @@ class _Combination(Composite, TwoStepKernel):
         parts = (PreparedKernel(part, dtype) for part in self.kernels)
         return functools.reduce(self._combine, map(PreparedKernel.variances, parts, a))
 
+    def _random_features(self, request: FeatureRequest, a: Embedded, origin: Embedded) -> Array:
+        # The parts' features are independent and have mean zero. So they add and multiply as their kernels do.
+        requests = request.split(len(self.kernels))
+        return functools.reduce(self._combine, map(random_features, self.kernels, requests, a, origin))
+
 
 @pytree
 class Sum(_Combination):
@@ -347,6 +403,7 @@ class Sum(_Combination):
     kernels: tuple[Kernel, ...]
 
     _combine = staticmethod(jnp.add)
+    __repr__ = _Combination.__repr__
 
     def __init__(self, *kernels: Kernel) -> None:
         self._set_kernels(kernels)
@@ -371,6 +428,127 @@ class Product(_Combination):
     kernels: tuple[Kernel, ...]
 
     _combine = staticmethod(jnp.multiply)
+    __repr__ = _Combination.__repr__
 
     def __init__(self, *kernels: Kernel) -> None:
         self._set_kernels(kernels)
+
+
+class KernelOfFeatures(Composite, TwoStepKernel):
+    """The base of `Composed` and `OnColumns`, which apply `kernel` to the features of `basis`."""
+
+    kernel: Kernel
+
+    if TYPE_CHECKING:  # One subclass has a field of this name, and the other a property.
+
+        @property
+        def basis(self) -> Basis: ...
+
+    @property
+    def _input_parts(self) -> tuple[Component, ...]:
+        return (self.basis,)
+
+    def _check_values(self, x: Array, name: str) -> None:
+        dtype = working_dtype(x)
+        check_values(self.kernel, features_of(prepare_basis(self.basis, dtype), x, dtype), name)
+
+    def _embed(self, x: Array, dtype: np.dtype) -> Embedded:
+        # Without the barrier, the compiler could compute the features again for every pair of rows.
+        features = lax.optimization_barrier(features_of(self.basis, x, dtype))
+        return PreparedKernel(self.kernel, dtype).embed(features)
+
+    def _between(self, a: Embedded, b: Embedded, dtype: np.dtype) -> Array:
+        return PreparedKernel(self.kernel, dtype).between(a, b)
+
+    def _variances(self, a: Embedded, dtype: np.dtype) -> Array:
+        return PreparedKernel(self.kernel, dtype).variances(a)
+
+    def _random_features(self, request: FeatureRequest, a: Embedded, origin: Embedded) -> Array:
+        return random_features(self.kernel, request, a, origin)
+
+    def _split_off_features(self) -> KernelSplit:
+        terms, rest = split_off_features(self.kernel)
+        chained: list[tuple[Basis, Array | float]] = [
+            (Chained(basis, first=self.basis), variance) for basis, variance in terms
+        ]
+        return KernelSplit(chained, None if rest is None else replace(self, kernel=rest))
+
+
+@pytree
+class OnColumns(KernelOfFeatures):
+    """A kernel of some input columns, which is what `kernel.on(columns)` makes.
+
+    Attributes:
+        kernel: the kernel of those columns.
+        columns: their positions or names.
+        schema: the schema of the tables that the names are looked up in. It is None if there are no names, or until
+            `with_names_looked_up` has been given a table.
+    """
+
+    kernel: Kernel
+    columns: tuple[int | str, ...] = static()
+    schema: Schema | None = static()
+
+    def __init__(self, kernel: Kernel, columns: int | str | Iterable[int | str]) -> None:
+        listed = list(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else [columns]
+        if not listed or not all(
+            isinstance(item, str | numbers.Integral) and type(item) is not bool for item in listed
+        ):
+            raise ValueError(f"Expected one or more positions or names of columns; got {columns!r}.")
+        checked = tuple(str(item) if isinstance(item, str) else int(item) for item in listed)
+        assign(self, kernel=as_kernel(kernel), columns=checked, schema=None)
+
+    def __repr__(self) -> str:
+        return f"{self.kernel!r}.on({list(self.columns)})"
+
+    @property
+    def lacks_positions(self) -> bool:
+        """Say whether it has names that have not been looked up yet."""
+        return self.schema is None and any(isinstance(column, str) for column in self.columns)
+
+    @property
+    def _input_parts(self) -> tuple[Component, ...]:
+        return (Identity() if self.lacks_positions else self.basis,)
+
+    @property
+    def basis(self) -> Basis:
+        """Return the basis that picks out the columns."""
+        if self.lacks_positions:
+            raise ValueError(
+                f"This kernel takes the columns {list(self.columns)} by name, and its inputs have no names. Give "
+                "condition, tune or fit a table such as a data frame, or give on() positions."
+            )
+        if self.schema is None:
+            return Columns(Identity(), cast(tuple[int, ...], self.columns))
+        positions = [self.schema.positions(column, "on()").pop() for column in self.columns]
+        return Encoded(Columns(Identity(), positions), self.schema)
+
+
+def with_names_looked_up(kernel: Kernel, table: Table | Schema) -> Kernel:
+    """Return the kernel with the names that `on` was given tied to the columns of this table, or of this schema.
+
+    Names that were looked up before stay as they are, and so do all names if the table has none. A kernel that is
+    applied to a basis's features is left alone too, since those are not the table's columns.
+    """
+
+    def is_leaf(node: object) -> bool:
+        return isinstance(node, KernelOfFeatures | Basis)
+
+    def is_waiting(node: object) -> bool:
+        return isinstance(node, OnColumns) and node.lacks_positions
+
+    if not any(map(is_waiting, jax.tree.leaves(kernel, is_leaf))):
+        return kernel
+    if kernel.input_schema is not None:
+        schema = kernel.input_schema
+    elif isinstance(table, Schema):
+        schema = table
+    elif has_names(table):
+        schema = Schema.of(table)
+    else:
+        return kernel
+    if not schema.names:
+        return kernel
+    return jax.tree.map(
+        lambda node: replace(node, schema=schema) if is_waiting(node) else node, kernel, is_leaf=is_leaf
+    )

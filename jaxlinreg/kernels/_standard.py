@@ -6,23 +6,23 @@ embedded rows, and `_variances` gives the variance of each. Inputs have n rows a
 
 import math
 from collections.abc import Iterable
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .._arrays.inputs import as_count, as_parameter, broadcast_to_length
-from .._components.component import Component, Composite
 from .._linalg.algebra import dot, squared_norms
-from .._runtime.pytree import assign, pytree, replace, static
+from .._runtime.pytree import assign, pytree, static
 from .._runtime.types import ArrayLike
 from ..basis import Basis
-from ..basis._compose import Chained
-from ..basis._core import features_of
 from ..basis._function import BasisLike, as_basis
 from ..basis._matern import mixed_squared_distances
 from ..basis._nystrom import as_smoothness, matern
-from ._core import Embedded, Kernel, KernelSplit, PreparedKernel, TwoStepKernel, as_kernel, split_off_features
+from ..basis._radial import scaled_squared_distances
+from ._core import Kernel, KernelOfFeatures, TwoStepKernel, as_kernel
+from ._spectra import GAUSSIAN, FeatureRequest, fourier_features, gamma_scales, tanimoto_features
 
 
 class _Correlation(TwoStepKernel):
@@ -32,8 +32,82 @@ class _Correlation(TwoStepKernel):
         return jnp.ones(len(a), dtype)
 
 
+class _Stationary(_Correlation):
+    """A correlation that depends on the distance between two rows, measured in a length scale `width`."""
+
+    width: Array
+
+    # `tune` trains the width by default, in log space, and treats it as a length scale.
+    positive: ClassVar[tuple[str, ...]] = ("width",)
+    tuned: ClassVar[tuple[str, ...]] = ("width",)
+    widths: ClassVar[tuple[str, ...]] = ("width",)
+
+    @property
+    def n_inputs(self) -> int | None:
+        return len(self.width) if jnp.ndim(self.width) else None
+
+    def _squared_distances(self, a: Array, b: Array) -> Array:
+        return scaled_squared_distances(a, b, jnp.asarray(self.width), type(self).__name__)
+
+
 @pytree
-class Matern(_Correlation):
+class SquaredExponential(_Stationary):
+    """The squared exponential kernel, also called the RBF or Gaussian kernel: k(a, b) = exp(−½ ‖(a − b) / width‖²).
+
+    Its functions are infinitely smooth. It equals `Matern(width, nu=math.inf)`.
+
+    Args:
+        width: the length scale: a scalar, or one per input, (d,), for automatic relevance determination.
+    """
+
+    width: Array
+
+    def __init__(self, width: ArrayLike) -> None:
+        assign(self, width=as_parameter(width, "width", ndim=(0, 1), must_be="positive"))
+
+    def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
+        return matern(self._squared_distances(a, b), math.inf)
+
+    def _random_features(self, request: FeatureRequest, a: Array, origin: Array) -> Array:
+        return fourier_features(request, a, origin, self.width, GAUSSIAN)
+
+
+@pytree
+class RationalQuadratic(_Stationary):
+    """The rational quadratic kernel: k(a, b) = (1 + r² / (2 · shape))^(−shape), where r = ‖(a − b) / width‖.
+
+    It is a mixture of squared exponential kernels of many widths (Rasmussen and Williams, 2006, eq. 4.19).
+
+    Args:
+        width: the length scale: a scalar, or one per input, (d,).
+        shape: a positive scalar, which is often written α. The smaller it is, the more the widths differ.
+    """
+
+    width: Array
+    shape: Array
+
+    positive = tuned = ("width", "shape")
+
+    def __init__(self, width: ArrayLike, shape: ArrayLike = 1.0) -> None:
+        assign(
+            self,
+            width=as_parameter(width, "width", ndim=(0, 1), must_be="positive"),
+            shape=as_parameter(shape, "shape", ndim=(0,), must_be="positive"),
+        )
+
+    def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
+        shape = self.shape.astype(dtype)
+        # This is exp(−r²/2) at an effective squared distance.
+        return matern(2 * shape * jnp.log1p(self._squared_distances(a, b) / (2 * shape)), math.inf)
+
+    def _random_features(self, request: FeatureRequest, a: Array, origin: Array) -> Array:
+        for_scales, for_waves = request.split(2)
+        scales = gamma_scales(for_scales, self.shape.astype(request.dtype), power=0.5)
+        return fourier_features(for_waves, a, origin, self.width, scales)
+
+
+@pytree
+class Matern(_Stationary):
     """The Matérn kernel, with a length scale `width` in each input.
 
     A numeric column adds (difference / width)² to the squared distance r². A categorical column holds codes, which are
@@ -54,9 +128,6 @@ class Matern(_Correlation):
     nu: float = static()
     categorical: tuple[int, ...] = static()
 
-    # `tune` trains the width by default, in log space, and treats it as a length scale.
-    positive = tuned = widths = ("width",)
-
     def __init__(self, width: ArrayLike, *, nu: float = 2.5, categorical: Iterable[int] = ()) -> None:
         assign(
             self,
@@ -65,14 +136,17 @@ class Matern(_Correlation):
             categorical=tuple(sorted({as_count(column, "a position in categorical") for column in categorical})),
         )
 
-    @property
-    def n_inputs(self) -> int | None:
-        return len(self.width) if jnp.ndim(self.width) else None
-
     def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
         if max(self.categorical, default=-1) >= a.shape[1]:
             raise ValueError(f"Expected positions below {a.shape[1]} in categorical; got {max(self.categorical)}.")
         return matern(mixed_squared_distances(a, b, jnp.asarray(self.width), self.categorical), self.nu)
+
+    def _random_features(self, request: FeatureRequest, a: Array, origin: Array) -> Array:
+        for_scales, for_waves = request.split(2)
+        scales = GAUSSIAN
+        if self.nu < math.inf:
+            scales = gamma_scales(for_scales, jnp.asarray(self.nu, request.dtype), power=-0.5)
+        return fourier_features(for_waves, a, origin, self.width, scales, self.categorical)
 
 
 @pytree
@@ -81,7 +155,7 @@ class Periodic(_Correlation):
 
     k(a, b) = exp(−2 Σⱼ sin²(π (aⱼ − bⱼ) / periodⱼ) / widthⱼ²).
 
-    For seasonality in one column, compose it with `basis.Columns`. If the pattern drifts, multiply it by a `Matern`.
+    For seasonality in one column, call its `on`. If the pattern drifts, multiply it by a `Matern`.
 
     Args:
         period: a scalar or one per input, (d,). `tune` refines it, but must start near the true period.
@@ -110,8 +184,14 @@ class Periodic(_Correlation):
         return lax.optimization_barrier(jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1))
 
     def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
-        width = broadcast_to_length(self.width, a.shape[1] // 2, "width", "input", dtype)
-        return matern(mixed_squared_distances(a, b, jnp.tile(width, 2), categorical=()), nu=math.inf)
+        return matern(mixed_squared_distances(a, b, self._widths_on_circles(a), categorical=()), nu=math.inf)
+
+    def _random_features(self, request: FeatureRequest, a: Array, origin: Array) -> Array:
+        return fourier_features(request, a, origin, self._widths_on_circles(a), GAUSSIAN)
+
+    def _widths_on_circles(self, a: Array) -> Array:
+        """Return a width for each column of the embedded rows a."""
+        return jnp.tile(broadcast_to_length(self.width, a.shape[1] // 2, "width", "input", a.dtype), 2)
 
 
 @pytree
@@ -127,6 +207,9 @@ class Tanimoto(_Correlation):
         union = squared_norms(a)[:, None] + squared_norms(b) - intersection
         # The divisor is replaced too, since a division by zero in the unused branch would make the gradient NaN.
         return jnp.where(union == 0, 1, intersection / jnp.where(union == 0, 1, union))
+
+    def _random_features(self, request: FeatureRequest, a: Array, origin: Array) -> Array:
+        return tanimoto_features(request, a)
 
 
 @pytree
@@ -158,16 +241,20 @@ class Gaps(TwoStepKernel):
     def _variances(self, a: Array, dtype: np.dtype) -> Array:
         return a
 
+    def _random_features(self, request: FeatureRequest, a: Array, origin: Array) -> Array:
+        zeros = jnp.zeros((len(a), request.count), request.dtype)
+        return lax.complex(zeros, zeros)
+
 
 @pytree
-class Composed(Composite, TwoStepKernel):
+class Composed(KernelOfFeatures):
     """A kernel on the features φ of a basis: k(a, b) = kernel(φ(a), φ(b)).
 
     With a network as the basis it is a deep kernel.
 
     Args:
         kernel: the kernel of the features.
-        basis: a `basis.Basis`, or a function of x. `Columns(Identity(), positions)` chooses some columns.
+        basis: a `basis.Basis`, or a function of x.
     """
 
     kernel: Kernel
@@ -175,25 +262,3 @@ class Composed(Composite, TwoStepKernel):
 
     def __init__(self, kernel: Kernel, basis: BasisLike) -> None:
         assign(self, kernel=as_kernel(kernel), basis=as_basis(basis))
-
-    @property
-    def _input_parts(self) -> tuple[Component, ...]:
-        return (self.basis,)
-
-    def _embed(self, x: Array, dtype: np.dtype) -> Embedded:
-        # Without the barrier, the compiler could compute the features again for every pair of rows.
-        features = lax.optimization_barrier(features_of(self.basis, x, dtype))
-        return PreparedKernel(self.kernel, dtype).embed(features)
-
-    def _between(self, a: Embedded, b: Embedded, dtype: np.dtype) -> Array:
-        return PreparedKernel(self.kernel, dtype).between(a, b)
-
-    def _variances(self, a: Embedded, dtype: np.dtype) -> Array:
-        return PreparedKernel(self.kernel, dtype).variances(a)
-
-    def _split_off_features(self) -> KernelSplit:
-        terms, rest = split_off_features(self.kernel)
-        chained: list[tuple[Basis, Array | float]] = [
-            (Chained(basis, first=self.basis), variance) for basis, variance in terms
-        ]
-        return KernelSplit(chained, None if rest is None else replace(self, kernel=rest))

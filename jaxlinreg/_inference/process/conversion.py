@@ -61,9 +61,9 @@ def _as_linear_regression(
     status = predictor.status.flag(~jnp.asarray(ok), Fault.FAILED_BELIEF)
     x, residuals, sqrt_precision = observed
 
-    # A residual is label − constant prior mean (`level`) − added mean. And sqrt_precision² is row weight · scale /
-    # noise variance, where scale = 1/α. Solving these two equations gives back the labels and the row weights.
-    labels = predictor.level + residuals
+    # A residual is label − prior mean − added mean. And sqrt_precision² is row weight · scale / noise
+    # variance, where scale = 1/α. Solving these two equations gives back the labels and the row weights.
+    labels = predictor.level + (residuals.T + predictor.mean_function_at(x)).T
     if added_mean is not None:
         labels += evaluate_expansion(kernel, kernel.embed(x), embed_expansion(kernel, added_mean))
     row_weights = jnp.square(sqrt_precision) * predictor.noise / predictor.kernel.scale

@@ -30,10 +30,11 @@ from ..._runtime.status import Fault, Status
 from ..._runtime.types import as_leaf
 from ..model import Model, prior_over_weights
 from ..precision import KeepsPrecision
-from ..predictor import Prediction, prediction_of
+from ..predictor import Draws, Prediction, prediction_of
 from ..weights.posterior import Posterior
 from .kernel_predictor import KernelPredictor, embed_expansion, evaluate_expansion, kernel_work, replace_unsound_rows
 from .parts import Expansion, Observations, Slots
+from .pathwise import draw_paths
 from .posterior_kernel import PosteriorKernel, resized
 from .process import Process, check_precision, check_row_count, process_over_weights
 
@@ -85,6 +86,10 @@ class FunctionSpace(KeepsPrecision):
     @property
     def n_outputs(self) -> int:
         return 1 if self.process is None or self.process._dual.ndim == 1 else self.process._dual.shape[1]
+
+    @property
+    def has_output_axis(self) -> bool:
+        return self.process is not None and self.process._dual.ndim > 1
 
     def output(self, position: int) -> Self:
         process = self.process
@@ -143,6 +148,28 @@ class FunctionSpace(KeepsPrecision):
             is_tiled=slots.is_tiled,
         )
 
+    def draws(self, key: Array, n_draws: int, x: Array, dtype: np.dtype) -> tuple[Draws, Status]:
+        predictor = self.predictor(x, dtype)
+        return self.draws_given(key, n_draws, predictor, predictor.kernel, x[:0]), predictor.status
+
+    def draws_given(
+        self, key: Array, n_draws: int, predictor: KernelPredictor, kernel: PosteriorKernel, later_rows: Array
+    ) -> Draws:
+        """Draw functions with the predictor's mean, and the covariance of a `kernel` that has also seen `later_rows`.
+
+        Those rows, of which there may be none, are in the kernel's first slots after the labelled rows.
+        """
+        later_rows = self.model.kernel.cast_inputs(later_rows, kernel.prior.dtype)
+        if self.process is None:
+            # A prior's draws must not depend on any rows, so their phases are measured from zero.
+            origin = jnp.zeros((1, *later_rows.shape[1:]), later_rows.dtype)
+            return draw_paths(key, n_draws, predictor, kernel, later_rows, origin)
+        labelled = self.process._observed
+        x = resized(labelled.x.astype(jnp.result_type(labelled.x, later_rows)), len(kernel))
+        if len(later_rows):
+            x = write_rows(x, later_rows.astype(x.dtype), count_used(labelled.sqrt_precision))
+        return draw_paths(key, n_draws, predictor, kernel, x, labelled.x[:1])
+
     def observations(self, data: LabelledRows) -> tuple[Observations, KernelPredictor]:
         """Return labelled rows as a process holds them, and a predictor whose status flags any invalid row.
 
@@ -159,6 +186,8 @@ class FunctionSpace(KeepsPrecision):
         x = replace_unsound_rows(self.model.kernel.cast_inputs(data.x, dtype), is_used)
         rows, nan_if_bad = predictor.embed(x)
         residuals = y - predictor.level
+        if predictor.mean_function is not None:
+            residuals -= predictor.mean_function_at(x)[:, None]
         if predictor.added_mean is not None:
             residuals -= evaluate_expansion(prior, rows, predictor.added_mean).reshape(y.shape)
         # This sum is finite only where the label, the inputs and the kernel's variance all are.
@@ -187,34 +216,54 @@ class FunctionSpace(KeepsPrecision):
         value -= data.n_outputs * (count * jnp.log(2 * jnp.pi * predictor.noise) + log_scales) / 2
         return value, predictor.status.then(status).flag(~jnp.isfinite(value), Fault.OVERFLOW)
 
-    def conditioned(self, data: LabelledRows) -> tuple[Process, Status]:
-        n_old, n_new = self.n_rows, len(data.x)
-        check_row_count(n_old + n_new)
-        if n_new == 0:
+    def conditioned(self, data: LabelledRows, capacity: int | None = None) -> tuple[Process, Status]:
+        if capacity is None and self.process is not None and self.process._slots.is_fixed:
+            capacity = self.n_slots
+        if capacity is None:
+            return self._grown(data)
+        check_row_count(capacity)
+        return self._conditioned_in(Slots(capacity, is_fixed=True), data)
+
+    def _grown(self, data: LabelledRows) -> tuple[Process, Status]:
+        """Condition on these rows, in as many slots as they and the old rows need."""
+        n_rows = self.n_rows + len(data.x)
+        check_row_count(n_rows)
+        # Inside a caller's program, padding would save no compiling. Even no rows take a slot.
+        n_slots = self.n_rows + max(len(data.x), 1) if is_staging() else padded_size(n_rows)
+        return self._conditioned_in(Slots(n_slots), data)
+
+    def _conditioned_in(self, slots: Slots, data: LabelledRows) -> tuple[Process, Status]:
+        """Condition on these rows, and return a process with these slots."""
+        check_row_count(len(data.x))
+        if len(data.x) == 0:
             data = _one_padded_row(data)
-        # Inside a caller's program, padding would save no compiling.
-        n_slots = n_old + len(data.x) if is_staging() else padded_size(n_old + n_new)
-        if n_new > 1:
+        elif len(data.x) > 1:
             data = pad_labelled_rows(data, self)
         new, status = self.compute_observations(data, work=self.work(data.x))
-        return self._extended(new, status, Slots(n_slots))
+        return self._extended(new, status, slots)
 
     def _extended(self, new: Observations, status: Status, slots: Slots) -> tuple[Process, Status]:
         """Run the program that adds these observations to the process, and add any fault to their status."""
         # Comparing the new rows with each other costs about as much as picking them all.
         work = self.work(new.x, picks=len(new.x))
-        arrays, status = run_program(_extend, (self, new, np.int32(self.n_rows), status), (), slots=slots, work=work)
+        # With a fixed number of slots, the program finds the first free one, which may differ from call to call.
+        start = None if slots.is_fixed else np.int32(self.n_rows)
+        arrays, status = run_program(_extend, (self, new, start, status), (), slots=slots, work=work)
         process = Process(self.model, arrays.ok, arrays.observed, arrays.factor, arrays.dual, self.added_mean, slots)
         return process, status
 
-    def restore_process(self, observed: Observations, added_mean: Expansion | None, ok: bool) -> Process:
+    def restore_process(
+        self, observed: Observations, added_mean: Expansion | None, ok: bool, capacity: int | None
+    ) -> Process:
         """Rebuild a saved process from its fields, by factoring again. The view must be of its Model."""
         check_row_count(len(observed.x))
         if len(observed.x) == 0:  # A process needs a slot, so it gets one row of padding.
             observed = jax.tree.map(lambda rows: np.zeros((1, *rows.shape[1:]), rows.dtype), observed)
         new = Observations(padded(observed.x), padded(observed.residuals, 0), padded(observed.sqrt_precision, 0))
         status = run_program(_status_of_saved, (ok, new.sqrt_precision), (), work=0)
-        process, status = self._extended(new, status, Slots(padded_size(len(observed.x))))
+        slots = Slots(padded_size(len(observed.x))) if capacity is None else Slots(capacity, is_fixed=True)
+        check_row_count(slots.count)
+        process, status = self._extended(new, status, slots)
         if ok:
             status.report(warn_of_rounding=False)
         return replace(process, _added_mean=added_mean)
@@ -227,8 +276,8 @@ class FunctionSpace(KeepsPrecision):
         if self.process is None:
             observed = new
         else:
-            # Several new rows come with padding, which may reach past the final slots until it is cut off below.
-            n_needed = self.n_slots + len(new.x) if len(new.x) > 1 else self.n_slots
+            # Padding, or a row for which there is no room, may reach past the final slots until it is cut off below.
+            n_needed = self.n_slots + len(new.x) if len(new.x) > 1 or slots.is_fixed else self.n_slots
             size = max(slots.count, n_needed)
             kernel = kernel.resized(size)
 
@@ -237,6 +286,8 @@ class FunctionSpace(KeepsPrecision):
 
             observed = jax.tree.map(write, _resize_observations(self.process._observed, size), new)
         kernel, status = kernel.extended(rows, new.sqrt_precision, start)
+        if slots.is_fixed:
+            status = status.flag(count_used(kernel.sqrt_precision) > slots.count, Fault.CAPACITY, slots.count)
         kernel = kernel.resized(slots.count)
         observed = _resize_observations(observed, slots.count)
         dual = kernel.dual_weights(observed.residuals)
@@ -256,7 +307,7 @@ class FunctionSpace(KeepsPrecision):
         return self.with_rows(new, count_used(kernel.sqrt_precision), slots)
 
     def leave_one_out(self, data: LabelledRows) -> tuple[Prediction, Status]:
-        process, status = self.conditioned(data)
+        process, status = self._grown(data)
         status.report(warn_of_rounding=False)
         left_out, later_status = FunctionSpace.of(process)._compute_left_out_errors(self.n_rows, len(data.x))
         return run_program(_left_out_prediction, (data.y, left_out, status.then(later_status)), (), work=0)
@@ -319,9 +370,14 @@ def _observations(view: FunctionSpace, data: LabelledRows, *, axes: Axes) -> tup
 
 
 def _extend(
-    view: FunctionSpace, new: Observations, start: Array, status: Status, *, slots: Slots
+    view: FunctionSpace, new: Observations, start: Array | None, status: Status, *, slots: Slots
 ) -> tuple[_ProcessArrays, Status]:
-    """Return the arrays of the process with the new rows. After a fault, its dual weights are NaN."""
+    """Return the arrays of the process with the new rows. After a fault, its dual weights are NaN.
+
+    The rows go in the slots from `start` on, or if that is None, after the last slot that is used.
+    """
+    if start is None:
+        start = jnp.int32(0) if view.process is None else count_used(view.process._observed.sqrt_precision)
     process, later_status = view.with_rows(new, start, slots)
     status = status.then(later_status).flag(~jnp.isfinite(process._dual).all(), Fault.OVERFLOW)
     return _ProcessArrays(status.ok, process._observed, process._factor, status.poison(process._dual)), status

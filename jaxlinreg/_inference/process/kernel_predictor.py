@@ -1,17 +1,19 @@
 """KernelPredictor, the `Predictor` of a Gaussian process.
 
-Its mean at x is the sum of three terms:
+Its mean at x is the sum of four terms:
 
-    level + added_mean(x) + kernel(x, labelled rows) · dual.
+    level + mean_function(x) + added_mean(x) + kernel(x, labelled rows) · dual.
 
-The level is the model's constant prior mean. The added mean is a kernel expansion, which a process has only if its mean
-uses more labels than its Cholesky factor holds. The last term is eq. 2.27 of Rasmussen and Williams (2006).
+The first two are the model's prior mean, which is either a constant or a function. The added mean is a kernel
+expansion, which a process has only if its mean uses more labels than its Cholesky factor holds. The last term is
+eq. 2.27 of Rasmussen and Williams (2006).
 
 Rows are *embedded* (preprocessed one by one) before a kernel compares them, as `kernels._core` describes. A *slot* is a
 place for one labelled row, which may be padding.
 """
 
 import math
+from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -26,6 +28,7 @@ from ..._linalg.leading import count_used
 from ..._runtime.processor import is_staging
 from ..._runtime.pytree import pytree, replace, static
 from ..._runtime.status import Fault, Status
+from ...basis._core import Basis, features_of, prepare_basis
 from ...kernels._core import Embedded, PreparedKernel
 from ..model import Model
 from ..predictor import Prediction, prediction_of
@@ -58,6 +61,16 @@ def replace_unsound_rows(x: Array, is_sound: Array) -> Array:
     return jnp.where(is_sound.reshape(-1, *[1] * (x.ndim - 1)), x, stand_in)
 
 
+def evaluate_mean_function(function: Basis | None, x: Array, dtype: np.dtype) -> Array:
+    """Return a prior's mean function at the rows x, (n,), or zeros if there is none."""
+    if function is None:
+        return jnp.zeros(len(x), dtype)
+    values = features_of(function, x, dtype)
+    if values.shape[1] != 1:
+        raise ValueError(f"Expected a basis of one feature for prior_mean; this one has {values.shape[1]}.")
+    return values[:, 0]
+
+
 def embed_expansion(kernel: PreparedKernel, expansion: Expansion) -> Expansion:
     """Return the expansion with its centres embedded, and its dual weights in the kernel's type."""
     return Expansion(kernel.embed(expansion.x), expansion.dual.astype(kernel.dtype))
@@ -83,7 +96,8 @@ class KernelPredictor:
     Attributes:
         kernel: the covariance given the labelled rows.
         dual: the labelled rows' dual weights, (slots,) or (slots, t).
-        level: the model's constant prior mean.
+        level: the model's constant prior mean, or 0.
+        mean_function: the model's prior mean if that is a function, as a basis of one feature, or None.
         added_mean: an embedded expansion that is added to the prior's mean, or None.
         noise: the noise variance, 1 / model.beta.
         status: any fault of the belief.
@@ -93,6 +107,7 @@ class KernelPredictor:
     kernel: PosteriorKernel
     dual: Array
     level: Array
+    mean_function: Basis | None
     added_mean: Expansion | None
     noise: Array
     status: Status
@@ -103,9 +118,10 @@ class KernelPredictor:
         """Return the predictor of the prior. The model must have a kernel."""
         alpha, beta = model.alpha.astype(dtype), model.beta.astype(dtype)
         status = hyperparameter_status(alpha, beta).flag(alpha == 0, Fault.SETTINGS)
-        level = jnp.asarray(0 if model.prior_mean is None else model.prior_mean, dtype)
+        level = jnp.asarray(0 if model._constant_mean is None else model._constant_mean, dtype)
+        mean_function = None if model._mean_function is None else prepare_basis(model._mean_function, dtype)
         kernel = PosteriorKernel.of(PreparedKernel.of(model.kernel, dtype), 1 / alpha)
-        return cls(kernel, jnp.zeros(0, dtype), level, None, 1 / beta, status)
+        return cls(kernel, jnp.zeros(0, dtype), level, mean_function, None, 1 / beta, status)
 
     @property
     def row_size(self) -> int:
@@ -123,18 +139,28 @@ class KernelPredictor:
     def embed(self, x: Array) -> tuple[Embedded, Array]:
         """Return the embedded rows, and a vector that is NaN for each invalid row (say with an ∞), and else 0."""
         prior = self.kernel.prior
-        return prior.embed(x), nan_at_bad_rows(prior.kernel, x, prior.dtype)
+        nan_if_bad = nan_at_bad_rows(prior.kernel, x, prior.dtype)
+        if self.mean_function is not None:
+            nan_if_bad = jnp.where(jnp.isfinite(self.mean_function_at(x)), nan_if_bad, jnp.nan)
+        return prior.embed(x), nan_if_bad
+
+    def mean_function_at(self, x: Array) -> Array:
+        """Return the prior's mean less the level, (n,), which is 0 unless that mean is a function."""
+        return evaluate_mean_function(self.mean_function, x, self.level.dtype)
 
     def embed_sound_rows(self, x: Array) -> Embedded:
         """Return the embedded rows, with a valid row in place of each invalid one."""
         _, nan_if_bad = self.embed(x)
         return self.kernel.prior.embed(replace_unsound_rows(x, nan_if_bad == 0))
 
-    def means_less_level(self, rows: Embedded) -> Array:
-        """Return the means at embedded rows, less the level."""
-        return self._plus_added_mean(rows, self.kernel.times(rows, self.dual))
+    def means_less_level(self, x: Array, rows: Embedded) -> Array:
+        """Return the means at the inputs x, less the level. `rows` are those inputs, embedded."""
+        return self._plus_other_terms(x, rows, self.kernel.times(rows, self.dual))
 
-    def _plus_added_mean(self, rows: Embedded, means: Array) -> Array:
+    def _plus_other_terms(self, x: Array, rows: Embedded, means: Array) -> Array:
+        """Add any mean function and any added mean to the labelled rows' term of the mean, (n,) or (n, t)."""
+        if self.mean_function is not None:
+            means = (means.T + self.mean_function_at(x)).T
         if self.added_mean is None:
             return means
         if self.is_tiled:
@@ -144,15 +170,27 @@ class KernelPredictor:
 
     def means(self, x: Array) -> Array:
         rows, nan_if_bad = self.embed(x)
-        return ((self.level + self.means_less_level(rows)).T + nan_if_bad).T
+        return ((self.level + self.means_less_level(x, rows)).T + nan_if_bad).T
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         rows, nan_if_bad = self.embed(x)
         means, variances = self.kernel.times_and_variances(rows, self.dual)
-        return self.level + self._plus_added_mean(rows, means), variances + nan_if_bad
+        return self.level + self._plus_other_terms(x, rows, means), variances + nan_if_bad
 
     def prediction(self, mean: Array, variance: Array) -> Prediction:
         return prediction_of(mean, variance, self.noise)
 
     def covariance(self, x: Array) -> tuple[Array, Array]:
         return self.kernel.covariance(self.embed_sound_rows(x))
+
+    def covariance_with(self, b: Array) -> Callable[[Array], Array]:
+        kernel = self.kernel
+        columns = self.embed_sound_rows(b)
+        whitened_columns = kernel.whitened(columns)
+
+        def with_chunk(a: Array) -> Array:
+            rows, nan_if_bad = self.embed(a)
+            explained = dot(kernel.whitened(rows), whitened_columns.T)
+            return kernel.scale * (kernel.prior.between(rows, columns) - explained) + nan_if_bad[:, None]
+
+        return with_chunk

@@ -26,8 +26,10 @@ from ..._runtime.devices import MODERATE_WORK, run_program
 from ..._runtime.pytree import replace
 from ..._runtime.status import Fault, Status
 from ..._runtime.types import as_leaf
+from ...basis._core import Basis, prepare_basis
 from ...kernels._core import Kernel, PreparedKernel
 from ..model import Model
+from .kernel_predictor import evaluate_mean_function
 from .parts import Expansion, Observations, Slots
 from .posterior_kernel import rounding_allowance
 from .process import Process, check_row_count, with_added_mean
@@ -46,7 +48,7 @@ class _KernelTile(NamedTuple):
 
 
 def _evaluate_tile(kernel: Kernel, a: Array, b: Array) -> tuple[Array, Array]:
-    """Return kernel(a, b) and the variances at a. This is the module's only compiled function."""
+    """Return kernel(a, b) and the variances at a."""
     prepared = PreparedKernel.of(kernel, a.dtype)
     rows = prepared.embed(a)
     return prepared.between(rows, prepared.embed(b)), prepared.variances(rows)
@@ -104,8 +106,7 @@ class HostFactor:
         to that many rows compiles nothing more.
         """
         dtype = model.beta.dtype
-        # The residuals are rounded exactly as in `condition`, so that `refuse_seen_rows` can recognise the labels.
-        residuals = y.astype(dtype) - _prior_mean(model).astype(dtype)
+        residuals = (y.astype(dtype).T - _prior_means(model, x).astype(dtype)).T
         return cls.of_residuals(model, x.astype(dtype), residuals, _sqrt_precision(model, noise_scale), room)
 
     @classmethod
@@ -197,8 +198,21 @@ def _aligned_identity(size: int, dtype: np.dtype) -> np.ndarray:
     return matrix
 
 
-def _prior_mean(model: Model) -> np.ndarray:
-    return np.asarray(0 if model.prior_mean is None else model.prior_mean, float)
+def _prior_means(model: Model, x: np.ndarray) -> np.ndarray:
+    """Return the prior's mean at each row, in float64, (n,). Raise if a mean function is not finite at one."""
+    if model._mean_function is None:
+        return np.full(len(x), 0.0 if model._constant_mean is None else float(model._constant_mean))
+    dtype = model.beta.dtype
+    rows = pad_or_cut(x.astype(dtype), padded_size(len(x)))
+    padded_means = run_program(_evaluate_mean_function, (model._mean_function, rows), (), work=0)
+    means = np.asarray(padded_means, float)[: len(x)]
+    if not np.isfinite(means).all():
+        raise ValueError(f"The function prior_mean is not finite at the inputs {x[np.isfinite(means).argmin()]}.")
+    return means
+
+
+def _evaluate_mean_function(function: Basis, x: Array) -> Array:
+    return evaluate_mean_function(prepare_basis(function, x.dtype), x, x.dtype)
 
 
 def _sqrt_precision(model: Model, noise_scale: np.ndarray) -> np.ndarray:
@@ -210,7 +224,9 @@ def with_pending_rows(process: Process, x: np.ndarray) -> Process:
     model, x = process.model, x.astype(process._dual.dtype)
     held = [np.asarray(array)[: process._n_rows] for array in process._observed]
     # A residual is measured from the prior's mean, which includes any added mean.
-    pending_residuals = (means_on_host(replace(process, _added_mean=None), x) - _prior_mean(model)).astype(x.dtype)
+    pending_residuals = (means_on_host(replace(process, _added_mean=None), x).T - _prior_means(model, x)).T.astype(
+        x.dtype
+    )
     pending = (x, pending_residuals, _sqrt_precision(model, np.ones(len(x))))
     all_x, residuals, sqrt_precision = map(np.concatenate, zip(held, pending, strict=True))
     room = process._slots.count if process._slots.is_tiled else 0
@@ -230,7 +246,7 @@ def _kernel_matrix(process: Process, x: np.ndarray, centers: np.ndarray) -> tupl
 
 def means_on_host(process: Process, x: np.ndarray) -> np.ndarray:
     """Return the means at a few rows, as `predict_mean` does, but reusing the compiled `_evaluate_tile`."""
-    means = np.zeros((len(x), *process._dual.shape[1:])) + _prior_mean(process.model)
+    means = (np.zeros((*process._dual.shape[1:], len(x))) + _prior_means(process.model, x)).T
     for expansion in (process._added_mean, Expansion(process._observed.x, process._dual)):
         if expansion is None:
             continue

@@ -22,15 +22,19 @@ class Slots:
         has_room: whether many slots may be unused, so that triangular solves should use only the leading ones.
         is_tiled: whether the slots, and the centres of any added mean, are processed in blocks of `TILE` rows, and
             the unused blocks skipped. Their numbers must then be multiples of `TILE`.
+        is_fixed: whether `count` is the `capacity` that a caller gave to `condition`, which more rows do not change.
     """
 
     count: int
     has_room: bool = False
     is_tiled: bool = False
+    is_fixed: bool = False
 
     def __repr__(self) -> str:
         # JAX prints this when a loop's carry changes its structure, so it gives the remedy.
-        return f"{self.count} rows (a Process grows: for a scan, call to_weights())"
+        if self.is_fixed:
+            return f"capacity={self.count}"
+        return f"{self.count} rows, growing (give condition a capacity=)"
 
 
 class Expansion(NamedTuple):

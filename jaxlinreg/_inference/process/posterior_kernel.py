@@ -24,7 +24,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._arrays.chunks import first_flagged
-from ..._components.component import contains
 from ..._linalg.algebra import (
     back_substitute,
     cholesky_of_symmetric,
@@ -47,7 +46,7 @@ from ..._runtime.processor import Processor, for_processor
 from ..._runtime.pytree import pytree, replace, static
 from ..._runtime.status import Fault, Status
 from ..._runtime.types import Numbers
-from ...kernels._core import Embedded, Kernel, PreparedKernel, as_two_step
+from ...kernels._core import Embedded, PreparedKernel, has_user_part
 
 T = TypeVar("T")
 _Pair = tuple[Array, Array]
@@ -359,7 +358,7 @@ class PosteriorKernel:
         kernels are not checked.
         """
         status = Status.clean(self.prior.dtype)
-        if not contains(self.prior.kernel, lambda part: isinstance(part, Kernel) and as_two_step(part) is None):
+        if not has_user_part(self.prior.kernel):
             return status
         matrix, variances = lax.stop_gradient((self.prior.between(rows, rows), self.prior.variances(rows)))
         allowance = rounding_allowance(jnp.where(is_used, jnp.abs(variances), 0).max())

@@ -91,7 +91,7 @@ class Process(KeepsPrecision):
 
     @in_belief_precision
     def to_weights(self, centers: Table | None = None) -> Posterior:
-        """Return this belief as a Posterior over features, for `sample`, or for a `lax.scan` of updates.
+        """Return this belief as a Posterior over features, for `sample`, or for updates that never grow.
 
         A `kernels.Features` is replaced by its basis, which is exact. Any other kernel gets a Nyström feature for each
         row in the Cholesky factor, which closely preserves the mean and the variance. A few random Fourier features
@@ -119,10 +119,10 @@ def check_precision(process: Process) -> None:
 def process_over_weights(process: Process, centers: Array | None) -> Posterior:
     """Return the process as a Posterior, with features at its labelled rows and at any (validated) centres."""
     model, observed = process.model, process._observed
-    has_spare_slots = process._slots.has_room or process._slots.is_tiled
+    has_spare_slots = process._slots.has_room or process._slots.is_tiled or process._slots.is_fixed
     if has_spare_slots and not is_traced(replace(process, model=None)):
         # Slots were reserved for many more rows. Each would become a feature, so only the usual padding is kept.
-        observed = first_rows(observed, padded_size(process._n_rows))
+        observed = first_rows(observed, min(padded_size(process._n_rows), process._slots.count))
     dtype = np.dtype(float) if model._result_dtype else working_dtype(process._dual, observed.x)
     return posterior_over_weights(model, observed, process._added_mean, process.ok, centers, dtype)
 

@@ -18,8 +18,7 @@ from ..._runtime.usercode import call_user_code
 from ...basis import Transformed
 from ...basis._compose import Chained
 from ...basis._core import features_of
-from ...kernels import Composed
-from ...kernels._core import PreparedKernel
+from ...kernels._core import KernelOfFeatures, PreparedKernel
 from ..model import Model
 from .parameters import Tunable
 
@@ -134,7 +133,7 @@ def _inputs_of_widths(
 
 def _inputs_of_part(component: Component, part: Component, x: Array, dtype: np.dtype) -> Array | None:
     """Return the inputs that a component gives to one of its parts, or None if they are not known."""
-    if isinstance(component, Composed) and part is component.kernel:
+    if isinstance(component, KernelOfFeatures) and part is component.kernel:
         return features_of(component.basis, x, dtype)
     if isinstance(component, Chained) and part is component.basis:
         return features_of(component.first, x, dtype)

@@ -29,7 +29,7 @@ from ..._runtime.usercode import as_traceable
 from ...basis._core import Basis
 from ...basis._function import BasisLike, as_basis
 from ..beliefs import labels_as_modelled, view_of
-from ..model import Model
+from ..model import Model, for_table
 from ..precision import in_belief_precision
 from .basis_start import BasisStartFinder
 from .descent import TuningOutcome, descend_from_the_host, descend_in_a_program
@@ -107,6 +107,7 @@ def tune(
         y: labels, (n,) or (n, t).
         trainable: paths such as "kernel.width", "basis.bases.0.centers" or "basis.params", each of which selects every
             array under it. By default alpha, beta and what each basis or kernel lists as `tuned`, such as its width.
+            Whatever the model holds `fixed` is left out.
         optimizer: any optax optimizer, by default L-BFGS. It sees the negative log evidence per observation.
         max_steps: the most steps that it may take.
         sample_weight: how many times each row counts, (n,). 0 removes it.
@@ -122,6 +123,7 @@ def tune(
             end where the gradient's norm is at most √(2 · tolerance).
     """
     _check_types(model, optimizer, log_prior)
+    model = for_table(model, x)
     settings = _read_settings(max_steps, tolerance, width_spread, log_prior)
     initial = Tunable(model, None if warp is None else as_basis(warp))
     data = read_labelled_rows(model._component, x, labels_as_modelled(model, x, y), sample_weight, noise_scale, noise)

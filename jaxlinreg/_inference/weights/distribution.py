@@ -142,8 +142,8 @@ def prior_weights(model: Model, m: int, dtype: np.dtype, allows_low_rank: bool) 
     if model.prior is None:
         mean = (
             zeros
-            if model.prior_mean is None
-            else broadcast_to_length(model.prior_mean, m, "prior_mean", "feature", dtype)
+            if model._constant_mean is None
+            else broadcast_to_length(model._constant_mean, m, "prior_mean", "feature", dtype)
         )
         rows = jnp.zeros((0, m), dtype) if allows_low_rank and m >= MANY_FEATURES else None
         return WeightDistribution(mean, alpha, None, beta, status, rows)

@@ -9,6 +9,7 @@ There are m features and t outputs. α is the weights' prior precision, and β t
 compiled function, which returns a `Status` in place of raising.
 """
 
+from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -27,7 +28,7 @@ from ..._runtime.status import Fault, Status
 from ...basis._core import Basis, count_features, features_flagging_bad_rows, prepare_basis
 from ..model import Model
 from ..precision import KeepsPrecision
-from ..predictor import Prediction, prediction_of
+from ..predictor import Draws, Prediction, check_draw_count, prediction_of
 from .distribution import (
     WeightDistribution,
     basis_work,
@@ -68,19 +69,28 @@ class WeightPredictor:
     def for_rows(self, count: int) -> Self:
         return self
 
+    def features(self, x: Array) -> Array:
+        """Return the rows' features, with NaN for an invalid row."""
+        return features_flagging_bad_rows(self.basis, x, self.mean.dtype)
+
     def means(self, x: Array) -> Array:
-        return dot(features_flagging_bad_rows(self.basis, x, self.mean.dtype), self.mean)
+        return dot(self.features(x), self.mean)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
-        phi = features_flagging_bad_rows(self.basis, x, self.mean.dtype)
+        phi = self.features(x)
         return dot(phi, self.mean), self.root.variances(phi)
 
     def prediction(self, mean: Array, variance: Array) -> Prediction:
         return prediction_of(mean, variance, self.noise)
 
     def covariance(self, x: Array) -> tuple[Array, Array]:
-        whitened = self.root.whiten(features_flagging_bad_rows(self.basis, x, self.mean.dtype))
+        whitened = self.root.whiten(self.features(x))
         return dot(whitened, whitened.T), jnp.zeros(len(x), self.mean.dtype)
+
+    def covariance_with(self, b: Array) -> Callable[[Array], Array]:
+        # These are the rows of b's features times the weights' covariance, so a chunk needs one product.
+        columns = self.root.unwhiten(self.root.whiten(self.features(b)))
+        return lambda a: dot(self.features(a), columns.T)
 
 
 @pytree
@@ -150,6 +160,10 @@ class WeightSpace(KeepsPrecision):
     def n_outputs(self) -> int:
         return 1 if self.mean is None or self.mean.ndim == 1 else self.mean.shape[1]
 
+    @property
+    def has_output_axis(self) -> bool:
+        return self.mean is not None and self.mean.ndim > 1
+
     def output(self, position: int) -> Self:
         if self.mean is None or self.mean.ndim == 1:
             return self
@@ -207,12 +221,19 @@ class WeightSpace(KeepsPrecision):
         basis = prepare_basis(self.basis, weights.mean.dtype)
         return WeightPredictor(basis, weights.mean, root, 1 / weights.beta, status)
 
+    def draws(self, key: Array, n_draws: int, x: Array, dtype: np.dtype) -> tuple[Draws, Status]:
+        weights = self.weights(x, dtype)
+        root, status = weights.covariance_root()
+        features = jax.tree_util.Partial(_features_like, prepare_basis(self.basis, dtype), weights.beta)
+        drawn = draw_weights(key, n_draws, weights.mean, root)
+        return Draws(features, drawn, jnp.zeros(n_draws, dtype), n_draws), status
+
     def log_evidence(self, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
         value, _, status = log_evidence_and_count(self.model, self.prior_for(data), data, axes)
         return value, status
 
-    def conditioned(self, data: LabelledRows) -> tuple[Posterior, Status]:
-        """Return the posterior. It has the low-rank form where that is possible and worthwhile.
+    def conditioned(self, data: LabelledRows, capacity: int | None = None) -> tuple[Posterior, Status]:
+        """Return the posterior, which needs no `capacity`. It has the low-rank form where possible and worthwhile.
 
         That needs `allows_low_rank`, at least `MANY_FEATURES` features, and at least twice as many features as old and
         new rows together. The rows must also be on one device, with sample weights that are not traced.
@@ -244,6 +265,19 @@ class WeightSpace(KeepsPrecision):
         posterior, status = self.conditioned(data)
         status.report(warn_of_rounding=False)
         return run_program(_leave_one_out, (WeightSpace.of(posterior),), (data,), per_row=True, work=self.work(data.x))
+
+
+def draw_weights(key: Array, n_draws: int, mean: Array, root: Root) -> Array:
+    """Draw weights with this mean, (m,) or (m, t), and this root of their covariance. Return (n_draws, *mean.shape)."""
+    check_draw_count(n_draws, len(mean))
+    normals = jax.random.normal(key, (len(mean), n_draws * mean.size // len(mean)), mean.dtype)
+    offsets = root.unwhiten(normals.T).T.reshape(len(mean), n_draws, *mean.shape[1:])
+    return mean + jnp.moveaxis(offsets, 1, 0)
+
+
+def _features_like(basis: Basis, like: Array, x: Array, set_number: Array) -> Array:
+    """Return the features of x in the type of `like`, with NaN for an invalid row. All draws share them."""
+    return features_flagging_bad_rows(basis, x, like.dtype)
 
 
 def _has_proper_diagonal_prior(model: Model) -> bool:

@@ -76,7 +76,7 @@ class ProcessMoments:
     def at(self, chunk: Chunk) -> tuple[Array, Array]:
         """Return the rows' means less the constant prior mean, and their latent variances, which are NaN if unsound."""
         rows, nan_if_unsound = self.predictor.embed(chunk.x)
-        return self.predictor.means_less_level(rows), self.kernel.variances(rows) + nan_if_unsound
+        return self.predictor.means_less_level(chunk.x, rows), self.kernel.variances(rows) + nan_if_unsound
 
     def observing(self, chunk: Chunk, noise: Array) -> Self:
         """Return the moments once the chunk's one row is observed with this noise variance."""

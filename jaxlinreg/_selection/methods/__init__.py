@@ -4,7 +4,7 @@
 |--------------------------------------|----------------|-------------------------------------------------|
 | any with a `score` of each row alone | `lazy_weights` | `lazy_process`; `dense_process` for small pools |
 | `AOptimal`, `IOptimal`               | `trace`        | `dense_trace` for `IOptimal` on small pools     |
-| `Thompson`                           | `thompson`     |                                                 |
+| `Thompson`                           | `thompson`     | `thompson`, for the built-in kernels            |
 | `Coverage`                           | `coverage`     | `coverage`                                      |
 | a plain function of the belief       | `rescoring`    | `rescoring`                                     |
 

@@ -25,6 +25,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..._arrays.chunks import first_flagged
+from ..._inference.model import Model
 from ..._inference.process.function_space import FunctionSpace
 from ..._linalg.algebra import dot, epsilon
 from ..._linalg.root import write_rows
@@ -54,7 +55,7 @@ class DenseTraceMethod(Method):
     has_lookahead = False
     serves_all_outputs = True
 
-    def needs_weights(self, criterion: Any, n_rows: int) -> bool:
+    def needs_weights(self, criterion: Any, model: Model, n_rows: int) -> bool:
         if not has_targets(criterion):  # The trace is then that of the weights' own covariance.
             return True
         n_targets = 0 if criterion.targets is None else len(criterion.targets)

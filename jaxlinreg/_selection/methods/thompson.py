@@ -1,9 +1,10 @@
-"""Thompson sampling (Thompson, 1933): make k draws of the weights, and let each in turn take its best free row.
+"""Thompson sampling (Thompson, 1933): draw k functions, and let each in turn take its best free row.
 
-A row's *value* under a draw w is φ·w, for its m features φ, or −φ·w if the criterion minimises. A row is *free* if the
-mask, the earlier picks and the quotas allow it. Picks do not change the draws, but an earlier pick can take the row
-that a later draw wants, or fill the quota of that row's group. Holding every row's value under every draw would take
-too much memory. So each round guesses and then checks:
+The draws are those of `sample_functions`, given any pending rows. A row's *value* under a draw is its m features times
+the draw's weights, negated if the criterion minimises. A row is *free* if the mask, the earlier picks and the quotas
+allow it. Picks do not change the draws, but an earlier pick can take the row that a later draw wants, or fill the quota
+of that row's group. Holding every row's value under every draw would take too much memory. So each round guesses and
+then checks:
 
 1. A shortlist of promising rows *proposes* a row for every draw that is not yet settled, as if there were no other
    rows.
@@ -13,23 +14,33 @@ too much memory. So each round guesses and then checks:
 Each row has a *priority* for the next shortlist, which is how near it came to beating some proposal. So a few passes
 usually settle every draw.
 
-A *constant* feature, such as an intercept, is the same in every row, and `constants.values` has its value, with zero
-for the other features. Its part of a row's value would round the differences between rows away, so it is left out until
-the end. A `rank` here is just a value or a priority. `rows` holds rows' attributes, such as their indices and groups.
+A draw's *level* is a constant, such as an intercept's part, which could round the differences between rows away. So it
+is left out until the end. A `rank` here is just a value or a priority. `rows` holds rows' attributes, such as their
+indices and groups. The array work goes through the `Pool`, on every device that holds rows: `pool.map` makes a pass in
+chunks, whose length suits `row_size` numbers for each row, and the `pool.call`s run a compiled step.
 """
 
-from typing import NamedTuple
+import abc
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from ..._inference.model import Model
+from ..._inference.predictor import Draws
+from ..._inference.process.function_space import FunctionSpace
+from ..._inference.weights.weight_space import draw_weights
 from ..._linalg.algebra import dot
 from ..._runtime.devices import Axes, all_gather, min_over_devices
 from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Status
+from ..._runtime.types import as_leaf
 from ...criteria import Criterion
-from ..beliefs.weights import ConstantFeatures, WeightsGivenPending, starting_weights, starting_weights_and_constants
+from ...kernels._core import has_user_part
+from ..beliefs.process import ProcessMoments
+from ..beliefs.weights import ConstantFeatures, WeightsGivenPending, starting_weights_and_constants
 from ..job import Lookahead, Method, PoolProblem, SelectionJob
 from ..loop import LoopState, run_rounds
 from ..picks import Picks, RowAttributes, flag_bad_rows, rows_at
@@ -39,88 +50,127 @@ from ..ranking import BestRow, ProposingShortlist, as_ranks
 
 # A shortlist has at least this many rows for each draw, if the pool has as many.
 _ROWS_PER_DRAW = 8
-# A row's first priority is its mean plus this many standard deviations.
+# A row's first priority is the mean of its values under this many draws, plus this many of their standard deviations.
+_PRIORITY_DRAWS = 64
 _PRIORITY_DEVIATIONS = 3
+
+_PicksAndFree = tuple[Picks, Array]
 
 
 @pytree
 class _DrawLookahead(Lookahead):
-    """The `Lookahead` of Thompson sampling. The first of its draws, (count, m), is the one for the next pick."""
+    """What scores rows one pick at a time, for `score` and `propose`. The next pick takes the draw with this number."""
 
-    draws: Array
+    draws: Draws
+    number: Array
 
     def values(self, chunk: Chunk) -> Array:
+        """Return each row's value under the next draw, without its level."""
+        return dot(self.draws.features(chunk.phi, self.number // self.draws.set_size), self.draws.weights[self.number])
+
+    def scores(self, chunk: Chunk) -> Array:
         """Return each row's value under the next draw."""
-        return dot(chunk.phi, self.draws[0])
+        return self.draws.levels[self.number] + self.values(chunk)
 
     def score_pool(self, problem: PoolProblem, status: Status) -> tuple[Array, Status]:
-        values = problem.pool.map(_DrawLookahead.values, self)
-        return values, problem.pool.call(flag_bad_rows, status, problem.rows, problem.eligible, values)
+        scores = problem.pool.map(_DrawLookahead.scores, self, row_size=self.draws.row_size)
+        return scores, problem.pool.call(flag_bad_rows, status, problem.rows, problem.eligible, scores)
 
     def ranks(self, job: SelectionJob, chunk: Chunk) -> Array:
         return self.values(chunk)
 
     def after_picking(self, job: SelectionJob, chunk: Chunk) -> tuple["_DrawLookahead", Array]:
-        return _DrawLookahead(jnp.roll(self.draws, -1, 0)), self.values(chunk)[0]
+        return _DrawLookahead(self.draws, self.number + 1), self.scores(chunk)[0]
 
 
-class ThompsonMethod(Method):
-    """Thompson sampling, which needs a belief over weights."""
+class _ThompsonMethod(Method):
+    """Thompson sampling. A subclass says how the functions are drawn."""
 
     reason_to_refuse_costs = "each pick follows its own draw, so there is no score to divide by a cost"
     can_pad_picks = False  # The draws depend on how many of them there are.
 
-    def needs_weights(self, criterion: Criterion, n_rows: int) -> bool:
-        return True
+    @abc.abstractmethod
+    def draws(self, problem: PoolProblem, count: int) -> tuple[Draws, Status]:
+        """Draw functions of the pool's `phi`, negated if the criterion minimises, so that higher is better."""
 
     def lookahead(self, problem: PoolProblem) -> tuple[_DrawLookahead, Status]:
-        weights = starting_weights(problem)
-        draws = problem.pool.call(_draw_weights, problem.job, weights, count=max(problem.job.capacity, 1))
-        return _DrawLookahead(draws), weights.status
+        draws, status = self.draws(problem, max(problem.job.capacity, 1))
+        return _DrawLookahead(draws, as_leaf(0, np.int32)), status
 
     def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
         job, pool, rows = problem.job, problem.pool, problem.rows
-        weights, constants = starting_weights_and_constants(problem)
-        draws = pool.call(_draw_weights, job, weights, count=job.capacity)
-        priorities = pool.map(_first_priorities, (job, weights, constants))
-        status = pool.call(flag_bad_rows, weights.status, rows, problem.eligible, priorities)
-        # With a share of 0, the plan gives its least size for a shortlist, which does not grow with the pool.
+        draws, status = self.draws(problem, job.capacity)
+        priorities = pool.map(_first_priorities, draws, row_size=draws.weights.shape[1])
+        status = pool.call(flag_bad_rows, status, rows, problem.eligible, priorities)
+        # With 0 as its fraction of the pool, a shortlist has the plan's least size, which does not grow with the pool.
         least_size = pool.proposing_size(replace(plan, proposing_share=0))
         size = min(max(least_size, _ROWS_PER_DRAW * job.capacity), len(pool))
 
         def pick(state: LoopState[Array]) -> LoopState[Array]:
             shortlist = pool.call(_choose_shortlist, state, rows, size=size)
-            arguments = pool.take(shortlist.positions), shortlist.rows, shortlist.free, draws, constants, state.picks
+            arguments = pool.take(shortlist.positions), shortlist.rows, shortlist.free, draws, state.picks
             proposed = pool.call_optimised(_propose_for_all_draws, *arguments, plan=plan)
             if size == len(pool):
                 return replace(state, picks=pool.call(_settle_all, proposed))
-            proposals = _DrawProposals(draws, constants, proposed, state.picks.count)
-            row_size = max(job.capacity, pool.space.m)
-            misses = pool.map(_find_misses, proposals, rows, shortlist.free_outside, row_size=row_size)
+            proposals = _DrawProposals(draws, proposed, state.picks.count)
+            misses = pool.map(_find_misses, proposals, rows, shortlist.free_outside, row_size=draws.row_size)
             picks, priorities = pool.call(_settle_before_first_miss, proposed, rows, misses)
             return replace(state, picks=picks, method_state=priorities)
 
         # The method's state is each row's priority.
         state = run_rounds(pool, rows, problem.first_loop_state(priorities, status), pick)
-        return pool.call(_add_constant_parts, state.picks, draws, constants), state.status
+        return pool.call(_add_levels, state.picks, draws.levels), state.status
 
 
-def _sign(job: SelectionJob) -> int:
-    """Return what a value is multiplied by, so that higher is better."""
-    return -1 if job.criterion.minimize else 1
+class ThompsonWeightsMethod(_ThompsonMethod):
+    """Thompson sampling by draws of a basis's weights."""
+
+    def draws(self, problem: PoolProblem, count: int) -> tuple[Draws, Status]:
+        weights, constants = starting_weights_and_constants(problem)
+        return problem.pool.call(_draws_of_weights, problem.job, weights, constants, count=count), weights.status
 
 
-def _draw_weights(job: SelectionJob, weights: WeightsGivenPending, *, count: int) -> Array:
-    """Return draws of the weights, (count, m), negated if the criterion minimises, so that higher is better."""
-    normals = jax.random.normal(job.criterion.key, (len(weights.mean), count), weights.mean.dtype)
-    return _sign(job) * (weights.mean + weights.root.unwhiten(normals.T))
+class ThompsonProcessMethod(_ThompsonMethod):
+    """Thompson sampling by pathwise draws from a Gaussian process. A pool's `phi` is then its inputs."""
+
+    def needs_weights(self, criterion: Criterion, model: Model, n_rows: int) -> bool:
+        return has_user_part(model.kernel)
+
+    def draws(self, problem: PoolProblem, count: int) -> tuple[Draws, Status]:
+        return problem.pool.call_optimised(_draws_of_process, problem.job, problem.first_rows(1), count=count)
 
 
-def _first_priorities(shared: tuple[SelectionJob, WeightsGivenPending, ConstantFeatures], chunk: Chunk) -> Array:
+def _draws_of_weights(
+    job: SelectionJob, weights: WeightsGivenPending, constants: ConstantFeatures, *, count: int
+) -> Draws:
+    """Draw the weights. The features that are the same in every row, such as an intercept, go into the levels."""
+    drawn = draw_weights(job.criterion.key, count, weights.mean, weights.root)
+    varying_features = jax.tree_util.Partial(_less_constants, constants.values)
+    return _oriented(job, Draws(varying_features, drawn, dot(drawn, constants.values), count))
+
+
+def _less_constants(constants: Array, phi: Array, set_number: Array) -> Array:
+    return phi - constants
+
+
+def _draws_of_process(job: SelectionJob, example: HeldPool, *, count: int, axes: Axes) -> tuple[Draws, Status]:
+    """Draw functions from the process, given the pending rows. The `example` has rows like the pool's."""
+    view, x = cast(FunctionSpace, job.view), all_gather(example.x, axes)
+    predictor = view.predictor(x, example.space.dtype)
+    moments, status = ProcessMoments.given_pending(predictor, job.pending, x)
+    pending = x[:0] if job.pending is None else job.pending.x
+    return _oriented(job, view.draws_given(job.criterion.key, count, predictor, moments.kernel, pending)), status
+
+
+def _oriented(job: SelectionJob, draws: Draws) -> Draws:
+    """Negate the draws if the criterion minimises."""
+    return replace(draws, weights=-draws.weights, levels=-draws.levels) if job.criterion.minimize else draws
+
+
+def _first_priorities(draws: Draws, chunk: Chunk) -> Array:
     """Guess which rows some draw will want, by an upper confidence bound."""
-    job, weights, constants = shared
-    mean = dot(chunk.phi - constants.values, weights.mean)
-    return _sign(job) * mean + _PRIORITY_DEVIATIONS * jnp.sqrt(weights.root.variances(chunk.phi))
+    values = dot(draws.features(chunk.phi, jnp.int32(0)), draws.weights[: min(_PRIORITY_DRAWS, draws.set_size)].T)
+    return values.mean(1) + _PRIORITY_DEVIATIONS * values.std(1)
 
 
 def _choose_shortlist(state: LoopState[Array], rows: RowAttributes, *, size: int) -> ProposingShortlist:
@@ -132,8 +182,7 @@ def _propose_for_all_draws(
     shortlist: HeldPool,
     rows: RowAttributes,
     free: Array,
-    draws: Array,
-    constants: ConstantFeatures,
+    draws: Draws,
     picks: Picks,
     *,
     axes: Axes,
@@ -143,41 +192,46 @@ def _propose_for_all_draws(
 
     `rows` and `free` are the shortlist's. A draw that finds no free row gets a score of −inf.
     """
-    phi = shortlist.gathered_features() - constants.values
+    inputs = shortlist.gathered_features()
     rows, free = all_gather((rows, free), axes)
-    draws = jnp.pad(draws, ((0, SPARE_ROWS), (0, 0)))
+    # The spare rows let the last block be sliced whole.
+    weights = jnp.pad(draws.weights, ((0, SPARE_ROWS), (0, 0)))
 
-    def is_unfinished(carry: tuple[Picks, Array]) -> Array:
-        picks, _ = carry
-        return picks.wants_more
+    def one_set(carry: _PicksAndFree) -> _PicksAndFree:
+        """Propose for the rest of the set of draws that the next draw is in, which share their features."""
+        set_number = carry[0].count // draws.set_size
+        features = draws.features(inputs, set_number)
 
-    def one_block(carry: tuple[Picks, Array]) -> tuple[Picks, Array]:
-        picks, _ = carry
-        values = dot(lax.dynamic_slice_in_dim(draws, picks.count, plan.block_size), phi.T)
+        def is_unfinished(carry: _PicksAndFree) -> Array:
+            picks, _ = carry
+            return picks.wants_more & (picks.count < (set_number + 1) * draws.set_size)
 
-        def one_draw(slot: Array, carry: tuple[Picks, Array]) -> tuple[Picks, Array]:
-            picks, free = carry
-            best = BestRow.of(as_ranks(values[slot], free), rows.ids)
-            row = rows_at(rows, rows.position_of(best.index)[None])
-            return picks.with_one_more(row, best.rank, picks.wants_more, rows, free)
+        def one_block(carry: _PicksAndFree) -> _PicksAndFree:
+            values = dot(lax.dynamic_slice_in_dim(weights, carry[0].count, plan.block_size), features.T)
 
-        return plan.run_block(one_draw, carry, is_unfinished)
+            def one_draw(slot: Array, carry: _PicksAndFree) -> _PicksAndFree:
+                picks, free = carry
+                best = BestRow.of(as_ranks(values[slot], free), rows.ids)
+                row = rows_at(rows, rows.position_of(best.index)[None])
+                return picks.with_one_more(row, best.rank, is_unfinished(carry), rows, free)
 
-    return lax.while_loop(is_unfinished, one_block, (picks, free))[0]
+            return plan.run_block(one_draw, carry, is_unfinished)
+
+        return lax.while_loop(is_unfinished, one_block, carry)
+
+    return lax.while_loop(lambda carry: carry[0].wants_more, one_set, (picks, free))[0]
 
 
 class _DrawProposals(NamedTuple):
     """What a pass tests the pool against.
 
     Attributes:
-        draws: the draws of the weights, (k, m).
-        constants: the constant features.
+        draws: the k draws.
         picks: a row for each draw. The first `n_settled` are final picks, and the rest are proposals.
         n_settled: how many draws are settled.
     """
 
-    draws: Array
-    constants: ConstantFeatures
+    draws: Draws
     picks: Picks
     n_settled: Array
 
@@ -199,10 +253,10 @@ class _DrawMisses(NamedTuple):
 
 def _find_misses(proposals: _DrawProposals, chunk: Chunk, rows: RowAttributes, free_outside: Array) -> _DrawMisses:
     """Test the proposals against a chunk of rows. Only free rows outside the shortlist can cause a miss."""
-    draws, constants, proposed, n_settled = proposals
+    draws, proposed, n_settled = proposals
     n_draws = len(draws)
     draw_numbers = jnp.arange(n_draws, dtype=jnp.int32)
-    values = dot(chunk.phi - constants.values, draws.T)
+    values = draws.values_less_levels(chunk.phi)
     best_rows = BestRow(proposed.scores[:n_draws], proposed.indices[:n_draws])
     is_unsettled = draw_numbers >= n_settled
     # A row can contest a draw only while its group's quota has room.
@@ -240,6 +294,6 @@ def _settle_before_first_miss(
     return _settle_first(proposed, first_miss), priorities
 
 
-def _add_constant_parts(picks: Picks, draws: Array, constants: ConstantFeatures) -> Picks:
-    """Add to each pick's score the part that the constant features give under its draw."""
-    return replace(picks, scores=picks.scores + jnp.pad(dot(draws, constants.values), (0, SPARE_ROWS)))
+def _add_levels(picks: Picks, levels: Array) -> Picks:
+    """Add its draw's level to each pick's score."""
+    return replace(picks, scores=picks.scores + jnp.pad(levels, (0, SPARE_ROWS)))

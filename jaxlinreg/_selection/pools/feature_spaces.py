@@ -6,7 +6,6 @@ distances from the kernel: ‖φ(a) − φ(b)‖² = k(a, a) + k(b, b) − 2k(a,
 Here a *centre* is any row that distances are measured from, such as a pick. It is given by its φ.
 """
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -141,10 +140,7 @@ class KernelSpace(FeatureSpace):
         return self.kernel.variances(self.kernel.embed(x)) + nan_at_bad_rows(self.kernel.kernel, x, self.dtype)
 
     def paired_distances(self, phi: Array, partners: Array) -> Array:
-        def covariance(*pair: object) -> Array:
-            return self.kernel.between(*jax.tree.map(lambda leaf: leaf[None], pair))[0, 0]
-
-        products = jax.vmap(covariance)(self.kernel.embed(self.inputs(phi)), self.kernel.embed(self.inputs(partners)))
+        products = self.kernel.paired(self.kernel.embed(self.inputs(phi)), self.kernel.embed(self.inputs(partners)))
         return jnp.maximum(self.squared_lengths(phi) + self.squared_lengths(partners) - 2 * products, 0)
 
     def distances(self, phi: Array, centres: Array, origin: Array, from_origin: Array) -> Array:

@@ -21,6 +21,7 @@ from jax import Array
 from ..._fit.constants import SKETCH_CENTERS, SKETCH_FEATURES, SKETCH_ROWS
 from ..._inference.model import Model
 from ..._inference.predictor import Prediction, prediction_of
+from ..._inference.process.kernel_predictor import KernelPredictor, evaluate_mean_function
 from ..._inference.process.on_host import means_on_host, variances_on_host
 from ..._inference.process.posterior_kernel import expansion_in_tiles, resized
 from ..._inference.process.process import Process
@@ -66,7 +67,8 @@ class Sketch:
         exact_mean: the coefficients that give the process's own mean. They have the same shapes, so one compiled
             function serves both.
         deviation: the coefficients that it predicts the latent standard deviation by.
-        prior_mean: the process's constant prior mean.
+        prior_mean: the process's constant prior mean, or 0.
+        mean_function: its prior mean if that is a function, or None.
         noise: its noise variance.
     """
 
@@ -79,6 +81,7 @@ class Sketch:
     exact_mean: SketchCoefficients
     deviation: SketchCoefficients
     prior_mean: Array
+    mean_function: Basis | None
     noise: Array
 
     # A `Predictor` states the shortest chunk of rows that it handles efficiently. Any length suits a sketch.
@@ -133,7 +136,8 @@ class Sketch:
     def moments(self, x: Array) -> tuple[Array, Array]:
         """Return the means and the latent variances at a chunk of rows."""
         dtype = self.prior_mean.dtype
-        mean = deviation = jnp.zeros(len(x), dtype)
+        mean = evaluate_mean_function(self.mean_function, x, dtype)
+        deviation = jnp.zeros(len(x), dtype)
         start = 0
         # Joining the terms' features would cost more than their products do.
         for basis, variance in self.feature_terms:
@@ -178,7 +182,7 @@ def _unfitted_sketch_program(model: Model, x: Array, labelled: Array, dual: Arra
         centers = resized(rows, SKETCH_CENTERS)
         design = jnp.concatenate([design, kernel.between(rows, centers)], axis=1)
     exact = SketchCoefficients(weights, jnp.zeros(0 if kernel is None else SKETCH_CENTERS, dtype), count_used(dual))
-    prior_mean = jnp.asarray(0 if model.prior_mean is None else model.prior_mean, dtype)
+    prior = KernelPredictor.of_prior(model, dtype)
     sketch = Sketch(
         feature_terms=feature_terms,
         rest=kernel,
@@ -188,10 +192,11 @@ def _unfitted_sketch_program(model: Model, x: Array, labelled: Array, dual: Arra
         mean=exact,
         exact_mean=exact,
         deviation=exact,
-        prior_mean=prior_mean,
+        prior_mean=prior.level,
+        mean_function=prior.mean_function,
         noise=1 / model.beta.astype(dtype),
     )
-    return sketch, design, prior_mean + dot(features, weights)
+    return sketch, design, prior.level + prior.mean_function_at(x) + dot(features, weights)
 
 
 def _explicit_features(terms: tuple[tuple[Basis, Array], ...], x: Array, dtype: np.dtype) -> Array:

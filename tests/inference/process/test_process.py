@@ -216,7 +216,7 @@ def test_weights_keep_the_mean_and_the_variance_and_serve_a_scan(rng, x64):
         return jax.lax.scan(lambda old, row: (jlr.condition(old, *row), None), start, (x[:3], y[:3]))[0]
 
     close(scanned(weights).mean, jlr.condition(weights, x[:3], y[:3]).mean, 1e4)
-    asking = [lambda: belief.mean, lambda: belief.covariance, lambda: belief.model.basis, lambda: scanned(belief)]
+    asking = [lambda: belief.mean, lambda: belief.covariance, lambda: belief.model.basis]
     for ask in [*asking, lambda: jlr.sample(jax.random.key(0), belief, 1)]:
         with pytest.raises((AttributeError, TypeError), match=r"to_weights\(\)"):
             ask()
