@@ -1,4 +1,4 @@
-"""Whole searches as one program: 100 searches of 30 steps among 1,000 rows, under a fixed kernel, in float64."""
+"""Whole searches as one program: 100 searches of 30 steps among 1,000 rows, under a fixed kernel."""
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +55,7 @@ def by_scikit_learn(pool, all_labels):
 
 
 def by_botorch(pool, all_labels):
-    """Run all the searches as one batch of models, which is BoTorch's quickest way."""
+    """Run all the searches as one batch of models."""
     models, gpytorch, torch = peer("botorch.models", "botorch"), peer("gpytorch", "botorch"), peer("torch", "torch")
     pool, all_labels = torch.tensor(pool), torch.tensor(all_labels)
     kernel = gpytorch.kernels.MaternKernel(2.5).double()
@@ -72,21 +72,28 @@ def by_botorch(pool, all_labels):
                 mean_module=gpytorch.means.ZeroMean(),
                 outcome_transform=None,
             )
-            posterior = model.posterior(pool)
-            bounds = (posterior.mean + KAPPA * posterior.variance.sqrt())[..., 0].scatter(1, rows, -torch.inf)
+            # A posterior is joint, so small parts of the pool are far quicker than the whole, or than single rows.
+            posteriors = map(model.posterior, pool.split(32))
+            bounds = torch.cat([part.mean + KAPPA * part.variance.sqrt() for part in posteriors], 1)
+            bounds = bounds[..., 0].scatter(1, rows, -torch.inf)
             rows = torch.cat([rows, bounds.argmax(1, keepdim=True)], 1)
     return rows[:, N_FIRST:].numpy()
 
 
 def rows(shrink):
     problems = draw_problems(measure.seeds[0], max(100 // shrink, 2), max(1000 // shrink, 50))
-    with jax.enable_x64(True):
-        ours = run(jax.vmap(search, (None, 0)), *problems)
+    ours = {}
+    for dtype in ("float32", "float64"):
+        with jax.enable_x64(dtype == "float64"):
+            ours[dtype] = run(jax.vmap(search, (None, 0)), *problems)
     for name, searches, at_least in (("scikit-learn", by_scikit_learn, 10), ("BoTorch", by_botorch, -np.inf)):
         try:
             seconds, picks = timed(lambda searches=searches: searches(*problems), 2)
         except Unavailable as reason:
             yield Row(f"{name}: {reason}", None, "", 0, "")
             continue
-        yield speed_up("`condition` and `select` under `scan` and `vmap`", ours, name, seconds, at_least)
-        yield Row("searches with the same picks", None, name, (picks == ours.result).all(1).mean(), "{:.0%}", 1)
+        for dtype, result in ours.items():
+            yield speed_up(
+                f"`condition` and `select` under `scan` and `vmap`, in {dtype}", result, name, seconds, at_least
+            )
+            yield Row("searches with the same picks", None, name, (picks == result.result).all(1).mean(), "{:.0%}", 1)

@@ -256,6 +256,16 @@ def test_a_file_of_version_6_opens_whole():
     np.testing.assert_allclose(prediction.variance, variance, 0.01)
 
 
+def test_a_file_of_version_7_opens_whole():
+    """It holds a process with a capacity, the newer kernels on named columns, a fixed shape and a mean function."""
+    belief, table, mean, variance = jlr.load(FIXTURES / "format_7.npz", lambda x: 3 * x[:, 0])
+    prediction = jlr.predict(belief, table)
+    np.testing.assert_allclose([prediction.mean, prediction.variance], [mean, variance], 1e-3)
+    assert belief.model.fixed == ("shape",)
+    with pytest.raises(ValueError, match="capacity of 10"):
+        jlr.condition(belief, table, mean)
+
+
 @pytest.mark.long
 def test_a_saved_process_holds_its_rows_and_not_its_factor(tmp_path, rng):
     x = rng.random((1400, 6), np.float32)

@@ -155,9 +155,9 @@ class KernelPredictor:
 
     def means_less_level(self, x: Array, rows: Embedded) -> Array:
         """Return the means at the inputs x, less the level. `rows` are those inputs, embedded."""
-        return self._plus_other_terms(x, rows, self.kernel.times(rows, self.dual))
+        return self.plus_other_terms(x, rows, self.kernel.times(rows, self.dual))
 
-    def _plus_other_terms(self, x: Array, rows: Embedded, means: Array) -> Array:
+    def plus_other_terms(self, x: Array, rows: Embedded, means: Array) -> Array:
         """Add any mean function and any added mean to the labelled rows' term of the mean, (n,) or (n, t)."""
         if self.mean_function is not None:
             means = (means.T + self.mean_function_at(x)).T
@@ -175,7 +175,7 @@ class KernelPredictor:
     def moments(self, x: Array) -> tuple[Array, Array]:
         rows, nan_if_bad = self.embed(x)
         means, variances = self.kernel.times_and_variances(rows, self.dual)
-        return self.level + self._plus_other_terms(x, rows, means), variances + nan_if_bad
+        return self.level + self.plus_other_terms(x, rows, means), variances + nan_if_bad
 
     def prediction(self, mean: Array, variance: Array) -> Prediction:
         return prediction_of(mean, variance, self.noise)

@@ -194,6 +194,18 @@ class PosteriorKernel:
 
         return self._apply_to_whitened(with_every_column, self.products(rows))
 
+    def times_and_whitened_columns(self, rows: Embedded, dual: Array) -> tuple[Array, Array]:
+        """Return `times`, for dual weights of the first slots, and the whitened rows as columns, (slots, n).
+
+        Every row must be valid, since they may be the kernel's second argument. With few slots and many rows, that
+        layout is much quicker, because the long axis is then the one that is contiguous.
+        """
+        if self.inverse is None or self.rows is None:
+            return self.times(rows, resized(dual, len(self), is_zero=True)), self.whitened(rows).T
+        products = self.prior.between(self.rows, rows)
+        whitened = dot(self.inverse.T * self.sqrt_precision, products)
+        return crossprod(products[: len(dual)], dual), whitened
+
     def _explained_variances(self, products: Array) -> Array:
         """Return the squared norm of each whitened row, given the rows' `products`."""
         if self.inverse is None or self.has_room:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._inference.process.posterior_kernel import PosteriorKernel, clamped_variance
-from ..._linalg.algebra import crossprod, dot, epsilon, squared_norms
+from ..._linalg.algebra import crossprod, dot, epsilon
 from ..._linalg.root import write_rows
 from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Fault, Status
@@ -119,7 +119,7 @@ class _MatrixOnDemand:
     Attributes:
         kernel: the posterior kernel.
         rows: the shortlist's inputs, *embedded*: converted to the form that the kernel computes with.
-        whitened: the matrix W, with s rows, such that Σ = kernel.scale · (K − WWᵀ), for the unscaled prior kernel K.
+        whitened: the matrix W, with s columns, such that Σ = kernel.scale · (K − WᵀW), for the unscaled prior kernel K.
         is_sound: which rows are valid inputs for the kernel, (s,).
     """
 
@@ -130,7 +130,7 @@ class _MatrixOnDemand:
 
     def __getitem__(self, position: Array) -> Array:
         prior = self.kernel.prior.between(rows_at(self.rows, position[None]), self.rows)[0]
-        posterior = self.kernel.scale * (prior - dot(self.whitened, self.whitened[position]))
+        posterior = self.kernel.scale * (prior - dot(self.whitened[:, position], self.whitened))
         return jnp.where(self.is_sound & self.is_sound[position], posterior, 0)
 
     @property
@@ -139,16 +139,17 @@ class _MatrixOnDemand:
 
 
 def covariance_on_demand(moments: ProcessMoments, x: Array, noise: Array) -> tuple[DenseCovariance, Array]:
-    """Return what `dense_covariance` does for no targets, but with a matrix whose rows are computed as they are read.
+    """Return a shortlist's covariance, whose rows are computed as they are read, and its means less the prior's level.
 
     That is cheaper for a few picks. It serves one block only, since `after` needs the whole matrix.
     """
     predictor, kernel = moments.predictor, moments.kernel
     embedded = predictor.embed_sound_rows(x)
-    whitened = kernel.whitened(embedded)
+    means, whitened = kernel.times_and_whitened_columns(embedded, predictor.dual)
     prior_variance = kernel.scale * kernel.prior.variances(embedded)
     _, nan_if_unsound = predictor.embed(x)
-    explained = kernel.scale * squared_norms(whitened)
+    explained = kernel.scale * jnp.einsum("sn,sn->n", whitened, whitened, precision=lax.Precision.HIGHEST)
     variance = clamped_variance(prior_variance - explained, prior_variance) + nan_if_unsound
     matrix = _MatrixOnDemand(kernel, embedded, whitened, jnp.isfinite(variance))
-    return DenseCovariance(cast(Array, matrix), variance, noise, prior_variance), variance
+    covariance = DenseCovariance(cast(Array, matrix), variance, noise, prior_variance)
+    return covariance, predictor.plus_other_terms(x, embedded, means)

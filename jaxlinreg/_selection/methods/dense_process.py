@@ -33,7 +33,7 @@ from ..plan import FEW_PICKS, BlockPlan
 from ..pools.feature_spaces import FeatureSpace
 from ..pools.pool import Chunk, HeldPool
 from .block import JointGaussian, pick_a_block
-from .marginals import Marginals, Scorer, marginals_of, scorer_for
+from .marginals import Marginals, Scorer, details_at, marginals_of, scorer_for
 
 
 class DenseShortlist(JointGaussian[Any], Protocol):
@@ -132,12 +132,17 @@ def _dense_marginals(
     """
     x, rows, eligible = all_gather((pool.x, rows, eligible), axes)
     predictor = cast(FunctionSpace, job.view).predictor(x, pool.space.dtype)
-    moments, status = ProcessMoments.given_pending(predictor, job.pending, x)
-    make_covariance = covariance_on_demand if makes_few_picks(job) else dense_covariance
-    covariance, variance = make_covariance(moments, x, rows.noise_variances(predictor.noise))
-    status = flag_bad_variances(status, rows, eligible, variance, axes=())
+    noise = rows.noise_variances(predictor.noise)
+    if makes_few_picks(job):
+        moments, status = ProcessMoments.given_pending(predictor, job.pending, x, n_rows=len(x))
+        covariance, means = covariance_on_demand(moments, x, noise)
+    else:
+        moments, status = ProcessMoments.given_pending(predictor, job.pending, x)
+        covariance, _ = dense_covariance(moments, x, noise)
+        means, _ = moments.at(Chunk(pool.space, x))
+    status = flag_bad_variances(status, rows, eligible, covariance.variance, axes=())
     status = status.then(moments.check_symmetry(x, eligible))
-    marginals = replace(marginals_of((job, moments), Chunk(pool.space, x)), variance=variance)
+    marginals = Marginals(means, covariance.variance, details_at(job, x, pool.space.dtype))
     return DensePool(MarginalShortlist(marginals, covariance), process_scorer(job, moments, pool.space), status)
 
 
