@@ -72,8 +72,8 @@ class Findings:
         y: the labels, (n,).
         fitted: the posterior's mean at each run, (n,).
         left_out: the mean at each run when that run is left out, (n,). For numeric labels, the run's exact copies are
-            left out with it, and every entry is NaN if some run cannot be predicted from the rest. For classes, each
-            run is left out alone, so rows that were duplicated by mistake flatter the accuracy.
+            left out with it, and every entry is NaN if some run cannot be predicted from the rest. For classes, all the
+            runs at the same inputs are left out together.
         effects: a polynomial model's effects, or None.
         ranking: each input's name and `importance`, the largest first. It is empty if `effects` is not None, or if
             there are more than 256 inputs.
