@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from .._arrays.inputs import as_inputs, check_input_shape, host_array, is_traced
+from .._arrays.padding import padded, worth_padding
 from .._runtime.processor import is_staging
 from .._runtime.pytree import Extensible
 from .._runtime.types import Table, shape_of
@@ -166,14 +167,20 @@ def read_inputs(component: Component, table: Table, name: str) -> Array:
     return inputs
 
 
-def check_values(component: Component, x: Array, name: str) -> None:
-    """Call the component's `_check_values`, if it or any part of it takes only some values."""
+def has_known_values(component: Component) -> bool:
+    """Say whether the component, or any part of it, takes only some values."""
 
-    def has_known_values(node: object) -> bool:
+    def takes_only_some(node: object) -> bool:
         return isinstance(node, Component) and node._has_known_values
 
-    if any(map(has_known_values, jax.tree.leaves(component, has_known_values))):
-        component._check_values(x, name)
+    return any(map(takes_only_some, jax.tree.leaves(component, takes_only_some)))
+
+
+def check_values(component: Component, x: Array, name: str) -> None:
+    """Call the component's `_check_values`, if there is anything for it to check."""
+    if has_known_values(component):
+        # Padding repeats a row, so that nearby numbers of rows share what is compiled.
+        component._check_values(padded(x) if worth_padding(x) else x, name)
 
 
 def _check_column_count(component: Component, shape: tuple[int, ...], name: str) -> None:

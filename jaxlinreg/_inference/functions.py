@@ -82,8 +82,7 @@ def sample_functions(key: Array, belief: Belief, n: int, *, centers: Table | Non
 
     They are the same functions at every call, and have gradients in x and in the belief. With a basis they are exact.
     With a kernel each is a draw from the prior by random features, plus an exact update at the labels (Wilson and
-    others, 2020). Each 256 draws share 2,048 such features, whose error is then less than that of so small a
-    sample.
+    others, 2020). Up to 256 draws share one set of features, so the error of their covariance falls as n grows.
 
     Args:
         key: a JAX random key.

@@ -54,7 +54,7 @@ class Model(KeepsPrecision):
         prior: a Gaussian N(m₀, S₀) over the m weights. The prior then has mean m₀ and precision D S₀⁻¹ D, where
             D = diag(√alpha). It needs a basis.
         prior_mean: m₀ alone, (m,), in place of `prior`. For a kernel it is the mean of f: a scalar, or a function from
-            inputs (n, d) to (n,) that JAX can trace. The function gets the same inputs as the kernel.
+            inputs (n, d) to (n,) that JAX can trace. A table reaches it as an array, with a code for each level.
         fixed: the parameters that `tune`, `fit` and `suggest` leave alone. A name, such as "period" or "beta", holds
             every parameter of that name. A path, such as "kernel.kernels.0", holds all that lies under it.
     """
@@ -181,7 +181,10 @@ def _as_prior_mean(prior_mean: ArrayLike | BasisLike | None, has_kernel: bool) -
 
 
 def for_table(belief: T, table: Table | Schema) -> T:
-    """Return a Model whose kernel has looked up its column names in this table. Other beliefs have done so."""
+    """Return a Model with its kernel's column names looked up in this table, and any other belief as it is.
+
+    A posterior's names were looked up when it was conditioned.
+    """
     if not (isinstance(belief, Model) and belief.has_kernel):
         return belief
     kernel = with_names_looked_up(belief.kernel, table)
@@ -241,7 +244,7 @@ def as_basis_model(model: Model, centers: Array | None, dtype: np.dtype) -> Mode
     alphas = [model.alpha / variance for _, variance in terms]
     mean_function = model._mean_function
     if mean_function is not None and centers is not None:
-        # The weight's error is multiplied by the function, so its precision must grow with the function's square.
+        # The feature adds function² / α to each variance, which must stay negligible where the function is large.
         size = jnp.nan_to_num(jnp.square(features_of(mean_function, centers, dtype)), posinf=0).max(initial=1)
         bases.insert(0, mean_function)
         alphas.insert(0, _KNOWN_MEAN_PRECISION * model.beta * size)

@@ -49,6 +49,23 @@ class Shares(Transformed):
         return jnp.stack(columns, axis=1)
 
 
+@pytree
+class Exponentiated(Transformed):
+    """A basis of a run's values, for inputs in which the columns that `logs` marks are their logarithms."""
+
+    basis: Basis
+    logs: tuple[bool, ...] = static()
+
+    def transform(self, x: Array) -> Array:
+        is_log = np.array(self.logs)
+        return jnp.where(is_log, jnp.exp(jnp.where(is_log, x, 0)), x)
+
+
+def taking_logs(basis: Basis, rules: Rules) -> Basis:
+    """Return a basis that takes the inputs of `as_logs`, and gives this one those of `as_values`."""
+    return Exponentiated(basis, tuple(map(_is_log, _unpinned_parameters(rules))))
+
+
 def as_shares(rules: Rules, runs: np.ndarray) -> np.ndarray:
     """Return the runs with a share for each numeric parameter, and a code for each categorical one."""
     stand_ins = [_stand_in(parameter) if isinstance(parameter, Levels) else np.nan for parameter in rules.parameters]

@@ -11,7 +11,7 @@ from .._inference.tuning.tune import TuneResult
 from .._inference.weights.least_squares import LeastSquaresFit
 from .._inference.weights.posterior import Posterior
 from .._inference.weights.ridge_path import RidgePath
-from .._spaces.shares import Shares
+from .._spaces.shares import Exponentiated, Shares
 from ..basis._compose import Chained
 from ..basis._function import ScalarFunction
 from ..design._terms import Terms
@@ -81,6 +81,7 @@ FIELDS: dict[type, tuple[str, ...]] = {
     kernels.Sum: ("kernels",),
     kernels.Product: ("kernels",),
     Schema: ("names", "levels", "codes", "optional"),
+    Exponentiated: ("basis", "logs"),
     Shares: ("basis", "knots", "logs"),
     version_2.Coordinates: ("basis", "numeric", "shift", "scale", "owners", "codes", "shares"),
     version_2.Smooth: ("low", "span", "bend", "width", "centers", "root", "frequencies"),

@@ -20,7 +20,7 @@ from .._fit.arguments import dtype_of_data, read_rows, schema_for, takes_missing
 from .._fit.doubtful import mark_missing_codes, without_missing_codes
 from .._fit.labels import Labels
 from .._fit.tuned_model import is_process_model
-from .._inference.model import Model, for_table
+from .._inference.model import Model
 from .._runtime.types import ArrayLike, Table
 from .._spaces.space import Space
 from ..criteria import Criterion
@@ -197,7 +197,7 @@ def read_suggest_arguments(
         targets=targets,
         earlier_tasks=earlier_tasks,
         learn_by=aim_options.learn_by,
-        model=for_table(model, _schema_for_names(inputs)),
+        model=inputs.domain.adapted_model(model, inputs.named_schema) if isinstance(model, Model) else model,
         sharpen=model_options.sharpen,
         additive=model_options.additive,
         takes_missing=takes_missing,
@@ -338,15 +338,6 @@ def _no_labels(y: Table, aim: Aim, require: Limits | None) -> Labels:
     columns = np.zeros((0, *shape) if shape else (0, 1))
     # The same empty array serves as the labels and as their known noise.
     return Labels(columns, columns, shape, names)
-
-
-def _schema_for_names(inputs: _ReadInputs) -> Schema:
-    """Return the schema in which a caller's kernel looks up the names of its columns."""
-    if isinstance(inputs.domain, PoolDomain):
-        return inputs.named_schema
-    # A Space's model is given encoded runs, and is wrapped later to read tables.
-    names = inputs.named_schema.names
-    return Schema(names, [None] * len(names))
 
 
 def _read_earlier(earlier: Earlier, inputs: _ReadInputs, labels: Labels, model: str | Model) -> list[EarlierTask]:

@@ -256,8 +256,8 @@ def _log_expected_improvement(criterion: ExpectedImprovement, rows: Candidates) 
 class Thompson(_SingleObjective):
     """Thompson sampling: each pick is the best remaining row under a new draw from the belief.
 
-    For k picks, the draws are the functions of `sample_functions(key, belief, k)`, and a pick's score is its draw's
-    value. For a kernel of your own, their `centers` are a sample of the candidates.
+    For k picks, the draws are those of `sample_functions(key, belief, k)` for a belief about that one output, and a
+    pick's score is its draw's value. For a kernel of your own, their `centers` are a sample of the candidates.
 
     Args:
         key: a JAX random key. Use a new one for each batch.

@@ -9,7 +9,7 @@ and the rest of the library calls kernels through it. In shapes, n and m count r
 import functools
 import numbers
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias, TypeGuard, cast
 
 import jax
 import jax.numpy as jnp
@@ -75,6 +75,9 @@ class Kernel(Component):
         white noise is.
         """
         return jax.vmap(lambda row: self.covariance(row[None], row[None])[0, 0])(jnp.asarray(a))
+
+    def _check_levels(self, levels: list[tuple[str, ...] | None]) -> None:
+        """Raise if it cannot take columns that have these levels, where None stands for a column of numbers."""
 
     def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
         prepared = PreparedKernel.of(self, dtype)
@@ -502,9 +505,25 @@ class OnColumns(KernelOfFeatures):
         return f"{self.kernel!r}.on({list(self.columns)})"
 
     @property
+    def has_names(self) -> bool:
+        """Say whether some of its columns are given by name."""
+        return any(isinstance(column, str) for column in self.columns)
+
+    @property
     def lacks_positions(self) -> bool:
         """Say whether it has names that have not been looked up yet."""
-        return self.schema is None and any(isinstance(column, str) for column in self.columns)
+        return self.schema is None and self.has_names
+
+    def looked_up(self, schema: Schema) -> "OnColumns":
+        """Return it with its names, and any that its own kernel has, looked up in this schema."""
+        positions = self._positions_in(schema)
+        levels = [schema.levels[position] for position in positions]
+        self.kernel._check_levels(levels)
+        of_its_columns = Schema(list(dict.fromkeys(map(schema.label, positions))), [None] * len(set(positions)))
+        return replace(self, kernel=with_names_looked_up(self.kernel, of_its_columns), schema=schema)
+
+    def _positions_in(self, schema: Schema) -> list[int]:
+        return [schema.positions(column, "on()").pop() for column in self.columns]
 
     @property
     def _input_parts(self) -> tuple[Component, ...]:
@@ -520,35 +539,27 @@ class OnColumns(KernelOfFeatures):
             )
         if self.schema is None:
             return Columns(Identity(), cast(tuple[int, ...], self.columns))
-        positions = [self.schema.positions(column, "on()").pop() for column in self.columns]
-        return Encoded(Columns(Identity(), positions), self.schema)
+        return Encoded(Columns(Identity(), self._positions_in(self.schema)), self.schema)
 
 
 def with_names_looked_up(kernel: Kernel, table: Table | Schema) -> Kernel:
     """Return the kernel with the names that `on` was given tied to the columns of this table, or of this schema.
 
-    Names that were looked up before stay as they are, and so do all names if the table has none. A kernel that is
-    applied to a basis's features is left alone too, since those are not the table's columns.
+    A schema replaces any that the names were looked up in before, and a table does not. Nothing changes if there are no
+    names to look in. A kernel of a basis's features is left alone too, since those are not the table's columns.
     """
 
     def is_leaf(node: object) -> bool:
         return isinstance(node, KernelOfFeatures | Basis)
 
-    def is_waiting(node: object) -> bool:
-        return isinstance(node, OnColumns) and node.lacks_positions
+    def needs_lookup(node: object) -> TypeGuard[OnColumns]:
+        return isinstance(node, OnColumns) and node.has_names and (node.schema is None or isinstance(table, Schema))
 
-    if not any(map(is_waiting, jax.tree.leaves(kernel, is_leaf))):
+    if not any(map(needs_lookup, jax.tree.leaves(kernel, is_leaf))):
         return kernel
-    if kernel.input_schema is not None:
-        schema = kernel.input_schema
-    elif isinstance(table, Schema):
-        schema = table
-    elif has_names(table):
-        schema = Schema.of(table)
-    else:
+    schema = table if isinstance(table, Schema) else kernel.input_schema
+    if schema is None and has_names(table):
+        schema = Schema.of(cast(Table, table))
+    if schema is None or not schema.names:
         return kernel
-    if not schema.names:
-        return kernel
-    return jax.tree.map(
-        lambda node: replace(node, schema=schema) if is_waiting(node) else node, kernel, is_leaf=is_leaf
-    )
+    return jax.tree.map(lambda node: node.looked_up(schema) if needs_lookup(node) else node, kernel, is_leaf=is_leaf)

@@ -74,9 +74,17 @@ class Coregion(TwoStepKernel):
         wrong = np.setdiff1d(codes[np.isfinite(codes)], np.arange(self.n_tasks))
         if len(wrong):
             raise ValueError(
-                f"{name} has the task code {wrong[0]:g}, and this Coregion takes the codes "
-                f"{list(range(self.n_tasks))}. In a column of text, they stand for the levels of the first table that "
-                "the model was given, in alphabetical order."
+                f"A row of {name} has the task code {wrong[0]:g}, and this Coregion takes the codes "
+                f"{list(range(self.n_tasks))}. In a column of text, −1 stands for a level that is new to the model."
+            )
+
+    def _check_levels(self, levels: list[tuple[str, ...] | None]) -> None:
+        # A text level's code is its place among the levels, so it would change if some were missing.
+        names = levels[0]
+        if names and len(names) != self.n_tasks and not all(name.isdecimal() for name in names):
+            raise ValueError(
+                f"This Coregion has {self.n_tasks} tasks, and its column has {list(names)}. The first table that the "
+                f"model is given must name every task. Otherwise give them the codes {list(range(self.n_tasks))}."
             )
 
     def _check_one_column(self, x: Array) -> None:

@@ -22,6 +22,7 @@ from .._arrays.passes import prefetched
 from .._components.reading import read_labelled_rows
 from .._inference import conditioning
 from .._inference.beliefs import Belief, Separate, noise_variance_of, view_of
+from .._inference.model import for_table
 from .._inference.precision import in_belief_precision, refuse_erased_labels
 from .._inference.process.process import Process
 from .._inference.weights.distribution import with_alpha_per_feature
@@ -33,7 +34,7 @@ from .._runtime.devices import Axes, run_program
 from .._runtime.progress import StreamListener, stream_counter
 from .._runtime.pytree import replace
 from .._runtime.status import Fault
-from .._runtime.types import ArrayLike, Sliceable
+from .._runtime.types import ArrayLike, Sliceable, Table
 from ..basis import Identity
 from ._batches import LabelledChunk, batches_of_iterable, batches_of_sources, equal_chunks
 
@@ -63,6 +64,7 @@ def condition(
         chunk_size: the number of rows read at a time.
         progress: True for a bar on a terminal, or a callable that receives a Progress.
     """
+    belief = belief if y is None else for_table(belief, cast(Table, x))
     view = view_of(belief)
     n_rows: int | None
     if y is not None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._components.reading import read_source
 from .._inference.beliefs import Belief, component_of
+from .._inference.model import for_table
 from .._inference.precision import in_belief_precision
 from .._runtime.progress import StreamListener, stream_counter
 from .._runtime.types import ArrayLike, Table
@@ -43,6 +44,7 @@ def score(
         progress: True for a bar on a terminal, or a callable that receives a Progress.
         noise_scale: a factor on each row's noise variance, (n,). Row i's noise variance is noise_scale[i] / β.
     """
+    belief = for_table(belief, pool)
     source = read_source(component_of(belief), pool, "pool")
     n = source.shape[0]
     job = as_job(belief, source, criterion, pending)
@@ -92,6 +94,7 @@ def select(
         groups: each row's group, (n,).
         per_group: the maximum number of picks from any one group.
     """
+    belief = for_table(belief, pool)
     source = read_source(component_of(belief), pool, "pool")
     n = source.shape[0]
     per_row = PerRowArguments.of(pool, n, mask, cost, noise_scale, groups)

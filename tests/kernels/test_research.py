@@ -99,6 +99,7 @@ def test_named_columns_pass_through_suggest_for_a_pool_and_a_space(rng):
         (lambda: Coregion(2)([[0, 1]]), r"one column of task codes; got 2.*\.on\(column\)"),
         (lambda: jlr.predict(Model(Matern(1.0) * Coregion(2).on(1)), [[0.5, 2]]), r"x has the task code 2.*\[0, 1\]"),
         (lambda: jlr.select(Model(Coregion(2)), [0, 0.5], 1), r"pool has the task code 0.5.*\[0, 1\]"),
+        (lambda: Coregion(2).on("task")({"task": ["dear"]}), r"2 tasks, and its column has \['dear'\]"),
         (lambda: Coregion(2, 3), "rank <= n_tasks"),
         (lambda: Model(Periodic(1.0, 1.0), fixed=["perod"]), "no parameter 'perod'.*kernel.period, kernel.width"),
         (lambda: jlr.tune(Model(Matern(1.0), fixed="beta"), [0.0], [1.0], trainable=["beta"]), "nothing to tune"),
@@ -211,3 +212,37 @@ def test_a_mean_functions_parameters_have_gradients_and_can_be_trained(x64, rng)
     expected = x[:, 0] ** 2 @ np.linalg.solve(covariance, y - 5 * x[:, 0] ** 2)
     assert jax.grad(lambda size: jlr.log_evidence(model_with(size), x, y))(5.0) == pytest.approx(expected)
     assert abs(jlr.tune(model_with(5.0), x, y, trainable=["prior_mean"]).model.prior_mean.params - 7) < 0.05
+
+
+@pytest.mark.slow
+def test_a_space_gives_a_tuned_kernel_its_named_column_and_a_mean_function_its_values(rng):
+    table = {"a": rng.random(20), "b": np.exp(4 * rng.random(20))}
+    y = np.sin(6 * table["a"]) + 0.01 * rng.normal(size=20)
+    kernel = jlr.tune(Model(SquaredExponential(0.3).on("a").on(["b", "a"]), beta=100.0), table, y).model.kernel
+    space = jlr.Space({"b": jlr.Range(1, 100, log=True), "a": jlr.Range(0, 1)})
+    model = Model(kernel, prior_mean=lambda x: 3 * x[:, 0])
+    belief = jlr.suggest(table, y + 3 * table["b"], space, 1, model=model).belief
+    assert abs(jlr.predict_mean(belief, {"a": [0.25], "b": [90.0]})[0] - 270 - np.sin(1.5)) < 0.1
+
+
+@pytest.mark.slow
+def test_suggest_finds_a_wrong_code_or_an_undefined_mean_at_the_end_of_a_large_pool(rng):
+    pool = np.column_stack([1 + rng.random(100_000), rng.integers(2, size=100_000)])
+    pool[-1] = 0.5, 2
+    models = {
+        "the pool has the task code 2": Model(Matern(1.0).on(0) * Coregion(2).on(1)),
+        "prior_mean is not finite": Model(Matern(1.0), prior_mean=lambda x: jnp.sqrt(x[:, 0] - 1)),
+    }
+    for message, model in models.items():
+        with pytest.raises(ValueError, match=message):
+            jlr.suggest(pool[:9], pool[:9, 0], pool, 1, model=model)
+
+
+@pytest.mark.slow
+def test_an_empty_start_needs_no_function_to_be_defined_at_zero(rng):
+    x, y = 1 + rng.random((3, 1)), rng.normal(size=3)
+    model = Model(jlr.kernels.Composed(Matern(1.0), jnp.log), prior_mean=lambda x: jnp.log(x[:, 0]))
+    belief = jlr.condition(jlr.condition(model, x[:0], y[:0], capacity=5), x, y)
+    reference = GaussianProcessRegressor(theirs.Matern(nu=2.5), alpha=1.0, optimizer=None)
+    expected = reference.fit(np.log(x), y - np.log(x[:, 0])).predict(np.log(x + 1)) + np.log(x[:, 0] + 1)
+    np.testing.assert_allclose(jlr.predict_mean(belief, x + 1), expected, atol=1e-5)

@@ -98,7 +98,7 @@ def metadata(**changes):
         (lambda path: path.write_bytes((FIXTURES / "format_1.npz").read_bytes()[:-300]), "truncated"),
         (lambda path: path.write_text("a,b\n1,2\n"), "not a jaxlinreg file"),
         (lambda path: np.savez(path, weights=X), "no metadata"),
-        (lambda path: np.savez(path, metadata=metadata(version=7)), "version 7.*Upgrade"),
+        (lambda path: np.savez(path, metadata=metadata(version=8)), "version 8.*Upgrade"),
         (lambda path: np.savez(path, metadata=metadata()), "lacks 'a'"),
         (lambda path: np.savez(path, metadata=metadata(), a=np.array([{}])), "not of numbers"),
         (lambda path: np.savez_compressed(path, metadata=metadata(), a=X), "compressed"),

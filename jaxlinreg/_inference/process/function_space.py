@@ -130,10 +130,14 @@ class FunctionSpace(KeepsPrecision):
         observed, slots = process._observed, process._slots
         observed.check_columns(x)
         prior = predictor.kernel.prior
+        rows = prior.embed(observed.x)
+        if slots.is_fixed:
+            # A process that began with no rows has zeros in its unused slots, where the kernel may be undefined.
+            rows = jax.tree.map(lambda embedded: jnp.nan_to_num(embedded, posinf=0, neginf=0), rows)
         kernel = PosteriorKernel(
             prior,
             predictor.kernel.scale,
-            rows=prior.embed(observed.x),
+            rows=rows,
             sqrt_precision=observed.sqrt_precision.astype(dtype),
             factor=process._factor.astype(dtype),
             has_room=slots.has_room,
@@ -187,7 +191,7 @@ class FunctionSpace(KeepsPrecision):
         rows, nan_if_bad = predictor.embed(x)
         residuals = y - predictor.level
         if predictor.mean_function is not None:
-            residuals -= predictor.mean_function_at(x)[:, None]
+            residuals -= jnp.where(is_used, predictor.mean_function_at(x), 0)[:, None]
         if predictor.added_mean is not None:
             residuals -= evaluate_expansion(prior, rows, predictor.added_mean).reshape(y.shape)
         # This sum is finite only where the label, the inputs and the kernel's variance all are.

@@ -106,7 +106,7 @@ class HostFactor:
         to that many rows compiles nothing more.
         """
         dtype = model.beta.dtype
-        residuals = (y.astype(dtype).T - _prior_means(model, x).astype(dtype)).T
+        residuals = (y.astype(dtype).T - prior_means_on_host(model, x).astype(dtype)).T
         return cls.of_residuals(model, x.astype(dtype), residuals, _sqrt_precision(model, noise_scale), room)
 
     @classmethod
@@ -198,7 +198,7 @@ def _aligned_identity(size: int, dtype: np.dtype) -> np.ndarray:
     return matrix
 
 
-def _prior_means(model: Model, x: np.ndarray) -> np.ndarray:
+def prior_means_on_host(model: Model, x: np.ndarray) -> np.ndarray:
     """Return the prior's mean at each row, in float64, (n,). Raise if a mean function is not finite at one."""
     if model._mean_function is None:
         return np.full(len(x), 0.0 if model._constant_mean is None else float(model._constant_mean))
@@ -224,9 +224,9 @@ def with_pending_rows(process: Process, x: np.ndarray) -> Process:
     model, x = process.model, x.astype(process._dual.dtype)
     held = [np.asarray(array)[: process._n_rows] for array in process._observed]
     # A residual is measured from the prior's mean, which includes any added mean.
-    pending_residuals = (means_on_host(replace(process, _added_mean=None), x).T - _prior_means(model, x)).T.astype(
-        x.dtype
-    )
+    pending_residuals = (
+        means_on_host(replace(process, _added_mean=None), x).T - prior_means_on_host(model, x)
+    ).T.astype(x.dtype)
     pending = (x, pending_residuals, _sqrt_precision(model, np.ones(len(x))))
     all_x, residuals, sqrt_precision = map(np.concatenate, zip(held, pending, strict=True))
     room = process._slots.count if process._slots.is_tiled else 0
@@ -246,7 +246,7 @@ def _kernel_matrix(process: Process, x: np.ndarray, centers: np.ndarray) -> tupl
 
 def means_on_host(process: Process, x: np.ndarray) -> np.ndarray:
     """Return the means at a few rows, as `predict_mean` does, but reusing the compiled `_evaluate_tile`."""
-    means = (np.zeros((*process._dual.shape[1:], len(x))) + _prior_means(process.model, x)).T
+    means = (np.zeros((*process._dual.shape[1:], len(x))) + prior_means_on_host(process.model, x)).T
     for expansion in (process._added_mean, Expansion(process._observed.x, process._dual)):
         if expansion is None:
             continue

@@ -197,8 +197,8 @@ class PosteriorKernel:
     def times_and_whitened_columns(self, rows: Embedded, dual: Array) -> tuple[Array, Array]:
         """Return `times`, for dual weights of the first slots, and the whitened rows as columns, (slots, n).
 
-        Every row must be valid, since they may be the kernel's second argument. With few slots and many rows, that
-        layout is much quicker, because the long axis is then the one that is contiguous.
+        With few slots and many rows, that layout is much quicker, because the long axis is then the contiguous one.
+        It evaluates k(observed, rows), in which one NaN row could spoil all the others, so every row must be valid.
         """
         if self.inverse is None or self.rows is None:
             return self.times(rows, resized(dual, len(self), is_zero=True)), self.whitened(rows).T

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ..._fit.constants import MOST_TARGETS
+from ..._inference.model import Model
 from ..._preprocessing.inputs import PoolSummary
 from ..._preprocessing.sampling import stable_sample
 from ..._runtime.types import Table
@@ -50,6 +51,9 @@ class Domain(Protocol):
 
     def read_targets(self, table: Table) -> np.ndarray:
         """Check the caller's targets, and return the encoded rows of as many as are used."""
+
+    def adapted_model(self, model: Model, schema: Schema) -> Model:
+        """Return the caller's model as it takes encoded runs, whose columns the schema names. Raise if it cannot."""
 
     def summary(self) -> PoolSummary:
         """Return a sample of the encoded candidates and their extent, which set the model's scales."""

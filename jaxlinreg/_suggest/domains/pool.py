@@ -19,12 +19,15 @@ import numpy as np
 
 from ... import stream
 from ..._arrays.frames import aligned_by_index
-from ..._arrays.inputs import default_float, erased_column, host_array, is_sparse
+from ..._arrays.inputs import as_array, default_float, erased_column, host_array, is_sparse
 from ..._arrays.sources import Source
+from ..._components.component import check_values, has_known_values
 from ..._fit.arguments import read_rows
 from ..._fit.constants import FEWEST_TO_FIX, MOST_PENDING, PICKS_PER_SHORTLIST
 from ..._fit.labels import refuse_rows
 from ..._inference.beliefs import Belief
+from ..._inference.model import Model, for_table
+from ..._inference.process.on_host import prior_means_on_host
 from ..._preprocessing.duplicates import DuplicateGroups
 from ..._preprocessing.inputs import SAMPLE_ROWS, PoolSummary
 from ..._preprocessing.outliers import warn_of_outlying_picks
@@ -147,6 +150,20 @@ class PoolDomain:
 
     def read_targets(self, table: Table) -> np.ndarray:
         return sample_of_targets(self.read(table, "targets"), self.eligible.seed)
+
+    def adapted_model(self, model: Model, schema: Schema) -> Model:
+        model = for_table(model, schema)
+        if model._mean_function is None and not has_known_values(model._component):
+            return model
+        # Screening would pass over a row with a wrong code or an undefined mean, and nobody would be told.
+        source, is_free = self.eligible.source, self.eligible.is_free
+        for start in range(0, len(is_free), source.block_rows):
+            stop = start + source.block_rows
+            rows = source.read(start, stop)[is_free[start:stop]]
+            if len(rows):
+                check_values(model._component, as_array(rows, "pool"), "the pool")
+                prior_means_on_host(model, rows)
+        return model
 
     def summary(self) -> PoolSummary:
         return self._summary

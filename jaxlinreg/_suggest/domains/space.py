@@ -30,14 +30,14 @@ from ..._fit.constants import (
     SPANNED_QUANTILES,
 )
 from ..._fit.fitted_output import FittedOutput
-from ..._inference.model import with_float64_columns_noted
+from ..._inference.model import Model, for_table, with_float64_columns_noted, with_parts_wrapped
 from ..._inference.precision import precision_for
 from ..._preprocessing.inputs import Extent, PoolSummary
 from ..._runtime.errors import ColumnWarning, collecting
 from ..._runtime.progress import stage, tick
 from ..._runtime.types import Table
 from ..._spaces.parameters import Levels
-from ..._spaces.shares import ABSENT, as_logs, as_shares, as_values, reading_runs
+from ..._spaces.shares import ABSENT, as_logs, as_shares, as_values, reading_runs, taking_logs
 from ..._spaces.space import Space
 from ...tables import Schema
 from ..acquisition import Acquisition
@@ -115,6 +115,14 @@ class SpaceDomain:
     def _encoder_for(self, acquisition: Acquisition) -> Callable[[np.ndarray], np.ndarray]:
         """Return the function that gives runs the form that this acquisition's models take."""
         return functools.partial(as_values, self.rules) if acquisition.takes_callers_inputs else self.encode
+
+    def adapted_model(self, model: Model, schema: Schema) -> Model:
+        # The model is given encoded runs, and is wrapped later to read tables. So it needs only the columns' names.
+        model = for_table(model, Schema(schema.names, [None] * len(schema.names)))
+        if model._mean_function is None:
+            return model
+        # The kernel sees the logarithm of a log range, but a mean such as a physical law is written for the values.
+        return with_parts_wrapped(model, prior_mean=taking_logs(model._mean_function, self.rules))
 
     def summary(self) -> PoolSummary:
         """Return a summary of random runs. Their seed is fixed, or the model could change and recompile by chance."""
