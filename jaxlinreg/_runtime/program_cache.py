@@ -6,9 +6,11 @@ frees that memory.
 """
 
 import collections
+import contextlib
+import contextvars
 import dataclasses
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from .usercode import Watch
@@ -37,6 +39,20 @@ class CachedProgram:
 # The most recently used entry comes last.
 _entries: collections.OrderedDict[Hashable, CachedProgram] = collections.OrderedDict()
 _lock = threading.RLock()
+_checked_keys: contextvars.ContextVar[set[Hashable] | None] = contextvars.ContextVar("checked_keys", default=None)
+
+
+@contextlib.contextmanager
+def checking_once() -> Iterator[None]:
+    """Check each program's user-supplied functions only at its first call within this block.
+
+    It is for a loop inside the library, during which the caller cannot change a value that they capture.
+    """
+    token = _checked_keys.set(set())
+    try:
+        yield
+    finally:
+        _checked_keys.reset(token)
 
 
 def cached_program(key: Hashable) -> CachedProgram:
@@ -49,7 +65,11 @@ def cached_program(key: Hashable) -> CachedProgram:
         entry = _entries.get(key)
         if entry is not None:
             _entries.move_to_end(key)
-    if entry is not None and entry.watch.is_unchanged():
+    checked = _checked_keys.get()
+    is_checked = checked is not None and key in checked
+    if checked is not None:
+        checked.add(key)
+    if entry is not None and (is_checked or entry.watch.is_unchanged()):
         return entry
     entry = CachedProgram()
     with _lock:

@@ -16,6 +16,7 @@ from jax import Array, lax
 from ..._arrays.inputs import LabelledRows
 from ..._linalg.minimise import Iterate, minimise_by_optax, minimise_by_scipy
 from ..._runtime.devices import Axes, run_program
+from ..._runtime.program_cache import checking_once
 from ..._runtime.pytree import replace
 from ..._runtime.status import Status
 from ..beliefs import view_of
@@ -43,6 +44,7 @@ class TuningOutcome(NamedTuple):
     status: Status
 
 
+@checking_once()
 def descend_from_the_host(objective: Objective, data: LabelledRows, work: float) -> TuningOutcome:
     """Minimise the objective by SciPy's L-BFGS-B, so that only the objective and its gradient are compiled.
 
