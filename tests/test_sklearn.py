@@ -1,16 +1,25 @@
 import pickle
 
+import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
+from scipy import sparse
 from scipy.linalg import null_space
-from sklearn.linear_model import BayesianRidge
-from sklearn.model_selection import GridSearchCV
+from sklearn.base import clone
+from sklearn.compose import make_column_transformer
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process import kernels as their_kernels
+from sklearn.linear_model import BayesianRidge, Ridge
+from sklearn.model_selection import GridSearchCV, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from jaxlinreg.basis import RBF, Polynomial
-from jaxlinreg.sklearn import BayesianRegressor
+import jaxlinreg as jlr
+from jaxlinreg.basis import RBF, Encoded, Identity, Polynomial
+from jaxlinreg.kernels import Matern, Periodic, SquaredExponential
+from jaxlinreg.sklearn import BayesianClassifier, BayesianRegressor
 
 from . import reference
 from .reference import LINE_X, LINE_Y, close
@@ -27,6 +36,15 @@ def test_check_estimator_with_no_check_excused():
     results = check_estimator(BayesianRegressor(), on_fail=None, on_skip=None)
     assert len(results) > 50
     assert {result["check_name"]: result["exception"] for result in results if result["status"] != "passed"} == {}
+
+
+@pytest.mark.long
+def test_check_estimator_on_the_classifier_with_no_check_excused():
+    results = check_estimator(BayesianClassifier(), on_fail=None, on_skip=None)
+    assert len(results) > 50
+    # Scikit-learn skips this check for any classifier without that optional method, such as its own forests.
+    others = {result["check_name"]: result["status"] for result in results if result["status"] != "passed"}
+    assert others == {"check_classifiers_multilabel_output_format_decision_function": "skipped"}
 
 
 def test_tuning_integrates_the_intercept_out(data):
@@ -98,3 +116,163 @@ def test_one_output_in_a_column_keeps_its_axis(data):
     x, y = data
     mean, covariance = BayesianRegressor(alpha=2, beta=9).fit(x, y[:, None]).predict(x[:5], return_cov=True)
     assert mean.shape == (5, 1) and covariance.shape == (5, 5, 1)
+
+
+@pytest.fixture
+def shop(rng):
+    """A frame with a text column, and labels that are not monotone in that column's codes."""
+    frame = pd.DataFrame({"heat": rng.uniform(0, 4, 60), "base": rng.choice(["K", "Li", "Na"], 60)})
+    frame["time"] = rng.uniform(0, 4, 60)
+    frame.index = rng.permutation(60)
+    return frame, np.sin(2 * frame.heat.to_numpy()) + 3 * (frame.base == "Li").to_numpy() + 0.1 * rng.normal(size=60)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_text_columns_are_one_hot_by_default(shop, fit_intercept):
+    frame, y = shop
+    encoder = make_column_transformer(("passthrough", ["heat", "time"]), (OneHotEncoder(), ["base"]))
+    peer = make_pipeline(encoder, Ridge(2 / 9, fit_intercept=fit_intercept)).fit(frame, y)
+    ours = BayesianRegressor(alpha=2, beta=9, fit_intercept=fit_intercept)
+    ours.fit(frame[:40], y[:40]).partial_fit(frame[40:], y[40:])
+    np.testing.assert_allclose(ours.coef_, [*peer[-1].coef_, 0], atol=1e-8)
+    np.testing.assert_allclose(ours.predict(frame), peer.predict(frame))
+    assert ours.feature_names_in_.tolist() == ["heat", "base", "time"]
+    with pytest.warns(jlr.diagnostics.ColumnWarning, match="Cs") as caught:
+        _, unseen = ours.predict(frame.assign(base="Cs"), return_std=True)
+    assert len(caught) == 1 and (unseen**2 > 1 / 2 + 1 / 9).all()
+    with pytest.raises(ValueError, match="Input X contains NaN"):
+        ours.predict(frame.assign(base=None))
+    with pytest.raises(ValueError, match="feature names should match"):
+        ours.predict(frame.drop(columns="time"))
+
+
+@pytest.mark.slow
+def test_a_basis_with_its_own_schema_reads_a_frame_of_numbers_by_name(data):
+    x, y = data
+    frame = pd.DataFrame(x, columns=list("abc"))
+    basis = Encoded(Identity(), jlr.tables.Schema.of(frame))
+    fitted = BayesianRegressor(basis, alpha=2, beta=9).fit(frame[["c", "a", "b"]], y)
+    np.testing.assert_allclose(fitted.coef_, Ridge(2 / 9).fit(x, y).coef_)
+
+
+def test_sparse_inputs_give_what_dense_ones_do(data):
+    x, y = data
+    x = np.where(x > 5, x, 0)
+    dense, ours = BayesianRegressor().fit(x, y), BayesianRegressor().fit(sparse.coo_array(x), y)
+    np.testing.assert_allclose(ours.coef_, dense.coef_)
+    np.testing.assert_allclose(ours.predict(sparse.csc_matrix(x), True), dense.predict(x, True))
+
+
+@pytest.mark.slow
+def test_an_output_leaves_out_the_rows_where_its_label_is_missing(data):
+    x, y = data
+    both = BayesianRegressor().fit(x, np.column_stack([y, np.where(np.arange(40) < 30, y, np.nan)]))
+    np.testing.assert_allclose(both.coef_[1], BayesianRegressor().fit(x[:30], y[:30]).coef_, rtol=1e-6)
+    with pytest.raises(ValueError, match="for each output"):
+        BayesianRegressor().fit(x, np.column_stack([y, np.full(40, np.nan)]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-8), ("float32", 1e-4)])
+def test_a_kernel_held_fixed_is_scikit_learns_process(rng, dtype, tolerance):
+    x, y = rng.normal(size=(40, 3)), rng.normal(size=40)
+    options = {"alpha": 0.5, "beta": 4, "fit_intercept": False, "tune_widths": False, "dtype": dtype}
+    ours = clone(BayesianRegressor(kernel=Matern(1.5), **options)).fit(x[:20], y[:20])
+    ours = pickle.loads(pickle.dumps(ours)).partial_fit(x[20:30], y[20:30])
+    kernel = 2 * their_kernels.Matern(1.5, nu=2.5) + their_kernels.WhiteKernel(1 / 4)
+    peer = GaussianProcessRegressor(kernel, optimizer=None).fit(x[:30], y[:30])
+    for option in ({"return_std": True}, {"return_cov": True}):
+        for found, expected in zip(ours.predict(x, **option), peer.predict(x, **option), strict=True):
+            assert found.dtype == dtype
+            np.testing.assert_allclose(found, expected, atol=tolerance)
+    pending = x[30:32]
+    given_pending = clone(peer).fit(x[:32], y[:32])
+    assert ours.select(x, 1, pending=pending).tolist() == [given_pending.predict(x, return_std=True)[1].argmax()]
+    assert (ours.alpha_, ours.beta_) == (0.5, 4) and not hasattr(ours, "coef_")
+
+
+def trend(x):
+    return 10 * jnp.square(x[:, 2])
+
+
+@pytest.mark.long
+def test_a_model_keeps_its_named_columns_fixed_parameters_and_mean_function(shop):
+    frame, y = shop
+    y = y + 10 * frame.time.to_numpy() ** 2
+    kernel = Periodic(3.125, 1.0).on("heat") + 1.0 * jlr.kernels.Coregion(3).on("base")
+    regressor = BayesianRegressor(jlr.Model(kernel, prior_mean=trend, fixed=["period"]))
+    assert -cross_val_score(make_pipeline(regressor), frame, y, cv=2, scoring="neg_mean_absolute_error").min() < 0.2
+
+    regressor = pickle.loads(pickle.dumps(regressor.fit(frame, y)))
+    assert "period=3.125," in repr(regressor.posterior_.model)
+    far = pd.DataFrame({"heat": [1 + 3.125 * 4], "base": ["Li"], "time": [30.0]})
+    assert regressor.predict(far) == pytest.approx(np.sin(2) + 3 + 9000, abs=0.2)
+    with pytest.raises(ValueError, match="heat.*base.*time"):
+        BayesianRegressor(SquaredExponential(1.0).on("hat")).fit(frame, y)
+
+
+@pytest.mark.long
+def test_the_automatic_model_takes_text_and_several_outputs(shop, rng):
+    frame, y = shop
+    truth = np.column_stack([y, 100 * frame.time])
+    labels = truth + [0, 1] * rng.normal(size=(60, 2))
+    labels[:5, 1] = np.nan
+    fitted = BayesianRegressor("auto").fit(frame[:45], labels[:45]).partial_fit(frame[45:50], labels[45:50])
+    mean, covariance = fitted.predict(frame[50:], return_cov=True)
+    assert (np.abs(mean - truth[50:]).mean(0) < [0.3, 3]).all()
+    assert covariance.shape == (10, 10, 2) and len(fitted.coef_) == len(fitted.beta_) == 2
+
+
+@pytest.mark.parametrize(
+    ("estimator", "options", "message"),
+    [
+        (BayesianRegressor(Identity(), kernel=Matern(1.0)), {}, "at most one of basis and kernel"),
+        (BayesianRegressor(jlr.Model(Matern(1.0)), beta=2.0), {}, "Model is fitted as it is"),
+        (BayesianRegressor(Matern(1.0)), {"sample_weight": [1, 2, 3]}, "Only a basis"),
+        (BayesianRegressor(kernel=their_kernels.RBF()), {}, "Expected a kernel"),
+        (BayesianClassifier(jlr.Model(Identity())), {}, "kernels.Features"),
+    ],
+)
+def test_settings_that_would_be_ignored_are_refused(estimator, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        estimator.fit([[0.0], [1.0], [2.0]], [5, 6, 7], **options)
+
+
+def kind_of(frame):
+    return np.where(frame.base == "Li", "salt", np.where(frame.heat > 2, "melt", "crystal"))
+
+
+@pytest.mark.long
+def test_the_classifier_learns_text_and_picks_near_the_boundary(shop, rng):
+    frame, _ = shop
+    pool = pd.DataFrame({"heat": rng.uniform(0, 4, 120), "base": rng.choice(["K", "Li", "Na"], 120), "time": 2.0})
+    probabilities = cross_val_predict(BayesianClassifier(), frame, kind_of(frame), cv=2, method="predict_proba")
+    assert np.mean(np.unique(kind_of(frame))[probabilities.argmax(1)] == kind_of(frame)) > 0.85
+
+    fitted = pickle.loads(pickle.dumps(BayesianClassifier().fit(frame, kind_of(frame))))
+    assert fitted.score(pool, kind_of(pool)) > 0.9
+    picks = pool.iloc[fitted.select(pool, 3)]
+    assert (picks.base != "Li").all() and (np.abs(picks.heat - 2) < 0.5).all()
+    before = fitted.predict_proba(pool[:1])[0]
+    least_likely = fitted.classes_[before.argmin()]
+    assert fitted.partial_fit(pool[:1], [least_likely]).predict_proba(pool[:1])[0, before.argmin()] > before.min()
+    with pytest.raises(ValueError, match="a row of every class"):
+        BayesianClassifier().partial_fit(frame, kind_of(frame), classes=[*fitted.classes_, "glass"])
+
+
+@pytest.mark.long
+def test_the_classifier_takes_several_labels_and_several_outputs(shop):
+    frame, _ = shop
+    tags = np.column_stack([frame.heat > 2, frame.base == "Li", frame.time > 2])
+    tagger = BayesianClassifier().fit(frame[:50], sparse.csr_array(tags[:50])).partial_fit(frame[50:], tags[50:])
+    assert tagger.predict(frame).dtype == bool and tagger.score(frame, tags) > 0.9
+    np.testing.assert_array_equal(tagger.predict_proba(frame) > 0.5, tagger.predict(frame))
+
+    y = np.column_stack([frame.base, kind_of(frame)])
+    joint, alone = BayesianClassifier().fit(frame, y), BayesianClassifier().fit(frame, y[:, 1])
+    assert [classes.tolist() for classes in joint.classes_] == [["K", "Li", "Na"], ["crystal", "melt", "salt"]]
+    np.testing.assert_allclose(joint.predict_proba(frame)[1], alone.predict_proba(frame))
+    assert joint.score(frame, y) == alone.score(frame, y[:, 1]) > 0.9 and joint.score(frame, y[:, ::-1]) == 0
+    # The first output is a copy of an input, so the second is less sure.
+    np.testing.assert_array_equal(joint.select(frame, 3), alone.select(frame, 3))
