@@ -156,6 +156,13 @@ def test_a_basis_with_its_own_schema_reads_a_frame_of_numbers_by_name(data):
     np.testing.assert_allclose(fitted.coef_, Ridge(2 / 9).fit(x, y).coef_)
 
 
+@pytest.mark.slow
+def test_a_function_is_a_basis(data):
+    x, y = data
+    ours, expected = BayesianRegressor(lambda x: x**2).fit(x, y), BayesianRegressor().fit(x**2, y)
+    np.testing.assert_allclose(ours.predict(x), expected.predict(x**2))
+
+
 def test_sparse_inputs_give_what_dense_ones_do(data):
     x, y = data
     x = np.where(x > 5, x, 0)
@@ -268,11 +275,13 @@ def test_the_classifier_takes_several_labels_and_several_outputs(shop):
     tagger = BayesianClassifier().fit(frame[:50], sparse.csr_array(tags[:50])).partial_fit(frame[50:], tags[50:])
     assert tagger.predict(frame).dtype == bool and tagger.score(frame, tags) > 0.9
     np.testing.assert_array_equal(tagger.predict_proba(frame) > 0.5, tagger.predict(frame))
+    with pytest.raises(ValueError, match=r"y of shape \(60, 3\)"):
+        tagger.partial_fit(frame, tags[:, 0])
 
-    y = np.column_stack([frame.base, kind_of(frame)])
-    joint, alone = BayesianClassifier().fit(frame, y), BayesianClassifier().fit(frame, y[:, 1])
-    assert [classes.tolist() for classes in joint.classes_] == [["K", "Li", "Na"], ["crystal", "melt", "salt"]]
+    y = pd.DataFrame({"mass": frame.base.map({"K": 39, "Li": 7, "Na": 23}), "kind": kind_of(frame)})
+    joint, alone = BayesianClassifier().fit(frame, y), BayesianClassifier().fit(frame, y.kind)
+    assert [classes.tolist() for classes in joint.classes_] == [[7, 23, 39], ["crystal", "melt", "salt"]]
     np.testing.assert_allclose(joint.predict_proba(frame)[1], alone.predict_proba(frame))
-    assert joint.score(frame, y) == alone.score(frame, y[:, 1]) > 0.9 and joint.score(frame, y[:, ::-1]) == 0
+    assert joint.score(frame, y) == alone.score(frame, y.kind) > 0.9 and joint.score(frame, y.assign(mass=1)) == 0
     # The first output is a copy of an input, so the second is less sure.
     np.testing.assert_array_equal(joint.select(frame, 3), alone.select(frame, 3))

@@ -58,6 +58,8 @@ class BayesianEstimator(BaseEstimator):
     def _validate(self, X: ArrayLike, reset: bool) -> Any:
         if self._schema is None:
             return validate_data(self, X, accept_sparse="csr", dtype=self.dtype, reset=reset)
+        if isinstance(X, Mapping) and not issparse(X):
+            raise TypeError("Scikit-learn takes no dict of columns as X. Make it a data frame.")
         validate_data(self, X, skip_check_array=True, reset=reset)
         with collecting(ColumnWarning):  # The posterior warns of unseen levels itself.
             check_array(self._schema.encode(X, "X"), accept_sparse="csr", input_name="X", estimator=self)
@@ -89,10 +91,10 @@ def _schema_of(X: Any, needs_names: bool) -> Schema | None:
     """Return the schema of X, or None if nothing is lost by treating X as a matrix of numbers."""
     if issparse(X):
         return None
-    if not (hasattr(X, "columns") or isinstance(X, Mapping) or np.asarray(X).dtype.kind in "OUT"):
+    if not (hasattr(X, "columns") or np.asarray(X).dtype.kind in "OUT"):
         return None
     schema = Schema.of(X)
-    # A column of embeddings, or a dict, has another shape than its encoding.
+    # A column of embeddings is spread over several columns of the schema.
     is_matrix = not schema.categories and np.shape(X)[1:] == (len(schema.names),)
     # Names such as "0" and "1" are an array's positions, or a DataFrame's defaults.
     has_names = not all(name.isdecimal() for name in schema.names)

@@ -8,10 +8,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, cast
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 import jaxlinreg as jlr
-from jaxlinreg.basis import Basis, Concat, Constant, Function, Identity, Linear
+from jaxlinreg.basis import Basis, Concat, Constant, Identity, Linear
 from jaxlinreg.tables import Schema
 
 # Features are computed for this many rows at a time, so that those of all the rows are never held.
@@ -81,7 +84,7 @@ class BasisRegression:
             # Here n is the total sample weight, which may be under 2, so `row_factor`, (n − 1) / n, has a floor of ½.
             slices = [slice(start, start + _SLICE_ROWS) for start in range(0, len(y), _SLICE_ROWS)]
             feature_means = sum(weight[rows] @ np.asarray(basis(x[rows])) for rows in slices) / weight.sum()
-            basis = Function(_centred_features, (basis, feature_means))
+            basis = _Centred(basis, feature_means)
             row_factor = max(1 - 1 / float(weight.sum()), 0.5)
         # Multiplying the sample weights by `row_factor`, and dividing β by it, changes only the evidence's n.
         start = jlr.Model(basis, alpha=model.alpha, beta=model.beta / row_factor)
@@ -108,7 +111,11 @@ def _least_learnt_output(posteriors: "Sequence[jlr.Posterior]", x: Any, y: np.nd
     return int(np.argmax(np.array(latent_variances) / np.where(label_variances > 0, label_variances, np.inf)))
 
 
-def _centred_features(params: tuple[Any, Any], x: Any) -> Any:
-    """Return a basis's features less their means. A closure in its place would be compiled again at each fit."""
-    basis, feature_means = params
-    return basis(x) - feature_means
+class _Centred(Basis):
+    """A basis's features less their means."""
+
+    def __init__(self, basis: Basis, means: ArrayLike) -> None:
+        self.basis, self.means = basis, means
+
+    def features(self, x: jax.Array) -> jax.Array:
+        return self.basis(x) - jnp.asarray(self.means, x.dtype)

@@ -10,7 +10,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import column_or_1d
+from sklearn.utils.validation import check_consistent_length, column_or_1d
 
 import jaxlinreg as jlr
 from jaxlinreg.criteria import Candidates, Criterion
@@ -61,7 +61,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
             else:
                 self.posterior_ = [fit_output(column) for column in labels.T]
                 self.classes_ = [np.unique(column) for column in labels.T]
-        self._label_dtype = labels.dtype
+        self._label_dtype, self._label_shape = labels.dtype, labels.shape[1:]
         return self
 
     def partial_fit(self, X: ArrayLike, y: ArrayLike, classes: Any = None) -> Self:
@@ -71,7 +71,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         """
         if hasattr(self, "posterior_"):
             self._require_classes(classes)
-            self._condition(self._check_inputs(X), self._check_classes(y))
+            self._condition(self._check_inputs(X), self._check_like_fitted(y))
             return self
         self.fit(X, y)
         try:
@@ -97,9 +97,8 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         if not self._has_several_outputs:
             return float(accuracy_score(y, predicted, sample_weight=sample_weight))
         # Scikit-learn's accuracy takes no table of classes.
-        labels = self._check_classes(y)
-        if labels.shape != predicted.shape:
-            raise ValueError(f"Expected y of shape {predicted.shape}, one column per output; got {labels.shape}.")
+        labels = self._check_like_fitted(y)
+        check_consistent_length(labels, predicted)
         is_correct = (labels == predicted).all(1)
         return float(accuracy_score(np.ones_like(is_correct), is_correct, sample_weight=sample_weight))
 
@@ -134,8 +133,19 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
     def _check_classes(self, y: ArrayLike) -> np.ndarray:
         """Return the labels, (n,) or (n, t) with t > 1. Raise if they are quantities."""
         labels = self._check_labels(y, dtype=None)
-        check_classification_targets(labels)
-        return column_or_1d(labels, warn=True) if labels.shape[1:] == (1,) else labels
+        if labels.shape[1:] == (1,):
+            labels = column_or_1d(labels, warn=True)
+        # A frame may have text in one column and numbers in another. As a list, each column has its own type again.
+        for column in [labels] if labels.ndim == 1 else labels.T.tolist():
+            check_classification_targets(column)
+        return labels
+
+    def _check_like_fitted(self, y: ArrayLike) -> np.ndarray:
+        """Return the labels, and raise unless they have as many columns as those that were fitted."""
+        labels = self._check_classes(y)
+        if labels.shape[1:] != self._label_shape:
+            raise ValueError(f"Expected y of shape {(len(labels), *self._label_shape)}, as in fit; got {labels.shape}.")
+        return labels
 
     def _require_classes(self, classes: Any) -> None:
         """Raise if classes are given, and are not those that were fitted."""
@@ -152,13 +162,11 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
     def _condition(self, x: Any, labels: np.ndarray) -> None:
         """Update `posterior_` with checked rows."""
         with self._in_dtype():
-            if not self._has_several_outputs:
+            if self._has_several_outputs:
+                pairs = zip(self.posterior_, labels.T, strict=True)
+                self.posterior_ = [with_numpy_arrays(jlr.condition(belief, x, column)) for belief, column in pairs]
+            else:
                 self.posterior_ = with_numpy_arrays(jlr.condition(self.posterior_, x, labels))
-                return
-            if labels.shape[1:] != (len(self.posterior_),):
-                raise ValueError(f"Expected y with {len(self.posterior_)} columns, as were fitted; got {labels.shape}.")
-            pairs = zip(self.posterior_, labels.T, strict=True)
-            self.posterior_ = [with_numpy_arrays(jlr.condition(belief, x, column)) for belief, column in pairs]
 
     def _classify(self, X: ArrayLike) -> "list[jlr.Classified]":
         """Return what `jaxlinreg.classify` gives for each output."""
