@@ -38,16 +38,17 @@ if TYPE_CHECKING:
     from ._suggest.strategy import Strategy
     from ._suggest.suggest import suggest
     from ._suggest.suggestion import Best, Suggestion
+    from .diagnostics._summary import Summary, summary
 
 __version__ = "0.5.0"
 __all__ = [
     "AssumptionWarning", "Best", "Classified", "ConvergenceWarning", "FunctionDraws", "LeastSquaresFit", "Model",
     "NumericalError", "Posterior", "PrecisionWarning", "Prediction", "Process", "Proposal", "Range", "RidgePath",
-    "Selection", "Separate", "Space", "Strategy", "Suggestion", "TuneResult", "basis", "classify", "condition",
-    "criteria", "design", "diagnostics", "estimator_distribution", "fit", "gaussian", "kernels", "least_squares",
-    "leave_one_out", "load", "log_evidence", "predict", "predict_covariance", "predict_joint", "predict_mean",
-    "propose", "ridge_path", "sample", "sample_functions", "save", "score", "select", "stream", "suggest", "tables",
-    "tune",
+    "Selection", "Separate", "Space", "Strategy", "Suggestion", "Summary", "TuneResult", "basis", "classify",
+    "condition", "criteria", "design", "diagnostics", "estimator_distribution", "fit", "gaussian", "kernels",
+    "least_squares", "leave_one_out", "load", "log_evidence", "predict", "predict_covariance", "predict_joint",
+    "predict_mean", "propose", "ridge_path", "sample", "sample_functions", "save", "score", "select", "stream",
+    "suggest", "summary", "tables", "tune",
 ]  # fmt: skip
 
 # Public names are imported on first use. Then `jaxlinreg --help` needs no JAX, and the core needs none of the extras,
@@ -78,6 +79,7 @@ _NAMES_BY_MODULE = {
     "_suggest.strategy": ("Strategy",),
     "_suggest.suggest": ("suggest",),
     "_suggest.suggestion": ("Best", "Suggestion"),
+    "diagnostics._summary": ("Summary", "summary"),
 }
 
 

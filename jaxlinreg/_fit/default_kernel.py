@@ -35,7 +35,7 @@ from ..kernels._core import PreparedKernel
 from .constants import FEW_COLUMNS, Hyperprior
 
 # With this width, the Matérn kernel in effect ignores a column.
-_BLIND_WIDTH = 1e6
+BLIND_WIDTH = 1e6
 
 #: These fields of `Hyperprior` have a coordinate each.
 LOG_NORMAL = ("width", "signal", "linear", "noise", "gaps", "earlier_linear", "earlier_signal")
@@ -208,7 +208,7 @@ class DefaultKernelFamily:
         """
         width = width_factor * hyperparameters.width
         if self.is_additive is not None:
-            width = width.__array_namespace__().where(self.is_additive, _BLIND_WIDTH, width)
+            width = width.__array_namespace__().where(self.is_additive, BLIND_WIDTH, width)
         trend = hyperparameters.linear * Features(replace(self.trend, width=hyperparameters.width))
         kernel = constant + trend + hyperparameters.signal * Matern(width, categorical=self.categorical)
         if hyperparameters.input_warp is None:

@@ -10,14 +10,15 @@ from .._preprocessing.outliers import outliers
 from .._runtime.errors import ColumnWarning, LabelWarning, OutlierWarning, RowError, collecting
 from .._runtime.progress import listening, showing_progress
 from ._backtest import Backtest, backtest
-from ._effects import Effects, effects, importance
+from ._effects import Effects, effects
 from ._findings import Findings, findings
 from ._front import pareto_front
 from ._report import as_text, report
+from ._sensitivity import Curve, importance
 from ._suspects import suspect_labels
 
 __all__ = [
-    "Backtest", "ColumnWarning", "Effects", "Findings", "LabelWarning", "OutlierWarning", "RowError", "as_text",
-    "backtest", "collecting", "effects", "findings", "importance", "listening", "outliers", "pareto_front", "report",
-    "showing_progress", "suspect_labels",
+    "Backtest", "ColumnWarning", "Curve", "Effects", "Findings", "LabelWarning", "OutlierWarning", "RowError",
+    "as_text", "backtest", "collecting", "effects", "findings", "importance", "listening", "outliers", "pareto_front",
+    "report", "showing_progress", "suspect_labels",
 ]  # fmt: skip

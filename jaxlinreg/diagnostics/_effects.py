@@ -1,4 +1,4 @@
-"""Say what each input does: by least-squares effects for a polynomial model, and by a ranking for any other.
+"""Say what each input does in a polynomial model, by its least-squares effects.
 
 A *run* is one of the n rows of data. A *setting* is a distinct row of inputs, and runs at the same setting are
 *replicates*. Their scatter about their mean is the *pure error*, which estimates the noise whatever the model. The rest
@@ -16,16 +16,12 @@ import numpy as np
 
 from .._arrays.frames import aligned_by_index
 from .._arrays.inputs import host_array
-from .._components.reading import read_source
-from .._inference.beliefs import Belief, component_of
-from .._inference.prediction import predict_mean
 from .._runtime.pytree import pytree, static
 from .._runtime.types import ArrayLike
 from ..design._terms import CONSTANT, Terms, contrasts
 from ._whole_plots import WholePlotFit, plot_numbers
 
 MAX_TERMS = 2000
-_SHUFFLED_ROWS = 256
 
 
 @pytree
@@ -278,27 +274,3 @@ def _test_lack_of_fit(misfit: float, freedom: int, settings: _MergedRuns) -> tup
         ratio = float(misfit / misfit_freedom / (settings.pure_error / pure_freedom))
         return ratio, misfit_freedom, pure_freedom, float(fdtrc(misfit_freedom, pure_freedom, ratio))
     return None
-
-
-def importance(belief: Belief, x: ArrayLike) -> np.ndarray:
-    """Return how far the predicted mean moves with each input, (d,), interactions included, in the labels' units.
-
-    This is a permutation importance: the root-mean-square change in the mean, divided by √2, when that column is taken
-    from another random row. It uses 256 rows, drawn with replacement. It ranks the inputs, but is no significance test.
-
-    Args:
-        belief: a prior or posterior for one output.
-        x: inputs that show how each column varies, (n, d).
-    """
-    rng = np.random.default_rng(0)
-    source = read_source(component_of(belief), x, "x")
-    rows = source.read(0, source.shape[0])
-    originals, donors = rows[rng.integers(len(rows), size=(2, _SHUFFLED_ROWS))]
-    mean = np.asarray(predict_mean(belief, originals), float)
-    columns = np.arange(rows.shape[1])
-    deviations = []
-    for column in columns:
-        shuffled_mean = np.asarray(predict_mean(belief, np.where(columns == column, donors, originals)))
-        # The difference of two independent draws has twice the variance of one.
-        deviations.append(np.sqrt(np.mean(np.square(shuffled_mean - mean)) / 2))
-    return np.array(deviations)

@@ -8,7 +8,7 @@ and are *exact copies* if their labels match too. Inputs are *encoded* when a `S
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 
@@ -16,50 +16,23 @@ from .._arrays.frames import aligned_by_index
 from .._arrays.inputs import host_array
 from .._inference.beliefs import labels_as_modelled, view_of
 from .._inference.conditioning import leave_one_out
-from .._inference.prediction import predict, predict_mean
+from .._inference.prediction import predict_mean
 from .._inference.process.process import Process
 from .._inference.weights.posterior import Posterior
 from .._runtime.errors import NumericalError
 from .._runtime.pytree import summary_repr
 from .._runtime.types import ArrayLike, Table
-from ..design._terms import find_mixture
-from ..tables._cells import has_names, input_columns
 from ..tables._classes import Classes
-from ._effects import Effects, importance, row_weights
+from ._effects import Effects, row_weights
+from ._inputs import name_inputs
+from ._sensitivity import Curve, curves_along, inputs_with_curves, most_important_first, permutation_importance
 
 # This many inputs at most get a curve. With more inputs than this, the summary also omits the best levels.
 MAX_CURVES = 60
 _MAX_RANKED_INPUTS = 256
-_CURVE_POINTS = 25
 # For leave-one-out, a Gaussian process splits the runs into random parts of at most this many. If there are several
 # parts, each run is predicted from its own part alone, which overstates the error.
 _MAX_PART_ROWS = 6144
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Curve:
-    """The prediction along one input, with the others at their means or commonest levels.
-
-    If the input is part of a mixture (inputs with a fixed total), the other parts are rescaled to keep that total.
-
-    Attributes:
-        name: the input's name.
-        levels: its levels' names, or None if it is numeric. With levels, `x` and `grid` hold positions among them.
-        x: that input in each run, (n,).
-        grid: the values of that input at which the predictions are made.
-        mean: the predicted mean at each point of the grid.
-        deviation: the standard deviation of the latent value there, which leaves out the noise.
-    """
-
-    name: str
-    levels: Sequence[str] | None
-    x: np.ndarray
-    grid: np.ndarray
-    mean: np.ndarray
-    deviation: np.ndarray
-
-    def __repr__(self) -> str:
-        return summary_repr(self, vars(self))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -78,6 +51,7 @@ class Findings:
         ranking: each input's name and `importance`, the largest first. It is empty if `effects` is not None, or if
             there are more than 256 inputs.
         curves: the prediction along each of the first 60 inputs that have any values, if curves were asked for.
+            An embedding is one input, and has no curve.
         has_classes: whether the labels are classes. Then `y` is all ones, and `fitted` and `left_out` are 1 where the
             predicted class is right, and otherwise 0. There are then no effects, ranking or curves.
     """
@@ -124,9 +98,11 @@ def findings(
         noise_scale: row i has noise variance noise_scale[i] / β, (n,), where β is the inverse of the model's noise
             variance. The squared errors are then weighted by 1 / noise_scale.
     """
-    inputs = _read_inputs(posterior, x, names, levels or {})
-    rows = inputs.x
-    n_rows, n_columns = rows.shape
+    schema = posterior.model._component.input_schema
+    rows = host_array(x if schema is None else schema.encode(x), "x").astype(float)
+    rows = rows.reshape(len(rows), -1)
+    inputs = name_inputs(posterior, rows, x, names, levels, prefix="x")
+    n_rows, n_inputs = len(rows), len(inputs.names)
     if posterior.model._classes is not None:
         return _findings_of_classes(posterior, rows, np.asarray(labels_as_modelled(posterior, x, y)), name)
     labels = host_array(aligned_by_index(y, "y", x), "y").astype(float)
@@ -146,62 +122,18 @@ def findings(
     ranking = []
     if effects is not None:
         summary |= _summarise_effects(effects)
-    elif n_columns <= _MAX_RANKED_INPUTS:
-        importances = importance(posterior, rows)
-        ranking = [(inputs.names[j], float(importances[j])) for j in np.argsort(-importances, kind="stable")]
+    elif n_inputs <= _MAX_RANKED_INPUTS:
+        importances = permutation_importance(posterior, rows, inputs.columns)
+        ranking = [(inputs.names[j], float(importances[j])) for j in most_important_first(importances)]
 
-    mixture = _mixture_components(posterior, rows)
-    columns_with_values = np.flatnonzero(~np.isnan(rows).all(0)).tolist()
-    drawn_columns = columns_with_values[:MAX_CURVES] if curves else []
-    drawn_curves = [_curve(posterior, inputs, column, mixture) for column in drawn_columns]
-    if n_columns <= MAX_CURVES:
-        for column in columns_with_values:
-            if inputs.categories.get(column):
-                summary |= _summarise_levels(_curve(posterior, inputs, column, mixture))
-    return Findings(name, summary, labels, fitted, left_out, effects, ranking, drawn_curves)
-
-
-class _NamedInputs(NamedTuple):
-    """The runs' inputs as the posterior reads them, with the names to print.
-
-    Attributes:
-        x: the encoded inputs, (n, d), with the columns in the order in which they were fitted.
-        names: each column's name.
-        categories: for each categorical column's position, the names of its levels by their codes.
-    """
-
-    x: np.ndarray
-    names: list[str]
-    categories: dict[int, dict[float, str]]
-
-
-def _read_inputs(
-    posterior: Posterior | Process, x: Table, names: Sequence[str] | None, levels: Mapping[int, Sequence[str]]
-) -> _NamedInputs:
-    """Encode x, and put its columns in the fitted order. The caller's `names` and `levels` are in the order of x."""
-    schema = posterior.model._component.input_schema
-    rows = host_array(x if schema is None else schema.encode(x), "x").astype(float)
-    rows = rows.reshape(len(rows), -1)
-
-    fitted_names = [] if schema is None else list(schema.names)
-    names_in_x = list(input_columns(x, "x")) if has_names(x) else fitted_names
-    if not names_in_x:
-        names_in_x = [f"x{column}" for column in range(rows.shape[1])]
-    if not fitted_names:
-        fitted_names = names_in_x
-    if names is not None and len(names) not in (0, len(names_in_x)):
-        raise ValueError(f"Expected {len(names_in_x)} names, one for each column of x; got {len(names)}.")
-    new_names = {} if names is None else dict(zip(names_in_x, names, strict=False))
-
-    categories = {}
-    if schema is not None:
-        for column in schema.categories:
-            pairs = zip(schema.codes[column] or (), schema.levels[column] or (), strict=True)
-            # Codes are compared in float32, as the bases and kernels compare them.
-            categories[column] = {float(np.float32(code)): level for code, level in pairs if level}
-    for position, level_names in levels.items():
-        categories[fitted_names.index(names_in_x[position])] = dict(enumerate(level_names))
-    return _NamedInputs(rows, [new_names.get(name, name) for name in fitted_names], categories)
+    positions = inputs_with_curves(inputs)[:MAX_CURVES]
+    if not curves:  # Those of the categorical inputs still give the best levels.
+        positions = [j for j in positions if n_inputs <= MAX_CURVES and inputs.columns[j][0] in inputs.categories]
+    found_curves = curves_along(posterior, inputs, positions)
+    if n_inputs <= MAX_CURVES:
+        for curve in found_curves:
+            summary |= _summarise_levels(curve)
+    return Findings(name, summary, labels, fitted, left_out, effects, ranking, found_curves if curves else [])
 
 
 def _findings_of_classes(posterior: Posterior | Process, x: np.ndarray, indicators: np.ndarray, name: str) -> Findings:
@@ -318,57 +250,3 @@ def _summarise_levels(curve: Curve) -> dict[str, str]:
         for point in (curve.mean.argmax(), curve.mean.argmin())
     )
     return {f"Best {curve.name}": f"highest with {highest}, and lowest with {lowest}"}
-
-
-def _mixture_components(posterior: Posterior | Process, x: np.ndarray) -> list[int]:
-    """Return the positions of the columns that sum to a fixed total: as the model lists them, or else as x shows."""
-    listed = getattr(posterior.model._component, "mixture", None)
-    return list(listed) if listed else find_mixture(x)
-
-
-def _curve(posterior: Posterior | Process, inputs: _NamedInputs, column: int, mixture: list[int]) -> Curve:
-    """Predict along one column: over its range in the runs, or at each of its levels that the runs have.
-
-    The other columns are held at `_typical_row`. But if the column is one of `mixture`, the columns that sum to a fixed
-    total, then the others of those change so as to keep the total.
-    """
-    x = inputs.x
-    levels = inputs.categories.get(column)
-    if levels:
-        in_runs = _level_positions(x[:, column], levels)
-        grid = np.unique(in_runs[~np.isnan(in_runs)])
-        values = np.array(list(levels), float)[grid.astype(int)]
-    else:
-        in_runs = x[:, column]
-        values = grid = np.linspace(np.nanmin(in_runs), np.nanmax(in_runs), _CURVE_POINTS)
-    rows = np.tile(_typical_row(inputs), (len(grid), 1))
-    if column in mixture:
-        # The other components make up the rest of the total, in their mean proportions.
-        shares = np.where(np.array(mixture) == column, 0, x[:, mixture].mean(0))
-        rows[:, mixture] = (rows[:, mixture].sum(1) - values)[:, None] * shares / shares.sum()
-    rows[:, column] = values
-    prediction = predict(posterior, rows)
-    return Curve(
-        name=inputs.names[column],
-        levels=list(levels.values()) if levels else None,
-        x=in_runs,
-        grid=grid,
-        mean=np.asarray(prediction.mean, float),
-        deviation=np.sqrt(np.asarray(prediction.latent_variance, float)),
-    )
-
-
-def _typical_row(inputs: _NamedInputs) -> np.ndarray:
-    """Return each column's mean, or its commonest code if it is categorical, (d,). An empty column gives NaN."""
-    known = np.ma.masked_invalid(inputs.x)
-    row = known.mean(0).filled(np.nan)
-    for column in inputs.categories:
-        codes, counts = np.unique(known[:, column].compressed(), return_counts=True)
-        row[column] = codes[counts.argmax()] if len(codes) else np.nan
-    return row
-
-
-def _level_positions(codes: np.ndarray, levels: Mapping[float, str]) -> np.ndarray:
-    """Return each code's position among the levels. It is NaN for a missing value or an unknown level."""
-    positions = {code: position for position, code in enumerate(levels)}
-    return np.array([positions.get(code, np.nan) for code in codes.astype(np.float32).tolist()], float)

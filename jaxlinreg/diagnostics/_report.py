@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._findings import Curve, Findings
+from ._findings import Findings
+from ._sensitivity import Curve
 
 # These are a figure's size and the margins around its frame, in SVG units.
 _WIDTH = 340
@@ -68,12 +69,18 @@ def as_text(found: Findings) -> str:
     lines = [f"{heading:<21} {text}" for heading, text in found.summary.items()]
     table = _table_of_inputs(found)
     if table.rows:
-        name_length, *lengths = (max(map(len, column)) for column in zip(table.header, *table.rows, strict=True))
-        lines += ["", table.title]
-        for name, *cells in (table.header, *table.rows):
-            numbers = "".join(cell.rjust(length + 2) for cell, length in zip(cells, lengths, strict=True))
-            lines.append(f"  {name:<{name_length}}{numbers}".rstrip())
+        lines += ["", table.title, *(f"  {line}" for line in aligned_lines(table.header, table.rows))]
     return "\n".join(lines)
+
+
+def aligned_lines(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lay out a table as lines of text, with its first column aligned to the left, and the others to the right."""
+    name_length, *lengths = (max(map(len, column)) for column in zip(header, *rows, strict=True))
+    lines = []
+    for name, *cells in (header, *rows):
+        numbers = "".join(cell.rjust(length + 2) for cell, length in zip(cells, lengths, strict=True))
+        lines.append(f"{name:<{name_length}}{numbers}".rstrip())
+    return lines
 
 
 class _InputTable(NamedTuple):
@@ -119,25 +126,25 @@ def _html_section(findings: Findings) -> str:
     For classes there is only the summary.
     """
     name, y = findings.name, findings.y
-    parts = [f"<h2>{escape(name)}</h2>", _html_table(findings.summary.items())]
+    parts = [f"<h2>{escape(name)}</h2>", html_table(findings.summary.items())]
     if findings.has_classes:
         return "".join(parts)
     table = _table_of_inputs(findings)
     if table.rows:
-        parts += [f"<h3>{table.title}</h3>", _html_table(table.rows, table.header)]
+        parts += [f"<h3>{table.title}</h3>", html_table(table.rows, table.header)]
     parts.append('<h3>Checks</h3><div class="figures">')
     if np.isfinite(findings.left_out).all():
         parts.append(_left_out_figure(findings))
     parts += [
         _residual_figure(findings),
         "</div><h3>The response against each input</h3><p>Dots are the runs. The line is the prediction with the other "
-        "inputs at their means or commonest levels, and the band is two standard deviations of it.</p>",
+        "inputs at their means or commonest levels, and the band is its 95% interval.</p>",
         f'<div class="figures">{"".join(_curve_figure(curve, y, name) for curve in findings.curves)}</div>',
     ]
     return "".join(parts)
 
 
-def _html_table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> str:
+def html_table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> str:
     """Return a table in which each row's first cell is its heading. One with a header is styled for numbers."""
     head = "".join(f"<th>{escape(cell)}</th>" for cell in header)
     body = ""
@@ -169,9 +176,8 @@ def _residual_figure(findings: Findings) -> str:
 
 
 def _curve_figure(curve: Curve, y: np.ndarray, response_name: str) -> str:
-    """Draw the labels y against one input, with the prediction and a band of two standard deviations."""
-    low = curve.mean - 2 * curve.deviation
-    high = curve.mean + 2 * curve.deviation
+    """Draw the labels y against one input, with the prediction and its 95% interval."""
+    low, high = curve.interval
     # A level is drawn as a box around its position, which needs room on either side.
     x_values = np.concatenate([curve.grid - 0.4, curve.grid + 0.4]) if curve.levels else curve.grid
     plot = _SvgPlot(x_values, np.concatenate([y, low, high]), curve.name, response_name)

@@ -110,12 +110,12 @@ def _input_spreads(model: Model, widths: dict[str, Array], sample: LabelledRows,
         return {}
     return {
         path: _column_spreads(x.astype(dtype), sample.weight, getattr(holder, "categorical", ()))
-        for path, holder, x in _inputs_of_widths(model._component, model._component_name, sample.x, dtype)
+        for path, holder, x in inputs_of_widths(model._component, model._component_name, sample.x, dtype)
         if path in widths and x.ndim == 2 and widths[path].shape in ((), x.shape[1:])
     }
 
 
-def _inputs_of_widths(
+def inputs_of_widths(
     component: Component, path: str, x: Array, dtype: np.dtype
 ) -> Iterator[tuple[str, Component, Array]]:
     """Yield the path of each width in a basis or a kernel, the part that holds it, and that part's inputs."""
@@ -128,7 +128,7 @@ def _inputs_of_widths(
             continue
         inputs = _inputs_of_part(component, part, x, dtype)
         if inputs is not None:
-            yield from _inputs_of_widths(part, f"{path}.{name}", inputs, dtype)
+            yield from inputs_of_widths(part, f"{path}.{name}", inputs, dtype)
 
 
 def _inputs_of_part(component: Component, part: Component, x: Array, dtype: np.dtype) -> Array | None:
