@@ -1,13 +1,13 @@
 """Draw fits, selections and searches with matplotlib. This module needs the `plot` extra.
 
-Each function draws on `ax`, or on a new figure if that is None, and returns the axes. Like every adapter, the module
-uses only jaxlinreg's public API. A *run* is an evaluated input, its *label* is the observed value, and an *aim* says
-whether an output is to be maximised, minimised, brought to a number, or only learnt. A *table* is a data frame, a dict
-of columns or a list of dicts.
+Each function draws on `ax`, or on a new figure if that is None, and returns the axes. `effects` has several panels, so
+it always makes a figure. Like every adapter, the module uses only jaxlinreg's public API. A *run* is an evaluated
+input, its *label* is the observed value, and an *aim* says whether an output is to be maximised, minimised, brought to
+a number, or only learnt. A *table* is a data frame, a dict of columns or a list of dicts.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -17,9 +17,17 @@ from numpy.typing import ArrayLike
 
 import jaxlinreg as jlr
 
-__all__ = ["backtest", "front", "left_out", "predictive", "progress", "selection", "weights"]
+__all__ = ["backtest", "effects", "front", "importance", "left_out", "predictive", "progress", "selection", "weights"]
 
 _MAX_DOTS = 20_000
+_MAX_BARS = 25
+_MAX_PANELS = 12
+_PANELS_ACROSS = 4
+_MAX_RUG_MARKS = 500
+_MAX_NAMED_LEVELS = 16
+# Levels whose names have more characters than this in all are written at a slant.
+_MAX_LEVEL_CHARACTERS = 20
+_LONGEST_NAME = 28
 
 
 def _axes(ax: Axes | None) -> Axes:
@@ -309,3 +317,140 @@ def left_out(found: "jlr.diagnostics.Findings", *, ax: Axes | None = None) -> Ax
     ax.axline((found.y.mean(),) * 2, slope=1, color="grey")
     ax.set(xlabel=f"measured {found.name}", ylabel="predicted with this run left out")
     return ax
+
+
+def _as_text(name: str) -> str:
+    """Shorten a caller's name to fit, and keep matplotlib from reading dollar signs in it as mathematics."""
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[: _LONGEST_NAME // 2]}…{name[1 - _LONGEST_NAME // 2 :]}"
+    return name.replace("$", r"\$")
+
+
+def _summary_with_rows(
+    belief: "jlr.Model | jlr.Posterior | jlr.Process | jlr.Separate", x: Any, output: int | str | None
+) -> "jlr.Summary":
+    """Return the belief's summary, or raise if it had no rows to measure the importance on."""
+    summary = jlr.summary(belief, x, output=output)
+    if np.isnan(list(summary.importance.values())).all():
+        raise ValueError("This belief keeps no rows, so the inputs' ranges are unknown. Pass some inputs as x=.")
+    return summary
+
+
+def importance(
+    belief: "jlr.Model | jlr.Posterior | jlr.Process | jlr.Separate",
+    x: "ArrayLike | Mapping[str, ArrayLike] | None" = None,
+    *,
+    output: int | str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw a bar for the importance of each input, as `summary` gives it, for the 25 most important at most.
+
+    Several outputs have different units, so each then gets bars that are relative to its own longest.
+
+    Args:
+        belief: a prior or a posterior.
+        x: inputs that show how each column varies, (n, d), or a table. By default they are the belief's labelled rows.
+        output: the name or position of one output. By default all are drawn.
+        ax: where to draw.
+    """
+    summary = _summary_with_rows(belief, x, output)
+    names, n_outputs = summary.ranking[:_MAX_BARS], len(summary.outputs)
+    lengths = np.reshape([summary.importance[name] for name in names], (len(names), n_outputs))
+    if n_outputs > 1:
+        lengths = lengths / np.where(lengths.any(0), lengths.max(0), 1)
+    ax = _axes(ax)
+    positions, height = np.arange(len(names)), 0.8 / n_outputs
+    bars = [ax.barh(positions + (j + 0.5) * height - 0.4, lengths[:, j], height) for j in range(n_outputs)]
+    ax.set_yticks(positions, list(map(_as_text, names)))
+    ax.set_ylim(len(names) - 0.5, -0.5)
+    if n_outputs > 1:
+        ax.set_xlabel("importance, relative to each output's greatest")
+        ax.legend(bars, list(map(_as_text, summary.outputs)))
+    else:
+        ax.set_xlabel("importance (standard deviation of the prediction)")
+    if len(names) < len(summary.importance):
+        ax.set_title(f"The {len(names)} most important of {len(summary.importance):,} inputs")
+    return ax
+
+
+def effects(
+    belief: "jlr.Model | jlr.Posterior | jlr.Process | jlr.Separate",
+    x: "ArrayLike | Mapping[str, ArrayLike] | None" = None,
+    *,
+    output: int | str | None = None,
+    inputs: Sequence[str] | None = None,
+) -> np.ndarray:
+    """Draw the prediction along each input, with a 95% interval, and return the panels' axes as a flat array.
+
+    The other inputs are held at their means or commonest levels, as in `Summary.curves`. The interval leaves out the
+    noise. Marks along the bottom show where the rows are. For classes it draws their probabilities, with no interval.
+
+    Args:
+        belief: a prior or a posterior.
+        x: inputs that show how each column varies, (n, d), or a table. By default they are the belief's labelled rows.
+        output: the name or position of one output. By default each gets its own rows of panels.
+        inputs: the names of the inputs to draw. By default they are the 12 most important, leaving out embeddings.
+    """
+    summary = _summary_with_rows(belief, x, output)
+    summaries = [summary]
+    if len(summary.outputs) > 1:
+        summaries = [jlr.summary(belief, x, output=position) for position in range(len(summary.outputs))]
+    curves_by_output = [each.curves(inputs, limit=_MAX_PANELS if inputs is None else None) for each in summaries]
+    n_panels = max(map(len, curves_by_output))
+    if n_panels == 0:
+        raise ValueError("There is no input to draw along. An embedding has no curve, and nor has an empty column.")
+
+    n_down = math.ceil(n_panels / _PANELS_ACROSS)
+    n_across = math.ceil(n_panels / n_down)
+    size = (0.6 + 2.4 * n_across, 0.2 + 2.3 * n_down * len(summaries))
+    figure, grid = plt.subplots(n_down * len(summaries), n_across, figsize=size, squeeze=False, layout="constrained")
+    panels = []
+    for name, curves, axes in zip(summary.outputs, curves_by_output, grid.reshape(len(summaries), -1), strict=True):
+        is_named = len(summaries) > 1 or not name.isdecimal()
+        label = _as_text(f"output {name}" if name.isdecimal() else name) if is_named else "prediction"
+        panels += _draw_panels(axes, curves, n_across, label)
+    if classes := curves_by_output[0][0].classes:
+        figure.legend(panels[0].lines[: len(classes)], list(map(_as_text, classes)), loc="outside right upper")
+    if inputs is None and n_panels < len(summary.importance):
+        figure.suptitle(f"{n_panels} of the {len(summary.importance):,} inputs")
+    return np.array(panels)
+
+
+def _draw_panels(axes: np.ndarray, curves: "list[jlr.diagnostics.Curve]", n_across: int, label: str) -> list[Axes]:
+    """Draw one output's curves on a common scale, remove the axes that are left over, and return the others."""
+    for position, (ax, curve) in enumerate(zip(axes, curves, strict=False)):
+        if position:
+            ax.sharey(axes[0])
+        _draw_curve(ax, curve)
+        if position % n_across == 0:
+            ax.set_ylabel("probability" if curve.classes else label)
+        else:
+            ax.tick_params(labelleft=False)
+    for ax in axes[len(curves) :]:
+        ax.remove()
+    return list(axes[: len(curves)])
+
+
+def _draw_curve(ax: Axes, curve: "jlr.diagnostics.Curve") -> None:
+    """Draw a line and a band for a numeric input, or a dot and a bar for each level of a categorical one."""
+    is_line = curve.levels is None and np.ptp(curve.grid) > 0
+    ax.plot(curve.grid, curve.mean, "-" if is_line else "o")
+    if curve.classes:
+        ax.set_ylim(-0.05, 1.05)
+    elif is_line:
+        ax.fill_between(curve.grid, *curve.interval, color="C0", alpha=0.25, lw=0)
+    else:
+        ax.vlines(curve.grid, *curve.interval, color="C0")
+    ax.set_xlabel(_as_text(curve.name))
+    if curve.levels is None:
+        marks = curve.x[:: math.ceil(len(curve.x) / _MAX_RUG_MARKS)]
+        ax.plot(marks, np.zeros(len(marks)), "|", color="0.4", ms=9, mew=0.6, transform=ax.get_xaxis_transform())
+        ax.set_xscale("log" if curve.is_log else "linear")
+        return
+    ticks = curve.grid[:: math.ceil(len(curve.grid) / _MAX_NAMED_LEVELS)]
+    names = [_as_text(curve.levels[int(tick)]) for tick in ticks]
+    if sum(map(len, names)) > _MAX_LEVEL_CHARACTERS:
+        ax.set_xticks(ticks, names, fontsize="small", rotation=60, ha="right", rotation_mode="anchor")
+    else:
+        ax.set_xticks(ticks, names)
+    ax.set_xlim(curve.grid[0] - 0.5, curve.grid[-1] + 0.5)

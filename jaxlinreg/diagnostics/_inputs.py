@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._components.component import Component, Composite
+from .._components.component import Component, Composite, contains
 from .._components.reading import read_source
 from .._inference.beliefs import Belief, SingleBelief, component_of
 from .._inference.process.process import Process
 from .._preprocessing.sampling import stable_sample
+from .._runtime.errors import RowError
 from .._runtime.types import Table
 from .._spaces.shares import Shares
 from ..basis import Columns, Encoded, Filled, Identity, Rescaled
@@ -48,13 +49,19 @@ class NamedInputs(NamedTuple):
 
 def sampled_rows(belief: Belief, x: Table) -> np.ndarray:
     """Encode the rows of x, or a random 10,000 of them if there are more."""
-    source = read_source(component_of(belief), x, "x")
+    component = component_of(belief)
+    source = read_source(component, x, "x")
     n = source.shape[0]
     if n == 0:
         raise ValueError("Expected x with at least one row, to show how the inputs vary; got none.")
-    if n <= _MOST_ROWS:
-        return _as_matrix(source.read(0, n))
-    return _as_matrix(source.take(stable_sample(np.ones(n, bool), _MOST_ROWS, 0)))
+    positions = np.sort(stable_sample(np.ones(n, bool), _MOST_ROWS, 0))
+    rows = _as_matrix(source.take(positions))
+    # A prediction would refuse a bad row too, but would name its place in a shuffled sample.
+    is_bad = np.isinf(rows) if contains(component, lambda part: part.takes_missing) else ~np.isfinite(rows)
+    if bad_rows := positions[is_bad.any(1)].tolist():
+        problem = "has a NaN or an infinity"
+        raise RowError(f"Row {bad_rows[0]} of x {problem}. Correct it or remove it.", bad_rows, problem)
+    return rows
 
 
 def labelled_rows(belief: SingleBelief) -> np.ndarray | None:

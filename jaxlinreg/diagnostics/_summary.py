@@ -62,11 +62,11 @@ class Summary:
         names = list(self.importance)
         return [names[position] for position in most_important_first(np.array(list(self.importance.values())))]
 
-    def curves(self, names: Iterable[str] | str | None = None) -> list[Curve]:
+    def curves(self, names: Iterable[str] | str | None = None, *, limit: int | None = None) -> list[Curve]:
         """Predict along each of these inputs, with the others at their means or commonest levels.
 
         By default they are all the inputs in the order of `ranking`, except embeddings and empty columns, which have
-        no curve. The summary must be of one output.
+        no curve. With a `limit`, only that many of the first are given. The summary must be of one output.
         """
         if len(self.outputs) > 1:
             raise ValueError(f"This is a summary of the outputs {self.outputs}. For curves, pass output= to summary.")
@@ -79,7 +79,7 @@ class Summary:
         names = [names] if isinstance(names, str) else list(map(str, names))
         if lacking := [name for name in names if name not in positions]:
             raise ValueError(f"There is no curve for {lacking}. These inputs have one: {list(positions)[:20]}.")
-        return curves_along(belief, inputs, [positions[name] for name in names])
+        return curves_along(belief, inputs, [positions[name] for name in names[:limit]])
 
     def __repr__(self) -> str:
         header, rows, notes = self._table()
