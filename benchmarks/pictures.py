@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from . import campaigns
 from .search import Forest
 
-DOCS = Path(__file__).parents[1] / "docs"
+PICTURES = Path(__file__).parents[1] / "docs" / "pictures"
 
 
 class AtRandom:
@@ -53,7 +53,7 @@ def main():
         figure = Figure((6.4, 3.6), layout="constrained", dpi=120)
         draw(ax := figure.add_subplot(), Path(sys.argv[1]))
         ax.legend(frameon=False)
-        figure.savefig(DOCS / f"{name}.png")
+        figure.savefig(PICTURES / f"{name}.png")
 
 
 if __name__ == "__main__":
