@@ -1,6 +1,9 @@
+import ast
 import contextlib
 import doctest
+import html
 import importlib
+import inspect
 import json
 import os
 import pkgutil
@@ -25,7 +28,8 @@ from jaxlinreg._cli.arguments import make_parser
 
 from .reference import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MODULES = [module.name for module in pkgutil.iter_modules(jlr.__path__) if not module.name.startswith("_")]
 RELEASED_MANUAL = (ROOT / "tests" / "fixtures" / "released_docs.md").read_text("utf-8")
 RELEASED = dict(re.findall(r"## ([^\n]*)\n\n```python\n(.*?)```", RELEASED_MANUAL, re.DOTALL))
 
@@ -103,6 +107,56 @@ def test_links_lead_somewhere_and_documented_commands_parse():
                 assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
     lines = [line for page in PAGES for line in code_of(page, "sh").splitlines() if line.startswith("jaxlinreg ")]
     assert len({make_parser().parse_args(shlex.split(line)[1:]).command for line in lines}) == 5
+
+
+def test_the_reference_asks_for_every_public_name_and_module():
+    asked = [name for page in PAGES for name in re.findall(r"^::: jaxlinreg\.(.*)", page.read_text("utf-8"), re.M)]
+    assert sorted(asked) == sorted({*jlr.__all__, *MODULES})
+
+
+def test_the_gallery_links_to_every_example_and_says_how_to_run_it():
+    gallery = ROOT / "docs" / "gallery.md"
+    for path in (ROOT / "examples").glob("*.py"):
+        assert f"](../examples/{path.name})" in gallery.read_text("utf-8")
+        assert f"python examples/{path.name}" in code_of(gallery, "sh")
+
+
+def text_of(markup):
+    return html.unescape(re.sub(r"<[^>]*>", "", markup))
+
+
+def letters_of(text):
+    """Leave out the white space, and the marks that Markdown turns into code, emphasis and lists."""
+    return re.sub(r"[\s`]|\*(?=\w)|(?<=\w)\*|^(-|\d\.) ", "", text, flags=re.MULTILINE)
+
+
+@pytest.mark.long
+def test_the_site_shows_every_public_name_with_its_arguments_and_its_whole_docstring(tmp_path):
+    pytest.importorskip("mkdocs", reason="it needs the docs extra")
+    output_of(sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path, cwd=ROOT)
+    reference = "".join(path.read_text("utf-8") for path in (tmp_path / "reference").glob("*.html"))
+    entries = dict(re.findall(r'(?s)<h\d id="(jaxlinreg\.[\w.]+)"(.*?)(?=<h\d|</article>)', reference))
+    for module in (jlr, *(getattr(jlr, name) for name in MODULES)):
+        for name in set(module.__all__) - set(MODULES):
+            value, entry = getattr(module, name), entries[f"{module.__name__}.{name}"]
+            shown = letters_of(text_of(entry))
+            docstring = inspect.cleandoc(value.__doc__)
+            for line in re.sub(r"(?m)^(Args|Attributes|Returns|Raises):$|^    \w+: ", "", docstring).splitlines():
+                assert letters_of(line) in shown, name
+            if inspect.isfunction(value) or "\nArgs:\n" in docstring:
+                signature = text_of(re.search(r'(?s)<div class="doc-signature.*?</div>', entry)[0])
+                arguments = ast.parse(f"def {signature.strip()}: pass").body[0].args
+                names = {node.arg for node in ast.walk(arguments) if isinstance(node, ast.arg)}
+                assert names == set(inspect.signature(value).parameters), name
+
+    # What lies outside docs/ is on the site too, and nothing is loaded from the network.
+    assert code_of(ROOT / "README.md").splitlines()[-1] in text_of((tmp_path / "index.html").read_text("utf-8"))
+    for page in tmp_path.rglob("*.html"):
+        markup = page.read_text("utf-8")
+        assert not re.search(r'<(script|link|img)[^>]*(src|href)="(https?:)?//', markup), page
+    assert 'href="examples/select_batch.py.html"' in (tmp_path / "gallery.html").read_text("utf-8")
+    source = text_of((tmp_path / "examples" / "select_batch.py.html").read_text("utf-8"))
+    assert (ROOT / "examples" / "select_batch.py").read_text("utf-8") in source
 
 
 @pytest.mark.long
