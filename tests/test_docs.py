@@ -127,7 +127,8 @@ def text_of(markup):
 
 def letters_of(text):
     """Leave out the white space, and the marks that Markdown turns into code, emphasis and lists."""
-    return re.sub(r"[\s`]|\*(?=\w)|(?<=\w)\*|^(-|\d\.) ", "", text, flags=re.MULTILINE)
+    text = re.sub(r"(?<!\w)\*(\w[\w -]*)\*", r"\1", text)
+    return re.sub(r"(?m)[\s`]|^(-|\d\.) ", "", text)
 
 
 @pytest.mark.long

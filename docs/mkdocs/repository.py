@@ -1,8 +1,8 @@
 """This MkDocs hook lets the site's pages link to files outside docs/, as they do on a code host.
 
 MkDocs knows only the files in docs/, by their paths from there. Here each file is known by its path from the
-repository's root, and each Python file that a page links to joins the site. So MkDocs resolves and checks the links as they
-are written. README.md becomes the home page, and a Python file becomes a page that shows its code.
+repository's root, and each Python file that a page links to joins the site. So MkDocs resolves and checks the links as
+they are written. README.md becomes the home page, and a Python file becomes a page that shows its code.
 """
 
 import re

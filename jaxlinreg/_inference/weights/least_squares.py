@@ -189,7 +189,7 @@ def estimator_distribution(
 ) -> Gaussian:
     """Return the sampling distribution of the fitted weights at fixed x, when y = Φw* + noise.
 
-    With A = ΦᵀΦ + ridge·I its mean is A⁻¹ΦᵀΦw*, so the bias is mean − w*, and its covariance is σ²A⁻¹ΦᵀΦA⁻¹.
+    With A = ΦᵀΦ + ridge·I its mean is `A⁻¹ΦᵀΦw*`, so the bias is `mean − w*`, and its covariance is σ²A⁻¹ΦᵀΦA⁻¹.
 
     Args:
         basis: a `basis.Basis`, or a function of x.
