@@ -23,7 +23,7 @@ from ..design._terms import MODELS
 from ..tables import Schema
 from .constants import MAX_CENTERS, MAX_LABELS
 from .doubtful import without_missing_codes
-from .labels import Labels, refuse_rows
+from .labels import Bounds, Labels, Limits, read_ranges, refuse_rows
 from .tuned_model import is_process_model
 
 
@@ -35,6 +35,7 @@ class FitData(NamedTuple):
         x: the encoded inputs, (n, d), with NaN for gaps and for numbers such as −999 that stand for a missing value.
         is_usable: True for the rows whose inputs the model can use, (n,).
         labels: the labels, and their known noise.
+        ranges: by output, the (low, high) of the labels that are possible. An open side is infinite.
         pool_summary: a sample of the pool and its extent, if a pool was given.
         takes_missing: whether the model accepts gaps in its inputs.
         dtype: the floating type of the caller's data.
@@ -45,6 +46,7 @@ class FitData(NamedTuple):
     x: np.ndarray
     is_usable: np.ndarray
     labels: Labels
+    ranges: dict[int, tuple[float, float]]
     pool_summary: PoolSummary | None
     takes_missing: bool
     dtype: np.dtype
@@ -62,6 +64,7 @@ def read_fit_arguments(
     classes: bool | None,
     noise: Table | None,
     missing: str,
+    label_range: Limits | Bounds | None,
 ) -> FitData:
     """Validate and convert the arguments of `fit`. Scan any pool once, and warn of inputs such as −999."""
     if n_centers is not None and as_count(n_centers, "n_centers", 1) > MAX_CENTERS:
@@ -72,6 +75,7 @@ def read_fit_arguments(
     inputs = read_rows(schema, x, "x", takes_missing)
     labels = Labels.of(aligned_by_index(y, "y", x), len(inputs), classes, aligned_by_index(noise, "noise", x))
     _check_labels(labels)
+    ranges = read_ranges(label_range, labels)
     check_label_count(len(inputs), model)
     dtype = dtype_of_data(inputs, labels)
 
@@ -84,7 +88,7 @@ def read_fit_arguments(
             scan = scan_pool(source, np.ones(source.shape[0], bool), inputs, schema.categories, takes_missing, seed)
         pool_summary, bounds = scan.summary, scan.missing_code_bounds
     inputs, is_usable = without_missing_codes(inputs, bounds, takes_missing)
-    return FitData(schema, inputs, is_usable, labels, pool_summary, takes_missing, dtype, seed)
+    return FitData(schema, inputs, is_usable, labels, ranges, pool_summary, takes_missing, dtype, seed)
 
 
 def takes_missing_inputs(model: str | Model, missing: str) -> bool:

@@ -20,6 +20,7 @@ from .arguments import FitData, read_fit_arguments
 from .constants import FIT_LEFT_OUT_ROWS, FIT_TUNING_ROWS, MAX_CENTERS, Hyperprior
 from .doubtful import mark_missing_codes, without_slips
 from .fitted_output import FittedOutput, join_outputs, unconditioned_outputs
+from .labels import Bounds, Limits
 from .tuned_model import Capacity, ModelSettings, TunedModel, tune_output
 
 
@@ -36,6 +37,7 @@ def fit(
     classes: bool | None = None,
     noise: Table | None = None,
     missing: str = "refuse",
+    label_range: Limits | Bounds | None = None,
 ) -> Process | Posterior | Separate:
     """Tune a model's hyperparameters, condition it on the labels, and return the belief (the posterior).
 
@@ -62,6 +64,9 @@ def fit(
         noise: each label's known standard deviation, in y's shape and units. The model may add more of its own.
             Such a label is never left out, and with 0 for every label they are exact.
         missing: "refuse", or "fill" to accept NaN in the inputs. The belief then accepts NaN too.
+        label_range: (low, high) for the labels that are possible, with None for an open side, or a dict of those by
+            output. A label outside it is an error. `predict`, `predict_mean` and `leave_one_out` clip their means to
+            it. It changes nothing else, so variances, joint Gaussians, draws and criteria are as without it.
 
     >>> belief = jlr.fit([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [12.1, 13.9, 16.0, 18.1, 19.9, 22.0])
     >>> round(float(jlr.predict(belief, [3.5]).mean[0]))
@@ -71,7 +76,7 @@ def fit(
         raise TypeError(
             "fit chooses a model from the data's values, so it cannot be traced. Under jit, use tune and condition."
         )
-    data = read_fit_arguments(x, y, pool, categorical, key, n_centers, model, classes, noise, missing)
+    data = read_fit_arguments(x, y, pool, categorical, key, n_centers, model, classes, noise, missing, label_range)
     settings = _preprocess(data, for_table(model, data.schema), additive, n_centers)
     tuned_models = _tune_each_output(data, settings)
     conditioned = [prior.conditioned_on_all() for prior in unconditioned_outputs(tuned_models, settings)]
@@ -119,7 +124,10 @@ def _belief_for_the_caller(
 ) -> Process | Posterior | Separate:
     """Return one belief, which takes tables like the caller's x, and predicts in the shape of the caller's y."""
     is_callers_model = isinstance(settings.model, Model)
-    fitted_outputs = [fitted.taking_tables(data.schema, is_callers_model) for fitted in fitted_outputs]
+    fitted_outputs = [
+        fitted.taking_tables(data.schema, is_callers_model).with_label_range(data.ranges.get(output))
+        for output, fitted in enumerate(fitted_outputs)
+    ]
     if data.labels.shape:
         return join_outputs(fitted_outputs, data.labels.names, settings.preprocessing.pool_sample)
     return cast(Process | Posterior, fitted_outputs[0].belief)

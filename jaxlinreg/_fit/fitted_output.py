@@ -214,6 +214,13 @@ class FittedOutput:
             kernel, prior_mean = _cast_floats((build_kernel(), float(level)), self.model.beta.dtype)
         return self.conditioned_on(self.factored_rows, replace(self.model, kernel=kernel, prior_mean=prior_mean))
 
+    def with_label_range(self, ends: tuple[float, float] | None) -> "FittedOutput":
+        """Make the belief clip its predicted means to this (low, high), if any, which is given before the warp."""
+        if ends is None:
+            return self
+        low, high = (float(self.warp.forward(np.array(end))) if np.isfinite(end) else None for end in ends)
+        return self.with_model(replace(self.model, _label_range=(low, high)))
+
     def with_earlier_means(self, earlier_means: Basis | None) -> "FittedOutput":
         """Keep what earlier tasks predict beside the belief, in the belief's floating-point type."""
         with precision_for(self.model):

@@ -1,12 +1,15 @@
-"""This module reads the caller's labels and their known noise into arrays.
+"""This module reads the caller's labels, their known noise and their range.
 
 Labels are either quantities or classes. Each column of quantities is an *output*, and gets a model to itself. Classes
 become indicator columns, which all share one model and so count as one output. There are n rows and t outputs.
+An output's *range*, from `label_range=`, is the (low, high) of the labels that are possible at all.
 """
 
 import dataclasses
+import math
+import numbers
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,6 +19,10 @@ from .._runtime.types import Table, shape_of
 from ..tables._cells import columns_of, find_number_as_text, has_names, is_table, numbers_in
 from ..tables._classes import Classes, looks_like_classes
 from ..tables._tags import tags_in
+
+Bounds: TypeAlias = tuple[float | None, float | None]
+#: These are bounds on outputs, and have nothing to do with linear limits on inputs.
+Limits: TypeAlias = Mapping[str, Bounds] | Mapping[int, Bounds]
 
 
 class OutputLabels(NamedTuple):
@@ -159,6 +166,51 @@ def _read_known_noise(noise: Table | None, labels: np.ndarray, names: tuple[str,
     is_deviation = np.isfinite(values) & (values >= 0)
     refuse_rows(~is_deviation, "noise", "is not a standard deviation", "Use 0 where none is known")
     return np.where(is_given, values, np.nan)
+
+
+def position_of_output(output: object, names: tuple[str, ...], n_outputs: int, argument: str) -> int:
+    """Return the position of an output that an argument gives by name or by position."""
+    if str(output) in names:
+        return names.index(str(output))
+    if isinstance(output, numbers.Integral) and 0 <= int(output) < n_outputs:
+        return int(output)
+    choices = list(names or range(n_outputs))
+    raise ValueError(f"{argument} names the output {output!r}, which y lacks. It has {choices[:20]}.")
+
+
+def read_bounds(output: object, bounds: Bounds, name: str) -> tuple[float, float]:
+    """Return (low, high) as floats, with an infinity for an open side, or raise. `name` is the argument's."""
+    try:
+        low, high = bounds
+        low = -math.inf if low is None else float(low)
+        high = math.inf if high is None else float(high)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not low < high or (math.isinf(low) and math.isinf(high)):
+        raise ValueError(
+            f"Expected (low, high) with low < high in {name}[{output!r}], with None for one open side; got {bounds!r}."
+        )
+    return low, high
+
+
+def read_ranges(label_range: Limits | Bounds | None, labels: Labels) -> dict[int, tuple[float, float]]:
+    """Return the possible labels by output, and raise at a label outside them. A single pair is for every output."""
+    if label_range is None:
+        return {}
+    if labels.classes is not None:
+        raise ValueError("label_range is for quantities, and these labels are classes. Leave it out.")
+    n_outputs = labels.columns.shape[1]
+    by_output = label_range if isinstance(label_range, Mapping) else dict.fromkeys(range(n_outputs), label_range)
+    ranges = {}
+    for output, bounds in by_output.items():
+        position = position_of_output(output, labels.names, n_outputs, "label_range")
+        low, high = read_bounds(output, bounds, "label_range")
+        ranges[position] = low, high
+        column = labels.columns[:, position]
+        is_outside = np.isfinite(column) & ((column < low) | (column > high))
+        advice = f"Correct rows {np.flatnonzero(is_outside)[:20].tolist()}, or widen label_range"
+        refuse_rows(is_outside, "y", f"has a label outside {low:g} to {high:g}", advice)
+    return ranges
 
 
 def refuse_rows(is_bad: np.ndarray, name: str, problem: str, advice: str = "Correct it or remove it") -> None:

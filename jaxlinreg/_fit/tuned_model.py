@@ -359,6 +359,8 @@ def _tune_callers_model(settings: ModelSettings, model: Model, untuned: TunedMod
     """
     if settings.additive:
         raise ValueError("additive= shapes the default model. In a model of your own, add a term for those columns.")
+    # The model of an earlier belief may have a range. These labels were not checked against it, so it does not hold.
+    model = replace(model, _label_range=None)
     x, labels = untuned.x[rows], untuned.labels[rows]
     trainable = {"alpha", "beta", *Tunable(model).declared_paths("tuned")}
     if settings.earlier_means is not None:

@@ -197,4 +197,4 @@ def leave_one_out(belief: Belief, x: Table, y: Table, *, noise_scale: ArrayLike 
     refuse_seen_rows(belief, data, "leave_one_out")
     prediction, status = view.leave_one_out(data)
     status.report()
-    return prediction
+    return replace(prediction, mean=view.model._clip_to_range(prediction.mean))

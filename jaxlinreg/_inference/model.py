@@ -74,6 +74,8 @@ class Model(KeepsPrecision):
     _result_dtype: str | None = static(default=None)
     # The positions of the input columns whose variation float32 would round away, so that they must come in float64.
     _float64_columns: tuple[int, ...] | None = static(default=None)
+    # The (low, high) of the labels that are possible, with None for an open side. Predicted means are clipped to it.
+    _label_range: tuple[float | None, float | None] | None = static(default=None)
 
     def __init__(
         self,
@@ -153,6 +155,12 @@ class Model(KeepsPrecision):
     @property
     def _models(self) -> tuple["Model", ...]:
         return (self,)
+
+    def _clip_to_range(self, mean: Array) -> Array:
+        """Return predicted means within the range of the possible labels, if the model has one. NaN stays NaN."""
+        if self._label_range is None:
+            return mean
+        return jnp.clip(mean, *self._label_range)
 
     @in_belief_precision
     def to_weights(self, centers: Table | None = None) -> "Model":

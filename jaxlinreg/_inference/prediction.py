@@ -21,12 +21,12 @@ from .._arrays.padding import first_rows, padded, stack_columns, worth_padding
 from .._components.component import Component, read_inputs
 from .._components.reading import read_source
 from .._runtime.devices import PASS_WEIGHT, Axes, run_program
-from .._runtime.pytree import build_unchecked
+from .._runtime.pytree import build_unchecked, replace
 from .._runtime.status import Fault, Status
 from .._runtime.types import Table
 from ..basis._core import count_features
 from ..gaussian import Gaussian
-from .beliefs import Belief, Separate, component_of, one_output, view_of, weight_space_of
+from .beliefs import Belief, Separate, SingleBelief, component_of, model_of, one_output, view_of, weight_space_of
 from .model import Model, for_table
 from .precision import in_belief_precision
 from .predictor import Prediction
@@ -52,6 +52,8 @@ def stack_outputs(results: list[T]) -> T:
 def predict(belief_or_fit: Belief | LeastSquaresFit, x: Table) -> Prediction:
     """Predict at x: the mean, the latent variance, and the variance of a label, which adds the noise variance 1/β.
 
+    If the belief was made with `label_range=`, the mean is clipped to that range, and the variances are not changed.
+
     Args:
         belief_or_fit: a belief (a prior or a posterior), or a LeastSquaresFit, whose variances come from the weights'
             sampling covariance and the estimated noise.
@@ -64,11 +66,22 @@ def predict(belief_or_fit: Belief | LeastSquaresFit, x: Table) -> Prediction:
 def predict_mean(belief: Belief | LeastSquaresFit, x: Table) -> Array:
     """Predict the mean alone, (n,) or (n, t). With many labels or features it is far quicker than `predict`.
 
+    If the belief was made with `label_range=`, the mean is clipped to that range.
+
     Args:
         belief: a belief (a prior or a posterior), or a LeastSquaresFit.
         x: inputs, (n, d) or (n,).
     """
     return _run_prediction(_predict_mean, belief, x)
+
+
+def predict_unclipped(belief: SingleBelief, x: Table) -> Prediction:
+    """Predict as `predict` does, but give the Gaussian's own mean, even where it is outside the labels' range."""
+    model = model_of(belief)
+    if model._label_range is not None:
+        model = replace(model, _label_range=None)
+        belief = model if isinstance(belief, Model) else replace(belief, model=model)
+    return predict(belief, x)
 
 
 def _run_prediction(program: Callable[..., tuple[T, Status]], belief: Belief | LeastSquaresFit, x: Table) -> T:
@@ -116,19 +129,24 @@ def flag_non_finite_rows(status: Status, results: Array, axes: Axes) -> Status:
     return status.flag_row(first_flagged_over_devices(~is_finite, axes), Fault.INPUT_ROW)
 
 
+def _clipped(mean: Array, view: BeliefView | LeastSquaresView) -> Array:
+    """Return the means within the range of the possible labels. A least-squares fit has no such range."""
+    return mean if isinstance(view, LeastSquaresView) else view.model._clip_to_range(mean)
+
+
 def _predict(view: BeliefView, x: Array, *, axes: Axes) -> tuple[Prediction, Status]:
     predictor = view.predictor(x).for_rows(len(x))
     mean, variance = map_rows(predictor.moments, x, row_size=predictor.row_size, min_rows=predictor.least_chunk_rows)
     status = flag_non_finite_rows(predictor.status, variance, axes)
     status = status.flag_row(first_flagged_over_devices(variance < 0, axes), Fault.INDEFINITE)
-    return status.poison(predictor.prediction(mean, variance)), status
+    return status.poison(predictor.prediction(_clipped(mean, view), variance)), status
 
 
 def _predict_mean(view: BeliefView, x: Array, *, axes: Axes) -> tuple[Array, Status]:
     predictor = view.predictor(x)
     mean = map_rows(predictor.means, x, row_size=predictor.row_size)
     status = flag_non_finite_rows(predictor.status, mean, axes)
-    return status.poison(mean), status
+    return status.poison(_clipped(mean, view)), status
 
 
 @in_belief_precision

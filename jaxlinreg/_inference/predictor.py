@@ -4,9 +4,10 @@ The *latent* variance is that of the function f(x). A label's variance is that p
 """
 
 from collections.abc import Callable
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .._linalg.algebra import dot
@@ -29,6 +30,13 @@ class Prediction:
     mean: Array
     variance: Array
     latent_variance: Array
+
+    @property
+    def std(self) -> Array:
+        """Return the standard deviation of a new label, which is the square root of `variance`."""
+        # Results in float64 are NumPy's while JAX has float64 off, and JAX would round them.
+        sqrt: Any = np.sqrt if isinstance(self.variance, np.ndarray) else jnp.sqrt
+        return sqrt(self.variance)
 
 
 def prediction_of(mean: Array, latent_variance: Array, noise: Array) -> Prediction:

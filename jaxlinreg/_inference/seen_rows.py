@@ -17,7 +17,7 @@ from .._runtime.devices import on_host
 from .._runtime.errors import NumericalError, PrecisionWarning, collecting
 from .._runtime.processor import is_staging
 from .beliefs import SingleBelief
-from .prediction import predict
+from .prediction import predict_unclipped
 from .process.function_space import FunctionSpace
 from .process.process import Process
 from .weights.posterior import Posterior
@@ -175,7 +175,7 @@ def _is_reproduced_by(posterior: Posterior, data: LabelledRows) -> bool:
         rows = _counted_rows(data)[:_COMPARED_ROWS]
         x = jax.device_put(on_host(data.x)[rows])
         try:
-            held, new = (jax.tree.map(np.asarray, predict(belief, x)) for belief in (posterior, refitted))
+            held, new = (jax.tree.map(np.asarray, predict_unclipped(belief, x)) for belief in (posterior, refitted))
         except NumericalError:
             return False
     if len(rows) == 0 or not np.allclose(held.latent_variance, new.latent_variance, rtol=_AGREEMENT, atol=0):

@@ -32,7 +32,7 @@ MAX_METADATA_BYTES = 2**26
 FIELDS: dict[type, tuple[str, ...]] = {
     Model: (
         "basis", "kernel", "alpha", "beta", "prior", "prior_mean", "fixed", "_classes", "_result_dtype",
-        "_float64_columns",
+        "_float64_columns", "_label_range",
     ),
     Classes: ("values", "temperature", "threshold"),
     Posterior: ("model", "mean", "factor", "ok", "_remainder"),

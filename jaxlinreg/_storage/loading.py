@@ -44,6 +44,7 @@ _DEFAULTS_OF_LATER_FIELDS = {
     "threshold": None,
     "optional": (),
     "fixed": (),
+    "label_range": None,
 }
 
 

@@ -18,7 +18,7 @@ from .._arrays.frames import aligned_by_index
 from .._arrays.inputs import as_count, seed_of, working_dtype
 from .._fit.arguments import dtype_of_data, read_rows, schema_for, takes_missing_inputs
 from .._fit.doubtful import mark_missing_codes, without_missing_codes
-from .._fit.labels import Labels
+from .._fit.labels import Bounds, Labels, Limits
 from .._fit.tuned_model import is_process_model
 from .._inference.model import Model
 from .._runtime.types import ArrayLike, Table
@@ -33,7 +33,7 @@ from .domains.domain import Domain
 from .domains.pool import PoolDomain
 from .domains.space import SpaceDomain
 from .earlier import Earlier, EarlierTask, read_tasks
-from .goal import Aim, Bounds, Goal, Limits
+from .goal import Aim, Goal
 
 
 class AimOptions(NamedTuple):

@@ -17,13 +17,10 @@ import numpy as np
 
 from .._fit.constants import MOST_POSSIBLE_INCUMBENTS
 from .._fit.doubtful import mark_outstanding
-from .._fit.labels import Labels, refuse_rows
+from .._fit.labels import Bounds, Labels, Limits, position_of_output, read_bounds, read_ranges
 from ..criteria._front import AIM_SIGNS, undominated
 
 Aim: TypeAlias = str | float | Mapping[str, str | float] | Mapping[int, str | float]
-Bounds: TypeAlias = tuple[float | None, float | None]
-#: These are bounds on outputs, and have nothing to do with linear limits on inputs.
-Limits: TypeAlias = Mapping[str, Bounds] | Mapping[int, Bounds]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,11 +48,11 @@ class Goal:
         if not isinstance(require, Mapping | None):
             raise TypeError(f"Expected require as {{output: (low, high)}}; got {require!r}.")
         required = {
-            _position_of_output(output, labels.names, n_outputs, "require"): _read_bounds(output, bounds, "require")
+            position_of_output(output, labels.names, n_outputs, "require"): read_bounds(output, bounds, "require")
             for output, bounds in (require or {}).items()
         }
         aims = _read_aims(aim, labels.names, n_outputs, required)
-        ranges = _read_ranges(label_range, labels)
+        ranges = read_ranges(label_range, labels)
         return cls(aims, _binding_requirements(required, ranges, labels.names), ranges)
 
     def in_output_order(self) -> "Goal":
@@ -147,16 +144,6 @@ class Goal:
         return np.sort(rows[best_first[:MOST_POSSIBLE_INCUMBENTS]])
 
 
-def _position_of_output(output: object, names: tuple[str, ...], n_outputs: int, argument: str) -> int:
-    """Return the position of an output that an argument gives by name or by position."""
-    if str(output) in names:
-        return names.index(str(output))
-    if isinstance(output, numbers.Integral) and 0 <= int(output) < n_outputs:
-        return int(output)
-    choices = list(names or range(n_outputs))
-    raise ValueError(f"{argument} names the output {output!r}, which y lacks. It has {choices[:20]}.")
-
-
 def _read_aims(
     aim: Aim, names: tuple[str, ...], n_outputs: int, required: dict[int, tuple[float, float]]
 ) -> dict[int, str | float]:
@@ -172,7 +159,7 @@ def _read_aims(
     if not aim:
         raise ValueError("Expected at least one output in aim; got none.")
     aims = {
-        _position_of_output(output, names, n_outputs, "aim"): _check_aim(output_aim)
+        position_of_output(output, names, n_outputs, "aim"): _check_aim(output_aim)
         for output, output_aim in aim.items()
     }
     return {output: output_aim for output, output_aim in aims.items() if output_aim != "learn"}
@@ -188,41 +175,6 @@ def _check_aim(aim: object) -> str | float:
         f'Expected an aim of "learn", "classify", "maximize", "minimize", a number to hit, one of the classes in y or '
         f"a criterion; got {aim!r}."
     )
-
-
-def _read_bounds(output: object, bounds: Bounds, name: str) -> tuple[float, float]:
-    """Return (low, high) as floats, with an infinity for an open side, or raise. `name` is the argument's."""
-    try:
-        low, high = bounds
-        low = -math.inf if low is None else float(low)
-        high = math.inf if high is None else float(high)
-    except (TypeError, ValueError):
-        low = high = math.nan
-    if not low < high or (math.isinf(low) and math.isinf(high)):
-        raise ValueError(
-            f"Expected (low, high) with low < high in {name}[{output!r}], with None for one open side; got {bounds!r}."
-        )
-    return low, high
-
-
-def _read_ranges(label_range: Limits | Bounds | None, labels: Labels) -> dict[int, tuple[float, float]]:
-    """Return the possible labels by output, and raise at a label outside them. A single pair is for every output."""
-    if label_range is None:
-        return {}
-    if labels.classes is not None:
-        raise ValueError("label_range is for quantities, and these labels are classes. Leave it out.")
-    n_outputs = labels.columns.shape[1]
-    by_output = label_range if isinstance(label_range, Mapping) else dict.fromkeys(range(n_outputs), label_range)
-    ranges = {}
-    for output, bounds in by_output.items():
-        position = _position_of_output(output, labels.names, n_outputs, "label_range")
-        low, high = _read_bounds(output, bounds, "label_range")
-        ranges[position] = low, high
-        column = labels.columns[:, position]
-        is_outside = np.isfinite(column) & ((column < low) | (column > high))
-        advice = f"Correct rows {np.flatnonzero(is_outside)[:20].tolist()}, or widen label_range"
-        refuse_rows(is_outside, "y", f"has a label outside {low:g} to {high:g}", advice)
-    return ranges
 
 
 def _binding_requirements(

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from jax import Array
 
 from .._arrays.inputs import is_traced
+from .._fit.labels import Bounds, Limits
 from .._inference.model import Model
 from .._runtime.progress import showing_progress
 from .._runtime.types import ArrayLike, Table
@@ -14,7 +15,7 @@ from .arguments import AimOptions, ModelOptions, PoolOptions, read_suggest_argum
 from .conditioning import build_acquisition
 from .decisions import choose_settings, choose_strategy
 from .earlier import Earlier
-from .goal import Aim, Bounds, Limits
+from .goal import Aim
 from .suggestion import Suggestion, report_picks
 from .surrogates import tune_surrogates
 
@@ -82,8 +83,8 @@ def suggest(
         earlier: a pair (x, y) for each of up to 32 other tasks with the same inputs. Their labels may be on any scale.
         targets: the inputs that the model will be used on, where they differ from the pool. The picks then lower the
             variance at those inputs.
-        label_range: (low, high) for the labels that are possible, or a dict of those by output. Predictions, intervals
-            and the gain stay within it.
+        label_range: (low, high) for the labels that are possible, or a dict of those by output. Predictions, intervals,
+            the gain and the belief's means stay within it.
 
     >>> pool = [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]
     >>> jlr.suggest([0.0, 2.0, 4.0, 6.0, 8.0], [0.1, 4.0, 6.1, 5.9, 4.0], pool, 1, aim="maximize").x

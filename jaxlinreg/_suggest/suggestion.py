@@ -177,7 +177,12 @@ class Report:
 
     @functools.cached_property
     def belief(self) -> Belief:
-        return self._for_the_caller.belief
+        """Return the belief, with any range of the labels. The models that pick and report have none."""
+        acquisition, ranges = self._for_the_caller, self.problem.goal.ranges
+        fitted_outputs = tuple(
+            fitted.with_label_range(ranges.get(output)) for output, fitted in enumerate(acquisition.fitted_outputs)
+        )
+        return dataclasses.replace(acquisition, fitted_outputs=fitted_outputs).belief
 
     @functools.cached_property
     def criterion(self) -> Criterion:
