@@ -81,7 +81,8 @@ def _on_host(leaf: object) -> object:
 
 
 def _is_belief(node: object) -> bool:
-    return isinstance(node, KeepsPrecision)
+    # A view holds its process without the model. Such a process counts as a part of the view, which has that model.
+    return isinstance(node, KeepsPrecision) and vars(node).get("model", True) is not None
 
 
 def _models_needing_float64(arguments: tuple[object, ...]) -> Iterator[PrecisionNeeds]:
