@@ -15,7 +15,7 @@ from jax import Array
 from .._arrays.frames import aligned_by_index
 from .._arrays.inputs import as_array, is_traced
 from .._components.component import Component
-from .._runtime.pytree import pytree, replace, static
+from .._runtime.pytree import pytree, replace, short_repr, static
 from .._runtime.types import ArrayLike, Table, shape_of
 from ..tables._cells import columns_of, has_names, numbers_in
 from ..tables._tags import tags_in
@@ -29,6 +29,9 @@ from .weights.weight_space import WeightSpace
 
 #: A belief whose outputs, if it has several, share one covariance.
 SingleBelief: TypeAlias = Model | Posterior | Process
+
+# Each output's belief prints as several hundred characters.
+_MAX_OUTPUTS_SHOWN = 4
 
 
 @pytree
@@ -48,6 +51,12 @@ class Separate(KeepsPrecision):
     outputs: tuple[SingleBelief, ...]
     names: tuple[str, ...] = static()
     lead: int = static()
+
+    def __repr__(self) -> str:
+        shown = [repr(output) for output in self.outputs[:_MAX_OUTPUTS_SHOWN]]
+        if len(self.outputs) > len(shown):
+            shown.append(f"and {len(self.outputs) - len(shown)} more")
+        return f"Separate(names={short_repr(self.names)}, lead={self.lead}, outputs=(\n  " + ",\n  ".join(shown) + "))"
 
     @property
     def model(self) -> "Separate":

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from .._arrays.inputs import is_traced
+from .._runtime.pytree import summary_repr
 from .._runtime.types import Table
 from .beliefs import Belief, model_of
 from .prediction import predict_mean
@@ -29,6 +30,9 @@ class Classified(NamedTuple):
     label: np.ndarray | Array
     probabilities: Array
     classes: np.ndarray
+
+    def __repr__(self) -> str:
+        return summary_repr(self, self._asdict())
 
 
 def classify(belief: Belief, x: Table) -> Classified:

@@ -80,20 +80,22 @@ def short_repr(value: object) -> str:
 
 
 def _short_array_repr(array: jax.Array | np.ndarray | np.number | jax.ShapeDtypeStruct) -> str:
-    """Return a few known numbers as nested lists, and any other array as its type and shape, such as f32[256,256]."""
+    """Return a few known entries as nested lists, and any other array as its type and shape, such as f32[256,256]."""
     is_known = not isinstance(array, _ABSTRACT_ARRAYS) and getattr(array, "is_fully_addressable", True)
-    if is_known and 0 < array.size <= _MAX_ENTRIES_SHOWN and getattr(array.dtype, "kind", "V") in "biuf":
-        return _numbers_repr(np.asarray(array).tolist())
-    dtype_name = str(array.dtype)
+    kind = getattr(array.dtype, "kind", "V")
+    # Besides numbers, these kinds are text and objects, as class labels may be.
+    if is_known and 0 < array.size <= _MAX_ENTRIES_SHOWN and kind in "biufUO":
+        return _entries_repr(np.asarray(array).tolist())
+    dtype_name = "str" if kind == "U" else str(array.dtype)
     for word, abbreviation in _DTYPE_ABBREVIATIONS.items():
         dtype_name = dtype_name.replace(word, abbreviation)
     return f"{dtype_name}[{','.join(map(str, array.shape))}]"
 
 
-def _numbers_repr(values: list[Any] | float) -> str:
+def _entries_repr(values: object) -> str:
     if isinstance(values, list):
-        return f"[{', '.join(map(_numbers_repr, values))}]"
-    return _number_repr(values) if isinstance(values, float) else str(values)
+        return f"[{', '.join(map(_entries_repr, values))}]"
+    return short_repr(values)
 
 
 def _number_repr(number: float) -> str:

@@ -31,9 +31,13 @@ from .arguments import SuggestProblem
 from .conditioning import build_exact_acquisition
 from .domains.domain import Picked
 from .earlier import trust_in_tasks
-from .gain import cap_improvements, normal_draws, share_of_discrete_inputs
+from .reporting.gain import cap_improvements, normal_draws, share_of_discrete_inputs
+from .reporting.picks_table import ColumnNames, PicksTable
 from .strategy import Strategy
 from .surrogates import Surrogates
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Best(NamedTuple):
@@ -53,10 +57,15 @@ class Best(NamedTuple):
     low: float
     high: float
 
+    def __repr__(self) -> str:
+        # A row of a data frame is a Series, which would print on several lines.
+        x = self.x.to_dict() if hasattr(self.x, "iloc") and hasattr(self.x, "to_dict") else self.x
+        return summary_repr(self, self._asdict() | {"x": x})
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Suggestion:
-    """The runs to make next, in the order picked.
+    """The runs to make next, in the order picked. It prints as a table of their inputs and predictions.
 
     Attributes:
         indices: their rows in the pool, (k,), or None for a Space. Only a budget makes them fewer than k.
@@ -66,6 +75,7 @@ class Suggestion:
         low: the low end of a 95% interval for that label, or NaN for a class.
         high: the high end.
         belief: the fitted belief (the posterior). In an optimisation it predicts the warped labels, if there is a warp.
+            Its means are clipped to any `label_range`, which is warped likewise.
         criterion: what the runs were picked by (the acquisition function). On a small pool, `select` by this on the
             belief picks the same.
         scores: each one's score when it was picked, (k,), or NaN where none was needed.
@@ -88,9 +98,27 @@ class Suggestion:
     strategy: Strategy
     best: Best | None
     gain: float | None
+    _names: ColumnNames
+
+    def to_frame(self) -> "pd.DataFrame":
+        """Return a pandas data frame with a row for each pick, whose index is the pool's, or its positions in the pool.
+
+        The columns are the inputs, and then "prediction", "low", "high", "chance" and "score". If y is a table, the
+        first three come for each output, as in "low_yield". The inputs keep their names, and any of those others that
+        would have the same name gets an underscore after it. Inputs with no names are called "x0", "x1" and so on.
+        """
+        return self._table().as_frame()
 
     def __repr__(self) -> str:
-        return summary_repr(self, {"indices": self.indices, "prediction": self.prediction, "scores": self.scores})
+        return self._table().for_display().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._table().for_display().as_html()
+
+    def _table(self) -> PicksTable:
+        return PicksTable(
+            self.indices, self.x, self.prediction, self.low, self.high, self.chance, self.scores, self._names
+        )
 
     if not TYPE_CHECKING:
         # This supplies the lazy fields. It is hidden from type checkers, which would otherwise accept any attribute.
@@ -110,7 +138,18 @@ def report_picks(
 ) -> Suggestion:
     """Return the Suggestion of the picks that this acquisition made. It computes nothing yet."""
     report = Report(problem, surrogates, acquisition, picked, has_float64=default_float() == np.float64)
-    return build_unchecked(Suggestion, indices=picked.indices, x=picked.x, scores=picked.scores, _report=report)
+    return build_unchecked(
+        Suggestion, indices=picked.indices, x=picked.x, scores=picked.scores, _names=_names_in(problem), _report=report
+    )
+
+
+def _names_in(problem: SuggestProblem) -> ColumnNames:
+    """Return the names of the inputs and the outputs. Those that have none are called after their positions."""
+    schema, labels = problem.named_schema, problem.labels
+    inputs = schema.names or tuple(f"x{column}" for column in range(len(schema.levels)))
+    if labels.classes is not None:
+        return ColumnNames(inputs, tuple(map(str, labels.classes.values)))
+    return ColumnNames(inputs, labels.names or tuple(map(str, range(labels.columns.shape[1]))))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,9 +25,9 @@ from jax.scipy.special import log_ndtr
 from .._arrays.hashes import hashes_of
 from .._arrays.inputs import as_label, is_traced, working_dtype
 from .._arrays.padding import first_rows, padded, worth_padding
-from .._inference.beliefs import Belief, component_of, one_output, view_of
+from .._inference.beliefs import Belief, SingleBelief, component_of, one_output, view_of
 from .._inference.precision import in_belief_precision
-from .._inference.prediction import predict
+from .._inference.prediction import predict_unclipped
 from .._inference.predictor import Prediction, Predictor
 from .._inference.view import BeliefView
 from .._runtime.devices import run_program
@@ -199,9 +199,9 @@ class Requirement(Constraint):
 
 
 @in_belief_precision
-def _predict_log_chance(belief: Belief, bounds: tuple[Array | None, Array | None], x: Table) -> Array:
+def _predict_log_chance(belief: SingleBelief, bounds: tuple[Array | None, Array | None], x: Table) -> Array:
     """Predict at a caller's inputs, and return the log chance that each label lies within the (low, high) bounds."""
-    prediction = predict(belief, x)
+    prediction = predict_unclipped(belief, x)
     n = len(prediction.mean)
     if worth_padding(prediction.mean):  # so that nearby numbers of rows share one compilation
         prediction = padded(prediction)

@@ -20,6 +20,7 @@ from .._inference.prediction import predict_mean
 from .._inference.tuning.tune import tune
 from .._runtime.errors import ConvergenceWarning, collecting, warn
 from .._runtime.progress import tick
+from .._runtime.pytree import replace
 from .._runtime.types import ArrayLike
 from .._selection.select import select
 from .._suggest.domains.pool import rows_of
@@ -67,8 +68,10 @@ class ModelFitter:
         first_copies = np.unique(np.column_stack([x.reshape(len(x), -1), y]), return_index=True, axis=0)[1]
         is_first_copy = np.isin(np.arange(len(x)), first_copies)
         options: dict[str, Any] = {"trainable": self.trainable, "width_spread": self.width_spread}
+        # A range of the labels does not hold once they are centred.
+        model = replace(self.model, _label_range=None) if self.center else self.model
         with collecting(ConvergenceWarning):
-            tuned = tune(self.model, x, y - offset, sample_weight=is_first_copy, **options)
+            tuned = tune(model, x, y - offset, sample_weight=is_first_copy, **options)
         self.converged.append(bool(tuned.converged))
         return RoundFit(condition(tuned.model, x, y - offset), offset)
 

@@ -73,7 +73,7 @@ def test_new_attributes_do_not_compile_again_and_can_be_mapped(rng, compilations
     close(slow, np.asarray(fast) * [1, 3, 9])
     both = jax.vmap(lambda rate: jlr.select(MODEL, pool, 3, criterion=NearOrigin(rate)).scores)(jnp.array([0.9, 0.3]))
     close(both, np.stack([slow, fast]))
-    assert repr(NearOrigin(np.ones(3, np.float32))) == "NearOrigin(discount=f32[3], factor=1.0)"
+    assert repr(NearOrigin(np.ones(3, np.float32))) == "NearOrigin(discount=[1, 1, 1], factor=1)"
 
 
 def test_a_nan_that_appears_after_a_pick_names_its_row():
@@ -123,7 +123,7 @@ def test_objects_print_as_short_summaries(rng):
     posterior = jlr.condition(jlr.Model(jlr.basis.RBF(x[:256], 0.5), beta=4.0), x, x[:, 0])
     assert repr(posterior) == (
         "Posterior(model=Model(basis=RBF(centers=f32[256,2], width=0.5), alpha=1, beta=4, prior=None, "
-        "prior_mean=None), "
+        "prior_mean=None, fixed=()), "
         "mean=f32[256], factor=f32[256,256], ok=True)"
     )
 

@@ -257,8 +257,12 @@ def test_a_file_of_version_6_opens_whole():
 
 
 def test_a_file_of_version_7_opens_whole():
-    """It holds a process with a capacity, the newer kernels on named columns, a fixed shape and a mean function."""
-    belief, table, mean, variance = jlr.load(FIXTURES / "format_7.npz", lambda x: 3 * x[:, 0])
+    """It holds a process with a capacity, the newer kernels on named columns, a fixed shape and a mean function.
+
+    Beside that is a fit of the line y = x, for labels that cannot be negative.
+    """
+    belief, table, mean, variance, line = jlr.load(FIXTURES / "format_7.npz", lambda x: 3 * x[:, 0])
+    np.testing.assert_allclose(jlr.predict_mean(line, [-5.0, 3.0, 20.0]), [0, 3, 20], 0.02)
     prediction = jlr.predict(belief, table)
     np.testing.assert_allclose([prediction.mean, prediction.variance], [mean, variance], 1e-3)
     assert belief.model.fixed == ("shape",)

@@ -40,7 +40,7 @@ def test_the_belief_and_the_criterion_that_it_returns_agree_on_its_first_pick():
     scores = np.asarray(jlr.score(new.belief, POOL, criterion=new.criterion))
     assert [new.scores[0], scores[new.indices[0]]] == pytest.approx([scores[FREE].max()] * 2, rel=0.05)
     np.testing.assert_allclose(new.prediction, jlr.predict(new.belief, new.x).mean, atol=4e-3)
-    assert "indices=i64[5]" in repr(new)
+    assert [int(line.split()[0]) for line in repr(new).splitlines()[2:]] == new.indices.tolist()
 
 
 def test_with_no_labels_the_picks_spread_evenly():

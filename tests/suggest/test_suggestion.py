@@ -31,6 +31,17 @@ def test_a_suggestion_explains_itself_and_can_be_pickled_or_read_under_jit():
 
 
 @pytest.mark.slow
+def test_a_pickled_criterion_keeps_the_float64_of_the_beliefs_that_it_consults():
+    x, y, pool = problem()
+    y = {"f": y, "g": 1e9 + x[:, 0] + 0.1 * np.sin(np.arange(len(x)) ** 2)}
+    new = jlr.suggest(x, y, pool, 2, aim="maximize", require={"g": (None, 1e9 + 0.5)})
+    copy = pickle.loads(pickle.dumps(new))
+    scores = [jlr.score(suggestion.belief, pool, criterion=suggestion.criterion) for suggestion in (new, copy)]
+    assert scores[0].dtype == np.float64
+    np.testing.assert_array_equal(*scores)
+
+
+@pytest.mark.slow
 def test_runs_of_an_old_substrate_set_nothing_to_beat(rng):
     past = pd.DataFrame({"substrate": ["old"] * 20 + ["new"] * 5, "heat": rng.random(25)})
     y = np.where(past.substrate == "old", 90, 50) * (1 - (past.heat - 0.6) ** 2) + rng.normal(size=25)
@@ -57,6 +68,34 @@ def test_a_range_bounds_predictions_and_the_gain_and_refuses_labels_outside_it()
     with pytest.raises(jlr.diagnostics.RowError, match="outside 0 to 100") as caught:
         jlr.suggest(x, {"yield": y}, pool, 1, label_range={"yield": (0, 100)})
     assert caught.value.rows == [4, 6]
+
+
+@pytest.mark.parametrize("sharpen", [False, True])
+@pytest.mark.slow
+def test_the_belief_keeps_the_range_on_its_own_scale_and_picks_as_it_would_without(sharpen):
+    x, y, pool = problem()
+    y = {"f": (60 * y + 10).clip(0, 100), "g": (x[:, 0] - 0.1).clip(1e-3)}
+    job = {"aim": "maximize", "require": {"g": (None, 0.02)}, "sharpen": sharpen}
+    ranges = {"f": (0, 100), "g": (0, None)}
+    free, bounded = (jlr.suggest(x, y, pool, 4, **job, label_range=ends) for ends in (None, ranges))
+    unclipped, clipped = (np.asarray(jlr.predict_mean(new.belief, pool)) for new in (free, bounded))
+    # The labels of f reach both ends of its range, which the warp therefore leaves where they are.
+    assert unclipped[:, 0].max() > 100
+    np.testing.assert_allclose(clipped[:, 0], unclipped[:, 0].clip(0, 100), 1e-5, 1e-5)
+    for field in ("indices", "scores", "chance"):
+        np.testing.assert_array_equal(getattr(bounded, field), getattr(free, field))
+    again = [jlr.score(new.belief, pool, criterion=new.criterion) for new in (free, bounded)]
+    np.testing.assert_array_equal(*again)
+
+
+@pytest.mark.slow
+def test_a_range_is_warped_as_the_labels_are():
+    x = np.linspace(0, 1, 20)
+    new = jlr.suggest(
+        x, 10 * x + 0.05 * np.sin(np.arange(20) ** 2), [2.0], 1, aim="maximize", sharpen=True, label_range=(None, 10.5)
+    )
+    # Sharpening stretches the labels near the best, so the end of the range lies further out on the belief's scale.
+    assert 10.6 < jlr.predict_mean(new.belief, [50.0])[0] < jlr.predict_joint(new.belief, [50.0]).mean[0]
 
 
 def test_the_run_to_adopt_is_truly_better_than_the_one_with_the_best_label():

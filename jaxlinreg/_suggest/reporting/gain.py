@@ -8,7 +8,7 @@ function at the best run so far (the *incumbent*) and at the picks. It converts 
 
 import numpy as np
 
-from .._fit.constants import FEW_VALUES, GAIN_DRAWS, GAIN_TOP_LABELS
+from ..._fit.constants import FEW_VALUES, GAIN_DRAWS, GAIN_TOP_LABELS
 
 
 def normal_draws(mean: np.ndarray, covariance: np.ndarray, rng: np.random.Generator) -> np.ndarray:
