@@ -1,5 +1,6 @@
 """A Suggestion as text, as HTML and as a data frame."""
 
+import datetime
 import pickle
 import re
 import sys
@@ -77,6 +78,15 @@ def test_every_form_of_pool_gives_its_rows_even_if_the_budget_buys_none(form):
     nothing = jlr.suggest(FRAME[:40], Y[:40], FORMS[form](pool), 3, cost=np.ones(60), budget=0.5)
     assert nothing.to_frame().empty and list(nothing.to_frame())[:2] == ["u", "v"]
     assert "0 runs" in repr(nothing) and len(html_rows(nothing)) == 1
+
+
+@pytest.mark.parametrize("form", [dict, pa.table, pl.DataFrame])
+def test_long_integers_with_gaps_and_time_zones_are_kept(form):
+    noon = datetime.datetime(2024, 1, 1, 12, tzinfo=datetime.UTC)
+    pool = FRAME[40:100].to_dict("list") | {"id": [2**60 + 1, None] * 30, "made": [noon] * 60}
+    new = jlr.suggest(FRAME[:40], Y[:40], form(pool), 31)
+    frame = new.to_frame()
+    assert frame.id.tolist() == [pool["id"][row] for row in new.indices] and frame.made.tolist() == [noon] * 31
 
 
 def test_a_users_columns_and_index_are_kept_whatever_they_are_called():

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..._runtime.display import GAP, DisplayColumn, DisplayTable, first_and_last
-from ...tables._cells import columns_of, exact_cells_of, has_names, spelling
+from ...tables._cells import Column, columns_of, exact_cells_of, has_names, spelling
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -106,8 +106,7 @@ class PicksTable(NamedTuple):
         if not has_names(self.x):
             series_name = getattr(self.x, "name", None)
             names = [str(series_name)] if series_name else self.names.inputs
-        by_name = dict(zip(names, map(exact_cells_of, columns.values()), strict=True))
-        return {name: np.fromiter(cells, object) if cells.ndim > 1 else cells for name, cells in by_name.items()}
+        return dict(zip(names, map(_cell_for_each_pick, columns.values()), strict=True))
 
     def _predictions(self) -> dict[str, np.ndarray]:
         """Return the predictions and the ends of their intervals, with the three columns of an output side by side."""
@@ -119,6 +118,17 @@ class PicksTable(NamedTuple):
             if cells.ndim == 2
         }
         return by_output | {field: cells for field, cells in fields.items() if cells.ndim == 1}
+
+
+def _cell_for_each_pick(column: Column) -> np.ndarray:
+    """Return a column as an array, (k,), that loses nothing. A matrix gives a vector for each cell."""
+    # NumPy would drop the time zone of an Arrow column or a Polars one.
+    if getattr(getattr(column, "type", None), "tz", None):
+        return np.fromiter(column.to_pylist(), object)
+    if getattr(getattr(column, "dtype", None), "time_zone", None):
+        return np.fromiter(column.to_list(), object)
+    cells = exact_cells_of(column)
+    return np.fromiter(cells, object) if cells.ndim > 1 else cells
 
 
 def _with_inferred_type(column: "pd.Series") -> "pd.Series":
