@@ -10,6 +10,8 @@ T = TypeVar("T")
 #: This stands for rows, columns or characters that are left out.
 GAP = "..."
 _MAX_CELL_CHARACTERS = 40
+# Without these classes, a notebook would set the text between two dollar signs as mathematics.
+_NOT_MATHEMATICS = 'class="tex2jax_ignore mathjax_ignore"'
 
 
 class DisplayColumn(NamedTuple):
@@ -26,25 +28,26 @@ class DisplayColumn(NamedTuple):
 
 
 class DisplayTable(NamedTuple):
-    """A caption of one line, above some columns of equal length. Any of their text may come from users."""
+    """Columns of equal length, under a caption that may be empty, and above any notes. All their text may be users'."""
 
     caption: str
     columns: Sequence[DisplayColumn]
+    notes: Sequence[str] = ()
 
     def as_text(self) -> str:
         """Return the table as lines of plain text, whose columns align in a font of fixed width."""
         rows = zip(*map(_padded_lines, self.columns), strict=True)
-        return "\n".join([self.caption, *("  ".join(row).rstrip() for row in rows)])
+        lines = [self.caption] if self.caption else []
+        return "\n".join([*lines, *("  ".join(row).rstrip() for row in rows), *self.notes])
 
     def as_html(self) -> str:
         """Return the table as HTML, with all its text escaped."""
         headings, *rows = ("".join(row) for row in zip(*map(_html_cells, self.columns), strict=True))
         body = "".join(f"<tr>{row}</tr>\n" for row in rows)
-        # Without these classes, a notebook would set the text between two dollar signs as mathematics.
+        notes = "".join(f"\n<p {_NOT_MATHEMATICS}>{html.escape(note)}</p>" for note in self.notes)
         return (
-            '<table class="tex2jax_ignore mathjax_ignore">\n'
-            f"<caption>{html.escape(self.caption)}</caption>\n"
-            f"<thead><tr>{headings}</tr></thead>\n<tbody>\n{body}</tbody>\n</table>"
+            f"<table {_NOT_MATHEMATICS}>\n<caption>{html.escape(self.caption)}</caption>\n"
+            f"<thead><tr>{headings}</tr></thead>\n<tbody>\n{body}</tbody>\n</table>{notes}"
         )
 
 

@@ -69,11 +69,11 @@ def as_text(found: Findings) -> str:
     lines = [f"{heading:<21} {text}" for heading, text in found.summary.items()]
     table = _table_of_inputs(found)
     if table.rows:
-        lines += ["", table.title, *(f"  {line}" for line in aligned_lines(table.header, table.rows))]
+        lines += ["", table.title, *(f"  {line}" for line in _aligned_lines(table.header, table.rows))]
     return "\n".join(lines)
 
 
-def aligned_lines(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+def _aligned_lines(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     """Lay out a table as lines of text, with its first column aligned to the left, and the others to the right."""
     name_length, *lengths = (max(map(len, column)) for column in zip(header, *rows, strict=True))
     lines = []
@@ -126,12 +126,12 @@ def _html_section(findings: Findings) -> str:
     For classes there is only the summary.
     """
     name, y = findings.name, findings.y
-    parts = [f"<h2>{escape(name)}</h2>", html_table(findings.summary.items())]
+    parts = [f"<h2>{escape(name)}</h2>", _html_table(findings.summary.items())]
     if findings.has_classes:
         return "".join(parts)
     table = _table_of_inputs(findings)
     if table.rows:
-        parts += [f"<h3>{table.title}</h3>", html_table(table.rows, table.header)]
+        parts += [f"<h3>{table.title}</h3>", _html_table(table.rows, table.header)]
     parts.append('<h3>Checks</h3><div class="figures">')
     if np.isfinite(findings.left_out).all():
         parts.append(_left_out_figure(findings))
@@ -144,7 +144,7 @@ def _html_section(findings: Findings) -> str:
     return "".join(parts)
 
 
-def html_table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> str:
+def _html_table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> str:
     """Return a table in which each row's first cell is its heading. One with a header is styled for numbers."""
     head = "".join(f"<th>{escape(cell)}</th>" for cell in header)
     body = ""

@@ -6,7 +6,6 @@ An *input* is one column, or all the columns of an embedding. A *belief* is a pr
 import dataclasses
 import math
 from collections.abc import Iterable
-from html import escape
 from typing import Any, NamedTuple
 
 import jax
@@ -15,12 +14,12 @@ import numpy as np
 from .._arrays.inputs import is_traced
 from .._inference.beliefs import Belief, Separate, SingleBelief, model_of, one_output, view_of
 from .._inference.model import Model, for_table
+from .._runtime.display import DisplayColumn, DisplayTable
 from .._runtime.types import Table
 from ..basis import Basis
 from ..kernels._core import KernelOfFeatures, OnColumns
 from ..tables import Schema
 from ._inputs import NamedInputs, labelled_rows, name_inputs, sampled_rows
-from ._report import aligned_lines, html_table
 from ._sensitivity import Curve, curves_along, inputs_with_curves, most_important_first, permutation_importance
 from ._widths import least_column_count, widths_of_inputs
 
@@ -82,29 +81,28 @@ class Summary:
         return curves_along(belief, inputs, [positions[name] for name in names[:limit]])
 
     def __repr__(self) -> str:
-        header, rows, notes = self._table()
-        return "\n".join([*(aligned_lines(header, rows) if rows else []), *notes])
+        return self._table().as_text()
 
     def _repr_html_(self) -> str:
-        header, rows, notes = self._table()
-        return (html_table(rows, header) if rows else "") + "".join(f"<p>{escape(note)}</p>" for note in notes)
+        return self._table().as_html()
 
-    def _table(self) -> tuple[list[str], list[list[str]], list[str]]:
-        """Return the header, the rows and the notes that go under them, all as text."""
+    def _table(self) -> DisplayTable:
+        """Return the most important inputs as a table, with the noise in a note under it."""
         suffixes = [f" ({name})" for name in self.outputs] if len(self.outputs) > 1 else [""]
-        header = ["Input", *(f"{heading}{suffix}" for heading in ("Importance", "Width") for suffix in suffixes)]
-        rows = [
-            [name, *map(_as_text, np.append(self.importance[name], self.widths[name]))]
-            for name in self.ranking[:_MOST_INPUTS_PRINTED]
-        ]
+        names = self.ranking[:_MOST_INPUTS_PRINTED]
+        columns = [DisplayColumn("Input", names)]
+        for heading, values in (("Importance", self.importance), ("Width", self.widths)):
+            for output, suffix in enumerate(suffixes):
+                cells = [_as_text(np.ravel(values[name])[output]) for name in names]
+                columns.append(DisplayColumn(heading + suffix, cells, has_numbers=True))
         notes = []
-        if n_more := len(self.importance) - len(rows):
+        if n_more := len(self.importance) - len(names):
             notes.append(f"… and {n_more:,} more, in .importance and .widths")
         noises = (f"{_as_text(noise)}{suffix}" for noise, suffix in zip(np.ravel(self.noise), suffixes, strict=True))
         notes.append(f"Noise (standard deviation): {', '.join(noises)}")
         if any(len(inputs.x) == 0 for _, inputs in self._examined):
             notes.append("This belief keeps no rows. For the importance, pass some inputs as x=.")
-        return header, rows, notes
+        return DisplayTable("", columns, notes)
 
 
 def _as_text(value: float) -> str:
