@@ -9,6 +9,7 @@ import sys
 import jax
 import numpy as np
 import optuna
+import pandas as pd
 import pytest
 from optuna.testing import pytest_samplers
 
@@ -328,3 +329,135 @@ def test_the_sampler_leaves_the_default_device_to_the_objective(monkeypatch):
     with jax.default_device(card):
         study_of(objective, 8)
     assert used == {cpu}
+
+
+def random_study(objective, n_trials, seed=0, **options):
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed), **options)
+    study.optimize(objective, n_trials)
+    return study
+
+
+def skewed(trial):
+    trial.suggest_float("unused", 0, 1)
+    rate, depth = trial.suggest_float("learning rate", 1e-6, 1, log=True), trial.suggest_int("depth", 1, 9)
+    return 100 + 10 * rate**0.25 + depth / 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("direction", ["minimize", "maximize"])
+@pytest.mark.parametrize("has_float64", [False, True], ids=["float32", "float64"])
+def test_a_belief_predicts_the_objectives_own_values_from_named_parameters(direction, has_float64):
+    new = random_study(skewed, 20, seed=1).trials
+    params, values = [trial.params for trial in new], [trial.value for trial in new]
+    with jax.enable_x64(has_float64):
+        belief = Sampler.belief(random_study(skewed, 40, direction=direction))
+        for table in (params, pd.DataFrame(params).iloc[:, ::-1], pd.DataFrame(params).to_dict("list")):
+            np.testing.assert_allclose(jlr.predict(belief, table).mean, values, atol=0.4)
+        np.testing.assert_allclose(jlr.predict(belief, params[0]).mean, values[:1], atol=0.4)
+        with pytest.raises(ValueError, match=r"lacks the columns \['depth'\]"):
+            jlr.predict(belief, {"learning rate": 0.1, "unused": 0.5})
+
+
+@pytest.mark.long
+def test_the_summary_of_our_own_study_ranks_an_unused_parameter_last():
+    study = study_of(skewed, 20)
+    importance = jlr.summary(study.sampler.belief(study)).importance
+    assert sorted(importance, key=importance.get) == ["unused", "depth", "learning rate"]
+
+
+@pytest.mark.long
+def test_a_belief_takes_conditional_parameters_and_any_choice(tmp_path):
+    def objective(trial):
+        value = {None: 0, 3: 4, "auto": -2}[trial.suggest_categorical("limit", [None, 3, "auto"])]
+        value += 2 * (trial.suggest_categorical("fill", [float("nan"), 1.0]) == 1)
+        if trial.suggest_categorical("is_deep", [False, True]):
+            value += np.log10(trial.suggest_int("units", 1, 1000, log=True))
+            value += 3 * (trial.suggest_categorical("suffix", ["", "s"]) == "s")
+        # No Space can state this condition.
+        if (u := trial.suggest_float("u", 0, 1)) > 0.5:
+            value += 8 * (u - 0.5) * trial.suggest_float("v", -1, 1)
+        return value
+
+    jlr.save(tmp_path / "belief.npz", Sampler.belief(random_study(objective, 120)))
+    belief = jlr.load(tmp_path / "belief.npz")
+    new = random_study(objective, 30, seed=1).trials
+    one_by_one = np.concatenate([jlr.predict(belief, trial.params).mean for trial in new])
+    np.testing.assert_allclose(one_by_one, [trial.value for trial in new], atol=0.5)
+    frame = pd.DataFrame([trial.params for trial in new])
+    np.testing.assert_allclose(jlr.predict(belief, frame).mean, one_by_one, atol=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Choices for a categorical distribution")
+def test_a_belief_takes_a_tuple_as_its_text():
+    study = random_study(lambda trial: sum(trial.suggest_categorical("units", [(10,), (10, 10), (5,)])), 20)
+    table = {"units": [str((10, 10)), str((5,))]}
+    np.testing.assert_allclose(jlr.predict(Sampler.belief(study), table).mean, [20, 5], rtol=0.1)
+
+
+@pytest.mark.slow
+def test_a_belief_has_an_output_for_each_objective():
+    def objectives(trial):
+        u, v = trial.suggest_float("u", 0, 1), trial.suggest_float("v", -1, 1)
+        return u + v, 50 - 20 * u
+
+    study = random_study(objectives, 20, directions=["minimize", "maximize"])
+    belief = Sampler.belief(study)
+    assert belief.names == ("objective 0", "objective 1")
+    np.testing.assert_allclose(jlr.predict(belief, {"u": 0.25, "v": 0.5}).mean, [[0.75, 45]], rtol=0.02)
+    study.set_metric_names(["loss", "speed"])
+    assert Sampler.belief(study).names == ("loss", "speed")
+    study.set_metric_names(["loss", "loss"])
+    with pytest.raises(ValueError, match="a different name for each objective"):
+        Sampler.belief(study)
+
+
+@pytest.mark.slow
+def test_a_belief_rests_on_the_complete_trials_and_names_those_that_it_leaves_out():
+    def objective(trial):
+        u = trial.suggest_float("u", 0, 1)
+        if trial.number == 1:
+            trial.report(-50, 0)
+            raise optuna.TrialPruned
+        return {2: np.nan, 4: np.inf, 7: 1e30}.get(trial.number, u * u)
+
+    study = random_study(objective, 24)
+    study.ask().suggest_float("u", 0, 1)
+    with pytest.warns(jlr.diagnostics.LabelWarning, match=r"Trials \[4, 7\]") as caught:
+        belief = Sampler.belief(study)
+    assert [warning.filename for warning in caught] == [__file__]
+    u = np.array([trial.params["u"] for trial in study.trials])
+    np.testing.assert_allclose(jlr.predict(belief, {"u": u}).mean, u * u, atol=0.01)
+
+
+@pytest.mark.slow
+def test_a_belief_neither_caps_nor_drops_a_trial_that_diverged():
+    study = random_study(lambda trial: trial.suggest_float("u", 0, 1) + 500 * (trial.number == 8), 30)
+    predictions = jlr.predict(Sampler.belief(study), [trial.params for trial in study.trials]).mean
+    np.testing.assert_allclose(np.mean(predictions), np.mean([trial.value for trial in study.trials]), rtol=0.1)
+
+
+@pytest.mark.slow
+def test_a_belief_warns_of_a_parameter_that_it_cannot_hold():
+    def objective(trial):
+        trial.suggest_int("seed", 0, 2**60)
+        return trial.suggest_float("u", 0, 1) + trial.suggest_int("constant", 3, 3)
+
+    with pytest.warns(jlr.diagnostics.ColumnWarning, match=r"ignores the parameters \['seed'\]"):
+        Sampler.belief(random_study(objective, 20))
+
+
+def test_a_belief_needs_a_study_with_a_complete_trial_and_a_parameter():
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+    with pytest.raises(ValueError, match="none of the study's 0 trials"):
+        Sampler.belief(study)
+    for outcome in ({"state": optuna.trial.TrialState.PRUNED}, {"values": np.nan}, {"values": np.inf}):
+        trial = study.ask()
+        trial.suggest_float("u", 0, 1)
+        study.tell(trial, **outcome)
+    with pytest.raises(ValueError, match="none of the study's 3 trials"):
+        Sampler.belief(study)
+    with pytest.raises(ValueError, match="needs a parameter"):
+        Sampler.belief(random_study(lambda trial: trial.suggest_int("constant", 3, 3), 2))
+    with pytest.raises(TypeError, match="Expected an Optuna study; got list"):
+        Sampler.belief(study.trials)

@@ -26,6 +26,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 import jaxlinreg as jlr
 
+from ._belief import fit_belief
 from ._history import EarlierStudy, aims_of, labels_of, outcomes_of
 from ._search_space import Distributions, Params, Run, SearchSpace, latest_distributions
 
@@ -79,6 +80,30 @@ class Sampler(BaseSampler):
         self._seed = secrets.randbits(31) if seed is None else seed
         self._n_startup_trials = n_startup_trials
         self._constraints_func = constraints_func
+
+    @staticmethod
+    def belief(study: Study) -> "jlr.Process | jlr.Separate":
+        """Fit a belief (a posterior) about a study's objective, for `predict`, `summary` and the plots.
+
+        It predicts the objective's own values, whatever the direction. It takes the parameters by name and in their own
+        units, as `trial.params`, a list of such dicts or a data frame. A parameter that some trials lack may be left
+        out, and then counts as the middle of its range, or as the choice None.
+
+        It is fitted to the complete trials, whether or not they satisfy the constraints. Values that are infinite or
+        look like penalties, such as 1e30, are left out with a warning that names their trials.
+
+        Args:
+            study: a study that any sampler ran. With several objectives the belief is a Separate, whose outputs have
+                the study's `metric_names`, or else the names "objective 0", "objective 1" and so on.
+        """
+        if not isinstance(study, Study):
+            raise TypeError(f"Expected an Optuna study; got {type(study).__name__}.")
+        objectives = study.metric_names or list(aims_of(study.directions))
+        if len(set(objectives)) < len(objectives):
+            raise ValueError(f"Expected a different name for each objective; the metric_names are {objectives}.")
+        _refuse_a_forked_worker()
+        with _jax_on_cpu():
+            return fit_belief(_all_trials(study), objectives)
 
     def reseed_rng(self) -> None:
         self._seed = secrets.randbits(31)

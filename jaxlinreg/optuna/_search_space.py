@@ -52,7 +52,7 @@ def _fits_a_space(distribution: BaseDistribution) -> bool:
         return len(distribution.choices) <= _MAX_CHOICES
     if isinstance(distribution, IntDistribution):
         return max(-distribution.low, distribution.high) <= _LARGEST_WHOLE
-    numeric = _numeric(distribution)
+    numeric = as_numeric(distribution)
     return math.isfinite(numeric.high - numeric.low)
 
 
@@ -165,7 +165,7 @@ def _was_dropped(is_present: list[bool]) -> bool:
     return False in since_first and not any(since_first[since_first.index(False) :])
 
 
-def _numeric(distribution: BaseDistribution) -> FloatDistribution | IntDistribution:
+def as_numeric(distribution: BaseDistribution) -> FloatDistribution | IntDistribution:
     """Tell the type checker that a distribution that is not categorical has a range."""
     return cast(FloatDistribution | IntDistribution, distribution)
 
@@ -179,7 +179,7 @@ def _as_parameter(distribution: BaseDistribution) -> "jlr.Range | list[str]":
     """Return a distribution as a parameter of the Space."""
     if isinstance(distribution, CategoricalDistribution):
         return _levels(distribution)
-    numeric = _numeric(distribution)
+    numeric = as_numeric(distribution)
     return jlr.Range(numeric.low, numeric.high, log=numeric.log, step=numeric.step)
 
 
@@ -211,11 +211,15 @@ def _run_value(distribution: BaseDistribution, name: str, params: Params) -> flo
     """
     if isinstance(distribution, CategoricalDistribution):
         return _encode(distribution, params[name]) if name in params else _UNLISTED
-    numeric = _numeric(distribution)
-    value: Any = params.get(name)
+    return number_or_stand_in(distribution, params.get(name))
+
+
+def number_or_stand_in(distribution: BaseDistribution, value: Any) -> float:
+    """Return a trial's value of a numeric parameter, or a stand-in if this distribution's scale cannot hold it."""
+    numeric = as_numeric(distribution)
     if not isinstance(value, numbers.Real) or not math.isfinite(value):
         # It is absent, or was a choice such as None or "auto". The middle of the range stands in for it.
         return math.sqrt(numeric.low * numeric.high) if numeric.log else (numeric.low + numeric.high) / 2
     if numeric.log and value <= 0:
         return numeric.low
-    return params[name]
+    return cast(float, value)
