@@ -16,7 +16,7 @@ from . import measure
 from .measure import Unavailable
 
 SECTIONS = ("scorecard", "rounds", "interfaces", "gpu", "raw", "selection", "fitting", "design", "scale", "accuracy")
-SECTIONS += ("search", "spaces", "promises", "earlier", "scans")
+SECTIONS += ("search", "spaces", "promises", "earlier", "scans", "importance")
 
 
 def hardware():
